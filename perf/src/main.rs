@@ -1,0 +1,3 @@
+//! Load generator for MortarMQ.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! The MortarMQ wire protocol and client.

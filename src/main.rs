@@ -1,0 +1,3 @@
+//! The `mortarmq` command.
+
+fn main() {}

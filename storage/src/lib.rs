@@ -1,0 +1,3 @@
+//! The segmented direct-I/O log of one shard.
+
+pub mod record;

@@ -1,0 +1,216 @@
+//! The records inside an entry's payload.
+//!
+//! A *batch* holds consecutive items of one stream and has a CRC of its own, so it can be read
+//! without its neighbours. A *note* is opaque to the log and lives only as long as its entry.
+//!
+//! ```text
+//! note   0x01 | length:u32 | body
+//! batch  0x02 | length:u32 | crc:u32 | stream:var | first:var | count:var | appended_us:u64 | body
+//! ```
+//!
+//! Integers are little-endian and `var` is LEB128. `length` and `crc` cover what follows them.
+
+use bytes::Bytes;
+
+const NOTE: u8 = 1;
+const BATCH: u8 = 2;
+const PREFIX_BYTES: usize = 5;
+const CRC_BYTES: usize = 4;
+
+/// Names a sequence of items that the log indexes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct StreamId(pub u64);
+
+/// Where a batch lies in its stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BatchHeader {
+    /// The stream that the items belong to.
+    pub stream: StreamId,
+    /// The sequence of the first item, from 1.
+    pub first: u64,
+    /// How many items there are, at least one.
+    pub count: u32,
+    /// When the items were appended, in microseconds of Unix time.
+    pub appended_us: u64,
+}
+
+impl BatchHeader {
+    /// The sequence of the last item.
+    pub fn last(&self) -> u64 {
+        self.first + (u64::from(self.count) - 1)
+    }
+}
+
+/// A batch record, sharing the buffer that it was parsed from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Batch {
+    /// Where it lies in its stream.
+    pub header: BatchHeader,
+    record: Bytes,
+    body_at: u8,
+}
+
+impl Batch {
+    /// The items, in the writer's own encoding.
+    pub fn body(&self) -> &[u8] {
+        &self.record[usize::from(self.body_at)..]
+    }
+
+    /// The whole record as stored, which is itself a valid payload.
+    pub fn record(&self) -> &Bytes {
+        &self.record
+    }
+
+    /// Whether the record's bytes match its CRC.
+    pub fn is_intact(&self) -> bool {
+        let (crc, covered) = self.record[PREFIX_BYTES..].split_at(CRC_BYTES);
+        crc == crc32fast::hash(covered).to_le_bytes()
+    }
+}
+
+/// One record of a payload.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Record {
+    /// Bytes that only the writer understands.
+    Note(Bytes),
+    /// Items of a stream.
+    Batch(Batch),
+}
+
+/// Bytes that are not a record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("no valid record at byte {offset} of the payload")]
+pub struct Malformed {
+    /// Where the record should have started.
+    pub offset: usize,
+}
+
+/// Iterates over the records of a payload, and ends after the first error. It checks no CRC.
+pub fn records(payload: &Bytes) -> impl Iterator<Item = Result<Record, Malformed>> + '_ {
+    let mut offset = 0;
+    std::iter::from_fn(move || {
+        if offset == payload.len() {
+            return None;
+        }
+        let parsed = parse(payload, offset).ok_or(Malformed { offset });
+        offset = parsed.as_ref().map_or(payload.len(), |(_, end)| *end);
+        Some(parsed.map(|(record, _)| record))
+    })
+}
+
+fn parse(payload: &Bytes, offset: usize) -> Option<(Record, usize)> {
+    let (&kind, rest) = payload[offset..].split_first()?;
+    let (length, rest) = rest.split_first_chunk()?;
+    let content = rest.get(..u32::from_le_bytes(*length) as usize)?;
+    let end = offset + PREFIX_BYTES + content.len();
+    let record = match kind {
+        NOTE => Record::Note(payload.slice(offset + PREFIX_BYTES..end)),
+        BATCH => {
+            let mut rest = content.get(CRC_BYTES..)?;
+            let stream = StreamId(take_varint(&mut rest)?);
+            let first = take_varint(&mut rest).filter(|&first| first > 0)?;
+            let count = u32::try_from(take_varint(&mut rest)?).ok().filter(|&count| count > 0)?;
+            first.checked_add(count.into())?;
+            let (appended_us, body) = rest.split_first_chunk()?;
+            let appended_us = u64::from_le_bytes(*appended_us);
+            Record::Batch(Batch {
+                header: BatchHeader { stream, first, count, appended_us },
+                record: payload.slice(offset..end),
+                body_at: (end - offset - body.len()) as u8,
+            })
+        }
+        _ => return None,
+    };
+    Some((record, end))
+}
+
+/// Builds a payload, record by record.
+#[derive(Debug, Default)]
+pub struct PayloadWriter {
+    buffer: Vec<u8>,
+}
+
+impl PayloadWriter {
+    /// The most bytes that a record adds to its body.
+    pub const OVERHEAD_BYTES: usize = PREFIX_BYTES + CRC_BYTES + 10 + 10 + 5 + 8;
+
+    /// Makes room for `bytes` more.
+    pub fn reserve(&mut self, bytes: usize) {
+        self.buffer.reserve(bytes);
+    }
+
+    /// How many bytes have been written.
+    pub fn len(&self) -> usize {
+        self.buffer.len()
+    }
+
+    /// Whether no record has been written.
+    pub fn is_empty(&self) -> bool {
+        self.buffer.is_empty()
+    }
+
+    /// Adds a note, whose body `write` appends.
+    pub fn note(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
+        let start = self.begin(NOTE);
+        write(&mut self.buffer);
+        self.end(start);
+    }
+
+    /// Adds a batch, whose body `write` appends.
+    pub fn batch(&mut self, header: BatchHeader, write: impl FnOnce(&mut Vec<u8>)) {
+        assert!(header.first > 0 && header.count > 0, "an empty batch: {header:?}");
+        let start = self.begin(BATCH);
+        self.buffer.extend_from_slice(&[0; CRC_BYTES]);
+        put_varint(&mut self.buffer, header.stream.0);
+        put_varint(&mut self.buffer, header.first);
+        put_varint(&mut self.buffer, header.count.into());
+        self.buffer.extend_from_slice(&header.appended_us.to_le_bytes());
+        write(&mut self.buffer);
+        let (crc, covered) = self.buffer[start..].split_at_mut(CRC_BYTES);
+        crc.copy_from_slice(&crc32fast::hash(covered).to_le_bytes());
+        self.end(start);
+    }
+
+    /// The payload, in an allocation at most an eighth larger, so that caches can count its length.
+    pub fn finish(mut self) -> Bytes {
+        if self.buffer.capacity() - self.buffer.len() > self.buffer.len() / 8 {
+            self.buffer = self.buffer.as_slice().to_vec();
+        }
+        self.buffer.into()
+    }
+
+    fn begin(&mut self, kind: u8) -> usize {
+        self.buffer.extend_from_slice(&[kind, 0, 0, 0, 0]);
+        self.buffer.len()
+    }
+
+    fn end(&mut self, start: usize) {
+        let length = u32::try_from(self.buffer.len() - start).expect("a record is under 4 GiB");
+        self.buffer[start - 4..start].copy_from_slice(&length.to_le_bytes());
+    }
+}
+
+/// Appends `value` as LEB128.
+#[inline]
+pub fn put_varint(out: &mut Vec<u8>, mut value: u64) {
+    while value >= 0x80 {
+        out.push(value as u8 | 0x80);
+        value >>= 7;
+    }
+    out.push(value as u8);
+}
+
+/// Takes a LEB128 number off the front of `input`.
+#[inline]
+pub fn take_varint(input: &mut &[u8]) -> Option<u64> {
+    let mut value = 0;
+    for shift in (0..64).step_by(7) {
+        let (&byte, rest) = input.split_first()?;
+        *input = rest;
+        value |= u64::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return Some(value);
+        }
+    }
+    None
+}
