@@ -1,0 +1,123 @@
+//! The requests that the admin core answers. Names in them are already validated.
+
+use std::sync::Arc;
+
+use crate::ids::{GroupId, MemberId, ShardId, TopicId};
+use crate::report::{Filter, Report};
+
+/// A request about topics, groups or the node.
+#[derive(Clone, Debug)]
+pub enum AdminRequest {
+    /// Create a topic unless it exists. Answered with [`AdminAnswer::Topic`].
+    Declare {
+        /// Its name.
+        name: String,
+        /// Its partitions, or 0 for the default or whatever it has.
+        partitions: u16,
+    },
+    /// Find a topic or a twin by name. Answered with [`AdminAnswer::Topic`].
+    Lookup {
+        /// Its name.
+        name: String,
+        /// The partitions that it must have, or 0.
+        partitions: u16,
+    },
+    /// Find a topic or a twin by the id that clients use. A follower answers too, if it knows the
+    /// topic, so that its shards refuse the publishes and fence their retries. Answered with
+    /// [`AdminAnswer::Topic`].
+    Resolve(u16),
+    /// Delete a topic, its twin and their groups. Answered with [`AdminAnswer::Topic`].
+    DeleteTopic(String),
+    /// Give up every unsettled message of a topic. Answered with [`AdminAnswer::Count`].
+    Purge(String),
+    /// Join a group, creating it if need be. Answered with [`AdminAnswer::Joined`].
+    Join {
+        /// The group's name.
+        group: String,
+        /// The id that clients use for the topic.
+        topic: u16,
+        /// Where a new group starts.
+        start: Start,
+        /// The client's address, for reports.
+        address: String,
+        /// The member's window, for reports.
+        window: Window,
+    },
+    /// Delete a group. Answered with [`AdminAnswer::Done`].
+    DeleteGroup {
+        /// The topic's name.
+        topic: String,
+        /// The group's name.
+        group: String,
+    },
+    /// Gather figures from the shards. Any node answers, with [`AdminAnswer::Report`].
+    Survey(Filter),
+}
+
+/// Where a new group starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum Start {
+    /// At the oldest retained message.
+    Earliest,
+    /// At the next new message.
+    Latest,
+}
+
+/// The limits on a member's deliveries in flight.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Window {
+    /// Messages.
+    pub count: u16,
+    /// Bytes of values.
+    pub bytes: u32,
+}
+
+/// The result of an [`AdminRequest`].
+#[derive(Debug)]
+pub enum AdminAnswer {
+    /// The request took effect.
+    Done,
+    /// The request took effect on this many messages.
+    Count(u64),
+    /// The topic that the request named.
+    Topic {
+        /// How to reach it.
+        route: Route,
+        /// Whether it was there before the request.
+        existed: bool,
+    },
+    /// The connection has a new member.
+    Joined(Joined),
+    /// The figures asked for.
+    Report(Box<Report>),
+}
+
+/// How to reach a topic's partitions. It holds until the topic is deleted.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// The topic.
+    pub topic: TopicId,
+    /// The id that clients use for it.
+    pub wire_id: u16,
+    /// Its name; a twin's ends in `.dlq`.
+    pub name: Arc<str>,
+    /// The shard of each partition.
+    pub shards: Arc<[ShardId]>,
+}
+
+/// A new member.
+#[derive(Clone, Debug)]
+pub struct Joined {
+    /// The member.
+    pub member: MemberId,
+    /// Its group.
+    pub group: GroupId,
+    /// The id that clients see for the group.
+    pub group_wire_id: u16,
+    /// Its topic.
+    pub route: Route,
+    /// Rises with each join and leave.
+    pub membership_epoch: u32,
+    /// Rises with each change that moves a partition.
+    pub assignment_epoch: u32,
+}

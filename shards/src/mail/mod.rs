@@ -1,0 +1,124 @@
+//! What connections, shards and the admin core say to each other.
+//!
+//! Mail from one sender to one receiver arrives in the order sent, and is never dropped.
+
+mod admin;
+mod delivery;
+mod refusal;
+mod requests;
+
+pub use admin::{AdminAnswer, AdminRequest, Joined, Route, Start, Window};
+pub use delivery::{Loan, Next, Notice, NoticeKind, Run};
+pub use refusal::{Limit, Refusal};
+pub use requests::{Failure, Op, Outcome, Publish, Requests, Settle, Verdict};
+
+use crate::health::Health;
+use crate::ids::{ConnectionId, MemberId, PartitionId, ShardId, TopicId};
+
+/// From a connection to a shard.
+#[derive(Debug)]
+pub enum ToShard {
+    /// Publishes and settlings. Each gets one [`ToConnection::Answers`], in the order sent.
+    Requests(Requests),
+    /// Credit for one round of deliveries. Each gets one [`ToConnection::Delivered`], at once.
+    Lend(Loan),
+    /// The member gives back what it holds of a revoked partition.
+    Yield {
+        /// The old owner.
+        member: MemberId,
+        /// The partition.
+        partition: PartitionId,
+        /// The epoch that the revoking notice named.
+        ownership_epoch: u64,
+    },
+    /// The broker stopped reading the member's connection, or went on. Leases that end meanwhile
+    /// spend no attempt.
+    Unread {
+        /// The member.
+        member: MemberId,
+        /// Whether reading has stopped.
+        stopped: bool,
+    },
+    /// The member is gone. It goes to every shard of the topic, after the member's last requests.
+    Detach {
+        /// The member.
+        member: MemberId,
+        /// Whether its connection was lost, which spends an attempt, rather than left or closed by
+        /// the broker's own stop or change of role.
+        lost: bool,
+    },
+    /// A connection that this shard refused a publish has closed, so its retry fences can go.
+    Closed(ConnectionId),
+}
+
+/// From a connection to the admin core.
+#[derive(Debug)]
+pub enum ToAdmin {
+    /// Gets one [`ToConnection::Answer`]. A connection has at most one outstanding.
+    Ask(ConnectionId, AdminRequest),
+    /// A member's window changed; for reports only.
+    Resized(MemberId, Window),
+    /// A member left its group.
+    Leave(MemberId),
+    /// A connection that once asked to join has closed: all its members leave, pending ones too.
+    Closed(ConnectionId),
+}
+
+/// From a shard or the admin core to a connection.
+///
+/// Mail for a member can arrive before the [`AdminAnswer::Joined`] that names it.
+#[derive(Debug)]
+pub enum ToConnection {
+    /// The outcomes of the oldest unanswered [`Requests`] to `shard`, one for each op.
+    Answers {
+        /// The shard that answers.
+        shard: ShardId,
+        /// The outcomes, in the order of the ops.
+        outcomes: Vec<Outcome>,
+    },
+    /// The shard has messages for the member. It says so again only after a
+    /// [`ToConnection::Delivered`] with [`Next::Idle`] or [`Next::Loading`].
+    Ready {
+        /// The member.
+        member: MemberId,
+        /// The shard to lend credit to.
+        shard: ShardId,
+    },
+    /// Ends a loan. Credit that the runs did not use is the connection's again.
+    Delivered {
+        /// The member.
+        member: MemberId,
+        /// The shard that had the loan.
+        shard: ShardId,
+        /// The deliveries.
+        runs: Vec<Run>,
+        /// What else the shard has for the member.
+        next: Next,
+    },
+    /// Deliveries ended, for any reason, so their credit can be returned.
+    Ended {
+        /// The member.
+        member: MemberId,
+        /// How many deliveries.
+        count: u32,
+        /// The bytes of their values.
+        value_bytes: u64,
+    },
+    /// A partition came to the member, or is being taken from it.
+    Notice(Notice),
+    /// The member's topic or group was deleted.
+    Expelled(MemberId),
+    /// The answer to [`ToAdmin::Ask`].
+    Answer(Result<AdminAnswer, Refusal>),
+}
+
+/// What an executor's connections are told.
+#[derive(Debug)]
+pub enum Event {
+    /// Mail for one connection, which may have closed since.
+    Mail(ConnectionId, ToConnection),
+    /// The node's health changed.
+    Health(Health),
+    /// Routes to this topic and its twin are no longer valid.
+    TopicDeleted(TopicId),
+}

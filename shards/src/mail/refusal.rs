@@ -1,0 +1,83 @@
+//! Why a shard or the admin core says no.
+
+/// A refused request. Its text names the cause and what to do next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "each variant's message describes it")]
+pub enum Refusal {
+    #[error("there is no such topic; declare it, or look its id up again")]
+    UnknownTopic,
+    #[error("the topic has no such group; `groups list` shows those that exist")]
+    UnknownGroup,
+    #[error("the topic exists with {0} partitions; ask for that count, or for 0 to accept it")]
+    PartitionsMismatch(u16),
+    #[error("the limit on {0} is reached; ask for fewer, or delete some that are not in use")]
+    Quota(Limit),
+    #[error("the group has 1024 members already; close one before adding another")]
+    GroupFull,
+    #[error("this producer_seq is below a stored one and was never stored; send seqs in order")]
+    SeqGap,
+    #[error(
+        "this producer_seq is too old to tell whether it was stored; keep retries within 16384 seqs"
+    )]
+    SeqExpired,
+    #[error("the partition has moved on from that ownership_epoch; drop the delivery")]
+    StaleOwner,
+    #[error("that delivery is not in flight; drop it, and settle the next one of that message")]
+    UnknownDelivery,
+    #[error("an earlier seq of this producer was refused; resend from that seq, in order")]
+    Overtaking,
+    #[error("this connection has too many refused producers; reconnect, then resend in order")]
+    TooManyRefused,
+    #[error("the shard remembers too many producers; reuse producer ids, or retry later")]
+    TooManyProducers,
+    #[error("the disk is at its high watermark; consume or delete messages, or add space")]
+    StorageFull,
+    #[error("this node cannot make writes durable on a majority now; retry, or try another node")]
+    ReadOnly,
+    #[error("topics and groups cannot change without a majority; retry, or try another node")]
+    MetadataReadOnly,
+    #[error("node {0} leads; send the request there")]
+    NotLeader(u64),
+}
+
+impl Refusal {
+    /// The error number that clients and reports know it by.
+    pub fn code(self) -> u16 {
+        match self {
+            Self::UnknownTopic => 0x0008,
+            Self::SeqGap => 0x0010,
+            Self::SeqExpired => 0x0011,
+            Self::StaleOwner => 0x0022,
+            Self::UnknownDelivery => 0x0023,
+            Self::GroupFull => 0x0024,
+            Self::PartitionsMismatch(_) => 0x2001,
+            Self::MetadataReadOnly => 0x2003,
+            Self::UnknownGroup => 0x2005,
+            Self::Overtaking | Self::TooManyRefused | Self::TooManyProducers => 0x4001,
+            Self::Quota(_) => 0x4002,
+            Self::StorageFull => 0x4004,
+            Self::ReadOnly => 0x6002,
+            Self::NotLeader(_) => 0x6005,
+        }
+    }
+}
+
+/// A count that is capped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Limit {
+    /// Partitions of one topic.
+    #[error("partitions of a topic (4096)")]
+    TopicPartitions,
+    /// Topics.
+    #[error("topics (32767)")]
+    Topics,
+    /// Partitions of all topics.
+    #[error("partitions of all topics (131072)")]
+    Partitions,
+    /// Groups.
+    #[error("groups (65535, and 1024 of one topic)")]
+    Groups,
+    /// Partitions, counted once for each group.
+    #[error("partitions summed over all groups (262144)")]
+    GroupPartitions,
+}

@@ -1,0 +1,128 @@
+//! The requests that a shard answers only once they are committed.
+
+use super::Refusal;
+use crate::ids::{ConnectionId, GroupId, MemberId, PartitionId};
+use crate::message::Origin;
+
+/// What one read of a connection's socket held for one shard.
+#[derive(Debug)]
+pub struct Requests {
+    /// Where the answers go.
+    pub connection: ConnectionId,
+    /// The requests, in the order sent.
+    pub ops: Vec<Op>,
+    /// The publishes' contents, end to end, from [`crate::message::Content::encode`].
+    pub contents: Vec<u8>,
+}
+
+/// One request.
+#[derive(Clone, Copy, Debug)]
+pub enum Op {
+    /// Append a message.
+    Publish(Publish),
+    /// Acknowledge, fail, release or renew a delivery.
+    Settle(Settle),
+}
+
+/// A message to append.
+#[derive(Clone, Copy, Debug)]
+pub struct Publish {
+    /// Where to; never a twin.
+    pub partition: PartitionId,
+    /// Who from. A producer of 0 has a seq of 0.
+    pub origin: Origin,
+    /// How much of [`Requests::contents`] it takes.
+    pub content_bytes: u32,
+}
+
+/// A member's word on a delivery.
+#[derive(Clone, Copy, Debug)]
+pub struct Settle {
+    /// The member.
+    pub member: MemberId,
+    /// Its group.
+    pub group: GroupId,
+    /// The message's partition.
+    pub partition: PartitionId,
+    /// The message's sequence.
+    pub sequence: u64,
+    /// The delivery.
+    pub delivery_id: u64,
+    /// The epoch that it was delivered under.
+    pub ownership_epoch: u64,
+    /// What became of it.
+    pub verdict: Verdict,
+}
+
+/// What became of a delivery.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// Handled.
+    Ack {
+        /// Earlier deliveries of the partition were too.
+        cumulative: bool,
+    },
+    /// Still being handled.
+    Progress {
+        /// Earlier deliveries of the partition are too.
+        cumulative: bool,
+    },
+    /// Failed, and worth another attempt.
+    Retry {
+        /// Replaces the backoff.
+        delay_ms: Option<u32>,
+    },
+    /// Failed for good.
+    Reject {
+        /// The message itself is at fault.
+        poison: bool,
+    },
+    /// Given back untried.
+    Release,
+}
+
+/// Why an attempt failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum Failure {
+    /// The consumer asked for a retry.
+    Nack,
+    /// The consumer gave up.
+    Terminal,
+    /// The consumer blamed the message.
+    Poison,
+    /// The lease ended.
+    Lease,
+    /// The consumer's connection was lost.
+    Disconnect,
+}
+
+impl Failure {
+    /// The value of a dead letter's `mq-reason` header.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Nack => "nack",
+            Self::Terminal => "terminal",
+            Self::Poison => "poison",
+            Self::Lease => "lease",
+            Self::Disconnect => "disconnect",
+        }
+    }
+}
+
+/// The answer to one [`Op`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// The message is on stable storage on a majority.
+    Stored {
+        /// Its place in the partition.
+        sequence: u64,
+        /// The partition's committed ceiling.
+        commit_seq: u64,
+        /// An earlier publish stored it.
+        deduplicated: bool,
+    },
+    /// The verdict is as durable as a publish.
+    Settled,
+    /// The request was refused.
+    Refused(Refusal),
+}

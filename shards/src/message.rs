@@ -1,0 +1,176 @@
+//! How messages are laid out in a batch.
+//!
+//! ```text
+//! message  step:var [producer:u64 producer_seq:var] content
+//! content  shape:var [key_len:u8 key] [headers_len:var headers] value
+//! ```
+//!
+//! `step` 0 introduces a producer and its seq; otherwise the producer is the previous message's
+//! (0 at the start of a batch) and its seq is `step - 1` higher. `shape` is the value's length
+//! times four, plus 1 with a key and 2 with headers. A 100-byte value costs three more bytes.
+
+use mortarmq_storage::record::{Batch, put_varint, take_varint};
+
+const HAS_KEY: u64 = 1;
+const HAS_HEADERS: u64 = 2;
+
+/// What a producer sent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Content<'a> {
+    /// At most 255 bytes.
+    pub key: &'a [u8],
+    /// Repeated `name_len:u8`, name, big-endian `value_len:u16`, value. Empty if there are none.
+    pub headers: &'a [u8],
+    /// The payload.
+    pub value: &'a [u8],
+}
+
+impl<'a> Content<'a> {
+    /// Appends the stored form, and returns its length.
+    #[inline]
+    pub fn encode(&self, out: &mut Vec<u8>) -> u32 {
+        let start = out.len();
+        let has_key = if self.key.is_empty() { 0 } else { HAS_KEY };
+        let has_headers = if self.headers.is_empty() { 0 } else { HAS_HEADERS };
+        put_varint(out, (self.value.len() as u64) << 2 | has_key | has_headers);
+        if has_key != 0 {
+            out.push(u8::try_from(self.key.len()).expect("a key is at most 255 bytes"));
+            out.extend_from_slice(self.key);
+        }
+        if has_headers != 0 {
+            put_varint(out, self.headers.len() as u64);
+            out.extend_from_slice(self.headers);
+        }
+        out.extend_from_slice(self.value);
+        (out.len() - start) as u32
+    }
+
+    #[inline]
+    fn take(input: &mut &'a [u8]) -> Option<Self> {
+        let shape = take_varint(input)?;
+        let mut content = Self::default();
+        if shape & HAS_KEY != 0 {
+            let length = *input.split_off_first()?;
+            content.key = input.split_off(..usize::from(length))?;
+        }
+        if shape & HAS_HEADERS != 0 {
+            let length = take_varint(input)?;
+            content.headers = input.split_off(..length as usize)?;
+        }
+        content.value = input.split_off(..(shape >> 2) as usize)?;
+        Some(content)
+    }
+}
+
+/// Who published a message. All zero for a publish that is not idempotent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Origin {
+    /// The producer's id.
+    pub producer: u64,
+    /// The producer's own number for the message.
+    pub seq: u64,
+}
+
+impl Origin {
+    /// The most bytes that [`Origin::encode`] appends.
+    pub const MAX_BYTES: usize = 1 + 8 + 10;
+
+    /// Appends what precedes a message's content, given the origin of the message before it.
+    #[inline]
+    pub fn encode(self, previous: Self, out: &mut Vec<u8>) {
+        let step = self.seq.checked_sub(previous.seq).and_then(|rise| rise.checked_add(1));
+        match step {
+            Some(step) if self.producer == previous.producer => put_varint(out, step),
+            _ => {
+                out.push(0);
+                out.extend_from_slice(&self.producer.to_le_bytes());
+                put_varint(out, self.seq);
+            }
+        }
+    }
+
+    #[inline]
+    fn take(previous: Self, input: &mut &[u8]) -> Option<Self> {
+        match take_varint(input)? {
+            0 => {
+                let producer = u64::from_le_bytes(input.split_off(..8)?.try_into().ok()?);
+                Some(Self { producer, seq: take_varint(input)? })
+            }
+            step => Some(Self { seq: previous.seq.checked_add(step - 1)?, ..previous }),
+        }
+    }
+}
+
+/// A stored message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Message<'a> {
+    /// Its place in the partition.
+    pub sequence: u64,
+    /// Who published it.
+    pub origin: Origin,
+    /// What was published.
+    pub content: Content<'a>,
+}
+
+/// A position between two messages of a batch. The default is the start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Position {
+    offset: u32,
+    passed: u32,
+    previous: Origin,
+}
+
+impl Position {
+    /// The sequence of the message of `batch` that follows.
+    pub fn sequence(&self, batch: &Batch) -> u64 {
+        batch.header.first + u64::from(self.passed)
+    }
+
+    /// How many bytes of the batch's body precede it.
+    pub fn offset(&self) -> usize {
+        self.offset as usize
+    }
+}
+
+/// Iterates over the messages of a batch.
+#[derive(Clone, Debug)]
+pub struct Messages<'a> {
+    body: &'a [u8],
+    first: u64,
+    position: Position,
+}
+
+impl<'a> Messages<'a> {
+    /// The messages of `batch` from `position` on.
+    pub fn at(batch: &'a Batch, position: Position) -> Self {
+        Self { body: batch.body(), first: batch.header.first, position }
+    }
+
+    /// All the messages of `batch`.
+    pub fn of(batch: &'a Batch) -> Self {
+        Self::at(batch, Position::default())
+    }
+
+    /// The position of the next message.
+    pub fn cursor(&self) -> Position {
+        self.position
+    }
+}
+
+impl<'a> Iterator for Messages<'a> {
+    type Item = Message<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Message<'a>> {
+        let mut rest = self.body.get(self.position.offset()..)?;
+        let origin = Origin::take(self.position.previous, &mut rest)?;
+        let content = Content::take(&mut rest)?;
+        let sequence = self.first + u64::from(self.position.passed);
+        self.position = Position {
+            offset: (self.body.len() - rest.len()) as u32,
+            passed: self.position.passed + 1,
+            previous: origin,
+        };
+        Some(Message { sequence, origin, content })
+    }
+}

@@ -1,0 +1,72 @@
+//! What the operator chose, already validated.
+
+use std::path::PathBuf;
+
+/// Where a node runs and keeps its data.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// This node, from 1.
+    pub node_id: u64,
+    /// The directory that the node locks and owns.
+    pub data_dir: PathBuf,
+    /// The CPUs of the shard executors: at least one, none twice.
+    pub cores: Vec<usize>,
+    /// The CPU of the admin core. If it is in `cores`, it shares that executor.
+    pub admin_core: usize,
+    /// How many shards a new node gets. `None` is one per shard executor.
+    pub shards: Option<u16>,
+    /// The size at which a segment is sealed.
+    pub segment_max_bytes: u64,
+    /// How the state machines behave.
+    pub policy: Policy,
+}
+
+/// The most shards that a node can have.
+pub const MAX_SHARDS: u16 = 256;
+
+/// The rules that a leader decides by. Applying an entry never reads them.
+#[derive(Clone, Copy, Debug)]
+pub struct Policy {
+    /// How long a settled message stays replayable.
+    pub retention_ms: u64,
+    /// How long a silent producer is remembered.
+    pub dedup_retention_ms: u64,
+    /// A cap on the data directory.
+    pub disk_max_bytes: Option<u64>,
+    /// The budget for the node's buffers and caches.
+    pub memory_max_bytes: u64,
+    /// The partitions of a topic declared with none.
+    pub partition_default_count: u16,
+    /// How long a delivery may stay unsettled.
+    pub delivery_lease_ms: u64,
+    /// The attempt whose failure dead-letters a message.
+    pub delivery_max_attempts: u16,
+    /// The wait before the first retry.
+    pub delivery_backoff_ms: u64,
+    /// Whether the time from append to ACK is measured.
+    pub e2e_latency_enabled: bool,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            retention_ms: 86_400_000,
+            dedup_retention_ms: 900_000,
+            disk_max_bytes: None,
+            memory_max_bytes: 512 << 20,
+            partition_default_count: 4,
+            delivery_lease_ms: 30_000,
+            delivery_max_attempts: 5,
+            delivery_backoff_ms: 1000,
+            e2e_latency_enabled: false,
+        }
+    }
+}
+
+impl Policy {
+    /// The share of the memory budget for all connections' input and output. The shards' caches
+    /// and dedup windows have the rest.
+    pub fn connection_bytes(&self) -> u64 {
+        self.memory_max_bytes / 2
+    }
+}
