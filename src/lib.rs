@@ -1,1 +1,3 @@
 //! The MortarMQ wire protocol and client.
+
+pub mod protocol;

@@ -1,0 +1,82 @@
+//! The rules for topic and group names.
+
+use super::MAX_NAME_BYTES;
+
+/// Added to a topic's name, it names the twin that holds the topic's dead letters.
+pub const TWIN_SUFFIX: &str = ".dlq";
+
+/// Why a name is refused. On the wire this is `INVALID_TOPIC`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum NameError {
+    /// The name has no bytes.
+    #[error("the name is empty; give one such as `orders.created`")]
+    Empty,
+    /// The name is over 255 bytes.
+    #[error("the name is over 255 bytes; shorten it")]
+    TooLong,
+    /// The name is not UTF-8.
+    #[error("the name is not valid UTF-8; encode it as UTF-8")]
+    NotUtf8,
+    /// The name has a leading, trailing or doubled dot.
+    #[error("the name has an empty token; remove the leading, trailing or doubled dot")]
+    EmptyToken,
+    /// The name holds `*`, `>`, `#` or `+`.
+    #[error("the name holds the wildcard `{0}`; remove it")]
+    Wildcard(char),
+    /// The name holds a control character.
+    #[error("the name holds the control character {0:?}; remove it")]
+    Control(char),
+    /// The name starts with `$`.
+    #[error("a leading `$` is reserved; start the name with another character")]
+    Reserved,
+    /// The name ends in `.dlq`.
+    #[error("a trailing `.dlq` is reserved for dead-letter twins; choose another ending")]
+    Twin,
+}
+
+/// Checks the name of a topic to create or delete, and gives it back as text.
+///
+/// # Errors
+///
+/// The first rule that the name breaks.
+pub fn validate_topic(name: &[u8]) -> Result<&str, NameError> {
+    if name.len() > MAX_NAME_BYTES {
+        return Err(NameError::TooLong);
+    }
+    let name = str::from_utf8(name).map_err(|_| NameError::NotUtf8)?;
+    if name.is_empty() {
+        Err(NameError::Empty)
+    } else if let Some(control) = name.chars().find(|c| c.is_control()) {
+        Err(NameError::Control(control))
+    } else if let Some(wildcard) = name.chars().find(|c| matches!(c, '*' | '>' | '#' | '+')) {
+        Err(NameError::Wildcard(wildcard))
+    } else if name.split('.').any(str::is_empty) {
+        Err(NameError::EmptyToken)
+    } else if name.starts_with('$') {
+        Err(NameError::Reserved)
+    } else if name.ends_with(TWIN_SUFFIX) {
+        Err(NameError::Twin)
+    } else {
+        Ok(name)
+    }
+}
+
+/// Checks the name in a LOOKUP: a topic's name, or that of its twin.
+///
+/// # Errors
+///
+/// The first rule that the name breaks, after one trailing `.dlq` is set aside.
+pub fn validate_lookup(name: &[u8]) -> Result<&str, NameError> {
+    validate_topic(name.strip_suffix(TWIN_SUFFIX.as_bytes()).unwrap_or(name))?;
+    str::from_utf8(name).map_err(|_| NameError::NotUtf8)
+}
+
+/// Checks a group's name, by the same rules as a topic's.
+///
+/// # Errors
+///
+/// The first rule that the name breaks.
+pub fn validate_group(name: &[u8]) -> Result<&str, NameError> {
+    validate_topic(name)
+}

@@ -1,0 +1,137 @@
+//! PUB, and the result that answers it.
+
+use super::field::{Layout, Reader, len16, len32, pack, put_fixed, put_str16, require, unpack};
+use super::{
+    Fault, Headers, MAX_HEADERS_BYTES, MAX_KEY_BYTES, MAX_VALUE_BYTES, Op, PublishOptions,
+    PublishedOptions,
+};
+
+/// PUB: appends a message to a partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Publish<'a> {
+    /// From DECLARE.
+    pub topic_id: u16,
+    /// A partition, or [`ANY_PARTITION`](super::ANY_PARTITION).
+    pub partition: u16,
+    /// Names an idempotent producer; 0 turns deduplication off.
+    pub producer_id: u64,
+    /// Rises with each of the producer's messages; 0 without a producer id.
+    pub producer_seq: u64,
+    /// Messages with the same key share a partition. May be empty.
+    pub key: &'a [u8],
+    /// The message's body.
+    pub value: &'a [u8],
+    /// Flags and tails.
+    pub options: PublishOptions<'a>,
+}
+
+impl<'a> Publish<'a> {
+    /// Decodes the payload of a frame already known to be a PUB.
+    ///
+    /// # Errors
+    ///
+    /// A layout fault.
+    #[inline]
+    pub fn decode(payload: &'a [u8]) -> Result<Self, Fault> {
+        Reader::whole(payload, Self::read).map_err(|text| Fault::layout(Op::Publish, text))
+    }
+
+    #[inline(always)]
+    pub(super) fn read(r: &mut Reader<'a>) -> Layout<Self> {
+        let (topic_id, partition) = (r.u16()?, r.u16()?);
+        let (producer_id, producer_seq) = (r.u64()?, r.u64()?);
+        let [has_headers] = r.flags()?;
+        let (key, value) = (r.str16()?, r.bytes32()?);
+        let headers = if has_headers { Headers::read(r)? } else { Headers::EMPTY };
+        let options = PublishOptions { headers };
+        let publish = Self { topic_id, partition, producer_id, producer_seq, key, value, options };
+        publish.check_caps()?;
+        Ok(publish)
+    }
+
+    #[inline(always)]
+    pub(crate) fn check_caps(&self) -> Result<(), &'static str> {
+        let headers_bytes = self.options.headers.as_bytes().len();
+        require(self.key.len() <= MAX_KEY_BYTES, "the key is over 255 bytes; shorten or hash it")?;
+        require(
+            headers_bytes <= MAX_HEADERS_BYTES,
+            "the headers are over 32 KiB; move some to the value",
+        )?;
+        require(
+            self.value.len() + headers_bytes <= MAX_VALUE_BYTES,
+            "the value and headers are over 16,776,192 bytes; split the message",
+        )
+    }
+
+    /// The size of the whole frame, length prefix included.
+    #[inline]
+    pub fn wire_bytes(&self) -> usize {
+        let headers = self.options.headers.as_bytes();
+        let tails = if headers.is_empty() { 0 } else { 2 + headers.len() };
+        33 + self.key.len() + self.value.len() + tails
+    }
+
+    /// Appends the whole frame.
+    #[inline]
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        self.encode_head(out);
+        out.extend_from_slice(self.value);
+        self.encode_tails(out);
+    }
+
+    /// Appends the bytes before the value, for a sender that writes the value from where it lies.
+    #[inline]
+    pub fn encode_head(&self, out: &mut Vec<u8>) {
+        put_fixed!(out, 29;
+            len32(self.wire_bytes() - 4), Op::Publish as u8,
+            self.topic_id, self.partition, self.producer_id, self.producer_seq,
+            pack([!self.options.headers.is_empty()]), len16(self.key.len()),
+        );
+        out.extend_from_slice(self.key);
+        put_fixed!(out, 4; len32(self.value.len()));
+    }
+
+    /// Appends the bytes after the value.
+    #[inline]
+    pub fn encode_tails(&self, out: &mut Vec<u8>) {
+        if !self.options.headers.is_empty() {
+            put_str16(out, self.options.headers.as_bytes());
+        }
+    }
+}
+
+/// The result of PUB: the message is on stable storage.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Published {
+    /// The message's place in its partition, from 1.
+    pub sequence: u64,
+    /// Always [`DURABILITY_QUORUM`](super::DURABILITY_QUORUM).
+    pub durability: u8,
+    /// Rises with each change of leader.
+    pub leader_epoch: u64,
+    /// The partition's highest committed sequence.
+    pub commit_seq: u64,
+    /// Flags. Bits that this version does not know are ignored.
+    pub options: PublishedOptions,
+}
+
+impl Published {
+    #[inline(always)]
+    pub(super) fn read(r: &mut Reader<'_>) -> Layout<Self> {
+        let (sequence, durability) = (r.u64()?, r.u8()?);
+        let (leader_epoch, commit_seq) = (r.u64()?, r.u64()?);
+        let [deduplicated, follower_lag] = unpack(r.u8()?.into());
+        let options = PublishedOptions { deduplicated, follower_lag };
+        Ok(Self { sequence, durability, leader_epoch, commit_seq, options })
+    }
+
+    /// Appends the whole OK frame.
+    #[inline]
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        put_fixed!(out, 36;
+            32u32, Op::Ok as u8, Op::Publish as u8, 26u32,
+            self.sequence, self.durability, self.leader_epoch, self.commit_seq,
+            pack([self.options.deduplicated, self.options.follower_lag]) as u8,
+        );
+    }
+}

@@ -1,0 +1,114 @@
+//! The frames that end a delivery: ACK and NACK.
+
+use bytes::BufMut;
+
+use super::field::{Layout, Reader, byte_enum, pack, put_fixed};
+use super::{AckOptions, NackOptions, Op};
+
+/// Names one delivery of one message. MSG brings it; ACK and NACK repeat it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct DeliveryRef {
+    /// From SUB.
+    pub subscription_id: u16,
+    /// The message's topic.
+    pub topic_id: u16,
+    /// The message's partition.
+    pub partition: u16,
+    /// The message's place in its partition.
+    pub sequence: u64,
+    /// Rises with each delivery in the partition, and never repeats.
+    pub delivery_id: u64,
+    /// Changes whenever the partition changes owner.
+    pub ownership_epoch: u64,
+}
+
+impl DeliveryRef {
+    #[inline(always)]
+    fn read(r: &mut Reader<'_>) -> Layout<Self> {
+        Ok(Self {
+            subscription_id: r.u16()?,
+            topic_id: r.u16()?,
+            partition: r.u16()?,
+            sequence: r.u64()?,
+            delivery_id: r.u64()?,
+            ownership_epoch: r.u64()?,
+        })
+    }
+
+    #[inline(always)]
+    fn write(&self, out: &mut Vec<u8>) {
+        put_fixed!(out, 30;
+            self.subscription_id, self.topic_id, self.partition,
+            self.sequence, self.delivery_id, self.ownership_epoch,
+        );
+    }
+}
+
+/// ACK: settles a delivery, or renews its lease.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ack {
+    /// From MSG.
+    pub delivery: DeliveryRef,
+    /// Flags.
+    pub options: AckOptions,
+}
+
+impl Ack {
+    #[inline(always)]
+    pub(super) fn read(r: &mut Reader<'_>) -> Layout<Self> {
+        let delivery = DeliveryRef::read(r)?;
+        let [progress, cumulative] = r.flags()?;
+        Ok(Self { delivery, options: AckOptions { progress, cumulative } })
+    }
+
+    /// Appends the whole frame.
+    #[inline]
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        put_fixed!(out, 5; 33u32, Op::Ack as u8);
+        self.delivery.write(out);
+        put_fixed!(out, 2; pack([self.options.progress, self.options.cumulative]));
+    }
+}
+
+byte_enum! {
+    /// Why a consumer gives a delivery back.
+    NackReason {
+        /// Another attempt may succeed.
+        Retry = 0,
+        /// No attempt will succeed: dead-letter the message now.
+        Terminal = 1,
+        /// The message cannot be understood: dead-letter it now.
+        Poison = 2,
+    }
+}
+
+/// NACK: gives a delivery back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Nack {
+    /// From MSG.
+    pub delivery: DeliveryRef,
+    /// Decides between a retry and a dead letter.
+    pub reason: NackReason,
+    /// Flags and tails.
+    pub options: NackOptions,
+}
+
+impl Nack {
+    pub(super) fn read(r: &mut Reader<'_>) -> Layout<Self> {
+        let delivery = DeliveryRef::read(r)?;
+        let reason = NackReason::from_u8(r.u8()?)
+            .ok_or("the reason is unknown; send 0 (retry), 1 (terminal) or 2 (poison)")?;
+        let [has_delay, release] = r.flags()?;
+        let delay_ms = if has_delay { Some(r.u32()?) } else { None };
+        Ok(Self { delivery, reason, options: NackOptions { delay_ms, release } })
+    }
+
+    pub(super) fn write(&self, out: &mut Vec<u8>) {
+        let NackOptions { delay_ms, release } = self.options;
+        self.delivery.write(out);
+        put_fixed!(out, 3; self.reason as u8, pack([delay_ms.is_some(), release]));
+        if let Some(delay_ms) = delay_ms {
+            out.put_u32(delay_ms);
+        }
+    }
+}

@@ -1,0 +1,365 @@
+//! The frames of a subscription's life: joining, pulling, credit, rebalancing and leaving.
+
+use super::field::{Layout, Reader, byte_enum, len16, pack, put_fixed, put_str16, require};
+use super::{ANY_PARTITION, MAX_NAME_BYTES, SubscribeOptions};
+
+byte_enum! {
+    /// Where a new group starts. An existing group keeps its place.
+    Start {
+        /// At the oldest retained message.
+        Earliest = 0,
+        /// At the next new message.
+        Latest = 1,
+    }
+}
+
+/// SUB: joins a group, and creates it if need be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Subscribe<'a> {
+    /// Decoding checks only its length. See [`validate_group`](super::validate_group).
+    pub group: &'a [u8],
+    /// From DECLARE.
+    pub topic_id: u16,
+    /// Where the group starts, if it is new.
+    pub start: Start,
+    /// The window in messages; 0 means the broker's default.
+    pub credit_count: u16,
+    /// The window in value bytes; 0 means 8 KiB for each message of the count.
+    pub credit_bytes: u32,
+    /// Flags.
+    pub options: SubscribeOptions,
+}
+
+impl<'a> Subscribe<'a> {
+    pub(super) fn read(r: &mut Reader<'a>) -> Layout<Self> {
+        let (group, topic_id) = (r.str16()?, r.u16()?);
+        require(group.len() <= MAX_NAME_BYTES, "the group name is over 255 bytes; shorten it")?;
+        require(r.u16()? == ANY_PARTITION, "the broker assigns partitions; send partition 0xFFFF")?;
+        let start = Start::from_u8(r.u8()?)
+            .ok_or("the start is unknown; send 0 (earliest) or 1 (latest)")?;
+        let (credit_count, credit_bytes) = (r.u16()?, r.u32()?);
+        let [stream] = r.flags()?;
+        let options = SubscribeOptions { stream };
+        Ok(Self { group, topic_id, start, credit_count, credit_bytes, options })
+    }
+
+    pub(super) fn write(&self, out: &mut Vec<u8>) {
+        put_str16(out, self.group);
+        put_fixed!(out, 13;
+            self.topic_id, ANY_PARTITION, self.start as u8,
+            self.credit_count, self.credit_bytes, pack([self.options.stream]),
+        );
+    }
+}
+
+/// The result of SUB.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Subscribed {
+    /// Names the subscription on this connection.
+    pub subscription_id: u16,
+    /// Names the member in its group.
+    pub member_id: u64,
+    /// Rises when a member joins or leaves.
+    pub membership_epoch: u32,
+    /// Rises when partitions move.
+    pub assignment_epoch: u32,
+}
+
+impl Subscribed {
+    pub(super) fn read(r: &mut Reader<'_>) -> Layout<Self> {
+        Ok(Self {
+            subscription_id: r.u16()?,
+            member_id: r.u64()?,
+            membership_epoch: r.u32()?,
+            assignment_epoch: r.u32()?,
+        })
+    }
+
+    pub(super) fn write(&self, out: &mut Vec<u8>) {
+        put_fixed!(out, 18;
+            self.subscription_id, self.member_id, self.membership_epoch, self.assignment_epoch,
+        );
+    }
+}
+
+/// PULL: asks for deliveries, which arrive before its OK.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pull<'a> {
+    /// From SUB. Only its `subscription_id` is checked.
+    pub member: Subscribed,
+    /// Big-endian epochs, accepted whatever they hold.
+    pub ownership_epochs: &'a [[u8; 8]],
+    /// 0 means no limit but the window.
+    pub max_msgs: u16,
+    /// 0 means no limit but the window.
+    pub max_bytes: u32,
+    /// How long to wait when there is nothing to deliver.
+    pub wait_ms: u16,
+    /// Accepted whatever it holds.
+    pub min_bytes: u32,
+}
+
+impl<'a> Pull<'a> {
+    pub(super) fn read(r: &mut Reader<'a>) -> Layout<Self> {
+        let member = Subscribed::read(r)?;
+        let epochs = usize::from(r.u16()?);
+        Ok(Self {
+            member,
+            ownership_epochs: r.take(epochs * 8)?.as_chunks().0,
+            max_msgs: r.u16()?,
+            max_bytes: r.u32()?,
+            wait_ms: r.u16()?,
+            min_bytes: r.u32()?,
+        })
+    }
+
+    pub(super) fn write(&self, out: &mut Vec<u8>) {
+        self.member.write(out);
+        put_fixed!(out, 2; len16(self.ownership_epochs.len()));
+        out.extend_from_slice(self.ownership_epochs.as_flattened());
+        put_fixed!(out, 12; self.max_msgs, self.max_bytes, self.wait_ms, self.min_bytes);
+    }
+}
+
+byte_enum! {
+    /// What a HEARTBEAT says.
+    MemberState {
+        /// The member stays.
+        Active = 0,
+        /// The member leaves, and releases its deliveries.
+        Leave = 1,
+    }
+}
+
+/// HEARTBEAT: stays in a group, or leaves it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Heartbeat {
+    /// From SUB. Only its `subscription_id` is checked.
+    pub member: Subscribed,
+    /// Staying or leaving.
+    pub state: MemberState,
+}
+
+impl Heartbeat {
+    pub(super) fn read(r: &mut Reader<'_>) -> Layout<Self> {
+        Ok(Self {
+            member: Subscribed::read(r)?,
+            state: MemberState::from_u8(r.u8()?)
+                .ok_or("the state is unknown; send 0 (active) or 1 (leave)")?,
+        })
+    }
+
+    pub(super) fn write(&self, out: &mut Vec<u8>) {
+        self.member.write(out);
+        out.push(self.state as u8);
+    }
+}
+
+byte_enum! {
+    /// Which way a partition moves.
+    NoticeKind {
+        /// To this member.
+        Assign = 0,
+        /// Away from this member.
+        Revoke = 1,
+    }
+}
+
+const UNKNOWN_KIND: &str = "the notice kind is unknown; send 0 (assign) or 1 (revoke)";
+
+/// NOTICE: a partition changes owner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Notice {
+    /// What CONTROL_ACK repeats.
+    pub notice_id: u64,
+    /// Which way the partition moves.
+    pub kind: NoticeKind,
+    /// The broker's number for the group.
+    pub group_id: u16,
+    /// Rises when a member joins or leaves.
+    pub membership_epoch: u32,
+    /// Rises when partitions move.
+    pub assignment_epoch: u32,
+    /// The epoch that begins, or ends.
+    pub ownership_epoch: u64,
+    /// The partition's topic.
+    pub topic_id: u16,
+    /// The partition that moves.
+    pub partition: u16,
+    /// The member that gains or loses it.
+    pub member_id: u64,
+}
+
+impl Notice {
+    /// The CONTROL_ACK that answers this notice.
+    pub fn answer(&self, result: ControlResult) -> ControlAck {
+        ControlAck {
+            notice_id: self.notice_id,
+            kind: self.kind,
+            group_id: self.group_id,
+            membership_epoch: self.membership_epoch,
+            assignment_epoch: self.assignment_epoch,
+            ownership_epoch: self.ownership_epoch,
+            result,
+        }
+    }
+
+    pub(super) fn read(r: &mut Reader<'_>) -> Layout<Self> {
+        Ok(Self {
+            notice_id: r.u64()?,
+            kind: NoticeKind::from_u8(r.u8()?).ok_or(UNKNOWN_KIND)?,
+            group_id: r.u16()?,
+            membership_epoch: r.u32()?,
+            assignment_epoch: r.u32()?,
+            ownership_epoch: r.u64()?,
+            topic_id: r.u16()?,
+            partition: r.u16()?,
+            member_id: r.u64()?,
+        })
+    }
+
+    pub(super) fn write(&self, out: &mut Vec<u8>) {
+        put_fixed!(out, 39;
+            self.notice_id, self.kind as u8, self.group_id,
+            self.membership_epoch, self.assignment_epoch, self.ownership_epoch,
+            self.topic_id, self.partition, self.member_id,
+        );
+    }
+}
+
+byte_enum! {
+    /// How a member took a notice.
+    ControlResult {
+        /// It did as told.
+        Ok = 0,
+        /// It had seen a later notice.
+        Stale = 1,
+        /// It failed.
+        Error = 2,
+    }
+}
+
+/// CONTROL_ACK: answers a notice. For a revoke, it releases the partition's deliveries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ControlAck {
+    /// From NOTICE.
+    pub notice_id: u64,
+    /// From NOTICE.
+    pub kind: NoticeKind,
+    /// From NOTICE.
+    pub group_id: u16,
+    /// From NOTICE.
+    pub membership_epoch: u32,
+    /// From NOTICE.
+    pub assignment_epoch: u32,
+    /// From NOTICE.
+    pub ownership_epoch: u64,
+    /// How the member took it.
+    pub result: ControlResult,
+}
+
+impl ControlAck {
+    pub(super) fn read(r: &mut Reader<'_>) -> Layout<Self> {
+        Ok(Self {
+            notice_id: r.u64()?,
+            kind: NoticeKind::from_u8(r.u8()?).ok_or(UNKNOWN_KIND)?,
+            group_id: r.u16()?,
+            membership_epoch: r.u32()?,
+            assignment_epoch: r.u32()?,
+            ownership_epoch: r.u64()?,
+            result: ControlResult::from_u8(r.u8()?)
+                .ok_or("the result is unknown; send 0 (ok), 1 (stale) or 2 (error)")?,
+        })
+    }
+
+    pub(super) fn write(&self, out: &mut Vec<u8>) {
+        put_fixed!(out, 28;
+            self.notice_id, self.kind as u8, self.group_id,
+            self.membership_epoch, self.assignment_epoch, self.ownership_epoch, self.result as u8,
+        );
+    }
+}
+
+byte_enum! {
+    /// How CREDIT changes the window.
+    CreditMode {
+        /// To these values, read as in SUB.
+        Set = 0,
+        /// By these values, saturating.
+        Add = 1,
+    }
+}
+
+/// CREDIT: resizes a subscription's window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Credit {
+    /// From SUB.
+    pub subscription_id: u16,
+    /// Accepted whatever it holds.
+    pub membership_epoch: u32,
+    /// Accepted whatever it holds.
+    pub ownership_epoch: u64,
+    /// Set or add.
+    pub mode: CreditMode,
+    /// Messages.
+    pub count: u16,
+    /// Value bytes.
+    pub bytes: u32,
+}
+
+impl Credit {
+    pub(super) fn read(r: &mut Reader<'_>) -> Layout<Self> {
+        let credit = Self {
+            subscription_id: r.u16()?,
+            membership_epoch: r.u32()?,
+            ownership_epoch: r.u64()?,
+            mode: CreditMode::from_u8(r.u8()?)
+                .ok_or("the mode is unknown; send 0 (set) or 1 (add)")?,
+            count: r.u16()?,
+            bytes: r.u32()?,
+        };
+        r.reserved()?;
+        Ok(credit)
+    }
+
+    pub(super) fn write(&self, out: &mut Vec<u8>) {
+        put_fixed!(out, 25;
+            self.subscription_id, self.membership_epoch, self.ownership_epoch,
+            self.mode as u8, self.count, self.bytes, 0u32,
+        );
+    }
+}
+
+/// The result of CREDIT: the window after the change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CreditWindow {
+    /// Messages that may still be delivered.
+    pub free_count: u16,
+    /// Value bytes that may still be delivered.
+    pub free_bytes: u32,
+    /// Messages delivered, whose credit has not come back.
+    pub in_flight_count: u16,
+    /// The value bytes of those messages.
+    pub in_flight_bytes: u32,
+    /// Rises with each change of the window.
+    pub credit_epoch: u64,
+}
+
+impl CreditWindow {
+    pub(super) fn read(r: &mut Reader<'_>) -> Layout<Self> {
+        Ok(Self {
+            free_count: r.u16()?,
+            free_bytes: r.u32()?,
+            in_flight_count: r.u16()?,
+            in_flight_bytes: r.u32()?,
+            credit_epoch: r.u64()?,
+        })
+    }
+
+    pub(super) fn write(&self, out: &mut Vec<u8>) {
+        put_fixed!(out, 20;
+            self.free_count, self.free_bytes,
+            self.in_flight_count, self.in_flight_bytes, self.credit_epoch,
+        );
+    }
+}
