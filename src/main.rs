@@ -1,3 +1,5 @@
 //! The `mortarmq` command.
 
+mod admin;
+
 fn main() {}

@@ -1,0 +1,141 @@
+//! The JSON object that answers each command. The field names are a contract.
+
+use mortarmq::protocol::{ErrorCode, MAX_FRAME_BYTES};
+use mortarmq_shards::health::Health;
+use mortarmq_shards::mail::{Refusal, Route};
+use mortarmq_shards::report::Report;
+use serde::Serialize;
+use serde_json::json;
+
+use super::{NodeFacts, Rejected, Step};
+use crate::admin::words;
+
+/// What an OK frame has room for, after its op, the request's op and the result's length.
+const REPLY_MAX_BYTES: usize = MAX_FRAME_BYTES - 6;
+
+/// A reply that is one list. Its rows are typed because there can be very many of them.
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Table<'a> {
+    Topics(Vec<TopicRow<'a>>),
+    Groups(Vec<GroupRow<'a>>),
+    Partitions(Vec<PartitionRow<'a>>),
+}
+
+#[derive(Serialize)]
+struct TopicRow<'a> {
+    name: &'a str,
+    partitions: usize,
+    state: &'static str,
+    created_epoch: u64,
+    topic_id: u16,
+}
+
+#[derive(Serialize)]
+struct GroupRow<'a> {
+    group: &'a str,
+    topic: &'a str,
+    lag: u64,
+    state: &'static str,
+}
+
+#[derive(Serialize)]
+struct PartitionRow<'a> {
+    member: Option<u64>,
+    assignment_epoch: u32,
+    ownership_epoch: u64,
+    lag: u64,
+    topic: &'a str,
+    partition: u16,
+}
+
+pub(super) fn leader(health: &Health) -> Result<Step, Rejected> {
+    reply(&json!({
+        "leader_id": health.leader_id,
+        "leader_epoch": health.leader_epoch,
+        "quorum_state": health.tier.quorum_state(),
+    }))
+}
+
+pub(super) fn status(node: &NodeFacts) -> Result<Step, Rejected> {
+    reply(&json!({
+        "node_id": node.node_id,
+        "uptime_s": node.uptime_s,
+        "connections": node.connections,
+        "version": env!("CARGO_PKG_VERSION"),
+    }))
+}
+
+pub(super) fn created(route: &Route, existed: bool) -> Result<Step, Rejected> {
+    reply(&json!({
+        "result": if existed { "existed" } else { "created" },
+        "topic_id": route.wire_id,
+        "partitions": route.shards.len(),
+    }))
+}
+
+pub(super) fn deleted() -> Result<Step, Rejected> {
+    reply(&json!({ "result": "deleted" }))
+}
+
+pub(super) fn purged(count: u64) -> Result<Step, Rejected> {
+    reply(&json!({ "purged": count }))
+}
+
+pub(super) fn topics(report: &Report) -> Result<Step, Rejected> {
+    let declared = report.topics.iter().filter(|topic| !topic.wire_id.is_multiple_of(2));
+    let rows = declared.map(|topic| TopicRow {
+        name: &topic.name,
+        partitions: topic.partitions.len(),
+        state: words::topic_state(topic),
+        created_epoch: topic.created_epoch,
+        topic_id: topic.wire_id,
+    });
+    reply(&Table::Topics(rows.collect()))
+}
+
+pub(super) fn groups(report: &Report) -> Result<Step, Rejected> {
+    let rows = report.groups.iter().map(|group| GroupRow {
+        group: &group.name,
+        topic: &group.topic,
+        lag: group.lag(),
+        state: words::group_state(group),
+    });
+    reply(&Table::Groups(rows.collect()))
+}
+
+pub(super) fn assignment(report: &Report) -> Result<Step, Rejected> {
+    if report.groups.is_empty() {
+        return Err(Refusal::UnknownGroup.into());
+    }
+    let rows = report.groups.iter().flat_map(|group| {
+        group.partitions.iter().map(|partition| PartitionRow {
+            member: partition.owner.map(|member| member.0),
+            assignment_epoch: group.assignment_epoch,
+            ownership_epoch: partition.ownership_epoch,
+            lag: partition.lag,
+            topic: &group.topic,
+            partition: partition.number,
+        })
+    });
+    reply(&Table::Partitions(rows.collect()))
+}
+
+pub(super) fn lease(report: &Report) -> Result<Step, Rejected> {
+    let group = report.groups.first().ok_or(Refusal::UnknownGroup)?;
+    reply(&json!({ "lease_ms": group.lease_ms }))
+}
+
+fn reply(object: &impl Serialize) -> Result<Step, Rejected> {
+    let json = serde_json::to_vec(object).map_err(|error| {
+        Rejected::invalid(
+            ErrorCode::INTERNAL,
+            format!("the reply is not JSON ({error}); report this as a bug"),
+        )
+    })?;
+    if json.len() > REPLY_MAX_BYTES {
+        let message = "the reply is over 16 MiB; name a topic, or read /stats on the admin port";
+        return Err(Rejected::invalid(ErrorCode::QUOTA_EXCEEDED, message));
+    }
+    Ok(Step::Reply(json))
+}

@@ -1,0 +1,77 @@
+//! Reports for the tests to render.
+
+use mortarmq_shards::health::{Health, Role, Tier};
+use mortarmq_shards::ids::{MemberId, ShardId};
+use mortarmq_shards::mail::Window;
+use mortarmq_shards::report::{
+    Counters, GroupReport, MemberReport, PartitionReport, ProgressReport, Report, TopicReport,
+};
+
+use super::commands::NodeFacts;
+
+pub(super) const LEADER: Health =
+    Health { tier: Tier::Healthy, role: Role::Leader, leader_id: Some(1), leader_epoch: 7 };
+
+pub(super) const NODE: NodeFacts =
+    NodeFacts { node_id: 1, uptime_s: 60, connections: 3, health: LEADER };
+
+pub(super) fn report(topics: Vec<TopicReport>, groups: Vec<GroupReport>) -> Report {
+    Report { health: LEADER, current: true, topics, groups, shards: Vec::new(), e2e_latency: None }
+}
+
+/// A topic with two partitions, of depths 4 and 6.
+pub(super) fn topic(name: &str, wire_id: u16) -> TopicReport {
+    let partition = |number, last_seq, ack_floor| PartitionReport {
+        number,
+        shard: ShardId(number),
+        first_seq: 1,
+        last_seq,
+        ack_floor,
+    };
+    TopicReport {
+        name: name.to_owned(),
+        wire_id,
+        created_epoch: 2,
+        ready: true,
+        counters: Counters {
+            produced: 30,
+            delivered: 17,
+            dropped: 1,
+            dlq: 2,
+            bytes: 3000,
+            non_idempotent: 5,
+        },
+        deduplicated: 8,
+        disk_bytes: 2500,
+        partitions: vec![partition(0, 10, 6), partition(1, 20, 14)],
+    }
+}
+
+/// A group whose one member owns the first of two partitions, and has two deliveries in flight.
+pub(super) fn group(topic: &str, name: &str, lag: u64) -> GroupReport {
+    let member = MemberReport {
+        id: MemberId(9),
+        address: "127.0.0.1:5000".to_owned(),
+        window: Window { count: 256, bytes: 2 << 20 },
+    };
+    let owned = ProgressReport {
+        lag,
+        backlog: lag,
+        owner: Some(member.id),
+        ownership_epoch: 11,
+        in_flight: 2,
+        in_flight_bytes: 200,
+        oldest_unsettled_ms: Some(40),
+        ..ProgressReport::default()
+    };
+    let unowned = ProgressReport { number: 1, lag: 1, backlog: 1, ..ProgressReport::default() };
+    GroupReport {
+        name: name.to_owned(),
+        topic: topic.to_owned(),
+        lease_ms: 30_000,
+        assignment_epoch: 4,
+        retries: 3,
+        members: vec![member],
+        partitions: vec![owned, unowned],
+    }
+}
