@@ -1,3 +1,30 @@
-//! The segmented direct-I/O log of one shard.
+//! The segmented direct-I/O log of one shard: Raft's log and the message store in one.
+//!
+//! [`Log`] starts no task and reads no clock, and reaches files only through [`disk::Disk`], so the
+//! same code runs on io_uring and in the simulator. `docs/storage-format.md` describes the files.
 
+mod checkpoint;
+pub mod disk;
+mod error;
+mod format;
+mod log;
+mod pack;
+mod read;
+mod reclaim;
 pub mod record;
+mod recovery;
+mod scan;
+mod segment;
+mod streams;
+mod writer;
+
+pub use error::{Damage, Error, Result};
+pub use format::checkpoint::Terms;
+pub use format::commit::{Ballot, Entry};
+pub use format::parse_untrusted;
+pub use log::{Log, Options};
+pub use pack::{Pack, Packs};
+pub use read::View;
+pub use reclaim::Reclaim;
+pub use recovery::Recovered;
+pub use streams::Range;

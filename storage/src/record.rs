@@ -11,6 +11,7 @@
 //! Integers are little-endian and `var` is LEB128. `length` and `crc` cover what follows them.
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
 const NOTE: u8 = 1;
 const BATCH: u8 = 2;
@@ -18,7 +19,7 @@ const PREFIX_BYTES: usize = 5;
 const CRC_BYTES: usize = 4;
 
 /// Names a sequence of items that the log indexes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct StreamId(pub u64);
 
 /// Where a batch lies in its stream.
@@ -56,6 +57,16 @@ impl Batch {
         &self.record[usize::from(self.body_at)..]
     }
 
+    /// The bytes of the record that precede the body.
+    pub(crate) fn head(&self) -> &[u8] {
+        &self.record[..usize::from(self.body_at)]
+    }
+
+    /// The same batch in an allocation of its own, so that it keeps no neighbour in memory.
+    pub fn detached(&self) -> Self {
+        Self { record: Bytes::copy_from_slice(&self.record), ..*self }
+    }
+
     /// The whole record as stored, which is itself a valid payload.
     pub fn record(&self) -> &Bytes {
         &self.record
@@ -77,6 +88,15 @@ pub enum Record {
     Batch(Batch),
 }
 
+impl Record {
+    fn stored_bytes(&self) -> usize {
+        match self {
+            Self::Note(body) => PREFIX_BYTES + body.len(),
+            Self::Batch(batch) => batch.record.len(),
+        }
+    }
+}
+
 /// Bytes that are not a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("no valid record at byte {offset} of the payload")]
@@ -95,6 +115,19 @@ pub fn records(payload: &Bytes) -> impl Iterator<Item = Result<Record, Malformed
         let parsed = parse(payload, offset).ok_or(Malformed { offset });
         offset = parsed.as_ref().map_or(payload.len(), |(_, end)| *end);
         Some(parsed.map(|(record, _)| record))
+    })
+}
+
+/// Iterates over the batches of a payload, each with its offset, up to any malformed record.
+pub fn batches(payload: &Bytes) -> impl Iterator<Item = (usize, Batch)> + '_ {
+    let mut end = 0;
+    records(payload).map_while(Result::ok).filter_map(move |record| {
+        let offset = end;
+        end += record.stored_bytes();
+        match record {
+            Record::Batch(batch) => Some((offset, batch)),
+            Record::Note(_) => None,
+        }
     })
 }
 

@@ -1,0 +1,150 @@
+//! Saving a checkpoint, and disposing of the files that it frees.
+
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+use crate::disk::write_all;
+use crate::format::Enveloped;
+use crate::format::checkpoint::{COPIES, Checkpoint};
+use crate::format::index::Extents;
+use crate::segment::{FileId, Listing};
+use crate::streams::{ENTRIES, Streams};
+use crate::{Ballot, Log, Packs, Range, Result, Terms};
+
+/// A copy grows in steps of this size, so that most checkpoints need no new room on the disk.
+const GROWTH_BYTES: u64 = 32 << 10;
+/// How many dead segments wait to be written again. The rest are removed.
+const RECYCLED: usize = 1;
+
+impl Log {
+    /// Records `state` as the result of the applied entries, and returns the work of saving it.
+    /// One checkpoint must end before the next begins. It is safe to go on after one that failed.
+    pub fn checkpoint(&self, state: Bytes) -> impl Future<Output = Result<()>> + use<> {
+        let checkpoint = self.capture(state);
+        let dirty = self.state.borrow().segments.values().cloned().collect::<Vec<_>>();
+        let dirty = dirty.into_iter().filter(|segment| segment.unwritten.get() > 0);
+        let indexes: Vec<_> = dirty.map(|segment| self.files.save_index(&segment)).collect();
+        let log = self.clone();
+        async move {
+            for index in indexes {
+                // An index can be rebuilt, and the checkpoint is what frees room on a full disk.
+                index.await.or_else(|error| if error.is_full() { Ok(()) } else { Err(error) })?;
+            }
+            log.save(&checkpoint).await?;
+            log.release_indexes(checkpoint.replay.position.file);
+            log.dispose().await
+        }
+    }
+
+    /// Replaces everything with a peer's snapshot as of entry `index`: its streams' `ranges`, whose
+    /// batches are in `packs`. No append may be pending. It lasts once a checkpoint follows.
+    pub fn install(&self, index: u64, term: u64, ranges: &[Range], packs: Packs, ballot: Ballot) {
+        {
+            let state = &mut *self.state.borrow_mut();
+            assert_eq!(state.writer.pending(), 0, "an append would land after the snapshot");
+            state.writer.unapplied.clear();
+            state.writer.ballot = ballot;
+            state.streams = Streams::retaining(ranges);
+            state.streams.entry(ENTRIES).trim(index);
+            (state.applied, state.terms) = (index, Terms::default());
+            state.terms.push(index, term);
+
+            let active = state.writer.active.segment.clone();
+            active.extents.replace(Some(Extents::new()));
+            active.listing.update(|listing| Listing { entries: None, end: 0, ..listing });
+            let old = state.segments.extract_if(.., |id, _| *id != active.id);
+            state.retired.extend(old.map(|(_, segment)| (state.saved.begun + 1, segment)));
+        }
+        self.adopt(packs);
+    }
+
+    /// Replaces the ballot that the next checkpoint records. No append may be pending.
+    pub fn set_ballot(&self, ballot: Ballot) {
+        self.state.borrow_mut().writer.ballot = ballot;
+    }
+
+    fn capture(&self, machine: Bytes) -> Checkpoint {
+        let first_index = self.first_index();
+        let state = &mut *self.state.borrow_mut();
+        let writer = &state.writer;
+        state.saved.begun += 1;
+        state.saved.written_bytes = writer.written_bytes;
+        state.terms.forget_before(first_index - 1);
+        Checkpoint {
+            serial: state.saved.begun,
+            salt: self.files.salt,
+            applied: state.applied,
+            terms: state.terms.clone(),
+            ballot: writer.ballot,
+            replay: writer.unapplied.front().map_or(writer.durable, |first| first.commit),
+            durable: writer.durable.position,
+            files: state.segments.values().map(|segment| segment.listing.get()).collect(),
+            streams: state.streams.ranges(),
+            state: machine,
+        }
+    }
+
+    /// Overwrites one copy and then the other, so that a crash can tear only one.
+    async fn save(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let (disk, bytes) = (&self.files.disk, checkpoint.seal());
+        let room = (bytes.len() as u64).next_multiple_of(GROWTH_BYTES);
+        let first = self.state.borrow().saved.first_copy;
+        let mut copies = Vec::new();
+        for copy in [first, 1 - first] {
+            let file = disk.open(COPIES[copy], true).await?;
+            if file.clone().size().await? < room {
+                file.clone().allocate(room).await?;
+            }
+            copies.push((copy, file));
+        }
+        // The checkpoint names packs, so their names must last first.
+        disk.sync().await?;
+        for (copy, file) in copies {
+            self.state.borrow_mut().saved.first_copy = copy;
+            write_all(&file, &bytes).await?;
+        }
+        let saved = &mut self.state.borrow_mut().saved;
+        (saved.durable, saved.bytes) = (checkpoint.serial, saved.bytes.max(room));
+        saved.replay = checkpoint.replay.position.file;
+        Ok(())
+    }
+
+    /// Drops from memory the indexes that are on disk and can no longer grow.
+    fn release_indexes(&self, replay: FileId) {
+        for segment in self.state.borrow().segments.values() {
+            if (segment.id < replay || segment.id.is_pack()) && segment.unwritten.get() == 0 {
+                segment.extents.take();
+            }
+        }
+    }
+
+    /// Recycles or removes the retired files that no checkpoint lists and no reader holds.
+    pub async fn dispose(&self) -> Result<()> {
+        loop {
+            let segment = {
+                let state = &mut *self.state.borrow_mut();
+                let free = state.retired.iter().position(|(serial, segment)| {
+                    *serial <= state.saved.durable && Rc::strong_count(segment) == 1
+                });
+                let Some(free) = free else { return Ok(()) };
+                state.retired.swap_remove(free).1
+            };
+            self.files.close(segment.id);
+            self.files.remove(&segment.id.index_name()).await?;
+            let reusable = {
+                let state = self.state.borrow();
+                !segment.id.is_pack()
+                    && segment.listing.get().bytes == state.options.segment_bytes
+                    && state.writer.recyclable.len() < RECYCLED
+            };
+            if reusable {
+                let writer = &mut self.state.borrow_mut().writer;
+                writer.recyclable.push(segment);
+                writer.retry();
+            } else {
+                self.files.remove(&segment.id.name()).await?;
+            }
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! A real directory, through io_uring with `O_DIRECT | O_DSYNC`.
+
+use std::io;
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use glommio::GlommioError;
+use glommio::io::{Directory, DmaFile, OpenOptions};
+
+use super::{Blocks, Disk, File, Pending};
+use crate::Error;
+
+/// A directory that exists. It must be used on a glommio executor.
+#[derive(Debug)]
+pub struct DirectDisk {
+    path: PathBuf,
+    writable: bool,
+}
+
+impl DirectDisk {
+    /// The directory at `path`.
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, writable: true }
+    }
+
+    /// The directory at `path`, whose files cannot be changed through this value.
+    pub fn read_only(path: PathBuf) -> Self {
+        Self { path, writable: false }
+    }
+}
+
+fn failed(operation: &'static str, path: &str, source: io::Error) -> Error {
+    Error::Io { operation, path: path.to_owned(), source }
+}
+
+/// Glommio's own conversion wraps the error, which hides its number.
+fn cause(error: GlommioError<()>) -> io::Error {
+    match error {
+        GlommioError::IoError(source) | GlommioError::EnhancedIoError { source, .. } => source,
+        other => other.into(),
+    }
+}
+
+impl Disk for DirectDisk {
+    fn path(&self, name: &str) -> String {
+        self.path.join(name).display().to_string()
+    }
+
+    fn list(&self) -> Pending<Vec<String>> {
+        let names = std::fs::read_dir(&self.path).and_then(|entries| {
+            entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+        });
+        Box::pin(std::future::ready(names.map_err(|error| failed("list", &self.path(""), error))))
+    }
+
+    fn open(&self, name: &str, create: bool) -> Pending<Rc<dyn File>> {
+        let (real, path) = (self.path.join(name), self.path(name));
+        let mut options = OpenOptions::new();
+        options.read(true).write(self.writable).create(create).custom_flags(nix::libc::O_DSYNC);
+        Box::pin(async move {
+            match options.dma_open(real).await {
+                Ok(file) => Ok(Rc::new(DirectFile { file, path }) as Rc<dyn File>),
+                Err(error) => Err(failed("open", &path, cause(error))),
+            }
+        })
+    }
+
+    fn rename(&self, from: &str, to: &str) -> Pending<()> {
+        let (path, from, to) = (self.path(from), self.path.join(from), self.path.join(to));
+        Box::pin(async move {
+            let renamed = glommio::io::rename(from, to).await;
+            renamed.map_err(|error| failed("rename", &path, cause(error)))
+        })
+    }
+
+    fn remove(&self, name: &str) -> Pending<()> {
+        let (real, path) = (self.path.join(name), self.path(name));
+        Box::pin(async move {
+            glommio::io::remove(real).await.map_err(|error| failed("remove", &path, cause(error)))
+        })
+    }
+
+    fn sync(&self) -> Pending<()> {
+        let (real, path) = (self.path.clone(), self.path(""));
+        Box::pin(async move {
+            let opened = Directory::open(real).await;
+            let directory = opened.map_err(|error| failed("open", &path, cause(error)))?;
+            directory.sync().await.map_err(|error| failed("sync", &path, cause(error)))?;
+            directory.close().await.map_err(|error| failed("close", &path, cause(error)))
+        })
+    }
+
+    fn free_bytes(&self) -> u64 {
+        let stats = nix::sys::statvfs::statvfs(&self.path);
+        stats.map_or(0, |stats| stats.blocks_available() * stats.fragment_size())
+    }
+}
+
+struct DirectFile {
+    file: DmaFile,
+    path: String,
+}
+
+impl DirectFile {
+    fn failed(&self, operation: &'static str) -> impl Fn(GlommioError<()>) -> Error {
+        move |error| failed(operation, &self.path, cause(error))
+    }
+}
+
+impl File for DirectFile {
+    fn size(self: Rc<Self>) -> Pending<u64> {
+        Box::pin(async move { self.file.file_size().await.map_err(self.failed("measure")) })
+    }
+
+    fn allocate(self: Rc<Self>, bytes: u64) -> Pending<()> {
+        Box::pin(async move {
+            let allocated = match self.file.pre_allocate(bytes, false).await {
+                Err(error) if error.raw_os_error() == Some(nix::libc::EOPNOTSUPP) => {
+                    let size = self.file.file_size().await.map_err(self.failed("measure"))?;
+                    self.file.truncate(size.max(bytes)).await
+                }
+                other => other,
+            };
+            allocated.map_err(self.failed("allocate"))
+        })
+    }
+
+    fn sync(self: Rc<Self>) -> Pending<()> {
+        Box::pin(async move { self.file.fdatasync().await.map_err(self.failed("sync")) })
+    }
+
+    fn read(self: Rc<Self>, offset: u64, bytes: usize) -> Pending<Blocks> {
+        Box::pin(async move {
+            let read = self.file.read_at_aligned(offset, bytes).await;
+            Ok(Box::new(read.map_err(self.failed("read"))?) as Blocks)
+        })
+    }
+
+    fn write(
+        self: Rc<Self>,
+        offset: u64,
+        bytes: usize,
+        fill: &mut dyn FnMut(&mut [u8]),
+    ) -> Pending<()> {
+        let mut buffer = self.file.alloc_dma_buffer(bytes);
+        fill(buffer.as_bytes_mut());
+        Box::pin(async move {
+            match self.file.write_at(buffer, offset).await.map_err(self.failed("write"))? {
+                written if written == bytes => Ok(()),
+                written => {
+                    let text = format!("only {written} of {bytes} bytes were written");
+                    let source = io::Error::new(io::ErrorKind::StorageFull, text);
+                    Err(failed("write", &self.path, source))
+                }
+            }
+        })
+    }
+}

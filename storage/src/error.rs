@@ -1,0 +1,81 @@
+//! What can go wrong with a log.
+
+use std::{fmt, io};
+
+use crate::streams::Range;
+
+/// The result of an operation on a log or a disk.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failed operation.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The operating system refused.
+    #[error("cannot {operation} {path}: {source}")]
+    Io {
+        /// What was tried, as a verb.
+        operation: &'static str,
+        /// On which file.
+        path: String,
+        /// The reason given.
+        source: io::Error,
+    },
+    /// Bytes that were once durable no longer pass their check.
+    #[error("{0}")]
+    Corrupt(Damage),
+    /// A later release wrote the file.
+    #[error("{path} has format version {version}, which this release cannot read; upgrade it")]
+    Version {
+        /// The file.
+        path: String,
+        /// The version that it declares.
+        version: u32,
+    },
+}
+
+impl Error {
+    /// Whether the file system has no room left.
+    pub fn is_full(&self) -> bool {
+        matches!(self.kind(), Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
+    }
+
+    /// Whether the process has no descriptor or kernel memory to spare, which passes by itself.
+    pub fn is_transient(&self) -> bool {
+        use nix::libc::{EMFILE, ENFILE, ENOMEM};
+        matches!(self, Self::Io { source, operation, .. }
+            if *operation != "write" && *operation != "sync"
+                && matches!(source.raw_os_error(), Some(EMFILE | ENFILE | ENOMEM)))
+    }
+
+    pub(crate) fn is_missing(&self) -> bool {
+        self.kind() == Some(io::ErrorKind::NotFound)
+    }
+
+    fn kind(&self) -> Option<io::ErrorKind> {
+        match self {
+            Self::Io { source, .. } => Some(source.kind()),
+            _ => None,
+        }
+    }
+}
+
+/// A place where durable bytes are wrong or gone.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Damage {
+    /// The file's path.
+    pub path: String,
+    /// Where in the file.
+    pub offset: u64,
+    /// The items that cannot be read, if that is all that is lost.
+    pub items: Option<Range>,
+}
+
+impl fmt::Display for Damage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} is corrupt or missing at offset {}", self.path, self.offset)?;
+        match self.items {
+            Some(Range { first, last, .. }) => write!(f, " (sequences {first} to {last})"),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! A checkpoint's bytes: the state after some entry, and the files that belong to it.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::Enveloped;
+use super::commit::{Ballot, Position};
+use crate::segment::Listing;
+use crate::streams::Range;
+
+/// Two copies are kept, and overwritten one after the other.
+pub(crate) const COPIES: [&str; 2] = ["checkpoint.a", "checkpoint.b"];
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Checkpoint {
+    /// The copy with the higher serial is the later one.
+    pub serial: u64,
+    pub salt: u64,
+    /// The last entry that `state` includes.
+    pub applied: u64,
+    pub terms: Terms,
+    pub ballot: Ballot,
+    /// Where replay starts.
+    pub replay: Link,
+    /// How far the log was durable.
+    pub durable: Position,
+    pub files: Vec<Listing>,
+    /// The retained items of each stream.
+    pub streams: Vec<Range>,
+    pub state: Bytes,
+}
+
+impl Enveloped for Checkpoint {
+    const MAGIC: &[u8; 8] = b"MORTCKP\n";
+}
+
+/// Where a commit goes, and the CRC of the one before it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Link {
+    pub position: Position,
+    pub previous: u32,
+}
+
+/// The term of each entry, as the index at which each term starts.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Terms(Vec<(u64, u64)>);
+
+impl Terms {
+    /// The term of entry `index`, which must not be past the last one. It is 0 before the first.
+    pub fn at(&self, index: u64) -> u64 {
+        let started = self.0.partition_point(|&(first, _)| first <= index);
+        started.checked_sub(1).map_or(0, |last| self.0[last].1)
+    }
+
+    /// Records an entry, which supersedes those at or above its index.
+    pub fn push(&mut self, index: u64, term: u64) {
+        self.0.truncate(self.0.partition_point(|&(first, _)| first < index));
+        if self.0.last().is_none_or(|&(_, last)| last != term) {
+            self.0.push((index, term));
+        }
+    }
+
+    /// Forgets the terms that ended before `index`.
+    pub fn forget_before(&mut self, index: u64) {
+        let started = self.0.partition_point(|&(first, _)| first <= index);
+        self.0.drain(..started.saturating_sub(1));
+    }
+}

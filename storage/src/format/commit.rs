@@ -1,0 +1,193 @@
+//! A segment's bytes: one block of head, then commits, each padded to whole blocks.
+//!
+//! ```text
+//! commit  crc:u32 | length:u32 | previous:u32 | entries_crc:u32 | durable:(u64, u64)
+//!         | term:u64 | vote:u64 | commit:u64 | rejoining:u8 | entry...
+//! entry   crc:u32 | length:u32 | index:u64 | term:u64 | payload
+//! ```
+//!
+//! An entry's CRC leaves out the bodies of its batches, whose own CRCs it covers instead. Every
+//! byte is thus summed once, and damage to a body leaves the rest of the entry usable.
+
+use bytes::{Buf, BufMut, Bytes};
+use serde::{Deserialize, Serialize};
+
+use super::Enveloped;
+use crate::record::batches;
+use crate::segment::FileId;
+
+pub(crate) const HEAD_BYTES: usize = 57;
+pub(crate) const ENTRY_HEAD_BYTES: usize = 24;
+
+/// One entry of the replicated log.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    /// Its place, from 1. It supersedes any earlier entry at or above that place.
+    pub index: u64,
+    /// The term in which it was proposed.
+    pub term: u64,
+    /// Records, as [`crate::record`] lays them out.
+    pub payload: Bytes,
+}
+
+/// What a replica must remember about elections. Every commit carries it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ballot {
+    /// The highest term seen.
+    pub term: u64,
+    /// The node voted for in that term, or 0.
+    pub vote: u64,
+    /// The highest index known to be committed.
+    pub commit: u64,
+    /// The replica may have lost entries that it acknowledged, so it must not vote.
+    pub rejoining: bool,
+}
+
+/// The first block of a segment or pack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct SegmentHead {
+    pub salt: u64,
+    pub file: FileId,
+    /// The size that the file was given. A shorter file has been truncated.
+    pub bytes: u64,
+}
+
+impl Enveloped for SegmentHead {
+    const MAGIC: &[u8; 8] = b"MORTSEG\n";
+}
+
+/// A point in the log. Points compare in the order written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Position {
+    pub file: FileId,
+    pub offset: u64,
+}
+
+/// What a CRC is bound to. The salt is secret from clients, so no message can pose as a commit.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Place {
+    pub salt: u64,
+    pub file: FileId,
+    pub offset: u64,
+}
+
+impl Place {
+    fn hasher(self) -> crc32fast::Hasher {
+        let mut hasher = crc32fast::Hasher::new();
+        hasher.update([self.salt, self.file.0, self.offset].map(u64::to_le_bytes).as_flattened());
+        hasher
+    }
+
+    pub fn after(self, bytes: usize) -> Self {
+        Self { offset: self.offset + bytes as u64, ..self }
+    }
+}
+
+/// The start of a commit.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Head {
+    pub crc: u32,
+    /// The commit's size without padding.
+    pub length: u32,
+    /// The `crc` of the commit before. It keeps a commit that outlived a torn predecessor from
+    /// joining the log once that predecessor's place is written again.
+    pub previous: u32,
+    pub entries_crc: u32,
+    /// How far the log was durable when this commit was issued.
+    pub durable: Position,
+    pub ballot: Ballot,
+}
+
+impl Head {
+    pub fn decode(bytes: &[u8], place: Place) -> Option<Self> {
+        let mut input = bytes.get(..HEAD_BYTES)?;
+        let crc = input.get_u32_le();
+        let mut hasher = place.hasher();
+        hasher.update(input);
+        let head = Self {
+            crc,
+            length: input.get_u32_le(),
+            previous: input.get_u32_le(),
+            entries_crc: input.get_u32_le(),
+            durable: Position { file: FileId(input.get_u64_le()), offset: input.get_u64_le() },
+            ballot: Ballot {
+                term: input.get_u64_le(),
+                vote: input.get_u64_le(),
+                commit: input.get_u64_le(),
+                rejoining: input.get_u8() != 0,
+            },
+        };
+        (hasher.finalize() == crc && head.length as usize >= HEAD_BYTES).then_some(head)
+    }
+}
+
+/// What one durable write holds.
+#[derive(Debug)]
+pub(crate) struct Commit {
+    pub entries: Vec<Entry>,
+    pub ballot: Ballot,
+}
+
+impl Commit {
+    pub fn length(&self) -> usize {
+        HEAD_BYTES + self.entries.iter().map(stored_bytes).sum::<usize>()
+    }
+
+    /// Fills `out`, padding included, and returns the commit's CRC.
+    pub fn encode(&self, out: &mut [u8], place: Place, previous: u32, durable: Position) -> u32 {
+        let (head, mut rest) = out.split_at_mut(HEAD_BYTES);
+        let (mut at, mut entries_crc) = (HEAD_BYTES, crc32fast::Hasher::new());
+        for entry in &self.entries {
+            let crc = entry_crc(entry, place.after(at));
+            entries_crc.update(&crc.to_le_bytes());
+            rest.put_u32_le(crc);
+            rest.put_u32_le(entry.payload.len() as u32);
+            rest.put_u64_le(entry.index);
+            rest.put_u64_le(entry.term);
+            rest.put_slice(&entry.payload);
+            at += stored_bytes(entry);
+        }
+        rest.fill(0);
+
+        let mut fields = &mut head[4..];
+        fields.put_u32_le(u32::try_from(at).expect("a commit is under 4 GiB"));
+        fields.put_u32_le(previous);
+        fields.put_u32_le(entries_crc.finalize());
+        let Ballot { term, vote, commit, rejoining } = self.ballot;
+        for number in [durable.file.0, durable.offset, term, vote, commit] {
+            fields.put_u64_le(number);
+        }
+        fields.put_u8(rejoining.into());
+        let mut hasher = place.hasher();
+        hasher.update(&head[4..]);
+        let crc = hasher.finalize();
+        head[..4].copy_from_slice(&crc.to_le_bytes());
+        crc
+    }
+}
+
+pub(crate) fn stored_bytes(entry: &Entry) -> usize {
+    ENTRY_HEAD_BYTES + entry.payload.len()
+}
+
+/// Reads the entry at the front of `bytes`, and its CRC. Its batches' bodies are not checked.
+pub(crate) fn decode_entry(bytes: &Bytes, place: Place) -> Option<(Entry, u32)> {
+    let mut head = bytes.get(..ENTRY_HEAD_BYTES)?;
+    let (crc, end) = (head.get_u32_le(), ENTRY_HEAD_BYTES + head.get_u32_le() as usize);
+    let payload = (end <= bytes.len()).then(|| bytes.slice(ENTRY_HEAD_BYTES..end))?;
+    let entry = Entry { index: head.get_u64_le(), term: head.get_u64_le(), payload };
+    (entry_crc(&entry, place) == crc).then_some((entry, crc))
+}
+
+fn entry_crc(entry: &Entry, place: Place) -> u32 {
+    let mut hasher = place.hasher();
+    let fields = [entry.index, entry.term, entry.payload.len() as u64];
+    hasher.update(fields.map(u64::to_le_bytes).as_flattened());
+    let mut from = 0;
+    for (offset, batch) in batches(&entry.payload) {
+        hasher.update(&entry.payload[from..offset + batch.head().len()]);
+        from = offset + batch.record().len();
+    }
+    hasher.update(&entry.payload[from..]);
+    hasher.finalize()
+}

@@ -1,0 +1,331 @@
+//! The files that hold batches, and their indexes.
+//!
+//! A segment is a piece of the log. A pack has the same format, and holds batches that were moved
+//! out of segments or fetched from a peer.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::disk::{Disk, File, padded, read_range, write_all};
+use crate::format::Enveloped;
+use crate::format::commit::{ENTRY_HEAD_BYTES, Entry, Place, stored_bytes};
+use crate::format::index::{self, Directory, Extent, Extents, Row};
+use crate::record::{StreamId, batches};
+use crate::streams::{ENTRIES, Span};
+use crate::{Damage, Error, Result, scan};
+
+/// How many files, and how many directories of indexes, stay open for reading.
+const CACHED: usize = 16;
+
+/// Segments count up from 1. Packs have the top bit set, so they sort after all segments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct FileId(pub u64);
+
+impl FileId {
+    pub const FIRST_PACK: Self = Self(1 << 63);
+
+    pub fn is_pack(self) -> bool {
+        self >= Self::FIRST_PACK
+    }
+
+    pub fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+
+    pub fn name(self) -> String {
+        let kind = if self.is_pack() { "pack" } else { "seg" };
+        format!("{:012}.{kind}", self.0 & !Self::FIRST_PACK.0)
+    }
+
+    pub fn index_name(self) -> String {
+        self.name() + ".idx"
+    }
+
+    pub fn parse(name: &str) -> Option<Self> {
+        let (number, kind) = name.split_once('.')?;
+        let number = number.parse::<u64>().ok().filter(|number| *number < 1 << 62)?;
+        let id = Self(if kind == "pack" { number | Self::FIRST_PACK.0 } else { number });
+        (id.name() == name).then_some(id)
+    }
+}
+
+/// What a checkpoint says of a file.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Listing {
+    pub id: FileId,
+    pub bytes: u64,
+    /// Where its indexed entries end.
+    pub end: u64,
+    /// The first and last entry that were applied from it. Any other in it is superseded or new.
+    pub entries: Option<(u64, u64)>,
+}
+
+pub(crate) struct Segment {
+    pub id: FileId,
+    pub listing: Cell<Listing>,
+    pub index_bytes: Cell<u64>,
+    /// The index, for as long as it can grow or is not on disk.
+    pub extents: RefCell<Option<Extents>>,
+    /// How many extents the index file lacks.
+    pub unwritten: Cell<usize>,
+}
+
+impl Segment {
+    pub fn new(id: FileId, bytes: u64) -> Rc<Self> {
+        let segment = Self::listed(Listing { id, bytes, end: 0, entries: None });
+        segment.extents.replace(Some(Extents::new()));
+        segment
+    }
+
+    pub fn listed(listing: Listing) -> Rc<Self> {
+        Rc::new(Self {
+            id: listing.id,
+            listing: Cell::new(listing),
+            index_bytes: Cell::new(0),
+            extents: RefCell::new(None),
+            unwritten: Cell::new(0),
+        })
+    }
+
+    pub fn disk_bytes(&self) -> u64 {
+        self.listing.get().bytes + self.index_bytes.get()
+    }
+
+    /// Indexes the entry at `offset`, and tells `added` of each extent.
+    pub fn index(&self, entry: &Entry, offset: u64, mut added: impl FnMut(StreamId, &Extent)) {
+        let mut listing = self.listing.get();
+        listing.end = offset + stored_bytes(entry) as u64;
+        listing.bytes = listing.bytes.max(padded(listing.end));
+        if !self.id.is_pack() {
+            let first = listing.entries.map_or(entry.index, |(first, _)| first);
+            listing.entries = Some((first, entry.index));
+        }
+        self.listing.set(listing);
+        let mut extents = self.extents.borrow_mut();
+        let extents = extents.as_mut().expect("a file that grows has its index in memory");
+        for (stream, extent) in extents_of(self.id, entry, offset) {
+            extents.entry(stream).or_default().push(extent);
+            self.unwritten.set(self.unwritten.get() + 1);
+            added(stream, &extent);
+        }
+    }
+
+    pub fn span(self: &Rc<Self>, row: &Row) -> Span {
+        let (first, last) = (row.range.first, row.range.last);
+        Span { file: self.clone(), first, last, bytes: row.bytes, newest_us: row.newest_us }
+    }
+}
+
+pub(crate) fn extents_of(
+    file: FileId,
+    entry: &Entry,
+    offset: u64,
+) -> impl Iterator<Item = (StreamId, Extent)> {
+    let offset = u32::try_from(offset).expect("a segment is under 4 GiB");
+    let bytes = stored_bytes(entry) as u32;
+    let whole = Extent { first: entry.index, count: 1, offset, bytes, appended_us: 0 };
+    let parts = batches(&entry.payload).map(move |(at, batch)| {
+        let extent = Extent {
+            first: batch.header.first,
+            count: batch.header.count,
+            offset: offset + (ENTRY_HEAD_BYTES + at) as u32,
+            bytes: batch.record().len() as u32,
+            appended_us: batch.header.appended_us,
+        };
+        (batch.header.stream, extent)
+    });
+    (!file.is_pack()).then_some((ENTRIES, whole)).into_iter().chain(parts)
+}
+
+/// An index file whose directory has been read.
+struct OpenIndex {
+    file: Rc<dyn File>,
+    rows: Vec<Row>,
+    rows_at: u64,
+}
+
+/// The most recently used values, newest first.
+struct Recent<T>(RefCell<VecDeque<(FileId, T)>>);
+
+impl<T: Clone> Recent<T> {
+    fn take(&self, id: FileId) -> Option<T> {
+        let mut values = self.0.borrow_mut();
+        let at = values.iter().position(|(cached, _)| *cached == id)?;
+        values.remove(at).map(|(_, value)| value)
+    }
+
+    fn get(&self, id: FileId) -> Option<T> {
+        self.take(id).map(|value| self.put(id, value))
+    }
+
+    fn put(&self, id: FileId, value: T) -> T {
+        self.take(id);
+        let mut values = self.0.borrow_mut();
+        values.truncate(CACHED - 1);
+        values.push_front((id, value.clone()));
+        value
+    }
+}
+
+/// Opens a log's files, and reads and writes their indexes.
+pub(crate) struct Files {
+    pub disk: Rc<dyn Disk>,
+    pub salt: u64,
+    open: Recent<Rc<dyn File>>,
+    indexes: Recent<Rc<OpenIndex>>,
+}
+
+impl Files {
+    pub fn new(disk: Rc<dyn Disk>, salt: u64) -> Self {
+        Self { disk, salt, open: Recent(RefCell::default()), indexes: Recent(RefCell::default()) }
+    }
+
+    pub fn place(&self, file: FileId, offset: u64) -> Place {
+        Place { salt: self.salt, file, offset }
+    }
+
+    pub fn damage(&self, file: FileId, offset: u64, items: Option<crate::Range>) -> Damage {
+        Damage { path: self.disk.path(&file.name()), offset, items }
+    }
+
+    /// `None` if the file is missing.
+    pub async fn open(&self, id: FileId) -> Result<Option<Rc<dyn File>>> {
+        if let Some(file) = self.open.get(id) {
+            return Ok(Some(file));
+        }
+        Ok(if_present(self.disk.open(&id.name(), false).await)?.map(|file| self.open.put(id, file)))
+    }
+
+    pub fn close(&self, id: FileId) {
+        self.open.take(id);
+        self.indexes.take(id);
+    }
+
+    /// The rows of a file's index, which is rebuilt in memory if it is damaged or out of date.
+    pub async fn rows(&self, segment: &Segment) -> Result<Vec<Row>> {
+        if segment.extents.borrow().is_none() {
+            match self.open_index(segment).await? {
+                Some(index) => return Ok(index.rows.clone()),
+                None => self.rebuild(segment).await?,
+            }
+        }
+        Ok(segment.extents.borrow().as_ref().map(|all| index::rows(all).0).unwrap_or_default())
+    }
+
+    /// Brings a file's whole index into memory, so that it can grow.
+    pub async fn reopen_index(&self, segment: &Segment) -> Result<()> {
+        let Some(index) = self.open_index(segment).await? else {
+            return self.rebuild(segment).await;
+        };
+        let length = index.rows.iter().map(|row| u64::from(row.length)).sum();
+        let bytes = read_range(&index.file, index.rows_at, length).await?;
+        let mut extents = Extents::new();
+        for row in &index.rows {
+            let stored = bytes.get(row.at as usize..row.at as usize + row.length as usize);
+            match stored.and_then(|stored| row.decode(stored)) {
+                Some(found) => extents.entry(row.range.stream).or_default().extend(found),
+                None => return self.rebuild(segment).await,
+            }
+        }
+        segment.extents.replace(Some(extents));
+        self.indexes.take(segment.id);
+        Ok(())
+    }
+
+    /// Some of a stream's extents in a file, from the one that holds `from` or follows it.
+    pub async fn extents(&self, file: &Segment, stream: StreamId, from: u64) -> Result<Vec<Extent>> {
+        let onwards = |extents: &[Extent]| {
+            let rest = &extents[extents.partition_point(|extent| extent.last() < from)..];
+            rest[..rest.len().min(256)].to_vec()
+        };
+        if file.extents.borrow().is_none() {
+            match self.read_row(file, stream, from).await? {
+                Some(extents) => return Ok(onwards(&extents)),
+                None => self.rebuild(file).await?,
+            }
+        }
+        let extents = file.extents.borrow();
+        Ok(extents.as_ref().and_then(|all| all.get(&stream)).map_or(Vec::new(), |e| onwards(e)))
+    }
+
+    async fn read_row(
+        &self,
+        segment: &Segment,
+        stream: StreamId,
+        from: u64,
+    ) -> Result<Option<Vec<Extent>>> {
+        let Some(index) = self.open_index(segment).await? else { return Ok(None) };
+        let at = index.rows.partition_point(|row| (row.range.stream, row.range.last) < (stream, from));
+        let Some(row) = index.rows.get(at).filter(|row| row.range.stream == stream) else {
+            return Ok(Some(Vec::new()));
+        };
+        let offset = index.rows_at + u64::from(row.at);
+        Ok(row.decode(&read_range(&index.file, offset, row.length.into()).await?))
+    }
+
+    async fn open_index(&self, segment: &Segment) -> Result<Option<Rc<OpenIndex>>> {
+        if let Some(index) = self.indexes.get(segment.id) {
+            return Ok(Some(index));
+        }
+        let name = segment.id.index_name();
+        let Some(file) = if_present(self.disk.open(&name, false).await)? else { return Ok(None) };
+        let Some((found, rows_at)) = Directory::load(&file, self.disk.path(&name)).await? else {
+            return Ok(None);
+        };
+        let entries = segment.listing.get().entries;
+        if (found.salt, found.file, found.entries) != (self.salt, segment.id, entries) {
+            return Ok(None);
+        }
+        let rows_bytes: u64 = found.rows.iter().map(|row| u64::from(row.length)).sum();
+        segment.index_bytes.set(padded(rows_at + rows_bytes));
+        let index = Rc::new(OpenIndex { file, rows: found.rows, rows_at });
+        Ok(Some(self.indexes.put(segment.id, index)))
+    }
+
+    async fn rebuild(&self, segment: &Segment) -> Result<()> {
+        let listing = segment.listing.get();
+        let extents = scan::extents(self, listing).await?;
+        if listing.end != 0 {
+            let file = self.disk.path(&segment.id.index_name());
+            tracing::info!(file, "rebuilt an index that was missing, damaged or out of date");
+            segment.unwritten.set(segment.unwritten.get() + 1);
+        }
+        segment.extents.replace(Some(extents));
+        self.indexes.take(segment.id);
+        Ok(())
+    }
+
+    /// Encodes an index as it is now, and returns the work of writing it.
+    pub fn save_index(
+        self: &Rc<Self>,
+        segment: &Rc<Segment>,
+    ) -> impl Future<Output = Result<()>> + use<> {
+        let (rows, rest) = segment.extents.borrow().as_ref().map(index::rows).unwrap_or_default();
+        let entries = segment.listing.get().entries;
+        let mut bytes = Directory { salt: self.salt, file: segment.id, entries, rows }.seal();
+        bytes.extend_from_slice(&rest);
+        let (files, segment, saved) = (self.clone(), segment.clone(), segment.unwritten.get());
+        async move {
+            let file = files.disk.open(&segment.id.index_name(), true).await?;
+            write_all(&file, &bytes).await?;
+            files.indexes.take(segment.id);
+            segment.index_bytes.set(padded(bytes.len() as u64));
+            segment.unwritten.set(segment.unwritten.get() - saved);
+            Ok(())
+        }
+    }
+
+    pub async fn remove(&self, name: &str) -> Result<()> {
+        if_present(self.disk.remove(name).await).map(drop)
+    }
+}
+
+pub(crate) fn if_present<T>(result: Result<T>) -> Result<Option<T>, Error> {
+    match result {
+        Err(error) if error.is_missing() => Ok(None),
+        other => other.map(Some),
+    }
+}
