@@ -174,13 +174,18 @@ fn locate(files: &Files, streams: &Streams, stream: StreamId, from: u64) -> Resu
     }
 }
 
-async fn read(files: Rc<Files>, start: Result<Option<Start>>, max_bytes: usize) -> Result<Vec<Batch>> {
+async fn read(
+    files: Rc<Files>,
+    start: Result<Option<Start>>,
+    max_bytes: usize,
+) -> Result<Vec<Batch>> {
     let Some(start) = start? else { return Ok(Vec::new()) };
     fetch(&files, &start, max_bytes, |extent, bytes| {
         let (_, batch) = batches(&bytes).next()?;
         let header = batch.header;
         let expected = (start.stream, extent.first, extent.count);
-        (batch.is_intact() && (header.stream, header.first, header.count) == expected).then_some(batch)
+        (batch.is_intact() && (header.stream, header.first, header.count) == expected)
+            .then_some(batch)
     })
     .await
 }
@@ -249,7 +254,8 @@ async fn gather(files: &Files, id: FileId, extents: &[Extent]) -> Result<Option<
     let mut out = Vec::with_capacity(taken.iter().map(|extent| extent.bytes as usize).sum());
     'groups: for ((at, group), blocks) in groups.iter().zip(&read) {
         for extent in *group {
-            match blocks.get((u64::from(extent.offset) - at) as usize..(end(extent) - at) as usize) {
+            match blocks.get((u64::from(extent.offset) - at) as usize..(end(extent) - at) as usize)
+            {
                 Some(bytes) => out.extend_from_slice(bytes),
                 None => break 'groups,
             }

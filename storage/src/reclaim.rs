@@ -78,12 +78,12 @@ impl Log {
             .map(|(segment, live)| (*live, segment.id))
             .collect();
         victims.sort_unstable();
-        let mut total = 0;
-        victims.retain(|(live, _)| std::mem::replace(&mut total, total + live) < segment_bytes / 4);
+        victims.truncate(enough(victims.iter().map(|(live, _)| *live), segment_bytes / 4));
         let chosen = |id: FileId| victims.iter().any(|(_, victim)| *victim == id);
         let spans = state.streams.spans().filter(|(_, span)| chosen(span.file.id));
-        let mut ranges: Vec<_> =
-            spans.map(|(stream, span)| Range { stream, first: span.first, last: span.last }).collect();
+        let mut ranges: Vec<_> = spans
+            .map(|(stream, span)| Range { stream, first: span.first, last: span.last })
+            .collect();
         ranges.sort_unstable();
         ranges
     }
@@ -131,8 +131,13 @@ impl Log {
             .map(|(stream, span)| (span.newest_us, stream, span.last, span.bytes))
             .collect();
         spans.sort_unstable();
-        let mut total = 0;
-        spans.retain(|span| std::mem::replace(&mut total, total + span.3) < bytes);
+        spans.truncate(enough(spans.iter().map(|(.., bytes)| *bytes), bytes));
         spans.into_iter().map(|(_, stream, last, _)| (stream, last)).collect()
     }
+}
+
+/// How many of these sizes it takes to reach `total`, or all of them.
+fn enough(sizes: impl Iterator<Item = u64>, total: u64) -> usize {
+    let before = sizes.scan(0, |sum, size| Some(std::mem::replace(sum, *sum + size)));
+    before.take_while(|before| *before < total).count()
 }

@@ -70,7 +70,10 @@ impl Log {
         let (segments, streams) = load_indexes(&files, &checkpoint, &options).await?;
         let mut replay = Replay {
             files: &files,
-            later: ids.range(checkpoint.replay.position.file..FileId::FIRST_PACK).copied().collect(),
+            later: ids
+                .range(checkpoint.replay.position.file..FileId::FIRST_PACK)
+                .copied()
+                .collect(),
             segments,
             applied: checkpoint.applied,
             at: checkpoint.replay,
@@ -153,7 +156,8 @@ impl Log {
                 }
             }
         }
-        for name in doomed.iter().filter(|name| names.contains(name)) {
+        // Last first: a gap among the segments would read as a lost one.
+        for name in doomed.iter().rev().filter(|name| names.contains(name)) {
             self.files.remove(name).await?;
         }
         Ok(())
@@ -307,12 +311,16 @@ impl Replay<'_> {
         (self.at, self.chained) = (Link { position, previous: found.head.crc }, true);
         self.bytes += found.disk_bytes();
         self.ballot = found.head.ballot;
-        let damage = found.damaged.iter().map(|(at, lost)| self.files.damage(file, *at, Some(*lost)));
+        let damage =
+            found.damaged.iter().map(|(at, lost)| self.files.damage(file, *at, Some(*lost)));
         self.damage.extend(damage);
         let segment = self.segments.entry(file).or_insert_with(|| Segment::new(file, file_bytes));
         for (offset, entry) in found.entries.into_iter().flatten() {
             if entry.index > self.applied {
-                place(&mut self.unapplied, Placed { entry, segment: segment.clone(), offset, commit });
+                place(
+                    &mut self.unapplied,
+                    Placed { entry, segment: segment.clone(), offset, commit },
+                );
             }
         }
     }

@@ -236,7 +236,12 @@ impl Files {
     }
 
     /// Some of a stream's extents in a file, from the one that holds `from` or follows it.
-    pub async fn extents(&self, file: &Segment, stream: StreamId, from: u64) -> Result<Vec<Extent>> {
+    pub async fn extents(
+        &self,
+        file: &Segment,
+        stream: StreamId,
+        from: u64,
+    ) -> Result<Vec<Extent>> {
         let onwards = |extents: &[Extent]| {
             let rest = &extents[extents.partition_point(|extent| extent.last() < from)..];
             rest[..rest.len().min(256)].to_vec()
@@ -258,7 +263,8 @@ impl Files {
         from: u64,
     ) -> Result<Option<Vec<Extent>>> {
         let Some(index) = self.open_index(segment).await? else { return Ok(None) };
-        let at = index.rows.partition_point(|row| (row.range.stream, row.range.last) < (stream, from));
+        let at =
+            index.rows.partition_point(|row| (row.range.stream, row.range.last) < (stream, from));
         let Some(row) = index.rows.get(at).filter(|row| row.range.stream == stream) else {
             return Ok(Some(Vec::new()));
         };

@@ -157,7 +157,9 @@ impl Writer {
             }
         }
         for commit in &mut self.in_flight {
-            if let Some(Poll::Ready(written)) = commit.write.as_mut().map(|w| w.as_mut().poll(context)) {
+            if let Some(Poll::Ready(written)) =
+                commit.write.as_mut().map(|w| w.as_mut().poll(context))
+            {
                 written?;
                 commit.write = None;
             }
@@ -177,7 +179,9 @@ impl Writer {
             let create = Open::create(self.files.clone(), id, self.segment_bytes, dead);
             self.preparing = Some(Box::pin(create));
         }
-        if let Some(Poll::Ready(prepared)) = self.preparing.as_mut().map(|p| p.as_mut().poll(context)) {
+        if let Some(Poll::Ready(prepared)) =
+            self.preparing.as_mut().map(|p| p.as_mut().poll(context))
+        {
             self.preparing = None;
             match prepared {
                 Err(error) if error.is_full() || error.is_transient() => self.starved = true,

@@ -1,0 +1,106 @@
+use mortarmq_storage::{Damage, Error, Range};
+
+use super::*;
+
+/// Forty entries over three segments, of which the first thirty are below a checkpoint.
+fn written() -> SimDisk {
+    let disk = SimDisk::new(1);
+    let (log, _) = open(&disk).unwrap();
+    for index in 1..=40 {
+        commit(&log, vec![entry(index, 1, &[(1, 100), (2, 100)])]);
+        log.apply(index);
+        if index == 30 {
+            checkpoint(&log);
+        }
+    }
+    commit(&log, Vec::new());
+    disk
+}
+
+fn flip_at(disk: &SimDisk, text: &str, shift: isize) {
+    let mut flipped = 0;
+    for name in disk.names() {
+        disk.tamper(&name, |bytes| {
+            if let Some(at) = bytes.windows(text.len()).position(|found| found == text.as_bytes()) {
+                bytes[at.strict_add_signed(shift)] ^= 1;
+                flipped += 1;
+            }
+        });
+    }
+    assert_eq!(flipped, 1);
+}
+
+fn lost(result: Result<Vec<u64>>) -> (u64, u64) {
+    match result {
+        Err(Error::Corrupt(Damage { items: Some(Range { first, last, .. }), .. })) => (first, last),
+        other => panic!("no damage: {other:?}"),
+    }
+}
+
+#[test]
+fn a_damaged_batch_is_named_and_spares_its_neighbours() {
+    for sequence in [5, 35, 40] {
+        let disk = written();
+        flip_at(&disk, &format!("<1:{sequence}>"), 0);
+        let (log, recovered) = open(&disk).unwrap();
+        assert_eq!(recovered.damage.len(), usize::from(sequence > 30));
+        log.apply(40);
+        assert_eq!(lost(sequences(&log, 1)), (sequence, sequence));
+        assert_eq!(sequences(&log, 2).unwrap().len(), 40);
+    }
+}
+
+#[test]
+fn a_lost_entry_is_never_trimmed_in_silence() {
+    for (text, shift) in [("note 35 ", 0), ("<1:35>", -18), ("note 40 ", 0)] {
+        let disk = written();
+        flip_at(&disk, text, shift);
+        assert!(matches!(open(&disk), Err(Error::Corrupt(_))), "{text}");
+        let salvage = Options { salvage: true, ..OPTIONS };
+        let (log, recovered) = block_on(Log::open(Rc::new(disk.clone()), salvage)).unwrap();
+        assert_eq!(recovered.entries.len(), 9);
+        log.apply(recovered.entries[8].index);
+        checkpoint(&log);
+        assert_eq!(open(&disk).unwrap().1.damage, []);
+    }
+}
+
+#[test]
+fn a_torn_tail_is_trimmed() {
+    let disk = written();
+    commit(&open(&disk).unwrap().0, vec![entry(41, 1, &[(1, 100)])]);
+    flip_at(&disk, "<1:41>", 0);
+    let (_, recovered) = open(&disk).unwrap();
+    assert_eq!((recovered.entries.len(), recovered.damage.len()), (10, 0));
+}
+
+#[test]
+fn any_index_or_copy_of_the_checkpoint_can_be_lost() {
+    let names = written().names().into_iter().filter(|name| !name.ends_with(".seg"));
+    for (name, remove) in names.flat_map(|name| [(name.clone(), true), (name, false)]) {
+        let disk = written();
+        if remove {
+            disk.lose(&name);
+        } else {
+            disk.tamper(&name, |bytes| bytes[25] ^= 4);
+        }
+        let (log, recovered) = open(&disk).unwrap();
+        log.apply(40);
+        assert_eq!((recovered.applied, sequences(&log, 1).unwrap().len()), (30, 40), "{name}");
+    }
+}
+
+#[test]
+fn a_missing_or_truncated_segment_is_noticed() {
+    let disk = written();
+    disk.lose("000000000001.seg");
+    assert_eq!(lost(sequences(&open(&disk).unwrap().0, 1)), (1, 15));
+
+    let disk = written();
+    disk.lose("000000000003.seg");
+    assert!(matches!(open(&disk), Err(Error::Corrupt(_))));
+
+    let disk = written();
+    disk.tamper("000000000003.seg", |bytes| bytes.truncate(5 * 4096));
+    assert!(matches!(open(&disk), Err(Error::Corrupt(_))));
+}

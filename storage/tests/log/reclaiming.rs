@@ -1,0 +1,70 @@
+use mortarmq_storage::Reclaim;
+
+use super::*;
+
+const RECLAIM: Reclaim = Reclaim { keep_index: u64::MAX, urgent: false };
+
+fn reclaim(log: &Log) {
+    block_on(log.repack(log.plan_repack(RECLAIM), async || ())).unwrap();
+    log.retire_dead(RECLAIM);
+    checkpoint(log);
+}
+
+#[test]
+fn a_stalled_stream_does_not_pin_its_neighbours() {
+    let disk = SimDisk::new(1);
+    let (log, _) = open(&disk).unwrap();
+    for index in 1..=600 {
+        commit(&log, vec![entry(index, 1, &[(1, 20), (2, 11_000)])]);
+        log.apply(index);
+        log.trim(StreamId(2), index);
+        reclaim(&log);
+    }
+    assert!(log.disk_bytes() < 600 << 10, "{} bytes", log.disk_bytes());
+    assert!(disk.names().len() < 30, "{:?}", disk.names());
+    assert_eq!(sequences(&open(&disk).unwrap().0, 1).unwrap().len(), 600);
+}
+
+#[test]
+fn a_view_can_be_copied_while_its_files_are_reclaimed() {
+    let (source, _) = open(&SimDisk::new(1)).unwrap();
+    (1..=50).for_each(|index| commit(&source, vec![entry(index, 1, &[(1, 5000)])]));
+    source.apply(50);
+    let view = source.view();
+    source.trim(StreamId(1), 50);
+    (0..3).for_each(|_| reclaim(&source));
+
+    let disk = SimDisk::new(2);
+    let (target, _) = open(&disk).unwrap();
+    commit(&target, vec![entry(1, 1, &[(9, 10)])]);
+    target.apply(1);
+    let mut pack = target.pack();
+    for sequence in 1..=50 {
+        block_on(pack.add(&block_on(view.read(StreamId(1), sequence, 1)).unwrap()[0])).unwrap();
+    }
+    target.install(50, 1, &view.ranges(), block_on(pack.finish()).unwrap(), Ballot::default());
+    checkpoint(&target);
+    commit(&target, vec![entry(51, 2, &[(1, 10)])]);
+
+    let (target, recovered) = open(&disk).unwrap();
+    assert_eq!((recovered.applied, recovered.terms.at(50), target.first_index()), (50, 1, 51));
+    target.apply(51);
+    assert_eq!(
+        (sequences(&target, 1).unwrap().len(), sequences(&target, 9).unwrap()),
+        (51, vec![])
+    );
+}
+
+#[test]
+fn items_are_found_by_time_and_by_size() {
+    let (log, _) = open(&SimDisk::new(1)).unwrap();
+    (1..=50).for_each(|index| commit(&log, vec![entry(index, 1, &[(1, 980)])]));
+    log.apply(50);
+    checkpoint(&log);
+    for (time_us, last) in [(0, 0), (1, 0), (20, 19), (50, 49), (99, 50)] {
+        assert_eq!(block_on(log.last_before(StreamId(1), time_us)).unwrap(), last);
+    }
+    for (bytes, last) in [(99_000, 0), (50_000, 0), (10_500, 40), (0, 50)] {
+        assert_eq!(block_on(log.last_beyond(StreamId(1), bytes)).unwrap(), last);
+    }
+}
