@@ -33,6 +33,8 @@ pub struct Recovered {
     /// The damage among them. Where it names no items, entries are lost: a checkpoint that leaves
     /// none unapplied must then precede the first append.
     pub damage: Vec<Damage>,
+    /// Whether there was a checkpoint. If not, replay started at the very beginning.
+    pub checkpointed: bool,
     /// Whether a copy of the checkpoint is missing, damaged or old. The next checkpoint mends it.
     pub stale_copy: bool,
 }
@@ -100,6 +102,7 @@ impl Log {
             ballot,
             entries: writer.unapplied.iter().map(|placed| placed.entry.clone()).collect(),
             damage,
+            checkpointed: checkpoint.serial > 0,
             stale_copy: good_copies != [true; 2],
         };
         let state = State {

@@ -1,0 +1,142 @@
+//! What a leader knows of its followers, and how it feeds those that are behind.
+
+use raft::StateRole;
+
+use super::snapshot::Offered;
+use super::{Machine, Replica};
+use crate::report::FollowerReport;
+use crate::time::Now;
+
+/// A follower is in sync if it has all that the leader had this long ago.
+const LAG_MAX_MS: u64 = 1000;
+/// Entries are kept on disk for a follower that has been away no longer than this.
+const AWAY_MAX_MS: u64 = 60_000;
+
+pub(super) struct Follower {
+    heard_ms: u64,
+    /// The latest time by which it is known to have had everything.
+    synced_ms: Option<u64>,
+    /// The leader's last index at some time, which the follower has yet to confirm.
+    mark: (u64, u64),
+    pub admission: Option<Admission>,
+    pub offered: Option<Offered>,
+}
+
+/// A rejoining follower's way back.
+#[derive(Clone, Copy)]
+pub(super) struct Admission {
+    pub nonce: u64,
+    /// The entry that has to commit without it.
+    pub index: u64,
+    pub granted: bool,
+}
+
+impl Follower {
+    pub fn awaits_admission(&self) -> bool {
+        self.admission.is_some_and(|admission| !admission.granted)
+    }
+
+    pub fn is_in_sync(&self, now: Now) -> bool {
+        self.synced_ms.is_some_and(|synced_ms| now.ms() - synced_ms <= LAG_MAX_MS)
+    }
+
+    pub fn forget_progress(&mut self) {
+        (self.synced_ms, self.offered) = (None, None);
+    }
+}
+
+impl Replica {
+    /// Whether it leads, and some follower is away or behind.
+    pub fn has_laggard(&self) -> bool {
+        self.followers.values().any(|follower| !follower.is_in_sync(self.now))
+    }
+
+    /// Whether it leads, and this follower is in sync.
+    pub fn is_in_sync(&self, id: u64) -> bool {
+        self.followers.get(&id).is_some_and(|follower| follower.is_in_sync(self.now))
+    }
+
+    /// How far behind each follower is.
+    pub fn follower_reports(&self) -> Vec<FollowerReport> {
+        let report = |(&node_id, follower): (_, &Follower)| FollowerReport {
+            node_id,
+            lag_entries: self.last_index() - self.matched(node_id),
+            lag_ms: self.now.ms() - follower.synced_ms.unwrap_or(follower.mark.1),
+        };
+        self.followers.iter().map(report).collect()
+    }
+
+    pub(super) fn matched(&self, id: u64) -> u64 {
+        self.node.raft.prs().get(id).map_or(0, |progress| progress.matched)
+    }
+
+    /// The last entry that every follower has.
+    pub(super) fn replicated(&self) -> u64 {
+        self.followers.keys().map(|id| self.matched(*id)).min().unwrap_or(u64::MAX)
+    }
+
+    /// The first entry that a follower is likely to ask for.
+    pub(super) fn needed_from(&self) -> u64 {
+        let needs = self.followers.iter().filter_map(|(id, follower)| match &follower.offered {
+            Some(offered) => Some(offered.index + 1),
+            None => (self.now.ms() - follower.heard_ms < AWAY_MAX_MS).then(|| self.matched(*id) + 1),
+        });
+        needs.min().unwrap_or(u64::MAX)
+    }
+
+    /// Starts or stops keeping track of followers, as leadership comes and goes.
+    pub(super) fn track_leadership(&mut self) {
+        let term = if self.node.raft.state == StateRole::Leader { self.term() } else { 0 };
+        if std::mem::replace(&mut self.leader_term, term) != term {
+            let (heard_ms, mark) = (self.now.ms(), (self.last_index(), self.now.ms()));
+            let new = || Follower { heard_ms, synced_ms: None, mark, admission: None, offered: None };
+            self.followers = self.peers().filter(|_| term != 0).map(|id| (id, new())).collect();
+        }
+    }
+
+    pub(super) fn heard_from(&mut self, id: u64) {
+        self.track_leadership();
+        let (now_ms, last, matched) = (self.now.ms(), self.last_index(), self.matched(id));
+        let Some(follower) = self.followers.get_mut(&id) else { return };
+        follower.heard_ms = now_ms;
+        if matched >= follower.mark.0.max(follower.admission.map_or(0, |a| a.index)) {
+            follower.synced_ms = Some(if matched >= last { now_ms } else { follower.mark.1 });
+            follower.mark = (last, now_ms);
+        }
+        follower.offered.take_if(|offered| matched >= offered.index);
+        if let Some(progress) = self.node.raft.mut_prs().get_mut(id) {
+            // raft-rs 0.7 can step below what has matched, on a rejection that arrives late.
+            progress.next_idx = progress.next_idx.max(matched + 1);
+        }
+    }
+
+    pub(super) fn tick_followers(&mut self) {
+        let now = self.now;
+        for follower in self.followers.values_mut() {
+            follower.offered.take_if(|offered| offered.is_abandoned(now));
+        }
+    }
+
+    /// Acts on what Raft asked of the store, and on admissions that are due.
+    pub(super) fn lead_followers(&mut self, machine: &impl Machine) {
+        self.track_leadership();
+        self.grant_admissions();
+        for low in self.node.store().wanted.take() {
+            self.fetch_entries(low);
+        }
+        for id in self.node.store().stranded.take() {
+            self.offer(id, machine);
+        }
+    }
+
+    /// Sends entries that were read from disk to the followers that wait for them.
+    pub(super) fn forward(&mut self, low: u64, entries: Vec<mortarmq_storage::Entry>) {
+        self.node.mut_store().fetched = entries;
+        for id in self.followers.keys().copied().collect::<Vec<_>>() {
+            if self.node.raft.prs().get(id).is_some_and(|progress| progress.next_idx == low) {
+                self.node.raft.send_append(id);
+            }
+        }
+        self.node.mut_store().fetched = Vec::new();
+    }
+}

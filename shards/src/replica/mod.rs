@@ -1,0 +1,295 @@
+//! One node's part in a Raft group: raft-rs, joined to a log and a state machine.
+//!
+//! It owns no socket, clock or task. Its driver feeds it packets and ticks, then polls it.
+
+mod election;
+mod followers;
+mod open;
+mod rejoin;
+mod snapshot;
+mod store;
+mod transfer;
+mod upkeep;
+pub mod wire;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::task::Context;
+
+use bytes::Bytes;
+use mortarmq_storage::{Ballot, Entry, Log, Result};
+use raft::eraftpb::{self, Message, MessageType};
+use raft::{RawNode, StateRole};
+
+pub use self::election::Ambition;
+pub use self::open::ReplicaOptions;
+use self::followers::Follower;
+use self::rejoin::Rejoin;
+use self::store::Store;
+use self::transfer::Transfers;
+use self::upkeep::Upkeep;
+use self::wire::{Packet, PeerMessage, RaftMessage};
+use crate::latency::Estimator;
+use crate::time::Now;
+
+/// What the entries of a group change.
+pub trait Machine {
+    /// Applies a committed entry. `suspect` says that its batches' checksums have to be verified.
+    fn apply(&mut self, entry: &Entry, log: &Log, suspect: bool);
+    /// The state after the entries applied so far.
+    fn save(&self) -> Bytes;
+    /// Replaces the state. No bytes stand for the state before the first entry.
+    fn restore(&mut self, state: &[u8]);
+}
+
+/// What waits for the log's appends, in order.
+struct Unsynced {
+    /// The number of Raft's `Ready`, if it is one.
+    ready: Option<u64>,
+    /// When its append was issued, if it has one.
+    issued_us: Option<u64>,
+    messages: Vec<Message>,
+}
+
+/// A replica.
+pub struct Replica {
+    options: ReplicaOptions,
+    node: RawNode<Store>,
+    log: Log,
+    unsynced: VecDeque<Unsynced>,
+    applied: u64,
+    /// The last entry that replay found damaged batches in, at the latest.
+    suspect_through: u64,
+    /// Figures are lower than ones shown before the restart until this entry is applied.
+    current_at: u64,
+    rejoin: Option<Rejoin>,
+    /// Empty unless it leads.
+    followers: BTreeMap<u64, Follower>,
+    leader_term: u64,
+    ambition: Ambition,
+    ticks: u64,
+    upkeep: Upkeep,
+    transfers: Transfers,
+    now: Now,
+    /// Packets to send, each with its receiver.
+    pub outbox: Vec<(u64, Packet)>,
+    /// How long appends take.
+    pub sync_latency: Estimator,
+}
+
+impl Replica {
+    /// The log.
+    pub fn log(&self) -> &Log {
+        &self.log
+    }
+
+    /// The current term.
+    pub fn term(&self) -> u64 {
+        self.node.raft.term
+    }
+
+    /// The leader, if one is known.
+    pub fn leader(&self) -> Option<u64> {
+        Some(self.node.raft.leader_id).filter(|leader| *leader != raft::INVALID_ID)
+    }
+
+    /// Its term, if it leads and has applied everything from earlier terms.
+    pub fn leading(&self) -> Option<u64> {
+        let raft = &self.node.raft;
+        (raft.state == StateRole::Leader && raft.raft_log.match_term(self.applied, raft.term))
+            .then_some(raft.term)
+    }
+
+    /// The last applied entry.
+    pub fn applied(&self) -> u64 {
+        self.applied
+    }
+
+    /// Whether its state is at least as new as any that this node showed before.
+    pub fn is_current(&self) -> bool {
+        self.rejoin.is_none() && self.applied >= self.current_at.min(self.last_index())
+    }
+
+    /// How many appends are not durable yet.
+    pub fn writes_in_flight(&self) -> usize {
+        self.log.pending_appends()
+    }
+
+    /// How long the oldest unfinished append has taken.
+    pub fn stalled_ms(&self) -> u64 {
+        let oldest = self.unsynced.iter().find_map(|unsynced| unsynced.issued_us);
+        oldest.map_or(0, |issued_us| (self.now.uptime_us - issued_us) / 1000)
+    }
+
+    /// How many entries are not applied yet.
+    pub fn unapplied(&self) -> u64 {
+        self.last_index() - self.applied
+    }
+
+    fn last_index(&self) -> u64 {
+        self.node.raft.raft_log.last_index()
+    }
+
+    /// Whether a proposal would be taken. It is not, while leadership is being handed over.
+    pub fn takes_proposals(&self) -> bool {
+        self.node.raft.state == StateRole::Leader && self.node.raft.lead_transferee.is_none()
+    }
+
+    /// Appends an entry and returns its index. See [`Replica::takes_proposals`].
+    pub fn propose(&mut self, payload: Bytes) -> u64 {
+        let entries = vec![eraftpb::Entry { data: payload, ..Default::default() }].into();
+        let (msg_type, from) = (MessageType::MsgPropose, self.options.node_id);
+        let proposal = Message { msg_type, from, entries, ..Message::new() };
+        self.node.raft.step(proposal).expect("the caller checked that proposals are taken");
+        self.last_index()
+    }
+
+    /// Takes a packet from a peer.
+    pub fn receive(&mut self, from: u64, packet: Packet, now: Now) {
+        self.now = now;
+        let Packet { message, blobs } = packet;
+        match message {
+            PeerMessage::Raft(message) => {
+                if let Some(message) = message.unpack(blobs, from, self.options.node_id) {
+                    self.step(message);
+                }
+            }
+            PeerMessage::Rejoin { nonce } => self.on_rejoin(from, nonce),
+            PeerMessage::Admit { nonce, term, index } => self.on_admit(from, nonce, term, index),
+            PeerMessage::Offer { term, index, index_term, ranges } => {
+                let state = blobs.into_iter().next().unwrap_or_default();
+                self.on_offer(snapshot::Offer { from, term, index, index_term, ranges, state });
+            }
+            PeerMessage::Fetch { serial, offer, stream, from: first } => {
+                self.on_fetch(from, serial, offer, stream, first);
+            }
+            PeerMessage::Fetched { serial, lost } => self.transfers.fetched(serial, lost, blobs),
+            PeerMessage::Tier(_) | PeerMessage::Room(_) => {}
+        }
+    }
+
+    /// The link to a peer broke, so what was sent to it may be lost.
+    pub fn link_lost(&mut self, peer: u64) {
+        self.node.report_unreachable(peer);
+    }
+
+    fn step(&mut self, message: Message) {
+        if self.transfers.is_installing() || !self.screen(&message) {
+            return;
+        }
+        let from = message.from;
+        // Raft refuses only what it has no use for, such as an answer from a stranger.
+        _ = self.node.step(message);
+        self.heard_from(from);
+    }
+
+    /// Does the periodic work. Call it every [`crate::time::TICK_MS`], and never to catch up.
+    pub fn tick(&mut self, now: Now) {
+        self.now = now;
+        self.ticks += 1;
+        if !self.transfers.is_installing() {
+            self.tick_election();
+            self.tick_upkeep();
+        }
+        self.tick_followers();
+        self.tick_transfers();
+    }
+
+    /// Does all that can be done without waiting. An error is a failed disk, and ends the replica.
+    pub fn poll(
+        &mut self,
+        context: &mut Context<'_>,
+        now: Now,
+        machine: &mut impl Machine,
+    ) -> Result<()> {
+        self.now = now;
+        loop {
+            self.poll_log(context)?;
+            if !self.transfers.is_installing() {
+                self.lead_followers(machine);
+                self.finish_rejoin();
+            }
+            self.poll_transfers(context, machine)?;
+            if !self.node.has_ready() {
+                return self.poll_upkeep(context, machine);
+            }
+            self.take_ready(machine);
+        }
+    }
+
+    fn poll_log(&mut self, context: &mut Context<'_>) -> Result<()> {
+        let mut durable = self.log.poll_durable(context)?;
+        while let Some(done) = self.unsynced.pop_front_if(|u| u.issued_us.is_none() || durable > 0) {
+            if let Some(issued_us) = done.issued_us {
+                durable -= 1;
+                self.sync_latency.insert(self.now.uptime_us - issued_us, 1, self.now.ms());
+            }
+            if let Some(number) = done.ready {
+                self.node.on_persist_ready(number);
+            }
+            self.send(done.messages);
+        }
+        Ok(())
+    }
+
+    fn take_ready(&mut self, machine: &mut impl Machine) {
+        let mut ready = self.node.ready();
+        // A leader sends while it writes. Its own copy counts only once that write is durable.
+        self.send(ready.take_messages());
+        let entries: Vec<_> = ready.take_entries().into_iter().map(stored).collect();
+        entries.iter().for_each(|entry| self.node.mut_store().push(entry.clone()));
+        let issued_us = ready.must_sync().then(|| self.append(entries));
+        let (number, messages) = (ready.number(), ready.take_persisted_messages());
+        self.unsynced.push_back(Unsynced { ready: Some(number), issued_us, messages });
+        let committed = ready.take_committed_entries();
+        self.node.advance_append_async(ready);
+
+        for entry in committed.into_iter().map(stored) {
+            self.log.apply(entry.index);
+            machine.apply(&entry, &self.log, entry.index <= self.suspect_through);
+            self.applied = entry.index;
+        }
+        self.node.advance_apply_to(self.applied);
+        let (applied, replicated) = (self.applied, self.replicated());
+        self.node.mut_store().release(applied, replicated, self.options.cache_bytes);
+    }
+
+    fn append(&mut self, entries: Vec<Entry>) -> u64 {
+        let ballot = self.ballot();
+        self.upkeep.appended(!entries.is_empty(), ballot, self.now);
+        self.log.append(entries, ballot);
+        self.now.uptime_us
+    }
+
+    /// Writes the ballot alone. That also vouches for the commit before it.
+    fn append_ballot(&mut self) {
+        // With a `Ready` pending, the ballot could name a commit index past the stored entries.
+        if !self.node.has_ready() {
+            let issued_us = Some(self.append(Vec::new()));
+            self.unsynced.push_back(Unsynced { ready: None, issued_us, messages: Vec::new() });
+        }
+    }
+
+    fn ballot(&self) -> Ballot {
+        let raft = &self.node.raft;
+        let (commit, rejoining) = (raft.raft_log.committed, self.rejoin.is_some());
+        Ballot { term: raft.term, vote: raft.vote, commit, rejoining }
+    }
+
+    fn send(&mut self, messages: Vec<Message>) {
+        for message in messages {
+            let to = message.to;
+            if !self.followers.get(&to).is_some_and(Follower::awaits_admission) {
+                self.outbox.extend(RaftMessage::pack(message).map(|packet| (to, packet)));
+            }
+        }
+    }
+
+    fn peers(&self) -> impl Iterator<Item = u64> + use<> {
+        let id = self.options.node_id;
+        self.options.voters.clone().into_iter().filter(move |voter| *voter != id)
+    }
+}
+
+fn stored(entry: eraftpb::Entry) -> Entry {
+    Entry { index: entry.index, term: entry.term, payload: entry.data }
+}

@@ -1,0 +1,132 @@
+//! The safe return of a replica that may have lost entries or votes.
+//!
+//! Its promises are void, so it neither votes nor counts. A leader first proves that it is not a
+//! deposed one by committing a fresh entry without it. Once the replica has stored that entry, it
+//! holds everything that its former life could have helped to commit.
+
+use raft::eraftpb::{Message, MessageType};
+
+use super::Replica;
+use super::followers::Admission;
+use super::wire::PeerMessage;
+
+pub(super) struct Rejoin {
+    nonce: u64,
+    admitted: Option<Admitted>,
+}
+
+#[derive(Clone, Copy)]
+struct Admitted {
+    leader: u64,
+    term: u64,
+    index: u64,
+}
+
+impl Rejoin {
+    pub fn new(nonce: u64) -> Self {
+        Self { nonce, admitted: None }
+    }
+}
+
+impl Replica {
+    /// Whether it has yet to win back its vote.
+    pub fn is_rejoining(&self) -> bool {
+        self.rejoin.is_some()
+    }
+
+    /// Whether a leader's messages may reach Raft. If not, asks that leader for admission.
+    pub(super) fn is_admitted_by(&mut self, leader: u64, term: u64) -> bool {
+        let Some(rejoin) = &self.rejoin else { return true };
+        let admitted = rejoin.admitted.is_some_and(|by| (by.leader, by.term) == (leader, term));
+        if !admitted {
+            self.outbox.push((leader, PeerMessage::Rejoin { nonce: rejoin.nonce }.into()));
+        }
+        admitted
+    }
+
+    /// Whether a message may reach Raft.
+    pub(super) fn screen(&mut self, message: &Message) -> bool {
+        match message.msg_type {
+            MessageType::MsgHeartbeat | MessageType::MsgAppend => {
+                let forgot = message.msg_type == MessageType::MsgHeartbeat
+                    && message.term >= self.term()
+                    && message.commit > self.last_index();
+                if forgot && self.rejoin.is_none() {
+                    tracing::error!("this replica lacks entries that it acknowledged; rejoining");
+                    self.rejoin = Some(Rejoin::new(self.options.seed ^ self.ticks));
+                }
+                self.is_admitted_by(message.from, message.term) && !forgot
+            }
+            MessageType::MsgTimeoutNow => self.may_stand(),
+            _ => self.rejoin.is_none(),
+        }
+    }
+
+    pub(super) fn on_rejoin(&mut self, id: u64, nonce: u64) {
+        self.track_leadership();
+        let Some(follower) = self.followers.get(&id) else { return };
+        match follower.admission.filter(|admission| admission.nonce == nonce) {
+            Some(admission) if admission.granted => self.admit(id, admission),
+            Some(_) => {}
+            None => {
+                self.node.raft.abort_leader_transfer();
+                self.forget_progress(id);
+                let index = self.propose(bytes::Bytes::new());
+                if let Some(follower) = self.followers.get_mut(&id) {
+                    follower.forget_progress();
+                    follower.admission = Some(Admission { nonce, index, granted: false });
+                }
+            }
+        }
+    }
+
+    fn forget_progress(&mut self, id: u64) {
+        let next = self.last_index() + 1;
+        if let Some(progress) = self.node.raft.mut_prs().get_mut(id) {
+            progress.matched = 0;
+            progress.become_probe();
+            (progress.next_idx, progress.committed_index) = (next, 0);
+        }
+    }
+
+    pub(super) fn grant_admissions(&mut self) {
+        let committed = self.node.raft.raft_log.committed;
+        let due = self.followers.iter_mut().filter_map(|(&id, follower)| {
+            let due = follower.admission.as_mut().filter(|a| !a.granted && a.index <= committed)?;
+            due.granted = true;
+            Some((id, *due))
+        });
+        for (id, admission) in due.collect::<Vec<_>>() {
+            // Messages that were made before the reset still speak of its former life.
+            self.node.raft.msgs.retain(|message| message.to != id);
+            self.forget_progress(id);
+            self.admit(id, admission);
+        }
+    }
+
+    fn admit(&mut self, id: u64, Admission { nonce, index, .. }: Admission) {
+        self.outbox.push((id, PeerMessage::Admit { nonce, term: self.term(), index }.into()));
+    }
+
+    pub(super) fn on_admit(&mut self, leader: u64, nonce: u64, term: u64, index: u64) {
+        if let Some(rejoin) = self.rejoin.as_mut().filter(|rejoin| rejoin.nonce == nonce)
+            && rejoin.admitted.is_none_or(|earlier| earlier.term <= term)
+        {
+            rejoin.admitted = Some(Admitted { leader, term, index });
+        }
+    }
+
+    pub(super) fn finish_rejoin(&mut self) {
+        let Some(admitted) = self.rejoin.as_ref().and_then(|rejoin| rejoin.admitted) else { return };
+        // Applied means stored here, and committed: so it is the very entry that was named.
+        if self.applied >= admitted.index {
+            let raft = &mut self.node.raft;
+            if raft.term == admitted.term {
+                // Its former life may have voted in this term.
+                raft.vote = admitted.leader;
+            }
+            self.rejoin = None;
+            tracing::info!(log = self.log.disk().path(""), "caught up, and votes again");
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! The time, as the state machines are told it.
+
+/// How often the replicas and the admin core do their periodic work.
+pub const TICK_MS: u64 = 50;
+
+/// One reading of both clocks.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Now {
+    /// Since the process started. It never jumps, so leases and timeouts use it.
+    pub uptime_us: u64,
+    /// Since the Unix epoch. Only what is stored uses it.
+    pub unix_us: u64,
+}
+
+impl Now {
+    /// Milliseconds since the process started.
+    pub fn ms(self) -> u64 {
+        self.uptime_us / 1000
+    }
+
+    /// Milliseconds since the Unix epoch.
+    pub fn unix_ms(self) -> u64 {
+        self.unix_us / 1000
+    }
+}
