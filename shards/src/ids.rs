@@ -74,6 +74,11 @@ impl PartitionId {
         self.0 as u16 & (MAX_PARTITIONS - 1)
     }
 
+    /// The same partition of the twin.
+    pub fn twin(self) -> Self {
+        self.topic().twin().partition(self.number())
+    }
+
     /// The stream that holds its messages in the shard's log.
     pub fn stream(self) -> StreamId {
         StreamId(self.0)

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::health::{Health, Role};
 use crate::ids::{MemberId, ShardId};
-use crate::mail::Window;
+use crate::mail::{GroupRules, TopicLimits, Window};
 
 /// Which topics and groups a report covers. The default is all of them.
 #[derive(Clone, Debug, Default)]
@@ -51,6 +51,10 @@ pub struct TopicReport {
     pub deduplicated: u64,
     /// The size of its retained messages.
     pub disk_bytes: u64,
+    /// Its own limits.
+    pub limits: TopicLimits,
+    /// The messages that this node cannot read, as partition, first and last.
+    pub damaged: Vec<(u16, u64, u64)>,
     /// Its partitions, in order.
     pub partitions: Vec<PartitionReport>,
 }
@@ -105,12 +109,10 @@ pub struct GroupReport {
     pub name: String,
     /// Its topic's name.
     pub topic: String,
-    /// The length of its leases.
-    pub lease_ms: u64,
+    /// Its rules, with none left unset.
+    pub rules: GroupRules,
     /// Rises with each change that moves a partition.
     pub assignment_epoch: u32,
-    /// Redeliveries by this node since it started.
-    pub retries: u64,
     /// Its members, oldest first.
     pub members: Vec<MemberReport>,
     /// Its progress in each partition, in order.
@@ -121,6 +123,11 @@ impl GroupReport {
     /// The largest lag of its partitions.
     pub fn lag(&self) -> u64 {
         self.partitions.iter().map(|partition| partition.lag).max().unwrap_or(0)
+    }
+
+    /// Redeliveries by this node since it started.
+    pub fn retries(&self) -> u64 {
+        self.partitions.iter().map(|partition| partition.retries).sum()
     }
 
     /// Its deliveries in flight.
@@ -163,6 +170,12 @@ pub struct ProgressReport {
     pub in_flight_bytes: u64,
     /// Messages that wait for another attempt.
     pub waiting_retries: u64,
+    /// Redeliveries by this node since it started.
+    pub retries: u64,
+    /// Messages that wait for an earlier one of their key.
+    pub held: u64,
+    /// Whether it waits at a damaged message.
+    pub damaged: bool,
     /// Whether first deliveries pause because too many tried messages are unsettled.
     pub capped: bool,
     /// The age of the oldest unsettled message, once it is known.

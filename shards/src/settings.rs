@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use crate::mail::GroupRules;
+
 /// Where a node runs and keeps its data.
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -64,6 +66,22 @@ impl Default for Policy {
 }
 
 impl Policy {
+    /// A group's rules, with the node's own where it sets none.
+    pub fn rules(&self, own: GroupRules) -> GroupRules {
+        GroupRules {
+            lease_ms: own.lease_ms.or(Some(self.delivery_lease_ms)),
+            max_attempts: own.max_attempts.or(Some(self.delivery_max_attempts)),
+            backoff_ms: own.backoff_ms.or(Some(self.delivery_backoff_ms)),
+            ..own
+        }
+    }
+
+    /// One shard's share of the memory budget for each of: the tail cache, read-ahead, entries for
+    /// followers, and dedup windows.
+    pub fn shard_bytes(&self, shards: u16) -> u64 {
+        (self.memory_max_bytes - self.connection_bytes()) / 4 / u64::from(shards)
+    }
+
     /// The share of the memory budget for all connections' input and output. The shards' caches
     /// and dedup windows have the rest.
     pub fn connection_bytes(&self) -> u64 {

@@ -101,6 +101,18 @@ impl Log {
         self.pass_while(stream, &span, |extent| extent.appended_us < time_us).await
     }
 
+    /// When an item was appended, if it is retained.
+    pub async fn appended_us(&self, stream: StreamId, sequence: u64) -> Result<Option<u64>> {
+        let Some(start) = self.locate(stream, sequence)? else { return Ok(None) };
+        let extents = self.files.extents(&start.span.file, stream, start.from).await?;
+        Ok(extents.first().map(|extent| extent.appended_us))
+    }
+
+    /// The sequence of a stream's last item.
+    pub fn last(&self, stream: StreamId) -> u64 {
+        self.state.borrow().streams.0.get(&stream).map_or(0, |held| held.last)
+    }
+
     /// A quick and cautious [`Log::last_before`], which passes only whole files.
     pub fn surely_before(&self, stream: StreamId, time_us: u64) -> u64 {
         let state = self.state.borrow();

@@ -58,6 +58,11 @@ impl Log {
             || state.retired.iter().any(|(serial, _)| *serial > state.saved.durable)
     }
 
+    /// The size of the files that will be gone after the next checkpoint.
+    pub fn dead_bytes(&self) -> u64 {
+        self.state.borrow().retired.iter().map(|(_, file)| file.disk_bytes()).sum()
+    }
+
     /// The items to move so that some mostly dead files retain nothing, in order.
     pub fn plan_repack(&self, reclaim: Reclaim) -> Vec<Range> {
         let state = self.state.borrow();
@@ -88,9 +93,9 @@ impl Log {
         ranges
     }
 
-    /// Copies these items into a pack, waiting for `pause` after each read. Items that cannot be
-    /// read stay where they are, and the first such damage is the error.
-    pub async fn repack(&self, ranges: Vec<Range>, mut pause: impl AsyncFnMut()) -> Result<()> {
+    /// Copies these items into a pack. Items that cannot be read stay where they are, and the
+    /// first such damage is the error.
+    pub async fn repack(&self, ranges: Vec<Range>) -> Result<()> {
         let (mut pack, mut outcome) = (self.pack(), Ok(()));
         for Range { stream, mut first, last } in ranges {
             while first <= last {
@@ -106,7 +111,6 @@ impl Log {
                 for batch in batches.iter().take_while(|batch| batch.header.first <= last) {
                     pack.add(batch).await?;
                 }
-                pause().await;
             }
         }
         self.adopt(pack.finish().await?);

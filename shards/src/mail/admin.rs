@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::ids::{GroupId, MemberId, ShardId, TopicId};
+use super::{Finding, GroupRules, LimitsChange, Query, RulesChange, Seek, TopicLimits};
+use crate::ids::{GroupId, MemberId, PartitionId, ShardId, TopicId};
 use crate::report::{Filter, Report};
 
 /// A request about topics, groups or the node.
@@ -50,6 +51,20 @@ pub enum AdminRequest {
         /// The group's name.
         group: String,
     },
+    /// Change a topic's limits. Answered with [`AdminAnswer::Limits`].
+    ConfigureTopic(String, LimitsChange),
+    /// Give up a topic's damaged messages. Answered with [`AdminAnswer::Count`].
+    Salvage(String),
+    /// Change the rules of a topic's group. Answered with [`AdminAnswer::Rules`].
+    ConfigureGroup(String, String, RulesChange),
+    /// Move a topic's group. Answered with [`AdminAnswer::Moved`].
+    Seek(String, String, Seek),
+    /// Find a topic or a twin, with the groups of both. Answered with [`AdminAnswer::Outline`].
+    Outline(String),
+    /// Put queries to the partitions' shards. Answered with [`AdminAnswer::Findings`].
+    Query(Vec<(PartitionId, Query)>),
+    /// Hand leadership to this node, or to any. Answered with [`AdminAnswer::Count`]: the new leader.
+    Transfer(Option<u64>),
     /// Gather figures from the shards. Any node answers, with [`AdminAnswer::Report`].
     Survey(Filter),
 }
@@ -88,6 +103,16 @@ pub enum AdminAnswer {
     },
     /// The connection has a new member.
     Joined(Joined),
+    /// The topic's limits now.
+    Limits(TopicLimits),
+    /// The group's rules now, with none left unset.
+    Rules(GroupRules),
+    /// How many messages come again, and how many were skipped.
+    Moved(u64, u64),
+    /// The topic that the request named.
+    Outline(Outline),
+    /// One for each query, in order.
+    Findings(Vec<Finding>),
     /// The figures asked for.
     Report(Box<Report>),
 }
@@ -103,6 +128,15 @@ pub struct Route {
     pub name: Arc<str>,
     /// The shard of each partition.
     pub shards: Arc<[ShardId]>,
+}
+
+/// A topic or a twin, and the groups of the pair.
+#[derive(Clone, Debug)]
+pub struct Outline {
+    /// How to reach it.
+    pub route: Route,
+    /// Each group's topic and name.
+    pub groups: Vec<(GroupId, TopicId, String)>,
 }
 
 /// A new member.

@@ -20,8 +20,10 @@ pub struct Loan {
     pub count: u32,
     /// The most bytes of values.
     pub value_bytes: u64,
-    /// If the first message's value is over `value_bytes` but within this, it is delivered alone.
-    pub alone_bytes: u64,
+    /// The first message goes even if it is over `value_bytes`, as long as it is within this.
+    pub first_bytes: u64,
+    /// The member has nothing in flight, so any message may go, alone if need be.
+    pub idle: bool,
     /// The round ends once the messages, with keys and headers, reach this size. It bounds the
     /// connection's output, and never holds back the first message.
     pub stored_bytes: u64,
@@ -66,6 +68,8 @@ pub enum Next {
     More,
     /// A message whose value has this many bytes, which the loan did not cover.
     Wants(u32),
+    /// A message that may be what crashes its consumers, and so needs an idle member.
+    Alone,
 }
 
 /// A move of a partition.

@@ -4,11 +4,16 @@
 
 mod admin;
 mod delivery;
+pub(crate) mod internal;
+mod query;
 mod refusal;
 mod requests;
+mod rules;
 
-pub use admin::{AdminAnswer, AdminRequest, Joined, Route, Start, Window};
+pub use admin::{AdminAnswer, AdminRequest, Joined, Outline, Route, Start, Window};
 pub use delivery::{Loan, Next, Notice, NoticeKind, Run};
+pub use query::{Finding, Page, Query, Stage, Standing};
+pub use rules::{GroupRules, LimitsChange, RulesChange, Seek, TopicLimits};
 pub use refusal::{Limit, Refusal};
 pub use requests::{Failure, Op, Outcome, Publish, Requests, Settle, Verdict};
 
@@ -92,6 +97,8 @@ pub enum ToConnection {
         shard: ShardId,
         /// The deliveries.
         runs: Vec<Run>,
+        /// Nothing else may be delivered to the member until these have ended.
+        alone: bool,
         /// What else the shard has for the member.
         next: Next,
     },

@@ -38,6 +38,14 @@ pub enum Refusal {
     MetadataReadOnly,
     #[error("node {0} leads; send the request there")]
     NotLeader(u64),
+    #[error("the topic has no such partition; `topics list` shows how many it has")]
+    UnknownPartition,
+    #[error("sequences {0} to {1} are damaged on this node; see `corrupt` in its log")]
+    Damaged(u64, u64),
+    #[error("the node is too busy to answer; retry shortly")]
+    Busy,
+    #[error("that node is not a follower in sync; `/stats?shard=all` shows the followers")]
+    NoSuccessor,
 }
 
 impl Refusal {
@@ -45,6 +53,9 @@ impl Refusal {
     pub fn code(self) -> u16 {
         match self {
             Self::UnknownTopic => 0x0008,
+            Self::UnknownPartition => 0x0009,
+            Self::Damaged(..) => 0x000A,
+            Self::NoSuccessor => 0x000D,
             Self::SeqGap => 0x0010,
             Self::SeqExpired => 0x0011,
             Self::StaleOwner => 0x0022,
@@ -53,7 +64,7 @@ impl Refusal {
             Self::PartitionsMismatch(_) => 0x2001,
             Self::MetadataReadOnly => 0x2003,
             Self::UnknownGroup => 0x2005,
-            Self::Overtaking | Self::TooManyRefused | Self::TooManyProducers => 0x4001,
+            Self::Busy | Self::Overtaking | Self::TooManyRefused | Self::TooManyProducers => 0x4001,
             Self::Quota(_) => 0x4002,
             Self::StorageFull => 0x4004,
             Self::ReadOnly => 0x6002,

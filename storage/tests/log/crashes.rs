@@ -64,7 +64,7 @@ fn survives(seed: u64) {
                     let (log, reclaim) =
                         (log.clone(), Reclaim { keep_index: u64::MAX, urgent: true });
                     chore = Some(Box::pin(async move {
-                        log.repack(log.plan_repack(reclaim), async || ()).await?;
+                        log.repack(log.plan_repack(reclaim)).await?;
                         log.retire_dead(reclaim);
                         log.checkpoint(Bytes::new()).await
                     }));

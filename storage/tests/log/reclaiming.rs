@@ -5,7 +5,7 @@ use super::*;
 const RECLAIM: Reclaim = Reclaim { keep_index: u64::MAX, urgent: false };
 
 fn reclaim(log: &Log) {
-    block_on(log.repack(log.plan_repack(RECLAIM), async || ())).unwrap();
+    block_on(log.repack(log.plan_repack(RECLAIM))).unwrap();
     log.retire_dead(RECLAIM);
     checkpoint(log);
 }

@@ -1,0 +1,37 @@
+//! What the runtime and the simulator need of a shard or the admin core in order to run it.
+
+use std::task::Context;
+
+use mortarmq_storage::Result;
+
+use crate::mail::internal::Envelope;
+use crate::replica::wire::Packet;
+use crate::time::Now;
+
+/// What a driver has to say.
+#[derive(Debug, Default)]
+pub struct Outbox {
+    /// To its own node.
+    pub mail: Vec<Envelope>,
+    /// To the same Raft group on other nodes.
+    pub packets: Vec<(u64, Packet)>,
+}
+
+/// A state machine with its replica. Poll it after any input.
+pub trait Driver {
+    /// What its own node sends it.
+    type Mail;
+
+    /// Takes mail.
+    fn handle(&mut self, mail: Self::Mail, now: Now);
+    /// Takes a packet from a peer.
+    fn receive(&mut self, from: u64, packet: Packet, now: Now);
+    /// The link to a peer broke.
+    fn link_lost(&mut self, peer: u64);
+    /// Does all that can be done without waiting. An error is a failed disk, and ends the node.
+    fn poll(&mut self, context: &mut Context<'_>, now: Now, outbox: &mut Outbox) -> Result<()>;
+    /// When to poll it again, at the latest.
+    fn due_ms(&self) -> u64;
+    /// Whether it has ended cleanly.
+    fn is_stopped(&self) -> bool;
+}

@@ -1,0 +1,189 @@
+//! One group's way through one partition, on the node that delivers.
+//!
+//! A lane runs ahead of the log: it acts on a verdict at once, and leaves a note of it to commit.
+//! It is rebuilt from the replicated ledger whenever the shard starts to lead.
+
+mod deliver;
+mod flights;
+mod keys;
+mod read_ahead;
+mod settle;
+
+use std::collections::BTreeSet;
+
+pub use self::deliver::{Round, Stop};
+use self::flights::Flights;
+use self::keys::Keys;
+use self::read_ahead::ReadAhead;
+use crate::latency::Estimator;
+use crate::mail::internal::Seat;
+use crate::mail::{GroupRules, Stage, Standing};
+use crate::message::Position;
+use crate::state::{LaneKey, Ledger, Note};
+use crate::time::Now;
+
+/// First deliveries pause while this many tried messages of a lane are unsettled and not in flight.
+pub const UNSETTLED_MAX: usize = 100_000;
+
+/// What a lane needs from its shard.
+pub struct Desk {
+    pub now: Now,
+    /// Whether notes can be committed. If not, no attempt is spent.
+    pub durable: bool,
+    pub notes: Vec<Note>,
+    /// The last delivery id or ownership epoch that was given out.
+    pub last_id: u64,
+    pub rng: fastrand::Rng,
+    pub e2e: Option<Estimator>,
+}
+
+impl Desk {
+    pub fn next_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+}
+
+/// The member that a lane delivers to.
+#[derive(Clone, Copy, Debug)]
+pub struct Owner {
+    pub seat: Seat,
+    pub epoch: u64,
+    /// It has been told to give the partition up, and gets nothing more from it.
+    pub revoked: bool,
+}
+
+#[derive(Debug)]
+pub struct Lane {
+    pub key: LaneKey,
+    pub ledger: Ledger,
+    /// With none left unset.
+    pub rules: GroupRules,
+    /// Every unsettled message before this one is in flight, ready, waiting, doomed or held.
+    next: u64,
+    /// Where `next` lies in its batch, with that batch's first sequence.
+    cursor: (u64, Position),
+    pub flights: Flights,
+    /// To be delivered as soon as there is credit.
+    ready: BTreeSet<u64>,
+    /// Those of `ready` that have not been delivered yet, because their key was busy.
+    untried: BTreeSet<u64>,
+    /// By the time at which they become ready.
+    waiting: BTreeSet<(u64, u64)>,
+    pub doomed: BTreeSet<u64>,
+    keys: Option<Box<Keys>>,
+    /// Acknowledged since the last note, each range as its first and how many more follow.
+    acked: Vec<(u64, u64)>,
+    pub read_ahead: ReadAhead,
+    pub owner: Option<Owner>,
+    /// Who the admin core wants to own it, and the group's epochs when it said so.
+    pub target: (Option<Seat>, (u32, u32)),
+    pub retries: u64,
+    /// Whether its last read met damage.
+    pub damaged: bool,
+    pub status: Status,
+}
+
+/// Where a lane stands in its shard's queues.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Status {
+    pub touched: bool,
+    pub queued: bool,
+    pub has_acks: bool,
+    pub loading: bool,
+    pub loaded: bool,
+    /// A read failed, and is not tried again before this.
+    pub blocked_until_ms: Option<u64>,
+    pub armed_ms: Option<u64>,
+    pub used_ms: u64,
+    pub counted_bytes: u64,
+}
+
+impl Lane {
+    pub fn new(key: LaneKey, ledger: Ledger, rules: GroupRules) -> Self {
+        let doomed = ledger.tries.iter().filter(|(_, tries)| tries.doomed.is_some());
+        Self {
+            key,
+            rules,
+            next: ledger.floor + 1,
+            cursor: Default::default(),
+            flights: Flights::default(),
+            ready: BTreeSet::new(),
+            untried: BTreeSet::new(),
+            waiting: BTreeSet::new(),
+            doomed: doomed.map(|(sequence, _)| *sequence).collect(),
+            keys: rules.ordered.then(Box::default),
+            acked: Vec::new(),
+            read_ahead: ReadAhead::default(),
+            owner: None,
+            target: (None, (0, 0)),
+            retries: 0,
+            damaged: false,
+            status: Status::default(),
+            ledger,
+        }
+    }
+
+    /// Whether a loan might yield a delivery, given the partition's last sequence.
+    pub fn has_work(&self, last: u64) -> bool {
+        let open = self.owner.is_some_and(|owner| !owner.revoked) && !self.rules.paused;
+        open && (!self.ready.is_empty() || (self.next <= last && !self.is_capped()))
+    }
+
+    pub fn is_capped(&self) -> bool {
+        self.waiting_retries() + self.doomed.len() + self.held() >= UNSETTLED_MAX
+    }
+
+    pub fn waiting_retries(&self) -> usize {
+        self.ready.len() + self.waiting.len()
+    }
+
+    pub fn held(&self) -> usize {
+        self.keys.as_ref().map_or(0, |keys| keys.held())
+    }
+
+    /// When a lease may end or a retry fall due.
+    pub fn due_ms(&self) -> Option<u64> {
+        let lease = (!self.flights.is_empty()).then_some(self.flights.earliest_ms);
+        let retry = self.waiting.first().map(|(due_ms, _)| *due_ms);
+        [lease, retry, self.status.blocked_until_ms].into_iter().flatten().min()
+    }
+
+    /// The last message that has been reached.
+    pub fn passed(&self) -> u64 {
+        let behind = self.ready.first().into_iter().chain(self.doomed.first());
+        behind.fold(self.next, |lowest, sequence| lowest.min(*sequence)) - 1
+    }
+
+    /// The note for the ACKs since the last one.
+    pub fn take_acks(&mut self) -> Option<Note> {
+        (!self.acked.is_empty()).then(|| Note::Acked(self.key, std::mem::take(&mut self.acked)))
+    }
+
+    pub fn has_acks(&self) -> bool {
+        !self.acked.is_empty()
+    }
+
+    /// Where an unsettled message stands.
+    pub fn standing(&self, sequence: u64, now: Now) -> Standing {
+        let tries = self.ledger.tries(sequence);
+        let flight = self.flights.iter().find(|flight| flight.sequence == sequence);
+        let blocker = self.keys.as_ref().and_then(|keys| keys.blocker(sequence));
+        let stage = match (flight.zip(self.owner), blocker) {
+            _ if self.ledger.is_settled(sequence) => Stage::Settled,
+            _ if tries.doomed.is_some() => Stage::DeadLettering,
+            (Some((flight, owner)), _) => {
+                let until_ms = now.unix_ms() + flight.deadline_ms.saturating_sub(now.ms());
+                Stage::Leased(owner.seat.member, until_ms)
+            }
+            (None, Some(blocker)) => Stage::Held(blocker),
+            _ if tries.attempts > 0 => Stage::Retrying(tries.at_ms),
+            _ => Stage::Waiting,
+        };
+        Standing { stage, attempts: tries.attempts }
+    }
+
+    fn lease_end_ms(&self, now: Now) -> u64 {
+        now.ms().saturating_add(self.rules.lease_ms.unwrap_or(u64::MAX))
+    }
+}

@@ -1,0 +1,159 @@
+//! What the admin core and the shards say to each other, and how all mail is addressed.
+
+use super::{Event, Finding, Query, Refusal, ToAdmin, ToShard};
+use crate::health::{Health, Role};
+use crate::ids::{ConnectionId, GroupId, MemberId, PartitionId, ShardId, TopicId};
+use crate::latency::Estimator;
+use crate::replica::Ambition;
+use crate::report::{Counters, PartitionReport, ProgressReport, ShardReport};
+use crate::state::{Command, Tally};
+
+/// Mail with its address.
+#[derive(Debug)]
+pub enum Envelope {
+    /// For the connections of one executor.
+    Core(u16, Event),
+    /// For the connections of every executor.
+    Cores(Broadcast),
+    /// For a shard.
+    Shard(ShardId, ShardMail),
+    /// For the admin core.
+    Admin(AdminMail),
+}
+
+/// An [`Event`] that every executor gets.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "see `Event`")]
+pub enum Broadcast {
+    Health(Health),
+    TopicDeleted(TopicId),
+}
+
+/// Anything that a shard gets from its own node.
+#[derive(Debug)]
+pub enum ShardMail {
+    /// From a connection.
+    Client(ToShard),
+    /// The node's state, whenever it changes.
+    Steer(Steer),
+    /// Commands with their serials, in order.
+    Commands(Vec<(u64, Command)>),
+    /// New owners for some of a group's partitions. Answered with [`FromShard::Assigned`].
+    Assign(Assignment),
+    /// Answered with [`FromShard::Figures`]: for these topics, or for all.
+    Survey(u64, Option<Vec<TopicId>>),
+    /// Answered with [`FromShard::Found`].
+    Query(u64, PartitionId, Query),
+    /// Checkpoint, and end.
+    Stop,
+}
+
+/// Anything that the admin core gets from its own node.
+#[derive(Debug)]
+pub enum AdminMail {
+    /// From a connection.
+    Client(ToAdmin),
+    /// From a shard.
+    Shard(ShardId, FromShard),
+    /// No connection is left: hand over, stop the shards, and end.
+    Stop,
+}
+
+/// How the admin core steers a shard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Steer {
+    /// The tier and the leader.
+    pub health: Health,
+    /// What the shard's replica does about leadership.
+    pub ambition: Ambition,
+    /// Publishes wait once the shard's files reach this size.
+    pub disk_limit_bytes: u64,
+    /// How many bytes of settled messages to give up before their time.
+    pub shed_bytes: u64,
+}
+
+/// A member's place, as a shard knows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Seat {
+    /// The member.
+    pub member: MemberId,
+    /// Its connection.
+    pub connection: ConnectionId,
+}
+
+/// New owners.
+#[derive(Debug)]
+pub struct Assignment {
+    /// Names it in the answer.
+    pub ticket: u64,
+    /// The group.
+    pub group: GroupId,
+    /// The group's membership epoch and assignment epoch.
+    pub epochs: (u32, u32),
+    /// Partitions, each with its new owner.
+    pub seats: Vec<(PartitionId, Option<Seat>)>,
+}
+
+/// From a shard to the admin core.
+#[derive(Debug)]
+pub enum FromShard {
+    /// Its state, when that changes and a few times a second.
+    Pulse(Pulse),
+    /// The command with this serial is committed.
+    Obeyed(u64, Tally),
+    /// The assignment with this ticket is in effect.
+    Assigned(u64),
+    /// The answer to a survey.
+    Figures(u64, Box<Figures>),
+    /// The answer to a query.
+    Found(u64, Result<Finding, Refusal>),
+    /// It has ended.
+    Stopped,
+}
+
+/// A shard's vital signs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pulse {
+    /// Its part in its own Raft group.
+    pub role: Role,
+    /// Its era, while it takes writes.
+    pub serving: Option<u64>,
+    /// The serial of the last command that it applied.
+    pub serial: u64,
+    /// Whether its figures are as new as any that it showed before.
+    pub current: bool,
+    /// Whether a follower is away or behind.
+    pub lagging: bool,
+    /// Whether its disk does not answer.
+    pub stalled: bool,
+    /// Whether it is freeing space.
+    pub reclaiming: bool,
+    /// The size of its files.
+    pub disk_bytes: u64,
+    /// The free space of their file system.
+    pub disk_free_bytes: u64,
+}
+
+/// A shard's part of a report.
+#[derive(Clone, Debug)]
+pub struct Figures {
+    /// The shard itself.
+    pub shard: ShardReport,
+    /// Its partitions.
+    pub partitions: Vec<PartitionFigures>,
+    /// Its estimator of end-to-end latency, if that is on.
+    pub e2e: Option<Estimator>,
+}
+
+/// A partition's part of a report.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "see `TopicReport` and `GroupReport`")]
+pub struct PartitionFigures {
+    pub id: PartitionId,
+    pub report: PartitionReport,
+    pub counters: Counters,
+    pub deduplicated: u64,
+    pub disk_bytes: u64,
+    pub damaged: Vec<(u64, u64)>,
+    pub groups: Vec<(GroupId, ProgressReport)>,
+}

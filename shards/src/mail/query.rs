@@ -1,0 +1,77 @@
+//! An operator's questions about one partition, which the shard that owns it answers.
+
+use mortarmq_storage::record::Batch;
+
+use crate::ids::{GroupId, MemberId};
+
+/// A question, or a redrive.
+#[derive(Clone, Debug)]
+pub enum Query {
+    /// Stored messages from a sequence on. Answered with [`Finding::Page`].
+    Read(u64),
+    /// The first sequence appended at or after a Unix time in µs. Answered with [`Finding::Next`].
+    Locate(u64),
+    /// What each group has done with a message. Answered with [`Finding::Standings`].
+    Explain(u64),
+    /// What a seek to a sequence would do. Answered with [`Finding::Effect`].
+    SeekEffect(GroupId, u64),
+    /// Copies these of a twin's messages back, each for its group. Answered with
+    /// [`Finding::Redriven`] once that is durable.
+    Redrive(Vec<(u64, GroupId)>),
+}
+
+/// An answer.
+#[derive(Debug)]
+pub enum Finding {
+    /// Some consecutive messages.
+    Page(Page),
+    /// A sequence.
+    Next(u64),
+    /// One for each group that can see the message, or `None` if it was never appended.
+    Standings(Option<Vec<(GroupId, Standing)>>),
+    /// How many messages come again, and how many are skipped.
+    Effect(u64, u64),
+    /// How many messages were copied, and how many had been before.
+    Redriven(u64, u64),
+}
+
+/// Stored messages.
+#[derive(Debug)]
+pub struct Page {
+    /// They may start before the sequence asked for. None means that there are no more.
+    pub batches: Vec<Batch>,
+    /// The first sequence that was asked for and is retained.
+    pub first: u64,
+    /// The partition's last sequence.
+    pub last: u64,
+    /// Which of them have been redriven, in order.
+    pub redriven: Vec<u64>,
+}
+
+/// Where a message stands with one group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Standing {
+    /// What is happening to it.
+    pub stage: Stage,
+    /// The attempts spent on it, while it is unsettled.
+    pub attempts: u16,
+}
+
+/// What is happening to a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// It waits for its turn.
+    Waiting,
+    /// It waits for this earlier message of its key.
+    Held(u64),
+    /// A member has it until this Unix time in ms.
+    Leased(MemberId, u64),
+    /// It is due again at this Unix time in ms.
+    Retrying(u64),
+    /// It is on its way to the twin.
+    DeadLettering,
+    /// The group acknowledged it, dead-lettered it or had it given up.
+    Settled,
+    /// The group started after it, or it was redriven for another.
+    NotAddressed,
+}

@@ -1,0 +1,134 @@
+//! Holds answers back until everything that they rest on is committed.
+
+use std::collections::VecDeque;
+
+use super::publish::found;
+use super::staging::Slots;
+use super::Shard;
+use crate::ids::ConnectionId;
+use crate::mail::{Finding, Op, Outcome, Publish, Refusal, ToConnection};
+use crate::mail::internal::FromShard;
+use crate::state::Lookup;
+
+/// Requests that have been carried out.
+#[derive(Debug)]
+pub struct Unanswered {
+    pub connection: ConnectionId,
+    pub ops: Vec<Op>,
+    pub outcomes: Vec<Outcome>,
+    /// Whether some publish repeats an earlier one.
+    pub repeats: bool,
+}
+
+#[derive(Debug)]
+pub enum Waiter {
+    Connection(Unanswered),
+    /// The admin core's query with this ticket.
+    Query(u64, Finding),
+}
+
+#[derive(Debug, Default)]
+pub struct Answers {
+    /// Each with the entry that it waits for.
+    proposed: VecDeque<(u64, Waiter)>,
+    /// Waiting for the next entry.
+    staged: Vec<Waiter>,
+    last_proposed: u64,
+    applied: u64,
+}
+
+impl Answers {
+    /// Gives each new message the ceiling that its partition will have once the entry commits.
+    pub fn fill_ceilings(&mut self, slots: &Slots) {
+        for waiter in &mut self.staged {
+            let Waiter::Connection(unanswered) = waiter else { continue };
+            for outcome in &mut unanswered.outcomes {
+                if let Outcome::Stored { commit_seq, deduplicated: false, .. } = outcome {
+                    *commit_seq = slots.last(*commit_seq);
+                }
+            }
+        }
+    }
+
+    pub fn proposed(&mut self, index: u64) {
+        self.last_proposed = index;
+        self.proposed.extend(self.staged.drain(..).map(|waiter| (index, waiter)));
+    }
+}
+
+impl Shard {
+    pub(super) fn await_commit(&mut self, unanswered: Unanswered) {
+        self.wait(Waiter::Connection(unanswered));
+    }
+
+    pub(super) fn wait(&mut self, waiter: Waiter) {
+        if self.has_staged() && self.leadership != super::Leadership::None {
+            self.answers.staged.push(waiter);
+        } else if self.answers.last_proposed > self.answers.applied {
+            self.answers.proposed.push_back((self.answers.last_proposed, waiter));
+        } else {
+            self.answer(waiter);
+        }
+    }
+
+    pub(super) fn answer_through(&mut self, index: u64) {
+        self.answers.applied = index;
+        while let Some((_, waiter)) = self.answers.proposed.pop_front_if(|(awaited, _)| *awaited <= index) {
+            self.answer(waiter);
+        }
+    }
+
+    /// Whatever was not answered may yet commit, or may not.
+    pub(super) fn refuse_unanswered(&mut self) {
+        let Answers { proposed, staged, .. } = std::mem::take(&mut self.answers);
+        let refusal = self.impotence().unwrap_or(Refusal::ReadOnly);
+        for waiter in proposed.into_iter().map(|(_, waiter)| waiter).chain(staged) {
+            let mut unanswered = match waiter {
+                Waiter::Connection(unanswered) => unanswered,
+                Waiter::Query(ticket, _) => {
+                    self.tell(FromShard::Found(ticket, Err(refusal)));
+                    continue;
+                }
+            };
+            for (op, outcome) in unanswered.ops.iter().zip(&mut unanswered.outcomes) {
+                if !matches!(outcome, Outcome::Refused(refused) if refused.code() >= 0x4000) {
+                    *outcome = Outcome::Refused(refusal);
+                    if let Op::Publish(publish) = op {
+                        self.fences.raise(unanswered.connection, publish);
+                    }
+                }
+            }
+            self.answer(Waiter::Connection(Unanswered { repeats: false, ..unanswered }));
+        }
+    }
+
+    fn answer(&mut self, waiter: Waiter) {
+        let Unanswered { connection, ops, mut outcomes, repeats } = match waiter {
+            Waiter::Connection(unanswered) => unanswered,
+            Waiter::Query(ticket, finding) => return self.tell(FromShard::Found(ticket, Ok(finding))),
+        };
+        for (op, outcome) in ops.iter().zip(&mut outcomes).filter(|_| repeats) {
+            if let (Op::Publish(publish), Outcome::Stored { sequence, deduplicated: true, .. }) = (op, *outcome) {
+                *outcome = self.repeat(publish, sequence).unwrap_or_else(Outcome::Refused);
+            }
+        }
+        for outcome in &outcomes {
+            if let Outcome::Refused(refusal) = outcome {
+                *self.refusals.entry(refusal.code()).or_default() += 1;
+            }
+        }
+        self.send(connection, ToConnection::Answers { shard: self.id, outcomes });
+    }
+
+    /// The answer to a repeated publish, now that whatever it repeats is committed.
+    fn repeat(&mut self, publish: &Publish, known: u64) -> Result<Outcome, Refusal> {
+        let partition = self.state.partitions.get(&publish.partition).ok_or(Refusal::UnknownTopic)?;
+        let window = partition.producers.get(&publish.origin.producer);
+        let sequence = match known {
+            0 => found(window.map_or(Lookup::Expired, |window| window.lookup(publish.origin.seq)))?,
+            known => known,
+        };
+        *self.deduplicated.entry(publish.partition).or_default() += 1;
+        Ok(Outcome::Stored { sequence, commit_seq: partition.last, deduplicated: true })
+    }
+}

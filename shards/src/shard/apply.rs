@@ -1,0 +1,138 @@
+//! Applies committed entries, and brings the lanes into line with them.
+
+use mortarmq_storage::Entry;
+use mortarmq_storage::record::{Batch, Record, records};
+
+use super::{ERA_SHIFT, Leadership, Shard};
+use crate::ids::PartitionId;
+use crate::mail::internal::FromShard;
+use crate::state::{Change, Command, LaneKey, Note};
+
+impl Shard {
+    /// Applies an entry, and returns the changes that the log has to follow.
+    pub fn apply(&mut self, entry: &Entry, suspect: bool) -> Vec<Change> {
+        let (mut all, mut abandoned) = (Vec::new(), 0);
+        for record in records(&entry.payload).map_while(Result::ok) {
+            match record {
+                Record::Batch(batch) => self.apply_batch(!suspect || batch.is_intact(), batch),
+                Record::Note(note) => {
+                    let mut changes = Vec::new();
+                    self.apply_note(crate::codec::decode(&note), &mut changes, &mut abandoned);
+                    changes.iter().for_each(|change| self.follow(*change));
+                    all.append(&mut changes);
+                }
+            }
+        }
+        self.tail.seal(entry.payload.len(), self.budget_bytes);
+        self.answer_through(entry.index);
+        all
+    }
+
+    /// Replaces the state with a checkpoint's or a snapshot's.
+    pub fn restore(&mut self, state: &[u8]) {
+        self.state = crate::codec::decode_state(state);
+        self.tail = Default::default();
+        self.rebuild_lanes(|_| true);
+    }
+
+    fn apply_batch(&mut self, readable: bool, batch: Batch) {
+        self.state.append(&batch, readable);
+        let id = PartitionId(batch.header.stream.0);
+        let Some(partition) = self.state.partitions.get(&id).filter(|_| !self.lanes.is_empty()) else {
+            return;
+        };
+        let mut consumed = false;
+        for &group in partition.groups.keys() {
+            let key = LaneKey { partition: id, group };
+            let Some(lane) = self.lanes.get_mut(&key) else { continue };
+            consumed |= lane.owner.is_some();
+            if lane.owner.is_some() && !lane.status.queued && !std::mem::replace(&mut lane.status.touched, true) {
+                self.touched.push(key);
+            }
+        }
+        if consumed && readable {
+            self.tail.insert(id, batch);
+        }
+    }
+
+    fn apply_note(&mut self, note: Note, changes: &mut Vec<Change>, abandoned: &mut u64) {
+        match note {
+            Note::Era(era) => {
+                self.state.apply(note, changes);
+                self.desk.last_id = self.desk.last_id.max(era << ERA_SHIFT);
+                if self.leadership == Leadership::Opening {
+                    (self.leadership, self.desk.durable) = (Leadership::Serving, true);
+                    self.rebuild_lanes(|_| true);
+                    self.open_doomed_lanes();
+                }
+            }
+            Note::Command(serial, ref command) => {
+                let salvage = matches!(command, Command::Salvage(_));
+                let configured = match *command {
+                    Command::ConfigureGroup(group, _) => Some(group),
+                    _ => None,
+                };
+                let tally = self.state.apply(note, changes);
+                let tally = if salvage { [std::mem::take(abandoned), 0] } else { tally };
+                configured.into_iter().for_each(|group| self.adopt_rules(group));
+                if self.leadership == Leadership::Serving {
+                    self.tell(FromShard::Obeyed(serial, tally));
+                }
+            }
+            Note::Abandon(_, first, last) => {
+                *abandoned += last - first + 1;
+                self.state.apply(note, changes);
+            }
+            Note::Redriven { letter, lane, .. } => {
+                self.redriving.committed(lane.partition.twin(), letter);
+                self.state.apply(note, changes);
+            }
+            _ => _ = self.state.apply(note, changes),
+        }
+    }
+
+    fn follow(&mut self, change: Change) {
+        match change {
+            Change::Settled { partition, first, last, except } => {
+                let groups = self.state.partitions.get(&partition).into_iter().flat_map(|p| p.groups.keys());
+                for group in groups.copied().filter(|group| Some(*group) != except).collect::<Vec<_>>() {
+                    let key = LaneKey { partition, group };
+                    if let Some(lane) = self.lanes.get_mut(&key) {
+                        lane.withdraw(first, last);
+                        self.touch(key);
+                    }
+                }
+            }
+            Change::Group(group) => self.rebuild_lanes(|key| key.group == group),
+            Change::Removed(partition) => {
+                self.staging.tips.remove(&partition);
+                self.deduplicated.remove(&partition);
+            }
+            Change::Trimmed(..) | Change::Abandoned(..) => {}
+        }
+    }
+
+    /// The periodic work that needs no disk.
+    pub fn tend(&mut self) {
+        self.staging.shed(&self.state);
+        if self.serving().is_some() && self.desk.last_id >> (ERA_SHIFT - 1) & 1 == 1 {
+            self.desk.notes.push(Note::Era(self.state.era + 1));
+        }
+    }
+
+    /// Has the producers forgotten that have been silent for long enough.
+    pub fn forget_producers(&mut self) {
+        let before_ms = self.desk.now.unix_ms().saturating_sub(self.policy.dedup_retention_ms);
+        let mut windows = self.state.partitions.values().flat_map(|partition| partition.producers.values());
+        if windows.any(|window| window.written_ms < before_ms) {
+            self.decide(Note::ForgetProducers(before_ms));
+        }
+    }
+
+    /// Stages a decision, if the shard may make any.
+    pub fn decide(&mut self, note: Note) {
+        if self.serving().is_some() && !self.is_waiting() {
+            self.desk.notes.push(note);
+        }
+    }
+}

@@ -1,0 +1,380 @@
+//! Joins a shard to its replica and its disk. The runtime and the simulator both drive this.
+
+use std::rc::Rc;
+use std::task::Context;
+
+use bytes::Bytes;
+use mortarmq_storage::disk::Disk;
+use mortarmq_storage::record::Batch;
+use mortarmq_storage::{Damage, Entry, Error, Log, Range, Result};
+
+use super::Shard;
+use super::housekeeping::Housekeeping;
+use super::loading::Read;
+use crate::driver::{Driver, Outbox};
+use crate::health::{Health, Role};
+use crate::ids::{PartitionId, ShardId, TopicId};
+use crate::mail::internal::{Figures, FromShard, Pulse, ShardMail, Steer};
+use crate::mail::{Finding, Query, Refusal};
+use crate::replica::wire::Packet;
+use crate::replica::{Ambition, Machine, Replica, ReplicaOptions};
+use crate::report::ShardReport;
+use crate::settings::Policy;
+use crate::state::{Change, Command, Note};
+use crate::tasks::{Background, Tasks};
+use crate::time::{Now, TICK_MS};
+
+/// An entry this large is proposed without waiting for the write before it.
+const ENTRY_BYTES: usize = 512 << 10;
+const WRITES_MAX: usize = 4;
+/// A write that takes this long marks the shard as stalled.
+const STALLED_MS: u64 = 2000;
+
+impl Machine for Shard {
+    fn apply(&mut self, entry: &Entry, log: &Log, suspect: bool) {
+        for change in Shard::apply(self, entry, suspect) {
+            match change {
+                Change::Trimmed(partition, through) => log.trim(partition.stream(), through),
+                Change::Removed(partition) => log.remove_stream(partition.stream()),
+                Change::Abandoned(partition, first, last) => {
+                    log.abandon(Range { stream: partition.stream(), first, last });
+                }
+                Change::Settled { .. } | Change::Group(_) => {}
+            }
+        }
+    }
+
+    fn save(&self) -> Bytes {
+        crate::codec::encode(&self.state)
+    }
+
+    fn restore(&mut self, state: &[u8]) {
+        Shard::restore(self, state);
+    }
+}
+
+enum Done {
+    Read(Read, Result<Vec<Batch>>),
+    Located(u64, Result<u64>),
+    Surveyed(u64, Box<Figures>),
+}
+
+/// A shard at work.
+pub struct ShardDriver {
+    shard: Shard,
+    replica: Replica,
+    core: usize,
+    background: Background,
+    /// The term in which the shard believes that it leads.
+    term: Option<u64>,
+    steer: Steer,
+    tasks: Tasks<Done>,
+    housekeeping: Housekeeping,
+    tick_ms: u64,
+    /// The size of the files when it was last measured, and what has been proposed since.
+    disk_bytes: (u64, u64),
+    disk_free_bytes: u64,
+    pulse: Option<(Pulse, u64)>,
+    stopping: bool,
+    stopped: bool,
+}
+
+impl ShardDriver {
+    /// Recovers a shard, which is one of `shards` and runs on CPU `core`.
+    pub async fn open(
+        disk: Rc<dyn Disk>,
+        options: ReplicaOptions,
+        (id, shards): (ShardId, u16),
+        policy: Policy,
+        core: usize,
+    ) -> Result<Self> {
+        let mut shard = Shard::new(id, policy, policy.shard_bytes(shards), options.seed);
+        let background = options.background.clone();
+        let replica = Replica::open(disk, options, &mut shard).await?;
+        Ok(Self {
+            disk_bytes: (replica.log().disk_bytes(), 0),
+            disk_free_bytes: replica.log().disk().free_bytes(),
+            shard,
+            replica,
+            core,
+            background,
+            term: None,
+            steer: Steer { health: Health::STARTING, ambition: Ambition::Any, disk_limit_bytes: 0, shed_bytes: 0 },
+            tasks: Tasks::default(),
+            housekeeping: Housekeeping::default(),
+            tick_ms: 0,
+            pulse: None,
+            stopping: false,
+            stopped: false,
+        })
+    }
+
+    /// The replicated state, and the entry that it is as of.
+    #[cfg(any(test, feature = "sim"))]
+    pub fn state(&self) -> (u64, &crate::state::State, &Log) {
+        (self.replica.applied(), &self.shard.state, self.replica.log())
+    }
+
+    fn tick(&mut self, now: Now) {
+        self.tick_ms = now.ms() + TICK_MS;
+        self.replica.tick(now);
+        let (shard, replica) = (&mut self.shard, &mut self.replica);
+        self.housekeeping.tick(shard, replica, self.steer.shed_bytes, &self.background, now);
+        replica.retain_damage(|range| {
+            let partition = shard.state.partitions.get(&PartitionId(range.stream.0));
+            // Damage that replay found may be in a partition that is not applied yet.
+            partition.map_or(!replica_is_past(&shard.state, range), |p| !p.is_abandoned(range.first, range.last))
+        });
+        self.measure_disk();
+    }
+
+    fn measure_disk(&mut self) {
+        self.disk_bytes = (self.replica.log().disk_bytes(), 0);
+        self.disk_free_bytes = self.replica.log().disk().free_bytes();
+    }
+
+    /// Keeps the shard's idea of who leads in step with Raft's. It must run before every apply, or
+    /// another leader's entry could pass for one that the shard waits for.
+    fn follow_leadership(&mut self) {
+        let term = self.replica.leading();
+        if self.term != term {
+            if std::mem::replace(&mut self.term, term).is_some() {
+                self.shard.step_down();
+            }
+            term.into_iter().for_each(|term| self.shard.lead(term));
+        }
+    }
+
+    /// Proposes what is staged, if that is better than to let more gather. There is no timer: a
+    /// write starts as soon as the one before it has ended.
+    fn propose(&mut self, urgent: bool) -> bool {
+        let (writes, unapplied) = (self.replica.writes_in_flight(), self.replica.unapplied());
+        let full = self.shard.staged_bytes() >= ENTRY_BYTES;
+        let due = urgent || (writes == 0 && unapplied < 2) || (full && writes < WRITES_MAX);
+        if !due || self.term.is_none() || !self.shard.has_staged() || !self.replica.takes_proposals() {
+            return false;
+        }
+        self.shard.flush(|payload| {
+            self.disk_bytes.1 += payload.len() as u64;
+            self.replica.propose(payload)
+        });
+        if self.disk_bytes.0 + self.disk_bytes.1 >= self.steer.disk_limit_bytes {
+            self.measure_disk();
+        }
+        true
+    }
+
+    fn start_reads(&mut self) -> bool {
+        let before = self.tasks.len();
+        while let Some(read) = self.shard.next_read() {
+            let batches = self.replica.log().read(read.partition.stream(), read.from, read.max_bytes);
+            self.tasks.push(self.background.run(async move { Done::Read(read, batches.await) }));
+        }
+        self.tasks.len() > before
+    }
+
+    fn finish(&mut self, done: Done) -> Result<()> {
+        match done {
+            Done::Read(read, batches) => {
+                let last = self.shard.state.partitions.get(&read.partition).map_or(0, |p| p.last);
+                let batches = batches.and_then(|batches| self.check_end(read, last, batches));
+                let lost = match &batches {
+                    Err(Error::Corrupt(damage)) => damage.items.map(|lost| (lost.first, lost.last)),
+                    _ => None,
+                };
+                let batches = self.replica.tolerate(batches)?;
+                self.shard.loaded(read, batches.ok_or(lost));
+            }
+            Done::Located(ticket, last) => {
+                let next = self.replica.tolerate(last)?.map(|last| Finding::Next(last + 1));
+                self.shard.tell(FromShard::Found(ticket, next.ok_or(Refusal::Busy)));
+            }
+            Done::Surveyed(ticket, figures) => self.shard.tell(FromShard::Figures(ticket, figures)),
+        }
+        Ok(())
+    }
+
+    /// After a salvage, the ledgers can know of last messages that the log never saw.
+    fn check_end(&self, read: Read, last: u64, batches: Vec<Batch>) -> Result<Vec<Batch>> {
+        let (stream, log) = (read.partition.stream(), self.replica.log());
+        if batches.is_empty() && log.last(stream) < last {
+            let items = Some(Range { stream, first: log.last(stream) + 1, last });
+            return Err(Error::Corrupt(Damage { path: log.disk().path(""), offset: 0, items }));
+        }
+        Ok(batches)
+    }
+
+    fn survey(&mut self, ticket: u64, topics: Option<Vec<TopicId>>, now: Now) {
+        let (mut partitions, log) = (self.shard.figures(topics.as_deref()), self.replica.log().clone());
+        for partition in &mut partitions {
+            partition.disk_bytes = log.stream_bytes(partition.id.stream());
+            let own = self.replica.damage().filter(|range| range.stream == partition.id.stream());
+            partition.damaged = own.map(|range| (range.first, range.last)).collect();
+        }
+        let shard = ShardReport {
+            shard: self.shard.id,
+            core: self.core,
+            role: self.role(),
+            stalled: self.replica.stalled_ms() >= STALLED_MS,
+            commit_index: self.replica.applied(),
+            followers: self.replica.follower_reports(),
+            sync_latency: self.replica.sync_latency.query(now.ms()),
+            produced: self.shard.state.partitions.values().map(|p| p.counters.produced).sum(),
+            disk_bytes: log.disk_bytes(),
+            disk_free_bytes: self.disk_free_bytes,
+            refusals: self.shard.refusals(),
+        };
+        let mut figures = Box::new(Figures { shard, partitions, e2e: self.shard.e2e() });
+        if topics.is_none() || self.replica.stalled_ms() >= STALLED_MS {
+            return self.shard.tell(FromShard::Figures(ticket, figures));
+        }
+        // Ages can take the disk, so a scrape, which covers everything, goes without them.
+        self.tasks.push(self.background.run(async move {
+            for partition in &mut figures.partitions {
+                for (_, progress) in partition.groups.iter_mut().filter(|(_, progress)| progress.lag > 0) {
+                    let appended = log.appended_us(partition.id.stream(), progress.floor + 1).await;
+                    let age = |appended_us| now.unix_us.saturating_sub(appended_us) / 1000;
+                    progress.oldest_unsettled_ms = appended.ok().flatten().map(age);
+                }
+            }
+            Done::Surveyed(ticket, figures)
+        }));
+    }
+
+    fn role(&self) -> Role {
+        match (self.term, self.replica.leader()) {
+            (Some(_), _) => Role::Leader,
+            (None, Some(_)) => Role::Follower,
+            (None, None) => Role::Candidate,
+        }
+    }
+
+    fn send_pulse(&mut self, now: Now) {
+        let pulse = Pulse {
+            role: self.role(),
+            serving: self.shard.serving(),
+            serial: self.shard.state.serial,
+            current: self.replica.is_current(),
+            lagging: self.replica.has_laggard(),
+            stalled: self.replica.stalled_ms() >= STALLED_MS,
+            reclaiming: self.steer.shed_bytes > 0
+                && (self.housekeeping.is_reclaiming() || self.replica.is_checkpointing()),
+            disk_bytes: self.disk_bytes.0,
+            disk_free_bytes: self.disk_free_bytes,
+        };
+        let news = |(last, sent_ms): (Pulse, u64)| {
+            Pulse { disk_free_bytes: last.disk_free_bytes, ..pulse } != last || now.ms() - sent_ms >= 4 * TICK_MS
+        };
+        if self.pulse.is_none_or(news) {
+            self.pulse = Some((pulse, now.ms()));
+            self.shard.tell(FromShard::Pulse(pulse));
+        }
+    }
+
+    /// Puts what this node knows to be damaged in front of each command to give that up.
+    fn note_damage(&mut self, commands: &[(u64, Command)]) {
+        for (_, command) in commands {
+            let Command::Salvage(topic) = command else { continue };
+            let mut covered = (PartitionId(0), 0);
+            for Range { stream, first, last } in self.replica.damage() {
+                let id = PartitionId(stream.0);
+                let first = if covered.0 == id { first.max(covered.1 + 1) } else { first };
+                if id.topic() == *topic && first <= last {
+                    self.shard.decide(Note::Abandon(id, first, last));
+                    covered = (id, last);
+                }
+            }
+        }
+    }
+}
+
+/// Whether a stream's topic was made before the newest one that the state knows, and so is deleted.
+fn replica_is_past(state: &crate::state::State, range: &Range) -> bool {
+    state.topics.last_key_value().is_some_and(|(newest, _)| PartitionId(range.stream.0).topic() < *newest)
+}
+
+impl Driver for ShardDriver {
+    type Mail = ShardMail;
+
+    fn handle(&mut self, mail: ShardMail, now: Now) {
+        self.shard.set_time(now);
+        self.follow_leadership();
+        match mail {
+            ShardMail::Steer(steer) => {
+                self.steer = steer;
+                self.shard.set_health(steer.health);
+                // A hand-over takes no more entries, and these would otherwise have to be refused.
+                self.propose(steer.ambition != Ambition::Lead);
+                self.replica.set_ambition(steer.ambition);
+            }
+            ShardMail::Survey(ticket, topics) => self.survey(ticket, topics, now),
+            ShardMail::Query(ticket, partition, Query::Locate(time_us)) => {
+                let log = self.replica.log().clone();
+                let locate = async move { Done::Located(ticket, log.last_before(partition.stream(), time_us).await) };
+                self.tasks.push(self.background.run(locate));
+            }
+            ShardMail::Stop => {
+                self.propose(true);
+                self.stopping = true;
+                self.replica.stop();
+            }
+            mail => {
+                if let ShardMail::Commands(commands) = &mail {
+                    self.note_damage(commands);
+                }
+                self.shard.gate_closed = self.disk_bytes.0 >= self.steer.disk_limit_bytes;
+                self.shard.handle(mail);
+                if self.shard.staged_bytes() >= ENTRY_BYTES {
+                    self.propose(self.shard.staged_bytes() >= 4 * ENTRY_BYTES);
+                }
+            }
+        }
+    }
+
+    fn receive(&mut self, from: u64, packet: Packet, now: Now) {
+        if !self.stopping {
+            self.replica.receive(from, packet, now);
+        }
+    }
+
+    fn link_lost(&mut self, peer: u64) {
+        self.replica.link_lost(peer);
+    }
+
+    fn poll(&mut self, context: &mut Context<'_>, now: Now, outbox: &mut Outbox) -> Result<()> {
+        self.shard.set_time(now);
+        if now.ms() >= self.tick_ms && !self.stopping {
+            self.tick(now);
+        }
+        loop {
+            self.follow_leadership();
+            self.replica.poll(context, now, &mut self.shard)?;
+            self.follow_leadership();
+            if self.stopping {
+                break;
+            }
+            self.housekeeping.poll(context, &mut self.shard, &mut self.replica, now)?;
+            self.tasks.poll(context).into_iter().try_for_each(|done| self.finish(done))?;
+            self.shard.gate_closed = self.disk_bytes.0 >= self.steer.disk_limit_bytes;
+            self.shard.resume();
+            if !(self.start_reads() | self.propose(false)) {
+                break;
+            }
+        }
+        self.send_pulse(now);
+        if self.stopping && self.replica.is_stopped() && !std::mem::replace(&mut self.stopped, true) {
+            self.shard.tell(FromShard::Stopped);
+        }
+        outbox.mail.append(&mut self.shard.outbox);
+        outbox.packets.append(&mut self.replica.outbox);
+        Ok(())
+    }
+
+    fn due_ms(&self) -> u64 {
+        self.shard.due_ms().map_or(self.tick_ms, |due_ms| due_ms.min(self.tick_ms))
+    }
+
+    fn is_stopped(&self) -> bool {
+        self.stopped
+    }
+}

@@ -1,0 +1,165 @@
+//! Which of a producer's seqs a partition has stored, and at which sequences.
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+
+/// A window holds every stored seq within this of its highest.
+const SPAN: u64 = 16_384;
+/// It also holds at least this many, however far apart.
+const AT_LEAST: u32 = 64;
+
+/// What is known of a seq that is not above the highest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lookup {
+    /// It is stored at this sequence.
+    Stored(u64),
+    /// It was never stored.
+    Gap,
+    /// It is too old to tell.
+    Expired,
+}
+
+/// Evenly spaced seqs that are stored at evenly spaced sequences.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Run {
+    seq: u64,
+    sequence: u64,
+    seq_step: u32,
+    sequence_step: u16,
+    count: u16,
+}
+
+impl Run {
+    fn last(&self) -> (u64, u64) {
+        let steps = u64::from(self.count - 1);
+        (
+            self.seq + steps * u64::from(self.seq_step),
+            self.sequence + steps * u64::from(self.sequence_step),
+        )
+    }
+}
+
+/// One producer's window in one partition.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Window {
+    runs: VecDeque<Run>,
+    count: u32,
+    /// The highest seq that has been dropped from it.
+    dropped: Option<u64>,
+    /// When the producer last wrote, in Unix time.
+    pub written_ms: u64,
+}
+
+impl Window {
+    pub fn highest(&self) -> Option<u64> {
+        self.runs.back().map(|run| run.last().0)
+    }
+
+    /// Roughly the memory that it takes, with its place in a map.
+    pub fn weight(&self) -> u64 {
+        192 + 36 * self.runs.len() as u64
+    }
+
+    /// Adds a seq above the highest. [`Window::slide`] must follow.
+    #[inline]
+    pub fn push(&mut self, seq: u64, sequence: u64) {
+        self.count += 1;
+        if let Some(run) = self.runs.back_mut().filter(|run| run.count < u16::MAX) {
+            let (last_seq, last_sequence) = run.last();
+            let steps = (u32::try_from(seq - last_seq), u16::try_from(sequence - last_sequence));
+            if let (Ok(seq_step), Ok(sequence_step)) = steps
+                && (run.count == 1 || (seq_step, sequence_step) == (run.seq_step, run.sequence_step))
+            {
+                *run = Run { seq_step, sequence_step, count: run.count + 1, ..*run };
+                return;
+            }
+        }
+        self.runs.push_back(Run { seq, sequence, seq_step: 1, sequence_step: 1, count: 1 });
+    }
+
+    /// Drops the seqs that it no longer has to hold.
+    pub fn slide(&mut self) {
+        let lowest = self.highest().unwrap_or(0).saturating_sub(SPAN);
+        while let Some(run) = self.runs.front_mut().filter(|run| run.seq < lowest)
+            && self.count > AT_LEAST
+        {
+            let old = (lowest - run.seq).div_ceil(run.seq_step.into());
+            let gone = old.min(run.count.into()).min((self.count - AT_LEAST).into());
+            self.count -= gone as u32;
+            self.dropped = Some(run.seq + (gone - 1) * u64::from(run.seq_step));
+            if gone == u64::from(run.count) {
+                self.runs.pop_front();
+            } else {
+                run.seq += gone * u64::from(run.seq_step);
+                run.sequence += gone * u64::from(run.sequence_step);
+                run.count -= gone as u16;
+            }
+        }
+    }
+
+    pub fn lookup(&self, seq: u64) -> Lookup {
+        let started = self.runs.partition_point(|run| run.seq <= seq);
+        let Some(run) = started.checked_sub(1).map(|last| &self.runs[last]) else {
+            return if self.dropped.is_some() { Lookup::Expired } else { Lookup::Gap };
+        };
+        let (rise, step) = (seq - run.seq, u64::from(run.seq_step));
+        if rise % step == 0 && rise / step < run.count.into() {
+            Lookup::Stored(run.sequence + rise / step * u64::from(run.sequence_step))
+        } else {
+            Lookup::Gap
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use quickcheck::{Gen, QuickCheck};
+
+    use super::*;
+
+    fn agrees_with_a_list(seed: u64) {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let (mut window, mut stored) = (Window::default(), Vec::<(u64, u64)>::new());
+        let (mut seq, mut sequence) = (rng.u64(..3), 1);
+        for _ in 0..rng.usize(1..60) {
+            let seq_step = [1, 1, 4, 300, 20_000, 1 << 40][rng.usize(..6)];
+            let sequence_step = [1, 1, 2, 70_000][rng.usize(..4)];
+            for _ in 0..[1, 2, 70, 3000][rng.usize(..4)] {
+                window.push(seq, sequence);
+                stored.push((seq, sequence));
+                (seq, sequence) = (seq + seq_step, sequence + sequence_step);
+            }
+            window.slide();
+        }
+        let highest = stored[stored.len() - 1].0;
+        let near = stored.partition_point(|(seq, _)| highest - seq > SPAN);
+        let kept = near.min(stored.len().saturating_sub(AT_LEAST as usize));
+        for _ in 0..500 {
+            let from = if rng.bool() { kept.saturating_sub(3) } else { 0 };
+            let probe = stored[rng.usize(from..stored.len())].0.saturating_sub(rng.u64(..2));
+            let expected = match stored.binary_search_by_key(&probe, |(seq, _)| *seq) {
+                _ if kept > 0 && probe < stored[kept].0 => Lookup::Expired,
+                Ok(at) => Lookup::Stored(stored[at].1),
+                Err(_) => Lookup::Gap,
+            };
+            assert_eq!(window.lookup(probe), expected, "seq {probe}");
+        }
+    }
+
+    #[test]
+    fn a_window_holds_exactly_what_the_protocol_promises() {
+        let mut check = QuickCheck::new().rng(Gen::from_size_and_seed(100, 1)).tests(300);
+        check.quickcheck(agrees_with_a_list as fn(u64));
+    }
+
+    #[test]
+    fn a_steady_producer_takes_one_run() {
+        let mut window = Window::default();
+        for sequence in 1..100_000 {
+            window.push(sequence * 4, sequence);
+            window.slide();
+        }
+        assert_eq!(window.runs.len(), 1);
+    }
+}

@@ -1,0 +1,79 @@
+//! What one group has done with one partition's messages.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::Ranges;
+use crate::mail::Failure;
+
+/// A ledger.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ledger {
+    /// The group passed over everything up to here when it was made.
+    pub start: u64,
+    /// Everything up to here is settled.
+    pub floor: u64,
+    /// What is settled above the floor.
+    pub settled: Ranges,
+    /// The unsettled messages that have failed, or were in flight when a connection was lost.
+    pub tries: BTreeMap<u64, Tries>,
+}
+
+/// The history of an unsettled message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tries {
+    /// Attempts spent.
+    pub attempts: u16,
+    /// How many times running it was in flight when a connection was lost.
+    pub losses: u8,
+    /// When it is due again, in Unix time; or, if it is doomed, when it failed.
+    pub at_ms: u64,
+    /// Its last attempt has failed, so it waits only to be moved to the twin.
+    pub doomed: Option<Failure>,
+}
+
+impl Ledger {
+    pub fn starting_after(start: u64) -> Self {
+        Self { start, floor: start, ..Self::default() }
+    }
+
+    #[inline]
+    pub fn is_settled(&self, sequence: u64) -> bool {
+        sequence <= self.floor || (!self.settled.is_empty() && self.settled.contains(sequence))
+    }
+
+    #[inline]
+    pub fn settle(&mut self, first: u64, last: u64) {
+        if first <= self.floor + 1 {
+            self.floor = self.floor.max(last);
+            if !self.settled.is_empty() {
+                self.floor = self.settled.raise(self.floor);
+            }
+        } else {
+            self.settled.insert(first, last);
+        }
+        if !self.tries.is_empty() {
+            self.tries.extract_if(first..=last, |_, _| true).for_each(drop);
+        }
+    }
+
+    pub fn record(&mut self, sequence: u64, tries: Tries) {
+        if !self.is_settled(sequence) {
+            self.tries.insert(sequence, tries);
+        }
+    }
+
+    pub fn tries(&self, sequence: u64) -> Tries {
+        self.tries.get(&sequence).copied().unwrap_or_default()
+    }
+
+    /// The unsettled ranges within `first..=last`.
+    pub fn unsettled(&self, first: u64, last: u64) -> impl Iterator<Item = (u64, u64)> {
+        self.settled.gaps(first.max(self.floor + 1), last)
+    }
+
+    pub fn count_unsettled(&self, first: u64, last: u64) -> u64 {
+        self.unsettled(first, last).map(|(first, last)| last - first + 1).sum()
+    }
+}

@@ -1,0 +1,239 @@
+//! A shard's replicated state, and how committed entries change it.
+//!
+//! Applying reads no configuration, clock or disk: every decision is already in the entry.
+
+mod dedup;
+mod ledger;
+mod note;
+mod partition;
+mod ranges;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use fnv::FnvHashMap;
+use mortarmq_storage::record::Batch;
+use serde::{Deserialize, Serialize};
+
+pub use self::dedup::{Lookup, Window};
+pub use self::ledger::{Ledger, Tries};
+pub use self::note::{Command, LaneKey, Note};
+pub use self::partition::{Fate, Partition};
+pub use self::ranges::Ranges;
+use crate::ids::{GroupId, PartitionId, TopicId};
+use crate::mail::{GroupRules, TopicLimits};
+
+/// A topic or a twin, as far as it lies on this shard.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Topic {
+    pub numbers: Vec<u16>,
+    /// Its partitions on all shards.
+    pub total: u16,
+    pub limits: TopicLimits,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Group {
+    /// For the headers of its dead letters.
+    pub name: String,
+    pub topic: TopicId,
+    pub rules: GroupRules,
+}
+
+/// What applying a note changed outside the state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    Trimmed(PartitionId, u64),
+    Removed(PartitionId),
+    Abandoned(PartitionId, u64, u64),
+    /// These messages are settled for all groups but the one named, by nothing that they did.
+    Settled { partition: PartitionId, first: u64, last: u64, except: Option<GroupId> },
+    /// The group's ledgers or rules are new, or it is gone.
+    Group(GroupId),
+}
+
+/// The counts that a command yields.
+pub type Tally = [u64; 2];
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct State {
+    pub era: u64,
+    /// The serial of the catalog's last command.
+    pub serial: u64,
+    pub topics: BTreeMap<TopicId, Topic>,
+    pub groups: BTreeMap<GroupId, Group>,
+    pub partitions: FnvHashMap<PartitionId, Partition>,
+    /// The weight of all dedup windows.
+    pub producer_bytes: u64,
+}
+
+impl State {
+    /// The partitions of a topic that lie here.
+    pub fn partitions_of(&self, topic: TopicId) -> Vec<PartitionId> {
+        let numbers = self.topics.get(&topic).into_iter().flat_map(|known| &known.numbers);
+        numbers.map(|number| topic.partition(*number)).collect()
+    }
+
+    pub fn append(&mut self, batch: &Batch, readable: bool) {
+        let id = PartitionId(batch.header.stream.0);
+        if let Some(partition) = self.partitions.get_mut(&id) {
+            let growth = partition.append(batch, !id.topic().is_twin(), readable);
+            self.producer_bytes = self.producer_bytes.saturating_add_signed(growth);
+        }
+    }
+
+    pub fn apply(&mut self, note: Note, changes: &mut Vec<Change>) -> Tally {
+        let id = match note {
+            Note::Era(era) => {
+                self.era = self.era.max(era);
+                return [0; 2];
+            }
+            Note::Command(serial, command) if serial > self.serial => {
+                self.serial = serial;
+                return self.obey(command, changes);
+            }
+            Note::Command(..) => return [0; 2],
+            Note::ForgetProducers(before_ms) => {
+                self.forget_producers(before_ms);
+                return [0; 2];
+            }
+            Note::Redriven { letter, lane, .. } => {
+                if let Some(twin) = self.partitions.get_mut(&lane.partition.twin()) {
+                    twin.redriven.insert(letter);
+                }
+                lane.partition
+            }
+            Note::Acked(lane, _)
+            | Note::Tried(lane, ..)
+            | Note::DeadLettered(lane, _)
+            | Note::Discarded(lane, _) => lane.partition,
+            Note::Trim(id, _) | Note::Expire(id, _) | Note::Abandon(id, ..) => id,
+        };
+        if let Some(partition) = self.partitions.get_mut(&id) {
+            apply_to_partition(id, partition, note, changes);
+        }
+        [0; 2]
+    }
+
+    fn forget_producers(&mut self, before_ms: u64) {
+        for partition in self.partitions.values_mut() {
+            let silent = partition.producers.extract_if(|_, window| window.written_ms < before_ms);
+            self.producer_bytes -= silent.map(|(_, window)| window.weight()).sum::<u64>();
+            partition.producers.shrink_to(2 * partition.producers.len());
+        }
+    }
+
+    fn obey(&mut self, command: Command, changes: &mut Vec<Change>) -> Tally {
+        let mut tally = [0; 2];
+        match command {
+            Command::CreateTopic { topic, numbers, total } => {
+                for topic in [topic, topic.twin()] {
+                    let ids = numbers.iter().map(|number| topic.partition(*number));
+                    self.partitions.extend(ids.map(|id| (id, Partition::default())));
+                    let (numbers, limits) = (numbers.clone(), TopicLimits::default());
+                    self.topics.insert(topic, Topic { numbers, total, limits });
+                }
+            }
+            Command::DeleteTopic(topic) => self.delete_topic(topic, changes),
+            Command::CreateGroup { topic, group, name, start } => {
+                self.groups.insert(group, Group { name, topic, rules: GroupRules::default() });
+                self.each_partition(topic, |_, partition| partition.add_group(group, start));
+            }
+            Command::DeleteGroup(group) => {
+                self.change_group(group, changes, |_, partition| partition.remove_group(group));
+                self.groups.remove(&group);
+            }
+            Command::Purge(topic) => self.each_partition(topic, |id, partition| {
+                tally[0] += expire(id, partition, partition.last, changes);
+            }),
+            Command::ConfigureTopic(topic, limits) => {
+                self.topics.entry(topic).and_modify(|topic| topic.limits = limits);
+            }
+            Command::ConfigureGroup(group, rules) => {
+                self.groups.entry(group).and_modify(|group| group.rules = rules);
+            }
+            Command::Seek(group, to) => self.change_group(group, changes, |id, partition| {
+                if let Some(next) = to.next(id.number()) {
+                    let (again, skipped) = partition.seek_effect(group, next);
+                    tally = [tally[0] + again, tally[1] + skipped];
+                    partition.seek(group, next);
+                }
+            }),
+            Command::Salvage(_) => {}
+        }
+        tally
+    }
+
+    fn delete_topic(&mut self, declared: TopicId, changes: &mut Vec<Change>) {
+        let groups = self.groups.extract_if(.., |_, group| group.topic.declared() == declared);
+        changes.extend(groups.map(|(id, _)| Change::Group(id)));
+        for topic in [declared, declared.twin()] {
+            for id in self.partitions_of(topic) {
+                let producers = self.partitions.remove(&id).unwrap_or_default().producers;
+                self.producer_bytes -= producers.values().map(Window::weight).sum::<u64>();
+                changes.push(Change::Removed(id));
+            }
+            self.topics.remove(&topic);
+        }
+    }
+
+    fn change_group(
+        &mut self,
+        group: GroupId,
+        changes: &mut Vec<Change>,
+        change: impl FnMut(PartitionId, &mut Partition),
+    ) {
+        if let Some(&Group { topic, .. }) = self.groups.get(&group) {
+            self.each_partition(topic, change);
+            changes.push(Change::Group(group));
+        }
+    }
+
+    fn each_partition(&mut self, topic: TopicId, mut change: impl FnMut(PartitionId, &mut Partition)) {
+        for id in self.partitions_of(topic) {
+            self.partitions.entry(id).and_modify(|partition| change(id, partition));
+        }
+    }
+}
+
+fn apply_to_partition(id: PartitionId, partition: &mut Partition, note: Note, changes: &mut Vec<Change>) {
+    match note {
+        Note::Acked(lane, ranges) => {
+            for (first, more) in ranges {
+                partition.settle(lane.group, first, first + more, Fate::Acked);
+            }
+        }
+        Note::Tried(lane, sequence, tries) => {
+            partition.groups.entry(lane.group).and_modify(|ledger| ledger.record(sequence, tries));
+        }
+        Note::DeadLettered(lane, at) => partition.settle(lane.group, at, at, Fate::DeadLettered),
+        Note::Discarded(lane, at) => partition.settle(lane.group, at, at, Fate::Dropped),
+        Note::Trim(_, through) => {
+            partition.trim(through);
+            changes.push(Change::Trimmed(id, partition.trimmed));
+            changes.push(Change::Settled { partition: id, first: 0, last: partition.trimmed, except: None });
+        }
+        Note::Expire(_, through) => _ = expire(id, partition, through, changes),
+        Note::Abandon(_, first, last) => {
+            partition.abandon(first, last);
+            changes.push(Change::Abandoned(id, first, last));
+            changes.push(Change::Settled { partition: id, first, last, except: None });
+        }
+        Note::Redriven { lane, sequence, .. } => {
+            partition.address(sequence, lane.group);
+            let except = Some(lane.group);
+            changes.push(Change::Settled { partition: id, first: sequence, last: sequence, except });
+        }
+        Note::Era(_) | Note::Command(..) | Note::ForgetProducers(_) => {}
+    }
+    partition.advance_floor();
+}
+
+fn expire(id: PartitionId, partition: &mut Partition, through: u64, changes: &mut Vec<Change>) -> u64 {
+    let dropped = partition.give_up(through);
+    partition.trim(through);
+    changes.push(Change::Trimmed(id, partition.trimmed));
+    changes.push(Change::Settled { partition: id, first: 0, last: partition.trimmed, except: None });
+    dropped
+}

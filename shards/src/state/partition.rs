@@ -1,0 +1,257 @@
+//! A partition's replicated state: its sequences, producers, ledgers and counters.
+
+use std::collections::BTreeMap;
+
+use mortarmq_storage::record::Batch;
+use roaring::RoaringTreemap;
+use serde::{Deserialize, Serialize};
+
+use super::{Ledger, Ranges, Window};
+use crate::ids::GroupId;
+use crate::mail::Start;
+use crate::message::Messages;
+use crate::report::Counters;
+
+/// How a message was settled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Acked,
+    DeadLettered,
+    Dropped,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Partition {
+    pub last: u64,
+    /// The messages up to here have left the disk.
+    pub trimmed: u64,
+    /// The messages up to here are counted.
+    pub ack_floor: u64,
+    pub counters: Counters,
+    /// Clients choose these keys, so the hasher is seeded.
+    pub producers: foldhash::HashMap<u64, Window>,
+    pub groups: BTreeMap<GroupId, Ledger>,
+    // Fates that wait above the floor, as bitmaps, so that a stalled group cannot fill memory.
+    dead_lettered: RoaringTreemap,
+    dropped: RoaringTreemap,
+    /// What groups that no longer exist had settled.
+    orphaned: Ranges,
+    /// Damaged messages that were given up.
+    abandoned: Ranges,
+    /// Redriven messages, by the one group that may see them.
+    addressed: BTreeMap<GroupId, RoaringTreemap>,
+    /// In a twin, the messages that have been redriven.
+    pub redriven: RoaringTreemap,
+}
+
+impl Partition {
+    /// Adds a batch, and returns how much the weight of the dedup windows changed. A batch that is
+    /// not `readable` still takes its sequences.
+    pub fn append(&mut self, batch: &Batch, deduplicates: bool, readable: bool) -> i64 {
+        self.reach(batch.header.last());
+        self.counters.bytes += batch.record().len() as u64;
+        let (mut messages, mut growth) = (Messages::of(batch), 0);
+        let mut next = messages.next().filter(|_| deduplicates && readable);
+        while let Some(first) = next {
+            let producer = first.origin.producer;
+            if producer == 0 {
+                self.counters.non_idempotent += 1;
+                next = messages.next();
+                continue;
+            }
+            let window = self.producers.entry(producer).or_default();
+            growth -= window.highest().map_or(0, |_| window.weight() as i64);
+            // Seqs start afresh if the leader saw the producer forgotten. Replicas see the same.
+            if window.highest().is_some_and(|highest| highest >= first.origin.seq) {
+                *window = Window::default();
+            }
+            while let Some(message) = next.filter(|message| message.origin.producer == producer) {
+                window.push(message.origin.seq, message.sequence);
+                next = messages.next();
+            }
+            window.slide();
+            window.written_ms = batch.header.appended_us / 1000;
+            growth += window.weight() as i64;
+        }
+        growth
+    }
+
+    /// Counts the messages up to `last` as produced. Only a salvage leaves any out in between.
+    pub fn reach(&mut self, last: u64) {
+        self.counters.produced += last.saturating_sub(self.last);
+        self.last = self.last.max(last);
+    }
+
+    pub fn add_group(&mut self, group: GroupId, start: Start) {
+        let floor = if start == Start::Earliest { self.trimmed } else { self.last };
+        self.groups.insert(group, self.ledger_after(group, floor));
+        self.advance_floor();
+    }
+
+    /// A ledger that has everything after `floor` still to come, if that is there for the group.
+    fn ledger_after(&self, group: GroupId, floor: u64) -> Ledger {
+        let mut ledger = Ledger::starting_after(floor);
+        self.abandoned.iter().for_each(|(first, last)| ledger.settle(first, last));
+        let others = self.addressed.iter().filter(|(addressee, _)| **addressee != group);
+        others.flat_map(|(_, sequences)| sequences).for_each(|other| ledger.settle(other, other));
+        ledger
+    }
+
+    pub fn remove_group(&mut self, group: GroupId) {
+        let Some(ledger) = self.groups.remove(&group) else { return };
+        let passed = (ledger.floor > ledger.start).then_some((ledger.start + 1, ledger.floor));
+        for (first, last) in passed.into_iter().chain(ledger.settled.iter()) {
+            self.orphaned.insert(first, last);
+        }
+        // No other group can see what was redriven for this one, so that is given up.
+        let own = self.addressed.get(&group).into_iter().flatten();
+        let unseen = own.filter(|own| *own > self.ack_floor && !ledger.is_settled(*own));
+        self.dropped.extend(unseen);
+        self.advance_floor();
+    }
+
+    pub fn settle(&mut self, group: GroupId, first: u64, last: u64, fate: Fate) {
+        self.reach(last);
+        let Some(ledger) = self.groups.get_mut(&group) else { return };
+        let marks = match fate {
+            Fate::Acked => None,
+            Fate::DeadLettered => Some(&mut self.dead_lettered),
+            Fate::Dropped => Some(&mut self.dropped),
+        };
+        if let Some(marks) = marks {
+            for (first, last) in ledger.unsettled(first.max(self.ack_floor + 1), last) {
+                marks.insert_range(first..=last);
+            }
+        }
+        ledger.settle(first, last);
+    }
+
+    /// Drops what is unsettled up to `through` for every group, and returns how many that counts.
+    pub fn give_up(&mut self, through: u64) -> u64 {
+        let (through, before) = (through.min(self.last), self.counters.dropped + self.dropped.len());
+        for group in self.groups.keys().copied().collect::<Vec<_>>() {
+            self.settle(group, 0, through, Fate::Dropped);
+        }
+        if self.groups.is_empty() {
+            self.count_through(through);
+        }
+        self.advance_floor();
+        (self.counters.dropped + self.dropped.len()).saturating_sub(before)
+    }
+
+    /// Gives up damaged messages, for groups present and to come.
+    pub fn abandon(&mut self, first: u64, last: u64) {
+        self.abandoned.insert(first, last);
+        if self.groups.is_empty() && last > self.ack_floor {
+            self.dropped.insert_range(first.max(self.ack_floor + 1)..=last);
+        }
+        for group in self.groups.keys().copied().collect::<Vec<_>>() {
+            self.settle(group, first, last, Fate::Dropped);
+        }
+        self.advance_floor();
+    }
+
+    pub fn is_abandoned(&self, first: u64, last: u64) -> bool {
+        self.abandoned.gaps(first.max(self.trimmed + 1), last).next().is_none()
+    }
+
+    /// The first message at or after `from` that can still be read.
+    pub fn readable_from(&self, from: u64) -> Option<u64> {
+        self.abandoned.gaps(from.max(self.trimmed + 1), self.last).next().map(|(first, _)| first)
+    }
+
+    /// Hides a message from every group but one.
+    pub fn address(&mut self, sequence: u64, group: GroupId) {
+        self.addressed.entry(group).or_default().insert(sequence);
+        let others = self.groups.iter_mut().filter(|(other, _)| **other != group);
+        others.for_each(|(_, ledger)| ledger.settle(sequence, sequence));
+    }
+
+    /// The group that a message was redriven for.
+    pub fn addressee(&self, sequence: u64) -> Option<GroupId> {
+        self.addressed.iter().find(|(_, own)| own.contains(sequence)).map(|(group, _)| *group)
+    }
+
+    /// How many messages would come again, and how many be skipped, if a group went on from `next`.
+    pub fn seek_effect(&self, group: GroupId, next: u64) -> (u64, u64) {
+        let Some(ledger) = self.groups.get(&group) else { return (0, 0) };
+        let floor = next.saturating_sub(1).clamp(self.trimmed, self.last);
+        let ahead = |ledger: &Ledger| ledger.count_unsettled(floor + 1, self.last);
+        let again = ahead(&self.ledger_after(group, floor)).saturating_sub(ahead(ledger));
+        (again, ledger.count_unsettled(0, floor))
+    }
+
+    pub fn seek(&mut self, group: GroupId, next: u64) {
+        let floor = next.saturating_sub(1).clamp(self.trimmed, self.last);
+        self.settle(group, 0, floor, Fate::Dropped);
+        let fresh = self.ledger_after(group, floor);
+        if let Some(ledger) = self.groups.get_mut(&group) {
+            *ledger = Ledger { start: ledger.start.min(floor), ..fresh };
+        }
+        self.advance_floor();
+    }
+
+    /// The last message that no group needs.
+    pub fn trim_limit(&self) -> u64 {
+        self.groups.values().map(|ledger| ledger.floor).fold(self.ack_floor, u64::min)
+    }
+
+    pub fn trim(&mut self, through: u64) {
+        self.trimmed = self.trimmed.max(through.min(self.trim_limit()));
+        self.redriven.remove_range(..=self.trimmed);
+        self.addressed.retain(|_, own| {
+            own.remove_range(..=self.trimmed);
+            !own.is_empty()
+        });
+        if self.abandoned.iter().all(|(_, last)| last <= self.trimmed) {
+            self.abandoned = Ranges::default();
+        }
+    }
+
+    pub fn advance_floor(&mut self) {
+        if let Some(floor) = self.groups.values().map(|ledger| ledger.floor).min() {
+            self.count_through(floor);
+        }
+    }
+
+    /// Moves the floor, and puts each message that it passes in one bucket.
+    fn count_through(&mut self, floor: u64) {
+        if floor <= self.ack_floor {
+            return;
+        }
+        let earliest_start = self.groups.values().map(|ledger| ledger.start).min().unwrap_or(floor);
+        let mut next = self.ack_floor + 1;
+        let unseen: Vec<_> = self.orphaned.gaps(next, earliest_start.min(floor)).collect();
+        for (first, last) in unseen {
+            self.count_range(next, first - 1, Fate::Acked);
+            self.count_range(first, last, Fate::Dropped);
+            next = last + 1;
+        }
+        self.count_range(next, floor, Fate::Acked);
+        self.ack_floor = floor;
+        let raised = self.orphaned.raise(floor);
+        if raised > floor {
+            self.orphaned.insert(floor + 1, raised);
+        }
+    }
+
+    /// Counts the lowest messages above the floor. Those with no mark get `otherwise`.
+    fn count_range(&mut self, first: u64, last: u64, otherwise: Fate) {
+        let mut unmarked = last + 1 - first;
+        if self.dead_lettered.min().is_some_and(|lowest| lowest <= last) {
+            for sequence in self.dead_lettered.iter().take_while(|sequence| *sequence <= last) {
+                self.dropped.remove(sequence);
+            }
+            let dead = self.dead_lettered.remove_range(..=last);
+            (self.counters.dlq, unmarked) = (self.counters.dlq + dead, unmarked - dead);
+        }
+        if self.dropped.min().is_some_and(|lowest| lowest <= last) {
+            let dropped = self.dropped.remove_range(..=last);
+            (self.counters.dropped, unmarked) = (self.counters.dropped + dropped, unmarked - dropped);
+        }
+        match otherwise {
+            Fate::Acked => self.counters.delivered += unmarked,
+            _ => self.counters.dropped += unmarked,
+        }
+    }
+}

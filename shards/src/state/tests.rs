@@ -1,0 +1,105 @@
+//! The ledgers and counters against a model that remembers every message.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use quickcheck::{Gen, QuickCheck};
+
+use super::*;
+use crate::mail::Start;
+
+#[derive(Default)]
+struct Model {
+    last: u64,
+    floor: u64,
+    /// Each group's start, and what it has settled since.
+    groups: BTreeMap<GroupId, (u64, BTreeSet<u64>)>,
+    fates: BTreeMap<u64, Vec<Fate>>,
+    /// Delivered, dropped, dead-lettered.
+    counts: [u64; 3],
+}
+
+impl Model {
+    fn settle(&mut self, group: GroupId, sequence: u64, fate: Fate) {
+        if let Some((start, settled)) = self.groups.get_mut(&group)
+            && sequence > *start
+            && settled.insert(sequence)
+        {
+            self.fates.entry(sequence).or_default().push(fate);
+        }
+    }
+
+    fn count_next(&mut self) {
+        self.floor += 1;
+        let fates = self.fates.remove(&self.floor).unwrap_or_default();
+        let bucket = match () {
+            () if fates.contains(&Fate::DeadLettered) => 2,
+            () if fates.is_empty() || fates.contains(&Fate::Dropped) => 1,
+            () => 0,
+        };
+        self.counts[bucket] += 1;
+    }
+
+    fn advance(&mut self) {
+        let passed = |(start, settled): &(u64, BTreeSet<u64>), next| *start >= next || settled.contains(&next);
+        while !self.groups.is_empty() && self.groups.values().all(|g| passed(g, self.floor + 1)) {
+            self.count_next();
+        }
+    }
+}
+
+fn agrees_with_the_model(seed: u64) {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let (mut real, mut model) = (Partition::default(), Model::default());
+    for _ in 0..400 {
+        let group = GroupId(rng.u64(..3));
+        let first = rng.u64(model.floor.saturating_sub(2)..=model.last) + 1;
+        let last = model.last.min(first + rng.u64(..4));
+        match rng.u8(..40) {
+            0..8 => {
+                model.last += rng.u64(..4);
+                real.reach(model.last);
+            }
+            8 | 9 if !model.groups.contains_key(&group) => {
+                let start = if rng.bool() { Start::Earliest } else { Start::Latest };
+                let after = if start == Start::Earliest { 0 } else { model.last };
+                model.groups.insert(group, (after, BTreeSet::new()));
+                real.add_group(group, start);
+            }
+            10 => {
+                model.groups.remove(&group);
+                real.remove_group(group);
+            }
+            11 => {
+                for (group, sequence) in (0..3).flat_map(|g| (1..=last).map(move |s| (GroupId(g), s))) {
+                    model.settle(group, sequence, Fate::Dropped);
+                }
+                while model.groups.is_empty() && model.floor < last {
+                    model.count_next();
+                }
+                real.give_up(last);
+            }
+            _ if first <= last => {
+                let fate = [Fate::Acked, Fate::Acked, Fate::DeadLettered, Fate::Dropped][rng.usize(..4)];
+                (first..=last).for_each(|sequence| model.settle(group, sequence, fate));
+                real.settle(group, first, last, fate);
+                real.advance_floor();
+            }
+            _ => {}
+        }
+        model.advance();
+        real = crate::codec::decode(&crate::codec::encode(&real));
+        let counters = real.counters;
+        assert_eq!((real.ack_floor, counters.produced), (model.floor, model.last));
+        assert_eq!([counters.delivered, counters.dropped, counters.dlq], model.counts);
+        for (group, (start, settled)) in &model.groups {
+            let unsettled = real.groups[group].count_unsettled(0, model.last);
+            assert_eq!(unsettled, model.last - start - settled.len() as u64);
+        }
+    }
+}
+
+#[test]
+fn each_message_ends_in_the_right_bucket() {
+    let mut check = QuickCheck::new().rng(Gen::from_size_and_seed(100, 1)).tests(300);
+    check.quickcheck(agrees_with_the_model as fn(u64));
+}
