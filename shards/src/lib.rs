@@ -2,9 +2,21 @@
 //!
 //! Everything outside [`runtime`] is a state machine: mail and the time go in, effects come out.
 
+mod admin;
+mod codec;
+mod driver;
+pub mod forming;
 pub mod health;
 pub mod ids;
+mod lane;
+mod latency;
 pub mod mail;
 pub mod message;
+mod replica;
 pub mod report;
+pub mod runtime;
 pub mod settings;
+mod shard;
+mod state;
+mod tasks;
+pub mod time;

@@ -118,7 +118,7 @@ pub enum AdminAnswer {
 }
 
 /// How to reach a topic's partitions. It holds until the topic is deleted.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Route {
     /// The topic.
     pub topic: TopicId,
@@ -128,6 +128,18 @@ pub struct Route {
     pub name: Arc<str>,
     /// The shard of each partition.
     pub shards: Arc<[ShardId]>,
+}
+
+impl Route {
+    /// The shards that have some of its partitions, in order.
+    pub fn distinct_shards(&self) -> Vec<ShardId> {
+        let shards: std::collections::BTreeSet<_> = self.shards.iter().copied().collect();
+        shards.into_iter().collect()
+    }
+
+    pub(crate) fn numbers_on(&self, shard: ShardId) -> impl Iterator<Item = u16> {
+        (0..).zip(self.shards.iter()).filter(move |(_, own)| **own == shard).map(|(number, _)| number)
+    }
 }
 
 /// A topic or a twin, and the groups of the pair.

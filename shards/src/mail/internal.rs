@@ -122,6 +122,8 @@ pub struct Pulse {
     pub serial: u64,
     /// Whether its figures are as new as any that it showed before.
     pub current: bool,
+    /// Whether it has yet to win back its vote.
+    pub rejoining: bool,
     /// Whether a follower is away or behind.
     pub lagging: bool,
     /// Whether its disk does not answer.

@@ -31,6 +31,9 @@ use self::wire::{Packet, PeerMessage, RaftMessage};
 use crate::latency::Estimator;
 use crate::time::Now;
 
+/// A write that takes this long marks its disk as stalled.
+pub const STALLED_MS: u64 = 2000;
+
 /// What the entries of a group change.
 pub trait Machine {
     /// Applies a committed entry. `suspect` says that its batches' checksums have to be verified.
@@ -284,7 +287,8 @@ impl Replica {
         }
     }
 
-    fn peers(&self) -> impl Iterator<Item = u64> + use<> {
+    /// The other nodes.
+    pub fn peers(&self) -> impl Iterator<Item = u64> + use<> {
         let id = self.options.node_id;
         self.options.voters.clone().into_iter().filter(move |voter| *voter != id)
     }

@@ -17,7 +17,7 @@ use crate::ids::{PartitionId, ShardId, TopicId};
 use crate::mail::internal::{Figures, FromShard, Pulse, ShardMail, Steer};
 use crate::mail::{Finding, Query, Refusal};
 use crate::replica::wire::Packet;
-use crate::replica::{Ambition, Machine, Replica, ReplicaOptions};
+use crate::replica::{Ambition, Machine, Replica, ReplicaOptions, STALLED_MS};
 use crate::report::ShardReport;
 use crate::settings::Policy;
 use crate::state::{Change, Command, Note};
@@ -27,8 +27,6 @@ use crate::time::{Now, TICK_MS};
 /// An entry this large is proposed without waiting for the write before it.
 const ENTRY_BYTES: usize = 512 << 10;
 const WRITES_MAX: usize = 4;
-/// A write that takes this long marks the shard as stalled.
-const STALLED_MS: u64 = 2000;
 
 impl Machine for Shard {
     fn apply(&mut self, entry: &Entry, log: &Log, suspect: bool) {
@@ -255,6 +253,7 @@ impl ShardDriver {
             serving: self.shard.serving(),
             serial: self.shard.state.serial,
             current: self.replica.is_current(),
+            rejoining: self.replica.is_rejoining(),
             lagging: self.replica.has_laggard(),
             stalled: self.replica.stalled_ms() >= STALLED_MS,
             reclaiming: self.steer.shed_bytes > 0
@@ -371,6 +370,9 @@ impl Driver for ShardDriver {
     }
 
     fn due_ms(&self) -> u64 {
+        if self.stopping {
+            return u64::MAX / 1000;
+        }
         self.shard.due_ms().map_or(self.tick_ms, |due_ms| due_ms.min(self.tick_ms))
     }
 

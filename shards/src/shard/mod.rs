@@ -153,6 +153,7 @@ impl Shard {
         self.refuse_unanswered();
         self.abort_redrives();
         self.desk.notes.clear();
+        self.set_health(self.health);
     }
 
     /// Why nothing can be committed now, if so.

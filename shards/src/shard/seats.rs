@@ -1,7 +1,7 @@
 //! Who owns which lane: assignments, hand-overs, and members that go away.
 
 use super::lending::Member;
-use super::{ERA_SHIFT, Shard, post};
+use super::{ERA_SHIFT, Leadership, Shard, post};
 use crate::health::Role;
 use crate::ids::{GroupId, MemberId, PartitionId};
 use crate::lane::{Lane, Owner};
@@ -58,13 +58,17 @@ impl Shard {
         }
     }
 
+    /// A follower delivers nothing.
     pub(super) fn drop_lanes(&mut self) {
-        self.lanes.values_mut().for_each(|lane| lane.target.0 = None);
-        self.collect_acks();
-        if self.lanes.values().any(|lane| lane.owner.is_some()) {
-            self.rebuild_lanes(|_| true);
+        for member in self.members.keys().copied().collect::<Vec<_>>() {
+            self.detach(member, false);
         }
-        self.tail = Default::default();
+        self.lanes.values_mut().for_each(|lane| lane.target.0 = None);
+        // While its own entries may still commit, the lanes know more than the ledgers do.
+        if self.leadership == Leadership::None {
+            self.lanes.keys().copied().collect::<Vec<_>>().into_iter().for_each(|key| drop(self.close_lane(key)));
+            self.tail = Default::default();
+        }
     }
 
     pub(super) fn adopt_rules(&mut self, group: GroupId) {

@@ -1,0 +1,202 @@
+//! The replicated list of topics and groups, and the commands that the shards have yet to obey.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use mortarmq_storage::record::{Record, records};
+use mortarmq_storage::{Entry, Log};
+use serde::{Deserialize, Serialize};
+
+use crate::ids::{GroupId, MAX_PARTITIONS, ShardId, TopicId};
+use crate::mail::{GroupRules, Limit, Refusal, Route, Start, TopicLimits};
+use crate::replica::Machine;
+use crate::state::Command;
+
+const PARTITIONS_MAX: usize = 131_072;
+const GROUPS_MAX: usize = 65_535;
+const TOPIC_GROUPS_MAX: usize = 1024;
+const GROUP_PARTITIONS_MAX: usize = 262_144;
+
+/// A topic or a twin.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Topic {
+    pub route: Route,
+    pub created_epoch: u64,
+    pub limits: TopicLimits,
+    pub groups: BTreeMap<String, Group>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Group {
+    pub id: GroupId,
+    pub rules: GroupRules,
+}
+
+/// An entry of the catalog's log. The leader has checked it against the state before it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Edit {
+    Create { route: Route, epoch: u64 },
+    /// A command for every shard of a topic.
+    Order(TopicId, Command),
+    /// These shards have committed their commands up to these serials.
+    Obeyed(Vec<(ShardId, u64)>),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Orders {
+    last_serial: u64,
+    pub pending: VecDeque<(u64, Command)>,
+    /// How many partitions of declared topics the shard has.
+    partitions: usize,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Catalog {
+    pub topics: BTreeMap<TopicId, Topic>,
+    pub names: BTreeMap<Arc<str>, TopicId>,
+    wire_ids: BTreeMap<u16, TopicId>,
+    /// The last twin that was made, and its id for clients.
+    last_twin: (TopicId, u16),
+    last_group: GroupId,
+    pub orders: BTreeMap<ShardId, Orders>,
+    /// What was deleted since the admin core last looked.
+    #[serde(skip)]
+    pub deleted: Vec<TopicId>,
+}
+
+impl Catalog {
+    pub fn named(&self, name: &str) -> Result<&Topic, Refusal> {
+        self.names.get(name).map(|id| &self.topics[id]).ok_or(Refusal::UnknownTopic)
+    }
+
+    pub fn numbered(&self, wire_id: u16) -> Result<&Topic, Refusal> {
+        self.wire_ids.get(&wire_id).map(|id| &self.topics[id]).ok_or(Refusal::UnknownTopic)
+    }
+
+    /// Gives a new topic its ids, and puts each partition on the shard that has the fewest.
+    pub fn place(&self, name: &str, partitions: u16, shards: u16) -> Result<Route, Refusal> {
+        let mut loads: Vec<_> =
+            (0..shards).map(|shard| self.orders.get(&ShardId(shard)).map_or(0, |o| o.partitions)).collect();
+        if partitions > MAX_PARTITIONS {
+            return Err(Refusal::Quota(Limit::TopicPartitions));
+        } else if loads.iter().sum::<usize>() + usize::from(partitions) > PARTITIONS_MAX {
+            return Err(Refusal::Quota(Limit::Partitions));
+        }
+        let (later, earlier) = (self.last_twin.1 + 1..u16::MAX, 1..self.last_twin.1);
+        let wire_id = later.step_by(2).chain(earlier.step_by(2)).find(|id| !self.wire_ids.contains_key(id));
+        let place = |_| {
+            let least = (0..shards).min_by_key(|shard| loads[usize::from(*shard)]).unwrap_or(0);
+            loads[usize::from(least)] += 1;
+            ShardId(least)
+        };
+        Ok(Route {
+            topic: TopicId(self.last_twin.0.0 + 1),
+            wire_id: wire_id.ok_or(Refusal::Quota(Limit::Topics))?,
+            name: name.into(),
+            shards: (0..partitions).map(place).collect(),
+        })
+    }
+
+    /// The command that makes a group.
+    pub fn new_group(&self, topic: &Topic, name: &str, start: Start) -> Result<(GroupId, Command), Refusal> {
+        let (mut groups, mut lanes) = (1, topic.route.shards.len());
+        for other in self.topics.values() {
+            groups += other.groups.len();
+            lanes += other.groups.len() * other.route.shards.len();
+        }
+        if groups > GROUPS_MAX || topic.groups.len() >= TOPIC_GROUPS_MAX {
+            return Err(Refusal::Quota(Limit::Groups));
+        } else if lanes > GROUP_PARTITIONS_MAX {
+            return Err(Refusal::Quota(Limit::GroupPartitions));
+        }
+        let (topic, group) = (topic.route.topic, GroupId(self.last_group.0 + 1));
+        Ok((group, Command::CreateGroup { topic, group, name: name.to_owned(), start }))
+    }
+
+    /// The last command that each shard of a topic may not have obeyed yet.
+    pub fn outstanding(&self, route: &Route) -> Vec<(ShardId, u64)> {
+        let last = |shard| Some((shard, self.orders.get(&shard)?.pending.back()?.0));
+        route.distinct_shards().into_iter().filter_map(last).collect()
+    }
+
+    fn order(&mut self, shard: ShardId, command: Command) -> &mut Orders {
+        let orders = self.orders.entry(shard).or_default();
+        orders.last_serial += 1;
+        orders.pending.push_back((orders.last_serial, command));
+        orders
+    }
+
+    fn create(&mut self, route: Route, created_epoch: u64) {
+        for shard in route.distinct_shards() {
+            let numbers: Vec<_> = route.numbers_on(shard).collect();
+            let (count, total) = (numbers.len(), route.shards.len() as u16);
+            self.order(shard, Command::CreateTopic { topic: route.topic, numbers, total }).partitions += count;
+        }
+        self.last_twin = (route.topic.twin(), route.wire_id + 1);
+        let name = format!("{}.dlq", route.name).into();
+        let twin = Route { topic: self.last_twin.0, wire_id: self.last_twin.1, name, ..route.clone() };
+        for route in [route, twin] {
+            self.names.insert(route.name.clone(), route.topic);
+            self.wire_ids.insert(route.wire_id, route.topic);
+            let (limits, groups) = Default::default();
+            self.topics.insert(route.topic, Topic { route, created_epoch, limits, groups });
+        }
+    }
+
+    fn command(&mut self, id: TopicId, command: Command) {
+        let Some(topic) = self.topics.get_mut(&id) else { return };
+        let route = topic.route.clone();
+        match command {
+            Command::CreateGroup { group, ref name, .. } => {
+                topic.groups.insert(name.clone(), Group { id: group, rules: GroupRules::default() });
+                self.last_group = group;
+            }
+            Command::DeleteGroup(id) => topic.groups.retain(|_, group| group.id != id),
+            Command::ConfigureTopic(_, limits) => topic.limits = limits,
+            Command::ConfigureGroup(id, rules) => {
+                topic.groups.values_mut().filter(|group| group.id == id).for_each(|group| group.rules = rules);
+            }
+            Command::DeleteTopic(_) => {
+                for gone in [id, id.twin()].iter().filter_map(|id| self.topics.remove(id)) {
+                    self.names.remove(&gone.route.name);
+                    self.wire_ids.remove(&gone.route.wire_id);
+                }
+                for shard in route.shards.iter() {
+                    self.orders.entry(*shard).and_modify(|orders| orders.partitions -= 1);
+                }
+                self.deleted.push(id);
+            }
+            Command::CreateTopic { .. } | Command::Purge(_) | Command::Seek(..) | Command::Salvage(_) => {}
+        }
+        route.distinct_shards().into_iter().for_each(|shard| _ = self.order(shard, command.clone()));
+    }
+}
+
+impl Machine for Catalog {
+    fn apply(&mut self, entry: &Entry, _: &Log, _: bool) {
+        for record in records(&entry.payload) {
+            let Ok(Record::Note(note)) = record else { continue };
+            match crate::codec::decode(&note) {
+                Edit::Create { route, epoch } => self.create(route, epoch),
+                Edit::Order(topic, command) => self.command(topic, command),
+                Edit::Obeyed(serials) => {
+                    for (shard, obeyed) in serials {
+                        let orders = self.orders.entry(shard).or_default();
+                        orders.pending.retain(|(serial, _)| *serial > obeyed);
+                    }
+                }
+            }
+        }
+    }
+
+    fn save(&self) -> Bytes {
+        crate::codec::encode(self)
+    }
+
+    fn restore(&mut self, state: &[u8]) {
+        let before = std::mem::replace(self, crate::codec::decode_state(state));
+        let gone = before.topics.into_keys().filter(|id| !id.is_twin() && !self.topics.contains_key(id));
+        self.deleted = before.deleted.into_iter().chain(gone).collect();
+    }
+}

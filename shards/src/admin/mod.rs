@@ -1,0 +1,256 @@
+//! The admin core: the catalog, group membership, the health tier, and reports.
+
+mod catalog;
+mod plan;
+mod requests;
+mod roster;
+mod steering;
+mod survey;
+mod tier;
+mod watermark;
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::task::Context;
+
+use mortarmq_storage::Result;
+use mortarmq_storage::disk::Disk;
+
+pub use self::catalog::Catalog;
+use self::requests::Requests;
+use self::roster::Rosters;
+use self::steering::Watch;
+use self::survey::Surveys;
+pub use self::watermark::DiskLimits;
+use self::watermark::Watermark;
+use crate::driver::{Driver, Outbox};
+use crate::health::{Health, Role, Tier};
+use crate::ids::ShardId;
+use crate::mail::ToConnection;
+use crate::mail::internal::{AdminMail, Broadcast, Envelope, FromShard, ShardMail};
+use crate::replica::wire::{Packet, PeerMessage, Room};
+use crate::replica::{Replica, ReplicaOptions};
+use crate::settings::Policy;
+use crate::time::{Now, TICK_MS};
+
+/// How long a stopping node tries to hand its leadership over.
+const HAND_OVER_MS: u64 = 2000;
+
+#[derive(Clone, Copy, Debug)]
+struct Options {
+    node_id: u64,
+    voters: usize,
+    shards: u16,
+    policy: Policy,
+    disk: DiskLimits,
+}
+
+pub struct Admin {
+    options: Options,
+    replica: Replica,
+    catalog: Catalog,
+    /// The term in which it believes that it leads.
+    term: Option<u64>,
+    /// The entry up to which deletions have been acted on.
+    reviewed: u64,
+    shards: Vec<Watch>,
+    health: Health,
+    announced: Option<Health>,
+    started: bool,
+    /// Whether its figures are as new as any that it showed before.
+    current: bool,
+    unable_since_ms: Option<u64>,
+    leaders_tier: Option<(u64, Tier)>,
+    rooms: BTreeMap<u64, Room>,
+    watermark: Watermark,
+    rosters: Rosters,
+    requests: Requests,
+    surveys: Surveys,
+    last_ticket: u64,
+    now: Now,
+    tick_ms: u64,
+    ticks: u64,
+    stopping_since_ms: Option<u64>,
+    closing: bool,
+    outbox: Vec<Envelope>,
+}
+
+impl Admin {
+    /// Recovers the catalog.
+    pub async fn open(disk: Rc<dyn Disk>, replica: ReplicaOptions, shards: u16, policy: Policy, limits: DiskLimits) -> Result<Self> {
+        let options = Options { node_id: replica.node_id, voters: replica.voters.len(), shards, policy, disk: limits };
+        let mut catalog = Catalog::default();
+        Ok(Self {
+            options,
+            replica: Replica::open(disk, replica, &mut catalog).await?,
+            catalog,
+            term: None,
+            reviewed: 0,
+            shards: (0..shards).map(|_| Watch::default()).collect(),
+            health: Health::STARTING,
+            announced: None,
+            started: false,
+            current: false,
+            unable_since_ms: Some(0),
+            leaders_tier: None,
+            rooms: BTreeMap::new(),
+            watermark: Watermark::default(),
+            rosters: Rosters::default(),
+            requests: Requests::default(),
+            surveys: Surveys::default(),
+            last_ticket: 0,
+            now: Now::default(),
+            tick_ms: 0,
+            ticks: 0,
+            stopping_since_ms: None,
+            closing: false,
+            outbox: Vec::new(),
+        })
+    }
+
+    /// The catalog, and the entry that it is as of.
+    #[cfg(any(test, feature = "sim"))]
+    pub fn state(&self) -> (u64, &Catalog) {
+        (self.replica.applied(), &self.catalog)
+    }
+
+    /// The first of `count` new tickets.
+    fn tickets(&mut self, count: u64) -> u64 {
+        self.last_ticket += count;
+        self.last_ticket - count + 1
+    }
+
+    fn on_shard(&mut self, shard: ShardId, mail: FromShard) {
+        let watch = &mut self.shards[usize::from(shard.0)];
+        match mail {
+            FromShard::Pulse(pulse) => {
+                (watch.pulse, watch.silent_ticks) = (Some(pulse), 0);
+                watch.obeyed = watch.obeyed.max(pulse.serial);
+            }
+            FromShard::Obeyed(serial, tally) => {
+                watch.obeyed = watch.obeyed.max(serial);
+                self.on_obeyed(shard, serial, tally);
+            }
+            FromShard::Assigned(ticket) => self.on_assigned(ticket),
+            FromShard::Figures(ticket, figures) => self.on_figures(shard, ticket, figures),
+            FromShard::Found(ticket, finding) => self.on_found(ticket, finding),
+            FromShard::Stopped => watch.stopped = true,
+        }
+    }
+
+    fn tick(&mut self) {
+        (self.tick_ms, self.ticks) = (self.now.ms() + TICK_MS, self.ticks + 1);
+        self.replica.tick(self.now);
+        self.shards.iter_mut().for_each(|watch| watch.silent_ticks += 1);
+        if self.ticks.is_multiple_of(2) {
+            self.tell_peers();
+        }
+        if self.ticks.is_multiple_of(1000 / TICK_MS) {
+            self.follow_leadership();
+            self.prune_commands();
+            self.replica.retire_dead(false);
+        }
+    }
+
+    fn follow_leadership(&mut self) {
+        let term = self.replica.leading();
+        if std::mem::replace(&mut self.term, term) != term {
+            self.abandon_edits();
+        }
+    }
+
+    /// Ends the subscriptions whose topic or group is gone, or all of them on a follower.
+    fn expel(&mut self) {
+        let deleted = self.catalog.deleted.drain(..);
+        self.outbox.extend(deleted.map(|topic| Envelope::Cores(Broadcast::TopicDeleted(topic))));
+        if self.health.role == Role::Follower {
+            // Their connections see the new role for themselves, and say where the leader is.
+            self.rosters = Rosters::default();
+        }
+        if std::mem::replace(&mut self.reviewed, self.replica.applied()) != self.reviewed {
+            let gone = self.rosters.dissolve(|id, route| {
+                let topic = self.catalog.topics.get(&route.topic);
+                topic.is_none_or(|topic| topic.groups.values().all(|group| group.id != id))
+            });
+            gone.into_iter().for_each(|seat| self.send(seat.connection, ToConnection::Expelled(seat.member)));
+        }
+    }
+
+    fn close_when_handed_over(&mut self) {
+        let Some(since_ms) = self.stopping_since_ms.filter(|_| !self.closing) else { return };
+        let leads_a_shard = self.shards.iter().filter_map(|watch| watch.pulse).any(|pulse| pulse.role == Role::Leader);
+        let hands_over = match self.health.role {
+            Role::Leader => self.replica.successor().is_some(),
+            Role::Follower | Role::Candidate => leads_a_shard,
+        };
+        if !hands_over || self.now.ms() - since_ms >= HAND_OVER_MS {
+            self.closing = true;
+            self.replica.stop();
+            self.outbox.extend((0..self.options.shards).map(|shard| Envelope::Shard(ShardId(shard), ShardMail::Stop)));
+        }
+    }
+}
+
+impl Driver for Admin {
+    type Mail = AdminMail;
+
+    fn handle(&mut self, mail: AdminMail, now: Now) {
+        self.now = now;
+        match mail {
+            AdminMail::Client(mail) if !self.closing => {
+                self.follow_leadership();
+                self.on_client(mail);
+            }
+            AdminMail::Client(_) => {}
+            AdminMail::Shard(shard, mail) => self.on_shard(shard, mail),
+            AdminMail::Stop => _ = self.stopping_since_ms.get_or_insert(now.ms()),
+        }
+    }
+
+    fn receive(&mut self, from: u64, packet: Packet, now: Now) {
+        match packet.message {
+            _ if self.closing => {}
+            PeerMessage::Tier(tier) => self.leaders_tier = Some((from, tier)),
+            PeerMessage::Room(room) => _ = self.rooms.insert(from, room),
+            _ => self.replica.receive(from, packet, now),
+        }
+    }
+
+    fn link_lost(&mut self, peer: u64) {
+        self.replica.link_lost(peer);
+    }
+
+    fn poll(&mut self, context: &mut Context<'_>, now: Now, outbox: &mut Outbox) -> Result<()> {
+        self.now = now;
+        if now.ms() >= self.tick_ms && !self.closing {
+            self.tick();
+        }
+        // The second round carries out what the first proposed or decided.
+        for round in 0..2 {
+            self.follow_leadership();
+            self.replica.poll(context, now, &mut self.catalog)?;
+            self.follow_leadership();
+            if round == 0 && !self.closing {
+                self.steer();
+                self.expel();
+                self.advance_requests();
+                self.finish_surveys();
+                self.close_when_handed_over();
+            }
+        }
+        if self.reviewed != self.replica.applied() && !self.closing {
+            context.waker().wake_by_ref();
+        }
+        outbox.mail.append(&mut self.outbox);
+        outbox.packets.append(&mut self.replica.outbox);
+        Ok(())
+    }
+
+    fn due_ms(&self) -> u64 {
+        if self.closing { self.now.ms() + TICK_MS } else { self.tick_ms }
+    }
+
+    fn is_stopped(&self) -> bool {
+        self.replica.is_stopped() && self.shards.iter().all(|watch| watch.stopped)
+    }
+}

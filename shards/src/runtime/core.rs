@@ -1,0 +1,227 @@
+//! One executor's view of the node, and the routing of mail within and between executors.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use glommio::channels::shared_channel::{SharedReceiver, SharedSender};
+use glommio::net::AcceptedTcpStream;
+use glommio::{Latency, Shares, TaskQueueHandle};
+
+use super::station::{Inbox, Station};
+use super::{GroupName, Shared};
+use crate::forming::Identity;
+use crate::health::Health;
+use crate::ids::{ConnectionId, ShardId};
+use crate::mail::internal::{AdminMail, Broadcast, Envelope, ShardMail};
+use crate::mail::{AdminAnswer, AdminRequest, Event, ToAdmin, ToConnection, ToShard};
+use crate::report::{Filter, Report};
+use crate::tasks::Background;
+use crate::time::Now;
+
+/// In a [`ConnectionId`]'s core, marks a survey that the executor itself waits for.
+const SURVEYOR: u16 = 1 << 15;
+
+/// What crosses from one executor to another.
+pub(super) enum Parcel {
+    Event(Event),
+    Shard(ShardId, ShardMail),
+    Admin(AdminMail),
+    /// The node is formed: open the shards.
+    Start(Identity),
+    /// A peer has called about a group.
+    Peer(GroupName, AcceptedTcpStream),
+    Stopping,
+    /// The sender's connections have all ended.
+    Drained,
+}
+
+/// The channels between one executor and each other one.
+pub(super) type Channels = Vec<Option<(SharedSender<Vec<Parcel>>, SharedReceiver<Vec<Parcel>>)>>;
+
+/// A handle to the executor that the caller runs on.
+#[derive(Clone)]
+pub struct Core(pub(super) Rc<Inner>);
+
+pub(super) struct Inner {
+    pub index: u16,
+    pub shared: Arc<Shared>,
+    outlets: Vec<Rc<Inbox<Parcel>>>,
+    shards: RefCell<BTreeMap<ShardId, Rc<Station<ShardMail>>>>,
+    pub admin: Station<AdminMail>,
+    /// What the executor's own main task acts on.
+    pub control: Inbox<Parcel>,
+    listener: RefCell<Box<dyn FnMut(Event)>>,
+    health: Cell<Health>,
+    pub stopping: Inbox<()>,
+    surveys: RefCell<BTreeMap<usize, Rc<Inbox<Report>>>>,
+    last_survey: Cell<usize>,
+    background: TaskQueueHandle,
+}
+
+impl Core {
+    pub(super) fn new(index: u16, shared: Arc<Shared>, channels: Channels) -> Self {
+        let background = glommio::executor().create_task_queue(Shares::Static(100), Latency::NotImportant, "background");
+        let core = Self(Rc::new(Inner {
+            index,
+            shared,
+            outlets: channels.iter().map(|_| Rc::default()).collect(),
+            shards: RefCell::default(),
+            admin: Station::default(),
+            control: Inbox::default(),
+            listener: RefCell::new(Box::new(drop)),
+            health: Cell::new(Health::STARTING),
+            stopping: Inbox::default(),
+            surveys: RefCell::default(),
+            last_survey: Cell::new(0),
+            background,
+        }));
+        for (outlet, (sender, receiver)) in core.0.outlets.iter().zip(channels).filter_map(|(o, c)| Some((o.clone(), c?))) {
+            // No sender waits for room: its mail stays in the outlet. That is bounded because each
+            // connection limits what it has unanswered, and so two full channels cannot deadlock.
+            let send = async move {
+                let sender = sender.connect().await;
+                while sender.send(outlet.take().await).await.is_ok() {}
+            };
+            let here = core.clone();
+            let receive = async move {
+                let receiver = receiver.connect().await;
+                while let Some(parcels) = receiver.recv().await {
+                    parcels.into_iter().for_each(|parcel| here.open(parcel));
+                }
+            };
+            glommio::spawn_local(send).detach();
+            glommio::spawn_local(receive).detach();
+        }
+        core
+    }
+
+    /// This executor's number. Shard executors come first.
+    pub fn index(&self) -> u16 {
+        self.0.index
+    }
+
+    /// How many executors run shards and serve clients.
+    pub fn shard_executors(&self) -> u16 {
+        self.0.shared.settings.cores.len() as u16
+    }
+
+    /// Whether this executor is the admin core.
+    pub fn is_admin(&self) -> bool {
+        self.0.index == self.0.shared.admin
+    }
+
+    /// The node's health, as this executor last heard it.
+    pub fn health(&self) -> Health {
+        self.0.health.get()
+    }
+
+    /// Sends mail to a shard.
+    pub fn send(&self, shard: ShardId, mail: ToShard) {
+        self.route(Envelope::Shard(shard, ShardMail::Client(mail)));
+    }
+
+    /// Sends mail to the admin core.
+    pub fn tell(&self, mail: ToAdmin) {
+        self.route(Envelope::Admin(AdminMail::Client(mail)));
+    }
+
+    /// Sets what receives this executor's events. It must not wait, nor set another.
+    pub fn on_event(&self, listener: impl FnMut(Event) + 'static) {
+        *self.0.listener.borrow_mut() = Box::new(listener);
+    }
+
+    /// Waits until the node is asked to stop. Only one task of an executor may wait.
+    pub async fn stopping(&self) {
+        self.0.stopping.take().await;
+    }
+
+    /// Gathers figures. A node that is not formed or recovered yet has none.
+    pub async fn survey(&self, filter: Filter) -> Report {
+        let (key, inbox) = (self.0.last_survey.get() + 1, Rc::new(Inbox::default()));
+        if self.0.shared.admin_is_open() {
+            self.0.last_survey.set(key);
+            self.0.surveys.borrow_mut().insert(key, inbox.clone());
+            let asker = ConnectionId { core: self.0.index | SURVEYOR, key };
+            self.tell(ToAdmin::Ask(asker, AdminRequest::Survey(filter)));
+            if let Some(report) = inbox.take().await.pop() {
+                return report;
+            }
+        }
+        let (topics, groups, shards) = Default::default();
+        Report { health: self.health(), current: false, topics, groups, shards, e2e_latency: None }
+    }
+
+    /// The task queue that yields to the message path.
+    pub fn background_queue(&self) -> TaskQueueHandle {
+        self.0.background
+    }
+
+    pub(super) fn background(&self) -> Background {
+        let queue = self.0.background;
+        Background(Rc::new(move |task| {
+            let running = glommio::spawn_local_into(task, queue).expect("the queue exists").detach();
+            Box::pin(async { _ = running.await })
+        }))
+    }
+
+    /// The time.
+    pub fn now(&self) -> Now {
+        let unix = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        Now { uptime_us: self.0.shared.started.elapsed().as_micros() as u64, unix_us: unix.as_micros() as u64 }
+    }
+
+    pub(super) fn station(&self, shard: ShardId) -> Rc<Station<ShardMail>> {
+        self.0.shards.borrow_mut().entry(shard).or_default().clone()
+    }
+
+    pub(super) fn executor_of(&self, group: GroupName) -> u16 {
+        match group {
+            GroupName::Catalog => self.0.shared.admin,
+            GroupName::Shard(shard) => shard.0 % self.shard_executors(),
+        }
+    }
+
+    pub(super) fn route(&self, envelope: Envelope) {
+        match envelope {
+            Envelope::Core(core, event) => self.post(core & !SURVEYOR, Parcel::Event(event)),
+            Envelope::Cores(Broadcast::Health(health)) => self.broadcast(|| Parcel::Event(Event::Health(health))),
+            Envelope::Cores(Broadcast::TopicDeleted(topic)) => self.broadcast(|| Parcel::Event(Event::TopicDeleted(topic))),
+            Envelope::Shard(shard, mail) => self.post(self.executor_of(GroupName::Shard(shard)), Parcel::Shard(shard, mail)),
+            Envelope::Admin(mail) => self.post(self.0.shared.admin, Parcel::Admin(mail)),
+        }
+    }
+
+    pub(super) fn executors(&self) -> u16 {
+        self.0.outlets.len() as u16
+    }
+
+    pub(super) fn broadcast(&self, parcel: impl Fn() -> Parcel) {
+        (0..self.executors()).for_each(|executor| self.post(executor, parcel()));
+    }
+
+    pub(super) fn post(&self, executor: u16, parcel: Parcel) {
+        if executor == self.0.index { self.open(parcel) } else { self.0.outlets[usize::from(executor)].push(parcel) }
+    }
+
+    fn open(&self, parcel: Parcel) {
+        match parcel {
+            Parcel::Event(Event::Mail(asker, ToConnection::Answer(Ok(AdminAnswer::Report(report)))))
+                if asker.core & SURVEYOR != 0 =>
+            {
+                self.0.surveys.borrow_mut().remove(&asker.key).into_iter().zip([*report]).for_each(|(inbox, report)| inbox.push(report));
+            }
+            Parcel::Event(event) => {
+                if let Event::Health(health) = event {
+                    self.0.health.set(health);
+                }
+                self.0.listener.borrow_mut()(event);
+            }
+            Parcel::Shard(shard, mail) => self.station(shard).inbox.push(mail),
+            Parcel::Admin(mail) => self.0.admin.inbox.push(mail),
+            control => self.0.control.push(control),
+        }
+    }
+}

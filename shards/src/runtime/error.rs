@@ -1,0 +1,42 @@
+//! Why a node cannot start, or cannot go on.
+
+use std::io;
+use std::path::Path;
+
+/// A reason to stop. Its text names the cause and the fix.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum NodeError {
+    /// The configuration does not fit the data directory or the cluster.
+    #[error("{0}")]
+    Mismatch(String),
+    /// The host lacks something.
+    #[error("{0}")]
+    Host(String),
+    /// A disk failed, or holds what cannot be used.
+    #[error("{0}; {fix}", fix = fix(.0))]
+    Storage(#[from] mortarmq_storage::Error),
+}
+
+fn fix(error: &mortarmq_storage::Error) -> &'static str {
+    match error {
+        mortarmq_storage::Error::Corrupt(_) => {
+            "restore data_dir from a backup, or give up the damaged part with `mortarmq serve --salvage`"
+        }
+        mortarmq_storage::Error::Version { .. } => "nothing was changed",
+        _ if error.is_full() => "free some space on that file system, and start the node again",
+        _ => "nothing that it held was acknowledged; check the disk, and start the node again",
+    }
+}
+
+impl NodeError {
+    /// Whether the fix is in the configuration.
+    pub fn is_misconfiguration(&self) -> bool {
+        matches!(self, Self::Mismatch(_))
+    }
+
+    pub(super) fn io(operation: &str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        let what = format!("cannot {operation} {}", path.display());
+        move |error| Self::Host(format!("{what}: {error}; make data_dir a directory that this user can write to"))
+    }
+}

@@ -1,0 +1,133 @@
+//! The life of one executor: opening its shards, serving, and stopping.
+
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::atomic::Ordering;
+
+use mortarmq_storage::disk::{BLOCK_BYTES, DirectDisk};
+
+use super::core::Parcel;
+use super::station::Links;
+use super::{Core, GroupName, NodeError, formation, peers, random};
+use crate::admin::{Admin, DiskLimits};
+use crate::forming::Identity;
+use crate::ids::ShardId;
+use crate::mail::internal::{AdminMail, Envelope};
+use crate::replica::ReplicaOptions;
+use crate::shard::driver::ShardDriver;
+
+const CATALOG_SEGMENT_BYTES: u64 = 256 << 10;
+/// A shard's share of a small disk holds at least this many segments, if they are of 256 KiB.
+const SEGMENTS_MIN: u64 = 16;
+
+impl Core {
+    /// Runs for as long as the process does.
+    pub(super) async fn run(self, frontend: impl Future<Output = ()> + 'static) {
+        let core = self.clone();
+        let serve = async move {
+            frontend.await;
+            core.post(core.0.shared.admin, Parcel::Drained);
+        };
+        glommio::spawn_local(serve).detach();
+        if self.is_admin() {
+            self.spawn(self.clone().run_admin());
+            let core = self.clone();
+            self.spawn(async move {
+                core.0.shared.stop_requested().await;
+                core.broadcast(|| Parcel::Stopping);
+                Ok(())
+            });
+        }
+        let mut drained = 0;
+        loop {
+            for parcel in self.0.control.take().await {
+                match parcel {
+                    Parcel::Start(identity) => self.start_shards(identity),
+                    Parcel::Peer(group, stream) => peers::answer(&self, group, stream),
+                    Parcel::Stopping => self.0.stopping.push(()),
+                    Parcel::Drained => drained += 1,
+                    _ => unreachable!("other parcels go straight to their receivers"),
+                }
+            }
+            if drained == self.executors() && self.0.shared.admin_is_open() {
+                self.route(Envelope::Admin(AdminMail::Stop));
+            } else if drained == self.executors() {
+                self.0.shared.end(Ok(()));
+            }
+        }
+    }
+
+    /// Starts work whose failure stops the node.
+    fn spawn(&self, work: impl Future<Output = Result<(), NodeError>> + 'static) {
+        let shared = self.0.shared.clone();
+        glommio::spawn_local(async move { work.await.unwrap_or_else(|error| shared.end(Err(error))) }).detach();
+    }
+
+    async fn run_admin(self) -> Result<(), NodeError> {
+        peers::listen(&self);
+        let identity = formation::form(&self).await?;
+        self.broadcast(|| Parcel::Start(identity));
+        let (shared, shards) = (&self.0.shared, identity.shards);
+        let (policy, options) = (shared.settings.policy, self.replica_options(GroupName::Catalog, shards));
+        let segments_bytes = self.segment_bytes(shards) * u64::from(shards);
+        let reserve_bytes = 2 * segments_bytes + (shared.file_system_bytes / 32).min(128 << 20);
+        let limits = DiskLimits { max_bytes: policy.disk_max_bytes, reserve_bytes };
+        let disk = self.disk(GroupName::Catalog)?;
+        let admin = Admin::open(disk, options, shards, policy, limits).await?;
+        shared.admin_open.store(true, Ordering::Release);
+        peers::dial_all(&self, GroupName::Catalog);
+        self.0.admin.run(&self, admin).await?;
+        shared.end(Ok(()));
+        Ok(())
+    }
+
+    fn start_shards(&self, Identity { shards, .. }: Identity) {
+        for shard in (0..shards).map(ShardId).filter(|shard| self.executor_of(GroupName::Shard(*shard)) == self.index()) {
+            let (core, group) = (self.clone(), GroupName::Shard(shard));
+            self.spawn(async move {
+                let settings = &core.0.shared.settings;
+                let (cpu, options) = (settings.cores[usize::from(core.index())], core.replica_options(group, shards));
+                let driver = ShardDriver::open(core.disk(group)?, options, (shard, shards), settings.policy, cpu).await?;
+                peers::dial_all(&core, group);
+                Ok(core.station(shard).run(&core, driver).await?)
+            });
+        }
+    }
+
+    pub(super) fn disk(&self, group: GroupName) -> Result<Rc<DirectDisk>, NodeError> {
+        let path: PathBuf = self.0.shared.data_dir.create_group(group)?;
+        Ok(Rc::new(DirectDisk::new(path)))
+    }
+
+    pub(super) fn links(&self, group: GroupName) -> Rc<Links> {
+        match group {
+            GroupName::Catalog => self.0.admin.links.clone(),
+            GroupName::Shard(shard) => self.station(shard).links.clone(),
+        }
+    }
+
+    /// Space is reclaimed a segment at a time, so a small disk gets smaller ones.
+    fn segment_bytes(&self, shards: u16) -> u64 {
+        let (settings, file_system_bytes) = (&self.0.shared.settings, self.0.shared.file_system_bytes);
+        let disk_bytes = settings.policy.disk_max_bytes.map_or(file_system_bytes, |cap| cap.min(file_system_bytes));
+        let fitting = (disk_bytes / u64::from(shards) / SEGMENTS_MIN).max(256 << 10);
+        settings.segment_max_bytes.min(fitting) / BLOCK_BYTES * BLOCK_BYTES
+    }
+
+    pub(super) fn replica_options(&self, group: GroupName, shards: u16) -> ReplicaOptions {
+        let settings = &self.0.shared.settings;
+        let (segment_bytes, cache_bytes) = match group {
+            GroupName::Catalog => (CATALOG_SEGMENT_BYTES, 1 << 20),
+            GroupName::Shard(_) => (self.segment_bytes(shards), settings.policy.shard_bytes(shards) as usize),
+        };
+        ReplicaOptions {
+            node_id: settings.node_id,
+            voters: settings.voters(),
+            segment_bytes,
+            cache_bytes,
+            salvage: settings.salvage,
+            seed: random(),
+            background: self.background(),
+        }
+    }
+}

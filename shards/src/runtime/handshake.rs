@@ -1,0 +1,167 @@
+//! Two nodes prove to each other that they know the secret, and check that they belong together.
+//!
+//! ```text
+//! caller    magic:8 | version:u16 | group:u16      in the clear, so that the call can be routed
+//! answerer  nonce:16
+//! caller    nonce:16 | length:u16 | hello | proof:32
+//! answerer  nonce:16 | length:u16 | hello | proof:32
+//! ```
+//!
+//! A proof is the HMAC-SHA256 of the sender's part, the preamble, both nonces and the hello.
+
+use std::io;
+
+use futures_lite::{AsyncReadExt, AsyncWriteExt};
+use hmac::{Hmac, KeyInit, Mac};
+use serde::{Deserialize, Serialize};
+use sha2::Sha256;
+
+use super::{GroupName, random};
+use crate::forming::Phase;
+use crate::ids::ShardId;
+use crate::settings::Stream;
+
+const MAGIC: &[u8; 8] = b"MORTPEER";
+const VERSION: u16 = 1;
+const CATALOG: u16 = 0xFFFF;
+/// A call that only asks for the other node's phase.
+const INQUIRY: u16 = 0xFFFE;
+
+pub(super) type Preamble = [u8; 12];
+
+/// Why two nodes do not talk.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Refused {
+    #[error("{0}")]
+    Io(#[from] io::Error),
+    #[error("it does not speak the peer protocol; clients belong on listen_client")]
+    NotAPeer,
+    #[error("it speaks peer protocol {0}, and this node {VERSION}; upgrade the older node")]
+    Version(u16),
+    #[error("it has a wrong secret; give every node the same peer_secret")]
+    Secret,
+    #[error("it is node {0} and takes this one for node {1}; make `peers` the same on every node")]
+    Node(u64, u64),
+    #[error("its `peers` lists nodes {0:?}; make `peers` the same on every node")]
+    Voters(Vec<u64>),
+    #[error("it belongs to another cluster, {0:016x}; check its data_dir and the addresses in `peers`")]
+    Cluster(u64),
+    #[error("it has {0} shards, unlike this node; empty its data_dir to let it rejoin")]
+    Shards(u16),
+    #[error("it is not formed yet")]
+    Unformed,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Hello {
+    pub from: u64,
+    /// 0 from an answerer.
+    pub to: u64,
+    pub voters: Vec<u64>,
+    pub phase: Phase,
+}
+
+pub(super) fn preamble(group: Option<GroupName>) -> Preamble {
+    let group = match group {
+        None => INQUIRY,
+        Some(GroupName::Catalog) => CATALOG,
+        Some(GroupName::Shard(shard)) => shard.0,
+    };
+    let mut preamble = [0; 12];
+    preamble[..8].copy_from_slice(MAGIC);
+    preamble[8..].copy_from_slice([VERSION, group].map(u16::to_le_bytes).as_flattened());
+    preamble
+}
+
+pub(super) fn parse_preamble(preamble: &Preamble) -> Result<Option<GroupName>, Refused> {
+    let number = |at: usize| u16::from_le_bytes([preamble[at], preamble[at + 1]]);
+    match (preamble.starts_with(MAGIC), number(8), number(10)) {
+        (true, VERSION, INQUIRY) => Ok(None),
+        (true, VERSION, CATALOG) => Ok(Some(GroupName::Catalog)),
+        (true, VERSION, shard) if shard < crate::settings::MAX_SHARDS => Ok(Some(GroupName::Shard(ShardId(shard)))),
+        (true, version, _) if version != VERSION => Err(Refused::Version(version)),
+        _ => Err(Refused::NotAPeer),
+    }
+}
+
+/// One side of a handshake.
+pub(super) struct Handshake<'a> {
+    pub secret: &'a [u8],
+    pub group: Option<GroupName>,
+    pub own: Hello,
+}
+
+impl Handshake<'_> {
+    pub async fn call(&self, stream: &mut Stream) -> Result<Hello, Refused> {
+        let (own_nonce, mut challenge) = (nonce(), [0; 16]);
+        stream.read_exact(&mut challenge).await?;
+        self.prove(stream, b"caller", [own_nonce, challenge]).await?;
+        let (theirs, _) = self.verify(stream, b"answerer", own_nonce).await?;
+        self.check(theirs)
+    }
+
+    pub async fn answer(&self, stream: &mut Stream) -> Result<Hello, Refused> {
+        let challenge = nonce();
+        stream.write_all(&challenge).await?;
+        stream.flush().await?;
+        match self.verify(stream, b"caller", challenge).await {
+            Ok((theirs, their_nonce)) => {
+                self.prove(stream, b"answerer", [challenge, their_nonce]).await?;
+                self.check(theirs)
+            }
+            // A proof that is no proof tells the caller why, and gives it nothing to guess against.
+            Err(Refused::Secret) => {
+                stream.write_all(&[0; 16 + 2 + 32]).await?;
+                stream.flush().await?;
+                Err(Refused::Secret)
+            }
+            Err(other) => Err(other),
+        }
+    }
+
+    fn mac(&self, part: &[u8], nonces: [[u8; 16]; 2], hello: &[u8]) -> Hmac<Sha256> {
+        let mac = Hmac::<Sha256>::new_from_slice(self.secret).expect("HMAC takes a key of any size");
+        mac.chain_update(part).chain_update(preamble(self.group)).chain_update(nonces.as_flattened()).chain_update(hello)
+    }
+
+    async fn prove(&self, stream: &mut Stream, part: &[u8], nonces: [[u8; 16]; 2]) -> io::Result<()> {
+        let hello = crate::codec::encode(&self.own);
+        let proof = self.mac(part, nonces, &hello).finalize().into_bytes();
+        stream.write_all(&[&nonces[0][..], &(hello.len() as u16).to_le_bytes(), &hello, &proof].concat()).await?;
+        stream.flush().await
+    }
+
+    async fn verify(&self, stream: &mut Stream, part: &[u8], own_nonce: [u8; 16]) -> Result<(Hello, [u8; 16]), Refused> {
+        let (mut their_nonce, mut length) = ([0; 16], [0; 2]);
+        stream.read_exact(&mut their_nonce).await?;
+        stream.read_exact(&mut length).await?;
+        let length = usize::from(u16::from_le_bytes(length)).min(1024);
+        let mut rest = vec![0; length + 32];
+        stream.read_exact(&mut rest).await?;
+        let (hello, proof) = rest.split_at(length);
+        let mac = self.mac(part, [their_nonce, own_nonce], hello);
+        mac.verify_slice(proof).map_err(|_| Refused::Secret)?;
+        Ok((postcard::from_bytes(hello).map_err(|_| Refused::NotAPeer)?, their_nonce))
+    }
+
+    fn check(&self, theirs: Hello) -> Result<Hello, Refused> {
+        let own = &self.own;
+        let expected = match own.to {
+            0 => theirs.to == own.from && theirs.from != own.from && own.voters.contains(&theirs.from),
+            to => theirs.from == to,
+        };
+        match (own.phase, theirs.phase) {
+            (Phase::Formed(a), Phase::Formed(b)) if a.cluster_id != b.cluster_id => Err(Refused::Cluster(b.cluster_id)),
+            _ if theirs.voters != own.voters => Err(Refused::Voters(theirs.voters)),
+            _ if !expected => Err(Refused::Node(theirs.from, theirs.to)),
+            (Phase::Formed(a), Phase::Formed(b)) if a.shards != b.shards => Err(Refused::Shards(b.shards)),
+            (Phase::Formed(_), Phase::Formed(_)) => Ok(theirs),
+            _ if self.group.is_none() => Ok(theirs),
+            _ => Err(Refused::Unformed),
+        }
+    }
+}
+
+fn nonce() -> [u8; 16] {
+    (u128::from(random()) << 64 | u128::from(random())).to_le_bytes()
+}

@@ -1,0 +1,97 @@
+//! Carries one Raft group's packets to and from one peer.
+
+use std::cell::Cell;
+use std::io;
+use std::rc::Rc;
+
+use futures_lite::io::{BufReader, split};
+use futures_lite::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, FutureExt};
+
+use super::station::{Arrival, Inbox, Links};
+use crate::replica::wire::{MAX_FRAME_BYTES, Packet};
+use crate::settings::Stream;
+
+/// Past either of these, packets for a slow peer are dropped, and Raft sends them again.
+const QUEUED_MAX_BYTES: usize = 48 << 20;
+const QUEUED_MAX: usize = 4096;
+/// A smaller blob is copied, to share a write with its neighbours.
+const COPY_BYTES: usize = 32 << 10;
+
+#[derive(Default)]
+pub(super) struct Link {
+    queue: Inbox<Packet>,
+    queued_bytes: Cell<usize>,
+    replaced: Inbox<()>,
+}
+
+impl Link {
+    /// Queues a packet, if there is room.
+    pub fn send(&self, packet: Packet) -> bool {
+        let has_room = self.queued_bytes.get() < QUEUED_MAX_BYTES && self.queue.len() < QUEUED_MAX;
+        if has_room {
+            self.queued_bytes.update(|bytes| bytes + packet.blob_bytes());
+            self.queue.push(packet);
+        }
+        has_room
+    }
+
+    async fn write(&self, mut stream: impl AsyncWrite + Unpin) -> io::Result<()> {
+        let mut buffer = Vec::new();
+        loop {
+            for packet in self.queue.take().await {
+                buffer.extend_from_slice(&packet.head());
+                for blob in &packet.blobs {
+                    if blob.len() < COPY_BYTES {
+                        buffer.extend_from_slice(blob);
+                    }
+                    if blob.len() >= COPY_BYTES || buffer.len() >= 8 * COPY_BYTES {
+                        stream.write_all(&buffer).await?;
+                        buffer.clear();
+                    }
+                    if blob.len() >= COPY_BYTES {
+                        stream.write_all(blob).await?;
+                    }
+                }
+                self.queued_bytes.update(|bytes| bytes - packet.blob_bytes());
+            }
+            stream.write_all(&buffer).await?;
+            stream.flush().await?;
+            buffer.clear();
+        }
+    }
+}
+
+async fn read(links: &Links, link: &Link, peer: u64, stream: impl AsyncRead + Unpin) -> io::Result<()> {
+    let mut stream = BufReader::with_capacity(16 << 10, stream);
+    loop {
+        let mut length = [0; 4];
+        stream.read_exact(&mut length).await?;
+        let length = Some(u32::from_le_bytes(length) as usize).filter(|length| *length <= MAX_FRAME_BYTES);
+        let damaged = || io::Error::new(io::ErrorKind::InvalidData, "a frame is damaged");
+        let mut frame = vec![0; length.ok_or_else(damaged)?];
+        stream.read_exact(&mut frame).await?;
+        // What a peer said before it was wiped must not be heard after what it says now.
+        if link.replaced.len() > 0 {
+            return Ok(());
+        }
+        links.arrivals.push(Arrival::Packet(peer, Packet::decode(frame.into()).ok_or_else(damaged)?));
+        glommio::yield_if_needed().await;
+    }
+}
+
+/// Makes `stream` the link to `peer`, until it breaks or another replaces it.
+pub(super) async fn run(links: &Links, peer: u64, stream: Stream) -> io::Result<()> {
+    let link = Rc::new(Link::default());
+    if let Some(old) = links.open.borrow_mut().insert(peer, link.clone()) {
+        old.replaced.push(());
+    }
+    let (reader, writer) = split(stream);
+    let replaced = async {
+        link.replaced.take().await;
+        Ok(())
+    };
+    let ended = replaced.or(link.write(writer)).or(read(links, &link, peer, reader)).await;
+    links.open.borrow_mut().retain(|_, open| !Rc::ptr_eq(open, &link));
+    links.arrivals.push(Arrival::Lost(peer));
+    ended
+}

@@ -1,0 +1,179 @@
+//! Runs a node on pinned glommio executors. This is the only part of the crate that does I/O.
+
+mod core;
+mod data_dir;
+mod error;
+mod executor;
+mod formation;
+mod handshake;
+pub mod host;
+mod link;
+mod peers;
+pub mod sockets;
+mod station;
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use futures_util::task::AtomicWaker;
+use glommio::channels::shared_channel;
+use glommio::{LocalExecutorBuilder, Placement};
+
+pub use self::core::Core;
+pub use self::data_dir::{DataDir, Stamp};
+pub use self::error::NodeError;
+use crate::forming::Phase;
+use crate::ids::ShardId;
+use crate::settings::Settings;
+
+/// How many batches of mail a channel between two executors holds.
+const CHANNEL_BATCHES: usize = 64;
+/// How long one task may keep an executor from its I/O.
+const PREEMPT: Duration = Duration::from_micros(500);
+
+/// A Raft group, which is also the name of its directory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GroupName {
+    /// The catalog.
+    Catalog,
+    /// A shard.
+    Shard(ShardId),
+}
+
+impl fmt::Display for GroupName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Catalog => f.write_str("catalog"),
+            Self::Shard(shard) => write!(f, "shard-{:03}", shard.0),
+        }
+    }
+}
+
+/// What the executors share. None of it is on the message path.
+struct Shared {
+    settings: Settings,
+    data_dir: DataDir,
+    file_system_bytes: u64,
+    /// The executor that is the admin core.
+    admin: u16,
+    started: Instant,
+    phase: Mutex<Phase>,
+    admin_open: AtomicBool,
+    stop: (AtomicBool, AtomicWaker),
+    ended: mpsc::Sender<Result<(), NodeError>>,
+}
+
+impl Shared {
+    fn phase(&self) -> Phase {
+        *self.phase.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn set_phase(&self, phase: Phase) {
+        *self.phase.lock().unwrap_or_else(PoisonError::into_inner) = phase;
+    }
+
+    fn admin_is_open(&self) -> bool {
+        self.admin_open.load(Ordering::Acquire)
+    }
+
+    fn stop_requested(&self) -> impl Future<Output = ()> {
+        std::future::poll_fn(|context| {
+            self.stop.1.register(context.waker());
+            if self.stop.0.load(Ordering::Acquire) { Poll::Ready(()) } else { Poll::Pending }
+        })
+    }
+
+    fn end(&self, outcome: Result<(), NodeError>) {
+        // Only the first outcome is waited for.
+        _ = self.ended.send(outcome);
+    }
+}
+
+/// A running node. Its threads end with the process.
+pub struct Node {
+    shared: Arc<Shared>,
+    ended: mpsc::Receiver<Result<(), NodeError>>,
+}
+
+impl Node {
+    /// Checks the host, locks the data directory and starts the executors, each with a `frontend`
+    /// to serve its connections. A frontend returns once it has drained, after [`Core::stopping`].
+    pub fn start<F: Future<Output = ()> + 'static>(
+        settings: Settings,
+        frontend: impl Fn(Core) -> F + Send + Sync + 'static,
+    ) -> Result<Self, NodeError> {
+        let memlock_bytes = host::check_memlock()?;
+        host::check_io_uring()?;
+        let data_dir = DataDir::create(&settings.data_dir)?;
+        host::check_direct_io(&settings.data_dir)?;
+        let phase = formation::check_stamp(&data_dir, &settings)?;
+        let file_system = nix::sys::statvfs::statvfs(&settings.data_dir);
+
+        let mut cpus = settings.cores.clone();
+        let admin = cpus.iter().position(|cpu| *cpu == settings.admin_core).unwrap_or(cpus.len());
+        cpus.extend((admin == cpus.len()).then_some(settings.admin_core));
+        let (sender, ended) = mpsc::channel();
+        let shared = Arc::new(Shared {
+            settings,
+            data_dir,
+            file_system_bytes: file_system.map_or(u64::MAX, |found| found.blocks() * found.fragment_size()),
+            admin: admin as u16,
+            started: Instant::now(),
+            phase: Mutex::new(phase),
+            admin_open: AtomicBool::new(false),
+            stop: Default::default(),
+            ended: sender,
+        });
+        // Registered buffers count against memlock once for each of an executor's three rings.
+        let io_bytes = (memlock_bytes / 4 / cpus.len() as u64).clamp(64 << 10, 8 << 20) as usize;
+        let frontend = Arc::new(frontend);
+        for ((index, cpu), channels) in (0..).zip(cpus.clone()).zip(mesh(cpus.len())) {
+            let (shared, frontend) = (shared.clone(), frontend.clone());
+            let builder = LocalExecutorBuilder::new(Placement::Fixed(cpu)).preempt_timer(PREEMPT).io_memory(io_bytes);
+            let run = move || match builder.make() {
+                Ok(executor) => executor.run(async {
+                    let core = Core::new(index, shared, channels);
+                    core.clone().run(frontend(core)).await;
+                }),
+                Err(error) => shared.end(Err(NodeError::Host(format!(
+                    "cannot start an executor on CPU {cpu}: {error}; check `cores`, `ulimit -l` and `ulimit -n`"
+                )))),
+            };
+            let spawned = std::thread::Builder::new().name(format!("mortarmq-{cpu}")).spawn(run);
+            spawned.map_err(|error| NodeError::Host(format!("cannot start a thread: {error}; check `ulimit -u`")))?;
+        }
+        Ok(Self { shared, ended })
+    }
+
+    /// What asks the node to drain, hand over and stop. Any thread may call it.
+    pub fn stopper(&self) -> impl Fn() + Send + use<> {
+        let shared = self.shared.clone();
+        move || {
+            shared.stop.0.store(true, Ordering::Release);
+            shared.stop.1.wake();
+        }
+    }
+
+    /// Waits until the node has stopped or failed. The process must then exit.
+    pub fn wait(self) -> Result<(), NodeError> {
+        self.ended.recv().expect("this value holds a sender too")
+    }
+}
+
+/// A channel each way between every two executors.
+fn mesh(executors: usize) -> Vec<core::Channels> {
+    let mut all: Vec<core::Channels> = (0..executors).map(|_| (0..executors).map(|_| None).collect()).collect();
+    for (a, b) in (0..executors).flat_map(|a| (0..a).map(move |b| (a, b))) {
+        let (to_b, from_a) = shared_channel::new_bounded(CHANNEL_BATCHES);
+        let (to_a, from_b) = shared_channel::new_bounded(CHANNEL_BATCHES);
+        (all[a][b], all[b][a]) = (Some((to_b, from_b)), Some((to_a, from_a)));
+    }
+    all
+}
+
+fn random() -> u64 {
+    getrandom::u64().expect("Linux has a random source")
+}

@@ -1,0 +1,65 @@
+//! Listening sockets that refuse to share their port, and accepting from them on an executor.
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, RawFd};
+use std::time::Duration;
+
+use glommio::net::TcpStream;
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+
+/// Binds a port. Glommio's own `bind` would let a second broker share it in silence.
+pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    // A killed process keeps its port until its ring has closed.
+    for _ in 0..25 {
+        match socket.bind(&address.into()) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => std::thread::sleep(Duration::from_millis(20)),
+            bound => return bound.and_then(|()| socket.listen(4096)).map(|()| socket.into()),
+        }
+    }
+    Err(io::ErrorKind::AddrInUse.into())
+}
+
+/// Accepts from a listener that must outlive it.
+pub struct Acceptor(std::mem::ManuallyDrop<glommio::net::TcpListener>);
+
+impl Acceptor {
+    /// Attaches `listener` to this executor. Several executors may share one.
+    #[allow(unsafe_code, reason = "glommio has no safe way to adopt a listener")]
+    pub fn new(listener: &std::sync::Arc<TcpListener>) -> Self {
+        std::mem::forget(listener.clone());
+        // SAFETY: the descriptor is a listening socket that the leaked `Arc` keeps open for good,
+        // and `ManuallyDrop` keeps this second owner from closing it.
+        Self(std::mem::ManuallyDrop::new(unsafe { glommio::net::TcpListener::from_raw_fd(listener.as_raw_fd()) }))
+    }
+
+    /// The next connection. Out of descriptors, it waits for some to be closed.
+    pub async fn accept(&self) -> TcpStream {
+        let mut complained = false;
+        loop {
+            match self.0.accept().await {
+                Ok(socket) => return socket,
+                Err(error) => {
+                    if !std::mem::replace(&mut complained, true) {
+                        tracing::warn!("cannot accept a connection: {error}; check `ulimit -n`");
+                    }
+                    glommio::timer::sleep(Duration::from_millis(20)).await;
+                }
+            }
+        }
+    }
+}
+
+/// Makes a dead peer show within seconds, even on a link that carries nothing.
+#[allow(unsafe_code, reason = "glommio's stream gives only its raw descriptor")]
+pub(super) fn tune_for_peer(socket: &TcpStream) -> io::Result<()> {
+    let descriptor: RawFd = socket.as_raw_fd();
+    // SAFETY: `socket` is borrowed for the whole call, so its descriptor stays open.
+    let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
+    let (socket, second) = (SockRef::from(&descriptor), Duration::from_secs(1));
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(2 * second).with_interval(second))?;
+    socket.set_tcp_user_timeout(Some(5 * second))
+}
