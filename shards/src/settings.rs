@@ -88,7 +88,7 @@ pub trait Tls: Send + Sync {
 pub const MAX_SHARDS: u16 = 256;
 
 /// The rules that a leader decides by. Applying an entry never reads them.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Policy {
     /// How long a settled message stays replayable.
     pub retention_ms: u64,

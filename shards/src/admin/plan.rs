@@ -55,9 +55,7 @@ pub fn plan(request: &AdminRequest, catalog: &Catalog, policy: &Policy, shards: 
             }
         },
         AdminRequest::Lookup { name, partitions } => found(catalog.named(name)?, *partitions)?,
-        AdminRequest::Resolve(wire_id) => {
-            Plan::Answer(AdminAnswer::Topic { route: catalog.numbered(*wire_id)?.route.clone(), existed: true })
-        }
+        AdminRequest::Resolve(id) => Plan::Answer(AdminAnswer::Route(catalog.numbered(*id)?.route.clone())),
         AdminRequest::DeleteTopic(name) => {
             let topic = catalog.named(name)?;
             let answer = AdminAnswer::Topic { route: topic.route.clone(), existed: true };

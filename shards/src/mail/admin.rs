@@ -25,7 +25,7 @@ pub enum AdminRequest {
     },
     /// Find a topic or a twin by the id that clients use. A follower answers too, if it knows the
     /// topic, so that its shards refuse the publishes and fence their retries. Answered with
-    /// [`AdminAnswer::Topic`].
+    /// [`AdminAnswer::Route`].
     Resolve(u16),
     /// Delete a topic, its twin and their groups. Answered with [`AdminAnswer::Topic`].
     DeleteTopic(String),
@@ -101,6 +101,8 @@ pub enum AdminAnswer {
         /// Whether it was there before the request.
         existed: bool,
     },
+    /// A topic that exists now. Word of its deletion can only come after this.
+    Route(Route),
     /// The connection has a new member.
     Joined(Joined),
     /// The topic's limits now.

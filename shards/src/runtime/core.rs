@@ -167,8 +167,17 @@ impl Core {
         }))
     }
 
-    /// The time.
-    pub fn now(&self) -> Now {
+    /// Whether the node has peers.
+    pub fn is_clustered(&self) -> bool {
+        self.0.shared.settings.cluster.is_some()
+    }
+
+    /// Milliseconds since the node started.
+    pub fn uptime_ms(&self) -> u64 {
+        self.0.shared.started.elapsed().as_millis() as u64
+    }
+
+    pub(super) fn now(&self) -> Now {
         let unix = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         Now { uptime_us: self.0.shared.started.elapsed().as_micros() as u64, unix_us: unix.as_micros() as u64 }
     }

@@ -5,7 +5,6 @@ use std::path::Path;
 
 /// A reason to stop. Its text names the cause and the fix.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum NodeError {
     /// The configuration does not fit the data directory or the cluster.
     #[error("{0}")]

@@ -6,10 +6,19 @@ use std::path::Path;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 
-use super::NodeError;
+use super::{DataDir, NodeError};
 
 /// Glommio refuses to start with less.
 const MEMLOCK_MIN_BYTES: u64 = 512 << 10;
+
+/// Checks the host, and makes and locks a data directory.
+pub fn prepare(path: &Path) -> Result<DataDir, NodeError> {
+    check_memlock()?;
+    check_io_uring()?;
+    let data_dir = DataDir::create(path)?;
+    check_direct_io(path)?;
+    Ok(data_dir)
+}
 
 /// Raises a soft limit as far as it goes, and returns it.
 pub fn raise_limit(resource: Resource) -> u64 {

@@ -99,16 +99,14 @@ pub struct Node {
 }
 
 impl Node {
-    /// Checks the host, locks the data directory and starts the executors, each with a `frontend`
-    /// to serve its connections. A frontend returns once it has drained, after [`Core::stopping`].
+    /// Starts the executors on a directory from [`host::prepare`], each with a `frontend` to serve
+    /// its connections. A frontend returns once it has drained, after [`Core::stopping`].
     pub fn start<F: Future<Output = ()> + 'static>(
         settings: Settings,
+        data_dir: DataDir,
         frontend: impl Fn(Core) -> F + Send + Sync + 'static,
     ) -> Result<Self, NodeError> {
         let memlock_bytes = host::check_memlock()?;
-        host::check_io_uring()?;
-        let data_dir = DataDir::create(&settings.data_dir)?;
-        host::check_direct_io(&settings.data_dir)?;
         let phase = formation::check_stamp(&data_dir, &settings)?;
         let file_system = nix::sys::statvfs::statvfs(&settings.data_dir);
 

@@ -159,11 +159,7 @@ async fn route(core: &Core, mut socket: TcpStream) {
     match within(HANDSHAKE, read).await {
         Err(refused) => complain(&address, &refused),
         Ok(None) => _ = greet(core, None, socket).await,
-        Ok(Some(group)) => {
-            if let Ok(socket) = socket.into_accepted() {
-                core.post(core.executor_of(group), Parcel::Peer(group, socket));
-            }
-        }
+        Ok(Some(group)) => core.post(core.executor_of(group), Parcel::Peer(group, socket.into_accepted())),
     }
 }
 

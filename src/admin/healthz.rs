@@ -1,0 +1,37 @@
+//! `/healthz`, from the health that the admin core last announced.
+
+use hyper::StatusCode;
+use mortarmq_shards::health::{Health, Tier};
+use serde::Serialize;
+
+use super::http::{Page, error, json};
+use super::words;
+
+#[derive(Serialize)]
+struct Body {
+    state: &'static str,
+    quorum_state: u8,
+    leader_epoch: u64,
+    leader_id: Option<u64>,
+    role: &'static str,
+    reason: Option<&'static str>,
+}
+
+pub(super) fn page(health: Health, query: &[(String, String)]) -> Page {
+    let passes = match query.iter().find(|(name, _)| name == "for").map(|(_, purpose)| purpose.as_str()) {
+        None => !matches!(health.tier, Tier::ReadOnly(_)),
+        Some("writes") => health.accepts_writes(),
+        Some("reads") => health.serves_reads(),
+        Some("live") => true,
+        Some(_) => return error(StatusCode::BAD_REQUEST, "`for` must be writes, reads or live"),
+    };
+    let body = Body {
+        state: words::tier(health.tier),
+        quorum_state: health.tier.quorum_state(),
+        leader_epoch: health.leader_epoch,
+        leader_id: health.leader_id,
+        role: words::role(health.role),
+        reason: words::reason(health.tier),
+    };
+    json(if passes { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, &body)
+}

@@ -1,0 +1,152 @@
+//! `/stats`: the detail that `/metrics` has no family for. The field names are a contract.
+
+use hyper::StatusCode;
+use mortarmq_shards::report::{Filter, GroupReport, MemberReport, Report, ShardReport, TopicReport};
+use serde_json::{Value, json};
+
+use super::http::{self, Page};
+use super::words;
+
+/// How many of the topics that pin the most bytes are named.
+const PINNED_MAX: usize = 10;
+
+/// What a request asks for.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Selection {
+    pub filter: Filter,
+    /// The inner `None` is all of them.
+    shard: Option<Option<u64>>,
+}
+
+impl Selection {
+    pub fn parse(query: &[(String, String)]) -> Result<Self, Page> {
+        let usage = |problem: &str| {
+            let filters = ["topic=NAME", "group=NAME", "shard=N", "shard=all"];
+            let error = format!("{problem}; add {}", filters.join(" or "));
+            http::json(StatusCode::BAD_REQUEST, &json!({ "error": error, "filters": filters }))
+        };
+        let mut selection = Self::default();
+        for (name, value) in query {
+            match name.as_str() {
+                "topic" => selection.filter.topic = Some(value.clone()),
+                "group" => selection.filter.group = Some(value.clone()),
+                "shard" if value == "all" => selection.shard = Some(None),
+                "shard" => selection.shard = Some(Some(value.parse().map_err(|_| usage("the shard is not a number"))?)),
+                _ => {}
+            }
+        }
+        if selection.shard.is_none() && !selection.names_any() {
+            return Err(usage("a filter is required"));
+        }
+        Ok(selection)
+    }
+
+    fn names_any(&self) -> bool {
+        self.filter.topic.is_some() || self.filter.group.is_some()
+    }
+}
+
+pub(super) fn render(report: &Report, selection: &Selection) -> Value {
+    let chosen = |shard: &&ShardReport| selection.shard.is_some_and(|only| only.is_none_or(|only| only == u64::from(shard.shard.0)));
+    let shards: Vec<_> = report.shards.iter().filter(chosen).map(shard).collect();
+    let named = selection.names_any();
+    json!({
+        "topics": report.topics.iter().filter(|_| named).map(topic).collect::<Vec<_>>(),
+        "groups": report.groups.iter().filter(|_| named).map(group).collect::<Vec<_>>(),
+        "pinned": if named || !shards.is_empty() { pinned(report) } else { Vec::new() },
+        "shards": shards,
+    })
+}
+
+pub(super) fn topic(topic: &TopicReport) -> Value {
+    let partitions = topic.partitions.iter().map(|partition| {
+        json!({
+            "partition": partition.number,
+            "shard": partition.shard.0,
+            "first_seq": partition.first_seq,
+            "last_seq": partition.last_seq,
+            "ack_floor": partition.ack_floor,
+            "depth": partition.last_seq - partition.ack_floor,
+        })
+    });
+    let damaged = topic.damaged.iter().map(|(partition, first, last)| json!({ "partition": partition, "first": first, "last": last }));
+    json!({
+        "name": topic.name,
+        "state": words::topic_state(topic),
+        "produced": topic.counters.produced,
+        "delivered": topic.counters.delivered,
+        "dropped": topic.counters.dropped,
+        "dlq": topic.counters.dlq,
+        "bytes": topic.counters.bytes,
+        "non_idempotent": topic.counters.non_idempotent,
+        "deduplicated": topic.deduplicated,
+        "disk_bytes": topic.disk_bytes,
+        "limits": topic.limits,
+        "damaged": damaged.collect::<Vec<_>>(),
+        "partitions": partitions.collect::<Vec<_>>(),
+    })
+}
+
+pub(super) fn group(group: &GroupReport) -> Value {
+    let sum = |of: fn(&mortarmq_shards::report::ProgressReport) -> u64| group.partitions.iter().map(of).sum::<u64>();
+    json!({
+        "name": group.name,
+        "topic": group.topic,
+        "state": words::group_state(group),
+        "lag": group.lag(),
+        "backlog": sum(|partition| partition.backlog),
+        "in_flight": group.in_flight(),
+        "waiting_retries": sum(|partition| partition.waiting_retries),
+        "held_by_key": sum(|partition| partition.held),
+        "retries": group.retries(),
+        "capped": group.partitions.iter().any(|partition| partition.capped),
+        "oldest_unsettled_ms": group.partitions.iter().filter_map(|partition| partition.oldest_unsettled_ms).max(),
+        "rules": group.rules,
+        "members": group.members.iter().map(|each| member(group, each)).collect::<Vec<_>>(),
+    })
+}
+
+fn member(group: &GroupReport, member: &MemberReport) -> Value {
+    let (count, bytes) = group.in_flight_of(member.id);
+    let owned = group.partitions.iter().filter(|partition| partition.owner == Some(member.id));
+    json!({
+        "member_id": member.id.0,
+        "address": member.address,
+        "partitions": owned.map(|partition| partition.number).collect::<Vec<_>>(),
+        "credit": { "count": member.window.count, "bytes": member.window.bytes, "in_flight_count": count, "in_flight_bytes": bytes },
+    })
+}
+
+pub(super) fn shard(shard: &ShardReport) -> Value {
+    let followers = shard.followers.iter().map(|f| json!({ "node_id": f.node_id, "lag_entries": f.lag_entries, "lag_ms": f.lag_ms }));
+    let refusals = shard.refusals.iter().map(|(code, count)| (format!("{code:#06x}"), json!(count)));
+    json!({
+        "shard": shard.shard.0,
+        "core": shard.core,
+        "role": words::role(shard.role),
+        "stalled": shard.stalled,
+        "commit_index": shard.commit_index,
+        "produced": shard.produced,
+        "followers": followers.collect::<Vec<_>>(),
+        "sync_latency_us": shard.sync_latency.map(|q| json!({ "p50": q.p50_us, "p90": q.p90_us, "p99": q.p99_us })),
+        "disk_bytes": shard.disk_bytes,
+        "disk_free_bytes": shard.disk_free_bytes,
+        "refusals": refusals.collect::<serde_json::Map<_, _>>(),
+    })
+}
+
+/// The topics whose unsettled messages take the most disk, each with the group that is furthest
+/// behind. Messages are taken to be of one size.
+fn pinned(report: &Report) -> Vec<Value> {
+    let mut pins: Vec<_> = report.topics.iter().filter(|topic| topic.disk_bytes > 0).map(|topic| {
+        let sum = |of: fn(&mortarmq_shards::report::PartitionReport) -> u64| topic.partitions.iter().map(of).sum::<u64>();
+        let own = report.groups.partition_point(|group| group.topic < topic.name);
+        let groups = report.groups[own..].iter().take_while(|group| group.topic == topic.name);
+        let slowest = groups.map(|group| (group.partitions.iter().map(|p| p.lag).sum::<u64>(), &group.name)).max();
+        let unsettled = sum(|p| p.last_seq - p.ack_floor).max(slowest.map_or(0, |(lag, _)| lag));
+        let share = unsettled as f64 / sum(|p| p.last_seq + 1 - p.first_seq).max(1) as f64;
+        ((topic.disk_bytes as f64 * share.min(1.0)) as u64, &topic.name, slowest.map(|(_, name)| name))
+    }).filter(|(bytes, ..)| *bytes > 0).collect();
+    pins.sort_by(|a, b| b.cmp(a));
+    pins.iter().take(PINNED_MAX).map(|(bytes, topic, group)| json!({ "topic": topic, "group": group, "bytes": bytes })).collect()
+}

@@ -1,0 +1,65 @@
+use super::*;
+
+fn load(source: impl AsRef<[u8]>) -> Result<Config, String> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(file.path(), source).unwrap();
+    Config::load(Some(file.path()), &[])
+}
+
+#[test]
+fn the_example_lists_every_key_and_holds_the_defaults() {
+    let example = include_str!("../../scripts/deploy/mortarmq.toml");
+    assert!(load(example).unwrap() == Config::default());
+    for (key, _) in KEYS {
+        let set = |line: &str| line.trim_start_matches("# ").starts_with(&format!("{key} = "));
+        assert!(example.lines().any(set), "the example lacks {key}");
+        assert!(include_str!("../../docs/configuration.md").contains(&format!("`{key}`")), "the manual lacks {key}");
+    }
+}
+
+#[test]
+fn files_load_as_editors_save_them() {
+    let text = "\u{feff}log_level\t=  \"WARN\" \r\nsegment_max_bytes='2 mib'\r\n";
+    let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for config in [load(text).unwrap(), load(utf16).unwrap()] {
+        assert_eq!((config.log_level, config.segment_max_bytes), (LevelFilter::WARN, 2 << 20));
+    }
+}
+
+#[test]
+fn a_mistake_is_named_by_line_and_key() {
+    for (line, expected) in [
+        ("retension_ms = 5", "unknown key \"retension_ms\"; the nearest valid key is retention_ms"),
+        ("node_id = \"one\"", "node_id: expected a whole number"),
+        ("segment_max_bytes = 1024", "segment_max_bytes: expected at least 1 MiB"),
+        ("segment_max_bytes = 64 MiB", "segment_max_bytes: "),
+        ("listen_client = \"0.0.0.0:7188\"", "listen_client: is beyond loopback"),
+        ("cores = [1023]", "cores: this process may only use"),
+        ("peers = [{ node_id = 1, peer = \"a:1\", client = \"a:2\" }]", "peers: expected 3 or 5"),
+    ] {
+        let error = load(format!("# first\n\n{line}\n")).err().unwrap();
+        assert!(error.contains(&format!("line 3: {expected}")), "{error}");
+    }
+}
+
+#[test]
+fn an_error_never_quotes_the_secret() {
+    let error = load("peer_secret = hunter2hunter2\n").err().unwrap();
+    assert!(error.contains("line 1: peer_secret") && !error.contains("hunter2"), "{error}");
+}
+
+#[test]
+fn overrides_need_no_quotes() {
+    let set = ["data_dir=2024", "listen_client=127.0.0.1:0", "disk_max_bytes=1 GiB", "metrics_enabled=false"];
+    let config = Config::load(None, &set.map(String::from)).unwrap();
+    assert_eq!((config.data_dir, config.listen_client.port()), ("2024".into(), 0));
+    assert_eq!((config.policy.disk_max_bytes, config.metrics_enabled), (Some(1 << 30), false));
+}
+
+#[test]
+fn the_admin_core_is_dedicated_from_four_cpus() {
+    let pinned = Config { cores: Some(vec![1]), ..Config::default() };
+    assert_eq!(Config::default().layout(&[0, 1]), (vec![0, 1], 0));
+    assert_eq!(Config::default().layout(&[2, 3, 4, 5]), (vec![3, 4, 5], 2));
+    assert_eq!((pinned.layout(&[0, 1]), pinned.layout(&[0, 1, 2, 3])), ((vec![1], 1), (vec![1], 0)));
+}

@@ -1,0 +1,148 @@
+//! The task that moves one session's bytes, mail and time.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
+
+use futures_lite::{AsyncReadExt, AsyncWriteExt, FutureExt};
+use glommio::timer::{Timer, sleep};
+use mortarmq_shards::ids::ConnectionId;
+use mortarmq_shards::mail::{AdminAnswer, ToConnection};
+use mortarmq_shards::settings::Stream;
+
+use super::Frontend;
+use super::desk::Desk;
+use super::session::Session;
+
+/// How long a client gets to take the last answers. Closing with unread input would reset the
+/// connection, and could destroy them.
+const LINGER: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct Mailbox {
+    mail: RefCell<Vec<ToConnection>>,
+    waker: Cell<Option<Waker>>,
+}
+
+impl Mailbox {
+    pub fn push(&self, mail: ToConnection) {
+        self.mail.borrow_mut().push(mail);
+        self.wake();
+    }
+
+    pub fn wake(&self) {
+        self.waker.take().into_iter().for_each(Waker::wake);
+    }
+}
+
+struct Connection<'a> {
+    frontend: &'a Frontend,
+    mailbox: Rc<Mailbox>,
+    stream: Stream,
+    session: Session,
+    timer: Option<(u64, Timer)>,
+    unflushed: bool,
+}
+
+/// Serves a client until either side ends the connection. Returns the stream, unless it broke.
+pub async fn serve(frontend: &Frontend, id: ConnectionId, address: String, stream: Stream) -> Option<Stream> {
+    let mailbox = Rc::new(Mailbox::default());
+    frontend.mailboxes.borrow_mut().insert(id.key, mailbox.clone());
+    let session = Session::new(id, address, frontend.core.uptime_ms());
+    let mut connection = Connection { frontend, mailbox, stream, session, timer: None, unflushed: false };
+    let ended = std::future::poll_fn(|context| frontend.with_desk(|desk| connection.turn(context, desk))).await;
+    let Connection { session, stream, .. } = connection;
+    frontend.mailboxes.borrow_mut().remove(&id.key);
+    frontend.with_desk(|desk| session.end(desk));
+    ended.ok().map(|()| stream)
+}
+
+pub async fn linger(mut stream: Stream) {
+    let drain = async {
+        stream.close().await?;
+        let mut sink = vec![0; 4096];
+        while stream.read(&mut sink).await? > 0 {
+            glommio::yield_if_needed().await;
+        }
+        io::Result::Ok(())
+    };
+    async { drop(drain.await) }.or(sleep(LINGER)).await;
+}
+
+impl Connection<'_> {
+    /// At most one read and one write, so that the shards and the other connections get their turn.
+    fn turn(&mut self, context: &mut Context<'_>, desk: &mut Desk) -> Poll<io::Result<()>> {
+        self.mailbox.waker.set(Some(context.waker().clone()));
+        for mail in self.mailbox.mail.take() {
+            self.session.on_mail(mail, desk);
+        }
+        if self.frontend.stopping.get() {
+            self.session.close(Vec::new(), 0, false, desk);
+        }
+        self.session.advance(desk);
+        let mut busy = self.read(context, desk)?.is_ready();
+        if busy {
+            self.session.advance(desk);
+        }
+        if self.write(context, desk.now_ms)?.is_ready() {
+            // Room in the output is what lets more be lent or read.
+            self.session.advance(desk);
+            busy |= !self.session.unsent().is_empty() || self.session.consuming.is_unread();
+        }
+        if self.unflushed && Pin::new(&mut self.stream).poll_flush(context)?.is_ready() {
+            self.unflushed = false;
+        }
+        if self.session.is_over(desk.now_ms) {
+            return Poll::Ready(Ok(()));
+        }
+        if busy || self.wait(context, desk.now_ms).is_ready() {
+            context.waker().wake_by_ref();
+        }
+        Poll::Pending
+    }
+
+    fn read(&mut self, context: &mut Context<'_>, desk: &mut Desk) -> Poll<io::Result<()>> {
+        let appetite = self.session.appetite(desk);
+        if appetite == 0 {
+            return Poll::Pending;
+        }
+        let scratch = &mut *self.frontend.scratch.borrow_mut();
+        let kept = self.session.prefill(scratch);
+        let read = ready!(Pin::new(&mut self.stream).poll_read(context, &mut scratch[kept..kept + appetite]))?;
+        self.session.received(&scratch[..kept + read], kept, desk);
+        Poll::Ready(Ok(()))
+    }
+
+    fn write(&mut self, context: &mut Context<'_>, now_ms: u64) -> Poll<io::Result<()>> {
+        if self.session.unsent().is_empty() {
+            return Poll::Pending;
+        }
+        let written = ready!(Pin::new(&mut self.stream).poll_write(context, self.session.unsent()))?;
+        self.session.sent(written, now_ms);
+        self.unflushed = true;
+        Poll::Ready(if written == 0 { Err(io::ErrorKind::WriteZero.into()) } else { Ok(()) })
+    }
+
+    /// The timer is left alone while it is early enough, which spares most turns from touching it.
+    fn wait(&mut self, context: &mut Context<'_>, now_ms: u64) -> Poll<()> {
+        let due_ms = self.session.due_ms(now_ms);
+        self.timer.take_if(|(armed_ms, _)| *armed_ms > due_ms || *armed_ms <= now_ms);
+        if self.timer.is_none() {
+            let (_, timer) = self.timer.insert((due_ms, Timer::new(Duration::from_millis(due_ms - now_ms))));
+            ready!(timer.poll(context));
+            self.timer = None;
+            return Poll::Ready(());
+        }
+        Poll::Pending
+    }
+}
+
+/// Learns a route as soon as it arrives, so that a later deletion cannot pass it on the way.
+pub fn learn_route(mail: &ToConnection, desk: &mut Desk) {
+    if let ToConnection::Answer(Ok(AdminAnswer::Route(route))) = mail {
+        desk.learn(route.clone());
+    }
+}
