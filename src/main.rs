@@ -1,5 +1,16 @@
-//! The `mortarmq` command.
+//! The `mortarmq` command: the broker, and the tools that talk to one.
 
+mod access;
 mod admin;
+mod cli;
+mod config;
+mod render;
+mod serve;
+mod server;
 
-fn main() {}
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

@@ -43,6 +43,8 @@ pub(super) fn topic(name: &str, wire_id: u16) -> TopicReport {
         },
         deduplicated: 8,
         disk_bytes: 2500,
+        limits: Default::default(),
+        damaged: Vec::new(),
         partitions: vec![partition(0, 10, 6), partition(1, 20, 14)],
     }
 }
@@ -68,9 +70,8 @@ pub(super) fn group(topic: &str, name: &str, lag: u64) -> GroupReport {
     GroupReport {
         name: name.to_owned(),
         topic: topic.to_owned(),
-        lease_ms: 30_000,
+        rules: Default::default(),
         assignment_epoch: 4,
-        retries: 3,
         members: vec![member],
         partitions: vec![owned, unowned],
     }

@@ -58,7 +58,7 @@ pub(super) fn render(report: &Report, selection: &Selection) -> Value {
     })
 }
 
-pub(super) fn topic(topic: &TopicReport) -> Value {
+fn topic(topic: &TopicReport) -> Value {
     let partitions = topic.partitions.iter().map(|partition| {
         json!({
             "partition": partition.number,
@@ -69,6 +69,12 @@ pub(super) fn topic(topic: &TopicReport) -> Value {
             "depth": partition.last_seq - partition.ack_floor,
         })
     });
+    let mut totals = topic_totals(topic);
+    totals["partitions"] = partitions.collect();
+    totals
+}
+
+pub(super) fn topic_totals(topic: &TopicReport) -> Value {
     let damaged = topic.damaged.iter().map(|(partition, first, last)| json!({ "partition": partition, "first": first, "last": last }));
     json!({
         "name": topic.name,
@@ -83,7 +89,7 @@ pub(super) fn topic(topic: &TopicReport) -> Value {
         "disk_bytes": topic.disk_bytes,
         "limits": topic.limits,
         "damaged": damaged.collect::<Vec<_>>(),
-        "partitions": partitions.collect::<Vec<_>>(),
+        "depth": topic.partitions.iter().map(|each| each.last_seq - each.ack_floor).sum::<u64>(),
     })
 }
 

@@ -3,6 +3,7 @@
 //! [`Log`] starts no task and reads no clock, and reaches files only through [`disk::Disk`], so the
 //! same code runs on io_uring and in the simulator. `docs/storage-format.md` describes the files.
 
+mod audit;
 mod checkpoint;
 pub mod disk;
 mod error;

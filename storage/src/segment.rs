@@ -71,6 +71,8 @@ pub(crate) struct Segment {
     pub extents: RefCell<Option<Extents>>,
     /// How many extents the index file lacks.
     pub unwritten: Cell<usize>,
+    /// Whether its index file was found damaged or missing, rather than just out of date.
+    pub index_damaged: Cell<bool>,
 }
 
 impl Segment {
@@ -87,6 +89,7 @@ impl Segment {
             index_bytes: Cell::new(0),
             extents: RefCell::new(None),
             unwritten: Cell::new(0),
+            index_damaged: Cell::new(false),
         })
     }
 
@@ -227,7 +230,10 @@ impl Files {
             let stored = bytes.get(row.at as usize..row.at as usize + row.length as usize);
             match stored.and_then(|stored| row.decode(stored)) {
                 Some(found) => extents.entry(row.range.stream).or_default().extend(found),
-                None => return self.rebuild(segment).await,
+                None => {
+                    segment.index_damaged.set(true);
+                    return self.rebuild(segment).await;
+                }
             }
         }
         segment.extents.replace(Some(extents));
@@ -276,11 +282,13 @@ impl Files {
         if let Some(index) = self.indexes.get(segment.id) {
             return Ok(Some(index));
         }
+        segment.index_damaged.set(segment.listing.get().end != 0);
         let name = segment.id.index_name();
         let Some(file) = if_present(self.disk.open(&name, false).await)? else { return Ok(None) };
         let Some((found, rows_at)) = Directory::load(&file, self.disk.path(&name)).await? else {
             return Ok(None);
         };
+        segment.index_damaged.set(false);
         let entries = segment.listing.get().entries;
         if (found.salt, found.file, found.entries) != (self.salt, segment.id, entries) {
             return Ok(None);

@@ -15,9 +15,9 @@ pub enum Query {
     Explain(u64),
     /// What a seek to a sequence would do. Answered with [`Finding::Effect`].
     SeekEffect(GroupId, u64),
-    /// Copies these of a twin's messages back, each for its group. Answered with
+    /// Copies these of a twin's messages back, each for the group that failed it. Answered with
     /// [`Finding::Redriven`] once that is durable.
-    Redrive(Vec<(u64, GroupId)>),
+    Redrive(Vec<u64>),
 }
 
 /// An answer.
@@ -70,8 +70,10 @@ pub enum Stage {
     Retrying(u64),
     /// It is on its way to the twin.
     DeadLettering,
-    /// The group acknowledged it, dead-lettered it or had it given up.
+    /// The group acknowledged it or dead-lettered it. The twin tells which.
     Settled,
+    /// It was given up for the group: skipped, purged, expired or damaged.
+    Dropped,
     /// The group started after it, or it was redriven for another.
     NotAddressed,
 }

@@ -70,22 +70,14 @@ impl RulesChange {
     }
 }
 
-/// Where a group goes on from. A sequence outside what is retained means the nearest end.
+/// Where a group goes on from: a sequence for each of some partitions, in their order. One outside
+/// what is retained means the nearest end.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Seek {
-    /// The same sequence in every partition.
-    All(u64),
-    /// A sequence for each of these partitions, in their order. The others stay.
-    Each(Vec<(u16, u64)>),
-}
+pub struct Seek(pub Vec<(u16, u64)>);
 
 impl Seek {
     pub(crate) fn next(&self, partition: u16) -> Option<u64> {
-        match self {
-            Self::All(next) => Some(*next),
-            Self::Each(each) => {
-                each.binary_search_by_key(&partition, |(number, _)| *number).ok().map(|at| each[at].1)
-            }
-        }
+        let at = self.0.binary_search_by_key(&partition, |(number, _)| *number).ok()?;
+        Some(self.0[at].1)
     }
 }

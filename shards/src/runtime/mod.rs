@@ -7,6 +7,7 @@ mod executor;
 mod formation;
 mod handshake;
 pub mod host;
+pub mod inspect;
 mod link;
 mod peers;
 pub mod sockets;

@@ -7,7 +7,7 @@ use crate::message::{Content, Message, Messages, Origin};
 use crate::state::{LaneKey, Tries};
 
 /// The headers that a dead letter gains, in order.
-pub const DEAD_LETTER_HEADERS: [&str; 5] =
+const DEAD_LETTER_HEADERS: [&str; 5] =
     ["mq-group", "mq-sequence", "mq-attempts", "mq-reason", "mq-failed-unix-ms"];
 
 /// No more are staged while this much waits for the next entry.
@@ -67,8 +67,8 @@ fn letter(message: &Message<'_>, group: &str, tries: Tries) -> Vec<u8> {
     content
 }
 
-/// A dead letter as it was published: without the headers that it gained last.
-pub(super) fn original<'a>(letter: &Content<'a>) -> Content<'a> {
+/// A dead letter as it was published, and the name of the group that failed it.
+pub(super) fn original<'a>(letter: &Content<'a>) -> (Content<'a>, &'a [u8]) {
     let (mut starts, mut at) = (Vec::new(), 0);
     while let Some(&name_bytes) = letter.headers.get(at) {
         starts.push(at);
@@ -76,6 +76,9 @@ pub(super) fn original<'a>(letter: &Content<'a>) -> Content<'a> {
         let value_bytes = letter.headers.get(at..at + 2).map_or(0, |n| u16::from_be_bytes([n[0], n[1]]));
         at += 2 + usize::from(value_bytes);
     }
-    let own = starts.len().checked_sub(DEAD_LETTER_HEADERS.len()).map_or(0, |first| starts[first]);
-    Content { headers: &letter.headers[..own], ..*letter }
+    let Some(&[own, after_group, ..]) = starts.last_chunk::<{ DEAD_LETTER_HEADERS.len() }>() else {
+        return (*letter, &[]);
+    };
+    let group = &letter.headers[own + 3 + DEAD_LETTER_HEADERS[0].len()..after_group];
+    (Content { headers: &letter.headers[..own], ..*letter }, group)
 }

@@ -8,7 +8,7 @@ use super::Shard;
 use super::answers::Waiter;
 use super::dead_letter::original;
 use super::loading::{Purpose, Read};
-use crate::ids::{GroupId, PartitionId};
+use crate::ids::PartitionId;
 use crate::mail::internal::FromShard;
 use crate::mail::{Finding, Page, Query, Refusal, Stage, Standing};
 use crate::message::{Messages, Origin};
@@ -25,7 +25,7 @@ pub struct Redriving {
 
 #[derive(Debug)]
 struct Redrive {
-    letters: VecDeque<(u64, GroupId)>,
+    letters: VecDeque<u64>,
     copied: u64,
     repeated: u64,
 }
@@ -58,6 +58,7 @@ impl Shard {
             }
             Query::Redrive(mut letters) => {
                 letters.sort_unstable();
+                letters.dedup();
                 let job = Redrive { letters: letters.into(), copied: 0, repeated: 0 };
                 return self.redrive(ticket, id, job, &[]);
             }
@@ -97,6 +98,7 @@ impl Shard {
         let elsewhere = partition.addressee(sequence).is_some_and(|group| group != key.group);
         match self.lanes.get(&key) {
             _ if sequence <= ledger.start || elsewhere => Standing { stage: Stage::NotAddressed, attempts: 0 },
+            _ if ledger.dropped.contains(sequence) => Standing { stage: Stage::Dropped, attempts: 0 },
             Some(lane) => lane.standing(sequence, self.desk.now),
             None => crate::lane::Lane::new(key, ledger.clone(), Default::default()).standing(sequence, self.desk.now),
         }
@@ -111,21 +113,24 @@ impl Shard {
         }
         let source = twin.topic().declared().partition(twin.number());
         let mut messages = batches.iter().flat_map(Messages::of);
-        while let Some(&(letter, group)) = job.letters.front() {
+        while let Some(&letter) = job.letters.front() {
             let (Some(letters), Some(target)) = (self.state.partitions.get(&twin), self.state.partitions.get(&source))
             else {
                 break;
             };
             if letters.redriven.contains(letter) || self.redriving.staged.contains(&(twin, letter)) {
                 job.repeated += 1;
-            } else if letters.readable_from(letter) == Some(letter) && target.groups.contains_key(&group) {
+            } else if letters.readable_from(letter) == Some(letter) {
                 let Some(message) = messages.find(|message| message.sequence == letter) else {
                     self.redriving.jobs.insert(ticket, job);
                     return self.read_for(ticket, twin, letter);
                 };
-                let mut content = Vec::new();
-                original(&message.content).encode(&mut content);
-                if let Some(sequence) = self.stage(source, Origin::default(), &content) {
+                let ((original, name), mut content) = (original(&message.content), Vec::new());
+                original.encode(&mut content);
+                let named = |group: &_| self.state.groups[group].name.as_bytes() == name;
+                if let Some(group) = target.groups.keys().copied().find(named)
+                    && let Some(sequence) = self.stage(source, Origin::default(), &content)
+                {
                     let lane = LaneKey { partition: source, group };
                     self.desk.notes.push(Note::Redriven { letter, lane, sequence });
                     self.redriving.staged.insert((twin, letter));

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use roaring::RoaringTreemap;
 use serde::{Deserialize, Serialize};
 
 use super::Ranges;
 use crate::mail::Failure;
 
 /// A ledger.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ledger {
     /// The group passed over everything up to here when it was made.
     pub start: u64,
@@ -16,6 +17,8 @@ pub struct Ledger {
     pub floor: u64,
     /// What is settled above the floor.
     pub settled: Ranges,
+    /// The retained messages that were given up for the group. Only `explain` asks.
+    pub dropped: RoaringTreemap,
     /// The unsettled messages that have failed, or were in flight when a connection was lost.
     pub tries: BTreeMap<u64, Tries>,
 }

@@ -123,6 +123,11 @@ impl Partition {
                 marks.insert_range(first..=last);
             }
         }
+        if fate == Fate::Dropped {
+            for (first, last) in ledger.unsettled(first, last).collect::<Vec<_>>() {
+                ledger.dropped.insert_range(first..=last);
+            }
+        }
         ledger.settle(first, last);
     }
 
@@ -186,7 +191,9 @@ impl Partition {
         self.settle(group, 0, floor, Fate::Dropped);
         let fresh = self.ledger_after(group, floor);
         if let Some(ledger) = self.groups.get_mut(&group) {
-            *ledger = Ledger { start: ledger.start.min(floor), ..fresh };
+            let mut dropped = std::mem::take(&mut ledger.dropped);
+            dropped.remove_range(floor + 1..);
+            *ledger = Ledger { start: ledger.start.min(floor), dropped, ..fresh };
         }
         self.advance_floor();
     }
@@ -199,6 +206,7 @@ impl Partition {
     pub fn trim(&mut self, through: u64) {
         self.trimmed = self.trimmed.max(through.min(self.trim_limit()));
         self.redriven.remove_range(..=self.trimmed);
+        self.groups.values_mut().for_each(|ledger| _ = ledger.dropped.remove_range(..=self.trimmed));
         self.addressed.retain(|_, own| {
             own.remove_range(..=self.trimmed);
             !own.is_empty()

@@ -3,18 +3,23 @@
 //! Nothing here waits. A command that needs the admin core hands the connection a request to send,
 //! and is resumed with the answer.
 
+mod explain;
+mod grammar;
+mod peek;
+mod repair;
 mod replies;
 #[cfg(test)]
 mod tests;
 
-use mortarmq::protocol::{ErrorCode, NameError, validate_group, validate_lookup, validate_topic};
-use mortarmq_shards::health::{Health, Role};
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Limit, Refusal};
-use mortarmq_shards::report::Filter;
-use serde::Deserialize;
+use std::sync::Arc;
 
-/// Room for two names of the greatest length, even with every byte escaped.
-const REQUEST_MAX_BYTES: usize = 16 << 10;
+use mortarmq::protocol::ErrorCode;
+use mortarmq_shards::health::{Health, Role};
+use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Finding, Limit, Outline, Query, Refusal, RulesChange};
+use mortarmq_shards::report::{Filter, Report};
+
+use self::grammar::Command;
+use crate::access::{Grant, Token};
 
 /// What a node can say of itself without asking another core.
 #[derive(Clone, Copy, Debug)]
@@ -30,13 +35,14 @@ pub struct NodeFacts {
 }
 
 /// What the connection does next for a command.
-#[derive(Debug)]
 pub enum Step {
     /// Send this JSON object as the result.
     Reply(Vec<u8>),
     /// Ask the admin core, and give its answer to [`Pending::resume`].
     Ask(AdminRequest, Pending),
 }
+
+type Outcome = Result<Step, Rejected>;
 
 /// Why a command gets an ERR.
 #[derive(Debug, PartialEq, Eq)]
@@ -64,154 +70,120 @@ impl Rejected {
     }
 }
 
-#[derive(Debug, Deserialize)]
-#[serde(tag = "command", deny_unknown_fields)]
-enum Command {
-    #[serde(rename = "topics create")]
-    TopicsCreate { topic: String, partitions: Option<u64> },
-    #[serde(rename = "topics delete")]
-    TopicsDelete { topic: String },
-    #[serde(rename = "topics purge")]
-    TopicsPurge { topic: String },
-    #[serde(rename = "topics list")]
-    TopicsList {},
-    #[serde(rename = "groups list")]
-    GroupsList { topic: Option<String> },
-    #[serde(rename = "groups describe")]
-    GroupsDescribe { group: String, topic: Option<String> },
-    #[serde(rename = "groups delete")]
-    GroupsDelete { group: String, topic: String },
-    #[serde(rename = "groups lease")]
-    GroupsLease { group: String, topic: String },
-    #[serde(rename = "leader get")]
-    LeaderGet {},
-    #[serde(rename = "broker status")]
-    BrokerStatus {},
-}
-
-/// Reads a command, and answers it if that takes no other core.
-pub fn begin(json: &[u8], node: &NodeFacts) -> Result<Step, Rejected> {
-    let (request, awaited) = match parse(json)? {
-        Command::LeaderGet {} => return replies::leader(&node.health),
-        Command::BrokerStatus {} => return replies::status(node),
-        Command::TopicsCreate { topic, partitions } => {
-            let name = declared_name(topic)?;
-            let partitions = u16::try_from(partitions.unwrap_or(0))
-                .map_err(|_| Refusal::Quota(Limit::TopicPartitions))?;
-            (AdminRequest::Declare { name, partitions }, Awaited::Creation)
-        }
-        Command::TopicsDelete { topic } => {
-            (AdminRequest::DeleteTopic(declared_name(topic)?), Awaited::Deletion)
-        }
-        Command::TopicsPurge { topic } => (AdminRequest::Purge(topic_name(topic)?), Awaited::Purge),
-        Command::TopicsList {} => (survey(None, None)?, Awaited::Topics),
-        Command::GroupsList { topic } => (survey(topic, None)?, Awaited::Groups),
-        Command::GroupsDescribe { group, topic } => {
-            (survey(topic, Some(group))?, Awaited::Assignment)
-        }
-        Command::GroupsDelete { group, topic } => {
-            let (topic, group) = (topic_name(topic)?, group_name(group)?);
-            (AdminRequest::DeleteGroup { topic, group }, Awaited::Deletion)
-        }
-        Command::GroupsLease { group, topic } => {
-            (survey(Some(topic), Some(group))?, Awaited::Lease)
-        }
-    };
-    match (node.health.role, node.health.leader_id) {
-        (Role::Follower, Some(leader)) => Err(Refusal::NotLeader(leader).into()),
-        _ => Ok(Step::Ask(request, Pending(awaited))),
-    }
-}
-
 /// A command that waits for the admin core.
-#[derive(Debug)]
-pub struct Pending(Awaited);
-
-#[derive(Clone, Copy, Debug)]
-enum Awaited {
-    Creation,
-    Deletion,
-    Purge,
-    Topics,
-    Groups,
-    Assignment,
-    Lease,
-}
+pub struct Pending(Box<dyn FnOnce(AdminAnswer) -> Outcome>);
 
 impl Pending {
     /// Goes on with the admin core's answer.
-    pub fn resume(self, answer: Result<AdminAnswer, Refusal>) -> Result<Step, Rejected> {
-        match (self.0, answer?) {
-            (Awaited::Creation, AdminAnswer::Topic { route, existed }) => {
-                replies::created(&route, existed)
-            }
-            (Awaited::Deletion, AdminAnswer::Topic { .. } | AdminAnswer::Done) => {
-                replies::deleted()
-            }
-            (Awaited::Purge, AdminAnswer::Count(count)) => replies::purged(count),
-            // Such a report lists nothing, which would read as if everything had been deleted.
-            (_, AdminAnswer::Report(report)) if !report.current => Err(Rejected::invalid(
-                ErrorCode::BACKPRESSURE,
-                "this node is still recovering; retry shortly",
-            )),
-            (Awaited::Topics, AdminAnswer::Report(report)) => replies::topics(&report),
-            (Awaited::Groups, AdminAnswer::Report(report)) => replies::groups(&report),
-            (Awaited::Assignment, AdminAnswer::Report(report)) => replies::assignment(&report),
-            (Awaited::Lease, AdminAnswer::Report(report)) => replies::lease(&report),
-            (awaited, _) => Err(Rejected::invalid(
-                ErrorCode::INTERNAL,
-                format!("the admin core's answer does not fit {awaited:?}; report this as a bug"),
-            )),
+    pub fn resume(self, answer: Result<AdminAnswer, Refusal>) -> Outcome {
+        self.0(answer?)
+    }
+}
+
+/// Asks the admin core, and goes on with an answer of the one kind that the request can get.
+macro_rules! ask {
+    ($request:expr, $answer:pat => $then:expr) => {
+        Ok(Step::Ask(
+            $request,
+            Pending(Box::new(move |answer| match answer {
+                $answer => $then,
+                _ => Err(mismatch()),
+            })),
+        ))
+    };
+}
+
+fn mismatch() -> Rejected {
+    Rejected::invalid(ErrorCode::INTERNAL, "an answer does not fit its question; report this as a bug")
+}
+
+/// Reads a command, and answers it if that takes no other core.
+pub fn begin(json: &[u8], node: &NodeFacts, token: Arc<Token>) -> Outcome {
+    let command = grammar::parse(json)?;
+    match (&command, node.health.role, node.health.leader_id) {
+        (Command::LeaderGet {}, ..) => return replies::leader(&node.health),
+        (Command::BrokerStatus {}, ..) => return replies::status(node),
+        (_, Role::Follower, Some(leader)) => return Err(Refusal::NotLeader(leader).into()),
+        _ => {}
+    }
+    if let Some((grant, topic)) = command.grant() {
+        let reads_as_admin = grant == Grant::Consume && token.allows(Grant::Admin, topic);
+        let checked = if reads_as_admin { Ok(()) } else { token.check(grant, topic) };
+        checked.map_err(|message| Rejected::invalid(ErrorCode::NOT_PERMITTED, message))?;
+    }
+    dispatch(command, *node, token)
+}
+
+fn dispatch(command: Command, node: NodeFacts, token: Arc<Token>) -> Outcome {
+    use {AdminAnswer as A, AdminRequest as R};
+    let configure = |topic, group, change| ask!(R::ConfigureGroup(topic, group, change), A::Rules(rules) => replies::reply(&rules));
+    let pause = |paused| RulesChange { paused: Some(paused), ..RulesChange::default() };
+    match command {
+        Command::LeaderGet {} | Command::BrokerStatus {} => unreachable!("every node answers these itself"),
+        Command::LeaderTransfer { node_id } => ask!(R::Transfer(node_id), A::Count(id) => replies::number("leader_id", id)),
+        Command::TopicsCreate { topic, partitions } => {
+            let partitions = u16::try_from(partitions.unwrap_or(0)).map_err(|_| Refusal::Quota(Limit::TopicPartitions))?;
+            ask!(R::Declare { name: topic, partitions }, A::Topic { route, existed } => replies::created(&route, existed))
+        }
+        Command::TopicsDelete { topic } => ask!(R::DeleteTopic(topic), A::Topic { .. } => replies::deleted()),
+        Command::TopicsPurge { topic } => ask!(R::Purge(topic), A::Count(count) => replies::number("purged", count)),
+        Command::TopicsSalvage { topic } => ask!(R::Salvage(topic), A::Count(count) => replies::number("given_up", count)),
+        Command::TopicsConfigure(configure) => {
+            let change = configure.change()?;
+            ask!(R::ConfigureTopic(configure.topic, change), A::Limits(limits) => replies::reply(&limits))
+        }
+        Command::TopicsList {} => survey(None, None, token, replies::topics),
+        Command::GroupsList { topic } => survey(topic, None, token, replies::groups),
+        Command::GroupsDescribe { group, topic } => survey(topic, Some(group), token, replies::assignment),
+        Command::GroupsDelete { group, topic } => ask!(R::DeleteGroup { topic, group }, A::Done => replies::deleted()),
+        Command::GroupsRules { group, topic } => configure(topic, group, RulesChange::default()),
+        Command::GroupsPause { group, topic } => configure(topic, group, pause(true)),
+        Command::GroupsResume { group, topic } => configure(topic, group, pause(false)),
+        Command::GroupsConfigure(rules) => configure(rules.topic.clone(), rules.group.clone(), rules.change()?),
+        Command::GroupsSeek(seek) => outline(seek.topic.clone(), |outline| repair::seek(seek, outline)),
+        Command::Top {} => survey(None, None, token, move |report| replies::top(report, &node)),
+        Command::Peek(peek) => outline(peek.topic.clone(), |outline| peek::page(peek, &outline)),
+        Command::DlqList(peek) => outline(format!("{}.dlq", peek.topic), |outline| peek::page(peek, &outline)),
+        Command::DlqRedrive(redrive) => outline(redrive.topic.clone(), |outline| repair::redrive(redrive, &outline)),
+        Command::ExplainGroup { topic, group } => survey(Some(topic), group, token, explain::groups),
+        Command::ExplainMessage { topic, partition, sequence } => {
+            outline(topic, move |outline| explain::message(outline, partition, sequence))
         }
     }
 }
 
-fn parse(json: &[u8]) -> Result<Command, Rejected> {
-    let invalid = |cause: &str| {
-        // The cause can quote the request, and an ERR's message has room for 512 bytes.
-        let cause = &cause[..cause.floor_char_boundary(400)];
-        let fix = r#"send a JSON object such as {"command":"topics list"}"#;
-        Rejected::invalid(ErrorCode::INVALID_REQUEST, format!("{cause}; {fix}"))
-    };
-    if json.len() > REQUEST_MAX_BYTES {
-        return Err(invalid("the request is over 16 KiB"));
-    }
-    // Serde would also take an array, with the fields by position.
-    if !json.trim_ascii_start().starts_with(b"{") {
-        return Err(invalid("the request is not an object"));
-    }
-    serde_json::from_slice(json).map_err(|error| {
-        invalid(&error.to_string().replacen("unknown variant", "unknown command", 1))
+/// Gathers a report of what the token may see.
+fn survey(
+    topic: Option<String>,
+    group: Option<String>,
+    token: Arc<Token>,
+    then: impl FnOnce(&Report) -> Outcome + 'static,
+) -> Outcome {
+    ask!(AdminRequest::Survey(Filter { topic, group }), AdminAnswer::Report(mut report) => {
+        // Such a report lists nothing, which would read as if everything had been deleted.
+        if !report.current {
+            return Err(Rejected::invalid(ErrorCode::BACKPRESSURE, "this node is still recovering; retry shortly"));
+        }
+        report.topics.retain(|topic| token.allows(Grant::See, &topic.name));
+        report.groups.retain(|group| token.allows(Grant::See, &group.topic));
+        then(&report)
     })
 }
 
-fn survey(topic: Option<String>, group: Option<String>) -> Result<AdminRequest, Rejected> {
-    Ok(AdminRequest::Survey(Filter {
-        topic: topic.map(topic_name).transpose()?,
-        group: group.map(group_name).transpose()?,
-    }))
+fn outline(topic: String, then: impl FnOnce(Outline) -> Outcome + 'static) -> Outcome {
+    ask!(AdminRequest::Outline(topic), AdminAnswer::Outline(outline) => then(outline))
 }
 
-fn declared_name(name: String) -> Result<String, Rejected> {
-    checked("topic", name, validate_topic)
-}
-
-/// The name of a topic or of a twin.
-fn topic_name(name: String) -> Result<String, Rejected> {
-    checked("topic", name, validate_lookup)
-}
-
-fn group_name(name: String) -> Result<String, Rejected> {
-    checked("group", name, validate_group)
-}
-
-fn checked(
-    field: &str,
-    name: String,
-    validate: fn(&[u8]) -> Result<&str, NameError>,
-) -> Result<String, Rejected> {
-    match validate(name.as_bytes()) {
-        Ok(_) => Ok(name),
-        Err(error) => Err(Rejected::invalid(ErrorCode::INVALID_TOPIC, format!("{field}: {error}"))),
-    }
+/// Puts a query to each of some partitions.
+fn query(
+    outline: &Outline,
+    queries: impl IntoIterator<Item = (u16, Query)>,
+    then: impl FnOnce(Vec<Finding>) -> Outcome + 'static,
+) -> Outcome {
+    let address = |(number, query): (u16, _)| match usize::from(number) < outline.route.shards.len() {
+        true => Ok((outline.route.topic.partition(number), query)),
+        false => Err(Refusal::UnknownPartition),
+    };
+    let queries = queries.into_iter().map(address).collect::<Result<_, _>>()?;
+    ask!(AdminRequest::Query(queries), AdminAnswer::Findings(findings) => then(findings))
 }

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{NodeFacts, Rejected, Step};
-use crate::admin::words;
+use crate::admin::{stats, words};
 
 /// What an OK frame has room for, after its op, the request's op and the result's length.
 const REPLY_MAX_BYTES: usize = MAX_FRAME_BYTES - 6;
@@ -78,8 +78,8 @@ pub(super) fn deleted() -> Result<Step, Rejected> {
     reply(&json!({ "result": "deleted" }))
 }
 
-pub(super) fn purged(count: u64) -> Result<Step, Rejected> {
-    reply(&json!({ "purged": count }))
+pub(super) fn number(name: &str, value: u64) -> Result<Step, Rejected> {
+    reply(&json!({ name: value }))
 }
 
 pub(super) fn topics(report: &Report) -> Result<Step, Rejected> {
@@ -121,12 +121,20 @@ pub(super) fn assignment(report: &Report) -> Result<Step, Rejected> {
     reply(&Table::Partitions(rows.collect()))
 }
 
-pub(super) fn lease(report: &Report) -> Result<Step, Rejected> {
-    let group = report.groups.first().ok_or(Refusal::UnknownGroup)?;
-    reply(&json!({ "lease_ms": group.lease_ms }))
+pub(super) fn top(report: &Report, node: &NodeFacts) -> Result<Step, Rejected> {
+    reply(&json!({
+        "node_id": node.node_id,
+        "connections": node.connections,
+        "state": words::tier(report.health.tier),
+        "reason": words::reason(report.health.tier),
+        "leader_epoch": report.health.leader_epoch,
+        "topics": report.topics.iter().map(stats::topic_totals).collect::<Vec<_>>(),
+        "groups": report.groups.iter().map(stats::group).collect::<Vec<_>>(),
+        "shards": report.shards.iter().map(stats::shard).collect::<Vec<_>>(),
+    }))
 }
 
-fn reply(object: &impl Serialize) -> Result<Step, Rejected> {
+pub(super) fn reply(object: &impl Serialize) -> Result<Step, Rejected> {
     let json = serde_json::to_vec(object).map_err(|error| {
         Rejected::invalid(
             ErrorCode::INTERNAL,

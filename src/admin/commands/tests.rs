@@ -7,21 +7,21 @@ use super::*;
 use crate::admin::samples::{LEADER, NODE, group, report, topic};
 
 fn ask(command: Value) -> (AdminRequest, Pending) {
-    match begin(command.to_string().as_bytes(), &NODE) {
+    match begin(command.to_string().as_bytes(), &NODE, Token::anonymous()) {
         Ok(Step::Ask(request, pending)) => (request, pending),
-        other => panic!("{command} asked nothing: {other:?}"),
+        other => panic!("{command} asked nothing: {:?}", other.err()),
     }
 }
 
 fn json_of(step: Result<Step, Rejected>) -> Value {
     match step {
         Ok(Step::Reply(json)) => serde_json::from_slice(&json).unwrap(),
-        other => panic!("no reply: {other:?}"),
+        other => panic!("no reply: {:?}", other.err()),
     }
 }
 
 fn code_of(step: Result<Step, Rejected>) -> u16 {
-    match step.unwrap_err() {
+    match step.err().unwrap() {
         Rejected::Refused(refusal) => refusal.code(),
         Rejected::Invalid { code, message } => {
             assert!(message.len() <= 512, "an ERR has no room for {message}");
@@ -83,11 +83,11 @@ fn a_follower_answers_only_about_itself() {
     let health = Health { role: Role::Follower, leader_id: Some(2), ..LEADER };
     let follower = NodeFacts { health, ..NODE };
     assert_eq!(
-        json_of(begin(br#"{"command":"leader get"}"#, &follower)),
+        json_of(begin(br#"{"command":"leader get"}"#, &follower, Token::anonymous())),
         json!({"leader_id": 2, "leader_epoch": 7, "quorum_state": 0})
     );
-    assert_eq!(json_of(begin(br#"{"command":"broker status"}"#, &follower))["connections"], 3);
-    let refused = begin(br#"{"command":"topics list"}"#, &follower).unwrap_err();
+    assert_eq!(json_of(begin(br#"{"command":"broker status"}"#, &follower, Token::anonymous()))["connections"], 3);
+    let refused = begin(br#"{"command":"topics list"}"#, &follower, Token::anonymous()).err().unwrap();
     assert_eq!(refused, Rejected::Refused(Refusal::NotLeader(2)));
 }
 
@@ -96,7 +96,7 @@ fn a_twin_can_be_purged_but_not_deleted() {
     let (request, pending) = ask(json!({"command": "topics purge", "topic": "a.dlq"}));
     assert!(matches!(request, AdminRequest::Purge(name) if name == "a.dlq"));
     assert_eq!(json_of(pending.resume(Ok(AdminAnswer::Count(4)))), json!({"purged": 4}));
-    assert_eq!(code_of(begin(br#"{"command":"topics delete","topic":"a.dlq"}"#, &NODE)), 0x000B);
+    assert_eq!(code_of(begin(br#"{"command":"topics delete","topic":"a.dlq"}"#, &NODE, Token::anonymous())), 0x000B);
 }
 
 #[test]
@@ -114,6 +114,6 @@ fn a_bad_request_gets_its_code() {
         (r#"{"command":"groups delete","topic":"a","group":"$g"}"#, 0x000B),
         (&long, 0x000D),
     ] {
-        assert_eq!(code_of(begin(request.as_bytes(), &NODE)), code, "{request}");
+        assert_eq!(code_of(begin(request.as_bytes(), &NODE, Token::anonymous())), code, "{request}");
     }
 }

@@ -1,0 +1,105 @@
+//! `mortarmq doctor`.
+
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use mortarmq_shards::runtime::host;
+use nix::sys::resource::Resource;
+use serde_json::json;
+
+use super::args::ConfigArgs;
+use super::output::Style;
+use super::{Failure, Outcome};
+use crate::access::Tokens;
+use crate::config::{Config, allowed_cpus};
+
+const KERNEL_MIN: (u32, u32) = (5, 8);
+const SLOW_SYNC: Duration = Duration::from_millis(5);
+
+/// A verdict, with what was found and, unless it is `ok`, the fix.
+type Finding = (&'static str, String);
+
+fn verdict(checked: Result<String, impl ToString>) -> Finding {
+    checked.map_or_else(|problem| ("fail", problem.to_string()), |found| ("ok", found))
+}
+
+pub(super) fn run(args: &ConfigArgs, style: Style) -> Outcome {
+    let loaded = Config::load(args.config.as_deref(), &args.set);
+    let config = loaded.clone().unwrap_or_default();
+    // The nearest directory that exists is on the file system that data_dir will be on.
+    let absolute = std::path::absolute(&config.data_dir).unwrap_or_default();
+    let directory = absolute.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
+    let (cores, admin_core) = config.layout(&allowed_cpus());
+    let findings = [
+        ("config", verdict(loaded.and_then(|config| secrets(&config)))),
+        ("kernel", kernel()),
+        ("io_uring", verdict(host::check_io_uring().map(|()| "available".to_owned()))),
+        ("memlock", verdict(host::check_memlock().map(|bytes| if bytes >= 1 << 50 { "unlimited".to_owned() } else { format!("{} KiB", bytes >> 10) }))),
+        ("descriptors", descriptors(&config, cores.len() as u64)),
+        ("o_direct", verdict(host::check_direct_io(directory).map(|()| format!("works in {}", directory.display())))),
+        ("cores", layout(&cores, admin_core)),
+        ("sync_latency", sync_latency(directory).unwrap_or_else(|error| ("fail", format!("cannot measure it: {error}; fix o_direct first")))),
+    ];
+    let rows: Vec<_> = findings.iter().map(|(check, (status, detail))| json!({ "check": check, "status": status, "detail": detail })).collect();
+    style.print(&json!({ "checks": rows }), &rows, &["check", "status", "detail"])?;
+    match findings.iter().filter(|(_, (status, _))| *status == "fail").count() {
+        0 => Ok(()),
+        failed => Err(Failure::Failed(format!("{failed} of the checks failed"))),
+    }
+}
+
+fn secrets(config: &Config) -> Result<String, String> {
+    config.tokens_file.as_deref().map(Tokens::load).transpose()?;
+    crate::serve::tls::load(config)?;
+    Ok("valid".to_owned())
+}
+
+fn kernel() -> Finding {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+    match (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) >= KERNEL_MIN {
+        true => ("ok", format!("Linux {}", release.trim())),
+        false => ("fail", format!("Linux {} is too old; use 5.8 or later", release.trim())),
+    }
+}
+
+fn descriptors(config: &Config, executors: u64) -> Finding {
+    let limit = host::raise_limit(Resource::RLIMIT_NOFILE);
+    match crate::serve::connection_room(limit, config.shards.map_or(executors, u64::from)) {
+        room if room >= config.max_connections as u64 => ("ok", format!("{limit}, enough for max_connections")),
+        room => ("warn", format!("{limit} leave room for {room} connections, below max_connections; raise `ulimit -n` or LimitNOFILE")),
+    }
+}
+
+fn layout(cores: &[usize], admin_core: usize) -> Finding {
+    let physical = |cpu: &usize| std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")).ok();
+    let distinct: std::collections::BTreeSet<_> = cores.iter().map(|cpu| physical(cpu).unwrap_or(cpu.to_string())).collect();
+    let found = format!("shards on CPUs {cores:?}, the admin core on CPU {admin_core}");
+    match (cores.contains(&admin_core), distinct.len() < cores.len()) {
+        (true, _) => ("warn", format!("{found}, which it shares; with 4 or more CPUs it gets its own")),
+        (_, true) => ("warn", format!("{found}; some are hyperthreads of one core, so list one of each pair in `cores`")),
+        _ => ("ok", found),
+    }
+}
+
+/// Times the write that every commit is: one block, direct and synchronous, over old data.
+fn sync_latency(directory: &Path) -> std::io::Result<Finding> {
+    let path = directory.join(format!("probe.{}", std::process::id()));
+    let flags = nix::libc::O_DIRECT | nix::libc::O_DSYNC;
+    let file = std::fs::File::options().write(true).create_new(true).custom_flags(flags).open(&path)?;
+    std::fs::remove_file(&path)?;
+    let buffer = vec![0x5A_u8; 2 * 4096];
+    let block = &buffer[buffer.as_ptr().align_offset(4096)..][..4096];
+    let (mut times, started) = (Vec::new(), Instant::now());
+    file.write_all_at(block, 0)?;
+    while times.is_empty() || (times.len() < 200 && started.elapsed() < Duration::from_secs(2)) {
+        let before = Instant::now();
+        file.write_all_at(block, 0)?;
+        times.push(before.elapsed());
+    }
+    times.sort_unstable();
+    let (p50, p99) = (times[times.len() / 2], times[times.len() * 99 / 100]);
+    let found = format!("p50 {} us, p99 {} us", p50.as_micros(), p99.as_micros());
+    Ok(if p50 < SLOW_SYNC { ("ok", found) } else { ("warn", format!("{found}, which every publish waits for; use a local SSD")) })
+}

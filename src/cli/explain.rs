@@ -1,0 +1,103 @@
+//! `mortarmq explain`.
+
+use mortarmq::client::Client;
+use serde_json::{Value, json};
+
+use super::args::{Explain, Selection};
+use super::output::Style;
+use super::peek::{Scan, add_time, at_sequence};
+use super::units::{Point, show_time};
+use super::{Failure, Outcome, dlq, items, number};
+
+pub(super) async fn run(client: &Client, args: Explain, style: Style) -> Outcome {
+    let request = json!({ "command": "peek", "topic": args.topic, "omit_values": true });
+    let selection = Selection { partition: args.partition, key: args.key.clone(), ..Selection::default() };
+    let messages = match (args.sequence, &args.key) {
+        (Some(sequence), _) => at_sequence(client, request, selection, sequence).await?,
+        (None, Some(_)) => Scan::new(client, request, &selection).await?.all().await?,
+        (None, None) => return groups(client, &args, style).await,
+    };
+    if messages.is_empty() {
+        return Err(Failure::Refused("no such message is retained: it never came, or it is past its retention".to_owned()));
+    }
+    let mut rows = Vec::new();
+    for message in messages {
+        rows.extend(standings(client, &args, message).await?);
+    }
+    let columns = ["partition", "sequence", "time", "key", "group", "state", "attempts", "detail"];
+    Ok(style.print(&json!({ "messages": rows }), &rows, &columns)?)
+}
+
+async fn groups(client: &Client, args: &Explain, style: Style) -> Outcome {
+    client.lookup(&args.topic).await?;
+    let answer = client.admin(&json!({ "command": "explain group", "topic": args.topic, "group": args.group }), true).await?;
+    let mut rows = Vec::new();
+    for group in items(&answer["groups"]) {
+        let free = [json!({ "reason": "none", "detail": "nothing holds it back" })];
+        let holds = Some(items(&group["holds"])).filter(|holds| !holds.is_empty()).unwrap_or(&free);
+        rows.extend(holds.iter().map(|hold| {
+            json!({ "group": group["name"], "backlog": group["backlog"], "in_flight": group["in_flight"], "hold": hold["reason"], "detail": hold["detail"] })
+        }));
+    }
+    Ok(style.print(&answer, &rows, &["group", "backlog", "in_flight", "hold", "detail"])?)
+}
+
+/// One row for each group.
+async fn standings(client: &Client, args: &Explain, mut message: Value) -> Outcome<Vec<Value>> {
+    let request = json!({ "command": "explain message", "topic": args.topic, "partition": message["partition"], "sequence": message["sequence"] });
+    let answer = client.admin(&request, true).await?;
+    let mut rows: Vec<_> = items(&answer["groups"]).iter().filter(|row| args.group.as_ref().is_none_or(|group| row["group"] == *group)).cloned().collect();
+    let letters = match rows.iter().any(|row| row["state"] == "settled") && !args.topic.ends_with(".dlq") {
+        true => letters_of(client, &args.topic, &message).await?,
+        false => Vec::new(),
+    };
+    if rows.is_empty() {
+        rows.push(json!({ "state": "no_group" }));
+    }
+    add_time(&mut message);
+    for row in &mut rows {
+        if row["state"] == "settled" {
+            *row = match letters.iter().rfind(|letter| letter["group"] == row["group"]) {
+                None => json!({ "group": row["group"], "state": "acknowledged" }),
+                Some(letter) => json!({
+                    "group": row["group"], "state": "dead_lettered", "attempts": letter["attempts"], "reason": letter["reason"],
+                    "twin_sequence": letter["sequence"], "redriven": letter["redriven"],
+                }),
+            };
+        }
+        row["detail"] = detail(row).into();
+        let own = ["partition", "sequence", "time", "key", "key_base64"].into_iter().filter_map(|field| Some((field, message.get(field)?)));
+        own.for_each(|(field, value)| row[field] = value.clone());
+    }
+    Ok(rows)
+}
+
+/// The ledger only knows that a message is settled. The twin knows if that was by a dead letter.
+async fn letters_of(client: &Client, topic: &str, message: &Value) -> Outcome<Vec<Value>> {
+    let request = json!({
+        "command": "peek", "topic": format!("{topic}.dlq"), "omit_values": true,
+        "headers": { "mq-sequence": message["sequence"].to_string() },
+    });
+    // The margin allows for nodes whose clocks differ.
+    let from = Some(Point::UnixUs(number(&message["appended_unix_us"]).saturating_sub(600_000_000)));
+    let selection = Selection { partition: Some(number(&message["partition"]) as u16), from, ..Selection::default() };
+    let mut letters = Scan::new(client, request, &selection).await?.all().await?;
+    letters.iter_mut().for_each(dlq::describe);
+    Ok(letters)
+}
+
+fn detail(row: &Value) -> String {
+    let time = |field: &str| show_time(number(&row[field]).saturating_mul(1000));
+    match row["state"].as_str().unwrap_or_default() {
+        "leased" => format!("to member {} until {}", row["member_id"], time("until_unix_ms")),
+        "retrying" => format!("due at {}", time("retry_unix_ms")),
+        "held" => format!("behind sequence {} of its key", row["behind_sequence"]),
+        "dead_lettered" => {
+            let redriven = if row["redriven"] == true { ", and redriven since" } else { "" };
+            format!("{}; in the twin at {}{redriven}", row["reason"].as_str().unwrap_or_default(), row["twin_sequence"])
+        }
+        "dropped" => "skipped or discarded".to_owned(),
+        "not_addressed" => "before the group's start, or redriven for another group".to_owned(),
+        _ => "-".to_owned(),
+    }
+}

@@ -1,0 +1,59 @@
+//! `mortarmq inspect`.
+
+use std::io::Write;
+
+use mortarmq::protocol::Headers;
+use mortarmq_shards::message::Messages;
+use mortarmq_shards::runtime::inspect::{Seen, walk};
+use serde_json::{Value, json};
+
+use super::args::Inspect;
+use super::output::{Style, Table, progress};
+use super::{Failure, Outcome, note};
+use crate::render::Rendered;
+
+pub(super) fn run(command: Inspect, style: Style) -> Outcome {
+    let (data_dir, dumps, only) = match command {
+        Inspect::Verify { data_dir } => (data_dir, false, None),
+        Inspect::Dump { data_dir, topic } => (data_dir, true, topic),
+    };
+    let bar = progress(Some(0), "{wide_bar} {binary_bytes} of {binary_total_bytes}");
+    let mut table = Table::new(style, &["topic", "partition", "sequence", "time", "key", "value"]);
+    let (mut messages, mut damage, mut written) = (0, Vec::new(), Ok(()));
+    let walked = walk(&data_dir, &mut |seen| {
+        match seen {
+            Seen::Log { bytes } => bar.inc_length(bytes),
+            Seen::Damage(what) => {
+                bar.suspend(|| note(&format!("corrupt: {what}")));
+                damage.push(what);
+            }
+            Seen::Batch { topic, partition, batch } => {
+                bar.inc(batch.record().len() as u64);
+                messages += u64::from(batch.header.count);
+                if dumps && only.as_deref().is_none_or(|only| only == topic) {
+                    let rows: Vec<_> = Messages::of(batch).map(|message| row(topic, partition, batch.header.appended_us, &message)).collect();
+                    written = bar.suspend(|| table.write(&mut std::io::stdout().lock(), &rows));
+                }
+            }
+        }
+        written.is_ok()
+    });
+    bar.finish_and_clear();
+    written.and_then(|()| std::io::stdout().flush())?;
+    walked.map_err(|error| Failure::Failed(error.to_string()))?;
+    if !dumps {
+        let summary = json!({ "messages": messages, "damaged": damage.len(), "damage": damage });
+        style.print(&summary, std::slice::from_ref(&summary), &["messages", "damaged"])?;
+    }
+    if damage.is_empty() { Ok(()) } else { Err(Failure::Failed("data_dir is damaged; the runbook says what to do".to_owned())) }
+}
+
+fn row(topic: &str, partition: u16, appended_us: u64, message: &mortarmq_shards::message::Message<'_>) -> Value {
+    let content = message.content;
+    let headers = Headers::parse(content.headers).unwrap_or_default();
+    let mut row = Value::from(Rendered { key: content.key, headers, value: content.value }.json());
+    (row["topic"], row["partition"], row["sequence"]) = (json!(topic), json!(partition), json!(message.sequence));
+    row["appended_unix_us"] = json!(appended_us);
+    super::peek::add_time(&mut row);
+    row
+}

@@ -1,0 +1,60 @@
+//! The small commands that need no broker: tokens, completions and the manual page.
+
+use std::io::Write;
+
+use clap::CommandFactory;
+use serde_json::json;
+
+use super::args::{Cli, Tokens};
+use super::output::Style;
+use super::{Failure, Outcome, note};
+use crate::access::{Token, TokensFile, digest};
+
+pub(super) fn tokens(Tokens::New { name, publish, consume, admin }: Tokens, style: Style) -> Outcome {
+    if publish.is_empty() && consume.is_empty() && admin.is_empty() {
+        return Err(Failure::Usage("a token with no grant can do nothing; add --publish, --consume or --admin".to_owned()));
+    }
+    if [&publish, &consume, &admin].into_iter().flatten().any(|prefix| prefix.contains(['*', '>', '#', '+'])) {
+        return Err(Failure::Usage("a grant is a plain prefix, with no wildcard; '' covers every topic".to_owned()));
+    }
+    let mut random = [0; 32];
+    getrandom::fill(&mut random).map_err(|error| Failure::Failed(format!("no random bytes: {error}")))?;
+    let secret = format!("mq_{}", hex::encode(random));
+    let token = Token { name, sha256: hex::encode(digest(secret.as_bytes())), publish, consume, admin };
+    let entry = toml::to_string(&TokensFile { tokens: vec![token] }).expect("plain data always encodes");
+    if style == Style::Json {
+        return Ok(writeln!(std::io::stdout(), "{}", json!({ "token": secret, "entry": entry }))?);
+    }
+    writeln!(std::io::stdout(), "\n{}", entry.trim_end())?;
+    note(&format!("The token, which is shown only now: {secret}"));
+    Ok(())
+}
+
+pub(super) fn completions(shell: clap_complete::Shell) -> Outcome {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "mortarmq", &mut script);
+    Ok(std::io::stdout().write_all(&script)?)
+}
+
+/// One page, with a section for each command.
+pub(super) fn man() -> Outcome {
+    let (mut page, mut root) = (Vec::new(), Cli::command().disable_help_subcommand(true));
+    let man = clap_mangen::Man::new(root.clone());
+    man.render_title(&mut page)?;
+    man.render_name_section(&mut page)?;
+    man.render_synopsis_section(&mut page)?;
+    man.render_options_section(&mut page)?;
+    writeln!(page, ".SH COMMANDS")?;
+    describe("mortarmq", &mut root, &mut page)?;
+    man.render_extra_section(&mut page)?;
+    Ok(std::io::stdout().write_all(&page)?)
+}
+
+fn describe(path: &str, command: &mut clap::Command, page: &mut Vec<u8>) -> std::io::Result<()> {
+    if command.has_subcommands() {
+        return command.get_subcommands_mut().try_for_each(|sub| describe(&format!("{path} {}", sub.get_name()), sub, page));
+    }
+    let help = command.clone().bin_name(path).disable_help_flag(true).term_width(72).render_help().to_string();
+    let lines: String = help.lines().map(|line| format!("\\&{}\n", line.replace('\\', "\\e").replace('-', "\\-"))).collect();
+    writeln!(page, ".SS {path}\n.nf\n{lines}.fi")
+}

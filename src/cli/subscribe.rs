@@ -1,0 +1,89 @@
+//! `mortarmq sub`.
+
+use std::io::Write;
+use std::time::{Duration, UNIX_EPOCH};
+
+use mortarmq::client::{Client, Consumer, ConsumerOptions, Delivery};
+use mortarmq::protocol::Start;
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::args::{From, Subscribe};
+use super::output::Style;
+use super::{Outcome, note};
+use crate::render::Rendered;
+
+const WINDOW: u64 = 4096;
+const WINDOW_BYTES: u32 = 8 << 20;
+/// About this much is written at a time, and then acknowledged.
+const WRITE_BYTES: usize = 32 << 10;
+
+pub(super) async fn run(client: &Client, args: Subscribe, style: Style) -> Outcome {
+    let start = if matches!(args.from, From::Latest) { Start::Latest } else { Start::Earliest };
+    let window = args.count.map_or(WINDOW, |count| count.clamp(1, WINDOW)) as u16;
+    let options = ConsumerOptions::new().start(start).window(window).window_bytes(WINDOW_BYTES);
+    let mut consumer = client.consumer(&args.topic, &args.group, options).await?;
+    let printed = print(&mut consumer, &args, style).await;
+    let closed = consumer.close().await;
+    printed.and(closed.map_err(Into::into))
+}
+
+async fn print(consumer: &mut Consumer, args: &Subscribe, style: Style) -> Outcome {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut left = args.count.unwrap_or(u64::MAX);
+    while left > 0 {
+        let first = match consumer.try_next() {
+            Some(delivery) => delivery,
+            None => tokio::select! {
+                delivery = consumer.next() => delivery?,
+                () = tokio::time::sleep(args.idle_exit.unwrap_or(Duration::MAX)) => break,
+                _ = interrupt.recv() => break,
+                _ = terminate.recv() => break,
+            },
+        };
+        let (mut text, mut batch, mut next) = (Vec::new(), Vec::new(), Some(first));
+        while let Some(delivery) = next {
+            format(&delivery, style, &mut text);
+            batch.push(delivery);
+            left -= 1;
+            next = (left > 0 && text.len() < WRITE_BYTES).then(|| consumer.try_next()).flatten();
+        }
+        // On another thread, so that a slow reader stops neither the ACKs nor the leases' renewal.
+        let mut written = tokio::task::spawn_blocking(move || {
+            let mut out = std::io::stdout().lock();
+            out.write_all(&text).and_then(|()| out.flush())
+        });
+        loop {
+            tokio::select! {
+                written = &mut written => break written.map_err(std::io::Error::other)??,
+                () = tokio::time::sleep(Duration::from_millis(250)) => batch.iter().for_each(Delivery::progress),
+                _ = interrupt.recv() => return Ok(()),
+                _ = terminate.recv() => return Ok(()),
+            }
+        }
+        // Verdicts that a failover cost earlier are no reason to fail now: those messages came again.
+        if let Some(Err(error)) = futures_lite::future::poll_once(consumer.flush()).await {
+            note(&format!("mortarmq: {error}"));
+        }
+        batch.into_iter().for_each(Delivery::ack);
+    }
+    Ok(())
+}
+
+fn format(delivery: &Delivery, style: Style, text: &mut Vec<u8>) {
+    if style == Style::Json {
+        let mut row = Rendered { key: delivery.key(), headers: delivery.headers(), value: delivery.value() }.json();
+        let appended_us = delivery.appended().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
+        let numbers = [
+            ("partition", delivery.partition().into()),
+            ("sequence", delivery.sequence()),
+            ("attempt", delivery.attempt().into()),
+            ("appended_unix_us", appended_us),
+        ];
+        row.extend(numbers.map(|(name, value)| (name.to_owned(), json!(value))));
+        text.extend_from_slice(serde_json::Value::from(row).to_string().as_bytes());
+    } else {
+        text.extend_from_slice(delivery.value());
+    }
+    text.push(b'\n');
+}

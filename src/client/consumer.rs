@@ -1,0 +1,145 @@
+//! Consuming, as the application sees it.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Waker};
+
+use tokio::sync::Notify;
+
+use super::delivery::{Delivery, Received};
+use super::dialer::Dialer;
+use super::receiver::Receiver;
+use super::verdicts::Verdict;
+use super::{ConsumerOptions, Error, lock};
+use crate::protocol::DeliveryRef;
+
+#[derive(Debug, Default)]
+pub(super) struct State {
+    /// Received, and not yet taken by the application.
+    pub buffer: VecDeque<Received>,
+    pub waker: Option<Waker>,
+    /// Not yet taken by the receiver, each with the generation of its connection.
+    pub verdicts: Vec<(DeliveryRef, u32, Verdict)>,
+    /// Whether the receiver has taken verdicts that are not answered yet.
+    pub busy: bool,
+    pub unconfirmed: u64,
+    /// The application is done with it.
+    pub closing: bool,
+    /// Why the receiver has ended.
+    pub ended: Option<Error>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Shared {
+    pub state: Mutex<State>,
+    /// Wakes the receiver.
+    pub judged: Notify,
+    /// Wakes those who wait for it.
+    pub answered: Notify,
+}
+
+impl Shared {
+    pub fn judge(&self, received: &Received, verdict: Verdict) {
+        let mut state = lock(&self.state);
+        state.verdicts.push((received.reference, received.generation, verdict));
+        if state.verdicts.len() == 1 {
+            self.judged.notify_one();
+        }
+    }
+}
+
+/// A member of a group. It is also a `Stream` of deliveries, which ends after an error.
+///
+/// It renews the leases of the messages that wait in its buffer, gives those back when their
+/// partition moves or it is dropped, and joins again after a restart or a failover. Its task needs
+/// the runtime to make progress, so a handler must not block the only thread.
+#[derive(Debug)]
+pub struct Consumer {
+    shared: Arc<Shared>,
+    failed: bool,
+}
+
+impl Consumer {
+    pub(super) async fn start(dialer: Arc<Dialer>, topic: String, group: String, options: ConsumerOptions) -> Result<Self, Error> {
+        let shared = Arc::new(Shared::default());
+        let mut receiver = Receiver::new(shared.clone(), dialer, topic, group, options);
+        let session = receiver.subscribe().await?;
+        tokio::spawn(receiver.run(session));
+        Ok(Self { shared, failed: false })
+    }
+
+    /// The next message. An error is final: the topic or the group is gone, or no broker answers.
+    /// Dropping the future loses nothing.
+    pub async fn next(&mut self) -> Result<Delivery, Error> {
+        std::future::poll_fn(|context| self.poll_delivery(context)).await
+    }
+
+    /// The next message, if one is here already.
+    pub fn try_next(&mut self) -> Option<Delivery> {
+        let received = lock(&self.shared.state).buffer.pop_front()?;
+        Some(Delivery::new(received, self.shared.clone()))
+    }
+
+    fn poll_delivery(&mut self, context: &mut Context<'_>) -> Poll<Result<Delivery, Error>> {
+        let mut state = lock(&self.shared.state);
+        match (state.buffer.pop_front(), &state.ended) {
+            (Some(received), _) => Poll::Ready(Ok(Delivery::new(received, self.shared.clone()))),
+            (None, Some(error)) => Poll::Ready(Err(error.clone())),
+            (None, None) => {
+                state.waker = Some(context.waker().clone());
+                Poll::Pending
+            }
+        }
+    }
+
+    /// Waits until every verdict so far is answered. It fails if some were not made durable, since
+    /// the last flush.
+    pub async fn flush(&self) -> Result<(), Error> {
+        self.wait(|state| state.verdicts.is_empty() && !state.busy).await
+    }
+
+    /// Flushes, and leaves the group. What it still holds goes to the other members at once.
+    pub async fn close(self) -> Result<(), Error> {
+        self.leave();
+        self.wait(|_| false).await
+    }
+
+    fn leave(&self) {
+        lock(&self.shared.state).closing = true;
+        self.shared.judged.notify_one();
+    }
+
+    async fn wait(&self, is_done: impl Fn(&State) -> bool) -> Result<(), Error> {
+        loop {
+            let answered = self.shared.answered.notified();
+            if let mut state = lock(&self.shared.state)
+                && (is_done(&state) || state.ended.is_some())
+            {
+                let unsent = state.verdicts.drain(..).filter(|(.., verdict)| !matches!(verdict, Verdict::Release | Verdict::Progress));
+                let unconfirmed = unsent.count() as u64 + std::mem::take(&mut state.unconfirmed);
+                return if unconfirmed == 0 { Ok(()) } else { Err(Error::Unconfirmed(unconfirmed)) };
+            }
+            answered.await;
+        }
+    }
+}
+
+impl futures_core::Stream for Consumer {
+    type Item = Result<Delivery, Error>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if self.failed {
+            return Poll::Ready(None);
+        }
+        let next = std::task::ready!(self.poll_delivery(context));
+        self.failed = next.is_err();
+        Poll::Ready(Some(next))
+    }
+}
+
+impl Drop for Consumer {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}

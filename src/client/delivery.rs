@@ -1,0 +1,137 @@
+//! One message in the application's hands.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+
+use super::consumer::Shared;
+use super::verdicts::Verdict;
+use crate::protocol::{DeliveryRef, Headers, Msg};
+
+/// A MSG, sharing the buffer that it was read into.
+#[derive(Debug)]
+pub(super) struct Received {
+    pub reference: DeliveryRef,
+    /// Which connection brought it.
+    pub generation: u32,
+    attempt: u16,
+    appended_unix_us: u64,
+    /// From the start of the key to the end of the headers, with the lengths that lie between.
+    bytes: Bytes,
+    key_bytes: u8,
+    value_bytes: u32,
+}
+
+impl Received {
+    /// `msg` must have been decoded from `frames`.
+    pub fn new(msg: &Msg<'_>, frames: &Bytes, generation: u32) -> Self {
+        let (start, headers) = (msg.key.as_ptr().addr() - frames.as_ptr().addr(), msg.options.headers.as_bytes());
+        let length = msg.key.len() + 4 + msg.value.len() + if headers.is_empty() { 0 } else { 2 + headers.len() };
+        Self {
+            reference: msg.delivery,
+            generation,
+            attempt: msg.attempt,
+            appended_unix_us: msg.options.appended_unix_us.unwrap_or(0),
+            bytes: frames.slice(start..start + length),
+            key_bytes: msg.key.len() as u8,
+            value_bytes: msg.value.len() as u32,
+        }
+    }
+}
+
+/// A message that is leased to this consumer until it is settled.
+///
+/// Dropping it gives it back at no cost in attempts, unless the thread is panicking.
+#[derive(Debug)]
+#[must_use = "a delivery that is dropped comes again"]
+pub struct Delivery {
+    received: Received,
+    shared: Option<Arc<Shared>>,
+}
+
+impl Delivery {
+    pub(super) fn new(received: Received, shared: Arc<Shared>) -> Self {
+        Self { received, shared: Some(shared) }
+    }
+
+    fn value_range(&self) -> std::ops::Range<usize> {
+        let start = usize::from(self.received.key_bytes) + 4;
+        start..start + self.received.value_bytes as usize
+    }
+
+    /// The message's value.
+    pub fn value(&self) -> &[u8] {
+        &self.received.bytes[self.value_range()]
+    }
+
+    /// Its key, which may be empty.
+    pub fn key(&self) -> &[u8] {
+        &self.received.bytes[..self.received.key_bytes.into()]
+    }
+
+    /// Its headers.
+    pub fn headers(&self) -> Headers<'_> {
+        let block = self.received.bytes.get(self.value_range().end + 2..).unwrap_or_default();
+        Headers::parse(block).unwrap_or_default()
+    }
+
+    /// Its partition.
+    pub fn partition(&self) -> u16 {
+        self.received.reference.partition
+    }
+
+    /// Its place in the partition.
+    pub fn sequence(&self) -> u64 {
+        self.received.reference.sequence
+    }
+
+    /// The attempts spent on it, plus one.
+    pub fn attempt(&self) -> u16 {
+        self.received.attempt
+    }
+
+    /// When the broker appended it.
+    pub fn appended(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_micros(self.received.appended_unix_us)
+    }
+
+    /// Says that it is handled. [`Consumer::flush`](super::Consumer::flush) waits until that is durable.
+    pub fn ack(mut self) {
+        self.settle(Verdict::Ack);
+    }
+
+    /// Spends an attempt. It comes again after the group's backoff, or is dead-lettered.
+    pub fn nack(mut self) {
+        self.settle(Verdict::Retry(None));
+    }
+
+    /// As [`Delivery::nack`], with a delay in place of the backoff.
+    pub fn nack_after(mut self, delay: Duration) {
+        self.settle(Verdict::Retry(Some(delay.as_millis().try_into().unwrap_or(u32::MAX))));
+    }
+
+    /// Dead-letters it now.
+    pub fn reject(mut self) {
+        self.settle(Verdict::Reject);
+    }
+
+    /// Renews its lease, for a handler that takes longer than one.
+    pub fn progress(&self) {
+        self.shared.iter().for_each(|shared| shared.judge(&self.received, Verdict::Progress));
+    }
+
+    fn settle(&mut self, verdict: Verdict) {
+        if let Some(shared) = self.shared.take() {
+            shared.judge(&self.received, verdict);
+        }
+    }
+}
+
+impl Drop for Delivery {
+    fn drop(&mut self) {
+        if self.shared.is_some() {
+            self.settle(if std::thread::panicking() { Verdict::Retry(None) } else { Verdict::Release });
+        }
+    }
+}

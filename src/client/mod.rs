@@ -1,0 +1,167 @@
+//! A client that pipelines, publishes idempotently, and rides out restarts and failovers.
+//!
+//! Each [`Producer`] and [`Consumer`] has a connection and a task of its own.
+
+mod connection;
+mod consumer;
+mod delivery;
+mod dialer;
+mod error;
+mod options;
+mod producer;
+mod receiver;
+mod sender;
+#[cfg(feature = "tls")]
+mod tls;
+mod verdicts;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use serde_json::Value;
+
+use self::connection::Connection;
+pub use self::consumer::Consumer;
+pub use self::delivery::Delivery;
+use self::dialer::{Dialer, Watchdog};
+pub use self::error::Error;
+pub use self::options::{ClientOptions, ConsumerOptions};
+pub use self::producer::{Message, PendingReceipt, Producer, Receipt};
+use crate::protocol::{Declare, DeclareOptions, ErrorCode, Reply, Request, validate_group, validate_lookup, validate_topic};
+
+/// A topic or a twin.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Topic {
+    /// The broker's number for it.
+    pub id: u16,
+    /// How many partitions it has.
+    pub partitions: u16,
+    /// Whether it was there before the call.
+    pub existed: bool,
+}
+
+/// A handle to a broker or a cluster. Clones share it.
+#[derive(Clone)]
+pub struct Client {
+    dialer: Arc<Dialer>,
+    /// A connection for the next call, and when it was last used.
+    idle: Arc<Mutex<Option<(Connection, tokio::time::Instant)>>>,
+}
+
+impl std::fmt::Debug for Client {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Client").field(&self.dialer.options).finish()
+    }
+}
+
+impl Client {
+    /// Connects to `HOST:PORT`, or to one of several with commas between them. It fails at once if
+    /// none answers; later calls retry.
+    pub async fn connect(servers: &str) -> Result<Self, Error> {
+        Self::connect_with(ClientOptions::new(servers)).await
+    }
+
+    /// As [`Client::connect`], with a token, TLS or other options.
+    pub async fn connect_with(options: ClientOptions) -> Result<Self, Error> {
+        let dialer = Dialer::new(options)?;
+        let connection = dialer.dial().await?;
+        Ok(Self { dialer, idle: Arc::new(Mutex::new(Some((connection, tokio::time::Instant::now())))) })
+    }
+
+    /// Creates a topic unless it exists. 0 partitions means the broker's default, or any count.
+    pub async fn declare(&self, topic: &str, partitions: u16) -> Result<Topic, Error> {
+        let topic = checked(validate_topic(topic.as_bytes()))?.as_bytes();
+        self.call(Request::Declare(Declare { topic, partitions, options: DeclareOptions::NONE }), true, declared).await
+    }
+
+    /// Finds a topic, or its twin `NAME.dlq`.
+    pub async fn lookup(&self, topic: &str) -> Result<Topic, Error> {
+        self.call(lookup(checked(validate_lookup(topic.as_bytes()))?), true, declared).await
+    }
+
+    /// Runs an ADMIN command, such as `{"command": "topics list"}`. A command whose connection is
+    /// lost is sent again only if `repeatable` says that twice does no harm.
+    pub async fn admin(&self, command: &Value, repeatable: bool) -> Result<Value, Error> {
+        let parse = |reply: Reply<'_>| if let Reply::Admin(json) = reply { serde_json::from_slice(json).ok() } else { None };
+        self.call(Request::Admin(command.to_string().as_bytes()), repeatable, parse).await
+    }
+
+    /// Starts publishing to a topic that exists.
+    pub async fn producer(&self, topic: &str) -> Result<Producer, Error> {
+        Producer::start(self.dialer.clone(), checked(validate_topic(topic.as_bytes()))?.to_owned(), self.lookup(topic).await?)
+    }
+
+    /// Joins a group of a topic or a twin, creating the group if need be.
+    pub async fn consumer(&self, topic: &str, group: &str, options: ConsumerOptions) -> Result<Consumer, Error> {
+        let (topic, group) = (checked(validate_lookup(topic.as_bytes()))?, checked(validate_group(group.as_bytes()))?);
+        Consumer::start(self.dialer.clone(), topic.to_owned(), group.to_owned(), options).await
+    }
+
+    async fn call<T>(&self, request: Request<'_>, repeatable: bool, take: fn(Reply<'_>) -> Option<T>) -> Result<T, Error> {
+        let mut retry = self.dialer.retry();
+        loop {
+            // The broker closes a silent connection, and a request must not be lost to that.
+            let idle = lock(&self.idle).take().filter(|(_, used)| used.elapsed() < 2 * dialer::SILENCE);
+            let mut connection = match idle {
+                Some((connection, _)) => connection,
+                None => match self.dialer.dial().await {
+                    Ok(connection) => connection,
+                    Err(error) => {
+                        retry.after(error).await?;
+                        continue;
+                    }
+                },
+            };
+            match watched(&self.dialer, connection.epoch, connection.call(request, take)).await {
+                Err(error) if error.is_passing() && (repeatable || error.code() == Some(ErrorCode::STALE_LEADER_EPOCH)) => {
+                    retry.after(error).await?;
+                }
+                outcome => {
+                    if outcome.as_ref().err().is_none_or(|error| error.code().is_some_and(|code| !code.closes())) {
+                        *lock(&self.idle) = Some((connection, tokio::time::Instant::now()));
+                    }
+                    return outcome;
+                }
+            }
+        }
+    }
+}
+
+/// Waits for an answer, unless the node falls silent or is replaced.
+async fn watched<T>(dialer: &Arc<Dialer>, epoch: Option<u64>, answer: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    let mut watchdog = Watchdog::new(dialer.clone());
+    let outcome = tokio::select! {
+        biased;
+        outcome = answer => outcome,
+        error = watchdog.bark(epoch) => Err(error),
+    };
+    outcome.inspect_err(|error| dialer.learn(error))
+}
+
+/// Connects to a node that serves a topic, and checks that it is still the one that was `known`.
+async fn reach(dialer: &Arc<Dialer>, name: &str, known: Option<u16>) -> Result<(Connection, Topic), Error> {
+    let mut connection = dialer.dial().await?;
+    let topic = watched(dialer, connection.epoch, connection.call(lookup(name), declared)).await?;
+    if known.is_some_and(|id| id != topic.id) {
+        return Err(Error::refused(ErrorCode::UNKNOWN_TOPIC, "the topic was deleted and made again; start afresh with the new one"));
+    }
+    Ok((connection, topic))
+}
+
+fn lookup(topic: &str) -> Request<'_> {
+    Request::Declare(Declare { topic: topic.as_bytes(), partitions: 0, options: DeclareOptions::NONE.lookup(true) })
+}
+
+fn declared(reply: Reply<'_>) -> Option<Topic> {
+    let Reply::Declared(declared) = reply else { return None };
+    Some(Topic { id: declared.topic_id, partitions: declared.partitions, existed: declared.existed })
+}
+
+fn checked(name: Result<&str, crate::protocol::NameError>) -> Result<&str, Error> {
+    name.map_err(|error| Error::refused(ErrorCode::INVALID_TOPIC, error))
+}
+
+/// No lock is held across code that can panic, so a poisoned one is still sound.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,237 @@
+//! Publishing, as the application sees it.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::task::{Context, Poll, Waker};
+
+use tokio::sync::Notify;
+
+use super::dialer::Dialer;
+use super::{Error, Topic, lock, sender};
+use crate::protocol::{ANY_PARTITION, DEDUP_SPAN, ErrorCode, Headers, Publish, PublishOptions};
+
+/// The most unanswered bytes of one producer, unless one message alone is larger.
+const WINDOW_BYTES: usize = 16 << 20;
+/// Messages are written, answered and retried in chunks of about this size.
+const CHUNK_BYTES: usize = 128 << 10;
+
+/// A message to publish. It borrows its parts, which sending copies once.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Message<'a> {
+    value: &'a [u8],
+    key: &'a [u8],
+    headers: Headers<'a>,
+    partition: u16,
+}
+
+impl<'a> Message<'a> {
+    /// A message with this value.
+    pub fn new(value: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
+        Self { value: value.as_ref(), key: &[], headers: Headers::EMPTY, partition: ANY_PARTITION }
+    }
+
+    /// Messages with the same key go to the same partition, and so stay in order.
+    pub fn key(self, key: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
+        Self { key: key.as_ref(), ..self }
+    }
+
+    /// Adds headers, from a [`HeadersBuf`](crate::protocol::HeadersBuf).
+    pub fn headers(self, headers: Headers<'a>) -> Self {
+        Self { headers, ..self }
+    }
+
+    /// Chooses the partition, whatever the key.
+    pub fn partition(self, partition: u16) -> Self {
+        Self { partition, ..self }
+    }
+}
+
+/// Proof that a message is on stable storage on a majority of the nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Receipt {
+    /// The partition that holds it.
+    pub partition: u16,
+    /// Its place there.
+    pub sequence: u64,
+    /// An earlier try had stored it already.
+    pub deduplicated: bool,
+    /// Some follower is away or behind.
+    pub follower_lag: bool,
+}
+
+/// The results of a chunk's messages, which are published all at once.
+#[derive(Debug, Default)]
+pub(super) struct Results {
+    results: OnceLock<Vec<Result<Receipt, Box<Error>>>>,
+    wakers: Mutex<Vec<Waker>>,
+}
+
+/// A receipt on its way. The message is sent whether or not this is awaited.
+#[derive(Debug)]
+pub struct PendingReceipt {
+    chunk: Arc<Results>,
+    at: usize,
+}
+
+impl Future for PendingReceipt {
+    type Output = Result<Receipt, Error>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        if self.chunk.results.get().is_none() {
+            let mut wakers = lock(&self.chunk.wakers);
+            if !wakers.last().is_some_and(|waker| waker.will_wake(context.waker())) {
+                wakers.push(context.waker().clone());
+            }
+        }
+        match self.chunk.results.get() {
+            Some(results) => Poll::Ready(results[self.at].clone().map_err(|error| *error)),
+            None => Poll::Pending,
+        }
+    }
+}
+
+/// Consecutive messages, encoded.
+#[derive(Debug, Default)]
+pub(super) struct Chunk {
+    pub frames: Vec<u8>,
+    pub partitions: Vec<u16>,
+    pub results: Arc<Results>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Queue {
+    /// Not yet taken by the sender.
+    pub chunks: VecDeque<Chunk>,
+    last_seq: u64,
+    /// The last seq that has its result, and the size of the messages after it.
+    finished_seq: u64,
+    unfinished_bytes: usize,
+    /// The first failure since the last flush.
+    failure: Option<Error>,
+    pub handles: usize,
+    pub ended: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Shared {
+    pub queue: Mutex<Queue>,
+    /// Wakes the sender.
+    pub queued: Notify,
+    finished: Notify,
+}
+
+impl Shared {
+    pub fn finish(&self, chunk: &Results, bytes: usize, results: Vec<Result<Receipt, Box<Error>>>) {
+        {
+            let mut queue = lock(&self.queue);
+            queue.finished_seq += results.len() as u64;
+            queue.unfinished_bytes -= bytes;
+            if queue.failure.is_none() {
+                queue.failure = results.iter().find_map(|result| result.as_ref().err()).map(|error| (**error).clone());
+            }
+        }
+        _ = chunk.results.set(results);
+        std::mem::take(&mut *lock(&chunk.wakers)).into_iter().for_each(Waker::wake);
+        self.finished.notify_waiters();
+    }
+}
+
+/// Publishes to one topic, in order, each message exactly once. Clones share the connection.
+///
+/// Messages that are queued when the last clone is dropped are still sent, as long as the runtime
+/// runs. Call [`Producer::flush`] before the program ends.
+#[derive(Debug)]
+pub struct Producer {
+    shared: Arc<Shared>,
+    id: u64,
+    topic: Topic,
+}
+
+impl Producer {
+    pub(super) fn start(dialer: Arc<Dialer>, name: String, topic: Topic) -> Result<Self, Error> {
+        let id = getrandom::u64().map_err(|error| Error::Protocol(format!("no random producer id: {error}")))?;
+        let queue = Mutex::new(Queue { handles: 1, ..Queue::default() });
+        let shared = Arc::new(Shared { queue, queued: Notify::new(), finished: Notify::new() });
+        tokio::spawn(sender::run(sender::Sender::new(shared.clone(), dialer, name, topic.id)));
+        Ok(Self { shared, id: id.max(1), topic })
+    }
+
+    /// Queues a message, waiting only while too many are unanswered. Send many before awaiting
+    /// their receipts, and they share writes and syncs.
+    pub async fn send(&self, message: Message<'_>) -> Result<PendingReceipt, Error> {
+        loop {
+            if let Some(pending) = self.try_send(message)? {
+                return Ok(pending);
+            }
+            let finished = self.shared.finished.notified();
+            if let Some(pending) = self.try_send(message)? {
+                return Ok(pending);
+            }
+            finished.await;
+        }
+    }
+
+    fn try_send(&self, message: Message<'_>) -> Result<Option<PendingReceipt>, Error> {
+        let (Message { value, key, headers, partition }, partitions) = (message, self.topic.partitions);
+        let options = PublishOptions::NONE.headers(headers);
+        let mut publish = Publish { topic_id: self.topic.id, partition, producer_id: self.id, producer_seq: 0, key, value, options };
+        publish.check_caps().map_err(|message| Error::refused(ErrorCode::MALFORMED_PAYLOAD, message))?;
+
+        let queue = &mut *lock(&self.shared.queue);
+        if queue.ended {
+            return Err(Error::runtime_gone());
+        } else if queue.last_seq - queue.finished_seq >= DEDUP_SPAN || queue.unfinished_bytes >= WINDOW_BYTES {
+            return Ok(None);
+        }
+        queue.last_seq += 1;
+        queue.unfinished_bytes += publish.wire_bytes();
+        publish.producer_seq = queue.last_seq;
+        if queue.chunks.back().is_none_or(|chunk| chunk.frames.len() >= CHUNK_BYTES) {
+            // A second chunk in the queue means that the application is sending at full speed.
+            let capacity = if queue.chunks.is_empty() { 0 } else { CHUNK_BYTES + publish.wire_bytes() };
+            queue.chunks.push_back(Chunk { frames: Vec::with_capacity(capacity), ..Chunk::default() });
+            self.shared.queued.notify_one();
+        }
+        let chunk = queue.chunks.back_mut().expect("one was just added");
+        publish.encode(&mut chunk.frames);
+        let routed = || crate::protocol::route(key, self.id, publish.producer_seq, partitions).unwrap_or(0);
+        chunk.partitions.push(if partition == ANY_PARTITION { routed() } else { partition });
+        Ok(Some(PendingReceipt { chunk: chunk.results.clone(), at: chunk.partitions.len() - 1 }))
+    }
+
+    /// Sends a message and waits for its receipt.
+    pub async fn publish(&self, message: Message<'_>) -> Result<Receipt, Error> {
+        self.send(message).await?.await
+    }
+
+    /// Waits for every message sent so far. It fails if any did, since the last flush.
+    pub async fn flush(&self) -> Result<(), Error> {
+        let last_seq = lock(&self.shared.queue).last_seq;
+        loop {
+            let finished = self.shared.finished.notified();
+            if let mut queue = lock(&self.shared.queue)
+                && queue.finished_seq >= last_seq
+            {
+                return queue.failure.take().map_or(Ok(()), Err);
+            }
+            finished.await;
+        }
+    }
+}
+
+impl Clone for Producer {
+    fn clone(&self) -> Self {
+        lock(&self.shared.queue).handles += 1;
+        Self { shared: self.shared.clone(), ..*self }
+    }
+}
+
+impl Drop for Producer {
+    fn drop(&mut self) {
+        lock(&self.shared.queue).handles -= 1;
+        self.shared.queued.notify_one();
+    }
+}

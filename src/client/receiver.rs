@@ -1,0 +1,262 @@
+//! A consumer's task: fills its buffer, sends its verdicts, and keeps its subscription alive.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::connection::{Connection, responses};
+use super::consumer::Shared;
+use super::delivery::Received;
+use super::dialer::{Dialer, LEADER_GET, Watchdog, epoch_of};
+use super::verdicts::{Unsettled, Verdict};
+use super::{ConsumerOptions, Error, lock, reach, watched};
+use crate::protocol::{ErrorCode, Heartbeat, MemberState, NoticeKind, Op, Reply, Request, Response, Subscribe, SubscribeOptions, Subscribed};
+
+/// How often it checks that the node, the subscription and the lease are as they were.
+const CHECK: Duration = Duration::from_millis(500);
+const RULES_EVERY_CHECKS: u32 = 10;
+
+pub(super) struct Receiver {
+    shared: Arc<Shared>,
+    dialer: Arc<Dialer>,
+    topic: String,
+    group: String,
+    options: ConsumerOptions,
+    topic_id: Option<u16>,
+    generation: u32,
+}
+
+/// What an answer is awaited for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Awaited {
+    /// A request that stands for this many verdicts.
+    Verdicts(u64),
+    Heartbeat,
+    Leader,
+    Rules,
+    Leave,
+}
+
+/// One subscription on one connection.
+pub(super) struct Session {
+    connection: Connection,
+    member: Subscribed,
+    unsettled: Unsettled,
+    awaited: VecDeque<Awaited>,
+    /// How many verdicts those stand for.
+    owed: u64,
+    lease: Option<Duration>,
+    renewed: Instant,
+    checks: u32,
+    left: bool,
+}
+
+impl Session {
+    fn send(&mut self, request: Request<'_>, awaited: Awaited) {
+        request.encode(&mut self.connection.output);
+        self.awaited.push_back(awaited);
+    }
+
+    fn judge(&mut self, verdicts: impl IntoIterator<Item = (crate::protocol::DeliveryRef, Verdict)>) {
+        let mut send = |request: Request<'_>, count| {
+            request.encode(&mut self.connection.output);
+            self.awaited.push_back(Awaited::Verdicts(count));
+            self.owed += count;
+        };
+        verdicts.into_iter().for_each(|(delivery, verdict)| self.unsettled.judge(delivery, verdict, &mut send));
+        self.unsettled.flush(&mut send);
+    }
+
+    fn heartbeat(&mut self, state: MemberState, awaited: Awaited) {
+        self.send(Request::Heartbeat(Heartbeat { member: self.member, state }), awaited);
+    }
+}
+
+impl Receiver {
+    pub fn new(shared: Arc<Shared>, dialer: Arc<Dialer>, topic: String, group: String, options: ConsumerOptions) -> Self {
+        Self { shared, dialer, topic, group, options, topic_id: None, generation: 0 }
+    }
+
+    pub async fn subscribe(&mut self) -> Result<Session, Error> {
+        let mut retry = self.dialer.retry();
+        loop {
+            match self.try_subscribe().await {
+                Err(error) if !lock(&self.shared.state).closing => retry.after(error).await?,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn try_subscribe(&mut self) -> Result<Session, Error> {
+        let (mut connection, topic) = reach(&self.dialer, &self.topic, self.topic_id).await?;
+        let ConsumerOptions { start, window: credit_count, window_bytes: credit_bytes } = self.options;
+        let (group, options) = (self.group.as_bytes(), SubscribeOptions::NONE.stream(true));
+        let request = Request::Subscribe(Subscribe { group, topic_id: topic.id, start, credit_count, credit_bytes, options });
+        let member = |reply: Reply<'_>| if let Reply::Subscribed(member) = reply { Some(member) } else { None };
+        let member = watched(&self.dialer, connection.epoch, connection.call(request, member)).await?;
+        (self.topic_id, self.generation) = (Some(topic.id), self.generation + 1);
+        let (unsettled, awaited) = Default::default();
+        Ok(Session { connection, member, unsettled, awaited, owed: 0, lease: None, renewed: Instant::now(), checks: 0, left: false })
+    }
+
+    pub async fn run(mut self, mut session: Session) {
+        let ended = loop {
+            let Err(error) = self.converse(&mut session).await else { break Error::runtime_gone() };
+            self.dialer.learn(&error);
+            {
+                let mut state = lock(&self.shared.state);
+                state.buffer.clear();
+                (state.unconfirmed, state.busy) = (state.unconfirmed + session.owed, false);
+            }
+            drop(session);
+            self.shared.answered.notify_waiters();
+            if !error.is_passing() || lock(&self.shared.state).closing {
+                break error;
+            }
+            match self.subscribe().await {
+                Ok(next) => session = next,
+                Err(error) => break error,
+            }
+        };
+        lock(&self.shared.state).ended = Some(ended);
+    }
+
+    /// Returns once it has left the group.
+    async fn converse(&mut self, session: &mut Session) -> Result<(), Error> {
+        let (mut watchdog, shared) = (Watchdog::new(self.dialer.clone()), self.shared.clone());
+        let mut check = tokio::time::interval(CHECK);
+        check.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        let (mut closing, mut verdicts) = (false, Vec::new());
+        self.read(session)?;
+        while !session.left {
+            if session.awaited.is_empty() && session.connection.epoch.is_some() {
+                watchdog.reset();
+            }
+            self.send_verdicts(session, &mut verdicts, &mut closing);
+            let (epoch, renew_at) = (session.connection.epoch, session.lease.map(|lease| session.renewed + lease / 4));
+            tokio::select! {
+                biased;
+                _ = check.tick(), if !closing => self.check(session),
+                () = tokio::time::sleep_until(renew_at.unwrap_or(session.renewed)), if renew_at.is_some() && !closing => self.renew(session),
+                // A node with no leader is left as soon as another has one, however well it answers.
+                error = watchdog.bark(epoch), if !session.awaited.is_empty() || epoch.is_none() => {
+                    if epoch.is_some() || watchdog.found_leader() {
+                        return Err(error);
+                    }
+                    watchdog.reset();
+                }
+                exchanged = session.connection.exchange() => {
+                    exchanged?;
+                    self.read(session)?;
+                    if epoch.is_some() {
+                        watchdog.reset();
+                    }
+                }
+                () = shared.judged.notified() => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn send_verdicts(&self, session: &mut Session, verdicts: &mut Vec<(crate::protocol::DeliveryRef, u32, Verdict)>, closing: &mut bool) {
+        let leaves = {
+            let mut state = lock(&self.shared.state);
+            if !*closing {
+                std::mem::swap(&mut state.verdicts, verdicts);
+            }
+            let stale = |(_, generation, verdict): &&(_, u32, Verdict)| {
+                *generation != self.generation && !matches!(verdict, Verdict::Release | Verdict::Progress)
+            };
+            state.unconfirmed += verdicts.iter().filter(stale).count() as u64;
+            state.busy |= !verdicts.is_empty();
+            state.closing && !std::mem::replace(closing, true)
+        };
+        let current = verdicts.drain(..).filter(|(_, generation, _)| *generation == self.generation);
+        session.judge(current.map(|(delivery, _, verdict)| (delivery, verdict)));
+        if leaves {
+            session.heartbeat(MemberState::Leave, Awaited::Leave);
+        }
+        if session.owed == 0 {
+            lock(&self.shared.state).busy = false;
+            self.shared.answered.notify_waiters();
+        }
+    }
+
+    fn check(&self, session: &mut Session) {
+        if session.checks.is_multiple_of(RULES_EVERY_CHECKS) {
+            let rules = serde_json::json!({ "command": "groups rules", "topic": self.topic, "group": self.group });
+            session.send(Request::Admin(rules.to_string().as_bytes()), Awaited::Rules);
+        }
+        if session.connection.epoch.is_none() || session.checks.is_multiple_of(2) {
+            session.send(Request::Admin(LEADER_GET), Awaited::Leader);
+        }
+        session.heartbeat(MemberState::Active, Awaited::Heartbeat);
+        session.checks += 1;
+    }
+
+    /// Only what waits in the buffer is renewed, so that a handler that hangs still loses its lease.
+    fn renew(&self, session: &mut Session) {
+        session.renewed = Instant::now();
+        session.judge(lock(&self.shared.state).buffer.iter().map(|received| (received.reference, Verdict::Progress)));
+    }
+
+    fn read(&self, session: &mut Session) -> Result<(), Error> {
+        let frames = session.connection.frames()?;
+        let mut state = lock(&self.shared.state);
+        for response in responses(&frames) {
+            match response? {
+                Response::Msg(msg) => {
+                    session.unsettled.received(&msg.delivery);
+                    state.buffer.push_back(Received::new(&msg, &frames, self.generation));
+                }
+                // The partition passes on once those in the application's hands are settled too.
+                Response::Notice(notice) if notice.kind == NoticeKind::Revoke => {
+                    let is_revoked = |received: &Received| received.reference.partition == notice.partition;
+                    session.judge(state.buffer.iter().filter(|r| is_revoked(r)).map(|r| (r.reference, Verdict::Release)));
+                    state.buffer.retain(|received| !is_revoked(received));
+                }
+                Response::Ok(reply) => state.unconfirmed += answered(session, Ok(reply))?,
+                Response::Err(refusal) if refusal.request_op == Op::Err => return Err(refusal.into()),
+                Response::Err(refusal) => state.unconfirmed += answered(session, Err(refusal.into()))?,
+                Response::Notice(_) => {}
+            }
+        }
+        let waker = if state.buffer.is_empty() { None } else { state.waker.take() };
+        drop(state);
+        waker.into_iter().for_each(std::task::Waker::wake);
+        Ok(())
+    }
+}
+
+/// Returns how many verdicts the answer leaves unconfirmed.
+fn answered(session: &mut Session, answer: Result<Reply<'_>, Error>) -> Result<u64, Error> {
+    let json = |reply| if let Reply::Admin(json) = reply { serde_json::from_slice::<serde_json::Value>(json).ok() } else { None };
+    match (session.awaited.pop_front().ok_or_else(Error::unexpected)?, answer) {
+        (Awaited::Leave, _) => session.left = true,
+        (_, Err(error)) if matches!(error.code(), Some(ErrorCode::UNKNOWN_MEMBER | ErrorCode::STALE_LEADER_EPOCH)) => return Err(error),
+        (Awaited::Verdicts(count), answer) => {
+            session.owed -= count;
+            return Ok(if answer.is_ok() { 0 } else { count });
+        }
+        (Awaited::Leader, Ok(reply)) => session.connection.epoch = json(reply).as_ref().and_then(epoch_of),
+        (Awaited::Rules, Ok(reply)) => {
+            let lease_ms = json(reply).and_then(|rules| rules["lease_ms"].as_u64());
+            session.lease = lease_ms.map(|lease_ms| Duration::from_millis(lease_ms.max(20)));
+        }
+        _ => {}
+    }
+    Ok(0)
+}
+
+/// However it ends, nobody is left waiting for ever.
+impl Drop for Receiver {
+    fn drop(&mut self) {
+        let mut state = lock(&self.shared.state);
+        state.ended.get_or_insert_with(Error::runtime_gone);
+        state.buffer.clear();
+        state.waker.take().into_iter().for_each(std::task::Waker::wake);
+        self.shared.answered.notify_waiters();
+    }
+}

@@ -1,0 +1,154 @@
+//! A producer's task: writes its chunks, matches the answers, and resends in order.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::connection::{Connection, responses};
+use super::dialer::{Dialer, Retry, Watchdog};
+use super::producer::{Receipt, Results, Shared};
+use super::{Error, lock, reach};
+use crate::protocol::{Frame, Op, Reply, Response};
+
+/// An idle connection is closed before the broker would do so, and opened again when needed.
+const IDLE: Duration = Duration::from_secs(30);
+
+/// A chunk that does not have all its answers yet.
+struct Sent {
+    frames: Bytes,
+    partitions: Vec<u16>,
+    results: Arc<Results>,
+    answers: Vec<Result<Receipt, Box<Error>>>,
+}
+
+impl Sent {
+    fn unanswered(&self) -> Bytes {
+        let skip = |at: usize, _| at + Frame::split(&self.frames[at..], usize::MAX).ok().flatten().map_or(0, |f| f.wire_bytes());
+        self.frames.slice(self.answers.iter().fold(0, skip)..)
+    }
+}
+
+pub(super) struct Sender {
+    shared: Arc<Shared>,
+    dialer: Arc<Dialer>,
+    name: String,
+    topic_id: u16,
+    sent: VecDeque<Sent>,
+    retry: Retry,
+}
+
+pub(super) async fn run(mut sender: Sender) {
+    loop {
+        while sender.take_chunks() == 0 && sender.sent.is_empty() {
+            if lock(&sender.shared.queue).handles == 0 && sender.take_chunks() == 0 {
+                return;
+            } else if sender.sent.is_empty() {
+                sender.shared.queued.notified().await;
+            }
+        }
+        // A new connection has no retry fence, and resending from the first unanswered seq means
+        // that nothing can overtake.
+        if let Err(error) = sender.converse().await {
+            sender.dialer.learn(&error);
+            if let Err(error) = sender.retry.after(error).await {
+                sender.fail_all(&error);
+            }
+        }
+    }
+}
+
+impl Sender {
+    pub fn new(shared: Arc<Shared>, dialer: Arc<Dialer>, name: String, topic_id: u16) -> Self {
+        Self { retry: dialer.retry(), shared, dialer, name, topic_id, sent: VecDeque::new() }
+    }
+
+    /// Returns how many there were.
+    fn take_chunks(&mut self) -> usize {
+        let chunks = std::mem::take(&mut lock(&self.shared.queue).chunks);
+        let count = chunks.len();
+        self.sent.extend(chunks.into_iter().map(|chunk| Sent {
+            frames: chunk.frames.into(),
+            answers: Vec::with_capacity(chunk.partitions.len()),
+            partitions: chunk.partitions,
+            results: chunk.results,
+        }));
+        count
+    }
+
+    /// Uses one connection until it is idle or fails.
+    async fn converse(&mut self) -> Result<(), Error> {
+        let (mut connection, _) = reach(&self.dialer, &self.name, Some(self.topic_id)).await?;
+        connection.bulk.extend(self.sent.iter().map(Sent::unanswered));
+        let (mut watchdog, shared) = (Watchdog::new(self.dialer.clone()), self.shared.clone());
+        loop {
+            let (was_idle, taken) = (self.sent.is_empty(), self.take_chunks());
+            connection.bulk.extend(self.sent.range(self.sent.len() - taken..).map(Sent::unanswered));
+            if self.sent.is_empty() {
+                let ends = lock(&shared.queue).handles == 0;
+                tokio::select! {
+                    biased;
+                    () = std::future::ready(()), if ends => return Ok(()),
+                    _ = connection.exchange() => return Ok(()),
+                    () = shared.queued.notified() => continue,
+                    () = tokio::time::sleep(IDLE) => return Ok(()),
+                }
+            } else if was_idle {
+                watchdog.reset();
+            }
+            let epoch = connection.epoch;
+            tokio::select! {
+                biased;
+                exchanged = connection.exchange() => {
+                    exchanged?;
+                    self.read(&mut connection)?;
+                    watchdog.reset();
+                }
+                () = shared.queued.notified() => {}
+                error = watchdog.bark(epoch) => return Err(error),
+            }
+        }
+    }
+
+    fn read(&mut self, connection: &mut Connection) -> Result<(), Error> {
+        for response in responses(&connection.frames()?) {
+            let (response, sent) = (response?, self.sent.front_mut());
+            let answer = match (response, &sent) {
+                (Response::Ok(Reply::Published(published)), Some(sent)) => Ok(Receipt {
+                    partition: sent.partitions[sent.answers.len()],
+                    sequence: published.sequence,
+                    deduplicated: published.options.deduplicated,
+                    follower_lag: published.options.follower_lag,
+                }),
+                (Response::Err(refusal), _) => match Error::from(refusal) {
+                    error if error.is_passing() || refusal.code.closes() || refusal.request_op != Op::Publish => return Err(error),
+                    error => Err(Box::new(error)),
+                },
+                _ => return Err(Error::unexpected()),
+            };
+            sent.ok_or_else(Error::unexpected)?.answers.push(answer);
+            self.retry.succeeded();
+            if let Some(done) = self.sent.pop_front_if(|sent| sent.answers.len() == sent.partitions.len()) {
+                self.shared.finish(&done.results, done.frames.len(), done.answers);
+            }
+        }
+        Ok(())
+    }
+
+    fn fail_all(&mut self, error: &Error) {
+        self.take_chunks();
+        for mut sent in self.sent.drain(..) {
+            sent.answers.resize(sent.partitions.len(), Err(Box::new(error.clone())));
+            self.shared.finish(&sent.results, sent.frames.len(), sent.answers);
+        }
+    }
+}
+
+/// If the runtime goes first, nobody is left waiting for ever.
+impl Drop for Sender {
+    fn drop(&mut self) {
+        lock(&self.shared.queue).ended = true;
+        self.fail_all(&Error::runtime_gone());
+    }
+}
