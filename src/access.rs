@@ -39,7 +39,13 @@ impl Token {
     /// What every client is when there is no `tokens_file`.
     pub fn anonymous() -> Arc<Self> {
         let all = || vec![String::new()];
-        Arc::new(Self { name: "anonymous".to_owned(), publish: all(), consume: all(), admin: all(), sha256: String::new() })
+        Arc::new(Self {
+            name: "anonymous".to_owned(),
+            publish: all(),
+            consume: all(),
+            admin: all(),
+            sha256: String::new(),
+        })
     }
 
     pub fn allows(&self, grant: Grant, topic: &str) -> bool {
@@ -62,7 +68,9 @@ impl Token {
             Grant::Admin if topic.is_empty() => "the admin grant for all topics, and not only",
             Grant::Admin => "the admin grant",
         };
-        Err(format!("this token lacks {wanted} for the topic; add it in tokens_file, or use another token"))
+        Err(format!(
+            "this token lacks {wanted} for the topic; add it in tokens_file, or use another token"
+        ))
     }
 }
 
@@ -89,21 +97,32 @@ impl Tokens {
         let file: TokensFile<toml::Spanned<Token>> = toml::from_str(&source).map_err(|error| {
             // Only the cause is shown: the line itself could hold a secret that was pasted by mistake.
             let cause = error.message().split(['"', ':']).next().unwrap_or_default();
-            format!("{}: {cause}; `mortarmq tokens new` prints a valid entry", at(error.span().map_or(0, |span| span.start)))
+            format!(
+                "{}: {cause}; `mortarmq tokens new` prints a valid entry",
+                at(error.span().map_or(0, |span| span.start))
+            )
         })?;
         let mut tokens: Vec<([u8; 32], Arc<Token>)> = Vec::new();
         for token in file.tokens {
             let (place, token, mut digest) = (at(token.span().start), token.into_inner(), [0; 32]);
             if hex::decode_to_slice(token.sha256.trim(), &mut digest).is_err() {
-                return Err(format!("{place}: sha256 must be the 64 hex digits of the token's digest, not the token"));
+                return Err(format!(
+                    "{place}: sha256 must be the 64 hex digits of the token's digest, not the token"
+                ));
             }
             if let Some((_, other)) = tokens.iter().find(|(other, _)| *other == digest) {
-                return Err(format!("{place}: this is the same token as {:?}; merge the two entries", other.name));
+                return Err(format!(
+                    "{place}: this is the same token as {:?}; merge the two entries",
+                    other.name
+                ));
             }
             tokens.push((digest, Arc::new(token)));
         }
         if tokens.is_empty() {
-            return Err(format!("{} lists no token; add one with `mortarmq tokens new`", path.display()));
+            return Err(format!(
+                "{} lists no token; add one with `mortarmq tokens new`",
+                path.display()
+            ));
         }
         Ok(Self(tokens))
     }

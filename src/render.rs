@@ -13,7 +13,9 @@ pub struct Rendered<'a> {
 
 impl Rendered<'_> {
     pub fn json(&self) -> Map<String, Value> {
-        let header = |(name, value)| Value::Object([field("name", name), field("value", value)].into_iter().collect());
+        let header = |(name, value)| {
+            Value::Object([field("name", name), field("value", value)].into_iter().collect())
+        };
         let headers = ("headers".to_owned(), self.headers.iter().map(header).collect());
         [field("key", self.key), field("value", self.value), headers].into_iter().collect()
     }

@@ -33,7 +33,9 @@ pub fn next(own: Phase, peers: &[Option<Phase>], own_proposal: Option<Identity>)
         (Phase::Formed(_), ..) => own,
         (_, Some(&Some(formed)), ..) => formed,
         _ if peers.contains(&None) => own,
-        (Phase::Proposed(identity), ..) if peers.iter().all(|peer| *peer == Some(own)) => Phase::Formed(identity),
+        (Phase::Proposed(identity), ..) if peers.iter().all(|peer| *peer == Some(own)) => {
+            Phase::Formed(identity)
+        }
         (Phase::Blank, _, Some(identity), _) => Phase::Proposed(identity),
         (_, _, None, Some(&Some(lowest @ Phase::Proposed(_)))) => lowest,
         _ => own,
@@ -51,7 +53,8 @@ mod tests {
             for step in 0..200 {
                 let (node, faulty) = (rng.usize(..3), step < 100);
                 let others = (0..3).filter(|other| *other != node);
-                let peers: Vec<_> = others.map(|other| (!faulty || rng.bool()).then_some(nodes[other])).collect();
+                let peers: Vec<_> =
+                    others.map(|other| (!faulty || rng.bool()).then_some(nodes[other])).collect();
                 let proposal = (node == 0).then_some(Identity { cluster_id: step, shards: 1 });
                 let after = next(nodes[node], &peers, proposal);
                 if !nodes.iter().any(|phase| matches!(phase, Phase::Formed(_))) {
@@ -60,7 +63,10 @@ mod tests {
                 }
                 nodes[node] = if faulty && rng.u8(..20) == 0 { Phase::Blank } else { after };
             }
-            assert!(matches!(nodes[0], Phase::Formed(_)) && nodes == [nodes[0]; 3], "seed {seed}: {nodes:?}");
+            assert!(
+                matches!(nodes[0], Phase::Formed(_)) && nodes == [nodes[0]; 3],
+                "seed {seed}: {nodes:?}"
+            );
         }
     }
 }

@@ -133,7 +133,9 @@ impl GroupReport {
     /// The count and the value bytes of one member's deliveries in flight.
     pub fn in_flight_of(&self, member: MemberId) -> (u64, u64) {
         let owned = self.partitions.iter().filter(|partition| partition.owner == Some(member));
-        owned.fold((0, 0), |(count, bytes), each| (count + each.in_flight, bytes + each.in_flight_bytes))
+        owned.fold((0, 0), |(count, bytes), each| {
+            (count + each.in_flight, bytes + each.in_flight_bytes)
+        })
     }
 
     /// Its deliveries in flight.

@@ -36,7 +36,8 @@ pub struct Settings {
 impl Settings {
     /// All the nodes, in order.
     pub(crate) fn voters(&self) -> Vec<u64> {
-        let mut voters: Vec<_> = self.peers().map(|peer| peer.node_id).chain([self.node_id]).collect();
+        let mut voters: Vec<_> =
+            self.peers().map(|peer| peer.node_id).chain([self.node_id]).collect();
         voters.sort_unstable();
         voters
     }

@@ -48,6 +48,7 @@ pub struct Background(pub std::rc::Rc<dyn Fn(Task<()>) -> Task<()>>);
 
 impl Background {
     /// Runs work where it is polled.
+    #[cfg(any(test, feature = "sim"))]
     pub fn inline() -> Self {
         Self(std::rc::Rc::new(|task| task))
     }

@@ -18,13 +18,16 @@ struct Body {
 }
 
 pub(super) fn page(health: Health, query: &[(String, String)]) -> Page {
-    let passes = match query.iter().find(|(name, _)| name == "for").map(|(_, purpose)| purpose.as_str()) {
-        None => !matches!(health.tier, Tier::ReadOnly(_)),
-        Some("writes") => health.accepts_writes(),
-        Some("reads") => health.serves_reads(),
-        Some("live") => true,
-        Some(_) => return error(StatusCode::BAD_REQUEST, "`for` must be writes, reads or live"),
-    };
+    let passes =
+        match query.iter().find(|(name, _)| name == "for").map(|(_, purpose)| purpose.as_str()) {
+            None => !matches!(health.tier, Tier::ReadOnly(_)),
+            Some("writes") => health.accepts_writes(),
+            Some("reads") => health.serves_reads(),
+            Some("live") => true,
+            Some(_) => {
+                return error(StatusCode::BAD_REQUEST, "`for` must be writes, reads or live");
+            }
+        };
     let body = Body {
         state: words::tier(health.tier),
         quorum_state: health.tier.quorum_state(),

@@ -53,8 +53,11 @@ pub(super) fn error(status: StatusCode, message: &str) -> Page {
 impl Endpoints {
     /// Starts serving on the admin core.
     pub fn serve(self: &Arc<Self>, core: &Core) {
-        for (listener, full) in self.health.iter().map(|health| (health, false)).chain([(&self.admin, true)]) {
-            glommio::spawn_local(self.clone().accept(Acceptor::new(listener), core.clone(), full)).detach();
+        for (listener, full) in
+            self.health.iter().map(|health| (health, false)).chain([(&self.admin, true)])
+        {
+            glommio::spawn_local(self.clone().accept(Acceptor::new(listener), core.clone(), full))
+                .detach();
         }
     }
 
@@ -63,12 +66,24 @@ impl Endpoints {
         loop {
             let socket = acceptor.accept().await;
             if open.get() < CONNECTIONS_MAX {
-                glommio::spawn_local(self.clone().converse(socket, core.clone(), full, open.clone())).detach();
+                glommio::spawn_local(self.clone().converse(
+                    socket,
+                    core.clone(),
+                    full,
+                    open.clone(),
+                ))
+                .detach();
             }
         }
     }
 
-    async fn converse(self: Arc<Self>, socket: TcpStream, core: Core, full: bool, open: Rc<Cell<usize>>) {
+    async fn converse(
+        self: Arc<Self>,
+        socket: TcpStream,
+        core: Core,
+        full: bool,
+        open: Rc<Cell<usize>>,
+    ) {
         open.update(|count| count + 1);
         _ = socket.set_nodelay(true);
         let active = Cell::new(std::time::Instant::now());
@@ -77,9 +92,12 @@ impl Endpoints {
             self.respond(request, &core, full)
         });
         let mut builder = hyper::server::conn::http1::Builder::new();
-        let served = builder.half_close(true).max_buf_size(16 << 10).serve_connection(Io(socket), service);
+        let served =
+            builder.half_close(true).max_buf_size(16 << 10).serve_connection(Io(socket), service);
         let idle = async {
-            while active.get().elapsed() < if open.get() > CONNECTIONS_MAX / 2 { IDLE / 30 } else { IDLE } {
+            while active.get().elapsed()
+                < if open.get() > CONNECTIONS_MAX / 2 { IDLE / 30 } else { IDLE }
+            {
                 glommio::timer::sleep(Duration::from_secs(1)).await;
             }
         };
@@ -87,35 +105,62 @@ impl Endpoints {
         open.update(|count| count - 1);
     }
 
-    async fn respond<B>(&self, request: Request<B>, core: &Core, full: bool) -> Result<Response<Full<Bytes>>, Infallible> {
-        let query: Vec<_> = form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes()).into_owned().collect();
+    async fn respond<B>(
+        &self,
+        request: Request<B>,
+        core: &Core,
+        full: bool,
+    ) -> Result<Response<Full<Bytes>>, Infallible> {
+        let query: Vec<_> =
+            form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes())
+                .into_owned()
+                .collect();
         let reads = [Method::GET, Method::HEAD, Method::OPTIONS].contains(request.method());
         let (status, content_type, body) = match request.uri().path() {
-            path if path != "/healthz" && !full => error(StatusCode::NOT_FOUND, "this port serves only /healthz"),
-            "/healthz" | "/metrics" | "/stats" if !reads => error(StatusCode::METHOD_NOT_ALLOWED, "nothing here writes; use GET"),
-            "/healthz" => healthz::page(core.health(), &query),
-            "/metrics" | "/stats" if !self.metrics_enabled => {
-                error(StatusCode::NOT_FOUND, "metrics_enabled is false; set it to true and restart the node")
+            path if path != "/healthz" && !full => {
+                error(StatusCode::NOT_FOUND, "this port serves only /healthz")
             }
+            "/healthz" | "/metrics" | "/stats" if !reads => {
+                error(StatusCode::METHOD_NOT_ALLOWED, "nothing here writes; use GET")
+            }
+            "/healthz" => healthz::page(core.health(), &query),
+            "/metrics" | "/stats" if !self.metrics_enabled => error(
+                StatusCode::NOT_FOUND,
+                "metrics_enabled is false; set it to true and restart the node",
+            ),
             "/metrics" => {
                 let report = core.survey(Filter::default()).await;
                 let facts = self.server.facts(report.health);
-                let text = in_background(core, async move { metrics::render(&report, &facts, glommio::yield_if_needed).await });
+                let text = in_background(core, async move {
+                    metrics::render(&report, &facts, glommio::yield_if_needed).await
+                });
                 (StatusCode::OK, metrics::CONTENT_TYPE, text.await.into_bytes())
             }
             "/stats" => match stats::Selection::parse(&query) {
                 Ok(selection) => {
                     let report = core.survey(selection.filter.clone()).await;
-                    in_background(core, async move { json(StatusCode::OK, &stats::render(&report, &selection)) }).await
+                    in_background(core, async move {
+                        json(StatusCode::OK, &stats::render(&report, &selection))
+                    })
+                    .await
                 }
                 Err(page) => page,
             },
-            _ => error(StatusCode::NOT_FOUND, "there is no such page; try /healthz, /metrics or /stats"),
+            _ => error(
+                StatusCode::NOT_FOUND,
+                "there is no such page; try /healthz, /metrics or /stats",
+            ),
         };
         let mut response = Response::new(Full::from(body));
         *response.status_mut() = status;
-        let headers = [(CONTENT_TYPE, content_type), (CACHE_CONTROL, "no-store"), (ALLOW, "GET, HEAD, OPTIONS")];
-        response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        let headers = [
+            (CONTENT_TYPE, content_type),
+            (CACHE_CONTROL, "no-store"),
+            (ALLOW, "GET, HEAD, OPTIONS"),
+        ];
+        response
+            .headers_mut()
+            .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
         Ok(response)
     }
 }
@@ -129,7 +174,11 @@ async fn in_background<T: 'static>(core: &Core, work: impl Future<Output = T> + 
 struct Io(TcpStream);
 
 impl hyper::rt::Read for Io {
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, mut out: hyper::rt::ReadBufCursor<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        mut out: hyper::rt::ReadBufCursor<'_>,
+    ) -> Poll<io::Result<()>> {
         let mut bytes = [0; 2048];
         let room = out.remaining().min(bytes.len());
         let read = ready!(Pin::new(&mut self.0).poll_read(context, &mut bytes[..room]))?;
@@ -139,7 +188,11 @@ impl hyper::rt::Read for Io {
 }
 
 impl hyper::rt::Write for Io {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.0).poll_write(context, bytes)
     }
 

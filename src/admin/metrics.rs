@@ -77,41 +77,72 @@ fn label(name: &str, value: &str) -> String {
 }
 
 /// Renders a scrape, and waits for `pause` often enough not to hold up its executor.
-pub(super) async fn render<F: Future>(report: &Report, node: &NodeFacts, pause: impl Fn() -> F) -> String {
+pub(super) async fn render<F: Future>(
+    report: &Report,
+    node: &NodeFacts,
+    pause: impl Fn() -> F,
+) -> String {
     // A topic with a partition that has not reported would show less than it has.
     let topics = || report.topics.iter().filter(|topic| topic.ready);
     let mut text = String::new();
     for (name, kind, help, source) in &REGISTRY {
         let mut series: BTreeMap<(String, Option<u16>), u64> = BTreeMap::new();
         let mut add = |labels: String, partition, value, merge: fn(u64, u64) -> u64| {
-            series.entry((labels, partition)).and_modify(|old| *old = merge(*old, value)).or_insert(value);
+            series
+                .entry((labels, partition))
+                .and_modify(|old| *old = merge(*old, value))
+                .or_insert(value);
         };
-        _ = writeln!(text, "# HELP mortarmq_{name} {}\n# TYPE mortarmq_{name} {kind}", escape_help(help));
+        _ = writeln!(
+            text,
+            "# HELP mortarmq_{name} {}\n# TYPE mortarmq_{name} {kind}",
+            escape_help(help)
+        );
         match source {
-            Node(value) => value(node, report).into_iter().for_each(|value| _ = writeln!(text, "mortarmq_{name} {value}")),
-            Topic(value) => topics().for_each(|topic| add(label("topic", &topic.name), None, value(topic), SUM)),
+            Node(value) => value(node, report)
+                .into_iter()
+                .for_each(|value| _ = writeln!(text, "mortarmq_{name} {value}")),
+            Topic(value) => {
+                topics().for_each(|topic| add(label("topic", &topic.name), None, value(topic), SUM))
+            }
             Partition(value) => {
                 for topic in topics() {
                     let labels = label("topic", &topic.name);
-                    topic.partitions.iter().for_each(|each| add(labels.clone(), Some(each.number), value(each), SUM));
+                    topic
+                        .partitions
+                        .iter()
+                        .for_each(|each| add(labels.clone(), Some(each.number), value(each), SUM));
                     pause().await;
                 }
             }
             Group(value, merge) => {
                 for group in &report.groups {
-                    add(format!("{},{}", label("topic", &group.topic), label("group", &group.name)), None, value(group), *merge);
+                    add(
+                        format!("{},{}", label("topic", &group.topic), label("group", &group.name)),
+                        None,
+                        value(group),
+                        *merge,
+                    );
                     pause().await;
                 }
             }
             Latency => {
-                let quantiles = report.e2e_latency.map(|q| [("p50", q.p50_us), ("p90", q.p90_us), ("p99", q.p99_us)]);
+                let quantiles = report
+                    .e2e_latency
+                    .map(|q| [("p50", q.p50_us), ("p90", q.p90_us), ("p99", q.p99_us)]);
                 for (quantile, us) in quantiles.into_iter().flatten() {
-                    _ = writeln!(text, "mortarmq_{name}{{{}}} {}", label("quantile", quantile), us as f64 / 1000.0);
+                    _ = writeln!(
+                        text,
+                        "mortarmq_{name}{{{}}} {}",
+                        label("quantile", quantile),
+                        us as f64 / 1000.0
+                    );
                 }
             }
         }
         for ((labels, partition), value) in series {
-            let partition = partition.map_or(String::new(), |number| format!(",partition=\"{number}\""));
+            let partition =
+                partition.map_or(String::new(), |number| format!(",partition=\"{number}\""));
             _ = writeln!(text, "mortarmq_{name}{{{labels}{partition}}} {value}");
             pause().await;
         }
@@ -139,7 +170,10 @@ mod tests {
             "mortarmq_group_in_flight{topic=\"a_b\",group=\"g__\"} 4",
         ] {
             let series = line.split(' ').next().unwrap();
-            assert_eq!(text.lines().filter(|found| found.starts_with(series)).collect::<Vec<_>>(), [line]);
+            assert_eq!(
+                text.lines().filter(|found| found.starts_with(series)).collect::<Vec<_>>(),
+                [line]
+            );
         }
     }
 

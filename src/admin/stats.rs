@@ -1,7 +1,9 @@
 //! `/stats`: the detail that `/metrics` has no family for. The field names are a contract.
 
 use hyper::StatusCode;
-use mortarmq_shards::report::{Filter, GroupReport, MemberReport, Report, ShardReport, TopicReport};
+use mortarmq_shards::report::{
+    Filter, GroupReport, MemberReport, Report, ShardReport, TopicReport,
+};
 use serde_json::{Value, json};
 
 use super::http::{self, Page};
@@ -31,7 +33,10 @@ impl Selection {
                 "topic" => selection.filter.topic = Some(value.clone()),
                 "group" => selection.filter.group = Some(value.clone()),
                 "shard" if value == "all" => selection.shard = Some(None),
-                "shard" => selection.shard = Some(Some(value.parse().map_err(|_| usage("the shard is not a number"))?)),
+                "shard" => {
+                    selection.shard =
+                        Some(Some(value.parse().map_err(|_| usage("the shard is not a number"))?))
+                }
                 _ => {}
             }
         }
@@ -47,7 +52,9 @@ impl Selection {
 }
 
 pub(super) fn render(report: &Report, selection: &Selection) -> Value {
-    let chosen = |shard: &&ShardReport| selection.shard.is_some_and(|only| only.is_none_or(|only| only == u64::from(shard.shard.0)));
+    let chosen = |shard: &&ShardReport| {
+        selection.shard.is_some_and(|only| only.is_none_or(|only| only == u64::from(shard.shard.0)))
+    };
     let shards: Vec<_> = report.shards.iter().filter(chosen).map(shard).collect();
     let named = selection.names_any();
     json!({
@@ -75,7 +82,9 @@ fn topic(topic: &TopicReport) -> Value {
 }
 
 pub(super) fn topic_totals(topic: &TopicReport) -> Value {
-    let damaged = topic.damaged.iter().map(|(partition, first, last)| json!({ "partition": partition, "first": first, "last": last }));
+    let damaged = topic.damaged.iter().map(
+        |(partition, first, last)| json!({ "partition": partition, "first": first, "last": last }),
+    );
     json!({
         "name": topic.name,
         "state": words::topic_state(topic),
@@ -94,7 +103,9 @@ pub(super) fn topic_totals(topic: &TopicReport) -> Value {
 }
 
 pub(super) fn group(group: &GroupReport) -> Value {
-    let sum = |of: fn(&mortarmq_shards::report::ProgressReport) -> u64| group.partitions.iter().map(of).sum::<u64>();
+    let sum = |of: fn(&mortarmq_shards::report::ProgressReport) -> u64| {
+        group.partitions.iter().map(of).sum::<u64>()
+    };
     json!({
         "name": group.name,
         "topic": group.topic,
@@ -124,8 +135,12 @@ fn member(group: &GroupReport, member: &MemberReport) -> Value {
 }
 
 pub(super) fn shard(shard: &ShardReport) -> Value {
-    let followers = shard.followers.iter().map(|f| json!({ "node_id": f.node_id, "lag_entries": f.lag_entries, "lag_ms": f.lag_ms }));
-    let refusals = shard.refusals.iter().map(|(code, count)| (format!("{code:#06x}"), json!(count)));
+    let followers = shard
+        .followers
+        .iter()
+        .map(|f| json!({ "node_id": f.node_id, "lag_entries": f.lag_entries, "lag_ms": f.lag_ms }));
+    let refusals =
+        shard.refusals.iter().map(|(code, count)| (format!("{code:#06x}"), json!(count)));
     json!({
         "shard": shard.shard.0,
         "core": shard.core,
@@ -144,15 +159,33 @@ pub(super) fn shard(shard: &ShardReport) -> Value {
 /// The topics whose unsettled messages take the most disk, each with the group that is furthest
 /// behind. Messages are taken to be of one size.
 fn pinned(report: &Report) -> Vec<Value> {
-    let mut pins: Vec<_> = report.topics.iter().filter(|topic| topic.disk_bytes > 0).map(|topic| {
-        let sum = |of: fn(&mortarmq_shards::report::PartitionReport) -> u64| topic.partitions.iter().map(of).sum::<u64>();
-        let own = report.groups.partition_point(|group| group.topic < topic.name);
-        let groups = report.groups[own..].iter().take_while(|group| group.topic == topic.name);
-        let slowest = groups.map(|group| (group.partitions.iter().map(|p| p.lag).sum::<u64>(), &group.name)).max();
-        let unsettled = sum(|p| p.last_seq - p.ack_floor).max(slowest.map_or(0, |(lag, _)| lag));
-        let share = unsettled as f64 / sum(|p| p.last_seq + 1 - p.first_seq).max(1) as f64;
-        ((topic.disk_bytes as f64 * share.min(1.0)) as u64, &topic.name, slowest.map(|(_, name)| name))
-    }).filter(|(bytes, ..)| *bytes > 0).collect();
+    let mut pins: Vec<_> = report
+        .topics
+        .iter()
+        .filter(|topic| topic.disk_bytes > 0)
+        .map(|topic| {
+            let sum = |of: fn(&mortarmq_shards::report::PartitionReport) -> u64| {
+                topic.partitions.iter().map(of).sum::<u64>()
+            };
+            let own = report.groups.partition_point(|group| group.topic < topic.name);
+            let groups = report.groups[own..].iter().take_while(|group| group.topic == topic.name);
+            let slowest = groups
+                .map(|group| (group.partitions.iter().map(|p| p.lag).sum::<u64>(), &group.name))
+                .max();
+            let unsettled =
+                sum(|p| p.last_seq - p.ack_floor).max(slowest.map_or(0, |(lag, _)| lag));
+            let share = unsettled as f64 / sum(|p| p.last_seq + 1 - p.first_seq).max(1) as f64;
+            (
+                (topic.disk_bytes as f64 * share.min(1.0)) as u64,
+                &topic.name,
+                slowest.map(|(_, name)| name),
+            )
+        })
+        .filter(|(bytes, ..)| *bytes > 0)
+        .collect();
     pins.sort_by(|a, b| b.cmp(a));
-    pins.iter().take(PINNED_MAX).map(|(bytes, topic, group)| json!({ "topic": topic, "group": group, "bytes": bytes })).collect()
+    pins.iter()
+        .take(PINNED_MAX)
+        .map(|(bytes, topic, group)| json!({ "topic": topic, "group": group, "bytes": bytes }))
+        .collect()
 }

@@ -64,7 +64,9 @@ pub struct ConfigArgs {
 #[derive(Subcommand)]
 pub enum Command {
     /// Run a broker
-    #[command(after_help = "Example: mortarmq serve --config /etc/mortarmq/mortarmq.toml --set log_level=debug")]
+    #[command(
+        after_help = "Example: mortarmq serve --config /etc/mortarmq/mortarmq.toml --set log_level=debug"
+    )]
     Serve {
         #[command(flatten)]
         config: ConfigArgs,
@@ -92,10 +94,16 @@ pub enum Command {
 #[derive(Subcommand)]
 pub enum Remote {
     /// Publish a value, a file, or each line of standard input
-    #[command(name = "pub", after_help = "Example: mortarmq pub orders --key-separator : < orders.txt")]
+    #[command(
+        name = "pub",
+        after_help = "Example: mortarmq pub orders --key-separator : < orders.txt"
+    )]
     Publish(Publish),
     /// Print a group's messages, one value a line, and acknowledge them
-    #[command(name = "sub", after_help = "Example: mortarmq sub orders --group billing --count 10 --json")]
+    #[command(
+        name = "sub",
+        after_help = "Example: mortarmq sub orders --group billing --count 10 --json"
+    )]
     Subscribe(Subscribe),
     /// Create, change and list topics
     #[command(subcommand)]
@@ -107,7 +115,9 @@ pub enum Remote {
     #[command(after_help = "Example: mortarmq peek orders --key order-17 --since 10m")]
     Peek(Peek),
     /// Say what became of a message, or what holds a group back
-    #[command(after_help = "Examples:\n  mortarmq explain orders --key order-17\n  mortarmq explain orders --group billing")]
+    #[command(
+        after_help = "Examples:\n  mortarmq explain orders --key order-17\n  mortarmq explain orders --group billing"
+    )]
     Explain(Explain),
     /// List and redrive dead letters
     #[command(subcommand)]
@@ -329,7 +339,9 @@ pub enum Dlq {
     /// List dead letters
     List(Letters),
     /// Send dead letters again, each only to the group that failed it
-    #[command(after_help = "Example: mortarmq dlq redrive orders --group billing --since 1h --rate 200")]
+    #[command(
+        after_help = "Example: mortarmq dlq redrive orders --group billing --since 1h --rate 200"
+    )]
     Redrive {
         #[command(flatten)]
         letters: Letters,
@@ -375,7 +387,9 @@ pub enum Inspect {
 #[derive(Subcommand)]
 pub enum Tokens {
     /// Print an entry for tokens_file, and the token itself on standard error
-    #[command(after_help = "Example: mortarmq tokens new billing --consume orders >> tokens.toml\n\nA PREFIX of '' covers every topic.")]
+    #[command(
+        after_help = "Example: mortarmq tokens new billing --consume orders >> tokens.toml\n\nA PREFIX of '' covers every topic."
+    )]
     New {
         name: String,
         /// May publish to topics that start with this; may be repeated

@@ -15,8 +15,19 @@ const BATCH_MAX: usize = 1000;
 pub(super) async fn run(client: &Client, command: Dlq, style: Style) -> Outcome {
     match command {
         Dlq::List(letters) => {
-            let columns = ["partition", "sequence", "time", "group", "reason", "attempts", "redriven", "key", "value"];
-            let (mut scan, mut table) = (scan(client, &letters, false).await?, Table::new(style, &columns));
+            let columns = [
+                "partition",
+                "sequence",
+                "time",
+                "group",
+                "reason",
+                "attempts",
+                "redriven",
+                "key",
+                "value",
+            ];
+            let (mut scan, mut table) =
+                (scan(client, &letters, false).await?, Table::new(style, &columns));
             while let Some(mut page) = scan.page().await? {
                 page.iter_mut().for_each(describe);
                 table.write(&mut std::io::stdout().lock(), &page)?;
@@ -25,14 +36,21 @@ pub(super) async fn run(client: &Client, command: Dlq, style: Style) -> Outcome 
         }
         Dlq::Redrive { letters, rate, dry_run } => {
             let counts = redrive(client, &letters, rate, dry_run).await?;
-            Ok(style.print(&counts, std::slice::from_ref(&counts), &["redriven", "already", "skipped"])?)
+            Ok(style.print(
+                &counts,
+                std::slice::from_ref(&counts),
+                &["redriven", "already", "skipped"],
+            )?)
         }
     }
 }
 
 async fn scan<'a>(client: &'a Client, letters: &Letters, omit_values: bool) -> Outcome<Scan<'a>> {
     let filters = [("mq-group", &letters.group), ("mq-reason", &letters.reason)];
-    let headers: serde_json::Map<_, _> = filters.into_iter().filter_map(|(name, value)| Some((name.to_owned(), json!(value.as_ref()?)))).collect();
+    let headers: serde_json::Map<_, _> = filters
+        .into_iter()
+        .filter_map(|(name, value)| Some((name.to_owned(), json!(value.as_ref()?))))
+        .collect();
     let topic = letters.topic.strip_suffix(".dlq").unwrap_or(&letters.topic);
     let request = json!({ "command": "dlq list", "topic": topic, "headers": headers, "omit_values": omit_values });
     Scan::new(client, request, &letters.selection).await
@@ -41,8 +59,16 @@ async fn scan<'a>(client: &'a Client, letters: &Letters, omit_values: bool) -> O
 /// Lifts what the broker's own headers say into fields.
 pub(super) fn describe(letter: &mut Value) {
     add_time(letter);
-    for (field, header) in [("group", "mq-group"), ("reason", "mq-reason"), ("attempts", "mq-attempts"), ("original_sequence", "mq-sequence")] {
-        let text = items(&letter["headers"]).iter().rfind(|found| found["name"] == header).and_then(|found| found["value"].as_str());
+    for (field, header) in [
+        ("group", "mq-group"),
+        ("reason", "mq-reason"),
+        ("attempts", "mq-attempts"),
+        ("original_sequence", "mq-sequence"),
+    ] {
+        let text = items(&letter["headers"])
+            .iter()
+            .rfind(|found| found["name"] == header)
+            .and_then(|found| found["value"].as_str());
         letter[field] = match text.map(str::parse::<u64>) {
             Some(Ok(number)) if field != "group" => json!(number),
             _ => json!(text),
@@ -50,16 +76,26 @@ pub(super) fn describe(letter: &mut Value) {
     }
 }
 
-async fn redrive(client: &Client, letters: &Letters, rate: Option<u32>, dry_run: bool) -> Outcome<Value> {
+async fn redrive(
+    client: &Client,
+    letters: &Letters,
+    rate: Option<u32>,
+    dry_run: bool,
+) -> Outcome<Value> {
     let topic = letters.topic.strip_suffix(".dlq").unwrap_or(&letters.topic);
     let groups = client.admin(&json!({ "command": "groups list", "topic": topic }), true).await?;
-    let (mut scan, bar) = (scan(client, letters, true).await?, progress(None, "{spinner} {human_pos} redriven, {per_sec}"));
+    let (mut scan, bar) = (
+        scan(client, letters, true).await?,
+        progress(None, "{spinner} {human_pos} redriven, {per_sec}"),
+    );
     let batch = rate.map_or(BATCH_MAX, |rate| (rate as usize / 20).clamp(1, BATCH_MAX));
     let (mut redriven, mut already, mut skipped, mut due) = (0, 0, 0, tokio::time::Instant::now());
     while let Some(mut page) = scan.page().await? {
         page.iter_mut().for_each(describe);
         already += page.extract_if(.., |letter| letter["redriven"] == true).count() as u64;
-        let is_orphan = |letter: &mut Value| items(&groups["groups"]).iter().all(|group| group["group"] != letter["group"]);
+        let is_orphan = |letter: &mut Value| {
+            items(&groups["groups"]).iter().all(|group| group["group"] != letter["group"])
+        };
         skipped += page.extract_if(.., is_orphan).count() as u64;
         if dry_run {
             redriven += page.len() as u64;
@@ -67,18 +103,24 @@ async fn redrive(client: &Client, letters: &Letters, rate: Option<u32>, dry_run:
         }
         for letters in page.chunks(batch) {
             // Time that was lost to a failover is not made up for with a burst.
-            due = due.max(tokio::time::Instant::now()) + rate.map_or(Duration::ZERO, |rate| Duration::from_secs(letters.len() as u64) / rate);
+            due = due.max(tokio::time::Instant::now())
+                + rate.map_or(Duration::ZERO, |rate| {
+                    Duration::from_secs(letters.len() as u64) / rate
+                });
             let sequences: Vec<_> = letters.iter().map(|letter| &letter["sequence"]).collect();
             let request = json!({ "command": "dlq redrive", "topic": topic, "partition": letters[0]["partition"], "sequences": sequences });
             let counts = client.admin(&request, true).await?;
             redriven += number(&counts["redriven"]);
-            (already, skipped) = (already + number(&counts["already"]), skipped + number(&counts["skipped"]));
+            (already, skipped) =
+                (already + number(&counts["already"]), skipped + number(&counts["skipped"]));
             bar.set_position(redriven);
             tokio::time::sleep_until(due).await;
         }
     }
     if skipped > 0 {
-        note(&format!("mortarmq: {skipped} letters were skipped, because their group or they themselves are gone"));
+        note(&format!(
+            "mortarmq: {skipped} letters were skipped, because their group or they themselves are gone"
+        ));
     }
     Ok(json!({ "redriven": redriven, "already": already, "skipped": skipped, "dry_run": dry_run }))
 }

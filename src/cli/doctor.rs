@@ -35,11 +35,31 @@ pub(super) fn run(args: &ConfigArgs, style: Style) -> Outcome {
         ("config", verdict(loaded.and_then(|config| secrets(&config)))),
         ("kernel", kernel()),
         ("io_uring", verdict(host::check_io_uring().map(|()| "available".to_owned()))),
-        ("memlock", verdict(host::check_memlock().map(|bytes| if bytes >= 1 << 50 { "unlimited".to_owned() } else { format!("{} KiB", bytes >> 10) }))),
+        (
+            "memlock",
+            verdict(host::check_memlock().map(|bytes| {
+                if bytes >= 1 << 50 {
+                    "unlimited".to_owned()
+                } else {
+                    format!("{} KiB", bytes >> 10)
+                }
+            })),
+        ),
         ("descriptors", descriptors(&config, cores.len() as u64)),
-        ("o_direct", verdict(host::check_direct_io(directory).map(|()| format!("works in {}", directory.display())))),
+        (
+            "o_direct",
+            verdict(
+                host::check_direct_io(directory)
+                    .map(|()| format!("works in {}", directory.display())),
+            ),
+        ),
         ("cores", layout(&cores, admin_core)),
-        ("sync_latency", sync_latency(directory).unwrap_or_else(|error| ("fail", format!("cannot measure it: {error}; fix o_direct first")))),
+        (
+            "sync_latency",
+            sync_latency(directory).unwrap_or_else(|error| {
+                ("fail", format!("cannot measure it: {error}; fix o_direct first"))
+            }),
+        ),
     ];
     let rows: Vec<_> = findings.iter().map(|(check, (status, detail))| json!({ "check": check, "status": status, "detail": detail })).collect();
     style.print(&json!({ "checks": rows }), &rows, &["check", "status", "detail"])?;
@@ -57,7 +77,8 @@ fn secrets(config: &Config) -> Result<String, String> {
 
 fn kernel() -> Finding {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+    let mut numbers =
+        release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
     match (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) >= KERNEL_MIN {
         true => ("ok", format!("Linux {}", release.trim())),
         false => ("fail", format!("Linux {} is too old; use 5.8 or later", release.trim())),
@@ -67,18 +88,38 @@ fn kernel() -> Finding {
 fn descriptors(config: &Config, executors: u64) -> Finding {
     let limit = host::raise_limit(Resource::RLIMIT_NOFILE);
     match crate::serve::connection_room(limit, config.shards.map_or(executors, u64::from)) {
-        room if room >= config.max_connections as u64 => ("ok", format!("{limit}, enough for max_connections")),
-        room => ("warn", format!("{limit} leave room for {room} connections, below max_connections; raise `ulimit -n` or LimitNOFILE")),
+        room if room >= config.max_connections as u64 => {
+            ("ok", format!("{limit}, enough for max_connections"))
+        }
+        room => (
+            "warn",
+            format!(
+                "{limit} leave room for {room} connections, below max_connections; raise `ulimit -n` or LimitNOFILE"
+            ),
+        ),
     }
 }
 
 fn layout(cores: &[usize], admin_core: usize) -> Finding {
-    let physical = |cpu: &usize| std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")).ok();
-    let distinct: std::collections::BTreeSet<_> = cores.iter().map(|cpu| physical(cpu).unwrap_or(cpu.to_string())).collect();
+    let physical = |cpu: &usize| {
+        std::fs::read_to_string(format!(
+            "/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
+        ))
+        .ok()
+    };
+    let distinct: std::collections::BTreeSet<_> =
+        cores.iter().map(|cpu| physical(cpu).unwrap_or(cpu.to_string())).collect();
     let found = format!("shards on CPUs {cores:?}, the admin core on CPU {admin_core}");
     match (cores.contains(&admin_core), distinct.len() < cores.len()) {
-        (true, _) => ("warn", format!("{found}, which it shares; with 4 or more CPUs it gets its own")),
-        (_, true) => ("warn", format!("{found}; some are hyperthreads of one core, so list one of each pair in `cores`")),
+        (true, _) => {
+            ("warn", format!("{found}, which it shares; with 4 or more CPUs it gets its own"))
+        }
+        (_, true) => (
+            "warn",
+            format!(
+                "{found}; some are hyperthreads of one core, so list one of each pair in `cores`"
+            ),
+        ),
         _ => ("ok", found),
     }
 }
@@ -87,7 +128,8 @@ fn layout(cores: &[usize], admin_core: usize) -> Finding {
 fn sync_latency(directory: &Path) -> std::io::Result<Finding> {
     let path = directory.join(format!("probe.{}", std::process::id()));
     let flags = nix::libc::O_DIRECT | nix::libc::O_DSYNC;
-    let file = std::fs::File::options().write(true).create_new(true).custom_flags(flags).open(&path)?;
+    let file =
+        std::fs::File::options().write(true).create_new(true).custom_flags(flags).open(&path)?;
     std::fs::remove_file(&path)?;
     let buffer = vec![0x5A_u8; 2 * 4096];
     let block = &buffer[buffer.as_ptr().align_offset(4096)..][..4096];
@@ -101,5 +143,9 @@ fn sync_latency(directory: &Path) -> std::io::Result<Finding> {
     times.sort_unstable();
     let (p50, p99) = (times[times.len() / 2], times[times.len() * 99 / 100]);
     let found = format!("p50 {} us, p99 {} us", p50.as_micros(), p99.as_micros());
-    Ok(if p50 < SLOW_SYNC { ("ok", found) } else { ("warn", format!("{found}, which every publish waits for; use a local SSD")) })
+    Ok(if p50 < SLOW_SYNC {
+        ("ok", found)
+    } else {
+        ("warn", format!("{found}, which every publish waits for; use a local SSD"))
+    })
 }

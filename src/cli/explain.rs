@@ -11,14 +11,17 @@ use super::{Failure, Outcome, dlq, items, number};
 
 pub(super) async fn run(client: &Client, args: Explain, style: Style) -> Outcome {
     let request = json!({ "command": "peek", "topic": args.topic, "omit_values": true });
-    let selection = Selection { partition: args.partition, key: args.key.clone(), ..Selection::default() };
+    let selection =
+        Selection { partition: args.partition, key: args.key.clone(), ..Selection::default() };
     let messages = match (args.sequence, &args.key) {
         (Some(sequence), _) => at_sequence(client, request, selection, sequence).await?,
         (None, Some(_)) => Scan::new(client, request, &selection).await?.all().await?,
         (None, None) => return groups(client, &args, style).await,
     };
     if messages.is_empty() {
-        return Err(Failure::Refused("no such message is retained: it never came, or it is past its retention".to_owned()));
+        return Err(Failure::Refused(
+            "no such message is retained: it never came, or it is past its retention".to_owned(),
+        ));
     }
     let mut rows = Vec::new();
     for message in messages {
@@ -30,7 +33,12 @@ pub(super) async fn run(client: &Client, args: Explain, style: Style) -> Outcome
 
 async fn groups(client: &Client, args: &Explain, style: Style) -> Outcome {
     client.lookup(&args.topic).await?;
-    let answer = client.admin(&json!({ "command": "explain group", "topic": args.topic, "group": args.group }), true).await?;
+    let answer = client
+        .admin(
+            &json!({ "command": "explain group", "topic": args.topic, "group": args.group }),
+            true,
+        )
+        .await?;
     let mut rows = Vec::new();
     for group in items(&answer["groups"]) {
         let free = [json!({ "reason": "none", "detail": "nothing holds it back" })];
@@ -46,11 +54,16 @@ async fn groups(client: &Client, args: &Explain, style: Style) -> Outcome {
 async fn standings(client: &Client, args: &Explain, mut message: Value) -> Outcome<Vec<Value>> {
     let request = json!({ "command": "explain message", "topic": args.topic, "partition": message["partition"], "sequence": message["sequence"] });
     let answer = client.admin(&request, true).await?;
-    let mut rows: Vec<_> = items(&answer["groups"]).iter().filter(|row| args.group.as_ref().is_none_or(|group| row["group"] == *group)).cloned().collect();
-    let letters = match rows.iter().any(|row| row["state"] == "settled") && !args.topic.ends_with(".dlq") {
-        true => letters_of(client, &args.topic, &message).await?,
-        false => Vec::new(),
-    };
+    let mut rows: Vec<_> = items(&answer["groups"])
+        .iter()
+        .filter(|row| args.group.as_ref().is_none_or(|group| row["group"] == *group))
+        .cloned()
+        .collect();
+    let letters =
+        match rows.iter().any(|row| row["state"] == "settled") && !args.topic.ends_with(".dlq") {
+            true => letters_of(client, &args.topic, &message).await?,
+            false => Vec::new(),
+        };
     if rows.is_empty() {
         rows.push(json!({ "state": "no_group" }));
     }
@@ -66,7 +79,9 @@ async fn standings(client: &Client, args: &Explain, mut message: Value) -> Outco
             };
         }
         row["detail"] = detail(row).into();
-        let own = ["partition", "sequence", "time", "key", "key_base64"].into_iter().filter_map(|field| Some((field, message.get(field)?)));
+        let own = ["partition", "sequence", "time", "key", "key_base64"]
+            .into_iter()
+            .filter_map(|field| Some((field, message.get(field)?)));
         own.for_each(|(field, value)| row[field] = value.clone());
     }
     Ok(rows)
@@ -79,8 +94,13 @@ async fn letters_of(client: &Client, topic: &str, message: &Value) -> Outcome<Ve
         "headers": { "mq-sequence": message["sequence"].to_string() },
     });
     // The margin allows for nodes whose clocks differ.
-    let from = Some(Point::UnixUs(number(&message["appended_unix_us"]).saturating_sub(600_000_000)));
-    let selection = Selection { partition: Some(number(&message["partition"]) as u16), from, ..Selection::default() };
+    let from =
+        Some(Point::UnixUs(number(&message["appended_unix_us"]).saturating_sub(600_000_000)));
+    let selection = Selection {
+        partition: Some(number(&message["partition"]) as u16),
+        from,
+        ..Selection::default()
+    };
     let mut letters = Scan::new(client, request, &selection).await?.all().await?;
     letters.iter_mut().for_each(dlq::describe);
     Ok(letters)
@@ -94,7 +114,11 @@ fn detail(row: &Value) -> String {
         "held" => format!("behind sequence {} of its key", row["behind_sequence"]),
         "dead_lettered" => {
             let redriven = if row["redriven"] == true { ", and redriven since" } else { "" };
-            format!("{}; in the twin at {}{redriven}", row["reason"].as_str().unwrap_or_default(), row["twin_sequence"])
+            format!(
+                "{}; in the twin at {}{redriven}",
+                row["reason"].as_str().unwrap_or_default(),
+                row["twin_sequence"]
+            )
         }
         "dropped" => "skipped or discarded".to_owned(),
         "not_addressed" => "before the group's start, or redriven for another group".to_owned(),

@@ -31,7 +31,9 @@ pub(super) fn run(command: Inspect, style: Style) -> Outcome {
                 bar.inc(batch.record().len() as u64);
                 messages += u64::from(batch.header.count);
                 if dumps && only.as_deref().is_none_or(|only| only == topic) {
-                    let rows: Vec<_> = Messages::of(batch).map(|message| row(topic, partition, batch.header.appended_us, &message)).collect();
+                    let rows: Vec<_> = Messages::of(batch)
+                        .map(|message| row(topic, partition, batch.header.appended_us, &message))
+                        .collect();
                     written = bar.suspend(|| table.write(&mut std::io::stdout().lock(), &rows));
                 }
             }
@@ -45,14 +47,24 @@ pub(super) fn run(command: Inspect, style: Style) -> Outcome {
         let summary = json!({ "messages": messages, "damaged": damage.len(), "damage": damage });
         style.print(&summary, std::slice::from_ref(&summary), &["messages", "damaged"])?;
     }
-    if damage.is_empty() { Ok(()) } else { Err(Failure::Failed("data_dir is damaged; the runbook says what to do".to_owned())) }
+    if damage.is_empty() {
+        Ok(())
+    } else {
+        Err(Failure::Failed("data_dir is damaged; the runbook says what to do".to_owned()))
+    }
 }
 
-fn row(topic: &str, partition: u16, appended_us: u64, message: &mortarmq_shards::message::Message<'_>) -> Value {
+fn row(
+    topic: &str,
+    partition: u16,
+    appended_us: u64,
+    message: &mortarmq_shards::message::Message<'_>,
+) -> Value {
     let content = message.content;
     let headers = Headers::parse(content.headers).unwrap_or_default();
     let mut row = Value::from(Rendered { key: content.key, headers, value: content.value }.json());
-    (row["topic"], row["partition"], row["sequence"]) = (json!(topic), json!(partition), json!(message.sequence));
+    (row["topic"], row["partition"], row["sequence"]) =
+        (json!(topic), json!(partition), json!(message.sequence));
     row["appended_unix_us"] = json!(appended_us);
     super::peek::add_time(&mut row);
     row

@@ -10,18 +10,32 @@ use super::output::Style;
 use super::{Failure, Outcome, note};
 use crate::access::{Token, TokensFile, digest};
 
-pub(super) fn tokens(Tokens::New { name, publish, consume, admin }: Tokens, style: Style) -> Outcome {
+pub(super) fn tokens(
+    Tokens::New { name, publish, consume, admin }: Tokens,
+    style: Style,
+) -> Outcome {
     if publish.is_empty() && consume.is_empty() && admin.is_empty() {
-        return Err(Failure::Usage("a token with no grant can do nothing; add --publish, --consume or --admin".to_owned()));
+        return Err(Failure::Usage(
+            "a token with no grant can do nothing; add --publish, --consume or --admin".to_owned(),
+        ));
     }
-    if [&publish, &consume, &admin].into_iter().flatten().any(|prefix| prefix.contains(['*', '>', '#', '+'])) {
-        return Err(Failure::Usage("a grant is a plain prefix, with no wildcard; '' covers every topic".to_owned()));
+    if [&publish, &consume, &admin]
+        .into_iter()
+        .flatten()
+        .any(|prefix| prefix.contains(['*', '>', '#', '+']))
+    {
+        return Err(Failure::Usage(
+            "a grant is a plain prefix, with no wildcard; '' covers every topic".to_owned(),
+        ));
     }
     let mut random = [0; 32];
-    getrandom::fill(&mut random).map_err(|error| Failure::Failed(format!("no random bytes: {error}")))?;
+    getrandom::fill(&mut random)
+        .map_err(|error| Failure::Failed(format!("no random bytes: {error}")))?;
     let secret = format!("mq_{}", hex::encode(random));
-    let token = Token { name, sha256: hex::encode(digest(secret.as_bytes())), publish, consume, admin };
-    let entry = toml::to_string(&TokensFile { tokens: vec![token] }).expect("plain data always encodes");
+    let token =
+        Token { name, sha256: hex::encode(digest(secret.as_bytes())), publish, consume, admin };
+    let entry =
+        toml::to_string(&TokensFile { tokens: vec![token] }).expect("plain data always encodes");
     if style == Style::Json {
         return Ok(writeln!(std::io::stdout(), "{}", json!({ "token": secret, "entry": entry }))?);
     }
@@ -52,9 +66,20 @@ pub(super) fn man() -> Outcome {
 
 fn describe(path: &str, command: &mut clap::Command, page: &mut Vec<u8>) -> std::io::Result<()> {
     if command.has_subcommands() {
-        return command.get_subcommands_mut().try_for_each(|sub| describe(&format!("{path} {}", sub.get_name()), sub, page));
+        return command
+            .get_subcommands_mut()
+            .try_for_each(|sub| describe(&format!("{path} {}", sub.get_name()), sub, page));
     }
-    let help = command.clone().bin_name(path).disable_help_flag(true).term_width(72).render_help().to_string();
-    let lines: String = help.lines().map(|line| format!("\\&{}\n", line.replace('\\', "\\e").replace('-', "\\-"))).collect();
+    let help = command
+        .clone()
+        .bin_name(path)
+        .disable_help_flag(true)
+        .term_width(72)
+        .render_help()
+        .to_string();
+    let lines: String = help
+        .lines()
+        .map(|line| format!("\\&{}\n", line.replace('\\', "\\e").replace('-', "\\-")))
+        .collect();
     writeln!(page, ".SS {path}\n.nf\n{lines}.fi")
 }

@@ -43,7 +43,12 @@ impl Call {
     pub(super) async fn run(self, client: &Client, style: Style) -> Outcome {
         let answer = client.admin(&self.command, self.repeatable).await;
         let deletes = self.command["command"].as_str().is_some_and(|name| name.ends_with("delete"));
-        if deletes && matches!(answer.as_ref().map_err(|e| e.code()), Err(Some(ErrorCode::UNKNOWN_TOPIC | ErrorCode::UNKNOWN_GROUP))) {
+        if deletes
+            && matches!(
+                answer.as_ref().map_err(|e| e.code()),
+                Err(Some(ErrorCode::UNKNOWN_TOPIC | ErrorCode::UNKNOWN_GROUP))
+            )
+        {
             let missing = json!({ "result": "not_found" });
             style.print(&missing, std::slice::from_ref(&missing), self.columns)?;
         }
@@ -56,53 +61,83 @@ impl Call {
 pub fn topics(command: Topics) -> Call {
     let named = |verb: &str, name| json!({ "command": format!("topics {verb}"), "topic": name });
     match command {
-        Topics::Create { name, partitions } => {
-            Call::new(json!({ "command": "topics create", "topic": name, "partitions": partitions }), &["result", "topic_id"])
-        }
+        Topics::Create { name, partitions } => Call::new(
+            json!({ "command": "topics create", "topic": name, "partitions": partitions }),
+            &["result", "topic_id"],
+        ),
         Topics::Delete { name } => Call::new(named("delete", name), &["result"]).once(),
         Topics::Purge { name } => Call::new(named("purge", name), &["purged"]).once(),
         Topics::Salvage { name } => Call::new(named("salvage", name), &["given_up"]),
         Topics::Configure { name, retention, max_age, max_bytes } => {
             Call::new(named("configure", name), &["retention_ms", "max_age_ms", "max_bytes"])
-                .setting([("retention_ms", retention), ("max_age_ms", max_age), ("max_bytes", max_bytes)])
+                .setting([
+                    ("retention_ms", retention),
+                    ("max_age_ms", max_age),
+                    ("max_bytes", max_bytes),
+                ])
         }
-        Topics::List => Call::new(json!({ "command": "topics list" }), &["name", "partitions", "state", "created_epoch"]).listing("topics"),
+        Topics::List => Call::new(
+            json!({ "command": "topics list" }),
+            &["name", "partitions", "state", "created_epoch"],
+        )
+        .listing("topics"),
     }
 }
 
 pub fn groups(command: Groups) -> Call {
     let named = |verb: &str, GroupRef { group, topic }| json!({ "command": format!("groups {verb}"), "group": group, "topic": topic });
     match command {
-        Groups::List { topic } => {
-            Call::new(json!({ "command": "groups list", "topic": topic }), &["group", "topic", "lag", "state"]).listing("groups")
-        }
+        Groups::List { topic } => Call::new(
+            json!({ "command": "groups list", "topic": topic }),
+            &["group", "topic", "lag", "state"],
+        )
+        .listing("groups"),
         Groups::Describe { group, topic } => {
-            let columns = &["member", "assignment_epoch", "ownership_epoch", "lag", "topic", "partition"];
-            Call::new(json!({ "command": "groups describe", "group": group, "topic": topic }), columns).listing("partitions")
+            let columns =
+                &["member", "assignment_epoch", "ownership_epoch", "lag", "topic", "partition"];
+            Call::new(
+                json!({ "command": "groups describe", "group": group, "topic": topic }),
+                columns,
+            )
+            .listing("partitions")
         }
         Groups::Delete(group) => Call::new(named("delete", group), &["result"]).once(),
         Groups::Pause(group) => Call::new(named("pause", group), RULES),
         Groups::Resume(group) => Call::new(named("resume", group), RULES),
         Groups::Seek { group, to, partition, dry_run } => {
             let mut command = named("seek", group);
-            (command["to"], command["partition"], command["dry_run"]) = (to.json(), json!(partition), json!(dry_run));
+            (command["to"], command["partition"], command["dry_run"]) =
+                (to.json(), json!(partition), json!(dry_run));
             Call { repeatable: dry_run, ..Call::new(command, &["again", "skipped"]) }
         }
         Groups::Configure { group, lease, max_attempts, backoff, ordered } => {
             let mut command = named("configure", group);
             command["ordered"] = json!(ordered);
-            Call::new(command, RULES).setting([("lease_ms", lease), ("max_attempts", max_attempts), ("backoff_ms", backoff)])
+            Call::new(command, RULES).setting([
+                ("lease_ms", lease),
+                ("max_attempts", max_attempts),
+                ("backoff_ms", backoff),
+            ])
         }
     }
 }
 
 pub fn leader(command: Leader) -> Call {
     match command {
-        Leader::Get => Call::new(json!({ "command": "leader get" }), &["leader_id", "leader_epoch", "quorum_state"]),
-        Leader::Transfer { node_id } => Call::new(json!({ "command": "leader transfer", "node_id": node_id }), &["leader_id"]).once(),
+        Leader::Get => Call::new(
+            json!({ "command": "leader get" }),
+            &["leader_id", "leader_epoch", "quorum_state"],
+        ),
+        Leader::Transfer { node_id } => {
+            Call::new(json!({ "command": "leader transfer", "node_id": node_id }), &["leader_id"])
+                .once()
+        }
     }
 }
 
 pub fn status() -> Call {
-    Call::new(json!({ "command": "broker status" }), &["node_id", "uptime_s", "connections", "version"])
+    Call::new(
+        json!({ "command": "broker status" }),
+        &["node_id", "uptime_s", "connections", "version"],
+    )
 }

@@ -46,10 +46,12 @@ pub fn main() -> ExitCode {
     let Cli { global, command } = Cli::parse();
     let style = Style::choose(global.json);
     let outcome = match command {
-        Command::Serve { config, salvage } => match Config::load(config.config.as_deref(), &config.set) {
-            Ok(config) => return crate::serve::run(config, salvage),
-            Err(problem) => Err(Failure::Usage(problem)),
-        },
+        Command::Serve { config, salvage } => {
+            match Config::load(config.config.as_deref(), &config.set) {
+                Ok(config) => return crate::serve::run(config, salvage),
+                Err(problem) => Err(Failure::Usage(problem)),
+            }
+        }
         Command::Doctor(config) => doctor::run(&config, style),
         Command::Inspect(command) => inspect::run(command, style),
         Command::Tokens(command) => local::tokens(command, style),
@@ -68,7 +70,9 @@ pub fn main() -> ExitCode {
     };
     let code = match &outcome {
         Ok(()) => return ExitCode::SUCCESS,
-        Err(Failure::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => return ExitCode::SUCCESS,
+        Err(Failure::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => {
+            return ExitCode::SUCCESS;
+        }
         Err(Failure::Output(_) | Failure::Failed(_)) => 1,
         Err(Failure::Usage(_)) => 2,
         Err(Failure::Client(client::Error::Unreachable(_) | client::Error::Protocol(_))) => 3,
@@ -85,7 +89,9 @@ fn note(line: &str) {
 }
 
 async fn remote(command: Remote, global: &Global, style: Style) -> Outcome {
-    let mut options = ClientOptions::new(&global.server).token(global.token.as_deref().unwrap_or_default().trim()).retry_for(global.retry_for);
+    let mut options = ClientOptions::new(&global.server)
+        .token(global.token.as_deref().unwrap_or_default().trim())
+        .retry_for(global.retry_for);
     if let Some(ca_file) = &global.tls_ca {
         options = options.tls_with_ca(crate::config::text::read(ca_file).map_err(Failure::Usage)?);
     } else if global.tls {

@@ -45,14 +45,21 @@ pub struct Table {
 
 impl Table {
     pub fn new(style: Style, columns: &[&str]) -> Self {
-        Self { style, columns: columns.iter().map(|name| (*name).to_owned()).collect(), widths: Vec::new() }
+        Self {
+            style,
+            columns: columns.iter().map(|name| (*name).to_owned()).collect(),
+            widths: Vec::new(),
+        }
     }
 
     pub fn write(&mut self, out: &mut impl Write, rows: &[Value]) -> io::Result<()> {
         if self.style == Style::Json {
-            return out.write_all(rows.iter().map(|row| format!("{row}\n")).collect::<String>().as_bytes());
+            return out.write_all(
+                rows.iter().map(|row| format!("{row}\n")).collect::<String>().as_bytes(),
+            );
         }
-        let cells = |row: &Value| self.columns.iter().map(|name| cell(row, name)).collect::<Vec<_>>();
+        let cells =
+            |row: &Value| self.columns.iter().map(|name| cell(row, name)).collect::<Vec<_>>();
         let mut lines: Vec<_> = rows.iter().map(cells).collect();
         let mut most = STREAMED_WIDTH_MAX;
         if self.style == Style::Aligned && self.widths.is_empty() {
@@ -67,8 +74,12 @@ impl Table {
             match self.style {
                 Style::Tsv => text.push_str(&line.join("\t")),
                 _ => {
-                    let pad = |(cell, width): (&String, &usize)| format!("{cell}{}  ", " ".repeat(width.saturating_sub(cell.width())));
-                    text.push_str(line.iter().zip(&self.widths).map(pad).collect::<String>().trim_end());
+                    let pad = |(cell, width): (&String, &usize)| {
+                        format!("{cell}{}  ", " ".repeat(width.saturating_sub(cell.width())))
+                    };
+                    text.push_str(
+                        line.iter().zip(&self.widths).map(pad).collect::<String>().trim_end(),
+                    );
                 }
             }
             text.push('\n');
@@ -80,7 +91,9 @@ impl Table {
 fn cell(row: &Value, name: &str) -> String {
     match &row[name] {
         Value::String(text) => printable(text.as_bytes()),
-        Value::Null if row.get(format!("{name}_base64")).is_some() => printable(&crate::render::bytes_of(row, name)),
+        Value::Null if row.get(format!("{name}_base64")).is_some() => {
+            printable(&crate::render::bytes_of(row, name))
+        }
         Value::Null => "-".to_owned(),
         other => other.to_string(),
     }
@@ -102,7 +115,8 @@ pub fn printable(bytes: &[u8]) -> String {
 /// Progress on standard error, shown only on a terminal.
 pub fn progress(total: Option<u64>, template: &str) -> ProgressBar {
     let bar = total.map_or_else(ProgressBar::no_length, ProgressBar::new);
-    bar.with_style(ProgressStyle::with_template(template).expect("the template is valid")).with_finish(indicatif::ProgressFinish::AndClear)
+    bar.with_style(ProgressStyle::with_template(template).expect("the template is valid"))
+        .with_finish(indicatif::ProgressFinish::AndClear)
 }
 
 #[cfg(test)]
@@ -113,13 +127,17 @@ mod tests {
 
     #[test]
     fn text_cannot_break_a_table() {
-        let rows = [json!({"a": "注文\t\u{1b}[2J", "b": 1}), json!({"a_base64": "/w==", "b": null})];
+        let rows =
+            [json!({"a": "注文\t\u{1b}[2J", "b": 1}), json!({"a_base64": "/w==", "b": null})];
         let written = |style| {
             let mut out = Vec::new();
             Table::new(style, &["a", "b"]).write(&mut out, &rows).unwrap();
             String::from_utf8(out).unwrap()
         };
         assert_eq!(written(Style::Tsv), "注文\\t\\u{1b}[2J\t1\n\\xff\t-\n");
-        assert_eq!(written(Style::Aligned), "A                B\n注文\\t\\u{1b}[2J  1\n\\xff             -\n");
+        assert_eq!(
+            written(Style::Aligned),
+            "A                B\n注文\\t\\u{1b}[2J  1\n\\xff             -\n"
+        );
     }
 }

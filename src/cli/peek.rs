@@ -24,7 +24,11 @@ pub(super) struct Scan<'a> {
 
 impl<'a> Scan<'a> {
     /// `request` holds the command, the topic and any further filters.
-    pub async fn new(client: &'a Client, mut request: Value, selection: &Selection) -> Outcome<Self> {
+    pub async fn new(
+        client: &'a Client,
+        mut request: Value,
+        selection: &Selection,
+    ) -> Outcome<Self> {
         let count = client.lookup(request["topic"].as_str().unwrap_or_default()).await?.partitions;
         if let Some(key) = &selection.key {
             let (name, key) = crate::render::field("key", key.as_bytes());
@@ -32,7 +36,9 @@ impl<'a> Scan<'a> {
         }
         request["until_unix_us"] = json!(selection.until);
         let numbers = selection.partition.map_or(0..=count - 1, |only| only..=only);
-        let partitions = numbers.map(|number| (number, selection.from.unwrap_or(Point::Earliest), None)).collect();
+        let partitions = numbers
+            .map(|number| (number, selection.from.unwrap_or(Point::Earliest), None))
+            .collect();
         Ok(Self { client, request, partitions, finished: Vec::new() })
     }
 
@@ -45,8 +51,18 @@ impl<'a> Scan<'a> {
         let end = end.unwrap_or(number(&page["last_seq"]));
         let next = number(&page["next"]).min(end + 1);
         let rest = (partition, Point::Sequence(next), Some(end));
-        if page["done"] == true || next > end { self.finished.push(rest) } else { self.partitions.push_front(rest) }
-        Ok(Some(items(&page["messages"]).iter().filter(|message| number(&message["sequence"]) <= end).cloned().collect()))
+        if page["done"] == true || next > end {
+            self.finished.push(rest)
+        } else {
+            self.partitions.push_front(rest)
+        }
+        Ok(Some(
+            items(&page["messages"])
+                .iter()
+                .filter(|message| number(&message["sequence"]) <= end)
+                .cloned()
+                .collect(),
+        ))
     }
 
     /// Leaves the rest of the partition that was read last.
@@ -55,7 +71,8 @@ impl<'a> Scan<'a> {
     }
 
     fn start_over(&mut self) {
-        self.partitions.extend(self.finished.drain(..).map(|(partition, next, _)| (partition, next, None)));
+        self.partitions
+            .extend(self.finished.drain(..).map(|(partition, next, _)| (partition, next, None)));
     }
 
     pub async fn all(mut self) -> Outcome<Vec<Value>> {
@@ -68,9 +85,19 @@ impl<'a> Scan<'a> {
 }
 
 /// The message at one sequence, in each selected partition that retains it.
-pub(super) async fn at_sequence(client: &Client, mut request: Value, selection: Selection, sequence: u64) -> Outcome<Vec<Value>> {
+pub(super) async fn at_sequence(
+    client: &Client,
+    mut request: Value,
+    selection: Selection,
+    sequence: u64,
+) -> Outcome<Vec<Value>> {
     request["limit"] = json!(1);
-    let mut scan = Scan::new(client, request, &Selection { from: Some(Point::Sequence(sequence)), ..selection }).await?;
+    let mut scan = Scan::new(
+        client,
+        request,
+        &Selection { from: Some(Point::Sequence(sequence)), ..selection },
+    )
+    .await?;
     let mut messages = Vec::new();
     while let Some(page) = scan.page().await? {
         messages.extend(page.into_iter().filter(|message| message["sequence"] == sequence));
@@ -93,11 +120,14 @@ pub(super) async fn run(client: &Client, args: Peek, style: Style) -> Outcome {
     if let Some(sequence) = args.sequence {
         let messages = at_sequence(client, request, args.selection, sequence).await?;
         if messages.is_empty() {
-            return Err(Failure::Refused(format!("no message {sequence} is retained there; /stats shows first_seq and last_seq")));
+            return Err(Failure::Refused(format!(
+                "no message {sequence} is retained there; /stats shows first_seq and last_seq"
+            )));
         }
         return Ok(print(messages)?);
     }
-    let (mut scan, mut left) = (Scan::new(client, request, &args.selection).await?, args.count.unwrap_or(u64::MAX));
+    let (mut scan, mut left) =
+        (Scan::new(client, request, &args.selection).await?, args.count.unwrap_or(u64::MAX));
     while left > 0 {
         match scan.page().await? {
             Some(mut messages) if !messages.is_empty() => {

@@ -30,7 +30,14 @@ pub(super) async fn run(client: &Client, args: Publish, style: Style) -> Outcome
     }
     let file = args.file.as_deref().map(read_file).transpose()?;
     let producer = client.producer(&args.topic).await?;
-    let mut publisher = Publisher { producer, args: &args, headers, pending: VecDeque::new(), stored: 0, last: None };
+    let mut publisher = Publisher {
+        producer,
+        args: &args,
+        headers,
+        pending: VecDeque::new(),
+        stored: 0,
+        last: None,
+    };
     let single = file.as_deref().or(args.value.as_deref().map(OsStrExt::as_bytes));
     let sent = match single {
         Some(value) => publisher.send(value).await,
@@ -44,7 +51,10 @@ pub(super) async fn run(client: &Client, args: Publish, style: Style) -> Outcome
         return Err(failure);
     }
     let (row, columns) = match publisher.last.filter(|_| single.is_some()) {
-        Some(receipt) => (json!({ "partition": receipt.partition, "sequence": receipt.sequence }), &["partition", "sequence"][..]),
+        Some(receipt) => (
+            json!({ "partition": receipt.partition, "sequence": receipt.sequence }),
+            &["partition", "sequence"][..],
+        ),
         None => (json!({ "published": publisher.stored }), &["published"][..]),
     };
     Ok(style.print(&row, std::slice::from_ref(&row), columns)?)
@@ -52,7 +62,8 @@ pub(super) async fn run(client: &Client, args: Publish, style: Style) -> Outcome
 
 fn read_file(path: &std::path::Path) -> Outcome<Vec<u8>> {
     let mut bytes = Vec::new();
-    let read = std::fs::File::open(path).and_then(|file| file.take(MAX_VALUE_BYTES as u64 + 1).read_to_end(&mut bytes));
+    let read = std::fs::File::open(path)
+        .and_then(|file| file.take(MAX_VALUE_BYTES as u64 + 1).read_to_end(&mut bytes));
     read.map_err(|error| Failure::Usage(format!("cannot read {}: {error}", path.display())))?;
     Ok(bytes)
 }
@@ -63,10 +74,16 @@ impl Publisher<'_> {
             let at = text.windows(separator.len()).position(|window| window == separator)?;
             Some((&text[..at], &text[at + separator.len()..]))
         });
-        let (key, value) = split.unwrap_or((self.args.key.as_deref().map_or(&[], OsStrExt::as_bytes), text));
+        let (key, value) =
+            split.unwrap_or((self.args.key.as_deref().map_or(&[], OsStrExt::as_bytes), text));
         let number = self.stored + self.pending.len() as u64 + 1;
-        let sent = self.producer.send(Message::new(value).key(key).headers(self.headers.as_headers())).await;
-        self.pending.push_back(sent.map_err(|error| Failure::Refused(format!("message {number}: {error}")))?);
+        let sent = self
+            .producer
+            .send(Message::new(value).key(key).headers(self.headers.as_headers()))
+            .await;
+        self.pending.push_back(
+            sent.map_err(|error| Failure::Refused(format!("message {number}: {error}")))?,
+        );
         Ok(())
     }
 
@@ -87,10 +104,15 @@ impl Publisher<'_> {
                     }
                 }
             };
-            if read.map_err(|error| Failure::Failed(format!("cannot read standard input: {error}")))? == 0 {
+            if read
+                .map_err(|error| Failure::Failed(format!("cannot read standard input: {error}")))?
+                == 0
+            {
                 return if buffer.is_empty() { Ok(()) } else { self.send(&buffer).await };
             }
-            if let Some(end) = buffer[seen..].iter().rposition(|byte| *byte == b'\n').map(|at| seen + at) {
+            if let Some(end) =
+                buffer[seen..].iter().rposition(|byte| *byte == b'\n').map(|at| seen + at)
+            {
                 for line in buffer[..end].split(|byte| *byte == b'\n') {
                     self.send(line).await?;
                 }
@@ -112,7 +134,10 @@ impl Publisher<'_> {
     /// Takes the receipts that have come, or `all` of them.
     async fn collect(&mut self, all: bool) -> Outcome {
         while let Some(oldest) = self.pending.front_mut() {
-            let Some(receipt) = (if all { Some(oldest.await) } else { poll_once(oldest).await }) else { break };
+            let Some(receipt) = (if all { Some(oldest.await) } else { poll_once(oldest).await })
+            else {
+                break;
+            };
             self.take(receipt)?;
         }
         Ok(())

@@ -29,7 +29,8 @@ pub(super) async fn run(client: &Client, args: Subscribe, style: Style) -> Outco
 }
 
 async fn print(consumer: &mut Consumer, args: &Subscribe, style: Style) -> Outcome {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let mut left = args.count.unwrap_or(u64::MAX);
     while left > 0 {
         let first = match consumer.try_next() {
@@ -72,8 +73,11 @@ async fn print(consumer: &mut Consumer, args: &Subscribe, style: Style) -> Outco
 
 fn format(delivery: &Delivery, style: Style, text: &mut Vec<u8>) {
     if style == Style::Json {
-        let mut row = Rendered { key: delivery.key(), headers: delivery.headers(), value: delivery.value() }.json();
-        let appended_us = delivery.appended().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
+        let mut row =
+            Rendered { key: delivery.key(), headers: delivery.headers(), value: delivery.value() }
+                .json();
+        let appended_us =
+            delivery.appended().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
         let numbers = [
             ("partition", delivery.partition().into()),
             ("sequence", delivery.sequence()),

@@ -30,38 +30,55 @@ pub struct Setting(pub Option<u64>);
 
 pub fn servers(text: &str) -> Result<String, String> {
     let is_address = |server: &str| {
-        server.trim().rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok())
+        server.trim().rsplit_once(':').is_some_and(|(host, port)| {
+            !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok()
+        })
     };
-    text.split(',').all(is_address).then(|| text.to_owned()).ok_or_else(|| "expected HOST:PORT, such as 127.0.0.1:7188".to_owned())
+    text.split(',')
+        .all(is_address)
+        .then(|| text.to_owned())
+        .ok_or_else(|| "expected HOST:PORT, such as 127.0.0.1:7188".to_owned())
 }
 
 pub fn duration(text: &str) -> Result<Duration, String> {
-    let duration = humantime::parse_duration(text).ok().filter(|duration| duration.as_millis() <= crate::config::DURATION_MAX_MS.into());
-    duration.ok_or_else(|| "expected a duration with its unit, such as 500ms, 30s, 10m or 7d".to_owned())
+    let duration = humantime::parse_duration(text)
+        .ok()
+        .filter(|duration| duration.as_millis() <= crate::config::DURATION_MAX_MS.into());
+    duration.ok_or_else(|| {
+        "expected a duration with its unit, such as 500ms, 30s, 10m or 7d".to_owned()
+    })
 }
 
 /// Microseconds of Unix time.
 pub fn time(text: &str) -> Result<u64, String> {
     let text = text.trim();
     let ago = duration(text.trim_start_matches('-').trim_end_matches("ago").trim()).ok();
-    let time = ago.map(|ago| SystemTime::now().checked_sub(ago).unwrap_or(UNIX_EPOCH)).or_else(|| rfc3339(text));
-    let time = time.ok_or("expected a time such as 2026-01-31T23:00:00Z, or a duration ago such as 10m")?;
+    let time = ago
+        .map(|ago| SystemTime::now().checked_sub(ago).unwrap_or(UNIX_EPOCH))
+        .or_else(|| rfc3339(text));
+    let time =
+        time.ok_or("expected a time such as 2026-01-31T23:00:00Z, or a duration ago such as 10m")?;
     Ok(time.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64)
 }
 
 /// A time with no offset is in UTC.
 fn rfc3339(text: &str) -> Option<SystemTime> {
-    let Some((local, offset)) = text.get(19..).and_then(|zone| zone.find(['+', '-'])).map(|at| text.split_at(19 + at)) else {
+    let Some((local, offset)) =
+        text.get(19..).and_then(|zone| zone.find(['+', '-'])).map(|at| text.split_at(19 + at))
+    else {
         return humantime::parse_rfc3339_weak(text).ok();
     };
     let (hours, minutes) = offset[1..].split_once(':')?;
-    let shift = Duration::from_secs(60 * (60 * u64::from(hours.parse::<u8>().ok()?) + u64::from(minutes.parse::<u8>().ok()?)));
+    let shift = Duration::from_secs(
+        60 * (60 * u64::from(hours.parse::<u8>().ok()?) + u64::from(minutes.parse::<u8>().ok()?)),
+    );
     let local = humantime::parse_rfc3339_weak(local).ok()?;
     if offset.starts_with('+') { local.checked_sub(shift) } else { local.checked_add(shift) }
 }
 
 pub fn show_time(unix_us: u64) -> String {
-    humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_micros(unix_us.min(1 << 57))).to_string()
+    humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_micros(unix_us.min(1 << 57)))
+        .to_string()
 }
 
 pub fn point(text: &str) -> Result<Point, String> {
@@ -74,7 +91,11 @@ pub fn point(text: &str) -> Result<Point, String> {
 }
 
 fn setting(text: &str, parse: impl FnOnce() -> Result<u64, String>) -> Result<Setting, String> {
-    if ["none", "default"].contains(&text) { Ok(Setting(None)) } else { parse().map(|value| Setting(Some(value))) }
+    if ["none", "default"].contains(&text) {
+        Ok(Setting(None))
+    } else {
+        parse().map(|value| Setting(Some(value)))
+    }
 }
 
 pub fn duration_setting(text: &str) -> Result<Setting, String> {
@@ -109,7 +130,12 @@ mod tests {
     #[test]
     fn a_point_is_a_word_a_sequence_or_a_time_in_any_zone() {
         assert_eq!((point("LATEST"), point("17")), (Ok(Point::Latest), Ok(Point::Sequence(17))));
-        for text in ["1970-01-02T00:00:00Z", "1970-01-02 00:00:00", "1970-01-02T01:30:00+01:30", "1970-01-01T22:00:00.0-02:00"] {
+        for text in [
+            "1970-01-02T00:00:00Z",
+            "1970-01-02 00:00:00",
+            "1970-01-02T01:30:00+01:30",
+            "1970-01-01T22:00:00.0-02:00",
+        ] {
             assert_eq!(point(text), Ok(Point::UnixUs(86_400_000_000)), "{text}");
         }
         assert!(point("yesterday").is_err());

@@ -50,7 +50,9 @@ impl Connection {
             Poll::Ready(match (read, written) {
                 (Poll::Ready(Ok(1..)), _) => Ok(()),
                 (Poll::Ready(Ok(0)), _) => Err(self.broken(io::Error::other("it was closed"))),
-                (Poll::Ready(Err(error)), _) | (_, Poll::Ready(Err(error))) => Err(self.broken(error)),
+                (Poll::Ready(Err(error)), _) | (_, Poll::Ready(Err(error))) => {
+                    Err(self.broken(error))
+                }
                 (Poll::Pending, _) => return Poll::Pending,
             })
         })
@@ -65,7 +67,8 @@ impl Connection {
         loop {
             let stream = Pin::new(&mut self.stream);
             if self.written < self.output.len() {
-                self.written += std::task::ready!(stream.poll_write(context, &self.output[self.written..]))?;
+                self.written +=
+                    std::task::ready!(stream.poll_write(context, &self.output[self.written..]))?;
                 if self.written == self.output.len() {
                     self.output.clear();
                     self.written = 0;
@@ -89,18 +92,27 @@ impl Connection {
     /// Takes every whole frame that has arrived.
     pub fn frames(&mut self) -> Result<Bytes, Error> {
         let mut whole = 0;
-        while let Some(frame) = Frame::split(&self.input[whole..], RESPONSE_MAX_BYTES).map_err(|_| self.garbled())? {
+        while let Some(frame) =
+            Frame::split(&self.input[whole..], RESPONSE_MAX_BYTES).map_err(|_| self.garbled())?
+        {
             whole += frame.wire_bytes();
         }
         Ok(self.input.split_to(whole).freeze())
     }
 
     /// Sends a request when nothing else is under way, and waits for its answer.
-    pub async fn call<T>(&mut self, request: Request<'_>, take: impl FnOnce(Reply<'_>) -> Option<T>) -> Result<T, Error> {
+    pub async fn call<T>(
+        &mut self,
+        request: Request<'_>,
+        take: impl FnOnce(Reply<'_>) -> Option<T>,
+    ) -> Result<T, Error> {
         request.encode(&mut self.output);
         loop {
-            if let Some(frame) = Frame::split(&self.input, RESPONSE_MAX_BYTES).map_err(|_| self.garbled())? {
-                let (response, used) = (Response::decode(frame.op, frame.payload), frame.wire_bytes());
+            if let Some(frame) =
+                Frame::split(&self.input, RESPONSE_MAX_BYTES).map_err(|_| self.garbled())?
+            {
+                let (response, used) =
+                    (Response::decode(frame.op, frame.payload), frame.wire_bytes());
                 let answer = match response.map_err(|_| self.garbled())? {
                     Response::Ok(reply) => take(reply).ok_or_else(Error::unexpected),
                     Response::Err(refusal) => Err(refusal.into()),
@@ -114,7 +126,9 @@ impl Connection {
     }
 
     pub async fn admin(&mut self, json: &[u8]) -> Result<serde_json::Value, Error> {
-        let parse = |reply: Reply<'_>| if let Reply::Admin(json) = reply { serde_json::from_slice(json).ok() } else { None };
+        let parse = |reply: Reply<'_>| {
+            if let Reply::Admin(json) = reply { serde_json::from_slice(json).ok() } else { None }
+        };
         self.call(Request::Admin(json), parse).await
     }
 }
@@ -124,6 +138,9 @@ pub(super) fn responses(mut frames: &[u8]) -> impl Iterator<Item = Result<Respon
     std::iter::from_fn(move || {
         let frame = Frame::split(frames, usize::MAX).ok()??;
         frames = &frames[frame.wire_bytes()..];
-        Some(Response::decode(frame.op, frame.payload).map_err(|fault| Error::Protocol(fault.to_string())))
+        Some(
+            Response::decode(frame.op, frame.payload)
+                .map_err(|fault| Error::Protocol(fault.to_string())),
+        )
     })
 }

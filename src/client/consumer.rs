@@ -61,7 +61,12 @@ pub struct Consumer {
 }
 
 impl Consumer {
-    pub(super) async fn start(dialer: Arc<Dialer>, topic: String, group: String, options: ConsumerOptions) -> Result<Self, Error> {
+    pub(super) async fn start(
+        dialer: Arc<Dialer>,
+        topic: String,
+        group: String,
+        options: ConsumerOptions,
+    ) -> Result<Self, Error> {
         let shared = Arc::new(Shared::default());
         let mut receiver = Receiver::new(shared.clone(), dialer, topic, group, options);
         let session = receiver.subscribe().await?;
@@ -116,9 +121,15 @@ impl Consumer {
             if let mut state = lock(&self.shared.state)
                 && (is_done(&state) || state.ended.is_some())
             {
-                let unsent = state.verdicts.drain(..).filter(|(.., verdict)| !matches!(verdict, Verdict::Release | Verdict::Progress));
+                let unsent = state.verdicts.drain(..).filter(|(.., verdict)| {
+                    !matches!(verdict, Verdict::Release | Verdict::Progress)
+                });
                 let unconfirmed = unsent.count() as u64 + std::mem::take(&mut state.unconfirmed);
-                return if unconfirmed == 0 { Ok(()) } else { Err(Error::Unconfirmed(unconfirmed)) };
+                return if unconfirmed == 0 {
+                    Ok(())
+                } else {
+                    Err(Error::Unconfirmed(unconfirmed))
+                };
             }
             answered.await;
         }

@@ -26,8 +26,12 @@ pub(super) struct Received {
 impl Received {
     /// `msg` must have been decoded from `frames`.
     pub fn new(msg: &Msg<'_>, frames: &Bytes, generation: u32) -> Self {
-        let (start, headers) = (msg.key.as_ptr().addr() - frames.as_ptr().addr(), msg.options.headers.as_bytes());
-        let length = msg.key.len() + 4 + msg.value.len() + if headers.is_empty() { 0 } else { 2 + headers.len() };
+        let (start, headers) =
+            (msg.key.as_ptr().addr() - frames.as_ptr().addr(), msg.options.headers.as_bytes());
+        let length = msg.key.len()
+            + 4
+            + msg.value.len()
+            + if headers.is_empty() { 0 } else { 2 + headers.len() };
         Self {
             reference: msg.delivery,
             generation,
@@ -131,7 +135,11 @@ impl Delivery {
 impl Drop for Delivery {
     fn drop(&mut self) {
         if self.shared.is_some() {
-            self.settle(if std::thread::panicking() { Verdict::Retry(None) } else { Verdict::Release });
+            self.settle(if std::thread::panicking() {
+                Verdict::Retry(None)
+            } else {
+                Verdict::Release
+            });
         }
     }
 }

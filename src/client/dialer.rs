@@ -9,7 +9,9 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::connection::{Connection, Duplex};
 use super::{ClientOptions, Error, lock};
-use crate::protocol::{Connect, ConnectOptions, ErrorCode, MAX_TOKEN_BYTES, Op, Refusal, Request, VERSION};
+use crate::protocol::{
+    Connect, ConnectOptions, ErrorCode, MAX_TOKEN_BYTES, Op, Refusal, Request, VERSION,
+};
 
 pub(super) const LEADER_GET: &[u8] = br#"{"command":"leader get"}"#;
 const DIAL: Duration = Duration::from_secs(3);
@@ -55,7 +57,10 @@ impl Retry {
 impl Dialer {
     pub fn new(options: ClientOptions) -> Result<Arc<Self>, Error> {
         if options.token.len() > MAX_TOKEN_BYTES {
-            return Err(Error::refused(ErrorCode::AUTH_FAILED, "the token is over 4 KiB; check it"));
+            return Err(Error::refused(
+                ErrorCode::AUTH_FAILED,
+                "the token is over 4 KiB; check it",
+            ));
         }
         Ok(Arc::new(Self {
             #[cfg(feature = "tls")]
@@ -81,19 +86,34 @@ impl Dialer {
     /// Connects to the first node that knows of a leader, or else to any that answers.
     pub async fn dial(self: &Arc<Self>) -> Result<Connection, Error> {
         let hint = lock(&self.hint).clone();
-        let others = self.options.servers.iter().filter(|server| Some(*server) != hint.as_ref()).cloned();
-        let mut addresses = hint.clone().into_iter().chain(others).peekable();
-        let (mut tries, mut best) = (JoinSet::new(), Err(Error::Unreachable("no server is given".to_owned())));
+        let others =
+            self.options.servers.iter().filter(|server| Some(*server) != hint.as_ref()).cloned();
+        let mut addresses =
+            hint.clone().into_iter().chain(others).collect::<Vec<_>>().into_iter().peekable();
+        let (mut tries, mut best) =
+            (JoinSet::new(), Err(Error::Unreachable("no server is given".to_owned())));
         loop {
             if let Some(address) = addresses.next() {
                 let dialer = self.clone();
                 tries.spawn(async move { dialer.open(address).await });
             }
             // A node with no leader is only worth a short wait for a better one.
-            let patience = if addresses.peek().is_some() { STAGGER } else if best.is_ok() { SUSPICION } else { 2 * DIAL };
+            let patience = if addresses.peek().is_some() {
+                STAGGER
+            } else if best.is_ok() {
+                SUSPICION
+            } else {
+                2 * DIAL
+            };
             match timeout(patience, tries.join_next()).await {
-                Ok(Some(Ok(Ok(connection)))) if connection.epoch.is_some() => return Ok(connection),
-                Ok(Some(Ok(outcome))) if best.as_ref().is_err_and(|error| outcome.is_ok() || error.is_passing()) => best = outcome,
+                Ok(Some(Ok(Ok(connection)))) if connection.epoch.is_some() => {
+                    return Ok(connection);
+                }
+                Ok(Some(Ok(outcome)))
+                    if best.as_ref().is_err_and(|error| outcome.is_ok() || error.is_passing()) =>
+                {
+                    best = outcome
+                }
                 Ok(None) | Err(_) if addresses.peek().is_none() => return best,
                 _ => {}
             }
@@ -102,14 +122,18 @@ impl Dialer {
 
     async fn open(&self, address: String) -> Result<Connection, Error> {
         let unreachable = |why: &dyn std::fmt::Display| {
-            Error::Unreachable(format!("cannot reach {address}: {why}; check that a broker runs there"))
+            Error::Unreachable(format!(
+                "cannot reach {address}: {why}; check that a broker runs there"
+            ))
         };
         let opened = timeout(DIAL, async {
             let socket = TcpStream::connect(&address).await.map_err(|error| unreachable(&error))?;
             socket.set_nodelay(true).map_err(|error| unreachable(&error))?;
-            let mut connection = Connection::new(address.clone(), self.secure(&address, socket).await?);
+            let mut connection =
+                Connection::new(address.clone(), self.secure(&address, socket).await?);
             let options = ConnectOptions::NONE.extended(true);
-            let connect = Request::Connect(Connect { version: VERSION, token: &self.options.token, options });
+            let connect =
+                Request::Connect(Connect { version: VERSION, token: &self.options.token, options });
             connection.call(connect, |_| Some(())).await?;
             connection.epoch = epoch_of(&connection.admin(LEADER_GET).await?);
             Ok(connection)
@@ -132,7 +156,10 @@ impl Dialer {
         for address in self.options.servers.clone() {
             let dialer = self.clone();
             tasks.spawn(async move {
-                while !timeout(SUSPICION, dialer.open(address.clone())).await.is_ok_and(|found| found.is_ok_and(|found| found.epoch > epoch)) {
+                while !timeout(SUSPICION, dialer.open(address.clone()))
+                    .await
+                    .is_ok_and(|found| found.is_ok_and(|found| found.epoch > epoch))
+                {
                     sleep(SUSPICION / 4).await;
                 }
                 *lock(&dialer.hint) = Some(address);
@@ -171,8 +198,12 @@ impl Watchdog {
     pub async fn bark(&mut self, epoch: Option<u64>) -> Error {
         tokio::time::sleep_until(self.heard + SUSPICION).await;
         let Scout(tasks) = self.scout.get_or_insert_with(|| self.dialer.scout(epoch));
-        let replaced = tokio::time::timeout_at(self.heard + SILENCE, tasks.join_next()).await.is_ok();
-        Error::Unreachable(if replaced { "another node has taken over" } else { "the broker stopped answering" }.to_owned())
+        let replaced =
+            tokio::time::timeout_at(self.heard + SILENCE, tasks.join_next()).await.is_ok();
+        Error::Unreachable(
+            if replaced { "another node has taken over" } else { "the broker stopped answering" }
+                .to_owned(),
+        )
     }
 }
 

@@ -44,12 +44,21 @@ impl Error {
         use ErrorCode as C;
         matches!(self, Self::Unreachable(_))
             || self.code().is_some_and(|code| {
-                code.0 >= 0x6000 || [C::METADATA_READ_ONLY, C::BACKPRESSURE, C::STORAGE_HIGH_WATERMARK, C::SLOW_CONSUMER].contains(&code)
+                code.0 >= 0x6000
+                    || [
+                        C::METADATA_READ_ONLY,
+                        C::BACKPRESSURE,
+                        C::STORAGE_HIGH_WATERMARK,
+                        C::SLOW_CONSUMER,
+                    ]
+                    .contains(&code)
             })
     }
 
     pub(super) fn unexpected() -> Self {
-        Self::Protocol("the broker's answer does not fit the request; report this as a bug".to_owned())
+        Self::Protocol(
+            "the broker's answer does not fit the request; report this as a bug".to_owned(),
+        )
     }
 
     pub(super) fn runtime_gone() -> Self {

@@ -26,7 +26,10 @@ use self::dialer::{Dialer, Watchdog};
 pub use self::error::Error;
 pub use self::options::{ClientOptions, ConsumerOptions};
 pub use self::producer::{Message, PendingReceipt, Producer, Receipt};
-use crate::protocol::{Declare, DeclareOptions, ErrorCode, Reply, Request, validate_group, validate_lookup, validate_topic};
+use crate::protocol::{
+    Declare, DeclareOptions, ErrorCode, Reply, Request, validate_group, validate_lookup,
+    validate_topic,
+};
 
 /// A topic or a twin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,13 +68,21 @@ impl Client {
     pub async fn connect_with(options: ClientOptions) -> Result<Self, Error> {
         let dialer = Dialer::new(options)?;
         let connection = dialer.dial().await?;
-        Ok(Self { dialer, idle: Arc::new(Mutex::new(Some((connection, tokio::time::Instant::now())))) })
+        Ok(Self {
+            dialer,
+            idle: Arc::new(Mutex::new(Some((connection, tokio::time::Instant::now())))),
+        })
     }
 
     /// Creates a topic unless it exists. 0 partitions means the broker's default, or any count.
     pub async fn declare(&self, topic: &str, partitions: u16) -> Result<Topic, Error> {
         let topic = checked(validate_topic(topic.as_bytes()))?.as_bytes();
-        self.call(Request::Declare(Declare { topic, partitions, options: DeclareOptions::NONE }), true, declared).await
+        self.call(
+            Request::Declare(Declare { topic, partitions, options: DeclareOptions::NONE }),
+            true,
+            declared,
+        )
+        .await
     }
 
     /// Finds a topic, or its twin `NAME.dlq`.
@@ -82,26 +93,46 @@ impl Client {
     /// Runs an ADMIN command, such as `{"command": "topics list"}`. A command whose connection is
     /// lost is sent again only if `repeatable` says that twice does no harm.
     pub async fn admin(&self, command: &Value, repeatable: bool) -> Result<Value, Error> {
-        let parse = |reply: Reply<'_>| if let Reply::Admin(json) = reply { serde_json::from_slice(json).ok() } else { None };
+        let parse = |reply: Reply<'_>| {
+            if let Reply::Admin(json) = reply { serde_json::from_slice(json).ok() } else { None }
+        };
         self.call(Request::Admin(command.to_string().as_bytes()), repeatable, parse).await
     }
 
     /// Starts publishing to a topic that exists.
     pub async fn producer(&self, topic: &str) -> Result<Producer, Error> {
-        Producer::start(self.dialer.clone(), checked(validate_topic(topic.as_bytes()))?.to_owned(), self.lookup(topic).await?)
+        Producer::start(
+            self.dialer.clone(),
+            checked(validate_topic(topic.as_bytes()))?.to_owned(),
+            self.lookup(topic).await?,
+        )
     }
 
     /// Joins a group of a topic or a twin, creating the group if need be.
-    pub async fn consumer(&self, topic: &str, group: &str, options: ConsumerOptions) -> Result<Consumer, Error> {
-        let (topic, group) = (checked(validate_lookup(topic.as_bytes()))?, checked(validate_group(group.as_bytes()))?);
+    pub async fn consumer(
+        &self,
+        topic: &str,
+        group: &str,
+        options: ConsumerOptions,
+    ) -> Result<Consumer, Error> {
+        let (topic, group) = (
+            checked(validate_lookup(topic.as_bytes()))?,
+            checked(validate_group(group.as_bytes()))?,
+        );
         Consumer::start(self.dialer.clone(), topic.to_owned(), group.to_owned(), options).await
     }
 
-    async fn call<T>(&self, request: Request<'_>, repeatable: bool, take: fn(Reply<'_>) -> Option<T>) -> Result<T, Error> {
+    async fn call<T>(
+        &self,
+        request: Request<'_>,
+        repeatable: bool,
+        take: fn(Reply<'_>) -> Option<T>,
+    ) -> Result<T, Error> {
         let mut retry = self.dialer.retry();
         loop {
             // The broker closes a silent connection, and a request must not be lost to that.
-            let idle = lock(&self.idle).take().filter(|(_, used)| used.elapsed() < 2 * dialer::SILENCE);
+            let idle =
+                lock(&self.idle).take().filter(|(_, used)| used.elapsed() < 2 * dialer::SILENCE);
             let mut connection = match idle {
                 Some((connection, _)) => connection,
                 None => match self.dialer.dial().await {
@@ -113,11 +144,18 @@ impl Client {
                 },
             };
             match watched(&self.dialer, connection.epoch, connection.call(request, take)).await {
-                Err(error) if error.is_passing() && (repeatable || error.code() == Some(ErrorCode::STALE_LEADER_EPOCH)) => {
+                Err(error)
+                    if error.is_passing()
+                        && (repeatable || error.code() == Some(ErrorCode::STALE_LEADER_EPOCH)) =>
+                {
                     retry.after(error).await?;
                 }
                 outcome => {
-                    if outcome.as_ref().err().is_none_or(|error| error.code().is_some_and(|code| !code.closes())) {
+                    if outcome
+                        .as_ref()
+                        .err()
+                        .is_none_or(|error| error.code().is_some_and(|code| !code.closes()))
+                    {
                         *lock(&self.idle) = Some((connection, tokio::time::Instant::now()));
                     }
                     return outcome;
@@ -128,7 +166,11 @@ impl Client {
 }
 
 /// Waits for an answer, unless the node falls silent or is replaced.
-async fn watched<T>(dialer: &Arc<Dialer>, epoch: Option<u64>, answer: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+async fn watched<T>(
+    dialer: &Arc<Dialer>,
+    epoch: Option<u64>,
+    answer: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
     let mut watchdog = Watchdog::new(dialer.clone());
     let outcome = tokio::select! {
         biased;
@@ -139,22 +181,37 @@ async fn watched<T>(dialer: &Arc<Dialer>, epoch: Option<u64>, answer: impl Futur
 }
 
 /// Connects to a node that serves a topic, and checks that it is still the one that was `known`.
-async fn reach(dialer: &Arc<Dialer>, name: &str, known: Option<u16>) -> Result<(Connection, Topic), Error> {
+async fn reach(
+    dialer: &Arc<Dialer>,
+    name: &str,
+    known: Option<u16>,
+) -> Result<(Connection, Topic), Error> {
     let mut connection = dialer.dial().await?;
     let topic = watched(dialer, connection.epoch, connection.call(lookup(name), declared)).await?;
     if known.is_some_and(|id| id != topic.id) {
-        return Err(Error::refused(ErrorCode::UNKNOWN_TOPIC, "the topic was deleted and made again; start afresh with the new one"));
+        return Err(Error::refused(
+            ErrorCode::UNKNOWN_TOPIC,
+            "the topic was deleted and made again; start afresh with the new one",
+        ));
     }
     Ok((connection, topic))
 }
 
 fn lookup(topic: &str) -> Request<'_> {
-    Request::Declare(Declare { topic: topic.as_bytes(), partitions: 0, options: DeclareOptions::NONE.lookup(true) })
+    Request::Declare(Declare {
+        topic: topic.as_bytes(),
+        partitions: 0,
+        options: DeclareOptions::NONE.lookup(true),
+    })
 }
 
 fn declared(reply: Reply<'_>) -> Option<Topic> {
     let Reply::Declared(declared) = reply else { return None };
-    Some(Topic { id: declared.topic_id, partitions: declared.partitions, existed: declared.existed })
+    Some(Topic {
+        id: declared.topic_id,
+        partitions: declared.partitions,
+        existed: declared.existed,
+    })
 }
 
 fn checked(name: Result<&str, crate::protocol::NameError>) -> Result<&str, Error> {

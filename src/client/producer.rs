@@ -130,7 +130,10 @@ impl Shared {
             queue.finished_seq += results.len() as u64;
             queue.unfinished_bytes -= bytes;
             if queue.failure.is_none() {
-                queue.failure = results.iter().find_map(|result| result.as_ref().err()).map(|error| (**error).clone());
+                queue.failure = results
+                    .iter()
+                    .find_map(|result| result.as_ref().err())
+                    .map(|error| (**error).clone());
             }
         }
         _ = chunk.results.set(results);
@@ -152,7 +155,8 @@ pub struct Producer {
 
 impl Producer {
     pub(super) fn start(dialer: Arc<Dialer>, name: String, topic: Topic) -> Result<Self, Error> {
-        let id = getrandom::u64().map_err(|error| Error::Protocol(format!("no random producer id: {error}")))?;
+        let id = getrandom::u64()
+            .map_err(|error| Error::Protocol(format!("no random producer id: {error}")))?;
         let queue = Mutex::new(Queue { handles: 1, ..Queue::default() });
         let shared = Arc::new(Shared { queue, queued: Notify::new(), finished: Notify::new() });
         tokio::spawn(sender::run(sender::Sender::new(shared.clone(), dialer, name, topic.id)));
@@ -175,15 +179,28 @@ impl Producer {
     }
 
     fn try_send(&self, message: Message<'_>) -> Result<Option<PendingReceipt>, Error> {
-        let (Message { value, key, headers, partition }, partitions) = (message, self.topic.partitions);
+        let (Message { value, key, headers, partition }, partitions) =
+            (message, self.topic.partitions);
         let options = PublishOptions::NONE.headers(headers);
-        let mut publish = Publish { topic_id: self.topic.id, partition, producer_id: self.id, producer_seq: 0, key, value, options };
-        publish.check_caps().map_err(|message| Error::refused(ErrorCode::MALFORMED_PAYLOAD, message))?;
+        let mut publish = Publish {
+            topic_id: self.topic.id,
+            partition,
+            producer_id: self.id,
+            producer_seq: 0,
+            key,
+            value,
+            options,
+        };
+        publish
+            .check_caps()
+            .map_err(|message| Error::refused(ErrorCode::MALFORMED_PAYLOAD, message))?;
 
         let queue = &mut *lock(&self.shared.queue);
         if queue.ended {
             return Err(Error::runtime_gone());
-        } else if queue.last_seq - queue.finished_seq >= DEDUP_SPAN || queue.unfinished_bytes >= WINDOW_BYTES {
+        } else if queue.last_seq - queue.finished_seq >= DEDUP_SPAN
+            || queue.unfinished_bytes >= WINDOW_BYTES
+        {
             return Ok(None);
         }
         queue.last_seq += 1;
@@ -191,13 +208,17 @@ impl Producer {
         publish.producer_seq = queue.last_seq;
         if queue.chunks.back().is_none_or(|chunk| chunk.frames.len() >= CHUNK_BYTES) {
             // A second chunk in the queue means that the application is sending at full speed.
-            let capacity = if queue.chunks.is_empty() { 0 } else { CHUNK_BYTES + publish.wire_bytes() };
-            queue.chunks.push_back(Chunk { frames: Vec::with_capacity(capacity), ..Chunk::default() });
+            let capacity =
+                if queue.chunks.is_empty() { 0 } else { CHUNK_BYTES + publish.wire_bytes() };
+            queue
+                .chunks
+                .push_back(Chunk { frames: Vec::with_capacity(capacity), ..Chunk::default() });
             self.shared.queued.notify_one();
         }
         let chunk = queue.chunks.back_mut().expect("one was just added");
         publish.encode(&mut chunk.frames);
-        let routed = || crate::protocol::route(key, self.id, publish.producer_seq, partitions).unwrap_or(0);
+        let routed =
+            || crate::protocol::route(key, self.id, publish.producer_seq, partitions).unwrap_or(0);
         chunk.partitions.push(if partition == ANY_PARTITION { routed() } else { partition });
         Ok(Some(PendingReceipt { chunk: chunk.results.clone(), at: chunk.partitions.len() - 1 }))
     }

@@ -12,7 +12,10 @@ use super::delivery::Received;
 use super::dialer::{Dialer, LEADER_GET, Watchdog, epoch_of};
 use super::verdicts::{Unsettled, Verdict};
 use super::{ConsumerOptions, Error, lock, reach, watched};
-use crate::protocol::{ErrorCode, Heartbeat, MemberState, NoticeKind, Op, Reply, Request, Response, Subscribe, SubscribeOptions, Subscribed};
+use crate::protocol::{
+    ErrorCode, Heartbeat, MemberState, NoticeKind, Op, Reply, Request, Response, Subscribe,
+    SubscribeOptions, Subscribed,
+};
 
 /// How often it checks that the node, the subscription and the lease are as they were.
 const CHECK: Duration = Duration::from_millis(500);
@@ -59,13 +62,18 @@ impl Session {
         self.awaited.push_back(awaited);
     }
 
-    fn judge(&mut self, verdicts: impl IntoIterator<Item = (crate::protocol::DeliveryRef, Verdict)>) {
+    fn judge(
+        &mut self,
+        verdicts: impl IntoIterator<Item = (crate::protocol::DeliveryRef, Verdict)>,
+    ) {
         let mut send = |request: Request<'_>, count| {
             request.encode(&mut self.connection.output);
             self.awaited.push_back(Awaited::Verdicts(count));
             self.owed += count;
         };
-        verdicts.into_iter().for_each(|(delivery, verdict)| self.unsettled.judge(delivery, verdict, &mut send));
+        verdicts
+            .into_iter()
+            .for_each(|(delivery, verdict)| self.unsettled.judge(delivery, verdict, &mut send));
         self.unsettled.flush(&mut send);
     }
 
@@ -75,7 +83,13 @@ impl Session {
 }
 
 impl Receiver {
-    pub fn new(shared: Arc<Shared>, dialer: Arc<Dialer>, topic: String, group: String, options: ConsumerOptions) -> Self {
+    pub fn new(
+        shared: Arc<Shared>,
+        dialer: Arc<Dialer>,
+        topic: String,
+        group: String,
+        options: ConsumerOptions,
+    ) -> Self {
         Self { shared, dialer, topic, group, options, topic_id: None, generation: 0 }
     }
 
@@ -91,14 +105,35 @@ impl Receiver {
 
     async fn try_subscribe(&mut self) -> Result<Session, Error> {
         let (mut connection, topic) = reach(&self.dialer, &self.topic, self.topic_id).await?;
-        let ConsumerOptions { start, window: credit_count, window_bytes: credit_bytes } = self.options;
+        let ConsumerOptions { start, window: credit_count, window_bytes: credit_bytes } =
+            self.options;
         let (group, options) = (self.group.as_bytes(), SubscribeOptions::NONE.stream(true));
-        let request = Request::Subscribe(Subscribe { group, topic_id: topic.id, start, credit_count, credit_bytes, options });
-        let member = |reply: Reply<'_>| if let Reply::Subscribed(member) = reply { Some(member) } else { None };
-        let member = watched(&self.dialer, connection.epoch, connection.call(request, member)).await?;
+        let request = Request::Subscribe(Subscribe {
+            group,
+            topic_id: topic.id,
+            start,
+            credit_count,
+            credit_bytes,
+            options,
+        });
+        let member = |reply: Reply<'_>| {
+            if let Reply::Subscribed(member) = reply { Some(member) } else { None }
+        };
+        let member =
+            watched(&self.dialer, connection.epoch, connection.call(request, member)).await?;
         (self.topic_id, self.generation) = (Some(topic.id), self.generation + 1);
         let (unsettled, awaited) = Default::default();
-        Ok(Session { connection, member, unsettled, awaited, owed: 0, lease: None, renewed: Instant::now(), checks: 0, left: false })
+        Ok(Session {
+            connection,
+            member,
+            unsettled,
+            awaited,
+            owed: 0,
+            lease: None,
+            renewed: Instant::now(),
+            checks: 0,
+            left: false,
+        })
     }
 
     pub async fn run(mut self, mut session: Session) {
@@ -135,7 +170,8 @@ impl Receiver {
                 watchdog.reset();
             }
             self.send_verdicts(session, &mut verdicts, &mut closing);
-            let (epoch, renew_at) = (session.connection.epoch, session.lease.map(|lease| session.renewed + lease / 4));
+            let (epoch, renew_at) =
+                (session.connection.epoch, session.lease.map(|lease| session.renewed + lease / 4));
             tokio::select! {
                 biased;
                 _ = check.tick(), if !closing => self.check(session),
@@ -160,20 +196,27 @@ impl Receiver {
         Ok(())
     }
 
-    fn send_verdicts(&self, session: &mut Session, verdicts: &mut Vec<(crate::protocol::DeliveryRef, u32, Verdict)>, closing: &mut bool) {
+    fn send_verdicts(
+        &self,
+        session: &mut Session,
+        verdicts: &mut Vec<(crate::protocol::DeliveryRef, u32, Verdict)>,
+        closing: &mut bool,
+    ) {
         let leaves = {
             let mut state = lock(&self.shared.state);
             if !*closing {
                 std::mem::swap(&mut state.verdicts, verdicts);
             }
             let stale = |(_, generation, verdict): &&(_, u32, Verdict)| {
-                *generation != self.generation && !matches!(verdict, Verdict::Release | Verdict::Progress)
+                *generation != self.generation
+                    && !matches!(verdict, Verdict::Release | Verdict::Progress)
             };
             state.unconfirmed += verdicts.iter().filter(stale).count() as u64;
             state.busy |= !verdicts.is_empty();
             state.closing && !std::mem::replace(closing, true)
         };
-        let current = verdicts.drain(..).filter(|(_, generation, _)| *generation == self.generation);
+        let current =
+            verdicts.drain(..).filter(|(_, generation, _)| *generation == self.generation);
         session.judge(current.map(|(delivery, _, verdict)| (delivery, verdict)));
         if leaves {
             session.heartbeat(MemberState::Leave, Awaited::Leave);
@@ -199,7 +242,12 @@ impl Receiver {
     /// Only what waits in the buffer is renewed, so that a handler that hangs still loses its lease.
     fn renew(&self, session: &mut Session) {
         session.renewed = Instant::now();
-        session.judge(lock(&self.shared.state).buffer.iter().map(|received| (received.reference, Verdict::Progress)));
+        session.judge(
+            lock(&self.shared.state)
+                .buffer
+                .iter()
+                .map(|received| (received.reference, Verdict::Progress)),
+        );
     }
 
     fn read(&self, session: &mut Session) -> Result<(), Error> {
@@ -213,13 +261,24 @@ impl Receiver {
                 }
                 // The partition passes on once those in the application's hands are settled too.
                 Response::Notice(notice) if notice.kind == NoticeKind::Revoke => {
-                    let is_revoked = |received: &Received| received.reference.partition == notice.partition;
-                    session.judge(state.buffer.iter().filter(|r| is_revoked(r)).map(|r| (r.reference, Verdict::Release)));
+                    let is_revoked =
+                        |received: &Received| received.reference.partition == notice.partition;
+                    session.judge(
+                        state
+                            .buffer
+                            .iter()
+                            .filter(|r| is_revoked(r))
+                            .map(|r| (r.reference, Verdict::Release)),
+                    );
                     state.buffer.retain(|received| !is_revoked(received));
                 }
                 Response::Ok(reply) => state.unconfirmed += answered(session, Ok(reply))?,
-                Response::Err(refusal) if refusal.request_op == Op::Err => return Err(refusal.into()),
-                Response::Err(refusal) => state.unconfirmed += answered(session, Err(refusal.into()))?,
+                Response::Err(refusal) if refusal.request_op == Op::Err => {
+                    return Err(refusal.into());
+                }
+                Response::Err(refusal) => {
+                    state.unconfirmed += answered(session, Err(refusal.into()))?
+                }
                 Response::Notice(_) => {}
             }
         }
@@ -232,15 +291,30 @@ impl Receiver {
 
 /// Returns how many verdicts the answer leaves unconfirmed.
 fn answered(session: &mut Session, answer: Result<Reply<'_>, Error>) -> Result<u64, Error> {
-    let json = |reply| if let Reply::Admin(json) = reply { serde_json::from_slice::<serde_json::Value>(json).ok() } else { None };
+    let json = |reply| {
+        if let Reply::Admin(json) = reply {
+            serde_json::from_slice::<serde_json::Value>(json).ok()
+        } else {
+            None
+        }
+    };
     match (session.awaited.pop_front().ok_or_else(Error::unexpected)?, answer) {
         (Awaited::Leave, _) => session.left = true,
-        (_, Err(error)) if matches!(error.code(), Some(ErrorCode::UNKNOWN_MEMBER | ErrorCode::STALE_LEADER_EPOCH)) => return Err(error),
+        (_, Err(error))
+            if matches!(
+                error.code(),
+                Some(ErrorCode::UNKNOWN_MEMBER | ErrorCode::STALE_LEADER_EPOCH)
+            ) =>
+        {
+            return Err(error);
+        }
         (Awaited::Verdicts(count), answer) => {
             session.owed -= count;
             return Ok(if answer.is_ok() { 0 } else { count });
         }
-        (Awaited::Leader, Ok(reply)) => session.connection.epoch = json(reply).as_ref().and_then(epoch_of),
+        (Awaited::Leader, Ok(reply)) => {
+            session.connection.epoch = json(reply).as_ref().and_then(epoch_of)
+        }
         (Awaited::Rules, Ok(reply)) => {
             let lease_ms = json(reply).and_then(|rules| rules["lease_ms"].as_u64());
             session.lease = lease_ms.map(|lease_ms| Duration::from_millis(lease_ms.max(20)));

@@ -25,7 +25,12 @@ struct Sent {
 
 impl Sent {
     fn unanswered(&self) -> Bytes {
-        let skip = |at: usize, _| at + Frame::split(&self.frames[at..], usize::MAX).ok().flatten().map_or(0, |f| f.wire_bytes());
+        let skip = |at: usize, _| {
+            at + Frame::split(&self.frames[at..], usize::MAX)
+                .ok()
+                .flatten()
+                .map_or(0, |f| f.wire_bytes())
+        };
         self.frames.slice(self.answers.iter().fold(0, skip)..)
     }
 }
@@ -84,7 +89,9 @@ impl Sender {
         let (mut watchdog, shared) = (Watchdog::new(self.dialer.clone()), self.shared.clone());
         loop {
             let (was_idle, taken) = (self.sent.is_empty(), self.take_chunks());
-            connection.bulk.extend(self.sent.range(self.sent.len() - taken..).map(Sent::unanswered));
+            connection
+                .bulk
+                .extend(self.sent.range(self.sent.len() - taken..).map(Sent::unanswered));
             if self.sent.is_empty() {
                 let ends = lock(&shared.queue).handles == 0;
                 tokio::select! {
@@ -122,14 +129,22 @@ impl Sender {
                     follower_lag: published.options.follower_lag,
                 }),
                 (Response::Err(refusal), _) => match Error::from(refusal) {
-                    error if error.is_passing() || refusal.code.closes() || refusal.request_op != Op::Publish => return Err(error),
+                    error
+                        if error.is_passing()
+                            || refusal.code.closes()
+                            || refusal.request_op != Op::Publish =>
+                    {
+                        return Err(error);
+                    }
                     error => Err(Box::new(error)),
                 },
                 _ => return Err(Error::unexpected()),
             };
             sent.ok_or_else(Error::unexpected)?.answers.push(answer);
             self.retry.succeeded();
-            if let Some(done) = self.sent.pop_front_if(|sent| sent.answers.len() == sent.partitions.len()) {
+            if let Some(done) =
+                self.sent.pop_front_if(|sent| sent.answers.len() == sent.partitions.len())
+            {
                 self.shared.finish(&done.results, done.frames.len(), done.answers);
             }
         }

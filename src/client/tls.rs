@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
-use tokio_rustls::rustls::crypto::ring::default_provider;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
@@ -19,22 +18,37 @@ pub(super) fn connector(ca_pem: Option<&[u8]>) -> Result<TlsConnector, Error> {
         None => rustls_native_certs::load_native_certs().certs,
     });
     if roots.is_empty() {
-        return Err(Error::Protocol("there is no certificate authority to trust; give one in PEM".to_owned()));
+        return Err(Error::Protocol(
+            "there is no certificate authority to trust; give one in PEM".to_owned(),
+        ));
     }
     // Naming the provider keeps this working in a program that links another as well.
-    let builder = ClientConfig::builder_with_provider(default_provider().into()).with_safe_default_protocol_versions();
-    let config = builder.map_err(|error| Error::Protocol(error.to_string()))?.with_root_certificates(roots).with_no_client_auth();
+    #[allow(deprecated, reason = "the other provider adds minutes of C to every build")]
+    let provider = tokio_rustls::rustls::crypto::ring::default_provider();
+    let builder =
+        ClientConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions();
+    let config = builder
+        .map_err(|error| Error::Protocol(error.to_string()))?
+        .with_root_certificates(roots)
+        .with_no_client_auth();
     Ok(Arc::new(config).into())
 }
 
-pub(super) async fn connect(connector: &TlsConnector, address: &str, socket: TcpStream) -> Result<Box<dyn Duplex>, Error> {
+pub(super) async fn connect(
+    connector: &TlsConnector,
+    address: &str,
+    socket: TcpStream,
+) -> Result<Box<dyn Duplex>, Error> {
     let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
-    let name = ServerName::try_from(host.to_owned()).map_err(|error| Error::Protocol(format!("{address}: {error}")))?;
+    let name = ServerName::try_from(host.to_owned())
+        .map_err(|error| Error::Protocol(format!("{address}: {error}")))?;
     match connector.connect(name, socket).await {
         Ok(stream) => Ok(Box::new(stream)),
-        Err(error) if error.kind() == std::io::ErrorKind::InvalidData => Err(Error::Protocol(format!(
-            "TLS to {address} failed: {error}; check that it serves TLS, with a certificate for that name from a trusted authority"
-        ))),
+        Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
+            Err(Error::Protocol(format!(
+                "TLS to {address} failed: {error}; check that it serves TLS, with a certificate for that name from a trusted authority"
+            )))
+        }
         Err(error) => Err(Error::Unreachable(format!("TLS to {address} failed: {error}"))),
     }
 }

@@ -17,7 +17,10 @@ impl Verdict {
     pub fn request(self, delivery: DeliveryRef) -> Request<'static> {
         let nack = |reason, options| Request::Nack(Nack { delivery, reason, options });
         match self {
-            Self::Ack | Self::Progress => Request::Ack(Ack { delivery, options: AckOptions::NONE.progress(self == Self::Progress) }),
+            Self::Ack | Self::Progress => Request::Ack(Ack {
+                delivery,
+                options: AckOptions::NONE.progress(self == Self::Progress),
+            }),
             Self::Retry(delay_ms) => nack(NackReason::Retry, NackOptions::NONE.delay_ms(delay_ms)),
             Self::Reject => nack(NackReason::Terminal, NackOptions::NONE),
             Self::Release => nack(NackReason::Retry, NackOptions::NONE.release(true)),
@@ -56,19 +59,31 @@ impl Unsettled {
 
     /// Takes a verdict, and gives `send` each request that has to go now, with how many verdicts
     /// it stands for.
-    pub fn judge(&mut self, delivery: DeliveryRef, verdict: Verdict, send: &mut impl FnMut(Request<'_>, u64)) {
+    pub fn judge(
+        &mut self,
+        delivery: DeliveryRef,
+        verdict: Verdict,
+        send: &mut impl FnMut(Request<'_>, u64),
+    ) {
         if verdict == Verdict::Progress {
             return send(verdict.request(delivery), 0);
         }
         let partition = self.of(delivery.partition);
-        if verdict == Verdict::Ack && partition.ids.pop_front_if(|oldest| *oldest == delivery.delivery_id).is_some() {
+        if verdict == Verdict::Ack
+            && partition.ids.pop_front_if(|oldest| *oldest == delivery.delivery_id).is_some()
+        {
             match partition.run.replace((delivery, 1)) {
-                Some((last, count)) if last.ownership_epoch == delivery.ownership_epoch => partition.run = Some((delivery, count + 1)),
+                Some((last, count)) if last.ownership_epoch == delivery.ownership_epoch => {
+                    partition.run = Some((delivery, count + 1))
+                }
                 Some((last, count)) => send(cumulative(last), count),
                 None => self.waiting.push(delivery.partition),
             }
         } else {
-            _ = partition.ids.binary_search(&delivery.delivery_id).map(|at| partition.ids.remove(at));
+            _ = partition
+                .ids
+                .binary_search(&delivery.delivery_id)
+                .map(|at| partition.ids.remove(at));
             send(verdict.request(delivery), (verdict != Verdict::Release).into());
         }
     }
@@ -93,7 +108,14 @@ mod tests {
 
     #[test]
     fn a_cumulative_ack_never_covers_a_message_that_is_still_being_handled() {
-        let delivery = |id| DeliveryRef { subscription_id: 1, topic_id: 1, partition: 0, sequence: id, delivery_id: id, ownership_epoch: 1 };
+        let delivery = |id| DeliveryRef {
+            subscription_id: 1,
+            topic_id: 1,
+            partition: 0,
+            sequence: id,
+            delivery_id: id,
+            ownership_epoch: 1,
+        };
         let (mut unsettled, mut sent) = (Unsettled::default(), Vec::new());
         let mut send = |request: Request<'_>, count| match request {
             Request::Ack(ack) => sent.push((ack.delivery.sequence, ack.options.cumulative, count)),

@@ -16,7 +16,9 @@ use toml::{Spanned, Value};
 use tracing::level_filters::LevelFilter;
 
 pub use self::checks::allowed_cpus;
-use self::value::{Parsed, PeerEntry, address, address_or_off, flag, list, number, path, size, string, word};
+use self::value::{
+    Parsed, PeerEntry, address, address_or_off, flag, list, number, path, size, string, word,
+};
 
 /// A hundred years: as good as for ever, and safe to add to a time.
 pub const DURATION_MAX_MS: u64 = 100 * 365 * 86_400_000;
@@ -167,10 +169,15 @@ impl Config {
             config.read(&text::read(file)?, &file.display().to_string(), &mut places)?;
         }
         for pair in overrides {
-            let (key, text) = pair.split_once('=').ok_or("--set takes KEY=VALUE, such as --set data_dir=/srv/mq")?;
+            let (key, text) = pair
+                .split_once('=')
+                .ok_or("--set takes KEY=VALUE, such as --set data_dir=/srv/mq")?;
             let (key, place) = (key.trim(), "--set".to_owned());
             // Quotes are optional here, since a shell would eat them.
-            let as_toml = text.trim().parse().map(|value| config.set(key, &value, place.clone(), &mut places));
+            let as_toml = text
+                .trim()
+                .parse()
+                .map(|value| config.set(key, &value, place.clone(), &mut places));
             if !matches!(as_toml, Ok(Ok(()))) {
                 let as_text = config.set(key, &Value::from(text), place, &mut places);
                 as_text.map_err(|error| as_toml.ok().and_then(Result::err).unwrap_or(error))?;
@@ -188,7 +195,9 @@ impl Config {
         let table: BTreeMap<Spanned<String>, Value> = toml::from_str(source).map_err(|error| {
             let offset = error.span().map_or(0, |span| span.start);
             let line = source.lines().nth(text::line_of(source, offset) - 1).unwrap_or_default();
-            let key = line.split_once(['=', ':']).map_or(String::new(), |(key, _)| format!(" {}:", key.trim().escape_debug()));
+            let key = line
+                .split_once(['=', ':'])
+                .map_or(String::new(), |(key, _)| format!(" {}:", key.trim().escape_debug()));
             let hint = match line {
                 _ if line.contains(['“', '”', '‘', '’']) => "use straight quotes",
                 _ if line.contains('\u{a0}') => "replace the no-break space with a plain one",
@@ -198,15 +207,29 @@ impl Config {
         })?;
         let mut entries: Vec<_> = table.into_iter().collect();
         entries.sort_by_key(|(key, _)| key.span().start);
-        entries.iter().try_for_each(|(key, value)| self.set(key.get_ref(), value, at(key.span().start), places))
+        entries.iter().try_for_each(|(key, value)| {
+            self.set(key.get_ref(), value, at(key.span().start), places)
+        })
     }
 
-    fn set(&mut self, key: &str, value: &Value, place: String, places: &mut Places) -> Result<(), String> {
+    fn set(
+        &mut self,
+        key: &str,
+        value: &Value,
+        place: String,
+        places: &mut Places,
+    ) -> Result<(), String> {
         let Some(&(key, set)) = KEYS.iter().find(|(known, _)| *known == key) else {
             let likeness = |known: &&str| strsim::jaro_winkler(known, &key.to_lowercase());
-            let nearest = KEYS.iter().map(|(known, _)| *known).max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+            let nearest = KEYS
+                .iter()
+                .map(|(known, _)| *known)
+                .max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
             let sections = if value.is_table() { ", and there are no [sections]" } else { "" };
-            return Err(format!("{place}: unknown key {key:?}; the nearest valid key is {}{sections}", nearest.unwrap_or_default()));
+            return Err(format!(
+                "{place}: unknown key {key:?}; the nearest valid key is {}{sections}",
+                nearest.unwrap_or_default()
+            ));
         };
         set(self, value).map_err(|expected| format!("{place}: {key}: {expected}"))?;
         places.insert(key, place);

@@ -13,7 +13,10 @@ fn the_example_lists_every_key_and_holds_the_defaults() {
     for (key, _) in KEYS {
         let set = |line: &str| line.trim_start_matches("# ").starts_with(&format!("{key} = "));
         assert!(example.lines().any(set), "the example lacks {key}");
-        assert!(include_str!("../../docs/configuration.md").contains(&format!("`{key}`")), "the manual lacks {key}");
+        assert!(
+            include_str!("../../docs/configuration.md").contains(&format!("`{key}`")),
+            "the manual lacks {key}"
+        );
     }
 }
 
@@ -50,7 +53,12 @@ fn an_error_never_quotes_the_secret() {
 
 #[test]
 fn overrides_need_no_quotes() {
-    let set = ["data_dir=2024", "listen_client=127.0.0.1:0", "disk_max_bytes=1 GiB", "metrics_enabled=false"];
+    let set = [
+        "data_dir=2024",
+        "listen_client=127.0.0.1:0",
+        "disk_max_bytes=1 GiB",
+        "metrics_enabled=false",
+    ];
     let config = Config::load(None, &set.map(String::from)).unwrap();
     assert_eq!((config.data_dir, config.listen_client.port()), ("2024".into(), 0));
     assert_eq!((config.policy.disk_max_bytes, config.metrics_enabled), (Some(1 << 30), false));
@@ -61,5 +69,8 @@ fn the_admin_core_is_dedicated_from_four_cpus() {
     let pinned = Config { cores: Some(vec![1]), ..Config::default() };
     assert_eq!(Config::default().layout(&[0, 1]), (vec![0, 1], 0));
     assert_eq!(Config::default().layout(&[2, 3, 4, 5]), (vec![3, 4, 5], 2));
-    assert_eq!((pinned.layout(&[0, 1]), pinned.layout(&[0, 1, 2, 3])), ((vec![1], 1), (vec![1], 0)));
+    assert_eq!(
+        (pinned.layout(&[0, 1]), pinned.layout(&[0, 1, 2, 3])),
+        ((vec![1], 1), (vec![1], 0))
+    );
 }

@@ -8,20 +8,31 @@ const FILE_MAX_BYTES: u64 = 16 << 20;
 /// Reads UTF-8, or UTF-16 with a byte-order mark, with any line endings.
 pub fn read(path: &Path) -> Result<String, String> {
     let (mut bytes, shown) = (Vec::new(), path.display());
-    let read = std::fs::File::open(path).and_then(|file| file.take(FILE_MAX_BYTES + 1).read_to_end(&mut bytes));
-    read.map_err(|error| format!("cannot read {shown}: {error}; check the path and its permissions"))?;
+    let read = std::fs::File::open(path)
+        .and_then(|file| file.take(FILE_MAX_BYTES + 1).read_to_end(&mut bytes));
+    read.map_err(|error| {
+        format!("cannot read {shown}: {error}; check the path and its permissions")
+    })?;
     let utf16 = |unit: fn([u8; 2]) -> u16| {
         let units: Vec<_> = bytes[2..].as_chunks().0.iter().map(|pair| unit(*pair)).collect();
-        String::from_utf16(&units).map_err(|_| format!("{shown} is not valid UTF-16; save it as UTF-8"))
+        String::from_utf16(&units)
+            .map_err(|_| format!("{shown} is not valid UTF-16; save it as UTF-8"))
     };
     let text = match bytes.as_slice() {
-        _ if bytes.len() as u64 > FILE_MAX_BYTES => return Err(format!("{shown} is over 16 MiB; check the path")),
+        _ if bytes.len() as u64 > FILE_MAX_BYTES => {
+            return Err(format!("{shown} is over 16 MiB; check the path"));
+        }
         [0xFF, 0xFE, ..] => utf16(u16::from_le_bytes)?,
         [0xFE, 0xFF, ..] => utf16(u16::from_be_bytes)?,
-        _ if bytes.contains(&0) => return Err(format!("{shown} holds NUL bytes; save it as UTF-8 text")),
+        _ if bytes.contains(&0) => {
+            return Err(format!("{shown} holds NUL bytes; save it as UTF-8 text"));
+        }
         _ => String::from_utf8(bytes).map_err(|error| {
             let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-            format!("{shown}, line {}: this is not UTF-8; save the file as UTF-8", line_of(valid, valid.len()))
+            format!(
+                "{shown}, line {}: this is not UTF-8; save the file as UTF-8",
+                line_of(valid, valid.len())
+            )
         })?,
     };
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
@@ -35,7 +46,8 @@ pub fn line_of(text: impl AsRef<[u8]>, offset: usize) -> usize {
 /// Reads `4096`, `64 MiB` or `1.5GB`.
 pub fn size(text: &str) -> Result<u64, String> {
     let text = text.trim().replace('_', "");
-    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let (number, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
     let unit = unit.trim().to_ascii_lowercase();
     let power = unit.chars().next().and_then(|prefix| "kmgt".find(prefix)).map(|at| at as u32 + 1);
     let factor = match (power, unit.get(1..)) {
@@ -46,9 +58,15 @@ pub fn size(text: &str) -> Result<u64, String> {
     };
     let bytes = factor.and_then(|factor| match number.parse::<u64>() {
         Ok(whole) => whole.checked_mul(factor),
-        Err(_) => number.parse::<f64>().ok().filter(|_| factor > 1).map(|part| (part * factor as f64) as u64),
+        Err(_) => number
+            .parse::<f64>()
+            .ok()
+            .filter(|_| factor > 1)
+            .map(|part| (part * factor as f64) as u64),
     });
-    bytes.filter(|bytes| *bytes < 1 << 62).ok_or_else(|| "expected a size such as 1048576 or \"64 MiB\"".to_owned())
+    bytes
+        .filter(|bytes| *bytes < 1 << 62)
+        .ok_or_else(|| "expected a size such as 1048576 or \"64 MiB\"".to_owned())
 }
 
 #[cfg(test)]
@@ -57,7 +75,13 @@ mod tests {
 
     #[test]
     fn sizes_take_binary_and_decimal_units() {
-        for (text, bytes) in [("4096", 4096), ("64 MiB", 64 << 20), ("64mib", 64 << 20), ("1.5GB", 1_500_000_000), (" 2 G ", 2 << 30)] {
+        for (text, bytes) in [
+            ("4096", 4096),
+            ("64 MiB", 64 << 20),
+            ("64mib", 64 << 20),
+            ("1.5GB", 1_500_000_000),
+            (" 2 G ", 2 << 30),
+        ] {
             assert_eq!(size(text), Ok(bytes), "{text}");
         }
         for text in ["", "MiB", "-1", "1.5", "3 parsecs", "99999999999 TiB", "1,5 GB", "5 é"] {

@@ -22,14 +22,19 @@ pub struct PeerEntry {
 
 pub fn number<T: TryFrom<u64>>(value: &Value, range: RangeInclusive<u64>) -> Parsed<T> {
     let number = value.as_integer().and_then(|number| u64::try_from(number).ok());
-    let fitting = number.filter(|number| range.contains(number)).and_then(|number| T::try_from(number).ok());
-    fitting.ok_or_else(|| format!("expected a whole number from {} to {}, with no quotes", range.start(), range.end()))
+    let fitting =
+        number.filter(|number| range.contains(number)).and_then(|number| T::try_from(number).ok());
+    fitting.ok_or_else(|| {
+        format!("expected a whole number from {} to {}, with no quotes", range.start(), range.end())
+    })
 }
 
 pub fn size(value: &Value, range: RangeInclusive<u64>) -> Parsed<u64> {
     let bytes = text::size(&value.as_str().map_or_else(|| value.to_string(), str::to_owned))?;
     match bytes {
-        _ if bytes < *range.start() => Err(format!("expected at least {} MiB", range.start() >> 20)),
+        _ if bytes < *range.start() => {
+            Err(format!("expected at least {} MiB", range.start() >> 20))
+        }
         _ if bytes > *range.end() => Err(format!("expected at most {} MiB", range.end() >> 20)),
         _ => Ok(bytes),
     }
@@ -40,7 +45,10 @@ pub fn flag(value: &Value) -> Parsed<bool> {
 }
 
 pub fn string(value: &Value) -> Parsed<&str> {
-    value.as_str().filter(|text| !text.is_empty()).ok_or_else(|| "expected some text, in quotes".to_owned())
+    value
+        .as_str()
+        .filter(|text| !text.is_empty())
+        .ok_or_else(|| "expected some text, in quotes".to_owned())
 }
 
 pub fn path(value: &Value) -> Parsed<PathBuf> {
@@ -48,14 +56,20 @@ pub fn path(value: &Value) -> Parsed<PathBuf> {
 }
 
 pub fn word<T: Copy>(value: &Value, words: &[(&str, T)]) -> Parsed<T> {
-    let found = words.iter().find(|(word, _)| value.as_str().is_some_and(|text| word.eq_ignore_ascii_case(text.trim())));
+    let found = words.iter().find(|(word, _)| {
+        value.as_str().is_some_and(|text| word.eq_ignore_ascii_case(text.trim()))
+    });
     let names = || words.iter().map(|(word, _)| format!("{word:?}")).collect::<Vec<_>>().join(", ");
     found.map(|(_, meaning)| *meaning).ok_or_else(|| format!("expected one of {}", names()))
 }
 
 pub fn address(value: &Value) -> Parsed<SocketAddr> {
-    let found = value.as_str().and_then(|text| text.trim().to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6));
-    found.ok_or_else(|| "expected an address of this host with a port, such as \"127.0.0.1:7188\"".to_owned())
+    let found = value
+        .as_str()
+        .and_then(|text| text.trim().to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6));
+    found.ok_or_else(|| {
+        "expected an address of this host with a port, such as \"127.0.0.1:7188\"".to_owned()
+    })
 }
 
 pub fn address_or_off(value: &Value) -> Parsed<Option<SocketAddr>> {
@@ -75,27 +89,37 @@ pub fn origin(text: &str) -> Option<String> {
         "https" => host.strip_suffix(":443").unwrap_or(host),
         _ => host,
     };
-    (!scheme.is_empty() && !host.is_empty() && !host.contains(['/', '*', ' '])).then(|| format!("{scheme}://{host}"))
+    (!scheme.is_empty() && !host.is_empty() && !host.contains(['/', '*', ' ']))
+        .then(|| format!("{scheme}://{host}"))
 }
 
 pub fn peers(value: &Value) -> Parsed<Vec<PeerEntry>> {
     let entry = |entry: &Value| {
         let shape = "each entry is { node_id = 1, peer = \"host:7189\", client = \"host:7188\" }";
-        let entry: PeerEntry = entry.clone().try_into().map_err(|error| format!("{}; {shape}", error.message()))?;
+        let entry: PeerEntry =
+            entry.clone().try_into().map_err(|error| format!("{}; {shape}", error.message()))?;
         let has_port = |address: &str| {
-            address.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse().is_ok_and(|port: u16| port > 0))
+            address.rsplit_once(':').is_some_and(|(host, port)| {
+                !host.is_empty() && port.parse().is_ok_and(|port: u16| port > 0)
+            })
         };
         match entry {
             PeerEntry { node_id: 0, .. } => Err("a node_id is at least 1".to_owned()),
-            _ if !has_port(&entry.peer) || !has_port(&entry.client) => Err(format!("an address lacks its host or port; {shape}")),
+            _ if !has_port(&entry.peer) || !has_port(&entry.client) => {
+                Err(format!("an address lacks its host or port; {shape}"))
+            }
             _ => Ok(entry),
         }
     };
     let mut peers = list(value, entry)?;
     peers.sort_by_key(|peer| peer.node_id);
-    let clash = |(at, a): (usize, &PeerEntry)| peers[..at].iter().any(|b| a.node_id == b.node_id || a.peer == b.peer);
+    let clash = |(at, a): (usize, &PeerEntry)| {
+        peers[..at].iter().any(|b| a.node_id == b.node_id || a.peer == b.peer)
+    };
     match peers.len() {
-        _ if peers.iter().enumerate().any(clash) => Err("two entries share a node_id or a peer address; give each its own".to_owned()),
+        _ if peers.iter().enumerate().any(clash) => {
+            Err("two entries share a node_id or a peer address; give each its own".to_owned())
+        }
         0 | 3 | 5 => Ok(peers),
         count => Err(format!("expected 3 or 5 entries, this node included, but there are {count}")),
     }

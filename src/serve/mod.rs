@@ -42,7 +42,10 @@ pub fn run(config: Config, salvage: bool) -> ExitCode {
 fn start_log(config: &Config) {
     use tracing_subscriber::prelude::*;
     let own = tracing_subscriber::filter::Targets::new().with_target("mortarmq", config.log_level);
-    let layer = tracing_subscriber::fmt::layer().with_target(false).log_internal_errors(false).with_writer(std::io::stderr);
+    let layer = tracing_subscriber::fmt::layer()
+        .with_target(false)
+        .log_internal_errors(false)
+        .with_writer(std::io::stderr);
     let registry = tracing_subscriber::registry().with(own);
     match config.log_format {
         LogFormat::Text => registry.with(layer).init(),
@@ -67,28 +70,45 @@ pub fn connection_room(descriptors: u64, shards: u64) -> u64 {
     descriptors.saturating_sub(OTHER_DESCRIPTORS + SHARD_DESCRIPTORS * shards).max(descriptors / 4)
 }
 
-fn start(config: &Config, salvage: bool) -> Result<(Node, signal_hook::iterator::Signals), NodeError> {
+fn start(
+    config: &Config,
+    salvage: bool,
+) -> Result<(Node, signal_hook::iterator::Signals), NodeError> {
     let signals = signal_hook::iterator::Signals::new([SIGTERM, SIGINT]);
-    let signals = signals.map_err(|error| NodeError::Host(format!("cannot handle signals: {error}")))?;
+    let signals =
+        signals.map_err(|error| NodeError::Host(format!("cannot handle signals: {error}")))?;
     let tokens = config.tokens_file.as_deref().map(Tokens::load).transpose();
-    let tokens = tokens.map_err(|problem| NodeError::Mismatch(format!("tokens_file: {problem}")))?;
+    let tokens =
+        tokens.map_err(|problem| NodeError::Mismatch(format!("tokens_file: {problem}")))?;
     let tls = tls::load(config).map_err(NodeError::Mismatch)?;
-    if config.peer_secret.as_ref().zip(tokens.as_ref()).is_some_and(|(secret, tokens)| tokens.find(secret.as_bytes()).is_some()) {
-        return Err(NodeError::Mismatch("peer_secret is also a client token; give the nodes a secret of their own".to_owned()));
+    if config
+        .peer_secret
+        .as_ref()
+        .zip(tokens.as_ref())
+        .is_some_and(|(secret, tokens)| tokens.find(secret.as_bytes()).is_some())
+    {
+        return Err(NodeError::Mismatch(
+            "peer_secret is also a client token; give the nodes a secret of their own".to_owned(),
+        ));
     }
     let (cores, admin_core) = config.layout(&allowed_cpus());
     let descriptors = host::raise_limit(Resource::RLIMIT_NOFILE);
-    let room = connection_room(descriptors, config.shards.map_or(cores.len() as u64, u64::from)) as usize;
+    let room =
+        connection_room(descriptors, config.shards.map_or(cores.len() as u64, u64::from)) as usize;
     let data_dir = host::prepare(&config.data_dir)?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), config.node_id, data_dir = %config.data_dir.display(), ?cores, admin_core, "starting");
     if cores.contains(&admin_core) {
         tracing::info!("the admin core shares CPU {admin_core} with a shard executor");
     }
     if room < config.max_connections {
-        tracing::warn!("{descriptors} descriptors leave room for {room} connections, below max_connections; raise `ulimit -n`");
+        tracing::warn!(
+            "{descriptors} descriptors leave room for {room} connections, below max_connections; raise `ulimit -n`"
+        );
     }
     if !config.listen_admin.ip().is_loopback() {
-        tracing::warn!("listen_admin is beyond loopback, and shows topics and figures to anyone; probes can use listen_health instead");
+        tracing::warn!(
+            "listen_admin is beyond loopback, and shows topics and figures to anyone; probes can use listen_health instead"
+        );
     }
 
     let server = Arc::new(Server {
@@ -99,7 +119,11 @@ fn start(config: &Config, salvage: bool) -> Result<(Node, signal_hook::iterator:
         ws_origins: config.ws_origins.clone(),
         tokens,
         tls: tls.clone(),
-        client_addresses: config.peers.iter().map(|peer| (peer.node_id, peer.client.clone())).collect(),
+        client_addresses: config
+            .peers
+            .iter()
+            .map(|peer| (peer.node_id, peer.client.clone()))
+            .collect(),
         max_connections: config.max_connections.min(room),
         credit_initial_count: config.credit_initial_count,
         poll_max_wait_ms: config.poll_max_wait_ms,
@@ -107,11 +131,15 @@ fn start(config: &Config, salvage: bool) -> Result<(Node, signal_hook::iterator:
         table: Table::new(cores.len()),
     });
     let others = config.peers.iter().filter(|peer| peer.node_id != config.node_id);
-    let peers: Vec<_> = others.map(|peer| Peer { node_id: peer.node_id, address: peer.peer.clone() }).collect();
+    let peers: Vec<_> =
+        others.map(|peer| Peer { node_id: peer.node_id, address: peer.peer.clone() }).collect();
     let cluster = match (config.listen_peer, &config.peer_secret) {
-        (Some(address), Some(secret)) if !peers.is_empty() => {
-            Some(Cluster { peers, secret: secret.clone().into(), listener: bind("peer", address)?, tls })
-        }
+        (Some(address), Some(secret)) if !peers.is_empty() => Some(Cluster {
+            peers,
+            secret: secret.clone().into(),
+            listener: bind("peer", address)?,
+            tls,
+        }),
         _ => None,
     };
     let endpoints = Arc::new(Endpoints {
@@ -144,7 +172,9 @@ fn start(config: &Config, salvage: bool) -> Result<(Node, signal_hook::iterator:
 /// Tells systemd once the node has recovered. A cluster's node is ready as soon as it can meet its
 /// peers, since those may be started only after it.
 async fn notify_ready(core: mortarmq_shards::runtime::Core) {
-    while !core.is_clustered() && core.health().tier == mortarmq_shards::health::Health::STARTING.tier {
+    while !core.is_clustered()
+        && core.health().tier == mortarmq_shards::health::Health::STARTING.tier
+    {
         glommio::timer::sleep(Duration::from_millis(10)).await;
     }
     _ = sd_notify::notify(false, &[sd_notify::NotifyState::Ready]);
@@ -159,7 +189,10 @@ fn wait((node, mut signals): (Node, signal_hook::iterator::Signals)) -> Result<(
         stop();
         let started = Instant::now();
         // At a terminal, a second Ctrl-C means now.
-        while started.elapsed() < STOP && !(signals.pending().any(|signal| signal == SIGINT) && std::io::stderr().is_terminal()) {
+        while started.elapsed() < STOP
+            && !(signals.pending().any(|signal| signal == SIGINT)
+                && std::io::stderr().is_terminal())
+        {
             std::thread::sleep(Duration::from_millis(50));
         }
         tracing::error!("stopping without a checkpoint; the next start replays the log");

@@ -12,7 +12,11 @@ use super::desk::Desk;
 /// Consecutive requests that are answered alike.
 #[derive(Clone, Copy, Debug)]
 enum Slot {
-    Shard { shard: ShardId, op: Op, count: u32 },
+    Shard {
+        shard: ShardId,
+        op: Op,
+        count: u32,
+    },
     /// Already answered, by this many bytes of `local`.
     Local(usize),
 }
@@ -41,13 +45,19 @@ impl Answers {
 
     /// The memory that the unanswered requests take, here and in the shards.
     pub fn weight(&self) -> usize {
-        self.weight + self.local.len() + self.order.len() * (size_of::<Slot>() + size_of::<Outcome>())
+        self.weight
+            + self.local.len()
+            + self.order.len() * (size_of::<Slot>() + size_of::<Outcome>())
     }
 
     #[inline]
     pub fn expect(&mut self, shard: ShardId, op: Op) {
         match self.order.back_mut() {
-            Some(Slot::Shard { shard: last, op: last_op, count }) if (*last, *last_op) == (shard, op) => *count += 1,
+            Some(Slot::Shard { shard: last, op: last_op, count })
+                if (*last, *last_op) == (shard, op) =>
+            {
+                *count += 1
+            }
             _ => self.order.push_back(Slot::Shard { shard, op, count: 1 }),
         }
     }
@@ -76,7 +86,10 @@ impl Answers {
     /// The shards that have yet to answer, and so may still raise a fence.
     pub fn awaited(&self) -> impl Iterator<Item = ShardId> {
         let busy = |from: &FromShard| !from.weights.is_empty() || !from.outcomes.is_empty();
-        (0..).zip(&self.shards).filter(move |(_, from)| from.as_deref().is_some_and(busy)).map(|(shard, _)| ShardId(shard))
+        (0..)
+            .zip(&self.shards)
+            .filter(move |(_, from)| from.as_deref().is_some_and(busy))
+            .map(|(shard, _)| ShardId(shard))
     }
 
     fn of(&mut self, shard: ShardId) -> &mut FromShard {
@@ -87,7 +100,8 @@ impl Answers {
 
     /// Writes out every answer whose turn has come.
     pub fn emit(&mut self, output: &mut Vec<u8>, desk: &Desk) {
-        let (leader_epoch, follower_lag) = (desk.health.leader_epoch, desk.health.tier != Tier::Healthy);
+        let (leader_epoch, follower_lag) =
+            (desk.health.leader_epoch, desk.health.tier != Tier::Healthy);
         while let Some(slot) = self.order.front_mut() {
             let (shard, op, count) = match slot {
                 Slot::Shard { shard, op, count } => (*shard, *op, count),
@@ -104,8 +118,17 @@ impl Answers {
             for outcome in outcomes.by_ref().take(taken) {
                 match outcome {
                     Outcome::Stored { sequence, commit_seq, deduplicated } => {
-                        let options = PublishedOptions::NONE.deduplicated(deduplicated).follower_lag(follower_lag);
-                        Published { sequence, durability: DURABILITY_QUORUM, leader_epoch, commit_seq, options }.encode(output);
+                        let options = PublishedOptions::NONE
+                            .deduplicated(deduplicated)
+                            .follower_lag(follower_lag);
+                        Published {
+                            sequence,
+                            durability: DURABILITY_QUORUM,
+                            leader_epoch,
+                            commit_seq,
+                            options,
+                        }
+                        .encode(output);
                     }
                     Outcome::Settled => Reply::Empty(op).encode(output),
                     Outcome::Refused(refusal) => {

@@ -1,6 +1,9 @@
 //! The requests that the admin core answers: DECLARE, SUB and ADMIN.
 
-use mortarmq::protocol::{self, Declare, Declared, ErrorCode, Op, Reply, Subscribe, validate_group, validate_lookup, validate_topic};
+use mortarmq::protocol::{
+    self, Declare, Declared, ErrorCode, Op, Reply, Subscribe, validate_group, validate_lookup,
+    validate_topic,
+};
 use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Refusal, Start, ToAdmin, Window};
 
 use super::credit::window;
@@ -15,8 +18,13 @@ const SUBSCRIPTIONS_MAX: usize = 4096;
 pub enum Asked {
     Resolve,
     /// `demoted` says that it only looks up, because the token may not create.
-    Declare { demoted: bool },
-    Join { stream: bool, window: Window },
+    Declare {
+        demoted: bool,
+    },
+    Join {
+        stream: bool,
+        window: Window,
+    },
     Command(Pending),
 }
 
@@ -28,14 +36,22 @@ impl Session {
 
     pub(super) fn declare(&mut self, declare: &Declare<'_>, desk: &mut Desk) {
         let (options, partitions) = (declare.options, declare.partitions);
-        let name = match if options.lookup { validate_lookup(declare.topic) } else { validate_topic(declare.topic) } {
+        let name = match if options.lookup {
+            validate_lookup(declare.topic)
+        } else {
+            validate_topic(declare.topic)
+        } {
             Ok(name) => name.to_owned(),
-            Err(error) => return self.reject(ErrorCode::INVALID_TOPIC, Op::Declare, &error.to_string()),
+            Err(error) => {
+                return self.reject(ErrorCode::INVALID_TOPIC, Op::Declare, &error.to_string());
+            }
         };
-        if !self.permits(Op::Declare, if options.delete { Grant::Admin } else { Grant::See }, &name) {
+        if !self.permits(Op::Declare, if options.delete { Grant::Admin } else { Grant::See }, &name)
+        {
             return;
         }
-        let demoted = !options.lookup && self.token.as_ref().is_none_or(|token| !token.allows(Grant::Admin, &name));
+        let demoted = !options.lookup
+            && self.token.as_ref().is_none_or(|token| !token.allows(Grant::Admin, &name));
         let request = match options {
             _ if options.delete => AdminRequest::DeleteTopic(name),
             _ if options.lookup || demoted => AdminRequest::Lookup { name, partitions },
@@ -47,18 +63,40 @@ impl Session {
     /// Says whether the request was taken.
     pub(super) fn subscribe(&mut self, subscribe: &Subscribe<'_>, desk: &mut Desk) -> bool {
         let (op, topic) = (Op::Subscribe, subscribe.topic_id);
-        let route = desk.routes.get(usize::from(topic)).and_then(Option::as_deref).filter(|_| self.unresolved.is_none());
+        let route = desk
+            .routes
+            .get(usize::from(topic))
+            .and_then(Option::as_deref)
+            .filter(|_| self.unresolved.is_none());
         let Some(route) = route else { return self.resolve(op, topic, desk).is_some() };
         match validate_group(subscribe.group) {
             Err(error) => self.reject(ErrorCode::INVALID_TOPIC, op, &format!("group: {error}")),
             _ if !self.permits(op, Grant::Consume, &route.name) => {}
             _ if self.subscriptions.len() >= SUBSCRIPTIONS_MAX => {
-                self.reject(ErrorCode::QUOTA_EXCEEDED, op, "a connection holds at most 4096 subscriptions; open another");
+                self.reject(
+                    ErrorCode::QUOTA_EXCEEDED,
+                    op,
+                    "a connection holds at most 4096 subscriptions; open another",
+                );
             }
             Ok(group) => {
-                let window = window(subscribe.credit_count, subscribe.credit_bytes, desk.server.credit_initial_count);
-                let start = if subscribe.start == protocol::Start::Latest { Start::Latest } else { Start::Earliest };
-                let request = AdminRequest::Join { group: group.to_owned(), topic, start, address: self.address.clone(), window };
+                let window = window(
+                    subscribe.credit_count,
+                    subscribe.credit_bytes,
+                    desk.server.credit_initial_count,
+                );
+                let start = if subscribe.start == protocol::Start::Latest {
+                    Start::Latest
+                } else {
+                    Start::Earliest
+                };
+                let request = AdminRequest::Join {
+                    group: group.to_owned(),
+                    topic,
+                    start,
+                    address: self.address.clone(),
+                    window,
+                };
                 self.consuming.has_joined = true;
                 self.ask(request, Asked::Join { stream: subscribe.options.stream, window }, desk);
             }
@@ -77,7 +115,9 @@ impl Session {
             Ok(Step::Reply(json)) => self.reply(Reply::Admin(&json)),
             Ok(Step::Ask(request, pending)) => self.ask(request, Asked::Command(pending), desk),
             Err(Rejected::Refused(refusal)) => self.refuse(Op::Admin, refusal, desk),
-            Err(Rejected::Invalid { code, message }) => self.reject(ErrorCode(code), Op::Admin, &message),
+            Err(Rejected::Invalid { code, message }) => {
+                self.reject(ErrorCode(code), Op::Admin, &message)
+            }
         }
     }
 
@@ -87,14 +127,20 @@ impl Session {
             (Asked::Command(pending), answer) => self.step(pending.resume(answer), desk),
             (Asked::Resolve, answer) => self.unresolved = answer.err(),
             (Asked::Declare { .. }, Ok(AdminAnswer::Topic { route, existed })) => {
-                self.reply(Reply::Declared(Declared { topic_id: route.wire_id, partitions: route.shards.len() as u16, existed }));
+                self.reply(Reply::Declared(Declared {
+                    topic_id: route.wire_id,
+                    partitions: route.shards.len() as u16,
+                    existed,
+                }));
             }
             (Asked::Declare { demoted: true, .. }, Err(Refusal::UnknownTopic)) => {
                 let message = "the topic does not exist, and this token lacks the admin grant to create it; ask an operator";
                 self.reject(ErrorCode::NOT_PERMITTED, Op::Declare, message);
             }
             (Asked::Declare { .. }, Err(refusal)) => self.refuse(Op::Declare, refusal, desk),
-            (Asked::Join { stream, window }, Ok(AdminAnswer::Joined(joined))) => self.joined(joined, stream, window, desk),
+            (Asked::Join { stream, window }, Ok(AdminAnswer::Joined(joined))) => {
+                self.joined(joined, stream, window, desk)
+            }
             (Asked::Join { .. }, Err(refusal)) => self.refuse(Op::Subscribe, refusal, desk),
             (_, Ok(answer)) => unreachable!("the admin core answers in kind, not with {answer:?}"),
         }

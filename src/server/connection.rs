@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
-use futures_lite::{AsyncReadExt, AsyncWriteExt, FutureExt};
+use futures_lite::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, FutureExt};
 use glommio::timer::{Timer, sleep};
 use mortarmq_shards::ids::ConnectionId;
 use mortarmq_shards::mail::{AdminAnswer, ToConnection};
@@ -48,12 +48,20 @@ struct Connection<'a> {
 }
 
 /// Serves a client until either side ends the connection. Returns the stream, unless it broke.
-pub async fn serve(frontend: &Frontend, id: ConnectionId, address: String, stream: Stream) -> Option<Stream> {
+pub async fn serve(
+    frontend: &Frontend,
+    id: ConnectionId,
+    address: String,
+    stream: Stream,
+) -> Option<Stream> {
     let mailbox = Rc::new(Mailbox::default());
     frontend.mailboxes.borrow_mut().insert(id.key, mailbox.clone());
     let session = Session::new(id, address, frontend.core.uptime_ms());
-    let mut connection = Connection { frontend, mailbox, stream, session, timer: None, unflushed: false };
-    let ended = std::future::poll_fn(|context| frontend.with_desk(|desk| connection.turn(context, desk))).await;
+    let mut connection =
+        Connection { frontend, mailbox, stream, session, timer: None, unflushed: false };
+    let ended =
+        std::future::poll_fn(|context| frontend.with_desk(|desk| connection.turn(context, desk)))
+            .await;
     let Connection { session, stream, .. } = connection;
     frontend.mailboxes.borrow_mut().remove(&id.key);
     frontend.with_desk(|desk| session.end(desk));
@@ -111,7 +119,9 @@ impl Connection<'_> {
         }
         let scratch = &mut *self.frontend.scratch.borrow_mut();
         let kept = self.session.prefill(scratch);
-        let read = ready!(Pin::new(&mut self.stream).poll_read(context, &mut scratch[kept..kept + appetite]))?;
+        let read = ready!(
+            Pin::new(&mut self.stream).poll_read(context, &mut scratch[kept..kept + appetite])
+        )?;
         self.session.received(&scratch[..kept + read], kept, desk);
         Poll::Ready(Ok(()))
     }
@@ -120,7 +130,8 @@ impl Connection<'_> {
         if self.session.unsent().is_empty() {
             return Poll::Pending;
         }
-        let written = ready!(Pin::new(&mut self.stream).poll_write(context, self.session.unsent()))?;
+        let written =
+            ready!(Pin::new(&mut self.stream).poll_write(context, self.session.unsent()))?;
         self.session.sent(written, now_ms);
         self.unflushed = true;
         Poll::Ready(if written == 0 { Err(io::ErrorKind::WriteZero.into()) } else { Ok(()) })
@@ -131,7 +142,8 @@ impl Connection<'_> {
         let due_ms = self.session.due_ms(now_ms);
         self.timer.take_if(|(armed_ms, _)| *armed_ms > due_ms || *armed_ms <= now_ms);
         if self.timer.is_none() {
-            let (_, timer) = self.timer.insert((due_ms, Timer::new(Duration::from_millis(due_ms - now_ms))));
+            let (_, timer) =
+                self.timer.insert((due_ms, Timer::new(Duration::from_millis(due_ms - now_ms))));
             ready!(timer.poll(context));
             self.timer = None;
             return Poll::Ready(());

@@ -3,9 +3,15 @@
 use std::collections::BTreeMap;
 
 use fnv::FnvHashMap;
-use mortarmq::protocol::{self, CreditMode, DeliveryRef, ErrorCode, MemberState, NackReason, Op, Pull, Reply, Request, Response, Subscribed};
+use mortarmq::protocol::{
+    self, CreditMode, DeliveryRef, ErrorCode, MemberState, NackReason, Op, Pull, Reply, Request,
+    Response, Subscribed,
+};
 use mortarmq_shards::ids::MemberId;
-use mortarmq_shards::mail::{self, Joined, Notice, NoticeKind, Refusal, Settle, ToAdmin, ToConnection, ToShard, Verdict, Window};
+use mortarmq_shards::mail::{
+    self, Joined, Notice, NoticeKind, Refusal, Settle, ToAdmin, ToConnection, ToShard, Verdict,
+    Window,
+};
 
 use super::asking::Asked;
 use super::credit::{Credit, window};
@@ -48,21 +54,37 @@ impl Consuming {
 impl Session {
     pub(super) fn joined(&mut self, joined: Joined, stream: bool, window: Window, desk: &mut Desk) {
         let ids = (self.consuming.last_subscription..=u16::MAX).skip(1).chain(1..);
-        let id = ids.into_iter().find(|id| !self.subscriptions.contains_key(id)).expect("subscriptions are capped");
+        let id = ids
+            .into_iter()
+            .find(|id| !self.subscriptions.contains_key(id))
+            .expect("subscriptions are capped");
         let Joined { member, membership_epoch, assignment_epoch, .. } = joined;
-        self.reply(Reply::Subscribed(Subscribed { subscription_id: id, member_id: member.0, membership_epoch, assignment_epoch }));
+        self.reply(Reply::Subscribed(Subscribed {
+            subscription_id: id,
+            member_id: member.0,
+            membership_epoch,
+            assignment_epoch,
+        }));
         self.consuming.last_subscription = id;
         self.consuming.members.insert(member, id);
         self.subscriptions.insert(id, Subscription::new(joined, stream, Credit::new(window)));
-        std::mem::take(&mut self.consuming.early).into_iter().for_each(|mail| self.on_member_mail(mail, desk));
+        std::mem::take(&mut self.consuming.early)
+            .into_iter()
+            .for_each(|mail| self.on_member_mail(mail, desk));
     }
 
     pub(super) fn leave(&mut self, id: u16, lost: bool, desk: &mut Desk) {
-        let Some(Subscription { joined: Joined { member, .. }, shards, .. }) = self.subscriptions.remove(&id) else { return };
+        let Some(Subscription { joined: Joined { member, .. }, shards, .. }) =
+            self.subscriptions.remove(&id)
+        else {
+            return;
+        };
         self.consuming.members.remove(&member);
         self.consuming.notices.retain(|_, (subscription, _)| *subscription != id);
         desk.post_drafts(self.id, &mut self.answers);
-        desk.posts.extend(shards.into_iter().map(|shard| Post::Shard(shard, ToShard::Detach { member, lost })));
+        desk.posts.extend(
+            shards.into_iter().map(|shard| Post::Shard(shard, ToShard::Detach { member, lost })),
+        );
         desk.posts.push(Post::Admin(ToAdmin::Leave(member)));
     }
 
@@ -72,7 +94,11 @@ impl Session {
         let done = match request {
             Request::Ack(ack) => {
                 let cumulative = ack.options.cumulative;
-                let verdict = if ack.options.progress { Verdict::Progress { cumulative } } else { Verdict::Ack { cumulative } };
+                let verdict = if ack.options.progress {
+                    Verdict::Progress { cumulative }
+                } else {
+                    Verdict::Ack { cumulative }
+                };
                 self.settle(op, &ack.delivery, verdict, desk)
             }
             Request::Nack(nack) => {
@@ -84,32 +110,52 @@ impl Session {
                 self.settle(op, &nack.delivery, verdict, desk)
             }
             Request::Pull(pull) => self.pull(&pull, desk),
-            Request::Heartbeat(heartbeat) => self.subscriptions.contains_key(&heartbeat.member.subscription_id).then(|| {
-                if heartbeat.state == MemberState::Leave {
-                    self.leave(heartbeat.member.subscription_id, false, desk);
-                }
-                self.reply(Reply::Empty(op));
-            }),
+            Request::Heartbeat(heartbeat) => {
+                self.subscriptions.contains_key(&heartbeat.member.subscription_id).then(|| {
+                    if heartbeat.state == MemberState::Leave {
+                        self.leave(heartbeat.member.subscription_id, false, desk);
+                    }
+                    self.reply(Reply::Empty(op));
+                })
+            }
             Request::Credit(credit) => self.resize(&credit, desk),
             Request::ControlAck(answer) => return self.control_ack(answer.notice_id, desk),
             _ => unreachable!("{op:?} concerns no subscription"),
         };
         if done.is_none() {
-            let message = "there is no such subscription, or its topic or group was deleted; subscribe again";
+            let message =
+                "there is no such subscription, or its topic or group was deleted; subscribe again";
             self.reject(ErrorCode::UNKNOWN_MEMBER, op, message);
         }
     }
 
     #[inline]
-    fn settle(&mut self, op: Op, delivery: &DeliveryRef, verdict: Verdict, desk: &mut Desk) -> Option<()> {
-        let Joined { member, group, ref route, .. } = self.subscriptions.get(&delivery.subscription_id)?.joined;
+    fn settle(
+        &mut self,
+        op: Op,
+        delivery: &DeliveryRef,
+        verdict: Verdict,
+        desk: &mut Desk,
+    ) -> Option<()> {
+        let Joined { member, group, ref route, .. } =
+            self.subscriptions.get(&delivery.subscription_id)?.joined;
         match route.shards.get(usize::from(delivery.partition)) {
-            _ if delivery.topic_id != route.wire_id => self.refuse(op, Refusal::UnknownDelivery, desk),
+            _ if delivery.topic_id != route.wire_id => {
+                self.refuse(op, Refusal::UnknownDelivery, desk)
+            }
             None => self.refuse(op, Refusal::UnknownPartition, desk),
             Some(&shard) => {
                 let DeliveryRef { sequence, delivery_id, ownership_epoch, .. } = *delivery;
                 let partition = route.topic.partition(delivery.partition);
-                let settle = Settle { member, group, partition, sequence, delivery_id, ownership_epoch, verdict };
+                let settle = Settle {
+                    member,
+                    group,
+                    partition,
+                    sequence,
+                    delivery_id,
+                    ownership_epoch,
+                    verdict,
+                };
                 desk.drafts.to(shard).ops.push(mail::Op::Settle(settle));
                 self.answers.expect(shard, op);
             }
@@ -125,12 +171,14 @@ impl Session {
             return Some(());
         }
         let unlimited = |limit: u32| if limit == 0 { u32::MAX } else { limit };
-        let (count, value_bytes) = (unlimited(pull.max_msgs.into()), unlimited(pull.max_bytes).into());
+        let (count, value_bytes) =
+            (unlimited(pull.max_msgs.into()), unlimited(pull.max_bytes).into());
         subscription.demand = Some(Demand { count, value_bytes, served: false });
         // A shard's word that it has messages may still be on its way.
         subscription.shards.clone().into_iter().for_each(|shard| subscription.on_ready(shard));
         let wait_ms = desk.server.poll_max_wait_ms.min(pull.wait_ms.into());
-        self.barrier = Some(Barrier::Pull(Pulling { subscription: id, since_ms: desk.now_ms, wait_ms }));
+        self.barrier =
+            Some(Barrier::Pull(Pulling { subscription: id, since_ms: desk.now_ms, wait_ms }));
         Some(())
     }
 
@@ -138,8 +186,13 @@ impl Session {
         let subscription = self.subscriptions.get_mut(&request.subscription_id)?;
         let old = subscription.credit.window();
         let new = match request.mode {
-            CreditMode::Set => window(request.count, request.bytes, desk.server.credit_initial_count),
-            _ => Window { count: old.count.saturating_add(request.count), bytes: old.bytes.saturating_add(request.bytes) },
+            CreditMode::Set => {
+                window(request.count, request.bytes, desk.server.credit_initial_count)
+            }
+            _ => Window {
+                count: old.count.saturating_add(request.count),
+                bytes: old.bytes.saturating_add(request.bytes),
+            },
         };
         desk.posts.push(Post::Admin(ToAdmin::Resized(subscription.joined.member, new)));
         let result = subscription.credit.resize(new);
@@ -148,13 +201,22 @@ impl Session {
     }
 
     fn control_ack(&mut self, notice_id: u64, desk: &mut Desk) {
-        let Some((id, Notice { member, kind, partition, ownership_epoch, .. })) = self.consuming.notices.remove(&notice_id) else {
-            return self.reject(ErrorCode::STALE_GENERATION, Op::ControlAck, "no such notice is open; answer each notice at most once");
+        let Some((id, Notice { member, kind, partition, ownership_epoch, .. })) =
+            self.consuming.notices.remove(&notice_id)
+        else {
+            return self.reject(
+                ErrorCode::STALE_GENERATION,
+                Op::ControlAck,
+                "no such notice is open; answer each notice at most once",
+            );
         };
-        if let Some(subscription) = self.subscriptions.get(&id).filter(|_| kind == NoticeKind::Revoke) {
+        if let Some(subscription) =
+            self.subscriptions.get(&id).filter(|_| kind == NoticeKind::Revoke)
+        {
             let shard = subscription.joined.route.shards[usize::from(partition.number())];
             desk.post_drafts(self.id, &mut self.answers);
-            desk.posts.push(Post::Shard(shard, ToShard::Yield { member, partition, ownership_epoch }));
+            desk.posts
+                .push(Post::Shard(shard, ToShard::Yield { member, partition, ownership_epoch }));
         }
         self.reply(Reply::Empty(Op::ControlAck));
     }
@@ -168,7 +230,11 @@ impl Session {
         else {
             return;
         };
-        let found = self.consuming.members.get(&member).and_then(|id| Some((*id, self.subscriptions.get_mut(id)?)));
+        let found = self
+            .consuming
+            .members
+            .get(&member)
+            .and_then(|id| Some((*id, self.subscriptions.get_mut(id)?)));
         let Some((id, subscription)) = found else {
             if matches!(self.barrier, Some(Barrier::Asked(Asked::Join { .. }))) {
                 self.consuming.early.push(mail);
@@ -179,15 +245,22 @@ impl Session {
             ToConnection::Ready { shard, .. } => subscription.on_ready(shard),
             ToConnection::Delivered { shard, runs, alone, next, .. } => {
                 subscription.on_delivered(shard, &runs, alone, next);
-                runs.iter().for_each(|run| subscription.frame(id, run, self.extended, &mut self.output));
+                runs.iter()
+                    .for_each(|run| subscription.frame(id, run, self.extended, &mut self.output));
             }
-            ToConnection::Ended { count, value_bytes, .. } => subscription.credit.end(count, value_bytes, desk.now_ms),
+            ToConnection::Ended { count, value_bytes, .. } => {
+                subscription.credit.end(count, value_bytes, desk.now_ms)
+            }
             ToConnection::Notice(notice) => {
                 subscription.unblock();
                 self.consuming.last_notice += 1;
                 let frame = protocol::Notice {
                     notice_id: self.consuming.last_notice,
-                    kind: if notice.kind == NoticeKind::Assign { protocol::NoticeKind::Assign } else { protocol::NoticeKind::Revoke },
+                    kind: if notice.kind == NoticeKind::Assign {
+                        protocol::NoticeKind::Assign
+                    } else {
+                        protocol::NoticeKind::Revoke
+                    },
                     group_id: subscription.joined.group_wire_id,
                     membership_epoch: notice.membership_epoch,
                     assignment_epoch: notice.assignment_epoch,
@@ -208,7 +281,8 @@ impl Session {
 
     /// Lends credit while the client keeps up, and says whether that ended a PULL.
     pub(super) fn lend(&mut self, hurried: bool, desk: &mut Desk) -> bool {
-        let lent: usize = self.subscriptions.values().filter_map(|subscription| subscription.lent_bytes).sum();
+        let lent: usize =
+            self.subscriptions.values().filter_map(|subscription| subscription.lent_bytes).sum();
         let limit = if desk.budget.has_room() { 2 * LOAN_BYTES as usize } else { 1 };
         let (mut committed, mut pulled) = (lent + self.unsent().len(), None);
         // Starting after the last borrower keeps one subscription from taking every turn.
@@ -218,24 +292,39 @@ impl Session {
         for id in ids {
             let Some(subscription) = self.subscriptions.get_mut(&id) else { continue };
             let before = subscription.lent_bytes;
-            let pause = if committed < limit { subscription.lend(self.id, desk) } else { Pause::Lent };
+            let pause =
+                if committed < limit { subscription.lend(self.id, desk) } else { Pause::Lent };
             if let (None, Some(bytes)) = (before, subscription.lent_bytes) {
                 (committed, self.consuming.last_borrower) = (committed + bytes, id);
             }
             self.wants_memory |= pause == Pause::NoMemory;
-            pulled = pulled.or(subscription.demand.map(|demand| (pause, demand.served, !subscription.loading.is_empty())));
+            pulled = pulled.or(subscription
+                .demand
+                .map(|demand| (pause, demand.served, !subscription.loading.is_empty())));
         }
         let Some(Barrier::Pull(pulling)) = &self.barrier else { return false };
         let waited_ms = desk.now_ms - pulling.since_ms;
         let refusal = match pulled {
-            None => Some((ErrorCode::UNKNOWN_MEMBER, "the subscription ended meanwhile; subscribe again")),
+            None => Some((
+                ErrorCode::UNKNOWN_MEMBER,
+                "the subscription ended meanwhile; subscribe again",
+            )),
             Some((Pause::Lent, ..)) => return false,
-            Some((Pause::NoCredit, false, _)) => Some((ErrorCode::NO_CREDIT, "the window is full; settle some deliveries, then pull again")),
-            Some((Pause::NoMessages, _, true) | (Pause::NoMemory, false, _)) if waited_ms < LOAD_WAIT_MS => return false,
+            Some((Pause::NoCredit, false, _)) => Some((
+                ErrorCode::NO_CREDIT,
+                "the window is full; settle some deliveries, then pull again",
+            )),
+            Some((Pause::NoMessages, _, true) | (Pause::NoMemory, false, _))
+                if waited_ms < LOAD_WAIT_MS =>
+            {
+                return false;
+            }
             Some((_, false, _)) if !hurried && waited_ms < pulling.wait_ms => return false,
             Some(_) => None,
         };
-        self.subscriptions.entry(pulling.subscription).and_modify(|subscription| subscription.demand = None);
+        self.subscriptions
+            .entry(pulling.subscription)
+            .and_modify(|subscription| subscription.demand = None);
         self.barrier = None;
         match refusal {
             Some(_) if self.is_closing() => self.reply(Reply::Empty(Op::Pull)),
@@ -247,17 +336,26 @@ impl Session {
 
     pub(super) fn delivery_clocks(&self) -> impl Iterator<Item = u64> {
         let pull = match &self.barrier {
-            Some(Barrier::Pull(pulling)) => Some([pulling.wait_ms, LOAD_WAIT_MS].map(|ms| pulling.since_ms + ms)),
+            Some(Barrier::Pull(pulling)) => {
+                Some([pulling.wait_ms, LOAD_WAIT_MS].map(|ms| pulling.since_ms + ms))
+            }
             _ => None,
         };
-        pull.into_iter().flatten().chain(self.subscriptions.values().filter_map(|subscription| subscription.credit.due_ms()))
+        pull.into_iter().flatten().chain(
+            self.subscriptions.values().filter_map(|subscription| subscription.credit.due_ms()),
+        )
     }
 
     /// Tells the shards when the broker stops or resumes reading the members' verdicts.
     pub(super) fn note_reading(&mut self, reading: bool, desk: &mut Desk) {
         if std::mem::replace(&mut self.consuming.unread, !reading) == reading {
             for Subscription { joined, shards, .. } in self.subscriptions.values() {
-                let unread = |shard: &_| Post::Shard(*shard, ToShard::Unread { member: joined.member, stopped: !reading });
+                let unread = |shard: &_| {
+                    Post::Shard(
+                        *shard,
+                        ToShard::Unread { member: joined.member, stopped: !reading },
+                    )
+                };
                 desk.posts.extend(shards.iter().map(unread));
             }
         }

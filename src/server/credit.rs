@@ -110,7 +110,11 @@ mod tests {
             credit.spend(spent.0, spent.1);
             credit.end(ended.0, ended.1, 1000);
             credit.return_if_due(1000 + after_ms);
-            assert_eq!(credit.free().0, 256 - spent.0 + if returns { ended.0 } else { 0 }, "{spent:?} {ended:?}");
+            assert_eq!(
+                credit.free().0,
+                256 - spent.0 + if returns { ended.0 } else { 0 },
+                "{spent:?} {ended:?}"
+            );
         }
     }
 }

@@ -38,7 +38,8 @@ impl Drafts {
         if self.drafts.get(at).is_none_or(|draft| draft.ops.is_empty()) {
             self.drafts.resize_with(self.drafts.len().max(at + 1), Draft::default);
             self.open.push(shard);
-            self.drafts[at].ops.reserve(self.hint_bytes / self.drafts.len() / 128 + 1);
+            let ops = self.share_bytes() / 128 + 1;
+            self.drafts[at].ops.reserve(ops);
         }
         &mut self.drafts[at]
     }
@@ -64,7 +65,11 @@ pub struct Desk {
 impl Desk {
     pub fn new(server: Arc<Server>, executors: u16) -> Self {
         Self {
-            budget: Budget { limit: server.buffer_bytes / usize::from(executors), used: 0, overdrawn_by: None },
+            budget: Budget {
+                limit: server.buffer_bytes / usize::from(executors),
+                used: 0,
+                overdrawn_by: None,
+            },
             server,
             health: Health::STARTING,
             now_ms: 0,
@@ -82,15 +87,25 @@ impl Desk {
     }
 
     pub fn forget(&mut self, topic: TopicId) {
-        self.routes.iter_mut().for_each(|route| _ = route.take_if(|route| route.topic.declared() == topic));
+        self.routes
+            .iter_mut()
+            .for_each(|route| _ = route.take_if(|route| route.topic.declared() == topic));
     }
 
     /// Posts the drafts: one batch for each shard.
     pub fn post_drafts(&mut self, connection: ConnectionId, answers: &mut Answers) {
         for shard in self.drafts.open.drain(..) {
-            let Draft { ops, contents } = std::mem::take(&mut self.drafts.drafts[usize::from(shard.0)]);
-            answers.sent(shard, 256 + contents.len() + ops.len() * (size_of::<mail::Op>() + size_of::<mail::Outcome>()));
-            self.posts.push(Post::Shard(shard, ToShard::Requests(Requests { connection, ops, contents })));
+            let Draft { ops, contents } =
+                std::mem::take(&mut self.drafts.drafts[usize::from(shard.0)]);
+            answers.sent(
+                shard,
+                256 + contents.len()
+                    + ops.len() * (size_of::<mail::Op>() + size_of::<mail::Outcome>()),
+            );
+            self.posts.push(Post::Shard(
+                shard,
+                ToShard::Requests(Requests { connection, ops, contents }),
+            ));
         }
     }
 
@@ -102,7 +117,8 @@ impl Desk {
     pub fn refuse(&self, output: &mut Vec<u8>, op: Op, refusal: Refusal) {
         let message = match refusal {
             Refusal::NotLeader(leader) => {
-                let address = self.server.client_addresses.get(&leader).map_or("unknown", String::as_str);
+                let address =
+                    self.server.client_addresses.get(&leader).map_or("unknown", String::as_str);
                 format!("leader={address} {refusal}")
             }
             _ => refusal.to_string(),

@@ -72,13 +72,22 @@ pub struct Table {
 
 impl Table {
     pub fn new(executors: usize) -> Self {
-        Self { keys: Slab::new(), total: AtomicUsize::new(0), by_executor: (0..executors).map(|_| AtomicUsize::new(0)).collect() }
+        Self {
+            keys: Slab::new(),
+            total: AtomicUsize::new(0),
+            by_executor: (0..executors).map(|_| AtomicUsize::new(0)).collect(),
+        }
     }
 
     fn open(&self, core: u16, limit: usize) -> Option<ConnectionId> {
-        self.total.fetch_update(Relaxed, Relaxed, |total| (total < limit).then_some(total + 1)).ok()?;
+        self.total
+            .fetch_update(Relaxed, Relaxed, |total| (total < limit).then_some(total + 1))
+            .ok()?;
         self.by_executor[usize::from(core)].fetch_add(1, Relaxed);
-        Some(ConnectionId { core, key: self.keys.insert(()).expect("the slab outsizes max_connections") })
+        Some(ConnectionId {
+            core,
+            key: self.keys.insert(()).expect("the slab outsizes max_connections"),
+        })
     }
 
     fn close(&self, id: ConnectionId) {
@@ -97,7 +106,12 @@ impl Table {
 impl Server {
     pub fn facts(&self, health: Health) -> NodeFacts {
         let connections = self.table.total.load(Relaxed) as u64;
-        NodeFacts { node_id: self.node_id, uptime_s: self.started.elapsed().as_secs(), connections, health }
+        NodeFacts {
+            node_id: self.node_id,
+            uptime_s: self.started.elapsed().as_secs(),
+            connections,
+            health,
+        }
     }
 }
 
@@ -196,7 +210,8 @@ impl Frontend {
     }
 
     async fn welcome(self: Rc<Self>, id: Option<ConnectionId>, socket: TcpStream, websocket: bool) {
-        let address = socket.peer_addr().map_or_else(|_| String::new(), |address| address.to_string());
+        let address =
+            socket.peer_addr().map_or_else(|_| String::new(), |address| address.to_string());
         let Some(id) = id else { return self.turn_away(socket, websocket).await };
         let served = async {
             let stream = self.handshake(socket, websocket).await?;
@@ -228,9 +243,17 @@ impl Frontend {
         let mut stream: Stream = Box::new(socket);
         let shake = async {
             if let Some(tls) = &self.server.tls {
-                stream = tls.accept(stream).await.inspect_err(|error| tracing::debug!("TLS failed: {error}")).ok()?;
+                stream = tls
+                    .accept(stream)
+                    .await
+                    .inspect_err(|error| tracing::debug!("TLS failed: {error}"))
+                    .ok()?;
             }
-            if websocket { Box::pin(websocket::accept(stream, &self.server.ws_origins)).await } else { Some(stream) }
+            if websocket {
+                Box::pin(websocket::accept(stream, &self.server.ws_origins)).await
+            } else {
+                Some(stream)
+            }
         };
         let timeout = async {
             sleep(HANDSHAKE).await;

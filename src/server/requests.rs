@@ -1,6 +1,8 @@
 //! Judges each request, and carries out CONNECT and PUB.
 
-use mortarmq::protocol::{ANY_PARTITION, Connect, ErrorCode, Fault, Frame, Op, Publish, Reply, Request, VERSION, route};
+use mortarmq::protocol::{
+    ANY_PARTITION, Connect, ErrorCode, Fault, Frame, Op, Publish, Reply, Request, VERSION, route,
+};
 use mortarmq_shards::mail::{self, AdminRequest, Refusal};
 use mortarmq_shards::message::{Content, Origin};
 
@@ -25,9 +27,16 @@ impl Session {
             Request::Ping => self.reply(Reply::Empty(op)),
             Request::Connect(connect) => self.connect(&connect, desk),
             _ if self.token.is_none() => {
-                self.close_with(ErrorCode::NOT_AUTHENTICATED, op, "only PING may precede CONNECT; send CONNECT first", desk);
+                self.close_with(
+                    ErrorCode::NOT_AUTHENTICATED,
+                    op,
+                    "only PING may precede CONNECT; send CONNECT first",
+                    desk,
+                );
             }
-            Request::Declare(_) | Request::Subscribe(_) | Request::Admin(_) | Request::Pull(_) if !self.answers.is_empty() => {
+            Request::Declare(_) | Request::Subscribe(_) | Request::Admin(_) | Request::Pull(_)
+                if !self.answers.is_empty() =>
+            {
                 self.barrier = Some(Barrier::Turn);
                 return Ok(false);
             }
@@ -54,12 +63,18 @@ impl Session {
 
     /// Whether the token has a grant. If not, the request has been answered.
     pub(super) fn permits(&mut self, op: Op, grant: Grant, topic: &str) -> bool {
-        let checked = self.token.as_ref().map_or(Err(String::new()), |token| token.check(grant, topic));
+        let checked =
+            self.token.as_ref().map_or(Err(String::new()), |token| token.check(grant, topic));
         checked.map_err(|message| self.reject(ErrorCode::NOT_PERMITTED, op, &message)).is_ok()
     }
 
     fn connect(&mut self, connect: &Connect<'_>, desk: &mut Desk) {
-        let token = || desk.server.tokens.as_ref().map_or_else(|| Some(Token::anonymous()), |tokens| tokens.find(connect.token));
+        let token = || {
+            desk.server
+                .tokens
+                .as_ref()
+                .map_or_else(|| Some(Token::anonymous()), |tokens| tokens.find(connect.token))
+        };
         let (code, message) = if self.token.is_some() {
             (ErrorCode::MALFORMED_PAYLOAD, "CONNECT came twice; send it once for each connection")
         } else if connect.version != VERSION {
@@ -78,7 +93,9 @@ impl Session {
     pub(super) fn resolve(&mut self, op: Op, topic_id: u16, desk: &mut Desk) -> Option<Refusal> {
         let refusal = self.unresolved.take();
         match refusal {
-            Some(Refusal::ReadOnly) if op == Op::Subscribe => self.refuse(op, Refusal::MetadataReadOnly, desk),
+            Some(Refusal::ReadOnly) if op == Op::Subscribe => {
+                self.refuse(op, Refusal::MetadataReadOnly, desk)
+            }
             Some(refusal) => self.refuse(op, refusal, desk),
             None => self.ask(AdminRequest::Resolve(topic_id), Asked::Resolve, desk),
         }
@@ -93,15 +110,17 @@ impl Session {
             return self.publish_unrouted(publish, desk);
         };
         let partitions = topic.shards.len() as u16;
-        let is_odd = topic.topic != self.may_publish || !self.unrouted.is_empty() || origin.producer == 0;
+        let is_odd =
+            topic.topic != self.may_publish || !self.unrouted.is_empty() || origin.producer == 0;
         if (is_odd || publish.partition != ANY_PARTITION) && !self.admits(publish, topic) {
             return true;
         }
         let number = match publish.partition {
-            ANY_PARTITION => route(publish.key, origin.producer, origin.seq, partitions).unwrap_or_else(|| {
-                let turn = desk.turns.entry(publish.topic_id).or_default();
-                std::mem::replace(turn, (*turn + 1) % partitions) % partitions
-            }),
+            ANY_PARTITION => route(publish.key, origin.producer, origin.seq, partitions)
+                .unwrap_or_else(|| {
+                    let turn = desk.turns.entry(publish.topic_id).or_default();
+                    std::mem::replace(turn, (*turn + 1) % partitions) % partitions
+                }),
             number => number,
         };
         let shard = topic.shards[usize::from(number)];
@@ -110,9 +129,17 @@ impl Session {
         if draft.contents.is_empty() {
             draft.contents.reserve(share_bytes);
         }
-        let content = Content { key: publish.key, headers: publish.options.headers.as_bytes(), value: publish.value };
+        let content = Content {
+            key: publish.key,
+            headers: publish.options.headers.as_bytes(),
+            value: publish.value,
+        };
         let content_bytes = content.encode(&mut draft.contents);
-        draft.ops.push(mail::Op::Publish(mail::Publish { partition: topic.topic.partition(number), origin, content_bytes }));
+        draft.ops.push(mail::Op::Publish(mail::Publish {
+            partition: topic.topic.partition(number),
+            origin,
+            content_bytes,
+        }));
         self.answers.expect(shard, Op::Publish);
         true
     }
@@ -132,13 +159,18 @@ impl Session {
         let key = (publish.topic_id, publish.producer_id);
         let fence = if self.unrouted.is_empty() { None } else { self.unrouted.get(&key).copied() };
         let (code, message) = match publish {
-            Publish { partition, .. } if *partition != ANY_PARTITION && usize::from(*partition) >= topic.shards.len() => {
+            Publish { partition, .. }
+                if *partition != ANY_PARTITION && usize::from(*partition) >= topic.shards.len() =>
+            {
                 (ErrorCode::UNKNOWN_PARTITION, Refusal::UnknownPartition.to_string())
             }
-            Publish { producer_id: 0, producer_seq: 1.., .. } => {
-                (ErrorCode::PRODUCER_SEQ_INVALID, "a producer_seq needs a producer_id; set both, or neither".to_owned())
+            Publish { producer_id: 0, producer_seq: 1.., .. } => (
+                ErrorCode::PRODUCER_SEQ_INVALID,
+                "a producer_seq needs a producer_id; set both, or neither".to_owned(),
+            ),
+            _ if fence.is_some_and(|lowest| publish.producer_seq > lowest) => {
+                (ErrorCode::BACKPRESSURE, Refusal::Overtaking.to_string())
             }
-            _ if fence.is_some_and(|lowest| publish.producer_seq > lowest) => (ErrorCode::BACKPRESSURE, Refusal::Overtaking.to_string()),
             _ => {
                 if fence == Some(publish.producer_seq) {
                     self.unrouted.remove(&key);
@@ -154,11 +186,17 @@ impl Session {
     fn publish_unrouted(&mut self, publish: &Publish<'_>, desk: &mut Desk) -> bool {
         let Some(refusal) = self.resolve(Op::Publish, publish.topic_id, desk) else { return false };
         if is_fencing(refusal) && publish.producer_id != 0 {
-            let lowest = self.unrouted.entry((publish.topic_id, publish.producer_id)).or_insert(u64::MAX);
+            let lowest =
+                self.unrouted.entry((publish.topic_id, publish.producer_id)).or_insert(u64::MAX);
             *lowest = publish.producer_seq.min(*lowest);
         }
         if self.unrouted.len() > UNROUTED_MAX {
-            self.close_with(ErrorCode::BACKPRESSURE, Op::Err, &Refusal::TooManyRefused.to_string(), desk);
+            self.close_with(
+                ErrorCode::BACKPRESSURE,
+                Op::Err,
+                &Refusal::TooManyRefused.to_string(),
+                desk,
+            );
         }
         true
     }

@@ -126,7 +126,8 @@ impl Session {
 
     /// Moves the start of an unfinished frame to where the next read will continue it.
     pub fn prefill(&self, scratch: &mut [u8]) -> usize {
-        let kept = if self.input.len() <= scratch.len() - READ_BYTES { self.input.len() } else { 0 };
+        let kept =
+            if self.input.len() <= scratch.len() - READ_BYTES { self.input.len() } else { 0 };
         scratch[..kept].copy_from_slice(&self.input[..kept]);
         kept
     }
@@ -156,7 +157,8 @@ impl Session {
         let mut rest = bytes;
         desk.drafts.hint_bytes = bytes.len();
         while self.barrier.is_none() && self.closing.is_none() {
-            let cap = if self.token.is_some() { MAX_FRAME_BYTES } else { MAX_FRAME_BYTES_BEFORE_CONNECT };
+            let cap =
+                if self.token.is_some() { MAX_FRAME_BYTES } else { MAX_FRAME_BYTES_BEFORE_CONNECT };
             let done = Frame::split(rest, cap).and_then(|frame| match frame {
                 Some(frame) => Ok(self.request(frame, desk)?.then(|| frame.wire_bytes())),
                 None => Ok(None),
@@ -197,7 +199,9 @@ impl Session {
             self.answers.emit(&mut self.output, desk);
             let hurried = !self.input.is_empty() || self.ended_input || self.closing.is_some();
             let pulled = self.lend(hurried, desk);
-            let turn = self.barrier.take_if(|barrier| matches!(barrier, Barrier::Turn) && self.answers.is_empty());
+            let turn = self
+                .barrier
+                .take_if(|barrier| matches!(barrier, Barrier::Turn) && self.answers.is_empty());
             if !pulled && turn.is_none() {
                 break;
             }
@@ -207,7 +211,9 @@ impl Session {
             self.close(Vec::new(), 0, true, desk);
         }
         self.check_clocks(desk);
-        let is_due = |closing: &&mut Closing| closing.at_ms <= desk.now_ms && self.answers.is_empty() && self.barrier.is_none();
+        let is_due = |closing: &&mut Closing| {
+            closing.at_ms <= desk.now_ms && self.answers.is_empty() && self.barrier.is_none()
+        };
         if let Some(closing) = self.closing.as_mut().filter(is_due) {
             self.output.append(&mut closing.farewell);
         }
@@ -217,10 +223,16 @@ impl Session {
     fn check_clocks(&mut self, desk: &mut Desk) {
         let (now_ms, silent_ms) = (desk.now_ms, desk.now_ms - self.heard_ms);
         if !self.unsent().is_empty() && now_ms - self.taken_ms >= SILENCE_MS {
-            let message = "this client took nothing for 45 s; read faster, or ask for a smaller window";
+            let message =
+                "this client took nothing for 45 s; read faster, or ask for a smaller window";
             self.close_with(ErrorCode::SLOW_CONSUMER, Op::Err, message, desk);
         } else if self.token.is_none() && now_ms - self.opened_ms >= CONNECT_MS {
-            self.close_with(ErrorCode::AUTH_TIMEOUT, Op::Err, "no CONNECT came within 10 s; send it first", desk);
+            self.close_with(
+                ErrorCode::AUTH_TIMEOUT,
+                Op::Err,
+                "no CONNECT came within 10 s; send it first",
+                desk,
+            );
         } else if self.consuming.is_unread() || self.barrier.is_some() {
             self.heard_ms = now_ms;
         } else if !self.input.is_empty() && silent_ms >= PROGRESS_MS {
@@ -241,7 +253,11 @@ impl Session {
             self.closing.as_ref().map(|closing| closing.at_ms),
             self.wants_memory.then_some(now_ms + MEMORY_RETRY_MS),
         ];
-        let ahead = clocks.into_iter().flatten().chain(self.delivery_clocks()).filter(|due_ms| *due_ms > now_ms);
+        let ahead = clocks
+            .into_iter()
+            .flatten()
+            .chain(self.delivery_clocks())
+            .filter(|due_ms| *due_ms > now_ms);
         ahead.fold(now_ms + SILENCE_MS, u64::min)
     }
 
@@ -259,13 +275,17 @@ impl Session {
     /// Gives back the buffers that are empty, and counts the rest against the budget.
     pub fn account(&mut self, desk: &mut Desk) {
         for buffer in [&mut self.input, &mut self.output] {
-            if buffer.capacity() > 2 * buffer.len() + 1024 && (buffer.is_empty() || buffer.capacity() > 4 * READ_BYTES) {
+            if buffer.capacity() > 2 * buffer.len() + 1024
+                && (buffer.is_empty() || buffer.capacity() > 4 * READ_BYTES)
+            {
                 *buffer = buffer.to_vec();
             }
         }
-        let lent: usize = self.subscriptions.values().filter_map(|subscription| subscription.lent_bytes).sum();
+        let lent: usize =
+            self.subscriptions.values().filter_map(|subscription| subscription.lent_bytes).sum();
         let bytes = self.input.capacity() + self.output.capacity() + self.answers.weight() + lent;
-        desk.budget.used = desk.budget.used + bytes - std::mem::replace(&mut self.counted_bytes, bytes);
+        desk.budget.used =
+            desk.budget.used + bytes - std::mem::replace(&mut self.counted_bytes, bytes);
         if bytes < 2 * FRUGAL_BYTES {
             desk.budget.release(self.id);
         }
@@ -295,7 +315,9 @@ impl Session {
     pub fn is_over(&self, now_ms: u64) -> bool {
         let settled = self.answers.is_empty() && self.barrier.is_none() && self.unsent().is_empty();
         let abandoned = !self.unsent().is_empty() && now_ms - self.taken_ms >= SILENCE_MS;
-        self.closing.as_ref().is_some_and(|closing| (settled && closing.farewell.is_empty()) || abandoned)
+        self.closing
+            .as_ref()
+            .is_some_and(|closing| (settled && closing.farewell.is_empty()) || abandoned)
     }
 
     /// The connection is gone.

@@ -58,7 +58,18 @@ pub enum Pause {
 impl Subscription {
     pub fn new(joined: Joined, stream: bool, credit: Credit) -> Self {
         let (shards, (ready, loading)) = (joined.route.distinct_shards(), Default::default());
-        Self { joined, shards, stream, credit, ready, blocked: None, loading, lent_bytes: None, alone: false, demand: None }
+        Self {
+            joined,
+            shards,
+            stream,
+            credit,
+            ready,
+            blocked: None,
+            loading,
+            lent_bytes: None,
+            alone: false,
+            demand: None,
+        }
     }
 
     pub fn on_ready(&mut self, shard: ShardId) {
@@ -84,7 +95,11 @@ impl Subscription {
         }
         self.alone &= !idle;
         let (count, bytes) = self.credit.free();
-        let demand = self.demand.or(self.stream.then_some(Demand { count, value_bytes: bytes, served: false }));
+        let demand = self.demand.or(self.stream.then_some(Demand {
+            count,
+            value_bytes: bytes,
+            served: false,
+        }));
         let wanted = match self.blocked {
             Some(Next::Wants(wanted)) => wanted.into(),
             _ => 0,
@@ -92,7 +107,11 @@ impl Subscription {
         let covered = idle || (self.blocked != Some(Next::Alone) && wanted <= bytes);
         let demand = match demand {
             _ if self.alone || count == 0 || bytes == 0 || !covered => return Pause::NoCredit,
-            Some(demand) if demand.count > 0 && !(demand.served && demand.value_bytes < wanted.max(1)) => demand,
+            Some(demand)
+                if demand.count > 0 && !(demand.served && demand.value_bytes < wanted.max(1)) =>
+            {
+                demand
+            }
             _ => return Pause::NoDemand,
         };
         let Some(&shard) = self.ready.front() else { return Pause::NoMessages };
@@ -105,7 +124,11 @@ impl Subscription {
         let loan = Loan {
             connection,
             member: self.joined.member,
-            count: count.div_ceil(self.ready.len() as u32).max(SHARE_MIN).min(count).min(demand.count),
+            count: count
+                .div_ceil(self.ready.len() as u32)
+                .max(SHARE_MIN)
+                .min(count)
+                .min(demand.count),
             value_bytes,
             first_bytes: if demand.served { value_bytes } else { bytes.min(most) },
             idle: idle && !demand.served && self.blocked.take().is_some(),
@@ -132,7 +155,9 @@ impl Subscription {
             Next::Loading => self.loading.push(shard),
             Next::More => self.on_ready(shard),
             // It had its turn, and will say again what it wants when the next comes.
-            Next::Wants(_) | Next::Alone if !runs.is_empty() && !self.ready.is_empty() => self.on_ready(shard),
+            Next::Wants(_) | Next::Alone if !runs.is_empty() && !self.ready.is_empty() => {
+                self.on_ready(shard)
+            }
             Next::Wants(_) | Next::Alone => {
                 self.ready.retain(|ready| *ready != shard);
                 self.ready.push_front(shard);
@@ -144,7 +169,8 @@ impl Subscription {
     /// Appends a MSG for each message of a run.
     pub fn frame(&self, subscription_id: u16, run: &Run, extended: bool, output: &mut Vec<u8>) {
         output.reserve(run.value_bytes as usize + 70 * run.count as usize);
-        let timestamp = MsgOptions::NONE.appended_unix_us(extended.then_some(run.batch.header.appended_us));
+        let timestamp =
+            MsgOptions::NONE.appended_unix_us(extended.then_some(run.batch.header.appended_us));
         for (delivery_id, message) in (run.first_delivery_id..).zip(run.messages()) {
             let content = message.content;
             let options = match extended && !content.headers.is_empty() {
@@ -161,7 +187,8 @@ impl Subscription {
             };
             let (producer_id, producer_seq) = (message.origin.producer, message.origin.seq);
             let (key, value) = (content.key, content.value);
-            Msg { delivery, attempt: run.attempt, producer_id, producer_seq, key, value, options }.encode(output);
+            Msg { delivery, attempt: run.attempt, producer_id, producer_seq, key, value, options }
+                .encode(output);
         }
     }
 }

@@ -28,13 +28,19 @@ pub async fn accept(stream: Stream, origins: &[String]) -> Option<Stream> {
         if given.is_some_and(|given| origins.contains(&given)) {
             return Ok(response);
         }
-        let mut refusal = ErrorResponse::new(Some("this Origin is not allowed; add it to ws_origins\n".to_owned()));
+        let mut refusal = ErrorResponse::new(Some(
+            "this Origin is not allowed; add it to ws_origins\n".to_owned(),
+        ));
         *refusal.status_mut() = StatusCode::FORBIDDEN;
         Err(refusal)
     };
     let most = Some(MAX_FRAME_BYTES + 4);
-    let config = WebSocketConfig::default().read_buffer_size(4096).max_message_size(most).max_frame_size(most);
-    let socket = async_tungstenite::accept_hdr_async_with_config(stream, check, Some(config)).await.ok()?;
+    let config = WebSocketConfig::default()
+        .read_buffer_size(4096)
+        .max_message_size(most)
+        .max_frame_size(most);
+    let socket =
+        async_tungstenite::accept_hdr_async_with_config(stream, check, Some(config)).await.ok()?;
     Some(Box::new(Framed { socket, unread: Bytes::new() }))
 }
 
@@ -49,14 +55,24 @@ fn frame_bytes(bytes: &[u8]) -> Option<usize> {
 }
 
 impl AsyncRead for Framed {
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, out: &mut [u8]) -> Poll<io::Result<usize>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        out: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
         let mut filled = 0;
         while filled < out.len() {
             if self.unread.is_empty() {
                 self.unread = match self.socket.poll_next_unpin(context) {
                     Poll::Pending if filled == 0 => return Poll::Pending,
-                    Poll::Ready(Some(Ok(Message::Binary(frame)))) if frame_bytes(&frame) == Some(frame.len()) => frame,
-                    Poll::Ready(Some(Ok(Message::Binary(_) | Message::Text(_)) | Err(Error::Capacity(_)))) => NOT_A_FRAME.into(),
+                    Poll::Ready(Some(Ok(Message::Binary(frame))))
+                        if frame_bytes(&frame) == Some(frame.len()) =>
+                    {
+                        frame
+                    }
+                    Poll::Ready(Some(
+                        Ok(Message::Binary(_) | Message::Text(_)) | Err(Error::Capacity(_)),
+                    )) => NOT_A_FRAME.into(),
                     Poll::Ready(Some(Ok(Message::Ping(_) | Message::Pong(_)))) if filled == 0 => {
                         context.waker().wake_by_ref();
                         return Poll::Pending;
@@ -74,17 +90,27 @@ impl AsyncRead for Framed {
 
 impl AsyncWrite for Framed {
     /// `bytes` always starts at a frame, since only whole ones are ever taken.
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         ready!(self.socket.poll_flush_unpin(context)).map_err(io::Error::other)?;
         let mut rest = bytes;
         while let Some(frame) = frame_bytes(rest).and_then(|length| rest.get(..length))
             && bytes.len() - rest.len() < 64 << 10
             && self.socket.poll_ready_unpin(context).map_err(io::Error::other)?.is_ready()
         {
-            self.socket.start_send_unpin(Message::binary(frame.to_vec())).map_err(io::Error::other)?;
+            self.socket
+                .start_send_unpin(Message::binary(frame.to_vec()))
+                .map_err(io::Error::other)?;
             rest = &rest[frame.len()..];
         }
-        if rest.len() == bytes.len() { Poll::Pending } else { Poll::Ready(Ok(bytes.len() - rest.len())) }
+        if rest.len() == bytes.len() {
+            Poll::Pending
+        } else {
+            Poll::Ready(Ok(bytes.len() - rest.len()))
+        }
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -21,7 +21,12 @@ impl Log {
         for segment in segments {
             if let Some(file) = self.files.open(segment.id).await? {
                 let path = disk.path(&segment.id.name());
-                faulty.extend(SegmentHead::load(&file, path.clone()).await?.is_none().then(|| format!("the head of {path}")));
+                faulty.extend(
+                    SegmentHead::load(&file, path.clone())
+                        .await?
+                        .is_none()
+                        .then(|| format!("the head of {path}")),
+                );
             }
             if segment.extents.borrow().is_none() {
                 self.files.reopen_index(&segment).await?;

@@ -36,7 +36,10 @@ pub struct Group {
 /// An entry of the catalog's log. The leader has checked it against the state before it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Edit {
-    Create { route: Route, epoch: u64 },
+    Create {
+        route: Route,
+        epoch: u64,
+    },
     /// A command for every shard of a topic.
     Order(TopicId, Command),
     /// These shards have committed their commands up to these serials.
@@ -76,15 +79,17 @@ impl Catalog {
 
     /// Gives a new topic its ids, and puts each partition on the shard that has the fewest.
     pub fn place(&self, name: &str, partitions: u16, shards: u16) -> Result<Route, Refusal> {
-        let mut loads: Vec<_> =
-            (0..shards).map(|shard| self.orders.get(&ShardId(shard)).map_or(0, |o| o.partitions)).collect();
+        let mut loads: Vec<_> = (0..shards)
+            .map(|shard| self.orders.get(&ShardId(shard)).map_or(0, |o| o.partitions))
+            .collect();
         if partitions > MAX_PARTITIONS {
             return Err(Refusal::Quota(Limit::TopicPartitions));
         } else if loads.iter().sum::<usize>() + usize::from(partitions) > PARTITIONS_MAX {
             return Err(Refusal::Quota(Limit::Partitions));
         }
         let (later, earlier) = (self.last_twin.1 + 1..u16::MAX, 1..self.last_twin.1);
-        let wire_id = later.step_by(2).chain(earlier.step_by(2)).find(|id| !self.wire_ids.contains_key(id));
+        let wire_id =
+            later.step_by(2).chain(earlier.step_by(2)).find(|id| !self.wire_ids.contains_key(id));
         let place = |_| {
             let least = (0..shards).min_by_key(|shard| loads[usize::from(*shard)]).unwrap_or(0);
             loads[usize::from(least)] += 1;
@@ -99,7 +104,12 @@ impl Catalog {
     }
 
     /// The command that makes a group.
-    pub fn new_group(&self, topic: &Topic, name: &str, start: Start) -> Result<(GroupId, Command), Refusal> {
+    pub fn new_group(
+        &self,
+        topic: &Topic,
+        name: &str,
+        start: Start,
+    ) -> Result<(GroupId, Command), Refusal> {
         let (mut groups, mut lanes) = (1, topic.route.shards.len());
         for other in self.topics.values() {
             groups += other.groups.len();
@@ -131,11 +141,13 @@ impl Catalog {
         for shard in route.distinct_shards() {
             let numbers: Vec<_> = route.numbers_on(shard).collect();
             let (count, total) = (numbers.len(), route.shards.len() as u16);
-            self.order(shard, Command::CreateTopic { topic: route.topic, numbers, total }).partitions += count;
+            self.order(shard, Command::CreateTopic { topic: route.topic, numbers, total })
+                .partitions += count;
         }
         self.last_twin = (route.topic.twin(), route.wire_id + 1);
         let name = format!("{}.dlq", route.name).into();
-        let twin = Route { topic: self.last_twin.0, wire_id: self.last_twin.1, name, ..route.clone() };
+        let twin =
+            Route { topic: self.last_twin.0, wire_id: self.last_twin.1, name, ..route.clone() };
         for route in [route, twin] {
             self.names.insert(route.name.clone(), route.topic);
             self.wire_ids.insert(route.wire_id, route.topic);
@@ -149,13 +161,19 @@ impl Catalog {
         let route = topic.route.clone();
         match command {
             Command::CreateGroup { group, ref name, .. } => {
-                topic.groups.insert(name.clone(), Group { id: group, rules: GroupRules::default() });
+                topic
+                    .groups
+                    .insert(name.clone(), Group { id: group, rules: GroupRules::default() });
                 self.last_group = group;
             }
             Command::DeleteGroup(id) => topic.groups.retain(|_, group| group.id != id),
             Command::ConfigureTopic(_, limits) => topic.limits = limits,
             Command::ConfigureGroup(id, rules) => {
-                topic.groups.values_mut().filter(|group| group.id == id).for_each(|group| group.rules = rules);
+                topic
+                    .groups
+                    .values_mut()
+                    .filter(|group| group.id == id)
+                    .for_each(|group| group.rules = rules);
             }
             Command::DeleteTopic(_) => {
                 for gone in [id, id.twin()].iter().filter_map(|id| self.topics.remove(id)) {
@@ -167,9 +185,15 @@ impl Catalog {
                 }
                 self.deleted.push(id);
             }
-            Command::CreateTopic { .. } | Command::Purge(_) | Command::Seek(..) | Command::Salvage(_) => {}
+            Command::CreateTopic { .. }
+            | Command::Purge(_)
+            | Command::Seek(..)
+            | Command::Salvage(_) => {}
         }
-        route.distinct_shards().into_iter().for_each(|shard| _ = self.order(shard, command.clone()));
+        route
+            .distinct_shards()
+            .into_iter()
+            .for_each(|shard| _ = self.order(shard, command.clone()));
     }
 }
 
@@ -196,7 +220,8 @@ impl Machine for Catalog {
 
     fn restore(&mut self, state: &[u8]) {
         let before = std::mem::replace(self, crate::codec::decode_state(state));
-        let gone = before.topics.into_keys().filter(|id| !id.is_twin() && !self.topics.contains_key(id));
+        let gone =
+            before.topics.into_keys().filter(|id| !id.is_twin() && !self.topics.contains_key(id));
         self.deleted = before.deleted.into_iter().chain(gone).collect();
     }
 }

@@ -77,8 +77,20 @@ pub struct Admin {
 
 impl Admin {
     /// Recovers the catalog.
-    pub async fn open(disk: Rc<dyn Disk>, replica: ReplicaOptions, shards: u16, policy: Policy, limits: DiskLimits) -> Result<Self> {
-        let options = Options { node_id: replica.node_id, voters: replica.voters.len(), shards, policy, disk: limits };
+    pub async fn open(
+        disk: Rc<dyn Disk>,
+        replica: ReplicaOptions,
+        shards: u16,
+        policy: Policy,
+        limits: DiskLimits,
+    ) -> Result<Self> {
+        let options = Options {
+            node_id: replica.node_id,
+            voters: replica.voters.len(),
+            shards,
+            policy,
+            disk: limits,
+        };
         let mut catalog = Catalog::default();
         Ok(Self {
             options,
@@ -172,13 +184,18 @@ impl Admin {
                 let topic = self.catalog.topics.get(&route.topic);
                 topic.is_none_or(|topic| topic.groups.values().all(|group| group.id != id))
             });
-            gone.into_iter().for_each(|seat| self.send(seat.connection, ToConnection::Expelled(seat.member)));
+            gone.into_iter()
+                .for_each(|seat| self.send(seat.connection, ToConnection::Expelled(seat.member)));
         }
     }
 
     fn close_when_handed_over(&mut self) {
         let Some(since_ms) = self.stopping_since_ms.filter(|_| !self.closing) else { return };
-        let leads_a_shard = self.shards.iter().filter_map(|watch| watch.pulse).any(|pulse| pulse.role == Role::Leader);
+        let leads_a_shard = self
+            .shards
+            .iter()
+            .filter_map(|watch| watch.pulse)
+            .any(|pulse| pulse.role == Role::Leader);
         let hands_over = match self.health.role {
             Role::Leader => self.replica.successor().is_some(),
             Role::Follower | Role::Candidate => leads_a_shard,
@@ -186,7 +203,10 @@ impl Admin {
         if !hands_over || self.now.ms() - since_ms >= HAND_OVER_MS {
             self.closing = true;
             self.replica.stop();
-            self.outbox.extend((0..self.options.shards).map(|shard| Envelope::Shard(ShardId(shard), ShardMail::Stop)));
+            self.outbox.extend(
+                (0..self.options.shards)
+                    .map(|shard| Envelope::Shard(ShardId(shard), ShardMail::Stop)),
+            );
         }
     }
 }

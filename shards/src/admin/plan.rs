@@ -24,7 +24,11 @@ pub enum Then {
     Count,
     /// Answer with both.
     Moved,
-    Join { group: GroupId, address: String, window: Window },
+    Join {
+        group: GroupId,
+        address: String,
+        window: Window,
+    },
 }
 
 fn group(topic: &Topic, name: &str) -> Result<Group, Refusal> {
@@ -43,19 +47,32 @@ fn order(topic: &Topic, command: Command, then: Then) -> Plan {
     Plan::Shards(topic.route.clone(), Some(Edit::Order(topic.route.topic, command)), then)
 }
 
-pub fn plan(request: &AdminRequest, catalog: &Catalog, policy: &Policy, shards: u16, epoch: u64) -> Result<Plan, Refusal> {
+pub fn plan(
+    request: &AdminRequest,
+    catalog: &Catalog,
+    policy: &Policy,
+    shards: u16,
+    epoch: u64,
+) -> Result<Plan, Refusal> {
     Ok(match request {
         &AdminRequest::Declare { ref name, partitions } => match catalog.named(name) {
             Ok(topic) if partitions <= crate::ids::MAX_PARTITIONS => found(topic, partitions)?,
             _ => {
-                let count = if partitions == 0 { policy.partition_default_count } else { partitions };
+                let count =
+                    if partitions == 0 { policy.partition_default_count } else { partitions };
                 let route = catalog.place(name, count, shards)?;
                 let answer = AdminAnswer::Topic { route: route.clone(), existed: false };
-                Plan::Shards(route.clone(), Some(Edit::Create { route, epoch }), Then::Answer(answer))
+                Plan::Shards(
+                    route.clone(),
+                    Some(Edit::Create { route, epoch }),
+                    Then::Answer(answer),
+                )
             }
         },
         AdminRequest::Lookup { name, partitions } => found(catalog.named(name)?, *partitions)?,
-        AdminRequest::Resolve(id) => Plan::Answer(AdminAnswer::Route(catalog.numbered(*id)?.route.clone())),
+        AdminRequest::Resolve(id) => {
+            Plan::Answer(AdminAnswer::Route(catalog.numbered(*id)?.route.clone()))
+        }
         AdminRequest::DeleteTopic(name) => {
             let topic = catalog.named(name)?;
             let answer = AdminAnswer::Topic { route: topic.route.clone(), existed: true };
@@ -72,7 +89,8 @@ pub fn plan(request: &AdminRequest, catalog: &Catalog, policy: &Policy, shards: 
         AdminRequest::ConfigureTopic(name, change) => {
             let topic = catalog.named(name)?;
             let limits = change.applied_to(topic.limits);
-            let edit = Edit::Order(topic.route.topic, Command::ConfigureTopic(topic.route.topic, limits));
+            let edit =
+                Edit::Order(topic.route.topic, Command::ConfigureTopic(topic.route.topic, limits));
             let edit = (limits != topic.limits).then_some(edit);
             Plan::Shards(topic.route.clone(), edit, Then::Answer(AdminAnswer::Limits(limits)))
         }
@@ -89,7 +107,11 @@ pub fn plan(request: &AdminRequest, catalog: &Catalog, policy: &Policy, shards: 
         }
         AdminRequest::DeleteGroup { topic, group: name } => {
             let topic = catalog.named(topic)?;
-            order(topic, Command::DeleteGroup(group(topic, name)?.id), Then::Answer(AdminAnswer::Done))
+            order(
+                topic,
+                Command::DeleteGroup(group(topic, name)?.id),
+                Then::Answer(AdminAnswer::Done),
+            )
         }
         AdminRequest::ConfigureGroup(topic, name, change) => {
             let topic = catalog.named(topic)?;
@@ -106,7 +128,9 @@ pub fn plan(request: &AdminRequest, catalog: &Catalog, policy: &Policy, shards: 
         AdminRequest::Outline(name) => {
             let route = catalog.named(name)?.route.clone();
             let pair = catalog.topics.range(route.topic.declared()..=route.topic.twin());
-            let groups = pair.flat_map(|(id, topic)| topic.groups.iter().map(|(name, g)| (g.id, *id, name.clone())));
+            let groups = pair.flat_map(|(id, topic)| {
+                topic.groups.iter().map(|(name, g)| (g.id, *id, name.clone()))
+            });
             Plan::Answer(AdminAnswer::Outline(Outline { route, groups: groups.collect() }))
         }
         AdminRequest::Query(queries) => Plan::Query(queries.clone()),

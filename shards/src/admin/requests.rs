@@ -10,7 +10,9 @@ use super::plan::{Plan, Then, plan};
 use crate::health::Role;
 use crate::ids::{ConnectionId, GroupId, MemberId, PartitionId, ShardId};
 use crate::mail::internal::{Envelope, Seat, ShardMail};
-use crate::mail::{AdminAnswer, AdminRequest, Event, Finding, Joined, Query, Refusal, Route, ToAdmin, ToConnection};
+use crate::mail::{
+    AdminAnswer, AdminRequest, Event, Finding, Joined, Query, Refusal, Route, ToAdmin, ToConnection,
+};
 use crate::report::MemberReport;
 use crate::state::Tally;
 
@@ -30,7 +32,13 @@ struct Job {
 enum Stage {
     /// The catalog's entry with this index has to be applied.
     Editing(u64, Route, Then),
-    Obeying { route: Route, needs: Vec<(ShardId, u64)>, edited: bool, tally: Tally, then: Then },
+    Obeying {
+        route: Route,
+        needs: Vec<(ShardId, u64)>,
+        edited: bool,
+        tally: Tally,
+        then: Then,
+    },
     /// This many shards have yet to take a new member in.
     Seating(usize, Joined),
     /// One for each ticket from the job's own on.
@@ -63,18 +71,28 @@ impl Admin {
         match mail {
             ToAdmin::Ask(connection, request) => self.begin(connection, request),
             ToAdmin::Resized(member, window) => {
-                self.rosters.report_mut(member).into_iter().for_each(|report| report.window = window);
+                self.rosters
+                    .report_mut(member)
+                    .into_iter()
+                    .for_each(|report| report.window = window);
             }
             ToAdmin::Leave(member) => self.leave(member),
             ToAdmin::Closed(connection) => {
                 self.requests.parked.retain(|(asker, _)| *asker != connection);
                 self.requests.jobs.retain(|_, job| job.connection != connection);
-                self.rosters.members_of(connection).into_iter().for_each(|member| self.leave(member));
+                self.rosters
+                    .members_of(connection)
+                    .into_iter()
+                    .for_each(|member| self.leave(member));
             }
         }
     }
 
-    pub(super) fn answer(&mut self, connection: ConnectionId, answer: Result<AdminAnswer, Refusal>) {
+    pub(super) fn answer(
+        &mut self,
+        connection: ConnectionId,
+        answer: Result<AdminAnswer, Refusal>,
+    ) {
         self.send(connection, ToConnection::Answer(answer));
     }
 
@@ -83,7 +101,13 @@ impl Admin {
     }
 
     fn begin(&mut self, connection: ConnectionId, request: AdminRequest) {
-        let planned = plan(&request, &self.catalog, &self.options.policy, self.options.shards, self.replica.term());
+        let planned = plan(
+            &request,
+            &self.catalog,
+            &self.options.policy,
+            self.options.shards,
+            self.replica.term(),
+        );
         let edits = matches!(planned, Ok(Plan::Shards(_, Some(_), _)));
         let undecided = !self.is_able() && self.is_electing();
         let planned = match (&request, self.health.role, self.health.leader_id) {
@@ -104,11 +128,16 @@ impl Admin {
             Ok(Plan::Answer(answer)) => return self.answer(connection, Ok(answer)),
             Ok(Plan::Survey(filter)) => return self.survey(connection, filter),
             Ok(Plan::Query(queries)) => return self.query(connection, queries),
-            Ok(Plan::Shards(route, Some(edit), then)) => Stage::Editing(self.propose(&edit), route, then),
+            Ok(Plan::Shards(route, Some(edit), then)) => {
+                Stage::Editing(self.propose(&edit), route, then)
+            }
             Ok(Plan::Shards(route, None, then)) => self.obeying(route, false, then),
             Ok(Plan::Transfer(to)) => {
                 let own = self.options.node_id;
-                match to.or_else(|| self.replica.successor()).filter(|to| *to == own || self.replica.is_in_sync(*to)) {
+                match to
+                    .or_else(|| self.replica.successor())
+                    .filter(|to| *to == own || self.replica.is_in_sync(*to))
+                {
                     Some(heir) => Stage::Transferring(heir),
                     None => return self.answer(connection, Err(Refusal::NoSuccessor)),
                 }
@@ -119,7 +148,9 @@ impl Admin {
     }
 
     pub(super) fn may_edit(&self) -> bool {
-        self.replica.leading().is_some() && self.replica.takes_proposals() && self.replica.applied() >= self.requests.edit
+        self.replica.leading().is_some()
+            && self.replica.takes_proposals()
+            && self.replica.applied() >= self.requests.edit
     }
 
     pub(super) fn propose(&mut self, edit: &Edit) -> u64 {
@@ -130,14 +161,21 @@ impl Admin {
     }
 
     fn obeying(&self, route: Route, edited: bool, then: Then) -> Stage {
-        Stage::Obeying { needs: self.catalog.outstanding(&route), route, edited, tally: [0; 2], then }
+        Stage::Obeying {
+            needs: self.catalog.outstanding(&route),
+            route,
+            edited,
+            tally: [0; 2],
+            then,
+        }
     }
 
     /// Refuses the requests whose edit may never commit. It must run before another leader's
     /// entries are applied.
     pub(super) fn abandon_edits(&mut self) {
         self.requests.edit = 0;
-        let editing = self.requests.jobs.extract_if(.., |_, job| matches!(job.stage, Stage::Editing(..)));
+        let editing =
+            self.requests.jobs.extract_if(.., |_, job| matches!(job.stage, Stage::Editing(..)));
         for (_, job) in editing.collect::<Vec<_>>() {
             self.answer(job.connection, Err(Refusal::MetadataReadOnly));
         }
@@ -161,9 +199,12 @@ impl Admin {
         let cut_off = !self.is_able() && !self.is_electing();
         let answer = loop {
             job.stage = match job.stage {
-                Stage::Editing(index, route, then) if self.replica.applied() >= index => self.obeying(route, true, then),
+                Stage::Editing(index, route, then) if self.replica.applied() >= index => {
+                    self.obeying(route, true, then)
+                }
                 Stage::Obeying { route, needs, edited, tally, then }
-                    if needs.iter().all(|(shard, serial)| self.has_obeyed(*shard, *serial)) || (cut_off && !edited) =>
+                    if needs.iter().all(|(shard, serial)| self.has_obeyed(*shard, *serial))
+                        || (cut_off && !edited) =>
                 {
                     match then {
                         Then::Answer(answer) => break Ok(answer),
@@ -178,14 +219,20 @@ impl Admin {
                         }
                     }
                 }
-                Stage::Seating(shards, joined) if shards == 0 || self.now.ms() >= job.deadline_ms => {
+                Stage::Seating(shards, joined)
+                    if shards == 0 || self.now.ms() >= job.deadline_ms =>
+                {
                     break Ok(AdminAnswer::Joined(joined));
                 }
                 Stage::Querying(findings) if findings.iter().all(Option::is_some) => {
                     break Ok(AdminAnswer::Findings(findings.into_iter().flatten().collect()));
                 }
-                Stage::Transferring(heir) if self.replica.leader() == Some(heir) => break Ok(AdminAnswer::Count(heir)),
-                Stage::Editing(..) | Stage::Obeying { .. } if cut_off => break Err(Refusal::MetadataReadOnly),
+                Stage::Transferring(heir) if self.replica.leader() == Some(heir) => {
+                    break Ok(AdminAnswer::Count(heir));
+                }
+                Stage::Editing(..) | Stage::Obeying { .. } if cut_off => {
+                    break Err(Refusal::MetadataReadOnly);
+                }
                 _ if self.now.ms() >= job.deadline_ms => break Err(Refusal::Busy),
                 _ => return drop(self.requests.jobs.insert(ticket, job)),
             };
@@ -198,7 +245,14 @@ impl Admin {
         MemberId(self.requests.last_member)
     }
 
-    fn join(&mut self, ticket: u64, connection: ConnectionId, group: GroupId, route: Route, report: MemberReport) -> Result<Stage, Refusal> {
+    fn join(
+        &mut self,
+        ticket: u64,
+        connection: ConnectionId,
+        group: GroupId,
+        route: Route,
+        report: MemberReport,
+    ) -> Result<Stage, Refusal> {
         if let (Role::Follower, Some(leader)) = (self.health.role, self.health.leader_id) {
             return Err(Refusal::NotLeader(leader));
         }
@@ -209,7 +263,10 @@ impl Admin {
         let shards = self.rebalance(group, ticket);
         let (membership_epoch, assignment_epoch) = self.rosters.groups[&group].epochs;
         let group_wire_id = ((group.0 - 1) % u64::from(u16::MAX)) as u16 + 1;
-        Ok(Stage::Seating(shards, Joined { member, group, group_wire_id, route, membership_epoch, assignment_epoch }))
+        Ok(Stage::Seating(
+            shards,
+            Joined { member, group, group_wire_id, route, membership_epoch, assignment_epoch },
+        ))
     }
 
     fn leave(&mut self, member: MemberId) {
@@ -220,13 +277,17 @@ impl Admin {
     fn rebalance(&mut self, group: GroupId, ticket: u64) -> usize {
         let assignments = self.rosters.rebalance(group, ticket);
         let shards = assignments.len();
-        let mail = assignments.into_iter().map(|(shard, assignment)| Envelope::Shard(shard, ShardMail::Assign(assignment)));
+        let mail = assignments
+            .into_iter()
+            .map(|(shard, assignment)| Envelope::Shard(shard, ShardMail::Assign(assignment)));
         self.outbox.extend(mail);
         shards
     }
 
     pub(super) fn on_assigned(&mut self, ticket: u64) {
-        if let Some(Job { stage: Stage::Seating(shards, _), .. }) = self.requests.jobs.get_mut(&ticket) {
+        if let Some(Job { stage: Stage::Seating(shards, _), .. }) =
+            self.requests.jobs.get_mut(&ticket)
+        {
             *shards -= 1;
         }
     }
@@ -244,7 +305,12 @@ impl Admin {
     fn query(&mut self, connection: ConnectionId, queries: Vec<(PartitionId, Query)>) {
         let shard_of = |id: PartitionId| {
             let topic = self.catalog.topics.get(&id.topic()).ok_or(Refusal::UnknownTopic)?;
-            topic.route.shards.get(usize::from(id.number())).copied().ok_or(Refusal::UnknownPartition)
+            topic
+                .route
+                .shards
+                .get(usize::from(id.number()))
+                .copied()
+                .ok_or(Refusal::UnknownPartition)
         };
         let shards: Vec<_> = match queries.iter().map(|(id, _)| shard_of(*id)).collect() {
             Ok(shards) => shards,
@@ -259,7 +325,9 @@ impl Admin {
     }
 
     pub(super) fn on_found(&mut self, ticket: u64, finding: Result<Finding, Refusal>) {
-        let Some((&first, job)) = self.requests.jobs.range_mut(..=ticket).next_back() else { return };
+        let Some((&first, job)) = self.requests.jobs.range_mut(..=ticket).next_back() else {
+            return;
+        };
         let Stage::Querying(findings) = &mut job.stage else { return };
         match (findings.get_mut((ticket - first) as usize), finding) {
             (None, _) => {}

@@ -27,7 +27,13 @@ pub struct Rosters {
 }
 
 impl Rosters {
-    pub fn join(&mut self, group: GroupId, route: &Route, seat: Seat, report: MemberReport) -> Result<(), Refusal> {
+    pub fn join(
+        &mut self,
+        group: GroupId,
+        route: &Route,
+        seat: Seat,
+        report: MemberReport,
+    ) -> Result<(), Refusal> {
         let roster = self.groups.entry(group).or_insert_with(|| Roster {
             route: route.clone(),
             members: Vec::new(),
@@ -67,7 +73,8 @@ impl Rosters {
     /// Removes the groups that `gone` picks, and returns their members.
     pub fn dissolve(&mut self, gone: impl Fn(GroupId, &Route) -> bool) -> Vec<Seat> {
         let rosters = self.groups.iter().filter(|(id, roster)| gone(**id, &roster.route));
-        let seats: Vec<_> = rosters.flat_map(|(_, roster)| &roster.members).map(|(seat, _)| *seat).collect();
+        let seats: Vec<_> =
+            rosters.flat_map(|(_, roster)| &roster.members).map(|(seat, _)| *seat).collect();
         seats.iter().for_each(|seat| _ = self.leave(seat.member));
         self.groups.retain(|id, roster| !gone(*id, &roster.route));
         seats
@@ -78,13 +85,18 @@ impl Rosters {
         let Some(roster) = self.groups.get_mut(&group) else { return Vec::new() };
         let seats: Vec<_> = roster.members.iter().map(|(seat, _)| *seat).collect();
         let moved = balance(&mut roster.owners, &seats);
-        let epochs = (roster.epochs.0.wrapping_add(1), roster.epochs.1.wrapping_add((!moved.is_empty()).into()));
+        let epochs = (
+            roster.epochs.0.wrapping_add(1),
+            roster.epochs.1.wrapping_add((!moved.is_empty()).into()),
+        );
         roster.epochs = epochs;
         let mut assignments = BTreeMap::new();
         for number in moved {
             let empty = || Assignment { ticket, group, epochs, seats: Vec::new() };
             let assignment = assignments.entry(roster.route.shards[number]).or_insert_with(empty);
-            assignment.seats.push((roster.route.topic.partition(number as u16), roster.owners[number]));
+            assignment
+                .seats
+                .push((roster.route.topic.partition(number as u16), roster.owners[number]));
         }
         assignments.into_iter().collect()
     }
@@ -93,15 +105,24 @@ impl Rosters {
 /// Evens out the owners by moving as few partitions as possible, and returns those.
 fn balance(owners: &mut [Option<Seat>], seats: &[Seat]) -> Vec<usize> {
     let mut room: BTreeMap<_, usize> = seats.iter().map(|seat| (seat.member, 0)).collect();
-    owners.iter().flatten().for_each(|owner| _ = room.entry(owner.member).and_modify(|owned| *owned += 1));
+    owners
+        .iter()
+        .flatten()
+        .for_each(|owner| _ = room.entry(owner.member).and_modify(|owned| *owned += 1));
     // The larger shares go to those who own most already.
     let mut ranked = seats.to_vec();
     ranked.sort_by_key(|seat| std::cmp::Reverse(room[&seat.member]));
     for (rank, seat) in ranked.iter().enumerate() {
-        room.insert(seat.member, owners.len() / seats.len() + usize::from(rank < owners.len() % seats.len()));
+        room.insert(
+            seat.member,
+            owners.len() / seats.len() + usize::from(rank < owners.len() % seats.len()),
+        );
     }
-    let mut take = |seat: &Seat| room.get_mut(&seat.member).filter(|room| **room > 0).map(|room| *room -= 1).is_some();
-    let moved: Vec<_> = (0..owners.len()).filter(|at| !owners[*at].as_ref().is_some_and(&mut take)).collect();
+    let mut take = |seat: &Seat| {
+        room.get_mut(&seat.member).filter(|room| **room > 0).map(|room| *room -= 1).is_some()
+    };
+    let moved: Vec<_> =
+        (0..owners.len()).filter(|at| !owners[*at].as_ref().is_some_and(&mut take)).collect();
     let mut takers = seats.iter().peekable();
     for &number in &moved {
         while takers.next_if(|seat| !take(seat)).is_some() {}
@@ -119,12 +140,17 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         for partitions in [1, 4, 16, 37] {
             let (mut owners, mut seats) = (vec![None; partitions], Vec::new());
-            let owned = |owners: &[Option<Seat>], seat: &Seat| owners.iter().filter(|o| **o == Some(*seat)).count();
+            let owned = |owners: &[Option<Seat>], seat: &Seat| {
+                owners.iter().filter(|o| **o == Some(*seat)).count()
+            };
             for member in 0..300 {
                 let fewest = if seats.len() > 1 && rng.bool() {
                     owned(&owners, &seats.remove(rng.usize(..seats.len())))
                 } else {
-                    seats.push(Seat { member: MemberId(member), connection: ConnectionId { core: 0, key: 0 } });
+                    seats.push(Seat {
+                        member: MemberId(member),
+                        connection: ConnectionId { core: 0, key: 0 },
+                    });
                     partitions / seats.len()
                 };
                 assert_eq!(balance(&mut owners, &seats).len(), fewest);

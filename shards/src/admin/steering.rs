@@ -76,7 +76,12 @@ impl Admin {
                 ..=0 => 0,
                 headroom => pulse.disk_bytes + (headroom as u64).div_ceil(count),
             };
-            let steer = Steer { health: self.health, ambition, disk_limit_bytes, shed_bytes: room.shed_bytes };
+            let steer = Steer {
+                health: self.health,
+                ambition,
+                disk_limit_bytes,
+                shed_bytes: room.shed_bytes,
+            };
             if watch.steer.replace(steer) != Some(steer) {
                 self.outbox.push(Envelope::Shard(shard, ShardMail::Steer(steer)));
             }
@@ -95,27 +100,37 @@ impl Admin {
             Some(leader) if leader != self.options.node_id => Role::Follower,
             _ => Role::Candidate,
         };
-        let all = |test: fn(&Pulse) -> bool| pulses.iter().all(|pulse| pulse.as_ref().is_some_and(test));
+        let all =
+            |test: fn(&Pulse) -> bool| pulses.iter().all(|pulse| pulse.as_ref().is_some_and(test));
         let recovered = self.shards.iter().all(|watch| watch.pulse.is_some());
         let able = role == Role::Leader && all(|pulse| pulse.serving.is_some() && !pulse.stalled);
-        let restarts_clock = !recovered || role == Role::Follower || (role, self.health.role) == (Role::Leader, Role::Candidate);
-        self.unable_since_ms = (!able).then(|| self.unable_since_ms.filter(|_| !restarts_clock).unwrap_or(self.now.ms()));
+        let restarts_clock = !recovered
+            || role == Role::Follower
+            || (role, self.health.role) == (Role::Leader, Role::Candidate);
+        self.unable_since_ms = (!able)
+            .then(|| self.unable_since_ms.filter(|_| !restarts_clock).unwrap_or(self.now.ms()));
 
         let whole = !self.replica.is_rejoining() && all(|pulse| !pulse.rejoining);
-        self.current = whole && self.replica.is_current() && all(|pulse| pulse.current) || (self.current && whole_or_silent(pulses));
+        self.current = whole && self.replica.is_current() && all(|pulse| pulse.current)
+            || (self.current && whole_or_silent(pulses));
         let alone = self.options.voters == 1;
-        self.started |= able || (recovered && !alone && (role == Role::Follower || (whole && !self.is_electing())));
+        self.started |= able
+            || (recovered && !alone && (role == Role::Follower || (whole && !self.is_electing())));
         let signs = Signs {
             started: self.started,
             role,
-            leaders_tier: self.leaders_tier.filter(|(from, _)| Some(*from) == leader_id).map(|(_, tier)| tier),
+            leaders_tier: self
+                .leaders_tier
+                .filter(|(from, _)| Some(*from) == leader_id)
+                .map(|(_, tier)| tier),
             shards: pulses,
             catalog_lagging: self.replica.has_laggard(),
             catalog_stalled: self.replica.stalled_ms() >= STALLED_MS,
             storage_full: self.watermark.is_full,
         };
         let leader_id = leader_id.filter(|_| role != Role::Candidate);
-        let health = Health { tier: tier(&signs), role, leader_id, leader_epoch: self.replica.term() };
+        let health =
+            Health { tier: tier(&signs), role, leader_id, leader_epoch: self.replica.term() };
         if (health.tier, health.leader_id) != (self.health.tier, self.health.leader_id) {
             tracing::info!(tier = ?health.tier, ?role, leader_id, health.leader_epoch, "health changed");
         }
@@ -123,7 +138,8 @@ impl Admin {
     }
 
     fn ambition(&self, pulses: &[Option<Pulse>]) -> Ambition {
-        let unfit = |pulse: &Option<Pulse>| pulse.is_none_or(|pulse| pulse.stalled || pulse.rejoining);
+        let unfit =
+            |pulse: &Option<Pulse>| pulse.is_none_or(|pulse| pulse.stalled || pulse.rejoining);
         let unfit = pulses.iter().any(unfit) || self.replica.stalled_ms() >= STALLED_MS;
         let unable_ms = self.unable_since_ms.map_or(0, |since_ms| self.now.ms() - since_ms);
         // A stall has already lasted a while by the time that it shows.
@@ -132,7 +148,9 @@ impl Admin {
             _ if self.options.voters == 1 => Ambition::Any,
             _ if self.stopping_since_ms.is_some() => Ambition::Abstain,
             Some(heir) => Ambition::Favour(heir),
-            None if self.health.role == Role::Leader && unable_ms >= patience_ms => Ambition::Abstain,
+            None if self.health.role == Role::Leader && unable_ms >= patience_ms => {
+                Ambition::Abstain
+            }
             None if self.health.role != Role::Leader && unfit => Ambition::Abstain,
             None => Ambition::Any,
         }
@@ -140,7 +158,8 @@ impl Admin {
 
     fn own_room(&self) -> Room {
         let pulses = || self.shards.iter().filter_map(|watch| watch.pulse);
-        let used_bytes = pulses().map(|pulse| pulse.disk_bytes).sum::<u64>() + self.replica.log().disk_bytes();
+        let used_bytes =
+            pulses().map(|pulse| pulse.disk_bytes).sum::<u64>() + self.replica.log().disk_bytes();
         let free_bytes = pulses().map(|pulse| pulse.disk_free_bytes).min().unwrap_or(1 << 60);
         self.options.disk.room(used_bytes, free_bytes, pulses().any(|pulse| pulse.reclaiming))
     }
@@ -159,19 +178,26 @@ impl Admin {
         match (self.health.role, self.health.leader_id) {
             (Role::Leader, _) => {
                 let tier = PeerMessage::Tier(self.health.tier);
-                self.replica.outbox.extend(self.replica.peers().map(|peer| (peer, tier.clone().into())));
+                self.replica
+                    .outbox
+                    .extend(self.replica.peers().map(|peer| (peer, tier.clone().into())));
             }
-            (_, Some(leader)) => self.replica.outbox.push((leader, PeerMessage::Room(self.own_room()).into())),
+            (_, Some(leader)) => {
+                self.replica.outbox.push((leader, PeerMessage::Room(self.own_room()).into()))
+            }
             _ => {}
         }
     }
 
     fn send_commands(&mut self) {
-        for (&shard, orders) in self.catalog.orders.iter().filter(|_| self.health.role == Role::Leader) {
+        for (&shard, orders) in
+            self.catalog.orders.iter().filter(|_| self.health.role == Role::Leader)
+        {
             let watch = &mut self.shards[usize::from(shard.0)];
             let Some(era) = watch.pulse.and_then(|pulse| pulse.serving) else { continue };
             let after = watch.obeyed.max(if watch.sent.0 == era { watch.sent.1 } else { 0 });
-            let commands: Vec<_> = orders.pending.iter().filter(|(serial, _)| *serial > after).cloned().collect();
+            let commands: Vec<_> =
+                orders.pending.iter().filter(|(serial, _)| *serial > after).cloned().collect();
             if let Some(&(last, _)) = commands.last() {
                 watch.sent = (era, last);
                 self.outbox.push(Envelope::Shard(shard, ShardMail::Commands(commands)));
@@ -183,7 +209,8 @@ impl Admin {
     pub(super) fn prune_commands(&mut self) {
         let obeyed = self.catalog.orders.iter().filter_map(|(&shard, orders)| {
             let (oldest, _) = orders.pending.front()?;
-            self.has_obeyed(shard, *oldest).then(|| (shard, self.shards[usize::from(shard.0)].obeyed))
+            self.has_obeyed(shard, *oldest)
+                .then(|| (shard, self.shards[usize::from(shard.0)].obeyed))
         });
         let obeyed: Vec<_> = obeyed.collect();
         if !obeyed.is_empty() && self.may_edit() {

@@ -64,9 +64,24 @@ mod tests {
         for (role, storage_full, other, expected) in [
             (Role::Leader, false, Some(WELL), Tier::Healthy),
             (Role::Leader, false, Some(Pulse { lagging: true, ..WELL }), Tier::Soft),
-            (Role::Leader, true, Some(Pulse { lagging: true, ..WELL }), Tier::ReadOnly(Reason::StorageFull)),
-            (Role::Leader, true, Some(Pulse { serving: None, ..WELL }), Tier::ReadOnly(Reason::NoQuorum)),
-            (Role::Leader, false, Some(Pulse { stalled: true, ..WELL }), Tier::ReadOnly(Reason::ShardStalled)),
+            (
+                Role::Leader,
+                true,
+                Some(Pulse { lagging: true, ..WELL }),
+                Tier::ReadOnly(Reason::StorageFull),
+            ),
+            (
+                Role::Leader,
+                true,
+                Some(Pulse { serving: None, ..WELL }),
+                Tier::ReadOnly(Reason::NoQuorum),
+            ),
+            (
+                Role::Leader,
+                false,
+                Some(Pulse { stalled: true, ..WELL }),
+                Tier::ReadOnly(Reason::ShardStalled),
+            ),
             (Role::Leader, false, None, Tier::ReadOnly(Reason::ShardStalled)),
             (Role::Follower, true, None, Tier::Soft),
             (Role::Candidate, false, Some(WELL), Tier::ReadOnly(Reason::NoQuorum)),

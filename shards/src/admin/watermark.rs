@@ -22,11 +22,15 @@ impl DiskLimits {
     pub(super) fn room(&self, used_bytes: u64, free_bytes: u64, reclaiming: bool) -> Room {
         // Each limit has a margin below it, in which settled messages are given up early.
         let free = (free_bytes as i64 - self.reserve_bytes as i64, self.reserve_bytes);
-        let cap = self.max_bytes.map(|max| ((max / 20 * 17) as i64 - used_bytes as i64, (max / 8).min(2 << 30)));
+        let cap = self
+            .max_bytes
+            .map(|max| ((max / 20 * 17) as i64 - used_bytes as i64, (max / 8).min(2 << 30)));
         let limits = || cap.into_iter().chain([free]);
         Room {
             headroom_bytes: limits().map(|(headroom, _)| headroom).fold(AMPLE_BYTES, i64::min),
-            shed_bytes: limits().map(|(headroom, margin)| margin as i64 - headroom).fold(0, i64::max) as u64,
+            shed_bytes: limits()
+                .map(|(headroom, margin)| margin as i64 - headroom)
+                .fold(0, i64::max) as u64,
             reclaiming,
         }
     }
@@ -50,6 +54,7 @@ impl Watermark {
         if room.reclaiming {
             self.reclaimed_ms = now_ms;
         }
-        self.is_full |= now_ms - reached_ms.max(self.reclaimed_ms) >= WAIT_MS || now_ms - reached_ms >= RECLAIM_WAIT_MS;
+        self.is_full |= now_ms - reached_ms.max(self.reclaimed_ms) >= WAIT_MS
+            || now_ms - reached_ms >= RECLAIM_WAIT_MS;
     }
 }

@@ -111,18 +111,31 @@ impl Lane {
         }
     }
 
-    fn deliver_new(&mut self, round: &mut Round, until: u32, batch: &Batch, desk: &mut Desk) -> Result<(), Stop> {
+    fn deliver_new(
+        &mut self,
+        round: &mut Round,
+        until: u32,
+        batch: &Batch,
+        desk: &mut Desk,
+    ) -> Result<(), Stop> {
         let (first, position) = self.cursor;
         let known = first == batch.header.first && position.sequence(batch) <= self.next;
-        let mut messages = seek(batch, if known { position } else { Position::default() }, self.next);
-        let settled = self.ledger.settled.at_or_after(self.next).map_or(u64::MAX, |(first, _)| first);
-        let tried = self.ledger.tries.range(self.next..).next().map_or(u64::MAX, |(first, _)| *first);
+        let mut messages =
+            seek(batch, if known { position } else { Position::default() }, self.next);
+        let settled =
+            self.ledger.settled.at_or_after(self.next).map_or(u64::MAX, |(first, _)| first);
+        let tried =
+            self.ledger.tries.range(self.next..).next().map_or(u64::MAX, |(first, _)| *first);
         let mut run = self.start_run(batch, messages.cursor(), 1, desk);
         let mut outcome = Ok(());
         self.cursor = (batch.header.first, messages.cursor());
-        while self.next < settled && round.loan.count > until && (run.count == 0 || round.loan.stored_bytes > 0) {
+        while self.next < settled
+            && round.loan.count > until
+            && (run.count == 0 || round.loan.stored_bytes > 0)
+        {
             let Some(message) = messages.next() else { break };
-            let special = self.next == tried || self.keys.as_ref().is_some_and(|keys| keys.is_busy(message.content.key));
+            let special = self.next == tried
+                || self.keys.as_ref().is_some_and(|keys| keys.is_busy(message.content.key));
             if special && run.count > 0 {
                 break;
             }
@@ -133,7 +146,8 @@ impl Lane {
                 }
                 self.launch(&message, &mut run, desk);
             }
-            let free = self.keys.as_mut().is_none_or(|keys| keys.admit(message.content.key, self.next));
+            let free =
+                self.keys.as_mut().is_none_or(|keys| keys.admit(message.content.key, self.next));
             (self.next, self.cursor.1) = (self.next + 1, messages.cursor());
             if special {
                 if free {
@@ -147,7 +161,13 @@ impl Lane {
     }
 
     /// Delivers consecutive ready messages that are on the same attempt.
-    fn deliver_ready(&mut self, round: &mut Round, until: u32, batch: &Batch, desk: &mut Desk) -> Result<(), Stop> {
+    fn deliver_ready(
+        &mut self,
+        round: &mut Round,
+        until: u32,
+        batch: &Batch,
+        desk: &mut Desk,
+    ) -> Result<(), Stop> {
         let Some(&first) = self.ready.first() else { return Ok(()) };
         let messages = seek(batch, Position::default(), first);
         let attempts = self.ledger.tries(first).attempts;
@@ -155,8 +175,12 @@ impl Lane {
         let mut outcome = Ok(());
         for message in messages {
             let tries = self.ledger.tries(message.sequence);
-            let follows = self.ready.first() == Some(&message.sequence) && tries.attempts == attempts;
-            if !follows || round.loan.count <= until || (run.count > 0 && round.loan.stored_bytes == 0) {
+            let follows =
+                self.ready.first() == Some(&message.sequence) && tries.attempts == attempts;
+            if !follows
+                || round.loan.count <= until
+                || (run.count > 0 && round.loan.stored_bytes == 0)
+            {
                 break;
             }
             let first = round.runs.is_empty() && run.count == 0;

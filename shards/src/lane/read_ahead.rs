@@ -15,7 +15,8 @@ pub struct ReadAhead {
 
 impl ReadAhead {
     pub fn insert(&mut self, batches: Vec<Batch>) {
-        let bytes = batches.iter().map(|batch| (batch.record().len() + size_of::<Batch>()) as u64).sum();
+        let bytes =
+            batches.iter().map(|batch| (batch.record().len() + size_of::<Batch>()) as u64).sum();
         if self.chunks.len() == CHUNKS {
             self.bytes -= self.chunks.pop_front().map_or(0, |(_, bytes)| bytes);
         }

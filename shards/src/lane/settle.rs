@@ -22,13 +22,16 @@ impl Lane {
             (Verdict::Ack { cumulative: false }, _) if settled => {}
             _ if !owns => return Err(Refusal::StaleOwner),
             (Verdict::Ack { cumulative }, _) => {
-                let earlier = || settled || (delivery_id <= desk.last_id && self.was_delivered(sequence));
+                let earlier =
+                    || settled || (delivery_id <= desk.last_id && self.was_delivered(sequence));
                 if flight.is_none() && !earlier() {
                     return Err(Refusal::UnknownDelivery);
                 }
                 self.acknowledge(settle, flight, cumulative, desk);
             }
-            (Verdict::Progress { cumulative }, _) if flight.is_some() || (cumulative && settled) => {
+            (Verdict::Progress { cumulative }, _)
+                if flight.is_some() || (cumulative && settled) =>
+            {
                 let deadline_ms = self.lease_end_ms(desk.now);
                 flight.into_iter().for_each(|at| self.flights.renew(at, deadline_ms));
                 if cumulative {
@@ -39,8 +42,12 @@ impl Lane {
             (verdict, Some(at)) => {
                 self.flights.end(at);
                 match verdict {
-                    Verdict::Retry { delay_ms } => self.fail(sequence, Failure::Nack, delay_ms, desk),
-                    Verdict::Reject { poison: true } => self.fail(sequence, Failure::Poison, None, desk),
+                    Verdict::Retry { delay_ms } => {
+                        self.fail(sequence, Failure::Nack, delay_ms, desk)
+                    }
+                    Verdict::Reject { poison: true } => {
+                        self.fail(sequence, Failure::Poison, None, desk)
+                    }
                     Verdict::Reject { .. } => self.fail(sequence, Failure::Terminal, None, desk),
                     _ => _ = self.ready.insert(sequence),
                 }
@@ -55,7 +62,13 @@ impl Lane {
     }
 
     #[inline]
-    fn acknowledge(&mut self, settle: &Settle, flight: Option<usize>, cumulative: bool, desk: &mut Desk) {
+    fn acknowledge(
+        &mut self,
+        settle: &Settle,
+        flight: Option<usize>,
+        cumulative: bool,
+        desk: &mut Desk,
+    ) {
         if cumulative {
             let through = settle.delivery_id.saturating_add(flight.is_some().into());
             while let Some(earlier) = self.flights.end_before(through) {
@@ -109,7 +122,10 @@ impl Lane {
         }
         let queued = [&mut self.ready, &mut self.untried, &mut self.doomed]
             .map(|set| set.extract_if(first..=last, |_| true).count());
-        if first == last && queued == [0; 3] && let Some(at) = self.flights.carrying(first) {
+        if first == last
+            && queued == [0; 3]
+            && let Some(at) = self.flights.carrying(first)
+        {
             self.flights.end(at);
         } else if first < self.next && (first < last || queued == [0; 3]) {
             self.flights.end_if(|flight| (first..=last).contains(&flight.sequence));
@@ -149,8 +165,13 @@ impl Lane {
             (_, Some(delay_ms)) => delay_ms.into(),
             (_, None) => self.backoff_ms(attempts, &mut desk.rng),
         };
-        let losses = if failure == Failure::Disconnect { before.losses.saturating_add(1) } else { 0 };
-        self.record(sequence, Tries { attempts, losses, at_ms: now.unix_ms() + delay_ms, doomed }, desk);
+        let losses =
+            if failure == Failure::Disconnect { before.losses.saturating_add(1) } else { 0 };
+        self.record(
+            sequence,
+            Tries { attempts, losses, at_ms: now.unix_ms() + delay_ms, doomed },
+            desk,
+        );
         match doomed {
             Some(_) => _ = self.doomed.insert(sequence),
             None => self.wait(sequence, delay_ms, now),
@@ -159,7 +180,8 @@ impl Lane {
 
     fn backoff_ms(&self, attempt: u16, rng: &mut fastrand::Rng) -> u64 {
         let doubled = 1 << attempt.saturating_sub(1).min(32);
-        let backoff_ms = self.rules.backoff_ms.unwrap_or(0).saturating_mul(doubled).min(BACKOFF_MAX_MS);
+        let backoff_ms =
+            self.rules.backoff_ms.unwrap_or(0).saturating_mul(doubled).min(BACKOFF_MAX_MS);
         backoff_ms + rng.u64(..=backoff_ms / 4)
     }
 
@@ -180,7 +202,9 @@ impl Lane {
                 }
             }
         }
-        while let Some(&(_, sequence)) = self.waiting.first().filter(|(due_ms, _)| *due_ms <= now_ms) {
+        while let Some(&(_, sequence)) =
+            self.waiting.first().filter(|(due_ms, _)| *due_ms <= now_ms)
+        {
             self.waiting.pop_first();
             self.ready.insert(sequence);
         }
@@ -196,7 +220,11 @@ impl Lane {
             }
             if lost {
                 let tries = self.ledger.tries(flight.sequence);
-                self.record(flight.sequence, Tries { losses: tries.losses.saturating_add(1), ..tries }, desk);
+                self.record(
+                    flight.sequence,
+                    Tries { losses: tries.losses.saturating_add(1), ..tries },
+                    desk,
+                );
             }
             self.ready.insert(flight.sequence);
         }

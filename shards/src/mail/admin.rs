@@ -140,7 +140,10 @@ impl Route {
     }
 
     pub(crate) fn numbers_on(&self, shard: ShardId) -> impl Iterator<Item = u16> {
-        (0..).zip(self.shards.iter()).filter(move |(_, own)| **own == shard).map(|(number, _)| number)
+        (0..)
+            .zip(self.shards.iter())
+            .filter(move |(_, own)| **own == shard)
+            .map(|(number, _)| number)
     }
 }
 

@@ -13,9 +13,9 @@ mod rules;
 pub use admin::{AdminAnswer, AdminRequest, Joined, Outline, Route, Start, Window};
 pub use delivery::{Loan, Next, Notice, NoticeKind, Run};
 pub use query::{Finding, Page, Query, Stage, Standing};
-pub use rules::{GroupRules, LimitsChange, RulesChange, Seek, TopicLimits};
 pub use refusal::{Limit, Refusal};
 pub use requests::{Failure, Op, Outcome, Publish, Requests, Settle, Verdict};
+pub use rules::{GroupRules, LimitsChange, RulesChange, Seek, TopicLimits};
 
 use crate::health::Health;
 use crate::ids::{ConnectionId, MemberId, PartitionId, ShardId, TopicId};

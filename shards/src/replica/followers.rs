@@ -79,7 +79,9 @@ impl Replica {
     pub(super) fn needed_from(&self) -> u64 {
         let needs = self.followers.iter().filter_map(|(id, follower)| match &follower.offered {
             Some(offered) => Some(offered.index + 1),
-            None => (self.now.ms() - follower.heard_ms < AWAY_MAX_MS).then(|| self.matched(*id) + 1),
+            None => {
+                (self.now.ms() - follower.heard_ms < AWAY_MAX_MS).then(|| self.matched(*id) + 1)
+            }
         });
         needs.min().unwrap_or(u64::MAX)
     }
@@ -89,7 +91,8 @@ impl Replica {
         let term = if self.node.raft.state == StateRole::Leader { self.term() } else { 0 };
         if std::mem::replace(&mut self.leader_term, term) != term {
             let (heard_ms, mark) = (self.now.ms(), (self.last_index(), self.now.ms()));
-            let new = || Follower { heard_ms, synced_ms: None, mark, admission: None, offered: None };
+            let new =
+                || Follower { heard_ms, synced_ms: None, mark, admission: None, offered: None };
             self.followers = self.peers().filter(|_| term != 0).map(|id| (id, new())).collect();
         }
     }

@@ -21,8 +21,8 @@ use raft::eraftpb::{self, Message, MessageType};
 use raft::{RawNode, StateRole};
 
 pub use self::election::Ambition;
-pub use self::open::ReplicaOptions;
 use self::followers::Follower;
+pub use self::open::ReplicaOptions;
 use self::rejoin::Rejoin;
 use self::store::Store;
 use self::transfer::Transfers;
@@ -221,7 +221,8 @@ impl Replica {
 
     fn poll_log(&mut self, context: &mut Context<'_>) -> Result<()> {
         let mut durable = self.log.poll_durable(context)?;
-        while let Some(done) = self.unsynced.pop_front_if(|u| u.issued_us.is_none() || durable > 0) {
+        while let Some(done) = self.unsynced.pop_front_if(|u| u.issued_us.is_none() || durable > 0)
+        {
             if let Some(issued_us) = done.issued_us {
                 durable -= 1;
                 self.sync_latency.insert(self.now.uptime_us - issued_us, 1, self.now.ms());

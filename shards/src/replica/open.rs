@@ -88,7 +88,11 @@ impl Replica {
 }
 
 async fn is_blank(disk: &dyn Disk) -> Result<bool> {
-    Ok(!disk.list().await?.iter().any(|name| name.starts_with("checkpoint") || name.ends_with(".seg")))
+    Ok(!disk
+        .list()
+        .await?
+        .iter()
+        .any(|name| name.starts_with("checkpoint") || name.ends_with(".seg")))
 }
 
 /// With no peer to turn to, lost entries stop the node until the operator gives them up.
@@ -113,7 +117,12 @@ async fn recover_alone(
         machine.apply(entry, &log, true);
     }
     // The lost entries may have opened a term, and ids from it must not be given out again.
-    log.set_ballot(Ballot { term: recovered.ballot.term + 1, vote: 0, commit: 0, rejoining: false });
+    log.set_ballot(Ballot {
+        term: recovered.ballot.term + 1,
+        vote: 0,
+        commit: 0,
+        rejoining: false,
+    });
     log.checkpoint(machine.save()).await?;
     drop(log);
     Log::open(disk, options.log(false)).await
@@ -149,7 +158,8 @@ async fn recover_among_peers(
             tracing::error!("corrupt: {damage}; fetching what follows from the leader");
         }
         recovered.entries.clear();
-        recovered.ballot = Ballot { rejoining: true, commit: recovered.applied, ..recovered.ballot };
+        recovered.ballot =
+            Ballot { rejoining: true, commit: recovered.applied, ..recovered.ballot };
         log.forget_unapplied();
         log.set_ballot(recovered.ballot);
         log.checkpoint(Bytes::clone(&recovered.state)).await?;

@@ -117,7 +117,9 @@ impl Replica {
     }
 
     pub(super) fn finish_rejoin(&mut self) {
-        let Some(admitted) = self.rejoin.as_ref().and_then(|rejoin| rejoin.admitted) else { return };
+        let Some(admitted) = self.rejoin.as_ref().and_then(|rejoin| rejoin.admitted) else {
+            return;
+        };
         // Applied means stored here, and committed: so it is the very entry that was named.
         if self.applied >= admitted.index {
             let raft = &mut self.node.raft;

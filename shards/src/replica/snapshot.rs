@@ -100,7 +100,13 @@ impl Replica {
 
     fn acknowledge(&mut self, offer: &Offer) {
         let (msg_type, to) = (MessageType::MsgAppendResponse, offer.from);
-        self.send(vec![Message { msg_type, to, term: offer.term, index: offer.index, ..Message::new() }]);
+        self.send(vec![Message {
+            msg_type,
+            to,
+            term: offer.term,
+            index: offer.index,
+            ..Message::new()
+        }]);
     }
 
     /// Swaps a fetched snapshot in. No write and no checkpoint may be under way.

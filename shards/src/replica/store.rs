@@ -78,7 +78,11 @@ impl raft::Storage for Store {
         let first_recent = self.last + 1 - self.recent.len() as u64;
         let max_bytes = max_size.into().unwrap_or(u64::MAX);
         if low >= first_recent {
-            return Ok(convert(self.recent.range((low - first_recent) as usize..), high, max_bytes));
+            return Ok(convert(
+                self.recent.range((low - first_recent) as usize..),
+                high,
+                max_bytes,
+            ));
         }
         if self.fetched.first().is_some_and(|first| first.index == low) {
             return Ok(convert(self.fetched.iter(), high, max_bytes));

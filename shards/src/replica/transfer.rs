@@ -76,12 +76,20 @@ struct Fetches {
 }
 
 impl Fetcher {
-    async fn ask(&self, peer: u64, offer: Option<u64>, stream: StreamId, from: u64) -> Option<Answer> {
+    async fn ask(
+        &self,
+        peer: u64,
+        offer: Option<u64>,
+        stream: StreamId,
+        from: u64,
+    ) -> Option<Answer> {
         let (serial, deadline) = {
             let fetches = &mut *self.0.borrow_mut();
             fetches.serial += 1;
             let serial = fetches.serial;
-            fetches.requests.push((peer, PeerMessage::Fetch { serial, offer, stream, from }.into()));
+            fetches
+                .requests
+                .push((peer, PeerMessage::Fetch { serial, offer, stream, from }.into()));
             fetches.answers.insert(serial, None);
             (serial, fetches.ticks + FETCH_TIMEOUT_TICKS)
         };
@@ -112,7 +120,8 @@ impl Fetcher {
             first = lost.filter(|_| offer.is_some()).map_or(first, |lost| lost.saturating_add(1));
             for (_, batch) in blobs.iter().flat_map(batches) {
                 let header = batch.header;
-                let follows = header.stream == stream && (header.first..=header.last()).contains(&first);
+                let follows =
+                    header.stream == stream && (header.first..=header.last()).contains(&first);
                 if follows && first <= last && batch.is_intact() {
                     pack.add(&batch).await?;
                     first = header.last() + 1;
@@ -207,7 +216,11 @@ impl Replica {
     fn start_repair(&mut self) {
         let (peers, transfers) = (self.peers().collect::<Vec<_>>(), &mut self.transfers);
         let busy = transfers.repairing || transfers.snapshot.is_some();
-        if busy || peers.is_empty() || transfers.damaged.is_empty() || self.ticks < transfers.repair_at_tick {
+        if busy
+            || peers.is_empty()
+            || transfers.damaged.is_empty()
+            || self.ticks < transfers.repair_at_tick
+        {
             return;
         }
         // Taking turns keeps a range that no peer has from holding up the others.
@@ -231,7 +244,8 @@ impl Replica {
         machine: &mut impl Machine,
     ) -> Result<()> {
         loop {
-            let quiet = self.unsynced.is_empty() && !self.node.has_ready() && !self.upkeep.is_saving();
+            let quiet =
+                self.unsynced.is_empty() && !self.node.has_ready() && !self.upkeep.is_saving();
             let drained = |phase: &mut Phase| quiet && matches!(phase, Phase::Draining(..));
             if let Some(Phase::Draining(offer, packs)) = self.transfers.snapshot.take_if(drained) {
                 self.install(offer, packs, machine);

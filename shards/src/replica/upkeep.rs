@@ -60,7 +60,8 @@ impl Replica {
 
     /// Whether a checkpoint is due or under way.
     pub fn is_checkpointing(&self) -> bool {
-        self.upkeep.is_saving() || (self.upkeep.requested && self.now.ms() >= self.upkeep.not_before_ms)
+        self.upkeep.is_saving()
+            || (self.upkeep.requested && self.now.ms() >= self.upkeep.not_before_ms)
     }
 
     /// What to weigh when reclaiming. A disk that is short waits for no follower.
@@ -97,7 +98,11 @@ impl Replica {
         self.upkeep.requested |= idle_ms >= IDLE_MS && self.upkeep.saved_applied != self.applied;
     }
 
-    pub(super) fn poll_upkeep(&mut self, context: &mut Context<'_>, machine: &impl Machine) -> Result<()> {
+    pub(super) fn poll_upkeep(
+        &mut self,
+        context: &mut Context<'_>,
+        machine: &impl Machine,
+    ) -> Result<()> {
         let installing = self.transfers.is_installing();
         if self.upkeep.stopping && !installing && self.needs_closing() {
             self.append_ballot();
@@ -108,7 +113,11 @@ impl Replica {
             upkeep.requested |=
                 self.log.bytes_since_checkpoint() >= REPLAY_BYTES.max(4 * upkeep.state_bytes);
             let waits = installing || (upkeep.stopping && !self.unsynced.is_empty());
-            if upkeep.requested && !upkeep.is_saving() && !waits && self.now.ms() >= upkeep.not_before_ms {
+            if upkeep.requested
+                && !upkeep.is_saving()
+                && !waits
+                && self.now.ms() >= upkeep.not_before_ms
+            {
                 let state = machine.save();
                 (upkeep.requested, upkeep.saved_applied) = (false, self.applied);
                 upkeep.state_bytes = state.len() as u64;
@@ -116,7 +125,8 @@ impl Replica {
             }
             let Some(saved) = upkeep.saving.poll(context).pop() else { return Ok(()) };
             if self.tolerate(saved)?.is_none() {
-                (self.upkeep.requested, self.upkeep.not_before_ms) = (true, self.now.ms() + RETRY_MS);
+                (self.upkeep.requested, self.upkeep.not_before_ms) =
+                    (true, self.now.ms() + RETRY_MS);
             }
         }
     }

@@ -116,7 +116,8 @@ impl RaftMessage {
             return None;
         }
         let entries = self.entries.into_iter().zip(blobs).zip(self.index + 1..);
-        let entries = entries.map(|((term, data), index)| Entry { term, index, data, ..Entry::new() });
+        let entries =
+            entries.map(|((term, data), index)| Entry { term, index, data, ..Entry::new() });
         Some(Message {
             msg_type: *KINDS.get(usize::from(self.kind))?,
             from,
@@ -184,7 +185,8 @@ mod tests {
         let entry = Entry { term: 3, index: 8, data: "payload".into(), ..Entry::new() };
         let entries = vec![entry].into();
         let msg_type = MessageType::MsgAppend;
-        let sent = Message { msg_type, from: 1, to: 2, term: 3, index: 7, entries, ..Message::new() };
+        let sent =
+            Message { msg_type, from: 1, to: 2, term: 3, index: 7, entries, ..Message::new() };
         let packet = RaftMessage::pack(sent.clone()).unwrap();
         let mut frame = [&packet.head()[4..], &packet.blobs[0][..]].concat();
         let Some(Packet { message: PeerMessage::Raft(raft), blobs }) =

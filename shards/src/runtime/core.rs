@@ -63,7 +63,11 @@ pub(super) struct Inner {
 
 impl Core {
     pub(super) fn new(index: u16, shared: Arc<Shared>, channels: Channels) -> Self {
-        let background = glommio::executor().create_task_queue(Shares::Static(100), Latency::NotImportant, "background");
+        let background = glommio::executor().create_task_queue(
+            Shares::Static(100),
+            Latency::NotImportant,
+            "background",
+        );
         let core = Self(Rc::new(Inner {
             index,
             shared,
@@ -78,7 +82,9 @@ impl Core {
             last_survey: Cell::new(0),
             background,
         }));
-        for (outlet, (sender, receiver)) in core.0.outlets.iter().zip(channels).filter_map(|(o, c)| Some((o.clone(), c?))) {
+        for (outlet, (sender, receiver)) in
+            core.0.outlets.iter().zip(channels).filter_map(|(o, c)| Some((o.clone(), c?)))
+        {
             // No sender waits for room: its mail stays in the outlet. That is bounded because each
             // connection limits what it has unanswered, and so two full channels cannot deadlock.
             let send = async move {
@@ -162,7 +168,8 @@ impl Core {
     pub(super) fn background(&self) -> Background {
         let queue = self.0.background;
         Background(Rc::new(move |task| {
-            let running = glommio::spawn_local_into(task, queue).expect("the queue exists").detach();
+            let running =
+                glommio::spawn_local_into(task, queue).expect("the queue exists").detach();
             Box::pin(async { _ = running.await })
         }))
     }
@@ -179,7 +186,10 @@ impl Core {
 
     pub(super) fn now(&self) -> Now {
         let unix = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        Now { uptime_us: self.0.shared.started.elapsed().as_micros() as u64, unix_us: unix.as_micros() as u64 }
+        Now {
+            uptime_us: self.0.shared.started.elapsed().as_micros() as u64,
+            unix_us: unix.as_micros() as u64,
+        }
     }
 
     pub(super) fn station(&self, shard: ShardId) -> Rc<Station<ShardMail>> {
@@ -196,9 +206,15 @@ impl Core {
     pub(super) fn route(&self, envelope: Envelope) {
         match envelope {
             Envelope::Core(core, event) => self.post(core & !SURVEYOR, Parcel::Event(event)),
-            Envelope::Cores(Broadcast::Health(health)) => self.broadcast(|| Parcel::Event(Event::Health(health))),
-            Envelope::Cores(Broadcast::TopicDeleted(topic)) => self.broadcast(|| Parcel::Event(Event::TopicDeleted(topic))),
-            Envelope::Shard(shard, mail) => self.post(self.executor_of(GroupName::Shard(shard)), Parcel::Shard(shard, mail)),
+            Envelope::Cores(Broadcast::Health(health)) => {
+                self.broadcast(|| Parcel::Event(Event::Health(health)))
+            }
+            Envelope::Cores(Broadcast::TopicDeleted(topic)) => {
+                self.broadcast(|| Parcel::Event(Event::TopicDeleted(topic)))
+            }
+            Envelope::Shard(shard, mail) => {
+                self.post(self.executor_of(GroupName::Shard(shard)), Parcel::Shard(shard, mail))
+            }
             Envelope::Admin(mail) => self.post(self.0.shared.admin, Parcel::Admin(mail)),
         }
     }
@@ -212,15 +228,26 @@ impl Core {
     }
 
     pub(super) fn post(&self, executor: u16, parcel: Parcel) {
-        if executor == self.0.index { self.open(parcel) } else { self.0.outlets[usize::from(executor)].push(parcel) }
+        if executor == self.0.index {
+            self.open(parcel)
+        } else {
+            self.0.outlets[usize::from(executor)].push(parcel)
+        }
     }
 
     fn open(&self, parcel: Parcel) {
         match parcel {
-            Parcel::Event(Event::Mail(asker, ToConnection::Answer(Ok(AdminAnswer::Report(report)))))
-                if asker.core & SURVEYOR != 0 =>
-            {
-                self.0.surveys.borrow_mut().remove(&asker.key).into_iter().zip([*report]).for_each(|(inbox, report)| inbox.push(report));
+            Parcel::Event(Event::Mail(
+                asker,
+                ToConnection::Answer(Ok(AdminAnswer::Report(report))),
+            )) if asker.core & SURVEYOR != 0 => {
+                self.0
+                    .surveys
+                    .borrow_mut()
+                    .remove(&asker.key)
+                    .into_iter()
+                    .zip([*report])
+                    .for_each(|(inbox, report)| inbox.push(report));
             }
             Parcel::Event(event) => {
                 if let Event::Health(health) = event {

@@ -54,8 +54,11 @@ impl DataDir {
     pub(super) fn create(path: &Path) -> Result<Self, NodeError> {
         let new: Vec<_> = path.ancestors().take_while(|path| !path.exists()).collect();
         fs::create_dir_all(path).map_err(NodeError::io("create", path))?;
-        for parent in new.iter().filter(|new| !new.as_os_str().is_empty()).map(|new| new.join("..")) {
-            File::open(&parent).and_then(|parent| parent.sync_all()).map_err(NodeError::io("sync", &parent))?;
+        for parent in new.iter().filter(|new| !new.as_os_str().is_empty()).map(|new| new.join(".."))
+        {
+            File::open(&parent)
+                .and_then(|parent| parent.sync_all())
+                .map_err(NodeError::io("sync", &parent))?;
         }
         Self::lock(path)
     }
@@ -67,7 +70,9 @@ impl DataDir {
 
     pub(super) fn create_group(&self, group: GroupName) -> Result<PathBuf, NodeError> {
         let path = self.group(group);
-        fs::create_dir_all(&path).and_then(|()| self.lock.sync_all()).map_err(NodeError::io("create", &path))?;
+        fs::create_dir_all(&path)
+            .and_then(|()| self.lock.sync_all())
+            .map_err(NodeError::io("create", &path))?;
         Ok(path)
     }
 
@@ -77,8 +82,13 @@ impl DataDir {
 
     /// Removes the logs of a node that has never voted.
     pub(super) fn clear(&self) -> Result<(), NodeError> {
-        let shards = (0..crate::settings::MAX_SHARDS).map(|shard| GroupName::Shard(crate::ids::ShardId(shard)));
-        for path in shards.chain([GroupName::Catalog]).map(|group| self.group(group)).filter(|path| path.exists()) {
+        let shards = (0..crate::settings::MAX_SHARDS)
+            .map(|shard| GroupName::Shard(crate::ids::ShardId(shard)));
+        for path in shards
+            .chain([GroupName::Catalog])
+            .map(|group| self.group(group))
+            .filter(|path| path.exists())
+        {
             fs::remove_dir_all(&path).map_err(NodeError::io("remove", &path))?;
         }
         Ok(())
@@ -122,12 +132,16 @@ fn read(path: &Path) -> Result<Option<Stamp>, NodeError> {
     };
     let fields = || {
         let mut fields = str::from_utf8(&bytes).ok()?.strip_prefix(MAGIC)?.trim().splitn(3, ' ');
-        let (version, crc) = (fields.next()?.parse().ok()?, u32::from_str_radix(fields.next()?, 16).ok()?);
+        let (version, crc) =
+            (fields.next()?.parse().ok()?, u32::from_str_radix(fields.next()?, 16).ok()?);
         Some((version, fields.next().filter(|json| checksum(version, json) == crc)?))
     };
     match fields() {
         Some((VERSION, json)) => Ok(serde_json::from_str(json).ok()),
-        Some((version, _)) => Err(mortarmq_storage::Error::Version { path: path.display().to_string(), version }.into()),
+        Some((version, _)) => {
+            Err(mortarmq_storage::Error::Version { path: path.display().to_string(), version }
+                .into())
+        }
         None => Ok(None),
     }
 }

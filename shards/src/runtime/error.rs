@@ -36,6 +36,10 @@ impl NodeError {
 
     pub(super) fn io(operation: &str, path: &Path) -> impl FnOnce(io::Error) -> Self {
         let what = format!("cannot {operation} {}", path.display());
-        move |error| Self::Host(format!("{what}: {error}; make data_dir a directory that this user can write to"))
+        move |error| {
+            Self::Host(format!(
+                "{what}: {error}; make data_dir a directory that this user can write to"
+            ))
+        }
     }
 }

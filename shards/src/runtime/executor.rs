@@ -60,7 +60,10 @@ impl Core {
     /// Starts work whose failure stops the node.
     fn spawn(&self, work: impl Future<Output = Result<(), NodeError>> + 'static) {
         let shared = self.0.shared.clone();
-        glommio::spawn_local(async move { work.await.unwrap_or_else(|error| shared.end(Err(error))) }).detach();
+        glommio::spawn_local(
+            async move { work.await.unwrap_or_else(|error| shared.end(Err(error))) },
+        )
+        .detach();
     }
 
     async fn run_admin(self) -> Result<(), NodeError> {
@@ -68,7 +71,8 @@ impl Core {
         let identity = formation::form(&self).await?;
         self.broadcast(|| Parcel::Start(identity));
         let (shared, shards) = (&self.0.shared, identity.shards);
-        let (policy, options) = (shared.settings.policy, self.replica_options(GroupName::Catalog, shards));
+        let (policy, options) =
+            (shared.settings.policy, self.replica_options(GroupName::Catalog, shards));
         let segments_bytes = self.segment_bytes(shards) * u64::from(shards);
         let reserve_bytes = 2 * segments_bytes + (shared.file_system_bytes / 32).min(128 << 20);
         let limits = DiskLimits { max_bytes: policy.disk_max_bytes, reserve_bytes };
@@ -82,12 +86,25 @@ impl Core {
     }
 
     fn start_shards(&self, Identity { shards, .. }: Identity) {
-        for shard in (0..shards).map(ShardId).filter(|shard| self.executor_of(GroupName::Shard(*shard)) == self.index()) {
+        for shard in (0..shards)
+            .map(ShardId)
+            .filter(|shard| self.executor_of(GroupName::Shard(*shard)) == self.index())
+        {
             let (core, group) = (self.clone(), GroupName::Shard(shard));
             self.spawn(async move {
                 let settings = &core.0.shared.settings;
-                let (cpu, options) = (settings.cores[usize::from(core.index())], core.replica_options(group, shards));
-                let driver = ShardDriver::open(core.disk(group)?, options, (shard, shards), settings.policy, cpu).await?;
+                let (cpu, options) = (
+                    settings.cores[usize::from(core.index())],
+                    core.replica_options(group, shards),
+                );
+                let driver = ShardDriver::open(
+                    core.disk(group)?,
+                    options,
+                    (shard, shards),
+                    settings.policy,
+                    cpu,
+                )
+                .await?;
                 peers::dial_all(&core, group);
                 Ok(core.station(shard).run(&core, driver).await?)
             });
@@ -108,8 +125,12 @@ impl Core {
 
     /// Space is reclaimed a segment at a time, so a small disk gets smaller ones.
     fn segment_bytes(&self, shards: u16) -> u64 {
-        let (settings, file_system_bytes) = (&self.0.shared.settings, self.0.shared.file_system_bytes);
-        let disk_bytes = settings.policy.disk_max_bytes.map_or(file_system_bytes, |cap| cap.min(file_system_bytes));
+        let (settings, file_system_bytes) =
+            (&self.0.shared.settings, self.0.shared.file_system_bytes);
+        let disk_bytes = settings
+            .policy
+            .disk_max_bytes
+            .map_or(file_system_bytes, |cap| cap.min(file_system_bytes));
         let fitting = (disk_bytes / u64::from(shards) / SEGMENTS_MIN).max(256 << 10);
         settings.segment_max_bytes.min(fitting) / BLOCK_BYTES * BLOCK_BYTES
     }
@@ -118,7 +139,9 @@ impl Core {
         let settings = &self.0.shared.settings;
         let (segment_bytes, cache_bytes) = match group {
             GroupName::Catalog => (CATALOG_SEGMENT_BYTES, 1 << 20),
-            GroupName::Shard(_) => (self.segment_bytes(shards), settings.policy.shard_bytes(shards) as usize),
+            GroupName::Shard(_) => {
+                (self.segment_bytes(shards), settings.policy.shard_bytes(shards) as usize)
+            }
         };
         ReplicaOptions {
             node_id: settings.node_id,

@@ -54,9 +54,18 @@ fn restamp(data_dir: &DataDir, settings: &Settings) -> Result<Phase, NodeError> 
 
 pub(super) async fn form(core: &Core) -> Result<Identity, NodeError> {
     let (shared, settings) = (&core.0.shared, &core.0.shared.settings);
-    let own = Identity { cluster_id: random(), shards: settings.shards.unwrap_or(core.shard_executors()) };
+    let own = Identity {
+        cluster_id: random(),
+        shards: settings.shards.unwrap_or(core.shard_executors()),
+    };
     let proposal = (settings.voters()[0] == settings.node_id).then_some(own);
-    let record = |phase| shared.data_dir.set_stamp(&Stamp { node_id: settings.node_id, voters: settings.voters(), phase });
+    let record = |phase| {
+        shared.data_dir.set_stamp(&Stamp {
+            node_id: settings.node_id,
+            voters: settings.voters(),
+            phase,
+        })
+    };
     for round in 0u64.. {
         let phase = shared.phase();
         if let Phase::Formed(identity) | Phase::Proposed(identity) = phase
@@ -69,7 +78,11 @@ pub(super) async fn form(core: &Core) -> Result<Identity, NodeError> {
             )));
         }
         if let Phase::Formed(identity) = phase {
-            tracing::info!(cluster_id = format!("{:016x}", identity.cluster_id), identity.shards, "formed");
+            tracing::info!(
+                cluster_id = format!("{:016x}", identity.cluster_id),
+                identity.shards,
+                "formed"
+            );
             return Ok(identity);
         }
         let peers = peers::phases(core).await;
@@ -78,7 +91,10 @@ pub(super) async fn form(core: &Core) -> Result<Identity, NodeError> {
                 if round % 100 == 20 {
                     let away = settings.peers().zip(&peers).filter(|(_, phase)| phase.is_none());
                     let away: Vec<_> = away.map(|(peer, _)| peer.node_id).collect();
-                    tracing::warn!(?away, "waiting to form the cluster, which takes every node once");
+                    tracing::warn!(
+                        ?away,
+                        "waiting to form the cluster, which takes every node once"
+                    );
                 }
                 glommio::timer::sleep(Duration::from_millis(50)).await;
                 continue;

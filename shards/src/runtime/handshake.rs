@@ -44,7 +44,9 @@ pub(super) enum Refused {
     Node(u64, u64),
     #[error("its `peers` lists nodes {0:?}; make `peers` the same on every node")]
     Voters(Vec<u64>),
-    #[error("it belongs to another cluster, {0:016x}; check its data_dir and the addresses in `peers`")]
+    #[error(
+        "it belongs to another cluster, {0:016x}; check its data_dir and the addresses in `peers`"
+    )]
     Cluster(u64),
     #[error("it has {0} shards, unlike this node; empty its data_dir to let it rejoin")]
     Shards(u16),
@@ -78,7 +80,9 @@ pub(super) fn parse_preamble(preamble: &Preamble) -> Result<Option<GroupName>, R
     match (preamble.starts_with(MAGIC), number(8), number(10)) {
         (true, VERSION, INQUIRY) => Ok(None),
         (true, VERSION, CATALOG) => Ok(Some(GroupName::Catalog)),
-        (true, VERSION, shard) if shard < crate::settings::MAX_SHARDS => Ok(Some(GroupName::Shard(ShardId(shard)))),
+        (true, VERSION, shard) if shard < crate::settings::MAX_SHARDS => {
+            Ok(Some(GroupName::Shard(ShardId(shard))))
+        }
         (true, version, _) if version != VERSION => Err(Refused::Version(version)),
         _ => Err(Refused::NotAPeer),
     }
@@ -120,18 +124,36 @@ impl Handshake<'_> {
     }
 
     fn mac(&self, part: &[u8], nonces: [[u8; 16]; 2], hello: &[u8]) -> Hmac<Sha256> {
-        let mac = Hmac::<Sha256>::new_from_slice(self.secret).expect("HMAC takes a key of any size");
-        mac.chain_update(part).chain_update(preamble(self.group)).chain_update(nonces.as_flattened()).chain_update(hello)
+        let mac =
+            Hmac::<Sha256>::new_from_slice(self.secret).expect("HMAC takes a key of any size");
+        mac.chain_update(part)
+            .chain_update(preamble(self.group))
+            .chain_update(nonces.as_flattened())
+            .chain_update(hello)
     }
 
-    async fn prove(&self, stream: &mut Stream, part: &[u8], nonces: [[u8; 16]; 2]) -> io::Result<()> {
+    async fn prove(
+        &self,
+        stream: &mut Stream,
+        part: &[u8],
+        nonces: [[u8; 16]; 2],
+    ) -> io::Result<()> {
         let hello = crate::codec::encode(&self.own);
         let proof = self.mac(part, nonces, &hello).finalize().into_bytes();
-        stream.write_all(&[&nonces[0][..], &(hello.len() as u16).to_le_bytes(), &hello, &proof].concat()).await?;
+        stream
+            .write_all(
+                &[&nonces[0][..], &(hello.len() as u16).to_le_bytes(), &hello, &proof].concat(),
+            )
+            .await?;
         stream.flush().await
     }
 
-    async fn verify(&self, stream: &mut Stream, part: &[u8], own_nonce: [u8; 16]) -> Result<(Hello, [u8; 16]), Refused> {
+    async fn verify(
+        &self,
+        stream: &mut Stream,
+        part: &[u8],
+        own_nonce: [u8; 16],
+    ) -> Result<(Hello, [u8; 16]), Refused> {
         let (mut their_nonce, mut length) = ([0; 16], [0; 2]);
         stream.read_exact(&mut their_nonce).await?;
         stream.read_exact(&mut length).await?;
@@ -147,14 +169,22 @@ impl Handshake<'_> {
     fn check(&self, theirs: Hello) -> Result<Hello, Refused> {
         let own = &self.own;
         let expected = match own.to {
-            0 => theirs.to == own.from && theirs.from != own.from && own.voters.contains(&theirs.from),
+            0 => {
+                theirs.to == own.from
+                    && theirs.from != own.from
+                    && own.voters.contains(&theirs.from)
+            }
             to => theirs.from == to,
         };
         match (own.phase, theirs.phase) {
-            (Phase::Formed(a), Phase::Formed(b)) if a.cluster_id != b.cluster_id => Err(Refused::Cluster(b.cluster_id)),
+            (Phase::Formed(a), Phase::Formed(b)) if a.cluster_id != b.cluster_id => {
+                Err(Refused::Cluster(b.cluster_id))
+            }
             _ if theirs.voters != own.voters => Err(Refused::Voters(theirs.voters)),
             _ if !expected => Err(Refused::Node(theirs.from, theirs.to)),
-            (Phase::Formed(a), Phase::Formed(b)) if a.shards != b.shards => Err(Refused::Shards(b.shards)),
+            (Phase::Formed(a), Phase::Formed(b)) if a.shards != b.shards => {
+                Err(Refused::Shards(b.shards))
+            }
             (Phase::Formed(_), Phase::Formed(_)) => Ok(theirs),
             _ if self.group.is_none() => Ok(theirs),
             _ => Err(Refused::Unformed),

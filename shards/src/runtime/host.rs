@@ -58,13 +58,19 @@ pub fn check_direct_io(directory: &Path) -> Result<(), NodeError> {
         return Err(refused("is on tmpfs, which has no real O_DIRECT and loses all at a reboot"));
     }
     let probe = directory.join(format!("probe.{}", std::process::id()));
-    let opened = std::fs::File::options().write(true).create(true).custom_flags(nix::libc::O_DIRECT).open(&probe);
+    let opened = std::fs::File::options()
+        .write(true)
+        .create(true)
+        .custom_flags(nix::libc::O_DIRECT)
+        .open(&probe);
     _ = std::fs::remove_file(&probe);
     match opened {
         Err(error) if error.raw_os_error() == Some(nix::libc::EINVAL) => {
             Err(refused("is on a file system without O_DIRECT"))
         }
-        Err(error) if error.kind() != std::io::ErrorKind::StorageFull => Err(NodeError::io("write in", directory)(error)),
+        Err(error) if error.kind() != std::io::ErrorKind::StorageFull => {
+            Err(NodeError::io("write in", directory)(error))
+        }
         _ => Ok(()),
     }
 }

@@ -35,65 +35,106 @@ pub fn walk(path: &Path, visit: Visitor<'_>) -> Result<(), NodeError> {
     host::check_io_uring()?;
     let data_dir = DataDir::lock(path)?;
     let stamp = data_dir.stamp()?;
-    let Some((Phase::Formed(identity), both_copies)) = stamp.map(|(stamp, both)| (stamp.phase, both)) else {
-        return Err(NodeError::Host(format!("{} has no stamp of a formed node; give the path of a data_dir", path.display())));
+    let Some((Phase::Formed(identity), both_copies)) =
+        stamp.map(|(stamp, both)| (stamp.phase, both))
+    else {
+        return Err(NodeError::Host(format!(
+            "{} has no stamp of a formed node; give the path of a data_dir",
+            path.display()
+        )));
     };
     if !both_copies {
-        visit(Seen::Damage(format!("one copy of the stamp in {} is damaged; the next start mends it", path.display())));
+        visit(Seen::Damage(format!(
+            "one copy of the stamp in {} is damaged; the next start mends it",
+            path.display()
+        )));
     }
     let executor = glommio::LocalExecutorBuilder::default().io_memory(64 << 10).make();
-    executor.map_err(|error| NodeError::Host(format!("cannot start an executor: {error}")))?.run(async {
-        let (mut catalog, mut shards) = (Catalog::default(), Vec::new());
-        replay(&data_dir, GroupName::Catalog, &mut catalog, visit).await?;
-        for id in (0..identity.shards).map(ShardId) {
-            let mut shard = Shard::new(id, Policy::default(), 0, 0);
-            if let Some(log) = replay(&data_dir, GroupName::Shard(id), &mut shard, visit).await? {
-                visit(Seen::Log { bytes: log.ranges().iter().map(|range| log.stream_bytes(range.stream)).sum() });
-                shards.push((log, shard));
-            }
-        }
-        for (log, shard) in &shards {
-            for range in log.ranges() {
-                if !read_stream(log, shard, &catalog, range, visit).await? {
-                    return Ok(());
+    executor.map_err(|error| NodeError::Host(format!("cannot start an executor: {error}")))?.run(
+        async {
+            let (mut catalog, mut shards) = (Catalog::default(), Vec::new());
+            replay(&data_dir, GroupName::Catalog, &mut catalog, visit).await?;
+            for id in (0..identity.shards).map(ShardId) {
+                let mut shard = Shard::new(id, Policy::default(), 0, 0);
+                if let Some(log) =
+                    replay(&data_dir, GroupName::Shard(id), &mut shard, visit).await?
+                {
+                    visit(Seen::Log {
+                        bytes: log
+                            .ranges()
+                            .iter()
+                            .map(|range| log.stream_bytes(range.stream))
+                            .sum(),
+                    });
+                    shards.push((log, shard));
                 }
             }
-        }
-        Ok(())
-    })
+            for (log, shard) in &shards {
+                for range in log.ranges() {
+                    if !read_stream(log, shard, &catalog, range, visit).await? {
+                        return Ok(());
+                    }
+                }
+            }
+            Ok(())
+        },
+    )
 }
 
 /// Applies every entry that is stored, committed or not.
-async fn replay(data_dir: &DataDir, group: GroupName, machine: &mut impl Machine, visit: Visitor<'_>) -> Result<Option<Log>, NodeError> {
+async fn replay(
+    data_dir: &DataDir,
+    group: GroupName,
+    machine: &mut impl Machine,
+    visit: Visitor<'_>,
+) -> Result<Option<Log>, NodeError> {
     let path = data_dir.group(group);
     let options = Options { segment_bytes: 1 << 20, salt: 0, salvage: true, read_only: true };
-    let (log, recovered) = match Log::open(Rc::new(DirectDisk::read_only(path.clone())), options).await {
-        Err(error @ Error::Version { .. }) => return Err(error.into()),
-        Err(error) => {
-            visit(Seen::Damage(error.to_string()));
-            return Ok(None);
-        }
-        Ok(opened) => opened,
-    };
+    let (log, recovered) =
+        match Log::open(Rc::new(DirectDisk::read_only(path.clone())), options).await {
+            Err(error @ Error::Version { .. }) => return Err(error.into()),
+            Err(error) => {
+                visit(Seen::Damage(error.to_string()));
+                return Ok(None);
+            }
+            Ok(opened) => opened,
+        };
     machine.restore(&recovered.state);
     for entry in &recovered.entries {
         log.apply(entry.index);
         machine.apply(entry, &log, true);
     }
     // Damage that names its messages is met again when those are read.
-    let lost = recovered.damage.iter().filter(|damage| damage.items.is_none()).map(ToString::to_string);
-    let mendable = log.audit().await?.into_iter().map(|name| format!("{name} is damaged or missing, which loses no message"));
+    let lost =
+        recovered.damage.iter().filter(|damage| damage.items.is_none()).map(ToString::to_string);
+    let mendable = log
+        .audit()
+        .await?
+        .into_iter()
+        .map(|name| format!("{name} is damaged or missing, which loses no message"));
     lost.chain(mendable).for_each(|what| _ = visit(Seen::Damage(what)));
     Ok(Some(log))
 }
 
-async fn read_stream(log: &Log, shard: &Shard, catalog: &Catalog, range: Range, visit: Visitor<'_>) -> Result<bool, NodeError> {
+async fn read_stream(
+    log: &Log,
+    shard: &Shard,
+    catalog: &Catalog,
+    range: Range,
+    visit: Visitor<'_>,
+) -> Result<bool, NodeError> {
     let id = PartitionId(range.stream.0);
     let topic = catalog.topics.get(&id.topic()).map_or("(deleted)", |topic| &topic.route.name);
     let (partition, mut next) = (id.number(), range.first);
-    while let Some(from) = shard.state.partitions.get(&id).and_then(|known| known.readable_from(next)) {
+    while let Some(from) =
+        shard.state.partitions.get(&id).and_then(|known| known.readable_from(next))
+    {
         match log.read(range.stream, from, 1 << 20).await {
-            Ok(batches) if !batches.iter().all(|batch| visit(Seen::Batch { topic, partition, batch })) => return Ok(false),
+            Ok(batches)
+                if !batches.iter().all(|batch| visit(Seen::Batch { topic, partition, batch })) =>
+            {
+                return Ok(false);
+            }
             Ok(batches) => next = batches.last().map_or(u64::MAX, |batch| batch.header.last() + 1),
             Err(Error::Corrupt(damage)) => {
                 visit(Seen::Damage(format!("{damage} of topic {topic}, partition {partition}")));

@@ -61,12 +61,18 @@ impl Link {
     }
 }
 
-async fn read(links: &Links, link: &Link, peer: u64, stream: impl AsyncRead + Unpin) -> io::Result<()> {
+async fn read(
+    links: &Links,
+    link: &Link,
+    peer: u64,
+    stream: impl AsyncRead + Unpin,
+) -> io::Result<()> {
     let mut stream = BufReader::with_capacity(16 << 10, stream);
     loop {
         let mut length = [0; 4];
         stream.read_exact(&mut length).await?;
-        let length = Some(u32::from_le_bytes(length) as usize).filter(|length| *length <= MAX_FRAME_BYTES);
+        let length =
+            Some(u32::from_le_bytes(length) as usize).filter(|length| *length <= MAX_FRAME_BYTES);
         let damaged = || io::Error::new(io::ErrorKind::InvalidData, "a frame is damaged");
         let mut frame = vec![0; length.ok_or_else(damaged)?];
         stream.read_exact(&mut frame).await?;
@@ -74,7 +80,9 @@ async fn read(links: &Links, link: &Link, peer: u64, stream: impl AsyncRead + Un
         if link.replaced.len() > 0 {
             return Ok(());
         }
-        links.arrivals.push(Arrival::Packet(peer, Packet::decode(frame.into()).ok_or_else(damaged)?));
+        links
+            .arrivals
+            .push(Arrival::Packet(peer, Packet::decode(frame.into()).ok_or_else(damaged)?));
         glommio::yield_if_needed().await;
     }
 }

@@ -118,7 +118,8 @@ impl Node {
         let shared = Arc::new(Shared {
             settings,
             data_dir,
-            file_system_bytes: file_system.map_or(u64::MAX, |found| found.blocks() * found.fragment_size()),
+            file_system_bytes: file_system
+                .map_or(u64::MAX, |found| found.blocks() * found.fragment_size()),
             admin: admin as u16,
             started: Instant::now(),
             phase: Mutex::new(phase),
@@ -131,8 +132,11 @@ impl Node {
         let frontend = Arc::new(frontend);
         for ((index, cpu), channels) in (0..).zip(cpus.clone()).zip(mesh(cpus.len())) {
             let (shared, frontend) = (shared.clone(), frontend.clone());
-            let builder = LocalExecutorBuilder::new(Placement::Fixed(cpu)).preempt_timer(PREEMPT).io_memory(io_bytes);
-            let run = move || match builder.make() {
+            let builder = LocalExecutorBuilder::new(Placement::Fixed(cpu))
+                .preempt_timer(PREEMPT)
+                .io_memory(io_bytes);
+            let run = move || {
+                match builder.make() {
                 Ok(executor) => executor.run(async {
                     let core = Core::new(index, shared, channels);
                     core.clone().run(frontend(core)).await;
@@ -140,9 +144,12 @@ impl Node {
                 Err(error) => shared.end(Err(NodeError::Host(format!(
                     "cannot start an executor on CPU {cpu}: {error}; check `cores`, `ulimit -l` and `ulimit -n`"
                 )))),
+            }
             };
             let spawned = std::thread::Builder::new().name(format!("mortarmq-{cpu}")).spawn(run);
-            spawned.map_err(|error| NodeError::Host(format!("cannot start a thread: {error}; check `ulimit -u`")))?;
+            spawned.map_err(|error| {
+                NodeError::Host(format!("cannot start a thread: {error}; check `ulimit -u`"))
+            })?;
         }
         Ok(Self { shared, ended })
     }
@@ -164,7 +171,8 @@ impl Node {
 
 /// A channel each way between every two executors.
 fn mesh(executors: usize) -> Vec<core::Channels> {
-    let mut all: Vec<core::Channels> = (0..executors).map(|_| (0..executors).map(|_| None).collect()).collect();
+    let mut all: Vec<core::Channels> =
+        (0..executors).map(|_| (0..executors).map(|_| None).collect()).collect();
     for (a, b) in (0..executors).flat_map(|a| (0..a).map(move |b| (a, b))) {
         let (to_b, from_a) = shared_channel::new_bounded(CHANNEL_BATCHES);
         let (to_a, from_b) = shared_channel::new_bounded(CHANNEL_BATCHES);

@@ -28,11 +28,19 @@ fn cluster(core: &Core) -> &Cluster {
 
 fn handshake(core: &Core, group: Option<GroupName>, to: u64) -> Handshake<'_> {
     let settings = &core.0.shared.settings;
-    let own = Hello { from: settings.node_id, to, voters: settings.voters(), phase: core.0.shared.phase() };
+    let own = Hello {
+        from: settings.node_id,
+        to,
+        voters: settings.voters(),
+        phase: core.0.shared.phase(),
+    };
     Handshake { secret: &cluster(core).secret, group, own }
 }
 
-async fn within<T>(limit: Duration, work: impl Future<Output = Result<T, Refused>>) -> Result<T, Refused> {
+async fn within<T>(
+    limit: Duration,
+    work: impl Future<Output = Result<T, Refused>>,
+) -> Result<T, Refused> {
     let timeout = async {
         sleep(limit).await;
         Err(io::Error::from(io::ErrorKind::TimedOut).into())
@@ -43,7 +51,8 @@ async fn within<T>(limit: Duration, work: impl Future<Output = Result<T, Refused
 /// Logs why a peer was refused, at most every ten seconds for each reason.
 fn complain(address: &str, refused: &Refused) {
     thread_local!(static SAID: RefCell<HashMap<String, Instant>> = RefCell::default());
-    let is_tls = matches!(refused, Refused::Io(error) if error.kind() == io::ErrorKind::InvalidData);
+    let is_tls =
+        matches!(refused, Refused::Io(error) if error.kind() == io::ErrorKind::InvalidData);
     if matches!(refused, Refused::Io(_) | Refused::Unformed) && !is_tls {
         return tracing::debug!(address, "no link to a peer: {refused}");
     }
@@ -62,11 +71,16 @@ async fn resolve(address: &str) -> io::Result<Vec<SocketAddr>> {
     }
     // The executor's own blocking thread also renames segments, and must not wait for DNS.
     let (address, (sender, receiver)) = (address.to_owned(), futures_channel::oneshot::channel());
-    std::thread::Builder::new().spawn(move || sender.send(address.to_socket_addrs().map(Iterator::collect)))?;
+    std::thread::Builder::new()
+        .spawn(move || sender.send(address.to_socket_addrs().map(Iterator::collect)))?;
     receiver.await.map_err(io::Error::other)?
 }
 
-async fn call(core: &Core, peer: &Peer, group: Option<GroupName>) -> Result<(Stream, Hello), Refused> {
+async fn call(
+    core: &Core,
+    peer: &Peer,
+    group: Option<GroupName>,
+) -> Result<(Stream, Hello), Refused> {
     let mut connected = Err(io::Error::from(io::ErrorKind::NotFound));
     for address in resolve(&peer.address).await? {
         connected = TcpStream::connect(address).await.map_err(io::Error::from);
@@ -90,7 +104,12 @@ pub(super) async fn phases(core: &Core) -> Vec<Option<Phase>> {
     let mut phases = Vec::new();
     for peer in core.0.shared.settings.peers() {
         let answer = within(HANDSHAKE, call(core, peer, None)).await;
-        phases.push(answer.inspect_err(|refused| complain(&peer.address, refused)).ok().map(|(_, hello)| hello.phase));
+        phases.push(
+            answer
+                .inspect_err(|refused| complain(&peer.address, refused))
+                .ok()
+                .map(|(_, hello)| hello.phase),
+        );
     }
     phases
 }
@@ -159,11 +178,17 @@ async fn route(core: &Core, mut socket: TcpStream) {
     match within(HANDSHAKE, read).await {
         Err(refused) => complain(&address, &refused),
         Ok(None) => _ = greet(core, None, socket).await,
-        Ok(Some(group)) => core.post(core.executor_of(group), Parcel::Peer(group, socket.into_accepted())),
+        Ok(Some(group)) => {
+            core.post(core.executor_of(group), Parcel::Peer(group, socket.into_accepted()))
+        }
     }
 }
 
-async fn greet(core: &Core, group: Option<GroupName>, socket: TcpStream) -> Option<(Stream, Hello)> {
+async fn greet(
+    core: &Core,
+    group: Option<GroupName>,
+    socket: TcpStream,
+) -> Option<(Stream, Hello)> {
     let address = address_of(&socket);
     let greeted = within(HANDSHAKE, async {
         sockets::tune_for_peer(&socket)?;

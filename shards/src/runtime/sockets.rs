@@ -15,7 +15,9 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     // A killed process keeps its port until its ring has closed.
     for _ in 0..25 {
         match socket.bind(&address.into()) {
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse => std::thread::sleep(Duration::from_millis(20)),
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+                std::thread::sleep(Duration::from_millis(20))
+            }
             bound => return bound.and_then(|()| socket.listen(4096)).map(|()| socket.into()),
         }
     }
@@ -32,7 +34,9 @@ impl Acceptor {
         std::mem::forget(listener.clone());
         // SAFETY: the descriptor is a listening socket that the leaked `Arc` keeps open for good,
         // and `ManuallyDrop` keeps this second owner from closing it.
-        Self(std::mem::ManuallyDrop::new(unsafe { glommio::net::TcpListener::from_raw_fd(listener.as_raw_fd()) }))
+        Self(std::mem::ManuallyDrop::new(unsafe {
+            glommio::net::TcpListener::from_raw_fd(listener.as_raw_fd())
+        }))
     }
 
     /// The next connection. Out of descriptors, it waits for some to be closed.

@@ -82,7 +82,11 @@ impl<M> Default for Station<M> {
 
 impl<M> Station<M> {
     /// Runs until the driver has stopped or its disk has failed.
-    pub async fn run(&self, core: &Core, mut driver: impl Driver<Mail = M>) -> mortarmq_storage::Result<()> {
+    pub async fn run(
+        &self,
+        core: &Core,
+        mut driver: impl Driver<Mail = M>,
+    ) -> mortarmq_storage::Result<()> {
         let (mut mail, mut arrivals, mut outbox) = (Vec::new(), Vec::new(), Outbox::default());
         let mut timer: Option<(u64, Timer)> = None;
         std::future::poll_fn(|context| {
@@ -109,8 +113,12 @@ impl<M> Station<M> {
             }
             let due_ms = driver.due_ms();
             timer.take_if(|(armed_ms, _)| *armed_ms != due_ms);
-            let wait = || Duration::from_micros((due_ms * 1000).saturating_sub(now.uptime_us).max(100));
-            if Pin::new(&mut timer.get_or_insert_with(|| (due_ms, Timer::new(wait()))).1).poll(context).is_ready() {
+            let wait =
+                || Duration::from_micros((due_ms * 1000).saturating_sub(now.uptime_us).max(100));
+            if Pin::new(&mut timer.get_or_insert_with(|| (due_ms, Timer::new(wait()))).1)
+                .poll(context)
+                .is_ready()
+            {
                 timer = None;
                 context.waker().wake_by_ref();
             }

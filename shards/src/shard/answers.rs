@@ -2,12 +2,12 @@
 
 use std::collections::VecDeque;
 
+use super::Shard;
 use super::publish::found;
 use super::staging::Slots;
-use super::Shard;
 use crate::ids::ConnectionId;
-use crate::mail::{Finding, Op, Outcome, Publish, Refusal, ToConnection};
 use crate::mail::internal::FromShard;
+use crate::mail::{Finding, Op, Outcome, Publish, Refusal, ToConnection};
 use crate::state::Lookup;
 
 /// Requests that have been carried out.
@@ -73,7 +73,9 @@ impl Shard {
 
     pub(super) fn answer_through(&mut self, index: u64) {
         self.answers.applied = index;
-        while let Some((_, waiter)) = self.answers.proposed.pop_front_if(|(awaited, _)| *awaited <= index) {
+        while let Some((_, waiter)) =
+            self.answers.proposed.pop_front_if(|(awaited, _)| *awaited <= index)
+        {
             self.answer(waiter);
         }
     }
@@ -105,10 +107,14 @@ impl Shard {
     fn answer(&mut self, waiter: Waiter) {
         let Unanswered { connection, ops, mut outcomes, repeats } = match waiter {
             Waiter::Connection(unanswered) => unanswered,
-            Waiter::Query(ticket, finding) => return self.tell(FromShard::Found(ticket, Ok(finding))),
+            Waiter::Query(ticket, finding) => {
+                return self.tell(FromShard::Found(ticket, Ok(finding)));
+            }
         };
         for (op, outcome) in ops.iter().zip(&mut outcomes).filter(|_| repeats) {
-            if let (Op::Publish(publish), Outcome::Stored { sequence, deduplicated: true, .. }) = (op, *outcome) {
+            if let (Op::Publish(publish), Outcome::Stored { sequence, deduplicated: true, .. }) =
+                (op, *outcome)
+            {
                 *outcome = self.repeat(publish, sequence).unwrap_or_else(Outcome::Refused);
             }
         }
@@ -122,7 +128,8 @@ impl Shard {
 
     /// The answer to a repeated publish, now that whatever it repeats is committed.
     fn repeat(&mut self, publish: &Publish, known: u64) -> Result<Outcome, Refusal> {
-        let partition = self.state.partitions.get(&publish.partition).ok_or(Refusal::UnknownTopic)?;
+        let partition =
+            self.state.partitions.get(&publish.partition).ok_or(Refusal::UnknownTopic)?;
         let window = partition.producers.get(&publish.origin.producer);
         let sequence = match known {
             0 => found(window.map_or(Lookup::Expired, |window| window.lookup(publish.origin.seq)))?,

@@ -38,7 +38,8 @@ impl Shard {
     fn apply_batch(&mut self, readable: bool, batch: Batch) {
         self.state.append(&batch, readable);
         let id = PartitionId(batch.header.stream.0);
-        let Some(partition) = self.state.partitions.get(&id).filter(|_| !self.lanes.is_empty()) else {
+        let Some(partition) = self.state.partitions.get(&id).filter(|_| !self.lanes.is_empty())
+        else {
             return;
         };
         let mut consumed = false;
@@ -46,7 +47,10 @@ impl Shard {
             let key = LaneKey { partition: id, group };
             let Some(lane) = self.lanes.get_mut(&key) else { continue };
             consumed |= lane.owner.is_some();
-            if lane.owner.is_some() && !lane.status.queued && !std::mem::replace(&mut lane.status.touched, true) {
+            if lane.owner.is_some()
+                && !lane.status.queued
+                && !std::mem::replace(&mut lane.status.touched, true)
+            {
                 self.touched.push(key);
             }
         }
@@ -94,8 +98,11 @@ impl Shard {
     fn follow(&mut self, change: Change) {
         match change {
             Change::Settled { partition, first, last, except } => {
-                let groups = self.state.partitions.get(&partition).into_iter().flat_map(|p| p.groups.keys());
-                for group in groups.copied().filter(|group| Some(*group) != except).collect::<Vec<_>>() {
+                let groups =
+                    self.state.partitions.get(&partition).into_iter().flat_map(|p| p.groups.keys());
+                for group in
+                    groups.copied().filter(|group| Some(*group) != except).collect::<Vec<_>>()
+                {
                     let key = LaneKey { partition, group };
                     if let Some(lane) = self.lanes.get_mut(&key) {
                         lane.withdraw(first, last);
@@ -123,7 +130,8 @@ impl Shard {
     /// Has the producers forgotten that have been silent for long enough.
     pub fn forget_producers(&mut self) {
         let before_ms = self.desk.now.unix_ms().saturating_sub(self.policy.dedup_retention_ms);
-        let mut windows = self.state.partitions.values().flat_map(|partition| partition.producers.values());
+        let mut windows =
+            self.state.partitions.values().flat_map(|partition| partition.producers.values());
         if windows.any(|window| window.written_ms < before_ms) {
             self.decide(Note::ForgetProducers(before_ms));
         }

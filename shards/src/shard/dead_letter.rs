@@ -22,17 +22,24 @@ impl Shard {
                 lane.status.blocked_until_ms.get_or_insert(self.desk.now.ms() + 1);
                 return;
             }
-            let cached = self.tail.find(key.partition, sequence).or_else(|| lane.read_ahead.find(sequence));
+            let cached =
+                self.tail.find(key.partition, sequence).or_else(|| lane.read_ahead.find(sequence));
             let Some(batch) = cached.cloned() else { return self.loading.request(lane, sequence) };
             let group = self.state.groups.get(&key.group).map_or("", |group| &group.name);
             let mut letters = Vec::new();
             for message in Messages::of(&batch).filter(|message| message.sequence >= sequence) {
                 if lane.doomed.first() == Some(&message.sequence) {
-                    letters.push((message.origin, letter(&message, group, lane.ledger.tries(message.sequence))));
+                    letters.push((
+                        message.origin,
+                        letter(&message, group, lane.ledger.tries(message.sequence)),
+                    ));
                     lane.bury(message.sequence, &mut self.desk);
                 }
             }
-            assert!(!letters.is_empty(), "a batch lacks message {sequence}, which its header names");
+            assert!(
+                !letters.is_empty(),
+                "a batch lacks message {sequence}, which its header names"
+            );
             for (origin, content) in letters {
                 self.stage(key.partition.twin(), origin, &content);
             }
@@ -40,7 +47,12 @@ impl Shard {
     }
 
     /// Stages a message that no producer waits for, and returns its sequence.
-    pub(super) fn stage(&mut self, partition: PartitionId, origin: Origin, content: &[u8]) -> Option<u64> {
+    pub(super) fn stage(
+        &mut self,
+        partition: PartitionId,
+        origin: Origin,
+        content: &[u8],
+    ) -> Option<u64> {
         let last = || Some(self.state.partitions.get(&partition)?.last);
         let tip = Staging::tip(&mut self.staging.tips, partition, last)?;
         Some(self.staging.slots.push(partition, tip, origin, content).0)
@@ -73,7 +85,8 @@ pub(super) fn original<'a>(letter: &Content<'a>) -> (Content<'a>, &'a [u8]) {
     while let Some(&name_bytes) = letter.headers.get(at) {
         starts.push(at);
         at += 1 + usize::from(name_bytes);
-        let value_bytes = letter.headers.get(at..at + 2).map_or(0, |n| u16::from_be_bytes([n[0], n[1]]));
+        let value_bytes =
+            letter.headers.get(at..at + 2).map_or(0, |n| u16::from_be_bytes([n[0], n[1]]));
         at += 2 + usize::from(value_bytes);
     }
     let Some(&[own, after_group, ..]) = starts.last_chunk::<{ DEAD_LETTER_HEADERS.len() }>() else {

@@ -97,7 +97,12 @@ impl ShardDriver {
             core,
             background,
             term: None,
-            steer: Steer { health: Health::STARTING, ambition: Ambition::Any, disk_limit_bytes: 0, shed_bytes: 0 },
+            steer: Steer {
+                health: Health::STARTING,
+                ambition: Ambition::Any,
+                disk_limit_bytes: 0,
+                shed_bytes: 0,
+            },
             tasks: Tasks::default(),
             housekeeping: Housekeeping::default(),
             tick_ms: 0,
@@ -121,7 +126,9 @@ impl ShardDriver {
         replica.retain_damage(|range| {
             let partition = shard.state.partitions.get(&PartitionId(range.stream.0));
             // Damage that replay found may be in a partition that is not applied yet.
-            partition.map_or(!replica_is_past(&shard.state, range), |p| !p.is_abandoned(range.first, range.last))
+            partition.map_or(!replica_is_past(&shard.state, range), |p| {
+                !p.is_abandoned(range.first, range.last)
+            })
         });
         self.measure_disk();
     }
@@ -149,7 +156,11 @@ impl ShardDriver {
         let (writes, unapplied) = (self.replica.writes_in_flight(), self.replica.unapplied());
         let full = self.shard.staged_bytes() >= ENTRY_BYTES;
         let due = urgent || (writes == 0 && unapplied < 2) || (full && writes < WRITES_MAX);
-        if !due || self.term.is_none() || !self.shard.has_staged() || !self.replica.takes_proposals() {
+        if !due
+            || self.term.is_none()
+            || !self.shard.has_staged()
+            || !self.replica.takes_proposals()
+        {
             return false;
         }
         self.shard.flush(|payload| {
@@ -165,7 +176,8 @@ impl ShardDriver {
     fn start_reads(&mut self) -> bool {
         let before = self.tasks.len();
         while let Some(read) = self.shard.next_read() {
-            let batches = self.replica.log().read(read.partition.stream(), read.from, read.max_bytes);
+            let batches =
+                self.replica.log().read(read.partition.stream(), read.from, read.max_bytes);
             self.tasks.push(self.background.run(async move { Done::Read(read, batches.await) }));
         }
         self.tasks.len() > before
@@ -203,7 +215,8 @@ impl ShardDriver {
     }
 
     fn survey(&mut self, ticket: u64, topics: Option<Vec<TopicId>>, now: Now) {
-        let (mut partitions, log) = (self.shard.figures(topics.as_deref()), self.replica.log().clone());
+        let (mut partitions, log) =
+            (self.shard.figures(topics.as_deref()), self.replica.log().clone());
         for partition in &mut partitions {
             partition.disk_bytes = log.stream_bytes(partition.id.stream());
             let own = self.replica.damage().filter(|range| range.stream == partition.id.stream());
@@ -229,7 +242,9 @@ impl ShardDriver {
         // Ages can take the disk, so a scrape, which covers everything, goes without them.
         self.tasks.push(self.background.run(async move {
             for partition in &mut figures.partitions {
-                for (_, progress) in partition.groups.iter_mut().filter(|(_, progress)| progress.lag > 0) {
+                for (_, progress) in
+                    partition.groups.iter_mut().filter(|(_, progress)| progress.lag > 0)
+                {
                     let appended = log.appended_us(partition.id.stream(), progress.floor + 1).await;
                     let age = |appended_us| now.unix_us.saturating_sub(appended_us) / 1000;
                     progress.oldest_unsettled_ms = appended.ok().flatten().map(age);
@@ -262,7 +277,8 @@ impl ShardDriver {
             disk_free_bytes: self.disk_free_bytes,
         };
         let news = |(last, sent_ms): (Pulse, u64)| {
-            Pulse { disk_free_bytes: last.disk_free_bytes, ..pulse } != last || now.ms() - sent_ms >= 4 * TICK_MS
+            Pulse { disk_free_bytes: last.disk_free_bytes, ..pulse } != last
+                || now.ms() - sent_ms >= 4 * TICK_MS
         };
         if self.pulse.is_none_or(news) {
             self.pulse = Some((pulse, now.ms()));
@@ -289,7 +305,10 @@ impl ShardDriver {
 
 /// Whether a stream's topic was made before the newest one that the state knows, and so is deleted.
 fn replica_is_past(state: &crate::state::State, range: &Range) -> bool {
-    state.topics.last_key_value().is_some_and(|(newest, _)| PartitionId(range.stream.0).topic() < *newest)
+    state
+        .topics
+        .last_key_value()
+        .is_some_and(|(newest, _)| PartitionId(range.stream.0).topic() < *newest)
 }
 
 impl Driver for ShardDriver {
@@ -309,7 +328,9 @@ impl Driver for ShardDriver {
             ShardMail::Survey(ticket, topics) => self.survey(ticket, topics, now),
             ShardMail::Query(ticket, partition, Query::Locate(time_us)) => {
                 let log = self.replica.log().clone();
-                let locate = async move { Done::Located(ticket, log.last_before(partition.stream(), time_us).await) };
+                let locate = async move {
+                    Done::Located(ticket, log.last_before(partition.stream(), time_us).await)
+                };
                 self.tasks.push(self.background.run(locate));
             }
             ShardMail::Stop => {
@@ -361,7 +382,8 @@ impl Driver for ShardDriver {
             }
         }
         self.send_pulse(now);
-        if self.stopping && self.replica.is_stopped() && !std::mem::replace(&mut self.stopped, true) {
+        if self.stopping && self.replica.is_stopped() && !std::mem::replace(&mut self.stopped, true)
+        {
             self.shard.tell(FromShard::Stopped);
         }
         outbox.mail.append(&mut self.shard.outbox);

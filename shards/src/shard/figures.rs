@@ -10,7 +10,9 @@ impl Shard {
     /// The figures of these topics, or of all, apart from what only the log knows.
     pub fn figures(&self, topics: Option<&[TopicId]>) -> Vec<PartitionFigures> {
         let ids: Vec<_> = match topics {
-            Some(topics) => topics.iter().flat_map(|topic| self.state.partitions_of(*topic)).collect(),
+            Some(topics) => {
+                topics.iter().flat_map(|topic| self.state.partitions_of(*topic)).collect()
+            }
             None => self.state.partitions.keys().copied().collect(),
         };
         ids.into_iter().map(|id| self.partition_figures(id, &self.state.partitions[&id])).collect()

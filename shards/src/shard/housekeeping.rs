@@ -55,7 +55,14 @@ impl Housekeeping {
         self.repacking || self.shed_tick.is_some_and(|tick| self.ticks - tick <= 4)
     }
 
-    pub fn tick(&mut self, shard: &mut Shard, replica: &mut Replica, shed_bytes: u64, background: &Background, now: Now) {
+    pub fn tick(
+        &mut self,
+        shard: &mut Shard,
+        replica: &mut Replica,
+        shed_bytes: u64,
+        background: &Background,
+        now: Now,
+    ) {
         self.ticks += 1;
         let (log, urgent) = (replica.log().clone(), shed_bytes > 0);
         let is_round = self.ticks.is_multiple_of(RETENTION_TICKS);
@@ -64,7 +71,10 @@ impl Housekeeping {
             retain(shard, &log, now);
             self.start_expiry(shard, &log, background, now);
         }
-        if self.ticks.is_multiple_of(PRODUCER_TICKS.min(shard.policy.dedup_retention_ms / TICK_MS + 1)) {
+        if self
+            .ticks
+            .is_multiple_of(PRODUCER_TICKS.min(shard.policy.dedup_retention_ms / TICK_MS + 1))
+        {
             shard.forget_producers();
         }
         if urgent && shed(shard, &log, shed_bytes) {
@@ -82,11 +92,16 @@ impl Housekeeping {
     fn start_expiry(&mut self, shard: &Shard, log: &Log, background: &Background, now: Now) {
         let mut limited = Vec::new();
         for (&topic, known) in shard.state.topics.iter().filter(|_| shard.serving().is_some()) {
-            let cutoff_us = known.limits.max_age_ms.map(|age| now.unix_us.saturating_sub(age.saturating_mul(1000)));
+            let cutoff_us = known
+                .limits
+                .max_age_ms
+                .map(|age| now.unix_us.saturating_sub(age.saturating_mul(1000)));
             let share = known.limits.max_bytes.map(|bytes| bytes / u64::from(known.total));
             if cutoff_us.is_some() || share.is_some() {
                 let ids = shard.state.partitions_of(topic).into_iter();
-                limited.extend(ids.map(|id| (id, shard.state.partitions[&id].trimmed, cutoff_us, share)));
+                limited.extend(
+                    ids.map(|id| (id, shard.state.partitions[&id].trimmed, cutoff_us, share)),
+                );
             }
         }
         if limited.is_empty() || std::mem::replace(&mut self.expiring, true) {
@@ -116,7 +131,8 @@ impl Housekeeping {
         if self.repacking || now.ms() < self.repack_after_ms {
             return;
         }
-        let (log, plan) = (replica.log().clone(), replica.log().plan_repack(replica.reclaim(urgent)));
+        let (log, plan) =
+            (replica.log().clone(), replica.log().plan_repack(replica.reclaim(urgent)));
         if !plan.is_empty() {
             self.repacking = true;
             // One small read or write at a time, behind the message path, is what paces it.
@@ -130,8 +146,10 @@ impl Housekeeping {
             let rest_ms = ((now.ms() - scrub.started_ms) * SCRUB_REST).clamp(5000, 3_600_000);
             let first_pass = scrub.started_ms == 0;
             if first_pass || *scrub.rest_until_ms.get_or_insert(now.ms() + rest_ms) <= now.ms() {
-                let retained = log.ranges().into_iter().rev().filter(|range| range.first <= range.last);
-                scrub.todo = retained.map(|range| (range.stream, range.first, range.last)).collect();
+                let retained =
+                    log.ranges().into_iter().rev().filter(|range| range.first <= range.last);
+                scrub.todo =
+                    retained.map(|range| (range.stream, range.first, range.last)).collect();
                 (scrub.started_ms, scrub.rest_until_ms) = (now.ms().max(1), None);
             }
         }
@@ -144,12 +162,22 @@ impl Housekeeping {
         }
     }
 
-    pub fn poll(&mut self, context: &mut Context<'_>, shard: &mut Shard, replica: &mut Replica, now: Now) -> Result<()> {
+    pub fn poll(
+        &mut self,
+        context: &mut Context<'_>,
+        shard: &mut Shard,
+        replica: &mut Replica,
+        now: Now,
+    ) -> Result<()> {
         for done in self.tasks.poll(context) {
             match done {
                 Done::Expiries(notes) => {
                     self.expiring = false;
-                    replica.tolerate(notes)?.into_iter().flatten().for_each(|note| shard.decide(note));
+                    replica
+                        .tolerate(notes)?
+                        .into_iter()
+                        .flatten()
+                        .for_each(|note| shard.decide(note));
                 }
                 Done::Repacked(repacked) => {
                     self.repacking = false;
@@ -165,14 +193,21 @@ impl Housekeeping {
         Ok(())
     }
 
-    fn scrubbed(&mut self, next: Result<Option<u64>>, shard: &Shard, replica: &mut Replica) -> Result<()> {
+    fn scrubbed(
+        &mut self,
+        next: Result<Option<u64>>,
+        shard: &Shard,
+        replica: &mut Replica,
+    ) -> Result<()> {
         self.scrub.running = false;
         let Some((stream, from, last)) = self.scrub.todo.pop() else { return Ok(()) };
         let partition = shard.state.partitions.get(&PartitionId(stream.0));
         let next = match &next {
             Ok(next) => *next,
             Err(Error::Corrupt(damage)) => {
-                let lost = damage.items.filter(|lost| partition.is_some_and(|p| !p.is_abandoned(lost.first, lost.last)));
+                let lost = damage.items.filter(|lost| {
+                    partition.is_some_and(|p| !p.is_abandoned(lost.first, lost.last))
+                });
                 lost.into_iter().for_each(|_| replica.damaged(damage.clone()));
                 damage.items.map(|lost| lost.last + 1)
             }
@@ -189,9 +224,11 @@ fn retain(shard: &mut Shard, log: &Log, now: Now) {
     for (&id, partition) in shard.state.partitions.iter().filter(|_| shard.serving().is_some()) {
         let limit = partition.trim_limit();
         if limit > partition.trimmed {
-            let own = shard.state.topics.get(&id.topic()).and_then(|topic| topic.limits.retention_ms);
+            let own =
+                shard.state.topics.get(&id.topic()).and_then(|topic| topic.limits.retention_ms);
             let retention_us = own.unwrap_or(shard.policy.retention_ms).saturating_mul(1000);
-            let through = limit.min(log.surely_before(id.stream(), now.unix_us.saturating_sub(retention_us)));
+            let through =
+                limit.min(log.surely_before(id.stream(), now.unix_us.saturating_sub(retention_us)));
             notes.extend((through > partition.trimmed).then_some(Note::Trim(id, through)));
         }
     }
@@ -204,8 +241,11 @@ fn shed(shard: &mut Shard, log: &Log, bytes: u64) -> bool {
         return false;
     }
     let partitions = &shard.state.partitions;
-    let limit = |stream: StreamId| partitions.get(&PartitionId(stream.0)).map_or(0, |p| p.trim_limit());
+    let limit =
+        |stream: StreamId| partitions.get(&PartitionId(stream.0)).map_or(0, |p| p.trim_limit());
     let trims = log.oldest(bytes.saturating_sub(log.dead_bytes()), limit);
-    trims.iter().for_each(|&(stream, through)| shard.decide(Note::Trim(PartitionId(stream.0), through)));
+    trims
+        .iter()
+        .for_each(|&(stream, through)| shard.decide(Note::Trim(PartitionId(stream.0), through)));
     !trims.is_empty()
 }

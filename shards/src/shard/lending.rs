@@ -35,7 +35,15 @@ pub struct Member {
 impl Member {
     pub fn new(seat: Seat, group: GroupId) -> Self {
         let (lanes, queue) = Default::default();
-        Self { seat, group, lanes, queue, announced: false, awaits_ready: false, excused_until_ms: 0 }
+        Self {
+            seat,
+            group,
+            lanes,
+            queue,
+            announced: false,
+            awaits_ready: false,
+            excused_until_ms: 0,
+        }
     }
 }
 
@@ -44,7 +52,10 @@ impl Shard {
         let mut round = Round { loan, runs: Vec::new(), alone: false };
         let next = self.spend(&mut round);
         let (member, Round { runs, alone, .. }) = (loan.member, round);
-        self.send(loan.connection, ToConnection::Delivered { member, shard: self.id, runs, alone, next });
+        self.send(
+            loan.connection,
+            ToConnection::Delivered { member, shard: self.id, runs, alone, next },
+        );
     }
 
     fn spend(&mut self, round: &mut Round) -> Next {
@@ -54,7 +65,9 @@ impl Shard {
             let share = round.loan.count.div_ceil(member.queue.len().max(1) as u32).max(SHARE_MIN);
             let Some(partition) = member.queue.pop_front() else { break };
             let key = LaneKey { partition, group: member.group };
-            let (Some(lane), Some(state)) = (self.lanes.get_mut(&key), self.state.partitions.get(&partition)) else {
+            let (Some(lane), Some(state)) =
+                (self.lanes.get_mut(&key), self.state.partitions.get(&partition))
+            else {
                 continue;
             };
             let cached = |sequence| self.tail.find(partition, sequence).cloned();
@@ -71,22 +84,34 @@ impl Shard {
                 // It keeps its turn, or a large message would never get one.
                 Stop::Wants(_) | Stop::Alone => {
                     member.queue.push_front(partition);
-                    blocked = Some(if let Stop::Wants(bytes) = stop { Next::Wants(bytes) } else { Next::Alone });
+                    blocked = Some(if let Stop::Wants(bytes) = stop {
+                        Next::Wants(bytes)
+                    } else {
+                        Next::Alone
+                    });
                 }
             }
-            let ahead = lane.prefetch().filter(|next| *next <= state.last && self.tail.find(partition, *next).is_none());
+            let ahead = lane
+                .prefetch()
+                .filter(|next| *next <= state.last && self.tail.find(partition, *next).is_none());
             ahead.into_iter().for_each(|next| self.loading.request(lane, next));
             if !std::mem::replace(&mut lane.status.touched, true) {
                 self.touched.push(key);
             }
         }
         let is_loading = |&partition: &PartitionId| {
-            self.lanes.get(&LaneKey { partition, group: member.group }).is_some_and(|lane| lane.status.loading)
+            self.lanes
+                .get(&LaneKey { partition, group: member.group })
+                .is_some_and(|lane| lane.status.loading)
         };
         let next = match blocked {
             Some(blocked) => blocked,
             None if !member.queue.is_empty() && loads < LOADS_PER_LOAN => Next::More,
-            None if loads > 0 || (self.loading.is_busy() && member.lanes.iter().any(is_loading)) => Next::Loading,
+            None if loads > 0
+                || (self.loading.is_busy() && member.lanes.iter().any(is_loading)) =>
+            {
+                Next::Loading
+            }
             None => Next::Idle,
         };
         member.announced = !matches!(next, Next::Idle | Next::Loading);
@@ -100,7 +125,11 @@ impl Shard {
     }
 
     pub(super) fn touch(&mut self, key: LaneKey) {
-        if self.lanes.get_mut(&key).is_some_and(|lane| !std::mem::replace(&mut lane.status.touched, true)) {
+        if self
+            .lanes
+            .get_mut(&key)
+            .is_some_and(|lane| !std::mem::replace(&mut lane.status.touched, true))
+        {
             self.touched.push(key);
         }
     }
@@ -111,9 +140,14 @@ impl Shard {
             self.timers.pop_first();
             let Some(lane) = self.lanes.get_mut(&key) else { continue };
             let member = lane.owner.and_then(|owner| self.members.get(&owner.seat.member));
-            let held = |member: &Member| self.held.iter().any(|held| held.connection == member.seat.connection);
+            let held = |member: &Member| {
+                self.held.iter().any(|held| held.connection == member.seat.connection)
+            };
             lane.status.armed_ms = None;
-            lane.expire(member.is_some_and(|m| m.excused_until_ms > now_ms || held(m)), &mut self.desk);
+            lane.expire(
+                member.is_some_and(|m| m.excused_until_ms > now_ms || held(m)),
+                &mut self.desk,
+            );
             self.touch(key);
         }
     }
@@ -127,13 +161,20 @@ impl Shard {
         let mut touched = std::mem::take(&mut self.touched);
         for key in touched.drain(..) {
             let Some(lane) = self.lanes.get_mut(&key) else { continue };
-            if let (Some(owner), (count @ 1.., bytes)) = (lane.owner, std::mem::take(&mut lane.flights.ended)) {
+            if let (Some(owner), (count @ 1.., bytes)) =
+                (lane.owner, std::mem::take(&mut lane.flights.ended))
+            {
                 match &mut ended {
-                    Some(sum) if sum.0 == owner.seat => *sum = (sum.0, sum.1 + count, sum.2 + bytes),
-                    other => self.outbox.extend(other.replace((owner.seat, count, bytes)).map(credit)),
+                    Some(sum) if sum.0 == owner.seat => {
+                        *sum = (sum.0, sum.1 + count, sum.2 + bytes)
+                    }
+                    other => {
+                        self.outbox.extend(other.replace((owner.seat, count, bytes)).map(credit))
+                    }
                 }
             }
-            let moves = lane.owner.map(|owner| (owner.seat, owner.revoked)) != lane.target.0.map(|seat| (seat, false));
+            let moves = lane.owner.map(|owner| (owner.seat, owner.revoked))
+                != lane.target.0.map(|seat| (seat, false));
             if !lane.doomed.is_empty() {
                 self.move_dead_letters(key);
             }
@@ -152,14 +193,22 @@ impl Shard {
         if lane.has_acks() && !std::mem::replace(&mut lane.status.has_acks, true) {
             self.with_acks.push(key);
         }
-        if let Some(due_ms) = lane.due_ms().filter(|due_ms| lane.status.armed_ms.is_none_or(|armed| *due_ms < armed)) {
-            lane.status.armed_ms.replace(due_ms).map(|armed_ms| self.timers.remove(&(armed_ms, key)));
+        if let Some(due_ms) =
+            lane.due_ms().filter(|due_ms| lane.status.armed_ms.is_none_or(|armed| *due_ms < armed))
+        {
+            lane.status
+                .armed_ms
+                .replace(due_ms)
+                .map(|armed_ms| self.timers.remove(&(armed_ms, key)));
             self.timers.insert((due_ms, key));
         }
         self.loading.account(lane);
 
         let waits = lane.status.loading || lane.status.blocked_until_ms.is_some();
-        let Some(member) = lane.owner.and_then(|owner| self.members.get_mut(&owner.seat.member)) else { return };
+        let Some(member) = lane.owner.and_then(|owner| self.members.get_mut(&owner.seat.member))
+        else {
+            return;
+        };
         let last = self.state.partitions.get(&key.partition).map_or(0, |partition| partition.last);
         let arrived = !lane.status.queued && !waits && lane.has_work(last);
         if arrived {
@@ -170,7 +219,9 @@ impl Shard {
                 false => member.queue.push_back(key.partition),
             }
         }
-        if !member.announced && (arrived || (member.awaits_ready && !lane.status.loading && !lane.status.queued)) {
+        if !member.announced
+            && (arrived || (member.awaits_ready && !lane.status.loading && !lane.status.queued))
+        {
             (member.announced, member.awaits_ready) = (true, false);
             let ready = ToConnection::Ready { member: member.seat.member, shard: self.id };
             self.outbox.push(post(member.seat.connection, ready));

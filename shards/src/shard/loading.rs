@@ -43,7 +43,9 @@ pub struct Loading {
 
 impl Loading {
     pub fn request(&mut self, lane: &mut Lane, from: u64) {
-        if lane.status.blocked_until_ms.is_none() && !std::mem::replace(&mut lane.status.loading, true) {
+        if lane.status.blocked_until_ms.is_none()
+            && !std::mem::replace(&mut lane.status.loading, true)
+        {
             self.wanted.push_back((lane.key, from));
         }
     }
@@ -54,7 +56,11 @@ impl Loading {
 
     /// Drops what a lane has settled, and counts the rest.
     pub fn account(&mut self, lane: &mut Lane) {
-        lane.read_ahead.release(if lane.owner.is_some() { lane.ledger.floor } else { lane.passed() });
+        lane.read_ahead.release(if lane.owner.is_some() {
+            lane.ledger.floor
+        } else {
+            lane.passed()
+        });
         self.bytes = self.bytes + lane.read_ahead.bytes - lane.status.counted_bytes;
         lane.status.counted_bytes = lane.read_ahead.bytes;
     }
@@ -76,7 +82,8 @@ impl Shard {
         if self.loading.bytes >= self.budget_bytes {
             self.evict();
         }
-        let (key, from) = self.loading.wanted.pop_front_if(|_| self.loading.bytes < self.budget_bytes)?;
+        let (key, from) =
+            self.loading.wanted.pop_front_if(|_| self.loading.bytes < self.budget_bytes)?;
         let share = self.budget_bytes / 2 / self.lanes.len().max(1) as u64;
         let max_bytes = share.clamp(*READ_BYTES.start(), *READ_BYTES.end()) as usize;
         Some(Read { partition: key.partition, from, max_bytes, purpose: Purpose::Lane(key) })

@@ -193,7 +193,9 @@ impl Shard {
             ShardMail::Client(ToShard::Yield { member, partition, ownership_epoch }) => {
                 self.yield_lane(member, partition, ownership_epoch);
             }
-            ShardMail::Client(ToShard::Unread { member, stopped }) => self.set_unread(member, stopped),
+            ShardMail::Client(ToShard::Unread { member, stopped }) => {
+                self.set_unread(member, stopped)
+            }
             ShardMail::Client(ToShard::Detach { member, lost }) => self.detach(member, lost),
             ShardMail::Client(ToShard::Closed(connection)) => self.fences.close(connection),
             ShardMail::Commands(commands) => self.propose_commands(commands),
@@ -232,13 +234,18 @@ impl Shard {
 
     /// Goes on with whatever had to wait, and does what is due.
     pub fn resume(&mut self) {
-        while !self.is_waiting() && let Some(mail) = self.deferred.pop_front() {
+        while !self.is_waiting()
+            && let Some(mail) = self.deferred.pop_front()
+        {
             self.dispatch(mail);
         }
         if self.is_waiting() {
             return;
         }
-        while !self.holds_publishes() && self.staged_bytes() < 1 << 20 && let Some(held) = self.held.pop_front() {
+        while !self.holds_publishes()
+            && self.staged_bytes() < 1 << 20
+            && let Some(held) = self.held.pop_front()
+        {
             self.execute(held);
         }
         self.fire_timers();

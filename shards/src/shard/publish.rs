@@ -14,7 +14,9 @@ impl Shard {
         let mut repeats = false;
         for op in &ops {
             outcomes.push(match op {
-                Op::Settle(settle) => self.settle(settle).map_or_else(Outcome::Refused, |()| Outcome::Settled),
+                Op::Settle(settle) => {
+                    self.settle(settle).map_or_else(Outcome::Refused, |()| Outcome::Settled)
+                }
                 Op::Publish(publish) => {
                     let content;
                     (content, contents) = contents.split_at(publish.content_bytes as usize);
@@ -43,7 +45,12 @@ impl Shard {
     /// Until [`super::answers`] completes it, a new message's `commit_seq` is the number of its
     /// slot, and a repeated one's `sequence` may be 0.
     #[inline]
-    fn publish(&mut self, publish: &Publish, content: &[u8], repeats: &mut bool) -> Result<Outcome, Refusal> {
+    fn publish(
+        &mut self,
+        publish: &Publish,
+        content: &[u8],
+        repeats: &mut bool,
+    ) -> Result<Outcome, Refusal> {
         let &Publish { partition: id, origin, .. } = publish;
         let partition = || self.state.partitions.get(&id);
         let tip = Staging::tip(&mut self.staging.tips, id, || Some(partition()?.last));
@@ -55,7 +62,8 @@ impl Shard {
                 Some(_) => {
                     *repeats = true;
                     let committed = window().filter(|window| window.highest() >= Some(origin.seq));
-                    let sequence = committed.map_or(Ok(0), |window| found(window.lookup(origin.seq)))?;
+                    let sequence =
+                        committed.map_or(Ok(0), |window| found(window.lookup(origin.seq)))?;
                     return Ok(Outcome::Stored { sequence, commit_seq: 0, deduplicated: true });
                 }
                 None if self.state.producer_bytes >= self.budget_bytes => {

@@ -49,7 +49,8 @@ impl Shard {
             Query::Explain(sequence) => {
                 let exists = (1..=partition.last).contains(&sequence);
                 let groups = partition.groups.keys();
-                let standing = |&group| (group, self.standing(LaneKey { partition: id, group }, sequence));
+                let standing =
+                    |&group| (group, self.standing(LaneKey { partition: id, group }, sequence));
                 Finding::Standings(exists.then(|| groups.map(standing).collect()))
             }
             Query::SeekEffect(group, next) => {
@@ -72,7 +73,12 @@ impl Shard {
         self.loading.for_queries.push_back(read);
     }
 
-    pub(super) fn query_loaded(&mut self, ticket: u64, read: Read, batches: Result<Vec<Batch>, Option<(u64, u64)>>) {
+    pub(super) fn query_loaded(
+        &mut self,
+        ticket: u64,
+        read: Read,
+        batches: Result<Vec<Batch>, Option<(u64, u64)>>,
+    ) {
         let finding = match (batches, self.redriving.jobs.remove(&ticket)) {
             (Ok(batches), None) => Ok(self.page(read.partition, read.from, batches)),
             (Ok(batches), Some(job)) if !batches.is_empty() => {
@@ -88,7 +94,8 @@ impl Shard {
         let partition = self.state.partitions.get(&id);
         let sequences = first..=batches.last().map_or(0, |batch| batch.header.last());
         let redriven = sequences.filter(|at| partition.is_some_and(|p| p.redriven.contains(*at)));
-        let (redriven, last) = (redriven.collect(), partition.map_or(0, |partition| partition.last));
+        let (redriven, last) =
+            (redriven.collect(), partition.map_or(0, |partition| partition.last));
         Finding::Page(Page { batches, first, last, redriven })
     }
 
@@ -97,28 +104,37 @@ impl Shard {
         let ledger = &partition.groups[&key.group];
         let elsewhere = partition.addressee(sequence).is_some_and(|group| group != key.group);
         match self.lanes.get(&key) {
-            _ if sequence <= ledger.start || elsewhere => Standing { stage: Stage::NotAddressed, attempts: 0 },
-            _ if ledger.dropped.contains(sequence) => Standing { stage: Stage::Dropped, attempts: 0 },
+            _ if sequence <= ledger.start || elsewhere => {
+                Standing { stage: Stage::NotAddressed, attempts: 0 }
+            }
+            _ if ledger.dropped.contains(sequence) => {
+                Standing { stage: Stage::Dropped, attempts: 0 }
+            }
             Some(lane) => lane.standing(sequence, self.desk.now),
-            None => crate::lane::Lane::new(key, ledger.clone(), Default::default()).standing(sequence, self.desk.now),
+            None => crate::lane::Lane::new(key, ledger.clone(), Default::default())
+                .standing(sequence, self.desk.now),
         }
     }
 
     /// Copies the letters that `batches` hold, and reads on for the rest.
     fn redrive(&mut self, ticket: u64, twin: PartitionId, mut job: Redrive, batches: &[Batch]) {
         // A command that is under way could delete the partition, or add a group to hide it from.
-        let refusal = self.write_refusal().or((self.is_waiting() || self.gate_closed).then_some(Refusal::Busy));
+        let refusal = self
+            .write_refusal()
+            .or((self.is_waiting() || self.gate_closed).then_some(Refusal::Busy));
         if let Some(refusal) = refusal {
             return self.tell(FromShard::Found(ticket, Err(refusal)));
         }
         let source = twin.topic().declared().partition(twin.number());
         let mut messages = batches.iter().flat_map(Messages::of);
         while let Some(&letter) = job.letters.front() {
-            let (Some(letters), Some(target)) = (self.state.partitions.get(&twin), self.state.partitions.get(&source))
+            let (Some(letters), Some(target)) =
+                (self.state.partitions.get(&twin), self.state.partitions.get(&source))
             else {
                 break;
             };
-            if letters.redriven.contains(letter) || self.redriving.staged.contains(&(twin, letter)) {
+            if letters.redriven.contains(letter) || self.redriving.staged.contains(&(twin, letter))
+            {
                 job.repeated += 1;
             } else if letters.readable_from(letter) == Some(letter) {
                 let Some(message) = messages.find(|message| message.sequence == letter) else {

@@ -12,7 +12,9 @@ use crate::state::LaneKey;
 impl Shard {
     pub(super) fn assign(&mut self, assignment: Assignment) {
         let Assignment { ticket, group, epochs, seats } = assignment;
-        for (partition, seat) in seats.into_iter().filter(|_| self.health.role != Role::Follower).collect::<Vec<_>>() {
+        for (partition, seat) in
+            seats.into_iter().filter(|_| self.health.role != Role::Follower).collect::<Vec<_>>()
+        {
             let key = LaneKey { partition, group };
             if let Some(lane) = self.open_lane(key) {
                 lane.target = (seat, epochs);
@@ -38,7 +40,8 @@ impl Shard {
         let ledgers = self.state.partitions.iter().flat_map(|(&partition, state)| {
             state.groups.iter().map(move |(&group, ledger)| (LaneKey { partition, group }, ledger))
         });
-        let doomed = ledgers.filter(|(_, ledger)| ledger.tries.values().any(|tries| tries.doomed.is_some()));
+        let doomed =
+            ledgers.filter(|(_, ledger)| ledger.tries.values().any(|tries| tries.doomed.is_some()));
         for key in doomed.map(|(key, _)| key).collect::<Vec<_>>() {
             self.open_lane(key);
             self.touch(key);
@@ -66,7 +69,12 @@ impl Shard {
         self.lanes.values_mut().for_each(|lane| lane.target.0 = None);
         // While its own entries may still commit, the lanes know more than the ledgers do.
         if self.leadership == Leadership::None {
-            self.lanes.keys().copied().collect::<Vec<_>>().into_iter().for_each(|key| drop(self.close_lane(key)));
+            self.lanes
+                .keys()
+                .copied()
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|key| drop(self.close_lane(key)));
             self.tail = Default::default();
         }
     }
@@ -74,7 +82,11 @@ impl Shard {
     pub(super) fn adopt_rules(&mut self, group: GroupId) {
         let Some(known) = self.state.groups.get(&group).cloned() else { return };
         let rules = self.policy.rules(known.rules);
-        if self.lanes.values().any(|lane| lane.key.group == group && lane.rules.ordered != rules.ordered) {
+        if self
+            .lanes
+            .values()
+            .any(|lane| lane.key.group == group && lane.rules.ordered != rules.ordered)
+        {
             self.rebuild_lanes(|key| key.group == group);
         }
         for partition in self.state.partitions_of(known.topic) {
@@ -98,15 +110,22 @@ impl Shard {
     }
 
     fn return_credit(&mut self, lane: &mut Lane) {
-        if let (Some(Owner { seat, .. }), (count @ 1.., value_bytes)) = (lane.owner, std::mem::take(&mut lane.flights.ended)) {
-            self.send(seat.connection, ToConnection::Ended { member: seat.member, count, value_bytes });
+        if let (Some(Owner { seat, .. }), (count @ 1.., value_bytes)) =
+            (lane.owner, std::mem::take(&mut lane.flights.ended))
+        {
+            self.send(
+                seat.connection,
+                ToConnection::Ended { member: seat.member, count, value_bytes },
+            );
         }
     }
 
     /// Moves a lane one step towards its target, if it is not there.
     pub(super) fn hand_over(&mut self, key: LaneKey) {
         let Some(mut lane) = self.lanes.remove(&key) else { return };
-        if let Some(owner) = lane.owner.as_mut().filter(|owner| !owner.revoked && Some(owner.seat) != lane.target.0) {
+        if let Some(owner) =
+            lane.owner.as_mut().filter(|owner| !owner.revoked && Some(owner.seat) != lane.target.0)
+        {
             owner.revoked = true;
             let owner = *owner;
             self.notify(&lane, owner, NoticeKind::Revoke);
@@ -118,7 +137,11 @@ impl Shard {
         if let (None, Some(seat)) = (lane.owner, lane.target.0) {
             let owner = Owner { seat, epoch: self.desk.next_id(), revoked: false };
             lane.owner = Some(owner);
-            self.members.entry(seat.member).or_insert_with(|| Member::new(seat, key.group)).lanes.insert(key.partition);
+            self.members
+                .entry(seat.member)
+                .or_insert_with(|| Member::new(seat, key.group))
+                .lanes
+                .insert(key.partition);
             self.notify(&lane, owner, NoticeKind::Assign);
         }
         self.lanes.insert(key, lane);

@@ -26,7 +26,11 @@ pub struct Tip {
 impl Tip {
     /// Makes `producer` the latest, if it has uncommitted messages or a `committed` highest seq.
     #[inline]
-    pub fn highest(&mut self, producer: u64, committed: impl FnOnce() -> Option<u64>) -> Option<u64> {
+    pub fn highest(
+        &mut self,
+        producer: u64,
+        committed: impl FnOnce() -> Option<u64>,
+    ) -> Option<u64> {
         if self.latest.producer != producer {
             let seq = self.others.get(&producer).copied().or_else(committed)?;
             self.raise(Origin { producer, seq });
@@ -78,7 +82,13 @@ pub struct Slots {
 impl Slots {
     /// Appends a message, and returns its sequence and the number of its slot.
     #[inline]
-    pub fn push(&mut self, partition: PartitionId, tip: &mut Tip, origin: Origin, content: &[u8]) -> (u64, u32) {
+    pub fn push(
+        &mut self,
+        partition: PartitionId,
+        tip: &mut Tip,
+        origin: Origin,
+        content: &[u8],
+    ) -> (u64, u32) {
         tip.last += 1;
         if origin.producer != 0 {
             tip.raise(origin);

@@ -31,7 +31,8 @@ impl Tail {
         if count == 0 {
             return;
         }
-        let weight = (payload_bytes + payload_bytes / 8 + 128 + 2 * count * size_of::<Batch>()) as u64;
+        let weight =
+            (payload_bytes + payload_bytes / 8 + 128 + 2 * count * size_of::<Batch>()) as u64;
         self.bytes += weight;
         while let Some((old, count)) = self.entries.pop_front_if(|_| self.bytes > budget_bytes) {
             self.bytes -= old;

@@ -69,7 +69,8 @@ impl Window {
             let (last_seq, last_sequence) = run.last();
             let steps = (u32::try_from(seq - last_seq), u16::try_from(sequence - last_sequence));
             if let (Ok(seq_step), Ok(sequence_step)) = steps
-                && (run.count == 1 || (seq_step, sequence_step) == (run.seq_step, run.sequence_step))
+                && (run.count == 1
+                    || (seq_step, sequence_step) == (run.seq_step, run.sequence_step))
             {
                 *run = Run { seq_step, sequence_step, count: run.count + 1, ..*run };
                 return;

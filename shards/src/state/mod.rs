@@ -48,7 +48,12 @@ pub enum Change {
     Removed(PartitionId),
     Abandoned(PartitionId, u64, u64),
     /// These messages are settled for all groups but the one named, by nothing that they did.
-    Settled { partition: PartitionId, first: u64, last: u64, except: Option<GroupId> },
+    Settled {
+        partition: PartitionId,
+        first: u64,
+        last: u64,
+        except: Option<GroupId>,
+    },
     /// The group's ledgers or rules are new, or it is gone.
     Group(GroupId),
 }
@@ -190,14 +195,23 @@ impl State {
         }
     }
 
-    fn each_partition(&mut self, topic: TopicId, mut change: impl FnMut(PartitionId, &mut Partition)) {
+    fn each_partition(
+        &mut self,
+        topic: TopicId,
+        mut change: impl FnMut(PartitionId, &mut Partition),
+    ) {
         for id in self.partitions_of(topic) {
             self.partitions.entry(id).and_modify(|partition| change(id, partition));
         }
     }
 }
 
-fn apply_to_partition(id: PartitionId, partition: &mut Partition, note: Note, changes: &mut Vec<Change>) {
+fn apply_to_partition(
+    id: PartitionId,
+    partition: &mut Partition,
+    note: Note,
+    changes: &mut Vec<Change>,
+) {
     match note {
         Note::Acked(lane, ranges) => {
             for (first, more) in ranges {
@@ -212,7 +226,12 @@ fn apply_to_partition(id: PartitionId, partition: &mut Partition, note: Note, ch
         Note::Trim(_, through) => {
             partition.trim(through);
             changes.push(Change::Trimmed(id, partition.trimmed));
-            changes.push(Change::Settled { partition: id, first: 0, last: partition.trimmed, except: None });
+            changes.push(Change::Settled {
+                partition: id,
+                first: 0,
+                last: partition.trimmed,
+                except: None,
+            });
         }
         Note::Expire(_, through) => _ = expire(id, partition, through, changes),
         Note::Abandon(_, first, last) => {
@@ -223,17 +242,32 @@ fn apply_to_partition(id: PartitionId, partition: &mut Partition, note: Note, ch
         Note::Redriven { lane, sequence, .. } => {
             partition.address(sequence, lane.group);
             let except = Some(lane.group);
-            changes.push(Change::Settled { partition: id, first: sequence, last: sequence, except });
+            changes.push(Change::Settled {
+                partition: id,
+                first: sequence,
+                last: sequence,
+                except,
+            });
         }
         Note::Era(_) | Note::Command(..) | Note::ForgetProducers(_) => {}
     }
     partition.advance_floor();
 }
 
-fn expire(id: PartitionId, partition: &mut Partition, through: u64, changes: &mut Vec<Change>) -> u64 {
+fn expire(
+    id: PartitionId,
+    partition: &mut Partition,
+    through: u64,
+    changes: &mut Vec<Change>,
+) -> u64 {
     let dropped = partition.give_up(through);
     partition.trim(through);
     changes.push(Change::Trimmed(id, partition.trimmed));
-    changes.push(Change::Settled { partition: id, first: 0, last: partition.trimmed, except: None });
+    changes.push(Change::Settled {
+        partition: id,
+        first: 0,
+        last: partition.trimmed,
+        except: None,
+    });
     dropped
 }

@@ -36,16 +36,29 @@ pub enum Note {
     /// Producers that have been silent since before this Unix time are forgotten.
     ForgetProducers(u64),
     /// A twin's message is copied back to `sequence`, by a batch of the same entry, for one group.
-    Redriven { letter: u64, lane: LaneKey, sequence: u64 },
+    Redriven {
+        letter: u64,
+        lane: LaneKey,
+        sequence: u64,
+    },
 }
 
 /// What the catalog tells a shard.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Command {
     /// Create these of a topic's `total` partitions, and the same of its twin.
-    CreateTopic { topic: TopicId, numbers: Vec<u16>, total: u16 },
+    CreateTopic {
+        topic: TopicId,
+        numbers: Vec<u16>,
+        total: u16,
+    },
     DeleteTopic(TopicId),
-    CreateGroup { topic: TopicId, group: GroupId, name: String, start: Start },
+    CreateGroup {
+        topic: TopicId,
+        group: GroupId,
+        name: String,
+        start: Start,
+    },
     DeleteGroup(GroupId),
     Purge(TopicId),
     ConfigureTopic(TopicId, TopicLimits),

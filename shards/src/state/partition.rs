@@ -133,7 +133,8 @@ impl Partition {
 
     /// Drops what is unsettled up to `through` for every group, and returns how many that counts.
     pub fn give_up(&mut self, through: u64) -> u64 {
-        let (through, before) = (through.min(self.last), self.counters.dropped + self.dropped.len());
+        let (through, before) =
+            (through.min(self.last), self.counters.dropped + self.dropped.len());
         for group in self.groups.keys().copied().collect::<Vec<_>>() {
             self.settle(group, 0, through, Fate::Dropped);
         }
@@ -206,7 +207,9 @@ impl Partition {
     pub fn trim(&mut self, through: u64) {
         self.trimmed = self.trimmed.max(through.min(self.trim_limit()));
         self.redriven.remove_range(..=self.trimmed);
-        self.groups.values_mut().for_each(|ledger| _ = ledger.dropped.remove_range(..=self.trimmed));
+        self.groups
+            .values_mut()
+            .for_each(|ledger| _ = ledger.dropped.remove_range(..=self.trimmed));
         self.addressed.retain(|_, own| {
             own.remove_range(..=self.trimmed);
             !own.is_empty()
@@ -255,7 +258,8 @@ impl Partition {
         }
         if self.dropped.min().is_some_and(|lowest| lowest <= last) {
             let dropped = self.dropped.remove_range(..=last);
-            (self.counters.dropped, unmarked) = (self.counters.dropped + dropped, unmarked - dropped);
+            (self.counters.dropped, unmarked) =
+                (self.counters.dropped + dropped, unmarked - dropped);
         }
         match otherwise {
             Fate::Acked => self.counters.delivered += unmarked,

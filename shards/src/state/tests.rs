@@ -40,7 +40,9 @@ impl Model {
     }
 
     fn advance(&mut self) {
-        let passed = |(start, settled): &(u64, BTreeSet<u64>), next| *start >= next || settled.contains(&next);
+        let passed = |(start, settled): &(u64, BTreeSet<u64>), next| {
+            *start >= next || settled.contains(&next)
+        };
         while !self.groups.is_empty() && self.groups.values().all(|g| passed(g, self.floor + 1)) {
             self.count_next();
         }
@@ -70,7 +72,9 @@ fn agrees_with_the_model(seed: u64) {
                 real.remove_group(group);
             }
             11 => {
-                for (group, sequence) in (0..3).flat_map(|g| (1..=last).map(move |s| (GroupId(g), s))) {
+                for (group, sequence) in
+                    (0..3).flat_map(|g| (1..=last).map(move |s| (GroupId(g), s)))
+                {
                     model.settle(group, sequence, Fate::Dropped);
                 }
                 while model.groups.is_empty() && model.floor < last {
@@ -79,7 +83,8 @@ fn agrees_with_the_model(seed: u64) {
                 real.give_up(last);
             }
             _ if first <= last => {
-                let fate = [Fate::Acked, Fate::Acked, Fate::DeadLettered, Fate::Dropped][rng.usize(..4)];
+                let fate =
+                    [Fate::Acked, Fate::Acked, Fate::DeadLettered, Fate::Dropped][rng.usize(..4)];
                 (first..=last).for_each(|sequence| model.settle(group, sequence, fate));
                 real.settle(group, first, last, fate);
                 real.advance_floor();

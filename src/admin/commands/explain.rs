@@ -25,7 +25,9 @@ fn stage(stage: Stage) -> Value {
     match stage {
         Stage::Waiting => json!({ "state": "waiting" }),
         Stage::Held(sequence) => json!({ "state": "held", "behind_sequence": sequence }),
-        Stage::Leased(member, until_ms) => json!({ "state": "leased", "member_id": member.0, "until_unix_ms": until_ms }),
+        Stage::Leased(member, until_ms) => {
+            json!({ "state": "leased", "member_id": member.0, "until_unix_ms": until_ms })
+        }
         Stage::Retrying(at_ms) => json!({ "state": "retrying", "retry_unix_ms": at_ms }),
         Stage::DeadLettering => json!({ "state": "dead_lettering" }),
         Stage::Settled => json!({ "state": "settled" }),
@@ -39,7 +41,9 @@ pub fn groups(report: &Report) -> Outcome {
         return Err(Refusal::UnknownGroup.into());
     }
     let row = |group: &GroupReport| {
-        let holds = holds(group, report.health.tier).into_iter().map(|(reason, detail)| json!({ "reason": reason, "detail": detail }));
+        let holds = holds(group, report.health.tier)
+            .into_iter()
+            .map(|(reason, detail)| json!({ "reason": reason, "detail": detail }));
         let mut row = crate::admin::stats::group(group);
         row["holds"] = holds.collect();
         row
@@ -63,11 +67,29 @@ fn holds(group: &GroupReport, tier: Tier) -> Vec<(&'static str, String)> {
         ("no_members", group.members.is_empty().into(), "start a consumer"),
         ("no_credit", full, "member(s) have a full window; settle deliveries, or widen it"),
         ("held_key", sum(|p| p.held), "message(s) wait for an earlier one of their key"),
-        ("unsettled_cap", sum(|p| p.capped.into()), "partition(s) deliver only retries until some are settled"),
+        (
+            "unsettled_cap",
+            sum(|p| p.capped.into()),
+            "partition(s) deliver only retries until some are settled",
+        ),
         ("retrying", sum(|p| p.waiting_retries), "message(s) wait to be delivered again"),
-        ("rebalancing", sum(|p| p.moving.into()), "partition(s) wait for their old owner to settle"),
-        ("damaged", sum(|p| p.damaged.into()), "partition(s) wait at a damaged message; see `corrupt` in the log"),
+        (
+            "rebalancing",
+            sum(|p| p.moving.into()),
+            "partition(s) wait for their old owner to settle",
+        ),
+        (
+            "damaged",
+            sum(|p| p.damaged.into()),
+            "partition(s) wait at a damaged message; see `corrupt` in the log",
+        ),
     ];
-    let detail = |count: u64, text: &str| if text.contains("(s)") { format!("{count} {text}") } else { text.to_owned() };
-    candidates.into_iter().filter(|(_, count, _)| *count > 0).map(|(reason, count, text)| (reason, detail(count, text))).collect()
+    let detail = |count: u64, text: &str| {
+        if text.contains("(s)") { format!("{count} {text}") } else { text.to_owned() }
+    };
+    candidates
+        .into_iter()
+        .filter(|(_, count, _)| *count > 0)
+        .map(|(reason, count, text)| (reason, detail(count, text)))
+        .collect()
 }

@@ -64,15 +64,23 @@ pub enum Command {
 /// A field that is absent stays as it is, and `null` goes back to the default.
 type Setting<T> = Option<Option<T>>;
 
-fn setting<'de, T: Deserialize<'de>, D: Deserializer<'de>>(input: D) -> Result<Setting<T>, D::Error> {
+fn setting<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
+    input: D,
+) -> Result<Setting<T>, D::Error> {
     Option::deserialize(input).map(Some)
 }
 
-fn bounded(name: &str, value: Setting<u64>, least: u64, most: u64) -> Result<Setting<u64>, Rejected> {
+fn bounded(
+    name: &str,
+    value: Setting<u64>,
+    least: u64,
+    most: u64,
+) -> Result<Setting<u64>, Rejected> {
     match value {
-        Some(Some(value)) if !(least..=most).contains(&value) => {
-            Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, format!("{name} is out of range; give {least} to {most}, or null")))
-        }
+        Some(Some(value)) if !(least..=most).contains(&value) => Err(Rejected::invalid(
+            ErrorCode::INVALID_REQUEST,
+            format!("{name} is out of range; give {least} to {most}, or null"),
+        )),
         _ => Ok(value),
     }
 }
@@ -179,7 +187,9 @@ impl Command {
     pub fn grant(&self) -> Option<(Grant, &str)> {
         let grant = match self {
             Self::LeaderTransfer { .. } => return Some((Grant::Admin, "")),
-            Self::Peek(_) | Self::DlqList(_) | Self::GroupsSeek(SeekGroup { dry_run: true, .. }) => Grant::Consume,
+            Self::Peek(_)
+            | Self::DlqList(_)
+            | Self::GroupsSeek(SeekGroup { dry_run: true, .. }) => Grant::Consume,
             Self::GroupsList { .. }
             | Self::GroupsDescribe { .. }
             | Self::GroupsRules { .. }
@@ -212,7 +222,11 @@ impl Command {
             Self::ExplainGroup { topic, group } => (Some((topic, any)), group.as_ref()),
             Self::GroupsList { topic } => (topic.as_deref().zip(Some(any)), None),
             Self::GroupsDescribe { topic, group } => (topic.as_deref().zip(Some(any)), Some(group)),
-            Self::TopicsList {} | Self::LeaderGet {} | Self::LeaderTransfer { .. } | Self::BrokerStatus {} | Self::Top {} => (None, None),
+            Self::TopicsList {}
+            | Self::LeaderGet {}
+            | Self::LeaderTransfer { .. }
+            | Self::BrokerStatus {}
+            | Self::Top {} => (None, None),
         }
     }
 }
@@ -231,11 +245,17 @@ pub fn parse(json: &[u8]) -> Result<Command, Rejected> {
     if !json.trim_ascii_start().starts_with(b"{") {
         return Err(invalid("the request is not an object"));
     }
-    let command: Command = serde_json::from_slice(json)
-        .map_err(|error| invalid(&error.to_string().replacen("unknown variant", "unknown command or word", 1)))?;
-    let misnamed = |field| move |error| Rejected::invalid(ErrorCode::INVALID_TOPIC, format!("{field}: {error}"));
+    let command: Command = serde_json::from_slice(json).map_err(|error| {
+        invalid(&error.to_string().replacen("unknown variant", "unknown command or word", 1))
+    })?;
+    let misnamed = |field| {
+        move |error| Rejected::invalid(ErrorCode::INVALID_TOPIC, format!("{field}: {error}"))
+    };
     let (topic, group) = command.names();
-    topic.map(|(name, validate)| validate(name.as_bytes())).transpose().map_err(misnamed("topic"))?;
+    topic
+        .map(|(name, validate)| validate(name.as_bytes()))
+        .transpose()
+        .map_err(misnamed("topic"))?;
     group.map(|name| validate_group(name.as_bytes())).transpose().map_err(misnamed("group"))?;
     Ok(command)
 }

@@ -15,7 +15,9 @@ use std::sync::Arc;
 
 use mortarmq::protocol::ErrorCode;
 use mortarmq_shards::health::{Health, Role};
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Finding, Limit, Outline, Query, Refusal, RulesChange};
+use mortarmq_shards::mail::{
+    AdminAnswer, AdminRequest, Finding, Limit, Outline, Query, Refusal, RulesChange,
+};
 use mortarmq_shards::report::{Filter, Report};
 
 use self::grammar::Command;
@@ -94,7 +96,10 @@ macro_rules! ask {
 }
 
 fn mismatch() -> Rejected {
-    Rejected::invalid(ErrorCode::INTERNAL, "an answer does not fit its question; report this as a bug")
+    Rejected::invalid(
+        ErrorCode::INTERNAL,
+        "an answer does not fit its question; report this as a bug",
+    )
 }
 
 /// Reads a command, and answers it if that takes no other core.
@@ -119,33 +124,58 @@ fn dispatch(command: Command, node: NodeFacts, token: Arc<Token>) -> Outcome {
     let configure = |topic, group, change| ask!(R::ConfigureGroup(topic, group, change), A::Rules(rules) => replies::reply(&rules));
     let pause = |paused| RulesChange { paused: Some(paused), ..RulesChange::default() };
     match command {
-        Command::LeaderGet {} | Command::BrokerStatus {} => unreachable!("every node answers these itself"),
-        Command::LeaderTransfer { node_id } => ask!(R::Transfer(node_id), A::Count(id) => replies::number("leader_id", id)),
+        Command::LeaderGet {} | Command::BrokerStatus {} => {
+            unreachable!("every node answers these itself")
+        }
+        Command::LeaderTransfer { node_id } => {
+            ask!(R::Transfer(node_id), A::Count(id) => replies::number("leader_id", id))
+        }
         Command::TopicsCreate { topic, partitions } => {
-            let partitions = u16::try_from(partitions.unwrap_or(0)).map_err(|_| Refusal::Quota(Limit::TopicPartitions))?;
+            let partitions = u16::try_from(partitions.unwrap_or(0))
+                .map_err(|_| Refusal::Quota(Limit::TopicPartitions))?;
             ask!(R::Declare { name: topic, partitions }, A::Topic { route, existed } => replies::created(&route, existed))
         }
-        Command::TopicsDelete { topic } => ask!(R::DeleteTopic(topic), A::Topic { .. } => replies::deleted()),
-        Command::TopicsPurge { topic } => ask!(R::Purge(topic), A::Count(count) => replies::number("purged", count)),
-        Command::TopicsSalvage { topic } => ask!(R::Salvage(topic), A::Count(count) => replies::number("given_up", count)),
+        Command::TopicsDelete { topic } => {
+            ask!(R::DeleteTopic(topic), A::Topic { .. } => replies::deleted())
+        }
+        Command::TopicsPurge { topic } => {
+            ask!(R::Purge(topic), A::Count(count) => replies::number("purged", count))
+        }
+        Command::TopicsSalvage { topic } => {
+            ask!(R::Salvage(topic), A::Count(count) => replies::number("given_up", count))
+        }
         Command::TopicsConfigure(configure) => {
             let change = configure.change()?;
             ask!(R::ConfigureTopic(configure.topic, change), A::Limits(limits) => replies::reply(&limits))
         }
         Command::TopicsList {} => survey(None, None, token, replies::topics),
         Command::GroupsList { topic } => survey(topic, None, token, replies::groups),
-        Command::GroupsDescribe { group, topic } => survey(topic, Some(group), token, replies::assignment),
-        Command::GroupsDelete { group, topic } => ask!(R::DeleteGroup { topic, group }, A::Done => replies::deleted()),
+        Command::GroupsDescribe { group, topic } => {
+            survey(topic, Some(group), token, replies::assignment)
+        }
+        Command::GroupsDelete { group, topic } => {
+            ask!(R::DeleteGroup { topic, group }, A::Done => replies::deleted())
+        }
         Command::GroupsRules { group, topic } => configure(topic, group, RulesChange::default()),
         Command::GroupsPause { group, topic } => configure(topic, group, pause(true)),
         Command::GroupsResume { group, topic } => configure(topic, group, pause(false)),
-        Command::GroupsConfigure(rules) => configure(rules.topic.clone(), rules.group.clone(), rules.change()?),
-        Command::GroupsSeek(seek) => outline(seek.topic.clone(), |outline| repair::seek(seek, outline)),
+        Command::GroupsConfigure(rules) => {
+            configure(rules.topic.clone(), rules.group.clone(), rules.change()?)
+        }
+        Command::GroupsSeek(seek) => {
+            outline(seek.topic.clone(), |outline| repair::seek(seek, outline))
+        }
         Command::Top {} => survey(None, None, token, move |report| replies::top(report, &node)),
         Command::Peek(peek) => outline(peek.topic.clone(), |outline| peek::page(peek, &outline)),
-        Command::DlqList(peek) => outline(format!("{}.dlq", peek.topic), |outline| peek::page(peek, &outline)),
-        Command::DlqRedrive(redrive) => outline(redrive.topic.clone(), |outline| repair::redrive(redrive, &outline)),
-        Command::ExplainGroup { topic, group } => survey(Some(topic), group, token, explain::groups),
+        Command::DlqList(peek) => {
+            outline(format!("{}.dlq", peek.topic), |outline| peek::page(peek, &outline))
+        }
+        Command::DlqRedrive(redrive) => {
+            outline(redrive.topic.clone(), |outline| repair::redrive(redrive, &outline))
+        }
+        Command::ExplainGroup { topic, group } => {
+            survey(Some(topic), group, token, explain::groups)
+        }
         Command::ExplainMessage { topic, partition, sequence } => {
             outline(topic, move |outline| explain::message(outline, partition, sequence))
         }
@@ -180,7 +210,8 @@ fn query(
     queries: impl IntoIterator<Item = (u16, Query)>,
     then: impl FnOnce(Vec<Finding>) -> Outcome + 'static,
 ) -> Outcome {
-    let address = |(number, query): (u16, _)| match usize::from(number) < outline.route.shards.len() {
+    let address = |(number, query): (u16, _)| match usize::from(number) < outline.route.shards.len()
+    {
         true => Ok((outline.route.topic.partition(number), query)),
         false => Err(Refusal::UnknownPartition),
     };

@@ -26,19 +26,32 @@ pub fn page(peek: Peek, outline: &Outline) -> Outcome {
         Point::Earliest => read(0),
         Point::Latest => read(u64::MAX),
         Point::Sequence(sequence) => read(sequence),
-        Point::UnixUs(time_us) => query(outline, [(partition, Query::Locate(time_us))], |findings| match findings[..] {
-            [Finding::Next(next)] => read(next),
-            _ => Err(mismatch()),
-        }),
+        Point::UnixUs(time_us) => {
+            query(outline, [(partition, Query::Locate(time_us))], |findings| match findings[..] {
+                [Finding::Next(next)] => read(next),
+                _ => Err(mismatch()),
+            })
+        }
     }
 }
 
 fn render(peek: &Peek, page: &Page) -> Outcome {
-    let not_base64 = |_| Rejected::invalid(ErrorCode::INVALID_REQUEST, "key_base64 is not base64; encode it with padding");
-    let key = peek.key_base64.as_ref().map(|key| BASE64_STANDARD.decode(key)).transpose().map_err(not_base64)?;
+    let not_base64 = |_| {
+        Rejected::invalid(
+            ErrorCode::INVALID_REQUEST,
+            "key_base64 is not base64; encode it with padding",
+        )
+    };
+    let key = peek
+        .key_base64
+        .as_ref()
+        .map(|key| BASE64_STANDARD.decode(key))
+        .transpose()
+        .map_err(not_base64)?;
     let key = key.as_deref().or(peek.key.as_ref().map(String::as_bytes));
     let limit = peek.limit.unwrap_or(LIMIT_MAX).clamp(1, LIMIT_MAX);
-    let (mut messages, mut next, mut ended) = (Vec::new(), page.first.min(page.last + 1), page.batches.is_empty());
+    let (mut messages, mut next, mut ended) =
+        (Vec::new(), page.first.min(page.last + 1), page.batches.is_empty());
     'batches: for batch in &page.batches {
         let appended_us = batch.header.appended_us;
         if peek.until_unix_us.is_some_and(|until_us| appended_us > until_us) {
@@ -51,17 +64,26 @@ fn render(peek: &Peek, page: &Page) -> Outcome {
             }
             next = message.sequence + 1;
             let headers = Headers::parse(message.content.headers).unwrap_or_default();
-            let has = |(name, value): (&String, &String)| headers.get(name) == Some(value.as_bytes());
+            let has =
+                |(name, value): (&String, &String)| headers.get(name) == Some(value.as_bytes());
             if key.is_none_or(|key| key == message.content.key) && peek.headers.iter().all(has) {
                 messages.push(row(peek, page, &message, headers, appended_us));
             }
         }
     }
     let next = if page.batches.is_empty() { page.last + 1 } else { next };
-    replies::reply(&json!({ "messages": messages, "next": next, "last_seq": page.last, "done": ended || next > page.last }))
+    replies::reply(
+        &json!({ "messages": messages, "next": next, "last_seq": page.last, "done": ended || next > page.last }),
+    )
 }
 
-fn row(peek: &Peek, page: &Page, message: &Message<'_>, headers: Headers<'_>, appended_us: u64) -> Value {
+fn row(
+    peek: &Peek,
+    page: &Page,
+    message: &Message<'_>,
+    headers: Headers<'_>,
+    appended_us: u64,
+) -> Value {
     let value = message.content.value;
     let shown = &value[..value.len().min(if peek.omit_values { 0 } else { VALUE_MAX_BYTES })];
     let mut row = Rendered { key: message.content.key, headers, value: shown }.json();

@@ -1,6 +1,8 @@
 //! `groups seek` and `dlq redrive`: the commands that make messages come again.
 
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Finding, Outline, Query, Refusal, Route, Seek};
+use mortarmq_shards::mail::{
+    AdminAnswer, AdminRequest, Finding, Outline, Query, Refusal, Route, Seek,
+};
 use serde_json::json;
 
 use super::grammar::{Point, Redrive, SeekGroup};
@@ -17,9 +19,12 @@ pub fn seek(seek: SeekGroup, outline: Outline) -> Outcome {
         Point::Latest => u64::MAX,
         Point::Sequence(sequence) => sequence,
         Point::UnixUs(time_us) => {
-            let queries: Vec<_> = numbers.iter().map(|number| (*number, Query::Locate(time_us))).collect();
+            let queries: Vec<_> =
+                numbers.iter().map(|number| (*number, Query::Locate(time_us))).collect();
             return query(&outline.clone(), queries, move |findings| {
-                let next = |finding| if let Finding::Next(next) = finding { Ok(next) } else { Err(mismatch()) };
+                let next = |finding| {
+                    if let Finding::Next(next) = finding { Ok(next) } else { Err(mismatch()) }
+                };
                 let nexts: Vec<_> = findings.into_iter().map(next).collect::<Result<_, _>>()?;
                 go_on_from(seek, &outline, numbers.into_iter().zip(nexts).collect())
             });
@@ -30,29 +35,50 @@ pub fn seek(seek: SeekGroup, outline: Outline) -> Outcome {
 
 fn go_on_from(seek: SeekGroup, outline: &Outline, nexts: Vec<(u16, u64)>) -> Outcome {
     let SeekGroup { topic, group, dry_run, .. } = seek;
-    let moved = move |again: u64, skipped: u64| replies::reply(&json!({ "again": again, "skipped": skipped, "dry_run": dry_run }));
+    let moved = move |again: u64, skipped: u64| {
+        replies::reply(&json!({ "again": again, "skipped": skipped, "dry_run": dry_run }))
+    };
     if !dry_run {
-        let then = move |answer| if let AdminAnswer::Moved(again, skipped) = answer { moved(again, skipped) } else { Err(mismatch()) };
-        return Ok(Step::Ask(AdminRequest::Seek(topic, group, Seek(nexts)), Pending(Box::new(then))));
-    }
-    let found = outline.groups.iter().find(|(_, of, name)| *of == outline.route.topic && *name == group);
-    let &(id, ..) = found.ok_or(Refusal::UnknownGroup)?;
-    query(outline, nexts.into_iter().map(|(number, next)| (number, Query::SeekEffect(id, next))), move |findings| {
-        let add = |sum: (u64, u64), finding| match finding {
-            Finding::Effect(again, skipped) => Ok((sum.0 + again, sum.1 + skipped)),
-            _ => Err(mismatch()),
+        let then = move |answer| {
+            if let AdminAnswer::Moved(again, skipped) = answer {
+                moved(again, skipped)
+            } else {
+                Err(mismatch())
+            }
         };
-        findings.into_iter().try_fold((0, 0), add).and_then(|(again, skipped)| moved(again, skipped))
-    })
+        return Ok(Step::Ask(
+            AdminRequest::Seek(topic, group, Seek(nexts)),
+            Pending(Box::new(then)),
+        ));
+    }
+    let found =
+        outline.groups.iter().find(|(_, of, name)| *of == outline.route.topic && *name == group);
+    let &(id, ..) = found.ok_or(Refusal::UnknownGroup)?;
+    query(
+        outline,
+        nexts.into_iter().map(|(number, next)| (number, Query::SeekEffect(id, next))),
+        move |findings| {
+            let add = |sum: (u64, u64), finding| match finding {
+                Finding::Effect(again, skipped) => Ok((sum.0 + again, sum.1 + skipped)),
+                _ => Err(mismatch()),
+            };
+            findings
+                .into_iter()
+                .try_fold((0, 0), add)
+                .and_then(|(again, skipped)| moved(again, skipped))
+        },
+    )
 }
 
 pub fn redrive(redrive: Redrive, outline: &Outline) -> Outcome {
     let route = Route { topic: outline.route.topic.twin(), ..outline.route.clone() };
     let (twin, asked) = (Outline { route, groups: Vec::new() }, redrive.sequences.len() as u64);
-    query(&twin, [(redrive.partition, Query::Redrive(redrive.sequences))], move |findings| match findings[..] {
-        [Finding::Redriven(redriven, already)] => {
-            replies::reply(&json!({ "redriven": redriven, "already": already, "skipped": asked - redriven - already }))
+    query(&twin, [(redrive.partition, Query::Redrive(redrive.sequences))], move |findings| {
+        match findings[..] {
+            [Finding::Redriven(redriven, already)] => replies::reply(
+                &json!({ "redriven": redriven, "already": already, "skipped": asked - redriven - already }),
+            ),
+            _ => Err(mismatch()),
         }
-        _ => Err(mismatch()),
     })
 }

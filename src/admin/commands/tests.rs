@@ -86,8 +86,12 @@ fn a_follower_answers_only_about_itself() {
         json_of(begin(br#"{"command":"leader get"}"#, &follower, Token::anonymous())),
         json!({"leader_id": 2, "leader_epoch": 7, "quorum_state": 0})
     );
-    assert_eq!(json_of(begin(br#"{"command":"broker status"}"#, &follower, Token::anonymous()))["connections"], 3);
-    let refused = begin(br#"{"command":"topics list"}"#, &follower, Token::anonymous()).err().unwrap();
+    assert_eq!(
+        json_of(begin(br#"{"command":"broker status"}"#, &follower, Token::anonymous()))["connections"],
+        3
+    );
+    let refused =
+        begin(br#"{"command":"topics list"}"#, &follower, Token::anonymous()).err().unwrap();
     assert_eq!(refused, Rejected::Refused(Refusal::NotLeader(2)));
 }
 
@@ -96,7 +100,14 @@ fn a_twin_can_be_purged_but_not_deleted() {
     let (request, pending) = ask(json!({"command": "topics purge", "topic": "a.dlq"}));
     assert!(matches!(request, AdminRequest::Purge(name) if name == "a.dlq"));
     assert_eq!(json_of(pending.resume(Ok(AdminAnswer::Count(4)))), json!({"purged": 4}));
-    assert_eq!(code_of(begin(br#"{"command":"topics delete","topic":"a.dlq"}"#, &NODE, Token::anonymous())), 0x000B);
+    assert_eq!(
+        code_of(begin(
+            br#"{"command":"topics delete","topic":"a.dlq"}"#,
+            &NODE,
+            Token::anonymous()
+        )),
+        0x000B
+    );
 }
 
 #[test]
@@ -114,6 +125,10 @@ fn a_bad_request_gets_its_code() {
         (r#"{"command":"groups delete","topic":"a","group":"$g"}"#, 0x000B),
         (&long, 0x000D),
     ] {
-        assert_eq!(code_of(begin(request.as_bytes(), &NODE, Token::anonymous())), code, "{request}");
+        assert_eq!(
+            code_of(begin(request.as_bytes(), &NODE, Token::anonymous())),
+            code,
+            "{request}"
+        );
     }
 }
