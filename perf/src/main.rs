@@ -1,3 +1,138 @@
-//! Load generator for MortarMQ.
+//! `mortarmq-perf`: loads a broker, or runs the whole benchmark beside its peers.
 
-fn main() {}
+mod broker;
+mod drain;
+mod endurance;
+mod host;
+mod link;
+mod measure;
+mod peers;
+mod plot;
+mod publish;
+mod report;
+mod suite;
+mod via_client;
+
+use std::io::Write;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+use crate::measure::Measurement;
+
+/// Load generator and benchmark for MortarMQ.
+#[derive(Parser)]
+#[command(name = "mortarmq-perf", version, after_help = "Example: mortarmq-perf publish --size 100 --partitions 4 --cpu 1")]
+struct Cli {
+    /// Pin the load to this CPU
+    #[arg(long, global = true)]
+    cpu: Option<usize>,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Publish to a running broker, as fast as it goes or at a fixed rate
+    Publish {
+        #[command(flatten)]
+        target: Target,
+        #[command(flatten)]
+        load: publish::Load,
+    },
+    /// Consume a topic's backlog with durable ACKs
+    Drain {
+        #[command(flatten)]
+        target: Target,
+        #[command(flatten)]
+        drain: drain::Drain,
+    },
+    /// Find the highest rate whose p99 stays under a bound
+    Capacity {
+        #[command(flatten)]
+        target: Target,
+        #[command(flatten)]
+        load: publish::Load,
+        #[arg(long, default_value_t = 10_000)]
+        p99_us: u64,
+    },
+    /// Start a broker for each value of one variable, and publish to it
+    Sweep {
+        variable: Variable,
+        #[arg(required = true, value_delimiter = ',')]
+        values: Vec<u32>,
+        #[command(flatten)]
+        rig: broker::Rig,
+        #[command(flatten)]
+        load: publish::Load,
+    },
+    /// Run every workload beside Redis, NATS and fio, and write JSON, a table and plots
+    Suite(suite::Suite),
+    /// Measure memory and restart time under large backlogs
+    Backlog {
+        #[command(flatten)]
+        rig: broker::Rig,
+        #[arg(long, value_delimiter = ',', default_value = "2,20")]
+        gib: Vec<u64>,
+    },
+    /// Watch memory, descriptors and disk use while space is being reclaimed
+    Soak {
+        #[command(flatten)]
+        rig: broker::Rig,
+        #[arg(long, default_value_t = 20)]
+        minutes: u64,
+        /// Messages of 1 KiB a second
+        #[arg(long, default_value_t = 20_000)]
+        rate: u64,
+    },
+}
+
+/// A running broker, here or on another host.
+#[derive(Args, Clone)]
+struct Target {
+    /// Its address; in a cluster, the leader's
+    #[arg(long, env = "MORTARMQ_SERVER", default_value = "127.0.0.1:7188")]
+    server: String,
+    #[arg(long, env = "MORTARMQ_TOKEN", default_value = "", hide_env_values = true, hide_default_value = true)]
+    token: String,
+    #[arg(long, default_value = "perf")]
+    topic: String,
+    /// Its process ids, if it runs here, for CPU per message and RSS
+    #[arg(long = "pid")]
+    pids: Vec<u32>,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Variable {
+    Size,
+    Partitions,
+    Connections,
+    /// The first N of --broker-cpus
+    Cores,
+    Shards,
+}
+
+fn main() -> Result<()> {
+    let Cli { cpu, json, command } = Cli::parse();
+    cpu.map(host::pin).transpose()?;
+    let rows = |measurements: Vec<(String, Measurement)>| report::measurements(&measurements, json);
+    let text = match command {
+        Command::Publish { target, load } => rows(vec![("publish".to_owned(), publish::run(&target, &load)?)]),
+        Command::Drain { target, drain } => rows(vec![("drain".to_owned(), drain::run(&target, &drain)?)]),
+        Command::Capacity { target, load, p99_us } => rows(vec![("capacity".to_owned(), publish::capacity(&target, &load, p99_us)?)]),
+        Command::Sweep { variable, values, rig, load } => {
+            let point = |value: &u32| Ok((value.to_string(), suite::sweep_point(&rig, &load, variable, *value)?));
+            rows(values.iter().map(point).collect::<Result<_>>()?)
+        }
+        Command::Suite(suite) => suite.run()?,
+        Command::Backlog { rig, gib } => report::rows(&endurance::backlog(&rig, &gib)?, json),
+        Command::Soak { rig, minutes, rate } => report::rows(&endurance::soak(&rig, minutes, rate)?, json),
+    };
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
