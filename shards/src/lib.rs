@@ -17,6 +17,8 @@ pub mod report;
 pub mod runtime;
 pub mod settings;
 mod shard;
+#[cfg(any(test, feature = "sim"))]
+pub mod sim;
 mod state;
 mod tasks;
 pub mod time;

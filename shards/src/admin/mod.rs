@@ -120,10 +120,9 @@ impl Admin {
         })
     }
 
-    /// The catalog, and the entry that it is as of.
     #[cfg(any(test, feature = "sim"))]
-    pub fn state(&self) -> (u64, &Catalog) {
-        (self.replica.applied(), &self.catalog)
+    pub fn parts(&self) -> (&Replica, &Catalog) {
+        (&self.replica, &self.catalog)
     }
 
     /// The first of `count` new tickets.

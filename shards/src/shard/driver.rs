@@ -112,10 +112,14 @@ impl ShardDriver {
         })
     }
 
-    /// The replicated state, and the entry that it is as of.
     #[cfg(any(test, feature = "sim"))]
-    pub fn state(&self) -> (u64, &crate::state::State, &Log) {
-        (self.replica.applied(), &self.shard.state, self.replica.log())
+    pub fn parts(&self) -> (&Replica, &Shard) {
+        (&self.replica, &self.shard)
+    }
+
+    #[cfg(any(test, feature = "sim"))]
+    pub fn replica_mut(&mut self) -> &mut Replica {
+        &mut self.replica
     }
 
     fn tick(&mut self, now: Now) {

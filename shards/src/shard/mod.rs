@@ -14,8 +14,6 @@ mod queries;
 mod seats;
 mod staging;
 mod tail;
-#[cfg(test)]
-mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -40,7 +38,7 @@ use crate::state::{Command, LaneKey, Note, State};
 use crate::time::Now;
 
 /// Delivery ids and ownership epochs have their era above this many bits of counter.
-const ERA_SHIFT: u32 = 40;
+pub const ERA_SHIFT: u32 = 40;
 
 /// How a shard stands with its Raft group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -27,6 +27,12 @@ pub struct Faults {
     pub capacity_bytes: u64,
 }
 
+impl Default for Faults {
+    fn default() -> Self {
+        Self { max_polls: 2, stalled: false, fail_next_write: false, capacity_bytes: 1 << 40 }
+    }
+}
+
 /// A simulated directory. Clones share it.
 #[derive(Clone)]
 pub struct SimDisk(Rc<RefCell<State>>);
@@ -86,12 +92,7 @@ impl SimDisk {
     pub fn new(seed: u64) -> Self {
         Self(Rc::new(RefCell::new(State {
             rng: fastrand::Rng::with_seed(seed),
-            faults: Faults {
-                max_polls: 3,
-                stalled: false,
-                fail_next_write: false,
-                capacity_bytes: 1 << 40,
-            },
+            faults: Faults::default(),
             names: BTreeMap::new(),
             history: vec![BTreeMap::new()],
             writes: BTreeMap::new(),

@@ -1,0 +1,108 @@
+//! A simulated client's connection, which plays the server's part as well.
+
+use super::{PARTITIONS, TOPIC, World};
+use crate::health::Role;
+use crate::ids::{ConnectionId, ShardId};
+use crate::mail::internal::{AdminMail, Envelope, ShardMail};
+use crate::mail::{AdminAnswer, AdminRequest, Route, ToAdmin, ToConnection, ToShard};
+
+/// A connection that is owed an answer for this long is given up.
+const PATIENCE_MS: u64 = 1500;
+
+pub trait Client {
+    /// Starts afresh on a new connection.
+    fn connected(&mut self, link: &mut Link<'_>);
+    /// `committing` says that the sender could commit when it sent this.
+    fn on_mail(&mut self, mail: ToConnection, committing: bool, link: &mut Link<'_>);
+    fn act(&mut self, link: &mut Link<'_>);
+    fn is_waiting(&self) -> bool;
+    fn is_done(&self) -> bool;
+    /// What its connection tells the shards on closing.
+    fn farewell(&mut self) -> Option<ToShard> {
+        None
+    }
+}
+
+/// What a client can do.
+pub struct Link<'a> {
+    pub world: &'a mut World,
+    pub id: ConnectionId,
+    pub route: &'a Route,
+    node: usize,
+    /// Set to drop the connection.
+    pub hang_up: bool,
+}
+
+impl Link<'_> {
+    pub fn send(&mut self, shard: ShardId, mail: ToShard) {
+        self.world.nodes[self.node].post(Envelope::Shard(shard, ShardMail::Client(mail)), false);
+    }
+
+    pub fn ask(&mut self, request: AdminRequest) {
+        tell(self.world, self.node, ToAdmin::Ask(self.id, request));
+    }
+}
+
+fn tell(world: &mut World, node: usize, mail: ToAdmin) {
+    world.nodes[node].post(Envelope::Admin(AdminMail::Client(mail)), false);
+}
+
+pub struct Line {
+    id: ConnectionId,
+    /// The node, and its incarnation.
+    peer: Option<(usize, u64)>,
+    route: Option<Route>,
+    heard_ms: u64,
+}
+
+impl Line {
+    pub fn new(number: usize) -> Self {
+        Self { id: ConnectionId { core: 0, key: number << 32 }, peer: None, route: None, heard_ms: 0 }
+    }
+
+    pub fn step(&mut self, client: &mut dyn Client, world: &mut World) {
+        let Some((node, _)) = self.peer.filter(|(node, life)| world.nodes[*node].incarnation == *life) else {
+            return self.dial(world);
+        };
+        let mut hang_up = world.nodes[node].health.role == Role::Follower || (world.stormy && world.one_in(400));
+        for (mail, committing) in world.nodes[node].mail.remove(&self.id.key).unwrap_or_default() {
+            self.heard_ms = world.ms;
+            let is_first = self.route.is_none();
+            if let (true, ToConnection::Answer(Ok(AdminAnswer::Topic { route, .. }))) = (is_first, &mail) {
+                self.route = Some(route.clone());
+            }
+            let Some(route) = &self.route else { return self.close(client, world, node) };
+            let mut link = Link { world, id: self.id, route, node, hang_up };
+            if is_first { client.connected(&mut link) } else { client.on_mail(mail, committing, &mut link) }
+            hang_up |= link.hang_up;
+        }
+        if let Some(route) = self.route.as_ref().filter(|_| !hang_up) {
+            self.heard_ms = if client.is_waiting() { self.heard_ms } else { world.ms };
+            let mut link = Link { world, id: self.id, route, node, hang_up: false };
+            client.act(&mut link);
+            hang_up = link.hang_up;
+        }
+        if hang_up || world.ms - self.heard_ms > PATIENCE_MS {
+            self.close(client, world, node);
+        }
+    }
+
+    fn dial(&mut self, world: &mut World) {
+        let node = world.rng.usize(..world.nodes.len());
+        (self.peer, self.route) = (None, None);
+        if world.nodes[node].running().is_some() && world.nodes[node].health.role != Role::Follower {
+            (self.id.key, self.peer, self.heard_ms) = (self.id.key + 1, Some((node, world.nodes[node].incarnation)), world.ms);
+            tell(world, node, ToAdmin::Ask(self.id, AdminRequest::Declare { name: TOPIC.to_owned(), partitions: PARTITIONS }));
+        }
+    }
+
+    fn close(&mut self, client: &mut dyn Client, world: &mut World, node: usize) {
+        for shard in (0..super::SHARDS).map(ShardId).filter(|_| self.route.is_some()) {
+            for mail in client.farewell().into_iter().chain([ToShard::Closed(self.id)]) {
+                world.nodes[node].post(Envelope::Shard(shard, ShardMail::Client(mail)), false);
+            }
+        }
+        tell(world, node, ToAdmin::Closed(self.id));
+        self.peer = None;
+    }
+}

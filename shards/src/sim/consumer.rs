@@ -1,0 +1,105 @@
+//! A member that acknowledges, fails, releases and sits on what it is given.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use super::clients::{Client, Link};
+use crate::ids::ShardId;
+use crate::mail::{AdminAnswer, AdminRequest, Joined, Loan, Next, Op, Outcome, Requests, Settle, Start, ToConnection, ToShard, Verdict, Window};
+use crate::message::Origin;
+
+/// The first only reads. The second is ordered, and never gives up. The operator meddles with the third.
+pub const GROUPS: [&str; 3] = ["audit", "ordered", "meddled"];
+
+pub struct Consumer {
+    group: &'static str,
+    joined: Option<Joined>,
+    ready: BTreeSet<ShardId>,
+    loans: usize,
+    holding: Vec<(Settle, Origin)>,
+    sent: BTreeMap<ShardId, VecDeque<Settle>>,
+}
+
+impl Consumer {
+    pub fn new(group: &'static str) -> Self {
+        Self { group, joined: None, ready: BTreeSet::new(), loans: 0, holding: Vec::new(), sent: BTreeMap::new() }
+    }
+
+    fn verdict(&self, link: &mut Link<'_>) -> Option<Verdict> {
+        Some(match link.world.rng.u8(..if link.world.stormy { 16 } else { 10 }) {
+            0..10 => Verdict::Ack { cumulative: false },
+            10 | 11 => Verdict::Retry { delay_ms: None },
+            12 => Verdict::Release,
+            13 | 14 if self.group == GROUPS[2] => Verdict::Reject { poison: false },
+            _ => return None,
+        })
+    }
+}
+
+impl Client for Consumer {
+    fn connected(&mut self, link: &mut Link<'_>) {
+        *self = Self::new(self.group);
+        let (group, topic) = (self.group.to_owned(), link.route.wire_id);
+        link.ask(AdminRequest::Join { group, topic, start: Start::Earliest, address: String::new(), window: Window::default() });
+    }
+
+    fn on_mail(&mut self, mail: ToConnection, committing: bool, link: &mut Link<'_>) {
+        match mail {
+            ToConnection::Answer(Ok(AdminAnswer::Joined(joined))) => self.joined = Some(joined),
+            ToConnection::Answer(_) => link.hang_up = true,
+            ToConnection::Ready { shard, .. } => _ = self.ready.insert(shard),
+            ToConnection::Delivered { member, shard, runs, next, .. } => {
+                self.loans -= 1;
+                self.ready.extend((!matches!(next, Next::Idle | Next::Loading)).then_some(shard));
+                let group = self.joined.as_ref().expect("only a member lends").group;
+                for run in &runs {
+                    for (delivery_id, message) in (run.first_delivery_id..).zip(run.messages()) {
+                        let (partition, sequence, ownership_epoch) = (run.partition, message.sequence, run.ownership_epoch);
+                        let settle = Settle { member, group, partition, sequence, delivery_id, ownership_epoch, verdict: Verdict::Release };
+                        link.world.oracle.delivered(self.group, &settle, &message, committing);
+                        link.world.count(if self.group == GROUPS[1] { "ordered delivery" } else { "delivery" });
+                        self.holding.push((settle, message.origin));
+                    }
+                }
+            }
+            ToConnection::Answers { shard, outcomes } => {
+                let settle = self.sent.entry(shard).or_default().pop_front().expect("every answer has its request");
+                if outcomes == [Outcome::Settled] && matches!(settle.verdict, Verdict::Ack { .. }) {
+                    link.world.oracle.acknowledged(self.group, &settle);
+                }
+            }
+            ToConnection::Ended { .. } | ToConnection::Notice(_) | ToConnection::Expelled(_) => {}
+        }
+    }
+
+    fn act(&mut self, link: &mut Link<'_>) {
+        let Some(member) = self.joined.as_ref().map(|joined| joined.member) else { return };
+        link.world.rng.shuffle(&mut self.holding);
+        for (settle, origin) in self.holding.split_off(self.holding.len() / 2) {
+            let Some(verdict) = self.verdict(link) else { continue };
+            if matches!(verdict, Verdict::Ack { .. }) {
+                link.world.oracle.handled(self.group, origin);
+            }
+            let (settle, shard) = (Settle { verdict, ..settle }, link.route.shards[usize::from(settle.partition.number())]);
+            self.sent.entry(shard).or_default().push_back(settle);
+            link.send(shard, ToShard::Requests(Requests { connection: link.id, ops: vec![Op::Settle(settle)], contents: Vec::new() }));
+        }
+        for shard in std::mem::take(&mut self.ready) {
+            let (count, value_bytes) = (link.world.rng.u32(1..20), 1 << 20);
+            let loan = Loan { connection: link.id, member, count, value_bytes, first_bytes: value_bytes, idle: true, stored_bytes: 4000 };
+            self.loans += 1;
+            link.send(shard, ToShard::Lend(loan));
+        }
+    }
+
+    fn is_waiting(&self) -> bool {
+        self.joined.is_none() || self.loans > 0 || self.sent.values().any(|sent| !sent.is_empty())
+    }
+
+    fn is_done(&self) -> bool {
+        true
+    }
+
+    fn farewell(&mut self) -> Option<ToShard> {
+        Some(ToShard::Detach { member: self.joined.as_ref()?.member, lost: true })
+    }
+}

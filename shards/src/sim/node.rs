@@ -1,0 +1,217 @@
+//! One simulated node: its disks, its drivers, and the mail between them.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Context, Poll, Wake, Waker};
+
+use futures_lite::future::block_on;
+use mortarmq_storage::Result;
+use mortarmq_storage::disk::SimDisk;
+
+use super::SHARDS;
+use super::network::Network;
+use crate::admin::{Admin, DiskLimits};
+use crate::driver::{Driver, Outbox};
+use crate::health::Health;
+use crate::ids::ShardId;
+use crate::mail::internal::{Broadcast, Envelope};
+use crate::mail::{Event, ToConnection};
+use crate::replica::{Replica, ReplicaOptions};
+use crate::settings::Policy;
+use crate::shard::driver::ShardDriver;
+use crate::tasks::{Background, Task};
+use crate::time::Now;
+
+/// Small enough that a short run rotates, reclaims and repacks, and reads from the disk.
+const SEGMENT_BYTES: u64 = 48 << 10;
+
+struct Flag(AtomicBool);
+
+impl Wake for Flag {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+pub struct Slot<D: Driver> {
+    pub driver: D,
+    inbox: VecDeque<D::Mail>,
+    woken: Arc<Flag>,
+}
+
+impl<D: Driver> Slot<D> {
+    fn new(driver: D) -> Self {
+        Self { driver, inbox: VecDeque::new(), woken: Arc::new(Flag(AtomicBool::new(true))) }
+    }
+
+    fn receive(&mut self, from: u64, packet: Option<crate::replica::wire::Packet>, now: Now) {
+        match packet {
+            Some(packet) => self.driver.receive(from, packet, now),
+            None => self.driver.link_lost(from),
+        }
+        self.woken.0.store(true, Relaxed);
+    }
+
+    fn step(&mut self, now: Now, outbox: &mut Outbox) -> Result<()> {
+        if self.woken.0.swap(false, Relaxed) || !self.inbox.is_empty() || self.driver.due_ms() <= now.ms() {
+            self.inbox.drain(..).for_each(|mail| self.driver.handle(mail, now));
+            self.driver.poll(&mut Context::from_waker(&Waker::from(self.woken.clone())), now, outbox)?;
+        }
+        Ok(())
+    }
+}
+
+pub struct Running {
+    pub admin: Slot<Admin>,
+    pub shards: Vec<Slot<ShardDriver>>,
+}
+
+enum Life {
+    Down,
+    Recovering(Task<Result<Running>>),
+    Up(Box<Running>),
+}
+
+pub struct Node {
+    id: u64,
+    voters: Vec<u64>,
+    /// The shards' directories, and last the catalog's.
+    pub disks: Vec<SimDisk>,
+    life: Life,
+    /// It is down, or frozen, until this time.
+    pub paused_until_ms: u64,
+    /// Rises at each crash, which ends every connection.
+    pub incarnation: u64,
+    pub health: Health,
+    /// By connection, each with whether its sender could commit at the time.
+    pub mail: BTreeMap<usize, Vec<(ToConnection, bool)>>,
+}
+
+impl Node {
+    pub fn found(id: u64, voters: Vec<u64>, rng: &mut fastrand::Rng) -> Self {
+        let disks = (0..=SHARDS).map(|_| SimDisk::new(rng.u64(..))).collect();
+        let (health, mail) = (Health::STARTING, BTreeMap::new());
+        let node = Self { id, voters, disks, life: Life::Down, paused_until_ms: 0, incarnation: 0, health, mail };
+        for disk in &node.disks {
+            block_on(Replica::found(Rc::new(disk.clone()), &node.options(rng))).expect("a new disk is sound");
+        }
+        node
+    }
+
+    fn options(&self, rng: &mut fastrand::Rng) -> ReplicaOptions {
+        ReplicaOptions {
+            node_id: self.id,
+            voters: self.voters.clone(),
+            segment_bytes: SEGMENT_BYTES,
+            cache_bytes: 4096,
+            salvage: false,
+            seed: rng.u64(..),
+            background: Background::inline(),
+        }
+    }
+
+    fn recover(&self, rng: &mut fastrand::Rng) -> Task<Result<Running>> {
+        let policy = Policy {
+            retention_ms: 300,
+            memory_max_bytes: 16 * 24_000,
+            delivery_lease_ms: 600,
+            delivery_max_attempts: 3,
+            delivery_backoff_ms: 20,
+            ..Policy::default()
+        };
+        let mut parts: Vec<_> = self.disks.iter().map(|disk| (Rc::new(disk.clone()), self.options(rng))).collect();
+        Box::pin(async move {
+            let (disk, options) = parts.pop().expect("the catalog has a disk");
+            let limits = DiskLimits { max_bytes: None, reserve_bytes: 2 * SEGMENT_BYTES };
+            let mut running = Running { admin: Slot::new(Admin::open(disk, options, SHARDS, policy, limits).await?), shards: Vec::new() };
+            for (shard, (disk, options)) in (0..).map(ShardId).zip(parts) {
+                running.shards.push(Slot::new(ShardDriver::open(disk, options, (shard, SHARDS), policy, 0).await?));
+            }
+            Ok(running)
+        })
+    }
+
+    pub fn running(&self) -> Option<&Running> {
+        if let Life::Up(running) = &self.life { Some(running) } else { None }
+    }
+
+    /// Whether it is up, with every vote and no known damage.
+    pub fn is_whole(&self) -> bool {
+        let is_whole = |replica: &Replica| !replica.is_rejoining() && !replica.is_checkpointing() && replica.damage().next().is_none();
+        self.running().is_some_and(|up| is_whole(up.admin.driver.parts().0) && up.shards.iter().all(|shard| is_whole(shard.driver.parts().0)))
+    }
+
+    pub fn power_cut(&mut self, until_ms: u64) {
+        (self.life, self.health, self.paused_until_ms) = (Life::Down, Health::STARTING, until_ms);
+        self.incarnation += 1;
+        self.mail.clear();
+        self.disks.iter().for_each(SimDisk::power_cut);
+    }
+
+    /// Repairs what a read of the simulator's own has found.
+    pub fn report(&mut self, shard: usize, damage: mortarmq_storage::Damage) {
+        if let Life::Up(running) = &mut self.life {
+            running.shards[shard].driver.replica_mut().damaged(damage);
+        }
+    }
+
+    pub fn post(&mut self, envelope: Envelope, committing: bool) {
+        let Life::Up(running) = &mut self.life else { return };
+        match envelope {
+            Envelope::Shard(shard, mail) => running.shards[usize::from(shard.0)].inbox.push_back(mail),
+            Envelope::Admin(mail) => running.admin.inbox.push_back(mail),
+            Envelope::Core(_, Event::Mail(connection, mail)) => self.mail.entry(connection.key).or_default().push((mail, committing)),
+            Envelope::Cores(Broadcast::Health(health)) => self.health = health,
+            Envelope::Core(..) | Envelope::Cores(_) => {}
+        }
+    }
+
+    pub fn step(&mut self, now: Now, network: &mut Network, rng: &mut fastrand::Rng) -> Result<()> {
+        let running = match &mut self.life {
+            Life::Up(_) if now.ms() < self.paused_until_ms => return Ok(()),
+            Life::Up(running) => running,
+            Life::Down => {
+                network.arrivals(self.id, now.ms());
+                if now.ms() >= self.paused_until_ms {
+                    self.life = Life::Recovering(self.recover(rng));
+                }
+                return Ok(());
+            }
+            // Over several steps, so that a power cut can hit it too.
+            Life::Recovering(recovery) => {
+                let polls = (0..40).map(|_| recovery.as_mut().poll(&mut Context::from_waker(Waker::noop())));
+                if let Some(Poll::Ready(running)) = { polls }.find(Poll::is_ready) {
+                    self.life = Life::Up(Box::new(running?));
+                }
+                return Ok(());
+            }
+        };
+        for (from, group, packet) in network.arrivals(self.id, now.ms()) {
+            match running.shards.get_mut(group) {
+                Some(shard) => shard.receive(from, packet, now),
+                None => running.admin.receive(from, packet, now),
+            }
+        }
+        let mut mail = Vec::new();
+        for group in 0..=running.shards.len() {
+            // Cores do not run in step.
+            if rng.u8(..8) == 0 {
+                continue;
+            }
+            let (mut outbox, mut committing) = (Outbox::default(), true);
+            if let Some(shard) = running.shards.get_mut(group) {
+                let era = shard.driver.parts().1.serving();
+                shard.step(now, &mut outbox)?;
+                committing = era.is_some() && era == shard.driver.parts().1.serving();
+            } else {
+                running.admin.step(now, &mut outbox)?;
+            }
+            outbox.packets.into_iter().for_each(|(to, packet)| network.send((self.id, to, group), packet, now.ms(), rng));
+            mail.extend(outbox.mail.into_iter().map(|envelope| (envelope, committing)));
+        }
+        mail.into_iter().for_each(|(envelope, committing)| self.post(envelope, committing));
+        Ok(())
+    }
+}

@@ -1,0 +1,89 @@
+//! An operator who sets the groups up, and then pauses, seeks, redrives and moves the leader.
+
+use super::clients::{Client, Link};
+use super::consumer::GROUPS;
+use super::{PARTITIONS, TOPIC};
+use crate::mail::{AdminAnswer, AdminRequest, Finding, Query, RulesChange, Seek, ToConnection};
+
+#[derive(Default)]
+pub struct Operator {
+    /// How many of the groups have their rules.
+    configured: usize,
+    asking: bool,
+    /// The meddled group is known not to be paused.
+    resumed: bool,
+}
+
+fn configure(group: usize, change: RulesChange) -> AdminRequest {
+    AdminRequest::ConfigureGroup(TOPIC.to_owned(), GROUPS[group].to_owned(), change)
+}
+
+impl Operator {
+    fn meddle(&mut self, link: &mut Link<'_>) -> AdminRequest {
+        let (rng, unchanged) = (&mut link.world.rng, RulesChange::default());
+        let (number, sequence) = (rng.u16(..PARTITIONS), rng.u64(..60));
+        let partition = link.route.topic.partition(number);
+        match rng.u8(..9) {
+            0 => {
+                self.resumed = false;
+                configure(2, RulesChange { paused: Some(rng.u8(..3) == 0), ..unchanged })
+            }
+            1 => configure(2, RulesChange { ordered: Some(rng.bool()), ..unchanged }),
+            2 => AdminRequest::Seek(TOPIC.to_owned(), GROUPS[2].to_owned(), Seek(vec![(number, sequence)])),
+            3 | 4 => AdminRequest::Query(vec![(partition.twin(), Query::Redrive((1..sequence).collect()))]),
+            5 => AdminRequest::Query(vec![(partition, Query::Read(sequence)), (partition, Query::Explain(sequence))]),
+            6 if rng.bool() => AdminRequest::Transfer(None),
+            _ => AdminRequest::Survey(Default::default()),
+        }
+    }
+}
+
+impl Client for Operator {
+    fn connected(&mut self, _: &mut Link<'_>) {
+        self.asking = false;
+    }
+
+    fn on_mail(&mut self, mail: ToConnection, _: bool, link: &mut Link<'_>) {
+        self.asking = false;
+        match mail {
+            ToConnection::Answer(Ok(AdminAnswer::Rules(rules))) => {
+                self.configured += 1;
+                self.resumed = self.configured > GROUPS.len() && !rules.paused && !link.world.stormy;
+                link.world.oracle.is_set_up = self.configured >= GROUPS.len();
+            }
+            ToConnection::Answer(Ok(AdminAnswer::Findings(findings))) if matches!(findings[..], [Finding::Redriven(1.., _)]) => {
+                link.world.count("redriven");
+            }
+            ToConnection::Answer(Ok(AdminAnswer::Report(report))) => {
+                for topic in report.topics.iter().filter(|topic| topic.ready) {
+                    let depth: u64 = topic.partitions.iter().map(|partition| partition.last_seq - partition.ack_floor).sum();
+                    let counters = topic.counters;
+                    assert_eq!(counters.produced, counters.delivered + counters.dropped + counters.dlq + depth, "{topic:?}");
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn act(&mut self, link: &mut Link<'_>) {
+        let patient = RulesChange { max_attempts: Some(Some(u16::MAX)), ..RulesChange::default() };
+        let request = match self.configured {
+            _ if self.asking => return,
+            group @ (0 | 1) => configure(group, RulesChange { ordered: Some(group == 1), ..patient }),
+            2 => configure(2, RulesChange::default()),
+            _ if link.world.stormy && link.world.one_in(15) => self.meddle(link),
+            _ if !link.world.stormy && !self.resumed => configure(2, RulesChange { paused: Some(false), ..RulesChange::default() }),
+            _ => return,
+        };
+        self.asking = true;
+        link.ask(request);
+    }
+
+    fn is_waiting(&self) -> bool {
+        self.asking
+    }
+
+    fn is_done(&self) -> bool {
+        self.resumed
+    }
+}
