@@ -27,6 +27,26 @@ pub enum Reason {
 }
 
 impl Tier {
+    /// Its word in `/healthz` and the log.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Healthy => "healthy",
+            Self::Soft => "soft",
+            Self::ReadOnly(_) => "read_only",
+        }
+    }
+
+    /// The word for why it is read-only.
+    pub fn reason(self) -> Option<&'static str> {
+        let Self::ReadOnly(reason) = self else { return None };
+        Some(match reason {
+            Reason::StorageFull => "storage_full",
+            Reason::ShardStalled => "shard_stalled",
+            Reason::NoQuorum => "no_quorum",
+            Reason::Starting => "starting",
+        })
+    }
+
     /// The number that the gauge, the probe and the CLI print.
     pub fn quorum_state(self) -> u8 {
         match self {
@@ -46,6 +66,17 @@ pub enum Role {
     Follower,
     /// It knows of no leader, and serves consumers from what it has.
     Candidate,
+}
+
+impl Role {
+    /// Its word in `/healthz` and the log.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Leader => "leader",
+            Self::Follower => "follower",
+            Self::Candidate => "candidate",
+        }
+    }
 }
 
 /// What the node knows of itself and its leader.

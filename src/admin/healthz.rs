@@ -5,7 +5,6 @@ use mortarmq_shards::health::{Health, Tier};
 use serde::Serialize;
 
 use super::http::{Page, error, json};
-use super::words;
 
 #[derive(Serialize)]
 struct Body {
@@ -29,12 +28,12 @@ pub(super) fn page(health: Health, query: &[(String, String)]) -> Page {
             }
         };
     let body = Body {
-        state: words::tier(health.tier),
+        state: health.tier.name(),
         quorum_state: health.tier.quorum_state(),
         leader_epoch: health.leader_epoch,
         leader_id: health.leader_id,
-        role: words::role(health.role),
-        reason: words::reason(health.tier),
+        role: health.role.name(),
+        reason: health.tier.reason(),
     };
     json(if passes { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, &body)
 }

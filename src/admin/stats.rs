@@ -144,7 +144,7 @@ pub(super) fn shard(shard: &ShardReport) -> Value {
     json!({
         "shard": shard.shard.0,
         "core": shard.core,
-        "role": words::role(shard.role),
+        "role": shard.role.name(),
         "stalled": shard.stalled,
         "commit_index": shard.commit_index,
         "produced": shard.produced,

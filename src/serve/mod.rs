@@ -96,7 +96,7 @@ fn start(
     let room =
         connection_room(descriptors, config.shards.map_or(cores.len() as u64, u64::from)) as usize;
     let data_dir = host::prepare(&config.data_dir)?;
-    tracing::info!(version = env!("CARGO_PKG_VERSION"), config.node_id, data_dir = %config.data_dir.display(), ?cores, admin_core, "starting");
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), node_id = config.node_id, data_dir = %config.data_dir.display(), ?cores, admin_core, "starting");
     if cores.contains(&admin_core) {
         tracing::info!("the admin core shares CPU {admin_core} with a shard executor");
     }

@@ -132,7 +132,8 @@ impl Admin {
         let health =
             Health { tier: tier(&signs), role, leader_id, leader_epoch: self.replica.term() };
         if (health.tier, health.leader_id) != (self.health.tier, self.health.leader_id) {
-            tracing::info!(tier = ?health.tier, ?role, leader_id, health.leader_epoch, "health changed");
+            let (state, reason, leader_epoch) = (health.tier.name(), health.tier.reason(), health.leader_epoch);
+tracing::info!(%state, reason, role = %role.name(), leader_id, leader_epoch, "health changed");
         }
         self.health = health;
     }

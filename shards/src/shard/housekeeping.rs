@@ -227,8 +227,8 @@ fn retain(shard: &mut Shard, log: &Log, now: Now) {
             let own =
                 shard.state.topics.get(&id.topic()).and_then(|topic| topic.limits.retention_ms);
             let retention_us = own.unwrap_or(shard.policy.retention_ms).saturating_mul(1000);
-            let through =
-                limit.min(log.surely_before(id.stream(), now.unix_us.saturating_sub(retention_us)));
+            let cutoff_us = now.unix_us.saturating_sub(retention_us);
+            let through = limit.min(log.surely_before(id.stream(), cutoff_us));
             notes.extend((through > partition.trimmed).then_some(Note::Trim(id, through)));
         }
     }

@@ -125,8 +125,8 @@ pub(super) fn top(report: &Report, node: &NodeFacts) -> Result<Step, Rejected> {
     reply(&json!({
         "node_id": node.node_id,
         "connections": node.connections,
-        "state": words::tier(report.health.tier),
-        "reason": words::reason(report.health.tier),
+        "state": report.health.tier.name(),
+        "reason": report.health.tier.reason(),
         "leader_epoch": report.health.leader_epoch,
         "topics": report.topics.iter().map(stats::topic_totals).collect::<Vec<_>>(),
         "groups": report.groups.iter().map(stats::group).collect::<Vec<_>>(),

@@ -1,0 +1,91 @@
+//! Tokens, TLS and WebSocket origins.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::time::Instant;
+
+use mortarmq::protocol::*;
+
+use crate::rig::{Cluster, Node, Wire, message, run, scratch};
+
+#[test]
+fn a_token_can_do_what_it_is_granted_and_no_more() {
+    let (dir, mut entries) = (scratch(), String::new());
+    let [root, shop] = [&["root", "--admin", ""][..], &["shop", "--publish", "shop.", "--consume", "shop.in"]].map(|args| {
+        let made: serde_json::Value = serde_json::from_str(&run(&[&["tokens", "new", "--json"], args].concat(), b"").ok()).unwrap();
+        entries += made["entry"].as_str().unwrap();
+        made["token"].as_str().unwrap().to_owned()
+    });
+    std::fs::write(dir.path().join("tokens"), entries).unwrap();
+    let node = Node::start(&[&format!("tokens_file={}/tokens", dir.path().display()), "log_level=trace"]);
+    let (started, mut stranger) = (Instant::now(), Wire::open(&node.address("client")));
+    assert!(stranger.call(Wire::hello(b"mq_guess")) == Err(0x0006) && started.elapsed().as_millis() >= 100);
+    node.cli("topics list", b"").fails(4, "0x0006");
+
+    let mut admin = Wire::connect(&node.address("client"), root.as_bytes());
+    let [out, inbox, other] = ["shop.out", "shop.in", "other"].map(|name| admin.declare(name, 1));
+    let mut wire = Wire::connect(&node.address("client"), shop.as_bytes());
+    assert!(wire.declare("shop.out", 0) == out && wire.publish(message(out, 0, 0, b"v")).is_ok());
+    wire.stream("g", inbox);
+    let plain = DeclareOptions::NONE;
+    let refused = [
+        wire.publish(message(other, 0, 0, b"v")).err(),
+        wire.try_join("g", out, (0, 0), true, Start::Earliest).err(),
+        wire.declare_as("shop.new", 0, plain).err(),
+        wire.declare_as("shop.out", 0, plain.delete(true)).err(),
+        wire.declare_as("other", 0, plain.lookup(true)).err(),
+        admin.publish(message(out, 0, 0, b"v")).err(),
+    ];
+    assert_eq!(refused, [Some(0x000C); 6]);
+    for command in ["topics purge shop.in", "groups pause g --topic shop.in", "peek shop.out", "leader transfer"] {
+        node.cli(&format!("{command} --token {shop}"), b"").fails(4, "0x000C");
+    }
+    assert_eq!(node.ok(&format!("topics list --token {shop}")).lines().count(), 2);
+    assert!(!node.log().contains("mq_"));
+}
+
+#[test]
+fn a_cluster_and_its_clients_speak_tls() {
+    let dir = scratch();
+    let path = |name: &str| dir.path().join(name).display().to_string();
+    for name in ["own", "other"] {
+        let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+        std::fs::write(path(name), made.cert.pem()).unwrap();
+        std::fs::write(path(&format!("{name}.key")), made.signing_key.serialize_pem()).unwrap();
+    }
+    let cert = format!("tls_cert_file={}", path("own"));
+    Node::new(&[&cert, &format!("tls_key_file={}", path("other.key"))]).refuses(2, "matching pair");
+    let cluster = Cluster::start(&[&cert, &format!("tls_key_file={}", path("own.key"))]);
+    let (trusting, large) = (|command| format!("{command} --tls-ca {}", path("own")), "x".repeat(3 << 20) + "\n");
+    cluster.ok(&trusting("topics create t"));
+    cluster.cli(&trusting("pub t"), large.as_bytes()).ok();
+    assert!(cluster.ok(&trusting("sub t --group g --count 1")) == large);
+    cluster.cli("topics list", b"").fails(3, "TLS");
+    cluster.cli(&format!("topics list --tls-ca {}", path("other")), b"").fails(3, "trusted authority");
+}
+
+#[test]
+fn a_websocket_needs_a_listed_origin_and_carries_one_frame_a_message() {
+    let node = Node::start(&["listen_ws=127.0.0.1:0", "ws_origins=['https://App.example:8443']"]);
+    let shake = |origin: &str| {
+        let (mut socket, mut head) = (TcpStream::connect(node.address("ws")).unwrap(), Vec::new());
+        let upgrade = "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==";
+        socket.write_all(format!("GET /any/path HTTP/1.1\r\nHost: test\r\n{origin}{upgrade}\r\n\r\n").as_bytes()).unwrap();
+        while !head.ends_with(b"\r\n\r\n") {
+            head.push(0);
+            socket.read_exact(head.last_chunk_mut::<1>().unwrap()).unwrap();
+        }
+        (String::from_utf8_lossy(&head[9..12]).into_owned(), socket)
+    };
+    for origin in ["", "Origin: https://app.example\r\n", "Origin: http://app.example:8443\r\n", "Origin: null\r\n"] {
+        assert_eq!(shake(origin).0, "403", "{origin}");
+    }
+    let (status, mut socket) = shake("Origin: https://APP.example:8443\r\n");
+    let (ping, mut answer) = ([0, 0, 0, 1, 7], [0; 12]);
+    socket.write_all(&[&[0x82, 0x85, 0, 0, 0, 0][..], &ping].concat()).unwrap();
+    socket.read_exact(&mut answer).unwrap();
+    assert_eq!((status.as_str(), answer), ("101", [0x82, 10, 0, 0, 0, 6, 9, 7, 0, 0, 0, 0]));
+    socket.write_all(&[&[0x82, 0x8A, 0, 0, 0, 0][..], &ping, &ping].concat()).unwrap();
+    socket.read_exact(&mut answer).unwrap();
+    assert_eq!(answer[6..9], [0x08, 0, 1]);
+}

@@ -1,0 +1,41 @@
+//! Brokers to test, and ways to talk to them.
+
+mod cluster;
+mod node;
+mod wire;
+
+use std::time::{Duration, Instant};
+
+pub use cluster::Cluster;
+pub use node::{Metrics, Node, Ran, binary, run, scratch};
+pub use wire::{Got, Wire, message};
+
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Polls until there is a value.
+#[track_caller]
+pub fn until_some<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
+    let started = Instant::now();
+    loop {
+        match poll() {
+            Some(value) => return value,
+            None => assert!(started.elapsed() < PATIENCE, "timed out waiting until {what}"),
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+#[track_caller]
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    until_some(what, || holds().then_some(()));
+}
+
+/// Runs a future that must end in good time.
+pub fn block_on<T>(work: impl Future<Output = T>) -> T {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(async { tokio::time::timeout(4 * PATIENCE, work).await.expect("timed out") })
+}
+
+pub fn lines(count: usize, line: impl Fn(usize) -> String) -> String {
+    (0..count).map(|number| line(number) + "\n").collect()
+}
