@@ -22,3 +22,5 @@ pub mod sim;
 mod state;
 mod tasks;
 pub mod time;
+
+pub use replica::wire::parse_untrusted;

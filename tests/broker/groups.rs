@@ -100,5 +100,5 @@ fn the_identity_holds_on_every_scrape_and_matches_the_members_own_tally() {
     });
     let (metrics, rejected) = (node.metrics(), rejected.into_inner().unwrap());
     assert_eq!(metrics.tally("t"), [TOTAL, TOTAL - rejected.len() as u64, 0, rejected.len() as u64, 0]);
-    assert_eq!(metrics.tally("t_dlq")[0], rejected.values().map(|groups| groups.len() as u64).sum());
+    assert_eq!(metrics.tally("t_dlq")[0], rejected.values().map(|groups| groups.len() as u64).sum::<u64>());
 }

@@ -38,7 +38,8 @@ fn after_a_bad_night_the_failed_group_handles_every_order_once_and_no_other_sees
     let counts: Vec<u64> = cluster.ok("dlq redrive orders --group billing").split_whitespace().map(|count| count.parse().unwrap()).collect();
     assert!(counts[1] > 100 && counts[0] + counts[1] == 600, "{counts:?}");
 
-    let mut wire = cluster.nodes[cluster.heal()].wire();
+    let leader = cluster.heal();
+    let mut wire = cluster.nodes[leader].wire();
     wire.stream("billing", topic);
     let handled = wire.drain(600);
     assert!(handled.iter().all(|got| got.attempt == 1 && got.headers.as_headers().iter().eq([(&b"shop"[..], &b"7"[..])])));

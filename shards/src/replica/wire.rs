@@ -176,6 +176,17 @@ impl Packet {
     }
 }
 
+/// Takes a frame as far as Raft's door. For fuzzing.
+#[doc(hidden)]
+pub fn parse_untrusted(frame: &[u8]) {
+    let Some(packet) = Packet::decode(Bytes::copy_from_slice(frame)) else { return };
+    let again = [&packet.head()[4..], &packet.blobs.concat()].concat();
+    assert_eq!(Packet::decode(again.into()).as_ref(), Some(&packet));
+    if let PeerMessage::Raft(message) = packet.message {
+        message.unpack(packet.blobs, 1, 2);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

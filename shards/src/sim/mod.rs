@@ -106,8 +106,7 @@ pub fn run(seed: u64) -> Tally {
                 break;
             }
         }
-        let health = || world.nodes.iter().map(|node| (node.health, node.is_whole())).collect::<Vec<_>>();
-        assert!(world.ms < FAULTS_MS + RECOVERY_MS, "no recovery: {:?}, drained: {}", health(), world.oracle.is_drained());
+        assert!(world.ms < FAULTS_MS + RECOVERY_MS, "no recovery: {}", oracle::describe(&world.nodes));
     }
     world.tally.insert("simulated ms", world.ms);
     world.tally

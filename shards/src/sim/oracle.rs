@@ -127,3 +127,17 @@ pub fn have_converged(nodes: &[Node]) -> bool {
     nodes.iter().all(|node| shards(node) == shards(&nodes[0]))
         && partitions.all(|(_, partition)| partition.groups.values().all(|ledger| ledger.floor == partition.last))
 }
+
+/// Each node's health, and each group that is behind on it.
+pub fn describe(nodes: &[Node]) -> String {
+    let mut lines = Vec::new();
+    for node in nodes {
+        lines.push(format!("{:?}, whole: {}", node.health, node.is_whole()));
+        for (replica, shard) in node.running().iter().flat_map(|up| &up.shards).map(|shard| shard.driver.parts()) {
+            let groups = shard.figures(None).into_iter().flat_map(|partition| partition.groups);
+            let behind: Vec<_> = groups.filter(|(_, progress)| progress.lag > 0).collect();
+            lines.push(format!("  applied {}, behind: {behind:?}", replica.applied()));
+        }
+    }
+    lines.join("\n")
+}

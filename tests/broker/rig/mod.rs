@@ -7,8 +7,8 @@ mod wire;
 use std::time::{Duration, Instant};
 
 pub use cluster::Cluster;
-pub use node::{Metrics, Node, Ran, binary, run, scratch};
-pub use wire::{Got, Wire, message};
+pub use node::{Node, Ran, binary, run, scratch};
+pub use wire::{Wire, message};
 
 pub const PATIENCE: Duration = Duration::from_secs(30);
 

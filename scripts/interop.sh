@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Tests the broker with the real Prometheus, HAProxy, Chromium, systemd and dpkg, all on loopback.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/install.sh prometheus haproxy chromium fonts-dejavu-core systemd python3 python3-venv python3-seccomp npm
+target=${CARGO_TARGET_DIR:-target}
+if [[ -z ${MORTARMQ_BIN:-} ]]; then
+    cargo build --locked --release
+    MORTARMQ_BIN=$target/release/mortarmq
+fi
+MORTARMQ_BIN=$(realpath "$MORTARMQ_BIN")
+export MORTARMQ_BIN PYTHONDONTWRITEBYTECODE=1
+
+[[ -x $target/lint/bin/ruff ]] || { /usr/bin/python3 -m venv "$target/lint" && "$target/lint/bin/pip" -q install ruff==0.12.0; }
+"$target/lint/bin/ruff" check --no-cache --line-length 100 tests/interop
+npx --yes oxlint@1.0.0 --deny-warnings docs/browser
+npx --yes -p typescript@5.8 tsc --noEmit --allowJs --checkJs --strict --target es2022 --module es2022 docs/browser/*.js
+
+promtool test rules scripts/deploy/alerts.test.yml
+/usr/bin/python3 -m unittest discover -s tests/interop -v

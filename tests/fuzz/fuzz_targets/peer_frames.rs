@@ -1,0 +1,8 @@
+//! Any bytes with a right checksum are a packet or are refused.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let frame = [&crc32fast::hash(input).to_le_bytes(), input].concat();
+    mortarmq_shards::parse_untrusted(&frame);
+});

@@ -1,0 +1,76 @@
+"""Brokers and other programs on loopback, which end with the test that started them."""
+
+import os
+import socket
+import subprocess
+import tempfile
+import time
+import unittest
+import urllib.request
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+DEPLOY = ROOT / "scripts/deploy"
+BINARY = os.environ["MORTARMQ_BIN"]
+
+
+def until(what, poll):
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
+        if found := poll():
+            return found
+        time.sleep(0.05)
+    raise AssertionError(f"timed out waiting until {what}")
+
+
+def get(port, path):
+    """The body of a 200, or None."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with opener.open(f"http://127.0.0.1:{port}{path}", timeout=5) as response:
+            return response.read().decode()
+    except OSError:
+        return None
+
+
+class Case(unittest.TestCase):
+    def setUp(self):
+        self.dir = Path(self.enterContext(tempfile.TemporaryDirectory(dir="/var/tmp")))
+
+    def ports(self, count):
+        sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+        ports = [each.getsockname()[1] for each in sockets]
+        for each in sockets:
+            each.close()
+        return ports
+
+    def spawn(self, *command, **options):
+        log = self.enterContext(open(self.dir / "log", "ab"))
+        process = subprocess.Popen(list(map(str, command)), **{"stderr": log, **options})
+        self.addCleanup(process.__exit__, None, None, None)
+        self.addCleanup(process.kill)
+        return process
+
+    def serve(self, binary=BINARY, options=None, **settings):
+        settings = {"data_dir": self.dir / "data", "segment_max_bytes": "4MiB", **settings}
+        pairs = [part for key, value in settings.items() for part in ("--set", f"{key}={value}")]
+        return self.spawn(binary, "serve", *pairs, **(options or {}))
+
+    def cluster(self, **settings):
+        """Three nodes, each a dict of its ports and its process."""
+        ports = iter(self.ports(12))
+        nodes = [dict(zip(("client", "peer", "admin", "health"), ports)) for _ in range(3)]
+        entry = "{{node_id={},peer='127.0.0.1:{peer}',client='{advertised}:{client}'}}"
+        advertised = settings.pop("advertised", "127.0.0.1")
+        peers = [entry.format(n + 1, advertised=advertised, **node) for n, node in enumerate(nodes)]
+        for n, node in enumerate(nodes, 1):
+            listeners = {f"listen_{name}": f"127.0.0.1:{port}" for name, port in node.items()}
+            own = {"node_id": n, "data_dir": self.dir / str(n), "peers": f"[{','.join(peers)}]"}
+            node["process"] = self.serve(peer_secret="between-nodes", **own, **listeners, **settings)
+        for node in nodes:
+            until("it is healthy", lambda: '"healthy"' in (get(node["admin"], "/healthz") or ""))
+        return nodes
+
+    def cli(self, port, *args, text=""):
+        command = [BINARY, *args, "--server", f"127.0.0.1:{port}"]
+        return subprocess.run(command, input=text, text=True, check=True, stdout=-1).stdout

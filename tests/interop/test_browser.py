@@ -1,0 +1,85 @@
+import base64
+import fcntl
+import json
+import os
+import sys
+
+from rig import ROOT, Case, get, until
+
+HOSTILE = "<img src=x onerror=\"document.title='owned'\"> & <b>注</b>"
+
+
+class Browser(Case):
+    def chromium(self):
+        """Starts one, and gives a function that calls its page over the DevTools pipe."""
+        (commands, to_browser), (from_browser, replies) = os.pipe(), os.pipe()
+
+        def place_pipes():
+            moved = [fcntl.fcntl(end, fcntl.F_DUPFD, 10) for end in (commands, replies)]
+            os.dup2(moved[0], 3)
+            os.dup2(moved[1], 4)
+
+        flags = (
+            "--headless --disable-gpu --disable-quic --no-first-run --disable-sync --no-proxy-server"
+            " --disable-background-networking --disable-component-update --remote-debugging-pipe"
+        ).split() + ["--no-sandbox"] * (os.geteuid() == 0)
+        browser = self.spawn(
+            "chromium", *flags, f"--user-data-dir={self.dir}/profile", "--window-size=900,560",
+            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+            preexec_fn=place_pipes, close_fds=False,
+        )
+        os.close(commands)
+        os.close(replies)
+        stream = self.enterContext(open(from_browser, "rb"))
+        self.addCleanup(browser.wait, 30)
+        self.addCleanup(os.close, to_browser)
+        session = {}
+
+        def call(method, **params):
+            message = {"id": 1, "method": method, "params": params, **session}
+            os.write(to_browser, json.dumps(message).encode() + b"\0")
+            for _ in range(1000):
+                reply = json.loads(b"".join(iter(lambda: stream.read(1).strip(b"\0"), b"")))
+                if "id" in reply:
+                    return reply["result"]
+            raise AssertionError(f"no reply to {method}")
+
+        target = call("Target.createTarget", url="about:blank")
+        session.update(call("Target.attachToTarget", flatten=True, **target))
+        return call
+
+    def test_the_example_page_publishes_and_shows_html_as_text(self):
+        web, client, ws, admin = self.ports(4)
+        origin = f"http://127.0.0.1:{web}"
+        self.serve(
+            listen_client=f"127.0.0.1:{client}", listen_admin=f"127.0.0.1:{admin}",
+            listen_ws=f"127.0.0.1:{ws}", ws_origins=f"['{origin}']",
+        )
+        pages = ROOT / "docs/browser"
+        self.spawn(sys.executable, "-m", "http.server", web, "-b", "127.0.0.1", "-d", pages)
+        until("both serve", lambda: get(admin, "/healthz") and get(web, "/"))
+        call = self.chromium()
+
+        def run(script):
+            return call("Runtime.evaluate", expression=script)["result"].get("value")
+
+        def submit(form, field, value):
+            run(f"document.forms.{form}.{field}.value = {json.dumps(value)}")
+            run(f"document.forms.{form}.requestSubmit()")
+
+        call("Page.navigate", url=origin)
+        until("the script has run", lambda: run("!!document.forms.connect?.onsubmit"))
+        submit("connect", "url", f"ws://127.0.0.1:{ws}")
+        until("it is connected", lambda: "Connected." in run("document.body.innerText"))
+        submit("publish", "value", HOSTILE)
+        self.cli(client, "pub", "chat", "<script>alert(1)</script>")
+        acked = 'delivered_total{topic="chat"} 2'
+        until("the page has acknowledged both", lambda: acked in get(admin, "/metrics"))
+
+        shown = run("[...document.querySelectorAll('td:last-child')].map(td => td.textContent) + ''")
+        self.assertIn(HOSTILE, shown)
+        self.assertEqual(run("document.querySelectorAll('td *').length"), 0)
+        self.assertIn(HOSTILE, self.cli(client, "sub", "chat", "--group", "g", "--count", "2"))
+        (ROOT / "target").mkdir(exist_ok=True)
+        screenshot = base64.b64decode(call("Page.captureScreenshot")["data"])
+        (ROOT / "target/browser.png").write_bytes(screenshot)

@@ -1,0 +1,28 @@
+from rig import BINARY, DEPLOY, Case, get, until
+
+
+class Haproxy(Case):
+    def test_a_client_that_knows_only_the_proxy_survives_a_leader_kill(self):
+        # Nothing listens at the advertised addresses, so a redirect cannot help.
+        nodes, (port,) = self.cluster(advertised="127.0.0.2"), self.ports(1)
+        config = (DEPLOY / "haproxy.cfg").read_text().replace(":7180", f":{port}")
+        for n, node in enumerate(nodes, 1):
+            real = f"127.0.0.1:{node['client']} check port {node['health']}"
+            config = config.replace(f"mq{n}:7188 check port 7191", real)
+        (self.dir / "haproxy.cfg").write_text(config.replace("maxconn 8000", "maxconn 100"))
+        self.spawn("/usr/sbin/haproxy", "-db", "-f", self.dir / "haproxy.cfg")
+        server = ("--server", f"127.0.0.1:{port}")
+        until(
+            "the proxy is up",
+            lambda: self.spawn(BINARY, "topics", "create", "t", "--partitions", "1", *server).wait()
+            == 0,
+        )
+        leader = next(node for node in nodes if get(node["health"], "/healthz?for=writes"))
+
+        lines = [f"{n}\n" for n in range(200_000)]
+        producer = self.spawn(BINARY, "pub", "t", *server, stdin=-1, stdout=-1, text=True)
+        producer.stdin.write("".join(lines[:100_000]))
+        leader["process"].kill()
+        self.assertEqual(producer.communicate("".join(lines[100_000:]))[0], "200000\n")
+        got = self.cli(port, "sub", "t", "--group", "g", "--idle-exit", "2s")
+        self.assertTrue(got == "".join(lines))

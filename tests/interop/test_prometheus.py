@@ -1,0 +1,71 @@
+import json
+import subprocess
+import urllib.parse
+
+from rig import DEPLOY, Case, get, until
+
+
+class Prometheus(Case):
+    def test_promtool_accepts_hostile_and_colliding_names(self):
+        node = self.cluster(e2e_latency_enabled="true")[0]
+        for name in ["a.b", "a_b", 'a"b', "a\\b", "a{b", "a b", "注文", "x\",y=\"z"]:
+            self.cli(node["client"], "topics", "create", name)
+            self.cli(node["client"], "pub", name, "v")
+            self.cli(node["client"], "sub", name, "--group", name, "--count", "1")
+        checked = subprocess.run(
+            ["promtool", "check", "metrics"],
+            input=get(node["admin"], "/metrics"), text=True, capture_output=True,
+        )
+        remarks = (checked.stdout + checked.stderr).splitlines()
+        self.assertIn(checked.returncode, (0, 3))
+        self.assertEqual([r for r in remarks if not r.startswith("mortarmq_e2e_latency_ms ")], [])
+
+    def test_rules_and_panels_are_right_although_three_nodes_report(self):
+        nodes, (port,) = self.cluster(e2e_latency_enabled="true"), self.ports(1)
+        config = (DEPLOY / "prometheus.yml").read_text().replace("15s", "250ms")
+        for n, node in enumerate(nodes, 1):
+            config = config.replace(f"mq{n}:7190", f"127.0.0.1:{node['admin']}")
+        (self.dir / "p.yml").write_text(config.replace("alerts.yml", str(DEPLOY / "alerts.yml")))
+        self.spawn(
+            "prometheus", f"--config.file={self.dir}/p.yml", f"--storage.tsdb.path={self.dir}/tsdb",
+            f"--web.listen-address=127.0.0.1:{port}",
+        )
+
+        def query(text):
+            answer = get(port, "/api/v1/query?" + urllib.parse.urlencode({"query": text}))
+            results = json.loads(answer)["data"]["result"] if answer else []
+            return {r["metric"].get("topic", ""): float(r["value"][1]) for r in results}
+
+        def cli(*args, text=""):
+            return self.cli(nodes[0]["client"], *args, text=text)
+
+        def reported(series, value):
+            until(f"{series} is {value}", lambda: query(f"count({series} == {value})") == {"": 3})
+
+        cli("topics", "create", "t", "--partitions", "1")
+        reported('mortarmq_topic_messages_produced_total{topic="t"}', 0)
+        cli("pub", "t", text="v\n" * 100)
+        cli("sub", "t", "--group", "g", "--count", "60")
+        cli("groups", "seek", "g", "--topic", "t", "--to", "71")
+        reported('mortarmq_partition_depth{topic="t"}', 30)
+
+        panels = {}
+        for panel in json.loads((DEPLOY / "dashboard.json").read_text())["panels"]:
+            text = panel["targets"][0]["expr"].replace("$job", "mortarmq")
+            panels[panel["title"].split(" (")[0]] = query(text.replace("$__rate_interval", "100s"))
+        self.assertEqual([title for title, result in panels.items() if not result], [])
+        exact = [panels[title][""] for title in ("Tier", "Identity drift", "Connections")]
+        exact += [panels[title]["t"] for title in ("Depth", "Lag", "In flight", "Dead-lettered")]
+        self.assertEqual(exact, [0, 0, 0, 30, 30, 0, 0])
+        # Prometheus extrapolates a rate a little, but nowhere near three times over.
+        for title, count in [("Produced", 100), ("Delivered", 60), ("Dropped", 10)]:
+            self.assertTrue(count * 0.99 <= panels[title]["t"] * 100 < count * 2.5, panels[title])
+
+        def alerts():
+            rules = json.loads(get(port, "/api/v1/rules"))["data"]["groups"][0]["rules"]
+            self.assertEqual([rule["name"] for rule in rules if rule["health"] == "err"], [])
+            return [rule["name"] for rule in rules for _ in rule["alerts"]]
+
+        until("one drop gives one alert", lambda: alerts() == ["MortarMQMessagesDropped"])
+        nodes[2]["process"].kill()
+        until("it is soft", lambda: alerts() == ["MortarMQMessagesDropped", "MortarMQSoft"])
