@@ -27,7 +27,10 @@ pub struct Rig {
 
 impl Rig {
     pub fn scratch(&self) -> Result<TempDir> {
-        tempfile::Builder::new().prefix("bench-").tempdir_in(&self.dir).with_context(|| format!("cannot write in {}", self.dir.display()))
+        tempfile::Builder::new()
+            .prefix("bench-")
+            .tempdir_in(&self.dir)
+            .with_context(|| format!("cannot write in {}", self.dir.display()))
     }
 }
 
@@ -47,11 +50,21 @@ impl Broker {
 
     /// A node on each set of CPUs.
     pub fn cluster(rig: &Rig, cpus: &[Vec<usize>], settings: &[&str]) -> Result<Self> {
-        let binary = rig.binary.clone().map_or_else(|| std::env::current_exe().map(|own| own.with_file_name("mortarmq")), Ok)?;
+        let binary = rig.binary.clone().map_or_else(
+            || std::env::current_exe().map(|own| own.with_file_name("mortarmq")),
+            Ok,
+        )?;
         ensure!(binary.exists(), "{} is not there; build it, or give --binary", binary.display());
         let (dir, mut ports) = (rig.scratch()?, host::free_ports(2 * cpus.len())?);
         let peer_ports = ports.split_off(cpus.len());
-        let peer = |at: usize| format!("{{node_id={},peer='127.0.0.1:{}',client='127.0.0.1:{}'}}", at + 1, peer_ports[at], ports[at]);
+        let peer = |at: usize| {
+            format!(
+                "{{node_id={},peer='127.0.0.1:{}',client='127.0.0.1:{}'}}",
+                at + 1,
+                peer_ports[at],
+                ports[at]
+            )
+        };
         let peers: Vec<_> = (0..cpus.len()).filter(|_| cpus.len() > 1).map(peer).collect();
         let command = |(at, cpus): (usize, &Vec<usize>)| {
             let own = [
@@ -61,13 +74,22 @@ impl Broker {
                 format!("peers=[{}]", peers.join(",")),
                 format!("peer_secret=s{}", ports[0]),
             ];
-            let all = ["listen_admin=127.0.0.1:0", "log_level=error"].iter().chain(settings).copied().chain(own.iter().map(String::as_str));
+            let all = ["listen_admin=127.0.0.1:0", "log_level=error"]
+                .iter()
+                .chain(settings)
+                .copied()
+                .chain(own.iter().map(String::as_str));
             let mut command = host::pinned(cpus, &binary);
             command.arg("serve").args(all.flat_map(|setting| ["--set", setting]));
             command
         };
         let commands = cpus.iter().enumerate().map(command).collect();
-        let target = Target { server: String::new(), token: String::new(), topic: "perf".to_owned(), pids: Vec::new() };
+        let target = Target {
+            server: String::new(),
+            token: String::new(),
+            topic: "perf".to_owned(),
+            pids: Vec::new(),
+        };
         let mut broker = Self { nodes: Vec::new(), commands, ports, target, dir };
         broker.restart()?;
         Ok(broker)
@@ -81,8 +103,15 @@ impl Broker {
         self.target.server = format!("127.0.0.1:{}", self.ports[0]);
         host::eventually(|| {
             let leader = Link::open(&self.target)?.admin(&json!({ "command": "leader get" }))?;
-            let server = format!("127.0.0.1:{}", self.ports[leader["leader_id"].as_u64().context("no leader")? as usize - 1]);
-            ensure!(std::mem::replace(&mut self.target.server, server) == self.target.server && leader["quorum_state"] == 0, "not healthy");
+            let server = format!(
+                "127.0.0.1:{}",
+                self.ports[leader["leader_id"].as_u64().context("no leader")? as usize - 1]
+            );
+            ensure!(
+                std::mem::replace(&mut self.target.server, server) == self.target.server
+                    && leader["quorum_state"] == 0,
+                "not healthy"
+            );
             Ok(())
         })
     }

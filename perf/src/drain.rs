@@ -5,7 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use mortarmq::protocol::{Ack, AckOptions, DeclareOptions, DeliveryRef, Request, Response, Start, Subscribe, SubscribeOptions};
+use mortarmq::protocol::{
+    Ack, AckOptions, DeclareOptions, DeliveryRef, Request, Response, Start, Subscribe,
+    SubscribeOptions,
+};
 
 use crate::Target;
 use crate::link::{Link, PATIENCE, wait};
@@ -53,20 +56,45 @@ impl Reader {
         let mut link = Link::open(target)?;
         let topic = link.declare(&target.topic, 0, DeclareOptions::NONE.lookup(true))?;
         let (group, options) = (drain.group.as_bytes(), SubscribeOptions::NONE.stream(true));
-        let subscribe = Subscribe { group, topic_id: topic.topic_id, start, credit_count: drain.window, credit_bytes: 0, options };
+        let subscribe = Subscribe {
+            group,
+            topic_id: topic.topic_id,
+            start,
+            credit_count: drain.window,
+            credit_bytes: 0,
+            options,
+        };
         link.call(Request::Subscribe(subscribe), |_| Some(()))?;
-        let (partitions, (touched, acks, latencies)) = (vec![None; topic.partitions.into()], Default::default());
-        Ok(Self { link, ack_each: drain.ack_each, partitions, touched, acks, settled: 0, value_bytes: 0, latencies })
+        let (partitions, (touched, acks, latencies)) =
+            (vec![None; topic.partitions.into()], Default::default());
+        Ok(Self {
+            link,
+            ack_each: drain.ack_each,
+            partitions,
+            touched,
+            acks,
+            settled: 0,
+            value_bytes: 0,
+            latencies,
+        })
     }
 
     /// Reads once and acknowledges what came. Says whether anything did.
-    pub fn turn(&mut self, watch: &Stopwatch<'_>, mut end_to_end: Option<&mut Latencies>) -> Result<bool> {
+    pub fn turn(
+        &mut self,
+        watch: &Stopwatch<'_>,
+        mut end_to_end: Option<&mut Latencies>,
+    ) -> Result<bool> {
         let (read, now_ns) = (self.link.read()?, watch.ns());
         while let Some((response, output)) = self.link.next()? {
             match response {
                 Response::Msg(msg) => {
-                    let (delivery, slot) = (msg.delivery, &mut self.partitions[usize::from(msg.delivery.partition)]);
-                    ensure!(slot.is_none_or(|(last, _)| last.sequence + 1 == delivery.sequence), "{delivery:?} is out of order");
+                    let (delivery, slot) =
+                        (msg.delivery, &mut self.partitions[usize::from(msg.delivery.partition)]);
+                    ensure!(
+                        slot.is_none_or(|(last, _)| last.sequence + 1 == delivery.sequence),
+                        "{delivery:?} is out of order"
+                    );
                     let unacked = slot.map_or(0, |(_, unacked)| unacked);
                     *slot = Some((delivery, unacked + u64::from(!self.ack_each)));
                     if self.ack_each {
@@ -76,7 +104,9 @@ impl Reader {
                         self.touched.push(delivery.partition);
                     }
                     self.value_bytes += msg.value.len() as u64;
-                    if let (Some(latencies), Some(stamp)) = (&mut end_to_end, msg.value.first_chunk()) {
+                    if let (Some(latencies), Some(stamp)) =
+                        (&mut end_to_end, msg.value.first_chunk())
+                    {
                         latencies.record(now_ns.saturating_sub(u64::from_le_bytes(*stamp)), 1);
                     }
                 }
@@ -90,7 +120,8 @@ impl Reader {
         }
         for partition in self.touched.drain(..) {
             if let Some((delivery, unacked)) = &mut self.partitions[usize::from(partition)] {
-                Ack { delivery: *delivery, options: AckOptions::NONE.cumulative(true) }.encode(&mut self.link.output);
+                Ack { delivery: *delivery, options: AckOptions::NONE.cumulative(true) }
+                    .encode(&mut self.link.output);
                 self.acks.push_back((std::mem::take(unacked), now_ns));
             }
         }
@@ -110,11 +141,17 @@ pub fn run(target: &Target, drain: &Drain) -> Result<Measurement> {
     let watch = Stopwatch::start(&target.pids);
     let mut reader = Reader::open(target, drain, Start::Earliest)?;
     let (total, mut moved_ns) = (backlog(target, &drain.group)?, 0);
-    while reader.settled < total && drain.seconds.is_none_or(|seconds| (watch.ns() as f64) < seconds * 1e9) {
+    while reader.settled < total
+        && drain.seconds.is_none_or(|seconds| (watch.ns() as f64) < seconds * 1e9)
+    {
         if reader.turn(&watch, None)? {
             moved_ns = watch.ns();
         } else {
-            ensure!(Duration::from_nanos(watch.ns() - moved_ns) < PATIENCE, "only {} of {total} messages came", reader.settled);
+            ensure!(
+                Duration::from_nanos(watch.ns() - moved_ns) < PATIENCE,
+                "only {} of {total} messages came",
+                reader.settled
+            );
             wait([&reader.link], Duration::from_millis(100))?;
         }
     }

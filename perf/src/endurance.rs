@@ -12,15 +12,24 @@ use crate::publish::{self, Load};
 use crate::report::Row;
 
 pub fn backlog(rig: &Rig, sizes_gib: &[u64]) -> Result<Vec<Row>> {
-    let (mut broker, mut stored_gib, mut rows) = (Broker::start(rig, &["shards=1"])?, 0, Vec::new());
-    let peak = |broker: &Broker| host::memory_mib(broker.target.pids[0], "VmHWM").context("the broker is gone");
+    let (mut broker, mut stored_gib, mut rows) =
+        (Broker::start(rig, &["shards=1"])?, 0, Vec::new());
+    let peak = |broker: &Broker| {
+        host::memory_mib(broker.target.pids[0], "VmHWM").context("the broker is gone")
+    };
     for &gib in sizes_gib {
-        let messages = gib.checked_sub(std::mem::replace(&mut stored_gib, gib)).context("list the sizes in rising order")? << 20;
+        let messages = gib
+            .checked_sub(std::mem::replace(&mut stored_gib, gib))
+            .context("list the sizes in rising order")?
+            << 20;
         publish::run(&broker.target, &Load { messages: Some(messages), ..Load::new(1024, 0.0) })?;
         let (filling, started) = (peak(&broker)?, Instant::now());
         broker.restart()?;
         let restart = started.elapsed();
-        drain::run(&broker.target, &Drain { group: format!("g{gib}"), seconds: Some(2.0), ..Drain::new(16_384) })?;
+        drain::run(
+            &broker.target,
+            &Drain { group: format!("g{gib}"), seconds: Some(2.0), ..Drain::new(16_384) },
+        )?;
         rows.push(vec![
             ("backlog_gib", gib as f64),
             ("filling_rss_mib", filling),
@@ -34,12 +43,18 @@ pub fn backlog(rig: &Rig, sizes_gib: &[u64]) -> Result<Vec<Row>> {
 /// One topic flows through a small disk, while another that nobody consumes forces repacking.
 pub fn soak(rig: &Rig, minutes: u64, rate: u64) -> Result<Vec<Row>> {
     let broker = Broker::start(rig, &["shards=1", "disk_max_bytes=512 MiB"])?;
-    let (pid, seconds, stalled) = (broker.target.pids[0], 60.0 * minutes as f64, broker.on_topic("stalled"));
+    let (pid, seconds, stalled) =
+        (broker.target.pids[0], 60.0 * minutes as f64, broker.on_topic("stalled"));
     let flowing = Load { rate: Some(rate), end_to_end: true, ..Load::new(1024, seconds) };
     std::thread::scope(|scope| {
         let loads = [
             scope.spawn(|| publish::run(&broker.target, &flowing)),
-            scope.spawn(|| publish::run(&stalled, &Load { rate: Some(20), connections: 1, ..Load::new(100, seconds) })),
+            scope.spawn(|| {
+                publish::run(
+                    &stalled,
+                    &Load { rate: Some(20), connections: 1, ..Load::new(100, seconds) },
+                )
+            }),
         ];
         let mut rows = Vec::new();
         for minute in (1..=minutes).take_while(|_| loads.iter().all(|load| !load.is_finished())) {
@@ -51,7 +66,9 @@ pub fn soak(rig: &Rig, minutes: u64, rate: u64) -> Result<Vec<Row>> {
                 ("disk_mib", disk_bytes(broker.dir.path()) as f64 / f64::from(1 << 20)),
             ]);
         }
-        loads.into_iter().try_for_each(|load| load.join().ok().context("a load panicked")?.map(drop))?;
+        loads
+            .into_iter()
+            .try_for_each(|load| load.join().ok().context("a load panicked")?.map(drop))?;
         Ok(rows)
     })
 }

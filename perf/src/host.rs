@@ -11,13 +11,18 @@ use nix::unistd::Pid;
 
 pub fn pin(cpu: usize) -> Result<()> {
     let mut set = CpuSet::new();
-    set.set(cpu).and_then(|()| sched_setaffinity(Pid::from_raw(0), &set)).with_context(|| format!("cannot pin to CPU {cpu}"))
+    set.set(cpu)
+        .and_then(|()| sched_setaffinity(Pid::from_raw(0), &set))
+        .with_context(|| format!("cannot pin to CPU {cpu}"))
 }
 
 /// A command that runs only on these CPUs.
 pub fn pinned(cpus: &[usize], program: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command = Command::new("taskset");
-    command.arg("-c").arg(cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(",")).arg(program);
+    command
+        .arg("-c")
+        .arg(cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(","))
+        .arg(program);
     command
 }
 
@@ -51,7 +56,8 @@ impl Drop for Process {
 }
 
 pub fn free_ports(count: usize) -> Result<Vec<u16>> {
-    let listeners = (0..count).map(|_| TcpListener::bind("127.0.0.1:0")).collect::<Result<Vec<_>, _>>()?;
+    let listeners =
+        (0..count).map(|_| TcpListener::bind("127.0.0.1:0")).collect::<Result<Vec<_>, _>>()?;
     listeners.iter().map(|listener| Ok(listener.local_addr()?.port())).collect()
 }
 
@@ -60,7 +66,9 @@ pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let started = Instant::now();
     loop {
         match attempt() {
-            Err(_) if started.elapsed() < Duration::from_secs(30) => std::thread::sleep(Duration::from_millis(5)),
+            Err(_) if started.elapsed() < Duration::from_secs(30) => {
+                std::thread::sleep(Duration::from_millis(5))
+            }
             outcome => return outcome,
         }
     }
@@ -75,7 +83,8 @@ pub fn connect_when_up(port: u16) -> Result<TcpStream> {
 
 /// The CPU time of some processes, their kernel workers included.
 pub fn cpu_time(pids: &[u32]) -> Duration {
-    let of = |pid: &u32| clock_getcpuclockid(Pid::from_raw(*pid as i32)).and_then(clock_gettime).ok();
+    let of =
+        |pid: &u32| clock_getcpuclockid(Pid::from_raw(*pid as i32)).and_then(clock_gettime).ok();
     pids.iter().filter_map(of).map(Duration::from).sum()
 }
 

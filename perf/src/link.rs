@@ -6,7 +6,10 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use mortarmq::protocol::{Connect, ConnectOptions, Declare, DeclareOptions, Declared, Frame, Reply, Request, Response, VERSION};
+use mortarmq::protocol::{
+    Connect, ConnectOptions, Declare, DeclareOptions, Declared, Frame, Reply, Request, Response,
+    VERSION,
+};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use serde_json::Value;
 
@@ -25,11 +28,22 @@ pub struct Link {
 
 impl Link {
     pub fn open(target: &Target) -> Result<Self> {
-        let socket = TcpStream::connect(&target.server).with_context(|| format!("cannot reach {}", target.server))?;
+        let socket = TcpStream::connect(&target.server)
+            .with_context(|| format!("cannot reach {}", target.server))?;
         socket.set_nodelay(true)?;
         socket.set_nonblocking(true)?;
-        let mut link = Self { socket, output: Vec::new(), written: 0, input: vec![0; 256 << 10], unread: 0..0 };
-        let connect = Connect { version: VERSION, token: target.token.as_bytes(), options: ConnectOptions::NONE };
+        let mut link = Self {
+            socket,
+            output: Vec::new(),
+            written: 0,
+            input: vec![0; 256 << 10],
+            unread: 0..0,
+        };
+        let connect = Connect {
+            version: VERSION,
+            token: target.token.as_bytes(),
+            options: ConnectOptions::NONE,
+        };
         link.call(Request::Connect(connect), |_| Some(()))?;
         Ok(link)
     }
@@ -70,15 +84,23 @@ impl Link {
     /// The next whole frame, with the output to answer it in. An ERR ends the run.
     #[inline]
     pub fn next(&mut self) -> Result<Option<(Response<'_>, &mut Vec<u8>)>> {
-        let Some(frame) = Frame::split(&self.input[self.unread.clone()], usize::MAX)? else { return Ok(None) };
+        let Some(frame) = Frame::split(&self.input[self.unread.clone()], usize::MAX)? else {
+            return Ok(None);
+        };
         self.unread.start += frame.wire_bytes();
         match Response::decode(frame.op, frame.payload)? {
-            Response::Err(refusal) => bail!("the broker refused: {} ({})", refusal.message, refusal.code),
+            Response::Err(refusal) => {
+                bail!("the broker refused: {} ({})", refusal.message, refusal.code)
+            }
             response => Ok(Some((response, &mut self.output))),
         }
     }
 
-    pub fn call<T>(&mut self, request: Request<'_>, take: impl FnOnce(Reply<'_>) -> Option<T>) -> Result<T> {
+    pub fn call<T>(
+        &mut self,
+        request: Request<'_>,
+        take: impl FnOnce(Reply<'_>) -> Option<T>,
+    ) -> Result<T> {
         request.encode(&mut self.output);
         let started = Instant::now();
         while started.elapsed() < PATIENCE {
@@ -92,28 +114,48 @@ impl Link {
         bail!("the broker does not answer")
     }
 
-    pub fn declare(&mut self, topic: &str, partitions: u16, options: DeclareOptions) -> Result<Declared> {
-        let declared = |reply: Reply<'_>| if let Reply::Declared(declared) = reply { Some(declared) } else { None };
-        self.call(Request::Declare(Declare { topic: topic.as_bytes(), partitions, options }), declared)
+    pub fn declare(
+        &mut self,
+        topic: &str,
+        partitions: u16,
+        options: DeclareOptions,
+    ) -> Result<Declared> {
+        let declared = |reply: Reply<'_>| {
+            if let Reply::Declared(declared) = reply { Some(declared) } else { None }
+        };
+        self.call(
+            Request::Declare(Declare { topic: topic.as_bytes(), partitions, options }),
+            declared,
+        )
     }
 
     pub fn admin(&mut self, command: &Value) -> Result<Value> {
-        let parse = |reply: Reply<'_>| if let Reply::Admin(json) = reply { serde_json::from_slice(json).ok() } else { None };
+        let parse = |reply: Reply<'_>| {
+            if let Reply::Admin(json) = reply { serde_json::from_slice(json).ok() } else { None }
+        };
         self.call(Request::Admin(command.to_string().as_bytes()), parse)
     }
 
     /// A figure of the row of one of `top`'s lists that has these fields.
     pub fn figure(&mut self, list: &str, fields: &[(&str, &str)], figure: &str) -> Result<u64> {
         let top = self.admin(&serde_json::json!({ "command": "top" }))?;
-        let row = top[list].as_array().into_iter().flatten().find(|row| fields.iter().all(|(name, value)| row[name] == *value));
-        row.and_then(|row| row[figure].as_u64()).with_context(|| format!("the broker reports no {figure} for {fields:?}"))
+        let row = top[list]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .find(|row| fields.iter().all(|(name, value)| row[name] == *value));
+        row.and_then(|row| row[figure].as_u64())
+            .with_context(|| format!("the broker reports no {figure} for {fields:?}"))
     }
 }
 
 /// Waits until some link can be read, or written if it has output.
 pub fn wait<'a>(links: impl IntoIterator<Item = &'a Link>, limit: Duration) -> Result<()> {
-    let events = |link: &Link| if link.is_flushed() { PollFlags::POLLIN } else { PollFlags::POLLIN | PollFlags::POLLOUT };
-    let mut descriptors: Vec<_> = links.into_iter().map(|link| PollFd::new(link.socket.as_fd(), events(link))).collect();
+    let events = |link: &Link| {
+        if link.is_flushed() { PollFlags::POLLIN } else { PollFlags::POLLIN | PollFlags::POLLOUT }
+    };
+    let mut descriptors: Vec<_> =
+        links.into_iter().map(|link| PollFd::new(link.socket.as_fd(), events(link))).collect();
     match ppoll(&mut descriptors, Some(limit.into()), None) {
         Err(error) if error != nix::errno::Errno::EINTR => Err(error.into()),
         _ => Ok(()),

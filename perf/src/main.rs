@@ -22,7 +22,11 @@ use crate::measure::Measurement;
 
 /// Load generator and benchmark for MortarMQ.
 #[derive(Parser)]
-#[command(name = "mortarmq-perf", version, after_help = "Example: mortarmq-perf publish --size 100 --partitions 4 --cpu 1")]
+#[command(
+    name = "mortarmq-perf",
+    version,
+    after_help = "Example: mortarmq-perf publish --size 100 --partitions 4 --cpu 1"
+)]
 struct Cli {
     /// Pin the load to this CPU
     #[arg(long, global = true)]
@@ -96,7 +100,13 @@ struct Target {
     /// Its address; in a cluster, the leader's
     #[arg(long, env = "MORTARMQ_SERVER", default_value = "127.0.0.1:7188")]
     server: String,
-    #[arg(long, env = "MORTARMQ_TOKEN", default_value = "", hide_env_values = true, hide_default_value = true)]
+    #[arg(
+        long,
+        env = "MORTARMQ_TOKEN",
+        default_value = "",
+        hide_env_values = true,
+        hide_default_value = true
+    )]
     token: String,
     #[arg(long, default_value = "perf")]
     topic: String,
@@ -120,16 +130,26 @@ fn main() -> Result<()> {
     cpu.map(host::pin).transpose()?;
     let rows = |measurements: Vec<(String, Measurement)>| report::measurements(&measurements, json);
     let text = match command {
-        Command::Publish { target, load } => rows(vec![("publish".to_owned(), publish::run(&target, &load)?)]),
-        Command::Drain { target, drain } => rows(vec![("drain".to_owned(), drain::run(&target, &drain)?)]),
-        Command::Capacity { target, load, p99_us } => rows(vec![("capacity".to_owned(), publish::capacity(&target, &load, p99_us)?)]),
+        Command::Publish { target, load } => {
+            rows(vec![("publish".to_owned(), publish::run(&target, &load)?)])
+        }
+        Command::Drain { target, drain } => {
+            rows(vec![("drain".to_owned(), drain::run(&target, &drain)?)])
+        }
+        Command::Capacity { target, load, p99_us } => {
+            rows(vec![("capacity".to_owned(), publish::capacity(&target, &load, p99_us)?)])
+        }
         Command::Sweep { variable, values, rig, load } => {
-            let point = |value: &u32| Ok((value.to_string(), suite::sweep_point(&rig, &load, variable, *value)?));
+            let point = |value: &u32| {
+                Ok((value.to_string(), suite::sweep_point(&rig, &load, variable, *value)?))
+            };
             rows(values.iter().map(point).collect::<Result<_>>()?)
         }
         Command::Suite(suite) => suite.run()?,
         Command::Backlog { rig, gib } => report::rows(&endurance::backlog(&rig, &gib)?, json),
-        Command::Soak { rig, minutes, rate } => report::rows(&endurance::soak(&rig, minutes, rate)?, json),
+        Command::Soak { rig, minutes, rate } => {
+            report::rows(&endurance::soak(&rig, minutes, rate)?, json)
+        }
     };
     match std::io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),

@@ -25,7 +25,8 @@ impl Latencies {
     }
 
     pub fn quantiles(&self) -> Option<Quantiles> {
-        let [p50_us, p99_us, p999_us] = [0.5, 0.99, 0.999].map(|quantile| self.0.value_at_quantile(quantile));
+        let [p50_us, p99_us, p999_us] =
+            [0.5, 0.99, 0.999].map(|quantile| self.0.value_at_quantile(quantile));
         (!self.0.is_empty()).then(|| Quantiles { p50_us, p99_us, p999_us, max_us: self.0.max() })
     }
 }
@@ -66,7 +67,12 @@ pub struct Stopwatch<'a> {
 
 impl<'a> Stopwatch<'a> {
     pub fn start(pids: &'a [u32]) -> Self {
-        Self { pids, broker: host::cpu_time(pids), own: host::thread_cpu_time(), started: Instant::now() }
+        Self {
+            pids,
+            broker: host::cpu_time(pids),
+            own: host::thread_cpu_time(),
+            started: Instant::now(),
+        }
     }
 
     pub fn ns(&self) -> u64 {
@@ -84,10 +90,16 @@ impl<'a> Stopwatch<'a> {
             mb_per_s: value_bytes as f64 / seconds / 1e6,
             latency: latencies.quantiles(),
             end_to_end: None,
-            broker_cpu_ns_per_message: (!self.pids.is_empty()).then(|| broker_ns / messages.max(1) as f64),
-            broker_peak_rss_mib: self.pids.iter().filter_map(|pid| host::memory_mib(*pid, "VmHWM")).reduce(f64::max),
+            broker_cpu_ns_per_message: (!self.pids.is_empty())
+                .then(|| broker_ns / messages.max(1) as f64),
+            broker_peak_rss_mib: self
+                .pids
+                .iter()
+                .filter_map(|pid| host::memory_mib(*pid, "VmHWM"))
+                .reduce(f64::max),
             generator_busy,
-            warning: (generator_busy > SATURATED).then_some("the generator is the bottleneck; run several, on other CPUs"),
+            warning: (generator_busy > SATURATED)
+                .then_some("the generator is the bottleneck; run several, on other CPUs"),
         }
     }
 }

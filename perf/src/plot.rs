@@ -27,7 +27,10 @@ pub fn draw(out: &Path, figures: &Figures, nats: &str) -> Result<()> {
     let path = out.join("throughput.svg");
     let page = SVGBackend::new(&path, (900, 300)).into_drawing_area();
     page.fill(&WHITE)?;
-    let rows: Vec<_> = sides.iter().filter_map(|(label, name)| Some(((*label).to_owned(), figures.median(name)?))).collect();
+    let rows: Vec<_> = sides
+        .iter()
+        .filter_map(|(label, name)| Some(((*label).to_owned(), figures.median(name)?)))
+        .collect();
     bars(&page, "100-byte messages a second, one core", &rows, 390)?;
     page.present()?;
 
@@ -41,22 +44,40 @@ pub fn draw(out: &Path, figures: &Figures, nats: &str) -> Result<()> {
             "partitions" => ("rate", "Messages a second, by partitions"),
             _ => ("rate", "Messages a second, by connections"),
         };
-        let point = |value: &u32| Some((value.to_string(), figures.median(&format!("sweep.{name}.{value}.{part}"))?));
+        let point = |value: &u32| {
+            Some((value.to_string(), figures.median(&format!("sweep.{name}.{value}.{part}"))?))
+        };
         bars(panel, unit, &values.iter().filter_map(point).collect::<Vec<_>>(), 70)?;
     }
     Ok(page.present()?)
 }
 
 /// Horizontal bars from zero, each with its label on the left and its figure at its end.
-fn bars(area: &DrawingArea<SVGBackend<'_>, Shift>, title: &str, rows: &[(String, f64)], left: i32) -> Result<()> {
+fn bars(
+    area: &DrawingArea<SVGBackend<'_>, Shift>,
+    title: &str,
+    rows: &[(String, f64)],
+    left: i32,
+) -> Result<()> {
     let (width, height) = area.dim_in_pixel();
-    let text = |size: u32, side| TextStyle::from((FONT, size).into_font()).pos(Pos::new(side, VPos::Center));
+    let text = |size: u32, side| {
+        TextStyle::from((FONT, size).into_font()).pos(Pos::new(side, VPos::Center))
+    };
     area.draw(&Text::new(title.to_owned(), (12, 20), text(20, HPos::Left)))?;
-    let (most, step) = (rows.iter().map(|(_, value)| *value).fold(1.0, f64::max), (height as i32 - 50) / rows.len().max(1) as i32);
+    let (most, step) = (
+        rows.iter().map(|(_, value)| *value).fold(1.0, f64::max),
+        (height as i32 - 50) / rows.len().max(1) as i32,
+    );
     for (at, (label, value)) in (0..).zip(rows) {
-        let (middle, right) = (42 + at * step + step / 2, left + (value / most * f64::from(width as i32 - left - 80)) as i32);
+        let (middle, right) = (
+            42 + at * step + step / 2,
+            left + (value / most * f64::from(width as i32 - left - 80)) as i32,
+        );
         let colour = if label.starts_with(['R', 'N']) { THEIRS } else { OURS };
-        area.draw(&Rectangle::new([(left, middle - step / 3), (right, middle + step / 3)], colour.filled()))?;
+        area.draw(&Rectangle::new(
+            [(left, middle - step / 3), (right, middle + step / 3)],
+            colour.filled(),
+        ))?;
         area.draw(&Text::new(label.clone(), (left - 8, middle), text(16, HPos::Right)))?;
         area.draw(&Text::new(show(*value), (right + 8, middle), text(16, HPos::Left)))?;
     }

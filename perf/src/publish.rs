@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use mortarmq::protocol::{ANY_PARTITION, DeclareOptions, Publish, PublishOptions, Reply, Response, Start};
+use mortarmq::protocol::{
+    ANY_PARTITION, DeclareOptions, Publish, PublishOptions, Reply, Response, Start,
+};
 
 use crate::Target;
 use crate::drain::{Drain, Reader};
@@ -49,7 +51,17 @@ pub struct Load {
 
 impl Load {
     pub fn new(size: u32, seconds: f64) -> Self {
-        Self { size, partitions: 4, connections: 2, window: 16_384, seconds, messages: None, rate: None, end_to_end: false, client: false }
+        Self {
+            size,
+            partitions: 4,
+            connections: 2,
+            window: 16_384,
+            seconds,
+            messages: None,
+            rate: None,
+            end_to_end: false,
+            client: false,
+        }
     }
 
     pub fn is_over(&self, sent: u64, now_ns: u64) -> bool {
@@ -73,7 +85,8 @@ impl Writer {
         }
         let (partition, producer_id, options) = (ANY_PARTITION, self.id, PublishOptions::NONE);
         for producer_seq in self.sent + 1..=self.sent + count {
-            Publish { topic_id, partition, producer_id, producer_seq, key: &[], value, options }.encode(&mut self.link.output);
+            Publish { topic_id, partition, producer_id, producer_seq, key: &[], value, options }
+                .encode(&mut self.link.output);
         }
         self.sent += count;
         self.stamps.push_back((self.sent, due_ns));
@@ -85,7 +98,10 @@ impl Writer {
         }
         let (mut answered, now_ns) = (self.answered, watch.ns());
         while let Some((response, _)) = self.link.next()? {
-            ensure!(matches!(response, Response::Ok(Reply::Published(receipt)) if !receipt.options.deduplicated), "{response:?}");
+            ensure!(
+                matches!(response, Response::Ok(Reply::Published(receipt)) if !receipt.options.deduplicated),
+                "{response:?}"
+            );
             answered += 1;
         }
         while let Some(&(last, due_ns)) = self.stamps.front().filter(|_| self.answered < answered) {
@@ -102,28 +118,56 @@ pub fn run(target: &Target, load: &Load) -> Result<Measurement> {
     let topic_id = control.declare(&target.topic, load.partitions, DeclareOptions::NONE)?.topic_id;
     let produced = || Link::open(target)?.figure("topics", &[("name", &target.topic)], "produced");
     let before = produced()?;
-    let measurement = if load.client { crate::via_client::publish(target, load)? } else { generate(target, load, topic_id)? };
+    let measurement = if load.client {
+        crate::via_client::publish(target, load)?
+    } else {
+        generate(target, load, topic_id)?
+    };
     let stored = produced()? - before;
-    ensure!(stored >= measurement.messages, "{} messages were acknowledged, but {stored} are stored", measurement.messages);
+    ensure!(
+        stored >= measurement.messages,
+        "{} messages were acknowledged, but {stored} are stored",
+        measurement.messages
+    );
     Ok(measurement)
 }
 
 fn generate(target: &Target, load: &Load, topic_id: u16) -> Result<Measurement> {
-    ensure!(!load.end_to_end || load.size >= 8, "--end-to-end needs 8 bytes of each value for the time");
-    let writer = |_| Ok(Writer { link: Link::open(target)?, id: fastrand::u64(1..), sent: 0, answered: 0, stamps: VecDeque::new() });
+    ensure!(
+        !load.end_to_end || load.size >= 8,
+        "--end-to-end needs 8 bytes of each value for the time"
+    );
+    let writer = |_| {
+        Ok(Writer {
+            link: Link::open(target)?,
+            id: fastrand::u64(1..),
+            sent: 0,
+            answered: 0,
+            stamps: VecDeque::new(),
+        })
+    };
     let mut writers = (0..load.connections).map(writer).collect::<Result<Vec<_>>>()?;
     let group = Drain { group: format!("perf-{}", fastrand::u32(..)), ..Drain::new(u16::MAX) };
-    let mut reader = load.end_to_end.then(|| Reader::open(target, &group, Start::Latest)).transpose()?;
-    let mut value: Vec<u8> = std::iter::repeat_with(|| fastrand::u8(..)).take(load.size as usize).collect();
+    let mut reader =
+        load.end_to_end.then(|| Reader::open(target, &group, Start::Latest)).transpose()?;
+    let mut value: Vec<u8> =
+        std::iter::repeat_with(|| fastrand::u8(..)).take(load.size as usize).collect();
     let frames_in = |bytes: usize| (bytes / (value.len() + 33)).max(1) as u64;
-    let (window, per_write) = (frames_in(WINDOW_BYTES).min(load.window.into()), frames_in(WRITE_BYTES));
-    let (mut latencies, mut end_to_end, watch) = (Latencies::default(), Latencies::default(), Stopwatch::start(&target.pids));
+    let (window, per_write) =
+        (frames_in(WINDOW_BYTES).min(load.window.into()), frames_in(WRITE_BYTES));
+    let (mut latencies, mut end_to_end, watch) =
+        (Latencies::default(), Latencies::default(), Stopwatch::start(&target.pids));
     let (mut sent, mut moved_ns) = (0, 0);
     loop {
         let now_ns = watch.ns();
         // At a fixed rate, everything that fell due in time is sent, however late.
-        let due_ns = |sent: u64| load.rate.map_or(now_ns, |rate| (u128::from(sent) * 1_000_000_000 / u128::from(rate)) as u64);
-        let due = load.rate.map_or(u64::MAX, |rate| (u128::from(now_ns) * u128::from(rate) / 1_000_000_000) as u64 + 1);
+        let due_ns = |sent: u64| {
+            load.rate
+                .map_or(now_ns, |rate| (u128::from(sent) * 1_000_000_000 / u128::from(rate)) as u64)
+        };
+        let due = load.rate.map_or(u64::MAX, |rate| {
+            (u128::from(now_ns) * u128::from(rate) / 1_000_000_000) as u64 + 1
+        });
         let mut busy = false;
         for writer in &mut writers {
             let room = (window - (writer.sent - writer.answered)).min(per_write);
@@ -139,12 +183,23 @@ fn generate(target: &Target, load: &Load, topic_id: u16) -> Result<Measurement> 
             busy |= reader.turn(&watch, Some(&mut end_to_end))?;
         }
         let answered: u64 = writers.iter().map(|writer| writer.answered).sum();
-        if load.is_over(sent, due_ns(sent)) && answered == sent && reader.as_ref().is_none_or(|reader| reader.settled >= sent) {
+        if load.is_over(sent, due_ns(sent))
+            && answered == sent
+            && reader.as_ref().is_none_or(|reader| reader.settled >= sent)
+        {
             break;
         }
         if !busy {
-            let pause = load.rate.map_or(Duration::from_millis(100), |_| Duration::from_nanos(due_ns(sent).saturating_sub(now_ns)).max(PACE));
-            wait(writers.iter().map(|writer| &writer.link).chain(reader.as_ref().map(|reader| &reader.link)), pause)?;
+            let pause = load.rate.map_or(Duration::from_millis(100), |_| {
+                Duration::from_nanos(due_ns(sent).saturating_sub(now_ns)).max(PACE)
+            });
+            wait(
+                writers
+                    .iter()
+                    .map(|writer| &writer.link)
+                    .chain(reader.as_ref().map(|reader| &reader.link)),
+                pause,
+            )?;
         }
         for writer in writers.iter_mut().filter(|_| window == 1) {
             busy |= writer.receive(&watch, &mut latencies)?;
@@ -161,7 +216,8 @@ fn generate(target: &Target, load: &Load, topic_id: u16) -> Result<Measurement> 
 
 /// Bisects between nothing and the highest rate at any latency.
 pub fn capacity(target: &Target, load: &Load, p99_us: u64) -> Result<Measurement> {
-    let (mut low, mut high, mut best) = (0, run(target, &Load { rate: None, ..load.clone() })?.rate as u64, None);
+    let (mut low, mut high, mut best) =
+        (0, run(target, &Load { rate: None, ..load.clone() })?.rate as u64, None);
     for _ in 0..6 {
         let rate = u64::midpoint(low, high).max(1);
         let measurement = run(target, &Load { rate: Some(rate), ..load.clone() })?;
@@ -170,5 +226,7 @@ pub fn capacity(target: &Target, load: &Load, p99_us: u64) -> Result<Measurement
             _ => high = rate,
         }
     }
-    best.ok_or_else(|| anyhow::anyhow!("even {high} messages a second miss that p99; raise --p99-us"))
+    best.ok_or_else(|| {
+        anyhow::anyhow!("even {high} messages a second miss that p99; raise --p99-us")
+    })
 }

@@ -16,19 +16,32 @@ pub fn show(value: f64) -> String {
 
 /// A Markdown table, padded so that it also reads well as it is.
 fn table(header: &[&str], rows: &[Vec<String>]) -> String {
-    let width = |at: usize| rows.iter().map(|row| row[at].chars().count()).fold(header[at].len(), usize::max);
-    let line = |cell: &dyn Fn(usize) -> String| (0..header.len()).map(|at| format!("| {:1$} ", cell(at), width(at))).collect::<String>() + "|\n";
+    let width = |at: usize| {
+        rows.iter().map(|row| row[at].chars().count()).fold(header[at].len(), usize::max)
+    };
+    let line = |cell: &dyn Fn(usize) -> String| {
+        (0..header.len()).map(|at| format!("| {:1$} ", cell(at), width(at))).collect::<String>()
+            + "|\n"
+    };
     let head = line(&|at| header[at].to_owned()) + &line(&|at| "-".repeat(width(at)));
     rows.iter().fold(head, |text, row| text + &line(&|at| row[at].clone()))
 }
 
 pub fn rows(rows: &[Row], json: bool) -> String {
     if json {
-        let object = |row: &Row| row.iter().map(|(name, value)| (*name, *value)).collect::<serde_json::Value>();
+        let object = |row: &Row| {
+            row.iter().map(|(name, value)| (*name, *value)).collect::<serde_json::Value>()
+        };
         return format!("{}\n", rows.iter().map(object).collect::<serde_json::Value>());
     }
     let header: Vec<_> = rows.iter().take(1).flatten().map(|(name, _)| *name).collect();
-    table(&header, &rows.iter().map(|row| row.iter().map(|(_, value)| show(*value)).collect()).collect::<Vec<_>>())
+    table(
+        &header,
+        &rows
+            .iter()
+            .map(|row| row.iter().map(|(_, value)| show(*value)).collect())
+            .collect::<Vec<_>>(),
+    )
 }
 
 pub fn measurements(measurements: &[(String, Measurement)], json: bool) -> String {
@@ -41,15 +54,43 @@ pub fn measurements(measurements: &[(String, Measurement)], json: bool) -> Strin
         return measurements.iter().map(line).collect();
     }
     let row = |(name, m): &(String, Measurement)| {
-        let (latency, e2e) = (m.latency.map(|q| [q.p50_us, q.p99_us, q.max_us]), m.end_to_end.map(|q| [q.p50_us, q.p99_us]));
-        let latencies = (0..3).map(|at| latency.map(|q| q[at])).chain((0..2).map(|at| e2e.map(|q| q[at])));
-        let figures = [Some(m.rate), Some(m.mb_per_s)].into_iter().chain(latencies.map(|us| us.map(|us| us as f64)));
-        let figures = figures.chain([m.broker_cpu_ns_per_message, m.broker_peak_rss_mib, Some(m.generator_busy)]);
-        [name.clone()].into_iter().chain(figures.map(|figure| figure.map_or("-".to_owned(), show))).collect()
+        let (latency, e2e) = (
+            m.latency.map(|q| [q.p50_us, q.p99_us, q.max_us]),
+            m.end_to_end.map(|q| [q.p50_us, q.p99_us]),
+        );
+        let latencies =
+            (0..3).map(|at| latency.map(|q| q[at])).chain((0..2).map(|at| e2e.map(|q| q[at])));
+        let figures = [Some(m.rate), Some(m.mb_per_s)]
+            .into_iter()
+            .chain(latencies.map(|us| us.map(|us| us as f64)));
+        let figures = figures.chain([
+            m.broker_cpu_ns_per_message,
+            m.broker_peak_rss_mib,
+            Some(m.generator_busy),
+        ]);
+        [name.clone()]
+            .into_iter()
+            .chain(figures.map(|figure| figure.map_or("-".to_owned(), show)))
+            .collect()
     };
-    let header = ["run", "msgs/s", "MB/s", "p50 us", "p99 us", "max us", "e2e p50", "e2e p99", "CPU ns/msg", "RSS MiB", "generator"];
-    let warnings = measurements.iter().filter_map(|(name, m)| Some(format!("warning ({name}): {}\n", m.warning?)));
-    table(&header, &measurements.iter().map(row).collect::<Vec<_>>()) + &warnings.collect::<String>()
+    let header = [
+        "run",
+        "msgs/s",
+        "MB/s",
+        "p50 us",
+        "p99 us",
+        "max us",
+        "e2e p50",
+        "e2e p99",
+        "CPU ns/msg",
+        "RSS MiB",
+        "generator",
+    ];
+    let warnings = measurements
+        .iter()
+        .filter_map(|(name, m)| Some(format!("warning ({name}): {}\n", m.warning?)));
+    table(&header, &measurements.iter().map(row).collect::<Vec<_>>())
+        + &warnings.collect::<String>()
 }
 
 const REDIS: &str = "Redis, fsync always";
@@ -79,20 +120,64 @@ pub fn targets(figures: &Figures, nats: &str) -> String {
     let mut rows = Vec::new();
     for (workload, ours, against, theirs, target) in TARGETS {
         let Some(ours) = figures.median(ours) else { continue };
-        let (theirs, bound) = (figures.median(theirs), format!("{} {}", if target > 0.0 { ">=" } else { "<=" }, target.abs()));
-        let judged = theirs.map(|theirs| [show(theirs), format!("{:.2}", ours / theirs), verdict(ours / theirs * target.signum() >= target)]);
+        let (theirs, bound) = (
+            figures.median(theirs),
+            format!("{} {}", if target > 0.0 { ">=" } else { "<=" }, target.abs()),
+        );
+        let judged = theirs.map(|theirs| {
+            [
+                show(theirs),
+                format!("{:.2}", ours / theirs),
+                verdict(ours / theirs * target.signum() >= target),
+            ]
+        });
         let [theirs, ratio, met] = judged.unwrap_or_default();
-        rows.push(vec![workload.to_owned(), show(ours), against.to_owned(), theirs, ratio, bound, met]);
+        rows.push(vec![
+            workload.to_owned(),
+            show(ours),
+            against.to_owned(),
+            theirs,
+            ratio,
+            bound,
+            met,
+        ]);
     }
-    if let (Some(ours), Some(theirs)) = (figures.median("publish.rate"), figures.median("nats.publish")) {
-        let row = ["Publish, 100 B (msgs/s)", &show(ours), nats, &show(theirs), &format!("{:.2}", ours / theirs), "", ""];
+    if let (Some(ours), Some(theirs)) =
+        (figures.median("publish.rate"), figures.median("nats.publish"))
+    {
+        let row = [
+            "Publish, 100 B (msgs/s)",
+            &show(ours),
+            nats,
+            &show(theirs),
+            &format!("{:.2}", ours / theirs),
+            "",
+            "",
+        ];
         rows.push(row.map(str::to_owned).to_vec());
     }
-    for (workload, name) in [("Idle, one node (% of a core)", "idle.one"), ("Idle, three nodes together", "idle.three")] {
-        let row = |percent| [workload, &show(percent), "", "", "", "< 2", &verdict(percent < 2.0)].map(str::to_owned).to_vec();
+    for (workload, name) in
+        [("Idle, one node (% of a core)", "idle.one"), ("Idle, three nodes together", "idle.three")]
+    {
+        let row = |percent| {
+            [workload, &show(percent), "", "", "", "< 2", &verdict(percent < 2.0)]
+                .map(str::to_owned)
+                .to_vec()
+        };
         rows.extend(figures.median(name).map(row));
     }
-    let busy = figures.0.keys().filter(|name| name.ends_with(".generator_busy") && figures.median(name) > Some(0.9));
-    let warnings: String = busy.map(|name| format!("\nwarning: the generator limits {}\n", name.trim_end_matches(".generator_busy"))).collect();
-    table(&["Workload", "MortarMQ", "Against", "Its figure", "Ratio", "Target", "Verdict"], &rows) + &warnings
+    let busy = figures
+        .0
+        .keys()
+        .filter(|name| name.ends_with(".generator_busy") && figures.median(name) > Some(0.9));
+    let warnings: String = busy
+        .map(|name| {
+            format!(
+                "\nwarning: the generator limits {}\n",
+                name.trim_end_matches(".generator_busy")
+            )
+        })
+        .collect();
+    table(&["Workload", "MortarMQ", "Against", "Its figure", "Ratio", "Target", "Verdict"], &rows)
+        + &warnings
 }

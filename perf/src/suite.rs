@@ -94,10 +94,16 @@ pub const SWEEPS: [(Variable, &str, [u32; 4]); 4] = [
 impl Suite {
     pub fn run(&self) -> Result<String> {
         host::pin(self.load_cpu)?;
-        let steps: Vec<_> = STEPS.iter().filter(|(name, _)| self.only.is_empty() || self.only.iter().any(|only| only == name)).collect();
-        let bar = ProgressBar::new(self.runs * steps.len() as u64).with_style(ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg}")?);
+        let steps: Vec<_> = STEPS
+            .iter()
+            .filter(|(name, _)| self.only.is_empty() || self.only.iter().any(|only| only == name))
+            .collect();
+        let bar = ProgressBar::new(self.runs * steps.len() as u64)
+            .with_style(ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg}")?);
         let mut figures = Figures::default();
-        for (run, (name, step)) in (1..=self.runs).flat_map(|run| steps.iter().map(move |step| (run, step))) {
+        for (run, (name, step)) in
+            (1..=self.runs).flat_map(|run| steps.iter().map(move |step| (run, step)))
+        {
             bar.set_message(*name);
             if bar.is_hidden() {
                 eprintln!("run {run} of {}: {name}", self.runs);
@@ -108,7 +114,10 @@ impl Suite {
         bar.finish_and_clear();
         std::fs::create_dir_all(&self.out)?;
         let nats = nats::version().map_or(String::new(), |version| {
-            format!("NATS {version} JetStream ({})", if nats::syncs(&version) { "sync always" } else { "acknowledges before it syncs" })
+            format!(
+                "NATS {version} JetStream ({})",
+                if nats::syncs(&version) { "sync always" } else { "acknowledges before it syncs" }
+            )
         });
         let table = report::targets(&figures, &nats);
         std::fs::write(self.out.join("results.json"), serde_json::to_string_pretty(&figures.0)?)?;
@@ -129,7 +138,10 @@ impl Suite {
 
     fn peers(&self, figures: &mut Figures) -> Result<()> {
         let redis = Redis::start(&self.rig)?;
-        figures.add("redis.publish", redis.publish(100, 32, 250, (self.seconds * 400_000.0) as u64)?.0);
+        figures.add(
+            "redis.publish",
+            redis.publish(100, 32, 250, (self.seconds * 400_000.0) as u64)?.0,
+        );
         figures.add("redis.drain", redis.drain()?);
         drop(redis);
         figures.add("nats.publish", nats::publish(&self.rig, 100, self.seconds)?);
@@ -139,7 +151,12 @@ impl Suite {
     fn small(&self, figures: &mut Figures) -> Result<()> {
         let broker = self.publish("publish", &self.load(100), figures)?;
         figures.add_run("drain", &drain::run(&broker.target, &Drain::new(16_384))?);
-        let each = Drain { group: "each".to_owned(), ack_each: true, seconds: Some(self.seconds), ..Drain::new(0) };
+        let each = Drain {
+            group: "each".to_owned(),
+            ack_each: true,
+            seconds: Some(self.seconds),
+            ..Drain::new(0)
+        };
         figures.add_run("drain_each", &drain::run(&broker.target, &each)?);
         drop(broker);
         self.publish("scattered", &Load { partitions: 1000, ..self.load(100) }, figures).map(drop)
@@ -156,35 +173,60 @@ impl Suite {
         let (_, p50_us, p99_us) = Redis::start(&self.rig)?.publish(100, 1, 1, messages)?;
         figures.add("redis.p50_us", p50_us);
         figures.add("redis.p99_us", p99_us);
-        self.publish("single", &Load { connections: 1, window: 1, messages: Some(messages), ..self.load(100) }, figures).map(drop)
+        self.publish(
+            "single",
+            &Load { connections: 1, window: 1, messages: Some(messages), ..self.load(100) },
+            figures,
+        )
+        .map(drop)
     }
 
     /// Capacity here is that of publishing and delivering together.
     fn delivery(&self, figures: &mut Figures) -> Result<()> {
         figures.add("fio.64k_us", fio::median_64k_us(&self.rig)?);
-        let (broker, load) = (Broker::start(&self.rig, &[])?, Load { end_to_end: true, ..self.load(100) });
-        publish::run(&broker.on_topic("old"), &Load { seconds: 2.0 * self.seconds, ..self.load(100) })?;
+        let (broker, load) =
+            (Broker::start(&self.rig, &[])?, Load { end_to_end: true, ..self.load(100) });
+        publish::run(
+            &broker.on_topic("old"),
+            &Load { seconds: 2.0 * self.seconds, ..self.load(100) },
+        )?;
         let capacity = publish::run(&broker.target, &load)?;
         figures.add_run("delivery_capacity", &capacity);
         let half = Load { rate: Some(capacity.rate as u64 / 2), ..load };
         figures.add_run("delivery", &publish::run(&broker.target, &half)?);
         std::thread::scope(|scope| {
-            let old = scope.spawn(|| drain::run(&broker.on_topic("old"), &Drain { seconds: Some(self.seconds), ..Drain::new(0) }));
+            let old = scope.spawn(|| {
+                drain::run(
+                    &broker.on_topic("old"),
+                    &Drain { seconds: Some(self.seconds), ..Drain::new(0) },
+                )
+            });
             figures.add_run("delivery_disturbed", &publish::run(&broker.target, &half)?);
-            figures.add_run("delivery_backlog", &old.join().ok().context("the backlog's reader panicked")??);
+            figures.add_run(
+                "delivery_backlog",
+                &old.join().ok().context("the backlog's reader panicked")??,
+            );
             Ok(())
         })
     }
 
     fn client(&self, figures: &mut Figures) -> Result<()> {
-        let broker = self.publish("client_publish", &Load { client: true, ..self.load(100) }, figures)?;
-        figures.add_run("client_drain", &drain::run(&broker.target, &Drain { client: true, ..Drain::new(16_384) })?);
+        let broker =
+            self.publish("client_publish", &Load { client: true, ..self.load(100) }, figures)?;
+        figures.add_run(
+            "client_drain",
+            &drain::run(&broker.target, &Drain { client: true, ..Drain::new(16_384) })?,
+        );
         Ok(())
     }
 
     /// The first node leads, on the servers' CPUs. The followers share the load's.
     fn three_nodes(&self) -> Result<Broker> {
-        Broker::cluster(&self.rig, &[self.rig.broker_cpus.clone(), vec![self.load_cpu], vec![self.load_cpu]], &[])
+        Broker::cluster(
+            &self.rig,
+            &[self.rig.broker_cpus.clone(), vec![self.load_cpu], vec![self.load_cpu]],
+            &[],
+        )
     }
 
     fn cluster(&self, figures: &mut Figures) -> Result<()> {
@@ -197,17 +239,30 @@ impl Suite {
     fn cores(&self, figures: &mut Figures) -> Result<()> {
         let load = Load { rate: Some(1_000_000), ..self.load(100) };
         self.publish("same_core", &load, figures)?;
-        let rig = Rig { broker_cpus: vec![self.rig.broker_cpus[0], self.load_cpu], ..self.rig.clone() };
-        figures.add_run("half_crossing", &publish::run(&Broker::start(&rig, &["shards=1"])?.target, &load)?);
+        let rig =
+            Rig { broker_cpus: vec![self.rig.broker_cpus[0], self.load_cpu], ..self.rig.clone() };
+        figures.add_run(
+            "half_crossing",
+            &publish::run(&Broker::start(&rig, &["shards=1"])?.target, &load)?,
+        );
         Ok(())
     }
 
     fn idle(&self, figures: &mut Figures) -> Result<()> {
-        let brokers = [("idle.one", Broker::start(&self.rig, &[])?), ("idle.three", self.three_nodes()?)];
-        let (before, started) = (brokers.each_ref().map(|(_, broker)| host::cpu_time(&broker.target.pids)), Instant::now());
+        let brokers =
+            [("idle.one", Broker::start(&self.rig, &[])?), ("idle.three", self.three_nodes()?)];
+        let (before, started) = (
+            brokers.each_ref().map(|(_, broker)| host::cpu_time(&broker.target.pids)),
+            Instant::now(),
+        );
         std::thread::sleep(Duration::from_secs_f64(self.seconds));
         for ((name, broker), before) in brokers.iter().zip(before) {
-            figures.add(name, 100.0 * (host::cpu_time(&broker.target.pids) - before).div_duration_f64(started.elapsed()));
+            figures.add(
+                name,
+                100.0
+                    * (host::cpu_time(&broker.target.pids) - before)
+                        .div_duration_f64(started.elapsed()),
+            );
         }
         Ok(())
     }
@@ -216,7 +271,10 @@ impl Suite {
         for (variable, name, values) in SWEEPS {
             let load = Load { partitions: 8, ..Load::new(100, self.seconds / 2.0) };
             for value in values {
-                figures.add_run(&format!("sweep.{name}.{value}"), &sweep_point(&self.rig, &load, variable, value)?);
+                figures.add_run(
+                    &format!("sweep.{name}.{value}"),
+                    &sweep_point(&self.rig, &load, variable, value)?,
+                );
             }
         }
         Ok(())
@@ -229,7 +287,13 @@ pub fn sweep_point(rig: &Rig, load: &Load, variable: Variable, value: u32) -> Re
         Variable::Size => load.size = value,
         Variable::Partitions => load.partitions = value.try_into()?,
         Variable::Connections => load.connections = value,
-        Variable::Cores => rig.broker_cpus = rig.broker_cpus.get(..value as usize).context("--broker-cpus lists too few")?.to_vec(),
+        Variable::Cores => {
+            rig.broker_cpus = rig
+                .broker_cpus
+                .get(..value as usize)
+                .context("--broker-cpus lists too few")?
+                .to_vec()
+        }
         Variable::Shards => settings.push(format!("shards={value}")),
     }
     let broker = Broker::start(&rig, &settings.iter().map(String::as_str).collect::<Vec<_>>())?;

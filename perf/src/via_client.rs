@@ -13,7 +13,13 @@ const SAMPLE: u64 = 256;
 
 fn with_client<T>(target: &Target, work: impl AsyncFnOnce(Client) -> Result<T>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(async { work(Client::connect_with(ClientOptions::new(&target.server).token(target.token.as_str())).await?).await })
+    runtime.block_on(async {
+        work(
+            Client::connect_with(ClientOptions::new(&target.server).token(target.token.as_str()))
+                .await?,
+        )
+        .await
+    })
 }
 
 pub fn publish(target: &Target, load: &Load) -> Result<Measurement> {
@@ -23,9 +29,12 @@ pub fn publish(target: &Target, load: &Load) -> Result<Measurement> {
             producers.push(client.producer(&target.topic).await?);
         }
         let (value, watch) = (vec![7; load.size as usize], Stopwatch::start(&target.pids));
-        let (mut sent, mut latencies, mut samples) = (0, Latencies::default(), std::collections::VecDeque::new());
+        let (mut sent, mut latencies, mut samples) =
+            (0, Latencies::default(), std::collections::VecDeque::new());
         for producer in producers.iter().cycle() {
-            let count = SAMPLE.min(load.window.into()).min(load.messages.map_or(u64::MAX, |messages| messages - sent));
+            let count = SAMPLE
+                .min(load.window.into())
+                .min(load.messages.map_or(u64::MAX, |messages| messages - sent));
             if load.is_over(sent, watch.ns()) {
                 break;
             }
@@ -51,9 +60,14 @@ pub fn publish(target: &Target, load: &Load) -> Result<Measurement> {
 pub fn drain(target: &Target, drain: &Drain) -> Result<Measurement> {
     with_client(target, async |client| {
         let watch = Stopwatch::start(&target.pids);
-        let mut consumer = client.consumer(&target.topic, &drain.group, ConsumerOptions::new().window(drain.window)).await?;
+        let mut consumer = client
+            .consumer(&target.topic, &drain.group, ConsumerOptions::new().window(drain.window))
+            .await?;
         let (total, mut settled, mut value_bytes) = (backlog(target, &drain.group)?, 0, 0);
-        while settled < total && (settled % SAMPLE != 0 || drain.seconds.is_none_or(|seconds| (watch.ns() as f64) < seconds * 1e9)) {
+        while settled < total
+            && (settled % SAMPLE != 0
+                || drain.seconds.is_none_or(|seconds| (watch.ns() as f64) < seconds * 1e9))
+        {
             let delivery = consumer.next().await?;
             (settled, value_bytes) = (settled + 1, value_bytes + delivery.value().len() as u64);
             delivery.ack();

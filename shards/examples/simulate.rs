@@ -5,7 +5,8 @@ use std::process::ExitCode;
 use mortarmq_shards::sim::{Tally, run};
 
 fn main() -> ExitCode {
-    let numbers: Result<Vec<u64>, _> = std::env::args().skip(1).map(|argument| argument.parse()).collect();
+    let numbers: Result<Vec<u64>, _> =
+        std::env::args().skip(1).map(|argument| argument.parse()).collect();
     let Ok(&[first, end]) = numbers.as_deref() else {
         eprintln!("usage: simulate FIRST_SEED END_SEED");
         return ExitCode::from(2);
@@ -13,9 +14,14 @@ fn main() -> ExitCode {
     let (mut total, mut failed) = (Tally::new(), Vec::new());
     for seed in first..end {
         match std::panic::catch_unwind(|| run(seed)) {
-            Ok(tally) => tally.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count),
+            Ok(tally) => {
+                tally.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count)
+            }
             Err(_) => {
-                eprintln!("seed {seed} failed; replay it with `scripts/simulate.sh {seed} {}`", seed + 1);
+                eprintln!(
+                    "seed {seed} failed; replay it with `scripts/simulate.sh {seed} {}`",
+                    seed + 1
+                );
                 failed.push(seed);
             }
         }

@@ -258,6 +258,8 @@ async fn gather(files: &Files, id: FileId, extents: &[Extent]) -> Result<Option<
         (group, rest) = rest.split_at(1 + near.count());
         groups.push((at, group));
     }
+    let is_large = u64::from(extents[0].bytes) > 2 * READ_MAX_BYTES;
+    let _turn = if is_large { Some(files.large_read.lock().await) } else { None };
     let reads = groups.iter().map(|(at, group)| {
         file.clone().read(*at, padded(end(&group[group.len() - 1]) - at) as usize)
     });

@@ -177,13 +177,21 @@ impl<T: Clone> Recent<T> {
 pub(crate) struct Files {
     pub disk: Rc<dyn Disk>,
     pub salt: u64,
+    /// Held during the read of a large batch, which takes twice its size in memory.
+    pub large_read: futures_util::lock::Mutex<()>,
     open: Recent<Rc<dyn File>>,
     indexes: Recent<Rc<OpenIndex>>,
 }
 
 impl Files {
     pub fn new(disk: Rc<dyn Disk>, salt: u64) -> Self {
-        Self { disk, salt, open: Recent(RefCell::default()), indexes: Recent(RefCell::default()) }
+        Self {
+            disk,
+            salt,
+            large_read: Default::default(),
+            open: Recent(RefCell::default()),
+            indexes: Recent(RefCell::default()),
+        }
     }
 
     pub fn place(&self, file: FileId, offset: u64) -> Place {

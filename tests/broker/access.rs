@@ -11,15 +11,24 @@ use crate::rig::{Cluster, Node, Wire, message, run, scratch};
 #[test]
 fn a_token_can_do_what_it_is_granted_and_no_more() {
     let (dir, mut entries) = (scratch(), String::new());
-    let [root, shop] = [&["root", "--admin", ""][..], &["shop", "--publish", "shop.", "--consume", "shop.in"]].map(|args| {
-        let made: serde_json::Value = serde_json::from_str(&run(&[&["tokens", "new", "--json"], args].concat(), b"").ok()).unwrap();
-        entries += made["entry"].as_str().unwrap();
-        made["token"].as_str().unwrap().to_owned()
-    });
+    let [root, shop] =
+        [&["root", "--admin", ""][..], &["shop", "--publish", "shop.", "--consume", "shop.in"]]
+            .map(|args| {
+                let made: serde_json::Value = serde_json::from_str(
+                    &run(&[&["tokens", "new", "--json"], args].concat(), b"").ok(),
+                )
+                .unwrap();
+                entries += made["entry"].as_str().unwrap();
+                made["token"].as_str().unwrap().to_owned()
+            });
     std::fs::write(dir.path().join("tokens"), entries).unwrap();
-    let node = Node::start(&[&format!("tokens_file={}/tokens", dir.path().display()), "log_level=trace"]);
+    let node =
+        Node::start(&[&format!("tokens_file={}/tokens", dir.path().display()), "log_level=trace"]);
     let (started, mut stranger) = (Instant::now(), Wire::open(&node.address("client")));
-    assert!(stranger.call(Wire::hello(b"mq_guess")) == Err(0x0006) && started.elapsed().as_millis() >= 100);
+    assert!(
+        stranger.call(Wire::hello(b"mq_guess")) == Err(0x0006)
+            && started.elapsed().as_millis() >= 100
+    );
     node.cli("topics list", b"").fails(4, "0x0006");
 
     let mut admin = Wire::connect(&node.address("client"), root.as_bytes());
@@ -37,7 +46,12 @@ fn a_token_can_do_what_it_is_granted_and_no_more() {
         admin.publish(message(out, 0, 0, b"v")).err(),
     ];
     assert_eq!(refused, [Some(0x000C); 6]);
-    for command in ["topics purge shop.in", "groups pause g --topic shop.in", "peek shop.out", "leader transfer"] {
+    for command in [
+        "topics purge shop.in",
+        "groups pause g --topic shop.in",
+        "peek shop.out",
+        "leader transfer",
+    ] {
         node.cli(&format!("{command} --token {shop}"), b"").fails(4, "0x000C");
     }
     assert_eq!(node.ok(&format!("topics list --token {shop}")).lines().count(), 2);
@@ -56,12 +70,15 @@ fn a_cluster_and_its_clients_speak_tls() {
     let cert = format!("tls_cert_file={}", path("own"));
     Node::new(&[&cert, &format!("tls_key_file={}", path("other.key"))]).refuses(2, "matching pair");
     let cluster = Cluster::start(&[&cert, &format!("tls_key_file={}", path("own.key"))]);
-    let (trusting, large) = (|command| format!("{command} --tls-ca {}", path("own")), "x".repeat(3 << 20) + "\n");
+    let (trusting, large) =
+        (|command| format!("{command} --tls-ca {}", path("own")), "x".repeat(3 << 20) + "\n");
     cluster.ok(&trusting("topics create t"));
     cluster.cli(&trusting("pub t"), large.as_bytes()).ok();
     assert!(cluster.ok(&trusting("sub t --group g --count 1")) == large);
     cluster.cli("topics list", b"").fails(3, "TLS");
-    cluster.cli(&format!("topics list --tls-ca {}", path("other")), b"").fails(3, "trusted authority");
+    cluster
+        .cli(&format!("topics list --tls-ca {}", path("other")), b"")
+        .fails(3, "trusted authority");
 }
 
 #[test]
@@ -70,14 +87,24 @@ fn a_websocket_needs_a_listed_origin_and_carries_one_frame_a_message() {
     let shake = |origin: &str| {
         let (mut socket, mut head) = (TcpStream::connect(node.address("ws")).unwrap(), Vec::new());
         let upgrade = "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==";
-        socket.write_all(format!("GET /any/path HTTP/1.1\r\nHost: test\r\n{origin}{upgrade}\r\n\r\n").as_bytes()).unwrap();
+        socket
+            .write_all(
+                format!("GET /any/path HTTP/1.1\r\nHost: test\r\n{origin}{upgrade}\r\n\r\n")
+                    .as_bytes(),
+            )
+            .unwrap();
         while !head.ends_with(b"\r\n\r\n") {
             head.push(0);
             socket.read_exact(head.last_chunk_mut::<1>().unwrap()).unwrap();
         }
         (String::from_utf8_lossy(&head[9..12]).into_owned(), socket)
     };
-    for origin in ["", "Origin: https://app.example\r\n", "Origin: http://app.example:8443\r\n", "Origin: null\r\n"] {
+    for origin in [
+        "",
+        "Origin: https://app.example\r\n",
+        "Origin: http://app.example:8443\r\n",
+        "Origin: null\r\n",
+    ] {
         assert_eq!(shake(origin).0, "403", "{origin}");
     }
     let (status, mut socket) = shake("Origin: https://APP.example:8443\r\n");

@@ -8,12 +8,20 @@ use crate::rig::{Node, binary, lines, run, scratch};
 #[test]
 fn commands_print_their_columns_and_exit_codes() {
     let node = Node::start(&[]);
-    assert_eq!([node.ok("topics create t --partitions 2"), node.ok("topics create t")], ["created\t1\n", "existed\t1\n"]);
+    assert_eq!(
+        [node.ok("topics create t --partitions 2"), node.ok("topics create t")],
+        ["created\t1\n", "existed\t1\n"]
+    );
     assert_eq!([node.ok("topics list"), node.ok("leader get")], ["t\t2\tactive\t1\n", "1\t1\t0\n"]);
     assert!(node.ok("broker status").ends_with(&format!("\t{}\n", env!("CARGO_PKG_VERSION"))));
     node.ok("pub t hello --key k --header a=b=c");
-    let got: serde_json::Value = serde_json::from_str(&node.ok("sub t --group g --count 1 --json")).unwrap();
-    assert_eq!(serde_json::json!([got["key"], got["value"], got["headers"][0]["value"], got["attempt"]]).to_string(), r#"["k","hello","b=c",1]"#);
+    let got: serde_json::Value =
+        serde_json::from_str(&node.ok("sub t --group g --count 1 --json")).unwrap();
+    assert_eq!(
+        serde_json::json!([got["key"], got["value"], got["headers"][0]["value"], got["attempt"]])
+            .to_string(),
+        r#"["k","hello","b=c",1]"#
+    );
     assert_eq!(node.ok("sub t --group late --from latest --idle-exit 50ms"), "");
     assert_eq!(node.ok("groups describe g --topic t").lines().count(), 2);
     assert!(node.ok("top --count 1 --interval 50ms").contains("healthy"));
@@ -21,7 +29,8 @@ fn commands_print_their_columns_and_exit_codes() {
     node.cli("pub missing v", b"").fails(4, "0x0008");
     node.cli("topics create a.*", b"").fails(4, "0x000B");
     node.cli("sub t", b"").fails(2, "--group");
-    node.cli("pub t --key-separator :", format!("a:b\n{}:c\n", "k".repeat(256)).as_bytes()).fails(4, "message 2: the key is over 255");
+    node.cli("pub t --key-separator :", format!("a:b\n{}:c\n", "k".repeat(256)).as_bytes())
+        .fails(4, "message 2: the key is over 255");
     let missing = node.cli("topics delete missing", b"");
     assert_eq!((missing.code, &missing.stdout[..]), (4, &b"not_found\n"[..]));
     run(&["leader", "get", "--server", &node.address("admin")], b"").fails(3, "client port");
@@ -36,7 +45,12 @@ fn a_closed_pipe_ends_sub_quietly_and_loses_nothing_unwritten() {
     node.ok("topics create t --partitions 1");
     node.cli("pub t", lines(20_000, |n| format!("{n:099}")).as_bytes()).ok();
     let args = ["sub", "t", "--group", "g", "--server", &node.address("client")];
-    let mut child = Command::new(binary()).args(args).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut child = Command::new(binary())
+        .args(args)
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     child.stdout.take().unwrap().read_exact(&mut [0; 100]).unwrap();
     let output = child.wait_with_output().unwrap();
     assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
@@ -46,8 +60,10 @@ fn a_closed_pipe_ends_sub_quietly_and_loses_nothing_unwritten() {
 #[test]
 fn a_bad_host_gets_one_clear_message() {
     let running = Node::start(&[]);
-    Node::new(&[&format!("listen_client={}", running.address("client"))]).refuses(1, "choose another");
-    Node::new(&[&format!("data_dir={}", running.data_dir().display())]).refuses(1, "locked by another process");
+    Node::new(&[&format!("listen_client={}", running.address("client"))])
+        .refuses(1, "choose another");
+    Node::new(&[&format!("data_dir={}", running.data_dir().display())])
+        .refuses(1, "locked by another process");
     Node::new(&["retension_ms=1"]).refuses(2, "nearest valid key is retention_ms");
     let memory = tempfile::tempdir_in("/dev/shm").unwrap();
     Node::new(&[&format!("data_dir={}", memory.path().display())]).refuses(1, "O_DIRECT");
@@ -59,10 +75,26 @@ fn a_bad_host_gets_one_clear_message() {
 #[test]
 fn the_doctor_names_each_check_and_fails_on_a_bad_one() {
     let dir = scratch();
-    let report = run(&["doctor", "--set", &format!("data_dir={}/not/yet", dir.path().display())], b"").ok();
+    let report =
+        run(&["doctor", "--set", &format!("data_dir={}/not/yet", dir.path().display())], b"").ok();
     let checks: Vec<_> = report.lines().map(|line| line.split('\t').next().unwrap()).collect();
-    assert_eq!(checks, ["config", "kernel", "io_uring", "memlock", "descriptors", "o_direct", "cores", "sync_latency"]);
+    assert_eq!(
+        checks,
+        [
+            "config",
+            "kernel",
+            "io_uring",
+            "memlock",
+            "descriptors",
+            "o_direct",
+            "cores",
+            "sync_latency"
+        ]
+    );
     assert_eq!(std::fs::read_dir(dir.path()).unwrap().count(), 0);
     run(&["doctor", "--set", "cores=[]"], b"").fails(1, "1 of the checks failed");
-    assert!(run(&["man"], b"").ok().contains(".SS mortarmq dlq redrive") && run(&["completions", "bash"], b"").ok().contains("--idle-exit"));
+    assert!(
+        run(&["man"], b"").ok().contains(".SS mortarmq dlq redrive")
+            && run(&["completions", "bash"], b"").ok().contains("--idle-exit")
+    );
 }

@@ -9,11 +9,14 @@ use crate::rig::{Cluster, Node, Wire, lines, message, until};
 fn every_surface_moves_through_the_tiers_together() {
     let mut cluster = Cluster::start(&[]);
     let leader = cluster.leader();
-    let (followers, mut wire) = ([(leader + 1) % 3, (leader + 2) % 3], cluster.nodes[leader].wire());
+    let (followers, mut wire) =
+        ([(leader + 1) % 3, (leader + 2) % 3], cluster.nodes[leader].wire());
     let topic = wire.declare("t", 1);
     let mut follower = cluster.nodes[followers[0]].wire();
     assert_eq!(follower.declare_as("t", 0, DeclareOptions::NONE), Err(0x6005));
-    assert!(follower.error.starts_with(&format!("leader={} ", cluster.nodes[leader].address("client"))));
+    assert!(
+        follower.error.starts_with(&format!("leader={} ", cluster.nodes[leader].address("client")))
+    );
     assert_eq!(cluster.nodes[followers[0]].http("/healthz?for=writes").0, 503);
     let mut consumer = cluster.nodes[leader].wire();
     consumer.stream("g", topic);
@@ -22,15 +25,28 @@ fn every_surface_moves_through_the_tiers_together() {
         followers[..tier].iter().for_each(|at| cluster.nodes[*at].kill());
         let node = &cluster.nodes[leader];
         until("the tier changes", || node.json("/healthz")["quorum_state"] == tier);
-        assert_eq!((node.metrics().0["quorum_state"], node.http("/healthz").0), (tier as f64, if tier == 2 { 503 } else { 200 }));
+        assert_eq!(
+            (node.metrics().0["quorum_state"], node.http("/healthz").0),
+            (tier as f64, if tier == 2 { 503 } else { 200 })
+        );
         assert!(node.ok("leader get").ends_with(&format!("\t{tier}\n")));
-        assert_eq!(wire.publish(message(topic, 7, tier as u64, b"v")).map(|receipt| receipt.options.follower_lag), answer);
+        assert_eq!(
+            wire.publish(message(topic, 7, tier as u64, b"v"))
+                .map(|receipt| receipt.options.follower_lag),
+            answer
+        );
     }
     let node = &cluster.nodes[leader];
     until("the node knows of no leader", || node.json("/healthz")["role"] == "candidate");
-    assert_eq!((node.http("/healthz?for=reads").0, wire.declare_as("new", 0, DeclareOptions::NONE)), (200, Err(0x2003)));
+    assert_eq!(
+        (node.http("/healthz?for=reads").0, wire.declare_as("new", 0, DeclareOptions::NONE)),
+        (200, Err(0x2003))
+    );
     let (member, held) = (consumer.take(2), node.ok("peek t"));
-    assert_eq!((consumer.call(member[0].ack(AckOptions::NONE)), held.lines().count()), (Err(0x6002), 2));
+    assert_eq!(
+        (consumer.call(member[0].ack(AckOptions::NONE)), held.lines().count()),
+        (Err(0x6002), 2)
+    );
     drop(consumer);
     wire.stream("g", topic);
     assert_eq!((wire.next().attempt, node.metrics().tally("t")), (1, [2, 0, 0, 0, 2]));
@@ -49,12 +65,16 @@ fn a_wiped_node_cannot_help_a_stale_one_to_lead() {
     [a, b].iter().for_each(|at| cluster.nodes[*at].kill());
     std::fs::remove_dir_all(cluster.nodes[b].data_dir()).unwrap();
     [b, c].iter().for_each(|at| cluster.nodes[*at].launch());
-    until("C has given up on an election", || cluster.nodes[c].json("/healthz")["reason"] == "no_quorum");
-    cluster.cli("pub t never --retry-for 3s", b"").fails(4, "0x6002");
+    until("C has given up on an election", || {
+        cluster.nodes[c].json("/healthz")["reason"] == "no_quorum"
+    });
+    cluster.cli("pub t never --retry-for 3s", b"").fails(4, "majority");
     assert!(!cluster.nodes[b].http("/metrics").1.contains("\nmortarmq_leader_epoch"));
 
     cluster.heal();
-    until("all have everything", || cluster.nodes.iter().all(|node| node.metrics().tally("t")[0] == 20_000));
+    until("all have everything", || {
+        cluster.nodes.iter().all(|node| node.metrics().tally("t")[0] == 20_000)
+    });
     cluster.ok(&format!("leader transfer {}", b + 1));
     assert_eq!(cluster.leader(), b);
     assert!(cluster.ok("sub t --group g --count 20000") == text);
@@ -64,17 +84,27 @@ fn a_wiped_node_cannot_help_a_stale_one_to_lead() {
 fn a_blank_node_gets_a_snapshot_when_the_entries_are_gone() {
     let mut cluster = Cluster::start(&["segment_max_bytes=1 MiB", "retention_ms=0", "shards=1"]);
     let (kept, blank) = (lines(100, |n| n.to_string()), (cluster.leader() + 1) % 3);
-    ["kept", "flow"].iter().for_each(|topic| _ = cluster.ok(&format!("topics create {topic} --partitions 1")));
+    ["kept", "flow"]
+        .iter()
+        .for_each(|topic| _ = cluster.ok(&format!("topics create {topic} --partitions 1")));
     cluster.cli("pub kept", kept.as_bytes()).ok();
     cluster.cli("pub flow", lines(5000, |n| format!("{n:01000}")).as_bytes()).ok();
     cluster.ok("sub flow --group g --count 5000");
-    until("the first segment is gone", || cluster.nodes.iter().all(|node| node.files("shard-000", "01.seg").is_empty()));
+    until("the first segment is gone", || {
+        cluster.nodes.iter().all(|node| node.files("shard-000", "01.seg").is_empty())
+    });
     cluster.nodes[blank].kill();
     std::fs::remove_dir_all(cluster.nodes[blank].data_dir()).unwrap();
     cluster.heal();
     cluster.nodes[blank].logs("installed a snapshot");
     cluster.ok(&format!("leader transfer {}", blank + 1));
-    assert_eq!((cluster.ok("sub kept --group g --count 100"), cluster.nodes[blank].metrics().tally("flow")), (kept, [5000, 5000, 0, 0, 0]));
+    assert_eq!(
+        (
+            cluster.ok("sub kept --group g --count 100"),
+            cluster.nodes[blank].metrics().tally("flow")
+        ),
+        (kept, [5000, 5000, 0, 0, 0])
+    );
 }
 
 #[test]
@@ -103,14 +133,19 @@ fn strangers_are_refused_with_the_reason() {
 #[test]
 fn a_frozen_follower_costs_bounded_memory_and_catches_up_on_fewer_cores() {
     let mut cluster = Cluster::new(3, &["memory_max_bytes=64 MiB", "segment_max_bytes=16 MiB"]);
-    cluster.nodes[2].prelude = "taskset -pc $(taskset -pc $$ | sed 's/.*: //; s/[-,].*//') $$ >/dev/null";
+    cluster.nodes[2].prelude =
+        "taskset -pc $(taskset -pc $$ | sed 's/.*: //; s/[-,].*//') $$ >/dev/null";
     cluster.heal();
     cluster.ok("leader transfer 1");
     let mut wire = cluster.nodes[cluster.leader()].wire();
     let topic = wire.declare("t", 4);
     cluster.nodes[2].signal(Signal::SIGSTOP);
     (0..40).for_each(|_| wire.fill(topic, 160, &[7; 64 << 10]));
-    assert!(cluster.nodes[0].peak_rss_mib() < 250, "{} MiB for 400 MiB of messages", cluster.nodes[0].peak_rss_mib());
+    assert!(
+        cluster.nodes[0].peak_rss_mib() < 250,
+        "{} MiB for 400 MiB of messages",
+        cluster.nodes[0].peak_rss_mib()
+    );
     cluster.nodes[2].signal(Signal::SIGCONT);
     until("it has caught up", || cluster.nodes[2].metrics().tally("t")[0] == 6400);
 }

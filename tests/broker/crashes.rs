@@ -15,14 +15,19 @@ fn every_receipt_survives_kills_at_random_moments() {
     for round in 0..=20 {
         let mut wire = node.wire();
         sent = sent.max(receipts.len() as u64 + 4000);
-        let values: Vec<_> = (receipts.len() as u64 + 1..=sent).map(|seq| (seq, value(seq))).collect();
+        let values: Vec<_> =
+            (receipts.len() as u64 + 1..=sent).map(|seq| (seq, value(seq))).collect();
         let fatal = if round < 20 { rng.usize(..3000) } else { usize::MAX };
-        for answered in 0..wire.send(values.iter().map(|(seq, value)| Request::Publish(message(topic, 7, *seq, value)))) {
+        for answered in 0..wire.send(
+            values.iter().map(|(seq, value)| Request::Publish(message(topic, 7, *seq, value))),
+        ) {
             if answered == fatal {
                 node.kill();
             }
             match wire.try_answer() {
-                Some(Ok(Reply::Published(receipt))) if answered <= fatal.saturating_add(100) => receipts.push(receipt.sequence),
+                Some(Ok(Reply::Published(receipt))) if answered <= fatal.saturating_add(100) => {
+                    receipts.push(receipt.sequence)
+                }
                 Some(Err(code)) => panic!("{code:#x}: {}", wire.error),
                 _ => break,
             }
@@ -32,14 +37,22 @@ fn every_receipt_survives_kills_at_random_moments() {
     assert_eq!(node.metrics().tally("t")[0], sent);
     let mut wire = node.wire();
     wire.stream("g", topic);
-    let stored: BTreeMap<_, _> = wire.drain(sent as usize).into_iter().map(|got| (got.producer_seq, (got.at.sequence, got.value))).collect();
-    assert!(stored == (1..).zip(receipts).map(|(seq, sequence)| (seq, (sequence, value(seq)))).collect());
+    let stored: BTreeMap<_, _> = wire
+        .drain(sent as usize)
+        .into_iter()
+        .map(|got| (got.producer_seq, (got.at.sequence, got.value)))
+        .collect();
+    assert!(
+        stored
+            == (1..).zip(receipts).map(|(seq, sequence)| (seq, (sequence, value(seq)))).collect()
+    );
 }
 
 #[test]
 fn lines_come_back_byte_for_byte_after_a_kill() {
     let mut node = Node::start(&[]);
-    let text = [include_bytes!("../../README.md").repeat(100_000 / 40), b"\r\n\n\xff\0\n".to_vec()].concat();
+    let text = [include_bytes!("../../README.md").repeat(100_000 / 40), b"\r\n\n\xff\0\n".to_vec()]
+        .concat();
     node.ok("topics create t --partitions 1");
     let count = node.cli("pub t", &text).ok();
     node.restart();
@@ -50,7 +63,11 @@ fn lines_come_back_byte_for_byte_after_a_kill() {
 fn keys_stay_in_order_when_the_data_opens_on_other_cores() {
     let mut node = Node::start(&["shards=3"]);
     node.ok("topics create t --partitions 8");
-    node.cli("pub t --key-separator :", lines(100_000, |n| format!("k{0}:{0} {n}", n % 97)).as_bytes()).ok();
+    node.cli(
+        "pub t --key-separator :",
+        lines(100_000, |n| format!("k{0}:{0} {n}", n % 97)).as_bytes(),
+    )
+    .ok();
     node.settings.pop();
     node.prelude = "taskset -pc $(taskset -pc $$ | sed 's/.*: //; s/[-,].*//') $$ >/dev/null";
     node.restart();
@@ -79,7 +96,12 @@ fn only_unacknowledged_messages_return() {
     let mut wire = node.wire();
     wire.stream("g", topic);
     let returned = wire.drain(50_000);
-    assert!(returned.iter().map(|got| (got.at.sequence, got.attempt)).eq((1..100_000).step_by(2).map(|odd| (odd, 1))));
+    assert!(
+        returned
+            .iter()
+            .map(|got| (got.at.sequence, got.attempt))
+            .eq((1..100_000).step_by(2).map(|odd| (odd, 1)))
+    );
     assert_eq!(node.metrics().tally("t"), [100_000, 100_000, 0, 0, 0]);
 }
 

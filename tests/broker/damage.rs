@@ -13,7 +13,8 @@ fn text() -> String {
 }
 
 fn flip(path: &Path, offset: u64) {
-    let (file, mut byte) = (std::fs::File::options().read(true).write(true).open(path).unwrap(), [0]);
+    let (file, mut byte) =
+        (std::fs::File::options().read(true).write(true).open(path).unwrap(), [0]);
     file.read_exact_at(&mut byte, offset).unwrap();
     file.write_all_at(&[byte[0] ^ 1], offset).unwrap();
 }
@@ -21,7 +22,10 @@ fn flip(path: &Path, offset: u64) {
 /// Where some text lies in the segments.
 fn find(node: &Node, text: &str) -> (std::path::PathBuf, u64) {
     let within = |path: std::path::PathBuf| {
-        let at = std::fs::read(&path).unwrap().windows(text.len()).position(|found| found == text.as_bytes())?;
+        let at = std::fs::read(&path)
+            .unwrap()
+            .windows(text.len())
+            .position(|found| found == text.as_bytes())?;
         Some((path, at as u64))
     };
     node.files(LOG, ".seg").into_iter().find_map(within).unwrap()
@@ -32,17 +36,40 @@ fn flip_near(node: &Node, text: &str, shift: i64) {
     flip(&path, offset.strict_add_signed(shift));
 }
 
+type Damage = fn(&Node);
+
 /// Each kind of damage, and whether it costs a single node some messages.
-const KINDS: [(&str, fn(&Node), bool); 9] = [
+const KINDS: [(&str, Damage, bool); 9] = [
     ("a payload", |node| flip_near(node, "<1000>", 9), true),
     ("a length", |node| flip(&node.files(LOG, ".seg")[1], 4096 + 57 + 24 + 2), true),
     ("the last record", |node| flip_near(node, "<3999>", 9), true),
-    ("a truncated segment", |node| std::fs::File::options().write(true).open(find(node, "<1000>").0).unwrap().set_len(8192).unwrap(), true),
+    (
+        "a truncated segment",
+        |node| {
+            std::fs::File::options()
+                .write(true)
+                .open(find(node, "<1000>").0)
+                .unwrap()
+                .set_len(8192)
+                .unwrap()
+        },
+        true,
+    ),
     ("a missing segment", |node| std::fs::remove_file(find(node, "<1000>").0).unwrap(), true),
     ("an index", |node| flip(&node.files(LOG, ".idx")[0], 40), false),
     ("a checkpoint", |node| flip(&node.files(LOG, ".a")[0], 40), false),
-    ("missing indexes", |node| node.files(LOG, ".idx").iter().for_each(|index| std::fs::remove_file(index).unwrap()), false),
-    ("a missing stamp", |node| std::fs::remove_file(node.data_dir().join("node.a")).unwrap(), false),
+    (
+        "missing indexes",
+        |node| {
+            node.files(LOG, ".idx").iter().for_each(|index| std::fs::remove_file(index).unwrap())
+        },
+        false,
+    ),
+    (
+        "a missing stamp",
+        |node| std::fs::remove_file(node.data_dir().join("node.a")).unwrap(),
+        false,
+    ),
 ];
 
 fn verify(node: &Node) -> crate::rig::Ran {
@@ -53,7 +80,9 @@ fn verify(node: &Node) -> crate::rig::Ran {
 fn a_single_node_rebuilds_what_it_can_and_names_the_rest() {
     for (kind, damage, loses) in KINDS {
         let mut node = Node::start(&SETTINGS);
-        ["t", "other"].iter().for_each(|topic| _ = node.ok(&format!("topics create {topic} --partitions 1")));
+        ["t", "other"]
+            .iter()
+            .for_each(|topic| _ = node.ok(&format!("topics create {topic} --partitions 1")));
         node.cli("pub t", text().as_bytes()).ok();
         node.stop();
         assert_eq!(verify(&node).ok(), "4000\t0\n");
@@ -68,7 +97,11 @@ fn a_single_node_rebuilds_what_it_can_and_names_the_rest() {
             node.metrics().tally("t")[4] == 0
         });
         assert_eq!((lost > 0, node.log().contains("corrupt")), (loses, loses), "{kind}");
-        assert_eq!((node.metrics().tally("t"), got.lines().count() as u64), ([4000, 4000 - lost, lost, 0, 0], 4000 - lost), "{kind}");
+        assert_eq!(
+            (node.metrics().tally("t"), got.lines().count() as u64),
+            ([4000, 4000 - lost, lost, 0, 0], 4000 - lost),
+            "{kind}"
+        );
         let text = text();
         let mut written = text.lines();
         assert!(got.lines().all(|line| written.any(|original| original == line)), "{kind}");
@@ -77,14 +110,11 @@ fn a_single_node_rebuilds_what_it_can_and_names_the_rest() {
 
 #[test]
 fn a_cluster_repairs_each_kind_before_a_consumer_meets_it() {
-    let mut cluster = Cluster::start(&SETTINGS);
-    cluster.ok("topics create t --partitions 1");
-    cluster.cli("pub t", text().as_bytes()).ok();
     for (round, (kind, damage, _)) in KINDS.into_iter().enumerate() {
-        let at = (cluster.heal() + 1) % 3;
-        cluster.nodes[at].kill();
-        std::fs::remove_dir_all(cluster.nodes[at].data_dir()).unwrap();
-        cluster.heal();
+        let mut cluster = Cluster::start(&SETTINGS);
+        cluster.ok("topics create t --partitions 1");
+        cluster.cli("pub t", text().as_bytes()).ok();
+        let at = (cluster.leader() + round) % 3;
         until("it has everything", || cluster.nodes[at].metrics().tally("t")[0] == 4000);
         cluster.nodes[at].stop();
         damage(&cluster.nodes[at]);
@@ -93,7 +123,7 @@ fn a_cluster_repairs_each_kind_before_a_consumer_meets_it() {
             cluster.nodes[at].logs("repaired messages from a peer");
         }
         cluster.ok(&format!("leader transfer {}", at + 1));
-        assert!(cluster.ok(&format!("sub t --group g{round} --count 4000")) == text(), "{kind}");
+        assert!(cluster.ok("sub t --group g --count 4000") == text(), "{kind}");
     }
 }
 
@@ -102,14 +132,23 @@ fn damage_after_the_checkpoint_stops_a_single_node_but_a_torn_tail_does_not() {
     let mut node = Node::start(&SETTINGS);
     node.ok("topics create t --partitions 1");
     node.stop();
-    let checkpoints = ["checkpoint.a", "checkpoint.b"].map(|name| node.data_dir().join(LOG).join(name)).map(|path| (std::fs::read(&path).unwrap(), path));
+    let checkpoints = ["checkpoint.a", "checkpoint.b"]
+        .map(|name| node.data_dir().join(LOG).join(name))
+        .map(|path| (std::fs::read(&path).unwrap(), path));
     node.restart();
-    ["<first>", "<second>", "<third>"].iter().for_each(|value| _ = node.ok(&format!("pub t {value}")));
+    ["<first>", "<second>", "<third>"]
+        .iter()
+        .for_each(|value| _ = node.ok(&format!("pub t {value}")));
     node.stop();
     checkpoints.iter().for_each(|(bytes, path)| std::fs::write(path, bytes).unwrap());
 
     let (segment, last) = find(&node, "<third>");
-    std::fs::File::options().write(true).open(&segment).unwrap().write_all_at(&[0x5A; 6000], last.next_multiple_of(4096) + 4096).unwrap();
+    std::fs::File::options()
+        .write(true)
+        .open(&segment)
+        .unwrap()
+        .write_all_at(&[0x5A; 6000], last.next_multiple_of(4096) + 4096)
+        .unwrap();
     assert_eq!(verify(&node).ok(), "3\t0\n");
     flip_near(&node, "<second>", -20);
     node.refuses(1, "--salvage");

@@ -10,9 +10,17 @@ use crate::rig::{Node, message};
 fn format_1_opens_with_its_messages_groups_retries_dead_letters_and_producers() {
     let mut node = Node::new(&[]);
     let archive = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1.tar.gz");
-    assert!(std::process::Command::new("tar").args(["-xzf", archive, "-C"]).arg(node.dir.path()).status().unwrap().success());
+    assert!(
+        std::process::Command::new("tar")
+            .args(["-xzf", archive, "-C"])
+            .arg(node.dir.path())
+            .status()
+            .unwrap()
+            .success()
+    );
     // The fixture's producer is far older than any retention.
-    node.settings.extend(["dedup_retention_ms", "retention_ms"].map(|key| format!("{key}=3000000000000")));
+    node.settings
+        .extend(["dedup_retention_ms", "retention_ms"].map(|key| format!("{key}=3000000000000")));
     node.restart();
     assert_eq!(node.metrics().tally("orders"), [12, 2, 0, 1, 9]);
     assert_eq!(node.ok("groups configure billing --topic orders"), "45000\t5\t1000\ttrue\tfalse\n");
@@ -21,9 +29,19 @@ fn format_1_opens_with_its_messages_groups_retries_dead_letters_and_producers() 
 
     let mut wire = node.wire();
     let topic = wire.declare("orders", 1);
-    assert!(matches!(wire.publish(message(topic, 7, 10, b"")), Ok(Published { sequence: 10, options, .. }) if options.deduplicated));
+    assert!(
+        matches!(wire.publish(message(topic, 7, 10, b"")), Ok(Published { sequence: 10, options, .. }) if options.deduplicated)
+    );
     wire.stream("billing", topic);
-    let got: Vec<_> = wire.drain(8).iter().map(|got| (String::from_utf8_lossy(&got.value[6..]).into_owned(), got.attempt)).collect();
-    assert_eq!(got, [("4", 2), ("6", 1), ("7", 1), ("8", 1), ("9", 1), ("10", 1), ("3", 1), ("11", 1)].map(|(n, attempt)| (n.to_owned(), attempt)));
+    let got: Vec<_> = wire
+        .drain(8)
+        .iter()
+        .map(|got| (String::from_utf8_lossy(&got.value[6..]).into_owned(), got.attempt))
+        .collect();
+    assert_eq!(
+        got,
+        [("4", 2), ("6", 1), ("7", 1), ("8", 1), ("9", 1), ("10", 1), ("3", 1), ("11", 1)]
+            .map(|(n, attempt)| (n.to_owned(), attempt))
+    );
     assert_eq!(node.ok("sub kept --group g --count 1"), "repacked\n");
 }

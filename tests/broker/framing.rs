@@ -25,21 +25,37 @@ fn a_whole_conversation_has_the_published_layout() {
         ("07".to_owned(), vec!["09 07 00000000".to_owned()]),
         ("01 01 0000 0000 00000000".to_owned(), vec!["09 01 00000000".to_owned()]),
         ("02 0001 74 0001 0000".to_owned(), vec!["09 02 00000005 0001 0001 00".to_owned()]),
-        (format!("03 0001 ffff {seven} {nine} 0001 0001 6b 00000001 76 0005 01 68 0001 78"), vec![format!("09 03 0000001a {one} 01 {one} {one} 00")]),
+        (
+            format!("03 0001 ffff {seven} {nine} 0001 0001 6b 00000001 76 0005 01 68 0001 78"),
+            vec![format!("09 03 0000001a {one} 01 {one} {one} 00")],
+        ),
         (
             "04 0001 67 0001 ffff 00 0000 00000000 0001".to_owned(),
             vec![
                 format!("09 04 00000012 0001 {member} 00000001 00000001"),
                 format!("0d {one} 00 0001 00000001 00000001 {epoch} 0001 0000 {member}"),
-                format!("0a 0001 0001 0000 {one} {delivery} 0001 {epoch} {seven} {nine} 0000 0001 6b 00000001 76"),
+                format!(
+                    "0a 0001 0001 0000 {one} {delivery} 0001 {epoch} {seven} {nine} 0000 0001 6b 00000001 76"
+                ),
             ],
         ),
-        (format!("0f 0001 00000000 {one} 01 0001 00000001 00000000"), vec![format!("09 0f 00000014 0100 00200000 0001 00000001 {one}")]),
-        (format!("0e {one} 00 0001 00000001 00000001 {epoch} 00"), vec!["09 0e 00000000".to_owned()]),
-        (format!("05 0001 0001 0000 {one} {delivery} {epoch} 0000"), vec!["09 05 00000000".to_owned()]),
+        (
+            format!("0f 0001 00000000 {one} 01 0001 00000001 00000000"),
+            vec![format!("09 0f 00000014 0100 00200000 0001 00000001 {one}")],
+        ),
+        (
+            format!("0e {one} 00 0001 00000001 00000001 {epoch} 00"),
+            vec!["09 0e 00000000".to_owned()],
+        ),
+        (
+            format!("05 0001 0001 0000 {one} {delivery} {epoch} 0000"),
+            vec!["09 05 00000000".to_owned()],
+        ),
     ] {
         wire.socket.write_all(&framed(&request)).unwrap();
-        responses.iter().for_each(|response| assert_eq!(wire.frame(), Some(framed(response)), "after {request}"));
+        responses.iter().for_each(|response| {
+            assert_eq!(wire.frame(), Some(framed(response)), "after {request}")
+        });
     }
 }
 
@@ -75,7 +91,11 @@ fn a_malformed_frame_gets_its_code_after_earlier_answers_and_harms_nobody() {
 #[test]
 fn before_connect_only_ping_is_allowed() {
     let node = Node::start(&[]);
-    for (bytes, code) in [(framed("02 0001 74 0000 0000"), 0x0005), (hex("00001001 01"), 0x0001), (framed("01 02 0000 0000 00000000"), 0x0004)] {
+    for (bytes, code) in [
+        (framed("02 0001 74 0000 0000"), 0x0005),
+        (hex("00001001 01"), 0x0001),
+        (framed("01 02 0000 0000 00000000"), 0x0004),
+    ] {
         let mut wire = Wire::open(&node.address("client"));
         wire.socket.write_all(&bytes).unwrap();
         assert_eq!((wire.try_answer(), wire.frame()), (Some(Err(code)), None));
@@ -85,7 +105,8 @@ fn before_connect_only_ping_is_allowed() {
 #[test]
 fn a_late_connect_and_a_stalled_frame_are_closed() {
     let node = Node::start(&[]);
-    let (mut silent, mut stalled, mut idle) = (Wire::open(&node.address("client")), node.wire(), node.wire());
+    let (mut silent, mut stalled, mut idle) =
+        (Wire::open(&node.address("client")), node.wire(), node.wire());
     stalled.socket.write_all(&hex("00000100 03")).unwrap();
     assert_eq!((silent.try_answer(), silent.frame()), (Some(Err(0x0007)), None));
     assert_eq!((stalled.try_answer(), stalled.frame()), (Some(Err(0x0003)), None));
@@ -96,12 +117,20 @@ fn a_late_connect_and_a_stalled_frame_are_closed() {
 fn requests_that_come_a_byte_at_a_time_before_a_half_close_are_answered_in_order() {
     let node = Node::start(&[]);
     let (mut wire, mut bytes) = (node.wire(), Vec::new());
-    let declare = Request::Declare(Declare { topic: b"t", partitions: 4, options: DeclareOptions::NONE });
-    let requests = [declare, Request::Publish(message(1, 0, 0, b"a")), Request::Ping, Request::Publish(message(1, 0, 0, b"b"))];
+    let declare =
+        Request::Declare(Declare { topic: b"t", partitions: 4, options: DeclareOptions::NONE });
+    let requests = [
+        declare,
+        Request::Publish(message(1, 0, 0, b"a")),
+        Request::Ping,
+        Request::Publish(message(1, 0, 0, b"b")),
+    ];
     requests.iter().for_each(|request| request.encode(&mut bytes));
     bytes.chunks(1).for_each(|byte| wire.socket.write_all(byte).unwrap());
     wire.socket.shutdown(std::net::Shutdown::Write).unwrap();
-    let answered: Vec<_> = std::iter::from_fn(|| wire.try_answer()).map(|answer| answer.unwrap().request_op()).collect();
+    let answered: Vec<_> = std::iter::from_fn(|| wire.try_answer())
+        .map(|answer| answer.unwrap().request_op())
+        .collect();
     assert_eq!(answered, requests.map(|request| request.op()));
 }
 

@@ -29,7 +29,8 @@ fn consumers_with_all_the_credit_that_never_read() {
         wire.fill(topic, count, &vec![7; size]);
         let join = |n| {
             let mut wire = node.wire();
-            wire.try_join(&format!("g{n}"), topic, (u16::MAX, u32::MAX), true, Start::Earliest).unwrap();
+            wire.try_join(&format!("g{n}"), topic, (u16::MAX, u32::MAX), true, Start::Earliest)
+                .unwrap();
             wire
         };
         let _deaf: Vec<_> = (0..100).map(join).collect();
@@ -58,9 +59,16 @@ fn a_million_producer_ids() {
     let topic = regular.declare("t", 2);
     (1..=2).for_each(|seq| _ = regular.publish(message(topic, u64::MAX, seq, b"")).unwrap());
     let mut wire = node.wire();
-    let batch = |n: u64| (1..=10_000).map(move |m| Request::Publish(message(topic, n * 10_000 + m, m % 2, b"")));
-    let refused: Vec<_> = (0..100).flat_map(|n| wire.calls(batch(n))).filter_map(Result::err).collect();
-    assert!(refused.len() < 750_000 && refused.iter().all(|code| *code == 0x4001), "{} refused", refused.len());
+    let batch = |n: u64| {
+        (1..=10_000).map(move |m| Request::Publish(message(topic, n * 10_000 + m, m % 2, b"")))
+    };
+    let refused: Vec<_> =
+        (0..100).flat_map(|n| wire.calls(batch(n))).filter_map(Result::err).collect();
+    assert!(
+        refused.len() < 750_000 && refused.iter().all(|code| *code == 0x4001),
+        "{} refused",
+        refused.len()
+    );
     regular.publish(message(topic, u64::MAX, 3, b"")).unwrap();
     still_serves(&node);
 }
@@ -83,7 +91,10 @@ fn connections_by_the_hundred_thousand() {
     }
     let mut hello = Vec::new();
     crate::rig::Wire::hello(b"").encode(&mut hello);
-    let held: Vec<_> = (0..hard.saturating_sub(3000).min(10_000)).map(|_| connect()).inspect(|socket| _ = socket.send(&hello).unwrap()).collect();
+    let held: Vec<_> = (0..hard.saturating_sub(3000).min(10_000))
+        .map(|_| connect())
+        .inspect(|socket| _ = socket.send(&hello).unwrap())
+        .collect();
     until("all are counted", || node.metrics().0["connections"] == held.len() as f64);
     still_serves(&node);
 }
@@ -95,7 +106,8 @@ fn running_out_of_descriptors() {
     node.restart();
     let mut wire = node.wire();
     let topic = wire.declare("t", 2);
-    let hoard: Vec<_> = (0..600).map(|_| TcpStream::connect(node.address("client")).unwrap()).collect();
+    let hoard: Vec<_> =
+        (0..600).map(|_| TcpStream::connect(node.address("client")).unwrap()).collect();
     wire.fill(topic, 1000, &[7; 16 << 10]);
     wire.stream("g", topic);
     wire.drain(1000);

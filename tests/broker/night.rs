@@ -14,7 +14,8 @@ fn column(table: &str, at: usize) -> Vec<&str> {
 fn after_a_bad_night_the_failed_group_handles_every_order_once_and_no_other_sees_any_twice() {
     let mut cluster = Cluster::start(&["delivery_backoff_ms=1", "delivery_max_attempts=2"]);
     let mut wire = cluster.nodes[cluster.leader()].wire();
-    let (topic, orders) = (wire.declare("orders", 4), lines(600, |n| format!("order-{n}:charge {n}")));
+    let (topic, orders) =
+        (wire.declare("orders", 4), lines(600, |n| format!("order-{n}:charge {n}")));
     wire.stream("billing", topic);
     cluster.cli("pub orders --key-separator : --header shop=7", orders.as_bytes()).ok();
     assert_eq!(cluster.ok("sub orders --group shipping --count 600").lines().count(), 600);
@@ -23,27 +24,56 @@ fn after_a_bad_night_the_failed_group_handles_every_order_once_and_no_other_sees
         wire.all_ok([got.nack(NackReason::Retry, NackOptions::NONE)]);
     }
     drop(wire);
-    assert_eq!(column(&cluster.ok("explain orders --key order-17"), 5), ["dead_lettered", "acknowledged"]);
-    assert_eq!(column(&cluster.ok("dlq list orders --key order-17 --reason nack --since 1h"), 8), ["charge 17"]);
+    assert_eq!(
+        column(&cluster.ok("explain orders --key order-17"), 5),
+        ["dead_lettered", "acknowledged"]
+    );
+    assert_eq!(
+        column(&cluster.ok("dlq list orders --key order-17 --reason nack --since 1h"), 8),
+        ["charge 17"]
+    );
     assert_eq!(cluster.ok("dlq redrive orders --group shipping"), "0\t0\t0\n");
     assert_eq!(cluster.ok("dlq redrive orders --group billing --dry-run"), "600\t0\t0\n");
 
     let (servers, leader) = (cluster.servers.clone(), cluster.leader());
     std::thread::scope(|scope| {
-        let args = ["dlq", "redrive", "orders", "--group", "billing", "--rate", "300", "--retry-for", "0s", "--server"];
+        let args = [
+            "dlq",
+            "redrive",
+            "orders",
+            "--group",
+            "billing",
+            "--rate",
+            "300",
+            "--retry-for",
+            "0s",
+            "--server",
+        ];
         scope.spawn(move || crate::rig::run(&[&args[..], &[&servers]].concat(), b""));
-        until("the redrive is under way", || cluster.nodes[leader].metrics().tally("orders")[0] > 700);
+        until("the redrive is under way", || {
+            cluster.nodes[leader].metrics().tally("orders")[0] > 700
+        });
         cluster.nodes[leader].kill();
     });
-    let counts: Vec<u64> = cluster.ok("dlq redrive orders --group billing").split_whitespace().map(|count| count.parse().unwrap()).collect();
+    let counts: Vec<u64> = cluster
+        .ok("dlq redrive orders --group billing")
+        .split_whitespace()
+        .map(|count| count.parse().unwrap())
+        .collect();
     assert!(counts[1] > 100 && counts[0] + counts[1] == 600, "{counts:?}");
 
     let leader = cluster.heal();
     let mut wire = cluster.nodes[leader].wire();
     wire.stream("billing", topic);
     let handled = wire.drain(600);
-    assert!(handled.iter().all(|got| got.attempt == 1 && got.headers.as_headers().iter().eq([(&b"shop"[..], &b"7"[..])])));
-    let handled: BTreeSet<_> = handled.iter().map(|got| format!("{}:{}", got.key.escape_ascii(), got.value.escape_ascii())).collect();
+    assert!(
+        handled.iter().all(|got| got.attempt == 1
+            && got.headers.as_headers().iter().eq([(&b"shop"[..], &b"7"[..])]))
+    );
+    let handled: BTreeSet<_> = handled
+        .iter()
+        .map(|got| format!("{}:{}", got.key.escape_ascii(), got.value.escape_ascii()))
+        .collect();
     assert_eq!(handled, orders.lines().map(str::to_owned).collect());
     assert_eq!(cluster.nodes[cluster.leader()].metrics().tally("orders"), [1200, 600, 0, 600, 0]);
     assert_eq!(cluster.ok("sub orders --group shipping --idle-exit 200ms"), "");
@@ -56,9 +86,13 @@ fn an_ordered_group_holds_a_key_behind_its_retry_while_others_flow() {
     let mut wire = node.wire();
     let topic = wire.declare("t", 1);
     let member = wire.puller("g", topic, (0, 0));
-    assert_eq!(node.ok("groups configure g --topic t --ordered --backoff 20s --max-attempts 9"), "30000\t9\t20000\ttrue\tfalse\n");
+    assert_eq!(
+        node.ok("groups configure g --topic t --ordered --backoff 20s --max-attempts 9"),
+        "30000\t9\t20000\ttrue\tfalse\n"
+    );
     for (key, value) in [("17", "charge"), ("17", "cancel"), ("18", "other")] {
-        wire.publish(Publish { key: key.as_bytes(), ..message(topic, 0, 0, value.as_bytes()) }).unwrap();
+        wire.publish(Publish { key: key.as_bytes(), ..message(topic, 0, 0, value.as_bytes()) })
+            .unwrap();
     }
     let first = wire.pull(member, 0, 0).unwrap();
     assert_eq!(first.iter().map(|got| got.at.sequence).collect::<Vec<_>>(), [1, 3]);
@@ -87,7 +121,10 @@ fn a_paused_group_gets_nothing_and_spends_nothing_even_across_a_restart() {
     let member = wire.puller("g", topic, (0, 0));
     assert!(wire.pull(member, 0, 50).unwrap().is_empty());
     node.ok("groups resume g --topic t");
-    assert_eq!(wire.pull(member, 0, 0).unwrap().iter().map(|got| got.attempt).collect::<Vec<_>>(), [1, 1]);
+    assert_eq!(
+        wire.pull(member, 0, 0).unwrap().iter().map(|got| got.attempt).collect::<Vec<_>>(),
+        [1, 1]
+    );
 }
 
 #[test]
@@ -99,8 +136,14 @@ fn seek_replays_and_skips_and_peek_changes_nothing() {
     assert_eq!(column(&node.ok("peek t --key k0 --from 5 --count 2"), 4), ["m6", "m8"]);
     let fourth = node.ok("peek t --sequence 4");
     let time = column(&fourth, 2)[0];
-    for (to, effect) in [("earliest", "6\t0\n"), ("latest", "0\t4\n"), ("9", "0\t2\n"), (time, "3\t0\n")] {
-        assert_eq!(node.ok(&format!("groups seek g --topic t --to {to} --dry-run")), effect, "{to}");
+    for (to, effect) in
+        [("earliest", "6\t0\n"), ("latest", "0\t4\n"), ("9", "0\t2\n"), (time, "3\t0\n")]
+    {
+        assert_eq!(
+            node.ok(&format!("groups seek g --topic t --to {to} --dry-run")),
+            effect,
+            "{to}"
+        );
     }
     assert_eq!(node.ok(&format!("groups seek g --topic t --to {time}")), "3\t0\n");
     assert_eq!(node.ok("sub t --group g --count 1"), "m4\n");

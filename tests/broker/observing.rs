@@ -38,8 +38,12 @@ fn a_scrape_has_the_fifteen_families_and_merges_colliding_names() {
     assert!(head.contains("content-type: text/plain; version=0.0.4; charset=utf-8"), "{head}");
     assert_eq!((text.matches("# HELP ").count(), text.matches("# TYPE ").count()), (15, 15));
     let metrics = node.metrics();
-    assert_eq!((metrics.tally("a_b"), metrics.0.len()), ([8, 1, 0, 0, 7], text.lines().count() - 30));
-    let [p50, p90, p99] = ["p50", "p90", "p99"].map(|name| metrics.0[&format!("e2e_latency_ms{{quantile=\"{name}\"}}")]);
+    assert_eq!(
+        (metrics.tally("a_b"), metrics.0.len()),
+        ([8, 1, 0, 0, 7], text.lines().count() - 30)
+    );
+    let [p50, p90, p99] = ["p50", "p90", "p99"]
+        .map(|name| metrics.0[&format!("e2e_latency_ms{{quantile=\"{name}\"}}")]);
     assert!(0.0 < p50 && p50 <= p90 && p90 <= p99);
 }
 
@@ -48,15 +52,31 @@ fn stats_need_a_filter_and_keep_the_true_names() {
     let node = Node::start(&["shards=2"]);
     let mut wire = node.wire();
     let topic = wire.declare("é", 1);
-    [(0, 0), (7, 2), (7, 2), (7, 1)].iter().for_each(|(producer, seq)| _ = wire.publish(message(topic, *producer, *seq, b"v")));
+    [(0, 0), (7, 2), (7, 2), (7, 1)]
+        .iter()
+        .for_each(|(producer, seq)| _ = wire.publish(message(topic, *producer, *seq, b"v")));
     wire.stream("g\"", topic);
     wire.take(2);
     assert!(matches!(node.http("/stats"), (400, body) if body.contains("shard=all")));
-    assert_eq!(node.json("/stats?topic=%C3%A9&group=none"), json!({"topics": [], "groups": [], "shards": [], "pinned": []}));
+    assert_eq!(
+        node.json("/stats?topic=%C3%A9&group=none"),
+        json!({"topics": [], "groups": [], "shards": [], "pinned": []})
+    );
     let stats = node.json("/stats?topic=%C3%A9&shard=0");
     let (topic, group) = (&stats["topics"][0], &stats["groups"][0]);
-    assert_eq!(json!([topic["name"], topic["non_idempotent"], topic["deduplicated"], topic["partitions"][0]["depth"]]), json!(["é", 1, 1, 2]));
-    assert_eq!(json!([group["name"], group["backlog"], group["members"][0]["credit"]["in_flight_count"]]), json!(["g\"", 2, 2]));
+    assert_eq!(
+        json!([
+            topic["name"],
+            topic["non_idempotent"],
+            topic["deduplicated"],
+            topic["partitions"][0]["depth"]
+        ]),
+        json!(["é", 1, 1, 2])
+    );
+    assert_eq!(
+        json!([group["name"], group["backlog"], group["members"][0]["credit"]["in_flight_count"]]),
+        json!(["g\"", 2, 2])
+    );
     assert!(group["oldest_unsettled_ms"].is_u64() && stats["pinned"][0]["group"] == "g\"");
     assert_eq!(stats["shards"][0]["refusals"], json!({"0x0010": 1}));
 }

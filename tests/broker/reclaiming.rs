@@ -14,14 +14,17 @@ fn ten_times_the_cap_flows_past_a_stalled_topic() {
     wire.stream("g", flow);
     for round in 1..=320u64 {
         wire.fill(flow, 64, &[7; 16 << 10]);
-        wire.publish(message(stalled, 7, round, round.to_string().repeat(1000).as_bytes())).unwrap();
+        wire.publish(message(stalled, 7, round, round.to_string().repeat(1000).as_bytes()))
+            .unwrap();
         wire.drain(64);
         assert!(node.disk_bytes() <= CAP, "{} bytes in round {round}", node.disk_bytes());
     }
     node.restart();
     let mut wire = node.wire();
     wire.stream("g", stalled);
-    wire.drain(320).iter().for_each(|got| assert!(got.value == got.producer_seq.to_string().repeat(1000).as_bytes()));
+    wire.drain(320)
+        .iter()
+        .for_each(|got| assert!(got.value == got.producer_seq.to_string().repeat(1000).as_bytes()));
     assert_eq!(node.metrics().tally("flow"), [20_480, 20_480, 0, 0, 0]);
 }
 
@@ -30,8 +33,18 @@ fn a_full_node_refuses_restarts_drains_and_recovers_by_itself() {
     let mut node = Node::start(&[&format!("disk_max_bytes={CAP}")]);
     let (mut wire, value) = (node.wire(), [7; 64 << 10]);
     let topic = wire.declare("t", 1);
-    let refused = (1..1000).find(|seq| wire.publish(message(topic, 7, *seq, &value)).inspect_err(|code| assert_eq!(*code, 0x4004)).is_err()).unwrap();
-    assert!(refused > 300 && node.disk_bytes() <= CAP, "{refused} messages in {} bytes", node.disk_bytes());
+    let refused = (1..1000)
+        .find(|seq| {
+            wire.publish(message(topic, 7, *seq, &value))
+                .inspect_err(|code| assert_eq!(*code, 0x4004))
+                .is_err()
+        })
+        .unwrap();
+    assert!(
+        refused > 300 && node.disk_bytes() <= CAP,
+        "{refused} messages in {} bytes",
+        node.disk_bytes()
+    );
     assert_eq!(node.json("/stats?shard=all")["pinned"][0]["topic"], "t");
     node.launch();
     until("it is full again", || node.json("/healthz")["reason"] == "storage_full");
@@ -42,7 +55,9 @@ fn a_full_node_refuses_restarts_drains_and_recovers_by_itself() {
     wire.drain(refused as usize - 1);
     until("it takes writes", || node.http("/healthz").0 == 200);
     assert_eq!(wire.publish(message(topic, 7, refused + 1, b"overtaking")), Err(0x4001));
-    wire.all_ok([refused, refused + 1].map(|seq| Request::Publish(message(topic, 7, seq, b"in order"))));
+    wire.all_ok(
+        [refused, refused + 1].map(|seq| Request::Publish(message(topic, 7, seq, b"in order"))),
+    );
 }
 
 #[test]
@@ -57,7 +72,10 @@ fn a_topics_own_limits_drop_what_is_unsettled() {
     assert_eq!(node.ok("topics configure aged --max-age 1s"), "-\t1000\t-\n");
     node.ok("topics configure sized --max-bytes 5500");
     node.ok("topics configure settled --retention 0s");
-    until("the limits bite", || ["aged", "sized"].map(|topic| node.metrics().tally(topic)) == [[20, 0, 20, 0, 0], [20, 0, 15, 0, 5]]);
+    until("the limits bite", || {
+        ["aged", "sized"].map(|topic| node.metrics().tally(topic))
+            == [[20, 0, 20, 0, 0], [20, 0, 15, 0, 5]]
+    });
     until("only unsettled messages stay", || node.ok("peek settled").lines().count() == 5);
     assert_eq!(node.metrics().tally("settled"), [20, 15, 0, 0, 5]);
 }

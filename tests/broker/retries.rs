@@ -12,7 +12,12 @@ fn five_failures_of_any_kind_put_a_message_in_the_twin_once() {
     let (mut wire, mut headers) = (node.wire(), HeadersBuf::new());
     let topic = wire.declare("t", 1);
     headers.push("own", "kept").unwrap();
-    wire.publish(Publish { key: b"k", options: PublishOptions::NONE.headers(headers.as_headers()), ..message(topic, 7, 1, b"v") }).unwrap();
+    wire.publish(Publish {
+        key: b"k",
+        options: PublishOptions::NONE.headers(headers.as_headers()),
+        ..message(topic, 7, 1, b"v")
+    })
+    .unwrap();
     wire.puller("other", topic, (0, 0));
     for (attempt, failure) in (1..).zip(["nack", "lease", "disconnect", "nack", "lease"]) {
         node.restart();
@@ -33,12 +38,19 @@ fn five_failures_of_any_kind_put_a_message_in_the_twin_once() {
     let mut wire = node.wire();
     wire.stream("reader", topic + 1);
     let letter = wire.next();
-    let headers = ["own", "mq-group", "mq-sequence", "mq-attempts", "mq-reason"].map(|name| letter.header(name));
-    assert_eq!((&letter.key[..], &letter.value[..], headers), (&b"k"[..], &b"v"[..], ["kept", "g", "1", "5", "lease"].map(String::from)));
+    let headers = ["own", "mq-group", "mq-sequence", "mq-attempts", "mq-reason"]
+        .map(|name| letter.header(name));
+    assert_eq!(
+        (&letter.key[..], &letter.value[..], headers),
+        (&b"k"[..], &b"v"[..], ["kept", "g", "1", "5", "lease"].map(String::from))
+    );
     wire.stream("other", topic);
     let untouched = wire.next();
     wire.ack([&untouched]);
-    assert_eq!((untouched.attempt, node.metrics().tally("t"), node.metrics().tally("t_dlq")[0]), (1, [1, 0, 0, 1, 0], 1));
+    assert_eq!(
+        (untouched.attempt, node.metrics().tally("t"), node.metrics().tally("t_dlq")[0]),
+        (1, [1, 0, 0, 1, 0], 1)
+    );
 }
 
 #[test]
@@ -46,7 +58,11 @@ fn only_the_message_that_crashes_its_consumer_is_dead_lettered() {
     let node = Node::start(&[]);
     let mut wire = node.wire();
     let topic = wire.declare("t", 4);
-    wire.all_ok((0..256).map(|n| Request::Publish(message(topic, 0, 0, if n == 101 { b"bad" } else { b"good" }))));
+    wire.all_ok(
+        (0..256).map(|n| {
+            Request::Publish(message(topic, 0, 0, if n == 101 { b"bad" } else { b"good" }))
+        }),
+    );
     until("everything is settled", || {
         let mut consumer = node.wire();
         let member = consumer.puller("g", topic, (0, 0));
@@ -63,7 +79,10 @@ fn only_the_message_that_crashes_its_consumer_is_dead_lettered() {
     });
     wire.stream("reader", topic + 1);
     let letter = wire.next();
-    assert_eq!((letter.header("mq-reason").as_str(), &letter.value[..]), ("disconnect", &b"bad"[..]));
+    assert_eq!(
+        (letter.header("mq-reason").as_str(), &letter.value[..]),
+        ("disconnect", &b"bad"[..])
+    );
     assert_eq!(node.metrics().tally("t"), [256, 255, 0, 1, 0]);
 }
 
@@ -76,7 +95,14 @@ fn retries_back_off_and_a_twin_never_gives_up_by_itself() {
     wire.stream("g", topic);
     wire.stream("g", topic + 1);
     let mut got = wire.next();
-    for (delay_ms, least_ms, attempt) in [(None, 100, 2), (None, 200, 3), (None, 0, 1), (Some(300), 300, 2), (Some(0), 0, 3), (Some(0), 0, 4)] {
+    for (delay_ms, least_ms, attempt) in [
+        (None, 100, 2),
+        (None, 200, 3),
+        (None, 0, 1),
+        (Some(300), 300, 2),
+        (Some(0), 0, 3),
+        (Some(0), 0, 4),
+    ] {
         let started = Instant::now();
         wire.all_ok([got.nack(NackReason::Retry, NackOptions::NONE.delay_ms(delay_ms))]);
         got = wire.next();
@@ -84,7 +110,10 @@ fn retries_back_off_and_a_twin_never_gives_up_by_itself() {
     }
     wire.all_ok([got.nack(NackReason::Terminal, NackOptions::NONE)]);
     let metrics = node.metrics();
-    assert_eq!((metrics.tally("t"), metrics.tally("t_dlq"), metrics.sum("group_retries_total", "t")), ([1, 0, 0, 1, 0], [1, 0, 1, 0, 0], 2));
+    assert_eq!(
+        (metrics.tally("t"), metrics.tally("t_dlq"), metrics.sum("group_retries_total", "t")),
+        ([1, 0, 0, 1, 0], [1, 0, 1, 0, 0], 2)
+    );
 }
 
 #[test]
@@ -99,5 +128,8 @@ fn progress_renews_only_the_leases_that_it_names() {
         wire.all_ok([got[1].ack(AckOptions::NONE.progress(true).cumulative(true))]);
         wire.messages.len() >= 2
     });
-    assert_eq!(wire.take(2).iter().map(|got| (got.at.sequence, got.attempt)).collect::<Vec<_>>(), [(3, 2), (3, 3)]);
+    assert_eq!(
+        wire.take(2).iter().map(|got| (got.at.sequence, got.attempt)).collect::<Vec<_>>(),
+        [(3, 2), (3, 3)]
+    );
 }

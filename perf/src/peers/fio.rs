@@ -10,8 +10,13 @@ fn write(rig: &Rig, block: &str, depth: u32, seconds: f64) -> Result<Value> {
     let dir = rig.scratch()?;
     let mut command = host::pinned(&rig.broker_cpus, "fio");
     command.args("--name=limit --ioengine=io_uring --direct=1 --sync=dsync --rw=write --size=4G --output-format=json".split(' '));
-    command.args([format!("--bs={block}"), format!("--iodepth={depth}"), format!("--runtime={}ms", (seconds * 1000.0) as u64)]);
-    let report: Value = serde_json::from_str(&host::output(command.arg("--directory").arg(dir.path()))?)?;
+    command.args([
+        format!("--bs={block}"),
+        format!("--iodepth={depth}"),
+        format!("--runtime={}ms", (seconds * 1000.0) as u64),
+    ]);
+    let report: Value =
+        serde_json::from_str(&host::output(command.arg("--directory").arg(dir.path()))?)?;
     Ok(report["jobs"][0]["write"].clone())
 }
 
@@ -21,5 +26,8 @@ pub fn mb_per_s(rig: &Rig, seconds: f64) -> Result<f64> {
 }
 
 pub fn median_64k_us(rig: &Rig) -> Result<f64> {
-    Ok(write(rig, "64k", 1, 1.0)?["clat_ns"]["percentile"]["50.000000"].as_f64().context("fio gave no latency")? / 1000.0)
+    Ok(write(rig, "64k", 1, 1.0)?["clat_ns"]["percentile"]["50.000000"]
+        .as_f64()
+        .context("fio gave no latency")?
+        / 1000.0)
 }

@@ -25,17 +25,39 @@ impl Redis {
         let (dir, port) = (rig.scratch()?, host::free_ports(1)?[0]);
         let mut command = host::pinned(&rig.broker_cpus, "redis-server");
         command.args("--bind 127.0.0.1 --appendonly yes --appendfsync always --auto-aof-rewrite-percentage 0".split(' '));
-        let server = Process::spawn(command.args(["--save", "", "--port", &port.to_string(), "--dir"]).arg(dir.path()))?;
+        let server = Process::spawn(
+            command.args(["--save", "", "--port", &port.to_string(), "--dir"]).arg(dir.path()),
+        )?;
         host::connect_when_up(port)?;
         Ok(Self { _server: server, _dir: dir, port })
     }
 
-    pub fn publish(&self, size: usize, clients: u32, pipeline: u32, messages: u64) -> Result<Figures> {
+    pub fn publish(
+        &self,
+        size: usize,
+        clients: u32,
+        pipeline: u32,
+        messages: u64,
+    ) -> Result<Figures> {
         let mut command = std::process::Command::new("redis-benchmark");
-        command.args(format!("-h 127.0.0.1 -p {} -c {clients} -P {pipeline} -n {messages} --csv XADD perf * v", self.port).split(' '));
+        command.args(
+            format!(
+                "-h 127.0.0.1 -p {} -c {clients} -P {pipeline} -n {messages} --csv XADD perf * v",
+                self.port
+            )
+            .split(' '),
+        );
         let csv = host::output(command.arg("x".repeat(size)))?;
-        let fields: Vec<f64> = csv.lines().last().unwrap_or_default().split(',').filter_map(|field| field.trim_matches('"').parse().ok()).collect();
-        let [rate, _, _, p50_ms, _, p99_ms, _] = fields[..] else { bail!("redis-benchmark printed {csv:?}") };
+        let fields: Vec<f64> = csv
+            .lines()
+            .last()
+            .unwrap_or_default()
+            .split(',')
+            .filter_map(|field| field.trim_matches('"').parse().ok())
+            .collect();
+        let [rate, _, _, p50_ms, _, p99_ms, _] = fields[..] else {
+            bail!("redis-benchmark printed {csv:?}")
+        };
         Ok((rate, p50_ms * 1000.0, p99_ms * 1000.0))
     }
 
@@ -59,8 +81,10 @@ impl Redis {
                 break;
             }
             drained += ids.len();
-            let arguments: String = ids.iter().map(|id| format!("${}\r\n{id}\r\n", id.len())).collect();
-            let ack = format!("*{}\r\n$4\r\nXACK\r\n$4\r\nperf\r\n$1\r\ng\r\n{arguments}", ids.len() + 3);
+            let arguments: String =
+                ids.iter().map(|id| format!("${}\r\n{id}\r\n", id.len())).collect();
+            let ack =
+                format!("*{}\r\n$4\r\nXACK\r\n$4\r\nperf\r\n$1\r\ng\r\n{arguments}", ids.len() + 3);
             socket.write_all(&[ack.as_bytes(), READ].concat())?;
         }
         reply(&mut input, 0, &mut Vec::new())?;
@@ -78,7 +102,9 @@ fn reply(input: &mut BufReader<TcpStream>, depth: u32, ids: &mut Vec<String>) ->
         Some(b'$') => {
             let mut text = vec![0; count()? as usize + 2];
             input.read_exact(&mut text)?;
-            ids.extend((depth == 4).then(|| String::from_utf8_lossy(text.trim_ascii_end()).into_owned()));
+            ids.extend(
+                (depth == 4).then(|| String::from_utf8_lossy(text.trim_ascii_end()).into_owned()),
+            );
         }
         Some(b'+' | b':') => {}
         _ => bail!("redis said {line:?}"),

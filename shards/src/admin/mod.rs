@@ -150,10 +150,11 @@ impl Admin {
     }
 
     fn tick(&mut self) {
-        (self.tick_ms, self.ticks) = (self.now.ms() + TICK_MS, self.ticks + 1);
+        (self.tick_ms, self.ticks) = (self.now.next_tick_ms(), self.ticks + 1);
         self.replica.tick(self.now);
         self.shards.iter_mut().for_each(|watch| watch.silent_ticks += 1);
-        if self.ticks.is_multiple_of(2) {
+        // A change of tier is told at once, and a disk that is short cannot wait.
+        if self.ticks.is_multiple_of(10) || self.own_room().headroom_bytes < 1 << 30 {
             self.tell_peers();
         }
         if self.ticks.is_multiple_of(1000 / TICK_MS) {

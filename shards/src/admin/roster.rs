@@ -80,6 +80,20 @@ impl Rosters {
         seats
     }
 
+    /// Who owns each of a shard's partitions, in every group that has members.
+    pub fn assignments(&self, shard: ShardId) -> impl Iterator<Item = Assignment> {
+        let manned = self.groups.iter().filter(|(_, roster)| !roster.members.is_empty());
+        manned.map(move |(&group, Roster { route, owners, epochs, .. })| {
+            let seat = |number| (route.topic.partition(number), owners[usize::from(number)]);
+            Assignment {
+                ticket: 0,
+                group,
+                epochs: *epochs,
+                seats: route.numbers_on(shard).map(seat).collect(),
+            }
+        })
+    }
+
     /// Rebalances a group after a join or a leave, and returns what its shards have to hear.
     pub fn rebalance(&mut self, group: GroupId, ticket: u64) -> Vec<(ShardId, Assignment)> {
         let Some(roster) = self.groups.get_mut(&group) else { return Vec::new() };

@@ -132,8 +132,9 @@ impl Admin {
         let health =
             Health { tier: tier(&signs), role, leader_id, leader_epoch: self.replica.term() };
         if (health.tier, health.leader_id) != (self.health.tier, self.health.leader_id) {
-            let (state, reason, leader_epoch) = (health.tier.name(), health.tier.reason(), health.leader_epoch);
-tracing::info!(%state, reason, role = %role.name(), leader_id, leader_epoch, "health changed");
+            let (state, reason, leader_epoch) =
+                (health.tier.name(), health.tier.reason(), health.leader_epoch);
+            tracing::info!(%state, reason, role = %role.name(), leader_id, leader_epoch, "health changed");
         }
         self.health = health;
     }
@@ -157,7 +158,7 @@ tracing::info!(%state, reason, role = %role.name(), leader_id, leader_epoch, "he
         }
     }
 
-    fn own_room(&self) -> Room {
+    pub(super) fn own_room(&self) -> Room {
         let pulses = || self.shards.iter().filter_map(|watch| watch.pulse);
         let used_bytes =
             pulses().map(|pulse| pulse.disk_bytes).sum::<u64>() + self.replica.log().disk_bytes();
@@ -196,12 +197,19 @@ tracing::info!(%state, reason, role = %role.name(), leader_id, leader_epoch, "he
         {
             let watch = &mut self.shards[usize::from(shard.0)];
             let Some(era) = watch.pulse.and_then(|pulse| pulse.serving) else { continue };
-            let after = watch.obeyed.max(if watch.sent.0 == era { watch.sent.1 } else { 0 });
+            let is_new = watch.sent.0 != era;
+            watch.sent = (era, watch.obeyed.max(if is_new { 0 } else { watch.sent.1 }));
+            let after = watch.sent.1;
             let commands: Vec<_> =
                 orders.pending.iter().filter(|(serial, _)| *serial > after).cloned().collect();
             if let Some(&(last, _)) = commands.last() {
                 watch.sent = (era, last);
-                self.outbox.push(Envelope::Shard(shard, ShardMail::Commands(commands)));
+                self.outbox.push(Envelope::Shard(shard, ShardMail::Commands(era, commands)));
+            }
+            // While the node was cut off, a member could join a group that the shard did not have.
+            if is_new {
+                let assignments = self.rosters.assignments(shard).map(ShardMail::Assign);
+                self.outbox.extend(assignments.map(|mail| Envelope::Shard(shard, mail)));
             }
         }
     }

@@ -36,8 +36,8 @@ pub enum ShardMail {
     Client(ToShard),
     /// The node's state, whenever it changes.
     Steer(Steer),
-    /// Commands with their serials, in order.
-    Commands(Vec<(u64, Command)>),
+    /// Commands with their serials, in order, which continue those sent to the same era.
+    Commands(u64, Vec<(u64, Command)>),
     /// New owners for some of a group's partitions. Answered with [`FromShard::Assigned`].
     Assign(Assignment),
     /// Answered with [`FromShard::Figures`]: for these topics, or for all.

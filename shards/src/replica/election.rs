@@ -6,7 +6,7 @@ use super::Replica;
 
 /// How long a leader may be silent, or without a majority, before it is given up.
 pub(super) const ELECTION_TICKS: usize = 12;
-pub(super) const HEARTBEAT_TICKS: usize = 2;
+pub(super) const HEARTBEAT_TICKS: usize = 3;
 
 /// What a replica does about leadership.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +54,7 @@ impl Replica {
                 raft.leader_id = raft::INVALID_ID;
             }
         }
-        if self.ticks.is_multiple_of(HEARTBEAT_TICKS as u64) {
+        if self.ticks.is_multiple_of(2) {
             self.pursue_ambition();
         }
     }

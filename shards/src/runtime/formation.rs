@@ -80,7 +80,7 @@ pub(super) async fn form(core: &Core) -> Result<Identity, NodeError> {
         if let Phase::Formed(identity) = phase {
             tracing::info!(
                 cluster_id = format!("{:016x}", identity.cluster_id),
-shards = identity.shards,
+                shards = identity.shards,
                 "formed"
             );
             return Ok(identity);

@@ -91,6 +91,11 @@ impl Shard {
                 self.redriving.committed(lane.partition.twin(), letter);
                 self.state.apply(note, changes);
             }
+            // Afterwards, a forgotten producer would look like one that is not committed yet.
+            Note::ForgetProducers(_) => {
+                self.staging.shed(&self.state);
+                self.state.apply(note, changes);
+            }
             _ => _ = self.state.apply(note, changes),
         }
     }

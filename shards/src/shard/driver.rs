@@ -123,7 +123,7 @@ impl ShardDriver {
     }
 
     fn tick(&mut self, now: Now) {
-        self.tick_ms = now.ms() + TICK_MS;
+        self.tick_ms = now.next_tick_ms();
         self.replica.tick(now);
         let (shard, replica) = (&mut self.shard, &mut self.replica);
         self.housekeeping.tick(shard, replica, self.steer.shed_bytes, &self.background, now);
@@ -343,7 +343,7 @@ impl Driver for ShardDriver {
                 self.replica.stop();
             }
             mail => {
-                if let ShardMail::Commands(commands) = &mail {
+                if let ShardMail::Commands(_, commands) = &mail {
                     self.note_damage(commands);
                 }
                 self.shard.gate_closed = self.disk_bytes.0 >= self.steer.disk_limit_bytes;

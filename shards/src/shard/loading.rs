@@ -9,7 +9,7 @@ use crate::ids::PartitionId;
 use crate::lane::Lane;
 use crate::state::LaneKey;
 
-const READS_MAX: usize = 8;
+const READS_MAX: usize = 4;
 const READ_BYTES: std::ops::RangeInclusive<u64> = 16 << 10..=512 << 10;
 /// When the budget is spent, what a lane has not used for this long is evicted.
 const UNUSED_MS: u64 = 100;

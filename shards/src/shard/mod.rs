@@ -196,7 +196,7 @@ impl Shard {
             }
             ShardMail::Client(ToShard::Detach { member, lost }) => self.detach(member, lost),
             ShardMail::Client(ToShard::Closed(connection)) => self.fences.close(connection),
-            ShardMail::Commands(commands) => self.propose_commands(commands),
+            ShardMail::Commands(era, commands) => self.propose_commands(era, commands),
             ShardMail::Assign(assignment) => self.assign(assignment),
             ShardMail::Query(ticket, partition, query) => self.query(ticket, partition, query),
             ShardMail::Steer(_) | ShardMail::Survey(..) | ShardMail::Stop => {}
@@ -218,10 +218,10 @@ impl Shard {
         self.gate_closed && self.write_refusal().is_none()
     }
 
-    fn propose_commands(&mut self, commands: Vec<(u64, Command)>) {
+    fn propose_commands(&mut self, era: u64, commands: Vec<(u64, Command)>) {
         for (serial, command) in commands {
             // The admin core sends them again to each new era.
-            if self.serving().is_some() && serial > self.proposed_serial.max(self.state.serial) {
+            if self.serving() == Some(era) && serial > self.proposed_serial.max(self.state.serial) {
                 // The command's effect on the ledgers must follow these in the log too.
                 self.collect_acks();
                 self.proposed_serial = serial;

@@ -46,10 +46,11 @@ impl Tip {
         }
     }
 
-    /// Forgets the producers whose highest seq is `committed` now, once there are many.
+    /// Forgets the producers whose highest seq is `committed` now.
     fn shed(&mut self, committed: impl Fn(u64) -> Option<u64>) {
-        if self.others.len() > 1024 {
-            self.others.retain(|producer, seq| committed(*producer) != Some(*seq));
+        self.others.retain(|producer, seq| committed(*producer) != Some(*seq));
+        if committed(self.latest.producer) == Some(self.latest.seq) {
+            self.others.remove(&std::mem::take(&mut self.latest).producer);
         }
     }
 }

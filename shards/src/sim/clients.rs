@@ -57,23 +57,37 @@ pub struct Line {
 
 impl Line {
     pub fn new(number: usize) -> Self {
-        Self { id: ConnectionId { core: 0, key: number << 32 }, peer: None, route: None, heard_ms: 0 }
+        Self {
+            id: ConnectionId { core: 0, key: number << 32 },
+            peer: None,
+            route: None,
+            heard_ms: 0,
+        }
     }
 
     pub fn step(&mut self, client: &mut dyn Client, world: &mut World) {
-        let Some((node, _)) = self.peer.filter(|(node, life)| world.nodes[*node].incarnation == *life) else {
+        let Some((node, _)) =
+            self.peer.filter(|(node, life)| world.nodes[*node].incarnation == *life)
+        else {
             return self.dial(world);
         };
-        let mut hang_up = world.nodes[node].health.role == Role::Follower || (world.stormy && world.one_in(400));
+        let mut hang_up =
+            world.nodes[node].health.role == Role::Follower || (world.stormy && world.one_in(400));
         for (mail, committing) in world.nodes[node].mail.remove(&self.id.key).unwrap_or_default() {
             self.heard_ms = world.ms;
             let is_first = self.route.is_none();
-            if let (true, ToConnection::Answer(Ok(AdminAnswer::Topic { route, .. }))) = (is_first, &mail) {
+            if let (true, ToConnection::Answer(Ok(AdminAnswer::Topic { route, .. }))) =
+                (is_first, &mail)
+            {
                 self.route = Some(route.clone());
             }
             let Some(route) = &self.route else { return self.close(client, world, node) };
             let mut link = Link { world, id: self.id, route, node, hang_up };
-            if is_first { client.connected(&mut link) } else { client.on_mail(mail, committing, &mut link) }
+            if is_first {
+                client.connected(&mut link)
+            } else {
+                client.on_mail(mail, committing, &mut link)
+            }
             hang_up |= link.hang_up;
         }
         if let Some(route) = self.route.as_ref().filter(|_| !hang_up) {
@@ -90,9 +104,18 @@ impl Line {
     fn dial(&mut self, world: &mut World) {
         let node = world.rng.usize(..world.nodes.len());
         (self.peer, self.route) = (None, None);
-        if world.nodes[node].running().is_some() && world.nodes[node].health.role != Role::Follower {
-            (self.id.key, self.peer, self.heard_ms) = (self.id.key + 1, Some((node, world.nodes[node].incarnation)), world.ms);
-            tell(world, node, ToAdmin::Ask(self.id, AdminRequest::Declare { name: TOPIC.to_owned(), partitions: PARTITIONS }));
+        if world.nodes[node].running().is_some() && world.nodes[node].health.role != Role::Follower
+        {
+            (self.id.key, self.peer, self.heard_ms) =
+                (self.id.key + 1, Some((node, world.nodes[node].incarnation)), world.ms);
+            tell(
+                world,
+                node,
+                ToAdmin::Ask(
+                    self.id,
+                    AdminRequest::Declare { name: TOPIC.to_owned(), partitions: PARTITIONS },
+                ),
+            );
         }
     }
 

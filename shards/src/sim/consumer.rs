@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::clients::{Client, Link};
 use crate::ids::ShardId;
-use crate::mail::{AdminAnswer, AdminRequest, Joined, Loan, Next, Op, Outcome, Requests, Settle, Start, ToConnection, ToShard, Verdict, Window};
+use crate::mail::{
+    AdminAnswer, AdminRequest, Joined, Loan, Next, Op, Outcome, Requests, Settle, Start,
+    ToConnection, ToShard, Verdict, Window,
+};
 use crate::message::Origin;
 
 /// The first only reads. The second is ordered, and never gives up. The operator meddles with the third.
@@ -21,7 +24,14 @@ pub struct Consumer {
 
 impl Consumer {
     pub fn new(group: &'static str) -> Self {
-        Self { group, joined: None, ready: BTreeSet::new(), loans: 0, holding: Vec::new(), sent: BTreeMap::new() }
+        Self {
+            group,
+            joined: None,
+            ready: BTreeSet::new(),
+            loans: 0,
+            holding: Vec::new(),
+            sent: BTreeMap::new(),
+        }
     }
 
     fn verdict(&self, link: &mut Link<'_>) -> Option<Verdict> {
@@ -39,7 +49,13 @@ impl Client for Consumer {
     fn connected(&mut self, link: &mut Link<'_>) {
         *self = Self::new(self.group);
         let (group, topic) = (self.group.to_owned(), link.route.wire_id);
-        link.ask(AdminRequest::Join { group, topic, start: Start::Earliest, address: String::new(), window: Window::default() });
+        link.ask(AdminRequest::Join {
+            group,
+            topic,
+            start: Start::Earliest,
+            address: String::new(),
+            window: Window::default(),
+        });
     }
 
     fn on_mail(&mut self, mail: ToConnection, committing: bool, link: &mut Link<'_>) {
@@ -53,16 +69,34 @@ impl Client for Consumer {
                 let group = self.joined.as_ref().expect("only a member lends").group;
                 for run in &runs {
                     for (delivery_id, message) in (run.first_delivery_id..).zip(run.messages()) {
-                        let (partition, sequence, ownership_epoch) = (run.partition, message.sequence, run.ownership_epoch);
-                        let settle = Settle { member, group, partition, sequence, delivery_id, ownership_epoch, verdict: Verdict::Release };
+                        let (partition, sequence, ownership_epoch) =
+                            (run.partition, message.sequence, run.ownership_epoch);
+                        let settle = Settle {
+                            member,
+                            group,
+                            partition,
+                            sequence,
+                            delivery_id,
+                            ownership_epoch,
+                            verdict: Verdict::Release,
+                        };
                         link.world.oracle.delivered(self.group, &settle, &message, committing);
-                        link.world.count(if self.group == GROUPS[1] { "ordered delivery" } else { "delivery" });
+                        link.world.count(if self.group == GROUPS[1] {
+                            "ordered delivery"
+                        } else {
+                            "delivery"
+                        });
                         self.holding.push((settle, message.origin));
                     }
                 }
             }
             ToConnection::Answers { shard, outcomes } => {
-                let settle = self.sent.entry(shard).or_default().pop_front().expect("every answer has its request");
+                let settle = self
+                    .sent
+                    .entry(shard)
+                    .or_default()
+                    .pop_front()
+                    .expect("every answer has its request");
                 if outcomes == [Outcome::Settled] && matches!(settle.verdict, Verdict::Ack { .. }) {
                     link.world.oracle.acknowledged(self.group, &settle);
                 }
@@ -79,13 +113,31 @@ impl Client for Consumer {
             if matches!(verdict, Verdict::Ack { .. }) {
                 link.world.oracle.handled(self.group, origin);
             }
-            let (settle, shard) = (Settle { verdict, ..settle }, link.route.shards[usize::from(settle.partition.number())]);
+            let (settle, shard) = (
+                Settle { verdict, ..settle },
+                link.route.shards[usize::from(settle.partition.number())],
+            );
             self.sent.entry(shard).or_default().push_back(settle);
-            link.send(shard, ToShard::Requests(Requests { connection: link.id, ops: vec![Op::Settle(settle)], contents: Vec::new() }));
+            link.send(
+                shard,
+                ToShard::Requests(Requests {
+                    connection: link.id,
+                    ops: vec![Op::Settle(settle)],
+                    contents: Vec::new(),
+                }),
+            );
         }
         for shard in std::mem::take(&mut self.ready) {
             let (count, value_bytes) = (link.world.rng.u32(1..20), 1 << 20);
-            let loan = Loan { connection: link.id, member, count, value_bytes, first_bytes: value_bytes, idle: true, stored_bytes: 4000 };
+            let loan = Loan {
+                connection: link.id,
+                member,
+                count,
+                value_bytes,
+                first_bytes: value_bytes,
+                idle: true,
+                stored_bytes: 4000,
+            };
             self.loans += 1;
             link.send(shard, ToShard::Lend(loan));
         }

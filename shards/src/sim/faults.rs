@@ -16,7 +16,11 @@ pub struct Faults {
 
 impl Faults {
     pub fn new(rng: &mut fastrand::Rng) -> Self {
-        Self { odds: [25, 50, 100][rng.usize(..3)], flips_on: rng.bool().then(|| rng.usize(..3)), wiped: None }
+        Self {
+            odds: [25, 50, 100][rng.usize(..3)],
+            flips_on: rng.bool().then(|| rng.usize(..3)),
+            wiped: None,
+        }
     }
 
     pub fn inject(&mut self, world: &mut World) {
@@ -24,7 +28,10 @@ impl Faults {
         if !world.one_in(self.odds) {
             return;
         }
-        let (count, leader) = (world.nodes.len(), world.nodes.iter().position(|node| node.health.role == Role::Leader));
+        let (count, leader) = (
+            world.nodes.len(),
+            world.nodes.iter().position(|node| node.health.role == Role::Leader),
+        );
         let at = leader.filter(|_| world.rng.bool()).unwrap_or_else(|| world.rng.usize(..count));
         let (id, other) = (at as u64 + 1, world.rng.u64(1..=count as u64));
         let disk = world.nodes[at].disks[world.rng.usize(..world.nodes[at].disks.len())].clone();
@@ -38,7 +45,10 @@ impl Faults {
                 "power cut everywhere"
             }
             4 | 5 => {
-                world.network.cut.extend((1..=count as u64).flat_map(|other| [(id, other), (other, id)]));
+                world
+                    .network
+                    .cut
+                    .extend((1..=count as u64).flat_map(|other| [(id, other), (other, id)]));
                 "isolated"
             }
             6 => {
@@ -46,7 +56,8 @@ impl Faults {
                 "cut one way"
             }
             7 => {
-                (world.network.max_delay_ms, world.network.loss) = (world.rng.u64(..150), [0, 10, 50][world.rng.usize(..3)]);
+                (world.network.max_delay_ms, world.network.loss) =
+                    (world.rng.u64(..150), [0, 10, 50][world.rng.usize(..3)]);
                 "network degraded"
             }
             8 => {
@@ -71,7 +82,10 @@ impl Faults {
             }
             13..16 if count > 1 && self.flips_on.is_none() && self.wiped.is_none() => {
                 world.crash(at);
-                world.nodes[at].disks.iter_mut().for_each(|disk| *disk = SimDisk::new(world.rng.u64(..)));
+                world.nodes[at]
+                    .disks
+                    .iter_mut()
+                    .for_each(|disk| *disk = SimDisk::new(world.rng.u64(..)));
                 self.wiped = Some(at);
                 "wiped"
             }
@@ -88,7 +102,8 @@ impl Faults {
 /// Spares the newest segments: damage that nothing vouches for yet cannot be told from a torn write.
 fn flip(world: &mut World, at: usize) -> bool {
     let disk = &world.nodes[at].disks[world.rng.usize(..world.nodes[at].disks.len())];
-    let (mut names, others): (Vec<_>, Vec<_>) = disk.names().into_iter().partition(|name| name.ends_with(".seg"));
+    let (mut names, others): (Vec<_>, Vec<_>) =
+        disk.names().into_iter().partition(|name| name.ends_with(".seg"));
     names.truncate(names.len().saturating_sub(3));
     names.extend(others);
     let Some(name) = world.rng.choice(names) else { return false };

@@ -56,9 +56,14 @@ impl World {
 
     fn step_nodes(&mut self) {
         for at in 0..self.nodes.len() {
-            let now = Now { uptime_us: self.ms * 1000, unix_us: 1_800_000_000_000_000 + self.ms * 1000 };
+            let now =
+                Now { uptime_us: self.ms * 1000, unix_us: 1_800_000_000_000_000 + self.ms * 1000 };
             if let Err(error) = self.nodes[at].step(now, &mut self.network, &mut self.rng) {
-                assert!(matches!(error, mortarmq_storage::Error::Io { .. }), "node {}: {error}", at + 1);
+                assert!(
+                    matches!(error, mortarmq_storage::Error::Io { .. }),
+                    "node {}: {error}",
+                    at + 1
+                );
                 self.count("stopped by its disk");
                 self.crash(at);
             }
@@ -83,9 +88,23 @@ pub fn run(seed: u64) -> Tally {
     let voters: Vec<u64> = (1..=[3, 3, 3, 3, 3, 3, 1, 5][rng.usize(..8)]).collect();
     let nodes = voters.iter().map(|id| Node::found(*id, voters.clone(), &mut rng)).collect();
     let (mut faults, network) = (Faults::new(&mut rng), Network::default());
-    let mut world = World { rng, ms: 0, nodes, network, oracle: Oracle::default(), stormy: true, tally: Tally::new() };
-    let mut clients: Vec<Box<dyn Client>> = vec![Box::new(Operator::default()), Box::new(Producer::new(1)), Box::new(Producer::new(2))];
-    clients.extend(GROUPS.iter().chain(&GROUPS[1..]).map(|group| Box::new(Consumer::new(group)) as Box<dyn Client>));
+    let mut world = World {
+        rng,
+        ms: 0,
+        nodes,
+        network,
+        oracle: Oracle::default(),
+        stormy: true,
+        tally: Tally::new(),
+    };
+    let mut clients: Vec<Box<dyn Client>> =
+        vec![Box::new(Operator::default()), Box::new(Producer::new(1)), Box::new(Producer::new(2))];
+    clients.extend(
+        GROUPS
+            .iter()
+            .chain(&GROUPS[1..])
+            .map(|group| Box::new(Consumer::new(group)) as Box<dyn Client>),
+    );
     let mut lines: Vec<_> = (0..clients.len()).map(Line::new).collect();
     loop {
         world.ms += STEP_MS;
@@ -102,11 +121,19 @@ pub fn run(seed: u64) -> Tally {
         }
         if world.ms.is_multiple_of(20 * STEP_MS) {
             oracle::check_replicas(&world.nodes);
-            if !world.stormy && clients.iter().all(|client| client.is_done()) && world.has_recovered() && world.oracle.is_stored(&mut world.nodes) {
+            if !world.stormy
+                && clients.iter().all(|client| client.is_done())
+                && world.has_recovered()
+                && world.oracle.is_stored(&mut world.nodes)
+            {
                 break;
             }
         }
-        assert!(world.ms < FAULTS_MS + RECOVERY_MS, "no recovery: {}", oracle::describe(&world.nodes));
+        assert!(
+            world.ms < FAULTS_MS + RECOVERY_MS,
+            "no recovery: {}",
+            oracle::describe(&world.nodes)
+        );
     }
     world.tally.insert("simulated ms", world.ms);
     world.tally
@@ -120,10 +147,19 @@ mod tests {
     fn no_fault_breaks_a_promise() {
         let mut total = Tally::new();
         for seed in 0..100 {
-            let tally = std::panic::catch_unwind(|| run(seed)).unwrap_or_else(|_| panic!("seed {seed} failed"));
+            let tally = std::panic::catch_unwind(|| run(seed))
+                .unwrap_or_else(|_| panic!("seed {seed} failed"));
             tally.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count);
         }
-        for what in ["power cut", "wiped", "bit flipped", "stopped by its disk", "deduplicated", "redriven", "ordered delivery"] {
+        for what in [
+            "power cut",
+            "wiped",
+            "bit flipped",
+            "stopped by its disk",
+            "deduplicated",
+            "redriven",
+            "ordered delivery",
+        ] {
             assert!(total.contains_key(what), "no run had {what}: {total:?}");
         }
     }

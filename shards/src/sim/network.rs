@@ -19,12 +19,25 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn send(&mut self, (from, to, group): Link, packet: Packet, ms: u64, rng: &mut fastrand::Rng) {
+    pub fn send(
+        &mut self,
+        (from, to, group): Link,
+        packet: Packet,
+        ms: u64,
+        rng: &mut fastrand::Rng,
+    ) {
         if self.cut.contains(&(from, to)) {
             return;
         }
-        let (link, packet) = if self.loss > 0 && rng.u64(..self.loss) == 0 { ((from, to, group), None) } else { ((to, from, group), Some(packet)) };
-        self.flights.entry(link).or_default().push_back((ms + rng.u64(..=self.max_delay_ms), packet));
+        let (link, packet) = if self.loss > 0 && rng.u64(..self.loss) == 0 {
+            ((from, to, group), None)
+        } else {
+            ((to, from, group), Some(packet))
+        };
+        self.flights
+            .entry(link)
+            .or_default()
+            .push_back((ms + rng.u64(..=self.max_delay_ms), packet));
     }
 
     /// What has reached a node: the sender, the group and the packet.

@@ -55,9 +55,16 @@ impl<D: Driver> Slot<D> {
     }
 
     fn step(&mut self, now: Now, outbox: &mut Outbox) -> Result<()> {
-        if self.woken.0.swap(false, Relaxed) || !self.inbox.is_empty() || self.driver.due_ms() <= now.ms() {
+        if self.woken.0.swap(false, Relaxed)
+            || !self.inbox.is_empty()
+            || self.driver.due_ms() <= now.ms()
+        {
             self.inbox.drain(..).for_each(|mail| self.driver.handle(mail, now));
-            self.driver.poll(&mut Context::from_waker(&Waker::from(self.woken.clone())), now, outbox)?;
+            self.driver.poll(
+                &mut Context::from_waker(&Waker::from(self.woken.clone())),
+                now,
+                outbox,
+            )?;
         }
         Ok(())
     }
@@ -93,9 +100,19 @@ impl Node {
     pub fn found(id: u64, voters: Vec<u64>, rng: &mut fastrand::Rng) -> Self {
         let disks = (0..=SHARDS).map(|_| SimDisk::new(rng.u64(..))).collect();
         let (health, mail) = (Health::STARTING, BTreeMap::new());
-        let node = Self { id, voters, disks, life: Life::Down, paused_until_ms: 0, incarnation: 0, health, mail };
+        let node = Self {
+            id,
+            voters,
+            disks,
+            life: Life::Down,
+            paused_until_ms: 0,
+            incarnation: 0,
+            health,
+            mail,
+        };
         for disk in &node.disks {
-            block_on(Replica::found(Rc::new(disk.clone()), &node.options(rng))).expect("a new disk is sound");
+            block_on(Replica::found(Rc::new(disk.clone()), &node.options(rng)))
+                .expect("a new disk is sound");
         }
         node
     }
@@ -121,13 +138,19 @@ impl Node {
             delivery_backoff_ms: 20,
             ..Policy::default()
         };
-        let mut parts: Vec<_> = self.disks.iter().map(|disk| (Rc::new(disk.clone()), self.options(rng))).collect();
+        let mut parts: Vec<_> =
+            self.disks.iter().map(|disk| (Rc::new(disk.clone()), self.options(rng))).collect();
         Box::pin(async move {
             let (disk, options) = parts.pop().expect("the catalog has a disk");
             let limits = DiskLimits { max_bytes: None, reserve_bytes: 2 * SEGMENT_BYTES };
-            let mut running = Running { admin: Slot::new(Admin::open(disk, options, SHARDS, policy, limits).await?), shards: Vec::new() };
+            let mut running = Running {
+                admin: Slot::new(Admin::open(disk, options, SHARDS, policy, limits).await?),
+                shards: Vec::new(),
+            };
             for (shard, (disk, options)) in (0..).map(ShardId).zip(parts) {
-                running.shards.push(Slot::new(ShardDriver::open(disk, options, (shard, SHARDS), policy, 0).await?));
+                running.shards.push(Slot::new(
+                    ShardDriver::open(disk, options, (shard, SHARDS), policy, 0).await?,
+                ));
             }
             Ok(running)
         })
@@ -139,8 +162,15 @@ impl Node {
 
     /// Whether it is up, with every vote and no known damage.
     pub fn is_whole(&self) -> bool {
-        let is_whole = |replica: &Replica| !replica.is_rejoining() && !replica.is_checkpointing() && replica.damage().next().is_none();
-        self.running().is_some_and(|up| is_whole(up.admin.driver.parts().0) && up.shards.iter().all(|shard| is_whole(shard.driver.parts().0)))
+        let is_whole = |replica: &Replica| {
+            !replica.is_rejoining()
+                && !replica.is_checkpointing()
+                && replica.damage().next().is_none()
+        };
+        self.running().is_some_and(|up| {
+            is_whole(up.admin.driver.parts().0)
+                && up.shards.iter().all(|shard| is_whole(shard.driver.parts().0))
+        })
     }
 
     pub fn power_cut(&mut self, until_ms: u64) {
@@ -160,9 +190,13 @@ impl Node {
     pub fn post(&mut self, envelope: Envelope, committing: bool) {
         let Life::Up(running) = &mut self.life else { return };
         match envelope {
-            Envelope::Shard(shard, mail) => running.shards[usize::from(shard.0)].inbox.push_back(mail),
+            Envelope::Shard(shard, mail) => {
+                running.shards[usize::from(shard.0)].inbox.push_back(mail)
+            }
             Envelope::Admin(mail) => running.admin.inbox.push_back(mail),
-            Envelope::Core(_, Event::Mail(connection, mail)) => self.mail.entry(connection.key).or_default().push((mail, committing)),
+            Envelope::Core(_, Event::Mail(connection, mail)) => {
+                self.mail.entry(connection.key).or_default().push((mail, committing))
+            }
             Envelope::Cores(Broadcast::Health(health)) => self.health = health,
             Envelope::Core(..) | Envelope::Cores(_) => {}
         }
@@ -181,7 +215,8 @@ impl Node {
             }
             // Over several steps, so that a power cut can hit it too.
             Life::Recovering(recovery) => {
-                let polls = (0..40).map(|_| recovery.as_mut().poll(&mut Context::from_waker(Waker::noop())));
+                let polls = (0..40)
+                    .map(|_| recovery.as_mut().poll(&mut Context::from_waker(Waker::noop())));
                 if let Some(Poll::Ready(running)) = { polls }.find(Poll::is_ready) {
                     self.life = Life::Up(Box::new(running?));
                 }
@@ -208,7 +243,10 @@ impl Node {
             } else {
                 running.admin.step(now, &mut outbox)?;
             }
-            outbox.packets.into_iter().for_each(|(to, packet)| network.send((self.id, to, group), packet, now.ms(), rng));
+            outbox
+                .packets
+                .into_iter()
+                .for_each(|(to, packet)| network.send((self.id, to, group), packet, now.ms(), rng));
             mail.extend(outbox.mail.into_iter().map(|envelope| (envelope, committing)));
         }
         mail.into_iter().for_each(|(envelope, committing)| self.post(envelope, committing));

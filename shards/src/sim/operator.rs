@@ -29,9 +29,19 @@ impl Operator {
                 configure(2, RulesChange { paused: Some(rng.u8(..3) == 0), ..unchanged })
             }
             1 => configure(2, RulesChange { ordered: Some(rng.bool()), ..unchanged }),
-            2 => AdminRequest::Seek(TOPIC.to_owned(), GROUPS[2].to_owned(), Seek(vec![(number, sequence)])),
-            3 | 4 => AdminRequest::Query(vec![(partition.twin(), Query::Redrive((1..sequence).collect()))]),
-            5 => AdminRequest::Query(vec![(partition, Query::Read(sequence)), (partition, Query::Explain(sequence))]),
+            2 => AdminRequest::Seek(
+                TOPIC.to_owned(),
+                GROUPS[2].to_owned(),
+                Seek(vec![(number, sequence)]),
+            ),
+            3 | 4 => AdminRequest::Query(vec![(
+                partition.twin(),
+                Query::Redrive((1..sequence).collect()),
+            )]),
+            5 => AdminRequest::Query(vec![
+                (partition, Query::Read(sequence)),
+                (partition, Query::Explain(sequence)),
+            ]),
             6 if rng.bool() => AdminRequest::Transfer(None),
             _ => AdminRequest::Survey(Default::default()),
         }
@@ -48,17 +58,28 @@ impl Client for Operator {
         match mail {
             ToConnection::Answer(Ok(AdminAnswer::Rules(rules))) => {
                 self.configured += 1;
-                self.resumed = self.configured > GROUPS.len() && !rules.paused && !link.world.stormy;
+                self.resumed =
+                    self.configured > GROUPS.len() && !rules.paused && !link.world.stormy;
                 link.world.oracle.is_set_up = self.configured >= GROUPS.len();
             }
-            ToConnection::Answer(Ok(AdminAnswer::Findings(findings))) if matches!(findings[..], [Finding::Redriven(1.., _)]) => {
+            ToConnection::Answer(Ok(AdminAnswer::Findings(findings)))
+                if matches!(findings[..], [Finding::Redriven(1.., _)]) =>
+            {
                 link.world.count("redriven");
             }
             ToConnection::Answer(Ok(AdminAnswer::Report(report))) => {
                 for topic in report.topics.iter().filter(|topic| topic.ready) {
-                    let depth: u64 = topic.partitions.iter().map(|partition| partition.last_seq - partition.ack_floor).sum();
+                    let depth: u64 = topic
+                        .partitions
+                        .iter()
+                        .map(|partition| partition.last_seq - partition.ack_floor)
+                        .sum();
                     let counters = topic.counters;
-                    assert_eq!(counters.produced, counters.delivered + counters.dropped + counters.dlq + depth, "{topic:?}");
+                    assert_eq!(
+                        counters.produced,
+                        counters.delivered + counters.dropped + counters.dlq + depth,
+                        "{topic:?}"
+                    );
                 }
             }
             _ => {}
@@ -69,10 +90,15 @@ impl Client for Operator {
         let patient = RulesChange { max_attempts: Some(Some(u16::MAX)), ..RulesChange::default() };
         let request = match self.configured {
             _ if self.asking => return,
-            group @ (0 | 1) => configure(group, RulesChange { ordered: Some(group == 1), ..patient }),
+            group @ (0 | 1) => {
+                configure(group, RulesChange { ordered: Some(group == 1), ..patient })
+            }
             2 => configure(2, RulesChange::default()),
             _ if link.world.stormy && link.world.one_in(15) => self.meddle(link),
-            _ if !link.world.stormy && !self.resumed => configure(2, RulesChange { paused: Some(false), ..RulesChange::default() }),
+            // Again and again, since a pause whose connection was lost can still take effect.
+            _ if !link.world.stormy && link.world.one_in(15) => {
+                configure(2, RulesChange { paused: Some(false), ..RulesChange::default() })
+            }
             _ => return,
         };
         self.asking = true;

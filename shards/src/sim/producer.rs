@@ -37,11 +37,23 @@ impl Producer {
     fn send(&mut self, seqs: Vec<u64>, link: &mut Link<'_>) {
         let mut drafts = BTreeMap::new();
         for seq in seqs {
-            let (origin, number) = (Origin { producer: self.id, seq }, (seq % u64::from(PARTITIONS)) as u16);
-            let empty = || (Requests { connection: link.id, ops: Vec::new(), contents: Vec::new() }, Vec::new());
-            let (requests, seqs) = drafts.entry(link.route.shards[usize::from(number)]).or_insert_with(empty);
-            let content_bytes = Content { key: &key(origin), headers: &[], value: &value(origin) }.encode(&mut requests.contents);
-            requests.ops.push(Op::Publish(Publish { partition: link.route.topic.partition(number), origin, content_bytes }));
+            let (origin, number) =
+                (Origin { producer: self.id, seq }, (seq % u64::from(PARTITIONS)) as u16);
+            let empty = || {
+                (
+                    Requests { connection: link.id, ops: Vec::new(), contents: Vec::new() },
+                    Vec::new(),
+                )
+            };
+            let (requests, seqs) =
+                drafts.entry(link.route.shards[usize::from(number)]).or_insert_with(empty);
+            let content_bytes = Content { key: &key(origin), headers: &[], value: &value(origin) }
+                .encode(&mut requests.contents);
+            requests.ops.push(Op::Publish(Publish {
+                partition: link.route.topic.partition(number),
+                origin,
+                content_bytes,
+            }));
             seqs.push(seq);
         }
         for (shard, (requests, seqs)) in drafts {
@@ -58,13 +70,23 @@ impl Client for Producer {
     }
 
     fn on_mail(&mut self, mail: ToConnection, _: bool, link: &mut Link<'_>) {
-        let ToConnection::Answers { shard, outcomes } = mail else { panic!("a producer got {mail:?}") };
-        let seqs = self.sent.entry(shard).or_default().pop_front().expect("every answer has its request");
+        let ToConnection::Answers { shard, outcomes } = mail else {
+            panic!("a producer got {mail:?}")
+        };
+        let seqs =
+            self.sent.entry(shard).or_default().pop_front().expect("every answer has its request");
         for (seq, outcome) in seqs.into_iter().zip(outcomes) {
             match outcome {
                 Outcome::Stored { sequence, commit_seq, deduplicated } => {
-                    assert!(sequence <= commit_seq, "a receipt for {sequence} is above the ceiling {commit_seq}");
-                    link.world.oracle.stored((seq % u64::from(PARTITIONS)) as u16, sequence, Origin { producer: self.id, seq });
+                    assert!(
+                        sequence <= commit_seq,
+                        "a receipt for {sequence} is above the ceiling {commit_seq}"
+                    );
+                    link.world.oracle.stored(
+                        (seq % u64::from(PARTITIONS)) as u16,
+                        sequence,
+                        Origin { producer: self.id, seq },
+                    );
                     link.world.count(if deduplicated { "deduplicated" } else { "receipt" });
                     self.unanswered.remove(&seq);
                 }
@@ -79,7 +101,12 @@ impl Client for Producer {
         if self.resend && !self.is_waiting() {
             self.resend = false;
             self.send(self.unanswered.iter().copied().collect(), link);
-        } else if !self.resend && link.world.stormy && link.world.oracle.is_set_up && self.unanswered.len() < 12 && link.world.one_in(4) {
+        } else if !self.resend
+            && link.world.stormy
+            && link.world.oracle.is_set_up
+            && self.unanswered.len() < 12
+            && link.world.one_in(4)
+        {
             let seqs: Vec<_> = (self.last_seq + 1..).take(link.world.rng.usize(1..4)).collect();
             self.last_seq += seqs.len() as u64;
             self.unanswered.extend(&seqs);

@@ -35,20 +35,30 @@ impl Ran {
 
     #[track_caller]
     pub fn fails(self, code: i32, saying: &str) {
-        assert!(self.code == code && self.stderr.contains(saying), "exit {}: {}", self.code, self.stderr);
+        assert!(
+            self.code == code && self.stderr.contains(saying),
+            "exit {}: {}",
+            self.code,
+            self.stderr
+        );
     }
 }
 
 pub fn run(args: &[&str], input: &[u8]) -> Ran {
     let mut command = Command::new(binary());
-    let piped = command.args(args).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let piped =
+        command.args(args).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = piped.spawn().unwrap();
     let mut stdin = child.stdin.take().unwrap();
     let output = std::thread::scope(|scope| {
         scope.spawn(move || stdin.write_all(input));
         child.wait_with_output().unwrap()
     });
-    Ran { code: output.status.code().unwrap(), stdout: output.stdout, stderr: String::from_utf8_lossy(&output.stderr).into() }
+    Ran {
+        code: output.status.code().unwrap(),
+        stdout: output.stdout,
+        stderr: String::from_utf8_lossy(&output.stderr).into(),
+    }
 }
 
 pub struct Node {
@@ -64,9 +74,15 @@ impl Node {
     /// A node that is not started yet.
     pub fn new(settings: &[&str]) -> Self {
         let dir = scratch();
-        let base = ["listen_client=127.0.0.1:0", "listen_admin=127.0.0.1:0", "segment_max_bytes=4 MiB"];
+        let base =
+            ["listen_client=127.0.0.1:0", "listen_admin=127.0.0.1:0", "segment_max_bytes=4 MiB"];
         let data_dir = format!("data_dir={}", dir.path().join("data").display());
-        let settings = base.iter().chain([&data_dir.as_str()]).chain(settings).map(|setting| (*setting).to_owned()).collect();
+        let settings = base
+            .iter()
+            .chain([&data_dir.as_str()])
+            .chain(settings)
+            .map(|setting| (*setting).to_owned())
+            .collect();
         Self { dir, settings, prelude: ":", flags: Vec::new(), child: None }
     }
 
@@ -82,8 +98,11 @@ impl Node {
 
     /// The files of a log whose names end like this, in order.
     pub fn files(&self, log: &str, ending: &str) -> Vec<PathBuf> {
-        let all = std::fs::read_dir(self.data_dir().join(log)).unwrap().map(|entry| entry.unwrap().path());
-        let mut files: Vec<_> = all.filter(|path| path.to_str().unwrap().ends_with(ending)).collect();
+        let all = std::fs::read_dir(self.data_dir().join(log))
+            .unwrap()
+            .map(|entry| entry.unwrap().path());
+        let mut files: Vec<_> =
+            all.filter(|path| path.to_str().unwrap().ends_with(ending)).collect();
         files.sort();
         files
     }
@@ -91,7 +110,10 @@ impl Node {
     pub fn disk_bytes(&self) -> u64 {
         fn size(path: &Path) -> u64 {
             let file = || path.metadata().map_or(0, |file| file.len());
-            std::fs::read_dir(path).map_or_else(|_| file(), |entries| entries.flatten().map(|entry| size(&entry.path())).sum())
+            std::fs::read_dir(path).map_or_else(
+                |_| file(),
+                |entries| entries.flatten().map(|entry| size(&entry.path())).sum(),
+            )
         }
         size(&self.data_dir())
     }
@@ -101,8 +123,20 @@ impl Node {
         self.kill();
         let log = std::fs::File::create(self.dir.path().join("log")).unwrap();
         let mut command = Command::new("sh");
-        command.arg("-c").arg(format!("{}; exec \"$@\"", self.prelude)).arg("sh").arg(binary()).arg("serve").args(&self.flags);
-        self.child = Some(command.args(self.settings.iter().flat_map(|setting| ["--set", setting])).stderr(log).spawn().unwrap());
+        command
+            .arg("-c")
+            .arg(format!("{}; exec \"$@\"", self.prelude))
+            .arg("sh")
+            .arg(binary())
+            .arg("serve")
+            .args(&self.flags);
+        self.child = Some(
+            command
+                .args(self.settings.iter().flat_map(|setting| ["--set", setting]))
+                .stderr(log)
+                .spawn()
+                .unwrap(),
+        );
     }
 
     /// Kills it if it runs, starts it, and waits until it is healthy.
@@ -133,7 +167,8 @@ impl Node {
     }
 
     pub fn exit_code(&mut self) -> i32 {
-        let status = until_some("the node exits", || self.child.as_mut().unwrap().try_wait().unwrap());
+        let status =
+            until_some("the node exits", || self.child.as_mut().unwrap().try_wait().unwrap());
         self.child = None;
         status.code().unwrap_or(-1)
     }
@@ -152,7 +187,16 @@ impl Node {
 
     pub fn peak_rss_mib(&self) -> u64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap() >> 10
+        status
+            .split("VmHWM:")
+            .nth(1)
+            .unwrap()
+            .split_whitespace()
+            .next()
+            .unwrap()
+            .parse::<u64>()
+            .unwrap()
+            >> 10
     }
 
     pub fn log(&self) -> String {
@@ -166,7 +210,9 @@ impl Node {
 
     pub fn address(&self, listener: &str) -> String {
         let after = format!("listener={listener} address=");
-        until_some("the port is bound", || Some(self.log().split_once(&after)?.1.split_once('\n')?.0.to_owned()))
+        until_some("the port is bound", || {
+            Some(self.log().split_once(&after)?.1.split_once('\n')?.0.to_owned())
+        })
     }
 
     pub fn wire(&self) -> Wire {
@@ -185,7 +231,8 @@ impl Node {
     }
 
     pub fn request(&self, listener: &str, request_line: &str) -> (u16, String, String) {
-        let mut socket = TcpStream::connect(self.address(listener)).unwrap_or_else(|error| panic!("{error}: {}", self.log()));
+        let mut socket = TcpStream::connect(self.address(listener))
+            .unwrap_or_else(|error| panic!("{error}: {}", self.log()));
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         write!(socket, "{request_line}\r\nHost: test\r\nConnection: close\r\n\r\n").unwrap();
         let mut response = String::new();
@@ -205,8 +252,11 @@ impl Node {
 
     pub fn metrics(&self) -> Metrics {
         let text = self.http("/metrics").1;
-        let samples = text.lines().filter_map(|line| line.strip_prefix("mortarmq_")?.rsplit_once(' '));
-        Metrics(samples.map(|(series, value)| (series.to_owned(), value.parse().unwrap())).collect())
+        let samples =
+            text.lines().filter_map(|line| line.strip_prefix("mortarmq_")?.rsplit_once(' '));
+        Metrics(
+            samples.map(|(series, value)| (series.to_owned(), value.parse().unwrap())).collect(),
+        )
     }
 }
 
@@ -215,7 +265,10 @@ impl Drop for Node {
         self.kill();
         if std::thread::panicking() {
             let log = self.log();
-            eprintln!("--- the node's log ---\n{}", &log[log.ceil_char_boundary(log.len().saturating_sub(2500))..]);
+            eprintln!(
+                "--- the node's log ---\n{}",
+                &log[log.ceil_char_boundary(log.len().saturating_sub(2500))..]
+            );
         }
     }
 }
@@ -225,14 +278,18 @@ pub struct Metrics(pub BTreeMap<String, f64>);
 impl Metrics {
     pub fn sum(&self, family: &str, topic: &str) -> u64 {
         let prefix = format!("{family}{{topic=\"{topic}\"");
-        self.0.iter().filter(|(series, _)| series.starts_with(&prefix)).map(|(_, value)| *value as u64).sum()
+        self.0
+            .iter()
+            .filter(|(series, _)| series.starts_with(&prefix))
+            .map(|(_, value)| *value as u64)
+            .sum()
     }
 
     /// Produced, delivered, dropped, dead-lettered and depth, which must add up.
     #[track_caller]
     pub fn tally(&self, topic: &str) -> [u64; 5] {
-        let [produced, delivered, dropped, dlq] =
-            ["produced", "delivered", "dropped", "dlq"].map(|name| self.sum(&format!("topic_messages_{name}_total"), topic));
+        let [produced, delivered, dropped, dlq] = ["produced", "delivered", "dropped", "dlq"]
+            .map(|name| self.sum(&format!("topic_messages_{name}_total"), topic));
         let depth = self.sum("partition_depth", topic);
         assert_eq!(produced, delivered + dropped + dlq + depth, "the identity fails for {topic}");
         [produced, delivered, dropped, dlq, depth]

@@ -32,7 +32,15 @@ impl Got {
 }
 
 pub fn message(topic_id: u16, producer_id: u64, producer_seq: u64, value: &[u8]) -> Publish<'_> {
-    Publish { topic_id, partition: ANY_PARTITION, producer_id, producer_seq, key: b"", value, options: PublishOptions::NONE }
+    Publish {
+        topic_id,
+        partition: ANY_PARTITION,
+        producer_id,
+        producer_seq,
+        key: b"",
+        value,
+        options: PublishOptions::NONE,
+    }
 }
 
 /// A blocking connection that does exactly what it is told.
@@ -54,11 +62,21 @@ impl Wire {
         socket.set_nodelay(true).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         let input = BufReader::new(socket.try_clone().unwrap());
-        Self { socket, input, messages: VecDeque::new(), notices: VecDeque::new(), error: String::new() }
+        Self {
+            socket,
+            input,
+            messages: VecDeque::new(),
+            notices: VecDeque::new(),
+            error: String::new(),
+        }
     }
 
     pub fn hello(token: &[u8]) -> Request<'_> {
-        Request::Connect(Connect { version: 1, token, options: ConnectOptions::NONE.extended(true) })
+        Request::Connect(Connect {
+            version: 1,
+            token,
+            options: ConnectOptions::NONE.extended(true),
+        })
     }
 
     pub fn connect(address: &str, token: &[u8]) -> Self {
@@ -91,7 +109,14 @@ impl Wire {
         match Response::decode(Op::from_u8(frame[4]).unwrap(), &frame[5..]).unwrap() {
             Response::Msg(Msg { delivery, attempt, producer_seq, key, value, options, .. }) => {
                 let (key, value, headers) = (key.to_vec(), value.to_vec(), options.headers.into());
-                self.messages.push_back(Got { at: delivery, attempt, producer_seq, key, value, headers });
+                self.messages.push_back(Got {
+                    at: delivery,
+                    attempt,
+                    producer_seq,
+                    key,
+                    value,
+                    headers,
+                });
             }
             Response::Notice(notice) => self.notices.push_back(notice),
             Response::Err(refusal) => {
@@ -136,8 +161,14 @@ impl Wire {
         assert_eq!(self.calls(requests).into_iter().find_map(Result::err), None, "{}", self.error);
     }
 
-    pub fn declare_as(&mut self, topic: &str, partitions: u16, options: DeclareOptions) -> Result<Declared, u16> {
-        let reply = self.call(Request::Declare(Declare { topic: topic.as_bytes(), partitions, options }))?;
+    pub fn declare_as(
+        &mut self,
+        topic: &str,
+        partitions: u16,
+        options: DeclareOptions,
+    ) -> Result<Declared, u16> {
+        let reply =
+            self.call(Request::Declare(Declare { topic: topic.as_bytes(), partitions, options }))?;
         if let Reply::Declared(declared) = reply { Ok(declared) } else { panic!("{reply:?}") }
     }
 
@@ -159,9 +190,23 @@ impl Wire {
         }
     }
 
-    pub fn try_join(&mut self, group: &str, topic_id: u16, window: (u16, u32), stream: bool, start: Start) -> Result<Subscribed, u16> {
+    pub fn try_join(
+        &mut self,
+        group: &str,
+        topic_id: u16,
+        window: (u16, u32),
+        stream: bool,
+        start: Start,
+    ) -> Result<Subscribed, u16> {
         let (group, options) = (group.as_bytes(), SubscribeOptions::NONE.stream(stream));
-        let reply = self.call(Request::Subscribe(Subscribe { group, topic_id, start, credit_count: window.0, credit_bytes: window.1, options }))?;
+        let reply = self.call(Request::Subscribe(Subscribe {
+            group,
+            topic_id,
+            start,
+            credit_count: window.0,
+            credit_bytes: window.1,
+            options,
+        }))?;
         if let Reply::Subscribed(member) = reply { Ok(member) } else { panic!("{reply:?}") }
     }
 
@@ -175,8 +220,20 @@ impl Wire {
         self.try_join(group, topic_id, window, false, Start::Earliest).unwrap()
     }
 
-    pub fn pull(&mut self, member: Subscribed, max_msgs: u16, wait_ms: u16) -> Result<Vec<Got>, u16> {
-        self.call(Request::Pull(Pull { member, ownership_epochs: &[], max_msgs, max_bytes: 0, wait_ms, min_bytes: 0 }))?;
+    pub fn pull(
+        &mut self,
+        member: Subscribed,
+        max_msgs: u16,
+        wait_ms: u16,
+    ) -> Result<Vec<Got>, u16> {
+        self.call(Request::Pull(Pull {
+            member,
+            ownership_epochs: &[],
+            max_msgs,
+            max_bytes: 0,
+            wait_ms,
+            min_bytes: 0,
+        }))?;
         Ok(self.messages.drain(..).collect())
     }
 
