@@ -146,7 +146,7 @@ mod tests {
     #[test]
     fn no_fault_breaks_a_promise() {
         let mut total = Tally::new();
-        for seed in 0..100 {
+        for seed in 0..500 {
             let tally = std::panic::catch_unwind(|| run(seed))
                 .unwrap_or_else(|_| panic!("seed {seed} failed"));
             tally.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count);
