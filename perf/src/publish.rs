@@ -168,7 +168,7 @@ fn generate(target: &Target, load: &Load, topic_id: u16) -> Result<Measurement> 
         let due = load.rate.map_or(u64::MAX, |rate| {
             (u128::from(now_ns) * u128::from(rate) / 1_000_000_000) as u64 + 1
         });
-        let mut busy = false;
+        let (mut busy, before) = (false, sent);
         for writer in &mut writers {
             let room = (window - (writer.sent - writer.answered)).min(per_write);
             let count = room.min(due.min(load.messages.unwrap_or(u64::MAX)) - sent);
@@ -179,6 +179,8 @@ fn generate(target: &Target, load: &Load, topic_id: u16) -> Result<Measurement> 
             writer.link.write()?;
             busy |= window > 1 && writer.receive(&watch, &mut latencies)?;
         }
+        // At a fixed rate the first takes all that is due, so each must be first in turn.
+        writers.rotate_left(usize::from(sent > before && load.rate.is_some()));
         if let Some(reader) = &mut reader {
             busy |= reader.turn(&watch, Some(&mut end_to_end))?;
         }

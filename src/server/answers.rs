@@ -101,7 +101,7 @@ impl Answers {
     /// Writes out every answer whose turn has come.
     pub fn emit(&mut self, output: &mut Vec<u8>, desk: &Desk) {
         let (leader_epoch, follower_lag) =
-            (desk.health.leader_epoch, desk.health.tier != Tier::Healthy);
+            (desk.health.leader_epoch, desk.health.tier == Tier::Soft);
         while let Some(slot) = self.order.front_mut() {
             let (shard, op, count) = match slot {
                 Slot::Shard { shard, op, count } => (*shard, *op, count),

@@ -24,6 +24,9 @@ const NOTICES_MAX: usize = 8192;
 /// How long a PULL waits for messages that are being read from disk.
 const LOAD_WAIT_MS: u64 = 2000;
 
+/// A shorter pause in reading excuses no lease, or a busy consumer's would never cost an attempt.
+const UNREAD_MS: u64 = 100;
+
 /// A PULL that is being held.
 pub struct Pulling {
     subscription: u16,
@@ -41,13 +44,14 @@ pub struct Consuming {
     early: Vec<ToConnection>,
     notices: BTreeMap<u64, (u16, Notice)>,
     last_notice: u64,
-    unread: bool,
+    /// Since when the broker has not been reading, and whether the shards have been told.
+    unread: Option<(u64, bool)>,
 }
 
 impl Consuming {
     /// Whether the broker has stopped reading the connection.
     pub fn is_unread(&self) -> bool {
-        self.unread
+        self.unread.is_some()
     }
 }
 
@@ -341,14 +345,18 @@ impl Session {
             }
             _ => None,
         };
-        pull.into_iter().flatten().chain(
+        let unread = self.consuming.unread.filter(|_| !self.subscriptions.is_empty());
+        pull.into_iter().flatten().chain(unread.map(|(since_ms, _)| since_ms + UNREAD_MS)).chain(
             self.subscriptions.values().filter_map(|subscription| subscription.credit.due_ms()),
         )
     }
 
     /// Tells the shards when the broker stops or resumes reading the members' verdicts.
     pub(super) fn note_reading(&mut self, reading: bool, desk: &mut Desk) {
-        if std::mem::replace(&mut self.consuming.unread, !reading) == reading {
+        let (since_ms, told) = self.consuming.unread.unwrap_or((desk.now_ms, false));
+        let tells = !reading && desk.now_ms - since_ms >= UNREAD_MS;
+        self.consuming.unread = (!reading).then_some((since_ms, tells));
+        if told != tells {
             for Subscription { joined, shards, .. } in self.subscriptions.values() {
                 let unread = |shard: &_| {
                     Post::Shard(

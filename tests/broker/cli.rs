@@ -58,6 +58,16 @@ fn a_closed_pipe_ends_sub_quietly_and_loses_nothing_unwritten() {
 }
 
 #[test]
+fn a_relative_data_dir_works() {
+    let mut node = Node::new(&["data_dir=./not/yet"]);
+    node.prelude = format!("cd '{}'", node.dir.path().display()).leak();
+    node.restart();
+    node.ok("topics create t");
+    node.stop();
+    assert!(node.dir.path().join("not/yet/node.a").exists());
+}
+
+#[test]
 fn a_bad_host_gets_one_clear_message() {
     let running = Node::start(&[]);
     Node::new(&[&format!("listen_client={}", running.address("client"))])

@@ -50,6 +50,12 @@ impl Answers {
         }
     }
 
+    pub fn forget(&mut self, gone: ConnectionId) {
+        let stays = |waiter: &Waiter| !matches!(waiter, Waiter::Connection(own) if own.connection == gone);
+        self.proposed.retain(|(_, waiter)| stays(waiter));
+        self.staged.retain(stays);
+    }
+
     pub fn proposed(&mut self, index: u64) {
         self.last_proposed = index;
         self.proposed.extend(self.staged.drain(..).map(|waiter| (index, waiter)));

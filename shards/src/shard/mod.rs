@@ -195,7 +195,12 @@ impl Shard {
                 self.set_unread(member, stopped)
             }
             ShardMail::Client(ToShard::Detach { member, lost }) => self.detach(member, lost),
-            ShardMail::Client(ToShard::Closed(connection)) => self.fences.close(connection),
+            // Refusing its requests later would raise fences that nothing ever lifts.
+            ShardMail::Client(ToShard::Closed(connection)) => {
+                self.held.retain(|held| held.connection != connection);
+                self.answers.forget(connection);
+                self.fences.close(connection);
+            }
             ShardMail::Commands(era, commands) => self.propose_commands(era, commands),
             ShardMail::Assign(assignment) => self.assign(assignment),
             ShardMail::Query(ticket, partition, query) => self.query(ticket, partition, query),

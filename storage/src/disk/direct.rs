@@ -20,12 +20,13 @@ pub struct DirectDisk {
 impl DirectDisk {
     /// The directory at `path`.
     pub fn new(path: PathBuf) -> Self {
-        Self { path, writable: true }
+        // Glommio cannot open a directory by a relative path.
+        Self { path: std::path::absolute(&path).unwrap_or(path), writable: true }
     }
 
     /// The directory at `path`, whose files cannot be changed through this value.
     pub fn read_only(path: PathBuf) -> Self {
-        Self { path, writable: false }
+        Self { writable: false, ..Self::new(path) }
     }
 }
 
