@@ -26,7 +26,9 @@ pub struct Rig {
 }
 
 impl Rig {
+    /// It first lets the file system finish with the last run's files, which would slow the next.
     pub fn scratch(&self) -> Result<TempDir> {
+        nix::unistd::sync();
         tempfile::Builder::new()
             .prefix("bench-")
             .tempdir_in(&self.dir)

@@ -88,6 +88,18 @@ pub fn cpu_time(pids: &[u32]) -> Duration {
     pids.iter().filter_map(of).map(Duration::from).sum()
 }
 
+/// The CPU time of a process's threads of one name.
+pub fn thread_time(pid: u32, name: &str) -> Result<Duration> {
+    let mut total_ns = 0;
+    for task in std::fs::read_dir(format!("/proc/{pid}/task"))?.flatten() {
+        let read = |file| std::fs::read_to_string(task.path().join(file)).unwrap_or_default();
+        if read("comm").trim() == name {
+            total_ns += read("schedstat").split(' ').next().unwrap_or_default().parse::<u64>()?;
+        }
+    }
+    Ok(Duration::from_nanos(total_ns))
+}
+
 pub fn thread_cpu_time() -> Duration {
     clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(Duration::ZERO, Duration::from)
 }

@@ -110,7 +110,7 @@ const TARGETS: [(&str, &str, &str, &str, f64); 14] = [
     ("Publish to delivery at half load, p99 (us)", "delivery.p99_us", "fio, 64 KiB synced", "fio.64k_us", -10.0),
     ("The same beside a backlog's reader", "delivery_disturbed.p99_us", "undisturbed", "delivery.p99_us", -2.0),
     ("Three nodes on one machine (msgs/s)", "cluster.rate", "one node", "publish.rate", 0.25),
-    ("Half of all messages cross cores (CPU ns/msg)", "half_crossing.cpu_ns", "none cross", "same_core.cpu_ns", -1.125),
+    ("Partition on another core (CPU ns/msg)", "other_core.cpu_ns", "on the same core", "same_core.cpu_ns", -1.25),
     ("Rust client, publish (msgs/s)", "client_publish.rate", "the generator", "publish.rate", 0.5),
     ("Rust client, drain (msgs/s)", "client_drain.rate", "the generator", "drain.rate", 0.5),
 ];

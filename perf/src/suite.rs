@@ -183,7 +183,9 @@ impl Suite {
 
     /// Capacity here is that of publishing and delivering together.
     fn delivery(&self, figures: &mut Figures) -> Result<()> {
-        figures.add("fio.64k_us", fio::median_64k_us(&self.rig)?);
+        let (p50_us, p999_us) = fio::latency_64k_us(&self.rig, self.seconds)?;
+        figures.add("fio.64k_us", p50_us);
+        figures.add("fio.64k_p999_us", p999_us);
         let (broker, load) =
             (Broker::start(&self.rig, &[])?, Load { end_to_end: true, ..self.load(100) });
         publish::run(
@@ -234,17 +236,29 @@ impl Suite {
         Ok(())
     }
 
-    /// With one shard on two executors, of two connections that are open together one is on the
-    /// shard's core and the other is not. So half of the messages cross, at the same fixed rate.
+    /// One shard on two executors, and one connection. The kernel chooses which executor accepts it,
+    /// so this tries until it has seen both, and tells them apart by the second one's CPU time.
     fn cores(&self, figures: &mut Figures) -> Result<()> {
-        let load = Load { rate: Some(1_000_000), ..self.load(100) };
-        self.publish("same_core", &load, figures)?;
         let rig =
             Rig { broker_cpus: vec![self.rig.broker_cpus[0], self.load_cpu], ..self.rig.clone() };
-        figures.add_run(
-            "half_crossing",
-            &publish::run(&Broker::start(&rig, &["shards=1"])?.target, &load)?,
+        let (broker, load) = (
+            Broker::start(&rig, &["shards=1"])?,
+            Load { connections: 1, ..Load::new(100, self.seconds / 2.0) },
         );
+        let (pid, thread) = (broker.target.pids[0], format!("mortarmq-{}", self.load_cpu));
+        let (mut unseen, mut others) = (vec!["same_core", "other_core"], Vec::new());
+        for _ in 0..12 {
+            let before = host::thread_time(pid, &thread)?;
+            let measurement = publish::run(&broker.target, &load)?;
+            let crossed = (host::thread_time(pid, &thread)? - before).as_secs_f64()
+                > 0.03 * measurement.seconds;
+            let seen = unseen.extract_if(.., |name| (*name == "other_core") == crossed);
+            seen.for_each(|name| figures.add_run(name, &measurement));
+            if unseen.is_empty() {
+                break;
+            }
+            others.push(crate::link::Link::open(&broker.target)?);
+        }
         Ok(())
     }
 

@@ -10,7 +10,8 @@ use super::credit::Credit;
 use super::desk::{Desk, Post};
 
 /// One loan brings about this much, and no single larger value unless the shard has announced it.
-pub const LOAN_BYTES: u64 = 256 << 10;
+/// It is several reads' worth, so that a consumer outruns its producers and stays in the cache.
+pub const LOAN_BYTES: u64 = 1 << 20;
 /// The same, while the executor's memory is spent.
 const FRUGAL_LOAN_BYTES: u64 = 16 << 10;
 /// A shard's turn is at least this many messages.

@@ -1,13 +1,15 @@
-//! Checks the files that reading the batches does not: heads, indexes, and the checkpoint's copies.
+//! Checks what reading the batches does not: framing, indexes, and the checkpoint's copies.
 
+use crate::disk::BLOCK_BYTES;
 use crate::format::Enveloped;
 use crate::format::checkpoint::{COPIES, Checkpoint};
 use crate::format::commit::SegmentHead;
-use crate::segment::if_present;
+use crate::scan::Scanner;
+use crate::segment::{Segment, if_present};
 use crate::{Log, Result};
 
 impl Log {
-    /// The paths of the files that are damaged or missing, but hold nothing that is only there.
+    /// Names whatever is damaged or missing, other than batches.
     pub async fn audit(&self) -> Result<Vec<String>> {
         let (disk, mut faulty) = (&self.files.disk, Vec::new());
         for name in COPIES {
@@ -28,6 +30,7 @@ impl Log {
                         .then(|| format!("the head of {path}")),
                 );
             }
+            faulty.extend(self.first_bad_commit(&segment).await?);
             if segment.extents.borrow().is_none() {
                 self.files.reopen_index(&segment).await?;
                 if segment.unwritten.get() == 0 {
@@ -37,5 +40,23 @@ impl Log {
             faulty.extend(segment.index_damaged.get().then(|| disk.path(&segment.id.index_name())));
         }
         Ok(faulty)
+    }
+
+    /// Looks at what surrounds a file's batches.
+    async fn first_bad_commit(&self, segment: &Segment) -> Result<Option<String>> {
+        let Some(mut scanner) = Scanner::open(&self.files, segment.id).await? else {
+            return Ok(None);
+        };
+        let mut offset = BLOCK_BYTES;
+        while offset < segment.listing.get().end {
+            match scanner.commit_at(offset).await?.filter(|found| found.entries.is_some()) {
+                Some(found) => offset += found.disk_bytes(),
+                None => {
+                    let path = self.files.disk.path(&segment.id.name());
+                    return Ok(Some(format!("the framing at offset {offset} of {path}")));
+                }
+            }
+        }
+        Ok(None)
     }
 }

@@ -78,6 +78,11 @@ impl Log {
         Ok(finished)
     }
 
+    /// The last durable ballot.
+    pub fn ballot(&self) -> Ballot {
+        self.state.borrow().writer.ballot
+    }
+
     /// How many appends are not durable yet.
     pub fn pending_appends(&self) -> usize {
         self.state.borrow().writer.pending()

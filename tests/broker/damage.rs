@@ -39,7 +39,7 @@ fn flip_near(node: &Node, text: &str, shift: i64) {
 type Damage = fn(&Node);
 
 /// Each kind of damage, and whether it costs a single node some messages.
-const KINDS: [(&str, Damage, bool); 9] = [
+const KINDS: [(&str, Damage, bool); 10] = [
     ("a payload", |node| flip_near(node, "<1000>", 9), true),
     ("a length", |node| flip(&node.files(LOG, ".seg")[1], 4096 + 57 + 24 + 2), true),
     ("the last record", |node| flip_near(node, "<3999>", 9), true),
@@ -56,6 +56,7 @@ const KINDS: [(&str, Damage, bool); 9] = [
         true,
     ),
     ("a missing segment", |node| std::fs::remove_file(find(node, "<1000>").0).unwrap(), true),
+    ("a commit's head", |node| flip(&node.files(LOG, ".seg")[1], 4096 + 5), false),
     ("an index", |node| flip(&node.files(LOG, ".idx")[0], 40), false),
     ("a checkpoint", |node| flip(&node.files(LOG, ".a")[0], 40), false),
     (

@@ -141,7 +141,14 @@ fn a_consumer_that_is_busy_with_others_still_spends_attempts_on_a_message_that_i
     let topic = wire.declare("t", 1);
     wire.fill(topic, 1, b"stuck");
     let member = wire.puller("g", topic, (0, 0));
-    let pull = Request::Pull(Pull { member, ownership_epochs: &[], max_msgs: 0, max_bytes: 0, wait_ms: 0, min_bytes: 0 });
+    let pull = Request::Pull(Pull {
+        member,
+        ownership_epochs: &[],
+        max_msgs: 0,
+        max_bytes: 0,
+        wait_ms: 0,
+        min_bytes: 0,
+    });
     until("it is dead-lettered", || {
         let others: Vec<_> = wire.messages.drain(..).filter(|got| got.value != b"stuck").collect();
         let acks = others.iter().map(|got| got.ack(AckOptions::NONE));

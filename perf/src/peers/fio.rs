@@ -9,7 +9,7 @@ use crate::host;
 fn write(rig: &Rig, block: &str, depth: u32, seconds: f64) -> Result<Value> {
     let dir = rig.scratch()?;
     let mut command = host::pinned(&rig.broker_cpus, "fio");
-    command.args("--name=limit --ioengine=io_uring --direct=1 --sync=dsync --rw=write --size=4G --output-format=json".split(' '));
+    command.args("--name=limit --ioengine=io_uring --direct=1 --sync=dsync --rw=write --size=2G --output-format=json".split(' '));
     command.args([
         format!("--bs={block}"),
         format!("--iodepth={depth}"),
@@ -20,14 +20,19 @@ fn write(rig: &Rig, block: &str, depth: u32, seconds: f64) -> Result<Value> {
     Ok(report["jobs"][0]["write"].clone())
 }
 
-/// With as many writes in flight as a shard has at most.
+/// The better of two depths: as many writes in flight as a shard has at most, and far more.
 pub fn mb_per_s(rig: &Rig, seconds: f64) -> Result<f64> {
-    Ok(write(rig, "1M", 4, seconds)?["bw_bytes"].as_f64().context("fio gave no bandwidth")? / 1e6)
+    let at = |depth| {
+        write(rig, "1M", depth, seconds)?["bw_bytes"].as_f64().context("fio gave no bandwidth")
+    };
+    Ok(at(4)?.max(at(16)?) / 1e6)
 }
 
-pub fn median_64k_us(rig: &Rig) -> Result<f64> {
-    Ok(write(rig, "64k", 1, 1.0)?["clat_ns"]["percentile"]["50.000000"]
-        .as_f64()
-        .context("fio gave no latency")?
-        / 1000.0)
+/// The p50, and the p99.9. A stall is one write in thousands, but delays every message behind it.
+pub fn latency_64k_us(rig: &Rig, seconds: f64) -> Result<(f64, f64)> {
+    let percentiles = &write(rig, "64k", 1, seconds)?["clat_ns"]["percentile"];
+    let us = |name: &str| {
+        percentiles[name].as_f64().map(|ns| ns / 1000.0).context("fio gave no latency")
+    };
+    Ok((us("50.000000")?, us("99.900000")?))
 }

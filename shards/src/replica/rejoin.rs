@@ -29,9 +29,9 @@ impl Rejoin {
 }
 
 impl Replica {
-    /// Whether it has yet to win back its vote.
+    /// Whether it has yet to win back its vote, or would lose it again by a restart.
     pub fn is_rejoining(&self) -> bool {
-        self.rejoin.is_some()
+        self.rejoin.is_some() || self.log.ballot().rejoining
     }
 
     /// Whether a leader's messages may reach Raft. If not, asks that leader for admission.

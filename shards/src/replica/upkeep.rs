@@ -104,7 +104,8 @@ impl Replica {
         machine: &impl Machine,
     ) -> Result<()> {
         let installing = self.transfers.is_installing();
-        if self.upkeep.stopping && !installing && self.needs_closing() {
+        let rejoined = self.upkeep.written.rejoining && self.rejoin.is_none();
+        if (self.upkeep.stopping || rejoined) && !installing && self.needs_closing() {
             self.append_ballot();
             self.poll_log(context)?;
         }

@@ -111,7 +111,7 @@ async fn replay(
         .audit()
         .await?
         .into_iter()
-        .map(|name| format!("{name} is damaged or missing, which loses no message"));
+        .map(|name| format!("{name} is damaged or missing; that alone loses no message"));
     lost.chain(mendable).for_each(|what| _ = visit(Seen::Damage(what)));
     Ok(Some(log))
 }

@@ -51,7 +51,8 @@ impl Answers {
     }
 
     pub fn forget(&mut self, gone: ConnectionId) {
-        let stays = |waiter: &Waiter| !matches!(waiter, Waiter::Connection(own) if own.connection == gone);
+        let stays =
+            |waiter: &Waiter| !matches!(waiter, Waiter::Connection(own) if own.connection == gone);
         self.proposed.retain(|(_, waiter)| stays(waiter));
         self.staged.retain(stays);
     }

@@ -10,12 +10,17 @@ use mortarmq_storage::disk::SimDisk;
 use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId};
 use mortarmq_storage::{Ballot, Entry, Log, Options};
 
-const OPTIONS: Options = Options { segment_bytes: 16 << 10, salt: 1, salvage: true, read_only: false };
+const OPTIONS: Options =
+    Options { segment_bytes: 16 << 10, salt: 1, salvage: true, read_only: false };
 
 fn finish<T>(work: impl Future<Output = T>) -> T {
     let mut work = std::pin::pin!(work);
-    let polls = std::iter::repeat_with(|| work.as_mut().poll(&mut Context::from_waker(Waker::noop())));
-    polls.filter_map(|poll| if let Poll::Ready(done) = poll { Some(done) } else { None }).next().unwrap()
+    let polls =
+        std::iter::repeat_with(|| work.as_mut().poll(&mut Context::from_waker(Waker::noop())));
+    polls
+        .filter_map(|poll| if let Poll::Ready(done) = poll { Some(done) } else { None })
+        .next()
+        .unwrap()
 }
 
 fn written() -> SimDisk {
@@ -24,7 +29,9 @@ fn written() -> SimDisk {
     let (log, _) = finish(Log::open(Rc::new(disk.clone()), OPTIONS)).unwrap();
     for index in 1..=7 {
         let (mut payload, stream) = (PayloadWriter::default(), StreamId(1));
-        payload.batch(BatchHeader { stream, first: index, count: 1, appended_us: 0 }, |out| out.push(index as u8));
+        payload.batch(BatchHeader { stream, first: index, count: 1, appended_us: 0 }, |out| {
+            out.push(index as u8)
+        });
         log.append(vec![Entry { index, term: 1, payload: payload.finish() }], Ballot::default());
         while log.poll_durable(&mut Context::from_waker(Waker::noop())).unwrap() == 0 {}
         log.apply(index);
