@@ -11,7 +11,7 @@ serves() (
     cd "$(mktemp -d -p "$work")"
     "$1" serve --set listen_client=127.0.0.1:0 --set listen_admin=127.0.0.1:0 2>log &
     trap 'kill $!' EXIT
-    for _ in {1..100}; do grep -q state=healthy log && break || sleep 0.1; done
+    for _ in {1..100}; do grep -q state=healthy log || sleep 0.1; done
     MORTARMQ_SERVER=$(sed -n 's/.*listener=client address=//p' log)
     export MORTARMQ_SERVER
     "$1" topics create orders && "$1" pub orders hello

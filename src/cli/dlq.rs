@@ -83,7 +83,8 @@ async fn redrive(
     dry_run: bool,
 ) -> Outcome<Value> {
     let topic = letters.topic.strip_suffix(".dlq").unwrap_or(&letters.topic);
-    let groups = client.admin(&json!({ "command": "groups list", "topic": topic }), true).await?;
+    let groups =
+        client.admin_retrying(&json!({ "command": "groups list", "topic": topic })).await?;
     let (mut scan, bar) = (
         scan(client, letters, true).await?,
         progress(None, "{spinner} {human_pos} redriven, {per_sec}"),
@@ -109,7 +110,7 @@ async fn redrive(
                 });
             let sequences: Vec<_> = letters.iter().map(|letter| &letter["sequence"]).collect();
             let request = json!({ "command": "dlq redrive", "topic": topic, "partition": letters[0]["partition"], "sequences": sequences });
-            let counts = client.admin(&request, true).await?;
+            let counts = client.admin_retrying(&request).await?;
             redriven += number(&counts["redriven"]);
             (already, skipped) =
                 (already + number(&counts["already"]), skipped + number(&counts["skipped"]));

@@ -34,9 +34,8 @@ pub(super) async fn run(client: &Client, args: Explain, style: Style) -> Outcome
 async fn groups(client: &Client, args: &Explain, style: Style) -> Outcome {
     client.lookup(&args.topic).await?;
     let answer = client
-        .admin(
+        .admin_retrying(
             &json!({ "command": "explain group", "topic": args.topic, "group": args.group }),
-            true,
         )
         .await?;
     let mut rows = Vec::new();
@@ -53,7 +52,7 @@ async fn groups(client: &Client, args: &Explain, style: Style) -> Outcome {
 /// One row for each group.
 async fn standings(client: &Client, args: &Explain, mut message: Value) -> Outcome<Vec<Value>> {
     let request = json!({ "command": "explain message", "topic": args.topic, "partition": message["partition"], "sequence": message["sequence"] });
-    let answer = client.admin(&request, true).await?;
+    let answer = client.admin_retrying(&request).await?;
     let mut rows: Vec<_> = items(&answer["groups"])
         .iter()
         .filter(|row| args.group.as_ref().is_none_or(|group| row["group"] == *group))

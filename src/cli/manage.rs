@@ -41,7 +41,11 @@ impl Call {
     }
 
     pub(super) async fn run(self, client: &Client, style: Style) -> Outcome {
-        let answer = client.admin(&self.command, self.repeatable).await;
+        let answer = if self.repeatable {
+            client.admin_retrying(&self.command).await
+        } else {
+            client.admin(&self.command).await
+        };
         let deletes = self.command["command"].as_str().is_some_and(|name| name.ends_with("delete"));
         if deletes
             && matches!(

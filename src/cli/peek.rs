@@ -47,7 +47,7 @@ impl<'a> Scan<'a> {
     pub async fn page(&mut self) -> Outcome<Option<Vec<Value>>> {
         let Some((partition, from, end)) = self.partitions.pop_front() else { return Ok(None) };
         (self.request["partition"], self.request["from"]) = (json!(partition), from.json());
-        let page = self.client.admin(&self.request, true).await?;
+        let page = self.client.admin_retrying(&self.request).await?;
         let end = end.unwrap_or(number(&page["last_seq"]));
         let next = number(&page["next"]).min(end + 1);
         let rest = (partition, Point::Sequence(next), Some(end));

@@ -53,10 +53,10 @@ pub(super) async fn run(
     style: Style,
 ) -> Outcome {
     let request = json!({ "command": "top" });
-    let mut before = (client.admin(&request, true).await?, Instant::now());
+    let mut before = (client.admin_retrying(&request).await?, Instant::now());
     for _ in 0..count.unwrap_or(u64::MAX) {
         tokio::time::sleep(interval.max(Duration::from_millis(50))).await;
-        let (mut now, at) = (client.admin(&request, true).await?, Instant::now());
+        let (mut now, at) = (client.admin_retrying(&request).await?, Instant::now());
         add_rates(&mut now, &before.0, at - before.1);
         std::io::stdout().write_all(&screen(&now, style)?)?;
         before = (now, at);

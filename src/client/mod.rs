@@ -90,9 +90,17 @@ impl Client {
         self.call(lookup(checked(validate_lookup(topic.as_bytes()))?), true, declared).await
     }
 
-    /// Runs an ADMIN command, such as `{"command": "topics list"}`. A command whose connection is
-    /// lost is sent again only if `repeatable` says that twice does no harm.
-    pub async fn admin(&self, command: &Value, repeatable: bool) -> Result<Value, Error> {
+    /// Runs an ADMIN command, such as `{"command": "topics purge", "topic": "orders"}`, at most once.
+    pub async fn admin(&self, command: &Value) -> Result<Value, Error> {
+        self.command(command, false).await
+    }
+
+    /// As [`Client::admin`], but through failovers, for a command that does no harm twice.
+    pub async fn admin_retrying(&self, command: &Value) -> Result<Value, Error> {
+        self.command(command, true).await
+    }
+
+    async fn command(&self, command: &Value, repeatable: bool) -> Result<Value, Error> {
         let parse = |reply: Reply<'_>| {
             if let Reply::Admin(json) = reply { serde_json::from_slice(json).ok() } else { None }
         };

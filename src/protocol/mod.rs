@@ -46,7 +46,12 @@ mod subscription;
 pub use code::{ErrorCode, Fault};
 pub use frame::{Frame, FrameHead, Op};
 pub use headers::{HeaderError, HeaderIter, Headers, HeadersBuf};
-pub use limits::*;
+pub use limits::{
+    ANY_PARTITION, DEDUP_SPAN, DURABILITY_QUORUM, FRAME_HEAD_BYTES, MAX_ERROR_TEXT_BYTES,
+    MAX_FRAME_BYTES, MAX_FRAME_BYTES_BEFORE_CONNECT, MAX_GROUP_MEMBERS, MAX_HEADERS_BYTES,
+    MAX_KEY_BYTES, MAX_LOOKUP_NAME_BYTES, MAX_NAME_BYTES, MAX_PARTITIONS, MAX_TOKEN_BYTES,
+    MAX_VALUE_BYTES, VERSION,
+};
 pub use message::Msg;
 pub use name::{NameError, TWIN_SUFFIX, validate_group, validate_lookup, validate_topic};
 pub use options::{

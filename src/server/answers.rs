@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use mortarmq::protocol::{DURABILITY_QUORUM, Op, Published, PublishedOptions, Reply};
 use mortarmq_shards::health::Tier;
 use mortarmq_shards::ids::ShardId;
-use mortarmq_shards::mail::{Outcome, Refusal};
+use mortarmq_shards::mail::Outcome;
 
 use super::desk::Desk;
 
@@ -133,7 +133,7 @@ impl Answers {
                     Outcome::Settled => Reply::Empty(op).encode(output),
                     Outcome::Refused(refusal) => {
                         desk.refuse(output, op, refusal);
-                        if is_fencing(refusal) && !self.refusers.contains(&shard) {
+                        if refusal.is_fencing() && !self.refusers.contains(&shard) {
                             self.refusers.push(shard);
                         }
                     }
@@ -146,8 +146,4 @@ impl Answers {
         self.order.shrink_to(1024);
         self.local.shrink_to(1024);
     }
-}
-
-pub fn is_fencing(refusal: Refusal) -> bool {
-    refusal.code() >= 0x4000
 }

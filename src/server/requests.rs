@@ -6,7 +6,6 @@ use mortarmq::protocol::{
 use mortarmq_shards::mail::{self, AdminRequest, Refusal};
 use mortarmq_shards::message::{Content, Origin};
 
-use super::answers::is_fencing;
 use super::asking::Asked;
 use super::desk::{Desk, error};
 use super::session::{Barrier, Session};
@@ -185,7 +184,7 @@ impl Session {
     #[cold]
     fn publish_unrouted(&mut self, publish: &Publish<'_>, desk: &mut Desk) -> bool {
         let Some(refusal) = self.resolve(Op::Publish, publish.topic_id, desk) else { return false };
-        if is_fencing(refusal) && publish.producer_id != 0 {
+        if refusal.is_fencing() && publish.producer_id != 0 {
             let lowest =
                 self.unrouted.entry((publish.topic_id, publish.producer_id)).or_insert(u64::MAX);
             *lowest = publish.producer_seq.min(*lowest);

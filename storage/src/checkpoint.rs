@@ -120,7 +120,7 @@ impl Log {
     }
 
     /// Recycles or removes the retired files that no checkpoint lists and no reader holds.
-    pub async fn dispose(&self) -> Result<()> {
+    async fn dispose(&self) -> Result<()> {
         loop {
             let segment = {
                 let state = &mut *self.state.borrow_mut();

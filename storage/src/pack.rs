@@ -12,7 +12,8 @@ use crate::{Ballot, Entry, Log, Result};
 
 const COMMIT_BYTES: usize = 512 << 10;
 
-/// Packs that are durable, and not yet part of the log. If they are dropped, their files go.
+/// Packs that are durable, and not yet part of the log. If they are dropped, the next checkpoint
+/// removes their files.
 pub struct Packs {
     log: Log,
     /// Each has rows once it is whole.

@@ -55,7 +55,9 @@ impl Log {
         let writer = &state.writer;
         let replay = writer.unapplied.front().map_or(writer.durable, |first| first.commit);
         state.saved.replay < replay.position.file
-            || state.retired.iter().any(|(serial, _)| *serial > state.saved.durable)
+            || state.retired.iter().any(|(serial, file)| {
+                *serial > state.saved.durable || std::rc::Rc::strong_count(file) == 1
+            })
     }
 
     /// The size of the files that will be gone after the next checkpoint.
@@ -115,6 +117,12 @@ impl Log {
         }
         self.adopt(pack.finish().await?);
         outcome
+    }
+
+    /// The part of a range that is retained, which may be empty; `None` if there is no such stream.
+    pub fn retained(&self, range: Range) -> Option<Range> {
+        let trimmed = self.state.borrow().streams.0.get(&range.stream)?.trimmed;
+        Some(Range { first: range.first.max(trimmed + 1), ..range })
     }
 
     /// Forgets where some items are, so that no file stays for their sake. Reading them is damage.

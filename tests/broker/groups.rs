@@ -41,6 +41,24 @@ fn a_revoked_partition_passes_on_when_its_owner_lets_go() {
 }
 
 #[test]
+fn a_stream_goes_on_when_the_partitions_that_it_is_reading_from_disk_move() {
+    let node = Node::start(&["shards=1"]);
+    let mut wire = node.wire();
+    let topic = wire.declare("t", 64);
+    wire.fill(topic, 640, b"v");
+    for round in 0..20 {
+        let (group, mut steady) = (format!("g{round}"), node.wire());
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                steady.try_join(&group, topic, (1000, 0), true, Start::Earliest).unwrap()
+            });
+            wire.puller(&group, topic, (0, 0));
+        });
+        steady.take(320);
+    }
+}
+
+#[test]
 fn a_flapping_member_stalls_nothing_and_costs_nothing() {
     let node = Node::start(&[]);
     let mut producer = node.wire();

@@ -48,8 +48,8 @@ enum Stage {
 
 #[derive(Debug, Default)]
 pub(super) struct Requests {
-    /// Waiting for the edit before them, or for an election.
-    parked: VecDeque<(ConnectionId, AdminRequest)>,
+    /// Waiting for the edit before them or for an election, each with its deadline.
+    parked: VecDeque<(ConnectionId, AdminRequest, u64)>,
     jobs: BTreeMap<u64, Job>,
     /// The index of the last edit.
     edit: u64,
@@ -69,7 +69,9 @@ impl Requests {
 impl Admin {
     pub(super) fn on_client(&mut self, mail: ToAdmin) {
         match mail {
-            ToAdmin::Ask(connection, request) => self.begin(connection, request),
+            ToAdmin::Ask(connection, request) => {
+                self.begin(connection, request, self.now.ms() + PATIENCE_MS)
+            }
             ToAdmin::Resized(member, window) => {
                 self.rosters
                     .report_mut(member)
@@ -78,7 +80,7 @@ impl Admin {
             }
             ToAdmin::Leave(member) => self.leave(member),
             ToAdmin::Closed(connection) => {
-                self.requests.parked.retain(|(asker, _)| *asker != connection);
+                self.requests.parked.retain(|(asker, ..)| *asker != connection);
                 self.requests.jobs.retain(|_, job| job.connection != connection);
                 self.rosters
                     .members_of(connection)
@@ -100,7 +102,7 @@ impl Admin {
         self.outbox.push(Envelope::Core(connection.core, Event::Mail(connection, mail)));
     }
 
-    fn begin(&mut self, connection: ConnectionId, request: AdminRequest) {
+    fn begin(&mut self, connection: ConnectionId, request: AdminRequest, deadline_ms: u64) {
         let planned = plan(
             &request,
             &self.catalog,
@@ -116,7 +118,7 @@ impl Admin {
             (AdminRequest::Resolve(_), ..) if planned.is_ok() && self.has_started() => planned,
             (_, Role::Follower, Some(leader)) => Err(Refusal::NotLeader(leader)),
             _ if undecided || (edits && self.is_able() && !self.may_edit()) => {
-                return self.requests.parked.push_back((connection, request));
+                return self.requests.parked.push_back((connection, request, deadline_ms));
             }
             _ if self.is_able() => planned,
             (AdminRequest::Resolve(_), ..) => Err(Refusal::ReadOnly),
@@ -186,12 +188,21 @@ impl Admin {
         for (ticket, job) in std::mem::take(&mut self.requests.jobs) {
             self.advance(ticket, job);
         }
+        // A node that is still recovering is worth waiting for, however long it takes.
+        let is_late = |parked: &mut (_, _, u64)| self.started && parked.2 <= self.now.ms();
+        for (connection, ..) in
+            std::iter::from_fn(|| self.requests.parked.pop_front_if(is_late)).collect::<Vec<_>>()
+        {
+            self.answer(connection, Err(Refusal::Busy));
+        }
         for _ in 0..self.requests.parked.len() {
             if self.is_able() && !self.may_edit() {
                 break;
             }
-            let Some((connection, request)) = self.requests.parked.pop_front() else { break };
-            self.begin(connection, request);
+            let Some((connection, request, deadline_ms)) = self.requests.parked.pop_front() else {
+                break;
+            };
+            self.begin(connection, request, deadline_ms);
         }
     }
 

@@ -124,6 +124,14 @@ impl Lane {
         }
     }
 
+    /// Puts it on the list of lanes to review, once.
+    #[inline]
+    pub fn touch(&mut self, touched: &mut Vec<LaneKey>) {
+        if !std::mem::replace(&mut self.status.touched, true) {
+            touched.push(self.key);
+        }
+    }
+
     /// Whether a loan might yield a delivery, given the partition's last sequence.
     pub fn has_work(&self, last: u64) -> bool {
         let open = self.owner.is_some_and(|owner| !owner.revoked) && !self.rules.paused;

@@ -49,6 +49,11 @@ pub enum Refusal {
 }
 
 impl Refusal {
+    /// Whether a refused publish will be sent again, so that later ones must not overtake it.
+    pub fn is_fencing(self) -> bool {
+        self.code() >= 0x4000
+    }
+
     /// The error number that clients and reports know it by.
     pub fn code(self) -> u16 {
         match self {

@@ -17,6 +17,8 @@ use crate::time::TICK_MS;
 
 const FETCH_BYTES: usize = 1 << 20;
 const FETCH_TIMEOUT_TICKS: u64 = 3000 / TICK_MS;
+/// A snapshot starts over only after this many fetches running get no answer.
+const SNAPSHOT_SILENCES: u32 = 3;
 const REPAIR_RETRY_TICKS: u64 = 500 / TICK_MS;
 /// How many damaged ranges are remembered. The scrub finds any others again.
 const DAMAGED_MAX: usize = 65_536;
@@ -112,10 +114,16 @@ impl Fetcher {
         Range { stream, mut first, last }: Range,
         pack: &mut Pack,
     ) -> Result<bool> {
+        let mut silences = 0;
         while first <= last {
             let Some((lost, blobs)) = self.ask(peer, offer, stream, first).await else {
+                if offer.is_some() && silences < SNAPSHOT_SILENCES {
+                    silences += 1;
+                    continue;
+                }
                 return Ok(false);
             };
+            silences = 0;
             let before = first;
             first = lost.filter(|_| offer.is_some()).map_or(first, |lost| lost.saturating_add(1));
             for (_, batch) in blobs.iter().flat_map(batches) {
@@ -210,6 +218,12 @@ impl Replica {
 
     pub(super) fn tick_transfers(&mut self) {
         self.transfers.fetcher.0.borrow_mut().ticks = self.ticks;
+        // No peer can give what has been trimmed or deleted. What replay found may not be applied yet.
+        if self.applied >= self.suspect_through {
+            let retained =
+                self.transfers.damaged.iter().filter_map(|range| self.log.retained(*range));
+            self.transfers.damaged = retained.filter(|range| range.first <= range.last).collect();
+        }
         self.start_repair();
     }
 
@@ -285,6 +299,12 @@ impl Replica {
                 self.outbox.push((peer, Packet { message, blobs }));
             }
             Done::Snapshot(offer, packs) => {
+                if let Some(error) = packs.as_ref().err().filter(|error| error.is_full()) {
+                    tracing::error!(
+                        "{error}; a snapshot needs room beside the old data, so add space, or \
+                         stop this node and empty its data_dir"
+                    );
+                }
                 let packs = self.tolerate(packs)?.flatten();
                 self.transfers.snapshot = packs.map(|packs| Phase::Draining(offer, packs));
             }

@@ -100,7 +100,7 @@ impl Shard {
                 }
             };
             for (op, outcome) in unanswered.ops.iter().zip(&mut unanswered.outcomes) {
-                if !matches!(outcome, Outcome::Refused(refused) if refused.code() >= 0x4000) {
+                if !matches!(outcome, Outcome::Refused(refused) if refused.is_fencing()) {
                     *outcome = Outcome::Refused(refusal);
                     if let Op::Publish(publish) = op {
                         self.fences.raise(unanswered.connection, publish);

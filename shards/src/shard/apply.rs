@@ -47,11 +47,8 @@ impl Shard {
             let key = LaneKey { partition: id, group };
             let Some(lane) = self.lanes.get_mut(&key) else { continue };
             consumed |= lane.owner.is_some();
-            if lane.owner.is_some()
-                && !lane.status.queued
-                && !std::mem::replace(&mut lane.status.touched, true)
-            {
-                self.touched.push(key);
+            if lane.owner.is_some() && !lane.status.queued {
+                lane.touch(&mut self.touched);
             }
         }
         if consumed && readable {

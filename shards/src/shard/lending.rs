@@ -3,9 +3,9 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use super::{Shard, post};
-use crate::ids::{GroupId, MemberId, PartitionId};
+use crate::ids::{GroupId, MemberId, PartitionId, ShardId};
 use crate::lane::{Round, Stop};
-use crate::mail::internal::Seat;
+use crate::mail::internal::{Envelope, Seat};
 use crate::mail::{Loan, Next, ToConnection};
 use crate::state::LaneKey;
 
@@ -19,7 +19,7 @@ const UNREAD_GRACE_MS: u64 = 100;
 /// A member that owns some of the shard's lanes.
 #[derive(Debug)]
 pub struct Member {
-    seat: Seat,
+    pub seat: Seat,
     pub group: GroupId,
     pub lanes: BTreeSet<PartitionId>,
     /// The lanes that have work, in the order of their turns.
@@ -33,6 +33,12 @@ pub struct Member {
 }
 
 impl Member {
+    /// The mail that tells its connection to lend.
+    pub fn announce(&mut self, shard: ShardId) -> Envelope {
+        (self.announced, self.awaits_ready) = (true, false);
+        post(self.seat.connection, ToConnection::Ready { member: self.seat.member, shard })
+    }
+
     pub fn new(seat: Seat, group: GroupId) -> Self {
         let (lanes, queue) = Default::default();
         Self {
@@ -95,9 +101,7 @@ impl Shard {
                 .prefetch()
                 .filter(|next| *next <= state.last && self.tail.find(partition, *next).is_none());
             ahead.into_iter().for_each(|next| self.loading.request(lane, next));
-            if !std::mem::replace(&mut lane.status.touched, true) {
-                self.touched.push(key);
-            }
+            lane.touch(&mut self.touched);
         }
         let is_loading = |&partition: &PartitionId| {
             self.lanes
@@ -125,12 +129,8 @@ impl Shard {
     }
 
     pub(super) fn touch(&mut self, key: LaneKey) {
-        if self
-            .lanes
-            .get_mut(&key)
-            .is_some_and(|lane| !std::mem::replace(&mut lane.status.touched, true))
-        {
-            self.touched.push(key);
+        if let Some(lane) = self.lanes.get_mut(&key) {
+            lane.touch(&mut self.touched);
         }
     }
 
@@ -222,13 +222,11 @@ impl Shard {
         if !member.announced
             && (arrived || (member.awaits_ready && !lane.status.loading && !lane.status.queued))
         {
-            (member.announced, member.awaits_ready) = (true, false);
-            let ready = ToConnection::Ready { member: member.seat.member, shard: self.id };
-            self.outbox.push(post(member.seat.connection, ready));
+            self.outbox.push(member.announce(self.id));
         }
     }
 }
 
-fn credit((seat, count, value_bytes): (Seat, u32, u64)) -> crate::mail::internal::Envelope {
+fn credit((seat, count, value_bytes): (Seat, u32, u64)) -> Envelope {
     post(seat.connection, ToConnection::Ended { member: seat.member, count, value_bytes })
 }

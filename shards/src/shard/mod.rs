@@ -11,6 +11,7 @@ mod lending;
 mod loading;
 mod publish;
 mod queries;
+mod salvage;
 mod seats;
 mod staging;
 mod tail;
@@ -19,6 +20,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bytes::Bytes;
 use fnv::FnvHashMap;
+use mortarmq_storage::Range;
 use mortarmq_storage::record::PayloadWriter;
 
 use self::answers::Answers;
@@ -70,6 +72,10 @@ pub struct Shard {
     deferred: VecDeque<ShardMail>,
     /// Requests that wait for the gate.
     held: VecDeque<Requests>,
+    /// Leaves and hand-overs that must not overtake the verdicts among those.
+    behind_held: Vec<ShardMail>,
+    /// The messages that this node cannot read, as of the last commands.
+    pub damaged: Vec<Range>,
     lanes: FnvHashMap<LaneKey, Lane>,
     members: FnvHashMap<MemberId, Member>,
     touched: Vec<LaneKey>,
@@ -108,6 +114,8 @@ impl Shard {
             proposed_serial: 0,
             deferred: VecDeque::new(),
             held: VecDeque::new(),
+            behind_held: Vec::new(),
+            damaged: Vec::new(),
             lanes: FnvHashMap::default(),
             members: FnvHashMap::default(),
             touched: Vec::new(),
@@ -149,7 +157,7 @@ impl Shard {
         (self.leadership, self.desk.durable) = (Leadership::None, false);
         (self.staging, self.proposed_serial) = (Staging::default(), 0);
         self.refuse_unanswered();
-        self.abort_redrives();
+        self.redriving.forget_staged();
         self.desk.notes.clear();
         self.set_health(self.health);
     }
@@ -186,6 +194,14 @@ impl Shard {
 
     fn dispatch(&mut self, mail: ShardMail) {
         match mail {
+            ShardMail::Client(ToShard::Yield { member, .. } | ToShard::Detach { member, .. })
+                if self
+                    .members
+                    .get(&member)
+                    .is_some_and(|member| self.holds(member.seat.connection)) =>
+            {
+                self.behind_held.push(mail);
+            }
             ShardMail::Client(ToShard::Requests(requests)) => self.admit(requests),
             ShardMail::Client(ToShard::Lend(loan)) => self.lend(loan),
             ShardMail::Client(ToShard::Yield { member, partition, ownership_epoch }) => {
@@ -211,12 +227,15 @@ impl Shard {
 
     fn admit(&mut self, requests: Requests) {
         let publishes = || requests.ops.iter().any(|op| matches!(op, Op::Publish(_)));
-        let behind = self.held.iter().any(|held| held.connection == requests.connection);
-        if behind || (self.holds_publishes() && publishes()) {
+        if self.holds(requests.connection) || (self.holds_publishes() && publishes()) {
             self.held.push_back(requests);
         } else {
             self.execute(requests);
         }
+    }
+
+    fn holds(&self, connection: ConnectionId) -> bool {
+        self.held.iter().any(|held| held.connection == connection)
     }
 
     fn holds_publishes(&self) -> bool {
@@ -230,6 +249,9 @@ impl Shard {
                 // The command's effect on the ledgers must follow these in the log too.
                 self.collect_acks();
                 self.proposed_serial = serial;
+                if let Command::Salvage(topic) = command {
+                    self.desk.notes.extend(self.abandonments(topic));
+                }
                 self.desk.notes.push(Note::Command(serial, command));
             }
         }
@@ -251,6 +273,7 @@ impl Shard {
         {
             self.execute(held);
         }
+        std::mem::take(&mut self.behind_held).into_iter().for_each(|mail| self.dispatch(mail));
         self.fire_timers();
         self.review_lanes();
         if self.leadership == Leadership::None {

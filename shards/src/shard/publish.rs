@@ -28,7 +28,7 @@ impl Shard {
                     match passed.and_then(|()| self.publish(publish, content, &mut repeats)) {
                         Ok(outcome) => outcome,
                         Err(refusal) => {
-                            if refusal.code() >= 0x4000 && refusal != Refusal::Overtaking {
+                            if refusal.is_fencing() && refusal != Refusal::Overtaking {
                                 self.fences.raise(connection, publish);
                                 fenced = true;
                             }
@@ -83,9 +83,7 @@ impl Shard {
         let Some(lane) = self.lanes.get_mut(&key) else {
             return Err(impotence.unwrap_or(Refusal::StaleOwner));
         };
-        if !std::mem::replace(&mut lane.status.touched, true) {
-            self.touched.push(key);
-        }
+        lane.touch(&mut self.touched);
         lane.judge(settle, &mut self.desk)?;
         impotence.map_or(Ok(()), Err)
     }

@@ -31,6 +31,11 @@ struct Redrive {
 }
 
 impl Redriving {
+    /// The copies that were staged may never commit.
+    pub fn forget_staged(&mut self) {
+        self.staged.clear();
+    }
+
     pub fn committed(&mut self, twin: PartitionId, letter: u64) {
         self.staged.remove(&(twin, letter));
     }
@@ -156,9 +161,5 @@ impl Shard {
             job.letters.pop_front();
         }
         self.wait(Waiter::Query(ticket, Finding::Redriven(job.copied, job.repeated)));
-    }
-
-    pub(super) fn abort_redrives(&mut self) {
-        self.redriving.staged.clear();
     }
 }

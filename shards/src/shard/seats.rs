@@ -1,7 +1,7 @@
 //! Who owns which lane: assignments, hand-overs, and members that go away.
 
 use super::lending::Member;
-use super::{ERA_SHIFT, Leadership, Shard, post};
+use super::{ERA_SHIFT, Leadership, Shard};
 use crate::health::Role;
 use crate::ids::{GroupId, MemberId, PartitionId};
 use crate::lane::{Lane, Owner};
@@ -154,11 +154,11 @@ impl Shard {
         if std::mem::take(&mut lane.status.queued) {
             member.queue.retain(|partition| *partition != lane.key.partition);
         }
+        // The read that it waits for may be this lane's, which would tell it nothing any more.
+        if member.awaits_ready {
+            self.outbox.push(member.announce(self.id));
+        }
         if member.lanes.is_empty() {
-            if member.awaits_ready {
-                let ready = ToConnection::Ready { member: owner.seat.member, shard: self.id };
-                self.outbox.push(post(owner.seat.connection, ready));
-            }
             self.members.remove(&owner.seat.member);
         }
     }

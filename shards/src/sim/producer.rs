@@ -90,7 +90,7 @@ impl Client for Producer {
                     link.world.count(if deduplicated { "deduplicated" } else { "receipt" });
                     self.unanswered.remove(&seq);
                 }
-                Outcome::Refused(refusal) if refusal.code() >= 0x4000 => self.resend = true,
+                Outcome::Refused(refusal) if refusal.is_fencing() => self.resend = true,
                 other => panic!("seq {seq} of producer {} got {other:?}", self.id),
             }
         }

@@ -68,3 +68,18 @@ fn items_are_found_by_time_and_by_size() {
         assert_eq!(block_on(log.last_beyond(StreamId(1), bytes)).unwrap(), last);
     }
 }
+
+#[test]
+fn packs_that_are_given_up_ask_for_the_checkpoint_that_removes_them() {
+    let disk = SimDisk::new(1);
+    let (log, _) = open(&disk).unwrap();
+    commit(&log, vec![entry(1, 1, &[(1, 10)])]);
+    log.apply(1);
+    checkpoint(&log);
+    let (before, mut pack) = (disk.names(), log.pack());
+    block_on(pack.add(&block_on(log.read(StreamId(1), 1, 1)).unwrap()[0])).unwrap();
+    drop(block_on(pack.finish()).unwrap());
+    assert!(log.checkpoint_frees_room());
+    checkpoint(&log);
+    assert_eq!((disk.names(), log.checkpoint_frees_room()), (before, false));
+}

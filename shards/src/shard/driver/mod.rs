@@ -1,5 +1,7 @@
 //! Joins a shard to its replica and its disk. The runtime and the simulator both drive this.
 
+mod reporting;
+
 use std::rc::Rc;
 use std::task::Context;
 
@@ -12,17 +14,16 @@ use super::Shard;
 use super::housekeeping::Housekeeping;
 use super::loading::Read;
 use crate::driver::{Driver, Outbox};
-use crate::health::{Health, Role};
-use crate::ids::{PartitionId, ShardId, TopicId};
+use crate::health::Health;
+use crate::ids::ShardId;
 use crate::mail::internal::{Figures, FromShard, Pulse, ShardMail, Steer};
 use crate::mail::{Finding, Query, Refusal};
 use crate::replica::wire::Packet;
-use crate::replica::{Ambition, Machine, Replica, ReplicaOptions, STALLED_MS};
-use crate::report::ShardReport;
+use crate::replica::{Ambition, Machine, Replica, ReplicaOptions};
 use crate::settings::Policy;
-use crate::state::{Change, Command, Note};
+use crate::state::Change;
 use crate::tasks::{Background, Tasks};
-use crate::time::{Now, TICK_MS};
+use crate::time::Now;
 
 /// An entry this large is proposed without waiting for the write before it.
 const ENTRY_BYTES: usize = 512 << 10;
@@ -127,13 +128,7 @@ impl ShardDriver {
         self.replica.tick(now);
         let (shard, replica) = (&mut self.shard, &mut self.replica);
         self.housekeeping.tick(shard, replica, self.steer.shed_bytes, &self.background, now);
-        replica.retain_damage(|range| {
-            let partition = shard.state.partitions.get(&PartitionId(range.stream.0));
-            // Damage that replay found may be in a partition that is not applied yet.
-            partition.map_or(!replica_is_past(&shard.state, range), |p| {
-                !p.is_abandoned(range.first, range.last)
-            })
-        });
+        replica.retain_damage(|range| shard.misses(range));
         self.measure_disk();
     }
 
@@ -217,102 +212,6 @@ impl ShardDriver {
         }
         Ok(batches)
     }
-
-    fn survey(&mut self, ticket: u64, topics: Option<Vec<TopicId>>, now: Now) {
-        let (mut partitions, log) =
-            (self.shard.figures(topics.as_deref()), self.replica.log().clone());
-        for partition in &mut partitions {
-            partition.disk_bytes = log.stream_bytes(partition.id.stream());
-            let own = self.replica.damage().filter(|range| range.stream == partition.id.stream());
-            partition.damaged = own.map(|range| (range.first, range.last)).collect();
-        }
-        let shard = ShardReport {
-            shard: self.shard.id,
-            core: self.core,
-            role: self.role(),
-            stalled: self.replica.stalled_ms() >= STALLED_MS,
-            commit_index: self.replica.applied(),
-            followers: self.replica.follower_reports(),
-            sync_latency: self.replica.sync_latency.query(now.ms()),
-            produced: self.shard.state.partitions.values().map(|p| p.counters.produced).sum(),
-            disk_bytes: log.disk_bytes(),
-            disk_free_bytes: self.disk_free_bytes,
-            refusals: self.shard.refusals(),
-        };
-        let mut figures = Box::new(Figures { shard, partitions, e2e: self.shard.e2e() });
-        if topics.is_none() || self.replica.stalled_ms() >= STALLED_MS {
-            return self.shard.tell(FromShard::Figures(ticket, figures));
-        }
-        // Ages can take the disk, so a scrape, which covers everything, goes without them.
-        self.tasks.push(self.background.run(async move {
-            for partition in &mut figures.partitions {
-                for (_, progress) in
-                    partition.groups.iter_mut().filter(|(_, progress)| progress.lag > 0)
-                {
-                    let appended = log.appended_us(partition.id.stream(), progress.floor + 1).await;
-                    let age = |appended_us| now.unix_us.saturating_sub(appended_us) / 1000;
-                    progress.oldest_unsettled_ms = appended.ok().flatten().map(age);
-                }
-            }
-            Done::Surveyed(ticket, figures)
-        }));
-    }
-
-    fn role(&self) -> Role {
-        match (self.term, self.replica.leader()) {
-            (Some(_), _) => Role::Leader,
-            (None, Some(_)) => Role::Follower,
-            (None, None) => Role::Candidate,
-        }
-    }
-
-    fn send_pulse(&mut self, now: Now) {
-        let pulse = Pulse {
-            role: self.role(),
-            serving: self.shard.serving(),
-            serial: self.shard.state.serial,
-            current: self.replica.is_current(),
-            rejoining: self.replica.is_rejoining(),
-            lagging: self.replica.has_laggard(),
-            stalled: self.replica.stalled_ms() >= STALLED_MS,
-            reclaiming: self.steer.shed_bytes > 0
-                && (self.housekeeping.is_reclaiming() || self.replica.is_checkpointing()),
-            disk_bytes: self.disk_bytes.0,
-            disk_free_bytes: self.disk_free_bytes,
-        };
-        let news = |(last, sent_ms): (Pulse, u64)| {
-            Pulse { disk_free_bytes: last.disk_free_bytes, ..pulse } != last
-                || now.ms() - sent_ms >= 4 * TICK_MS
-        };
-        if self.pulse.is_none_or(news) {
-            self.pulse = Some((pulse, now.ms()));
-            self.shard.tell(FromShard::Pulse(pulse));
-        }
-    }
-
-    /// Puts what this node knows to be damaged in front of each command to give that up.
-    fn note_damage(&mut self, commands: &[(u64, Command)]) {
-        for (_, command) in commands {
-            let Command::Salvage(topic) = command else { continue };
-            let mut covered = (PartitionId(0), 0);
-            for Range { stream, first, last } in self.replica.damage() {
-                let id = PartitionId(stream.0);
-                let first = if covered.0 == id { first.max(covered.1 + 1) } else { first };
-                if id.topic() == *topic && first <= last {
-                    self.shard.decide(Note::Abandon(id, first, last));
-                    covered = (id, last);
-                }
-            }
-        }
-    }
-}
-
-/// Whether a stream's topic was made before the newest one that the state knows, and so is deleted.
-fn replica_is_past(state: &crate::state::State, range: &Range) -> bool {
-    state
-        .topics
-        .last_key_value()
-        .is_some_and(|(newest, _)| PartitionId(range.stream.0).topic() < *newest)
 }
 
 impl Driver for ShardDriver {
@@ -343,8 +242,8 @@ impl Driver for ShardDriver {
                 self.replica.stop();
             }
             mail => {
-                if let ShardMail::Commands(_, commands) = &mail {
-                    self.note_damage(commands);
+                if matches!(mail, ShardMail::Commands(..)) {
+                    self.shard.damaged = self.replica.damage().collect();
                 }
                 self.shard.gate_closed = self.disk_bytes.0 >= self.steer.disk_limit_bytes;
                 self.shard.handle(mail);
