@@ -25,14 +25,14 @@ use crate::server::Server;
 
 /// A connection that completes no request for this long is closed.
 const IDLE: Duration = Duration::from_secs(60);
-/// For each listener. Past it, those that are idle make way sooner.
-const CONNECTIONS_MAX: usize = 512;
 
 const JSON: &str = "application/json";
 
 pub struct Endpoints {
     pub admin: Arc<TcpListener>,
     pub health: Option<Arc<TcpListener>>,
+    /// For each listener. Past half of it, those that are idle make way sooner.
+    pub max_connections: usize,
     pub metrics_enabled: bool,
     pub server: Arc<Server>,
 }
@@ -65,7 +65,8 @@ impl Endpoints {
         let open = Rc::new(Cell::new(0));
         loop {
             let socket = acceptor.accept().await;
-            if open.get() < CONNECTIONS_MAX {
+            if open.get() < self.max_connections {
+                open.update(|count| count + 1);
                 glommio::spawn_local(self.clone().converse(
                     socket,
                     core.clone(),
@@ -84,7 +85,6 @@ impl Endpoints {
         full: bool,
         open: Rc<Cell<usize>>,
     ) {
-        open.update(|count| count + 1);
         _ = socket.set_nodelay(true);
         let active = Cell::new(std::time::Instant::now());
         let service = hyper::service::service_fn(|request| {
@@ -96,7 +96,7 @@ impl Endpoints {
             builder.half_close(true).max_buf_size(16 << 10).serve_connection(Io(socket), service);
         let idle = async {
             while active.get().elapsed()
-                < if open.get() > CONNECTIONS_MAX / 2 { IDLE / 30 } else { IDLE }
+                < if open.get() > self.max_connections / 2 { IDLE / 30 } else { IDLE }
             {
                 glommio::timer::sleep(Duration::from_secs(1)).await;
             }

@@ -67,7 +67,13 @@ fn bind(name: &str, address: SocketAddr) -> Result<Arc<TcpListener>, NodeError> 
 
 /// How many clients fit in a limit on descriptors.
 pub fn connection_room(descriptors: u64, shards: u64) -> u64 {
-    descriptors.saturating_sub(OTHER_DESCRIPTORS + SHARD_DESCRIPTORS * shards).max(descriptors / 4)
+    let reserved = OTHER_DESCRIPTORS + SHARD_DESCRIPTORS * shards + 2 * http_room(descriptors);
+    descriptors.saturating_sub(reserved).max(descriptors / 4)
+}
+
+/// How many connections each HTTP listener may have.
+fn http_room(descriptors: u64) -> u64 {
+    (descriptors / 16).min(512)
 }
 
 fn start(
@@ -145,6 +151,7 @@ fn start(
     let endpoints = Arc::new(Endpoints {
         health: config.listen_health.map(|address| bind("health", address)).transpose()?,
         admin: bind("admin", config.listen_admin)?,
+        max_connections: http_room(descriptors) as usize,
         metrics_enabled: config.metrics_enabled,
         server: server.clone(),
     });

@@ -47,13 +47,8 @@ struct Connection<'a> {
     unflushed: bool,
 }
 
-/// Serves a client until either side ends the connection. Returns the stream, unless it broke.
-pub async fn serve(
-    frontend: &Frontend,
-    id: ConnectionId,
-    address: String,
-    stream: Stream,
-) -> Option<Stream> {
+/// Serves a client until either side ends the connection.
+pub async fn serve(frontend: &Frontend, id: ConnectionId, address: String, stream: Stream) {
     let mailbox = Rc::new(Mailbox::default());
     frontend.mailboxes.borrow_mut().insert(id.key, mailbox.clone());
     let session = Session::new(id, address, frontend.core.uptime_ms());
@@ -65,7 +60,9 @@ pub async fn serve(
     let Connection { session, stream, .. } = connection;
     frontend.mailboxes.borrow_mut().remove(&id.key);
     frontend.with_desk(|desk| session.end(desk));
-    ended.ok().map(|()| stream)
+    if ended.is_ok() {
+        linger(stream).await;
+    }
 }
 
 pub async fn linger(mut stream: Stream) {

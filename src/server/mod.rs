@@ -41,8 +41,9 @@ use crate::admin::commands::NodeFacts;
 const HANDSHAKE: Duration = Duration::from_secs(10);
 /// How long a stopping node waits for its answers to be taken.
 const DRAIN: Duration = Duration::from_secs(5);
-/// How many clients past `max_connections` one executor tells so at a time. Others are just closed.
-const REFUSING_MAX: usize = 256;
+/// How many clients past `max_connections` one executor waits for while they read why. Waiting for
+/// more would take the descriptors that the shards need.
+const REFUSING_MAX: usize = 16;
 
 /// What the executors share about clients.
 pub struct Server {
@@ -198,9 +199,19 @@ impl Frontend {
         let acceptor = Acceptor::new(&listener);
         loop {
             let socket = acceptor.accept().await;
-            if !self.stopping.get() {
-                let id = self.server.table.open(self.core.index(), self.server.max_connections);
-                glommio::spawn_local(self.clone().welcome(id, socket, websocket)).detach();
+            if self.stopping.get() {
+                continue;
+            }
+            match self.server.table.open(self.core.index(), self.server.max_connections) {
+                Some(id) => {
+                    _ = glommio::spawn_local(self.clone().welcome(id, socket, websocket)).detach()
+                }
+                None if self.refusing.get() < REFUSING_MAX => {
+                    self.refusing.update(|count| count + 1);
+                    glommio::spawn_local(self.clone().turn_away(socket, websocket)).detach();
+                }
+                None if websocket || self.server.tls.is_some() => {}
+                None => _ = { socket }.write_all(&too_many()).await,
             }
             // All executors accept from one socket, and the kernel does not take turns among them.
             if self.server.table.is_ahead(self.core.index()) {
@@ -209,33 +220,21 @@ impl Frontend {
         }
     }
 
-    async fn welcome(self: Rc<Self>, id: Option<ConnectionId>, socket: TcpStream, websocket: bool) {
+    async fn welcome(self: Rc<Self>, id: ConnectionId, socket: TcpStream, websocket: bool) {
         let address =
             socket.peer_addr().map_or_else(|_| String::new(), |address| address.to_string());
-        let Some(id) = id else { return self.turn_away(socket, websocket).await };
-        let served = async {
-            let stream = self.handshake(socket, websocket).await?;
-            connection::serve(&self, id, address, stream).await
-        };
-        let stream = served.await;
-        self.server.table.close(id);
-        if let Some(stream) = stream {
-            connection::linger(stream).await;
+        if let Some(stream) = self.handshake(socket, websocket).await {
+            connection::serve(&self, id, address, stream).await;
         }
+        self.server.table.close(id);
     }
 
-    async fn turn_away(&self, socket: TcpStream, websocket: bool) {
-        if self.refusing.get() < REFUSING_MAX {
-            self.refusing.update(|count| count + 1);
-            if let Some(mut stream) = self.handshake(socket, websocket).await {
-                let mut frame = Vec::new();
-                let message = "max_connections is reached; close some connections, or raise it";
-                desk::error(&mut frame, ErrorCode::QUOTA_EXCEEDED, Op::Err, message);
-                _ = stream.write_all(&frame).await;
-                connection::linger(stream).await;
-            }
-            self.refusing.update(|count| count - 1);
+    async fn turn_away(self: Rc<Self>, socket: TcpStream, websocket: bool) {
+        if let Some(mut stream) = self.handshake(socket, websocket).await {
+            _ = stream.write_all(&too_many()).await;
+            connection::linger(stream).await;
         }
+        self.refusing.update(|count| count - 1);
     }
 
     async fn handshake(&self, socket: TcpStream, websocket: bool) -> Option<Stream> {
@@ -261,4 +260,11 @@ impl Frontend {
         };
         shake.or(timeout).await
     }
+}
+
+fn too_many() -> Vec<u8> {
+    let (mut frame, message) =
+        (Vec::new(), "max_connections is reached; close some connections, or raise it");
+    desk::error(&mut frame, ErrorCode::QUOTA_EXCEEDED, Op::Err, message);
+    frame
 }

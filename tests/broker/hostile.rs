@@ -91,7 +91,7 @@ fn connections_by_the_hundred_thousand() {
     }
     let mut hello = Vec::new();
     crate::rig::Wire::hello(b"").encode(&mut hello);
-    let held: Vec<_> = (0..hard.saturating_sub(3000).min(10_000))
+    let held: Vec<_> = (0..hard.saturating_sub(4000).min(10_000))
         .map(|_| connect())
         .inspect(|socket| _ = socket.send(&hello).unwrap())
         .collect();
