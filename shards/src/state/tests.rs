@@ -41,7 +41,7 @@ impl Model {
 
     fn advance(&mut self) {
         let passed = |(start, settled): &(u64, BTreeSet<u64>), next| {
-            *start >= next || settled.contains(&next)
+            (start + 1..=next).all(|at| settled.contains(&at))
         };
         while !self.groups.is_empty() && self.groups.values().all(|g| passed(g, self.floor + 1)) {
             self.count_next();
@@ -54,7 +54,8 @@ fn agrees_with_the_model(seed: u64) {
     let (mut real, mut model) = (Partition::default(), Model::default());
     for _ in 0..400 {
         let group = GroupId(rng.u64(..3));
-        let first = rng.u64(model.floor.saturating_sub(2)..=model.last) + 1;
+        let lowest = real.groups.get(&group).map_or(0, |ledger| ledger.floor.saturating_sub(2));
+        let first = rng.u64(lowest..=model.last.min(lowest + 12)) + 1;
         let last = model.last.min(first + rng.u64(..4));
         match rng.u8(..40) {
             0..8 => {
