@@ -4,6 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/install.sh prometheus haproxy chromium fonts-dejavu-core systemd python3 python3-venv python3-seccomp
 command -v npx >/dev/null || scripts/install.sh npm
+[[ ${1:-} != --install-only ]] || exit 0
 target=${CARGO_TARGET_DIR:-target}
 if [[ -z ${MORTARMQ_BIN:-} ]]; then
     cargo build --locked --release
