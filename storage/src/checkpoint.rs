@@ -7,10 +7,8 @@ use bytes::Bytes;
 use crate::disk::write_all;
 use crate::format::Enveloped;
 use crate::format::checkpoint::{COPIES, Checkpoint};
-use crate::format::index::Extents;
-use crate::segment::{FileId, Listing};
-use crate::streams::{ENTRIES, Streams};
-use crate::{Ballot, Log, Packs, Range, Result, Terms};
+use crate::segment::FileId;
+use crate::{Ballot, Log, Result};
 
 /// A copy grows in steps of this size, so that most checkpoints need no new room on the disk.
 const GROWTH_BYTES: u64 = 32 << 10;
@@ -35,28 +33,6 @@ impl Log {
             log.release_indexes(checkpoint.replay.position.file);
             log.dispose().await
         }
-    }
-
-    /// Replaces everything with a peer's snapshot as of entry `index`: its streams' `ranges`, whose
-    /// batches are in `packs`. No append may be pending. It lasts once a checkpoint follows.
-    pub fn install(&self, index: u64, term: u64, ranges: &[Range], packs: Packs, ballot: Ballot) {
-        {
-            let state = &mut *self.state.borrow_mut();
-            assert_eq!(state.writer.pending(), 0, "an append would land after the snapshot");
-            state.writer.unapplied.clear();
-            state.writer.ballot = ballot;
-            state.streams = Streams::retaining(ranges);
-            state.streams.entry(ENTRIES).trim(index);
-            (state.applied, state.terms) = (index, Terms::default());
-            state.terms.push(index, term);
-
-            let active = state.writer.active.segment.clone();
-            active.extents.replace(Some(Extents::new()));
-            active.listing.update(|listing| Listing { entries: None, end: 0, ..listing });
-            let old = state.segments.extract_if(.., |id, _| *id != active.id);
-            state.retired.extend(old.map(|(_, segment)| (state.saved.begun + 1, segment)));
-        }
-        self.adopt(packs);
     }
 
     /// Replaces the ballot that the next checkpoint records. No append may be pending.

@@ -16,6 +16,7 @@ pub mod record;
 mod recovery;
 mod scan;
 mod segment;
+mod snapshot;
 mod streams;
 mod writer;
 

@@ -144,6 +144,19 @@ impl Streams {
         ranges
     }
 
+    /// The retained items that no span covers, in order.
+    pub fn uncovered(&self) -> Vec<Range> {
+        let mut gaps = Vec::new();
+        for (&stream, held) in &self.0 {
+            let starts = [held.trimmed].into_iter().chain(held.spans.iter().map(|span| span.last));
+            let ends = held.spans.iter().map(|span| span.first - 1).chain([held.last]);
+            let between = starts.zip(ends).filter(|(before, last)| before < last);
+            gaps.extend(between.map(|(before, last)| Range { stream, first: before + 1, last }));
+        }
+        gaps.sort_unstable();
+        gaps
+    }
+
     /// Every span of a stream of batches, in no order.
     pub fn spans(&self) -> impl Iterator<Item = (StreamId, &Span)> {
         let streams = self.0.iter().filter(|(id, _)| **id != ENTRIES);

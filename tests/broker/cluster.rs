@@ -90,8 +90,10 @@ fn a_blank_node_gets_a_snapshot_when_the_entries_are_gone() {
     cluster.cli("pub kept", kept.as_bytes()).ok();
     cluster.cli("pub flow", lines(5000, |n| format!("{n:01000}")).as_bytes()).ok();
     cluster.ok("sub flow --group g --count 5000");
-    until("the first segment is gone", || {
-        cluster.nodes.iter().all(|node| node.files("shard-000", "01.seg").is_empty())
+    // The segment's own file may stay, to be recycled.
+    until("the first segment is repacked and given up", || {
+        let has = |node: &Node, ending| !node.files("shard-000", ending).is_empty();
+        cluster.nodes.iter().all(|node| has(node, ".pack") && !has(node, "01.seg.idx"))
     });
     cluster.nodes[blank].kill();
     std::fs::remove_dir_all(cluster.nodes[blank].data_dir()).unwrap();

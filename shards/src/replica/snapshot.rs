@@ -1,6 +1,6 @@
 //! Brings a follower up to date when the entries that it needs are gone.
 //!
-//! The leader offers its state and pins its messages. The follower fetches those at its own pace,
+//! The leader offers its state and pins its messages. The follower fetches those that it lacks,
 //! swaps everything in with one checkpoint, and only then acknowledges.
 
 use bytes::Bytes;
@@ -71,9 +71,11 @@ impl Replica {
         tracing::info!(log = self.log.disk().path(""), from = offer.from, "fetching a snapshot");
         self.transfers.snapshot = Some(Phase::Fetching);
         let (mut pack, fetcher) = (self.log.pack(), self.transfers.fetcher.clone());
+        let missing = self.log.prepare_snapshot(&offer.ranges);
+        self.retire_dead(true);
         self.transfers.tasks.push(async move {
             let packs = async {
-                for &range in &offer.ranges {
+                for range in missing {
                     if !fetcher.copy(offer.from, Some(offer.index), range, &mut pack).await? {
                         return Ok(None);
                     }

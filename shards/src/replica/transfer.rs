@@ -300,10 +300,7 @@ impl Replica {
             }
             Done::Snapshot(offer, packs) => {
                 if let Some(error) = packs.as_ref().err().filter(|error| error.is_full()) {
-                    tracing::error!(
-                        "{error}; a snapshot needs room beside the old data, so add space, or \
-                         stop this node and empty its data_dir"
-                    );
+                    tracing::error!("{error}; this node needs as much room as its leader uses");
                 }
                 let packs = self.tolerate(packs)?.flatten();
                 self.transfers.snapshot = packs.map(|packs| Phase::Draining(offer, packs));

@@ -1,4 +1,5 @@
 use mortarmq_storage::Reclaim;
+use mortarmq_storage::disk::Disk;
 
 use super::*;
 
@@ -82,4 +83,41 @@ fn packs_that_are_given_up_ask_for_the_checkpoint_that_removes_them() {
     assert!(log.checkpoint_frees_room());
     checkpoint(&log);
     assert_eq!((disk.names(), log.checkpoint_frees_room()), (before, false));
+}
+
+#[test]
+fn a_snapshot_needs_only_what_is_missing_and_frees_the_rest_first() {
+    let items = [(1, 3000), (2, 3000), (3, 3000)];
+    let (source, _) = open(&SimDisk::new(1)).unwrap();
+    (1..=60).for_each(|index| commit(&source, vec![entry(index, 1, &items)]));
+    source.apply(60);
+    source.trim(StreamId(2), 55);
+    source.remove_stream(StreamId(3));
+
+    let disk = SimDisk::new(2);
+    let (target, _) = open(&disk).unwrap();
+    (1..=42).for_each(|index| commit(&target, vec![entry(index, 1, &items)]));
+    target.apply(42);
+    commit(&target, vec![entry(43, 1, &[(1, 1)])]);
+    let missing = target.prepare_snapshot(&source.ranges());
+    let plain: Vec<_> = missing.iter().map(|gap| (gap.stream.0, gap.first, gap.last)).collect();
+    assert_eq!(plain, [(1, 41, 60), (2, 56, 60)]);
+    assert_eq!([2, 3].map(|stream| target.stream_bytes(StreamId(stream))), [0, 0]);
+
+    let mut pack = target.pack();
+    for range in missing {
+        for sequence in range.first..=range.last {
+            let batches = block_on(source.read(range.stream, sequence, 1)).unwrap();
+            block_on(pack.add(&batches[0])).unwrap();
+        }
+    }
+    target.install(60, 2, &source.ranges(), block_on(pack.finish()).unwrap(), Ballot::default());
+    commit(&target, vec![entry(61, 2, &[(1, 3000)])]);
+    target.apply(61);
+    checkpoint(&target);
+    let indexes = disk.names().into_iter().filter(|name| name.ends_with(".idx"));
+    indexes.for_each(|name| block_on(disk.remove(&name)).unwrap());
+    let (target, _) = open(&disk).unwrap();
+    assert_eq!([1, 2, 3].map(|stream| sequences(&target, stream).unwrap().len()), [61, 5, 0]);
+    assert_eq!(block_on(target.read(StreamId(1), 43, 1)).unwrap()[0].body().len(), 3000);
 }
