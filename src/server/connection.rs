@@ -38,22 +38,31 @@ impl Mailbox {
     }
 }
 
+/// A client's bytes, after any handshakes.
+pub struct Transport {
+    pub stream: Stream,
+    /// The part of a frame that the stream has received, and gives only once that is whole.
+    pub withheld: Rc<Cell<usize>>,
+}
+
 struct Connection<'a> {
     frontend: &'a Frontend,
     mailbox: Rc<Mailbox>,
     stream: Stream,
+    withheld: Rc<Cell<usize>>,
     session: Session,
     timer: Option<(u64, Timer)>,
     unflushed: bool,
 }
 
 /// Serves a client until either side ends the connection.
-pub async fn serve(frontend: &Frontend, id: ConnectionId, address: String, stream: Stream) {
+pub async fn serve(frontend: &Frontend, id: ConnectionId, address: String, transport: Transport) {
+    let Transport { stream, withheld } = transport;
     let mailbox = Rc::new(Mailbox::default());
     frontend.mailboxes.borrow_mut().insert(id.key, mailbox.clone());
     let session = Session::new(id, address, frontend.core.uptime_ms());
     let mut connection =
-        Connection { frontend, mailbox, stream, session, timer: None, unflushed: false };
+        Connection { frontend, mailbox, stream, withheld, session, timer: None, unflushed: false };
     let ended =
         std::future::poll_fn(|context| frontend.with_desk(|desk| connection.turn(context, desk)))
             .await;
@@ -116,11 +125,11 @@ impl Connection<'_> {
         }
         let scratch = &mut *self.frontend.scratch.borrow_mut();
         let kept = self.session.prefill(scratch);
-        let read = ready!(
-            Pin::new(&mut self.stream).poll_read(context, &mut scratch[kept..kept + appetite])
-        )?;
-        self.session.received(&scratch[..kept + read], kept, desk);
-        Poll::Ready(Ok(()))
+        let read =
+            Pin::new(&mut self.stream).poll_read(context, &mut scratch[kept..kept + appetite])?;
+        let read = read.map(|read| self.session.received(&scratch[..kept + read], kept, desk));
+        self.session.set_withheld(self.withheld.get(), desk);
+        read.map(Ok)
     }
 
     fn write(&mut self, context: &mut Context<'_>, now_ms: u64) -> Poll<io::Result<()>> {

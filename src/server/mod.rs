@@ -32,7 +32,7 @@ use mortarmq_shards::runtime::sockets::Acceptor;
 use mortarmq_shards::settings::{Stream, Tls};
 use sharded_slab::Slab;
 
-use self::connection::Mailbox;
+use self::connection::{Mailbox, Transport};
 use self::desk::{Desk, Post};
 use crate::access::Tokens;
 use crate::admin::commands::NodeFacts;
@@ -223,21 +223,21 @@ impl Frontend {
     async fn welcome(self: Rc<Self>, id: ConnectionId, socket: TcpStream, websocket: bool) {
         let address =
             socket.peer_addr().map_or_else(|_| String::new(), |address| address.to_string());
-        if let Some(stream) = self.handshake(socket, websocket).await {
-            connection::serve(&self, id, address, stream).await;
+        if let Some(transport) = self.handshake(socket, websocket).await {
+            connection::serve(&self, id, address, transport).await;
         }
         self.server.table.close(id);
     }
 
     async fn turn_away(self: Rc<Self>, socket: TcpStream, websocket: bool) {
-        if let Some(mut stream) = self.handshake(socket, websocket).await {
+        if let Some(Transport { mut stream, .. }) = self.handshake(socket, websocket).await {
             _ = stream.write_all(&too_many()).await;
             connection::linger(stream).await;
         }
         self.refusing.update(|count| count - 1);
     }
 
-    async fn handshake(&self, socket: TcpStream, websocket: bool) -> Option<Stream> {
+    async fn handshake(&self, socket: TcpStream, websocket: bool) -> Option<Transport> {
         socket.set_nodelay(true).ok()?;
         let mut stream: Stream = Box::new(socket);
         let shake = async {
@@ -251,7 +251,7 @@ impl Frontend {
             if websocket {
                 Box::pin(websocket::accept(stream, &self.server.ws_origins)).await
             } else {
-                Some(stream)
+                Some(Transport { stream, withheld: Rc::default() })
             }
         };
         let timeout = async {

@@ -58,6 +58,8 @@ pub struct Session {
     pub subscriptions: BTreeMap<u16, super::subscription::Subscription>,
     /// Received, and not yet carried out.
     input: Vec<u8>,
+    /// Received by the transport, and not yet passed on.
+    withheld: usize,
     pub output: Vec<u8>,
     sent_bytes: usize,
     ended_input: bool,
@@ -85,6 +87,7 @@ impl Session {
             consuming: Consuming::default(),
             subscriptions: BTreeMap::new(),
             input: Vec::new(),
+            withheld: 0,
             output: Vec::new(),
             sent_bytes: 0,
             ended_input: false,
@@ -110,7 +113,7 @@ impl Session {
             None => MAX_FRAME_BYTES_BEFORE_CONNECT,
             _ if roomy => READ_BYTES,
             _ if work + self.unsent().len() >= FRUGAL_BYTES => 0,
-            _ if self.input.len() < FRUGAL_BYTES => FRUGAL_BYTES,
+            _ if self.unparsed_bytes() < FRUGAL_BYTES => FRUGAL_BYTES,
             _ if desk.budget.grant(self.id) => READ_BYTES,
             _ => {
                 self.wants_memory = true;
@@ -144,6 +147,24 @@ impl Session {
             self.input.extend_from_slice(bytes);
             self.parse_input(desk);
         }
+    }
+
+    /// Counts what the transport holds of a frame as input, for the caps, clocks and budget.
+    pub fn set_withheld(&mut self, bytes: usize, desk: &mut Desk) {
+        if std::mem::replace(&mut self.withheld, bytes) == bytes {
+            return;
+        }
+        self.heard_ms = desk.now_ms;
+        // The slack is for the transport's own framing. The exact cap applies to the whole frame.
+        if self.token.is_none() && bytes > 2 * MAX_FRAME_BYTES_BEFORE_CONNECT {
+            let message = "a frame before CONNECT is at most 4096 bytes; send CONNECT first";
+            self.close_with(ErrorCode::BAD_LENGTH, Op::Err, message, desk);
+        }
+        self.advance(desk);
+    }
+
+    fn unparsed_bytes(&self) -> usize {
+        self.input.len() + self.withheld
     }
 
     fn parse_input(&mut self, desk: &mut Desk) {
@@ -235,7 +256,7 @@ impl Session {
             );
         } else if self.consuming.is_unread() || self.barrier.is_some() {
             self.heard_ms = now_ms;
-        } else if !self.input.is_empty() && silent_ms >= PROGRESS_MS {
+        } else if self.unparsed_bytes() > 0 && silent_ms >= PROGRESS_MS {
             let message = "a frame made no progress for 10 s; check its length, and send all of it";
             self.close_with(ErrorCode::MALFORMED_PAYLOAD, Op::Err, message, desk);
         } else if silent_ms >= SILENCE_MS {
@@ -245,7 +266,7 @@ impl Session {
 
     /// When to advance it again, at the latest.
     pub fn due_ms(&self, now_ms: u64) -> u64 {
-        let patience_ms = if self.input.is_empty() { SILENCE_MS } else { PROGRESS_MS };
+        let patience_ms = if self.unparsed_bytes() == 0 { SILENCE_MS } else { PROGRESS_MS };
         let clocks = [
             self.token.is_none().then_some(self.opened_ms + CONNECT_MS),
             Some(self.heard_ms + patience_ms),
@@ -283,7 +304,8 @@ impl Session {
         }
         let lent: usize =
             self.subscriptions.values().filter_map(|subscription| subscription.lent_bytes).sum();
-        let bytes = self.input.capacity() + self.output.capacity() + self.answers.weight() + lent;
+        let buffered = self.input.capacity() + self.withheld + self.output.capacity();
+        let bytes = buffered + self.answers.weight() + lent;
         desk.budget.used =
             desk.budget.used + bytes - std::mem::replace(&mut self.counted_bytes, bytes);
         if bytes < 2 * FRUGAL_BYTES {

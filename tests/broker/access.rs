@@ -1,7 +1,5 @@
-//! Tokens, TLS and WebSocket origins.
+//! Tokens and TLS.
 
-use std::io::{Read, Write};
-use std::net::TcpStream;
 use std::time::Instant;
 
 use mortarmq::protocol::*;
@@ -79,40 +77,4 @@ fn a_cluster_and_its_clients_speak_tls() {
     cluster
         .cli(&format!("topics list --tls-ca {}", path("other")), b"")
         .fails(3, "trusted authority");
-}
-
-#[test]
-fn a_websocket_needs_a_listed_origin_and_carries_one_frame_a_message() {
-    let node = Node::start(&["listen_ws=127.0.0.1:0", "ws_origins=['https://App.example:8443']"]);
-    let shake = |origin: &str| {
-        let (mut socket, mut head) = (TcpStream::connect(node.address("ws")).unwrap(), Vec::new());
-        let upgrade = "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==";
-        socket
-            .write_all(
-                format!("GET /any/path HTTP/1.1\r\nHost: test\r\n{origin}{upgrade}\r\n\r\n")
-                    .as_bytes(),
-            )
-            .unwrap();
-        while !head.ends_with(b"\r\n\r\n") {
-            head.push(0);
-            socket.read_exact(head.last_chunk_mut::<1>().unwrap()).unwrap();
-        }
-        (String::from_utf8_lossy(&head[9..12]).into_owned(), socket)
-    };
-    for origin in [
-        "",
-        "Origin: https://app.example\r\n",
-        "Origin: http://app.example:8443\r\n",
-        "Origin: null\r\n",
-    ] {
-        assert_eq!(shake(origin).0, "403", "{origin}");
-    }
-    let (status, mut socket) = shake("Origin: https://APP.example:8443\r\n");
-    let (ping, mut answer) = ([0, 0, 0, 1, 7], [0; 12]);
-    socket.write_all(&[&[0x82, 0x85, 0, 0, 0, 0][..], &ping].concat()).unwrap();
-    socket.read_exact(&mut answer).unwrap();
-    assert_eq!((status.as_str(), answer), ("101", [0x82, 10, 0, 0, 0, 6, 9, 7, 0, 0, 0, 0]));
-    socket.write_all(&[&[0x82, 0x8A, 0, 0, 0, 0][..], &ping, &ping].concat()).unwrap();
-    socket.read_exact(&mut answer).unwrap();
-    assert_eq!(answer[6..9], [0x08, 0, 1]);
 }

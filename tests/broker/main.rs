@@ -19,3 +19,4 @@ mod publishing;
 mod reclaiming;
 mod retries;
 mod rig;
+mod websocket;

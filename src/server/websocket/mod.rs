@@ -1,57 +1,122 @@
 //! Presents a WebSocket as a byte stream, with one whole frame in each binary message.
 
+mod tap;
+
+use std::cell::Cell;
 use std::io;
 use std::pin::Pin;
+use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
 use async_tungstenite::WebSocketStream;
 use async_tungstenite::tungstenite::handshake::server::{ErrorResponse, Request, Response};
 use async_tungstenite::tungstenite::http::StatusCode;
-use async_tungstenite::tungstenite::protocol::WebSocketConfig;
+use async_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
 use async_tungstenite::tungstenite::{Error, Message};
 use bytes::{Buf, Bytes};
 use futures_lite::{AsyncRead, AsyncWrite};
-use futures_util::{SinkExt, StreamExt};
+use futures_util::{FutureExt, SinkExt, StreamExt};
 use mortarmq::protocol::MAX_FRAME_BYTES;
 use mortarmq_shards::settings::Stream;
 
+use self::tap::Tap;
+use super::connection::Transport;
 use crate::config::value::origin;
 
 /// Stands in for a message that is not exactly one frame. The session refuses it as a bad length.
 const NOT_A_FRAME: &[u8] = &[0; 4];
+/// Tungstenite's buffer never shrinks, so it is replaced after a message larger than this.
+const BUFFER_BYTES: usize = 4 << 10;
+const WRITE_BYTES: usize = 64 << 10;
 
 /// Shakes hands with a page from one of `origins`.
-pub async fn accept(stream: Stream, origins: &[String]) -> Option<Stream> {
+pub async fn accept(mut stream: Stream, origins: &[String]) -> Option<Transport> {
     #[allow(clippy::result_large_err, reason = "tungstenite sets this signature")]
     let check = |request: &Request, response: Response| {
         let given = request.headers().get("origin").and_then(|given| origin(given.to_str().ok()?));
         if given.is_some_and(|given| origins.contains(&given)) {
             return Ok(response);
         }
-        let mut refusal = ErrorResponse::new(Some(
-            "this Origin is not allowed; add it to ws_origins\n".to_owned(),
-        ));
+        let text = "this Origin is not allowed; add it to ws_origins\n";
+        let mut refusal = ErrorResponse::new(Some(text.to_owned()));
         *refusal.status_mut() = StatusCode::FORBIDDEN;
         Err(refusal)
     };
+    async_tungstenite::accept_hdr_async_with_config(&mut stream, check, config()).await.ok()?;
+    let (tap, withheld) = (Tap::new(stream), Rc::<Cell<usize>>::default());
+    let framed = Framed {
+        socket: open(&tap),
+        tap,
+        unread: Bytes::new(),
+        whole: false,
+        withheld: withheld.clone(),
+    };
+    Some(Transport { stream: Box::new(framed), withheld })
+}
+
+fn config() -> Option<WebSocketConfig> {
     let most = Some(MAX_FRAME_BYTES + 4);
-    let config = WebSocketConfig::default()
-        .read_buffer_size(4096)
-        .max_message_size(most)
-        .max_frame_size(most);
-    let socket =
-        async_tungstenite::accept_hdr_async_with_config(stream, check, Some(config)).await.ok()?;
-    Some(Box::new(Framed { socket, unread: Bytes::new() }))
+    let config = WebSocketConfig::default().max_message_size(most).max_frame_size(most);
+    // The cap on output is for a client that sends pings, and takes no pongs.
+    let config = config.write_buffer_size(0).max_write_buffer_size(BUFFER_BYTES);
+    Some(config.read_buffer_size(BUFFER_BYTES))
+}
+
+fn open(tap: &Tap) -> WebSocketStream<Tap> {
+    let socket = WebSocketStream::from_raw_socket(tap.clone(), Role::Server, config());
+    socket.now_or_never().expect("there is no handshake to wait for")
 }
 
 struct Framed {
-    socket: WebSocketStream<Stream>,
+    socket: WebSocketStream<Tap>,
+    tap: Tap,
+    /// The rest of the current message, once that is `whole`.
     unread: Bytes,
+    whole: bool,
+    /// The memory that the current message takes.
+    withheld: Rc<Cell<usize>>,
 }
 
 /// The size of the frame at the front of `bytes`, by its own word.
 fn frame_bytes(bytes: &[u8]) -> Option<usize> {
     Some(4 + u32::from_be_bytes(*bytes.first_chunk()?) as usize)
+}
+
+impl Framed {
+    /// Lets go of a message that has been read to its end.
+    fn release(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.whole && self.unread.is_empty() {
+            self.unread = Bytes::new();
+            if self.withheld.get() > BUFFER_BYTES {
+                ready!(self.socket.poll_flush_unpin(context)).map_err(io::Error::other)?;
+                self.socket = open(&self.tap);
+            }
+            self.whole = false;
+            self.withheld.set(0);
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Waits until there is something to read, and says whether that is not the end.
+    fn fill(&mut self, context: &mut Context<'_>) -> Poll<io::Result<bool>> {
+        ready!(self.release(context))?;
+        while !self.whole {
+            let next = self.socket.poll_next_unpin(context);
+            self.withheld.update(|bytes| bytes + self.tap.take_passed());
+            self.unread = match ready!(next) {
+                Some(Ok(Message::Binary(frame))) if frame_bytes(&frame) == Some(frame.len()) => {
+                    frame
+                }
+                Some(Ok(Message::Binary(_) | Message::Text(_)) | Err(Error::Capacity(_))) => {
+                    NOT_A_FRAME.into()
+                }
+                Some(Ok(Message::Ping(_) | Message::Pong(_))) => continue,
+                _ => return Poll::Ready(Ok(false)),
+            };
+            self.whole = true;
+        }
+        Poll::Ready(Ok(true))
+    }
 }
 
 impl AsyncRead for Framed {
@@ -60,25 +125,13 @@ impl AsyncRead for Framed {
         context: &mut Context<'_>,
         out: &mut [u8],
     ) -> Poll<io::Result<usize>> {
+        self.tap.allow(out.len());
         let mut filled = 0;
         while filled < out.len() {
-            if self.unread.is_empty() {
-                self.unread = match self.socket.poll_next_unpin(context) {
-                    Poll::Pending if filled == 0 => return Poll::Pending,
-                    Poll::Ready(Some(Ok(Message::Binary(frame))))
-                        if frame_bytes(&frame) == Some(frame.len()) =>
-                    {
-                        frame
-                    }
-                    Poll::Ready(Some(
-                        Ok(Message::Binary(_) | Message::Text(_)) | Err(Error::Capacity(_)),
-                    )) => NOT_A_FRAME.into(),
-                    Poll::Ready(Some(Ok(Message::Ping(_) | Message::Pong(_)))) if filled == 0 => {
-                        context.waker().wake_by_ref();
-                        return Poll::Pending;
-                    }
-                    _ => break,
-                };
+            match self.fill(context) {
+                Poll::Ready(Ok(true)) => {}
+                other if filled == 0 => return other.map_ok(|_| 0),
+                _ => break,
             }
             let count = self.unread.len().min(out.len() - filled);
             self.unread.copy_to_slice(&mut out[filled..filled + count]);
@@ -89,32 +142,34 @@ impl AsyncRead for Framed {
 }
 
 impl AsyncWrite for Framed {
-    /// `bytes` always starts at a frame, since only whole ones are ever taken.
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        ready!(self.socket.poll_flush_unpin(context)).map_err(io::Error::other)?;
-        let mut rest = bytes;
-        while let Some(frame) = frame_bytes(rest).and_then(|length| rest.get(..length))
-            && bytes.len() - rest.len() < 64 << 10
-            && self.socket.poll_ready_unpin(context).map_err(io::Error::other)?.is_ready()
-        {
-            self.socket
-                .start_send_unpin(Message::binary(frame.to_vec()))
-                .map_err(io::Error::other)?;
-            rest = &rest[frame.len()..];
+        ready!(self.as_mut().poll_flush(context))?;
+        let (mut rest, continued) = (bytes, self.tap.unwritten() > 0);
+        while !rest.is_empty() && bytes.len() - rest.len() < WRITE_BYTES {
+            if self.tap.unwritten() == 0 {
+                self.tap.start_message(frame_bytes(rest).expect("output is whole frames"));
+            }
+            let piece;
+            (piece, rest) = rest.split_at(self.tap.unwritten().min(WRITE_BYTES));
+            self.tap.continue_message(piece);
+            if continued {
+                // A pong may be waiting for the end of this message, and the input for that pong.
+                context.waker().wake_by_ref();
+                break;
+            }
         }
-        if rest.len() == bytes.len() {
-            Poll::Pending
-        } else {
-            Poll::Ready(Ok(bytes.len() - rest.len()))
-        }
+        Poll::Ready(Ok(bytes.len() - rest.len()))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.socket.poll_flush_unpin(context).map_err(io::Error::other)
+        match self.tap.unwritten() {
+            0 => self.socket.poll_flush_unpin(context).map_err(io::Error::other),
+            _ => Pin::new(&mut self.tap).poll_flush(context),
+        }
     }
 
     fn poll_close(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
