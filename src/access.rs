@@ -95,7 +95,8 @@ impl Tokens {
         let source = text::read(path)?;
         let at = |offset| format!("{}, line {}", path.display(), text::line_of(&source, offset));
         let file: TokensFile<toml::Spanned<Token>> = toml::from_str(&source).map_err(|error| {
-            // Only the cause is shown: the line itself could hold a secret that was pasted by mistake.
+            // Only the cause is shown: the line itself could hold a secret that was pasted by
+            // mistake.
             let cause = error.message().split(['"', ':']).next().unwrap_or_default();
             format!(
                 "{}: {cause}; `mortarmq tokens new` prints a valid entry",

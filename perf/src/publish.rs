@@ -23,7 +23,8 @@ const PACE: Duration = Duration::from_micros(50);
 #[derive(Args, Clone, Debug)]
 pub struct Load {
     /// Bytes in each value
-    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(..=16_776_192))]
+    #[arg(long, default_value_t = 100)]
+    #[arg(value_parser = clap::value_parser!(u32).range(..=16_776_192))]
     pub size: u32,
     /// Messages go to each in turn
     #[arg(long, default_value_t = 4)]
@@ -31,7 +32,8 @@ pub struct Load {
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..=10_000))]
     pub connections: u32,
     /// The most unanswered messages of each connection
-    #[arg(long, default_value_t = 16_384, value_parser = clap::value_parser!(u32).range(1..=16_384))]
+    #[arg(long, default_value_t = 16_384)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=16_384))]
     pub window: u32,
     #[arg(long, default_value_t = 5.0)]
     pub seconds: f64,
@@ -211,7 +213,11 @@ fn generate(target: &Target, load: &Load, topic_id: u16) -> Result<Measurement> 
     }
     let measurement = watch.stop(sent, sent * u64::from(load.size), &latencies);
     if reader.take().is_some() {
-        Link::open(target)?.admin(&serde_json::json!({ "command": "groups delete", "topic": target.topic, "group": group.group }))?;
+        Link::open(target)?.admin(&serde_json::json!({
+            "command": "groups delete",
+            "topic": target.topic,
+            "group": group.group,
+        }))?;
     }
     Ok(Measurement { end_to_end: end_to_end.quantiles(), ..measurement })
 }

@@ -236,8 +236,8 @@ impl Suite {
         Ok(())
     }
 
-    /// One shard on two executors, and one connection. The kernel chooses which executor accepts it,
-    /// so this tries until it has seen both, and tells them apart by the second one's CPU time.
+    /// One shard on two executors, and one connection. The kernel chooses which executor accepts
+    /// it, so this tries until it has seen both, and tells them apart by the second one's CPU time.
     fn cores(&self, figures: &mut Figures) -> Result<()> {
         let rig =
             Rig { broker_cpus: vec![self.rig.broker_cpus[0], self.load_cpu], ..self.rig.clone() };

@@ -5,6 +5,7 @@
 mod admin;
 mod codec;
 mod driver;
+pub mod fence;
 pub mod forming;
 pub mod health;
 pub mod ids;

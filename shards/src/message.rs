@@ -72,9 +72,6 @@ pub struct Origin {
 }
 
 impl Origin {
-    /// The most bytes that [`Origin::encode`] appends.
-    pub const MAX_BYTES: usize = 1 + 8 + 10;
-
     /// Appends what precedes a message's content, given the origin of the message before it.
     #[inline]
     pub fn encode(self, previous: Self, out: &mut Vec<u8>) {

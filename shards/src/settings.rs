@@ -88,6 +88,9 @@ pub trait Tls: Send + Sync {
 /// The most shards that a node can have.
 pub const MAX_SHARDS: u16 = 256;
 
+/// A backoff grows no further than this. Only a group's own can start above it.
+pub(crate) const BACKOFF_MAX_MS: u64 = 30_000;
+
 /// The rules that a leader decides by. Applying an entry never reads them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Policy {
@@ -133,7 +136,7 @@ impl Policy {
         GroupRules {
             lease_ms: own.lease_ms.or(Some(self.delivery_lease_ms)),
             max_attempts: own.max_attempts.or(Some(self.delivery_max_attempts)),
-            backoff_ms: own.backoff_ms.or(Some(self.delivery_backoff_ms)),
+            backoff_ms: own.backoff_ms.or(Some(self.delivery_backoff_ms.min(BACKOFF_MAX_MS))),
             ..own
         }
     }

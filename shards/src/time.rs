@@ -18,7 +18,8 @@ impl Now {
         self.uptime_us / 1000
     }
 
-    /// When the next tick is due. All of a node's fall together, so an idle core wakes once for them.
+    /// When the next tick is due. All of a node's fall together, so an idle core wakes once for
+    /// them.
     pub fn next_tick_ms(self) -> u64 {
         (self.ms() + TICK_MS / 2).next_multiple_of(TICK_MS)
     }

@@ -117,7 +117,7 @@ pub(super) fn group(group: &GroupReport) -> Value {
         "held_by_key": sum(|partition| partition.held),
         "retries": group.retries(),
         "capped": group.partitions.iter().any(|partition| partition.capped),
-        "oldest_unsettled_ms": group.partitions.iter().filter_map(|partition| partition.oldest_unsettled_ms).max(),
+        "oldest_unsettled_ms": group.partitions.iter().filter_map(|p| p.oldest_unsettled_ms).max(),
         "rules": group.rules,
         "members": group.members.iter().map(|each| member(group, each)).collect::<Vec<_>>(),
     })
@@ -130,7 +130,12 @@ fn member(group: &GroupReport, member: &MemberReport) -> Value {
         "member_id": member.id.0,
         "address": member.address,
         "partitions": owned.map(|partition| partition.number).collect::<Vec<_>>(),
-        "credit": { "count": member.window.count, "bytes": member.window.bytes, "in_flight_count": count, "in_flight_bytes": bytes },
+        "credit": {
+                "count": member.window.count,
+                "bytes": member.window.bytes,
+                "in_flight_count": count,
+                "in_flight_bytes": bytes,
+            },
     })
 }
 
@@ -149,7 +154,9 @@ pub(super) fn shard(shard: &ShardReport) -> Value {
         "commit_index": shard.commit_index,
         "produced": shard.produced,
         "followers": followers.collect::<Vec<_>>(),
-        "sync_latency_us": shard.sync_latency.map(|q| json!({ "p50": q.p50_us, "p90": q.p90_us, "p99": q.p99_us })),
+        "sync_latency_us": shard.sync_latency.map(|q| {
+            json!({ "p50": q.p50_us, "p90": q.p90_us, "p99": q.p99_us })
+        }),
         "disk_bytes": shard.disk_bytes,
         "disk_free_bytes": shard.disk_free_bytes,
         "refusals": refusals.collect::<serde_json::Map<_, _>>(),

@@ -8,7 +8,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use super::units::{self, Point, Setting};
 
-const EXAMPLES: &str = "\
+pub const EXAMPLES: &str = "\
 Examples:
   mortarmq serve
   mortarmq topics create orders --partitions 8
@@ -32,19 +32,22 @@ pub struct Cli {
 #[command(next_help_heading = "Connection and output")]
 pub struct Global {
     /// The broker, or several nodes of a cluster
-    #[arg(long, global = true, env = "MORTARMQ_SERVER", default_value = "127.0.0.1:7188", value_name = "HOST:PORT[,...]", value_parser = units::servers)]
+    #[arg(long, global = true, env = "MORTARMQ_SERVER", default_value = "127.0.0.1:7188")]
+    #[arg(value_name = "HOST:PORT[,...]", value_parser = units::servers)]
     pub server: String,
     /// The secret to authenticate with
     #[arg(long, global = true, env = "MORTARMQ_TOKEN", hide_env_values = true)]
     pub token: Option<String>,
     /// Use TLS, trusting the system's certificate authorities
-    #[arg(long, global = true, env = "MORTARMQ_TLS", value_parser = clap::builder::FalseyValueParser::new())]
+    #[arg(long, global = true, env = "MORTARMQ_TLS")]
+    #[arg(value_parser = clap::builder::FalseyValueParser::new())]
     pub tls: bool,
     /// Use TLS, trusting only the certificates in this PEM file
     #[arg(long, global = true, env = "MORTARMQ_TLS_CA", value_name = "FILE")]
     pub tls_ca: Option<PathBuf>,
     /// How long to retry through a restart, a failover or a full disk
-    #[arg(long, global = true, value_name = "DURATION", default_value = "10s", value_parser = units::duration)]
+    #[arg(long, global = true)]
+    #[arg(value_name = "DURATION", default_value = "10s", value_parser = units::duration)]
     pub retry_for: Duration,
     /// Print JSON
     #[arg(long, global = true)]
@@ -64,9 +67,8 @@ pub struct ConfigArgs {
 #[derive(Subcommand)]
 pub enum Command {
     /// Run a broker
-    #[command(
-        after_help = "Example: mortarmq serve --config /etc/mortarmq/mortarmq.toml --set log_level=debug"
-    )]
+    #[command(after_help = "Example: mortarmq serve --config /etc/mortarmq/mortarmq.toml --set \
+                      log_level=debug")]
     Serve {
         #[command(flatten)]
         config: ConfigArgs,
@@ -83,7 +85,10 @@ pub enum Command {
     #[command(subcommand)]
     Tokens(Tokens),
     /// Print a shell's completions
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
     /// Print the manual page, in roff
     Man,
     #[command(flatten)]
@@ -116,7 +121,8 @@ pub enum Remote {
     Peek(Peek),
     /// Say what became of a message, or what holds a group back
     #[command(
-        after_help = "Examples:\n  mortarmq explain orders --key order-17\n  mortarmq explain orders --group billing"
+        after_help = "Examples:\n  mortarmq explain orders --key order-17\n  mortarmq explain \
+                      orders --group billing"
     )]
     Explain(Explain),
     /// List and redrive dead letters
@@ -141,6 +147,7 @@ pub enum Remote {
 
 #[derive(Args)]
 pub struct Publish {
+    /// The topic
     pub topic: String,
     /// The one message's value
     #[arg(conflicts_with = "file")]
@@ -152,7 +159,7 @@ pub struct Publish {
     #[arg(long, value_name = "NAME=VALUE", value_parser = units::header)]
     pub header: Vec<(String, String)>,
     /// Publish this whole file as one message
-    #[arg(long)]
+    #[arg(long, conflicts_with = "key_separator")]
     pub file: Option<PathBuf>,
     /// What comes before the first S in a message is its key; `\t` stands for a tab
     #[arg(long, value_name = "S", value_parser = units::separator)]
@@ -167,7 +174,9 @@ pub enum From {
 
 #[derive(Args)]
 pub struct Subscribe {
+    /// The topic
     pub topic: String,
+    /// The consumer group
     #[arg(long)]
     pub group: String,
     /// Stop after this many messages
@@ -185,16 +194,25 @@ pub struct Subscribe {
 pub enum Topics {
     /// Create a topic and its dead-letter twin
     Create {
+        /// The topic
         name: String,
+        /// How many it has, for good; by default, the broker's partition_default_count
         #[arg(long)]
         partitions: Option<u32>,
     },
     /// Delete a topic, its twin and their groups
-    Delete { name: String },
-    /// Drop every unsettled message
-    Purge { name: String },
+    Delete {
+        /// The topic
+        name: String,
+    },
+    /// Remove every message, settled ones too; print how many count as dropped
+    Purge {
+        /// The topic
+        name: String,
+    },
     /// Set a topic's own limits; `none` removes one
     Configure {
+        /// The topic
         name: String,
         /// How long a settled message stays replayable
         #[arg(long, value_name = "DURATION", value_parser = units::duration_setting)]
@@ -207,28 +225,44 @@ pub enum Topics {
         max_bytes: Option<Setting>,
     },
     /// Give up the messages that are known to be damaged, so that consumers go on
-    Salvage { name: String },
+    Salvage {
+        /// The topic
+        name: String,
+    },
     /// List the topics
     List,
 }
 
 #[derive(Args)]
 pub struct GroupRef {
+    /// The consumer group
     pub group: String,
+    /// The topic
     #[arg(long)]
     pub topic: String,
 }
 
 #[derive(Subcommand)]
 pub enum Groups {
+    /// Create a group, so that it can be configured before its first consumer comes
+    Create {
+        #[command(flatten)]
+        group: GroupRef,
+        /// Where it starts
+        #[arg(long, default_value = "earliest", ignore_case = true)]
+        from: From,
+    },
     /// List the groups
     List {
+        /// Only this topic
         #[arg(long)]
         topic: Option<String>,
     },
     /// Show who owns each partition
     Describe {
+        /// The consumer group
         group: String,
+        /// Only this topic
         #[arg(long)]
         topic: Option<String>,
     },
@@ -243,7 +277,7 @@ pub enum Groups {
         #[command(flatten)]
         group: GroupRef,
         /// earliest, latest, a sequence, an RFC 3339 time, or a duration ago
-        #[arg(long, value_name = "POINT", value_parser = units::point)]
+        #[arg(long, value_name = "POINT", allow_hyphen_values = true, value_parser = units::point)]
         to: Point,
         /// Move only this partition
         #[arg(long)]
@@ -262,7 +296,7 @@ pub enum Groups {
         /// The attempt whose failure dead-letters a message
         #[arg(long, alias = "attempts", value_name = "N", value_parser = units::number_setting)]
         max_attempts: Option<Setting>,
-        /// The wait before the first retry
+        /// The wait before the first retry; it doubles, up to 30s or this if it is more
         #[arg(long, value_name = "DURATION", value_parser = units::duration_setting)]
         backoff: Option<Setting>,
         /// Keep each key in order through retries; `--ordered false` ends that
@@ -281,7 +315,8 @@ pub struct Selection {
     #[arg(long)]
     pub key: Option<OsString>,
     /// Start at earliest, latest, a sequence, an RFC 3339 time, or a duration ago
-    #[arg(long, visible_alias = "since", value_name = "POINT", value_parser = units::point)]
+    #[arg(long, visible_alias = "since")]
+    #[arg(value_name = "POINT", allow_hyphen_values = true, value_parser = units::point)]
     pub from: Option<Point>,
     /// Stop at an RFC 3339 time, or a duration ago
     #[arg(long, value_name = "TIME", value_parser = units::time)]
@@ -290,6 +325,7 @@ pub struct Selection {
 
 #[derive(Args)]
 pub struct Peek {
+    /// The topic
     pub topic: String,
     #[command(flatten)]
     pub selection: Selection,
@@ -306,6 +342,7 @@ pub struct Peek {
 
 #[derive(Args)]
 pub struct Explain {
+    /// The topic
     pub topic: String,
     /// The message at this sequence, in each partition or in --partition
     #[arg(long, conflicts_with = "key")]
@@ -313,6 +350,7 @@ pub struct Explain {
     /// Every stored message with this key
     #[arg(long)]
     pub key: Option<OsString>,
+    /// Only this partition
     #[arg(long)]
     pub partition: Option<u16>,
     /// Only this group
@@ -374,9 +412,13 @@ pub enum Broker {
 #[derive(Subcommand)]
 pub enum Inspect {
     /// Read and check every retained message; exit 1 on damage
-    Verify { data_dir: PathBuf },
+    Verify {
+        /// The directory of a node that is stopped
+        data_dir: PathBuf,
+    },
     /// Print every retained message; exit 1 on damage
     Dump {
+        /// The directory of a node that is stopped
         data_dir: PathBuf,
         /// Only this topic
         #[arg(long)]
@@ -388,9 +430,11 @@ pub enum Inspect {
 pub enum Tokens {
     /// Print an entry for tokens_file, and the token itself on standard error
     #[command(
-        after_help = "Example: mortarmq tokens new billing --consume orders >> tokens.toml\n\nA PREFIX of '' covers every topic."
+        after_help = "Example: mortarmq tokens new billing --consume orders >> tokens.toml\n\nA \
+                      PREFIX of '' covers every topic."
     )]
     New {
+        /// Its name in tokens_file
         name: String,
         /// May publish to topics that start with this; may be repeated
         #[arg(long, value_name = "PREFIX")]

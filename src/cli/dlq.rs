@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::args::{Dlq, Letters};
 use super::output::{Style, Table, progress};
-use super::peek::{Scan, add_time};
+use super::peek::{Scan, add_time, note_cut};
 use super::{Outcome, items, note, number};
 
 const BATCH_MAX: usize = 1000;
@@ -30,6 +30,7 @@ pub(super) async fn run(client: &Client, command: Dlq, style: Style) -> Outcome 
                 (scan(client, &letters, false).await?, Table::new(style, &columns));
             while let Some(mut page) = scan.page().await? {
                 page.iter_mut().for_each(describe);
+                page.iter().for_each(note_cut);
                 table.write(&mut std::io::stdout().lock(), &page)?;
             }
             Ok(())
@@ -52,7 +53,12 @@ async fn scan<'a>(client: &'a Client, letters: &Letters, omit_values: bool) -> O
         .filter_map(|(name, value)| Some((name.to_owned(), json!(value.as_ref()?))))
         .collect();
     let topic = letters.topic.strip_suffix(".dlq").unwrap_or(&letters.topic);
-    let request = json!({ "command": "dlq list", "topic": topic, "headers": headers, "omit_values": omit_values });
+    let request = json!({
+        "command": "dlq list",
+        "topic": topic,
+        "headers": headers,
+        "omit_values": omit_values,
+    });
     Scan::new(client, request, &letters.selection).await
 }
 
@@ -85,6 +91,10 @@ async fn redrive(
     let topic = letters.topic.strip_suffix(".dlq").unwrap_or(&letters.topic);
     let groups =
         client.admin_retrying(&json!({ "command": "groups list", "topic": topic })).await?;
+    if let Some(group) = &letters.group {
+        let rules = json!({ "command": "groups rules", "topic": topic, "group": group });
+        client.admin_retrying(&rules).await?;
+    }
     let (mut scan, bar) = (
         scan(client, letters, true).await?,
         progress(None, "{spinner} {human_pos} redriven, {per_sec}"),
@@ -109,7 +119,12 @@ async fn redrive(
                     Duration::from_secs(letters.len() as u64) / rate
                 });
             let sequences: Vec<_> = letters.iter().map(|letter| &letter["sequence"]).collect();
-            let request = json!({ "command": "dlq redrive", "topic": topic, "partition": letters[0]["partition"], "sequences": sequences });
+            let request = json!({
+                "command": "dlq redrive",
+                "topic": topic,
+                "partition": letters[0]["partition"],
+                "sequences": sequences,
+            });
             let counts = client.admin_retrying(&request).await?;
             redriven += number(&counts["redriven"]);
             (already, skipped) =
@@ -120,7 +135,8 @@ async fn redrive(
     }
     if skipped > 0 {
         note(&format!(
-            "mortarmq: {skipped} letters were skipped, because their group or they themselves are gone"
+            "mortarmq: {skipped} letters were skipped, because their group or they themselves \
+             are gone"
         ));
     }
     Ok(json!({ "redriven": redriven, "already": already, "skipped": skipped, "dry_run": dry_run }))

@@ -1,10 +1,12 @@
 //! `mortarmq doctor`.
 
+use std::collections::BTreeSet;
+use std::net::TcpListener;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use mortarmq_shards::runtime::host;
+use mortarmq_shards::runtime::{NodeError, Stamp, host};
 use nix::sys::resource::Resource;
 use serde_json::json;
 
@@ -25,14 +27,21 @@ fn verdict(checked: Result<String, impl ToString>) -> Finding {
 }
 
 pub(super) fn run(args: &ConfigArgs, style: Style) -> Outcome {
-    let loaded = Config::load(args.config.as_deref(), &args.set);
-    let config = loaded.clone().unwrap_or_default();
+    // Checking the defaults in its place would vouch for a directory that is not the user's.
+    let config = match Config::load(args.config.as_deref(), &args.set) {
+        Ok(config) => config,
+        Err(problem) => {
+            return report(&[("config", ("fail", problem)), ("kernel", kernel())], style);
+        }
+    };
     // The nearest directory that exists is on the file system that data_dir will be on.
     let absolute = std::path::absolute(&config.data_dir).unwrap_or_default();
     let directory = absolute.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
     let (cores, admin_core) = config.layout(&allowed_cpus());
     let findings = [
-        ("config", verdict(loaded.and_then(|config| secrets(&config)))),
+        ("config", verdict(secrets(&config))),
+        ("data_dir", verdict(stamp(&config))),
+        ("ports", ports(&config)),
         ("kernel", kernel()),
         ("io_uring", verdict(host::check_io_uring().map(|()| "available".to_owned()))),
         (
@@ -61,7 +70,18 @@ pub(super) fn run(args: &ConfigArgs, style: Style) -> Outcome {
             }),
         ),
     ];
-    let rows: Vec<_> = findings.iter().map(|(check, (status, detail))| json!({ "check": check, "status": status, "detail": detail })).collect();
+    report(&findings, style)
+}
+
+fn report(findings: &[(&str, Finding)], style: Style) -> Outcome {
+    let row = |(check, (status, detail)): &(_, Finding)| {
+        json!({
+            "check": check,
+            "status": status,
+            "detail": detail,
+        })
+    };
+    let rows: Vec<_> = findings.iter().map(row).collect();
     style.print(&json!({ "checks": rows }), &rows, &["check", "status", "detail"])?;
     match findings.iter().filter(|(_, (status, _))| *status == "fail").count() {
         0 => Ok(()),
@@ -73,6 +93,30 @@ fn secrets(config: &Config) -> Result<String, String> {
     config.tokens_file.as_deref().map(Tokens::load).transpose()?;
     crate::serve::tls::load(config)?;
     Ok("valid".to_owned())
+}
+
+fn stamp(config: &Config) -> Result<String, NodeError> {
+    let Some((stamp, _)) = Stamp::read(&config.data_dir)? else { return Ok("new".to_owned()) };
+    let ids = config.peers.iter().map(|peer| peer.node_id).chain([config.node_id]);
+    let voters = Vec::from_iter(ids.collect::<BTreeSet<_>>());
+    stamp.check(&config.data_dir, config.node_id, &voters, config.shards)?;
+    Ok(format!("belongs to node {}", stamp.node_id))
+}
+
+fn ports(config: &Config) -> Finding {
+    let peer = config.listen_peer.filter(|_| !config.peers.is_empty());
+    let always = [config.listen_client, config.listen_admin].map(Some);
+    let addresses = [peer, config.listen_health, config.listen_ws].into_iter().chain(always);
+    match addresses.flatten().find_map(|address| Some((address, TcpListener::bind(address).err()?)))
+    {
+        None => ("ok", "all are free".to_owned()),
+        Some((address, error)) if error.kind() == std::io::ErrorKind::AddrInUse => {
+            ("warn", format!("{address} is in use; unless this node is running, choose another"))
+        }
+        Some((address, error)) => {
+            ("fail", format!("cannot listen on {address}: {error}; choose an address of this host"))
+        }
+    }
 }
 
 fn kernel() -> Finding {
@@ -94,7 +138,8 @@ fn descriptors(config: &Config, executors: u64) -> Finding {
         room => (
             "warn",
             format!(
-                "{limit} leave room for {room} connections, below max_connections; raise `ulimit -n` or LimitNOFILE"
+                "{limit} leave room for {room} connections, below max_connections; raise `ulimit \
+                 -n` or LimitNOFILE"
             ),
         ),
     }
@@ -107,7 +152,7 @@ fn layout(cores: &[usize], admin_core: usize) -> Finding {
         ))
         .ok()
     };
-    let distinct: std::collections::BTreeSet<_> =
+    let distinct: BTreeSet<_> =
         cores.iter().map(|cpu| physical(cpu).unwrap_or(cpu.to_string())).collect();
     let found = format!("shards on CPUs {cores:?}, the admin core on CPU {admin_core}");
     match (cores.contains(&admin_core), distinct.len() < cores.len()) {

@@ -18,9 +18,14 @@ pub(super) async fn run(client: &Client, args: Explain, style: Style) -> Outcome
         (None, Some(_)) => Scan::new(client, request, &selection).await?.all().await?,
         (None, None) => return groups(client, &args, style).await,
     };
+    if let Some(group) = &args.group {
+        let rules = json!({ "command": "groups rules", "topic": args.topic, "group": group });
+        client.admin_retrying(&rules).await?;
+    }
     if messages.is_empty() {
         return Err(Failure::Refused(
-            "no such message is retained: it never came, or it is past its retention".to_owned(),
+            "no such message is retained: it never came, or it was purged or has expired"
+                .to_owned(),
         ));
     }
     let mut rows = Vec::new();
@@ -32,6 +37,9 @@ pub(super) async fn run(client: &Client, args: Explain, style: Style) -> Outcome
 }
 
 async fn groups(client: &Client, args: &Explain, style: Style) -> Outcome {
+    if args.partition.is_some() {
+        return Err(Failure::Usage("--partition needs --sequence or --key".to_owned()));
+    }
     client.lookup(&args.topic).await?;
     let answer = client
         .admin_retrying(
@@ -43,7 +51,13 @@ async fn groups(client: &Client, args: &Explain, style: Style) -> Outcome {
         let free = [json!({ "reason": "none", "detail": "nothing holds it back" })];
         let holds = Some(items(&group["holds"])).filter(|holds| !holds.is_empty()).unwrap_or(&free);
         rows.extend(holds.iter().map(|hold| {
-            json!({ "group": group["name"], "backlog": group["backlog"], "in_flight": group["in_flight"], "hold": hold["reason"], "detail": hold["detail"] })
+            json!({
+                "group": group["name"],
+                "backlog": group["backlog"],
+                "in_flight": group["in_flight"],
+                "hold": hold["reason"],
+                "detail": hold["detail"],
+            })
         }));
     }
     Ok(style.print(&answer, &rows, &["group", "backlog", "in_flight", "hold", "detail"])?)
@@ -51,31 +65,37 @@ async fn groups(client: &Client, args: &Explain, style: Style) -> Outcome {
 
 /// One row for each group.
 async fn standings(client: &Client, args: &Explain, mut message: Value) -> Outcome<Vec<Value>> {
-    let request = json!({ "command": "explain message", "topic": args.topic, "partition": message["partition"], "sequence": message["sequence"] });
+    let request = json!({
+        "command": "explain message",
+        "topic": args.topic,
+        "partition": message["partition"],
+        "sequence": message["sequence"],
+    });
     let answer = client.admin_retrying(&request).await?;
     let mut rows: Vec<_> = items(&answer["groups"])
         .iter()
         .filter(|row| args.group.as_ref().is_none_or(|group| row["group"] == *group))
         .cloned()
         .collect();
-    let letters =
-        match rows.iter().any(|row| row["state"] == "settled") && !args.topic.ends_with(".dlq") {
-            true => letters_of(client, &args.topic, &message).await?,
-            false => Vec::new(),
-        };
+    let letters = match rows.iter().any(|row| row["state"] == "dead_lettered") {
+        true => letters_of(client, &args.topic, &message).await?,
+        false => Vec::new(),
+    };
     if rows.is_empty() {
         rows.push(json!({ "state": "no_group" }));
     }
     add_time(&mut message);
     for row in &mut rows {
-        if row["state"] == "settled" {
-            *row = match letters.iter().rfind(|letter| letter["group"] == row["group"]) {
-                None => json!({ "group": row["group"], "state": "acknowledged" }),
-                Some(letter) => json!({
-                    "group": row["group"], "state": "dead_lettered", "attempts": letter["attempts"], "reason": letter["reason"],
-                    "twin_sequence": letter["sequence"], "redriven": letter["redriven"],
-                }),
-            };
+        let letter = letters.iter().rfind(|letter| letter["group"] == row["group"]);
+        match (row["state"].as_str(), letter) {
+            (Some("dead_lettered"), Some(letter)) => {
+                row["twin_sequence"] = letter["sequence"].clone();
+                for field in ["attempts", "reason", "redriven"] {
+                    row[field] = letter[field].clone();
+                }
+            }
+            (Some("dead_lettered" | "acknowledged"), _) => row["attempts"] = Value::Null,
+            _ => {}
         }
         row["detail"] = detail(row).into();
         let own = ["partition", "sequence", "time", "key", "key_base64"]
@@ -86,7 +106,7 @@ async fn standings(client: &Client, args: &Explain, mut message: Value) -> Outco
     Ok(rows)
 }
 
-/// The ledger only knows that a message is settled. The twin knows if that was by a dead letter.
+/// The ledger knows that a message was dead-lettered. Only the twin knows why.
 async fn letters_of(client: &Client, topic: &str, message: &Value) -> Outcome<Vec<Value>> {
     let request = json!({
         "command": "peek", "topic": format!("{topic}.dlq"), "omit_values": true,
@@ -111,6 +131,7 @@ fn detail(row: &Value) -> String {
         "leased" => format!("to member {} until {}", row["member_id"], time("until_unix_ms")),
         "retrying" => format!("due at {}", time("retry_unix_ms")),
         "held" => format!("behind sequence {} of its key", row["behind_sequence"]),
+        "dead_lettered" if row["twin_sequence"].is_null() => "no longer in the twin".to_owned(),
         "dead_lettered" => {
             let redriven = if row["redriven"] == true { ", and redriven since" } else { "" };
             format!(

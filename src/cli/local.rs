@@ -5,7 +5,7 @@ use std::io::Write;
 use clap::CommandFactory;
 use serde_json::json;
 
-use super::args::{Cli, Tokens};
+use super::args::{Cli, EXAMPLES, Tokens};
 use super::output::Style;
 use super::{Failure, Outcome, note};
 use crate::access::{Token, TokensFile, digest};
@@ -60,7 +60,12 @@ pub(super) fn man() -> Outcome {
     man.render_options_section(&mut page)?;
     writeln!(page, ".SH COMMANDS")?;
     describe("mortarmq", &mut root, &mut page)?;
-    man.render_extra_section(&mut page)?;
+    writeln!(page, ".SH EXAMPLES\n{}", verbatim(EXAMPLES.trim_start_matches("Examples:\n")))?;
+    writeln!(
+        page,
+        ".SH CONFIGURATION\nThe package reads /etc/mortarmq/mortarmq.toml. The defaults are:"
+    )?;
+    writeln!(page, "{}", verbatim(include_str!("../../scripts/deploy/mortarmq.toml")))?;
     Ok(std::io::stdout().write_all(&page)?)
 }
 
@@ -77,9 +82,11 @@ fn describe(path: &str, command: &mut clap::Command, page: &mut Vec<u8>) -> std:
         .term_width(72)
         .render_help()
         .to_string();
-    let lines: String = help
-        .lines()
-        .map(|line| format!("\\&{}\n", line.replace('\\', "\\e").replace('-', "\\-")))
-        .collect();
-    writeln!(page, ".SS {path}\n.nf\n{lines}.fi")
+    writeln!(page, ".SS {path}\n{}", verbatim(&help))
+}
+
+/// Roff that shows text as it is.
+fn verbatim(text: &str) -> String {
+    let line = |line: &str| format!("\\&{}\n", line.replace('\\', "\\e").replace('-', "\\-"));
+    format!(".nf\n{}.fi", text.lines().map(line).collect::<String>())
 }

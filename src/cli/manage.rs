@@ -4,7 +4,7 @@ use mortarmq::client::Client;
 use mortarmq::protocol::ErrorCode;
 use serde_json::{Value, json};
 
-use super::args::{GroupRef, Groups, Leader, Topics};
+use super::args::{From, GroupRef, Groups, Leader, Topics};
 use super::output::Style;
 use super::units::Setting;
 use super::{Outcome, items};
@@ -89,8 +89,20 @@ pub fn topics(command: Topics) -> Call {
 }
 
 pub fn groups(command: Groups) -> Call {
-    let named = |verb: &str, GroupRef { group, topic }| json!({ "command": format!("groups {verb}"), "group": group, "topic": topic });
+    let named = |verb: &str, GroupRef { group, topic }| {
+        json!({
+            "command": format!("groups {verb}"),
+            "group": group,
+            "topic": topic,
+        })
+    };
     match command {
+        Groups::Create { group, from } => {
+            let mut command = named("create", group);
+            command["from"] =
+                json!(if matches!(from, From::Latest) { "latest" } else { "earliest" });
+            Call::new(command, &["result"])
+        }
         Groups::List { topic } => Call::new(
             json!({ "command": "groups list", "topic": topic }),
             &["group", "topic", "lag", "state"],

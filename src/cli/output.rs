@@ -58,8 +58,9 @@ impl Table {
                 rows.iter().map(|row| format!("{row}\n")).collect::<String>().as_bytes(),
             );
         }
-        let cells =
-            |row: &Value| self.columns.iter().map(|name| cell(row, name)).collect::<Vec<_>>();
+        let cells = |row: &Value| {
+            self.columns.iter().map(|name| cell(row, name, self.style)).collect::<Vec<_>>()
+        };
         let mut lines: Vec<_> = rows.iter().map(cells).collect();
         let mut most = STREAMED_WIDTH_MAX;
         if self.style == Style::Aligned && self.widths.is_empty() {
@@ -88,15 +89,19 @@ impl Table {
     }
 }
 
-fn cell(row: &Value, name: &str) -> String {
-    match &row[name] {
-        Value::String(text) => printable(text.as_bytes()),
+fn cell(row: &Value, name: &str, style: Style) -> String {
+    let bytes = match &row[name] {
+        Value::String(text) => text.clone().into_bytes(),
         Value::Null if row.get(format!("{name}_base64")).is_some() => {
-            printable(&crate::render::bytes_of(row, name))
+            crate::render::bytes_of(row, name)
         }
-        Value::Null => "-".to_owned(),
-        other => other.to_string(),
-    }
+        Value::Null => return "-".to_owned(),
+        other => return other.to_string(),
+    };
+    // A program must be able to tell a message's own backslash from an escape.
+    let backslash =
+        if style == Style::Tsv && matches!(name, "key" | "value") { r"\\" } else { r"\" };
+    bytes.split(|byte| *byte == b'\\').map(printable).collect::<Vec<_>>().join(backslash)
 }
 
 /// Escapes whatever could break a row, or talk to a terminal.
@@ -124,6 +129,11 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_values_backslash_is_not_an_escape() {
+        assert_eq!(cell(&json!({ "value": "\t\\t" }), "value", Style::Tsv), r"\t\\t");
+    }
 
     #[test]
     fn text_cannot_break_a_table() {

@@ -10,12 +10,14 @@ use serde_json::{Value, json};
 use super::args::{Peek, Selection};
 use super::output::{Style, Table};
 use super::units::{Point, show_time};
-use super::{Failure, Outcome, items, number};
+use super::{Failure, Outcome, items, note, number};
 
 /// A walk over some partitions, a page at a time.
 pub(super) struct Scan<'a> {
     client: &'a Client,
     request: Value,
+    /// What the first page said. A topic that is made again starts its sequences afresh.
+    topic_id: Option<Value>,
     /// The partitions still to read, each with where to go on and where it ended at first sight.
     partitions: VecDeque<(u16, Point, Option<u64>)>,
     /// Those that are read to their end.
@@ -39,7 +41,7 @@ impl<'a> Scan<'a> {
         let partitions = numbers
             .map(|number| (number, selection.from.unwrap_or(Point::Earliest), None))
             .collect();
-        Ok(Self { client, request, partitions, finished: Vec::new() })
+        Ok(Self { client, request, topic_id: None, partitions, finished: Vec::new() })
     }
 
     /// The next matches, which may be none; or `None` at the end. Messages that are appended
@@ -48,6 +50,10 @@ impl<'a> Scan<'a> {
         let Some((partition, from, end)) = self.partitions.pop_front() else { return Ok(None) };
         (self.request["partition"], self.request["from"]) = (json!(partition), from.json());
         let page = self.client.admin_retrying(&self.request).await?;
+        if *self.topic_id.get_or_insert_with(|| page["topic_id"].clone()) != page["topic_id"] {
+            let message = "the topic was deleted and made again; run the command anew";
+            return Err(Failure::Refused(message.to_owned()));
+        }
         let end = end.unwrap_or(number(&page["last_seq"]));
         let next = number(&page["next"]).min(end + 1);
         let rest = (partition, Point::Sequence(next), Some(end));
@@ -110,10 +116,21 @@ pub(super) fn add_time(message: &mut Value) {
     message["time"] = show_time(number(&message["appended_unix_us"])).into();
 }
 
+/// Says so if a value is not shown whole.
+pub(super) fn note_cut(message: &Value) {
+    if message["value_cut"] == true {
+        let (sequence, bytes) = (&message["sequence"], &message["value_bytes"]);
+        note(&format!(
+            "mortarmq: message {sequence} has {bytes} bytes, and only its start is shown"
+        ));
+    }
+}
+
 pub(super) async fn run(client: &Client, args: Peek, style: Style) -> Outcome {
     let mut table = Table::new(style, &["partition", "sequence", "time", "key", "value"]);
     let mut print = |mut messages: Vec<Value>| {
         messages.iter_mut().for_each(add_time);
+        messages.iter().for_each(note_cut);
         table.write(&mut std::io::stdout().lock(), &messages)
     };
     let request = json!({ "command": "peek", "topic": args.topic, "limit": args.count });

@@ -20,6 +20,7 @@ struct Publisher<'a> {
     headers: HeadersBuf,
     pending: VecDeque<PendingReceipt>,
     stored: u64,
+    sent: u64,
     last: Option<Receipt>,
 }
 
@@ -36,6 +37,7 @@ pub(super) async fn run(client: &Client, args: Publish, style: Style) -> Outcome
         headers,
         pending: VecDeque::new(),
         stored: 0,
+        sent: 0,
         last: None,
     };
     let single = file.as_deref().or(args.value.as_deref().map(OsStrExt::as_bytes));
@@ -46,7 +48,9 @@ pub(super) async fn run(client: &Client, args: Publish, style: Style) -> Outcome
     // What was sent before a bad line is still seen through, so that the count is true.
     if let Err(failure) = publisher.collect(true).await.and(sent) {
         if single.is_none() {
-            note(&format!("the first {} lines are stored", publisher.stored));
+            let Publisher { stored, sent, .. } = publisher;
+            let doubt = (sent > stored).then(|| format!(", and some up to line {sent} may be"));
+            note(&format!("the first {stored} lines are stored{}", doubt.unwrap_or_default()));
         }
         return Err(failure);
     }
@@ -76,7 +80,7 @@ impl Publisher<'_> {
         });
         let (key, value) =
             split.unwrap_or((self.args.key.as_deref().map_or(&[], OsStrExt::as_bytes), text));
-        let number = self.stored + self.pending.len() as u64 + 1;
+        let number = self.sent + 1;
         let sent = self
             .producer
             .send(Message::new(value).key(key).headers(self.headers.as_headers()))
@@ -84,6 +88,7 @@ impl Publisher<'_> {
         self.pending.push_back(
             sent.map_err(|error| Failure::Refused(format!("message {number}: {error}")))?,
         );
+        self.sent = number;
         Ok(())
     }
 

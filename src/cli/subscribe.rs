@@ -36,8 +36,10 @@ async fn print(consumer: &mut Consumer, args: &Subscribe, style: Style) -> Outco
         let first = match consumer.try_next() {
             Some(delivery) => delivery,
             None => tokio::select! {
-                delivery = consumer.next() => delivery?,
-                () = tokio::time::sleep(args.idle_exit.unwrap_or(Duration::MAX)) => break,
+                delivery = consumer.next_within(args.idle_exit.unwrap_or(Duration::MAX)) => {
+                    let Some(delivery) = delivery? else { break };
+                    delivery
+                }
                 _ = interrupt.recv() => break,
                 _ = terminate.recv() => break,
             },
@@ -62,7 +64,8 @@ async fn print(consumer: &mut Consumer, args: &Subscribe, style: Style) -> Outco
                 _ = terminate.recv() => return Ok(()),
             }
         }
-        // Verdicts that a failover cost earlier are no reason to fail now: those messages came again.
+        // Verdicts that a failover cost earlier are no reason to fail now: those messages came
+        // again.
         if let Some(Err(error)) = futures_lite::future::poll_once(consumer.flush()).await {
             note(&format!("mortarmq: {error}"));
         }

@@ -6,11 +6,14 @@ use std::time::{Duration, Instant};
 use mortarmq::client::Client;
 use serde_json::{Value, json};
 
-use super::output::{Style, Table};
+use super::output::{Style, Table, printable};
 use super::{Outcome, items, number};
 
-/// How many topics, and how many groups, a terminal shows.
-const ROWS_MAX: usize = 12;
+/// The lines of a screen that are not rows of its lists.
+const CHROME_LINES: usize = 12;
+
+/// Home and clear. It goes in the same write as the screen, so that nothing flickers.
+const CLEAR: &str = "\x1b[H\x1b[2J";
 
 /// A list of the answer, the fields that name a row, the counters that become rates, the field to
 /// sort by, and the columns.
@@ -56,7 +59,15 @@ pub(super) async fn run(
     let mut before = (client.admin_retrying(&request).await?, Instant::now());
     for _ in 0..count.unwrap_or(u64::MAX) {
         tokio::time::sleep(interval.max(Duration::from_millis(50))).await;
-        let (mut now, at) = (client.admin_retrying(&request).await?, Instant::now());
+        let (mut now, at) = match client.admin_retrying(&request).await {
+            Ok(now) => (now, Instant::now()),
+            // An outage is when someone who watches most wants it to go on.
+            Err(error) if style == Style::Aligned => {
+                writeln!(std::io::stdout(), "{CLEAR}{}", printable(error.to_string().as_bytes()))?;
+                continue;
+            }
+            Err(error) => return Err(error.into()),
+        };
         add_rates(&mut now, &before.0, at - before.1);
         std::io::stdout().write_all(&screen(&now, style)?)?;
         before = (now, at);
@@ -95,17 +106,16 @@ fn screen(now: &Value, style: Style) -> std::io::Result<Vec<u8>> {
     if style == Style::Json {
         return Ok(format!("{now}\n").into_bytes());
     }
-    // Home and clear, in the same write as the rest, so that it does not flicker.
-    let mut out = if style == Style::Aligned { b"\x1b[H\x1b[2J".to_vec() } else { Vec::new() };
+    let (mut out, height) = match (style, terminal_size::terminal_size()) {
+        (Style::Aligned, size) => (CLEAR.into(), size.map_or(24, |(_, height)| height.0.into())),
+        _ => (Vec::new(), usize::MAX),
+    };
+    let counts = SECTIONS.map(|(list, ..)| items(&now[list]).len());
+    let shares = share(counts, height.saturating_sub(CHROME_LINES));
     Table::new(style, &["node_id", "state", "reason", "leader_epoch", "connections"])
         .write(&mut out, std::slice::from_ref(now))?;
-    for (list, .., columns) in SECTIONS {
+    for ((list, .., columns), shown) in SECTIONS.into_iter().zip(shares) {
         let rows = items(&now[list]);
-        let shown = if style == Style::Aligned && list != "shards" {
-            rows.len().min(ROWS_MAX)
-        } else {
-            rows.len()
-        };
         writeln!(out)?;
         if style == Style::Aligned {
             writeln!(out, "{list}: {shown} of {}", rows.len())?;
@@ -113,4 +123,21 @@ fn screen(now: &Value, style: Style) -> std::io::Result<Vec<u8>> {
         Table::new(style, columns).write(&mut out, &rows[..shown])?;
     }
     Ok(out)
+}
+
+/// Deals lines to the lists, as evenly as their lengths allow.
+fn share(counts: [usize; 3], lines: usize) -> [usize; 3] {
+    let total = |most: usize| counts.iter().map(|count| most.min(*count)).sum::<usize>();
+    let longest = counts.into_iter().max().unwrap_or(0);
+    let most = (1..=longest).take_while(|most| total(*most) <= lines).last().unwrap_or(1);
+    counts.map(|count| count.min(most))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_screen_fits_its_terminal() {
+        assert_eq!(super::share([30, 30, 2], 12), [5, 5, 2]);
+        assert_eq!(super::share([30, 0, 2], usize::MAX), [30, 0, 2]);
+    }
 }

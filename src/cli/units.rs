@@ -66,7 +66,8 @@ fn rfc3339(text: &str) -> Option<SystemTime> {
     let Some((local, offset)) =
         text.get(19..).and_then(|zone| zone.find(['+', '-'])).map(|at| text.split_at(19 + at))
     else {
-        return humantime::parse_rfc3339_weak(text).ok();
+        let midnight = || humantime::parse_rfc3339_weak(&format!("{text} 00:00:00")).ok();
+        return humantime::parse_rfc3339_weak(text).ok().or_else(midnight);
     };
     let (hours, minutes) = offset[1..].split_once(':')?;
     let shift = Duration::from_secs(
@@ -91,7 +92,7 @@ pub fn point(text: &str) -> Result<Point, String> {
 }
 
 fn setting(text: &str, parse: impl FnOnce() -> Result<u64, String>) -> Result<Setting, String> {
-    if ["none", "default"].contains(&text) {
+    if ["none", "default"].contains(&text.to_ascii_lowercase().as_str()) {
         Ok(Setting(None))
     } else {
         parse().map(|value| Setting(Some(value)))
@@ -133,6 +134,7 @@ mod tests {
         for text in [
             "1970-01-02T00:00:00Z",
             "1970-01-02 00:00:00",
+            "1970-01-02",
             "1970-01-02T01:30:00+01:30",
             "1970-01-01T22:00:00.0-02:00",
         ] {

@@ -84,7 +84,8 @@ impl Connection {
 
     fn garbled(&self) -> Error {
         Error::Protocol(format!(
-            "{} does not answer in the MortarMQ protocol; check that it is a client port, and whether it needs TLS",
+            "{} does not answer in the MortarMQ protocol; check that it is a client port, and \
+             whether it needs TLS",
             self.address
         ))
     }
@@ -115,7 +116,7 @@ impl Connection {
                     (Response::decode(frame.op, frame.payload), frame.wire_bytes());
                 let answer = match response.map_err(|_| self.garbled())? {
                     Response::Ok(reply) => take(reply).ok_or_else(Error::unexpected),
-                    Response::Err(refusal) => Err(refusal.into()),
+                    Response::Err(refusal) => Err(Error::answered(refusal)),
                     _ => Err(Error::unexpected()),
                 };
                 self.input.advance(used);
@@ -126,11 +127,13 @@ impl Connection {
     }
 
     pub async fn admin(&mut self, json: &[u8]) -> Result<serde_json::Value, Error> {
-        let parse = |reply: Reply<'_>| {
-            if let Reply::Admin(json) = reply { serde_json::from_slice(json).ok() } else { None }
-        };
-        self.call(Request::Admin(json), parse).await
+        self.call(Request::Admin(json), json_of).await
     }
+}
+
+/// The object in the answer to ADMIN.
+pub(super) fn json_of(reply: Reply<'_>) -> Option<serde_json::Value> {
+    if let Reply::Admin(json) = reply { serde_json::from_slice(json).ok() } else { None }
 }
 
 /// The responses in whole frames.

@@ -1,11 +1,14 @@
 //! Consuming, as the application sees it.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
 use super::delivery::{Delivery, Received};
 use super::dialer::Dialer;
@@ -24,6 +27,10 @@ pub(super) struct State {
     /// Whether the receiver has taken verdicts that are not answered yet.
     pub busy: bool,
     pub unconfirmed: u64,
+    /// The last stretch of time for which it is known to have been subscribed without a break.
+    pub subscribed: Option<Range<Instant>>,
+    /// Somebody waits for news of that.
+    pub probe: bool,
     /// The application is done with it.
     pub closing: bool,
     /// Why the receiver has ended.
@@ -45,6 +52,21 @@ impl Shared {
         state.verdicts.push((received.reference, received.generation, verdict));
         if state.verdicts.len() == 1 {
             self.judged.notify_one();
+        }
+    }
+
+    /// Waits until a broker confirms the subscription after `asked`, and says when that began.
+    async fn subscribed_since(&self, asked: Instant) -> Instant {
+        lock(&self.state).probe = true;
+        self.judged.notify_one();
+        loop {
+            let answered = self.answered.notified();
+            if let Some(known) =
+                lock(&self.state).subscribed.as_ref().filter(|known| known.end >= asked)
+            {
+                return known.start;
+            }
+            answered.await;
         }
     }
 }
@@ -78,6 +100,28 @@ impl Consumer {
     /// Dropping the future loses nothing.
     pub async fn next(&mut self) -> Result<Delivery, Error> {
         std::future::poll_fn(|context| self.poll_delivery(context)).await
+    }
+
+    /// The next message, or `None` once the broker has had none for `idle`. Time without a
+    /// subscription does not count, so an outage cannot pass for an empty queue.
+    pub async fn next_within(&mut self, idle: Duration) -> Result<Option<Delivery>, Error> {
+        let (started, shared) = (Instant::now(), self.shared.clone());
+        let idled = async {
+            let mut since = started;
+            loop {
+                tokio::time::sleep(idle.saturating_sub(since.elapsed())).await;
+                let asked = Instant::now();
+                since = shared.subscribed_since(asked).await.max(started);
+                if asked.saturating_duration_since(since) >= idle {
+                    return;
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            delivery = self.next() => delivery.map(Some),
+            () = idled => Ok(None),
+        }
     }
 
     /// The next message, if one is here already.
@@ -121,9 +165,7 @@ impl Consumer {
             if let mut state = lock(&self.shared.state)
                 && (is_done(&state) || state.ended.is_some())
             {
-                let unsent = state.verdicts.drain(..).filter(|(.., verdict)| {
-                    !matches!(verdict, Verdict::Release | Verdict::Progress)
-                });
+                let unsent = state.verdicts.drain(..).filter(|(.., verdict)| verdict.is_owed());
                 let unconfirmed = unsent.count() as u64 + std::mem::take(&mut state.unconfirmed);
                 return if unconfirmed == 0 {
                     Ok(())

@@ -100,7 +100,8 @@ impl Delivery {
         SystemTime::UNIX_EPOCH + Duration::from_micros(self.received.appended_unix_us)
     }
 
-    /// Says that it is handled. [`Consumer::flush`](super::Consumer::flush) waits until that is durable.
+    /// Says that it is handled. [`Consumer::flush`](super::Consumer::flush) waits until that is
+    /// durable.
     pub fn ack(mut self) {
         self.settle(Verdict::Ack);
     }

@@ -1,13 +1,15 @@
-//! Finds the node to talk to, and notices when another has taken over.
+//! Finds the node to talk to.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
 use super::connection::{Connection, Duplex};
+use super::retry::Retry;
+use super::watchdog::SUSPICION;
 use super::{ClientOptions, Error, lock};
 use crate::protocol::{
     Connect, ConnectOptions, ErrorCode, MAX_TOKEN_BYTES, Op, Refusal, Request, VERSION,
@@ -17,10 +19,6 @@ pub(super) const LEADER_GET: &[u8] = br#"{"command":"leader get"}"#;
 const DIAL: Duration = Duration::from_secs(3);
 /// The head start that each address has over the next.
 const STAGGER: Duration = Duration::from_millis(50);
-/// After this much silence the other nodes are asked whether there is a new leader.
-pub(super) const SUSPICION: Duration = Duration::from_millis(400);
-/// After this much, the connection is given up whatever they say.
-pub(super) const SILENCE: Duration = Duration::from_secs(15);
 
 pub(super) struct Dialer {
     pub options: ClientOptions,
@@ -28,30 +26,6 @@ pub(super) struct Dialer {
     hint: Mutex<Option<String>>,
     #[cfg(feature = "tls")]
     tls: Option<tokio_rustls::TlsConnector>,
-}
-
-/// Paces the retries of one thing, and says when to give up.
-pub(super) struct Retry {
-    limit: Duration,
-    failing: Option<(Instant, Duration)>,
-}
-
-impl Retry {
-    pub fn succeeded(&mut self) {
-        self.failing = None;
-    }
-
-    /// Waits for the next try, or gives the error back.
-    pub async fn after(&mut self, error: Error) -> Result<(), Error> {
-        let (since, pause) = self.failing.get_or_insert((Instant::now(), Duration::from_millis(5)));
-        if !error.is_passing() || since.elapsed() >= self.limit {
-            self.failing = None;
-            return Err(error);
-        }
-        sleep(pause.mul_f32(0.5 + fastrand::f32() / 2.0)).await;
-        *pause = (*pause * 2).min(Duration::from_millis(200));
-        Ok(())
-    }
 }
 
 impl Dialer {
@@ -71,12 +45,12 @@ impl Dialer {
     }
 
     pub fn retry(&self) -> Retry {
-        Retry { limit: self.options.retry_for, failing: None }
+        Retry::new(self.options.retry_for)
     }
 
     /// Remembers where a refusal says that the leader is.
     pub fn learn(&self, error: &Error) {
-        if let Error::Refused { code, message } = error
+        if let Error::Refused { code, message, .. } = error
             && let Some(leader) = (Refusal { code: *code, request_op: Op::Err, message }).leader()
         {
             *lock(&self.hint) = Some(leader.to_owned());
@@ -150,60 +124,23 @@ impl Dialer {
         Ok(Box::new(socket))
     }
 
-    /// Starts looking for a node that follows a later leader than `epoch`.
-    pub fn scout(self: &Arc<Self>, epoch: Option<u64>) -> Scout {
-        let mut tasks = JoinSet::new();
-        for address in self.options.servers.clone() {
-            let dialer = self.clone();
-            tasks.spawn(async move {
-                while !timeout(SUSPICION, dialer.open(address.clone()))
-                    .await
-                    .is_ok_and(|found| found.is_ok_and(|found| found.epoch > epoch))
-                {
-                    sleep(SUSPICION / 4).await;
-                }
-                *lock(&dialer.hint) = Some(address);
-            });
+    /// Returns once the node at `address` follows a later leader than `epoch`, and prefers it.
+    pub async fn await_leader(&self, address: String, epoch: Option<u64>) {
+        while self.watch(&address, epoch).await.is_none() {
+            sleep(SUSPICION / 4).await;
         }
-        Scout(tasks)
-    }
-}
-
-/// A search for a later leader, which ends when this is dropped.
-pub(super) struct Scout(JoinSet<()>);
-
-/// Tells a node that is slow from one that has been replaced.
-pub(super) struct Watchdog {
-    dialer: Arc<Dialer>,
-    heard: Instant,
-    scout: Option<Scout>,
-}
-
-impl Watchdog {
-    pub fn new(dialer: Arc<Dialer>) -> Self {
-        Self { dialer, heard: Instant::now(), scout: None }
+        *lock(&self.hint) = Some(address);
     }
 
-    /// The node has answered, or owes no answer.
-    pub fn reset(&mut self) {
-        (self.heard, self.scout) = (Instant::now(), None);
-    }
-
-    /// Whether it barked because there is a later leader, rather than because time ran out.
-    pub fn found_leader(&self) -> bool {
-        self.heard.elapsed() < SILENCE
-    }
-
-    /// Returns once the connection should be given up. Dropping it loses nothing.
-    pub async fn bark(&mut self, epoch: Option<u64>) -> Error {
-        tokio::time::sleep_until(self.heard + SUSPICION).await;
-        let Scout(tasks) = self.scout.get_or_insert_with(|| self.dialer.scout(epoch));
-        let replaced =
-            tokio::time::timeout_at(self.heard + SILENCE, tasks.join_next()).await.is_ok();
-        Error::Unreachable(
-            if replaced { "another node has taken over" } else { "the broker stopped answering" }
-                .to_owned(),
-        )
+    /// The same, for as long as one connection lasts.
+    async fn watch(&self, address: &str, epoch: Option<u64>) -> Option<()> {
+        let mut connection = timeout(SUSPICION, self.open(address.to_owned())).await.ok()?.ok()?;
+        while connection.epoch <= epoch {
+            sleep(SUSPICION / 8).await;
+            let answer = timeout(SUSPICION, connection.admin(LEADER_GET)).await.ok()?.ok()?;
+            connection.epoch = epoch_of(&answer);
+        }
+        Some(())
     }
 }
 

@@ -14,11 +14,13 @@ pub enum Error {
         code: ErrorCode,
         /// Why, and what to do next, for a person.
         message: String,
+        /// See [`Error::is_in_doubt`].
+        in_doubt: bool,
     },
-    /// No broker answered. A message that was on its way may have been stored.
+    /// No broker answered.
     #[error("{0}")]
     Unreachable(String),
-    /// The other side does not speak the protocol, or its TLS cannot be trusted.
+    /// The other side does not speak the protocol, or TLS with it cannot be set up.
     #[error("{0}")]
     Protocol(String),
     /// This many verdicts were not confirmed, so their messages may come again.
@@ -35,8 +37,39 @@ impl Error {
         }
     }
 
+    /// Whether the request may have taken effect all the same. A message that fails so may be
+    /// stored, and sending it anew may then store it twice.
+    pub fn is_in_doubt(&self) -> bool {
+        !matches!(self, Self::Refused { in_doubt: false, .. })
+    }
+
     pub(super) fn refused(code: ErrorCode, message: impl ToString) -> Self {
-        Self::Refused { code, message: message.to_string() }
+        Self::Refused { code, message: message.to_string(), in_doubt: false }
+    }
+
+    /// A node that loses its majority or its patience refuses what may yet commit.
+    pub(super) fn answered(refusal: Refusal<'_>) -> Self {
+        let error = Self::refused(refusal.code, refusal.message);
+        if error.is_passing() { error.doubted() } else { error }
+    }
+
+    pub(super) fn doubted(self) -> Self {
+        match self {
+            Self::Refused { code, message, .. } => Self::Refused { code, message, in_doubt: true },
+            other => other,
+        }
+    }
+
+    /// A node with no leader can be behind, so it is no judge of what exists.
+    pub(super) fn unless_stale(self, epoch: Option<u64>) -> Self {
+        match (self.code(), epoch) {
+            (Some(ErrorCode::UNKNOWN_TOPIC | ErrorCode::UNKNOWN_GROUP), None) => Self::refused(
+                ErrorCode::METADATA_READ_ONLY,
+                "this node knows no such topic or group, but has no majority and may be behind; \
+                 start the other nodes",
+            ),
+            _ => self,
+        }
     }
 
     /// Whether the same request may succeed later, or at another node.
@@ -63,11 +96,5 @@ impl Error {
 
     pub(super) fn runtime_gone() -> Self {
         Self::Unreachable("the client's task has ended; keep its tokio runtime running".to_owned())
-    }
-}
-
-impl From<Refusal<'_>> for Error {
-    fn from(refusal: Refusal<'_>) -> Self {
-        Self::refused(refusal.code, refusal.message)
     }
 }

@@ -10,26 +10,29 @@ mod error;
 mod options;
 mod producer;
 mod receiver;
+mod retry;
 mod sender;
 #[cfg(feature = "tls")]
 mod tls;
 mod verdicts;
+mod watchdog;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde_json::Value;
 
-use self::connection::Connection;
+use self::connection::{Connection, json_of};
 pub use self::consumer::Consumer;
 pub use self::delivery::Delivery;
-use self::dialer::{Dialer, Watchdog};
+use self::dialer::Dialer;
 pub use self::error::Error;
 pub use self::options::{ClientOptions, ConsumerOptions};
 pub use self::producer::{Message, PendingReceipt, Producer, Receipt};
+use self::watchdog::{SILENCE, Watchdog};
 use crate::protocol::{
-    Declare, DeclareOptions, ErrorCode, Reply, Request, validate_group, validate_lookup,
-    validate_topic,
+    Declare, DeclareOptions, Reply, Request, validate_group, validate_lookup, validate_topic,
 };
+pub use crate::protocol::{ErrorCode, Headers, HeadersBuf, Start};
 
 /// A topic or a twin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,7 +93,8 @@ impl Client {
         self.call(lookup(checked(validate_lookup(topic.as_bytes()))?), true, declared).await
     }
 
-    /// Runs an ADMIN command, such as `{"command": "topics purge", "topic": "orders"}`, at most once.
+    /// Runs an ADMIN command, such as `{"command": "topics purge", "topic": "orders"}`, at most
+    /// once.
     pub async fn admin(&self, command: &Value) -> Result<Value, Error> {
         self.command(command, false).await
     }
@@ -101,10 +105,7 @@ impl Client {
     }
 
     async fn command(&self, command: &Value, repeatable: bool) -> Result<Value, Error> {
-        let parse = |reply: Reply<'_>| {
-            if let Reply::Admin(json) = reply { serde_json::from_slice(json).ok() } else { None }
-        };
-        self.call(Request::Admin(command.to_string().as_bytes()), repeatable, parse).await
+        self.call(Request::Admin(command.to_string().as_bytes()), repeatable, json_of).await
     }
 
     /// Starts publishing to a topic that exists.
@@ -139,8 +140,7 @@ impl Client {
         let mut retry = self.dialer.retry();
         loop {
             // The broker closes a silent connection, and a request must not be lost to that.
-            let idle =
-                lock(&self.idle).take().filter(|(_, used)| used.elapsed() < 2 * dialer::SILENCE);
+            let idle = lock(&self.idle).take().filter(|(_, used)| used.elapsed() < 2 * SILENCE);
             let mut connection = match idle {
                 Some((connection, _)) => connection,
                 None => match self.dialer.dial().await {
@@ -159,11 +159,11 @@ impl Client {
                     retry.after(error).await?;
                 }
                 outcome => {
-                    if outcome
-                        .as_ref()
-                        .err()
-                        .is_none_or(|error| error.code().is_some_and(|code| !code.closes()))
-                    {
+                    let ends = |error: &Error| {
+                        error.is_passing() || error.code().is_none_or(|code| code.closes())
+                    };
+                    // The next call should look for a node that has a leader.
+                    if connection.epoch.is_some() && !outcome.as_ref().is_err_and(ends) {
                         *lock(&self.idle) = Some((connection, tokio::time::Instant::now()));
                     }
                     return outcome;
@@ -185,7 +185,7 @@ async fn watched<T>(
         outcome = answer => outcome,
         error = watchdog.bark(epoch) => Err(error),
     };
-    outcome.inspect_err(|error| dialer.learn(error))
+    outcome.map_err(|error| error.unless_stale(epoch)).inspect_err(|error| dialer.learn(error))
 }
 
 /// Connects to a node that serves a topic, and checks that it is still the one that was `known`.
@@ -197,10 +197,10 @@ async fn reach(
     let mut connection = dialer.dial().await?;
     let topic = watched(dialer, connection.epoch, connection.call(lookup(name), declared)).await?;
     if known.is_some_and(|id| id != topic.id) {
-        return Err(Error::refused(
-            ErrorCode::UNKNOWN_TOPIC,
-            "the topic was deleted and made again; start afresh with the new one",
-        ));
+        let message = "the topic was deleted and made again; start afresh with the new one";
+        return Err(
+            Error::refused(ErrorCode::UNKNOWN_TOPIC, message).unless_stale(connection.epoch)
+        );
     }
     Ok((connection, topic))
 }

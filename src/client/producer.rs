@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::pin::Pin;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll, Waker};
 
@@ -109,8 +110,8 @@ pub(super) struct Queue {
     /// The last seq that has its result, and the size of the messages after it.
     finished_seq: u64,
     unfinished_bytes: usize,
-    /// The first failure since the last flush.
-    failure: Option<Error>,
+    /// The first failure of the last chunk that had any, with that chunk's last seq.
+    failure: Option<(u64, Error)>,
     pub handles: usize,
     pub ended: bool,
 }
@@ -129,11 +130,8 @@ impl Shared {
             let mut queue = lock(&self.queue);
             queue.finished_seq += results.len() as u64;
             queue.unfinished_bytes -= bytes;
-            if queue.failure.is_none() {
-                queue.failure = results
-                    .iter()
-                    .find_map(|result| result.as_ref().err())
-                    .map(|error| (**error).clone());
+            if let Some(error) = results.iter().find_map(|result| result.as_ref().err()) {
+                queue.failure = Some((queue.finished_seq, (**error).clone()));
             }
         }
         _ = chunk.results.set(results);
@@ -151,6 +149,8 @@ pub struct Producer {
     shared: Arc<Shared>,
     id: u64,
     topic: Topic,
+    /// This handle has been told of the failures up to this seq.
+    told_seq: AtomicU64,
 }
 
 impl Producer {
@@ -160,7 +160,7 @@ impl Producer {
         let queue = Mutex::new(Queue { handles: 1, ..Queue::default() });
         let shared = Arc::new(Shared { queue, queued: Notify::new(), finished: Notify::new() });
         tokio::spawn(sender::run(sender::Sender::new(shared.clone(), dialer, name, topic.id)));
-        Ok(Self { shared, id: id.max(1), topic })
+        Ok(Self { shared, id: id.max(1), topic, told_seq: AtomicU64::new(0) })
     }
 
     /// Queues a message, waiting only while too many are unanswered. Send many before awaiting
@@ -228,15 +228,18 @@ impl Producer {
         self.send(message).await?.await
     }
 
-    /// Waits for every message sent so far. It fails if any did, since the last flush.
+    /// Waits for every message sent so far. It fails if any did since this handle's last flush,
+    /// whichever clone sent it.
     pub async fn flush(&self) -> Result<(), Error> {
         let last_seq = lock(&self.shared.queue).last_seq;
         loop {
             let finished = self.shared.finished.notified();
-            if let mut queue = lock(&self.shared.queue)
+            if let queue = lock(&self.shared.queue)
                 && queue.finished_seq >= last_seq
             {
-                return queue.failure.take().map_or(Ok(()), Err);
+                let told_seq = self.told_seq.swap(queue.finished_seq, Relaxed);
+                let news = queue.failure.as_ref().filter(|(seq, _)| *seq > told_seq);
+                return news.map_or(Ok(()), |(_, error)| Err(error.clone()));
             }
             finished.await;
         }
@@ -245,8 +248,9 @@ impl Producer {
 
 impl Clone for Producer {
     fn clone(&self) -> Self {
-        lock(&self.shared.queue).handles += 1;
-        Self { shared: self.shared.clone(), ..*self }
+        let mut queue = lock(&self.shared.queue);
+        queue.handles += 1;
+        Self { shared: self.shared.clone(), told_seq: queue.finished_seq.into(), ..*self }
     }
 }
 

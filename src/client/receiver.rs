@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::connection::{Connection, responses};
-use super::consumer::Shared;
+use super::connection::{Connection, json_of, responses};
+use super::consumer::{Shared, State};
 use super::delivery::Received;
-use super::dialer::{Dialer, LEADER_GET, Watchdog, epoch_of};
-use super::verdicts::{Unsettled, Verdict};
+use super::dialer::{Dialer, LEADER_GET, epoch_of};
+use super::verdicts::{Folder, Verdict};
+use super::watchdog::Watchdog;
 use super::{ConsumerOptions, Error, lock, reach, watched};
 use crate::protocol::{
     ErrorCode, Heartbeat, MemberState, NoticeKind, Op, Reply, Request, Response, Subscribe,
@@ -20,6 +21,8 @@ use crate::protocol::{
 /// How often it checks that the node, the subscription and the lease are as they were.
 const CHECK: Duration = Duration::from_millis(500);
 const RULES_EVERY_CHECKS: u32 = 10;
+/// How long it waits to leave a node that has been replaced.
+const FAREWELL: Duration = Duration::from_millis(50);
 
 pub(super) struct Receiver {
     shared: Arc<Shared>,
@@ -36,7 +39,8 @@ pub(super) struct Receiver {
 enum Awaited {
     /// A request that stands for this many verdicts.
     Verdicts(u64),
-    Heartbeat,
+    /// A heartbeat that was sent at this time.
+    Heartbeat(Instant),
     Leader,
     Rules,
     Leave,
@@ -46,7 +50,7 @@ enum Awaited {
 pub(super) struct Session {
     connection: Connection,
     member: Subscribed,
-    unsettled: Unsettled,
+    since: Instant,
     awaited: VecDeque<Awaited>,
     /// How many verdicts those stand for.
     owed: u64,
@@ -71,10 +75,11 @@ impl Session {
             self.awaited.push_back(Awaited::Verdicts(count));
             self.owed += count;
         };
+        let mut folder = Folder::default();
         verdicts
             .into_iter()
-            .for_each(|(delivery, verdict)| self.unsettled.judge(delivery, verdict, &mut send));
-        self.unsettled.flush(&mut send);
+            .for_each(|(delivery, verdict)| folder.judge(delivery, verdict, &mut send));
+        folder.flush(&mut send);
     }
 
     fn heartbeat(&mut self, state: MemberState, awaited: Awaited) {
@@ -122,12 +127,11 @@ impl Receiver {
         let member =
             watched(&self.dialer, connection.epoch, connection.call(request, member)).await?;
         (self.topic_id, self.generation) = (Some(topic.id), self.generation + 1);
-        let (unsettled, awaited) = Default::default();
         Ok(Session {
             connection,
             member,
-            unsettled,
-            awaited,
+            since: Instant::now(),
+            awaited: VecDeque::new(),
             owed: 0,
             lease: None,
             renewed: Instant::now(),
@@ -166,32 +170,39 @@ impl Receiver {
         let (mut closing, mut verdicts) = (false, Vec::new());
         self.read(session)?;
         while !session.left {
-            if session.awaited.is_empty() && session.connection.epoch.is_some() {
-                watchdog.reset();
+            if session.awaited.is_empty() {
+                watchdog.reset(session.connection.epoch);
             }
             self.send_verdicts(session, &mut verdicts, &mut closing);
-            let (epoch, renew_at) =
-                (session.connection.epoch, session.lease.map(|lease| session.renewed + lease / 4));
+            let (epoch, renews) = (session.connection.epoch, session.lease.is_some() && !closing);
+            let renew_at = session.renewed + session.lease.unwrap_or_default() / 4;
             tokio::select! {
                 biased;
                 _ = check.tick(), if !closing => self.check(session),
-                () = tokio::time::sleep_until(renew_at.unwrap_or(session.renewed)), if renew_at.is_some() && !closing => self.renew(session),
-                // A node with no leader is left as soon as another has one, however well it answers.
+                () = tokio::time::sleep_until(renew_at), if renews => self.renew(session),
+                // A node with no leader is left as soon as another has one, however well it
+                // answers.
                 error = watchdog.bark(epoch), if !session.awaited.is_empty() || epoch.is_none() => {
-                    if epoch.is_some() || watchdog.found_leader() {
-                        return Err(error);
-                    }
-                    watchdog.reset();
+                    // A node that is alive would charge an attempt for a connection that just ends.
+                    _ = tokio::time::timeout(FAREWELL, self.leave(session)).await;
+                    return Err(error);
                 }
                 exchanged = session.connection.exchange() => {
                     exchanged?;
                     self.read(session)?;
-                    if epoch.is_some() {
-                        watchdog.reset();
-                    }
+                    watchdog.reset(session.connection.epoch);
                 }
                 () = shared.judged.notified() => {}
             }
+        }
+        Ok(())
+    }
+
+    async fn leave(&self, session: &mut Session) -> Result<(), Error> {
+        session.heartbeat(MemberState::Leave, Awaited::Leave);
+        while !session.left {
+            session.connection.exchange().await?;
+            self.read(session)?;
         }
         Ok(())
     }
@@ -208,11 +219,13 @@ impl Receiver {
                 std::mem::swap(&mut state.verdicts, verdicts);
             }
             let stale = |(_, generation, verdict): &&(_, u32, Verdict)| {
-                *generation != self.generation
-                    && !matches!(verdict, Verdict::Release | Verdict::Progress)
+                *generation != self.generation && verdict.is_owed()
             };
             state.unconfirmed += verdicts.iter().filter(stale).count() as u64;
             state.busy |= !verdicts.is_empty();
+            if std::mem::take(&mut state.probe) && !*closing {
+                session.heartbeat(MemberState::Active, Awaited::Heartbeat(Instant::now()));
+            }
             state.closing && !std::mem::replace(closing, true)
         };
         let current =
@@ -229,17 +242,22 @@ impl Receiver {
 
     fn check(&self, session: &mut Session) {
         if session.checks.is_multiple_of(RULES_EVERY_CHECKS) {
-            let rules = serde_json::json!({ "command": "groups rules", "topic": self.topic, "group": self.group });
+            let rules = serde_json::json!({
+                "command": "groups rules",
+                "topic": self.topic,
+                "group": self.group,
+            });
             session.send(Request::Admin(rules.to_string().as_bytes()), Awaited::Rules);
         }
         if session.connection.epoch.is_none() || session.checks.is_multiple_of(2) {
             session.send(Request::Admin(LEADER_GET), Awaited::Leader);
         }
-        session.heartbeat(MemberState::Active, Awaited::Heartbeat);
+        session.heartbeat(MemberState::Active, Awaited::Heartbeat(Instant::now()));
         session.checks += 1;
     }
 
-    /// Only what waits in the buffer is renewed, so that a handler that hangs still loses its lease.
+    /// Only what waits in the buffer is renewed, so that a handler that hangs still loses its
+    /// lease.
     fn renew(&self, session: &mut Session) {
         session.renewed = Instant::now();
         session.judge(
@@ -256,7 +274,6 @@ impl Receiver {
         for response in responses(&frames) {
             match response? {
                 Response::Msg(msg) => {
-                    session.unsettled.received(&msg.delivery);
                     state.buffer.push_back(Received::new(&msg, &frames, self.generation));
                 }
                 // The partition passes on once those in the application's hands are settled too.
@@ -272,12 +289,12 @@ impl Receiver {
                     );
                     state.buffer.retain(|received| !is_revoked(received));
                 }
-                Response::Ok(reply) => state.unconfirmed += answered(session, Ok(reply))?,
+                Response::Ok(reply) => answered(session, &mut state, Ok(reply))?,
                 Response::Err(refusal) if refusal.request_op == Op::Err => {
-                    return Err(refusal.into());
+                    return Err(Error::answered(refusal));
                 }
                 Response::Err(refusal) => {
-                    state.unconfirmed += answered(session, Err(refusal.into()))?
+                    answered(session, &mut state, Err(Error::answered(refusal)))?
                 }
                 Response::Notice(_) => {}
             }
@@ -289,15 +306,11 @@ impl Receiver {
     }
 }
 
-/// Returns how many verdicts the answer leaves unconfirmed.
-fn answered(session: &mut Session, answer: Result<Reply<'_>, Error>) -> Result<u64, Error> {
-    let json = |reply| {
-        if let Reply::Admin(json) = reply {
-            serde_json::from_slice::<serde_json::Value>(json).ok()
-        } else {
-            None
-        }
-    };
+fn answered(
+    session: &mut Session,
+    state: &mut State,
+    answer: Result<Reply<'_>, Error>,
+) -> Result<(), Error> {
     match (session.awaited.pop_front().ok_or_else(Error::unexpected)?, answer) {
         (Awaited::Leave, _) => session.left = true,
         (_, Err(error))
@@ -310,18 +323,19 @@ fn answered(session: &mut Session, answer: Result<Reply<'_>, Error>) -> Result<u
         }
         (Awaited::Verdicts(count), answer) => {
             session.owed -= count;
-            return Ok(if answer.is_ok() { 0 } else { count });
+            state.unconfirmed += if answer.is_ok() { 0 } else { count };
         }
+        (Awaited::Heartbeat(sent), Ok(_)) => state.subscribed = Some(session.since..sent),
         (Awaited::Leader, Ok(reply)) => {
-            session.connection.epoch = json(reply).as_ref().and_then(epoch_of)
+            session.connection.epoch = json_of(reply).as_ref().and_then(epoch_of)
         }
         (Awaited::Rules, Ok(reply)) => {
-            let lease_ms = json(reply).and_then(|rules| rules["lease_ms"].as_u64());
+            let lease_ms = json_of(reply).and_then(|rules| rules["lease_ms"].as_u64());
             session.lease = lease_ms.map(|lease_ms| Duration::from_millis(lease_ms.max(20)));
         }
         _ => {}
     }
-    Ok(0)
+    Ok(())
 }
 
 /// However it ends, nobody is left waiting for ever.

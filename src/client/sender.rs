@@ -7,8 +7,10 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::connection::{Connection, responses};
-use super::dialer::{Dialer, Retry, Watchdog};
+use super::dialer::Dialer;
 use super::producer::{Receipt, Results, Shared};
+use super::retry::Retry;
+use super::watchdog::Watchdog;
 use super::{Error, lock, reach};
 use crate::protocol::{Frame, Op, Reply, Response};
 
@@ -58,7 +60,7 @@ pub(super) async fn run(mut sender: Sender) {
         if let Err(error) = sender.converse().await {
             sender.dialer.learn(&error);
             if let Err(error) = sender.retry.after(error).await {
-                sender.fail_all(&error);
+                sender.fail_all(&error.doubted());
             }
         }
     }
@@ -102,7 +104,7 @@ impl Sender {
                     () = tokio::time::sleep(IDLE) => return Ok(()),
                 }
             } else if was_idle {
-                watchdog.reset();
+                watchdog.reset(connection.epoch);
             }
             let epoch = connection.epoch;
             tokio::select! {
@@ -110,7 +112,7 @@ impl Sender {
                 exchanged = connection.exchange() => {
                     exchanged?;
                     self.read(&mut connection)?;
-                    watchdog.reset();
+                    watchdog.reset(connection.epoch);
                 }
                 () = shared.queued.notified() => {}
                 error = watchdog.bark(epoch) => return Err(error),
@@ -128,7 +130,7 @@ impl Sender {
                     deduplicated: published.options.deduplicated,
                     follower_lag: published.options.follower_lag,
                 }),
-                (Response::Err(refusal), _) => match Error::from(refusal) {
+                (Response::Err(refusal), _) => match Error::answered(refusal) {
                     error
                         if error.is_passing()
                             || refusal.code.closes()
@@ -151,6 +153,7 @@ impl Sender {
         Ok(())
     }
 
+    /// Any of them may have been stored by an earlier try, or by another shard.
     fn fail_all(&mut self, error: &Error) {
         self.take_chunks();
         for mut sent in self.sent.drain(..) {

@@ -45,9 +45,16 @@ pub(super) async fn connect(
     match connector.connect(name, socket).await {
         Ok(stream) => Ok(Box::new(stream)),
         Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
-            Err(Error::Protocol(format!(
-                "TLS to {address} failed: {error}; check that it serves TLS, with a certificate for that name from a trusted authority"
-            )))
+            let fix = match error.to_string().contains("CaUsedAsEndEntity") {
+                true => {
+                    "its certificate is an authority's; make one with basicConstraints=CA:FALSE"
+                }
+                false => {
+                    "check that it serves TLS, with a certificate for that name from a trusted \
+                     authority"
+                }
+            };
+            Err(Error::Protocol(format!("TLS to {address} failed: {error}; {fix}")))
         }
         Err(error) => Err(Error::Unreachable(format!("TLS to {address} failed: {error}"))),
     }

@@ -1,7 +1,5 @@
 //! Turns the application's verdicts into as few frames as is safe.
 
-use std::collections::VecDeque;
-
 use crate::protocol::{Ack, AckOptions, DeliveryRef, Nack, NackOptions, NackReason, Request};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,6 +12,11 @@ pub(super) enum Verdict {
 }
 
 impl Verdict {
+    /// Whether the application has to hear of it if it is not confirmed.
+    pub fn is_owed(self) -> bool {
+        !matches!(self, Self::Release | Self::Progress)
+    }
+
     pub fn request(self, delivery: DeliveryRef) -> Request<'static> {
         let nack = |reason, options| Request::Nack(Nack { delivery, reason, options });
         match self {
@@ -28,78 +31,46 @@ impl Verdict {
     }
 }
 
-/// The unsettled deliveries of each partition. A cumulative ACK covers every earlier one, so it may
-/// only be used for the oldest.
+/// Folds the ACKs of consecutive deliveries into spans. CUMULATIVE would not do: it passes over
+/// deliveries whose lease has ended, and its OK does not say so.
 #[derive(Debug, Default)]
-pub(super) struct Unsettled {
-    partitions: Vec<Partition>,
-    /// The partitions that have a cumulative ACK waiting.
-    waiting: Vec<u16>,
+pub(super) struct Folder {
+    /// The last of some consecutive ACKs, and how many came before it.
+    span: Option<(DeliveryRef, u8)>,
 }
 
-#[derive(Debug, Default)]
-struct Partition {
-    ids: VecDeque<u64>,
-    /// The last of some consecutive ACKs, and how many they are.
-    run: Option<(DeliveryRef, u64)>,
-}
-
-impl Unsettled {
-    fn of(&mut self, partition: u16) -> &mut Partition {
-        let at = usize::from(partition);
-        if self.partitions.len() <= at {
-            self.partitions.resize_with(at + 1, Partition::default);
-        }
-        &mut self.partitions[at]
-    }
-
-    pub fn received(&mut self, delivery: &DeliveryRef) {
-        self.of(delivery.partition).ids.push_back(delivery.delivery_id);
-    }
-
+impl Folder {
     /// Takes a verdict, and gives `send` each request that has to go now, with how many verdicts
-    /// it stands for.
+    /// it has to confirm.
     pub fn judge(
         &mut self,
         delivery: DeliveryRef,
         verdict: Verdict,
         send: &mut impl FnMut(Request<'_>, u64),
     ) {
-        if verdict == Verdict::Progress {
-            return send(verdict.request(delivery), 0);
-        }
-        let partition = self.of(delivery.partition);
-        if verdict == Verdict::Ack
-            && partition.ids.pop_front_if(|oldest| *oldest == delivery.delivery_id).is_some()
-        {
-            match partition.run.replace((delivery, 1)) {
-                Some((last, count)) if last.ownership_epoch == delivery.ownership_epoch => {
-                    partition.run = Some((delivery, count + 1))
-                }
-                Some((last, count)) => send(cumulative(last), count),
-                None => self.waiting.push(delivery.partition),
+        let follows = |last: &DeliveryRef| {
+            let (sequence, delivery_id) = (last.sequence + 1, last.delivery_id + 1);
+            delivery == DeliveryRef { sequence, delivery_id, ..*last }
+        };
+        match (verdict, self.span) {
+            (Verdict::Ack, Some((last, earlier))) if earlier < u8::MAX && follows(&last) => {
+                self.span = Some((delivery, earlier + 1));
             }
-        } else {
-            _ = partition
-                .ids
-                .binary_search(&delivery.delivery_id)
-                .map(|at| partition.ids.remove(at));
-            send(verdict.request(delivery), (verdict != Verdict::Release).into());
+            (Verdict::Ack, _) => {
+                self.flush(send);
+                self.span = Some((delivery, 0));
+            }
+            _ => send(verdict.request(delivery), verdict.is_owed().into()),
         }
     }
 
-    /// Sends the cumulative ACKs that have gathered.
+    /// Sends the span that has gathered.
     pub fn flush(&mut self, send: &mut impl FnMut(Request<'_>, u64)) {
-        for partition in self.waiting.drain(..) {
-            if let Some((last, count)) = self.partitions[usize::from(partition)].run.take() {
-                send(cumulative(last), count);
-            }
+        if let Some((delivery, earlier)) = self.span.take() {
+            let options = AckOptions::NONE.earlier(earlier);
+            send(Request::Ack(Ack { delivery, options }), u64::from(earlier) + 1);
         }
     }
-}
-
-fn cumulative(delivery: DeliveryRef) -> Request<'static> {
-    Request::Ack(Ack { delivery, options: AckOptions::NONE.cumulative(true) })
 }
 
 #[cfg(test)]
@@ -107,25 +78,27 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_cumulative_ack_never_covers_a_message_that_is_still_being_handled() {
-        let delivery = |id| DeliveryRef {
-            subscription_id: 1,
-            topic_id: 1,
-            partition: 0,
-            sequence: id,
-            delivery_id: id,
-            ownership_epoch: 1,
-        };
-        let (mut unsettled, mut sent) = (Unsettled::default(), Vec::new());
+    fn a_span_covers_exactly_what_was_acknowledged() {
+        let (mut folder, mut sent) = (Folder::default(), Vec::new());
         let mut send = |request: Request<'_>, count| match request {
-            Request::Ack(ack) => sent.push((ack.delivery.sequence, ack.options.cumulative, count)),
+            Request::Ack(ack) => sent.push((ack.delivery.sequence, ack.options.earlier, count)),
             other => panic!("{other:?}"),
         };
-        (1..=5).for_each(|id| unsettled.received(&delivery(id)));
-        for round in [&[1, 2, 4][..], &[3, 5]] {
-            round.iter().for_each(|id| unsettled.judge(delivery(*id), Verdict::Ack, &mut send));
-            unsettled.flush(&mut send);
+        for (sequence, delivery_id) in
+            [(1, 1), (2, 2), (4, 3)].into_iter().chain((5..305).map(|n| (n, n)))
+        {
+            let (subscription_id, topic_id, partition, ownership_epoch) = (1, 1, 0, 1);
+            let delivery = DeliveryRef {
+                subscription_id,
+                topic_id,
+                partition,
+                sequence,
+                delivery_id,
+                ownership_epoch,
+            };
+            folder.judge(delivery, Verdict::Ack, &mut send);
         }
-        assert_eq!(sent, [(4, false, 1), (2, true, 2), (5, true, 2)]);
+        folder.flush(&mut send);
+        assert_eq!(sent, [(2, 1, 2), (4, 0, 1), (260, 255, 256), (304, 43, 44)]);
     }
 }

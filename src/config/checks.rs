@@ -29,7 +29,8 @@ impl Config {
     pub(super) fn check(&mut self) -> Result<(), Problem> {
         self.check_cpus(&allowed_cpus())?;
         self.check_cluster()?;
-        let open = "is beyond loopback, where anyone could connect; set tokens_file, or allow_anonymous = true";
+        let open = "is beyond loopback, where anyone could connect; set tokens_file, or \
+                    allow_anonymous = true";
         let is_safe = |address: SocketAddr| {
             address.ip().to_canonical().is_loopback()
                 || self.tokens_file.is_some()

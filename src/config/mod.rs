@@ -195,9 +195,10 @@ impl Config {
         let table: BTreeMap<Spanned<String>, Value> = toml::from_str(source).map_err(|error| {
             let offset = error.span().map_or(0, |span| span.start);
             let line = source.lines().nth(text::line_of(source, offset) - 1).unwrap_or_default();
-            let key = line
-                .split_once(['=', ':'])
-                .map_or(String::new(), |(key, _)| format!(" {}:", key.trim().escape_debug()));
+            // Only a key is shown: the rest of the line could be a secret.
+            let key = line.trim_start().split(|c: char| !c.is_alphanumeric() && c != '_').next();
+            let key = key.filter(|key| KEYS.iter().any(|(known, _)| known == key));
+            let key = key.map_or(String::new(), |key| format!(" {key}:"));
             let hint = match line {
                 _ if line.contains(['“', '”', '‘', '’']) => "use straight quotes",
                 _ if line.contains('\u{a0}') => "replace the no-break space with a plain one",

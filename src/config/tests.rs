@@ -47,8 +47,10 @@ fn a_mistake_is_named_by_line_and_key() {
 
 #[test]
 fn an_error_never_quotes_the_secret() {
-    let error = load("peer_secret = hunter2hunter2\n").err().unwrap();
-    assert!(error.contains("line 1: peer_secret") && !error.contains("hunter2"), "{error}");
+    for line in ["peer_secret = hunter2hunter2", "peer_secret \"hunter2hunter2==\""] {
+        let error = load(line).err().unwrap();
+        assert!(error.contains("line 1: peer_secret") && !error.contains("hunter2"), "{error}");
+    }
 }
 
 #[test]

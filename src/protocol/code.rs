@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Op, Refusal};
+use super::Op;
 
 /// The `code` of an ERR. Any number is valid, since a newer broker may know more of them.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -128,10 +128,5 @@ impl Fault {
     #[cold]
     pub(super) fn layout(request_op: Op, message: &'static str) -> Self {
         Self { code: ErrorCode::MALFORMED_PAYLOAD, request_op, message }
-    }
-
-    /// The ERR that reports this fault to the sender.
-    pub fn refusal(&self) -> Refusal<'static> {
-        Refusal { code: self.code, request_op: self.request_op, message: self.message }
     }
 }

@@ -41,34 +41,6 @@ byte_enum! {
     }
 }
 
-/// The first five bytes of a frame, enough to judge it before its payload is read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct FrameHead {
-    /// What the frame is.
-    pub op: Op,
-    /// The size of the whole frame, length prefix included.
-    pub wire_bytes: usize,
-}
-
-impl FrameHead {
-    /// Reads the head at the front of `buffer`, or gives `None` if more bytes are needed.
-    ///
-    /// # Errors
-    ///
-    /// A `length` of 0 or over `max_frame_bytes`, from the first four bytes; then an unknown op.
-    #[inline]
-    pub fn peek(buffer: &[u8], max_frame_bytes: usize) -> Result<Option<Self>, Fault> {
-        let Some((length, rest)) = buffer.split_first_chunk() else { return Ok(None) };
-        let length = u32::from_be_bytes(*length) as usize;
-        if length == 0 || length > max_frame_bytes {
-            return Err(bad_length(length, max_frame_bytes));
-        }
-        let Some(&op) = rest.first() else { return Ok(None) };
-        let op = Op::from_u8(op).ok_or(UNKNOWN_OP)?;
-        Ok(Some(Self { op, wire_bytes: length.saturating_add(4) }))
-    }
-}
-
 /// A whole frame with a valid length and op. Its layout is judged when it is decoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Frame<'a> {
@@ -84,12 +56,18 @@ impl<'a> Frame<'a> {
     ///
     /// # Errors
     ///
-    /// Those of [`FrameHead::peek`], without waiting for the payload.
+    /// Without waiting for the payload: a `length` of 0 or over `max_frame_bytes`, from the first
+    /// four bytes; then an unknown op.
     #[inline]
     pub fn split(buffer: &'a [u8], max_frame_bytes: usize) -> Result<Option<Self>, Fault> {
-        let Some(head) = FrameHead::peek(buffer, max_frame_bytes)? else { return Ok(None) };
-        let payload = buffer.get(FRAME_HEAD_BYTES..head.wire_bytes);
-        Ok(payload.map(|payload| Self { op: head.op, payload }))
+        let Some((length, rest)) = buffer.split_first_chunk() else { return Ok(None) };
+        let length = u32::from_be_bytes(*length) as usize;
+        if length == 0 || length > max_frame_bytes {
+            return Err(bad_length(length, max_frame_bytes));
+        }
+        let Some((&op, rest)) = rest.split_first() else { return Ok(None) };
+        let op = Op::from_u8(op).ok_or(UNKNOWN_OP)?;
+        Ok(rest.get(..length - 1).map(|payload| Self { op, payload }))
     }
 
     /// The size of the whole frame, length prefix included.

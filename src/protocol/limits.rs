@@ -3,7 +3,7 @@
 /// The protocol version that CONNECT carries.
 pub const VERSION: u8 = 1;
 /// The bytes before a frame's payload: its length and its op.
-pub const FRAME_HEAD_BYTES: usize = 5;
+pub(super) const FRAME_HEAD_BYTES: usize = 5;
 /// The cap on a frame's `length`, which counts the op and the payload.
 pub const MAX_FRAME_BYTES: usize = 16 * 1024 * 1024;
 /// The cap on a frame's `length` until CONNECT has been accepted.
@@ -20,13 +20,11 @@ pub const MAX_HEADERS_BYTES: usize = 32 * 1024;
 /// The cap on a topic or group name.
 pub const MAX_NAME_BYTES: usize = 255;
 /// The cap on a name in a LOOKUP, which may end in `.dlq`.
-pub const MAX_LOOKUP_NAME_BYTES: usize = MAX_NAME_BYTES + super::TWIN_SUFFIX.len();
+pub(super) const MAX_LOOKUP_NAME_BYTES: usize = MAX_NAME_BYTES + super::name::TWIN_SUFFIX.len();
 /// The cap on the text of an ERR.
-pub const MAX_ERROR_TEXT_BYTES: usize = 512;
+pub(super) const MAX_ERROR_TEXT_BYTES: usize = 512;
 /// The cap on a topic's partitions.
 pub const MAX_PARTITIONS: u16 = 4096;
-/// The cap on a group's members.
-pub const MAX_GROUP_MEMBERS: usize = 1024;
 /// A producer keeps its unanswered seqs within this span, so that every retry is recognised.
 pub const DEDUP_SPAN: u64 = 16_384;
 /// In PUB, lets the broker choose the partition.

@@ -44,16 +44,16 @@ mod settle;
 mod subscription;
 
 pub use code::{ErrorCode, Fault};
-pub use frame::{Frame, FrameHead, Op};
+pub use frame::{Frame, Op};
 pub use headers::{HeaderError, HeaderIter, Headers, HeadersBuf};
 pub use limits::{
-    ANY_PARTITION, DEDUP_SPAN, DURABILITY_QUORUM, FRAME_HEAD_BYTES, MAX_ERROR_TEXT_BYTES,
-    MAX_FRAME_BYTES, MAX_FRAME_BYTES_BEFORE_CONNECT, MAX_GROUP_MEMBERS, MAX_HEADERS_BYTES,
-    MAX_KEY_BYTES, MAX_LOOKUP_NAME_BYTES, MAX_NAME_BYTES, MAX_PARTITIONS, MAX_TOKEN_BYTES,
+    ANY_PARTITION, DEDUP_SPAN, DURABILITY_QUORUM, MAX_FRAME_BYTES, MAX_FRAME_BYTES_BEFORE_CONNECT,
+    MAX_HEADERS_BYTES, MAX_KEY_BYTES, MAX_NAME_BYTES, MAX_PARTITIONS, MAX_TOKEN_BYTES,
     MAX_VALUE_BYTES, VERSION,
 };
+use limits::{FRAME_HEAD_BYTES, MAX_ERROR_TEXT_BYTES, MAX_LOOKUP_NAME_BYTES};
 pub use message::Msg;
-pub use name::{NameError, TWIN_SUFFIX, validate_group, validate_lookup, validate_topic};
+pub use name::{NameError, validate_group, validate_lookup, validate_topic};
 pub use options::{
     AckOptions, ConnectOptions, DeclareOptions, MsgOptions, NackOptions, PublishOptions,
     PublishedOptions, SubscribeOptions,

@@ -3,7 +3,7 @@
 use super::MAX_NAME_BYTES;
 
 /// Added to a topic's name, it names the twin that holds the topic's dead letters.
-pub const TWIN_SUFFIX: &str = ".dlq";
+pub(super) const TWIN_SUFFIX: &str = ".dlq";
 
 /// Why a name is refused. On the wire this is `INVALID_TOPIC`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -31,7 +31,10 @@ pub enum NameError {
     #[error("a leading `$` is reserved; start the name with another character")]
     Reserved,
     /// The name ends in `.dlq`.
-    #[error("a trailing `.dlq` is reserved for dead-letter twins; choose another ending")]
+    #[error(
+        "a trailing `.dlq` is reserved for dead-letter twins; name the topic itself, or choose \
+         another ending"
+    )]
     Twin,
 }
 

@@ -68,12 +68,15 @@ options! {
         stream: bool = false,
     }
 
-    /// The flags of ACK.
+    /// The flags and tails of ACK.
     AckOptions {
         /// Renew the lease and settle nothing.
         progress: bool = false,
         /// Cover the subscription's earlier deliveries of this partition too.
         cumulative: bool = false,
+        /// Stand also for a plain ACK of each of this many deliveries before it, whose sequences
+        /// and ids count down by one. It excludes the other two.
+        earlier: u8 = 0,
     }
 
     /// The flags and tails of NACK.

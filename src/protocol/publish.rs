@@ -74,14 +74,6 @@ impl<'a> Publish<'a> {
     /// Appends the whole frame.
     #[inline]
     pub fn encode(&self, out: &mut Vec<u8>) {
-        self.encode_head(out);
-        out.extend_from_slice(self.value);
-        self.encode_tails(out);
-    }
-
-    /// Appends the bytes before the value, for a sender that writes the value from where it lies.
-    #[inline]
-    pub fn encode_head(&self, out: &mut Vec<u8>) {
         put_fixed!(out, 29;
             len32(self.wire_bytes() - 4), Op::Publish as u8,
             self.topic_id, self.partition, self.producer_id, self.producer_seq,
@@ -89,11 +81,7 @@ impl<'a> Publish<'a> {
         );
         out.extend_from_slice(self.key);
         put_fixed!(out, 4; len32(self.value.len()));
-    }
-
-    /// Appends the bytes after the value.
-    #[inline]
-    pub fn encode_tails(&self, out: &mut Vec<u8>) {
+        out.extend_from_slice(self.value);
         if !self.options.headers.is_empty() {
             put_str16(out, self.options.headers.as_bytes());
         }

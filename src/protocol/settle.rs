@@ -5,6 +5,9 @@ use bytes::BufMut;
 use super::field::{Layout, Reader, byte_enum, pack, put_fixed};
 use super::{AckOptions, NackOptions, Op};
 
+/// The flag of ACK whose tail is `earlier`.
+const SPAN: u16 = 1 << 8;
+
 /// Names one delivery of one message. MSG brings it; ACK and NACK repeat it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct DeliveryRef {
@@ -49,7 +52,7 @@ impl DeliveryRef {
 pub struct Ack {
     /// From MSG.
     pub delivery: DeliveryRef,
-    /// Flags.
+    /// Flags and tails.
     pub options: AckOptions,
 }
 
@@ -57,16 +60,22 @@ impl Ack {
     #[inline(always)]
     pub(super) fn read(r: &mut Reader<'_>) -> Layout<Self> {
         let delivery = DeliveryRef::read(r)?;
-        let [progress, cumulative] = r.flags()?;
-        Ok(Self { delivery, options: AckOptions { progress, cumulative } })
+        let options = match r.u16()? {
+            flags @ 0..4 => AckOptions::NONE.progress(flags & 1 != 0).cumulative(flags & 2 != 0),
+            SPAN => AckOptions::NONE.earlier(r.u8()?),
+            _ => return Err("the flags are unknown; set bits 0 and 1, or else bit 8 alone"),
+        };
+        Ok(Self { delivery, options })
     }
 
     /// Appends the whole frame.
     #[inline]
     pub fn encode(&self, out: &mut Vec<u8>) {
-        put_fixed!(out, 5; 33u32, Op::Ack as u8);
+        let AckOptions { progress, cumulative, earlier } = self.options;
+        put_fixed!(out, 5; 33 + u32::from(earlier > 0), Op::Ack as u8);
         self.delivery.write(out);
-        put_fixed!(out, 2; pack([self.options.progress, self.options.cumulative]));
+        put_fixed!(out, 2; pack([progress, cumulative]) | if earlier > 0 { SPAN } else { 0 });
+        out.extend((earlier > 0).then_some(earlier));
     }
 }
 

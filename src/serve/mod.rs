@@ -61,7 +61,8 @@ fn bind(name: &str, address: SocketAddr) -> Result<Arc<TcpListener>, NodeError> 
         };
         NodeError::Host(format!("cannot listen on {address} (listen_{name}): {error}; {fix}"))
     })?;
-    tracing::info!(listener = %name, address = %listener.local_addr().unwrap_or(address), "listening");
+    let address = listener.local_addr().unwrap_or(address);
+    tracing::info!(listener = %name, %address, "listening");
     Ok(Arc::new(listener))
 }
 
@@ -102,18 +103,22 @@ fn start(
     let room =
         connection_room(descriptors, config.shards.map_or(cores.len() as u64, u64::from)) as usize;
     let data_dir = host::prepare(&config.data_dir)?;
-    tracing::info!(version = env!("CARGO_PKG_VERSION"), node_id = config.node_id, data_dir = %config.data_dir.display(), ?cores, admin_core, "starting");
+    let (version, node_id, path) =
+        (env!("CARGO_PKG_VERSION"), config.node_id, config.data_dir.display());
+    tracing::info!(version, node_id, data_dir = %path, ?cores, admin_core, "starting");
     if cores.contains(&admin_core) {
         tracing::info!("the admin core shares CPU {admin_core} with a shard executor");
     }
     if room < config.max_connections {
         tracing::warn!(
-            "{descriptors} descriptors leave room for {room} connections, below max_connections; raise `ulimit -n`"
+            "{descriptors} descriptors leave room for {room} connections, below max_connections; \
+             raise `ulimit -n`"
         );
     }
     if !config.listen_admin.ip().is_loopback() {
         tracing::warn!(
-            "listen_admin is beyond loopback, and shows topics and figures to anyone; probes can use listen_health instead"
+            "listen_admin is beyond loopback, and shows topics and figures to anyone; probes can \
+             use listen_health instead"
         );
     }
 

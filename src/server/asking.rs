@@ -98,6 +98,9 @@ impl Session {
                     window,
                 };
                 self.consuming.has_joined = true;
+                if self.subscriptions.is_empty() {
+                    self.consuming.demotions = desk.demotions.0;
+                }
                 self.ask(request, Asked::Join { stream: subscribe.options.stream, window }, desk);
             }
         }
@@ -134,7 +137,8 @@ impl Session {
                 }));
             }
             (Asked::Declare { demoted: true, .. }, Err(Refusal::UnknownTopic)) => {
-                let message = "the topic does not exist, and this token lacks the admin grant to create it; ask an operator";
+                let message = "the topic does not exist, and this token lacks the admin grant to \
+                               create it; ask an operator";
                 self.reject(ErrorCode::NOT_PERMITTED, Op::Declare, message);
             }
             (Asked::Declare { .. }, Err(refusal)) => self.refuse(Op::Declare, refusal, desk),

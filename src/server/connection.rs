@@ -19,7 +19,8 @@ use super::session::Session;
 
 /// How long a client gets to take the last answers. Closing with unread input would reset the
 /// connection, and could destroy them.
-const LINGER: Duration = Duration::from_secs(2);
+pub const LINGER: Duration = Duration::from_secs(2);
+const CONSUMER_LINGER: Duration = Duration::from_secs(45);
 
 #[derive(Default)]
 pub struct Mailbox {
@@ -68,13 +69,14 @@ pub async fn serve(frontend: &Frontend, id: ConnectionId, address: String, trans
             .await;
     let Connection { session, stream, .. } = connection;
     frontend.mailboxes.borrow_mut().remove(&id.key);
+    let limit = if session.may_be_behind() { CONSUMER_LINGER } else { LINGER };
     frontend.with_desk(|desk| session.end(desk));
     if ended.is_ok() {
-        linger(stream).await;
+        linger(stream, limit).await;
     }
 }
 
-pub async fn linger(mut stream: Stream) {
+pub async fn linger(mut stream: Stream, limit: Duration) {
     let drain = async {
         stream.close().await?;
         let mut sink = vec![0; 4096];
@@ -83,7 +85,7 @@ pub async fn linger(mut stream: Stream) {
         }
         io::Result::Ok(())
     };
-    async { drop(drain.await) }.or(sleep(LINGER)).await;
+    async { drop(drain.await) }.or(sleep(limit)).await;
 }
 
 impl Connection<'_> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fnv::FnvHashMap;
 use mortarmq::protocol::{
-    self, CreditMode, DeliveryRef, ErrorCode, MemberState, NackReason, Op, Pull, Reply, Request,
+    self, CreditMode, DeliveryRef, ErrorCode, MemberState, NackReason, Op, Reply, Request,
     Response, Subscribed,
 };
 use mortarmq_shards::ids::MemberId;
@@ -17,29 +17,22 @@ use super::asking::Asked;
 use super::credit::{Credit, window};
 use super::desk::{Desk, Post};
 use super::session::{Barrier, Session};
-use super::subscription::{Demand, LOAN_BYTES, Pause, Subscription};
+use super::subscription::Subscription;
 
 /// How many unanswered notices a connection can still answer.
 const NOTICES_MAX: usize = 8192;
-/// How long a PULL waits for messages that are being read from disk.
-const LOAD_WAIT_MS: u64 = 2000;
 
 /// A shorter pause in reading excuses no lease, or a busy consumer's would never cost an attempt.
 const UNREAD_MS: u64 = 100;
 
-/// A PULL that is being held.
-pub struct Pulling {
-    subscription: u16,
-    since_ms: u64,
-    wait_ms: u64,
-}
-
 #[derive(Default)]
 pub struct Consuming {
     pub has_joined: bool,
+    /// How often the node had become a follower when the oldest subscription was asked for.
+    pub demotions: u64,
     members: FnvHashMap<MemberId, u16>,
     last_subscription: u16,
-    last_borrower: u16,
+    pub last_borrower: u16,
     /// Mail for a member whose SUB has yet to be answered.
     early: Vec<ToConnection>,
     notices: BTreeMap<u64, (u16, Notice)>,
@@ -52,6 +45,11 @@ impl Consuming {
     /// Whether the broker has stopped reading the connection.
     pub fn is_unread(&self) -> bool {
         self.unread.is_some()
+    }
+
+    /// When the shards have to be told of that.
+    pub fn unread_due_ms(&self) -> Option<u64> {
+        self.unread.filter(|_| !self.members.is_empty()).map(|(since_ms, _)| since_ms + UNREAD_MS)
     }
 }
 
@@ -98,10 +96,10 @@ impl Session {
         let done = match request {
             Request::Ack(ack) => {
                 let cumulative = ack.options.cumulative;
-                let verdict = if ack.options.progress {
-                    Verdict::Progress { cumulative }
-                } else {
-                    Verdict::Ack { cumulative }
+                let verdict = match ack.options.earlier {
+                    0 if ack.options.progress => Verdict::Progress { cumulative },
+                    0 => Verdict::Ack { cumulative },
+                    earlier => Verdict::AckSpan(earlier),
                 };
                 self.settle(op, &ack.delivery, verdict, desk)
             }
@@ -164,25 +162,6 @@ impl Session {
                 self.answers.expect(shard, op);
             }
         }
-        Some(())
-    }
-
-    fn pull(&mut self, pull: &Pull<'_>, desk: &Desk) -> Option<()> {
-        let id = pull.member.subscription_id;
-        let subscription = self.subscriptions.get_mut(&id)?;
-        if subscription.stream {
-            self.reply(Reply::Empty(Op::Pull));
-            return Some(());
-        }
-        let unlimited = |limit: u32| if limit == 0 { u32::MAX } else { limit };
-        let (count, value_bytes) =
-            (unlimited(pull.max_msgs.into()), unlimited(pull.max_bytes).into());
-        subscription.demand = Some(Demand { count, value_bytes, served: false });
-        // A shard's word that it has messages may still be on its way.
-        subscription.shards.clone().into_iter().for_each(|shard| subscription.on_ready(shard));
-        let wait_ms = desk.server.poll_max_wait_ms.min(pull.wait_ms.into());
-        self.barrier =
-            Some(Barrier::Pull(Pulling { subscription: id, since_ms: desk.now_ms, wait_ms }));
         Some(())
     }
 
@@ -253,7 +232,8 @@ impl Session {
                     .for_each(|run| subscription.frame(id, run, self.extended, &mut self.output));
             }
             ToConnection::Ended { count, value_bytes, .. } => {
-                subscription.credit.end(count, value_bytes, desk.now_ms)
+                subscription.credit.end(count, value_bytes, desk.now_ms);
+                subscription.unblock();
             }
             ToConnection::Notice(notice) => {
                 subscription.unblock();
@@ -281,74 +261,6 @@ impl Session {
             }
             _ => self.leave(id, false, desk),
         }
-    }
-
-    /// Lends credit while the client keeps up, and says whether that ended a PULL.
-    pub(super) fn lend(&mut self, hurried: bool, desk: &mut Desk) -> bool {
-        let lent: usize =
-            self.subscriptions.values().filter_map(|subscription| subscription.lent_bytes).sum();
-        let limit = if desk.budget.has_room() { 2 * LOAN_BYTES as usize } else { 1 };
-        let (mut committed, mut pulled) = (lent + self.unsent().len(), None);
-        // Starting after the last borrower keeps one subscription from taking every turn.
-        let mut ids: Vec<_> = self.subscriptions.keys().copied().collect();
-        let after = ids.partition_point(|id| *id <= self.consuming.last_borrower);
-        ids.rotate_left(after);
-        for id in ids {
-            let Some(subscription) = self.subscriptions.get_mut(&id) else { continue };
-            let before = subscription.lent_bytes;
-            let pause =
-                if committed < limit { subscription.lend(self.id, desk) } else { Pause::Lent };
-            if let (None, Some(bytes)) = (before, subscription.lent_bytes) {
-                (committed, self.consuming.last_borrower) = (committed + bytes, id);
-            }
-            self.wants_memory |= pause == Pause::NoMemory;
-            pulled = pulled.or(subscription
-                .demand
-                .map(|demand| (pause, demand.served, !subscription.loading.is_empty())));
-        }
-        let Some(Barrier::Pull(pulling)) = &self.barrier else { return false };
-        let waited_ms = desk.now_ms - pulling.since_ms;
-        let refusal = match pulled {
-            None => Some((
-                ErrorCode::UNKNOWN_MEMBER,
-                "the subscription ended meanwhile; subscribe again",
-            )),
-            Some((Pause::Lent, ..)) => return false,
-            Some((Pause::NoCredit, false, _)) => Some((
-                ErrorCode::NO_CREDIT,
-                "the window is full; settle some deliveries, then pull again",
-            )),
-            Some((Pause::NoMessages, _, true) | (Pause::NoMemory, false, _))
-                if waited_ms < LOAD_WAIT_MS =>
-            {
-                return false;
-            }
-            Some((_, false, _)) if !hurried && waited_ms < pulling.wait_ms => return false,
-            Some(_) => None,
-        };
-        self.subscriptions
-            .entry(pulling.subscription)
-            .and_modify(|subscription| subscription.demand = None);
-        self.barrier = None;
-        match refusal {
-            Some(_) if self.is_closing() => self.reply(Reply::Empty(Op::Pull)),
-            Some((code, message)) => self.reject(code, Op::Pull, message),
-            None => self.reply(Reply::Empty(Op::Pull)),
-        }
-        true
-    }
-
-    pub(super) fn delivery_clocks(&self) -> impl Iterator<Item = u64> {
-        let pull = match &self.barrier {
-            Some(Barrier::Pull(pulling)) => {
-                Some([pulling.wait_ms, LOAD_WAIT_MS].map(|ms| pulling.since_ms + ms))
-            }
-            _ => None,
-        };
-        let unread = self.consuming.unread.filter(|_| !self.subscriptions.is_empty());
-        pull.into_iter().flatten().chain(unread.map(|(since_ms, _)| since_ms + UNREAD_MS)).chain(
-            self.subscriptions.values().filter_map(|subscription| subscription.credit.due_ms()),
-        )
     }
 
     /// Tells the shards when the broker stops or resumes reading the members' verdicts.

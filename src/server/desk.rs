@@ -52,6 +52,8 @@ impl Drafts {
 pub struct Desk {
     pub server: Arc<Server>,
     pub health: Health,
+    /// How often the node has become a follower, and whose it was last.
+    pub demotions: (u64, u64),
     pub now_ms: u64,
     /// By the id that clients use.
     pub routes: Vec<Option<Box<Route>>>,
@@ -72,12 +74,23 @@ impl Desk {
             },
             server,
             health: Health::STARTING,
+            demotions: (0, 0),
             now_ms: 0,
             routes: Vec::new(),
             drafts: Drafts::default(),
             posts: Vec::new(),
             turns: Default::default(),
         }
+    }
+
+    /// Says whether the node has just become a follower.
+    pub fn set_health(&mut self, health: Health) -> bool {
+        let before = std::mem::replace(&mut self.health, health);
+        let demoted = health.role == Role::Follower && before.role != Role::Follower;
+        if demoted {
+            self.demotions = (self.demotions.0 + 1, health.leader_id.unwrap_or(0));
+        }
+        demoted
     }
 
     pub fn learn(&mut self, route: Route) {

@@ -6,6 +6,7 @@ mod connection;
 mod consuming;
 mod credit;
 mod desk;
+mod lending;
 mod requests;
 mod session;
 mod subscription;
@@ -26,7 +27,7 @@ use glommio::timer::sleep;
 use mortarmq::protocol::{ErrorCode, Op};
 use mortarmq_shards::health::Health;
 use mortarmq_shards::ids::ConnectionId;
-use mortarmq_shards::mail::Event;
+use mortarmq_shards::mail::{AdminRequest, Event, Refusal, ToAdmin, ToConnection};
 use mortarmq_shards::runtime::Core;
 use mortarmq_shards::runtime::sockets::Acceptor;
 use mortarmq_shards::settings::{Stream, Tls};
@@ -167,6 +168,13 @@ impl Frontend {
         for post in desk.posts.drain(..) {
             match post {
                 Post::Shard(shard, mail) => self.core.send(shard, mail),
+                Post::Admin(ToAdmin::Ask(id, request)) if self.core.is_forming() => {
+                    let refusal = match request {
+                        AdminRequest::Resolve(_) => Refusal::ReadOnly,
+                        _ => Refusal::MetadataReadOnly,
+                    };
+                    self.deliver(id, ToConnection::Answer(Err(refusal)));
+                }
                 Post::Admin(mail) => self.core.tell(mail),
             }
         }
@@ -178,16 +186,20 @@ impl Frontend {
         match event {
             Event::Mail(id, mail) => {
                 connection::learn_route(&mail, desk);
-                if let Some(mailbox) = self.mailboxes.borrow().get(&id.key) {
-                    mailbox.push(mail);
-                }
+                self.deliver(id, mail);
             }
             Event::TopicDeleted(topic) => desk.forget(topic),
             Event::Health(health) => {
-                if std::mem::replace(&mut desk.health, health).role != health.role {
+                if desk.set_health(health) {
                     self.wake_all();
                 }
             }
+        }
+    }
+
+    fn deliver(&self, id: ConnectionId, mail: ToConnection) {
+        if let Some(mailbox) = self.mailboxes.borrow().get(&id.key) {
+            mailbox.push(mail);
         }
     }
 
@@ -232,7 +244,7 @@ impl Frontend {
     async fn turn_away(self: Rc<Self>, socket: TcpStream, websocket: bool) {
         if let Some(Transport { mut stream, .. }) = self.handshake(socket, websocket).await {
             _ = stream.write_all(&too_many()).await;
-            connection::linger(stream).await;
+            connection::linger(stream, connection::LINGER).await;
         }
         self.refusing.update(|count| count - 1);
     }

@@ -11,8 +11,8 @@ use super::desk::{Desk, error};
 use super::session::{Barrier, Session};
 use crate::access::{Grant, Token};
 
-/// The most producers of one connection that can be fenced before their topic is known.
-const UNROUTED_MAX: usize = 4096;
+/// The most weight of the fence for publishes that were refused before their topic was known.
+const UNROUTED_MAX: usize = 65_536;
 
 impl Session {
     /// Says whether the request was taken. If not, it comes again once the barrier has ended.
@@ -34,13 +34,16 @@ impl Session {
                 );
             }
             Request::Declare(_) | Request::Subscribe(_) | Request::Admin(_) | Request::Pull(_)
-                if !self.answers.is_empty() =>
+                if !self.has_turn() =>
             {
                 self.barrier = Some(Barrier::Turn);
                 return Ok(false);
             }
             Request::Admin(json) => self.command(json, desk),
-            _ if let Some(refusal) = desk.redirection() => self.refuse(op, refusal, desk),
+            _ if let Some(refusal) = desk.redirection() => {
+                self.unresolved = None;
+                self.refuse(op, refusal, desk);
+            }
             Request::Declare(declare) => self.declare(&declare, desk),
             Request::Subscribe(subscribe) => return Ok(self.subscribe(&subscribe, desk)),
             request => self.consume(request, desk),
@@ -62,9 +65,12 @@ impl Session {
 
     /// Whether the token has a grant. If not, the request has been answered.
     pub(super) fn permits(&mut self, op: Op, grant: Grant, topic: &str) -> bool {
-        let checked =
-            self.token.as_ref().map_or(Err(String::new()), |token| token.check(grant, topic));
+        let checked = self.check(grant, topic);
         checked.map_err(|message| self.reject(ErrorCode::NOT_PERMITTED, op, &message)).is_ok()
+    }
+
+    fn check(&self, grant: Grant, topic: &str) -> Result<(), String> {
+        self.token.as_ref().map_or(Err(String::new()), |token| token.check(grant, topic))
     }
 
     fn connect(&mut self, connect: &Connect<'_>, desk: &mut Desk) {
@@ -110,8 +116,14 @@ impl Session {
         };
         let partitions = topic.shards.len() as u16;
         let is_odd =
-            topic.topic != self.may_publish || !self.unrouted.is_empty() || origin.producer == 0;
-        if (is_odd || publish.partition != ANY_PARTITION) && !self.admits(publish, topic) {
+            topic.topic != self.may_publish || !self.unrouted.is_open() || origin.producer == 0;
+        if (is_odd || publish.partition != ANY_PARTITION)
+            && let Err((code, message)) = self.admit(publish, topic)
+        {
+            match desk.redirection() {
+                Some(refusal) => self.refuse(Op::Publish, refusal, desk),
+                None => self.reject(code, Op::Publish, &message),
+            }
             return true;
         }
         let number = match publish.partition {
@@ -143,60 +155,46 @@ impl Session {
         true
     }
 
-    /// Whether a publish may go to its shard. If not, it has been answered.
-    fn admits(&mut self, publish: &Publish<'_>, topic: &mail::Route) -> bool {
+    /// Checks that a publish may go to its shard.
+    fn admit(
+        &mut self,
+        publish: &Publish<'_>,
+        topic: &mail::Route,
+    ) -> Result<(), (ErrorCode, String)> {
+        let refused = |refusal: Refusal| (ErrorCode(refusal.code()), refusal.to_string());
         if topic.topic != self.may_publish {
             if topic.topic.is_twin() {
                 let message = "only the broker writes to a dead-letter twin; publish to its topic";
-                self.reject(ErrorCode::INVALID_TOPIC, Op::Publish, message);
-                return false;
-            } else if !self.permits(Op::Publish, Grant::Publish, &topic.name) {
-                return false;
+                return Err((ErrorCode::INVALID_TOPIC, message.to_owned()));
             }
+            self.check(Grant::Publish, &topic.name)
+                .map_err(|why| (ErrorCode::NOT_PERMITTED, why))?;
             self.may_publish = topic.topic;
         }
-        let key = (publish.topic_id, publish.producer_id);
-        let fence = if self.unrouted.is_empty() { None } else { self.unrouted.get(&key).copied() };
-        let (code, message) = match publish {
-            Publish { partition, .. }
-                if *partition != ANY_PARTITION && usize::from(*partition) >= topic.shards.len() =>
-            {
-                (ErrorCode::UNKNOWN_PARTITION, Refusal::UnknownPartition.to_string())
-            }
-            Publish { producer_id: 0, producer_seq: 1.., .. } => (
-                ErrorCode::PRODUCER_SEQ_INVALID,
-                "a producer_seq needs a producer_id; set both, or neither".to_owned(),
-            ),
-            _ if fence.is_some_and(|lowest| publish.producer_seq > lowest) => {
-                (ErrorCode::BACKPRESSURE, Refusal::Overtaking.to_string())
-            }
-            _ => {
-                if fence == Some(publish.producer_seq) {
-                    self.unrouted.remove(&key);
-                }
-                return true;
-            }
-        };
-        self.reject(code, Op::Publish, &message);
-        false
+        let &Publish { topic_id, partition, producer_id, producer_seq, .. } = publish;
+        if partition != ANY_PARTITION && usize::from(partition) >= topic.shards.len() {
+            return Err(refused(Refusal::UnknownPartition));
+        } else if producer_id == 0 && producer_seq > 0 {
+            let message = "a producer_seq needs a producer_id; set both, or neither";
+            return Err((ErrorCode::PRODUCER_SEQ_INVALID, message.to_owned()));
+        } else if self.unrouted.is_open() {
+            return Ok(());
+        }
+        let passed = self.unrouted.pass(topic_id, producer_id, producer_seq);
+        passed.inspect_err(|_| self.fence(publish)).map_err(refused)
     }
 
     #[cold]
     fn publish_unrouted(&mut self, publish: &Publish<'_>, desk: &mut Desk) -> bool {
         let Some(refusal) = self.resolve(Op::Publish, publish.topic_id, desk) else { return false };
-        if refusal.is_fencing() && publish.producer_id != 0 {
-            let lowest =
-                self.unrouted.entry((publish.topic_id, publish.producer_id)).or_insert(u64::MAX);
-            *lowest = publish.producer_seq.min(*lowest);
-        }
-        if self.unrouted.len() > UNROUTED_MAX {
-            self.close_with(
-                ErrorCode::BACKPRESSURE,
-                Op::Err,
-                &Refusal::TooManyRefused.to_string(),
-                desk,
-            );
+        if refusal.is_fencing() {
+            self.fence(publish);
         }
         true
+    }
+
+    fn fence(&mut self, publish: &Publish<'_>) {
+        let room = self.unrouted.weight() < UNROUTED_MAX;
+        self.unrouted.raise(publish.topic_id, publish.producer_id, publish.producer_seq, room);
     }
 }

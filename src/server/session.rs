@@ -1,22 +1,26 @@
 //! One client's conversation, as a state machine: bytes, mail and the time go in; bytes and mail
-//! come out. `requests`, `consuming` and `asking` hold the rest of it.
+//! come out. `requests`, `asking`, `consuming` and `lending` hold the rest of it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use mortarmq::protocol::{ErrorCode, Frame, MAX_FRAME_BYTES, MAX_FRAME_BYTES_BEFORE_CONNECT, Op};
+use mortarmq_shards::fence::Fence;
 use mortarmq_shards::ids::{ConnectionId, TopicId};
 use mortarmq_shards::mail::{Refusal, ToAdmin, ToConnection, ToShard};
 
 use super::answers::Answers;
 use super::asking::Asked;
-use super::consuming::{Consuming, Pulling};
+use super::consuming::Consuming;
 use super::desk::{Desk, Post, error};
+use super::lending::Pulling;
 use crate::access::Token;
 
 const CONNECT_MS: u64 = 10_000;
 const PROGRESS_MS: u64 = 10_000;
 const SILENCE_MS: u64 = 45_000;
+/// A slow consumer has until then to catch up with the ERR that says so.
+const ABANDON_MS: u64 = SILENCE_MS + 10_000;
 /// How often a connection that waits for memory looks again.
 const MEMORY_RETRY_MS: u64 = 10;
 /// Reading stops at this much unanswered work, or this much unsent output.
@@ -28,7 +32,7 @@ pub const READ_BYTES: usize = 256 << 10;
 
 /// What must end before the next request is read.
 pub enum Barrier {
-    /// Every earlier request has to be answered.
+    /// Every earlier request has to be answered, and most of that sent.
     Turn,
     Asked(Asked),
     Pull(Pulling),
@@ -50,8 +54,8 @@ pub struct Session {
     pub may_publish: TopicId,
     /// Why the topic of the next request could not be resolved.
     pub unresolved: Option<Refusal>,
-    /// The lowest seq of each topic and producer that was refused before it reached a shard.
-    pub unrouted: HashMap<(u16, u64), u64>,
+    /// The publishes that were refused before they reached a shard, by their topic's id.
+    pub unrouted: Fence<u16>,
     pub barrier: Option<Barrier>,
     pub answers: Answers,
     pub consuming: Consuming,
@@ -81,7 +85,7 @@ impl Session {
             extended: false,
             may_publish: TopicId(0),
             unresolved: None,
-            unrouted: HashMap::new(),
+            unrouted: Fence::default(),
             barrier: None,
             answers: Answers::default(),
             consuming: Consuming::default(),
@@ -211,18 +215,19 @@ impl Session {
         if self.unsent().is_empty() {
             self.taken_ms = desk.now_ms;
         }
-        if let Some(refusal) = desk.redirection().filter(|_| !self.subscriptions.is_empty()) {
+        // Becoming a follower ends every membership, even if the node has moved on since.
+        let (demotions, leader) = desk.demotions;
+        if !self.subscriptions.is_empty() && demotions != self.consuming.demotions {
             let mut farewell = Vec::new();
-            desk.refuse(&mut farewell, Op::Err, refusal);
+            desk.refuse(&mut farewell, Op::Err, Refusal::NotLeader(leader));
             self.close(farewell, 0, false, desk);
         }
         loop {
             self.answers.emit(&mut self.output, desk);
             let hurried = !self.input.is_empty() || self.ended_input || self.closing.is_some();
             let pulled = self.lend(hurried, desk);
-            let turn = self
-                .barrier
-                .take_if(|barrier| matches!(barrier, Barrier::Turn) && self.answers.is_empty());
+            let has_turn = self.has_turn();
+            let turn = self.barrier.take_if(|barrier| matches!(barrier, Barrier::Turn) && has_turn);
             if !pulled && turn.is_none() {
                 break;
             }
@@ -239,6 +244,11 @@ impl Session {
             self.output.append(&mut closing.farewell);
         }
         self.account(desk);
+    }
+
+    /// Whether a request may begin whose answer can be large.
+    pub fn has_turn(&self) -> bool {
+        self.answers.is_empty() && self.unsent().len() < UNSENT_MAX_BYTES
     }
 
     fn check_clocks(&mut self, desk: &mut Desk) {
@@ -271,6 +281,7 @@ impl Session {
             self.token.is_none().then_some(self.opened_ms + CONNECT_MS),
             Some(self.heard_ms + patience_ms),
             (!self.unsent().is_empty()).then_some(self.taken_ms + SILENCE_MS),
+            (!self.unsent().is_empty()).then_some(self.taken_ms + ABANDON_MS),
             self.closing.as_ref().map(|closing| closing.at_ms),
             self.wants_memory.then_some(now_ms + MEMORY_RETRY_MS),
         ];
@@ -336,10 +347,15 @@ impl Session {
     /// Whether nothing more will be sent.
     pub fn is_over(&self, now_ms: u64) -> bool {
         let settled = self.answers.is_empty() && self.barrier.is_none() && self.unsent().is_empty();
-        let abandoned = !self.unsent().is_empty() && now_ms - self.taken_ms >= SILENCE_MS;
+        let abandoned = !self.unsent().is_empty() && now_ms - self.taken_ms >= ABANDON_MS;
         self.closing
             .as_ref()
             .is_some_and(|closing| (settled && closing.farewell.is_empty()) || abandoned)
+    }
+
+    /// Whether the client may still be working through messages that it was sent.
+    pub fn may_be_behind(&self) -> bool {
+        self.consuming.has_joined && self.unsent().is_empty()
     }
 
     /// The connection is gone.

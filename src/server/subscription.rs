@@ -80,7 +80,7 @@ impl Subscription {
         }
     }
 
-    /// What a shard waited for may have gone with a partition.
+    /// What a shard waited for may have gone with a partition, or be behind a retry now.
     pub fn unblock(&mut self) {
         self.blocked = None;
     }

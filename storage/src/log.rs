@@ -146,7 +146,8 @@ impl Log {
         &*self.files.disk
     }
 
-    /// Whether the last try to make the next segment failed for want of room, and if so tries again.
+    /// Whether the last try to make the next segment failed for want of room, and if so tries
+    /// again.
     pub fn retry_spare(&self) -> bool {
         let writer = &mut self.state.borrow_mut().writer;
         let starved = writer.starved;

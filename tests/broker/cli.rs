@@ -85,24 +85,27 @@ fn a_bad_host_gets_one_clear_message() {
 #[test]
 fn the_doctor_names_each_check_and_fails_on_a_bad_one() {
     let dir = scratch();
-    let report =
-        run(&["doctor", "--set", &format!("data_dir={}/not/yet", dir.path().display())], b"").ok();
+    let doctor = |settings: &[&str]| {
+        let all = ["listen_client=127.0.0.1:0", "listen_admin=127.0.0.1:0"].iter().chain(settings);
+        let flags = all.flat_map(|setting| ["--set", setting]);
+        run(&["doctor"].into_iter().chain(flags).collect::<Vec<_>>(), b"")
+    };
+    let report = doctor(&[&format!("data_dir={}/not/yet", dir.path().display())]).ok();
     let checks: Vec<_> = report.lines().map(|line| line.split('\t').next().unwrap()).collect();
     assert_eq!(
-        checks,
-        [
-            "config",
-            "kernel",
-            "io_uring",
-            "memlock",
-            "descriptors",
-            "o_direct",
-            "cores",
-            "sync_latency"
-        ]
+        checks.join(" "),
+        "config data_dir ports kernel io_uring memlock descriptors o_direct cores sync_latency"
     );
     assert_eq!(std::fs::read_dir(dir.path()).unwrap().count(), 0);
-    run(&["doctor", "--set", "cores=[]"], b"").fails(1, "1 of the checks failed");
+    doctor(&["cores=[]"]).fails(1, "1 of the checks failed");
+
+    let node = Node::start(&["shards=1"]);
+    let data_dir = format!("data_dir={}", node.data_dir().display());
+    for other in ["shards=2", "node_id=2"] {
+        doctor(&[&data_dir, other]).fails(1, "1 of the checks failed");
+    }
+    let taken = format!("listen_client={}", node.address("client"));
+    assert!(doctor(&[&data_dir, &taken]).ok().contains("ports\twarn"));
     assert!(
         run(&["man"], b"").ok().contains(".SS mortarmq dlq redrive")
             && run(&["completions", "bash"], b"").ok().contains("--idle-exit")

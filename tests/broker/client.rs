@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use mortarmq::client::{Client, ConsumerOptions, Message};
+use mortarmq::client::{Client, ClientOptions, ConsumerOptions, Delivery, Message};
 use mortarmq::protocol::{ErrorCode, HeadersBuf};
 
-use crate::rig::{Node, block_on};
+use crate::rig::{Cluster, Node, block_on, message, until, until_some};
 
 #[test]
 fn a_handler_that_is_slower_than_a_lease_over_its_buffer_sees_each_message_once() {
@@ -94,4 +94,99 @@ fn what_cannot_succeed_fails_with_its_code() {
         );
         assert_eq!(consumer.next().await.unwrap_err().code(), Some(ErrorCode::UNKNOWN_MEMBER));
     });
+}
+
+#[test]
+fn acks_that_come_after_their_leases_each_settle_their_message() {
+    let node = Node::start(&["delivery_lease_ms=300"]);
+    let mut wire = node.wire();
+    let topic = wire.declare("t", 1);
+    wire.fill(topic, 20, b"v");
+    block_on(async {
+        let client = Client::connect(&node.address("client")).await.unwrap();
+        let mut consumer = client.consumer("t", "g", ConsumerOptions::new()).await.unwrap();
+        let mut held = Vec::new();
+        while held.len() < 20 {
+            held.push(consumer.next().await.unwrap());
+        }
+        node.ok("groups pause g --topic t");
+        until("the leases end", || node.metrics().sum("group_in_flight", "t") == 0);
+        held.into_iter().for_each(Delivery::ack);
+        consumer.flush().await.unwrap();
+    });
+    assert_eq!(node.metrics().tally("t"), [20, 20, 0, 0, 0]);
+}
+
+#[test]
+fn every_clone_of_a_producer_hears_of_a_failure_and_whether_it_is_in_doubt() {
+    let mut node = Node::start(&[]);
+    block_on(async {
+        let options = ClientOptions::new(&node.address("client")).retry_for(Duration::ZERO);
+        let client = Client::connect_with(options).await.unwrap();
+        client.declare("t", 1).await.unwrap();
+        let producer = client.producer("t").await.unwrap();
+        let other = producer.clone();
+        drop(producer.send(Message::new("").partition(1)).await.unwrap());
+        for handle in [&other, &producer] {
+            assert!(!handle.flush().await.unwrap_err().is_in_doubt());
+        }
+        node.kill();
+        assert!(producer.publish(Message::new("")).await.unwrap_err().is_in_doubt());
+    });
+}
+
+#[test]
+fn an_outage_does_not_pass_for_an_empty_queue() {
+    let mut node = Node::start(&[]);
+    block_on(async {
+        let retry_for = Duration::from_millis(500);
+        let options = ClientOptions::new(&node.address("client")).retry_for(retry_for);
+        let client = Client::connect_with(options).await.unwrap();
+        client.declare("t", 1).await.unwrap();
+        let mut consumer = client.consumer("t", "g", ConsumerOptions::new()).await.unwrap();
+        assert!(consumer.next_within(retry_for / 10).await.unwrap().is_none());
+        node.kill();
+        assert!(consumer.next_within(retry_for / 10).await.is_err());
+    });
+}
+
+#[test]
+fn a_majority_that_comes_back_costs_no_attempt() {
+    let mut cluster = Cluster::start(&["delivery_max_attempts=1"]);
+    let leader = cluster.leader();
+    cluster.ok("topics create t --partitions 1");
+    cluster.ok("pub t held");
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let (mut consumer, _held) = runtime.block_on(async {
+        let client = Client::connect(&cluster.servers).await.unwrap();
+        let mut consumer = client.consumer("t", "g", ConsumerOptions::new()).await.unwrap();
+        let held = consumer.next().await.unwrap();
+        (consumer, held)
+    });
+    let mut idle = |ms| runtime.block_on(consumer.next_within(Duration::from_millis(ms))).unwrap();
+    [1, 2].iter().for_each(|step| cluster.nodes[(leader + step) % 3].kill());
+    until("it has no leader", || cluster.nodes[leader].json("/healthz")["role"] == "candidate");
+    // Long enough for the consumer to learn that, and to start looking for a leader.
+    assert!(idle(2000).is_none());
+    cluster.nodes[(leader + 1) % 3].launch();
+    let again = until_some("it comes again", || idle(100));
+    assert_eq!((again.value(), again.attempt()), (&b"held"[..], 1));
+    idle(1500);
+    assert_eq!(cluster.ok("dlq list t"), "");
+}
+
+#[test]
+fn a_node_that_is_cut_off_or_unformed_is_no_judge_of_what_exists() {
+    let mut cluster = Cluster::new(3, &[]);
+    cluster.nodes[0].launch();
+    let mut wire = cluster.nodes[0].wire();
+    assert_eq!(wire.publish(message(1, 7, 1, b"v")), Err(0x6002));
+    cluster.nodes[0].cli("topics create t --retry-for 0s", b"").fails(4, "0x2003");
+    cluster.heal();
+    cluster.nodes[2].stop();
+    cluster.ok("topics create t");
+    cluster.nodes.iter_mut().for_each(Node::kill);
+    cluster.nodes[2].launch();
+    until("it is cut off", || cluster.nodes[2].json("/healthz")["reason"] == "no_quorum");
+    cluster.cli("sub t --group g --retry-for 0s", b"").fails(4, "may be behind");
 }

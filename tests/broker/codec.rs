@@ -73,7 +73,10 @@ fn frames(rng: &mut fastrand::Rng) -> Vec<Vec<u8>> {
         }),
         Request::Ack(Ack {
             delivery,
-            options: AckOptions::NONE.progress(rng.bool()).cumulative(rng.bool()),
+            options: match rng.bool() {
+                true => AckOptions::NONE.progress(rng.bool()).cumulative(rng.bool()),
+                false => AckOptions::NONE.earlier(rng.u8(..)),
+            },
         }),
         Request::Nack(Nack {
             delivery,

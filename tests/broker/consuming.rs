@@ -171,3 +171,21 @@ fn a_purge_drops_what_is_unsettled_and_frees_its_credit() {
     until("the new message comes", || wire.next().value == b"new");
     assert_eq!(node.metrics().tally("t"), [301, 10, 290, 0, 1]);
 }
+
+#[test]
+fn a_consumer_that_is_behind_still_gets_the_error_that_closes() {
+    let node = Node::start(&[]);
+    let mut wire = node.wire();
+    let topic = wire.declare("t", 1);
+    wire.fill(topic, 200, &[7; 8000]);
+    wire.stream("g", topic);
+    until("all are sent", || node.metrics().sum("group_in_flight", "t") == 200);
+    wire.send([crate::rig::Wire::hello(b"")]);
+    for _ in 0..200 {
+        let got = wire.next();
+        // This is the handler's work, not a wait for the broker.
+        std::thread::sleep(std::time::Duration::from_millis(20));
+        wire.send([got.ack(AckOptions::NONE)]);
+    }
+    assert_eq!(wire.try_answer(), Some(Err(0x0003)));
+}

@@ -35,7 +35,8 @@ fn a_whole_conversation_has_the_published_layout() {
                 format!("09 04 00000012 0001 {member} 00000001 00000001"),
                 format!("0d {one} 00 0001 00000001 00000001 {epoch} 0001 0000 {member}"),
                 format!(
-                    "0a 0001 0001 0000 {one} {delivery} 0001 {epoch} {seven} {nine} 0000 0001 6b 00000001 76"
+                    "0a 0001 0001 0000 {one} {delivery} 0001 {epoch} {seven} {nine} 0000 0001 6b \
+                     00000001 76"
                 ),
             ],
         ),

@@ -115,3 +115,17 @@ fn running_out_of_descriptors() {
     until("the hoard is gone", || node.metrics().0["connections"] == 1.0);
     still_serves(&node);
 }
+
+#[test]
+fn large_answers_that_are_never_read() {
+    let node = Node::start(&[]);
+    let (mut wire, mut deaf) = (node.wire(), node.wire());
+    let topic = wire.declare("t", 1);
+    wire.fill(topic, 1, &vec![b'v'; 1 << 20]);
+    let peek = Request::Admin(br#"{"command":"peek","topic":"t","partition":0}"#);
+    deaf.send([peek; 300]);
+    // Each of these takes as long as one of the others would.
+    (0..300).for_each(|_| wire.all_ok([peek]));
+    assert!(node.peak_rss_mib() < 150, "{} MiB", node.peak_rss_mib());
+    assert!((0..300).all(|_| deaf.try_answer().unwrap().is_ok()));
+}

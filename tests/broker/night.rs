@@ -156,3 +156,50 @@ fn seek_replays_and_skips_and_peek_changes_nothing() {
         assert_eq!(column(&follower.join().unwrap(), 4), ["m10", "late"]);
     });
 }
+
+#[test]
+fn explain_knows_the_last_outcome_whatever_the_twin_holds() {
+    let node = Node::start(&[]);
+    let mut wire = node.wire();
+    let topic = wire.declare("t", 1);
+    let state = || column(&node.ok("explain t --sequence 1"), 5).concat();
+    wire.fill(topic, 1, b"v");
+    wire.stream("g", topic);
+    let mut reject_next = || {
+        let got = wire.next();
+        wire.all_ok([got.nack(NackReason::Terminal, NackOptions::NONE)]);
+    };
+    reject_next();
+    node.ok("topics purge t.dlq");
+    assert_eq!(state(), "dead_lettered");
+    node.ok("groups seek g --topic t --to earliest");
+    reject_next();
+    node.ok("groups seek g --topic t --to 1");
+    wire.drain(1);
+    assert_eq!((state().as_str(), node.ok("dlq list t").lines().count()), ("acknowledged", 1));
+}
+
+#[test]
+fn a_group_is_set_up_before_its_first_member_and_a_slip_moves_nothing() {
+    let node = Node::start(&[]);
+    let mut wire = node.wire();
+    let topic = wire.declare("t", 8);
+    assert_eq!([(); 2].map(|()| node.ok("groups create g --topic t")), ["created\n", "existed\n"]);
+    node.ok("groups configure g --topic t --backoff 1h");
+    wire.fill(topic, 8, b"v");
+    wire.stream("g", topic);
+    let held = wire.take(8);
+    node.cli("groups seek g --topic t --to 1766000000", b"").fails(4, "the last sequence is 1");
+    for typo in ["dlq redrive t --group h", "explain t --sequence 1 --group h"] {
+        node.cli(typo, b"").fails(4, "no such group");
+    }
+    node.cli("groups list --topic u", b"").fails(4, "no such topic");
+
+    node.ok("groups seek g --topic t --to latest --partition 0");
+    let others = held.iter().filter(|got| got.at.partition != 0);
+    wire.all_ok(others.map(|got| got.nack(NackReason::Retry, NackOptions::NONE)));
+    let row = node.ok("explain t --sequence 1 --partition 1 --json");
+    let row = &serde_json::from_str::<serde_json::Value>(&row).unwrap()["messages"][0];
+    let now_ms = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64;
+    assert!(row["retry_unix_ms"].as_u64().unwrap() > now_ms + 3_000_000, "{row}");
+}

@@ -1,7 +1,5 @@
 //! Retention, topic limits, and the high watermark.
 
-use mortarmq::protocol::*;
-
 use crate::rig::{Node, message, until};
 
 const CAP: u64 = 32 << 20;
@@ -55,9 +53,8 @@ fn a_full_node_refuses_restarts_drains_and_recovers_by_itself() {
     wire.drain(refused as usize - 1);
     until("it takes writes", || node.http("/healthz").0 == 200);
     assert_eq!(wire.publish(message(topic, 7, refused + 1, b"overtaking")), Err(0x4001));
-    wire.all_ok(
-        [refused, refused + 1].map(|seq| Request::Publish(message(topic, 7, seq, b"in order"))),
-    );
+    let resent = [0, 2, 1, 2].map(|n| wire.publish(message(topic, 7, refused + n, b"v")).err());
+    assert_eq!(resent, [None, Some(0x4001), None, None]);
 }
 
 #[test]

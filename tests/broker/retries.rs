@@ -156,3 +156,31 @@ fn a_consumer_that_is_busy_with_others_still_spends_attempts_on_a_message_that_i
         node.metrics().tally("t")[3] == 1
     });
 }
+
+#[test]
+fn a_dead_letter_is_final_however_soon_an_ack_follows() {
+    let node = Node::start(&[]);
+    let mut wire = node.wire();
+    let topic = wire.declare("t", 1);
+    wire.fill(topic, 1, b"v");
+    wire.stream("g", topic);
+    let got = wire.next();
+    wire.all_ok([got.nack(NackReason::Terminal, NackOptions::NONE), got.ack(AckOptions::NONE)]);
+    assert_eq!(node.metrics().tally("t"), [1, 0, 0, 1, 0]);
+}
+
+#[test]
+fn a_retry_does_not_wait_behind_a_message_that_needs_the_whole_window() {
+    let node = Node::start(&["delivery_lease_ms=600000"]);
+    let mut wire = node.wire();
+    let topic = wire.declare("t", 1);
+    wire.fill(topic, 2, b"v");
+    wire.fill(topic, 1, &[7; 5000]);
+    wire.try_join("g", topic, (10, 1000), true, Start::Earliest).unwrap();
+    let small = wire.take(2);
+    wire.all_ok([small[0].nack(NackReason::Retry, NackOptions::NONE.release(true))]);
+    let again = wire.next();
+    assert_eq!(again.at.sequence, 1);
+    wire.ack([&again, &small[1]]);
+    assert_eq!(wire.next().value.len(), 5000);
+}

@@ -60,7 +60,8 @@ pub fn publish(rig: &Rig, size: usize, seconds: f64) -> Result<f64> {
     let stream = r#"{"name":"perf","subjects":["perf"],"storage":"file"}"#;
     write!(
         socket,
-        "CONNECT {{\"verbose\":false}}\r\nSUB a 1\r\nPUB $JS.API.STREAM.CREATE.perf a {}\r\n{stream}\r\n",
+        "CONNECT {{\"verbose\":false}}\r\nSUB a 1\r\nPUB $JS.API.STREAM.CREATE.perf a \
+         {}\r\n{stream}\r\n",
         stream.len()
     )?;
     answers(1)?;

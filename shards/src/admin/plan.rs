@@ -105,6 +105,15 @@ pub fn plan(
                 }
             }
         }
+        AdminRequest::CreateGroup(topic, name, start) => {
+            let topic = catalog.named(topic)?;
+            let existed = topic.groups.contains_key(name);
+            let then = Then::Answer(AdminAnswer::Group { existed });
+            match existed {
+                true => Plan::Shards(topic.route.clone(), None, then),
+                false => order(topic, catalog.new_group(topic, name, *start)?.1, then),
+            }
+        }
         AdminRequest::DeleteGroup { topic, group: name } => {
             let topic = catalog.named(topic)?;
             order(

@@ -239,7 +239,7 @@ impl Admin {
                     break Ok(AdminAnswer::Findings(findings.into_iter().flatten().collect()));
                 }
                 Stage::Transferring(heir) if self.replica.leader() == Some(heir) => {
-                    break Ok(AdminAnswer::Count(heir));
+                    break Ok(AdminAnswer::Leader(heir));
                 }
                 Stage::Editing(..) | Stage::Obeying { .. } if cut_off => {
                     break Err(Refusal::MetadataReadOnly);

@@ -168,6 +168,12 @@ impl Lane {
         (!self.acked.is_empty()).then(|| Note::Acked(self.key, std::mem::take(&mut self.acked)))
     }
 
+    /// The count and value bytes of the deliveries that ended since their member was last told.
+    pub fn take_ended(&mut self) -> Option<(Seat, u32, u64)> {
+        let (count, value_bytes) = std::mem::take(&mut self.flights.ended);
+        self.owner.filter(|_| count > 0).map(|owner| (owner.seat, count, value_bytes))
+    }
+
     pub fn has_acks(&self) -> bool {
         !self.acked.is_empty()
     }
@@ -178,7 +184,7 @@ impl Lane {
         let flight = self.flights.iter().find(|flight| flight.sequence == sequence);
         let blocker = self.keys.as_ref().and_then(|keys| keys.blocker(sequence));
         let stage = match (flight.zip(self.owner), blocker) {
-            _ if self.ledger.is_settled(sequence) => Stage::Settled,
+            _ if self.ledger.is_settled(sequence) => Stage::Settling,
             _ if tries.doomed.is_some() => Stage::DeadLettering,
             (Some((flight, owner)), _) => {
                 let until_ms = now.unix_ms() + flight.deadline_ms.saturating_sub(now.ms());

@@ -3,21 +3,31 @@
 use super::flights::Flight;
 use super::{Desk, Lane};
 use crate::mail::{Failure, Refusal, Settle, Verdict};
+use crate::settings::BACKOFF_MAX_MS;
 use crate::state::{Note, Tries};
 use crate::time::Now;
-
-const BACKOFF_MAX_MS: u64 = 30_000;
 
 impl Lane {
     /// Acts on a member's verdict.
     #[inline]
     pub fn judge(&mut self, settle: &Settle, desk: &mut Desk) -> Result<(), Refusal> {
+        let Verdict::AckSpan(earlier) = settle.verdict else { return self.judge_one(settle, desk) };
+        (0..=u64::from(earlier)).rev().try_for_each(|back| {
+            let sequence = settle.sequence.saturating_sub(back);
+            let delivery_id = settle.delivery_id.saturating_sub(back);
+            let verdict = Verdict::Ack { cumulative: false };
+            self.judge_one(&Settle { sequence, delivery_id, verdict, ..*settle }, desk)
+        })
+    }
+
+    #[inline]
+    fn judge_one(&mut self, settle: &Settle, desk: &mut Desk) -> Result<(), Refusal> {
         let &Settle { sequence, delivery_id, verdict, .. } = settle;
         let owns = self.owner.is_some_and(|owner| {
             owner.epoch == settle.ownership_epoch && owner.seat.member == settle.member
         });
         let flight = self.flights.find(delivery_id, sequence);
-        let settled = flight.is_none() && sequence > 0 && self.ledger.is_settled(sequence);
+        let settled = flight.is_none() && self.is_decided(sequence);
         match (verdict, flight) {
             (Verdict::Ack { cumulative: false }, _) if settled => {}
             _ if !owns => return Err(Refusal::StaleOwner),
@@ -56,6 +66,11 @@ impl Lane {
         Ok(())
     }
 
+    /// A doomed message counts, or its fate would depend on how soon its copy is made.
+    fn is_decided(&self, sequence: u64) -> bool {
+        sequence > 0 && (self.ledger.is_settled(sequence) || self.doomed.contains(&sequence))
+    }
+
     fn was_delivered(&self, sequence: u64) -> bool {
         let held = self.keys.as_ref().is_some_and(|keys| keys.blocker(sequence).is_some());
         (1..self.next).contains(&sequence) && !held && !self.untried.contains(&sequence)
@@ -78,7 +93,7 @@ impl Lane {
             let flight = self.flights.end(at);
             self.handled(&flight, desk);
         }
-        if flight.is_none() && !self.ledger.is_settled(settle.sequence) {
+        if flight.is_none() && !self.is_decided(settle.sequence) {
             self.note_ack(settle.sequence);
             self.withdraw(settle.sequence, settle.sequence);
         }
@@ -180,8 +195,8 @@ impl Lane {
 
     fn backoff_ms(&self, attempt: u16, rng: &mut fastrand::Rng) -> u64 {
         let doubled = 1 << attempt.saturating_sub(1).min(32);
-        let backoff_ms =
-            self.rules.backoff_ms.unwrap_or(0).saturating_mul(doubled).min(BACKOFF_MAX_MS);
+        let first_ms = self.rules.backoff_ms.unwrap_or(0);
+        let backoff_ms = first_ms.saturating_mul(doubled).min(BACKOFF_MAX_MS.max(first_ms));
         backoff_ms + rng.u64(..=backoff_ms / 4)
     }
 

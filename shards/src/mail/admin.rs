@@ -29,7 +29,7 @@ pub enum AdminRequest {
     Resolve(u16),
     /// Delete a topic, its twin and their groups. Answered with [`AdminAnswer::Topic`].
     DeleteTopic(String),
-    /// Give up every unsettled message of a topic. Answered with [`AdminAnswer::Count`].
+    /// Remove every message of a topic. Answered with [`AdminAnswer::Count`].
     Purge(String),
     /// Join a group, creating it if need be. Answered with [`AdminAnswer::Joined`].
     Join {
@@ -44,6 +44,8 @@ pub enum AdminRequest {
         /// The member's window, for reports.
         window: Window,
     },
+    /// Create a topic's group unless it exists. Answered with [`AdminAnswer::Group`].
+    CreateGroup(String, String, Start),
     /// Delete a group. Answered with [`AdminAnswer::Done`].
     DeleteGroup {
         /// The topic's name.
@@ -63,7 +65,7 @@ pub enum AdminRequest {
     Outline(String),
     /// Put queries to the partitions' shards. Answered with [`AdminAnswer::Findings`].
     Query(Vec<(PartitionId, Query)>),
-    /// Hand leadership to this node, or to any. Answered with [`AdminAnswer::Count`]: the new leader.
+    /// Hand leadership to this node, or to any. Answered with [`AdminAnswer::Leader`].
     Transfer(Option<u64>),
     /// Gather figures from the shards. Any node answers, with [`AdminAnswer::Report`].
     Survey(Filter),
@@ -101,6 +103,13 @@ pub enum AdminAnswer {
         /// Whether it was there before the request.
         existed: bool,
     },
+    /// The group that the request named exists.
+    Group {
+        /// Whether it did before the request.
+        existed: bool,
+    },
+    /// This node leads now.
+    Leader(u64),
     /// A topic that exists now. Word of its deletion can only come after this.
     Route(Route),
     /// The connection has a new member.

@@ -70,8 +70,12 @@ pub enum Stage {
     Retrying(u64),
     /// It is on its way to the twin.
     DeadLettering,
-    /// The group acknowledged it or dead-lettered it. The twin tells which.
-    Settled,
+    /// The group's verdict on it is not committed yet.
+    Settling,
+    /// The group acknowledged it.
+    Acknowledged,
+    /// The group failed it, and a copy went to the twin.
+    DeadLettered,
     /// It was given up for the group: skipped, purged, expired or damaged.
     Dropped,
     /// The group started after it, or it was redriven for another.

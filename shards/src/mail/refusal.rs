@@ -4,13 +4,15 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs, reason = "each variant's message describes it")]
 pub enum Refusal {
-    #[error("there is no such topic; declare it, or look its id up again")]
+    #[error(
+        "there is no such topic; check `topics list`, or make it with `topics create` or DECLARE"
+    )]
     UnknownTopic,
-    #[error("the topic has no such group; `groups list` shows those that exist")]
+    #[error("the topic has no such group; check `groups list`, or make it with `groups create`")]
     UnknownGroup,
     #[error("the topic exists with {0} partitions; ask for that count, or for 0 to accept it")]
     PartitionsMismatch(u16),
-    #[error("the limit on {0} is reached; ask for fewer, or delete some that are not in use")]
+    #[error("the limit on {0} would be passed; ask for fewer, or make room by deleting")]
     Quota(Limit),
     #[error("the group has 1024 members already; close one before adding another")]
     GroupFull,
@@ -44,7 +46,7 @@ pub enum Refusal {
     Damaged(u64, u64),
     #[error("the node is too busy to answer; retry shortly")]
     Busy,
-    #[error("that node is not a follower in sync; `/stats?shard=all` shows the followers")]
+    #[error("no such follower is in sync to take over; `/stats?shard=all` shows the followers")]
     NoSuccessor,
 }
 

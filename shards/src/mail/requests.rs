@@ -62,6 +62,8 @@ pub enum Verdict {
         /// Earlier deliveries of the partition were too.
         cumulative: bool,
     },
+    /// Handled, like this many deliveries before it, whose sequences and ids count down by one.
+    AckSpan(u8),
     /// Still being handled.
     Progress {
         /// Earlier deliveries of the partition are too.

@@ -218,7 +218,8 @@ impl Replica {
 
     pub(super) fn tick_transfers(&mut self) {
         self.transfers.fetcher.0.borrow_mut().ticks = self.ticks;
-        // No peer can give what has been trimmed or deleted. What replay found may not be applied yet.
+        // No peer can give what has been trimmed or deleted. What replay found may not be applied
+        // yet.
         if self.applied >= self.suspect_through {
             let retained =
                 self.transfers.damaged.iter().filter_map(|range| self.log.retained(*range));

@@ -179,6 +179,11 @@ impl Core {
         self.0.shared.settings.cluster.is_some()
     }
 
+    /// Whether it waits for its peers in order to form, and so has no catalog to ask.
+    pub fn is_forming(&self) -> bool {
+        self.is_clustered() && !self.0.shared.admin_is_open()
+    }
+
     /// Milliseconds since the node started.
     pub fn uptime_ms(&self) -> u64 {
         self.0.shared.started.elapsed().as_millis() as u64

@@ -5,25 +5,8 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
+use super::stamp::{COPIES, Stamp};
 use super::{GroupName, NodeError};
-use crate::forming::Phase;
-
-const MAGIC: &str = "MORTNODE";
-const VERSION: u32 = 1;
-const COPIES: [&str; 2] = ["node.a", "node.b"];
-
-/// Whose directory it is.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stamp {
-    /// The node.
-    pub node_id: u64,
-    /// All the nodes of its cluster.
-    pub voters: Vec<u64>,
-    /// How far it has come.
-    pub phase: Phase,
-}
 
 /// A data directory, locked for as long as this lives.
 #[derive(Debug)]
@@ -45,7 +28,8 @@ impl DataDir {
             }
         }
         Err(NodeError::Host(format!(
-            "data_dir {} is locked by another process; stop that one, or give this node a data_dir of its own",
+            "data_dir {} is locked by another process; stop the node that runs on it, or use \
+             another directory",
             path.display()
         )))
     }
@@ -96,15 +80,11 @@ impl DataDir {
 
     /// The stamp, and whether both copies hold it.
     pub fn stamp(&self) -> Result<Option<(Stamp, bool)>, NodeError> {
-        let [a, b] = COPIES.map(|name| read(&self.path.join(name)));
-        let (a, b) = (a?, b?);
-        let agree = a == b;
-        Ok(a.or(b).map(|stamp| (stamp, agree)))
+        Stamp::read(&self.path)
     }
 
     pub(super) fn set_stamp(&self, stamp: &Stamp) -> Result<(), NodeError> {
-        let json = serde_json::to_string(stamp).expect("plain data always encodes");
-        let text = format!("{MAGIC} {VERSION} {:08x} {json}\n", checksum(VERSION, &json));
+        let text = stamp.encode();
         let scratch = self.path.join("node.new");
         for name in COPIES {
             let write = || {
@@ -117,31 +97,5 @@ impl DataDir {
             write().map_err(NodeError::io("write", &scratch))?;
         }
         Ok(())
-    }
-}
-
-fn checksum(version: u32, json: &str) -> u32 {
-    crc32fast::hash(format!("{version} {json}").as_bytes())
-}
-
-/// `None` if the file is missing or damaged.
-fn read(path: &Path) -> Result<Option<Stamp>, NodeError> {
-    let bytes = match fs::read(path) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
-        other => other.map_err(NodeError::io("read", path))?,
-    };
-    let fields = || {
-        let mut fields = str::from_utf8(&bytes).ok()?.strip_prefix(MAGIC)?.trim().splitn(3, ' ');
-        let (version, crc) =
-            (fields.next()?.parse().ok()?, u32::from_str_radix(fields.next()?, 16).ok()?);
-        Some((version, fields.next().filter(|json| checksum(version, json) == crc)?))
-    };
-    match fields() {
-        Some((VERSION, json)) => Ok(serde_json::from_str(json).ok()),
-        Some((version, _)) => {
-            Err(mortarmq_storage::Error::Version { path: path.display().to_string(), version }
-                .into())
-        }
-        None => Ok(None),
     }
 }

@@ -20,7 +20,8 @@ pub enum NodeError {
 fn fix(error: &mortarmq_storage::Error) -> &'static str {
     match error {
         mortarmq_storage::Error::Corrupt(_) => {
-            "restore data_dir from a backup, or give up the damaged part with `mortarmq serve --salvage`"
+            "restore data_dir from a backup, or give up the damaged part with `mortarmq serve \
+             --salvage`"
         }
         mortarmq_storage::Error::Version { .. } => "nothing was changed",
         _ if error.is_full() => "free some space on that file system, and start the node again",

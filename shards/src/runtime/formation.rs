@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::data_dir::{DataDir, Stamp};
+use super::data_dir::DataDir;
+use super::stamp::{Stamp, check_shards};
 use super::{Core, GroupName, NodeError, peers, random};
 use crate::forming::{Identity, Phase, next};
 use crate::ids::ShardId;
@@ -22,20 +23,7 @@ pub(super) fn check_stamp(data_dir: &DataDir, settings: &Settings) -> Result<Pha
             ))),
         };
     };
-    if stamp.node_id != settings.node_id {
-        return Err(NodeError::Mismatch(format!(
-            "data_dir {path} belongs to node {}, but node_id is {}; give each node its own data_dir",
-            stamp.node_id, settings.node_id
-        )));
-    }
-    if stamp.voters != settings.voters() {
-        return Err(NodeError::Mismatch(format!(
-            "data_dir {path} belongs to a cluster of nodes {:?}, but `peers` makes it {:?}; membership \
-             is fixed, so restore `peers`, or start from an empty data_dir",
-            stamp.voters,
-            settings.voters()
-        )));
-    }
+    stamp.check(&settings.data_dir, settings.node_id, &settings.voters(), settings.shards)?;
     if !both_copies {
         data_dir.set_stamp(&stamp)?;
     }
@@ -68,15 +56,7 @@ pub(super) async fn form(core: &Core) -> Result<Identity, NodeError> {
     };
     for round in 0u64.. {
         let phase = shared.phase();
-        if let Phase::Formed(identity) | Phase::Proposed(identity) = phase
-            && let Some(wanted) = settings.shards.filter(|wanted| *wanted != identity.shards)
-        {
-            return Err(NodeError::Mismatch(format!(
-                "shards is {wanted}, but this data was formed with {}, which cannot change; remove \
-                 the key, as any number of cores can open it",
-                identity.shards
-            )));
-        }
+        check_shards(phase, settings.shards)?;
         if let Phase::Formed(identity) = phase {
             tracing::info!(
                 cluster_id = format!("{:016x}", identity.cluster_id),

@@ -11,6 +11,7 @@ pub mod inspect;
 mod link;
 mod peers;
 pub mod sockets;
+mod stamp;
 mod station;
 
 use std::fmt;
@@ -24,8 +25,9 @@ use glommio::channels::shared_channel;
 use glommio::{LocalExecutorBuilder, Placement};
 
 pub use self::core::Core;
-pub use self::data_dir::{DataDir, Stamp};
+pub use self::data_dir::DataDir;
 pub use self::error::NodeError;
+pub use self::stamp::Stamp;
 use crate::forming::Phase;
 use crate::ids::ShardId;
 use crate::settings::Settings;
@@ -135,16 +137,15 @@ impl Node {
             let builder = LocalExecutorBuilder::new(Placement::Fixed(cpu))
                 .preempt_timer(PREEMPT)
                 .io_memory(io_bytes);
-            let run = move || {
-                match builder.make() {
+            let run = move || match builder.make() {
                 Ok(executor) => executor.run(async {
                     let core = Core::new(index, shared, channels);
                     core.clone().run(frontend(core)).await;
                 }),
                 Err(error) => shared.end(Err(NodeError::Host(format!(
-                    "cannot start an executor on CPU {cpu}: {error}; check `cores`, `ulimit -l` and `ulimit -n`"
+                    "cannot start an executor on CPU {cpu}: {error}; check `cores`, `ulimit -l` \
+                     and `ulimit -n`"
                 )))),
-            }
             };
             let spawned = std::thread::Builder::new().name(format!("mortarmq-{cpu}")).spawn(run);
             spawned.map_err(|error| {

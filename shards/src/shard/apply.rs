@@ -112,37 +112,12 @@ impl Shard {
                     }
                 }
             }
-            Change::Group(group) => self.rebuild_lanes(|key| key.group == group),
+            Change::Ledger(key) => self.rebuild_lane(key),
             Change::Removed(partition) => {
                 self.staging.tips.remove(&partition);
                 self.deduplicated.remove(&partition);
             }
             Change::Trimmed(..) | Change::Abandoned(..) => {}
-        }
-    }
-
-    /// The periodic work that needs no disk.
-    pub fn tend(&mut self) {
-        self.staging.shed(&self.state);
-        if self.serving().is_some() && self.desk.last_id >> (ERA_SHIFT - 1) & 1 == 1 {
-            self.desk.notes.push(Note::Era(self.state.era + 1));
-        }
-    }
-
-    /// Has the producers forgotten that have been silent for long enough.
-    pub fn forget_producers(&mut self) {
-        let before_ms = self.desk.now.unix_ms().saturating_sub(self.policy.dedup_retention_ms);
-        let mut windows =
-            self.state.partitions.values().flat_map(|partition| partition.producers.values());
-        if windows.any(|window| window.written_ms < before_ms) {
-            self.decide(Note::ForgetProducers(before_ms));
-        }
-    }
-
-    /// Stages a decision, if the shard may make any.
-    pub fn decide(&mut self, note: Note) {
-        if self.serving().is_some() && !self.is_waiting() {
-            self.desk.notes.push(note);
         }
     }
 }

@@ -1,25 +1,18 @@
-//! Keeps a producer's later seqs from overtaking one that was refused.
+//! The retry fences of a shard's connections, within one budget.
 
 use fnv::FnvHashMap;
 
+use crate::fence::Fence;
 use crate::ids::{ConnectionId, PartitionId};
 use crate::mail::{Publish, Refusal};
 
-/// The most fences of one connection, and of all. Past either, that connection publishes no more.
-const CONNECTION_MAX: usize = 65_536;
-const SHARD_MAX: usize = 262_144;
-
-#[derive(Debug, Default)]
-struct Connection {
-    /// The lowest refused seq of each producer in each partition.
-    refused: foldhash::HashMap<(PartitionId, u64), u64>,
-    overflowed: bool,
-}
+/// The most weight of all fences together: 32 MiB, or 250 producers with full windows.
+const WEIGHT_MAX: usize = 4 << 20;
 
 #[derive(Debug, Default)]
 pub struct Fences {
-    connections: FnvHashMap<ConnectionId, Connection>,
-    count: usize,
+    connections: FnvHashMap<ConnectionId, Fence<PartitionId>>,
+    weight: usize,
 }
 
 impl Fences {
@@ -27,42 +20,38 @@ impl Fences {
         self.connections.contains_key(&connection)
     }
 
-    pub fn raise(&mut self, connection: ConnectionId, publish: &Publish) {
-        if publish.origin.producer == 0 {
-            return;
-        }
-        let fences = self.connections.entry(connection).or_default();
-        let (key, seq) = ((publish.partition, publish.origin.producer), publish.origin.seq);
-        if let Some(lowest) = fences.refused.get_mut(&key) {
-            *lowest = seq.min(*lowest);
-        } else if fences.refused.len() < CONNECTION_MAX && self.count < SHARD_MAX {
-            fences.refused.insert(key, seq);
-            self.count += 1;
-        } else {
-            fences.overflowed = true;
-        }
+    pub fn raise(
+        &mut self,
+        connection: ConnectionId,
+        &Publish { partition, origin, .. }: &Publish,
+    ) {
+        let room = self.weight < WEIGHT_MAX;
+        self.change(connection, |fence| fence.raise(partition, origin.producer, origin.seq, room));
     }
 
-    /// Lets a publish through, and lifts its fence if it is the refused one.
-    pub fn pass(&mut self, connection: ConnectionId, publish: &Publish) -> Result<(), Refusal> {
-        let Some(fences) = self.connections.get_mut(&connection) else { return Ok(()) };
-        let key = (publish.partition, publish.origin.producer);
-        match fences.refused.get(&key) {
-            _ if fences.overflowed && publish.origin.producer != 0 => Err(Refusal::TooManyRefused),
-            Some(&lowest) if publish.origin.seq > lowest => Err(Refusal::Overtaking),
-            Some(&lowest) if publish.origin.seq == lowest => {
-                fences.refused.remove(&key);
-                self.count -= 1;
-                if fences.refused.is_empty() {
-                    self.connections.remove(&connection);
-                }
-                Ok(())
-            }
-            _ => Ok(()),
-        }
+    pub fn pass(
+        &mut self,
+        connection: ConnectionId,
+        &Publish { partition, origin, .. }: &Publish,
+    ) -> Result<(), Refusal> {
+        self.change(connection, |fence| fence.pass(partition, origin.producer, origin.seq))
     }
 
     pub fn close(&mut self, connection: ConnectionId) {
-        self.count -= self.connections.remove(&connection).map_or(0, |fences| fences.refused.len());
+        self.change(connection, std::mem::take);
+    }
+
+    fn change<T>(
+        &mut self,
+        connection: ConnectionId,
+        change: impl FnOnce(&mut Fence<PartitionId>) -> T,
+    ) -> T {
+        let fence = self.connections.entry(connection).or_default();
+        let (before, result) = (fence.weight(), change(fence));
+        self.weight = self.weight - before + fence.weight();
+        if fence.is_open() {
+            self.connections.remove(&connection);
+        }
+        result
     }
 }

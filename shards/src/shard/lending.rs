@@ -25,11 +25,11 @@ pub struct Member {
     /// The lanes that have work, in the order of their turns.
     pub queue: VecDeque<PartitionId>,
     /// Whether its connection knows that there is work.
-    announced: bool,
+    pub announced: bool,
     /// Whether its connection was promised a `Ready`.
     pub awaits_ready: bool,
     /// Its verdicts may be waiting unread until this time.
-    excused_until_ms: u64,
+    pub excused_until_ms: u64,
 }
 
 impl Member {
@@ -127,106 +127,4 @@ impl Shard {
         let until_ms = if stopped { u64::MAX } else { self.desk.now.ms() + UNREAD_GRACE_MS };
         self.members.entry(member).and_modify(|member| member.excused_until_ms = until_ms);
     }
-
-    pub(super) fn touch(&mut self, key: LaneKey) {
-        if let Some(lane) = self.lanes.get_mut(&key) {
-            lane.touch(&mut self.touched);
-        }
-    }
-
-    pub(super) fn fire_timers(&mut self) {
-        let now_ms = self.desk.now.ms();
-        while let Some(&(_, key)) = self.timers.first().filter(|(due_ms, _)| *due_ms <= now_ms) {
-            self.timers.pop_first();
-            let Some(lane) = self.lanes.get_mut(&key) else { continue };
-            let member = lane.owner.and_then(|owner| self.members.get(&owner.seat.member));
-            let held = |member: &Member| {
-                self.held.iter().any(|held| held.connection == member.seat.connection)
-            };
-            lane.status.armed_ms = None;
-            lane.expire(
-                member.is_some_and(|m| m.excused_until_ms > now_ms || held(m)),
-                &mut self.desk,
-            );
-            self.touch(key);
-        }
-    }
-
-    /// Draws the consequences of whatever happened to the lanes that were touched.
-    pub(super) fn review_lanes(&mut self) {
-        if self.is_waiting() {
-            return;
-        }
-        let mut ended: Option<(Seat, u32, u64)> = None;
-        let mut touched = std::mem::take(&mut self.touched);
-        for key in touched.drain(..) {
-            let Some(lane) = self.lanes.get_mut(&key) else { continue };
-            if let (Some(owner), (count @ 1.., bytes)) =
-                (lane.owner, std::mem::take(&mut lane.flights.ended))
-            {
-                match &mut ended {
-                    Some(sum) if sum.0 == owner.seat => {
-                        *sum = (sum.0, sum.1 + count, sum.2 + bytes)
-                    }
-                    other => {
-                        self.outbox.extend(other.replace((owner.seat, count, bytes)).map(credit))
-                    }
-                }
-            }
-            let moves = lane.owner.map(|owner| (owner.seat, owner.revoked))
-                != lane.target.0.map(|seat| (seat, false));
-            if !lane.doomed.is_empty() {
-                self.move_dead_letters(key);
-            }
-            if moves {
-                self.hand_over(key);
-            }
-            self.requeue(key);
-        }
-        self.touched = touched;
-        self.outbox.extend(ended.map(credit));
-    }
-
-    fn requeue(&mut self, key: LaneKey) {
-        let Some(lane) = self.lanes.get_mut(&key) else { return };
-        lane.status.touched = false;
-        if lane.has_acks() && !std::mem::replace(&mut lane.status.has_acks, true) {
-            self.with_acks.push(key);
-        }
-        if let Some(due_ms) =
-            lane.due_ms().filter(|due_ms| lane.status.armed_ms.is_none_or(|armed| *due_ms < armed))
-        {
-            lane.status
-                .armed_ms
-                .replace(due_ms)
-                .map(|armed_ms| self.timers.remove(&(armed_ms, key)));
-            self.timers.insert((due_ms, key));
-        }
-        self.loading.account(lane);
-
-        let waits = lane.status.loading || lane.status.blocked_until_ms.is_some();
-        let Some(member) = lane.owner.and_then(|owner| self.members.get_mut(&owner.seat.member))
-        else {
-            return;
-        };
-        let last = self.state.partitions.get(&key.partition).map_or(0, |partition| partition.last);
-        let arrived = !lane.status.queued && !waits && lane.has_work(last);
-        if arrived {
-            lane.status.queued = true;
-            // What was just read is used first, before it can be evicted.
-            match std::mem::take(&mut lane.status.loaded) {
-                true => member.queue.push_front(key.partition),
-                false => member.queue.push_back(key.partition),
-            }
-        }
-        if !member.announced
-            && (arrived || (member.awaits_ready && !lane.status.loading && !lane.status.queued))
-        {
-            self.outbox.push(member.announce(self.id));
-        }
-    }
-}
-
-fn credit((seat, count, value_bytes): (Seat, u32, u64)) -> Envelope {
-    post(seat.connection, ToConnection::Ended { member: seat.member, count, value_bytes })
 }

@@ -11,7 +11,11 @@ mod lending;
 mod loading;
 mod publish;
 mod queries;
+mod redrive;
+mod retention;
+mod review;
 mod salvage;
+mod scrub;
 mod seats;
 mod staging;
 mod tail;
@@ -27,7 +31,7 @@ use self::answers::Answers;
 use self::fences::Fences;
 use self::lending::Member;
 use self::loading::Loading;
-use self::queries::Redriving;
+use self::redrive::Redriving;
 use self::staging::Staging;
 use self::tail::Tail;
 use crate::health::{Health, Reason, Role, Tier};
@@ -276,9 +280,20 @@ impl Shard {
         std::mem::take(&mut self.behind_held).into_iter().for_each(|mail| self.dispatch(mail));
         self.fire_timers();
         self.review_lanes();
-        if self.leadership == Leadership::None {
-            self.collect_acks();
-            self.desk.notes.clear();
+    }
+
+    /// The periodic work that needs no disk.
+    pub fn tend(&mut self) {
+        self.staging.shed(&self.state);
+        if self.serving().is_some() && self.desk.last_id >> (ERA_SHIFT - 1) & 1 == 1 {
+            self.desk.notes.push(Note::Era(self.state.era + 1));
+        }
+    }
+
+    /// Stages a decision, if the shard may make any.
+    pub fn decide(&mut self, note: Note) {
+        if self.serving().is_some() && !self.is_waiting() {
+            self.desk.notes.push(note);
         }
     }
 

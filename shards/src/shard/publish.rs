@@ -28,7 +28,7 @@ impl Shard {
                     match passed.and_then(|()| self.publish(publish, content, &mut repeats)) {
                         Ok(outcome) => outcome,
                         Err(refusal) => {
-                            if refusal.is_fencing() && refusal != Refusal::Overtaking {
+                            if refusal.is_fencing() {
                                 self.fences.raise(connection, publish);
                                 fenced = true;
                             }

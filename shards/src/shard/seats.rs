@@ -1,6 +1,7 @@
 //! Who owns which lane: assignments, hand-overs, and members that go away.
 
 use super::lending::Member;
+use super::review::credit;
 use super::{ERA_SHIFT, Leadership, Shard};
 use crate::health::Role;
 use crate::ids::{GroupId, MemberId, PartitionId};
@@ -52,12 +53,14 @@ impl Shard {
     pub(super) fn rebuild_lanes(&mut self, which: impl Fn(&LaneKey) -> bool) {
         let mut keys: Vec<_> = self.lanes.keys().copied().filter(which).collect();
         keys.sort_unstable();
-        for key in keys {
-            let Some(old) = self.close_lane(key) else { continue };
-            if let Some(lane) = self.open_lane(key) {
-                (lane.target, lane.retries) = (old.target, old.retries);
-                self.touch(key);
-            }
+        keys.into_iter().for_each(|key| self.rebuild_lane(key));
+    }
+
+    pub(super) fn rebuild_lane(&mut self, key: LaneKey) {
+        let Some(old) = self.close_lane(key) else { return };
+        if let Some(lane) = self.open_lane(key) {
+            (lane.target, lane.retries) = (old.target, old.retries);
+            self.touch(key);
         }
     }
 
@@ -110,14 +113,7 @@ impl Shard {
     }
 
     fn return_credit(&mut self, lane: &mut Lane) {
-        if let (Some(Owner { seat, .. }), (count @ 1.., value_bytes)) =
-            (lane.owner, std::mem::take(&mut lane.flights.ended))
-        {
-            self.send(
-                seat.connection,
-                ToConnection::Ended { member: seat.member, count, value_bytes },
-            );
-        }
+        self.outbox.extend(lane.take_ended().map(credit));
     }
 
     /// Moves a lane one step towards its target, if it is not there.

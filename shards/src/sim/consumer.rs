@@ -10,7 +10,8 @@ use crate::mail::{
 };
 use crate::message::Origin;
 
-/// The first only reads. The second is ordered, and never gives up. The operator meddles with the third.
+/// The first only reads. The second is ordered, and never gives up. The operator meddles with the
+/// third.
 pub const GROUPS: [&str; 3] = ["audit", "ordered", "meddled"];
 
 pub struct Consumer {

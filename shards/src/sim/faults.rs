@@ -99,7 +99,8 @@ impl Faults {
     }
 }
 
-/// Spares the newest segments: damage that nothing vouches for yet cannot be told from a torn write.
+/// Spares the newest segments: damage that nothing vouches for yet cannot be told from a torn
+/// write.
 fn flip(world: &mut World, at: usize) -> bool {
     let disk = &world.nodes[at].disks[world.rng.usize(..world.nodes[at].disks.len())];
     let (mut names, others): (Vec<_>, Vec<_>) =

@@ -153,7 +153,8 @@ pub fn check_replicas(nodes: &[Node]) {
                     counters.dlq <= ours.1.state.partitions[&id.twin()].last,
                     "a dead letter is not in the twin"
                 );
-                // Each letter comes back at most once, and nothing else is appended without an origin.
+                // Each letter comes back at most once, and nothing else is appended without an
+                // origin.
                 let redriven = ours.1.state.partitions[&id.twin()].redriven.len();
                 assert!(
                     id.topic().is_twin() || counters.non_idempotent == redriven,

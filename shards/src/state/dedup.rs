@@ -45,8 +45,8 @@ impl Run {
 pub struct Window {
     runs: VecDeque<Run>,
     count: u32,
-    /// The highest seq that has been dropped from it.
-    dropped: Option<u64>,
+    /// Whether any seq has been dropped from it.
+    dropped: bool,
     /// When the producer last wrote, in Unix time.
     pub written_ms: u64,
 }
@@ -54,6 +54,11 @@ pub struct Window {
 impl Window {
     pub fn highest(&self) -> Option<u64> {
         self.runs.back().map(|run| run.last().0)
+    }
+
+    /// It holds every stored seq from this one on.
+    fn lowest(&self) -> u64 {
+        self.highest().unwrap_or(0).saturating_sub(SPAN)
     }
 
     /// Roughly the memory that it takes, with its place in a map.
@@ -81,14 +86,14 @@ impl Window {
 
     /// Drops the seqs that it no longer has to hold.
     pub fn slide(&mut self) {
-        let lowest = self.highest().unwrap_or(0).saturating_sub(SPAN);
+        let lowest = self.lowest();
         while let Some(run) = self.runs.front_mut().filter(|run| run.seq < lowest)
             && self.count > AT_LEAST
         {
             let old = (lowest - run.seq).div_ceil(run.seq_step.into());
             let gone = old.min(run.count.into()).min((self.count - AT_LEAST).into());
             self.count -= gone as u32;
-            self.dropped = Some(run.seq + (gone - 1) * u64::from(run.seq_step));
+            self.dropped = true;
             if gone == u64::from(run.count) {
                 self.runs.pop_front();
             } else {
@@ -102,7 +107,8 @@ impl Window {
     pub fn lookup(&self, seq: u64) -> Lookup {
         let started = self.runs.partition_point(|run| run.seq <= seq);
         let Some(run) = started.checked_sub(1).map(|last| &self.runs[last]) else {
-            return if self.dropped.is_some() { Lookup::Expired } else { Lookup::Gap };
+            let expired = self.dropped && seq < self.lowest();
+            return if expired { Lookup::Expired } else { Lookup::Gap };
         };
         let (rise, step) = (seq - run.seq, u64::from(run.seq_step));
         if rise % step == 0 && rise / step < run.count.into() {
@@ -140,7 +146,9 @@ mod tests {
             let from = if rng.bool() { kept.saturating_sub(3) } else { 0 };
             let probe = stored[rng.usize(from..stored.len())].0.saturating_sub(rng.u64(..2));
             let expected = match stored.binary_search_by_key(&probe, |(seq, _)| *seq) {
-                _ if kept > 0 && probe < stored[kept].0 => Lookup::Expired,
+                _ if kept > 0 && probe < stored[kept].0 && highest - probe > SPAN => {
+                    Lookup::Expired
+                }
                 Ok(at) => Lookup::Stored(stored[at].1),
                 Err(_) => Lookup::Gap,
             };

@@ -19,6 +19,8 @@ pub struct Ledger {
     pub settled: Ranges,
     /// The retained messages that were given up for the group. Only `explain` asks.
     pub dropped: RoaringTreemap,
+    /// Likewise, those that it dead-lettered.
+    pub dead_lettered: RoaringTreemap,
     /// The unsettled messages that have failed, or were in flight when a connection was lost.
     pub tries: BTreeMap<u64, Tries>,
 }
@@ -59,6 +61,12 @@ impl Ledger {
         if !self.tries.is_empty() {
             self.tries.extract_if(first..=last, |_, _| true).for_each(drop);
         }
+    }
+
+    /// Forgets how these messages were settled.
+    pub fn forget_fates(&mut self, sequences: std::ops::RangeInclusive<u64>) {
+        self.dropped.remove_range(sequences.clone());
+        self.dead_lettered.remove_range(sequences);
     }
 
     pub fn record(&mut self, sequence: u64, tries: Tries) {

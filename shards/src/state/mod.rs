@@ -54,8 +54,8 @@ pub enum Change {
         last: u64,
         except: Option<GroupId>,
     },
-    /// The group's ledgers or rules are new, or it is gone.
-    Group(GroupId),
+    /// The ledger is new, or gone.
+    Ledger(LaneKey),
 }
 
 /// The counts that a command yields.
@@ -146,7 +146,10 @@ impl State {
                 self.each_partition(topic, |_, partition| partition.add_group(group, start));
             }
             Command::DeleteGroup(group) => {
-                self.change_group(group, changes, |_, partition| partition.remove_group(group));
+                self.change_ledgers(group, changes, |_, partition| {
+                    partition.remove_group(group);
+                    true
+                });
                 self.groups.remove(&group);
             }
             Command::Purge(topic) => self.each_partition(topic, |id, partition| {
@@ -158,12 +161,12 @@ impl State {
             Command::ConfigureGroup(group, rules) => {
                 self.groups.entry(group).and_modify(|group| group.rules = rules);
             }
-            Command::Seek(group, to) => self.change_group(group, changes, |id, partition| {
-                if let Some(next) = to.next(id.number()) {
-                    let (again, skipped) = partition.seek_effect(group, next);
-                    tally = [tally[0] + again, tally[1] + skipped];
-                    partition.seek(group, next);
-                }
+            Command::Seek(group, to) => self.change_ledgers(group, changes, |id, partition| {
+                let Some(next) = to.next(id.number()) else { return false };
+                let (again, skipped) = partition.seek_effect(group, next);
+                tally = [tally[0] + again, tally[1] + skipped];
+                partition.seek(group, next);
+                true
             }),
             Command::Salvage(_) => {}
         }
@@ -171,28 +174,32 @@ impl State {
     }
 
     fn delete_topic(&mut self, declared: TopicId, changes: &mut Vec<Change>) {
-        let groups = self.groups.extract_if(.., |_, group| group.topic.declared() == declared);
-        changes.extend(groups.map(|(id, _)| Change::Group(id)));
+        self.groups.retain(|_, group| group.topic.declared() != declared);
         for topic in [declared, declared.twin()] {
             for id in self.partitions_of(topic) {
-                let producers = self.partitions.remove(&id).unwrap_or_default().producers;
-                self.producer_bytes -= producers.values().map(Window::weight).sum::<u64>();
+                let gone = self.partitions.remove(&id).unwrap_or_default();
+                let lanes = gone.groups.into_keys().map(|group| LaneKey { partition: id, group });
+                changes.extend(lanes.map(Change::Ledger));
+                self.producer_bytes -= gone.producers.values().map(Window::weight).sum::<u64>();
                 changes.push(Change::Removed(id));
             }
             self.topics.remove(&topic);
         }
     }
 
-    fn change_group(
+    /// `change` says whether it replaced or removed the group's ledger in a partition.
+    fn change_ledgers(
         &mut self,
         group: GroupId,
         changes: &mut Vec<Change>,
-        change: impl FnMut(PartitionId, &mut Partition),
+        mut change: impl FnMut(PartitionId, &mut Partition) -> bool,
     ) {
-        if let Some(&Group { topic, .. }) = self.groups.get(&group) {
-            self.each_partition(topic, change);
-            changes.push(Change::Group(group));
-        }
+        let Some(&Group { topic, .. }) = self.groups.get(&group) else { return };
+        self.each_partition(topic, |id, partition| {
+            if change(id, partition) {
+                changes.push(Change::Ledger(LaneKey { partition: id, group }));
+            }
+        });
     }
 
     fn each_partition(
@@ -223,16 +230,7 @@ fn apply_to_partition(
         }
         Note::DeadLettered(lane, at) => partition.settle(lane.group, at, at, Fate::DeadLettered),
         Note::Discarded(lane, at) => partition.settle(lane.group, at, at, Fate::Dropped),
-        Note::Trim(_, through) => {
-            partition.trim(through);
-            changes.push(Change::Trimmed(id, partition.trimmed));
-            changes.push(Change::Settled {
-                partition: id,
-                first: 0,
-                last: partition.trimmed,
-                except: None,
-            });
-        }
+        Note::Trim(_, through) => trim(id, partition, through, changes),
         Note::Expire(_, through) => _ = expire(id, partition, through, changes),
         Note::Abandon(_, first, last) => {
             partition.abandon(first, last);
@@ -261,13 +259,13 @@ fn expire(
     changes: &mut Vec<Change>,
 ) -> u64 {
     let dropped = partition.give_up(through);
-    partition.trim(through);
-    changes.push(Change::Trimmed(id, partition.trimmed));
-    changes.push(Change::Settled {
-        partition: id,
-        first: 0,
-        last: partition.trimmed,
-        except: None,
-    });
+    trim(id, partition, through, changes);
     dropped
+}
+
+fn trim(id: PartitionId, partition: &mut Partition, through: u64, changes: &mut Vec<Change>) {
+    partition.trim(through);
+    let last = partition.trimmed;
+    changes.push(Change::Trimmed(id, last));
+    changes.push(Change::Settled { partition: id, first: 0, last, except: None });
 }

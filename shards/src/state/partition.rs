@@ -115,17 +115,15 @@ impl Partition {
         let Some(ledger) = self.groups.get_mut(&group) else { return };
         let marks = match fate {
             Fate::Acked => None,
-            Fate::DeadLettered => Some(&mut self.dead_lettered),
-            Fate::Dropped => Some(&mut self.dropped),
+            Fate::DeadLettered => Some((&mut self.dead_lettered, &mut ledger.dead_lettered)),
+            Fate::Dropped => Some((&mut self.dropped, &mut ledger.dropped)),
         };
-        if let Some(marks) = marks {
-            for (first, last) in ledger.unsettled(first.max(self.ack_floor + 1), last) {
-                marks.insert_range(first..=last);
-            }
-        }
-        if fate == Fate::Dropped {
-            for (first, last) in ledger.unsettled(first, last).collect::<Vec<_>>() {
-                ledger.dropped.insert_range(first..=last);
+        if let Some((uncounted, own)) = marks {
+            for (first, last) in ledger.settled.gaps(first.max(ledger.floor + 1), last) {
+                own.insert_range(first..=last);
+                if last > self.ack_floor {
+                    uncounted.insert_range(first.max(self.ack_floor + 1)..=last);
+                }
             }
         }
         ledger.settle(first, last);
@@ -192,9 +190,9 @@ impl Partition {
         self.settle(group, 0, floor, Fate::Dropped);
         let fresh = self.ledger_after(group, floor);
         if let Some(ledger) = self.groups.get_mut(&group) {
-            let mut dropped = std::mem::take(&mut ledger.dropped);
-            dropped.remove_range(floor + 1..);
-            *ledger = Ledger { start: ledger.start.min(floor), dropped, ..fresh };
+            ledger.forget_fates(floor + 1..=u64::MAX);
+            let Ledger { start, dropped, dead_lettered, .. } = std::mem::take(ledger);
+            *ledger = Ledger { start: start.min(floor), dropped, dead_lettered, ..fresh };
         }
         self.advance_floor();
     }
@@ -207,9 +205,7 @@ impl Partition {
     pub fn trim(&mut self, through: u64) {
         self.trimmed = self.trimmed.max(through.min(self.trim_limit()));
         self.redriven.remove_range(..=self.trimmed);
-        self.groups
-            .values_mut()
-            .for_each(|ledger| _ = ledger.dropped.remove_range(..=self.trimmed));
+        self.groups.values_mut().for_each(|ledger| ledger.forget_fates(0..=self.trimmed));
         self.addressed.retain(|_, own| {
             own.remove_range(..=self.trimmed);
             !own.is_empty()

@@ -30,7 +30,9 @@ fn stage(stage: Stage) -> Value {
         }
         Stage::Retrying(at_ms) => json!({ "state": "retrying", "retry_unix_ms": at_ms }),
         Stage::DeadLettering => json!({ "state": "dead_lettering" }),
-        Stage::Settled => json!({ "state": "settled" }),
+        Stage::Settling => json!({ "state": "settling" }),
+        Stage::Acknowledged => json!({ "state": "acknowledged" }),
+        Stage::DeadLettered => json!({ "state": "dead_lettered" }),
         Stage::Dropped => json!({ "state": "dropped" }),
         Stage::NotAddressed => json!({ "state": "not_addressed" }),
     }

@@ -25,6 +25,8 @@ pub enum Command {
     TopicsConfigure(ConfigureTopic),
     #[serde(rename = "topics list")]
     TopicsList {},
+    #[serde(rename = "groups create")]
+    GroupsCreate { group: String, topic: String, from: Option<End> },
     #[serde(rename = "groups list")]
     GroupsList { topic: Option<String> },
     #[serde(rename = "groups describe")]
@@ -79,7 +81,7 @@ fn bounded(
     match value {
         Some(Some(value)) if !(least..=most).contains(&value) => Err(Rejected::invalid(
             ErrorCode::INVALID_REQUEST,
-            format!("{name} is out of range; give {least} to {most}, or null"),
+            format!("{name} is out of range; give {least} to {most}, or null (`none` in the CLI)"),
         )),
         _ => Ok(value),
     }
@@ -141,6 +143,14 @@ pub enum Point {
     Latest,
     Sequence(u64),
     UnixUs(u64),
+}
+
+/// Where a new group starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum End {
+    Earliest,
+    Latest,
 }
 
 #[derive(Debug, Deserialize)]
@@ -213,7 +223,8 @@ impl Command {
             | Self::TopicsConfigure(ConfigureTopic { topic, .. })
             | Self::Peek(Peek { topic, .. })
             | Self::ExplainMessage { topic, .. } => (Some((topic, any)), None),
-            Self::GroupsDelete { topic, group }
+            Self::GroupsCreate { topic, group, .. }
+            | Self::GroupsDelete { topic, group }
             | Self::GroupsRules { topic, group }
             | Self::GroupsPause { topic, group }
             | Self::GroupsResume { topic, group }

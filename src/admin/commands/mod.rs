@@ -16,11 +16,11 @@ use std::sync::Arc;
 use mortarmq::protocol::ErrorCode;
 use mortarmq_shards::health::{Health, Role};
 use mortarmq_shards::mail::{
-    AdminAnswer, AdminRequest, Finding, Limit, Outline, Query, Refusal, RulesChange,
+    AdminAnswer, AdminRequest, Finding, Limit, Outline, Query, Refusal, RulesChange, Start,
 };
 use mortarmq_shards::report::{Filter, Report};
 
-use self::grammar::Command;
+use self::grammar::{Command, End};
 use crate::access::{Grant, Token};
 
 /// What a node can say of itself without asking another core.
@@ -94,6 +94,7 @@ macro_rules! ask {
         ))
     };
 }
+use ask;
 
 fn mismatch() -> Rejected {
     Rejected::invalid(
@@ -121,19 +122,23 @@ pub fn begin(json: &[u8], node: &NodeFacts, token: Arc<Token>) -> Outcome {
 
 fn dispatch(command: Command, node: NodeFacts, token: Arc<Token>) -> Outcome {
     use {AdminAnswer as A, AdminRequest as R};
-    let configure = |topic, group, change| ask!(R::ConfigureGroup(topic, group, change), A::Rules(rules) => replies::reply(&rules));
+    let configure = |topic, group, change| {
+        let request = R::ConfigureGroup(topic, group, change);
+        ask!(request, A::Rules(rules) => replies::reply(&rules))
+    };
     let pause = |paused| RulesChange { paused: Some(paused), ..RulesChange::default() };
     match command {
         Command::LeaderGet {} | Command::BrokerStatus {} => {
             unreachable!("every node answers these itself")
         }
         Command::LeaderTransfer { node_id } => {
-            ask!(R::Transfer(node_id), A::Count(id) => replies::number("leader_id", id))
+            ask!(R::Transfer(node_id), A::Leader(id) => replies::number("leader_id", id))
         }
         Command::TopicsCreate { topic, partitions } => {
             let partitions = u16::try_from(partitions.unwrap_or(0))
                 .map_err(|_| Refusal::Quota(Limit::TopicPartitions))?;
-            ask!(R::Declare { name: topic, partitions }, A::Topic { route, existed } => replies::created(&route, existed))
+            let request = R::Declare { name: topic, partitions };
+            ask!(request, A::Topic { route, existed } => replies::created(&route, existed))
         }
         Command::TopicsDelete { topic } => {
             ask!(R::DeleteTopic(topic), A::Topic { .. } => replies::deleted())
@@ -146,9 +151,16 @@ fn dispatch(command: Command, node: NodeFacts, token: Arc<Token>) -> Outcome {
         }
         Command::TopicsConfigure(configure) => {
             let change = configure.change()?;
-            ask!(R::ConfigureTopic(configure.topic, change), A::Limits(limits) => replies::reply(&limits))
+            let request = R::ConfigureTopic(configure.topic, change);
+            ask!(request, A::Limits(limits) => replies::reply(&limits))
         }
         Command::TopicsList {} => survey(None, None, token, replies::topics),
+        Command::GroupsCreate { group, topic, from } => {
+            let start = if from == Some(End::Latest) { Start::Latest } else { Start::Earliest };
+            ask!(R::CreateGroup(topic, group, start), A::Group { existed } => {
+                replies::group_created(existed)
+            })
+        }
         Command::GroupsList { topic } => survey(topic, None, token, replies::groups),
         Command::GroupsDescribe { group, topic } => {
             survey(topic, Some(group), token, replies::assignment)
@@ -189,10 +201,14 @@ fn survey(
     token: Arc<Token>,
     then: impl FnOnce(&Report) -> Outcome + 'static,
 ) -> Outcome {
+    let whole_topic = topic.is_some() && group.is_none();
     ask!(AdminRequest::Survey(Filter { topic, group }), AdminAnswer::Report(mut report) => {
         // Such a report lists nothing, which would read as if everything had been deleted.
         if !report.current {
-            return Err(Rejected::invalid(ErrorCode::BACKPRESSURE, "this node is still recovering; retry shortly"));
+            let message = "this node is still recovering; retry shortly";
+            return Err(Rejected::invalid(ErrorCode::BACKPRESSURE, message));
+        } else if whole_topic && report.topics.is_empty() {
+            return Err(Refusal::UnknownTopic.into());
         }
         report.topics.retain(|topic| token.allows(Grant::See, &topic.name));
         report.groups.retain(|group| token.allows(Grant::See, &group.topic));

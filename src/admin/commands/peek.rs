@@ -16,9 +16,10 @@ const VALUE_MAX_BYTES: usize = 2 << 20;
 
 pub fn page(peek: Peek, outline: &Outline) -> Outcome {
     let (partition, from, own) = (peek.partition, peek.from, outline.clone());
+    let topic_id = outline.route.wire_id;
     let read = move |from| {
         query(&own, [(partition, Query::Read(from))], move |mut findings| match findings.pop() {
-            Some(Finding::Page(page)) => render(&peek, &page),
+            Some(Finding::Page(page)) => render(&peek, topic_id, &page),
             _ => Err(mismatch()),
         })
     };
@@ -35,7 +36,7 @@ pub fn page(peek: Peek, outline: &Outline) -> Outcome {
     }
 }
 
-fn render(peek: &Peek, page: &Page) -> Outcome {
+fn render(peek: &Peek, topic_id: u16, page: &Page) -> Outcome {
     let not_base64 = |_| {
         Rejected::invalid(
             ErrorCode::INVALID_REQUEST,
@@ -72,9 +73,13 @@ fn render(peek: &Peek, page: &Page) -> Outcome {
         }
     }
     let next = if page.batches.is_empty() { page.last + 1 } else { next };
-    replies::reply(
-        &json!({ "messages": messages, "next": next, "last_seq": page.last, "done": ended || next > page.last }),
-    )
+    replies::reply(&json!({
+        "messages": messages,
+        "next": next,
+        "last_seq": page.last,
+        "done": ended || next > page.last,
+        "topic_id": topic_id,
+    }))
 }
 
 fn row(
@@ -92,6 +97,7 @@ fn row(
         ("sequence".to_owned(), json!(message.sequence)),
         ("appended_unix_us".to_owned(), json!(appended_us)),
         ("value_bytes".to_owned(), json!(value.len())),
+        ("value_cut".to_owned(), json!(shown.len() < value.len())),
         ("redriven".to_owned(), json!(page.redriven.binary_search(&message.sequence).is_ok())),
     ]);
     row.into()

@@ -1,12 +1,13 @@
 //! `groups seek` and `dlq redrive`: the commands that make messages come again.
 
+use mortarmq::protocol::ErrorCode;
 use mortarmq_shards::mail::{
     AdminAnswer, AdminRequest, Finding, Outline, Query, Refusal, Route, Seek,
 };
 use serde_json::json;
 
 use super::grammar::{Point, Redrive, SeekGroup};
-use super::{Outcome, Pending, Step, mismatch, query, replies};
+use super::{Outcome, Pending, Rejected, Step, ask, mismatch, query, replies};
 
 pub fn seek(seek: SeekGroup, outline: Outline) -> Outcome {
     let all = 0..outline.route.shards.len() as u16;
@@ -17,7 +18,7 @@ pub fn seek(seek: SeekGroup, outline: Outline) -> Outcome {
     let next = match seek.to {
         Point::Earliest => 0,
         Point::Latest => u64::MAX,
-        Point::Sequence(sequence) => sequence,
+        Point::Sequence(sequence) => return seek_sequence(seek, outline, numbers, sequence),
         Point::UnixUs(time_us) => {
             let queries: Vec<_> =
                 numbers.iter().map(|number| (*number, Query::Locate(time_us))).collect();
@@ -33,23 +34,30 @@ pub fn seek(seek: SeekGroup, outline: Outline) -> Outcome {
     go_on_from(seek, &outline, numbers.into_iter().map(|number| (number, next)).collect())
 }
 
+/// A number past the end is a slip, such as a Unix time, and would skip the whole backlog.
+fn seek_sequence(seek: SeekGroup, outline: Outline, numbers: Vec<u16>, sequence: u64) -> Outcome {
+    let ends: Vec<_> = numbers.iter().map(|number| (*number, Query::Read(u64::MAX))).collect();
+    query(&outline.clone(), ends, move |findings| {
+        let last =
+            |finding: &Finding| if let Finding::Page(page) = finding { page.last } else { 0 };
+        let last = findings.iter().map(last).max().unwrap_or(0);
+        if sequence > last + 1 {
+            let message =
+                format!("the last sequence is {last}; to skip everything, seek to latest");
+            return Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message));
+        }
+        go_on_from(seek, &outline, numbers.into_iter().map(|number| (number, sequence)).collect())
+    })
+}
+
 fn go_on_from(seek: SeekGroup, outline: &Outline, nexts: Vec<(u16, u64)>) -> Outcome {
     let SeekGroup { topic, group, dry_run, .. } = seek;
     let moved = move |again: u64, skipped: u64| {
         replies::reply(&json!({ "again": again, "skipped": skipped, "dry_run": dry_run }))
     };
     if !dry_run {
-        let then = move |answer| {
-            if let AdminAnswer::Moved(again, skipped) = answer {
-                moved(again, skipped)
-            } else {
-                Err(mismatch())
-            }
-        };
-        return Ok(Step::Ask(
-            AdminRequest::Seek(topic, group, Seek(nexts)),
-            Pending(Box::new(then)),
-        ));
+        let request = AdminRequest::Seek(topic, group, Seek(nexts));
+        return ask!(request, AdminAnswer::Moved(again, skipped) => moved(again, skipped));
     }
     let found =
         outline.groups.iter().find(|(_, of, name)| *of == outline.route.topic && *name == group);
@@ -75,9 +83,11 @@ pub fn redrive(redrive: Redrive, outline: &Outline) -> Outcome {
     let (twin, asked) = (Outline { route, groups: Vec::new() }, redrive.sequences.len() as u64);
     query(&twin, [(redrive.partition, Query::Redrive(redrive.sequences))], move |findings| {
         match findings[..] {
-            [Finding::Redriven(redriven, already)] => replies::reply(
-                &json!({ "redriven": redriven, "already": already, "skipped": asked - redriven - already }),
-            ),
+            [Finding::Redriven(redriven, already)] => replies::reply(&json!({
+                "redriven": redriven,
+                "already": already,
+                "skipped": asked - redriven - already,
+            })),
             _ => Err(mismatch()),
         }
     })

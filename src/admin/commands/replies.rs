@@ -74,6 +74,10 @@ pub(super) fn created(route: &Route, existed: bool) -> Result<Step, Rejected> {
     }))
 }
 
+pub(super) fn group_created(existed: bool) -> Result<Step, Rejected> {
+    reply(&json!({ "result": if existed { "existed" } else { "created" } }))
+}
+
 pub(super) fn deleted() -> Result<Step, Rejected> {
     reply(&json!({ "result": "deleted" }))
 }

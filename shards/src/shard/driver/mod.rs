@@ -38,7 +38,7 @@ impl Machine for Shard {
                 Change::Abandoned(partition, first, last) => {
                     log.abandon(Range { stream: partition.stream(), first, last });
                 }
-                Change::Settled { .. } | Change::Group(_) => {}
+                Change::Settled { .. } | Change::Ledger(_) => {}
             }
         }
     }

@@ -1,0 +1,34 @@
+//! Paces the retries of one thing, and says when to give up.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::Error;
+
+pub(super) struct Retry {
+    limit: Duration,
+    failing: Option<(Instant, Duration)>,
+}
+
+impl Retry {
+    pub fn new(limit: Duration) -> Self {
+        Self { limit, failing: None }
+    }
+
+    pub fn succeeded(&mut self) {
+        self.failing = None;
+    }
+
+    /// Waits for the next try, or gives the error back.
+    pub async fn after(&mut self, error: Error) -> Result<(), Error> {
+        let (since, pause) = self.failing.get_or_insert((Instant::now(), Duration::from_millis(5)));
+        if !error.is_passing() || since.elapsed() >= self.limit {
+            self.failing = None;
+            return Err(error);
+        }
+        sleep(pause.mul_f32(0.5 + fastrand::f32() / 2.0)).await;
+        *pause = (*pause * 2).min(Duration::from_millis(200));
+        Ok(())
+    }
+}
