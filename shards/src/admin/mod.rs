@@ -17,7 +17,7 @@ use mortarmq_storage::Result;
 use mortarmq_storage::disk::Disk;
 
 pub use self::catalog::Catalog;
-use self::requests::Requests;
+use self::requests::Agenda;
 use self::roster::Rosters;
 use self::steering::Watch;
 use self::survey::Surveys;
@@ -64,7 +64,7 @@ pub struct Admin {
     rooms: BTreeMap<u64, Room>,
     watermark: Watermark,
     rosters: Rosters,
-    requests: Requests,
+    agenda: Agenda,
     surveys: Surveys,
     last_ticket: u64,
     now: Now,
@@ -108,7 +108,7 @@ impl Admin {
             rooms: BTreeMap::new(),
             watermark: Watermark::default(),
             rosters: Rosters::default(),
-            requests: Requests::default(),
+            agenda: Agenda::default(),
             surveys: Surveys::default(),
             last_ticket: 0,
             now: Now::default(),

@@ -47,7 +47,7 @@ enum Stage {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Requests {
+pub(super) struct Agenda {
     /// Waiting for the edit before them or for an election, each with its deadline.
     parked: VecDeque<(ConnectionId, AdminRequest, u64)>,
     jobs: BTreeMap<u64, Job>,
@@ -56,7 +56,7 @@ pub(super) struct Requests {
     last_member: u64,
 }
 
-impl Requests {
+impl Agenda {
     /// The node that leadership is being handed to.
     pub fn heir(&self) -> Option<u64> {
         self.jobs.values().find_map(|job| match job.stage {
@@ -80,8 +80,8 @@ impl Admin {
             }
             ToAdmin::Leave(member) => self.leave(member),
             ToAdmin::Closed(connection) => {
-                self.requests.parked.retain(|(asker, ..)| *asker != connection);
-                self.requests.jobs.retain(|_, job| job.connection != connection);
+                self.agenda.parked.retain(|(asker, ..)| *asker != connection);
+                self.agenda.jobs.retain(|_, job| job.connection != connection);
                 self.rosters
                     .members_of(connection)
                     .into_iter()
@@ -118,7 +118,7 @@ impl Admin {
             (AdminRequest::Resolve(_), ..) if planned.is_ok() && self.has_started() => planned,
             (_, Role::Follower, Some(leader)) => Err(Refusal::NotLeader(leader)),
             _ if undecided || (edits && self.is_able() && !self.may_edit()) => {
-                return self.requests.parked.push_back((connection, request, deadline_ms));
+                return self.agenda.parked.push_back((connection, request, deadline_ms));
             }
             _ if self.is_able() => planned,
             (AdminRequest::Resolve(_), ..) => Err(Refusal::ReadOnly),
@@ -152,14 +152,14 @@ impl Admin {
     pub(super) fn may_edit(&self) -> bool {
         self.replica.leading().is_some()
             && self.replica.takes_proposals()
-            && self.replica.applied() >= self.requests.edit
+            && self.replica.applied() >= self.agenda.edit
     }
 
     pub(super) fn propose(&mut self, edit: &Edit) -> u64 {
         let mut payload = PayloadWriter::default();
         payload.note(|out| crate::codec::append(edit, out));
-        self.requests.edit = self.replica.propose(payload.finish());
-        self.requests.edit
+        self.agenda.edit = self.replica.propose(payload.finish());
+        self.agenda.edit
     }
 
     fn obeying(&self, route: Route, edited: bool, then: Then) -> Stage {
@@ -175,9 +175,9 @@ impl Admin {
     /// Refuses the requests whose edit may never commit. It must run before another leader's
     /// entries are applied.
     pub(super) fn abandon_edits(&mut self) {
-        self.requests.edit = 0;
+        self.agenda.edit = 0;
         let editing =
-            self.requests.jobs.extract_if(.., |_, job| matches!(job.stage, Stage::Editing(..)));
+            self.agenda.jobs.extract_if(.., |_, job| matches!(job.stage, Stage::Editing(..)));
         for (_, job) in editing.collect::<Vec<_>>() {
             self.answer(job.connection, Err(Refusal::MetadataReadOnly));
         }
@@ -185,21 +185,21 @@ impl Admin {
 
     /// Goes on with every request that can.
     pub(super) fn advance_requests(&mut self) {
-        for (ticket, job) in std::mem::take(&mut self.requests.jobs) {
+        for (ticket, job) in std::mem::take(&mut self.agenda.jobs) {
             self.advance(ticket, job);
         }
         // A node that is still recovering is worth waiting for, however long it takes.
         let is_late = |parked: &mut (_, _, u64)| self.started && parked.2 <= self.now.ms();
         for (connection, ..) in
-            std::iter::from_fn(|| self.requests.parked.pop_front_if(is_late)).collect::<Vec<_>>()
+            std::iter::from_fn(|| self.agenda.parked.pop_front_if(is_late)).collect::<Vec<_>>()
         {
             self.answer(connection, Err(Refusal::Busy));
         }
-        for _ in 0..self.requests.parked.len() {
+        for _ in 0..self.agenda.parked.len() {
             if self.is_able() && !self.may_edit() {
                 break;
             }
-            let Some((connection, request, deadline_ms)) = self.requests.parked.pop_front() else {
+            let Some((connection, request, deadline_ms)) = self.agenda.parked.pop_front() else {
                 break;
             };
             self.begin(connection, request, deadline_ms);
@@ -245,15 +245,15 @@ impl Admin {
                     break Err(Refusal::MetadataReadOnly);
                 }
                 _ if self.now.ms() >= job.deadline_ms => break Err(Refusal::Busy),
-                _ => return drop(self.requests.jobs.insert(ticket, job)),
+                _ => return drop(self.agenda.jobs.insert(ticket, job)),
             };
         };
         self.answer(job.connection, answer);
     }
 
     fn next_member(&mut self) -> MemberId {
-        self.requests.last_member = self.requests.last_member.max(self.replica.term() << 32) + 1;
-        MemberId(self.requests.last_member)
+        self.agenda.last_member = self.agenda.last_member.max(self.replica.term() << 32) + 1;
+        MemberId(self.agenda.last_member)
     }
 
     fn join(
@@ -297,14 +297,14 @@ impl Admin {
 
     pub(super) fn on_assigned(&mut self, ticket: u64) {
         if let Some(Job { stage: Stage::Seating(shards, _), .. }) =
-            self.requests.jobs.get_mut(&ticket)
+            self.agenda.jobs.get_mut(&ticket)
         {
             *shards -= 1;
         }
     }
 
     pub(super) fn on_obeyed(&mut self, shard: ShardId, serial: u64, counts: Tally) {
-        for job in self.requests.jobs.values_mut() {
+        for job in self.agenda.jobs.values_mut() {
             if let Stage::Obeying { needs, tally, .. } = &mut job.stage
                 && needs.contains(&(shard, serial))
             {
@@ -336,7 +336,7 @@ impl Admin {
     }
 
     pub(super) fn on_found(&mut self, ticket: u64, finding: Result<Finding, Refusal>) {
-        let Some((&first, job)) = self.requests.jobs.range_mut(..=ticket).next_back() else {
+        let Some((&first, job)) = self.agenda.jobs.range_mut(..=ticket).next_back() else {
             return;
         };
         let Stage::Querying(findings) = &mut job.stage else { return };
@@ -345,7 +345,7 @@ impl Admin {
             (Some(slot), Ok(finding)) => *slot = Some(finding),
             (Some(_), Err(refusal)) => {
                 let connection = job.connection;
-                self.requests.jobs.remove(&first);
+                self.agenda.jobs.remove(&first);
                 self.answer(connection, Err(refusal));
             }
         }

@@ -146,7 +146,7 @@ impl Admin {
         let unable_ms = self.unable_since_ms.map_or(0, |since_ms| self.now.ms() - since_ms);
         // A stall has already lasted a while by the time that it shows.
         let patience_ms = if unfit { UNFIT_MS - STALLED_MS } else { UNFIT_MS };
-        match self.requests.heir() {
+        match self.agenda.heir() {
             _ if self.options.voters == 1 => Ambition::Any,
             _ if self.stopping_since_ms.is_some() => Ambition::Abstain,
             Some(heir) => Ambition::Favour(heir),

@@ -3,7 +3,7 @@
 use mortarmq_storage::record::Batch;
 
 use super::flights::Flight;
-use super::{Desk, Lane};
+use super::{Clerk, Lane};
 use crate::mail::{Loan, Run};
 use crate::message::{Message, Messages, Position};
 
@@ -69,7 +69,7 @@ impl Lane {
         share: u32,
         last: u64,
         cached: impl Fn(u64) -> Option<Batch>,
-        desk: &mut Desk,
+        clerk: &mut Clerk,
     ) -> Stop {
         let until = round.loan.count.saturating_sub(share);
         loop {
@@ -86,8 +86,8 @@ impl Lane {
                 return Stop::Load(sequence);
             };
             let step = match self.ready.is_empty() {
-                true => self.deliver_new(round, until, &batch, desk),
-                false => self.deliver_ready(round, until, &batch, desk),
+                true => self.deliver_new(round, until, &batch, clerk),
+                false => self.deliver_ready(round, until, &batch, clerk),
             };
             if let Err(stop) = step {
                 return stop;
@@ -116,7 +116,7 @@ impl Lane {
         round: &mut Round,
         until: u32,
         batch: &Batch,
-        desk: &mut Desk,
+        clerk: &mut Clerk,
     ) -> Result<(), Stop> {
         let (first, position) = self.cursor;
         let known = first == batch.header.first && position.sequence(batch) <= self.next;
@@ -126,7 +126,7 @@ impl Lane {
             self.ledger.settled.at_or_after(self.next).map_or(u64::MAX, |(first, _)| first);
         let tried =
             self.ledger.tries.range(self.next..).next().map_or(u64::MAX, |(first, _)| *first);
-        let mut run = self.start_run(batch, messages.cursor(), 1, desk);
+        let mut run = self.start_run(batch, messages.cursor(), 1, clerk);
         let mut outcome = Ok(());
         self.cursor = (batch.header.first, messages.cursor());
         while self.next < settled
@@ -144,14 +144,14 @@ impl Lane {
                 if outcome.is_err() {
                     break;
                 }
-                self.launch(&message, &mut run, desk);
+                self.launch(&message, &mut run, clerk);
             }
             let free =
                 self.keys.as_mut().is_none_or(|keys| keys.admit(message.content.key, self.next));
             (self.next, self.cursor.1) = (self.next + 1, messages.cursor());
             if special {
                 if free {
-                    self.schedule(message.sequence, desk.now);
+                    self.schedule(message.sequence, clerk.now);
                 }
                 break;
             }
@@ -166,12 +166,12 @@ impl Lane {
         round: &mut Round,
         until: u32,
         batch: &Batch,
-        desk: &mut Desk,
+        clerk: &mut Clerk,
     ) -> Result<(), Stop> {
         let Some(&first) = self.ready.first() else { return Ok(()) };
         let messages = seek(batch, Position::default(), first);
         let attempts = self.ledger.tries(first).attempts;
-        let mut run = self.start_run(batch, messages.cursor(), attempts.saturating_add(1), desk);
+        let mut run = self.start_run(batch, messages.cursor(), attempts.saturating_add(1), clerk);
         let mut outcome = Ok(());
         for message in messages {
             let tries = self.ledger.tries(message.sequence);
@@ -190,17 +190,17 @@ impl Lane {
             }
             self.ready.pop_first();
             self.retries += u64::from(!self.untried.remove(&message.sequence));
-            self.launch(&message, &mut run, desk);
+            self.launch(&message, &mut run, clerk);
         }
         round.runs.extend((run.count > 0).then_some(run));
         outcome
     }
 
-    fn start_run(&self, batch: &Batch, position: Position, attempt: u16, desk: &Desk) -> Run {
+    fn start_run(&self, batch: &Batch, position: Position, attempt: u16, clerk: &Clerk) -> Run {
         Run {
             partition: self.key.partition,
             ownership_epoch: self.owner.map_or(0, |owner| owner.epoch),
-            first_delivery_id: desk.last_id + 1,
+            first_delivery_id: clerk.last_id + 1,
             attempt,
             count: 0,
             value_bytes: 0,
@@ -210,13 +210,13 @@ impl Lane {
     }
 
     #[inline]
-    fn launch(&mut self, message: &Message<'_>, run: &mut Run, desk: &mut Desk) {
+    fn launch(&mut self, message: &Message<'_>, run: &mut Run, clerk: &mut Clerk) {
         let value_bytes = message.content.value.len() as u32;
         (run.count, run.value_bytes) = (run.count + 1, run.value_bytes + u64::from(value_bytes));
         self.flights.push(Flight {
-            id: desk.next_id(),
+            id: clerk.next_id(),
             sequence: message.sequence,
-            deadline_ms: self.lease_end_ms(desk.now),
+            deadline_ms: self.lease_end_ms(clerk.now),
             appended_us: run.batch.header.appended_us,
             value_bytes,
         });

@@ -26,7 +26,7 @@ use crate::time::Now;
 pub const UNSETTLED_MAX: usize = 100_000;
 
 /// What a lane needs from its shard.
-pub struct Desk {
+pub struct Clerk {
     pub now: Now,
     /// Whether notes can be committed. If not, no attempt is spent.
     pub durable: bool,
@@ -37,7 +37,7 @@ pub struct Desk {
     pub e2e: Option<Estimator>,
 }
 
-impl Desk {
+impl Clerk {
     pub fn next_id(&mut self) -> u64 {
         self.last_id += 1;
         self.last_id

@@ -1,7 +1,7 @@
 //! How deliveries end: by a member's verdict, a lease, a lost connection or an operator.
 
 use super::flights::Flight;
-use super::{Desk, Lane};
+use super::{Clerk, Lane};
 use crate::mail::{Failure, Refusal, Settle, Verdict};
 use crate::settings::BACKOFF_MAX_MS;
 use crate::state::{Note, Tries};
@@ -10,18 +10,20 @@ use crate::time::Now;
 impl Lane {
     /// Acts on a member's verdict.
     #[inline]
-    pub fn judge(&mut self, settle: &Settle, desk: &mut Desk) -> Result<(), Refusal> {
-        let Verdict::AckSpan(earlier) = settle.verdict else { return self.judge_one(settle, desk) };
+    pub fn judge(&mut self, settle: &Settle, clerk: &mut Clerk) -> Result<(), Refusal> {
+        let Verdict::AckSpan(earlier) = settle.verdict else {
+            return self.judge_one(settle, clerk);
+        };
         (0..=u64::from(earlier)).rev().try_for_each(|back| {
             let sequence = settle.sequence.saturating_sub(back);
             let delivery_id = settle.delivery_id.saturating_sub(back);
             let verdict = Verdict::Ack { cumulative: false };
-            self.judge_one(&Settle { sequence, delivery_id, verdict, ..*settle }, desk)
+            self.judge_one(&Settle { sequence, delivery_id, verdict, ..*settle }, clerk)
         })
     }
 
     #[inline]
-    fn judge_one(&mut self, settle: &Settle, desk: &mut Desk) -> Result<(), Refusal> {
+    fn judge_one(&mut self, settle: &Settle, clerk: &mut Clerk) -> Result<(), Refusal> {
         let &Settle { sequence, delivery_id, verdict, .. } = settle;
         let owns = self.owner.is_some_and(|owner| {
             owner.epoch == settle.ownership_epoch && owner.seat.member == settle.member
@@ -33,16 +35,16 @@ impl Lane {
             _ if !owns => return Err(Refusal::StaleOwner),
             (Verdict::Ack { cumulative }, _) => {
                 let earlier =
-                    || settled || (delivery_id <= desk.last_id && self.was_delivered(sequence));
+                    || settled || (delivery_id <= clerk.last_id && self.was_delivered(sequence));
                 if flight.is_none() && !earlier() {
                     return Err(Refusal::UnknownDelivery);
                 }
-                self.acknowledge(settle, flight, cumulative, desk);
+                self.acknowledge(settle, flight, cumulative, clerk);
             }
             (Verdict::Progress { cumulative }, _)
                 if flight.is_some() || (cumulative && settled) =>
             {
-                let deadline_ms = self.lease_end_ms(desk.now);
+                let deadline_ms = self.lease_end_ms(clerk.now);
                 flight.into_iter().for_each(|at| self.flights.renew(at, deadline_ms));
                 if cumulative {
                     self.flights.renew_before(delivery_id, deadline_ms);
@@ -53,12 +55,12 @@ impl Lane {
                 self.flights.end(at);
                 match verdict {
                     Verdict::Retry { delay_ms } => {
-                        self.fail(sequence, Failure::Nack, delay_ms, desk)
+                        self.fail(sequence, Failure::Nack, delay_ms, clerk)
                     }
                     Verdict::Reject { poison: true } => {
-                        self.fail(sequence, Failure::Poison, None, desk)
+                        self.fail(sequence, Failure::Poison, None, clerk)
                     }
-                    Verdict::Reject { .. } => self.fail(sequence, Failure::Terminal, None, desk),
+                    Verdict::Reject { .. } => self.fail(sequence, Failure::Terminal, None, clerk),
                     _ => _ = self.ready.insert(sequence),
                 }
             }
@@ -82,16 +84,16 @@ impl Lane {
         settle: &Settle,
         flight: Option<usize>,
         cumulative: bool,
-        desk: &mut Desk,
+        clerk: &mut Clerk,
     ) {
         if cumulative {
             let through = settle.delivery_id.saturating_add(flight.is_some().into());
             while let Some(earlier) = self.flights.end_before(through) {
-                self.handled(&earlier, desk);
+                self.handled(&earlier, clerk);
             }
         } else if let Some(at) = flight {
             let flight = self.flights.end(at);
-            self.handled(&flight, desk);
+            self.handled(&flight, clerk);
         }
         if flight.is_none() && !self.is_decided(settle.sequence) {
             self.note_ack(settle.sequence);
@@ -100,9 +102,9 @@ impl Lane {
     }
 
     #[inline]
-    fn handled(&mut self, flight: &Flight, desk: &mut Desk) {
-        if let Some(e2e) = &mut desk.e2e {
-            e2e.insert(desk.now.unix_us.saturating_sub(flight.appended_us), 1, desk.now.ms());
+    fn handled(&mut self, flight: &Flight, clerk: &mut Clerk) {
+        if let Some(e2e) = &mut clerk.e2e {
+            e2e.insert(clerk.now.unix_us.saturating_sub(flight.appended_us), 1, clerk.now.ms());
         }
         self.note_ack(flight.sequence);
         self.settle(flight.sequence, flight.sequence);
@@ -162,13 +164,13 @@ impl Lane {
     }
 
     /// Spends an attempt on a message whose delivery has ended.
-    fn fail(&mut self, sequence: u64, failure: Failure, delay_ms: Option<u32>, desk: &mut Desk) {
-        let (before, now) = (self.ledger.tries(sequence), desk.now);
+    fn fail(&mut self, sequence: u64, failure: Failure, delay_ms: Option<u32>, clerk: &mut Clerk) {
+        let (before, now) = (self.ledger.tries(sequence), clerk.now);
         let for_good = matches!(failure, Failure::Terminal | Failure::Poison);
         let in_twin = self.key.partition.topic().is_twin();
-        let spends = desk.durable && (for_good || !self.rules.paused);
+        let spends = clerk.durable && (for_good || !self.rules.paused);
         if spends && for_good && in_twin {
-            desk.notes.push(Note::Discarded(self.key, sequence));
+            clerk.notes.push(Note::Discarded(self.key, sequence));
             return self.settle(sequence, sequence);
         }
         let attempts = before.attempts.saturating_add(spends.into());
@@ -178,14 +180,14 @@ impl Lane {
             _ if doomed.is_some() => 0,
             (Failure::Lease | Failure::Disconnect, _) => 0,
             (_, Some(delay_ms)) => delay_ms.into(),
-            (_, None) => self.backoff_ms(attempts, &mut desk.rng),
+            (_, None) => self.backoff_ms(attempts, &mut clerk.rng),
         };
         let losses =
             if failure == Failure::Disconnect { before.losses.saturating_add(1) } else { 0 };
         self.record(
             sequence,
             Tries { attempts, losses, at_ms: now.unix_ms() + delay_ms, doomed },
-            desk,
+            clerk,
         );
         match doomed {
             Some(_) => _ = self.doomed.insert(sequence),
@@ -200,20 +202,20 @@ impl Lane {
         backoff_ms + rng.u64(..=backoff_ms / 4)
     }
 
-    fn record(&mut self, sequence: u64, tries: Tries, desk: &mut Desk) {
+    fn record(&mut self, sequence: u64, tries: Tries, clerk: &mut Clerk) {
         self.ledger.record(sequence, tries);
-        desk.notes.push(Note::Tried(self.key, sequence, tries));
+        clerk.notes.push(Note::Tried(self.key, sequence, tries));
     }
 
     /// Ends the leases that are over, and readies the retries that are due. `excused` says that the
     /// member's verdicts may be waiting unread.
-    pub fn expire(&mut self, excused: bool, desk: &mut Desk) {
-        let now_ms = desk.now.ms();
+    pub fn expire(&mut self, excused: bool, clerk: &mut Clerk) {
+        let now_ms = clerk.now.ms();
         if !self.flights.is_empty() && self.flights.earliest_ms <= now_ms {
             for flight in self.flights.end_if(|flight| flight.deadline_ms <= now_ms) {
                 match excused {
                     true => _ = self.ready.insert(flight.sequence),
-                    false => self.fail(flight.sequence, Failure::Lease, None, desk),
+                    false => self.fail(flight.sequence, Failure::Lease, None, clerk),
                 }
             }
         }
@@ -227,10 +229,10 @@ impl Lane {
     }
 
     /// Takes back everything in flight. If the connection was `lost`, the oldest pays for it.
-    pub fn recall(&mut self, lost: bool, desk: &mut Desk) {
+    pub fn recall(&mut self, lost: bool, clerk: &mut Clerk) {
         for (place, flight) in self.flights.end_if(|_| true).into_iter().enumerate() {
             if lost && place == 0 {
-                self.fail(flight.sequence, Failure::Disconnect, None, desk);
+                self.fail(flight.sequence, Failure::Disconnect, None, clerk);
                 continue;
             }
             if lost {
@@ -238,7 +240,7 @@ impl Lane {
                 self.record(
                     flight.sequence,
                     Tries { losses: tries.losses.saturating_add(1), ..tries },
-                    desk,
+                    clerk,
                 );
             }
             self.ready.insert(flight.sequence);
@@ -246,9 +248,9 @@ impl Lane {
     }
 
     /// Settles a doomed message, whose copy is on its way to the twin.
-    pub fn bury(&mut self, sequence: u64, desk: &mut Desk) {
+    pub fn bury(&mut self, sequence: u64, clerk: &mut Clerk) {
         self.doomed.remove(&sequence);
-        desk.notes.push(Note::DeadLettered(self.key, sequence));
+        clerk.notes.push(Note::DeadLettered(self.key, sequence));
         self.settle(sequence, sequence);
     }
 }

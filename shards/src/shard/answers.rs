@@ -28,7 +28,7 @@ pub enum Waiter {
 }
 
 #[derive(Debug, Default)]
-pub struct Answers {
+pub struct Waiters {
     /// Each with the entry that it waits for.
     proposed: VecDeque<(u64, Waiter)>,
     /// Waiting for the next entry.
@@ -37,7 +37,7 @@ pub struct Answers {
     applied: u64,
 }
 
-impl Answers {
+impl Waiters {
     /// Gives each new message the ceiling that its partition will have once the entry commits.
     pub fn fill_ceilings(&mut self, slots: &Slots) {
         for waiter in &mut self.staged {
@@ -70,18 +70,18 @@ impl Shard {
 
     pub(super) fn wait(&mut self, waiter: Waiter) {
         if self.has_staged() && self.leadership != super::Leadership::None {
-            self.answers.staged.push(waiter);
-        } else if self.answers.last_proposed > self.answers.applied {
-            self.answers.proposed.push_back((self.answers.last_proposed, waiter));
+            self.waiters.staged.push(waiter);
+        } else if self.waiters.last_proposed > self.waiters.applied {
+            self.waiters.proposed.push_back((self.waiters.last_proposed, waiter));
         } else {
             self.answer(waiter);
         }
     }
 
     pub(super) fn answer_through(&mut self, index: u64) {
-        self.answers.applied = index;
+        self.waiters.applied = index;
         while let Some((_, waiter)) =
-            self.answers.proposed.pop_front_if(|(awaited, _)| *awaited <= index)
+            self.waiters.proposed.pop_front_if(|(awaited, _)| *awaited <= index)
         {
             self.answer(waiter);
         }
@@ -89,7 +89,7 @@ impl Shard {
 
     /// Whatever was not answered may yet commit, or may not.
     pub(super) fn refuse_unanswered(&mut self) {
-        let Answers { proposed, staged, .. } = std::mem::take(&mut self.answers);
+        let Waiters { proposed, staged, .. } = std::mem::take(&mut self.waiters);
         let refusal = self.impotence().unwrap_or(Refusal::ReadOnly);
         for waiter in proposed.into_iter().map(|(_, waiter)| waiter).chain(staged) {
             let mut unanswered = match waiter {

@@ -60,9 +60,9 @@ impl Shard {
         match note {
             Note::Era(era) => {
                 self.state.apply(note, changes);
-                self.desk.last_id = self.desk.last_id.max(era << ERA_SHIFT);
+                self.clerk.last_id = self.clerk.last_id.max(era << ERA_SHIFT);
                 if self.leadership == Leadership::Opening {
-                    (self.leadership, self.desk.durable) = (Leadership::Serving, true);
+                    (self.leadership, self.clerk.durable) = (Leadership::Serving, true);
                     self.rebuild_lanes(|_| true);
                     self.open_doomed_lanes();
                 }

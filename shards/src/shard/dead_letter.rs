@@ -19,7 +19,7 @@ impl Shard {
             let Some(lane) = self.lanes.get_mut(&key) else { return };
             let Some(&sequence) = lane.doomed.first() else { return };
             if self.staging.slots.bytes >= STAGED_MAX_BYTES {
-                lane.status.blocked_until_ms.get_or_insert(self.desk.now.ms() + 1);
+                lane.status.blocked_until_ms.get_or_insert(self.clerk.now.ms() + 1);
                 return;
             }
             let cached =
@@ -33,7 +33,7 @@ impl Shard {
                         message.origin,
                         letter(&message, group, lane.ledger.tries(message.sequence)),
                     ));
-                    lane.bury(message.sequence, &mut self.desk);
+                    lane.bury(message.sequence, &mut self.clerk);
                 }
             }
             assert!(

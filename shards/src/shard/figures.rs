@@ -23,7 +23,7 @@ impl Shard {
     }
 
     pub fn e2e(&self) -> Option<crate::latency::Estimator> {
-        self.desk.e2e.clone()
+        self.clerk.e2e.clone()
     }
 
     fn partition_figures(&self, id: PartitionId, partition: &Partition) -> PartitionFigures {

@@ -77,8 +77,8 @@ impl Shard {
                 continue;
             };
             let cached = |sequence| self.tail.find(partition, sequence).cloned();
-            let stop = lane.deliver(round, share, state.last, cached, &mut self.desk);
-            lane.status.used_ms = self.desk.now.ms();
+            let stop = lane.deliver(round, share, state.last, cached, &mut self.clerk);
+            lane.status.used_ms = self.clerk.now.ms();
             lane.status.queued = !matches!(stop, Stop::Idle | Stop::Load(_));
             match stop {
                 Stop::Idle => {}
@@ -124,7 +124,7 @@ impl Shard {
     }
 
     pub(super) fn set_unread(&mut self, member: MemberId, stopped: bool) {
-        let until_ms = if stopped { u64::MAX } else { self.desk.now.ms() + UNREAD_GRACE_MS };
+        let until_ms = if stopped { u64::MAX } else { self.clerk.now.ms() + UNREAD_GRACE_MS };
         self.members.entry(member).and_modify(|member| member.excused_until_ms = until_ms);
     }
 }

@@ -90,7 +90,7 @@ impl Shard {
     }
 
     fn evict(&mut self) {
-        let now_ms = self.desk.now.ms();
+        let now_ms = self.clerk.now.ms();
         if std::mem::replace(&mut self.loading.evicted_ms, now_ms) == now_ms {
             return;
         }
@@ -110,7 +110,7 @@ impl Shard {
         };
         let Some(lane) = self.lanes.get_mut(&key) else { return };
         (lane.status.loading, lane.status.loaded) = (false, true);
-        lane.status.used_ms = self.desk.now.ms();
+        lane.status.used_ms = self.clerk.now.ms();
         lane.damaged = matches!(batches, Err(Some(_)));
         match batches {
             Ok(batches) if batches.first().is_some_and(|batch| batch.header.first <= read.from) => {
@@ -118,7 +118,7 @@ impl Shard {
             }
             // What it already holds may still be delivered.
             _ if lane.read_ahead.find(lane.passed() + 1).is_some() => {}
-            _ => lane.status.blocked_until_ms = Some(self.desk.now.ms() + RETRY_MS),
+            _ => lane.status.blocked_until_ms = Some(self.clerk.now.ms() + RETRY_MS),
         }
         self.touch(key);
     }

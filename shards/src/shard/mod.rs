@@ -27,7 +27,7 @@ use fnv::FnvHashMap;
 use mortarmq_storage::Range;
 use mortarmq_storage::record::PayloadWriter;
 
-use self::answers::Answers;
+use self::answers::Waiters;
 use self::fences::Fences;
 use self::lending::Member;
 use self::loading::Loading;
@@ -36,7 +36,7 @@ use self::staging::Staging;
 use self::tail::Tail;
 use crate::health::{Health, Reason, Role, Tier};
 use crate::ids::{ConnectionId, MemberId, PartitionId, ShardId};
-use crate::lane::{Desk, Lane};
+use crate::lane::{Clerk, Lane};
 use crate::mail::internal::{AdminMail, Envelope, FromShard, ShardMail};
 use crate::mail::{Event, Op, Refusal, Requests, ToConnection, ToShard};
 use crate::settings::Policy;
@@ -66,9 +66,9 @@ pub struct Shard {
     leadership: Leadership,
     /// Publishes wait, because the disk is at its watermark while space is being reclaimed.
     pub gate_closed: bool,
-    desk: Desk,
+    clerk: Clerk,
     staging: Staging,
-    answers: Answers,
+    waiters: Waiters,
     fences: Fences,
     /// The serial of the last command that was proposed. Until it is applied, other mail waits:
     /// nothing may be assumed about what a command changes.
@@ -104,7 +104,7 @@ impl Shard {
             health: Health::STARTING,
             leadership: Leadership::None,
             gate_closed: false,
-            desk: Desk {
+            clerk: Clerk {
                 now: Now::default(),
                 durable: false,
                 notes: Vec::new(),
@@ -113,7 +113,7 @@ impl Shard {
                 e2e: policy.e2e_latency_enabled.then(Default::default),
             },
             staging: Staging::default(),
-            answers: Answers::default(),
+            waiters: Waiters::default(),
             fences: Fences::default(),
             proposed_serial: 0,
             deferred: VecDeque::new(),
@@ -135,7 +135,7 @@ impl Shard {
     }
 
     pub fn set_time(&mut self, now: Now) {
-        self.desk.now = now;
+        self.clerk.now = now;
     }
 
     pub fn set_health(&mut self, health: Health) {
@@ -153,16 +153,16 @@ impl Shard {
     /// The shard's replica leads in `term`, and has applied all that came before.
     pub fn lead(&mut self, term: u64) {
         self.leadership = Leadership::Opening;
-        self.desk.notes = vec![Note::Era(term.max(self.state.era + 1))];
+        self.clerk.notes = vec![Note::Era(term.max(self.state.era + 1))];
     }
 
     /// The shard's replica no longer leads, so what was assumed about its entries is void.
     pub fn step_down(&mut self) {
-        (self.leadership, self.desk.durable) = (Leadership::None, false);
+        (self.leadership, self.clerk.durable) = (Leadership::None, false);
         (self.staging, self.proposed_serial) = (Staging::default(), 0);
         self.refuse_unanswered();
         self.redriving.forget_staged();
-        self.desk.notes.clear();
+        self.clerk.notes.clear();
         self.set_health(self.health);
     }
 
@@ -218,7 +218,7 @@ impl Shard {
             // Refusing its requests later would raise fences that nothing ever lifts.
             ShardMail::Client(ToShard::Closed(connection)) => {
                 self.held.retain(|held| held.connection != connection);
-                self.answers.forget(connection);
+                self.waiters.forget(connection);
                 self.fences.close(connection);
             }
             ShardMail::Commands(era, commands) => self.propose_commands(era, commands),
@@ -254,9 +254,9 @@ impl Shard {
                 self.collect_acks();
                 self.proposed_serial = serial;
                 if let Command::Salvage(topic) = command {
-                    self.desk.notes.extend(self.abandonments(topic));
+                    self.clerk.notes.extend(self.abandonments(topic));
                 }
-                self.desk.notes.push(Note::Command(serial, command));
+                self.clerk.notes.push(Note::Command(serial, command));
             }
         }
     }
@@ -285,15 +285,15 @@ impl Shard {
     /// The periodic work that needs no disk.
     pub fn tend(&mut self) {
         self.staging.shed(&self.state);
-        if self.serving().is_some() && self.desk.last_id >> (ERA_SHIFT - 1) & 1 == 1 {
-            self.desk.notes.push(Note::Era(self.state.era + 1));
+        if self.serving().is_some() && self.clerk.last_id >> (ERA_SHIFT - 1) & 1 == 1 {
+            self.clerk.notes.push(Note::Era(self.state.era + 1));
         }
     }
 
     /// Stages a decision, if the shard may make any.
     pub fn decide(&mut self, note: Note) {
         if self.serving().is_some() && !self.is_waiting() {
-            self.desk.notes.push(note);
+            self.clerk.notes.push(note);
         }
     }
 
@@ -308,26 +308,26 @@ impl Shard {
 
     /// Whether there is anything for an entry to hold.
     pub fn has_staged(&self) -> bool {
-        !self.staging.slots.is_empty() || !self.desk.notes.is_empty() || !self.with_acks.is_empty()
+        !self.staging.slots.is_empty() || !self.clerk.notes.is_empty() || !self.with_acks.is_empty()
     }
 
     /// Makes an entry of all that is staged, and has `propose` give it an index.
     pub fn flush(&mut self, propose: impl FnOnce(Bytes) -> u64) {
-        self.answers.fill_ceilings(&self.staging.slots);
+        self.waiters.fill_ceilings(&self.staging.slots);
         let mut payload = PayloadWriter::default();
-        self.staging.seal(self.desk.now.unix_us, &mut payload);
+        self.staging.seal(self.clerk.now.unix_us, &mut payload);
         self.collect_acks();
-        for note in self.desk.notes.drain(..) {
+        for note in self.clerk.notes.drain(..) {
             payload.note(|out| crate::codec::append(&note, out));
         }
-        self.answers.proposed(propose(payload.finish()));
+        self.waiters.proposed(propose(payload.finish()));
     }
 
     fn collect_acks(&mut self) {
         for key in self.with_acks.drain(..) {
             if let Some(lane) = self.lanes.get_mut(&key) {
                 lane.status.has_acks = false;
-                self.desk.notes.extend(lane.take_acks());
+                self.clerk.notes.extend(lane.take_acks());
             }
         }
     }

@@ -84,7 +84,7 @@ impl Shard {
             return Err(impotence.unwrap_or(Refusal::StaleOwner));
         };
         lane.touch(&mut self.touched);
-        lane.judge(settle, &mut self.desk)?;
+        lane.judge(settle, &mut self.clerk)?;
         impotence.map_or(Ok(()), Err)
     }
 }

@@ -79,10 +79,10 @@ impl Shard {
             _ if ledger.dropped.contains(sequence) => Stage::Dropped,
             _ if ledger.dead_lettered.contains(sequence) => Stage::DeadLettered,
             _ if ledger.is_settled(sequence) => Stage::Acknowledged,
-            Some(lane) => return lane.standing(sequence, self.desk.now),
+            Some(lane) => return lane.standing(sequence, self.clerk.now),
             None => {
                 let lane = Lane::new(key, ledger.clone(), Default::default());
-                return lane.standing(sequence, self.desk.now);
+                return lane.standing(sequence, self.clerk.now);
             }
         };
         Standing { stage, attempts: 0 }

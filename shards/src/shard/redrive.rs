@@ -84,7 +84,7 @@ impl Shard {
                     && let Some(sequence) = self.stage(source, Origin::default(), &content)
                 {
                     let lane = LaneKey { partition: source, group };
-                    self.desk.notes.push(Note::Redriven { letter, lane, sequence });
+                    self.clerk.notes.push(Note::Redriven { letter, lane, sequence });
                     self.redriving.staged.insert((twin, letter));
                     job.copied += 1;
                 }

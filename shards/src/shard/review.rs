@@ -14,7 +14,7 @@ impl Shard {
     }
 
     pub(super) fn fire_timers(&mut self) {
-        let now_ms = self.desk.now.ms();
+        let now_ms = self.clerk.now.ms();
         while let Some(&(_, key)) = self.timers.first().filter(|(due_ms, _)| *due_ms <= now_ms) {
             self.timers.pop_first();
             let Some(lane) = self.lanes.get_mut(&key) else { continue };
@@ -25,7 +25,7 @@ impl Shard {
             lane.status.armed_ms = None;
             lane.expire(
                 member.is_some_and(|m| m.excused_until_ms > now_ms || held(m)),
-                &mut self.desk,
+                &mut self.clerk,
             );
             self.touch(key);
         }
@@ -62,7 +62,7 @@ impl Shard {
         // before its earlier one.
         if self.leadership != Leadership::Serving {
             self.collect_acks();
-            self.desk.notes.retain(|note| matches!(note, Note::Era(_)));
+            self.clerk.notes.retain(|note| matches!(note, Note::Era(_)));
         }
     }
 

@@ -31,7 +31,7 @@ impl Shard {
             let ledger = self.state.partitions.get(&key.partition)?.groups.get(&key.group)?;
             let rules = self.policy.rules(self.state.groups.get(&key.group)?.rules);
             self.lanes.insert(key, Lane::new(key, ledger.clone(), rules));
-            self.desk.last_id = self.desk.last_id.max(self.state.era << ERA_SHIFT);
+            self.clerk.last_id = self.clerk.last_id.max(self.state.era << ERA_SHIFT);
         }
         self.lanes.get_mut(&key)
     }
@@ -131,7 +131,7 @@ impl Shard {
             self.unseat(&mut lane);
         }
         if let (None, Some(seat)) = (lane.owner, lane.target.0) {
-            let owner = Owner { seat, epoch: self.desk.next_id(), revoked: false };
+            let owner = Owner { seat, epoch: self.clerk.next_id(), revoked: false };
             lane.owner = Some(owner);
             self.members
                 .entry(seat.member)
@@ -178,7 +178,7 @@ impl Shard {
         if let Some(lane) = self.lanes.get_mut(&key)
             && lane.owner.is_some_and(|owner| owner.revoked && owner.epoch == epoch)
         {
-            lane.recall(false, &mut self.desk);
+            lane.recall(false, &mut self.clerk);
             self.touch(key);
         }
     }
@@ -189,7 +189,7 @@ impl Shard {
         for partition in gone.lanes.clone() {
             let key = LaneKey { partition, group };
             let Some(lane) = self.lanes.get_mut(&key) else { continue };
-            lane.recall(lost, &mut self.desk);
+            lane.recall(lost, &mut self.clerk);
             lane.target.0.take_if(|seat| seat.member == member);
             lane.owner.iter_mut().for_each(|owner| owner.revoked = true);
             self.touch(key);

@@ -22,7 +22,7 @@ pub enum Lookup {
 
 /// Evenly spaced seqs that are stored at evenly spaced sequences.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-struct Run {
+struct Stride {
     seq: u64,
     sequence: u64,
     seq_step: u32,
@@ -30,7 +30,7 @@ struct Run {
     count: u16,
 }
 
-impl Run {
+impl Stride {
     fn last(&self) -> (u64, u64) {
         let steps = u64::from(self.count - 1);
         (
@@ -42,8 +42,8 @@ impl Run {
 
 /// One producer's window in one partition.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Window {
-    runs: VecDeque<Run>,
+pub struct DedupWindow {
+    strides: VecDeque<Stride>,
     count: u32,
     /// Whether any seq has been dropped from it.
     dropped: bool,
@@ -51,9 +51,9 @@ pub struct Window {
     pub written_ms: u64,
 }
 
-impl Window {
+impl DedupWindow {
     pub fn highest(&self) -> Option<u64> {
-        self.runs.back().map(|run| run.last().0)
+        self.strides.back().map(|stride| stride.last().0)
     }
 
     /// It holds every stored seq from this one on.
@@ -63,56 +63,56 @@ impl Window {
 
     /// Roughly the memory that it takes, with its place in a map.
     pub fn weight(&self) -> u64 {
-        192 + 36 * self.runs.len() as u64
+        192 + 36 * self.strides.len() as u64
     }
 
-    /// Adds a seq above the highest. [`Window::slide`] must follow.
+    /// Adds a seq above the highest. [`DedupWindow::slide`] must follow.
     #[inline]
     pub fn push(&mut self, seq: u64, sequence: u64) {
         self.count += 1;
-        if let Some(run) = self.runs.back_mut().filter(|run| run.count < u16::MAX) {
-            let (last_seq, last_sequence) = run.last();
+        if let Some(stride) = self.strides.back_mut().filter(|stride| stride.count < u16::MAX) {
+            let (last_seq, last_sequence) = stride.last();
             let steps = (u32::try_from(seq - last_seq), u16::try_from(sequence - last_sequence));
             if let (Ok(seq_step), Ok(sequence_step)) = steps
-                && (run.count == 1
-                    || (seq_step, sequence_step) == (run.seq_step, run.sequence_step))
+                && (stride.count == 1
+                    || (seq_step, sequence_step) == (stride.seq_step, stride.sequence_step))
             {
-                *run = Run { seq_step, sequence_step, count: run.count + 1, ..*run };
+                *stride = Stride { seq_step, sequence_step, count: stride.count + 1, ..*stride };
                 return;
             }
         }
-        self.runs.push_back(Run { seq, sequence, seq_step: 1, sequence_step: 1, count: 1 });
+        self.strides.push_back(Stride { seq, sequence, seq_step: 1, sequence_step: 1, count: 1 });
     }
 
     /// Drops the seqs that it no longer has to hold.
     pub fn slide(&mut self) {
         let lowest = self.lowest();
-        while let Some(run) = self.runs.front_mut().filter(|run| run.seq < lowest)
+        while let Some(stride) = self.strides.front_mut().filter(|stride| stride.seq < lowest)
             && self.count > AT_LEAST
         {
-            let old = (lowest - run.seq).div_ceil(run.seq_step.into());
-            let gone = old.min(run.count.into()).min((self.count - AT_LEAST).into());
+            let old = (lowest - stride.seq).div_ceil(stride.seq_step.into());
+            let gone = old.min(stride.count.into()).min((self.count - AT_LEAST).into());
             self.count -= gone as u32;
             self.dropped = true;
-            if gone == u64::from(run.count) {
-                self.runs.pop_front();
+            if gone == u64::from(stride.count) {
+                self.strides.pop_front();
             } else {
-                run.seq += gone * u64::from(run.seq_step);
-                run.sequence += gone * u64::from(run.sequence_step);
-                run.count -= gone as u16;
+                stride.seq += gone * u64::from(stride.seq_step);
+                stride.sequence += gone * u64::from(stride.sequence_step);
+                stride.count -= gone as u16;
             }
         }
     }
 
     pub fn lookup(&self, seq: u64) -> Lookup {
-        let started = self.runs.partition_point(|run| run.seq <= seq);
-        let Some(run) = started.checked_sub(1).map(|last| &self.runs[last]) else {
+        let started = self.strides.partition_point(|stride| stride.seq <= seq);
+        let Some(stride) = started.checked_sub(1).map(|last| &self.strides[last]) else {
             let expired = self.dropped && seq < self.lowest();
             return if expired { Lookup::Expired } else { Lookup::Gap };
         };
-        let (rise, step) = (seq - run.seq, u64::from(run.seq_step));
-        if rise % step == 0 && rise / step < run.count.into() {
-            Lookup::Stored(run.sequence + rise / step * u64::from(run.sequence_step))
+        let (rise, step) = (seq - stride.seq, u64::from(stride.seq_step));
+        if rise % step == 0 && rise / step < stride.count.into() {
+            Lookup::Stored(stride.sequence + rise / step * u64::from(stride.sequence_step))
         } else {
             Lookup::Gap
         }
@@ -127,7 +127,7 @@ mod tests {
 
     fn agrees_with_a_list(seed: u64) {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let (mut window, mut stored) = (Window::default(), Vec::<(u64, u64)>::new());
+        let (mut window, mut stored) = (DedupWindow::default(), Vec::<(u64, u64)>::new());
         let (mut seq, mut sequence) = (rng.u64(..3), 1);
         for _ in 0..rng.usize(1..60) {
             let seq_step = [1, 1, 4, 300, 20_000, 1 << 40][rng.usize(..6)];
@@ -163,12 +163,12 @@ mod tests {
     }
 
     #[test]
-    fn a_steady_producer_takes_one_run() {
-        let mut window = Window::default();
+    fn a_steady_producer_takes_one_stride() {
+        let mut window = DedupWindow::default();
         for sequence in 1..100_000 {
             window.push(sequence * 4, sequence);
             window.slide();
         }
-        assert_eq!(window.runs.len(), 1);
+        assert_eq!(window.strides.len(), 1);
     }
 }

@@ -16,7 +16,7 @@ use fnv::FnvHashMap;
 use mortarmq_storage::record::Batch;
 use serde::{Deserialize, Serialize};
 
-pub use self::dedup::{Lookup, Window};
+pub use self::dedup::{DedupWindow, Lookup};
 pub use self::ledger::{Ledger, Tries};
 pub use self::note::{Command, LaneKey, Note};
 pub use self::partition::{Fate, Partition};
@@ -180,7 +180,8 @@ impl State {
                 let gone = self.partitions.remove(&id).unwrap_or_default();
                 let lanes = gone.groups.into_keys().map(|group| LaneKey { partition: id, group });
                 changes.extend(lanes.map(Change::Ledger));
-                self.producer_bytes -= gone.producers.values().map(Window::weight).sum::<u64>();
+                self.producer_bytes -=
+                    gone.producers.values().map(DedupWindow::weight).sum::<u64>();
                 changes.push(Change::Removed(id));
             }
             self.topics.remove(&topic);

@@ -6,7 +6,7 @@ use mortarmq_storage::record::Batch;
 use roaring::RoaringTreemap;
 use serde::{Deserialize, Serialize};
 
-use super::{Ledger, Ranges, Window};
+use super::{DedupWindow, Ledger, Ranges};
 use crate::ids::GroupId;
 use crate::mail::Start;
 use crate::message::Messages;
@@ -29,7 +29,7 @@ pub struct Partition {
     pub ack_floor: u64,
     pub counters: Counters,
     /// Clients choose these keys, so the hasher is seeded.
-    pub producers: foldhash::HashMap<u64, Window>,
+    pub producers: foldhash::HashMap<u64, DedupWindow>,
     pub groups: BTreeMap<GroupId, Ledger>,
     // Fates that wait above the floor, as bitmaps, so that a stalled group cannot fill memory.
     dead_lettered: RoaringTreemap,
@@ -63,7 +63,7 @@ impl Partition {
             growth -= window.highest().map_or(0, |_| window.weight() as i64);
             // Seqs start afresh if the leader saw the producer forgotten. Replicas see the same.
             if window.highest().is_some_and(|highest| highest >= first.origin.seq) {
-                *window = Window::default();
+                *window = DedupWindow::default();
             }
             while let Some(message) = next.filter(|message| message.origin.producer == producer) {
                 window.push(message.origin.seq, message.sequence);
