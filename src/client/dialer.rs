@@ -11,9 +11,7 @@ use super::connection::{Connection, Duplex};
 use super::retry::Retry;
 use super::watchdog::SUSPICION;
 use super::{ClientOptions, Error, lock};
-use crate::protocol::{
-    Connect, ConnectOptions, ErrorCode, MAX_TOKEN_BYTES, Op, Refusal, Request, VERSION,
-};
+use crate::protocol::{Connect, ConnectOptions, ErrorCode, MAX_TOKEN_BYTES, Request, VERSION};
 
 pub(super) const LEADER_GET: &[u8] = br#"{"command":"leader get"}"#;
 const DIAL: Duration = Duration::from_secs(3);
@@ -50,9 +48,7 @@ impl Dialer {
 
     /// Remembers where a refusal says that the leader is.
     pub fn learn(&self, error: &Error) {
-        if let Error::Refused { code, message, .. } = error
-            && let Some(leader) = (Refusal { code: *code, request_op: Op::Err, message }).leader()
-        {
+        if let Some(leader) = error.leader() {
             *lock(&self.hint) = Some(leader.to_owned());
         }
     }

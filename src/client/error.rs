@@ -1,6 +1,6 @@
 //! What can go wrong for a client.
 
-use crate::protocol::{ErrorCode, Refusal};
+use crate::protocol::{ErrorCode, Op, Refusal};
 
 /// A failed call. Whatever could be retried safely has been, for as long as the options allow.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -70,6 +70,12 @@ impl Error {
             ),
             _ => self,
         }
+    }
+
+    /// Where the refusal says that the leader is.
+    pub(super) fn leader(&self) -> Option<&str> {
+        let Self::Refused { code, message, .. } = self else { return None };
+        Refusal { code: *code, request_op: Op::Err, message }.leader()
     }
 
     /// Whether the same request may succeed later, or at another node.

@@ -22,8 +22,10 @@ impl Retry {
 
     /// Waits for the next try, or gives the error back.
     pub async fn after(&mut self, error: Error) -> Result<(), Error> {
+        // Following a redirect is no retry, so the first needs no time to be left.
+        let is_redirect = self.failing.is_none() && error.leader().is_some();
         let (since, pause) = self.failing.get_or_insert((Instant::now(), Duration::from_millis(5)));
-        if !error.is_passing() || since.elapsed() >= self.limit {
+        if !error.is_passing() || since.elapsed() >= self.limit && !is_redirect {
             self.failing = None;
             return Err(error);
         }

@@ -190,3 +190,14 @@ fn a_node_that_is_cut_off_or_unformed_is_no_judge_of_what_exists() {
     until("it is cut off", || cluster.nodes[2].json("/healthz")["reason"] == "no_quorum");
     cluster.cli("sub t --group g --retry-for 0s", b"").fails(4, "may be behind");
 }
+
+#[test]
+fn a_redirect_is_followed_even_with_no_time_for_retries() {
+    let cluster = Cluster::start(&[]);
+    let follower = &cluster.nodes[(cluster.leader() + 1) % 3];
+    let ok = |command: &str| follower.ok(&format!("{command} --retry-for 0s"));
+    ok("topics create t");
+    ok("pub t hello");
+    assert_eq!(ok("sub t --group g --count 1"), "hello\n");
+    assert_eq!(ok("dlq redrive t --group g"), "0\t0\t0\n");
+}
