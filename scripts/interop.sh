@@ -2,7 +2,8 @@
 # Tests the broker with the real Prometheus, HAProxy, Chromium, systemd and dpkg, all on loopback.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-scripts/install.sh prometheus haproxy chromium fonts-dejavu-core systemd python3 python3-venv python3-seccomp
+scripts/install.sh prometheus haproxy chromium fonts-dejavu-core systemd strace \
+    python3 python3-venv python3-seccomp
 command -v npx >/dev/null || scripts/install.sh npm
 [[ ${1:-} != --install-only ]] || exit 0
 target=${CARGO_TARGET_DIR:-target}

@@ -51,10 +51,10 @@ class Case(unittest.TestCase):
         self.addCleanup(process.kill)
         return process
 
-    def serve(self, binary=BINARY, options=None, **settings):
+    def serve(self, command=(BINARY,), options=None, **settings):
         settings = {"data_dir": self.dir / "data", "segment_max_bytes": "4MiB", **settings}
         pairs = [part for key, value in settings.items() for part in ("--set", f"{key}={value}")]
-        return self.spawn(binary, "serve", *pairs, **(options or {}))
+        return self.spawn(*command, "serve", *pairs, **(options or {}))
 
     def cluster(self, **settings):
         """Three nodes, each a dict of its ports and its process."""

@@ -4,7 +4,7 @@ import socket
 import subprocess
 
 import seccomp
-from rig import ROOT, Case, get
+from rig import BINARY, ROOT, Case, get, until
 
 NOBODY = 65534
 
@@ -40,7 +40,7 @@ class Host(Case):
             options.update(user=NOBODY, group=NOBODY, extra_groups=[])
         client, admin = self.ports(2)
         listeners = {"listen_client": f"127.0.0.1:{client}", "listen_admin": f"127.0.0.1:{admin}"}
-        broker = self.serve(binary, options, **listeners)
+        broker = self.serve([binary], options, **listeners)
 
         self.assertEqual(notices.recv(100).strip(), b"READY=1")
         self.assertIsNotNone(get(admin, "/healthz"))
@@ -57,3 +57,11 @@ class Host(Case):
         self.assertEqual(self.serve(options={"preexec_fn": rules.load}, **anywhere).wait(30), 1)
         (line,) = (self.dir / "log").read_text().splitlines()
         self.assertIn("kernel.io_uring_disabled", line)
+
+    def test_an_executor_that_loses_its_cpu_in_its_first_turns_still_starts(self):
+        # The pause outlasts the preemption timer, which makes glommio park with tasks left to run.
+        pause = "inject=io_uring_enter:delay_exit=2000:when=1..6"
+        (admin,) = self.ports(1)
+        strace = ("strace", "-D", "-f", "-o", os.devnull, "-e", pause, BINARY)
+        self.serve(strace, listen_client="127.0.0.1:0", listen_admin=f"127.0.0.1:{admin}")
+        until("it is healthy", lambda: get(admin, "/healthz"))

@@ -13,6 +13,7 @@ mod peers;
 pub mod sockets;
 mod stamp;
 mod station;
+mod watchdog;
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -23,11 +24,14 @@ use std::time::{Duration, Instant};
 use futures_util::task::AtomicWaker;
 use glommio::channels::shared_channel;
 use glommio::{LocalExecutorBuilder, Placement};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::Pid;
 
 pub use self::core::Core;
 pub use self::data_dir::DataDir;
 pub use self::error::NodeError;
 pub use self::stamp::Stamp;
+use self::watchdog::Watchdog;
 use crate::forming::Phase;
 use crate::ids::ShardId;
 use crate::settings::Settings;
@@ -55,7 +59,7 @@ impl fmt::Display for GroupName {
     }
 }
 
-/// What the executors share. None of it is on the message path.
+/// What the executors share. The message path writes only to its own executor's watchdog.
 struct Shared {
     settings: Settings,
     data_dir: DataDir,
@@ -63,6 +67,7 @@ struct Shared {
     /// The executor that is the admin core.
     admin: u16,
     started: Instant,
+    watchdogs: Vec<Arc<Watchdog>>,
     phase: Mutex<Phase>,
     admin_open: AtomicBool,
     stop: (AtomicBool, AtomicWaker),
@@ -124,6 +129,7 @@ impl Node {
                 .map_or(u64::MAX, |found| found.blocks() * found.fragment_size()),
             admin: admin as u16,
             started: Instant::now(),
+            watchdogs: cpus.iter().map(|_| Arc::default()).collect(),
             phase: Mutex::new(phase),
             admin_open: AtomicBool::new(false),
             stop: Default::default(),
@@ -138,10 +144,13 @@ impl Node {
                 .preempt_timer(PREEMPT)
                 .io_memory(io_bytes);
             let run = move || match builder.make() {
-                Ok(executor) => executor.run(async {
-                    let core = Core::new(index, shared, channels);
-                    core.clone().run(frontend(core)).await;
-                }),
+                Ok(executor) => {
+                    shared.watchdogs[usize::from(index)].attach(&executor);
+                    executor.run(async {
+                        let core = Core::new(index, shared, channels);
+                        core.clone().run(frontend(core)).await;
+                    })
+                }
                 Err(error) => shared.end(Err(NodeError::Host(format!(
                     "cannot start an executor on CPU {cpu}: {error}; check `cores`, `ulimit -l` \
                      and `ulimit -n`"
@@ -164,9 +173,20 @@ impl Node {
         }
     }
 
-    /// Waits until the node has stopped or failed. The process must then exit.
+    /// Watches over the executors, from the admin core's CPU, until the node has stopped or failed.
+    /// The process must then exit.
     pub fn wait(self) -> Result<(), NodeError> {
-        self.ended.recv().expect("this value holds a sender too")
+        let mut cpus = CpuSet::new();
+        // A CPU that cannot be had is for its executor to report.
+        _ = cpus
+            .set(self.shared.settings.admin_core)
+            .and_then(|()| sched_setaffinity(Pid::from_raw(0), &cpus));
+        loop {
+            match self.ended.recv_timeout(watchdog::PERIOD) {
+                Ok(outcome) => return outcome,
+                Err(_) => self.shared.watchdogs.iter().for_each(|watchdog| watchdog.check()),
+            }
+        }
     }
 }
 

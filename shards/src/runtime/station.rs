@@ -89,7 +89,9 @@ impl<M> Station<M> {
     ) -> mortarmq_storage::Result<()> {
         let (mut mail, mut arrivals, mut outbox) = (Vec::new(), Vec::new(), Outbox::default());
         let mut timer: Option<(u64, Timer)> = None;
+        let watchdog = &core.0.shared.watchdogs[usize::from(core.index())];
         std::future::poll_fn(|context| {
+            watchdog.feed();
             let now = core.now();
             self.links.arrivals.swap(&mut arrivals, context.waker());
             for arrival in arrivals.drain(..) {
