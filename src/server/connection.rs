@@ -8,7 +8,7 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use futures_lite::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, FutureExt};
-use glommio::timer::{Timer, sleep};
+use glommio::timer::sleep;
 use mortarmq_shards::ids::ConnectionId;
 use mortarmq_shards::mail::{AdminAnswer, ToConnection};
 use mortarmq_shards::settings::Stream;
@@ -52,7 +52,8 @@ struct Connection<'a> {
     stream: Stream,
     withheld: Rc<Cell<usize>>,
     session: Session,
-    timer: Option<(u64, Timer)>,
+    key: usize,
+    alarm_ms: Option<u64>,
     unflushed: bool,
 }
 
@@ -62,11 +63,20 @@ pub async fn serve(frontend: &Frontend, id: ConnectionId, address: String, trans
     let mailbox = Rc::new(Mailbox::default());
     frontend.mailboxes.borrow_mut().insert(id.key, mailbox.clone());
     let session = Session::new(id, address, frontend.core.uptime_ms());
-    let mut connection =
-        Connection { frontend, mailbox, stream, withheld, session, timer: None, unflushed: false };
+    let mut connection = Connection {
+        frontend,
+        mailbox,
+        stream,
+        withheld,
+        session,
+        key: id.key,
+        alarm_ms: None,
+        unflushed: false,
+    };
     let ended =
         std::future::poll_fn(|context| frontend.with_desk(|desk| connection.turn(context, desk)))
             .await;
+    connection.clear_alarm();
     let Connection { session, stream, .. } = connection;
     frontend.mailboxes.borrow_mut().remove(&id.key);
     let limit = if session.may_be_behind() { CONSUMER_LINGER } else { LINGER };
@@ -114,8 +124,10 @@ impl Connection<'_> {
         if self.session.is_over(desk.now_ms) {
             return Poll::Ready(Ok(()));
         }
-        if busy || self.wait(context, desk.now_ms).is_ready() {
+        if busy {
             context.waker().wake_by_ref();
+        } else {
+            self.set_alarm(context.waker(), desk.now_ms);
         }
         Poll::Pending
     }
@@ -145,18 +157,19 @@ impl Connection<'_> {
         Poll::Ready(if written == 0 { Err(io::ErrorKind::WriteZero.into()) } else { Ok(()) })
     }
 
-    /// The timer is left alone while it is early enough, which spares most turns from touching it.
-    fn wait(&mut self, context: &mut Context<'_>, now_ms: u64) -> Poll<()> {
+    /// The alarm is left alone while it is early enough, which spares most turns from touching it.
+    fn set_alarm(&mut self, waker: &Waker, now_ms: u64) {
         let due_ms = self.session.due_ms(now_ms);
-        self.timer.take_if(|(armed_ms, _)| *armed_ms > due_ms || *armed_ms <= now_ms);
-        if self.timer.is_none() {
-            let (_, timer) =
-                self.timer.insert((due_ms, Timer::new(Duration::from_millis(due_ms - now_ms))));
-            ready!(timer.poll(context));
-            self.timer = None;
-            return Poll::Ready(());
+        if self.alarm_ms.is_none_or(|alarm_ms| alarm_ms > due_ms || alarm_ms <= now_ms) {
+            self.clear_alarm();
+            self.frontend.alarms.set(*self.alarm_ms.insert(due_ms), self.key, waker);
         }
-        Poll::Pending
+    }
+
+    fn clear_alarm(&mut self) {
+        if let Some(alarm_ms) = self.alarm_ms.take() {
+            self.frontend.alarms.clear(alarm_ms, self.key);
+        }
     }
 }
 

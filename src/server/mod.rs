@@ -1,5 +1,6 @@
 //! The client listeners, and the connections that each executor serves.
 
+mod alarms;
 mod answers;
 mod asking;
 mod connection;
@@ -33,6 +34,7 @@ use mortarmq_shards::runtime::sockets::Acceptor;
 use mortarmq_shards::settings::{Stream, Tls};
 use sharded_slab::Slab;
 
+use self::alarms::Alarms;
 use self::connection::{Mailbox, Transport};
 use self::desk::{Desk, Post};
 use crate::access::Tokens;
@@ -125,6 +127,7 @@ struct Frontend {
     /// Every connection reads into this, so an idle one holds no buffer.
     scratch: RefCell<Vec<u8>>,
     mailboxes: RefCell<FnvHashMap<usize, Rc<Mailbox>>>,
+    alarms: Alarms,
     refusing: Cell<usize>,
     stopping: Cell<bool>,
 }
@@ -140,12 +143,16 @@ pub async fn serve(server: Arc<Server>, core: Core) {
         core: core.clone(),
         server: server.clone(),
         mailboxes: RefCell::default(),
+        alarms: Alarms::default(),
         refusing: Cell::new(0),
         stopping: Cell::new(false),
     });
     frontend.desk.borrow_mut().health = core.health();
     let listener = frontend.clone();
     core.on_event(move |event| listener.on_event(event));
+    let ringer = frontend.clone();
+    glommio::spawn_local(async move { ringer.alarms.ring(|| ringer.core.uptime_ms()).await })
+        .detach();
     glommio::spawn_local(frontend.clone().accept(server.client_listener.clone(), false)).detach();
     if let Some(listener) = &server.ws_listener {
         glommio::spawn_local(frontend.clone().accept(listener.clone(), true)).detach();

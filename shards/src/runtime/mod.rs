@@ -135,14 +135,14 @@ impl Node {
             stop: Default::default(),
             ended: sender,
         });
-        // Registered buffers count against memlock once for each of an executor's three rings.
-        let io_bytes = (memlock_bytes / 4 / cpus.len() as u64).clamp(64 << 10, 8 << 20) as usize;
+        let (io_bytes, ring_depth) = ring_sizes(memlock_bytes / cpus.len() as u64);
         let frontend = Arc::new(frontend);
         for ((index, cpu), channels) in (0..).zip(cpus.clone()).zip(mesh(cpus.len())) {
             let (shared, frontend) = (shared.clone(), frontend.clone());
             let builder = LocalExecutorBuilder::new(Placement::Fixed(cpu))
                 .preempt_timer(PREEMPT)
-                .io_memory(io_bytes);
+                .io_memory(io_bytes)
+                .ring_depth(ring_depth);
             let run = move || match builder.make() {
                 Ok(executor) => {
                     shared.watchdogs[usize::from(index)].attach(&executor);
@@ -188,6 +188,15 @@ impl Node {
             }
         }
     }
+}
+
+/// The registered bytes and the depth of each of an executor's three rings, which all count against
+/// its share of memlock. The kernel sizes its table of waiting sockets by the depth, and searches one
+/// bucket on every turn, so a deep ring keeps idle connections cheap.
+fn ring_sizes(memlock_bytes: u64) -> (usize, usize) {
+    const BYTES_PER_DEPTH: u64 = 3 * 100;
+    let depth = (memlock_bytes / 32 / BYTES_PER_DEPTH).clamp(128, 512);
+    ((memlock_bytes / 4).clamp(64 << 10, 8 << 20) as usize, 1 << depth.ilog2())
 }
 
 /// A channel each way between every two executors.
