@@ -49,17 +49,28 @@ class Prometheus(Case):
         cli("groups", "seek", "g", "--topic", "t", "--to", "71")
         reported('mortarmq_partition_depth{topic="t"}', 30)
 
-        panels = {}
-        for panel in json.loads((DEPLOY / "dashboard.json").read_text())["panels"]:
-            text = panel["targets"][0]["expr"].replace("$job", "mortarmq")
-            panels[panel["title"].split(" (")[0]] = query(text.replace("$__rate_interval", "100s"))
-        self.assertEqual([title for title, result in panels.items() if not result], [])
-        exact = [panels[title][""] for title in ("Tier", "Identity drift", "Connections")]
-        exact += [panels[title]["t"] for title in ("Depth", "Lag", "In flight", "Dead-lettered")]
-        self.assertEqual(exact, [0, 0, 0, 30, 30, 0, 0])
-        # Prometheus extrapolates a rate a little, but nowhere near three times over.
-        for title, count in [("Produced", 100), ("Delivered", 60), ("Dropped", 10)]:
-            self.assertTrue(count * 0.99 <= panels[title]["t"] * 100 < count * 2.5, panels[title])
+        dashboard = json.loads((DEPLOY / "dashboard.json").read_text())["panels"]
+        exact = {"Tier": 0, "Identity drift": 0, "Connections": 0}
+        by_topic = {"Depth": 30, "Lag": 30, "In flight": 0, "Dead-lettered": 0}
+        rates = {"Produced": 100, "Delivered": 60, "Dropped": 10}
+
+        def is_right(panel):
+            title, text = panel["title"].split(" (")[0], panel["targets"][0]["expr"]
+            result = query(text.replace("$job", "mortarmq").replace("$__rate_interval", "100s"))
+            if title in exact:
+                return result.get("") == exact[title]
+            if title in by_topic:
+                return result.get("t") == by_topic[title]
+            if title in rates:
+                # Prometheus extrapolates a rate a little, but nowhere near three times over.
+                return 0.99 <= result.get("t", 0) * 100 / rates[title] < 2.5
+            return bool(result)
+
+        titles = {panel["title"].split(" (")[0] for panel in dashboard}
+        self.assertLessEqual({*exact, *by_topic, *rates}, titles)
+        # A rate needs two scrapes, and the last one may have seen the CLI's connection.
+        for panel in dashboard:
+            until(f"the panel {panel['title']} is right", lambda: is_right(panel))
 
         def alerts():
             rules = json.loads(get(port, "/api/v1/rules"))["data"]["groups"][0]["rules"]
