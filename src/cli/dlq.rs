@@ -6,6 +6,7 @@ use mortarmq::client::Client;
 use serde_json::{Value, json};
 
 use super::args::{Dlq, Letters};
+use super::manage::check_group;
 use super::output::{Style, Table, progress};
 use super::peek::{Scan, add_time, note_cut};
 use super::{Outcome, items, note, number};
@@ -92,8 +93,7 @@ async fn redrive(
     let groups =
         client.admin_retrying(&json!({ "command": "groups list", "topic": topic })).await?;
     if let Some(group) = &letters.group {
-        let rules = json!({ "command": "groups rules", "topic": topic, "group": group });
-        client.admin_retrying(&rules).await?;
+        check_group(client, topic, group).await?;
     }
     let (mut scan, bar) = (
         scan(client, letters, true).await?,

@@ -4,6 +4,7 @@ use mortarmq::client::Client;
 use serde_json::{Value, json};
 
 use super::args::{Explain, Selection};
+use super::manage::check_group;
 use super::output::Style;
 use super::peek::{Scan, add_time, at_sequence};
 use super::units::{Point, show_time};
@@ -19,8 +20,7 @@ pub(super) async fn run(client: &Client, args: Explain, style: Style) -> Outcome
         (None, None) => return groups(client, &args, style).await,
     };
     if let Some(group) = &args.group {
-        let rules = json!({ "command": "groups rules", "topic": args.topic, "group": group });
-        client.admin_retrying(&rules).await?;
+        check_group(client, &args.topic, group).await?;
     }
     if messages.is_empty() {
         return Err(Failure::Refused(

@@ -62,6 +62,13 @@ impl Call {
     }
 }
 
+/// Fails if the topic has no such group, so that a typo cannot pass for an empty result.
+pub(super) async fn check_group(client: &Client, topic: &str, group: &str) -> Outcome {
+    let rules = json!({ "command": "groups rules", "topic": topic, "group": group });
+    client.admin_retrying(&rules).await?;
+    Ok(())
+}
+
 pub fn topics(command: Topics) -> Call {
     let named = |verb: &str, name| json!({ "command": format!("topics {verb}"), "topic": name });
     match command {

@@ -36,12 +36,15 @@ impl Session {
         Some(())
     }
 
+    /// How much the loans that are out may bring.
+    pub(super) fn lent_bytes(&self) -> usize {
+        self.subscriptions.values().filter_map(|subscription| subscription.lent_bytes).sum()
+    }
+
     /// Lends credit while the client keeps up, and says whether that ended a PULL.
     pub(super) fn lend(&mut self, hurried: bool, desk: &mut Desk) -> bool {
-        let lent: usize =
-            self.subscriptions.values().filter_map(|subscription| subscription.lent_bytes).sum();
         let limit = if desk.budget.has_room() { 2 * LOAN_BYTES as usize } else { 1 };
-        let (mut committed, mut pulled) = (lent + self.unsent().len(), None);
+        let (mut committed, mut pulled) = (self.lent_bytes() + self.unsent().len(), None);
         // Starting after the last borrower keeps one subscription from taking every turn.
         let mut ids: Vec<_> = self.subscriptions.keys().copied().collect();
         let after = ids.partition_point(|id| *id <= self.consuming.last_borrower);

@@ -313,10 +313,8 @@ impl Session {
                 *buffer = buffer.to_vec();
             }
         }
-        let lent: usize =
-            self.subscriptions.values().filter_map(|subscription| subscription.lent_bytes).sum();
         let buffered = self.input.capacity() + self.withheld + self.output.capacity();
-        let bytes = buffered + self.answers.weight() + lent;
+        let bytes = buffered + self.answers.weight() + self.lent_bytes();
         desk.budget.used =
             desk.budget.used + bytes - std::mem::replace(&mut self.counted_bytes, bytes);
         if bytes < 2 * FRUGAL_BYTES {

@@ -1,6 +1,5 @@
 //! Draws the consequences of what happened to lanes: credit, timers, hand-overs and new work.
 
-use super::lending::Member;
 use super::{Leadership, Shard, post};
 use crate::mail::ToConnection;
 use crate::mail::internal::{Envelope, Seat};
@@ -17,16 +16,13 @@ impl Shard {
         let now_ms = self.clerk.now.ms();
         while let Some(&(_, key)) = self.timers.first().filter(|(due_ms, _)| *due_ms <= now_ms) {
             self.timers.pop_first();
+            let owner = self.lanes.get(&key).and_then(|lane| lane.owner);
+            let member = owner.and_then(|owner| self.members.get(&owner.seat.member));
+            let excused = member
+                .is_some_and(|m| m.excused_until_ms > now_ms || self.holds(m.seat.connection));
             let Some(lane) = self.lanes.get_mut(&key) else { continue };
-            let member = lane.owner.and_then(|owner| self.members.get(&owner.seat.member));
-            let held = |member: &Member| {
-                self.held.iter().any(|held| held.connection == member.seat.connection)
-            };
             lane.status.armed_ms = None;
-            lane.expire(
-                member.is_some_and(|m| m.excused_until_ms > now_ms || held(m)),
-                &mut self.clerk,
-            );
+            lane.expire(excused, &mut self.clerk);
             self.touch(key);
         }
     }
