@@ -4,7 +4,7 @@ use std::task::Context;
 
 use mortarmq_storage::Result;
 
-use super::scrub::Scrub;
+use super::scrub::{Scrub, Step};
 use super::{Shard, retention};
 use crate::replica::Replica;
 use crate::state::Note;
@@ -19,8 +19,7 @@ const REPACK_RETRY_MS: u64 = 2000;
 enum Done {
     Expiries(Result<Vec<Note>>),
     Repacked(Result<()>),
-    /// The next sequence to check, if there is one.
-    Scrubbed(Result<Option<u64>>),
+    Scrubbed(Step),
 }
 
 #[derive(Default)]
@@ -120,7 +119,7 @@ impl Housekeeping {
                     replica.request_checkpoint();
                     replica.retire_dead(false);
                 }
-                Done::Scrubbed(next) => self.scrub.stepped(next, shard, replica)?,
+                Done::Scrubbed(step) => self.scrub.stepped(step, shard, replica)?,
             }
         }
         Ok(())
