@@ -81,8 +81,8 @@ impl Lane {
                 return Stop::More;
             }
             let sequence = self.ready.first().copied().unwrap_or(self.next);
-            let Some(batch) = cached(sequence).or_else(|| self.read_ahead.find(sequence).cloned())
-            else {
+            let batch = self.kept(sequence).or_else(|| cached(sequence));
+            let Some(batch) = batch.or_else(|| self.read_ahead.find(sequence).cloned()) else {
                 return Stop::Load(sequence);
             };
             let step = match self.ready.is_empty() {
@@ -97,6 +97,10 @@ impl Lane {
 
     /// Where reading from disk should go on, if the lane is working through what it read.
     pub fn prefetch(&self) -> Option<u64> {
+        // Behind a busy key it goes so slowly that the read could be evicted before it is used.
+        if self.held() > 0 || self.wanted_bytes().is_some() {
+            return None;
+        }
         self.read_ahead.end_of(self.next).filter(|next| self.read_ahead.find(*next).is_none())
     }
 
@@ -135,26 +139,24 @@ impl Lane {
         {
             let Some(message) = messages.next() else { break };
             let special = self.next == tried
-                || self.keys.as_ref().is_some_and(|keys| keys.is_busy(message.content.key));
-            if special && run.count > 0 {
-                break;
-            }
-            if !special {
-                outcome = round.spend(&message, false, round.runs.is_empty() && run.count == 0);
-                if outcome.is_err() {
-                    break;
-                }
-                self.launch(&message, &mut run, clerk);
-            }
-            let free =
-                self.keys.as_mut().is_none_or(|keys| keys.admit(message.content.key, self.next));
-            (self.next, self.cursor.1) = (self.next + 1, messages.cursor());
+                || self.keys.as_ref().is_some_and(|keys| {
+                    keys.is_busy(message.content.key) || keys.is_admitted(message.sequence)
+                });
             if special {
-                if free {
-                    self.schedule(message.sequence, clerk.now);
+                if run.count == 0 && self.set_aside(&message, batch, clerk.now) {
+                    (self.next, self.cursor.1) = (self.next + 1, messages.cursor());
                 }
                 break;
             }
+            outcome = round.spend(&message, false, round.runs.is_empty() && run.count == 0);
+            if outcome.is_err() {
+                break;
+            }
+            self.launch(&message, &mut run, clerk);
+            if let Some(keys) = &mut self.keys {
+                keys.admit(&message);
+            }
+            (self.next, self.cursor.1) = (self.next + 1, messages.cursor());
         }
         round.runs.extend((run.count > 0).then_some(run));
         outcome

@@ -1,11 +1,14 @@
 //! One group's way through one partition, on the node that delivers.
 //!
 //! A lane runs ahead of the log: it acts on a verdict at once, and leaves a note of it to commit.
+//! Only the next message of an ordered key waits for that commit.
 //! It is rebuilt from the replicated ledger whenever the shard starts to lead.
 
 mod deliver;
 mod flights;
+mod kept;
 mod keys;
+mod order;
 mod read_ahead;
 mod settle;
 
@@ -97,6 +100,16 @@ pub struct Status {
     pub armed_ms: Option<u64>,
     pub used_ms: u64,
     pub counted_bytes: u64,
+    pub claim: Claim,
+}
+
+/// An ordered lane's part in its shard's memory for held messages, as it was last counted.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Claim {
+    pub bytes: u64,
+    /// Whether it had a member.
+    pub seated: bool,
+    pub wanted_bytes: Option<u64>,
 }
 
 impl Lane {
@@ -138,8 +151,10 @@ impl Lane {
         open && (!self.ready.is_empty() || (self.next <= last && !self.is_capped()))
     }
 
+    /// Whether first deliveries are paused.
     pub fn is_capped(&self) -> bool {
         self.waiting_retries() + self.doomed.len() + self.held() >= UNSETTLED_MAX
+            || self.wanted_bytes().is_some()
     }
 
     pub fn waiting_retries(&self) -> usize {
@@ -157,9 +172,11 @@ impl Lane {
         [lease, retry, self.status.blocked_until_ms].into_iter().flatten().min()
     }
 
-    /// The last message that has been reached.
+    /// The last message before the batch that it needs next.
     pub fn passed(&self) -> u64 {
-        let behind = self.ready.first().into_iter().chain(self.doomed.first());
+        let needs_batch =
+            |at: &&u64| self.keys.as_ref().is_none_or(|keys| keys.copy(**at).is_none());
+        let behind = self.ready.first().filter(needs_batch).into_iter().chain(self.doomed.first());
         behind.fold(self.next, |lowest, sequence| lowest.min(*sequence)) - 1
     }
 

@@ -74,8 +74,11 @@ impl Lane {
     }
 
     fn was_delivered(&self, sequence: u64) -> bool {
-        let held = self.keys.as_ref().is_some_and(|keys| keys.blocker(sequence).is_some());
-        (1..self.next).contains(&sequence) && !held && !self.untried.contains(&sequence)
+        let passed = match &self.keys {
+            Some(keys) => keys.is_admitted(sequence) && keys.blocker(sequence).is_none(),
+            None => (1..self.next).contains(&sequence),
+        };
+        passed && !self.untried.contains(&sequence)
     }
 
     #[inline]
@@ -97,7 +100,8 @@ impl Lane {
         }
         if flight.is_none() && !self.is_decided(settle.sequence) {
             self.note_ack(settle.sequence);
-            self.withdraw(settle.sequence, settle.sequence);
+            self.unqueue(settle.sequence, settle.sequence);
+            self.settle(settle.sequence, clerk);
         }
     }
 
@@ -107,7 +111,7 @@ impl Lane {
             e2e.insert(clerk.now.unix_us.saturating_sub(flight.appended_us), 1, clerk.now.ms());
         }
         self.note_ack(flight.sequence);
-        self.settle(flight.sequence, flight.sequence);
+        self.settle(flight.sequence, clerk);
     }
 
     #[inline]
@@ -118,25 +122,26 @@ impl Lane {
         }
     }
 
-    /// Settles messages that are in no queue.
+    /// Settles a message that is in no queue. Its key stays busy until that is committed.
     #[inline]
-    fn settle(&mut self, first: u64, last: u64) {
-        self.ledger.settle(first, last);
-        if let Some(mut keys) = self.keys.take() {
-            keys.release(first, last, |freed| {
-                // A retry time from before a failover has passed while the key was busy, or nearly.
-                self.ready.insert(freed);
-                self.untried.extend((self.ledger.tries(freed).attempts == 0).then_some(freed));
-            });
-            self.keys = Some(keys);
+    fn settle(&mut self, sequence: u64, clerk: &Clerk) {
+        self.ledger.settle(sequence, sequence);
+        if let Some(keys) = &mut self.keys {
+            keys.settle(sequence, clerk.durable);
         }
     }
 
-    /// Settles messages, wherever they are.
+    /// Settles messages, wherever they are, because a committed entry has.
     pub fn withdraw(&mut self, first: u64, last: u64) {
-        if self.ledger.unsettled(first, last).next().is_none() {
-            return;
+        if self.ledger.unsettled(first, last).next().is_some() {
+            self.unqueue(first, last);
+            self.ledger.settle(first, last);
         }
+        self.release(first, last);
+    }
+
+    fn unqueue(&mut self, first: u64, last: u64) {
+        let reached = self.keys.as_ref().map_or(self.next - 1, |keys| keys.reached());
         let queued = [&mut self.ready, &mut self.untried, &mut self.doomed]
             .map(|set| set.extract_if(first..=last, |_| true).count());
         if first == last
@@ -144,11 +149,10 @@ impl Lane {
             && let Some(at) = self.flights.carrying(first)
         {
             self.flights.end(at);
-        } else if first < self.next && (first < last || queued == [0; 3]) {
+        } else if first <= reached && (first < last || queued == [0; 3]) {
             self.flights.end_if(|flight| (first..=last).contains(&flight.sequence));
             self.waiting.retain(|(_, sequence)| !(first..=last).contains(sequence));
         }
-        self.settle(first, last);
     }
 
     /// Makes a message ready, or has it wait for the retry time in the ledger.
@@ -171,7 +175,7 @@ impl Lane {
         let spends = clerk.durable && (for_good || !self.rules.paused);
         if spends && for_good && in_twin {
             clerk.notes.push(Note::Discarded(self.key, sequence));
-            return self.settle(sequence, sequence);
+            return self.settle(sequence, clerk);
         }
         let attempts = before.attempts.saturating_add(spends.into());
         let exhausted = self.rules.max_attempts.is_some_and(|most| attempts >= most);
@@ -251,6 +255,6 @@ impl Lane {
     pub fn bury(&mut self, sequence: u64, clerk: &mut Clerk) {
         self.doomed.remove(&sequence);
         clerk.notes.push(Note::DeadLettered(self.key, sequence));
-        self.settle(sequence, sequence);
+        self.settle(sequence, clerk);
     }
 }

@@ -93,6 +93,10 @@ impl Shard {
                 self.staging.shed(&self.state);
                 self.state.apply(note, changes);
             }
+            Note::Acked(key, _) | Note::DeadLettered(key, _) | Note::Discarded(key, _) => {
+                self.state.apply(note, changes);
+                self.settling_committed(key);
+            }
             _ => _ = self.state.apply(note, changes),
         }
     }

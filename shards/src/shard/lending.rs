@@ -77,7 +77,10 @@ impl Shard {
                 continue;
             };
             let cached = |sequence| self.tail.find(partition, sequence).cloned();
+            // Other lanes may have taken the room that this one was last told of.
+            self.holding.account(lane);
             let stop = lane.deliver(round, share, state.last, cached, &mut self.clerk);
+            self.holding.account(lane);
             lane.status.used_ms = self.clerk.now.ms();
             lane.status.queued = !matches!(stop, Stop::Idle | Stop::Load(_));
             match stop {

@@ -79,12 +79,13 @@ impl Shard {
 
     fn next_lane_read(&mut self) -> Option<Read> {
         self.loading.wanted.front()?;
-        if self.loading.bytes >= self.budget_bytes {
+        let budget_bytes = self.budget_bytes - self.holding.taken_bytes();
+        if self.loading.bytes >= budget_bytes {
             self.evict();
         }
         let (key, from) =
-            self.loading.wanted.pop_front_if(|_| self.loading.bytes < self.budget_bytes)?;
-        let share = self.budget_bytes / 2 / self.lanes.len().max(1) as u64;
+            self.loading.wanted.pop_front_if(|_| self.loading.bytes < budget_bytes)?;
+        let share = budget_bytes / 2 / self.lanes.len().max(1) as u64;
         let max_bytes = share.clamp(*READ_BYTES.start(), *READ_BYTES.end()) as usize;
         Some(Read { partition: key.partition, from, max_bytes, purpose: Purpose::Lane(key) })
     }

@@ -6,6 +6,7 @@ mod dead_letter;
 pub mod driver;
 mod fences;
 mod figures;
+mod holding;
 mod housekeeping;
 mod lending;
 mod loading;
@@ -29,6 +30,7 @@ use mortarmq_storage::record::PayloadWriter;
 
 use self::answers::Waiters;
 use self::fences::Fences;
+use self::holding::Holding;
 use self::lending::Member;
 use self::loading::Loading;
 use self::redrive::Redriving;
@@ -87,6 +89,7 @@ pub struct Shard {
     timers: BTreeSet<(u64, LaneKey)>,
     tail: Tail,
     loading: Loading,
+    holding: Holding,
     redriving: Redriving,
     deduplicated: FnvHashMap<PartitionId, u64>,
     refusals: BTreeMap<u16, u64>,
@@ -127,6 +130,7 @@ impl Shard {
             timers: BTreeSet::new(),
             tail: Tail::default(),
             loading: Loading::default(),
+            holding: Holding::new(budget_bytes),
             redriving: Redriving::default(),
             deduplicated: FnvHashMap::default(),
             refusals: BTreeMap::new(),

@@ -12,6 +12,17 @@ impl Shard {
         }
     }
 
+    /// The replicated ledger of a lane has settled more, which may free some of its keys.
+    pub(super) fn settling_committed(&mut self, key: LaneKey) {
+        if let Some(lane) = self.lanes.get_mut(&key).filter(|lane| lane.is_settling())
+            && let Some(partition) = self.state.partitions.get(&key.partition)
+            && let Some(committed) = partition.groups.get(&key.group)
+        {
+            lane.free_keys(committed);
+            lane.touch(&mut self.touched);
+        }
+    }
+
     pub(super) fn fire_timers(&mut self) {
         let now_ms = self.clerk.now.ms();
         while let Some(&(_, key)) = self.timers.first().filter(|(due_ms, _)| *due_ms <= now_ms) {
@@ -53,6 +64,7 @@ impl Shard {
             self.requeue(key);
         }
         self.touched = touched;
+        self.balance_holding();
         self.outbox.extend(ended.map(credit));
         // Verdicts that were refused must not commit, or a key's later message could be settled
         // before its earlier one.
@@ -62,7 +74,7 @@ impl Shard {
         }
     }
 
-    fn requeue(&mut self, key: LaneKey) {
+    pub(super) fn requeue(&mut self, key: LaneKey) {
         let Some(lane) = self.lanes.get_mut(&key) else { return };
         lane.status.touched = false;
         if lane.has_acks() && !std::mem::replace(&mut lane.status.has_acks, true) {
@@ -77,6 +89,7 @@ impl Shard {
                 .map(|armed_ms| self.timers.remove(&(armed_ms, key)));
             self.timers.insert((due_ms, key));
         }
+        self.holding.account(lane);
         self.loading.account(lane);
 
         let waits = lane.status.loading || lane.status.blocked_until_ms.is_some();

@@ -108,6 +108,7 @@ impl Shard {
         }
         self.unseat(&mut lane);
         self.loading.bytes -= lane.status.counted_bytes;
+        self.holding.forget(&mut lane);
         lane.status.armed_ms.map(|armed_ms| self.timers.remove(&(armed_ms, key)));
         Some(lane)
     }
