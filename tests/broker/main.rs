@@ -15,6 +15,7 @@ mod groups;
 mod hostile;
 mod night;
 mod observing;
+mod ordered;
 mod publishing;
 mod reclaiming;
 mod retries;
