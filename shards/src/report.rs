@@ -1,5 +1,7 @@
 //! The figures that the admin core gathers from the shards.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::health::{Health, Role};
@@ -7,7 +9,7 @@ use crate::ids::{MemberId, ShardId};
 use crate::mail::{GroupRules, TopicLimits, Window};
 
 /// Which topics and groups a report covers. The default is all of them.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Filter {
     /// Only this topic (a twin's name ends in `.dlq`) and its groups.
     pub topic: Option<String>,
@@ -15,8 +17,16 @@ pub struct Filter {
     pub group: Option<String>,
 }
 
+impl Filter {
+    /// Whether it leaves nothing out.
+    pub fn is_all(&self) -> bool {
+        self.topic.is_none() && self.group.is_none()
+    }
+}
+
 /// The state of a node. It reflects every answer sent before it was asked for, except that a
-/// stalled shard yields its last figures.
+/// stalled shard yields its last figures. Each partition is read at one moment, but not all at the
+/// same one.
 #[derive(Clone, Debug)]
 pub struct Report {
     /// The tier and the leader.
@@ -130,12 +140,18 @@ impl GroupReport {
         self.partitions.iter().map(|partition| partition.retries).sum()
     }
 
-    /// The count and the value bytes of one member's deliveries in flight.
-    pub fn in_flight_of(&self, member: MemberId) -> (u64, u64) {
-        let owned = self.partitions.iter().filter(|partition| partition.owner == Some(member));
-        owned.fold((0, 0), |(count, bytes), each| {
-            (count + each.in_flight, bytes + each.in_flight_bytes)
-        })
+    /// What each member holds, oldest member first.
+    pub fn holdings(&self) -> impl Iterator<Item = (&MemberReport, Holding)> {
+        let mut holdings: BTreeMap<MemberId, Holding> = BTreeMap::new();
+        for partition in &self.partitions {
+            let Some(owner) = partition.owner else { continue };
+            let holding = holdings.entry(owner).or_default();
+            holding.partitions.push(partition.number);
+            holding.in_flight += partition.in_flight;
+            holding.in_flight_bytes += partition.in_flight_bytes;
+        }
+        let own = move |member: &'_ MemberReport| holdings.remove(&member.id).unwrap_or_default();
+        self.members.iter().zip(self.members.iter().map(own))
     }
 
     /// Its deliveries in flight.
@@ -153,6 +169,17 @@ pub struct MemberReport {
     pub address: String,
     /// Its credit.
     pub window: Window,
+}
+
+/// What a member holds.
+#[derive(Clone, Debug, Default)]
+pub struct Holding {
+    /// The partitions that it owns.
+    pub partitions: Vec<u16>,
+    /// Its deliveries in flight.
+    pub in_flight: u64,
+    /// The bytes of their values.
+    pub in_flight_bytes: u64,
 }
 
 /// A group's progress in one partition.
@@ -207,7 +234,7 @@ pub struct ShardReport {
     pub followers: Vec<FollowerReport>,
     /// Durable writes over the last minute, if there were any.
     pub sync_latency: Option<Quantiles>,
-    /// The messages ever appended to the partitions that it has now.
+    /// The messages ever appended to those of its partitions that the survey covered.
     pub produced: u64,
     /// The size of its files.
     pub disk_bytes: u64,

@@ -8,22 +8,21 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use futures_lite::{AsyncRead, AsyncWrite, FutureExt};
 use glommio::net::TcpStream;
-use http_body_util::Full;
 use hyper::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
-use mortarmq_shards::report::Filter;
 use mortarmq_shards::runtime::Core;
 use mortarmq_shards::runtime::sockets::Acceptor;
 
+use super::bodies::Body;
+use super::scrapes::{Scrape, Scrapes};
 use super::{healthz, metrics, stats};
 use crate::server::Server;
 
-/// A connection that completes no request for this long is closed.
+/// A connection that waits for no answer and takes no bytes for this long is closed.
 const IDLE: Duration = Duration::from_secs(60);
 
 const JSON: &str = "application/json";
@@ -31,19 +30,20 @@ const JSON: &str = "application/json";
 pub struct Endpoints {
     pub admin: Arc<TcpListener>,
     pub health: Option<Arc<TcpListener>>,
-    /// For each listener. Past half of it, those that are idle make way sooner.
+    /// For each listener. Past half of it, those that are idle make way sooner. No more than half
+    /// may wait for a scrape, which leaves room for probes.
     pub max_connections: usize,
     pub metrics_enabled: bool,
     pub server: Arc<Server>,
 }
 
 /// A status, a content type and a body.
-pub(super) type Page = (StatusCode, &'static str, Vec<u8>);
+pub(super) type Page = (StatusCode, &'static str, Body);
 
 pub(super) fn json(status: StatusCode, value: &impl serde::Serialize) -> Page {
     let mut body = serde_json::to_vec(value).expect("plain data always encodes");
     body.push(b'\n');
-    (status, JSON, body)
+    (status, JSON, body.into())
 }
 
 pub(super) fn error(status: StatusCode, message: &str) -> Page {
@@ -53,27 +53,33 @@ pub(super) fn error(status: StatusCode, message: &str) -> Page {
 impl Endpoints {
     /// Starts serving on the admin core.
     pub fn serve(self: &Arc<Self>, core: &Core) {
-        for (listener, full) in
-            self.health.iter().map(|health| (health, false)).chain([(&self.admin, true)])
-        {
-            glommio::spawn_local(self.clone().accept(Acceptor::new(listener), core.clone(), full))
-                .detach();
+        let scrapes = Rc::new(Scrapes::start(core, &self.server, self.max_connections.div_ceil(2)));
+        let health = self.health.iter().map(|health| (health, None));
+        for (listener, scrapes) in health.chain([(&self.admin, Some(scrapes))]) {
+            glommio::spawn_local(self.clone().accept(
+                Acceptor::new(listener),
+                core.clone(),
+                scrapes,
+            ))
+            .detach();
         }
     }
 
-    async fn accept(self: Arc<Self>, acceptor: Acceptor, core: Core, full: bool) {
+    /// Without `scrapes`, a listener serves only `/healthz`.
+    async fn accept(self: Arc<Self>, acceptor: Acceptor, core: Core, scrapes: Option<Rc<Scrapes>>) {
         let open = Rc::new(Cell::new(0));
+        // Sending long bodies to many readers must not hold up a heartbeat or a publish.
+        let queue = match scrapes {
+            Some(_) => core.background_queue(),
+            None => glommio::executor().current_task_queue(),
+        };
         loop {
             let socket = acceptor.accept().await;
             if open.get() < self.max_connections {
                 open.update(|count| count + 1);
-                glommio::spawn_local(self.clone().converse(
-                    socket,
-                    core.clone(),
-                    full,
-                    open.clone(),
-                ))
-                .detach();
+                let task =
+                    self.clone().converse(socket, core.clone(), scrapes.clone(), open.clone());
+                glommio::spawn_local_into(task, queue).expect("the queue exists").detach();
             }
         }
     }
@@ -82,22 +88,24 @@ impl Endpoints {
         self: Arc<Self>,
         socket: TcpStream,
         core: Core,
-        full: bool,
+        scrapes: Option<Rc<Scrapes>>,
         open: Rc<Cell<usize>>,
     ) {
         _ = socket.set_nodelay(true);
-        let active = Cell::new(std::time::Instant::now());
-        let service = hyper::service::service_fn(|request| {
-            active.set(std::time::Instant::now());
-            self.respond(request, &core, full)
+        // It is not idle while the node owes it an answer.
+        let idle_since = Cell::new(Some(Instant::now()));
+        let service = hyper::service::service_fn(|request| async {
+            idle_since.set(None);
+            let response = self.respond(request, &core, scrapes.as_deref()).await;
+            idle_since.set(Some(Instant::now()));
+            Ok::<_, Infallible>(response)
         });
         let mut builder = hyper::server::conn::http1::Builder::new();
-        let served =
-            builder.half_close(true).max_buf_size(16 << 10).serve_connection(Io(socket), service);
+        let io = Io { socket, idle_since: &idle_since };
+        let served = builder.half_close(true).max_buf_size(16 << 10).serve_connection(io, service);
         let idle = async {
-            while active.get().elapsed()
-                < if open.get() > self.max_connections / 2 { IDLE / 30 } else { IDLE }
-            {
+            let limit = || if open.get() > self.max_connections / 2 { IDLE / 30 } else { IDLE };
+            while idle_since.get().is_none_or(|since| since.elapsed() < limit()) {
                 glommio::timer::sleep(Duration::from_secs(1)).await;
             }
         };
@@ -109,41 +117,30 @@ impl Endpoints {
         &self,
         request: Request<B>,
         core: &Core,
-        full: bool,
-    ) -> Result<Response<Full<Bytes>>, Infallible> {
+        scrapes: Option<&Scrapes>,
+    ) -> Response<Body> {
         let query: Vec<_> =
             form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes())
                 .into_owned()
                 .collect();
         let reads = [Method::GET, Method::HEAD, Method::OPTIONS].contains(request.method());
-        let (status, content_type, body) = match request.uri().path() {
-            path if path != "/healthz" && !full => {
+        let (status, content_type, body) = match (request.uri().path(), scrapes) {
+            (path, None) if path != "/healthz" => {
                 error(StatusCode::NOT_FOUND, "this port serves only /healthz")
             }
-            "/healthz" | "/metrics" | "/stats" if !reads => {
+            ("/healthz" | "/metrics" | "/stats", _) if !reads => {
                 error(StatusCode::METHOD_NOT_ALLOWED, "nothing here writes; use GET")
             }
-            "/healthz" => healthz::page(core.health(), &query),
-            "/metrics" | "/stats" if !self.metrics_enabled => error(
+            ("/healthz", _) => healthz::page(core.health(), &query),
+            ("/metrics" | "/stats", _) if !self.metrics_enabled => error(
                 StatusCode::NOT_FOUND,
                 "metrics_enabled is false; set it to true and restart the node",
             ),
-            "/metrics" => {
-                let report = core.survey(Filter::default()).await;
-                let facts = self.server.facts(report.health);
-                let text = in_background(core, async move {
-                    metrics::render(&report, &facts, glommio::yield_if_needed).await
-                });
-                (StatusCode::OK, metrics::CONTENT_TYPE, text.await.into_bytes())
+            ("/metrics", Some(scrapes)) => {
+                scraped(metrics::CONTENT_TYPE, scrapes.body(Scrape::Metrics).await)
             }
-            "/stats" => match stats::Selection::parse(&query) {
-                Ok(selection) => {
-                    let report = core.survey(selection.filter.clone()).await;
-                    in_background(core, async move {
-                        json(StatusCode::OK, &stats::render(&report, &selection))
-                    })
-                    .await
-                }
+            ("/stats", Some(scrapes)) => match stats::Selection::parse(&query) {
+                Ok(selection) => scraped(JSON, scrapes.body(Scrape::Stats(selection)).await),
                 Err(page) => page,
             },
             _ => error(
@@ -151,7 +148,7 @@ impl Endpoints {
                 "there is no such page; try /healthz, /metrics or /stats",
             ),
         };
-        let mut response = Response::new(Full::from(body));
+        let mut response = Response::new(body);
         *response.status_mut() = status;
         let headers = [
             (CONTENT_TYPE, content_type),
@@ -161,19 +158,24 @@ impl Endpoints {
         response
             .headers_mut()
             .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
-        Ok(response)
+        response
     }
 }
 
-/// Renders where it cannot delay a heartbeat.
-async fn in_background<T: 'static>(core: &Core, work: impl Future<Output = T> + 'static) -> T {
-    let task = glommio::spawn_local_into(work, core.background_queue()).expect("the queue exists");
-    task.detach().await.expect("nothing cancels the task")
+fn scraped(content_type: &'static str, body: Option<Body>) -> Page {
+    let busy = "too many scrapes are waiting; retry shortly, and scrape less often";
+    match body {
+        Some(body) => (StatusCode::OK, content_type, body),
+        None => error(StatusCode::SERVICE_UNAVAILABLE, busy),
+    }
 }
 
-struct Io(TcpStream);
+struct Io<'a> {
+    socket: TcpStream,
+    idle_since: &'a Cell<Option<Instant>>,
+}
 
-impl hyper::rt::Read for Io {
+impl hyper::rt::Read for Io<'_> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -181,26 +183,33 @@ impl hyper::rt::Read for Io {
     ) -> Poll<io::Result<()>> {
         let mut bytes = [0; 2048];
         let room = out.remaining().min(bytes.len());
-        let read = ready!(Pin::new(&mut self.0).poll_read(context, &mut bytes[..room]))?;
+        let read = ready!(Pin::new(&mut self.socket).poll_read(context, &mut bytes[..room]))?;
         out.put_slice(&bytes[..read]);
         Poll::Ready(Ok(()))
     }
 }
 
-impl hyper::rt::Write for Io {
+impl hyper::rt::Write for Io<'_> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write(context, bytes)
+        // A reader that keeps up never fills the socket, and would be sent a whole body in one step.
+        if glommio::executor().need_preempt() {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        let written = ready!(Pin::new(&mut self.socket).poll_write(context, bytes));
+        self.idle_since.update(|since| since.map(|_| Instant::now()));
+        Poll::Ready(written)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(context)
+        Pin::new(&mut self.socket).poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_close(context)
+        Pin::new(&mut self.socket).poll_close(context)
     }
 }

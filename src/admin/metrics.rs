@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
+use glommio::yield_if_needed;
 use mortarmq_shards::report::{GroupReport, PartitionReport, Report, TopicReport};
 
 use super::commands::NodeFacts;
+use super::text::Text;
 
 pub(super) const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -76,23 +78,30 @@ fn label(name: &str, value: &str) -> String {
     format!("{name}=\"{}\"", escape_label(&sanitize(value)))
 }
 
-/// Renders a scrape, and waits for `pause` often enough not to hold up its executor.
-pub(super) async fn render<F: Future>(
-    report: &Report,
-    node: &NodeFacts,
-    pause: impl Fn() -> F,
-) -> String {
+/// Sorts things by their labels. Those whose labels collide end up together.
+async fn by_labels<'a, T: 'a>(
+    all: impl Iterator<Item = &'a T>,
+    labels: impl Fn(&T) -> String,
+) -> BTreeMap<String, Vec<&'a T>> {
+    let mut series: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for each in all {
+        series.entry(labels(each)).or_default().push(each);
+        yield_if_needed().await;
+    }
+    series
+}
+
+/// Renders a scrape, and yields often enough not to hold up its executor.
+pub(super) async fn render(report: &Report, node: &NodeFacts) -> Text {
     // A topic with a partition that has not reported would show less than it has.
-    let topics = || report.topics.iter().filter(|topic| topic.ready);
-    let mut text = String::new();
+    let ready = report.topics.iter().filter(|topic| topic.ready);
+    let topics = by_labels(ready, |topic| label("topic", &topic.name)).await;
+    let groups = by_labels(report.groups.iter(), |group| {
+        format!("{},{}", label("topic", &group.topic), label("group", &group.name))
+    })
+    .await;
+    let mut text = Text::default();
     for (name, kind, help, source) in &REGISTRY {
-        let mut series: BTreeMap<(String, Option<u16>), u64> = BTreeMap::new();
-        let mut add = |labels: String, partition, value, merge: fn(u64, u64) -> u64| {
-            series
-                .entry((labels, partition))
-                .and_modify(|old| *old = merge(*old, value))
-                .or_insert(value);
-        };
         _ = writeln!(
             text,
             "# HELP mortarmq_{name} {}\n# TYPE mortarmq_{name} {kind}",
@@ -103,27 +112,27 @@ pub(super) async fn render<F: Future>(
                 .into_iter()
                 .for_each(|value| _ = writeln!(text, "mortarmq_{name} {value}")),
             Topic(value) => {
-                topics().for_each(|topic| add(label("topic", &topic.name), None, value(topic), SUM))
+                for (labels, topics) in &topics {
+                    let value = topics.iter().map(|topic| value(topic)).fold(0, SUM);
+                    _ = writeln!(text, "mortarmq_{name}{{{labels}}} {value}");
+                    yield_if_needed().await;
+                }
             }
             Partition(value) => {
-                for topic in topics() {
-                    let labels = label("topic", &topic.name);
-                    topic
-                        .partitions
-                        .iter()
-                        .for_each(|each| add(labels.clone(), Some(each.number), value(each), SUM));
-                    pause().await;
+                for (labels, topics) in &topics {
+                    let start = format!("mortarmq_{name}{{{labels},partition=");
+                    for (number, value) in merge_partitions(topics, *value).into_iter().enumerate()
+                    {
+                        _ = writeln!(text, "{start}\"{number}\"}} {value}");
+                        yield_if_needed().await;
+                    }
                 }
             }
             Group(value, merge) => {
-                for group in &report.groups {
-                    add(
-                        format!("{},{}", label("topic", &group.topic), label("group", &group.name)),
-                        None,
-                        value(group),
-                        *merge,
-                    );
-                    pause().await;
+                for (labels, groups) in &groups {
+                    let value = groups.iter().map(|group| value(group)).fold(0, merge);
+                    _ = writeln!(text, "mortarmq_{name}{{{labels}}} {value}");
+                    yield_if_needed().await;
                 }
             }
             Latency => {
@@ -140,14 +149,22 @@ pub(super) async fn render<F: Future>(
                 }
             }
         }
-        for ((labels, partition), value) in series {
-            let partition =
-                partition.map_or(String::new(), |number| format!(",partition=\"{number}\""));
-            _ = writeln!(text, "mortarmq_{name}{{{labels}{partition}}} {value}");
-            pause().await;
-        }
+    }
+    // Freeing this many labels in one step would take as long as several publishes.
+    for _ in topics.into_keys().chain(groups.into_keys()) {
+        yield_if_needed().await;
     }
     text
+}
+
+/// The sum over these topics for each partition number.
+fn merge_partitions(topics: &[&TopicReport], value: fn(&PartitionReport) -> u64) -> Vec<u64> {
+    let mut sums = vec![0; topics.iter().map(|topic| topic.partitions.len()).max().unwrap_or(0)];
+    for partition in topics.iter().flat_map(|topic| &topic.partitions) {
+        let sum = &mut sums[usize::from(partition.number)];
+        *sum = SUM(*sum, value(partition));
+    }
+    sums
 }
 
 #[cfg(test)]
@@ -156,7 +173,8 @@ mod tests {
     use crate::admin::samples::{NODE, group, report, topic};
 
     fn text(report: &Report) -> String {
-        futures_lite::future::block_on(render(report, &NODE, || async {}))
+        let text = futures_lite::future::block_on(render(report, &NODE));
+        String::from_utf8(text.into_chunks().concat()).unwrap()
     }
 
     #[test]

@@ -1,19 +1,24 @@
 //! `/stats`: the detail that `/metrics` has no family for. The field names are a contract.
 
+use std::collections::BTreeSet;
+
 use hyper::StatusCode;
 use mortarmq_shards::report::{
-    Filter, GroupReport, MemberReport, Report, ShardReport, TopicReport,
+    Filter, GroupReport, Holding, MemberReport, Report, ShardReport, TopicReport,
 };
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::http::{self, Page};
+use super::object::Object;
+use super::text::Text;
 use super::words;
 
 /// How many of the topics that pin the most bytes are named.
 const PINNED_MAX: usize = 10;
 
 /// What a request asks for.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Selection {
     pub filter: Filter,
     /// The inner `None` is all of them.
@@ -40,45 +45,61 @@ impl Selection {
                 _ => {}
             }
         }
-        if selection.shard.is_none() && !selection.names_any() {
+        if !selection.has_shards() && selection.filter.is_all() {
             return Err(usage("a filter is required"));
         }
         Ok(selection)
     }
 
-    fn names_any(&self) -> bool {
-        self.filter.topic.is_some() || self.filter.group.is_some()
+    pub fn has_shards(&self) -> bool {
+        self.shard.is_some()
     }
 }
 
-pub(super) fn render(report: &Report, selection: &Selection) -> Value {
+/// A topic. Its partitions are typed because there can be very many of them.
+#[derive(Serialize)]
+struct TopicRow {
+    #[serde(flatten)]
+    totals: Value,
+    partitions: Vec<PartitionRow>,
+}
+
+#[derive(Serialize)]
+struct PartitionRow {
+    ack_floor: u64,
+    depth: u64,
+    first_seq: u64,
+    last_seq: u64,
+    partition: u16,
+    shard: u16,
+}
+
+pub(super) async fn render(report: &Report, shards: &[ShardReport], selection: &Selection) -> Text {
     let chosen = |shard: &&ShardReport| {
         selection.shard.is_some_and(|only| only.is_none_or(|only| only == u64::from(shard.shard.0)))
     };
-    let shards: Vec<_> = report.shards.iter().filter(chosen).map(shard).collect();
-    let named = selection.names_any();
-    json!({
-        "topics": report.topics.iter().filter(|_| named).map(topic).collect::<Vec<_>>(),
-        "groups": report.groups.iter().filter(|_| named).map(group).collect::<Vec<_>>(),
-        "pinned": if named || !shards.is_empty() { pinned(report) } else { Vec::new() },
-        "shards": shards,
-    })
+    let shards: Vec<_> = shards.iter().filter(chosen).collect();
+    let named = !selection.filter.is_all();
+    let pinned = if named || !shards.is_empty() { pinned(report).await } else { Vec::new() };
+    let groups = report.groups.iter().take_while(|_| named).map(group);
+    let topics = report.topics.iter().take_while(|_| named).map(topic);
+    let object = Object::new().list("groups", groups).await.field("pinned", pinned);
+    let object = object.list("shards", shards.into_iter().map(shard)).await;
+    let mut text = object.list("topics", topics).await.finish();
+    text.push(b"\n");
+    text
 }
 
-fn topic(topic: &TopicReport) -> Value {
-    let partitions = topic.partitions.iter().map(|partition| {
-        json!({
-            "partition": partition.number,
-            "shard": partition.shard.0,
-            "first_seq": partition.first_seq,
-            "last_seq": partition.last_seq,
-            "ack_floor": partition.ack_floor,
-            "depth": partition.last_seq - partition.ack_floor,
-        })
+fn topic(topic: &TopicReport) -> TopicRow {
+    let partitions = topic.partitions.iter().map(|partition| PartitionRow {
+        ack_floor: partition.ack_floor,
+        depth: partition.last_seq - partition.ack_floor,
+        first_seq: partition.first_seq,
+        last_seq: partition.last_seq,
+        partition: partition.number,
+        shard: partition.shard.0,
     });
-    let mut totals = topic_totals(topic);
-    totals["partitions"] = partitions.collect();
-    totals
+    TopicRow { totals: topic_totals(topic), partitions: partitions.collect() }
 }
 
 pub(super) fn topic_totals(topic: &TopicReport) -> Value {
@@ -119,23 +140,21 @@ pub(super) fn group(group: &GroupReport) -> Value {
         "capped": group.partitions.iter().any(|partition| partition.capped),
         "oldest_unsettled_ms": group.partitions.iter().filter_map(|p| p.oldest_unsettled_ms).max(),
         "rules": group.rules,
-        "members": group.members.iter().map(|each| member(group, each)).collect::<Vec<_>>(),
+        "members": group.holdings().map(member).collect::<Vec<_>>(),
     })
 }
 
-fn member(group: &GroupReport, member: &MemberReport) -> Value {
-    let (count, bytes) = group.in_flight_of(member.id);
-    let owned = group.partitions.iter().filter(|partition| partition.owner == Some(member.id));
+fn member((member, holding): (&MemberReport, Holding)) -> Value {
     json!({
         "member_id": member.id.0,
         "address": member.address,
-        "partitions": owned.map(|partition| partition.number).collect::<Vec<_>>(),
+        "partitions": holding.partitions,
         "credit": {
-                "count": member.window.count,
-                "bytes": member.window.bytes,
-                "in_flight_count": count,
-                "in_flight_bytes": bytes,
-            },
+            "count": member.window.count,
+            "bytes": member.window.bytes,
+            "in_flight_count": holding.in_flight,
+            "in_flight_bytes": holding.in_flight_bytes,
+        },
     })
 }
 
@@ -165,34 +184,28 @@ pub(super) fn shard(shard: &ShardReport) -> Value {
 
 /// The topics whose unsettled messages take the most disk, each with the group that is furthest
 /// behind. Messages are taken to be of one size.
-fn pinned(report: &Report) -> Vec<Value> {
-    let mut pins: Vec<_> = report
-        .topics
-        .iter()
-        .filter(|topic| topic.disk_bytes > 0)
-        .map(|topic| {
-            let sum = |of: fn(&mortarmq_shards::report::PartitionReport) -> u64| {
-                topic.partitions.iter().map(of).sum::<u64>()
-            };
-            let own = report.groups.partition_point(|group| group.topic < topic.name);
-            let groups = report.groups[own..].iter().take_while(|group| group.topic == topic.name);
-            let slowest = groups
-                .map(|group| (group.partitions.iter().map(|p| p.lag).sum::<u64>(), &group.name))
-                .max();
-            let unsettled =
-                sum(|p| p.last_seq - p.ack_floor).max(slowest.map_or(0, |(lag, _)| lag));
-            let share = unsettled as f64 / sum(|p| p.last_seq + 1 - p.first_seq).max(1) as f64;
-            (
-                (topic.disk_bytes as f64 * share.min(1.0)) as u64,
-                &topic.name,
-                slowest.map(|(_, name)| name),
-            )
-        })
-        .filter(|(bytes, ..)| *bytes > 0)
-        .collect();
-    pins.sort_by(|a, b| b.cmp(a));
-    pins.iter()
-        .take(PINNED_MAX)
-        .map(|(bytes, topic, group)| json!({ "topic": topic, "group": group, "bytes": bytes }))
-        .collect()
+async fn pinned(report: &Report) -> Vec<Value> {
+    let mut pins = BTreeSet::new();
+    for topic in report.topics.iter().filter(|topic| topic.disk_bytes > 0) {
+        let sum = |of: fn(&mortarmq_shards::report::PartitionReport) -> u64| {
+            topic.partitions.iter().map(of).sum::<u64>()
+        };
+        let own = report.groups.partition_point(|group| group.topic < topic.name);
+        let mut slowest = None;
+        for group in report.groups[own..].iter().take_while(|group| group.topic == topic.name) {
+            let lag = group.partitions.iter().map(|p| p.lag).sum::<u64>();
+            slowest = slowest.max(Some((lag, &group.name)));
+            glommio::yield_if_needed().await;
+        }
+        let unsettled = sum(|p| p.last_seq - p.ack_floor).max(slowest.map_or(0, |(lag, _)| lag));
+        let share = unsettled as f64 / sum(|p| p.last_seq + 1 - p.first_seq).max(1) as f64;
+        let bytes = (topic.disk_bytes as f64 * share.min(1.0)) as u64;
+        pins.extend((bytes > 0).then_some((bytes, &topic.name, slowest.map(|(_, name)| name))));
+        if pins.len() > PINNED_MAX {
+            pins.pop_first();
+        }
+        glommio::yield_if_needed().await;
+    }
+    let row = |(bytes, topic, group)| json!({ "topic": topic, "group": group, "bytes": bytes });
+    pins.into_iter().rev().map(row).collect()
 }

@@ -8,6 +8,7 @@ use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Refusal, Start, ToAdmin, 
 
 use super::credit::window;
 use super::desk::{Desk, Post};
+use super::listings::{self, Slot};
 use super::session::{Barrier, Session};
 use crate::access::Grant;
 use crate::admin::commands::{self, Pending, Rejected, Step};
@@ -26,6 +27,7 @@ pub enum Asked {
         window: Window,
     },
     Command(Pending),
+    Listing(Slot),
 }
 
 impl Session {
@@ -117,6 +119,12 @@ impl Session {
         match step {
             Ok(Step::Reply(json)) => self.reply(Reply::Admin(&json)),
             Ok(Step::Ask(request, pending)) => self.ask(request, Asked::Command(pending), desk),
+            Ok(Step::List(filter, listing)) => {
+                let request =
+                    listings::Request { connection: self.id, listing, slot: Slot::default() };
+                self.barrier = Some(Barrier::Asked(Asked::Listing(request.slot.clone())));
+                desk.posts.push(Post::Listing(filter, request));
+            }
             Err(Rejected::Refused(refusal)) => self.refuse(Op::Admin, refusal, desk),
             Err(Rejected::Invalid { code, message }) => {
                 self.reject(ErrorCode(code), Op::Admin, &message)
@@ -128,6 +136,10 @@ impl Session {
         let Some(Barrier::Asked(asked)) = self.barrier.take() else { return };
         match (asked, answer) {
             (Asked::Command(pending), answer) => self.step(pending.resume(answer), desk),
+            (Asked::Listing(_), Err(refusal)) => self.refuse(Op::Admin, refusal, desk),
+            (Asked::Listing(slot), Ok(_)) => {
+                self.step(slot.take().expect("the outcome is left before word of it is sent"), desk)
+            }
             (Asked::Resolve, answer) => self.unresolved = answer.err(),
             (Asked::Declare { .. }, Ok(AdminAnswer::Topic { route, existed })) => {
                 self.reply(Reply::Declared(Declared {

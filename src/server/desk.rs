@@ -6,6 +6,7 @@ use mortarmq::protocol::{self, ErrorCode, Op};
 use mortarmq_shards::health::{Health, Role};
 use mortarmq_shards::ids::{ConnectionId, ShardId, TopicId};
 use mortarmq_shards::mail::{self, Refusal, Requests, Route, ToAdmin, ToShard};
+use mortarmq_shards::report::Filter;
 
 use super::Server;
 use super::answers::Answers;
@@ -14,6 +15,7 @@ use crate::admin::commands::NodeFacts;
 pub enum Post {
     Shard(ShardId, ToShard),
     Admin(ToAdmin),
+    Listing(Filter, super::listings::Request),
 }
 
 #[derive(Default)]

@@ -8,6 +8,7 @@ mod consuming;
 mod credit;
 mod desk;
 mod lending;
+mod listings;
 mod requests;
 mod session;
 mod subscription;
@@ -39,6 +40,7 @@ use self::connection::{Mailbox, Transport};
 use self::desk::{Desk, Post};
 use crate::access::Tokens;
 use crate::admin::commands::NodeFacts;
+use crate::admin::rounds::Rounds;
 
 /// How long TLS and WebSocket handshakes may take together.
 const HANDSHAKE: Duration = Duration::from_secs(10);
@@ -128,6 +130,7 @@ struct Frontend {
     scratch: RefCell<Vec<u8>>,
     mailboxes: RefCell<FnvHashMap<usize, Rc<Mailbox>>>,
     alarms: Alarms,
+    listings: Rounds<listings::Request>,
     refusing: Cell<usize>,
     stopping: Cell<bool>,
 }
@@ -144,12 +147,14 @@ pub async fn serve(server: Arc<Server>, core: Core) {
         server: server.clone(),
         mailboxes: RefCell::default(),
         alarms: Alarms::default(),
+        listings: Rounds::new(),
         refusing: Cell::new(0),
         stopping: Cell::new(false),
     });
     frontend.desk.borrow_mut().health = core.health();
     let listener = frontend.clone();
     core.on_event(move |event| listener.on_event(event));
+    frontend.listings.start(&core, |queue| frontend.clone().serve_listings(queue));
     let ringer = frontend.clone();
     glommio::spawn_local(async move { ringer.alarms.ring(|| ringer.core.uptime_ms()).await })
         .detach();
@@ -183,6 +188,7 @@ impl Frontend {
                     self.deliver(id, ToConnection::Answer(Err(refusal)));
                 }
                 Post::Admin(mail) => self.core.tell(mail),
+                Post::Listing(filter, request) => self.list(filter, request),
             }
         }
         result

@@ -143,7 +143,7 @@ impl Admin {
                 self.on_obeyed(shard, serial, tally);
             }
             FromShard::Assigned(ticket) => self.on_assigned(ticket),
-            FromShard::Figures(ticket, figures) => self.on_figures(shard, ticket, figures),
+            FromShard::Figures(ticket, figures) => self.on_figures(shard, ticket, *figures),
             FromShard::Found(ticket, finding) => self.on_found(ticket, finding),
             FromShard::Stopped => watch.stopped = true,
         }
@@ -254,7 +254,7 @@ impl Driver for Admin {
                 self.steer();
                 self.expel();
                 self.advance_requests();
-                self.finish_surveys();
+                self.advance_surveys(context);
                 self.close_when_handed_over();
             }
         }

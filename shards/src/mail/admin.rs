@@ -125,7 +125,7 @@ pub enum AdminAnswer {
     /// One for each query, in order.
     Findings(Vec<Finding>),
     /// The figures asked for.
-    Report(Box<Report>),
+    Report(Arc<Report>),
 }
 
 /// How to reach a topic's partitions. It holds until the topic is deleted.

@@ -40,8 +40,8 @@ pub enum ShardMail {
     Commands(u64, Vec<(u64, Command)>),
     /// New owners for some of a group's partitions. Answered with [`FromShard::Assigned`].
     Assign(Assignment),
-    /// Answered with [`FromShard::Figures`]: for these topics, or for all.
-    Survey(u64, Option<Vec<TopicId>>),
+    /// Answered with [`FromShard::Figures`], for the first slice of the scope.
+    Survey(u64, Scope),
     /// Answered with [`FromShard::Found`].
     Query(u64, PartitionId, Query),
     /// Checkpoint, and end.
@@ -136,26 +136,54 @@ pub struct Pulse {
     pub disk_free_bytes: u64,
 }
 
-/// A shard's part of a report.
+/// What a survey still needs of a shard.
 #[derive(Clone, Debug)]
-pub struct Figures {
-    /// The shard itself.
-    pub shard: ShardReport,
-    /// Its partitions.
-    pub partitions: Vec<PartitionFigures>,
-    /// Its estimator of end-to-end latency, if that is on.
-    pub e2e: Option<Estimator>,
+pub struct Scope {
+    /// The first partition.
+    pub from: PartitionId,
+    /// The topic at which to stop, which is left out.
+    pub until: TopicId,
+    /// Only groups of this name, and their topics.
+    pub group: Option<String>,
+    /// Whether to find the ages of the oldest unsettled messages, which can take the disk.
+    pub ages: bool,
 }
 
-/// A partition's part of a report.
-#[derive(Clone, Debug)]
+impl Scope {
+    /// Every topic and group, without ages.
+    pub const ALL: Self =
+        Self { from: PartitionId(0), until: TopicId(u64::MAX), group: None, ages: false };
+}
+
+/// One slice of a shard's part of a report.
+#[derive(Debug)]
+pub struct Figures {
+    /// Its partitions, in order.
+    pub topics: Vec<TopicFigures>,
+    /// What follows them.
+    pub rest: Rest,
+}
+
+/// What follows a slice of figures.
+#[derive(Debug)]
+pub enum Rest {
+    /// More, which has to be asked for.
+    More(Scope),
+    /// Only the shard itself, and its estimator of end-to-end latency if that is on.
+    End(Box<(ShardReport, Option<Estimator>)>),
+}
+
+/// Some of a topic's partitions on one shard, as they were at one moment.
+#[derive(Debug, Default)]
 #[allow(missing_docs, reason = "see `TopicReport` and `GroupReport`")]
-pub struct PartitionFigures {
-    pub id: PartitionId,
-    pub report: PartitionReport,
+pub struct TopicFigures {
+    /// The first of the partitions.
+    pub first: PartitionId,
     pub counters: Counters,
     pub deduplicated: u64,
     pub disk_bytes: u64,
-    pub damaged: Vec<(u64, u64)>,
+    pub damaged: Vec<(u16, u64, u64)>,
+    pub partitions: Vec<PartitionReport>,
+    /// In the order of the groups.
     pub groups: Vec<(GroupId, ProgressReport)>,
 }

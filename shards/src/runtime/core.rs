@@ -56,7 +56,7 @@ pub(super) struct Inner {
     listener: RefCell<Box<dyn FnMut(Event)>>,
     health: Cell<Health>,
     pub stopping: Inbox<()>,
-    surveys: RefCell<BTreeMap<usize, Rc<Inbox<Report>>>>,
+    surveys: RefCell<BTreeMap<usize, Rc<Inbox<Arc<Report>>>>>,
     last_survey: Cell<usize>,
     background: TaskQueueHandle,
 }
@@ -145,7 +145,7 @@ impl Core {
     }
 
     /// Gathers figures. A node that is not formed or recovered yet has none.
-    pub async fn survey(&self, filter: Filter) -> Report {
+    pub async fn survey(&self, filter: Filter) -> Arc<Report> {
         let (key, inbox) = (self.0.last_survey.get() + 1, Rc::new(Inbox::default()));
         if self.0.shared.admin_is_open() {
             self.0.last_survey.set(key);
@@ -157,7 +157,8 @@ impl Core {
             }
         }
         let (topics, groups, shards) = Default::default();
-        Report { health: self.health(), current: false, topics, groups, shards, e2e_latency: None }
+        let health = self.health();
+        Arc::new(Report { health, current: false, topics, groups, shards, e2e_latency: None })
     }
 
     /// The task queue that yields to the message path.
@@ -251,7 +252,7 @@ impl Core {
                     .borrow_mut()
                     .remove(&asker.key)
                     .into_iter()
-                    .zip([*report])
+                    .zip([report])
                     .for_each(|(inbox, report)| inbox.push(report));
             }
             Parcel::Event(event) => {

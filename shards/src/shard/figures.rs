@@ -1,21 +1,72 @@
 //! A shard's figures for its partitions and lanes.
 
 use super::Shard;
-use crate::ids::{GroupId, PartitionId, TopicId};
-use crate::mail::internal::PartitionFigures;
+use crate::ids::{GroupId, PartitionId};
+use crate::mail::internal::{Scope, TopicFigures};
 use crate::report::{PartitionReport, ProgressReport};
 use crate::state::{LaneKey, Ledger, Partition};
 
+/// How many partitions and lanes a slice holds. The shard does nothing else while it reads them.
+const SLICE: usize = 2048;
+/// How many of those a lane counts for if its age has to be read from the disk.
+const AGE_WEIGHT: usize = 32;
+
 impl Shard {
-    /// The figures of these topics, or of all, apart from what only the log knows.
-    pub fn figures(&self, topics: Option<&[TopicId]>) -> Vec<PartitionFigures> {
-        let ids: Vec<_> = match topics {
-            Some(topics) => {
-                topics.iter().flat_map(|topic| self.state.partitions_of(*topic)).collect()
+    /// The first slice of a scope, apart from what only the log knows, and where the next starts.
+    ///
+    /// A partition is never split, so its counters add up. A topic comes before its twin, so the
+    /// twin has every dead letter that the topic counts.
+    pub fn figures(&self, scope: &Scope) -> (Vec<TopicFigures>, Option<PartitionId>) {
+        let (mut slice, mut weight) = (Vec::new(), 0);
+        for (&topic, known) in self.state.topics.range(scope.from.topic()..scope.until) {
+            let done = known.numbers.partition_point(|own| topic.partition(*own) < scope.from);
+            let ids = known.numbers[done..].iter().map(|number| topic.partition(*number));
+            let mut partitions =
+                ids.filter_map(|id| Some((id, self.state.partitions.get(&id)?))).peekable();
+            let Some(&(first, partition)) = partitions.peek() else { continue };
+            if weight >= SLICE {
+                return (slice, Some(first));
             }
-            None => self.state.partitions.keys().copied().collect(),
-        };
-        ids.into_iter().map(|id| self.partition_figures(id, &self.state.partitions[&id])).collect()
+            weight += 1 + partition.groups.len();
+            let groups = match &scope.group {
+                None => GroupId(0)..=GroupId(u64::MAX),
+                Some(name) => match self.group_named(name, partition) {
+                    Some(group) => group..=group,
+                    None => continue,
+                },
+            };
+            let mut figures = TopicFigures { first, ..TopicFigures::default() };
+            figures.partitions.reserve_exact((known.numbers.len() - done).min(SLICE));
+            while let Some((id, partition)) =
+                partitions.next_if(|_| weight < SLICE || figures.partitions.is_empty())
+            {
+                self.add_partition(&mut figures, id, partition);
+                weight += 1;
+                for (&group, ledger) in partition.groups.range(groups.clone()) {
+                    let key = LaneKey { partition: id, group };
+                    let progress = self.progress(key, ledger, partition.last);
+                    weight += if scope.ages && progress.lag > 0 { AGE_WEIGHT } else { 1 };
+                    figures.groups.push((group, progress));
+                }
+            }
+            figures.groups.sort_by_key(|(group, _)| *group);
+            figures.groups.shrink_to_fit();
+            figures.partitions.shrink_to_fit();
+            slice.push(figures);
+            if let Some((next, _)) = partitions.next() {
+                return (slice, Some(next));
+            }
+        }
+        (slice, None)
+    }
+
+    #[cfg(any(test, feature = "sim"))]
+    pub fn all_progress(&self) -> impl Iterator<Item = (GroupId, ProgressReport)> {
+        self.state.partitions.iter().flat_map(move |(&id, partition)| {
+            partition.groups.iter().map(move |(&group, ledger)| {
+                (group, self.progress(LaneKey { partition: id, group }, ledger, partition.last))
+            })
+        })
     }
 
     pub fn refusals(&self) -> Vec<(u16, u64)> {
@@ -26,25 +77,21 @@ impl Shard {
         self.clerk.e2e.clone()
     }
 
-    fn partition_figures(&self, id: PartitionId, partition: &Partition) -> PartitionFigures {
-        let progress = |(&group, ledger): (&GroupId, _)| {
-            (group, self.progress(LaneKey { partition: id, group }, ledger, partition.last))
-        };
-        PartitionFigures {
-            id,
-            report: PartitionReport {
-                number: id.number(),
-                shard: self.id,
-                first_seq: partition.trimmed + 1,
-                last_seq: partition.last,
-                ack_floor: partition.ack_floor,
-            },
-            counters: partition.counters,
-            deduplicated: self.deduplicated.get(&id).copied().unwrap_or(0),
-            disk_bytes: 0,
-            damaged: Vec::new(),
-            groups: partition.groups.iter().map(progress).collect(),
-        }
+    fn group_named(&self, name: &str, partition: &Partition) -> Option<GroupId> {
+        let is_named = |id: &_| self.state.groups.get(id).is_some_and(|group| group.name == name);
+        partition.groups.keys().copied().find(is_named)
+    }
+
+    fn add_partition(&self, figures: &mut TopicFigures, id: PartitionId, partition: &Partition) {
+        figures.counters += partition.counters;
+        figures.deduplicated += self.deduplicated.get(&id).copied().unwrap_or(0);
+        figures.partitions.push(PartitionReport {
+            number: id.number(),
+            shard: self.id,
+            first_seq: partition.trimmed + 1,
+            last_seq: partition.last,
+            ack_floor: partition.ack_floor,
+        });
     }
 
     fn progress(&self, key: LaneKey, ledger: &Ledger, last: u64) -> ProgressReport {

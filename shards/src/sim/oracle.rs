@@ -191,7 +191,7 @@ pub fn describe(nodes: &[Node]) -> String {
         for (replica, shard) in
             node.running().iter().flat_map(|up| &up.shards).map(|shard| shard.driver.parts())
         {
-            let groups = shard.figures(None).into_iter().flat_map(|partition| partition.groups);
+            let groups = shard.all_progress();
             let behind: Vec<_> = groups.filter(|(_, progress)| progress.lag > 0).collect();
             lines.push(format!("  applied {}, behind: {behind:?}", replica.applied()));
         }

@@ -2,10 +2,10 @@
 
 use mortarmq_shards::health::{Reason, Tier};
 use mortarmq_shards::mail::{Finding, Outline, Query, Refusal, Stage, Standing};
-use mortarmq_shards::report::{GroupReport, ProgressReport, Report};
+use mortarmq_shards::report::{GroupReport, Holding, MemberReport, ProgressReport};
 use serde_json::{Value, json};
 
-use super::{Outcome, mismatch, query, replies};
+use super::{Outcome, View, mismatch, query, replies};
 
 pub fn message(outline: Outline, partition: u16, sequence: u64) -> Outcome {
     query(&outline.clone(), [(partition, Query::Explain(sequence))], move |mut findings| {
@@ -38,30 +38,30 @@ fn stage(stage: Stage) -> Value {
     }
 }
 
-pub fn groups(report: &Report) -> Outcome {
-    if report.topics.is_empty() {
+pub async fn groups(view: &View) -> Outcome {
+    if view.topics().next().is_none() {
         return Err(Refusal::UnknownGroup.into());
     }
     let row = |group: &GroupReport| {
-        let holds = holds(group, report.health.tier)
+        let holds = holds(group, view.health().tier)
             .into_iter()
             .map(|(reason, detail)| json!({ "reason": reason, "detail": detail }));
         let mut row = crate::admin::stats::group(group);
         row["holds"] = holds.collect();
         row
     };
-    replies::reply(&json!({ "groups": report.groups.iter().map(row).collect::<Vec<_>>() }))
+    replies::table("groups", view.groups().map(row)).await
 }
 
 /// Each thing that keeps a group from its backlog, with what to do about it.
 fn holds(group: &GroupReport, tier: Tier) -> Vec<(&'static str, String)> {
     let sum = |of: fn(&ProgressReport) -> u64| group.partitions.iter().map(of).sum::<u64>();
-    let is_full = |member: &&mortarmq_shards::report::MemberReport| {
-        let (count, bytes) = group.in_flight_of(member.id);
+    let is_full = |(member, holding): &(&MemberReport, Holding)| {
+        let (count, bytes) = (holding.in_flight, holding.in_flight_bytes);
         let largest_fits = bytes + bytes / count.max(1) <= member.window.bytes.into();
         count >= member.window.count.into() || !largest_fits
     };
-    let full = group.members.iter().filter(is_full).count() as u64;
+    let full = group.holdings().filter(is_full).count() as u64;
     let no_quorum = matches!(tier, Tier::ReadOnly(Reason::NoQuorum | Reason::ShardStalled));
     let candidates = [
         ("no_quorum", no_quorum.into(), "ACKs cannot be made durable; see /healthz"),

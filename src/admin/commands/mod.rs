@@ -5,6 +5,7 @@
 
 mod explain;
 mod grammar;
+mod listing;
 mod peek;
 mod repair;
 mod replies;
@@ -18,9 +19,11 @@ use mortarmq_shards::health::{Health, Role};
 use mortarmq_shards::mail::{
     AdminAnswer, AdminRequest, Finding, Limit, Outline, Query, Refusal, RulesChange, Start,
 };
-use mortarmq_shards::report::{Filter, Report};
+use mortarmq_shards::report::Filter;
 
 use self::grammar::{Command, End};
+pub use self::listing::Listing;
+use self::listing::{View, survey};
 use crate::access::{Grant, Token};
 
 /// What a node can say of itself without asking another core.
@@ -42,6 +45,8 @@ pub enum Step {
     Reply(Vec<u8>),
     /// Ask the admin core, and give its answer to [`Pending::resume`].
     Ask(AdminRequest, Pending),
+    /// Get a report, and run the listing on it where that yields to the message path.
+    List(Filter, Listing),
 }
 
 type Outcome = Result<Step, Rejected>;
@@ -177,7 +182,9 @@ fn dispatch(command: Command, node: NodeFacts, token: Arc<Token>) -> Outcome {
         Command::GroupsSeek(seek) => {
             outline(seek.topic.clone(), |outline| repair::seek(seek, outline))
         }
-        Command::Top {} => survey(None, None, token, move |report| replies::top(report, &node)),
+        Command::Top {} => {
+            survey(None, None, token, async move |view: &View| replies::top(view, &node).await)
+        }
         Command::Peek(peek) => outline(peek.topic.clone(), |outline| peek::page(peek, &outline)),
         Command::DlqList(peek) => {
             outline(format!("{}.dlq", peek.topic), |outline| peek::page(peek, &outline))
@@ -192,28 +199,6 @@ fn dispatch(command: Command, node: NodeFacts, token: Arc<Token>) -> Outcome {
             outline(topic, move |outline| explain::message(outline, partition, sequence))
         }
     }
-}
-
-/// Gathers a report of what the token may see.
-fn survey(
-    topic: Option<String>,
-    group: Option<String>,
-    token: Arc<Token>,
-    then: impl FnOnce(&Report) -> Outcome + 'static,
-) -> Outcome {
-    let whole_topic = topic.is_some() && group.is_none();
-    ask!(AdminRequest::Survey(Filter { topic, group }), AdminAnswer::Report(mut report) => {
-        // Such a report lists nothing, which would read as if everything had been deleted.
-        if !report.current {
-            let message = "this node is still recovering; retry shortly";
-            return Err(Rejected::invalid(ErrorCode::BACKPRESSURE, message));
-        } else if whole_topic && report.topics.is_empty() {
-            return Err(Refusal::UnknownTopic.into());
-        }
-        report.topics.retain(|topic| token.allows(Grant::See, &topic.name));
-        report.groups.retain(|group| token.allows(Grant::See, &group.topic));
-        then(&report)
-    })
 }
 
 fn outline(topic: String, then: impl FnOnce(Outline) -> Outcome + 'static) -> Outcome {

@@ -3,24 +3,15 @@
 use mortarmq::protocol::{ErrorCode, MAX_FRAME_BYTES};
 use mortarmq_shards::health::Health;
 use mortarmq_shards::mail::{Refusal, Route};
-use mortarmq_shards::report::Report;
 use serde::Serialize;
 use serde_json::json;
 
-use super::{NodeFacts, Rejected, Step};
+use super::{NodeFacts, Rejected, Step, View};
+use crate::admin::object::Object;
 use crate::admin::{stats, words};
 
 /// What an OK frame has room for, after its op, the request's op and the result's length.
 const REPLY_MAX_BYTES: usize = MAX_FRAME_BYTES - 6;
-
-/// A reply that is one list. Its rows are typed because there can be very many of them.
-#[derive(Serialize)]
-#[serde(rename_all = "snake_case")]
-enum Table<'a> {
-    Topics(Vec<TopicRow<'a>>),
-    Groups(Vec<GroupRow<'a>>),
-    Partitions(Vec<PartitionRow<'a>>),
-}
 
 #[derive(Serialize)]
 struct TopicRow<'a> {
@@ -86,8 +77,8 @@ pub(super) fn number(name: &str, value: u64) -> Result<Step, Rejected> {
     reply(&json!({ name: value }))
 }
 
-pub(super) fn topics(report: &Report) -> Result<Step, Rejected> {
-    let declared = report.topics.iter().filter(|topic| !topic.wire_id.is_multiple_of(2));
+pub(super) async fn topics(view: &View) -> Result<Step, Rejected> {
+    let declared = view.topics().filter(|topic| !topic.wire_id.is_multiple_of(2));
     let rows = declared.map(|topic| TopicRow {
         name: &topic.name,
         partitions: topic.partitions.len(),
@@ -95,24 +86,24 @@ pub(super) fn topics(report: &Report) -> Result<Step, Rejected> {
         created_epoch: topic.created_epoch,
         topic_id: topic.wire_id,
     });
-    reply(&Table::Topics(rows.collect()))
+    table("topics", rows).await
 }
 
-pub(super) fn groups(report: &Report) -> Result<Step, Rejected> {
-    let rows = report.groups.iter().map(|group| GroupRow {
+pub(super) async fn groups(view: &View) -> Result<Step, Rejected> {
+    let rows = view.groups().map(|group| GroupRow {
         group: &group.name,
         topic: &group.topic,
         lag: group.lag(),
         state: words::group_state(group),
     });
-    reply(&Table::Groups(rows.collect()))
+    table("groups", rows).await
 }
 
-pub(super) fn assignment(report: &Report) -> Result<Step, Rejected> {
-    if report.groups.is_empty() {
+pub(super) async fn assignment(view: &View) -> Result<Step, Rejected> {
+    if view.groups().next().is_none() {
         return Err(Refusal::UnknownGroup.into());
     }
-    let rows = report.groups.iter().flat_map(|group| {
+    let rows = view.groups().flat_map(|group| {
         group.partitions.iter().map(|partition| PartitionRow {
             member: partition.owner.map(|member| member.0),
             assignment_epoch: group.assignment_epoch,
@@ -122,20 +113,29 @@ pub(super) fn assignment(report: &Report) -> Result<Step, Rejected> {
             partition: partition.number,
         })
     });
-    reply(&Table::Partitions(rows.collect()))
+    table("partitions", rows).await
 }
 
-pub(super) fn top(report: &Report, node: &NodeFacts) -> Result<Step, Rejected> {
-    reply(&json!({
-        "node_id": node.node_id,
-        "connections": node.connections,
-        "state": report.health.tier.name(),
-        "reason": report.health.tier.reason(),
-        "leader_epoch": report.health.leader_epoch,
-        "topics": report.topics.iter().map(stats::topic_totals).collect::<Vec<_>>(),
-        "groups": report.groups.iter().map(stats::group).collect::<Vec<_>>(),
-        "shards": report.shards.iter().map(stats::shard).collect::<Vec<_>>(),
-    }))
+pub(super) async fn top(view: &View, node: &NodeFacts) -> Result<Step, Rejected> {
+    let health = view.health();
+    let object = Object::up_to(REPLY_MAX_BYTES)
+        .field("node_id", node.node_id)
+        .field("connections", node.connections)
+        .field("state", health.tier.name())
+        .field("reason", health.tier.reason())
+        .field("leader_epoch", health.leader_epoch);
+    let object = object.list("topics", view.topics().map(stats::topic_totals)).await;
+    let object = object.list("groups", view.groups().map(stats::group)).await;
+    let object = object.list("shards", view.shards().iter().map(stats::shard)).await;
+    sized(object.finish().into_vec().await)
+}
+
+/// A reply that is one list.
+pub(super) async fn table(
+    name: &str,
+    rows: impl Iterator<Item: Serialize>,
+) -> Result<Step, Rejected> {
+    sized(Object::up_to(REPLY_MAX_BYTES).list(name, rows).await.finish().into_vec().await)
 }
 
 pub(super) fn reply(object: &impl Serialize) -> Result<Step, Rejected> {
@@ -145,6 +145,10 @@ pub(super) fn reply(object: &impl Serialize) -> Result<Step, Rejected> {
             format!("the reply is not JSON ({error}); report this as a bug"),
         )
     })?;
+    sized(json)
+}
+
+fn sized(json: Vec<u8>) -> Result<Step, Rejected> {
     if json.len() > REPLY_MAX_BYTES {
         let message = "the reply is over 16 MiB; name a topic, or read /stats on the admin port";
         return Err(Rejected::invalid(ErrorCode::QUOTA_EXCEEDED, message));

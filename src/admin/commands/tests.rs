@@ -31,7 +31,10 @@ fn code_of(step: Result<Step, Rejected>) -> u16 {
 }
 
 fn surveyed(command: Value, report: Report) -> Result<Step, Rejected> {
-    ask(command).1.resume(Ok(AdminAnswer::Report(Box::new(report))))
+    match begin(command.to_string().as_bytes(), &NODE, Token::anonymous()) {
+        Ok(Step::List(_, listing)) => futures_lite::future::block_on(listing(Arc::new(report))),
+        other => panic!("{command} lists nothing: {:?}", other.err()),
+    }
 }
 
 #[test]

@@ -228,7 +228,7 @@ impl Driver for ShardDriver {
                 self.propose(steer.ambition != Ambition::Lead);
                 self.replica.set_ambition(steer.ambition);
             }
-            ShardMail::Survey(ticket, topics) => self.survey(ticket, topics, now),
+            ShardMail::Survey(ticket, scope) => self.survey(ticket, scope, now),
             ShardMail::Query(ticket, partition, Query::Locate(time_us)) => {
                 let log = self.replica.log().clone();
                 let locate = async move {

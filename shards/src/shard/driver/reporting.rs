@@ -2,22 +2,55 @@
 
 use super::{Done, ShardDriver};
 use crate::health::Role;
-use crate::ids::TopicId;
-use crate::mail::internal::{Figures, FromShard, Pulse};
+use crate::ids::PartitionId;
+use crate::mail::internal::{Figures, FromShard, Pulse, Rest, Scope};
 use crate::replica::STALLED_MS;
 use crate::report::ShardReport;
 use crate::time::{Now, TICK_MS};
 
 impl ShardDriver {
-    pub(super) fn survey(&mut self, ticket: u64, topics: Option<Vec<TopicId>>, now: Now) {
-        let (mut partitions, log) =
-            (self.shard.figures(topics.as_deref()), self.replica.log().clone());
-        for partition in &mut partitions {
-            partition.disk_bytes = log.stream_bytes(partition.id.stream());
-            let own = self.replica.damage().filter(|range| range.stream == partition.id.stream());
-            partition.damaged = own.map(|range| (range.first, range.last)).collect();
+    /// Answers with one slice. The admin core asks for the next, so other work goes on in between.
+    pub(super) fn survey(&mut self, ticket: u64, scope: Scope, now: Now) {
+        let ((mut topics, next), log) = (self.shard.figures(&scope), self.replica.log().clone());
+        for figures in &mut topics {
+            let topic = figures.first.topic();
+            let streams = figures.partitions.iter().map(|own| topic.partition(own.number).stream());
+            figures.disk_bytes = streams.map(|stream| log.stream_bytes(stream)).sum();
         }
-        let shard = ShardReport {
+        for range in self.replica.damage() {
+            let id = PartitionId(range.stream.0);
+            let Ok(at) = topics.binary_search_by_key(&id.topic(), |own| own.first.topic()) else {
+                continue;
+            };
+            if topics[at].partitions.binary_search_by_key(&id.number(), |own| own.number).is_ok() {
+                topics[at].damaged.push((id.number(), range.first, range.last));
+            }
+        }
+        let ages = scope.ages && self.replica.stalled_ms() < STALLED_MS;
+        let rest = match next {
+            Some(from) => Rest::More(Scope { from, ..scope }),
+            None => Rest::End(Box::new((self.own_report(now), self.shard.e2e()))),
+        };
+        let mut figures = Box::new(Figures { topics, rest });
+        if !ages {
+            return self.shard.tell(FromShard::Figures(ticket, figures));
+        }
+        self.tasks.push(self.background.run(async move {
+            for own in &mut figures.topics {
+                for (_, progress) in own.groups.iter_mut().filter(|(_, progress)| progress.lag > 0)
+                {
+                    let stream = own.first.topic().partition(progress.number).stream();
+                    let appended = log.appended_us(stream, progress.floor + 1).await;
+                    let age = |appended_us| now.unix_us.saturating_sub(appended_us) / 1000;
+                    progress.oldest_unsettled_ms = appended.ok().flatten().map(age);
+                }
+            }
+            Done::Surveyed(ticket, figures)
+        }));
+    }
+
+    fn own_report(&mut self, now: Now) -> ShardReport {
+        ShardReport {
             shard: self.shard.id,
             core: self.core,
             role: self.role(),
@@ -25,28 +58,12 @@ impl ShardDriver {
             commit_index: self.replica.applied(),
             followers: self.replica.follower_reports(),
             sync_latency: self.replica.sync_latency.query(now.ms()),
-            produced: self.shard.state.partitions.values().map(|p| p.counters.produced).sum(),
-            disk_bytes: log.disk_bytes(),
+            // The admin core adds this up from the slices.
+            produced: 0,
+            disk_bytes: self.replica.log().disk_bytes(),
             disk_free_bytes: self.disk_free_bytes,
             refusals: self.shard.refusals(),
-        };
-        let mut figures = Box::new(Figures { shard, partitions, e2e: self.shard.e2e() });
-        if topics.is_none() || self.replica.stalled_ms() >= STALLED_MS {
-            return self.shard.tell(FromShard::Figures(ticket, figures));
         }
-        // Ages can take the disk, so a scrape, which covers everything, goes without them.
-        self.tasks.push(self.background.run(async move {
-            for partition in &mut figures.partitions {
-                for (_, progress) in
-                    partition.groups.iter_mut().filter(|(_, progress)| progress.lag > 0)
-                {
-                    let appended = log.appended_us(partition.id.stream(), progress.floor + 1).await;
-                    let age = |appended_us| now.unix_us.saturating_sub(appended_us) / 1000;
-                    progress.oldest_unsettled_ms = appended.ok().flatten().map(age);
-                }
-            }
-            Done::Surveyed(ticket, figures)
-        }));
     }
 
     fn role(&self) -> Role {
