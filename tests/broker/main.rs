@@ -20,4 +20,5 @@ mod publishing;
 mod reclaiming;
 mod retries;
 mod rig;
+mod scraping;
 mod websocket;
