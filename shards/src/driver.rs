@@ -5,7 +5,8 @@ use std::task::Context;
 use mortarmq_storage::Result;
 
 use crate::mail::internal::Envelope;
-use crate::replica::wire::Packet;
+use crate::stored::hello::Release;
+use crate::stored::peer::Packet;
 use crate::time::Now;
 
 /// What a driver has to say.
@@ -26,8 +27,12 @@ pub trait Driver {
     fn handle(&mut self, mail: Self::Mail, now: Now);
     /// Takes a packet from a peer.
     fn receive(&mut self, from: u64, packet: Packet, now: Now);
-    /// The link to a peer broke.
+    /// Part of a long packet has come from a peer.
+    fn receiving(&mut self, from: u64, now: Now);
+    /// What was sent to a peer may be lost.
     fn link_lost(&mut self, peer: u64);
+    /// There is a new link to a peer that runs this release; or there is none any more.
+    fn linked(&mut self, _peer: u64, _release: Option<Release>) {}
     /// Does all that can be done without waiting. An error is a failed disk, and ends the node.
     fn poll(&mut self, context: &mut Context<'_>, now: Now, outbox: &mut Outbox) -> Result<()>;
     /// When to poll it again, at the latest.

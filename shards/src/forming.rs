@@ -3,10 +3,8 @@
 //! The lowest node proposes an identity, every node records it, and only then does any vote. So a
 //! node that finds no peer formed has no promise to break, and one that does is a rejoiner.
 
-use serde::{Deserialize, Serialize};
-
 /// What the nodes of a cluster share.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Identity {
     /// Random, chosen when it is formed.
     pub cluster_id: u64,
@@ -15,7 +13,7 @@ pub struct Identity {
 }
 
 /// How far a node has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     /// It has recorded nothing.
     Blank,
@@ -23,6 +21,16 @@ pub enum Phase {
     Proposed(Identity),
     /// It takes part.
     Formed(Identity),
+}
+
+impl Phase {
+    /// The identity that it has recorded.
+    pub fn identity(self) -> Option<Identity> {
+        match self {
+            Self::Blank => None,
+            Self::Proposed(identity) | Self::Formed(identity) => Some(identity),
+        }
+    }
 }
 
 /// The phase to record next. `peers` has the phase of each other node that answered, lowest node

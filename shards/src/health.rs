@@ -1,9 +1,7 @@
 //! The node's health tier, which the probe, the gauge, the CLI and the write path all share.
 
-use serde::{Deserialize, Serialize};
-
 /// How well writes are protected.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tier {
     /// Every node is in sync.
     Healthy,
@@ -14,7 +12,7 @@ pub enum Tier {
 }
 
 /// Why writes are refused, from the mildest reason to the gravest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reason {
     /// A disk is at its high watermark, with nothing to reclaim.
     StorageFull,

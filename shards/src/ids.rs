@@ -1,13 +1,11 @@
 //! The identifiers that the broker assigns, as types that cannot be mixed up.
 
 use mortarmq_storage::record::StreamId;
-use serde::{Deserialize, Serialize};
 
 macro_rules! id {
     ($(#[$doc:meta])* $name:ident($inner:ty)) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        #[derive(Serialize, Deserialize)]
         pub struct $name(pub $inner);
     };
 }

@@ -3,7 +3,7 @@
 //! Everything outside [`runtime`] is a state machine: mail and the time go in, effects come out.
 
 mod admin;
-mod codec;
+mod clock;
 mod driver;
 pub mod fence;
 pub mod forming;
@@ -12,7 +12,6 @@ pub mod ids;
 mod lane;
 mod latency;
 pub mod mail;
-pub mod message;
 mod replica;
 pub mod report;
 pub mod runtime;
@@ -21,7 +20,9 @@ mod shard;
 #[cfg(any(test, feature = "sim"))]
 pub mod sim;
 mod state;
+pub mod stored;
 mod tasks;
 pub mod time;
 
-pub use replica::wire::parse_untrusted;
+pub use stored::message;
+pub use stored::peer::parse_untrusted;

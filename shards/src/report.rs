@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
 use crate::health::{Health, Role};
 use crate::ids::{MemberId, ShardId};
 use crate::mail::{GroupRules, TopicLimits, Window};
@@ -70,7 +68,7 @@ pub struct TopicReport {
 }
 
 /// Replicated counts of messages. `produced = delivered + dropped + dlq + depth`, always.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counters {
     /// Appended.
     pub produced: u64,

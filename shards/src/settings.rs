@@ -9,6 +9,7 @@ use futures_lite::future::BoxedLocal;
 use futures_lite::{AsyncRead, AsyncWrite};
 
 use crate::mail::GroupRules;
+use crate::runtime::descriptors::Descriptors;
 
 /// Where a node runs and keeps its data.
 #[derive(Clone)]
@@ -29,7 +30,9 @@ pub struct Settings {
     pub policy: Policy,
     /// The other nodes, if there are any.
     pub cluster: Option<Cluster>,
-    /// A single node may give up the entries that it cannot read.
+    /// How the process's descriptors are shared out.
+    pub descriptors: Descriptors,
+    /// The node may give up the entries that it can neither read nor get from a peer.
     pub salvage: bool,
 }
 

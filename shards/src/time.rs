@@ -8,7 +8,7 @@ pub const TICK_MS: u64 = 50;
 pub struct Now {
     /// Since the process started. It never jumps, so leases and timeouts use it.
     pub uptime_us: u64,
-    /// Since the Unix epoch. Only what is stored uses it.
+    /// Since the Unix epoch. A shard is told this by its own clock, which never steps.
     pub unix_us: u64,
 }
 

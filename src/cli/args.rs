@@ -72,7 +72,7 @@ pub enum Command {
     Serve {
         #[command(flatten)]
         config: ConfigArgs,
-        /// On a single node, give up the log entries that are too damaged to replay
+        /// Give up the log entries that are damaged here and that no peer can supply
         #[arg(long)]
         salvage: bool,
     },
@@ -131,6 +131,9 @@ pub enum Remote {
     /// Show or move the leadership
     #[command(subcommand)]
     Leader(Leader),
+    /// Show the members, or raise the level
+    #[command(subcommand)]
+    Cluster(Cluster),
     /// Ask one node about itself
     #[command(subcommand)]
     Broker(Broker),
@@ -401,6 +404,14 @@ pub enum Leader {
         /// That follower; by default, the one furthest on
         node_id: Option<u64>,
     },
+}
+
+#[derive(Subcommand)]
+pub enum Cluster {
+    /// Show each member, the level in force, and how many members may fail
+    Status,
+    /// Switch to this release's formats, once every member runs it; there is no way back
+    Upgrade,
 }
 
 #[derive(Subcommand)]

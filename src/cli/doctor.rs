@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use mortarmq_shards::runtime::{NodeError, Stamp, host};
-use nix::sys::resource::Resource;
+use mortarmq_shards::stored::Level;
 use serde_json::json;
 
 use super::args::ConfigArgs;
@@ -54,7 +54,7 @@ pub(super) fn run(args: &ConfigArgs, style: Style) -> Outcome {
                 }
             })),
         ),
-        ("descriptors", descriptors(&config, cores.len() as u64)),
+        ("descriptors", descriptors(&config)),
         (
             "o_direct",
             verdict(
@@ -69,8 +69,20 @@ pub(super) fn run(args: &ConfigArgs, style: Style) -> Outcome {
                 ("fail", format!("cannot measure it: {error}; fix o_direct first"))
             }),
         ),
+        ("level", level(&config)),
     ];
     report(&findings, style)
+}
+
+fn level(config: &Config) -> Finding {
+    match Stamp::read(&config.data_dir) {
+        Ok(Some((stamp, _))) if stamp.level < Level::KNOWN => ("warn", stamp.upgrade_notice()),
+        Ok(Some((stamp, _))) => {
+            ("ok", format!("{}, the highest that this release knows", stamp.level))
+        }
+        Ok(None) => ("ok", format!("new data gets level {} if every node knows it", Level::KNOWN)),
+        Err(_) => ("warn", "cannot tell; fix data_dir first".to_owned()),
+    }
 }
 
 fn report(findings: &[(&str, Finding)], style: Style) -> Outcome {
@@ -129,10 +141,20 @@ fn kernel() -> Finding {
     }
 }
 
-fn descriptors(config: &Config, executors: u64) -> Finding {
-    let limit = host::raise_limit(Resource::RLIMIT_NOFILE);
-    match crate::serve::connection_room(limit, config.shards.map_or(executors, u64::from)) {
-        room if room >= config.max_connections as u64 => {
+fn descriptors(config: &Config) -> Finding {
+    let (descriptors, shards) = match crate::serve::descriptors(config) {
+        Ok(budget) => budget,
+        Err(_) => {
+            return (
+                "warn",
+                "cannot tell how many shards there are; fix data_dir first".to_owned(),
+            );
+        }
+    };
+    let limit = descriptors.limit;
+    match descriptors.connections(shards) {
+        _ if let Err(problem) = descriptors.check(shards) => ("fail", problem),
+        room if room >= config.max_connections => {
             ("ok", format!("{limit}, enough for max_connections"))
         }
         room => (

@@ -1,6 +1,7 @@
 //! The command line. Commands that talk to a broker use the wire protocol alone.
 
 mod args;
+mod cluster;
 mod dlq;
 mod doctor;
 mod explain;
@@ -88,8 +89,8 @@ fn note(line: &str) {
     _ = writeln!(io::stderr(), "{}", output::printable(line.as_bytes()));
 }
 
-async fn remote(command: Remote, global: &Global, style: Style) -> Outcome {
-    let mut options = ClientOptions::new(&global.server)
+async fn connect(servers: &str, global: &Global) -> Outcome<Client> {
+    let mut options = ClientOptions::new(servers)
         .token(global.token.as_deref().unwrap_or_default().trim())
         .retry_for(global.retry_for);
     if let Some(ca_file) = &global.tls_ca {
@@ -97,13 +98,18 @@ async fn remote(command: Remote, global: &Global, style: Style) -> Outcome {
     } else if global.tls {
         options = options.tls();
     }
-    let client = &Client::connect_with(options).await?;
+    Ok(Client::connect_with(options).await?)
+}
+
+async fn remote(command: Remote, global: &Global, style: Style) -> Outcome {
+    let client = &connect(&global.server, global).await?;
     match command {
         Remote::Publish(args) => publish::run(client, args, style).await,
         Remote::Subscribe(args) => subscribe::run(client, args, style).await,
         Remote::Topics(command) => manage::topics(command).run(client, style).await,
         Remote::Groups(command) => manage::groups(command).run(client, style).await,
         Remote::Leader(command) => manage::leader(command).run(client, style).await,
+        Remote::Cluster(command) => cluster::run(client, command, global, style).await,
         Remote::Broker(args::Broker::Status) => manage::status().run(client, style).await,
         Remote::Peek(args) => peek::run(client, args, style).await,
         Remote::Explain(args) => explain::run(client, args, style).await,

@@ -8,7 +8,8 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mortarmq_shards::runtime::{Node, NodeError, host, sockets};
+use mortarmq_shards::runtime::descriptors::Descriptors;
+use mortarmq_shards::runtime::{Node, NodeError, Stamp, host, sockets};
 use mortarmq_shards::settings::{Cluster, Peer, Settings};
 use nix::sys::resource::Resource;
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -16,13 +17,10 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use crate::access::Tokens;
 use crate::admin::http::Endpoints;
 use crate::config::{Config, LogFormat, allowed_cpus};
-use crate::server::{self, Server, Table};
+use crate::server::{self, Addresses, Server, Table};
 
 /// How long a clean stop may take. Cutting it short loses nothing that was acknowledged.
 const STOP: Duration = Duration::from_secs(20);
-/// Descriptors that clients must leave for each shard's files and links, and for everything else.
-const SHARD_DESCRIPTORS: u64 = 64;
-const OTHER_DESCRIPTORS: u64 = 128;
 
 /// Runs a node until it is told to stop, or fails.
 pub fn run(config: Config, salvage: bool) -> ExitCode {
@@ -66,15 +64,18 @@ fn bind(name: &str, address: SocketAddr) -> Result<Arc<TcpListener>, NodeError> 
     Ok(Arc::new(listener))
 }
 
-/// How many clients fit in a limit on descriptors.
-pub fn connection_room(descriptors: u64, shards: u64) -> u64 {
-    let reserved = OTHER_DESCRIPTORS + SHARD_DESCRIPTORS * shards + 2 * http_room(descriptors);
-    descriptors.saturating_sub(reserved).max(descriptors / 4)
-}
-
-/// How many connections each HTTP listener may have.
-fn http_room(descriptors: u64) -> u64 {
-    (descriptors / 16).min(512)
+/// Raises the limit on descriptors as far as it goes, and shares it out. Also returns the shards
+/// that it has to do for.
+pub fn descriptors(config: &Config) -> Result<(Descriptors, u16), NodeError> {
+    let (cores, admin_core) = config.layout(&allowed_cpus());
+    let stamped = Stamp::read(&config.data_dir)?.and_then(|(stamp, _)| stamp.phase.identity());
+    let shards = stamped.map(|own| own.shards).or(config.shards).unwrap_or(cores.len() as u16);
+    let descriptors = Descriptors {
+        limit: host::raise_limit(Resource::RLIMIT_NOFILE),
+        executors: cores.len() as u64 + u64::from(!cores.contains(&admin_core)),
+        peers: config.peers.len().saturating_sub(1) as u64,
+    };
+    Ok((descriptors, shards))
 }
 
 fn start(
@@ -99,10 +100,10 @@ fn start(
         ));
     }
     let (cores, admin_core) = config.layout(&allowed_cpus());
-    let descriptors = host::raise_limit(Resource::RLIMIT_NOFILE);
-    let room =
-        connection_room(descriptors, config.shards.map_or(cores.len() as u64, u64::from)) as usize;
     let data_dir = host::prepare(&config.data_dir)?;
+    let (descriptors, shards) = descriptors(config)?;
+    descriptors.check(shards).map_err(NodeError::Host)?;
+    let room = descriptors.connections(shards);
     let (version, node_id, path) =
         (env!("CARGO_PKG_VERSION"), config.node_id, config.data_dir.display());
     tracing::info!(version, node_id, data_dir = %path, ?cores, admin_core, "starting");
@@ -111,8 +112,9 @@ fn start(
     }
     if room < config.max_connections {
         tracing::warn!(
-            "{descriptors} descriptors leave room for {room} connections, below max_connections; \
-             raise `ulimit -n`"
+            "{} descriptors leave room for {room} connections, below max_connections; raise \
+             `ulimit -n`",
+            descriptors.limit
         );
     }
     if !config.listen_admin.ip().is_loopback() {
@@ -122,19 +124,21 @@ fn start(
         );
     }
 
+    let client_listener = bind("client", config.listen_client)?;
+    let listed = config.peers.iter().map(|own| {
+        (own.node_id, Addresses { client: own.client.clone(), peer: Some(own.peer.clone()) })
+    });
+    let client = client_listener.local_addr().unwrap_or(config.listen_client).to_string();
+    let addresses = [(config.node_id, Addresses { client, peer: None })].into_iter().chain(listed);
     let server = Arc::new(Server {
         node_id: config.node_id,
         started: Instant::now(),
-        client_listener: bind("client", config.listen_client)?,
+        client_listener,
         ws_listener: config.listen_ws.map(|address| bind("ws", address)).transpose()?,
         ws_origins: config.ws_origins.clone(),
         tokens,
         tls: tls.clone(),
-        client_addresses: config
-            .peers
-            .iter()
-            .map(|peer| (peer.node_id, peer.client.clone()))
-            .collect(),
+        addresses: Arc::new(addresses.collect()),
         max_connections: config.max_connections.min(room),
         credit_initial_count: config.credit_initial_count,
         poll_max_wait_ms: config.poll_max_wait_ms,
@@ -156,7 +160,7 @@ fn start(
     let endpoints = Arc::new(Endpoints {
         health: config.listen_health.map(|address| bind("health", address)).transpose()?,
         admin: bind("admin", config.listen_admin)?,
-        max_connections: http_room(descriptors) as usize,
+        max_connections: descriptors.per_listener(shards),
         metrics_enabled: config.metrics_enabled,
         server: server.clone(),
     });
@@ -169,6 +173,7 @@ fn start(
         segment_max_bytes: config.segment_max_bytes,
         policy: config.policy,
         cluster,
+        descriptors,
         salvage,
     };
     let node = Node::start(settings, data_dir, move |core| {

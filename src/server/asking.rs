@@ -111,7 +111,7 @@ impl Session {
 
     pub(super) fn command(&mut self, json: &[u8], desk: &mut Desk) {
         if let Some(token) = self.token.clone() {
-            self.step(commands::begin(json, &desk.facts(), token), desk);
+            self.step(commands::begin(json, &desk.facts(), &desk.server.addresses, token), desk);
         }
     }
 

@@ -133,7 +133,7 @@ impl Desk {
         let message = match refusal {
             Refusal::NotLeader(leader) => {
                 let address =
-                    self.server.client_addresses.get(&leader).map_or("unknown", String::as_str);
+                    self.server.addresses.get(&leader).map_or("unknown", |own| &own.client);
                 format!("leader={address} {refusal}")
             }
             _ => refusal.to_string(),

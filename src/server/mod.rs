@@ -59,14 +59,20 @@ pub struct Server {
     pub ws_origins: Vec<String>,
     pub tokens: Option<Tokens>,
     pub tls: Option<Arc<dyn Tls>>,
-    /// Where clients reach each node.
-    pub client_addresses: BTreeMap<u64, String>,
+    /// Of each node, this one included.
+    pub addresses: Arc<BTreeMap<u64, Addresses>>,
     pub max_connections: usize,
     pub credit_initial_count: u16,
     pub poll_max_wait_ms: u64,
     /// The budget for all connections' input and output.
     pub buffer_bytes: usize,
     pub table: Table,
+}
+
+/// Where a node is reached.
+pub struct Addresses {
+    pub client: String,
+    pub peer: Option<String>,
 }
 
 /// The open connections. A key carries a generation, so late mail cannot reach a reused slot.

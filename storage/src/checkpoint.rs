@@ -17,8 +17,13 @@ const RECYCLED: usize = 1;
 
 impl Log {
     /// Records `state` as the result of the applied entries, and returns the work of saving it.
+    /// `format` is the one that a reader of `state` has to know.
     /// One checkpoint must end before the next begins. It is safe to go on after one that failed.
-    pub fn checkpoint(&self, state: Bytes) -> impl Future<Output = Result<()>> + use<> {
+    pub fn checkpoint(
+        &self,
+        state: Bytes,
+        format: u32,
+    ) -> impl Future<Output = Result<()>> + use<> {
         let checkpoint = self.capture(state);
         let dirty = self.state.borrow().segments.values().cloned().collect::<Vec<_>>();
         let dirty = dirty.into_iter().filter(|segment| segment.unwritten.get() > 0);
@@ -29,7 +34,7 @@ impl Log {
                 // An index can be rebuilt, and the checkpoint is what frees room on a full disk.
                 index.await.or_else(|error| if error.is_full() { Ok(()) } else { Err(error) })?;
             }
-            log.save(&checkpoint).await?;
+            log.save(&checkpoint, format).await?;
             log.release_indexes(checkpoint.replay.position.file);
             log.dispose().await
         }
@@ -53,8 +58,8 @@ impl Log {
             applied: state.applied,
             terms: state.terms.clone(),
             ballot: writer.ballot,
-            replay: writer.unapplied.front().map_or(writer.durable, |first| first.commit),
-            durable: writer.durable.position,
+            replay: writer.replay(),
+            durable: writer.vouched(),
             files: state.segments.values().map(|segment| segment.listing.get()).collect(),
             streams: state.streams.ranges(),
             state: machine,
@@ -62,26 +67,34 @@ impl Log {
     }
 
     /// Overwrites one copy and then the other, so that a crash can tear only one.
-    async fn save(&self, checkpoint: &Checkpoint) -> Result<()> {
-        let (disk, bytes) = (&self.files.disk, checkpoint.seal());
+    async fn save(&self, checkpoint: &Checkpoint, format: u32) -> Result<()> {
+        let (disk, bytes) = (&self.files.disk, checkpoint.seal_as(format));
         let room = (bytes.len() as u64).next_multiple_of(GROWTH_BYTES);
         let first = self.state.borrow().saved.first_copy;
         let mut copies = Vec::new();
         for copy in [first, 1 - first] {
-            let file = disk.open(COPIES[copy], true).await?;
-            if file.clone().size().await? < room {
+            let file = self.files.named(COPIES[copy], true).await?;
+            let size = file.clone().size().await?;
+            if size < room {
                 file.clone().allocate(room).await?;
             }
-            copies.push((copy, file));
+            copies.push((copy, file, size.max(room)));
         }
         // The checkpoint names packs, so their names must last first.
         disk.sync().await?;
-        for (copy, file) in copies {
+        let mut total = 0;
+        for (copy, file, size) in copies {
             self.state.borrow_mut().saved.first_copy = copy;
             write_all(&file, &bytes).await?;
+            // A state that has shrunk gives its room back.
+            let kept = if size > 2 * room { room } else { size };
+            if kept < size {
+                file.truncate(kept).await?;
+            }
+            total += kept;
         }
         let saved = &mut self.state.borrow_mut().saved;
-        (saved.durable, saved.bytes) = (checkpoint.serial, saved.bytes.max(room));
+        (saved.durable, saved.bytes) = (checkpoint.serial, total);
         saved.replay = checkpoint.replay.position.file;
         Ok(())
     }
@@ -89,7 +102,8 @@ impl Log {
     /// Drops from memory the indexes that are on disk and can no longer grow.
     fn release_indexes(&self, replay: FileId) {
         for segment in self.state.borrow().segments.values() {
-            if (segment.id < replay || segment.id.is_pack()) && segment.unwritten.get() == 0 {
+            let is_saved = segment.unwritten.get() == 0 && !segment.incomplete.get();
+            if (segment.id < replay || segment.id.is_pack()) && is_saved {
                 segment.extents.take();
             }
         }
@@ -111,6 +125,7 @@ impl Log {
             let reusable = {
                 let state = self.state.borrow();
                 !segment.id.is_pack()
+                    && !segment.incomplete.get()
                     && segment.listing.get().bytes == state.options.segment_bytes
                     && state.writer.recyclable.len() < RECYCLED
             };

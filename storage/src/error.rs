@@ -31,6 +31,23 @@ pub enum Error {
         /// The version that it declares.
         version: u32,
     },
+    /// Bytes that pass their check mean nothing to this release. To skip them would let replicas
+    /// differ.
+    #[error("{path} holds {what} that this release does not know; run the release that wrote it")]
+    Unknown {
+        /// The file, or the log's directory.
+        path: String,
+        /// What was found, and where.
+        what: String,
+    },
+    /// Something other than the log has changed a file that is in use.
+    #[error("{path} was {how} while this node was using it")]
+    Changed {
+        /// The file.
+        path: String,
+        /// What happened to it, as a participle.
+        how: &'static str,
+    },
 }
 
 impl Error {

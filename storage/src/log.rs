@@ -5,14 +5,15 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::task::Context;
 
-use crate::Result;
 use crate::disk::Disk;
 use crate::format::checkpoint::Terms;
 use crate::format::commit::{Ballot, Commit, Entry};
 use crate::record::StreamId;
 use crate::segment::{FileId, Files, Segment};
 use crate::streams::{ENTRIES, Span, Streams};
+use crate::watch::Seen;
 use crate::writer::Writer;
+use crate::{Damage, Range, Result};
 
 /// How to open a log.
 #[derive(Clone, Copy, Debug)]
@@ -21,10 +22,31 @@ pub struct Options {
     pub segment_bytes: u64,
     /// A random number for a new log's checksums.
     pub salt: u64,
-    /// Open the log even if entries after the checkpoint are lost.
-    pub salvage: bool,
+    /// What to do if entries after the checkpoint are damaged.
+    pub on_damage: OnDamage,
+    /// How many files and indexes stay open for reading.
+    pub open_files: usize,
     /// Change no file. Such a log can only be read.
     pub read_only: bool,
+}
+
+/// What opening a log does about damage after its checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnDamage {
+    /// Trim a torn tail, and refuse to open if entries are lost.
+    Refuse,
+    /// Trim a torn tail, and leave lost entries out.
+    Skip,
+    /// Trim nothing, and report [`crate::Remains`] for peers to complete.
+    Keep,
+    /// Likewise, and take its end to be lost even if nothing shows that.
+    Distrust,
+}
+
+impl OnDamage {
+    pub(crate) fn keeps(self) -> bool {
+        matches!(self, Self::Keep | Self::Distrust)
+    }
 }
 
 /// A handle to a log. Clones share it.
@@ -46,6 +68,8 @@ pub(crate) struct State {
     pub applied: u64,
     pub next_pack: FileId,
     pub saved: Saved,
+    /// The last file that [`Log::watch`] looked at.
+    pub watched: FileId,
 }
 
 /// What is known of the checkpoints.
@@ -60,6 +84,7 @@ pub(crate) struct Saved {
     pub replay: FileId,
     /// What the writer had written when it was begun.
     pub written_bytes: u64,
+    /// The size of both copies.
     pub bytes: u64,
 }
 
@@ -107,9 +132,39 @@ impl Log {
         assert!(state.applied >= index, "entry {index} is applied before it is durable");
     }
 
-    /// Gives up the entries that are not applied. It lasts once a checkpoint follows.
-    pub fn forget_unapplied(&self) {
-        self.state.borrow_mut().writer.unapplied.clear();
+    /// Gives up the [`crate::Remains`], once what replaces them is durable. It lasts once a
+    /// checkpoint follows.
+    pub fn give_up_remains(&self) {
+        self.state.borrow_mut().writer.hold = None;
+    }
+
+    /// The retained items that are known to be lost without reading any.
+    pub fn missing(&self) -> Vec<Damage> {
+        let streams = &self.state.borrow().streams;
+        let gaps = streams.uncovered().into_iter().filter(|gap| gap.stream != ENTRIES);
+        let gone =
+            streams.spans().filter(|(_, span)| matches!(span.file.seen.get(), Seen::Missing));
+        let gone = gone.map(|(stream, &Span { ref file, first, last, .. })| {
+            self.files.damage(file.id, 0, Some(Range { stream, first, last }))
+        });
+        gaps.map(|gap| self.gap(gap)).chain(gone).collect()
+    }
+
+    /// Reports items as lost, with the file that most likely had them.
+    pub fn gap(&self, items: Range) -> Damage {
+        let state = self.state.borrow();
+        let mut suspects = state.segments.values().filter(|file| file.incomplete.get());
+        match (suspects.next(), suspects.next()) {
+            (Some(only), None) => self.files.damage(only.id, 0, Some(items)),
+            _ => Damage { path: self.files.disk.path(""), offset: 0, items: Some(items) },
+        }
+    }
+
+    /// Whether the segment that is being written is larger than new ones are. Each append then
+    /// helps to leave it behind, so that it can be reclaimed.
+    pub fn is_oversized(&self) -> bool {
+        let state = self.state.borrow();
+        state.writer.active.segment.listing.get().bytes > state.options.segment_bytes
     }
 
     /// The first entry that [`Log::read_entries`] can still give.
@@ -138,7 +193,7 @@ impl Log {
         let files = state.segments.values().chain(state.retired.iter().map(|(_, file)| file));
         files.map(|file| file.disk_bytes()).sum::<u64>()
             + state.writer.reserved_bytes()
-            + 2 * state.saved.bytes
+            + state.saved.bytes
     }
 
     /// The directory.

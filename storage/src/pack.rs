@@ -81,7 +81,7 @@ impl Pack {
         state.borrow_mut().next_pack = id.next();
         let segment = Segment::new(id, BLOCK_BYTES);
         self.packs.files.push((segment.clone(), Vec::new()));
-        let file = files.disk.open(&id.name(), true).await?;
+        let file = files.named(&id.name(), true).await?;
         let head = SegmentHead { salt: files.salt, file: id, bytes: BLOCK_BYTES };
         write_all(&file, &head.seal()).await?;
         Ok(self.open.insert((segment, file)).clone())
@@ -102,8 +102,12 @@ impl Pack {
 impl Log {
     /// Starts writing packs.
     pub fn pack(&self) -> Pack {
-        let packs = Packs { log: self.clone(), files: Vec::new() };
-        Pack { packs, open: None, buffer: Vec::new() }
+        Pack { packs: self.no_packs(), open: None, buffer: Vec::new() }
+    }
+
+    /// No packs at all.
+    pub fn no_packs(&self) -> Packs {
+        Packs { log: self.clone(), files: Vec::new() }
     }
 
     /// Reads the retained items that `packs` hold from them from now on. It lasts once a

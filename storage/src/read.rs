@@ -13,7 +13,7 @@ use crate::segment::{FileId, Files};
 use crate::streams::{ENTRIES, Span, Streams};
 use crate::{Damage, Entry, Error, Log, Range, Result};
 
-/// Extents closer than this are fetched by one read.
+/// Extents further apart than this are never fetched by one read.
 const GAP_BYTES: u64 = 32 << 10;
 const READ_MAX_BYTES: u64 = 1 << 20;
 /// How many reads one call has in flight.
@@ -76,8 +76,7 @@ impl Log {
             fetch(&self.files, &start, max_bytes, |extent, bytes| {
                 let place = self.files.place(start.span.file.id, extent.offset.into());
                 let (entry, _) = decode_entry(&bytes, place)?;
-                let intact = batches(&entry.payload).all(|(_, batch)| batch.is_intact());
-                (intact && entry.index == extent.first).then_some(entry)
+                (entry.is_intact() && entry.index == extent.first).then_some(entry)
             })
             .await
         };
@@ -86,19 +85,6 @@ impl Log {
             self.trim(ENTRIES, lost.last);
         }
         entries
-    }
-
-    /// The last sequence before the first retained batch that was appended at or after `time_us`.
-    pub async fn last_before(&self, stream: StreamId, time_us: u64) -> Result<u64> {
-        let span = {
-            let state = self.state.borrow();
-            let Some(held) = state.streams.0.get(&stream) else { return Ok(0) };
-            match held.spans.iter().find(|span| span.newest_us >= time_us) {
-                Some(span) => span.clone(),
-                None => return Ok(held.last),
-            }
-        };
-        self.pass_while(stream, &span, |extent| extent.appended_us < time_us).await
     }
 
     /// When an item was appended, if it is retained.
@@ -111,54 +97,6 @@ impl Log {
     /// The sequence of a stream's last item.
     pub fn last(&self, stream: StreamId) -> u64 {
         self.state.borrow().streams.0.get(&stream).map_or(0, |held| held.last)
-    }
-
-    /// A quick and cautious [`Log::last_before`], which passes only whole files.
-    pub fn surely_before(&self, stream: StreamId, time_us: u64) -> u64 {
-        let state = self.state.borrow();
-        let spans = state.streams.0.get(&stream).into_iter().flat_map(|stream| &stream.spans);
-        spans.take_while(|span| span.newest_us < time_us).last().map_or(0, |span| span.last)
-    }
-
-    /// The last sequence to give up so that the whole batches after it fit in `bytes`.
-    pub async fn last_beyond(&self, stream: StreamId, bytes: u64) -> Result<u64> {
-        let (span, mut excess) = {
-            let state = self.state.borrow();
-            let Some(held) = state.streams.0.get(&stream) else { return Ok(0) };
-            let mut excess = held.bytes().saturating_sub(bytes);
-            let cut = held.spans.iter().find(|span| {
-                let within = excess <= span.bytes;
-                excess -= if within { 0 } else { span.bytes };
-                within
-            });
-            let Some(cut) = cut else { return Ok(0) };
-            (cut.clone(), excess)
-        };
-        let surplus = |extent: &Extent| {
-            let passes = excess > 0;
-            excess = excess.saturating_sub(extent.bytes.into());
-            passes
-        };
-        self.pass_while(stream, &span, surplus).await
-    }
-
-    /// The last item of the leading extents of a span that `passes`.
-    async fn pass_while(
-        &self,
-        stream: StreamId,
-        span: &Span,
-        mut passes: impl FnMut(&Extent) -> bool,
-    ) -> Result<u64> {
-        let mut passed = span.first - 1;
-        while passed < span.last {
-            let extents = self.files.extents(&span.file, stream, passed + 1).await?;
-            let count = extents.iter().take_while(|extent| passes(extent)).count();
-            passed = extents[..count].last().map_or(passed, Extent::last);
-            if count == 0 || count < extents.len() {
-                break;
-            }
-        }
-        Ok(passed.min(span.last))
     }
 
     /// What each stream retains.
@@ -247,12 +185,14 @@ async fn fetch<T>(
 async fn gather(files: &Files, id: FileId, extents: &[Extent]) -> Result<Option<Bytes>> {
     let Some(file) = files.open(id).await? else { return Ok(None) };
     let end = |extent: &Extent| u64::from(extent.offset) + u64::from(extent.bytes);
+    // Two reads cost at most a block more than their bytes, so a wider gap has to pay for itself.
+    let bridged = |next: &Extent| u64::from(next.bytes / 2).clamp(BLOCK_BYTES, GAP_BYTES);
     let (mut groups, mut rest) = (Vec::new(), extents);
     while let Some(first) = rest.first().filter(|_| groups.len() < READS) {
         let at = u64::from(first.offset) / BLOCK_BYTES * BLOCK_BYTES;
         let near = rest.windows(2).take_while(|pair| {
             let gap = u64::from(pair[1].offset).checked_sub(end(&pair[0]));
-            gap.is_some_and(|gap| gap <= GAP_BYTES) && end(&pair[1]) - at <= READ_MAX_BYTES
+            gap.is_some_and(|gap| gap <= bridged(&pair[1])) && end(&pair[1]) - at <= READ_MAX_BYTES
         });
         let group;
         (group, rest) = rest.split_at(1 + near.count());

@@ -18,18 +18,22 @@ pub struct Reclaim {
     pub keep_index: u64,
     /// The disk is short, so a quarter of dead space is worth a repack, rather than a half.
     pub urgent: bool,
+    /// Messages are missing, so a file that could not be read whole may be their last trace.
+    pub keep_incomplete: bool,
 }
 
 impl State {
     /// The files that may go, oldest first, each with the size of its retained batches.
-    fn candidates(&self, keep_index: u64) -> Vec<(&Segment, u64)> {
+    fn candidates(&self, reclaim: Reclaim) -> Vec<(&Segment, u64)> {
         let mut live: FnvHashMap<FileId, u64> = FnvHashMap::default();
         for (_, span) in self.streams.spans() {
             *live.entry(span.file.id).or_default() += span.bytes;
         }
         let free = self.segments.values().filter(|segment| {
-            let needed = segment.listing.get().entries.is_some_and(|(_, last)| last >= keep_index);
-            segment.id.is_pack() || (segment.id < self.saved.replay && !needed)
+            let needed =
+                segment.listing.get().entries.is_some_and(|(_, last)| last >= reclaim.keep_index);
+            (segment.id.is_pack() || (segment.id < self.saved.replay && !needed))
+                && !(reclaim.keep_incomplete && segment.incomplete.get())
         });
         free.map(|segment| (&**segment, live.get(&segment.id).copied().unwrap_or(0))).collect()
     }
@@ -39,7 +43,7 @@ impl Log {
     /// Gives up the files that retain nothing. They go once a checkpoint follows.
     pub fn retire_dead(&self, reclaim: Reclaim) {
         let state = &mut *self.state.borrow_mut();
-        let candidates = state.candidates(reclaim.keep_index).into_iter();
+        let candidates = state.candidates(reclaim).into_iter();
         let dead: Vec<_> = candidates.filter(|(_, live)| *live == 0).map(|(s, _)| s.id).collect();
         for segment in dead.iter().filter_map(|id| state.segments.remove(id)) {
             if let Some((_, last)) = segment.listing.get().entries {
@@ -52,9 +56,7 @@ impl Log {
     /// Whether a checkpoint would free a file, or let one be reclaimed.
     pub fn checkpoint_frees_room(&self) -> bool {
         let state = self.state.borrow();
-        let writer = &state.writer;
-        let replay = writer.unapplied.front().map_or(writer.durable, |first| first.commit);
-        state.saved.replay < replay.position.file
+        state.saved.replay < state.writer.replay().position.file
             || state.retired.iter().any(|(serial, file)| {
                 *serial > state.saved.durable || std::rc::Rc::strong_count(file) == 1
             })
@@ -69,7 +71,7 @@ impl Log {
     pub fn plan_repack(&self, reclaim: Reclaim) -> Vec<Range> {
         let state = self.state.borrow();
         let segment_bytes = state.options.segment_bytes;
-        let candidates = state.candidates(reclaim.keep_index);
+        let candidates = state.candidates(reclaim);
         let is_small = |segment: &Segment| {
             segment.id.is_pack() && segment.listing.get().bytes < segment_bytes / 8
         };

@@ -5,13 +5,17 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use crate::disk::{BLOCK_BYTES, Blocks, File, padded, read_range};
-use crate::format::commit::{Entry, HEAD_BYTES, Head, Place, decode_entry, stored_bytes};
+use crate::format::commit::{
+    ENTRY_HEAD_BYTES, Entry, HEAD_BYTES, Head, Place, claimed_bytes, decode_entry, stored_bytes,
+};
 use crate::format::index::Extents;
 use crate::record::batches;
 use crate::segment::{FileId, Files, Listing, extents_of};
 use crate::{Range, Result};
 
 const WINDOW_BYTES: usize = 1 << 20;
+
+pub(crate) type Scavenged = (Vec<Option<(u64, Entry)>>, u64);
 
 /// A commit whose head is intact.
 pub(crate) struct Found {
@@ -91,6 +95,35 @@ impl Scanner {
         }
         Ok(Some(Found { head, entries, damaged }))
     }
+
+    /// The bytes where a head would be.
+    pub async fn block_at(&mut self, offset: u64) -> Result<&[u8]> {
+        self.head_at(offset).await?;
+        Ok(self.buffered(offset))
+    }
+
+    /// The entries that pass their own check in a commit that does not, with `None` wherever some
+    /// may be lost; and where the next commit can start at the earliest. `found` is its head.
+    pub async fn scavenge(&mut self, offset: u64, found: Option<&Found>) -> Result<Scavenged> {
+        let end = found.map_or(self.bytes, |found| offset + u64::from(found.head.length));
+        let (mut at, mut entries) = (offset + HEAD_BYTES as u64, Vec::new());
+        let mut claimed = self.block_at(offset).await?.get(HEAD_BYTES..).and_then(claimed_bytes);
+        while let Some(bytes) = claimed.filter(|bytes| at + bytes <= end) {
+            let stored =
+                Bytes::from(read_range(&self.file, at, bytes + ENTRY_HEAD_BYTES as u64).await?);
+            let entry = decode_entry(&stored, Place { offset: at, ..self.start });
+            // Only a head can say that more entries follow one that fails.
+            if entry.is_none() && found.is_none() {
+                break;
+            }
+            entries.push(entry.map(|(entry, _)| (at, entry)));
+            claimed = stored.get(bytes as usize..).and_then(claimed_bytes);
+            at += bytes;
+        }
+        let is_last_whole = at == end && found.is_some() && entries.iter().any(Option::is_none);
+        entries.extend((!is_last_whole).then_some(None));
+        Ok((entries, padded(if found.is_some() { end } else { at })))
+    }
 }
 
 fn entries(commit: &Bytes, head: &Head, place: Place) -> Option<Vec<(u64, Entry)>> {
@@ -105,29 +138,52 @@ fn entries(commit: &Bytes, head: &Head, place: Place) -> Option<Vec<(u64, Entry)
     (at == head.length as usize && crcs.finalize() == head.entries_crc).then_some(entries)
 }
 
-/// Indexes a file from its commits. What cannot be read is left out, and shows as lost items.
-pub(crate) async fn extents(files: &Files, listing: Listing) -> Result<Extents> {
-    let mut indexed: Vec<(u64, Vec<_>)> = Vec::new();
-    let mut offset = BLOCK_BYTES;
+/// Indexes a file from its commits, and says whether that worked for all of it. What cannot be read
+/// is left out, and shows as lost items.
+pub(crate) async fn extents(files: &Files, listing: Listing) -> Result<(Extents, bool)> {
+    let mut indexed: Vec<(u64, u64, Vec<_>)> = Vec::new();
+    let (mut offset, mut complete, mut committed) = (BLOCK_BYTES, true, 0);
+    // A lost entry of a later term may have superseded those that were not committed before it.
+    let mut certain_through: Option<u64> = None;
     if let Some(mut scanner) = Scanner::open(files, listing.id).await? {
         while offset < listing.end.min(scanner.bytes) {
-            let Some(found) = scanner.commit_at(offset).await? else {
-                offset += BLOCK_BYTES;
-                continue;
-            };
-            offset += found.disk_bytes();
-            for (at, entry) in found.entries.into_iter().flatten() {
-                if !listing.id.is_pack() {
-                    indexed.truncate(indexed.partition_point(|(index, _)| *index < entry.index));
+            let found = scanner.commit_at(offset).await?;
+            let (entries, end) = match &found {
+                Some(found @ Found { entries: Some(entries), .. }) => {
+                    (entries.iter().cloned().map(Some).collect(), offset + found.disk_bytes())
                 }
-                indexed.push((entry.index, extents_of(listing.id, &entry, at).collect()));
+                _ => scanner.scavenge(offset, found.as_ref()).await?,
+            };
+            for entry in entries {
+                let Some((at, entry)) = entry else {
+                    certain_through.get_or_insert(committed);
+                    complete = false;
+                    continue;
+                };
+                let same_term = indexed.last().is_some_and(|last| last.1 == entry.term);
+                let kept = certain_through.take().filter(|_| !same_term).unwrap_or(u64::MAX);
+                if !listing.id.is_pack() {
+                    indexed.truncate(indexed.partition_point(|e| e.0 < entry.index && e.0 <= kept));
+                }
+                indexed.push((
+                    entry.index,
+                    entry.term,
+                    extents_of(listing.id, &entry, at).collect(),
+                ));
             }
+            committed = found.map_or(committed, |found| found.head.ballot.commit);
+            offset = end;
         }
     }
-    let applied = |index: u64| listing.entries.is_none_or(|(a, b)| (a..=b).contains(&index));
+    let (first, last) = listing.entries.unwrap_or((0, u64::MAX));
+    let reaches_end = indexed.last().is_some_and(|(.., own)| {
+        own.first().is_some_and(|(_, whole)| u64::from(whole.offset + whole.bytes) == listing.end)
+    });
+    let last = last.min(certain_through.filter(|_| !reaches_end).unwrap_or(u64::MAX));
     let mut extents = Extents::new();
-    for (stream, extent) in indexed.into_iter().filter(|e| applied(e.0)).flat_map(|e| e.1) {
+    let applied = indexed.into_iter().filter(|(index, ..)| (first..=last).contains(index));
+    for (stream, extent) in applied.flat_map(|(.., own)| own) {
         extents.entry(stream).or_default().push(extent);
     }
-    Ok(extents)
+    Ok((extents, complete && offset >= listing.end))
 }

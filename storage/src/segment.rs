@@ -7,21 +7,17 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use serde::{Deserialize, Serialize};
-
 use crate::disk::{Disk, File, padded, read_range, write_all};
 use crate::format::Enveloped;
 use crate::format::commit::{ENTRY_HEAD_BYTES, Entry, Place, stored_bytes};
 use crate::format::index::{self, Directory, Extent, Extents, Row};
 use crate::record::{StreamId, batches};
 use crate::streams::{ENTRIES, Span};
+use crate::watch::Seen;
 use crate::{Damage, Error, Result, scan};
 
-/// How many files, and how many directories of indexes, stay open for reading.
-const CACHED: usize = 16;
-
 /// Segments count up from 1. Packs have the top bit set, so they sort after all segments.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct FileId(pub u64);
 
 impl FileId {
@@ -53,7 +49,7 @@ impl FileId {
 }
 
 /// What a checkpoint says of a file.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Listing {
     pub id: FileId,
     pub bytes: u64,
@@ -73,6 +69,9 @@ pub(crate) struct Segment {
     pub unwritten: Cell<usize>,
     /// Whether its index file was found damaged or missing, rather than just out of date.
     pub index_damaged: Cell<bool>,
+    /// Whether it holds, or held, batches that could not be indexed.
+    pub incomplete: Cell<bool>,
+    pub seen: Cell<Seen>,
 }
 
 impl Segment {
@@ -90,6 +89,8 @@ impl Segment {
             extents: RefCell::new(None),
             unwritten: Cell::new(0),
             index_damaged: Cell::new(false),
+            incomplete: Cell::new(false),
+            seen: Cell::new(Seen::NotYet),
         })
     }
 
@@ -150,8 +151,8 @@ struct OpenIndex {
     rows_at: u64,
 }
 
-/// The most recently used values, newest first.
-struct Recent<T>(RefCell<VecDeque<(FileId, T)>>);
+/// The most recently used values, newest first, and how many of them are kept.
+struct Recent<T>(RefCell<VecDeque<(FileId, T)>>, usize);
 
 impl<T: Clone> Recent<T> {
     fn take(&self, id: FileId) -> Option<T> {
@@ -167,7 +168,7 @@ impl<T: Clone> Recent<T> {
     fn put(&self, id: FileId, value: T) -> T {
         self.take(id);
         let mut values = self.0.borrow_mut();
-        values.truncate(CACHED - 1);
+        values.truncate(self.1 - 1);
         values.push_front((id, value.clone()));
         value
     }
@@ -184,13 +185,14 @@ pub(crate) struct Files {
 }
 
 impl Files {
-    pub fn new(disk: Rc<dyn Disk>, salt: u64) -> Self {
+    pub fn new(disk: Rc<dyn Disk>, salt: u64, open_files: usize) -> Self {
+        let each = (open_files / 2).max(1);
         Self {
             disk,
             salt,
             large_read: Default::default(),
-            open: Recent(RefCell::default()),
-            indexes: Recent(RefCell::default()),
+            open: Recent(RefCell::default(), each),
+            indexes: Recent(RefCell::default(), each),
         }
     }
 
@@ -207,7 +209,17 @@ impl Files {
         if let Some(file) = self.open.get(id) {
             return Ok(Some(file));
         }
-        Ok(if_present(self.disk.open(&id.name(), false).await)?.map(|file| self.open.put(id, file)))
+        Ok(if_present(self.named(&id.name(), false).await)?.map(|file| self.open.put(id, file)))
+    }
+
+    /// Opens a file. If descriptors have run out, those that are only kept for speed make way.
+    pub async fn named(&self, name: &str, create: bool) -> Result<Rc<dyn File>> {
+        let opened = self.disk.open(name, create).await;
+        if opened.as_ref().is_err_and(Error::is_transient) {
+            self.open.0.take();
+            self.indexes.0.take();
+        }
+        opened
     }
 
     pub fn close(&self, id: FileId) {
@@ -292,7 +304,7 @@ impl Files {
         }
         segment.index_damaged.set(segment.listing.get().end != 0);
         let name = segment.id.index_name();
-        let Some(file) = if_present(self.disk.open(&name, false).await)? else { return Ok(None) };
+        let Some(file) = if_present(self.named(&name, false).await)? else { return Ok(None) };
         let Some((found, rows_at)) = Directory::load(&file, self.disk.path(&name)).await? else {
             return Ok(None);
         };
@@ -309,11 +321,13 @@ impl Files {
 
     async fn rebuild(&self, segment: &Segment) -> Result<()> {
         let listing = segment.listing.get();
-        let extents = scan::extents(self, listing).await?;
+        let (extents, complete) = scan::extents(self, listing).await?;
+        segment.incomplete.set(!complete);
         if listing.end != 0 {
             let file = self.disk.path(&segment.id.index_name());
             tracing::info!(file, "rebuilt an index that was missing, damaged or out of date");
-            segment.unwritten.set(segment.unwritten.get() + 1);
+            // A partial index must not be saved: it would hide a file that is restored later.
+            segment.unwritten.set(segment.unwritten.get() + usize::from(complete));
         }
         segment.extents.replace(Some(extents));
         self.indexes.take(segment.id);
@@ -331,7 +345,7 @@ impl Files {
         bytes.extend_from_slice(&rest);
         let (files, segment, saved) = (self.clone(), segment.clone(), segment.unwritten.get());
         async move {
-            let file = files.disk.open(&segment.id.index_name(), true).await?;
+            let file = files.named(&segment.id.index_name(), true).await?;
             write_all(&file, &bytes).await?;
             files.indexes.take(segment.id);
             segment.index_bytes.set(padded(bytes.len() as u64));

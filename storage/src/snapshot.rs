@@ -33,6 +33,18 @@ impl Log {
         wanted.uncovered()
     }
 
+    /// Gives up everything, as a step towards another history. No append may be pending. It lasts
+    /// once a checkpoint follows.
+    pub fn forget_all(&self) {
+        let state = &mut *self.state.borrow_mut();
+        state.streams = Streams::default();
+        let kept =
+            state.writer.hold.map_or(state.writer.active.segment.id, |h| h.replay.position.file);
+        let serial = state.saved.begun + 1;
+        let old = state.segments.extract_if(.., |id, _| *id < kept || id.is_pack());
+        state.retired.extend(old.map(|(_, segment)| (serial, segment)));
+    }
+
     /// Moves to a peer's snapshot as of entry `index`: its streams' `ranges`, whose missing batches
     /// are in `packs`. No append may be pending. It lasts once a checkpoint follows.
     pub fn install(&self, index: u64, term: u64, ranges: &[Range], packs: Packs, ballot: Ballot) {

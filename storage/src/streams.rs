@@ -6,7 +6,6 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use fnv::FnvHashMap;
-use serde::{Deserialize, Serialize};
 
 use crate::record::StreamId;
 use crate::segment::Segment;
@@ -15,7 +14,7 @@ use crate::segment::Segment;
 pub(crate) const ENTRIES: StreamId = StreamId(0);
 
 /// Consecutive items of a stream. It is empty if `first` is past `last`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Range {
     /// The stream.
     pub stream: StreamId,

@@ -38,7 +38,7 @@ impl Open {
         dead: Option<Rc<Segment>>,
     ) -> Result<Self> {
         let name = dead.as_ref().map_or(SCRATCH.to_owned(), |dead| dead.id.name());
-        let file = files.disk.open(&name, true).await?;
+        let file = files.named(&name, true).await?;
         if let Err(error) = file.clone().allocate(bytes).await {
             // A failed allocation can keep what it got, and leave none for a checkpoint.
             files.remove(&name).await?;
@@ -49,7 +49,9 @@ impl Open {
         files.disk.sync().await?;
         files.close(id);
         let written = dead.map_or(0, |dead| padded(dead.listing.get().end));
-        Ok(Self { segment: Segment::new(id, bytes), file, bytes, written })
+        let segment = Segment::new(id, bytes);
+        files.look_at(std::slice::from_ref(&segment)).await?;
+        Ok(Self { segment, file, bytes, written })
     }
 }
 
@@ -64,7 +66,17 @@ pub(crate) struct Placed {
     pub commit: Link,
 }
 
+/// Keeps damage in sight of the next start, for as long as it is not mended.
+#[derive(Clone, Copy)]
+pub(crate) struct Hold {
+    /// Where replay has to start.
+    pub replay: Link,
+    /// New commits vouch for no more than this, or a torn write would come to look corrupt.
+    pub vouched: Position,
+}
+
 struct InFlight {
+    start: Position,
     write: Option<Pending<()>>,
     placed: Vec<Placed>,
     ballot: Ballot,
@@ -88,6 +100,9 @@ pub(crate) struct Writer {
     tail: Link,
     /// Where the log is durable up to.
     pub durable: Link,
+    /// Where the last commit that this writer made durable starts.
+    pub last_commit: Option<Position>,
+    pub hold: Option<Hold>,
     pub ballot: Ballot,
     pub unapplied: VecDeque<Placed>,
     /// Segments that were started since the log last took them.
@@ -112,6 +127,8 @@ impl Writer {
             in_flight: VecDeque::new(),
             tail,
             durable: tail,
+            last_commit: None,
+            hold: None,
             ballot: Ballot::default(),
             unapplied: VecDeque::new(),
             started: Vec::new(),
@@ -126,6 +143,17 @@ impl Writer {
 
     pub fn pending(&self) -> usize {
         self.queued.len() + self.in_flight.len()
+    }
+
+    /// Where a replay would have to start now.
+    pub fn replay(&self) -> Link {
+        let unapplied = self.unapplied.front().map_or(self.durable, |first| first.commit);
+        self.hold.map_or(unapplied, |hold| hold.replay)
+    }
+
+    /// How far the log is known to have been written whole.
+    pub fn vouched(&self) -> Position {
+        self.hold.map_or(self.durable.position, |hold| hold.vouched)
     }
 
     pub fn retry(&mut self) {
@@ -168,6 +196,7 @@ impl Writer {
         while let Some(commit) = self.in_flight.pop_front_if(|commit| commit.write.is_none()) {
             commit.placed.into_iter().for_each(|placed| place(&mut self.unapplied, placed));
             (self.durable, self.ballot) = (commit.next, commit.ballot);
+            self.last_commit = Some(commit.start);
             finished += 1;
         }
         Ok(finished)
@@ -247,7 +276,7 @@ impl Writer {
         let Some(commit) = self.queued.pop_front() else { return false };
         let (place, mut crc) = (self.files.place(file, offset), 0);
         let write = self.active.file.clone().write(offset, length as usize, &mut |out| {
-            crc = commit.encode(out, place, link.previous, self.durable.position);
+            crc = commit.encode(out, place, link.previous, self.vouched());
         });
         self.tail = Link { position: end, previous: crc };
         self.written_bytes += length;
@@ -260,7 +289,8 @@ impl Writer {
             Placed { entry, segment: self.active.segment.clone(), offset, commit: link }
         });
         let (placed, ballot) = (placed.collect(), commit.ballot);
-        self.in_flight.push_back(InFlight { write: Some(write), placed, ballot, next: self.tail });
+        let (start, write) = (link.position, Some(write));
+        self.in_flight.push_back(InFlight { start, write, placed, ballot, next: self.tail });
         true
     }
 }

@@ -4,14 +4,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use mortarmq_storage::record::{Record, records};
-use mortarmq_storage::{Entry, Log};
-use serde::{Deserialize, Serialize};
+use mortarmq_storage::{Entry, Error, Log, Range};
 
 use crate::ids::{GroupId, MAX_PARTITIONS, ShardId, TopicId};
 use crate::mail::{GroupRules, Limit, Refusal, Route, Start, TopicLimits};
 use crate::replica::Machine;
 use crate::state::Command;
+use crate::stored::{Decoded, Level, decode_entry, unknown_record};
 
 const PARTITIONS_MAX: usize = 131_072;
 const GROUPS_MAX: usize = 65_535;
@@ -19,7 +18,7 @@ const TOPIC_GROUPS_MAX: usize = 1024;
 const GROUP_PARTITIONS_MAX: usize = 262_144;
 
 /// A topic or a twin.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Topic {
     pub route: Route,
     pub created_epoch: u64,
@@ -27,14 +26,14 @@ pub struct Topic {
     pub groups: BTreeMap<String, Group>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Group {
     pub id: GroupId,
     pub rules: GroupRules,
 }
 
 /// An entry of the catalog's log. The leader has checked it against the state before it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub enum Edit {
     Create {
         route: Route,
@@ -44,27 +43,32 @@ pub enum Edit {
     Order(TopicId, Command),
     /// These shards have committed their commands up to these serials.
     Obeyed(Vec<(ShardId, u64)>),
+    /// The catalog switches to a level, and tells each of the shards to.
+    Level {
+        level: Level,
+        shards: u16,
+    },
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Orders {
-    last_serial: u64,
+    pub last_serial: u64,
     pub pending: VecDeque<(u64, Command)>,
     /// How many partitions of declared topics the shard has.
-    partitions: usize,
+    pub partitions: usize,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Catalog {
     pub topics: BTreeMap<TopicId, Topic>,
     pub names: BTreeMap<Arc<str>, TopicId>,
-    wire_ids: BTreeMap<u16, TopicId>,
+    pub wire_ids: BTreeMap<u16, TopicId>,
     /// The last twin that was made, and its id for clients.
-    last_twin: (TopicId, u16),
-    last_group: GroupId,
+    pub last_twin: (TopicId, u16),
+    pub last_group: GroupId,
     pub orders: BTreeMap<ShardId, Orders>,
+    pub level: Level,
     /// What was deleted since the admin core last looked.
-    #[serde(skip)]
     pub deleted: Vec<TopicId>,
 }
 
@@ -87,9 +91,7 @@ impl Catalog {
         } else if loads.iter().sum::<usize>() + usize::from(partitions) > PARTITIONS_MAX {
             return Err(Refusal::Quota(Limit::Partitions));
         }
-        let (later, earlier) = (self.last_twin.1 + 1..u16::MAX, 1..self.last_twin.1);
-        let wire_id =
-            later.step_by(2).chain(earlier.step_by(2)).find(|id| !self.wire_ids.contains_key(id));
+        let wire_id = self.free_wire_ids().next();
         let place = |_| {
             let least = (0..shards).min_by_key(|shard| loads[usize::from(*shard)]).unwrap_or(0);
             loads[usize::from(least)] += 1;
@@ -101,6 +103,12 @@ impl Catalog {
             name: name.into(),
             shards: (0..partitions).map(place).collect(),
         })
+    }
+
+    /// The ids that clients can be given for new topics, in their turn.
+    pub fn free_wire_ids(&self) -> impl Iterator<Item = u16> {
+        let (later, earlier) = (self.last_twin.1 + 1..u16::MAX, 1..self.last_twin.1);
+        later.step_by(2).chain(earlier.step_by(2)).filter(|id| !self.wire_ids.contains_key(id))
     }
 
     /// The command that makes a group.
@@ -130,6 +138,23 @@ impl Catalog {
         route.distinct_shards().into_iter().filter_map(last).collect()
     }
 
+    pub fn edit(&mut self, edit: Edit) {
+        match edit {
+            Edit::Create { route, epoch } => self.create(route, epoch),
+            Edit::Order(topic, command) => self.command(topic, command),
+            Edit::Obeyed(serials) => {
+                for (shard, obeyed) in serials {
+                    let orders = self.orders.entry(shard).or_default();
+                    orders.pending.retain(|(serial, _)| *serial > obeyed);
+                }
+            }
+            Edit::Level { level, shards } => {
+                self.level = self.level.max(level);
+                (0..shards).for_each(|shard| _ = self.order(ShardId(shard), Command::Level(level)));
+            }
+        }
+    }
+
     fn order(&mut self, shard: ShardId, command: Command) -> &mut Orders {
         let orders = self.orders.entry(shard).or_default();
         orders.last_serial += 1;
@@ -138,6 +163,11 @@ impl Catalog {
     }
 
     fn create(&mut self, route: Route, created_epoch: u64) {
+        // A name or an id can be taken only if a salvage has lost the deletion that freed it.
+        let taken = [self.names.get(&route.name), self.wire_ids.get(&route.wire_id)];
+        for old in taken.map(Option::<&TopicId>::copied).into_iter().flatten() {
+            self.command(old, Command::DeleteTopic(old));
+        }
         for shard in route.distinct_shards() {
             let numbers: Vec<_> = route.numbers_on(shard).collect();
             let (count, total) = (numbers.len(), route.shards.len() as u16);
@@ -188,7 +218,8 @@ impl Catalog {
             Command::CreateTopic { .. }
             | Command::Purge(_)
             | Command::Seek(..)
-            | Command::Salvage(_) => {}
+            | Command::Salvage(_)
+            | Command::Level(_) => {}
         }
         route
             .distinct_shards()
@@ -198,30 +229,33 @@ impl Catalog {
 }
 
 impl Machine for Catalog {
-    fn apply(&mut self, entry: &Entry, _: &Log, _: bool) {
-        for record in records(&entry.payload) {
-            let Ok(Record::Note(note)) = record else { continue };
-            match crate::codec::decode(&note) {
-                Edit::Create { route, epoch } => self.create(route, epoch),
-                Edit::Order(topic, command) => self.command(topic, command),
-                Edit::Obeyed(serials) => {
-                    for (shard, obeyed) in serials {
-                        let orders = self.orders.entry(shard).or_default();
-                        orders.pending.retain(|(serial, _)| *serial > obeyed);
-                    }
-                }
+    fn apply(&mut self, entry: &Entry, log: &Log, _: bool) -> Result<(), Error> {
+        for record in decode_entry(entry, log) {
+            match record? {
+                Decoded::Control(edit) => self.edit(edit),
+                Decoded::Batch(_) => return Err(unknown_record(entry, log)),
             }
         }
+        Ok(())
     }
 
     fn save(&self) -> Bytes {
-        crate::codec::encode(self)
+        self.encode()
     }
 
-    fn restore(&mut self, state: &[u8]) {
-        let before = std::mem::replace(self, crate::codec::decode_state(state));
+    fn restore(&mut self, state: &[u8]) -> Option<()> {
+        let before = std::mem::replace(self, Self::decode(state)?);
         let gone =
             before.topics.into_keys().filter(|id| !id.is_twin() && !self.topics.contains_key(id));
         self.deleted = before.deleted.into_iter().chain(gone).collect();
+        Some(())
+    }
+
+    fn level(&self) -> Level {
+        self.level
+    }
+
+    fn misses(&self, _: &Range) -> bool {
+        false
     }
 }

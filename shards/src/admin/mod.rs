@@ -1,7 +1,9 @@
 //! The admin core: the catalog, group membership, the health tier, and reports.
 
-mod catalog;
+pub mod catalog;
+mod levels;
 mod plan;
+mod reconcile;
 mod requests;
 mod roster;
 mod steering;
@@ -17,20 +19,25 @@ use mortarmq_storage::Result;
 use mortarmq_storage::disk::Disk;
 
 pub use self::catalog::Catalog;
+use self::levels::Levels;
+use self::reconcile::Reconciler;
 use self::requests::Agenda;
 use self::roster::Rosters;
 use self::steering::Watch;
 use self::survey::Surveys;
 pub use self::watermark::DiskLimits;
 use self::watermark::Watermark;
+use crate::clock::Clock;
 use crate::driver::{Driver, Outbox};
 use crate::health::{Health, Role, Tier};
 use crate::ids::ShardId;
 use crate::mail::ToConnection;
 use crate::mail::internal::{AdminMail, Broadcast, Envelope, FromShard, ShardMail};
-use crate::replica::wire::{Packet, PeerMessage, Room};
 use crate::replica::{Replica, ReplicaOptions};
 use crate::settings::Policy;
+use crate::stored::Level;
+use crate::stored::hello::Release;
+use crate::stored::peer::{Packet, PeerMessage, Room};
 use crate::time::{Now, TICK_MS};
 
 /// How long a stopping node tries to hand its leadership over.
@@ -64,13 +71,19 @@ pub struct Admin {
     rooms: BTreeMap<u64, Room>,
     watermark: Watermark,
     rosters: Rosters,
+    levels: Levels,
+    reconciler: Reconciler,
     agenda: Agenda,
     surveys: Surveys,
     last_ticket: u64,
     now: Now,
+    /// What the wall clock would say if it never stepped.
+    steady: Clock,
     tick_ms: u64,
     ticks: u64,
     stopping_since_ms: Option<u64>,
+    /// Whether every connection has ended.
+    drained: bool,
     closing: bool,
     outbox: Vec<Envelope>,
 }
@@ -83,6 +96,7 @@ impl Admin {
         shards: u16,
         policy: Policy,
         limits: DiskLimits,
+        stamped: Level,
     ) -> Result<Self> {
         let options = Options {
             node_id: replica.node_id,
@@ -108,13 +122,17 @@ impl Admin {
             rooms: BTreeMap::new(),
             watermark: Watermark::default(),
             rosters: Rosters::default(),
+            levels: Levels::new(stamped),
+            reconciler: Reconciler::default(),
             agenda: Agenda::default(),
             surveys: Surveys::default(),
             last_ticket: 0,
             now: Now::default(),
+            steady: Clock::default(),
             tick_ms: 0,
             ticks: 0,
             stopping_since_ms: None,
+            drained: false,
             closing: false,
             outbox: Vec::new(),
         })
@@ -136,7 +154,8 @@ impl Admin {
         match mail {
             FromShard::Pulse(pulse) => {
                 (watch.pulse, watch.silent_ticks) = (Some(pulse), 0);
-                watch.obeyed = watch.obeyed.max(pulse.serial);
+                // A replica that starts afresh may come back with another history.
+                watch.obeyed = if pulse.rejoining { 0 } else { watch.obeyed }.max(pulse.serial);
             }
             FromShard::Obeyed(serial, tally) => {
                 watch.obeyed = watch.obeyed.max(serial);
@@ -145,6 +164,9 @@ impl Admin {
             FromShard::Assigned(ticket) => self.on_assigned(ticket),
             FromShard::Figures(ticket, figures) => self.on_figures(shard, ticket, *figures),
             FromShard::Found(ticket, finding) => self.on_found(ticket, finding),
+            FromShard::Inventory(ticket, inventory) => {
+                self.reconciler.take(shard, ticket, *inventory)
+            }
             FromShard::Stopped => watch.stopped = true,
         }
     }
@@ -152,6 +174,7 @@ impl Admin {
     fn tick(&mut self) {
         (self.tick_ms, self.ticks) = (self.now.next_tick_ms(), self.ticks + 1);
         self.replica.tick(self.now);
+        self.notice_clock_step();
         self.shards.iter_mut().for_each(|watch| watch.silent_ticks += 1);
         // A change of tier is told at once, and a disk that is short cannot wait.
         if self.ticks.is_multiple_of(10) || self.own_room().headroom_bytes < 1 << 30 {
@@ -161,6 +184,18 @@ impl Admin {
             self.follow_leadership();
             self.prune_commands();
             self.replica.retire_dead(false);
+        }
+    }
+
+    fn notice_clock_step(&mut self) {
+        let before_us = self.steady.ahead_us();
+        self.steady.read(self.now);
+        let seconds = (before_us - self.steady.ahead_us()) as f64 / 1e6;
+        if seconds.abs() >= 1.0 {
+            tracing::warn!(
+                "the wall clock stepped by {seconds:+.0} s; ages, leases and retries count elapsed \
+                 time, so only the times that are shown change"
+            );
         }
     }
 
@@ -190,7 +225,7 @@ impl Admin {
     }
 
     fn close_when_handed_over(&mut self) {
-        let Some(since_ms) = self.stopping_since_ms.filter(|_| !self.closing) else { return };
+        let Some(since_ms) = self.stopping_since_ms.filter(|_| self.drained) else { return };
         let leads_a_shard = self
             .shards
             .iter()
@@ -223,7 +258,11 @@ impl Driver for Admin {
             }
             AdminMail::Client(_) => {}
             AdminMail::Shard(shard, mail) => self.on_shard(shard, mail),
-            AdminMail::Stop => _ = self.stopping_since_ms.get_or_insert(now.ms()),
+            AdminMail::Stamped(level) => self.on_stamped(level),
+            AdminMail::HandOver | AdminMail::Stop => {
+                self.stopping_since_ms.get_or_insert(now.ms());
+                self.drained |= matches!(mail, AdminMail::Stop);
+            }
         }
     }
 
@@ -232,8 +271,19 @@ impl Driver for Admin {
             _ if self.closing => {}
             PeerMessage::Tier(tier) => self.leaders_tier = Some((from, tier)),
             PeerMessage::Room(room) => _ = self.rooms.insert(from, room),
+            PeerMessage::Stamped(level) => self.levels.peer_stamped(from, level),
             _ => self.replica.receive(from, packet, now),
         }
+    }
+
+    fn receiving(&mut self, from: u64, now: Now) {
+        if !self.closing {
+            self.replica.receiving(from, now);
+        }
+    }
+
+    fn linked(&mut self, peer: u64, release: Option<Release>) {
+        self.levels.linked(peer, release);
     }
 
     fn link_lost(&mut self, peer: u64) {
@@ -252,6 +302,8 @@ impl Driver for Admin {
             self.follow_leadership();
             if round == 0 && !self.closing {
                 self.steer();
+                self.reconcile();
+                self.raise_level();
                 self.expel();
                 self.advance_requests();
                 self.advance_surveys(context);

@@ -14,6 +14,8 @@ pub enum Plan {
     Query(Vec<(PartitionId, Query)>),
     Survey(Filter),
     Transfer(Option<u64>),
+    ClusterStatus,
+    Upgrade,
 }
 
 /// What follows once the shards have obeyed.
@@ -145,5 +147,7 @@ pub fn plan(
         AdminRequest::Query(queries) => Plan::Query(queries.clone()),
         AdminRequest::Survey(filter) => Plan::Survey(filter.clone()),
         AdminRequest::Transfer(to) => Plan::Transfer(*to),
+        AdminRequest::ClusterStatus => Plan::ClusterStatus,
+        AdminRequest::Upgrade => Plan::Upgrade,
     })
 }

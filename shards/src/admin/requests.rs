@@ -15,6 +15,7 @@ use crate::mail::{
 };
 use crate::report::MemberReport;
 use crate::state::Tally;
+use crate::stored::{Control, Level};
 
 /// A request waits this long for an election to end, before the node takes itself to be cut off.
 pub(super) const ELECTION_MS: u64 = 1500;
@@ -44,6 +45,7 @@ enum Stage {
     /// One for each ticket from the job's own on.
     Querying(Vec<Option<Finding>>),
     Transferring(u64),
+    Upgrading,
 }
 
 #[derive(Debug, Default)]
@@ -111,11 +113,21 @@ impl Admin {
             self.replica.term(),
         );
         let edits = matches!(planned, Ok(Plan::Shards(_, Some(_), _)));
-        let undecided = !self.is_able() && self.is_electing();
+        let is_status = matches!(request, AdminRequest::ClusterStatus);
+        let undecided = match self.is_able() {
+            true => !self.reconciler.is_done() || (is_status && self.is_switching()),
+            false => self.is_electing(),
+        };
         let planned = match (&request, self.health.role, self.health.leader_id) {
             (AdminRequest::Survey(_), ..) => planned,
             // A follower's shards refuse the publishes, and fence their retries.
             (AdminRequest::Resolve(_), ..) if planned.is_ok() && self.has_started() => planned,
+            // A leader of the first release knows neither of these.
+            (AdminRequest::ClusterStatus | AdminRequest::Upgrade, Role::Follower, Some(leader))
+                if self.levels.known_by(leader) == Some(Level::FIRST) =>
+            {
+                planned
+            }
             (_, Role::Follower, Some(leader)) => Err(Refusal::NotLeader(leader)),
             _ if undecided || (edits && self.is_able() && !self.may_edit()) => {
                 return self.agenda.parked.push_back((connection, request, deadline_ms));
@@ -131,9 +143,16 @@ impl Admin {
             Ok(Plan::Survey(filter)) => return self.survey(connection, filter),
             Ok(Plan::Query(queries)) => return self.query(connection, queries),
             Ok(Plan::Shards(route, Some(edit), then)) => {
-                Stage::Editing(self.propose(&edit), route, then)
+                Stage::Editing(self.propose(&[edit]), route, then)
             }
             Ok(Plan::Shards(route, None, then)) => self.obeying(route, false, then),
+            Ok(Plan::ClusterStatus) => {
+                return self.answer(connection, Ok(AdminAnswer::Cluster(self.cluster_status())));
+            }
+            Ok(Plan::Upgrade) => match self.begin_upgrade() {
+                Ok(()) => Stage::Upgrading,
+                Err(refusal) => return self.answer(connection, Err(refusal)),
+            },
             Ok(Plan::Transfer(to)) => {
                 let own = self.options.node_id;
                 match to
@@ -150,14 +169,21 @@ impl Admin {
     }
 
     pub(super) fn may_edit(&self) -> bool {
+        self.is_settled() && self.reconciler.is_done()
+    }
+
+    /// Whether it leads, and has applied all that it proposed.
+    pub(super) fn is_settled(&self) -> bool {
         self.replica.leading().is_some()
             && self.replica.takes_proposals()
             && self.replica.applied() >= self.agenda.edit
     }
 
-    pub(super) fn propose(&mut self, edit: &Edit) -> u64 {
+    pub(super) fn propose(&mut self, edits: &[Edit]) -> u64 {
         let mut payload = PayloadWriter::default();
-        payload.note(|out| crate::codec::append(edit, out));
+        for edit in edits {
+            payload.note(|out| edit.append(self.catalog.level, out));
+        }
         self.agenda.edit = self.replica.propose(payload.finish());
         self.agenda.edit
     }
@@ -241,7 +267,10 @@ impl Admin {
                 Stage::Transferring(heir) if self.replica.leader() == Some(heir) => {
                     break Ok(AdminAnswer::Leader(heir));
                 }
-                Stage::Editing(..) | Stage::Obeying { .. } if cut_off => {
+                Stage::Upgrading if self.level_in_force() == Level::KNOWN => {
+                    break Ok(AdminAnswer::Level(Level::KNOWN));
+                }
+                Stage::Editing(..) | Stage::Obeying { .. } | Stage::Upgrading if cut_off => {
                     break Err(Refusal::MetadataReadOnly);
                 }
                 _ if self.now.ms() >= job.deadline_ms => break Err(Refusal::Busy),

@@ -7,8 +7,8 @@ use super::tier::{Signs, tier};
 use crate::health::{Health, Role};
 use crate::ids::ShardId;
 use crate::mail::internal::{Broadcast, Envelope, Pulse, ShardMail, Steer};
-use crate::replica::wire::{PeerMessage, Room};
 use crate::replica::{Ambition, STALLED_MS};
+use crate::stored::peer::{PeerMessage, Room};
 use crate::time::TICK_MS;
 
 /// A leader that cannot lead every shard for this long hands the catalog over.
@@ -60,7 +60,18 @@ impl Admin {
     pub(super) fn steer(&mut self) {
         let pulses: Vec<_> = self.shards.iter().map(Watch::fresh).collect();
         let room = self.room();
+        let was_full = self.watermark.is_full;
         self.watermark.update(room, self.now.ms());
+        if self.watermark.is_full && !was_full {
+            let full = self.rooms().filter(|(_, room)| room.headroom_bytes <= 0);
+            for (node_id, _) in full {
+                tracing::warn!(
+                    node_id,
+                    "node {node_id} is at its high watermark, so publishes are refused; free some of \
+                     its disk, raise its disk_max_bytes, or consume or delete messages"
+                );
+            }
+        }
         self.update_health(&pulses);
         self.replica.set_ambition(self.ambition(&pulses));
 
@@ -114,7 +125,7 @@ impl Admin {
         self.current = whole && self.replica.is_current() && all(|pulse| pulse.current)
             || (self.current && whole_or_silent(pulses));
         let alone = self.options.voters == 1;
-        self.started |= able
+        self.started |= (able && self.reconciler.is_done())
             || (recovered && !alone && (role == Role::Follower || (whole && !self.is_electing())));
         let signs = Signs {
             started: self.started,
@@ -166,10 +177,15 @@ impl Admin {
         self.options.disk.room(used_bytes, free_bytes, pulses().any(|pulse| pulse.reclaiming))
     }
 
-    /// The room on the tightest disk of those that a write has to reach.
-    fn room(&self) -> Room {
+    /// The room on each node that a write has to reach.
+    fn rooms(&self) -> impl Iterator<Item = (u64, Room)> {
         let theirs = self.rooms.iter().filter(|(id, _)| self.replica.is_in_sync(**id));
-        theirs.fold(self.own_room(), |tightest, (_, room)| Room {
+        theirs.map(|(id, room)| (*id, *room)).chain([(self.options.node_id, self.own_room())])
+    }
+
+    /// The room on the tightest of those.
+    fn room(&self) -> Room {
+        self.rooms().fold(self.own_room(), |tightest, (_, room)| Room {
             headroom_bytes: tightest.headroom_bytes.min(room.headroom_bytes),
             shed_bytes: tightest.shed_bytes.max(room.shed_bytes),
             reclaiming: tightest.reclaiming || room.reclaiming,
@@ -177,6 +193,7 @@ impl Admin {
     }
 
     pub(super) fn tell_peers(&mut self) {
+        self.levels.tell_peers(&mut self.replica.outbox);
         match (self.health.role, self.health.leader_id) {
             (Role::Leader, _) => {
                 let tier = PeerMessage::Tier(self.health.tier);
@@ -223,7 +240,7 @@ impl Admin {
         });
         let obeyed: Vec<_> = obeyed.collect();
         if !obeyed.is_empty() && self.may_edit() {
-            self.propose(&Edit::Obeyed(obeyed));
+            self.propose(&[Edit::Obeyed(obeyed)]);
         }
     }
 }

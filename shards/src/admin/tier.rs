@@ -48,6 +48,7 @@ mod tests {
 
     const WELL: Pulse = Pulse {
         role: Role::Leader,
+        leader_id: Some(1),
         serving: Some(1),
         serial: 0,
         current: true,

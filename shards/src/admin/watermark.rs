@@ -1,6 +1,6 @@
 //! How much more the node may store, and when it is full.
 
-use crate::replica::wire::Room;
+use crate::stored::peer::Room;
 
 /// Publishes wait this long at the watermark before they are refused: briefly if nothing is being
 /// reclaimed, and not for ever if something is.

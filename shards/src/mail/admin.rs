@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{Finding, GroupRules, LimitsChange, Query, RulesChange, Seek, TopicLimits};
 use crate::ids::{GroupId, MemberId, PartitionId, ShardId, TopicId};
 use crate::report::{Filter, Report};
+use crate::stored::Level;
 
 /// A request about topics, groups or the node.
 #[derive(Clone, Debug)]
@@ -67,12 +68,16 @@ pub enum AdminRequest {
     Query(Vec<(PartitionId, Query)>),
     /// Hand leadership to this node, or to any. Answered with [`AdminAnswer::Leader`].
     Transfer(Option<u64>),
+    /// Describe the members. Answered with [`AdminAnswer::Cluster`].
+    ClusterStatus,
+    /// Raise the level as far as this release goes. Answered with [`AdminAnswer::Level`].
+    Upgrade,
     /// Gather figures from the shards. Any node answers, with [`AdminAnswer::Report`].
     Survey(Filter),
 }
 
 /// Where a new group starts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Start {
     /// At the oldest retained message.
     Earliest,
@@ -126,10 +131,40 @@ pub enum AdminAnswer {
     Findings(Vec<Finding>),
     /// The figures asked for.
     Report(Arc<Report>),
+    /// The members.
+    Cluster(ClusterStatus),
+    /// Every log is at this level now.
+    Level(Level),
+}
+
+/// The cluster, as one node sees it.
+#[derive(Clone, Debug)]
+pub struct ClusterStatus {
+    /// The level in force.
+    pub level: Level,
+    /// How many shards each member has.
+    pub shards: u16,
+    /// How many more members may fail before writes stop.
+    pub may_fail: usize,
+    /// By id.
+    pub members: Vec<MemberStatus>,
+}
+
+/// A member of the cluster.
+#[derive(Clone, Debug)]
+pub struct MemberStatus {
+    /// Its id.
+    pub node_id: u64,
+    /// Whether it answers.
+    pub up: bool,
+    /// The release that it ran when it was last heard, if it was.
+    pub version: Option<String>,
+    /// How many shards it leads.
+    pub leads: usize,
 }
 
 /// How to reach a topic's partitions. It holds until the topic is deleted.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Route {
     /// The topic.
     pub topic: TopicId,

@@ -1,12 +1,15 @@
 //! What the admin core and the shards say to each other, and how all mail is addressed.
 
+use std::collections::BTreeMap;
+
 use super::{Event, Finding, Query, Refusal, ToAdmin, ToShard};
 use crate::health::{Health, Role};
 use crate::ids::{ConnectionId, GroupId, MemberId, PartitionId, ShardId, TopicId};
 use crate::latency::Estimator;
 use crate::replica::Ambition;
 use crate::report::{Counters, PartitionReport, ProgressReport, ShardReport};
-use crate::state::{Command, Tally};
+use crate::state::{Command, Group, Tally, Topic};
+use crate::stored::Level;
 
 /// Mail with its address.
 #[derive(Debug)]
@@ -19,6 +22,8 @@ pub enum Envelope {
     Shard(ShardId, ShardMail),
     /// For the admin core.
     Admin(AdminMail),
+    /// For whatever keeps the node's stamp: raise it. Answered with [`AdminMail::Stamped`].
+    Stamp(Level),
 }
 
 /// An [`Event`] that every executor gets.
@@ -44,6 +49,8 @@ pub enum ShardMail {
     Survey(u64, Scope),
     /// Answered with [`FromShard::Found`].
     Query(u64, PartitionId, Query),
+    /// Answered with [`FromShard::Inventory`].
+    Inventory(u64),
     /// Checkpoint, and end.
     Stop,
 }
@@ -55,6 +62,10 @@ pub enum AdminMail {
     Client(ToAdmin),
     /// From a shard.
     Shard(ShardId, FromShard),
+    /// The node's stamp has this level, durably.
+    Stamped(Level),
+    /// The node is about to stop, so another should lead.
+    HandOver,
     /// No connection is left: hand over, stop the shards, and end.
     Stop,
 }
@@ -107,8 +118,22 @@ pub enum FromShard {
     Figures(u64, Box<Figures>),
     /// The answer to a query.
     Found(u64, Result<Finding, Refusal>),
+    /// What it holds.
+    Inventory(u64, Box<Inventory>),
     /// It has ended.
     Stopped,
+}
+
+/// What the catalog's commands have made of a shard.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs, reason = "see `State`")]
+pub struct Inventory {
+    pub serial: u64,
+    pub level: Level,
+    pub topics: BTreeMap<TopicId, Topic>,
+    pub groups: BTreeMap<GroupId, Group>,
+    /// Whether its log was salvaged when this node started.
+    pub salvaged: bool,
 }
 
 /// A shard's vital signs.
@@ -116,6 +141,8 @@ pub enum FromShard {
 pub struct Pulse {
     /// Its part in its own Raft group.
     pub role: Role,
+    /// The node that leads it, if one is known.
+    pub leader_id: Option<u64>,
     /// Its era, while it takes writes.
     pub serving: Option<u64>,
     /// The serial of the last command that it applied.

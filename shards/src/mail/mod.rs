@@ -10,7 +10,9 @@ mod refusal;
 mod requests;
 mod rules;
 
-pub use admin::{AdminAnswer, AdminRequest, Joined, Outline, Route, Start, Window};
+pub use admin::{
+    AdminAnswer, AdminRequest, ClusterStatus, Joined, MemberStatus, Outline, Route, Start, Window,
+};
 pub use delivery::{Loan, Next, Notice, NoticeKind, Run};
 pub use query::{Finding, Page, Query, Stage, Standing};
 pub use refusal::{Limit, Refusal};

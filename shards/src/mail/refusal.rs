@@ -48,6 +48,10 @@ pub enum Refusal {
     Busy,
     #[error("no such follower is in sync to take over; `/stats?shard=all` shows the followers")]
     NoSuccessor,
+    #[error("node {0} is down, and an upgrade needs every member; start it, and try again")]
+    MemberDown(u64),
+    #[error("node {0} runs a release that lacks the new level; give it the new binary first")]
+    MemberTooOld(u64),
 }
 
 impl Refusal {
@@ -62,7 +66,7 @@ impl Refusal {
             Self::UnknownTopic => 0x0008,
             Self::UnknownPartition => 0x0009,
             Self::Damaged(..) => 0x000A,
-            Self::NoSuccessor => 0x000D,
+            Self::NoSuccessor | Self::MemberDown(_) | Self::MemberTooOld(_) => 0x000D,
             Self::SeqGap => 0x0010,
             Self::SeqExpired => 0x0011,
             Self::StaleOwner => 0x0022,

@@ -1,9 +1,7 @@
-//! What an operator sets on one topic or one group. These are stored.
-
-use serde::{Deserialize, Serialize};
+//! What an operator sets on one topic or one group.
 
 /// A topic's own limits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TopicLimits {
     /// Replaces the node's `retention_ms`.
     pub retention_ms: Option<u64>,
@@ -14,7 +12,7 @@ pub struct TopicLimits {
 }
 
 /// A group's own rules. What is not set follows the node's configuration.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct GroupRules {
     /// Replaces `delivery_lease_ms`.
     pub lease_ms: Option<u64>,
@@ -72,7 +70,7 @@ impl RulesChange {
 
 /// Where a group goes on from: a sequence for each of some partitions, in their order. One outside
 /// what is retained means the nearest end.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Seek(pub Vec<(u16, u64)>);
 
 impl Seek {

@@ -25,14 +25,32 @@ impl Replica {
     /// Changes what it does about leadership.
     pub fn set_ambition(&mut self, ambition: Ambition) {
         if std::mem::replace(&mut self.ambition, ambition) != ambition {
+            self.tried_successors.clear();
             self.pursue_ambition();
         }
     }
 
     /// The follower that is best placed to take over, if it leads and one is in sync.
     pub fn successor(&self) -> Option<u64> {
-        let in_sync = self.followers.iter().filter(|(_, follower)| follower.is_in_sync(self.now));
-        in_sync.map(|(id, _)| *id).max_by_key(|id| self.matched(*id))
+        self.in_sync().max_by_key(|id| self.matched(*id))
+    }
+
+    fn in_sync(&self) -> impl Iterator<Item = u64> {
+        self.followers.keys().copied().filter(|id| self.is_in_sync(*id))
+    }
+
+    /// Whom to hand over to next. A follower can be in sync and yet unwilling, so they take turns.
+    fn next_successor(&mut self) -> Option<u64> {
+        if self.node.raft.lead_transferee.is_some() {
+            return None;
+        }
+        let untried = self.in_sync().filter(|id| !self.tried_successors.contains(id));
+        let next = untried.max_by_key(|id| self.matched(*id));
+        match next {
+            Some(next) => self.tried_successors.push(next),
+            None => self.tried_successors.clear(),
+        }
+        next
     }
 
     pub(super) fn campaign(&mut self) {
@@ -40,7 +58,7 @@ impl Replica {
     }
 
     pub(super) fn may_stand(&self) -> bool {
-        self.rejoin.is_none() && self.ambition != Ambition::Abstain
+        self.rejoin.is_none() && self.mending.is_none() && self.ambition != Ambition::Abstain
     }
 
     pub(super) fn tick_election(&mut self) {
@@ -64,7 +82,7 @@ impl Replica {
         let heir = match (self.ambition, raft.state) {
             _ if self.transfers.is_installing() => None,
             (Ambition::Favour(heir), StateRole::Leader) => Some(heir),
-            (Ambition::Abstain, StateRole::Leader) => self.successor(),
+            (Ambition::Abstain, StateRole::Leader) => self.next_successor(),
             (Ambition::Lead, StateRole::Follower | StateRole::PreCandidate) => {
                 // A pre-vote deposes nobody, so it is safe to ask again and again.
                 let silent = self.leader().is_none() || raft.election_elapsed >= ELECTION_TICKS / 2;

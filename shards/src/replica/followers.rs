@@ -13,7 +13,7 @@ const LAG_MAX_MS: u64 = 1000;
 const AWAY_MAX_MS: u64 = 60_000;
 
 pub(super) struct Follower {
-    heard_ms: u64,
+    pub heard_ms: u64,
     /// The latest time by which it is known to have had everything.
     synced_ms: Option<u64>,
     /// The leader's last index at some time, which the follower has yet to confirm.
@@ -54,6 +54,13 @@ impl Replica {
     /// Whether it leads, and this follower is in sync.
     pub fn is_in_sync(&self, id: u64) -> bool {
         self.followers.get(&id).is_some_and(|follower| follower.is_in_sync(self.now))
+    }
+
+    /// Whether it leads, and has just heard from this follower.
+    pub fn hears(&self, id: u64) -> bool {
+        self.followers
+            .get(&id)
+            .is_some_and(|follower| self.now.ms() - follower.heard_ms <= LAG_MAX_MS)
     }
 
     /// How far behind each follower is.
@@ -118,6 +125,7 @@ impl Replica {
         for follower in self.followers.values_mut() {
             follower.offered.take_if(|offered| offered.is_abandoned(now));
         }
+        self.lent.retain(|_, lent| !lent.is_abandoned(now));
     }
 
     /// Acts on what Raft asked of the store, and on admissions that are due.

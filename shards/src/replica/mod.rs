@@ -3,32 +3,41 @@
 //! It owns no socket, clock or task. Its driver feeds it packets and ticks, then polls it.
 
 mod election;
+mod fetcher;
 mod followers;
+mod liveness;
+mod mending;
 mod open;
 mod rejoin;
+mod repair;
 mod snapshot;
 mod store;
 mod transfer;
 mod upkeep;
-pub mod wire;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::task::Context;
 
 use bytes::Bytes;
-use mortarmq_storage::{Ballot, Entry, Log, Result};
+use mortarmq_storage::{Ballot, Entry, Log, Range, Result};
 use raft::eraftpb::{self, Message, MessageType};
 use raft::{RawNode, StateRole};
 
 pub use self::election::Ambition;
+use self::fetcher::Answer;
 use self::followers::Follower;
-pub use self::open::ReplicaOptions;
+use self::mending::Mending;
+pub use self::open::{ReplicaOptions, restore};
 use self::rejoin::Rejoin;
+use self::repair::Repairs;
+use self::snapshot::{Offer, Offered};
 use self::store::Store;
 use self::transfer::Transfers;
 use self::upkeep::Upkeep;
-use self::wire::{Packet, PeerMessage, RaftMessage};
+use crate::clock::Clock;
 use crate::latency::Estimator;
+use crate::stored::Level;
+use crate::stored::peer::{Packet, PeerMessage, RaftMessage, Want};
 use crate::time::Now;
 
 /// A write that takes this long marks its disk as stalled.
@@ -37,11 +46,16 @@ pub const STALLED_MS: u64 = 2000;
 /// What the entries of a group change.
 pub trait Machine {
     /// Applies a committed entry. `suspect` says that its batches' checksums have to be verified.
-    fn apply(&mut self, entry: &Entry, log: &Log, suspect: bool);
+    fn apply(&mut self, entry: &Entry, log: &Log, suspect: bool) -> Result<()>;
     /// The state after the entries applied so far.
     fn save(&self) -> Bytes;
-    /// Replaces the state. No bytes stand for the state before the first entry.
-    fn restore(&mut self, state: &[u8]);
+    /// Replaces the state, unless it is one that this release does not know. No bytes stand for the
+    /// state before the first entry.
+    fn restore(&mut self, state: &[u8]) -> Option<()>;
+    /// The level that its log has switched to.
+    fn level(&self) -> Level;
+    /// Whether some of these items are still wanted.
+    fn misses(&self, range: &Range) -> bool;
 }
 
 /// What waits for the log's appends, in order.
@@ -60,19 +74,33 @@ pub struct Replica {
     log: Log,
     unsynced: VecDeque<Unsynced>,
     applied: u64,
-    /// The last entry that replay found damaged batches in, at the latest.
+    /// The last entry that may have damaged batches.
     suspect_through: u64,
     /// Figures are lower than ones shown before the restart until this entry is applied.
     current_at: u64,
     rejoin: Option<Rejoin>,
+    mending: Option<Mending>,
+    /// Whether it gave up entries when it was opened.
+    salvaged: bool,
     /// Empty unless it leads.
     followers: BTreeMap<u64, Follower>,
     leader_term: u64,
     ambition: Ambition,
+    /// The followers that it has asked to take over.
+    tried_successors: Vec<u64>,
     ticks: u64,
     upkeep: Upkeep,
     transfers: Transfers,
+    repairs: Repairs,
+    /// What peers have asked for since the last poll, each with the peer and its serial.
+    fetches: Vec<(u64, u64, Want)>,
+    /// The snapshots that mending peers are fetching.
+    lent: BTreeMap<u64, Offered>,
+    /// The peers that have sent anything since a rejoiner last said whom it waits for.
+    heard: BTreeSet<u64>,
     now: Now,
+    /// The group's time.
+    pub clock: Clock,
     /// Packets to send, each with its receiver.
     pub outbox: Vec<(u64, Packet)>,
     /// How long appends take.
@@ -107,9 +135,20 @@ impl Replica {
         self.applied
     }
 
+    fn applied_term(&self) -> u64 {
+        self.node.store().term_at(self.applied)
+    }
+
+    /// Whether it gave up entries when it was opened.
+    pub fn was_salvaged(&self) -> bool {
+        self.salvaged
+    }
+
     /// Whether its state is at least as new as any that this node showed before.
     pub fn is_current(&self) -> bool {
-        self.rejoin.is_none() && self.applied >= self.current_at.min(self.last_index())
+        self.rejoin.is_none()
+            && self.mending.is_none()
+            && self.applied >= self.current_at.min(self.last_index())
     }
 
     /// How many appends are not durable yet.
@@ -149,6 +188,9 @@ impl Replica {
     /// Takes a packet from a peer.
     pub fn receive(&mut self, from: u64, packet: Packet, now: Now) {
         self.now = now;
+        if self.rejoin.is_some() {
+            self.heard.insert(from);
+        }
         let Packet { message, blobs } = packet;
         match message {
             PeerMessage::Raft(message) => {
@@ -160,25 +202,36 @@ impl Replica {
             PeerMessage::Admit { nonce, term, index } => self.on_admit(from, nonce, term, index),
             PeerMessage::Offer { term, index, index_term, ranges } => {
                 let state = blobs.into_iter().next().unwrap_or_default();
-                self.on_offer(snapshot::Offer { from, term, index, index_term, ranges, state });
+                let offer = Offer { from, term: Some(term), index, index_term, ranges, state };
+                self.on_offer(offer, term);
             }
             PeerMessage::Fetch { serial, offer, stream, from: first } => {
-                self.on_fetch(from, serial, offer, stream, first);
+                self.fetches.push((from, serial, Want::unpack(offer, stream, first)));
             }
-            PeerMessage::Fetched { serial, lost } => self.transfers.fetched(serial, lost, blobs),
-            PeerMessage::Tier(_) | PeerMessage::Room(_) => {}
+            PeerMessage::Fetched { serial, lost } => {
+                self.transfers.fetcher.answered(from, serial, Answer { lost, blobs });
+            }
+            PeerMessage::Tier(_) | PeerMessage::Room(_) | PeerMessage::Stamped(_) => {}
         }
     }
 
     /// The link to a peer broke, so what was sent to it may be lost.
     pub fn link_lost(&mut self, peer: u64) {
         self.node.report_unreachable(peer);
+        self.transfers.fetcher.set_patience(peer, false);
     }
 
-    fn step(&mut self, message: Message) {
+    fn step(&mut self, mut message: Message) {
+        if !self.take_remark(&mut message) {
+            return;
+        }
+        if let Some(mending) = &mut self.mending {
+            return mending.overhear(&message, self.ticks);
+        }
         if self.transfers.is_installing() || !self.screen(&message) {
             return;
         }
+        self.suspect(&message.entries.iter().cloned().map(stored).collect::<Vec<_>>());
         let from = message.from;
         // Raft refuses only what it has no use for, such as an answer from a stranger.
         _ = self.node.step(message);
@@ -189,12 +242,15 @@ impl Replica {
     pub fn tick(&mut self, now: Now) {
         self.now = now;
         self.ticks += 1;
+        self.transfers.fetcher.tick();
         if !self.transfers.is_installing() {
             self.tick_election();
             self.tick_upkeep();
         }
         self.tick_followers();
-        self.tick_transfers();
+        self.tick_rejoin();
+        self.tick_mending();
+        self.tick_repairs();
     }
 
     /// Does all that can be done without waiting. An error is a failed disk, and ends the replica.
@@ -206,16 +262,18 @@ impl Replica {
     ) -> Result<()> {
         self.now = now;
         loop {
+            self.finish_mending();
             self.poll_log(context)?;
             if !self.transfers.is_installing() {
                 self.lead_followers(machine);
                 self.finish_rejoin();
             }
+            self.serve_fetches(machine);
             self.poll_transfers(context, machine)?;
             if !self.node.has_ready() {
                 return self.poll_upkeep(context, machine);
             }
-            self.take_ready(machine);
+            self.take_ready(machine)?;
         }
     }
 
@@ -235,7 +293,7 @@ impl Replica {
         Ok(())
     }
 
-    fn take_ready(&mut self, machine: &mut impl Machine) {
+    fn take_ready(&mut self, machine: &mut impl Machine) -> Result<()> {
         let mut ready = self.node.ready();
         // A leader sends while it writes. Its own copy counts only once that write is durable.
         self.send(ready.take_messages());
@@ -249,12 +307,13 @@ impl Replica {
 
         for entry in committed.into_iter().map(stored) {
             self.log.apply(entry.index);
-            machine.apply(&entry, &self.log, entry.index <= self.suspect_through);
+            machine.apply(&entry, &self.log, entry.index <= self.suspect_through)?;
             self.applied = entry.index;
         }
         self.node.advance_apply_to(self.applied);
         let (applied, replicated) = (self.applied, self.replicated());
         self.node.mut_store().release(applied, replicated, self.options.cache_bytes);
+        Ok(())
     }
 
     fn append(&mut self, entries: Vec<Entry>) -> u64 {
@@ -280,12 +339,18 @@ impl Replica {
     }
 
     fn send(&mut self, messages: Vec<Message>) {
-        for message in messages {
+        for mut message in messages {
+            self.add_remark(&mut message);
             let to = message.to;
             if !self.followers.get(&to).is_some_and(Follower::awaits_admission) {
                 self.outbox.extend(RaftMessage::pack(message).map(|packet| (to, packet)));
             }
         }
+    }
+
+    #[cfg(any(test, feature = "sim"))]
+    pub fn describe(&self) -> String {
+        format!("{:?}, damaged {:?}", self.holdings(), self.damage().collect::<Vec<_>>())
     }
 
     /// The other nodes.

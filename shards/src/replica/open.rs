@@ -1,19 +1,26 @@
 //! Starting a replica from its directory, and what it does about damage found there.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 
 use bytes::Bytes;
 use mortarmq_storage::disk::Disk;
-use mortarmq_storage::{Ballot, Damage, Entry, Error, Log, Options, Recovered, Result, Terms};
+use mortarmq_storage::{
+    Ballot, Damage, Entry, Error, Log, OnDamage, Options, Recovered, Result, Terms,
+};
 use raft::eraftpb::{ConfState, HardState};
 use raft::{Config, RaftState, RawNode};
 
 use super::election::{ELECTION_TICKS, HEARTBEAT_TICKS};
-use super::{Ambition, Machine, Rejoin, Replica, Store, Transfers, Upkeep};
+use super::{Ambition, Machine, Mending, Rejoin, Repairs, Replica, Store, Transfers, Upkeep};
+use crate::clock::Clock;
 use crate::latency::Estimator;
+use crate::stored::Level;
 use crate::tasks::Background;
 use crate::time::Now;
+
+/// A salvage raises the term by this much, which no run of elections that it lost sight of did.
+pub(super) const SALVAGE_TERMS: u64 = 1024;
 
 /// How to run a replica.
 #[derive(Clone)]
@@ -26,8 +33,12 @@ pub struct ReplicaOptions {
     pub segment_bytes: u64,
     /// The budget for applied entries that a follower still needs.
     pub cache_bytes: usize,
-    /// A single node may give up entries that it cannot read.
+    /// How many files stay open for reading.
+    pub open_files: usize,
+    /// It may give up the entries that it can neither read nor get from a peer.
     pub salvage: bool,
+    /// A term that a single node's log cannot have reached, for one that is lost altogether.
+    pub unused_term: u64,
     /// A random number, different at each start.
     pub seed: u64,
     /// Where slow work goes.
@@ -35,16 +46,17 @@ pub struct ReplicaOptions {
 }
 
 impl ReplicaOptions {
-    fn log(&self, salvage: bool) -> Options {
-        Options { segment_bytes: self.segment_bytes, salt: self.seed, salvage, read_only: false }
+    fn log(&self, on_damage: OnDamage) -> Options {
+        let Self { segment_bytes, seed: salt, open_files, .. } = *self;
+        Options { segment_bytes, salt, on_damage, open_files, read_only: false }
     }
 }
 
 impl Replica {
     /// Makes the log of a founding member. Afterwards, finding no log means that it was lost.
     pub async fn found(disk: Rc<dyn Disk>, options: &ReplicaOptions) -> Result<()> {
-        let (log, recovered) = Log::open(disk, options.log(false)).await?;
-        log.checkpoint(recovered.state).await
+        let (log, recovered) = Log::open(disk, options.log(OnDamage::Refuse)).await?;
+        log.checkpoint(recovered.state, Level::FIRST.0).await
     }
 
     /// Recovers a replica, and restores `machine` to its checkpoint.
@@ -53,11 +65,16 @@ impl Replica {
         options: ReplicaOptions,
         machine: &mut impl Machine,
     ) -> Result<Self> {
-        let (log, recovered) = if options.voters.len() > 1 {
-            recover_among_peers(disk, &options, machine).await?
+        let (log, mut recovered, salvaged) = if options.voters.len() > 1 {
+            let (log, recovered) = recover_among_peers(disk, &options, machine).await?;
+            (log, recovered, false)
         } else {
             recover_alone(disk, &options, machine).await?
         };
+        let mending = recovered
+            .remains
+            .take()
+            .map(|remains| Mending::new(remains, recovered.ballot, options.seed));
         let Recovered { applied, terms, ballot, entries, damage, stale_copy, .. } = recovered;
         let last = entries.last().map_or(applied, |entry| entry.index);
         let mut replica = Self {
@@ -67,102 +84,133 @@ impl Replica {
             suspect_through: if damage.is_empty() { 0 } else { last },
             current_at: last,
             rejoin: ballot.rejoining.then(|| Rejoin::new(options.seed)),
+            mending,
+            salvaged,
             followers: BTreeMap::new(),
             leader_term: 0,
             ambition: Ambition::Any,
+            tried_successors: Vec::new(),
             ticks: 0,
             upkeep: Upkeep::new(ballot, stale_copy),
-            transfers: Transfers::default(),
+            transfers: Transfers::new(options.seed),
+            repairs: Repairs::default(),
+            fetches: Vec::new(),
+            lent: BTreeMap::new(),
+            heard: BTreeSet::new(),
             now: Now::default(),
+            clock: Clock::default(),
             outbox: Vec::new(),
             sync_latency: Estimator::default(),
             log,
             options,
         };
         damage.into_iter().for_each(|damage| replica.damaged(damage));
+        replica.report_missing(machine);
         if replica.options.voters.len() == 1 {
             replica.campaign();
         }
         Ok(replica)
     }
+
+    /// Reports the messages that no file holds, without waiting for a read to meet them.
+    pub(super) fn report_missing(&mut self, machine: &impl Machine) {
+        for damage in self.log.missing() {
+            if damage.items.is_some_and(|items| machine.misses(&items)) {
+                self.damaged(damage);
+            }
+        }
+    }
+}
+
+pub fn restore(machine: &mut impl Machine, state: &[u8], log: &Log) -> Result<()> {
+    let unknown = || Error::Unknown { path: log.disk().path(""), what: "a state".to_owned() };
+    machine.restore(state).ok_or_else(unknown)
 }
 
 async fn is_blank(disk: &dyn Disk) -> Result<bool> {
-    Ok(!disk
-        .list()
-        .await?
-        .iter()
-        .any(|name| name.starts_with("checkpoint") || name.ends_with(".seg")))
+    let names = disk.list().await?;
+    Ok(!names.iter().any(|name| name.starts_with("checkpoint") || name.ends_with(".seg")))
 }
 
-/// With no peer to turn to, lost entries stop the node until the operator gives them up.
+/// Opens a log. One that has lost every checkpoint is set aside, and a new one started.
+async fn open_or_set_aside(disk: &Rc<dyn Disk>, options: Options) -> Result<(Log, Recovered)> {
+    match Log::open(disk.clone(), options).await {
+        Err(Error::Corrupt(damage)) => {
+            tracing::error!("corrupt: {damage}; setting that log's files aside, and starting anew");
+            Log::set_aside(&**disk).await?;
+            Log::open(disk.clone(), options).await
+        }
+        opened => opened,
+    }
+}
+
+/// With no peer to turn to, lost entries stop the node until the operator gives them up. Also says
+/// whether any were.
 async fn recover_alone(
     disk: Rc<dyn Disk>,
     options: &ReplicaOptions,
     machine: &mut impl Machine,
-) -> Result<(Log, Recovered)> {
-    if is_blank(&*disk).await? && !options.salvage {
-        return Err(Error::Corrupt(Damage { path: disk.path(""), offset: 0, items: None }));
-    }
-    let (log, recovered) = Log::open(disk.clone(), options.log(options.salvage)).await?;
-    machine.restore(&recovered.state);
-    if recovered.damage.iter().all(|damage| damage.items.is_some()) {
-        return Ok((log, recovered));
+) -> Result<(Log, Recovered, bool)> {
+    let (log, recovered) = match options.salvage {
+        true => open_or_set_aside(&disk, options.log(OnDamage::Skip)).await?,
+        false if is_blank(&*disk).await? => {
+            return Err(Error::Corrupt(Damage { path: disk.path(""), offset: 0, items: None }));
+        }
+        false => Log::open(disk.clone(), options.log(OnDamage::Refuse)).await?,
+    };
+    restore(machine, &recovered.state, &log)?;
+    let is_lost = !recovered.checkpointed && recovered.ballot.term == 0;
+    if !is_lost && recovered.damage.iter().all(|damage| damage.items.is_some()) {
+        return Ok((log, recovered, false));
     }
     for damage in &recovered.damage {
-        tracing::error!("corrupt: {damage}; salvaging what surrounds it");
+        tracing::error!("corrupt: {damage}; keeping what surrounds it");
     }
     for entry in &recovered.entries {
         log.apply(entry.index);
-        machine.apply(entry, &log, true);
+        machine.apply(entry, &log, true)?;
     }
-    // The lost entries may have opened a term, and ids from it must not be given out again.
-    log.set_ballot(Ballot {
-        term: recovered.ballot.term + 1,
-        vote: 0,
-        commit: 0,
-        rejoining: false,
-    });
-    log.checkpoint(machine.save()).await?;
+    // The lost entries may have opened terms, and ids from those must not be given out again.
+    let term = if is_lost { options.unused_term } else { recovered.ballot.term + SALVAGE_TERMS };
+    log.set_ballot(Ballot { term, vote: 0, commit: 0, rejoining: false });
+    log.checkpoint(machine.save(), machine.level().0).await?;
     drop(log);
-    Log::open(disk, options.log(false)).await
+    let (log, reopened) = Log::open(disk, options.log(OnDamage::Refuse)).await?;
+    Ok((log, Recovered { damage: recovered.damage, ..reopened }, true))
 }
 
-/// Whatever is lost or damaged after the checkpoint comes back from the leader, as to a blank node.
+/// Nothing that is damaged is given up here: it may be the last trace of something acknowledged.
 async fn recover_among_peers(
     disk: Rc<dyn Disk>,
     options: &ReplicaOptions,
     machine: &mut impl Machine,
 ) -> Result<(Log, Recovered)> {
-    let opened = match is_blank(&*disk).await? {
-        true => None,
-        false => match Log::open(disk.clone(), options.log(true)).await {
-            Err(Error::Corrupt(damage)) => {
-                tracing::error!("corrupt: {damage}; fetching the whole log from the leader");
-                None
-            }
-            opened => Some(opened?),
-        },
-    };
-    let (log, mut recovered) = match opened {
-        Some(opened) => opened,
-        None => {
-            Log::erase(&*disk).await?;
-            Log::open(disk, options.log(true)).await?
-        }
-    };
-    machine.restore(&recovered.state);
+    let (mut log, mut recovered) = open_or_set_aside(&disk, options.log(OnDamage::Keep)).await?;
     // A founder's log has a checkpoint, and any other gets one before it is used.
-    if !recovered.damage.is_empty() || !recovered.checkpointed {
-        for damage in recovered.damage.drain(..) {
-            tracing::error!("corrupt: {damage}; fetching what follows from the leader");
-        }
-        recovered.entries.clear();
-        recovered.ballot =
-            Ballot { rejoining: true, commit: recovered.applied, ..recovered.ballot };
-        log.forget_unapplied();
+    let is_new = !recovered.checkpointed && recovered.ballot.term == 0;
+    if is_new {
+        recovered.ballot.rejoining = true;
         log.set_ballot(recovered.ballot);
-        log.checkpoint(Bytes::clone(&recovered.state)).await?;
+        log.checkpoint(Bytes::new(), Level::FIRST.0).await?;
+    }
+    // Without its checkpoints, it cannot know of a snapshot that it has acknowledged.
+    if (recovered.ballot.rejoining && options.salvage) || !(recovered.checkpointed || is_new) {
+        drop(log);
+        (log, recovered) = Log::open(disk, options.log(OnDamage::Distrust)).await?;
+    }
+    restore(machine, &recovered.state, &log)?;
+    // Any other damage is in entries that are superseded.
+    let damage = std::mem::take(&mut recovered.damage);
+    if recovered.remains.is_some() {
+        for damage in damage {
+            tracing::error!("corrupt: {damage}, or its write never finished; asking the peers");
+        }
+        for entry in std::mem::take(&mut recovered.entries) {
+            log.apply(entry.index);
+            machine.apply(&entry, &log, false)?;
+            recovered.terms.push(entry.index, entry.term);
+            recovered.applied = entry.index;
+        }
     }
     Ok((log, recovered))
 }

@@ -8,10 +8,18 @@ use raft::eraftpb::{Message, MessageType};
 
 use super::Replica;
 use super::followers::Admission;
-use super::wire::PeerMessage;
+use super::mending::{Mending, complain};
+use super::snapshot::Offer;
+use super::transfer::Phase;
+use crate::stored::peer::PeerMessage;
+use crate::time::TICK_MS;
 
+/// How often a replica that no leader admits says so.
+const COMPLAINT_TICKS: u64 = 10_000 / TICK_MS;
+
+#[derive(Clone)]
 pub(super) struct Rejoin {
-    nonce: u64,
+    pub nonce: u64,
     admitted: Option<Admitted>,
 }
 
@@ -26,12 +34,17 @@ impl Rejoin {
     pub fn new(nonce: u64) -> Self {
         Self { nonce, admitted: None }
     }
+
+    /// The term of the last leader that admitted it.
+    pub fn admitted_term(&self) -> Option<u64> {
+        self.admitted.map(|admitted| admitted.term)
+    }
 }
 
 impl Replica {
     /// Whether it has yet to win back its vote, or would lose it again by a restart.
     pub fn is_rejoining(&self) -> bool {
-        self.rejoin.is_some() || self.log.ballot().rejoining
+        self.rejoin.is_some() || self.mending.is_some() || self.log.ballot().rejoining
     }
 
     /// Whether a leader's messages may reach Raft. If not, asks that leader for admission.
@@ -55,10 +68,44 @@ impl Replica {
                     tracing::error!("this replica lacks entries that it acknowledged; rejoining");
                     self.rejoin = Some(Rejoin::new(self.options.seed ^ self.ticks));
                 }
-                self.is_admitted_by(message.from, message.term) && !forgot
+                let entries = message.entries.iter().map(|entry| (entry.index, entry.term));
+                let marks = entries.chain([(message.index, message.log_term)]);
+                let overruled = message.term >= self.term() && self.gives_way_to(marks);
+                self.is_admitted_by(message.from, message.term) && !forgot && !overruled
             }
             MessageType::MsgTimeoutNow => self.may_stand(),
             _ => self.rejoin.is_none(),
+        }
+    }
+
+    /// Starts again from nothing if some of a leader's entries, each an index and a term, contradict
+    /// those that are committed here. Only a salvage while this node was away can cause that.
+    pub(super) fn gives_way_to(&mut self, entries: impl IntoIterator<Item = (u64, u64)>) -> bool {
+        let (store, committed) = (self.node.store(), self.node.raft.raft_log.committed);
+        let contradicts = |(index, term): (u64, u64)| match store.term_at(index) {
+            _ if index > committed || term == 0 => false,
+            0 => term > store.term_at(committed),
+            own => own != term,
+        };
+        let contradicted = entries.into_iter().any(contradicts);
+        if contradicted && self.transfers.snapshot.is_none() {
+            tracing::error!(
+                log = self.log.disk().path(""),
+                "a salvage gave up entries that this replica holds; fetching the log afresh"
+            );
+            self.rejoin = Some(Rejoin::new(self.options.seed ^ self.ticks));
+            self.transfers.snapshot = Some(Phase::Draining(Offer::default(), self.log.no_packs()));
+        }
+        contradicted
+    }
+
+    pub(super) fn tick_rejoin(&mut self) {
+        let is_alone = self.rejoin.is_some() && self.mending.is_none() && self.leader().is_none();
+        if is_alone && self.ticks % COMPLAINT_TICKS == COMPLAINT_TICKS / 2 {
+            let silent = |peer: &u64| !self.heard.remove(peer);
+            let peers =
+                self.options.voters.iter().copied().filter(|id| *id != self.options.node_id);
+            complain(&self.log.disk().path(""), &peers.filter(silent).collect::<Vec<_>>());
         }
     }
 
@@ -109,7 +156,8 @@ impl Replica {
     }
 
     pub(super) fn on_admit(&mut self, leader: u64, nonce: u64, term: u64, index: u64) {
-        if let Some(rejoin) = self.rejoin.as_mut().filter(|rejoin| rejoin.nonce == nonce)
+        let own = self.mending.as_mut().map(Mending::admission).or(self.rejoin.as_mut());
+        if let Some(rejoin) = own.filter(|rejoin| rejoin.nonce == nonce)
             && rejoin.admitted.is_none_or(|earlier| earlier.term <= term)
         {
             rejoin.admitted = Some(Admitted { leader, term, index });
@@ -121,13 +169,14 @@ impl Replica {
             return;
         };
         // Applied means stored here, and committed: so it is the very entry that was named.
-        if self.applied >= admitted.index {
+        if self.applied >= admitted.index && self.mending.is_none() {
             let raft = &mut self.node.raft;
             if raft.term == admitted.term {
                 // Its former life may have voted in this term.
                 raft.vote = admitted.leader;
             }
             self.rejoin = None;
+            self.remove_aside();
             tracing::info!(log = self.log.disk().path(""), "caught up, and votes again");
         }
     }

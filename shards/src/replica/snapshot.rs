@@ -1,28 +1,32 @@
-//! Brings a follower up to date when the entries that it needs are gone.
+//! Brings a replica up to date when the entries that it needs are gone.
 //!
-//! The leader offers its state and pins its messages. The follower fetches those that it lacks,
-//! swaps everything in with one checkpoint, and only then acknowledges.
+//! A peer gives its state and pins its messages. The replica fetches those that it lacks, swaps
+//! everything in with one checkpoint, and only then acknowledges.
 
 use bytes::Bytes;
-use mortarmq_storage::{Ballot, Packs, Range, Terms, View};
+use mortarmq_storage::record::Batch;
+use mortarmq_storage::{Ballot, Error, Pack, Packs, Range, Result, Terms, View};
 use raft::eraftpb::{Message, MessageType};
 
-use super::open::raft_node;
-use super::transfer::{Done, Phase};
-use super::wire::{Packet, PeerMessage};
+use super::fetcher::{Fetcher, Piece, add_through};
+use super::open::{SALVAGE_TERMS, raft_node, restore};
+use super::transfer::{Done, FETCH_BYTES, Phase};
 use super::{Machine, Replica};
+use crate::stored::peer::{Lent, Packet, PeerMessage};
 use crate::time::Now;
 
 /// An offer is repeated after this long without a fetch, and withdrawn after much longer.
 const REPEAT_MS: u64 = 1000;
 const ABANDON_MS: u64 = 20_000;
+/// A snapshot starts over only after this many fetches running get no answer.
+const SILENCES_MAX: u32 = 3;
 
-/// An offer, at the leader.
+/// A snapshot, at the node that gives it.
 pub(super) struct Offered {
     pub index: u64,
-    pub view: View,
-    packet: Packet,
-    pub fetched_ms: u64,
+    view: View,
+    packet: Option<Packet>,
+    fetched_ms: u64,
     sent_ms: Option<u64>,
 }
 
@@ -32,10 +36,12 @@ impl Offered {
     }
 }
 
-/// An offer, at the follower.
+/// A snapshot, at the node that takes it.
+#[derive(Default)]
 pub(super) struct Offer {
     pub from: u64,
-    pub term: u64,
+    /// The term in which `from` leads. `None` if this node wants it whoever leads.
+    pub term: Option<u64>,
     pub index: u64,
     pub index_term: u64,
     pub ranges: Vec<Range>,
@@ -45,52 +51,78 @@ pub(super) struct Offer {
 impl Replica {
     pub(super) fn offer(&mut self, id: u64, machine: &impl Machine) {
         let (term, index, now_ms) = (self.term(), self.applied, self.now.ms());
-        let Ok(index_term) = self.node.raft.raft_log.term(index) else { return };
+        let index_term = self.applied_term();
         let Some(follower) = self.followers.get_mut(&id).filter(|f| !f.awaits_admission()) else {
             return;
         };
         let offered = follower.offered.get_or_insert_with(|| {
             let view = self.log.view();
             let message = PeerMessage::Offer { term, index, index_term, ranges: view.ranges() };
-            let packet = Packet { message, blobs: vec![machine.save()] };
+            let packet = Some(Packet { message, blobs: vec![machine.save()] });
             Offered { index, view, packet, fetched_ms: now_ms, sent_ms: None }
         });
         if offered.sent_ms.is_none_or(|sent| now_ms - sent.max(offered.fetched_ms) >= REPEAT_MS) {
             offered.sent_ms = Some(now_ms);
-            self.outbox.push((id, offered.packet.clone()));
+            self.outbox.extend(offered.packet.clone().map(|packet| (id, packet)));
         }
     }
 
-    pub(super) fn on_offer(&mut self, offer: Offer) {
-        if self.transfers.snapshot.is_some()
-            || !self.is_admitted_by(offer.from, offer.term)
-            || !self.needs(&offer)
+    /// Pins a snapshot for a peer that is mending its log. What is applied is committed, so a
+    /// replica need not lead for that.
+    pub(super) fn lend_snapshot(&mut self, peer: u64, machine: &impl Machine) -> Vec<Bytes> {
+        let (index, view) = (self.applied, self.log.view());
+        let lent = Lent { index, index_term: self.applied_term(), ranges: view.ranges() };
+        let fetched_ms = self.now.ms();
+        self.lent.insert(peer, Offered { index, view, packet: None, fetched_ms, sent_ms: None });
+        vec![crate::stored::encode(&lent), machine.save()]
+    }
+
+    /// The messages of the snapshot that a peer is fetching.
+    pub(super) fn pinned(&mut self, peer: u64, index: u64) -> Option<&View> {
+        let offered = self.followers.get_mut(&peer).and_then(|follower| follower.offered.as_mut());
+        let both = offered.into_iter().chain(self.lent.get_mut(&peer));
+        let offered = both.into_iter().find(|offered| offered.index == index)?;
+        offered.fetched_ms = self.now.ms();
+        Some(&offered.view)
+    }
+
+    pub(super) fn on_offer(&mut self, offer: Offer, term: u64) {
+        if self.transfers.snapshot.is_none()
+            && self.mending.is_none()
+            && self.is_admitted_by(offer.from, term)
+            && !(term >= self.term() && self.gives_way_to([(offer.index, offer.index_term)]))
+            && self.needs(&offer)
         {
-            return;
+            self.fetch_snapshot(offer, Vec::new());
         }
+    }
+
+    /// Whether a salvage may lie between what is applied here and a snapshot. Batches here could
+    /// then differ from those that have the same sequences there.
+    fn may_differ(&self, offer: &Offer) -> bool {
+        offer.index == 0 || offer.index_term >= self.applied_term() + SALVAGE_TERMS
+    }
+
+    /// `spares` are batches of the snapshot that lie here unapplied.
+    pub(super) fn fetch_snapshot(&mut self, offer: Offer, spares: Vec<Batch>) {
         tracing::info!(log = self.log.disk().path(""), from = offer.from, "fetching a snapshot");
         self.transfers.snapshot = Some(Phase::Fetching);
-        let (mut pack, fetcher) = (self.log.pack(), self.transfers.fetcher.clone());
-        let missing = self.log.prepare_snapshot(&offer.ranges);
+        let (missing, own) = match self.may_differ(&offer) {
+            true => (offer.ranges.clone(), None),
+            false => (self.log.prepare_snapshot(&offer.ranges), Some(self.log.clone())),
+        };
         self.retire_dead(true);
+        let (fetcher, pack) = (self.transfers.fetcher.clone(), self.log.pack());
         self.transfers.tasks.push(async move {
-            let packs = async {
-                for range in missing {
-                    if !fetcher.copy(offer.from, Some(offer.index), range, &mut pack).await? {
-                        return Ok(None);
-                    }
-                }
-                pack.finish().await.map(Some)
-            };
-            let packs = packs.await;
-            Done::Snapshot(offer, packs)
+            let copy = Copy { fetcher, own, spares, from: (offer.from, offer.index), pack };
+            Done::Snapshot(offer, copy.all(missing).await)
         });
     }
 
     /// Whether an offer is of use. If the log has reached it already, says so to the leader.
     fn needs(&mut self, offer: &Offer) -> bool {
-        if offer.term != self.term() {
-            return false;
+        if offer.term != Some(self.term()) {
+            return offer.term.is_none();
         }
         let log = &self.node.raft.raft_log;
         let reached = offer.index <= log.committed || log.match_term(offer.index, offer.index_term);
@@ -101,38 +133,103 @@ impl Replica {
     }
 
     fn acknowledge(&mut self, offer: &Offer) {
-        let (msg_type, to) = (MessageType::MsgAppendResponse, offer.from);
-        self.send(vec![Message {
-            msg_type,
-            to,
-            term: offer.term,
-            index: offer.index,
-            ..Message::new()
-        }]);
+        let (msg_type, to, index) = (MessageType::MsgAppendResponse, offer.from, offer.index);
+        let message =
+            offer.term.map(|term| Message { msg_type, to, term, index, ..Message::new() });
+        self.send(message.into_iter().collect());
     }
 
     /// Swaps a fetched snapshot in. No write and no checkpoint may be under way.
-    pub(super) fn install(&mut self, offer: Offer, packs: Packs, machine: &mut impl Machine) {
+    pub(super) fn install(
+        &mut self,
+        offer: Offer,
+        packs: Packs,
+        machine: &mut impl Machine,
+    ) -> Result<()> {
         if !self.needs(&offer) {
-            return;
+            return Ok(());
+        }
+        restore(machine, &offer.state, &self.log)?;
+        if self.may_differ(&offer) {
+            self.log.forget_all();
         }
         let ballot = Ballot { commit: offer.index, ..self.ballot() };
         self.log.install(offer.index, offer.index_term, &offer.ranges, packs, ballot);
-        machine.restore(&offer.state);
         let mut terms = Terms::default();
         terms.push(offer.index, offer.index_term);
         self.node = raft_node(&self.options, &self.log, ballot, terms, offer.index, Vec::new());
-        self.node.raft.leader_id = offer.from;
+        self.node.raft.leader_id = offer.term.map_or(raft::INVALID_ID, |_| offer.from);
         (self.applied, self.suspect_through) = (offer.index, 0);
+        self.report_missing(machine);
 
         self.transfers.snapshot = Some(Phase::Saving);
-        let checkpoint = self.log.checkpoint(offer.state.clone());
+        let checkpoint = self.log.checkpoint(offer.state.clone(), machine.level().0);
         self.transfers.tasks.push(async move { Done::Installed(offer, checkpoint.await) });
+        Ok(())
     }
 
     pub(super) fn installed(&mut self, offer: &Offer) {
         tracing::info!(log = self.log.disk().path(""), index = offer.index, "installed a snapshot");
         self.transfers.snapshot = None;
         self.acknowledge(offer);
+    }
+}
+
+/// Puts a snapshot's batches in packs. Those that are here already are preferred, since the peer's
+/// may be damaged and these are about to go.
+struct Copy {
+    fetcher: Fetcher,
+    own: Option<mortarmq_storage::Log>,
+    spares: Vec<Batch>,
+    /// The peer, and the index of its snapshot.
+    from: (u64, u64),
+    pack: Pack,
+}
+
+impl Copy {
+    /// `None` if the peer no longer answers.
+    async fn all(mut self, ranges: Vec<Range>) -> Result<Option<Packs>> {
+        self.spares.sort_by_key(|batch| (batch.header.stream, batch.header.first));
+        for Range { stream, mut first, last } in ranges {
+            let mut silences = 0;
+            while first <= last {
+                let (own, next_own) = self.own(Range { stream, first, last }).await?;
+                let piece = match own.is_empty() {
+                    true => self.fetcher.piece(self.from.0, Some(self.from.1), stream, first).await,
+                    false => Piece::Batches(own),
+                };
+                (first, silences) = match piece {
+                    Piece::Batches(all) => (add_through(&mut self.pack, &all, last).await?, 0),
+                    // What the peer has lost is repaired later, like any other damage.
+                    Piece::Lost(lost) => (next_own.min(lost.saturating_add(1)), 0),
+                    Piece::Silence if silences < SILENCES_MAX => (first, silences + 1),
+                    Piece::Silence | Piece::Nothing => return Ok(None),
+                };
+            }
+        }
+        self.pack.finish().await.map(Some)
+    }
+
+    /// The batches here that start a range; or else the next item that may be here.
+    async fn own(&self, Range { stream, first, .. }: Range) -> Result<(Vec<Batch>, u64)> {
+        let at =
+            self.spares.partition_point(|b| (b.header.stream, b.header.last()) < (stream, first));
+        let spare = self.spares.get(at).filter(|batch| batch.header.stream == stream);
+        let mut next = spare.map_or(u64::MAX, |batch| batch.header.first);
+        if next <= first {
+            return Ok((spare.into_iter().cloned().collect(), next));
+        }
+        let Some(log) = &self.own else { return Ok((Vec::new(), next)) };
+        match log.read(stream, first, FETCH_BYTES).await {
+            Ok(own) if own.first().is_some_and(|batch| batch.header.first <= first) => {
+                return Ok((own, next));
+            }
+            Ok(_) => {}
+            Err(Error::Corrupt(damage)) => {
+                next = damage.items.map_or(next, |lost| next.min(lost.last + 1))
+            }
+            Err(error) => return Err(error),
+        }
+        Ok((Vec::new(), next))
     }
 }

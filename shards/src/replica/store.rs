@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeSet, VecDeque};
 
-use mortarmq_storage::{Entry, Log, Terms};
+use mortarmq_storage::{Entry, Log, Run, Terms};
 use raft::eraftpb::{self, Snapshot};
 use raft::{GetEntriesContext, RaftState, StorageError};
 
@@ -51,6 +51,21 @@ impl Store {
         self.last = entry.index;
         self.recent_bytes += weight(&entry);
         self.recent.push_back(entry);
+    }
+
+    /// The terms of all its entries.
+    pub fn run(&self) -> Run {
+        Run { terms: self.terms.clone(), last: self.last }
+    }
+
+    /// An entry's term, or 0 if that is no longer known.
+    pub fn term_at(&self, index: u64) -> u64 {
+        self.terms.at(index)
+    }
+
+    /// An entry, if it is in memory.
+    pub fn recent(&self, index: u64) -> Option<&Entry> {
+        self.recent.get(index.checked_sub(self.recent.front()?.index)? as usize)
     }
 
     /// Drops applied entries that every follower has, and more until the rest fit the budget.

@@ -1,4 +1,4 @@
-//! Keeps the log tidy: closing commits, checkpoints, and giving up dead files.
+//! Keeps the log tidy: closing commits, checkpoints, dead files, and a watch on the rest.
 
 use std::task::Context;
 
@@ -13,6 +13,7 @@ const REPLAY_BYTES: u64 = 64 << 20;
 /// A log that has been idle this long is checkpointed.
 const IDLE_MS: u64 = 2000;
 const RETRY_MS: u64 = 500;
+const WATCH_TICKS: u64 = 2000 / TICK_MS;
 
 pub(super) struct Upkeep {
     /// The ballot of the last append.
@@ -25,6 +26,7 @@ pub(super) struct Upkeep {
     saved_applied: u64,
     state_bytes: u64,
     saving: Tasks<Result<()>>,
+    watching: Tasks<Result<bool>>,
     stopping: bool,
 }
 
@@ -39,6 +41,7 @@ impl Upkeep {
             saved_applied: 0,
             state_bytes: 0,
             saving: Tasks::default(),
+            watching: Tasks::default(),
             stopping: false,
         }
     }
@@ -49,6 +52,14 @@ impl Upkeep {
 
     pub fn is_saving(&self) -> bool {
         !self.saving.is_empty()
+    }
+
+    pub fn is_requested(&self) -> bool {
+        self.requested
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stopping
     }
 }
 
@@ -66,7 +77,8 @@ impl Replica {
 
     /// What to weigh when reclaiming. A disk that is short waits for no follower.
     pub fn reclaim(&self, urgent: bool) -> Reclaim {
-        Reclaim { keep_index: if urgent { u64::MAX } else { self.needed_from() }, urgent }
+        let keep_index = if urgent { u64::MAX } else { self.needed_from() };
+        Reclaim { keep_index, urgent, keep_incomplete: self.damage().next().is_some() }
     }
 
     /// Gives up the files that retain nothing.
@@ -86,13 +98,20 @@ impl Replica {
     }
 
     fn needs_closing(&self) -> bool {
-        self.unsynced.is_empty() && (self.upkeep.unvouched || self.upkeep.written != self.ballot())
+        let is_due = self.upkeep.unvouched || self.upkeep.written != self.ballot();
+        self.unsynced.is_empty() && self.mending.is_none() && is_due
     }
 
     pub(super) fn tick_upkeep(&mut self) {
         let idle_ms = self.now.ms() - self.upkeep.appended_ms;
-        if idle_ms >= TICK_MS && self.needs_closing() {
+        let moves_on =
+            self.log.is_oversized() && self.unsynced.is_empty() && self.mending.is_none();
+        if idle_ms >= TICK_MS && (self.needs_closing() || moves_on) {
             self.append_ballot();
+        }
+        if self.ticks.is_multiple_of(WATCH_TICKS) && self.upkeep.watching.is_empty() {
+            let log = self.log.clone();
+            self.upkeep.watching.push(async move { log.watch().await });
         }
         self.log.retry_spare();
         self.upkeep.requested |= idle_ms >= IDLE_MS && self.upkeep.saved_applied != self.applied;
@@ -103,6 +122,16 @@ impl Replica {
         context: &mut Context<'_>,
         machine: &impl Machine,
     ) -> Result<()> {
+        if let Some(watched) = self.upkeep.watching.poll(context).pop()
+            && self.tolerate(watched)? == Some(false)
+            && !self.is_checkpointing()
+        {
+            tracing::warn!(
+                log = self.log.disk().path(""),
+                "a checkpoint was removed; writing it again"
+            );
+            self.request_checkpoint();
+        }
         let installing = self.transfers.is_installing();
         let rejoined = self.upkeep.written.rejoining && self.rejoin.is_none();
         if (self.upkeep.stopping || rejoined) && !installing && self.needs_closing() {
@@ -122,7 +151,7 @@ impl Replica {
                 let state = machine.save();
                 (upkeep.requested, upkeep.saved_applied) = (false, self.applied);
                 upkeep.state_bytes = state.len() as u64;
-                upkeep.saving.push(self.log.checkpoint(state));
+                upkeep.saving.push(self.log.checkpoint(state, machine.level().0));
             }
             let Some(saved) = upkeep.saving.poll(context).pop() else { return Ok(()) };
             if self.tolerate(saved)?.is_none() {

@@ -10,6 +10,7 @@ use glommio::channels::shared_channel::{SharedReceiver, SharedSender};
 use glommio::net::AcceptedTcpStream;
 use glommio::{Latency, Shares, TaskQueueHandle};
 
+use super::handshake::Preamble;
 use super::station::{Inbox, Station};
 use super::{GroupName, Shared};
 use crate::forming::Identity;
@@ -32,7 +33,7 @@ pub(super) enum Parcel {
     /// The node is formed: open the shards.
     Start(Identity),
     /// A peer has called about a group.
-    Peer(GroupName, AcceptedTcpStream),
+    Peer(GroupName, Preamble, AcceptedTcpStream),
     Stopping,
     /// The sender's connections have all ended.
     Drained,
@@ -112,6 +113,12 @@ impl Core {
     /// How many executors run shards and serve clients.
     pub fn shard_executors(&self) -> u16 {
         self.0.shared.settings.cores.len() as u16
+    }
+
+    /// How many shards the node has, or is likely to get.
+    pub(super) fn shard_count(&self) -> u16 {
+        let proposed = self.0.shared.settings.shards.unwrap_or(self.shard_executors());
+        self.0.shared.stamp().phase.identity().map_or(proposed, |identity| identity.shards)
     }
 
     /// Whether this executor is the admin core.
@@ -222,6 +229,13 @@ impl Core {
                 self.post(self.executor_of(GroupName::Shard(shard)), Parcel::Shard(shard, mail))
             }
             Envelope::Admin(mail) => self.post(self.0.shared.admin, Parcel::Admin(mail)),
+            Envelope::Stamp(level) => match self.0.shared.change_stamp(|own| own.level = level) {
+                Ok(()) => {
+                    tracing::info!(%level, "raised the stamp, so older releases are refused");
+                    self.route(Envelope::Admin(AdminMail::Stamped(level)));
+                }
+                Err(error) => self.0.shared.end(Err(error)),
+            },
         }
     }
 

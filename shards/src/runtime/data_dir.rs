@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -58,6 +59,24 @@ impl DataDir {
             .and_then(|()| self.lock.sync_all())
             .map_err(NodeError::io("create", &path))?;
         Ok(path)
+    }
+
+    /// Checks that its path still leads to the directory that is locked.
+    pub(super) fn check_in_place(&self) -> Result<(), NodeError> {
+        let identity = |found: fs::Metadata| (found.dev(), found.ino());
+        let locked = self.lock.metadata().map_err(NodeError::io("examine", &self.path))?;
+        match self.path.metadata().map(identity) {
+            Ok(found) if found == identity(locked) => Ok(()),
+            Ok(_) => Err(self.changed("replaced")),
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+                Err(self.changed("removed"))
+            }
+            Err(error) => Err(NodeError::io("examine", &self.path)(error)),
+        }
+    }
+
+    pub(super) fn changed(&self, how: &'static str) -> NodeError {
+        mortarmq_storage::Error::Changed { path: self.path.display().to_string(), how }.into()
     }
 
     pub(super) fn has_logs(&self) -> bool {

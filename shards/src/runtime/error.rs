@@ -23,7 +23,13 @@ fn fix(error: &mortarmq_storage::Error) -> &'static str {
             "restore data_dir from a backup, or give up the damaged part with `mortarmq serve \
              --salvage`"
         }
-        mortarmq_storage::Error::Version { .. } => "nothing was changed",
+        mortarmq_storage::Error::Version { .. } | mortarmq_storage::Error::Unknown { .. } => {
+            "nothing in it was given up"
+        }
+        mortarmq_storage::Error::Changed { .. } => {
+            "it can no longer vouch for its files, so it stops. Find out what touched data_dir, and \
+             start the node again"
+        }
         _ if error.is_full() => "free some space on that file system, and start the node again",
         _ => "nothing that it held was acknowledged; check the disk, and start the node again",
     }

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use mortarmq_storage::disk::{BLOCK_BYTES, DirectDisk};
 
@@ -16,9 +17,13 @@ use crate::mail::internal::{AdminMail, Envelope};
 use crate::replica::ReplicaOptions;
 use crate::shard::driver::ShardDriver;
 
+/// How long a stopping leader goes on for the requests in flight, before it hands over.
+const ANSWERING: Duration = Duration::from_millis(50);
 const CATALOG_SEGMENT_BYTES: u64 = 256 << 10;
 /// A shard's share of a small disk holds at least this many segments, if they are of 256 KiB.
 const SEGMENTS_MIN: u64 = 16;
+/// The start of 2026, before which no log was written, in minutes of Unix time.
+const MINUTE_ZERO: u64 = 29_453_760;
 
 impl Core {
     /// Runs for as long as the process does.
@@ -35,6 +40,9 @@ impl Core {
             self.spawn(async move {
                 core.0.shared.stop_requested().await;
                 core.broadcast(|| Parcel::Stopping);
+                // Clients that are slow to take their answers must not keep the others waiting.
+                glommio::timer::sleep(ANSWERING).await;
+                core.route(Envelope::Admin(AdminMail::HandOver));
                 Ok(())
             });
         }
@@ -43,7 +51,9 @@ impl Core {
             for parcel in self.0.control.take().await {
                 match parcel {
                     Parcel::Start(identity) => self.start_shards(identity),
-                    Parcel::Peer(group, stream) => peers::answer(&self, group, stream),
+                    Parcel::Peer(group, preamble, stream) => {
+                        peers::answer(&self, group, preamble, stream)
+                    }
                     Parcel::Stopping => self.0.stopping.push(()),
                     Parcel::Drained => drained += 1,
                     _ => unreachable!("other parcels go straight to their receivers"),
@@ -77,7 +87,7 @@ impl Core {
         let reserve_bytes = 2 * segments_bytes + (shared.file_system_bytes / 32).min(128 << 20);
         let limits = DiskLimits { max_bytes: policy.disk_max_bytes, reserve_bytes };
         let disk = self.disk(GroupName::Catalog)?;
-        let admin = Admin::open(disk, options, shards, policy, limits).await?;
+        let admin = Admin::open(disk, options, shards, policy, limits, shared.level()).await?;
         shared.admin_open.store(true, Ordering::Release);
         peers::dial_all(&self, GroupName::Catalog);
         self.0.admin.run(&self, admin).await?;
@@ -148,7 +158,10 @@ impl Core {
             voters: settings.voters(),
             segment_bytes,
             cache_bytes,
+            open_files: settings.descriptors.open_files(shards),
             salvage: settings.salvage,
+            // A term rises with each start, and so more slowly than the minutes.
+            unused_term: (self.now().unix_ms() / 60_000).saturating_sub(MINUTE_ZERO).min(1 << 23),
             seed: random(),
             background: self.background(),
         }

@@ -9,13 +9,14 @@ use crate::forming::{Identity, Phase, next};
 use crate::ids::ShardId;
 use crate::replica::Replica;
 use crate::settings::Settings;
+use crate::stored::Level;
 
-/// Checks that a directory is this node's, and returns its phase.
-pub(super) fn check_stamp(data_dir: &DataDir, settings: &Settings) -> Result<Phase, NodeError> {
+/// Checks that a directory is this node's, and returns its stamp.
+pub(super) fn check_stamp(data_dir: &DataDir, settings: &Settings) -> Result<Stamp, NodeError> {
     let path = settings.data_dir.display();
     let Some((stamp, both_copies)) = data_dir.stamp()? else {
         return match data_dir.has_logs() {
-            false => Ok(Phase::Blank),
+            false => Ok(stamp(settings, Phase::Blank, Level::FIRST)),
             true if settings.cluster.is_none() => restamp(data_dir, settings),
             true => Err(NodeError::Mismatch(format!(
                 "data_dir {path} holds logs but no stamp, so they may be another node's; empty it, \
@@ -27,17 +28,25 @@ pub(super) fn check_stamp(data_dir: &DataDir, settings: &Settings) -> Result<Pha
     if !both_copies {
         data_dir.set_stamp(&stamp)?;
     }
-    Ok(stamp.phase)
+    if stamp.level < Level::KNOWN && matches!(stamp.phase, Phase::Formed(_)) {
+        tracing::warn!("{}", stamp.upgrade_notice());
+    }
+    Ok(stamp)
 }
 
-/// A single node's stamp says nothing that its directories do not.
-fn restamp(data_dir: &DataDir, settings: &Settings) -> Result<Phase, NodeError> {
+fn stamp(settings: &Settings, phase: Phase, level: Level) -> Stamp {
+    Stamp { node_id: settings.node_id, voters: settings.voters(), phase, level }
+}
+
+/// A single node's stamp says nothing that its directories do not. The catalog raises its level.
+fn restamp(data_dir: &DataDir, settings: &Settings) -> Result<Stamp, NodeError> {
     let exists = |shard: &u16| data_dir.group(GroupName::Shard(ShardId(*shard))).exists();
     let shards = (0..crate::settings::MAX_SHARDS).rfind(exists).map_or(1, |last| last + 1);
     tracing::warn!(shards, "the stamp of data_dir is missing or corrupt; rebuilding it");
     let phase = Phase::Formed(Identity { cluster_id: random(), shards });
-    data_dir.set_stamp(&Stamp { node_id: settings.node_id, voters: settings.voters(), phase })?;
-    Ok(phase)
+    let stamp = stamp(settings, phase, Level::FIRST);
+    data_dir.set_stamp(&stamp)?;
+    Ok(stamp)
 }
 
 pub(super) async fn form(core: &Core) -> Result<Identity, NodeError> {
@@ -47,15 +56,8 @@ pub(super) async fn form(core: &Core) -> Result<Identity, NodeError> {
         shards: settings.shards.unwrap_or(core.shard_executors()),
     };
     let proposal = (settings.voters()[0] == settings.node_id).then_some(own);
-    let record = |phase| {
-        shared.data_dir.set_stamp(&Stamp {
-            node_id: settings.node_id,
-            voters: settings.voters(),
-            phase,
-        })
-    };
     for round in 0u64.. {
-        let phase = shared.phase();
+        let phase = shared.stamp().phase;
         check_shards(phase, settings.shards)?;
         if let Phase::Formed(identity) = phase {
             tracing::info!(
@@ -65,7 +67,18 @@ pub(super) async fn form(core: &Core) -> Result<Identity, NodeError> {
             );
             return Ok(identity);
         }
-        let peers = peers::phases(core).await;
+        let hellos = peers::inquire(core).await;
+        let peers: Vec<_> = hellos.iter().map(|hello| Some(hello.as_ref()?.phase)).collect();
+        // New data takes the highest level that all know, and a node that comes later its peers'.
+        let formed =
+            hellos.iter().flatten().filter(|hello| matches!(hello.phase, Phase::Formed(_)));
+        let known =
+            hellos.iter().flatten().map(|hello| hello.release.known).fold(Level::KNOWN, Level::min);
+        let level = formed.map(|hello| hello.release.stamped).max().unwrap_or(known);
+        let record = |phase| {
+            let level = if matches!(phase, Phase::Formed(_)) { level } else { Level::FIRST };
+            shared.change_stamp(|own| *own = stamp(settings, phase, level))
+        };
         match (phase, next(phase, &peers, proposal)) {
             (before, after) if before == after => {
                 if round % 100 == 20 {
@@ -82,13 +95,11 @@ pub(super) async fn form(core: &Core) -> Result<Identity, NodeError> {
             (Phase::Proposed(before), Phase::Formed(after)) if before == after => {
                 found(core, after).await?;
                 record(Phase::Formed(after))?;
-                shared.set_phase(Phase::Formed(after));
             }
             // With no founded logs, each replica starts as a rejoiner.
             (_, after) => {
                 shared.data_dir.clear()?;
                 record(after)?;
-                shared.set_phase(after);
             }
         }
     }

@@ -7,22 +7,23 @@
 //! answerer  nonce:16 | length:u16 | hello | proof:32
 //! ```
 //!
-//! A proof is the HMAC-SHA256 of the sender's part, the preamble, both nonces and the hello.
+//! A proof is the HMAC-SHA256 of the sender's part, the preamble, both nonces and the hello. The
+//! preamble's version is the level of the caller's stamp.
 
 use std::io;
 
 use futures_lite::{AsyncReadExt, AsyncWriteExt};
 use hmac::{Hmac, KeyInit, Mac};
-use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 
 use super::{GroupName, random};
 use crate::forming::Phase;
 use crate::ids::ShardId;
 use crate::settings::Stream;
+use crate::stored::Level;
+use crate::stored::hello::Hello;
 
 const MAGIC: &[u8; 8] = b"MORTPEER";
-const VERSION: u16 = 1;
 const CATALOG: u16 = 0xFFFF;
 /// A call that only asks for the other node's phase.
 const INQUIRY: u16 = 0xFFFE;
@@ -36,8 +37,10 @@ pub(super) enum Refused {
     Io(#[from] io::Error),
     #[error("it does not speak the peer protocol; clients belong on listen_client")]
     NotAPeer,
-    #[error("it speaks peer protocol {0}, and this node {VERSION}; upgrade the older node")]
+    #[error("it speaks peer protocol {0}, which this release does not know; upgrade this node")]
     Version(u16),
+    #[error("it runs release {0}, which cannot take part at level {1}; give it the new binary")]
+    TooOld(String, Level),
     #[error("it has a wrong secret; give every node the same peer_secret")]
     Secret,
     #[error("it is node {0} and takes this one for node {1}; make `peers` the same on every node")]
@@ -54,16 +57,7 @@ pub(super) enum Refused {
     Unformed,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Hello {
-    pub from: u64,
-    /// 0 from an answerer.
-    pub to: u64,
-    pub voters: Vec<u64>,
-    pub phase: Phase,
-}
-
-pub(super) fn preamble(group: Option<GroupName>) -> Preamble {
+pub(super) fn preamble(level: Level, group: Option<GroupName>) -> Preamble {
     let group = match group {
         None => INQUIRY,
         Some(GroupName::Catalog) => CATALOG,
@@ -71,19 +65,21 @@ pub(super) fn preamble(group: Option<GroupName>) -> Preamble {
     };
     let mut preamble = [0; 12];
     preamble[..8].copy_from_slice(MAGIC);
-    preamble[8..].copy_from_slice([VERSION, group].map(u16::to_le_bytes).as_flattened());
+    preamble[8..].copy_from_slice([level.0 as u16, group].map(u16::to_le_bytes).as_flattened());
     preamble
 }
 
 pub(super) fn parse_preamble(preamble: &Preamble) -> Result<Option<GroupName>, Refused> {
     let number = |at: usize| u16::from_le_bytes([preamble[at], preamble[at + 1]]);
     match (preamble.starts_with(MAGIC), number(8), number(10)) {
-        (true, VERSION, INQUIRY) => Ok(None),
-        (true, VERSION, CATALOG) => Ok(Some(GroupName::Catalog)),
-        (true, VERSION, shard) if shard < crate::settings::MAX_SHARDS => {
+        (true, version, _) if Level(version.into()) > Level::KNOWN => {
+            Err(Refused::Version(version))
+        }
+        (true, 1.., INQUIRY) => Ok(None),
+        (true, 1.., CATALOG) => Ok(Some(GroupName::Catalog)),
+        (true, 1.., shard) if shard < crate::settings::MAX_SHARDS => {
             Ok(Some(GroupName::Shard(ShardId(shard))))
         }
-        (true, version, _) if version != VERSION => Err(Refused::Version(version)),
         _ => Err(Refused::NotAPeer),
     }
 }
@@ -91,7 +87,7 @@ pub(super) fn parse_preamble(preamble: &Preamble) -> Result<Option<GroupName>, R
 /// One side of a handshake.
 pub(super) struct Handshake<'a> {
     pub secret: &'a [u8],
-    pub group: Option<GroupName>,
+    pub preamble: Preamble,
     pub own: Hello,
 }
 
@@ -127,7 +123,7 @@ impl Handshake<'_> {
         let mac =
             Hmac::<Sha256>::new_from_slice(self.secret).expect("HMAC takes a key of any size");
         mac.chain_update(part)
-            .chain_update(preamble(self.group))
+            .chain_update(self.preamble)
             .chain_update(nonces.as_flattened())
             .chain_update(hello)
     }
@@ -138,7 +134,7 @@ impl Handshake<'_> {
         part: &[u8],
         nonces: [[u8; 16]; 2],
     ) -> io::Result<()> {
-        let hello = crate::codec::encode(&self.own);
+        let hello = self.own.encode();
         let proof = self.mac(part, nonces, &hello).finalize().into_bytes();
         stream
             .write_all(
@@ -163,7 +159,14 @@ impl Handshake<'_> {
         let (hello, proof) = rest.split_at(length);
         let mac = self.mac(part, [their_nonce, own_nonce], hello);
         mac.verify_slice(proof).map_err(|_| Refused::Secret)?;
-        Ok((postcard::from_bytes(hello).map_err(|_| Refused::NotAPeer)?, their_nonce))
+        let theirs = Hello::decode(hello).ok_or(Refused::NotAPeer)?;
+        // An older release is told nothing, or a blank one would stamp its directory and wait.
+        match self.own.release.stamped {
+            level if theirs.release.known < level => {
+                Err(Refused::TooOld(theirs.release.version, level))
+            }
+            _ => Ok((theirs, their_nonce)),
+        }
     }
 
     fn check(&self, theirs: Hello) -> Result<Hello, Refused> {
@@ -186,7 +189,7 @@ impl Handshake<'_> {
                 Err(Refused::Shards(b.shards))
             }
             (Phase::Formed(_), Phase::Formed(_)) => Ok(theirs),
-            _ if self.group.is_none() => Ok(theirs),
+            _ if matches!(parse_preamble(&self.preamble), Ok(None)) => Ok(theirs),
             _ => Err(Refused::Unformed),
         }
     }

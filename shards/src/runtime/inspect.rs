@@ -5,13 +5,13 @@ use std::rc::Rc;
 
 use mortarmq_storage::disk::DirectDisk;
 use mortarmq_storage::record::Batch;
-use mortarmq_storage::{Error, Log, Options, Range};
+use mortarmq_storage::{Error, Log, OnDamage, Options, Range};
 
 use super::{DataDir, GroupName, NodeError, host};
 use crate::admin::Catalog;
 use crate::forming::Phase;
 use crate::ids::{PartitionId, ShardId};
-use crate::replica::Machine;
+use crate::replica::{Machine, restore};
 use crate::settings::Policy;
 use crate::shard::Shard;
 
@@ -89,20 +89,27 @@ async fn replay(
     visit: Visitor<'_>,
 ) -> Result<Option<Log>, NodeError> {
     let path = data_dir.group(group);
-    let options = Options { segment_bytes: 1 << 20, salt: 0, salvage: true, read_only: true };
-    let (log, recovered) =
-        match Log::open(Rc::new(DirectDisk::read_only(path.clone())), options).await {
-            Err(error @ Error::Version { .. }) => return Err(error.into()),
-            Err(error) => {
-                visit(Seen::Damage(error.to_string()));
-                return Ok(None);
-            }
-            Ok(opened) => opened,
-        };
-    machine.restore(&recovered.state);
+    let options = Options {
+        segment_bytes: 1 << 20,
+        salt: 0,
+        on_damage: OnDamage::Skip,
+        open_files: 2,
+        read_only: true,
+    };
+    let (log, recovered) = match Log::open(Rc::new(DirectDisk::read_only(path.clone())), options)
+        .await
+    {
+        Err(error @ (Error::Version { .. } | Error::Unknown { .. })) => return Err(error.into()),
+        Err(error) => {
+            visit(Seen::Damage(error.to_string()));
+            return Ok(None);
+        }
+        Ok(opened) => opened,
+    };
+    restore(machine, &recovered.state, &log)?;
     for entry in &recovered.entries {
         log.apply(entry.index);
-        machine.apply(entry, &log, true);
+        machine.apply(entry, &log, true)?;
     }
     // Damage that names its messages is met again when those are read.
     let lost =

@@ -3,31 +3,40 @@
 use std::cell::Cell;
 use std::io;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use futures_lite::io::{BufReader, split};
 use futures_lite::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, FutureExt};
 
 use super::station::{Arrival, Inbox, Links};
-use crate::replica::wire::{MAX_FRAME_BYTES, Packet};
 use crate::settings::Stream;
+use crate::stored::hello::Release;
+use crate::stored::peer::{BadFrame, MAX_FRAME_BYTES, Packet};
 
 /// Past either of these, packets for a slow peer are dropped, and Raft sends them again.
 const QUEUED_MAX_BYTES: usize = 48 << 20;
 const QUEUED_MAX: usize = 4096;
 /// A smaller blob is copied, to share a write with its neighbours.
 const COPY_BYTES: usize = 32 << 10;
+/// How often to say that a long frame is still arriving.
+const PROGRESS: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(super) struct Link {
     queue: Inbox<Packet>,
     queued_bytes: Cell<usize>,
+    /// Whether a packet was dropped, and those before it are still on their way.
+    overflowed: Cell<bool>,
     replaced: Inbox<()>,
 }
 
 impl Link {
     /// Queues a packet, if there is room.
     pub fn send(&self, packet: Packet) -> bool {
-        let has_room = self.queued_bytes.get() < QUEUED_MAX_BYTES && self.queue.len() < QUEUED_MAX;
+        let is_full = self.queued_bytes.get() >= QUEUED_MAX_BYTES || self.queue.len() >= QUEUED_MAX;
+        // After a drop Raft starts again from what is confirmed, which would queue all of it twice.
+        self.overflowed.set(is_full || (self.overflowed.get() && self.queued_bytes.get() > 0));
+        let has_room = !self.overflowed.get();
         if has_room {
             self.queued_bytes.update(|bytes| bytes + packet.blob_bytes());
             self.queue.push(packet);
@@ -66,6 +75,7 @@ async fn read(
     link: &Link,
     peer: u64,
     stream: impl AsyncRead + Unpin,
+    is_allowed: impl Fn() -> bool,
 ) -> io::Result<()> {
     let mut stream = BufReader::with_capacity(16 << 10, stream);
     loop {
@@ -73,33 +83,52 @@ async fn read(
         stream.read_exact(&mut length).await?;
         let length =
             Some(u32::from_le_bytes(length) as usize).filter(|length| *length <= MAX_FRAME_BYTES);
-        let damaged = || io::Error::new(io::ErrorKind::InvalidData, "a frame is damaged");
-        let mut frame = vec![0; length.ok_or_else(damaged)?];
-        stream.read_exact(&mut frame).await?;
+        let invalid = |fault| io::Error::new(io::ErrorKind::InvalidData, fault);
+        let mut frame = vec![0; length.ok_or_else(|| invalid(BadFrame::Damaged))?];
+        let (mut filled, mut said) = (stream.read(&mut frame).await?, None);
+        while filled < frame.len() {
+            if said.get_or_insert_with(Instant::now).elapsed() >= PROGRESS {
+                links.arrivals.push(Arrival::Part(peer));
+                said = None;
+            }
+            match stream.read(&mut frame[filled..]).await? {
+                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+                more => filled += more,
+            }
+        }
         // What a peer said before it was wiped must not be heard after what it says now.
-        if link.replaced.len() > 0 {
+        if link.replaced.len() > 0 || !is_allowed() {
             return Ok(());
         }
-        links
-            .arrivals
-            .push(Arrival::Packet(peer, Packet::decode(frame.into()).ok_or_else(damaged)?));
+        links.arrivals.push(Arrival::Packet(peer, Packet::decode(frame.into()).map_err(invalid)?));
         glommio::yield_if_needed().await;
     }
 }
 
-/// Makes `stream` the link to `peer`, until it breaks or another replaces it.
-pub(super) async fn run(links: &Links, peer: u64, stream: Stream) -> io::Result<()> {
+/// Makes `stream` the link to `peer`, until it breaks, is replaced, or is no longer allowed.
+pub(super) async fn run(
+    links: &Links,
+    peer: u64,
+    release: Release,
+    stream: Stream,
+    is_allowed: impl Fn() -> bool,
+) -> io::Result<()> {
     let link = Rc::new(Link::default());
     if let Some(old) = links.open.borrow_mut().insert(peer, link.clone()) {
         old.replaced.push(());
     }
+    links.arrivals.push(Arrival::Linked(peer, Some(release)));
     let (reader, writer) = split(stream);
     let replaced = async {
         link.replaced.take().await;
         Ok(())
     };
-    let ended = replaced.or(link.write(writer)).or(read(links, &link, peer, reader)).await;
+    let ended =
+        replaced.or(link.write(writer)).or(read(links, &link, peer, reader, is_allowed)).await;
     links.open.borrow_mut().retain(|_, open| !Rc::ptr_eq(open, &link));
     links.arrivals.push(Arrival::Lost(peer));
+    if !links.open.borrow().contains_key(&peer) {
+        links.arrivals.push(Arrival::Linked(peer, None));
+    }
     ended
 }

@@ -2,6 +2,7 @@
 
 mod core;
 mod data_dir;
+pub mod descriptors;
 mod error;
 mod executor;
 mod formation;
@@ -16,7 +17,7 @@ mod station;
 mod watchdog;
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::task::Poll;
 use std::time::{Duration, Instant};
@@ -35,11 +36,15 @@ use self::watchdog::Watchdog;
 use crate::forming::Phase;
 use crate::ids::ShardId;
 use crate::settings::Settings;
+use crate::stored::Level;
 
 /// How many batches of mail a channel between two executors holds.
 const CHANNEL_BATCHES: usize = 64;
 /// How long one task may keep an executor from its I/O.
 const PREEMPT: Duration = Duration::from_micros(500);
+
+/// How often to check that the data directory is still in place.
+const WATCH: Duration = Duration::from_secs(2);
 
 /// A Raft group, which is also the name of its directory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,19 +73,49 @@ struct Shared {
     admin: u16,
     started: Instant,
     watchdogs: Vec<Arc<Watchdog>>,
-    phase: Mutex<Phase>,
+    stamp: Mutex<Stamp>,
+    level: AtomicU32,
     admin_open: AtomicBool,
     stop: (AtomicBool, AtomicWaker),
     ended: mpsc::Sender<Result<(), NodeError>>,
 }
 
 impl Shared {
-    fn phase(&self) -> Phase {
-        *self.phase.lock().unwrap_or_else(PoisonError::into_inner)
+    fn stamp(&self) -> Stamp {
+        self.stamp.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    fn set_phase(&self, phase: Phase) {
-        *self.phase.lock().unwrap_or_else(PoisonError::into_inner) = phase;
+    /// Changes the stamp, on disk first.
+    fn change_stamp(&self, change: impl FnOnce(&mut Stamp)) -> Result<(), NodeError> {
+        let mut own = self.stamp.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut changed = own.clone();
+        change(&mut changed);
+        self.data_dir.set_stamp(&changed)?;
+        self.level.store(changed.level.0, Ordering::Release);
+        *own = changed;
+        Ok(())
+    }
+
+    /// The level of the stamp, without a lock.
+    fn level(&self) -> Level {
+        Level(self.level.load(Ordering::Acquire))
+    }
+
+    /// Checks that the data directory is still the one that was locked, and mends a lost stamp.
+    fn watch_data_dir(&self) -> Result<(), NodeError> {
+        self.data_dir.check_in_place()?;
+        let own = self.stamp.lock().unwrap_or_else(PoisonError::into_inner);
+        match self.data_dir.stamp() {
+            // Descriptors may be short for a moment, and the logs notice a disk that fails.
+            Err(NodeError::Host(_)) => Ok(()),
+            Ok(Some((found, true))) if found == *own => Ok(()),
+            Ok(None) if own.phase == Phase::Blank => Ok(()),
+            Ok(found) if found.as_ref().is_none_or(|(found, _)| *found == *own) => {
+                tracing::warn!("the stamp of data_dir was removed or damaged; writing it again");
+                self.data_dir.set_stamp(&own)
+            }
+            _ => Err(self.data_dir.changed("given another stamp")),
+        }
     }
 
     fn admin_is_open(&self) -> bool {
@@ -115,8 +150,9 @@ impl Node {
         frontend: impl Fn(Core) -> F + Send + Sync + 'static,
     ) -> Result<Self, NodeError> {
         let memlock_bytes = host::check_memlock()?;
-        let phase = formation::check_stamp(&data_dir, &settings)?;
-        let file_system = nix::sys::statvfs::statvfs(&settings.data_dir);
+        let stamp = formation::check_stamp(&data_dir, &settings)?;
+        let file_system = nix::sys::statvfs::statvfs(&settings.data_dir)
+            .map_err(|error| NodeError::io("measure", &settings.data_dir)(error.into()))?;
 
         let mut cpus = settings.cores.clone();
         let admin = cpus.iter().position(|cpu| *cpu == settings.admin_core).unwrap_or(cpus.len());
@@ -125,12 +161,12 @@ impl Node {
         let shared = Arc::new(Shared {
             settings,
             data_dir,
-            file_system_bytes: file_system
-                .map_or(u64::MAX, |found| found.blocks() * found.fragment_size()),
+            file_system_bytes: file_system.blocks() * file_system.fragment_size(),
             admin: admin as u16,
             started: Instant::now(),
             watchdogs: cpus.iter().map(|_| Arc::default()).collect(),
-            phase: Mutex::new(phase),
+            level: AtomicU32::new(stamp.level.0),
+            stamp: Mutex::new(stamp),
             admin_open: AtomicBool::new(false),
             stop: Default::default(),
             ended: sender,
@@ -181,7 +217,12 @@ impl Node {
         _ = cpus
             .set(self.shared.settings.admin_core)
             .and_then(|()| sched_setaffinity(Pid::from_raw(0), &cpus));
+        let mut watched = Instant::now();
         loop {
+            if watched.elapsed() >= WATCH {
+                self.shared.watch_data_dir()?;
+                watched = Instant::now();
+            }
             match self.ended.recv_timeout(watchdog::PERIOD) {
                 Ok(outcome) => return outcome,
                 Err(_) => self.shared.watchdogs.iter().for_each(|watchdog| watchdog.check()),

@@ -12,29 +12,22 @@ use glommio::net::{AcceptedTcpStream, TcpStream};
 use glommio::timer::sleep;
 
 use super::core::Parcel;
-use super::handshake::{Handshake, Hello, Refused, parse_preamble, preamble};
-use super::{Core, GroupName, link, sockets};
-use crate::forming::Phase;
+use super::handshake::{Handshake, Preamble, Refused, parse_preamble, preamble};
+use super::{Core, GroupName, Stamp, link, sockets};
 use crate::settings::{Cluster, Peer, Stream};
+use crate::stored::hello::{Hello, Release};
 
 const HANDSHAKE: Duration = Duration::from_secs(3);
 const REDIAL: Duration = Duration::from_millis(100);
-/// The most calls that may wait to say what they want.
-const CALLERS_MAX: usize = 2048;
 
 fn cluster(core: &Core) -> &Cluster {
     core.0.shared.settings.cluster.as_ref().expect("only a cluster has peers")
 }
 
-fn handshake(core: &Core, group: Option<GroupName>, to: u64) -> Handshake<'_> {
-    let settings = &core.0.shared.settings;
-    let own = Hello {
-        from: settings.node_id,
-        to,
-        voters: settings.voters(),
-        phase: core.0.shared.phase(),
-    };
-    Handshake { secret: &cluster(core).secret, group, own }
+fn handshake(core: &Core, preamble: Preamble, to: u64) -> Handshake<'_> {
+    let Stamp { node_id, voters, phase, level } = core.0.shared.stamp();
+    let own = Hello { from: node_id, to, voters, phase, release: Release::own(level) };
+    Handshake { secret: &cluster(core).secret, preamble, own }
 }
 
 async fn within<T>(
@@ -90,39 +83,36 @@ async fn call(
     }
     let mut socket = connected?;
     sockets::tune_for_peer(&socket)?;
-    socket.write_all(&preamble(group)).await?;
+    let preamble = preamble(core.0.shared.level(), group);
+    socket.write_all(&preamble).await?;
     let mut stream: Stream = Box::new(socket);
     if let Some(tls) = &cluster(core).tls {
         stream = tls.connect(&peer.address, stream).await?;
     }
-    let theirs = handshake(core, group, peer.node_id).call(&mut stream).await?;
+    let theirs = handshake(core, preamble, peer.node_id).call(&mut stream).await?;
     Ok((stream, theirs))
 }
 
-/// The phase of each peer that answers.
-pub(super) async fn phases(core: &Core) -> Vec<Option<Phase>> {
-    let mut phases = Vec::new();
+/// What each peer says of itself, if it answers.
+pub(super) async fn inquire(core: &Core) -> Vec<Option<Hello>> {
+    let mut hellos = Vec::new();
     for peer in core.0.shared.settings.peers() {
         let answer = within(HANDSHAKE, call(core, peer, None)).await;
-        phases.push(
-            answer
-                .inspect_err(|refused| complain(&peer.address, refused))
-                .ok()
-                .map(|(_, hello)| hello.phase),
-        );
+        let answer = answer.inspect_err(|refused| complain(&peer.address, refused));
+        hellos.push(answer.ok().map(|(_, hello)| hello));
     }
-    phases
+    hellos
 }
 
 /// Keeps a group linked to every higher node.
 pub(super) fn dial_all(core: &Core, group: GroupName) {
     let settings = &core.0.shared.settings;
     for peer in settings.peers().filter(|peer| peer.node_id > settings.node_id).cloned() {
-        let (core, links) = (core.clone(), core.links(group));
+        let core = core.clone();
         let dial = async move {
             loop {
                 match within(HANDSHAKE, call(&core, &peer, Some(group))).await {
-                    Ok((stream, _)) => carry(&links, group, peer.node_id, stream).await,
+                    Ok((stream, theirs)) => carry(&core, group, theirs, stream).await,
                     Err(refused) => complain(&peer.address, &refused),
                 }
                 sleep(REDIAL).await;
@@ -132,10 +122,16 @@ pub(super) fn dial_all(core: &Core, group: GroupName) {
     }
 }
 
-async fn carry(links: &super::station::Links, group: GroupName, peer: u64, stream: Stream) {
+async fn carry(core: &Core, group: GroupName, theirs: Hello, stream: Stream) {
+    let (peer, known) = (theirs.from, theirs.release.known);
     tracing::debug!(%group, peer, "linked");
-    if let Err(error) = link::run(links, peer, stream).await {
-        tracing::info!(%group, peer, "lost a link: {error}");
+    let is_allowed = || known >= core.0.shared.level();
+    match link::run(&core.links(group), peer, theirs.release, stream, is_allowed).await {
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+            tracing::error!(%group, peer, "closed a link: {error}");
+        }
+        Err(error) => tracing::info!(%group, peer, "lost a link: {error}"),
+        Ok(()) => {}
     }
 }
 
@@ -147,7 +143,10 @@ pub(super) fn listen(core: &Core) {
         let listener = sockets::Acceptor::new(&listener);
         loop {
             let (socket, callers, core) = (listener.accept().await, callers.clone(), core.clone());
-            if callers.get() < CALLERS_MAX {
+            // The peers' own calls can all come at once, and have their share of descriptors.
+            let (settings, shards) = (&core.0.shared.settings, core.shard_count());
+            let own = settings.peers().count() * (usize::from(shards) + 1);
+            if callers.get() < own + settings.descriptors.per_listener(shards) {
                 callers.update(|count| count + 1);
                 let route = async move {
                     route(&core, socket).await;
@@ -173,22 +172,19 @@ async fn route(core: &Core, mut socket: TcpStream) {
         if preamble[0] == b'M' {
             socket.read_exact(&mut preamble[1..]).await?;
         }
-        parse_preamble(&preamble)
+        Ok((parse_preamble(&preamble)?, preamble))
     };
     match within(HANDSHAKE, read).await {
         Err(refused) => complain(&address, &refused),
-        Ok(None) => _ = greet(core, None, socket).await,
-        Ok(Some(group)) => {
-            core.post(core.executor_of(group), Parcel::Peer(group, socket.into_accepted()))
+        Ok((None, preamble)) => _ = greet(core, preamble, socket).await,
+        Ok((Some(group), preamble)) => {
+            let call = Parcel::Peer(group, preamble, socket.into_accepted());
+            core.post(core.executor_of(group), call)
         }
     }
 }
 
-async fn greet(
-    core: &Core,
-    group: Option<GroupName>,
-    socket: TcpStream,
-) -> Option<(Stream, Hello)> {
+async fn greet(core: &Core, preamble: Preamble, socket: TcpStream) -> Option<(Stream, Hello)> {
     let address = address_of(&socket);
     let greeted = within(HANDSHAKE, async {
         sockets::tune_for_peer(&socket)?;
@@ -196,18 +192,18 @@ async fn greet(
         if let Some(tls) = &cluster(core).tls {
             stream = tls.accept(stream).await?;
         }
-        let theirs = handshake(core, group, 0).answer(&mut stream).await?;
+        let theirs = handshake(core, preamble, 0).answer(&mut stream).await?;
         Ok((stream, theirs))
     });
     greeted.await.inspect_err(|refused| complain(&address, refused)).ok()
 }
 
 /// Answers a call about one of this executor's groups.
-pub(super) fn answer(core: &Core, group: GroupName, socket: AcceptedTcpStream) {
+pub(super) fn answer(core: &Core, group: GroupName, preamble: Preamble, socket: AcceptedTcpStream) {
     let (core, socket) = (core.clone(), socket.bind_to_executor());
     let answer = async move {
-        if let Some((stream, theirs)) = greet(&core, Some(group), socket).await {
-            carry(&core.links(group), group, theirs.from, stream).await;
+        if let Some((stream, theirs)) = greet(&core, preamble, socket).await {
+            carry(&core, group, theirs, stream).await;
         }
     };
     glommio::spawn_local(answer).detach();

@@ -3,25 +3,14 @@
 use std::fs;
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
+use mortarmq_storage::Error;
 
 use super::NodeError;
 use crate::forming::Phase;
+use crate::stored::Level;
+pub use crate::stored::stamp::Stamp;
 
-const MAGIC: &str = "MORTNODE";
-const VERSION: u32 = 1;
 pub(super) const COPIES: [&str; 2] = ["node.a", "node.b"];
-
-/// Whose directory it is.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stamp {
-    /// The node.
-    pub node_id: u64,
-    /// All the nodes of its cluster.
-    pub voters: Vec<u64>,
-    /// How far it has come.
-    pub phase: Phase,
-}
 
 impl Stamp {
     /// A directory's stamp, and whether both copies hold it.
@@ -32,9 +21,14 @@ impl Stamp {
         Ok(a.or(b).map(|stamp| (stamp, agree)))
     }
 
-    pub(super) fn encode(&self) -> String {
-        let json = serde_json::to_string(self).expect("plain data always encodes");
-        format!("{MAGIC} {VERSION} {:08x} {json}\n", checksum(VERSION, &json))
+    /// What to tell an operator whose data is below the level that this release knows.
+    pub fn upgrade_notice(&self) -> String {
+        format!(
+            "data_dir is at level {}, and an upgrade to level {} waits; once every node runs this \
+             release, run `mortarmq cluster upgrade`",
+            self.level,
+            Level::KNOWN
+        )
     }
 
     /// Checks that a node with this configuration may use the directory. `voters` are in order.
@@ -79,28 +73,15 @@ pub(super) fn check_shards(phase: Phase, wanted: Option<u16>) -> Result<(), Node
     }
 }
 
-fn checksum(version: u32, json: &str) -> u32 {
-    crc32fast::hash(format!("{version} {json}").as_bytes())
-}
-
 /// `None` if the file is missing or damaged.
 fn read(path: &Path) -> Result<Option<Stamp>, NodeError> {
     let bytes = match fs::read(path) {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
         other => other.map_err(NodeError::io("read", path))?,
     };
-    let fields = || {
-        let mut fields = str::from_utf8(&bytes).ok()?.strip_prefix(MAGIC)?.trim().splitn(3, ' ');
-        let (version, crc) =
-            (fields.next()?.parse().ok()?, u32::from_str_radix(fields.next()?, 16).ok()?);
-        Some((version, fields.next().filter(|json| checksum(version, json) == crc)?))
-    };
-    match fields() {
-        Some((VERSION, json)) => Ok(serde_json::from_str(json).ok()),
-        Some((version, _)) => {
-            Err(mortarmq_storage::Error::Version { path: path.display().to_string(), version }
-                .into())
-        }
-        None => Ok(None),
-    }
+    let path = path.display().to_string();
+    Stamp::decode(&bytes).map_err(|level| match level > Level::KNOWN {
+        true => Error::Version { path, version: level.0 }.into(),
+        false => Error::Unknown { path, what: "a field".to_owned() }.into(),
+    })
 }

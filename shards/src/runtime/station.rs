@@ -12,7 +12,8 @@ use glommio::timer::Timer;
 use super::Core;
 use super::link::Link;
 use crate::driver::{Driver, Outbox};
-use crate::replica::wire::Packet;
+use crate::stored::hello::Release;
+use crate::stored::peer::Packet;
 
 /// A queue with one reader on the same executor.
 pub(super) struct Inbox<T> {
@@ -59,7 +60,10 @@ impl<T> Inbox<T> {
 /// What comes from the links.
 pub(super) enum Arrival {
     Packet(u64, Packet),
+    /// Part of a long packet.
+    Part(u64),
     Lost(u64),
+    Linked(u64, Option<Release>),
 }
 
 /// A Raft group's links to its peers.
@@ -98,6 +102,8 @@ impl<M> Station<M> {
                 match arrival {
                     Arrival::Packet(from, packet) => driver.receive(from, packet, now),
                     Arrival::Lost(peer) => driver.link_lost(peer),
+                    Arrival::Part(from) => driver.receiving(from, now),
+                    Arrival::Linked(peer, release) => driver.linked(peer, release),
                 }
             }
             self.inbox.swap(&mut mail, context.waker());

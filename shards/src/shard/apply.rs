@@ -1,36 +1,35 @@
 //! Applies committed entries, and brings the lanes into line with them.
 
-use mortarmq_storage::Entry;
-use mortarmq_storage::record::{Batch, Record, records};
+use mortarmq_storage::record::Batch;
+use mortarmq_storage::{Entry, Log, Range, Result};
 
 use super::{ERA_SHIFT, Leadership, Shard};
 use crate::ids::PartitionId;
 use crate::mail::internal::FromShard;
-use crate::state::{Change, Command, LaneKey, Note};
+use crate::state::{Change, Command, LaneKey, Note, State};
+use crate::stored::{Decoded, decode_entry};
 
 impl Shard {
-    /// Applies an entry, and returns the changes that the log has to follow.
-    pub fn apply(&mut self, entry: &Entry, suspect: bool) -> Vec<Change> {
-        let (mut all, mut abandoned) = (Vec::new(), 0);
-        for record in records(&entry.payload).map_while(Result::ok) {
-            match record {
-                Record::Batch(batch) => self.apply_batch(!suspect || batch.is_intact(), batch),
-                Record::Note(note) => {
-                    let mut changes = Vec::new();
-                    self.apply_note(crate::codec::decode(&note), &mut changes, &mut abandoned);
-                    changes.iter().for_each(|change| self.follow(*change));
-                    all.append(&mut changes);
+    /// Applies an entry, and has the log follow.
+    pub(super) fn apply_entry(&mut self, entry: &Entry, log: &Log, suspect: bool) -> Result<()> {
+        let (mut changes, mut abandoned) = (Vec::new(), 0);
+        for record in decode_entry(entry, log) {
+            match record? {
+                Decoded::Batch(batch) => self.apply_batch(!suspect || batch.is_intact(), batch),
+                Decoded::Control(note) => {
+                    self.apply_note(note, &mut changes, &mut abandoned);
+                    changes.drain(..).for_each(|change| self.follow(change, log));
                 }
             }
         }
         self.tail.seal(entry.payload.len(), self.budget_bytes);
         self.answer_through(entry.index);
-        all
+        Ok(())
     }
 
     /// Replaces the state with a checkpoint's or a snapshot's.
-    pub fn restore(&mut self, state: &[u8]) {
-        self.state = crate::codec::decode_state(state);
+    pub(super) fn replace_state(&mut self, state: State) {
+        self.state = state;
         self.tail = Default::default();
         self.rebuild_lanes(|_| true);
     }
@@ -101,7 +100,7 @@ impl Shard {
         }
     }
 
-    fn follow(&mut self, change: Change) {
+    fn follow(&mut self, change: Change, log: &Log) {
         match change {
             Change::Settled { partition, first, last, except } => {
                 let groups =
@@ -120,8 +119,12 @@ impl Shard {
             Change::Removed(partition) => {
                 self.staging.tips.remove(&partition);
                 self.deduplicated.remove(&partition);
+                log.remove_stream(partition.stream());
             }
-            Change::Trimmed(..) | Change::Abandoned(..) => {}
+            Change::Trimmed(partition, through) => log.trim(partition.stream(), through),
+            Change::Abandoned(partition, first, last) => {
+                log.abandon(Range { stream: partition.stream(), first, last });
+            }
         }
     }
 }

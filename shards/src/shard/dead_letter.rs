@@ -31,7 +31,7 @@ impl Shard {
                 if lane.doomed.first() == Some(&message.sequence) {
                     letters.push((
                         message.origin,
-                        letter(&message, group, lane.ledger.tries(message.sequence)),
+                        letter(&message, group, lane.ledger.tries(message.sequence), self.ahead_us),
                     ));
                     lane.bury(message.sequence, &mut self.clerk);
                 }
@@ -59,13 +59,13 @@ impl Shard {
     }
 }
 
-fn letter(message: &Message<'_>, group: &str, tries: Tries) -> Vec<u8> {
+fn letter(message: &Message<'_>, group: &str, tries: Tries, ahead_us: i64) -> Vec<u8> {
     let values = [
         group.to_owned(),
         message.sequence.to_string(),
         tries.attempts.to_string(),
         tries.doomed.map_or("", |failure| failure.name()).to_owned(),
-        tries.at_ms.to_string(),
+        tries.at_ms.saturating_add_signed(-ahead_us / 1000).to_string(),
     ];
     let mut headers = message.content.headers.to_vec();
     for (name, value) in DEAD_LETTER_HEADERS.iter().zip(values) {

@@ -43,6 +43,7 @@ use crate::mail::internal::{AdminMail, Envelope, FromShard, ShardMail};
 use crate::mail::{Event, Op, Refusal, Requests, ToConnection, ToShard};
 use crate::settings::Policy;
 use crate::state::{Command, LaneKey, Note, State};
+use crate::stored::Control;
 use crate::time::Now;
 
 /// Delivery ids and ownership epochs have their era above this many bits of counter.
@@ -69,6 +70,7 @@ pub struct Shard {
     /// Publishes wait, because the disk is at its watermark while space is being reclaimed.
     pub gate_closed: bool,
     clerk: Clerk,
+    ahead_us: i64,
     staging: Staging,
     waiters: Waiters,
     fences: Fences,
@@ -115,6 +117,7 @@ impl Shard {
                 rng: fastrand::Rng::with_seed(seed),
                 e2e: policy.e2e_latency_enabled.then(Default::default),
             },
+            ahead_us: 0,
             staging: Staging::default(),
             waiters: Waiters::default(),
             fences: Fences::default(),
@@ -138,8 +141,9 @@ impl Shard {
         }
     }
 
-    pub fn set_time(&mut self, now: Now) {
-        self.clerk.now = now;
+    /// Takes the time by the shard's own clock, which is `ahead_us` past the wall clock.
+    pub fn set_time(&mut self, now: Now, ahead_us: i64) {
+        (self.clerk.now, self.ahead_us) = (now, ahead_us);
     }
 
     pub fn set_health(&mut self, health: Health) {
@@ -228,7 +232,10 @@ impl Shard {
             ShardMail::Commands(era, commands) => self.propose_commands(era, commands),
             ShardMail::Assign(assignment) => self.assign(assignment),
             ShardMail::Query(ticket, partition, query) => self.query(ticket, partition, query),
-            ShardMail::Steer(_) | ShardMail::Survey(..) | ShardMail::Stop => {}
+            ShardMail::Steer(_)
+            | ShardMail::Survey(..)
+            | ShardMail::Inventory(_)
+            | ShardMail::Stop => {}
         }
         self.review_lanes();
     }
@@ -322,7 +329,7 @@ impl Shard {
         self.staging.seal(self.clerk.now.unix_us, &mut payload);
         self.collect_acks();
         for note in self.clerk.notes.drain(..) {
-            payload.note(|out| crate::codec::append(&note, out));
+            payload.note(|out| note.append(self.state.level, out));
         }
         self.waiters.proposed(propose(payload.finish()));
     }

@@ -63,7 +63,7 @@ pub fn expiries(
         for (id, trimmed, cutoff_us, share) in limited {
             let mut through = 0;
             if let Some(cutoff_us) = cutoff_us {
-                through = log.last_before(id.stream(), cutoff_us).await?;
+                through = log.before(id.stream(), cutoff_us, now.unix_us).await?.last;
             }
             if let Some(share) = share {
                 through = through.max(log.last_beyond(id.stream(), share).await?);

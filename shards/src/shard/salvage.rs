@@ -8,7 +8,7 @@ use crate::state::Note;
 
 impl Shard {
     /// Whether some of these messages are still wanted.
-    pub fn misses(&self, range: &Range) -> bool {
+    pub(super) fn wants(&self, range: &Range) -> bool {
         let partition = self.state.partitions.get(&PartitionId(range.stream.0));
         partition.is_none_or(|partition| !partition.is_abandoned(range.first, range.last))
     }
@@ -16,7 +16,7 @@ impl Shard {
     /// The notes that give up a topic's damaged messages, each once.
     pub(super) fn abandonments(&self, topic: TopicId) -> Vec<Note> {
         let (mut notes, mut covered) = (Vec::new(), (PartitionId(0), 0));
-        for range in self.damaged.iter().filter(|range| self.misses(range)) {
+        for range in self.damaged.iter().filter(|range| self.wants(range)) {
             let id = PartitionId(range.stream.0);
             let first = if covered.0 == id { range.first.max(covered.1 + 1) } else { range.first };
             if id.topic() == topic && first <= range.last {

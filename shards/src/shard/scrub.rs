@@ -116,13 +116,19 @@ mod tests {
     use futures_lite::future::block_on;
     use mortarmq_storage::disk::SimDisk;
     use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId};
-    use mortarmq_storage::{Ballot, Entry, Options};
+    use mortarmq_storage::{Ballot, Entry, OnDamage, Options};
 
     use super::*;
 
     /// How many steps a pass takes over partitions that each have so many batches of a size.
     fn steps(partitions: u64, batches: u64, bytes: usize) -> usize {
-        let options = Options { segment_bytes: 1 << 20, salt: 1, salvage: false, read_only: false };
+        let options = Options {
+            segment_bytes: 1 << 20,
+            salt: 1,
+            on_damage: OnDamage::Refuse,
+            open_files: 8,
+            read_only: false,
+        };
         let (log, _) = block_on(Log::open(Rc::new(SimDisk::new(0)), options)).unwrap();
         for index in 1..=batches {
             let mut payload = PayloadWriter::default();

@@ -10,6 +10,9 @@ use crate::mail::{AdminAnswer, AdminRequest, Route, ToAdmin, ToConnection, ToSha
 const PATIENCE_MS: u64 = 1500;
 
 pub trait Client {
+    fn topic(&self) -> String {
+        TOPIC.to_owned()
+    }
     /// Starts afresh on a new connection.
     fn connected(&mut self, link: &mut Link<'_>);
     /// `committing` says that the sender could commit when it sent this.
@@ -36,6 +39,10 @@ pub struct Link<'a> {
 impl Link<'_> {
     pub fn send(&mut self, shard: ShardId, mail: ToShard) {
         self.world.nodes[self.node].post(Envelope::Shard(shard, ShardMail::Client(mail)), false);
+    }
+
+    pub fn is_first_release(&self) -> bool {
+        self.world.nodes[self.node].is_first_release
     }
 
     pub fn ask(&mut self, request: AdminRequest) {
@@ -69,16 +76,17 @@ impl Line {
         let Some((node, _)) =
             self.peer.filter(|(node, life)| world.nodes[*node].incarnation == *life)
         else {
-            return self.dial(world);
+            return self.dial(client.topic(), world);
         };
-        let mut hang_up =
-            world.nodes[node].health.role == Role::Follower || (world.stormy && world.one_in(400));
+        let mut hang_up = world.nodes[node].health.role == Role::Follower
+            || (world.is_stormy() && world.one_in(400));
         for (mail, committing) in world.nodes[node].mail.remove(&self.id.key).unwrap_or_default() {
             self.heard_ms = world.ms;
             let is_first = self.route.is_none();
             if let (true, ToConnection::Answer(Ok(AdminAnswer::Topic { route, .. }))) =
                 (is_first, &mail)
             {
+                world.oracle.declared(route);
                 self.route = Some(route.clone());
             }
             let Some(route) = &self.route else { return self.close(client, world, node) };
@@ -96,12 +104,13 @@ impl Line {
             client.act(&mut link);
             hang_up = link.hang_up;
         }
-        if hang_up || world.ms - self.heard_ms > PATIENCE_MS {
+        let patience_ms = PATIENCE_MS * world.network.bytes_per_ms.map_or(1, |_| 10);
+        if hang_up || world.ms - self.heard_ms > patience_ms {
             self.close(client, world, node);
         }
     }
 
-    fn dial(&mut self, world: &mut World) {
+    fn dial(&mut self, name: String, world: &mut World) {
         let node = world.rng.usize(..world.nodes.len());
         (self.peer, self.route) = (None, None);
         if world.nodes[node].running().is_some() && world.nodes[node].health.role != Role::Follower
@@ -111,10 +120,7 @@ impl Line {
             tell(
                 world,
                 node,
-                ToAdmin::Ask(
-                    self.id,
-                    AdminRequest::Declare { name: TOPIC.to_owned(), partitions: PARTITIONS },
-                ),
+                ToAdmin::Ask(self.id, AdminRequest::Declare { name, partitions: PARTITIONS }),
             );
         }
     }

@@ -20,6 +20,8 @@ pub struct Consumer {
     ready: BTreeSet<ShardId>,
     loans: usize,
     holding: Vec<(Settle, Origin)>,
+    /// What a cumulative ACK may still settle.
+    unsettled: Vec<(Settle, Origin)>,
     sent: BTreeMap<ShardId, VecDeque<Settle>>,
 }
 
@@ -31,13 +33,15 @@ impl Consumer {
             ready: BTreeSet::new(),
             loans: 0,
             holding: Vec::new(),
+            unsettled: Vec::new(),
             sent: BTreeMap::new(),
         }
     }
 
     fn verdict(&self, link: &mut Link<'_>) -> Option<Verdict> {
-        Some(match link.world.rng.u8(..if link.world.stormy { 16 } else { 10 }) {
-            0..10 => Verdict::Ack { cumulative: false },
+        Some(match link.world.rng.u8(..if link.world.is_stormy() { 16 } else { 10 }) {
+            0 => Verdict::Ack { cumulative: true },
+            1..10 => Verdict::Ack { cumulative: false },
             10 | 11 => Verdict::Retry { delay_ms: None },
             12 => Verdict::Release,
             13 | 14 if self.group == GROUPS[2] => Verdict::Reject { poison: false },
@@ -88,6 +92,7 @@ impl Client for Consumer {
                             "delivery"
                         });
                         self.holding.push((settle, message.origin));
+                        self.unsettled.push((settle, message.origin));
                     }
                 }
             }
@@ -102,7 +107,8 @@ impl Client for Consumer {
                     link.world.oracle.acknowledged(self.group, &settle);
                 }
             }
-            ToConnection::Ended { .. } | ToConnection::Notice(_) | ToConnection::Expelled(_) => {}
+            ToConnection::Expelled(_) => link.hang_up = true,
+            ToConnection::Ended { .. } | ToConnection::Notice(_) => {}
         }
     }
 
@@ -111,8 +117,16 @@ impl Client for Consumer {
         link.world.rng.shuffle(&mut self.holding);
         for (settle, origin) in self.holding.split_off(self.holding.len() / 2) {
             let Some(verdict) = self.verdict(link) else { continue };
+            let cumulative = verdict == Verdict::Ack { cumulative: true };
+            let ended = self.unsettled.extract_if(.., |(other, _)| {
+                let is_earlier = cumulative && other.delivery_id < settle.delivery_id;
+                other.partition == settle.partition
+                    && (is_earlier || other.delivery_id == settle.delivery_id)
+            });
+            let ended: Vec<_> = ended.map(|(_, origin)| origin).chain([origin]).collect();
             if matches!(verdict, Verdict::Ack { .. }) {
-                link.world.oracle.handled(self.group, origin);
+                link.world.count(if cumulative { "cumulative ACK" } else { "ACK" });
+                ended.into_iter().for_each(|origin| link.world.oracle.handled(self.group, origin));
             }
             let (settle, shard) = (
                 Settle { verdict, ..settle },

@@ -1,30 +1,25 @@
 //! What goes wrong, and when.
 
-use mortarmq_storage::disk::SimDisk;
-
 use super::World;
+use super::damage::Damage;
 use crate::health::Role;
+
+pub const HOUR_MS: i64 = 3_600_000;
 
 pub struct Faults {
     /// A fault starts at one step in this many.
     odds: u64,
-    /// Stored data is lost either by wiping nodes in turn, or by flipping bits on one node. More
-    /// than that could take every copy of an entry, which no cluster survives.
-    flips_on: Option<usize>,
-    wiped: Option<usize>,
+    pub damage: Damage,
+    steps_clocks: bool,
 }
 
 impl Faults {
-    pub fn new(rng: &mut fastrand::Rng) -> Self {
-        Self {
-            odds: [25, 50, 100][rng.usize(..3)],
-            flips_on: rng.bool().then(|| rng.usize(..3)),
-            wiped: None,
-        }
+    pub fn new(nodes: usize, rng: &mut fastrand::Rng) -> Self {
+        let (odds, damage) = ([25, 50, 100][rng.usize(..3)], Damage::choose(nodes, rng));
+        Self { odds, damage, steps_clocks: rng.bool() }
     }
 
     pub fn inject(&mut self, world: &mut World) {
-        self.wiped.take_if(|at| world.nodes[*at].is_whole());
         if !world.one_in(self.odds) {
             return;
         }
@@ -35,7 +30,7 @@ impl Faults {
         let at = leader.filter(|_| world.rng.bool()).unwrap_or_else(|| world.rng.usize(..count));
         let (id, other) = (at as u64 + 1, world.rng.u64(1..=count as u64));
         let disk = world.nodes[at].disks[world.rng.usize(..world.nodes[at].disks.len())].clone();
-        let what = match world.rng.u8(..22) {
+        let what = match world.rng.u8(..29) {
             0..3 => {
                 world.crash(at);
                 "power cut"
@@ -45,10 +40,7 @@ impl Faults {
                 "power cut everywhere"
             }
             4 | 5 => {
-                world
-                    .network
-                    .cut
-                    .extend((1..=count as u64).flat_map(|other| [(id, other), (other, id)]));
+                world.network.isolate(id, count as u64);
                 "isolated"
             }
             6 => {
@@ -80,16 +72,25 @@ impl Faults {
                 disk.set_faults(|faults| faults.max_polls = 25);
                 "disk slowed"
             }
-            13..16 if count > 1 && self.flips_on.is_none() && self.wiped.is_none() => {
-                world.crash(at);
-                world.nodes[at]
-                    .disks
-                    .iter_mut()
-                    .for_each(|disk| *disk = SimDisk::new(world.rng.u64(..)));
-                self.wiped = Some(at);
-                "wiped"
+            13 => {
+                world.network.bytes_per_ms = Some(world.rng.u64(2..40));
+                "links slowed"
             }
-            13..16 if count > 1 && self.flips_on.is_some_and(|at| flip(world, at)) => "bit flipped",
+            14 | 15 if self.steps_clocks => {
+                let skew_ms = [0, 0, 400, -HOUR_MS, HOUR_MS, 2 * HOUR_MS][world.rng.usize(..6)];
+                let all = world.rng.bool();
+                let stepped =
+                    world.nodes.iter_mut().enumerate().filter(|(own, _)| all || *own == at);
+                stepped.for_each(|(_, node)| node.skew_ms = skew_ms);
+                world.clocks_differed |= skew_ms != 0;
+                "clock stepped"
+            }
+            16 if world.nodes[at].is_first_release => {
+                world.crash(at);
+                world.nodes[at].is_first_release = false;
+                "new binary"
+            }
+            17..22 if let Some(what) = self.damage.strike(world, at) => what,
             _ => {
                 heal(world);
                 "healed"
@@ -99,26 +100,8 @@ impl Faults {
     }
 }
 
-/// Spares the newest segments: damage that nothing vouches for yet cannot be told from a torn
-/// write.
-fn flip(world: &mut World, at: usize) -> bool {
-    let disk = &world.nodes[at].disks[world.rng.usize(..world.nodes[at].disks.len())];
-    let (mut names, others): (Vec<_>, Vec<_>) =
-        disk.names().into_iter().partition(|name| name.ends_with(".seg"));
-    names.truncate(names.len().saturating_sub(3));
-    names.extend(others);
-    let Some(name) = world.rng.choice(names) else { return false };
-    disk.tamper(&name, |bytes| {
-        for block in bytes.chunks_mut(4096).filter(|_| world.rng.u8(..3) == 0).collect::<Vec<_>>() {
-            block[world.rng.usize(..300)] ^= 1 << world.rng.u8(..8);
-        }
-    });
-    true
-}
-
 pub fn heal(world: &mut World) {
-    world.network.cut.clear();
-    (world.network.max_delay_ms, world.network.loss) = (0, 0);
+    world.network.heal();
     for disk in world.nodes.iter().flat_map(|node| &node.disks) {
         disk.set_faults(|faults| *faults = Default::default());
     }

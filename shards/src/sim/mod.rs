@@ -3,30 +3,43 @@
 
 mod clients;
 mod consumer;
+mod damage;
 mod faults;
+mod limp;
 mod network;
 mod node;
 mod operator;
 mod oracle;
 mod producer;
+mod tenant;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+
+use mortarmq_storage::Error;
+use mortarmq_storage::disk::SimDisk;
 
 use self::clients::{Client, Line};
 use self::consumer::{Consumer, GROUPS};
+use self::damage::Damage;
 use self::faults::Faults;
+use self::limp::Limp;
 use self::network::Network;
 use self::node::Node;
 use self::operator::Operator;
 use self::oracle::Oracle;
 use self::producer::Producer;
+use self::tenant::Tenant;
 use crate::health::Tier;
-use crate::time::Now;
+use crate::ids::PartitionId;
+use crate::replica::Replica;
+use crate::stored::Level;
 
 const STEP_MS: u64 = 10;
 const FAULTS_MS: u64 = 8000;
 /// How long the cluster gets to recover and finish the work, once the faults have stopped.
 const RECOVERY_MS: u64 = 90_000;
+/// How often the operator of a ruined cluster looks for what to salvage.
+const SALVAGE_MS: u64 = 7000;
 const SHARDS: u16 = 2;
 const PARTITIONS: u16 = 3;
 const TOPIC: &str = "t";
@@ -34,14 +47,31 @@ const TOPIC: &str = "t";
 /// What happened in a run, by kind. Equal seeds give equal counts.
 pub type Tally = BTreeMap<&'static str, u64>;
 
+/// What a run is doing.
+enum Phase {
+    /// Faults happen, and clients misbehave.
+    Storm,
+    /// Until every node is healthy again.
+    Lull,
+    Limping(Limp),
+    /// Until all the work is done.
+    Calm,
+}
+
 struct World {
     rng: fastrand::Rng,
     ms: u64,
     nodes: Vec<Node>,
     network: Network,
     oracle: Oracle,
-    /// Whether faults still happen, and clients still misbehave.
-    stormy: bool,
+    phase: Phase,
+    /// The most that any node has applied of each log.
+    applied: Vec<u64>,
+    /// Whether no copy of anything is damaged, so that a node's files can all go.
+    may_wipe: bool,
+    clocks_differed: bool,
+    /// The topics that the operator is to salvage.
+    hopeless: BTreeSet<String>,
     tally: Tally,
 }
 
@@ -54,19 +84,43 @@ impl World {
         self.rng.u64(..odds) == 0
     }
 
+    fn is_stormy(&self) -> bool {
+        matches!(self.phase, Phase::Storm)
+    }
+
+    fn wants_messages(&self) -> bool {
+        matches!(self.phase, Phase::Storm | Phase::Limping(_))
+    }
+
     fn step_nodes(&mut self) {
         for at in 0..self.nodes.len() {
-            let now =
-                Now { uptime_us: self.ms * 1000, unix_us: 1_800_000_000_000_000 + self.ms * 1000 };
-            if let Err(error) = self.nodes[at].step(now, &mut self.network, &mut self.rng) {
-                assert!(
-                    matches!(error, mortarmq_storage::Error::Io { .. }),
-                    "node {}: {error}",
-                    at + 1
-                );
-                self.count("stopped by its disk");
+            self.link(at);
+            if let Err(error) = self.nodes[at].step(self.ms, &mut self.network, &mut self.rng) {
+                let must_salvage = matches!(error, Error::Corrupt(_)) && self.oracle.is_ruined;
+                let is_sick = matches!(error, Error::Io { .. } | Error::Changed { .. });
+                assert!(must_salvage || is_sick, "node {}: {error}", at + 1);
+                self.count(if must_salvage { "salvaged" } else { "stopped by its disk" });
                 self.crash(at);
+                self.nodes[at].salvage |= must_salvage;
             }
+            for (most, replica) in self.applied.iter_mut().zip(self.nodes[at].replicas()) {
+                *most = replica.applied().max(*most);
+            }
+        }
+        // Any majority must have a member that has kept the time.
+        let keeps_time = |shard| {
+            let clocks = self.nodes.iter().filter_map(|node| node.replicas().nth(shard));
+            clocks.filter(|replica| replica.clock.is_shared()).count() > self.nodes.len() / 2
+        };
+        self.oracle.time_is_lost |= self.clocks_differed && !(0..SHARDS.into()).all(keeps_time);
+    }
+
+    fn link(&mut self, at: usize) {
+        for peer in (0..self.nodes.len()).filter(|peer| *peer != at) {
+            let [own, other] = self.nodes.get_disjoint_mut([at, peer]).expect("they differ");
+            let is_linked = other.running().is_some()
+                && !self.network.cut.contains(&(peer as u64 + 1, at as u64 + 1));
+            own.link(peer as u64 + 1, is_linked.then_some(other.incarnation), || other.release());
         }
     }
 
@@ -75,10 +129,52 @@ impl World {
         self.network.reset(at as u64 + 1, self.ms);
     }
 
-    fn has_recovered(&self) -> bool {
+    fn wipe(&mut self, at: usize) {
+        self.crash(at);
+        self.nodes[at].disks.iter_mut().for_each(|disk| *disk = SimDisk::new(self.rng.u64(..)));
+    }
+
+    fn is_healthy(&self) -> bool {
         self.nodes.iter().all(|node| node.health.tier == Tier::Healthy && node.is_whole())
-            && self.oracle.is_drained()
-            && oracle::have_converged(&self.nodes)
+    }
+
+    /// Does what the runbook says about a loss that the cluster cannot mend.
+    fn salvage(&mut self) {
+        let is_stuck = |node: &Node| node.replicas().any(Replica::is_rejoining);
+        let stuck: Vec<_> = (0..self.nodes.len()).filter(|at| is_stuck(&self.nodes[*at])).collect();
+        if let Some(at) = self.rng.choice(stuck) {
+            self.count("salvaged");
+            self.crash(at);
+            self.nodes[at].salvage = true;
+        }
+        for (node, running) in self.nodes.iter().filter_map(|node| Some((node, node.running()?))) {
+            let topics = &running.admin.driver.parts().1.topics;
+            let damaged = node.replicas().flat_map(Replica::damage);
+            let named =
+                damaged.filter_map(|range| topics.get(&PartitionId(range.stream.0).topic()));
+            self.hopeless.extend(named.map(|topic| topic.route.name.to_string()));
+        }
+    }
+
+    /// Moves on to the next phase, if this one is over.
+    fn advance(&mut self) {
+        self.phase = match std::mem::replace(&mut self.phase, Phase::Calm) {
+            Phase::Storm if self.ms >= FAULTS_MS => Phase::Lull,
+            Phase::Lull if self.nodes.len() == 1 || self.oracle.is_ruined => Phase::Calm,
+            Phase::Lull
+                if self.is_healthy()
+                    && self.oracle.is_set_up
+                    && self.oracle.is_stored(&mut self.nodes) =>
+            {
+                return self.phase = Phase::Limping(Limp::begin(self));
+            }
+            Phase::Limping(mut limp) => match limp.is_over(self) {
+                true => Phase::Calm,
+                false => return self.phase = Phase::Limping(limp),
+            },
+            same => return self.phase = same,
+        };
+        faults::heal(self);
     }
 }
 
@@ -86,56 +182,76 @@ impl World {
 pub fn run(seed: u64) -> Tally {
     let mut rng = fastrand::Rng::with_seed(seed);
     let voters: Vec<u64> = (1..=[3, 3, 3, 3, 3, 3, 1, 5][rng.usize(..8)]).collect();
-    let nodes = voters.iter().map(|id| Node::found(*id, voters.clone(), &mut rng)).collect();
-    let (mut faults, network) = (Faults::new(&mut rng), Network::default());
+    let stamp = if rng.bool() { Level::FIRST } else { Level::KNOWN };
+    let nodes = voters.iter().map(|id| Node::found(*id, voters.clone(), stamp, &mut rng)).collect();
+    let mut faults = Faults::new(voters.len(), &mut rng);
     let mut world = World {
         rng,
         ms: 0,
         nodes,
-        network,
+        network: Network::default(),
         oracle: Oracle::default(),
-        stormy: true,
+        phase: Phase::Storm,
+        applied: vec![0; usize::from(SHARDS) + 1],
+        may_wipe: matches!(faults.damage, Damage::Wipes(_)),
+        clocks_differed: false,
+        hopeless: BTreeSet::new(),
         tally: Tally::new(),
     };
-    let mut clients: Vec<Box<dyn Client>> =
-        vec![Box::new(Operator::default()), Box::new(Producer::new(1)), Box::new(Producer::new(2))];
-    clients.extend(
-        GROUPS
-            .iter()
-            .chain(&GROUPS[1..])
-            .map(|group| Box::new(Consumer::new(group)) as Box<dyn Client>),
-    );
+    let mut clients: Vec<Box<dyn Client>> = vec![
+        Box::new(Operator::default()),
+        Box::new(Producer::new(1)),
+        Box::new(Producer::new(2)),
+        Box::new(Tenant::steady()),
+        Box::new(Tenant::restless()),
+    ];
+    let consumers = GROUPS.iter().chain(&GROUPS[1..]).map(|group| Consumer::new(group));
+    clients.extend(consumers.map(|consumer| Box::new(consumer) as Box<dyn Client>));
     let mut lines: Vec<_> = (0..clients.len()).map(Line::new).collect();
+    let mut skipped_ms = 0;
     loop {
         world.ms += STEP_MS;
-        if world.stormy {
+        if world.is_stormy() {
             faults.inject(&mut world);
-        }
-        if world.stormy && world.ms >= FAULTS_MS {
-            world.stormy = false;
-            faults::heal(&mut world);
         }
         world.step_nodes();
         for (client, line) in clients.iter_mut().zip(&mut lines) {
             line.step(&mut **client, &mut world);
         }
-        if world.ms.is_multiple_of(20 * STEP_MS) {
-            oracle::check_replicas(&world.nodes);
-            if !world.stormy
-                && clients.iter().all(|client| client.is_done())
-                && world.has_recovered()
-                && world.oracle.is_stored(&mut world.nodes)
-            {
-                break;
-            }
+        if !world.ms.is_multiple_of(20 * STEP_MS) {
+            continue;
         }
+        world.oracle.check_replicas(&world.nodes);
+        world.advance();
+        if world.oracle.is_ruined && world.ms.is_multiple_of(SALVAGE_MS) {
+            world.salvage();
+        }
+        let is_calm = matches!(world.phase, Phase::Calm);
+        if is_calm
+            && clients.iter().all(|client| client.is_done())
+            && world.is_healthy()
+            && world.oracle.is_drained()
+            && world.oracle.have_converged(&world.nodes)
+            && world.oracle.is_stored(&mut world.nodes)
+        {
+            break;
+        }
+        // Level 1 does not record its clock, so a wall clock that goes back during a stop of all
+        // members can delay a retry by as much.
+        let is_unrecorded = world.oracle.time_is_lost && stamp == Level::FIRST;
+        if is_calm && is_unrecorded && skipped_ms == 0 && world.ms > FAULTS_MS + RECOVERY_MS / 3 {
+            skipped_ms = 12 * faults::HOUR_MS as u64;
+            world.ms += skipped_ms;
+        }
+        let is_late = world.ms - skipped_ms >= FAULTS_MS + RECOVERY_MS;
         assert!(
-            world.ms < FAULTS_MS + RECOVERY_MS,
-            "no recovery: {}",
+            !is_late,
+            "no recovery after {:?}: {}",
+            faults.damage,
             oracle::describe(&world.nodes)
         );
     }
-    world.tally.insert("simulated ms", world.ms);
+    world.tally.insert("simulated ms", world.ms - skipped_ms);
     world.tally
 }
 
@@ -155,6 +271,16 @@ mod tests {
             "power cut",
             "wiped",
             "bit flipped",
+            "file lost",
+            "damaged on several nodes",
+            "salvaged",
+            "messages given up",
+            "clock stepped",
+            "upgraded",
+            "topic deleted",
+            "cumulative ACK",
+            "slow links",
+            "went on without a minority",
             "stopped by its disk",
             "deduplicated",
             "redriven",

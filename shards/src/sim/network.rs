@@ -1,24 +1,40 @@
-//! Links that delay, lose and break, but, like TCP, never reorder.
+//! Links that delay, lose, crawl and break, but, like TCP, never reorder.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use crate::replica::wire::Packet;
+use crate::stored::peer::Packet;
 
 /// From a node, to a node, for a Raft group.
 type Link = (u64, u64, usize);
 
+/// How often a receiver hears that a long packet is still arriving.
+const PROGRESS_MS: u64 = 100;
+
+/// What reaches a node.
+pub enum Arrival {
+    Packet(Packet),
+    Part,
+    Lost,
+}
+
 #[derive(Default)]
 pub struct Network {
-    /// By receiver. `None` tells it that the link broke.
-    flights: BTreeMap<Link, VecDeque<(u64, Option<Packet>)>>,
+    /// By receiver, each with its time.
+    flights: BTreeMap<Link, VecDeque<(u64, Arrival)>>,
     /// One direction each.
     pub cut: BTreeSet<(u64, u64)>,
     pub max_delay_ms: u64,
     /// One packet in this many is lost; 0 is none.
     pub loss: u64,
+    /// What each link carries, if that is limited.
+    pub bytes_per_ms: Option<u64>,
 }
 
 impl Network {
+    pub fn isolate(&mut self, node: u64, nodes: u64) {
+        self.cut.extend((1..=nodes).flat_map(|other| [(node, other), (other, node)]));
+    }
+
     pub fn send(
         &mut self,
         (from, to, group): Link,
@@ -29,26 +45,41 @@ impl Network {
         if self.cut.contains(&(from, to)) {
             return;
         }
-        let (link, packet) = if self.loss > 0 && rng.u64(..self.loss) == 0 {
-            ((from, to, group), None)
-        } else {
-            ((to, from, group), Some(packet))
-        };
-        self.flights
-            .entry(link)
-            .or_default()
-            .push_back((ms + rng.u64(..=self.max_delay_ms), packet));
+        let mut due_ms = ms + rng.u64(..=self.max_delay_ms);
+        if self.loss > 0 && rng.u64(..self.loss) == 0 {
+            return self
+                .flights
+                .entry((from, to, group))
+                .or_default()
+                .push_back((due_ms, Arrival::Lost));
+        }
+        let frame = [&packet.head()[4..], &packet.blobs.concat()].concat();
+        let queue = self.flights.entry((to, from, group)).or_default();
+        if let Some(rate) = self.bytes_per_ms {
+            let start_ms = queue.back().map_or(due_ms, |(last_ms, _)| due_ms.max(*last_ms));
+            due_ms = start_ms + packet.blob_bytes() as u64 / rate;
+            let parts = (start_ms + PROGRESS_MS..due_ms).step_by(PROGRESS_MS as usize);
+            queue.extend(parts.map(|part_ms| (part_ms, Arrival::Part)));
+        }
+        let packet = Packet::decode(frame.into()).expect("every packet survives its encoding");
+        queue.push_back((due_ms, Arrival::Packet(packet)));
     }
 
-    /// What has reached a node: the sender, the group and the packet.
-    pub fn arrivals(&mut self, to: u64, ms: u64) -> Vec<(u64, usize, Option<Packet>)> {
+    /// What has reached a node, each with its sender and group.
+    pub fn arrivals(&mut self, to: u64, ms: u64) -> Vec<(u64, usize, Arrival)> {
         let mut arrived = Vec::new();
         for (&(_, from, group), queue) in self.flights.range_mut((to, 0, 0)..(to + 1, 0, 0)) {
-            while let Some((_, packet)) = queue.pop_front_if(|(due_ms, _)| *due_ms <= ms) {
-                arrived.push((from, group, packet));
+            while let Some((_, arrival)) = queue.pop_front_if(|(due_ms, _)| *due_ms <= ms) {
+                arrived.push((from, group, arrival));
             }
         }
         arrived
+    }
+
+    /// Ends every fault. What is on its way arrives at once.
+    pub fn heal(&mut self) {
+        *self = Self { flights: std::mem::take(&mut self.flights), ..Self::default() };
+        self.flights.values_mut().flatten().for_each(|(due_ms, _)| *due_ms = 0);
     }
 
     /// A node went down. What it had sent may still arrive, before anything from its next life.
@@ -57,7 +88,7 @@ impl Network {
             if to == node {
                 queue.clear();
             } else if from == node {
-                queue.push_back((ms, None));
+                queue.push_back((ms, Arrival::Lost));
             }
         }
     }

@@ -11,16 +11,18 @@ use mortarmq_storage::Result;
 use mortarmq_storage::disk::SimDisk;
 
 use super::SHARDS;
-use super::network::Network;
+use super::network::{Arrival, Network};
 use crate::admin::{Admin, DiskLimits};
 use crate::driver::{Driver, Outbox};
 use crate::health::Health;
 use crate::ids::ShardId;
-use crate::mail::internal::{Broadcast, Envelope};
+use crate::mail::internal::{AdminMail, Broadcast, Envelope};
 use crate::mail::{Event, ToConnection};
 use crate::replica::{Replica, ReplicaOptions};
 use crate::settings::Policy;
 use crate::shard::driver::ShardDriver;
+use crate::stored::Level;
+use crate::stored::hello::Release;
 use crate::tasks::{Background, Task};
 use crate::time::Now;
 
@@ -46,10 +48,11 @@ impl<D: Driver> Slot<D> {
         Self { driver, inbox: VecDeque::new(), woken: Arc::new(Flag(AtomicBool::new(true))) }
     }
 
-    fn receive(&mut self, from: u64, packet: Option<crate::replica::wire::Packet>, now: Now) {
-        match packet {
-            Some(packet) => self.driver.receive(from, packet, now),
-            None => self.driver.link_lost(from),
+    fn receive(&mut self, from: u64, arrival: Arrival, now: Now) {
+        match arrival {
+            Arrival::Packet(packet) => self.driver.receive(from, packet, now),
+            Arrival::Part => self.driver.receiving(from, now),
+            Arrival::Lost => self.driver.link_lost(from),
         }
         self.woken.0.store(true, Relaxed);
     }
@@ -92,12 +95,22 @@ pub struct Node {
     /// Rises at each crash, which ends every connection.
     pub incarnation: u64,
     pub health: Health,
+    started_ms: u64,
+    /// How far its wall clock is ahead.
+    pub skew_ms: i64,
+    /// Whether it passes for the first release, and so must be sent nothing else.
+    pub is_first_release: bool,
+    pub stamp: Level,
+    /// Whether its next start may give up what is damaged.
+    pub salvage: bool,
+    /// The incarnation of each peer that it is linked to.
+    links: BTreeMap<u64, u64>,
     /// By connection, each with whether its sender could commit at the time.
     pub mail: BTreeMap<usize, Vec<(ToConnection, bool)>>,
 }
 
 impl Node {
-    pub fn found(id: u64, voters: Vec<u64>, rng: &mut fastrand::Rng) -> Self {
+    pub fn found(id: u64, voters: Vec<u64>, stamp: Level, rng: &mut fastrand::Rng) -> Self {
         let disks = (0..=SHARDS).map(|_| SimDisk::new(rng.u64(..))).collect();
         let (health, mail) = (Health::STARTING, BTreeMap::new());
         let node = Self {
@@ -108,6 +121,12 @@ impl Node {
             paused_until_ms: 0,
             incarnation: 0,
             health,
+            started_ms: 0,
+            skew_ms: 0,
+            is_first_release: stamp == Level::FIRST && rng.bool(),
+            stamp,
+            salvage: false,
+            links: BTreeMap::new(),
             mail,
         };
         for disk in &node.disks {
@@ -123,7 +142,9 @@ impl Node {
             voters: self.voters.clone(),
             segment_bytes: SEGMENT_BYTES,
             cache_bytes: 4096,
-            salvage: false,
+            open_files: 4,
+            salvage: self.salvage,
+            unused_term: 100_000 * (self.incarnation + 1),
             seed: rng.u64(..),
             background: Background::inline(),
         }
@@ -140,11 +161,12 @@ impl Node {
         };
         let mut parts: Vec<_> =
             self.disks.iter().map(|disk| (Rc::new(disk.clone()), self.options(rng))).collect();
+        let stamp = self.stamp;
         Box::pin(async move {
             let (disk, options) = parts.pop().expect("the catalog has a disk");
             let limits = DiskLimits { max_bytes: None, reserve_bytes: 2 * SEGMENT_BYTES };
             let mut running = Running {
-                admin: Slot::new(Admin::open(disk, options, SHARDS, policy, limits).await?),
+                admin: Slot::new(Admin::open(disk, options, SHARDS, policy, limits, stamp).await?),
                 shards: Vec::new(),
             };
             for (shard, (disk, options)) in (0..).map(ShardId).zip(parts) {
@@ -160,6 +182,30 @@ impl Node {
         if let Life::Up(running) = &self.life { Some(running) } else { None }
     }
 
+    /// Those of the shards, and last the catalog's; none while it is down.
+    pub fn replicas(&self) -> impl Iterator<Item = &Replica> {
+        self.running().into_iter().flat_map(|up| {
+            let shards = up.shards.iter().map(|shard| shard.driver.parts().0);
+            shards.chain([up.admin.driver.parts().0])
+        })
+    }
+
+    /// What it says of itself in a handshake.
+    pub fn release(&self) -> Release {
+        if self.is_first_release { Release::default() } else { Release::own(self.stamp) }
+    }
+
+    /// Tells it which incarnation of a peer it has a link to, if any.
+    pub fn link(&mut self, peer: u64, incarnation: Option<u64>, release: impl FnOnce() -> Release) {
+        if let Life::Up(running) = &mut self.life
+            && self.links.get(&peer).copied() != incarnation
+        {
+            self.links.remove(&peer);
+            self.links.extend(incarnation.map(|incarnation| (peer, incarnation)));
+            running.admin.driver.linked(peer, incarnation.map(|_| release()));
+        }
+    }
+
     /// Whether it is up, with every vote and no known damage.
     pub fn is_whole(&self) -> bool {
         let is_whole = |replica: &Replica| {
@@ -167,16 +213,14 @@ impl Node {
                 && !replica.is_checkpointing()
                 && replica.damage().next().is_none()
         };
-        self.running().is_some_and(|up| {
-            is_whole(up.admin.driver.parts().0)
-                && up.shards.iter().all(|shard| is_whole(shard.driver.parts().0))
-        })
+        self.running().is_some() && self.replicas().all(is_whole)
     }
 
     pub fn power_cut(&mut self, until_ms: u64) {
         (self.life, self.health, self.paused_until_ms) = (Life::Down, Health::STARTING, until_ms);
         self.incarnation += 1;
         self.mail.clear();
+        self.links.clear();
         self.disks.iter().for_each(SimDisk::power_cut);
     }
 
@@ -198,18 +242,25 @@ impl Node {
                 self.mail.entry(connection.key).or_default().push((mail, committing))
             }
             Envelope::Cores(Broadcast::Health(health)) => self.health = health,
+            Envelope::Stamp(level) => {
+                assert!(!self.is_first_release, "the first release was asked to raise its stamp");
+                self.stamp = level;
+                running.admin.inbox.push_back(AdminMail::Stamped(level));
+            }
             Envelope::Core(..) | Envelope::Cores(_) => {}
         }
     }
 
-    pub fn step(&mut self, now: Now, network: &mut Network, rng: &mut fastrand::Rng) -> Result<()> {
+    pub fn step(&mut self, ms: u64, network: &mut Network, rng: &mut fastrand::Rng) -> Result<()> {
+        let unix_ms = (1_800_000_000_000 + ms).saturating_add_signed(self.skew_ms);
+        let now = Now { uptime_us: (ms - self.started_ms) * 1000, unix_us: unix_ms * 1000 };
         let running = match &mut self.life {
-            Life::Up(_) if now.ms() < self.paused_until_ms => return Ok(()),
+            Life::Up(_) if ms < self.paused_until_ms => return Ok(()),
             Life::Up(running) => running,
             Life::Down => {
-                network.arrivals(self.id, now.ms());
-                if now.ms() >= self.paused_until_ms {
-                    self.life = Life::Recovering(self.recover(rng));
+                network.arrivals(self.id, ms);
+                if ms >= self.paused_until_ms {
+                    (self.life, self.started_ms) = (Life::Recovering(self.recover(rng)), ms);
                 }
                 return Ok(());
             }
@@ -218,12 +269,15 @@ impl Node {
                 let polls = (0..40)
                     .map(|_| recovery.as_mut().poll(&mut Context::from_waker(Waker::noop())));
                 if let Some(Poll::Ready(running)) = { polls }.find(Poll::is_ready) {
-                    self.life = Life::Up(Box::new(running?));
+                    (self.life, self.salvage) = (Life::Up(Box::new(running?)), false);
                 }
                 return Ok(());
             }
         };
-        for (from, group, packet) in network.arrivals(self.id, now.ms()) {
+        for (from, group, packet) in network.arrivals(self.id, ms) {
+            if let Arrival::Packet(packet) = &packet {
+                assert!(packet.message.since() == 1 || !self.is_first_release, "it got {packet:?}");
+            }
             match running.shards.get_mut(group) {
                 Some(shard) => shard.receive(from, packet, now),
                 None => running.admin.receive(from, packet, now),
@@ -246,7 +300,7 @@ impl Node {
             outbox
                 .packets
                 .into_iter()
-                .for_each(|(to, packet)| network.send((self.id, to, group), packet, now.ms(), rng));
+                .for_each(|(to, packet)| network.send((self.id, to, group), packet, ms, rng));
             mail.extend(outbox.mail.into_iter().map(|envelope| (envelope, committing)));
         }
         mail.into_iter().for_each(|(envelope, committing)| self.post(envelope, committing));

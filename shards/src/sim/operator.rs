@@ -43,6 +43,7 @@ impl Operator {
                 (partition, Query::Explain(sequence)),
             ]),
             6 if rng.bool() => AdminRequest::Transfer(None),
+            7 if !link.is_first_release() => AdminRequest::Upgrade,
             _ => AdminRequest::Survey(Default::default()),
         }
     }
@@ -59,13 +60,23 @@ impl Client for Operator {
             ToConnection::Answer(Ok(AdminAnswer::Rules(rules))) => {
                 self.configured += 1;
                 self.resumed =
-                    self.configured > GROUPS.len() && !rules.paused && !link.world.stormy;
+                    self.configured > GROUPS.len() && !rules.paused && !link.world.is_stormy();
                 link.world.oracle.is_set_up = self.configured >= GROUPS.len();
             }
             ToConnection::Answer(Ok(AdminAnswer::Findings(findings)))
                 if matches!(findings[..], [Finding::Redriven(1.., _)]) =>
             {
                 link.world.count("redriven");
+            }
+            ToConnection::Answer(Ok(AdminAnswer::Level(level))) => {
+                assert!(
+                    link.world.nodes.iter().all(|node| node.stamp == level),
+                    "a stamp is behind"
+                );
+                link.world.count("upgraded");
+            }
+            ToConnection::Answer(Ok(AdminAnswer::Count(1..))) => {
+                link.world.count("messages given up")
             }
             ToConnection::Answer(Ok(AdminAnswer::Report(report))) => {
                 for topic in report.topics.iter().filter(|topic| topic.ready) {
@@ -90,13 +101,14 @@ impl Client for Operator {
         let patient = RulesChange { max_attempts: Some(Some(u16::MAX)), ..RulesChange::default() };
         let request = match self.configured {
             _ if self.asking => return,
+            _ if let Some(topic) = link.world.hopeless.pop_first() => AdminRequest::Salvage(topic),
             group @ (0 | 1) => {
                 configure(group, RulesChange { ordered: Some(group == 1), ..patient })
             }
             2 => configure(2, RulesChange::default()),
-            _ if link.world.stormy && link.world.one_in(15) => self.meddle(link),
+            _ if link.world.is_stormy() && link.world.one_in(15) => self.meddle(link),
             // Again and again, since a pause whose connection was lost can still take effect.
-            _ if !link.world.stormy && link.world.one_in(15) => {
+            _ if !link.world.is_stormy() && link.world.one_in(15) => {
                 configure(2, RulesChange { paused: Some(false), ..RulesChange::default() })
             }
             _ => return,

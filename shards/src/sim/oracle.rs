@@ -5,13 +5,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures_lite::future::block_on;
 use mortarmq_storage::Error;
 
+use super::TOPIC;
 use super::consumer::GROUPS;
 use super::node::Node;
 use super::producer::{KEYS, value};
-use crate::ids::PartitionId;
-use crate::mail::Settle;
+use super::tenant::AGED;
+use crate::ids::{PartitionId, TopicId};
+use crate::mail::{Route, Settle};
 use crate::message::{Message, Messages, Origin};
 use crate::shard::ERA_SHIFT;
+use crate::state::{Partition, State};
+use crate::stored::Level;
 
 /// A partition's number, and a sequence.
 type Place = (u16, u64);
@@ -20,6 +24,12 @@ type Place = (u16, u64);
 pub struct Oracle {
     /// Whether every group exists, so that none can miss a message.
     pub is_set_up: bool,
+    /// Whether every copy of something may be gone. Messages may then be lost, but nothing else.
+    pub is_ruined: bool,
+    /// Whether wall clocks have differed, and all that was left to tell the time by.
+    pub time_is_lost: bool,
+    /// The name that each topic was declared with.
+    names: BTreeMap<TopicId, String>,
     /// What each place was said to hold, by a receipt or a delivery. A redriven copy has no origin.
     places: BTreeMap<Place, Origin>,
     origins: BTreeMap<(u64, u64), Place>,
@@ -31,7 +41,15 @@ pub struct Oracle {
 }
 
 impl Oracle {
+    pub fn declared(&mut self, route: &Route) {
+        let first = self.names.entry(route.topic).or_insert_with(|| route.name.to_string());
+        assert_eq!(**first, *route.name, "{:?} was given out twice", route.topic);
+    }
+
     pub fn stored(&mut self, partition: u16, sequence: u64, origin: Origin) {
+        if self.is_ruined {
+            return;
+        }
         let place = (partition, sequence);
         assert_eq!(
             *self.places.entry(place).or_insert(origin),
@@ -54,11 +72,15 @@ impl Oracle {
         let (place, origin) = ((delivery.partition.number(), message.sequence), message.origin);
         self.stored(place.0, place.1, origin);
         if origin.producer == 0 {
-            return assert_eq!(group, GROUPS[2], "a redriven message reached another group");
+            assert!(message.content.key.len() == 2, "another topic's message was delivered");
+            return assert!(
+                group == GROUPS[2] || self.is_ruined,
+                "a redriven message reached {group}"
+            );
         }
         assert_eq!(message.content.value, value(origin), "{origin:?} was delivered damaged");
         // A node that is cut off may repeat what it does not know to be settled.
-        if !committing || group == GROUPS[2] {
+        if !committing || group == GROUPS[2] || self.is_ruined {
             return;
         }
         assert!(
@@ -91,9 +113,10 @@ impl Oracle {
 
     /// Whether the groups that nobody meddles with have handled every message.
     pub fn is_drained(&self) -> bool {
-        self.origins.keys().all(|&(producer, seq)| {
-            GROUPS[..2].iter().all(|group| self.handled.contains(&(group, producer, seq)))
-        })
+        self.is_ruined
+            || self.origins.keys().all(|&(producer, seq)| {
+                GROUPS[..2].iter().all(|group| self.handled.contains(&(group, producer, seq)))
+            })
     }
 
     /// Checks every copy of every retained message. Damage is reported, and has to be repaired.
@@ -102,11 +125,14 @@ impl Oracle {
             .flat_map(|node| (0..super::SHARDS.into()).map(move |shard| (node, shard)))
         {
             let Some(running) = nodes[node].running() else { return false };
-            let log = running.shards[shard].driver.parts().0.log().clone();
+            let (replica, own) = running.shards[shard].driver.parts();
+            let (log, state) = (replica.log().clone(), own.state.clone());
             for range in log.ranges() {
                 let (id, mut next) = (PartitionId(range.stream.0), range.first);
-                while next <= range.last {
-                    let batches = match block_on(log.read(range.stream, next, 1 << 20)) {
+                let name = self.names.get(&id.topic()).cloned();
+                let readable = |next| state.partitions.get(&id)?.readable_from(next);
+                while let Some(from) = readable(next).filter(|from| *from <= range.last) {
+                    let batches = match block_on(log.read(range.stream, from, 1 << 20)) {
                         Err(Error::Corrupt(damage)) => {
                             nodes[node].report(shard, damage);
                             return false;
@@ -115,8 +141,12 @@ impl Oracle {
                     };
                     for message in batches.iter().flat_map(Messages::of) {
                         next = message.sequence + 1;
-                        if !id.topic().is_twin() {
-                            self.stored(id.number(), message.sequence, message.origin);
+                        match name.as_deref() {
+                            Some(TOPIC) => {
+                                self.stored(id.number(), message.sequence, message.origin)
+                            }
+                            Some(name) => assert_eq!(message.content.key, name.as_bytes()),
+                            None => {}
                         }
                     }
                 }
@@ -126,61 +156,90 @@ impl Oracle {
     }
 }
 
-/// Replicas that have applied the same entries must be the same, and their numbers must add up.
-pub fn check_replicas(nodes: &[Node]) {
-    let running: Vec<_> = nodes.iter().filter_map(Node::running).collect();
-    for (a, b) in running.iter().zip(running.iter().cycle().skip(1)) {
-        let (ours, theirs) = (a.admin.driver.parts(), b.admin.driver.parts());
-        assert!(
-            ours.0.applied() != theirs.0.applied() || ours.1.topics == theirs.1.topics,
-            "the catalogs differ"
-        );
-        for (ours, theirs) in
-            a.shards.iter().zip(&b.shards).map(|(a, b)| (a.driver.parts(), b.driver.parts()))
-        {
-            assert!(
-                ours.0.applied() != theirs.0.applied() || ours.1.state == theirs.1.state,
-                "replicas differ"
-            );
-            for (id, partition) in &ours.1.state.partitions {
-                let counters = partition.counters;
-                assert_eq!(
-                    counters.produced,
-                    counters.delivered + counters.dropped + counters.dlq + partition.last
-                        - partition.ack_floor
-                );
+impl Oracle {
+    /// Replicas that have applied the same entries must be the same, and their numbers must add up.
+    pub fn check_replicas(&self, nodes: &[Node]) {
+        let running: Vec<_> = nodes.iter().filter_map(Node::running).collect();
+        let stamped = nodes.iter().map(|node| node.stamp).min().unwrap_or(Level::FIRST);
+        for (a, b) in running.iter().zip(running.iter().cycle().skip(1)) {
+            let (ours, theirs) = (a.admin.driver.parts(), b.admin.driver.parts());
+            let is_comparable = ours.0.applied() == theirs.0.applied() && !self.is_ruined;
+            assert!(!is_comparable || ours.1.topics == theirs.1.topics, "the catalogs differ");
+            assert!(ours.1.level <= stamped, "the catalog switched before every stamp allowed it");
+            for (ours, theirs) in
+                a.shards.iter().zip(&b.shards).map(|(a, b)| (a.driver.parts(), b.driver.parts()))
+            {
+                let is_comparable = ours.0.applied() == theirs.0.applied() && !self.is_ruined;
+                assert!(!is_comparable || ours.1.state == theirs.1.state, "replicas differ");
                 assert!(
-                    counters.dlq <= ours.1.state.partitions[&id.twin()].last,
-                    "a dead letter is not in the twin"
+                    ours.1.state.level <= stamped,
+                    "a shard switched before every stamp allowed it"
                 );
-                // Each letter comes back at most once, and nothing else is appended without an
-                // origin.
-                let redriven = ours.1.state.partitions[&id.twin()].redriven.len();
-                assert!(
-                    id.topic().is_twin() || counters.non_idempotent == redriven,
-                    "a redrive doubled a message"
-                );
+                for (id, partition) in &ours.1.state.partitions {
+                    self.check_partition(&ours.1.state, *id, partition);
+                }
             }
         }
     }
-}
 
-/// Whether every node has applied the same entries, and every group has settled everything.
-pub fn have_converged(nodes: &[Node]) -> bool {
-    let shards = |node: &'_ Node| {
-        node.running().map(|up| {
-            up.shards.iter().map(|shard| shard.driver.parts().0.applied()).collect::<Vec<_>>()
-        })
-    };
-    let mut partitions = nodes[0]
-        .running()
-        .into_iter()
-        .flat_map(|up| &up.shards)
-        .flat_map(|shard| &shard.driver.parts().1.state.partitions);
-    nodes.iter().all(|node| shards(node) == shards(&nodes[0]))
-        && partitions.all(|(_, partition)| {
-            partition.groups.values().all(|ledger| ledger.floor == partition.last)
-        })
+    fn check_partition(&self, state: &State, id: PartitionId, partition: &Partition) {
+        let counters = partition.counters;
+        let depth = partition.last - partition.ack_floor;
+        assert_eq!(counters.produced, counters.delivered + counters.dropped + counters.dlq + depth);
+        match self.names.get(&id.topic()).map(String::as_str).filter(|_| !self.is_ruined) {
+            Some(TOPIC) => {
+                let twin = &state.partitions[&id.twin()];
+                assert!(counters.dlq <= twin.last, "a dead letter is not in the twin");
+                // Each letter comes back at most once, and nothing else is appended without an origin.
+                assert_eq!(
+                    counters.non_idempotent,
+                    twin.redriven.len(),
+                    "a redrive doubled a message"
+                );
+            }
+            Some(AGED) => {
+                assert!(partition.trimmed == 0 || self.time_is_lost, "a message expired early")
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether every node has applied the same entries, and every group has settled everything.
+    pub fn have_converged(&self, nodes: &[Node]) -> bool {
+        let applied =
+            |node: &Node| node.replicas().map(|replica| replica.applied()).collect::<Vec<_>>();
+        let Some(first) =
+            nodes[0].running().filter(|_| nodes.iter().all(|n| applied(n) == applied(&nodes[0])))
+        else {
+            return false;
+        };
+        let catalog = first.admin.driver.parts().1;
+        let topic = catalog.named(TOPIC).map(|topic| topic.route.topic).ok();
+        let states = |node: &'_ Node| -> Vec<State> {
+            let shards = node.running().into_iter().flat_map(|up| &up.shards);
+            shards.map(|shard| shard.driver.parts().1.state.clone()).collect()
+        };
+        let own = states(&nodes[0]);
+        // Whatever is listed has to work.
+        let is_served = catalog.topics.iter().all(|(id, listed)| {
+            (0..).zip(listed.route.shards.iter()).all(|(number, shard)| {
+                let partition = own[usize::from(shard.0)].partitions.get(&id.partition(number));
+                partition
+                    .is_some_and(|p| listed.groups.values().all(|g| p.groups.contains_key(&g.id)))
+            })
+        });
+        let ends = |states: &[State]| -> BTreeSet<_> {
+            let partitions = states.iter().flat_map(|state| &state.partitions);
+            partitions.map(|(id, own)| (*id, own.last, own.trimmed, own.ack_floor)).collect()
+        };
+        let mut consumed = own
+            .iter()
+            .flat_map(|state| &state.partitions)
+            .filter(|(id, _)| Some(id.topic()) == topic);
+        is_served
+            && nodes.iter().all(|node| ends(&states(node)) == ends(&own))
+            && consumed.all(|(_, own)| own.groups.values().all(|ledger| ledger.floor == own.last))
+    }
 }
 
 /// Each node's health, and each group that is behind on it.
@@ -188,12 +247,15 @@ pub fn describe(nodes: &[Node]) -> String {
     let mut lines = Vec::new();
     for node in nodes {
         lines.push(format!("{:?}, whole: {}", node.health, node.is_whole()));
+        lines.extend(
+            node.replicas().last().map(|catalog| format!("  catalog {}", catalog.describe())),
+        );
         for (replica, shard) in
             node.running().iter().flat_map(|up| &up.shards).map(|shard| shard.driver.parts())
         {
             let groups = shard.all_progress();
             let behind: Vec<_> = groups.filter(|(_, progress)| progress.lag > 0).collect();
-            lines.push(format!("  applied {}, behind: {behind:?}", replica.applied()));
+            lines.push(format!("  {}, behind: {behind:?}", replica.describe()));
         }
     }
     lines.join("\n")

@@ -91,6 +91,9 @@ impl Client for Producer {
                     self.unanswered.remove(&seq);
                 }
                 Outcome::Refused(refusal) if refusal.is_fencing() => self.resend = true,
+                Outcome::Refused(_) if link.world.oracle.is_ruined => {
+                    _ = self.unanswered.remove(&seq)
+                }
                 other => panic!("seq {seq} of producer {} got {other:?}", self.id),
             }
         }
@@ -102,7 +105,7 @@ impl Client for Producer {
             self.resend = false;
             self.send(self.unanswered.iter().copied().collect(), link);
         } else if !self.resend
-            && link.world.stormy
+            && link.world.wants_messages()
             && link.world.oracle.is_set_up
             && self.unanswered.len() < 12
             && link.world.one_in(4)

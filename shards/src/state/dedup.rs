@@ -2,8 +2,6 @@
 
 use std::collections::VecDeque;
 
-use serde::{Deserialize, Serialize};
-
 /// A window holds every stored seq within this of its highest.
 const SPAN: u64 = 16_384;
 /// It also holds at least this many, however far apart.
@@ -21,13 +19,13 @@ pub enum Lookup {
 }
 
 /// Evenly spaced seqs that are stored at evenly spaced sequences.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-struct Stride {
-    seq: u64,
-    sequence: u64,
-    seq_step: u32,
-    sequence_step: u16,
-    count: u16,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stride {
+    pub(crate) seq: u64,
+    pub(crate) sequence: u64,
+    pub(crate) seq_step: u32,
+    pub(crate) sequence_step: u16,
+    pub(crate) count: u16,
 }
 
 impl Stride {
@@ -41,13 +39,13 @@ impl Stride {
 }
 
 /// One producer's window in one partition.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct DedupWindow {
-    strides: VecDeque<Stride>,
-    count: u32,
+    pub(crate) strides: VecDeque<Stride>,
+    pub(crate) count: u32,
     /// Whether any seq has been dropped from it.
-    dropped: bool,
-    /// When the producer last wrote, in Unix time.
+    pub(crate) dropped: bool,
+    /// When the producer last wrote, by the shard's clock.
     pub written_ms: u64,
 }
 

@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 
 use roaring::RoaringTreemap;
-use serde::{Deserialize, Serialize};
 
 use super::Ranges;
 use crate::mail::Failure;
 
 /// A ledger.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ledger {
     /// The group passed over everything up to here when it was made.
     pub start: u64,
@@ -26,13 +25,13 @@ pub struct Ledger {
 }
 
 /// The history of an unsettled message.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tries {
     /// Attempts spent.
     pub attempts: u16,
     /// How many times running it was in flight when a connection was lost.
     pub losses: u8,
-    /// When it is due again, in Unix time; or, if it is doomed, when it failed.
+    /// When it is due again, by the shard's clock; or, if it is doomed, when it failed.
     pub at_ms: u64,
     /// Its last attempt has failed, so it waits only to be moved to the twin.
     pub doomed: Option<Failure>,

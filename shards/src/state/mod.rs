@@ -14,18 +14,19 @@ use std::collections::BTreeMap;
 
 use fnv::FnvHashMap;
 use mortarmq_storage::record::Batch;
-use serde::{Deserialize, Serialize};
 
-pub use self::dedup::{DedupWindow, Lookup};
+pub use self::dedup::{DedupWindow, Lookup, Stride};
 pub use self::ledger::{Ledger, Tries};
 pub use self::note::{Command, LaneKey, Note};
 pub use self::partition::{Fate, Partition};
 pub use self::ranges::Ranges;
+use crate::clock::Readings;
 use crate::ids::{GroupId, PartitionId, TopicId};
 use crate::mail::{GroupRules, TopicLimits};
+use crate::stored::Level;
 
 /// A topic or a twin, as far as it lies on this shard.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topic {
     pub numbers: Vec<u16>,
     /// Its partitions on all shards.
@@ -33,7 +34,7 @@ pub struct Topic {
     pub limits: TopicLimits,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Group {
     /// For the headers of its dead letters.
     pub name: String,
@@ -61,7 +62,7 @@ pub enum Change {
 /// The counts that a command yields.
 pub type Tally = [u64; 2];
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct State {
     pub era: u64,
     /// The serial of the catalog's last command.
@@ -71,6 +72,8 @@ pub struct State {
     pub partitions: FnvHashMap<PartitionId, Partition>,
     /// The weight of all dedup windows.
     pub producer_bytes: u64,
+    pub level: Level,
+    pub clock: Readings,
 }
 
 impl State {
@@ -82,10 +85,10 @@ impl State {
 
     pub fn append(&mut self, batch: &Batch, readable: bool) {
         let id = PartitionId(batch.header.stream.0);
-        if let Some(partition) = self.partitions.get_mut(&id) {
-            let growth = partition.append(batch, !id.topic().is_twin(), readable);
-            self.producer_bytes = self.producer_bytes.saturating_add_signed(growth);
-        }
+        // After a salvage, messages can outlive the command that made their partition.
+        let partition = self.partitions.entry(id).or_default();
+        let growth = partition.append(batch, !id.topic().is_twin(), readable);
+        self.producer_bytes = self.producer_bytes.saturating_add_signed(growth);
     }
 
     pub fn apply(&mut self, note: Note, changes: &mut Vec<Change>) -> Tally {
@@ -101,6 +104,10 @@ impl State {
             Note::Command(..) => return [0; 2],
             Note::ForgetProducers(before_ms) => {
                 self.forget_producers(before_ms);
+                return [0; 2];
+            }
+            Note::Clock(node_id, reading) => {
+                self.clock.record(node_id, reading);
                 return [0; 2];
             }
             Note::Redriven { letter, lane, .. } => {
@@ -134,8 +141,9 @@ impl State {
         match command {
             Command::CreateTopic { topic, numbers, total } => {
                 for topic in [topic, topic.twin()] {
-                    let ids = numbers.iter().map(|number| topic.partition(*number));
-                    self.partitions.extend(ids.map(|id| (id, Partition::default())));
+                    for number in &numbers {
+                        self.partitions.entry(topic.partition(*number)).or_default();
+                    }
                     let (numbers, limits) = (numbers.clone(), TopicLimits::default());
                     self.topics.insert(topic, Topic { numbers, total, limits });
                 }
@@ -169,6 +177,7 @@ impl State {
                 true
             }),
             Command::Salvage(_) => {}
+            Command::Level(level) => self.level = self.level.max(level),
         }
         tally
     }
@@ -176,7 +185,11 @@ impl State {
     fn delete_topic(&mut self, declared: TopicId, changes: &mut Vec<Change>) {
         self.groups.retain(|_, group| group.topic.declared() != declared);
         for topic in [declared, declared.twin()] {
-            for id in self.partitions_of(topic) {
+            let mut ids = self.partitions_of(topic);
+            if ids.is_empty() {
+                ids.extend(self.partitions.keys().filter(|id| id.topic() == topic));
+            }
+            for id in ids {
                 let gone = self.partitions.remove(&id).unwrap_or_default();
                 let lanes = gone.groups.into_keys().map(|group| LaneKey { partition: id, group });
                 changes.extend(lanes.map(Change::Ledger));
@@ -248,7 +261,7 @@ fn apply_to_partition(
                 except,
             });
         }
-        Note::Era(_) | Note::Command(..) | Note::ForgetProducers(_) => {}
+        Note::Era(_) | Note::Command(..) | Note::ForgetProducers(_) | Note::Clock(..) => {}
     }
     partition.advance_floor();
 }

@@ -1,20 +1,20 @@
-//! The changes that a shard's log records besides messages. Their encoding is stored.
-
-use serde::{Deserialize, Serialize};
+//! The changes that a shard's log records besides messages.
 
 use super::Tries;
+use crate::clock::Reading;
 use crate::ids::{GroupId, PartitionId, TopicId};
 use crate::mail::{GroupRules, Seek, Start, TopicLimits};
+use crate::stored::Level;
 
 /// One group in one partition.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LaneKey {
     pub partition: PartitionId,
     pub group: GroupId,
 }
 
 /// A decision of the leader.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Note {
     /// Ids are given out with this number in their high bits from now on.
     Era(u64),
@@ -33,7 +33,7 @@ pub enum Note {
     Expire(PartitionId, u64),
     /// The messages from one sequence to another are damaged, and given up.
     Abandon(PartitionId, u64, u64),
-    /// Producers that have been silent since before this Unix time are forgotten.
+    /// Producers that have been silent since before this time are forgotten.
     ForgetProducers(u64),
     /// A twin's message is copied back to `sequence`, by a batch of the same entry, for one group.
     Redriven {
@@ -41,10 +41,12 @@ pub enum Note {
         lane: LaneKey,
         sequence: u64,
     },
+    /// What the shard's clock said on this node.
+    Clock(u64, Reading),
 }
 
 /// What the catalog tells a shard.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Command {
     /// Create these of a topic's `total` partitions, and the same of its twin.
     CreateTopic {
@@ -66,4 +68,6 @@ pub enum Command {
     Seek(GroupId, Seek),
     /// Give up what the leader knows to be damaged. Its `Abandon` notes come first.
     Salvage(TopicId),
+    /// The entries that follow may be of this level.
+    Level(Level),
 }

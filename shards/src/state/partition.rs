@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use mortarmq_storage::record::Batch;
 use roaring::RoaringTreemap;
-use serde::{Deserialize, Serialize};
 
 use super::{DedupWindow, Ledger, Ranges};
 use crate::ids::GroupId;
@@ -20,7 +19,7 @@ pub enum Fate {
     Dropped,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Partition {
     pub last: u64,
     /// The messages up to here have left the disk.
@@ -32,14 +31,14 @@ pub struct Partition {
     pub producers: foldhash::HashMap<u64, DedupWindow>,
     pub groups: BTreeMap<GroupId, Ledger>,
     // Fates that wait above the floor, as bitmaps, so that a stalled group cannot fill memory.
-    dead_lettered: RoaringTreemap,
-    dropped: RoaringTreemap,
+    pub(crate) dead_lettered: RoaringTreemap,
+    pub(crate) dropped: RoaringTreemap,
     /// What groups that no longer exist had settled.
-    orphaned: Ranges,
+    pub(crate) orphaned: Ranges,
     /// Damaged messages that were given up.
-    abandoned: Ranges,
+    pub(crate) abandoned: Ranges,
     /// Redriven messages, by the one group that may see them.
-    addressed: BTreeMap<GroupId, RoaringTreemap>,
+    pub(crate) addressed: BTreeMap<GroupId, RoaringTreemap>,
     /// In a twin, the messages that have been redriven.
     pub redriven: RoaringTreemap,
 }

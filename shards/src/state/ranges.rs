@@ -2,11 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
 /// Inclusive ranges that neither overlap nor touch, by their first sequence.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ranges(BTreeMap<u64, u64>);
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Ranges(pub(crate) BTreeMap<u64, u64>);
 
 impl Ranges {
     pub fn is_empty(&self) -> bool {

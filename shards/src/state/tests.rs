@@ -93,7 +93,7 @@ fn agrees_with_the_model(seed: u64) {
             _ => {}
         }
         model.advance();
-        real = crate::codec::decode(&crate::codec::encode(&real));
+        real = crate::stored::decode(&crate::stored::encode(&real)).unwrap();
         let counters = real.counters;
         assert_eq!((real.ack_floor, counters.produced), (model.floor, model.last));
         assert_eq!([counters.delivered, counters.dropped, counters.dlq], model.counts);

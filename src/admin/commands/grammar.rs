@@ -57,6 +57,10 @@ pub enum Command {
     LeaderGet {},
     #[serde(rename = "leader transfer")]
     LeaderTransfer { node_id: Option<u64> },
+    #[serde(rename = "cluster status")]
+    ClusterStatus {},
+    #[serde(rename = "cluster upgrade")]
+    ClusterUpgrade {},
     #[serde(rename = "broker status")]
     BrokerStatus {},
     #[serde(rename = "top")]
@@ -196,7 +200,9 @@ impl Command {
     /// The grant that it takes, and on which topic. Lists show what the token may see.
     pub fn grant(&self) -> Option<(Grant, &str)> {
         let grant = match self {
-            Self::LeaderTransfer { .. } => return Some((Grant::Admin, "")),
+            Self::LeaderTransfer { .. } | Self::ClusterStatus {} | Self::ClusterUpgrade {} => {
+                return Some((Grant::Admin, ""));
+            }
             Self::Peek(_)
             | Self::DlqList(_)
             | Self::GroupsSeek(SeekGroup { dry_run: true, .. }) => Grant::Consume,
@@ -236,6 +242,8 @@ impl Command {
             Self::TopicsList {}
             | Self::LeaderGet {}
             | Self::LeaderTransfer { .. }
+            | Self::ClusterStatus {}
+            | Self::ClusterUpgrade {}
             | Self::BrokerStatus {}
             | Self::Top {} => (None, None),
         }

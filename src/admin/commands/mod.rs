@@ -12,6 +12,7 @@ mod replies;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use mortarmq::protocol::ErrorCode;
@@ -25,6 +26,7 @@ use self::grammar::{Command, End};
 pub use self::listing::Listing;
 use self::listing::{View, survey};
 use crate::access::{Grant, Token};
+use crate::server::Addresses;
 
 /// What a node can say of itself without asking another core.
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +50,9 @@ pub enum Step {
     /// Get a report, and run the listing on it where that yields to the message path.
     List(Filter, Listing),
 }
+
+/// Where each node is reached.
+type Directory = Arc<BTreeMap<u64, Addresses>>;
 
 type Outcome = Result<Step, Rejected>;
 
@@ -109,11 +114,13 @@ fn mismatch() -> Rejected {
 }
 
 /// Reads a command, and answers it if that takes no other core.
-pub fn begin(json: &[u8], node: &NodeFacts, token: Arc<Token>) -> Outcome {
+pub fn begin(json: &[u8], node: &NodeFacts, addresses: &Directory, token: Arc<Token>) -> Outcome {
     let command = grammar::parse(json)?;
     match (&command, node.health.role, node.health.leader_id) {
         (Command::LeaderGet {}, ..) => return replies::leader(&node.health),
         (Command::BrokerStatus {}, ..) => return replies::status(node),
+        // The admin core decides, since the leader may run a release that lacks these.
+        (Command::ClusterStatus {} | Command::ClusterUpgrade {}, ..) => {}
         (_, Role::Follower, Some(leader)) => return Err(Refusal::NotLeader(leader).into()),
         _ => {}
     }
@@ -122,10 +129,10 @@ pub fn begin(json: &[u8], node: &NodeFacts, token: Arc<Token>) -> Outcome {
         let checked = if reads_as_admin { Ok(()) } else { token.check(grant, topic) };
         checked.map_err(|message| Rejected::invalid(ErrorCode::NOT_PERMITTED, message))?;
     }
-    dispatch(command, *node, token)
+    dispatch(command, *node, addresses.clone(), token)
 }
 
-fn dispatch(command: Command, node: NodeFacts, token: Arc<Token>) -> Outcome {
+fn dispatch(command: Command, node: NodeFacts, addresses: Directory, token: Arc<Token>) -> Outcome {
     use {AdminAnswer as A, AdminRequest as R};
     let configure = |topic, group, change| {
         let request = R::ConfigureGroup(topic, group, change);
@@ -138,6 +145,12 @@ fn dispatch(command: Command, node: NodeFacts, token: Arc<Token>) -> Outcome {
         }
         Command::LeaderTransfer { node_id } => {
             ask!(R::Transfer(node_id), A::Leader(id) => replies::number("leader_id", id))
+        }
+        Command::ClusterStatus {} => {
+            ask!(R::ClusterStatus, A::Cluster(status) => replies::cluster(&status, &addresses))
+        }
+        Command::ClusterUpgrade {} => {
+            ask!(R::Upgrade, A::Level(level) => replies::number("level", level.0.into()))
         }
         Command::TopicsCreate { topic, partitions } => {
             let partitions = u16::try_from(partitions.unwrap_or(0))

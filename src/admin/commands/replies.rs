@@ -2,11 +2,11 @@
 
 use mortarmq::protocol::{ErrorCode, MAX_FRAME_BYTES};
 use mortarmq_shards::health::Health;
-use mortarmq_shards::mail::{Refusal, Route};
+use mortarmq_shards::mail::{ClusterStatus, MemberStatus, Refusal, Route};
 use serde::Serialize;
 use serde_json::json;
 
-use super::{NodeFacts, Rejected, Step, View};
+use super::{Directory, NodeFacts, Rejected, Step, View};
 use crate::admin::object::Object;
 use crate::admin::{stats, words};
 
@@ -55,6 +55,25 @@ pub(super) fn status(node: &NodeFacts) -> Result<Step, Rejected> {
         "connections": node.connections,
         "version": env!("CARGO_PKG_VERSION"),
     }))
+}
+
+pub(super) fn cluster(status: &ClusterStatus, addresses: &Directory) -> Result<Step, Rejected> {
+    let row = |member: &MemberStatus| {
+        let own = addresses.get(&member.node_id);
+        json!({
+            "node_id": member.node_id,
+            "client": own.map(|own| &own.client),
+            "peer": own.and_then(|own| own.peer.as_ref()),
+            "state": if member.up { "up" } else { "down" },
+            "version": member.version,
+            "level": status.level.0,
+            "shards": status.shards,
+            "leads": member.leads,
+            "zone": null,
+        })
+    };
+    let members: Vec<_> = status.members.iter().map(row).collect();
+    reply(&json!({ "members": members, "level": status.level.0, "may_fail": status.may_fail }))
 }
 
 pub(super) fn created(route: &Route, existed: bool) -> Result<Step, Rejected> {

@@ -7,7 +7,7 @@ use super::*;
 use crate::admin::samples::{LEADER, NODE, group, report, topic};
 
 fn ask(command: Value) -> (AdminRequest, Pending) {
-    match begin(command.to_string().as_bytes(), &NODE, Token::anonymous()) {
+    match begin(command.to_string().as_bytes(), &NODE, &Directory::default(), Token::anonymous()) {
         Ok(Step::Ask(request, pending)) => (request, pending),
         other => panic!("{command} asked nothing: {:?}", other.err()),
     }
@@ -31,7 +31,7 @@ fn code_of(step: Result<Step, Rejected>) -> u16 {
 }
 
 fn surveyed(command: Value, report: Report) -> Result<Step, Rejected> {
-    match begin(command.to_string().as_bytes(), &NODE, Token::anonymous()) {
+    match begin(command.to_string().as_bytes(), &NODE, &Directory::default(), Token::anonymous()) {
         Ok(Step::List(_, listing)) => futures_lite::future::block_on(listing(Arc::new(report))),
         other => panic!("{command} lists nothing: {:?}", other.err()),
     }
@@ -86,15 +86,31 @@ fn a_follower_answers_only_about_itself() {
     let health = Health { role: Role::Follower, leader_id: Some(2), ..LEADER };
     let follower = NodeFacts { health, ..NODE };
     assert_eq!(
-        json_of(begin(br#"{"command":"leader get"}"#, &follower, Token::anonymous())),
+        json_of(begin(
+            br#"{"command":"leader get"}"#,
+            &follower,
+            &Directory::default(),
+            Token::anonymous()
+        )),
         json!({"leader_id": 2, "leader_epoch": 7, "quorum_state": 0})
     );
     assert_eq!(
-        json_of(begin(br#"{"command":"broker status"}"#, &follower, Token::anonymous()))["connections"],
+        json_of(begin(
+            br#"{"command":"broker status"}"#,
+            &follower,
+            &Directory::default(),
+            Token::anonymous()
+        ))["connections"],
         3
     );
-    let refused =
-        begin(br#"{"command":"topics list"}"#, &follower, Token::anonymous()).err().unwrap();
+    let refused = begin(
+        br#"{"command":"topics list"}"#,
+        &follower,
+        &Directory::default(),
+        Token::anonymous(),
+    )
+    .err()
+    .unwrap();
     assert_eq!(refused, Rejected::Refused(Refusal::NotLeader(2)));
 }
 
@@ -107,6 +123,7 @@ fn a_twin_can_be_purged_but_not_deleted() {
         code_of(begin(
             br#"{"command":"topics delete","topic":"a.dlq"}"#,
             &NODE,
+            &Directory::default(),
             Token::anonymous()
         )),
         0x000B
@@ -129,7 +146,7 @@ fn a_bad_request_gets_its_code() {
         (&long, 0x000D),
     ] {
         assert_eq!(
-            code_of(begin(request.as_bytes(), &NODE, Token::anonymous())),
+            code_of(begin(request.as_bytes(), &NODE, &Directory::default(), Token::anonymous())),
             code,
             "{request}"
         );

@@ -1,14 +1,15 @@
 //! A real directory, through io_uring with `O_DIRECT | O_DSYNC`.
 
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::rc::Rc;
 
 use glommio::GlommioError;
 use glommio::io::{Directory, DmaFile, OpenOptions};
 
-use super::{Blocks, Disk, File, Pending};
-use crate::Error;
+use super::{Blocks, Disk, File, Pending, Stat};
+use crate::{Error, Result};
 
 /// A directory that exists. It must be used on a glommio executor.
 #[derive(Debug)]
@@ -91,9 +92,24 @@ impl Disk for DirectDisk {
         })
     }
 
-    fn free_bytes(&self) -> u64 {
-        let stats = nix::sys::statvfs::statvfs(&self.path);
-        stats.map_or(0, |stats| stats.blocks_available() * stats.fragment_size())
+    fn stat(&self, names: Vec<String>) -> Pending<Vec<Option<Stat>>> {
+        let directory = self.path.clone();
+        let stat = move |name: String| match directory.join(&name).metadata() {
+            Ok(found) => Ok(Some(Stat { inode: found.ino(), bytes: found.len() })),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(failed("examine", &directory.join(name).to_string_lossy(), error)),
+        };
+        Box::pin(async move {
+            glommio::executor().spawn_blocking(|| names.into_iter().map(stat).collect()).await
+        })
+    }
+
+    fn free_bytes(&self) -> Result<u64> {
+        match nix::sys::statvfs::statvfs(&self.path) {
+            Ok(stats) => Ok(stats.blocks_available() * stats.fragment_size()),
+            Err(nix::Error::ENOENT) => Err(Error::Changed { path: self.path(""), how: "removed" }),
+            Err(error) => Err(failed("measure the free space of", &self.path(""), error.into())),
+        }
     }
 }
 
@@ -124,6 +140,10 @@ impl File for DirectFile {
             };
             allocated.map_err(self.failed("allocate"))
         })
+    }
+
+    fn truncate(self: Rc<Self>, bytes: u64) -> Pending<()> {
+        Box::pin(async move { self.file.truncate(bytes).await.map_err(self.failed("truncate")) })
     }
 
     fn sync(self: Rc<Self>) -> Pending<()> {

@@ -35,8 +35,19 @@ pub trait Disk {
     fn remove(&self, name: &str) -> Pending<()>;
     /// Makes the names durable.
     fn sync(&self) -> Pending<()>;
+    /// What each of these names stands for now, if anything.
+    fn stat(&self, names: Vec<String>) -> Pending<Vec<Option<Stat>>>;
     /// The room left on its file system.
-    fn free_bytes(&self) -> u64;
+    fn free_bytes(&self) -> Result<u64>;
+}
+
+/// What a directory says of a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stat {
+    /// Tells it from another file that takes its name.
+    pub inode: u64,
+    /// Its length.
+    pub bytes: u64,
 }
 
 /// A file. Offsets and lengths are whole blocks.
@@ -45,6 +56,8 @@ pub trait File {
     fn size(self: Rc<Self>) -> Pending<u64>;
     /// Reserves room for its first `bytes`, and makes it at least that long.
     fn allocate(self: Rc<Self>, bytes: u64) -> Pending<()>;
+    /// Cuts it to this length.
+    fn truncate(self: Rc<Self>, bytes: u64) -> Pending<()>;
     /// Makes whatever can be read from it durable.
     fn sync(self: Rc<Self>) -> Pending<()>;
     /// Reads up to `bytes`; fewer at the end of the file.

@@ -8,7 +8,7 @@ use std::io;
 use std::rc::Rc;
 use std::task::Poll;
 
-use super::{BLOCK_BYTES, Blocks, Disk, File, Pending};
+use super::{BLOCK_BYTES, Blocks, Disk, File, Pending, Stat};
 use crate::{Error, Result};
 
 /// A power cut keeps or loses each sector of a write independently.
@@ -134,7 +134,7 @@ impl SimDisk {
     pub fn lose(&self, name: &str) {
         let state = &mut *self.0.borrow_mut();
         state.names.remove(name);
-        state.history = vec![state.names.clone()];
+        state.history.iter_mut().for_each(|names| _ = names.remove(name));
     }
 
     fn later<T: 'static>(
@@ -201,8 +201,18 @@ impl Disk for SimDisk {
         })
     }
 
-    fn free_bytes(&self) -> u64 {
-        self.0.borrow().free_bytes()
+    fn stat(&self, names: Vec<String>) -> Pending<Vec<Option<Stat>>> {
+        self.later("examine", "", move |state| {
+            let stat = |contents: &Contents| Stat {
+                inode: Rc::as_ptr(contents).addr() as u64,
+                bytes: contents.borrow().len() as u64,
+            };
+            Ok(names.iter().map(|name| state.names.get(name).map(stat)).collect())
+        })
+    }
+
+    fn free_bytes(&self) -> Result<u64> {
+        Ok(self.0.borrow().free_bytes())
     }
 }
 
@@ -239,6 +249,13 @@ impl File for SimFile {
             }
             let length = contents.borrow().len().max(bytes as usize);
             contents.borrow_mut().resize(length, 0);
+            Ok(())
+        })
+    }
+
+    fn truncate(self: Rc<Self>, bytes: u64) -> Pending<()> {
+        self.later("truncate", move |_, contents| {
+            contents.borrow_mut().truncate(bytes as usize);
             Ok(())
         })
     }

@@ -1,17 +1,19 @@
 //! A checkpoint's bytes: the state after some entry, and the files that belong to it.
 
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
 
 use super::Enveloped;
 use super::commit::{Ballot, Position};
-use crate::segment::Listing;
+use crate::layout;
+use crate::record::StreamId;
+use crate::replay::Run;
+use crate::segment::{FileId, Listing};
 use crate::streams::Range;
 
 /// Two copies are kept, and overwritten one after the other.
 pub(crate) const COPIES: [&str; 2] = ["checkpoint.a", "checkpoint.b"];
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub(crate) struct Checkpoint {
     /// The copy with the higher serial is the later one.
     pub serial: u64,
@@ -30,19 +32,43 @@ pub(crate) struct Checkpoint {
     pub state: Bytes,
 }
 
+layout! {
+    struct Checkpoint {
+        serial: u64,
+        salt: u64,
+        applied: u64,
+        terms: Terms,
+        ballot: Ballot,
+        replay: Link,
+        durable: Position,
+        files: Vec<Listing>,
+        streams: Vec<Range>,
+        state: Bytes,
+    }
+}
+layout! { struct Terms(Vec<(u64, u64)>) }
+layout! { struct Run { terms: Terms, last: u64 } }
+layout! { struct Ballot { term: u64, vote: u64, commit: u64, rejoining: bool } }
+layout! { struct Link { position: Position, previous: u32 } }
+layout! { struct Position { file: FileId, offset: u64 } }
+layout! { struct FileId(u64) }
+layout! { struct Listing { id: FileId, bytes: u64, end: u64, entries: Option<(u64, u64)> } }
+layout! { struct Range { stream: StreamId, first: u64, last: u64 } }
+layout! { struct StreamId(u64) }
+
 impl Enveloped for Checkpoint {
     const MAGIC: &[u8; 8] = b"MORTCKP\n";
 }
 
 /// Where a commit goes, and the CRC of the one before it.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Link {
     pub position: Position,
     pub previous: u32,
 }
 
 /// The term of each entry, as the index at which each term starts.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Terms(Vec<(u64, u64)>);
 
 impl Terms {
@@ -50,6 +76,11 @@ impl Terms {
     pub fn at(&self, index: u64) -> u64 {
         let started = self.0.partition_point(|&(first, _)| first <= index);
         started.checked_sub(1).map_or(0, |last| self.0[last].1)
+    }
+
+    /// The first entry that is known to be of `term`.
+    pub fn first_of(&self, term: u64) -> Option<u64> {
+        self.0.iter().find(|(_, own)| *own == term).map(|(first, _)| *first)
     }
 
     /// Records an entry, which supersedes those at or above its index.

@@ -9,10 +9,13 @@
 //! An entry's CRC leaves out the bodies of its batches, whose own CRCs it covers instead. Every
 //! byte is thus summed once, and damage to a body leaves the rest of the entry usable.
 
+use std::ops::RangeInclusive;
+
 use bytes::{Buf, BufMut, Bytes};
-use serde::{Deserialize, Serialize};
 
 use super::Enveloped;
+use crate::disk::BLOCK_BYTES;
+use crate::layout;
 use crate::record::batches;
 use crate::segment::FileId;
 
@@ -30,8 +33,15 @@ pub struct Entry {
     pub payload: Bytes,
 }
 
+impl Entry {
+    /// Whether every batch matches its CRC.
+    pub fn is_intact(&self) -> bool {
+        batches(&self.payload).all(|(_, batch)| batch.is_intact())
+    }
+}
+
 /// What a replica must remember about elections. Every commit carries it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ballot {
     /// The highest term seen.
     pub term: u64,
@@ -44,7 +54,7 @@ pub struct Ballot {
 }
 
 /// The first block of a segment or pack.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct SegmentHead {
     pub salt: u64,
     pub file: FileId,
@@ -52,12 +62,14 @@ pub(crate) struct SegmentHead {
     pub bytes: u64,
 }
 
+layout! { struct SegmentHead { salt: u64, file: FileId, bytes: u64 } }
+
 impl Enveloped for SegmentHead {
     const MAGIC: &[u8; 8] = b"MORTSEG\n";
 }
 
 /// A point in the log. Points compare in the order written.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Position {
     pub file: FileId,
     pub offset: u64,
@@ -119,6 +131,17 @@ impl Head {
         };
         (hasher.finalize() == crc && head.length as usize >= HEAD_BYTES).then_some(head)
     }
+
+    /// Whether bytes that fail their check were yet written as the head of the commit that follows
+    /// `previous`, at a time when the log was durable up to one of these points. Either field is
+    /// enough, so that damage to one does not hide the commit.
+    pub fn resembles(bytes: &[u8], previous: u32, durable: RangeInclusive<Position>) -> bool {
+        let Some(mut input) = bytes.get(8..HEAD_BYTES) else { return false };
+        let (own_previous, _) = (input.get_u32_le(), input.get_u32_le());
+        let own = Position { file: FileId(input.get_u64_le()), offset: input.get_u64_le() };
+        (previous != 0 && own_previous == previous)
+            || (durable.contains(&own) && own.offset.is_multiple_of(BLOCK_BYTES))
+    }
 }
 
 /// What one durable write holds.
@@ -168,6 +191,13 @@ impl Commit {
 
 pub(crate) fn stored_bytes(entry: &Entry) -> usize {
     ENTRY_HEAD_BYTES + entry.payload.len()
+}
+
+/// The size of the entry at the front of `bytes`, if its head is at all plausible.
+pub(crate) fn claimed_bytes(bytes: &[u8]) -> Option<u64> {
+    let mut head = bytes.get(4..ENTRY_HEAD_BYTES)?;
+    let (length, index, term) = (head.get_u32_le(), head.get_u64_le(), head.get_u64_le());
+    ((index | term) >> 48 == 0).then_some(ENTRY_HEAD_BYTES as u64 + u64::from(length))
 }
 
 /// Reads the entry at the front of `bytes`, and its CRC. Its batches' bodies are not checked.

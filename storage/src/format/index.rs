@@ -4,9 +4,8 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
 use super::{Enveloped, encode};
+use crate::layout;
 use crate::record::StreamId;
 use crate::segment::FileId;
 use crate::streams::Range;
@@ -15,7 +14,7 @@ use crate::streams::Range;
 const ROW_EXTENTS: usize = 192;
 
 /// Where a batch, or an entry, lies in its file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Extent {
     pub first: u64,
     pub count: u32,
@@ -34,7 +33,7 @@ impl Extent {
 pub(crate) type Extents = BTreeMap<StreamId, Vec<Extent>>;
 
 /// Consecutive extents of one stream.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Row {
     pub range: Range,
     /// The size of its batches.
@@ -48,12 +47,12 @@ pub(crate) struct Row {
 
 impl Row {
     pub fn decode(&self, bytes: &[u8]) -> Option<Vec<Extent>> {
-        let extents = postcard::from_bytes(bytes).ok();
+        let extents = super::decode(bytes);
         extents.filter(|_| crc32fast::hash(bytes) == self.crc)
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub(crate) struct Directory {
     pub salt: u64,
     pub file: FileId,
@@ -62,6 +61,17 @@ pub(crate) struct Directory {
     /// By stream, then by sequence.
     pub rows: Vec<Row>,
 }
+
+layout! {
+    struct Directory {
+        salt: u64,
+        file: FileId,
+        entries: Option<(u64, u64)>,
+        rows: Vec<Row>,
+    }
+}
+layout! { struct Row { range: Range, bytes: u64, newest_us: u64, at: u32, length: u32, crc: u32 } }
+layout! { struct Extent { first: u64, count: u32, offset: u32, bytes: u32, appended_us: u64 } }
 
 impl Enveloped for Directory {
     const MAGIC: &[u8; 8] = b"MORTIDX\n";

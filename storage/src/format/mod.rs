@@ -8,33 +8,44 @@
 
 pub(crate) mod checkpoint;
 pub(crate) mod commit;
+#[cfg(test)]
+mod golden;
 pub(crate) mod index;
+pub mod layout;
+pub mod record;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use self::layout::{decode, encode};
 use crate::disk::{BLOCK_BYTES, File, read_range};
 use crate::{Error, Result};
 
-const VERSION: u32 = 1;
+/// The newest format. This release reads it, and every one before it.
+pub const FORMAT: u32 = 2;
 const ENVELOPE_BYTES: usize = 20;
 
 /// What the envelope of one kind of file holds.
 pub(crate) trait Enveloped: Serialize + DeserializeOwned {
     const MAGIC: &[u8; 8];
 
+    /// Seals it as format 1, which is all that a reader of it has to know.
     fn seal(&self) -> Vec<u8> {
+        self.seal_as(1)
+    }
+
+    fn seal_as(&self, version: u32) -> Vec<u8> {
         let mut out = encode(self, vec![0; ENVELOPE_BYTES]);
         let length = u32::try_from(out.len() - ENVELOPE_BYTES).expect("a body is under 4 GiB");
         out[..8].copy_from_slice(Self::MAGIC);
-        out[8..12].copy_from_slice(&VERSION.to_le_bytes());
+        out[8..12].copy_from_slice(&version.to_le_bytes());
         out[12..16].copy_from_slice(&length.to_le_bytes());
         let crc = envelope_crc(&out);
         out[16..20].copy_from_slice(&crc.to_le_bytes());
         out
     }
 
-    /// `Ok(None)` is damage, and `Err` an intact envelope of another version.
+    /// `Ok(None)` is damage, and `Err` an intact envelope, of this version, that cannot be read.
     fn unseal(bytes: &[u8]) -> Result<Option<Self>, u32> {
         let Some(bytes) = sealed_bytes(bytes).and_then(|length| bytes.get(..length)) else {
             return Ok(None);
@@ -42,10 +53,9 @@ pub(crate) trait Enveloped: Serialize + DeserializeOwned {
         if !bytes.starts_with(Self::MAGIC) || envelope_crc(bytes) != u32_at(bytes, 16) {
             return Ok(None);
         }
-        match u32_at(bytes, 8) {
-            VERSION => Ok(postcard::from_bytes(&bytes[ENVELOPE_BYTES..]).ok()),
-            other => Err(other),
-        }
+        let version = u32_at(bytes, 8);
+        let known = (1..=FORMAT).contains(&version);
+        known.then(|| decode(&bytes[ENVELOPE_BYTES..])).flatten().map(Some).ok_or(version)
     }
 
     /// Reads the envelope at the start of a file, and gives its length too. `None` is damage.
@@ -55,13 +65,12 @@ pub(crate) trait Enveloped: Serialize + DeserializeOwned {
         if length > bytes.len() {
             bytes = read_range(file, 0, length as u64).await?;
         }
-        let body = Self::unseal(&bytes).map_err(|version| Error::Version { path, version })?;
+        let body = Self::unseal(&bytes).map_err(|version| match version {
+            1..=FORMAT => Error::Unknown { path, what: "a field".to_owned() },
+            _ => Error::Version { path, version },
+        })?;
         Ok(body.map(|body| (body, length as u64)))
     }
-}
-
-fn encode(value: &impl Serialize, out: Vec<u8>) -> Vec<u8> {
-    postcard::to_extend(value, out).expect("plain data always encodes")
 }
 
 fn sealed_bytes(bytes: &[u8]) -> Option<usize> {
@@ -113,11 +122,19 @@ mod tests {
     }
 
     #[test]
-    fn a_later_version_is_refused() {
+    fn every_earlier_version_is_read_and_a_later_one_refused() {
+        let read =
+            [1, FORMAT, FORMAT + 1].map(|version| SegmentHead::unseal(&HEAD.seal_as(version)));
+        assert_eq!(read, [Ok(Some(HEAD)), Ok(Some(HEAD)), Err(FORMAT + 1)]);
+    }
+
+    #[test]
+    fn an_extra_field_is_refused() {
         let mut sealed = HEAD.seal();
-        sealed[8] = 2;
+        sealed.push(0);
+        sealed[12] += 1;
         let crc = envelope_crc(&sealed);
         sealed[16..20].copy_from_slice(&crc.to_le_bytes());
-        assert_eq!(SegmentHead::unseal(&sealed), Err(2));
+        assert_eq!(SegmentHead::unseal(&sealed), Err(1));
     }
 }

@@ -61,12 +61,14 @@ fn survives(seed: u64) {
                 3 if chore.is_none() => {
                     trimmed = rng.u64(trimmed..=committed as u64);
                     log.trim(StreamId(2), trimmed);
-                    let (log, reclaim) =
-                        (log.clone(), Reclaim { keep_index: u64::MAX, urgent: true });
+                    let (log, reclaim) = (
+                        log.clone(),
+                        Reclaim { keep_index: u64::MAX, urgent: true, keep_incomplete: false },
+                    );
                     chore = Some(Box::pin(async move {
                         log.repack(log.plan_repack(reclaim)).await?;
                         log.retire_dead(reclaim);
-                        log.checkpoint(Bytes::new()).await
+                        log.checkpoint(Bytes::new(), 1).await
                     }));
                 }
                 _ => {

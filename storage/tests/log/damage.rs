@@ -56,7 +56,7 @@ fn a_lost_entry_is_never_trimmed_in_silence() {
         let disk = written();
         flip_at(&disk, text, shift);
         assert!(matches!(open(&disk), Err(Error::Corrupt(_))), "{text}");
-        let salvage = Options { salvage: true, ..OPTIONS };
+        let salvage = Options { on_damage: OnDamage::Skip, ..OPTIONS };
         let (log, recovered) = block_on(Log::open(Rc::new(disk.clone()), salvage)).unwrap();
         assert_eq!(recovered.entries.len(), 9);
         log.apply(recovered.entries[8].index);

@@ -11,10 +11,15 @@ use bytes::Bytes;
 use futures_lite::future::block_on;
 use mortarmq_storage::disk::SimDisk;
 use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId};
-use mortarmq_storage::{Ballot, Entry, Log, Options, Recovered, Result};
+use mortarmq_storage::{Ballot, Entry, Log, OnDamage, Options, Recovered, Result};
 
-const OPTIONS: Options =
-    Options { segment_bytes: 64 << 10, salt: 0x5eed, salvage: false, read_only: false };
+const OPTIONS: Options = Options {
+    segment_bytes: 64 << 10,
+    salt: 0x5eed,
+    on_damage: OnDamage::Refuse,
+    open_files: 8,
+    read_only: false,
+};
 
 fn open(disk: &SimDisk) -> Result<(Log, Recovered)> {
     block_on(Log::open(Rc::new(disk.clone()), OPTIONS))
@@ -49,7 +54,7 @@ fn commit(log: &Log, entries: Vec<Entry>) {
 }
 
 fn checkpoint(log: &Log) {
-    block_on(log.checkpoint(Bytes::from_static(b"state"))).unwrap();
+    block_on(log.checkpoint(Bytes::from_static(b"state"), 1)).unwrap();
 }
 
 /// The sequences that a stream gives, each with the body that it was written with.

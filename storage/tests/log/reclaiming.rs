@@ -3,7 +3,7 @@ use mortarmq_storage::disk::Disk;
 
 use super::*;
 
-const RECLAIM: Reclaim = Reclaim { keep_index: u64::MAX, urgent: false };
+const RECLAIM: Reclaim = Reclaim { keep_index: u64::MAX, urgent: false, keep_incomplete: false };
 
 fn reclaim(log: &Log) {
     block_on(log.repack(log.plan_repack(RECLAIM))).unwrap();
@@ -63,7 +63,7 @@ fn items_are_found_by_time_and_by_size() {
     log.apply(50);
     checkpoint(&log);
     for (time_us, last) in [(0, 0), (1, 0), (20, 19), (50, 49), (99, 50)] {
-        assert_eq!(block_on(log.last_before(StreamId(1), time_us)).unwrap(), last);
+        assert_eq!(block_on(log.before(StreamId(1), time_us, 99)).unwrap().last, last);
     }
     for (bytes, last) in [(99_000, 0), (50_000, 0), (10_500, 40), (0, 50)] {
         assert_eq!(block_on(log.last_beyond(StreamId(1), bytes)).unwrap(), last);

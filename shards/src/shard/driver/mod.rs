@@ -1,6 +1,7 @@
 //! Joins a shard to its replica and its disk. The runtime and the simulator both drive this.
 
 mod reporting;
+mod timekeeping;
 
 use std::rc::Rc;
 use std::task::Context;
@@ -8,7 +9,7 @@ use std::task::Context;
 use bytes::Bytes;
 use mortarmq_storage::disk::Disk;
 use mortarmq_storage::record::Batch;
-use mortarmq_storage::{Damage, Entry, Error, Log, Range, Result};
+use mortarmq_storage::{Boundary, Entry, Error, Log, Range, Result};
 
 use super::Shard;
 use super::housekeeping::Housekeeping;
@@ -16,12 +17,13 @@ use super::loading::Read;
 use crate::driver::{Driver, Outbox};
 use crate::health::Health;
 use crate::ids::ShardId;
-use crate::mail::internal::{Figures, FromShard, Pulse, ShardMail, Steer};
+use crate::mail::internal::{Figures, FromShard, Inventory, Pulse, ShardMail, Steer};
 use crate::mail::{Finding, Query, Refusal};
-use crate::replica::wire::Packet;
 use crate::replica::{Ambition, Machine, Replica, ReplicaOptions};
 use crate::settings::Policy;
-use crate::state::Change;
+use crate::state::State;
+use crate::stored::Level;
+use crate::stored::peer::Packet;
 use crate::tasks::{Background, Tasks};
 use crate::time::Now;
 
@@ -30,31 +32,30 @@ const ENTRY_BYTES: usize = 512 << 10;
 const WRITES_MAX: usize = 4;
 
 impl Machine for Shard {
-    fn apply(&mut self, entry: &Entry, log: &Log, suspect: bool) {
-        for change in Shard::apply(self, entry, suspect) {
-            match change {
-                Change::Trimmed(partition, through) => log.trim(partition.stream(), through),
-                Change::Removed(partition) => log.remove_stream(partition.stream()),
-                Change::Abandoned(partition, first, last) => {
-                    log.abandon(Range { stream: partition.stream(), first, last });
-                }
-                Change::Settled { .. } | Change::Ledger(_) => {}
-            }
-        }
+    fn apply(&mut self, entry: &Entry, log: &Log, suspect: bool) -> Result<()> {
+        self.apply_entry(entry, log, suspect)
     }
 
     fn save(&self) -> Bytes {
-        crate::codec::encode(&self.state)
+        self.state.encode()
     }
 
-    fn restore(&mut self, state: &[u8]) {
-        Shard::restore(self, state);
+    fn restore(&mut self, state: &[u8]) -> Option<()> {
+        State::decode(state).map(|state| self.replace_state(state))
+    }
+
+    fn level(&self) -> Level {
+        self.state.level
+    }
+
+    fn misses(&self, range: &Range) -> bool {
+        self.wants(range)
     }
 }
 
 enum Done {
     Read(Read, Result<Vec<Batch>>),
-    Located(u64, Result<u64>),
+    Located(u64, Result<Boundary>),
     Surveyed(u64, Box<Figures>),
 }
 
@@ -62,7 +63,12 @@ enum Done {
 pub struct ShardDriver {
     shard: Shard,
     replica: Replica,
+    node_id: u64,
     core: usize,
+    /// The time by the node's own clocks.
+    now: Now,
+    /// When the clock was last written down.
+    recorded_ms: u64,
     background: Background,
     /// The term in which the shard believes that it leads.
     term: Option<u64>,
@@ -88,14 +94,17 @@ impl ShardDriver {
         core: usize,
     ) -> Result<Self> {
         let mut shard = Shard::new(id, policy, policy.shard_bytes(shards), options.seed);
-        let background = options.background.clone();
+        let (background, node_id) = (options.background.clone(), options.node_id);
         let replica = Replica::open(disk, options, &mut shard).await?;
         Ok(Self {
             disk_bytes: (replica.log().disk_bytes(), 0),
-            disk_free_bytes: replica.log().disk().free_bytes(),
+            disk_free_bytes: replica.log().disk().free_bytes()?,
             shard,
             replica,
+            node_id,
             core,
+            now: Now::default(),
+            recorded_ms: 0,
             background,
             term: None,
             steer: Steer {
@@ -123,18 +132,18 @@ impl ShardDriver {
         &mut self.replica
     }
 
-    fn tick(&mut self, now: Now) {
+    fn tick(&mut self, now: Now) -> Result<()> {
         self.tick_ms = now.next_tick_ms();
-        self.replica.tick(now);
+        self.replica.tick(self.now);
+        self.record_step();
         let (shard, replica) = (&mut self.shard, &mut self.replica);
         self.housekeeping.tick(shard, replica, self.steer.shed_bytes, &self.background, now);
         replica.retain_damage(|range| shard.misses(range));
-        self.measure_disk();
-    }
-
-    fn measure_disk(&mut self) {
         self.disk_bytes = (self.replica.log().disk_bytes(), 0);
-        self.disk_free_bytes = self.replica.log().disk().free_bytes();
+        // An error is no figure: taken for a full disk, it would stop the other nodes too.
+        let free_bytes = self.replica.log().disk().free_bytes();
+        self.disk_free_bytes = self.replica.tolerate(free_bytes)?.unwrap_or(self.disk_free_bytes);
+        Ok(())
     }
 
     /// Keeps the shard's idea of who leads in step with Raft's. It must run before every apply, or
@@ -145,7 +154,10 @@ impl ShardDriver {
             if std::mem::replace(&mut self.term, term).is_some() {
                 self.shard.step_down();
             }
-            term.into_iter().for_each(|term| self.shard.lead(term));
+            if let Some(term) = term {
+                self.take_over_clock();
+                self.shard.lead(term);
+            }
         }
     }
 
@@ -162,12 +174,13 @@ impl ShardDriver {
         {
             return false;
         }
+        self.record_time();
         self.shard.flush(|payload| {
             self.disk_bytes.1 += payload.len() as u64;
             self.replica.propose(payload)
         });
         if self.disk_bytes.0 + self.disk_bytes.1 >= self.steer.disk_limit_bytes {
-            self.measure_disk();
+            self.disk_bytes = (self.replica.log().disk_bytes(), 0);
         }
         true
     }
@@ -194,9 +207,16 @@ impl ShardDriver {
                 let batches = self.replica.tolerate(batches)?;
                 self.shard.loaded(read, batches.ok_or(lost));
             }
-            Done::Located(ticket, last) => {
-                let next = self.replica.tolerate(last)?.map(|last| Finding::Next(last + 1));
-                self.shard.tell(FromShard::Found(ticket, next.ok_or(Refusal::Busy)));
+            Done::Located(ticket, boundary) => {
+                let next = match self.replica.tolerate(boundary)? {
+                    Some(Boundary { unknown: Some(gap), .. }) if self.shard.wants(&gap) => {
+                        self.replica.damaged(self.replica.log().gap(gap));
+                        Err(Refusal::Damaged(gap.first, gap.last))
+                    }
+                    Some(Boundary { last, .. }) => Ok(Finding::Next(last + 1)),
+                    None => Err(Refusal::Busy),
+                };
+                self.shard.tell(FromShard::Found(ticket, next));
             }
             Done::Surveyed(ticket, figures) => self.shard.tell(FromShard::Figures(ticket, figures)),
         }
@@ -207,8 +227,11 @@ impl ShardDriver {
     fn check_end(&self, read: Read, last: u64, batches: Vec<Batch>) -> Result<Vec<Batch>> {
         let (stream, log) = (read.partition.stream(), self.replica.log());
         if batches.is_empty() && log.last(stream) < last {
-            let items = Some(Range { stream, first: log.last(stream) + 1, last });
-            return Err(Error::Corrupt(Damage { path: log.disk().path(""), offset: 0, items }));
+            return Err(Error::Corrupt(log.gap(Range {
+                stream,
+                first: log.last(stream) + 1,
+                last,
+            })));
         }
         Ok(batches)
     }
@@ -218,7 +241,7 @@ impl Driver for ShardDriver {
     type Mail = ShardMail;
 
     fn handle(&mut self, mail: ShardMail, now: Now) {
-        self.shard.set_time(now);
+        let now = self.set_time(now);
         self.follow_leadership();
         match mail {
             ShardMail::Steer(steer) => {
@@ -231,10 +254,20 @@ impl Driver for ShardDriver {
             ShardMail::Survey(ticket, scope) => self.survey(ticket, scope, now),
             ShardMail::Query(ticket, partition, Query::Locate(time_us)) => {
                 let log = self.replica.log().clone();
+                let time_us = time_us.saturating_add_signed(self.replica.clock.ahead_us());
                 let locate = async move {
-                    Done::Located(ticket, log.last_before(partition.stream(), time_us).await)
+                    // Messages can be appended while the index is read.
+                    let before = log.before(partition.stream(), time_us, now.unix_us + 60_000_000);
+                    Done::Located(ticket, before.await)
                 };
                 self.tasks.push(self.background.run(locate));
+            }
+            ShardMail::Inventory(ticket) => {
+                let State { serial, level, ref topics, ref groups, .. } = self.shard.state;
+                let (topics, groups) = (topics.clone(), groups.clone());
+                let salvaged = self.replica.was_salvaged();
+                let inventory = Inventory { serial, level, topics, groups, salvaged };
+                self.shard.tell(FromShard::Inventory(ticket, Box::new(inventory)));
             }
             ShardMail::Stop => {
                 self.propose(true);
@@ -260,18 +293,24 @@ impl Driver for ShardDriver {
         }
     }
 
+    fn receiving(&mut self, from: u64, now: Now) {
+        if !self.stopping {
+            self.replica.receiving(from, now);
+        }
+    }
+
     fn link_lost(&mut self, peer: u64) {
         self.replica.link_lost(peer);
     }
 
     fn poll(&mut self, context: &mut Context<'_>, now: Now, outbox: &mut Outbox) -> Result<()> {
-        self.shard.set_time(now);
+        let now = self.set_time(now);
         if now.ms() >= self.tick_ms && !self.stopping {
-            self.tick(now);
+            self.tick(now)?;
         }
         loop {
             self.follow_leadership();
-            self.replica.poll(context, now, &mut self.shard)?;
+            self.replica.poll(context, self.now, &mut self.shard)?;
             self.follow_leadership();
             if self.stopping {
                 break;
@@ -289,6 +328,7 @@ impl Driver for ShardDriver {
         {
             self.shard.tell(FromShard::Stopped);
         }
+        self.label_times();
         outbox.mail.append(&mut self.shard.outbox);
         outbox.packets.append(&mut self.replica.outbox);
         Ok(())

@@ -77,6 +77,7 @@ impl ShardDriver {
     pub(super) fn send_pulse(&mut self, now: Now) {
         let pulse = Pulse {
             role: self.role(),
+            leader_id: self.replica.leader(),
             serving: self.shard.serving(),
             serial: self.shard.state.serial,
             current: self.replica.is_current(),

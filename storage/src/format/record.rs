@@ -11,7 +11,6 @@
 //! Integers are little-endian and `var` is LEB128. `length` and `crc` cover what follows them.
 
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
 
 const NOTE: u8 = 1;
 const BATCH: u8 = 2;
@@ -19,7 +18,7 @@ const PREFIX_BYTES: usize = 5;
 const CRC_BYTES: usize = 4;
 
 /// Names a sequence of items that the log indexes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StreamId(pub u64);
 
 /// Where a batch lies in its stream.
@@ -57,8 +56,9 @@ impl Batch {
         &self.record[usize::from(self.body_at)..]
     }
 
-    /// The bytes of the record that precede the body.
-    pub(crate) fn head(&self) -> &[u8] {
+    /// The bytes of the record that precede the body. They include its CRC, so they tell a true
+    /// copy from any other batch.
+    pub fn head(&self) -> &[u8] {
         &self.record[..usize::from(self.body_at)]
     }
 

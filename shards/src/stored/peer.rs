@@ -8,12 +8,12 @@
 //! is never copied to be encoded or decoded. Integers are little-endian.
 
 use bytes::{Buf, Bytes};
-use mortarmq_storage::Range;
 use mortarmq_storage::record::StreamId;
+use mortarmq_storage::{Range, Run, layout};
 use raft::eraftpb::{Entry, Message, MessageType};
-use serde::{Deserialize, Serialize};
 
-use crate::health::Tier;
+use super::Level;
+use crate::health::{Reason, Tier};
 
 /// The cap on a frame. The largest is a snapshot's offer, which holds a shard's state.
 pub const MAX_FRAME_BYTES: usize = 1 << 30;
@@ -28,7 +28,7 @@ pub struct Packet {
 }
 
 /// A message between two nodes.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs, reason = "the variants' comments describe their fields")]
 pub enum PeerMessage {
     /// Raft's own. Each entry has a blob.
@@ -41,19 +41,145 @@ pub enum PeerMessage {
     /// The leader of `term` no longer has the entries that the receiver needs, and offers the state
     /// after entry `index` instead, as a blob.
     Offer { term: u64, index: u64, index_term: u64, ranges: Vec<Range> },
-    /// Asks for batches: of the snapshot at `offer`, or else of whatever the receiver has.
+    /// Asks for something stored. See [`Want`].
     Fetch { serial: u64, offer: Option<u64>, stream: StreamId, from: u64 },
-    /// Answers a fetch, with a blob for each batch. If there is none, the sender has lost the items
-    /// up to `lost`, or else cannot help.
+    /// Answers a fetch, with blobs. If there is none, the sender has lost the items up to `lost`, or
+    /// else cannot help.
     Fetched { serial: u64, lost: Option<u64> },
     /// The leader's tier, for its followers to report.
     Tier(Tier),
     /// How far a follower's disk is from its high watermark.
     Room(Room),
+    /// The level that the sender's stamp has, which the receiver's must reach too.
+    Stamped(Level),
+}
+
+layout! { enum PeerMessage {
+    0 => Raft(message: RaftMessage),
+    1 => Rejoin { nonce: u64 },
+    2 => Admit { nonce: u64, term: u64, index: u64 },
+    3 => Offer { term: u64, index: u64, index_term: u64, ranges: Vec<Range> },
+    4 => Fetch { serial: u64, offer: Option<u64>, stream: StreamId, from: u64 },
+    5 => Fetched { serial: u64, lost: Option<u64> },
+    6 => Tier(tier: Tier),
+    7 => Room(room: Room),
+    8 => Stamped(level: Level) since 2,
+} }
+layout! { enum Tier { 0 => Healthy, 1 => Soft, 2 => ReadOnly(reason: Reason) } }
+layout! { enum Reason { 0 => StorageFull, 1 => ShardStalled, 2 => NoQuorum, 3 => Starting } }
+layout! { struct Room { headroom_bytes: i64, shed_bytes: u64, reclaiming: bool } }
+layout! {
+    struct RaftMessage {
+        kind: u8,
+        term: u64,
+        log_term: u64,
+        index: u64,
+        commit: u64,
+        commit_term: u64,
+        reject: bool,
+        reject_hint: u64,
+        context: Vec<u8>,
+        entries: Vec<u64>,
+    }
+}
+layout! { enum Remark { 0 => Time(time_us: u64), 1 => Receiving } }
+layout! {
+    struct Holdings {
+        term: u64,
+        has_leader: bool,
+        applied: u64,
+        runs: Vec<Run>,
+        written: (u64, u64),
+        mending: bool,
+        forgetful: bool,
+    }
+}
+layout! { struct Lent { index: u64, index_term: u64, ranges: Vec<Range> } }
+
+/// What a fetch asks for.
+///
+/// All but batches go as a fetch from a snapshot that cannot exist. The first release answers that
+/// it cannot help, so they may be sent at any level.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the variants' comments describe their fields")]
+pub enum Want {
+    /// Batches, a blob each: of the snapshot at `offer`, or else of whatever is applied.
+    Batches { offer: Option<u64>, stream: StreamId, from: u64 },
+    /// [`Holdings`], as a blob. A receiver that has no leader first moves on to `term`.
+    Holdings { term: u64 },
+    /// That entry's payload, as a blob, even if some of its batches are damaged.
+    Entry { index: u64, term: u64 },
+    /// A snapshot of what is applied: a [`Lent`] and the state, as two blobs.
+    Snapshot,
+}
+
+const HOLDINGS: u64 = u64::MAX;
+const ENTRY: u64 = u64::MAX - 1;
+const SNAPSHOT: u64 = u64::MAX - 2;
+
+impl Want {
+    pub(crate) fn pack(self, serial: u64) -> PeerMessage {
+        let (offer, stream, from) = match self {
+            Self::Batches { offer, stream, from } => (offer, stream, from),
+            Self::Holdings { term } => (Some(HOLDINGS), StreamId(term), 0),
+            Self::Entry { index, term } => (Some(ENTRY), StreamId(term), index),
+            Self::Snapshot => (Some(SNAPSHOT), StreamId(0), 0),
+        };
+        PeerMessage::Fetch { serial, offer, stream, from }
+    }
+
+    pub(crate) fn unpack(offer: Option<u64>, stream: StreamId, from: u64) -> Self {
+        match offer {
+            Some(HOLDINGS) => Self::Holdings { term: stream.0 },
+            Some(ENTRY) => Self::Entry { index: from, term: stream.0 },
+            Some(SNAPSHOT) => Self::Snapshot,
+            _ => Self::Batches { offer, stream, from },
+        }
+    }
+}
+
+/// What a replica has, as it tells one that is mending its log.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Holdings {
+    /// Its term on disk. It will take no entry from the leader of an earlier one.
+    pub term: u64,
+    /// Whether it leads, or hears a leader.
+    pub has_leader: bool,
+    /// Its last applied entry.
+    pub applied: u64,
+    /// The entries that it knows of. A log that is whole is one run.
+    pub runs: Vec<Run>,
+    /// The term and index of the last entry that it is sure to have written whole.
+    pub written: (u64, u64),
+    /// Whether it is mending its own log.
+    pub mending: bool,
+    /// Whether it may have had more than `runs`, and so cannot say that it never had something.
+    pub forgetful: bool,
+}
+
+/// A snapshot that a replica keeps for a while, for one that is mending its log.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lent {
+    /// The last entry that it includes.
+    pub index: u64,
+    /// That entry's term.
+    pub index_term: u64,
+    /// What it retains.
+    pub ranges: Vec<Range>,
+}
+
+/// What goes in the context of a heartbeat or of the answer to one or to a vote. Raft uses that
+/// only for reads, which we do not make, so the first release takes no notice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Remark {
+    /// The time by the group's own clock.
+    Time(u64),
+    /// This answers no heartbeat: a long frame is still arriving, with the heartbeats behind it.
+    Receiving,
 }
 
 /// How much more a node may store.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Room {
     /// Up to the high watermark; negative beyond it.
     pub headroom_bytes: i64,
@@ -77,7 +203,7 @@ const KINDS: [MessageType; 9] = [
 ];
 
 /// The fields of a Raft message that are in use. The link knows its sender and receiver.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct RaftMessage {
     kind: u8,
     term: u64,
@@ -93,7 +219,7 @@ pub struct RaftMessage {
 }
 
 impl RaftMessage {
-    pub(super) fn pack(message: Message) -> Option<Packet> {
+    pub(crate) fn pack(message: Message) -> Option<Packet> {
         let packed = Self {
             kind: KINDS.iter().position(|kind| *kind == message.msg_type)? as u8,
             term: message.term,
@@ -110,7 +236,7 @@ impl RaftMessage {
         Some(Packet { message: PeerMessage::Raft(packed), blobs })
     }
 
-    pub(super) fn unpack(self, blobs: Vec<Bytes>, from: u64, to: u64) -> Option<Message> {
+    pub(crate) fn unpack(self, blobs: Vec<Bytes>, from: u64, to: u64) -> Option<Message> {
         let last = self.index.checked_add(blobs.len() as u64)?;
         if self.entries.len() != blobs.len() || self.term == 0 || last == u64::MAX {
             return None;
@@ -151,7 +277,7 @@ impl Packet {
     /// The bytes of its frame that precede the blobs.
     pub fn head(&self) -> Vec<u8> {
         let lengths: Vec<_> = self.blobs.iter().map(Bytes::len).collect();
-        let mut head = crate::codec::extend(&(&self.message, lengths), vec![0; 8]);
+        let mut head = layout::encode(&(&self.message, lengths), vec![0; 8]);
         let mut crc = crc32fast::Hasher::new();
         crc.update(&head[8..]);
         self.blobs.iter().for_each(|blob| crc.update(blob));
@@ -162,26 +288,43 @@ impl Packet {
     }
 
     /// Reads the part of a frame that follows its length.
-    pub fn decode(mut frame: Bytes) -> Option<Self> {
-        let crc = frame.try_get_u32_le().ok()?;
-        if crc != crc32fast::hash(&frame) {
-            return None;
+    pub fn decode(mut frame: Bytes) -> Result<Self, BadFrame> {
+        if !frame.try_get_u32_le().is_ok_and(|crc| crc == crc32fast::hash(&frame)) {
+            return Err(BadFrame::Damaged);
         }
+        Self::parse(frame).ok_or(BadFrame::Unknown)
+    }
+
+    fn parse(frame: Bytes) -> Option<Self> {
         let ((message, lengths), rest) =
             postcard::take_from_bytes::<(PeerMessage, Vec<usize>)>(&frame).ok()?;
         let mut rest = frame.slice_ref(rest);
         let blob = |length| (length <= rest.len()).then(|| rest.split_to(length));
         let blobs = lengths.into_iter().map(blob).collect::<Option<_>>()?;
-        rest.is_empty().then_some(Self { message, blobs })
+        let is_known = match &message {
+            PeerMessage::Raft(raft) => usize::from(raft.kind) < KINDS.len(),
+            _ => true,
+        };
+        (is_known && rest.is_empty()).then_some(Self { message, blobs })
     }
+}
+
+/// A frame that ends its link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "each variant's message describes it")]
+pub enum BadFrame {
+    #[error("a frame is damaged")]
+    Damaged,
+    #[error("it sent a message that this release does not know; upgrade this node")]
+    Unknown,
 }
 
 /// Takes a frame as far as Raft's door. For fuzzing.
 #[doc(hidden)]
 pub fn parse_untrusted(frame: &[u8]) {
-    let Some(packet) = Packet::decode(Bytes::copy_from_slice(frame)) else { return };
+    let Ok(packet) = Packet::decode(Bytes::copy_from_slice(frame)) else { return };
     let again = [&packet.head()[4..], &packet.blobs.concat()].concat();
-    assert_eq!(Packet::decode(again.into()).as_ref(), Some(&packet));
+    assert_eq!(Packet::decode(again.into()).as_ref(), Ok(&packet));
     if let PeerMessage::Raft(message) = packet.message {
         message.unpack(packet.blobs, 1, 2);
     }
@@ -200,14 +343,14 @@ mod tests {
             Message { msg_type, from: 1, to: 2, term: 3, index: 7, entries, ..Message::new() };
         let packet = RaftMessage::pack(sent.clone()).unwrap();
         let mut frame = [&packet.head()[4..], &packet.blobs[0][..]].concat();
-        let Some(Packet { message: PeerMessage::Raft(raft), blobs }) =
+        let Ok(Packet { message: PeerMessage::Raft(raft), blobs }) =
             Packet::decode(frame.clone().into())
         else {
             panic!("no Raft message");
         };
         assert_eq!(raft.unpack(blobs, 1, 2), Some(sent));
         *frame.last_mut().unwrap() ^= 1;
-        assert_eq!(Packet::decode(frame.into()), None);
+        assert_eq!(Packet::decode(frame.into()), Err(BadFrame::Damaged));
     }
 
     #[test]

@@ -1,0 +1,312 @@
+//! The safe return of a replica whose log is damaged after its checkpoint.
+//!
+//! It may have acknowledged what it can no longer read, so until that is settled it neither votes
+//! nor takes entries, and destroys nothing. It returns in the first of these ways that works:
+//!
+//! 1. Its peers give it every entry and batch that it lost.
+//! 2. A leader commits a fresh entry without it, so nothing rests on what it lost.
+//! 3. Enough peers move on to a later term and show their logs, and it takes the newest.
+//! 4. The operator accepts the loss.
+
+mod evidence;
+mod round;
+
+use std::collections::BTreeMap;
+
+use mortarmq_storage::record::batches;
+use mortarmq_storage::{Ballot, Entry, Range, Remains, Run};
+use raft::StateRole;
+use raft::eraftpb::{Message, MessageType};
+
+use self::evidence::Mark;
+use self::round::{Outcome, Pool, Round, patch};
+use super::election::ELECTION_TICKS;
+use super::open::{SALVAGE_TERMS, raft_node};
+use super::transfer::Done;
+use super::{Rejoin, Replica, Unsynced};
+use crate::stored::peer::{Holdings, PeerMessage};
+use crate::time::TICK_MS;
+
+const ROUND_TICKS: u64 = 100 / TICK_MS;
+/// The others get this long to elect a leader, before this replica moves them to a later term.
+const FENCE_TICKS: u64 = 1000 / TICK_MS;
+/// A salvage gives the peers this long to make it needless.
+const SALVAGE_TICKS: u64 = 3000 / TICK_MS;
+const COMPLAINT_TICKS: u64 = 10_000 / TICK_MS;
+
+pub(super) struct Mending {
+    pool: Pool,
+    runs: Vec<Run>,
+    written: Mark,
+    open_ended: bool,
+    /// The last term in which it can have acknowledged or voted, once that is known.
+    last_term: Option<u64>,
+    /// Whether a term or a vote may be lost.
+    ballot_lost: bool,
+    /// The highest term of any peer.
+    highest_term: u64,
+    /// When it last heard of a leader.
+    leader_tick: u64,
+    /// The leader that it last heard itself.
+    leader: Option<u64>,
+    admission: Rejoin,
+    stage: Stage,
+    complain_at_tick: u64,
+}
+
+enum Stage {
+    /// Until this tick.
+    Resting(u64),
+    Asking,
+    /// This is to replace the log's end, once no write is under way.
+    Decided(Vec<Entry>, Ballot),
+    Writing,
+    /// Until a checkpoint leaves the damage behind.
+    Saving,
+}
+
+/// The end of a round.
+pub(super) struct Progress(Outcome, BTreeMap<u64, Holdings>);
+
+impl Mending {
+    pub fn new(remains: Remains, ballot: Ballot, nonce: u64) -> Self {
+        let Remains { runs, entries, written, open_ended, ballot_lost } = remains;
+        let mut pool: BTreeMap<Mark, Entry> = BTreeMap::new();
+        for entry in entries {
+            let copies: Vec<_> = batches(&entry.payload).map(|(_, batch)| batch).collect();
+            patch(pool.entry((entry.term, entry.index)).or_insert(entry), &copies);
+        }
+        let entries_term = runs.iter().map(|run| run.end().0).max().unwrap_or(0);
+        Self {
+            pool: Pool::new(pool.into()),
+            runs,
+            written,
+            open_ended: open_ended || ballot_lost,
+            last_term: (!ballot_lost).then_some(ballot.term),
+            ballot_lost,
+            highest_term: ballot.term.max(entries_term),
+            leader_tick: 0,
+            leader: None,
+            admission: Rejoin::new(nonce),
+            stage: Stage::Resting(0),
+            complain_at_tick: SALVAGE_TICKS,
+        }
+    }
+
+    pub fn admission(&mut self) -> &mut Rejoin {
+        &mut self.admission
+    }
+
+    /// Takes note of a Raft message, which goes no further.
+    pub fn overhear(&mut self, message: &Message, tick: u64) {
+        if matches!(message.msg_type, MessageType::MsgHeartbeat | MessageType::MsgAppend)
+            && self.last_term.is_none_or(|term| message.term >= term)
+        {
+            (self.leader, self.leader_tick) = (Some(message.from), tick);
+        }
+    }
+}
+
+impl Replica {
+    /// What it has, for a peer that is mending.
+    pub(super) fn holdings(&self) -> Holdings {
+        let (ballot, run) = (self.log.ballot(), self.node.store().run());
+        let whole = Holdings {
+            term: ballot.term,
+            has_leader: self.has_live_leader(),
+            applied: self.applied,
+            written: run.end(),
+            runs: vec![run],
+            mending: false,
+            forgetful: self.rejoin.is_some() || ballot.rejoining,
+        };
+        let Some(mending) = &self.mending else { return whole };
+        Holdings {
+            runs: whole.runs.iter().chain(&mending.runs).cloned().collect(),
+            written: mending.written.max(whole.written),
+            mending: true,
+            forgetful: whole.forgetful || mending.open_ended,
+            ..whole
+        }
+    }
+
+    pub(super) fn entry_in_memory(&self, index: u64, term: u64) -> Option<Entry> {
+        let pooled = || self.mending.as_ref()?.pool.borrow().get(&(term, index)).cloned();
+        self.node.store().recent(index).filter(|entry| entry.term == term).cloned().or_else(pooled)
+    }
+
+    fn has_live_leader(&self) -> bool {
+        let raft = &self.node.raft;
+        raft.state == StateRole::Leader
+            || (self.leader().is_some() && raft.election_elapsed < ELECTION_TICKS)
+    }
+
+    /// Moves on to a term that a mending peer names, unless that would depose a leader.
+    pub(super) fn fence(&mut self, term: u64) {
+        // To write a ballot would hide from the next start that the last one is lost.
+        let may_write = self.mending.as_ref().is_none_or(|mending| {
+            !mending.ballot_lost && matches!(mending.stage, Stage::Resting(_) | Stage::Asking)
+        });
+        if term > self.term()
+            && may_write
+            && !self.has_live_leader()
+            && !self.transfers.is_installing()
+        {
+            self.node.raft.become_follower(term, raft::INVALID_ID);
+        }
+    }
+
+    pub(super) fn tick_mending(&mut self) {
+        let is_due = |mending: &Mending| matches!(mending.stage, Stage::Resting(until) if until <= self.ticks);
+        if !self.mending.as_ref().is_some_and(is_due) || self.transfers.snapshot.is_some() {
+            return;
+        }
+        let (mut own, base) = (self.holdings(), (self.applied_term(), self.applied));
+        let peers = self.peers().collect();
+        let Some(mending) = &mut self.mending else { return };
+        let leaderless_ticks = self.ticks - mending.leader_tick;
+        // Being a rejoiner does not make the end of its own log any less sure.
+        own.forgetful = mending.open_ended;
+        let round = Round {
+            fetcher: self.transfers.fetcher.clone(),
+            pool: mending.pool.clone(),
+            peers,
+            own,
+            base,
+            fence: mending
+                .last_term
+                .filter(|_| leaderless_ticks >= FENCE_TICKS)
+                .map(|term| term + 1),
+            salvage: self.options.salvage && leaderless_ticks >= SALVAGE_TICKS,
+        };
+        mending.stage = Stage::Asking;
+        self.transfers.tasks.push(async {
+            let (outcome, peers) = round.run().await;
+            Done::Mending(Progress(outcome, peers))
+        });
+    }
+
+    pub(super) fn on_progress(&mut self, Progress(outcome, peers): Progress) {
+        let (ballot, awaited) = (self.ballot(), self.peers().filter(|id| !peers.contains_key(id)));
+        let (awaited, log) = (awaited.collect::<Vec<_>>(), self.log.disk().path(""));
+        let Some(mending) = &mut self.mending else { return };
+        mending.stage = Stage::Resting(self.ticks + ROUND_TICKS);
+        for peer in peers.values() {
+            let terms = peer.runs.iter().map(|run| run.end().0);
+            mending.highest_term = terms.fold(mending.highest_term.max(peer.term), u64::max);
+            mending.leader_tick = if peer.has_leader { self.ticks } else { mending.leader_tick };
+        }
+        // A vote for a peer was in a term that the peer had stored; one for itself, in the next.
+        if awaited.is_empty() {
+            mending.last_term.get_or_insert(mending.highest_term + 1);
+        }
+        let at_least =
+            |term| if term > ballot.term { Ballot { term, vote: 0, ..ballot } } else { ballot };
+        let (entries, ballot) = match outcome {
+            Outcome::Snapshot(offer, spares) => return self.fetch_snapshot(offer, spares),
+            Outcome::Restored(entries) => {
+                tracing::info!(log, "repaired its log from its peers");
+                (entries, ballot)
+            }
+            Outcome::Replaced { entries, gave_up: false, .. } => {
+                tracing::info!(log, "took the newest log that is intact among its peers");
+                let rejoining = ballot.rejoining && !self.options.salvage;
+                let term = mending.last_term.unwrap_or(mending.highest_term) + 1;
+                (entries, Ballot { rejoining, ..at_least(term) })
+            }
+            Outcome::Replaced { mut entries, stranded, .. } => {
+                tracing::error!(
+                    log,
+                    ?awaited,
+                    "salvaged: what no node here has intact is given up"
+                );
+                // No election reaches this term, and each node has its own, so it can be lent to
+                // the entries that have to close up.
+                let rank = self.options.voters.partition_point(|id| *id < self.options.node_id);
+                let term = mending.highest_term.max(ballot.term) + SALVAGE_TERMS + rank as u64;
+                let first = self.applied + entries.len() as u64 + 1;
+                let moved = (first..).zip(stranded);
+                entries.extend(moved.map(|(index, payload)| Entry { index, term, payload }));
+                (entries, Ballot { term, vote: self.options.node_id, rejoining: false, ..ballot })
+            }
+            Outcome::Stuck(entries) => match mending.admission.admitted_term() {
+                Some(term) if mending.last_term.is_none_or(|last| term >= last) => {
+                    tracing::info!(log, "the leader has gone on without what this replica lost");
+                    let rejoining = ballot.rejoining || mending.ballot_lost;
+                    (entries, Ballot { rejoining, ..at_least(term) })
+                }
+                _ => return self.await_help(&awaited),
+            },
+        };
+        mending.stage = Stage::Decided(entries, ballot);
+    }
+
+    fn await_help(&mut self, awaited: &[u64]) {
+        let Some(mending) = &mut self.mending else { return };
+        if let Some(leader) = mending.leader.take() {
+            self.outbox
+                .push((leader, PeerMessage::Rejoin { nonce: mending.admission.nonce }.into()));
+        }
+        if self.ticks >= mending.complain_at_tick {
+            mending.complain_at_tick = self.ticks + COMPLAINT_TICKS;
+            complain(&self.log.disk().path(""), awaited);
+        }
+    }
+
+    /// Puts what was decided in place of the damage, in one commit and one checkpoint.
+    pub(super) fn finish_mending(&mut self) {
+        let quiet = self.is_quiet() && !self.upkeep.is_stopping();
+        let Some(mending) = self.mending.as_mut().filter(|_| quiet) else { return };
+        match std::mem::replace(&mut mending.stage, Stage::Writing) {
+            Stage::Decided(entries, ballot) => {
+                self.rejoin = ballot.rejoining.then(|| mending.admission.clone());
+                self.replace_end(entries, ballot);
+            }
+            Stage::Writing => {
+                mending.stage = Stage::Saving;
+                self.log.give_up_remains();
+                self.request_checkpoint();
+            }
+            Stage::Saving if !self.upkeep.is_requested() => self.mending = None,
+            other => mending.stage = other,
+        }
+    }
+
+    fn replace_end(&mut self, entries: Vec<Entry>, ballot: Ballot) {
+        let term = entries.last().map_or(self.applied_term(), |last| last.term);
+        let ballot = if term > ballot.term { Ballot { term, vote: 0, ..ballot } } else { ballot };
+        let (terms, last) = (self.node.store().run().terms, self.applied + entries.len() as u64);
+        self.node =
+            raft_node(&self.options, &self.log, ballot, terms, self.applied, entries.clone());
+        self.current_at = last;
+        self.suspect(&entries);
+        let issued_us = Some(self.append(entries));
+        self.unsynced.push_back(Unsynced { ready: None, issued_us, messages: Vec::new() });
+    }
+
+    /// Takes note of the batches in these entries that no node had intact.
+    pub(super) fn suspect<'a>(&mut self, entries: impl IntoIterator<Item = &'a Entry>) {
+        for entry in entries {
+            for (_, batch) in batches(&entry.payload).filter(|(_, batch)| !batch.is_intact()) {
+                let (stream, first, last) =
+                    (batch.header.stream, batch.header.first, batch.header.last());
+                self.suspect_through = self.suspect_through.max(entry.index);
+                self.damaged(self.log.gap(Range { stream, first, last }));
+            }
+        }
+    }
+}
+
+/// Says why a replica that may have lost acknowledged entries does not vote, and what would help.
+pub(super) fn complain(log: &str, awaited: &[u64]) {
+    let waits = match awaited {
+        [] => "no node has them intact, or no majority can elect a leader".to_owned(),
+        [one] => format!("it waits for node {one}"),
+        _ => format!("it waits for nodes {awaited:?}"),
+    };
+    tracing::error!(
+        log,
+        "this replica may have lost entries that it acknowledged, so it does not vote: {waits}. To \
+         accept the loss instead, restart this node once with `mortarmq serve --salvage`"
+    );
+}

@@ -1,0 +1,81 @@
+//! Runs a shard on its own clock, and shows its times to clients by the wall clock.
+
+use mortarmq_storage::record::Batch;
+
+use super::ShardDriver;
+use crate::clock::Reading;
+use crate::mail::internal::{AdminMail, Envelope, FromShard};
+use crate::mail::{Event, Finding, Stage, ToConnection};
+use crate::state::Note;
+use crate::stored::Level;
+use crate::time::Now;
+
+/// How often a log that is being written records its clock.
+const RECORD_MS: u64 = 1000;
+
+impl ShardDriver {
+    /// Returns the time by the shard's clock.
+    pub(super) fn set_time(&mut self, now: Now) -> Now {
+        let own = self.replica.clock.read(now);
+        self.now = now;
+        self.shard.set_time(own, self.replica.clock.ahead_us());
+        own
+    }
+
+    /// Must follow the applying of all that earlier leaders wrote.
+    pub(super) fn take_over_clock(&mut self) {
+        let recorded = &self.shard.state.clock;
+        let stored_us =
+            self.replica.log().last_appended_us().unwrap_or(0).max(recorded.last.time_us);
+        self.replica.clock.lead(stored_us, recorded.ahead_of(self.node_id), self.now);
+        self.set_time(self.now);
+    }
+
+    /// Adds the clock to an entry that is written anyway.
+    pub(super) fn record_time(&mut self) {
+        if self.shard.state.level >= Level::CLOCK && self.now.ms() - self.recorded_ms >= RECORD_MS {
+            let time_us = self.replica.clock.read(self.now).unix_us;
+            let reading = Reading { time_us, ahead_us: self.replica.clock.ahead_us() };
+            self.recorded_ms = self.now.ms();
+            self.shard.decide(Note::Clock(self.node_id, reading));
+        }
+    }
+
+    /// Writes an entry if the wall clock has stepped, or a restart would take the step for time.
+    pub(super) fn record_step(&mut self) {
+        if self.shard.state.clock.ahead_of(self.node_id) != self.replica.clock.ahead_us() {
+            self.record_time();
+        }
+    }
+
+    /// Turns the times in the shard's mail into those of the wall clock.
+    pub(super) fn label_times(&mut self) {
+        let shift_us = -self.replica.clock.ahead_us();
+        let label = |batch: &mut Batch| {
+            batch.header.appended_us = batch.header.appended_us.saturating_add_signed(shift_us);
+        };
+        for envelope in self.shard.outbox.iter_mut().filter(|_| shift_us != 0) {
+            match envelope {
+                Envelope::Core(_, Event::Mail(_, ToConnection::Delivered { runs, .. })) => {
+                    runs.iter_mut().for_each(|run| label(&mut run.batch));
+                }
+                Envelope::Admin(AdminMail::Shard(_, FromShard::Found(_, Ok(finding)))) => {
+                    match finding {
+                        Finding::Page(page) => page.batches.iter_mut().for_each(label),
+                        Finding::Standings(Some(standings)) => {
+                            for (_, standing) in standings {
+                                if let Stage::Leased(_, ms) | Stage::Retrying(ms) =
+                                    &mut standing.stage
+                                {
+                                    *ms = ms.saturating_add_signed(shift_us / 1000);
+                                }
+                            }
+                        }
+                        _ => {}
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+}

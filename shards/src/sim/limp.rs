@@ -1,0 +1,89 @@
+//! Breaks a minority and leaves it broken, to see that the rest go on.
+
+use super::World;
+use crate::health::Role;
+
+/// How long the others get to notice, and to commit a few messages.
+const PATIENCE_MS: u64 = 30_000;
+/// Receipts count only after this long, by when a broken leader has stopped giving them.
+const NOTICE_MS: u64 = 700;
+const RECEIPTS: u64 = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Ailment {
+    Dead,
+    Isolated,
+    /// One of its logs, on the leader and on as many followers as may fail.
+    Stalled,
+    FilesVanish,
+    /// Every link takes longer over some entries than an election waits.
+    SlowLinks,
+}
+
+#[derive(Debug)]
+pub struct Limp {
+    ailment: Ailment,
+    broken: Vec<usize>,
+    since_ms: u64,
+    receipts: u64,
+    terms: Vec<u64>,
+}
+
+impl Limp {
+    /// Every node must be healthy.
+    pub fn begin(world: &mut World) -> Self {
+        use Ailment::{Dead, FilesVanish, Isolated, SlowLinks, Stalled};
+        let count = world.nodes.len();
+        let leader = world.nodes.iter().position(|node| node.health.role == Role::Leader);
+        let mut broken: Vec<_> = (0..count).collect();
+        world.rng.shuffle(&mut broken);
+        if world.rng.u8(..4) > 0 {
+            broken.sort_by_key(|at| Some(*at) != leader);
+        }
+        broken.truncate(count / 2);
+        let ailment =
+            [Dead, Isolated, Stalled, Stalled, FilesVanish, SlowLinks][world.rng.usize(..6)];
+        for &at in &broken {
+            let disk = world.nodes[at].disks[world.rng.usize(..usize::from(super::SHARDS))].clone();
+            match ailment {
+                Dead => world.nodes[at].power_cut(u64::MAX),
+                Isolated => world.network.isolate(at as u64 + 1, count as u64),
+                Stalled => disk.set_faults(|faults| faults.stalled = true),
+                // Only where no other copy of anything may be damaged already.
+                FilesVanish if world.may_wipe => {
+                    disk.names().iter().for_each(|name| disk.lose(name))
+                }
+                FilesVanish => disk.set_faults(|faults| faults.fail_next_write = true),
+                SlowLinks => world.network.bytes_per_ms = Some(2),
+            }
+        }
+        Self { ailment, broken, since_ms: world.ms, receipts: 0, terms: terms(world) }
+    }
+
+    /// Whether the cluster has shown that it goes on.
+    pub fn is_over(&mut self, world: &mut World) -> bool {
+        let receipts = world.tally.get("receipt").copied().unwrap_or(0);
+        if world.ms - self.since_ms < NOTICE_MS {
+            self.receipts = receipts;
+        }
+        assert!(
+            world.ms - self.since_ms < PATIENCE_MS,
+            "no progress: {self:?}\n{}",
+            super::oracle::describe(&world.nodes)
+        );
+        if receipts < self.receipts + RECEIPTS {
+            return false;
+        }
+        if self.ailment == Ailment::SlowLinks {
+            assert_eq!(terms(world), self.terms, "slow links caused an election");
+            world.count("slow links");
+        }
+        self.broken.iter().for_each(|at| world.nodes[*at].paused_until_ms = 0);
+        world.count("went on without a minority");
+        true
+    }
+}
+
+fn terms(world: &World) -> Vec<u64> {
+    world.nodes[0].replicas().map(|replica| replica.term()).collect()
+}

@@ -1,0 +1,62 @@
+//! The bytes of the catalog's entries and of its state.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use mortarmq_storage::layout;
+
+use super::{Control, Level, decode_state, encode_state};
+use crate::admin::catalog::{Catalog, Edit, Group, Orders, Topic};
+use crate::ids::{GroupId, ShardId, TopicId};
+use crate::mail::{GroupRules, Route, TopicLimits};
+use crate::state::Command;
+
+layout! { enum Edit {
+    0 => Create { route: Route, epoch: u64 },
+    1 => Order(topic: TopicId, command: Command),
+    2 => Obeyed(serials: Vec<(ShardId, u64)>),
+    // It is the switch itself, which comes only once every node's stamp allows it.
+    3 => Level { level: Level, shards: u16 },
+} }
+layout! { struct Route { topic: TopicId, wire_id: u16, name: Arc<str>, shards: Arc<[ShardId]> } }
+
+impl Control for Edit {
+    fn needs(&self) -> Level {
+        Level(match self {
+            Self::Order(_, command) => command.since(),
+            other => other.since(),
+        })
+    }
+}
+
+layout! {
+    struct Catalog {
+        topics: BTreeMap<TopicId, Topic>,
+        names: BTreeMap<Arc<str>, TopicId>,
+        wire_ids: BTreeMap<u16, TopicId>,
+        last_twin: (TopicId, u16),
+        last_group: GroupId,
+        orders: BTreeMap<ShardId, Orders>,
+    } skip { level, deleted }
+}
+layout! {
+    struct Topic {
+        route: Route,
+        created_epoch: u64,
+        limits: TopicLimits,
+        groups: BTreeMap<String, Group>,
+    }
+}
+layout! { struct Group { id: GroupId, rules: GroupRules } }
+layout! { struct Orders { last_serial: u64, pending: VecDeque<(u64, Command)>, partitions: usize } }
+
+impl Catalog {
+    pub fn encode(&self) -> Bytes {
+        encode_state(self, self.level, &())
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        decode_state(bytes).map(|(first, level, ())| Self { level, ..first })
+    }
+}

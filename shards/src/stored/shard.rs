@@ -1,0 +1,152 @@
+//! The bytes of a shard's control records and of its state.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use bytes::Bytes;
+use fnv::FnvHashMap;
+use mortarmq_storage::layout;
+use roaring::RoaringTreemap;
+
+use super::{Control, Level, decode_state, encode_state};
+use crate::clock::{Reading, Readings};
+use crate::ids::{GroupId, PartitionId, ShardId, TopicId};
+use crate::mail::{Failure, GroupRules, Seek, Start, TopicLimits};
+use crate::report::Counters;
+use crate::state::{
+    Command, DedupWindow, Group, LaneKey, Ledger, Note, Partition, Ranges, State, Stride, Topic,
+    Tries,
+};
+
+layout! { struct TopicId(u64) }
+layout! { struct PartitionId(u64) }
+layout! { struct GroupId(u64) }
+layout! { struct ShardId(u16) }
+
+layout! { enum Note {
+    0 => Era(era: u64),
+    1 => Command(serial: u64, command: Command),
+    2 => Acked(lane: LaneKey, ranges: Vec<(u64, u64)>),
+    3 => Tried(lane: LaneKey, sequence: u64, tries: Tries),
+    4 => DeadLettered(lane: LaneKey, sequence: u64),
+    5 => Discarded(lane: LaneKey, sequence: u64),
+    6 => Trim(partition: PartitionId, through: u64),
+    7 => Expire(partition: PartitionId, through: u64),
+    8 => Abandon(partition: PartitionId, first: u64, last: u64),
+    9 => ForgetProducers(before_ms: u64),
+    10 => Redriven { letter: u64, lane: LaneKey, sequence: u64 },
+    11 => Clock(node_id: u64, reading: Reading) since 2,
+} }
+layout! { enum Command {
+    0 => CreateTopic { topic: TopicId, numbers: Vec<u16>, total: u16 },
+    1 => DeleteTopic(topic: TopicId),
+    2 => CreateGroup { topic: TopicId, group: GroupId, name: String, start: Start },
+    3 => DeleteGroup(group: GroupId),
+    4 => Purge(topic: TopicId),
+    5 => ConfigureTopic(topic: TopicId, limits: TopicLimits),
+    6 => ConfigureGroup(group: GroupId, rules: GroupRules),
+    7 => Seek(group: GroupId, to: Seek),
+    8 => Salvage(topic: TopicId),
+    // It is the switch itself, which comes only once every node's stamp allows it.
+    9 => Level(level: Level),
+} }
+layout! { struct LaneKey { partition: PartitionId, group: GroupId } }
+layout! { struct Tries { attempts: u16, losses: u8, at_ms: u64, doomed: Option<Failure> } }
+layout! { enum Failure { 0 => Nack, 1 => Terminal, 2 => Poison, 3 => Lease, 4 => Disconnect } }
+layout! { enum Start { 0 => Earliest, 1 => Latest } }
+layout! { struct Seek(Vec<(u16, u64)>) }
+layout! {
+    struct TopicLimits {
+        retention_ms: Option<u64>,
+        max_age_ms: Option<u64>,
+        max_bytes: Option<u64>,
+    }
+}
+layout! {
+    struct GroupRules {
+        lease_ms: Option<u64>,
+        max_attempts: Option<u16>,
+        backoff_ms: Option<u64>,
+        ordered: bool,
+        paused: bool,
+    }
+}
+layout! { struct Reading { time_us: u64, ahead_us: i64 } }
+
+impl Control for Note {
+    fn needs(&self) -> Level {
+        Level(match self {
+            Self::Command(_, command) => command.since(),
+            other => other.since(),
+        })
+    }
+}
+
+layout! {
+    struct State {
+        era: u64,
+        serial: u64,
+        topics: BTreeMap<TopicId, Topic>,
+        groups: BTreeMap<GroupId, Group>,
+        partitions: FnvHashMap<PartitionId, Partition>,
+        producer_bytes: u64,
+    } skip { level, clock }
+}
+layout! { struct Topic { numbers: Vec<u16>, total: u16, limits: TopicLimits } }
+layout! { struct Group { name: String, topic: TopicId, rules: GroupRules } }
+layout! {
+    struct Partition {
+        last: u64,
+        trimmed: u64,
+        ack_floor: u64,
+        counters: Counters,
+        producers: foldhash::HashMap<u64, DedupWindow>,
+        groups: BTreeMap<GroupId, Ledger>,
+        dead_lettered: RoaringTreemap,
+        dropped: RoaringTreemap,
+        orphaned: Ranges,
+        abandoned: Ranges,
+        addressed: BTreeMap<GroupId, RoaringTreemap>,
+        redriven: RoaringTreemap,
+    }
+}
+layout! {
+    struct Counters {
+        produced: u64,
+        delivered: u64,
+        dropped: u64,
+        dlq: u64,
+        bytes: u64,
+        non_idempotent: u64,
+    }
+}
+layout! {
+    struct DedupWindow {
+        strides: VecDeque<Stride>,
+        count: u32,
+        dropped: bool,
+        written_ms: u64,
+    }
+}
+layout! { struct Stride { seq: u64, sequence: u64, seq_step: u32, sequence_step: u16, count: u16 } }
+layout! {
+    struct Ledger {
+        start: u64,
+        floor: u64,
+        settled: Ranges,
+        dropped: RoaringTreemap,
+        dead_lettered: RoaringTreemap,
+        tries: BTreeMap<u64, Tries>,
+    }
+}
+layout! { struct Ranges(BTreeMap<u64, u64>) }
+layout! { struct Readings { last: Reading, ahead_us: BTreeMap<u64, i64> } }
+
+impl State {
+    pub fn encode(&self) -> Bytes {
+        encode_state(self, self.level, &self.clock)
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        decode_state(bytes).map(|(first, level, clock)| Self { level, clock, ..first })
+    }
+}

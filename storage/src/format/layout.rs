@@ -1,0 +1,117 @@
+//! Says which fields of a type are stored, in which order and as what.
+//!
+//! No stored type derives its encoding. A layout names every field and variant with its type, so a
+//! change to the type in memory fails to compile until someone decides what it means for the bytes.
+//! The encoding is postcard, which goes by position.
+
+use serde::de::DeserializeOwned;
+
+/// Encodes a value at the end of `out`.
+pub fn encode(value: &impl serde::Serialize, out: Vec<u8>) -> Vec<u8> {
+    postcard::to_extend(value, out).expect("plain data always encodes")
+}
+
+/// Decodes all of `bytes`. Any that are left over are a field that this release does not know.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    postcard::take_from_bytes(bytes).ok().filter(|(_, rest)| rest.is_empty()).map(|(all, _)| all)
+}
+
+/// Gives a type its stored layout.
+///
+/// A struct's fields after `skip` live only in memory. Each variant of an enum has its number, and
+/// the level that introduced it, which the generated `since` method returns.
+#[macro_export]
+macro_rules! layout {
+    (struct $name:ident($inner:ty)) => {
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+                <$inner as serde::Serialize>::serialize(&self.0, out)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                <$inner as serde::Deserialize>::deserialize(input).map(Self)
+            }
+        }
+    };
+    (struct $name:ident { $($field:ident: $type:ty),+ $(,)? } $(skip { $($skipped:ident),+ $(,)? })?) => {
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+                use serde::ser::SerializeStruct;
+                let Self { $($field,)+ $($($skipped: _),+)? } = self;
+                let count = [$(stringify!($field)),+].len();
+                let mut out = out.serialize_struct(stringify!($name), count)?;
+                $(out.serialize_field::<$type>(stringify!($field), $field)?;)+
+                out.end()
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                let ($($field,)+) = <($($type,)+) as serde::Deserialize>::deserialize(input)?;
+                Ok(Self { $($field,)+ $($($skipped: Default::default()),+)? })
+            }
+        }
+    };
+    (enum $name:ident { $(
+        $number:literal => $variant:ident
+            $(($($item:ident: $item_type:ty),+))?
+            $({ $($field:ident: $field_type:ty),+ })?
+            $(since $level:literal)?
+    ),+ $(,)? }) => {
+        impl $name {
+            /// The lowest level that has this variant.
+            #[allow(dead_code, reason = "only some enums have grown")]
+            pub(crate) fn since(&self) -> u32 {
+                match self {
+                    $(Self::$variant { .. } => [$($level,)? 1][0],)+
+                }
+            }
+        }
+
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+                match self {
+                    $(Self::$variant $(($($item),+))? $({ $($field),+ })? => {
+                        let fields: ($($(&$item_type,)+)? $($(&$field_type,)+)?) =
+                            ($($($item,)+)? $($($field,)+)?);
+                        serde::Serialize::serialize(&($number as u32, fields), out)
+                    })+
+                }
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                struct Numbered;
+
+                impl<'de> serde::de::Visitor<'de> for Numbered {
+                    type Value = $name;
+
+                    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                        f.write_str(stringify!($name))
+                    }
+
+                    fn visit_seq<A>(self, mut input: A) -> Result<$name, A::Error>
+                    where
+                        A: serde::de::SeqAccess<'de>,
+                    {
+                        let unknown = || serde::de::Error::custom("an unknown variant");
+                        match input.next_element::<u32>()? {
+                            $(Some($number) => {
+                                let ($($($item,)+)? $($($field,)+)?) = input
+                                    .next_element::<($($($item_type,)+)? $($($field_type,)+)?)>()?
+                                    .ok_or_else(unknown)?;
+                                Ok($name::$variant $(($($item),+))? $({ $($field),+ })?)
+                            })+
+                            _ => Err(unknown()),
+                        }
+                    }
+                }
+
+                input.deserialize_tuple(2, Numbered)
+            }
+        }
+    };
+}

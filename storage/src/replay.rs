@@ -1,0 +1,421 @@
+//! Reads the commits after a checkpoint, and tells a torn tail from damage.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::rc::Rc;
+
+use crate::disk::BLOCK_BYTES;
+use crate::format::checkpoint::{Checkpoint, Link};
+use crate::format::commit::{Head, Position, SegmentHead};
+use crate::recovery::load;
+use crate::scan::{Found, Scanner};
+use crate::segment::{FileId, Files, Segment};
+use crate::writer::{Hold, Open, Placed, Writer, place};
+use crate::{Ballot, Damage, Entry, Error, OnDamage, Options, Result, Terms};
+
+/// Entries that are known to have followed each other in one leader's log.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Run {
+    /// The term of each, from the first.
+    pub terms: Terms,
+    /// The index of the last.
+    pub last: u64,
+}
+
+impl Run {
+    /// The term and index of its last entry, by which Raft compares logs.
+    pub fn end(&self) -> (u64, u64) {
+        (self.terms.at(self.last), self.last)
+    }
+}
+
+/// What is left of a log that is damaged after its checkpoint.
+#[derive(Debug, Default)]
+pub struct Remains {
+    /// How the entries fit together, in the order written. The last run ends the log.
+    pub runs: Vec<Run>,
+    /// Every entry that could be told, in the order written. Some have damaged batches.
+    pub entries: Vec<Entry>,
+    /// The term and index of the last entry that is known to have been written whole.
+    pub written: (u64, u64),
+    /// Whether entries may be lost after the last run.
+    pub open_ended: bool,
+    /// Whether a later term or vote may be lost too.
+    pub ballot_lost: bool,
+}
+
+/// What to do about the bytes at one position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Verdict {
+    Keep,
+    /// The log ends here.
+    End,
+    /// It may be a write that never finished, or one that was acknowledged.
+    Doubtful,
+    Corrupt,
+}
+
+fn judge(intact: bool, vouched_for: bool, begun: bool) -> Verdict {
+    match (intact, vouched_for, begun) {
+        (true, ..) => Verdict::Keep,
+        (false, true, _) => Verdict::Corrupt,
+        (false, false, true) => Verdict::Doubtful,
+        (false, false, false) => Verdict::End,
+    }
+}
+
+pub(crate) struct Replay<'a> {
+    files: &'a Rc<Files>,
+    options: Options,
+    /// The segments on disk from the one where replay starts.
+    later: BTreeSet<FileId>,
+    pub segments: BTreeMap<FileId, Rc<Segment>>,
+    applied: u64,
+    at: Link,
+    /// False after a lost commit, whose CRC the next one cannot be checked against.
+    chained: bool,
+    /// Everything before this was once durable.
+    vouched: Position,
+    /// The last commit of which there is any sign.
+    last_begun: Option<Position>,
+    searched: bool,
+    pub ballot: Ballot,
+    unapplied: VecDeque<Placed>,
+    pub damage: Vec<Damage>,
+    bytes: u64,
+    remains: Remains,
+    /// The commit of each entry, with its term and index. A hole counts as the entry that ends it.
+    places: Vec<(Link, (u64, u64))>,
+    /// Where the hole starts that no entry has followed yet.
+    hole: Option<Link>,
+    /// Where the first hole starts, and the commit index before it.
+    first_hole: Option<(Link, u64)>,
+}
+
+impl<'a> Replay<'a> {
+    pub fn new(
+        files: &'a Rc<Files>,
+        checkpoint: &Checkpoint,
+        ids: &BTreeSet<FileId>,
+        segments: BTreeMap<FileId, Rc<Segment>>,
+        options: Options,
+    ) -> Self {
+        let base = Run { terms: checkpoint.terms.clone(), last: checkpoint.applied };
+        Self {
+            files,
+            options,
+            later: ids
+                .range(checkpoint.replay.position.file..FileId::FIRST_PACK)
+                .copied()
+                .collect(),
+            segments,
+            applied: checkpoint.applied,
+            at: checkpoint.replay,
+            chained: true,
+            vouched: checkpoint.durable,
+            last_begun: None,
+            searched: false,
+            ballot: checkpoint.ballot,
+            unapplied: VecDeque::new(),
+            damage: Vec::new(),
+            bytes: 0,
+            remains: Remains { runs: vec![base], ..Remains::default() },
+            places: Vec::new(),
+            hole: None,
+            first_hole: None,
+        }
+    }
+
+    /// Makes what a killed process wrote final, since replay is about to treat it as durable.
+    async fn settle(&self) -> Result<()> {
+        for &id in &self.later {
+            if let Some(Scanner { file, bytes: 1.., .. }) = Scanner::open(self.files, id).await? {
+                // Allocating waits for direct writes that are still in flight.
+                file.clone().allocate(1).await?;
+                file.sync().await?;
+            }
+        }
+        self.files.disk.sync().await
+    }
+
+    pub async fn run(&mut self) -> Result<()> {
+        if !self.options.read_only {
+            self.settle().await?;
+        }
+        let mut scanner = Scanner::open(self.files, self.at.position.file).await?;
+        loop {
+            let position = self.at.position;
+            let found = self.commit_at(&mut scanner, position.offset).await?;
+            let intact = found.as_ref().is_some_and(Found::is_intact);
+            if found.is_none() && self.chained {
+                let mut next = Scanner::open(self.files, position.file.next()).await?;
+                let start = Position { file: position.file.next(), offset: BLOCK_BYTES };
+                // A commit that does not fit in one segment starts the next.
+                if !self.is_begun(&mut scanner, position).await?
+                    && self.is_begun(&mut next, start).await?
+                {
+                    (self.at.position, scanner) = (start, next);
+                    continue;
+                }
+            }
+            if !intact {
+                self.find_vouchers(scanner.as_ref(), found.as_ref()).await?;
+                if found.is_some() || self.is_begun(&mut scanner, position).await? {
+                    self.last_begun = self.last_begun.max(Some(position));
+                }
+            }
+            let begun = self.last_begun >= Some(position);
+            match (judge(intact, self.vouched > position, begun), found, &mut scanner) {
+                (Verdict::End, ..) => return Ok(()),
+                (Verdict::Doubtful, ..) if !self.options.on_damage.keeps() => {
+                    let (file, offset) =
+                        (self.files.disk.path(&position.file.name()), position.offset);
+                    tracing::warn!(file, offset, "the last write is torn or damaged; dropping it");
+                    return Ok(());
+                }
+                (_, Some(found), Some(scanner)) if found.entries.is_some() => {
+                    self.keep(found, scanner.bytes);
+                }
+                (_, found, here) => {
+                    let crc = found.as_ref().map(|found| found.head.crc);
+                    let end = self.scavenge(here.as_mut(), found).await?;
+                    if let Some(previous) = crc {
+                        let position = Position { offset: end, ..position };
+                        (self.at, self.chained) = (Link { position, previous }, true);
+                        continue;
+                    }
+                    let Some(next) = self.next_commit(end).await? else { return Ok(()) };
+                    (self.at.position, self.chained) = (next, false);
+                    scanner = Scanner::open(self.files, next.file).await?;
+                }
+            }
+        }
+    }
+
+    async fn commit_at(&self, scanner: &mut Option<Scanner>, offset: u64) -> Result<Option<Found>> {
+        let Some(scanner) = scanner else { return Ok(None) };
+        let found = scanner.commit_at(offset).await?;
+        Ok(found.filter(|found| !self.chained || found.head.previous == self.at.previous))
+    }
+
+    /// Whether there is any sign that the next commit was written here.
+    async fn is_begun(&self, scanner: &mut Option<Scanner>, at: Position) -> Result<bool> {
+        let Some(scanner) = scanner else { return Ok(false) };
+        if let Some(head) = scanner.head_at(at.offset).await? {
+            return Ok(head.previous == self.at.previous);
+        }
+        // The old commits of a recycled file name earlier files than this.
+        let since = Position { file: FileId(at.file.0 - 1), offset: BLOCK_BYTES };
+        Ok(Head::resembles(scanner.block_at(at.offset).await?, self.at.previous, since..=at)
+            || scanner.scavenge(at.offset, None).await?.0.iter().any(Option::is_some))
+    }
+
+    fn keep(&mut self, found: Found, file_bytes: u64) {
+        let Position { file, offset } = self.at.position;
+        self.bytes += found.disk_bytes();
+        let position = Position { file, offset: offset + found.disk_bytes() };
+        let damage =
+            found.damaged.iter().map(|(at, lost)| self.files.damage(file, *at, Some(*lost)));
+        self.damage.extend(damage);
+        found.entries.into_iter().flatten().for_each(|entry| self.add(entry, file_bytes));
+        self.set_ballot(found.head.ballot);
+        (self.at, self.chained) = (Link { position, previous: found.head.crc }, true);
+    }
+
+    /// Takes what can be had of a commit that is lost, and returns where the next one may start.
+    async fn scavenge(&mut self, here: Option<&mut Scanner>, found: Option<Found>) -> Result<u64> {
+        let Position { file, offset } = self.at.position;
+        self.damage.push(self.files.damage(file, offset, None));
+        self.first_hole.get_or_insert((self.at, self.ballot.commit));
+        let ((entries, end), file_bytes) = match here {
+            Some(here) => (here.scavenge(offset, found.as_ref()).await?, here.bytes),
+            None => ((vec![None], offset + BLOCK_BYTES), 0),
+        };
+        for entry in entries {
+            match entry {
+                Some(entry) => self.add(entry, file_bytes),
+                None => _ = self.hole.get_or_insert(self.at),
+            }
+        }
+        match found {
+            Some(found) => self.set_ballot(found.head.ballot),
+            None => self.remains.ballot_lost = true,
+        }
+        Ok(end)
+    }
+
+    fn set_ballot(&mut self, ballot: Ballot) {
+        // A commit that outlived a torn one can be older than those before it.
+        if ballot.term >= self.ballot.term || self.first_hole.is_none() {
+            (self.ballot, self.remains.ballot_lost) = (ballot, false);
+        }
+    }
+
+    fn add(&mut self, (offset, entry): (u64, Entry), file_bytes: u64) {
+        let (commit, file) = (self.at, self.at.position.file);
+        let (hole, runs) = (self.hole.take(), &mut self.remains.runs);
+        let follows = |run: &Run| {
+            entry.index <= run.last + 1 && (entry.index == 1 || run.terms.at(entry.index - 1) != 0)
+        };
+        // An entry below the checkpoint may be one that a snapshot has replaced.
+        let is_first_old = entry.index <= self.applied && runs.len() == 1;
+        if hole.is_some() || is_first_old || !runs.last().is_some_and(follows) {
+            runs.push(Run::default());
+        }
+        if let Some(run) = runs.last_mut() {
+            run.terms.push(entry.index, entry.term);
+            run.last = entry.index;
+        }
+        self.places.extend(hole.map(|hole| (hole, (entry.term, entry.index - 1))));
+        self.places.push((commit, (entry.term, entry.index)));
+        let segment = self.segments.entry(file).or_insert_with(|| Segment::new(file, file_bytes));
+        if entry.index > self.applied {
+            self.remains.entries.push(entry.clone());
+            place(&mut self.unapplied, Placed { entry, segment: segment.clone(), offset, commit });
+        } else {
+            self.unapplied.clear();
+        }
+    }
+
+    /// Gathers the evidence that the log once reached past the current position.
+    async fn find_vouchers(&mut self, here: Option<&Scanner>, found: Option<&Found>) -> Result<()> {
+        let Position { file, offset } = self.at.position;
+        // A segment is whole before it is named, and is in use before its successor is made.
+        let cut_off = match here {
+            Some(here) => {
+                let needed = offset + found.map_or(BLOCK_BYTES, Found::disk_bytes);
+                let head = load::<SegmentHead>(&*self.files.disk, &file.name()).await?;
+                let given = head.map_or(BLOCK_BYTES, |head| head.bytes);
+                here.bytes < needed.min(given)
+            }
+            None => true,
+        };
+        let gap = !self.later.contains(&file.next()) && self.later.last() > Some(&file);
+        if cut_off || gap {
+            self.vouched = self.vouched.max(Position { file, offset: offset + 1 });
+        }
+        if !std::mem::replace(&mut self.searched, true) {
+            for &id in self.later.range(file..) {
+                let Some(mut scanner) = Scanner::open(self.files, id).await? else { continue };
+                let mut from = if id == file { offset } else { BLOCK_BYTES };
+                while let Some((at, head)) = scanner.next_head(from).await? {
+                    self.vouched = self.vouched.max(head.durable);
+                    self.last_begun = Some(Position { file: id, offset: at });
+                    from = at + BLOCK_BYTES;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The next intact head, from `offset` in the current segment.
+    async fn next_commit(&self, offset: u64) -> Result<Option<Position>> {
+        let current = self.at.position.file;
+        for &file in self.later.range(current..) {
+            let from = if file == current { offset } else { BLOCK_BYTES };
+            if let Some(mut scanner) = Scanner::open(self.files, file).await?
+                && let Some((offset, _)) = scanner.next_head(from).await?
+            {
+                return Ok(Some(Position { file, offset }));
+            }
+        }
+        Ok(None)
+    }
+
+    /// A writer at the end of the log; or, after damage that matters, in a segment beyond it.
+    pub async fn finish(&mut self) -> Result<(Writer, Option<Remains>)> {
+        let Options { on_damage, segment_bytes, read_only, .. } = self.options;
+        if on_damage == OnDamage::Distrust {
+            (self.hole, self.remains.ballot_lost) = (Some(self.at), true);
+        }
+        let follow = |(index, placed): (u64, &Placed)| placed.entry.index == index;
+        let complete = self.hole.is_none() && (self.applied + 1..).zip(&self.unapplied).all(follow);
+        let lost = self.damage.iter().find(|damage| damage.items.is_none()).cloned();
+        if let Some(lost) = lost.clone().filter(|_| on_damage == OnDamage::Refuse && !complete) {
+            return Err(Error::Corrupt(lost));
+        }
+        let is_sound = |placed: &Placed| self.damage.is_empty() || placed.entry.is_intact();
+        let in_doubt = lost.is_some() || !complete || !self.unapplied.iter().all(is_sound);
+        let held = (on_damage.keeps() && in_doubt).then(|| self.hold());
+        let active = match (lost.is_some() || held.is_some()) && !read_only {
+            true => Some(self.start_beyond().await?),
+            false => self.reopen(self.at.position.file).await?,
+        };
+        let missing = || lost.unwrap_or_else(|| self.files.damage(self.at.position.file, 0, None));
+        let mut active = active.ok_or_else(|| Error::Corrupt(missing()))?;
+        let id = active.segment.id;
+        active.segment = self.segments.entry(id).or_insert(active.segment).clone();
+        // A segment that was made for a larger disk would hold its room until it is full.
+        if active.bytes > segment_bytes {
+            active.bytes = self.at.position.offset;
+        }
+        let mut writer = Writer::new(self.files.clone(), segment_bytes, active, self.at);
+        writer.spare = self.reopen(id.next()).await?.filter(|spare| spare.bytes == segment_bytes);
+        writer.unapplied = std::mem::take(&mut self.unapplied);
+        (writer.ballot, writer.written_bytes) = (self.ballot, self.bytes);
+        let (hold, remains) = held.unzip();
+        writer.hold = hold;
+        Ok((writer, remains))
+    }
+
+    /// Leaves only the entries that can be applied as they are, and returns the rest.
+    fn hold(&mut self) -> (Hold, Remains) {
+        let (hole, committed) = self.first_hole.unwrap_or((self.at, self.ballot.commit));
+        let sound = (self.applied + 1..=committed).zip(&self.unapplied).take_while(|(index, p)| {
+            p.entry.index == *index && p.commit.position < hole.position && p.entry.is_intact()
+        });
+        self.unapplied.truncate(sound.count());
+        let applied = self.applied + self.unapplied.len() as u64;
+        let mut remains = std::mem::take(&mut self.remains);
+        remains.entries.retain(|entry| entry.index > applied);
+        let vouched = self.places.iter().filter(|(link, _)| link.position < self.vouched);
+        remains.written = vouched.map(|(_, mark)| *mark).max().unwrap_or_default();
+        // A last run that is older than another may be a stray, which hides where the log ends.
+        let newest = remains.runs.iter().map(Run::end).max();
+        remains.open_ended = self.hole.is_some() || remains.runs.last().map(Run::end) != newest;
+        // Entries that later ones seem to supersede may be the only intact copies.
+        let after = self.unapplied.back().map(|last| last.commit.position);
+        let kept = self.places.iter().filter(|(_, (_, index))| *index > applied);
+        let starts = kept.map(|(link, _)| *link).filter(|link| Some(link.position) >= after);
+        let replay = starts.chain([hole]).min_by_key(|link| link.position).unwrap_or(hole);
+        (Hold { replay, vouched: self.vouched }, remains)
+    }
+
+    /// Moves to an empty segment after all that show any use, so that nothing is written over.
+    async fn start_beyond(&mut self) -> Result<Open> {
+        let bytes = self.options.segment_bytes;
+        let used = self.at.position.max(self.vouched).max(self.last_begun.unwrap_or(self.vouched));
+        let last = self.later.last().map_or(used.file, |last| used.file.max(*last));
+        let spare = if last > used.file { self.reopen(last).await? } else { None };
+        let active = match spare.filter(|spare| spare.bytes == bytes) {
+            Some(spare) => spare,
+            None => Open::create(self.files.clone(), last.next(), bytes, None).await?,
+        };
+        for &id in &self.later {
+            self.segments.entry(id).or_insert_with(|| Segment::new(id, bytes));
+        }
+        self.at.position = Position { file: active.segment.id, offset: BLOCK_BYTES };
+        Ok(active)
+    }
+
+    async fn reopen(&self, id: FileId) -> Result<Option<Open>> {
+        Ok(Scanner::open(self.files, id).await?.map(|Scanner { file, bytes, .. }| Open {
+            segment: Segment::new(id, bytes),
+            file,
+            bytes: bytes / BLOCK_BYTES * BLOCK_BYTES,
+            written: 0,
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_log_ends_only_where_nothing_was_begun_or_vouched_for() {
+        assert_eq!(judge(true, false, true), Verdict::Keep);
+        assert_eq!(judge(false, true, false), Verdict::Corrupt);
+        assert_eq!(judge(false, false, true), Verdict::Doubtful);
+        assert_eq!(judge(false, false, false), Verdict::End);
+    }
+}
