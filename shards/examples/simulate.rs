@@ -1,4 +1,5 @@
-//! Runs the simulator on the seeds from the first argument up to the second.
+//! Runs the simulator on the seeds from the first argument up to the second. A single seed also
+//! prints its faults and the nodes' logs.
 
 use std::process::ExitCode;
 
@@ -11,6 +12,9 @@ fn main() -> ExitCode {
         eprintln!("usage: simulate FIRST_SEED END_SEED");
         return ExitCode::from(2);
     };
+    if end == first + 1 {
+        tracing_subscriber::fmt().without_time().with_target(false).init();
+    }
     let (mut total, mut failed) = (Tally::new(), Vec::new());
     for seed in first..end {
         match std::panic::catch_unwind(|| run(seed)) {

@@ -121,10 +121,10 @@ impl Log {
         outcome
     }
 
-    /// The part of a range that is retained, which may be empty; `None` if there is no such stream.
-    pub fn retained(&self, range: Range) -> Option<Range> {
-        let trimmed = self.state.borrow().streams.0.get(&range.stream)?.trimmed;
-        Some(Range { first: range.first.max(trimmed + 1), ..range })
+    /// The part of a range that has not been trimmed, which may be empty.
+    pub fn retained(&self, range: Range) -> Range {
+        let trimmed = self.state.borrow().streams.0.get(&range.stream).map_or(0, |own| own.trimmed);
+        Range { first: range.first.max(trimmed + 1), ..range }
     }
 
     /// Forgets where some items are, so that no file stays for their sake. Reading them is damage.

@@ -7,41 +7,11 @@ use crate::disk::BLOCK_BYTES;
 use crate::format::checkpoint::{Checkpoint, Link};
 use crate::format::commit::{Head, Position, SegmentHead};
 use crate::recovery::load;
+use crate::remains::{Remains, Run, Scrap};
 use crate::scan::{Found, Scanner};
 use crate::segment::{FileId, Files, Segment};
 use crate::writer::{Hold, Open, Placed, Writer, place};
-use crate::{Ballot, Damage, Entry, Error, OnDamage, Options, Result, Terms};
-
-/// Entries that are known to have followed each other in one leader's log.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Run {
-    /// The term of each, from the first.
-    pub terms: Terms,
-    /// The index of the last.
-    pub last: u64,
-}
-
-impl Run {
-    /// The term and index of its last entry, by which Raft compares logs.
-    pub fn end(&self) -> (u64, u64) {
-        (self.terms.at(self.last), self.last)
-    }
-}
-
-/// What is left of a log that is damaged after its checkpoint.
-#[derive(Debug, Default)]
-pub struct Remains {
-    /// How the entries fit together, in the order written. The last run ends the log.
-    pub runs: Vec<Run>,
-    /// Every entry that could be told, in the order written. Some have damaged batches.
-    pub entries: Vec<Entry>,
-    /// The term and index of the last entry that is known to have been written whole.
-    pub written: (u64, u64),
-    /// Whether entries may be lost after the last run.
-    pub open_ended: bool,
-    /// Whether a later term or vote may be lost too.
-    pub ballot_lost: bool,
-}
+use crate::{Ballot, Damage, Entry, Error, OnDamage, Options, Result};
 
 /// What to do about the bytes at one position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,7 +88,7 @@ impl<'a> Replay<'a> {
             unapplied: VecDeque::new(),
             damage: Vec::new(),
             bytes: 0,
-            remains: Remains { runs: vec![base], ..Remains::default() },
+            remains: Remains { base, ..Remains::default() },
             places: Vec::new(),
             hole: None,
             first_hole: None,
@@ -206,7 +176,12 @@ impl<'a> Replay<'a> {
         // The old commits of a recycled file name earlier files than this.
         let since = Position { file: FileId(at.file.0 - 1), offset: BLOCK_BYTES };
         Ok(Head::resembles(scanner.block_at(at.offset).await?, self.at.previous, since..=at)
-            || scanner.scavenge(at.offset, None).await?.0.iter().any(Option::is_some))
+            || scanner
+                .scavenge(at.offset, None)
+                .await?
+                .0
+                .iter()
+                .any(|scrap| matches!(scrap, Scrap::Entry(..))))
     }
 
     fn keep(&mut self, found: Found, file_bytes: u64) {
@@ -228,12 +203,12 @@ impl<'a> Replay<'a> {
         self.first_hole.get_or_insert((self.at, self.ballot.commit));
         let ((entries, end), file_bytes) = match here {
             Some(here) => (here.scavenge(offset, found.as_ref()).await?, here.bytes),
-            None => ((vec![None], offset + BLOCK_BYTES), 0),
+            None => ((vec![Scrap::Gap], offset + BLOCK_BYTES), 0),
         };
         for entry in entries {
             match entry {
-                Some(entry) => self.add(entry, file_bytes),
-                None => _ = self.hole.get_or_insert(self.at),
+                Scrap::Entry(offset, entry) => self.add((offset, entry), file_bytes),
+                lost => self.add_hole(lost),
             }
         }
         match found {
@@ -241,6 +216,11 @@ impl<'a> Replay<'a> {
             None => self.remains.ballot_lost = true,
         }
         Ok(end)
+    }
+
+    fn add_hole(&mut self, lost: Scrap) {
+        self.hole.get_or_insert(self.at);
+        self.remains.scraps.push(lost);
     }
 
     fn set_ballot(&mut self, ballot: Ballot) {
@@ -252,24 +232,12 @@ impl<'a> Replay<'a> {
 
     fn add(&mut self, (offset, entry): (u64, Entry), file_bytes: u64) {
         let (commit, file) = (self.at, self.at.position.file);
-        let (hole, runs) = (self.hole.take(), &mut self.remains.runs);
-        let follows = |run: &Run| {
-            entry.index <= run.last + 1 && (entry.index == 1 || run.terms.at(entry.index - 1) != 0)
-        };
-        // An entry below the checkpoint may be one that a snapshot has replaced.
-        let is_first_old = entry.index <= self.applied && runs.len() == 1;
-        if hole.is_some() || is_first_old || !runs.last().is_some_and(follows) {
-            runs.push(Run::default());
-        }
-        if let Some(run) = runs.last_mut() {
-            run.terms.push(entry.index, entry.term);
-            run.last = entry.index;
-        }
+        let hole = self.hole.take();
         self.places.extend(hole.map(|hole| (hole, (entry.term, entry.index - 1))));
         self.places.push((commit, (entry.term, entry.index)));
         let segment = self.segments.entry(file).or_insert_with(|| Segment::new(file, file_bytes));
+        self.remains.scraps.push(Scrap::Entry(offset, entry.clone()));
         if entry.index > self.applied {
-            self.remains.entries.push(entry.clone());
             place(&mut self.unapplied, Placed { entry, segment: segment.clone(), offset, commit });
         } else {
             self.unapplied.clear();
@@ -325,7 +293,8 @@ impl<'a> Replay<'a> {
     pub async fn finish(&mut self) -> Result<(Writer, Option<Remains>)> {
         let Options { on_damage, segment_bytes, read_only, .. } = self.options;
         if on_damage == OnDamage::Distrust {
-            (self.hole, self.remains.ballot_lost) = (Some(self.at), true);
+            self.add_hole(Scrap::Gap);
+            self.remains.ballot_lost = true;
         }
         let follow = |(index, placed): (u64, &Placed)| placed.entry.index == index;
         let complete = self.hole.is_none() && (self.applied + 1..).zip(&self.unapplied).all(follow);
@@ -366,12 +335,8 @@ impl<'a> Replay<'a> {
         self.unapplied.truncate(sound.count());
         let applied = self.applied + self.unapplied.len() as u64;
         let mut remains = std::mem::take(&mut self.remains);
-        remains.entries.retain(|entry| entry.index > applied);
         let vouched = self.places.iter().filter(|(link, _)| link.position < self.vouched);
         remains.written = vouched.map(|(_, mark)| *mark).max().unwrap_or_default();
-        // A last run that is older than another may be a stray, which hides where the log ends.
-        let newest = remains.runs.iter().map(Run::end).max();
-        remains.open_ended = self.hole.is_some() || remains.runs.last().map(Run::end) != newest;
         // Entries that later ones seem to supersede may be the only intact copies.
         let after = self.unapplied.back().map(|last| last.commit.position);
         let kept = self.places.iter().filter(|(_, (_, index))| *index > applied);

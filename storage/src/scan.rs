@@ -6,16 +6,16 @@ use bytes::Bytes;
 
 use crate::disk::{BLOCK_BYTES, Blocks, File, padded, read_range};
 use crate::format::commit::{
-    ENTRY_HEAD_BYTES, Entry, HEAD_BYTES, Head, Place, claimed_bytes, decode_entry, stored_bytes,
+    ENTRY_HEAD_BYTES, Entry, HEAD_BYTES, Head, Place, claimed_bytes, claimed_entry, decode_entry,
+    stored_bytes,
 };
 use crate::format::index::Extents;
 use crate::record::batches;
+use crate::remains::{Failed, Scrap};
 use crate::segment::{FileId, Files, Listing, extents_of};
 use crate::{Range, Result};
 
 const WINDOW_BYTES: usize = 1 << 20;
-
-pub(crate) type Scavenged = (Vec<Option<(u64, Entry)>>, u64);
 
 /// A commit whose head is intact.
 pub(crate) struct Found {
@@ -102,27 +102,45 @@ impl Scanner {
         Ok(self.buffered(offset))
     }
 
-    /// The entries that pass their own check in a commit that does not, with `None` wherever some
-    /// may be lost; and where the next commit can start at the earliest. `found` is its head.
-    pub async fn scavenge(&mut self, offset: u64, found: Option<&Found>) -> Result<Scavenged> {
+    /// What can be made of a commit that fails its checks, and where the next can start at the
+    /// earliest. `found` is its head, if that is intact.
+    pub async fn scavenge(
+        &mut self,
+        offset: u64,
+        found: Option<&Found>,
+    ) -> Result<(Vec<Scrap>, u64)> {
         let end = found.map_or(self.bytes, |found| offset + u64::from(found.head.length));
-        let (mut at, mut entries) = (offset + HEAD_BYTES as u64, Vec::new());
-        let mut claimed = self.block_at(offset).await?.get(HEAD_BYTES..).and_then(claimed_bytes);
-        while let Some(bytes) = claimed.filter(|bytes| at + bytes <= end) {
-            let stored =
-                Bytes::from(read_range(&self.file, at, bytes + ENTRY_HEAD_BYTES as u64).await?);
-            let entry = decode_entry(&stored, Place { offset: at, ..self.start });
-            // Only a head can say that more entries follow one that fails.
-            if entry.is_none() && found.is_none() {
-                break;
-            }
-            entries.push(entry.map(|(entry, _)| (at, entry)));
-            claimed = stored.get(bytes as usize..).and_then(claimed_bytes);
+        let (mut at, mut scraps) = (offset + HEAD_BYTES as u64, Vec::new());
+        let mut head = self
+            .block_at(offset)
+            .await?
+            .iter()
+            .skip(HEAD_BYTES)
+            .take(ENTRY_HEAD_BYTES)
+            .copied()
+            .collect::<Vec<_>>();
+        while at < end {
+            let place = Place { offset: at, ..self.start };
+            let claimed = claimed_bytes(&head).filter(|bytes| at + bytes <= end);
+            let wanted = claimed.map_or(0, |bytes| bytes + ENTRY_HEAD_BYTES as u64);
+            let stored = Bytes::from(read_range(&self.file, at, wanted).await?);
+            let bytes = claimed.unwrap_or(end - at);
+            scraps.push(match decode_entry(&stored, place) {
+                Some((entry, _)) => Scrap::Entry(at, entry),
+                // Only a head can say that anything follows here.
+                None if found.is_none() => break,
+                None => {
+                    let crc = head.first_chunk().copied().map_or(0, u32::from_le_bytes);
+                    let claimed = claimed_entry(&stored).map(|(entry, _)| entry);
+                    Scrap::Failed(Failed { place, bytes, crc, claimed })
+                }
+            });
+            head = stored.get(bytes as usize..).unwrap_or_default().to_vec();
             at += bytes;
         }
-        let is_last_whole = at == end && found.is_some() && entries.iter().any(Option::is_none);
-        entries.extend((!is_last_whole).then_some(None));
-        Ok((entries, padded(if found.is_some() { end } else { at })))
+        let is_explained = scraps.iter().any(|scrap| matches!(scrap, Scrap::Failed(_)));
+        scraps.extend((!is_explained).then_some(Scrap::Gap));
+        Ok((scraps, padded(at)))
     }
 }
 
@@ -149,13 +167,14 @@ pub(crate) async fn extents(files: &Files, listing: Listing) -> Result<(Extents,
         while offset < listing.end.min(scanner.bytes) {
             let found = scanner.commit_at(offset).await?;
             let (entries, end) = match &found {
-                Some(found @ Found { entries: Some(entries), .. }) => {
-                    (entries.iter().cloned().map(Some).collect(), offset + found.disk_bytes())
-                }
+                Some(found @ Found { entries: Some(entries), .. }) => (
+                    entries.iter().map(|(at, entry)| Scrap::Entry(*at, entry.clone())).collect(),
+                    offset + found.disk_bytes(),
+                ),
                 _ => scanner.scavenge(offset, found.as_ref()).await?,
             };
             for entry in entries {
-                let Some((at, entry)) = entry else {
+                let Scrap::Entry(at, entry) = entry else {
                     certain_through.get_or_insert(committed);
                     complete = false;
                     continue;

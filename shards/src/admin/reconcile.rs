@@ -157,7 +157,7 @@ fn catalog_edits(
     let last_serial =
         |catalog: &Catalog, shard| catalog.orders.get(shard).map_or(0, |o| o.last_serial);
     let leads = shards.iter().map(|(id, own)| own.serial.saturating_sub(last_serial(catalog, id)));
-    let topics = shards.values().flat_map(|own| own.topics.keys());
+    let topics = shards.values().flat_map(|own| own.topics.keys().chain(own.strays.keys()));
     let orphans: BTreeSet<_> =
         topics.filter(|id| !id.is_twin() && !catalog.topics.contains_key(id)).collect();
     let lost: u64 = leads.clone().sum();
@@ -174,7 +174,11 @@ fn catalog_edits(
     let mut draft = Draft { catalog: catalog.clone(), edits: Vec::new(), epoch };
     draft.skip(unused, lost + MARGIN, leads.max().unwrap_or(0), &all);
     for &topic in orphans {
-        let parts = || shards.iter().filter_map(|(id, own)| Some((*id, own.topics.get(&topic)?)));
+        let parts = || {
+            shards.iter().filter_map(|(id, own)| {
+                Some((*id, own.topics.get(&topic).or(own.strays.get(&topic))?))
+            })
+        };
         let mut places =
             vec![all[0]; parts().map(|(_, part)| part.total.into()).max().unwrap_or(1)];
         for (shard, part) in parts() {

@@ -208,7 +208,9 @@ impl Lane {
                 Stage::Leased(owner.seat.member, until_ms)
             }
             (None, Some(blocker)) => Stage::Held(blocker),
-            _ if tries.attempts > 0 => Stage::Retrying(tries.at_ms),
+            _ if tries.attempts > 0 => {
+                Stage::Retrying(if tries.at_ms == 0 { now.unix_ms() } else { tries.at_ms })
+            }
             _ => Stage::Waiting,
         };
         Standing { stage, attempts: tries.attempts }

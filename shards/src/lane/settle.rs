@@ -188,11 +188,9 @@ impl Lane {
         };
         let losses =
             if failure == Failure::Disconnect { before.losses.saturating_add(1) } else { 0 };
-        self.record(
-            sequence,
-            Tries { attempts, losses, at_ms: now.unix_ms() + delay_ms, doomed },
-            clerk,
-        );
+        // At once is no time of day, so no clock can put it off.
+        let at_ms = if delay_ms == 0 && doomed.is_none() { 0 } else { now.unix_ms() + delay_ms };
+        self.record(sequence, Tries { attempts, losses, at_ms, doomed }, clerk);
         match doomed {
             Some(_) => _ = self.doomed.insert(sequence),
             None => self.wait(sequence, delay_ms, now),

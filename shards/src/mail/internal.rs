@@ -131,6 +131,8 @@ pub struct Inventory {
     pub serial: u64,
     pub level: Level,
     pub topics: BTreeMap<TopicId, Topic>,
+    /// The topics that it has messages of, but has lost the making of.
+    pub strays: BTreeMap<TopicId, Topic>,
     pub groups: BTreeMap<GroupId, Group>,
     /// Whether its log was salvaged when this node started.
     pub salvaged: bool,

@@ -350,7 +350,8 @@ impl Replica {
 
     #[cfg(any(test, feature = "sim"))]
     pub fn describe(&self) -> String {
-        format!("{:?}, damaged {:?}", self.holdings(), self.damage().collect::<Vec<_>>())
+        let (damage, checkpointing) = (self.damage().collect::<Vec<_>>(), self.is_checkpointing());
+        format!("{:?}, damaged {damage:?}, checkpointing: {checkpointing}", self.holdings())
     }
 
     /// The other nodes.

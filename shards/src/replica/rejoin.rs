@@ -81,10 +81,11 @@ impl Replica {
     /// Starts again from nothing if some of a leader's entries, each an index and a term, contradict
     /// those that are committed here. Only a salvage while this node was away can cause that.
     pub(super) fn gives_way_to(&mut self, entries: impl IntoIterator<Item = (u64, u64)>) -> bool {
-        let (store, committed) = (self.node.store(), self.node.raft.raft_log.committed);
-        let contradicts = |(index, term): (u64, u64)| match store.term_at(index) {
-            _ if index > committed || term == 0 => false,
-            0 => term > store.term_at(committed),
+        let log = &self.node.raft.raft_log;
+        let own = |index| log.term(index).unwrap_or(0);
+        let contradicts = |(index, term): (u64, u64)| match own(index) {
+            _ if index > log.committed || term == 0 => false,
+            0 => term > own(log.committed),
             own => own != term,
         };
         let contradicted = entries.into_iter().any(contradicts);

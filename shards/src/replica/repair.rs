@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use mortarmq_storage::{Damage, Error, Packs, Range, Result};
 
-use super::Replica;
 use super::transfer::Done;
+use super::{Machine, Replica};
 use crate::time::TICK_MS;
 
 const RETRY_TICKS: u64 = 500 / TICK_MS;
@@ -59,9 +59,14 @@ impl Replica {
         self.repairs.damaged.iter().copied()
     }
 
-    /// Forgets the damage that no longer matters.
-    pub fn retain_damage(&mut self, matters: impl FnMut(&Range) -> bool) {
-        self.repairs.damaged.retain(matters);
+    /// Forgets the damage that no longer matters: no peer can give what is trimmed or deleted.
+    pub fn review_damage(&mut self, machine: &impl Machine) {
+        // What replay found may not be applied yet.
+        if self.applied >= self.suspect_through {
+            let retained = self.damage().map(|range| self.log.retained(range));
+            let missed = |range: &Range| range.first <= range.last && machine.misses(range);
+            self.repairs.damaged = retained.filter(missed).collect();
+        }
     }
 
     /// Deals with the failure of a read, or of a write that nothing depends on yet.
@@ -76,12 +81,6 @@ impl Replica {
     }
 
     pub(super) fn tick_repairs(&mut self) {
-        // No peer can give what has been trimmed or deleted. What replay found may not be applied
-        // yet.
-        if self.applied >= self.suspect_through {
-            let retained = self.damage().filter_map(|range| self.log.retained(range));
-            self.repairs.damaged = retained.filter(|range| range.first <= range.last).collect();
-        }
         let (peers, repairs) = (self.peers().collect::<Vec<_>>(), &mut self.repairs);
         let waits = repairs.running || self.ticks < repairs.not_before_tick;
         if waits || self.transfers.snapshot.is_some() || peers.is_empty() {

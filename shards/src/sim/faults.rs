@@ -96,6 +96,7 @@ impl Faults {
                 "healed"
             }
         };
+        tracing::info!(ms = world.ms, node = id, "fault: {what}");
         world.count(what);
     }
 }

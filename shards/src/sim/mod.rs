@@ -94,8 +94,10 @@ impl World {
 
     fn step_nodes(&mut self) {
         for at in 0..self.nodes.len() {
+            let _node = tracing::info_span!("node", id = at + 1, ms = self.ms).entered();
             self.link(at);
             if let Err(error) = self.nodes[at].step(self.ms, &mut self.network, &mut self.rng) {
+                tracing::error!("{error}");
                 let must_salvage = matches!(error, Error::Corrupt(_)) && self.oracle.is_ruined;
                 let is_sick = matches!(error, Error::Io { .. } | Error::Changed { .. });
                 assert!(must_salvage || is_sick, "node {}: {error}", at + 1);
@@ -227,26 +229,26 @@ pub fn run(seed: u64) -> Tally {
             world.salvage();
         }
         let is_calm = matches!(world.phase, Phase::Calm);
-        if is_calm
-            && clients.iter().all(|client| client.is_done())
-            && world.is_healthy()
-            && world.oracle.is_drained()
-            && world.oracle.have_converged(&world.nodes)
-            && world.oracle.is_stored(&mut world.nodes)
-        {
-            break;
-        }
-        // Level 1 does not record its clock, so a wall clock that goes back during a stop of all
+        let unfinished = match () {
+            () if !is_calm || !world.is_healthy() => "not healthy",
+            () if !clients.iter().all(|client| client.is_done()) => "a client waits",
+            () if !world.oracle.is_drained() => "not drained",
+            () if !world.oracle.have_converged(&world.nodes) => "not converged",
+            () if !world.oracle.is_stored(&mut world.nodes) => "not repaired",
+            () => break,
+        };
+        // Level 1 does not record its clock, and a salvage can lose the record. Then a wall clock that goes back during a stop of all
         // members can delay a retry by as much.
-        let is_unrecorded = world.oracle.time_is_lost && stamp == Level::FIRST;
+        let is_unrecorded =
+            world.oracle.time_is_lost && (stamp == Level::FIRST || world.oracle.is_ruined);
         if is_calm && is_unrecorded && skipped_ms == 0 && world.ms > FAULTS_MS + RECOVERY_MS / 3 {
             skipped_ms = 12 * faults::HOUR_MS as u64;
             world.ms += skipped_ms;
         }
-        let is_late = world.ms - skipped_ms >= FAULTS_MS + RECOVERY_MS;
+        let is_late = world.ms - skipped_ms > FAULTS_MS + RECOVERY_MS;
         assert!(
             !is_late,
-            "no recovery after {:?}: {}",
+            "{unfinished} after {:?}: {}",
             faults.damage,
             oracle::describe(&world.nodes)
         );

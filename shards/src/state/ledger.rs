@@ -31,7 +31,7 @@ pub struct Tries {
     pub attempts: u16,
     /// How many times running it was in flight when a connection was lost.
     pub losses: u8,
-    /// When it is due again, by the shard's clock; or, if it is doomed, when it failed.
+    /// When it is due again, by the shard's clock, or 0 for at once; or, if it is doomed, when it failed.
     pub at_ms: u64,
     /// Its last attempt has failed, so it waits only to be moved to the twin.
     pub doomed: Option<Failure>,

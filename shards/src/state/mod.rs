@@ -83,6 +83,18 @@ impl State {
         numbers.map(|number| topic.partition(*number)).collect()
     }
 
+    /// The declared topics that only their messages are left of, as far as those show them.
+    pub fn strays(&self) -> BTreeMap<TopicId, Topic> {
+        let mut strays = BTreeMap::new();
+        for id in self.partitions.keys().filter(|id| !self.topics.contains_key(&id.topic())) {
+            let empty = || Topic { numbers: Vec::new(), total: 0, limits: TopicLimits::default() };
+            let topic = strays.entry(id.topic().declared()).or_insert_with(empty);
+            topic.numbers.push(id.number());
+            topic.total = topic.total.max(id.number() + 1);
+        }
+        strays
+    }
+
     pub fn append(&mut self, batch: &Batch, readable: bool) {
         let id = PartitionId(batch.header.stream.0);
         // After a salvage, messages can outlive the command that made their partition.

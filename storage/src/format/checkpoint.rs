@@ -6,7 +6,7 @@ use super::Enveloped;
 use super::commit::{Ballot, Position};
 use crate::layout;
 use crate::record::StreamId;
-use crate::replay::Run;
+use crate::remains::Run;
 use crate::segment::{FileId, Listing};
 use crate::streams::Range;
 

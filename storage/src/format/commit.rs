@@ -202,14 +202,18 @@ pub(crate) fn claimed_bytes(bytes: &[u8]) -> Option<u64> {
 
 /// Reads the entry at the front of `bytes`, and its CRC. Its batches' bodies are not checked.
 pub(crate) fn decode_entry(bytes: &Bytes, place: Place) -> Option<(Entry, u32)> {
+    claimed_entry(bytes).filter(|(entry, crc)| entry_crc(entry, place) == *crc)
+}
+
+/// The same, with no check at all.
+pub(crate) fn claimed_entry(bytes: &Bytes) -> Option<(Entry, u32)> {
     let mut head = bytes.get(..ENTRY_HEAD_BYTES)?;
     let (crc, end) = (head.get_u32_le(), ENTRY_HEAD_BYTES + head.get_u32_le() as usize);
     let payload = (end <= bytes.len()).then(|| bytes.slice(ENTRY_HEAD_BYTES..end))?;
-    let entry = Entry { index: head.get_u64_le(), term: head.get_u64_le(), payload };
-    (entry_crc(&entry, place) == crc).then_some((entry, crc))
+    Some((Entry { index: head.get_u64_le(), term: head.get_u64_le(), payload }, crc))
 }
 
-fn entry_crc(entry: &Entry, place: Place) -> u32 {
+pub(crate) fn entry_crc(entry: &Entry, place: Place) -> u32 {
     let mut hasher = place.hasher();
     let fields = [entry.index, entry.term, entry.payload.len() as u64];
     hasher.update(fields.map(u64::to_le_bytes).as_flattened());

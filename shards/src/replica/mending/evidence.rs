@@ -57,6 +57,12 @@ impl Evidence {
         self.runs().map(Run::end).collect()
     }
 
+    /// The entries that anyone knows of at an index.
+    pub fn marks_at(&self, index: u64) -> BTreeSet<Mark> {
+        let reaching = self.runs().filter(|run| run.last >= index);
+        reaching.map(|run| (run.terms.at(index), index)).filter(|(term, _)| *term != 0).collect()
+    }
+
     /// Follows a log back from its `end` to the applied entry `base`.
     pub fn chain(&self, base: Mark, end: Mark) -> Chain {
         let (mut marks, (mut term, mut index)) = (Vec::new(), end);

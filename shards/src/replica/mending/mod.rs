@@ -11,10 +11,12 @@
 mod evidence;
 mod round;
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use mortarmq_storage::record::batches;
-use mortarmq_storage::{Ballot, Entry, Range, Remains, Run};
+use mortarmq_storage::{Ballot, Entry, Range, Remains};
 use raft::StateRole;
 use raft::eraftpb::{Message, MessageType};
 
@@ -36,9 +38,9 @@ const COMPLAINT_TICKS: u64 = 10_000 / TICK_MS;
 
 pub(super) struct Mending {
     pool: Pool,
-    runs: Vec<Run>,
-    written: Mark,
-    open_ended: bool,
+    remains: Rc<RefCell<Remains>>,
+    /// The last term that it can still read.
+    stored_term: u64,
     /// The last term in which it can have acknowledged or voted, once that is known.
     last_term: Option<u64>,
     /// Whether a term or a vote may be lost.
@@ -70,18 +72,17 @@ pub(super) struct Progress(Outcome, BTreeMap<u64, Holdings>);
 
 impl Mending {
     pub fn new(remains: Remains, ballot: Ballot, nonce: u64) -> Self {
-        let Remains { runs, entries, written, open_ended, ballot_lost } = remains;
+        let ballot_lost = remains.ballot_lost;
         let mut pool: BTreeMap<Mark, Entry> = BTreeMap::new();
-        for entry in entries {
+        for entry in remains.entries().cloned() {
             let copies: Vec<_> = batches(&entry.payload).map(|(_, batch)| batch).collect();
             patch(pool.entry((entry.term, entry.index)).or_insert(entry), &copies);
         }
-        let entries_term = runs.iter().map(|run| run.end().0).max().unwrap_or(0);
+        let entries_term = pool.keys().next_back().map_or(0, |(term, _)| *term);
         Self {
             pool: Pool::new(pool.into()),
-            runs,
-            written,
-            open_ended: open_ended || ballot_lost,
+            remains: Rc::new(remains.into()),
+            stored_term: ballot.term,
             last_term: (!ballot_lost).then_some(ballot.term),
             ballot_lost,
             highest_term: ballot.term.max(entries_term),
@@ -100,7 +101,7 @@ impl Mending {
     /// Takes note of a Raft message, which goes no further.
     pub fn overhear(&mut self, message: &Message, tick: u64) {
         if matches!(message.msg_type, MessageType::MsgHeartbeat | MessageType::MsgAppend)
-            && self.last_term.is_none_or(|term| message.term >= term)
+            && message.term >= self.stored_term
         {
             (self.leader, self.leader_tick) = (Some(message.from), tick);
         }
@@ -121,11 +122,12 @@ impl Replica {
             forgetful: self.rejoin.is_some() || ballot.rejoining,
         };
         let Some(mending) = &self.mending else { return whole };
+        let remains = mending.remains.borrow();
         Holdings {
-            runs: whole.runs.iter().chain(&mending.runs).cloned().collect(),
-            written: mending.written.max(whole.written),
+            runs: whole.runs.iter().cloned().chain(remains.runs()).collect(),
+            written: remains.written.max(whole.written),
             mending: true,
-            forgetful: whole.forgetful || mending.open_ended,
+            forgetful: whole.forgetful || remains.is_open_ended(),
             ..whole
         }
     }
@@ -161,15 +163,14 @@ impl Replica {
         if !self.mending.as_ref().is_some_and(is_due) || self.transfers.snapshot.is_some() {
             return;
         }
-        let (mut own, base) = (self.holdings(), (self.applied_term(), self.applied));
+        let (own, base) = (self.holdings(), (self.applied_term(), self.applied));
         let peers = self.peers().collect();
         let Some(mending) = &mut self.mending else { return };
         let leaderless_ticks = self.ticks - mending.leader_tick;
-        // Being a rejoiner does not make the end of its own log any less sure.
-        own.forgetful = mending.open_ended;
         let round = Round {
             fetcher: self.transfers.fetcher.clone(),
             pool: mending.pool.clone(),
+            remains: mending.remains.clone(),
             peers,
             own,
             base,
@@ -230,7 +231,7 @@ impl Replica {
                 (entries, Ballot { term, vote: self.options.node_id, rejoining: false, ..ballot })
             }
             Outcome::Stuck(entries) => match mending.admission.admitted_term() {
-                Some(term) if mending.last_term.is_none_or(|last| term >= last) => {
+                Some(term) if term >= mending.stored_term => {
                     tracing::info!(log, "the leader has gone on without what this replica lost");
                     let rejoining = ballot.rejoining || mending.ballot_lost;
                     (entries, Ballot { rejoining, ..at_least(term) })

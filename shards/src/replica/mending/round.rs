@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use mortarmq_storage::record::{Batch, batches};
-use mortarmq_storage::{Entry, Run};
+use mortarmq_storage::{Entry, Remains, Run};
 
 use super::evidence::{Chain, Evidence, Loss, Mark};
 use crate::replica::fetcher::{Fetcher, Piece};
@@ -24,6 +24,7 @@ pub type Pool = Rc<RefCell<BTreeMap<Mark, Entry>>>;
 pub struct Round {
     pub fetcher: Fetcher,
     pub pool: Pool,
+    pub remains: Rc<RefCell<Remains>>,
     pub peers: Vec<u64>,
     pub own: Holdings,
     /// The last applied entry.
@@ -75,17 +76,24 @@ impl Round {
             present.push(peer);
         }
         let (own, voters) = (self.own.clone(), self.peers.len() + 1);
-        let evidence = Evidence { own, peers, voters, fence: self.fence };
-        let outcome = Self { peers: present, ..self }.conclude(&evidence).await;
+        let mut evidence = Evidence { own, peers, voters, fence: self.fence };
+        let outcome = Self { peers: present, ..self }.conclude(&mut evidence).await;
         (outcome.unwrap_or(Outcome::Stuck(Vec::new())), evidence.peers)
     }
 
-    async fn conclude(&self, evidence: &Evidence) -> Result<Outcome, Silence> {
-        let own_end = self.own.runs.last().map_or(self.base, Run::end);
+    async fn conclude(&self, evidence: &mut Evidence) -> Result<Outcome, Silence> {
+        self.identify(evidence).await?;
+        let (runs, is_open_ended) = {
+            let remains = self.remains.borrow();
+            (remains.runs(), remains.is_open_ended())
+        };
+        let own_end = runs.last().map_or(self.base, Run::end);
+        evidence.own.runs.extend(runs);
+        let evidence = &*evidence;
         let own = self.assemble(evidence, own_end).await?;
         let applied = |index: u64| evidence.furthest().filter(|(_, applied)| *applied >= index);
         match own.missing {
-            None if !self.own.forgetful => return Ok(Outcome::Restored(own.entries)),
+            None if !is_open_ended => return Ok(Outcome::Restored(own.entries)),
             Some((_, index)) if let Some((peer, _)) = applied(index) => {
                 return self.borrow(evidence, peer).await;
             }
@@ -125,6 +133,17 @@ impl Round {
         let stranded = stranded.split_off(&(self.base.1 + entries.len() as u64 + 1));
         let gave_up = gave_up || !evidence.is_enough();
         Ok(Outcome::Replaced { entries, stranded: stranded.into_values().collect(), gave_up })
+    }
+
+    /// Holds the entries that peers have against those that fail their check here.
+    async fn identify(&self, evidence: &Evidence) -> Result<(), Silence> {
+        let suspects = self.remains.borrow().suspects();
+        for mark in suspects.into_iter().flat_map(|index| evidence.marks_at(index)) {
+            if let Some(entry) = self.obtain(evidence, mark).await? {
+                self.remains.borrow_mut().identify(&entry);
+            }
+        }
+        Ok(())
     }
 
     async fn assemble(&self, evidence: &Evidence, end: Mark) -> Result<Assembly, Silence> {

@@ -138,7 +138,7 @@ impl ShardDriver {
         self.record_step();
         let (shard, replica) = (&mut self.shard, &mut self.replica);
         self.housekeeping.tick(shard, replica, self.steer.shed_bytes, &self.background, now);
-        replica.retain_damage(|range| shard.misses(range));
+        replica.review_damage(shard);
         self.disk_bytes = (self.replica.log().disk_bytes(), 0);
         // An error is no figure: taken for a full disk, it would stop the other nodes too.
         let free_bytes = self.replica.log().disk().free_bytes();
@@ -266,7 +266,14 @@ impl Driver for ShardDriver {
                 let State { serial, level, ref topics, ref groups, .. } = self.shard.state;
                 let (topics, groups) = (topics.clone(), groups.clone());
                 let salvaged = self.replica.was_salvaged();
-                let inventory = Inventory { serial, level, topics, groups, salvaged };
+                let inventory = Inventory {
+                    serial,
+                    level,
+                    topics,
+                    strays: self.shard.state.strays(),
+                    groups,
+                    salvaged,
+                };
                 self.shard.tell(FromShard::Inventory(ticket, Box::new(inventory)));
             }
             ShardMail::Stop => {
