@@ -1,8 +1,6 @@
 //! Files that rot, shrink and vanish.
 
-use std::os::unix::fs::FileExt;
-use std::path::Path;
-
+use crate::rig::disk::{flip, write};
 use crate::rig::{Cluster, Node, lines, run, until};
 
 const SETTINGS: [&str; 2] = ["shards=1", "segment_max_bytes=1 MiB"];
@@ -12,50 +10,30 @@ fn text() -> String {
     lines(4000, |n| format!("<{n}>{}", "x".repeat(1000)))
 }
 
-fn flip(path: &Path, offset: u64) {
-    let (file, mut byte) =
-        (std::fs::File::options().read(true).write(true).open(path).unwrap(), [0]);
-    file.read_exact_at(&mut byte, offset).unwrap();
-    file.write_all_at(&[byte[0] ^ 1], offset).unwrap();
-}
-
-/// Where some text lies in the segments.
-fn find(node: &Node, text: &str) -> (std::path::PathBuf, u64) {
-    let within = |path: std::path::PathBuf| {
-        let at = std::fs::read(&path)
-            .unwrap()
-            .windows(text.len())
-            .position(|found| found == text.as_bytes())?;
-        Some((path, at as u64))
-    };
-    node.files(LOG, ".seg").into_iter().find_map(within).unwrap()
-}
-
-fn flip_near(node: &Node, text: &str, shift: i64) {
-    let (path, offset) = find(node, text);
-    flip(&path, offset.strict_add_signed(shift));
-}
-
 type Damage = fn(&Node);
 
 /// Each kind of damage, and whether it costs a single node some messages.
 const KINDS: [(&str, Damage, bool); 10] = [
-    ("a payload", |node| flip_near(node, "<1000>", 9), true),
+    ("a payload", |node| node.flip_near(LOG, "<1000>", 9), true),
     ("a length", |node| flip(&node.files(LOG, ".seg")[1], 4096 + 57 + 24 + 2), true),
-    ("the last record", |node| flip_near(node, "<3999>", 9), true),
+    ("the last record", |node| node.flip_near(LOG, "<3999>", 9), true),
     (
         "a truncated segment",
         |node| {
             std::fs::File::options()
                 .write(true)
-                .open(find(node, "<1000>").0)
+                .open(node.find(LOG, "<1000>").unwrap().0)
                 .unwrap()
                 .set_len(8192)
                 .unwrap()
         },
         true,
     ),
-    ("a missing segment", |node| std::fs::remove_file(find(node, "<1000>").0).unwrap(), true),
+    (
+        "a missing segment",
+        |node| std::fs::remove_file(node.find(LOG, "<1000>").unwrap().0).unwrap(),
+        true,
+    ),
     ("a commit's head", |node| flip(&node.files(LOG, ".seg")[1], 4096 + 5), false),
     ("an index", |node| flip(&node.files(LOG, ".idx")[0], 40), false),
     ("a checkpoint", |node| flip(&node.files(LOG, ".a")[0], 40), false),
@@ -133,25 +111,18 @@ fn damage_after_the_checkpoint_stops_a_single_node_but_a_torn_tail_does_not() {
     let mut node = Node::start(&SETTINGS);
     node.ok("topics create t --partitions 1");
     node.stop();
-    let checkpoints = ["checkpoint.a", "checkpoint.b"]
-        .map(|name| node.data_dir().join(LOG).join(name))
-        .map(|path| (std::fs::read(&path).unwrap(), path));
+    let checkpoints = node.checkpoints(LOG);
     node.restart();
     ["<first>", "<second>", "<third>"]
         .iter()
         .for_each(|value| _ = node.ok(&format!("pub t {value}")));
     node.stop();
-    checkpoints.iter().for_each(|(bytes, path)| std::fs::write(path, bytes).unwrap());
+    checkpoints.put_back();
 
-    let (segment, last) = find(&node, "<third>");
-    std::fs::File::options()
-        .write(true)
-        .open(&segment)
-        .unwrap()
-        .write_all_at(&[0x5A; 6000], last.next_multiple_of(4096) + 4096)
-        .unwrap();
+    let (segment, last) = node.find(LOG, "<third>").unwrap();
+    write(&segment, last.next_multiple_of(4096) + 4096, &[0x5A; 6000]);
     assert_eq!(verify(&node).ok(), "3\t0\n");
-    flip_near(&node, "<second>", -20);
+    node.flip_near(LOG, "<second>", -20);
     node.refuses(1, "--salvage");
     node.flags.push("--salvage");
     node.restart();

@@ -9,18 +9,7 @@ use crate::rig::{Node, message};
 #[test]
 fn format_1_opens_with_its_messages_groups_retries_dead_letters_and_producers() {
     let mut node = Node::new(&[]);
-    let archive = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1.tar.gz");
-    assert!(
-        std::process::Command::new("tar")
-            .args(["-xzf", archive, "-C"])
-            .arg(node.dir.path())
-            .status()
-            .unwrap()
-            .success()
-    );
-    // The fixture's producer is far older than any retention.
-    node.settings
-        .extend(["dedup_retention_ms", "retention_ms"].map(|key| format!("{key}=3000000000000")));
+    node.unpack("format-1");
     node.restart();
     assert_eq!(node.metrics().tally("orders"), [12, 2, 0, 1, 9]);
     assert_eq!(node.ok("groups configure billing --topic orders"), "45000\t5\t1000\ttrue\tfalse\n");

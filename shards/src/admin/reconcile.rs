@@ -179,8 +179,11 @@ fn catalog_edits(
                 Some((*id, own.topics.get(&topic).or(own.strays.get(&topic))?))
             })
         };
+        // A shard that has the rest of the topic would never be told to make the other partitions.
+        let lacking = shards.iter().find(|(_, own)| !own.topics.contains_key(&topic));
+        let lacking = lacking.map_or(all[0], |(id, _)| *id);
         let mut places =
-            vec![all[0]; parts().map(|(_, part)| part.total.into()).max().unwrap_or(1)];
+            vec![lacking; parts().map(|(_, part)| part.total.into()).max().unwrap_or(1)];
         for (shard, part) in parts() {
             part.numbers.iter().for_each(|number| places[usize::from(*number)] = shard);
         }

@@ -40,6 +40,8 @@ const FAULTS_MS: u64 = 8000;
 const RECOVERY_MS: u64 = 90_000;
 /// How often the operator of a ruined cluster looks for what to salvage.
 const SALVAGE_MS: u64 = 7000;
+/// How long a node may take to notice that its files were changed.
+const NOTICING_MS: u64 = 2200;
 const SHARDS: u16 = 2;
 const PARTITIONS: u16 = 3;
 const TOPIC: &str = "t";
@@ -162,6 +164,7 @@ impl World {
     fn advance(&mut self) {
         self.phase = match std::mem::replace(&mut self.phase, Phase::Calm) {
             Phase::Storm if self.ms >= FAULTS_MS => Phase::Lull,
+            Phase::Lull if self.ms < FAULTS_MS + NOTICING_MS => return self.phase = Phase::Lull,
             Phase::Lull if self.nodes.len() == 1 || self.oracle.is_ruined => Phase::Calm,
             Phase::Lull
                 if self.is_healthy()

@@ -1,1 +1,317 @@
+//! The bytes of each level. Those of level 1 are what the first release wrote for the same values.
+//! Those of a level that is released must never change.
 
+use bytes::Bytes;
+use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId, batches};
+use mortarmq_storage::{Range, Run};
+use raft::eraftpb::{Entry, Message, MessageType};
+
+use super::hello::{Hello, Release};
+use super::peer::{Holdings, Lent, Packet, PeerMessage, RaftMessage, Remark, Room, Want};
+use super::stamp::Stamp;
+use super::{Level, decode, encode};
+use crate::admin::catalog::{Catalog, Edit};
+use crate::clock::Reading;
+use crate::forming::{Identity, Phase};
+use crate::health::{Reason, Tier};
+use crate::ids::{GroupId, PartitionId, ShardId, TopicId};
+use crate::mail::{Failure, GroupRules, Route, Seek, Start, TopicLimits};
+use crate::message::{Content, Origin};
+use crate::state::{Command, LaneKey, Note, State, Tries};
+
+const TOPIC: TopicId = TopicId(1);
+const GROUP: GroupId = GroupId(2);
+const LANE: LaneKey = LaneKey { partition: PartitionId(4096), group: GROUP };
+const FORMED: Phase = Phase::Formed(Identity { cluster_id: 700, shards: 300 });
+const READING: Reading = Reading { time_us: 1 << 50, ahead_us: -300 };
+
+#[track_caller]
+fn pins(bytes: &[u8], golden: &str) {
+    let hex: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+    assert_eq!(hex, golden.split_whitespace().collect::<String>());
+}
+
+fn commands() -> Vec<Command> {
+    let limits = TopicLimits { retention_ms: Some(1), max_age_ms: Some(2), max_bytes: Some(3) };
+    let (lease_ms, max_attempts, backoff_ms) = (Some(4), Some(300), Some(6));
+    let rules = GroupRules { lease_ms, max_attempts, backoff_ms, ordered: true, paused: false };
+    let group =
+        |group, start| Command::CreateGroup { topic: TOPIC, group, name: "g".into(), start };
+    vec![
+        Command::CreateTopic { topic: TOPIC, numbers: vec![0], total: 300 },
+        Command::DeleteTopic(TopicId(7)),
+        group(GROUP, Start::Earliest),
+        group(GroupId(3), Start::Latest),
+        Command::DeleteGroup(GroupId(3)),
+        Command::Purge(TopicId(9)),
+        Command::ConfigureTopic(TOPIC, limits),
+        Command::ConfigureGroup(GROUP, rules),
+        Command::Seek(GROUP, Seek(vec![(300, 5)])),
+        Command::Salvage(TOPIC),
+    ]
+}
+
+fn notes() -> Vec<Note> {
+    use Failure::{Disconnect, Lease, Nack, Poison, Terminal};
+    let tried = |(sequence, doomed)| {
+        Note::Tried(LANE, sequence, Tries { attempts: 300, losses: 200, at_ms: 7, doomed })
+    };
+    let failures = [None, Some(Nack), Some(Terminal), Some(Poison), Some(Lease), Some(Disconnect)];
+    let mut notes = vec![
+        Note::Era(300),
+        Note::Acked(LANE, vec![(1, 2), (9, 1)]),
+        Note::DeadLettered(LANE, 12),
+        Note::Discarded(LANE, 14),
+        Note::Expire(LANE.partition, 1),
+        Note::Trim(LANE.partition, 2),
+        Note::Abandon(LANE.partition, 16, 17),
+        Note::ForgetProducers(5),
+        Note::Redriven { letter: 6, lane: LANE, sequence: 19 },
+    ];
+    notes.extend((20..).zip(failures).map(tried));
+    notes
+}
+
+fn batch() -> Bytes {
+    let (mut payload, mut previous) = (PayloadWriter::default(), Origin::default());
+    let header = BatchHeader { stream: StreamId(4096), first: 28, count: 3, appended_us: 9000 };
+    payload.batch(header, |out| {
+        for (producer, seq, key) in [(7, 300, "k"), (7, 303, ""), (0, 0, "")] {
+            let origin = Origin { producer, seq };
+            origin.encode(std::mem::replace(&mut previous, origin), out);
+            Content { key: key.as_bytes(), headers: key.as_bytes(), value: b"v" }.encode(out);
+        }
+    });
+    payload.finish()
+}
+
+/// It has one partition with a producer, and so one order in which its maps can be written.
+fn state() -> State {
+    let mut state = State::default();
+    let ordered = (1..).zip(commands()).map(|(serial, command)| Note::Command(serial, command));
+    ordered.for_each(|note| _ = state.apply(note, &mut Vec::new()));
+    batches(&batch()).for_each(|(_, batch)| state.append(&batch, true));
+    notes().into_iter().for_each(|note| _ = state.apply(note, &mut Vec::new()));
+    state
+}
+
+fn edits() -> Vec<Edit> {
+    let route =
+        Route { topic: TOPIC, wire_id: 301, name: "t".into(), shards: [ShardId(200)].into() };
+    let orders = commands().into_iter().skip(2).map(|command| Edit::Order(TOPIC, command));
+    let obeyed = Edit::Obeyed(vec![(ShardId(200), 7)]);
+    [Edit::Create { route, epoch: 5 }].into_iter().chain(orders).chain([obeyed]).collect()
+}
+
+fn catalog() -> Catalog {
+    let mut catalog = Catalog::default();
+    edits().into_iter().for_each(|edit| catalog.edit(edit));
+    catalog
+}
+
+fn packets() -> Vec<Packet> {
+    use MessageType::*;
+    let raft = |msg_type| {
+        let entries = vec![Entry { term: 8, data: "e".into(), ..Entry::new() }].into();
+        let (term, log_term, index, commit, commit_term, reject_hint) = (1, 2, 3, 4, 5, 6);
+        let plain =
+            Message { msg_type, term, log_term, index, commit, commit_term, ..Message::new() };
+        RaftMessage::pack(Message {
+            reject: true,
+            reject_hint,
+            context: "c".into(),
+            entries,
+            ..plain
+        })
+    };
+    let kinds = [
+        MsgAppend,
+        MsgAppendResponse,
+        MsgRequestVote,
+        MsgRequestVoteResponse,
+        MsgHeartbeat,
+        MsgHeartbeatResponse,
+        MsgTimeoutNow,
+        MsgRequestPreVote,
+        MsgRequestPreVoteResponse,
+    ];
+    let reasons = [Reason::StorageFull, Reason::ShardStalled, Reason::NoQuorum, Reason::Starting];
+    let tiers = [Tier::Healthy, Tier::Soft].into_iter().chain(reasons.map(Tier::ReadOnly));
+    let (stream, first, last) = (StreamId(4096), 4, 5);
+    let others = [
+        PeerMessage::Rejoin { nonce: 300 },
+        PeerMessage::Admit { nonce: 1, term: 2, index: 3 },
+        PeerMessage::Offer {
+            term: 1,
+            index: 2,
+            index_term: 3,
+            ranges: vec![Range { stream, first, last }],
+        },
+        PeerMessage::Fetch { serial: 1, offer: Some(2), stream, from: 3 },
+        PeerMessage::Fetched { serial: 1, lost: Some(2) },
+        PeerMessage::Room(Room { headroom_bytes: -300, shed_bytes: 2, reclaiming: true }),
+    ];
+    let others = others.into_iter().chain(tiers.map(PeerMessage::Tier)).map(Packet::from);
+    kinds.into_iter().filter_map(raft).chain(others).collect()
+}
+
+fn frames(packets: &[Packet]) -> Vec<u8> {
+    packets.iter().flat_map(|packet| [packet.head(), packet.blobs.concat()].concat()).collect()
+}
+
+#[test]
+fn level_1_is_as_it_was() {
+    pins(
+        &encode(&commands()),
+        "0a00010100ac0201070201020167000201030167010303040905010101010201030602010401ac0201060100
+         070201ac02050801",
+    );
+    pins(
+        &encode(&notes()),
+        "0f00ac02028020020201020901048020020c058020020e0780200106802002088020101109050a0680200213
+         0380200214ac02c807000380200215ac02c80701000380200216ac02c80701010380200217ac02c807010203
+         80200218ac02c80701030380200219ac02c8070104",
+    );
+    pins(
+        &batch(),
+        "02300000002999741d80201c032823000000000000000700000000000000ac0207016b016b76040476000000
+         000000000000000476",
+    );
+    pins(
+        &state().encode(),
+        "ac020a02010100ac02010101020103020100ac020000000102016701010401ac02010601000280201e02031e
+         0300003501010701ac021c0301020200090102000304090a0c0c0e0e1011220100000000000000000000003a
+         3000000100000000000200100000000e00100011001e0100000000000000000000003a300000010000000000
+         0000100000000c000614ac02c8070015ac02c807010016ac02c807010117ac02c807010218ac02c807010319
+         ac02c80701041e0100000000000000000000003a3000000100000000000000100000000c0022010000000000
+         0000000000003a3000000100000000000200100000000e00100011000001101101021e010000000000000000
+         0000003a30000001000000000000001000000013000800000000000000008040000000000000000000000008
+         00000000000000000800000000000000000000001e0100000000000000000000003a30000001000000000000
+         00100000000600e401",
+    );
+    pins(
+        &encode(&edits()),
+        "0a0001ad02017401c80105010102010201670001010201030167010101030301010409010105010101010201
+         0301010602010401ac02010601000101070201ac0205010108010201c80107",
+    );
+    pins(
+        &catalog().encode(),
+        "020101ad02017401c80105010101020103000202ae0205742e646c7101c80105000000000201740105742e64
+         6c710202ad0201ae020202ae020301c801090208070201ac020509080101",
+    );
+    pins(
+        &frames(&packets()),
+        "1400000024d150140000010203040501060163010801016514000000cc0aabad000101020304050106016301
+         0801016514000000b560d6bc00020102030405010601630108010165140000005dbb2d050003010203040501
+         06016301080101651400000047b42c9e0004010203040501060163010801016514000000af6fd72700050102
+         03040501060163010801016514000000d605aa3600060102030405010601630108010165140000003ede518f
+         0007010203040501060163010801016514000000a31dd9db0008010203040501060163010801016508000000
+         ff7eac7b01ac020009000000b544f72c02010203000e000000464afdcc030102030180200405000c000000fa
+         f9ba08040101028020030009000000bd178a8505010102000a0000002a40ef0207d70402010007000000a0a5
+         ccfb06000007000000e194d7e206010008000000ae54ab070602000008000000ef65b01e0602010008000000
+         2c369d3506020200080000006d07862c06020300",
+    );
+    let phases = [Phase::Blank, Phase::Proposed(Identity { cluster_id: 1, shards: 2 }), FORMED];
+    let stamps = phases
+        .map(|phase| Stamp { node_id: 2, voters: vec![1, 2], phase, level: Level(1) }.encode());
+    assert_eq!(
+        stamps.each_ref().map(|stamp| stamp.trim_end()),
+        [
+            r#"MORTNODE 1 1f816a55 {"node_id":2,"voters":[1,2],"phase":"Blank"}"#,
+            r#"MORTNODE 1 6e609283 {"node_id":2,"voters":[1,2],"phase":{"Proposed":{"cluster_id":1,"shards":2}}}"#,
+            r#"MORTNODE 1 5eab5d0e {"node_id":2,"voters":[1,2],"phase":{"Formed":{"cluster_id":700,"shards":300}}}"#
+        ]
+    );
+    pins(&encode(&phases), "0001010202bc05ac02");
+    let hello =
+        Hello { from: 1, to: 2, voters: vec![1, 2], phase: FORMED, release: Release::default() };
+    pins(&encode(&hello), "010202010202bc05ac02");
+    assert_eq!(Hello::decode(&encode(&hello)), Some(hello));
+}
+
+/// The first release takes no notice of these, or answers that it cannot help.
+#[test]
+fn what_may_be_sent_at_level_1_to_a_later_release_is_as_it_was() {
+    let release = Release { version: "v".to_owned(), known: Level(3), stamped: Level(2) };
+    pins(
+        &Hello { from: 1, to: 2, voters: vec![], phase: Phase::Blank, release }.encode(),
+        "0102000001760302",
+    );
+    let wants = [Want::Holdings { term: 3 }, Want::Entry { index: 4, term: 3 }, Want::Snapshot];
+    pins(
+        &encode(&wants.map(|want| want.pack(1))),
+        "040101ffffffffffffffffff010300 040101feffffffffffffffff010304 040101fdffffffffffffffff010000",
+    );
+    let mut run = Run { last: 5, ..Run::default() };
+    run.terms.push(3, 4);
+    let (term, has_leader, applied, runs, written) = (1, true, 2, vec![run], (6, 7));
+    let holdings =
+        Holdings { term, has_leader, applied, runs, written, mending: false, forgetful: true };
+    pins(&encode(&holdings), "01 01 02 0101030405 0607 00 01");
+    let ranges = vec![Range { stream: StreamId(3), first: 4, last: 5 }];
+    pins(&encode(&Lent { index: 1, index_term: 2, ranges }), "01 02 01030405");
+    pins(&encode(&[Remark::Time(300), Remark::Receiving]), "00ac02 01");
+}
+
+#[test]
+fn level_2_is_as_it_was() {
+    let (clock, level) = (Note::Clock(3, READING), Note::Command(99, Command::Level(Level(2))));
+    pins(&encode(&[&level, &clock]), "01630902 0b03 8080808080808002 d704");
+    let mut later = state();
+    [level, clock].into_iter().for_each(|note| _ = later.apply(note, &mut Vec::new()));
+    let first = State { level: Level(1), ..later.clone() }.encode();
+    pins(later.encode().strip_prefix(&first[..]).unwrap(), "02 8080808080808002 d704 0103d704");
+    assert_eq!(State::decode(&later.encode()), Some(later));
+
+    pins(&encode(&Edit::Level { level: Level(2), shards: 300 }), "03 02 ac02");
+    let later = Catalog { level: Level(2), ..catalog() };
+    pins(later.encode().strip_prefix(&catalog().encode()[..]).unwrap(), "02");
+    pins(&encode(&PeerMessage::Stamped(Level(2))), "0802");
+    let stamp = Stamp { node_id: 2, voters: vec![2], phase: FORMED, level: Level(2) };
+    assert!(stamp.encode().starts_with("MORTNODE 2 "));
+    assert_eq!(Stamp::decode(stamp.encode().as_bytes()), Ok(Some(stamp)));
+}
+
+#[test]
+fn everything_is_read_as_it_was_written() {
+    assert_eq!(decode(&encode(&commands())), Some(commands()));
+    assert_eq!(decode(&encode(&notes())), Some(notes()));
+    assert_eq!(State::decode(&state().encode()), Some(state()));
+    assert_eq!(Catalog::decode(&catalog().encode()), Some(catalog()));
+    for packet in packets() {
+        let frame = frames(std::slice::from_ref(&packet));
+        assert_eq!(Packet::decode(Bytes::from(frame).slice(4..)), Ok(packet));
+    }
+}
+
+#[test]
+fn an_unknown_variant_field_or_level_is_refused() {
+    assert_eq!(decode::<Note>(&[99, 0]), None);
+    assert_eq!(decode::<Note>(&[&encode(&Note::Era(1))[..], &[0]].concat()), None);
+    assert_eq!(State::decode(&State { level: Level(99), ..state() }.encode()), None);
+    let longer = [&Catalog { level: Level(2), ..catalog() }.encode()[..], &[0]].concat();
+    assert_eq!(Catalog::decode(&longer), None);
+    let stamp = Stamp { node_id: 2, voters: vec![2], phase: FORMED, level: Level(99) };
+    assert_eq!(Stamp::decode(stamp.encode().as_bytes()), Err(Level(99)));
+}
+
+#[test]
+fn an_entry_with_an_unknown_record_stops_its_log() {
+    use mortarmq_storage::{Error, Log, OnDamage, Options, disk::SimDisk};
+
+    use crate::replica::Machine;
+
+    let on_damage = OnDamage::Refuse;
+    let options =
+        Options { segment_bytes: 1 << 16, salt: 1, on_damage, open_files: 2, read_only: false };
+    let opening = Log::open(std::rc::Rc::new(SimDisk::new(0)), options);
+    let (log, _) = futures_lite::future::block_on(opening).unwrap();
+    // A kind of record, and then a kind of note.
+    for payload in [&[9, 0, 0, 0, 0][..], &[1, 1, 0, 0, 0, 99]] {
+        let entry = mortarmq_storage::Entry { index: 1, term: 1, payload: Bytes::from(payload) };
+        let mut shard = crate::shard::Shard::new(ShardId(0), Default::default(), 0, 0);
+        let applied =
+            [shard.apply(&entry, &log, false), Catalog::default().apply(&entry, &log, false)];
+        assert!(applied.iter().all(|result| matches!(result, Err(Error::Unknown { .. }))));
+    }
+}

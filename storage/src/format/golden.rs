@@ -1,1 +1,75 @@
+//! The bytes that the first release wrote, for every kind of file. They must never change.
 
+use super::Enveloped;
+use super::checkpoint::{Checkpoint, Link, Terms};
+use super::commit::{Ballot, Commit, Entry, Place, Position, SegmentHead};
+use super::index::{self, Directory, Extent};
+use crate::Range;
+use crate::record::{BatchHeader, PayloadWriter, StreamId};
+use crate::segment::{FileId, Listing};
+
+const BALLOT: Ballot = Ballot { term: 301, vote: 2, commit: 303, rejoining: true };
+const POSITION: Position = Position { file: FileId(4), offset: 8192 };
+
+#[track_caller]
+fn pins(bytes: &[u8], golden: &str) {
+    let hex: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+    assert_eq!(hex, golden.split_whitespace().collect::<String>());
+}
+
+#[test]
+fn a_segment_is_as_it_was() {
+    pins(
+        &SegmentHead { salt: 700, file: FileId(3), bytes: 1 << 20 }.seal(),
+        "4d4f52545345470a0100000006000000468d6568bc0503808040",
+    );
+    let mut payload = PayloadWriter::default();
+    let header = BatchHeader { stream: StreamId(4097), first: 300, count: 2, appended_us: 1 << 50 };
+    payload.batch(header, |out| out.extend(b"items"));
+    payload.note(|out| out.extend(b"note"));
+    let entries = vec![Entry { index: 9, term: 8, payload: payload.finish() }];
+    let commit = Commit { entries, ballot: BALLOT };
+    let mut bytes = vec![0xAA; commit.length() + 2];
+    commit.encode(&mut bytes, Place { salt: 700, file: FileId(5), offset: 4096 }, 77, POSITION);
+    pins(
+        &bytes,
+        "10c9c38e750000004d000000d880802e040000000000000000200000000000002d0100000000000002000000
+         000000002f01000000000000011590a98424000000090000000000000008000000000000000216000000e9a7
+         fa7e8120ac020200000000000004006974656d7301040000006e6f74650000",
+    );
+}
+
+#[test]
+fn an_index_is_as_it_was() {
+    let extent = Extent { first: 300, count: 2, offset: 4177, bytes: 130, appended_us: 1 << 50 };
+    let (rows, rest) = index::rows(&[(StreamId(4097), vec![extent])].into());
+    let directory = Directory { salt: 700, file: FileId(3), entries: Some((5, 6)), rows };
+    pins(
+        &[directory.seal(), rest].concat(),
+        "4d4f52544944580a010000001e0000001433f88ebc0503010506018120ac02ad028201808080808080800200
+         10f6d089ce0501ac0202d12082018080808080808002",
+    );
+}
+
+#[test]
+fn a_checkpoint_is_as_it_was() {
+    let mut terms = Terms::default();
+    terms.push(200, 301);
+    let checkpoint = Checkpoint {
+        serial: 1,
+        salt: 700,
+        applied: 202,
+        terms,
+        ballot: BALLOT,
+        replay: Link { position: POSITION, previous: 77 },
+        durable: Position { file: FileId(5), offset: 4096 },
+        files: vec![Listing { id: FileId::FIRST_PACK, bytes: 6, end: 7, entries: Some((8, 9)) }],
+        streams: vec![Range { stream: StreamId(4097), first: 10, last: 11 }],
+        state: "state".into(),
+    };
+    pins(
+        &checkpoint.seal(),
+        "4d4f5254434b500a0100000032000000501a821101bc05ca0101c801ad02ad0202af02010480404d05802001
+         8080808080808080800106070108090181200a0b057374617465",
+    );
+}

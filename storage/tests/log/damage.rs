@@ -1,4 +1,4 @@
-use mortarmq_storage::{Damage, Error, Range};
+use mortarmq_storage::{Boundary, Damage, Error, Range};
 
 use super::*;
 
@@ -103,4 +103,61 @@ fn a_missing_or_truncated_segment_is_noticed() {
     let disk = written();
     disk.tamper("000000000003.seg", |bytes| bytes.truncate(5 * 4096));
     assert!(matches!(open(&disk), Err(Error::Corrupt(_))));
+}
+
+#[test]
+fn no_boundary_rests_on_a_gap() {
+    let disk = written();
+    ["000000000001.seg", "000000000001.seg.idx"].iter().for_each(|name| disk.lose(name));
+    let (log, _) = open(&disk).unwrap();
+    log.apply(40);
+    let (stream, before) =
+        (StreamId(1), |time_us| block_on(log.before(StreamId(1), time_us, 99)).unwrap());
+    let gap = Range { stream, first: 1, last: 15 };
+    assert_eq!(before(3), Boundary { last: 0, unknown: Some(gap) });
+    assert_eq!(before(18), Boundary { last: 17, unknown: None });
+    assert_eq!(block_on(log.last_beyond(stream, 1 << 20)).unwrap(), 0);
+    assert!(log.missing().iter().any(|damage| damage.items == Some(gap)));
+}
+
+#[test]
+fn a_batch_from_the_future_hides_none_behind_it() {
+    let (log, _) = open(&SimDisk::new(1)).unwrap();
+    for (index, appended_us) in [(1, 10), (2, 9000), (3, 30), (4, 40)] {
+        let mut payload = PayloadWriter::default();
+        payload.batch(
+            BatchHeader { stream: StreamId(1), first: index, count: 1, appended_us },
+            |_| (),
+        );
+        commit(&log, vec![Entry { index, term: 1, payload: payload.finish() }]);
+        log.apply(index);
+    }
+    let lasts =
+        [20, 35, 45].map(|time_us| block_on(log.before(StreamId(1), time_us, 50)).unwrap().last);
+    assert_eq!(lasts, [1, 3, 4]);
+}
+
+#[test]
+fn a_log_that_has_peers_keeps_any_damage_in_sight_until_it_is_mended() {
+    let (disk, last) = (written(), entry(41, 1, &[(1, 100)]));
+    commit(&open(&disk).unwrap().0, vec![last.clone()]);
+    flip_at(&disk, "note 41 ", 0);
+    for _ in 0..2 {
+        let keep = Options { on_damage: OnDamage::Keep, ..OPTIONS };
+        let (log, recovered) = block_on(Log::open(Rc::new(disk.clone()), keep)).unwrap();
+        let mut remains = recovered.remains.unwrap();
+        assert_eq!(
+            (remains.is_open_ended(), remains.written, remains.suspects()),
+            (true, (1, 40), vec![41])
+        );
+        remains.identify(&entry(41, 2, &[(1, 100)]));
+        assert!(remains.is_open_ended());
+        remains.identify(&last);
+        assert_eq!(
+            (remains.is_open_ended(), remains.runs().last().unwrap().end()),
+            (false, (1, 41))
+        );
+        commit(&log, Vec::new());
+        checkpoint(&log);
+    }
 }

@@ -18,6 +18,8 @@ fn free_port() -> u16 {
 pub struct Cluster {
     pub nodes: Vec<Node>,
     pub servers: String,
+    /// The address of each node's peer listener.
+    pub peers: Vec<String>,
 }
 
 impl Cluster {
@@ -41,7 +43,8 @@ impl Cluster {
         };
         let servers =
             addresses.iter().map(|[client, _]| client.as_str()).collect::<Vec<_>>().join(",");
-        Self { nodes: (1..).zip(&addresses).map(node).collect(), servers }
+        let nodes = (1..).zip(&addresses).map(node).collect();
+        Self { nodes, servers, peers: addresses.into_iter().map(|[_, peer]| peer).collect() }
     }
 
     pub fn start(settings: &[&str]) -> Self {

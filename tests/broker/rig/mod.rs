@@ -1,6 +1,7 @@
 //! Brokers to test, and ways to talk to them.
 
 mod cluster;
+pub mod disk;
 mod node;
 mod wire;
 

@@ -92,6 +92,17 @@ impl Node {
         node
     }
 
+    /// Gives it the data of an archive in `tests/fixtures`, which is far older than any retention.
+    pub fn unpack(&mut self, name: &str) {
+        let archive = format!("{}/tests/fixtures/{name}.tar.gz", env!("CARGO_MANIFEST_DIR"));
+        let mut tar = Command::new("tar");
+        assert!(
+            tar.args(["-xzf", &archive, "-C"]).arg(self.dir.path()).status().unwrap().success()
+        );
+        let keys = ["dedup_retention_ms", "retention_ms"];
+        self.settings.extend(keys.map(|key| format!("{key}=3000000000000")));
+    }
+
     pub fn data_dir(&self) -> PathBuf {
         self.dir.path().join("data")
     }

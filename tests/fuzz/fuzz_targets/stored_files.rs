@@ -8,10 +8,10 @@ use std::task::{Context, Poll, Waker};
 
 use mortarmq_storage::disk::SimDisk;
 use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId};
-use mortarmq_storage::{Ballot, Entry, Log, Options};
+use mortarmq_storage::{Ballot, Entry, Log, OnDamage, Options};
 
 const OPTIONS: Options =
-    Options { segment_bytes: 16 << 10, salt: 1, salvage: true, read_only: false };
+    Options { segment_bytes: 16 << 10, salt: 1, on_damage: OnDamage::Skip, open_files: 8, read_only: false };
 
 fn finish<T>(work: impl Future<Output = T>) -> T {
     let mut work = std::pin::pin!(work);
@@ -36,7 +36,7 @@ fn written() -> SimDisk {
         while log.poll_durable(&mut Context::from_waker(Waker::noop())).unwrap() == 0 {}
         log.apply(index);
         if index == 4 {
-            finish(log.checkpoint(Default::default())).unwrap();
+            finish(log.checkpoint(Default::default(), 1)).unwrap();
         }
     }
     disk
