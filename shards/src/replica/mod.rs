@@ -225,8 +225,8 @@ impl Replica {
         if !self.take_remark(&mut message) {
             return;
         }
-        if let Some(mending) = &mut self.mending {
-            return mending.overhear(&message, self.ticks);
+        if self.mending.is_some() {
+            return self.overhear(&message);
         }
         if self.transfers.is_installing() || !self.screen(&message) {
             return;

@@ -4,15 +4,16 @@
 //! everything in with one checkpoint, and only then acknowledges.
 
 use bytes::Bytes;
-use mortarmq_storage::record::Batch;
-use mortarmq_storage::{Ballot, Error, Pack, Packs, Range, Result, Terms, View};
+use mortarmq_storage::record::{Batch, batches};
+use mortarmq_storage::{Ballot, Entry, Error, Pack, Packs, Range, Result, Run, Terms, View};
 use raft::eraftpb::{Message, MessageType};
 
 use super::fetcher::{Fetcher, Piece, add_through};
 use super::open::{SALVAGE_TERMS, raft_node, restore};
 use super::transfer::{Done, FETCH_BYTES, Phase};
 use super::{Machine, Replica};
-use crate::stored::peer::{Lent, Packet, PeerMessage};
+use crate::stored::decode;
+use crate::stored::peer::{Holdings, Lent, Packet, PeerMessage, Want};
 use crate::time::Now;
 
 /// An offer is repeated after this long without a fetch, and withdrawn after much longer.
@@ -104,7 +105,7 @@ impl Replica {
     }
 
     /// `spares` are batches of the snapshot that lie here unapplied.
-    pub(super) fn fetch_snapshot(&mut self, offer: Offer, spares: Vec<Batch>) {
+    pub(super) fn fetch_snapshot(&mut self, offer: Offer, mut spares: Vec<Batch>) {
         tracing::info!(log = self.log.disk().path(""), from = offer.from, "fetching a snapshot");
         self.transfers.snapshot = Some(Phase::Fetching);
         let (missing, own) = match self.may_differ(&offer) {
@@ -113,7 +114,11 @@ impl Replica {
         };
         self.retire_dead(true);
         let (fetcher, pack) = (self.transfers.fetcher.clone(), self.log.pack());
+        let unapplied =
+            (self.applied + 1..=offer.index).map_while(|index| self.node.store().recent(index));
+        let unapplied: Vec<_> = unapplied.cloned().collect();
         self.transfers.tasks.push(async move {
+            spares.extend(shared_batches(&fetcher, &offer, &unapplied).await);
             let copy = Copy { fetcher, own, spares, from: (offer.from, offer.index), pack };
             Done::Snapshot(offer, copy.all(missing).await)
         });
@@ -173,6 +178,26 @@ impl Replica {
         self.transfers.snapshot = None;
         self.acknowledge(offer);
     }
+}
+
+/// The intact batches of those unapplied entries that are known to be part of a snapshot.
+async fn shared_batches(fetcher: &Fetcher, offer: &Offer, unapplied: &[Entry]) -> Vec<Batch> {
+    if unapplied.is_empty() {
+        return Vec::new();
+    }
+    let answer = fetcher.ask(offer.from, Want::Holdings { term: 0 }).await.unwrap_or_default();
+    let theirs: Holdings = answer.blobs.first().and_then(|blob| decode(blob)).unwrap_or_default();
+    // A log that has a later entry of some term has all of that term's before it.
+    let is_shared = |entry: &Entry| {
+        let shows = |run: &Run| {
+            let index = run.terms.first_of(entry.term).map(|first| first.max(entry.index));
+            index.is_some_and(|index| run.terms.at(index) == entry.term)
+        };
+        entry.term == offer.index_term || theirs.runs.first().is_some_and(shows)
+    };
+    let shared = &unapplied[..unapplied.iter().rposition(is_shared).map_or(0, |last| last + 1)];
+    let all = shared.iter().flat_map(|entry| batches(&entry.payload)).map(|(_, batch)| batch);
+    all.filter(Batch::is_intact).collect()
 }
 
 /// Puts a snapshot's batches in packs. Those that are here already are preferred, since the peer's

@@ -7,7 +7,8 @@ const EXECUTOR: u64 = 8;
 /// A log's two open segments, and what its checkpoints, packs and reads hold for a moment.
 const LOG: u64 = 8;
 /// How many files a log keeps open for reading.
-const OPEN_FILES: std::ops::RangeInclusive<u64> = 2..=32;
+const OPEN_FILES_MIN: u64 = 2;
+const OPEN_FILES_MAX: u64 = 32;
 /// Fewer connections than this are not worth starting for.
 const CONNECTIONS_MIN: u64 = 8;
 
@@ -29,12 +30,17 @@ impl Descriptors {
     }
 
     fn fixed(self, shards: u16) -> u64 {
-        PROCESS + EXECUTOR * self.executors + (LOG + self.peers) * logs(shards)
+        PROCESS + EXECUTOR * self.executors + (LOG + OPEN_FILES_MIN + self.peers) * logs(shards)
     }
 
     /// The lowest limit that such a node can run with.
     fn needed(self, shards: u16) -> u64 {
-        self.fixed(shards) + OPEN_FILES.start() * logs(shards) + 4 * CONNECTIONS_MIN
+        self.fixed(shards) + 4 * CONNECTIONS_MIN
+    }
+
+    /// How many files each log may keep open beyond the least.
+    fn more_files(self, shards: u16) -> u64 {
+        (self.spare(shards) / 4 / logs(shards)).min(OPEN_FILES_MAX - OPEN_FILES_MIN)
     }
 
     /// Says what to do if the limit is too low to run with.
@@ -50,8 +56,7 @@ impl Descriptors {
 
     /// How many files each log keeps open for reading.
     pub fn open_files(self, shards: u16) -> usize {
-        (self.spare(shards) / 4 / logs(shards)).clamp(*OPEN_FILES.start(), *OPEN_FILES.end())
-            as usize
+        (OPEN_FILES_MIN + self.more_files(shards)) as usize
     }
 
     /// How many connections each HTTP listener may have, and how many calls the peer listener.
@@ -61,9 +66,8 @@ impl Descriptors {
 
     /// How many clients may be connected.
     pub fn connections(self, shards: u16) -> usize {
-        let others =
-            self.open_files(shards) * logs(shards) as usize + 3 * self.per_listener(shards);
-        (self.spare(shards) as usize).saturating_sub(others)
+        let rest = self.spare(shards) - self.more_files(shards) * logs(shards);
+        (rest as usize).saturating_sub(3 * self.per_listener(shards))
     }
 }
 

@@ -301,9 +301,13 @@ impl Shard {
         }
     }
 
+    pub fn may_decide(&self) -> bool {
+        self.serving().is_some() && !self.is_waiting()
+    }
+
     /// Stages a decision, if the shard may make any.
     pub fn decide(&mut self, note: Note) {
-        if self.serving().is_some() && !self.is_waiting() {
+        if self.may_decide() {
             self.clerk.notes.push(note);
         }
     }

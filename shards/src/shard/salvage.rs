@@ -10,7 +10,9 @@ impl Shard {
     /// Whether some of these messages are still wanted.
     pub(super) fn wants(&self, range: &Range) -> bool {
         let partition = self.state.partitions.get(&PartitionId(range.stream.0));
-        partition.is_some_and(|partition| !partition.is_abandoned(range.first, range.last))
+        partition.is_some_and(|partition| {
+            !partition.is_abandoned(range.first, range.last.min(partition.last))
+        })
     }
 
     /// The notes that give up a topic's damaged messages, each once.

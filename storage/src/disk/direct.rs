@@ -35,6 +35,14 @@ fn failed(operation: &'static str, path: &str, source: io::Error) -> Error {
     Error::Io { operation, path: path.to_owned(), source }
 }
 
+/// For an operation that can only miss its file if somebody else has removed that or its directory.
+fn needed(operation: &'static str, path: &str, source: io::Error) -> Error {
+    match source.kind() {
+        io::ErrorKind::NotFound => Error::Changed { path: path.to_owned(), how: "removed" },
+        _ => failed(operation, path, source),
+    }
+}
+
 /// Glommio's own conversion wraps the error, which hides its number.
 fn cause(error: GlommioError<()>) -> io::Error {
     match error {
@@ -62,6 +70,7 @@ impl Disk for DirectDisk {
         Box::pin(async move {
             match options.dma_open(real).await {
                 Ok(file) => Ok(Rc::new(DirectFile { file, path }) as Rc<dyn File>),
+                Err(error) if create => Err(needed("open", &path, cause(error))),
                 Err(error) => Err(failed("open", &path, cause(error))),
             }
         })
@@ -71,7 +80,7 @@ impl Disk for DirectDisk {
         let (path, from, to) = (self.path(from), self.path.join(from), self.path.join(to));
         Box::pin(async move {
             let renamed = glommio::io::rename(from, to).await;
-            renamed.map_err(|error| failed("rename", &path, cause(error)))
+            renamed.map_err(|error| needed("rename", &path, cause(error)))
         })
     }
 
@@ -86,7 +95,7 @@ impl Disk for DirectDisk {
         let (real, path) = (self.path.clone(), self.path(""));
         Box::pin(async move {
             let opened = Directory::open(real).await;
-            let directory = opened.map_err(|error| failed("open", &path, cause(error)))?;
+            let directory = opened.map_err(|error| needed("open", &path, cause(error)))?;
             directory.sync().await.map_err(|error| failed("sync", &path, cause(error)))?;
             directory.close().await.map_err(|error| failed("close", &path, cause(error)))
         })
@@ -107,8 +116,7 @@ impl Disk for DirectDisk {
     fn free_bytes(&self) -> Result<u64> {
         match nix::sys::statvfs::statvfs(&self.path) {
             Ok(stats) => Ok(stats.blocks_available() * stats.fragment_size()),
-            Err(nix::Error::ENOENT) => Err(Error::Changed { path: self.path(""), how: "removed" }),
-            Err(error) => Err(failed("measure the free space of", &self.path(""), error.into())),
+            Err(error) => Err(needed("measure the free space of", &self.path(""), error.into())),
         }
     }
 }

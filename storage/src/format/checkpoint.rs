@@ -10,6 +10,8 @@ use crate::remains::Run;
 use crate::segment::{FileId, Listing};
 use crate::streams::Range;
 
+const OLD_TERMS: usize = 64;
+
 /// Two copies are kept, and overwritten one after the other.
 pub(crate) const COPIES: [&str; 2] = ["checkpoint.a", "checkpoint.b"];
 
@@ -91,9 +93,10 @@ impl Terms {
         }
     }
 
-    /// Forgets the terms that ended before `index`.
+    /// Forgets the terms that ended before `index`, apart from the last few. By those a replica that
+    /// takes a snapshot can tell which of its own entries are part of it.
     pub fn forget_before(&mut self, index: u64) {
         let started = self.0.partition_point(|&(first, _)| first <= index);
-        self.0.drain(..started.saturating_sub(1));
+        self.0.drain(..started.saturating_sub(1 + OLD_TERMS));
     }
 }

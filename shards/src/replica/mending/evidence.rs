@@ -129,7 +129,11 @@ impl Evidence {
         let reaches = |(own_term, own_index): Mark| {
             own_index >= index && term.is_none_or(|term| own_term >= term)
         };
-        let never_had = |peer: &Holdings| !peer.runs.iter().map(Run::end).any(reaches);
+        // If another entry has taken its place, it was never committed either.
+        let has_other =
+            |run: &Run| term.is_some_and(|term| ![0, term].contains(&run.terms.at(index)));
+        let never_had =
+            |peer: &Holdings| peer.runs.iter().all(|run| !reaches(run.end()) || has_other(run));
         let was_written = self.everyone().any(|own| reaches(own.written));
         match (self.majority_says(never_had), self.all_are_present(), was_written) {
             (true, ..) | (_, true, false) => Loss::Drop,
@@ -184,6 +188,7 @@ mod tests {
             (3, vec![behind()], Loss::Await),
             (3, vec![behind(), behind()], Loss::Drop),
             (3, vec![behind(), Holdings { term: 8, ..behind() }], Loss::Await),
+            (3, vec![behind(), holding(&[&[(1, 4), (2, 5)]])], Loss::Drop),
             (3, vec![torn(), blank()], Loss::Drop),
             (3, vec![Holdings { written: (1, 5), ..torn() }, behind()], Loss::Certain),
             (5, vec![behind(), behind(), behind()], Loss::Drop),

@@ -97,15 +97,6 @@ impl Mending {
     pub fn admission(&mut self) -> &mut Rejoin {
         &mut self.admission
     }
-
-    /// Takes note of a Raft message, which goes no further.
-    pub fn overhear(&mut self, message: &Message, tick: u64) {
-        if matches!(message.msg_type, MessageType::MsgHeartbeat | MessageType::MsgAppend)
-            && message.term >= self.stored_term
-        {
-            (self.leader, self.leader_tick) = (Some(message.from), tick);
-        }
-    }
 }
 
 impl Replica {
@@ -129,6 +120,21 @@ impl Replica {
             mending: true,
             forgetful: whole.forgetful || remains.is_open_ended(),
             ..whole
+        }
+    }
+
+    /// Takes note of a Raft message that comes while it is mending, and goes no further.
+    pub(super) fn overhear(&mut self, message: &Message) {
+        let from_leader =
+            matches!(message.msg_type, MessageType::MsgHeartbeat | MessageType::MsgAppend);
+        let Some(mending) = self.mending.as_mut().filter(|_| from_leader) else { return };
+        if message.term >= mending.stored_term {
+            (mending.leader, mending.leader_tick) = (Some(message.from), self.ticks);
+        } else {
+            // That leader can admit nobody from a later term, so it has to make way, as in Raft.
+            let (msg_type, to, term) =
+                (MessageType::MsgAppendResponse, message.from, mending.stored_term);
+            self.send(vec![Message { msg_type, to, term, ..Message::new() }]);
         }
     }
 

@@ -67,8 +67,8 @@ pub struct ShardDriver {
     core: usize,
     /// The time by the node's own clocks.
     now: Now,
-    /// When the clock was last written down.
-    recorded_ms: u64,
+    /// The last time that it wrote down.
+    recorded_us: u64,
     background: Background,
     /// The term in which the shard believes that it leads.
     term: Option<u64>,
@@ -104,7 +104,7 @@ impl ShardDriver {
             node_id,
             core,
             now: Now::default(),
-            recorded_ms: 0,
+            recorded_us: 0,
             background,
             term: None,
             steer: Steer {

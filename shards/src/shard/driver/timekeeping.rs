@@ -11,7 +11,7 @@ use crate::stored::Level;
 use crate::time::Now;
 
 /// How often a log that is being written records its clock.
-const RECORD_MS: u64 = 1000;
+const RECORD_US: u64 = 1_000_000;
 
 impl ShardDriver {
     /// Returns the time by the shard's clock.
@@ -28,15 +28,17 @@ impl ShardDriver {
         let stored_us =
             self.replica.log().last_appended_us().unwrap_or(0).max(recorded.last.time_us);
         self.replica.clock.lead(stored_us, recorded.ahead_of(self.node_id), self.now);
+        self.recorded_us = 0;
         self.set_time(self.now);
     }
 
     /// Adds the clock to an entry that is written anyway.
     pub(super) fn record_time(&mut self) {
-        if self.shard.state.level >= Level::CLOCK && self.now.ms() - self.recorded_ms >= RECORD_MS {
-            let time_us = self.replica.clock.read(self.now).unix_us;
+        let time_us = self.replica.clock.read(self.now).unix_us;
+        let is_due = time_us.abs_diff(self.recorded_us) >= RECORD_US;
+        if is_due && self.shard.state.level >= Level::CLOCK && self.shard.may_decide() {
             let reading = Reading { time_us, ahead_us: self.replica.clock.ahead_us() };
-            self.recorded_ms = self.now.ms();
+            self.recorded_us = time_us;
             self.shard.decide(Note::Clock(self.node_id, reading));
         }
     }
