@@ -17,6 +17,8 @@ const ROUND_RANGES: usize = 256;
 #[derive(Default)]
 pub(super) struct Repairs {
     damaged: BTreeSet<Range>,
+    /// Those of them that the peers were asked for in vain.
+    refused: BTreeSet<Range>,
     running: bool,
     not_before_tick: u64,
     /// The next round starts after this range, so that those that no peer has hold up no others.
@@ -57,6 +59,17 @@ impl Replica {
     /// The items that are known to be unreadable here.
     pub fn damage(&self) -> impl Iterator<Item = Range> {
         self.repairs.damaged.iter().copied()
+    }
+
+    /// Those of them that no peer could give.
+    pub fn damage_beyond_repair(&self) -> Vec<Range> {
+        let is_refused = |range: &Range| {
+            let mut earlier = self.repairs.refused.range(..=Range { last: u64::MAX, ..*range });
+            earlier
+                .next_back()
+                .is_some_and(|own| own.stream == range.stream && range.last <= own.last)
+        };
+        self.damage().filter(|range| self.options.voters.len() == 1 || is_refused(range)).collect()
     }
 
     /// Forgets the damage that no longer matters: no peer can give what is trimmed or deleted.
@@ -114,6 +127,9 @@ impl Replica {
     pub(super) fn repaired(&mut self, ranges: &[Range], round: Result<Repaired>) -> Result<()> {
         (self.repairs.running, self.repairs.not_before_tick) = (false, self.ticks + RETRY_TICKS);
         let Some(Repaired { packs, missing }) = self.tolerate(round)? else { return Ok(()) };
+        let Repairs { damaged, refused, .. } = &mut self.repairs;
+        refused.retain(|range| damaged.contains(range) && ranges.binary_search(range).is_err());
+        refused.extend(&missing);
         if missing != ranges {
             let count = |ranges: &[Range]| ranges.iter().map(|r| r.last + 1 - r.first).sum::<u64>();
             let (log, messages) = (self.log.disk().path(""), count(ranges) - count(&missing));

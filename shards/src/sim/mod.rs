@@ -72,6 +72,7 @@ struct World {
     /// Whether no copy of anything is damaged, so that a node's files can all go.
     may_wipe: bool,
     clocks_differed: bool,
+    differed_at_level_1: bool,
     /// The topics that the operator is to salvage.
     hopeless: BTreeSet<String>,
     tally: Tally,
@@ -111,6 +112,12 @@ impl World {
                 *most = replica.applied().max(*most);
             }
         }
+        let mut shards = self.nodes.iter().filter_map(Node::running).flat_map(|up| &up.shards);
+        self.differed_at_level_1 |= self.clocks_differed
+            && shards.any(|shard| {
+                shard.driver.parts().1.serving().is_some()
+                    && shard.driver.parts().1.state.level == Level::FIRST
+            });
         // Any majority must have a member that has kept the time.
         let keeps_time = |shard| {
             let clocks = self.nodes.iter().filter_map(|node| node.replicas().nth(shard));
@@ -200,6 +207,7 @@ pub fn run(seed: u64) -> Tally {
         applied: vec![0; usize::from(SHARDS) + 1],
         may_wipe: matches!(faults.damage, Damage::Wipes(_)),
         clocks_differed: false,
+        differed_at_level_1: false,
         hopeless: BTreeSet::new(),
         tally: Tally::new(),
     };
@@ -243,7 +251,7 @@ pub fn run(seed: u64) -> Tally {
         // Level 1 does not record its clock, and a salvage can lose the record. Then a wall clock that goes back during a stop of all
         // members can delay a retry by as much.
         let is_unrecorded =
-            world.oracle.time_is_lost && (stamp == Level::FIRST || world.oracle.is_ruined);
+            world.oracle.time_is_lost && (world.differed_at_level_1 || world.oracle.is_ruined);
         if is_calm && is_unrecorded && skipped_ms == 0 && world.ms > FAULTS_MS + RECOVERY_MS / 3 {
             skipped_ms = 12 * faults::HOUR_MS as u64;
             world.ms += skipped_ms;

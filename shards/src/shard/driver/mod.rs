@@ -283,7 +283,7 @@ impl Driver for ShardDriver {
             }
             mail => {
                 if matches!(mail, ShardMail::Commands(..)) {
-                    self.shard.damaged = self.replica.damage().collect();
+                    self.shard.damaged = self.replica.damage_beyond_repair();
                 }
                 self.shard.gate_closed = self.disk_bytes.0 >= self.steer.disk_limit_bytes;
                 self.shard.handle(mail);
