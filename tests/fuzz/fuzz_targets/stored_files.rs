@@ -10,8 +10,13 @@ use mortarmq_storage::disk::SimDisk;
 use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId};
 use mortarmq_storage::{Ballot, Entry, Log, OnDamage, Options};
 
-const OPTIONS: Options =
-    Options { segment_bytes: 16 << 10, salt: 1, on_damage: OnDamage::Skip, open_files: 8, read_only: false };
+const OPTIONS: Options = Options {
+    segment_bytes: 16 << 10,
+    salt: 1,
+    on_damage: OnDamage::Skip,
+    open_files: 8,
+    read_only: false,
+};
 
 fn finish<T>(work: impl Future<Output = T>) -> T {
     let mut work = std::pin::pin!(work);
