@@ -51,7 +51,7 @@ const START: Position = Position { file: FileId(1), offset: BLOCK_BYTES };
 impl Log {
     /// Opens the log in a directory, or starts one there.
     pub async fn open(disk: Rc<dyn Disk>, options: Options) -> Result<(Self, Recovered)> {
-        let names = disk.list().await?;
+        let mut names = disk.list().await?;
         let mut ids: BTreeSet<_> = names.iter().filter_map(|name| FileId::parse(name)).collect();
         let (checkpoint, good_copies) = load_checkpoint(&*disk, &names, &options).await?;
         let files = Rc::new(Files::new(disk, checkpoint.salt, options.open_files));
@@ -102,6 +102,9 @@ impl Log {
         };
         let log = Self { files, state: Rc::new(RefCell::new(state)) };
         if !options.read_only {
+            if !recovered.checkpointed {
+                log.set_packs_aside(&mut names).await?;
+            }
             log.remove_orphans(&names, recovered.stale_copy).await?;
         }
         Ok((log, recovered))
@@ -115,10 +118,19 @@ impl Log {
         // A checkpoint without its segments is refused; the first segment alone would be replayed.
         names.sort_by_key(|name| (is_copy(name), *name));
         for name in names {
-            let mut unused = (1..).map(|round| format!("{}{round}-{name}{}", ASIDE.0, ASIDE.1));
-            let aside = unused.find(|aside| !all.contains(aside)).expect("numbers never run out");
-            disk.rename(name, &aside).await?;
-            disk.sync().await?;
+            move_aside(disk, name, &all).await?;
+        }
+        Ok(())
+    }
+
+    /// Only a checkpoint says which of a pack's batches count. Without one the packs cannot be
+    /// used, yet they may hold the last copy of some messages.
+    async fn set_packs_aside(&self, names: &mut Vec<String>) -> Result<()> {
+        let disk = &*self.files.disk;
+        let is_pack = |name: &mut String| FileId::parse(name).is_some_and(FileId::is_pack);
+        for name in names.extract_if(.., is_pack).collect::<Vec<_>>() {
+            let file = disk.path(&move_aside(disk, &name, names).await?);
+            tracing::error!(file, "no checkpoint is left to list these messages; set them aside");
         }
         Ok(())
     }
@@ -155,6 +167,15 @@ impl Log {
         }
         Ok(())
     }
+}
+
+/// Renames a file to a name that is not `taken`, and returns that.
+async fn move_aside(disk: &dyn Disk, name: &str, taken: &[String]) -> Result<String> {
+    let mut unused = (1..).map(|round| format!("{}{round}-{name}{}", ASIDE.0, ASIDE.1));
+    let aside = unused.find(|aside| !taken.contains(aside)).expect("numbers never run out");
+    disk.rename(name, &aside).await?;
+    disk.sync().await?;
+    Ok(aside)
 }
 
 fn owner(name: &str) -> Option<FileId> {

@@ -247,19 +247,16 @@ impl<'a> Replay<'a> {
     /// Gathers the evidence that the log once reached past the current position.
     async fn find_vouchers(&mut self, here: Option<&Scanner>, found: Option<&Found>) -> Result<()> {
         let Position { file, offset } = self.at.position;
-        // A segment is whole before it is named, and is in use before its successor is made.
-        let cut_off = match here {
-            Some(here) => {
-                let needed = offset + found.map_or(BLOCK_BYTES, Found::disk_bytes);
-                let head = load::<SegmentHead>(&*self.files.disk, &file.name()).await?;
-                let given = head.map_or(BLOCK_BYTES, |head| head.bytes);
-                here.bytes < needed.min(given)
-            }
-            None => true,
-        };
-        let gap = !self.later.contains(&file.next()) && self.later.last() > Some(&file);
-        if cut_off || gap {
+        let needed = offset + found.map_or(BLOCK_BYTES, Found::disk_bytes);
+        let cut_off = self.is_cut_off(file, here, needed).await?;
+        // The log may have gone on in a next segment that is gone or cut off. It did if that one
+        // has a successor, since a segment is in use before its successor is made.
+        let next = Scanner::open(self.files, file.next()).await?;
+        let next_is_lost = self.is_cut_off(file.next(), next.as_ref(), u64::MAX).await?;
+        if cut_off || (next_is_lost && self.later.last() > Some(&file.next())) {
             self.vouched = self.vouched.max(Position { file, offset: offset + 1 });
+        } else if next_is_lost && next.is_some() {
+            self.last_begun = self.last_begun.max(Some(self.at.position));
         }
         if !std::mem::replace(&mut self.searched, true) {
             for &id in self.later.range(file..) {
@@ -267,12 +264,20 @@ impl<'a> Replay<'a> {
                 let mut from = if id == file { offset } else { BLOCK_BYTES };
                 while let Some((at, head)) = scanner.next_head(from).await? {
                     self.vouched = self.vouched.max(head.durable);
-                    self.last_begun = Some(Position { file: id, offset: at });
+                    self.last_begun = self.last_begun.max(Some(Position { file: id, offset: at }));
                     from = at + BLOCK_BYTES;
                 }
             }
         }
         Ok(())
+    }
+
+    /// Whether a segment is missing, or lacks some of its first `needed` bytes. A segment has its
+    /// full size before it is named, so no crash leaves it so.
+    async fn is_cut_off(&self, id: FileId, file: Option<&Scanner>, needed: u64) -> Result<bool> {
+        let Some(file) = file else { return Ok(true) };
+        let head = load::<SegmentHead>(&*self.files.disk, &id.name()).await?;
+        Ok(file.bytes < needed.min(head.map_or(BLOCK_BYTES, |head| head.bytes)))
     }
 
     /// The next intact head, from `offset` in the current segment.

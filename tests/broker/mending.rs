@@ -61,6 +61,11 @@ fn a_batch_that_is_damaged_on_every_node_costs_only_itself() {
     checkpoints.iter().for_each(Checkpoints::put_back);
     cluster.nodes.iter().for_each(|node| node.flip_near(LOG, "<second>", 2));
     cluster.heal();
+    let peek = || cluster.cli("peek t", b"");
+    until("a node asks for help", || {
+        peek();
+        cluster.nodes.iter().any(|node| node.log().contains("no peer that answers has sequences 2"))
+    });
     until("it is given up", || cluster.ok("topics salvage t") == "1\n");
     assert_eq!(cluster.ok("sub t --group g --count 2"), "<first>\n<third>\n");
 }
@@ -104,6 +109,7 @@ fn with_one_good_copy_away(shift: i64) -> (Cluster, [usize; 3]) {
         ["corrupt", "serve --salvage"].iter().all(|text| cluster.nodes[b].log().contains(text))
     );
     assert!([b, c].iter().all(|at| cluster.nodes[*at].http("/healthz?for=writes").0 == 503));
+    assert!(cluster.nodes[c].ok("cluster status").contains("down"));
     (cluster, [a, b, c])
 }
 
@@ -155,4 +161,19 @@ fn the_one_node_that_is_left_is_copied_once_the_blank_ones_are_salvaged() {
     cluster.nodes[0].flags.push("--salvage");
     cluster.heal();
     assert_eq!(cluster.ok("sub t --group g --count 1"), "<kept>\n");
+}
+
+#[test]
+fn no_id_is_used_again_after_a_salvage_of_the_catalog() {
+    let (mut cluster, _) = cluster();
+    let away = (cluster.leader() + 1) % 3;
+    cluster.nodes[away].stop();
+    let lost_id = cluster.ok("topics create lost --partitions 1");
+    for node in cluster.nodes.iter_mut().enumerate().filter(|(at, _)| *at != away) {
+        node.1.kill();
+        std::fs::remove_dir_all(node.1.data_dir()).unwrap();
+    }
+    cluster.nodes[(away + 1) % 3].flags.push("--salvage");
+    cluster.heal();
+    assert_ne!(cluster.ok("topics create fresh --partitions 1"), lost_id);
 }

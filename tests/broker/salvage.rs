@@ -21,10 +21,11 @@ fn node() -> (Node, String) {
 }
 
 /// Salvages, and returns the topics that were listed, each with what it delivered.
-fn salvage(node: &mut Node, lost_id: &str) -> Vec<(String, usize)> {
+fn salvage(node: &mut Node, lost_id: &str, logs: &str) -> Vec<(String, usize)> {
     node.refuses(1, "--salvage");
     node.flags.push("--salvage");
     node.restart();
+    node.logs(logs);
     node.flags.clear();
     let listed = node.ok("topics list");
     assert_ne!(node.ok("topics create fresh --partitions 2"), lost_id);
@@ -50,27 +51,36 @@ fn named<const N: usize>(topics: [(&str, usize); N]) -> Vec<(String, usize)> {
 fn a_topic_that_the_catalog_lost_keeps_its_messages_to_itself() {
     let (mut node, id) = node();
     node.zero_block("catalog", "secret");
-    assert_eq!(salvage(&mut node, &id), named([("_salvaged.3", 2), ("kept", 1)]));
+    assert_eq!(
+        salvage(&mut node, &id, "lost this topic's name"),
+        named([("_salvaged.3", 2), ("kept", 1)])
+    );
 }
 
 #[test]
 fn a_catalog_that_is_gone_is_made_again_from_the_shards() {
     let (mut node, id) = node();
     std::fs::remove_dir_all(node.data_dir().join("catalog")).unwrap();
-    assert_eq!(salvage(&mut node, &id), named([("_salvaged.1", 1), ("_salvaged.3", 2)]));
+    assert_eq!(
+        salvage(&mut node, &id, "this log is lost"),
+        named([("_salvaged.1", 1), ("_salvaged.3", 2)])
+    );
 }
 
 #[test]
 fn a_shard_that_lost_a_command_is_told_again() {
     let (mut node, id) = node();
     node.zero_block("shard-001", "readers");
-    assert_eq!(salvage(&mut node, &id), named([("kept", 1), ("secret", 2)]));
+    assert_eq!(
+        salvage(&mut node, &id, "keeping what surrounds it"),
+        named([("kept", 1), ("secret", 2)])
+    );
 }
 
 #[test]
 fn a_shard_that_is_gone_gets_its_partitions_back_empty() {
     let (mut node, id) = node();
     std::fs::remove_dir_all(node.data_dir().join("shard-001")).unwrap();
-    let delivered = salvage(&mut node, &id);
+    let delivered = salvage(&mut node, &id, "this log is lost");
     assert_eq!((delivered.len(), &delivered[1]), (2, &("secret".to_owned(), 1)));
 }

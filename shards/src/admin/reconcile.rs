@@ -20,8 +20,8 @@ pub(super) struct Reconciler {
     /// The catalog's term and each shard's era, as of which `stage` holds.
     epochs: Vec<u64>,
     stage: Stage,
-    /// Whether ids have been skipped for the salvage with which this node started.
-    skipped: bool,
+    /// How many salvages ids have been skipped for.
+    salvages: u64,
 }
 
 #[derive(Default)]
@@ -83,8 +83,8 @@ impl Admin {
     }
 
     fn compare(&mut self, shards: &BTreeMap<ShardId, Inventory>) -> Stage {
-        let salvaged = self.replica.was_salvaged() || shards.values().any(|own| own.salvaged);
-        let must_skip = salvaged && !std::mem::replace(&mut self.reconciler.skipped, true);
+        let salvages = self.replica.salvages() + shards.values().map(|s| s.salvages).sum::<u64>();
+        let must_skip = std::mem::replace(&mut self.reconciler.salvages, salvages) < salvages;
         let edits = catalog_edits(&self.catalog, shards, must_skip, self.replica.term());
         if !edits.is_empty() {
             self.propose(&edits);

@@ -132,7 +132,7 @@ impl Admin {
             _ if undecided || (edits && self.is_able() && !self.may_edit()) => {
                 return self.agenda.parked.push_back((connection, request, deadline_ms));
             }
-            _ if self.is_able() => planned,
+            _ if self.is_able() || is_status => planned,
             (AdminRequest::Resolve(_), ..) => Err(Refusal::ReadOnly),
             _ if edits || !self.has_started() => Err(Refusal::MetadataReadOnly),
             _ => planned,

@@ -134,8 +134,8 @@ pub struct Inventory {
     /// The topics that it has messages of, but has lost the making of.
     pub strays: BTreeMap<TopicId, Topic>,
     pub groups: BTreeMap<GroupId, Group>,
-    /// Whether its log was salvaged when this node started.
-    pub salvaged: bool,
+    /// How many times its log has been salvaged since this node started.
+    pub salvages: u64,
 }
 
 /// A shard's vital signs.

@@ -27,6 +27,7 @@ pub use self::election::Ambition;
 use self::fetcher::Answer;
 use self::followers::Follower;
 use self::mending::Mending;
+use self::open::SALVAGE_TERMS;
 pub use self::open::{ReplicaOptions, restore};
 use self::rejoin::Rejoin;
 use self::repair::Repairs;
@@ -82,6 +83,8 @@ pub struct Replica {
     mending: Option<Mending>,
     /// Whether it gave up entries when it was opened.
     salvaged: bool,
+    /// Its term when it was opened.
+    opened_term: u64,
     /// Empty unless it leads.
     followers: BTreeMap<u64, Follower>,
     leader_term: u64,
@@ -139,9 +142,9 @@ impl Replica {
         self.node.store().term_at(self.applied)
     }
 
-    /// Whether it gave up entries when it was opened.
-    pub fn was_salvaged(&self) -> bool {
-        self.salvaged
+    /// How many salvages it knows of since it was opened. One on any node makes the term jump.
+    pub fn salvages(&self) -> u64 {
+        u64::from(self.salvaged) + self.term().saturating_sub(self.opened_term) / SALVAGE_TERMS
     }
 
     /// Whether its state is at least as new as any that this node showed before.

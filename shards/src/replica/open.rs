@@ -86,6 +86,7 @@ impl Replica {
             rejoin: ballot.rejoining.then(|| Rejoin::new(options.seed)),
             mending,
             salvaged,
+            opened_term: ballot.term,
             followers: BTreeMap::new(),
             leader_term: 0,
             ambition: Ambition::Any,
@@ -162,6 +163,9 @@ async fn recover_alone(
     let is_lost = !recovered.checkpointed && recovered.ballot.term == 0;
     if !is_lost && recovered.damage.iter().all(|damage| damage.items.is_some()) {
         return Ok((log, recovered, false));
+    }
+    if is_lost {
+        tracing::error!(log = disk.path(""), "salvaged: this log is lost, with all that it held");
     }
     for damage in &recovered.damage {
         tracing::error!("corrupt: {damage}; keeping what surrounds it");

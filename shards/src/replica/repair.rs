@@ -6,6 +6,7 @@ use mortarmq_storage::{Damage, Error, Packs, Range, Result};
 
 use super::transfer::Done;
 use super::{Machine, Replica};
+use crate::ids::PartitionId;
 use crate::time::TICK_MS;
 
 const RETRY_TICKS: u64 = 500 / TICK_MS;
@@ -44,7 +45,7 @@ impl Replica {
         damaged
             .retain(|k| k.stream != range.stream || k.first < range.first || k.last > range.last);
         damaged.insert(range);
-        let partition = crate::ids::PartitionId(range.stream.0).number();
+        let partition = PartitionId(range.stream.0).number();
         if self.options.voters.len() > 1 {
             tracing::error!(partition, "corrupt: {damage}; repairing it from a peer");
         } else {
@@ -128,6 +129,17 @@ impl Replica {
         (self.repairs.running, self.repairs.not_before_tick) = (false, self.ticks + RETRY_TICKS);
         let Some(Repaired { packs, missing }) = self.tolerate(round)? else { return Ok(()) };
         let Repairs { damaged, refused, .. } = &mut self.repairs;
+        for range in missing.iter().filter(|range| !refused.contains(range)) {
+            let (log, partition) = (self.log.disk().path(""), PartitionId(range.stream.0).number());
+            tracing::error!(
+                log,
+                partition,
+                "no peer that answers has sequences {} to {} intact; /stats names the topic. Start \
+                 any node that is down, or give them up with `mortarmq topics salvage TOPIC`",
+                range.first,
+                range.last
+            );
+        }
         refused.retain(|range| damaged.contains(range) && ranges.binary_search(range).is_err());
         refused.extend(&missing);
         if missing != ranges {

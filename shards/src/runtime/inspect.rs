@@ -114,12 +114,13 @@ async fn replay(
     // Damage that names its messages is met again when those are read.
     let lost =
         recovered.damage.iter().filter(|damage| damage.items.is_none()).map(ToString::to_string);
-    let mendable = log
-        .audit()
-        .await?
-        .into_iter()
-        .map(|name| format!("{name} is damaged or missing; that alone loses no message"));
-    lost.chain(mendable).for_each(|what| _ = visit(Seen::Damage(what)));
+    let cost = match recovered.checkpointed {
+        true => "that alone loses no message",
+        false => "with no checkpoint left, messages may be lost",
+    };
+    let files = log.audit().await?.into_iter();
+    let files = files.map(|name| format!("{name} is damaged or missing; {cost}"));
+    lost.chain(files).for_each(|what| _ = visit(Seen::Damage(what)));
     Ok(Some(log))
 }
 

@@ -100,9 +100,11 @@ fn a_missing_or_truncated_segment_is_noticed() {
     disk.lose("000000000003.seg");
     assert!(matches!(open(&disk), Err(Error::Corrupt(_))));
 
-    let disk = written();
-    disk.tamper("000000000003.seg", |bytes| bytes.truncate(5 * 4096));
-    assert!(matches!(open(&disk), Err(Error::Corrupt(_))));
+    for length in [0, 1, 4096, 5 * 4096] {
+        let disk = written();
+        disk.tamper("000000000003.seg", |bytes| bytes.truncate(length));
+        assert!(matches!(open(&disk), Err(Error::Corrupt(_))), "{length}");
+    }
 }
 
 #[test]

@@ -27,6 +27,27 @@ fn a_stalled_stream_does_not_pin_its_neighbours() {
 }
 
 #[test]
+fn packs_outlive_the_loss_of_both_checkpoints() {
+    let disk = SimDisk::new(1);
+    let (log, _) = open(&disk).unwrap();
+    commit(&log, vec![entry(1, 1, &[(1, 10)])]);
+    log.apply(1);
+    checkpoint(&log);
+    let mut pack = log.pack();
+    block_on(pack.add(&block_on(log.read(StreamId(1), 1, 1)).unwrap()[0])).unwrap();
+    let _written = block_on(pack.finish()).unwrap();
+    let named = |part: &str| disk.names().into_iter().filter(|name| name.contains(part)).collect();
+    let (checkpoints, packs): (Vec<_>, Vec<_>) = (named("checkpoint"), named(".pack"));
+    checkpoints.iter().for_each(|name| disk.lose(name));
+    let salvage = Options { on_damage: OnDamage::Skip, ..OPTIONS };
+    block_on(Log::open(Rc::new(disk.clone()), salvage)).unwrap();
+    let aside: Vec<_> = named("aside-");
+    let mut packs = packs.iter().filter(|name| name.ends_with(".pack")).peekable();
+    assert!(packs.peek().is_some());
+    assert!(packs.all(|pack| aside.iter().any(|name| name.contains(pack))), "{aside:?}");
+}
+
+#[test]
 fn a_view_can_be_copied_while_its_files_are_reclaimed() {
     let (source, _) = open(&SimDisk::new(1)).unwrap();
     (1..=50).for_each(|index| commit(&source, vec![entry(index, 1, &[(1, 5000)])]));

@@ -215,11 +215,13 @@ impl Replica {
                 tracing::info!(log, "repaired its log from its peers");
                 (entries, ballot)
             }
-            Outcome::Replaced { entries, gave_up: false, .. } => {
+            // A blank replica that is told to vote gives up whatever only it and other blanks had.
+            Outcome::Replaced { entries, gave_up: false, .. }
+                if !(ballot.rejoining && self.options.salvage) =>
+            {
                 tracing::info!(log, "took the newest log that is intact among its peers");
-                let rejoining = ballot.rejoining && !self.options.salvage;
                 let term = mending.last_term.unwrap_or(mending.highest_term) + 1;
-                (entries, Ballot { rejoining, ..at_least(term) })
+                (entries, at_least(term))
             }
             Outcome::Replaced { mut entries, stranded, .. } => {
                 tracing::error!(
@@ -308,8 +310,8 @@ impl Replica {
 pub(super) fn complain(log: &str, awaited: &[u64]) {
     let waits = match awaited {
         [] => "no node has them intact, or no majority can elect a leader".to_owned(),
-        [one] => format!("it waits for node {one}"),
-        _ => format!("it waits for nodes {awaited:?}"),
+        [one] => format!("it waits for node {one}, which is down or cannot vote either"),
+        _ => format!("it waits for nodes {awaited:?}, which are down or cannot vote either"),
     };
     tracing::error!(
         log,

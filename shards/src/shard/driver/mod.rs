@@ -265,14 +265,14 @@ impl Driver for ShardDriver {
             ShardMail::Inventory(ticket) => {
                 let State { serial, level, ref topics, ref groups, .. } = self.shard.state;
                 let (topics, groups) = (topics.clone(), groups.clone());
-                let salvaged = self.replica.was_salvaged();
+                let salvages = self.replica.salvages();
                 let inventory = Inventory {
                     serial,
                     level,
                     topics,
                     strays: self.shard.state.strays(),
                     groups,
-                    salvaged,
+                    salvages,
                 };
                 self.shard.tell(FromShard::Inventory(ticket, Box::new(inventory)));
             }
