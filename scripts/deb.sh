@@ -21,6 +21,7 @@ sed 's|^data_dir = .*|data_dir = "/var/lib/mortarmq"|' scripts/deploy/mortarmq.t
 "$MORTARMQ_BIN" completions zsh | put usr/share/zsh/vendor-completions/_mortarmq
 "$MORTARMQ_BIN" completions fish | put usr/share/fish/vendor_completions.d/mortarmq.fish
 put usr/share/doc/mortarmq/README.md <README.md
+put usr/share/doc/mortarmq/copyright <LICENSE
 cp -r docs scripts/deploy "$root/usr/share/doc/mortarmq"
 
 echo /etc/mortarmq/mortarmq.toml | put DEBIAN/conffiles

@@ -4,6 +4,7 @@ mod access;
 mod admin;
 mod cli;
 mod config;
+mod refusal;
 mod render;
 mod serve;
 mod server;

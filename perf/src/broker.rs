@@ -8,7 +8,9 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::Target;
-use crate::host::{self, Process};
+use crate::host::{
+    Process, {self},
+};
 use crate::link::Link;
 
 /// Where servers run.

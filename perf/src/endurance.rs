@@ -6,9 +6,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use crate::broker::{Broker, Rig};
-use crate::drain::{self, Drain};
+use crate::drain::{
+    Drain, {self},
+};
 use crate::host;
-use crate::publish::{self, Load};
+use crate::publish::{
+    Load, {self},
+};
 use crate::report::Row;
 
 pub fn backlog(rig: &Rig, sizes_gib: &[u64]) -> Result<Vec<Row>> {

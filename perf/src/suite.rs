@@ -9,11 +9,15 @@ use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::broker::{Broker, Rig};
-use crate::drain::{self, Drain};
+use crate::drain::{
+    Drain, {self},
+};
 use crate::measure::Measurement;
 use crate::peers::redis::Redis;
 use crate::peers::{fio, nats};
-use crate::publish::{self, Load};
+use crate::publish::{
+    Load, {self},
+};
 use crate::{Variable, host, plot, report};
 
 #[derive(Args)]

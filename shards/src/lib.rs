@@ -1,28 +1,23 @@
 //! Partitions, delivery, the catalog and their replication, and the executors that run them.
 //!
-//! Everything outside [`runtime`] is a state machine: mail and the time go in, effects come out.
+//! The modules are listed from the bottom up, and each imports only those before it. Everything
+//! below [`runtime`] is a state machine: mail and the time go in, effects come out.
 
-mod admin;
-mod clock;
-mod driver;
-pub mod fence;
-pub mod forming;
-pub mod health;
-pub mod ids;
-mod lane;
-mod latency;
+pub mod model;
+
+mod state;
+
+pub mod stored;
+
 pub mod mail;
+
 mod replica;
-pub mod report;
-pub mod runtime;
-pub mod settings;
+
 mod shard;
+
+mod controller;
+
+pub mod runtime;
+
 #[cfg(any(test, feature = "sim"))]
 pub mod sim;
-mod state;
-pub mod stored;
-mod tasks;
-pub mod time;
-
-pub use stored::message;
-pub use stored::peer::parse_untrusted;

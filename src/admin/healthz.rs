@@ -1,7 +1,7 @@
 //! `/healthz`, from the health that the admin core last announced.
 
 use hyper::StatusCode;
-use mortarmq_shards::health::{Health, Tier};
+use mortarmq_shards::model::{Health, Tier};
 use serde::Serialize;
 
 use super::http::{Page, error, json};

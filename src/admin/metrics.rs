@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use glommio::yield_if_needed;
-use mortarmq_shards::report::{GroupReport, PartitionReport, Report, TopicReport};
+use mortarmq_shards::model::report::{GroupReport, PartitionReport, Report, TopicReport};
 
 use super::commands::NodeFacts;
 use super::text::Text;
@@ -47,9 +47,9 @@ const REGISTRY: [(&str, &str, &str, Source); 15] = [
     ("topic_bytes_total", "counter", "Bytes of the topic's records as stored, without block padding.",
         Topic(|topic| topic.counters.bytes)),
     ("partition_depth", "gauge", "The partition's last sequence, less its ack floor.",
-        Partition(|partition| partition.last_seq - partition.ack_floor)),
+        Partition(|partition| partition.last_sequence - partition.ack_floor)),
     ("partition_last_seq", "gauge", "The partition's highest committed sequence. It never falls.",
-        Partition(|partition| partition.last_seq)),
+        Partition(|partition| partition.last_sequence)),
     ("group_lag", "gauge", "How far the group's floor is behind in its worst partition.",
         Group(GroupReport::lag, u64::max)),
     ("group_in_flight", "gauge", "Deliveries that the group's members hold unsettled.",

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use mortarmq_shards::report::{Filter, Report};
+use mortarmq_shards::model::report::{Filter, Report};
 use mortarmq_shards::runtime::Core;
 use tokio::sync::Notify;
 
@@ -68,6 +68,6 @@ impl<T> Queue<T> {
         let (round, rest): (VecDeque<_>, _) =
             self.waiting.take().into_iter().partition(|(own, _)| *own == filter);
         self.waiting.replace(rest);
-        (round.into_iter().map(|(_, request)| request).collect(), core.survey(filter).await)
+        (round.into_iter().map(|(_, request)| request).collect(), core.report(filter).await)
     }
 }

@@ -1,11 +1,9 @@
 //! Reports for the tests to render.
 
-use mortarmq_shards::health::{Health, Role, Tier};
-use mortarmq_shards::ids::{MemberId, ShardId};
-use mortarmq_shards::mail::Window;
-use mortarmq_shards::report::{
+use mortarmq_shards::model::report::{
     Counters, GroupReport, MemberReport, PartitionReport, ProgressReport, Report, TopicReport,
 };
+use mortarmq_shards::model::{Health, MemberId, Role, ShardId, Tier, Window};
 
 use super::commands::NodeFacts;
 
@@ -21,11 +19,11 @@ pub(super) fn report(topics: Vec<TopicReport>, groups: Vec<GroupReport>) -> Repo
 
 /// A topic with two partitions, of depths 4 and 6.
 pub(super) fn topic(name: &str, wire_id: u16) -> TopicReport {
-    let partition = |number, last_seq, ack_floor| PartitionReport {
+    let partition = |number, last_sequence, ack_floor| PartitionReport {
         number,
         shard: ShardId(number),
-        first_seq: 1,
-        last_seq,
+        first_sequence: 1,
+        last_sequence,
         ack_floor,
     };
     TopicReport {

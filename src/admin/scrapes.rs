@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use mortarmq_shards::report::{Filter, Report};
+use mortarmq_shards::model::report::{Filter, Report};
 use mortarmq_shards::runtime::Core;
 use tokio::sync::{Semaphore, oneshot};
 
@@ -73,7 +73,7 @@ async fn render(scrape: &Scrape, report: &Report, core: &Core, server: &Server) 
         Scrape::Metrics => metrics::render(report, &server.facts(report.health)).await,
         // A shard's `produced` counts all its topics, and a filtered report has only some.
         Scrape::Stats(selection) if selection.has_shards() && !selection.filter.is_all() => {
-            let shards = core.survey(Filter::default()).await.shards.clone();
+            let shards = core.report(Filter::default()).await.shards.clone();
             stats::render(report, &shards, selection).await
         }
         Scrape::Stats(selection) => stats::render(report, &report.shards, selection).await,

@@ -3,13 +3,15 @@
 use std::collections::BTreeSet;
 
 use hyper::StatusCode;
-use mortarmq_shards::report::{
+use mortarmq_shards::model::report::{
     Filter, GroupReport, Holding, MemberReport, Report, ShardReport, TopicReport,
 };
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::http::{self, Page};
+use super::http::{
+    Page, {self},
+};
 use super::object::Object;
 use super::text::Text;
 use super::words;
@@ -93,9 +95,9 @@ pub(super) async fn render(report: &Report, shards: &[ShardReport], selection: &
 fn topic(topic: &TopicReport) -> TopicRow {
     let partitions = topic.partitions.iter().map(|partition| PartitionRow {
         ack_floor: partition.ack_floor,
-        depth: partition.last_seq - partition.ack_floor,
-        first_seq: partition.first_seq,
-        last_seq: partition.last_seq,
+        depth: partition.last_sequence - partition.ack_floor,
+        first_seq: partition.first_sequence,
+        last_seq: partition.last_sequence,
         partition: partition.number,
         shard: partition.shard.0,
     });
@@ -119,12 +121,12 @@ pub(super) fn topic_totals(topic: &TopicReport) -> Value {
         "disk_bytes": topic.disk_bytes,
         "limits": topic.limits,
         "damaged": damaged.collect::<Vec<_>>(),
-        "depth": topic.partitions.iter().map(|each| each.last_seq - each.ack_floor).sum::<u64>(),
+        "depth": topic.partitions.iter().map(|each| each.last_sequence - each.ack_floor).sum::<u64>(),
     })
 }
 
 pub(super) fn group(group: &GroupReport) -> Value {
-    let sum = |of: fn(&mortarmq_shards::report::ProgressReport) -> u64| {
+    let sum = |of: fn(&mortarmq_shards::model::report::ProgressReport) -> u64| {
         group.partitions.iter().map(of).sum::<u64>()
     };
     json!({
@@ -163,8 +165,10 @@ pub(super) fn shard(shard: &ShardReport) -> Value {
         .followers
         .iter()
         .map(|f| json!({ "node_id": f.node_id, "lag_entries": f.lag_entries, "lag_ms": f.lag_ms }));
-    let refusals =
-        shard.refusals.iter().map(|(code, count)| (format!("{code:#06x}"), json!(count)));
+    let mut refusals = std::collections::BTreeMap::<_, u64>::new();
+    for &(refusal, count) in &shard.refusals {
+        *refusals.entry(format!("{:#06x}", crate::refusal::code(refusal).0)).or_default() += count;
+    }
     json!({
         "shard": shard.shard.0,
         "core": shard.core,
@@ -178,7 +182,7 @@ pub(super) fn shard(shard: &ShardReport) -> Value {
         }),
         "disk_bytes": shard.disk_bytes,
         "disk_free_bytes": shard.disk_free_bytes,
-        "refusals": refusals.collect::<serde_json::Map<_, _>>(),
+        "refusals": refusals,
     })
 }
 
@@ -187,7 +191,7 @@ pub(super) fn shard(shard: &ShardReport) -> Value {
 async fn pinned(report: &Report) -> Vec<Value> {
     let mut pins = BTreeSet::new();
     for topic in report.topics.iter().filter(|topic| topic.disk_bytes > 0) {
-        let sum = |of: fn(&mortarmq_shards::report::PartitionReport) -> u64| {
+        let sum = |of: fn(&mortarmq_shards::model::report::PartitionReport) -> u64| {
             topic.partitions.iter().map(of).sum::<u64>()
         };
         let own = report.groups.partition_point(|group| group.topic < topic.name);
@@ -197,8 +201,10 @@ async fn pinned(report: &Report) -> Vec<Value> {
             slowest = slowest.max(Some((lag, &group.name)));
             glommio::yield_if_needed().await;
         }
-        let unsettled = sum(|p| p.last_seq - p.ack_floor).max(slowest.map_or(0, |(lag, _)| lag));
-        let share = unsettled as f64 / sum(|p| p.last_seq + 1 - p.first_seq).max(1) as f64;
+        let unsettled =
+            sum(|p| p.last_sequence - p.ack_floor).max(slowest.map_or(0, |(lag, _)| lag));
+        let share =
+            unsettled as f64 / sum(|p| p.last_sequence + 1 - p.first_sequence).max(1) as f64;
         let bytes = (topic.disk_bytes as f64 * share.min(1.0)) as u64;
         pins.extend((bytes > 0).then_some((bytes, &topic.name, slowest.map(|(_, name)| name))));
         if pins.len() > PINNED_MAX {

@@ -1,6 +1,6 @@
 //! The word for each state, the same in `/healthz`, `/stats` and the ADMIN commands.
 
-use mortarmq_shards::report::{GroupReport, TopicReport};
+use mortarmq_shards::model::report::{GroupReport, TopicReport};
 
 pub(super) fn topic_state(topic: &TopicReport) -> &'static str {
     if topic.ready { "active" } else { "creating" }

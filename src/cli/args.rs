@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use super::units::{self, Point, Setting};
+use super::units::{
+    Point, Setting, {self},
+};
 
 pub const EXAMPLES: &str = "\
 Examples:

@@ -6,8 +6,8 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use mortarmq_shards::model::Level;
 use mortarmq_shards::runtime::{NodeError, Stamp, host};
-use mortarmq_shards::stored::Level;
 use serde_json::json;
 
 use super::args::ConfigArgs;

@@ -3,8 +3,8 @@
 use std::io::Write;
 
 use mortarmq::protocol::Headers;
-use mortarmq_shards::message::Messages;
 use mortarmq_shards::runtime::inspect::{Seen, walk};
+use mortarmq_shards::stored::message::Messages;
 use serde_json::{Value, json};
 
 use super::args::Inspect;
@@ -58,7 +58,7 @@ fn row(
     topic: &str,
     partition: u16,
     appended_us: u64,
-    message: &mortarmq_shards::message::Message<'_>,
+    message: &mortarmq_shards::stored::message::Message<'_>,
 ) -> Value {
     let content = message.content;
     let headers = Headers::parse(content.headers).unwrap_or_default();

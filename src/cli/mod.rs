@@ -19,7 +19,9 @@ use std::io;
 use std::process::ExitCode;
 
 use clap::Parser;
-use mortarmq::client::{self, Client, ClientOptions};
+use mortarmq::client::{
+    Client, ClientOptions, {self},
+};
 
 use self::args::{Cli, Command, Global, Remote};
 use self::output::Style;

@@ -113,7 +113,7 @@ impl Config {
         if dedicated && cores.len() > 1 {
             cores.retain(|cpu| *cpu != admin);
         }
-        cores.truncate(mortarmq_shards::settings::MAX_SHARDS.into());
+        cores.truncate(mortarmq_shards::model::MAX_SHARDS.into());
         (cores, admin)
     }
 }

@@ -11,7 +11,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use mortarmq::protocol::MAX_PARTITIONS;
-use mortarmq_shards::settings::{MAX_SHARDS, Policy};
+use mortarmq_shards::model::{MAX_SHARDS, Policy};
 use toml::{Spanned, Value};
 use tracing::level_filters::LevelFilter;
 

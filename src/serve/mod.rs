@@ -9,15 +9,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mortarmq_shards::runtime::descriptors::Descriptors;
-use mortarmq_shards::runtime::{Node, NodeError, Stamp, host, sockets};
-use mortarmq_shards::settings::{Cluster, Peer, Settings};
+use mortarmq_shards::runtime::{Cluster, Node, NodeError, Peer, Settings, Stamp, host, sockets};
 use nix::sys::resource::Resource;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::access::Tokens;
 use crate::admin::http::Endpoints;
 use crate::config::{Config, LogFormat, allowed_cpus};
-use crate::server::{self, Addresses, Server, Table};
+use crate::server::{
+    Addresses, Server, Table, {self},
+};
 
 /// How long a clean stop may take. Cutting it short loses nothing that was acknowledged.
 const STOP: Duration = Duration::from_secs(20);
@@ -190,7 +191,7 @@ fn start(
 /// peers, since those may be started only after it.
 async fn notify_ready(core: mortarmq_shards::runtime::Core) {
     while !core.is_clustered()
-        && core.health().tier == mortarmq_shards::health::Health::STARTING.tier
+        && core.health().tier == mortarmq_shards::model::Health::STARTING.tier
     {
         glommio::timer::sleep(Duration::from_millis(10)).await;
     }

@@ -9,7 +9,7 @@ use futures_rustls::pki_types::pem::PemObject;
 use futures_rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use futures_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
 use futures_rustls::{TlsAcceptor, TlsConnector};
-use mortarmq_shards::settings::{Stream, Tls};
+use mortarmq_shards::runtime::{Stream, Tls};
 
 use crate::config::{Config, text};
 

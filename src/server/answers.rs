@@ -3,9 +3,8 @@
 use std::collections::VecDeque;
 
 use mortarmq::protocol::{DURABILITY_QUORUM, Op, Published, PublishedOptions, Reply};
-use mortarmq_shards::health::Tier;
-use mortarmq_shards::ids::ShardId;
 use mortarmq_shards::mail::Outcome;
+use mortarmq_shards::model::{ShardId, Tier};
 
 use super::desk::Desk;
 
@@ -117,7 +116,7 @@ impl Answers {
             output.reserve(36 * taken);
             for outcome in outcomes.by_ref().take(taken) {
                 match outcome {
-                    Outcome::Stored { sequence, commit_seq, deduplicated } => {
+                    Outcome::Stored { sequence, commit_sequence: commit_seq, deduplicated } => {
                         let options = PublishedOptions::NONE
                             .deduplicated(deduplicated)
                             .follower_lag(follower_lag);
@@ -130,7 +129,7 @@ impl Answers {
                         }
                         .encode(output);
                     }
-                    Outcome::Settled => Reply::Empty(op).encode(output),
+                    Outcome::Recorded => Reply::Empty(op).encode(output),
                     Outcome::Refused(refusal) => {
                         desk.refuse(output, op, refusal);
                         if refusal.is_fencing() && !self.refusers.contains(&shard) {

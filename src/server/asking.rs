@@ -1,17 +1,22 @@
 //! The requests that the admin core answers: DECLARE, SUB and ADMIN.
 
 use mortarmq::protocol::{
-    self, Declare, Declared, ErrorCode, Op, Reply, Subscribe, validate_group, validate_lookup,
-    validate_topic,
+    Declare, Declared, ErrorCode, Op, Reply, Subscribe, validate_group, validate_lookup,
+    validate_topic, {self},
 };
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Refusal, Start, ToAdmin, Window};
+use mortarmq_shards::mail::{AdminAnswer, AdminRequest, ToController};
+use mortarmq_shards::model::{Refusal, Start, Window};
 
 use super::credit::window;
 use super::desk::{Desk, Post};
-use super::listings::{self, Slot};
+use super::listings::{
+    Slot, {self},
+};
 use super::session::{Barrier, Session};
 use crate::access::Grant;
-use crate::admin::commands::{self, Pending, Rejected, Step};
+use crate::admin::commands::{
+    Pending, Rejected, Step, {self},
+};
 
 const SUBSCRIPTIONS_MAX: usize = 4096;
 
@@ -32,7 +37,7 @@ pub enum Asked {
 
 impl Session {
     pub(super) fn ask(&mut self, request: AdminRequest, asked: Asked, desk: &mut Desk) {
-        desk.posts.push(Post::Admin(ToAdmin::Ask(self.id, request)));
+        desk.posts.push(Post::Admin(ToController::Ask(self.id, request)));
         self.barrier = Some(Barrier::Asked(asked));
     }
 

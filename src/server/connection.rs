@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use futures_lite::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, FutureExt};
 use glommio::timer::sleep;
-use mortarmq_shards::ids::ConnectionId;
 use mortarmq_shards::mail::{AdminAnswer, ToConnection};
-use mortarmq_shards::settings::Stream;
+use mortarmq_shards::model::ConnectionId;
+use mortarmq_shards::runtime::Stream;
 
 use super::Frontend;
 use super::desk::Desk;

@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 
 use fnv::FnvHashMap;
 use mortarmq::protocol::{
-    self, CreditMode, DeliveryRef, ErrorCode, MemberState, NackReason, Op, Reply, Request,
-    Response, Subscribed,
+    CreditMode, DeliveryRef, ErrorCode, MemberState, NackReason, Op, Reply, Request, Response,
+    Subscribed, {self},
 };
-use mortarmq_shards::ids::MemberId;
 use mortarmq_shards::mail::{
-    self, Joined, Notice, NoticeKind, Refusal, Settle, ToAdmin, ToConnection, ToShard, Verdict,
-    Window,
+    Disposition, Joined, Notice, NoticeKind, ToConnection, ToController, ToShard, Verdict, {self},
 };
+use mortarmq_shards::model::{MemberId, Refusal, Window};
 
 use super::asking::Asked;
 use super::credit::{Credit, window};
@@ -87,7 +86,7 @@ impl Session {
         desk.posts.extend(
             shards.into_iter().map(|shard| Post::Shard(shard, ToShard::Detach { member, lost })),
         );
-        desk.posts.push(Post::Admin(ToAdmin::Leave(member)));
+        desk.posts.push(Post::Admin(ToController::Leave(member)));
     }
 
     #[inline]
@@ -149,7 +148,7 @@ impl Session {
             Some(&shard) => {
                 let DeliveryRef { sequence, delivery_id, ownership_epoch, .. } = *delivery;
                 let partition = route.topic.partition(delivery.partition);
-                let settle = Settle {
+                let settle = Disposition {
                     member,
                     group,
                     partition,
@@ -158,7 +157,7 @@ impl Session {
                     ownership_epoch,
                     verdict,
                 };
-                desk.drafts.to(shard).ops.push(mail::Op::Settle(settle));
+                desk.drafts.to(shard).ops.push(mail::Op::Disposition(settle));
                 self.answers.expect(shard, op);
             }
         }
@@ -177,7 +176,7 @@ impl Session {
                 bytes: old.bytes.saturating_add(request.bytes),
             },
         };
-        desk.posts.push(Post::Admin(ToAdmin::Resized(subscription.joined.member, new)));
+        desk.posts.push(Post::Admin(ToController::Resized(subscription.joined.member, new)));
         let result = subscription.credit.resize(new);
         self.reply(Reply::Credit(result));
         Some(())

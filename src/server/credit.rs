@@ -1,7 +1,7 @@
 //! A subscription's window: what is in flight, and when ended deliveries give their credit back.
 
 use mortarmq::protocol::CreditWindow;
-use mortarmq_shards::mail::Window;
+use mortarmq_shards::model::Window;
 
 const RETURN_COUNT: u32 = 32;
 const RETURN_BYTES: u64 = 1 << 20;

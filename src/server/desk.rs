@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
-use mortarmq::protocol::{self, ErrorCode, Op};
-use mortarmq_shards::health::{Health, Role};
-use mortarmq_shards::ids::{ConnectionId, ShardId, TopicId};
-use mortarmq_shards::mail::{self, Refusal, Requests, Route, ToAdmin, ToShard};
-use mortarmq_shards::report::Filter;
+use mortarmq::protocol::{
+    ErrorCode, Op, {self},
+};
+use mortarmq_shards::mail::{
+    Requests, ToController, ToShard, {self},
+};
+use mortarmq_shards::model::report::Filter;
+use mortarmq_shards::model::{ConnectionId, Health, Refusal, Role, Route, ShardId, TopicId};
 
 use super::Server;
 use super::answers::Answers;
@@ -14,7 +17,7 @@ use crate::admin::commands::NodeFacts;
 
 pub enum Post {
     Shard(ShardId, ToShard),
-    Admin(ToAdmin),
+    Admin(ToController),
     Listing(Filter, super::listings::Request),
 }
 
@@ -138,7 +141,7 @@ impl Desk {
             }
             _ => refusal.to_string(),
         };
-        error(output, ErrorCode(refusal.code()), op, &message);
+        error(output, crate::refusal::code(refusal), op, &message);
     }
 
     pub fn facts(&self) -> NodeFacts {

@@ -4,9 +4,9 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use mortarmq_shards::ids::ConnectionId;
-use mortarmq_shards::mail::{AdminAnswer, Refusal, ToConnection};
-use mortarmq_shards::report::Filter;
+use mortarmq_shards::mail::{AdminAnswer, ToConnection};
+use mortarmq_shards::model::report::Filter;
+use mortarmq_shards::model::{ConnectionId, Refusal};
 
 use super::Frontend;
 use crate::admin::commands::{Listing, Rejected, Step};
@@ -28,7 +28,7 @@ pub struct Request {
 
 impl Frontend {
     pub(super) fn list(&self, filter: Filter, request: Request) {
-        let refusal = if self.core.is_forming() {
+        let refusal = if self.core.is_bootstrapping() {
             Refusal::MetadataReadOnly
         } else if self.listings.waiting() >= WAITING_MAX {
             Refusal::Busy

@@ -19,7 +19,8 @@ use std::collections::BTreeMap;
 use std::net::TcpListener;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use fnv::FnvHashMap;
@@ -27,12 +28,10 @@ use futures_lite::{AsyncWriteExt, FutureExt};
 use glommio::net::TcpStream;
 use glommio::timer::sleep;
 use mortarmq::protocol::{ErrorCode, Op};
-use mortarmq_shards::health::Health;
-use mortarmq_shards::ids::ConnectionId;
-use mortarmq_shards::mail::{AdminRequest, Event, Refusal, ToAdmin, ToConnection};
-use mortarmq_shards::runtime::Core;
+use mortarmq_shards::mail::{AdminRequest, Event, ToConnection, ToController};
+use mortarmq_shards::model::{ConnectionId, Health, Refusal};
 use mortarmq_shards::runtime::sockets::Acceptor;
-use mortarmq_shards::settings::{Stream, Tls};
+use mortarmq_shards::runtime::{Core, Stream, Tls};
 use sharded_slab::Slab;
 
 use self::alarms::Alarms;
@@ -186,7 +185,7 @@ impl Frontend {
         for post in desk.posts.drain(..) {
             match post {
                 Post::Shard(shard, mail) => self.core.send(shard, mail),
-                Post::Admin(ToAdmin::Ask(id, request)) if self.core.is_forming() => {
+                Post::Admin(ToController::Ask(id, request)) if self.core.is_bootstrapping() => {
                     let refusal = match request {
                         AdminRequest::Resolve(_) => Refusal::ReadOnly,
                         _ => Refusal::MetadataReadOnly,

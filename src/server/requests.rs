@@ -3,8 +3,11 @@
 use mortarmq::protocol::{
     ANY_PARTITION, Connect, ErrorCode, Fault, Frame, Op, Publish, Reply, Request, VERSION, route,
 };
-use mortarmq_shards::mail::{self, AdminRequest, Refusal};
-use mortarmq_shards::message::{Content, Origin};
+use mortarmq_shards::mail::{
+    AdminRequest, {self},
+};
+use mortarmq_shards::model::{Origin, Refusal};
+use mortarmq_shards::stored::message::Content;
 
 use super::asking::Asked;
 use super::desk::{Desk, error};
@@ -159,11 +162,11 @@ impl Session {
     fn admit(
         &mut self,
         publish: &Publish<'_>,
-        topic: &mail::Route,
+        topic: &mortarmq_shards::model::Route,
     ) -> Result<(), (ErrorCode, String)> {
-        let refused = |refusal: Refusal| (ErrorCode(refusal.code()), refusal.to_string());
+        let refused = |refusal: Refusal| (crate::refusal::code(refusal), refusal.to_string());
         if topic.topic != self.may_publish {
-            if topic.topic.is_twin() {
+            if topic.topic.is_dlq() {
                 let message = "only the broker writes to a dead-letter twin; publish to its topic";
                 return Err((ErrorCode::INVALID_TOPIC, message.to_owned()));
             }

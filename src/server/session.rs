@@ -5,9 +5,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use mortarmq::protocol::{ErrorCode, Frame, MAX_FRAME_BYTES, MAX_FRAME_BYTES_BEFORE_CONNECT, Op};
-use mortarmq_shards::fence::Fence;
-use mortarmq_shards::ids::{ConnectionId, TopicId};
-use mortarmq_shards::mail::{Refusal, ToAdmin, ToConnection, ToShard};
+use mortarmq_shards::mail::{Fence, ToConnection, ToController, ToShard};
+use mortarmq_shards::model::{ConnectionId, Refusal, TopicId};
 
 use super::answers::Answers;
 use super::asking::Asked;
@@ -363,7 +362,7 @@ impl Session {
             desk.posts.push(Post::Shard(shard, ToShard::Closed(self.id)));
         }
         if self.consuming.has_joined {
-            desk.posts.push(Post::Admin(ToAdmin::Closed(self.id)));
+            desk.posts.push(Post::Admin(ToController::Closed(self.id)));
         }
         desk.budget.used -= self.counted_bytes;
         desk.budget.release(self.id);

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 
 use mortarmq::protocol::{DeliveryRef, Headers, Msg, MsgOptions};
-use mortarmq_shards::ids::{ConnectionId, ShardId};
 use mortarmq_shards::mail::{Joined, Loan, Next, Run, ToShard};
+use mortarmq_shards::model::{ConnectionId, ShardId};
 
 use super::credit::Credit;
 use super::desk::{Desk, Post};

@@ -2,7 +2,7 @@
 
 use std::{fmt, io};
 
-use crate::streams::Range;
+use crate::ids::Range;
 
 /// The result of an operation on a log or a disk.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -2,36 +2,21 @@
 //!
 //! [`Log`] starts no task and reads no clock, and reaches files only through [`disk::Disk`], so the
 //! same code runs on io_uring and in the simulator. `docs/storage-format.md` describes the files.
+//! The modules are listed from the bottom up, and each imports only those before it.
 
-mod audit;
-mod checkpoint;
-pub mod disk;
+mod ids;
+
 mod error;
+
+pub mod disk;
+
 mod format;
+
 mod log;
-mod pack;
-mod read;
-mod reclaim;
-mod recovery;
-mod remains;
-mod replay;
-mod scan;
-mod segment;
-mod snapshot;
-mod streams;
-mod times;
-mod watch;
-mod writer;
 
 pub use error::{Damage, Error, Result};
-pub use format::checkpoint::Terms;
-pub use format::commit::{Ballot, Entry};
+pub use format::checkpoint::{Run, Terms};
+pub use format::commit::{Entry, HardState};
 pub use format::{FORMAT, layout, parse_untrusted, record};
-pub use log::{Log, OnDamage, Options};
-pub use pack::{Pack, Packs};
-pub use read::View;
-pub use reclaim::Reclaim;
-pub use recovery::Recovered;
-pub use remains::{Remains, Run};
-pub use streams::Range;
-pub use times::Boundary;
+pub use ids::Range;
+pub use log::{Boundary, Log, OnDamage, Options, Pack, Packs, Reclaim, Recovered, Remains, View};

@@ -1,7 +1,8 @@
 //! Leaders die and freeze under load, and the client's users do not notice.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Instant;
 
 use mortarmq::client::{Client, ConsumerOptions, Message};

@@ -6,7 +6,9 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 
 use crate::broker::Rig;
-use crate::host::{self, Process};
+use crate::host::{
+    Process, {self},
+};
 
 const BATCH: usize = 500;
 const BATCHES_IN_FLIGHT: usize = 8;

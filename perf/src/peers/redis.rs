@@ -8,7 +8,9 @@ use anyhow::{Context, Result, bail};
 use tempfile::TempDir;
 
 use crate::broker::Rig;
-use crate::host::{self, Process};
+use crate::host::{
+    Process, {self},
+};
 
 pub struct Redis {
     _server: Process,

@@ -1,11 +1,13 @@
-//! The requests that the admin core answers. Names in them are already validated.
+//! The requests that the controller answers. Names in them are already validated.
 
 use std::sync::Arc;
 
-use super::{Finding, GroupRules, LimitsChange, Query, RulesChange, Seek, TopicLimits};
-use crate::ids::{GroupId, MemberId, PartitionId, ShardId, TopicId};
-use crate::report::{Filter, Report};
-use crate::stored::Level;
+use super::{Query, QueryAnswer};
+use crate::model::report::{Filter, Report};
+use crate::model::{
+    GroupId, GroupRules, Level, LimitsChange, MemberId, PartitionId, Route, RulesChange, Seek,
+    Start, TopicId, TopicLimits, Window,
+};
 
 /// A request about topics, groups or the node.
 #[derive(Clone, Debug)]
@@ -17,18 +19,18 @@ pub enum AdminRequest {
         /// Its partitions, or 0 for the default or whatever it has.
         partitions: u16,
     },
-    /// Find a topic or a twin by name. Answered with [`AdminAnswer::Topic`].
+    /// Find a topic or a dead-letter topic by name. Answered with [`AdminAnswer::Topic`].
     Lookup {
         /// Its name.
         name: String,
         /// The partitions that it must have, or 0.
         partitions: u16,
     },
-    /// Find a topic or a twin by the id that clients use. A follower answers too, if it knows the
+    /// Find a topic or a dead-letter topic by the id that clients use. A follower answers too, if it knows the
     /// topic, so that its shards refuse the publishes and fence their retries. Answered with
     /// [`AdminAnswer::Route`].
     Resolve(u16),
-    /// Delete a topic, its twin and their groups. Answered with [`AdminAnswer::Topic`].
+    /// Delete a topic, its dead-letter topic and their groups. Answered with [`AdminAnswer::Topic`].
     DeleteTopic(String),
     /// Remove every message of a topic. Answered with [`AdminAnswer::Count`].
     Purge(String),
@@ -62,9 +64,9 @@ pub enum AdminRequest {
     ConfigureGroup(String, String, RulesChange),
     /// Move a topic's group. Answered with [`AdminAnswer::Moved`].
     Seek(String, String, Seek),
-    /// Find a topic or a twin, with the groups of both. Answered with [`AdminAnswer::Outline`].
+    /// Find a topic or a dead-letter topic, with the groups of both. Answered with [`AdminAnswer::Outline`].
     Outline(String),
-    /// Put queries to the partitions' shards. Answered with [`AdminAnswer::Findings`].
+    /// Put queries to the partitions' shards. Answered with [`AdminAnswer::QueryAnswers`].
     Query(Vec<(PartitionId, Query)>),
     /// Hand leadership to this node, or to any. Answered with [`AdminAnswer::Leader`].
     Transfer(Option<u64>),
@@ -73,25 +75,7 @@ pub enum AdminRequest {
     /// Raise the level as far as this release goes. Answered with [`AdminAnswer::Level`].
     Upgrade,
     /// Gather figures from the shards. Any node answers, with [`AdminAnswer::Report`].
-    Survey(Filter),
-}
-
-/// Where a new group starts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Start {
-    /// At the oldest retained message.
-    Earliest,
-    /// At the next new message.
-    Latest,
-}
-
-/// The limits on a member's deliveries in flight.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Window {
-    /// Messages.
-    pub count: u16,
-    /// Bytes of values.
-    pub bytes: u32,
+    Report(Filter),
 }
 
 /// The result of an [`AdminRequest`].
@@ -128,7 +112,7 @@ pub enum AdminAnswer {
     /// The topic that the request named.
     Outline(Outline),
     /// One for each query, in order.
-    Findings(Vec<Finding>),
+    QueryAnswers(Vec<QueryAnswer>),
     /// The figures asked for.
     Report(Arc<Report>),
     /// The members.
@@ -163,35 +147,7 @@ pub struct MemberStatus {
     pub leads: usize,
 }
 
-/// How to reach a topic's partitions. It holds until the topic is deleted.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Route {
-    /// The topic.
-    pub topic: TopicId,
-    /// The id that clients use for it.
-    pub wire_id: u16,
-    /// Its name; a twin's ends in `.dlq`.
-    pub name: Arc<str>,
-    /// The shard of each partition.
-    pub shards: Arc<[ShardId]>,
-}
-
-impl Route {
-    /// The shards that have some of its partitions, in order.
-    pub fn distinct_shards(&self) -> Vec<ShardId> {
-        let shards: std::collections::BTreeSet<_> = self.shards.iter().copied().collect();
-        shards.into_iter().collect()
-    }
-
-    pub(crate) fn numbers_on(&self, shard: ShardId) -> impl Iterator<Item = u16> {
-        (0..)
-            .zip(self.shards.iter())
-            .filter(move |(_, own)| **own == shard)
-            .map(|(number, _)| number)
-    }
-}
-
-/// A topic or a twin, and the groups of the pair.
+/// A topic or a dead-letter topic, and the groups of the pair.
 #[derive(Clone, Debug)]
 pub struct Outline {
     /// How to reach it.

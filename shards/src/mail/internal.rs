@@ -1,15 +1,14 @@
-//! What the admin core and the shards say to each other, and how all mail is addressed.
+//! What the controller and the shards say to each other, and how all mail is addressed.
 
 use std::collections::BTreeMap;
 
-use super::{Event, Finding, Query, Refusal, ToAdmin, ToShard};
-use crate::health::{Health, Role};
-use crate::ids::{ConnectionId, GroupId, MemberId, PartitionId, ShardId, TopicId};
-use crate::latency::Estimator;
-use crate::replica::Ambition;
-use crate::report::{Counters, PartitionReport, ProgressReport, ShardReport};
+use super::{Event, Query, QueryAnswer, ToController, ToShard};
+use crate::model::report::{Counters, PartitionReport, ProgressReport, ShardReport};
+use crate::model::{
+    ConnectionId, ElectionPolicy, Estimator, GroupId, Health, Level, MemberId, PartitionId,
+    Refusal, Role, ShardId, TopicId,
+};
 use crate::state::{Command, Group, Tally, Topic};
-use crate::stored::Level;
 
 /// Mail with its address.
 #[derive(Debug)]
@@ -20,9 +19,9 @@ pub enum Envelope {
     Cores(Broadcast),
     /// For a shard.
     Shard(ShardId, ShardMail),
-    /// For the admin core.
-    Admin(AdminMail),
-    /// For whatever keeps the node's stamp: raise it. Answered with [`AdminMail::Stamped`].
+    /// For the controller.
+    Controller(ControllerMail),
+    /// For whatever keeps the node's stamp: raise it. Answered with [`ControllerMail::Stamped`].
     Stamp(Level),
 }
 
@@ -40,14 +39,14 @@ pub enum ShardMail {
     /// From a connection.
     Client(ToShard),
     /// The node's state, whenever it changes.
-    Steer(Steer),
+    NodeStatus(NodeStatus),
     /// Commands with their serials, in order, which continue those sent to the same era.
     Commands(u64, Vec<(u64, Command)>),
     /// New owners for some of a group's partitions. Answered with [`FromShard::Assigned`].
     Assign(Assignment),
     /// Answered with [`FromShard::Figures`], for the first slice of the scope.
-    Survey(u64, Scope),
-    /// Answered with [`FromShard::Found`].
+    Collect(u64, Scope),
+    /// Answered with [`FromShard::QueryResult`].
     Query(u64, PartitionId, Query),
     /// Answered with [`FromShard::Inventory`].
     Inventory(u64),
@@ -55,11 +54,11 @@ pub enum ShardMail {
     Stop,
 }
 
-/// Anything that the admin core gets from its own node.
+/// Anything that the controller gets from its own node.
 #[derive(Debug)]
-pub enum AdminMail {
+pub enum ControllerMail {
     /// From a connection.
-    Client(ToAdmin),
+    Client(ToController),
     /// From a shard.
     Shard(ShardId, FromShard),
     /// The node's stamp has this level, durably.
@@ -70,22 +69,22 @@ pub enum AdminMail {
     Stop,
 }
 
-/// How the admin core steers a shard.
+/// How the controller steers a shard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Steer {
+pub struct NodeStatus {
     /// The tier and the leader.
     pub health: Health,
     /// What the shard's replica does about leadership.
-    pub ambition: Ambition,
+    pub election_policy: ElectionPolicy,
     /// Publishes wait once the shard's files reach this size.
     pub disk_limit_bytes: u64,
     /// How many bytes of settled messages to give up before their time.
-    pub shed_bytes: u64,
+    pub early_trim_bytes: u64,
 }
 
 /// A member's place, as a shard knows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Seat {
+pub struct Subscriber {
     /// The member.
     pub member: MemberId,
     /// Its connection.
@@ -102,22 +101,22 @@ pub struct Assignment {
     /// The group's membership epoch and assignment epoch.
     pub epochs: (u32, u32),
     /// Partitions, each with its new owner.
-    pub seats: Vec<(PartitionId, Option<Seat>)>,
+    pub subscribers: Vec<(PartitionId, Option<Subscriber>)>,
 }
 
-/// From a shard to the admin core.
+/// From a shard to the controller.
 #[derive(Debug)]
 pub enum FromShard {
     /// Its state, when that changes and a few times a second.
-    Pulse(Pulse),
+    ShardStatus(ShardStatus),
     /// The command with this serial is committed.
-    Obeyed(u64, Tally),
+    CommandApplied(u64, Tally),
     /// The assignment with this ticket is in effect.
     Assigned(u64),
-    /// The answer to a survey.
+    /// The answer to a report.
     Figures(u64, Box<Figures>),
     /// The answer to a query.
-    Found(u64, Result<Finding, Refusal>),
+    QueryResult(u64, Result<QueryAnswer, Refusal>),
     /// What it holds.
     Inventory(u64, Box<Inventory>),
     /// It has ended.
@@ -140,7 +139,7 @@ pub struct Inventory {
 
 /// A shard's vital signs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Pulse {
+pub struct ShardStatus {
     /// Its part in its own Raft group.
     pub role: Role,
     /// The node that leads it, if one is known.
@@ -165,7 +164,7 @@ pub struct Pulse {
     pub disk_free_bytes: u64,
 }
 
-/// What a survey still needs of a shard.
+/// What a report still needs of a shard.
 #[derive(Clone, Debug)]
 pub struct Scope {
     /// The first partition.

@@ -1,26 +1,24 @@
-//! What connections, shards and the admin core say to each other.
+//! What connections, shards and the controller say to each other.
 //!
 //! Mail from one sender to one receiver arrives in the order sent, and is never dropped.
 
 mod admin;
 mod delivery;
+pub(crate) mod driver;
+mod fence;
 pub(crate) mod internal;
 mod query;
-mod refusal;
 mod requests;
-mod rules;
 
-pub use admin::{
-    AdminAnswer, AdminRequest, ClusterStatus, Joined, MemberStatus, Outline, Route, Start, Window,
-};
+pub use admin::{AdminAnswer, AdminRequest, ClusterStatus, Joined, MemberStatus, Outline};
 pub use delivery::{Loan, Next, Notice, NoticeKind, Run};
-pub use query::{Finding, Page, Query, Stage, Standing};
-pub use refusal::{Limit, Refusal};
-pub use requests::{Failure, Op, Outcome, Publish, Requests, Settle, Verdict};
-pub use rules::{GroupRules, LimitsChange, RulesChange, Seek, TopicLimits};
+pub use fence::Fence;
+pub use query::{Page, Query, QueryAnswer, Stage, Standing};
+pub use requests::{Disposition, Op, Outcome, Publish, Requests, Verdict};
 
-use crate::health::Health;
-use crate::ids::{ConnectionId, MemberId, PartitionId, ShardId, TopicId};
+use crate::model::{
+    ConnectionId, Health, MemberId, PartitionId, Refusal, ShardId, TopicId, Window,
+};
 
 /// From a connection to a shard.
 #[derive(Debug)]
@@ -58,9 +56,9 @@ pub enum ToShard {
     Closed(ConnectionId),
 }
 
-/// From a connection to the admin core.
+/// From a connection to the controller.
 #[derive(Debug)]
-pub enum ToAdmin {
+pub enum ToController {
     /// Gets one [`ToConnection::Answer`]. A connection has at most one outstanding.
     Ask(ConnectionId, AdminRequest),
     /// A member's window changed; for reports only.
@@ -71,7 +69,7 @@ pub enum ToAdmin {
     Closed(ConnectionId),
 }
 
-/// From a shard or the admin core to a connection.
+/// From a shard or the controller to a connection.
 ///
 /// Mail for a member can arrive before the [`AdminAnswer::Joined`] that names it.
 #[derive(Debug)]
@@ -117,7 +115,7 @@ pub enum ToConnection {
     Notice(Notice),
     /// The member's topic or group was deleted.
     Expelled(MemberId),
-    /// The answer to [`ToAdmin::Ask`].
+    /// The answer to [`ToController::Ask`].
     Answer(Result<AdminAnswer, Refusal>),
 }
 
@@ -128,6 +126,6 @@ pub enum Event {
     Mail(ConnectionId, ToConnection),
     /// The node's health changed.
     Health(Health),
-    /// Routes to this topic and its twin are no longer valid.
+    /// Routes to this topic and its dead-letter topic are no longer valid.
     TopicDeleted(TopicId),
 }

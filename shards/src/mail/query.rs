@@ -2,27 +2,27 @@
 
 use mortarmq_storage::record::Batch;
 
-use crate::ids::{GroupId, MemberId};
+use crate::model::{GroupId, MemberId};
 
 /// A question, or a redrive.
 #[derive(Clone, Debug)]
 pub enum Query {
-    /// Stored messages from a sequence on. Answered with [`Finding::Page`].
+    /// Stored messages from a sequence on. Answered with [`QueryAnswer::Page`].
     Read(u64),
-    /// The first sequence appended at or after a Unix time in µs. Answered with [`Finding::Next`].
+    /// The first sequence appended at or after a Unix time in µs. Answered with [`QueryAnswer::Next`].
     Locate(u64),
-    /// What each group has done with a message. Answered with [`Finding::Standings`].
+    /// What each group has done with a message. Answered with [`QueryAnswer::Standings`].
     Explain(u64),
-    /// What a seek to a sequence would do. Answered with [`Finding::Effect`].
+    /// What a seek to a sequence would do. Answered with [`QueryAnswer::Effect`].
     SeekEffect(GroupId, u64),
-    /// Copies these of a twin's messages back, each for the group that failed it. Answered with
-    /// [`Finding::Redriven`] once that is durable.
+    /// Copies these of a dead-letter topic's messages back, each for the group that failed it. Answered with
+    /// [`QueryAnswer::Redriven`] once that is durable.
     Redrive(Vec<u64>),
 }
 
 /// An answer.
 #[derive(Debug)]
-pub enum Finding {
+pub enum QueryAnswer {
     /// Some consecutive messages.
     Page(Page),
     /// A sequence.
@@ -68,13 +68,13 @@ pub enum Stage {
     Leased(MemberId, u64),
     /// It is due again at this Unix time in ms.
     Retrying(u64),
-    /// It is on its way to the twin.
+    /// It is on its way to the dead-letter topic.
     DeadLettering,
     /// The group's verdict on it is not committed yet.
     Settling,
     /// The group acknowledged it.
     Acknowledged,
-    /// The group failed it, and a copy went to the twin.
+    /// The group failed it, and a copy went to the dead-letter topic.
     DeadLettered,
     /// It was given up for the group: skipped, purged, expired or damaged.
     Dropped,

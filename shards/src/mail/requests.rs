@@ -1,8 +1,6 @@
 //! The requests that a shard answers only once they are committed.
 
-use super::Refusal;
-use crate::ids::{ConnectionId, GroupId, MemberId, PartitionId};
-use crate::message::Origin;
+use crate::model::{ConnectionId, GroupId, MemberId, Origin, PartitionId, Refusal};
 
 /// What one read of a connection's socket held for one shard.
 #[derive(Debug)]
@@ -11,7 +9,7 @@ pub struct Requests {
     pub connection: ConnectionId,
     /// The requests, in the order sent.
     pub ops: Vec<Op>,
-    /// The publishes' contents, end to end, from [`crate::message::Content::encode`].
+    /// The publishes' contents, end to end, from [`crate::stored::message::Content::encode`].
     pub contents: Vec<u8>,
 }
 
@@ -21,13 +19,13 @@ pub enum Op {
     /// Append a message.
     Publish(Publish),
     /// Acknowledge, fail, release or renew a delivery.
-    Settle(Settle),
+    Disposition(Disposition),
 }
 
 /// A message to append.
 #[derive(Clone, Copy, Debug)]
 pub struct Publish {
-    /// Where to; never a twin.
+    /// Where to; never a dead-letter topic.
     pub partition: PartitionId,
     /// Who from. A producer of 0 has a seq of 0.
     pub origin: Origin,
@@ -37,7 +35,7 @@ pub struct Publish {
 
 /// A member's word on a delivery.
 #[derive(Clone, Copy, Debug)]
-pub struct Settle {
+pub struct Disposition {
     /// The member.
     pub member: MemberId,
     /// Its group.
@@ -83,34 +81,6 @@ pub enum Verdict {
     Release,
 }
 
-/// Why an attempt failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Failure {
-    /// The consumer asked for a retry.
-    Nack,
-    /// The consumer gave up.
-    Terminal,
-    /// The consumer blamed the message.
-    Poison,
-    /// The lease ended.
-    Lease,
-    /// The consumer's connection was lost.
-    Disconnect,
-}
-
-impl Failure {
-    /// The value of a dead letter's `mq-reason` header.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Nack => "nack",
-            Self::Terminal => "terminal",
-            Self::Poison => "poison",
-            Self::Lease => "lease",
-            Self::Disconnect => "disconnect",
-        }
-    }
-}
-
 /// The answer to one [`Op`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
@@ -119,12 +89,12 @@ pub enum Outcome {
         /// Its place in the partition.
         sequence: u64,
         /// The partition's committed ceiling.
-        commit_seq: u64,
+        commit_sequence: u64,
         /// An earlier publish stored it.
         deduplicated: bool,
     },
     /// The verdict is as durable as a publish.
-    Settled,
+    Recorded,
     /// The request was refused.
     Refused(Refusal),
 }

@@ -3,30 +3,18 @@
 use raft::StateRole;
 
 use super::Replica;
+use crate::model::ElectionPolicy;
 
 /// How long a leader may be silent, or without a majority, before it is given up.
 pub(super) const ELECTION_TICKS: usize = 12;
 pub(super) const HEARTBEAT_TICKS: usize = 3;
 
-/// What a replica does about leadership.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ambition {
-    /// Stand when the leader falls silent.
-    Any,
-    /// Stand as soon as there is no leader.
-    Lead,
-    /// Hand over to this node. Stand only because that node may be too far behind to win.
-    Favour(u64),
-    /// Hand over to whoever is furthest on, and never stand.
-    Abstain,
-}
-
 impl Replica {
     /// Changes what it does about leadership.
-    pub fn set_ambition(&mut self, ambition: Ambition) {
-        if std::mem::replace(&mut self.ambition, ambition) != ambition {
+    pub fn set_election_policy(&mut self, election_policy: ElectionPolicy) {
+        if std::mem::replace(&mut self.election_policy, election_policy) != election_policy {
             self.tried_successors.clear();
-            self.pursue_ambition();
+            self.pursue_election_policy();
         }
     }
 
@@ -58,7 +46,9 @@ impl Replica {
     }
 
     pub(super) fn may_stand(&self) -> bool {
-        self.rejoin.is_none() && self.mending.is_none() && self.ambition != Ambition::Abstain
+        self.rejoin.is_none()
+            && self.mending.is_none()
+            && self.election_policy != ElectionPolicy::Abstain
     }
 
     pub(super) fn tick_election(&mut self) {
@@ -73,17 +63,17 @@ impl Replica {
             }
         }
         if self.ticks.is_multiple_of(2) {
-            self.pursue_ambition();
+            self.pursue_election_policy();
         }
     }
 
-    fn pursue_ambition(&mut self) {
+    fn pursue_election_policy(&mut self) {
         let raft = &self.node.raft;
-        let heir = match (self.ambition, raft.state) {
+        let successor = match (self.election_policy, raft.state) {
             _ if self.transfers.is_installing() => None,
-            (Ambition::Favour(heir), StateRole::Leader) => Some(heir),
-            (Ambition::Abstain, StateRole::Leader) => self.next_successor(),
-            (Ambition::Lead, StateRole::Follower | StateRole::PreCandidate) => {
+            (ElectionPolicy::Favour(successor), StateRole::Leader) => Some(successor),
+            (ElectionPolicy::Abstain, StateRole::Leader) => self.next_successor(),
+            (ElectionPolicy::Lead, StateRole::Follower | StateRole::PreCandidate) => {
                 // A pre-vote deposes nobody, so it is safe to ask again and again.
                 let silent = self.leader().is_none() || raft.election_elapsed >= ELECTION_TICKS / 2;
                 if silent && self.may_stand() {
@@ -93,9 +83,10 @@ impl Replica {
             }
             _ => None,
         };
-        let ready = |heir: &u64| self.followers.get(heir).is_some_and(|f| f.is_in_sync(self.now));
-        if let Some(heir) = heir.filter(ready) {
-            self.node.transfer_leader(heir);
+        let ready =
+            |successor: &u64| self.followers.get(successor).is_some_and(|f| f.is_in_sync(self.now));
+        if let Some(successor) = successor.filter(ready) {
+            self.node.transfer_leader(successor);
         }
     }
 }

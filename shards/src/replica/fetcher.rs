@@ -9,8 +9,8 @@ use bytes::Bytes;
 use mortarmq_storage::record::{Batch, StreamId, batches};
 use mortarmq_storage::{Pack, Range, Result};
 
+use crate::model::TICK_MS;
 use crate::stored::peer::{Packet, Want};
-use crate::time::TICK_MS;
 
 /// How long a peer may send nothing at all before a fetch is given up.
 const TIMEOUT_TICKS: u64 = 3000 / TICK_MS;

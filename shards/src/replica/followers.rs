@@ -4,8 +4,8 @@ use raft::StateRole;
 
 use super::snapshot::Offered;
 use super::{Machine, Replica};
-use crate::report::FollowerReport;
-use crate::time::Now;
+use crate::model::Now;
+use crate::model::report::FollowerReport;
 
 /// A follower is in sync if it has all that the leader had this long ago.
 const LAG_MAX_MS: u64 = 1000;

@@ -4,9 +4,9 @@ use raft::StateRole;
 use raft::eraftpb::{Message, MessageType};
 
 use super::Replica;
+use crate::model::Now;
 use crate::stored::peer::Remark;
 use crate::stored::{decode, encode};
-use crate::time::Now;
 
 /// A node that has just started must learn the time before it can lead, so votes carry it too.
 fn tells_time(message: &Message) -> bool {

@@ -12,6 +12,7 @@ mod rejoin;
 mod repair;
 mod snapshot;
 mod store;
+mod tasks;
 mod transfer;
 mod upkeep;
 
@@ -19,11 +20,12 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::task::Context;
 
 use bytes::Bytes;
-use mortarmq_storage::{Ballot, Entry, Log, Range, Result};
-use raft::eraftpb::{self, Message, MessageType};
+use mortarmq_storage::{Entry, HardState, Log, Range, Result};
+use raft::eraftpb::{
+    Message, MessageType, {self},
+};
 use raft::{RawNode, StateRole};
 
-pub use self::election::Ambition;
 use self::fetcher::Answer;
 use self::followers::Follower;
 use self::mending::Mending;
@@ -33,13 +35,15 @@ use self::rejoin::Rejoin;
 use self::repair::Repairs;
 use self::snapshot::{Offer, Offered};
 use self::store::Store;
+pub use self::tasks::Background;
+#[cfg(any(test, feature = "sim"))]
+pub(crate) use self::tasks::Task;
+pub(crate) use self::tasks::Tasks;
 use self::transfer::Transfers;
 use self::upkeep::Upkeep;
-use crate::clock::Clock;
-use crate::latency::Estimator;
-use crate::stored::Level;
+use crate::model::clock::Clock;
+use crate::model::{ElectionPolicy, Estimator, Level, Now};
 use crate::stored::peer::{Packet, PeerMessage, RaftMessage, Want};
-use crate::time::Now;
 
 /// A write that takes this long marks its disk as stalled.
 pub const STALLED_MS: u64 = 2000;
@@ -88,7 +92,7 @@ pub struct Replica {
     /// Empty unless it leads.
     followers: BTreeMap<u64, Follower>,
     leader_term: u64,
-    ambition: Ambition,
+    election_policy: ElectionPolicy,
     /// The followers that it has asked to take over.
     tried_successors: Vec<u64>,
     ticks: u64,
@@ -241,7 +245,7 @@ impl Replica {
         self.heard_from(from);
     }
 
-    /// Does the periodic work. Call it every [`crate::time::TICK_MS`], and never to catch up.
+    /// Does the periodic work. Call it every [`crate::model::TICK_MS`], and never to catch up.
     pub fn tick(&mut self, now: Now) {
         self.now = now;
         self.ticks += 1;
@@ -320,25 +324,25 @@ impl Replica {
     }
 
     fn append(&mut self, entries: Vec<Entry>) -> u64 {
-        let ballot = self.ballot();
-        self.upkeep.appended(!entries.is_empty(), ballot, self.now);
-        self.log.append(entries, ballot);
+        let hard_state = self.hard_state();
+        self.upkeep.appended(!entries.is_empty(), hard_state, self.now);
+        self.log.append(entries, hard_state);
         self.now.uptime_us
     }
 
-    /// Writes the ballot alone. That also vouches for the commit before it.
-    fn append_ballot(&mut self) {
-        // With a `Ready` pending, the ballot could name a commit index past the stored entries.
+    /// Writes the hard state alone. That also vouches for the commit before it.
+    fn append_hard_state(&mut self) {
+        // With a `Ready` pending, the hard state could name a commit index past the stored entries.
         if !self.node.has_ready() {
             let issued_us = Some(self.append(Vec::new()));
             self.unsynced.push_back(Unsynced { ready: None, issued_us, messages: Vec::new() });
         }
     }
 
-    fn ballot(&self) -> Ballot {
+    fn hard_state(&self) -> HardState {
         let raft = &self.node.raft;
         let (commit, rejoining) = (raft.raft_log.committed, self.rejoin.is_some());
-        Ballot { term: raft.term, vote: raft.vote, commit, rejoining }
+        HardState { term: raft.term, vote: raft.vote, commit, rejoining }
     }
 
     fn send(&mut self, messages: Vec<Message>) {

@@ -6,18 +6,16 @@ use std::rc::Rc;
 use bytes::Bytes;
 use mortarmq_storage::disk::Disk;
 use mortarmq_storage::{
-    Ballot, Damage, Entry, Error, Log, OnDamage, Options, Recovered, Result, Terms,
+    Damage, Entry, Error, HardState, Log, OnDamage, Options, Recovered, Result, Terms,
 };
-use raft::eraftpb::{ConfState, HardState};
+use raft::eraftpb::ConfState;
 use raft::{Config, RaftState, RawNode};
 
 use super::election::{ELECTION_TICKS, HEARTBEAT_TICKS};
-use super::{Ambition, Machine, Mending, Rejoin, Repairs, Replica, Store, Transfers, Upkeep};
-use crate::clock::Clock;
-use crate::latency::Estimator;
-use crate::stored::Level;
-use crate::tasks::Background;
-use crate::time::Now;
+use super::{ElectionPolicy, Machine, Mending, Rejoin, Repairs, Replica, Store, Transfers, Upkeep};
+use crate::model::clock::Clock;
+use crate::model::{Estimator, Level, Now};
+use crate::replica::Background;
 
 /// A salvage raises the term by this much, which no run of elections that it lost sight of did.
 pub(super) const SALVAGE_TERMS: u64 = 1024;
@@ -54,7 +52,7 @@ impl ReplicaOptions {
 
 impl Replica {
     /// Makes the log of a founding member. Afterwards, finding no log means that it was lost.
-    pub async fn found(disk: Rc<dyn Disk>, options: &ReplicaOptions) -> Result<()> {
+    pub async fn create(disk: Rc<dyn Disk>, options: &ReplicaOptions) -> Result<()> {
         let (log, recovered) = Log::open(disk, options.log(OnDamage::Refuse)).await?;
         log.checkpoint(recovered.state, Level::FIRST.0).await
     }
@@ -74,25 +72,25 @@ impl Replica {
         let mending = recovered
             .remains
             .take()
-            .map(|remains| Mending::new(remains, recovered.ballot, options.seed));
-        let Recovered { applied, terms, ballot, entries, damage, stale_copy, .. } = recovered;
+            .map(|remains| Mending::new(remains, recovered.hard_state, options.seed));
+        let Recovered { applied, terms, hard_state, entries, damage, stale_copy, .. } = recovered;
         let last = entries.last().map_or(applied, |entry| entry.index);
         let mut replica = Self {
-            node: raft_node(&options, &log, ballot, terms, applied, entries),
+            node: raft_node(&options, &log, hard_state, terms, applied, entries),
             unsynced: VecDeque::new(),
             applied,
             suspect_through: if damage.is_empty() { 0 } else { last },
             current_at: last,
-            rejoin: ballot.rejoining.then(|| Rejoin::new(options.seed)),
+            rejoin: hard_state.rejoining.then(|| Rejoin::new(options.seed)),
             mending,
             salvaged,
-            opened_term: ballot.term,
+            opened_term: hard_state.term,
             followers: BTreeMap::new(),
             leader_term: 0,
-            ambition: Ambition::Any,
+            election_policy: ElectionPolicy::Any,
             tried_successors: Vec::new(),
             ticks: 0,
-            upkeep: Upkeep::new(ballot, stale_copy),
+            upkeep: Upkeep::new(hard_state, stale_copy),
             transfers: Transfers::new(options.seed),
             repairs: Repairs::default(),
             fetches: Vec::new(),
@@ -160,7 +158,7 @@ async fn recover_alone(
         false => Log::open(disk.clone(), options.log(OnDamage::Refuse)).await?,
     };
     restore(machine, &recovered.state, &log)?;
-    let is_lost = !recovered.checkpointed && recovered.ballot.term == 0;
+    let is_lost = !recovered.checkpointed && recovered.hard_state.term == 0;
     if !is_lost && recovered.damage.iter().all(|damage| damage.items.is_some()) {
         return Ok((log, recovered, false));
     }
@@ -175,8 +173,9 @@ async fn recover_alone(
         machine.apply(entry, &log, true)?;
     }
     // The lost entries may have opened terms, and ids from those must not be given out again.
-    let term = if is_lost { options.unused_term } else { recovered.ballot.term + SALVAGE_TERMS };
-    log.set_ballot(Ballot { term, vote: 0, commit: 0, rejoining: false });
+    let term =
+        if is_lost { options.unused_term } else { recovered.hard_state.term + SALVAGE_TERMS };
+    log.set_hard_state(HardState { term, vote: 0, commit: 0, rejoining: false });
     log.checkpoint(machine.save(), machine.level().0).await?;
     drop(log);
     let (log, reopened) = Log::open(disk, options.log(OnDamage::Refuse)).await?;
@@ -191,14 +190,14 @@ async fn recover_among_peers(
 ) -> Result<(Log, Recovered)> {
     let (mut log, mut recovered) = open_or_set_aside(&disk, options.log(OnDamage::Keep)).await?;
     // A founder's log has a checkpoint, and any other gets one before it is used.
-    let is_new = !recovered.checkpointed && recovered.ballot.term == 0;
+    let is_new = !recovered.checkpointed && recovered.hard_state.term == 0;
     if is_new {
-        recovered.ballot.rejoining = true;
-        log.set_ballot(recovered.ballot);
+        recovered.hard_state.rejoining = true;
+        log.set_hard_state(recovered.hard_state);
         log.checkpoint(Bytes::new(), Level::FIRST.0).await?;
     }
     // Without its checkpoints, it cannot know of a snapshot that it has acknowledged.
-    if (recovered.ballot.rejoining && options.salvage) || !(recovered.checkpointed || is_new) {
+    if (recovered.hard_state.rejoining && options.salvage) || !(recovered.checkpointed || is_new) {
         drop(log);
         (log, recovered) = Log::open(disk, options.log(OnDamage::Distrust)).await?;
     }
@@ -222,14 +221,19 @@ async fn recover_among_peers(
 pub(super) fn raft_node(
     options: &ReplicaOptions,
     log: &Log,
-    ballot: Ballot,
+    hard_state: HardState,
     terms: Terms,
     applied: u64,
     entries: Vec<Entry>,
 ) -> RawNode<Store> {
     let last = entries.last().map_or(applied, |entry| entry.index);
-    let Ballot { term, vote, commit, .. } = ballot;
-    let hard = HardState { term, vote, commit: commit.clamp(applied, last), ..Default::default() };
+    let HardState { term, vote, commit, .. } = hard_state;
+    let hard = raft::eraftpb::HardState {
+        term,
+        vote,
+        commit: commit.clamp(applied, last),
+        ..Default::default()
+    };
     let voters = ConfState { voters: options.voters.clone(), ..Default::default() };
     let mut store = Store::new(log.clone(), RaftState::new(hard, voters), terms, applied);
     entries.into_iter().for_each(|entry| store.push(entry));

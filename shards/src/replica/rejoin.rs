@@ -11,8 +11,8 @@ use super::followers::Admission;
 use super::mending::{Mending, complain};
 use super::snapshot::Offer;
 use super::transfer::Phase;
+use crate::model::TICK_MS;
 use crate::stored::peer::PeerMessage;
-use crate::time::TICK_MS;
 
 /// How often a replica that no leader admits says so.
 const COMPLAINT_TICKS: u64 = 10_000 / TICK_MS;
@@ -44,7 +44,7 @@ impl Rejoin {
 impl Replica {
     /// Whether it has yet to win back its vote, or would lose it again by a restart.
     pub fn is_rejoining(&self) -> bool {
-        self.rejoin.is_some() || self.mending.is_some() || self.log.ballot().rejoining
+        self.rejoin.is_some() || self.mending.is_some() || self.log.hard_state().rejoining
     }
 
     /// Whether a leader's messages may reach Raft. If not, asks that leader for admission.

@@ -6,8 +6,7 @@ use mortarmq_storage::{Damage, Error, Packs, Range, Result};
 
 use super::transfer::Done;
 use super::{Machine, Replica};
-use crate::ids::PartitionId;
-use crate::time::TICK_MS;
+use crate::model::{PartitionId, TICK_MS};
 
 const RETRY_TICKS: u64 = 500 / TICK_MS;
 /// How many damaged ranges are remembered. The scrub finds any others again.

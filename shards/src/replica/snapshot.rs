@@ -5,16 +5,16 @@
 
 use bytes::Bytes;
 use mortarmq_storage::record::{Batch, batches};
-use mortarmq_storage::{Ballot, Entry, Error, Pack, Packs, Range, Result, Run, Terms, View};
+use mortarmq_storage::{Entry, Error, HardState, Pack, Packs, Range, Result, Run, Terms, View};
 use raft::eraftpb::{Message, MessageType};
 
 use super::fetcher::{Fetcher, Piece, add_through};
 use super::open::{SALVAGE_TERMS, raft_node, restore};
 use super::transfer::{Done, FETCH_BYTES, Phase};
 use super::{Machine, Replica};
+use crate::model::Now;
 use crate::stored::decode;
 use crate::stored::peer::{Holdings, Lent, Packet, PeerMessage, Want};
-use crate::time::Now;
 
 /// An offer is repeated after this long without a fetch, and withdrawn after much longer.
 const REPEAT_MS: u64 = 1000;
@@ -158,11 +158,11 @@ impl Replica {
         if self.may_differ(&offer) {
             self.log.forget_all();
         }
-        let ballot = Ballot { commit: offer.index, ..self.ballot() };
-        self.log.install(offer.index, offer.index_term, &offer.ranges, packs, ballot);
+        let hard_state = HardState { commit: offer.index, ..self.hard_state() };
+        self.log.install(offer.index, offer.index_term, &offer.ranges, packs, hard_state);
         let mut terms = Terms::default();
         terms.push(offer.index, offer.index_term);
-        self.node = raft_node(&self.options, &self.log, ballot, terms, offer.index, Vec::new());
+        self.node = raft_node(&self.options, &self.log, hard_state, terms, offer.index, Vec::new());
         self.node.raft.leader_id = offer.term.map_or(raft::INVALID_ID, |_| offer.from);
         (self.applied, self.suspect_through) = (offer.index, 0);
         self.report_missing(machine);

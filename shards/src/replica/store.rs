@@ -4,7 +4,9 @@ use std::cell::RefCell;
 use std::collections::{BTreeSet, VecDeque};
 
 use mortarmq_storage::{Entry, Log, Run, Terms};
-use raft::eraftpb::{self, Snapshot};
+use raft::eraftpb::{
+    Snapshot, {self},
+};
 use raft::{GetEntriesContext, RaftState, StorageError};
 
 pub(super) struct Store {

@@ -11,9 +11,10 @@ use super::fetcher::Fetcher;
 use super::mending::Progress;
 use super::repair::Repaired;
 use super::snapshot::Offer;
+use super::tasks::Task;
 use super::{Machine, Replica};
+use crate::replica::Tasks;
 use crate::stored::peer::{Packet, PeerMessage, Want};
-use crate::tasks::{Task, Tasks};
 
 pub(super) const FETCH_BYTES: usize = 1 << 20;
 

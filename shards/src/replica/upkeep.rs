@@ -2,11 +2,11 @@
 
 use std::task::Context;
 
-use mortarmq_storage::{Ballot, Reclaim, Result};
+use mortarmq_storage::{HardState, Reclaim, Result};
 
 use super::{Machine, Replica};
-use crate::tasks::Tasks;
-use crate::time::{Now, TICK_MS};
+use crate::model::{Now, TICK_MS};
+use crate::replica::Tasks;
 
 /// Bounds replay after a crash, unless the state is so large that saving it would cost more.
 const REPLAY_BYTES: u64 = 64 << 20;
@@ -16,8 +16,8 @@ const RETRY_MS: u64 = 500;
 const WATCH_TICKS: u64 = 2000 / TICK_MS;
 
 pub(super) struct Upkeep {
-    /// The ballot of the last append.
-    written: Ballot,
+    /// The hard state of the last append.
+    written: HardState,
     /// Whether the last append held entries, which nothing vouches for yet.
     unvouched: bool,
     appended_ms: u64,
@@ -31,7 +31,7 @@ pub(super) struct Upkeep {
 }
 
 impl Upkeep {
-    pub fn new(written: Ballot, requested: bool) -> Self {
+    pub fn new(written: HardState, requested: bool) -> Self {
         Self {
             written,
             unvouched: false,
@@ -46,8 +46,8 @@ impl Upkeep {
         }
     }
 
-    pub fn appended(&mut self, entries: bool, ballot: Ballot, now: Now) {
-        (self.unvouched, self.written, self.appended_ms) = (entries, ballot, now.ms());
+    pub fn appended(&mut self, entries: bool, hard_state: HardState, now: Now) {
+        (self.unvouched, self.written, self.appended_ms) = (entries, hard_state, now.ms());
     }
 
     pub fn is_saving(&self) -> bool {
@@ -98,7 +98,7 @@ impl Replica {
     }
 
     fn needs_closing(&self) -> bool {
-        let is_due = self.upkeep.unvouched || self.upkeep.written != self.ballot();
+        let is_due = self.upkeep.unvouched || self.upkeep.written != self.hard_state();
         self.unsynced.is_empty() && self.mending.is_none() && is_due
     }
 
@@ -107,7 +107,7 @@ impl Replica {
         let moves_on =
             self.log.is_oversized() && self.unsynced.is_empty() && self.mending.is_none();
         if idle_ms >= TICK_MS && (self.needs_closing() || moves_on) {
-            self.append_ballot();
+            self.append_hard_state();
         }
         if self.ticks.is_multiple_of(WATCH_TICKS) && self.upkeep.watching.is_empty() {
             let log = self.log.clone();
@@ -135,7 +135,7 @@ impl Replica {
         let installing = self.transfers.is_installing();
         let rejoined = self.upkeep.written.rejoining && self.rejoin.is_none();
         if (self.upkeep.stopping || rejoined) && !installing && self.needs_closing() {
-            self.append_ballot();
+            self.append_hard_state();
             self.poll_log(context)?;
         }
         loop {

@@ -10,27 +10,25 @@ use glommio::channels::shared_channel::{SharedReceiver, SharedSender};
 use glommio::net::AcceptedTcpStream;
 use glommio::{Latency, Shares, TaskQueueHandle};
 
+use super::driver_task::{DriverTask, Inbox};
 use super::handshake::Preamble;
-use super::station::{Inbox, Station};
 use super::{GroupName, Shared};
-use crate::forming::Identity;
-use crate::health::Health;
-use crate::ids::{ConnectionId, ShardId};
-use crate::mail::internal::{AdminMail, Broadcast, Envelope, ShardMail};
-use crate::mail::{AdminAnswer, AdminRequest, Event, ToAdmin, ToConnection, ToShard};
-use crate::report::{Filter, Report};
-use crate::tasks::Background;
-use crate::time::Now;
+use crate::mail::internal::{Broadcast, ControllerMail, Envelope, ShardMail};
+use crate::mail::{AdminAnswer, AdminRequest, Event, ToConnection, ToController, ToShard};
+use crate::model::bootstrap::Identity;
+use crate::model::report::{Filter, Report};
+use crate::model::{ConnectionId, Health, Now, ShardId};
+use crate::replica::Background;
 
-/// In a [`ConnectionId`]'s core, marks a survey that the executor itself waits for.
-const SURVEYOR: u16 = 1 << 15;
+/// In a [`ConnectionId`]'s core, marks a report that the executor itself waits for.
+const REPORT_ASKER: u16 = 1 << 15;
 
 /// What crosses from one executor to another.
 pub(super) enum Parcel {
     Event(Event),
     Shard(ShardId, ShardMail),
-    Admin(AdminMail),
-    /// The node is formed: open the shards.
+    Controller(ControllerMail),
+    /// The node is bootstrapped: open the shards.
     Start(Identity),
     /// A peer has called about a group.
     Peer(GroupName, Preamble, AcceptedTcpStream),
@@ -50,15 +48,15 @@ pub(super) struct Inner {
     pub index: u16,
     pub shared: Arc<Shared>,
     outlets: Vec<Rc<Inbox<Parcel>>>,
-    shards: RefCell<BTreeMap<ShardId, Rc<Station<ShardMail>>>>,
-    pub admin: Station<AdminMail>,
+    shards: RefCell<BTreeMap<ShardId, Rc<DriverTask<ShardMail>>>>,
+    pub controller: DriverTask<ControllerMail>,
     /// What the executor's own main task acts on.
     pub control: Inbox<Parcel>,
     listener: RefCell<Box<dyn FnMut(Event)>>,
     health: Cell<Health>,
     pub stopping: Inbox<()>,
-    surveys: RefCell<BTreeMap<usize, Rc<Inbox<Arc<Report>>>>>,
-    last_survey: Cell<usize>,
+    reports: RefCell<BTreeMap<usize, Rc<Inbox<Arc<Report>>>>>,
+    last_report: Cell<usize>,
     background: TaskQueueHandle,
 }
 
@@ -74,13 +72,13 @@ impl Core {
             shared,
             outlets: channels.iter().map(|_| Rc::default()).collect(),
             shards: RefCell::default(),
-            admin: Station::default(),
+            controller: DriverTask::default(),
             control: Inbox::default(),
             listener: RefCell::new(Box::new(drop)),
             health: Cell::new(Health::STARTING),
             stopping: Inbox::default(),
-            surveys: RefCell::default(),
-            last_survey: Cell::new(0),
+            reports: RefCell::default(),
+            last_report: Cell::new(0),
             background,
         }));
         for (outlet, (sender, receiver)) in
@@ -137,8 +135,8 @@ impl Core {
     }
 
     /// Sends mail to the admin core.
-    pub fn tell(&self, mail: ToAdmin) {
-        self.route(Envelope::Admin(AdminMail::Client(mail)));
+    pub fn tell(&self, mail: ToController) {
+        self.route(Envelope::Controller(ControllerMail::Client(mail)));
     }
 
     /// Sets what receives this executor's events. It must not wait, nor set another.
@@ -151,14 +149,14 @@ impl Core {
         self.0.stopping.take().await;
     }
 
-    /// Gathers figures. A node that is not formed or recovered yet has none.
-    pub async fn survey(&self, filter: Filter) -> Arc<Report> {
-        let (key, inbox) = (self.0.last_survey.get() + 1, Rc::new(Inbox::default()));
-        if self.0.shared.admin_is_open() {
-            self.0.last_survey.set(key);
-            self.0.surveys.borrow_mut().insert(key, inbox.clone());
-            let asker = ConnectionId { core: self.0.index | SURVEYOR, key };
-            self.tell(ToAdmin::Ask(asker, AdminRequest::Survey(filter)));
+    /// Gathers figures. A node that is not bootstrapped or recovered yet has none.
+    pub async fn report(&self, filter: Filter) -> Arc<Report> {
+        let (key, inbox) = (self.0.last_report.get() + 1, Rc::new(Inbox::default()));
+        if self.0.shared.controller_is_open() {
+            self.0.last_report.set(key);
+            self.0.reports.borrow_mut().insert(key, inbox.clone());
+            let asker = ConnectionId { core: self.0.index | REPORT_ASKER, key };
+            self.tell(ToController::Ask(asker, AdminRequest::Report(filter)));
             if let Some(report) = inbox.take().await.pop() {
                 return report;
             }
@@ -187,9 +185,9 @@ impl Core {
         self.0.shared.settings.cluster.is_some()
     }
 
-    /// Whether it waits for its peers in order to form, and so has no catalog to ask.
-    pub fn is_forming(&self) -> bool {
-        self.is_clustered() && !self.0.shared.admin_is_open()
+    /// Whether it waits for its peers in order to bootstrap, and so has no catalog to ask.
+    pub fn is_bootstrapping(&self) -> bool {
+        self.is_clustered() && !self.0.shared.controller_is_open()
     }
 
     /// Milliseconds since the node started.
@@ -205,7 +203,7 @@ impl Core {
         }
     }
 
-    pub(super) fn station(&self, shard: ShardId) -> Rc<Station<ShardMail>> {
+    pub(super) fn shard_task(&self, shard: ShardId) -> Rc<DriverTask<ShardMail>> {
         self.0.shards.borrow_mut().entry(shard).or_default().clone()
     }
 
@@ -218,7 +216,7 @@ impl Core {
 
     pub(super) fn route(&self, envelope: Envelope) {
         match envelope {
-            Envelope::Core(core, event) => self.post(core & !SURVEYOR, Parcel::Event(event)),
+            Envelope::Core(core, event) => self.post(core & !REPORT_ASKER, Parcel::Event(event)),
             Envelope::Cores(Broadcast::Health(health)) => {
                 self.broadcast(|| Parcel::Event(Event::Health(health)))
             }
@@ -228,11 +226,11 @@ impl Core {
             Envelope::Shard(shard, mail) => {
                 self.post(self.executor_of(GroupName::Shard(shard)), Parcel::Shard(shard, mail))
             }
-            Envelope::Admin(mail) => self.post(self.0.shared.admin, Parcel::Admin(mail)),
+            Envelope::Controller(mail) => self.post(self.0.shared.admin, Parcel::Controller(mail)),
             Envelope::Stamp(level) => match self.0.shared.change_stamp(|own| own.level = level) {
                 Ok(()) => {
                     tracing::info!(%level, "raised the stamp, so older releases are refused");
-                    self.route(Envelope::Admin(AdminMail::Stamped(level)));
+                    self.route(Envelope::Controller(ControllerMail::Stamped(level)));
                 }
                 Err(error) => self.0.shared.end(Err(error)),
             },
@@ -260,9 +258,9 @@ impl Core {
             Parcel::Event(Event::Mail(
                 asker,
                 ToConnection::Answer(Ok(AdminAnswer::Report(report))),
-            )) if asker.core & SURVEYOR != 0 => {
+            )) if asker.core & REPORT_ASKER != 0 => {
                 self.0
-                    .surveys
+                    .reports
                     .borrow_mut()
                     .remove(&asker.key)
                     .into_iter()
@@ -275,8 +273,8 @@ impl Core {
                 }
                 self.0.listener.borrow_mut()(event);
             }
-            Parcel::Shard(shard, mail) => self.station(shard).inbox.push(mail),
-            Parcel::Admin(mail) => self.0.admin.inbox.push(mail),
+            Parcel::Shard(shard, mail) => self.shard_task(shard).inbox.push(mail),
+            Parcel::Controller(mail) => self.0.controller.inbox.push(mail),
             control => self.0.control.push(control),
         }
     }

@@ -1,6 +1,8 @@
 //! The data directory: its lock, its stamp, and a directory for each Raft group.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{
+    File, TryLockError, {self},
+};
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -85,8 +87,8 @@ impl DataDir {
 
     /// Removes the logs of a node that has never voted.
     pub(super) fn clear(&self) -> Result<(), NodeError> {
-        let shards = (0..crate::settings::MAX_SHARDS)
-            .map(|shard| GroupName::Shard(crate::ids::ShardId(shard)));
+        let shards = (0..crate::model::MAX_SHARDS)
+            .map(|shard| GroupName::Shard(crate::model::ShardId(shard)));
         for path in shards
             .chain([GroupName::Catalog])
             .map(|group| self.group(group))

@@ -8,14 +8,14 @@ use std::time::Duration;
 use mortarmq_storage::disk::{BLOCK_BYTES, DirectDisk};
 
 use super::core::Parcel;
-use super::station::Links;
-use super::{Core, GroupName, NodeError, formation, peers, random};
-use crate::admin::{Admin, DiskLimits};
-use crate::forming::Identity;
-use crate::ids::ShardId;
-use crate::mail::internal::{AdminMail, Envelope};
+use super::driver_task::Links;
+use super::{Core, GroupName, NodeError, bootstrap, peers, random};
+use crate::controller::{Controller, DiskLimits};
+use crate::mail::internal::{ControllerMail, Envelope};
+use crate::model::ShardId;
+use crate::model::bootstrap::Identity;
 use crate::replica::ReplicaOptions;
-use crate::shard::driver::ShardDriver;
+use crate::shard::replicated::ShardDriver;
 
 /// How long a stopping leader goes on for the requests in flight, before it hands over.
 const ANSWERING: Duration = Duration::from_millis(50);
@@ -35,14 +35,14 @@ impl Core {
         };
         glommio::spawn_local(serve).detach();
         if self.is_admin() {
-            self.spawn(self.clone().run_admin());
+            self.spawn(self.clone().run_controller());
             let core = self.clone();
             self.spawn(async move {
                 core.0.shared.stop_requested().await;
                 core.broadcast(|| Parcel::Stopping);
                 // Clients that are slow to take their answers must not keep the others waiting.
                 glommio::timer::sleep(ANSWERING).await;
-                core.route(Envelope::Admin(AdminMail::HandOver));
+                core.route(Envelope::Controller(ControllerMail::HandOver));
                 Ok(())
             });
         }
@@ -59,8 +59,8 @@ impl Core {
                     _ => unreachable!("other parcels go straight to their receivers"),
                 }
             }
-            if drained == self.executors() && self.0.shared.admin_is_open() {
-                self.route(Envelope::Admin(AdminMail::Stop));
+            if drained == self.executors() && self.0.shared.controller_is_open() {
+                self.route(Envelope::Controller(ControllerMail::Stop));
             } else if drained == self.executors() {
                 self.0.shared.end(Ok(()));
             }
@@ -76,9 +76,9 @@ impl Core {
         .detach();
     }
 
-    async fn run_admin(self) -> Result<(), NodeError> {
+    async fn run_controller(self) -> Result<(), NodeError> {
         peers::listen(&self);
-        let identity = formation::form(&self).await?;
+        let identity = bootstrap::run(&self).await?;
         self.broadcast(|| Parcel::Start(identity));
         let (shared, shards) = (&self.0.shared, identity.shards);
         let (policy, options) =
@@ -87,10 +87,11 @@ impl Core {
         let reserve_bytes = 2 * segments_bytes + (shared.file_system_bytes / 32).min(128 << 20);
         let limits = DiskLimits { max_bytes: policy.disk_max_bytes, reserve_bytes };
         let disk = self.disk(GroupName::Catalog)?;
-        let admin = Admin::open(disk, options, shards, policy, limits, shared.level()).await?;
-        shared.admin_open.store(true, Ordering::Release);
+        let controller =
+            Controller::open(disk, options, shards, policy, limits, shared.level()).await?;
+        shared.controller_open.store(true, Ordering::Release);
         peers::dial_all(&self, GroupName::Catalog);
-        self.0.admin.run(&self, admin).await?;
+        self.0.controller.run(&self, controller).await?;
         shared.end(Ok(()));
         Ok(())
     }
@@ -116,7 +117,7 @@ impl Core {
                 )
                 .await?;
                 peers::dial_all(&core, group);
-                Ok(core.station(shard).run(&core, driver).await?)
+                Ok(core.shard_task(shard).run(&core, driver).await?)
             });
         }
     }
@@ -128,8 +129,8 @@ impl Core {
 
     pub(super) fn links(&self, group: GroupName) -> Rc<Links> {
         match group {
-            GroupName::Catalog => self.0.admin.links.clone(),
-            GroupName::Shard(shard) => self.station(shard).links.clone(),
+            GroupName::Catalog => self.0.controller.links.clone(),
+            GroupName::Shard(shard) => self.shard_task(shard).links.clone(),
         }
     }
 

@@ -17,10 +17,9 @@ use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
 use super::{GroupName, random};
-use crate::forming::Phase;
-use crate::ids::ShardId;
-use crate::settings::Stream;
-use crate::stored::Level;
+use crate::model::bootstrap::Phase;
+use crate::model::{Level, ShardId};
+use crate::runtime::Stream;
 use crate::stored::hello::Hello;
 
 const MAGIC: &[u8; 8] = b"MORTPEER";
@@ -77,7 +76,7 @@ pub(super) fn parse_preamble(preamble: &Preamble) -> Result<Option<GroupName>, R
         }
         (true, 1.., INQUIRY) => Ok(None),
         (true, 1.., CATALOG) => Ok(Some(GroupName::Catalog)),
-        (true, 1.., shard) if shard < crate::settings::MAX_SHARDS => {
+        (true, 1.., shard) if shard < crate::model::MAX_SHARDS => {
             Ok(Some(GroupName::Shard(ShardId(shard))))
         }
         _ => Err(Refused::NotAPeer),
@@ -180,15 +179,15 @@ impl Handshake<'_> {
             to => theirs.from == to,
         };
         match (own.phase, theirs.phase) {
-            (Phase::Formed(a), Phase::Formed(b)) if a.cluster_id != b.cluster_id => {
+            (Phase::Bootstrapped(a), Phase::Bootstrapped(b)) if a.cluster_id != b.cluster_id => {
                 Err(Refused::Cluster(b.cluster_id))
             }
             _ if theirs.voters != own.voters => Err(Refused::Voters(theirs.voters)),
             _ if !expected => Err(Refused::Node(theirs.from, theirs.to)),
-            (Phase::Formed(a), Phase::Formed(b)) if a.shards != b.shards => {
+            (Phase::Bootstrapped(a), Phase::Bootstrapped(b)) if a.shards != b.shards => {
                 Err(Refused::Shards(b.shards))
             }
-            (Phase::Formed(_), Phase::Formed(_)) => Ok(theirs),
+            (Phase::Bootstrapped(_), Phase::Bootstrapped(_)) => Ok(theirs),
             _ if matches!(parse_preamble(&self.preamble), Ok(None)) => Ok(theirs),
             _ => Err(Refused::Unformed),
         }

@@ -8,12 +8,11 @@ use mortarmq_storage::record::Batch;
 use mortarmq_storage::{Error, Log, OnDamage, Options, Range};
 
 use super::{DataDir, GroupName, NodeError, host};
-use crate::admin::Catalog;
-use crate::forming::Phase;
-use crate::ids::{PartitionId, ShardId};
+use crate::model::bootstrap::Phase;
+use crate::model::{PartitionId, Policy, ShardId};
 use crate::replica::{Machine, restore};
-use crate::settings::Policy;
 use crate::shard::Shard;
+use crate::state::catalog::Catalog;
 
 /// What a walk comes across.
 #[allow(missing_docs, reason = "the variants' comments describe their fields")]
@@ -35,7 +34,7 @@ pub fn walk(path: &Path, visit: Visitor<'_>) -> Result<(), NodeError> {
     host::check_io_uring()?;
     let data_dir = DataDir::lock(path)?;
     let stamp = data_dir.stamp()?;
-    let Some((Phase::Formed(identity), both_copies)) =
+    let Some((Phase::Bootstrapped(identity), both_copies)) =
         stamp.map(|(stamp, both)| (stamp.phase, both))
     else {
         return Err(NodeError::Host(format!(

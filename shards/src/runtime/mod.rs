@@ -1,19 +1,20 @@
 //! Runs a node on pinned glommio executors. This is the only part of the crate that does I/O.
 
+mod bootstrap;
 mod core;
 mod data_dir;
 pub mod descriptors;
+mod driver_task;
 mod error;
 mod executor;
-mod formation;
 mod handshake;
 pub mod host;
 pub mod inspect;
 mod link;
 mod peers;
+mod settings;
 pub mod sockets;
 mod stamp;
-mod station;
 mod watchdog;
 
 use std::fmt;
@@ -31,12 +32,11 @@ use nix::unistd::Pid;
 pub use self::core::Core;
 pub use self::data_dir::DataDir;
 pub use self::error::NodeError;
+pub use self::settings::{Cluster, Duplex, Peer, Settings, Stream, Tls};
 pub use self::stamp::Stamp;
 use self::watchdog::Watchdog;
-use crate::forming::Phase;
-use crate::ids::ShardId;
-use crate::settings::Settings;
-use crate::stored::Level;
+use crate::model::bootstrap::Phase;
+use crate::model::{Level, ShardId};
 
 /// How many batches of mail a channel between two executors holds.
 const CHANNEL_BATCHES: usize = 64;
@@ -75,7 +75,7 @@ struct Shared {
     watchdogs: Vec<Arc<Watchdog>>,
     stamp: Mutex<Stamp>,
     level: AtomicU32,
-    admin_open: AtomicBool,
+    controller_open: AtomicBool,
     stop: (AtomicBool, AtomicWaker),
     ended: mpsc::Sender<Result<(), NodeError>>,
 }
@@ -118,8 +118,8 @@ impl Shared {
         }
     }
 
-    fn admin_is_open(&self) -> bool {
-        self.admin_open.load(Ordering::Acquire)
+    fn controller_is_open(&self) -> bool {
+        self.controller_open.load(Ordering::Acquire)
     }
 
     fn stop_requested(&self) -> impl Future<Output = ()> {
@@ -150,7 +150,7 @@ impl Node {
         frontend: impl Fn(Core) -> F + Send + Sync + 'static,
     ) -> Result<Self, NodeError> {
         let memlock_bytes = host::check_memlock()?;
-        let stamp = formation::check_stamp(&data_dir, &settings)?;
+        let stamp = bootstrap::check_stamp(&data_dir, &settings)?;
         let file_system = nix::sys::statvfs::statvfs(&settings.data_dir)
             .map_err(|error| NodeError::io("measure", &settings.data_dir)(error.into()))?;
 
@@ -167,7 +167,7 @@ impl Node {
             watchdogs: cpus.iter().map(|_| Arc::default()).collect(),
             level: AtomicU32::new(stamp.level.0),
             stamp: Mutex::new(stamp),
-            admin_open: AtomicBool::new(false),
+            controller_open: AtomicBool::new(false),
             stop: Default::default(),
             ended: sender,
         });

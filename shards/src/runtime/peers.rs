@@ -14,7 +14,7 @@ use glommio::timer::sleep;
 use super::core::Parcel;
 use super::handshake::{Handshake, Preamble, Refused, parse_preamble, preamble};
 use super::{Core, GroupName, Stamp, link, sockets};
-use crate::settings::{Cluster, Peer, Stream};
+use crate::runtime::{Cluster, Peer, Stream};
 use crate::stored::hello::{Hello, Release};
 
 const HANDSHAKE: Duration = Duration::from_secs(3);

@@ -6,8 +6,8 @@ use std::path::Path;
 use mortarmq_storage::Error;
 
 use super::NodeError;
-use crate::forming::Phase;
-use crate::stored::Level;
+use crate::model::Level;
+use crate::model::bootstrap::Phase;
 pub use crate::stored::stamp::Stamp;
 
 pub(super) const COPIES: [&str; 2] = ["node.a", "node.b"];
@@ -60,7 +60,7 @@ impl Stamp {
 
 pub(super) fn check_shards(phase: Phase, wanted: Option<u16>) -> Result<(), NodeError> {
     match (phase, wanted) {
-        (Phase::Formed(identity) | Phase::Proposed(identity), Some(wanted))
+        (Phase::Bootstrapped(identity) | Phase::Proposed(identity), Some(wanted))
             if wanted != identity.shards =>
         {
             Err(NodeError::Mismatch(format!(

@@ -4,14 +4,15 @@
 //! between, until that timer has fired, it runs none and parks, although some are ready. Any event
 //! ends that sleep, but at the start, or after a long pause, there may be none left to come.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use glommio::LocalExecutor;
 
-use crate::time::TICK_MS;
+use crate::model::TICK_MS;
 
 /// How often to [`Watchdog::check`]. It is longer than a tick, so it wakes no executor that is well,
 /// and two of it are well short of an election.

@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 use super::Shard;
 use super::publish::found;
 use super::staging::Slots;
-use crate::ids::ConnectionId;
 use crate::mail::internal::FromShard;
-use crate::mail::{Finding, Op, Outcome, Publish, Refusal, ToConnection};
+use crate::mail::{Op, Outcome, Publish, QueryAnswer, ToConnection};
+use crate::model::{ConnectionId, Refusal};
 use crate::state::Lookup;
 
 /// Requests that have been carried out.
@@ -23,8 +23,8 @@ pub struct Unanswered {
 #[derive(Debug)]
 pub enum Waiter {
     Connection(Unanswered),
-    /// The admin core's query with this ticket.
-    Query(u64, Finding),
+    /// The controller's query with this ticket.
+    Query(u64, QueryAnswer),
 }
 
 #[derive(Debug, Default)]
@@ -43,8 +43,8 @@ impl Waiters {
         for waiter in &mut self.staged {
             let Waiter::Connection(unanswered) = waiter else { continue };
             for outcome in &mut unanswered.outcomes {
-                if let Outcome::Stored { commit_seq, deduplicated: false, .. } = outcome {
-                    *commit_seq = slots.last(*commit_seq);
+                if let Outcome::Stored { commit_sequence, deduplicated: false, .. } = outcome {
+                    *commit_sequence = slots.last(*commit_sequence);
                 }
             }
         }
@@ -90,12 +90,12 @@ impl Shard {
     /// Whatever was not answered may yet commit, or may not.
     pub(super) fn refuse_unanswered(&mut self) {
         let Waiters { proposed, staged, .. } = std::mem::take(&mut self.waiters);
-        let refusal = self.impotence().unwrap_or(Refusal::ReadOnly);
+        let refusal = self.commit_refusal().unwrap_or(Refusal::ReadOnly);
         for waiter in proposed.into_iter().map(|(_, waiter)| waiter).chain(staged) {
             let mut unanswered = match waiter {
                 Waiter::Connection(unanswered) => unanswered,
                 Waiter::Query(ticket, _) => {
-                    self.tell(FromShard::Found(ticket, Err(refusal)));
+                    self.tell(FromShard::QueryResult(ticket, Err(refusal)));
                     continue;
                 }
             };
@@ -115,7 +115,7 @@ impl Shard {
         let Unanswered { connection, ops, mut outcomes, repeats } = match waiter {
             Waiter::Connection(unanswered) => unanswered,
             Waiter::Query(ticket, finding) => {
-                return self.tell(FromShard::Found(ticket, Ok(finding)));
+                return self.tell(FromShard::QueryResult(ticket, Ok(finding)));
             }
         };
         for (op, outcome) in ops.iter().zip(&mut outcomes).filter(|_| repeats) {
@@ -127,7 +127,11 @@ impl Shard {
         }
         for outcome in &outcomes {
             if let Outcome::Refused(refusal) = outcome {
-                *self.refusals.entry(refusal.code()).or_default() += 1;
+                let kind = std::mem::discriminant;
+                match self.refusals.iter_mut().find(|(first, _)| kind(first) == kind(refusal)) {
+                    Some((_, count)) => *count += 1,
+                    None => self.refusals.push((*refusal, 1)),
+                }
             }
         }
         self.send(connection, ToConnection::Answers { shard: self.id, outcomes });
@@ -143,6 +147,6 @@ impl Shard {
             known => known,
         };
         *self.deduplicated.entry(publish.partition).or_default() += 1;
-        Ok(Outcome::Stored { sequence, commit_seq: partition.last, deduplicated: true })
+        Ok(Outcome::Stored { sequence, commit_sequence: partition.last, deduplicated: true })
     }
 }

@@ -4,9 +4,9 @@ use mortarmq_storage::record::Batch;
 use mortarmq_storage::{Entry, Log, Range, Result};
 
 use super::{ERA_SHIFT, Leadership, Shard};
-use crate::ids::PartitionId;
 use crate::mail::internal::FromShard;
-use crate::state::{Change, Command, LaneKey, Note, State};
+use crate::model::PartitionId;
+use crate::state::{Change, Command, ControlRecord, LaneKey, ShardState};
 use crate::stored::{Decoded, decode_entry};
 
 impl Shard {
@@ -16,8 +16,8 @@ impl Shard {
         for record in decode_entry(entry, log) {
             match record? {
                 Decoded::Batch(batch) => self.apply_batch(!suspect || batch.is_intact(), batch),
-                Decoded::Control(note) => {
-                    self.apply_note(note, &mut changes, &mut abandoned);
+                Decoded::Control(record) => {
+                    self.apply_record(record, &mut changes, &mut abandoned);
                     changes.drain(..).for_each(|change| self.follow(change, log));
                 }
             }
@@ -28,14 +28,14 @@ impl Shard {
     }
 
     /// Replaces the state with a checkpoint's or a snapshot's.
-    pub(super) fn replace_state(&mut self, state: State) {
+    pub(super) fn replace_state(&mut self, state: ShardState) {
         self.state = state;
         self.tail = Default::default();
         self.rebuild_lanes(|_| true);
     }
 
     fn apply_batch(&mut self, readable: bool, batch: Batch) {
-        self.state.append(&batch, readable);
+        self.state.append(&batch, crate::stored::message::origins(&batch).take_while(|_| readable));
         let id = PartitionId(batch.header.stream.0);
         let Some(partition) = self.state.partitions.get(&id).filter(|_| !self.lanes.is_empty())
         else {
@@ -55,48 +55,55 @@ impl Shard {
         }
     }
 
-    fn apply_note(&mut self, note: Note, changes: &mut Vec<Change>, abandoned: &mut u64) {
-        match note {
-            Note::Era(era) => {
-                self.state.apply(note, changes);
-                self.clerk.last_id = self.clerk.last_id.max(era << ERA_SHIFT);
+    fn apply_record(
+        &mut self,
+        record: ControlRecord,
+        changes: &mut Vec<Change>,
+        abandoned: &mut u64,
+    ) {
+        match record {
+            ControlRecord::Era(era) => {
+                self.state.apply(record, changes);
+                self.context.last_id = self.context.last_id.max(era << ERA_SHIFT);
                 if self.leadership == Leadership::Opening {
-                    (self.leadership, self.clerk.durable) = (Leadership::Serving, true);
+                    (self.leadership, self.context.durable) = (Leadership::Serving, true);
                     self.rebuild_lanes(|_| true);
                     self.open_doomed_lanes();
                 }
             }
-            Note::Command(serial, ref command) => {
+            ControlRecord::Command(serial, ref command) => {
                 let salvage = matches!(command, Command::Salvage(_));
                 let configured = match *command {
                     Command::ConfigureGroup(group, _) => Some(group),
                     _ => None,
                 };
-                let tally = self.state.apply(note, changes);
+                let tally = self.state.apply(record, changes);
                 let tally = if salvage { [std::mem::take(abandoned), 0] } else { tally };
                 configured.into_iter().for_each(|group| self.adopt_rules(group));
                 if self.leadership == Leadership::Serving {
-                    self.tell(FromShard::Obeyed(serial, tally));
+                    self.tell(FromShard::CommandApplied(serial, tally));
                 }
             }
-            Note::Abandon(_, first, last) => {
+            ControlRecord::Abandon(_, first, last) => {
                 *abandoned += last - first + 1;
-                self.state.apply(note, changes);
+                self.state.apply(record, changes);
             }
-            Note::Redriven { letter, lane, .. } => {
-                self.redriving.committed(lane.partition.twin(), letter);
-                self.state.apply(note, changes);
+            ControlRecord::Redriven { letter, lane, .. } => {
+                self.redriving.committed(lane.partition.dlq(), letter);
+                self.state.apply(record, changes);
             }
             // Afterwards, a forgotten producer would look like one that is not committed yet.
-            Note::ForgetProducers(_) => {
+            ControlRecord::ForgetProducers(_) => {
                 self.staging.shed(&self.state);
-                self.state.apply(note, changes);
+                self.state.apply(record, changes);
             }
-            Note::Acked(key, _) | Note::DeadLettered(key, _) | Note::Discarded(key, _) => {
-                self.state.apply(note, changes);
+            ControlRecord::Acked(key, _)
+            | ControlRecord::DeadLettered(key, _)
+            | ControlRecord::Discarded(key, _) => {
+                self.state.apply(record, changes);
                 self.settling_committed(key);
             }
-            _ => _ = self.state.apply(note, changes),
+            _ => _ = self.state.apply(record, changes),
         }
     }
 

@@ -1,10 +1,10 @@
-//! Moves doomed messages to the twin, each in the same entry as its settling.
+//! Moves failed for good messages to the dead-letter topic, each in the same entry as its settling.
 
 use super::Shard;
 use super::staging::Staging;
-use crate::ids::PartitionId;
-use crate::message::{Content, Message, Messages, Origin};
+use crate::model::{Origin, PartitionId};
 use crate::state::{LaneKey, Tries};
+use crate::stored::message::{Content, Message, Messages};
 
 /// The headers that a dead letter gains, in order.
 const DEAD_LETTER_HEADERS: [&str; 5] =
@@ -15,11 +15,11 @@ const STAGED_MAX_BYTES: usize = 4 << 20;
 
 impl Shard {
     pub(super) fn move_dead_letters(&mut self, key: LaneKey) {
-        while self.impotence().is_none() {
+        while self.commit_refusal().is_none() {
             let Some(lane) = self.lanes.get_mut(&key) else { return };
-            let Some(&sequence) = lane.doomed.first() else { return };
+            let Some(&sequence) = lane.dead_letters.first() else { return };
             if self.staging.slots.bytes >= STAGED_MAX_BYTES {
-                lane.status.blocked_until_ms.get_or_insert(self.clerk.now.ms() + 1);
+                lane.status.blocked_until_ms.get_or_insert(self.context.now.ms() + 1);
                 return;
             }
             let cached =
@@ -28,12 +28,12 @@ impl Shard {
             let group = self.state.groups.get(&key.group).map_or("", |group| &group.name);
             let mut letters = Vec::new();
             for message in Messages::of(&batch).filter(|message| message.sequence >= sequence) {
-                if lane.doomed.first() == Some(&message.sequence) {
+                if lane.dead_letters.first() == Some(&message.sequence) {
                     letters.push((
                         message.origin,
                         letter(&message, group, lane.ledger.tries(message.sequence), self.ahead_us),
                     ));
-                    lane.bury(message.sequence, &mut self.clerk);
+                    lane.bury(message.sequence, &mut self.context);
                 }
             }
             assert!(
@@ -41,7 +41,7 @@ impl Shard {
                 "a batch lacks message {sequence}, which its header names"
             );
             for (origin, content) in letters {
-                self.stage(key.partition.twin(), origin, &content);
+                self.stage(key.partition.dlq(), origin, &content);
             }
         }
     }
@@ -64,7 +64,7 @@ fn letter(message: &Message<'_>, group: &str, tries: Tries, ahead_us: i64) -> Ve
         group.to_owned(),
         message.sequence.to_string(),
         tries.attempts.to_string(),
-        tries.doomed.map_or("", |failure| failure.name()).to_owned(),
+        tries.dead_letter.map_or("", |failure| failure.name()).to_owned(),
         tries.at_ms.saturating_add_signed(-ahead_us / 1000).to_string(),
     ];
     let mut headers = message.content.headers.to_vec();

@@ -2,9 +2,8 @@
 
 use fnv::FnvHashMap;
 
-use crate::fence::Fence;
-use crate::ids::{ConnectionId, PartitionId};
-use crate::mail::{Publish, Refusal};
+use crate::mail::{Fence, Publish};
+use crate::model::{ConnectionId, PartitionId, Refusal};
 
 /// The most weight of all fences together: 32 MiB, or 250 producers with full windows.
 const WEIGHT_MAX: usize = 4 << 20;

@@ -1,9 +1,9 @@
 //! A shard's figures for its partitions and lanes.
 
 use super::Shard;
-use crate::ids::{GroupId, PartitionId};
 use crate::mail::internal::{Scope, TopicFigures};
-use crate::report::{PartitionReport, ProgressReport};
+use crate::model::report::{PartitionReport, ProgressReport};
+use crate::model::{GroupId, PartitionId};
 use crate::state::{LaneKey, Ledger, Partition};
 
 /// How many partitions and lanes a slice holds. The shard does nothing else while it reads them.
@@ -14,8 +14,8 @@ const AGE_WEIGHT: usize = 32;
 impl Shard {
     /// The first slice of a scope, apart from what only the log knows, and where the next starts.
     ///
-    /// A partition is never split, so its counters add up. A topic comes before its twin, so the
-    /// twin has every dead letter that the topic counts.
+    /// A partition is never split, so its counters add up. A topic comes before its dead-letter topic, so the
+    /// dead-letter topic has every dead letter that the topic counts.
     pub fn figures(&self, scope: &Scope) -> (Vec<TopicFigures>, Option<PartitionId>) {
         let (mut slice, mut weight) = (Vec::new(), 0);
         for (&topic, known) in self.state.topics.range(scope.from.topic()..scope.until) {
@@ -69,12 +69,12 @@ impl Shard {
         })
     }
 
-    pub fn refusals(&self) -> Vec<(u16, u64)> {
-        self.refusals.iter().map(|(code, count)| (*code, *count)).collect()
+    pub fn refusals(&self) -> Vec<(crate::model::Refusal, u64)> {
+        self.refusals.clone()
     }
 
-    pub fn e2e(&self) -> Option<crate::latency::Estimator> {
-        self.clerk.e2e.clone()
+    pub fn e2e(&self) -> Option<crate::model::Estimator> {
+        self.context.e2e.clone()
     }
 
     fn group_named(&self, name: &str, partition: &Partition) -> Option<GroupId> {
@@ -88,8 +88,8 @@ impl Shard {
         figures.partitions.push(PartitionReport {
             number: id.number(),
             shard: self.id,
-            first_seq: partition.trimmed + 1,
-            last_seq: partition.last,
+            first_sequence: partition.trimmed + 1,
+            last_sequence: partition.last,
             ack_floor: partition.ack_floor,
         });
     }
@@ -104,11 +104,11 @@ impl Shard {
             ..ProgressReport::default()
         };
         if let Some(lane) = self.lanes.get(&key) {
-            report.owner = lane.owner.map(|owner| owner.seat.member);
+            report.owner = lane.owner.map(|owner| owner.subscriber.member);
             report.ownership_epoch = lane.owner.map_or(0, |owner| owner.epoch);
             report.moving = lane.owner.is_some_and(|owner| owner.revoked);
-            report.in_flight = lane.flights.len() as u64;
-            report.in_flight_bytes = lane.flights.value_bytes;
+            report.in_flight = lane.leases.len() as u64;
+            report.in_flight_bytes = lane.leases.value_bytes;
             report.waiting_retries = lane.waiting_retries() as u64;
             (report.retries, report.held) = (lane.retries, lane.held() as u64);
             (report.capped, report.damaged) = (lane.is_capped(), lane.damaged);

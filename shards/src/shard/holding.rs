@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use super::Shard;
-use crate::lane::{Claim, Lane};
+use crate::shard::lane::{Claim, Lane};
 use crate::state::LaneKey;
 
 #[derive(Debug)]

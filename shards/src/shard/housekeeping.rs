@@ -6,10 +6,9 @@ use mortarmq_storage::Result;
 
 use super::scrub::{Scrub, Step};
 use super::{Shard, retention};
-use crate::replica::Replica;
-use crate::state::Note;
-use crate::tasks::{Background, Tasks};
-use crate::time::{Now, TICK_MS};
+use crate::model::{Now, TICK_MS};
+use crate::replica::{Background, Replica, Tasks};
+use crate::state::ControlRecord;
 
 const RETENTION_TICKS: u64 = 1000 / TICK_MS;
 const PRODUCER_TICKS: u64 = 10_000 / TICK_MS;
@@ -17,7 +16,7 @@ const PRODUCER_TICKS: u64 = 10_000 / TICK_MS;
 const REPACK_RETRY_MS: u64 = 2000;
 
 enum Done {
-    Expiries(Result<Vec<Note>>),
+    Expiries(Result<Vec<ControlRecord>>),
     Repacked(Result<()>),
     Scrubbed(Step),
 }
@@ -44,12 +43,12 @@ impl Housekeeping {
         &mut self,
         shard: &mut Shard,
         replica: &mut Replica,
-        shed_bytes: u64,
+        early_trim_bytes: u64,
         background: &Background,
         now: Now,
     ) {
         self.ticks += 1;
-        let (log, urgent) = (replica.log().clone(), shed_bytes > 0);
+        let (log, urgent) = (replica.log().clone(), early_trim_bytes > 0);
         let is_round = self.ticks.is_multiple_of(RETENTION_TICKS);
         if is_round {
             shard.tend();
@@ -67,7 +66,7 @@ impl Housekeeping {
         {
             retention::forget_producers(shard, now);
         }
-        if urgent && retention::shed(shard, &log, shed_bytes) {
+        if urgent && retention::shed(shard, &log, early_trim_bytes) {
             self.shed_tick = Some(self.ticks);
         }
         if is_round || urgent {
@@ -103,13 +102,13 @@ impl Housekeeping {
     ) -> Result<()> {
         for done in self.tasks.poll(context) {
             match done {
-                Done::Expiries(notes) => {
+                Done::Expiries(records) => {
                     self.expiring = false;
                     replica
-                        .tolerate(notes)?
+                        .tolerate(records)?
                         .into_iter()
                         .flatten()
-                        .for_each(|note| shard.decide(note));
+                        .for_each(|record| shard.decide(record));
                 }
                 Done::Repacked(repacked) => {
                     self.repacking = false;

@@ -3,10 +3,10 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use super::{Shard, post};
-use crate::ids::{GroupId, MemberId, PartitionId, ShardId};
-use crate::lane::{Round, Stop};
-use crate::mail::internal::{Envelope, Seat};
+use crate::mail::internal::{Envelope, Subscriber};
 use crate::mail::{Loan, Next, ToConnection};
+use crate::model::{GroupId, MemberId, PartitionId, ShardId};
+use crate::shard::lane::{Round, Stop};
 use crate::state::LaneKey;
 
 /// A lane's turn is at least this many messages, so that its ACKs can be cumulative.
@@ -19,7 +19,7 @@ const UNREAD_GRACE_MS: u64 = 100;
 /// A member that owns some of the shard's lanes.
 #[derive(Debug)]
 pub struct Member {
-    pub seat: Seat,
+    pub subscriber: Subscriber,
     pub group: GroupId,
     pub lanes: BTreeSet<PartitionId>,
     /// The lanes that have work, in the order of their turns.
@@ -36,13 +36,16 @@ impl Member {
     /// The mail that tells its connection to lend.
     pub fn announce(&mut self, shard: ShardId) -> Envelope {
         (self.announced, self.awaits_ready) = (true, false);
-        post(self.seat.connection, ToConnection::Ready { member: self.seat.member, shard })
+        post(
+            self.subscriber.connection,
+            ToConnection::Ready { member: self.subscriber.member, shard },
+        )
     }
 
-    pub fn new(seat: Seat, group: GroupId) -> Self {
+    pub fn new(subscriber: Subscriber, group: GroupId) -> Self {
         let (lanes, queue) = Default::default();
         Self {
-            seat,
+            subscriber,
             group,
             lanes,
             queue,
@@ -79,9 +82,9 @@ impl Shard {
             let cached = |sequence| self.tail.find(partition, sequence).cloned();
             // Other lanes may have taken the room that this one was last told of.
             self.holding.account(lane);
-            let stop = lane.deliver(round, share, state.last, cached, &mut self.clerk);
+            let stop = lane.deliver(round, share, state.last, cached, &mut self.context);
             self.holding.account(lane);
-            lane.status.used_ms = self.clerk.now.ms();
+            lane.status.used_ms = self.context.now.ms();
             lane.status.queued = !matches!(stop, Stop::Idle | Stop::Load(_));
             match stop {
                 Stop::Idle => {}
@@ -127,7 +130,7 @@ impl Shard {
     }
 
     pub(super) fn set_unread(&mut self, member: MemberId, stopped: bool) {
-        let until_ms = if stopped { u64::MAX } else { self.clerk.now.ms() + UNREAD_GRACE_MS };
+        let until_ms = if stopped { u64::MAX } else { self.context.now.ms() + UNREAD_GRACE_MS };
         self.members.entry(member).and_modify(|member| member.excused_until_ms = until_ms);
     }
 }

@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use mortarmq_storage::record::Batch;
 
 use super::Shard;
-use crate::ids::PartitionId;
-use crate::lane::Lane;
+use crate::model::PartitionId;
+use crate::shard::lane::Lane;
 use crate::state::LaneKey;
 
 const READS_MAX: usize = 4;
@@ -91,7 +91,7 @@ impl Shard {
     }
 
     fn evict(&mut self) {
-        let now_ms = self.clerk.now.ms();
+        let now_ms = self.context.now.ms();
         if std::mem::replace(&mut self.loading.evicted_ms, now_ms) == now_ms {
             return;
         }
@@ -111,7 +111,7 @@ impl Shard {
         };
         let Some(lane) = self.lanes.get_mut(&key) else { return };
         (lane.status.loading, lane.status.loaded) = (false, true);
-        lane.status.used_ms = self.clerk.now.ms();
+        lane.status.used_ms = self.context.now.ms();
         lane.damaged = matches!(batches, Err(Some(_)));
         match batches {
             Ok(batches) if batches.first().is_some_and(|batch| batch.header.first <= read.from) => {
@@ -119,7 +119,7 @@ impl Shard {
             }
             // What it already holds may still be delivered.
             _ if lane.read_ahead.find(lane.passed() + 1).is_some() => {}
-            _ => lane.status.blocked_until_ms = Some(self.clerk.now.ms() + RETRY_MS),
+            _ => lane.status.blocked_until_ms = Some(self.context.now.ms() + RETRY_MS),
         }
         self.touch(key);
     }

@@ -3,16 +3,17 @@
 mod answers;
 mod apply;
 mod dead_letter;
-pub mod driver;
 mod fences;
 mod figures;
 mod holding;
 mod housekeeping;
+mod lane;
 mod lending;
 mod loading;
 mod publish;
 mod queries;
 mod redrive;
+pub mod replicated;
 mod retention;
 mod review;
 mod salvage;
@@ -21,7 +22,7 @@ mod seats;
 mod staging;
 mod tail;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 
 use bytes::Bytes;
 use fnv::FnvHashMap;
@@ -36,15 +37,14 @@ use self::loading::Loading;
 use self::redrive::Redriving;
 use self::staging::Staging;
 use self::tail::Tail;
-use crate::health::{Health, Reason, Role, Tier};
-use crate::ids::{ConnectionId, MemberId, PartitionId, ShardId};
-use crate::lane::{Clerk, Lane};
-use crate::mail::internal::{AdminMail, Envelope, FromShard, ShardMail};
-use crate::mail::{Event, Op, Refusal, Requests, ToConnection, ToShard};
-use crate::settings::Policy;
-use crate::state::{Command, LaneKey, Note, State};
+use crate::mail::internal::{ControllerMail, Envelope, FromShard, ShardMail};
+use crate::mail::{Event, Op, Requests, ToConnection, ToShard};
+use crate::model::{
+    ConnectionId, Health, MemberId, Now, PartitionId, Policy, Reason, Refusal, Role, ShardId, Tier,
+};
+use crate::shard::lane::{Lane, LaneContext};
+use crate::state::{Command, ControlRecord, LaneKey, ShardState};
 use crate::stored::Control;
-use crate::time::Now;
 
 /// Delivery ids and ownership epochs have their era above this many bits of counter.
 pub const ERA_SHIFT: u32 = 40;
@@ -64,12 +64,12 @@ pub struct Shard {
     policy: Policy,
     /// The budget for each of its caches.
     budget_bytes: u64,
-    pub state: State,
+    pub state: ShardState,
     health: Health,
     leadership: Leadership,
     /// Publishes wait, because the disk is at its watermark while space is being reclaimed.
     pub gate_closed: bool,
-    clerk: Clerk,
+    context: LaneContext,
     ahead_us: i64,
     staging: Staging,
     waiters: Waiters,
@@ -94,7 +94,7 @@ pub struct Shard {
     holding: Holding,
     redriving: Redriving,
     deduplicated: FnvHashMap<PartitionId, u64>,
-    refusals: BTreeMap<u16, u64>,
+    refusals: Vec<(Refusal, u64)>,
     /// Mail to send.
     pub outbox: Vec<Envelope>,
 }
@@ -105,14 +105,14 @@ impl Shard {
             id,
             policy,
             budget_bytes,
-            state: State::default(),
+            state: ShardState::default(),
             health: Health::STARTING,
             leadership: Leadership::None,
             gate_closed: false,
-            clerk: Clerk {
+            context: LaneContext {
                 now: Now::default(),
                 durable: false,
-                notes: Vec::new(),
+                records: Vec::new(),
                 last_id: 0,
                 rng: fastrand::Rng::with_seed(seed),
                 e2e: policy.e2e_latency_enabled.then(Default::default),
@@ -136,14 +136,14 @@ impl Shard {
             holding: Holding::new(budget_bytes),
             redriving: Redriving::default(),
             deduplicated: FnvHashMap::default(),
-            refusals: BTreeMap::new(),
+            refusals: Vec::new(),
             outbox: Vec::new(),
         }
     }
 
     /// Takes the time by the shard's own clock, which is `ahead_us` past the wall clock.
     pub fn set_time(&mut self, now: Now, ahead_us: i64) {
-        (self.clerk.now, self.ahead_us) = (now, ahead_us);
+        (self.context.now, self.ahead_us) = (now, ahead_us);
     }
 
     pub fn set_health(&mut self, health: Health) {
@@ -161,21 +161,21 @@ impl Shard {
     /// The shard's replica leads in `term`, and has applied all that came before.
     pub fn lead(&mut self, term: u64) {
         self.leadership = Leadership::Opening;
-        self.clerk.notes = vec![Note::Era(term.max(self.state.era + 1))];
+        self.context.records = vec![ControlRecord::Era(term.max(self.state.era + 1))];
     }
 
     /// The shard's replica no longer leads, so what was assumed about its entries is void.
     pub fn step_down(&mut self) {
-        (self.leadership, self.clerk.durable) = (Leadership::None, false);
+        (self.leadership, self.context.durable) = (Leadership::None, false);
         (self.staging, self.proposed_serial) = (Staging::default(), 0);
         self.refuse_unanswered();
         self.redriving.forget_staged();
-        self.clerk.notes.clear();
+        self.context.records.clear();
         self.set_health(self.health);
     }
 
     /// Why nothing can be committed now, if so.
-    fn impotence(&self) -> Option<Refusal> {
+    fn commit_refusal(&self) -> Option<Refusal> {
         match (self.health.role, self.health.leader_id) {
             (Role::Follower, Some(leader)) => Some(Refusal::NotLeader(leader)),
             _ => (self.leadership != Leadership::Serving).then_some(Refusal::ReadOnly),
@@ -184,7 +184,7 @@ impl Shard {
 
     /// Why publishes are refused now, if so.
     fn write_refusal(&self) -> Option<Refusal> {
-        self.impotence().or(match self.health.tier {
+        self.commit_refusal().or(match self.health.tier {
             Tier::ReadOnly(Reason::StorageFull) => Some(Refusal::StorageFull),
             Tier::ReadOnly(_) => Some(Refusal::ReadOnly),
             Tier::Healthy | Tier::Soft => None,
@@ -210,7 +210,7 @@ impl Shard {
                 if self
                     .members
                     .get(&member)
-                    .is_some_and(|member| self.holds(member.seat.connection)) =>
+                    .is_some_and(|member| self.holds(member.subscriber.connection)) =>
             {
                 self.behind_held.push(mail);
             }
@@ -232,8 +232,8 @@ impl Shard {
             ShardMail::Commands(era, commands) => self.propose_commands(era, commands),
             ShardMail::Assign(assignment) => self.assign(assignment),
             ShardMail::Query(ticket, partition, query) => self.query(ticket, partition, query),
-            ShardMail::Steer(_)
-            | ShardMail::Survey(..)
+            ShardMail::NodeStatus(_)
+            | ShardMail::Collect(..)
             | ShardMail::Inventory(_)
             | ShardMail::Stop => {}
         }
@@ -259,15 +259,15 @@ impl Shard {
 
     fn propose_commands(&mut self, era: u64, commands: Vec<(u64, Command)>) {
         for (serial, command) in commands {
-            // The admin core sends them again to each new era.
+            // The controller sends them again to each new era.
             if self.serving() == Some(era) && serial > self.proposed_serial.max(self.state.serial) {
                 // The command's effect on the ledgers must follow these in the log too.
                 self.collect_acks();
                 self.proposed_serial = serial;
                 if let Command::Salvage(topic) = command {
-                    self.clerk.notes.extend(self.abandonments(topic));
+                    self.context.records.extend(self.abandonments(topic));
                 }
-                self.clerk.notes.push(Note::Command(serial, command));
+                self.context.records.push(ControlRecord::Command(serial, command));
             }
         }
     }
@@ -296,8 +296,8 @@ impl Shard {
     /// The periodic work that needs no disk.
     pub fn tend(&mut self) {
         self.staging.shed(&self.state);
-        if self.serving().is_some() && self.clerk.last_id >> (ERA_SHIFT - 1) & 1 == 1 {
-            self.clerk.notes.push(Note::Era(self.state.era + 1));
+        if self.serving().is_some() && self.context.last_id >> (ERA_SHIFT - 1) & 1 == 1 {
+            self.context.records.push(ControlRecord::Era(self.state.era + 1));
         }
     }
 
@@ -306,9 +306,9 @@ impl Shard {
     }
 
     /// Stages a decision, if the shard may make any.
-    pub fn decide(&mut self, note: Note) {
+    pub fn decide(&mut self, record: ControlRecord) {
         if self.may_decide() {
-            self.clerk.notes.push(note);
+            self.context.records.push(record);
         }
     }
 
@@ -323,17 +323,19 @@ impl Shard {
 
     /// Whether there is anything for an entry to hold.
     pub fn has_staged(&self) -> bool {
-        !self.staging.slots.is_empty() || !self.clerk.notes.is_empty() || !self.with_acks.is_empty()
+        !self.staging.slots.is_empty()
+            || !self.context.records.is_empty()
+            || !self.with_acks.is_empty()
     }
 
     /// Makes an entry of all that is staged, and has `propose` give it an index.
     pub fn flush(&mut self, propose: impl FnOnce(Bytes) -> u64) {
         self.waiters.fill_ceilings(&self.staging.slots);
         let mut payload = PayloadWriter::default();
-        self.staging.seal(self.clerk.now.unix_us, &mut payload);
+        self.staging.seal(self.context.now.unix_us, &mut payload);
         self.collect_acks();
-        for note in self.clerk.notes.drain(..) {
-            payload.note(|out| note.append(self.state.level, out));
+        for record in self.context.records.drain(..) {
+            payload.control(|out| record.append(self.state.level, out));
         }
         self.waiters.proposed(propose(payload.finish()));
     }
@@ -342,7 +344,7 @@ impl Shard {
         for key in self.with_acks.drain(..) {
             if let Some(lane) = self.lanes.get_mut(&key) {
                 lane.status.has_acks = false;
-                self.clerk.notes.extend(lane.take_acks());
+                self.context.records.extend(lane.take_acks());
             }
         }
     }
@@ -352,7 +354,7 @@ impl Shard {
     }
 
     fn tell(&mut self, mail: FromShard) {
-        self.outbox.push(Envelope::Admin(AdminMail::Shard(self.id, mail)));
+        self.outbox.push(Envelope::Controller(ControllerMail::Shard(self.id, mail)));
     }
 }
 

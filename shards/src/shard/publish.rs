@@ -3,7 +3,8 @@
 use super::Shard;
 use super::answers::Unanswered;
 use super::staging::Staging;
-use crate::mail::{Op, Outcome, Publish, Refusal, Requests, Settle};
+use crate::mail::{Disposition, Op, Outcome, Publish, Requests};
+use crate::model::Refusal;
 use crate::state::{LaneKey, Lookup};
 
 impl Shard {
@@ -14,8 +15,8 @@ impl Shard {
         let mut repeats = false;
         for op in &ops {
             outcomes.push(match op {
-                Op::Settle(settle) => {
-                    self.settle(settle).map_or_else(Outcome::Refused, |()| Outcome::Settled)
+                Op::Disposition(settle) => {
+                    self.settle(settle).map_or_else(Outcome::Refused, |()| Outcome::Recorded)
                 }
                 Op::Publish(publish) => {
                     let content;
@@ -42,7 +43,7 @@ impl Shard {
         self.await_commit(Unanswered { connection, ops, outcomes, repeats });
     }
 
-    /// Until [`super::answers`] completes it, a new message's `commit_seq` is the number of its
+    /// Until [`super::answers`] completes it, a new message's `commit_sequence` is the number of its
     /// slot, and a repeated one's `sequence` may be 0.
     #[inline]
     fn publish(
@@ -64,7 +65,11 @@ impl Shard {
                     let committed = window().filter(|window| window.highest() >= Some(origin.seq));
                     let sequence =
                         committed.map_or(Ok(0), |window| found(window.lookup(origin.seq)))?;
-                    return Ok(Outcome::Stored { sequence, commit_seq: 0, deduplicated: true });
+                    return Ok(Outcome::Stored {
+                        sequence,
+                        commit_sequence: 0,
+                        deduplicated: true,
+                    });
                 }
                 None if self.state.producer_bytes >= self.budget_bytes => {
                     return Err(Refusal::TooManyProducers);
@@ -73,19 +78,19 @@ impl Shard {
             }
         }
         let (sequence, slot) = self.staging.slots.push(id, tip, origin, content);
-        Ok(Outcome::Stored { sequence, commit_seq: slot.into(), deduplicated: false })
+        Ok(Outcome::Stored { sequence, commit_sequence: slot.into(), deduplicated: false })
     }
 
     #[inline]
-    fn settle(&mut self, settle: &Settle) -> Result<(), Refusal> {
+    fn settle(&mut self, settle: &Disposition) -> Result<(), Refusal> {
         let key = LaneKey { partition: settle.partition, group: settle.group };
-        let impotence = self.impotence();
+        let commit_refusal = self.commit_refusal();
         let Some(lane) = self.lanes.get_mut(&key) else {
-            return Err(impotence.unwrap_or(Refusal::StaleOwner));
+            return Err(commit_refusal.unwrap_or(Refusal::StaleOwner));
         };
         lane.touch(&mut self.touched);
-        lane.judge(settle, &mut self.clerk)?;
-        impotence.map_or(Ok(()), Err)
+        lane.judge(settle, &mut self.context)?;
+        commit_refusal.map_or(Ok(()), Err)
     }
 }
 

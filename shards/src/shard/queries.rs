@@ -4,10 +4,10 @@ use mortarmq_storage::record::Batch;
 
 use super::Shard;
 use super::loading::{Purpose, Read};
-use crate::ids::PartitionId;
-use crate::lane::Lane;
 use crate::mail::internal::FromShard;
-use crate::mail::{Finding, Page, Query, Refusal, Stage, Standing};
+use crate::mail::{Page, Query, QueryAnswer, Stage, Standing};
+use crate::model::{PartitionId, Refusal};
+use crate::shard::lane::Lane;
 use crate::state::LaneKey;
 
 const PAGE_BYTES: usize = 256 << 10;
@@ -15,7 +15,7 @@ const PAGE_BYTES: usize = 256 << 10;
 impl Shard {
     pub(super) fn query(&mut self, ticket: u64, id: PartitionId, query: Query) {
         let Some(partition) = self.state.partitions.get(&id) else {
-            return self.tell(FromShard::Found(ticket, Err(Refusal::UnknownTopic)));
+            return self.tell(FromShard::QueryResult(ticket, Err(Refusal::UnknownTopic)));
         };
         let finding = match query {
             Query::Read(from) => match partition.readable_from(from) {
@@ -27,16 +27,16 @@ impl Shard {
                 let groups = partition.groups.keys();
                 let standing =
                     |&group| (group, self.standing(LaneKey { partition: id, group }, sequence));
-                Finding::Standings(exists.then(|| groups.map(standing).collect()))
+                QueryAnswer::Standings(exists.then(|| groups.map(standing).collect()))
             }
             Query::SeekEffect(group, next) => {
                 let (again, skipped) = partition.seek_effect(group, next);
-                Finding::Effect(again, skipped)
+                QueryAnswer::Effect(again, skipped)
             }
             Query::Redrive(letters) => return self.redrive(ticket, id, letters.into(), &[]),
             Query::Locate(_) => unreachable!("the driver answers this from the log's index"),
         };
-        self.tell(FromShard::Found(ticket, Ok(finding)));
+        self.tell(FromShard::QueryResult(ticket, Ok(finding)));
     }
 
     pub(super) fn read_for(&mut self, ticket: u64, partition: PartitionId, from: u64) {
@@ -58,16 +58,16 @@ impl Shard {
             (Err(Some((first, last))), _) => Err(Refusal::Damaged(first, last)),
             _ => Err(Refusal::Busy),
         };
-        self.tell(FromShard::Found(ticket, finding));
+        self.tell(FromShard::QueryResult(ticket, finding));
     }
 
-    fn page(&self, id: PartitionId, first: u64, batches: Vec<Batch>) -> Finding {
+    fn page(&self, id: PartitionId, first: u64, batches: Vec<Batch>) -> QueryAnswer {
         let partition = self.state.partitions.get(&id);
         let sequences = first..=batches.last().map_or(0, |batch| batch.header.last());
         let redriven = sequences.filter(|at| partition.is_some_and(|p| p.redriven.contains(*at)));
         let (redriven, last) =
             (redriven.collect(), partition.map_or(0, |partition| partition.last));
-        Finding::Page(Page { batches, first, last, redriven })
+        QueryAnswer::Page(Page { batches, first, last, redriven })
     }
 
     fn standing(&self, key: LaneKey, sequence: u64) -> Standing {
@@ -79,10 +79,10 @@ impl Shard {
             _ if ledger.dropped.contains(sequence) => Stage::Dropped,
             _ if ledger.dead_lettered.contains(sequence) => Stage::DeadLettered,
             _ if ledger.is_settled(sequence) => Stage::Acknowledged,
-            Some(lane) => return lane.standing(sequence, self.clerk.now),
+            Some(lane) => return lane.standing(sequence, self.context.now),
             None => {
                 let lane = Lane::new(key, ledger.clone(), Default::default());
-                return lane.standing(sequence, self.clerk.now);
+                return lane.standing(sequence, self.context.now);
             }
         };
         Standing { stage, attempts: 0 }

@@ -7,11 +7,11 @@ use mortarmq_storage::record::Batch;
 use super::Shard;
 use super::answers::Waiter;
 use super::dead_letter::original;
-use crate::ids::PartitionId;
+use crate::mail::QueryAnswer;
 use crate::mail::internal::FromShard;
-use crate::mail::{Finding, Refusal};
-use crate::message::{Messages, Origin};
-use crate::state::{LaneKey, Note};
+use crate::model::{Origin, PartitionId, Refusal};
+use crate::state::{ControlRecord, LaneKey};
+use crate::stored::message::Messages;
 
 #[derive(Debug, Default)]
 pub struct Redriving {
@@ -40,8 +40,8 @@ impl Redriving {
         self.staged.clear();
     }
 
-    pub fn committed(&mut self, twin: PartitionId, letter: u64) {
-        self.staged.remove(&(twin, letter));
+    pub fn committed(&mut self, dlq: PartitionId, letter: u64) {
+        self.staged.remove(&(dlq, letter));
     }
 }
 
@@ -50,7 +50,7 @@ impl Shard {
     pub(super) fn redrive(
         &mut self,
         ticket: u64,
-        twin: PartitionId,
+        dlq: PartitionId,
         mut job: Redrive,
         batches: &[Batch],
     ) {
@@ -59,23 +59,22 @@ impl Shard {
             .write_refusal()
             .or((self.is_waiting() || self.gate_closed).then_some(Refusal::Busy));
         if let Some(refusal) = refusal {
-            return self.tell(FromShard::Found(ticket, Err(refusal)));
+            return self.tell(FromShard::QueryResult(ticket, Err(refusal)));
         }
-        let source = twin.topic().declared().partition(twin.number());
+        let source = dlq.topic().declared().partition(dlq.number());
         let mut messages = batches.iter().flat_map(Messages::of);
         while let Some(&letter) = job.letters.front() {
             let (Some(letters), Some(target)) =
-                (self.state.partitions.get(&twin), self.state.partitions.get(&source))
+                (self.state.partitions.get(&dlq), self.state.partitions.get(&source))
             else {
                 break;
             };
-            if letters.redriven.contains(letter) || self.redriving.staged.contains(&(twin, letter))
-            {
+            if letters.redriven.contains(letter) || self.redriving.staged.contains(&(dlq, letter)) {
                 job.repeated += 1;
             } else if letters.readable_from(letter) == Some(letter) {
                 let Some(message) = messages.find(|message| message.sequence == letter) else {
                     self.redriving.jobs.insert(ticket, job);
-                    return self.read_for(ticket, twin, letter);
+                    return self.read_for(ticket, dlq, letter);
                 };
                 let ((original, name), mut content) = (original(&message.content), Vec::new());
                 original.encode(&mut content);
@@ -84,13 +83,13 @@ impl Shard {
                     && let Some(sequence) = self.stage(source, Origin::default(), &content)
                 {
                     let lane = LaneKey { partition: source, group };
-                    self.clerk.notes.push(Note::Redriven { letter, lane, sequence });
-                    self.redriving.staged.insert((twin, letter));
+                    self.context.records.push(ControlRecord::Redriven { letter, lane, sequence });
+                    self.redriving.staged.insert((dlq, letter));
                     job.copied += 1;
                 }
             }
             job.letters.pop_front();
         }
-        self.wait(Waiter::Query(ticket, Finding::Redriven(job.copied, job.repeated)));
+        self.wait(Waiter::Query(ticket, QueryAnswer::Redriven(job.copied, job.repeated)));
     }
 }

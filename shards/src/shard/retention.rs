@@ -4,13 +4,12 @@ use mortarmq_storage::record::StreamId;
 use mortarmq_storage::{Log, Result};
 
 use super::Shard;
-use crate::ids::PartitionId;
-use crate::state::Note;
-use crate::time::Now;
+use crate::model::{Now, PartitionId};
+use crate::state::ControlRecord;
 
 /// Trims the settled messages that are past their retention.
 pub fn retain(shard: &mut Shard, log: &Log, now: Now) {
-    let mut notes = Vec::new();
+    let mut records = Vec::new();
     for (&id, partition) in shard.state.partitions.iter().filter(|_| shard.serving().is_some()) {
         let limit = partition.trim_limit();
         if limit > partition.trimmed {
@@ -19,10 +18,11 @@ pub fn retain(shard: &mut Shard, log: &Log, now: Now) {
             let retention_us = own.unwrap_or(shard.policy.retention_ms).saturating_mul(1000);
             let cutoff_us = now.unix_us.saturating_sub(retention_us);
             let through = limit.min(log.surely_before(id.stream(), cutoff_us));
-            notes.extend((through > partition.trimmed).then_some(Note::Trim(id, through)));
+            records
+                .extend((through > partition.trimmed).then_some(ControlRecord::Trim(id, through)));
         }
     }
-    notes.into_iter().for_each(|note| shard.decide(note));
+    records.into_iter().for_each(|record| shard.decide(record));
 }
 
 /// Trims settled messages before their time, oldest first. Says whether there are any.
@@ -34,9 +34,9 @@ pub fn shed(shard: &mut Shard, log: &Log, bytes: u64) -> bool {
     let limit =
         |stream: StreamId| partitions.get(&PartitionId(stream.0)).map_or(0, |p| p.trim_limit());
     let trims = log.oldest(bytes.saturating_sub(log.dead_bytes()), limit);
-    trims
-        .iter()
-        .for_each(|&(stream, through)| shard.decide(Note::Trim(PartitionId(stream.0), through)));
+    trims.iter().for_each(|&(stream, through)| {
+        shard.decide(ControlRecord::Trim(PartitionId(stream.0), through))
+    });
     !trims.is_empty()
 }
 
@@ -45,7 +45,7 @@ pub fn expiries(
     shard: &Shard,
     log: &Log,
     now: Now,
-) -> Option<impl Future<Output = Result<Vec<Note>>> + use<>> {
+) -> Option<impl Future<Output = Result<Vec<ControlRecord>>> + use<>> {
     let mut limited = Vec::new();
     for (&topic, known) in shard.state.topics.iter().filter(|_| shard.serving().is_some()) {
         let cutoff = |age_ms: u64| now.unix_us.saturating_sub(age_ms.saturating_mul(1000));
@@ -59,7 +59,7 @@ pub fn expiries(
     }
     let log = log.clone();
     (!limited.is_empty()).then_some(async move {
-        let mut notes = Vec::new();
+        let mut records = Vec::new();
         for (id, trimmed, cutoff_us, share) in limited {
             let mut through = 0;
             if let Some(cutoff_us) = cutoff_us {
@@ -68,9 +68,9 @@ pub fn expiries(
             if let Some(share) = share {
                 through = through.max(log.last_beyond(id.stream(), share).await?);
             }
-            notes.extend((through > trimmed).then_some(Note::Expire(id, through)));
+            records.extend((through > trimmed).then_some(ControlRecord::Expire(id, through)));
         }
-        Ok(notes)
+        Ok(records)
     })
 }
 
@@ -79,6 +79,6 @@ pub fn forget_producers(shard: &mut Shard, now: Now) {
     let before_ms = now.unix_ms().saturating_sub(shard.policy.dedup_retention_ms);
     let partitions = shard.state.partitions.values();
     if partitions.flat_map(|p| p.producers.values()).any(|window| window.written_ms < before_ms) {
-        shard.decide(Note::ForgetProducers(before_ms));
+        shard.decide(ControlRecord::ForgetProducers(before_ms));
     }
 }

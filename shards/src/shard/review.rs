@@ -2,8 +2,8 @@
 
 use super::{Leadership, Shard, post};
 use crate::mail::ToConnection;
-use crate::mail::internal::{Envelope, Seat};
-use crate::state::{LaneKey, Note};
+use crate::mail::internal::{Envelope, Subscriber};
+use crate::state::{ControlRecord, LaneKey};
 
 impl Shard {
     pub(super) fn touch(&mut self, key: LaneKey) {
@@ -24,16 +24,17 @@ impl Shard {
     }
 
     pub(super) fn fire_timers(&mut self) {
-        let now_ms = self.clerk.now.ms();
+        let now_ms = self.context.now.ms();
         while let Some(&(_, key)) = self.timers.first().filter(|(due_ms, _)| *due_ms <= now_ms) {
             self.timers.pop_first();
             let owner = self.lanes.get(&key).and_then(|lane| lane.owner);
-            let member = owner.and_then(|owner| self.members.get(&owner.seat.member));
-            let excused = member
-                .is_some_and(|m| m.excused_until_ms > now_ms || self.holds(m.seat.connection));
+            let member = owner.and_then(|owner| self.members.get(&owner.subscriber.member));
+            let excused = member.is_some_and(|m| {
+                m.excused_until_ms > now_ms || self.holds(m.subscriber.connection)
+            });
             let Some(lane) = self.lanes.get_mut(&key) else { continue };
             lane.status.armed_ms = None;
-            lane.expire(excused, &mut self.clerk);
+            lane.expire(excused, &mut self.context);
             self.touch(key);
         }
     }
@@ -42,20 +43,20 @@ impl Shard {
         if self.is_waiting() {
             return;
         }
-        let mut ended: Option<(Seat, u32, u64)> = None;
+        let mut ended: Option<(Subscriber, u32, u64)> = None;
         let mut touched = std::mem::take(&mut self.touched);
         for key in touched.drain(..) {
             let Some(lane) = self.lanes.get_mut(&key) else { continue };
             match (lane.take_ended(), &mut ended) {
                 (None, _) => {}
-                (Some((seat, count, bytes)), Some(sum)) if sum.0 == seat => {
-                    *sum = (seat, sum.1 + count, sum.2 + bytes);
+                (Some((subscriber, count, bytes)), Some(sum)) if sum.0 == subscriber => {
+                    *sum = (subscriber, sum.1 + count, sum.2 + bytes);
                 }
                 (Some(own), other) => self.outbox.extend(other.replace(own).map(credit)),
             }
-            let moves = lane.owner.map(|owner| (owner.seat, owner.revoked))
-                != lane.target.0.map(|seat| (seat, false));
-            if !lane.doomed.is_empty() {
+            let moves = lane.owner.map(|owner| (owner.subscriber, owner.revoked))
+                != lane.target.0.map(|subscriber| (subscriber, false));
+            if !lane.dead_letters.is_empty() {
                 self.move_dead_letters(key);
             }
             if moves {
@@ -70,7 +71,7 @@ impl Shard {
         // before its earlier one.
         if self.leadership != Leadership::Serving {
             self.collect_acks();
-            self.clerk.notes.retain(|note| matches!(note, Note::Era(_)));
+            self.context.records.retain(|record| matches!(record, ControlRecord::Era(_)));
         }
     }
 
@@ -93,7 +94,8 @@ impl Shard {
         self.loading.account(lane);
 
         let waits = lane.status.loading || lane.status.blocked_until_ms.is_some();
-        let Some(member) = lane.owner.and_then(|owner| self.members.get_mut(&owner.seat.member))
+        let Some(member) =
+            lane.owner.and_then(|owner| self.members.get_mut(&owner.subscriber.member))
         else {
             return;
         };
@@ -115,6 +117,9 @@ impl Shard {
     }
 }
 
-pub(super) fn credit((seat, count, value_bytes): (Seat, u32, u64)) -> Envelope {
-    post(seat.connection, ToConnection::Ended { member: seat.member, count, value_bytes })
+pub(super) fn credit((subscriber, count, value_bytes): (Subscriber, u32, u64)) -> Envelope {
+    post(
+        subscriber.connection,
+        ToConnection::Ended { member: subscriber.member, count, value_bytes },
+    )
 }

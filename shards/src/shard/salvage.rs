@@ -3,8 +3,8 @@
 use mortarmq_storage::Range;
 
 use super::Shard;
-use crate::ids::{PartitionId, TopicId};
-use crate::state::Note;
+use crate::model::{PartitionId, TopicId};
+use crate::state::ControlRecord;
 
 impl Shard {
     /// Whether some of these messages are still wanted.
@@ -15,17 +15,17 @@ impl Shard {
         })
     }
 
-    /// The notes that give up a topic's damaged messages, each once.
-    pub(super) fn abandonments(&self, topic: TopicId) -> Vec<Note> {
-        let (mut notes, mut covered) = (Vec::new(), (PartitionId(0), 0));
+    /// The control records that give up a topic's damaged messages, each once.
+    pub(super) fn abandonments(&self, topic: TopicId) -> Vec<ControlRecord> {
+        let (mut records, mut covered) = (Vec::new(), (PartitionId(0), 0));
         for range in self.damaged.iter().filter(|range| self.wants(range)) {
             let id = PartitionId(range.stream.0);
             let first = if covered.0 == id { range.first.max(covered.1 + 1) } else { range.first };
             if id.topic() == topic && first <= range.last {
-                notes.push(Note::Abandon(id, first, range.last));
+                records.push(ControlRecord::Abandon(id, first, range.last));
                 covered = (id, range.last);
             }
         }
-        notes
+        records
     }
 }

@@ -5,9 +5,8 @@ use mortarmq_storage::record::Batch;
 use mortarmq_storage::{Error, Log, Range, Result};
 
 use super::Shard;
-use crate::ids::PartitionId;
+use crate::model::{Now, PartitionId};
 use crate::replica::Replica;
-use crate::time::Now;
 
 /// A step every other tick makes 2.5 MiB a second.
 const STEP_BYTES: u64 = 256 << 10;
@@ -116,7 +115,7 @@ mod tests {
     use futures_lite::future::block_on;
     use mortarmq_storage::disk::SimDisk;
     use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId};
-    use mortarmq_storage::{Ballot, Entry, OnDamage, Options};
+    use mortarmq_storage::{Entry, HardState, OnDamage, Options};
 
     use super::*;
 
@@ -137,7 +136,7 @@ mod tests {
                 payload.batch(header, |out| out.extend(vec![7; bytes]));
             }
             let entry = Entry { index, term: 1, payload: payload.finish() };
-            log.append(vec![entry], Ballot::default());
+            log.append(vec![entry], HardState::default());
             while log.poll_durable(&mut Context::from_waker(Waker::noop())).unwrap() == 0 {}
             log.apply(index);
         }

@@ -3,22 +3,23 @@
 use super::lending::Member;
 use super::review::credit;
 use super::{ERA_SHIFT, Leadership, Shard};
-use crate::health::Role;
-use crate::ids::{GroupId, MemberId, PartitionId};
-use crate::lane::{Lane, Owner};
 use crate::mail::internal::{Assignment, FromShard};
 use crate::mail::{Notice, NoticeKind, ToConnection};
+use crate::model::{GroupId, MemberId, PartitionId, Role};
+use crate::shard::lane::{Lane, Owner};
 use crate::state::LaneKey;
 
 impl Shard {
     pub(super) fn assign(&mut self, assignment: Assignment) {
-        let Assignment { ticket, group, epochs, seats } = assignment;
-        for (partition, seat) in
-            seats.into_iter().filter(|_| self.health.role != Role::Follower).collect::<Vec<_>>()
+        let Assignment { ticket, group, epochs, subscribers } = assignment;
+        for (partition, subscriber) in subscribers
+            .into_iter()
+            .filter(|_| self.health.role != Role::Follower)
+            .collect::<Vec<_>>()
         {
             let key = LaneKey { partition, group };
             if let Some(lane) = self.open_lane(key) {
-                lane.target = (seat, epochs);
+                lane.target = (subscriber, epochs);
                 self.touch(key);
             }
         }
@@ -31,7 +32,7 @@ impl Shard {
             let ledger = self.state.partitions.get(&key.partition)?.groups.get(&key.group)?;
             let rules = self.policy.rules(self.state.groups.get(&key.group)?.rules);
             self.lanes.insert(key, Lane::new(key, ledger.clone(), rules));
-            self.clerk.last_id = self.clerk.last_id.max(self.state.era << ERA_SHIFT);
+            self.context.last_id = self.context.last_id.max(self.state.era << ERA_SHIFT);
         }
         self.lanes.get_mut(&key)
     }
@@ -41,9 +42,9 @@ impl Shard {
         let ledgers = self.state.partitions.iter().flat_map(|(&partition, state)| {
             state.groups.iter().map(move |(&group, ledger)| (LaneKey { partition, group }, ledger))
         });
-        let doomed =
-            ledgers.filter(|(_, ledger)| ledger.tries.values().any(|tries| tries.doomed.is_some()));
-        for key in doomed.map(|(key, _)| key).collect::<Vec<_>>() {
+        let dead_letter = ledgers
+            .filter(|(_, ledger)| ledger.tries.values().any(|tries| tries.dead_letter.is_some()));
+        for key in dead_letter.map(|(key, _)| key).collect::<Vec<_>>() {
             self.open_lane(key);
             self.touch(key);
         }
@@ -101,7 +102,7 @@ impl Shard {
 
     fn close_lane(&mut self, key: LaneKey) -> Option<Lane> {
         let mut lane = self.lanes.remove(&key)?;
-        lane.flights.end_if(|_| true);
+        lane.leases.end_if(|_| true);
         self.return_credit(&mut lane);
         if let Some(owner) = lane.owner.filter(|owner| !owner.revoked) {
             self.notify(&lane, owner, NoticeKind::Revoke);
@@ -120,23 +121,25 @@ impl Shard {
     /// Moves a lane one step towards its target, if it is not there.
     pub(super) fn hand_over(&mut self, key: LaneKey) {
         let Some(mut lane) = self.lanes.remove(&key) else { return };
-        if let Some(owner) =
-            lane.owner.as_mut().filter(|owner| !owner.revoked && Some(owner.seat) != lane.target.0)
+        if let Some(owner) = lane
+            .owner
+            .as_mut()
+            .filter(|owner| !owner.revoked && Some(owner.subscriber) != lane.target.0)
         {
             owner.revoked = true;
             let owner = *owner;
             self.notify(&lane, owner, NoticeKind::Revoke);
         }
-        if lane.owner.is_some_and(|owner| owner.revoked) && lane.flights.is_empty() {
+        if lane.owner.is_some_and(|owner| owner.revoked) && lane.leases.is_empty() {
             self.return_credit(&mut lane);
             self.unseat(&mut lane);
         }
-        if let (None, Some(seat)) = (lane.owner, lane.target.0) {
-            let owner = Owner { seat, epoch: self.clerk.next_id(), revoked: false };
+        if let (None, Some(subscriber)) = (lane.owner, lane.target.0) {
+            let owner = Owner { subscriber, epoch: self.context.next_id(), revoked: false };
             lane.owner = Some(owner);
             self.members
-                .entry(seat.member)
-                .or_insert_with(|| Member::new(seat, key.group))
+                .entry(subscriber.member)
+                .or_insert_with(|| Member::new(subscriber, key.group))
                 .lanes
                 .insert(key.partition);
             self.notify(&lane, owner, NoticeKind::Assign);
@@ -146,7 +149,7 @@ impl Shard {
 
     fn unseat(&mut self, lane: &mut Lane) {
         let Some(owner) = lane.owner.take() else { return };
-        let Some(member) = self.members.get_mut(&owner.seat.member) else { return };
+        let Some(member) = self.members.get_mut(&owner.subscriber.member) else { return };
         member.lanes.remove(&lane.key.partition);
         if std::mem::take(&mut lane.status.queued) {
             member.queue.retain(|partition| *partition != lane.key.partition);
@@ -156,21 +159,21 @@ impl Shard {
             self.outbox.push(member.announce(self.id));
         }
         if member.lanes.is_empty() {
-            self.members.remove(&owner.seat.member);
+            self.members.remove(&owner.subscriber.member);
         }
     }
 
     fn notify(&mut self, lane: &Lane, owner: Owner, kind: NoticeKind) {
         let (membership_epoch, assignment_epoch) = lane.target.1;
         let notice = Notice {
-            member: owner.seat.member,
+            member: owner.subscriber.member,
             kind,
             partition: lane.key.partition,
             ownership_epoch: owner.epoch,
             membership_epoch,
             assignment_epoch,
         };
-        self.send(owner.seat.connection, ToConnection::Notice(notice));
+        self.send(owner.subscriber.connection, ToConnection::Notice(notice));
     }
 
     pub(super) fn yield_lane(&mut self, member: MemberId, partition: PartitionId, epoch: u64) {
@@ -179,7 +182,7 @@ impl Shard {
         if let Some(lane) = self.lanes.get_mut(&key)
             && lane.owner.is_some_and(|owner| owner.revoked && owner.epoch == epoch)
         {
-            lane.recall(false, &mut self.clerk);
+            lane.recall(false, &mut self.context);
             self.touch(key);
         }
     }
@@ -190,8 +193,8 @@ impl Shard {
         for partition in gone.lanes.clone() {
             let key = LaneKey { partition, group };
             let Some(lane) = self.lanes.get_mut(&key) else { continue };
-            lane.recall(lost, &mut self.clerk);
-            lane.target.0.take_if(|seat| seat.member == member);
+            lane.recall(lost, &mut self.context);
+            lane.target.0.take_if(|subscriber| subscriber.member == member);
             lane.owner.iter_mut().for_each(|owner| owner.revoked = true);
             self.touch(key);
         }

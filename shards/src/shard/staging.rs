@@ -3,8 +3,7 @@
 use fnv::FnvHashMap;
 use mortarmq_storage::record::{BatchHeader, PayloadWriter};
 
-use crate::ids::PartitionId;
-use crate::message::Origin;
+use crate::model::{Origin, PartitionId};
 
 /// A batch is read and checked as a whole, so it is cut at about this size.
 const BATCH_BYTES: usize = 64 << 10;
@@ -170,7 +169,7 @@ impl Staging {
     }
 
     /// Drops what is assumed about partitions and producers, where the state now says the same.
-    pub fn shed(&mut self, state: &crate::state::State) {
+    pub fn shed(&mut self, state: &crate::state::ShardState) {
         self.tips.retain(|id, tip| {
             let Some(partition) = state.partitions.get(id) else { return false };
             tip.shed(|producer| partition.producers.get(&producer)?.highest());

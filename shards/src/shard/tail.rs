@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use fnv::FnvHashMap;
 use mortarmq_storage::record::Batch;
 
-use crate::ids::PartitionId;
+use crate::model::PartitionId;
 
 /// A batch keeps its whole entry in memory, so whole entries are counted, and evicted.
 #[derive(Debug, Default)]

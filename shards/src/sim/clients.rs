@@ -1,10 +1,9 @@
 //! A simulated client's connection, which plays the server's part as well.
 
 use super::{PARTITIONS, TOPIC, World};
-use crate::health::Role;
-use crate::ids::{ConnectionId, ShardId};
-use crate::mail::internal::{AdminMail, Envelope, ShardMail};
-use crate::mail::{AdminAnswer, AdminRequest, Route, ToAdmin, ToConnection, ToShard};
+use crate::mail::internal::{ControllerMail, Envelope, ShardMail};
+use crate::mail::{AdminAnswer, AdminRequest, ToConnection, ToController, ToShard};
+use crate::model::{ConnectionId, Role, Route, ShardId};
 
 /// A connection that is owed an answer for this long is given up.
 const PATIENCE_MS: u64 = 1500;
@@ -46,12 +45,12 @@ impl Link<'_> {
     }
 
     pub fn ask(&mut self, request: AdminRequest) {
-        tell(self.world, self.node, ToAdmin::Ask(self.id, request));
+        tell(self.world, self.node, ToController::Ask(self.id, request));
     }
 }
 
-fn tell(world: &mut World, node: usize, mail: ToAdmin) {
-    world.nodes[node].post(Envelope::Admin(AdminMail::Client(mail)), false);
+fn tell(world: &mut World, node: usize, mail: ToController) {
+    world.nodes[node].post(Envelope::Controller(ControllerMail::Client(mail)), false);
 }
 
 pub struct Line {
@@ -120,7 +119,7 @@ impl Line {
             tell(
                 world,
                 node,
-                ToAdmin::Ask(self.id, AdminRequest::Declare { name, partitions: PARTITIONS }),
+                ToController::Ask(self.id, AdminRequest::Declare { name, partitions: PARTITIONS }),
             );
         }
     }
@@ -131,7 +130,7 @@ impl Line {
                 world.nodes[node].post(Envelope::Shard(shard, ShardMail::Client(mail)), false);
             }
         }
-        tell(world, node, ToAdmin::Closed(self.id));
+        tell(world, node, ToController::Closed(self.id));
         self.peer = None;
     }
 }

@@ -3,12 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::clients::{Client, Link};
-use crate::ids::ShardId;
 use crate::mail::{
-    AdminAnswer, AdminRequest, Joined, Loan, Next, Op, Outcome, Requests, Settle, Start,
-    ToConnection, ToShard, Verdict, Window,
+    AdminAnswer, AdminRequest, Disposition, Joined, Loan, Next, Op, Outcome, Requests,
+    ToConnection, ToShard, Verdict,
 };
-use crate::message::Origin;
+use crate::model::{Origin, ShardId, Start, Window};
 
 /// The first only reads. The second is ordered, and never gives up. The operator meddles with the
 /// third.
@@ -19,10 +18,10 @@ pub struct Consumer {
     joined: Option<Joined>,
     ready: BTreeSet<ShardId>,
     loans: usize,
-    holding: Vec<(Settle, Origin)>,
+    holding: Vec<(Disposition, Origin)>,
     /// What a cumulative ACK may still settle.
-    unsettled: Vec<(Settle, Origin)>,
-    sent: BTreeMap<ShardId, VecDeque<Settle>>,
+    unsettled: Vec<(Disposition, Origin)>,
+    sent: BTreeMap<ShardId, VecDeque<Disposition>>,
 }
 
 impl Consumer {
@@ -76,7 +75,7 @@ impl Client for Consumer {
                     for (delivery_id, message) in (run.first_delivery_id..).zip(run.messages()) {
                         let (partition, sequence, ownership_epoch) =
                             (run.partition, message.sequence, run.ownership_epoch);
-                        let settle = Settle {
+                        let settle = Disposition {
                             member,
                             group,
                             partition,
@@ -103,7 +102,8 @@ impl Client for Consumer {
                     .or_default()
                     .pop_front()
                     .expect("every answer has its request");
-                if outcomes == [Outcome::Settled] && matches!(settle.verdict, Verdict::Ack { .. }) {
+                if outcomes == [Outcome::Recorded] && matches!(settle.verdict, Verdict::Ack { .. })
+                {
                     link.world.oracle.acknowledged(self.group, &settle);
                 }
             }
@@ -129,7 +129,7 @@ impl Client for Consumer {
                 ended.into_iter().for_each(|origin| link.world.oracle.handled(self.group, origin));
             }
             let (settle, shard) = (
-                Settle { verdict, ..settle },
+                Disposition { verdict, ..settle },
                 link.route.shards[usize::from(settle.partition.number())],
             );
             self.sent.entry(shard).or_default().push_back(settle);
@@ -137,7 +137,7 @@ impl Client for Consumer {
                 shard,
                 ToShard::Requests(Requests {
                     connection: link.id,
-                    ops: vec![Op::Settle(settle)],
+                    ops: vec![Op::Disposition(settle)],
                     contents: Vec::new(),
                 }),
             );

@@ -2,7 +2,7 @@
 
 use super::World;
 use super::damage::Damage;
-use crate::health::Role;
+use crate::model::Role;
 
 pub const HOUR_MS: i64 = 3_600_000;
 

@@ -1,7 +1,7 @@
 //! Breaks a minority and leaves it broken, to see that the rest go on.
 
 use super::World;
-use crate::health::Role;
+use crate::model::Role;
 
 /// How long the others get to notice, and to commit a few messages.
 const PATIENCE_MS: u64 = 30_000;

@@ -29,10 +29,8 @@ use self::operator::Operator;
 use self::oracle::Oracle;
 use self::producer::Producer;
 use self::tenant::Tenant;
-use crate::health::Tier;
-use crate::ids::PartitionId;
+use crate::model::{Level, PartitionId, Tier};
 use crate::replica::Replica;
-use crate::stored::Level;
 
 const STEP_MS: u64 = 10;
 const FAULTS_MS: u64 = 8000;
@@ -159,7 +157,7 @@ impl World {
             self.nodes[at].salvage = true;
         }
         for (node, running) in self.nodes.iter().filter_map(|node| Some((node, node.running()?))) {
-            let topics = &running.admin.driver.parts().1.topics;
+            let topics = &running.controller.driver.parts().1.topics;
             let damaged = node.replicas().flat_map(Replica::damage);
             let named =
                 damaged.filter_map(|range| topics.get(&PartitionId(range.stream.0).topic()));
@@ -195,7 +193,8 @@ pub fn run(seed: u64) -> Tally {
     let mut rng = fastrand::Rng::with_seed(seed);
     let voters: Vec<u64> = (1..=[3, 3, 3, 3, 3, 3, 1, 5][rng.usize(..8)]).collect();
     let stamp = if rng.bool() { Level::FIRST } else { Level::KNOWN };
-    let nodes = voters.iter().map(|id| Node::found(*id, voters.clone(), stamp, &mut rng)).collect();
+    let nodes =
+        voters.iter().map(|id| Node::create(*id, voters.clone(), stamp, &mut rng)).collect();
     let mut faults = Faults::new(voters.len(), &mut rng);
     let mut world = World {
         rng,

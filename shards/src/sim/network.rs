@@ -20,7 +20,7 @@ pub enum Arrival {
 #[derive(Default)]
 pub struct Network {
     /// By receiver, each with its time.
-    flights: BTreeMap<Link, VecDeque<(u64, Arrival)>>,
+    leases: BTreeMap<Link, VecDeque<(u64, Arrival)>>,
     /// One direction each.
     pub cut: BTreeSet<(u64, u64)>,
     pub max_delay_ms: u64,
@@ -48,13 +48,13 @@ impl Network {
         let mut due_ms = ms + rng.u64(..=self.max_delay_ms);
         if self.loss > 0 && rng.u64(..self.loss) == 0 {
             return self
-                .flights
+                .leases
                 .entry((from, to, group))
                 .or_default()
                 .push_back((due_ms, Arrival::Lost));
         }
         let frame = [&packet.head()[4..], &packet.blobs.concat()].concat();
-        let queue = self.flights.entry((to, from, group)).or_default();
+        let queue = self.leases.entry((to, from, group)).or_default();
         if let Some(rate) = self.bytes_per_ms {
             let start_ms = queue.back().map_or(due_ms, |(last_ms, _)| due_ms.max(*last_ms));
             due_ms = start_ms + packet.blob_bytes() as u64 / rate;
@@ -68,7 +68,7 @@ impl Network {
     /// What has reached a node, each with its sender and group.
     pub fn arrivals(&mut self, to: u64, ms: u64) -> Vec<(u64, usize, Arrival)> {
         let mut arrived = Vec::new();
-        for (&(_, from, group), queue) in self.flights.range_mut((to, 0, 0)..(to + 1, 0, 0)) {
+        for (&(_, from, group), queue) in self.leases.range_mut((to, 0, 0)..(to + 1, 0, 0)) {
             while let Some((_, arrival)) = queue.pop_front_if(|(due_ms, _)| *due_ms <= ms) {
                 arrived.push((from, group, arrival));
             }
@@ -78,13 +78,13 @@ impl Network {
 
     /// Ends every fault. What is on its way arrives at once.
     pub fn heal(&mut self) {
-        *self = Self { flights: std::mem::take(&mut self.flights), ..Self::default() };
-        self.flights.values_mut().flatten().for_each(|(due_ms, _)| *due_ms = 0);
+        *self = Self { leases: std::mem::take(&mut self.leases), ..Self::default() };
+        self.leases.values_mut().flatten().for_each(|(due_ms, _)| *due_ms = 0);
     }
 
     /// A node went down. What it had sent may still arrive, before anything from its next life.
     pub fn reset(&mut self, node: u64, ms: u64) {
-        for (&(to, from, _), queue) in &mut self.flights {
+        for (&(to, from, _), queue) in &mut self.leases {
             if to == node {
                 queue.clear();
             } else if from == node {

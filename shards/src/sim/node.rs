@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Wake, Waker};
 
 use futures_lite::future::block_on;
@@ -12,19 +13,14 @@ use mortarmq_storage::disk::SimDisk;
 
 use super::SHARDS;
 use super::network::{Arrival, Network};
-use crate::admin::{Admin, DiskLimits};
-use crate::driver::{Driver, Outbox};
-use crate::health::Health;
-use crate::ids::ShardId;
-use crate::mail::internal::{AdminMail, Broadcast, Envelope};
+use crate::controller::{Controller, DiskLimits};
+use crate::mail::driver::{Driver, Outbox};
+use crate::mail::internal::{Broadcast, ControllerMail, Envelope};
 use crate::mail::{Event, ToConnection};
-use crate::replica::{Replica, ReplicaOptions};
-use crate::settings::Policy;
-use crate::shard::driver::ShardDriver;
-use crate::stored::Level;
+use crate::model::{Health, Level, Now, Policy, ShardId};
+use crate::replica::{Background, Replica, ReplicaOptions, Task};
+use crate::shard::replicated::ShardDriver;
 use crate::stored::hello::Release;
-use crate::tasks::{Background, Task};
-use crate::time::Now;
 
 /// Small enough that a short run rotates, reclaims and repacks, and reads from the disk.
 const SEGMENT_BYTES: u64 = 48 << 10;
@@ -74,7 +70,7 @@ impl<D: Driver> Slot<D> {
 }
 
 pub struct Running {
-    pub admin: Slot<Admin>,
+    pub controller: Slot<Controller>,
     pub shards: Vec<Slot<ShardDriver>>,
 }
 
@@ -110,7 +106,7 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn found(id: u64, voters: Vec<u64>, stamp: Level, rng: &mut fastrand::Rng) -> Self {
+    pub fn create(id: u64, voters: Vec<u64>, stamp: Level, rng: &mut fastrand::Rng) -> Self {
         let disks = (0..=SHARDS).map(|_| SimDisk::new(rng.u64(..))).collect();
         let (health, mail) = (Health::STARTING, BTreeMap::new());
         let node = Self {
@@ -130,7 +126,7 @@ impl Node {
             mail,
         };
         for disk in &node.disks {
-            block_on(Replica::found(Rc::new(disk.clone()), &node.options(rng)))
+            block_on(Replica::create(Rc::new(disk.clone()), &node.options(rng)))
                 .expect("a new disk is sound");
         }
         node
@@ -166,7 +162,9 @@ impl Node {
             let (disk, options) = parts.pop().expect("the catalog has a disk");
             let limits = DiskLimits { max_bytes: None, reserve_bytes: 2 * SEGMENT_BYTES };
             let mut running = Running {
-                admin: Slot::new(Admin::open(disk, options, SHARDS, policy, limits, stamp).await?),
+                controller: Slot::new(
+                    Controller::open(disk, options, SHARDS, policy, limits, stamp).await?,
+                ),
                 shards: Vec::new(),
             };
             for (shard, (disk, options)) in (0..).map(ShardId).zip(parts) {
@@ -186,7 +184,7 @@ impl Node {
     pub fn replicas(&self) -> impl Iterator<Item = &Replica> {
         self.running().into_iter().flat_map(|up| {
             let shards = up.shards.iter().map(|shard| shard.driver.parts().0);
-            shards.chain([up.admin.driver.parts().0])
+            shards.chain([up.controller.driver.parts().0])
         })
     }
 
@@ -202,7 +200,7 @@ impl Node {
         {
             self.links.remove(&peer);
             self.links.extend(incarnation.map(|incarnation| (peer, incarnation)));
-            running.admin.driver.linked(peer, incarnation.map(|_| release()));
+            running.controller.driver.linked(peer, incarnation.map(|_| release()));
         }
     }
 
@@ -237,7 +235,7 @@ impl Node {
             Envelope::Shard(shard, mail) => {
                 running.shards[usize::from(shard.0)].inbox.push_back(mail)
             }
-            Envelope::Admin(mail) => running.admin.inbox.push_back(mail),
+            Envelope::Controller(mail) => running.controller.inbox.push_back(mail),
             Envelope::Core(_, Event::Mail(connection, mail)) => {
                 self.mail.entry(connection.key).or_default().push((mail, committing))
             }
@@ -245,7 +243,7 @@ impl Node {
             Envelope::Stamp(level) => {
                 assert!(!self.is_first_release, "the first release was asked to raise its stamp");
                 self.stamp = level;
-                running.admin.inbox.push_back(AdminMail::Stamped(level));
+                running.controller.inbox.push_back(ControllerMail::Stamped(level));
             }
             Envelope::Core(..) | Envelope::Cores(_) => {}
         }
@@ -280,7 +278,7 @@ impl Node {
             }
             match running.shards.get_mut(group) {
                 Some(shard) => shard.receive(from, packet, now),
-                None => running.admin.receive(from, packet, now),
+                None => running.controller.receive(from, packet, now),
             }
         }
         let mut mail = Vec::new();
@@ -295,7 +293,7 @@ impl Node {
                 shard.step(now, &mut outbox)?;
                 committing = era.is_some() && era == shard.driver.parts().1.serving();
             } else {
-                running.admin.step(now, &mut outbox)?;
+                running.controller.step(now, &mut outbox)?;
             }
             outbox
                 .packets

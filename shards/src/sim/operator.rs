@@ -3,7 +3,8 @@
 use super::clients::{Client, Link};
 use super::consumer::GROUPS;
 use super::{PARTITIONS, TOPIC};
-use crate::mail::{AdminAnswer, AdminRequest, Finding, Query, RulesChange, Seek, ToConnection};
+use crate::mail::{AdminAnswer, AdminRequest, Query, QueryAnswer, ToConnection};
+use crate::model::{RulesChange, Seek};
 
 #[derive(Default)]
 pub struct Operator {
@@ -35,7 +36,7 @@ impl Operator {
                 Seek(vec![(number, sequence)]),
             ),
             3 | 4 => AdminRequest::Query(vec![(
-                partition.twin(),
+                partition.dlq(),
                 Query::Redrive((1..sequence).collect()),
             )]),
             5 => AdminRequest::Query(vec![
@@ -44,7 +45,7 @@ impl Operator {
             ]),
             6 if rng.bool() => AdminRequest::Transfer(None),
             7 if !link.is_first_release() => AdminRequest::Upgrade,
-            _ => AdminRequest::Survey(Default::default()),
+            _ => AdminRequest::Report(Default::default()),
         }
     }
 }
@@ -63,8 +64,8 @@ impl Client for Operator {
                     self.configured > GROUPS.len() && !rules.paused && !link.world.is_stormy();
                 link.world.oracle.is_set_up = self.configured >= GROUPS.len();
             }
-            ToConnection::Answer(Ok(AdminAnswer::Findings(findings)))
-                if matches!(findings[..], [Finding::Redriven(1.., _)]) =>
+            ToConnection::Answer(Ok(AdminAnswer::QueryAnswers(findings)))
+                if matches!(findings[..], [QueryAnswer::Redriven(1.., _)]) =>
             {
                 link.world.count("redriven");
             }
@@ -83,7 +84,7 @@ impl Client for Operator {
                     let depth: u64 = topic
                         .partitions
                         .iter()
-                        .map(|partition| partition.last_seq - partition.ack_floor)
+                        .map(|partition| partition.last_sequence - partition.ack_floor)
                         .sum();
                     let counters = topic.counters;
                     assert_eq!(

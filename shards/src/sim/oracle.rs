@@ -10,12 +10,11 @@ use super::consumer::GROUPS;
 use super::node::Node;
 use super::producer::{KEYS, value};
 use super::tenant::AGED;
-use crate::ids::{PartitionId, TopicId};
-use crate::mail::{Route, Settle};
-use crate::message::{Message, Messages, Origin};
+use crate::mail::Disposition;
+use crate::model::{Level, Origin, PartitionId, Route, TopicId};
 use crate::shard::ERA_SHIFT;
-use crate::state::{Partition, State};
-use crate::stored::Level;
+use crate::state::{Partition, ShardState};
+use crate::stored::message::{Message, Messages};
 
 /// A partition's number, and a sequence.
 type Place = (u16, u64);
@@ -65,7 +64,7 @@ impl Oracle {
     pub fn delivered(
         &mut self,
         group: &'static str,
-        delivery: &Settle,
+        delivery: &Disposition,
         message: &Message<'_>,
         committing: bool,
     ) {
@@ -106,7 +105,7 @@ impl Oracle {
         self.handled.insert((group, origin.producer, origin.seq));
     }
 
-    pub fn acknowledged(&mut self, group: &'static str, ack: &Settle) {
+    pub fn acknowledged(&mut self, group: &'static str, ack: &Disposition) {
         self.acknowledged
             .insert((group, (ack.partition.number(), ack.sequence)), ack.delivery_id >> ERA_SHIFT);
     }
@@ -162,7 +161,7 @@ impl Oracle {
         let running: Vec<_> = nodes.iter().filter_map(Node::running).collect();
         let stamped = nodes.iter().map(|node| node.stamp).min().unwrap_or(Level::FIRST);
         for (a, b) in running.iter().zip(running.iter().cycle().skip(1)) {
-            let (ours, theirs) = (a.admin.driver.parts(), b.admin.driver.parts());
+            let (ours, theirs) = (a.controller.driver.parts(), b.controller.driver.parts());
             let is_comparable = ours.0.applied() == theirs.0.applied() && !self.is_ruined;
             assert!(!is_comparable || ours.1.topics == theirs.1.topics, "the catalogs differ");
             assert!(ours.1.level <= stamped, "the catalog switched before every stamp allowed it");
@@ -182,18 +181,18 @@ impl Oracle {
         }
     }
 
-    fn check_partition(&self, state: &State, id: PartitionId, partition: &Partition) {
+    fn check_partition(&self, state: &ShardState, id: PartitionId, partition: &Partition) {
         let counters = partition.counters;
         let depth = partition.last - partition.ack_floor;
         assert_eq!(counters.produced, counters.delivered + counters.dropped + counters.dlq + depth);
         match self.names.get(&id.topic()).map(String::as_str).filter(|_| !self.is_ruined) {
             Some(TOPIC) => {
-                let twin = &state.partitions[&id.twin()];
-                assert!(counters.dlq <= twin.last, "a dead letter is not in the twin");
+                let dlq = &state.partitions[&id.dlq()];
+                assert!(counters.dlq <= dlq.last, "a dead letter is not in the twin");
                 // Each letter comes back at most once, and nothing else is appended without an origin.
                 assert_eq!(
                     counters.non_idempotent,
-                    twin.redriven.len(),
+                    dlq.redriven.len(),
                     "a redrive doubled a message"
                 );
             }
@@ -213,9 +212,9 @@ impl Oracle {
         else {
             return false;
         };
-        let catalog = first.admin.driver.parts().1;
+        let catalog = first.controller.driver.parts().1;
         let topic = catalog.named(TOPIC).map(|topic| topic.route.topic).ok();
-        let states = |node: &'_ Node| -> Vec<State> {
+        let states = |node: &'_ Node| -> Vec<ShardState> {
             let shards = node.running().into_iter().flat_map(|up| &up.shards);
             shards.map(|shard| shard.driver.parts().1.state.clone()).collect()
         };
@@ -228,7 +227,7 @@ impl Oracle {
                     .is_some_and(|p| listed.groups.values().all(|g| p.groups.contains_key(&g.id)))
             })
         });
-        let ends = |states: &[State]| -> BTreeSet<_> {
+        let ends = |states: &[ShardState]| -> BTreeSet<_> {
             let partitions = states.iter().flat_map(|state| &state.partitions);
             partitions.map(|(id, own)| (*id, own.last, own.trimmed, own.ack_floor)).collect()
         };

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::PARTITIONS;
 use super::clients::{Client, Link};
-use crate::ids::ShardId;
 use crate::mail::{Op, Outcome, Publish, Requests, ToConnection, ToShard};
-use crate::message::{Content, Origin};
+use crate::model::{Origin, ShardId};
+use crate::stored::message::Content;
 
 /// Each producer has this many keys, which its seqs take in turn.
 pub const KEYS: u64 = 2 * PARTITIONS as u64;
@@ -77,10 +77,10 @@ impl Client for Producer {
             self.sent.entry(shard).or_default().pop_front().expect("every answer has its request");
         for (seq, outcome) in seqs.into_iter().zip(outcomes) {
             match outcome {
-                Outcome::Stored { sequence, commit_seq, deduplicated } => {
+                Outcome::Stored { sequence, commit_sequence, deduplicated } => {
                     assert!(
-                        sequence <= commit_seq,
-                        "a receipt for {sequence} is above the ceiling {commit_seq}"
+                        sequence <= commit_sequence,
+                        "a receipt for {sequence} is above the ceiling {commit_sequence}"
                     );
                     link.world.oracle.stored(
                         (seq % u64::from(PARTITIONS)) as u16,

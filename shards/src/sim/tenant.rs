@@ -1,10 +1,9 @@
 //! Publishers to topics that nobody reads, and that have limits of their own.
 
 use super::clients::{Client, Link};
-use crate::mail::{
-    AdminAnswer, AdminRequest, LimitsChange, Op, Publish, Requests, ToConnection, ToShard,
-};
-use crate::message::{Content, Origin};
+use crate::mail::{AdminAnswer, AdminRequest, Op, Publish, Requests, ToConnection, ToShard};
+use crate::model::{LimitsChange, Origin};
+use crate::stored::message::Content;
 
 /// Its limits are beyond what any run reaches, so it must never drop a message.
 pub const AGED: &str = "aged";

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use roaring::RoaringTreemap;
 
 use super::Ranges;
-use crate::mail::Failure;
+use crate::model::Failure;
 
 /// A ledger.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -31,10 +31,10 @@ pub struct Tries {
     pub attempts: u16,
     /// How many times running it was in flight when a connection was lost.
     pub losses: u8,
-    /// When it is due again, by the shard's clock, or 0 for at once; or, if it is doomed, when it failed.
+    /// When it is due again, by the shard's clock, or 0 for at once; or, if it is failed for good, when it failed.
     pub at_ms: u64,
-    /// Its last attempt has failed, so it waits only to be moved to the twin.
-    pub doomed: Option<Failure>,
+    /// Its last attempt has failed, so it waits only to be moved to the dead-letter topic.
+    pub dead_letter: Option<Failure>,
 }
 
 impl Ledger {

@@ -6,10 +6,8 @@ use mortarmq_storage::record::Batch;
 use roaring::RoaringTreemap;
 
 use super::{DedupWindow, Ledger, Ranges};
-use crate::ids::GroupId;
-use crate::mail::Start;
-use crate::message::Messages;
-use crate::report::Counters;
+use crate::model::report::Counters;
+use crate::model::{GroupId, Origin, Start};
 
 /// How a message was settled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,20 +37,20 @@ pub struct Partition {
     pub(crate) abandoned: Ranges,
     /// Redriven messages, by the one group that may see them.
     pub(crate) addressed: BTreeMap<GroupId, RoaringTreemap>,
-    /// In a twin, the messages that have been redriven.
+    /// In a dead-letter topic, the messages that have been redriven.
     pub redriven: RoaringTreemap,
 }
 
 impl Partition {
-    /// Adds a batch, and returns how much the weight of the dedup windows changed. A batch that is
-    /// not `readable` still takes its sequences.
-    pub fn append(&mut self, batch: &Batch, deduplicates: bool, readable: bool) -> i64 {
+    /// Adds a batch, and returns how much the weight of the dedup windows changed. The batch takes
+    /// its sequences even if `origins` is empty.
+    pub fn append(&mut self, batch: &Batch, origins: impl Iterator<Item = Origin>) -> i64 {
         self.reach(batch.header.last());
         self.counters.bytes += batch.record().len() as u64;
-        let (mut messages, mut growth) = (Messages::of(batch), 0);
-        let mut next = messages.next().filter(|_| deduplicates && readable);
-        while let Some(first) = next {
-            let producer = first.origin.producer;
+        let (mut messages, mut growth) = ((batch.header.first..).zip(origins), 0);
+        let mut next = messages.next();
+        while let Some((_, first)) = next {
+            let producer = first.producer;
             if producer == 0 {
                 self.counters.non_idempotent += 1;
                 next = messages.next();
@@ -61,11 +59,11 @@ impl Partition {
             let window = self.producers.entry(producer).or_default();
             growth -= window.highest().map_or(0, |_| window.weight() as i64);
             // Seqs start afresh if the leader saw the producer forgotten. Replicas see the same.
-            if window.highest().is_some_and(|highest| highest >= first.origin.seq) {
+            if window.highest().is_some_and(|highest| highest >= first.seq) {
                 *window = DedupWindow::default();
             }
-            while let Some(message) = next.filter(|message| message.origin.producer == producer) {
-                window.push(message.origin.seq, message.sequence);
+            while let Some((sequence, origin)) = next.filter(|(_, own)| own.producer == producer) {
+                window.push(origin.seq, sequence);
                 next = messages.next();
             }
             window.slide();

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use quickcheck::{Gen, QuickCheck};
 
 use super::*;
-use crate::mail::Start;
+use crate::model::{GroupId, Start};
 
 #[derive(Default)]
 struct Model {

@@ -6,16 +6,15 @@ use std::sync::Arc;
 use bytes::Bytes;
 use mortarmq_storage::layout;
 
-use super::{Control, Level, decode_state, encode_state};
-use crate::admin::catalog::{Catalog, Edit, Group, Orders, Topic};
-use crate::ids::{GroupId, ShardId, TopicId};
-use crate::mail::{GroupRules, Route, TopicLimits};
+use super::{Control, decode_state, encode_state};
+use crate::model::{GroupId, GroupRules, Level, Route, ShardId, TopicId, TopicLimits};
 use crate::state::Command;
+use crate::state::catalog::{Catalog, CommandQueue, Edit, Group, Topic};
 
 layout! { enum Edit {
     0 => Create { route: Route, epoch: u64 },
-    1 => Order(topic: TopicId, command: Command),
-    2 => Obeyed(serials: Vec<(ShardId, u64)>),
+    1 => Command(topic: TopicId, command: Command),
+    2 => Applied(serials: Vec<(ShardId, u64)>),
     // It is the switch itself, which comes only once every node's stamp allows it.
     3 => Level { level: Level, shards: u16 },
 } }
@@ -24,7 +23,7 @@ layout! { struct Route { topic: TopicId, wire_id: u16, name: Arc<str>, shards: A
 impl Control for Edit {
     fn needs(&self) -> Level {
         Level(match self {
-            Self::Order(_, command) => command.since(),
+            Self::Command(_, command) => command.since(),
             other => other.since(),
         })
     }
@@ -35,9 +34,9 @@ layout! {
         topics: BTreeMap<TopicId, Topic>,
         names: BTreeMap<Arc<str>, TopicId>,
         wire_ids: BTreeMap<u16, TopicId>,
-        last_twin: (TopicId, u16),
+        last_dlq: (TopicId, u16),
         last_group: GroupId,
-        orders: BTreeMap<ShardId, Orders>,
+        queues: BTreeMap<ShardId, CommandQueue>,
     } skip { level, deleted }
 }
 layout! {
@@ -49,7 +48,7 @@ layout! {
     }
 }
 layout! { struct Group { id: GroupId, rules: GroupRules } }
-layout! { struct Orders { last_serial: u64, pending: VecDeque<(u64, Command)>, partitions: usize } }
+layout! { struct CommandQueue { last_serial: u64, pending: VecDeque<(u64, Command)>, partitions: usize } }
 
 impl Catalog {
     pub fn encode(&self) -> Bytes {

@@ -9,20 +9,21 @@ use raft::eraftpb::{Entry, Message, MessageType};
 use super::hello::{Hello, Release};
 use super::peer::{Holdings, Lent, Packet, PeerMessage, RaftMessage, Remark, Room, Want};
 use super::stamp::Stamp;
-use super::{Level, decode, encode};
-use crate::admin::catalog::{Catalog, Edit};
-use crate::clock::Reading;
-use crate::forming::{Identity, Phase};
-use crate::health::{Reason, Tier};
-use crate::ids::{GroupId, PartitionId, ShardId, TopicId};
-use crate::mail::{Failure, GroupRules, Route, Seek, Start, TopicLimits};
-use crate::message::{Content, Origin};
-use crate::state::{Command, LaneKey, Note, State, Tries};
+use super::{decode, encode};
+use crate::model::bootstrap::{Identity, Phase};
+use crate::model::clock::Reading;
+use crate::model::{
+    Failure, GroupId, GroupRules, Level, Origin, PartitionId, Reason, Route, Seek, ShardId, Start,
+    Tier, TopicId, TopicLimits,
+};
+use crate::state::catalog::{Catalog, Edit};
+use crate::state::{Command, ControlRecord, LaneKey, ShardState, Tries};
+use crate::stored::message::Content;
 
 const TOPIC: TopicId = TopicId(1);
 const GROUP: GroupId = GroupId(2);
 const LANE: LaneKey = LaneKey { partition: PartitionId(4096), group: GROUP };
-const FORMED: Phase = Phase::Formed(Identity { cluster_id: 700, shards: 300 });
+const BOOTSTRAPPED: Phase = Phase::Bootstrapped(Identity { cluster_id: 700, shards: 300 });
 const READING: Reading = Reading { time_us: 1 << 50, ahead_us: -300 };
 
 #[track_caller]
@@ -51,25 +52,29 @@ fn commands() -> Vec<Command> {
     ]
 }
 
-fn notes() -> Vec<Note> {
+fn records() -> Vec<ControlRecord> {
     use Failure::{Disconnect, Lease, Nack, Poison, Terminal};
-    let tried = |(sequence, doomed)| {
-        Note::Tried(LANE, sequence, Tries { attempts: 300, losses: 200, at_ms: 7, doomed })
+    let tried = |(sequence, dead_letter)| {
+        ControlRecord::Tried(
+            LANE,
+            sequence,
+            Tries { attempts: 300, losses: 200, at_ms: 7, dead_letter },
+        )
     };
     let failures = [None, Some(Nack), Some(Terminal), Some(Poison), Some(Lease), Some(Disconnect)];
-    let mut notes = vec![
-        Note::Era(300),
-        Note::Acked(LANE, vec![(1, 2), (9, 1)]),
-        Note::DeadLettered(LANE, 12),
-        Note::Discarded(LANE, 14),
-        Note::Expire(LANE.partition, 1),
-        Note::Trim(LANE.partition, 2),
-        Note::Abandon(LANE.partition, 16, 17),
-        Note::ForgetProducers(5),
-        Note::Redriven { letter: 6, lane: LANE, sequence: 19 },
+    let mut records = vec![
+        ControlRecord::Era(300),
+        ControlRecord::Acked(LANE, vec![(1, 2), (9, 1)]),
+        ControlRecord::DeadLettered(LANE, 12),
+        ControlRecord::Discarded(LANE, 14),
+        ControlRecord::Expire(LANE.partition, 1),
+        ControlRecord::Trim(LANE.partition, 2),
+        ControlRecord::Abandon(LANE.partition, 16, 17),
+        ControlRecord::ForgetProducers(5),
+        ControlRecord::Redriven { letter: 6, lane: LANE, sequence: 19 },
     ];
-    notes.extend((20..).zip(failures).map(tried));
-    notes
+    records.extend((20..).zip(failures).map(tried));
+    records
 }
 
 fn batch() -> Bytes {
@@ -86,21 +91,22 @@ fn batch() -> Bytes {
 }
 
 /// It has one partition with a producer, and so one order in which its maps can be written.
-fn state() -> State {
-    let mut state = State::default();
-    let ordered = (1..).zip(commands()).map(|(serial, command)| Note::Command(serial, command));
-    ordered.for_each(|note| _ = state.apply(note, &mut Vec::new()));
-    batches(&batch()).for_each(|(_, batch)| state.append(&batch, true));
-    notes().into_iter().for_each(|note| _ = state.apply(note, &mut Vec::new()));
+fn state() -> ShardState {
+    let mut state = ShardState::default();
+    let ordered =
+        (1..).zip(commands()).map(|(serial, command)| ControlRecord::Command(serial, command));
+    ordered.for_each(|record| _ = state.apply(record, &mut Vec::new()));
+    batches(&batch()).for_each(|(_, batch)| state.append(&batch, super::message::origins(&batch)));
+    records().into_iter().for_each(|record| _ = state.apply(record, &mut Vec::new()));
     state
 }
 
 fn edits() -> Vec<Edit> {
     let route =
         Route { topic: TOPIC, wire_id: 301, name: "t".into(), shards: [ShardId(200)].into() };
-    let orders = commands().into_iter().skip(2).map(|command| Edit::Order(TOPIC, command));
-    let obeyed = Edit::Obeyed(vec![(ShardId(200), 7)]);
-    [Edit::Create { route, epoch: 5 }].into_iter().chain(orders).chain([obeyed]).collect()
+    let queue = commands().into_iter().skip(2).map(|command| Edit::Command(TOPIC, command));
+    let applied = Edit::Applied(vec![(ShardId(200), 7)]);
+    [Edit::Create { route, epoch: 5 }].into_iter().chain(queue).chain([applied]).collect()
 }
 
 fn catalog() -> Catalog {
@@ -149,7 +155,7 @@ fn packets() -> Vec<Packet> {
         },
         PeerMessage::Fetch { serial: 1, offer: Some(2), stream, from: 3 },
         PeerMessage::Fetched { serial: 1, lost: Some(2) },
-        PeerMessage::Room(Room { headroom_bytes: -300, shed_bytes: 2, reclaiming: true }),
+        PeerMessage::Room(Room { headroom_bytes: -300, early_trim_bytes: 2, reclaiming: true }),
     ];
     let others = others.into_iter().chain(tiers.map(PeerMessage::Tier)).map(Packet::from);
     kinds.into_iter().filter_map(raft).chain(others).collect()
@@ -167,7 +173,7 @@ fn level_1_is_as_it_was() {
          070201ac02050801",
     );
     pins(
-        &encode(&notes()),
+        &encode(&records()),
         "0f00ac02028020020201020901048020020c058020020e0780200106802002088020101109050a0680200213
          0380200214ac02c807000380200215ac02c80701000380200216ac02c80701010380200217ac02c807010203
          80200218ac02c80701030380200219ac02c8070104",
@@ -211,7 +217,8 @@ fn level_1_is_as_it_was() {
          ccfb06000007000000e194d7e206010008000000ae54ab070602000008000000ef65b01e0602010008000000
          2c369d3506020200080000006d07862c06020300",
     );
-    let phases = [Phase::Blank, Phase::Proposed(Identity { cluster_id: 1, shards: 2 }), FORMED];
+    let phases =
+        [Phase::Blank, Phase::Proposed(Identity { cluster_id: 1, shards: 2 }), BOOTSTRAPPED];
     let stamps = phases
         .map(|phase| Stamp { node_id: 2, voters: vec![1, 2], phase, level: Level(1) }.encode());
     assert_eq!(
@@ -223,8 +230,13 @@ fn level_1_is_as_it_was() {
         ]
     );
     pins(&encode(&phases), "0001010202bc05ac02");
-    let hello =
-        Hello { from: 1, to: 2, voters: vec![1, 2], phase: FORMED, release: Release::default() };
+    let hello = Hello {
+        from: 1,
+        to: 2,
+        voters: vec![1, 2],
+        phase: BOOTSTRAPPED,
+        release: Release::default(),
+    };
     pins(&encode(&hello), "010202010202bc05ac02");
     assert_eq!(Hello::decode(&encode(&hello)), Some(hello));
 }
@@ -255,19 +267,20 @@ fn what_may_be_sent_at_level_1_to_a_later_release_is_as_it_was() {
 
 #[test]
 fn level_2_is_as_it_was() {
-    let (clock, level) = (Note::Clock(3, READING), Note::Command(99, Command::Level(Level(2))));
+    let (clock, level) =
+        (ControlRecord::Clock(3, READING), ControlRecord::Command(99, Command::Level(Level(2))));
     pins(&encode(&[&level, &clock]), "01630902 0b03 8080808080808002 d704");
     let mut later = state();
-    [level, clock].into_iter().for_each(|note| _ = later.apply(note, &mut Vec::new()));
-    let first = State { level: Level(1), ..later.clone() }.encode();
+    [level, clock].into_iter().for_each(|record| _ = later.apply(record, &mut Vec::new()));
+    let first = ShardState { level: Level(1), ..later.clone() }.encode();
     pins(later.encode().strip_prefix(&first[..]).unwrap(), "02 8080808080808002 d704 0103d704");
-    assert_eq!(State::decode(&later.encode()), Some(later));
+    assert_eq!(ShardState::decode(&later.encode()), Some(later));
 
     pins(&encode(&Edit::Level { level: Level(2), shards: 300 }), "03 02 ac02");
     let later = Catalog { level: Level(2), ..catalog() };
     pins(later.encode().strip_prefix(&catalog().encode()[..]).unwrap(), "02");
     pins(&encode(&PeerMessage::Stamped(Level(2))), "0802");
-    let stamp = Stamp { node_id: 2, voters: vec![2], phase: FORMED, level: Level(2) };
+    let stamp = Stamp { node_id: 2, voters: vec![2], phase: BOOTSTRAPPED, level: Level(2) };
     assert!(stamp.encode().starts_with("MORTNODE 2 "));
     assert_eq!(Stamp::decode(stamp.encode().as_bytes()), Ok(Some(stamp)));
 }
@@ -275,8 +288,8 @@ fn level_2_is_as_it_was() {
 #[test]
 fn everything_is_read_as_it_was_written() {
     assert_eq!(decode(&encode(&commands())), Some(commands()));
-    assert_eq!(decode(&encode(&notes())), Some(notes()));
-    assert_eq!(State::decode(&state().encode()), Some(state()));
+    assert_eq!(decode(&encode(&records())), Some(records()));
+    assert_eq!(ShardState::decode(&state().encode()), Some(state()));
     assert_eq!(Catalog::decode(&catalog().encode()), Some(catalog()));
     for packet in packets() {
         let frame = frames(std::slice::from_ref(&packet));
@@ -286,18 +299,22 @@ fn everything_is_read_as_it_was_written() {
 
 #[test]
 fn an_unknown_variant_field_or_level_is_refused() {
-    assert_eq!(decode::<Note>(&[99, 0]), None);
-    assert_eq!(decode::<Note>(&[&encode(&Note::Era(1))[..], &[0]].concat()), None);
-    assert_eq!(State::decode(&State { level: Level(99), ..state() }.encode()), None);
+    assert_eq!(decode::<ControlRecord>(&[99, 0]), None);
+    assert_eq!(
+        decode::<ControlRecord>(&[&encode(&ControlRecord::Era(1))[..], &[0]].concat()),
+        None
+    );
+    assert_eq!(ShardState::decode(&ShardState { level: Level(99), ..state() }.encode()), None);
     let longer = [&Catalog { level: Level(2), ..catalog() }.encode()[..], &[0]].concat();
     assert_eq!(Catalog::decode(&longer), None);
-    let stamp = Stamp { node_id: 2, voters: vec![2], phase: FORMED, level: Level(99) };
+    let stamp = Stamp { node_id: 2, voters: vec![2], phase: BOOTSTRAPPED, level: Level(99) };
     assert_eq!(Stamp::decode(stamp.encode().as_bytes()), Err(Level(99)));
 }
 
 #[test]
 fn an_entry_with_an_unknown_record_stops_its_log() {
-    use mortarmq_storage::{Error, Log, OnDamage, Options, disk::SimDisk};
+    use mortarmq_storage::disk::SimDisk;
+    use mortarmq_storage::{Error, Log, OnDamage, Options};
 
     use crate::replica::Machine;
 

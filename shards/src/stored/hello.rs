@@ -3,8 +3,9 @@
 use bytes::Bytes;
 use mortarmq_storage::layout;
 
-use super::{Level, decode, encode};
-use crate::forming::{Identity, Phase};
+use super::{decode, encode};
+use crate::model::Level;
+use crate::model::bootstrap::{Identity, Phase};
 
 /// What a node says of itself in a handshake.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,7 +45,7 @@ impl Release {
 layout! { struct Hello { from: u64, to: u64, voters: Vec<u64>, phase: Phase } skip { release } }
 layout! { struct Release { version: String, known: Level, stamped: Level } }
 layout! {
-    enum Phase { 0 => Blank, 1 => Proposed(identity: Identity), 2 => Formed(identity: Identity) }
+    enum Phase { 0 => Blank, 1 => Proposed(identity: Identity), 2 => Bootstrapped(identity: Identity) }
 }
 layout! { struct Identity { cluster_id: u64, shards: u16 } }
 

@@ -11,6 +11,8 @@
 
 use mortarmq_storage::record::{Batch, put_varint, take_varint};
 
+use crate::model::Origin;
+
 const HAS_KEY: u64 = 1;
 const HAS_HEADERS: u64 = 2;
 
@@ -60,15 +62,6 @@ impl<'a> Content<'a> {
         content.value = input.split_off(..(shape >> 2) as usize)?;
         Some(content)
     }
-}
-
-/// Who published a message. All zero for a publish that is not idempotent.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Origin {
-    /// The producer's id.
-    pub producer: u64,
-    /// The producer's own number for the message.
-    pub seq: u64,
 }
 
 impl Origin {
@@ -170,4 +163,9 @@ impl<'a> Iterator for Messages<'a> {
         };
         Some(Message { sequence, origin, content })
     }
+}
+
+/// Who published each message of a batch.
+pub(crate) fn origins(batch: &Batch) -> impl Iterator<Item = Origin> {
+    Messages::of(batch).map(|message| message.origin)
 }

@@ -12,8 +12,6 @@ pub mod peer;
 mod shard;
 pub(crate) mod stamp;
 
-use std::fmt;
-
 use bytes::Bytes;
 pub(crate) use mortarmq_storage::layout::decode;
 use mortarmq_storage::record::{Record, records};
@@ -21,32 +19,9 @@ use mortarmq_storage::{Entry, Error, Log, layout};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// A level.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Level(pub u32);
+use crate::model::Level;
 
 layout! { struct Level(u32) }
-
-impl Level {
-    /// That of the first release.
-    pub const FIRST: Self = Self(1);
-    /// Logs record their clock.
-    pub const CLOCK: Self = Self(2);
-    /// The highest that this release knows.
-    pub const KNOWN: Self = Self(mortarmq_storage::FORMAT);
-}
-
-impl Default for Level {
-    fn default() -> Self {
-        Self::FIRST
-    }
-}
-
-impl fmt::Display for Level {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
 
 /// What an entry holds besides batches.
 pub(crate) trait Control: Serialize + DeserializeOwned {
@@ -74,7 +49,7 @@ pub(crate) fn decode_entry<'a, T: Control>(
     records(&entry.payload).map(|record| {
         let decoded = match record {
             Ok(Record::Batch(batch)) => Some(Decoded::Batch(batch)),
-            Ok(Record::Note(note)) => decode(&note).map(Decoded::Control),
+            Ok(Record::Control(record)) => decode(&record).map(Decoded::Control),
             Err(_) => None,
         };
         decoded.ok_or_else(|| unknown_record(entry, log))

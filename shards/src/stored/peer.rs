@@ -12,8 +12,7 @@ use mortarmq_storage::record::StreamId;
 use mortarmq_storage::{Range, Run, layout};
 use raft::eraftpb::{Entry, Message, MessageType};
 
-use super::Level;
-use crate::health::{Reason, Tier};
+use crate::model::{Level, Reason, Tier};
 
 /// The cap on a frame. The largest is a snapshot's offer, which holds a shard's state.
 pub const MAX_FRAME_BYTES: usize = 1 << 30;
@@ -67,7 +66,7 @@ layout! { enum PeerMessage {
 } }
 layout! { enum Tier { 0 => Healthy, 1 => Soft, 2 => ReadOnly(reason: Reason) } }
 layout! { enum Reason { 0 => StorageFull, 1 => ShardStalled, 2 => NoQuorum, 3 => Starting } }
-layout! { struct Room { headroom_bytes: i64, shed_bytes: u64, reclaiming: bool } }
+layout! { struct Room { headroom_bytes: i64, early_trim_bytes: u64, reclaiming: bool } }
 layout! {
     struct RaftMessage {
         kind: u8,
@@ -184,7 +183,7 @@ pub struct Room {
     /// Up to the high watermark; negative beyond it.
     pub headroom_bytes: i64,
     /// How many bytes of settled messages it would like to be rid of early.
-    pub shed_bytes: u64,
+    pub early_trim_bytes: u64,
     /// Whether it is freeing space.
     pub reclaiming: bool,
 }

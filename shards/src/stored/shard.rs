@@ -7,14 +7,15 @@ use fnv::FnvHashMap;
 use mortarmq_storage::layout;
 use roaring::RoaringTreemap;
 
-use super::{Control, Level, decode_state, encode_state};
-use crate::clock::{Reading, Readings};
-use crate::ids::{GroupId, PartitionId, ShardId, TopicId};
-use crate::mail::{Failure, GroupRules, Seek, Start, TopicLimits};
-use crate::report::Counters;
+use super::{Control, decode_state, encode_state};
+use crate::model::clock::{Reading, Readings};
+use crate::model::report::Counters;
+use crate::model::{
+    Failure, GroupId, GroupRules, Level, PartitionId, Seek, ShardId, Start, TopicId, TopicLimits,
+};
 use crate::state::{
-    Command, DedupWindow, Group, LaneKey, Ledger, Note, Partition, Ranges, State, Stride, Topic,
-    Tries,
+    Command, ControlRecord, DedupWindow, Group, LaneKey, Ledger, Partition, Ranges, ShardState,
+    Stride, Topic, Tries,
 };
 
 layout! { struct TopicId(u64) }
@@ -22,7 +23,7 @@ layout! { struct PartitionId(u64) }
 layout! { struct GroupId(u64) }
 layout! { struct ShardId(u16) }
 
-layout! { enum Note {
+layout! { enum ControlRecord {
     0 => Era(era: u64),
     1 => Command(serial: u64, command: Command),
     2 => Acked(lane: LaneKey, ranges: Vec<(u64, u64)>),
@@ -50,7 +51,7 @@ layout! { enum Command {
     9 => Level(level: Level),
 } }
 layout! { struct LaneKey { partition: PartitionId, group: GroupId } }
-layout! { struct Tries { attempts: u16, losses: u8, at_ms: u64, doomed: Option<Failure> } }
+layout! { struct Tries { attempts: u16, losses: u8, at_ms: u64, dead_letter: Option<Failure> } }
 layout! { enum Failure { 0 => Nack, 1 => Terminal, 2 => Poison, 3 => Lease, 4 => Disconnect } }
 layout! { enum Start { 0 => Earliest, 1 => Latest } }
 layout! { struct Seek(Vec<(u16, u64)>) }
@@ -72,7 +73,7 @@ layout! {
 }
 layout! { struct Reading { time_us: u64, ahead_us: i64 } }
 
-impl Control for Note {
+impl Control for ControlRecord {
     fn needs(&self) -> Level {
         Level(match self {
             Self::Command(_, command) => command.since(),
@@ -82,7 +83,7 @@ impl Control for Note {
 }
 
 layout! {
-    struct State {
+    struct ShardState {
         era: u64,
         serial: u64,
         topics: BTreeMap<TopicId, Topic>,
@@ -141,7 +142,7 @@ layout! {
 layout! { struct Ranges(BTreeMap<u64, u64>) }
 layout! { struct Readings { last: Reading, ahead_us: BTreeMap<u64, i64> } }
 
-impl State {
+impl ShardState {
     pub fn encode(&self) -> Bytes {
         encode_state(self, self.level, &self.clock)
     }

@@ -6,8 +6,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Level;
-use crate::forming::{Identity, Phase};
+use crate::model::Level;
+use crate::model::bootstrap::{Identity, Phase};
 
 const MAGIC: &str = "MORTNODE";
 
@@ -48,7 +48,7 @@ impl Stamp {
             Phase::Proposed(Identity { cluster_id, shards }) => {
                 JsonPhase::Proposed { cluster_id, shards }
             }
-            Phase::Formed(Identity { cluster_id, shards }) => {
+            Phase::Bootstrapped(Identity { cluster_id, shards }) => {
                 JsonPhase::Formed { cluster_id, shards }
             }
         };
@@ -74,7 +74,7 @@ impl Stamp {
                 Phase::Proposed(Identity { cluster_id, shards })
             }
             JsonPhase::Formed { cluster_id, shards } => {
-                Phase::Formed(Identity { cluster_id, shards })
+                Phase::Bootstrapped(Identity { cluster_id, shards })
             }
         };
         Ok(Some(Self { node_id, voters, phase, level }))

@@ -1,15 +1,17 @@
 //! `explain`: where a message stands with each group, and what holds a group back.
 
-use mortarmq_shards::health::{Reason, Tier};
-use mortarmq_shards::mail::{Finding, Outline, Query, Refusal, Stage, Standing};
-use mortarmq_shards::report::{GroupReport, Holding, MemberReport, ProgressReport};
+use mortarmq_shards::mail::{Outline, Query, QueryAnswer, Stage, Standing};
+use mortarmq_shards::model::report::{GroupReport, Holding, MemberReport, ProgressReport};
+use mortarmq_shards::model::{Reason, Refusal, Tier};
 use serde_json::{Value, json};
 
 use super::{Outcome, View, mismatch, query, replies};
 
 pub fn message(outline: Outline, partition: u16, sequence: u64) -> Outcome {
     query(&outline.clone(), [(partition, Query::Explain(sequence))], move |mut findings| {
-        let Some(Finding::Standings(standings)) = findings.pop() else { return Err(mismatch()) };
+        let Some(QueryAnswer::Standings(standings)) = findings.pop() else {
+            return Err(mismatch());
+        };
         let row = |(id, standing): &(_, Standing)| {
             let (.., name) = outline.groups.iter().find(|(known, ..)| known == id)?;
             let mut row = stage(standing.stage);

@@ -1,7 +1,7 @@
 //! The commands' fields, and the grant that each takes. The names are a contract.
 
 use mortarmq::protocol::{ErrorCode, NameError, validate_group, validate_lookup, validate_topic};
-use mortarmq_shards::mail::{LimitsChange, RulesChange};
+use mortarmq_shards::model::{LimitsChange, RulesChange};
 use serde::{Deserialize, Deserializer};
 
 use super::Rejected;

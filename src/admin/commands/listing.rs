@@ -4,9 +4,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use mortarmq::protocol::ErrorCode;
-use mortarmq_shards::health::Health;
-use mortarmq_shards::mail::Refusal;
-use mortarmq_shards::report::{Filter, GroupReport, Report, ShardReport, TopicReport};
+use mortarmq_shards::model::report::{Filter, GroupReport, Report, ShardReport, TopicReport};
+use mortarmq_shards::model::{Health, Refusal};
 
 use super::{Outcome, Rejected, Step};
 use crate::access::{Grant, Token};

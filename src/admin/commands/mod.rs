@@ -16,11 +16,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use mortarmq::protocol::ErrorCode;
-use mortarmq_shards::health::{Health, Role};
-use mortarmq_shards::mail::{
-    AdminAnswer, AdminRequest, Finding, Limit, Outline, Query, Refusal, RulesChange, Start,
-};
-use mortarmq_shards::report::Filter;
+use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Outline, Query, QueryAnswer};
+use mortarmq_shards::model::report::Filter;
+use mortarmq_shards::model::{Health, Limit, Refusal, Role, RulesChange, Start};
 
 use self::grammar::{Command, End};
 pub use self::listing::Listing;
@@ -133,7 +131,8 @@ pub fn begin(json: &[u8], node: &NodeFacts, addresses: &Directory, token: Arc<To
 }
 
 fn dispatch(command: Command, node: NodeFacts, addresses: Directory, token: Arc<Token>) -> Outcome {
-    use {AdminAnswer as A, AdminRequest as R};
+    use AdminAnswer as A;
+    use AdminRequest as R;
     let configure = |topic, group, change| {
         let request = R::ConfigureGroup(topic, group, change);
         ask!(request, A::Rules(rules) => replies::reply(&rules))
@@ -222,7 +221,7 @@ fn outline(topic: String, then: impl FnOnce(Outline) -> Outcome + 'static) -> Ou
 fn query(
     outline: &Outline,
     queries: impl IntoIterator<Item = (u16, Query)>,
-    then: impl FnOnce(Vec<Finding>) -> Outcome + 'static,
+    then: impl FnOnce(Vec<QueryAnswer>) -> Outcome + 'static,
 ) -> Outcome {
     let address = |(number, query): (u16, _)| match usize::from(number) < outline.route.shards.len()
     {
@@ -230,5 +229,5 @@ fn query(
         false => Err(Refusal::UnknownPartition),
     };
     let queries = queries.into_iter().map(address).collect::<Result<_, _>>()?;
-    ask!(AdminRequest::Query(queries), AdminAnswer::Findings(findings) => then(findings))
+    ask!(AdminRequest::Query(queries), AdminAnswer::QueryAnswers(findings) => then(findings))
 }

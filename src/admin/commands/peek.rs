@@ -2,8 +2,8 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use mortarmq::protocol::{ErrorCode, Headers};
-use mortarmq_shards::mail::{Finding, Outline, Page, Query};
-use mortarmq_shards::message::{Message, Messages};
+use mortarmq_shards::mail::{Outline, Page, Query, QueryAnswer};
+use mortarmq_shards::stored::message::{Message, Messages};
 use serde_json::{Value, json};
 
 use super::grammar::{Peek, Point};
@@ -19,7 +19,7 @@ pub fn page(peek: Peek, outline: &Outline) -> Outcome {
     let topic_id = outline.route.wire_id;
     let read = move |from| {
         query(&own, [(partition, Query::Read(from))], move |mut findings| match findings.pop() {
-            Some(Finding::Page(page)) => render(&peek, topic_id, &page),
+            Some(QueryAnswer::Page(page)) => render(&peek, topic_id, &page),
             _ => Err(mismatch()),
         })
     };
@@ -29,7 +29,7 @@ pub fn page(peek: Peek, outline: &Outline) -> Outcome {
         Point::Sequence(sequence) => read(sequence),
         Point::UnixUs(time_us) => {
             query(outline, [(partition, Query::Locate(time_us))], |findings| match findings[..] {
-                [Finding::Next(next)] => read(next),
+                [QueryAnswer::Next(next)] => read(next),
                 _ => Err(mismatch()),
             })
         }

@@ -1,9 +1,8 @@
 //! `groups seek` and `dlq redrive`: the commands that make messages come again.
 
 use mortarmq::protocol::ErrorCode;
-use mortarmq_shards::mail::{
-    AdminAnswer, AdminRequest, Finding, Outline, Query, Refusal, Route, Seek,
-};
+use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Outline, Query, QueryAnswer};
+use mortarmq_shards::model::{Refusal, Route, Seek};
 use serde_json::json;
 
 use super::grammar::{Point, Redrive, SeekGroup};
@@ -24,7 +23,7 @@ pub fn seek(seek: SeekGroup, outline: Outline) -> Outcome {
                 numbers.iter().map(|number| (*number, Query::Locate(time_us))).collect();
             return query(&outline.clone(), queries, move |findings| {
                 let next = |finding| {
-                    if let Finding::Next(next) = finding { Ok(next) } else { Err(mismatch()) }
+                    if let QueryAnswer::Next(next) = finding { Ok(next) } else { Err(mismatch()) }
                 };
                 let nexts: Vec<_> = findings.into_iter().map(next).collect::<Result<_, _>>()?;
                 go_on_from(seek, &outline, numbers.into_iter().zip(nexts).collect())
@@ -38,8 +37,9 @@ pub fn seek(seek: SeekGroup, outline: Outline) -> Outcome {
 fn seek_sequence(seek: SeekGroup, outline: Outline, numbers: Vec<u16>, sequence: u64) -> Outcome {
     let ends: Vec<_> = numbers.iter().map(|number| (*number, Query::Read(u64::MAX))).collect();
     query(&outline.clone(), ends, move |findings| {
-        let last =
-            |finding: &Finding| if let Finding::Page(page) = finding { page.last } else { 0 };
+        let last = |finding: &QueryAnswer| {
+            if let QueryAnswer::Page(page) = finding { page.last } else { 0 }
+        };
         let last = findings.iter().map(last).max().unwrap_or(0);
         if sequence > last + 1 {
             let message =
@@ -67,7 +67,7 @@ fn go_on_from(seek: SeekGroup, outline: &Outline, nexts: Vec<(u16, u64)>) -> Out
         nexts.into_iter().map(|(number, next)| (number, Query::SeekEffect(id, next))),
         move |findings| {
             let add = |sum: (u64, u64), finding| match finding {
-                Finding::Effect(again, skipped) => Ok((sum.0 + again, sum.1 + skipped)),
+                QueryAnswer::Effect(again, skipped) => Ok((sum.0 + again, sum.1 + skipped)),
                 _ => Err(mismatch()),
             };
             findings
@@ -79,11 +79,11 @@ fn go_on_from(seek: SeekGroup, outline: &Outline, nexts: Vec<(u16, u64)>) -> Out
 }
 
 pub fn redrive(redrive: Redrive, outline: &Outline) -> Outcome {
-    let route = Route { topic: outline.route.topic.twin(), ..outline.route.clone() };
+    let route = Route { topic: outline.route.topic.dlq(), ..outline.route.clone() };
     let (twin, asked) = (Outline { route, groups: Vec::new() }, redrive.sequences.len() as u64);
     query(&twin, [(redrive.partition, Query::Redrive(redrive.sequences))], move |findings| {
         match findings[..] {
-            [Finding::Redriven(redriven, already)] => replies::reply(&json!({
+            [QueryAnswer::Redriven(redriven, already)] => replies::reply(&json!({
                 "redriven": redriven,
                 "already": already,
                 "skipped": asked - redriven - already,

@@ -1,8 +1,8 @@
 //! The JSON object that answers each command. The field names are a contract.
 
 use mortarmq::protocol::{ErrorCode, MAX_FRAME_BYTES};
-use mortarmq_shards::health::Health;
-use mortarmq_shards::mail::{ClusterStatus, MemberStatus, Refusal, Route};
+use mortarmq_shards::mail::{ClusterStatus, MemberStatus};
+use mortarmq_shards::model::{Health, Refusal, Route};
 use serde::Serialize;
 use serde_json::json;
 

@@ -1,6 +1,5 @@
-use mortarmq_shards::ids::{ShardId, TopicId};
-use mortarmq_shards::mail::Route;
-use mortarmq_shards::report::Report;
+use mortarmq_shards::model::report::Report;
+use mortarmq_shards::model::{Route, ShardId, TopicId};
 use serde_json::{Value, json};
 
 use super::*;
@@ -22,7 +21,7 @@ fn json_of(step: Result<Step, Rejected>) -> Value {
 
 fn code_of(step: Result<Step, Rejected>) -> u16 {
     match step.err().unwrap() {
-        Rejected::Refused(refusal) => refusal.code(),
+        Rejected::Refused(refusal) => crate::refusal::code(refusal).0,
         Rejected::Invalid { code, message } => {
             assert!(message.len() <= 512, "an ERR has no room for {message}");
             code

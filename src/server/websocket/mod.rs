@@ -17,7 +17,7 @@ use bytes::{Buf, Bytes};
 use futures_lite::{AsyncRead, AsyncWrite};
 use futures_util::{FutureExt, SinkExt, StreamExt};
 use mortarmq::protocol::MAX_FRAME_BYTES;
-use mortarmq_shards::settings::Stream;
+use mortarmq_shards::runtime::Stream;
 
 use self::tap::Tap;
 use super::connection::Transport;

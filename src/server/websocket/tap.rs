@@ -2,7 +2,9 @@
 //! directions, within the memory budget.
 
 use std::cell::RefCell;
-use std::io::{self, Cursor};
+use std::io::{
+    Cursor, {self},
+};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
@@ -11,7 +13,7 @@ use async_tungstenite::tungstenite::protocol::frame::FrameHeader;
 use async_tungstenite::tungstenite::protocol::frame::coding::{Data, OpCode};
 use bytes::{Buf, BytesMut};
 use futures_lite::{AsyncRead, AsyncWrite};
-use mortarmq_shards::settings::Stream;
+use mortarmq_shards::runtime::Stream;
 
 const READ_BYTES: usize = 16 << 10;
 

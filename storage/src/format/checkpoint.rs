@@ -3,12 +3,10 @@
 use bytes::Bytes;
 
 use super::Enveloped;
-use super::commit::{Ballot, Position};
+use super::commit::{HardState, Position};
+use crate::ids::{FileId, Range};
 use crate::layout;
 use crate::record::StreamId;
-use crate::remains::Run;
-use crate::segment::{FileId, Listing};
-use crate::streams::Range;
 
 const OLD_TERMS: usize = 64;
 
@@ -23,7 +21,7 @@ pub(crate) struct Checkpoint {
     /// The last entry that `state` includes.
     pub applied: u64,
     pub terms: Terms,
-    pub ballot: Ballot,
+    pub hard_state: HardState,
     /// Where replay starts.
     pub replay: Link,
     /// How far the log was durable.
@@ -40,7 +38,7 @@ layout! {
         salt: u64,
         applied: u64,
         terms: Terms,
-        ballot: Ballot,
+        hard_state: HardState,
         replay: Link,
         durable: Position,
         files: Vec<Listing>,
@@ -50,7 +48,7 @@ layout! {
 }
 layout! { struct Terms(Vec<(u64, u64)>) }
 layout! { struct Run { terms: Terms, last: u64 } }
-layout! { struct Ballot { term: u64, vote: u64, commit: u64, rejoining: bool } }
+layout! { struct HardState { term: u64, vote: u64, commit: u64, rejoining: bool } }
 layout! { struct Link { position: Position, previous: u32 } }
 layout! { struct Position { file: FileId, offset: u64 } }
 layout! { struct FileId(u64) }
@@ -98,5 +96,32 @@ impl Terms {
     pub fn forget_before(&mut self, index: u64) {
         let started = self.0.partition_point(|&(first, _)| first <= index);
         self.0.drain(..started.saturating_sub(1 + OLD_TERMS));
+    }
+}
+
+/// What a checkpoint says of a file.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Listing {
+    pub id: FileId,
+    pub bytes: u64,
+    /// Where its indexed entries end.
+    pub end: u64,
+    /// The first and last entry that were applied from it. Any other in it is superseded or new.
+    pub entries: Option<(u64, u64)>,
+}
+
+/// Entries that are known to have followed each other in one leader's log.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Run {
+    /// The term of each, from the first.
+    pub terms: Terms,
+    /// The index of the last.
+    pub last: u64,
+}
+
+impl Run {
+    /// The term and index of its last entry, by which Raft compares logs.
+    pub fn end(&self) -> (u64, u64) {
+        (self.terms.at(self.last), self.last)
     }
 }

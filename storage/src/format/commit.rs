@@ -15,9 +15,9 @@ use bytes::{Buf, BufMut, Bytes};
 
 use super::Enveloped;
 use crate::disk::BLOCK_BYTES;
+use crate::ids::FileId;
 use crate::layout;
 use crate::record::batches;
-use crate::segment::FileId;
 
 pub(crate) const HEAD_BYTES: usize = 57;
 pub(crate) const ENTRY_HEAD_BYTES: usize = 24;
@@ -42,7 +42,7 @@ impl Entry {
 
 /// What a replica must remember about elections. Every commit carries it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Ballot {
+pub struct HardState {
     /// The highest term seen.
     pub term: u64,
     /// The node voted for in that term, or 0.
@@ -107,7 +107,7 @@ pub(crate) struct Head {
     pub entries_crc: u32,
     /// How far the log was durable when this commit was issued.
     pub durable: Position,
-    pub ballot: Ballot,
+    pub hard_state: HardState,
 }
 
 impl Head {
@@ -122,7 +122,7 @@ impl Head {
             previous: input.get_u32_le(),
             entries_crc: input.get_u32_le(),
             durable: Position { file: FileId(input.get_u64_le()), offset: input.get_u64_le() },
-            ballot: Ballot {
+            hard_state: HardState {
                 term: input.get_u64_le(),
                 vote: input.get_u64_le(),
                 commit: input.get_u64_le(),
@@ -148,7 +148,7 @@ impl Head {
 #[derive(Debug)]
 pub(crate) struct Commit {
     pub entries: Vec<Entry>,
-    pub ballot: Ballot,
+    pub hard_state: HardState,
 }
 
 impl Commit {
@@ -176,7 +176,7 @@ impl Commit {
         fields.put_u32_le(u32::try_from(at).expect("a commit is under 4 GiB"));
         fields.put_u32_le(previous);
         fields.put_u32_le(entries_crc.finalize());
-        let Ballot { term, vote, commit, rejoining } = self.ballot;
+        let HardState { term, vote, commit, rejoining } = self.hard_state;
         for number in [durable.file.0, durable.offset, term, vote, commit] {
             fields.put_u64_le(number);
         }

@@ -2,13 +2,16 @@
 
 use super::Enveloped;
 use super::checkpoint::{Checkpoint, Link, Terms};
-use super::commit::{Ballot, Commit, Entry, Place, Position, SegmentHead};
-use super::index::{self, Directory, Extent};
+use super::commit::{Commit, Entry, HardState, Place, Position, SegmentHead};
+use super::index::{
+    Directory, Extent, {self},
+};
 use crate::Range;
+use crate::format::checkpoint::Listing;
+use crate::ids::FileId;
 use crate::record::{BatchHeader, PayloadWriter, StreamId};
-use crate::segment::{FileId, Listing};
 
-const BALLOT: Ballot = Ballot { term: 301, vote: 2, commit: 303, rejoining: true };
+const BALLOT: HardState = HardState { term: 301, vote: 2, commit: 303, rejoining: true };
 const POSITION: Position = Position { file: FileId(4), offset: 8192 };
 
 #[track_caller]
@@ -26,9 +29,9 @@ fn a_segment_is_as_it_was() {
     let mut payload = PayloadWriter::default();
     let header = BatchHeader { stream: StreamId(4097), first: 300, count: 2, appended_us: 1 << 50 };
     payload.batch(header, |out| out.extend(b"items"));
-    payload.note(|out| out.extend(b"note"));
+    payload.control(|out| out.extend(b"note"));
     let entries = vec![Entry { index: 9, term: 8, payload: payload.finish() }];
-    let commit = Commit { entries, ballot: BALLOT };
+    let commit = Commit { entries, hard_state: BALLOT };
     let mut bytes = vec![0xAA; commit.length() + 2];
     commit.encode(&mut bytes, Place { salt: 700, file: FileId(5), offset: 4096 }, 77, POSITION);
     pins(
@@ -60,7 +63,7 @@ fn a_checkpoint_is_as_it_was() {
         salt: 700,
         applied: 202,
         terms,
-        ballot: BALLOT,
+        hard_state: BALLOT,
         replay: Link { position: POSITION, previous: 77 },
         durable: Position { file: FileId(5), offset: 4096 },
         files: vec![Listing { id: FileId::FIRST_PACK, bytes: 6, end: 7, entries: Some((8, 9)) }],

@@ -5,10 +5,9 @@
 use std::collections::BTreeMap;
 
 use super::{Enveloped, encode};
+use crate::ids::{FileId, Range};
 use crate::layout;
 use crate::record::StreamId;
-use crate::segment::FileId;
-use crate::streams::Range;
 
 /// Keeps a row within about one block.
 const ROW_EXTENTS: usize = 192;

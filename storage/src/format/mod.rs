@@ -92,7 +92,7 @@ fn u32_at(bytes: &[u8], at: usize) -> u32 {
 #[doc(hidden)]
 pub fn parse_untrusted(input: &[u8]) {
     let bytes = bytes::Bytes::copy_from_slice(input);
-    let place = commit::Place { salt: 0, file: crate::segment::FileId(1), offset: BLOCK_BYTES };
+    let place = commit::Place { salt: 0, file: crate::ids::FileId(1), offset: BLOCK_BYTES };
     let _ = (commit::SegmentHead::unseal(input), checkpoint::Checkpoint::unseal(input));
     let _ = postcard::from_bytes::<checkpoint::Checkpoint>(input);
     let _ = commit::Head::decode(input, place);
@@ -108,7 +108,7 @@ mod tests {
     use super::commit::SegmentHead;
     use super::*;
 
-    const HEAD: SegmentHead = SegmentHead { salt: 7, file: crate::segment::FileId(3), bytes: 4096 };
+    const HEAD: SegmentHead = SegmentHead { salt: 7, file: crate::ids::FileId(3), bytes: 4096 };
 
     #[test]
     fn any_flipped_bit_is_damage() {

@@ -1,25 +1,23 @@
 //! The records inside an entry's payload.
 //!
 //! A *batch* holds consecutive items of one stream and has a CRC of its own, so it can be read
-//! without its neighbours. A *note* is opaque to the log and lives only as long as its entry.
+//! without its neighbours. A *control record* is opaque to the log and lives only as long as its entry.
 //!
 //! ```text
-//! note   0x01 | length:u32 | body
-//! batch  0x02 | length:u32 | crc:u32 | stream:var | first:var | count:var | appended_us:u64 | body
+//! control 0x01 | length:u32 | body
+//! batch   0x02 | length:u32 | crc:u32 | stream:var | first:var | count:var | appended_us:u64 | body
 //! ```
 //!
 //! Integers are little-endian and `var` is LEB128. `length` and `crc` cover what follows them.
 
 use bytes::Bytes;
 
-const NOTE: u8 = 1;
+pub use crate::ids::StreamId;
+
+const CONTROL: u8 = 1;
 const BATCH: u8 = 2;
 const PREFIX_BYTES: usize = 5;
 const CRC_BYTES: usize = 4;
-
-/// Names a sequence of items that the log indexes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct StreamId(pub u64);
 
 /// Where a batch lies in its stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,7 +81,7 @@ impl Batch {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Record {
     /// Bytes that only the writer understands.
-    Note(Bytes),
+    Control(Bytes),
     /// Items of a stream.
     Batch(Batch),
 }
@@ -91,7 +89,7 @@ pub enum Record {
 impl Record {
     fn stored_bytes(&self) -> usize {
         match self {
-            Self::Note(body) => PREFIX_BYTES + body.len(),
+            Self::Control(body) => PREFIX_BYTES + body.len(),
             Self::Batch(batch) => batch.record.len(),
         }
     }
@@ -126,7 +124,7 @@ pub fn batches(payload: &Bytes) -> impl Iterator<Item = (usize, Batch)> + '_ {
         end += record.stored_bytes();
         match record {
             Record::Batch(batch) => Some((offset, batch)),
-            Record::Note(_) => None,
+            Record::Control(_) => None,
         }
     })
 }
@@ -137,7 +135,7 @@ fn parse(payload: &Bytes, offset: usize) -> Option<(Record, usize)> {
     let content = rest.get(..u32::from_le_bytes(*length) as usize)?;
     let end = offset + PREFIX_BYTES + content.len();
     let record = match kind {
-        NOTE => Record::Note(payload.slice(offset + PREFIX_BYTES..end)),
+        CONTROL => Record::Control(payload.slice(offset + PREFIX_BYTES..end)),
         BATCH => {
             let mut rest = content.get(CRC_BYTES..)?;
             let stream = StreamId(take_varint(&mut rest)?);
@@ -182,9 +180,9 @@ impl PayloadWriter {
         self.buffer.is_empty()
     }
 
-    /// Adds a note, whose body `write` appends.
-    pub fn note(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
-        let start = self.begin(NOTE);
+    /// Adds a control record, whose body `write` appends.
+    pub fn control(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
+        let start = self.begin(CONTROL);
         write(&mut self.buffer);
         self.end(start);
     }

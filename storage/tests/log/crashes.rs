@@ -48,7 +48,7 @@ fn survives(seed: u64) {
                         let items = [(1, rng.usize(..100)), (2, rng.usize(..large))];
                         next.push(entry(next.len() as u64 + 1, term, &items));
                     }
-                    log.append(next[from..].to_vec(), Ballot { term, ..Ballot::default() });
+                    log.append(next[from..].to_vec(), HardState { term, ..HardState::default() });
                     versions.push_back(next);
                 }
                 2 => {
@@ -97,7 +97,7 @@ fn a_failed_write_is_never_reported_durable() {
     let (log, _) = open(&disk).unwrap();
     commit(&log, vec![entry(1, 1, &[(1, 10)])]);
     disk.set_faults(|faults| faults.fail_next_write = true);
-    log.append(vec![entry(2, 1, &[(1, 10)])], Ballot::default());
+    log.append(vec![entry(2, 1, &[(1, 10)])], HardState::default());
     let outcome = (0..100).map(|_| poll(&log)).find(|outcome| !matches!(outcome, Ok(0)));
     assert!(matches!(outcome, Some(Err(_))), "{outcome:?}");
 }

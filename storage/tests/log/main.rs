@@ -11,7 +11,7 @@ use bytes::Bytes;
 use futures_lite::future::block_on;
 use mortarmq_storage::disk::SimDisk;
 use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId};
-use mortarmq_storage::{Ballot, Entry, Log, OnDamage, Options, Recovered, Result};
+use mortarmq_storage::{Entry, HardState, Log, OnDamage, Options, Recovered, Result};
 
 const OPTIONS: Options = Options {
     segment_bytes: 64 << 10,
@@ -37,7 +37,7 @@ fn entry(index: u64, term: u64, items: &[(u64, usize)]) -> Entry {
             BatchHeader { stream: StreamId(stream), first: index, count: 1, appended_us: index };
         payload.batch(header, |out| out.extend(body(stream, index, bytes)));
     }
-    payload.note(|out| out.extend(format!("note {index} of term {term}").bytes()));
+    payload.control(|out| out.extend(format!("note {index} of term {term}").bytes()));
     Entry { index, term, payload: payload.finish() }
 }
 
@@ -46,7 +46,7 @@ fn poll(log: &Log) -> Result<usize> {
 }
 
 fn commit(log: &Log, entries: Vec<Entry>) {
-    log.append(entries, Ballot::default());
+    log.append(entries, HardState::default());
     for _ in 0..200 {
         poll(log).unwrap();
     }

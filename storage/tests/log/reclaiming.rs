@@ -64,7 +64,7 @@ fn a_view_can_be_copied_while_its_files_are_reclaimed() {
     for sequence in 1..=50 {
         block_on(pack.add(&block_on(view.read(StreamId(1), sequence, 1)).unwrap()[0])).unwrap();
     }
-    target.install(50, 1, &view.ranges(), block_on(pack.finish()).unwrap(), Ballot::default());
+    target.install(50, 1, &view.ranges(), block_on(pack.finish()).unwrap(), HardState::default());
     checkpoint(&target);
     commit(&target, vec![entry(51, 2, &[(1, 10)])]);
 
@@ -132,7 +132,7 @@ fn a_snapshot_needs_only_what_is_missing_and_frees_the_rest_first() {
             block_on(pack.add(&batches[0])).unwrap();
         }
     }
-    target.install(60, 2, &source.ranges(), block_on(pack.finish()).unwrap(), Ballot::default());
+    target.install(60, 2, &source.ranges(), block_on(pack.finish()).unwrap(), HardState::default());
     commit(&target, vec![entry(61, 2, &[(1, 3000)])]);
     target.apply(61);
     checkpoint(&target);

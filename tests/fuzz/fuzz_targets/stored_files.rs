@@ -8,7 +8,7 @@ use std::task::{Context, Poll, Waker};
 
 use mortarmq_storage::disk::SimDisk;
 use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId};
-use mortarmq_storage::{Ballot, Entry, Log, OnDamage, Options};
+use mortarmq_storage::{Entry, HardState, Log, OnDamage, Options};
 
 const OPTIONS: Options = Options {
     segment_bytes: 16 << 10,
@@ -37,7 +37,7 @@ fn written() -> SimDisk {
         payload.batch(BatchHeader { stream, first: index, count: 1, appended_us: 0 }, |out| {
             out.push(index as u8)
         });
-        log.append(vec![Entry { index, term: 1, payload: payload.finish() }], Ballot::default());
+        log.append(vec![Entry { index, term: 1, payload: payload.finish() }], HardState::default());
         while log.poll_durable(&mut Context::from_waker(Waker::noop())).unwrap() == 0 {}
         log.apply(index);
         if index == 4 {

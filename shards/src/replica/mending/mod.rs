@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use mortarmq_storage::record::batches;
-use mortarmq_storage::{Ballot, Entry, Range, Remains};
+use mortarmq_storage::{Entry, HardState, Range, Remains};
 use raft::StateRole;
 use raft::eraftpb::{Message, MessageType};
 
@@ -26,8 +26,8 @@ use super::election::ELECTION_TICKS;
 use super::open::{SALVAGE_TERMS, raft_node};
 use super::transfer::Done;
 use super::{Rejoin, Replica, Unsynced};
+use crate::model::TICK_MS;
 use crate::stored::peer::{Holdings, PeerMessage};
-use crate::time::TICK_MS;
 
 const ROUND_TICKS: u64 = 100 / TICK_MS;
 /// The others get this long to elect a leader, before this replica moves them to a later term.
@@ -44,7 +44,7 @@ pub(super) struct Mending {
     /// The last term in which it can have acknowledged or voted, once that is known.
     last_term: Option<u64>,
     /// Whether a term or a vote may be lost.
-    ballot_lost: bool,
+    hard_state_lost: bool,
     /// The highest term of any peer.
     highest_term: u64,
     /// When it last heard of a leader.
@@ -61,7 +61,7 @@ enum Stage {
     Resting(u64),
     Asking,
     /// This is to replace the log's end, once no write is under way.
-    Decided(Vec<Entry>, Ballot),
+    Decided(Vec<Entry>, HardState),
     Writing,
     /// Until a checkpoint leaves the damage behind.
     Saving,
@@ -71,8 +71,8 @@ enum Stage {
 pub(super) struct Progress(Outcome, BTreeMap<u64, Holdings>);
 
 impl Mending {
-    pub fn new(remains: Remains, ballot: Ballot, nonce: u64) -> Self {
-        let ballot_lost = remains.ballot_lost;
+    pub fn new(remains: Remains, hard_state: HardState, nonce: u64) -> Self {
+        let hard_state_lost = remains.hard_state_lost;
         let mut pool: BTreeMap<Mark, Entry> = BTreeMap::new();
         for entry in remains.entries().cloned() {
             let copies: Vec<_> = batches(&entry.payload).map(|(_, batch)| batch).collect();
@@ -82,10 +82,10 @@ impl Mending {
         Self {
             pool: Pool::new(pool.into()),
             remains: Rc::new(remains.into()),
-            stored_term: ballot.term,
-            last_term: (!ballot_lost).then_some(ballot.term),
-            ballot_lost,
-            highest_term: ballot.term.max(entries_term),
+            stored_term: hard_state.term,
+            last_term: (!hard_state_lost).then_some(hard_state.term),
+            hard_state_lost,
+            highest_term: hard_state.term.max(entries_term),
             leader_tick: 0,
             leader: None,
             admission: Rejoin::new(nonce),
@@ -102,15 +102,15 @@ impl Mending {
 impl Replica {
     /// What it has, for a peer that is mending.
     pub(super) fn holdings(&self) -> Holdings {
-        let (ballot, run) = (self.log.ballot(), self.node.store().run());
+        let (hard_state, run) = (self.log.hard_state(), self.node.store().run());
         let whole = Holdings {
-            term: ballot.term,
+            term: hard_state.term,
             has_leader: self.has_live_leader(),
             applied: self.applied,
             written: run.end(),
             runs: vec![run],
             mending: false,
-            forgetful: self.rejoin.is_some() || ballot.rejoining,
+            forgetful: self.rejoin.is_some() || hard_state.rejoining,
         };
         let Some(mending) = &self.mending else { return whole };
         let remains = mending.remains.borrow();
@@ -151,9 +151,9 @@ impl Replica {
 
     /// Moves on to a term that a mending peer names, unless that would depose a leader.
     pub(super) fn fence(&mut self, term: u64) {
-        // To write a ballot would hide from the next start that the last one is lost.
+        // To write a hard state would hide from the next start that the last one is lost.
         let may_write = self.mending.as_ref().is_none_or(|mending| {
-            !mending.ballot_lost && matches!(mending.stage, Stage::Resting(_) | Stage::Asking)
+            !mending.hard_state_lost && matches!(mending.stage, Stage::Resting(_) | Stage::Asking)
         });
         if term > self.term()
             && may_write
@@ -194,7 +194,8 @@ impl Replica {
     }
 
     pub(super) fn on_progress(&mut self, Progress(outcome, peers): Progress) {
-        let (ballot, awaited) = (self.ballot(), self.peers().filter(|id| !peers.contains_key(id)));
+        let (hard_state, awaited) =
+            (self.hard_state(), self.peers().filter(|id| !peers.contains_key(id)));
         let (awaited, log) = (awaited.collect::<Vec<_>>(), self.log.disk().path(""));
         let Some(mending) = &mut self.mending else { return };
         mending.stage = Stage::Resting(self.ticks + ROUND_TICKS);
@@ -207,17 +208,22 @@ impl Replica {
         if awaited.is_empty() {
             mending.last_term.get_or_insert(mending.highest_term + 1);
         }
-        let at_least =
-            |term| if term > ballot.term { Ballot { term, vote: 0, ..ballot } } else { ballot };
-        let (entries, ballot) = match outcome {
+        let at_least = |term| {
+            if term > hard_state.term {
+                HardState { term, vote: 0, ..hard_state }
+            } else {
+                hard_state
+            }
+        };
+        let (entries, hard_state) = match outcome {
             Outcome::Snapshot(offer, spares) => return self.fetch_snapshot(offer, spares),
             Outcome::Restored(entries) => {
                 tracing::info!(log, "repaired its log from its peers");
-                (entries, ballot)
+                (entries, hard_state)
             }
             // A blank replica that is told to vote gives up whatever only it and other blanks had.
             Outcome::Replaced { entries, gave_up: false, .. }
-                if !(ballot.rejoining && self.options.salvage) =>
+                if !(hard_state.rejoining && self.options.salvage) =>
             {
                 tracing::info!(log, "took the newest log that is intact among its peers");
                 let term = mending.last_term.unwrap_or(mending.highest_term) + 1;
@@ -232,22 +238,25 @@ impl Replica {
                 // No election reaches this term, and each node has its own, so it can be lent to
                 // the entries that have to close up.
                 let rank = self.options.voters.partition_point(|id| *id < self.options.node_id);
-                let term = mending.highest_term.max(ballot.term) + SALVAGE_TERMS + rank as u64;
+                let term = mending.highest_term.max(hard_state.term) + SALVAGE_TERMS + rank as u64;
                 let first = self.applied + entries.len() as u64 + 1;
                 let moved = (first..).zip(stranded);
                 entries.extend(moved.map(|(index, payload)| Entry { index, term, payload }));
-                (entries, Ballot { term, vote: self.options.node_id, rejoining: false, ..ballot })
+                (
+                    entries,
+                    HardState { term, vote: self.options.node_id, rejoining: false, ..hard_state },
+                )
             }
             Outcome::Stuck(entries) => match mending.admission.admitted_term() {
                 Some(term) if term >= mending.stored_term => {
                     tracing::info!(log, "the leader has gone on without what this replica lost");
-                    let rejoining = ballot.rejoining || mending.ballot_lost;
-                    (entries, Ballot { rejoining, ..at_least(term) })
+                    let rejoining = hard_state.rejoining || mending.hard_state_lost;
+                    (entries, HardState { rejoining, ..at_least(term) })
                 }
                 _ => return self.await_help(&awaited),
             },
         };
-        mending.stage = Stage::Decided(entries, ballot);
+        mending.stage = Stage::Decided(entries, hard_state);
     }
 
     fn await_help(&mut self, awaited: &[u64]) {
@@ -267,9 +276,9 @@ impl Replica {
         let quiet = self.is_quiet() && !self.upkeep.is_stopping();
         let Some(mending) = self.mending.as_mut().filter(|_| quiet) else { return };
         match std::mem::replace(&mut mending.stage, Stage::Writing) {
-            Stage::Decided(entries, ballot) => {
-                self.rejoin = ballot.rejoining.then(|| mending.admission.clone());
-                self.replace_end(entries, ballot);
+            Stage::Decided(entries, hard_state) => {
+                self.rejoin = hard_state.rejoining.then(|| mending.admission.clone());
+                self.replace_end(entries, hard_state);
             }
             Stage::Writing => {
                 mending.stage = Stage::Saving;
@@ -281,12 +290,16 @@ impl Replica {
         }
     }
 
-    fn replace_end(&mut self, entries: Vec<Entry>, ballot: Ballot) {
+    fn replace_end(&mut self, entries: Vec<Entry>, hard_state: HardState) {
         let term = entries.last().map_or(self.applied_term(), |last| last.term);
-        let ballot = if term > ballot.term { Ballot { term, vote: 0, ..ballot } } else { ballot };
+        let hard_state = if term > hard_state.term {
+            HardState { term, vote: 0, ..hard_state }
+        } else {
+            hard_state
+        };
         let (terms, last) = (self.node.store().run().terms, self.applied + entries.len() as u64);
         self.node =
-            raft_node(&self.options, &self.log, ballot, terms, self.applied, entries.clone());
+            raft_node(&self.options, &self.log, hard_state, terms, self.applied, entries.clone());
         self.current_at = last;
         self.suspect(&entries);
         let issued_us = Some(self.append(entries));

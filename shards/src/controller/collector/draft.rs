@@ -1,0 +1,181 @@
+//! Joins the shards' figures to the catalog's names, a slice at a time. The catalog can change
+//! between two slices, so the draft keeps its place by name.
+
+use std::ops::Bound::{
+    Excluded, Included, Unbounded, {self},
+};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::part::Part;
+use crate::controller::Controller;
+use crate::mail::internal::TopicFigures;
+use crate::model::report::{
+    Filter, GroupReport, PartitionReport, ProgressReport, Report, ShardReport, TopicReport,
+};
+use crate::model::{Estimator, Health, TopicId};
+use crate::state::catalog::{Group, Topic};
+
+/// How many partitions and lanes a slice holds. The controller does nothing else meanwhile.
+const SLICE: usize = 8192;
+/// How many of those it costs to look a topic or a group up, and to copy its name.
+const NAME_WEIGHT: usize = 16;
+
+pub(super) struct Draft {
+    parts: Vec<Rc<Part>>,
+    report: Report,
+    /// The name of the last topic that was looked at.
+    passed: Option<Arc<str>>,
+    /// That topic, while it has groups to come.
+    open: Option<TopicId>,
+}
+
+impl Draft {
+    /// Each part comes with whether it is fresh.
+    pub fn new(
+        admin: &Controller,
+        parts: impl Iterator<Item = (Rc<Part>, bool)>,
+        current: bool,
+    ) -> Self {
+        let (parts, fresh): (Vec<_>, Vec<_>) = parts.unzip();
+        let shards = parts.iter().zip(fresh).filter_map(|(part, fresh)| {
+            part.shard().map(|shard| ShardReport { stalled: shard.stalled || !fresh, ..shard })
+        });
+        let mut e2e: Option<Estimator> = None;
+        for mut own in parts.iter().filter_map(|part| part.e2e()) {
+            e2e.get_or_insert_default().merge(&mut own, admin.now.ms());
+        }
+        let report = Report {
+            health: admin.health,
+            current,
+            topics: Vec::new(),
+            groups: Vec::new(),
+            shards: shards.collect(),
+            e2e_latency: e2e.and_then(|mut e2e| e2e.query(admin.now.ms())),
+        };
+        Self { parts, report, passed: None, open: None }
+    }
+
+    /// Adds a slice, and says whether the report is complete.
+    pub fn extend(&mut self, admin: &Controller, filter: &Filter) -> bool {
+        if !self.report.current {
+            return true;
+        }
+        let mut weight = 0;
+        while weight < SLICE {
+            let step = self.add_group(admin, filter).or_else(|| self.add_topic(admin, filter));
+            let Some(rows) = step else { return true };
+            weight += NAME_WEIGHT + rows;
+        }
+        false
+    }
+
+    pub fn finish(self, health: Health) -> Report {
+        Report { health, ..self.report }
+    }
+
+    /// Looks at the next topic, if there is one, and returns how many partitions that added.
+    fn add_topic(&mut self, admin: &Controller, filter: &Filter) -> Option<usize> {
+        self.open = None;
+        let rest = remaining(filter.topic.as_deref(), self.passed.as_deref())?;
+        let (name, id) = admin.catalog.names.range::<str, _>(rest).next()?;
+        self.passed = Some(name.clone());
+        let topic = &admin.catalog.topics[id];
+        if filter.group.as_ref().is_some_and(|group| !topic.groups.contains_key(group)) {
+            return Some(0);
+        }
+        let report = topic_report(topic, self.figures(*id));
+        self.report.topics.push(report);
+        self.open = Some(*id);
+        Some(topic.route.shards.len())
+    }
+
+    /// Adds the open topic's next group, if there is one, and returns how many rows it has.
+    fn add_group(&mut self, admin: &Controller, filter: &Filter) -> Option<usize> {
+        let topic = admin.catalog.topics.get(&self.open?)?;
+        let last = self.report.groups.last().filter(|last| *last.topic == *topic.route.name);
+        let rest = remaining(filter.group.as_deref(), last.map(|last| last.name.as_str()))?;
+        let (name, group) = topic.groups.range::<str, _>(rest).next()?;
+        let membership = admin.memberships.groups.get(&group.id);
+        let members = membership.iter().flat_map(|membership| &membership.members);
+        let report = GroupReport {
+            name: name.clone(),
+            topic: topic.route.name.to_string(),
+            rules: admin.options.policy.rules(group.rules),
+            assignment_epoch: membership.map_or(0, |membership| membership.epochs.1),
+            members: members.map(|(_, member)| member.clone()).collect(),
+            partitions: progress(topic, group, self.figures(topic.route.topic)),
+        };
+        let rows = report.partitions.len() + report.members.len();
+        self.report.groups.push(report);
+        Some(rows)
+    }
+
+    fn figures(&self, topic: TopicId) -> impl Iterator<Item = &TopicFigures> {
+        self.parts.iter().flat_map(move |part| part.of(topic))
+    }
+}
+
+/// The names that are still to come, if there can be any.
+fn remaining<'a>(
+    only: Option<&'a str>,
+    passed: Option<&'a str>,
+) -> Option<(Bound<&'a str>, Bound<&'a str>)> {
+    match (only, passed) {
+        (None, None) => Some((Unbounded, Unbounded)),
+        (None, Some(passed)) => Some((Excluded(passed), Unbounded)),
+        (Some(only), None) => Some((Included(only), Included(only))),
+        (Some(_), Some(_)) => None,
+    }
+}
+
+fn topic_report<'a>(topic: &Topic, all: impl Iterator<Item = &'a TopicFigures>) -> TopicReport {
+    let blank = |(number, &shard)| PartitionReport {
+        number,
+        shard,
+        first_sequence: 1,
+        ..Default::default()
+    };
+    let mut report = TopicReport {
+        name: topic.route.name.to_string(),
+        wire_id: topic.route.wire_id,
+        created_epoch: topic.created_epoch,
+        ready: false,
+        counters: Default::default(),
+        deduplicated: 0,
+        disk_bytes: 0,
+        limits: topic.limits,
+        damaged: Vec::new(),
+        partitions: (0..).zip(topic.route.shards.iter()).map(blank).collect(),
+    };
+    let mut reported = 0;
+    for figures in all {
+        report.counters += figures.counters;
+        report.deduplicated += figures.deduplicated;
+        report.disk_bytes += figures.disk_bytes;
+        report.damaged.extend(&figures.damaged);
+        for partition in &figures.partitions {
+            report.partitions[usize::from(partition.number)] = *partition;
+        }
+        reported += figures.partitions.len();
+    }
+    report.damaged.sort_unstable();
+    report.ready = reported == report.partitions.len();
+    report
+}
+
+fn progress<'a>(
+    topic: &Topic,
+    group: &Group,
+    all: impl Iterator<Item = &'a TopicFigures>,
+) -> Vec<ProgressReport> {
+    let blank = |number| ProgressReport { number, ..Default::default() };
+    let mut partitions: Vec<_> = (0..topic.route.shards.len() as u16).map(blank).collect();
+    for TopicFigures { groups, .. } in all {
+        let own = &groups[groups.partition_point(|(id, _)| *id < group.id)..];
+        for (_, progress) in own.iter().take_while(|(id, _)| *id == group.id) {
+            partitions[usize::from(progress.number)] = *progress;
+        }
+    }
+    partitions
+}

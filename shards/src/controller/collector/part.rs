@@ -1,0 +1,41 @@
+//! One shard's part of a report, put together from its slices.
+
+use std::collections::BTreeMap;
+
+use crate::mail::internal::{Figures, Rest, Scope, TopicFigures};
+use crate::model::report::ShardReport;
+use crate::model::{Estimator, MAX_PARTITIONS, PartitionId, TopicId};
+
+#[derive(Default)]
+pub(super) struct Part {
+    /// By their first partition.
+    topics: BTreeMap<PartitionId, TopicFigures>,
+    produced: u64,
+    end: Option<Box<(ShardReport, Option<Estimator>)>>,
+}
+
+impl Part {
+    /// Takes a slice, and returns what is still to be asked for.
+    pub fn add(&mut self, figures: Figures) -> Option<Scope> {
+        self.produced += figures.topics.iter().map(|own| own.counters.produced).sum::<u64>();
+        self.topics.extend(figures.topics.into_iter().map(|own| (own.first, own)));
+        match figures.rest {
+            Rest::More(scope) => return Some(scope),
+            Rest::End(end) => self.end = Some(end),
+        }
+        None
+    }
+
+    pub fn of(&self, topic: TopicId) -> impl Iterator<Item = &TopicFigures> {
+        let partitions = topic.partition(0)..=topic.partition(MAX_PARTITIONS - 1);
+        self.topics.range(partitions).map(|(_, figures)| figures)
+    }
+
+    pub fn shard(&self) -> Option<ShardReport> {
+        Some(ShardReport { produced: self.produced, ..self.end.as_ref()?.0.clone() })
+    }
+
+    pub fn e2e(&self) -> Option<Estimator> {
+        self.end.as_ref()?.1.clone()
+    }
+}

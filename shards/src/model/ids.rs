@@ -1,0 +1,102 @@
+//! The identifiers that the broker assigns, as types that cannot be mixed up.
+
+use mortarmq_storage::record::StreamId;
+
+macro_rules! id {
+    ($(#[$doc:meta])* $name:ident($inner:ty)) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(pub $inner);
+    };
+}
+
+id! {
+    /// A topic, never reused. Declared topics are odd, and the next number is the dead-letter topic.
+    TopicId(u64)
+}
+id! {
+    /// A partition of a topic.
+    PartitionId(u64)
+}
+id! {
+    /// A consumer group of one topic, never reused.
+    GroupId(u64)
+}
+id! {
+    /// One subscription to a group, never reused.
+    MemberId(u64)
+}
+id! {
+    /// A shard, from 0.
+    ShardId(u16)
+}
+
+/// The most partitions that a topic can have.
+pub const MAX_PARTITIONS: u16 = 1 << PARTITION_BITS;
+const PARTITION_BITS: u32 = 12;
+
+impl TopicId {
+    /// Whether this is a dead-letter topic.
+    pub fn is_dlq(self) -> bool {
+        self.0.is_multiple_of(2)
+    }
+
+    /// The declared topic of the pair that this one belongs to.
+    pub fn declared(self) -> Self {
+        Self(self.0 - u64::from(self.is_dlq()))
+    }
+
+    /// The dead-letter topic of the pair that this one belongs to.
+    pub fn dlq(self) -> Self {
+        Self(self.declared().0 + 1)
+    }
+
+    /// Partition `number` of this topic.
+    #[inline]
+    pub fn partition(self, number: u16) -> PartitionId {
+        debug_assert!(number < MAX_PARTITIONS);
+        PartitionId(self.0 << PARTITION_BITS | u64::from(number))
+    }
+}
+
+impl PartitionId {
+    /// The topic that it belongs to.
+    #[inline]
+    pub fn topic(self) -> TopicId {
+        TopicId(self.0 >> PARTITION_BITS)
+    }
+
+    /// Its number within the topic.
+    #[inline]
+    pub fn number(self) -> u16 {
+        self.0 as u16 & (MAX_PARTITIONS - 1)
+    }
+
+    /// The same partition of the dead-letter topic.
+    pub fn dlq(self) -> Self {
+        self.topic().dlq().partition(self.number())
+    }
+
+    /// The stream that holds its messages in the shard's log.
+    pub fn stream(self) -> StreamId {
+        StreamId(self.0)
+    }
+}
+
+/// A client connection, as an address for answers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ConnectionId {
+    /// The executor that serves it.
+    pub core: u16,
+    /// Its generation-tagged key in the connection table.
+    pub key: usize,
+}
+
+/// Who published a message. All zero for a publish that is not idempotent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Origin {
+    /// The producer's id.
+    pub producer: u64,
+    /// The producer's own number for the message.
+    pub seq: u64,
+}

@@ -1,0 +1,71 @@
+//! Latency quantiles over the last minute, from two buffers of half a minute each.
+
+use hdrhistogram::Histogram;
+
+use crate::model::report::Quantiles;
+
+const BUFFER_MS: u64 = 30_000;
+const MAX_US: u64 = 30 * 86_400 * 1_000_000;
+
+/// An estimator. Each of its three operations first drops what has aged out.
+#[derive(Clone, Debug)]
+pub struct Estimator {
+    /// The current buffer, and the one before it.
+    buffers: [Histogram<u64>; 2],
+    period: u64,
+}
+
+impl Default for Estimator {
+    fn default() -> Self {
+        let empty = Histogram::new_with_max(MAX_US, 2).expect("the bounds are valid");
+        Self { buffers: [empty.clone(), empty], period: 0 }
+    }
+}
+
+impl Estimator {
+    /// Records `count` samples.
+    pub fn insert(&mut self, latency_us: u64, count: u64, now_ms: u64) {
+        self.rotate(now_ms);
+        self.buffers[0].saturating_record_n(latency_us, count);
+    }
+
+    /// Adds another estimator's samples.
+    pub fn merge(&mut self, other: &mut Self, now_ms: u64) {
+        self.rotate(now_ms);
+        other.rotate(now_ms);
+        for (ours, theirs) in self.buffers.iter_mut().zip(&other.buffers) {
+            *ours += theirs;
+        }
+    }
+
+    /// The quantiles, unless there are no samples.
+    pub fn query(&mut self, now_ms: u64) -> Option<Quantiles> {
+        self.rotate(now_ms);
+        let both = self.buffers[0].clone() + &self.buffers[1];
+        let [p50_us, p90_us, p99_us] = [0.5, 0.9, 0.99].map(|q| both.value_at_quantile(q));
+        (!both.is_empty()).then_some(Quantiles { p50_us, p90_us, p99_us })
+    }
+
+    fn rotate(&mut self, now_ms: u64) {
+        let period = self.period.max(now_ms / BUFFER_MS);
+        for _ in 0..(period - self.period).min(2) {
+            self.buffers.swap(0, 1);
+            self.buffers[0].reset();
+        }
+        self.period = period;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn samples_age_out_within_a_minute_even_when_idle() {
+        let (mut shard, mut merged) = (Estimator::default(), Estimator::default());
+        (1..=100).for_each(|latency| shard.insert(latency, 1, 29_000));
+        merged.merge(&mut shard, 59_000);
+        assert_eq!(merged.query(59_000), Some(Quantiles { p50_us: 50, p90_us: 90, p99_us: 99 }));
+        assert_eq!((shard.query(60_000), merged.query(60_000)), (None, None));
+    }
+}

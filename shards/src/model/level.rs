@@ -1,0 +1,28 @@
+//! Levels: which stored records and peer messages the nodes of a cluster may use.
+
+use std::fmt;
+
+/// A level.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Level(pub u32);
+
+impl Level {
+    /// That of the first release.
+    pub const FIRST: Self = Self(1);
+    /// Logs record their clock.
+    pub const CLOCK: Self = Self(2);
+    /// The highest that this release knows.
+    pub const KNOWN: Self = Self(mortarmq_storage::FORMAT);
+}
+
+impl Default for Level {
+    fn default() -> Self {
+        Self::FIRST
+    }
+}
+
+impl fmt::Display for Level {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}

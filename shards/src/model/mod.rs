@@ -1,0 +1,31 @@
+//! Plain values that every layer shares. Nothing here knows of a log, of mail or of a peer.
+
+pub mod bootstrap;
+pub(crate) mod clock;
+mod election;
+mod health;
+mod ids;
+mod latency;
+mod level;
+mod policy;
+mod refusal;
+pub mod report;
+mod route;
+mod rules;
+mod time;
+
+pub(crate) use self::election::ElectionPolicy;
+pub use self::health::{Health, Reason, Role, Tier};
+pub use self::ids::{
+    ConnectionId, GroupId, MAX_PARTITIONS, MemberId, Origin, PartitionId, ShardId, TopicId,
+};
+pub(crate) use self::latency::Estimator;
+pub use self::level::Level;
+pub(crate) use self::policy::BACKOFF_MAX_MS;
+pub use self::policy::{MAX_SHARDS, Policy};
+pub use self::refusal::{Limit, Refusal};
+pub use self::route::Route;
+pub use self::rules::{
+    Failure, GroupRules, LimitsChange, RulesChange, Seek, Start, TopicLimits, Window,
+};
+pub use self::time::{Now, TICK_MS};

@@ -1,0 +1,72 @@
+//! The configured values that a leader decides by.
+
+use super::GroupRules;
+
+/// The most shards that a node can have.
+pub const MAX_SHARDS: u16 = 256;
+
+/// A backoff grows no further than this. Only a group's own can start above it.
+pub(crate) const BACKOFF_MAX_MS: u64 = 30_000;
+
+/// The rules that a leader decides by. Applying an entry never reads them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Policy {
+    /// How long a settled message stays replayable.
+    pub retention_ms: u64,
+    /// How long a silent producer is remembered.
+    pub dedup_retention_ms: u64,
+    /// A cap on the data directory.
+    pub disk_max_bytes: Option<u64>,
+    /// The budget for the node's buffers and caches.
+    pub memory_max_bytes: u64,
+    /// The partitions of a topic declared with none.
+    pub partition_default_count: u16,
+    /// How long a delivery may stay unsettled.
+    pub delivery_lease_ms: u64,
+    /// The attempt whose failure dead-letters a message.
+    pub delivery_max_attempts: u16,
+    /// The wait before the first retry.
+    pub delivery_backoff_ms: u64,
+    /// Whether the time from append to ACK is measured.
+    pub e2e_latency_enabled: bool,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            retention_ms: 86_400_000,
+            dedup_retention_ms: 900_000,
+            disk_max_bytes: None,
+            memory_max_bytes: 512 << 20,
+            partition_default_count: 4,
+            delivery_lease_ms: 30_000,
+            delivery_max_attempts: 5,
+            delivery_backoff_ms: 1000,
+            e2e_latency_enabled: false,
+        }
+    }
+}
+
+impl Policy {
+    /// A group's rules, with the node's own where it sets none.
+    pub fn rules(&self, own: GroupRules) -> GroupRules {
+        GroupRules {
+            lease_ms: own.lease_ms.or(Some(self.delivery_lease_ms)),
+            max_attempts: own.max_attempts.or(Some(self.delivery_max_attempts)),
+            backoff_ms: own.backoff_ms.or(Some(self.delivery_backoff_ms.min(BACKOFF_MAX_MS))),
+            ..own
+        }
+    }
+
+    /// One shard's share of the memory budget for each of: the tail cache, read-ahead, entries for
+    /// followers, and dedup windows.
+    pub fn shard_bytes(&self, shards: u16) -> u64 {
+        (self.memory_max_bytes - self.connection_bytes()) / 4 / u64::from(shards)
+    }
+
+    /// The share of the memory budget for all connections' input and output. The shards' caches
+    /// and dedup windows have the rest.
+    pub fn connection_bytes(&self) -> u64 {
+        self.memory_max_bytes / 2
+    }
+}

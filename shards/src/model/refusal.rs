@@ -1,0 +1,92 @@
+//! Why a shard or the controller says no.
+
+/// A refused request. Its text names the cause and what to do next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "each variant's message describes it")]
+pub enum Refusal {
+    #[error(
+        "there is no such topic; check `topics list`, or make it with `topics create` or DECLARE"
+    )]
+    UnknownTopic,
+    #[error("the topic has no such group; check `groups list`, or make it with `groups create`")]
+    UnknownGroup,
+    #[error("the topic exists with {0} partitions; ask for that count, or for 0 to accept it")]
+    PartitionsMismatch(u16),
+    #[error("the limit on {0} would be passed; ask for fewer, or make room by deleting")]
+    Quota(Limit),
+    #[error("the group has 1024 members already; close one before adding another")]
+    GroupFull,
+    #[error("this producer_seq is below a stored one and was never stored; send seqs in order")]
+    SeqGap,
+    #[error(
+        "this producer_seq is too old to tell whether it was stored; keep retries within 16384 seqs"
+    )]
+    SeqExpired,
+    #[error("the partition has moved on from that ownership_epoch; drop the delivery")]
+    StaleOwner,
+    #[error("that delivery is not in flight; drop it, and settle the next one of that message")]
+    UnknownDelivery,
+    #[error("an earlier seq of this producer was refused; resend from that seq, in order")]
+    Overtaking,
+    #[error("this connection has too many refused producers; reconnect, then resend in order")]
+    TooManyRefused,
+    #[error("the shard remembers too many producers; reuse producer ids, or retry later")]
+    TooManyProducers,
+    #[error("the disk is at its high watermark; consume or delete messages, or add space")]
+    StorageFull,
+    #[error("this node cannot make writes durable on a majority now; retry, or try another node")]
+    ReadOnly,
+    #[error("topics and groups cannot change without a majority; retry, or try another node")]
+    MetadataReadOnly,
+    #[error("node {0} leads; send the request there")]
+    NotLeader(u64),
+    #[error("the topic has no such partition; `topics list` shows how many it has")]
+    UnknownPartition,
+    #[error("sequences {0} to {1} are damaged on this node; see `corrupt` in its log")]
+    Damaged(u64, u64),
+    #[error("the node is too busy to answer; retry shortly")]
+    Busy,
+    #[error("no such follower is in sync to take over; `/stats?shard=all` shows the followers")]
+    NoSuccessor,
+    #[error("node {0} is down, and an upgrade needs every member; start it, and try again")]
+    MemberDown(u64),
+    #[error("node {0} runs a release that lacks the new level; give it the new binary first")]
+    MemberTooOld(u64),
+}
+
+impl Refusal {
+    /// Whether a refused publish will be sent again, so that later ones must not overtake it.
+    pub fn is_fencing(self) -> bool {
+        matches!(
+            self,
+            Self::Busy
+                | Self::Overtaking
+                | Self::TooManyRefused
+                | Self::TooManyProducers
+                | Self::Quota(_)
+                | Self::StorageFull
+                | Self::ReadOnly
+                | Self::NotLeader(_)
+        )
+    }
+}
+
+/// A count that is capped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Limit {
+    /// Partitions of one topic.
+    #[error("partitions of a topic (4096)")]
+    TopicPartitions,
+    /// Topics.
+    #[error("topics (32767)")]
+    Topics,
+    /// Partitions of all topics.
+    #[error("partitions of all topics (131072)")]
+    Partitions,
+    /// Groups.
+    #[error("groups (65535, and 1024 of one topic)")]
+    Groups,
+    /// Partitions, counted once for each group.
+    #[error("partitions summed over all groups (262144)")]
+    GroupPartitions,
+}

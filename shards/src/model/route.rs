@@ -1,0 +1,33 @@
+//! Where a topic's partitions are.
+
+use std::sync::Arc;
+
+use super::{ShardId, TopicId};
+
+/// How to reach a topic's partitions. It holds until the topic is deleted.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// The topic.
+    pub topic: TopicId,
+    /// The id that clients use for it.
+    pub wire_id: u16,
+    /// Its name; a dead-letter topic's ends in `.dlq`.
+    pub name: Arc<str>,
+    /// The shard of each partition.
+    pub shards: Arc<[ShardId]>,
+}
+
+impl Route {
+    /// The shards that have some of its partitions, in order.
+    pub fn distinct_shards(&self) -> Vec<ShardId> {
+        let shards: std::collections::BTreeSet<_> = self.shards.iter().copied().collect();
+        shards.into_iter().collect()
+    }
+
+    pub(crate) fn numbers_on(&self, shard: ShardId) -> impl Iterator<Item = u16> {
+        (0..)
+            .zip(self.shards.iter())
+            .filter(move |(_, own)| **own == shard)
+            .map(|(number, _)| number)
+    }
+}

@@ -1,0 +1,127 @@
+//! The rules of one topic or one group, and the terms that delivery is described in.
+
+/// A topic's own limits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TopicLimits {
+    /// Replaces the node's `retention_ms`.
+    pub retention_ms: Option<u64>,
+    /// Older messages go, settled or not.
+    pub max_age_ms: Option<u64>,
+    /// The oldest messages go, settled or not, when a partition exceeds its share of this.
+    pub max_bytes: Option<u64>,
+}
+
+/// A group's own rules. What is not set follows the node's configuration.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct GroupRules {
+    /// Replaces `delivery_lease_ms`.
+    pub lease_ms: Option<u64>,
+    /// Replaces `delivery_max_attempts`.
+    pub max_attempts: Option<u16>,
+    /// Replaces `delivery_backoff_ms`.
+    pub backoff_ms: Option<u64>,
+    /// At most one message of each key is in flight or waits for a retry.
+    pub ordered: bool,
+    /// The group gets nothing, and spends no attempts.
+    pub paused: bool,
+}
+
+/// A change to some of a topic's limits. The inner `None` removes a limit.
+#[derive(Clone, Copy, Debug, Default)]
+#[allow(missing_docs, reason = "the fields are those of `TopicLimits`")]
+pub struct LimitsChange {
+    pub retention_ms: Option<Option<u64>>,
+    pub max_age_ms: Option<Option<u64>>,
+    pub max_bytes: Option<Option<u64>>,
+}
+
+impl LimitsChange {
+    pub(crate) fn applied_to(self, old: TopicLimits) -> TopicLimits {
+        TopicLimits {
+            retention_ms: self.retention_ms.unwrap_or(old.retention_ms),
+            max_age_ms: self.max_age_ms.unwrap_or(old.max_age_ms),
+            max_bytes: self.max_bytes.unwrap_or(old.max_bytes),
+        }
+    }
+}
+
+/// A change to some of a group's rules. The inner `None` goes back to the node's.
+#[derive(Clone, Copy, Debug, Default)]
+#[allow(missing_docs, reason = "the fields are those of `GroupRules`")]
+pub struct RulesChange {
+    pub lease_ms: Option<Option<u64>>,
+    pub max_attempts: Option<Option<u16>>,
+    pub backoff_ms: Option<Option<u64>>,
+    pub ordered: Option<bool>,
+    pub paused: Option<bool>,
+}
+
+impl RulesChange {
+    pub(crate) fn applied_to(self, old: GroupRules) -> GroupRules {
+        GroupRules {
+            lease_ms: self.lease_ms.unwrap_or(old.lease_ms),
+            max_attempts: self.max_attempts.unwrap_or(old.max_attempts),
+            backoff_ms: self.backoff_ms.unwrap_or(old.backoff_ms),
+            ordered: self.ordered.unwrap_or(old.ordered),
+            paused: self.paused.unwrap_or(old.paused),
+        }
+    }
+}
+
+/// Where a group goes on from: a sequence for each of some partitions, in their order. One outside
+/// what is retained means the nearest end.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Seek(pub Vec<(u16, u64)>);
+
+impl Seek {
+    pub(crate) fn next(&self, partition: u16) -> Option<u64> {
+        let at = self.0.binary_search_by_key(&partition, |(number, _)| *number).ok()?;
+        Some(self.0[at].1)
+    }
+}
+
+/// Where a new group starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Start {
+    /// At the oldest retained message.
+    Earliest,
+    /// At the next new message.
+    Latest,
+}
+
+/// The limits on a member's deliveries in flight.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Window {
+    /// Messages.
+    pub count: u16,
+    /// Bytes of values.
+    pub bytes: u32,
+}
+
+/// Why an attempt failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// The consumer asked for a retry.
+    Nack,
+    /// The consumer gave up.
+    Terminal,
+    /// The consumer blamed the message.
+    Poison,
+    /// The lease ended.
+    Lease,
+    /// The consumer's connection was lost.
+    Disconnect,
+}
+
+impl Failure {
+    /// The value of a dead letter's `mq-reason` header.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Nack => "nack",
+            Self::Terminal => "terminal",
+            Self::Poison => "poison",
+            Self::Lease => "lease",
+            Self::Disconnect => "disconnect",
+        }
+    }
+}

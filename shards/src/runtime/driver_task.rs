@@ -1,0 +1,137 @@
+//! Runs one driver as a task: its inbox, its timer, and its links to peers.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use glommio::timer::Timer;
+
+use super::Core;
+use super::link::Link;
+use crate::mail::driver::{Driver, Outbox};
+use crate::stored::hello::Release;
+use crate::stored::peer::Packet;
+
+/// A queue with one reader on the same executor.
+pub(super) struct Inbox<T> {
+    items: RefCell<Vec<T>>,
+    waker: Cell<Option<Waker>>,
+}
+
+impl<T> Default for Inbox<T> {
+    fn default() -> Self {
+        Self { items: RefCell::default(), waker: Cell::new(None) }
+    }
+}
+
+impl<T> Inbox<T> {
+    pub fn push(&self, item: T) {
+        self.items.borrow_mut().push(item);
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.items.borrow().len()
+    }
+
+    /// Swaps the items with an empty buffer, and wakes `waker` at the next push.
+    fn swap(&self, empty: &mut Vec<T>, waker: &Waker) {
+        std::mem::swap(&mut *self.items.borrow_mut(), empty);
+        self.waker.set(Some(self.waker.take().unwrap_or_else(|| waker.clone())));
+    }
+
+    /// Waits for at least one item, and takes all.
+    pub async fn take(&self) -> Vec<T> {
+        let mut items = Vec::new();
+        let some = std::future::poll_fn(|context| {
+            self.swap(&mut items, context.waker());
+            if items.is_empty() { Poll::Pending } else { Poll::Ready(()) }
+        });
+        some.await;
+        items
+    }
+}
+
+/// What comes from the links.
+pub(super) enum Arrival {
+    Packet(u64, Packet),
+    /// Part of a long packet.
+    Part(u64),
+    Lost(u64),
+    Linked(u64, Option<Release>),
+}
+
+/// A Raft group's links to its peers.
+#[derive(Default)]
+pub(super) struct Links {
+    pub arrivals: Inbox<Arrival>,
+    pub open: RefCell<BTreeMap<u64, Rc<Link>>>,
+}
+
+pub(super) struct DriverTask<M> {
+    pub inbox: Inbox<M>,
+    pub links: Rc<Links>,
+}
+
+impl<M> Default for DriverTask<M> {
+    fn default() -> Self {
+        Self { inbox: Inbox::default(), links: Rc::default() }
+    }
+}
+
+impl<M> DriverTask<M> {
+    /// Runs until the driver has stopped or its disk has failed.
+    pub async fn run(
+        &self,
+        core: &Core,
+        mut driver: impl Driver<Mail = M>,
+    ) -> mortarmq_storage::Result<()> {
+        let (mut mail, mut arrivals, mut outbox) = (Vec::new(), Vec::new(), Outbox::default());
+        let mut timer: Option<(u64, Timer)> = None;
+        let watchdog = &core.0.shared.watchdogs[usize::from(core.index())];
+        std::future::poll_fn(|context| {
+            watchdog.feed();
+            let now = core.now();
+            self.links.arrivals.swap(&mut arrivals, context.waker());
+            for arrival in arrivals.drain(..) {
+                match arrival {
+                    Arrival::Packet(from, packet) => driver.receive(from, packet, now),
+                    Arrival::Lost(peer) => driver.link_lost(peer),
+                    Arrival::Part(from) => driver.receiving(from, now),
+                    Arrival::Linked(peer, release) => driver.linked(peer, release),
+                }
+            }
+            self.inbox.swap(&mut mail, context.waker());
+            mail.drain(..).for_each(|mail| driver.handle(mail, now));
+            driver.poll(context, now, &mut outbox)?;
+
+            for (peer, packet) in outbox.packets.drain(..) {
+                if !self.links.open.borrow().get(&peer).is_some_and(|link| link.send(packet)) {
+                    driver.link_lost(peer);
+                }
+            }
+            outbox.mail.drain(..).for_each(|envelope| core.route(envelope));
+            if driver.is_stopped() {
+                return Poll::Ready(Ok(()));
+            }
+            let due_ms = driver.due_ms();
+            timer.take_if(|(armed_ms, _)| *armed_ms != due_ms);
+            let wait =
+                || Duration::from_micros((due_ms * 1000).saturating_sub(now.uptime_us).max(100));
+            if Pin::new(&mut timer.get_or_insert_with(|| (due_ms, Timer::new(wait()))).1)
+                .poll(context)
+                .is_ready()
+            {
+                timer = None;
+                context.waker().wake_by_ref();
+            }
+            Poll::Pending
+        })
+        .await
+    }
+}

@@ -1,0 +1,240 @@
+//! Spends a loan of credit on a lane's messages: retries first, then new ones in order.
+
+use mortarmq_storage::record::Batch;
+
+use super::leases::Lease;
+use super::{Lane, LaneContext};
+use crate::mail::{Loan, Run};
+use crate::stored::message::{Message, Messages, Position};
+
+/// What a delivery adds to a message on the wire, roughly.
+const FRAME_BYTES: u64 = 70;
+/// A message that was in flight at this many losses running goes alone.
+const SUSPECT_LOSSES: u8 = 2;
+
+/// A loan, as it is being spent.
+pub struct Round {
+    /// What is left of it.
+    pub loan: Loan,
+    pub runs: Vec<Run>,
+    /// It ended with a message that must stay alone.
+    pub alone: bool,
+}
+
+/// Why a lane delivered no more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// It has nothing more for now.
+    Idle,
+    /// It has had its share, or the loan is spent.
+    More,
+    /// It needs this message read from disk.
+    Load(u64),
+    /// Its next message has a value of this size, which the loan does not cover.
+    Wants(u32),
+    /// Its next message needs an idle member.
+    Alone,
+}
+
+impl Round {
+    pub fn is_spent(&self) -> bool {
+        self.loan.count == 0 || (self.loan.stored_bytes == 0 && !self.runs.is_empty())
+    }
+
+    /// Takes the credit for a message.
+    #[inline]
+    fn spend(&mut self, message: &Message<'_>, suspect: bool, first: bool) -> Result<(), Stop> {
+        let (loan, content) = (&mut self.loan, &message.content);
+        let bytes = content.value.len() as u64;
+        if suspect || bytes > loan.value_bytes {
+            let covered = !suspect && bytes <= loan.first_bytes;
+            if !first || !(covered || loan.idle) {
+                return Err(if suspect { Stop::Alone } else { Stop::Wants(bytes as u32) });
+            }
+            (self.alone, loan.count) = (!covered, 1);
+        }
+        let stored = bytes + (content.key.len() + content.headers.len()) as u64 + FRAME_BYTES;
+        loan.count -= 1;
+        loan.value_bytes = loan.value_bytes.saturating_sub(bytes);
+        loan.stored_bytes = loan.stored_bytes.saturating_sub(stored);
+        Ok(())
+    }
+}
+
+impl Lane {
+    /// Delivers up to `share` messages. `last` is the partition's, and `cached` its tail cache.
+    pub fn deliver(
+        &mut self,
+        round: &mut Round,
+        share: u32,
+        last: u64,
+        cached: impl Fn(u64) -> Option<Batch>,
+        context: &mut LaneContext,
+    ) -> Stop {
+        let until = round.loan.count.saturating_sub(share);
+        loop {
+            self.skip_settled();
+            if !self.has_work(last) {
+                return Stop::Idle;
+            }
+            if round.is_spent() || round.loan.count <= until {
+                return Stop::More;
+            }
+            let sequence = self.ready.first().copied().unwrap_or(self.next);
+            let batch = self.kept(sequence).or_else(|| cached(sequence));
+            let Some(batch) = batch.or_else(|| self.read_ahead.find(sequence).cloned()) else {
+                return Stop::Load(sequence);
+            };
+            let step = match self.ready.is_empty() {
+                true => self.deliver_new(round, until, &batch, context),
+                false => self.deliver_ready(round, until, &batch, context),
+            };
+            if let Err(stop) = step {
+                return stop;
+            }
+        }
+    }
+
+    /// Where reading from disk should go on, if the lane is working through what it read.
+    pub fn prefetch(&self) -> Option<u64> {
+        // Behind a busy key it goes so slowly that the read could be evicted before it is used.
+        if self.held() > 0 || self.wanted_bytes().is_some() {
+            return None;
+        }
+        self.read_ahead.end_of(self.next).filter(|next| self.read_ahead.find(*next).is_none())
+    }
+
+    fn skip_settled(&mut self) {
+        loop {
+            self.next = self.next.max(self.ledger.floor + 1);
+            match self.ledger.settled.at_or_after(self.next) {
+                Some((first, last)) if first <= self.next => self.next = last + 1,
+                _ if self.dead_letters.contains(&self.next) => self.next += 1,
+                _ => return,
+            }
+        }
+    }
+
+    fn deliver_new(
+        &mut self,
+        round: &mut Round,
+        until: u32,
+        batch: &Batch,
+        context: &mut LaneContext,
+    ) -> Result<(), Stop> {
+        let (first, position) = self.cursor;
+        let known = first == batch.header.first && position.sequence(batch) <= self.next;
+        let mut messages =
+            seek(batch, if known { position } else { Position::default() }, self.next);
+        let settled =
+            self.ledger.settled.at_or_after(self.next).map_or(u64::MAX, |(first, _)| first);
+        let tried =
+            self.ledger.tries.range(self.next..).next().map_or(u64::MAX, |(first, _)| *first);
+        let mut run = self.start_run(batch, messages.cursor(), 1, context);
+        let mut outcome = Ok(());
+        self.cursor = (batch.header.first, messages.cursor());
+        while self.next < settled
+            && round.loan.count > until
+            && (run.count == 0 || round.loan.stored_bytes > 0)
+        {
+            let Some(message) = messages.next() else { break };
+            let special = self.next == tried
+                || self.keys.as_ref().is_some_and(|keys| {
+                    keys.is_busy(message.content.key) || keys.is_admitted(message.sequence)
+                });
+            if special {
+                if run.count == 0 && self.set_aside(&message, batch, context.now) {
+                    (self.next, self.cursor.1) = (self.next + 1, messages.cursor());
+                }
+                break;
+            }
+            outcome = round.spend(&message, false, round.runs.is_empty() && run.count == 0);
+            if outcome.is_err() {
+                break;
+            }
+            self.launch(&message, &mut run, context);
+            if let Some(keys) = &mut self.keys {
+                keys.admit(&message);
+            }
+            (self.next, self.cursor.1) = (self.next + 1, messages.cursor());
+        }
+        round.runs.extend((run.count > 0).then_some(run));
+        outcome
+    }
+
+    /// Delivers consecutive ready messages that are on the same attempt.
+    fn deliver_ready(
+        &mut self,
+        round: &mut Round,
+        until: u32,
+        batch: &Batch,
+        context: &mut LaneContext,
+    ) -> Result<(), Stop> {
+        let Some(&first) = self.ready.first() else { return Ok(()) };
+        let messages = seek(batch, Position::default(), first);
+        let attempts = self.ledger.tries(first).attempts;
+        let mut run = self.start_run(batch, messages.cursor(), attempts.saturating_add(1), context);
+        let mut outcome = Ok(());
+        for message in messages {
+            let tries = self.ledger.tries(message.sequence);
+            let follows =
+                self.ready.first() == Some(&message.sequence) && tries.attempts == attempts;
+            if !follows
+                || round.loan.count <= until
+                || (run.count > 0 && round.loan.stored_bytes == 0)
+            {
+                break;
+            }
+            let first = round.runs.is_empty() && run.count == 0;
+            outcome = round.spend(&message, tries.losses >= SUSPECT_LOSSES, first);
+            if outcome.is_err() {
+                break;
+            }
+            self.ready.pop_first();
+            self.retries += u64::from(!self.untried.remove(&message.sequence));
+            self.launch(&message, &mut run, context);
+        }
+        round.runs.extend((run.count > 0).then_some(run));
+        outcome
+    }
+
+    fn start_run(
+        &self,
+        batch: &Batch,
+        position: Position,
+        attempt: u16,
+        context: &LaneContext,
+    ) -> Run {
+        Run {
+            partition: self.key.partition,
+            ownership_epoch: self.owner.map_or(0, |owner| owner.epoch),
+            first_delivery_id: context.last_id + 1,
+            attempt,
+            count: 0,
+            value_bytes: 0,
+            batch: batch.clone(),
+            position,
+        }
+    }
+
+    #[inline]
+    fn launch(&mut self, message: &Message<'_>, run: &mut Run, context: &mut LaneContext) {
+        let value_bytes = message.content.value.len() as u32;
+        (run.count, run.value_bytes) = (run.count + 1, run.value_bytes + u64::from(value_bytes));
+        self.leases.push(Lease {
+            id: context.next_id(),
+            sequence: message.sequence,
+            deadline_ms: self.lease_end_ms(context.now),
+            appended_us: run.batch.header.appended_us,
+            value_bytes,
+        });
+    }
+}
+
+fn seek(batch: &Batch, from: Position, sequence: u64) -> Messages<'_> {
+    let mut messages = Messages::at(batch, from);
+    for _ in from.sequence(batch)..sequence {
+        messages.next();
+    }
+    messages
+}

@@ -1,0 +1,197 @@
+//! What a lane of an ordered group does with its keys. In any other lane, all of this does nothing.
+
+use mortarmq_storage::record::Batch;
+
+use super::Lane;
+use crate::model::Now;
+use crate::state::Ledger;
+use crate::stored::message::Message;
+
+impl Lane {
+    /// Passes a message that cannot go out as a first delivery now. It says whether it could.
+    pub(super) fn set_aside(&mut self, message: &Message<'_>, batch: &Batch, now: Now) -> bool {
+        match &mut self.keys {
+            Some(keys) if keys.is_admitted(message.sequence) => return true,
+            Some(keys) if keys.is_busy(message.content.key) => {
+                return keys.hold(message, batch.header.appended_us);
+            }
+            Some(keys) => keys.admit(message),
+            None => {}
+        }
+        self.schedule(message.sequence, now);
+        true
+    }
+
+    /// The copy of a message that had to wait for its key.
+    pub(super) fn kept(&self, sequence: u64) -> Option<Batch> {
+        Some(self.keys.as_ref()?.copy(sequence)?.batch(self.key.partition.stream(), sequence))
+    }
+
+    /// Whether some key waits for a commit.
+    pub fn is_settling(&self) -> bool {
+        self.keys.as_ref().is_some_and(|keys| keys.is_settling())
+    }
+
+    /// Frees the keys of the messages that the replicated ledger has settled.
+    pub fn free_keys(&mut self, committed: &Ledger) {
+        while let Some(done) = self.keys.as_mut().and_then(|keys| keys.poll_committed(committed)) {
+            self.release(done, done);
+        }
+    }
+
+    /// Frees the keys of messages whose settling is committed.
+    pub(super) fn release(&mut self, first: u64, last: u64) {
+        let Some(keys) = &mut self.keys else { return };
+        keys.release(first, last, |freed| {
+            // A retry time from before a failover has passed while the key was busy, or nearly.
+            self.ready.insert(freed);
+            self.untried.extend((self.ledger.tries(freed).attempts == 0).then_some(freed));
+        });
+    }
+
+    /// The memory that its keys take of the shard's budget, if it is ordered.
+    pub fn held_bytes(&self) -> Option<u64> {
+        self.keys.as_ref().map(|keys| keys.bytes())
+    }
+
+    /// The room that its first deliveries wait for, if any.
+    pub fn wanted_bytes(&self) -> Option<u64> {
+        self.keys.as_ref()?.wanted_bytes()
+    }
+
+    /// Sets how much more it may hold.
+    pub fn allow(&mut self, room_bytes: u64) {
+        self.keys.iter_mut().for_each(|keys| keys.allow(room_bytes));
+    }
+
+    /// Holds no more than `bytes`, and goes back to the first message that it gave up.
+    pub fn shed(&mut self, bytes: u64) {
+        if let Some(first) = self.keys.as_mut().and_then(|keys| keys.shed(bytes)) {
+            self.next = self.next.min(first);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use mortarmq_storage::record::{BatchHeader, PayloadWriter, batches};
+
+    use super::*;
+    use crate::mail::internal::Subscriber;
+    use crate::mail::{Disposition, Loan, Verdict};
+    use crate::model::{ConnectionId, GroupId, GroupRules, MemberId, Origin, PartitionId};
+    use crate::shard::lane::{LaneContext, Owner, Round};
+    use crate::state::{ControlRecord, LaneKey};
+    use crate::stored::message::Content;
+
+    const LAST: u64 = 200;
+    const KEY: LaneKey = LaneKey { partition: PartitionId(1), group: GroupId(1) };
+    const SUBSCRIBER: Subscriber =
+        Subscriber { member: MemberId(1), connection: ConnectionId { core: 0, key: 0 } };
+
+    fn batch(keys: &[Vec<u8>]) -> Batch {
+        let (stream, count) = (KEY.partition.stream(), keys.len() as u32);
+        let mut payload = PayloadWriter::default();
+        payload.batch(BatchHeader { stream, first: 1, count, appended_us: 9 }, |out| {
+            for (sequence, key) in (1u64..).zip(keys) {
+                Origin::default().encode(Origin::default(), out);
+                Content { key, headers: b"\x01h\0\0", value: &sequence.to_be_bytes() }.encode(out);
+            }
+        });
+        batches(&payload.finish()).next().unwrap().1
+    }
+
+    fn round(count: u32) -> Round {
+        let Subscriber { member, connection } = SUBSCRIBER;
+        let (value_bytes, first_bytes, stored_bytes, idle) = (1 << 20, 1 << 20, 1 << 20, true);
+        let loan = Loan { connection, member, count, value_bytes, first_bytes, idle, stored_bytes };
+        Round { loan, runs: Vec::new(), alone: false }
+    }
+
+    /// Drains a lane while its room changes, its copies are shed and its messages expire.
+    fn drain(seed: u64) {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let keys: Vec<_> = (0..LAST).map(|_| vec![7; rng.usize(..8).min(rng.usize(..8))]).collect();
+        let (batch, mut committed, mut leases) = (batch(&keys), Ledger::default(), Vec::new());
+        let rules = GroupRules { ordered: true, ..GroupRules::default() };
+        let mut lane = Lane::new(KEY, Ledger::default(), rules);
+        lane.owner = Some(Owner { subscriber: SUBSCRIBER, epoch: 1, revoked: false });
+        let (now, records) = (Now::default(), Vec::new());
+        let mut context =
+            LaneContext { now, durable: true, records, last_id: 0, rng: rng.fork(), e2e: None };
+        for _ in 0..5000 {
+            match rng.u8(..100) {
+                0..30 => {
+                    let mut round = round(rng.u32(1..6));
+                    lane.allow(rng.u64(..3000));
+                    lane.deliver(&mut round, 8, LAST, |_| Some(batch.clone()), &mut context);
+                    for run in &round.runs {
+                        for (id, got) in (run.first_delivery_id..).zip(run.messages()) {
+                            let (sequence, key) = (got.sequence, got.content.key);
+                            let rivals =
+                                |at: &u64| !key.is_empty() && keys[*at as usize - 1] == key;
+                            assert!(
+                                (1..sequence).filter(rivals).all(|at| committed.is_settled(at))
+                            );
+                            assert!(!lane.ledger.is_settled(sequence));
+                            assert!(leases.iter().all(|(_, other)| *other != sequence));
+                            assert_eq!(got.content.value, sequence.to_be_bytes());
+                            assert_eq!(
+                                (got.content.headers.len(), run.batch.header.appended_us),
+                                (4, 9)
+                            );
+                            leases.push((id, sequence));
+                        }
+                    }
+                }
+                30..75 if !leases.is_empty() => {
+                    let (delivery_id, sequence) = leases.swap_remove(rng.usize(..leases.len()));
+                    let (ack, retry) =
+                        (Verdict::Ack { cumulative: false }, Verdict::Retry { delay_ms: Some(0) });
+                    // The last is a late ACK, of a delivery that has ended.
+                    let verdicts: [&[Verdict]; 4] =
+                        [&[ack], &[ack], &[retry], &[Verdict::Release, ack]];
+                    for &verdict in verdicts[rng.usize(..4)] {
+                        let (LaneKey { partition, group }, member) = (KEY, SUBSCRIBER.member);
+                        let settle = Disposition {
+                            member,
+                            group,
+                            partition,
+                            sequence,
+                            delivery_id,
+                            ownership_epoch: 1,
+                            verdict,
+                        };
+                        lane.judge(&settle, &mut context).unwrap();
+                    }
+                }
+                75..95 => {
+                    let Some(ControlRecord::Acked(_, acked)) = lane.take_acks() else { continue };
+                    acked
+                        .into_iter()
+                        .for_each(|(first, more)| committed.settle(first, first + more));
+                    lane.free_keys(&committed);
+                }
+                95..99 => lane.shed(rng.u64(..2000)),
+                99 if rng.u8(..4) == 0 => {
+                    let first = rng.u64(1..=LAST);
+                    let last = LAST.min(first + rng.u64(..4));
+                    committed.settle(first, last);
+                    lane.withdraw(first, last);
+                    leases.retain(|(_, sequence)| !(first..=last).contains(sequence));
+                }
+                _ => {}
+            }
+            if committed.floor == LAST {
+                return assert_eq!((lane.held_bytes(), lane.is_capped()), (Some(0), false));
+            }
+            assert!(context.last_id < 4 * LAST, "seed {seed} repeats itself");
+        }
+        panic!("seed {seed} is stuck");
+    }
+
+    #[test]
+    fn keys_stay_in_order_and_nothing_is_lost_whatever_the_room() {
+        (0..300).for_each(drain);
+    }
+}

@@ -1,0 +1,270 @@
+//! How deliveries end: by a member's verdict, a lease, a lost connection or an operator.
+
+use super::leases::Lease;
+use super::{Lane, LaneContext};
+use crate::mail::{Disposition, Verdict};
+use crate::model::{BACKOFF_MAX_MS, Failure, Now, Refusal};
+use crate::state::{ControlRecord, Tries};
+
+impl Lane {
+    /// Acts on a member's verdict.
+    #[inline]
+    pub fn judge(
+        &mut self,
+        settle: &Disposition,
+        context: &mut LaneContext,
+    ) -> Result<(), Refusal> {
+        let Verdict::AckSpan(earlier) = settle.verdict else {
+            return self.judge_one(settle, context);
+        };
+        (0..=u64::from(earlier)).rev().try_for_each(|back| {
+            let sequence = settle.sequence.saturating_sub(back);
+            let delivery_id = settle.delivery_id.saturating_sub(back);
+            let verdict = Verdict::Ack { cumulative: false };
+            self.judge_one(&Disposition { sequence, delivery_id, verdict, ..*settle }, context)
+        })
+    }
+
+    #[inline]
+    fn judge_one(
+        &mut self,
+        settle: &Disposition,
+        context: &mut LaneContext,
+    ) -> Result<(), Refusal> {
+        let &Disposition { sequence, delivery_id, verdict, .. } = settle;
+        let owns = self.owner.is_some_and(|owner| {
+            owner.epoch == settle.ownership_epoch && owner.subscriber.member == settle.member
+        });
+        let lease = self.leases.find(delivery_id, sequence);
+        let settled = lease.is_none() && self.is_decided(sequence);
+        match (verdict, lease) {
+            (Verdict::Ack { cumulative: false }, _) if settled => {}
+            _ if !owns => return Err(Refusal::StaleOwner),
+            (Verdict::Ack { cumulative }, _) => {
+                let earlier =
+                    || settled || (delivery_id <= context.last_id && self.was_delivered(sequence));
+                if lease.is_none() && !earlier() {
+                    return Err(Refusal::UnknownDelivery);
+                }
+                self.acknowledge(settle, lease, cumulative, context);
+            }
+            (Verdict::Progress { cumulative }, _) if lease.is_some() || (cumulative && settled) => {
+                let deadline_ms = self.lease_end_ms(context.now);
+                lease.into_iter().for_each(|at| self.leases.renew(at, deadline_ms));
+                if cumulative {
+                    self.leases.renew_before(delivery_id, deadline_ms);
+                }
+            }
+            (Verdict::Progress { .. }, _) | (_, None) => return Err(Refusal::UnknownDelivery),
+            (verdict, Some(at)) => {
+                self.leases.end(at);
+                match verdict {
+                    Verdict::Retry { delay_ms } => {
+                        self.fail(sequence, Failure::Nack, delay_ms, context)
+                    }
+                    Verdict::Reject { poison: true } => {
+                        self.fail(sequence, Failure::Poison, None, context)
+                    }
+                    Verdict::Reject { .. } => self.fail(sequence, Failure::Terminal, None, context),
+                    _ => _ = self.ready.insert(sequence),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A failed for good message counts, or its fate would depend on how soon its copy is made.
+    fn is_decided(&self, sequence: u64) -> bool {
+        sequence > 0 && (self.ledger.is_settled(sequence) || self.dead_letters.contains(&sequence))
+    }
+
+    fn was_delivered(&self, sequence: u64) -> bool {
+        let passed = match &self.keys {
+            Some(keys) => keys.is_admitted(sequence) && keys.blocker(sequence).is_none(),
+            None => (1..self.next).contains(&sequence),
+        };
+        passed && !self.untried.contains(&sequence)
+    }
+
+    #[inline]
+    fn acknowledge(
+        &mut self,
+        settle: &Disposition,
+        lease: Option<usize>,
+        cumulative: bool,
+        context: &mut LaneContext,
+    ) {
+        if cumulative {
+            let through = settle.delivery_id.saturating_add(lease.is_some().into());
+            while let Some(earlier) = self.leases.end_before(through) {
+                self.handled(&earlier, context);
+            }
+        } else if let Some(at) = lease {
+            let lease = self.leases.end(at);
+            self.handled(&lease, context);
+        }
+        if lease.is_none() && !self.is_decided(settle.sequence) {
+            self.stage_ack(settle.sequence);
+            self.unqueue(settle.sequence, settle.sequence);
+            self.settle(settle.sequence, context);
+        }
+    }
+
+    #[inline]
+    fn handled(&mut self, lease: &Lease, context: &mut LaneContext) {
+        if let Some(e2e) = &mut context.e2e {
+            e2e.insert(context.now.unix_us.saturating_sub(lease.appended_us), 1, context.now.ms());
+        }
+        self.stage_ack(lease.sequence);
+        self.settle(lease.sequence, context);
+    }
+
+    #[inline]
+    fn stage_ack(&mut self, sequence: u64) {
+        match self.acked.last_mut() {
+            Some((first, more)) if *first + *more + 1 == sequence => *more += 1,
+            _ => self.acked.push((sequence, 0)),
+        }
+    }
+
+    /// Settles a message that is in no queue. Its key stays busy until that is committed.
+    #[inline]
+    fn settle(&mut self, sequence: u64, context: &LaneContext) {
+        self.ledger.settle(sequence, sequence);
+        if let Some(keys) = &mut self.keys {
+            keys.settle(sequence, context.durable);
+        }
+    }
+
+    /// Settles messages, wherever they are, because a committed entry has.
+    pub fn withdraw(&mut self, first: u64, last: u64) {
+        if self.ledger.unsettled(first, last).next().is_some() {
+            self.unqueue(first, last);
+            self.ledger.settle(first, last);
+        }
+        self.release(first, last);
+    }
+
+    fn unqueue(&mut self, first: u64, last: u64) {
+        let reached = self.keys.as_ref().map_or(self.next - 1, |keys| keys.reached());
+        let queued = [&mut self.ready, &mut self.untried, &mut self.dead_letters]
+            .map(|set| set.extract_if(first..=last, |_| true).count());
+        if first == last
+            && queued == [0; 3]
+            && let Some(at) = self.leases.carrying(first)
+        {
+            self.leases.end(at);
+        } else if first <= reached && (first < last || queued == [0; 3]) {
+            self.leases.end_if(|lease| (first..=last).contains(&lease.sequence));
+            self.waiting.retain(|(_, sequence)| !(first..=last).contains(sequence));
+        }
+    }
+
+    /// Makes a message ready, or has it wait for the retry time in the ledger.
+    pub(super) fn schedule(&mut self, sequence: u64, now: Now) {
+        self.wait(sequence, self.ledger.tries(sequence).at_ms.saturating_sub(now.unix_ms()), now);
+    }
+
+    fn wait(&mut self, sequence: u64, delay_ms: u64, now: Now) {
+        match delay_ms {
+            0 => self.ready.insert(sequence),
+            _ => self.waiting.insert((now.uptime_us.div_ceil(1000) + delay_ms, sequence)),
+        };
+    }
+
+    /// Spends an attempt on a message whose delivery has ended.
+    fn fail(
+        &mut self,
+        sequence: u64,
+        failure: Failure,
+        delay_ms: Option<u32>,
+        context: &mut LaneContext,
+    ) {
+        let (before, now) = (self.ledger.tries(sequence), context.now);
+        let for_good = matches!(failure, Failure::Terminal | Failure::Poison);
+        let in_dlq = self.key.partition.topic().is_dlq();
+        let spends = context.durable && (for_good || !self.rules.paused);
+        if spends && for_good && in_dlq {
+            context.records.push(ControlRecord::Discarded(self.key, sequence));
+            return self.settle(sequence, context);
+        }
+        let attempts = before.attempts.saturating_add(spends.into());
+        let exhausted = self.rules.max_attempts.is_some_and(|most| attempts >= most);
+        let dead_letter = (spends && !in_dlq && (for_good || exhausted)).then_some(failure);
+        let delay_ms = match (failure, delay_ms) {
+            _ if dead_letter.is_some() => 0,
+            (Failure::Lease | Failure::Disconnect, _) => 0,
+            (_, Some(delay_ms)) => delay_ms.into(),
+            (_, None) => self.backoff_ms(attempts, &mut context.rng),
+        };
+        let losses =
+            if failure == Failure::Disconnect { before.losses.saturating_add(1) } else { 0 };
+        // At once is no time of day, so no clock can put it off.
+        let at_ms =
+            if delay_ms == 0 && dead_letter.is_none() { 0 } else { now.unix_ms() + delay_ms };
+        self.record(sequence, Tries { attempts, losses, at_ms, dead_letter }, context);
+        match dead_letter {
+            Some(_) => _ = self.dead_letters.insert(sequence),
+            None => self.wait(sequence, delay_ms, now),
+        }
+    }
+
+    fn backoff_ms(&self, attempt: u16, rng: &mut fastrand::Rng) -> u64 {
+        let doubled = 1 << attempt.saturating_sub(1).min(32);
+        let first_ms = self.rules.backoff_ms.unwrap_or(0);
+        let backoff_ms = first_ms.saturating_mul(doubled).min(BACKOFF_MAX_MS.max(first_ms));
+        backoff_ms + rng.u64(..=backoff_ms / 4)
+    }
+
+    fn record(&mut self, sequence: u64, tries: Tries, context: &mut LaneContext) {
+        self.ledger.record(sequence, tries);
+        context.records.push(ControlRecord::Tried(self.key, sequence, tries));
+    }
+
+    /// Ends the leases that are over, and readies the retries that are due. `excused` says that the
+    /// member's verdicts may be waiting unread.
+    pub fn expire(&mut self, excused: bool, context: &mut LaneContext) {
+        let now_ms = context.now.ms();
+        if !self.leases.is_empty() && self.leases.earliest_ms <= now_ms {
+            for lease in self.leases.end_if(|lease| lease.deadline_ms <= now_ms) {
+                match excused {
+                    true => _ = self.ready.insert(lease.sequence),
+                    false => self.fail(lease.sequence, Failure::Lease, None, context),
+                }
+            }
+        }
+        while let Some(&(_, sequence)) =
+            self.waiting.first().filter(|(due_ms, _)| *due_ms <= now_ms)
+        {
+            self.waiting.pop_first();
+            self.ready.insert(sequence);
+        }
+        self.status.blocked_until_ms.take_if(|until_ms| *until_ms <= now_ms);
+    }
+
+    /// Takes back everything in flight. If the connection was `lost`, the oldest pays for it.
+    pub fn recall(&mut self, lost: bool, context: &mut LaneContext) {
+        for (place, lease) in self.leases.end_if(|_| true).into_iter().enumerate() {
+            if lost && place == 0 {
+                self.fail(lease.sequence, Failure::Disconnect, None, context);
+                continue;
+            }
+            if lost {
+                let tries = self.ledger.tries(lease.sequence);
+                self.record(
+                    lease.sequence,
+                    Tries { losses: tries.losses.saturating_add(1), ..tries },
+                    context,
+                );
+            }
+            self.ready.insert(lease.sequence);
+        }
+    }
+
+    /// Settles a failed for good message, whose copy is on its way to the dead-letter topic.
+    pub fn bury(&mut self, sequence: u64, context: &mut LaneContext) {
+        self.dead_letters.remove(&sequence);
+        context.records.push(ControlRecord::DeadLettered(self.key, sequence));
+        self.settle(sequence, context);
+    }
+}

@@ -1,0 +1,226 @@
+//! The replicated list of topics and groups, and the commands that the shards have yet to apply.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use crate::model::{
+    GroupId, GroupRules, Level, Limit, MAX_PARTITIONS, Refusal, Route, ShardId, Start, TopicId,
+    TopicLimits,
+};
+use crate::state::Command;
+
+const PARTITIONS_MAX: usize = 131_072;
+const GROUPS_MAX: usize = 65_535;
+const TOPIC_GROUPS_MAX: usize = 1024;
+const GROUP_PARTITIONS_MAX: usize = 262_144;
+
+/// A topic or a dead-letter topic.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Topic {
+    pub route: Route,
+    pub created_epoch: u64,
+    pub limits: TopicLimits,
+    pub groups: BTreeMap<String, Group>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Group {
+    pub id: GroupId,
+    pub rules: GroupRules,
+}
+
+/// An entry of the catalog's log. The leader has checked it against the state before it.
+#[derive(Clone, Debug)]
+pub enum Edit {
+    Create {
+        route: Route,
+        epoch: u64,
+    },
+    /// A command for every shard of a topic.
+    Command(TopicId, Command),
+    /// These shards have committed their commands up to these serials.
+    Applied(Vec<(ShardId, u64)>),
+    /// The catalog switches to a level, and tells each of the shards to.
+    Level {
+        level: Level,
+        shards: u16,
+    },
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct CommandQueue {
+    pub last_serial: u64,
+    pub pending: VecDeque<(u64, Command)>,
+    /// How many partitions of declared topics the shard has.
+    pub partitions: usize,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Catalog {
+    pub topics: BTreeMap<TopicId, Topic>,
+    pub names: BTreeMap<Arc<str>, TopicId>,
+    pub wire_ids: BTreeMap<u16, TopicId>,
+    /// The last dead-letter topic that was made, and its id for clients.
+    pub last_dlq: (TopicId, u16),
+    pub last_group: GroupId,
+    pub queues: BTreeMap<ShardId, CommandQueue>,
+    pub level: Level,
+    /// What was deleted since the controller last looked.
+    pub deleted: Vec<TopicId>,
+}
+
+impl Catalog {
+    pub fn named(&self, name: &str) -> Result<&Topic, Refusal> {
+        self.names.get(name).map(|id| &self.topics[id]).ok_or(Refusal::UnknownTopic)
+    }
+
+    pub fn numbered(&self, wire_id: u16) -> Result<&Topic, Refusal> {
+        self.wire_ids.get(&wire_id).map(|id| &self.topics[id]).ok_or(Refusal::UnknownTopic)
+    }
+
+    /// Gives a new topic its ids, and puts each partition on the shard that has the fewest.
+    pub fn place(&self, name: &str, partitions: u16, shards: u16) -> Result<Route, Refusal> {
+        let mut loads: Vec<_> = (0..shards)
+            .map(|shard| self.queues.get(&ShardId(shard)).map_or(0, |o| o.partitions))
+            .collect();
+        if partitions > MAX_PARTITIONS {
+            return Err(Refusal::Quota(Limit::TopicPartitions));
+        } else if loads.iter().sum::<usize>() + usize::from(partitions) > PARTITIONS_MAX {
+            return Err(Refusal::Quota(Limit::Partitions));
+        }
+        let wire_id = self.free_wire_ids().next();
+        let place = |_| {
+            let least = (0..shards).min_by_key(|shard| loads[usize::from(*shard)]).unwrap_or(0);
+            loads[usize::from(least)] += 1;
+            ShardId(least)
+        };
+        Ok(Route {
+            topic: TopicId(self.last_dlq.0.0 + 1),
+            wire_id: wire_id.ok_or(Refusal::Quota(Limit::Topics))?,
+            name: name.into(),
+            shards: (0..partitions).map(place).collect(),
+        })
+    }
+
+    /// The ids that clients can be given for new topics, in their turn.
+    pub fn free_wire_ids(&self) -> impl Iterator<Item = u16> {
+        let (later, earlier) = (self.last_dlq.1 + 1..u16::MAX, 1..self.last_dlq.1);
+        later.step_by(2).chain(earlier.step_by(2)).filter(|id| !self.wire_ids.contains_key(id))
+    }
+
+    /// The command that makes a group.
+    pub fn new_group(
+        &self,
+        topic: &Topic,
+        name: &str,
+        start: Start,
+    ) -> Result<(GroupId, Command), Refusal> {
+        let (mut groups, mut lanes) = (1, topic.route.shards.len());
+        for other in self.topics.values() {
+            groups += other.groups.len();
+            lanes += other.groups.len() * other.route.shards.len();
+        }
+        if groups > GROUPS_MAX || topic.groups.len() >= TOPIC_GROUPS_MAX {
+            return Err(Refusal::Quota(Limit::Groups));
+        } else if lanes > GROUP_PARTITIONS_MAX {
+            return Err(Refusal::Quota(Limit::GroupPartitions));
+        }
+        let (topic, group) = (topic.route.topic, GroupId(self.last_group.0 + 1));
+        Ok((group, Command::CreateGroup { topic, group, name: name.to_owned(), start }))
+    }
+
+    /// The last command that each shard of a topic may not have applied yet.
+    pub fn outstanding(&self, route: &Route) -> Vec<(ShardId, u64)> {
+        let last = |shard| Some((shard, self.queues.get(&shard)?.pending.back()?.0));
+        route.distinct_shards().into_iter().filter_map(last).collect()
+    }
+
+    pub fn edit(&mut self, edit: Edit) {
+        match edit {
+            Edit::Create { route, epoch } => self.create(route, epoch),
+            Edit::Command(topic, command) => self.command(topic, command),
+            Edit::Applied(serials) => {
+                for (shard, applied) in serials {
+                    let queue = self.queues.entry(shard).or_default();
+                    queue.pending.retain(|(serial, _)| *serial > applied);
+                }
+            }
+            Edit::Level { level, shards } => {
+                self.level = self.level.max(level);
+                (0..shards)
+                    .for_each(|shard| _ = self.enqueue(ShardId(shard), Command::Level(level)));
+            }
+        }
+    }
+
+    fn enqueue(&mut self, shard: ShardId, command: Command) -> &mut CommandQueue {
+        let queue = self.queues.entry(shard).or_default();
+        queue.last_serial += 1;
+        queue.pending.push_back((queue.last_serial, command));
+        queue
+    }
+
+    fn create(&mut self, route: Route, created_epoch: u64) {
+        // A name or an id can be taken only if a salvage has lost the deletion that freed it.
+        let taken = [self.names.get(&route.name), self.wire_ids.get(&route.wire_id)];
+        for old in taken.map(Option::<&TopicId>::copied).into_iter().flatten() {
+            self.command(old, Command::DeleteTopic(old));
+        }
+        for shard in route.distinct_shards() {
+            let numbers: Vec<_> = route.numbers_on(shard).collect();
+            let (count, total) = (numbers.len(), route.shards.len() as u16);
+            self.enqueue(shard, Command::CreateTopic { topic: route.topic, numbers, total })
+                .partitions += count;
+        }
+        self.last_dlq = (route.topic.dlq(), route.wire_id + 1);
+        let name = format!("{}.dlq", route.name).into();
+        let dlq = Route { topic: self.last_dlq.0, wire_id: self.last_dlq.1, name, ..route.clone() };
+        for route in [route, dlq] {
+            self.names.insert(route.name.clone(), route.topic);
+            self.wire_ids.insert(route.wire_id, route.topic);
+            let (limits, groups) = Default::default();
+            self.topics.insert(route.topic, Topic { route, created_epoch, limits, groups });
+        }
+    }
+
+    fn command(&mut self, id: TopicId, command: Command) {
+        let Some(topic) = self.topics.get_mut(&id) else { return };
+        let route = topic.route.clone();
+        match command {
+            Command::CreateGroup { group, ref name, .. } => {
+                topic
+                    .groups
+                    .insert(name.clone(), Group { id: group, rules: GroupRules::default() });
+                self.last_group = group;
+            }
+            Command::DeleteGroup(id) => topic.groups.retain(|_, group| group.id != id),
+            Command::ConfigureTopic(_, limits) => topic.limits = limits,
+            Command::ConfigureGroup(id, rules) => {
+                topic
+                    .groups
+                    .values_mut()
+                    .filter(|group| group.id == id)
+                    .for_each(|group| group.rules = rules);
+            }
+            Command::DeleteTopic(_) => {
+                for gone in [id, id.dlq()].iter().filter_map(|id| self.topics.remove(id)) {
+                    self.names.remove(&gone.route.name);
+                    self.wire_ids.remove(&gone.route.wire_id);
+                }
+                for shard in route.shards.iter() {
+                    self.queues.entry(*shard).and_modify(|queue| queue.partitions -= 1);
+                }
+                self.deleted.push(id);
+            }
+            Command::CreateTopic { .. }
+            | Command::Purge(_)
+            | Command::Seek(..)
+            | Command::Salvage(_)
+            | Command::Level(_) => {}
+        }
+        route
+            .distinct_shards()
+            .into_iter()
+            .for_each(|shard| _ = self.enqueue(shard, command.clone()));
+    }
+}

@@ -1,0 +1,71 @@
+//! The changes that a shard's log records besides messages.
+
+use super::Tries;
+use crate::model::clock::Reading;
+use crate::model::{GroupId, GroupRules, Level, PartitionId, Seek, Start, TopicId, TopicLimits};
+
+/// One group in one partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct LaneKey {
+    pub partition: PartitionId,
+    pub group: GroupId,
+}
+
+/// A decision of the leader.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ControlRecord {
+    /// Ids are given out with this number in their high bits from now on.
+    Era(u64),
+    /// The catalog's command with this serial.
+    Command(u64, Command),
+    /// Ranges of acknowledged messages, each as its first and how many more follow.
+    Acked(LaneKey, Vec<(u64, u64)>),
+    Tried(LaneKey, u64, Tries),
+    /// The message's copy is in the dead-letter topic, by a batch of the same entry.
+    DeadLettered(LaneKey, u64),
+    /// A dead-letter topic's message is given up.
+    Discarded(LaneKey, u64),
+    /// The settled messages up to here may leave the disk.
+    Trim(PartitionId, u64),
+    /// The messages up to here go, settled or not.
+    Expire(PartitionId, u64),
+    /// The messages from one sequence to another are damaged, and given up.
+    Abandon(PartitionId, u64, u64),
+    /// Producers that have been silent since before this time are forgotten.
+    ForgetProducers(u64),
+    /// A dead-letter topic's message is copied back to `sequence`, by a batch of the same entry, for one group.
+    Redriven {
+        letter: u64,
+        lane: LaneKey,
+        sequence: u64,
+    },
+    /// What the shard's clock said on this node.
+    Clock(u64, Reading),
+}
+
+/// What the catalog tells a shard.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Command {
+    /// Create these of a topic's `total` partitions, and the same of its dead-letter topic.
+    CreateTopic {
+        topic: TopicId,
+        numbers: Vec<u16>,
+        total: u16,
+    },
+    DeleteTopic(TopicId),
+    CreateGroup {
+        topic: TopicId,
+        group: GroupId,
+        name: String,
+        start: Start,
+    },
+    DeleteGroup(GroupId),
+    Purge(TopicId),
+    ConfigureTopic(TopicId, TopicLimits),
+    ConfigureGroup(GroupId, GroupRules),
+    Seek(GroupId, Seek),
+    /// Give up what the leader knows to be damaged. Its `Abandon` notes come first.
+    Salvage(TopicId),
+    /// The entries that follow may be of this level.
+    Level(Level),
+}

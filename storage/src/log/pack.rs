@@ -1,0 +1,126 @@
+//! Writes batches into packs: the way in for repacking, repair and snapshots alike.
+
+use std::rc::Rc;
+
+use super::segment::Segment;
+use crate::disk::{BLOCK_BYTES, File, padded, write_all};
+use crate::format::Enveloped;
+use crate::format::commit::{Commit, HEAD_BYTES, Position, SegmentHead};
+use crate::format::index::Row;
+use crate::record::Batch;
+use crate::{Entry, HardState, Log, Result};
+
+const COMMIT_BYTES: usize = 512 << 10;
+
+/// Packs that are durable, and not yet part of the log. If they are dropped, the next checkpoint
+/// removes their files.
+pub struct Packs {
+    log: Log,
+    /// Each has rows once it is whole.
+    files: Vec<(Rc<Segment>, Vec<Row>)>,
+}
+
+impl Drop for Packs {
+    fn drop(&mut self) {
+        let unused = self.files.drain(..).map(|(segment, _)| (0, segment));
+        self.log.state.borrow_mut().retired.extend(unused);
+    }
+}
+
+/// Takes batches, each stream's in order.
+pub struct Pack {
+    packs: Packs,
+    open: Option<(Rc<Segment>, Rc<dyn File>)>,
+    buffer: Vec<u8>,
+}
+
+impl Pack {
+    /// Adds a batch.
+    pub async fn add(&mut self, batch: &Batch) -> Result<()> {
+        self.buffer.extend_from_slice(batch.record());
+        let segment_bytes = self.packs.log.state.borrow().options.segment_bytes;
+        if self.buffer.len() >= COMMIT_BYTES.min(segment_bytes as usize) {
+            self.flush().await?;
+            if self.open.as_ref().is_some_and(|(open, _)| open.disk_bytes() >= segment_bytes) {
+                self.seal().await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes everything durable.
+    pub async fn finish(mut self) -> Result<Packs> {
+        self.flush().await?;
+        self.seal().await?;
+        Ok(self.packs)
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        if self.buffer.is_empty() {
+            return Ok(());
+        }
+        let (segment, file) = match &self.open {
+            Some(open) => open.clone(),
+            None => self.start().await?,
+        };
+        let entry = Entry { index: 0, term: 0, payload: std::mem::take(&mut self.buffer).into() };
+        let commit = Commit { entries: vec![entry], hard_state: HardState::default() };
+        let (id, offset) = (segment.id, segment.listing.get().bytes);
+        let place = self.packs.log.files.place(id, offset);
+        let write = file.write(offset, padded(commit.length() as u64) as usize, &mut |out| {
+            commit.encode(out, place, 0, Position { file: id, offset });
+        });
+        write.await?;
+        segment.index(&commit.entries[0], offset + HEAD_BYTES as u64, |_, _| ());
+        Ok(())
+    }
+
+    async fn start(&mut self) -> Result<(Rc<Segment>, Rc<dyn File>)> {
+        let Log { files, state } = &self.packs.log;
+        let id = state.borrow().next_pack;
+        state.borrow_mut().next_pack = id.next();
+        let segment = Segment::new(id, BLOCK_BYTES);
+        self.packs.files.push((segment.clone(), Vec::new()));
+        let file = files.named(&id.name(), true).await?;
+        let head = SegmentHead { salt: files.salt, file: id, bytes: BLOCK_BYTES };
+        write_all(&file, &head.seal()).await?;
+        Ok(self.open.insert((segment, file)).clone())
+    }
+
+    async fn seal(&mut self) -> Result<()> {
+        let Some((segment, _)) = self.open.take() else { return Ok(()) };
+        let files = &self.packs.log.files;
+        files.save_index(&segment).await?;
+        let rows = files.rows(&segment).await?;
+        segment.extents.take();
+        self.packs.files.pop();
+        self.packs.files.push((segment, rows));
+        Ok(())
+    }
+}
+
+impl Log {
+    /// Starts writing packs.
+    pub fn pack(&self) -> Pack {
+        Pack { packs: self.no_packs(), open: None, buffer: Vec::new() }
+    }
+
+    /// No packs at all.
+    pub fn no_packs(&self) -> Packs {
+        Packs { log: self.clone(), files: Vec::new() }
+    }
+
+    /// Reads the retained items that `packs` hold from them from now on. It lasts once a
+    /// checkpoint follows.
+    pub fn adopt(&self, mut packs: Packs) {
+        let files = std::mem::take(&mut packs.files);
+        drop(packs);
+        let state = &mut *self.state.borrow_mut();
+        for (segment, rows) in files {
+            for row in &rows {
+                state.streams.cover_retained(row.range.stream, &segment.span(row));
+            }
+            state.segments.insert(segment.id, segment);
+        }
+    }
+}

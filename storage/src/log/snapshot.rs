@@ -1,0 +1,74 @@
+//! Takes on a peer's snapshot. Committed batches are the same on every replica, so those that
+//! are here already stay where they are.
+
+use super::State;
+use super::streams::{ENTRIES, Streams};
+use crate::format::checkpoint::Listing;
+use crate::format::index::Extents;
+use crate::{HardState, Log, Packs, Range, Terms};
+
+impl State {
+    /// Streams that retain `ranges`, with the spans that can outlast a snapshot.
+    fn reusing(&self, ranges: &[Range]) -> Streams {
+        // The active segment goes on after the snapshot. Were its index ever rebuilt, entries that
+        // never committed would lie among the applied ones, so none of its old ones may count.
+        let active = self.writer.active.segment.id;
+        let mut streams = Streams::retaining(ranges);
+        for (stream, span) in self.streams.spans().filter(|(_, span)| span.file.id != active) {
+            streams.cover_retained(stream, span);
+        }
+        streams
+    }
+}
+
+impl Log {
+    /// Gives up what a snapshot of these `ranges` no longer retains, which makes room for it, and
+    /// returns the parts of them that have to be fetched.
+    pub fn prepare_snapshot(&self, ranges: &[Range]) -> Vec<Range> {
+        let state = &mut *self.state.borrow_mut();
+        let wanted = state.reusing(ranges);
+        for (id, stream) in state.streams.0.iter_mut().filter(|(id, _)| **id != ENTRIES) {
+            stream.trim(wanted.0.get(id).map_or(stream.last, |wanted| wanted.trimmed));
+        }
+        wanted.uncovered()
+    }
+
+    /// Gives up everything, as a step towards another history. No append may be pending. It lasts
+    /// once a checkpoint follows.
+    pub fn forget_all(&self) {
+        let state = &mut *self.state.borrow_mut();
+        state.streams = Streams::default();
+        let kept =
+            state.writer.hold.map_or(state.writer.active.segment.id, |h| h.replay.position.file);
+        let serial = state.saved.begun + 1;
+        let old = state.segments.extract_if(.., |id, _| *id < kept || id.is_pack());
+        state.retired.extend(old.map(|(_, segment)| (serial, segment)));
+    }
+
+    /// Moves to a peer's snapshot as of entry `index`: its streams' `ranges`, whose missing batches
+    /// are in `packs`. No append may be pending. It lasts once a checkpoint follows.
+    pub fn install(
+        &self,
+        index: u64,
+        term: u64,
+        ranges: &[Range],
+        packs: Packs,
+        hard_state: HardState,
+    ) {
+        {
+            let state = &mut *self.state.borrow_mut();
+            assert_eq!(state.writer.pending(), 0, "an append would land after the snapshot");
+            state.writer.unapplied.clear();
+            state.writer.hard_state = hard_state;
+            state.streams = state.reusing(ranges);
+            state.streams.entry(ENTRIES).trim(index);
+            (state.applied, state.terms) = (index, Terms::default());
+            state.terms.push(index, term);
+
+            let active = &state.writer.active.segment;
+            active.extents.replace(Some(Extents::new()));
+            active.listing.update(|listing| Listing { entries: None, end: 0, ..listing });
+        }
+        self.adopt(packs);
+    }
+}

@@ -1,0 +1,109 @@
+//! Finds the place in a stream that a time or a size stands for, from the indexes alone.
+//!
+//! Items that cannot be found are passed only if a later one is, so no answer rests on a gap.
+
+use super::streams::{ENTRIES, Span};
+use crate::format::index::Extent;
+use crate::record::StreamId;
+use crate::{Log, Range, Result};
+
+/// A place between two items.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Boundary {
+    /// The last item that is known to lie before it.
+    pub last: u64,
+    /// The lost items that follow that one, any of which may lie before it too.
+    pub unknown: Option<Range>,
+}
+
+/// Where a batch lies, seen from a boundary.
+enum Side {
+    Before,
+    After,
+    /// Its time makes no sense, so its neighbours decide.
+    Unclear,
+}
+
+impl Log {
+    /// Where the batches that were appended before `time_us` end. A batch from after `now_us` was
+    /// stamped by a wrong clock, and counts as no later than the one that follows it.
+    pub async fn before(&self, stream: StreamId, time_us: u64, now_us: u64) -> Result<Boundary> {
+        let side = |extent: &Extent| match extent.appended_us {
+            own if own < time_us => Side::Before,
+            own if own > now_us => Side::Unclear,
+            _ => Side::After,
+        };
+        self.walk(stream, self.surely_before(stream, time_us), side).await
+    }
+
+    /// A quick and cautious [`Log::before`], which passes only whole files.
+    pub fn surely_before(&self, stream: StreamId, time_us: u64) -> u64 {
+        let state = self.state.borrow();
+        let spans = state.streams.0.get(&stream).into_iter().flat_map(|stream| &stream.spans);
+        spans.rev().find(|span| span.newest_us < time_us).map_or(0, |span| span.last)
+    }
+
+    /// The last sequence to give up so that the whole batches after it fit in `bytes`.
+    pub async fn last_beyond(&self, stream: StreamId, bytes: u64) -> Result<u64> {
+        let (mut excess, mut passed) = (self.stream_bytes(stream).saturating_sub(bytes), 0);
+        if excess == 0 {
+            return Ok(0);
+        }
+        while let Some(span) = self.span_after(stream, passed).filter(|span| span.bytes < excess) {
+            (excess, passed) = (excess - span.bytes, span.last);
+        }
+        let side = |extent: &Extent| {
+            let side = if excess > 0 { Side::Before } else { Side::After };
+            excess = excess.saturating_sub(extent.bytes.into());
+            side
+        };
+        Ok(self.walk(stream, passed, side).await?.last)
+    }
+
+    /// When the last batch was appended, if it is in the newest segment that has any in memory.
+    pub fn last_appended_us(&self) -> Option<u64> {
+        let state = self.state.borrow();
+        state.segments.values().rev().filter(|file| !file.id.is_pack()).find_map(|file| {
+            let extents = file.extents.borrow();
+            let streams = extents.iter().flatten().filter(|(stream, _)| **stream != ENTRIES);
+            let last = streams.filter_map(|(_, own)| own.last()).max_by_key(|last| last.offset);
+            last.map(|last| last.appended_us)
+        })
+    }
+
+    fn span_after(&self, stream: StreamId, sequence: u64) -> Option<Span> {
+        self.state.borrow().streams.0.get(&stream)?.span_from(sequence + 1).cloned()
+    }
+
+    /// Goes on from item `passed`, up to the first batch that lies after the boundary.
+    async fn walk(
+        &self,
+        stream: StreamId,
+        passed: u64,
+        mut side: impl FnMut(&Extent) -> Side,
+    ) -> Result<Boundary> {
+        let (trimmed, end) =
+            self.state.borrow().streams.0.get(&stream).map_or((0, 0), |s| (s.trimmed, s.last));
+        let mut boundary = Boundary { last: passed.max(trimmed), unknown: None };
+        let mut seen = boundary.last;
+        let gap =
+            |seen: u64, last: u64| (seen < last).then_some(Range { stream, first: seen + 1, last });
+        while let Some(span) = self.span_after(stream, seen).filter(|_| seen < end) {
+            let extents = self.files.extents(&span.file, stream, span.first.max(seen + 1)).await?;
+            let before = seen;
+            for extent in extents.iter().take_while(|extent| extent.first <= span.last) {
+                boundary.unknown = boundary.unknown.or(gap(seen, extent.first - 1));
+                seen = extent.last();
+                match side(extent) {
+                    Side::Before => boundary = Boundary { last: seen, unknown: None },
+                    Side::After => return Ok(boundary),
+                    Side::Unclear => {}
+                }
+            }
+            if seen == before {
+                (boundary.unknown, seen) = (boundary.unknown.or(gap(seen, span.last)), span.last);
+            }
+        }
+        Ok(Boundary { unknown: boundary.unknown.or(gap(seen, end)), ..boundary })
+    }
+}

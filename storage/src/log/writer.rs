@@ -1,0 +1,303 @@
+//! Turns commits into durable writes at the tail of the log, and keeps room ready for them.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+
+use super::segment::{Files, Segment};
+use crate::Result;
+use crate::disk::{BLOCK_BYTES, File, Pending, padded, write_all};
+use crate::format::Enveloped;
+use crate::format::checkpoint::Link;
+use crate::format::commit::{
+    Commit, Entry, HEAD_BYTES, HardState, Position, SegmentHead, stored_bytes,
+};
+use crate::ids::FileId;
+
+/// A write to blocks that were only reserved must also update the file system's journal, which
+/// doubles the latency of a small one. So zeros are written this far ahead of small commits.
+const PREWRITE_AHEAD_BYTES: u64 = 4 << 20;
+const PREWRITE_STEP_BYTES: u64 = 1 << 20;
+/// Past this mean size of a commit, the zeros would cost more bandwidth than they save latency.
+const SMALL_COMMIT_BYTES: u64 = 16 << 10;
+
+/// A segment that is, or will be, written to.
+pub(crate) struct Open {
+    pub segment: Rc<Segment>,
+    pub file: Rc<dyn File>,
+    pub bytes: u64,
+    /// Its blocks before this offset have been written at some time.
+    pub written: u64,
+}
+
+impl Open {
+    /// Makes a segment, out of a dead one if there is any. It gets its name only once it is whole.
+    pub async fn create(
+        files: Rc<Files>,
+        id: FileId,
+        bytes: u64,
+        dead: Option<Rc<Segment>>,
+    ) -> Result<Self> {
+        let name = dead.as_ref().map_or(SCRATCH.to_owned(), |dead| dead.id.name());
+        let file = files.named(&name, true).await?;
+        if let Err(error) = file.clone().allocate(bytes).await {
+            // A failed allocation can keep what it got, and leave none for a checkpoint.
+            files.remove(&name).await?;
+            return Err(error);
+        }
+        write_all(&file, &SegmentHead { salt: files.salt, file: id, bytes }.seal()).await?;
+        files.disk.rename(&name, &id.name()).await?;
+        files.disk.sync().await?;
+        files.close(id);
+        let written = dead.map_or(0, |dead| padded(dead.listing.get().end));
+        let segment = Segment::new(id, bytes);
+        files.look_at(std::slice::from_ref(&segment)).await?;
+        Ok(Self { segment, file, bytes, written })
+    }
+}
+
+/// The name of a segment that is being made.
+pub(crate) const SCRATCH: &str = "segment.new";
+
+/// A durable entry that has not been applied.
+pub(crate) struct Placed {
+    pub entry: Entry,
+    pub segment: Rc<Segment>,
+    pub offset: u64,
+    pub commit: Link,
+}
+
+/// Keeps damage in sight of the next start, for as long as it is not mended.
+#[derive(Clone, Copy)]
+pub(crate) struct Hold {
+    /// Where replay has to start.
+    pub replay: Link,
+    /// New commits vouch for no more than this, or a torn write would come to look corrupt.
+    pub vouched: Position,
+}
+
+struct InFlight {
+    start: Position,
+    write: Option<Pending<()>>,
+    placed: Vec<Placed>,
+    hard_state: HardState,
+    next: Link,
+}
+
+pub(crate) struct Writer {
+    files: Rc<Files>,
+    segment_bytes: u64,
+    pub active: Open,
+    pub spare: Option<Open>,
+    preparing: Option<Pending<Open>>,
+    /// The file system had no room for a spare. It is tried again after [`Writer::retry`].
+    pub starved: bool,
+    /// Dead segments, which become spares.
+    pub recyclable: Vec<Rc<Segment>>,
+    zeroing: Option<(Position, Pending<()>)>,
+    mean_commit_bytes: u64,
+    queued: VecDeque<Commit>,
+    in_flight: VecDeque<InFlight>,
+    tail: Link,
+    /// Where the log is durable up to.
+    pub durable: Link,
+    /// Where the last commit that this writer made durable starts.
+    pub last_commit: Option<Position>,
+    pub hold: Option<Hold>,
+    pub hard_state: HardState,
+    pub unapplied: VecDeque<Placed>,
+    /// Segments that were started since the log last took them.
+    pub started: Vec<Rc<Segment>>,
+    pub written_bytes: u64,
+    failed: bool,
+}
+
+impl Writer {
+    pub fn new(files: Rc<Files>, segment_bytes: u64, active: Open, tail: Link) -> Self {
+        Self {
+            files,
+            segment_bytes,
+            active,
+            spare: None,
+            preparing: None,
+            starved: false,
+            recyclable: Vec::new(),
+            zeroing: None,
+            mean_commit_bytes: 0,
+            queued: VecDeque::new(),
+            in_flight: VecDeque::new(),
+            tail,
+            durable: tail,
+            last_commit: None,
+            hold: None,
+            hard_state: HardState::default(),
+            unapplied: VecDeque::new(),
+            started: Vec::new(),
+            written_bytes: 0,
+            failed: false,
+        }
+    }
+
+    pub fn push(&mut self, commit: Commit) {
+        self.queued.push_back(commit);
+    }
+
+    pub fn pending(&self) -> usize {
+        self.queued.len() + self.in_flight.len()
+    }
+
+    /// Where a replay would have to start now.
+    pub fn replay(&self) -> Link {
+        let unapplied = self.unapplied.front().map_or(self.durable, |first| first.commit);
+        self.hold.map_or(unapplied, |hold| hold.replay)
+    }
+
+    /// How far the log is known to have been written whole.
+    pub fn vouched(&self) -> Position {
+        self.hold.map_or(self.durable.position, |hold| hold.vouched)
+    }
+
+    pub fn retry(&mut self) {
+        self.starved = false;
+    }
+
+    /// The size of the files that wait to be written to.
+    pub fn reserved_bytes(&self) -> u64 {
+        let spares = usize::from(self.spare.is_some() || self.preparing.is_some());
+        (spares + self.recyclable.len()) as u64 * self.segment_bytes
+    }
+
+    /// Moves every operation on, and returns how many more commits are durable.
+    pub fn poll(&mut self, context: &mut Context<'_>) -> Result<usize> {
+        assert!(!self.failed, "what a failed write left on the disk is unknown");
+        let advanced = self.advance(context);
+        self.failed = advanced.is_err();
+        advanced
+    }
+
+    fn advance(&mut self, context: &mut Context<'_>) -> Result<usize> {
+        loop {
+            self.poll_spare(context)?;
+            self.poll_zeroing(context)?;
+            let active = self.active.segment.id;
+            while self.issue() {}
+            if self.active.segment.id == active {
+                break;
+            }
+        }
+        for commit in &mut self.in_flight {
+            if let Some(Poll::Ready(written)) =
+                commit.write.as_mut().map(|w| w.as_mut().poll(context))
+            {
+                written?;
+                commit.write = None;
+            }
+        }
+        let mut finished = 0;
+        while let Some(commit) = self.in_flight.pop_front_if(|commit| commit.write.is_none()) {
+            commit.placed.into_iter().for_each(|placed| place(&mut self.unapplied, placed));
+            (self.durable, self.hard_state) = (commit.next, commit.hard_state);
+            self.last_commit = Some(commit.start);
+            finished += 1;
+        }
+        Ok(finished)
+    }
+
+    fn poll_spare(&mut self, context: &mut Context<'_>) -> Result<()> {
+        if self.spare.is_none() && self.preparing.is_none() && !self.starved {
+            let (id, dead) = (self.active.segment.id.next(), self.recyclable.pop());
+            let create = Open::create(self.files.clone(), id, self.segment_bytes, dead);
+            self.preparing = Some(Box::pin(create));
+        }
+        if let Some(Poll::Ready(prepared)) =
+            self.preparing.as_mut().map(|p| p.as_mut().poll(context))
+        {
+            self.preparing = None;
+            match prepared {
+                Err(error) if error.is_full() || error.is_transient() => self.starved = true,
+                other => self.spare = Some(other?),
+            }
+        }
+        Ok(())
+    }
+
+    fn poll_zeroing(&mut self, context: &mut Context<'_>) -> Result<()> {
+        loop {
+            if self.zeroing.is_none() && self.mean_commit_bytes <= SMALL_COMMIT_BYTES {
+                self.zeroing = self.start_zeroing();
+            }
+            let Some((_, write)) = &mut self.zeroing else { return Ok(()) };
+            let Poll::Ready(written) = write.as_mut().poll(context) else { return Ok(()) };
+            self.zeroing = None;
+            written?;
+        }
+    }
+
+    fn start_zeroing(&mut self) -> Option<(Position, Pending<()>)> {
+        let tail = self.tail.position.offset;
+        if tail == BLOCK_BYTES && self.active.segment.id == FileId(1) {
+            return None;
+        }
+        let horizon = tail + PREWRITE_AHEAD_BYTES;
+        // The gap keeps the next few commits from having to wait for the zeros.
+        let from = self.active.written.max(tail + 16 * SMALL_COMMIT_BYTES);
+        let (open, from, horizon) = match &mut self.spare {
+            _ if from < self.active.bytes => (&mut self.active, from, horizon),
+            Some(spare) => {
+                let from = spare.written.max(BLOCK_BYTES);
+                (spare, from, horizon.saturating_sub(self.active.bytes))
+            }
+            None => return None,
+        };
+        if from >= horizon.min(open.bytes) {
+            return None;
+        }
+        open.written = open.bytes.min(from + PREWRITE_STEP_BYTES);
+        let length = (open.written - from) as usize;
+        let write = open.file.clone().write(from, length, &mut |out| out.fill(0));
+        Some((Position { file: open.segment.id, offset: from }, write))
+    }
+
+    /// Starts the write of the next queued commit, unless it has to wait for room.
+    fn issue(&mut self) -> bool {
+        let Some(commit) = self.queued.front() else { return false };
+        let length = padded(commit.length() as u64);
+        let offset = self.tail.position.offset;
+        if offset > BLOCK_BYTES && offset + length > self.active.bytes {
+            let Some(spare) = self.spare.take() else { return false };
+            self.tail.position = Position { file: spare.segment.id, offset: BLOCK_BYTES };
+            self.started.push(spare.segment.clone());
+            self.active = spare;
+        }
+        let (link, Position { file, offset }) = (self.tail, self.tail.position);
+        let end = Position { file, offset: offset + length };
+        if self.zeroing.as_ref().is_some_and(|(from, _)| from.file == file && *from < end) {
+            return false;
+        }
+        let Some(commit) = self.queued.pop_front() else { return false };
+        let (place, mut crc) = (self.files.place(file, offset), 0);
+        let write = self.active.file.clone().write(offset, length as usize, &mut |out| {
+            crc = commit.encode(out, place, link.previous, self.vouched());
+        });
+        self.tail = Link { position: end, previous: crc };
+        self.written_bytes += length;
+        self.mean_commit_bytes = (self.mean_commit_bytes * 15 + length) / 16;
+
+        let mut next = offset + HEAD_BYTES as u64;
+        let placed = commit.entries.into_iter().map(|entry| {
+            let offset = next;
+            next += stored_bytes(&entry) as u64;
+            Placed { entry, segment: self.active.segment.clone(), offset, commit: link }
+        });
+        let (placed, hard_state) = (placed.collect(), commit.hard_state);
+        let (start, write) = (link.position, Some(write));
+        self.in_flight.push_back(InFlight { start, write, placed, hard_state, next: self.tail });
+        true
+    }
+}
+
+/// Adds an entry, which supersedes those at or above its index.
+pub(crate) fn place(unapplied: &mut VecDeque<Placed>, placed: Placed) {
+    while unapplied.pop_back_if(|last| last.entry.index >= placed.entry.index).is_some() {}
+    unapplied.push_back(placed);
+}
