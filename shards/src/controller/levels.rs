@@ -5,18 +5,19 @@
 
 use std::collections::BTreeMap;
 
-use super::Controller;
-use crate::mail::internal::Envelope;
-use crate::mail::{ClusterStatus, MemberStatus};
-use crate::model::{Level, Refusal, Role};
+use super::shard_views::ShardViews;
+use crate::model::{Level, Refusal};
 use crate::state::Command;
-use crate::state::catalog::Edit;
+use crate::state::catalog::Catalog;
 use crate::stored::hello::Release;
 use crate::stored::peer::{Packet, PeerMessage};
 
-pub(super) struct Levels {
+#[derive(Debug)]
+pub struct Levels {
     /// The level of this node's stamp.
     stamped: Level,
+    /// The level that an operator has asked for.
+    wanted: Level,
     /// The level that it has asked its stamp to be raised to.
     asked: Level,
     /// What each peer last ran, and whether it is linked now.
@@ -25,7 +26,7 @@ pub(super) struct Levels {
 
 impl Levels {
     pub fn new(stamped: Level) -> Self {
-        Self { stamped, asked: stamped, peers: BTreeMap::new() }
+        Self { stamped, wanted: stamped, asked: stamped, peers: BTreeMap::new() }
     }
 
     pub fn linked(&mut self, peer: u64, release: Option<Release>) {
@@ -54,95 +55,85 @@ impl Levels {
         let told = self.peers.keys().filter(knows).filter(|_| self.stamped > Level::FIRST);
         outbox.extend(told.map(|peer| (*peer, message.clone().into())));
     }
-}
 
-impl Controller {
-    /// The level that the catalog and every shard have switched to.
-    pub(super) fn level_in_force(&self) -> Level {
-        let mut unswitched = self.catalog.queues.iter().flat_map(|(shard, queue)| {
-            queue.pending.iter().filter(|(serial, _)| !self.has_obeyed(*shard, *serial))
-        });
-        let is_switching = unswitched.any(|(_, command)| matches!(command, Command::Level(_)));
-        Level(self.catalog.level.0 - u32::from(is_switching))
+    /// The release that a peer last ran.
+    pub fn version_of(&self, peer: u64) -> Option<String> {
+        self.peers.get(&peer).map(|(release, _)| release.version.clone())
     }
 
-    /// The level that every member's stamp is known to have.
-    fn level_of_stamps(&self) -> Level {
-        let stamped = |peer| self.levels.release(peer).map_or(Level::FIRST, |own| own.stamped);
-        self.replica.peers().map(stamped).fold(self.levels.stamped, Level::min)
+    pub fn own_version(&self) -> String {
+        Release::own(self.stamped).version
     }
 
-    /// Whether the level is about to rise, with nothing left to wait for but commits.
-    pub(super) fn is_switching(&self) -> bool {
-        self.level_of_stamps() > self.level_in_force()
-    }
-
-    fn is_up(&self, peer: u64) -> bool {
-        self.levels.release(peer).is_some()
-            && (self.health.role != Role::Leader || self.replica.hears(peer))
-    }
-
-    pub(super) fn begin_upgrade(&mut self) -> Result<(), Refusal> {
-        for peer in self.replica.peers().filter(|_| self.catalog.level < Level::KNOWN) {
-            if !self.is_up(peer) {
+    /// Begins an upgrade, if each of the peers, given with whether it is up, can follow.
+    pub fn upgrade(&mut self, peers: &[(u64, bool)]) -> Result<(), Refusal> {
+        for &(peer, is_up) in peers {
+            if !is_up {
                 return Err(Refusal::MemberDown(peer));
-            } else if self.levels.known_by(peer) < Some(Level::KNOWN) {
+            } else if self.known_by(peer) < Some(Level::KNOWN) {
                 return Err(Refusal::MemberTooOld(peer));
             }
         }
-        self.raise_stamp(Level::KNOWN);
+        self.wanted = Level::KNOWN;
         Ok(())
     }
 
-    fn raise_stamp(&mut self, level: Level) {
-        if level > self.levels.asked && level <= Level::KNOWN {
-            self.levels.asked = level;
-            self.outbox.push(Envelope::Stamp(level));
-        }
+    /// The level to raise this node's stamp to, once, if the operator, the catalog or a peer has a
+    /// higher one.
+    pub fn poll_stamp(&mut self, catalog: Level) -> Option<Level> {
+        let stamps = self.peers.values().map(|(release, _)| release.stamped);
+        let level = stamps.fold(catalog.max(self.wanted), Level::max);
+        (level > self.asked && level <= Level::KNOWN).then(|| {
+            self.asked = level;
+            level
+        })
     }
 
-    pub(super) fn on_stamped(&mut self, level: Level) {
-        self.levels.stamped = level;
-        self.tell_peers();
+    pub fn on_stamped(&mut self, level: Level) {
+        assert!(level >= self.stamped, "a stamp is never lowered");
+        self.stamped = level;
     }
 
-    /// Takes an upgrade one step further, if one is under way.
-    pub(super) fn raise_level(&mut self) {
-        let stamps = self.levels.peers.values().map(|(release, _)| release.stamped);
-        self.raise_stamp(stamps.fold(self.catalog.level, Level::max));
-        let level = self.level_of_stamps();
-        if level > self.catalog.level && self.may_edit() {
-            tracing::info!(%level, "every member has the new stamp; switching the logs");
-            self.propose(&[Edit::Level { level, shards: self.options.shards }]);
-        }
+    /// The level that this node's stamp and all those of `peers` are known to have.
+    pub fn common_stamp(&self, peers: impl Iterator<Item = u64>) -> Level {
+        let stamped = |peer| self.release(peer).map_or(Level::FIRST, |own| own.stamped);
+        peers.map(stamped).fold(self.stamped, Level::min)
+    }
+}
+
+/// The level that the catalog and every shard have switched to.
+pub fn level_in_force(catalog: &Catalog, shards: &ShardViews) -> Level {
+    let mut unapplied = catalog.queues.iter().flat_map(|(shard, queue)| {
+        queue.pending.iter().filter(|(serial, _)| !shards.has_applied(*shard, *serial))
+    });
+    let is_switching = unapplied.any(|(_, command)| matches!(command, Command::Level(_)));
+    Level(catalog.level.0 - u32::from(is_switching))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_upgrade_needs_every_member_up_and_new() {
+        let mut levels = Levels::new(Level::FIRST);
+        levels.linked(2, Some(Release::default()));
+        assert_eq!(levels.upgrade(&[(2, false)]), Err(Refusal::MemberDown(2)));
+        assert_eq!(levels.upgrade(&[(2, true)]), Err(Refusal::MemberTooOld(2)));
+        assert_eq!(levels.poll_stamp(Level::FIRST), None);
+        levels.linked(2, Some(Release::own(Level::FIRST)));
+        assert_eq!(levels.upgrade(&[(2, true)]), Ok(()));
+        assert_eq!([(); 2].map(|()| levels.poll_stamp(Level::FIRST)), [Some(Level::KNOWN), None]);
     }
 
-    pub(super) fn cluster_status(&self) -> ClusterStatus {
-        let own = (self.options.node_id, Some(Release::own(self.levels.stamped).version));
-        let version = |peer| self.levels.peers.get(&peer).map(|(own, _)| own.version.clone());
-        let versions: BTreeMap<_, _> =
-            self.replica.peers().map(|peer| (peer, version(peer))).chain([own]).collect();
-        let member = |(node_id, version)| {
-            let pulses = self.shards.iter().filter_map(|watch| watch.pulse);
-            let leads = pulses.filter(|pulse| pulse.leader_id == Some(node_id)).count();
-            let up = node_id == self.options.node_id || self.is_up(node_id);
-            MemberStatus { node_id, up, version, leads: if up { leads } else { 0 } }
-        };
-        let counts = |peer: &u64| match self.health.role {
-            Role::Leader => self.replica.is_in_sync(*peer),
-            Role::Follower => self.is_up(*peer),
-            Role::Candidate => false,
-        };
-        ClusterStatus {
-            level: self.level_in_force(),
-            shards: self.options.shards,
-            may_fail: self
-                .replica
-                .peers()
-                .filter(counts)
-                .count()
-                .saturating_sub(self.options.voters / 2),
-            members: versions.into_iter().map(member).collect(),
-        }
+    #[test]
+    fn a_raised_stamp_spreads_and_counts_once_every_member_has_it() {
+        let mut levels = Levels::new(Level::FIRST);
+        levels.linked(2, Some(Release::own(Level::KNOWN)));
+        assert_eq!(levels.poll_stamp(Level::FIRST), Some(Level::KNOWN));
+        assert_eq!(levels.common_stamp([2].into_iter()), Level::FIRST);
+        levels.on_stamped(Level::KNOWN);
+        assert_eq!(levels.common_stamp([2].into_iter()), Level::KNOWN);
+        assert_eq!(levels.common_stamp([2, 3].into_iter()), Level::FIRST);
     }
 }

@@ -2,37 +2,52 @@
 
 use std::collections::BTreeMap;
 
-use crate::mail::internal::{Assignment, Subscriber};
+use super::outgoing::Outgoing;
+use crate::mail::Joined;
+use crate::mail::internal::{Assignment, ShardMail, Subscriber};
 use crate::model::report::MemberReport;
-use crate::model::{ConnectionId, GroupId, MemberId, Refusal, Route, ShardId};
+use crate::model::{ConnectionId, GroupId, MemberId, Refusal, Route, ShardId, Window};
 
 const MEMBERS_MAX: usize = 1024;
 
+/// A client that asks to join a group.
 #[derive(Debug)]
-pub struct Membership {
-    pub route: Route,
+pub struct Applicant {
+    pub group: GroupId,
+    pub address: String,
+    pub window: Window,
+}
+
+#[derive(Debug)]
+struct Membership {
+    route: Route,
     /// Oldest first.
-    pub members: Vec<(Subscriber, MemberReport)>,
+    members: Vec<(Subscriber, MemberReport)>,
     owners: Vec<Option<Subscriber>>,
     /// The membership epoch and the assignment epoch.
-    pub epochs: (u32, u32),
+    epochs: (u32, u32),
 }
 
 #[derive(Debug, Default)]
 pub struct Memberships {
-    pub groups: BTreeMap<GroupId, Membership>,
+    groups: BTreeMap<GroupId, Membership>,
     members: BTreeMap<MemberId, (GroupId, ConnectionId)>,
     connections: BTreeMap<ConnectionId, Vec<MemberId>>,
+    last_member: u64,
 }
 
 impl Memberships {
+    /// Adds a member, with the catalog's `term` in its id. Also returns how many shards will answer
+    /// the `ticket` once they have its partitions.
     pub fn join(
         &mut self,
-        group: GroupId,
-        route: &Route,
-        subscriber: Subscriber,
-        report: MemberReport,
-    ) -> Result<(), Refusal> {
+        connection: ConnectionId,
+        Applicant { group, address, window }: Applicant,
+        route: Route,
+        term: u64,
+        ticket: u64,
+        out: &mut Outgoing,
+    ) -> Result<(Joined, usize), Refusal> {
         let membership = self.groups.entry(group).or_insert_with(|| Membership {
             route: route.clone(),
             members: Vec::new(),
@@ -42,50 +57,77 @@ impl Memberships {
         if membership.members.len() >= MEMBERS_MAX {
             return Err(Refusal::GroupFull);
         }
-        membership.members.push((subscriber, report));
-        self.members.insert(subscriber.member, (group, subscriber.connection));
-        self.connections.entry(subscriber.connection).or_default().push(subscriber.member);
-        Ok(())
+        self.last_member = self.last_member.max(term << 32) + 1;
+        let member = MemberId(self.last_member);
+        let report = MemberReport { id: member, address, window };
+        membership.members.push((Subscriber { member, connection }, report));
+        assert!(self.members.insert(member, (group, connection)).is_none(), "ids are not reused");
+        self.connections.entry(connection).or_default().push(member);
+        let shards = membership.rebalance(group, ticket, out);
+        let (membership_epoch, assignment_epoch) = membership.epochs;
+        let group_wire_id = ((group.0 - 1) % u64::from(u16::MAX)) as u16 + 1;
+        Ok((
+            Joined { member, group, group_wire_id, route, membership_epoch, assignment_epoch },
+            shards,
+        ))
     }
 
-    /// Removes a member, and returns its group.
-    pub fn leave(&mut self, member: MemberId) -> Option<GroupId> {
+    pub fn leave(&mut self, member: MemberId, out: &mut Outgoing) {
+        if let Some((group, membership)) = self.remove(member) {
+            membership.rebalance(group, 0, out);
+        }
+    }
+
+    pub fn close(&mut self, connection: ConnectionId, out: &mut Outgoing) {
+        let members = self.connections.get(&connection).cloned().unwrap_or_default();
+        members.into_iter().for_each(|member| self.leave(member, out));
+    }
+
+    fn remove(&mut self, member: MemberId) -> Option<(GroupId, &mut Membership)> {
         let (group, connection) = self.members.remove(&member)?;
-        self.groups.get_mut(&group)?.members.retain(|(subscriber, _)| subscriber.member != member);
-        let own = self.connections.get_mut(&connection)?;
+        let own = self.connections.get_mut(&connection).expect("a member's connection is listed");
         own.retain(|other| *other != member);
         if own.is_empty() {
             self.connections.remove(&connection);
         }
-        Some(group)
+        let membership = self.groups.get_mut(&group).expect("a member's group is listed");
+        membership.members.retain(|(subscriber, _)| subscriber.member != member);
+        Some((group, membership))
     }
 
-    pub fn members_of(&self, connection: ConnectionId) -> Vec<MemberId> {
-        self.connections.get(&connection).cloned().unwrap_or_default()
+    /// Forgets every member, without telling any.
+    pub fn clear(&mut self) {
+        *self = Self { last_member: self.last_member, ..Self::default() };
     }
 
-    pub fn report_mut(&mut self, member: MemberId) -> Option<&mut MemberReport> {
-        let membership = self.groups.get_mut(&self.members.get(&member)?.0)?;
-        membership.members.iter_mut().map(|(_, report)| report).find(|report| report.id == member)
+    pub fn set_window(&mut self, member: MemberId, window: Window) {
+        let group = self.members.get(&member).and_then(|(group, _)| self.groups.get_mut(group));
+        let mut members = group.into_iter().flat_map(|membership| &mut membership.members);
+        if let Some((_, report)) = members.find(|(own, _)| own.member == member) {
+            report.window = window;
+        }
+    }
+
+    /// A group's assignment epoch, and its members, oldest first.
+    pub fn report(&self, group: GroupId) -> (u32, Vec<MemberReport>) {
+        let Some(own) = self.groups.get(&group) else { return Default::default() };
+        (own.epochs.1, own.members.iter().map(|(_, report)| report.clone()).collect())
     }
 
     /// Removes the groups that `gone` picks, and returns their members.
     pub fn dissolve(&mut self, gone: impl Fn(GroupId, &Route) -> bool) -> Vec<Subscriber> {
-        let memberships =
-            self.groups.iter().filter(|(id, membership)| gone(**id, &membership.route));
-        let subscribers: Vec<_> = memberships
-            .flat_map(|(_, membership)| &membership.members)
-            .map(|(subscriber, _)| *subscriber)
-            .collect();
-        subscribers.iter().for_each(|subscriber| _ = self.leave(subscriber.member));
-        self.groups.retain(|id, membership| !gone(*id, &membership.route));
+        let memberships = self.groups.iter().filter(|(id, own)| gone(**id, &own.route));
+        let members = memberships.flat_map(|(_, own)| &own.members);
+        let subscribers: Vec<_> = members.map(|(subscriber, _)| *subscriber).collect();
+        subscribers.iter().for_each(|subscriber| _ = self.remove(subscriber.member));
+        self.groups.retain(|id, own| !gone(*id, &own.route));
         subscribers
     }
 
     /// Who owns each of a shard's partitions, in every group that has members.
     pub fn assignments(&self, shard: ShardId) -> impl Iterator<Item = Assignment> {
-        let manned = self.groups.iter().filter(|(_, membership)| !membership.members.is_empty());
-        manned.map(move |(&group, Membership { route, owners, epochs, .. })| {
+        let active = self.groups.iter().filter(|(_, membership)| !membership.members.is_empty());
+        active.map(move |(&group, Membership { route, owners, epochs, .. })| {
             let subscriber = |number| (route.topic.partition(number), owners[usize::from(number)]);
             Assignment {
                 ticket: 0,
@@ -95,28 +137,26 @@ impl Memberships {
             }
         })
     }
+}
 
-    /// Rebalances a group after a join or a leave, and returns what its shards have to hear.
-    pub fn rebalance(&mut self, group: GroupId, ticket: u64) -> Vec<(ShardId, Assignment)> {
-        let Some(membership) = self.groups.get_mut(&group) else { return Vec::new() };
-        let subscribers: Vec<_> =
-            membership.members.iter().map(|(subscriber, _)| *subscriber).collect();
-        let moved = balance(&mut membership.owners, &subscribers);
-        let epochs = (
-            membership.epochs.0.wrapping_add(1),
-            membership.epochs.1.wrapping_add((!moved.is_empty()).into()),
-        );
-        membership.epochs = epochs;
-        let mut assignments = BTreeMap::new();
+impl Membership {
+    /// Divides the partitions afresh after a join or a leave. Returns how many shards it told.
+    fn rebalance(&mut self, group: GroupId, ticket: u64, out: &mut Outgoing) -> usize {
+        let subscribers: Vec<_> = self.members.iter().map(|(subscriber, _)| *subscriber).collect();
+        let moved = balance(&mut self.owners, &subscribers);
+        self.epochs.0 = self.epochs.0.wrapping_add(1);
+        self.epochs.1 = self.epochs.1.wrapping_add((!moved.is_empty()).into());
+        let mut by_shard: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for number in moved {
-            let empty = || Assignment { ticket, group, epochs, subscribers: Vec::new() };
-            let assignment =
-                assignments.entry(membership.route.shards[number]).or_insert_with(empty);
-            assignment
-                .subscribers
-                .push((membership.route.topic.partition(number as u16), membership.owners[number]));
+            let owned = (self.route.topic.partition(number as u16), self.owners[number]);
+            by_shard.entry(self.route.shards[number]).or_default().push(owned);
         }
-        assignments.into_iter().collect()
+        let shards = by_shard.len();
+        for (shard, subscribers) in by_shard {
+            let assignment = Assignment { ticket, group, epochs: self.epochs, subscribers };
+            out.tell_shard(shard, ShardMail::Assign(assignment));
+        }
+        shards
     }
 }
 

@@ -33,8 +33,8 @@ pub(super) fn tier(signs: &Signs<'_>) -> Tier {
     }
 }
 
-fn shard_tier(pulse: &Option<ShardStatus>) -> Tier {
-    match pulse {
+fn shard_tier(status: &Option<ShardStatus>) -> Tier {
+    match status {
         None | Some(ShardStatus { stalled: true, .. }) => Tier::ReadOnly(Reason::ShardStalled),
         Some(ShardStatus { serving: None, .. }) => Tier::ReadOnly(Reason::NoQuorum),
         Some(ShardStatus { lagging: true, .. }) => Tier::Soft,
@@ -45,20 +45,7 @@ fn shard_tier(pulse: &Option<ShardStatus>) -> Tier {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    const WELL: ShardStatus = ShardStatus {
-        role: Role::Leader,
-        leader_id: Some(1),
-        serving: Some(1),
-        serial: 0,
-        current: true,
-        rejoining: false,
-        lagging: false,
-        stalled: false,
-        reclaiming: false,
-        disk_bytes: 0,
-        disk_free_bytes: 0,
-    };
+    use crate::controller::fixtures::WELL;
 
     #[test]
     fn the_tier_is_the_worst_over_the_shards() {

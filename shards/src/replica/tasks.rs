@@ -20,10 +20,6 @@ impl<T> Tasks<T> {
         self.0.push(Box::pin(task));
     }
 
-    pub fn len(&self) -> usize {
-        self.0.len()
-    }
-
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

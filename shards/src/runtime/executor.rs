@@ -15,7 +15,7 @@ use crate::mail::internal::{ControllerMail, Envelope};
 use crate::model::ShardId;
 use crate::model::bootstrap::Identity;
 use crate::replica::ReplicaOptions;
-use crate::shard::replicated::ShardDriver;
+use crate::shard::ReplicatedShard;
 
 /// How long a stopping leader goes on for the requests in flight, before it hands over.
 const ANSWERING: Duration = Duration::from_millis(50);
@@ -108,7 +108,7 @@ impl Core {
                     settings.cores[usize::from(core.index())],
                     core.replica_options(group, shards),
                 );
-                let driver = ShardDriver::open(
+                let driver = ReplicatedShard::open(
                     core.disk(group)?,
                     options,
                     (shard, shards),

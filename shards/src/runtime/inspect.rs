@@ -134,7 +134,7 @@ async fn read_stream(
     let topic = catalog.topics.get(&id.topic()).map_or("(deleted)", |topic| &topic.route.name);
     let (partition, mut next) = (id.number(), range.first);
     while let Some(from) =
-        shard.state.partitions.get(&id).and_then(|known| known.readable_from(next))
+        shard.state().partitions.get(&id).and_then(|known| known.readable_from(next))
     {
         match log.read(range.stream, from, 1 << 20).await {
             Ok(batches)

@@ -1,65 +1,15 @@
-//! Moves failed for good messages to the dead-letter topic, each in the same entry as its settling.
+//! A dead letter's content: the failed message, with headers that say how it failed.
 
-use super::Shard;
-use super::staging::Staging;
-use crate::model::{Origin, PartitionId};
-use crate::state::{LaneKey, Tries};
-use crate::stored::message::{Content, Message, Messages};
+use crate::state::Tries;
+use crate::stored::message::{Content, Message};
 
 /// The headers that a dead letter gains, in order.
 const DEAD_LETTER_HEADERS: [&str; 5] =
     ["mq-group", "mq-sequence", "mq-attempts", "mq-reason", "mq-failed-unix-ms"];
 
-/// No more are staged while this much waits for the next entry.
-const STAGED_MAX_BYTES: usize = 4 << 20;
-
-impl Shard {
-    pub(super) fn move_dead_letters(&mut self, key: LaneKey) {
-        while self.commit_refusal().is_none() {
-            let Some(lane) = self.lanes.get_mut(&key) else { return };
-            let Some(&sequence) = lane.dead_letters.first() else { return };
-            if self.staging.slots.bytes >= STAGED_MAX_BYTES {
-                lane.status.blocked_until_ms.get_or_insert(self.context.now.ms() + 1);
-                return;
-            }
-            let cached =
-                self.tail.find(key.partition, sequence).or_else(|| lane.read_ahead.find(sequence));
-            let Some(batch) = cached.cloned() else { return self.loading.request(lane, sequence) };
-            let group = self.state.groups.get(&key.group).map_or("", |group| &group.name);
-            let mut letters = Vec::new();
-            for message in Messages::of(&batch).filter(|message| message.sequence >= sequence) {
-                if lane.dead_letters.first() == Some(&message.sequence) {
-                    letters.push((
-                        message.origin,
-                        letter(&message, group, lane.ledger.tries(message.sequence), self.ahead_us),
-                    ));
-                    lane.bury(message.sequence, &mut self.context);
-                }
-            }
-            assert!(
-                !letters.is_empty(),
-                "a batch lacks message {sequence}, which its header names"
-            );
-            for (origin, content) in letters {
-                self.stage(key.partition.dlq(), origin, &content);
-            }
-        }
-    }
-
-    /// Stages a message that no producer waits for, and returns its sequence.
-    pub(super) fn stage(
-        &mut self,
-        partition: PartitionId,
-        origin: Origin,
-        content: &[u8],
-    ) -> Option<u64> {
-        let last = || Some(self.state.partitions.get(&partition)?.last);
-        let tip = Staging::tip(&mut self.staging.tips, partition, last)?;
-        Some(self.staging.slots.push(partition, tip, origin, content).0)
-    }
-}
-
-fn letter(message: &Message<'_>, group: &str, tries: Tries, ahead_us: i64) -> Vec<u8> {
+/// The stored content of the dead letter for a message. The shard's clock is `ahead_us` past the
+/// wall clock.
+pub fn letter(message: &Message<'_>, group: &str, tries: Tries, ahead_us: i64) -> Vec<u8> {
     let values = [
         group.to_owned(),
         message.sequence.to_string(),
@@ -80,7 +30,7 @@ fn letter(message: &Message<'_>, group: &str, tries: Tries, ahead_us: i64) -> Ve
 }
 
 /// A dead letter as it was published, and the name of the group that failed it.
-pub(super) fn original<'a>(letter: &Content<'a>) -> (Content<'a>, &'a [u8]) {
+pub fn original<'a>(letter: &Content<'a>) -> (Content<'a>, &'a [u8]) {
     let (mut starts, mut at) = (Vec::new(), 0);
     while let Some(&name_bytes) = letter.headers.get(at) {
         starts.push(at);
@@ -94,4 +44,20 @@ pub(super) fn original<'a>(letter: &Content<'a>) -> (Content<'a>, &'a [u8]) {
     };
     let group = &letter.headers[own + 3 + DEAD_LETTER_HEADERS[0].len()..after_group];
     (Content { headers: &letter.headers[..own], ..*letter }, group)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::shard::fixtures::batch_of;
+    use crate::stored::message::Messages;
+
+    #[test]
+    fn a_redrive_removes_only_the_headers_that_the_broker_added() {
+        let content = Content { key: b"k", headers: b"\x08mq-group\0\x04mine", value: b"v" };
+        let message = Message { sequence: 1, origin: Default::default(), content };
+        let stored = batch_of(1, &[letter(&message, "billing", Tries::default(), 0)]);
+        let read = Messages::of(&stored).next().unwrap().content;
+        assert_eq!(original(&read), (content, &b"billing"[..]));
+    }
 }

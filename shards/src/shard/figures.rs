@@ -1,22 +1,31 @@
 //! A shard's figures for its partitions and lanes.
 
-use super::Shard;
+use super::dispatch::Dispatcher;
+use super::intake::Intake;
 use crate::mail::internal::{Scope, TopicFigures};
 use crate::model::report::{PartitionReport, ProgressReport};
-use crate::model::{GroupId, PartitionId};
-use crate::state::{LaneKey, Ledger, Partition};
+use crate::model::{GroupId, PartitionId, ShardId};
+use crate::state::{LaneKey, Ledger, Partition, ShardState};
 
 /// How many partitions and lanes a slice holds. The shard does nothing else while it reads them.
 const SLICE: usize = 2048;
 /// How many of those a lane counts for if its age has to be read from the disk.
 const AGE_WEIGHT: usize = 32;
 
-impl Shard {
+/// A view of the parts that have figures.
+pub struct FigureSource<'a> {
+    pub shard: ShardId,
+    pub state: &'a ShardState,
+    pub intake: &'a Intake,
+    pub dispatcher: &'a Dispatcher,
+}
+
+impl FigureSource<'_> {
     /// The first slice of a scope, apart from what only the log knows, and where the next starts.
     ///
-    /// A partition is never split, so its counters add up. A topic comes before its dead-letter topic, so the
-    /// dead-letter topic has every dead letter that the topic counts.
-    pub fn figures(&self, scope: &Scope) -> (Vec<TopicFigures>, Option<PartitionId>) {
+    /// A partition is never split, so its counters add up. A topic is read before its
+    /// dead-letter topic, so every dead letter that it counts is there.
+    pub fn slice(&self, scope: &Scope) -> (Vec<TopicFigures>, Option<PartitionId>) {
         let (mut slice, mut weight) = (Vec::new(), 0);
         for (&topic, known) in self.state.topics.range(scope.from.topic()..scope.until) {
             let done = known.numbers.partition_point(|own| topic.partition(*own) < scope.from);
@@ -69,14 +78,6 @@ impl Shard {
         })
     }
 
-    pub fn refusals(&self) -> Vec<(crate::model::Refusal, u64)> {
-        self.refusals.clone()
-    }
-
-    pub fn e2e(&self) -> Option<crate::model::Estimator> {
-        self.context.e2e.clone()
-    }
-
     fn group_named(&self, name: &str, partition: &Partition) -> Option<GroupId> {
         let is_named = |id: &_| self.state.groups.get(id).is_some_and(|group| group.name == name);
         partition.groups.keys().copied().find(is_named)
@@ -84,10 +85,10 @@ impl Shard {
 
     fn add_partition(&self, figures: &mut TopicFigures, id: PartitionId, partition: &Partition) {
         figures.counters += partition.counters;
-        figures.deduplicated += self.deduplicated.get(&id).copied().unwrap_or(0);
+        figures.deduplicated += self.intake.deduplicated(id);
         figures.partitions.push(PartitionReport {
             number: id.number(),
-            shard: self.id,
+            shard: self.shard,
             first_sequence: partition.trimmed + 1,
             last_sequence: partition.last,
             ack_floor: partition.ack_floor,
@@ -95,7 +96,7 @@ impl Shard {
     }
 
     fn progress(&self, key: LaneKey, ledger: &Ledger, last: u64) -> ProgressReport {
-        let mut report = ProgressReport {
+        let report = ProgressReport {
             number: key.partition.number(),
             floor: ledger.floor,
             lag: last - ledger.floor,
@@ -103,16 +104,6 @@ impl Shard {
             waiting_retries: ledger.tries.len() as u64,
             ..ProgressReport::default()
         };
-        if let Some(lane) = self.lanes.get(&key) {
-            report.owner = lane.owner.map(|owner| owner.subscriber.member);
-            report.ownership_epoch = lane.owner.map_or(0, |owner| owner.epoch);
-            report.moving = lane.owner.is_some_and(|owner| owner.revoked);
-            report.in_flight = lane.leases.len() as u64;
-            report.in_flight_bytes = lane.leases.value_bytes;
-            report.waiting_retries = lane.waiting_retries() as u64;
-            (report.retries, report.held) = (lane.retries, lane.held() as u64);
-            (report.capped, report.damaged) = (lane.is_capped(), lane.damaged);
-        }
-        report
+        self.dispatcher.lane(key).map_or(report, |lane| lane.complete(report))
     }
 }

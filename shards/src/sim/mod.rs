@@ -114,7 +114,7 @@ impl World {
         self.differed_at_level_1 |= self.clocks_differed
             && shards.any(|shard| {
                 shard.driver.parts().1.serving().is_some()
-                    && shard.driver.parts().1.state.level == Level::FIRST
+                    && shard.driver.parts().1.state().level == Level::FIRST
             });
         // Any majority must have a member that has kept the time.
         let keeps_time = |shard| {

@@ -19,7 +19,7 @@ use crate::mail::internal::{Broadcast, ControllerMail, Envelope};
 use crate::mail::{Event, ToConnection};
 use crate::model::{Health, Level, Now, Policy, ShardId};
 use crate::replica::{Background, Replica, ReplicaOptions, Task};
-use crate::shard::replicated::ShardDriver;
+use crate::shard::ReplicatedShard;
 use crate::stored::hello::Release;
 
 /// Small enough that a short run rotates, reclaims and repacks, and reads from the disk.
@@ -71,7 +71,7 @@ impl<D: Driver> Slot<D> {
 
 pub struct Running {
     pub controller: Slot<Controller>,
-    pub shards: Vec<Slot<ShardDriver>>,
+    pub shards: Vec<Slot<ReplicatedShard>>,
 }
 
 enum Life {
@@ -169,7 +169,7 @@ impl Node {
             };
             for (shard, (disk, options)) in (0..).map(ShardId).zip(parts) {
                 running.shards.push(Slot::new(
-                    ShardDriver::open(disk, options, (shard, SHARDS), policy, 0).await?,
+                    ReplicatedShard::open(disk, options, (shard, SHARDS), policy, 0).await?,
                 ));
             }
             Ok(running)

@@ -125,7 +125,7 @@ impl Oracle {
         {
             let Some(running) = nodes[node].running() else { return false };
             let (replica, own) = running.shards[shard].driver.parts();
-            let (log, state) = (replica.log().clone(), own.state.clone());
+            let (log, state) = (replica.log().clone(), own.state().clone());
             for range in log.ranges() {
                 let (id, mut next) = (PartitionId(range.stream.0), range.first);
                 let name = self.names.get(&id.topic()).cloned();
@@ -169,13 +169,13 @@ impl Oracle {
                 a.shards.iter().zip(&b.shards).map(|(a, b)| (a.driver.parts(), b.driver.parts()))
             {
                 let is_comparable = ours.0.applied() == theirs.0.applied() && !self.is_ruined;
-                assert!(!is_comparable || ours.1.state == theirs.1.state, "replicas differ");
+                assert!(!is_comparable || ours.1.state() == theirs.1.state(), "replicas differ");
                 assert!(
-                    ours.1.state.level <= stamped,
+                    ours.1.state().level <= stamped,
                     "a shard switched before every stamp allowed it"
                 );
-                for (id, partition) in &ours.1.state.partitions {
-                    self.check_partition(&ours.1.state, *id, partition);
+                for (id, partition) in &ours.1.state().partitions {
+                    self.check_partition(ours.1.state(), *id, partition);
                 }
             }
         }
@@ -216,7 +216,7 @@ impl Oracle {
         let topic = catalog.named(TOPIC).map(|topic| topic.route.topic).ok();
         let states = |node: &'_ Node| -> Vec<ShardState> {
             let shards = node.running().into_iter().flat_map(|up| &up.shards);
-            shards.map(|shard| shard.driver.parts().1.state.clone()).collect()
+            shards.map(|shard| shard.driver.parts().1.state().clone()).collect()
         };
         let own = states(&nodes[0]);
         // Whatever is listed has to work.
@@ -252,7 +252,8 @@ pub fn describe(nodes: &[Node]) -> String {
         for (replica, shard) in
             node.running().iter().flat_map(|up| &up.shards).map(|shard| shard.driver.parts())
         {
-            let groups = shard.all_progress();
+            let figures = shard.figures();
+            let groups = figures.all_progress();
             let behind: Vec<_> = groups.filter(|(_, progress)| progress.lag > 0).collect();
             lines.push(format!("  {}, behind: {behind:?}", replica.describe()));
         }

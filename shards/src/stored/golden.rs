@@ -310,25 +310,3 @@ fn an_unknown_variant_field_or_level_is_refused() {
     let stamp = Stamp { node_id: 2, voters: vec![2], phase: BOOTSTRAPPED, level: Level(99) };
     assert_eq!(Stamp::decode(stamp.encode().as_bytes()), Err(Level(99)));
 }
-
-#[test]
-fn an_entry_with_an_unknown_record_stops_its_log() {
-    use mortarmq_storage::disk::SimDisk;
-    use mortarmq_storage::{Error, Log, OnDamage, Options};
-
-    use crate::replica::Machine;
-
-    let on_damage = OnDamage::Refuse;
-    let options =
-        Options { segment_bytes: 1 << 16, salt: 1, on_damage, open_files: 2, read_only: false };
-    let opening = Log::open(std::rc::Rc::new(SimDisk::new(0)), options);
-    let (log, _) = futures_lite::future::block_on(opening).unwrap();
-    // A kind of record, and then a kind of note.
-    for payload in [&[9, 0, 0, 0, 0][..], &[1, 1, 0, 0, 0, 99]] {
-        let entry = mortarmq_storage::Entry { index: 1, term: 1, payload: Bytes::from(payload) };
-        let mut shard = crate::shard::Shard::new(ShardId(0), Default::default(), 0, 0);
-        let applied =
-            [shard.apply(&entry, &log, false), Catalog::default().apply(&entry, &log, false)];
-        assert!(applied.iter().all(|result| matches!(result, Err(Error::Unknown { .. }))));
-    }
-}

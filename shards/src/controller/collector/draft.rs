@@ -1,14 +1,13 @@
 //! Joins the shards' figures to the catalog's names, a slice at a time. The catalog can change
 //! between two slices, so the draft keeps its place by name.
 
-use std::ops::Bound::{
-    Excluded, Included, Unbounded, {self},
-};
+use std::ops::Bound;
+use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::ReportContext;
 use super::part::Part;
-use crate::controller::Controller;
 use crate::mail::internal::TopicFigures;
 use crate::model::report::{
     Filter, GroupReport, PartitionReport, ProgressReport, Report, ShardReport, TopicReport,
@@ -33,7 +32,7 @@ pub(super) struct Draft {
 impl Draft {
     /// Each part comes with whether it is fresh.
     pub fn new(
-        admin: &Controller,
+        node: &ReportContext<'_>,
         parts: impl Iterator<Item = (Rc<Part>, bool)>,
         current: bool,
     ) -> Self {
@@ -43,27 +42,27 @@ impl Draft {
         });
         let mut e2e: Option<Estimator> = None;
         for mut own in parts.iter().filter_map(|part| part.e2e()) {
-            e2e.get_or_insert_default().merge(&mut own, admin.now.ms());
+            e2e.get_or_insert_default().merge(&mut own, node.now_ms);
         }
         let report = Report {
-            health: admin.health,
+            health: node.health,
             current,
             topics: Vec::new(),
             groups: Vec::new(),
             shards: shards.collect(),
-            e2e_latency: e2e.and_then(|mut e2e| e2e.query(admin.now.ms())),
+            e2e_latency: e2e.and_then(|mut e2e| e2e.query(node.now_ms)),
         };
         Self { parts, report, passed: None, open: None }
     }
 
     /// Adds a slice, and says whether the report is complete.
-    pub fn extend(&mut self, admin: &Controller, filter: &Filter) -> bool {
+    pub fn extend(&mut self, node: &ReportContext<'_>, filter: &Filter) -> bool {
         if !self.report.current {
             return true;
         }
         let mut weight = 0;
         while weight < SLICE {
-            let step = self.add_group(admin, filter).or_else(|| self.add_topic(admin, filter));
+            let step = self.add_group(node, filter).or_else(|| self.add_topic(node, filter));
             let Some(rows) = step else { return true };
             weight += NAME_WEIGHT + rows;
         }
@@ -75,12 +74,12 @@ impl Draft {
     }
 
     /// Looks at the next topic, if there is one, and returns how many partitions that added.
-    fn add_topic(&mut self, admin: &Controller, filter: &Filter) -> Option<usize> {
+    fn add_topic(&mut self, node: &ReportContext<'_>, filter: &Filter) -> Option<usize> {
         self.open = None;
         let rest = remaining(filter.topic.as_deref(), self.passed.as_deref())?;
-        let (name, id) = admin.catalog.names.range::<str, _>(rest).next()?;
+        let (name, id) = node.catalog.names.range::<str, _>(rest).next()?;
         self.passed = Some(name.clone());
-        let topic = &admin.catalog.topics[id];
+        let topic = &node.catalog.topics[id];
         if filter.group.as_ref().is_some_and(|group| !topic.groups.contains_key(group)) {
             return Some(0);
         }
@@ -91,19 +90,18 @@ impl Draft {
     }
 
     /// Adds the open topic's next group, if there is one, and returns how many rows it has.
-    fn add_group(&mut self, admin: &Controller, filter: &Filter) -> Option<usize> {
-        let topic = admin.catalog.topics.get(&self.open?)?;
+    fn add_group(&mut self, node: &ReportContext<'_>, filter: &Filter) -> Option<usize> {
+        let topic = node.catalog.topics.get(&self.open?)?;
         let last = self.report.groups.last().filter(|last| *last.topic == *topic.route.name);
         let rest = remaining(filter.group.as_deref(), last.map(|last| last.name.as_str()))?;
         let (name, group) = topic.groups.range::<str, _>(rest).next()?;
-        let membership = admin.memberships.groups.get(&group.id);
-        let members = membership.iter().flat_map(|membership| &membership.members);
+        let (assignment_epoch, members) = node.memberships.report(group.id);
         let report = GroupReport {
             name: name.clone(),
             topic: topic.route.name.to_string(),
-            rules: admin.options.policy.rules(group.rules),
-            assignment_epoch: membership.map_or(0, |membership| membership.epochs.1),
-            members: members.map(|(_, member)| member.clone()).collect(),
+            rules: node.policy.rules(group.rules),
+            assignment_epoch,
+            members,
             partitions: progress(topic, group, self.figures(topic.route.topic)),
         };
         let rows = report.partitions.len() + report.members.len();

@@ -1,5 +1,5 @@
-//! Runs reports: asks each shard for its figures a slice at a time, and answers with one report.
-//! All who ask for the same thing while a report runs share the next one.
+//! Collects reports: asks each shard for its figures a slice at a time, and answers with one report.
+//! All who ask for the same thing while it is being collected share the next one.
 
 mod draft;
 mod part;
@@ -7,23 +7,48 @@ mod part;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::Context;
 
 use self::draft::Draft;
 use self::part::Part;
-use super::Controller;
+use super::membership::Memberships;
+use super::outgoing::Outgoing;
+use super::shard_views::ShardViews;
 use crate::mail::AdminAnswer;
-use crate::mail::internal::{Envelope, Figures, Scope, ShardMail};
+use crate::mail::internal::{Figures, Scope, ShardMail};
 use crate::model::report::Filter;
-use crate::model::{ConnectionId, ShardId, TopicId};
+use crate::model::{ConnectionId, Health, Policy, ShardId, TopicId};
+use crate::state::catalog::Catalog;
 
 /// A shard that takes longer over one slice yields its last figures.
 const PATIENCE_MS: u64 = 1000;
 
-struct Survey {
+#[derive(Default)]
+pub struct Collector {
+    /// A report that has begun may have missed an OK that these have seen, so they cannot join it.
+    waiting: BTreeMap<Filter, Vec<ConnectionId>>,
+    /// By ticket. No two have the same filter.
+    running: BTreeMap<u64, Collection>,
+    /// Each shard's last unfiltered figures.
+    last: BTreeMap<ShardId, Rc<Part>>,
+}
+
+/// What a report may read of the controller.
+pub struct ReportContext<'a> {
+    pub catalog: &'a Catalog,
+    pub memberships: &'a Memberships,
+    pub shards: &'a ShardViews,
+    pub policy: &'a Policy,
+    pub health: Health,
+    /// Whether the node's figures are as new as any that it showed before.
+    pub current: bool,
+    pub now_ms: u64,
+}
+
+/// One report on its way.
+struct Collection {
     filter: Filter,
     askers: Vec<ConnectionId>,
-    /// Whether the node was current when the report began.
+    /// Whether the node was current when it began.
     current: bool,
     /// The shards that owe a slice, each with its deadline.
     awaited: BTreeMap<ShardId, (Part, u64)>,
@@ -32,88 +57,96 @@ struct Survey {
     draft: Option<Draft>,
 }
 
-#[derive(Default)]
-pub(super) struct Surveys {
-    /// A report that has begun may have missed an OK that these have seen, so they cannot join it.
-    waiting: BTreeMap<Filter, Vec<ConnectionId>>,
-    /// By ticket. No two have the same filter.
-    running: BTreeMap<u64, Survey>,
-    /// Each shard's last unfiltered figures.
-    last: BTreeMap<ShardId, Rc<Part>>,
-}
-
-impl Controller {
-    pub(super) fn survey(&mut self, connection: ConnectionId, filter: Filter) {
-        self.surveys.waiting.entry(filter).or_default().push(connection);
+impl Collector {
+    pub fn request(&mut self, asker: ConnectionId, filter: Filter) {
+        self.waiting.entry(filter).or_default().push(asker);
     }
 
-    pub(super) fn on_figures(&mut self, shard: ShardId, ticket: u64, figures: Figures) {
-        let Some(survey) = self.surveys.running.get_mut(&ticket) else { return };
-        let Some((mut part, _)) = survey.awaited.remove(&shard) else { return };
+    pub fn on_figures(
+        &mut self,
+        shard: ShardId,
+        ticket: u64,
+        figures: Figures,
+        now_ms: u64,
+        out: &mut Outgoing,
+    ) {
+        let Some(collection) = self.running.get_mut(&ticket) else { return };
+        let Some((mut part, _)) = collection.awaited.remove(&shard) else { return };
         if let Some(rest) = part.add(figures) {
-            survey.awaited.insert(shard, (part, self.now.ms() + PATIENCE_MS));
-            return self.outbox.push(Envelope::Shard(shard, ShardMail::Collect(ticket, rest)));
+            collection.awaited.insert(shard, (part, now_ms + PATIENCE_MS));
+            return out.tell_shard(shard, ShardMail::Collect(ticket, rest));
         }
         let part = Rc::new(part);
-        if survey.filter.is_all() {
-            self.surveys.last.insert(shard, part.clone());
+        if collection.filter.is_all() {
+            self.last.insert(shard, part.clone());
         }
-        survey.complete.insert(shard, part);
+        collection.complete.insert(shard, part);
     }
 
-    /// Does a slice of work on each report, and asks to be polled again if there is more.
-    pub(super) fn advance_surveys(&mut self, context: &Context<'_>) {
-        let mut running = std::mem::take(&mut self.surveys.running);
-        running.retain(|_, survey| !self.advance_survey(survey));
+    /// Does a slice of work on each report. Says whether there is more to do at once.
+    pub fn advance(&mut self, node: &ReportContext<'_>, out: &mut Outgoing) -> bool {
+        self.running.retain(|_, collection| !collection.advance(&self.last, node, out));
         let is_free =
-            |filter: &Filter, _: &mut _| running.values().all(|own| own.filter != *filter);
-        for (filter, askers) in self.surveys.waiting.extract_if(.., is_free).collect::<Vec<_>>() {
-            let ticket = self.tickets(1);
-            running.insert(ticket, self.begin_survey(ticket, filter, askers));
+            |filter: &Filter, _: &mut _| self.running.values().all(|own| own.filter != *filter);
+        for (filter, askers) in self.waiting.extract_if(.., is_free).collect::<Vec<_>>() {
+            let ticket = out.tickets(1);
+            self.running.insert(ticket, Collection::begin(ticket, filter, askers, node, out));
         }
-        if running.values().any(|survey| survey.awaited.is_empty()) {
-            context.waker().wake_by_ref();
-        }
-        self.surveys.running = running;
+        self.running.values().any(|collection| collection.awaited.is_empty())
     }
+}
 
-    fn begin_survey(&mut self, ticket: u64, filter: Filter, askers: Vec<ConnectionId>) -> Survey {
+impl Collection {
+    fn begin(
+        ticket: u64,
+        filter: Filter,
+        askers: Vec<ConnectionId>,
+        node: &ReportContext<'_>,
+        out: &mut Outgoing,
+    ) -> Self {
         // Ages can take the disk, so a scrape, which covers everything, goes without them.
         let mut scope = Scope { group: filter.group.clone(), ages: !filter.is_all(), ..Scope::ALL };
-        match filter.topic.as_deref().map(|name| self.catalog.names.get(name)) {
+        match filter.topic.as_deref().map(|name| node.catalog.names.get(name)) {
             Some(Some(id)) => (scope.from, scope.until) = (id.partition(0), TopicId(id.0 + 1)),
             Some(None) => scope.until = scope.from.topic(),
             None => {}
         }
         let mut awaited = BTreeMap::new();
-        for (shard, _) in (0..).map(ShardId).zip(&self.shards).filter(|(_, own)| own.is_heard()) {
-            self.outbox.push(Envelope::Shard(shard, ShardMail::Collect(ticket, scope.clone())));
-            awaited.insert(shard, (Part::default(), self.now.ms() + PATIENCE_MS));
+        for (shard, status) in node.shards.ids().zip(node.shards.fresh_statuses()) {
+            if status.is_some() {
+                out.tell_shard(shard, ShardMail::Collect(ticket, scope.clone()));
+                awaited.insert(shard, (Part::default(), node.now_ms + PATIENCE_MS));
+            }
         }
-        let (current, complete) = (self.current, BTreeMap::new());
-        Survey { filter, askers, current, awaited, complete, draft: None }
+        let (current, complete) = (node.current, BTreeMap::new());
+        Self { filter, askers, current, awaited, complete, draft: None }
     }
 
-    /// Says whether the report is over.
-    fn advance_survey(&mut self, survey: &mut Survey) -> bool {
-        survey.awaited.retain(|_, (_, deadline_ms)| *deadline_ms > self.now.ms());
-        if !survey.awaited.is_empty() {
+    /// Says whether the report has been sent. A shard that is late counts with its `last` part.
+    fn advance(
+        &mut self,
+        last: &BTreeMap<ShardId, Rc<Part>>,
+        node: &ReportContext<'_>,
+        out: &mut Outgoing,
+    ) -> bool {
+        self.awaited.retain(|_, (_, deadline_ms)| *deadline_ms > node.now_ms);
+        if !self.awaited.is_empty() {
             return false;
         }
-        let mut draft = survey.draft.take().unwrap_or_else(|| {
-            let parts = (0..self.options.shards).map(ShardId).filter_map(|shard| {
-                let fresh = survey.complete.get(&shard);
-                Some((fresh.or(self.surveys.last.get(&shard))?.clone(), fresh.is_some()))
+        let mut draft = self.draft.take().unwrap_or_else(|| {
+            let parts = node.shards.ids().filter_map(|shard| {
+                let fresh = self.complete.get(&shard);
+                Some((fresh.or(last.get(&shard))?.clone(), fresh.is_some()))
             });
-            Draft::new(self, parts, survey.current && self.current)
+            Draft::new(node, parts, self.current && node.current)
         });
-        if !draft.extend(self, &survey.filter) {
-            survey.draft = Some(draft);
+        if !draft.extend(node, &self.filter) {
+            self.draft = Some(draft);
             return false;
         }
-        let report = Arc::new(draft.finish(self.health));
-        for asker in &survey.askers {
-            self.answer(*asker, Ok(AdminAnswer::Report(report.clone())));
+        let report = Arc::new(draft.finish(node.health));
+        for asker in &self.askers {
+            out.answer(*asker, Ok(AdminAnswer::Report(report.clone())));
         }
         true
     }

@@ -9,7 +9,8 @@ use crate::stored::message::{Message, Messages, Position};
 
 /// What a delivery adds to a message on the wire, roughly.
 const FRAME_BYTES: u64 = 70;
-/// A message that was in flight at this many losses running goes alone.
+/// A message may be what crashes its consumers if it was in flight when this many connections in a
+/// row were lost. It is then delivered alone, so that no other message shares the blame.
 const SUSPECT_LOSSES: u8 = 2;
 
 /// A loan, as it is being spent.
@@ -81,7 +82,7 @@ impl Lane {
                 return Stop::More;
             }
             let sequence = self.ready.first().copied().unwrap_or(self.next);
-            let batch = self.kept(sequence).or_else(|| cached(sequence));
+            let batch = self.held_copy(sequence).or_else(|| cached(sequence));
             let Some(batch) = batch.or_else(|| self.read_ahead.find(sequence).cloned()) else {
                 return Stop::Load(sequence);
             };
@@ -152,7 +153,7 @@ impl Lane {
             if outcome.is_err() {
                 break;
             }
-            self.launch(&message, &mut run, context);
+            self.lease(&message, &mut run, context);
             if let Some(keys) = &mut self.keys {
                 keys.admit(&message);
             }
@@ -192,7 +193,7 @@ impl Lane {
             }
             self.ready.pop_first();
             self.retries += u64::from(!self.untried.remove(&message.sequence));
-            self.launch(&message, &mut run, context);
+            self.lease(&message, &mut run, context);
         }
         round.runs.extend((run.count > 0).then_some(run));
         outcome
@@ -218,7 +219,7 @@ impl Lane {
     }
 
     #[inline]
-    fn launch(&mut self, message: &Message<'_>, run: &mut Run, context: &mut LaneContext) {
+    fn lease(&mut self, message: &Message<'_>, run: &mut Run, context: &mut LaneContext) {
         let value_bytes = message.content.value.len() as u32;
         (run.count, run.value_bytes) = (run.count + 1, run.value_bytes + u64::from(value_bytes));
         self.leases.push(Lease {

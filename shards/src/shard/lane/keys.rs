@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::BuildHasher;
 
-use super::kept::Kept;
+use super::held_copy::HeldCopy;
 use crate::state::Ledger;
 use crate::stored::message::Message;
 
@@ -20,7 +20,7 @@ const KEYLESS: u64 = 0;
 struct Admitted {
     hash: u64,
     /// Only a message that had to wait has one.
-    copy: Option<Kept>,
+    copy: Option<HeldCopy>,
 }
 
 /// The message that there was no room to hold.
@@ -69,7 +69,7 @@ impl Keys {
         self.reached
     }
 
-    /// Takes note of a message whose key is free.
+    /// Remembers a message whose key is free.
     pub fn admit(&mut self, message: &Message<'_>) {
         let hash = self.hash(message.content.key);
         if hash != KEYLESS {
@@ -81,12 +81,12 @@ impl Keys {
     /// Puts a message behind the others of its key, or pauses if there is no room for it.
     pub fn hold(&mut self, message: &Message<'_>, appended_us: u64) -> bool {
         let (sequence, hash) = (message.sequence, self.hash(message.content.key));
-        let bytes = PLACE_BYTES + Kept::bytes_for(message);
+        let bytes = PLACE_BYTES + HeldCopy::bytes_for(message);
         if bytes > self.room_bytes {
             self.unheld = Some(Unheld { sequence, hash, bytes });
             return false;
         }
-        let copy = Kept::new(message, appended_us);
+        let copy = HeldCopy::new(message, appended_us);
         self.room_bytes -= bytes;
         self.copy_bytes += weight(&copy);
         self.held.insert((hash, sequence));
@@ -99,11 +99,11 @@ impl Keys {
         self.reached = self.reached.max(sequence);
     }
 
-    pub fn copy(&self, sequence: u64) -> Option<&Kept> {
+    pub fn copy(&self, sequence: u64) -> Option<&HeldCopy> {
         self.admitted.get(&sequence)?.copy.as_ref()
     }
 
-    /// Takes note that the lane has settled a message. Unless that is `durable`, it never commits.
+    /// The lane has settled a message. Unless that is `durable`, it never commits.
     pub fn settle(&mut self, sequence: u64, durable: bool) {
         match self.admitted.get(&sequence).map(|admitted| admitted.hash) {
             None => {}
@@ -122,7 +122,7 @@ impl Keys {
         self.settling.pop_front_if(|sequence| committed.is_settled(*sequence))
     }
 
-    /// Forgets messages that are settled for good, and tells `freed` of each that comes first now.
+    /// Forgets messages that are settled and committed, and tells `freed` of each that comes first now.
     pub fn release(&mut self, first: u64, last: u64, mut freed: impl FnMut(u64)) {
         self.unheld.take_if(|unheld| (first..=last).contains(&unheld.sequence));
         for (sequence, gone) in self.admitted.extract_if(first..=last, |_, _| true) {
@@ -148,7 +148,7 @@ impl Keys {
 
     /// Gives up the newest copies until the rest fit in `bytes`. It forgets those that were still
     /// held, and returns the first of them: the lane has to pass them again.
-    pub fn shed(&mut self, bytes: u64) -> Option<u64> {
+    pub fn shrink_to(&mut self, bytes: u64) -> Option<u64> {
         let mut forgotten = Vec::new();
         for (&sequence, admitted) in self.admitted.iter_mut().rev() {
             if self.copy_bytes <= bytes {
@@ -199,6 +199,6 @@ impl Keys {
     }
 }
 
-fn weight(copy: &Kept) -> u64 {
+fn weight(copy: &HeldCopy) -> u64 {
     PLACE_BYTES + copy.bytes()
 }

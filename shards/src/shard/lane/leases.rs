@@ -17,11 +17,11 @@ pub struct Lease {
 pub struct Leases {
     all: VecDeque<Lease>,
     live: usize,
-    pub value_bytes: u64,
+    value_bytes: u64,
     /// No lease ends before this.
-    pub earliest_ms: u64,
+    earliest_ms: u64,
     /// The count and value bytes of those that ended since the member was last told.
-    pub ended: (u32, u64),
+    ended: (u32, u64),
 }
 
 impl Leases {
@@ -33,8 +33,23 @@ impl Leases {
         self.live == 0
     }
 
+    pub fn value_bytes(&self) -> u64 {
+        self.value_bytes
+    }
+
+    /// A time before which no lease ends, if there is any.
+    pub fn earliest_ms(&self) -> Option<u64> {
+        (self.live > 0).then_some(self.earliest_ms)
+    }
+
+    /// The count and value bytes of those that ended since the last call.
+    pub fn take_ended(&mut self) -> (u32, u64) {
+        std::mem::take(&mut self.ended)
+    }
+
     #[inline]
     pub fn push(&mut self, lease: Lease) {
+        assert!(self.all.back().is_none_or(|last| last.id < lease.id), "delivery ids rise");
         if self.live == 0 || lease.deadline_ms < self.earliest_ms {
             self.earliest_ms = lease.deadline_ms;
         }
@@ -65,6 +80,7 @@ impl Leases {
     #[inline]
     pub fn end(&mut self, at: usize) -> Lease {
         let lease = self.all[at];
+        assert_ne!(lease.sequence, 0, "a lease ends once");
         self.all[at].sequence = 0;
         self.count_ended(&lease);
         while self.all.pop_front_if(|front| front.sequence == 0).is_some() {}

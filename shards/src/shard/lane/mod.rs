@@ -1,11 +1,12 @@
-//! One group's way through one partition, on the node that delivers.
+//! A lane: one group's way through one partition, on the node that delivers.
 //!
-//! A lane runs ahead of the log: it acts on a verdict at once, and leaves a control record of it to commit.
-//! Only the next message of an ordered key waits for that commit.
-//! It is rebuilt from the replicated ledger whenever the shard starts to lead.
+//! A lane runs ahead of the log. It acts on an ACK or a NACK at once, and leaves a control record to
+//! be committed; only the next message of an ordered key waits for that commit. It is rebuilt from
+//! the replicated ledger whenever the shard starts to lead.
 
+mod context;
 mod deliver;
-mod kept;
+mod held_copy;
 mod keys;
 mod leases;
 mod order;
@@ -14,37 +15,20 @@ mod verdicts;
 
 use std::collections::BTreeSet;
 
+pub use self::context::{ERA_SHIFT, LaneContext};
 pub use self::deliver::{Round, Stop};
 use self::keys::Keys;
 use self::leases::Leases;
 use self::read_ahead::ReadAhead;
 use crate::mail::internal::Subscriber;
 use crate::mail::{Stage, Standing};
-use crate::model::{Estimator, GroupRules, Now};
+use crate::model::report::ProgressReport;
+use crate::model::{GroupRules, Now};
 use crate::state::{ControlRecord, LaneKey, Ledger};
 use crate::stored::message::Position;
 
 /// First deliveries pause while this many tried messages of a lane are unsettled and not in flight.
 pub const UNSETTLED_MAX: usize = 100_000;
-
-/// What a lane needs from its shard.
-pub struct LaneContext {
-    pub now: Now,
-    /// Whether control records can be committed. If not, no attempt is spent.
-    pub durable: bool,
-    pub records: Vec<ControlRecord>,
-    /// The last delivery id or ownership epoch that was given out.
-    pub last_id: u64,
-    pub rng: fastrand::Rng,
-    pub e2e: Option<Estimator>,
-}
-
-impl LaneContext {
-    pub fn next_id(&mut self) -> u64 {
-        self.last_id += 1;
-        self.last_id
-    }
-}
 
 /// The member that a lane delivers to.
 #[derive(Clone, Copy, Debug)]
@@ -55,13 +39,29 @@ pub struct Owner {
     pub revoked: bool,
 }
 
+/// The owner that the controller wants a lane to have.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Target {
+    pub subscriber: Option<Subscriber>,
+    /// The group's membership epoch and assignment epoch when it said so.
+    pub epochs: (u32, u32),
+}
+
+/// Deliveries that have ended, whose credit goes back to their member.
+#[derive(Clone, Copy, Debug)]
+pub struct Ended {
+    pub subscriber: Subscriber,
+    pub count: u32,
+    pub value_bytes: u64,
+}
+
 #[derive(Debug)]
 pub struct Lane {
     pub key: LaneKey,
     pub ledger: Ledger,
     /// With none left unset.
     pub rules: GroupRules,
-    /// Every unsettled message before this one is in flight, ready, waiting, failed for good or held.
+    /// Every unsettled message before this one is leased, held behind its key, or in a set below.
     next: u64,
     /// Where `next` lies in its batch, with that batch's first sequence.
     cursor: (u64, Position),
@@ -72,14 +72,16 @@ pub struct Lane {
     untried: BTreeSet<u64>,
     /// By the time at which they become ready.
     waiting: BTreeSet<(u64, u64)>,
-    pub dead_letters: BTreeSet<u64>,
+    /// Out of attempts, and not copied to the dead-letter topic yet.
+    dead_letters: BTreeSet<u64>,
+    /// Only a lane of an ordered group has these.
     keys: Option<Box<Keys>>,
-    /// Acknowledged since the last control record, each range as its first and how many more follow.
+    /// Acknowledged since the last control record: each range's first, and how many more follow.
     acked: Vec<(u64, u64)>,
     pub read_ahead: ReadAhead,
     pub owner: Option<Owner>,
-    /// Who the controller wants to own it, and the group's epochs when it said so.
-    pub target: (Option<Subscriber>, (u32, u32)),
+    pub target: Target,
+    /// Redeliveries since the node started.
     pub retries: u64,
     /// Whether its last read met damage.
     pub damaged: bool,
@@ -89,15 +91,23 @@ pub struct Lane {
 /// Where a lane stands in its shard's queues.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Status {
+    /// It is on the list of lanes to review.
     pub touched: bool,
+    /// It has a turn with its member.
     pub queued: bool,
+    /// It is on the list of lanes with ACKs.
     pub has_acks: bool,
+    /// It waits for a read.
     pub loading: bool,
+    /// A read has ended since its last turn was queued.
     pub loaded: bool,
     /// A read failed, and is not tried again before this.
     pub blocked_until_ms: Option<u64>,
+    /// When its timer is set for.
     pub armed_ms: Option<u64>,
+    /// When it last used its read-ahead.
     pub used_ms: u64,
+    /// The size of its read-ahead, as the cache last counted it.
     pub counted_bytes: u64,
     pub claim: Claim,
 }
@@ -107,7 +117,7 @@ pub struct Status {
 pub struct Claim {
     pub bytes: u64,
     /// Whether it had a member.
-    pub seated: bool,
+    pub owned: bool,
     pub wanted_bytes: Option<u64>,
 }
 
@@ -128,19 +138,11 @@ impl Lane {
             acked: Vec::new(),
             read_ahead: ReadAhead::default(),
             owner: None,
-            target: (None, (0, 0)),
+            target: Target::default(),
             retries: 0,
             damaged: false,
             status: Status::default(),
             ledger,
-        }
-    }
-
-    /// Puts it on the list of lanes to review, once.
-    #[inline]
-    pub fn touch(&mut self, touched: &mut Vec<LaneKey>) {
-        if !std::mem::replace(&mut self.status.touched, true) {
-            touched.push(self.key);
         }
     }
 
@@ -156,17 +158,22 @@ impl Lane {
             || self.wanted_bytes().is_some()
     }
 
-    pub fn waiting_retries(&self) -> usize {
+    pub fn next_dead_letter(&self) -> Option<u64> {
+        self.dead_letters.first().copied()
+    }
+
+    fn waiting_retries(&self) -> usize {
         self.ready.len() + self.waiting.len()
     }
 
-    pub fn held(&self) -> usize {
+    /// How many messages wait for an earlier one of their key.
+    fn held(&self) -> usize {
         self.keys.as_ref().map_or(0, |keys| keys.held())
     }
 
     /// When a lease may end or a retry fall due.
     pub fn due_ms(&self) -> Option<u64> {
-        let lease = (!self.leases.is_empty()).then_some(self.leases.earliest_ms);
+        let lease = self.leases.earliest_ms();
         let retry = self.waiting.first().map(|(due_ms, _)| *due_ms);
         [lease, retry, self.status.blocked_until_ms].into_iter().flatten().min()
     }
@@ -186,10 +193,11 @@ impl Lane {
             .then(|| ControlRecord::Acked(self.key, std::mem::take(&mut self.acked)))
     }
 
-    /// The count and value bytes of the deliveries that ended since their member was last told.
-    pub fn take_ended(&mut self) -> Option<(Subscriber, u32, u64)> {
-        let (count, value_bytes) = std::mem::take(&mut self.leases.ended);
-        self.owner.filter(|_| count > 0).map(|owner| (owner.subscriber, count, value_bytes))
+    /// The deliveries that ended since their member was last told.
+    pub fn take_ended(&mut self) -> Option<Ended> {
+        let (count, value_bytes) = self.leases.take_ended();
+        let Owner { subscriber, .. } = self.owner.filter(|_| count > 0)?;
+        Some(Ended { subscriber, count, value_bytes })
     }
 
     pub fn has_acks(&self) -> bool {
@@ -215,6 +223,23 @@ impl Lane {
             _ => Stage::Waiting,
         };
         Standing { stage, attempts: tries.attempts }
+    }
+
+    /// Adds what only the lane knows to a report from the replicated ledger.
+    pub fn complete(&self, report: ProgressReport) -> ProgressReport {
+        ProgressReport {
+            owner: self.owner.map(|owner| owner.subscriber.member),
+            ownership_epoch: self.owner.map_or(0, |owner| owner.epoch),
+            moving: self.owner.is_some_and(|owner| owner.revoked),
+            in_flight: self.leases.len() as u64,
+            in_flight_bytes: self.leases.value_bytes(),
+            waiting_retries: self.waiting_retries() as u64,
+            retries: self.retries,
+            held: self.held() as u64,
+            capped: self.is_capped(),
+            damaged: self.damaged,
+            ..report
+        }
     }
 
     fn lease_end_ms(&self, now: Now) -> u64 {

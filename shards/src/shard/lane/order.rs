@@ -23,7 +23,7 @@ impl Lane {
     }
 
     /// The copy of a message that had to wait for its key.
-    pub(super) fn kept(&self, sequence: u64) -> Option<Batch> {
+    pub(super) fn held_copy(&self, sequence: u64) -> Option<Batch> {
         Some(self.keys.as_ref()?.copy(sequence)?.batch(self.key.partition.stream(), sequence))
     }
 
@@ -65,8 +65,8 @@ impl Lane {
     }
 
     /// Holds no more than `bytes`, and goes back to the first message that it gave up.
-    pub fn shed(&mut self, bytes: u64) {
-        if let Some(first) = self.keys.as_mut().and_then(|keys| keys.shed(bytes)) {
+    pub fn shrink_held(&mut self, bytes: u64) {
+        if let Some(first) = self.keys.as_mut().and_then(|keys| keys.shrink_to(bytes)) {
             self.next = self.next.min(first);
         }
     }
@@ -108,7 +108,7 @@ mod tests {
         Round { loan, runs: Vec::new(), alone: false }
     }
 
-    /// Drains a lane while its room changes, its copies are shed and its messages expire.
+    /// Drains a lane while its room changes, its copies are dropped and its messages expire.
     fn drain(seed: u64) {
         let mut rng = fastrand::Rng::with_seed(seed);
         let keys: Vec<_> = (0..LAST).map(|_| vec![7; rng.usize(..8).min(rng.usize(..8))]).collect();
@@ -116,9 +116,7 @@ mod tests {
         let rules = GroupRules { ordered: true, ..GroupRules::default() };
         let mut lane = Lane::new(KEY, Ledger::default(), rules);
         lane.owner = Some(Owner { subscriber: SUBSCRIBER, epoch: 1, revoked: false });
-        let (now, records) = (Now::default(), Vec::new());
-        let mut context =
-            LaneContext { now, durable: true, records, last_id: 0, rng: rng.fork(), e2e: None };
+        let mut context = LaneContext { durable: true, ..LaneContext::new(rng.u64(..), false) };
         for _ in 0..5000 {
             match rng.u8(..100) {
                 0..30 => {
@@ -153,7 +151,7 @@ mod tests {
                         [&[ack], &[ack], &[retry], &[Verdict::Release, ack]];
                     for &verdict in verdicts[rng.usize(..4)] {
                         let (LaneKey { partition, group }, member) = (KEY, SUBSCRIBER.member);
-                        let settle = Disposition {
+                        let disposition = Disposition {
                             member,
                             group,
                             partition,
@@ -162,7 +160,7 @@ mod tests {
                             ownership_epoch: 1,
                             verdict,
                         };
-                        lane.judge(&settle, &mut context).unwrap();
+                        lane.judge(&disposition, &mut context).unwrap();
                     }
                 }
                 75..95 => {
@@ -172,7 +170,7 @@ mod tests {
                         .for_each(|(first, more)| committed.settle(first, first + more));
                     lane.free_keys(&committed);
                 }
-                95..99 => lane.shed(rng.u64(..2000)),
+                95..99 => lane.shrink_held(rng.u64(..2000)),
                 99 if rng.u8(..4) == 0 => {
                     let first = rng.u64(1..=LAST);
                     let last = LAST.min(first + rng.u64(..4));

@@ -10,10 +10,14 @@ const CHUNKS: usize = 4;
 #[derive(Debug, Default)]
 pub struct ReadAhead {
     chunks: VecDeque<(Vec<Batch>, u64)>,
-    pub bytes: u64,
+    bytes: u64,
 }
 
 impl ReadAhead {
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
     pub fn insert(&mut self, batches: Vec<Batch>) {
         let bytes =
             batches.iter().map(|batch| (batch.record().len() + size_of::<Batch>()) as u64).sum();

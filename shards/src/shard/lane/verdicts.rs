@@ -11,29 +11,30 @@ impl Lane {
     #[inline]
     pub fn judge(
         &mut self,
-        settle: &Disposition,
+        disposition: &Disposition,
         context: &mut LaneContext,
     ) -> Result<(), Refusal> {
-        let Verdict::AckSpan(earlier) = settle.verdict else {
-            return self.judge_one(settle, context);
+        let Verdict::AckSpan(earlier) = disposition.verdict else {
+            return self.judge_one(disposition, context);
         };
         (0..=u64::from(earlier)).rev().try_for_each(|back| {
-            let sequence = settle.sequence.saturating_sub(back);
-            let delivery_id = settle.delivery_id.saturating_sub(back);
+            let sequence = disposition.sequence.saturating_sub(back);
+            let delivery_id = disposition.delivery_id.saturating_sub(back);
             let verdict = Verdict::Ack { cumulative: false };
-            self.judge_one(&Disposition { sequence, delivery_id, verdict, ..*settle }, context)
+            self.judge_one(&Disposition { sequence, delivery_id, verdict, ..*disposition }, context)
         })
     }
 
     #[inline]
     fn judge_one(
         &mut self,
-        settle: &Disposition,
+        disposition: &Disposition,
         context: &mut LaneContext,
     ) -> Result<(), Refusal> {
-        let &Disposition { sequence, delivery_id, verdict, .. } = settle;
+        let &Disposition { sequence, delivery_id, verdict, .. } = disposition;
         let owns = self.owner.is_some_and(|owner| {
-            owner.epoch == settle.ownership_epoch && owner.subscriber.member == settle.member
+            owner.epoch == disposition.ownership_epoch
+                && owner.subscriber.member == disposition.member
         });
         let lease = self.leases.find(delivery_id, sequence);
         let settled = lease.is_none() && self.is_decided(sequence);
@@ -46,7 +47,7 @@ impl Lane {
                 if lease.is_none() && !earlier() {
                     return Err(Refusal::UnknownDelivery);
                 }
-                self.acknowledge(settle, lease, cumulative, context);
+                self.acknowledge(disposition, lease, cumulative, context);
             }
             (Verdict::Progress { cumulative }, _) if lease.is_some() || (cumulative && settled) => {
                 let deadline_ms = self.lease_end_ms(context.now);
@@ -73,7 +74,8 @@ impl Lane {
         Ok(())
     }
 
-    /// A failed for good message counts, or its fate would depend on how soon its copy is made.
+    /// A message that is out of attempts counts, or a late ACK's effect would depend on how soon
+    /// its dead letter is made.
     fn is_decided(&self, sequence: u64) -> bool {
         sequence > 0 && (self.ledger.is_settled(sequence) || self.dead_letters.contains(&sequence))
     }
@@ -89,13 +91,13 @@ impl Lane {
     #[inline]
     fn acknowledge(
         &mut self,
-        settle: &Disposition,
+        disposition: &Disposition,
         lease: Option<usize>,
         cumulative: bool,
         context: &mut LaneContext,
     ) {
         if cumulative {
-            let through = settle.delivery_id.saturating_add(lease.is_some().into());
+            let through = disposition.delivery_id.saturating_add(lease.is_some().into());
             while let Some(earlier) = self.leases.end_before(through) {
                 self.handled(&earlier, context);
             }
@@ -103,10 +105,10 @@ impl Lane {
             let lease = self.leases.end(at);
             self.handled(&lease, context);
         }
-        if lease.is_none() && !self.is_decided(settle.sequence) {
-            self.stage_ack(settle.sequence);
-            self.unqueue(settle.sequence, settle.sequence);
-            self.settle(settle.sequence, context);
+        if lease.is_none() && !self.is_decided(disposition.sequence) {
+            self.stage_ack(disposition.sequence);
+            self.unqueue(disposition.sequence, disposition.sequence);
+            self.settle(disposition.sequence, context);
         }
     }
 
@@ -199,7 +201,7 @@ impl Lane {
         };
         let losses =
             if failure == Failure::Disconnect { before.losses.saturating_add(1) } else { 0 };
-        // At once is no time of day, so no clock can put it off.
+        // A retry that is due at once is stored as 0, so that no clock can put it off.
         let at_ms =
             if delay_ms == 0 && dead_letter.is_none() { 0 } else { now.unix_ms() + delay_ms };
         self.record(sequence, Tries { attempts, losses, at_ms, dead_letter }, context);
@@ -225,7 +227,7 @@ impl Lane {
     /// member's verdicts may be waiting unread.
     pub fn expire(&mut self, excused: bool, context: &mut LaneContext) {
         let now_ms = context.now.ms();
-        if !self.leases.is_empty() && self.leases.earliest_ms <= now_ms {
+        if self.leases.earliest_ms().is_some_and(|earliest_ms| earliest_ms <= now_ms) {
             for lease in self.leases.end_if(|lease| lease.deadline_ms <= now_ms) {
                 match excused {
                     true => _ = self.ready.insert(lease.sequence),
@@ -242,7 +244,7 @@ impl Lane {
         self.status.blocked_until_ms.take_if(|until_ms| *until_ms <= now_ms);
     }
 
-    /// Takes back everything in flight. If the connection was `lost`, the oldest pays for it.
+    /// Takes back everything in flight. If the connection was `lost`, the oldest spends an attempt.
     pub fn recall(&mut self, lost: bool, context: &mut LaneContext) {
         for (place, lease) in self.leases.end_if(|_| true).into_iter().enumerate() {
             if lost && place == 0 {
@@ -261,9 +263,9 @@ impl Lane {
         }
     }
 
-    /// Settles a failed for good message, whose copy is on its way to the dead-letter topic.
-    pub fn bury(&mut self, sequence: u64, context: &mut LaneContext) {
-        self.dead_letters.remove(&sequence);
+    /// Settles a message whose dead letter is in the next entry.
+    pub fn dead_lettered(&mut self, sequence: u64, context: &mut LaneContext) {
+        assert!(self.dead_letters.remove(&sequence), "a message is dead-lettered once");
         context.records.push(ControlRecord::DeadLettered(self.key, sequence));
         self.settle(sequence, context);
     }

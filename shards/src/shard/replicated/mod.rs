@@ -1,85 +1,76 @@
-//! Joins a shard to its replica and its disk. The runtime and the simulator both drive this.
+//! Joins a shard to its Raft replica and its disk. The runtime and the simulator both drive this.
 
+mod disk_use;
 mod reporting;
-mod timekeeping;
+mod timekeeper;
 
 use std::rc::Rc;
 use std::task::Context;
 
-use bytes::Bytes;
 use mortarmq_storage::disk::Disk;
 use mortarmq_storage::record::Batch;
-use mortarmq_storage::{Boundary, Entry, Error, Log, Range, Result};
+use mortarmq_storage::{Boundary, Error, Range, Result};
 
-use super::Shard;
-use super::housekeeping::Housekeeping;
-use super::loading::Read;
+use self::disk_use::DiskUse;
+use self::timekeeper::{Timekeeper, to_wall_time};
+use super::cache::Read;
+use super::machine::Shard;
+use super::upkeep::Upkeep;
 use crate::mail::driver::{Driver, Outbox};
-use crate::mail::internal::{Figures, FromShard, Inventory, NodeStatus, ShardMail, ShardStatus};
+use crate::mail::internal::{
+    Figures, FromShard, Inventory, NodeStatus, Rest, Scope, ShardMail, ShardStatus,
+};
 use crate::mail::{Query, QueryAnswer};
-use crate::model::{ElectionPolicy, Health, Level, Now, Policy, Refusal, ShardId};
-use crate::replica::{Background, Machine, Replica, ReplicaOptions, Tasks};
+use crate::model::report::ShardReport;
+use crate::model::{
+    ElectionPolicy, Health, Now, PartitionId, Policy, Refusal, Role, ShardId, TICK_MS,
+};
+use crate::replica::{Background, Machine, Replica, ReplicaOptions, STALLED_MS, Tasks};
 use crate::state::ShardState;
 use crate::stored::peer::Packet;
 
 /// An entry this large is proposed without waiting for the write before it.
 const ENTRY_BYTES: usize = 512 << 10;
 const WRITES_MAX: usize = 4;
+const READS_MAX: usize = 4;
+/// The controller hears a shard's status at least this often.
+const STATUS_MS: u64 = 4 * TICK_MS;
 
-impl Machine for Shard {
-    fn apply(&mut self, entry: &Entry, log: &Log, suspect: bool) -> Result<()> {
-        self.apply_entry(entry, log, suspect)
-    }
-
-    fn save(&self) -> Bytes {
-        self.state.encode()
-    }
-
-    fn restore(&mut self, state: &[u8]) -> Option<()> {
-        ShardState::decode(state).map(|state| self.replace_state(state))
-    }
-
-    fn level(&self) -> Level {
-        self.state.level
-    }
-
-    fn misses(&self, range: &Range) -> bool {
-        self.wants(range)
-    }
-}
-
+/// The result of some disk work.
 enum Done {
     Read(Read, Result<Vec<Batch>>),
     Located(u64, Result<Boundary>),
-    Surveyed(u64, Box<Figures>),
+    Collected(u64, Box<Figures>),
 }
 
-/// A shard at work.
-pub struct ShardDriver {
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Life {
+    Running,
+    Stopping,
+    Stopped,
+}
+
+pub struct ReplicatedShard {
     shard: Shard,
     replica: Replica,
-    node_id: u64,
+    timekeeper: Timekeeper,
+    upkeep: Upkeep,
+    disk: DiskUse,
+    /// The CPU that runs it.
     core: usize,
-    /// The time by the node's own clocks.
-    now: Now,
-    /// The last time that it wrote down.
-    recorded_us: u64,
-    background: Background,
     /// The term in which the shard believes that it leads.
     term: Option<u64>,
-    steer: NodeStatus,
+    node: NodeStatus,
+    background: Background,
     tasks: Tasks<Done>,
-    housekeeping: Housekeeping,
+    reads_in_flight: usize,
     tick_ms: u64,
-    /// The size of the files when it was last measured, and what has been proposed since.
-    disk_bytes: (u64, u64),
-    disk_free_bytes: u64,
-    pulse: Option<(ShardStatus, u64)>,
-    stopping: bool,
-    stopped: bool,
+    /// The last status that was sent, and when.
+    sent: Option<(ShardStatus, u64)>,
+    life: Life,
 }
 
-impl ShardDriver {
+impl ReplicatedShard {
     /// Recovers a shard, which is one of `shards` and runs on CPU `core`.
     pub async fn open(
         disk: Rc<dyn Disk>,
@@ -92,28 +83,25 @@ impl ShardDriver {
         let (background, node_id) = (options.background.clone(), options.node_id);
         let replica = Replica::open(disk, options, &mut shard).await?;
         Ok(Self {
-            disk_bytes: (replica.log().disk_bytes(), 0),
-            disk_free_bytes: replica.log().disk().free_bytes()?,
+            disk: DiskUse::new(replica.log())?,
             shard,
             replica,
-            node_id,
+            timekeeper: Timekeeper::new(node_id),
+            upkeep: Upkeep::new(policy, background.clone()),
             core,
-            now: Now::default(),
-            recorded_us: 0,
-            background,
             term: None,
-            steer: NodeStatus {
+            node: NodeStatus {
                 health: Health::STARTING,
                 election_policy: ElectionPolicy::Any,
                 disk_limit_bytes: 0,
                 early_trim_bytes: 0,
             },
+            background,
             tasks: Tasks::default(),
-            housekeeping: Housekeeping::default(),
+            reads_in_flight: 0,
             tick_ms: 0,
-            pulse: None,
-            stopping: false,
-            stopped: false,
+            sent: None,
+            life: Life::Running,
         })
     }
 
@@ -127,18 +115,14 @@ impl ShardDriver {
         &mut self.replica
     }
 
-    fn tick(&mut self, now: Now) -> Result<()> {
+    fn tick(&mut self, node_now: Now, now: Now) -> Result<()> {
+        let Self { shard, replica, .. } = self;
         self.tick_ms = now.next_tick_ms();
-        self.replica.tick(self.now);
-        self.record_step();
-        let (shard, replica) = (&mut self.shard, &mut self.replica);
-        self.housekeeping.tick(shard, replica, self.steer.early_trim_bytes, &self.background, now);
+        replica.tick(node_now);
+        self.timekeeper.record_step(shard, replica);
+        self.upkeep.tick(shard, replica, self.node.early_trim_bytes, now);
         replica.review_damage(shard);
-        self.disk_bytes = (self.replica.log().disk_bytes(), 0);
-        // An error is no figure: taken for a full disk, it would stop the other nodes too.
-        let free_bytes = self.replica.log().disk().free_bytes();
-        self.disk_free_bytes = self.replica.tolerate(free_bytes)?.unwrap_or(self.disk_free_bytes);
-        Ok(())
+        self.disk.measure(replica)
     }
 
     /// Keeps the shard's idea of who leads in step with Raft's. It must run before every apply, or
@@ -150,51 +134,63 @@ impl ShardDriver {
                 self.shard.step_down();
             }
             if let Some(term) = term {
-                self.take_over_clock();
+                self.timekeeper.lead(&mut self.shard, &mut self.replica);
                 self.shard.lead(term);
             }
         }
     }
 
+    fn follow_watermark(&mut self) {
+        self.shard.set_at_watermark(self.disk.bytes() >= self.node.disk_limit_bytes);
+    }
+
     /// Proposes what is staged, if that is better than to let more gather. There is no timer: a
     /// write starts as soon as the one before it has ended.
     fn propose(&mut self, urgent: bool) -> bool {
-        let (writes, unapplied) = (self.replica.writes_in_flight(), self.replica.unapplied());
-        let full = self.shard.staged_bytes() >= ENTRY_BYTES;
+        let Self { shard, replica, .. } = self;
+        let (writes, unapplied) = (replica.writes_in_flight(), replica.unapplied());
+        let full = shard.staged_bytes() >= ENTRY_BYTES;
         let due = urgent || (writes == 0 && unapplied < 2) || (full && writes < WRITES_MAX);
-        if !due
-            || self.term.is_none()
-            || !self.shard.has_staged()
-            || !self.replica.takes_proposals()
-        {
+        if !due || self.term.is_none() || !shard.has_staged() || !replica.takes_proposals() {
             return false;
         }
-        self.record_time();
-        self.shard.flush(|payload| {
-            self.disk_bytes.1 += payload.len() as u64;
-            self.replica.propose(payload)
+        self.timekeeper.record(shard, replica);
+        shard.propose(|payload| {
+            self.disk.proposed(payload.len(), self.node.disk_limit_bytes, replica.log());
+            replica.propose(payload)
         });
-        if self.disk_bytes.0 + self.disk_bytes.1 >= self.steer.disk_limit_bytes {
-            self.disk_bytes = (self.replica.log().disk_bytes(), 0);
-        }
         true
     }
 
     fn start_reads(&mut self) -> bool {
-        let before = self.tasks.len();
-        while let Some(read) = self.shard.next_read() {
-            let batches =
-                self.replica.log().read(read.partition.stream(), read.from, read.max_bytes);
+        let before = self.reads_in_flight;
+        while self.reads_in_flight < READS_MAX
+            && let Some(read) = self.shard.poll_read()
+        {
+            self.reads_in_flight += 1;
+            let Read { partition, from, max_bytes, .. } = read;
+            let batches = self.replica.log().read(partition.stream(), from, max_bytes);
             self.tasks.push(self.background.run(async move { Done::Read(read, batches.await) }));
         }
-        self.tasks.len() > before
+        self.reads_in_flight > before
+    }
+
+    /// Starts to find the first message that was appended at or after a wall time.
+    fn locate(&mut self, ticket: u64, partition: PartitionId, wall_us: u64, now: Now) {
+        let log = self.replica.log().clone();
+        let time_us = wall_us.saturating_add_signed(self.replica.clock.ahead_us());
+        self.tasks.push(self.background.run(async move {
+            // Messages can be appended while the index is read.
+            let before = log.before(partition.stream(), time_us, now.unix_us + 60_000_000);
+            Done::Located(ticket, before.await)
+        }));
     }
 
     fn finish(&mut self, done: Done) -> Result<()> {
         match done {
             Done::Read(read, batches) => {
-                let last = self.shard.state.partitions.get(&read.partition).map_or(0, |p| p.last);
-                let batches = batches.and_then(|batches| self.check_end(read, last, batches));
+                self.reads_in_flight -= 1;
+                let batches = batches.and_then(|batches| self.check_end(read, batches));
                 let lost = match &batches {
                     Err(Error::Corrupt(damage)) => damage.items.map(|lost| (lost.first, lost.last)),
                     _ => None,
@@ -204,83 +200,152 @@ impl ShardDriver {
             }
             Done::Located(ticket, boundary) => {
                 let next = match self.replica.tolerate(boundary)? {
-                    Some(Boundary { unknown: Some(gap), .. }) if self.shard.wants(&gap) => {
+                    Some(Boundary { unknown: Some(gap), .. }) if self.shard.misses(&gap) => {
                         self.replica.damaged(self.replica.log().gap(gap));
                         Err(Refusal::Damaged(gap.first, gap.last))
                     }
                     Some(Boundary { last, .. }) => Ok(QueryAnswer::Next(last + 1)),
                     None => Err(Refusal::Busy),
                 };
-                self.shard.tell(FromShard::QueryResult(ticket, next));
+                self.tell(FromShard::QueryResult(ticket, next));
             }
-            Done::Surveyed(ticket, figures) => self.shard.tell(FromShard::Figures(ticket, figures)),
+            Done::Collected(ticket, figures) => self.tell(FromShard::Figures(ticket, figures)),
         }
         Ok(())
     }
 
     /// After a salvage, the ledgers can know of last messages that the log never saw.
-    fn check_end(&self, read: Read, last: u64, batches: Vec<Batch>) -> Result<Vec<Batch>> {
+    fn check_end(&self, read: Read, batches: Vec<Batch>) -> Result<Vec<Batch>> {
         let (stream, log) = (read.partition.stream(), self.replica.log());
+        let last = self.shard.state().partitions.get(&read.partition).map_or(0, |own| own.last);
         if batches.is_empty() && log.last(stream) < last {
-            return Err(Error::Corrupt(log.gap(Range {
-                stream,
-                first: log.last(stream) + 1,
-                last,
-            })));
+            let missing = Range { stream, first: log.last(stream) + 1, last };
+            return Err(Error::Corrupt(log.gap(missing)));
         }
         Ok(batches)
     }
+
+    fn tell(&mut self, mail: FromShard) {
+        self.shard.outgoing().tell_controller(mail);
+    }
+
+    /// Answers with one slice. The controller asks for the next, so other work goes on in between.
+    fn collect(&mut self, ticket: u64, scope: Scope, now: Now) {
+        let (mut topics, next) = self.shard.figures().slice(&scope);
+        reporting::add_storage(&mut topics, &self.replica);
+        let ages = scope.ages && !self.is_stalled();
+        let rest = match next {
+            Some(from) => Rest::More(Scope { from, ..scope }),
+            None => {
+                let e2e_latency = self.shard.figures().dispatcher.e2e_latency().cloned();
+                Rest::End(Box::new((self.report(now), e2e_latency)))
+            }
+        };
+        let mut figures = Box::new(Figures { topics, rest });
+        if !ages {
+            return self.tell(FromShard::Figures(ticket, figures));
+        }
+        let log = self.replica.log().clone();
+        self.tasks.push(self.background.run(async move {
+            reporting::add_ages(&mut figures.topics, &log, now).await;
+            Done::Collected(ticket, figures)
+        }));
+    }
+
+    fn report(&mut self, now: Now) -> ShardReport {
+        let figures = self.shard.figures();
+        ShardReport {
+            shard: figures.shard,
+            core: self.core,
+            role: self.role(),
+            stalled: self.is_stalled(),
+            commit_index: self.replica.applied(),
+            followers: self.replica.follower_reports(),
+            sync_latency: self.replica.sync_latency.query(now.ms()),
+            // The controller adds this up from the slices.
+            produced: 0,
+            disk_bytes: self.replica.log().disk_bytes(),
+            disk_free_bytes: self.disk.free_bytes(),
+            refusals: figures.intake.refusals().to_vec(),
+        }
+    }
+
+    fn inventory(&self) -> Inventory {
+        let state @ &ShardState { serial, level, .. } = self.shard.state();
+        let (topics, groups) = (state.topics.clone(), state.groups.clone());
+        let (strays, salvages) = (state.strays(), self.replica.salvages());
+        Inventory { serial, level, topics, strays, groups, salvages }
+    }
+
+    fn role(&self) -> Role {
+        match (self.term, self.replica.leader()) {
+            (Some(_), _) => Role::Leader,
+            (None, Some(_)) => Role::Follower,
+            (None, None) => Role::Candidate,
+        }
+    }
+
+    fn is_stalled(&self) -> bool {
+        self.replica.stalled_ms() >= STALLED_MS
+    }
+
+    fn send_status(&mut self, now: Now) {
+        let status = ShardStatus {
+            role: self.role(),
+            leader_id: self.replica.leader(),
+            serving: self.shard.serving(),
+            serial: self.shard.state().serial,
+            current: self.replica.is_current(),
+            rejoining: self.replica.is_rejoining(),
+            lagging: self.replica.has_laggard(),
+            stalled: self.is_stalled(),
+            reclaiming: self.node.early_trim_bytes > 0
+                && (self.upkeep.is_reclaiming() || self.replica.is_checkpointing()),
+            disk_bytes: self.disk.bytes(),
+            disk_free_bytes: self.disk.free_bytes(),
+        };
+        let is_news = |(last, sent_ms): (ShardStatus, u64)| {
+            ShardStatus { disk_free_bytes: last.disk_free_bytes, ..status } != last
+                || now.ms() - sent_ms >= STATUS_MS
+        };
+        if self.sent.is_none_or(is_news) {
+            self.sent = Some((status, now.ms()));
+            self.tell(FromShard::ShardStatus(status));
+        }
+    }
 }
 
-impl Driver for ShardDriver {
+impl Driver for ReplicatedShard {
     type Mail = ShardMail;
 
-    fn handle(&mut self, mail: ShardMail, now: Now) {
-        let now = self.set_time(now);
+    fn handle(&mut self, mail: ShardMail, node_now: Now) {
+        let now = self.timekeeper.set(node_now, &mut self.shard, &mut self.replica);
         self.follow_leadership();
         match mail {
-            ShardMail::NodeStatus(steer) => {
-                self.steer = steer;
-                self.shard.set_health(steer.health);
+            ShardMail::NodeStatus(node) => {
+                self.node = node;
+                self.shard.set_health(node.health);
                 // A hand-over takes no more entries, and these would otherwise have to be refused.
-                self.propose(steer.election_policy != ElectionPolicy::Lead);
-                self.replica.set_election_policy(steer.election_policy);
+                self.propose(node.election_policy != ElectionPolicy::Lead);
+                self.replica.set_election_policy(node.election_policy);
             }
-            ShardMail::Collect(ticket, scope) => self.survey(ticket, scope, now),
-            ShardMail::Query(ticket, partition, Query::Locate(time_us)) => {
-                let log = self.replica.log().clone();
-                let time_us = time_us.saturating_add_signed(self.replica.clock.ahead_us());
-                let locate = async move {
-                    // Messages can be appended while the index is read.
-                    let before = log.before(partition.stream(), time_us, now.unix_us + 60_000_000);
-                    Done::Located(ticket, before.await)
-                };
-                self.tasks.push(self.background.run(locate));
+            ShardMail::Collect(ticket, scope) => self.collect(ticket, scope, now),
+            ShardMail::Query(ticket, partition, Query::Locate(wall_us)) => {
+                self.locate(ticket, partition, wall_us, now);
             }
             ShardMail::Inventory(ticket) => {
-                let ShardState { serial, level, ref topics, ref groups, .. } = self.shard.state;
-                let (topics, groups) = (topics.clone(), groups.clone());
-                let salvages = self.replica.salvages();
-                let inventory = Inventory {
-                    serial,
-                    level,
-                    topics,
-                    strays: self.shard.state.strays(),
-                    groups,
-                    salvages,
-                };
-                self.shard.tell(FromShard::Inventory(ticket, Box::new(inventory)));
+                self.tell(FromShard::Inventory(ticket, Box::new(self.inventory())));
             }
             ShardMail::Stop => {
                 self.propose(true);
-                self.stopping = true;
+                self.life = Life::Stopping;
                 self.replica.stop();
             }
             mail => {
                 if matches!(mail, ShardMail::Commands(..)) {
-                    self.shard.damaged = self.replica.damage_beyond_repair();
+                    self.shard.set_beyond_repair(self.replica.damage_beyond_repair());
                 }
-                self.shard.gate_closed = self.disk_bytes.0 >= self.steer.disk_limit_bytes;
+                self.follow_watermark();
                 self.shard.handle(mail);
                 if self.shard.staged_bytes() >= ENTRY_BYTES {
                     self.propose(self.shard.staged_bytes() >= 4 * ENTRY_BYTES);
@@ -290,13 +355,13 @@ impl Driver for ShardDriver {
     }
 
     fn receive(&mut self, from: u64, packet: Packet, now: Now) {
-        if !self.stopping {
+        if self.life == Life::Running {
             self.replica.receive(from, packet, now);
         }
     }
 
     fn receiving(&mut self, from: u64, now: Now) {
-        if !self.stopping {
+        if self.life == Life::Running {
             self.replica.receiving(from, now);
         }
     }
@@ -305,45 +370,48 @@ impl Driver for ShardDriver {
         self.replica.link_lost(peer);
     }
 
-    fn poll(&mut self, context: &mut Context<'_>, now: Now, outbox: &mut Outbox) -> Result<()> {
-        let now = self.set_time(now);
-        if now.ms() >= self.tick_ms && !self.stopping {
-            self.tick(now)?;
+    fn poll(&mut self, task: &mut Context<'_>, node_now: Now, outbox: &mut Outbox) -> Result<()> {
+        let now = self.timekeeper.set(node_now, &mut self.shard, &mut self.replica);
+        if now.ms() >= self.tick_ms && self.life == Life::Running {
+            self.tick(node_now, now)?;
         }
         loop {
             self.follow_leadership();
-            self.replica.poll(context, self.now, &mut self.shard)?;
+            self.replica.poll(task, node_now, &mut self.shard)?;
             self.follow_leadership();
-            if self.stopping {
+            if self.life != Life::Running {
                 break;
             }
-            self.housekeeping.poll(context, &mut self.shard, &mut self.replica, now)?;
-            self.tasks.poll(context).into_iter().try_for_each(|done| self.finish(done))?;
-            self.shard.gate_closed = self.disk_bytes.0 >= self.steer.disk_limit_bytes;
+            self.upkeep.poll(task, &mut self.shard, &mut self.replica, now)?;
+            self.tasks.poll(task).into_iter().try_for_each(|done| self.finish(done))?;
+            self.follow_watermark();
             self.shard.resume();
             if !(self.start_reads() | self.propose(false)) {
                 break;
             }
         }
-        self.send_pulse(now);
-        if self.stopping && self.replica.is_stopped() && !std::mem::replace(&mut self.stopped, true)
-        {
-            self.shard.tell(FromShard::Stopped);
+        self.send_status(now);
+        if self.life == Life::Stopping && self.replica.is_stopped() {
+            self.life = Life::Stopped;
+            self.tell(FromShard::Stopped);
         }
-        self.label_times();
-        outbox.mail.append(&mut self.shard.outbox);
+        let (sent, ahead_us) = (outbox.mail.len(), self.replica.clock.ahead_us());
+        outbox.mail.extend(self.shard.outgoing().drain());
+        if ahead_us != 0 {
+            outbox.mail[sent..].iter_mut().for_each(|mail| to_wall_time(mail, ahead_us));
+        }
         outbox.packets.append(&mut self.replica.outbox);
         Ok(())
     }
 
     fn due_ms(&self) -> u64 {
-        if self.stopping {
-            return u64::MAX / 1000;
+        match self.life {
+            Life::Running => self.shard.due_ms().unwrap_or(u64::MAX).min(self.tick_ms),
+            Life::Stopping | Life::Stopped => u64::MAX / 1000,
         }
-        self.shard.due_ms().map_or(self.tick_ms, |due_ms| due_ms.min(self.tick_ms))
     }
 
     fn is_stopped(&self) -> bool {
-        self.stopped
+        self.life == Life::Stopped
     }
 }

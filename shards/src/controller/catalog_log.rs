@@ -1,0 +1,138 @@
+//! The catalog, together with the Raft group that replicates it.
+
+use std::rc::Rc;
+use std::task::Context;
+
+use bytes::Bytes;
+use mortarmq_storage::disk::Disk;
+use mortarmq_storage::record::PayloadWriter;
+use mortarmq_storage::{Entry, Log, Range, Result};
+
+use crate::model::{Level, Now, TopicId};
+use crate::replica::{Machine, Replica, ReplicaOptions};
+use crate::state::catalog::{Catalog, Edit};
+use crate::stored::{Control, Decoded, decode_entry, unknown_record};
+
+/// One edit is under way at a time, since each is checked against the state before it.
+pub struct CatalogLog {
+    replica: Replica,
+    catalog: Catalog,
+    /// The term in which it believes that it leads.
+    term: Option<u64>,
+    /// The index of the last edit that it proposed in that term.
+    proposed: u64,
+}
+
+impl CatalogLog {
+    pub async fn open(disk: Rc<dyn Disk>, options: ReplicaOptions) -> Result<Self> {
+        let mut catalog = Catalog::default();
+        let replica = Replica::open(disk, options, &mut catalog).await?;
+        Ok(Self { replica, catalog, term: None, proposed: 0 })
+    }
+
+    pub fn catalog(&self) -> &Catalog {
+        &self.catalog
+    }
+
+    pub fn replica(&self) -> &Replica {
+        &self.replica
+    }
+
+    pub fn replica_mut(&mut self) -> &mut Replica {
+        &mut self.replica
+    }
+
+    /// Applies what is committed.
+    pub fn poll(&mut self, context: &mut Context<'_>, now: Now) -> Result<()> {
+        self.replica.poll(context, now, &mut self.catalog)
+    }
+
+    /// Says whether it has started or ceased to lead since the last call. If so, an edit that was
+    /// under way may never commit.
+    pub fn leadership_changed(&mut self) -> bool {
+        let term = self.replica.leading();
+        let changed = std::mem::replace(&mut self.term, term) != term;
+        if changed {
+            self.proposed = 0;
+        }
+        changed
+    }
+
+    /// Whether it leads, and has applied all that it proposed.
+    pub fn takes_edits(&self) -> bool {
+        self.replica.leading().is_some()
+            && self.replica.takes_proposals()
+            && self.replica.applied() >= self.proposed
+    }
+
+    /// Appends one entry, and returns its index.
+    pub fn propose(&mut self, edits: &[Edit]) -> u64 {
+        assert!(self.takes_edits(), "an edit rests on the state just before it");
+        let mut payload = PayloadWriter::default();
+        for edit in edits {
+            payload.control(|out| edit.append(self.catalog.level, out));
+        }
+        self.proposed = self.replica.propose(payload.finish());
+        self.proposed
+    }
+
+    /// The topics that were deleted since the last call.
+    pub fn take_deleted(&mut self) -> Vec<TopicId> {
+        std::mem::take(&mut self.catalog.deleted)
+    }
+}
+
+impl Machine for Catalog {
+    fn apply(&mut self, entry: &Entry, log: &Log, _: bool) -> Result<()> {
+        for record in decode_entry(entry, log) {
+            match record? {
+                Decoded::Control(edit) => self.edit(edit),
+                Decoded::Batch(_) => return Err(unknown_record(entry, log)),
+            }
+        }
+        Ok(())
+    }
+
+    fn save(&self) -> Bytes {
+        self.encode()
+    }
+
+    fn restore(&mut self, state: &[u8]) -> Option<()> {
+        let before = std::mem::replace(self, Self::decode(state)?);
+        let gone =
+            before.topics.into_keys().filter(|id| !id.is_dlq() && !self.topics.contains_key(id));
+        self.deleted = before.deleted.into_iter().chain(gone).collect();
+        Some(())
+    }
+
+    fn level(&self) -> Level {
+        self.level
+    }
+
+    fn misses(&self, _: &Range) -> bool {
+        false
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use mortarmq_storage::disk::SimDisk;
+    use mortarmq_storage::{Error, OnDamage, Options};
+
+    use super::*;
+
+    #[test]
+    fn an_entry_with_an_unknown_record_stops_its_log() {
+        let on_damage = OnDamage::Refuse;
+        let options =
+            Options { segment_bytes: 1 << 16, salt: 1, on_damage, open_files: 2, read_only: false };
+        let opening = Log::open(Rc::new(SimDisk::new(0)), options);
+        let (log, _) = futures_lite::future::block_on(opening).unwrap();
+        // An unknown kind of record, and then an unknown edit.
+        for payload in [&[9, 0, 0, 0, 0][..], &[1, 1, 0, 0, 0, 99]] {
+            let entry = Entry { index: 1, term: 1, payload: Bytes::from(payload) };
+            let applied = Catalog::default().apply(&entry, &log, false);
+            assert!(matches!(applied, Err(Error::Unknown { .. })));
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! How much more the cluster may store, and when it is full.
+
+use std::collections::BTreeMap;
+
+use crate::mail::internal::ShardStatus;
+use crate::stored::peer::Room;
+
+/// Publishes wait this long at the watermark before they are refused: briefly if nothing is being
+/// reclaimed, and not for ever if something is.
+const WAIT_MS: u64 = 300;
+const RECLAIM_WAIT_MS: u64 = 5000;
+/// Headroom is capped at this, so that the figure for a roomy disk does not change with every write.
+const AMPLE_BYTES: i64 = 16 << 30;
+
+/// The limits on a node's disk use.
+#[derive(Clone, Copy, Debug)]
+pub struct DiskLimits {
+    /// The operator's cap.
+    pub max_bytes: Option<u64>,
+    /// The free space that publishes leave for ACKs, dead letters, checkpoints and repacking.
+    pub reserve_bytes: u64,
+}
+
+impl DiskLimits {
+    fn room(&self, used_bytes: u64, free_bytes: u64, reclaiming: bool) -> Room {
+        // Each limit has a margin below it, in which settled messages are given up early.
+        let free = (free_bytes as i64 - self.reserve_bytes as i64, self.reserve_bytes);
+        let cap = self
+            .max_bytes
+            .map(|max| ((max / 20 * 17) as i64 - used_bytes as i64, (max / 8).min(2 << 30)));
+        let limits = || cap.into_iter().chain([free]);
+        Room {
+            headroom_bytes: limits().map(|(headroom, _)| headroom).fold(AMPLE_BYTES, i64::min),
+            early_trim_bytes: limits()
+                .map(|(headroom, margin)| margin as i64 - headroom)
+                .fold(0, i64::max) as u64,
+            reclaiming,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct DiskSpace {
+    node_id: u64,
+    limits: DiskLimits,
+    /// What each follower last reported.
+    peers: BTreeMap<u64, Room>,
+    /// When the tightest disk reached its watermark.
+    reached_ms: Option<u64>,
+    /// When space was last seen being reclaimed.
+    reclaimed_ms: u64,
+    is_full: bool,
+}
+
+impl DiskSpace {
+    pub fn new(node_id: u64, limits: DiskLimits) -> Self {
+        let peers = BTreeMap::new();
+        Self { node_id, limits, peers, reached_ms: None, reclaimed_ms: 0, is_full: false }
+    }
+
+    /// Whether publishes are refused.
+    pub fn is_full(&self) -> bool {
+        self.is_full
+    }
+
+    pub fn on_peer_room(&mut self, peer: u64, room: Room) {
+        self.peers.insert(peer, room);
+    }
+
+    /// The room on this node.
+    pub fn own_room(&self, shards: impl Iterator<Item = ShardStatus>, catalog_bytes: u64) -> Room {
+        let (mut used_bytes, mut free_bytes, mut reclaiming) = (catalog_bytes, 1 << 60, false);
+        for shard in shards {
+            used_bytes += shard.disk_bytes;
+            free_bytes = shard.disk_free_bytes.min(free_bytes);
+            reclaiming |= shard.reclaiming;
+        }
+        self.limits.room(used_bytes, free_bytes, reclaiming)
+    }
+
+    /// Returns the room on the tightest node that a write has to reach.
+    pub fn update(&mut self, own: Room, is_in_sync: impl Fn(u64) -> bool, now_ms: u64) -> Room {
+        let peers = self.peers.iter().map(|(id, room)| (*id, *room));
+        let rooms = peers.filter(|(id, _)| is_in_sync(*id)).chain([(self.node_id, own)]);
+        let room = rooms.clone().fold(own, |tightest, (_, room)| Room {
+            headroom_bytes: tightest.headroom_bytes.min(room.headroom_bytes),
+            early_trim_bytes: tightest.early_trim_bytes.max(room.early_trim_bytes),
+            reclaiming: tightest.reclaiming || room.reclaiming,
+        });
+        if room.headroom_bytes > 0 {
+            (self.reached_ms, self.is_full) = (None, false);
+            return room;
+        }
+        let reached_ms = *self.reached_ms.get_or_insert(now_ms);
+        if room.reclaiming {
+            self.reclaimed_ms = now_ms;
+        }
+        let has_waited = now_ms - reached_ms.max(self.reclaimed_ms) >= WAIT_MS
+            || now_ms - reached_ms >= RECLAIM_WAIT_MS;
+        if has_waited && !std::mem::replace(&mut self.is_full, true) {
+            for (node_id, _) in rooms.filter(|(_, room)| room.headroom_bytes <= 0) {
+                tracing::warn!(
+                    node_id,
+                    "node {node_id} is at its high watermark, so publishes are refused; free some \
+                     of its disk, raise its disk_max_bytes, or consume or delete messages"
+                );
+            }
+        }
+        room
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LIMITS: DiskLimits = DiskLimits { max_bytes: Some(2000), reserve_bytes: 100 };
+
+    #[test]
+    fn the_tighter_of_the_cap_and_the_reserve_counts() {
+        let headroom = |used, free| LIMITS.room(used, free, false).headroom_bytes;
+        assert_eq!([headroom(1000, 9000), headroom(1700, 9000), headroom(0, 90)], [700, 0, -10]);
+    }
+
+    #[test]
+    fn publishes_wait_longer_for_a_disk_that_is_being_reclaimed_but_not_for_ever() {
+        for (reclaiming, wait_ms) in [(false, WAIT_MS), (true, RECLAIM_WAIT_MS)] {
+            let mut space = DiskSpace::new(1, LIMITS);
+            let full_at = (1000..9000).find(|now_ms| {
+                space.update(LIMITS.room(1700, 9000, reclaiming), |_| true, *now_ms);
+                space.is_full()
+            });
+            assert_eq!(full_at, Some(1000 + wait_ms));
+        }
+    }
+
+    #[test]
+    fn a_full_follower_counts_only_while_it_is_in_sync() {
+        let (mut space, own) = (DiskSpace::new(1, LIMITS), LIMITS.room(0, 9000, false));
+        space.on_peer_room(2, LIMITS.room(1700, 9000, false));
+        let headroom = [true, false].map(|sync| space.update(own, |_| sync, 0).headroom_bytes);
+        assert_eq!(headroom, [0, 1700]);
+    }
+}

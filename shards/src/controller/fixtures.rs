@@ -1,0 +1,19 @@
+//! What the unit tests of the controller's parts share.
+
+use crate::mail::internal::ShardStatus;
+use crate::model::Role;
+
+/// A shard that leads, with nothing wrong.
+pub const WELL: ShardStatus = ShardStatus {
+    role: Role::Leader,
+    leader_id: Some(1),
+    serving: Some(1),
+    serial: 0,
+    current: true,
+    rejoining: false,
+    lagging: false,
+    stalled: false,
+    reclaiming: false,
+    disk_bytes: 0,
+    disk_free_bytes: 0,
+};

@@ -1,0 +1,403 @@
+//! Routes the controller's mail, packets and ticks to its parts, in the right order.
+
+use std::rc::Rc;
+use std::task::Context;
+
+use mortarmq_storage::Result;
+use mortarmq_storage::disk::Disk;
+
+use super::catalog_log::CatalogLog;
+use super::collector::{Collector, ReportContext};
+use super::disk_space::{DiskLimits, DiskSpace};
+use super::health::{CatalogStatus, HealthMonitor, Observation};
+use super::levels::Levels;
+use super::membership::Memberships;
+use super::outgoing::Outgoing;
+use super::reconcile::Reconciler;
+use super::requests::{RequestContext, Requests};
+use super::shard_views::ShardViews;
+use crate::mail::driver::{Driver, Outbox};
+use crate::mail::internal::{Broadcast, ControllerMail, Envelope, FromShard, ShardMail};
+use crate::mail::{ToConnection, ToController};
+use crate::model::clock::Clock;
+use crate::model::{ElectionPolicy, Level, Now, Policy, Role, ShardId, TICK_MS};
+use crate::replica::ReplicaOptions;
+use crate::state::catalog::Edit;
+use crate::stored::hello::Release;
+use crate::stored::peer::{Packet, PeerMessage, Room};
+
+/// How long a stopping node tries to hand its leadership over.
+const HAND_OVER_MS: u64 = 2000;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Life {
+    Running,
+    /// It is about to stop, so another node should lead.
+    HandingOver {
+        since_ms: u64,
+        /// Whether every connection has ended.
+        drained: bool,
+    },
+    /// The shards and the catalog are writing their last checkpoints.
+    Closing,
+}
+
+pub struct Controller {
+    node_id: u64,
+    policy: Policy,
+    log: CatalogLog,
+    requests: Requests,
+    memberships: Memberships,
+    shards: ShardViews,
+    monitor: HealthMonitor,
+    disk: DiskSpace,
+    levels: Levels,
+    reconciler: Reconciler,
+    collector: Collector,
+    out: Outgoing,
+    /// The catalog's entry up to which deletions have been acted on.
+    reviewed: u64,
+    now: Now,
+    /// What the wall clock would say if it never stepped.
+    steady: Clock,
+    tick_ms: u64,
+    ticks: u64,
+    life: Life,
+}
+
+impl Controller {
+    /// Recovers the catalog.
+    pub async fn open(
+        disk: Rc<dyn Disk>,
+        options: ReplicaOptions,
+        shards: u16,
+        policy: Policy,
+        limits: DiskLimits,
+        stamped: Level,
+    ) -> Result<Self> {
+        let (node_id, alone) = (options.node_id, options.voters.len() == 1);
+        Ok(Self {
+            node_id,
+            policy,
+            log: CatalogLog::open(disk, options).await?,
+            requests: Requests::default(),
+            memberships: Memberships::default(),
+            shards: ShardViews::new(shards),
+            monitor: HealthMonitor::new(node_id, alone),
+            disk: DiskSpace::new(node_id, limits),
+            levels: Levels::new(stamped),
+            reconciler: Reconciler::default(),
+            collector: Collector::default(),
+            out: Outgoing::default(),
+            reviewed: 0,
+            now: Now::default(),
+            steady: Clock::default(),
+            tick_ms: 0,
+            ticks: 0,
+            life: Life::Running,
+        })
+    }
+
+    #[cfg(any(test, feature = "sim"))]
+    pub fn parts(&self) -> (&crate::replica::Replica, &crate::state::catalog::Catalog) {
+        (self.log.replica(), self.log.catalog())
+    }
+
+    fn with_requests(&mut self, work: impl FnOnce(&mut Requests, &mut RequestContext<'_>)) {
+        let mut context = RequestContext {
+            node_id: self.node_id,
+            policy: &self.policy,
+            monitor: &self.monitor,
+            shards: &self.shards,
+            reconciled: self.reconciler.is_done(),
+            log: &mut self.log,
+            levels: &mut self.levels,
+            memberships: &mut self.memberships,
+            collector: &mut self.collector,
+            out: &mut self.out,
+            now_ms: self.now.ms(),
+        };
+        work(&mut self.requests, &mut context);
+    }
+
+    fn on_client(&mut self, mail: ToController) {
+        self.follow_leadership();
+        match mail {
+            ToController::Ask(connection, request) => {
+                self.with_requests(|requests, context| requests.ask(connection, request, context));
+            }
+            ToController::Resized(member, window) => self.memberships.set_window(member, window),
+            ToController::Leave(member) => self.memberships.leave(member, &mut self.out),
+            ToController::Closed(connection) => {
+                self.requests.close(connection);
+                self.memberships.close(connection, &mut self.out);
+            }
+        }
+    }
+
+    fn on_shard(&mut self, shard: ShardId, mail: FromShard) {
+        match mail {
+            FromShard::ShardStatus(status) => self.shards.on_status(shard, status),
+            FromShard::CommandApplied(serial, tally) => {
+                self.shards.on_applied(shard, serial);
+                self.requests.on_applied(shard, serial, tally);
+            }
+            FromShard::Assigned(ticket) => self.requests.on_assigned(ticket),
+            FromShard::Figures(ticket, figures) => {
+                self.collector.on_figures(shard, ticket, *figures, self.now.ms(), &mut self.out);
+            }
+            FromShard::QueryResult(ticket, result) => {
+                self.requests.on_query_result(ticket, result, &mut self.out);
+            }
+            FromShard::Inventory(ticket, inventory) => {
+                self.reconciler.on_inventory(shard, ticket, *inventory);
+            }
+            FromShard::Stopped => self.shards.on_stopped(shard),
+        }
+    }
+
+    fn tick(&mut self) {
+        (self.tick_ms, self.ticks) = (self.now.next_tick_ms(), self.ticks + 1);
+        self.log.replica_mut().tick(self.now);
+        self.notice_clock_step();
+        self.shards.tick();
+        // A disk that is short cannot wait for the next of these.
+        if self.ticks.is_multiple_of(10) || self.own_room().headroom_bytes < 1 << 30 {
+            self.tell_peers();
+        }
+        if self.ticks.is_multiple_of(1000 / TICK_MS) {
+            self.follow_leadership();
+            // The catalog keeps each command only until its shard has committed it.
+            let applied = self.shards.progress_beyond(self.log.catalog());
+            if !applied.is_empty() && self.may_edit() {
+                self.log.propose(&[Edit::Applied(applied)]);
+            }
+            self.log.replica_mut().retire_dead(false);
+        }
+    }
+
+    fn notice_clock_step(&mut self) {
+        let before_us = self.steady.ahead_us();
+        self.steady.read(self.now);
+        let seconds = (before_us - self.steady.ahead_us()) as f64 / 1e6;
+        if seconds.abs() >= 1.0 {
+            tracing::warn!(
+                "the wall clock stepped by {seconds:+.0} s; ages, leases and retries count elapsed \
+                 time, so only the times that are shown change"
+            );
+        }
+    }
+
+    fn follow_leadership(&mut self) {
+        if self.log.leadership_changed() {
+            self.requests.abandon_edits(&mut self.out);
+        }
+    }
+
+    fn may_edit(&self) -> bool {
+        self.log.takes_edits() && self.reconciler.is_done()
+    }
+
+    fn own_room(&self) -> Room {
+        let catalog_bytes = self.log.replica().log().disk_bytes();
+        self.disk.own_room(self.shards.statuses().flatten(), catalog_bytes)
+    }
+
+    /// Works out the node's health, and tells the shards, the connections and the peers.
+    fn update_health(&mut self) {
+        let (own, replica, now_ms) = (self.own_room(), self.log.replica(), self.now.ms());
+        let room = self.disk.update(own, |peer| replica.is_in_sync(peer), now_ms);
+        let seen = Observation {
+            catalog: CatalogStatus::of(replica),
+            shards: &self.shards.fresh_statuses().collect::<Vec<_>>(),
+            recovered: self.shards.statuses().all(|status| status.is_some()),
+            reconciled: self.reconciler.is_done(),
+            storage_full: self.disk.is_full(),
+            now_ms,
+        };
+        self.monitor.update(&seen);
+        let wanted = match self.life {
+            Life::Running => self.requests.successor().map(ElectionPolicy::Favour),
+            Life::HandingOver { .. } | Life::Closing => Some(ElectionPolicy::Abstain),
+        };
+        self.log.replica_mut().set_election_policy(self.monitor.election_policy(&seen, wanted));
+        self.shards.send_status(self.monitor.health(), room, &mut self.out);
+        if let Some(health) = self.monitor.poll_change() {
+            self.out.push(Envelope::Cores(Broadcast::Health(health)));
+            self.tell_peers();
+        }
+    }
+
+    /// A leader tells its followers its tier, and a follower tells its leader its room.
+    fn tell_peers(&mut self) {
+        let (health, room) = (self.monitor.health(), self.own_room());
+        let replica = self.log.replica_mut();
+        self.levels.tell_peers(&mut replica.outbox);
+        match (health.role, health.leader_id) {
+            (Role::Leader, _) => {
+                let tier = |peer| (peer, PeerMessage::Tier(health.tier).into());
+                replica.outbox.extend(replica.peers().map(tier));
+            }
+            (_, Some(leader)) => replica.outbox.push((leader, PeerMessage::Room(room).into())),
+            _ => {}
+        }
+    }
+
+    /// Takes an upgrade one step further, if one is under way.
+    fn raise_level(&mut self) {
+        if let Some(level) = self.levels.poll_stamp(self.log.catalog().level) {
+            self.out.push(Envelope::Stamp(level));
+        }
+        let level = self.levels.common_stamp(self.log.replica().peers());
+        if level > self.log.catalog().level && self.may_edit() {
+            tracing::info!(%level, "every member has the new stamp; switching the logs");
+            self.log.propose(&[Edit::Level { level, shards: self.shards.count() }]);
+        }
+    }
+
+    /// Ends the subscriptions whose topic or group is gone, or all of them on a follower.
+    fn expel(&mut self) {
+        for topic in self.log.take_deleted() {
+            self.out.push(Envelope::Cores(Broadcast::TopicDeleted(topic)));
+        }
+        if self.monitor.health().role == Role::Follower {
+            // Their connections see the new role for themselves, and say where the leader is.
+            self.memberships.clear();
+        }
+        if std::mem::replace(&mut self.reviewed, self.log.replica().applied()) != self.reviewed {
+            let expelled = self.memberships.dissolve(|id, route| {
+                let topic = self.log.catalog().topics.get(&route.topic);
+                topic.is_none_or(|topic| topic.groups.values().all(|group| group.id != id))
+            });
+            for subscriber in expelled {
+                self.out.send(subscriber.connection, ToConnection::Expelled(subscriber.member));
+            }
+        }
+    }
+
+    /// Says whether there is more to do at once.
+    fn collect_reports(&mut self) -> bool {
+        let context = ReportContext {
+            catalog: self.log.catalog(),
+            memberships: &self.memberships,
+            shards: &self.shards,
+            policy: &self.policy,
+            health: self.monitor.health(),
+            current: self.monitor.is_current(),
+            now_ms: self.now.ms(),
+        };
+        self.collector.advance(&context, &mut self.out)
+    }
+
+    fn begin_stop(&mut self, is_drained: bool) {
+        if self.life == Life::Running {
+            self.life = Life::HandingOver { since_ms: self.now.ms(), drained: false };
+        }
+        if let Life::HandingOver { drained, .. } = &mut self.life {
+            *drained |= is_drained;
+        }
+    }
+
+    fn close_when_handed_over(&mut self) {
+        let Life::HandingOver { since_ms, drained: true } = self.life else { return };
+        let hands_over = match self.monitor.health().role {
+            Role::Leader => self.log.replica().successor().is_some(),
+            Role::Follower | Role::Candidate => {
+                self.shards.statuses().flatten().any(|shard| shard.role == Role::Leader)
+            }
+        };
+        if !hands_over || self.now.ms() - since_ms >= HAND_OVER_MS {
+            self.life = Life::Closing;
+            self.log.replica_mut().stop();
+            self.shards.ids().for_each(|shard| self.out.tell_shard(shard, ShardMail::Stop));
+        }
+    }
+
+    fn apply_committed(&mut self, context: &mut Context<'_>) -> Result<()> {
+        self.follow_leadership();
+        self.log.poll(context, self.now)?;
+        self.follow_leadership();
+        Ok(())
+    }
+}
+
+impl Driver for Controller {
+    type Mail = ControllerMail;
+
+    fn handle(&mut self, mail: ControllerMail, now: Now) {
+        self.now = now;
+        match mail {
+            ControllerMail::Client(_) if self.life == Life::Closing => {}
+            ControllerMail::Client(mail) => self.on_client(mail),
+            ControllerMail::Shard(shard, mail) => self.on_shard(shard, mail),
+            ControllerMail::Stamped(level) => {
+                self.levels.on_stamped(level);
+                self.tell_peers();
+            }
+            ControllerMail::HandOver => self.begin_stop(false),
+            ControllerMail::Stop => self.begin_stop(true),
+        }
+    }
+
+    fn receive(&mut self, from: u64, packet: Packet, now: Now) {
+        match packet.message {
+            _ if self.life == Life::Closing => {}
+            PeerMessage::Tier(tier) => self.monitor.on_leaders_tier(from, tier),
+            PeerMessage::Room(room) => self.disk.on_peer_room(from, room),
+            PeerMessage::Stamped(level) => self.levels.peer_stamped(from, level),
+            _ => self.log.replica_mut().receive(from, packet, now),
+        }
+    }
+
+    fn receiving(&mut self, from: u64, now: Now) {
+        if self.life != Life::Closing {
+            self.log.replica_mut().receiving(from, now);
+        }
+    }
+
+    fn linked(&mut self, peer: u64, release: Option<Release>) {
+        self.levels.linked(peer, release);
+    }
+
+    fn link_lost(&mut self, peer: u64) {
+        self.log.replica_mut().link_lost(peer);
+    }
+
+    fn poll(&mut self, context: &mut Context<'_>, now: Now, outbox: &mut Outbox) -> Result<()> {
+        self.now = now;
+        if now.ms() >= self.tick_ms && self.life != Life::Closing {
+            self.tick();
+        }
+        self.apply_committed(context)?;
+        if self.life != Life::Closing {
+            self.update_health();
+            if self.monitor.health().role == Role::Leader {
+                self.shards.send_commands(self.log.catalog(), &self.memberships, &mut self.out);
+            }
+            self.reconciler.advance(&mut self.log, &self.shards, &mut self.out);
+            self.raise_level();
+            self.expel();
+            self.with_requests(Requests::advance);
+            if self.collect_reports() {
+                context.waker().wake_by_ref();
+            }
+            self.close_when_handed_over();
+        }
+        // This starts the writes for what was just proposed.
+        self.apply_committed(context)?;
+        if self.reviewed != self.log.replica().applied() && self.life != Life::Closing {
+            context.waker().wake_by_ref();
+        }
+        outbox.mail.extend(self.out.drain());
+        outbox.packets.append(&mut self.log.replica_mut().outbox);
+        Ok(())
+    }
+
+    fn due_ms(&self) -> u64 {
+        if self.life == Life::Closing { self.now.ms() + TICK_MS } else { self.tick_ms }
+    }
+
+    fn is_stopped(&self) -> bool {
+        self.log.replica().is_stopped() && self.shards.are_stopped()
+    }
+}

@@ -1,0 +1,151 @@
+//! What has to change for the catalog and the shards to agree.
+//!
+//! Messages win: a topic that only shards know of is listed again, under a made-up name.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::mail::internal::Inventory;
+use crate::model::{GroupId, Route, ShardId, Start, TopicId};
+use crate::state::Command;
+use crate::state::catalog::{Catalog, Edit};
+
+/// How many topics and groups the lost entries may have made, beyond those that left a trace.
+const MARGIN: u64 = 1024;
+
+/// Edits, and the catalog that they lead to.
+struct Draft {
+    catalog: Catalog,
+    edits: Vec<Edit>,
+    epoch: u64,
+}
+
+impl Draft {
+    fn edit(&mut self, edit: Edit) {
+        self.catalog.edit(edit.clone());
+        self.edits.push(edit);
+    }
+
+    /// Lists a topic, under the id for clients that comes after `skip` others.
+    fn create(&mut self, topic: TopicId, name: &str, shards: Vec<ShardId>, skip: u64) {
+        let wire_id = self.catalog.free_wire_ids().take(skip as usize + 1).last();
+        if let Some(wire_id) = wire_id {
+            let route = Route { topic, wire_id, name: name.into(), shards: shards.into() };
+            self.edit(Edit::Create { route, epoch: self.epoch });
+        }
+    }
+
+    /// Uses up ids and serials by making a topic and deleting it, which every level can express.
+    fn skip(
+        &mut self,
+        (topic, group): (TopicId, GroupId),
+        wire_ids: u64,
+        serials: u64,
+        shards: &[ShardId],
+    ) {
+        self.create(topic, "$skipped", shards.to_vec(), wire_ids);
+        let (name, start) = (String::new(), Start::Latest);
+        self.edit(Edit::Command(topic, Command::CreateGroup { topic, group, name, start }));
+        (0..serials).for_each(|_| self.edit(Edit::Command(topic, Command::Salvage(topic))));
+        self.edit(Edit::Command(topic, Command::DeleteTopic(topic)));
+    }
+}
+
+/// What brings the catalog up to the shards. The commands that these edits leave are marked as
+/// applied, since the shards are ahead of them.
+pub fn catalog_edits(
+    catalog: &Catalog,
+    shards: &BTreeMap<ShardId, Inventory>,
+    must_skip: bool,
+    epoch: u64,
+) -> Vec<Edit> {
+    let last_serial =
+        |catalog: &Catalog, shard| catalog.queues.get(shard).map_or(0, |o| o.last_serial);
+    let leads = shards.iter().map(|(id, own)| own.serial.saturating_sub(last_serial(catalog, id)));
+    let topics = shards.values().flat_map(|own| own.topics.keys().chain(own.strays.keys()));
+    let orphans: BTreeSet<_> =
+        topics.filter(|id| !id.is_dlq() && !catalog.topics.contains_key(id)).collect();
+    let lost: u64 = leads.clone().sum();
+    if !must_skip && lost == 0 && orphans.is_empty() {
+        return Vec::new();
+    }
+    let all: Vec<_> = shards.keys().copied().collect();
+    let last_topic = orphans.last().map_or(0, |last| last.dlq().0).max(catalog.last_dlq.0.0);
+    let groups = || shards.values().flat_map(|own| &own.groups);
+    let last_group = groups().map(|(id, _)| id.0).fold(catalog.last_group.0, u64::max);
+    let unused =
+        (TopicId(last_topic + 2 * (lost + MARGIN) + 1), GroupId(last_group + lost + MARGIN));
+
+    let mut draft = Draft { catalog: catalog.clone(), edits: Vec::new(), epoch };
+    draft.skip(unused, lost + MARGIN, leads.max().unwrap_or(0), &all);
+    for &topic in orphans {
+        let parts = || {
+            shards.iter().filter_map(|(id, own)| {
+                Some((*id, own.topics.get(&topic).or(own.strays.get(&topic))?))
+            })
+        };
+        // A shard that has the rest of the topic would never be told to make the other partitions.
+        let lacking = shards.iter().find(|(_, own)| !own.topics.contains_key(&topic));
+        let lacking = lacking.map_or(all[0], |(id, _)| *id);
+        let mut places =
+            vec![lacking; parts().map(|(_, part)| part.total.into()).max().unwrap_or(1)];
+        for (shard, part) in parts() {
+            part.numbers.iter().for_each(|number| places[usize::from(*number)] = shard);
+        }
+        let mut names = (0..).map(|more| format!("_salvaged.{}{}", topic.0, "_".repeat(more)));
+        let name = names.find(|name| catalog.named(name).is_err()).unwrap_or_default();
+        tracing::error!(topic = name, "the catalog lost this topic's name; its messages are kept");
+        draft.create(topic, &name, places, 0);
+        for id in [topic, topic.dlq()] {
+            let limits = shards.values().find_map(|own| own.topics.get(&id)).map(|own| own.limits);
+            draft.edit(Edit::Command(id, Command::ConfigureTopic(id, limits.unwrap_or_default())));
+        }
+    }
+    for (&group, known) in groups() {
+        let (topic, name) = (known.topic, known.name.clone());
+        if draft.catalog.topics.get(&topic).is_some_and(|own| !own.groups.contains_key(&name)) {
+            let start = Start::Earliest;
+            draft.edit(Edit::Command(topic, Command::CreateGroup { topic, group, name, start }));
+            draft.edit(Edit::Command(topic, Command::ConfigureGroup(group, known.rules)));
+        }
+    }
+    // Listing an old topic or group has made its id the last one again.
+    draft.skip(unused, 0, 0, &all);
+    let applied = all.iter().map(|shard| (*shard, last_serial(&draft.catalog, shard))).collect();
+    draft.edit(Edit::Applied(applied));
+    draft.edits
+}
+
+/// What brings a shard up to the catalog.
+pub fn shard_commands(catalog: &Catalog, shard: ShardId, has: &Inventory) -> Vec<Command> {
+    let mut commands =
+        Vec::from_iter((has.level < catalog.level).then_some(Command::Level(catalog.level)));
+    let mut listed = BTreeSet::new();
+    for (&topic, wanted) in
+        catalog.topics.iter().filter(|(_, own)| own.route.shards.contains(&shard))
+    {
+        let known = has.topics.get(&topic);
+        if known.is_none() && !topic.is_dlq() {
+            let (numbers, total) =
+                (wanted.route.numbers_on(shard).collect(), wanted.route.shards.len() as u16);
+            commands.push(Command::CreateTopic { topic, numbers, total });
+        }
+        if known.map(|known| known.limits).unwrap_or_default() != wanted.limits {
+            commands.push(Command::ConfigureTopic(topic, wanted.limits));
+        }
+        for (name, &crate::state::catalog::Group { id: group, rules }) in &wanted.groups {
+            let known = known.and(has.groups.get(&group));
+            if known.is_none() {
+                let (name, start) = (name.clone(), Start::Earliest);
+                commands.push(Command::CreateGroup { topic, group, name, start });
+            }
+            if known.map(|known| known.rules).unwrap_or_default() != rules {
+                commands.push(Command::ConfigureGroup(group, rules));
+            }
+            listed.insert(group);
+        }
+    }
+    commands.extend(
+        has.groups.keys().filter(|id| !listed.contains(id)).map(|id| Command::DeleteGroup(*id)),
+    );
+    commands
+}

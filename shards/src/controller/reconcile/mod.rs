@@ -1,0 +1,105 @@
+//! Makes the catalog and the shards agree again after a salvage has cost either some entries.
+//!
+//! A leader compares them before it takes any change, since it cannot know what other nodes have
+//! salvaged.
+
+mod diff;
+
+use std::collections::BTreeMap;
+
+use self::diff::{catalog_edits, shard_commands};
+use super::catalog_log::CatalogLog;
+use super::outgoing::Outgoing;
+use super::shard_views::ShardViews;
+use crate::mail::internal::{Inventory, ShardMail};
+use crate::model::ShardId;
+
+#[derive(Default)]
+pub struct Reconciler {
+    /// The catalog's term and each shard's era, as of which `stage` holds.
+    epochs: Vec<u64>,
+    stage: Stage,
+    /// How many salvages ids have been skipped for.
+    salvages: u64,
+}
+
+#[derive(Default)]
+enum Stage {
+    #[default]
+    Due,
+    /// Until these shards have committed the commands with these serials.
+    Waiting(Vec<(ShardId, u64)>),
+    /// The inventories with this ticket.
+    Gathering(u64, BTreeMap<ShardId, Inventory>),
+    Done,
+}
+
+impl Reconciler {
+    pub fn is_done(&self) -> bool {
+        matches!(self.stage, Stage::Done)
+    }
+
+    pub fn on_inventory(&mut self, shard: ShardId, ticket: u64, inventory: Inventory) {
+        if let Stage::Gathering(wanted, all) = &mut self.stage
+            && *wanted == ticket
+        {
+            all.insert(shard, inventory);
+        }
+    }
+
+    /// Goes as far as it can. Any new term or era makes it start again.
+    pub fn advance(&mut self, log: &mut CatalogLog, shards: &ShardViews, out: &mut Outgoing) {
+        let eras = shards.statuses().map(|status| status?.serving);
+        let epochs = [log.replica().leading()].into_iter().chain(eras).map(|own| own.unwrap_or(0));
+        if !epochs.clone().eq(self.epochs.iter().copied()) {
+            (self.epochs, self.stage) = (epochs.collect(), Stage::Due);
+        }
+        while !self.is_done() && !self.epochs.contains(&0) && log.takes_edits() {
+            self.stage = match std::mem::take(&mut self.stage) {
+                Stage::Due => {
+                    let last = |id| Some((id, log.catalog().queues.get(&id)?.pending.back()?.0));
+                    Stage::Waiting(shards.ids().filter_map(last).collect())
+                }
+                Stage::Waiting(serials) if shards.have_applied(&serials) => {
+                    let ticket = out.tickets(1);
+                    shards.ids().for_each(|id| out.tell_shard(id, ShardMail::Inventory(ticket)));
+                    Stage::Gathering(ticket, BTreeMap::new())
+                }
+                Stage::Gathering(_, all) if all.len() == usize::from(shards.count()) => {
+                    self.compare(&all, log, out)
+                }
+                waiting => return self.stage = waiting,
+            };
+        }
+    }
+
+    fn compare(
+        &mut self,
+        shards: &BTreeMap<ShardId, Inventory>,
+        log: &mut CatalogLog,
+        out: &mut Outgoing,
+    ) -> Stage {
+        let salvages = log.replica().salvages() + shards.values().map(|s| s.salvages).sum::<u64>();
+        let must_skip = std::mem::replace(&mut self.salvages, salvages) < salvages;
+        let edits = catalog_edits(log.catalog(), shards, must_skip, log.replica().term());
+        if !edits.is_empty() {
+            log.propose(&edits);
+            return Stage::Due;
+        }
+        let mut serials = Vec::new();
+        for (&shard, inventory) in shards {
+            let commands = shard_commands(log.catalog(), shard, inventory);
+            if !commands.is_empty() {
+                tracing::warn!(
+                    shard = shard.0,
+                    "this shard lost some of the catalog's commands; repeating them"
+                );
+                serials.push((shard, inventory.serial + commands.len() as u64));
+                let era = self.epochs[usize::from(shard.0) + 1];
+                let commands = (inventory.serial + 1..).zip(commands).collect();
+                out.tell_shard(shard, ShardMail::Commands(era, commands));
+            }
+        }
+        if serials.is_empty() { Stage::Done } else { Stage::Waiting(serials) }
+    }
+}

@@ -1,0 +1,106 @@
+//! Whether a request can be served now, has to wait, or is refused, given the state of the node.
+
+use crate::model::Refusal;
+
+/// What a request needs of the node.
+#[derive(Clone, Copy, Debug)]
+pub enum Need {
+    /// Nothing: any node answers at any time.
+    Nothing,
+    /// The route of a topic that this node knows. A follower gives it too, so that its shards get to
+    /// refuse the publishes and fence their retries.
+    KnownRoute,
+    /// The route of a topic that it does not know, which may only mean that it is behind.
+    UnknownRoute,
+    /// The state of the cluster.
+    Status,
+    /// An upgrade of the level.
+    Upgrade,
+    /// To read the catalog.
+    Read,
+    /// To change the catalog.
+    Edit,
+}
+
+/// The state of the node.
+#[derive(Clone, Copy, Debug)]
+pub enum NodeState {
+    Leading {
+        /// The catalog and the shards are known to agree.
+        reconciled: bool,
+        /// No edit is under way.
+        takes_edits: bool,
+        /// The level is about to rise.
+        switching: bool,
+    },
+    Following {
+        leader: u64,
+        /// The leader runs the first release, which knows no `cluster` commands.
+        leader_is_first_release: bool,
+    },
+    /// It cannot commit, but an election may end that soon.
+    Electing,
+    CutOff,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admission {
+    Serve,
+    Wait,
+    Refuse(Refusal),
+}
+
+pub fn admit(need: Need, node: NodeState, has_started: bool) -> Admission {
+    use NodeState::{CutOff, Electing, Following, Leading};
+    match (need, node) {
+        (Need::Nothing, _) => Admission::Serve,
+        (Need::KnownRoute, _) if has_started => Admission::Serve,
+        (Need::Status | Need::Upgrade, Following { leader_is_first_release: true, .. }) => {
+            Admission::Serve
+        }
+        (_, Following { leader, .. }) => Admission::Refuse(Refusal::NotLeader(leader)),
+        (_, Electing | Leading { reconciled: false, .. })
+        | (Need::Status, Leading { switching: true, .. })
+        | (Need::Edit, Leading { takes_edits: false, .. }) => Admission::Wait,
+        (_, Leading { .. }) | (Need::Status, CutOff) => Admission::Serve,
+        (Need::KnownRoute | Need::UnknownRoute, CutOff) => Admission::Refuse(Refusal::ReadOnly),
+        (Need::Read | Need::Upgrade, CutOff) if has_started => Admission::Serve,
+        (_, CutOff) => Admission::Refuse(Refusal::MetadataReadOnly),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use Admission::{Refuse, Serve, Wait};
+    use NodeState::{CutOff, Electing, Following, Leading};
+
+    use super::*;
+
+    #[test]
+    fn each_request_goes_as_far_as_the_node_can_vouch_for() {
+        let leading =
+            |reconciled, takes_edits| Leading { reconciled, takes_edits, switching: false };
+        let following = |old| Following { leader: 2, leader_is_first_release: old };
+        let (elsewhere, frozen) = (Refusal::NotLeader(2), Refusal::MetadataReadOnly);
+        for (need, node, started, expected) in [
+            (Need::Nothing, Electing, false, Serve),
+            (Need::Edit, leading(true, true), true, Serve),
+            (Need::Edit, leading(true, false), true, Wait),
+            (Need::Read, leading(true, false), true, Serve),
+            (Need::Read, leading(false, true), true, Wait),
+            (Need::Read, Electing, true, Wait),
+            (Need::Read, following(false), true, Refuse(elsewhere)),
+            (Need::KnownRoute, following(false), true, Serve),
+            (Need::UnknownRoute, following(false), true, Refuse(elsewhere)),
+            (Need::Status, following(false), true, Refuse(elsewhere)),
+            (Need::Status, following(true), true, Serve),
+            (Need::Status, CutOff, false, Serve),
+            (Need::UnknownRoute, CutOff, true, Refuse(Refusal::ReadOnly)),
+            (Need::Read, CutOff, true, Serve),
+            (Need::Read, CutOff, false, Refuse(frozen)),
+            (Need::Edit, CutOff, true, Refuse(frozen)),
+        ] {
+            assert_eq!(admit(need, node, started), expected, "{need:?} on {node:?}");
+        }
+    }
+}

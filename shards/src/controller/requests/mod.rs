@@ -1,0 +1,331 @@
+//! Sees each request through: the catalog's commit, the shards' commits, and the answer.
+
+mod admission;
+mod plan;
+
+use std::collections::{BTreeMap, VecDeque};
+
+use self::admission::{Admission, Need, NodeState, admit};
+use self::plan::{Plan, Then, plan};
+use super::catalog_log::CatalogLog;
+use super::cluster::Cluster;
+use super::collector::Collector;
+use super::health::HealthMonitor;
+use super::levels::{Levels, level_in_force};
+use super::membership::{Applicant, Memberships};
+use super::outgoing::Outgoing;
+use super::shard_views::ShardViews;
+use crate::mail::internal::ShardMail;
+use crate::mail::{AdminAnswer, AdminRequest, Joined, Query, QueryAnswer};
+use crate::model::{ConnectionId, Level, PartitionId, Policy, Refusal, Role, Route, ShardId};
+use crate::state::Tally;
+
+/// The longest wait for a commit, or for a shard to read from its disk.
+const PATIENCE_MS: u64 = 10_000;
+
+#[derive(Debug, Default)]
+pub struct Requests {
+    /// Waiting for the edit before them or for an election, each with its deadline.
+    waiting: VecDeque<(ConnectionId, AdminRequest, u64)>,
+    /// Under way, by ticket.
+    jobs: BTreeMap<u64, Job>,
+}
+
+/// What a request may use of the controller.
+pub struct RequestContext<'a> {
+    pub node_id: u64,
+    pub policy: &'a Policy,
+    pub monitor: &'a HealthMonitor,
+    pub shards: &'a ShardViews,
+    /// Whether the catalog and the shards are known to agree.
+    pub reconciled: bool,
+    pub log: &'a mut CatalogLog,
+    pub levels: &'a mut Levels,
+    pub memberships: &'a mut Memberships,
+    pub collector: &'a mut Collector,
+    pub out: &'a mut Outgoing,
+    pub now_ms: u64,
+}
+
+#[derive(Debug)]
+struct Job {
+    connection: ConnectionId,
+    deadline_ms: u64,
+    stage: Stage,
+}
+
+#[derive(Debug)]
+enum Stage {
+    /// The catalog's entry with this index has to be applied.
+    Editing(u64, Route, Then),
+    /// The topic's shards have to apply the commands with these serials.
+    Applying {
+        route: Route,
+        serials: Vec<(ShardId, u64)>,
+        edited: bool,
+        tally: Tally,
+        then: Then,
+    },
+    /// This many shards have yet to take a new member in.
+    Assigning(usize, Joined),
+    /// One answer for each ticket from the job's own on.
+    Querying(Vec<Option<QueryAnswer>>),
+    Transferring(u64),
+    Upgrading,
+    Done(AdminAnswer),
+}
+
+impl Requests {
+    pub fn ask(&mut self, asker: ConnectionId, request: AdminRequest, on: &mut RequestContext<'_>) {
+        self.begin(asker, request, on.now_ms + PATIENCE_MS, on);
+    }
+
+    pub fn close(&mut self, connection: ConnectionId) {
+        self.waiting.retain(|(asker, ..)| *asker != connection);
+        self.jobs.retain(|_, job| job.connection != connection);
+    }
+
+    /// The node that leadership is being handed to.
+    pub fn successor(&self) -> Option<u64> {
+        self.jobs.values().find_map(|job| match job.stage {
+            Stage::Transferring(successor) => Some(successor),
+            _ => None,
+        })
+    }
+
+    /// Refuses the requests whose edit may never commit. It must run before another leader's
+    /// entries are applied.
+    pub fn abandon_edits(&mut self, out: &mut Outgoing) {
+        for (_, job) in self.jobs.extract_if(.., |_, job| matches!(job.stage, Stage::Editing(..))) {
+            out.answer(job.connection, Err(Refusal::MetadataReadOnly));
+        }
+    }
+
+    /// Goes on with every request that can.
+    pub fn advance(&mut self, on: &mut RequestContext<'_>) {
+        for (ticket, job) in std::mem::take(&mut self.jobs) {
+            self.advance_job(ticket, job, on);
+        }
+        // A node that is still recovering is worth waiting for, however long it takes.
+        while on.monitor.has_started()
+            && let Some((asker, ..)) = self.waiting.pop_front_if(|(.., ms)| *ms <= on.now_ms)
+        {
+            on.out.answer(asker, Err(Refusal::Busy));
+        }
+        for _ in 0..self.waiting.len() {
+            if on.monitor.can_commit() && !(on.reconciled && on.log.takes_edits()) {
+                break;
+            }
+            let Some((asker, request, deadline_ms)) = self.waiting.pop_front() else { break };
+            self.begin(asker, request, deadline_ms, on);
+        }
+    }
+
+    pub fn on_assigned(&mut self, ticket: u64) {
+        if let Some(Job { stage: Stage::Assigning(shards, _), .. }) = self.jobs.get_mut(&ticket) {
+            *shards -= 1;
+        }
+    }
+
+    pub fn on_applied(&mut self, shard: ShardId, serial: u64, counts: Tally) {
+        for job in self.jobs.values_mut() {
+            if let Stage::Applying { serials, tally, .. } = &mut job.stage
+                && serials.contains(&(shard, serial))
+            {
+                *tally = [tally[0] + counts[0], tally[1] + counts[1]];
+            }
+        }
+    }
+
+    pub fn on_query_result(
+        &mut self,
+        ticket: u64,
+        result: Result<QueryAnswer, Refusal>,
+        out: &mut Outgoing,
+    ) {
+        let Some((&first, job)) = self.jobs.range_mut(..=ticket).next_back() else { return };
+        let Stage::Querying(answers) = &mut job.stage else { return };
+        match (answers.get_mut((ticket - first) as usize), result) {
+            (None, _) => {}
+            (Some(slot), Ok(answer)) => *slot = Some(answer),
+            (Some(_), Err(refusal)) => {
+                out.answer(job.connection, Err(refusal));
+                self.jobs.remove(&first);
+            }
+        }
+    }
+
+    fn begin(
+        &mut self,
+        connection: ConnectionId,
+        request: AdminRequest,
+        deadline_ms: u64,
+        on: &mut RequestContext<'_>,
+    ) {
+        let term = on.log.replica().term();
+        let planned = plan(&request, on.log.catalog(), on.policy, on.shards.count(), term);
+        let need = match (&request, &planned) {
+            (AdminRequest::Report(_), _) => Need::Nothing,
+            (AdminRequest::Resolve(_), Ok(_)) => Need::KnownRoute,
+            (AdminRequest::Resolve(_), Err(_)) => Need::UnknownRoute,
+            (AdminRequest::ClusterStatus, _) => Need::Status,
+            (AdminRequest::Upgrade, _) => Need::Upgrade,
+            (_, Ok(Plan::Shards(_, Some(_), _))) => Need::Edit,
+            _ => Need::Read,
+        };
+        let planned = match admit(need, on.node_state(need), on.monitor.has_started()) {
+            Admission::Serve => planned,
+            Admission::Wait => return self.waiting.push_back((connection, request, deadline_ms)),
+            Admission::Refuse(refusal) => Err(refusal),
+        };
+        // A query takes one ticket for each partition.
+        let queries = if let Ok(Plan::Query(queries)) = &planned { queries.len() } else { 0 };
+        let ticket = on.out.tickets(queries as u64 + 1);
+        let stage = match planned {
+            Ok(Plan::Report(filter)) => return on.collector.request(connection, filter),
+            Ok(Plan::Answer(answer)) => Ok(Stage::Done(answer)),
+            Ok(Plan::ClusterStatus) => Ok(Stage::Done(AdminAnswer::Cluster(on.cluster().status()))),
+            Ok(Plan::Shards(route, Some(edit), then)) => {
+                Ok(Stage::Editing(on.log.propose(&[edit]), route, then))
+            }
+            Ok(Plan::Shards(route, None, then)) => Ok(on.applying(route, false, then)),
+            Ok(Plan::Query(queries)) => on.query(ticket, queries),
+            Ok(Plan::Upgrade) => on.upgrade(),
+            Ok(Plan::Transfer(to)) => on.transfer(to),
+            Err(refusal) => Err(refusal),
+        };
+        match stage {
+            Ok(stage) => {
+                let job = Job { connection, deadline_ms: on.now_ms + PATIENCE_MS, stage };
+                self.advance_job(ticket, job, on);
+            }
+            Err(refusal) => on.out.answer(connection, Err(refusal)),
+        }
+    }
+
+    fn advance_job(&mut self, ticket: u64, mut job: Job, on: &mut RequestContext<'_>) {
+        let cut_off = !on.monitor.can_commit() && !on.monitor.is_electing(on.now_ms);
+        let is_late = on.now_ms >= job.deadline_ms;
+        let answer = loop {
+            job.stage = match job.stage {
+                Stage::Done(answer) => break Ok(answer),
+                Stage::Editing(index, route, then) if on.log.replica().applied() >= index => {
+                    on.applying(route, true, then)
+                }
+                Stage::Applying { route, serials, edited, tally, then }
+                    if on.shards.have_applied(&serials) || (cut_off && !edited) =>
+                {
+                    match then {
+                        Then::Answer(answer) => break Ok(answer),
+                        Then::Count => break Ok(AdminAnswer::Count(tally[0])),
+                        Then::Moved => break Ok(AdminAnswer::Moved(tally[0], tally[1])),
+                        Then::Join(who) => match on.join(ticket, job.connection, who, route) {
+                            Ok((joined, shards)) => Stage::Assigning(shards, joined),
+                            Err(refusal) => break Err(refusal),
+                        },
+                    }
+                }
+                Stage::Assigning(shards, joined) if shards == 0 || is_late => {
+                    break Ok(AdminAnswer::Joined(joined));
+                }
+                Stage::Querying(answers) if answers.iter().all(Option::is_some) => {
+                    break Ok(AdminAnswer::QueryAnswers(answers.into_iter().flatten().collect()));
+                }
+                Stage::Transferring(to) if on.log.replica().leader() == Some(to) => {
+                    break Ok(AdminAnswer::Leader(to));
+                }
+                Stage::Upgrading if level_in_force(on.log.catalog(), on.shards) == Level::KNOWN => {
+                    break Ok(AdminAnswer::Level(Level::KNOWN));
+                }
+                Stage::Editing(..) | Stage::Applying { .. } | Stage::Upgrading if cut_off => {
+                    break Err(Refusal::MetadataReadOnly);
+                }
+                _ if is_late => break Err(Refusal::Busy),
+                _ => return drop(self.jobs.insert(ticket, job)),
+            };
+        };
+        on.out.answer(job.connection, answer);
+    }
+}
+
+impl RequestContext<'_> {
+    fn cluster(&self) -> Cluster<'_> {
+        let (node_id, role) = (self.node_id, self.monitor.health().role);
+        Cluster { node_id, role, log: self.log, levels: self.levels, shards: self.shards }
+    }
+
+    /// The leader, if this node follows one.
+    fn followed(&self) -> Option<u64> {
+        let health = self.monitor.health();
+        health.leader_id.filter(|_| health.role == Role::Follower)
+    }
+
+    fn node_state(&self, need: Need) -> NodeState {
+        match self.followed() {
+            Some(leader) => NodeState::Following {
+                leader,
+                leader_is_first_release: self.levels.known_by(leader) == Some(Level::FIRST),
+            },
+            None if self.monitor.can_commit() => NodeState::Leading {
+                reconciled: self.reconciled,
+                takes_edits: self.log.takes_edits(),
+                // It takes a walk over the pending commands, so only those who care pay for it.
+                switching: matches!(need, Need::Status) && self.cluster().is_switching(),
+            },
+            None if self.monitor.is_electing(self.now_ms) => NodeState::Electing,
+            None => NodeState::CutOff,
+        }
+    }
+
+    fn applying(&self, route: Route, edited: bool, then: Then) -> Stage {
+        let serials = self.log.catalog().outstanding(&route);
+        Stage::Applying { route, serials, edited, tally: [0; 2], then }
+    }
+
+    fn query(&mut self, first: u64, queries: Vec<(PartitionId, Query)>) -> Result<Stage, Refusal> {
+        let shard_of = |(id, _): &(PartitionId, Query)| {
+            let topic = self.log.catalog().topics.get(&id.topic()).ok_or(Refusal::UnknownTopic)?;
+            let shard = topic.route.shards.get(usize::from(id.number()));
+            shard.copied().ok_or(Refusal::UnknownPartition)
+        };
+        let shards = queries.iter().map(shard_of).collect::<Result<Vec<_>, _>>()?;
+        let stage = Stage::Querying(queries.iter().map(|_| None).collect());
+        for ((ticket, shard), (partition, query)) in (first..).zip(shards).zip(queries) {
+            self.out.tell_shard(shard, ShardMail::Query(ticket, partition, query));
+        }
+        Ok(stage)
+    }
+
+    fn upgrade(&mut self) -> Result<Stage, Refusal> {
+        let is_due = self.log.catalog().level < Level::KNOWN;
+        let peers = self.log.replica().peers().filter(|_| is_due);
+        let peers: Vec<_> = peers.map(|peer| (peer, self.cluster().is_up(peer))).collect();
+        self.levels.upgrade(&peers).map(|()| Stage::Upgrading)
+    }
+
+    fn transfer(&self, to: Option<u64>) -> Result<Stage, Refusal> {
+        let replica = self.log.replica();
+        let is_fit = |to: &u64| *to == self.node_id || replica.is_in_sync(*to);
+        let successor = to.or_else(|| replica.successor()).filter(is_fit);
+        successor.map(Stage::Transferring).ok_or(Refusal::NoSuccessor)
+    }
+
+    /// The group may have been deleted, or the leadership lost, since the request was planned.
+    fn join(
+        &mut self,
+        ticket: u64,
+        connection: ConnectionId,
+        applicant: Applicant,
+        route: Route,
+    ) -> Result<(Joined, usize), Refusal> {
+        if let Some(leader) = self.followed() {
+            return Err(Refusal::NotLeader(leader));
+        }
+        let topic = self.log.catalog().topics.get(&route.topic).ok_or(Refusal::UnknownTopic)?;
+        if topic.groups.values().all(|known| known.id != applicant.group) {
+            return Err(Refusal::UnknownGroup);
+        }
+        let term = self.log.replica().term();
+        self.memberships.join(connection, applicant, route, term, ticket, self.out)
+    }
+}

@@ -1,0 +1,152 @@
+//! What a request comes to, given the catalog as it is.
+
+use crate::controller::membership::Applicant;
+use crate::mail::{AdminAnswer, AdminRequest, Outline, Query};
+use crate::model::report::Filter;
+use crate::model::{PartitionId, Policy, Refusal, Route};
+use crate::state::Command;
+use crate::state::catalog::{Catalog, Edit, Group, Topic};
+
+pub enum Plan {
+    Answer(AdminAnswer),
+    /// Commit the edit, if there is one; wait for the topic's shards; and then go on.
+    Shards(Route, Option<Edit>, Then),
+    Query(Vec<(PartitionId, Query)>),
+    Report(Filter),
+    Transfer(Option<u64>),
+    ClusterStatus,
+    Upgrade,
+}
+
+/// What follows once the shards have applied their commands.
+#[derive(Debug)]
+pub enum Then {
+    Answer(AdminAnswer),
+    /// Answer with the first of the command's counts.
+    Count,
+    /// Answer with both.
+    Moved,
+    Join(Applicant),
+}
+
+fn group(topic: &Topic, name: &str) -> Result<Group, Refusal> {
+    topic.groups.get(name).copied().ok_or(Refusal::UnknownGroup)
+}
+
+fn existing(topic: &Topic, partitions: u16) -> Result<Plan, Refusal> {
+    let (route, actual) = (topic.route.clone(), topic.route.shards.len() as u16);
+    if partitions != 0 && partitions != actual {
+        return Err(Refusal::PartitionsMismatch(actual));
+    }
+    Ok(Plan::Shards(route.clone(), None, Then::Answer(AdminAnswer::Topic { route, existed: true })))
+}
+
+fn enqueue(topic: &Topic, command: Command, then: Then) -> Plan {
+    Plan::Shards(topic.route.clone(), Some(Edit::Command(topic.route.topic, command)), then)
+}
+
+pub fn plan(
+    request: &AdminRequest,
+    catalog: &Catalog,
+    policy: &Policy,
+    shards: u16,
+    epoch: u64,
+) -> Result<Plan, Refusal> {
+    Ok(match request {
+        &AdminRequest::Declare { ref name, partitions } => match catalog.named(name) {
+            Ok(topic) if partitions <= crate::model::MAX_PARTITIONS => existing(topic, partitions)?,
+            _ => {
+                let count =
+                    if partitions == 0 { policy.partition_default_count } else { partitions };
+                let route = catalog.place(name, count, shards)?;
+                let answer = AdminAnswer::Topic { route: route.clone(), existed: false };
+                Plan::Shards(
+                    route.clone(),
+                    Some(Edit::Create { route, epoch }),
+                    Then::Answer(answer),
+                )
+            }
+        },
+        AdminRequest::Lookup { name, partitions } => existing(catalog.named(name)?, *partitions)?,
+        AdminRequest::Resolve(id) => {
+            Plan::Answer(AdminAnswer::Route(catalog.numbered(*id)?.route.clone()))
+        }
+        AdminRequest::DeleteTopic(name) => {
+            let topic = catalog.named(name)?;
+            let answer = AdminAnswer::Topic { route: topic.route.clone(), existed: true };
+            enqueue(topic, Command::DeleteTopic(topic.route.topic), Then::Answer(answer))
+        }
+        AdminRequest::Purge(name) => {
+            let topic = catalog.named(name)?;
+            enqueue(topic, Command::Purge(topic.route.topic), Then::Count)
+        }
+        AdminRequest::Salvage(name) => {
+            let topic = catalog.named(name)?;
+            enqueue(topic, Command::Salvage(topic.route.topic), Then::Count)
+        }
+        AdminRequest::ConfigureTopic(name, change) => {
+            let topic = catalog.named(name)?;
+            let limits = change.applied_to(topic.limits);
+            let edit = Edit::Command(
+                topic.route.topic,
+                Command::ConfigureTopic(topic.route.topic, limits),
+            );
+            let edit = (limits != topic.limits).then_some(edit);
+            Plan::Shards(topic.route.clone(), edit, Then::Answer(AdminAnswer::Limits(limits)))
+        }
+        AdminRequest::Join { group: name, topic, start, address, window } => {
+            let topic = catalog.numbered(*topic)?;
+            let join =
+                |group| Then::Join(Applicant { group, address: address.clone(), window: *window });
+            match topic.groups.get(name) {
+                Some(group) => Plan::Shards(topic.route.clone(), None, join(group.id)),
+                None => {
+                    let (group, command) = catalog.new_group(topic, name, *start)?;
+                    enqueue(topic, command, join(group))
+                }
+            }
+        }
+        AdminRequest::CreateGroup(topic, name, start) => {
+            let topic = catalog.named(topic)?;
+            let existed = topic.groups.contains_key(name);
+            let then = Then::Answer(AdminAnswer::Group { existed });
+            match existed {
+                true => Plan::Shards(topic.route.clone(), None, then),
+                false => enqueue(topic, catalog.new_group(topic, name, *start)?.1, then),
+            }
+        }
+        AdminRequest::DeleteGroup { topic, group: name } => {
+            let topic = catalog.named(topic)?;
+            enqueue(
+                topic,
+                Command::DeleteGroup(group(topic, name)?.id),
+                Then::Answer(AdminAnswer::Done),
+            )
+        }
+        AdminRequest::ConfigureGroup(topic, name, change) => {
+            let topic = catalog.named(topic)?;
+            let group = group(topic, name)?;
+            let rules = change.applied_to(group.rules);
+            let edit = Edit::Command(topic.route.topic, Command::ConfigureGroup(group.id, rules));
+            let answer = Then::Answer(AdminAnswer::Rules(policy.rules(rules)));
+            Plan::Shards(topic.route.clone(), (rules != group.rules).then_some(edit), answer)
+        }
+        AdminRequest::Seek(topic, name, to) => {
+            let topic = catalog.named(topic)?;
+            enqueue(topic, Command::Seek(group(topic, name)?.id, to.clone()), Then::Moved)
+        }
+        AdminRequest::Outline(name) => {
+            let route = catalog.named(name)?.route.clone();
+            let pair = catalog.topics.range(route.topic.declared()..=route.topic.dlq());
+            let groups = pair.flat_map(|(id, topic)| {
+                topic.groups.iter().map(|(name, g)| (g.id, *id, name.clone()))
+            });
+            Plan::Answer(AdminAnswer::Outline(Outline { route, groups: groups.collect() }))
+        }
+        AdminRequest::Query(queries) => Plan::Query(queries.clone()),
+        AdminRequest::Report(filter) => Plan::Report(filter.clone()),
+        AdminRequest::Transfer(to) => Plan::Transfer(*to),
+        AdminRequest::ClusterStatus => Plan::ClusterStatus,
+        AdminRequest::Upgrade => Plan::Upgrade,
+    })
+}

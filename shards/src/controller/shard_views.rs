@@ -1,0 +1,181 @@
+//! What the controller knows of each of its node's shards, and what it has told them.
+
+use super::membership::Memberships;
+use super::outgoing::Outgoing;
+use crate::mail::internal::{NodeStatus, ShardMail, ShardStatus};
+use crate::model::{ElectionPolicy, Health, Role, ShardId, TICK_MS};
+use crate::replica::STALLED_MS;
+use crate::state::catalog::Catalog;
+use crate::stored::peer::Room;
+
+#[derive(Debug)]
+pub struct ShardViews {
+    views: Vec<View>,
+}
+
+#[derive(Debug, Default)]
+struct View {
+    status: Option<ShardStatus>,
+    /// Counted in ticks, so that a pause of the whole process makes no shard look silent.
+    silent_ticks: u64,
+    /// The serial of the last command that it is known to have applied.
+    applied: u64,
+    /// The era that commands were last sent to, and the serial of the last of them.
+    sent: (u64, u64),
+    told: Option<NodeStatus>,
+    stopped: bool,
+}
+
+impl ShardViews {
+    pub fn new(count: u16) -> Self {
+        Self { views: (0..count).map(|_| View::default()).collect() }
+    }
+
+    pub fn count(&self) -> u16 {
+        self.views.len() as u16
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = ShardId> + use<> {
+        (0..self.count()).map(ShardId)
+    }
+
+    pub fn tick(&mut self) {
+        self.views.iter_mut().for_each(|view| view.silent_ticks += 1);
+    }
+
+    pub fn on_status(&mut self, shard: ShardId, status: ShardStatus) {
+        let view = &mut self.views[usize::from(shard.0)];
+        (view.status, view.silent_ticks) = (Some(status), 0);
+        // A replica that starts afresh may come back with another history.
+        view.applied = if status.rejoining { 0 } else { view.applied }.max(status.serial);
+    }
+
+    pub fn on_applied(&mut self, shard: ShardId, serial: u64) {
+        let view = &mut self.views[usize::from(shard.0)];
+        view.applied = view.applied.max(serial);
+    }
+
+    pub fn on_stopped(&mut self, shard: ShardId) {
+        self.views[usize::from(shard.0)].stopped = true;
+    }
+
+    /// Each shard's last status, however old. A shard that is still recovering has none.
+    pub fn statuses(&self) -> impl Iterator<Item = Option<ShardStatus>> + Clone {
+        self.views.iter().map(|view| view.status)
+    }
+
+    /// The same, with none for a shard that has fallen silent.
+    pub fn fresh_statuses(&self) -> impl Iterator<Item = Option<ShardStatus>> {
+        let views = self.views.iter();
+        views.map(|view| view.status.filter(|_| view.silent_ticks < STALLED_MS / TICK_MS))
+    }
+
+    pub fn has_applied(&self, shard: ShardId, serial: u64) -> bool {
+        self.views[usize::from(shard.0)].applied >= serial
+    }
+
+    pub fn have_applied(&self, serials: &[(ShardId, u64)]) -> bool {
+        serials.iter().all(|(shard, serial)| self.has_applied(*shard, *serial))
+    }
+
+    pub fn are_stopped(&self) -> bool {
+        self.views.iter().all(|view| view.stopped)
+    }
+
+    /// Tells each shard whom to follow and how much of the `room` is its own, if that has changed.
+    pub fn send_status(&mut self, health: Health, room: Room, out: &mut Outgoing) {
+        let election_policy = match (health.role, health.leader_id) {
+            (Role::Leader, _) => ElectionPolicy::Lead,
+            (Role::Follower, Some(leader)) => ElectionPolicy::Favour(leader),
+            _ => ElectionPolicy::Any,
+        };
+        let (count, early_trim_bytes) = (self.views.len() as u64, room.early_trim_bytes);
+        for (shard, view) in self.ids().zip(&mut self.views) {
+            let Some(status) = view.status else { continue };
+            let disk_limit_bytes = match room.headroom_bytes {
+                ..=0 => 0,
+                headroom => status.disk_bytes + (headroom as u64).div_ceil(count),
+            };
+            let node = NodeStatus { health, election_policy, disk_limit_bytes, early_trim_bytes };
+            if view.told.replace(node) != Some(node) {
+                out.tell_shard(shard, ShardMail::NodeStatus(node));
+            }
+        }
+    }
+
+    /// Sends each shard the commands that it has not applied, once for each of its eras.
+    pub fn send_commands(&mut self, catalog: &Catalog, groups: &Memberships, out: &mut Outgoing) {
+        for (&shard, queue) in &catalog.queues {
+            let view = &mut self.views[usize::from(shard.0)];
+            let Some(era) = view.status.and_then(|status| status.serving) else { continue };
+            let is_new = view.sent.0 != era;
+            let after = view.applied.max(if is_new { 0 } else { view.sent.1 });
+            let commands: Vec<_> =
+                queue.pending.iter().filter(|(serial, _)| *serial > after).cloned().collect();
+            view.sent = (era, commands.last().map_or(after, |(last, _)| *last));
+            if !commands.is_empty() {
+                out.tell_shard(shard, ShardMail::Commands(era, commands));
+            }
+            // While the node was cut off, a member could join a group that the shard did not have.
+            if is_new {
+                for assignment in groups.assignments(shard) {
+                    out.tell_shard(shard, ShardMail::Assign(assignment));
+                }
+            }
+        }
+    }
+
+    /// How far each shard has come that has applied commands which the catalog still keeps.
+    pub fn progress_beyond(&self, catalog: &Catalog) -> Vec<(ShardId, u64)> {
+        let progress = catalog.queues.iter().filter_map(|(&shard, queue)| {
+            let applied = self.views[usize::from(shard.0)].applied;
+            (applied >= queue.pending.front()?.0).then_some((shard, applied))
+        });
+        progress.collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::controller::fixtures::WELL;
+    use crate::mail::internal::Envelope;
+    use crate::state::Command;
+    use crate::state::catalog::Edit;
+
+    const SHARD: ShardId = ShardId(0);
+
+    #[test]
+    fn a_command_goes_once_to_each_era_until_it_is_applied() {
+        let (mut views, mut catalog) = (ShardViews::new(1), Catalog::default());
+        let route = catalog.place("orders", 1, 1).unwrap();
+        let topic = route.topic;
+        catalog.edit(Edit::Create { route, epoch: 1 });
+        catalog.edit(Edit::Command(topic, Command::Purge(topic)));
+        let mut sent = |serving, serial| {
+            let mut out = Outgoing::default();
+            views.on_status(SHARD, ShardStatus { serving, serial, ..WELL });
+            views.send_commands(&catalog, &Memberships::default(), &mut out);
+            let serials = out.drain().flat_map(|envelope| match envelope {
+                Envelope::Shard(_, ShardMail::Commands(_, commands)) => commands,
+                other => panic!("{other:?}"),
+            });
+            serials.map(|(serial, _)| serial).collect::<Vec<_>>()
+        };
+        let rounds = [(None, 0), (Some(1), 0), (Some(1), 0), (Some(2), 1), (Some(3), 2)];
+        let expected: [&[u64]; 5] = [&[], &[1, 2], &[], &[2], &[]];
+        assert_eq!(rounds.map(|(era, serial)| sent(era, serial)), expected);
+        assert_eq!(views.progress_beyond(&catalog), [(SHARD, 2)]);
+    }
+
+    #[test]
+    fn a_shard_is_silent_after_two_seconds_of_ticks() {
+        let mut views = ShardViews::new(1);
+        views.on_status(SHARD, WELL);
+        let is_heard = |_: &u64| {
+            views.tick();
+            views.fresh_statuses().all(|status| status.is_some())
+        };
+        assert_eq!((1..100).take_while(is_heard).last(), Some(STALLED_MS / TICK_MS - 1));
+    }
+}

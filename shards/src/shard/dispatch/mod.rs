@@ -1,0 +1,375 @@
+//! Hands a shard's messages to the members of its groups, and acts on their ACKs and NACKs.
+//!
+//! Each event only changes lanes and marks them as touched. [`Dispatcher::review`] then draws the
+//! consequences once for each: credit, dead letters, hand-overs, timers and new work.
+
+mod dead_lettering;
+mod held_budget;
+mod lanes;
+mod lending;
+mod members;
+#[cfg(test)]
+mod tests;
+
+use mortarmq_storage::record::Batch;
+
+use self::dead_lettering::move_dead_letters;
+use self::held_budget::HeldBudget;
+use self::lanes::Lanes;
+use self::members::{Members, return_credit};
+use super::cache::{BatchCache, Read, ReadResult};
+use super::lane::{ERA_SHIFT, Ended, Lane, LaneContext, Round, Target};
+use super::leadership::Leadership;
+use super::outgoing::Outgoing;
+use super::proposal::Proposal;
+use crate::mail::internal::Assignment;
+use crate::mail::{Disposition, Loan, Next, ToConnection};
+use crate::model::{ConnectionId, Estimator, GroupId, MemberId, Now, PartitionId, Policy, Refusal};
+use crate::state::{LaneKey, ShardState};
+
+pub struct Dispatcher {
+    policy: Policy,
+    lanes: Lanes,
+    members: Members,
+    cache: BatchCache,
+    held: HeldBudget,
+    context: LaneContext,
+    /// Empty between reviews. It is kept for its memory.
+    reviewing: Vec<LaneKey>,
+}
+
+/// Members and their requests.
+impl Dispatcher {
+    pub fn new(policy: Policy, budget_bytes: u64, seed: u64) -> Self {
+        Self {
+            policy,
+            lanes: Lanes::default(),
+            members: Members::default(),
+            cache: BatchCache::new(budget_bytes),
+            held: HeldBudget::new(budget_bytes),
+            context: LaneContext::new(seed, policy.e2e_latency_enabled),
+            reviewing: Vec::new(),
+        }
+    }
+
+    /// Takes the time by the shard's own clock, which is `ahead_us` past the wall clock.
+    pub fn set_time(&mut self, now: Now, ahead_us: i64) {
+        (self.context.now, self.context.ahead_us) = (now, ahead_us);
+    }
+
+    /// Takes the owners that the controller wants.
+    pub fn assign(&mut self, assignment: Assignment, state: &ShardState) {
+        let Assignment { group, epochs, subscribers, .. } = assignment;
+        for (partition, subscriber) in subscribers {
+            if let Some(lane) = self.open(LaneKey { partition, group }, state) {
+                lane.target = Target { subscriber, epochs };
+            }
+        }
+    }
+
+    /// Spends a loan, and sends the deliveries.
+    pub fn lend(&mut self, loan: Loan, state: &ShardState, out: &mut Outgoing) {
+        let Self { lanes, members, cache, held, context, .. } = self;
+        let mut round = Round { loan, runs: Vec::new(), alone: false };
+        let next = members.get_mut(loan.member).map_or(Next::Idle, |member| {
+            lending::spend(&mut round, member, lanes, cache, held, context, state)
+        });
+        let (member, shard, Round { runs, alone, .. }) = (loan.member, out.shard(), round);
+        out.send(loan.connection, ToConnection::Delivered { member, shard, runs, alone, next });
+    }
+
+    /// Acts on an ACK or a NACK. If nothing can be committed, it still ends the delivery, and the
+    /// member gets the `refusal`.
+    #[inline]
+    pub fn settle(
+        &mut self,
+        disposition: &Disposition,
+        refusal: Option<Refusal>,
+    ) -> Result<(), Refusal> {
+        let key = LaneKey { partition: disposition.partition, group: disposition.group };
+        let lane = self.lanes.touch(key).ok_or(refusal.unwrap_or(Refusal::StaleOwner))?;
+        lane.judge(disposition, &mut self.context)?;
+        refusal.map_or(Ok(()), Err)
+    }
+
+    /// A member gives back what it holds of a partition that is being taken from it.
+    pub fn give_back(&mut self, member: MemberId, partition: PartitionId, epoch: u64) {
+        let Some(key) = self.members.get(member).map(|member| member.lane(partition)) else {
+            return;
+        };
+        let is_revoked = |lane: &Lane| lane.owner.is_some_and(|o| o.revoked && o.epoch == epoch);
+        if let Some(lane) = self.lanes.touch_if(key, is_revoked).filter(|lane| is_revoked(lane)) {
+            lane.recall(false, &mut self.context);
+        }
+    }
+
+    /// A member is gone. If its connection was `lost`, that spends an attempt.
+    pub fn detach(&mut self, member: MemberId, lost: bool) {
+        for key in self.members.get(member).into_iter().flat_map(|member| member.lanes()) {
+            let lane = self.lanes.touch(key).expect("a member's lanes are open");
+            lane.recall(lost, &mut self.context);
+            lane.target.subscriber.take_if(|subscriber| subscriber.member == member);
+            lane.owner.iter_mut().for_each(|owner| owner.revoked = true);
+        }
+    }
+
+    pub fn set_unread(&mut self, member: MemberId, stopped: bool) {
+        if let Some(member) = self.members.get_mut(member) {
+            member.set_unread(stopped, self.context.now.ms());
+        }
+    }
+
+    /// Ends the leases that are over, and readies the retries that are due. A lease costs no attempt
+    /// if the broker is to blame: if it has not read the connection, or `is_paused` says so.
+    pub fn expire(&mut self, is_paused: impl Fn(ConnectionId) -> bool) {
+        let now_ms = self.context.now.ms();
+        while let Some(lane) = self.lanes.poll_due(now_ms) {
+            let member = lane.owner.and_then(|owner| self.members.get(owner.subscriber.member));
+            let excused = member
+                .is_some_and(|own| own.is_unread(now_ms) || is_paused(own.subscriber().connection));
+            lane.expire(excused, &mut self.context);
+        }
+    }
+
+    /// When [`Dispatcher::expire`] next has something to do.
+    pub fn due_ms(&self) -> Option<u64> {
+        self.lanes.due_ms()
+    }
+
+    pub fn connection_of(&self, member: MemberId) -> Option<ConnectionId> {
+        self.members.get(member).map(|member| member.subscriber().connection)
+    }
+
+    pub fn lane(&self, key: LaneKey) -> Option<&Lane> {
+        self.lanes.get(key)
+    }
+
+    pub fn e2e_latency(&self) -> Option<&Estimator> {
+        self.context.e2e.as_ref()
+    }
+}
+
+/// Reviews, and what they add to the log.
+impl Dispatcher {
+    /// Draws the consequences of what happened to lanes since the last review.
+    pub fn review(
+        &mut self,
+        state: &ShardState,
+        leadership: &Leadership,
+        proposal: &mut Proposal,
+        out: &mut Outgoing,
+    ) {
+        assert_eq!(self.context.durable, leadership.is_serving(), "lanes follow the leadership");
+        // One member's credit goes back in one mail, however many of its lanes have some.
+        let mut ended: Option<Ended> = None;
+        let mut touched = self.lanes.take_touched(std::mem::take(&mut self.reviewing));
+        for key in touched.drain(..) {
+            let Some(lane) = self.lanes.get_mut(key) else { continue };
+            match (lane.take_ended(), &mut ended) {
+                (None, _) => {}
+                (Some(own), Some(sum)) if sum.subscriber == own.subscriber => {
+                    sum.count += own.count;
+                    sum.value_bytes += own.value_bytes;
+                }
+                (Some(own), other) => return_credit(other.replace(own), out),
+            }
+            if lane.next_dead_letter().is_some() && leadership.commit_refusal().is_none() {
+                move_dead_letters(lane, &mut self.cache, &mut self.context, state, proposal);
+            }
+            self.members.hand_over(lane, &mut self.context, out);
+            self.requeue(key, state, out);
+        }
+        self.reviewing = touched;
+        self.balance_held(state, out);
+        return_credit(ended, out);
+        if leadership.is_serving() {
+            proposal.record(self.context.records.drain(..));
+        } else {
+            // ACKs that were refused must not commit, or a key's later message could be settled
+            // before its earlier one.
+            self.lanes.drain_acks().for_each(drop);
+            self.context.records.clear();
+        }
+    }
+
+    fn requeue(&mut self, key: LaneKey, state: &ShardState, out: &mut Outgoing) {
+        let Some(lane) = self.lanes.reviewed(key) else { return };
+        self.held.account(lane);
+        self.cache.account(lane);
+        let last = state.partitions.get(&key.partition).map_or(0, |partition| partition.last);
+        self.members.offer(lane, last, out);
+    }
+
+    /// Takes memory from the ordered lanes that have too much, and wakes those that now have room.
+    fn balance_held(&mut self, state: &ShardState, out: &mut Outgoing) {
+        for key in self.held.take_oversized(&self.lanes) {
+            if !self.lanes.get_mut(key).is_some_and(|lane| self.held.shrink(lane)) {
+                break;
+            }
+            self.requeue(key, state, out);
+        }
+        let mut room_bytes = self.held.common_room_bytes();
+        while let Some(key) = self.held.poll_resumable(&mut room_bytes) {
+            self.requeue(key, state, out);
+        }
+    }
+
+    /// Whether [`Dispatcher::collect`] has anything to add.
+    pub fn has_records(&self) -> bool {
+        self.lanes.has_acks() || !self.context.records.is_empty()
+    }
+
+    /// Adds all that lanes have decided to the proposal. ACKs wait for this, so that they merge.
+    pub fn collect(&mut self, proposal: &mut Proposal) {
+        proposal.record(self.context.records.drain(..).chain(self.lanes.drain_acks()));
+    }
+
+    /// Whether half of the era's delivery ids are used.
+    pub fn needs_new_era(&self) -> bool {
+        self.context.last_id >> (ERA_SHIFT - 1) & 1 == 1
+    }
+}
+
+/// Following the log and the leadership.
+impl Dispatcher {
+    /// Wakes the lanes of a batch's partition, and caches it if any has a member.
+    pub fn batch_committed(&mut self, batch: Batch, readable: bool, state: &ShardState) {
+        let id = PartitionId(batch.header.stream.0);
+        let Some(partition) = state.partitions.get(&id).filter(|_| !self.lanes.is_empty()) else {
+            return;
+        };
+        let mut consumed = false;
+        for &group in partition.groups.keys() {
+            let sleeps = |lane: &Lane| lane.owner.is_some() && !lane.status.queued;
+            let lane = self.lanes.touch_if(LaneKey { partition: id, group }, sleeps);
+            consumed |= lane.is_some_and(|lane| lane.owner.is_some());
+        }
+        if consumed && readable {
+            self.cache.insert(id, batch);
+        }
+    }
+
+    pub fn entry_committed(&mut self, payload_bytes: usize) {
+        self.cache.seal(payload_bytes);
+    }
+
+    /// A lane's replicated ledger has settled more, which may free some of its keys.
+    pub fn settling_committed(&mut self, key: LaneKey, state: &ShardState) {
+        let ledger = state.partitions.get(&key.partition).and_then(|p| p.groups.get(&key.group));
+        if let Some(committed) = ledger
+            && let Some(lane) = self.lanes.touch_if(key, Lane::is_settling)
+        {
+            lane.free_keys(committed);
+        }
+    }
+
+    /// Takes messages out of a lane, because an entry has settled them without its doing.
+    pub fn withdraw(&mut self, key: LaneKey, first: u64, last: u64) {
+        if let Some(lane) = self.lanes.touch(key) {
+            lane.withdraw(first, last);
+        }
+    }
+
+    pub fn era_committed(&mut self, era: u64) {
+        self.context.last_id = self.context.last_id.max(era << ERA_SHIFT);
+    }
+
+    /// The shard can commit from now on, so what lanes did meanwhile is thrown away.
+    pub fn start_serving(&mut self, state: &ShardState, out: &mut Outgoing) {
+        self.context.durable = true;
+        self.rebuild_where(|_| true, state, out);
+        // Dead letters must move even if their group has no member.
+        for (&partition, known) in &state.partitions {
+            for (&group, ledger) in &known.groups {
+                if ledger.tries.values().any(|tries| tries.dead_letter.is_some()) {
+                    self.open(LaneKey { partition, group }, state);
+                }
+            }
+        }
+    }
+
+    pub fn step_down(&mut self) {
+        self.context.durable = false;
+        self.context.records.clear();
+    }
+
+    /// The node follows another, and so delivers nothing. While the shard still `leads`, its lanes
+    /// stay: they know more than the ledgers do, until its own entries have committed.
+    pub fn stop_delivering(&mut self, leads: bool, out: &mut Outgoing) {
+        self.members.ids().into_iter().for_each(|member| self.detach(member, false));
+        self.lanes.iter_mut().for_each(|lane| lane.target.subscriber = None);
+        if !leads {
+            let keys: Vec<_> = self.lanes.iter().map(|lane| lane.key).collect();
+            keys.into_iter().for_each(|key| drop(self.close(key, out)));
+            self.cache.clear_tail();
+        }
+    }
+
+    /// The state is a checkpoint's or a snapshot's now.
+    pub fn state_replaced(&mut self, state: &ShardState, out: &mut Outgoing) {
+        self.cache.clear_tail();
+        self.rebuild_where(|_| true, state, out);
+    }
+
+    pub fn rules_changed(&mut self, group: GroupId, state: &ShardState, out: &mut Outgoing) {
+        let Some(known) = state.groups.get(&group) else { return };
+        let rules = self.policy.rules(known.rules);
+        let reorders = |lane: &Lane| lane.key.group == group && lane.rules.ordered != rules.ordered;
+        if self.lanes.iter().any(reorders) {
+            self.rebuild_where(|key| key.group == group, state, out);
+        }
+        for partition in state.partitions_of(known.topic) {
+            if let Some(lane) = self.lanes.touch(LaneKey { partition, group }) {
+                lane.rules = rules;
+            }
+        }
+    }
+
+    /// Starts a lane afresh from its replicated ledger. Its member stays, under a new epoch.
+    pub fn rebuild(&mut self, key: LaneKey, state: &ShardState, out: &mut Outgoing) {
+        if let Some(old) = self.close(key, out)
+            && let Some(lane) = self.open(key, state)
+        {
+            (lane.target, lane.retries) = (old.target, old.retries);
+        }
+    }
+
+    fn rebuild_where(
+        &mut self,
+        which: impl Fn(&LaneKey) -> bool,
+        state: &ShardState,
+        out: &mut Outgoing,
+    ) {
+        let mut keys: Vec<_> = self.lanes.iter().map(|lane| lane.key).filter(which).collect();
+        keys.sort_unstable();
+        keys.into_iter().for_each(|key| self.rebuild(key, state, out));
+    }
+
+    /// Touches a lane, and first makes it if the state has its ledger.
+    fn open(&mut self, key: LaneKey, state: &ShardState) -> Option<&mut Lane> {
+        if self.lanes.get(key).is_none() {
+            let ledger = state.partitions.get(&key.partition)?.groups.get(&key.group)?;
+            let rules = self.policy.rules(state.groups.get(&key.group)?.rules);
+            self.lanes.insert(Lane::new(key, ledger.clone(), rules));
+            self.era_committed(state.era);
+        }
+        self.lanes.touch(key)
+    }
+
+    fn close(&mut self, key: LaneKey, out: &mut Outgoing) -> Option<Lane> {
+        let mut lane = self.lanes.remove(key)?;
+        self.members.close(&mut lane, out);
+        self.cache.forget(&mut lane);
+        self.held.forget(&mut lane);
+        Some(lane)
+    }
+
+    /// The next read for a lane that is behind, if there is room for it.
+    pub fn poll_read(&mut self) -> Option<Read> {
+        self.cache.poll_read(self.lanes.iter_mut(), self.held.taken_bytes(), self.context.now.ms())
+    }
+
+    pub fn loaded(&mut self, key: LaneKey, from: u64, result: ReadResult) {
+        self.cache.loaded(self.lanes.touch(key), from, result, self.context.now.ms());
+    }
+}

@@ -1,0 +1,246 @@
+//! Takes a connection's requests in, in order, and answers them once they are committed.
+
+mod fence_table;
+#[cfg(test)]
+mod tests;
+mod waiters;
+
+use bytes::Bytes;
+use fnv::FnvHashMap;
+
+use self::fence_table::FenceTable;
+pub use self::waiters::Waiter;
+use self::waiters::{Unanswered, Waiters};
+use super::outgoing::Outgoing;
+use super::proposal::Proposal;
+use crate::mail::internal::FromShard;
+use crate::mail::{Disposition, Op, Outcome, Publish, Requests, ToConnection};
+use crate::model::{ConnectionId, PartitionId, Refusal};
+use crate::state::{Lookup, ShardState};
+
+#[derive(Debug)]
+pub struct Intake {
+    /// No new producer is taken once the dedup windows weigh this much.
+    producer_budget_bytes: u64,
+    fences: FenceTable,
+    waiters: Waiters,
+    deduplicated: FnvHashMap<PartitionId, u64>,
+    /// How many requests were refused, with the first refusal of each kind.
+    refusals: Vec<(Refusal, u64)>,
+}
+
+impl Intake {
+    pub fn new(producer_budget_bytes: u64) -> Self {
+        let (fences, waiters, deduplicated, refusals) = Default::default();
+        Self { producer_budget_bytes, fences, waiters, deduplicated, refusals }
+    }
+
+    /// Adds the publishes to the proposal, unless there is a `refusal` for them, and has `settle`
+    /// act on the ACKs and NACKs. The result goes to [`Intake::await_commit`].
+    pub fn execute(
+        &mut self,
+        requests: Requests,
+        refusal: Option<Refusal>,
+        state: &ShardState,
+        proposal: &mut Proposal,
+        mut settle: impl FnMut(&Disposition) -> Result<(), Refusal>,
+    ) -> Waiter {
+        let Requests { connection, ops, contents } = requests;
+        let (mut outcomes, mut contents) = (Vec::with_capacity(ops.len()), contents.as_slice());
+        let (mut fenced, mut repeats) = (self.fences.has(connection), false);
+        for op in &ops {
+            let outcome = match op {
+                Op::Disposition(disposition) => settle(disposition).map(|()| Outcome::Recorded),
+                Op::Publish(publish) => {
+                    let content;
+                    (content, contents) = contents.split_at(publish.content_bytes as usize);
+                    let passed = match refusal {
+                        Some(refusal) => Err(refusal),
+                        None if fenced => self.fences.pass(connection, publish),
+                        None => Ok(()),
+                    };
+                    let stored =
+                        passed.and_then(|()| self.publish(publish, content, state, proposal));
+                    if stored.is_err_and(Refusal::is_fencing) {
+                        self.fences.raise(connection, publish);
+                        fenced = true;
+                    }
+                    repeats |= matches!(stored, Ok(Outcome::Stored { deduplicated: true, .. }));
+                    stored
+                }
+            };
+            outcomes.push(outcome.unwrap_or_else(Outcome::Refused));
+        }
+        assert!(contents.is_empty(), "every byte belongs to a publish");
+        Waiter::Connection(Unanswered { connection, ops, outcomes, repeats })
+    }
+
+    /// The outcome is not complete yet. A new message's `commit_sequence` is the number of its slot
+    /// until [`Intake::propose`], and a repeated one's `sequence` is 0 while its original is not
+    /// committed.
+    #[inline]
+    fn publish(
+        &self,
+        &Publish { partition, origin, .. }: &Publish,
+        content: &[u8],
+        state: &ShardState,
+        proposal: &mut Proposal,
+    ) -> Result<Outcome, Refusal> {
+        let mut appender = proposal.appender(partition, state).ok_or(Refusal::UnknownTopic)?;
+        if origin.producer != 0 {
+            let window = || state.partitions.get(&partition)?.producers.get(&origin.producer);
+            match appender.highest_seq(origin.producer, || window()?.highest()) {
+                Some(highest) if origin.seq > highest => {}
+                Some(_) => {
+                    let committed = window().filter(|window| window.highest() >= Some(origin.seq));
+                    let sequence =
+                        committed.map_or(Ok(0), |window| stored_at(window.lookup(origin.seq)))?;
+                    return Ok(Outcome::Stored {
+                        sequence,
+                        commit_sequence: 0,
+                        deduplicated: true,
+                    });
+                }
+                None if state.producer_bytes >= self.producer_budget_bytes => {
+                    return Err(Refusal::TooManyProducers);
+                }
+                None => {}
+            }
+        }
+        let (sequence, slot) = appender.push(origin, content);
+        Ok(Outcome::Stored { sequence, commit_sequence: slot.into(), deduplicated: false })
+    }
+
+    /// Answers once everything that is staged or proposed is committed, which may be at once.
+    pub fn await_commit(
+        &mut self,
+        waiter: Waiter,
+        has_staged: bool,
+        state: &ShardState,
+        out: &mut Outgoing,
+    ) {
+        if let Some(waiter) = self.waiters.push(waiter, has_staged) {
+            self.answer(waiter, state, out);
+        }
+    }
+
+    /// Seals the proposal, and has `append` give the entry an index for its answers to wait for.
+    pub fn propose(
+        &mut self,
+        proposal: &mut Proposal,
+        appended_us: u64,
+        state: &ShardState,
+        append: impl FnOnce(Bytes) -> u64,
+    ) {
+        for outcomes in self.waiters.staged_outcomes() {
+            for outcome in outcomes {
+                if let Outcome::Stored { commit_sequence, deduplicated: false, .. } = outcome {
+                    *commit_sequence = proposal.last_in_slot(*commit_sequence);
+                }
+            }
+        }
+        self.waiters.proposed(append(proposal.seal(appended_us, state.level)));
+    }
+
+    /// Answers what waited for the entries up to `index`, which `state` now reflects.
+    pub fn applied(&mut self, index: u64, state: &ShardState, out: &mut Outgoing) {
+        while let Some(waiter) = self.waiters.poll(index) {
+            self.answer(waiter, state, out);
+        }
+    }
+
+    /// Refuses all that is unanswered, since it may yet commit or may not.
+    pub fn step_down(&mut self, refusal: Refusal, out: &mut Outgoing) {
+        for waiter in std::mem::take(&mut self.waiters).into_all() {
+            let Unanswered { connection, ops, mut outcomes, .. } = match waiter {
+                Waiter::Connection(unanswered) => unanswered,
+                Waiter::Query(ticket, _) => {
+                    out.tell_controller(FromShard::QueryResult(ticket, Err(refusal)));
+                    continue;
+                }
+            };
+            for (op, outcome) in ops.iter().zip(&mut outcomes) {
+                if !matches!(outcome, Outcome::Refused(refused) if refused.is_fencing()) {
+                    *outcome = Outcome::Refused(refusal);
+                    if let Op::Publish(publish) = op {
+                        self.fences.raise(connection, publish);
+                    }
+                }
+            }
+            self.send(connection, outcomes, out);
+        }
+    }
+
+    pub fn close(&mut self, connection: ConnectionId) {
+        self.waiters.close(connection);
+        self.fences.close(connection);
+    }
+
+    pub fn forget_partition(&mut self, partition: PartitionId) {
+        self.deduplicated.remove(&partition);
+    }
+
+    /// How many of a partition's publishes were answered as repeats.
+    pub fn deduplicated(&self, partition: PartitionId) -> u64 {
+        self.deduplicated.get(&partition).copied().unwrap_or(0)
+    }
+
+    pub fn refusals(&self) -> &[(Refusal, u64)] {
+        &self.refusals
+    }
+
+    fn answer(&mut self, waiter: Waiter, state: &ShardState, out: &mut Outgoing) {
+        let Unanswered { connection, ops, mut outcomes, repeats } = match waiter {
+            Waiter::Connection(unanswered) => unanswered,
+            Waiter::Query(ticket, answer) => {
+                return out.tell_controller(FromShard::QueryResult(ticket, Ok(answer)));
+            }
+        };
+        for (op, outcome) in ops.iter().zip(&mut outcomes).filter(|_| repeats) {
+            if let (Op::Publish(publish), Outcome::Stored { sequence, deduplicated: true, .. }) =
+                (op, *outcome)
+            {
+                *outcome = self.repeat(publish, sequence, state).unwrap_or_else(Outcome::Refused);
+            }
+        }
+        self.send(connection, outcomes, out);
+    }
+
+    /// The answer to a repeated publish, now that whatever it repeats is committed.
+    fn repeat(
+        &mut self,
+        &Publish { partition: id, origin, .. }: &Publish,
+        known: u64,
+        state: &ShardState,
+    ) -> Result<Outcome, Refusal> {
+        let partition = state.partitions.get(&id).ok_or(Refusal::UnknownTopic)?;
+        let window = partition.producers.get(&origin.producer);
+        let sequence = match known {
+            0 => stored_at(window.map_or(Lookup::Expired, |window| window.lookup(origin.seq)))?,
+            known => known,
+        };
+        *self.deduplicated.entry(id).or_default() += 1;
+        Ok(Outcome::Stored { sequence, commit_sequence: partition.last, deduplicated: true })
+    }
+
+    fn send(&mut self, connection: ConnectionId, outcomes: Vec<Outcome>, out: &mut Outgoing) {
+        for outcome in &outcomes {
+            if let Outcome::Refused(refusal) = outcome {
+                let kind = std::mem::discriminant;
+                match self.refusals.iter_mut().find(|(first, _)| kind(first) == kind(refusal)) {
+                    Some((_, count)) => *count += 1,
+                    None => self.refusals.push((*refusal, 1)),
+                }
+            }
+        }
+        out.send(connection, ToConnection::Answers { shard: out.shard(), outcomes });
+    }
+}
+
+fn stored_at(lookup: Lookup) -> Result<u64, Refusal> {
+    match lookup {
+        Lookup::Stored(sequence) => Ok(sequence),
+        Lookup::Gap => Err(Refusal::SeqGap),
+        Lookup::Expired => Err(Refusal::SeqExpired),
+    }
+}

@@ -1,0 +1,156 @@
+//! The next log entry, while it is being filled with messages and control records.
+//!
+//! It also remembers the sequences that earlier entries took, until those commit. A shard that
+//! stops leading throws all of this away.
+
+mod slots;
+mod tip;
+
+use std::collections::hash_map::Entry;
+
+use bytes::Bytes;
+use fnv::FnvHashMap;
+use mortarmq_storage::record::PayloadWriter;
+
+use self::slots::Slots;
+use self::tip::Tip;
+use crate::model::{Level, Origin, PartitionId};
+use crate::state::{ControlRecord, ShardState};
+use crate::stored::Control;
+
+#[derive(Debug, Default)]
+pub struct Proposal {
+    /// Each with the number of its slot, if it has messages in this entry.
+    tips: FnvHashMap<PartitionId, (Tip, Option<u32>)>,
+    slots: Slots,
+    records: Vec<ControlRecord>,
+}
+
+/// Adds messages to one partition.
+pub struct Appender<'a> {
+    partition: PartitionId,
+    tip: &'a mut Tip,
+    slot: &'a mut Option<u32>,
+    slots: &'a mut Slots,
+}
+
+impl Appender<'_> {
+    /// A producer's highest seq: an uncommitted one, or else the `committed` one.
+    #[inline]
+    pub fn highest_seq(
+        &mut self,
+        producer: u64,
+        committed: impl FnOnce() -> Option<u64>,
+    ) -> Option<u64> {
+        self.tip.highest(producer, committed)
+    }
+
+    /// Adds a message. Returns its sequence, and the number to give to [`Proposal::last_in_slot`].
+    #[inline]
+    pub fn push(&mut self, origin: Origin, content: &[u8]) -> (u64, u32) {
+        let sequence = self.tip.push(origin);
+        let slot = *self.slot.get_or_insert_with(|| self.slots.open(self.partition, sequence));
+        self.slots.push(slot, sequence, origin, content);
+        (sequence, slot)
+    }
+}
+
+impl Proposal {
+    /// `None` if the shard has no such partition.
+    #[inline]
+    pub fn appender(&mut self, partition: PartitionId, state: &ShardState) -> Option<Appender<'_>> {
+        let (tip, slot) = match self.tips.entry(partition) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                new.insert((Tip::after(state.partitions.get(&partition)?.last), None))
+            }
+        };
+        Some(Appender { partition, tip, slot, slots: &mut self.slots })
+    }
+
+    pub fn record(&mut self, records: impl IntoIterator<Item = ControlRecord>) {
+        self.records.extend(records);
+    }
+
+    /// The last sequence that this entry has for a slot's partition.
+    #[inline]
+    pub fn last_in_slot(&self, slot: u64) -> u64 {
+        self.slots.last(slot)
+    }
+
+    /// The size of its messages.
+    pub fn bytes(&self) -> usize {
+        self.slots.bytes()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty() && self.records.is_empty()
+    }
+
+    /// Makes the entry's payload, messages first, and starts the next one.
+    pub fn seal(&mut self, appended_us: u64, level: Level) -> Bytes {
+        for partition in self.slots.partitions() {
+            self.tips.entry(partition).and_modify(|(_, slot)| *slot = None);
+        }
+        let mut payload = PayloadWriter::default();
+        self.slots.seal(appended_us, &mut payload);
+        for record in self.records.drain(..) {
+            payload.control(|out| record.append(level, out));
+        }
+        payload.finish()
+    }
+
+    /// Drops what is assumed about partitions and producers, where the state now says the same.
+    pub fn prune(&mut self, state: &ShardState) {
+        self.tips.retain(|id, (tip, _)| {
+            let Some(partition) = state.partitions.get(id) else { return false };
+            tip.prune(|producer| partition.producers.get(&producer)?.highest());
+            tip.last() > partition.last
+        });
+    }
+
+    pub fn forget_partition(&mut self, partition: PartitionId) {
+        self.tips.remove(&partition);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use mortarmq_storage::record::batches;
+
+    use super::*;
+    use crate::shard::fixtures::{PARTITION, commit, content, state};
+
+    fn push(proposal: &mut Proposal, state: &ShardState, seq: u64, value: &[u8]) -> u64 {
+        let origin = Origin { producer: 7, seq };
+        proposal.appender(PARTITION, state).unwrap().push(origin, &content(value)).0
+    }
+
+    #[test]
+    fn sequences_and_seqs_run_on_over_entries_that_are_not_committed() {
+        let (mut proposal, mut state) = (Proposal::default(), state());
+        push(&mut proposal, &state, 10, b"a");
+        let first = proposal.seal(0, Level::FIRST);
+        assert_eq!(push(&mut proposal, &state, 11, b"b"), 2);
+        let second = proposal.seal(0, Level::FIRST);
+
+        commit(&mut state, &first);
+        proposal.prune(&state);
+        let mut appender = proposal.appender(PARTITION, &state).unwrap();
+        assert_eq!(appender.highest_seq(7, || Some(10)), Some(11));
+
+        commit(&mut state, &second);
+        proposal.prune(&state);
+        assert!(proposal.tips.is_empty() && proposal.is_empty());
+        assert!(proposal.appender(PartitionId(99), &state).is_none());
+    }
+
+    #[test]
+    fn a_partition_is_cut_into_batches_of_about_64_kib() {
+        let (mut proposal, state) = (Proposal::default(), state());
+        (1..=5).for_each(|seq| _ = push(&mut proposal, &state, seq, &[0; 30_000]));
+        let payload = proposal.seal(0, Level::FIRST);
+        let cuts = batches(&payload).map(|(_, batch)| (batch.header.first, batch.header.count));
+        assert_eq!(cuts.collect::<Vec<_>>(), [(1, 2), (3, 2), (5, 1)]);
+    }
+}

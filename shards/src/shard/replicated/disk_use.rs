@@ -1,0 +1,45 @@
+//! How much of the disk a shard takes, measured seldom but never too late for the watermark.
+
+use mortarmq_storage::{Log, Result};
+
+use crate::replica::Replica;
+
+pub struct DiskUse {
+    /// The size of the log's files when it was last measured.
+    bytes: u64,
+    /// What has been proposed since.
+    proposed_bytes: u64,
+    free_bytes: u64,
+}
+
+impl DiskUse {
+    pub fn new(log: &Log) -> Result<Self> {
+        let free_bytes = log.disk().free_bytes()?;
+        Ok(Self { bytes: log.disk_bytes(), proposed_bytes: 0, free_bytes })
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// The free space of the file system.
+    pub fn free_bytes(&self) -> u64 {
+        self.free_bytes
+    }
+
+    pub fn measure(&mut self, replica: &mut Replica) -> Result<()> {
+        (self.bytes, self.proposed_bytes) = (replica.log().disk_bytes(), 0);
+        // After an error the last figure stands. A made-up 0 would stop writes on every node.
+        let free_bytes = replica.log().disk().free_bytes();
+        self.free_bytes = replica.tolerate(free_bytes)?.unwrap_or(self.free_bytes);
+        Ok(())
+    }
+
+    /// Counts an entry, and measures again if that may have reached the limit.
+    pub fn proposed(&mut self, bytes: usize, limit_bytes: u64, log: &Log) {
+        self.proposed_bytes += bytes as u64;
+        if self.bytes + self.proposed_bytes >= limit_bytes {
+            (self.bytes, self.proposed_bytes) = (log.disk_bytes(), 0);
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Runs a shard on its own clock, and shows its times to clients by the wall clock.
+
+use mortarmq_storage::record::Batch;
+
+use crate::mail::internal::{ControllerMail, Envelope, FromShard};
+use crate::mail::{Event, QueryAnswer, Stage, ToConnection};
+use crate::model::clock::Reading;
+use crate::model::{Level, Now};
+use crate::replica::Replica;
+use crate::shard::machine::Shard;
+use crate::state::ControlRecord;
+
+/// How often a log that is being written records its clock.
+const RECORD_US: u64 = 1_000_000;
+
+/// The clock itself is the replica's, which passes it on to the peers.
+pub struct Timekeeper {
+    node_id: u64,
+    node_now: Now,
+    /// The last time that it wrote to the log.
+    recorded_us: u64,
+}
+
+impl Timekeeper {
+    pub fn new(node_id: u64) -> Self {
+        Self { node_id, node_now: Now::default(), recorded_us: 0 }
+    }
+
+    /// Takes the time by the node's clocks, and gives the shard its own, which it returns.
+    pub fn set(&mut self, node_now: Now, shard: &mut Shard, replica: &mut Replica) -> Now {
+        let own = replica.clock.read(node_now);
+        self.node_now = node_now;
+        shard.set_time(own, replica.clock.ahead_us());
+        own
+    }
+
+    /// Makes this node's clock the group's. All that earlier leaders wrote must be applied.
+    pub fn lead(&mut self, shard: &mut Shard, replica: &mut Replica) {
+        let recorded = &shard.state().clock;
+        let stored_us = replica.log().last_appended_us().unwrap_or(0).max(recorded.last.time_us);
+        replica.clock.lead(stored_us, recorded.ahead_of(self.node_id), self.node_now);
+        self.recorded_us = 0;
+        self.set(self.node_now, shard, replica);
+    }
+
+    /// Adds the clock to the next entry, once a second at most.
+    pub fn record(&mut self, shard: &mut Shard, replica: &mut Replica) {
+        let time_us = replica.clock.read(self.node_now).unix_us;
+        let is_due = time_us.abs_diff(self.recorded_us) >= RECORD_US;
+        if is_due && shard.state().level >= Level::CLOCK && shard.may_decide() {
+            let reading = Reading { time_us, ahead_us: replica.clock.ahead_us() };
+            self.recorded_us = time_us;
+            shard.decide([ControlRecord::Clock(self.node_id, reading)]);
+        }
+    }
+
+    /// Records a step of the wall clock even in an idle log, or a restart would count it as time.
+    pub fn record_step(&mut self, shard: &mut Shard, replica: &mut Replica) {
+        if shard.state().clock.ahead_of(self.node_id) != replica.clock.ahead_us() {
+            self.record(shard, replica);
+        }
+    }
+}
+
+/// Turns the times in a shard's mail, which are `ahead_us` past the wall clock, into wall times.
+pub fn to_wall_time(envelope: &mut Envelope, ahead_us: i64) {
+    let shift = |batch: &mut Batch| {
+        batch.header.appended_us = batch.header.appended_us.saturating_add_signed(-ahead_us);
+    };
+    let answer = match envelope {
+        Envelope::Core(_, Event::Mail(_, ToConnection::Delivered { runs, .. })) => {
+            return runs.iter_mut().for_each(|run| shift(&mut run.batch));
+        }
+        Envelope::Controller(ControllerMail::Shard(_, FromShard::QueryResult(_, Ok(own)))) => own,
+        _ => return,
+    };
+    match answer {
+        QueryAnswer::Page(page) => page.batches.iter_mut().for_each(shift),
+        QueryAnswer::Standings(Some(standings)) => {
+            for (_, standing) in standings {
+                if let Stage::Leased(_, ms) | Stage::Retrying(ms) = &mut standing.stage {
+                    *ms = ms.saturating_add_signed(-ahead_us / 1000);
+                }
+            }
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,92 @@
+//! The order in which a shard brings its parts together.
+
+use bytes::Bytes;
+use mortarmq_storage::{Entry, Error, Log};
+
+use super::Shard;
+use super::fixtures::{FOLLOWER, LEADER, TOPIC, append, commands, empty_log, outcomes, publishes};
+use crate::mail::internal::ShardMail;
+use crate::mail::{Outcome, ToShard};
+use crate::model::{Policy, Refusal, ShardId};
+use crate::replica::Machine;
+use crate::state::Command;
+
+struct Rig {
+    shard: Shard,
+    log: Log,
+    index: u64,
+}
+
+impl Rig {
+    fn serving() -> Self {
+        let shard = Shard::new(ShardId(0), Policy::default(), 1 << 20, 0);
+        let mut rig = Self { shard, log: empty_log(), index: 0 };
+        rig.shard.set_health(LEADER);
+        rig.shard.lead(1);
+        rig.commit();
+        rig.shard.handle(ShardMail::Commands(1, commands()));
+        rig.commit();
+        rig
+    }
+
+    fn publish(&mut self, seq: u64) -> Vec<Outcome> {
+        self.shard.handle(ShardMail::Client(ToShard::Requests(publishes(7, &[seq]))));
+        outcomes(self.shard.outgoing().drain())
+    }
+
+    fn commit(&mut self) -> Vec<Outcome> {
+        let mut entry = None;
+        self.index += 1;
+        self.shard.propose(|payload| entry.insert(append(&self.log, self.index, payload)).index);
+        self.shard.apply(&entry.unwrap(), &self.log, false).unwrap();
+        self.shard.resume();
+        outcomes(self.shard.outgoing().drain())
+    }
+}
+
+const FIRST: Outcome = Outcome::Stored { sequence: 1, commit_sequence: 1, deduplicated: false };
+
+#[test]
+fn a_publish_behind_a_command_sees_its_effect() {
+    let mut rig = Rig::serving();
+    rig.publish(1);
+    rig.shard.handle(ShardMail::Commands(1, vec![(3, Command::DeleteTopic(TOPIC))]));
+    assert_eq!(rig.publish(2), []);
+    assert_eq!(rig.commit(), [FIRST, Outcome::Refused(Refusal::UnknownTopic)]);
+}
+
+#[test]
+fn a_publish_waits_at_the_watermark_and_goes_on_when_there_is_room() {
+    let mut rig = Rig::serving();
+    rig.shard.set_at_watermark(true);
+    assert_eq!(rig.publish(1), []);
+    rig.shard.resume();
+    assert!(!rig.shard.has_staged());
+    rig.shard.set_at_watermark(false);
+    rig.shard.resume();
+    assert_eq!(rig.commit(), [FIRST]);
+}
+
+#[test]
+fn a_deposed_leader_names_its_successor_and_forgets_the_sequences_that_it_gave_out() {
+    let mut rig = Rig::serving();
+    rig.publish(1);
+    rig.shard.set_health(FOLLOWER);
+    rig.shard.step_down();
+    assert_eq!(outcomes(rig.shard.outgoing().drain()), [Outcome::Refused(Refusal::NotLeader(2))]);
+    rig.shard.set_health(LEADER);
+    rig.shard.lead(3);
+    rig.commit();
+    rig.publish(1);
+    assert_eq!(rig.commit(), [FIRST]);
+}
+
+#[test]
+fn an_entry_with_an_unknown_record_stops_its_log() {
+    let Rig { mut shard, log, .. } = Rig::serving();
+    // An unknown kind of record, and then an unknown control record.
+    for payload in [&[9, 0, 0, 0, 0][..], &[1, 1, 0, 0, 0, 99]] {
+        let entry = Entry { index: 3, term: 1, payload: Bytes::from(payload) };
+        assert!(matches!(shard.apply(&entry, &log, false), Err(Error::Unknown { .. })));
+    }
+}

@@ -1,0 +1,146 @@
+//! Paces a shard's slow work on its log: retention, repacking and scrubbing.
+
+mod retention;
+mod scrub;
+
+use std::task::Context;
+
+use mortarmq_storage::Result;
+
+use self::scrub::{Scrub, Step};
+use super::machine::Shard;
+use crate::model::{Now, Policy, TICK_MS};
+use crate::replica::{Background, Replica, Tasks};
+use crate::state::ControlRecord;
+
+const RETENTION_TICKS: u64 = 1000 / TICK_MS;
+const PRODUCER_TICKS: u64 = 10_000 / TICK_MS;
+/// After a repack that met damage or a full disk, the next waits this long.
+const REPACK_RETRY_MS: u64 = 2000;
+
+enum Done {
+    Expiries(Result<Vec<ControlRecord>>),
+    Repacked(Result<()>),
+    Scrubbed(Step),
+}
+
+pub struct Upkeep {
+    policy: Policy,
+    background: Background,
+    tasks: Tasks<Done>,
+    ticks: u64,
+    expiring: bool,
+    repacking: bool,
+    repack_after_ms: u64,
+    /// The last tick at which settled messages were trimmed before their time.
+    early_trim_tick: Option<u64>,
+    scrub: Scrub,
+}
+
+impl Upkeep {
+    pub fn new(policy: Policy, background: Background) -> Self {
+        Self {
+            policy,
+            background,
+            tasks: Tasks::default(),
+            ticks: 0,
+            expiring: false,
+            repacking: false,
+            repack_after_ms: 0,
+            early_trim_tick: None,
+            scrub: Scrub::default(),
+        }
+    }
+
+    /// Whether space is on its way to being freed.
+    pub fn is_reclaiming(&self) -> bool {
+        self.repacking || self.early_trim_tick.is_some_and(|tick| self.ticks - tick <= 4)
+    }
+
+    /// `early_trim_bytes` is how much the node wants freed before its time.
+    pub fn tick(
+        &mut self,
+        shard: &mut Shard,
+        replica: &mut Replica,
+        early_trim_bytes: u64,
+        now: Now,
+    ) {
+        self.ticks += 1;
+        let (log, urgent) = (replica.log().clone(), early_trim_bytes > 0);
+        let (is_round, serves) =
+            (self.ticks.is_multiple_of(RETENTION_TICKS), shard.serving().is_some());
+        if is_round {
+            shard.tick();
+        }
+        if is_round && serves {
+            shard.decide(retention::trims(shard.state(), &log, &self.policy, now));
+            if !self.expiring
+                && let Some(expiries) = retention::expiries(shard.state(), &log, now)
+            {
+                self.expiring = true;
+                self.tasks.push(self.background.run(async { Done::Expiries(expiries.await) }));
+            }
+        }
+        let producer_ticks = PRODUCER_TICKS.min(self.policy.dedup_retention_ms / TICK_MS + 1);
+        if serves && self.ticks.is_multiple_of(producer_ticks) {
+            shard.decide(retention::silent_producers(shard.state(), &self.policy, now));
+        }
+        if serves && urgent {
+            let trims = retention::early_trims(shard.state(), &log, early_trim_bytes);
+            if !trims.is_empty() {
+                self.early_trim_tick = Some(self.ticks);
+            }
+            shard.decide(trims);
+        }
+        if is_round || urgent {
+            replica.retire_dead(urgent);
+            self.start_repack(replica, urgent, now);
+        }
+        if self.ticks.is_multiple_of(2)
+            && let Some(step) = self.scrub.step(&log, now)
+        {
+            self.tasks.push(self.background.run(async { Done::Scrubbed(step.await) }));
+        }
+    }
+
+    fn start_repack(&mut self, replica: &Replica, urgent: bool, now: Now) {
+        if self.repacking || now.ms() < self.repack_after_ms {
+            return;
+        }
+        let log = replica.log().clone();
+        let plan = log.plan_repack(replica.reclaim(urgent));
+        if !plan.is_empty() {
+            self.repacking = true;
+            // It needs no pacing: it does one small read or write at a time, at low priority.
+            let repack = async move { Done::Repacked(log.repack(plan).await) };
+            self.tasks.push(self.background.run(repack));
+        }
+    }
+
+    pub fn poll(
+        &mut self,
+        context: &mut Context<'_>,
+        shard: &mut Shard,
+        replica: &mut Replica,
+        now: Now,
+    ) -> Result<()> {
+        for done in self.tasks.poll(context) {
+            match done {
+                Done::Expiries(records) => {
+                    self.expiring = false;
+                    shard.decide(replica.tolerate(records)?.unwrap_or_default());
+                }
+                Done::Repacked(repacked) => {
+                    self.repacking = false;
+                    if replica.tolerate(repacked)?.is_none() {
+                        self.repack_after_ms = now.ms() + REPACK_RETRY_MS;
+                    }
+                    replica.request_checkpoint();
+                    replica.retire_dead(false);
+                }
+                Done::Scrubbed(step) => self.scrub.stepped(step, shard.state(), replica)?,
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,123 @@
+//! The leader's decisions on what to let go: messages past their time or limits, and producers.
+
+use mortarmq_storage::record::StreamId;
+use mortarmq_storage::{Log, Result};
+
+use crate::model::{Now, PartitionId, Policy};
+use crate::state::{ControlRecord, ShardState};
+
+/// Trims the settled messages that are past their retention.
+pub fn trims(state: &ShardState, log: &Log, policy: &Policy, now: Now) -> Vec<ControlRecord> {
+    let mut records = Vec::new();
+    for (&id, partition) in &state.partitions {
+        let limit = partition.trim_limit();
+        if limit > partition.trimmed {
+            let own = state.topics.get(&id.topic()).and_then(|topic| topic.limits.retention_ms);
+            let cutoff_us = before(now, own.unwrap_or(policy.retention_ms));
+            let through = limit.min(log.surely_before(id.stream(), cutoff_us));
+            if through > partition.trimmed {
+                records.push(ControlRecord::Trim(id, through));
+            }
+        }
+    }
+    records
+}
+
+/// Trims settled messages before their time, oldest first, to free `bytes` of a disk that is short.
+pub fn early_trims(state: &ShardState, log: &Log, bytes: u64) -> Vec<ControlRecord> {
+    let id = |stream: StreamId| PartitionId(stream.0);
+    let limit = |stream| state.partitions.get(&id(stream)).map_or(0, |own| own.trim_limit());
+    let oldest = log.oldest(bytes.saturating_sub(log.dead_bytes()), limit);
+    oldest.into_iter().map(|(stream, through)| ControlRecord::Trim(id(stream), through)).collect()
+}
+
+/// The work of finding what is past its topic's own limits, if any topic has some.
+pub fn expiries(
+    state: &ShardState,
+    log: &Log,
+    now: Now,
+) -> Option<impl Future<Output = Result<Vec<ControlRecord>>> + use<>> {
+    let mut limited = Vec::new();
+    for (&topic, known) in &state.topics {
+        let cutoff_us = known.limits.max_age_ms.map(|age_ms| before(now, age_ms));
+        let share = known.limits.max_bytes.map(|bytes| bytes / u64::from(known.total));
+        if cutoff_us.is_some() || share.is_some() {
+            let ids = state.partitions_of(topic).into_iter();
+            limited.extend(ids.map(|id| (id, state.partitions[&id].trimmed, cutoff_us, share)));
+        }
+    }
+    let log = log.clone();
+    (!limited.is_empty()).then_some(async move {
+        let mut records = Vec::new();
+        for (id, trimmed, cutoff_us, share) in limited {
+            let mut through = 0;
+            if let Some(cutoff_us) = cutoff_us {
+                through = log.before(id.stream(), cutoff_us, now.unix_us).await?.last;
+            }
+            if let Some(share) = share {
+                through = through.max(log.last_beyond(id.stream(), share).await?);
+            }
+            records.extend((through > trimmed).then_some(ControlRecord::Expire(id, through)));
+        }
+        Ok(records)
+    })
+}
+
+/// Forgets the producers that have been silent for long enough, if there are any.
+pub fn silent_producers(state: &ShardState, policy: &Policy, now: Now) -> Option<ControlRecord> {
+    let before_ms = now.unix_ms().saturating_sub(policy.dedup_retention_ms);
+    let mut windows = state.partitions.values().flat_map(|own| own.producers.values());
+    let any = windows.any(|window| window.written_ms < before_ms);
+    any.then_some(ControlRecord::ForgetProducers(before_ms))
+}
+
+/// The time, in microseconds, that lies `age_ms` back.
+fn before(now: Now, age_ms: u64) -> u64 {
+    now.unix_us.saturating_sub(age_ms.saturating_mul(1000))
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_lite::future::block_on;
+
+    use super::*;
+    use crate::shard::fixtures::{LANE, PARTITION, TOPIC, at, log_of, state};
+
+    const POLICY_MS: u64 = 60_000;
+
+    /// Three messages, appended at 0 s, 100 s and 200 s, of which the first two are acknowledged.
+    fn stored() -> (ShardState, Log, Policy) {
+        let mut state = state();
+        let log = log_of(&mut state, &[0, 100_000, 200_000]);
+        state.apply(ControlRecord::Acked(LANE, vec![(1, 1)]), &mut Vec::new());
+        let (retention_ms, dedup_retention_ms) = (POLICY_MS, POLICY_MS);
+        (state, log, Policy { retention_ms, dedup_retention_ms, ..Policy::default() })
+    }
+
+    #[test]
+    fn only_settled_messages_are_trimmed_however_old_or_short_of_room() {
+        let (state, log, policy) = stored();
+        assert_eq!(trims(&state, &log, &policy, at(POLICY_MS - 1)), []);
+        let settled = [ControlRecord::Trim(PARTITION, 2)];
+        assert_eq!(trims(&state, &log, &policy, at(9_000_000)), settled);
+        assert_eq!(early_trims(&state, &log, 1 << 30), settled);
+    }
+
+    #[test]
+    fn a_topics_own_age_limit_takes_unsettled_messages_too() {
+        let (mut state, log, _) = stored();
+        assert!(expiries(&state, &log, at(0)).is_none());
+        state.topics.get_mut(&TOPIC).unwrap().limits.max_age_ms = Some(1000);
+        for (now_ms, through) in [(150_000, 2), (202_000, 3)] {
+            let records = block_on(expiries(&state, &log, at(now_ms)).unwrap()).unwrap();
+            assert_eq!(records, [ControlRecord::Expire(PARTITION, through)]);
+        }
+    }
+
+    #[test]
+    fn a_producer_is_remembered_from_its_last_write() {
+        let (state, _, policy) = stored();
+        let forgets = |now_ms| silent_producers(&state, &policy, at(now_ms)).is_some();
+        assert!(!forgets(200_000 + POLICY_MS) && forgets(200_001 + POLICY_MS));
+    }
+}
