@@ -74,17 +74,59 @@ mod tests {
     use super::*;
 
     #[test]
-    fn sizes_take_binary_and_decimal_units() {
+    fn every_released_spelling_keeps_its_value() {
         for (text, bytes) in [
+            ("0", 0),
             ("4096", 4096),
+            ("1_048_576", 1 << 20),
+            ("512B", 512),
+            ("512 b", 512),
+            // A bare prefix is binary, like one with `i`. Only a prefix with `B` alone is decimal.
+            ("1k", 1 << 10),
+            ("1M", 1 << 20),
+            (" 2 G ", 2 << 30),
+            ("3t", 3 << 40),
+            ("1Ki", 1 << 10),
+            ("1mi", 1 << 20),
+            ("1 GI", 1 << 30),
+            ("1Ti", 1 << 40),
+            ("1KiB", 1 << 10),
             ("64 MiB", 64 << 20),
             ("64mib", 64 << 20),
+            ("64\tMiB", 64 << 20),
+            ("64\u{a0}MiB", 64 << 20),
+            ("1_024 GiB", 1 << 40),
+            ("4194303 TiB", (1 << 62) - (1 << 40)),
+            ("1kB", 1000),
+            ("1Mb", 1_000_000),
             ("1.5GB", 1_500_000_000),
-            (" 2 G ", 2 << 30),
+            ("2 tb", 2_000_000_000_000),
+            (".5G", 1 << 29),
+            ("5.M", 5 << 20),
+            // A fraction of a byte is dropped, not rounded.
+            ("1.7 KiB", 1740),
+            ("4611686018427387903", (1 << 62) - 1),
         ] {
             assert_eq!(size(text), Ok(bytes), "{text}");
         }
-        for text in ["", "MiB", "-1", "1.5", "3 parsecs", "99999999999 TiB", "1,5 GB", "5 é"] {
+    }
+
+    #[test]
+    fn anything_else_is_refused() {
+        for text in [
+            "",
+            "MiB",
+            "-1",
+            "1.5",
+            "1e6",
+            "1.2.3 MB",
+            "1,5 GB",
+            "1 000",
+            "3 parsecs",
+            "5 é",
+            "4194304 TiB",
+            "99999999999 TiB",
+        ] {
             assert!(size(text).is_err(), "{text}");
         }
     }
