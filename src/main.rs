@@ -1,13 +1,21 @@
 //! The `mortarmq` command: the broker, and the tools that talk to one.
+//!
+//! The modules are listed from the bottom up. Each imports only those before it, and the library's
+//! `protocol` and `client`.
 
-mod access;
-mod admin;
-mod cli;
 mod config;
-mod refusal;
-mod render;
-mod serve;
-mod server;
+
+mod auth;
+
+mod observe;
+
+mod commands;
+
+mod listener;
+
+mod node;
+
+mod cli;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

@@ -7,18 +7,15 @@ use mortarmq::protocol::ErrorCode;
 use serde_json::{Value, json};
 
 use super::args::{Cluster, Global};
+use super::connect::connect;
+use super::failure::{Failure, Outcome};
+use super::json::{items, number};
 use super::output::Style;
-use super::{Failure, Outcome, connect, items, number};
 
 const STATUS: &[&str] =
     &["node_id", "client", "peer", "state", "version", "level", "shards", "leads", "zone"];
 
-pub(super) async fn run(
-    client: &Client,
-    command: Cluster,
-    global: &Global,
-    style: Style,
-) -> Outcome {
+pub async fn run(client: &Client, command: Cluster, global: &Global, style: Style) -> Outcome {
     match command {
         Cluster::Upgrade => {
             let answer = ask(client, "cluster upgrade", global).await?;

@@ -6,14 +6,15 @@ use mortarmq::client::Client;
 use serde_json::{Value, json};
 
 use super::args::{Dlq, Letters};
+use super::failure::Outcome;
+use super::json::{items, number};
 use super::manage::check_group;
-use super::output::{Style, Table, progress};
-use super::peek::{Scan, add_time, note_cut};
-use super::{Outcome, items, note, number};
+use super::output::{Style, Table, progress, tell};
+use super::scan::{Scan, add_time, warn_if_cut};
 
 const BATCH_MAX: usize = 1000;
 
-pub(super) async fn run(client: &Client, command: Dlq, style: Style) -> Outcome {
+pub async fn run(client: &Client, command: Dlq, style: Style) -> Outcome {
     match command {
         Dlq::List(letters) => {
             let columns = [
@@ -31,7 +32,7 @@ pub(super) async fn run(client: &Client, command: Dlq, style: Style) -> Outcome 
                 (scan(client, &letters, false).await?, Table::new(style, &columns));
             while let Some(mut page) = scan.page().await? {
                 page.iter_mut().for_each(describe);
-                page.iter().for_each(note_cut);
+                page.iter().for_each(warn_if_cut);
                 table.write(&mut std::io::stdout().lock(), &page)?;
             }
             Ok(())
@@ -64,7 +65,7 @@ async fn scan<'a>(client: &'a Client, letters: &Letters, omit_values: bool) -> O
 }
 
 /// Lifts what the broker's own headers say into fields.
-pub(super) fn describe(letter: &mut Value) {
+pub fn describe(letter: &mut Value) {
     add_time(letter);
     for (field, header) in [
         ("group", "mq-group"),
@@ -134,7 +135,7 @@ async fn redrive(
         }
     }
     if skipped > 0 {
-        note(&format!(
+        tell(&format!(
             "mortarmq: {skipped} letters were skipped, because their group or they themselves \
              are gone"
         ));

@@ -1,4 +1,4 @@
-//! `mortarmq doctor`.
+//! `mortarmq doctor`: checks a configuration and this host, and names each fix.
 
 use std::collections::BTreeSet;
 use std::net::TcpListener;
@@ -11,24 +11,24 @@ use mortarmq_shards::runtime::{NodeError, Stamp, host};
 use serde_json::json;
 
 use super::args::ConfigArgs;
+use super::failure::{Failure, Outcome};
 use super::output::Style;
-use super::{Failure, Outcome};
-use crate::access::Tokens;
-use crate::config::{Config, allowed_cpus};
+use crate::auth::Tokens;
+use crate::config::{self, Config, allowed_cpus};
 
 const KERNEL_MIN: (u32, u32) = (5, 8);
 const SLOW_SYNC: Duration = Duration::from_millis(5);
 
-/// A verdict, with what was found and, unless it is `ok`, the fix.
-type Finding = (&'static str, String);
+/// The result of one check: `ok`, `warn` or `fail`, and its detail, which includes any fix.
+type Check = (&'static str, String);
 
-fn verdict(checked: Result<String, impl ToString>) -> Finding {
-    checked.map_or_else(|problem| ("fail", problem.to_string()), |found| ("ok", found))
+fn ok_or_fail(checked: Result<String, impl ToString>) -> Check {
+    checked.map_or_else(|problem| ("fail", problem.to_string()), |detail| ("ok", detail))
 }
 
-pub(super) fn run(args: &ConfigArgs, style: Style) -> Outcome {
-    // Checking the defaults in its place would vouch for a directory that is not the user's.
-    let config = match Config::load(args.config.as_deref(), &args.set) {
+pub fn run(args: &ConfigArgs, style: Style) -> Outcome {
+    // Stop at a bad configuration: going on with the defaults would check the wrong directory.
+    let config = match config::load(args.config.as_deref(), &args.set) {
         Ok(config) => config,
         Err(problem) => {
             return report(&[("config", ("fail", problem)), ("kernel", kernel())], style);
@@ -38,15 +38,15 @@ pub(super) fn run(args: &ConfigArgs, style: Style) -> Outcome {
     let absolute = std::path::absolute(&config.data_dir).unwrap_or_default();
     let directory = absolute.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
     let (cores, admin_core) = config.layout(&allowed_cpus());
-    let findings = [
-        ("config", verdict(secrets(&config))),
-        ("data_dir", verdict(stamp(&config))),
+    let checks = [
+        ("config", ok_or_fail(secrets(&config))),
+        ("data_dir", ok_or_fail(stamp(&config))),
         ("ports", ports(&config)),
         ("kernel", kernel()),
-        ("io_uring", verdict(host::check_io_uring().map(|()| "available".to_owned()))),
+        ("io_uring", ok_or_fail(host::check_io_uring().map(|()| "available".to_owned()))),
         (
             "memlock",
-            verdict(host::check_memlock().map(|bytes| {
+            ok_or_fail(host::check_memlock().map(|bytes| {
                 if bytes >= 1 << 50 {
                     "unlimited".to_owned()
                 } else {
@@ -57,7 +57,7 @@ pub(super) fn run(args: &ConfigArgs, style: Style) -> Outcome {
         ("descriptors", descriptors(&config)),
         (
             "o_direct",
-            verdict(
+            ok_or_fail(
                 host::check_direct_io(directory)
                     .map(|()| format!("works in {}", directory.display())),
             ),
@@ -71,10 +71,10 @@ pub(super) fn run(args: &ConfigArgs, style: Style) -> Outcome {
         ),
         ("level", level(&config)),
     ];
-    report(&findings, style)
+    report(&checks, style)
 }
 
-fn level(config: &Config) -> Finding {
+fn level(config: &Config) -> Check {
     match Stamp::read(&config.data_dir) {
         Ok(Some((stamp, _))) if stamp.level < Level::KNOWN => ("warn", stamp.upgrade_notice()),
         Ok(Some((stamp, _))) => {
@@ -85,17 +85,17 @@ fn level(config: &Config) -> Finding {
     }
 }
 
-fn report(findings: &[(&str, Finding)], style: Style) -> Outcome {
-    let row = |(check, (status, detail)): &(_, Finding)| {
+fn report(checks: &[(&str, Check)], style: Style) -> Outcome {
+    let row = |(check, (status, detail)): &(_, Check)| {
         json!({
             "check": check,
             "status": status,
             "detail": detail,
         })
     };
-    let rows: Vec<_> = findings.iter().map(row).collect();
+    let rows: Vec<_> = checks.iter().map(row).collect();
     style.print(&json!({ "checks": rows }), &rows, &["check", "status", "detail"])?;
-    match findings.iter().filter(|(_, (status, _))| *status == "fail").count() {
+    match checks.iter().filter(|(_, (status, _))| *status == "fail").count() {
         0 => Ok(()),
         failed => Err(Failure::Failed(format!("{failed} of the checks failed"))),
     }
@@ -103,7 +103,7 @@ fn report(findings: &[(&str, Finding)], style: Style) -> Outcome {
 
 fn secrets(config: &Config) -> Result<String, String> {
     config.tokens_file.as_deref().map(Tokens::load).transpose()?;
-    crate::serve::tls::load(config)?;
+    crate::auth::tls::load(config)?;
     Ok("valid".to_owned())
 }
 
@@ -115,7 +115,7 @@ fn stamp(config: &Config) -> Result<String, NodeError> {
     Ok(format!("belongs to node {}", stamp.node_id))
 }
 
-fn ports(config: &Config) -> Finding {
+fn ports(config: &Config) -> Check {
     let peer = config.listen_peer.filter(|_| !config.peers.is_empty());
     let always = [config.listen_client, config.listen_admin].map(Some);
     let addresses = [peer, config.listen_health, config.listen_ws].into_iter().chain(always);
@@ -131,7 +131,7 @@ fn ports(config: &Config) -> Finding {
     }
 }
 
-fn kernel() -> Finding {
+fn kernel() -> Check {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
     let mut numbers =
         release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
@@ -141,8 +141,8 @@ fn kernel() -> Finding {
     }
 }
 
-fn descriptors(config: &Config) -> Finding {
-    let (descriptors, shards) = match crate::serve::descriptors(config) {
+fn descriptors(config: &Config) -> Check {
+    let (descriptors, shards) = match crate::node::descriptors(config) {
         Ok(budget) => budget,
         Err(_) => {
             return (
@@ -167,7 +167,7 @@ fn descriptors(config: &Config) -> Finding {
     }
 }
 
-fn layout(cores: &[usize], admin_core: usize) -> Finding {
+fn layout(cores: &[usize], admin_core: usize) -> Check {
     let physical = |cpu: &usize| {
         std::fs::read_to_string(format!(
             "/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
@@ -176,23 +176,23 @@ fn layout(cores: &[usize], admin_core: usize) -> Finding {
     };
     let distinct: BTreeSet<_> =
         cores.iter().map(|cpu| physical(cpu).unwrap_or(cpu.to_string())).collect();
-    let found = format!("shards on CPUs {cores:?}, the admin core on CPU {admin_core}");
+    let detail = format!("shards on CPUs {cores:?}, the admin core on CPU {admin_core}");
     match (cores.contains(&admin_core), distinct.len() < cores.len()) {
         (true, _) => {
-            ("warn", format!("{found}, which it shares; with 4 or more CPUs it gets its own"))
+            ("warn", format!("{detail}, which it shares; with 4 or more CPUs it gets its own"))
         }
         (_, true) => (
             "warn",
             format!(
-                "{found}; some are hyperthreads of one core, so list one of each pair in `cores`"
+                "{detail}; some are hyperthreads of one core, so list one of each pair in `cores`"
             ),
         ),
-        _ => ("ok", found),
+        _ => ("ok", detail),
     }
 }
 
-/// Times the write that every commit is: one block, direct and synchronous, over old data.
-fn sync_latency(directory: &Path) -> std::io::Result<Finding> {
+/// Times a write like a commit's: one block, direct and synchronous, over existing data.
+fn sync_latency(directory: &Path) -> std::io::Result<Check> {
     let path = directory.join(format!("probe.{}", std::process::id()));
     let flags = nix::libc::O_DIRECT | nix::libc::O_DSYNC;
     let file =
@@ -209,10 +209,10 @@ fn sync_latency(directory: &Path) -> std::io::Result<Finding> {
     }
     times.sort_unstable();
     let (p50, p99) = (times[times.len() / 2], times[times.len() * 99 / 100]);
-    let found = format!("p50 {} us, p99 {} us", p50.as_micros(), p99.as_micros());
+    let detail = format!("p50 {} us, p99 {} us", p50.as_micros(), p99.as_micros());
     Ok(if p50 < SLOW_SYNC {
-        ("ok", found)
+        ("ok", detail)
     } else {
-        ("warn", format!("{found}, which every publish waits for; use a local SSD"))
+        ("warn", format!("{detail}, which every publish waits for; use a local SSD"))
     })
 }

@@ -4,13 +4,15 @@ use mortarmq::client::Client;
 use serde_json::{Value, json};
 
 use super::args::{Explain, Selection};
+use super::dlq;
+use super::failure::{Failure, Outcome};
+use super::json::{items, number};
 use super::manage::check_group;
 use super::output::Style;
-use super::peek::{Scan, add_time, at_sequence};
+use super::scan::{Scan, add_time, at_sequence};
 use super::units::{Point, show_time};
-use super::{Failure, Outcome, dlq, items, number};
 
-pub(super) async fn run(client: &Client, args: Explain, style: Style) -> Outcome {
+pub async fn run(client: &Client, args: Explain, style: Style) -> Outcome {
     let request = json!({ "command": "peek", "topic": args.topic, "omit_values": true });
     let selection =
         Selection { partition: args.partition, key: args.key.clone(), ..Selection::default() };

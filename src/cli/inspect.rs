@@ -8,11 +8,11 @@ use mortarmq_shards::stored::message::Messages;
 use serde_json::{Value, json};
 
 use super::args::Inspect;
-use super::output::{Style, Table, progress};
-use super::{Failure, Outcome, note};
-use crate::render::Rendered;
+use super::failure::{Failure, Outcome};
+use super::output::{Style, Table, progress, tell};
+use crate::commands::message_json::Rendered;
 
-pub(super) fn run(command: Inspect, style: Style) -> Outcome {
+pub fn run(command: Inspect, style: Style) -> Outcome {
     let (data_dir, dumps, only) = match command {
         Inspect::Verify { data_dir } => (data_dir, false, None),
         Inspect::Dump { data_dir, topic } => (data_dir, true, topic),
@@ -24,7 +24,7 @@ pub(super) fn run(command: Inspect, style: Style) -> Outcome {
         match seen {
             Seen::Log { bytes } => bar.inc_length(bytes),
             Seen::Damage(what) => {
-                bar.suspend(|| note(&format!("corrupt: {what}")));
+                bar.suspend(|| tell(&format!("corrupt: {what}")));
                 damage.push(what);
             }
             Seen::Batch { topic, partition, batch } => {
@@ -66,6 +66,6 @@ fn row(
     (row["topic"], row["partition"], row["sequence"]) =
         (json!(topic), json!(partition), json!(message.sequence));
     row["appended_unix_us"] = json!(appended_us);
-    super::peek::add_time(&mut row);
+    super::scan::add_time(&mut row);
     row
 }

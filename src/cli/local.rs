@@ -6,14 +6,11 @@ use clap::CommandFactory;
 use serde_json::json;
 
 use super::args::{Cli, EXAMPLES, Tokens};
-use super::output::Style;
-use super::{Failure, Outcome, note};
-use crate::access::{Token, TokensFile, digest};
+use super::failure::{Failure, Outcome};
+use super::output::{Style, tell};
+use crate::auth::{Token, TokensFile, digest};
 
-pub(super) fn tokens(
-    Tokens::New { name, publish, consume, admin }: Tokens,
-    style: Style,
-) -> Outcome {
+pub fn tokens(Tokens::New { name, publish, consume, admin }: Tokens, style: Style) -> Outcome {
     if publish.is_empty() && consume.is_empty() && admin.is_empty() {
         return Err(Failure::Usage(
             "a token with no grant can do nothing; add --publish, --consume or --admin".to_owned(),
@@ -40,18 +37,18 @@ pub(super) fn tokens(
         return Ok(writeln!(std::io::stdout(), "{}", json!({ "token": secret, "entry": entry }))?);
     }
     writeln!(std::io::stdout(), "\n{}", entry.trim_end())?;
-    note(&format!("The token, which is shown only now: {secret}"));
+    tell(&format!("The token, which is shown only now: {secret}"));
     Ok(())
 }
 
-pub(super) fn completions(shell: clap_complete::Shell) -> Outcome {
+pub fn completions(shell: clap_complete::Shell) -> Outcome {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "mortarmq", &mut script);
     Ok(std::io::stdout().write_all(&script)?)
 }
 
 /// One page, with a section for each command.
-pub(super) fn man() -> Outcome {
+pub fn man() -> Outcome {
     let (mut page, mut root) = (Vec::new(), Cli::command().disable_help_subcommand(true));
     let man = clap_mangen::Man::new(root.clone());
     man.render_title(&mut page)?;

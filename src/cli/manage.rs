@@ -5,9 +5,10 @@ use mortarmq::protocol::ErrorCode;
 use serde_json::{Value, json};
 
 use super::args::{From, GroupRef, Groups, Leader, Topics};
+use super::failure::Outcome;
+use super::json::items;
 use super::output::Style;
 use super::units::Setting;
-use super::{Outcome, items};
 
 const RULES: &[&str] = &["lease_ms", "max_attempts", "backoff_ms", "ordered", "paused"];
 
@@ -40,7 +41,7 @@ impl Call {
         self
     }
 
-    pub(super) async fn run(self, client: &Client, style: Style) -> Outcome {
+    pub async fn run(self, client: &Client, style: Style) -> Outcome {
         let answer = if self.repeatable {
             client.admin_retrying(&self.command).await
         } else {
@@ -63,7 +64,7 @@ impl Call {
 }
 
 /// Fails if the topic has no such group, so that a typo cannot pass for an empty result.
-pub(super) async fn check_group(client: &Client, topic: &str, group: &str) -> Outcome {
+pub async fn check_group(client: &Client, topic: &str, group: &str) -> Outcome {
     let rules = json!({ "command": "groups rules", "topic": topic, "group": group });
     client.admin_retrying(&rules).await?;
     Ok(())

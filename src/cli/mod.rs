@@ -1,16 +1,23 @@
 //! The command line. Commands that talk to a broker use the wire protocol alone.
+//!
+//! A new command needs a variant in `args.rs` and an arm here. One that is a single ADMIN command
+//! and a table needs only an arm in `manage.rs` besides its variant.
 
 mod args;
 mod cluster;
+mod connect;
 mod dlq;
 mod doctor;
 mod explain;
+mod failure;
 mod inspect;
+mod json;
 mod local;
 mod manage;
 mod output;
 mod peek;
 mod publish;
+mod scan;
 mod subscribe;
 mod top;
 mod units;
@@ -19,39 +26,20 @@ use std::io;
 use std::process::ExitCode;
 
 use clap::Parser;
-use mortarmq::client::{
-    Client, ClientOptions, {self},
-};
 
 use self::args::{Cli, Command, Global, Remote};
-use self::output::Style;
-use crate::config::Config;
-
-/// Why a command failed, which decides its exit code.
-#[derive(Debug, thiserror::Error)]
-enum Failure {
-    #[error("{0}")]
-    Usage(String),
-    #[error("{0}")]
-    Client(#[from] client::Error),
-    /// The broker has no such thing, or a line of input cannot be a message.
-    #[error("{0}")]
-    Refused(String),
-    #[error("cannot write the output: {0}")]
-    Output(#[from] io::Error),
-    #[error("{0}")]
-    Failed(String),
-}
-
-type Outcome<T = ()> = Result<T, Failure>;
+use self::connect::connect;
+use self::failure::{Failure, Outcome};
+use self::output::{Style, tell};
+use crate::config;
 
 pub fn main() -> ExitCode {
     let Cli { global, command } = Cli::parse();
     let style = Style::choose(global.json);
     let outcome = match command {
         Command::Serve { config, salvage } => {
-            match Config::load(config.config.as_deref(), &config.set) {
-                Ok(config) => return crate::serve::run(config, salvage),
+            match config::load(config.config.as_deref(), &config.set) {
+                Ok(config) => return crate::node::run(config, salvage),
                 Err(problem) => Err(Failure::Usage(problem)),
             }
         }
@@ -71,36 +59,17 @@ pub fn main() -> ExitCode {
                 outcome
             }),
     };
-    let code = match &outcome {
-        Ok(()) => return ExitCode::SUCCESS,
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader has what it wanted, as in `mortarmq peek orders | head`.
         Err(Failure::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => {
-            return ExitCode::SUCCESS;
+            ExitCode::SUCCESS
         }
-        Err(Failure::Output(_) | Failure::Failed(_)) => 1,
-        Err(Failure::Usage(_)) => 2,
-        Err(Failure::Client(client::Error::Unreachable(_) | client::Error::Protocol(_))) => 3,
-        Err(Failure::Client(_) | Failure::Refused(_)) => 4,
-    };
-    outcome.unwrap_or_else(|failure| note(&format!("mortarmq: {failure}")));
-    ExitCode::from(code)
-}
-
-/// Writes a line to standard error, which may be closed.
-fn note(line: &str) {
-    use io::Write;
-    _ = writeln!(io::stderr(), "{}", output::printable(line.as_bytes()));
-}
-
-async fn connect(servers: &str, global: &Global) -> Outcome<Client> {
-    let mut options = ClientOptions::new(servers)
-        .token(global.token.as_deref().unwrap_or_default().trim())
-        .retry_for(global.retry_for);
-    if let Some(ca_file) = &global.tls_ca {
-        options = options.tls_with_ca(crate::config::text::read(ca_file).map_err(Failure::Usage)?);
-    } else if global.tls {
-        options = options.tls();
+        Err(failure) => {
+            tell(&format!("mortarmq: {failure}"));
+            ExitCode::from(failure.exit_code())
+        }
     }
-    Ok(Client::connect_with(options).await?)
 }
 
 async fn remote(command: Remote, global: &Global, style: Style) -> Outcome {
@@ -118,13 +87,4 @@ async fn remote(command: Remote, global: &Global, style: Style) -> Outcome {
         Remote::Dlq(command) => dlq::run(client, command, style).await,
         Remote::Top { interval, count } => top::run(client, interval, count, style).await,
     }
-}
-
-/// The items of a JSON array, or none.
-fn items(value: &serde_json::Value) -> &[serde_json::Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
-}
-
-fn number(value: &serde_json::Value) -> u64 {
-    value.as_u64().unwrap_or(0)
 }

@@ -95,7 +95,7 @@ fn cell(row: &Value, name: &str, style: Style) -> String {
     let bytes = match &row[name] {
         Value::String(text) => text.clone().into_bytes(),
         Value::Null if row.get(format!("{name}_base64")).is_some() => {
-            crate::render::bytes_of(row, name)
+            crate::commands::message_json::bytes_of(row, name)
         }
         Value::Null => return "-".to_owned(),
         other => return other.to_string(),
@@ -106,7 +106,7 @@ fn cell(row: &Value, name: &str, style: Style) -> String {
     bytes.split(|byte| *byte == b'\\').map(printable).collect::<Vec<_>>().join(backslash)
 }
 
-/// Escapes whatever could break a row, or talk to a terminal.
+/// Escapes whatever could break a row, or act as a terminal control sequence.
 pub fn printable(bytes: &[u8]) -> String {
     let mut text = String::new();
     for chunk in bytes.utf8_chunks() {
@@ -117,6 +117,11 @@ pub fn printable(bytes: &[u8]) -> String {
         chunk.invalid().iter().for_each(|byte| _ = write!(text, "\\x{byte:02x}"));
     }
     text
+}
+
+/// Writes a line for the user to standard error. Unlike `eprintln!`, it allows that to be closed.
+pub fn tell(line: &str) {
+    _ = writeln!(io::stderr(), "{}", printable(line.as_bytes()));
 }
 
 /// Progress on standard error, shown only on a terminal.

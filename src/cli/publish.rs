@@ -11,8 +11,8 @@ use serde_json::json;
 use tokio::io::AsyncReadExt;
 
 use super::args::Publish;
-use super::output::{Style, progress};
-use super::{Failure, Outcome, note};
+use super::failure::{Failure, Outcome};
+use super::output::{Style, progress, tell};
 
 struct Publisher<'a> {
     producer: Producer,
@@ -24,7 +24,7 @@ struct Publisher<'a> {
     last: Option<Receipt>,
 }
 
-pub(super) async fn run(client: &Client, args: Publish, style: Style) -> Outcome {
+pub async fn run(client: &Client, args: Publish, style: Style) -> Outcome {
     let mut headers = HeadersBuf::new();
     for (name, value) in &args.header {
         headers.push(name, value).map_err(|error| Failure::Usage(error.to_string()))?;
@@ -50,7 +50,7 @@ pub(super) async fn run(client: &Client, args: Publish, style: Style) -> Outcome
         if single.is_none() {
             let Publisher { stored, sent, .. } = publisher;
             let doubt = (sent > stored).then(|| format!(", and some up to line {sent} may be"));
-            note(&format!("the first {stored} lines are stored{}", doubt.unwrap_or_default()));
+            tell(&format!("the first {stored} lines are stored{}", doubt.unwrap_or_default()));
         }
         return Err(failure);
     }

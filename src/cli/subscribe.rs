@@ -9,16 +9,16 @@ use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::args::{From, Subscribe};
-use super::output::Style;
-use super::{Outcome, note};
-use crate::render::Rendered;
+use super::failure::Outcome;
+use super::output::{Style, tell};
+use crate::commands::message_json::Rendered;
 
 const WINDOW: u64 = 4096;
 const WINDOW_BYTES: u32 = 8 << 20;
 /// About this much is written at a time, and then acknowledged.
 const WRITE_BYTES: usize = 32 << 10;
 
-pub(super) async fn run(client: &Client, args: Subscribe, style: Style) -> Outcome {
+pub async fn run(client: &Client, args: Subscribe, style: Style) -> Outcome {
     let start = if matches!(args.from, From::Latest) { Start::Latest } else { Start::Earliest };
     let window = args.count.map_or(WINDOW, |count| count.clamp(1, WINDOW)) as u16;
     let options = ConsumerOptions::new().start(start).window(window).window_bytes(WINDOW_BYTES);
@@ -67,7 +67,7 @@ async fn print(consumer: &mut Consumer, args: &Subscribe, style: Style) -> Outco
         // Verdicts that a failover cost earlier are no reason to fail now: those messages came
         // again.
         if let Some(Err(error)) = futures_lite::future::poll_once(consumer.flush()).await {
-            note(&format!("mortarmq: {error}"));
+            tell(&format!("mortarmq: {error}"));
         }
         batch.into_iter().for_each(Delivery::ack);
     }

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use mortarmq::client::Client;
 use serde_json::{Value, json};
 
+use super::failure::Outcome;
+use super::json::{items, number};
 use super::output::{Style, Table, printable};
-use super::{Outcome, items, number};
 
 /// The lines of a screen that are not rows of its lists.
 const CHROME_LINES: usize = 12;
@@ -49,12 +50,7 @@ const SECTIONS: [Section; 3] = [
     ),
 ];
 
-pub(super) async fn run(
-    client: &Client,
-    interval: Duration,
-    count: Option<u64>,
-    style: Style,
-) -> Outcome {
+pub async fn run(client: &Client, interval: Duration, count: Option<u64>, style: Style) -> Outcome {
     let request = json!({ "command": "top" });
     let mut before = (client.admin_retrying(&request).await?, Instant::now());
     for _ in 0..count.unwrap_or(u64::MAX) {

@@ -1,7 +1,10 @@
 //! The values that flags take. An error says what was expected.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
+use jiff::civil::{self, Time};
+use jiff::fmt::temporal::Pieces;
+use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 /// A place in a partition.
@@ -49,37 +52,43 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     })
 }
 
-/// Microseconds of Unix time.
+/// Reads a time, or a duration ago, as microseconds of Unix time.
 pub fn time(text: &str) -> Result<u64, String> {
     let text = text.trim();
-    let ago = duration(text.trim_start_matches('-').trim_end_matches("ago").trim()).ok();
-    let time = ago
-        .map(|ago| SystemTime::now().checked_sub(ago).unwrap_or(UNIX_EPOCH))
-        .or_else(|| rfc3339(text));
-    let time =
-        time.ok_or("expected a time such as 2026-01-31T23:00:00Z, or a duration ago such as 10m")?;
-    Ok(time.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64)
+    let unix_us = match duration(text.trim_start_matches('-').trim_end_matches("ago").trim()) {
+        Ok(ago) => Timestamp::now().as_duration().as_micros() - ago.as_micros() as i128,
+        Err(_) => since_epoch(text)
+            .ok_or("expected a time such as 2026-01-31T23:00:00Z, or a duration ago such as 10m")?
+            .as_micros(),
+    };
+    Ok(unix_us.max(0) as u64)
 }
 
-/// A time with no offset is in UTC.
-fn rfc3339(text: &str) -> Option<SystemTime> {
-    let Some((local, offset)) =
-        text.get(19..).and_then(|zone| zone.find(['+', '-'])).map(|at| text.split_at(19 + at))
-    else {
-        let midnight = || humantime::parse_rfc3339_weak(&format!("{text} 00:00:00")).ok();
-        return humantime::parse_rfc3339_weak(text).ok().or_else(midnight);
-    };
-    let (hours, minutes) = offset[1..].split_once(':')?;
-    let shift = Duration::from_secs(
-        60 * (60 * u64::from(hours.parse::<u8>().ok()?) + u64::from(minutes.parse::<u8>().ok()?)),
-    );
-    let local = humantime::parse_rfc3339_weak(local).ok()?;
-    if offset.starts_with('+') { local.checked_sub(shift) } else { local.checked_add(shift) }
+/// A date alone means its midnight, and a time with no offset is in UTC. This avoids `Timestamp`,
+/// whose range ends before `9999-12-31`.
+fn since_epoch(text: &str) -> Option<SignedDuration> {
+    let text = cut_to_nanoseconds(text);
+    let pieces = Pieces::parse(&text).ok()?;
+    // A named zone cannot be looked up, and must not be read as UTC.
+    if pieces.date().year() < 1970 || pieces.time_zone_annotation().is_some() {
+        return None;
+    }
+    let local = pieces.date().to_datetime(pieces.time().unwrap_or(Time::midnight()));
+    let offset_s = pieces.to_numeric_offset().map_or(0, |offset| offset.seconds());
+    let epoch = civil::date(1970, 1, 1).to_datetime(Time::midnight());
+    Some(local.duration_since(epoch) - SignedDuration::from_secs(offset_s.into()))
+}
+
+/// RFC 3339 allows a fraction of any length, and `jiff` only nine digits.
+fn cut_to_nanoseconds(text: &str) -> String {
+    let Some((whole, rest)) = text.split_once('.') else { return text.to_owned() };
+    let digits = rest.bytes().take_while(u8::is_ascii_digit).count();
+    format!("{whole}.{}{}", &rest[..digits.min(9)], &rest[digits..])
 }
 
 pub fn show_time(unix_us: u64) -> String {
-    humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_micros(unix_us.min(1 << 57)))
-        .to_string()
+    let time = Timestamp::from_microsecond(unix_us.min(1 << 57) as i64);
+    format!("{:.3}", time.expect("2^57 microseconds is before the year 9999"))
 }
 
 pub fn point(text: &str) -> Result<Point, String> {
@@ -104,7 +113,7 @@ pub fn duration_setting(text: &str) -> Result<Setting, String> {
 }
 
 pub fn size_setting(text: &str) -> Result<Setting, String> {
-    setting(text, || crate::config::text::size(text))
+    setting(text, || crate::config::parse_size(text))
 }
 
 pub fn number_setting(text: &str) -> Result<Setting, String> {
@@ -141,5 +150,54 @@ mod tests {
             assert_eq!(point(text), Ok(Point::UnixUs(86_400_000_000)), "{text}");
         }
         assert!(point("yesterday").is_err());
+    }
+
+    #[test]
+    fn every_released_spelling_of_a_time_keeps_its_value() {
+        for (text, unix_us) in [
+            ("2026-01-31T23:00:00", 1_769_900_400_000_000),
+            (" 2026-01-31 23:00:00Z ", 1_769_900_400_000_000),
+            ("2026-01-31 23:00:00-00:00", 1_769_900_400_000_000),
+            ("2026-02-01T22:59:00+23:59", 1_769_900_400_000_000),
+            ("2026-01-31T23:00:00.1234567Z", 1_769_900_400_123_456),
+            ("2026-01-31T23:00:00.123456789012+00:00", 1_769_900_400_123_456),
+            ("2016-12-31T23:59:60Z", 1_483_228_799_000_000),
+            ("1970-01-01T00:00:00+01:00", 0),
+            ("9999-12-31T23:59:59Z", 253_402_300_799_000_000),
+            ("99y ago", 0),
+        ] {
+            assert_eq!(time(text), Ok(unix_us), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_duration_counts_back_from_now() {
+        let now_us = || Timestamp::now().as_microsecond() as u64;
+        for text in ["10m", "-10m", "10m ago", "9min 60s"] {
+            let (before_us, parsed_us) = (now_us(), time(text).unwrap());
+            assert!((before_us..=now_us()).contains(&(parsed_us + 600_000_000)), "{text}");
+        }
+    }
+
+    #[test]
+    fn an_impossible_time_is_refused() {
+        for text in [
+            "2026-01-31T23:00:00+99:99",
+            "2026-01-31T23:00:00+01:60",
+            "2026-02-30",
+            "2026-01-31T24:00:00Z",
+            "1969-12-31",
+            "2026-01-31T23:00:00[Europe/Paris]",
+            "1769900400",
+        ] {
+            assert!(time(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_time_is_shown_in_utc_to_the_millisecond() {
+        assert_eq!(show_time(0), "1970-01-01T00:00:00.000Z");
+        assert_eq!(show_time(1_769_900_400_999_999), "2026-01-31T23:00:00.999Z");
+        assert_eq!(show_time(u64::MAX), show_time(1 << 57));
     }
 }

@@ -1,9 +1,12 @@
-use super::*;
+use tracing::level_filters::LevelFilter;
+
+use super::Config;
+use super::keys::KEYS;
 
 fn load(source: impl AsRef<[u8]>) -> Result<Config, String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(file.path(), source).unwrap();
-    Config::load(Some(file.path()), &[])
+    super::load(Some(file.path()), &[])
 }
 
 #[test]
@@ -26,6 +29,14 @@ fn files_load_as_editors_save_them() {
     let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
     for config in [load(text).unwrap(), load(utf16).unwrap()] {
         assert_eq!((config.log_level, config.segment_max_bytes), (LevelFilter::WARN, 2 << 20));
+    }
+}
+
+#[test]
+fn bytes_that_are_not_text_are_refused_with_their_line() {
+    for source in [&b"node_id = 1\r\n# caf\xe9\r\n"[..], b"\n\0n\0o\0"] {
+        let error = load(source).err().unwrap();
+        assert!(error.contains("line 2: this is not UTF-8"), "{error}");
     }
 }
 
@@ -61,7 +72,7 @@ fn overrides_need_no_quotes() {
         "disk_max_bytes=1 GiB",
         "metrics_enabled=false",
     ];
-    let config = Config::load(None, &set.map(String::from)).unwrap();
+    let config = super::load(None, &set.map(String::from)).unwrap();
     assert_eq!((config.data_dir, config.listen_client.port()), ("2024".into(), 0));
     assert_eq!((config.policy.disk_max_bytes, config.metrics_enabled), (Some(1 << 30), false));
 }

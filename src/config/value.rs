@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use serde::Deserialize;
 use toml::Value;
 
-use super::text;
+use super::size::parse_size;
 
 pub type Parsed<T> = Result<T, String>;
 
@@ -30,7 +30,7 @@ pub fn number<T: TryFrom<u64>>(value: &Value, range: RangeInclusive<u64>) -> Par
 }
 
 pub fn size(value: &Value, range: RangeInclusive<u64>) -> Parsed<u64> {
-    let bytes = text::size(&value.as_str().map_or_else(|| value.to_string(), str::to_owned))?;
+    let bytes = parse_size(&value.as_str().map_or_else(|| value.to_string(), str::to_owned))?;
     match bytes {
         _ if bytes < *range.start() => {
             Err(format!("expected at least {} MiB", range.start() >> 20))
@@ -56,18 +56,18 @@ pub fn path(value: &Value) -> Parsed<PathBuf> {
 }
 
 pub fn word<T: Copy>(value: &Value, words: &[(&str, T)]) -> Parsed<T> {
-    let found = words.iter().find(|(word, _)| {
+    let entry = words.iter().find(|(word, _)| {
         value.as_str().is_some_and(|text| word.eq_ignore_ascii_case(text.trim()))
     });
     let names = || words.iter().map(|(word, _)| format!("{word:?}")).collect::<Vec<_>>().join(", ");
-    found.map(|(_, meaning)| *meaning).ok_or_else(|| format!("expected one of {}", names()))
+    entry.map(|(_, meaning)| *meaning).ok_or_else(|| format!("expected one of {}", names()))
 }
 
 pub fn address(value: &Value) -> Parsed<SocketAddr> {
-    let found = value
+    let resolved = value
         .as_str()
         .and_then(|text| text.trim().to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6));
-    found.ok_or_else(|| {
+    resolved.ok_or_else(|| {
         "expected an address of this host with a port, such as \"127.0.0.1:7188\"".to_owned()
     })
 }
@@ -80,7 +80,7 @@ pub fn list<T>(value: &Value, item: impl Fn(&Value) -> Parsed<T>) -> Parsed<Vec<
     value.as_array().ok_or("expected a list in square brackets")?.iter().map(item).collect()
 }
 
-/// `scheme://host[:port]` in lower case, without the scheme's own port.
+/// `scheme://host[:port]` in lower case, without the scheme's default port.
 pub fn origin(text: &str) -> Option<String> {
     let text = text.trim().trim_end_matches('/').to_ascii_lowercase();
     let (scheme, host) = text.split_once("://")?;

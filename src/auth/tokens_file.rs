@@ -1,0 +1,75 @@
+//! Reads `tokens_file`, and finds the token for a client's secret.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use subtle::{ConditionallySelectable, ConstantTimeEq};
+
+use super::token::Token;
+use crate::config::text;
+
+/// The layout of `tokens_file`.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TokensFile<T> {
+    #[serde(default = "Vec::new")]
+    pub tokens: Vec<T>,
+}
+
+/// The tokens that a node accepts.
+#[derive(Debug)]
+pub struct Tokens(Vec<([u8; 32], Arc<Token>)>);
+
+pub fn digest(secret: &[u8]) -> [u8; 32] {
+    Sha256::digest(secret).into()
+}
+
+impl Tokens {
+    pub fn load(path: &Path) -> Result<Self, String> {
+        let source = text::read(path)?;
+        let at = |offset| format!("{}, line {}", path.display(), text::line_of(&source, offset));
+        let file: TokensFile<toml::Spanned<Token>> = toml::from_str(&source).map_err(|error| {
+            // Only the cause is shown: the line itself could hold a secret that was pasted by
+            // mistake.
+            let cause = error.message().split(['"', ':']).next().unwrap_or_default();
+            format!(
+                "{}: {cause}; `mortarmq tokens new` prints a valid entry",
+                at(error.span().map_or(0, |span| span.start))
+            )
+        })?;
+        let mut tokens: Vec<([u8; 32], Arc<Token>)> = Vec::new();
+        for token in file.tokens {
+            let (place, token, mut digest) = (at(token.span().start), token.into_inner(), [0; 32]);
+            if hex::decode_to_slice(token.sha256.trim(), &mut digest).is_err() {
+                return Err(format!(
+                    "{place}: sha256 must be the 64 hex digits of the token's digest, not the token"
+                ));
+            }
+            if let Some((_, other)) = tokens.iter().find(|(other, _)| *other == digest) {
+                return Err(format!(
+                    "{place}: this is the same token as {:?}; merge the two entries",
+                    other.name
+                ));
+            }
+            tokens.push((digest, Arc::new(token)));
+        }
+        if tokens.is_empty() {
+            return Err(format!(
+                "{} lists no token; add one with `mortarmq tokens new`",
+                path.display()
+            ));
+        }
+        Ok(Self(tokens))
+    }
+
+    /// Takes the same time whichever entry matches, if any does.
+    pub fn find(&self, secret: &[u8]) -> Option<Arc<Token>> {
+        let (digest, mut found) = (digest(secret), u32::MAX);
+        for (at, (known, _)) in (0..).zip(&self.0) {
+            found.conditional_assign(&at, known.ct_eq(&digest));
+        }
+        self.0.get(found as usize).map(|(_, token)| token.clone())
+    }
+}

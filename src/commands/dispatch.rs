@@ -1,0 +1,116 @@
+//! Checks who may run a command and where, and starts it.
+
+use std::sync::Arc;
+
+use mortarmq_shards::mail::{AdminAnswer, AdminRequest};
+use mortarmq_shards::model::{Limit, Refusal, Role, RulesChange, Start};
+
+use super::grammar::{self, Command, End};
+use super::listing::{View, list};
+use super::query::outline;
+use super::step::{Outcome, ask};
+use super::{explain, peek, replay, replies};
+use crate::auth::{Grant, Token};
+use crate::config::Addresses;
+use crate::observe::NodeFacts;
+
+/// Reads a command, and answers it if that takes no other core.
+pub fn begin(json: &[u8], node: &NodeFacts, addresses: &Addresses, token: Arc<Token>) -> Outcome {
+    let command = grammar::parse(json)?;
+    match (&command, node.health.role, node.health.leader_id) {
+        (Command::LeaderGet {}, ..) => return replies::leader(&node.health),
+        (Command::BrokerStatus {}, ..) => return replies::status(node),
+        // A follower does not redirect these: the leader may run a release that lacks them.
+        (Command::ClusterStatus {} | Command::ClusterUpgrade {}, ..) => {}
+        (_, Role::Follower, Some(leader)) => return Err(Refusal::NotLeader(leader).into()),
+        _ => {}
+    }
+    if let Some((grant, topic)) = command.grant() {
+        let reads_as_admin = grant == Grant::Consume && token.allows(Grant::Admin, topic);
+        if !reads_as_admin {
+            token.check(grant, topic)?;
+        }
+    }
+    dispatch(command, *node, addresses.clone(), token)
+}
+
+fn dispatch(command: Command, node: NodeFacts, addresses: Addresses, token: Arc<Token>) -> Outcome {
+    use AdminAnswer as A;
+    use AdminRequest as R;
+    let configure = |topic, group, change| {
+        let request = R::ConfigureGroup(topic, group, change);
+        ask!(request, A::Rules(rules) => replies::reply(&rules))
+    };
+    let pause = |paused| RulesChange { paused: Some(paused), ..RulesChange::default() };
+    match command {
+        Command::LeaderGet {} | Command::BrokerStatus {} => {
+            unreachable!("every node answers these itself")
+        }
+        Command::LeaderTransfer { node_id } => {
+            ask!(R::Transfer(node_id), A::Leader(id) => replies::number("leader_id", id))
+        }
+        Command::ClusterStatus {} => {
+            ask!(R::ClusterStatus, A::Cluster(status) => replies::cluster(&status, &addresses))
+        }
+        Command::ClusterUpgrade {} => {
+            ask!(R::Upgrade, A::Level(level) => replies::number("level", level.0.into()))
+        }
+        Command::TopicsCreate { topic, partitions } => {
+            let partitions = u16::try_from(partitions.unwrap_or(0))
+                .map_err(|_| Refusal::Quota(Limit::TopicPartitions))?;
+            let request = R::Declare { name: topic, partitions };
+            ask!(request, A::Topic { route, existed } => replies::created(&route, existed))
+        }
+        Command::TopicsDelete { topic } => {
+            ask!(R::DeleteTopic(topic), A::Topic { .. } => replies::deleted())
+        }
+        Command::TopicsPurge { topic } => {
+            ask!(R::Purge(topic), A::Count(count) => replies::number("purged", count))
+        }
+        Command::TopicsSalvage { topic } => {
+            ask!(R::Salvage(topic), A::Count(count) => replies::number("given_up", count))
+        }
+        Command::TopicsConfigure(configure) => {
+            let change = configure.change()?;
+            let request = R::ConfigureTopic(configure.topic, change);
+            ask!(request, A::Limits(limits) => replies::reply(&limits))
+        }
+        Command::TopicsList {} => list(None, None, token, replies::topics),
+        Command::GroupsCreate { group, topic, from } => {
+            let start = if from == Some(End::Latest) { Start::Latest } else { Start::Earliest };
+            ask!(R::CreateGroup(topic, group, start), A::Group { existed } => {
+                replies::group_created(existed)
+            })
+        }
+        Command::GroupsList { topic } => list(topic, None, token, replies::groups),
+        Command::GroupsDescribe { group, topic } => {
+            list(topic, Some(group), token, replies::assignment)
+        }
+        Command::GroupsDelete { group, topic } => {
+            ask!(R::DeleteGroup { topic, group }, A::Done => replies::deleted())
+        }
+        Command::GroupsRules { group, topic } => configure(topic, group, RulesChange::default()),
+        Command::GroupsPause { group, topic } => configure(topic, group, pause(true)),
+        Command::GroupsResume { group, topic } => configure(topic, group, pause(false)),
+        Command::GroupsConfigure(rules) => {
+            configure(rules.topic.clone(), rules.group.clone(), rules.change()?)
+        }
+        Command::GroupsSeek(seek) => {
+            outline(seek.topic.clone(), |outline| replay::seek(seek, outline))
+        }
+        Command::Top {} => {
+            list(None, None, token, async move |view: &View| replies::top(view, &node).await)
+        }
+        Command::Peek(peek) => outline(peek.topic.clone(), |outline| peek::page(peek, &outline)),
+        Command::DlqList(peek) => {
+            outline(format!("{}.dlq", peek.topic), |outline| peek::page(peek, &outline))
+        }
+        Command::DlqRedrive(redrive) => {
+            outline(redrive.topic.clone(), |outline| replay::redrive(redrive, &outline))
+        }
+        Command::ExplainGroup { topic, group } => list(Some(topic), group, token, explain::groups),
+        Command::ExplainMessage { topic, partition, sequence } => {
+            outline(topic, move |outline| explain::message(outline, partition, sequence))
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! `explain`: where a message stands with each group, and what holds a group back.
+
+use mortarmq_shards::mail::{Outline, Query, QueryAnswer, Stage, Standing};
+use mortarmq_shards::model::report::{GroupReport, Holding, MemberReport, ProgressReport};
+use mortarmq_shards::model::{Reason, Refusal, Tier};
+use serde_json::{Value, json};
+
+use super::listing::View;
+use super::query::query;
+use super::replies;
+use super::step::{Outcome, mismatch};
+use crate::observe::stats;
+
+pub fn message(outline: Outline, partition: u16, sequence: u64) -> Outcome {
+    query(&outline.clone(), [(partition, Query::Explain(sequence))], move |mut answers| {
+        let Some(QueryAnswer::Standings(standings)) = answers.pop() else {
+            return Err(mismatch());
+        };
+        let row = |(id, standing): &(_, Standing)| {
+            let (.., name) = outline.groups.iter().find(|(known, ..)| known == id)?;
+            let mut row = stage(standing.stage);
+            (row["group"], row["attempts"]) = (json!(name), json!(standing.attempts));
+            Some(row)
+        };
+        let groups: Vec<_> = standings.iter().flatten().filter_map(row).collect();
+        replies::reply(&json!({ "exists": standings.is_some(), "groups": groups }))
+    })
+}
+
+fn stage(stage: Stage) -> Value {
+    match stage {
+        Stage::Waiting => json!({ "state": "waiting" }),
+        Stage::Held(sequence) => json!({ "state": "held", "behind_sequence": sequence }),
+        Stage::Leased(member, until_ms) => {
+            json!({ "state": "leased", "member_id": member.0, "until_unix_ms": until_ms })
+        }
+        Stage::Retrying(at_ms) => json!({ "state": "retrying", "retry_unix_ms": at_ms }),
+        Stage::DeadLettering => json!({ "state": "dead_lettering" }),
+        Stage::Settling => json!({ "state": "settling" }),
+        Stage::Acknowledged => json!({ "state": "acknowledged" }),
+        Stage::DeadLettered => json!({ "state": "dead_lettered" }),
+        Stage::Dropped => json!({ "state": "dropped" }),
+        Stage::NotAddressed => json!({ "state": "not_addressed" }),
+    }
+}
+
+pub async fn groups(view: &View) -> Outcome {
+    if view.topics().next().is_none() {
+        return Err(Refusal::UnknownGroup.into());
+    }
+    let row = |group: &GroupReport| {
+        let holds = holds(group, view.health().tier)
+            .into_iter()
+            .map(|(reason, detail)| json!({ "reason": reason, "detail": detail }));
+        let mut row = stats::group(group);
+        row["holds"] = holds.collect();
+        row
+    };
+    replies::table("groups", view.groups().map(row)).await
+}
+
+/// Each thing that keeps a group from its backlog, with what to do about it.
+fn holds(group: &GroupReport, tier: Tier) -> Vec<(&'static str, String)> {
+    let sum = |of: fn(&ProgressReport) -> u64| group.partitions.iter().map(of).sum::<u64>();
+    let is_full = |(member, holding): &(&MemberReport, Holding)| {
+        let (count, bytes) = (holding.in_flight, holding.in_flight_bytes);
+        let largest_fits = bytes + bytes / count.max(1) <= member.window.bytes.into();
+        count >= member.window.count.into() || !largest_fits
+    };
+    let full = group.holdings().filter(is_full).count() as u64;
+    let no_quorum = matches!(tier, Tier::ReadOnly(Reason::NoQuorum | Reason::ShardStalled));
+    let candidates = [
+        ("no_quorum", no_quorum.into(), "ACKs cannot be made durable; see /healthz"),
+        ("paused", group.rules.paused.into(), "run `groups resume`"),
+        ("no_members", group.members.is_empty().into(), "start a consumer"),
+        ("no_credit", full, "member(s) have a full window; settle deliveries, or widen it"),
+        ("held_key", sum(|p| p.held), "message(s) wait for an earlier one of their key"),
+        (
+            "unsettled_cap",
+            sum(|p| p.capped.into()),
+            "partition(s) deliver only retries until some are settled",
+        ),
+        ("retrying", sum(|p| p.waiting_retries), "message(s) wait to be delivered again"),
+        (
+            "rebalancing",
+            sum(|p| p.moving.into()),
+            "partition(s) wait for their old owner to settle",
+        ),
+        (
+            "damaged",
+            sum(|p| p.damaged.into()),
+            "partition(s) wait at a damaged message; see `corrupt` in the log",
+        ),
+    ];
+    let detail = |count: u64, text: &str| {
+        if text.contains("(s)") { format!("{count} {text}") } else { text.to_owned() }
+    };
+    candidates
+        .into_iter()
+        .filter(|(_, count, _)| *count > 0)
+        .map(|(reason, count, text)| (reason, detail(count, text)))
+        .collect()
+}

@@ -1,0 +1,280 @@
+//! The commands' fields, and the grant that each takes. The names must not change.
+
+use mortarmq::protocol::{ErrorCode, NameError, validate_group, validate_lookup, validate_topic};
+use mortarmq_shards::model::{LimitsChange, RulesChange};
+use serde::{Deserialize, Deserializer};
+
+use super::rejected::Rejected;
+use crate::auth::Grant;
+use crate::config::DURATION_MAX_MS;
+
+const REQUEST_MAX_BYTES: usize = 256 << 10;
+
+#[derive(Debug, Deserialize)]
+#[serde(tag = "command", deny_unknown_fields)]
+pub enum Command {
+    #[serde(rename = "topics create")]
+    TopicsCreate { topic: String, partitions: Option<u64> },
+    #[serde(rename = "topics delete")]
+    TopicsDelete { topic: String },
+    #[serde(rename = "topics purge")]
+    TopicsPurge { topic: String },
+    #[serde(rename = "topics salvage")]
+    TopicsSalvage { topic: String },
+    #[serde(rename = "topics configure")]
+    TopicsConfigure(ConfigureTopic),
+    #[serde(rename = "topics list")]
+    TopicsList {},
+    #[serde(rename = "groups create")]
+    GroupsCreate { group: String, topic: String, from: Option<End> },
+    #[serde(rename = "groups list")]
+    GroupsList { topic: Option<String> },
+    #[serde(rename = "groups describe")]
+    GroupsDescribe { group: String, topic: Option<String> },
+    #[serde(rename = "groups delete")]
+    GroupsDelete { group: String, topic: String },
+    #[serde(rename = "groups rules")]
+    GroupsRules { group: String, topic: String },
+    #[serde(rename = "groups pause")]
+    GroupsPause { group: String, topic: String },
+    #[serde(rename = "groups resume")]
+    GroupsResume { group: String, topic: String },
+    #[serde(rename = "groups configure")]
+    GroupsConfigure(ConfigureGroup),
+    #[serde(rename = "groups seek")]
+    GroupsSeek(SeekGroup),
+    #[serde(rename = "peek")]
+    Peek(Peek),
+    #[serde(rename = "explain group")]
+    ExplainGroup { topic: String, group: Option<String> },
+    #[serde(rename = "explain message")]
+    ExplainMessage { topic: String, partition: u16, sequence: u64 },
+    #[serde(rename = "dlq list")]
+    DlqList(Peek),
+    #[serde(rename = "dlq redrive")]
+    DlqRedrive(Redrive),
+    #[serde(rename = "leader get")]
+    LeaderGet {},
+    #[serde(rename = "leader transfer")]
+    LeaderTransfer { node_id: Option<u64> },
+    #[serde(rename = "cluster status")]
+    ClusterStatus {},
+    #[serde(rename = "cluster upgrade")]
+    ClusterUpgrade {},
+    #[serde(rename = "broker status")]
+    BrokerStatus {},
+    #[serde(rename = "top")]
+    Top {},
+}
+
+/// A field that is absent stays as it is, and `null` goes back to the default.
+type Setting<T> = Option<Option<T>>;
+
+fn setting<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
+    input: D,
+) -> Result<Setting<T>, D::Error> {
+    Option::deserialize(input).map(Some)
+}
+
+fn bounded(
+    name: &str,
+    value: Setting<u64>,
+    least: u64,
+    most: u64,
+) -> Result<Setting<u64>, Rejected> {
+    match value {
+        Some(Some(value)) if !(least..=most).contains(&value) => Err(Rejected::invalid(
+            ErrorCode::INVALID_REQUEST,
+            format!("{name} is out of range; give {least} to {most}, or null (`none` in the CLI)"),
+        )),
+        _ => Ok(value),
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ConfigureTopic {
+    pub topic: String,
+    #[serde(default, deserialize_with = "setting")]
+    retention_ms: Setting<u64>,
+    #[serde(default, deserialize_with = "setting")]
+    max_age_ms: Setting<u64>,
+    #[serde(default, deserialize_with = "setting")]
+    max_bytes: Setting<u64>,
+}
+
+impl ConfigureTopic {
+    pub fn change(&self) -> Result<LimitsChange, Rejected> {
+        Ok(LimitsChange {
+            retention_ms: bounded("retention_ms", self.retention_ms, 0, DURATION_MAX_MS)?,
+            max_age_ms: bounded("max_age_ms", self.max_age_ms, 1, DURATION_MAX_MS)?,
+            max_bytes: bounded("max_bytes", self.max_bytes, 1, 1 << 62)?,
+        })
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ConfigureGroup {
+    pub topic: String,
+    pub group: String,
+    #[serde(default, deserialize_with = "setting")]
+    lease_ms: Setting<u64>,
+    #[serde(default, deserialize_with = "setting")]
+    max_attempts: Setting<u64>,
+    #[serde(default, deserialize_with = "setting")]
+    backoff_ms: Setting<u64>,
+    ordered: Option<bool>,
+}
+
+impl ConfigureGroup {
+    pub fn change(&self) -> Result<RulesChange, Rejected> {
+        let max_attempts = bounded("max_attempts", self.max_attempts, 1, u16::MAX.into())?;
+        Ok(RulesChange {
+            lease_ms: bounded("lease_ms", self.lease_ms, 1, DURATION_MAX_MS)?,
+            max_attempts: max_attempts.map(|set| set.map(|attempts| attempts as u16)),
+            backoff_ms: bounded("backoff_ms", self.backoff_ms, 0, DURATION_MAX_MS)?,
+            ordered: self.ordered,
+            paused: None,
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Point {
+    Earliest,
+    Latest,
+    Sequence(u64),
+    UnixUs(u64),
+}
+
+/// Where a new group starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum End {
+    Earliest,
+    Latest,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SeekGroup {
+    pub topic: String,
+    pub group: String,
+    pub to: Point,
+    pub partition: Option<u16>,
+    #[serde(default)]
+    pub dry_run: bool,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Peek {
+    pub topic: String,
+    pub partition: u16,
+    pub from: Option<Point>,
+    pub until_unix_us: Option<u64>,
+    pub limit: Option<usize>,
+    pub key: Option<String>,
+    pub key_base64: Option<String>,
+    /// Only messages whose last header of each name has this value.
+    #[serde(default)]
+    pub headers: std::collections::BTreeMap<String, String>,
+    #[serde(default)]
+    pub omit_values: bool,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Redrive {
+    pub topic: String,
+    pub partition: u16,
+    /// Sequences in the dead-letter topic.
+    pub sequences: Vec<u64>,
+}
+
+type Validate = fn(&[u8]) -> Result<&str, NameError>;
+
+impl Command {
+    /// The grant that it takes, and on which topic. Lists show what the token may see.
+    pub fn grant(&self) -> Option<(Grant, &str)> {
+        let grant = match self {
+            Self::LeaderTransfer { .. } | Self::ClusterStatus {} | Self::ClusterUpgrade {} => {
+                return Some((Grant::Admin, ""));
+            }
+            Self::Peek(_)
+            | Self::DlqList(_)
+            | Self::GroupsSeek(SeekGroup { dry_run: true, .. }) => Grant::Consume,
+            Self::GroupsList { .. }
+            | Self::GroupsDescribe { .. }
+            | Self::GroupsRules { .. }
+            | Self::ExplainGroup { .. }
+            | Self::ExplainMessage { .. } => Grant::See,
+            _ => Grant::Admin,
+        };
+        Some((grant, self.names().0?.0))
+    }
+
+    /// The topic that it names, with the rule for that name, and the group.
+    fn names(&self) -> (Option<(&str, Validate)>, Option<&String>) {
+        let (declared, any) = (validate_topic as Validate, validate_lookup as Validate);
+        match self {
+            Self::TopicsCreate { topic, .. }
+            | Self::TopicsDelete { topic }
+            | Self::DlqList(Peek { topic, .. })
+            | Self::DlqRedrive(Redrive { topic, .. }) => (Some((topic, declared)), None),
+            Self::TopicsPurge { topic }
+            | Self::TopicsSalvage { topic }
+            | Self::TopicsConfigure(ConfigureTopic { topic, .. })
+            | Self::Peek(Peek { topic, .. })
+            | Self::ExplainMessage { topic, .. } => (Some((topic, any)), None),
+            Self::GroupsCreate { topic, group, .. }
+            | Self::GroupsDelete { topic, group }
+            | Self::GroupsRules { topic, group }
+            | Self::GroupsPause { topic, group }
+            | Self::GroupsResume { topic, group }
+            | Self::GroupsConfigure(ConfigureGroup { topic, group, .. })
+            | Self::GroupsSeek(SeekGroup { topic, group, .. }) => (Some((topic, any)), Some(group)),
+            Self::ExplainGroup { topic, group } => (Some((topic, any)), group.as_ref()),
+            Self::GroupsList { topic } => (topic.as_deref().zip(Some(any)), None),
+            Self::GroupsDescribe { topic, group } => (topic.as_deref().zip(Some(any)), Some(group)),
+            Self::TopicsList {}
+            | Self::LeaderGet {}
+            | Self::LeaderTransfer { .. }
+            | Self::ClusterStatus {}
+            | Self::ClusterUpgrade {}
+            | Self::BrokerStatus {}
+            | Self::Top {} => (None, None),
+        }
+    }
+}
+
+pub fn parse(json: &[u8]) -> Result<Command, Rejected> {
+    let invalid = |cause: &str| {
+        // The cause can quote the request, and an ERR's message has room for 512 bytes.
+        let cause = &cause[..cause.floor_char_boundary(400)];
+        let fix = r#"send a JSON object such as {"command":"topics list"}"#;
+        Rejected::invalid(ErrorCode::INVALID_REQUEST, format!("{cause}; {fix}"))
+    };
+    if json.len() > REQUEST_MAX_BYTES {
+        return Err(invalid("the request is over 256 KiB"));
+    }
+    // Serde would also take an array, with the fields by position.
+    if !json.trim_ascii_start().starts_with(b"{") {
+        return Err(invalid("the request is not an object"));
+    }
+    let command: Command = serde_json::from_slice(json).map_err(|error| {
+        invalid(&error.to_string().replacen("unknown variant", "unknown command or word", 1))
+    })?;
+    let misnamed = |field| {
+        move |error| Rejected::invalid(ErrorCode::INVALID_TOPIC, format!("{field}: {error}"))
+    };
+    let (topic, group) = command.names();
+    topic
+        .map(|(name, validate)| validate(name.as_bytes()))
+        .transpose()
+        .map_err(misnamed("topic"))?;
+    group.map(|name| validate_group(name.as_bytes())).transpose().map_err(misnamed("group"))?;
+    Ok(command)
+}

@@ -1,0 +1,23 @@
+//! The JSON commands of the ADMIN op, one for each CLI verb.
+//!
+//! Nothing here waits. A command that needs the controller hands its connection a request to send,
+//! and is resumed with the answer. A new command needs a variant in `grammar.rs` and an arm in
+//! `dispatch.rs`.
+
+mod dispatch;
+mod explain;
+mod grammar;
+mod listing;
+pub mod message_json;
+mod peek;
+mod query;
+mod rejected;
+mod replay;
+mod replies;
+mod step;
+#[cfg(test)]
+mod tests;
+
+pub use self::dispatch::begin;
+pub use self::rejected::Rejected;
+pub use self::step::{Listing, Outcome, Pending, Step};

@@ -1,0 +1,107 @@
+//! `peek` and `dlq list`: one page of a partition's stored messages, filtered.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use mortarmq::protocol::{ErrorCode, Headers};
+use mortarmq_shards::mail::{Outline, Page, Query, QueryAnswer};
+use mortarmq_shards::stored::message::{Message, Messages};
+use serde_json::{Value, json};
+
+use super::grammar::{Peek, Point};
+use super::message_json::Rendered;
+use super::query::query;
+use super::rejected::Rejected;
+use super::replies;
+use super::step::{Outcome, mismatch};
+
+const LIMIT_MAX: usize = 5000;
+/// A longer value is cut, so that it fits a frame however it has to be escaped.
+const VALUE_MAX_BYTES: usize = 2 << 20;
+
+pub fn page(peek: Peek, outline: &Outline) -> Outcome {
+    let (partition, from, own) = (peek.partition, peek.from, outline.clone());
+    let topic_id = outline.route.wire_id;
+    let read = move |from| {
+        query(&own, [(partition, Query::Read(from))], move |mut answers| match answers.pop() {
+            Some(QueryAnswer::Page(page)) => render(&peek, topic_id, &page),
+            _ => Err(mismatch()),
+        })
+    };
+    match from.unwrap_or(Point::Earliest) {
+        Point::Earliest => read(0),
+        Point::Latest => read(u64::MAX),
+        Point::Sequence(sequence) => read(sequence),
+        Point::UnixUs(time_us) => {
+            query(outline, [(partition, Query::Locate(time_us))], |answers| match answers[..] {
+                [QueryAnswer::Next(next)] => read(next),
+                _ => Err(mismatch()),
+            })
+        }
+    }
+}
+
+fn render(peek: &Peek, topic_id: u16, page: &Page) -> Outcome {
+    let not_base64 = |_| {
+        Rejected::invalid(
+            ErrorCode::INVALID_REQUEST,
+            "key_base64 is not base64; encode it with padding",
+        )
+    };
+    let key = peek
+        .key_base64
+        .as_ref()
+        .map(|key| BASE64_STANDARD.decode(key))
+        .transpose()
+        .map_err(not_base64)?;
+    let key = key.as_deref().or(peek.key.as_ref().map(String::as_bytes));
+    let limit = peek.limit.unwrap_or(LIMIT_MAX).clamp(1, LIMIT_MAX);
+    let (mut messages, mut next, mut ended) =
+        (Vec::new(), page.first.min(page.last + 1), page.batches.is_empty());
+    'batches: for batch in &page.batches {
+        let appended_us = batch.header.appended_us;
+        if peek.until_unix_us.is_some_and(|until_us| appended_us > until_us) {
+            ended = true;
+            break;
+        }
+        for message in Messages::of(batch).filter(|message| message.sequence >= page.first) {
+            if messages.len() == limit {
+                break 'batches;
+            }
+            next = message.sequence + 1;
+            let headers = Headers::parse(message.content.headers).unwrap_or_default();
+            let has =
+                |(name, value): (&String, &String)| headers.get(name) == Some(value.as_bytes());
+            if key.is_none_or(|key| key == message.content.key) && peek.headers.iter().all(has) {
+                messages.push(row(peek, page, &message, headers, appended_us));
+            }
+        }
+    }
+    let next = if page.batches.is_empty() { page.last + 1 } else { next };
+    replies::reply(&json!({
+        "messages": messages,
+        "next": next,
+        "last_seq": page.last,
+        "done": ended || next > page.last,
+        "topic_id": topic_id,
+    }))
+}
+
+fn row(
+    peek: &Peek,
+    page: &Page,
+    message: &Message<'_>,
+    headers: Headers<'_>,
+    appended_us: u64,
+) -> Value {
+    let value = message.content.value;
+    let shown = &value[..value.len().min(if peek.omit_values { 0 } else { VALUE_MAX_BYTES })];
+    let mut row = Rendered { key: message.content.key, headers, value: shown }.json();
+    row.extend([
+        ("partition".to_owned(), json!(peek.partition)),
+        ("sequence".to_owned(), json!(message.sequence)),
+        ("appended_unix_us".to_owned(), json!(appended_us)),
+        ("value_bytes".to_owned(), json!(value.len())),
+        ("value_cut".to_owned(), json!(shown.len() < value.len())),
+        ("redriven".to_owned(), json!(page.redriven.binary_search(&message.sequence).is_ok())),
+    ]);
+    row.into()
+}

@@ -1,0 +1,40 @@
+//! Why a request gets an ERR.
+
+use mortarmq::protocol::ErrorCode;
+use mortarmq_shards::model::Refusal;
+
+use crate::auth::Denied;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Rejected {
+    /// A refusal of the kind that a shard or the controller gives.
+    Refused(Refusal),
+    /// The request cannot be carried out as it stands. The message says what to do next.
+    Invalid { code: ErrorCode, message: String },
+}
+
+impl Rejected {
+    pub fn invalid(code: ErrorCode, message: impl Into<String>) -> Self {
+        Self::Invalid { code, message: message.into() }
+    }
+
+    #[cfg(test)]
+    pub fn code(&self) -> ErrorCode {
+        match self {
+            Self::Refused(refusal) => crate::observe::error_code(*refusal),
+            Self::Invalid { code, .. } => *code,
+        }
+    }
+}
+
+impl From<Refusal> for Rejected {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+impl From<Denied> for Rejected {
+    fn from(denied: Denied) -> Self {
+        Self::invalid(ErrorCode::NOT_PERMITTED, denied.to_string())
+    }
+}

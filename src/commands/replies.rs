@@ -1,0 +1,175 @@
+//! The JSON object that answers each command. Field names must not change.
+
+use mortarmq::protocol::{ErrorCode, MAX_FRAME_BYTES};
+use mortarmq_shards::mail::{ClusterStatus, MemberStatus};
+use mortarmq_shards::model::{Health, Refusal, Route};
+use serde::Serialize;
+use serde_json::json;
+
+use super::listing::View;
+use super::rejected::Rejected;
+use super::step::{Outcome, Step};
+use crate::config::Addresses;
+use crate::observe::{JsonObject, NodeFacts, states, stats};
+
+/// What an OK frame has room for, after its op, the request's op and the result's length.
+const REPLY_MAX_BYTES: usize = MAX_FRAME_BYTES - 6;
+
+#[derive(Serialize)]
+struct TopicRow<'a> {
+    name: &'a str,
+    partitions: usize,
+    state: &'static str,
+    created_epoch: u64,
+    topic_id: u16,
+}
+
+#[derive(Serialize)]
+struct GroupRow<'a> {
+    group: &'a str,
+    topic: &'a str,
+    lag: u64,
+    state: &'static str,
+}
+
+#[derive(Serialize)]
+struct PartitionRow<'a> {
+    member: Option<u64>,
+    assignment_epoch: u32,
+    ownership_epoch: u64,
+    lag: u64,
+    topic: &'a str,
+    partition: u16,
+}
+
+pub fn leader(health: &Health) -> Outcome {
+    reply(&json!({
+        "leader_id": health.leader_id,
+        "leader_epoch": health.leader_epoch,
+        "quorum_state": health.tier.quorum_state(),
+    }))
+}
+
+pub fn status(node: &NodeFacts) -> Outcome {
+    reply(&json!({
+        "node_id": node.node_id,
+        "uptime_s": node.uptime_s,
+        "connections": node.connections,
+        "version": env!("CARGO_PKG_VERSION"),
+    }))
+}
+
+pub fn cluster(status: &ClusterStatus, addresses: &Addresses) -> Outcome {
+    let row = |member: &MemberStatus| {
+        let own = addresses.get(&member.node_id);
+        json!({
+            "node_id": member.node_id,
+            "client": own.map(|own| &own.client),
+            "peer": own.and_then(|own| own.peer.as_ref()),
+            "state": if member.up { "up" } else { "down" },
+            "version": member.version,
+            "level": status.level.0,
+            "shards": status.shards,
+            "leads": member.leads,
+            "zone": null,
+        })
+    };
+    let members: Vec<_> = status.members.iter().map(row).collect();
+    reply(&json!({ "members": members, "level": status.level.0, "may_fail": status.may_fail }))
+}
+
+pub fn created(route: &Route, existed: bool) -> Outcome {
+    reply(&json!({
+        "result": if existed { "existed" } else { "created" },
+        "topic_id": route.wire_id,
+        "partitions": route.shards.len(),
+    }))
+}
+
+pub fn group_created(existed: bool) -> Outcome {
+    reply(&json!({ "result": if existed { "existed" } else { "created" } }))
+}
+
+pub fn deleted() -> Outcome {
+    reply(&json!({ "result": "deleted" }))
+}
+
+pub fn number(name: &str, value: u64) -> Outcome {
+    reply(&json!({ name: value }))
+}
+
+pub async fn topics(view: &View) -> Outcome {
+    let declared = view.topics().filter(|topic| !topic.wire_id.is_multiple_of(2));
+    let rows = declared.map(|topic| TopicRow {
+        name: &topic.name,
+        partitions: topic.partitions.len(),
+        state: states::topic_state(topic),
+        created_epoch: topic.created_epoch,
+        topic_id: topic.wire_id,
+    });
+    table("topics", rows).await
+}
+
+pub async fn groups(view: &View) -> Outcome {
+    let rows = view.groups().map(|group| GroupRow {
+        group: &group.name,
+        topic: &group.topic,
+        lag: group.lag(),
+        state: states::group_state(group),
+    });
+    table("groups", rows).await
+}
+
+pub async fn assignment(view: &View) -> Outcome {
+    if view.groups().next().is_none() {
+        return Err(Refusal::UnknownGroup.into());
+    }
+    let rows = view.groups().flat_map(|group| {
+        group.partitions.iter().map(|partition| PartitionRow {
+            member: partition.owner.map(|member| member.0),
+            assignment_epoch: group.assignment_epoch,
+            ownership_epoch: partition.ownership_epoch,
+            lag: partition.lag,
+            topic: &group.topic,
+            partition: partition.number,
+        })
+    });
+    table("partitions", rows).await
+}
+
+pub async fn top(view: &View, node: &NodeFacts) -> Outcome {
+    let health = view.health();
+    let object = JsonObject::up_to(REPLY_MAX_BYTES)
+        .field("node_id", node.node_id)
+        .field("connections", node.connections)
+        .field("state", health.tier.name())
+        .field("reason", health.tier.reason())
+        .field("leader_epoch", health.leader_epoch);
+    let object = object.list("topics", view.topics().map(stats::topic_totals)).await;
+    let object = object.list("groups", view.groups().map(stats::group)).await;
+    let object = object.list("shards", view.shards().iter().map(stats::shard)).await;
+    sized(object.finish().into_vec().await)
+}
+
+/// A reply that is one list.
+pub async fn table(name: &str, rows: impl Iterator<Item: Serialize>) -> Outcome {
+    sized(JsonObject::up_to(REPLY_MAX_BYTES).list(name, rows).await.finish().into_vec().await)
+}
+
+pub fn reply(object: &impl Serialize) -> Outcome {
+    let json = serde_json::to_vec(object).map_err(|error| {
+        Rejected::invalid(
+            ErrorCode::INTERNAL,
+            format!("the reply is not JSON ({error}); report this as a bug"),
+        )
+    })?;
+    sized(json)
+}
+
+fn sized(json: Vec<u8>) -> Outcome {
+    if json.len() > REPLY_MAX_BYTES {
+        let message = "the reply is over 16 MiB; name a topic, or read /stats on the admin port";
+        return Err(Rejected::invalid(ErrorCode::QUOTA_EXCEEDED, message));
+    }
+    Ok(Step::Reply(json))
+}

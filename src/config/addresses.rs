@@ -1,0 +1,28 @@
+//! Where each node of the cluster is reached, for redirections and `cluster status`.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::settings::Config;
+
+/// Keyed by node id. It includes this node.
+pub type Addresses = Arc<BTreeMap<u64, NodeAddresses>>;
+
+pub struct NodeAddresses {
+    pub client: String,
+    /// A single node has none.
+    pub peer: Option<String>,
+}
+
+/// The addresses in `peers`. A single node lists none, and is known by the address that it `bound`.
+pub fn addresses(config: &Config, bound: SocketAddr) -> Addresses {
+    let own = (config.node_id, NodeAddresses { client: bound.to_string(), peer: None });
+    let listed = config.peers.iter().map(|entry| {
+        (
+            entry.node_id,
+            NodeAddresses { client: entry.client.clone(), peer: Some(entry.peer.clone()) },
+        )
+    });
+    Arc::new([own].into_iter().chain(listed).collect())
+}

@@ -1,0 +1,103 @@
+//! The settings of a node, with their defaults.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use mortarmq_shards::model::{MAX_SHARDS, Policy};
+use tracing::level_filters::LevelFilter;
+
+use super::value::PeerEntry;
+
+/// With this many CPUs, one is set aside for the admin core.
+const DEDICATED_FROM: usize = 4;
+
+/// The longest duration, a hundred years. Adding it to a time cannot overflow.
+pub const DURATION_MAX_MS: u64 = 100 * 365 * 86_400_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+/// It has no `Debug`, so that its secret cannot reach a log.
+#[derive(Clone, PartialEq)]
+pub struct Config {
+    pub node_id: u64,
+    pub peers: Vec<PeerEntry>,
+    pub peer_secret: Option<String>,
+    pub peer_secret_file: Option<PathBuf>,
+    pub data_dir: PathBuf,
+    pub listen_client: SocketAddr,
+    pub listen_peer: Option<SocketAddr>,
+    pub listen_admin: SocketAddr,
+    pub listen_health: Option<SocketAddr>,
+    pub listen_ws: Option<SocketAddr>,
+    pub ws_origins: Vec<String>,
+    pub allow_anonymous: bool,
+    pub tokens_file: Option<PathBuf>,
+    pub tls_cert_file: Option<PathBuf>,
+    pub tls_key_file: Option<PathBuf>,
+    pub tls_ca_file: Option<PathBuf>,
+    pub cores: Option<Vec<usize>>,
+    pub admin_core: Option<usize>,
+    pub shards: Option<u16>,
+    pub segment_max_bytes: u64,
+    pub policy: Policy,
+    pub credit_initial_count: u16,
+    pub poll_max_wait_ms: u64,
+    pub max_connections: usize,
+    pub metrics_enabled: bool,
+    pub log_level: LevelFilter,
+    pub log_format: LogFormat,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            node_id: 1,
+            peers: Vec::new(),
+            peer_secret: None,
+            peer_secret_file: None,
+            data_dir: "./data".into(),
+            listen_client: ([127, 0, 0, 1], 7188).into(),
+            listen_peer: None,
+            listen_admin: ([127, 0, 0, 1], 7190).into(),
+            listen_health: None,
+            listen_ws: None,
+            ws_origins: Vec::new(),
+            allow_anonymous: false,
+            tokens_file: None,
+            tls_cert_file: None,
+            tls_key_file: None,
+            tls_ca_file: None,
+            cores: None,
+            admin_core: None,
+            shards: None,
+            segment_max_bytes: 64 << 20,
+            policy: Policy::default(),
+            credit_initial_count: 256,
+            poll_max_wait_ms: 5000,
+            max_connections: 10_000,
+            metrics_enabled: true,
+            log_level: LevelFilter::INFO,
+            log_format: LogFormat::Text,
+        }
+    }
+}
+
+impl Config {
+    /// The CPUs of the shard executors, and of the admin core.
+    pub fn layout(&self, allowed: &[usize]) -> (Vec<usize>, usize) {
+        let mut cores = self.cores.clone().unwrap_or_else(|| allowed.to_vec());
+        let dedicated = allowed.len() >= DEDICATED_FROM;
+        // On a small host the admin core shares the first of `cores`: the other CPUs may be
+        // reserved for other programs.
+        let admin = self.admin_core.unwrap_or(if dedicated { allowed[0] } else { cores[0] });
+        if dedicated && cores.len() > 1 {
+            cores.retain(|cpu| *cpu != admin);
+        }
+        cores.truncate(MAX_SHARDS.into());
+        (cores, admin)
+    }
+}

@@ -1,0 +1,79 @@
+//! Sizes in bytes, as the configuration and the command line spell them.
+
+use bytesize::ByteSize;
+
+/// Reads `4096`, `64 MiB` or `1.5GB`.
+pub fn parse_size(text: &str) -> Result<u64, String> {
+    let mut text = text.trim().replace('_', "").to_ascii_lowercase();
+    // Here a bare prefix is binary, as in `64M`. `bytesize` would read it as decimal.
+    if text.ends_with(['k', 'm', 'g', 't', 'p', 'e']) {
+        text.push('i');
+    }
+    let bytes = text.parse().ok().map(|ByteSize(bytes)| bytes);
+    bytes
+        .filter(|bytes| *bytes < 1 << 62)
+        .ok_or_else(|| "expected a size such as 1048576 or \"64 MiB\"".to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_released_spelling_keeps_its_value() {
+        for (text, bytes) in [
+            ("0", 0),
+            ("4096", 4096),
+            ("1_048_576", 1 << 20),
+            ("512B", 512),
+            ("512 b", 512),
+            // A bare prefix is binary, like one with `i`. Only a prefix with `B` alone is decimal.
+            ("1k", 1 << 10),
+            ("1M", 1 << 20),
+            (" 2 G ", 2 << 30),
+            ("3t", 3 << 40),
+            ("1Ki", 1 << 10),
+            ("1mi", 1 << 20),
+            ("1 GI", 1 << 30),
+            ("1Ti", 1 << 40),
+            ("1KiB", 1 << 10),
+            ("64 MiB", 64 << 20),
+            ("64mib", 64 << 20),
+            ("64\tMiB", 64 << 20),
+            ("64\u{a0}MiB", 64 << 20),
+            ("1_024 GiB", 1 << 40),
+            ("4194303 TiB", (1 << 62) - (1 << 40)),
+            ("1kB", 1000),
+            ("1Mb", 1_000_000),
+            ("1.5GB", 1_500_000_000),
+            ("2 tb", 2_000_000_000_000),
+            (".5G", 1 << 29),
+            ("5.M", 5 << 20),
+            // A fraction of a byte is dropped, not rounded.
+            ("1.7 KiB", 1740),
+            ("4611686018427387903", (1 << 62) - 1),
+        ] {
+            assert_eq!(parse_size(text), Ok(bytes), "{text}");
+        }
+    }
+
+    #[test]
+    fn anything_else_is_refused() {
+        for text in [
+            "",
+            "MiB",
+            "-1",
+            "1.5",
+            "1e6",
+            "1.2.3 MB",
+            "1,5 GB",
+            "1 000",
+            "3 parsecs",
+            "5 é",
+            "4194304 TiB",
+            "99999999999 TiB",
+        ] {
+            assert!(parse_size(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! The client listeners, which run on the shard executors.
+//!
+//! [`session`] and [`tasks`] are what every protocol needs. Each protocol has a folder of its own,
+//! which implements the traits in [`session::traits`]. The node binds a socket for it.
+
+mod session;
+
+mod tasks;
+
+mod native;
+
+mod websocket;
+
+pub use self::native::Native;
+pub use self::session::shared::Shared;
+pub use self::session::table::ConnectionTable;
+pub use self::tasks::{Admission, Executor};
+pub use self::websocket::WebSocket;

@@ -1,0 +1,375 @@
+//! The subscriptions of one connection. It routes requests and mail to the right one, and shares
+//! the connection's output fairly among them.
+
+use std::collections::BTreeMap;
+use std::ops::Bound::{Excluded, Included, Unbounded};
+
+use fnv::FnvHashMap;
+use mortarmq::protocol::{
+    self, Ack, DeliveryRef, ErrorCode, MemberState, Nack, NackReason, Op, Reply, Request,
+    Subscribe, Subscribed, validate_group,
+};
+use mortarmq_shards::mail::{AdminRequest, Joined, Notice, ToConnection, ToController, Verdict};
+use mortarmq_shards::model::{ConnectionId, MemberId, Refusal, Route, Start};
+
+use super::credit::window;
+use super::login::Login;
+use super::notices::Notices;
+use super::pull::HeldPull;
+use super::read_pause::ReadPause;
+use super::replies::Replies;
+use super::subscription::{LOAN_BYTES, LendState, Options, PullState, Subscription};
+use crate::auth::Grant;
+use crate::commands::Rejected;
+use crate::listener::session::budget::Account;
+use crate::listener::session::context::Context;
+use crate::listener::session::leadership::{Leadership, Tenure};
+use crate::listener::session::outbox::Outbox;
+
+const SUBSCRIPTIONS_MAX: usize = 4096;
+
+pub struct Consumer {
+    connection: ConnectionId,
+    subscriptions: BTreeMap<u16, Subscription>,
+    /// The id of each member's subscription.
+    members: FnvHashMap<MemberId, u16>,
+    last_id: u16,
+    /// The subscription that last lent credit.
+    last_lender: u16,
+    joining: Option<Joining>,
+    /// When the oldest subscription was asked for. `None` until the first SUB.
+    tenure: Option<Tenure>,
+    notices: Notices,
+    read_pause: ReadPause,
+}
+
+/// A SUB that the controller has not answered yet.
+struct Joining {
+    options: Options,
+    /// Mail from shards for the new member, which can overtake the controller's answer.
+    early_mail: Vec<ToConnection>,
+}
+
+impl Consumer {
+    pub fn new(connection: ConnectionId) -> Self {
+        Self {
+            connection,
+            subscriptions: BTreeMap::new(),
+            members: FnvHashMap::default(),
+            last_id: 0,
+            last_lender: 0,
+            joining: None,
+            tenure: None,
+            notices: Notices::default(),
+            read_pause: ReadPause::default(),
+        }
+    }
+
+    /// Checks a SUB, and returns the request that the controller must be sent.
+    pub fn begin_join(
+        &mut self,
+        subscribe: &Subscribe<'_>,
+        route: &Route,
+        login: &Login,
+        address: &str,
+        context: &Context,
+    ) -> Result<AdminRequest, Rejected> {
+        assert!(self.joining.is_none(), "nothing is parsed while a SUB waits");
+        let group = validate_group(subscribe.group).map_err(|error| {
+            Rejected::invalid(ErrorCode::INVALID_TOPIC, format!("group: {error}"))
+        })?;
+        login.token().check(Grant::Consume, &route.name)?;
+        if self.subscriptions.len() >= SUBSCRIPTIONS_MAX {
+            let message = "a connection holds at most 4096 subscriptions; open another";
+            return Err(Rejected::invalid(ErrorCode::QUOTA_EXCEEDED, message));
+        }
+        if self.subscriptions.is_empty() {
+            self.tenure = Some(context.leadership.tenure());
+        }
+        let default_count = context.shared.credit_initial_count;
+        let window = window(subscribe.credit_count, subscribe.credit_bytes, default_count);
+        let options =
+            Options { window, stream: subscribe.options.stream, extended: login.is_extended() };
+        self.joining = Some(Joining { options, early_mail: Vec::new() });
+        let is_latest = subscribe.start == protocol::Start::Latest;
+        Ok(AdminRequest::Join {
+            group: group.to_owned(),
+            topic: subscribe.topic_id,
+            start: if is_latest { Start::Latest } else { Start::Earliest },
+            address: address.to_owned(),
+            window,
+        })
+    }
+
+    /// Takes the controller's answer to a SUB, and replies.
+    pub fn finish_join(
+        &mut self,
+        answer: Result<Joined, Refusal>,
+        replies: &mut Replies,
+        context: &mut Context,
+    ) {
+        let Joining { options, early_mail } = self.joining.take().expect("a SUB is waiting");
+        let joined = match answer {
+            Ok(joined) => joined,
+            Err(refusal) => return replies.reject(Op::Subscribe, refusal.into(), context),
+        };
+        // Ids are reused as late as possible, so that a stale ACK finds no subscription.
+        let mut ids = (self.last_id..=u16::MAX).skip(1).chain(1..);
+        let id = ids.find(|id| !self.subscriptions.contains_key(id)).expect("most ids are free");
+        replies.ok(Reply::Subscribed(Subscribed {
+            subscription_id: id,
+            member_id: joined.member.0,
+            membership_epoch: joined.membership_epoch,
+            assignment_epoch: joined.assignment_epoch,
+        }));
+        self.last_id = id;
+        self.members.insert(joined.member, id);
+        self.subscriptions.insert(id, Subscription::new(self.connection, id, joined, options));
+        debug_assert_eq!(self.members.len(), self.subscriptions.len(), "a member joins once");
+        early_mail.into_iter().for_each(|mail| self.handle_mail(mail, replies, context));
+    }
+
+    /// Handles ACK, NACK, PULL, HEARTBEAT, CREDIT or CONTROL_ACK. A PULL that has to wait is
+    /// returned, and the caller replies to it later.
+    #[inline]
+    pub fn handle_request(
+        &mut self,
+        request: Request<'_>,
+        replies: &mut Replies,
+        context: &mut Context,
+    ) -> Option<HeldPull> {
+        let op = request.op();
+        let handled = match request {
+            Request::Ack(ack) => self.verdict(op, &ack.delivery, of_ack(&ack), replies, context),
+            Request::Nack(nack) => {
+                self.verdict(op, &nack.delivery, of_nack(&nack), replies, context)
+            }
+            Request::Pull(pull) => match self.get(pull.member.subscription_id) {
+                Ok(subscription) if subscription.is_stream() => {
+                    replies.ok(Reply::Empty(op));
+                    Ok(())
+                }
+                Ok(subscription) => {
+                    subscription.begin_pull(pull.max_msgs, pull.max_bytes);
+                    let wait_ms = context.shared.poll_max_wait_ms.min(pull.wait_ms.into());
+                    let id = pull.member.subscription_id;
+                    return Some(HeldPull::new(id, wait_ms, context.now_ms));
+                }
+                Err(rejected) => Err(rejected),
+            },
+            Request::Heartbeat(heartbeat) => self.heartbeat(&heartbeat, replies, context),
+            Request::Credit(credit) => self.get(credit.subscription_id).map(|subscription| {
+                replies.ok(Reply::Credit(subscription.resize(&credit, context)));
+            }),
+            Request::ControlAck(ack) => self.control_ack(ack.notice_id, replies, context),
+            _ => unreachable!("{op:?} concerns no subscription"),
+        };
+        if let Err(rejected) = handled {
+            replies.reject(op, rejected, context);
+        }
+        None
+    }
+
+    /// Handles mail that is addressed to a member. Mail for one that has left is dropped.
+    pub fn handle_mail(
+        &mut self,
+        mail: ToConnection,
+        replies: &mut Replies,
+        context: &mut Context,
+    ) {
+        let (ToConnection::Ready { member, .. }
+        | ToConnection::Delivered { member, .. }
+        | ToConnection::Ended { member, .. }
+        | ToConnection::Notice(Notice { member, .. })
+        | ToConnection::Expelled(member)) = mail
+        else {
+            return;
+        };
+        let Some(&id) = self.members.get(&member) else {
+            if let Some(joining) = &mut self.joining {
+                joining.early_mail.push(mail);
+            }
+            return;
+        };
+        let subscription = self.subscriptions.get_mut(&id).expect("a member has a subscription");
+        match mail {
+            ToConnection::Ready { shard, .. } => subscription.handle_ready(shard),
+            ToConnection::Delivered { shard, runs, alone, next, .. } => {
+                subscription.handle_delivered(shard, &runs, alone, next, replies.output());
+            }
+            ToConnection::Ended { count, value_bytes, .. } => {
+                subscription.handle_ended(count, value_bytes, context.now_ms);
+            }
+            ToConnection::Notice(notice) => {
+                let notice_id = self.notices.open(id, notice);
+                subscription.handle_notice(notice_id, &notice, replies.output());
+            }
+            // Expelled: the topic or the group was deleted.
+            _ => self.leave(id, false, replies, &mut context.outbox),
+        }
+    }
+
+    /// Lends credit to the shards, as long as the client keeps up with its output. Returns the
+    /// state of the subscription that has a PULL, if one has.
+    pub fn lend(
+        &mut self,
+        unsent_bytes: usize,
+        account: &mut Account,
+        context: &mut Context,
+    ) -> Option<PullState> {
+        // With the budget spent, a loan goes out only when nothing else is on its way.
+        let limit = if context.budget.has_room() { 2 * LOAN_BYTES as usize } else { 1 };
+        let (mut promised, mut pull) = (self.lent_bytes() + unsent_bytes, None);
+        // Starting after the last lender keeps one subscription from starving the others.
+        let last = self.last_lender;
+        for ids in [(Excluded(last), Unbounded), (Unbounded, Included(last))] {
+            for (&id, subscription) in self.subscriptions.range_mut(ids) {
+                let mut state = LendState::Lent;
+                if promised < limit && subscription.lent_bytes().is_none() {
+                    state = subscription.lend(account, context);
+                    if let Some(bytes) = subscription.lent_bytes() {
+                        (promised, self.last_lender) = (promised + bytes, id);
+                    }
+                }
+                pull = pull.or(subscription.pull_state(state));
+            }
+        }
+        pull
+    }
+
+    pub fn end_pull(&mut self, pull: &HeldPull) {
+        if let Some(subscription) = self.subscriptions.get_mut(&pull.subscription_id()) {
+            subscription.end_pull();
+        }
+    }
+
+    /// Records whether the broker is reading the connection, and tells the shards of a long pause.
+    pub fn set_reading(&mut self, reading: bool, context: &mut Context) {
+        if self.read_pause.update(reading, context.now_ms) {
+            for subscription in self.subscriptions.values() {
+                subscription.report_reading(reading, &mut context.outbox);
+            }
+        }
+    }
+
+    pub fn is_read_paused(&self) -> bool {
+        self.read_pause.is_paused()
+    }
+
+    /// The memory that is set aside for what the outstanding loans may bring.
+    pub fn lent_bytes(&self) -> usize {
+        self.subscriptions.values().filter_map(Subscription::lent_bytes).sum()
+    }
+
+    /// The times at which a read pause must be reported, or credit returned.
+    pub fn deadlines(&self) -> impl Iterator<Item = u64> {
+        let pause = self.read_pause.due_ms().filter(|_| !self.subscriptions.is_empty());
+        self.subscriptions.values().filter_map(Subscription::due_ms).chain(pause)
+    }
+
+    /// The redirection to close with, if the subscriptions ended when the node became a follower.
+    pub fn lost_leadership(&self, leadership: &Leadership) -> Option<Refusal> {
+        leadership.demoted_since(self.tenure.filter(|_| !self.subscriptions.is_empty())?)
+    }
+
+    /// Whether the controller has ever been sent a SUB of this connection.
+    pub fn has_subscribed(&self) -> bool {
+        self.tenure.is_some()
+    }
+
+    /// Ends every subscription. With `lost`, their deliveries in flight each spend an attempt.
+    pub fn leave_all(&mut self, lost: bool, replies: &mut Replies, outbox: &mut Outbox) {
+        while let Some(&id) = self.subscriptions.keys().next() {
+            self.leave(id, lost, replies, outbox);
+        }
+    }
+
+    /// Tells the controller that the connection is gone, which also cancels an unanswered SUB.
+    pub fn end(self, outbox: &mut Outbox) {
+        assert!(self.subscriptions.is_empty(), "the shards would keep these members attached");
+        if self.has_subscribed() {
+            outbox.tell_controller(ToController::Closed(self.connection));
+        }
+    }
+
+    #[inline]
+    fn get(&mut self, id: u16) -> Result<&mut Subscription, Rejected> {
+        let message =
+            "there is no such subscription, or its topic or group was deleted; subscribe again";
+        let unknown = || Rejected::invalid(ErrorCode::UNKNOWN_MEMBER, message);
+        self.subscriptions.get_mut(&id).ok_or_else(unknown)
+    }
+
+    #[inline]
+    fn verdict(
+        &mut self,
+        op: Op,
+        delivery: &DeliveryRef,
+        verdict: Verdict,
+        replies: &mut Replies,
+        context: &mut Context,
+    ) -> Result<(), Rejected> {
+        let subscription = self.get(delivery.subscription_id)?;
+        let shard = subscription.send_verdict(delivery, verdict, &mut context.outbox)?;
+        replies.expect(shard, op);
+        Ok(())
+    }
+
+    fn heartbeat(
+        &mut self,
+        heartbeat: &protocol::Heartbeat,
+        replies: &mut Replies,
+        context: &mut Context,
+    ) -> Result<(), Rejected> {
+        self.get(heartbeat.member.subscription_id)?;
+        if heartbeat.state == MemberState::Leave {
+            self.leave(heartbeat.member.subscription_id, false, replies, &mut context.outbox);
+        }
+        replies.ok(Reply::Empty(Op::Heartbeat));
+        Ok(())
+    }
+
+    fn control_ack(
+        &mut self,
+        notice_id: u64,
+        replies: &mut Replies,
+        context: &mut Context,
+    ) -> Result<(), Rejected> {
+        let message = "no such notice is open; answer each notice at most once";
+        let stale = || Rejected::invalid(ErrorCode::STALE_GENERATION, message);
+        let (id, notice) = self.notices.answer(notice_id).ok_or_else(stale)?;
+        if let Some((shard, mail)) = self.get(id)?.give_back(&notice) {
+            // Earlier ACKs must reach the shard first, or their messages would be delivered again.
+            replies.seal_batches(&mut context.outbox);
+            context.outbox.tell_shard(shard, mail);
+        }
+        replies.ok(Reply::Empty(Op::ControlAck));
+        Ok(())
+    }
+
+    fn leave(&mut self, id: u16, lost: bool, replies: &mut Replies, outbox: &mut Outbox) {
+        let subscription = self.subscriptions.remove(&id).expect("the caller found it");
+        self.members.remove(&subscription.member());
+        self.notices.forget_subscription(id);
+        // Earlier ACKs must reach the shards while the member is still attached.
+        replies.seal_batches(outbox);
+        subscription.leave(lost, outbox);
+    }
+}
+
+#[inline]
+fn of_ack(&Ack { options, .. }: &Ack) -> Verdict {
+    match options.earlier {
+        0 if options.progress => Verdict::Progress { cumulative: options.cumulative },
+        0 => Verdict::Ack { cumulative: options.cumulative },
+        earlier => Verdict::AckSpan(earlier),
+    }
+}
+
+fn of_nack(nack: &Nack) -> Verdict {
+    match nack.reason {
+        _ if nack.options.release => Verdict::Release,
+        NackReason::Retry => Verdict::Retry { delay_ms: nack.options.delay_ms },
+        reason => Verdict::Reject { poison: reason == NackReason::Poison },
+    }
+}

@@ -1,0 +1,94 @@
+//! Sample values for this folder's tests: one topic with a partition on each of two shards.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use mortarmq::protocol::{ANY_PARTITION, Frame, Publish, PublishOptions, Reply, Response};
+use mortarmq_shards::mail::{Joined, Notice, NoticeKind, Outcome};
+use mortarmq_shards::model::{
+    ConnectionId, GroupId, Health, MemberId, Role, Route, ShardId, Tier, TopicId,
+};
+
+use crate::listener::session::context::Context;
+use crate::listener::session::leadership::Leadership;
+use crate::listener::session::shared::Shared;
+use crate::listener::session::table::ConnectionTable;
+
+pub const ID: ConnectionId = ConnectionId { core: 0, key: 1 };
+pub const MEMBER: MemberId = MemberId(9);
+pub const LEADER: Health =
+    Health { tier: Tier::Healthy, role: Role::Leader, leader_id: Some(1), leader_epoch: 1 };
+
+/// The context of a leader at time 0, with no route cached.
+pub fn context() -> Context {
+    let shared = Shared {
+        node_id: 1,
+        started: Instant::now(),
+        addresses: Arc::default(),
+        tokens: None,
+        tls: None,
+        credit_initial_count: 256,
+        poll_max_wait_ms: 5000,
+        buffer_bytes: 64 << 20,
+        connections: ConnectionTable::new(1, 1),
+    };
+    Context::new(Arc::new(shared), Leadership::new(LEADER), 1)
+}
+
+pub fn route() -> Route {
+    Route { topic: TopicId(1), wire_id: 1, name: "t".into(), shards: [0, 1].map(ShardId).into() }
+}
+
+pub fn joined() -> Joined {
+    Joined {
+        member: MEMBER,
+        group: GroupId(1),
+        group_wire_id: 1,
+        route: route(),
+        membership_epoch: 1,
+        assignment_epoch: 1,
+    }
+}
+
+pub fn revoke() -> Notice {
+    Notice {
+        member: MEMBER,
+        kind: NoticeKind::Revoke,
+        partition: route().topic.partition(0),
+        ownership_epoch: 1,
+        membership_epoch: 1,
+        assignment_epoch: 1,
+    }
+}
+
+/// A publish that goes to partition `seq % 2`.
+pub fn publish(seq: u64) -> Publish<'static> {
+    Publish {
+        topic_id: 1,
+        partition: ANY_PARTITION,
+        producer_id: 7,
+        producer_seq: seq,
+        key: b"",
+        value: b"v",
+        options: PublishOptions::NONE,
+    }
+}
+
+pub fn stored(sequence: u64) -> Outcome {
+    Outcome::Stored { sequence, commit_sequence: sequence, deduplicated: false }
+}
+
+/// A few words for each frame: the op of an OK, or the name of an ERR's code.
+pub fn describe(mut frames: &[u8]) -> Vec<String> {
+    let mut all = Vec::new();
+    while let Some(frame) = Frame::split(frames, usize::MAX).unwrap() {
+        all.push(match Response::decode(frame.op, frame.payload).unwrap() {
+            Response::Ok(Reply::Published(published)) => format!("stored {}", published.sequence),
+            Response::Ok(reply) => format!("{:?}", reply.request_op()),
+            Response::Err(refusal) => refusal.code.name().unwrap().to_owned(),
+            _ => format!("{:?}", frame.op),
+        });
+        frames = &frames[frame.wire_bytes()..];
+    }
+    all
+}

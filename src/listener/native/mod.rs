@@ -1,0 +1,39 @@
+//! The broker's side of the native protocol. The frames themselves are in `mortarmq::protocol`.
+//!
+//! [`NativeSession`] cuts the input into requests, and hands each to the part that owns its state.
+
+mod call;
+mod consumer;
+mod credit;
+#[cfg(test)]
+mod fixtures;
+mod login;
+mod notices;
+mod publisher;
+mod pull;
+mod read_pause;
+mod replies;
+mod session;
+mod subscription;
+#[cfg(test)]
+mod tests;
+
+use std::rc::Rc;
+
+use mortarmq_shards::runtime::Stream;
+
+pub use self::session::NativeSession;
+use super::session::traits::{Protocol, Transport};
+
+/// The native protocol directly over TCP or TLS.
+pub struct Native;
+
+impl Protocol for Native {
+    type Session = NativeSession;
+
+    const HAS_HANDSHAKE: bool = false;
+
+    async fn handshake(&self, stream: Stream) -> Option<Transport> {
+        Some(Transport { stream, withheld: Rc::default() })
+    }
+}

@@ -1,0 +1,447 @@
+//! One native connection, as a state machine. It decides when to read, which part handles each
+//! request, and when to close.
+
+use std::time::Duration;
+
+use mortarmq::protocol::{
+    Connect, ErrorCode, Fault, Frame, MAX_FRAME_BYTES, MAX_FRAME_BYTES_BEFORE_CONNECT, Op, Publish,
+    Reply, Request,
+};
+use mortarmq_shards::mail::{ToConnection, ToShard};
+use mortarmq_shards::model::{ConnectionId, Refusal};
+
+use super::call::{Call, Progress};
+use super::consumer::Consumer;
+use super::login::Login;
+use super::publisher::Publisher;
+use super::pull::HeldPull;
+use super::replies::{Replies, encode_error, encode_refusal};
+use crate::listener::session::budget::Account;
+use crate::listener::session::context::Context;
+use crate::listener::session::read_buffer::ReadBuffer;
+use crate::listener::session::timeouts::{Activity, IDLE_MS, LINGER, Timeout, Timeouts};
+use crate::listener::session::traits::Session;
+
+/// Reading pauses while the unanswered requests, or the unsent output, take this much memory.
+const UNANSWERED_MAX_BYTES: usize = 8 << 20;
+const UNSENT_MAX_BYTES: usize = 4 << 20;
+/// A wrong token is answered only after this long, to slow down guessing.
+const AUTH_FAILED_DELAY_MS: u64 = 101;
+/// A consumer may have many messages to work through before it reaches the last frame.
+const CONSUMER_LINGER: Duration = Duration::from_secs(45);
+
+pub struct NativeSession {
+    id: ConnectionId,
+    address: String,
+    input: ReadBuffer,
+    replies: Replies,
+    timeouts: Timeouts,
+    account: Account,
+    login: Option<Login>,
+    publisher: Publisher,
+    consumer: Consumer,
+    wait: Option<Wait>,
+    /// Why the controller gave no route for the topic of the next request.
+    unresolved: Option<Refusal>,
+    closing: Option<Closing>,
+}
+
+/// What must finish before the next request is parsed.
+enum Wait {
+    /// The next request can have a large reply, so the earlier replies must be mostly sent first.
+    EarlierReplies,
+    Controller(Call),
+    Pull(HeldPull),
+}
+
+/// The last frame, which is sent once earlier requests are answered and not before `at_ms`.
+struct Closing {
+    last_frame: Vec<u8>,
+    at_ms: u64,
+}
+
+impl Session for NativeSession {
+    fn new(id: ConnectionId, address: String, now_ms: u64) -> Self {
+        Self {
+            id,
+            address,
+            input: ReadBuffer::default(),
+            replies: Replies::new(id),
+            timeouts: Timeouts::new(now_ms),
+            account: Account::new(id),
+            login: None,
+            publisher: Publisher::default(),
+            consumer: Consumer::new(id),
+            wait: None,
+            unresolved: None,
+            closing: None,
+        }
+    }
+
+    fn too_many_connections() -> Vec<u8> {
+        let mut frame = Vec::new();
+        let message = "max_connections is reached; close some connections, or raise it";
+        encode_error(&mut frame, ErrorCode::QUOTA_EXCEEDED, Op::Err, message);
+        frame
+    }
+
+    fn handle_mail(&mut self, mail: ToConnection, context: &mut Context) {
+        match mail {
+            ToConnection::Answers { shard, outcomes } => {
+                self.replies.handle_outcomes(shard, outcomes)
+            }
+            ToConnection::Answer(answer) => {
+                let Some(Wait::Controller(call)) = self.wait.take() else {
+                    return debug_assert!(false, "the controller answers each call once");
+                };
+                let progress =
+                    call.finish(self.id, answer, &mut self.consumer, &mut self.replies, context);
+                self.follow(progress);
+                self.resume_parsing(context);
+            }
+            mail => self.consumer.handle_mail(mail, &mut self.replies, context),
+        }
+    }
+
+    fn handle_stop(&mut self, context: &mut Context) {
+        self.close(Vec::new(), 0, false, context);
+    }
+
+    fn advance(&mut self, context: &mut Context) {
+        self.account.forget_denial();
+        if self.unsent().is_empty() {
+            self.timeouts.restart_output(context.now_ms);
+        }
+        if let Some(refusal) = self.consumer.lost_leadership(&context.leadership) {
+            let mut last_frame = Vec::new();
+            encode_refusal(&mut last_frame, Op::Err, refusal, context);
+            self.close(last_frame, 0, false, context);
+        }
+        while self.reply_and_lend(context) {
+            self.resume_parsing(context);
+        }
+        if self.input.has_ended() && self.wait.is_none() {
+            self.close(Vec::new(), 0, true, context);
+        }
+        self.check_timeouts(context);
+        if self.is_all_answered()
+            && let Some(closing) = &mut self.closing
+            && closing.at_ms <= context.now_ms
+        {
+            self.replies.output().append(&mut closing.last_frame);
+        }
+        let bytes = self.input.shrink() + self.replies.shrink() + self.consumer.lent_bytes();
+        context.budget.charge(&mut self.account, bytes);
+    }
+
+    fn read_limit(&mut self, context: &mut Context) -> usize {
+        let (unanswered, unsent) = (self.replies.unanswered_bytes(), self.unsent().len());
+        let waits = match &self.wait {
+            // Reading goes on during a PULL, because the next request ends it early.
+            Some(Wait::Pull(_)) => !self.input.is_empty(),
+            other => other.is_some(),
+        };
+        let backed_up = unanswered >= UNANSWERED_MAX_BYTES || unsent >= UNSENT_MAX_BYTES;
+        let limit = if waits || backed_up || self.input.has_ended() || self.closing.is_some() {
+            0
+        } else if self.login.is_none() {
+            MAX_FRAME_BYTES_BEFORE_CONNECT
+        } else {
+            let unparsed = self.input.unparsed_bytes();
+            context.budget.read_limit(&mut self.account, unanswered + unsent, unparsed)
+        };
+        if limit == 0 || self.wait.is_some() {
+            self.timeouts.restart_input(context.now_ms);
+        }
+        self.consumer.set_reading(limit > 0 || self.closing.is_some(), context);
+        limit
+    }
+
+    fn is_read_paused(&self) -> bool {
+        self.consumer.is_read_paused()
+    }
+
+    fn prefill(&self, scratch: &mut [u8]) -> usize {
+        self.input.prefill(scratch)
+    }
+
+    fn handle_bytes(&mut self, bytes: &[u8], prefilled: usize, context: &mut Context) {
+        self.timeouts.restart_input(context.now_ms);
+        let mut input = std::mem::take(&mut self.input);
+        input.receive(bytes, prefilled, |bytes| self.parse(bytes, context));
+        self.input = input;
+    }
+
+    fn handle_withheld(&mut self, bytes: usize, context: &mut Context) {
+        if !self.input.set_withheld(bytes) {
+            return;
+        }
+        self.timeouts.restart_input(context.now_ms);
+        // Doubling allows for the transport's own framing. `parse` applies the exact cap.
+        if self.login.is_none() && bytes > 2 * MAX_FRAME_BYTES_BEFORE_CONNECT {
+            let message = "a frame before CONNECT is at most 4096 bytes; send CONNECT first";
+            self.fail(ErrorCode::BAD_LENGTH, Op::Err, message, context);
+        }
+        self.advance(context);
+    }
+
+    fn unsent(&self) -> &[u8] {
+        self.replies.unsent()
+    }
+
+    fn handle_sent(&mut self, bytes: usize, now_ms: u64) {
+        self.replies.mark_sent(bytes);
+        self.timeouts.restart_output(now_ms);
+    }
+
+    fn due_ms(&self, now_ms: u64) -> u64 {
+        let pull = match &self.wait {
+            Some(Wait::Pull(pull)) => Some(pull.deadlines()),
+            _ => None,
+        };
+        (self.timeouts.deadlines(self.activity()))
+            .chain(self.closing.as_ref().map(|closing| closing.at_ms))
+            .chain(self.account.retry_ms(now_ms))
+            .chain(pull.into_iter().flatten())
+            .chain(self.consumer.deadlines())
+            .filter(|due_ms| *due_ms > now_ms)
+            .fold(now_ms + IDLE_MS, u64::min)
+    }
+
+    fn is_over(&self, now_ms: u64) -> bool {
+        self.closing.as_ref().is_some_and(|closing| match self.unsent() {
+            [] => self.is_all_answered() && closing.last_frame.is_empty(),
+            _ => self.timeouts.is_abandoned(now_ms),
+        })
+    }
+
+    fn end(mut self, context: &mut Context) -> Duration {
+        let may_be_behind = self.consumer.has_subscribed() && self.unsent().is_empty();
+        self.close(Vec::new(), 0, true, context);
+        for shard in self.replies.fencing_shards() {
+            context.outbox.tell_shard(shard, ToShard::Closed(self.id));
+        }
+        self.consumer.end(&mut context.outbox);
+        context.budget.charge(&mut self.account, 0);
+        if may_be_behind { CONSUMER_LINGER } else { LINGER }
+    }
+}
+
+impl NativeSession {
+    /// Handles whole frames until one has to wait, and returns how many bytes they took.
+    fn parse(&mut self, bytes: &[u8], context: &mut Context) -> usize {
+        let mut rest = bytes;
+        context.outbox.expect_input(bytes.len());
+        while self.wait.is_none() && self.closing.is_none() {
+            let cap =
+                if self.login.is_some() { MAX_FRAME_BYTES } else { MAX_FRAME_BYTES_BEFORE_CONNECT };
+            let used = Frame::split(rest, cap).and_then(|frame| match frame {
+                Some(frame) => Ok(self.handle_frame(frame, context)?.then(|| frame.wire_bytes())),
+                None => Ok(None),
+            });
+            match used {
+                Ok(Some(used)) => rest = &rest[used..],
+                Ok(None) => break,
+                Err(fault) => self.fail(fault.code, fault.request_op, fault.message, context),
+            }
+        }
+        self.replies.seal_batches(&mut context.outbox);
+        if self.closing.is_some() { bytes.len() } else { bytes.len() - rest.len() }
+    }
+
+    fn resume_parsing(&mut self, context: &mut Context) {
+        let mut input = std::mem::take(&mut self.input);
+        input.resume(|bytes| self.parse(bytes, context));
+        self.input = input;
+    }
+
+    /// Returns whether the frame was used. If not, it is parsed again once the wait has ended.
+    #[inline]
+    fn handle_frame(&mut self, frame: Frame<'_>, context: &mut Context) -> Result<bool, Fault> {
+        let op = frame.op;
+        if let (Op::Publish, Some(login)) = (op, &self.login) {
+            let publish = Publish::decode(frame.payload)?;
+            let routed = self.unresolved.is_none()
+                && self.publisher.publish(&publish, login.token(), &mut self.replies, context);
+            return Ok(routed || self.publish_unrouted(&publish, context));
+        }
+        match (Request::decode(op, frame.payload)?, &self.login) {
+            (Request::Ping, _) => self.replies.ok(Reply::Empty(op)),
+            (Request::Connect(connect), _) => self.connect(&connect, context),
+            (_, None) => {
+                let message = "only PING may precede CONNECT; send CONNECT first";
+                self.fail(ErrorCode::NOT_AUTHENTICATED, op, message, context);
+            }
+            (
+                Request::Declare(_) | Request::Subscribe(_) | Request::Admin(_) | Request::Pull(_),
+                _,
+            ) if !self.has_room_for_large_reply() => {
+                self.wait = Some(Wait::EarlierReplies);
+                return Ok(false);
+            }
+            // A follower answers some commands itself.
+            (Request::Admin(json), Some(login)) => {
+                let progress = Call::command(self.id, json, login, &mut self.replies, context);
+                self.follow(progress);
+            }
+            _ if let Some(refusal) = context.leadership.redirection() => {
+                self.unresolved = None;
+                self.replies.reject(op, refusal.into(), context);
+            }
+            (Request::Declare(declare), Some(login)) => {
+                match Call::declare(self.id, &declare, login, &mut context.outbox) {
+                    Ok(call) => self.wait = Some(Wait::Controller(call)),
+                    Err(rejected) => self.replies.reject(op, rejected, context),
+                }
+            }
+            (Request::Subscribe(subscribe), Some(login)) => {
+                let route = context.routes.get(subscribe.topic_id);
+                let Some(route) = route.filter(|_| self.unresolved.is_none()) else {
+                    return Ok(self.resolve(op, subscribe.topic_id, context).is_some());
+                };
+                match self.consumer.begin_join(&subscribe, route, login, &self.address, context) {
+                    Ok(join) => {
+                        let call = Call::join(self.id, join, &mut context.outbox);
+                        self.wait = Some(Wait::Controller(call));
+                    }
+                    Err(rejected) => self.replies.reject(op, rejected, context),
+                }
+            }
+            (request, _) => {
+                if let Some(pull) =
+                    self.consumer.handle_request(request, &mut self.replies, context)
+                {
+                    self.wait = Some(Wait::Pull(pull));
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    fn connect(&mut self, connect: &Connect<'_>, context: &mut Context) {
+        let twice = "CONNECT came twice; send it once for each connection";
+        let login = match self.login {
+            None => Login::new(connect, &context.shared),
+            Some(_) => Err((ErrorCode::MALFORMED_PAYLOAD, twice)),
+        };
+        match login {
+            Ok(login) => {
+                self.login = Some(login);
+                self.replies.ok(Reply::Empty(Op::Connect));
+            }
+            Err((code, message)) => self.fail(code, Op::Connect, message, context),
+        }
+    }
+
+    /// Handles a PUB whose topic has no cached route, and returns whether the frame was used.
+    #[cold]
+    fn publish_unrouted(&mut self, publish: &Publish<'_>, context: &mut Context) -> bool {
+        let refusal = self.resolve(Op::Publish, publish.topic_id, context);
+        if refusal.is_some_and(Refusal::is_fencing) {
+            self.publisher.fence(publish);
+        }
+        refusal.is_some()
+    }
+
+    /// The first time that a request needs a route, asks the controller for it and returns `None`.
+    /// If the request comes back because that failed, refuses it and returns why.
+    #[cold]
+    fn resolve(&mut self, op: Op, topic_id: u16, context: &mut Context) -> Option<Refusal> {
+        let refusal = self.unresolved.take();
+        match refusal {
+            Some(Refusal::ReadOnly) if op == Op::Subscribe => {
+                self.replies.reject(op, Refusal::MetadataReadOnly.into(), context);
+            }
+            Some(refusal) => self.replies.reject(op, refusal.into(), context),
+            None => {
+                let call = Call::resolve(self.id, topic_id, &mut context.outbox);
+                self.wait = Some(Wait::Controller(call));
+            }
+        }
+        refusal
+    }
+
+    fn follow(&mut self, progress: Progress) {
+        debug_assert!(self.wait.is_none(), "a session waits for one thing at a time");
+        match progress {
+            Progress::Replied => {}
+            Progress::Waiting(call) => self.wait = Some(Wait::Controller(call)),
+            Progress::Resolved(refusal) => self.unresolved = refusal,
+        }
+    }
+
+    /// Writes the replies that are ready, and lends credit. Returns whether that ended a wait.
+    fn reply_and_lend(&mut self, context: &mut Context) -> bool {
+        self.replies.write_ready(context);
+        let served = self.consumer.lend(self.replies.unsent().len(), &mut self.account, context);
+        match &self.wait {
+            Some(Wait::EarlierReplies) if self.has_room_for_large_reply() => {}
+            Some(Wait::Pull(pull)) => {
+                let closing = self.closing.is_some();
+                let hurried = !self.input.is_empty() || self.input.has_ended() || closing;
+                let Some(result) = pull.poll(served, hurried, context.now_ms) else { return false };
+                self.consumer.end_pull(pull);
+                match result {
+                    Err(rejected) if !closing => self.replies.reject(Op::Pull, rejected, context),
+                    _ => self.replies.ok(Reply::Empty(Op::Pull)),
+                }
+            }
+            _ => return false,
+        }
+        self.wait = None;
+        true
+    }
+
+    fn has_room_for_large_reply(&self) -> bool {
+        self.replies.is_caught_up() && self.unsent().len() < UNSENT_MAX_BYTES
+    }
+
+    fn is_all_answered(&self) -> bool {
+        self.replies.is_caught_up() && self.wait.is_none()
+    }
+
+    fn activity(&self) -> Activity {
+        Activity {
+            authenticated: self.login.is_some(),
+            has_unparsed: self.input.unparsed_bytes() > 0,
+            has_unsent: !self.unsent().is_empty(),
+            waits_for_broker: self.is_read_paused() || self.wait.is_some(),
+        }
+    }
+
+    fn check_timeouts(&mut self, context: &mut Context) {
+        let (code, message) = match self.timeouts.poll(self.activity(), context.now_ms) {
+            None => return,
+            Some(Timeout::Idle) => return self.close(Vec::new(), 0, true, context),
+            Some(Timeout::SlowReader) => (
+                ErrorCode::SLOW_CONSUMER,
+                "this client took nothing for 45 s; read faster, or ask for a smaller window",
+            ),
+            Some(Timeout::NoLogin) => {
+                (ErrorCode::AUTH_TIMEOUT, "no CONNECT came within 10 s; send it first")
+            }
+            Some(Timeout::PartialFrame) => (
+                ErrorCode::MALFORMED_PAYLOAD,
+                "a frame made no progress for 10 s; check its length, and send all of it",
+            ),
+        };
+        self.fail(code, Op::Err, message, context);
+    }
+
+    /// Closes the connection with an ERR, for something that the client did.
+    fn fail(&mut self, code: ErrorCode, op: Op, message: &str, context: &mut Context) {
+        let mut last_frame = Vec::new();
+        encode_error(&mut last_frame, code, op, message);
+        tracing::debug!(address = self.address, %code, "closing a connection: {message}");
+        let delay_ms = if code == ErrorCode::AUTH_FAILED { AUTH_FAILED_DELAY_MS } else { 0 };
+        self.close(last_frame, delay_ms, true, context);
+    }
+
+    /// Stops reading, and leaves every group. If the client is to blame (`lost`), its deliveries in
+    /// flight each spend an attempt. Only the first call decides the last frame.
+    fn close(&mut self, last_frame: Vec<u8>, delay_ms: u64, lost: bool, context: &mut Context) {
+        self.closing.get_or_insert(Closing { last_frame, at_ms: context.now_ms + delay_ms });
+        self.wait.take_if(|wait| matches!(wait, Wait::EarlierReplies));
+        self.consumer.leave_all(lost, &mut self.replies, &mut context.outbox);
+    }
+}

@@ -1,0 +1,428 @@
+//! One subscription: lends its credit to the shards that have messages, and encodes what they
+//! deliver as MSG frames.
+//!
+//! A shard says that it is ready, is lent credit, and answers at once with deliveries. Only one
+//! loan is out at a time, so the window cannot be overspent.
+
+use std::collections::VecDeque;
+
+use mortarmq::protocol::{
+    self, CreditMode, CreditWindow, DeliveryRef, Headers, Msg, MsgOptions, Response,
+};
+use mortarmq_shards::mail::{
+    Disposition, Joined, Loan, Next, Notice, NoticeKind, Run, ToController, ToShard, Verdict,
+};
+use mortarmq_shards::model::{ConnectionId, MemberId, Refusal, ShardId, Window};
+
+use super::credit::{Credit, window};
+use crate::listener::session::budget::Account;
+use crate::listener::session::context::Context;
+use crate::listener::session::outbox::Outbox;
+
+/// The usual size of a loan. A larger value is delivered only after its shard has announced it.
+/// This is several socket reads' worth, so that a consumer outruns its producers and is served from
+/// the cache.
+pub const LOAN_BYTES: u64 = 1 << 20;
+/// The size of a loan while the memory budget is spent.
+const SMALL_LOAN_BYTES: u64 = 16 << 10;
+/// The free credit is split among the ready shards, but into loans of at least this many messages.
+const LOAN_MIN_COUNT: u32 = 8;
+
+/// What the client asked for.
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    pub window: Window,
+    /// Messages are pushed, with no PULL.
+    pub stream: bool,
+    /// MSG frames carry headers and timestamps.
+    pub extended: bool,
+}
+
+#[derive(Debug)]
+pub struct Subscription {
+    connection: ConnectionId,
+    id: u16,
+    joined: Joined,
+    /// The shards that have partitions of the topic.
+    shards: Vec<ShardId>,
+    stream: bool,
+    extended: bool,
+    credit: Credit,
+    /// The shards that have messages, in the order in which they get loans.
+    ready: VecDeque<ShardId>,
+    /// What the first ready shard needs before it can deliver.
+    blocked: Option<Next>,
+    /// The shards that are reading messages from disk.
+    loading: Vec<ShardId>,
+    /// The memory that is set aside for the outstanding loan, if there is one.
+    lent_bytes: Option<usize>,
+    /// A message that may crash its consumer is in flight, so nothing else is delivered.
+    alone: bool,
+    /// Set while a PULL is held.
+    demand: Option<Demand>,
+}
+
+/// How much may still be delivered.
+#[derive(Clone, Copy, Debug)]
+struct Demand {
+    count: u32,
+    value_bytes: u64,
+    /// Whether the PULL has been given any message.
+    served: bool,
+}
+
+/// Whether a loan is out, or why not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LendState {
+    Lent,
+    NoMessages,
+    NoCredit,
+    NoDemand,
+    NoMemory,
+}
+
+/// How a held PULL is doing.
+#[derive(Clone, Copy, Debug)]
+pub struct PullState {
+    pub lending: LendState,
+    /// Whether it has been given any message.
+    pub served: bool,
+    /// Whether a shard is reading messages from disk for it.
+    pub loading: bool,
+}
+
+impl Subscription {
+    pub fn new(connection: ConnectionId, id: u16, joined: Joined, options: Options) -> Self {
+        Self {
+            connection,
+            id,
+            shards: joined.route.distinct_shards(),
+            joined,
+            stream: options.stream,
+            extended: options.extended,
+            credit: Credit::new(options.window),
+            ready: VecDeque::new(),
+            blocked: None,
+            loading: Vec::new(),
+            lent_bytes: None,
+            alone: false,
+            demand: None,
+        }
+    }
+
+    pub fn member(&self) -> MemberId {
+        self.joined.member
+    }
+
+    pub fn is_stream(&self) -> bool {
+        self.stream
+    }
+
+    pub fn lent_bytes(&self) -> Option<usize> {
+        self.lent_bytes
+    }
+
+    /// When the credit of ended deliveries must be returned.
+    pub fn due_ms(&self) -> Option<u64> {
+        self.credit.due_ms()
+    }
+
+    /// Starts serving a PULL. A limit of 0 means none.
+    pub fn begin_pull(&mut self, max_msgs: u16, max_bytes: u32) {
+        assert!(self.demand.is_none(), "nothing is parsed while a PULL is held");
+        let limit = |limit: u32| if limit == 0 { u32::MAX } else { limit };
+        let (count, value_bytes) = (limit(max_msgs.into()), limit(max_bytes).into());
+        self.demand = Some(Demand { count, value_bytes, served: false });
+        // Try every shard, since its mail that it is ready may still be on its way.
+        (0..self.shards.len()).for_each(|at| self.handle_ready(self.shards[at]));
+    }
+
+    pub fn pull_state(&self, lending: LendState) -> Option<PullState> {
+        let loading = !self.loading.is_empty();
+        self.demand.map(|demand| PullState { lending, served: demand.served, loading })
+    }
+
+    pub fn end_pull(&mut self) {
+        self.demand = None;
+    }
+
+    /// Lends credit to the first ready shard, if there is credit, demand and memory.
+    pub fn lend(&mut self, account: &mut Account, context: &mut Context) -> LendState {
+        assert!(self.lent_bytes.is_none(), "two loans could spend the same credit");
+        self.credit.return_if_due(context.now_ms);
+        let idle = self.credit.is_idle();
+        if (idle && (self.alone || self.blocked.is_some())) || self.demand.is_some() {
+            self.credit.return_now();
+        }
+        self.alone &= !idle;
+        let (count, bytes) = self.credit.free();
+        let wanted = match self.blocked {
+            Some(Next::Wants(wanted)) => wanted.into(),
+            _ => 0,
+        };
+        // With nothing in flight any message may go, even one that is larger than the window.
+        let covered = idle || (self.blocked != Some(Next::Alone) && wanted <= bytes);
+        if self.alone || count == 0 || bytes == 0 || !covered {
+            return LendState::NoCredit;
+        }
+        let whole_window = Demand { count, value_bytes: bytes, served: false };
+        let is_unmet = |demand: &Demand| {
+            demand.count > 0 && !(demand.served && demand.value_bytes < wanted.max(1))
+        };
+        let demand = self.demand.or(self.stream.then_some(whole_window));
+        let Some(demand) = demand.filter(is_unmet) else { return LendState::NoDemand };
+        let Some(&shard) = self.ready.front() else { return LendState::NoMessages };
+        let usual = if context.budget.has_room() { LOAN_BYTES } else { SMALL_LOAN_BYTES };
+        if wanted > usual && !context.budget.grant(account) {
+            return LendState::NoMemory;
+        }
+        let most = wanted.max(usual);
+        let value_bytes = bytes.min(demand.value_bytes).min(most);
+        let share = count.div_ceil(self.ready.len() as u32).max(LOAN_MIN_COUNT);
+        let loan = Loan {
+            connection: self.connection,
+            member: self.joined.member,
+            count: share.min(count).min(demand.count),
+            value_bytes,
+            first_bytes: if demand.served { value_bytes } else { bytes.min(most) },
+            idle: idle && !demand.served && self.blocked.is_some(),
+            stored_bytes: usual,
+        };
+        self.ready.pop_front();
+        (self.lent_bytes, self.blocked) = (Some(most as usize), None);
+        context.outbox.tell_shard(shard, ToShard::Lend(loan));
+        LendState::Lent
+    }
+
+    /// A shard has messages for this member.
+    pub fn handle_ready(&mut self, shard: ShardId) {
+        self.loading.retain(|loading| *loading != shard);
+        if !self.ready.contains(&shard) {
+            self.ready.push_back(shard);
+        }
+    }
+
+    /// Ends the loan: spends credit on its deliveries, and appends their MSG frames to `output`.
+    pub fn handle_delivered(
+        &mut self,
+        shard: ShardId,
+        runs: &[Run],
+        alone: bool,
+        next: Next,
+        output: &mut Vec<u8>,
+    ) {
+        debug_assert!(self.lent_bytes.is_some(), "a shard delivers only against a loan");
+        (self.lent_bytes, self.alone) = (None, self.alone || alone);
+        for run in runs {
+            self.credit.spend(run.count, run.value_bytes);
+            if let Some(demand) = &mut self.demand {
+                let value_bytes = demand.value_bytes.saturating_sub(run.value_bytes);
+                *demand = Demand { count: demand.count - run.count, value_bytes, served: true };
+            }
+            self.encode_run(run, output);
+        }
+        self.loading.retain(|loading| *loading != shard);
+        match next {
+            Next::Idle => {}
+            Next::Loading => self.loading.push(shard),
+            Next::More => self.handle_ready(shard),
+            // It has just delivered, so the other shards go first. Its next loan will tell us again
+            // what it needs.
+            Next::Wants(_) | Next::Alone if !runs.is_empty() && !self.ready.is_empty() => {
+                self.handle_ready(shard)
+            }
+            // It keeps the first place, or small messages elsewhere could starve it of credit.
+            Next::Wants(_) | Next::Alone => {
+                self.ready.retain(|ready| *ready != shard);
+                self.ready.push_front(shard);
+                self.blocked = Some(next);
+            }
+        }
+    }
+
+    /// Deliveries have ended, so their credit can be returned.
+    pub fn handle_ended(&mut self, count: u32, value_bytes: u64, now_ms: u64) {
+        self.credit.end(count, value_bytes, now_ms);
+        // The blocked shard's next message may now be a retry, which needs something else.
+        self.blocked = None;
+    }
+
+    /// A partition has come or is going. Appends the NOTICE frame to `output`.
+    pub fn handle_notice(&mut self, notice_id: u64, notice: &Notice, output: &mut Vec<u8>) {
+        // The message that blocked a shard may be in the partition that is going.
+        self.blocked = None;
+        Response::Notice(protocol::Notice {
+            notice_id,
+            kind: match notice.kind {
+                NoticeKind::Assign => protocol::NoticeKind::Assign,
+                NoticeKind::Revoke => protocol::NoticeKind::Revoke,
+            },
+            group_id: self.joined.group_wire_id,
+            membership_epoch: notice.membership_epoch,
+            assignment_epoch: notice.assignment_epoch,
+            ownership_epoch: notice.ownership_epoch,
+            topic_id: self.joined.route.wire_id,
+            partition: notice.partition.number(),
+            member_id: notice.member.0,
+        })
+        .encode(output);
+    }
+
+    /// If the notice revokes a partition, the mail that gives its deliveries back to its shard.
+    pub fn give_back(&self, notice: &Notice) -> Option<(ShardId, ToShard)> {
+        let &Notice { member, kind, partition, ownership_epoch, .. } = notice;
+        (kind == NoticeKind::Revoke).then(|| {
+            let shard = self.joined.route.shards[usize::from(partition.number())];
+            (shard, ToShard::Yield { member, partition, ownership_epoch })
+        })
+    }
+
+    /// Adds an ACK or NACK to a shard's batch, and returns that shard.
+    #[inline]
+    pub fn send_verdict(
+        &self,
+        delivery: &DeliveryRef,
+        verdict: Verdict,
+        outbox: &mut Outbox,
+    ) -> Result<ShardId, Refusal> {
+        let Joined { member, group, ref route, .. } = self.joined;
+        let DeliveryRef { topic_id, partition, sequence, delivery_id, ownership_epoch, .. } =
+            *delivery;
+        if topic_id != route.wire_id {
+            return Err(Refusal::UnknownDelivery);
+        }
+        let shard = *route.shards.get(usize::from(partition)).ok_or(Refusal::UnknownPartition)?;
+        let partition = route.topic.partition(partition);
+        let disposition = Disposition {
+            member,
+            group,
+            partition,
+            sequence,
+            delivery_id,
+            ownership_epoch,
+            verdict,
+        };
+        outbox.verdict(shard, disposition);
+        Ok(shard)
+    }
+
+    /// Handles CREDIT, and returns its result.
+    pub fn resize(&mut self, request: &protocol::Credit, context: &mut Context) -> CreditWindow {
+        let old = self.credit.window();
+        let new = match request.mode {
+            CreditMode::Set => {
+                window(request.count, request.bytes, context.shared.credit_initial_count)
+            }
+            _ => Window {
+                count: old.count.saturating_add(request.count),
+                bytes: old.bytes.saturating_add(request.bytes),
+            },
+        };
+        context.outbox.tell_controller(ToController::Resized(self.joined.member, new));
+        self.credit.resize(new)
+    }
+
+    /// Tells the shards that the broker has paused reading this member's verdicts, or resumed.
+    pub fn report_reading(&self, reading: bool, outbox: &mut Outbox) {
+        for &shard in &self.shards {
+            outbox.tell_shard(shard, ToShard::Unread { member: self.member(), stopped: !reading });
+        }
+    }
+
+    pub fn leave(self, lost: bool, outbox: &mut Outbox) {
+        for &shard in &self.shards {
+            outbox.tell_shard(shard, ToShard::Detach { member: self.member(), lost });
+        }
+        outbox.tell_controller(ToController::Leave(self.member()));
+    }
+
+    fn encode_run(&self, run: &Run, output: &mut Vec<u8>) {
+        output.reserve(run.value_bytes as usize + 70 * run.count as usize);
+        let appended_us = self.extended.then_some(run.batch.header.appended_us);
+        let timestamp = MsgOptions::NONE.appended_unix_us(appended_us);
+        for (delivery_id, message) in (run.first_delivery_id..).zip(run.messages()) {
+            let content = message.content;
+            let options = match self.extended && !content.headers.is_empty() {
+                true => timestamp.headers(Headers::parse(content.headers).unwrap_or_default()),
+                false => timestamp,
+            };
+            let delivery = DeliveryRef {
+                subscription_id: self.id,
+                topic_id: self.joined.route.wire_id,
+                partition: run.partition.number(),
+                sequence: message.sequence,
+                delivery_id,
+                ownership_epoch: run.ownership_epoch,
+            };
+            let (producer_id, producer_seq) = (message.origin.producer, message.origin.seq);
+            let (key, value) = (content.key, content.value);
+            Msg { delivery, attempt: run.attempt, producer_id, producer_seq, key, value, options }
+                .encode(output);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::listener::native::fixtures::{ID, context, joined};
+    use crate::listener::session::outbox::Outgoing;
+
+    /// A subscription with a window of 100 messages and 1000 bytes, and both shards ready.
+    fn ready(stream: bool) -> Subscription {
+        let options =
+            Options { window: Window { count: 100, bytes: 1000 }, stream, extended: true };
+        let mut subscription = Subscription::new(ID, 1, joined(), options);
+        [0, 1].into_iter().for_each(|shard| subscription.handle_ready(ShardId(shard)));
+        subscription
+    }
+
+    fn lend(subscription: &mut Subscription) -> Result<(u16, Loan), LendState> {
+        let mut context = context();
+        let state = subscription.lend(&mut Account::new(ID), &mut context);
+        match context.outbox.drain().next() {
+            Some(Outgoing::Shard(shard, ToShard::Lend(loan))) => Ok((shard.0, loan)),
+            _ => Err(state),
+        }
+    }
+
+    fn deliver_nothing(subscription: &mut Subscription, shard: u16, next: Next) {
+        subscription.handle_delivered(ShardId(shard), &[], false, next, &mut Vec::new());
+    }
+
+    #[test]
+    fn ready_shards_take_turns_and_share_the_window() {
+        let subscription = &mut ready(true);
+        for (expected, next) in
+            [((0, 50), Next::More), ((1, 50), Next::Idle), ((0, 100), Next::Idle)]
+        {
+            let (shard, loan) = lend(subscription).unwrap();
+            assert_eq!((shard, loan.count), expected);
+            deliver_nothing(subscription, shard, next);
+        }
+        assert_eq!(lend(subscription).err(), Some(LendState::NoMessages));
+    }
+
+    #[test]
+    fn without_stream_only_a_pull_lends_and_within_its_limits() {
+        let subscription = &mut ready(false);
+        assert_eq!(lend(subscription).err(), Some(LendState::NoDemand));
+        subscription.begin_pull(3, 10);
+        let (_, loan) = lend(subscription).unwrap();
+        assert_eq!((loan.count, loan.value_bytes, loan.first_bytes), (3, 10, 1000));
+    }
+
+    #[test]
+    fn a_value_over_the_window_goes_once_nothing_is_in_flight() {
+        let subscription = &mut ready(true);
+        subscription.credit.spend(1, 10);
+        lend(subscription).unwrap();
+        deliver_nothing(subscription, 0, Next::Wants(5000));
+        assert_eq!(lend(subscription).err(), Some(LendState::NoCredit));
+
+        subscription.handle_ended(1, 10, 0);
+        lend(subscription).unwrap();
+        deliver_nothing(subscription, 0, Next::Wants(5000));
+        assert!(matches!(lend(subscription), Ok((0, Loan { idle: true, .. }))));
+    }
+}

@@ -1,0 +1,36 @@
+//! What a session is handed with every event: the time, and the parts that it shares with the other
+//! sessions of its executor.
+
+use std::sync::Arc;
+
+use super::budget::Budget;
+use super::leadership::Leadership;
+use super::outbox::Outbox;
+use super::routes::{RoundRobin, Routes};
+use super::shared::Shared;
+
+/// It has no logic of its own. The fields are public so that they can be borrowed separately.
+pub struct Context {
+    /// Milliseconds since the node started.
+    pub now_ms: u64,
+    pub shared: Arc<Shared>,
+    pub leadership: Leadership,
+    pub routes: Routes,
+    pub round_robin: RoundRobin,
+    pub budget: Budget,
+    pub outbox: Outbox,
+}
+
+impl Context {
+    pub fn new(shared: Arc<Shared>, leadership: Leadership, executors: u16) -> Self {
+        Self {
+            now_ms: 0,
+            leadership,
+            routes: Routes::default(),
+            round_robin: RoundRobin::default(),
+            budget: Budget::new(shared.buffer_bytes / usize::from(executors)),
+            outbox: Outbox::default(),
+            shared,
+        }
+    }
+}

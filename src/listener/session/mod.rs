@@ -1,0 +1,21 @@
+//! What the session of any protocol is built from. Nothing here has a socket or a timer, so a
+//! session can be tested in virtual time.
+
+// What a protocol implements.
+pub mod traits;
+
+// Parts of one session.
+pub mod read_buffer;
+pub mod timeouts;
+pub mod write_buffer;
+
+// Parts that the sessions of one executor share, through their `Context`.
+pub mod budget;
+pub mod context;
+pub mod leadership;
+pub mod outbox;
+pub mod routes;
+
+// Parts that all executors share.
+pub mod shared;
+pub mod table;

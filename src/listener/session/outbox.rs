@@ -1,0 +1,153 @@
+//! The mail that a session produces, held until its executor sends it.
+//!
+//! The publishes and verdicts from one read of a socket are gathered into one batch for each shard.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use mortarmq_shards::mail::{self, Disposition, Op, Outcome, Requests, ToController, ToShard};
+use mortarmq_shards::model::report::Filter;
+use mortarmq_shards::model::{ConnectionId, Origin, PartitionId, ShardId};
+use mortarmq_shards::stored::message::Content;
+
+use crate::commands::{self, Listing};
+
+pub enum Outgoing {
+    Shard(ShardId, ToShard),
+    Controller(ToController),
+    Listing(Filter, ListingRequest),
+}
+
+/// Where a listing's outcome is left. The connection is then mailed `AdminAnswer::Done`.
+pub type OutcomeSlot = Rc<Cell<Option<commands::Outcome>>>;
+
+/// An ADMIN command that waits for a report.
+pub struct ListingRequest {
+    pub connection: ConnectionId,
+    pub listing: Listing,
+    pub slot: OutcomeSlot,
+}
+
+#[derive(Default)]
+struct Batch {
+    ops: Vec<Op>,
+    contents: Vec<u8>,
+}
+
+#[derive(Default)]
+pub struct Outbox {
+    mail: Vec<Outgoing>,
+    /// Indexed by shard. They belong to the connection that is being read.
+    batches: Vec<Batch>,
+    /// The shards whose batches are not empty.
+    open: Vec<ShardId>,
+    read_bytes: usize,
+}
+
+impl Outbox {
+    /// Gives the size of the input that is about to be parsed, so that batches are allocated once.
+    pub fn expect_input(&mut self, bytes: usize) {
+        self.read_bytes = bytes;
+    }
+
+    /// Adds a publish to its shard's batch. This is the listener's only copy of the message.
+    #[inline]
+    pub fn publish(
+        &mut self,
+        shard: ShardId,
+        partition: PartitionId,
+        origin: Origin,
+        content: Content<'_>,
+    ) {
+        let share_bytes = self.share_bytes();
+        let batch = self.batch(shard);
+        if batch.contents.is_empty() {
+            batch.contents.reserve(share_bytes);
+        }
+        let content_bytes = content.encode(&mut batch.contents);
+        batch.ops.push(Op::Publish(mail::Publish { partition, origin, content_bytes }));
+    }
+
+    /// Adds a verdict to its shard's batch.
+    #[inline]
+    pub fn verdict(&mut self, shard: ShardId, disposition: Disposition) {
+        self.batch(shard).ops.push(Op::Disposition(disposition));
+    }
+
+    /// Turns the batches into mail, and tells `sealed` how much memory each takes until answered.
+    pub fn seal(&mut self, connection: ConnectionId, mut sealed: impl FnMut(ShardId, usize)) {
+        for shard in self.open.drain(..) {
+            let Batch { ops, contents } = std::mem::take(&mut self.batches[usize::from(shard.0)]);
+            let ops_bytes = ops.len() * (size_of::<Op>() + size_of::<Outcome>());
+            sealed(shard, 256 + contents.len() + ops_bytes);
+            let requests = Requests { connection, ops, contents };
+            self.mail.push(Outgoing::Shard(shard, ToShard::Requests(requests)));
+        }
+    }
+
+    /// Queues mail for a shard. It overtakes batches that are not sealed yet.
+    pub fn tell_shard(&mut self, shard: ShardId, mail: ToShard) {
+        self.mail.push(Outgoing::Shard(shard, mail));
+    }
+
+    pub fn tell_controller(&mut self, mail: ToController) {
+        self.mail.push(Outgoing::Controller(mail));
+    }
+
+    pub fn request_listing(&mut self, filter: Filter, request: ListingRequest) {
+        self.mail.push(Outgoing::Listing(filter, request));
+    }
+
+    /// Takes the mail, in the order in which it must be sent.
+    pub fn drain(&mut self) -> impl Iterator<Item = Outgoing> {
+        assert!(self.open.is_empty(), "an unsealed batch would go out as the next connection's");
+        self.mail.drain(..)
+    }
+
+    #[inline]
+    fn batch(&mut self, shard: ShardId) -> &mut Batch {
+        let at = usize::from(shard.0);
+        if self.batches.get(at).is_none_or(|batch| batch.ops.is_empty()) {
+            self.batches.resize_with(self.batches.len().max(at + 1), Batch::default);
+            self.open.push(shard);
+            let ops = self.share_bytes() / 128 + 1;
+            self.batches[at].ops.reserve(ops);
+        }
+        &mut self.batches[at]
+    }
+
+    /// One shard's part of the input, if it is spread evenly.
+    fn share_bytes(&self) -> usize {
+        self.read_bytes / self.batches.len().max(1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn outbox_with_publishes(shards: &[u16]) -> Outbox {
+        let mut outbox = Outbox::default();
+        for &shard in shards {
+            outbox.publish(ShardId(shard), PartitionId(0), Origin::default(), Content::default());
+        }
+        outbox
+    }
+
+    #[test]
+    fn one_read_makes_one_batch_for_each_shard() {
+        let (mut outbox, mut sealed) = (outbox_with_publishes(&[2, 0, 2]), Vec::new());
+        outbox.seal(ConnectionId { core: 0, key: 0 }, |shard, _| sealed.push(shard.0));
+        let batches = outbox.drain().map(|mail| match mail {
+            Outgoing::Shard(shard, ToShard::Requests(batch)) => (shard.0, batch.ops.len()),
+            _ => panic!("only batches were queued"),
+        });
+        assert_eq!((batches.collect::<Vec<_>>(), sealed), (vec![(2, 2), (0, 1)], vec![2, 0]));
+    }
+
+    #[test]
+    #[should_panic = "an unsealed batch"]
+    fn a_batch_cannot_be_left_for_the_next_connection() {
+        outbox_with_publishes(&[0]).drain().for_each(drop);
+    }
+}

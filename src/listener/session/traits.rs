@@ -1,0 +1,79 @@
+//! What a protocol implements in order to be served: a handshake, and a session.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use mortarmq_shards::mail::ToConnection;
+use mortarmq_shards::model::ConnectionId;
+use mortarmq_shards::runtime::Stream;
+
+use super::context::Context;
+
+/// What is spoken on one listening socket.
+pub trait Protocol: 'static {
+    type Session: Session;
+
+    /// Whether [`Protocol::handshake`] must run before the client can be sent anything.
+    const HAS_HANDSHAKE: bool;
+
+    /// Runs after TLS, and before the session starts. `None` drops the connection.
+    async fn handshake(&self, stream: Stream) -> Option<Transport>;
+}
+
+/// A client's byte stream, after any handshakes.
+pub struct Transport {
+    pub stream: Stream,
+    /// How many bytes the stream has received but holds back until their frame is complete.
+    pub withheld: Rc<Cell<usize>>,
+}
+
+/// One connection's protocol state. Bytes, mail and the time go in; bytes come out of
+/// [`Session::unsent`], and mail goes into the context's outbox. It has no socket and no clock.
+pub trait Session {
+    fn new(id: ConnectionId, address: String, now_ms: u64) -> Self;
+
+    /// What to send to a client that is refused because `max_connections` is reached.
+    fn too_many_connections() -> Vec<u8>;
+
+    /// Takes mail from a shard or the controller.
+    fn handle_mail(&mut self, mail: ToConnection, context: &mut Context);
+
+    /// The node is stopping: answer what has been read, and then close.
+    fn handle_stop(&mut self, context: &mut Context);
+
+    /// Does whatever has become possible or due. It is called after every other event.
+    fn advance(&mut self, context: &mut Context);
+
+    /// How many bytes may be read from the client now. 0 pauses reading.
+    fn read_limit(&mut self, context: &mut Context) -> usize;
+
+    /// Whether the last read limit paused reading.
+    fn is_read_paused(&self) -> bool;
+
+    /// Copies an unfinished frame to the start of `scratch`, and returns its length. The next read
+    /// continues from there.
+    fn prefill(&self, scratch: &mut [u8]) -> usize;
+
+    /// Takes the `prefilled` bytes and what was read after them. No new bytes mean end of input.
+    fn handle_bytes(&mut self, bytes: &[u8], prefilled: usize, context: &mut Context);
+
+    /// Takes the current value of [`Transport::withheld`].
+    fn handle_withheld(&mut self, bytes: usize, context: &mut Context);
+
+    /// The bytes that are waiting to be written to the client.
+    fn unsent(&self) -> &[u8];
+
+    /// The first `bytes` of [`Session::unsent`] have been written.
+    fn handle_sent(&mut self, bytes: usize, now_ms: u64);
+
+    /// The latest time at which [`Session::advance`] must be called again.
+    fn due_ms(&self, now_ms: u64) -> u64;
+
+    /// Whether nothing more will be sent, so that the connection can close.
+    fn is_over(&self, now_ms: u64) -> bool;
+
+    /// Releases what the connection held, here and in the shards. Returns how long the socket
+    /// should stay open for the client to read the last bytes.
+    fn end(self, context: &mut Context) -> Duration;
+}

@@ -1,0 +1,148 @@
+//! Joins the sessions of one executor to the shards: sends their mail, and routes what comes back.
+
+use std::cell::{Cell, RefCell, RefMut};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use glommio::timer::sleep;
+use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Event, ToConnection, ToController};
+use mortarmq_shards::model::Refusal;
+use mortarmq_shards::runtime::Core;
+
+use super::alarms::Alarms;
+use super::listings::Listings;
+use super::mailbox::Mailboxes;
+use crate::listener::session::context::Context;
+use crate::listener::session::leadership::Leadership;
+use crate::listener::session::outbox::Outgoing;
+use crate::listener::session::read_buffer::SCRATCH_BYTES;
+use crate::listener::session::shared::Shared;
+
+/// How long a stopping node waits for its clients to read their last replies.
+const DRAIN: Duration = Duration::from_secs(5);
+
+pub struct Executor {
+    core: Core,
+    context: Rc<RefCell<Context>>,
+    mailboxes: Rc<Mailboxes>,
+    alarms: Alarms,
+    listings: Listings,
+    scratch: RefCell<Vec<u8>>,
+    stopping: Cell<bool>,
+}
+
+impl Executor {
+    /// Subscribes to the core's events, and starts the tasks for alarms and listings.
+    pub fn start(core: Core, shared: Arc<Shared>) -> Rc<Self> {
+        let context = Context::new(shared, Leadership::new(core.health()), core.shard_executors());
+        let (context, mailboxes) = (Rc::new(RefCell::new(context)), Rc::default());
+        let has_memory = {
+            let context = context.clone();
+            move || context.borrow().budget.has_room()
+        };
+        let executor = Rc::new(Self {
+            listings: Listings::start(&core, &mailboxes, has_memory),
+            core,
+            context,
+            mailboxes,
+            alarms: Alarms::default(),
+            scratch: RefCell::new(vec![0; SCRATCH_BYTES]),
+            stopping: Cell::new(false),
+        });
+        let this = executor.clone();
+        executor.core.on_event(move |event| this.handle_event(event));
+        let this = executor.clone();
+        glommio::spawn_local(async move { this.alarms.run(|| this.now_ms()).await }).detach();
+        executor
+    }
+
+    pub fn index(&self) -> u16 {
+        self.core.index()
+    }
+
+    pub fn now_ms(&self) -> u64 {
+        self.core.uptime_ms()
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stopping.get()
+    }
+
+    pub fn mailboxes(&self) -> &Mailboxes {
+        &self.mailboxes
+    }
+
+    pub fn alarms(&self) -> &Alarms {
+        &self.alarms
+    }
+
+    /// The buffer that every connection reads into, so that an idle one needs none of its own.
+    pub fn scratch(&self) -> RefMut<'_, Vec<u8>> {
+        self.scratch.borrow_mut()
+    }
+
+    /// Runs one step of a session at the current time, and then sends the mail that it produced.
+    pub fn with_context<T>(&self, step: impl FnOnce(&mut Context) -> T) -> T {
+        let context = &mut *self.context.borrow_mut();
+        context.now_ms = self.now_ms();
+        let result = step(context);
+        context.outbox.drain().for_each(|mail| self.send(mail));
+        result
+    }
+
+    /// Tells the sessions that the node is stopping, and waits a while for them to end.
+    pub async fn drain(&self) {
+        self.stopping.set(true);
+        self.mailboxes.wake_all();
+        let started = Instant::now();
+        while !self.mailboxes.is_empty() && started.elapsed() < DRAIN {
+            sleep(Duration::from_millis(2)).await;
+        }
+    }
+
+    /// A node that has not bootstrapped has no controller, so requests for it are refused here.
+    fn send(&self, mail: Outgoing) {
+        let (id, refusal) = match mail {
+            Outgoing::Shard(shard, mail) => return self.core.send(shard, mail),
+            Outgoing::Controller(ToController::Ask(id, request))
+                if self.core.is_bootstrapping() =>
+            {
+                match request {
+                    AdminRequest::Resolve(_) => (id, Refusal::ReadOnly),
+                    _ => (id, Refusal::MetadataReadOnly),
+                }
+            }
+            Outgoing::Controller(mail) => return self.core.tell(mail),
+            Outgoing::Listing(_, request) if self.core.is_bootstrapping() => {
+                (request.connection, Refusal::MetadataReadOnly)
+            }
+            Outgoing::Listing(filter, request) => {
+                let id = request.connection;
+                let Err(refusal) = self.listings.push(filter, request) else { return };
+                (id, refusal)
+            }
+        };
+        self.mailboxes.deliver(id, ToConnection::Answer(Err(refusal)));
+    }
+
+    fn handle_event(&self, event: Event) {
+        let context = &mut *self.context.borrow_mut();
+        match event {
+            Event::Mail(id, mail) => {
+                // Cache a route now, not when the session takes its mail: by then the topic's
+                // deletion may have been handled, and the stale route would stay for good.
+                if let ToConnection::Answer(Ok(AdminAnswer::Route(route))) = &mail {
+                    context.routes.insert(route.clone());
+                }
+                self.mailboxes.deliver(id, mail);
+            }
+            Event::TopicDeleted(topic) => context.routes.remove(topic),
+            Event::Health(health) => {
+                if context.leadership.update(health) {
+                    self.mailboxes.wake_all();
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Runs the ADMIN commands that list a report. Their replies can be very long, so they are written
+//! one at a time, on the background task queue.
+
+use std::rc::Rc;
+
+use mortarmq_shards::mail::{AdminAnswer, ToConnection};
+use mortarmq_shards::model::Refusal;
+use mortarmq_shards::model::report::Filter;
+use mortarmq_shards::runtime::Core;
+
+use super::mailbox::Mailboxes;
+use crate::commands::Step;
+use crate::listener::session::outbox::ListingRequest;
+use crate::observe::{ReportQueue, ReportQueues};
+
+/// How many requests may wait for a report on one executor.
+const WAITING_MAX: usize = 1024;
+/// A longer reply is refused while the executor's memory budget is spent.
+const SHORT_REPLY_BYTES: usize = 64 << 10;
+
+pub struct Listings(ReportQueues<ListingRequest>);
+
+impl Listings {
+    /// Starts the tasks. `has_memory` says whether the memory budget has room.
+    pub fn start(
+        core: &Core,
+        mailboxes: &Rc<Mailboxes>,
+        has_memory: impl Fn() -> bool + Clone + 'static,
+    ) -> Self {
+        Self(ReportQueues::start(core, |queue| {
+            serve(queue, core.clone(), mailboxes.clone(), has_memory.clone())
+        }))
+    }
+
+    pub fn push(&self, filter: Filter, request: ListingRequest) -> Result<(), Refusal> {
+        if self.0.waiting() >= WAITING_MAX {
+            return Err(Refusal::Busy);
+        }
+        self.0.push(filter, request);
+        Ok(())
+    }
+}
+
+async fn serve(
+    queue: Rc<ReportQueue<ListingRequest>>,
+    core: Core,
+    mailboxes: Rc<Mailboxes>,
+    has_memory: impl Fn() -> bool,
+) {
+    loop {
+        let (requests, report) = queue.next(&core).await;
+        for ListingRequest { connection, listing, slot } in requests {
+            if !mailboxes.is_open(connection) {
+                continue;
+            }
+            let outcome = listing(report.clone()).await;
+            let is_long =
+                matches!(&outcome, Ok(Step::Reply(json)) if json.len() > SHORT_REPLY_BYTES);
+            let fits = !is_long || has_memory();
+            slot.set(Some(if fits { outcome } else { Err(Refusal::Busy.into()) }));
+            mailboxes.deliver(connection, ToConnection::Answer(Ok(AdminAnswer::Done)));
+            glommio::yield_if_needed().await;
+        }
+    }
+}

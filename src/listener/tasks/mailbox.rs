@@ -1,0 +1,64 @@
+//! Holds the mail from the shards and the controller until a connection's task takes it.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::task::Waker;
+
+use fnv::FnvHashMap;
+use mortarmq_shards::mail::ToConnection;
+use mortarmq_shards::model::ConnectionId;
+
+#[derive(Default)]
+pub struct Mailbox {
+    mail: RefCell<Vec<ToConnection>>,
+    waker: Cell<Option<Waker>>,
+}
+
+impl Mailbox {
+    /// Takes all the mail, and has `waker` woken when more comes.
+    pub fn take(&self, waker: &Waker) -> Vec<ToConnection> {
+        self.waker.set(Some(waker.clone()));
+        self.mail.take()
+    }
+
+    fn wake(&self) {
+        self.waker.take().into_iter().for_each(Waker::wake);
+    }
+}
+
+/// The mailboxes of one executor's open connections.
+#[derive(Default)]
+pub struct Mailboxes(RefCell<FnvHashMap<usize, Rc<Mailbox>>>);
+
+impl Mailboxes {
+    pub fn open(&self, id: ConnectionId) -> Rc<Mailbox> {
+        let mailbox = Rc::<Mailbox>::default();
+        let replaced = self.0.borrow_mut().insert(id.key, mailbox.clone());
+        assert!(replaced.is_none(), "two open connections share an id");
+        mailbox
+    }
+
+    pub fn close(&self, id: ConnectionId) {
+        self.0.borrow_mut().remove(&id.key);
+    }
+
+    pub fn is_open(&self, id: ConnectionId) -> bool {
+        self.0.borrow().contains_key(&id.key)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.borrow().is_empty()
+    }
+
+    /// Mail for a connection that has closed is dropped.
+    pub fn deliver(&self, id: ConnectionId, mail: ToConnection) {
+        if let Some(mailbox) = self.0.borrow().get(&id.key) {
+            mailbox.mail.borrow_mut().push(mail);
+            mailbox.wake();
+        }
+    }
+
+    pub fn wake_all(&self) {
+        self.0.borrow().values().for_each(|mailbox| mailbox.wake());
+    }
+}

@@ -1,0 +1,12 @@
+//! The glommio tasks that accept clients, and move bytes, mail and time in and out of their
+//! sessions. They are the same for every protocol.
+
+mod accept;
+mod alarms;
+mod connection;
+mod executor;
+mod listings;
+mod mailbox;
+
+pub use self::accept::Admission;
+pub use self::executor::Executor;

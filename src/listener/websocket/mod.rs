@@ -1,0 +1,52 @@
+//! The native protocol over WebSocket, for browsers. Only the handshake and the framing differ, so
+//! it uses the native session.
+
+mod framed;
+mod metered;
+
+use async_tungstenite::tungstenite::handshake::server::{ErrorResponse, Request, Response};
+use async_tungstenite::tungstenite::http::StatusCode;
+use mortarmq_shards::runtime::Stream;
+
+use super::native::NativeSession;
+use super::session::traits::{Protocol, Transport};
+use crate::config::origin;
+
+#[derive(Clone)]
+pub struct WebSocket {
+    origins: Vec<String>,
+}
+
+impl WebSocket {
+    /// Only pages from one of `origins` may connect.
+    pub fn new(origins: Vec<String>) -> Self {
+        Self { origins }
+    }
+}
+
+impl Protocol for WebSocket {
+    type Session = NativeSession;
+
+    const HAS_HANDSHAKE: bool = true;
+
+    async fn handshake(&self, mut stream: Stream) -> Option<Transport> {
+        #[allow(clippy::result_large_err, reason = "tungstenite sets this signature")]
+        let check = |request: &Request, response: Response| {
+            let given =
+                request.headers().get("origin").and_then(|given| origin(given.to_str().ok()?));
+            if given.is_some_and(|given| self.origins.contains(&given)) {
+                return Ok(response);
+            }
+            let text = "this Origin is not allowed; add it to ws_origins\n";
+            let mut refusal = ErrorResponse::new(Some(text.to_owned()));
+            *refusal.status_mut() = StatusCode::FORBIDDEN;
+            Err(refusal)
+        };
+        let config = framed::config();
+        // Boxed, or its state would take up room in the connection's task for as long as that runs.
+        Box::pin(async_tungstenite::accept_hdr_async_with_config(&mut stream, check, config))
+            .await
+            .ok()?;
+        Some(framed::transport(stream))
+    }
+}

@@ -1,0 +1,59 @@
+//! The sockets that a node listens on, and the protocol that clients speak on each.
+
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+
+use mortarmq_shards::runtime::{Core, NodeError, sockets};
+
+use crate::config::Config;
+use crate::listener::{Admission, Executor, Native, Shared, WebSocket};
+
+/// One socket for each client protocol. Every shard executor accepts from all of them.
+pub struct Listeners {
+    native: Arc<TcpListener>,
+    websocket: Option<(Arc<TcpListener>, WebSocket)>,
+}
+
+impl Listeners {
+    pub fn bind(config: &Config) -> Result<Self, NodeError> {
+        let native = bind("client", config.listen_client)?;
+        let websocket = config.listen_ws.map(|address| bind("ws", address)).transpose()?;
+        let websocket = websocket.map(|socket| (socket, WebSocket::new(config.ws_origins.clone())));
+        Ok(Self { native, websocket })
+    }
+
+    /// The address of the native listener, with the port that the kernel chose if it was 0.
+    pub fn native_address(&self) -> Option<SocketAddr> {
+        self.native.local_addr().ok()
+    }
+
+    /// Serves clients on one executor until the node stops and their requests are answered.
+    pub async fn serve(self: Arc<Self>, shared: Arc<Shared>, core: Core) {
+        // A dedicated admin core serves no clients.
+        if core.index() >= core.shard_executors() {
+            return core.stopping().await;
+        }
+        let executor = Executor::start(core.clone(), shared.clone());
+        let admission = Admission::new(executor.clone(), shared);
+        admission.listen(&self.native, Native);
+        if let Some((socket, protocol)) = &self.websocket {
+            admission.listen(socket, protocol.clone());
+        }
+        core.stopping().await;
+        executor.drain().await;
+    }
+}
+
+/// Binds the address of the key `listen_{name}`.
+pub fn bind(name: &str, address: SocketAddr) -> Result<Arc<TcpListener>, NodeError> {
+    let listener = sockets::bind(address).map_err(|error| {
+        let fix = match error.kind() {
+            std::io::ErrorKind::AddrInUse => "stop whatever uses that port, or choose another",
+            _ => "choose an address of this host, and a port that this user may bind",
+        };
+        NodeError::Host(format!("cannot listen on {address} (listen_{name}): {error}; {fix}"))
+    })?;
+    let address = listener.local_addr().unwrap_or(address);
+    tracing::info!(listener = %name, %address, "listening");
+    Ok(Arc::new(listener))
+}

@@ -1,0 +1,42 @@
+//! Stops the node on SIGTERM or SIGINT.
+
+use std::io::IsTerminal;
+use std::time::{Duration, Instant};
+
+use mortarmq_shards::runtime::{Node, NodeError};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+/// How long a clean stop may take. Cutting it short loses nothing that was acknowledged.
+const STOP: Duration = Duration::from_secs(20);
+
+pub struct StopSignals(Signals);
+
+impl StopSignals {
+    pub fn catch() -> Result<Self, NodeError> {
+        let signals = Signals::new([SIGTERM, SIGINT]).map(Self);
+        signals.map_err(|error| NodeError::Host(format!("cannot handle signals: {error}")))
+    }
+
+    /// Starts a thread that stops the node at the first signal, and ends the process if that takes
+    /// too long.
+    pub fn forward_to(self, node: &Node) {
+        let (Self(mut signals), stop) = (self, node.stopper());
+        std::thread::spawn(move || {
+            signals.forever().next();
+            tracing::info!("draining");
+            _ = sd_notify::notify(false, &[sd_notify::NotifyState::Stopping]);
+            stop();
+            let started = Instant::now();
+            // At a terminal, a second Ctrl-C ends the wait.
+            while started.elapsed() < STOP
+                && !(signals.pending().any(|signal| signal == SIGINT)
+                    && std::io::stderr().is_terminal())
+            {
+                std::thread::sleep(Duration::from_millis(50));
+            }
+            tracing::error!("stopping without a checkpoint; the next start replays the log");
+            std::process::exit(1);
+        });
+    }
+}

@@ -1,0 +1,31 @@
+//! The number by which each refusal is known outside the node, in ERR frames and in `/stats`.
+
+use mortarmq::protocol::ErrorCode;
+use mortarmq_shards::model::Refusal;
+
+pub fn error_code(refusal: Refusal) -> ErrorCode {
+    match refusal {
+        Refusal::UnknownTopic => ErrorCode::UNKNOWN_TOPIC,
+        Refusal::UnknownPartition => ErrorCode::UNKNOWN_PARTITION,
+        Refusal::Damaged(..) => ErrorCode::INTERNAL,
+        Refusal::NoSuccessor | Refusal::MemberDown(_) | Refusal::MemberTooOld(_) => {
+            ErrorCode::INVALID_REQUEST
+        }
+        Refusal::SeqGap => ErrorCode::SEQ_GAP,
+        Refusal::SeqExpired => ErrorCode::SEQ_EXPIRED,
+        Refusal::StaleOwner => ErrorCode::STALE_OWNER,
+        Refusal::UnknownDelivery => ErrorCode::UNKNOWN_DELIVERY,
+        Refusal::GroupFull => ErrorCode::GROUP_MEMBER_LIMIT,
+        Refusal::PartitionsMismatch(_) => ErrorCode::TOPIC_EXISTS_MISMATCH,
+        Refusal::MetadataReadOnly => ErrorCode::METADATA_READ_ONLY,
+        Refusal::UnknownGroup => ErrorCode::UNKNOWN_GROUP,
+        Refusal::Busy
+        | Refusal::Overtaking
+        | Refusal::TooManyRefused
+        | Refusal::TooManyProducers => ErrorCode::BACKPRESSURE,
+        Refusal::Quota(_) => ErrorCode::QUOTA_EXCEEDED,
+        Refusal::StorageFull => ErrorCode::STORAGE_HIGH_WATERMARK,
+        Refusal::ReadOnly => ErrorCode::READ_ONLY_DEGRADED,
+        Refusal::NotLeader(_) => ErrorCode::STALE_LEADER_EPOCH,
+    }
+}

@@ -1,0 +1,75 @@
+//! Reports for the tests to render.
+
+use mortarmq_shards::model::report::{
+    Counters, GroupReport, MemberReport, PartitionReport, ProgressReport, Report, TopicReport,
+};
+use mortarmq_shards::model::{Health, MemberId, Role, ShardId, Tier, Window};
+
+use super::facts::NodeFacts;
+
+pub const LEADER: Health =
+    Health { tier: Tier::Healthy, role: Role::Leader, leader_id: Some(1), leader_epoch: 7 };
+
+pub const NODE: NodeFacts = NodeFacts { node_id: 1, uptime_s: 60, connections: 3, health: LEADER };
+
+pub fn report(topics: Vec<TopicReport>, groups: Vec<GroupReport>) -> Report {
+    Report { health: LEADER, current: true, topics, groups, shards: Vec::new(), e2e_latency: None }
+}
+
+/// A topic with two partitions, of depths 4 and 6.
+pub fn topic(name: &str, wire_id: u16) -> TopicReport {
+    let partition = |number, last_sequence, ack_floor| PartitionReport {
+        number,
+        shard: ShardId(number),
+        first_sequence: 1,
+        last_sequence,
+        ack_floor,
+    };
+    TopicReport {
+        name: name.to_owned(),
+        wire_id,
+        created_epoch: 2,
+        ready: true,
+        counters: Counters {
+            produced: 30,
+            delivered: 17,
+            dropped: 1,
+            dlq: 2,
+            bytes: 3000,
+            non_idempotent: 5,
+        },
+        deduplicated: 8,
+        disk_bytes: 2500,
+        limits: Default::default(),
+        damaged: Vec::new(),
+        partitions: vec![partition(0, 10, 6), partition(1, 20, 14)],
+    }
+}
+
+/// A group whose one member owns the first of two partitions, and has two deliveries in flight.
+pub fn group(topic: &str, name: &str, lag: u64) -> GroupReport {
+    let member = MemberReport {
+        id: MemberId(9),
+        address: "127.0.0.1:5000".to_owned(),
+        window: Window { count: 256, bytes: 2 << 20 },
+    };
+    let owned = ProgressReport {
+        lag,
+        backlog: lag,
+        owner: Some(member.id),
+        ownership_epoch: 11,
+        in_flight: 2,
+        in_flight_bytes: 200,
+        oldest_unsettled_ms: Some(40),
+        ..ProgressReport::default()
+    };
+    let unowned = ProgressReport { number: 1, lag: 1, backlog: 1, ..ProgressReport::default() };
+    GroupReport {
+        name: name.to_owned(),
+        topic: topic.to_owned(),
+        rules: Default::default(),
+        assignment_epoch: 4,
+        members: vec![member],
+        partitions: vec![owned, unowned],
+    }
+}

@@ -1,0 +1,39 @@
+//! `/healthz`, from the health that the controller last announced.
+
+use hyper::StatusCode;
+use mortarmq_shards::model::{Health, Tier};
+use serde::Serialize;
+
+use super::page::{Page, error, json};
+
+#[derive(Serialize)]
+struct Body {
+    state: &'static str,
+    quorum_state: u8,
+    leader_epoch: u64,
+    leader_id: Option<u64>,
+    role: &'static str,
+    reason: Option<&'static str>,
+}
+
+pub fn page(health: Health, query: &[(String, String)]) -> Page {
+    let passes =
+        match query.iter().find(|(name, _)| name == "for").map(|(_, purpose)| purpose.as_str()) {
+            None => !matches!(health.tier, Tier::ReadOnly(_)),
+            Some("writes") => health.accepts_writes(),
+            Some("reads") => health.serves_reads(),
+            Some("live") => true,
+            Some(_) => {
+                return error(StatusCode::BAD_REQUEST, "`for` must be writes, reads or live");
+            }
+        };
+    let body = Body {
+        state: health.tier.name(),
+        quorum_state: health.tier.quorum_state(),
+        leader_epoch: health.leader_epoch,
+        leader_id: health.leader_id,
+        role: health.role.name(),
+        reason: health.tier.reason(),
+    };
+    json(if passes { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, &body)
+}

@@ -1,0 +1,25 @@
+//! What operators see of a node: `/healthz`, `/metrics` and `/stats`, and the parts of them that the
+//! ADMIN commands reuse.
+
+mod bodies;
+mod chunks;
+mod error_codes;
+mod facts;
+#[cfg(test)]
+pub mod fixtures;
+mod healthz;
+mod http;
+mod hyper_io;
+mod json_object;
+mod metrics;
+mod page;
+mod report_queue;
+mod scrapes;
+pub mod states;
+pub mod stats;
+
+pub use self::error_codes::error_code;
+pub use self::facts::NodeFacts;
+pub use self::http::Endpoints;
+pub use self::json_object::JsonObject;
+pub use self::report_queue::{ReportQueue, ReportQueues};

@@ -1,0 +1,80 @@
+//! Answers `/metrics` and `/stats`. Requests for the same page that wait together share one body.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use mortarmq_shards::model::report::{Filter, Report};
+use mortarmq_shards::runtime::Core;
+use tokio::sync::{Semaphore, oneshot};
+
+use super::bodies::{Bodies, Body};
+use super::chunks::Chunks;
+use super::facts::ReadFacts;
+use super::report_queue::{ReportQueue, ReportQueues};
+use super::stats::Selection;
+use super::{metrics, stats};
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub enum Scrape {
+    Metrics,
+    Stats(Selection),
+}
+
+type Request = (Scrape, oneshot::Sender<Body>);
+
+pub struct Scrapes {
+    queues: ReportQueues<Request>,
+    /// A request holds one until its body is ready.
+    permits: Semaphore,
+}
+
+impl Scrapes {
+    pub fn start(core: &Core, facts: &ReadFacts, waiting_max: usize) -> Self {
+        let queues = ReportQueues::start(core, |queue| serve(queue, core.clone(), facts.clone()));
+        Self { queues, permits: Semaphore::new(waiting_max) }
+    }
+
+    /// The body of a page, unless too many requests are waiting already.
+    pub async fn body(&self, scrape: Scrape) -> Option<Body> {
+        let _permit = self.permits.try_acquire().ok()?;
+        let filter = match &scrape {
+            Scrape::Metrics => Filter::default(),
+            Scrape::Stats(selection) => selection.filter.clone(),
+        };
+        let (sender, body) = oneshot::channel();
+        self.queues.push(filter, (scrape, sender));
+        body.await.ok()
+    }
+}
+
+async fn serve(queue: Rc<ReportQueue<Request>>, core: Core, facts: ReadFacts) {
+    let mut bodies = Bodies::default();
+    loop {
+        // Wait for memory before taking the requests, so that any that arrive meanwhile share this
+        // report too.
+        queue.arrival().await;
+        bodies.room().await;
+        let (requests, report) = queue.next(&core).await;
+        let mut readers: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for (scrape, reader) in requests {
+            readers.entry(scrape).or_default().push(reader);
+        }
+        for (scrape, readers) in readers {
+            bodies.room().await;
+            let body = bodies.hold(render(&scrape, &report, &core, &facts).await);
+            readers.into_iter().for_each(|reader| _ = reader.send(body.clone()));
+        }
+    }
+}
+
+async fn render(scrape: &Scrape, report: &Report, core: &Core, facts: &ReadFacts) -> Chunks {
+    match scrape {
+        Scrape::Metrics => metrics::render(report, &facts(report.health)).await,
+        // A shard's `produced` counts all its topics, and a filtered report has only some.
+        Scrape::Stats(selection) if selection.has_shards() && !selection.filter.is_all() => {
+            let shards = core.report(Filter::default()).await.shards.clone();
+            stats::render(report, &shards, selection).await
+        }
+        Scrape::Stats(selection) => stats::render(report, &report.shards, selection).await,
+    }
+}

@@ -1,0 +1,213 @@
+//! `/stats`: the detail that `/metrics` has no family for. Field names must not change.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use hyper::StatusCode;
+use mortarmq_shards::model::report::{
+    Filter, GroupReport, Holding, MemberReport, PartitionReport, ProgressReport, Report,
+    ShardReport, TopicReport,
+};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::chunks::Chunks;
+use super::error_codes::error_code;
+use super::json_object::JsonObject;
+use super::page::{self, Page};
+use super::states;
+
+/// How many of the topics that pin the most bytes are named.
+const PINNED_MAX: usize = 10;
+
+/// What a request asks for.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Selection {
+    pub filter: Filter,
+    /// `None` asks for no shard, and `Some(None)` for all of them.
+    shard: Option<Option<u64>>,
+}
+
+impl Selection {
+    pub fn parse(query: &[(String, String)]) -> Result<Self, Page> {
+        let usage = |problem: &str| {
+            let filters = ["topic=NAME", "group=NAME", "shard=N", "shard=all"];
+            let error = format!("{problem}; add {}", filters.join(" or "));
+            page::json(StatusCode::BAD_REQUEST, &json!({ "error": error, "filters": filters }))
+        };
+        let mut selection = Self::default();
+        for (name, value) in query {
+            match name.as_str() {
+                "topic" => selection.filter.topic = Some(value.clone()),
+                "group" => selection.filter.group = Some(value.clone()),
+                "shard" if value == "all" => selection.shard = Some(None),
+                "shard" => {
+                    selection.shard =
+                        Some(Some(value.parse().map_err(|_| usage("the shard is not a number"))?))
+                }
+                _ => {}
+            }
+        }
+        if !selection.has_shards() && selection.filter.is_all() {
+            return Err(usage("a filter is required"));
+        }
+        Ok(selection)
+    }
+
+    pub fn has_shards(&self) -> bool {
+        self.shard.is_some()
+    }
+}
+
+/// The partitions are structs because a `Value` for each of thousands would be slow.
+#[derive(Serialize)]
+struct TopicRow {
+    #[serde(flatten)]
+    totals: Value,
+    partitions: Vec<PartitionRow>,
+}
+
+#[derive(Serialize)]
+struct PartitionRow {
+    ack_floor: u64,
+    depth: u64,
+    first_seq: u64,
+    last_seq: u64,
+    partition: u16,
+    shard: u16,
+}
+
+pub async fn render(report: &Report, shards: &[ShardReport], selection: &Selection) -> Chunks {
+    let chosen = |shard: &&ShardReport| {
+        selection.shard.is_some_and(|only| only.is_none_or(|only| only == u64::from(shard.shard.0)))
+    };
+    let shards: Vec<_> = shards.iter().filter(chosen).collect();
+    let named = !selection.filter.is_all();
+    let pinned = if named || !shards.is_empty() { pinned(report).await } else { Vec::new() };
+    let groups = report.groups.iter().take_while(|_| named).map(group);
+    let topics = report.topics.iter().take_while(|_| named).map(topic);
+    let object = JsonObject::new().list("groups", groups).await.field("pinned", pinned);
+    let object = object.list("shards", shards.into_iter().map(shard)).await;
+    let mut text = object.list("topics", topics).await.finish();
+    text.push(b"\n");
+    text
+}
+
+fn topic(topic: &TopicReport) -> TopicRow {
+    let partitions = topic.partitions.iter().map(|partition| PartitionRow {
+        ack_floor: partition.ack_floor,
+        depth: partition.last_sequence - partition.ack_floor,
+        first_seq: partition.first_sequence,
+        last_seq: partition.last_sequence,
+        partition: partition.number,
+        shard: partition.shard.0,
+    });
+    TopicRow { totals: topic_totals(topic), partitions: partitions.collect() }
+}
+
+pub fn topic_totals(topic: &TopicReport) -> Value {
+    let damaged = topic.damaged.iter().map(
+        |(partition, first, last)| json!({ "partition": partition, "first": first, "last": last }),
+    );
+    json!({
+        "name": topic.name,
+        "state": states::topic_state(topic),
+        "produced": topic.counters.produced,
+        "delivered": topic.counters.delivered,
+        "dropped": topic.counters.dropped,
+        "dlq": topic.counters.dlq,
+        "bytes": topic.counters.bytes,
+        "non_idempotent": topic.counters.non_idempotent,
+        "deduplicated": topic.deduplicated,
+        "disk_bytes": topic.disk_bytes,
+        "limits": topic.limits,
+        "damaged": damaged.collect::<Vec<_>>(),
+        "depth": topic.partitions.iter().map(|each| each.last_sequence - each.ack_floor).sum::<u64>(),
+    })
+}
+
+pub fn group(group: &GroupReport) -> Value {
+    let sum = |of: fn(&ProgressReport) -> u64| group.partitions.iter().map(of).sum::<u64>();
+    json!({
+        "name": group.name,
+        "topic": group.topic,
+        "state": states::group_state(group),
+        "lag": group.lag(),
+        "backlog": sum(|partition| partition.backlog),
+        "in_flight": group.in_flight(),
+        "waiting_retries": sum(|partition| partition.waiting_retries),
+        "held_by_key": sum(|partition| partition.held),
+        "retries": group.retries(),
+        "capped": group.partitions.iter().any(|partition| partition.capped),
+        "oldest_unsettled_ms": group.partitions.iter().filter_map(|p| p.oldest_unsettled_ms).max(),
+        "rules": group.rules,
+        "members": group.holdings().map(member).collect::<Vec<_>>(),
+    })
+}
+
+fn member((member, holding): (&MemberReport, Holding)) -> Value {
+    json!({
+        "member_id": member.id.0,
+        "address": member.address,
+        "partitions": holding.partitions,
+        "credit": {
+            "count": member.window.count,
+            "bytes": member.window.bytes,
+            "in_flight_count": holding.in_flight,
+            "in_flight_bytes": holding.in_flight_bytes,
+        },
+    })
+}
+
+pub fn shard(shard: &ShardReport) -> Value {
+    let followers = shard
+        .followers
+        .iter()
+        .map(|f| json!({ "node_id": f.node_id, "lag_entries": f.lag_entries, "lag_ms": f.lag_ms }));
+    let mut refusals = BTreeMap::<_, u64>::new();
+    for &(refusal, count) in &shard.refusals {
+        *refusals.entry(format!("{:#06x}", error_code(refusal).0)).or_default() += count;
+    }
+    json!({
+        "shard": shard.shard.0,
+        "core": shard.core,
+        "role": shard.role.name(),
+        "stalled": shard.stalled,
+        "commit_index": shard.commit_index,
+        "produced": shard.produced,
+        "followers": followers.collect::<Vec<_>>(),
+        "sync_latency_us": shard.sync_latency.map(|q| {
+            json!({ "p50": q.p50_us, "p90": q.p90_us, "p99": q.p99_us })
+        }),
+        "disk_bytes": shard.disk_bytes,
+        "disk_free_bytes": shard.disk_free_bytes,
+        "refusals": refusals,
+    })
+}
+
+/// The topics whose unsettled messages take the most disk, each with the group that is furthest
+/// behind. The bytes are an estimate that assumes messages of equal size.
+async fn pinned(report: &Report) -> Vec<Value> {
+    let mut pins = BTreeSet::new();
+    for topic in report.topics.iter().filter(|topic| topic.disk_bytes > 0) {
+        let sum = |of: fn(&PartitionReport) -> u64| topic.partitions.iter().map(of).sum::<u64>();
+        let own = report.groups.partition_point(|group| group.topic < topic.name);
+        let mut slowest = None;
+        for group in report.groups[own..].iter().take_while(|group| group.topic == topic.name) {
+            let lag = group.partitions.iter().map(|p| p.lag).sum::<u64>();
+            slowest = slowest.max(Some((lag, &group.name)));
+            glommio::yield_if_needed().await;
+        }
+        let unsettled =
+            sum(|p| p.last_sequence - p.ack_floor).max(slowest.map_or(0, |(lag, _)| lag));
+        let share =
+            unsettled as f64 / sum(|p| p.last_sequence + 1 - p.first_sequence).max(1) as f64;
+        let bytes = (topic.disk_bytes as f64 * share.min(1.0)) as u64;
+        pins.extend((bytes > 0).then_some((bytes, &topic.name, slowest.map(|(_, name)| name))));
+        if pins.len() > PINNED_MAX {
+            pins.pop_first();
+        }
+        glommio::yield_if_needed().await;
+    }
+    let row = |(bytes, topic, group)| json!({ "topic": topic, "group": group, "bytes": bytes });
+    pins.into_iter().rev().map(row).collect()
+}
