@@ -16,7 +16,7 @@ groups:
         expr: max by (job, topic) (increase(mortarmq_topic_messages_dropped_total[5m])) > 0
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.topic }} gave up messages without a copy"}
-      # The twin's own count rises at once. dlq_total waits for the slowest group.
+      # The dead-letter topic's own count rises at once. dlq_total waits for the slowest group.
       - alert: MortarMQDeadLetters
         expr: max by (job, topic) (increase(mortarmq_topic_messages_produced_total{topic=~".+_dlq"}[5m])) > 0
         labels: {severity: warning}

@@ -66,10 +66,10 @@ impl Tokens {
 
     /// Takes the same time whichever entry matches, if any does.
     pub fn find(&self, secret: &[u8]) -> Option<Arc<Token>> {
-        let (digest, mut found) = (digest(secret), u32::MAX);
+        let (digest, mut matched) = (digest(secret), u32::MAX);
         for (at, (known, _)) in (0..).zip(&self.0) {
-            found.conditional_assign(&at, known.ct_eq(&digest));
+            matched.conditional_assign(&at, known.ct_eq(&digest));
         }
-        self.0.get(found as usize).map(|(_, token)| token.clone())
+        self.0.get(matched as usize).map(|(_, token)| token.clone())
     }
 }

@@ -115,7 +115,7 @@ pub enum Remote {
     /// Create, change and list topics
     #[command(subcommand)]
     Topics(Topics),
-    /// Inspect and steer consumer groups
+    /// Inspect and manage consumer groups
     #[command(subcommand)]
     Groups(Groups),
     /// Print stored messages, with no group and no effect
@@ -197,15 +197,15 @@ pub struct Subscribe {
 
 #[derive(Subcommand)]
 pub enum Topics {
-    /// Create a topic and its dead-letter twin
+    /// Create a topic and its dead-letter topic
     Create {
         /// The topic
         name: String,
-        /// How many it has, for good; by default, the broker's partition_default_count
+        /// How many it has, which cannot change; by default, the broker's partition_default_count
         #[arg(long)]
         partitions: Option<u32>,
     },
-    /// Delete a topic, its twin and their groups
+    /// Delete a topic, its dead-letter topic and their groups
     Delete {
         /// The topic
         name: String,
@@ -365,7 +365,7 @@ pub struct Explain {
 
 #[derive(Args)]
 pub struct Letters {
-    /// The topic, not its twin
+    /// The topic, not its dead-letter topic
     pub topic: String,
     /// Only what this group failed
     #[arg(long)]

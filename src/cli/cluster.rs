@@ -1,4 +1,4 @@
-//! `mortarmq cluster`. The columns are a contract.
+//! `mortarmq cluster`. Scripts rely on the columns, so they must not change.
 
 use std::io::Write;
 
@@ -36,11 +36,14 @@ pub async fn run(client: &Client, command: Cluster, global: &Global, style: Styl
     Ok(())
 }
 
-/// A node of the first release knows no such command, but another of the servers may.
+/// Runs the command on any server that has it. A node of the first release does not.
 async fn ask(client: &Client, command: &str, global: &Global) -> Outcome<Value> {
     let command = json!({ "command": command });
     let try_on = async |client: &Client| match client.admin_retrying(&command).await {
-        Err(error) if error.code() == Some(ErrorCode::INVALID_REQUEST) && !knows(client).await => {
+        Err(error)
+            if error.code() == Some(ErrorCode::INVALID_REQUEST)
+                && !has_cluster_commands(client).await =>
+        {
             None
         }
         answer => Some(answer),
@@ -62,7 +65,7 @@ async fn ask(client: &Client, command: &str, global: &Global) -> Outcome<Value> 
 }
 
 /// Whether the node that a client talks to runs anything later than the first release.
-async fn knows(client: &Client) -> bool {
+async fn has_cluster_commands(client: &Client) -> bool {
     let status = client.admin_retrying(&json!({ "command": "broker status" })).await;
     status.is_ok_and(|status| status["version"] != "0.1.0")
 }

@@ -64,7 +64,7 @@ async fn scan<'a>(client: &'a Client, letters: &Letters, omit_values: bool) -> O
     Scan::new(client, request, &letters.selection).await
 }
 
-/// Lifts what the broker's own headers say into fields.
+/// Copies a dead letter's `mq-` headers into fields of their own.
 pub fn describe(letter: &mut Value) {
     add_time(letter);
     for (field, header) in [
@@ -75,8 +75,8 @@ pub fn describe(letter: &mut Value) {
     ] {
         let text = items(&letter["headers"])
             .iter()
-            .rfind(|found| found["name"] == header)
-            .and_then(|found| found["value"].as_str());
+            .rfind(|entry| entry["name"] == header)
+            .and_then(|entry| entry["value"].as_str());
         letter[field] = match text.map(str::parse::<u64>) {
             Some(Ok(number)) if field != "group" => json!(number),
             _ => json!(text),
@@ -114,7 +114,7 @@ async fn redrive(
             continue;
         }
         for letters in page.chunks(batch) {
-            // Time that was lost to a failover is not made up for with a burst.
+            // Do not catch up with a burst after a delay, such as a failover.
             due = due.max(tokio::time::Instant::now())
                 + rate.map_or(Duration::ZERO, |rate| {
                     Duration::from_secs(letters.len() as u64) / rate

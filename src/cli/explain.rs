@@ -108,7 +108,8 @@ async fn standings(client: &Client, args: &Explain, mut message: Value) -> Outco
     Ok(rows)
 }
 
-/// The ledger knows that a message was dead-lettered. Only the twin knows why.
+/// Finds the dead letters of a message. The group's ledger knows that a message was dead-lettered.
+/// Only the dead letter says why.
 async fn letters_of(client: &Client, topic: &str, message: &Value) -> Outcome<Vec<Value>> {
     let request = json!({
         "command": "peek", "topic": format!("{topic}.dlq"), "omit_values": true,
@@ -133,11 +134,13 @@ fn detail(row: &Value) -> String {
         "leased" => format!("to member {} until {}", row["member_id"], time("until_unix_ms")),
         "retrying" => format!("due at {}", time("retry_unix_ms")),
         "held" => format!("behind sequence {} of its key", row["behind_sequence"]),
-        "dead_lettered" if row["twin_sequence"].is_null() => "no longer in the twin".to_owned(),
+        "dead_lettered" if row["twin_sequence"].is_null() => {
+            "no longer in the dead-letter topic".to_owned()
+        }
         "dead_lettered" => {
             let redriven = if row["redriven"] == true { ", and redriven since" } else { "" };
             format!(
-                "{}; in the twin at {}{redriven}",
+                "{}; in the dead-letter topic at {}{redriven}",
                 row["reason"].as_str().unwrap_or_default(),
                 row["twin_sequence"]
             )

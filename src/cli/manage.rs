@@ -1,4 +1,5 @@
-//! The verbs that are one ADMIN command and one table. The columns are a contract.
+//! The verbs that are one ADMIN command and one table. Scripts rely on the columns, so they
+//! must not change.
 
 use mortarmq::client::Client;
 use mortarmq::protocol::ErrorCode;

@@ -45,7 +45,7 @@ pub async fn run(client: &Client, args: Publish, style: Style) -> Outcome {
         Some(value) => publisher.send(value).await,
         None => publisher.send_lines().await,
     };
-    // What was sent before a bad line is still seen through, so that the count is true.
+    // Wait for the lines before a bad one too, so that the count of stored lines is right.
     if let Err(failure) = publisher.collect(true).await.and(sent) {
         if single.is_none() {
             let Publisher { stored, sent, .. } = publisher;

@@ -64,8 +64,8 @@ async fn print(consumer: &mut Consumer, args: &Subscribe, style: Style) -> Outco
                 _ = terminate.recv() => return Ok(()),
             }
         }
-        // Verdicts that a failover cost earlier are no reason to fail now: those messages came
-        // again.
+        // ACKs that were lost in an earlier failover only deserve a warning: their messages are
+        // delivered again.
         if let Some(Err(error)) = futures_lite::future::poll_once(consumer.flush()).await {
             tell(&format!("mortarmq: {error}"));
         }

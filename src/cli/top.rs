@@ -16,38 +16,49 @@ const CHROME_LINES: usize = 12;
 /// Home and clear. It goes in the same write as the screen, so that nothing flickers.
 const CLEAR: &str = "\x1b[H\x1b[2J";
 
-/// A list of the answer, the fields that name a row, the counters that become rates, the field to
-/// sort by, and the columns.
-type Section = (
-    &'static str,
-    &'static [&'static str],
-    &'static [&'static str],
-    &'static str,
-    &'static [&'static str],
-);
+/// One table of the screen.
+struct Section {
+    /// The field of the answer that holds the rows.
+    list: &'static str,
+    /// The fields that identify a row from one answer to the next.
+    names: &'static [&'static str],
+    /// The counters that are shown as rates.
+    counters: &'static [&'static str],
+    /// The field to sort by, highest first.
+    order: &'static str,
+    columns: &'static [&'static str],
+}
 
 const SECTIONS: [Section; 3] = [
-    (
-        "topics",
-        &["name"],
-        &["produced", "delivered", "dlq"],
-        "produced/s",
-        &["name", "produced/s", "delivered/s", "dlq/s", "depth", "disk_bytes"],
-    ),
-    (
-        "groups",
-        &["topic", "name"],
-        &["retries"],
-        "lag",
-        &["topic", "name", "state", "lag", "in_flight", "waiting_retries", "retries/s"],
-    ),
-    (
-        "shards",
-        &["shard"],
-        &["produced", "commit_index"],
-        "",
-        &["shard", "core", "role", "produced/s", "commit_index/s", "sync_p99_us", "disk_bytes"],
-    ),
+    Section {
+        list: "topics",
+        names: &["name"],
+        counters: &["produced", "delivered", "dlq"],
+        order: "produced/s",
+        columns: &["name", "produced/s", "delivered/s", "dlq/s", "depth", "disk_bytes"],
+    },
+    Section {
+        list: "groups",
+        names: &["topic", "name"],
+        counters: &["retries"],
+        order: "lag",
+        columns: &["topic", "name", "state", "lag", "in_flight", "waiting_retries", "retries/s"],
+    },
+    Section {
+        list: "shards",
+        names: &["shard"],
+        counters: &["produced", "commit_index"],
+        order: "",
+        columns: &[
+            "shard",
+            "core",
+            "role",
+            "produced/s",
+            "commit_index/s",
+            "sync_p99_us",
+            "disk_bytes",
+        ],
+    },
 ];
 
 pub async fn run(client: &Client, interval: Duration, count: Option<u64>, style: Style) -> Outcome {
@@ -57,7 +68,7 @@ pub async fn run(client: &Client, interval: Duration, count: Option<u64>, style:
         tokio::time::sleep(interval.max(Duration::from_millis(50))).await;
         let (mut now, at) = match client.admin_retrying(&request).await {
             Ok(now) => (now, Instant::now()),
-            // An outage is when someone who watches most wants it to go on.
+            // On a terminal, show the error and keep watching through the outage.
             Err(error) if style == Style::Aligned => {
                 writeln!(std::io::stdout(), "{CLEAR}{}", printable(error.to_string().as_bytes()))?;
                 continue;
@@ -72,7 +83,7 @@ pub async fn run(client: &Client, interval: Duration, count: Option<u64>, style:
 }
 
 fn add_rates(now: &mut Value, before: &Value, elapsed: Duration) {
-    for (list, names, counters, order, _) in SECTIONS {
+    for Section { list, names, counters, order, .. } in SECTIONS {
         let name =
             |row: &Value| names.iter().map(|field| row[field].to_string()).collect::<Vec<_>>();
         let earlier: std::collections::HashMap<_, _> =
@@ -106,11 +117,11 @@ fn screen(now: &Value, style: Style) -> std::io::Result<Vec<u8>> {
         (Style::Aligned, size) => (CLEAR.into(), size.map_or(24, |(_, height)| height.0.into())),
         _ => (Vec::new(), usize::MAX),
     };
-    let counts = SECTIONS.map(|(list, ..)| items(&now[list]).len());
+    let counts = SECTIONS.map(|Section { list, .. }| items(&now[list]).len());
     let shares = share(counts, height.saturating_sub(CHROME_LINES));
     Table::new(style, &["node_id", "state", "reason", "leader_epoch", "connections"])
         .write(&mut out, std::slice::from_ref(now))?;
-    for ((list, .., columns), shown) in SECTIONS.into_iter().zip(shares) {
+    for (Section { list, columns, .. }, shown) in SECTIONS.into_iter().zip(shares) {
         let rows = items(&now[list]);
         writeln!(out)?;
         if style == Style::Aligned {
@@ -121,7 +132,7 @@ fn screen(now: &Value, style: Style) -> std::io::Result<Vec<u8>> {
     Ok(out)
 }
 
-/// Deals lines to the lists, as evenly as their lengths allow.
+/// Shares the screen's lines among the lists, as evenly as their lengths allow.
 fn share(counts: [usize; 3], lines: usize) -> [usize; 3] {
     let total = |most: usize| counts.iter().map(|count| most.min(*count)).sum::<usize>();
     let longest = counts.into_iter().max().unwrap_or(0);

@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 
-use super::Error;
+use super::error::Error;
 use crate::protocol::{Frame, MAX_FRAME_BYTES, Reply, Request, Response};
 
 const READ_BYTES: usize = 128 << 10;
@@ -26,7 +26,7 @@ pub(super) struct Connection {
     input: BytesMut,
     pub output: Vec<u8>,
     written: usize,
-    /// Frames that are written after `output` from where they lie.
+    /// Frames that are written after `output`, without being copied into it.
     pub bulk: std::collections::VecDeque<Bytes>,
 }
 
@@ -43,7 +43,7 @@ impl Connection {
     /// Writes what it can, until some bytes have been read. Dropping it loses nothing.
     pub async fn exchange(&mut self) -> Result<(), Error> {
         std::future::poll_fn(|context| {
-            // What was answered before the connection broke is still worth having.
+            // If the write fails, still read the answers that arrived before the connection broke.
             let written = self.write(context);
             self.input.reserve(READ_BYTES / 8);
             let read = std::pin::pin!(self.stream.read_buf(&mut self.input)).poll(context);

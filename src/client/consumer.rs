@@ -1,75 +1,19 @@
 //! Consuming, as the application sees it.
 
-use std::collections::VecDeque;
-use std::ops::Range;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll, Waker};
+use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
-use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::delivery::{Delivery, Received};
+use super::consumer_state::{Shared, State};
+use super::delivery::Delivery;
 use super::dialer::Dialer;
+use super::error::Error;
+use super::lock::lock;
+use super::options::ConsumerOptions;
 use super::receiver::Receiver;
-use super::verdicts::Verdict;
-use super::{ConsumerOptions, Error, lock};
-use crate::protocol::DeliveryRef;
-
-#[derive(Debug, Default)]
-pub(super) struct State {
-    /// Received, and not yet taken by the application.
-    pub buffer: VecDeque<Received>,
-    pub waker: Option<Waker>,
-    /// Not yet taken by the receiver, each with the generation of its connection.
-    pub verdicts: Vec<(DeliveryRef, u32, Verdict)>,
-    /// Whether the receiver has taken verdicts that are not answered yet.
-    pub busy: bool,
-    pub unconfirmed: u64,
-    /// The last stretch of time for which it is known to have been subscribed without a break.
-    pub subscribed: Option<Range<Instant>>,
-    /// Somebody waits for news of that.
-    pub probe: bool,
-    /// The application is done with it.
-    pub closing: bool,
-    /// Why the receiver has ended.
-    pub ended: Option<Error>,
-}
-
-#[derive(Debug, Default)]
-pub(super) struct Shared {
-    pub state: Mutex<State>,
-    /// Wakes the receiver.
-    pub judged: Notify,
-    /// Wakes those who wait for it.
-    pub answered: Notify,
-}
-
-impl Shared {
-    pub fn judge(&self, received: &Received, verdict: Verdict) {
-        let mut state = lock(&self.state);
-        state.verdicts.push((received.reference, received.generation, verdict));
-        if state.verdicts.len() == 1 {
-            self.judged.notify_one();
-        }
-    }
-
-    /// Waits until a broker confirms the subscription after `asked`, and says when that began.
-    async fn subscribed_since(&self, asked: Instant) -> Instant {
-        lock(&self.state).probe = true;
-        self.judged.notify_one();
-        loop {
-            let answered = self.answered.notified();
-            if let Some(known) =
-                lock(&self.state).subscribed.as_ref().filter(|known| known.end >= asked)
-            {
-                return known.start;
-            }
-            answered.await;
-        }
-    }
-}
 
 /// A member of a group. It is also a `Stream` of deliveries, which ends after an error.
 ///
@@ -142,8 +86,8 @@ impl Consumer {
         }
     }
 
-    /// Waits until every verdict so far is answered. It fails if some were not made durable, since
-    /// the last flush.
+    /// Waits until every ACK and NACK so far is answered. It fails if any since the last flush was
+    /// not made durable.
     pub async fn flush(&self) -> Result<(), Error> {
         self.wait(|state| state.verdicts.is_empty() && !state.busy).await
     }

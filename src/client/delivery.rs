@@ -3,46 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use bytes::Bytes;
-
-use super::consumer::Shared;
+use super::consumer_state::{Received, Shared};
 use super::verdicts::Verdict;
-use crate::protocol::{DeliveryRef, Headers, Msg};
-
-/// A MSG, sharing the buffer that it was read into.
-#[derive(Debug)]
-pub(super) struct Received {
-    pub reference: DeliveryRef,
-    /// Which connection brought it.
-    pub generation: u32,
-    attempt: u16,
-    appended_unix_us: u64,
-    /// From the start of the key to the end of the headers, with the lengths that lie between.
-    bytes: Bytes,
-    key_bytes: u8,
-    value_bytes: u32,
-}
-
-impl Received {
-    /// `msg` must have been decoded from `frames`.
-    pub fn new(msg: &Msg<'_>, frames: &Bytes, generation: u32) -> Self {
-        let (start, headers) =
-            (msg.key.as_ptr().addr() - frames.as_ptr().addr(), msg.options.headers.as_bytes());
-        let length = msg.key.len()
-            + 4
-            + msg.value.len()
-            + if headers.is_empty() { 0 } else { 2 + headers.len() };
-        Self {
-            reference: msg.delivery,
-            generation,
-            attempt: msg.attempt,
-            appended_unix_us: msg.options.appended_unix_us.unwrap_or(0),
-            bytes: frames.slice(start..start + length),
-            key_bytes: msg.key.len() as u8,
-            value_bytes: msg.value.len() as u32,
-        }
-    }
-}
+use crate::protocol::Headers;
 
 /// A message that is leased to this consumer until it is settled.
 ///

@@ -8,12 +8,15 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::connection::{Connection, Duplex};
+use super::error::Error;
+use super::lock::lock;
+use super::options::ClientOptions;
 use super::retry::Retry;
-use super::watchdog::SUSPICION;
-use super::{ClientOptions, Error, lock};
 use crate::protocol::{Connect, ConnectOptions, ErrorCode, MAX_TOKEN_BYTES, Request, VERSION};
 
 pub(super) const LEADER_GET: &[u8] = br#"{"command":"leader get"}"#;
+/// After this much silence the other nodes are asked whether there is a new leader.
+pub(super) const SUSPICION: Duration = Duration::from_millis(400);
 const DIAL: Duration = Duration::from_secs(3);
 /// The head start that each address has over the next.
 const STAGGER: Duration = Duration::from_millis(50);
@@ -80,7 +83,9 @@ impl Dialer {
                     return Ok(connection);
                 }
                 Ok(Some(Ok(outcome)))
-                    if best.as_ref().is_err_and(|error| outcome.is_ok() || error.is_passing()) =>
+                    if best
+                        .as_ref()
+                        .is_err_and(|error| outcome.is_ok() || error.is_transient()) =>
                 {
                     best = outcome
                 }
@@ -128,7 +133,7 @@ impl Dialer {
         *lock(&self.hint) = Some(address);
     }
 
-    /// The same, for as long as one connection lasts.
+    /// As [`Dialer::await_leader`], over one connection. Returns `None` if that fails first.
     async fn watch(&self, address: &str, epoch: Option<u64>) -> Option<()> {
         let mut connection = timeout(SUSPICION, self.open(address.to_owned())).await.ok()?.ok()?;
         while connection.epoch <= epoch {

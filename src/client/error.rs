@@ -6,7 +6,7 @@ use crate::protocol::{ErrorCode, Op, Refusal};
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The broker said no; or would have, and the request was not sent.
+    /// The broker refused the request, or the client did not send it because the broker would.
     #[error("{message} ({code})")]
     #[non_exhaustive]
     Refused {
@@ -23,7 +23,7 @@ pub enum Error {
     /// The other side does not speak the protocol, or TLS with it cannot be set up.
     #[error("{0}")]
     Protocol(String),
-    /// This many verdicts were not confirmed, so their messages may come again.
+    /// This many ACKs and NACKs were not confirmed, so their messages may come again.
     #[error("{0} acknowledgements were not confirmed, so those messages may come again")]
     Unconfirmed(u64),
 }
@@ -47,10 +47,10 @@ impl Error {
         Self::Refused { code, message: message.to_string(), in_doubt: false }
     }
 
-    /// A node that loses its majority or its patience refuses what may yet commit.
+    /// A node that loses its majority, or times out, refuses requests that may still commit.
     pub(super) fn answered(refusal: Refusal<'_>) -> Self {
         let error = Self::refused(refusal.code, refusal.message);
-        if error.is_passing() { error.doubted() } else { error }
+        if error.is_transient() { error.doubted() } else { error }
     }
 
     pub(super) fn doubted(self) -> Self {
@@ -60,7 +60,8 @@ impl Error {
         }
     }
 
-    /// A node with no leader can be behind, so it is no judge of what exists.
+    /// A node that knows of no leader can be out of date, so do not trust it to say that a topic or
+    /// group does not exist.
     pub(super) fn unless_stale(self, epoch: Option<u64>) -> Self {
         match (self.code(), epoch) {
             (Some(ErrorCode::UNKNOWN_TOPIC | ErrorCode::UNKNOWN_GROUP), None) => Self::refused(
@@ -79,7 +80,7 @@ impl Error {
     }
 
     /// Whether the same request may succeed later, or at another node.
-    pub(super) fn is_passing(&self) -> bool {
+    pub(super) fn is_transient(&self) -> bool {
         use ErrorCode as C;
         matches!(self, Self::Unreachable(_))
             || self.code().is_some_and(|code| {

@@ -4,9 +4,11 @@
 
 mod connection;
 mod consumer;
+mod consumer_state;
 mod delivery;
 mod dialer;
 mod error;
+mod lock;
 mod options;
 mod producer;
 mod receiver;
@@ -14,10 +16,11 @@ mod retry;
 mod sender;
 #[cfg(feature = "tls")]
 mod tls;
+mod topic;
 mod verdicts;
 mod watchdog;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use serde_json::Value;
 
@@ -26,25 +29,16 @@ pub use self::consumer::Consumer;
 pub use self::delivery::Delivery;
 use self::dialer::Dialer;
 pub use self::error::Error;
+use self::lock::lock;
 pub use self::options::{ClientOptions, ConsumerOptions};
 pub use self::producer::{Message, PendingReceipt, Producer, Receipt};
-use self::watchdog::{SILENCE, Watchdog};
+pub use self::topic::Topic;
+use self::topic::{declared, lookup};
+use self::watchdog::{SILENCE, watched};
 use crate::protocol::{
     Declare, DeclareOptions, Reply, Request, validate_group, validate_lookup, validate_topic,
 };
 pub use crate::protocol::{ErrorCode, Headers, HeadersBuf, Start};
-
-/// A topic or a twin.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Topic {
-    /// The broker's number for it.
-    pub id: u16,
-    /// How many partitions it has.
-    pub partitions: u16,
-    /// Whether it was there before the call.
-    pub existed: bool,
-}
 
 /// A handle to a broker or a cluster. Clones share it.
 #[derive(Clone)]
@@ -88,7 +82,7 @@ impl Client {
         .await
     }
 
-    /// Finds a topic, or its twin `NAME.dlq`.
+    /// Finds a topic, or its dead-letter topic `NAME.dlq`.
     pub async fn lookup(&self, topic: &str) -> Result<Topic, Error> {
         self.call(lookup(checked(validate_lookup(topic.as_bytes()))?), true, declared).await
     }
@@ -99,7 +93,8 @@ impl Client {
         self.command(command, false).await
     }
 
-    /// As [`Client::admin`], but through failovers, for a command that does no harm twice.
+    /// As [`Client::admin`], but retries through failovers. Use it only for a command that is safe
+    /// to repeat.
     pub async fn admin_retrying(&self, command: &Value) -> Result<Value, Error> {
         self.command(command, true).await
     }
@@ -110,14 +105,14 @@ impl Client {
 
     /// Starts publishing to a topic that exists.
     pub async fn producer(&self, topic: &str) -> Result<Producer, Error> {
-        Producer::start(
+        sender::start(
             self.dialer.clone(),
             checked(validate_topic(topic.as_bytes()))?.to_owned(),
             self.lookup(topic).await?,
         )
     }
 
-    /// Joins a group of a topic or a twin, creating the group if need be.
+    /// Joins a group of a topic or a dead-letter topic, creating the group if need be.
     pub async fn consumer(
         &self,
         topic: &str,
@@ -153,14 +148,14 @@ impl Client {
             };
             match watched(&self.dialer, connection.epoch, connection.call(request, take)).await {
                 Err(error)
-                    if error.is_passing()
+                    if error.is_transient()
                         && (repeatable || error.code() == Some(ErrorCode::STALE_LEADER_EPOCH)) =>
                 {
                     retry.after(error).await?;
                 }
                 outcome => {
                     let ends = |error: &Error| {
-                        error.is_passing() || error.code().is_none_or(|code| code.closes())
+                        error.is_transient() || error.code().is_none_or(|code| code.closes())
                     };
                     // The next call should look for a node that has a leader.
                     if connection.epoch.is_some() && !outcome.as_ref().is_err_and(ends) {
@@ -173,60 +168,6 @@ impl Client {
     }
 }
 
-/// Waits for an answer, unless the node falls silent or is replaced.
-async fn watched<T>(
-    dialer: &Arc<Dialer>,
-    epoch: Option<u64>,
-    answer: impl Future<Output = Result<T, Error>>,
-) -> Result<T, Error> {
-    let mut watchdog = Watchdog::new(dialer.clone());
-    let outcome = tokio::select! {
-        biased;
-        outcome = answer => outcome,
-        error = watchdog.bark(epoch) => Err(error),
-    };
-    outcome.map_err(|error| error.unless_stale(epoch)).inspect_err(|error| dialer.learn(error))
-}
-
-/// Connects to a node that serves a topic, and checks that it is still the one that was `known`.
-async fn reach(
-    dialer: &Arc<Dialer>,
-    name: &str,
-    known: Option<u16>,
-) -> Result<(Connection, Topic), Error> {
-    let mut connection = dialer.dial().await?;
-    let topic = watched(dialer, connection.epoch, connection.call(lookup(name), declared)).await?;
-    if known.is_some_and(|id| id != topic.id) {
-        let message = "the topic was deleted and made again; start afresh with the new one";
-        return Err(
-            Error::refused(ErrorCode::UNKNOWN_TOPIC, message).unless_stale(connection.epoch)
-        );
-    }
-    Ok((connection, topic))
-}
-
-fn lookup(topic: &str) -> Request<'_> {
-    Request::Declare(Declare {
-        topic: topic.as_bytes(),
-        partitions: 0,
-        options: DeclareOptions::NONE.lookup(true),
-    })
-}
-
-fn declared(reply: Reply<'_>) -> Option<Topic> {
-    let Reply::Declared(declared) = reply else { return None };
-    Some(Topic {
-        id: declared.topic_id,
-        partitions: declared.partitions,
-        existed: declared.existed,
-    })
-}
-
 fn checked(name: Result<&str, crate::protocol::NameError>) -> Result<&str, Error> {
     name.map_err(|error| Error::refused(ErrorCode::INVALID_TOPIC, error))
-}
-
-/// No lock is held across code that can panic, so a poisoned one is still sound.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

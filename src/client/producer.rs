@@ -9,8 +9,9 @@ use std::task::{Context, Poll, Waker};
 
 use tokio::sync::Notify;
 
-use super::dialer::Dialer;
-use super::{Error, Topic, lock, sender};
+use super::error::Error;
+use super::lock::lock;
+use super::topic::Topic;
 use crate::protocol::{ANY_PARTITION, DEDUP_SPAN, ErrorCode, Headers, Publish, PublishOptions};
 
 /// The most unanswered bytes of one producer, unless one message alone is larger.
@@ -64,7 +65,7 @@ pub struct Receipt {
     pub follower_lag: bool,
 }
 
-/// The results of a chunk's messages, which are published all at once.
+/// The results of a chunk's messages, which become known all at once.
 #[derive(Debug, Default)]
 pub(super) struct Results {
     results: OnceLock<Vec<Result<Receipt, Box<Error>>>>,
@@ -155,13 +156,16 @@ pub struct Producer {
 }
 
 impl Producer {
-    pub(super) fn start(dialer: Arc<Dialer>, name: String, topic: Topic) -> Result<Self, Error> {
+    /// Also returns the queue, which the producer's task must empty.
+    pub(super) fn new(topic: Topic) -> Result<(Self, Arc<Shared>), Error> {
         let id = getrandom::u64()
             .map_err(|error| Error::Protocol(format!("no random producer id: {error}")))?;
         let queue = Mutex::new(Queue { handles: 1, ..Queue::default() });
         let shared = Arc::new(Shared { queue, queued: Notify::new(), finished: Notify::new() });
-        tokio::spawn(sender::run(sender::Sender::new(shared.clone(), dialer, name, topic.id)));
-        Ok(Self { shared, id: id.max(1), topic, told_seq: AtomicU64::new(0) })
+        Ok((
+            Self { shared: shared.clone(), id: id.max(1), topic, told_seq: AtomicU64::new(0) },
+            shared,
+        ))
     }
 
     /// Queues a message, waiting only while too many are unanswered. Send many before awaiting
@@ -229,8 +233,8 @@ impl Producer {
         self.send(message).await?.await
     }
 
-    /// Waits for every message sent so far. It fails if any did since this handle's last flush,
-    /// whichever clone sent it.
+    /// Waits for every message sent so far. It fails if any message has failed since this handle's
+    /// last flush, whichever clone sent it.
     pub async fn flush(&self) -> Result<(), Error> {
         let last_seq = lock(&self.shared.queue).last_seq;
         loop {

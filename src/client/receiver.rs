@@ -7,12 +7,14 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::connection::{Connection, json_of, responses};
-use super::consumer::{Shared, State};
-use super::delivery::Received;
+use super::consumer_state::{Received, Shared, State};
 use super::dialer::{Dialer, LEADER_GET, epoch_of};
+use super::error::Error;
+use super::lock::lock;
+use super::options::ConsumerOptions;
+use super::topic::reach;
 use super::verdicts::{Folder, Verdict};
-use super::watchdog::Watchdog;
-use super::{ConsumerOptions, Error, lock, reach, watched};
+use super::watchdog::{Watchdog, watched};
 use crate::protocol::{
     ErrorCode, Heartbeat, MemberState, NoticeKind, Op, Reply, Request, Response, Subscribe,
     SubscribeOptions, Subscribed,
@@ -22,7 +24,7 @@ use crate::protocol::{
 const CHECK: Duration = Duration::from_millis(500);
 const RULES_EVERY_CHECKS: u32 = 10;
 /// How long it waits to leave a node that has been replaced.
-const FAREWELL: Duration = Duration::from_millis(50);
+const LEAVE_WAIT: Duration = Duration::from_millis(50);
 
 pub(super) struct Receiver {
     shared: Arc<Shared>,
@@ -34,7 +36,7 @@ pub(super) struct Receiver {
     generation: u32,
 }
 
-/// What an answer is awaited for.
+/// The request that an expected answer belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Awaited {
     /// A request that stands for this many verdicts.
@@ -142,7 +144,9 @@ impl Receiver {
 
     pub async fn run(mut self, mut session: Session) {
         let ended = loop {
-            let Err(error) = self.converse(&mut session).await else { break Error::runtime_gone() };
+            let Err(error) = self.run_connection(&mut session).await else {
+                break Error::runtime_gone();
+            };
             self.dialer.learn(&error);
             {
                 let mut state = lock(&self.shared.state);
@@ -151,7 +155,7 @@ impl Receiver {
             }
             drop(session);
             self.shared.answered.notify_waiters();
-            if !error.is_passing() || lock(&self.shared.state).closing {
+            if !error.is_transient() || lock(&self.shared.state).closing {
                 break error;
             }
             match self.subscribe().await {
@@ -163,7 +167,7 @@ impl Receiver {
     }
 
     /// Returns once it has left the group.
-    async fn converse(&mut self, session: &mut Session) -> Result<(), Error> {
+    async fn run_connection(&mut self, session: &mut Session) -> Result<(), Error> {
         let (mut watchdog, shared) = (Watchdog::new(self.dialer.clone()), self.shared.clone());
         let mut check = tokio::time::interval(CHECK);
         check.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
@@ -180,11 +184,12 @@ impl Receiver {
                 biased;
                 _ = check.tick(), if !closing => self.check(session),
                 () = tokio::time::sleep_until(renew_at), if renews => self.renew(session),
-                // A node with no leader is left as soon as another has one, however well it
-                // answers.
-                error = watchdog.bark(epoch), if !session.awaited.is_empty() || epoch.is_none() => {
-                    // A node that is alive would charge an attempt for a connection that just ends.
-                    _ = tokio::time::timeout(FAREWELL, self.leave(session)).await;
+                // A node that knows of no leader is given up as soon as another knows of one, even
+                // if it still answers.
+                error = watchdog.expired(epoch), if !session.awaited.is_empty() || epoch.is_none() => {
+                    // Leave first: if the node is alive, a dropped connection would cost each
+                    // delivery an attempt.
+                    _ = tokio::time::timeout(LEAVE_WAIT, self.leave(session)).await;
                     return Err(error);
                 }
                 exchanged = session.connection.exchange() => {
@@ -276,7 +281,8 @@ impl Receiver {
                 Response::Msg(msg) => {
                     state.buffer.push_back(Received::new(&msg, &frames, self.generation));
                 }
-                // The partition passes on once those in the application's hands are settled too.
+                // Release the partition's buffered messages. It moves to its new owner once the
+                // application has settled the ones that it holds.
                 Response::Notice(notice) if notice.kind == NoticeKind::Revoke => {
                     let is_revoked =
                         |received: &Received| received.reference.partition == notice.partition;
@@ -338,7 +344,7 @@ fn answered(
     Ok(())
 }
 
-/// However it ends, nobody is left waiting for ever.
+/// However the task ends, this wakes the consumer so that nothing waits for ever.
 impl Drop for Receiver {
     fn drop(&mut self) {
         let mut state = lock(&self.shared.state);

@@ -1,10 +1,10 @@
-//! Paces the retries of one thing, and says when to give up.
+//! Paces the retries of one request or connection, and says when to give up.
 
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::Error;
+use super::error::Error;
 
 pub(super) struct Retry {
     limit: Duration,
@@ -22,10 +22,10 @@ impl Retry {
 
     /// Waits for the next try, or gives the error back.
     pub async fn after(&mut self, error: Error) -> Result<(), Error> {
-        // Following a redirect is no retry, so the first needs no time to be left.
+        // The first redirect is followed even if no time is left for retries.
         let is_redirect = self.failing.is_none() && error.leader().is_some();
         let (since, pause) = self.failing.get_or_insert((Instant::now(), Duration::from_millis(5)));
-        if !error.is_passing() || since.elapsed() >= self.limit && !is_redirect {
+        if !error.is_transient() || since.elapsed() >= self.limit && !is_redirect {
             self.failing = None;
             return Err(error);
         }

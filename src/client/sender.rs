@@ -8,10 +8,12 @@ use bytes::Bytes;
 
 use super::connection::{Connection, responses};
 use super::dialer::Dialer;
-use super::producer::{Receipt, Results, Shared};
+use super::error::Error;
+use super::lock::lock;
+use super::producer::{Producer, Receipt, Results, Shared};
 use super::retry::Retry;
+use super::topic::{Topic, reach};
 use super::watchdog::Watchdog;
-use super::{Error, lock, reach};
 use crate::protocol::{Frame, Op, Reply, Response};
 
 /// An idle connection is closed before the broker would do so, and opened again when needed.
@@ -37,7 +39,7 @@ impl Sent {
     }
 }
 
-pub(super) struct Sender {
+struct Sender {
     shared: Arc<Shared>,
     dialer: Arc<Dialer>,
     name: String,
@@ -46,7 +48,14 @@ pub(super) struct Sender {
     retry: Retry,
 }
 
-pub(super) async fn run(mut sender: Sender) {
+/// Makes a producer, and spawns its task.
+pub(super) fn start(dialer: Arc<Dialer>, name: String, topic: Topic) -> Result<Producer, Error> {
+    let (producer, shared) = Producer::new(topic)?;
+    tokio::spawn(run(Sender::new(shared, dialer, name, topic.id)));
+    Ok(producer)
+}
+
+async fn run(mut sender: Sender) {
     loop {
         while sender.take_chunks() == 0 && sender.sent.is_empty() {
             if lock(&sender.shared.queue).handles == 0 && sender.take_chunks() == 0 {
@@ -57,7 +66,7 @@ pub(super) async fn run(mut sender: Sender) {
         }
         // A new connection has no retry fence, and resending from the first unanswered seq means
         // that nothing can overtake.
-        if let Err(error) = sender.converse().await {
+        if let Err(error) = sender.run_connection().await {
             sender.dialer.learn(&error);
             if let Err(error) = sender.retry.after(error).await {
                 sender.fail_all(&error.doubted());
@@ -67,11 +76,11 @@ pub(super) async fn run(mut sender: Sender) {
 }
 
 impl Sender {
-    pub fn new(shared: Arc<Shared>, dialer: Arc<Dialer>, name: String, topic_id: u16) -> Self {
+    fn new(shared: Arc<Shared>, dialer: Arc<Dialer>, name: String, topic_id: u16) -> Self {
         Self { retry: dialer.retry(), shared, dialer, name, topic_id, sent: VecDeque::new() }
     }
 
-    /// Returns how many there were.
+    /// Moves the queued chunks to `sent`, and returns how many there were.
     fn take_chunks(&mut self) -> usize {
         let chunks = std::mem::take(&mut lock(&self.shared.queue).chunks);
         let count = chunks.len();
@@ -85,7 +94,7 @@ impl Sender {
     }
 
     /// Uses one connection until it is idle or fails.
-    async fn converse(&mut self) -> Result<(), Error> {
+    async fn run_connection(&mut self) -> Result<(), Error> {
         let (mut connection, _) = reach(&self.dialer, &self.name, Some(self.topic_id)).await?;
         connection.bulk.extend(self.sent.iter().map(Sent::unanswered));
         let (mut watchdog, shared) = (Watchdog::new(self.dialer.clone()), self.shared.clone());
@@ -115,7 +124,7 @@ impl Sender {
                     watchdog.reset(connection.epoch);
                 }
                 () = shared.queued.notified() => {}
-                error = watchdog.bark(epoch) => return Err(error),
+                error = watchdog.expired(epoch) => return Err(error),
             }
         }
     }
@@ -132,7 +141,7 @@ impl Sender {
                 }),
                 (Response::Err(refusal), _) => match Error::answered(refusal) {
                     error
-                        if error.is_passing()
+                        if error.is_transient()
                             || refusal.code.closes()
                             || refusal.request_op != Op::Publish =>
                     {
@@ -153,7 +162,8 @@ impl Sender {
         Ok(())
     }
 
-    /// Any of them may have been stored by an earlier try, or by another shard.
+    /// Fails every unanswered message. Any of them may have been stored all the same, by an earlier
+    /// try or by a shard whose answer never came.
     fn fail_all(&mut self, error: &Error) {
         self.take_chunks();
         for mut sent in self.sent.drain(..) {
@@ -163,7 +173,7 @@ impl Sender {
     }
 }
 
-/// If the runtime goes first, nobody is left waiting for ever.
+/// If the runtime shuts down first, this fails the pending receipts so that nothing waits for ever.
 impl Drop for Sender {
     fn drop(&mut self) {
         lock(&self.shared.queue).ended = true;

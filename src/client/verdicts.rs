@@ -1,4 +1,4 @@
-//! Turns the application's verdicts into as few frames as is safe.
+//! Turns the application's verdicts (ACKs, NACKs and lease renewals) into as few frames as is safe.
 
 use crate::protocol::{Ack, AckOptions, DeliveryRef, Nack, NackOptions, NackReason, Request};
 
@@ -12,7 +12,7 @@ pub(super) enum Verdict {
 }
 
 impl Verdict {
-    /// Whether the application has to hear of it if it is not confirmed.
+    /// Whether the application must be told if the broker does not confirm it.
     pub fn is_owed(self) -> bool {
         !matches!(self, Self::Release | Self::Progress)
     }

@@ -6,51 +6,65 @@ use std::time::Duration;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::Error;
-use super::dialer::Dialer;
+use super::dialer::{Dialer, SUSPICION};
+use super::error::Error;
 
-/// After this much silence the other nodes are asked whether there is a new leader.
-pub(super) const SUSPICION: Duration = Duration::from_millis(400);
-/// After this much, the connection is given up whatever they say.
+/// After this much silence a connection is given up, even if no other node knows of a new leader.
 pub(super) const SILENCE: Duration = Duration::from_secs(15);
 
 pub(super) struct Watchdog {
     dialer: Arc<Dialer>,
     heard: Instant,
-    /// When it was last heard to have a leader.
+    /// When the node last answered while it knew of a leader.
     trusted: Instant,
-    /// One for each node, which ends when that knows of a later leader.
-    scouts: Option<JoinSet<()>>,
+    /// One task for each server, which ends when that server knows of a later leader.
+    probes: Option<JoinSet<()>>,
 }
 
 impl Watchdog {
     pub fn new(dialer: Arc<Dialer>) -> Self {
-        Self { dialer, heard: Instant::now(), trusted: Instant::now(), scouts: None }
+        Self { dialer, heard: Instant::now(), trusted: Instant::now(), probes: None }
     }
 
-    /// The node has answered, or owes no answer. If it has no leader, the search goes on.
+    /// Call it when the node has answered, or owes no answer. If the node knows of no leader, the
+    /// other servers are still asked for one.
     pub fn reset(&mut self, epoch: Option<u64>) {
         self.heard = Instant::now();
         if epoch.is_some() {
-            (self.trusted, self.scouts) = (self.heard, None);
+            (self.trusted, self.probes) = (self.heard, None);
         }
     }
 
     /// Returns once the connection should be given up. Dropping it loses nothing.
-    pub async fn bark(&mut self, epoch: Option<u64>) -> Error {
-        if self.scouts.is_none() {
+    pub async fn expired(&mut self, epoch: Option<u64>) -> Error {
+        if self.probes.is_none() {
             sleep_until(self.trusted + SUSPICION).await;
         }
-        let scout = |address: &String| {
+        let probe = |address: &String| {
             let (dialer, address) = (self.dialer.clone(), address.clone());
             async move { dialer.await_leader(address, epoch).await }
         };
-        let scouts = self
-            .scouts
-            .get_or_insert_with(|| self.dialer.options.servers.iter().map(scout).collect());
-        Error::Unreachable(match timeout_at(self.heard + SILENCE, scouts.join_next()).await {
+        let probes = self
+            .probes
+            .get_or_insert_with(|| self.dialer.options.servers.iter().map(probe).collect());
+        Error::Unreachable(match timeout_at(self.heard + SILENCE, probes.join_next()).await {
             Ok(_) => "another node has taken over".to_owned(),
             Err(_) => "the broker stopped answering; check its log and its host".to_owned(),
         })
     }
+}
+
+/// Waits for an answer, unless the node falls silent or is replaced.
+pub(super) async fn watched<T>(
+    dialer: &Arc<Dialer>,
+    epoch: Option<u64>,
+    answer: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    let mut watchdog = Watchdog::new(dialer.clone());
+    let outcome = tokio::select! {
+        biased;
+        outcome = answer => outcome,
+        error = watchdog.expired(epoch) => Err(error),
+    };
+    outcome.map_err(|error| error.unless_stale(epoch)).inspect_err(|error| dialer.learn(error))
 }

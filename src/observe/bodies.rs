@@ -62,7 +62,8 @@ impl hyper::body::Body for Body {
         if self.left_bytes == 0 {
             return Poll::Ready(None);
         }
-        // The body was dropped. Closing short of the Content-Length tells the client that it is cut.
+        // The body was dropped. Closing short of the Content-Length tells the client that it is
+        // cut.
         let Some(chunk) = self.shared.chunks.borrow().get(self.next).cloned() else {
             return Poll::Ready(Some(Err(io::ErrorKind::TimedOut.into())));
         };

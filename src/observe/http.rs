@@ -27,8 +27,8 @@ const IDLE: Duration = Duration::from_secs(60);
 pub struct Endpoints {
     pub admin: Arc<TcpListener>,
     pub health: Option<Arc<TcpListener>>,
-    /// For each listener. Once half are in use, idle connections are closed sooner. At most half may
-    /// wait for a scrape, which leaves room for health probes.
+    /// For each listener. Once half are in use, idle connections are closed sooner. At most half
+    /// may wait for a scrape, which leaves room for health probes.
     pub max_connections: usize,
     pub metrics_enabled: bool,
     pub facts: ReadFacts,

@@ -14,7 +14,8 @@ impl JsonObject {
         Self::up_to(usize::MAX)
     }
 
-    /// An object that takes no more rows once it is over this size. The caller must then discard it.
+    /// An object that takes no more rows once it is over this size. The caller must then discard
+    /// it.
     pub fn up_to(max_bytes: usize) -> Self {
         Self { text: Chunks::default(), max_bytes }
     }

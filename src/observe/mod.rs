@@ -1,5 +1,5 @@
-//! What operators see of a node: `/healthz`, `/metrics` and `/stats`, and the parts of them that the
-//! ADMIN commands reuse.
+//! What operators see of a node: `/healthz`, `/metrics` and `/stats`, and the parts of them that
+//! the ADMIN commands reuse.
 
 mod bodies;
 mod chunks;

@@ -56,8 +56,9 @@ impl<T> ReportQueue<T> {
         }
     }
 
-    /// Takes all the requests that have the oldest one's filter, and gets their report. The report is
-    /// started after they are taken, so that it shows everything acknowledged before any of them.
+    /// Takes all the requests that have the oldest one's filter, and gets their report. The report
+    /// is started after they are taken, so that it shows everything acknowledged before any of
+    /// them.
     pub async fn next(&self, core: &Core) -> (Vec<T>, Arc<Report>) {
         let filter = self.arrival().await;
         let (taken, rest): (VecDeque<_>, _) =

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::Op;
+use super::op::Op;
 
 /// The `code` of an ERR. Any number is valid, since a newer broker may know more of them.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -45,7 +45,7 @@ codes! {
     UNKNOWN_PARTITION = 0x0009,
     /// The broker failed in a way that the request did not cause.
     INTERNAL = 0x000A,
-    /// A name breaks the naming rules, or a PUB was aimed at a twin.
+    /// A name breaks the naming rules, or a PUB was aimed at a dead-letter topic.
     INVALID_TOPIC = 0x000B,
     /// The token does not allow this request.
     NOT_PERMITTED = 0x000C,

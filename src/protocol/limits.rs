@@ -19,8 +19,10 @@ pub const MAX_KEY_BYTES: usize = 255;
 pub const MAX_HEADERS_BYTES: usize = 32 * 1024;
 /// The cap on a topic or group name.
 pub const MAX_NAME_BYTES: usize = 255;
+/// Added to a topic's name, it names that topic's dead-letter topic.
+pub(super) const DLQ_SUFFIX: &str = ".dlq";
 /// The cap on a name in a LOOKUP, which may end in `.dlq`.
-pub(super) const MAX_LOOKUP_NAME_BYTES: usize = MAX_NAME_BYTES + super::name::TWIN_SUFFIX.len();
+pub(super) const MAX_LOOKUP_NAME_BYTES: usize = MAX_NAME_BYTES + DLQ_SUFFIX.len();
 /// The cap on the text of an ERR.
 pub(super) const MAX_ERROR_TEXT_BYTES: usize = 512;
 /// The cap on a topic's partitions.

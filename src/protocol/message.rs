@@ -1,7 +1,10 @@
 //! MSG, the frame that delivers a message.
 
 use super::field::{Layout, Reader, len16, len32, pack, put_fixed, put_str16, unpack};
-use super::{DeliveryRef, Headers, MsgOptions, Op};
+use super::headers::Headers;
+use super::op::Op;
+use super::options::MsgOptions;
+use super::settle::DeliveryRef;
 
 /// MSG: one delivery of a message to a subscription.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -27,6 +27,7 @@
 //! Decoding never panics. Encoding panics if a field does not fit its own length prefix, such as a
 //! 70,000-byte key. It does not apply the protocol's lower caps: the receiver does.
 
+mod byte_enum;
 mod code;
 mod field;
 mod frame;
@@ -34,6 +35,7 @@ mod headers;
 mod limits;
 mod message;
 mod name;
+mod op;
 mod options;
 mod publish;
 mod request;
@@ -44,16 +46,16 @@ mod settle;
 mod subscription;
 
 pub use code::{ErrorCode, Fault};
-pub use frame::{Frame, Op};
+pub use frame::Frame;
 pub use headers::{HeaderError, HeaderIter, Headers, HeadersBuf};
 pub use limits::{
     ANY_PARTITION, DEDUP_SPAN, DURABILITY_QUORUM, MAX_FRAME_BYTES, MAX_FRAME_BYTES_BEFORE_CONNECT,
     MAX_HEADERS_BYTES, MAX_KEY_BYTES, MAX_NAME_BYTES, MAX_PARTITIONS, MAX_TOKEN_BYTES,
     MAX_VALUE_BYTES, VERSION,
 };
-use limits::{FRAME_HEAD_BYTES, MAX_ERROR_TEXT_BYTES, MAX_LOOKUP_NAME_BYTES};
 pub use message::Msg;
 pub use name::{NameError, validate_group, validate_lookup, validate_topic};
+pub use op::Op;
 pub use options::{
     AckOptions, ConnectOptions, DeclareOptions, MsgOptions, NackOptions, PublishOptions,
     PublishedOptions, SubscribeOptions,

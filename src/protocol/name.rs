@@ -1,9 +1,6 @@
 //! The rules for topic and group names.
 
-use super::MAX_NAME_BYTES;
-
-/// Added to a topic's name, it names the twin that holds the topic's dead letters.
-pub(super) const TWIN_SUFFIX: &str = ".dlq";
+use super::limits::{DLQ_SUFFIX, MAX_NAME_BYTES};
 
 /// Why a name is refused. On the wire this is `INVALID_TOPIC`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -30,9 +27,9 @@ pub enum NameError {
     /// The name starts with `$`.
     #[error("a leading `$` is reserved; start the name with another character")]
     Reserved,
-    /// The name ends in `.dlq`.
+    /// The name ends in `.dlq`, as only that of a dead-letter topic may.
     #[error(
-        "a trailing `.dlq` is reserved for dead-letter twins; name the topic itself, or choose \
+        "a trailing `.dlq` is reserved for dead-letter topics; name the topic itself, or choose \
          another ending"
     )]
     Twin,
@@ -58,20 +55,20 @@ pub fn validate_topic(name: &[u8]) -> Result<&str, NameError> {
         Err(NameError::EmptyToken)
     } else if name.starts_with('$') {
         Err(NameError::Reserved)
-    } else if name.ends_with(TWIN_SUFFIX) {
+    } else if name.ends_with(DLQ_SUFFIX) {
         Err(NameError::Twin)
     } else {
         Ok(name)
     }
 }
 
-/// Checks the name in a LOOKUP: a topic's name, or that of its twin.
+/// Checks the name in a LOOKUP: a topic's name, or that of its dead-letter topic.
 ///
 /// # Errors
 ///
 /// The first rule that the name breaks, after one trailing `.dlq` is set aside.
 pub fn validate_lookup(name: &[u8]) -> Result<&str, NameError> {
-    validate_topic(name.strip_suffix(TWIN_SUFFIX.as_bytes()).unwrap_or(name))?;
+    validate_topic(name.strip_suffix(DLQ_SUFFIX.as_bytes()).unwrap_or(name))?;
     str::from_utf8(name).map_err(|_| NameError::NotUtf8)
 }
 

@@ -1,6 +1,8 @@
 //! What each op's flag bits and tails stand for: the part of a frame that may grow.
+//!
+//! A tail is an optional field at the end of a frame, which is present if its flag bit is set.
 
-use super::Headers;
+use super::headers::Headers;
 
 macro_rules! options {
     ($(
@@ -42,7 +44,7 @@ options! {
 
     /// The flags of DECLARE. They exclude each other.
     DeclareOptions {
-        /// Delete the topic, its twin and its groups.
+        /// Delete the topic, its dead-letter topic and its groups.
         delete: bool = false,
         /// Never create the topic.
         lookup: bool = false,
@@ -74,8 +76,8 @@ options! {
         progress: bool = false,
         /// Cover the subscription's earlier deliveries of this partition too.
         cumulative: bool = false,
-        /// Stand also for a plain ACK of each of this many deliveries before it, whose sequences
-        /// and ids count down by one. It excludes the other two.
+        /// Also acknowledge this many deliveries before it, whose sequences and ids count down by
+        /// one. It cannot be combined with `progress` or `cumulative`.
         earlier: u8 = 0,
     }
 

@@ -1,10 +1,11 @@
 //! PUB, and the result that answers it.
 
+use super::code::Fault;
 use super::field::{Layout, Reader, len16, len32, pack, put_fixed, put_str16, require, unpack};
-use super::{
-    Fault, Headers, MAX_HEADERS_BYTES, MAX_KEY_BYTES, MAX_VALUE_BYTES, Op, PublishOptions,
-    PublishedOptions,
-};
+use super::headers::Headers;
+use super::limits::{MAX_HEADERS_BYTES, MAX_KEY_BYTES, MAX_VALUE_BYTES};
+use super::op::Op;
+use super::options::{PublishOptions, PublishedOptions};
 
 /// PUB: appends a message to a partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

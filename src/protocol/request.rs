@@ -2,10 +2,13 @@
 
 use bytes::BufMut;
 
+use super::code::Fault;
 use super::field::{Reader, len32, put_frame};
-use super::{
-    Ack, Connect, ControlAck, Credit, Declare, Fault, Heartbeat, Nack, Op, Publish, Pull, Subscribe,
-};
+use super::op::Op;
+use super::publish::Publish;
+use super::session::{Connect, Declare};
+use super::settle::{Ack, Nack};
+use super::subscription::{ControlAck, Credit, Heartbeat, Pull, Subscribe};
 
 /// A frame from a client. Each gets one OK or ERR, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +45,7 @@ impl<'a> Request<'a> {
     ///
     /// # Errors
     ///
-    /// A layout fault. What the fields mean is for the broker to judge.
+    /// A layout fault. The broker checks what the fields mean.
     #[inline]
     pub fn decode(op: Op, payload: &'a [u8]) -> Result<Self, Fault> {
         match op {

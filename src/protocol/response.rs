@@ -1,10 +1,13 @@
 //! Every frame that the broker sends.
 
+use super::code::{ErrorCode, Fault};
 use super::field::{Layout, Reader, len32, put_fixed, put_frame, put_str16};
-use super::{
-    CreditWindow, Declared, ErrorCode, Fault, MAX_ERROR_TEXT_BYTES, Msg, Notice, Op, Published,
-    Subscribed,
-};
+use super::limits::MAX_ERROR_TEXT_BYTES;
+use super::message::Msg;
+use super::op::Op;
+use super::publish::Published;
+use super::session::Declared;
+use super::subscription::{CreditWindow, Notice, Subscribed};
 
 /// A frame from the broker: the answer to the oldest unanswered request, or a push.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,7 +3,8 @@
 use bytes::BufMut;
 
 use super::field::{Layout, Reader, pack, put_fixed, put_str16, require};
-use super::{ConnectOptions, DeclareOptions, MAX_LOOKUP_NAME_BYTES, MAX_NAME_BYTES};
+use super::limits::{MAX_LOOKUP_NAME_BYTES, MAX_NAME_BYTES};
+use super::options::{ConnectOptions, DeclareOptions};
 
 /// CONNECT: opens a session.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -73,7 +74,7 @@ impl<'a> Declare<'a> {
 /// The result of DECLARE.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Declared {
-    /// Odd for a topic; its twin's is one more.
+    /// Odd for a topic; the id of its dead-letter topic is one more.
     pub topic_id: u16,
     /// How many partitions the topic has.
     pub partitions: u16,

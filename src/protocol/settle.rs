@@ -2,8 +2,10 @@
 
 use bytes::BufMut;
 
-use super::field::{Layout, Reader, byte_enum, pack, put_fixed};
-use super::{AckOptions, NackOptions, Op};
+use super::byte_enum::byte_enum;
+use super::field::{Layout, Reader, pack, put_fixed};
+use super::op::Op;
+use super::options::{AckOptions, NackOptions};
 
 /// The flag of ACK whose tail is `earlier`.
 const SPAN: u16 = 1 << 8;

@@ -1,7 +1,9 @@
 //! The frames of a subscription's life: joining, pulling, credit, rebalancing and leaving.
 
-use super::field::{Layout, Reader, byte_enum, len16, pack, put_fixed, put_str16, require};
-use super::{ANY_PARTITION, MAX_NAME_BYTES, SubscribeOptions};
+use super::byte_enum::byte_enum;
+use super::field::{Layout, Reader, len16, pack, put_fixed, put_str16, require};
+use super::limits::{ANY_PARTITION, MAX_NAME_BYTES};
+use super::options::SubscribeOptions;
 
 byte_enum! {
     /// Where a new group starts. An existing group keeps its place.
@@ -87,7 +89,7 @@ impl Subscribed {
 pub struct Pull<'a> {
     /// From SUB. Only its `subscription_id` is checked.
     pub member: Subscribed,
-    /// Big-endian epochs, accepted whatever they hold.
+    /// Big-endian epochs. The broker accepts any values.
     pub ownership_epochs: &'a [[u8; 8]],
     /// 0 means no limit but the window.
     pub max_msgs: u16,
@@ -95,7 +97,7 @@ pub struct Pull<'a> {
     pub max_bytes: u32,
     /// How long to wait when there is nothing to deliver.
     pub wait_ms: u16,
-    /// Accepted whatever it holds.
+    /// The broker accepts any value.
     pub min_bytes: u32,
 }
 
@@ -295,9 +297,9 @@ byte_enum! {
 pub struct Credit {
     /// From SUB.
     pub subscription_id: u16,
-    /// Accepted whatever it holds.
+    /// The broker accepts any value.
     pub membership_epoch: u32,
-    /// Accepted whatever it holds.
+    /// The broker accepts any value.
     pub ownership_epoch: u64,
     /// Set or add.
     pub mode: CreditMode,

@@ -1,4 +1,4 @@
-//! Tiers, forming, and who may join.
+//! Tiers, bootstrap, and who may join.
 
 use mortarmq::protocol::*;
 use nix::sys::signal::Signal;

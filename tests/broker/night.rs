@@ -158,7 +158,7 @@ fn seek_replays_and_skips_and_peek_changes_nothing() {
 }
 
 #[test]
-fn explain_knows_the_last_outcome_whatever_the_twin_holds() {
+fn explain_knows_the_last_outcome_whatever_the_dead_letter_topic_holds() {
     let node = Node::start(&[]);
     let mut wire = node.wire();
     let topic = wire.declare("t", 1);

@@ -27,8 +27,8 @@ fn publish(wire: &mut Wire, topic: u16, count: usize, value: &[u8], key: Keying)
 fn create_ordered(node: &Node, group: &str, topic: &str) {
     let mut wire = node.wire();
     let id = wire.declare(topic, 0);
-    let member = wire.puller(group, id, (0, 0));
-    wire.leave(member);
+    let subscription = wire.puller(group, id, (0, 0));
+    wire.leave(subscription);
     node.ok(&format!("groups configure {group} --topic {topic} --ordered --lease 10m"));
 }
 
@@ -130,11 +130,11 @@ fn a_group_without_members_leaves_its_memory_to_others_and_loses_nothing() {
     publish(&mut wire, topic, 500, &[7; 1000], key);
     let mut leaver = node.wire();
     create_ordered(&node, "first", "t");
-    let seat = leaver.stream("first", topic);
+    let subscription = leaver.stream("first", topic);
     until("the first group holds all it can", || stats(&node, "first")["held_by_key"] == 432);
     let _second = stuck_member(&node, "second", "t");
 
-    leaver.leave(seat);
+    leaver.leave(subscription);
     until("the second group goes on", || stats(&node, "second")["held_by_key"] == 432);
     drain_in_order(&mut member(&node, "first", "t"), 500);
     assert_eq!(stats(&node, "first")["lag"], 0);
@@ -160,8 +160,8 @@ fn a_key_does_not_pass_on_an_ack_that_is_not_committed() {
     let topic = wire.declare("t", 1);
     publish(&mut wire, topic, 4, b"v", |n| (n % 2).to_string());
     create_ordered(node, "g", "t");
-    let seat = wire.puller("g", topic, (0, 0));
-    let pull = |wire: &mut Wire| wire.pull(seat, 0, 200).unwrap();
+    let subscription = wire.puller("g", topic, (0, 0));
+    let pull = |wire: &mut Wire| wire.pull(subscription, 0, 200).unwrap();
     let firsts = pull(&mut wire);
     assert_eq!(firsts.iter().map(|got| got.at.sequence).collect::<Vec<_>>(), [1, 2]);
 

@@ -5,7 +5,7 @@ use mortarmq::protocol::*;
 use crate::rig::{Node, message};
 
 #[test]
-fn topics_follow_the_naming_rules_and_have_twins() {
+fn topics_follow_the_naming_rules_and_have_dead_letter_topics() {
     let node = Node::start(&[]);
     let (mut wire, plain) = (node.wire(), DeclareOptions::NONE);
     for name in ["", "a..b", "a.*", "a>", "#", "a+", "$sys", "a.dlq", "a\nb"] {

@@ -7,7 +7,7 @@ use mortarmq::protocol::*;
 use crate::rig::{Node, message, until};
 
 #[test]
-fn five_failures_of_any_kind_put_a_message_in_the_twin_once() {
+fn five_failures_of_any_kind_dead_letter_a_message_once() {
     let mut node = Node::start(&["delivery_lease_ms=1500", "delivery_backoff_ms=1"]);
     let (mut wire, mut headers) = (node.wire(), HeadersBuf::new());
     let topic = wire.declare("t", 1);
@@ -87,7 +87,7 @@ fn only_the_message_that_crashes_its_consumer_is_dead_lettered() {
 }
 
 #[test]
-fn retries_back_off_and_a_twin_never_gives_up_by_itself() {
+fn retries_back_off_and_a_dead_letter_topic_never_gives_up_by_itself() {
     let node = Node::start(&["delivery_backoff_ms=100", "delivery_max_attempts=3"]);
     let mut wire = node.wire();
     let topic = wire.declare("t", 1);

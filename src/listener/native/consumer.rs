@@ -348,7 +348,7 @@ impl Consumer {
     }
 
     fn leave(&mut self, id: u16, lost: bool, replies: &mut Replies, outbox: &mut Outbox) {
-        let subscription = self.subscriptions.remove(&id).expect("the caller found it");
+        let subscription = self.subscriptions.remove(&id).expect("the caller checked the id");
         self.members.remove(&subscription.member());
         self.notices.forget_subscription(id);
         // Earlier ACKs must reach the shards while the member is still attached.

@@ -3,6 +3,8 @@
 use mortarmq::protocol::CreditWindow;
 use mortarmq_shards::model::Window;
 
+// The credit of ended deliveries is returned in batches, so that loans are not tiny: at this many
+// messages, this many bytes or this age, or sooner if the window is nearly used up.
 const RETURN_COUNT: u32 = 32;
 const RETURN_BYTES: u64 = 1 << 20;
 const RETURN_MS: u64 = 20;
@@ -21,8 +23,9 @@ pub struct Credit {
     epoch: u64,
     /// Messages and bytes whose credit has not come back.
     out: (u32, u64),
-    /// The part of that whose deliveries have ended, and since when.
+    /// The part of `out` whose deliveries have ended.
     ended: (u32, u64),
+    /// When the first of those ended.
     ended_ms: u64,
 }
 
@@ -56,7 +59,7 @@ impl Credit {
         self.ended = (self.ended.0 + count, self.ended.1 + bytes);
     }
 
-    /// When credit comes back by the clock.
+    /// When the credit of ended deliveries is returned at the latest.
     pub fn due_ms(&self) -> Option<u64> {
         (self.ended.0 > 0).then_some(self.ended_ms + RETURN_MS)
     }

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-/// How long a closed connection's socket usually stays open for the client to read the last replies.
+/// How long a closed connection's socket usually stays open for the client to read the last
+/// replies.
 pub const LINGER: Duration = Duration::from_secs(2);
 
 const LOGIN_MS: u64 = 10_000;

@@ -1,0 +1,105 @@
+//! What a consumer shares with its task: the messages that have come, and the verdicts to send.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Mutex;
+use std::task::Waker;
+
+use bytes::Bytes;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::error::Error;
+use super::lock::lock;
+use super::verdicts::Verdict;
+use crate::protocol::{DeliveryRef, Msg};
+
+#[derive(Debug, Default)]
+pub(super) struct State {
+    /// Received, and not yet taken by the application.
+    pub buffer: VecDeque<Received>,
+    pub waker: Option<Waker>,
+    /// Not yet taken by the receiver, each with the generation of its connection.
+    pub verdicts: Vec<(DeliveryRef, u32, Verdict)>,
+    /// Whether the receiver has taken verdicts that are not answered yet.
+    pub busy: bool,
+    /// How many verdicts have failed or been lost since the last flush.
+    pub unconfirmed: u64,
+    /// The latest period during which the consumer is known to have been subscribed throughout.
+    pub subscribed: Option<Range<Instant>>,
+    /// Asks the receiver for a heartbeat now, to bring `subscribed` up to date.
+    pub probe: bool,
+    /// The application has closed or dropped the consumer.
+    pub closing: bool,
+    /// Why the receiver has ended.
+    pub ended: Option<Error>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Shared {
+    pub state: Mutex<State>,
+    /// Wakes the receiver.
+    pub judged: Notify,
+    /// Wakes the calls that wait for the receiver.
+    pub answered: Notify,
+}
+
+impl Shared {
+    pub fn judge(&self, received: &Received, verdict: Verdict) {
+        let mut state = lock(&self.state);
+        state.verdicts.push((received.reference, received.generation, verdict));
+        if state.verdicts.len() == 1 {
+            self.judged.notify_one();
+        }
+    }
+
+    /// Waits until a broker confirms the subscription after `asked`, and returns when it began.
+    pub async fn subscribed_since(&self, asked: Instant) -> Instant {
+        lock(&self.state).probe = true;
+        self.judged.notify_one();
+        loop {
+            let answered = self.answered.notified();
+            if let Some(known) =
+                lock(&self.state).subscribed.as_ref().filter(|known| known.end >= asked)
+            {
+                return known.start;
+            }
+            answered.await;
+        }
+    }
+}
+
+/// A MSG, sharing the buffer that it was read into.
+#[derive(Debug)]
+pub(super) struct Received {
+    pub reference: DeliveryRef,
+    /// Which connection brought it.
+    pub generation: u32,
+    pub attempt: u16,
+    pub appended_unix_us: u64,
+    /// From the start of the key to the end of the headers, with the lengths that lie between.
+    pub bytes: Bytes,
+    pub key_bytes: u8,
+    pub value_bytes: u32,
+}
+
+impl Received {
+    /// `msg` must have been decoded from `frames`.
+    pub fn new(msg: &Msg<'_>, frames: &Bytes, generation: u32) -> Self {
+        let (start, headers) =
+            (msg.key.as_ptr().addr() - frames.as_ptr().addr(), msg.options.headers.as_bytes());
+        let length = msg.key.len()
+            + 4
+            + msg.value.len()
+            + if headers.is_empty() { 0 } else { 2 + headers.len() };
+        Self {
+            reference: msg.delivery,
+            generation,
+            attempt: msg.attempt,
+            appended_unix_us: msg.options.appended_unix_us.unwrap_or(0),
+            bytes: frames.slice(start..start + length),
+            key_bytes: msg.key.len() as u8,
+            value_bytes: msg.value.len() as u32,
+        }
+    }
+}
