@@ -1,4 +1,5 @@
-//! `cluster status` and `cluster upgrade`. `scripts/check-upgrade.sh` adds the first release itself.
+//! `cluster status` and `cluster upgrade`. `scripts/check-upgrade.sh` adds the first release
+//! itself.
 
 use serde_json::Value;
 

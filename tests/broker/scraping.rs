@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 
 use crate::rig::{Cluster, Node, PATIENCE, message};
 
-/// Declares topics of 4,096 partitions. Their names are padded to `width`, which lengthens a scrape.
+/// Declares topics of 4,096 partitions. Their names are padded to `width`, which lengthens a
+/// scrape.
 fn widen(node: &Node, topics: usize, width: usize) {
     let mut wire = node.wire();
     (0..topics).for_each(|number| _ = wire.declare(&format!("{number:w>width$}"), 4096));

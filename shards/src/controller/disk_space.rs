@@ -9,7 +9,8 @@ use crate::stored::peer::Room;
 /// reclaimed, and not for ever if something is.
 const WAIT_MS: u64 = 300;
 const RECLAIM_WAIT_MS: u64 = 5000;
-/// Headroom is capped at this, so that the figure for a roomy disk does not change with every write.
+/// Headroom is capped at this, so that the figure for a roomy disk does not change with every
+/// write.
 const AMPLE_BYTES: i64 = 16 << 30;
 
 /// The limits on a node's disk use.

@@ -26,11 +26,12 @@ pub enum AdminRequest {
         /// The partitions that it must have, or 0.
         partitions: u16,
     },
-    /// Find a topic or a dead-letter topic by the id that clients use. A follower answers too, if it knows the
-    /// topic, so that its shards refuse the publishes and fence their retries. Answered with
-    /// [`AdminAnswer::Route`].
+    /// Find a topic or a dead-letter topic by the id that clients use. A follower answers too, if
+    /// it knows the topic, so that its shards refuse the publishes and fence their retries.
+    /// Answered with [`AdminAnswer::Route`].
     Resolve(u16),
-    /// Delete a topic, its dead-letter topic and their groups. Answered with [`AdminAnswer::Topic`].
+    /// Delete a topic, its dead-letter topic and their groups. Answered with
+    /// [`AdminAnswer::Topic`].
     DeleteTopic(String),
     /// Remove every message of a topic. Answered with [`AdminAnswer::Count`].
     Purge(String),
@@ -64,7 +65,8 @@ pub enum AdminRequest {
     ConfigureGroup(String, String, RulesChange),
     /// Move a topic's group. Answered with [`AdminAnswer::Moved`].
     Seek(String, String, Seek),
-    /// Find a topic or a dead-letter topic, with the groups of both. Answered with [`AdminAnswer::Outline`].
+    /// Find a topic or a dead-letter topic, with the groups of both. Answered with
+    /// [`AdminAnswer::Outline`].
     Outline(String),
     /// Put queries to the partitions' shards. Answered with [`AdminAnswer::QueryAnswers`].
     Query(Vec<(PartitionId, Query)>),

@@ -35,7 +35,8 @@ impl<K: Eq + Hash> Fence<K> {
         self.weight
     }
 
-    /// Notes a refusal. With no `room` for more weight, it cannot, and refuses from then on.
+    /// Remembers a refused seq. If there is no `room` for it, the fence refuses every producer from
+    /// then on.
     pub fn raise(&mut self, place: K, producer: u64, seq: u64, room: bool) {
         if producer == 0 || self.overflowed {
             return;

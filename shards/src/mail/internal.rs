@@ -69,7 +69,7 @@ pub enum ControllerMail {
     Stop,
 }
 
-/// How the controller steers a shard.
+/// What the controller tells each shard of their node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NodeStatus {
     /// The tier and the leader.
@@ -130,14 +130,14 @@ pub struct Inventory {
     pub serial: u64,
     pub level: Level,
     pub topics: BTreeMap<TopicId, Topic>,
-    /// The topics that it has messages of, but has lost the making of.
+    /// The topics that it has messages of, though a salvage lost the command that created them.
     pub strays: BTreeMap<TopicId, Topic>,
     pub groups: BTreeMap<GroupId, Group>,
     /// How many times its log has been salvaged since this node started.
     pub salvages: u64,
 }
 
-/// A shard's vital signs.
+/// What a shard tells the controller of itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ShardStatus {
     /// Its part in its own Raft group.

@@ -23,7 +23,7 @@ use crate::model::{
 /// From a connection to a shard.
 #[derive(Debug)]
 pub enum ToShard {
-    /// Publishes and settlings. Each gets one [`ToConnection::Answers`], in the order sent.
+    /// Publishes, ACKs and NACKs. Each gets one [`ToConnection::Answers`], in the order sent.
     Requests(Requests),
     /// Credit for one round of deliveries. Each gets one [`ToConnection::Delivered`], at once.
     Lend(Loan),

@@ -9,13 +9,14 @@ use crate::model::{GroupId, MemberId};
 pub enum Query {
     /// Stored messages from a sequence on. Answered with [`QueryAnswer::Page`].
     Read(u64),
-    /// The first sequence appended at or after a Unix time in µs. Answered with [`QueryAnswer::Next`].
+    /// The first sequence appended at or after a Unix time in µs. Answered with
+    /// [`QueryAnswer::Next`].
     Locate(u64),
     /// What each group has done with a message. Answered with [`QueryAnswer::Standings`].
     Explain(u64),
     /// What a seek to a sequence would do. Answered with [`QueryAnswer::Effect`].
     SeekEffect(GroupId, u64),
-    /// Copies these of a dead-letter topic's messages back, each for the group that failed it. Answered with
+    /// Copies these dead letters back, each for the group that failed it. Answered with
     /// [`QueryAnswer::Redriven`] once that is durable.
     Redrive(Vec<u64>),
 }

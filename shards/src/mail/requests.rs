@@ -33,7 +33,7 @@ pub struct Publish {
     pub content_bytes: u32,
 }
 
-/// A member's word on a delivery.
+/// A member's ACK, NACK or lease renewal for one delivery.
 #[derive(Clone, Copy, Debug)]
 pub struct Disposition {
     /// The member.

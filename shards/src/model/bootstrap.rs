@@ -1,7 +1,8 @@
 //! How blank nodes become a cluster, and how a blank node finds the cluster that it was part of.
 //!
 //! The lowest node proposes an identity, every node records it, and only then does any vote. So a
-//! node that finds no peer bootstrapped has no promise to break, and one that does is a rejoiner.
+//! blank node whose peers are not bootstrapped has never voted. One that finds a bootstrapped peer
+//! may have lost its data, and has to rejoin.
 
 /// What the nodes of a cluster share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

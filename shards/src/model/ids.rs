@@ -11,7 +11,8 @@ macro_rules! id {
 }
 
 id! {
-    /// A topic, never reused. Declared topics are odd, and the next number is the dead-letter topic.
+    /// A topic, never reused. Declared topics are odd, and the next number is the dead-letter
+    /// topic.
     TopicId(u64)
 }
 id! {

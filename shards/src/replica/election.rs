@@ -1,4 +1,4 @@
-//! Steers who leads. Raft decides who may.
+//! Decides when a replica stands for election or hands over. Raft still decides who may win.
 
 use raft::StateRole;
 

@@ -14,7 +14,7 @@ use crate::stored::peer::{Packet, Want};
 
 /// How long a peer may send nothing at all before a fetch is given up.
 const TIMEOUT_TICKS: u64 = 3000 / TICK_MS;
-/// The same, where the peer has to read nothing.
+/// The same for a fetch that the peer can answer from memory.
 const QUICK_TIMEOUT_TICKS: u64 = 600 / TICK_MS;
 
 /// A handle. The replica polls its tasks after every packet and tick, so they need no waker.
@@ -55,7 +55,7 @@ pub(super) enum Piece {
 }
 
 impl Fetcher {
-    /// Serials start at `seed`, so that an answer meant for an earlier life matches no question.
+    /// Serials start at `seed`, so that an answer to a fetch from before a restart matches none.
     pub fn new(seed: u64) -> Self {
         Self(Rc::new(RefCell::new(Fetches { serial: seed >> 32, ..Fetches::default() })))
     }
@@ -74,8 +74,8 @@ impl Fetcher {
         }
     }
 
-    /// Waits on for a peer whose answer may be the long frame that is arriving; or, if its link has
-    /// broken, no longer.
+    /// Extends the wait for a peer whose answer may be the long frame that is arriving, or ends the
+    /// wait if its link has broken.
     pub fn set_patience(&self, peer: u64, is_arriving: bool) {
         let fetches = &mut *self.0.borrow_mut();
         for open in fetches.open.values_mut().filter(|open| open.peer == peer) {
@@ -83,7 +83,7 @@ impl Fetcher {
         }
     }
 
-    /// Sends the question at once. `None` is silence.
+    /// Sends the fetch at once. `None` means that the peer did not answer in time.
     pub fn ask(&self, peer: u64, want: Want) -> impl Future<Output = Option<Answer>> + use<> {
         let (this, fetches) = (self.clone(), &mut *self.0.borrow_mut());
         let is_quick = matches!(want, Want::Holdings { .. });

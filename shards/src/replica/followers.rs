@@ -22,7 +22,7 @@ pub(super) struct Follower {
     pub offered: Option<Offered>,
 }
 
-/// A rejoining follower's way back.
+/// How far a follower that lost its log has come in being admitted again.
 #[derive(Clone, Copy)]
 pub(super) struct Admission {
     pub nonce: u64,

@@ -1,4 +1,5 @@
-//! What travels beside Raft's heartbeats: the group's time, and signs of life on a slow link.
+//! Remarks, which travel in the context of Raft's messages: the group's time, and signs of life on
+//! a slow link.
 
 use raft::StateRole;
 use raft::eraftpb::{Message, MessageType};
@@ -56,7 +57,7 @@ impl Replica {
             Some(Remark::Time(time_us)) if tells_time(message) => {
                 self.clock.hear(time_us, self.now)
             }
-            // Raft would take it for a reason to send the long frame again.
+            // Given this remark, Raft would send the long frame again.
             Some(Remark::Receiving) if message.term == self.term() => {
                 self.is_alive(message.from);
                 return false;

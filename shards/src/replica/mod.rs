@@ -2,6 +2,7 @@
 //!
 //! It owns no socket, clock or task. Its driver feeds it packets and ticks, then polls it.
 
+mod checkpoints;
 mod election;
 mod fetcher;
 mod followers;
@@ -14,7 +15,6 @@ mod snapshot;
 mod store;
 mod tasks;
 mod transfer;
-mod upkeep;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::task::Context;
@@ -26,6 +26,7 @@ use raft::eraftpb::{
 };
 use raft::{RawNode, StateRole};
 
+use self::checkpoints::Checkpoints;
 use self::fetcher::Answer;
 use self::followers::Follower;
 use self::mending::Mending;
@@ -40,7 +41,6 @@ pub use self::tasks::Background;
 pub(crate) use self::tasks::Task;
 pub(crate) use self::tasks::Tasks;
 use self::transfer::Transfers;
-use self::upkeep::Upkeep;
 use crate::model::clock::Clock;
 use crate::model::{ElectionPolicy, Estimator, Level, Now};
 use crate::stored::peer::{Packet, PeerMessage, RaftMessage, Want};
@@ -96,7 +96,7 @@ pub struct Replica {
     /// The followers that it has asked to take over.
     tried_successors: Vec<u64>,
     ticks: u64,
-    upkeep: Upkeep,
+    checkpoints: Checkpoints,
     transfers: Transfers,
     repairs: Repairs,
     /// What peers have asked for since the last poll, each with the peer and its serial.
@@ -252,7 +252,7 @@ impl Replica {
         self.transfers.fetcher.tick();
         if !self.transfers.is_installing() {
             self.tick_election();
-            self.tick_upkeep();
+            self.tick_checkpoints();
         }
         self.tick_followers();
         self.tick_rejoin();
@@ -278,7 +278,7 @@ impl Replica {
             self.serve_fetches(machine);
             self.poll_transfers(context, machine)?;
             if !self.node.has_ready() {
-                return self.poll_upkeep(context, machine);
+                return self.poll_checkpoints(context, machine);
             }
             self.take_ready(machine)?;
         }
@@ -325,7 +325,7 @@ impl Replica {
 
     fn append(&mut self, entries: Vec<Entry>) -> u64 {
         let hard_state = self.hard_state();
-        self.upkeep.appended(!entries.is_empty(), hard_state, self.now);
+        self.checkpoints.appended(!entries.is_empty(), hard_state, self.now);
         self.log.append(entries, hard_state);
         self.now.uptime_us
     }

@@ -12,12 +12,15 @@ use raft::eraftpb::ConfState;
 use raft::{Config, RaftState, RawNode};
 
 use super::election::{ELECTION_TICKS, HEARTBEAT_TICKS};
-use super::{ElectionPolicy, Machine, Mending, Rejoin, Repairs, Replica, Store, Transfers, Upkeep};
+use super::{
+    Checkpoints, ElectionPolicy, Machine, Mending, Rejoin, Repairs, Replica, Store, Transfers,
+};
 use crate::model::clock::Clock;
 use crate::model::{Estimator, Level, Now};
 use crate::replica::Background;
 
-/// A salvage raises the term by this much, which no run of elections that it lost sight of did.
+/// A salvage raises the term by this much, which is more than all the elections that the lost
+/// entries can have recorded.
 pub(super) const SALVAGE_TERMS: u64 = 1024;
 
 /// How to run a replica.
@@ -51,7 +54,7 @@ impl ReplicaOptions {
 }
 
 impl Replica {
-    /// Makes the log of a founding member. Afterwards, finding no log means that it was lost.
+    /// Makes a log when the cluster is bootstrapped. Afterwards, a missing log is a lost one.
     pub async fn create(disk: Rc<dyn Disk>, options: &ReplicaOptions) -> Result<()> {
         let (log, recovered) = Log::open(disk, options.log(OnDamage::Refuse)).await?;
         log.checkpoint(recovered.state, Level::FIRST.0).await
@@ -90,7 +93,7 @@ impl Replica {
             election_policy: ElectionPolicy::Any,
             tried_successors: Vec::new(),
             ticks: 0,
-            upkeep: Upkeep::new(hard_state, stale_copy),
+            checkpoints: Checkpoints::new(hard_state, stale_copy),
             transfers: Transfers::new(options.seed),
             repairs: Repairs::default(),
             fetches: Vec::new(),
@@ -189,7 +192,7 @@ async fn recover_among_peers(
     machine: &mut impl Machine,
 ) -> Result<(Log, Recovered)> {
     let (mut log, mut recovered) = open_or_set_aside(&disk, options.log(OnDamage::Keep)).await?;
-    // A founder's log has a checkpoint, and any other gets one before it is used.
+    // A bootstrapped log has a checkpoint, and any other gets one before it is used.
     let is_new = !recovered.checkpointed && recovered.hard_state.term == 0;
     if is_new {
         recovered.hard_state.rejoining = true;

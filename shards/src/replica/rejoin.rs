@@ -1,8 +1,9 @@
 //! The safe return of a replica that may have lost entries or votes.
 //!
-//! Its promises are void, so it neither votes nor counts. A leader first proves that it is not a
-//! deposed one by committing a fresh entry without it. Once the replica has stored that entry, it
-//! holds everything that its former life could have helped to commit.
+//! Raft relies on both, so until it is admitted it neither votes nor counts towards a majority. A
+//! leader first proves that it is not a deposed one by committing a fresh entry without it. Once
+//! the replica has stored that entry, it holds everything that it can have helped to commit before
+//! the loss.
 
 use raft::eraftpb::{Message, MessageType};
 
@@ -78,8 +79,9 @@ impl Replica {
         }
     }
 
-    /// Starts again from nothing if some of a leader's entries, each an index and a term, contradict
-    /// those that are committed here. Only a salvage while this node was away can cause that.
+    /// Starts again from nothing if some of a leader's entries, each an index and a term,
+    /// contradict those that are committed here. Only a salvage while this node was away can cause
+    /// that.
     pub(super) fn gives_way_to(&mut self, entries: impl IntoIterator<Item = (u64, u64)>) -> bool {
         let log = &self.node.raft.raft_log;
         let own = |index| log.term(index).unwrap_or(0);
@@ -145,7 +147,8 @@ impl Replica {
             Some((id, *due))
         });
         for (id, admission) in due.collect::<Vec<_>>() {
-            // Messages that were made before the reset still speak of its former life.
+            // Messages that were made before the reset still acknowledge entries that it has
+            // dropped.
             self.node.raft.msgs.retain(|message| message.to != id);
             self.forget_progress(id);
             self.admit(id, admission);
@@ -169,11 +172,12 @@ impl Replica {
         let Some(admitted) = self.rejoin.as_ref().and_then(|rejoin| rejoin.admitted) else {
             return;
         };
-        // Applied means stored here, and committed: so it is the very entry that was named.
+        // An applied entry is committed, so it is the one that the leader named and not a rival at
+        // the same index.
         if self.applied >= admitted.index && self.mending.is_none() {
             let raft = &mut self.node.raft;
             if raft.term == admitted.term {
-                // Its former life may have voted in this term.
+                // It may have voted in this term before the loss.
                 raft.vote = admitted.leader;
             }
             self.rejoin = None;

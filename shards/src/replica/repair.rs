@@ -17,11 +17,12 @@ const ROUND_RANGES: usize = 256;
 #[derive(Default)]
 pub(super) struct Repairs {
     damaged: BTreeSet<Range>,
-    /// Those of them that the peers were asked for in vain.
+    /// The damaged ranges that no peer could give.
     refused: BTreeSet<Range>,
     running: bool,
     not_before_tick: u64,
-    /// The next round starts after this range, so that those that no peer has hold up no others.
+    /// The next round starts after this range, so that ranges which no peer has cannot starve the
+    /// rest.
     last_tried: Option<Range>,
 }
 

@@ -19,7 +19,7 @@ use crate::stored::peer::{Holdings, Lent, Packet, PeerMessage, Want};
 /// An offer is repeated after this long without a fetch, and withdrawn after much longer.
 const REPEAT_MS: u64 = 1000;
 const ABANDON_MS: u64 = 20_000;
-/// A snapshot starts over only after this many fetches running get no answer.
+/// A snapshot starts over only after this many fetches in a row get no answer.
 const SILENCES_MAX: u32 = 3;
 
 /// A snapshot, at the node that gives it.

@@ -103,7 +103,7 @@ impl Replica {
 
     /// Whether nothing is being written, so that the log can be changed as a whole.
     pub(super) fn is_quiet(&self) -> bool {
-        self.unsynced.is_empty() && !self.node.has_ready() && !self.upkeep.is_saving()
+        self.unsynced.is_empty() && !self.node.has_ready() && !self.checkpoints.is_saving()
     }
 
     pub(super) fn poll_transfers(

@@ -95,7 +95,7 @@ pub(super) async fn run(core: &Core) -> Result<Identity, NodeError> {
                 create_logs(core, after).await?;
                 record(Phase::Bootstrapped(after))?;
             }
-            // With no founded logs, each replica starts as a rejoiner.
+            // It has no logs, so each replica has to rejoin.
             (_, after) => {
                 shared.data_dir.clear()?;
                 record(after)?;

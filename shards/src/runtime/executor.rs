@@ -161,7 +161,8 @@ impl Core {
             cache_bytes,
             open_files: settings.descriptors.open_files(shards),
             salvage: settings.salvage,
-            // A term rises with each start, and so more slowly than the minutes.
+            // A single node's term rises by one at each start, so it stays below this count of
+            // minutes.
             unused_term: (self.now().unix_ms() / 60_000).saturating_sub(MINUTE_ZERO).min(1 << 23),
             seed: random(),
             background: self.background(),

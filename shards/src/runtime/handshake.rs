@@ -108,7 +108,8 @@ impl Handshake<'_> {
                 self.prove(stream, b"answerer", [challenge, their_nonce]).await?;
                 self.check(theirs)
             }
-            // A proof that is no proof tells the caller why, and gives it nothing to guess against.
+            // A caller with the wrong secret gets a dummy proof. That tells it what is wrong, and
+            // gives it no real proof to guess the secret from.
             Err(Refused::Secret) => {
                 stream.write_all(&[0; 16 + 2 + 32]).await?;
                 stream.flush().await?;

@@ -232,8 +232,8 @@ impl Node {
 }
 
 /// The registered bytes and the depth of each of an executor's three rings, which all count against
-/// its share of memlock. The kernel sizes its table of waiting sockets by the depth, and searches one
-/// bucket on every turn, so a deep ring keeps idle connections cheap.
+/// its share of memlock. The kernel sizes its table of waiting sockets by the depth, and searches
+/// one bucket on every turn, so a deep ring keeps idle connections cheap.
 fn ring_sizes(memlock_bytes: u64) -> (usize, usize) {
     const BYTES_PER_DEPTH: u64 = 3 * 100;
     let depth = (memlock_bytes / 32 / BYTES_PER_DEPTH).clamp(128, 512);

@@ -14,8 +14,8 @@ use glommio::LocalExecutor;
 
 use crate::model::TICK_MS;
 
-/// How often to [`Watchdog::check`]. It is longer than a tick, so it wakes no executor that is well,
-/// and two of it are well short of an election.
+/// How often to [`Watchdog::check`]. It is longer than a tick, so it wakes no executor that is
+/// well, and two of it are well short of an election.
 pub(super) const PERIOD: Duration = Duration::from_millis(3 * TICK_MS);
 
 /// Watches one executor. It has cache lines of its own, since that executor writes to it often.

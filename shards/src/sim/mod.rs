@@ -247,8 +247,8 @@ pub fn run(seed: u64) -> Tally {
             () if !world.oracle.is_stored(&mut world.nodes) => "not repaired",
             () => break,
         };
-        // Level 1 does not record its clock, and a salvage can lose the record. Then a wall clock that goes back during a stop of all
-        // members can delay a retry by as much.
+        // Level 1 does not record its clock, and a salvage can lose the record. Then a wall clock
+        // that goes back during a stop of all members can delay a retry by as much.
         let is_unrecorded =
             world.oracle.time_is_lost && (world.differed_at_level_1 || world.oracle.is_ruined);
         if is_calm && is_unrecorded && skipped_ms == 0 && world.ms > FAULTS_MS + RECOVERY_MS / 3 {

@@ -64,8 +64,8 @@ impl Client for Operator {
                     self.configured > GROUPS.len() && !rules.paused && !link.world.is_stormy();
                 link.world.oracle.is_set_up = self.configured >= GROUPS.len();
             }
-            ToConnection::Answer(Ok(AdminAnswer::QueryAnswers(findings)))
-                if matches!(findings[..], [QueryAnswer::Redriven(1.., _)]) =>
+            ToConnection::Answer(Ok(AdminAnswer::QueryAnswers(answers)))
+                if matches!(answers[..], [QueryAnswer::Redriven(1.., _)]) =>
             {
                 link.world.count("redriven");
             }

@@ -188,8 +188,9 @@ impl Oracle {
         match self.names.get(&id.topic()).map(String::as_str).filter(|_| !self.is_ruined) {
             Some(TOPIC) => {
                 let dlq = &state.partitions[&id.dlq()];
-                assert!(counters.dlq <= dlq.last, "a dead letter is not in the twin");
-                // Each letter comes back at most once, and nothing else is appended without an origin.
+                assert!(counters.dlq <= dlq.last, "a dead letter is not in its topic");
+                // Each letter comes back at most once, and nothing else is appended without an
+                // origin.
                 assert_eq!(
                     counters.non_idempotent,
                     dlq.redriven.len(),

@@ -29,9 +29,10 @@ pub struct Ledger {
 pub struct Tries {
     /// Attempts spent.
     pub attempts: u16,
-    /// How many times running it was in flight when a connection was lost.
+    /// How many times in a row it was in flight when a connection was lost.
     pub losses: u8,
-    /// When it is due again, by the shard's clock, or 0 for at once; or, if it is failed for good, when it failed.
+    /// When it is due again, by the shard's clock, or 0 for at once. For a dead letter, when it
+    /// failed.
     pub at_ms: u64,
     /// Its last attempt has failed, so it waits only to be moved to the dead-letter topic.
     pub dead_letter: Option<Failure>,

@@ -28,7 +28,8 @@ pub struct Partition {
     /// Clients choose these keys, so the hasher is seeded.
     pub producers: foldhash::HashMap<u64, DedupWindow>,
     pub groups: BTreeMap<GroupId, Ledger>,
-    // Fates that wait above the floor, as bitmaps, so that a stalled group cannot fill memory.
+    // How messages above the floor were settled, until the floor passes and counts them. They are
+    // bitmaps, so that a stalled group cannot fill memory.
     pub(crate) dead_lettered: RoaringTreemap,
     pub(crate) dropped: RoaringTreemap,
     /// What groups that no longer exist had settled.

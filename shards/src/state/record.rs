@@ -23,7 +23,7 @@ pub enum ControlRecord {
     Tried(LaneKey, u64, Tries),
     /// The message's copy is in the dead-letter topic, by a batch of the same entry.
     DeadLettered(LaneKey, u64),
-    /// A dead-letter topic's message is given up.
+    /// A dead letter is given up.
     Discarded(LaneKey, u64),
     /// The settled messages up to here may leave the disk.
     Trim(PartitionId, u64),
@@ -33,7 +33,7 @@ pub enum ControlRecord {
     Abandon(PartitionId, u64, u64),
     /// Producers that have been silent since before this time are forgotten.
     ForgetProducers(u64),
-    /// A dead-letter topic's message is copied back to `sequence`, by a batch of the same entry, for one group.
+    /// A dead letter is copied back to `sequence`, by a batch of the same entry, for one group.
     Redriven {
         letter: u64,
         lane: LaneKey,
@@ -64,7 +64,7 @@ pub enum Command {
     ConfigureTopic(TopicId, TopicLimits),
     ConfigureGroup(GroupId, GroupRules),
     Seek(GroupId, Seek),
-    /// Give up what the leader knows to be damaged. Its `Abandon` notes come first.
+    /// Give up what the leader knows to be damaged. Its `Abandon` records come first.
     Salvage(TopicId),
     /// The entries that follow may be of this level.
     Level(Level),

@@ -41,7 +41,8 @@ pub(crate) enum Decoded<T> {
     Control(T),
 }
 
-/// The records of an entry. One that is not known is an error: to skip it would let replicas differ.
+/// The records of an entry. One that is not known is an error: to skip it would let replicas
+/// differ.
 pub(crate) fn decode_entry<'a, T: Control>(
     entry: &'a Entry,
     log: &'a Log,

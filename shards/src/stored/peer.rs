@@ -42,8 +42,8 @@ pub enum PeerMessage {
     Offer { term: u64, index: u64, index_term: u64, ranges: Vec<Range> },
     /// Asks for something stored. See [`Want`].
     Fetch { serial: u64, offer: Option<u64>, stream: StreamId, from: u64 },
-    /// Answers a fetch, with blobs. If there is none, the sender has lost the items up to `lost`, or
-    /// else cannot help.
+    /// Answers a fetch, with blobs. If there is none, the sender has lost the items up to `lost`,
+    /// or else cannot help.
     Fetched { serial: u64, lost: Option<u64> },
     /// The leader's tier, for its followers to report.
     Tier(Tier),

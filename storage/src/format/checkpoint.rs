@@ -91,8 +91,8 @@ impl Terms {
         }
     }
 
-    /// Forgets the terms that ended before `index`, apart from the last few. By those a replica that
-    /// takes a snapshot can tell which of its own entries are part of it.
+    /// Forgets the terms that ended before `index`, apart from the last few. By those a replica
+    /// that takes a snapshot can tell which of its own entries are part of it.
     pub fn forget_before(&mut self, index: u64) {
         let started = self.0.partition_point(|&(first, _)| first <= index);
         self.0.drain(..started.saturating_sub(1 + OLD_TERMS));

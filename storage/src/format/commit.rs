@@ -132,9 +132,9 @@ impl Head {
         (hasher.finalize() == crc && head.length as usize >= HEAD_BYTES).then_some(head)
     }
 
-    /// Whether bytes that fail their check were yet written as the head of the commit that follows
-    /// `previous`, at a time when the log was durable up to one of these points. Either field is
-    /// enough, so that damage to one does not hide the commit.
+    /// Whether bytes that fail their check were nevertheless written as the head of the commit that
+    /// follows `previous`, at a time when the log was durable up to one of these points. Either
+    /// field is enough, so that damage to one does not hide the commit.
     pub fn resembles(bytes: &[u8], previous: u32, durable: RangeInclusive<Position>) -> bool {
         let Some(mut input) = bytes.get(8..HEAD_BYTES) else { return false };
         let (own_previous, _) = (input.get_u32_le(), input.get_u32_le());

@@ -11,7 +11,7 @@ use crate::format::checkpoint::Listing;
 use crate::ids::FileId;
 use crate::record::{BatchHeader, PayloadWriter, StreamId};
 
-const BALLOT: HardState = HardState { term: 301, vote: 2, commit: 303, rejoining: true };
+const HARD_STATE: HardState = HardState { term: 301, vote: 2, commit: 303, rejoining: true };
 const POSITION: Position = Position { file: FileId(4), offset: 8192 };
 
 #[track_caller]
@@ -31,7 +31,7 @@ fn a_segment_is_as_it_was() {
     payload.batch(header, |out| out.extend(b"items"));
     payload.control(|out| out.extend(b"note"));
     let entries = vec![Entry { index: 9, term: 8, payload: payload.finish() }];
-    let commit = Commit { entries, hard_state: BALLOT };
+    let commit = Commit { entries, hard_state: HARD_STATE };
     let mut bytes = vec![0xAA; commit.length() + 2];
     commit.encode(&mut bytes, Place { salt: 700, file: FileId(5), offset: 4096 }, 77, POSITION);
     pins(
@@ -63,7 +63,7 @@ fn a_checkpoint_is_as_it_was() {
         salt: 700,
         applied: 202,
         terms,
-        hard_state: BALLOT,
+        hard_state: HARD_STATE,
         replay: Link { position: POSITION, previous: 77 },
         durable: Position { file: FileId(5), offset: 4096 },
         files: vec![Listing { id: FileId::FIRST_PACK, bytes: 6, end: 7, entries: Some((8, 9)) }],

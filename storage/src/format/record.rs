@@ -1,7 +1,8 @@
 //! The records inside an entry's payload.
 //!
 //! A *batch* holds consecutive items of one stream and has a CRC of its own, so it can be read
-//! without its neighbours. A *control record* is opaque to the log and lives only as long as its entry.
+//! without its neighbours. A *control record* is opaque to the log and lives only as long as its
+//! entry.
 //!
 //! ```text
 //! control 0x01 | length:u32 | body

@@ -186,7 +186,8 @@ async fn fetch<T>(
 async fn gather(files: &Files, id: FileId, extents: &[Extent]) -> Result<Option<Bytes>> {
     let Some(file) = files.open(id).await? else { return Ok(None) };
     let end = |extent: &Extent| u64::from(extent.offset) + u64::from(extent.bytes);
-    // Two reads cost at most a block more than their bytes, so a wider gap has to pay for itself.
+    // A second read wastes at most a block, so one read spans a wider gap only if it is small
+    // beside the bytes wanted.
     let bridged = |next: &Extent| u64::from(next.bytes / 2).clamp(BLOCK_BYTES, GAP_BYTES);
     let (mut groups, mut rest) = (Vec::new(), extents);
     while let Some(first) = rest.first().filter(|_| groups.len() < READS) {

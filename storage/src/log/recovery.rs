@@ -111,7 +111,8 @@ impl Log {
         Ok((log, recovered))
     }
 
-    /// Moves every file of the log in a directory out of the way, so that a new log can start there.
+    /// Moves every file of the log in a directory out of the way, so that a new log can start
+    /// there.
     pub async fn set_aside(disk: &dyn Disk) -> Result<()> {
         let all = disk.list().await?;
         let is_copy = |name: &&String| COPIES.contains(&name.as_str());

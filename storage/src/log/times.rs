@@ -1,6 +1,7 @@
 //! Finds the place in a stream that a time or a size stands for, from the indexes alone.
 //!
-//! Items that cannot be found are passed only if a later one is, so no answer rests on a gap.
+//! A lost item counts as before the boundary only if a later item is, so no answer depends on what
+//! cannot be read.
 
 use super::streams::{ENTRIES, Span};
 use crate::format::index::Extent;

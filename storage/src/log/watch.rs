@@ -24,7 +24,7 @@ pub(crate) enum Seen {
 }
 
 impl Files {
-    /// Notes what these files are now.
+    /// Remembers the inode and size of these files.
     pub async fn look_at(&self, files: &[Rc<Segment>]) -> Result<()> {
         let stats = self.disk.stat(files.iter().map(|file| file.id.name()).collect()).await?;
         for (file, stat) in files.iter().zip(stats) {

@@ -67,7 +67,7 @@ pub(crate) struct Placed {
     pub commit: Link,
 }
 
-/// Keeps damage in sight of the next start, for as long as it is not mended.
+/// Set while there is damage that is not mended, so that the next start meets it again.
 #[derive(Clone, Copy)]
 pub(crate) struct Hold {
     /// Where replay has to start.

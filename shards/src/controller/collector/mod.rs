@@ -1,5 +1,5 @@
-//! Collects reports: asks each shard for its figures a slice at a time, and answers with one report.
-//! All who ask for the same thing while it is being collected share the next one.
+//! Collects reports: asks each shard for its figures a slice at a time, and answers with one
+//! report. All who ask for the same thing while it is being collected share the next one.
 
 mod draft;
 mod part;

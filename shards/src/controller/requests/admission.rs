@@ -7,8 +7,8 @@ use crate::model::Refusal;
 pub enum Need {
     /// Nothing: any node answers at any time.
     Nothing,
-    /// The route of a topic that this node knows. A follower gives it too, so that its shards get to
-    /// refuse the publishes and fence their retries.
+    /// The route of a topic that this node knows. A follower gives it too, so that its shards get
+    /// to refuse the publishes and fence their retries.
     KnownRoute,
     /// The route of a topic that it does not know, which may only mean that it is behind.
     UnknownRoute,

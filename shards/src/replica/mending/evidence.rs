@@ -104,8 +104,8 @@ impl Evidence {
         self.fence.is_some_and(|fence| peer.term >= fence)
     }
 
-    /// Whether every member answered, and none can still lead on the strength of this replica's
-    /// former life. A peer that is mending has restarted, and so does not lead.
+    /// Whether every member answered, and none can still lead by a vote or an acknowledgement that
+    /// this replica has lost. A peer that is mending has restarted, and so does not lead.
     fn all_are_present(&self) -> bool {
         self.fence.is_some()
             && self.peers.len() + 1 == self.voters

@@ -1,6 +1,6 @@
 //! The safe return of a replica whose log is damaged after its checkpoint.
 //!
-//! It may have acknowledged what it can no longer read, so until that is settled it neither votes
+//! It may have acknowledged what it can no longer read, so until that is resolved it neither votes
 //! nor takes entries, and destroys nothing. It returns in the first of these ways that works:
 //!
 //! 1. Its peers give it every entry and batch that it lost.
@@ -32,7 +32,7 @@ use crate::stored::peer::{Holdings, PeerMessage};
 const ROUND_TICKS: u64 = 100 / TICK_MS;
 /// The others get this long to elect a leader, before this replica moves them to a later term.
 const FENCE_TICKS: u64 = 1000 / TICK_MS;
-/// A salvage gives the peers this long to make it needless.
+/// A salvage first waits this long, in case the peers can mend the log with no loss.
 const SALVAGE_TICKS: u64 = 3000 / TICK_MS;
 const COMPLAINT_TICKS: u64 = 10_000 / TICK_MS;
 
@@ -123,7 +123,8 @@ impl Replica {
         }
     }
 
-    /// Takes note of a Raft message that comes while it is mending, and goes no further.
+    /// Learns the term and the leader from a message that comes while it is mending. Raft never
+    /// sees that message.
     pub(super) fn overhear(&mut self, message: &Message) {
         let from_leader =
             matches!(message.msg_type, MessageType::MsgHeartbeat | MessageType::MsgAppend);
@@ -151,7 +152,7 @@ impl Replica {
 
     /// Moves on to a term that a mending peer names, unless that would depose a leader.
     pub(super) fn fence(&mut self, term: u64) {
-        // To write a hard state would hide from the next start that the last one is lost.
+        // No hard state is written, or the next start could not tell that the last one is lost.
         let may_write = self.mending.as_ref().is_none_or(|mending| {
             !mending.hard_state_lost && matches!(mending.stage, Stage::Resting(_) | Stage::Asking)
         });
@@ -204,7 +205,8 @@ impl Replica {
             mending.highest_term = terms.fold(mending.highest_term.max(peer.term), u64::max);
             mending.leader_tick = if peer.has_leader { self.ticks } else { mending.leader_tick };
         }
-        // A vote for a peer was in a term that the peer had stored; one for itself, in the next.
+        // A lost vote for a peer was in a term that the peer has stored. A lost vote for itself can
+        // be one term later.
         if awaited.is_empty() {
             mending.last_term.get_or_insert(mending.highest_term + 1);
         }
@@ -235,8 +237,8 @@ impl Replica {
                     ?awaited,
                     "salvaged: what no node here has intact is given up"
                 );
-                // No election reaches this term, and each node has its own, so it can be lent to
-                // the entries that have to close up.
+                // The entries after a gap move down to close it, and so need a new term. No
+                // election reaches this one, and no other node picks it.
                 let rank = self.options.voters.partition_point(|id| *id < self.options.node_id);
                 let term = mending.highest_term.max(hard_state.term) + SALVAGE_TERMS + rank as u64;
                 let first = self.applied + entries.len() as u64 + 1;
@@ -273,7 +275,7 @@ impl Replica {
 
     /// Puts what was decided in place of the damage, in one commit and one checkpoint.
     pub(super) fn finish_mending(&mut self) {
-        let quiet = self.is_quiet() && !self.upkeep.is_stopping();
+        let quiet = self.is_quiet() && !self.checkpoints.is_stopping();
         let Some(mending) = self.mending.as_mut().filter(|_| quiet) else { return };
         match std::mem::replace(&mut mending.stage, Stage::Writing) {
             Stage::Decided(entries, hard_state) => {
@@ -285,7 +287,7 @@ impl Replica {
                 self.log.give_up_remains();
                 self.request_checkpoint();
             }
-            Stage::Saving if !self.upkeep.is_requested() => self.mending = None,
+            Stage::Saving if !self.checkpoints.is_requested() => self.mending = None,
             other => mending.stage = other,
         }
     }
@@ -306,7 +308,7 @@ impl Replica {
         self.unsynced.push_back(Unsynced { ready: None, issued_us, messages: Vec::new() });
     }
 
-    /// Takes note of the batches in these entries that no node had intact.
+    /// Reports as damaged the batches in these entries that no node had intact.
     pub(super) fn suspect<'a>(&mut self, entries: impl IntoIterator<Item = &'a Entry>) {
         for entry in entries {
             for (_, batch) in batches(&entry.payload).filter(|(_, batch)| !batch.is_intact()) {

@@ -135,7 +135,7 @@ impl Round {
         Ok(Outcome::Replaced { entries, stranded: stranded.into_values().collect(), gave_up })
     }
 
-    /// Holds the entries that peers have against those that fail their check here.
+    /// Compares the peers' entries with those that fail their check here, to find the true copies.
     async fn identify(&self, evidence: &Evidence) -> Result<(), Silence> {
         let suspects = self.remains.borrow().suspects();
         for mark in suspects.into_iter().flat_map(|index| evidence.marks_at(index)) {
@@ -228,7 +228,8 @@ impl Round {
     }
 }
 
-/// Replaces an entry's damaged batches by their true copies among these. Says whether there was any.
+/// Replaces an entry's damaged batches by their true copies among these. Says whether there was
+/// any.
 pub fn patch(entry: &mut Entry, copies: &[Batch]) -> bool {
     let mut patched: Option<Vec<u8>> = None;
     for (at, damaged) in batches(&entry.payload).filter(|(_, batch)| !batch.is_intact()) {

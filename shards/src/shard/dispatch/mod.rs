@@ -119,8 +119,9 @@ impl Dispatcher {
         }
     }
 
-    /// Ends the leases that are over, and readies the retries that are due. A lease costs no attempt
-    /// if the broker is to blame: if it has not read the connection, or `is_paused` says so.
+    /// Ends the leases that are over, and readies the retries that are due. A lease costs no
+    /// attempt if the broker is to blame: if it has not read the connection, or `is_paused` says
+    /// so.
     pub fn expire(&mut self, is_paused: impl Fn(ConnectionId) -> bool) {
         let now_ms = self.context.now.ms();
         while let Some(lane) = self.lanes.poll_due(now_ms) {

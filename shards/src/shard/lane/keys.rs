@@ -122,7 +122,8 @@ impl Keys {
         self.settling.pop_front_if(|sequence| committed.is_settled(*sequence))
     }
 
-    /// Forgets messages that are settled and committed, and tells `freed` of each that comes first now.
+    /// Forgets messages that are settled and committed, and tells `freed` of each that comes first
+    /// now.
     pub fn release(&mut self, first: u64, last: u64, mut freed: impl FnMut(u64)) {
         self.unheld.take_if(|unheld| (first..=last).contains(&unheld.sequence));
         for (sequence, gone) in self.admitted.extract_if(first..=last, |_, _| true) {

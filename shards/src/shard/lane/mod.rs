@@ -1,8 +1,8 @@
 //! A lane: one group's way through one partition, on the node that delivers.
 //!
-//! A lane runs ahead of the log. It acts on an ACK or a NACK at once, and leaves a control record to
-//! be committed; only the next message of an ordered key waits for that commit. It is rebuilt from
-//! the replicated ledger whenever the shard starts to lead.
+//! A lane runs ahead of the log. It acts on an ACK or a NACK at once, and leaves a control record
+//! to be committed; only the next message of an ordered key waits for that commit. It is rebuilt
+//! from the replicated ledger whenever the shard starts to lead.
 
 mod context;
 mod deliver;

@@ -1,4 +1,4 @@
-//! Keeps the log tidy: closing commits, checkpoints, dead files, and a watch on the rest.
+//! Decides when a replica writes a checkpoint or a closing commit, and gives up dead files.
 
 use std::task::Context;
 
@@ -15,7 +15,7 @@ const IDLE_MS: u64 = 2000;
 const RETRY_MS: u64 = 500;
 const WATCH_TICKS: u64 = 2000 / TICK_MS;
 
-pub(super) struct Upkeep {
+pub(super) struct Checkpoints {
     /// The hard state of the last append.
     written: HardState,
     /// Whether the last append held entries, which nothing vouches for yet.
@@ -30,7 +30,7 @@ pub(super) struct Upkeep {
     stopping: bool,
 }
 
-impl Upkeep {
+impl Checkpoints {
     pub fn new(written: HardState, requested: bool) -> Self {
         Self {
             written,
@@ -66,13 +66,13 @@ impl Upkeep {
 impl Replica {
     /// Asks for a checkpoint soon.
     pub fn request_checkpoint(&mut self) {
-        self.upkeep.requested = true;
+        self.checkpoints.requested = true;
     }
 
     /// Whether a checkpoint is due or under way.
     pub fn is_checkpointing(&self) -> bool {
-        self.upkeep.is_saving()
-            || (self.upkeep.requested && self.now.ms() >= self.upkeep.not_before_ms)
+        self.checkpoints.is_saving()
+            || (self.checkpoints.requested && self.now.ms() >= self.checkpoints.not_before_ms)
     }
 
     /// What to weigh when reclaiming. A disk that is short waits for no follower.
@@ -84,45 +84,47 @@ impl Replica {
     /// Gives up the files that retain nothing.
     pub fn retire_dead(&mut self, urgent: bool) {
         self.log.retire_dead(self.reclaim(urgent));
-        self.upkeep.requested |= self.log.checkpoint_frees_room();
+        self.checkpoints.requested |= self.log.checkpoint_frees_room();
     }
 
     /// Begins a clean stop: a closing commit, then a checkpoint. Feed it nothing further.
     pub fn stop(&mut self) {
-        (self.upkeep.stopping, self.upkeep.requested, self.upkeep.not_before_ms) = (true, true, 0);
+        (self.checkpoints.stopping, self.checkpoints.requested, self.checkpoints.not_before_ms) =
+            (true, true, 0);
     }
 
     /// Whether a clean stop is complete.
     pub fn is_stopped(&self) -> bool {
-        self.upkeep.stopping && self.unsynced.is_empty() && !self.is_checkpointing()
+        self.checkpoints.stopping && self.unsynced.is_empty() && !self.is_checkpointing()
     }
 
     fn needs_closing(&self) -> bool {
-        let is_due = self.upkeep.unvouched || self.upkeep.written != self.hard_state();
+        let is_due = self.checkpoints.unvouched || self.checkpoints.written != self.hard_state();
         self.unsynced.is_empty() && self.mending.is_none() && is_due
     }
 
-    pub(super) fn tick_upkeep(&mut self) {
-        let idle_ms = self.now.ms() - self.upkeep.appended_ms;
+    pub(super) fn tick_checkpoints(&mut self) {
+        let idle_ms = self.now.ms() - self.checkpoints.appended_ms;
         let moves_on =
             self.log.is_oversized() && self.unsynced.is_empty() && self.mending.is_none();
         if idle_ms >= TICK_MS && (self.needs_closing() || moves_on) {
             self.append_hard_state();
         }
-        if self.ticks.is_multiple_of(WATCH_TICKS) && self.upkeep.watching.is_empty() {
+        if self.ticks.is_multiple_of(WATCH_TICKS) && self.checkpoints.watching.is_empty() {
             let log = self.log.clone();
-            self.upkeep.watching.push(async move { log.watch().await });
+            self.checkpoints.watching.push(async move { log.watch().await });
         }
         self.log.retry_spare();
-        self.upkeep.requested |= idle_ms >= IDLE_MS && self.upkeep.saved_applied != self.applied;
+        self.checkpoints.requested |=
+            idle_ms >= IDLE_MS && self.checkpoints.saved_applied != self.applied;
     }
 
-    pub(super) fn poll_upkeep(
+    pub(super) fn poll_checkpoints(
         &mut self,
         context: &mut Context<'_>,
         machine: &impl Machine,
     ) -> Result<()> {
-        if let Some(watched) = self.upkeep.watching.poll(context).pop()
+        if let Some(watched) = self.checkpoints.watching.poll(context).pop()
             && self.tolerate(watched)? == Some(false)
             && !self.is_checkpointing()
         {
@@ -133,29 +135,29 @@ impl Replica {
             self.request_checkpoint();
         }
         let installing = self.transfers.is_installing();
-        let rejoined = self.upkeep.written.rejoining && self.rejoin.is_none();
-        if (self.upkeep.stopping || rejoined) && !installing && self.needs_closing() {
+        let rejoined = self.checkpoints.written.rejoining && self.rejoin.is_none();
+        if (self.checkpoints.stopping || rejoined) && !installing && self.needs_closing() {
             self.append_hard_state();
             self.poll_log(context)?;
         }
         loop {
-            let upkeep = &mut self.upkeep;
-            upkeep.requested |=
-                self.log.bytes_since_checkpoint() >= REPLAY_BYTES.max(4 * upkeep.state_bytes);
-            let waits = installing || (upkeep.stopping && !self.unsynced.is_empty());
-            if upkeep.requested
-                && !upkeep.is_saving()
+            let checkpoints = &mut self.checkpoints;
+            checkpoints.requested |=
+                self.log.bytes_since_checkpoint() >= REPLAY_BYTES.max(4 * checkpoints.state_bytes);
+            let waits = installing || (checkpoints.stopping && !self.unsynced.is_empty());
+            if checkpoints.requested
+                && !checkpoints.is_saving()
                 && !waits
-                && self.now.ms() >= upkeep.not_before_ms
+                && self.now.ms() >= checkpoints.not_before_ms
             {
                 let state = machine.save();
-                (upkeep.requested, upkeep.saved_applied) = (false, self.applied);
-                upkeep.state_bytes = state.len() as u64;
-                upkeep.saving.push(self.log.checkpoint(state, machine.level().0));
+                (checkpoints.requested, checkpoints.saved_applied) = (false, self.applied);
+                checkpoints.state_bytes = state.len() as u64;
+                checkpoints.saving.push(self.log.checkpoint(state, machine.level().0));
             }
-            let Some(saved) = upkeep.saving.poll(context).pop() else { return Ok(()) };
+            let Some(saved) = checkpoints.saving.poll(context).pop() else { return Ok(()) };
             if self.tolerate(saved)?.is_none() {
-                (self.upkeep.requested, self.upkeep.not_before_ms) =
+                (self.checkpoints.requested, self.checkpoints.not_before_ms) =
                     (true, self.now.ms() + RETRY_MS);
             }
         }
