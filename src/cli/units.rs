@@ -67,7 +67,7 @@ pub fn time(text: &str) -> Result<u64, String> {
 /// A date alone means its midnight, and a time with no offset is in UTC. This avoids `Timestamp`,
 /// whose range ends before `9999-12-31`.
 fn since_epoch(text: &str) -> Option<SignedDuration> {
-    let text = cut_to_nanoseconds(text);
+    let text = cut_to_nanoseconds(&pad_offset(text));
     let pieces = Pieces::parse(&text).ok()?;
     // A named zone cannot be looked up, and must not be read as UTC.
     if pieces.date().year() < 1970 || pieces.time_zone_annotation().is_some() {
@@ -77,6 +77,17 @@ fn since_epoch(text: &str) -> Option<SignedDuration> {
     let offset_s = pieces.to_numeric_offset().map_or(0, |offset| offset.seconds());
     let epoch = civil::date(1970, 1, 1).to_datetime(Time::midnight());
     Some(local.duration_since(epoch) - SignedDuration::from_secs(offset_s.into()))
+}
+
+/// People write `+1:00` for `+01:00`.
+fn pad_offset(text: &str) -> String {
+    match text.as_bytes() {
+        [.., b'+' | b'-', b'0'..=b'9', b':', b'0'..=b'9', b'0'..=b'9'] => {
+            let (time, offset) = text.split_at(text.len() - 4);
+            format!("{time}0{offset}")
+        }
+        _ => text.to_owned(),
+    }
 }
 
 /// RFC 3339 allows a fraction of any length, and `jiff` only nine digits.
@@ -158,6 +169,7 @@ mod tests {
             ("2026-01-31T23:00:00", 1_769_900_400_000_000),
             (" 2026-01-31 23:00:00Z ", 1_769_900_400_000_000),
             ("2026-01-31 23:00:00-00:00", 1_769_900_400_000_000),
+            ("2026-02-01T00:00:00+1:00", 1_769_900_400_000_000),
             ("2026-02-01T22:59:00+23:59", 1_769_900_400_000_000),
             ("2026-01-31T23:00:00.1234567Z", 1_769_900_400_123_456),
             ("2026-01-31T23:00:00.123456789012+00:00", 1_769_900_400_123_456),

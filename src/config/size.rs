@@ -6,10 +6,11 @@ use bytesize::ByteSize;
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let mut text = text.trim().replace('_', "").to_ascii_lowercase();
     // Here a bare prefix is binary, as in `64M`. `bytesize` would read it as decimal.
-    if text.ends_with(['k', 'm', 'g', 't', 'p', 'e']) {
+    if text.ends_with(['k', 'm', 'g', 't', 'p']) {
         text.push('i');
     }
-    let bytes = text.parse().ok().map(|ByteSize(bytes)| bytes);
+    // `1e` is a number that was cut short, not an exabyte.
+    let bytes = text.parse().ok().filter(|_| !text.contains('e')).map(|ByteSize(bytes)| bytes);
     bytes
         .filter(|bytes| *bytes < 1 << 62)
         .ok_or_else(|| "expected a size such as 1048576 or \"64 MiB\"".to_owned())
@@ -65,6 +66,7 @@ mod tests {
             "-1",
             "1.5",
             "1e6",
+            "1e",
             "1.2.3 MB",
             "1,5 GB",
             "1 000",

@@ -17,7 +17,7 @@ fn tells_time(message: &Message) -> bool {
 
 impl Replica {
     /// Part of a long frame has come from a peer. Its heartbeats, or its answers to them, wait
-    /// behind that frame, so this has to do in their place.
+    /// behind that frame, so its bytes count as a sign of life instead.
     pub fn receiving(&mut self, peer: u64, now: Now) {
         self.now = now;
         self.transfers.fetcher.set_patience(peer, true);

@@ -21,7 +21,8 @@ pub struct FigureSource<'a> {
 }
 
 impl FigureSource<'_> {
-    /// The first slice of a scope, apart from what only the log knows, and where the next starts.
+    /// The figures of the first few partitions that `scope` asks for, and the partition at which to
+    /// go on. Sizes on disk and ages are added later, from the log.
     ///
     /// A partition is never split, so its counters add up. A topic is read before its
     /// dead-letter topic, so every dead letter that it counts is there.

@@ -247,7 +247,8 @@ impl Shard {
         ticket: u64,
         step: impl FnOnce(&mut Queries, QueryContext<'_>) -> Result<Reply, Refusal>,
     ) {
-        // A command that is under way could delete the partition, or add a group to hide it from.
+        // A redrive cannot be staged behind a command. That could delete the partition, or create a
+        // group that would see the copy before it is addressed to another.
         let is_busy = self.awaits_command() || self.leadership.is_at_watermark();
         let refusal = self.leadership.write_refusal().or(is_busy.then_some(Refusal::Busy));
         let (state, dispatcher) = (&self.state, &self.dispatcher);

@@ -9,7 +9,8 @@
 //! | `waitlist` | Mail that has to wait for a command or for disk space |
 //! | `intake` | Takes publishes in, and answers requests once they are committed |
 //! | `proposal` | The next log entry, while it is being filled |
-//! | `dispatch` | Hands messages to the members of groups, through one `lane` for each partition |
+//! | `dispatch` | Hands messages to the members of groups |
+//! | `lane` | One group's leases and retries in one partition. Only `dispatch` and `cache` change it |
 //! | `cache` | Batches in memory, and the reads that fetch the others |
 //! | `queries` | An operator's questions about a partition, and redrives |
 //! | `upkeep` | Retention, repacking and scrubbing |

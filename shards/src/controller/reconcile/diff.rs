@@ -108,7 +108,8 @@ pub fn catalog_edits(
             draft.edit(Edit::Command(topic, Command::ConfigureGroup(group, known.rules)));
         }
     }
-    // Listing an old topic or group has made its id the last one again.
+    // Creating the old topics and groups again has set the catalog's last ids back to theirs, so
+    // skip ahead once more.
     draft.skip(unused, 0, 0, &all);
     let applied = all.iter().map(|shard| (*shard, last_serial(&draft.catalog, shard))).collect();
     draft.edit(Edit::Applied(applied));

@@ -85,7 +85,8 @@ impl Members {
         if std::mem::take(&mut lane.status.queued) {
             member.turns.retain(|partition| *partition != lane.key.partition);
         }
-        // The read that it waits for may be this lane's, which would tell it nothing any more.
+        // Its connection waits for a `Ready` after a read. If that read is for this lane, none would
+        // come now, so send one.
         if member.awaits_ready {
             member.announce(out);
         }

@@ -43,7 +43,8 @@ impl Lane {
     pub(super) fn release(&mut self, first: u64, last: u64) {
         let Some(keys) = &mut self.keys else { return };
         keys.release(first, last, |freed| {
-            // A retry time from before a failover has passed while the key was busy, or nearly.
+            // It may have a retry time from before a failover. That is ignored: it has already waited
+            // for its key.
             self.ready.insert(freed);
             self.untried.extend((self.ledger.tries(freed).attempts == 0).then_some(freed));
         });
