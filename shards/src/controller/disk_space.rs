@@ -20,15 +20,28 @@ pub struct DiskLimits {
     pub max_bytes: Option<u64>,
     /// The free space that publishes leave for ACKs, dead letters, checkpoints and repacking.
     pub reserve_bytes: u64,
+    /// The size of the file system.
+    pub file_system_bytes: u64,
 }
 
 impl DiskLimits {
+    /// The cap's watermark.
+    fn capped_bytes(&self) -> Option<u64> {
+        self.max_bytes.map(|max| max / 20 * 17)
+    }
+
+    /// Whatever else fills the file system counts too, since it stops publishes just the same.
+    fn used_ratio(&self, used_bytes: u64, free_bytes: u64) -> f64 {
+        let less = |bytes: u64| self.file_system_bytes.saturating_sub(bytes) as f64;
+        let of_cap = self.capped_bytes().map_or(0.0, |cap| used_bytes as f64 / cap as f64);
+        of_cap.max(less(free_bytes) / less(self.reserve_bytes).max(1.0))
+    }
+
     fn room(&self, used_bytes: u64, free_bytes: u64, reclaiming: bool) -> Room {
         // Each limit has a margin below it, in which settled messages are given up early.
         let free = (free_bytes as i64 - self.reserve_bytes as i64, self.reserve_bytes);
-        let cap = self
-            .max_bytes
-            .map(|max| ((max / 20 * 17) as i64 - used_bytes as i64, (max / 8).min(2 << 30)));
+        let cap = self.capped_bytes().zip(self.max_bytes);
+        let cap = cap.map(|(cap, max)| (cap as i64 - used_bytes as i64, (max / 8).min(2 << 30)));
         let limits = || cap.into_iter().chain([free]);
         Room {
             headroom_bytes: limits().map(|(headroom, _)| headroom).fold(AMPLE_BYTES, i64::min),
@@ -38,6 +51,17 @@ impl DiskLimits {
             reclaiming,
         }
     }
+}
+
+/// The bytes that a node's logs take, the free space beside them, and whether some is being freed.
+fn usage(shards: impl Iterator<Item = ShardStatus>, catalog_bytes: u64) -> (u64, u64, bool) {
+    let (mut used_bytes, mut free_bytes, mut reclaiming) = (catalog_bytes, 1 << 60, false);
+    for shard in shards {
+        used_bytes += shard.disk_bytes;
+        free_bytes = shard.disk_free_bytes.min(free_bytes);
+        reclaiming |= shard.reclaiming;
+    }
+    (used_bytes, free_bytes, reclaiming)
 }
 
 #[derive(Debug)]
@@ -70,13 +94,14 @@ impl DiskSpace {
 
     /// The room on this node.
     pub fn own_room(&self, shards: impl Iterator<Item = ShardStatus>, catalog_bytes: u64) -> Room {
-        let (mut used_bytes, mut free_bytes, mut reclaiming) = (catalog_bytes, 1 << 60, false);
-        for shard in shards {
-            used_bytes += shard.disk_bytes;
-            free_bytes = shard.disk_free_bytes.min(free_bytes);
-            reclaiming |= shard.reclaiming;
-        }
+        let (used_bytes, free_bytes, reclaiming) = usage(shards, catalog_bytes);
         self.limits.room(used_bytes, free_bytes, reclaiming)
+    }
+
+    /// How far this node has come towards its watermark, which is at 1.
+    pub fn used_ratio(&self, shards: impl Iterator<Item = ShardStatus>, catalog_bytes: u64) -> f64 {
+        let (used_bytes, free_bytes, _) = usage(shards, catalog_bytes);
+        self.limits.used_ratio(used_bytes, free_bytes)
     }
 
     /// Returns the room on the tightest node that a write has to reach.
@@ -115,12 +140,18 @@ impl DiskSpace {
 mod tests {
     use super::*;
 
-    const LIMITS: DiskLimits = DiskLimits { max_bytes: Some(2000), reserve_bytes: 100 };
+    const LIMITS: DiskLimits = DiskLimits { max_bytes: Some(2000), reserve_bytes: 100, file_system_bytes: 10_100 };
 
     #[test]
     fn the_tighter_of_the_cap_and_the_reserve_counts() {
         let headroom = |used, free| LIMITS.room(used, free, false).headroom_bytes;
         assert_eq!([headroom(1000, 9000), headroom(1700, 9000), headroom(0, 90)], [700, 0, -10]);
+    }
+
+    #[test]
+    fn the_used_ratio_is_one_at_whichever_watermark_comes_first() {
+        let ratios = [(850, 9000), (1700, 9000), (0, 5100), (0, 100)];
+        assert_eq!(ratios.map(|(used, free)| LIMITS.used_ratio(used, free)), [0.5, 1.0, 0.5, 1.0]);
     }
 
     #[test]

@@ -13,6 +13,7 @@ use super::health::{CatalogStatus, HealthMonitor, Observation};
 use super::levels::Levels;
 use super::membership::Memberships;
 use super::outgoing::Outgoing;
+use super::quota_usage::QuotaUsage;
 use super::reconcile::Reconciler;
 use super::requests::{RequestContext, Requests};
 use super::shard_views::ShardViews;
@@ -51,6 +52,7 @@ pub struct Controller {
     shards: ShardViews,
     monitor: HealthMonitor,
     disk: DiskSpace,
+    quotas: QuotaUsage,
     levels: Levels,
     reconciler: Reconciler,
     collector: Collector,
@@ -85,6 +87,7 @@ impl Controller {
             shards: ShardViews::new(shards),
             monitor: HealthMonitor::new(node_id, alone),
             disk: DiskSpace::new(node_id, limits),
+            quotas: QuotaUsage::default(),
             levels: Levels::new(stamped),
             reconciler: Reconciler::default(),
             collector: Collector::default(),
@@ -142,6 +145,7 @@ impl Controller {
                 self.shards.on_applied(shard, serial);
                 self.requests.on_applied(shard, serial, tally);
             }
+            FromShard::Usage(usage) => self.quotas.on_usage(shard, usage),
             FromShard::Assigned(ticket) => self.requests.on_assigned(ticket),
             FromShard::Figures(ticket, figures) => {
                 self.collector.on_figures(shard, ticket, *figures, self.now.ms(), &mut self.out);
@@ -284,6 +288,8 @@ impl Controller {
             policy: &self.policy,
             health: self.monitor.health(),
             current: self.monitor.is_current(),
+            disk: &self.disk,
+            catalog_log: self.log.replica().log(),
             now_ms: self.now.ms(),
         };
         self.collector.advance(&context, &mut self.out)
@@ -371,6 +377,7 @@ impl Driver for Controller {
         self.apply_committed(context)?;
         if self.life != Life::Closing {
             self.update_health();
+            self.quotas.send_changes(&mut self.out);
             if self.monitor.health().role == Role::Leader {
                 self.shards.send_commands(self.log.catalog(), &self.memberships, &mut self.out);
             }

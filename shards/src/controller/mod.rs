@@ -8,6 +8,7 @@
 //! | `shard_views` | What each shard has reported, and the commands that it has been sent |
 //! | `health` | The node's role and tier, and whether it should lead |
 //! | `disk_space` | The high watermark |
+//! | `quota_usage` | What each topic that has a quota holds, over all shards |
 //! | `levels` | Which release each member runs, and upgrades |
 //! | `reconcile` | Makes the catalog and the shards agree after a salvage |
 //! | `collector` | Gathers the shards' figures into reports |
@@ -23,6 +24,7 @@ mod levels;
 mod machine;
 mod membership;
 mod outgoing;
+mod quota_usage;
 mod reconcile;
 mod requests;
 mod shard_views;

@@ -40,6 +40,8 @@ pub enum ShardMail {
     Client(ToShard),
     /// The node's state, whenever it changes.
     NodeStatus(NodeStatus),
+    /// The unsettled bytes that the other shards hold, of topics that have a quota.
+    UsageElsewhere(Vec<(TopicId, u64)>),
     /// Commands with their serials, in order, which continue those sent to the same era.
     Commands(u64, Vec<(u64, Command)>),
     /// New owners for some of a group's partitions. Answered with [`FromShard::Assigned`].
@@ -111,6 +113,8 @@ pub enum FromShard {
     ShardStatus(ShardStatus),
     /// The command with this serial is committed.
     CommandApplied(u64, Tally),
+    /// The unsettled bytes that it holds, of topics that have a quota. `None` if one has no longer.
+    Usage(Vec<(TopicId, Option<u64>)>),
     /// The assignment with this ticket is in effect.
     Assigned(u64),
     /// The answer to a report.
@@ -210,6 +214,7 @@ pub struct TopicFigures {
     pub counters: Counters,
     pub deduplicated: u64,
     pub disk_bytes: u64,
+    pub unsettled_bytes: u64,
     pub damaged: Vec<(u16, u64, u64)>,
     pub partitions: Vec<PartitionReport>,
     /// In the order of the groups.

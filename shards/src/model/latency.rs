@@ -2,7 +2,7 @@
 
 use hdrhistogram::Histogram;
 
-use crate::model::report::Quantiles;
+use crate::model::report::{Quantiles, Totals};
 
 const BUFFER_MS: u64 = 30_000;
 const MAX_US: u64 = 30 * 86_400 * 1_000_000;
@@ -13,12 +13,13 @@ pub struct Estimator {
     /// The current buffer, and the one before it.
     buffers: [Histogram<u64>; 2],
     period: u64,
+    totals: Totals,
 }
 
 impl Default for Estimator {
     fn default() -> Self {
         let empty = Histogram::new_with_max(MAX_US, 2).expect("the bounds are valid");
-        Self { buffers: [empty.clone(), empty], period: 0 }
+        Self { buffers: [empty.clone(), empty], period: 0, totals: Totals::default() }
     }
 }
 
@@ -27,6 +28,13 @@ impl Estimator {
     pub fn insert(&mut self, latency_us: u64, count: u64, now_ms: u64) {
         self.rotate(now_ms);
         self.buffers[0].saturating_record_n(latency_us, count);
+        self.totals.count += count;
+        self.totals.sum_us = self.totals.sum_us.saturating_add(latency_us.saturating_mul(count));
+    }
+
+    /// Of all that was ever inserted.
+    pub fn totals(&self) -> Totals {
+        self.totals
     }
 
     /// Adds another estimator's samples.

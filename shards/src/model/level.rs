@@ -11,6 +11,8 @@ impl Level {
     pub const FIRST: Self = Self(1);
     /// Logs record their clock.
     pub const CLOCK: Self = Self(2);
+    /// A topic can refuse publishes when it is full.
+    pub const QUOTAS: Self = Self(2);
     /// The highest that this release knows.
     pub const KNOWN: Self = Self(mortarmq_storage::FORMAT);
 }

@@ -15,6 +15,8 @@ pub struct Policy {
     pub retention_ms: u64,
     /// How long a silent producer is remembered.
     pub dedup_retention_ms: u64,
+    /// The quota that a new topic gets.
+    pub topic_max_bytes: Option<u64>,
     /// A cap on the data directory.
     pub disk_max_bytes: Option<u64>,
     /// The budget for the node's buffers and caches.
@@ -36,6 +38,7 @@ impl Default for Policy {
         Self {
             retention_ms: 86_400_000,
             dedup_retention_ms: 900_000,
+            topic_max_bytes: None,
             disk_max_bytes: None,
             memory_max_bytes: 512 << 20,
             partition_default_count: 4,

@@ -34,6 +34,13 @@ pub enum Refusal {
     TooManyProducers,
     #[error("the disk is at its high watermark; consume or delete messages, or add space")]
     StorageFull,
+    #[error(
+        "the topic is full: its unsettled messages are at its max_bytes; consume them, or raise it \
+         with `topics configure`"
+    )]
+    TopicFull,
+    #[error("this needs a higher level than the cluster is at; run `mortarmq cluster upgrade`")]
+    LevelTooLow,
     #[error("this node cannot make writes durable on a majority now; retry, or try another node")]
     ReadOnly,
     #[error("topics and groups cannot change without a majority; retry, or try another node")]
@@ -65,6 +72,7 @@ impl Refusal {
                 | Self::TooManyProducers
                 | Self::Quota(_)
                 | Self::StorageFull
+                | Self::TopicFull
                 | Self::ReadOnly
                 | Self::NotLeader(_)
         )

@@ -11,9 +11,16 @@ pub struct Filter {
     pub topic: Option<String>,
     /// Only groups of this name, and their topics.
     pub group: Option<String>,
+    /// Whether to find the ages of the oldest unsettled messages, which can take the disk.
+    pub ages: bool,
 }
 
 impl Filter {
+    /// This topic, this group or both, with ages if it names either.
+    pub fn new(topic: Option<String>, group: Option<String>) -> Self {
+        Self { ages: topic.is_some() || group.is_some(), topic, group }
+    }
+
     /// Whether it leaves nothing out.
     pub fn is_all(&self) -> bool {
         self.topic.is_none() && self.group.is_none()
@@ -36,8 +43,18 @@ pub struct Report {
     pub groups: Vec<GroupReport>,
     /// The shards that have reported, in order.
     pub shards: Vec<ShardReport>,
+    /// The bytes that the node has used, as a part of what it may use before publishes are refused.
+    pub disk_used_ratio: f64,
     /// From append to ACK over the last minute, if it is measured and there were any.
     pub e2e_latency: Option<Quantiles>,
+}
+
+impl Report {
+    /// That of a node which has no figures yet.
+    pub fn empty(health: Health) -> Self {
+        let (topics, groups, shards, disk_used_ratio, e2e_latency) = Default::default();
+        Self { health, current: false, topics, groups, shards, disk_used_ratio, e2e_latency }
+    }
 }
 
 /// A topic or a dead-letter topic.
@@ -57,12 +74,21 @@ pub struct TopicReport {
     pub deduplicated: u64,
     /// The size of its retained messages.
     pub disk_bytes: u64,
+    /// The size of those that some group has yet to pass. Without a quota it is an estimate.
+    pub unsettled_bytes: u64,
     /// Its own limits.
     pub limits: TopicLimits,
     /// The messages that this node cannot read, as partition, first and last.
     pub damaged: Vec<(u16, u64, u64)>,
     /// Its partitions, in order.
     pub partitions: Vec<PartitionReport>,
+}
+
+impl TopicReport {
+    /// Whether it refuses publishes.
+    pub fn is_full(&self) -> bool {
+        self.limits.quota_bytes().is_some_and(|quota| self.unsettled_bytes >= quota)
+    }
 }
 
 /// Replicated counts of messages. `produced = delivered + dropped + dlq + depth`, always.
@@ -129,6 +155,16 @@ impl GroupReport {
     /// The largest lag of its partitions.
     pub fn lag(&self) -> u64 {
         self.partitions.iter().map(|partition| partition.lag).max().unwrap_or(0)
+    }
+
+    /// The messages that it has not settled.
+    pub fn backlog(&self) -> u64 {
+        self.partitions.iter().map(|partition| partition.backlog).sum()
+    }
+
+    /// The age of the oldest of them, if that was asked for.
+    pub fn oldest_unsettled_ms(&self) -> Option<u64> {
+        self.partitions.iter().filter_map(|partition| partition.oldest_unsettled_ms).max()
     }
 
     /// Redeliveries by this node since it started.
@@ -230,6 +266,8 @@ pub struct ShardReport {
     pub followers: Vec<FollowerReport>,
     /// Durable writes over the last minute, if there were any.
     pub sync_latency: Option<Quantiles>,
+    /// How many there were since the node started, and how long they took together.
+    pub sync_totals: Totals,
     /// The messages ever appended to those of its partitions that the report covered.
     pub produced: u64,
     /// The size of its files.
@@ -250,6 +288,15 @@ pub struct FollowerReport {
     pub lag_entries: u64,
     /// How long ago it last had everything.
     pub lag_ms: u64,
+}
+
+/// The count and the sum of all samples of a latency.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    /// The count.
+    pub count: u64,
+    /// The sum.
+    pub sum_us: u64,
 }
 
 /// Three quantiles of a latency, in microseconds.

@@ -7,8 +7,37 @@ pub struct TopicLimits {
     pub retention_ms: Option<u64>,
     /// Older messages go, settled or not.
     pub max_age_ms: Option<u64>,
-    /// The oldest messages go, settled or not, when a partition exceeds its share of this.
+    /// The size at which the topic is full.
     pub max_bytes: Option<u64>,
+    /// What happens then.
+    pub when_full: WhenFull,
+}
+
+impl TopicLimits {
+    /// The size of unsettled messages at which publishes are refused, if there is one.
+    pub fn quota_bytes(&self) -> Option<u64> {
+        self.max_bytes.filter(|_| self.when_full == WhenFull::Refuse)
+    }
+}
+
+/// What a topic does at its `max_bytes`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum WhenFull {
+    /// The oldest messages go, settled or not, when a partition exceeds its share.
+    #[default]
+    Drop,
+    /// Publishes are refused while the unsettled messages of all partitions take that much.
+    Refuse,
+}
+
+impl WhenFull {
+    /// Its name in commands and reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Drop => "drop",
+            Self::Refuse => "refuse",
+        }
+    }
 }
 
 /// A group's own rules. What is not set follows the node's configuration.
@@ -33,6 +62,7 @@ pub struct LimitsChange {
     pub retention_ms: Option<Option<u64>>,
     pub max_age_ms: Option<Option<u64>>,
     pub max_bytes: Option<Option<u64>>,
+    pub when_full: Option<WhenFull>,
 }
 
 impl LimitsChange {
@@ -41,6 +71,7 @@ impl LimitsChange {
             retention_ms: self.retention_ms.unwrap_or(old.retention_ms),
             max_age_ms: self.max_age_ms.unwrap_or(old.max_age_ms),
             max_bytes: self.max_bytes.unwrap_or(old.max_bytes),
+            when_full: self.when_full.unwrap_or(old.when_full),
         }
     }
 }

@@ -80,7 +80,7 @@ pub(super) async fn run(core: &Core) -> Result<Identity, NodeError> {
         };
         match (phase, next(phase, &peers, proposal)) {
             (before, after) if before == after => {
-                if round % 100 == 20 {
+                if round % 600 == 20 {
                     let away = settings.peers().zip(&peers).filter(|(_, phase)| phase.is_none());
                     let away: Vec<_> = away.map(|(peer, _)| peer.node_id).collect();
                     tracing::warn!(

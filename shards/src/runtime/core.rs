@@ -11,7 +11,7 @@ use glommio::net::AcceptedTcpStream;
 use glommio::{Latency, Shares, TaskQueueHandle};
 
 use super::driver_task::{DriverTask, Inbox};
-use super::handshake::Preamble;
+use super::peers::Preamble;
 use super::{GroupName, Shared};
 use crate::mail::internal::{Broadcast, ControllerMail, Envelope, ShardMail};
 use crate::mail::{AdminAnswer, AdminRequest, Event, ToConnection, ToController, ToShard};
@@ -161,9 +161,7 @@ impl Core {
                 return report;
             }
         }
-        let (topics, groups, shards) = Default::default();
-        let health = self.health();
-        Arc::new(Report { health, current: false, topics, groups, shards, e2e_latency: None })
+        Arc::new(Report::empty(self.health()))
     }
 
     /// The task queue that yields to the message path.

@@ -10,7 +10,7 @@ use std::time::Duration;
 use glommio::timer::Timer;
 
 use super::Core;
-use super::link::Link;
+use super::peers::Link;
 use crate::mail::driver::{Driver, Outbox};
 use crate::stored::hello::Release;
 use crate::stored::peer::Packet;

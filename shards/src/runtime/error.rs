@@ -44,9 +44,14 @@ impl NodeError {
     pub(super) fn io(operation: &str, path: &Path) -> impl FnOnce(io::Error) -> Self {
         let what = format!("cannot {operation} {}", path.display());
         move |error| {
-            Self::Host(format!(
-                "{what}: {error}; make data_dir a directory that this user can write to"
-            ))
+            let fix = match error.kind() {
+                io::ErrorKind::ReadOnlyFilesystem => {
+                    "under systemd, add data_dir to the unit's ReadWritePaths with `systemctl edit \
+                     mortarmq`; otherwise mount it for writing"
+                }
+                _ => "make data_dir a directory that this user can write to",
+            };
+            Self::Host(format!("{what}: {error}; {fix}"))
         }
     }
 }

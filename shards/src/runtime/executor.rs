@@ -80,12 +80,15 @@ impl Core {
         peers::listen(&self);
         let identity = bootstrap::run(&self).await?;
         self.broadcast(|| Parcel::Start(identity));
+        // This tells the lower nodes to call at once, and shows whether the node id is taken.
+        let core = self.clone();
+        glommio::spawn_local(async move { peers::inquire(&core).await }).detach();
         let (shared, shards) = (&self.0.shared, identity.shards);
         let (policy, options) =
             (shared.settings.policy, self.replica_options(GroupName::Catalog, shards));
         let segments_bytes = self.segment_bytes(shards) * u64::from(shards);
         let reserve_bytes = 2 * segments_bytes + (shared.file_system_bytes / 32).min(128 << 20);
-        let limits = DiskLimits { max_bytes: policy.disk_max_bytes, reserve_bytes };
+        let limits = DiskLimits { max_bytes: policy.disk_max_bytes, reserve_bytes, file_system_bytes: shared.file_system_bytes };
         let disk = self.disk(GroupName::Catalog)?;
         let controller =
             Controller::open(disk, options, shards, policy, limits, shared.level()).await?;

@@ -7,10 +7,8 @@ pub mod descriptors;
 mod driver_task;
 mod error;
 mod executor;
-mod handshake;
 pub mod host;
 pub mod inspect;
-mod link;
 mod peers;
 mod settings;
 pub mod sockets;
@@ -32,6 +30,8 @@ use nix::unistd::Pid;
 pub use self::core::Core;
 pub use self::data_dir::DataDir;
 pub use self::error::NodeError;
+use self::peers::Contact;
+pub use self::peers::{Secret, Secrets};
 pub use self::settings::{Cluster, Duplex, Peer, Settings, Stream, Tls};
 pub use self::stamp::Stamp;
 use self::watchdog::Watchdog;
@@ -69,6 +69,9 @@ struct Shared {
     settings: Settings,
     data_dir: DataDir,
     file_system_bytes: u64,
+    /// Tells this process from another that has the same node id.
+    process: u64,
+    contacts: Vec<Contact>,
     /// The executor that is the admin core.
     admin: u16,
     started: Instant,
@@ -159,6 +162,8 @@ impl Node {
         cpus.extend((admin == cpus.len()).then_some(settings.admin_core));
         let (sender, ended) = mpsc::channel();
         let shared = Arc::new(Shared {
+            process: random().clamp(1, Contact::NOBODY - 1),
+            contacts: settings.peers().cloned().map(Contact::new).collect(),
             settings,
             data_dir,
             file_system_bytes: file_system.blocks() * file_system.fragment_size(),

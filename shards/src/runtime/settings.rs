@@ -9,6 +9,7 @@ use futures_lite::future::BoxedLocal;
 use futures_lite::{AsyncRead, AsyncWrite};
 
 use crate::model::Policy;
+use crate::runtime::Secrets;
 use crate::runtime::descriptors::Descriptors;
 
 /// Where a node runs and keeps its data.
@@ -56,7 +57,9 @@ pub struct Cluster {
     /// The other nodes, in the order of their ids.
     pub peers: Vec<Peer>,
     /// What every node knows, and nobody else.
-    pub secret: Vec<u8>,
+    pub secrets: Arc<Secrets>,
+    /// The `HOST:PORT` that `peers` has for this node.
+    pub address: String,
     /// Where they call this one.
     pub listener: Arc<TcpListener>,
     /// What encrypts the links, if anything.

@@ -6,6 +6,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, RawFd};
 use std::time::Duration;
 
 use glommio::net::TcpStream;
+use nix::errno::Errno;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
 /// Binds a port. Glommio's own `bind` would let a second broker share it in silence.
@@ -43,16 +44,30 @@ impl Acceptor {
     pub async fn accept(&self) -> TcpStream {
         let mut complained = false;
         loop {
-            match self.0.accept().await {
+            let error = match self.0.accept().await {
                 Ok(socket) => return socket,
-                Err(error) => {
-                    if !std::mem::replace(&mut complained, true) {
-                        tracing::warn!("cannot accept a connection: {error}; check `ulimit -n`");
-                    }
-                    glommio::timer::sleep(Duration::from_millis(20)).await;
-                }
+                Err(error) => error,
+            };
+            let cause = error.raw_os_error().map(Errno::from_raw);
+            let Some(fix) = advice(cause) else {
+                glommio::timer::sleep(Duration::from_millis(1)).await;
+                continue;
+            };
+            if !std::mem::replace(&mut complained, true) {
+                tracing::warn!("cannot accept a connection: {error}; {fix}");
             }
+            glommio::timer::sleep(Duration::from_millis(20)).await;
         }
+    }
+}
+
+/// What to do about a failed `accept`, unless it is harmless. Before Linux 5.18, io_uring gives
+/// `EAGAIN` to the executors that lose the race for a connection.
+fn advice(cause: Option<Errno>) -> Option<&'static str> {
+    match cause {
+        Some(Errno::EAGAIN | Errno::EINTR | Errno::ECONNABORTED) => None,
+        Some(Errno::EMFILE | Errno::ENFILE) => Some("raise `ulimit -n`"),
+        _ => Some("check the host's memory and its network"),
     }
 }
 
@@ -66,4 +81,16 @@ pub(super) fn tune_for_peer(socket: &TcpStream) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(2 * second).with_interval(second))?;
     socket.set_tcp_user_timeout(Some(5 * second))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_lack_of_descriptors_is_blamed_on_their_limit() {
+        assert_eq!(advice(Some(Errno::EAGAIN)), None);
+        let blames = |cause| advice(Some(cause)).is_some_and(|fix| fix.contains("ulimit"));
+        assert_eq!([Errno::EMFILE, Errno::ENOMEM].map(blames), [true, false]);
+    }
 }

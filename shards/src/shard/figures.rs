@@ -2,6 +2,7 @@
 
 use super::dispatch::Dispatcher;
 use super::intake::Intake;
+use super::quota::Quotas;
 use crate::mail::internal::{Scope, TopicFigures};
 use crate::model::report::{PartitionReport, ProgressReport};
 use crate::model::{GroupId, PartitionId, ShardId};
@@ -17,6 +18,7 @@ pub struct FigureSource<'a> {
     pub shard: ShardId,
     pub state: &'a ShardState,
     pub intake: &'a Intake,
+    pub quotas: &'a Quotas,
     pub dispatcher: &'a Dispatcher,
 }
 

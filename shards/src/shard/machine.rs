@@ -12,11 +12,12 @@ use super::leadership::Leadership;
 use super::outgoing::Outgoing;
 use super::proposal::Proposal;
 use super::queries::{Queries, QueryContext, Reply};
+use super::quota::Quotas;
 use super::salvage;
 use super::waitlist::Waitlist;
 use crate::mail::internal::{FromShard, ShardMail};
 use crate::mail::{Requests, ToShard};
-use crate::model::{Health, Level, Now, Policy, Refusal, ShardId};
+use crate::model::{Health, Level, Now, PartitionId, Policy, Refusal, ShardId};
 use crate::replica::Machine;
 use crate::state::{Change, Command, ControlRecord, LaneKey, ShardState};
 use crate::stored::message::origins;
@@ -31,6 +32,7 @@ pub struct Shard {
     waitlist: Waitlist,
     intake: Intake,
     proposal: Proposal,
+    quotas: Quotas,
     dispatcher: Dispatcher,
     queries: Queries,
     out: Outgoing,
@@ -49,6 +51,7 @@ impl Shard {
             waitlist: Waitlist::default(),
             intake: Intake::new(budget_bytes),
             proposal: Proposal::default(),
+            quotas: Quotas::default(),
             dispatcher: Dispatcher::new(policy, budget_bytes, seed),
             queries: Queries::default(),
             out: Outgoing::new(id),
@@ -62,8 +65,12 @@ impl Shard {
     }
 
     pub fn figures(&self) -> FigureSource<'_> {
-        let Self { state, intake, dispatcher, .. } = self;
-        FigureSource { shard: self.out.shard(), state, intake, dispatcher }
+        let Self { state, intake, quotas, dispatcher, .. } = self;
+        FigureSource { shard: self.out.shard(), state, intake, quotas, dispatcher }
+    }
+
+    pub(super) fn quotas(&mut self) -> &mut Quotas {
+        &mut self.quotas
     }
 
     pub fn outgoing(&mut self) -> &mut Outgoing {
@@ -107,6 +114,7 @@ impl Shard {
         self.leadership.step_down();
         self.waitlist.step_down();
         self.proposal = Proposal::default();
+        self.quotas.step_down();
         let refusal = self.leadership.commit_refusal().unwrap_or(Refusal::ReadOnly);
         self.intake.step_down(refusal, &mut self.out);
         self.queries.step_down();
@@ -128,7 +136,13 @@ impl Shard {
     }
 
     /// Goes on with whatever had to wait, and does what is due.
-    pub fn resume(&mut self) {
+    pub fn resume(&mut self, log: &Log) {
+        self.quotas.follow(&self.state, log);
+        self.resume_mail();
+        self.quotas.report(&mut self.out);
+    }
+
+    fn resume_mail(&mut self) {
         while let Some(mail) = self.waitlist.poll_mail(self.state.serial) {
             self.act_on(mail);
         }
@@ -169,9 +183,10 @@ impl Shard {
                 self.out.tell_controller(FromShard::Assigned(ticket));
             }
             ShardMail::Query(ticket, partition, query) => {
-                self.query(ticket, |queries, shard| queries.begin(ticket, partition, query, shard));
+                self.query(ticket, partition, |queries, shard| queries.begin(ticket, partition, query, shard));
             }
             ShardMail::NodeStatus(_)
+            | ShardMail::UsageElsewhere(_)
             | ShardMail::Collect(..)
             | ShardMail::Inventory(_)
             | ShardMail::Stop => unreachable!("the driver deals with these"),
@@ -209,7 +224,7 @@ impl Shard {
     fn execute(&mut self, requests: Requests) {
         let (write, commit) = (self.leadership.write_refusal(), self.leadership.commit_refusal());
         let settle = |disposition: &_| self.dispatcher.settle(disposition, commit);
-        let waiter = self.intake.execute(requests, write, &self.state, &mut self.proposal, settle);
+        let waiter = self.intake.execute(requests, write, &self.state, &mut self.proposal, &mut self.quotas, settle);
         // The review stages what the ACKs and NACKs lead to, which their answers must wait for.
         self.review();
         self.await_commit(waiter);
@@ -245,12 +260,14 @@ impl Shard {
     fn query(
         &mut self,
         ticket: u64,
+        partition: PartitionId,
         step: impl FnOnce(&mut Queries, QueryContext<'_>) -> Result<Reply, Refusal>,
     ) {
         // A redrive cannot be staged behind a command. That could delete the partition, or create a
         // group that would see the copy before it is addressed to another.
         let is_busy = self.awaits_command() || self.leadership.is_at_watermark();
         let refusal = self.leadership.write_refusal().or(is_busy.then_some(Refusal::Busy));
+        let refusal = refusal.or(self.quotas.check(partition.topic().declared()).err());
         let (state, dispatcher) = (&self.state, &self.dispatcher);
         let proposal = refusal.map_or(Ok(&mut self.proposal), Err);
         let context = QueryContext { state, dispatcher, proposal, now: self.now };
@@ -272,7 +289,7 @@ impl Shard {
         match read.purpose {
             Purpose::Lane(key) => self.dispatcher.loaded(key, read.from, result),
             Purpose::Query(ticket) => {
-                self.query(ticket, |queries, shard| queries.loaded(ticket, read, result, shard));
+                self.query(ticket, read.partition, |queries, shard| queries.loaded(ticket, read, result, shard));
             }
         }
     }
@@ -309,7 +326,11 @@ impl Shard {
     pub fn propose(&mut self, append: impl FnOnce(Bytes) -> u64) {
         assert!(self.leadership.leads(), "only a leader proposes");
         self.dispatcher.collect(&mut self.proposal);
-        self.intake.propose(&mut self.proposal, self.now.unix_us, &self.state, append);
+        self.intake.propose(&mut self.proposal, self.now.unix_us, &self.state, |payload| {
+            let index = append(payload);
+            self.quotas.proposed(index);
+            index
+        });
     }
 
     /// Applies a record to the state, and tells the parts that it concerns. `abandoned` counts the
@@ -332,6 +353,7 @@ impl Shard {
                     _ => None,
                 };
                 let tally = state.apply(record, &mut changes);
+                self.quotas.command_committed();
                 let tally = if is_salvage { [std::mem::take(abandoned), 0] } else { tally };
                 if let Some(group) = configured {
                     dispatcher.rules_changed(group, state, out);
@@ -397,16 +419,24 @@ impl Machine for Shard {
                 Decoded::Batch(batch) => {
                     let readable = !suspect || batch.is_intact();
                     self.state.append(&batch, origins(&batch).take_while(|_| readable));
+                    self.quotas.batch_committed(&batch);
                     self.dispatcher.batch_committed(batch, readable, &self.state);
                 }
                 Decoded::Control(record) => {
+                    let settles_in = record.settles_in();
                     for change in self.apply_record(record, &mut abandoned) {
                         self.follow(change, log);
+                    }
+                    if let Some(partition) = settles_in {
+                        self.quotas.floor_moved(partition, &self.state, log);
                     }
                 }
             }
         }
         self.dispatcher.entry_committed(entry.payload.len());
+        self.quotas.entry_committed(entry.index);
+        // The other shards should hear of the room before a client hears of the ACK that made it.
+        self.quotas.report(&mut self.out);
         self.intake.applied(entry.index, &self.state, &mut self.out);
         Ok(())
     }
@@ -417,6 +447,7 @@ impl Machine for Shard {
 
     fn restore(&mut self, state: &[u8]) -> Option<()> {
         self.state = ShardState::decode(state)?;
+        self.quotas.state_replaced();
         self.dispatcher.state_replaced(&self.state, &mut self.out);
         Some(())
     }

@@ -8,6 +8,7 @@
 //! | `leadership` | Whether the shard can commit, and if not, which refusal says why |
 //! | `waitlist` | Mail that has to wait for a command or for disk space |
 //! | `intake` | Takes publishes in, and answers requests once they are committed |
+//! | `quota` | Whether a topic that refuses when it is full has room |
 //! | `proposal` | The next log entry, while it is being filled |
 //! | `dispatch` | Hands messages to the members of groups |
 //! | `lane` | One group's leases and retries in one partition. Only `dispatch` and `cache` change it |
@@ -28,6 +29,7 @@ mod machine;
 mod outgoing;
 mod proposal;
 mod queries;
+mod quota;
 mod replicated;
 mod salvage;
 #[cfg(test)]

@@ -7,7 +7,7 @@ use super::Shard;
 use super::fixtures::{FOLLOWER, LEADER, TOPIC, append, commands, empty_log, outcomes, publishes};
 use crate::mail::internal::ShardMail;
 use crate::mail::{Outcome, ToShard};
-use crate::model::{Policy, Refusal, ShardId};
+use crate::model::{Level, Policy, Refusal, ShardId, TopicLimits, WhenFull};
 use crate::replica::Machine;
 use crate::state::Command;
 
@@ -39,7 +39,7 @@ impl Rig {
         self.index += 1;
         self.shard.propose(|payload| entry.insert(append(&self.log, self.index, payload)).index);
         self.shard.apply(&entry.unwrap(), &self.log, false).unwrap();
-        self.shard.resume();
+        self.shard.resume(&self.log);
         outcomes(self.shard.outgoing().drain())
     }
 }
@@ -60,10 +60,10 @@ fn a_publish_waits_at_the_watermark_and_goes_on_when_there_is_room() {
     let mut rig = Rig::serving();
     rig.shard.set_at_watermark(true);
     assert_eq!(rig.publish(1), []);
-    rig.shard.resume();
+    rig.shard.resume(&rig.log);
     assert!(!rig.shard.has_staged());
     rig.shard.set_at_watermark(false);
-    rig.shard.resume();
+    rig.shard.resume(&rig.log);
     assert_eq!(rig.commit(), [FIRST]);
 }
 
@@ -79,6 +79,25 @@ fn a_deposed_leader_names_its_successor_and_forgets_the_sequences_that_it_gave_o
     rig.commit();
     rig.publish(1);
     assert_eq!(rig.commit(), [FIRST]);
+}
+
+#[test]
+fn a_full_topic_answers_repeats_and_takes_more_once_there_is_room() {
+    let (mut rig, when_full) = (Rig::serving(), WhenFull::Refuse);
+    let limits = TopicLimits { max_bytes: Some(1000), when_full, ..TopicLimits::default() };
+    let commands = [Command::Level(Level::QUOTAS), Command::configure_topic(TOPIC, limits)];
+    rig.shard.handle(ShardMail::Commands(1, (3..).zip(commands).collect()));
+    rig.commit();
+    rig.shard.quotas().on_usage_elsewhere(vec![(TOPIC, 999)]);
+    rig.publish(1);
+    rig.publish(2);
+    assert_eq!(rig.commit(), [FIRST, Outcome::Refused(Refusal::TopicFull)]);
+    assert!(matches!(rig.publish(1)[..], [Outcome::Stored { deduplicated: true, .. }]));
+    rig.shard.handle(ShardMail::Commands(1, vec![(5, Command::Purge(TOPIC))]));
+    rig.commit();
+    assert_eq!(rig.publish(3), [Outcome::Refused(Refusal::Overtaking)]);
+    rig.publish(2);
+    assert!(matches!(rig.commit()[..], [Outcome::Stored { sequence: 2, .. }]));
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::model::{
     GroupId, GroupRules, Level, Limit, MAX_PARTITIONS, Refusal, Route, ShardId, Start, TopicId,
-    TopicLimits,
+    TopicLimits, WhenFull,
 };
 use crate::state::Command;
 
@@ -35,6 +35,12 @@ pub enum Edit {
     Create {
         route: Route,
         epoch: u64,
+    },
+    /// As `Create`, for a topic that refuses publishes at this size.
+    CreateWithQuota {
+        route: Route,
+        epoch: u64,
+        max_bytes: u64,
     },
     /// A command for every shard of a topic.
     Command(TopicId, Command),
@@ -138,6 +144,12 @@ impl Catalog {
     pub fn edit(&mut self, edit: Edit) {
         match edit {
             Edit::Create { route, epoch } => self.create(route, epoch),
+            Edit::CreateWithQuota { route, epoch, max_bytes } => {
+                let topic = route.topic;
+                self.create(route, epoch);
+                let limits = TopicLimits { max_bytes: Some(max_bytes), ..TopicLimits::default() };
+                self.command(topic, Command::LimitTopic(topic, limits, WhenFull::Refuse));
+            }
             Edit::Command(topic, command) => self.command(topic, command),
             Edit::Applied(serials) => {
                 for (shard, applied) in serials {
@@ -195,6 +207,9 @@ impl Catalog {
             }
             Command::DeleteGroup(id) => topic.groups.retain(|_, group| group.id != id),
             Command::ConfigureTopic(_, limits) => topic.limits = limits,
+            Command::LimitTopic(_, limits, when_full) => {
+                topic.limits = TopicLimits { when_full, ..limits }
+            }
             Command::ConfigureGroup(id, rules) => {
                 topic
                     .groups

@@ -2,7 +2,7 @@
 
 use super::Tries;
 use crate::model::clock::Reading;
-use crate::model::{GroupId, GroupRules, Level, PartitionId, Seek, Start, TopicId, TopicLimits};
+use crate::model::{GroupId, GroupRules, Level, PartitionId, Seek, Start, TopicId, TopicLimits, WhenFull};
 
 /// One group in one partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -43,6 +43,25 @@ pub enum ControlRecord {
     Clock(u64, Reading),
 }
 
+impl ControlRecord {
+    /// The one partition whose floor it can move, if it is not a command.
+    pub fn settles_in(&self) -> Option<PartitionId> {
+        match *self {
+            Self::Acked(lane, _)
+            | Self::DeadLettered(lane, _)
+            | Self::Discarded(lane, _)
+            | Self::Redriven { lane, .. } => Some(lane.partition),
+            Self::Expire(partition, _) | Self::Abandon(partition, ..) => Some(partition),
+            Self::Era(_)
+            | Self::Command(..)
+            | Self::Tried(..)
+            | Self::Trim(..)
+            | Self::ForgetProducers(_)
+            | Self::Clock(..) => None,
+        }
+    }
+}
+
 /// What the catalog tells a shard.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Command {
@@ -68,4 +87,17 @@ pub enum Command {
     Salvage(TopicId),
     /// The entries that follow may be of this level.
     Level(Level),
+    /// As `ConfigureTopic`, which has no room for what a full topic does.
+    LimitTopic(TopicId, TopicLimits, WhenFull),
+}
+
+impl Command {
+    /// The command of the lowest level that gives a topic these limits.
+    pub fn configure_topic(topic: TopicId, limits: TopicLimits) -> Self {
+        let first_level = TopicLimits { when_full: WhenFull::Drop, ..limits };
+        match limits.when_full {
+            WhenFull::Drop => Self::ConfigureTopic(topic, limits),
+            when_full => Self::LimitTopic(topic, first_level, when_full),
+        }
+    }
 }

@@ -165,6 +165,10 @@ impl ShardState {
             Command::ConfigureTopic(topic, limits) => {
                 self.topics.entry(topic).and_modify(|topic| topic.limits = limits);
             }
+            Command::LimitTopic(topic, limits, when_full) => {
+                let limits = TopicLimits { when_full, ..limits };
+                self.topics.entry(topic).and_modify(|topic| topic.limits = limits);
+            }
             Command::ConfigureGroup(group, rules) => {
                 self.groups.entry(group).and_modify(|group| group.rules = rules);
             }

@@ -6,7 +6,7 @@ use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId, batches};
 use mortarmq_storage::{Range, Run};
 use raft::eraftpb::{Entry, Message, MessageType};
 
-use super::hello::{Hello, Release};
+use super::hello::{Hello, Process, Release};
 use super::peer::{Holdings, Lent, Packet, PeerMessage, RaftMessage, Remark, Room, Want};
 use super::stamp::Stamp;
 use super::{decode, encode};
@@ -14,7 +14,7 @@ use crate::model::bootstrap::{Identity, Phase};
 use crate::model::clock::Reading;
 use crate::model::{
     Failure, GroupId, GroupRules, Level, Origin, PartitionId, Reason, Route, Seek, ShardId, Start,
-    Tier, TopicId, TopicLimits,
+    Tier, TopicId, TopicLimits, WhenFull,
 };
 use crate::state::catalog::{Catalog, Edit};
 use crate::state::{Command, ControlRecord, LaneKey, ShardState, Tries};
@@ -33,7 +33,7 @@ fn pins(bytes: &[u8], golden: &str) {
 }
 
 fn commands() -> Vec<Command> {
-    let limits = TopicLimits { retention_ms: Some(1), max_age_ms: Some(2), max_bytes: Some(3) };
+    let limits = TopicLimits { retention_ms: Some(1), max_age_ms: Some(2), max_bytes: Some(3), ..Default::default() };
     let (lease_ms, max_attempts, backoff_ms) = (Some(4), Some(300), Some(6));
     let rules = GroupRules { lease_ms, max_attempts, backoff_ms, ordered: true, paused: false };
     let group =
@@ -236,6 +236,7 @@ fn level_1_is_as_it_was() {
         voters: vec![1, 2],
         phase: BOOTSTRAPPED,
         release: Release::default(),
+        process: Process::default(),
     };
     pins(&encode(&hello), "010202010202bc05ac02");
     assert_eq!(Hello::decode(&encode(&hello)), Some(hello));
@@ -245,9 +246,10 @@ fn level_1_is_as_it_was() {
 #[test]
 fn what_may_be_sent_at_level_1_to_a_later_release_is_as_it_was() {
     let release = Release { version: "v".to_owned(), known: Level(3), stamped: Level(2) };
+    let process = Process { id: 300, sees_duplicate: true };
     pins(
-        &Hello { from: 1, to: 2, voters: vec![], phase: Phase::Blank, release }.encode(),
-        "0102000001760302",
+        &Hello { from: 1, to: 2, voters: vec![], phase: Phase::Blank, release, process }.encode(),
+        "0102000001760302 ac02 01",
     );
     let wants = [Want::Holdings { term: 3 }, Want::Entry { index: 4, term: 3 }, Want::Snapshot];
     pins(
@@ -270,15 +272,24 @@ fn level_2_is_as_it_was() {
     let (clock, level) =
         (ControlRecord::Clock(3, READING), ControlRecord::Command(99, Command::Level(Level(2))));
     pins(&encode(&[&level, &clock]), "01630902 0b03 8080808080808002 d704");
+    let limits = TopicLimits { when_full: WhenFull::Refuse, ..state().topics[&TOPIC].limits };
+    let quota = Command::configure_topic(TOPIC, limits);
+    pins(&encode(&quota), "0a 01 010101020103 01");
     let mut later = state();
-    [level, clock].into_iter().for_each(|record| _ = later.apply(record, &mut Vec::new()));
+    [level, clock, ControlRecord::Command(100, quota.clone())].into_iter().for_each(|record| _ = later.apply(record, &mut Vec::new()));
     let first = ShardState { level: Level(1), ..later.clone() }.encode();
-    pins(later.encode().strip_prefix(&first[..]).unwrap(), "02 8080808080808002 d704 0103d704");
+    pins(later.encode().strip_prefix(&first[..]).unwrap(), "02 8080808080808002 d704 0103d704 010101");
     assert_eq!(ShardState::decode(&later.encode()), Some(later));
 
     pins(&encode(&Edit::Level { level: Level(2), shards: 300 }), "03 02 ac02");
-    let later = Catalog { level: Level(2), ..catalog() };
-    pins(later.encode().strip_prefix(&catalog().encode()[..]).unwrap(), "02");
+    let route = catalog().topics[&TOPIC].route.clone();
+    let create = Edit::CreateWithQuota { route, epoch: 5, max_bytes: 300 };
+    pins(&encode(&create), "04 01ad02017401c801 05 ac02");
+    let mut later = Catalog { level: Level(2), ..catalog() };
+    later.edit(Edit::Command(TOPIC, quota));
+    let first = Catalog { level: Level(1), ..later.clone() }.encode();
+    pins(later.encode().strip_prefix(&first[..]).unwrap(), "02 010101");
+    assert_eq!(Catalog::decode(&later.encode()), Some(later));
     pins(&encode(&PeerMessage::Stamped(Level(2))), "0802");
     let stamp = Stamp { node_id: 2, voters: vec![2], phase: BOOTSTRAPPED, level: Level(2) };
     assert!(stamp.encode().starts_with("MORTNODE 2 "));

@@ -16,6 +16,16 @@ pub struct Hello {
     pub voters: Vec<u64>,
     pub phase: Phase,
     pub release: Release,
+    pub process: Process,
+}
+
+/// Tells two processes that have the same node id apart.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Process {
+    /// Chosen at random at each start. The first release has none, which reads as 0.
+    pub id: u64,
+    /// From an answerer: another process than the caller answers at the caller's address.
+    pub sees_duplicate: bool,
 }
 
 /// What a node runs.
@@ -42,7 +52,8 @@ impl Release {
     }
 }
 
-layout! { struct Hello { from: u64, to: u64, voters: Vec<u64>, phase: Phase } skip { release } }
+layout! { struct Hello { from: u64, to: u64, voters: Vec<u64>, phase: Phase } skip { release, process } }
+layout! { struct Process { id: u64, sees_duplicate: bool } }
 layout! { struct Release { version: String, known: Level, stamped: Level } }
 layout! {
     enum Phase { 0 => Blank, 1 => Proposed(identity: Identity), 2 => Bootstrapped(identity: Identity) }
@@ -50,14 +61,14 @@ layout! {
 layout! { struct Identity { cluster_id: u64, shards: u16 } }
 
 impl Hello {
-    /// The release goes last, where the first release does not look.
+    /// The release and the process go last, where the first release does not look.
     pub fn encode(&self) -> Bytes {
-        encode(&(self, &self.release))
+        encode(&(self, &self.release, self.process))
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let (hello, rest) = postcard::take_from_bytes::<Self>(bytes).ok()?;
-        let release = if rest.is_empty() { Release::default() } else { decode(rest)? };
-        Some(Self { release, ..hello })
+        let (release, process) = if rest.is_empty() { Default::default() } else { decode(rest)? };
+        Some(Self { release, process, ..hello })
     }
 }

@@ -11,7 +11,7 @@ use super::{Control, decode_state, encode_state};
 use crate::model::clock::{Reading, Readings};
 use crate::model::report::Counters;
 use crate::model::{
-    Failure, GroupId, GroupRules, Level, PartitionId, Seek, ShardId, Start, TopicId, TopicLimits,
+    Failure, GroupId, GroupRules, Level, PartitionId, Seek, ShardId, Start, TopicId, TopicLimits, WhenFull,
 };
 use crate::state::{
     Command, ControlRecord, DedupWindow, Group, LaneKey, Ledger, Partition, Ranges, ShardState,
@@ -49,6 +49,7 @@ layout! { enum Command {
     8 => Salvage(topic: TopicId),
     // It is the switch itself, which comes only once every node's stamp allows it.
     9 => Level(level: Level),
+    10 => LimitTopic(topic: TopicId, limits: TopicLimits, when_full: WhenFull) since 2,
 } }
 layout! { struct LaneKey { partition: PartitionId, group: GroupId } }
 layout! { struct Tries { attempts: u16, losses: u8, at_ms: u64, dead_letter: Option<Failure> } }
@@ -60,8 +61,9 @@ layout! {
         retention_ms: Option<u64>,
         max_age_ms: Option<u64>,
         max_bytes: Option<u64>,
-    }
+    } skip { when_full }
 }
+layout! { enum WhenFull { 0 => Drop, 1 => Refuse } }
 layout! {
     struct GroupRules {
         lease_ms: Option<u64>,
@@ -72,6 +74,13 @@ layout! {
     }
 }
 layout! { struct Reading { time_us: u64, ahead_us: i64 } }
+
+impl Command {
+    /// The level that a log must be at before it may hold this.
+    pub fn needs(&self) -> Level {
+        Level(self.since())
+    }
+}
 
 impl Control for ControlRecord {
     fn needs(&self) -> Level {
@@ -144,10 +153,23 @@ layout! { struct Readings { last: Reading, ahead_us: BTreeMap<u64, i64> } }
 
 impl ShardState {
     pub fn encode(&self) -> Bytes {
-        encode_state(self, self.level, &self.clock)
+        let limits = self.topics.iter().map(|(id, topic)| (*id, topic.limits));
+        encode_state(self, self.level, &(&self.clock, later_limits(limits)))
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        decode_state(bytes).map(|(first, level, clock)| Self { level, clock, ..first })
+        let (mut first, level, (clock, limits)): (Self, _, (_, LaterLimits)) = decode_state(bytes)?;
+        for (topic, when_full) in limits {
+            first.topics.get_mut(&topic)?.limits.when_full = when_full;
+        }
+        Some(Self { level, clock, ..first })
     }
+}
+
+/// The part of the topics' limits that level 1 has no bytes for, where it is not the default.
+pub(super) type LaterLimits = Vec<(TopicId, WhenFull)>;
+
+pub(super) fn later_limits(topics: impl Iterator<Item = (TopicId, TopicLimits)>) -> LaterLimits {
+    let all = topics.map(|(topic, limits)| (topic, limits.when_full));
+    all.filter(|(_, when_full)| *when_full != WhenFull::default()).collect()
 }

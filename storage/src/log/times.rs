@@ -61,6 +61,33 @@ impl Log {
         Ok(self.walk(stream, passed, side).await?.last)
     }
 
+    /// The last sequence and the size of each file's part of a stream, after item `passed`. The
+    /// size of a part that is cut is in proportion to its items.
+    pub fn file_sizes(&self, stream: StreamId, passed: u64) -> Vec<(u64, u64)> {
+        let state = self.state.borrow();
+        let spans = state.streams.0.get(&stream).into_iter().flat_map(|stream| &stream.spans);
+        let rest = spans.filter_map(|span| span.cut(passed + 1, u64::MAX));
+        rest.map(|span| (span.last, span.bytes)).collect()
+    }
+
+    /// Gives `each` the first and last sequence and the size of every batch that holds some of the
+    /// items after `passed`, up to item `last`.
+    pub async fn batch_sizes(
+        &self,
+        stream: StreamId,
+        (passed, last): (u64, u64),
+        mut each: impl FnMut(u64, u64, u64),
+    ) -> Result<()> {
+        let side = |extent: &Extent| {
+            if extent.first > last {
+                return Side::After;
+            }
+            each(extent.first, extent.last(), extent.bytes.into());
+            Side::Before
+        };
+        self.walk(stream, passed, side).await.map(drop)
+    }
+
     /// When the last batch was appended, if it is in the newest segment that has any in memory.
     pub fn last_appended_us(&self) -> Option<u64> {
         let state = self.state.borrow();

@@ -50,6 +50,7 @@ impl Draft {
             topics: Vec::new(),
             groups: Vec::new(),
             shards: shards.collect(),
+            disk_used_ratio: node.disk.used_ratio(node.shards.statuses().flatten(), node.catalog_log.disk_bytes()),
             e2e_latency: e2e.and_then(|mut e2e| e2e.query(node.now_ms)),
         };
         Self { parts, report, passed: None, open: None }
@@ -142,6 +143,7 @@ fn topic_report<'a>(topic: &Topic, all: impl Iterator<Item = &'a TopicFigures>) 
         counters: Default::default(),
         deduplicated: 0,
         disk_bytes: 0,
+        unsettled_bytes: 0,
         limits: topic.limits,
         damaged: Vec::new(),
         partitions: (0..).zip(topic.route.shards.iter()).map(blank).collect(),
@@ -151,6 +153,7 @@ fn topic_report<'a>(topic: &Topic, all: impl Iterator<Item = &'a TopicFigures>) 
         report.counters += figures.counters;
         report.deduplicated += figures.deduplicated;
         report.disk_bytes += figures.disk_bytes;
+        report.unsettled_bytes += figures.unsettled_bytes;
         report.damaged.extend(&figures.damaged);
         for partition in &figures.partitions {
             report.partitions[usize::from(partition.number)] = *partition;

@@ -8,8 +8,11 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use mortarmq_storage::Log;
+
 use self::draft::Draft;
 use self::part::Part;
+use super::disk_space::DiskSpace;
 use super::membership::Memberships;
 use super::outgoing::Outgoing;
 use super::shard_views::ShardViews;
@@ -37,6 +40,8 @@ pub struct ReportContext<'a> {
     pub catalog: &'a Catalog,
     pub memberships: &'a Memberships,
     pub shards: &'a ShardViews,
+    pub disk: &'a DiskSpace,
+    pub catalog_log: &'a Log,
     pub policy: &'a Policy,
     pub health: Health,
     /// Whether the node's figures are as new as any that it showed before.
@@ -104,8 +109,7 @@ impl Collection {
         node: &ReportContext<'_>,
         out: &mut Outgoing,
     ) -> Self {
-        // Ages can take the disk, so a scrape, which covers everything, goes without them.
-        let mut scope = Scope { group: filter.group.clone(), ages: !filter.is_all(), ..Scope::ALL };
+        let mut scope = Scope { group: filter.group.clone(), ages: filter.ages, ..Scope::ALL };
         match filter.topic.as_deref().map(|name| node.catalog.names.get(name)) {
             Some(Some(id)) => (scope.from, scope.until) = (id.partition(0), TopicId(id.0 + 1)),
             Some(None) => scope.until = scope.from.topic(),

@@ -97,7 +97,12 @@ pub fn catalog_edits(
         draft.create(topic, &name, places, 0);
         for id in [topic, topic.dlq()] {
             let limits = shards.values().find_map(|own| own.topics.get(&id)).map(|own| own.limits);
-            draft.edit(Edit::Command(id, Command::ConfigureTopic(id, limits.unwrap_or_default())));
+            let command = Command::configure_topic(id, limits.unwrap_or_default());
+            // A catalog that has lost its level too cannot hold a quota. No limit is better than
+            // one that drops messages.
+            let fits = command.needs() <= catalog.level;
+            let unlimited = || Command::configure_topic(id, Default::default());
+            draft.edit(Edit::Command(id, if fits { command } else { unlimited() }));
         }
     }
     for (&group, known) in groups() {
@@ -131,7 +136,7 @@ pub fn shard_commands(catalog: &Catalog, shard: ShardId, has: &Inventory) -> Vec
             commands.push(Command::CreateTopic { topic, numbers, total });
         }
         if known.map(|known| known.limits).unwrap_or_default() != wanted.limits {
-            commands.push(Command::ConfigureTopic(topic, wanted.limits));
+            commands.push(Command::configure_topic(topic, wanted.limits));
         }
         for (name, &crate::state::catalog::Group { id: group, rules }) in &wanted.groups {
             let known = known.and(has.groups.get(&group));

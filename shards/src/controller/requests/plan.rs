@@ -3,7 +3,7 @@
 use crate::controller::membership::Applicant;
 use crate::mail::{AdminAnswer, AdminRequest, Outline, Query};
 use crate::model::report::Filter;
-use crate::model::{PartitionId, Policy, Refusal, Route};
+use crate::model::{Level, PartitionId, Policy, Refusal, Route};
 use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit, Group, Topic};
 
@@ -45,6 +45,20 @@ fn enqueue(topic: &Topic, command: Command, then: Then) -> Plan {
     Plan::Shards(topic.route.clone(), Some(Edit::Command(topic.route.topic, command)), then)
 }
 
+fn creation(route: Route, level: Level, policy: &Policy, epoch: u64) -> Edit {
+    match policy.topic_max_bytes {
+        Some(max_bytes) if level >= Level::QUOTAS => {
+            return Edit::CreateWithQuota { route, epoch, max_bytes };
+        }
+        Some(_) => tracing::warn!(
+            topic = &*route.name,
+            "the new topic gets no quota, since topic_max_bytes needs `mortarmq cluster upgrade`"
+        ),
+        None => {}
+    }
+    Edit::Create { route, epoch }
+}
+
 pub fn plan(
     request: &AdminRequest,
     catalog: &Catalog,
@@ -60,11 +74,8 @@ pub fn plan(
                     if partitions == 0 { policy.partition_default_count } else { partitions };
                 let route = catalog.place(name, count, shards)?;
                 let answer = AdminAnswer::Topic { route: route.clone(), existed: false };
-                Plan::Shards(
-                    route.clone(),
-                    Some(Edit::Create { route, epoch }),
-                    Then::Answer(answer),
-                )
+                let edit = creation(route.clone(), catalog.level, policy, epoch);
+                Plan::Shards(route, Some(edit), Then::Answer(answer))
             }
         },
         AdminRequest::Lookup { name, partitions } => existing(catalog.named(name)?, *partitions)?,
@@ -87,11 +98,11 @@ pub fn plan(
         AdminRequest::ConfigureTopic(name, change) => {
             let topic = catalog.named(name)?;
             let limits = change.applied_to(topic.limits);
-            let edit = Edit::Command(
-                topic.route.topic,
-                Command::ConfigureTopic(topic.route.topic, limits),
-            );
-            let edit = (limits != topic.limits).then_some(edit);
+            let command = Command::configure_topic(topic.route.topic, limits);
+            if command.needs() > catalog.level {
+                return Err(Refusal::LevelTooLow);
+            }
+            let edit = (limits != topic.limits).then_some(Edit::Command(topic.route.topic, command));
             Plan::Shards(topic.route.clone(), edit, Then::Answer(AdminAnswer::Limits(limits)))
         }
         AdminRequest::Join { group: name, topic, start, address, window } => {

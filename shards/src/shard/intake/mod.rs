@@ -13,6 +13,7 @@ pub use self::waiters::Waiter;
 use self::waiters::{Unanswered, Waiters};
 use super::outgoing::Outgoing;
 use super::proposal::Proposal;
+use super::quota::Quotas;
 use crate::mail::internal::FromShard;
 use crate::mail::{Disposition, Op, Outcome, Publish, Requests, ToConnection};
 use crate::model::{ConnectionId, PartitionId, Refusal};
@@ -43,6 +44,7 @@ impl Intake {
         refusal: Option<Refusal>,
         state: &ShardState,
         proposal: &mut Proposal,
+        quotas: &mut Quotas,
         mut settle: impl FnMut(&Disposition) -> Result<(), Refusal>,
     ) -> Waiter {
         let Requests { connection, ops, contents } = requests;
@@ -60,7 +62,7 @@ impl Intake {
                         None => Ok(()),
                     };
                     let stored =
-                        passed.and_then(|()| self.publish(publish, content, state, proposal));
+                        passed.and_then(|()| self.publish(publish, content, state, proposal, quotas));
                     if stored.is_err_and(Refusal::is_fencing) {
                         self.fences.raise(connection, publish);
                         fenced = true;
@@ -85,6 +87,7 @@ impl Intake {
         content: &[u8],
         state: &ShardState,
         proposal: &mut Proposal,
+        quotas: &mut Quotas,
     ) -> Result<Outcome, Refusal> {
         let mut appender = proposal.appender(partition, state).ok_or(Refusal::UnknownTopic)?;
         if origin.producer != 0 {
@@ -107,6 +110,7 @@ impl Intake {
                 None => {}
             }
         }
+        quotas.admit(partition.topic(), content.len())?;
         let (sequence, slot) = appender.push(origin, content);
         Ok(Outcome::Stored { sequence, commit_sequence: slot.into(), deduplicated: false })
     }

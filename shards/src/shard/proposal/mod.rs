@@ -15,7 +15,7 @@ use mortarmq_storage::record::PayloadWriter;
 use self::slots::Slots;
 use self::tip::Tip;
 use crate::model::{Level, Origin, PartitionId};
-use crate::state::{ControlRecord, ShardState};
+use crate::state::{Command, ControlRecord, ShardState};
 use crate::stored::Control;
 
 #[derive(Debug, Default)]
@@ -24,6 +24,8 @@ pub struct Proposal {
     tips: FnvHashMap<PartitionId, (Tip, Option<u32>)>,
     slots: Slots,
     records: Vec<ControlRecord>,
+    /// The highest level that a record has switched to, committed or not.
+    level: Level,
 }
 
 /// Adds messages to one partition.
@@ -95,7 +97,10 @@ impl Proposal {
         let mut payload = PayloadWriter::default();
         self.slots.seal(appended_us, &mut payload);
         for record in self.records.drain(..) {
-            payload.control(|out| record.append(level, out));
+            payload.control(|out| record.append(level.max(self.level), out));
+            if let ControlRecord::Command(_, Command::Level(level)) = record {
+                self.level = self.level.max(level);
+            }
         }
         payload.finish()
     }

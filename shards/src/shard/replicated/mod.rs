@@ -232,7 +232,7 @@ impl ReplicatedShard {
     /// Answers with one slice. The controller asks for the next, so other work goes on in between.
     fn collect(&mut self, ticket: u64, scope: Scope, now: Now) {
         let (mut topics, next) = self.shard.figures().slice(&scope);
-        reporting::add_storage(&mut topics, &self.replica);
+        reporting::add_storage(&mut topics, &self.shard.figures(), &self.replica);
         let ages = scope.ages && !self.is_stalled();
         let rest = match next {
             Some(from) => Rest::More(Scope { from, ..scope }),
@@ -262,6 +262,7 @@ impl ReplicatedShard {
             commit_index: self.replica.applied(),
             followers: self.replica.follower_reports(),
             sync_latency: self.replica.sync_latency.query(now.ms()),
+            sync_totals: self.replica.sync_latency.totals(),
             // The controller adds this up from the slices.
             produced: 0,
             disk_bytes: self.replica.log().disk_bytes(),
@@ -329,6 +330,7 @@ impl Driver for ReplicatedShard {
                 self.propose(node.election_policy != ElectionPolicy::Lead);
                 self.replica.set_election_policy(node.election_policy);
             }
+            ShardMail::UsageElsewhere(usage) => self.shard.quotas().on_usage_elsewhere(usage),
             ShardMail::Collect(ticket, scope) => self.collect(ticket, scope, now),
             ShardMail::Query(ticket, partition, Query::Locate(wall_us)) => {
                 self.locate(ticket, partition, wall_us, now);
@@ -385,7 +387,7 @@ impl Driver for ReplicatedShard {
             self.upkeep.poll(task, &mut self.shard, &mut self.replica, now)?;
             self.tasks.poll(task).into_iter().try_for_each(|done| self.finish(done))?;
             self.follow_watermark();
-            self.shard.resume();
+            self.shard.resume(self.replica.log());
             if !(self.start_reads() | self.propose(false)) {
                 break;
             }

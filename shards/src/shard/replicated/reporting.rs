@@ -5,13 +5,22 @@ use mortarmq_storage::Log;
 use crate::mail::internal::TopicFigures;
 use crate::model::{Now, PartitionId};
 use crate::replica::Replica;
+use crate::shard::figures::FigureSource;
 
-/// Adds each topic's size on disk, and its damaged messages.
-pub fn add_storage(topics: &mut [TopicFigures], replica: &Replica) {
+/// Adds each topic's size on disk, how much of that is unsettled, and its damaged messages.
+pub fn add_storage(topics: &mut [TopicFigures], shard: &FigureSource<'_>, replica: &Replica) {
     for figures in topics.iter_mut() {
         let topic = figures.first.topic();
         let streams = figures.partitions.iter().map(|own| topic.partition(own.number).stream());
         figures.disk_bytes = streams.map(|stream| replica.log().stream_bytes(stream)).sum();
+        let unsettled = |id: PartitionId| {
+            shard.quotas.backlog_bytes(id).or_else(|| {
+                let files = replica.log().file_sizes(id.stream(), shard.state.partitions.get(&id)?.trim_limit());
+                Some(files.into_iter().map(|(_, bytes)| bytes).sum())
+            })
+        };
+        let ids = figures.partitions.iter().map(|own| topic.partition(own.number));
+        figures.unsettled_bytes = ids.filter_map(unsettled).sum();
     }
     for range in replica.damage() {
         let id = PartitionId(range.stream.0);

@@ -9,6 +9,7 @@ use mortarmq_storage::Result;
 
 use self::scrub::{Scrub, Step};
 use super::machine::Shard;
+use super::quota::Refinement;
 use crate::model::{Now, Policy, TICK_MS};
 use crate::replica::{Background, Replica, Tasks};
 use crate::state::ControlRecord;
@@ -20,6 +21,7 @@ const REPACK_RETRY_MS: u64 = 2000;
 
 enum Done {
     Expiries(Result<Vec<ControlRecord>>),
+    Refined(Result<Vec<Refinement>>),
     Repacked(Result<()>),
     Scrubbed(Step),
 }
@@ -30,6 +32,7 @@ pub struct Upkeep {
     tasks: Tasks<Done>,
     ticks: u64,
     expiring: bool,
+    refining: bool,
     repacking: bool,
     repack_after_ms: u64,
     /// The last tick at which settled messages were trimmed before their time.
@@ -45,6 +48,7 @@ impl Upkeep {
             tasks: Tasks::default(),
             ticks: 0,
             expiring: false,
+            refining: false,
             repacking: false,
             repack_after_ms: 0,
             early_trim_tick: None,
@@ -80,6 +84,13 @@ impl Upkeep {
                 self.expiring = true;
                 self.tasks.push(self.background.run(async { Done::Expiries(expiries.await) }));
             }
+        }
+        if is_round
+            && !self.refining
+            && let Some(refinements) = shard.quotas().refinements(&log)
+        {
+            self.refining = true;
+            self.tasks.push(self.background.run(async { Done::Refined(refinements.await) }));
         }
         let producer_ticks = PRODUCER_TICKS.min(self.policy.dedup_retention_ms / TICK_MS + 1);
         if serves && self.ticks.is_multiple_of(producer_ticks) {
@@ -129,6 +140,10 @@ impl Upkeep {
                 Done::Expiries(records) => {
                     self.expiring = false;
                     shard.decide(replica.tolerate(records)?.unwrap_or_default());
+                }
+                Done::Refined(refined) => {
+                    self.refining = false;
+                    shard.quotas().refine(replica.tolerate(refined)?.unwrap_or_default());
                 }
                 Done::Repacked(repacked) => {
                     self.repacking = false;

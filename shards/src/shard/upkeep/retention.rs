@@ -3,7 +3,7 @@
 use mortarmq_storage::record::StreamId;
 use mortarmq_storage::{Log, Result};
 
-use crate::model::{Now, PartitionId, Policy};
+use crate::model::{Now, PartitionId, Policy, WhenFull};
 use crate::state::{ControlRecord, ShardState};
 
 /// Trims the settled messages that are past their retention.
@@ -40,7 +40,8 @@ pub fn expiries(
     let mut limited = Vec::new();
     for (&topic, known) in &state.topics {
         let cutoff_us = known.limits.max_age_ms.map(|age_ms| before(now, age_ms));
-        let share = known.limits.max_bytes.map(|bytes| bytes / u64::from(known.total));
+        let max_bytes = known.limits.max_bytes.filter(|_| known.limits.when_full == WhenFull::Drop);
+        let share = max_bytes.map(|bytes| bytes / u64::from(known.total));
         if cutoff_us.is_some() || share.is_some() {
             let ids = state.partitions_of(topic).into_iter();
             limited.extend(ids.map(|id| (id, state.partitions[&id].trimmed, cutoff_us, share)));

@@ -16,10 +16,10 @@ use futures_lite::{AsyncReadExt, AsyncWriteExt};
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use super::{GroupName, random};
+use super::secrets::Secret;
 use crate::model::bootstrap::Phase;
 use crate::model::{Level, ShardId};
-use crate::runtime::Stream;
+use crate::runtime::{GroupName, Stream, random};
 use crate::stored::hello::Hello;
 
 const MAGIC: &[u8; 8] = b"MORTPEER";
@@ -27,7 +27,7 @@ const CATALOG: u16 = 0xFFFF;
 /// A call that only asks for the other node's phase.
 const INQUIRY: u16 = 0xFFFE;
 
-pub(super) type Preamble = [u8; 12];
+pub type Preamble = [u8; 12];
 
 /// Why two nodes do not talk.
 #[derive(Debug, thiserror::Error)]
@@ -40,7 +40,7 @@ pub(super) enum Refused {
     Version(u16),
     #[error("it runs release {0}, which cannot take part at level {1}; give it the new binary")]
     TooOld(String, Level),
-    #[error("it has a wrong secret; give every node the same peer_secret")]
+    #[error("it has a wrong secret; give every node the same peer_secret, or end its rotation")]
     Secret,
     #[error("it is node {0} and takes this one for node {1}; make `peers` the same on every node")]
     Node(u64, u64),
@@ -52,6 +52,8 @@ pub(super) enum Refused {
     Cluster(u64),
     #[error("it has {0} shards, unlike this node; empty its data_dir to let it rejoin")]
     Shards(u16),
+    #[error("another process has its node_id")]
+    Duplicate,
     #[error("it is not formed yet")]
     Unformed,
 }
@@ -84,29 +86,42 @@ pub(super) fn parse_preamble(preamble: &Preamble) -> Result<Option<GroupName>, R
 }
 
 /// One side of a handshake.
-pub(super) struct Handshake<'a> {
-    pub secret: &'a [u8],
+pub(super) struct Handshake {
     pub preamble: Preamble,
     pub own: Hello,
 }
 
-impl Handshake<'_> {
-    pub async fn call(&self, stream: &mut Stream) -> Result<Hello, Refused> {
+impl Handshake {
+    pub async fn call(&self, stream: &mut Stream, secret: &Secret) -> Result<Hello, Refused> {
         let (own_nonce, mut challenge) = (nonce(), [0; 16]);
         stream.read_exact(&mut challenge).await?;
-        self.prove(stream, b"caller", [own_nonce, challenge]).await?;
-        let (theirs, _) = self.verify(stream, b"answerer", own_nonce).await?;
-        self.check(theirs)
+        self.prove(stream, secret, b"caller", [own_nonce, challenge]).await?;
+        let secrets = std::slice::from_ref(secret);
+        let (theirs, ..) = self.verify(stream, secrets, b"answerer", own_nonce).await?;
+        self.check(&theirs)?;
+        Ok(theirs)
     }
 
-    pub async fn answer(&self, stream: &mut Stream) -> Result<Hello, Refused> {
+    /// Returns the caller's hello, and which of the secrets it has. `is_duplicate` is asked only
+    /// about a caller that belongs here.
+    pub async fn answer(
+        mut self,
+        stream: &mut Stream,
+        secrets: &[Secret],
+        is_duplicate: impl AsyncFnOnce(&Hello) -> bool,
+    ) -> Result<(Hello, Secret), Refused> {
         let challenge = nonce();
         stream.write_all(&challenge).await?;
         stream.flush().await?;
-        match self.verify(stream, b"caller", challenge).await {
-            Ok((theirs, their_nonce)) => {
-                self.prove(stream, b"answerer", [challenge, their_nonce]).await?;
-                self.check(theirs)
+        match self.verify(stream, secrets, b"caller", challenge).await {
+            Ok((theirs, their_nonce, secret)) => {
+                let checked = self.check(&theirs);
+                self.own.process.sees_duplicate = checked.is_ok() && is_duplicate(&theirs).await;
+                self.prove(stream, &secret, b"answerer", [challenge, their_nonce]).await?;
+                if self.own.process.sees_duplicate {
+                    return Err(Refused::Duplicate);
+                }
+                checked.map(|()| (theirs, secret))
             }
             // A caller with the wrong secret gets a dummy proof. That tells it what is wrong, and
             // gives it no real proof to guess the secret from.
@@ -119,9 +134,9 @@ impl Handshake<'_> {
         }
     }
 
-    fn mac(&self, part: &[u8], nonces: [[u8; 16]; 2], hello: &[u8]) -> Hmac<Sha256> {
+    fn mac(&self, secret: &[u8], part: &[u8], nonces: [[u8; 16]; 2], hello: &[u8]) -> Hmac<Sha256> {
         let mac =
-            Hmac::<Sha256>::new_from_slice(self.secret).expect("HMAC takes a key of any size");
+            Hmac::<Sha256>::new_from_slice(secret).expect("HMAC takes a key of any size");
         mac.chain_update(part)
             .chain_update(self.preamble)
             .chain_update(nonces.as_flattened())
@@ -131,11 +146,12 @@ impl Handshake<'_> {
     async fn prove(
         &self,
         stream: &mut Stream,
+        secret: &[u8],
         part: &[u8],
         nonces: [[u8; 16]; 2],
     ) -> io::Result<()> {
         let hello = self.own.encode();
-        let proof = self.mac(part, nonces, &hello).finalize().into_bytes();
+        let proof = self.mac(secret, part, nonces, &hello).finalize().into_bytes();
         stream
             .write_all(
                 &[&nonces[0][..], &(hello.len() as u16).to_le_bytes(), &hello, &proof].concat(),
@@ -147,9 +163,10 @@ impl Handshake<'_> {
     async fn verify(
         &self,
         stream: &mut Stream,
+        secrets: &[Secret],
         part: &[u8],
         own_nonce: [u8; 16],
-    ) -> Result<(Hello, [u8; 16]), Refused> {
+    ) -> Result<(Hello, [u8; 16], Secret), Refused> {
         let (mut their_nonce, mut length) = ([0; 16], [0; 2]);
         stream.read_exact(&mut their_nonce).await?;
         stream.read_exact(&mut length).await?;
@@ -157,19 +174,21 @@ impl Handshake<'_> {
         let mut rest = vec![0; length + 32];
         stream.read_exact(&mut rest).await?;
         let (hello, proof) = rest.split_at(length);
-        let mac = self.mac(part, [their_nonce, own_nonce], hello);
-        mac.verify_slice(proof).map_err(|_| Refused::Secret)?;
+        let proves = |secret: &&Secret| {
+            self.mac(secret, part, [their_nonce, own_nonce], hello).verify_slice(proof).is_ok()
+        };
+        let secret = secrets.iter().find(proves).ok_or(Refused::Secret)?;
         let theirs = Hello::decode(hello).ok_or(Refused::NotAPeer)?;
         // An older release is told nothing, or a blank one would stamp its directory and wait.
         match self.own.release.stamped {
             level if theirs.release.known < level => {
                 Err(Refused::TooOld(theirs.release.version, level))
             }
-            _ => Ok((theirs, their_nonce)),
+            _ => Ok((theirs, their_nonce, secret.clone())),
         }
     }
 
-    fn check(&self, theirs: Hello) -> Result<Hello, Refused> {
+    fn check(&self, theirs: &Hello) -> Result<(), Refused> {
         let own = &self.own;
         let expected = match own.to {
             0 => {
@@ -183,13 +202,13 @@ impl Handshake<'_> {
             (Phase::Bootstrapped(a), Phase::Bootstrapped(b)) if a.cluster_id != b.cluster_id => {
                 Err(Refused::Cluster(b.cluster_id))
             }
-            _ if theirs.voters != own.voters => Err(Refused::Voters(theirs.voters)),
+            _ if theirs.voters != own.voters => Err(Refused::Voters(theirs.voters.clone())),
             _ if !expected => Err(Refused::Node(theirs.from, theirs.to)),
             (Phase::Bootstrapped(a), Phase::Bootstrapped(b)) if a.shards != b.shards => {
                 Err(Refused::Shards(b.shards))
             }
-            (Phase::Bootstrapped(_), Phase::Bootstrapped(_)) => Ok(theirs),
-            _ if matches!(parse_preamble(&self.preamble), Ok(None)) => Ok(theirs),
+            (Phase::Bootstrapped(_), Phase::Bootstrapped(_)) => Ok(()),
+            _ if matches!(parse_preamble(&self.preamble), Ok(None)) => Ok(()),
             _ => Err(Refused::Unformed),
         }
     }

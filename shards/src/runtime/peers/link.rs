@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use futures_lite::io::{BufReader, split};
 use futures_lite::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, FutureExt};
 
-use super::driver_task::{Arrival, Inbox, Links};
+use crate::runtime::driver_task::{Arrival, Inbox, Links};
 use crate::runtime::Stream;
 use crate::stored::hello::Release;
 use crate::stored::peer::{BadFrame, MAX_FRAME_BYTES, Packet};
@@ -22,7 +22,7 @@ const COPY_BYTES: usize = 32 << 10;
 const PROGRESS: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
-pub(super) struct Link {
+pub struct Link {
     queue: Inbox<Packet>,
     queued_bytes: Cell<usize>,
     /// Whether a packet was dropped, and those before it are still on their way.

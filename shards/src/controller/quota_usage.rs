@@ -1,0 +1,79 @@
+//! Adds up what a topic that has a quota holds on each shard, and tells each shard of the others.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::outgoing::Outgoing;
+use crate::mail::internal::ShardMail;
+use crate::model::{ShardId, TopicId};
+
+#[derive(Debug, Default)]
+pub struct QuotaUsage {
+    topics: BTreeMap<TopicId, BTreeMap<ShardId, Share>>,
+    changed: BTreeSet<TopicId>,
+}
+
+#[derive(Debug, Default)]
+struct Share {
+    bytes: u64,
+    /// What the shard was last told that the others hold.
+    told: Option<u64>,
+}
+
+impl QuotaUsage {
+    /// Takes a shard's report. `None` says that the topic no longer has a quota there.
+    pub fn on_usage(&mut self, shard: ShardId, usage: Vec<(TopicId, Option<u64>)>) {
+        for (topic, bytes) in usage {
+            let shares = self.topics.entry(topic).or_default();
+            match bytes {
+                Some(bytes) => shares.entry(shard).or_default().bytes = bytes,
+                None => _ = shares.remove(&shard),
+            }
+            if shares.is_empty() {
+                self.topics.remove(&topic);
+            }
+            self.changed.insert(topic);
+        }
+    }
+
+    pub fn send_changes(&mut self, out: &mut Outgoing) {
+        let mut mail: BTreeMap<ShardId, Vec<_>> = BTreeMap::new();
+        for topic in std::mem::take(&mut self.changed) {
+            let Some(shares) = self.topics.get_mut(&topic) else { continue };
+            let total: u64 = shares.values().map(|share| share.bytes).sum();
+            for (shard, share) in shares {
+                let elsewhere = total - share.bytes;
+                if share.told.replace(elsewhere) != Some(elsewhere) {
+                    mail.entry(*shard).or_default().push((topic, elsewhere));
+                }
+            }
+        }
+        for (shard, usage) in mail {
+            out.tell_shard(shard, ShardMail::UsageElsewhere(usage));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mail::internal::Envelope;
+
+    #[test]
+    fn each_shard_hears_what_the_others_hold_when_that_changes() {
+        let mut usage = QuotaUsage::default();
+        let mut report = |shard, bytes| {
+            let mut out = Outgoing::default();
+            usage.on_usage(ShardId(shard), vec![(TopicId(1), bytes)]);
+            usage.send_changes(&mut out);
+            let told = out.drain().map(|mail| match mail {
+                Envelope::Shard(shard, ShardMail::UsageElsewhere(usage)) => (shard.0, usage[0].1),
+                other => panic!("{other:?}"),
+            });
+            told.collect::<Vec<_>>()
+        };
+        assert_eq!(report(0, Some(10)), [(0, 0)]);
+        assert_eq!(report(1, Some(5)), [(0, 5), (1, 10)]);
+        assert_eq!(report(1, Some(7)), [(0, 7)]);
+        assert_eq!(report(0, None), [(1, 0)]);
+    }
+}
