@@ -1,8 +1,11 @@
 //! A client token, and what it may do.
 
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::usage::Usage;
 
 /// What a token may do with a topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +31,19 @@ pub struct Token {
     pub consume: Vec<String>,
     #[serde(default)]
     pub admin: Vec<String>,
+    /// In bytes a second, on each node.
+    #[serde(default, deserialize_with = "rate", skip_serializing_if = "Option::is_none")]
+    pub publish_rate: Option<u64>,
+    /// On each node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_connections: Option<NonZeroU32>,
+    #[serde(skip)]
+    pub usage: Arc<Usage>,
+}
+
+fn rate<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
+    let expected = |_| serde::de::Error::custom("publish_rate must be a size above 0, such as '10 MiB'");
+    Token::parse_rate(&toml::Value::deserialize(input)?).map(Some).map_err(expected)
 }
 
 /// A token lacks the grant that a request needs.
@@ -44,8 +60,22 @@ impl Token {
             publish: all(),
             consume: all(),
             admin: all(),
-            sha256: String::new(),
+            ..Self::default()
         })
+    }
+
+    /// Reads a size, which may end in `/s`.
+    pub fn parse_rate(value: &toml::Value) -> Result<u64, String> {
+        let size = value.as_str().map(|text| text.trim().trim_end_matches("/s").into());
+        crate::config::size(size.as_ref().unwrap_or(value), 1..=1 << 62)
+    }
+
+    /// Whether it may do all that `other` may.
+    pub fn includes(&self, other: &Self) -> bool {
+        let all = |grant, prefixes: &[String]| prefixes.iter().all(|each| self.allows(grant, each));
+        all(Grant::Publish, &other.publish)
+            && all(Grant::Consume, &other.consume)
+            && all(Grant::Admin, &other.admin)
     }
 
     pub fn allows(&self, grant: Grant, topic: &str) -> bool {

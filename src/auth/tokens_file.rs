@@ -1,5 +1,6 @@
 //! Reads `tokens_file`, and finds the token for a client's secret.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -62,6 +63,28 @@ impl Tokens {
             ));
         }
         Ok(Self(tokens))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Token>> {
+        self.0.iter().map(|(_, token)| token)
+    }
+
+    /// Has each token that `earlier` has too go on with what it has used.
+    pub fn carry_usage_from(&mut self, earlier: &Self) {
+        let earlier: HashMap<_, _> = earlier.0.iter().map(|(digest, token)| (digest, token)).collect();
+        for (digest, token) in &mut self.0 {
+            let Some(old) = earlier.get(digest) else { continue };
+            Arc::make_mut(token).usage = old.usage.clone();
+            if old.publish_rate != token.publish_rate {
+                old.usage.forgive();
+            }
+        }
+    }
+
+    /// What has become of a token of an earlier reading. One that was revoked in between is gone,
+    /// even if it is listed again.
+    pub fn successor(&self, old: &Token) -> Option<Arc<Token>> {
+        self.iter().find(|token| Arc::ptr_eq(&token.usage, &old.usage)).cloned()
     }
 
     /// Takes the same time whichever entry matches, if any does.

@@ -37,7 +37,7 @@ pub fn run(args: &ConfigArgs, style: Style) -> Outcome {
     // The nearest directory that exists is on the file system that data_dir will be on.
     let absolute = std::path::absolute(&config.data_dir).unwrap_or_default();
     let directory = absolute.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
-    let (cores, admin_core) = config.layout(&allowed_cpus());
+    let (cores, admin_core) = config.cpus();
     let checks = [
         ("config", ok_or_fail(secrets(&config))),
         ("data_dir", ok_or_fail(stamp(&config))),

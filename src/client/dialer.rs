@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::connection::{Connection, Duplex};
 use super::error::Error;
 use super::lock::lock;
 use super::options::ClientOptions;
+use super::redirect::Redirect;
 use super::retry::Retry;
+use super::socket;
 use crate::protocol::{Connect, ConnectOptions, ErrorCode, MAX_TOKEN_BYTES, Request, VERSION};
 
 pub(super) const LEADER_GET: &[u8] = br#"{"command":"leader get"}"#;
@@ -23,8 +25,7 @@ const STAGGER: Duration = Duration::from_millis(50);
 
 pub(super) struct Dialer {
     pub options: ClientOptions,
-    /// Where the leader was last said to be.
-    hint: Mutex<Option<String>>,
+    redirect: Arc<Mutex<Redirect>>,
     #[cfg(feature = "tls")]
     tls: Option<tokio_rustls::TlsConnector>,
 }
@@ -40,25 +41,26 @@ impl Dialer {
         Ok(Arc::new(Self {
             #[cfg(feature = "tls")]
             tls: options.tls.as_ref().map(|ca| super::tls::connector(ca.as_deref())).transpose()?,
-            hint: Mutex::new(None),
+            redirect: Arc::default(),
             options,
         }))
     }
 
     pub fn retry(&self) -> Retry {
-        Retry::new(self.options.retry_for)
+        Retry::new(self.options.retry_for, self.redirect.clone())
     }
 
     /// Remembers where a refusal says that the leader is.
     pub fn learn(&self, error: &Error) {
         if let Some(leader) = error.leader() {
-            *lock(&self.hint) = Some(leader.to_owned());
+            lock(&self.redirect).point_to(leader);
         }
     }
 
     /// Connects to the first node that knows of a leader, or else to any that answers.
     pub async fn dial(self: &Arc<Self>) -> Result<Connection, Error> {
-        let hint = lock(&self.hint).clone();
+        let hint = lock(&self.redirect).address().map(str::to_owned);
+ let mut head_start = lock(&self.redirect).head_start();
         let others =
             self.options.servers.iter().filter(|server| Some(*server) != hint.as_ref()).cloned();
         let mut addresses =
@@ -68,11 +70,12 @@ impl Dialer {
         loop {
             if let Some(address) = addresses.next() {
                 let dialer = self.clone();
-                tries.spawn(async move { dialer.open(address).await });
+                let is_leader = Some(&address) == hint.as_ref();
+ tries.spawn(async move { if is_leader { dialer.open_leader(address).await } else { dialer.open(address).await } });
             }
             // A node with no leader is only worth a short wait for a better one.
             let patience = if addresses.peek().is_some() {
-                STAGGER
+                STAGGER.max(std::mem::take(&mut head_start))
             } else if best.is_ok() {
                 SUSPICION
             } else {
@@ -95,6 +98,18 @@ impl Dialer {
         }
     }
 
+    /// Goes on even if another node answers first, so that it is known why the leader did not.
+    async fn open_leader(self: Arc<Self>, address: String) -> Result<Connection, Error> {
+        let call = tokio::spawn(async move {
+            let started = Instant::now();
+            let opened = self.open(address.clone()).await;
+            let outcome = opened.as_ref().map(|_| started.elapsed()).map_err(Error::clone);
+            lock(&self.redirect).record(&address, outcome);
+            opened
+        });
+        call.await.unwrap_or_else(|_| Err(Error::runtime_gone()))
+    }
+
     async fn open(&self, address: String) -> Result<Connection, Error> {
         let unreachable = |why: &dyn std::fmt::Display| {
             Error::Unreachable(format!(
@@ -102,7 +117,7 @@ impl Dialer {
             ))
         };
         let opened = timeout(DIAL, async {
-            let socket = TcpStream::connect(&address).await.map_err(|error| unreachable(&error))?;
+            let socket = socket::connect(&address).await.map_err(|error| unreachable(&error))?;
             socket.set_nodelay(true).map_err(|error| unreachable(&error))?;
             let mut connection =
                 Connection::new(address.clone(), self.secure(&address, socket).await?);
@@ -130,7 +145,7 @@ impl Dialer {
         while self.watch(&address, epoch).await.is_none() {
             sleep(SUSPICION / 4).await;
         }
-        *lock(&self.hint) = Some(address);
+        lock(&self.redirect).point_to(&address);
     }
 
     /// As [`Dialer::await_leader`], over one connection. Returns `None` if that fails first.

@@ -12,8 +12,10 @@ mod lock;
 mod options;
 mod producer;
 mod receiver;
+mod redirect;
 mod retry;
 mod sender;
+mod socket;
 #[cfg(feature = "tls")]
 mod tls;
 mod topic;

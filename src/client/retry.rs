@@ -1,19 +1,23 @@
 //! Paces the retries of one request or connection, and says when to give up.
 
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
 use super::error::Error;
+use super::lock::lock;
+use super::redirect::Redirect;
 
 pub(super) struct Retry {
     limit: Duration,
     failing: Option<(Instant, Duration)>,
+    redirect: Arc<Mutex<Redirect>>,
 }
 
 impl Retry {
-    pub fn new(limit: Duration) -> Self {
-        Self { limit, failing: None }
+    pub fn new(limit: Duration, redirect: Arc<Mutex<Redirect>>) -> Self {
+        Self { limit, failing: None, redirect }
     }
 
     pub fn succeeded(&mut self) {
@@ -27,7 +31,7 @@ impl Retry {
         let (since, pause) = self.failing.get_or_insert((Instant::now(), Duration::from_millis(5)));
         if !error.is_transient() || since.elapsed() >= self.limit && !is_redirect {
             self.failing = None;
-            return Err(error);
+            return Err(lock(&self.redirect).cause_of(error));
         }
         sleep(pause.mul_f32(0.5 + fastrand::f32() / 2.0)).await;
         *pause = (*pause * 2).min(Duration::from_millis(200));

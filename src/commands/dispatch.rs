@@ -8,11 +8,11 @@ use mortarmq_shards::model::{Limit, Refusal, Role, RulesChange, Start};
 use super::grammar::{self, Command, End};
 use super::listing::{View, list};
 use super::query::outline;
-use super::step::{Outcome, ask};
+use super::step::{Outcome, Step, ask};
 use super::{explain, peek, replay, replies};
 use crate::auth::{Grant, Token};
 use crate::config::Addresses;
-use crate::observe::NodeFacts;
+use crate::observe::{NodeFacts, stats};
 
 /// Reads a command, and answers it if that takes no other core.
 pub fn begin(json: &[u8], node: &NodeFacts, addresses: &Addresses, token: Arc<Token>) -> Outcome {
@@ -22,6 +22,8 @@ pub fn begin(json: &[u8], node: &NodeFacts, addresses: &Addresses, token: Arc<To
         (Command::BrokerStatus {}, ..) => return replies::status(node),
         // A follower does not redirect these: the leader may run a release that lacks them.
         (Command::ClusterStatus {} | Command::ClusterUpgrade {}, ..) => {}
+        // Each node has connections of its own.
+        (Command::ConnectionsList {}, ..) => {}
         (_, Role::Follower, Some(leader)) => return Err(Refusal::NotLeader(leader).into()),
         _ => {}
     }
@@ -73,8 +75,10 @@ fn dispatch(command: Command, node: NodeFacts, addresses: Addresses, token: Arc<
         Command::TopicsConfigure(configure) => {
             let change = configure.change()?;
             let request = R::ConfigureTopic(configure.topic, change);
-            ask!(request, A::Limits(limits) => replies::reply(&limits))
+            ask!(request, A::Limits(limits) => replies::reply(&stats::limits(&limits)))
         }
+        Command::TopicsDescribe { topic } => list(Some(topic), None, token, replies::topic),
+        Command::ConnectionsList {} => Ok(Step::ListConnections),
         Command::TopicsList {} => list(None, None, token, replies::topics),
         Command::GroupsCreate { group, topic, from } => {
             let start = if from == Some(End::Latest) { Start::Latest } else { Start::Earliest };

@@ -1,7 +1,7 @@
 //! The commands' fields, and the grant that each takes. The names must not change.
 
 use mortarmq::protocol::{ErrorCode, NameError, validate_group, validate_lookup, validate_topic};
-use mortarmq_shards::model::{LimitsChange, RulesChange};
+use mortarmq_shards::model::{LimitsChange, RulesChange, WhenFull};
 use serde::{Deserialize, Deserializer};
 
 use super::rejected::Rejected;
@@ -23,6 +23,8 @@ pub enum Command {
     TopicsSalvage { topic: String },
     #[serde(rename = "topics configure")]
     TopicsConfigure(ConfigureTopic),
+    #[serde(rename = "topics describe")]
+    TopicsDescribe { topic: String },
     #[serde(rename = "topics list")]
     TopicsList {},
     #[serde(rename = "groups create")]
@@ -63,6 +65,8 @@ pub enum Command {
     ClusterUpgrade {},
     #[serde(rename = "broker status")]
     BrokerStatus {},
+    #[serde(rename = "connections list")]
+    ConnectionsList {},
     #[serde(rename = "top")]
     Top {},
 }
@@ -101,11 +105,30 @@ pub struct ConfigureTopic {
     max_age_ms: Setting<u64>,
     #[serde(default, deserialize_with = "setting")]
     max_bytes: Setting<u64>,
+    when_full: Option<Full>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Full {
+    Drop,
+    Refuse,
 }
 
 impl ConfigureTopic {
     pub fn change(&self) -> Result<LimitsChange, Rejected> {
+        let when_full = match self.when_full {
+            Some(Full::Refuse) if self.topic.ends_with(".dlq") => {
+                let message = "a dead-letter topic cannot refuse, or its topic's groups would stall; \
+                               give it max_bytes alone";
+                return Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message));
+            }
+            Some(Full::Refuse) => Some(WhenFull::Refuse),
+            Some(Full::Drop) => Some(WhenFull::Drop),
+            None => None,
+        };
         Ok(LimitsChange {
+            when_full,
             retention_ms: bounded("retention_ms", self.retention_ms, 0, DURATION_MAX_MS)?,
             max_age_ms: bounded("max_age_ms", self.max_age_ms, 1, DURATION_MAX_MS)?,
             max_bytes: bounded("max_bytes", self.max_bytes, 1, 1 << 62)?,
@@ -200,13 +223,13 @@ impl Command {
     /// The grant that it takes, and on which topic. Lists show what the token may see.
     pub fn grant(&self) -> Option<(Grant, &str)> {
         let grant = match self {
-            Self::LeaderTransfer { .. } | Self::ClusterStatus {} | Self::ClusterUpgrade {} => {
+            Self::LeaderTransfer { .. } | Self::ClusterStatus {} | Self::ClusterUpgrade {} | Self::ConnectionsList {} => {
                 return Some((Grant::Admin, ""));
             }
             Self::Peek(_)
             | Self::DlqList(_)
             | Self::GroupsSeek(SeekGroup { dry_run: true, .. }) => Grant::Consume,
-            Self::GroupsList { .. }
+            Self::TopicsDescribe { .. } | Self::GroupsList { .. }
             | Self::GroupsDescribe { .. }
             | Self::GroupsRules { .. }
             | Self::ExplainGroup { .. }
@@ -225,7 +248,7 @@ impl Command {
             | Self::DlqList(Peek { topic, .. })
             | Self::DlqRedrive(Redrive { topic, .. }) => (Some((topic, declared)), None),
             Self::TopicsPurge { topic }
-            | Self::TopicsSalvage { topic }
+            | Self::TopicsSalvage { topic } | Self::TopicsDescribe { topic }
             | Self::TopicsConfigure(ConfigureTopic { topic, .. })
             | Self::Peek(Peek { topic, .. })
             | Self::ExplainMessage { topic, .. } => (Some((topic, any)), None),
@@ -245,7 +268,7 @@ impl Command {
             | Self::ClusterStatus {}
             | Self::ClusterUpgrade {}
             | Self::BrokerStatus {}
-            | Self::Top {} => (None, None),
+            | Self::ConnectionsList {} | Self::Top {} => (None, None),
         }
     }
 }

@@ -52,5 +52,5 @@ pub fn list(
         }
         then(&View { report, token }).await
     };
-    Ok(Step::List(Filter { topic, group }, Box::new(move |report| Box::pin(listing(report)))))
+    Ok(Step::List(Filter::new(topic, group), Box::new(move |report| Box::pin(listing(report)))))
 }

@@ -20,4 +20,5 @@ mod tests;
 
 pub use self::dispatch::begin;
 pub use self::rejected::Rejected;
+pub use self::replies::connections;
 pub use self::step::{Listing, Outcome, Pending, Step};

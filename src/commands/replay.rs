@@ -1,5 +1,6 @@
 //! `groups seek` and `dlq redrive`: the commands that deliver messages again.
 
+use jiff::Timestamp;
 use mortarmq::protocol::ErrorCode;
 use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Outline, Query, QueryAnswer};
 use mortarmq_shards::model::{Refusal, Route, Seek};
@@ -11,16 +12,27 @@ use super::rejected::Rejected;
 use super::replies;
 use super::step::{Outcome, ask, mismatch};
 
+/// How far a client's clock may be ahead when it seeks to the present.
+const CLOCK_SLACK_US: u64 = 2_000_000;
+
 pub fn seek(seek: SeekGroup, outline: Outline) -> Outcome {
     let all = 0..outline.route.shards.len() as u16;
     let numbers: Vec<_> = seek.partition.map_or_else(|| all.clone().collect(), |only| vec![only]);
     if !numbers.iter().all(|number| all.contains(number)) {
         return Err(Refusal::UnknownPartition.into());
     }
+    let now = Timestamp::now();
     let next = match seek.to {
         Point::Earliest => 0,
         Point::Latest => u64::MAX,
         Point::Sequence(sequence) => return seek_sequence(seek, outline, numbers, sequence),
+        Point::UnixUs(time_us) if time_us > now.as_microsecond() as u64 + CLOCK_SLACK_US => {
+            let message = format!(
+                "that time is in the future, as it is {now:.0} on the broker, and every unread \
+                 message would be skipped; to do that, seek to latest"
+            );
+            return Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message));
+        }
         Point::UnixUs(time_us) => {
             let queries: Vec<_> =
                 numbers.iter().map(|number| (*number, Query::Locate(time_us))).collect();

@@ -1,5 +1,8 @@
 //! The JSON object that answers each command. Field names must not change.
 
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
 use mortarmq::protocol::{ErrorCode, MAX_FRAME_BYTES};
 use mortarmq_shards::mail::{ClusterStatus, MemberStatus};
 use mortarmq_shards::model::{Health, Refusal, Route};
@@ -10,7 +13,7 @@ use super::listing::View;
 use super::rejected::Rejected;
 use super::step::{Outcome, Step};
 use crate::config::Addresses;
-use crate::observe::{JsonObject, NodeFacts, states, stats};
+use crate::observe::{ConnectionFacts, JsonObject, NodeFacts, states, stats};
 
 /// What an OK frame has room for, after its op, the request's op and the result's length.
 const REPLY_MAX_BYTES: usize = MAX_FRAME_BYTES - 6;
@@ -40,6 +43,28 @@ struct PartitionRow<'a> {
     lag: u64,
     topic: &'a str,
     partition: u16,
+}
+
+#[derive(Serialize)]
+struct ConnectionRow<'a> {
+    address: &'a str,
+    protocol: &'static str,
+    token: Option<&'a String>,
+    age_s: u64,
+    received_bytes: u64,
+    sent_bytes: u64,
+}
+
+pub fn connections(all: &[Arc<ConnectionFacts>]) -> Outcome {
+    let rows = all.iter().map(|facts| ConnectionRow {
+        address: &facts.address,
+        protocol: facts.protocol,
+        token: facts.token.get(),
+        age_s: facts.opened.elapsed().as_secs(),
+        received_bytes: facts.received_bytes.load(Relaxed),
+        sent_bytes: facts.sent_bytes.load(Relaxed),
+    });
+    reply(&std::collections::BTreeMap::from([("connections", rows.collect::<Vec<_>>())]))
 }
 
 pub fn leader(health: &Health) -> Outcome {
@@ -108,6 +133,13 @@ pub async fn topics(view: &View) -> Outcome {
         topic_id: topic.wire_id,
     });
     table("topics", rows).await
+}
+
+/// The one topic of a view, as `/stats` has it, with its groups.
+pub async fn topic(view: &View) -> Outcome {
+    let topic = view.topics().next().ok_or(Refusal::UnknownTopic)?;
+    let object = JsonObject::up_to(REPLY_MAX_BYTES).field("topic", stats::topic(topic));
+    sized(object.list("groups", view.groups().map(stats::group)).await.finish().into_vec().await)
 }
 
 pub async fn groups(view: &View) -> Outcome {

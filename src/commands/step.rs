@@ -19,6 +19,8 @@ pub enum Step {
     Ask(AdminRequest, Pending),
     /// Get a report, and run the listing on it on the background task queue.
     List(Filter, Listing),
+    /// Give the node's connections to [`connections`](super::connections).
+    ListConnections,
 }
 
 /// Writes a command's reply from a report, which other commands may share.

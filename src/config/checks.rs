@@ -34,7 +34,7 @@ pub fn check(config: &mut Config) -> Result<(), Problem> {
         "tls_ca_file",
         "needs tls_cert_file and tls_key_file too",
     )?;
-    let shards = config.shards.map_or(config.layout(&allowed_cpus()).0.len() as u64, u64::from);
+    let shards = config.shards.map_or(config.cpus().0.len() as u64, u64::from);
     let roomy = config.policy.disk_max_bytes.is_none_or(|cap| cap >= shards * (4 << 20));
     require(
         roomy,

@@ -9,3 +9,8 @@ pub fn allowed_cpus() -> Vec<usize> {
         (0..CpuSet::count()).filter(|cpu| set.is_set(*cpu) == Ok(true)).collect()
     })
 }
+
+/// How many CPUs' worth of time the process may use, which a container's quota can limit.
+pub fn cpu_quota() -> usize {
+    std::thread::available_parallelism().map_or(usize::MAX, usize::from)
+}

@@ -5,9 +5,10 @@ use mortarmq_shards::model::MAX_SHARDS;
 use toml::Value;
 use tracing::level_filters::LevelFilter;
 
-use super::settings::{Config, DURATION_MAX_MS, LogFormat};
+use super::duration::DURATION_MAX_MS;
+use super::settings::{Config, LogFormat};
 use super::value::{
-    self, Parsed, address, address_or_off, flag, list, number, path, size, string, word,
+    self, Parsed, address, address_or_off, flag, list, millis, number, path, size, string, word,
 };
 
 pub type Setter = fn(&mut Config, &Value) -> Parsed<()>;
@@ -53,16 +54,17 @@ keys! { v;
     admin_core as "admin_core" = Some(number(v, 0..=1023)?),
     shards as "shards" = Some(number(v, 1..=MAX_SHARDS.into())?),
     segment_max_bytes as "segment_max_bytes" = size(v, 1 << 20..=2 << 30)?,
-    policy.retention_ms as "retention_ms" = number(v, 0..=DURATION_MAX_MS)?,
-    policy.dedup_retention_ms as "dedup_retention_ms" = number(v, 1..=DURATION_MAX_MS)?,
+    policy.retention_ms as "retention_ms" = millis(v, 0..=DURATION_MAX_MS)?,
+    policy.dedup_retention_ms as "dedup_retention_ms" = millis(v, 1..=DURATION_MAX_MS)?,
+    policy.topic_max_bytes as "topic_max_bytes" = Some(size(v, 1..=1 << 62)?),
     policy.disk_max_bytes as "disk_max_bytes" = Some(size(v, 4 << 20..=u64::MAX)?),
     policy.memory_max_bytes as "memory_max_bytes" = size(v, 64 << 20..=u64::MAX)?,
     policy.partition_default_count as "partition_default_count" = number(v, 1..=MAX_PARTITIONS.into())?,
-    policy.delivery_lease_ms as "delivery_lease_ms" = number(v, 1..=DURATION_MAX_MS)?,
+    policy.delivery_lease_ms as "delivery_lease_ms" = millis(v, 1..=DURATION_MAX_MS)?,
     policy.delivery_max_attempts as "delivery_max_attempts" = number(v, 1..=65_535)?,
-    policy.delivery_backoff_ms as "delivery_backoff_ms" = number(v, 0..=DURATION_MAX_MS)?,
+    policy.delivery_backoff_ms as "delivery_backoff_ms" = millis(v, 0..=DURATION_MAX_MS)?,
     credit_initial_count as "credit_initial_count" = number(v, 1..=65_535)?,
-    poll_max_wait_ms as "poll_max_wait_ms" = number(v, 0..=65_535)?,
+    poll_max_wait_ms as "poll_max_wait_ms" = millis(v, 0..=65_535)?,
     max_connections as "max_connections" = number(v, 1..=1_000_000)?,
     metrics_enabled as "metrics_enabled" = flag(v)?,
     policy.e2e_latency_enabled as "e2e_latency_enabled" = flag(v)?,

@@ -6,6 +6,7 @@
 mod addresses;
 mod checks;
 mod cpus;
+mod duration;
 mod keys;
 mod load;
 mod settings;
@@ -16,8 +17,9 @@ pub mod text;
 mod value;
 
 pub use self::addresses::{Addresses, addresses};
-pub use self::cpus::allowed_cpus;
+pub use self::cpus::{allowed_cpus, cpu_quota};
+pub use self::duration::{DURATION_MAX_MS, is_ambiguous_duration, parse_duration};
 pub use self::load::load;
-pub use self::settings::{Config, DURATION_MAX_MS, LogFormat};
+pub use self::settings::{Config, LogFormat};
 pub use self::size::parse_size;
-pub use self::value::origin;
+pub use self::value::{origin, size};

@@ -6,13 +6,11 @@ use std::path::PathBuf;
 use mortarmq_shards::model::{MAX_SHARDS, Policy};
 use tracing::level_filters::LevelFilter;
 
+use super::cpus::{allowed_cpus, cpu_quota};
 use super::value::PeerEntry;
 
 /// With this many CPUs, one is set aside for the admin core.
 const DEDICATED_FROM: usize = 4;
-
-/// The longest duration, a hundred years. Adding it to a time cannot overflow.
-pub const DURATION_MAX_MS: u64 = 100 * 365 * 86_400_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LogFormat {
@@ -87,8 +85,15 @@ impl Default for Config {
 }
 
 impl Config {
-    /// The CPUs of the shard executors, and of the admin core.
-    pub fn layout(&self, allowed: &[usize]) -> (Vec<usize>, usize) {
+    /// The CPUs of the shard executors, and of the admin core, on this host.
+    pub fn cpus(&self) -> (Vec<usize>, usize) {
+        self.layout(&allowed_cpus(), cpu_quota())
+    }
+
+    /// Unless `cores` is set, no more of the `allowed` CPUs are used than `quota` can keep busy.
+    pub(super) fn layout(&self, allowed: &[usize], quota: usize) -> (Vec<usize>, usize) {
+        let usable = if self.cores.is_some() { allowed.len() } else { quota.min(allowed.len()) };
+        let allowed = &allowed[..usable];
         let mut cores = self.cores.clone().unwrap_or_else(|| allowed.to_vec());
         let dedicated = allowed.len() >= DEDICATED_FROM;
         // On a small host the admin core shares the first of `cores`: the other CPUs may be

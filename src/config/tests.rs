@@ -80,10 +80,37 @@ fn overrides_need_no_quotes() {
 #[test]
 fn the_admin_core_is_dedicated_from_four_cpus() {
     let pinned = Config { cores: Some(vec![1]), ..Config::default() };
-    assert_eq!(Config::default().layout(&[0, 1]), (vec![0, 1], 0));
-    assert_eq!(Config::default().layout(&[2, 3, 4, 5]), (vec![3, 4, 5], 2));
+    assert_eq!(Config::default().layout(&[0, 1], usize::MAX), (vec![0, 1], 0));
+    assert_eq!(Config::default().layout(&[2, 3, 4, 5], usize::MAX), (vec![3, 4, 5], 2));
     assert_eq!(
-        (pinned.layout(&[0, 1]), pinned.layout(&[0, 1, 2, 3])),
+        (pinned.layout(&[0, 1], usize::MAX), pinned.layout(&[0, 1, 2, 3], usize::MAX)),
         ((vec![1], 1), (vec![1], 0))
     );
+}
+
+#[test]
+fn the_default_cores_follow_a_cpu_quota() {
+    let host: Vec<_> = (0..64).collect();
+    assert_eq!(Config::default().layout(&host, 2), (vec![0, 1], 0));
+    assert_eq!(Config::default().layout(&host, 4), (vec![1, 2, 3], 0));
+    let chosen = Config { cores: Some(vec![40, 41, 42]), ..Config::default() };
+    assert_eq!(chosen.layout(&host, 2), (vec![40, 41, 42], 0));
+}
+
+#[test]
+fn a_time_in_milliseconds_may_have_a_unit() {
+    let set = |pair: &str| super::load(None, &[pair.to_owned()]).map(|it| it.policy.retention_ms);
+    assert_eq!(set("retention_ms=7d"), Ok(604_800_000));
+    assert_eq!(set("retention_ms=250"), Ok(250));
+    assert!(set("retention_ms=10M").unwrap_err().contains("minutes or months"));
+    assert!(set("poll_max_wait_ms=1h").unwrap_err().contains("65535"));
+}
+
+#[test]
+fn a_path_is_never_taken_for_a_folder_named_after_shell_syntax() {
+    let set = |path: &str| super::load(None, &[format!("data_dir={path}")]).map(|it| it.data_dir);
+    assert_eq!(set("~/mq"), Ok(std::env::home_dir().unwrap().join("mq")));
+    for path in ["~other/mq", "$HOME/mq", "/srv/${NAME}/mq"] {
+        assert!(set(path).unwrap_err().contains("in full"), "{path}");
+    }
 }

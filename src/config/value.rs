@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use serde::Deserialize;
 use toml::Value;
 
+use super::duration::parse_duration;
 use super::size::parse_size;
 
 pub type Parsed<T> = Result<T, String>;
@@ -29,9 +30,22 @@ pub fn number<T: TryFrom<u64>>(value: &Value, range: RangeInclusive<u64>) -> Par
     })
 }
 
+/// A number of milliseconds, or a duration with its unit.
+pub fn millis(value: &Value, range: RangeInclusive<u64>) -> Parsed<u64> {
+    let ms = match value.as_str() {
+        Some(text) => Some(parse_duration(text)?.as_millis() as u64),
+        None => value.as_integer().and_then(|ms| u64::try_from(ms).ok()),
+    };
+    ms.filter(|ms| range.contains(ms)).ok_or_else(|| {
+        let (least, most) = range.into_inner();
+        format!("expected {least} to {most} milliseconds, as a whole number or such as \"30s\"")
+    })
+}
+
 pub fn size(value: &Value, range: RangeInclusive<u64>) -> Parsed<u64> {
     let bytes = parse_size(&value.as_str().map_or_else(|| value.to_string(), str::to_owned))?;
     match bytes {
+        0 if *range.start() == 1 => Err("expected more than 0; for no limit, leave it out".to_owned()),
         _ if bytes < *range.start() => {
             Err(format!("expected at least {} MiB", range.start() >> 20))
         }
@@ -51,8 +65,18 @@ pub fn string(value: &Value) -> Parsed<&str> {
         .ok_or_else(|| "expected some text, in quotes".to_owned())
 }
 
+/// Expands `~`, and refuses what else only a shell would expand. A path that exists as it is written
+/// is kept, since it may hold a node's data.
 pub fn path(value: &Value) -> Parsed<PathBuf> {
-    string(value).map(PathBuf::from)
+    let text = string(value)?;
+    let path = PathBuf::from(text);
+    if path.exists() || !(text.starts_with(['~', '$']) || text.contains("/$")) {
+        return Ok(path);
+    }
+    let home = path.strip_prefix("~").ok().filter(|_| !text.contains("/$"));
+    home.and_then(|rest| Some(std::env::home_dir()?.join(rest))).ok_or_else(|| {
+        "variables and other users' homes are not expanded; write the path in full".to_owned()
+    })
 }
 
 pub fn word<T: Copy>(value: &Value, words: &[(&str, T)]) -> Parsed<T> {

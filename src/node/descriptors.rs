@@ -4,12 +4,12 @@ use mortarmq_shards::runtime::descriptors::Descriptors;
 use mortarmq_shards::runtime::{NodeError, Stamp, host};
 use nix::sys::resource::Resource;
 
-use crate::config::{Config, allowed_cpus};
+use crate::config::Config;
 
 /// Raises the limit on descriptors as far as it goes. Returns that budget, and the number of shards
 /// that must fit in it.
 pub fn descriptors(config: &Config) -> Result<(Descriptors, u16), NodeError> {
-    let (cores, admin_core) = config.layout(&allowed_cpus());
+    let (cores, admin_core) = config.cpus();
     let stamped = Stamp::read(&config.data_dir)?.and_then(|(stamp, _)| stamp.phase.identity());
     let shards = stamped.map(|own| own.shards).or(config.shards).unwrap_or(cores.len() as u16);
     let descriptors = Descriptors {

@@ -3,15 +3,16 @@
 mod descriptors;
 mod listeners;
 mod logging;
+mod reload;
+mod signals;
 mod start;
-mod stop;
 
 use std::process::ExitCode;
 
 use mortarmq_shards::runtime::NodeError;
 
 pub use self::descriptors::descriptors;
-use self::stop::StopSignals;
+use self::signals::NodeSignals;
 use crate::config::Config;
 
 /// Runs a node until it is told to stop, or fails.
@@ -31,8 +32,8 @@ pub fn run(config: Config, salvage: bool) -> ExitCode {
 
 fn start_and_wait(config: &Config, salvage: bool) -> Result<(), NodeError> {
     // Catch signals first, so that one that comes during the start stops the node cleanly.
-    let signals = StopSignals::catch()?;
-    let node = start::start(config, salvage)?;
-    signals.forward_to(&node);
+    let signals = NodeSignals::catch()?;
+    let (node, reloader) = start::start(config, salvage)?;
+    signals.forward_to(&node, reloader);
     node.wait()
 }

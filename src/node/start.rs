@@ -4,19 +4,22 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mortarmq_shards::model::Health;
-use mortarmq_shards::runtime::{Cluster, Core, Node, NodeError, Peer, Settings, Tls, host};
+use mortarmq_shards::runtime::{Cluster, Core, Node, NodeError, Peer, Secrets, Settings, Tls, host};
 
 use super::descriptors::descriptors;
 use super::listeners::{Listeners, bind};
-use crate::auth::{Tokens, tls};
-use crate::config::{Config, addresses, allowed_cpus};
+use super::reload::{self, Reloader};
+use crate::auth::{Credentials, ReplaceableTls};
+use crate::config::{Config, addresses};
 use crate::listener::{ConnectionTable, Shared};
 use crate::observe::Endpoints;
 
-pub fn start(config: &Config, salvage: bool) -> Result<Node, NodeError> {
-    let tokens = load_tokens(config).map_err(NodeError::Mismatch)?;
-    let tls = tls::load(config).map_err(NodeError::Mismatch)?;
-    let (cores, admin_core) = config.layout(&allowed_cpus());
+pub fn start(config: &Config, salvage: bool) -> Result<(Node, Reloader), NodeError> {
+    let credentials = Credentials::read(config).map_err(NodeError::Mismatch)?;
+    reload::warn_about(&credentials);
+    let tls = credentials.certificate.map(|certificate| Arc::new(ReplaceableTls::new(certificate)));
+    let peer_secrets = Arc::new(Secrets::new(credentials.peer_secrets));
+    let (cores, admin_core) = config.cpus();
     let data_dir = host::prepare(&config.data_dir)?;
     let (descriptors, shards) = descriptors(config)?;
     descriptors.check(shards).map_err(NodeError::Host)?;
@@ -46,14 +49,15 @@ pub fn start(config: &Config, salvage: bool) -> Result<Node, NodeError> {
         node_id: config.node_id,
         started: Instant::now(),
         addresses: addresses(config, listeners.native_address().unwrap_or(config.listen_client)),
-        tokens,
+        tokens: credentials.tokens.map(tokio::sync::watch::Sender::new),
         tls: tls.clone(),
         credit_initial_count: config.credit_initial_count,
         poll_max_wait_ms: config.poll_max_wait_ms,
         buffer_bytes: config.policy.connection_bytes() as usize,
         connections: ConnectionTable::new(cores.len(), config.max_connections.min(room)),
     });
-    let cluster = cluster(config, tls)?;
+    let cluster = cluster(config, peer_secrets.clone(), tls)?;
+    let reloader = Reloader { config: config.clone(), listeners: shared.clone(), peer_secrets };
     let endpoints = Arc::new(Endpoints {
         health: config.listen_health.map(|address| bind("health", address)).transpose()?,
         admin: bind("admin", config.listen_admin)?,
@@ -76,39 +80,35 @@ pub fn start(config: &Config, salvage: bool) -> Result<Node, NodeError> {
         descriptors,
         salvage,
     };
-    Node::start(settings, data_dir, move |core| {
+    let node = Node::start(settings, data_dir, move |core| {
         if core.is_admin() {
             endpoints.serve(&core);
             glommio::spawn_local(notify_ready(core.clone())).detach();
         }
         listeners.clone().serve(shared.clone(), core)
-    })
-}
-
-fn load_tokens(config: &Config) -> Result<Option<Tokens>, String> {
-    let Some(file) = &config.tokens_file else { return Ok(None) };
-    let tokens = Tokens::load(file).map_err(|problem| format!("tokens_file: {problem}"))?;
-    if config.peer_secret.as_ref().is_some_and(|secret| tokens.find(secret.as_bytes()).is_some()) {
-        let problem = "peer_secret is also a client token; give the nodes a secret of their own";
-        return Err(problem.to_owned());
-    }
-    Ok(Some(tokens))
+    })?;
+    Ok((node, reloader))
 }
 
 /// Binds the peer listener, unless this is a single node.
-fn cluster(config: &Config, tls: Option<Arc<dyn Tls>>) -> Result<Option<Cluster>, NodeError> {
-    let others = config.peers.iter().filter(|peer| peer.node_id != config.node_id);
-    let peers: Vec<_> =
-        others.map(|peer| Peer { node_id: peer.node_id, address: peer.peer.clone() }).collect();
-    Ok(match (config.listen_peer, &config.peer_secret) {
-        (Some(address), Some(secret)) if !peers.is_empty() => Some(Cluster {
-            peers,
-            secret: secret.clone().into(),
-            listener: bind("peer", address)?,
-            tls,
-        }),
-        _ => None,
-    })
+fn cluster(
+    config: &Config,
+    secrets: Arc<Secrets>,
+    tls: Option<Arc<ReplaceableTls>>,
+) -> Result<Option<Cluster>, NodeError> {
+    let (own, others): (Vec<_>, Vec<_>) = (config.peers.iter())
+        .map(|peer| Peer { node_id: peer.node_id, address: peer.peer.clone() })
+        .partition(|peer| peer.node_id == config.node_id);
+    let (Some(own), Some(listen)) = (own.into_iter().next(), config.listen_peer) else {
+        return Ok(None);
+    };
+    Ok(Some(Cluster {
+        peers: others,
+        secrets,
+        address: own.address,
+        listener: bind("peer", listen)?,
+        tls: tls.map(|tls| tls as Arc<dyn Tls>),
+    }))
 }
 
 /// Tells systemd once the node has recovered. A cluster's node is ready as soon as it can meet its

@@ -24,7 +24,8 @@ pub fn error_code(refusal: Refusal) -> ErrorCode {
         | Refusal::TooManyRefused
         | Refusal::TooManyProducers => ErrorCode::BACKPRESSURE,
         Refusal::Quota(_) => ErrorCode::QUOTA_EXCEEDED,
-        Refusal::StorageFull => ErrorCode::STORAGE_HIGH_WATERMARK,
+        Refusal::LevelTooLow => ErrorCode::LEVEL_TOO_LOW,
+ Refusal::StorageFull | Refusal::TopicFull => ErrorCode::STORAGE_HIGH_WATERMARK,
         Refusal::ReadOnly => ErrorCode::READ_ONLY_DEGRADED,
         Refusal::NotLeader(_) => ErrorCode::STALE_LEADER_EPOCH,
     }

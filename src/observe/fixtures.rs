@@ -10,10 +10,10 @@ use super::facts::NodeFacts;
 pub const LEADER: Health =
     Health { tier: Tier::Healthy, role: Role::Leader, leader_id: Some(1), leader_epoch: 7 };
 
-pub const NODE: NodeFacts = NodeFacts { node_id: 1, uptime_s: 60, connections: 3, health: LEADER };
+pub const NODE: NodeFacts = NodeFacts { node_id: 1, uptime_s: 60, connections: 3, certificate_expires_unix_s: None, health: LEADER };
 
 pub fn report(topics: Vec<TopicReport>, groups: Vec<GroupReport>) -> Report {
-    Report { health: LEADER, current: true, topics, groups, shards: Vec::new(), e2e_latency: None }
+    Report { current: true, topics, groups, ..Report::empty(LEADER) }
 }
 
 /// A topic with two partitions, of depths 4 and 6.
@@ -40,6 +40,7 @@ pub fn topic(name: &str, wire_id: u16) -> TopicReport {
         },
         deduplicated: 8,
         disk_bytes: 2500,
+ unsettled_bytes: 1000,
         limits: Default::default(),
         damaged: Vec::new(),
         partitions: vec![partition(0, 10, 6), partition(1, 20, 14)],

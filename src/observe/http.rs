@@ -19,7 +19,8 @@ use super::facts::ReadFacts;
 use super::hyper_io::Io;
 use super::page::{JSON, Page, error};
 use super::scrapes::{Scrape, Scrapes};
-use super::{healthz, metrics, stats};
+use super::selection::{Format, Selection};
+use super::{exposition, healthz};
 
 /// A connection is closed after this long with no request in progress and no bytes written.
 const IDLE: Duration = Duration::from_secs(60);
@@ -125,10 +126,12 @@ impl Endpoints {
                 "metrics_enabled is false; set it to true and restart the node",
             ),
             ("/metrics", Some(scrapes)) => {
-                scraped(metrics::CONTENT_TYPE, scrapes.body(Scrape::Metrics).await)
+                scraped(exposition::CONTENT_TYPE, scrapes.body(Scrape::Metrics).await)
             }
-            ("/stats", Some(scrapes)) => match stats::Selection::parse(&query) {
-                Ok(selection) => scraped(JSON, scrapes.body(Scrape::Stats(selection)).await),
+            ("/stats", Some(scrapes)) => match Selection::parse(&query) {
+                Ok(selection) => {
+ let content_type = match selection.format { Format::Json => JSON, Format::Prometheus => exposition::CONTENT_TYPE };
+ scraped(content_type, scrapes.body(Scrape::Stats(selection)).await) }
                 Err(page) => page,
             },
             _ => error(

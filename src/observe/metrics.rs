@@ -7,9 +7,8 @@ use glommio::yield_if_needed;
 use mortarmq_shards::model::report::{GroupReport, PartitionReport, Report, TopicReport};
 
 use super::chunks::Chunks;
+use super::exposition::{self, describe};
 use super::facts::NodeFacts;
-
-pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// Where a family's samples come from, which also fixes its labels.
 enum Source {
@@ -65,17 +64,8 @@ fn sanitize(name: &str) -> String {
     name.chars().map(|c| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' }).collect()
 }
 
-/// Escapes what the format reserves, in case [`sanitize`] ever lets more through.
-fn escape_label(value: &str) -> String {
-    escape_help(value).replace('"', "\\\"")
-}
-
-fn escape_help(text: &str) -> String {
-    text.replace('\\', "\\\\").replace('\n', "\\n")
-}
-
 fn label(name: &str, value: &str) -> String {
-    format!("{name}=\"{}\"", escape_label(&sanitize(value)))
+    exposition::label(name, &sanitize(value))
 }
 
 /// Sorts things by their labels. Those whose labels collide end up together.
@@ -102,11 +92,7 @@ pub async fn render(report: &Report, node: &NodeFacts) -> Chunks {
     .await;
     let mut text = Chunks::default();
     for (name, kind, help, source) in &REGISTRY {
-        _ = writeln!(
-            text,
-            "# HELP mortarmq_{name} {}\n# TYPE mortarmq_{name} {kind}",
-            escape_help(help)
-        );
+        describe(&mut text, &format!("mortarmq_{name}"), kind, help);
         match source {
             Node(value) => value(node, report)
                 .into_iter()

@@ -4,6 +4,7 @@
 mod bodies;
 mod chunks;
 mod error_codes;
+mod exposition;
 mod facts;
 #[cfg(test)]
 pub mod fixtures;
@@ -15,11 +16,13 @@ mod metrics;
 mod page;
 mod report_queue;
 mod scrapes;
+mod selection;
 pub mod states;
 pub mod stats;
+mod stats_families;
 
 pub use self::error_codes::error_code;
-pub use self::facts::NodeFacts;
+pub use self::facts::{ConnectionFacts, NodeFacts};
 pub use self::http::Endpoints;
 pub use self::json_object::JsonObject;
 pub use self::report_queue::{ReportQueue, ReportQueues};

@@ -11,8 +11,8 @@ use super::bodies::{Bodies, Body};
 use super::chunks::Chunks;
 use super::facts::ReadFacts;
 use super::report_queue::{ReportQueue, ReportQueues};
-use super::stats::Selection;
-use super::{metrics, stats};
+use super::selection::{Format, Selection};
+use super::{metrics, stats, stats_families};
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub enum Scrape {
@@ -68,13 +68,15 @@ async fn serve(queue: Rc<ReportQueue<Request>>, core: Core, facts: ReadFacts) {
 }
 
 async fn render(scrape: &Scrape, report: &Report, core: &Core, facts: &ReadFacts) -> Chunks {
-    match scrape {
-        Scrape::Metrics => metrics::render(report, &facts(report.health)).await,
-        // A shard's `produced` counts all its topics, and a filtered report has only some.
-        Scrape::Stats(selection) if selection.has_shards() && !selection.filter.is_all() => {
-            let shards = core.report(Filter::default()).await.shards.clone();
-            stats::render(report, &shards, selection).await
-        }
-        Scrape::Stats(selection) => stats::render(report, &report.shards, selection).await,
+    let node = facts(report.health);
+    let Scrape::Stats(selection) = scrape else { return metrics::render(report, &node).await };
+    // A shard's `produced` counts all its topics, and a filtered report has only some.
+    let shards = match selection.has_shards() && !selection.filter.is_all() {
+        true => &core.report(Filter::default()).await.shards.clone(),
+        false => &report.shards,
+    };
+    match selection.format {
+        Format::Json => stats::render(report, shards, selection).await,
+        Format::Prometheus => stats_families::render(report, shards, selection, &node).await,
     }
 }

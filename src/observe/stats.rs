@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use hyper::StatusCode;
+use mortarmq_shards::model::TopicLimits;
 use mortarmq_shards::model::report::{
-    Filter, GroupReport, Holding, MemberReport, PartitionReport, ProgressReport, Report,
+    GroupReport, Holding, MemberReport, PartitionReport, ProgressReport, Report,
     ShardReport, TopicReport,
 };
 use serde::Serialize;
@@ -13,54 +13,15 @@ use serde_json::{Value, json};
 use super::chunks::Chunks;
 use super::error_codes::error_code;
 use super::json_object::JsonObject;
-use super::page::{self, Page};
+use super::selection::Selection;
 use super::states;
 
 /// How many of the topics that pin the most bytes are named.
 const PINNED_MAX: usize = 10;
 
-/// What a request asks for.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Selection {
-    pub filter: Filter,
-    /// `None` asks for no shard, and `Some(None)` for all of them.
-    shard: Option<Option<u64>>,
-}
-
-impl Selection {
-    pub fn parse(query: &[(String, String)]) -> Result<Self, Page> {
-        let usage = |problem: &str| {
-            let filters = ["topic=NAME", "group=NAME", "shard=N", "shard=all"];
-            let error = format!("{problem}; add {}", filters.join(" or "));
-            page::json(StatusCode::BAD_REQUEST, &json!({ "error": error, "filters": filters }))
-        };
-        let mut selection = Self::default();
-        for (name, value) in query {
-            match name.as_str() {
-                "topic" => selection.filter.topic = Some(value.clone()),
-                "group" => selection.filter.group = Some(value.clone()),
-                "shard" if value == "all" => selection.shard = Some(None),
-                "shard" => {
-                    selection.shard =
-                        Some(Some(value.parse().map_err(|_| usage("the shard is not a number"))?))
-                }
-                _ => {}
-            }
-        }
-        if !selection.has_shards() && selection.filter.is_all() {
-            return Err(usage("a filter is required"));
-        }
-        Ok(selection)
-    }
-
-    pub fn has_shards(&self) -> bool {
-        self.shard.is_some()
-    }
-}
-
 /// The partitions are structs because a `Value` for each of thousands would be slow.
 #[derive(Serialize)]
-struct TopicRow {
+pub struct TopicRow {
     #[serde(flatten)]
     totals: Value,
     partitions: Vec<PartitionRow>,
@@ -77,11 +38,7 @@ struct PartitionRow {
 }
 
 pub async fn render(report: &Report, shards: &[ShardReport], selection: &Selection) -> Chunks {
-    let chosen = |shard: &&ShardReport| {
-        selection.shard.is_some_and(|only| only.is_none_or(|only| only == u64::from(shard.shard.0)))
-    };
-    let shards: Vec<_> = shards.iter().filter(chosen).collect();
-    let named = !selection.filter.is_all();
+    let (shards, named) = (selection.choose(shards), selection.has_topics());
     let pinned = if named || !shards.is_empty() { pinned(report).await } else { Vec::new() };
     let groups = report.groups.iter().take_while(|_| named).map(group);
     let topics = report.topics.iter().take_while(|_| named).map(topic);
@@ -92,7 +49,7 @@ pub async fn render(report: &Report, shards: &[ShardReport], selection: &Selecti
     text
 }
 
-fn topic(topic: &TopicReport) -> TopicRow {
+pub fn topic(topic: &TopicReport) -> TopicRow {
     let partitions = topic.partitions.iter().map(|partition| PartitionRow {
         ack_floor: partition.ack_floor,
         depth: partition.last_sequence - partition.ack_floor,
@@ -119,9 +76,25 @@ pub fn topic_totals(topic: &TopicReport) -> Value {
         "non_idempotent": topic.counters.non_idempotent,
         "deduplicated": topic.deduplicated,
         "disk_bytes": topic.disk_bytes,
-        "limits": topic.limits,
+        "unsettled_bytes": topic.unsettled_bytes,
+        "full": topic.is_full(),
+        "limits": limits(&topic.limits),
         "damaged": damaged.collect::<Vec<_>>(),
-        "depth": topic.partitions.iter().map(|each| each.last_sequence - each.ack_floor).sum::<u64>(),
+        "depth": depth(topic),
+    })
+}
+
+/// The messages above the ack floors.
+pub(super) fn depth(topic: &TopicReport) -> u64 {
+    topic.partitions.iter().map(|each| each.last_sequence - each.ack_floor).sum()
+}
+
+pub fn limits(limits: &TopicLimits) -> Value {
+    json!({
+        "retention_ms": limits.retention_ms,
+        "max_age_ms": limits.max_age_ms,
+        "max_bytes": limits.max_bytes,
+        "when_full": limits.when_full.name(),
     })
 }
 
@@ -132,13 +105,13 @@ pub fn group(group: &GroupReport) -> Value {
         "topic": group.topic,
         "state": states::group_state(group),
         "lag": group.lag(),
-        "backlog": sum(|partition| partition.backlog),
+        "backlog": group.backlog(),
         "in_flight": group.in_flight(),
         "waiting_retries": sum(|partition| partition.waiting_retries),
         "held_by_key": sum(|partition| partition.held),
         "retries": group.retries(),
         "capped": group.partitions.iter().any(|partition| partition.capped),
-        "oldest_unsettled_ms": group.partitions.iter().filter_map(|p| p.oldest_unsettled_ms).max(),
+        "oldest_unsettled_ms": group.oldest_unsettled_ms(),
         "rules": group.rules,
         "members": group.holdings().map(member).collect::<Vec<_>>(),
     })
@@ -163,10 +136,6 @@ pub fn shard(shard: &ShardReport) -> Value {
         .followers
         .iter()
         .map(|f| json!({ "node_id": f.node_id, "lag_entries": f.lag_entries, "lag_ms": f.lag_ms }));
-    let mut refusals = BTreeMap::<_, u64>::new();
-    for &(refusal, count) in &shard.refusals {
-        *refusals.entry(format!("{:#06x}", error_code(refusal).0)).or_default() += count;
-    }
     json!({
         "shard": shard.shard.0,
         "core": shard.core,
@@ -180,8 +149,17 @@ pub fn shard(shard: &ShardReport) -> Value {
         }),
         "disk_bytes": shard.disk_bytes,
         "disk_free_bytes": shard.disk_free_bytes,
-        "refusals": refusals,
+        "refusals": refusals(shard),
     })
+}
+
+/// The count for each error code.
+pub(super) fn refusals(shard: &ShardReport) -> BTreeMap<String, u64> {
+    let mut refusals = BTreeMap::new();
+    for &(refusal, count) in &shard.refusals {
+        *refusals.entry(format!("{:#06x}", error_code(refusal).0)).or_default() += count;
+    }
+    refusals
 }
 
 /// The topics whose unsettled messages take the most disk, each with the group that is furthest

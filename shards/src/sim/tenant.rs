@@ -30,7 +30,7 @@ impl Tenant {
         LimitsChange {
             max_age_ms: Some(Some(age_ms)),
             max_bytes: Some(Some(bytes)),
-            retention_ms: None,
+            ..LimitsChange::default()
         }
     }
 }

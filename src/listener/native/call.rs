@@ -147,6 +147,10 @@ impl Call {
         match step {
             Ok(Step::Reply(json)) => replies.ok(Reply::Admin(&json)),
             Err(rejected) => replies.reject(Op::Admin, rejected, context),
+            Ok(Step::ListConnections) => {
+                let listed = commands::connections(&context.shared.connections.list());
+                return Self::step(id, listed, replies, context);
+            }
             Ok(Step::Ask(request, pending)) => {
                 let call = Self::send(id, request, Purpose::Command(pending), &mut context.outbox);
                 return Progress::Waiting(call);

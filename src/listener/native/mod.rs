@@ -18,8 +18,6 @@ mod subscription;
 #[cfg(test)]
 mod tests;
 
-use std::rc::Rc;
-
 use mortarmq_shards::runtime::Stream;
 
 pub use self::session::NativeSession;
@@ -31,9 +29,11 @@ pub struct Native;
 impl Protocol for Native {
     type Session = NativeSession;
 
+    const NAME: &str = "native";
+
     const HAS_HANDSHAKE: bool = false;
 
     async fn handshake(&self, stream: Stream) -> Option<Transport> {
-        Some(Transport { stream, withheld: Rc::default() })
+        Some(Transport { stream, framing: None })
     }
 }

@@ -12,7 +12,7 @@ use mortarmq_shards::model::{ConnectionId, Refusal};
 
 use super::call::{Call, Progress};
 use super::consumer::Consumer;
-use super::login::Login;
+use super::login::{Login, Withdrawn};
 use super::publisher::Publisher;
 use super::pull::HeldPull;
 use super::replies::{Replies, encode_error, encode_refusal};
@@ -50,6 +50,8 @@ pub struct NativeSession {
 enum Wait {
     /// The next request can have a large reply, so the earlier replies must be mostly sent first.
     EarlierReplies,
+    /// The next request is a publish, and its token is over its rate.
+    Rate,
     Controller(Call),
     Pull(HeldPull),
 }
@@ -58,6 +60,7 @@ enum Wait {
 struct Closing {
     last_frame: Vec<u8>,
     at_ms: u64,
+    blames_client: bool,
 }
 
 impl Session for NativeSession {
@@ -112,6 +115,7 @@ impl Session for NativeSession {
         if self.unsent().is_empty() {
             self.timeouts.restart_output(context.now_ms);
         }
+        self.follow_reload(context);
         if let Some(refusal) = self.consumer.lost_leadership(&context.leadership) {
             let mut last_frame = Vec::new();
             encode_refusal(&mut last_frame, Op::Err, refusal, context);
@@ -185,6 +189,13 @@ impl Session for NativeSession {
         self.advance(context);
     }
 
+    fn handle_sign_of_life(&mut self, now_ms: u64) {
+        // It is no progress for a frame that has been started.
+        if self.input.unparsed_bytes() == 0 {
+            self.timeouts.restart_input(now_ms);
+        }
+    }
+
     fn unsent(&self) -> &[u8] {
         self.replies.unsent()
     }
@@ -201,6 +212,7 @@ impl Session for NativeSession {
         };
         (self.timeouts.deadlines(self.activity()))
             .chain(self.closing.as_ref().map(|closing| closing.at_ms))
+            .chain(self.login.as_ref().map(Login::publish_due_ms))
             .chain(self.account.retry_ms(now_ms))
             .chain(pull.into_iter().flatten())
             .chain(self.consumer.deadlines())
@@ -213,6 +225,10 @@ impl Session for NativeSession {
             [] => self.is_all_answered() && closing.last_frame.is_empty(),
             _ => self.timeouts.is_abandoned(now_ms),
         })
+    }
+
+    fn blames_client(&self) -> bool {
+        self.closing.as_ref().is_some_and(|closing| closing.blames_client)
     }
 
     fn end(mut self, context: &mut Context) -> Duration {
@@ -259,11 +275,17 @@ impl NativeSession {
     #[inline]
     fn handle_frame(&mut self, frame: Frame<'_>, context: &mut Context) -> Result<bool, Fault> {
         let op = frame.op;
-        if let (Op::Publish, Some(login)) = (op, &self.login) {
+        if let (Op::Publish, Some(login)) = (op, &mut self.login) {
             let publish = Publish::decode(frame.payload)?;
+            if !login.may_publish(frame.wire_bytes(), context.now_ms) {
+                self.wait = Some(Wait::Rate);
+                return Ok(false);
+            }
             let routed = self.unresolved.is_none()
                 && self.publisher.publish(&publish, login.token(), &mut self.replies, context);
-            return Ok(routed || self.publish_unrouted(&publish, context));
+            let used = routed || self.publish_unrouted(&publish, context);
+            self.login.iter_mut().filter(|_| used).for_each(Login::published);
+            return Ok(used);
         }
         match (Request::decode(op, frame.payload)?, &self.login) {
             (Request::Ping, _) => self.replies.ok(Reply::Empty(op)),
@@ -321,16 +343,31 @@ impl NativeSession {
     fn connect(&mut self, connect: &Connect<'_>, context: &mut Context) {
         let twice = "CONNECT came twice; send it once for each connection";
         let login = match self.login {
-            None => Login::new(connect, &context.shared),
+            None => Login::new(connect, context),
             Some(_) => Err((ErrorCode::MALFORMED_PAYLOAD, twice)),
         };
         match login {
             Ok(login) => {
+                context.shared.connections.identify(self.id, &login.token().name);
                 self.login = Some(login);
                 self.replies.ok(Reply::Empty(Op::Connect));
             }
             Err((code, message)) => self.fail(code, Op::Connect, message, context),
         }
+    }
+
+    /// Ends the connection if its token no longer allows what it did. That spends no attempts.
+    fn follow_reload(&mut self, context: &mut Context) {
+        let Some(Err(withdrawn)) = self.login.as_mut().map(|login| login.follow_reload(context))
+        else {
+            return;
+        };
+        let mut last_frame = Vec::new();
+        if let Withdrawn::Revoked = withdrawn {
+            let message = "this token has been revoked; ask an operator for another";
+            encode_error(&mut last_frame, ErrorCode::AUTH_FAILED, Op::Err, message);
+        }
+        self.close(last_frame, 0, false, context);
     }
 
     /// Handles a PUB whose topic has no cached route, and returns whether the frame was used.
@@ -376,6 +413,7 @@ impl NativeSession {
         let served = self.consumer.lend(self.replies.unsent().len(), &mut self.account, context);
         match &self.wait {
             Some(Wait::EarlierReplies) if self.has_room_for_large_reply() => {}
+            Some(Wait::Rate) if self.login.iter().all(|it| it.publish_due_ms() <= context.now_ms) => {}
             Some(Wait::Pull(pull)) => {
                 let closing = self.closing.is_some();
                 let hurried = !self.input.is_empty() || self.input.has_ended() || closing;
@@ -440,8 +478,9 @@ impl NativeSession {
     /// Stops reading, and leaves every group. If the client is to blame (`lost`), its deliveries in
     /// flight each spend an attempt. Only the first call decides the last frame.
     fn close(&mut self, last_frame: Vec<u8>, delay_ms: u64, lost: bool, context: &mut Context) {
-        self.closing.get_or_insert(Closing { last_frame, at_ms: context.now_ms + delay_ms });
-        self.wait.take_if(|wait| matches!(wait, Wait::EarlierReplies));
+        let (at_ms, blames_client) = (context.now_ms + delay_ms, lost && !last_frame.is_empty());
+ self.closing.get_or_insert(Closing { last_frame, at_ms, blames_client });
+        self.wait.take_if(|wait| matches!(wait, Wait::EarlierReplies | Wait::Rate));
         self.consumer.leave_all(lost, &mut self.replies, &mut context.outbox);
     }
 }

@@ -14,6 +14,8 @@ pub struct Context {
     /// Milliseconds since the node started.
     pub now_ms: u64,
     pub shared: Arc<Shared>,
+    /// How many reloads of the tokens this executor has heard of.
+    pub reloads: u64,
     pub leadership: Leadership,
     pub routes: Routes,
     pub round_robin: RoundRobin,
@@ -25,6 +27,7 @@ impl Context {
     pub fn new(shared: Arc<Shared>, leadership: Leadership, executors: u16) -> Self {
         Self {
             now_ms: 0,
+ reloads: 0,
             leadership,
             routes: Routes::default(),
             round_robin: RoundRobin::default(),

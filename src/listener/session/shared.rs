@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use mortarmq_shards::model::Health;
-use mortarmq_shards::runtime::Tls;
+use tokio::sync::watch;
 
 use super::table::ConnectionTable;
-use crate::auth::{Token, Tokens};
+use crate::auth::{ReplaceableTls, Token, Tokens};
 use crate::config::Addresses;
 use crate::observe::NodeFacts;
 
@@ -15,8 +15,9 @@ pub struct Shared {
     pub node_id: u64,
     pub started: Instant,
     pub addresses: Addresses,
-    pub tokens: Option<Tokens>,
-    pub tls: Option<Arc<dyn Tls>>,
+    /// Each executor watches it, and has its sessions look at their tokens again after a reload.
+    pub tokens: Option<watch::Sender<Tokens>>,
+    pub tls: Option<Arc<ReplaceableTls>>,
     pub credit_initial_count: u16,
     pub poll_max_wait_ms: u64,
     /// The memory for the input and output of all connections. The executors get equal shares.
@@ -27,7 +28,20 @@ pub struct Shared {
 impl Shared {
     /// The token that has this secret. Without a `tokens_file`, any secret may do anything.
     pub fn authenticate(&self, secret: &[u8]) -> Option<Arc<Token>> {
-        self.tokens.as_ref().map_or_else(|| Some(Token::anonymous()), |tokens| tokens.find(secret))
+        let Some(tokens) = &self.tokens else { return Some(Token::anonymous()) };
+        tokens.borrow().find(secret)
+    }
+
+    /// The token as the last reload left it, unless it is revoked.
+    pub fn renewed(&self, token: &Arc<Token>) -> Option<Arc<Token>> {
+        let Some(tokens) = &self.tokens else { return Some(token.clone()) };
+        tokens.borrow().successor(token)
+    }
+
+    pub fn replace_tokens(&self, mut new: Tokens) {
+        let Some(tokens) = &self.tokens else { return };
+        new.carry_usage_from(&tokens.borrow());
+        tokens.send_replace(new);
     }
 
     pub fn facts(&self, health: Health) -> NodeFacts {
@@ -35,6 +49,7 @@ impl Shared {
             node_id: self.node_id,
             uptime_s: self.started.elapsed().as_secs(),
             connections: self.connections.count() as u64,
+            certificate_expires_unix_s: self.tls.as_ref().map(|tls| tls.expires_unix_s()),
             health,
         }
     }

@@ -1,10 +1,16 @@
-//! The node's open client connections: gives each an id, and enforces `max_connections`.
+//! The node's open client connections: gives each an id, enforces `max_connections`, and lists them.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::sync::atomic::Ordering::Relaxed;
 
 use mortarmq_shards::model::ConnectionId;
 use sharded_slab::Slab;
+
+use crate::observe::ConnectionFacts;
+
+type Facts = BTreeMap<usize, Arc<ConnectionFacts>>;
 
 pub struct ConnectionTable {
     /// A key includes a generation, so late mail cannot reach a connection that reuses its slot.
@@ -12,12 +18,15 @@ pub struct ConnectionTable {
     limit: usize,
     total: AtomicUsize,
     by_executor: Vec<AtomicUsize>,
+    /// For each executor, by key. Only a listing makes another core take the lock.
+    facts: Vec<Mutex<Facts>>,
 }
 
 impl ConnectionTable {
     pub fn new(executors: usize, limit: usize) -> Self {
         let by_executor = (0..executors).map(|_| AtomicUsize::new(0)).collect();
-        Self { keys: Slab::new(), limit, total: AtomicUsize::new(0), by_executor }
+        let facts = (0..executors).map(|_| Mutex::default()).collect();
+        Self { keys: Slab::new(), limit, total: AtomicUsize::new(0), by_executor, facts }
     }
 
     /// Registers a connection on an executor, unless the limit is reached.
@@ -29,7 +38,32 @@ impl ConnectionTable {
         Some(ConnectionId { core, key })
     }
 
+    /// Has an open connection listed.
+    pub fn describe(&self, id: ConnectionId, facts: Arc<ConnectionFacts>) {
+        self.facts_of(id.core.into()).insert(id.key, facts);
+    }
+
+    /// Records the name of the token that a connection has shown.
+    pub fn identify(&self, id: ConnectionId, token: &str) {
+        if let Some(facts) = self.facts_of(id.core.into()).get(&id.key) {
+            facts.token.get_or_init(|| token.to_owned());
+        }
+    }
+
+    /// The oldest first.
+    pub fn list(&self) -> Vec<Arc<ConnectionFacts>> {
+        let mut all = Vec::with_capacity(self.count());
+        (0..self.facts.len()).for_each(|core| all.extend(self.facts_of(core).values().cloned()));
+        all.sort_by_key(|facts| facts.opened);
+        all
+    }
+
+    fn facts_of(&self, core: usize) -> MutexGuard<'_, Facts> {
+        self.facts[core].lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub fn close(&self, id: ConnectionId) {
+        self.facts_of(id.core.into()).remove(&id.key);
         let was_open = self.keys.remove(id.key);
         debug_assert!(was_open, "a connection is closed once");
         self.by_executor[usize::from(id.core)].fetch_sub(1, Relaxed);

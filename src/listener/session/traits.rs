@@ -14,6 +14,9 @@ use super::context::Context;
 pub trait Protocol: 'static {
     type Session: Session;
 
+    /// Its name in `connections list`.
+    const NAME: &str;
+
     /// Whether [`Protocol::handshake`] must run before the client can be sent anything.
     const HAS_HANDSHAKE: bool;
 
@@ -24,8 +27,32 @@ pub trait Protocol: 'static {
 /// A client's byte stream, after any handshakes.
 pub struct Transport {
     pub stream: Stream,
+    /// Only for a stream with a framing of its own.
+    pub framing: Option<Rc<Framing>>,
+}
+
+/// What a framed stream and its connection tell each other, besides bytes.
+#[derive(Default)]
+pub struct Framing {
     /// How many bytes the stream has received but holds back until their frame is complete.
-    pub withheld: Rc<Cell<usize>>,
+    pub withheld: Cell<usize>,
+    /// The next flush is to ask the client for a sign of life.
+    pub wants_ping: Cell<bool>,
+    /// The client has given one.
+    pub heard: Cell<bool>,
+    /// The reason to give when the stream is closed.
+    pub ending: Cell<Ending>,
+}
+
+/// Why a connection ends.
+#[derive(Clone, Copy, Default)]
+pub enum Ending {
+    #[default]
+    Normal,
+    NodeStops,
+    /// The client has been sent an error that says what it did wrong.
+    ClientFault,
+    TooManyConnections,
 }
 
 /// One connection's protocol state. Bytes, mail and the time go in; bytes come out of
@@ -58,8 +85,11 @@ pub trait Session {
     /// Takes the `prefilled` bytes and what was read after them. No new bytes mean end of input.
     fn handle_bytes(&mut self, bytes: &[u8], prefilled: usize, context: &mut Context);
 
-    /// Takes the current value of [`Transport::withheld`].
+    /// Takes the current value of [`Framing::withheld`].
     fn handle_withheld(&mut self, bytes: usize, context: &mut Context);
+
+    /// The client has shown that it is there, without sending bytes.
+    fn handle_sign_of_life(&mut self, now_ms: u64);
 
     /// The bytes that are waiting to be written to the client.
     fn unsent(&self) -> &[u8];
@@ -72,6 +102,9 @@ pub trait Session {
 
     /// Whether nothing more will be sent, so that the connection can close.
     fn is_over(&self, now_ms: u64) -> bool;
+
+    /// Whether it is closing because of something that the client did.
+    fn blames_client(&self) -> bool;
 
     /// Releases what the connection held, here and in the shards. Returns how long the socket
     /// should stay open for the client to read the last bytes.

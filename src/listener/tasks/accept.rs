@@ -11,14 +11,15 @@ use futures_lite::{AsyncWriteExt, FutureExt};
 use glommio::net::TcpStream;
 use glommio::timer::sleep;
 use mortarmq_shards::model::ConnectionId;
-use mortarmq_shards::runtime::Stream;
+use mortarmq_shards::runtime::{Stream, Tls};
 use mortarmq_shards::runtime::sockets::Acceptor;
 
 use super::connection;
 use super::executor::Executor;
 use crate::listener::session::shared::Shared;
 use crate::listener::session::timeouts::LINGER;
-use crate::listener::session::traits::{Protocol, Session, Transport};
+use crate::listener::session::traits::{Ending, Protocol, Session, Transport};
+use crate::observe::ConnectionFacts;
 
 /// How long the TLS handshake and the protocol's own may take together.
 const HANDSHAKE: Duration = Duration::from_secs(10);
@@ -81,14 +82,17 @@ impl Admission {
     ) {
         let address =
             socket.peer_addr().map_or_else(|_| String::new(), |address| address.to_string());
+        let facts = Arc::new(ConnectionFacts::new(address, P::NAME));
+        self.shared.connections.describe(id, facts.clone());
         if let Some(transport) = self.handshake(socket, &*protocol).await {
-            connection::serve::<P::Session>(&self.executor, id, address, transport).await;
+            connection::serve::<P::Session>(&self.executor, id, &facts, transport).await;
         }
         self.shared.connections.close(id);
     }
 
     async fn refuse<P: Protocol>(self: Rc<Self>, socket: TcpStream, protocol: Rc<P>) {
-        if let Some(Transport { mut stream, .. }) = self.handshake(socket, &*protocol).await {
+        if let Some(Transport { mut stream, framing }) = self.handshake(socket, &*protocol).await {
+ framing.inspect(|framing| framing.ending.set(Ending::TooManyConnections));
             _ = stream.write_all(&P::Session::too_many_connections()).await;
             connection::linger(stream, LINGER).await;
         }

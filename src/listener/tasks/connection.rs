@@ -1,9 +1,9 @@
 //! The task of one connection: moves bytes, mail and time between its socket and its session.
 
-use std::cell::Cell;
 use std::io;
 use std::pin::Pin;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{self, Poll, Waker, ready};
 use std::time::Duration;
 
@@ -15,14 +15,21 @@ use mortarmq_shards::runtime::Stream;
 use super::executor::Executor;
 use super::mailbox::Mailbox;
 use crate::listener::session::context::Context;
-use crate::listener::session::traits::{Session, Transport};
+use crate::listener::session::traits::{Ending, Framing, Session, Transport};
+use crate::observe::ConnectionFacts;
+
+/// How often a framed stream is pinged. A browser answers even while it runs none of a page's timers.
+const PING_MS: u64 = 15_000;
 
 struct Connection<'a, S> {
     executor: &'a Executor,
     id: ConnectionId,
     mailbox: Rc<Mailbox>,
     stream: Stream,
-    withheld: Rc<Cell<usize>>,
+    framing: Option<Rc<Framing>>,
+    /// When the next ping is due, if the stream is framed.
+    ping_ms: u64,
+    facts: &'a ConnectionFacts,
     session: S,
     alarm_ms: Option<u64>,
     unflushed: bool,
@@ -32,16 +39,18 @@ struct Connection<'a, S> {
 pub async fn serve<S: Session>(
     executor: &Executor,
     id: ConnectionId,
-    address: String,
-    Transport { stream, withheld }: Transport,
+    facts: &ConnectionFacts,
+    Transport { stream, framing }: Transport,
 ) {
     let mut connection = Connection {
         executor,
         id,
         mailbox: executor.mailboxes().open(id),
         stream,
-        withheld,
-        session: S::new(id, address, executor.now_ms()),
+        ping_ms: if framing.is_some() { executor.now_ms() + PING_MS } else { u64::MAX },
+ framing,
+ facts,
+        session: S::new(id, facts.address.clone(), executor.now_ms()),
         alarm_ms: None,
         unflushed: false,
     };
@@ -50,7 +59,14 @@ pub async fn serve<S: Session>(
     })
     .await;
     connection.clear_alarm();
-    let Connection { session, stream, .. } = connection;
+    let Connection { session, stream, framing, .. } = connection;
+    if let Some(framing) = framing {
+        framing.ending.set(match executor.is_stopping() {
+            _ if session.blames_client() => Ending::ClientFault,
+            true => Ending::NodeStops,
+            false => Ending::Normal,
+        });
+    }
     executor.mailboxes().close(id);
     let limit = executor.with_context(|context| session.end(context));
     if ended.is_ok() {
@@ -95,6 +111,10 @@ impl<S: Session> Connection<'_, S> {
             self.session.advance(context);
             busy |= !self.session.unsent().is_empty() || self.session.is_read_paused();
         }
+        if let Some(framing) = self.framing.as_ref().filter(|_| self.ping_ms <= context.now_ms) {
+            framing.wants_ping.set(true);
+            (self.ping_ms, self.unflushed) = (context.now_ms + PING_MS, true);
+        }
         if self.unflushed && Pin::new(&mut self.stream).poll_flush(task)?.is_ready() {
             self.unflushed = false;
         }
@@ -121,9 +141,16 @@ impl<S: Session> Connection<'_, S> {
         let scratch = &mut *self.executor.scratch();
         let kept = self.session.prefill(scratch);
         let read = Pin::new(&mut self.stream).poll_read(task, &mut scratch[kept..kept + limit])?;
-        let read =
-            read.map(|read| self.session.handle_bytes(&scratch[..kept + read], kept, context));
-        self.session.handle_withheld(self.withheld.get(), context);
+        let read = read.map(|read| {
+            self.facts.received_bytes.fetch_add(read as u64, Relaxed);
+            self.session.handle_bytes(&scratch[..kept + read], kept, context);
+        });
+        if let Some(framing) = &self.framing {
+            if framing.heard.take() {
+                self.session.handle_sign_of_life(context.now_ms);
+            }
+            self.session.handle_withheld(framing.withheld.get(), context);
+        }
         read.map(Ok)
     }
 
@@ -133,6 +160,7 @@ impl<S: Session> Connection<'_, S> {
         }
         let written = ready!(Pin::new(&mut self.stream).poll_write(task, self.session.unsent()))?;
         self.session.handle_sent(written, now_ms);
+        self.facts.sent_bytes.fetch_add(written as u64, Relaxed);
         self.unflushed = true;
         Poll::Ready(if written == 0 { Err(io::ErrorKind::WriteZero.into()) } else { Ok(()) })
     }
@@ -140,7 +168,7 @@ impl<S: Session> Connection<'_, S> {
     /// An alarm that is too early is left as it is: a spare wake-up costs less than moving the
     /// alarm on every poll.
     fn set_alarm(&mut self, waker: &Waker, now_ms: u64) {
-        let due_ms = self.session.due_ms(now_ms);
+        let due_ms = self.session.due_ms(now_ms).min(self.ping_ms);
         if self.alarm_ms.is_none_or(|alarm_ms| alarm_ms > due_ms || alarm_ms <= now_ms) {
             self.clear_alarm();
             self.executor.alarms().set(*self.alarm_ms.insert(due_ms), self.id.key, waker);

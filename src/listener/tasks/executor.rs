@@ -9,6 +9,7 @@ use glommio::timer::sleep;
 use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Event, ToConnection, ToController};
 use mortarmq_shards::model::Refusal;
 use mortarmq_shards::runtime::Core;
+use tokio::sync::watch;
 
 use super::alarms::Alarms;
 use super::listings::Listings;
@@ -33,7 +34,7 @@ pub struct Executor {
 }
 
 impl Executor {
-    /// Subscribes to the core's events, and starts the tasks for alarms and listings.
+    /// Subscribes to the core's events, and starts the tasks for alarms, listings and reloads.
     pub fn start(core: Core, shared: Arc<Shared>) -> Rc<Self> {
         let context = Context::new(shared, Leadership::new(core.health()), core.shard_executors());
         let (context, mailboxes) = (Rc::new(RefCell::new(context)), Rc::default());
@@ -54,7 +55,18 @@ impl Executor {
         executor.core.on_event(move |event| this.handle_event(event));
         let this = executor.clone();
         glommio::spawn_local(async move { this.alarms.run(|| this.now_ms()).await }).detach();
+        glommio::spawn_local(executor.clone().follow_reloads()).detach();
         executor
+    }
+
+    async fn follow_reloads(self: Rc<Self>) {
+        let tokens = self.context.borrow().shared.tokens.as_ref().map(watch::Sender::subscribe);
+        let Some(mut tokens) = tokens else { return };
+        loop {
+            self.context.borrow_mut().reloads += 1;
+            self.mailboxes.wake_all();
+            let Ok(()) = tokens.changed().await else { return };
+        }
     }
 
     pub fn index(&self) -> u16 {

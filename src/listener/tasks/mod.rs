@@ -9,4 +9,5 @@ mod listings;
 mod mailbox;
 
 pub use self::accept::Admission;
+pub use self::connection::linger;
 pub use self::executor::Executor;

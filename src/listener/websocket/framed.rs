@@ -1,12 +1,13 @@
 //! Presents a WebSocket as a byte stream, with one whole native frame in each binary message.
 
-use std::cell::Cell;
 use std::io;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
 use async_tungstenite::WebSocketStream;
+use async_tungstenite::tungstenite::error::ProtocolError;
+use async_tungstenite::tungstenite::protocol::frame::coding::{CloseCode, Control};
 use async_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
 use async_tungstenite::tungstenite::{Error, Message};
 use bytes::{Buf, Bytes};
@@ -16,7 +17,7 @@ use mortarmq::protocol::MAX_FRAME_BYTES;
 use mortarmq_shards::runtime::Stream;
 
 use super::metered::Metered;
-use crate::listener::session::traits::Transport;
+use crate::listener::session::traits::{Ending, Framing, Transport};
 
 /// Stands in for a message that is not exactly one frame. The session refuses it as a bad length.
 const NOT_A_FRAME: &[u8] = &[0; 4];
@@ -26,15 +27,17 @@ const WRITE_BYTES: usize = 64 << 10;
 
 /// Wraps a stream whose WebSocket handshake is done.
 pub fn transport(stream: Stream) -> Transport {
-    let (metered, withheld) = (Metered::new(stream), Rc::<Cell<usize>>::default());
+    let (metered, framing) = (Metered::new(stream), Rc::<Framing>::default());
     let framed = Framed {
         socket: open(&metered),
         metered,
         unread: Bytes::new(),
         whole: false,
-        withheld: withheld.clone(),
+        framing: framing.clone(),
+        fault: None,
+        closed: false,
     };
-    Transport { stream: Box::new(framed), withheld }
+    Transport { stream: Box::new(framed), framing: Some(framing) }
 }
 
 pub fn config() -> Option<WebSocketConfig> {
@@ -56,8 +59,11 @@ struct Framed {
     /// The rest of the current message, once that is `whole`.
     unread: Bytes,
     whole: bool,
-    /// The memory that the current message takes.
-    withheld: Rc<Cell<usize>>,
+    framing: Rc<Framing>,
+    /// What the client did wrong in WebSocket's own terms.
+    fault: Option<CloseCode>,
+    /// Our Close has been staged.
+    closed: bool,
 }
 
 /// The size of the frame at the front of `bytes`, according to its length prefix.
@@ -70,12 +76,12 @@ impl Framed {
     fn release(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         if self.whole && self.unread.is_empty() {
             self.unread = Bytes::new();
-            if self.withheld.get() > BUFFER_BYTES {
+            if self.framing.withheld.get() > BUFFER_BYTES {
                 ready!(self.socket.poll_flush_unpin(context)).map_err(io::Error::other)?;
                 self.socket = open(&self.metered);
             }
             self.whole = false;
-            self.withheld.set(0);
+            self.framing.withheld.set(0);
         }
         Poll::Ready(Ok(()))
     }
@@ -85,17 +91,28 @@ impl Framed {
         ready!(self.release(context))?;
         while !self.whole {
             let next = self.socket.poll_next_unpin(context);
-            self.withheld.update(|bytes| bytes + self.metered.take_passed());
-            self.unread = match ready!(next) {
+            self.framing.withheld.update(|bytes| bytes + self.metered.take_passed());
+            let fault;
+            (self.unread, fault) = match ready!(next) {
                 Some(Ok(Message::Binary(frame))) if frame_bytes(&frame) == Some(frame.len()) => {
-                    frame
+                    (frame, None)
                 }
-                Some(Ok(Message::Binary(_) | Message::Text(_)) | Err(Error::Capacity(_))) => {
-                    NOT_A_FRAME.into()
+                Some(Ok(Message::Binary(_))) => (NOT_A_FRAME.into(), None),
+                Some(Ok(Message::Text(_))) => (NOT_A_FRAME.into(), Some(CloseCode::Unsupported)),
+                Some(Err(Error::Capacity(_))) => (NOT_A_FRAME.into(), Some(CloseCode::Size)),
+                Some(Ok(Message::Ping(_) | Message::Pong(_))) => {
+                    self.framing.heard.set(true);
+                    continue;
                 }
-                Some(Ok(Message::Ping(_) | Message::Pong(_))) => continue,
-                _ => return Poll::Ready(Ok(false)),
+                None | Some(Err(Error::Protocol(ProtocolError::ResetWithoutClosingHandshake))) => {
+                    return Poll::Ready(Ok(false));
+                }
+                Some(_) => {
+                    self.fault.get_or_insert(CloseCode::Protocol);
+                    return Poll::Ready(Ok(false));
+                }
             };
+            self.fault = self.fault.or(fault);
             self.whole = true;
         }
         Poll::Ready(Ok(true))
@@ -108,6 +125,9 @@ impl AsyncRead for Framed {
         context: &mut Context<'_>,
         out: &mut [u8],
     ) -> Poll<io::Result<usize>> {
+        if self.closed {
+            return self.metered.poll_discard(context, out);
+        }
         self.metered.allow(out.len());
         let mut filled = 0;
         while filled < out.len() {
@@ -150,13 +170,28 @@ impl AsyncWrite for Framed {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        match self.metered.unwritten() {
-            0 => self.socket.poll_flush_unpin(context).map_err(io::Error::other),
-            _ => Pin::new(&mut self.metered).poll_flush(context),
+        if self.metered.unwritten() == 0 && !self.closed {
+            ready!(self.socket.poll_flush_unpin(context)).map_err(io::Error::other)?;
+            if self.framing.wants_ping.take() {
+                self.metered.stage_control(Control::Ping, &[]);
+            }
         }
+        Pin::new(&mut self.metered).poll_flush(context)
     }
 
     fn poll_close(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.socket.poll_close_unpin(context).map_err(io::Error::other)
+        ready!(self.as_mut().poll_flush(context))?;
+        // A client that stopped reading inside a message cannot be sent a Close.
+        if !std::mem::replace(&mut self.closed, true) && self.metered.unwritten() == 0 {
+            let status = self.fault.unwrap_or(match self.framing.ending.get() {
+                Ending::Normal => CloseCode::Normal,
+                Ending::NodeStops => CloseCode::Away,
+                Ending::ClientFault => CloseCode::Policy,
+                Ending::TooManyConnections => CloseCode::Again,
+            });
+            self.metered.stage_control(Control::Close, &u16::from(status).to_be_bytes());
+            ready!(self.as_mut().poll_flush(context))?;
+        }
+        Pin::new(&mut self.metered).poll_close(context)
     }
 }

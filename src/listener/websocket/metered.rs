@@ -2,15 +2,13 @@
 //! directions, within the memory budget.
 
 use std::cell::RefCell;
-use std::io::{
-    Cursor, {self},
-};
+use std::io::{self, Cursor};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
 use async_tungstenite::tungstenite::protocol::frame::FrameHeader;
-use async_tungstenite::tungstenite::protocol::frame::coding::{Data, OpCode};
+use async_tungstenite::tungstenite::protocol::frame::coding::{Control, Data, OpCode};
 use bytes::{Buf, BytesMut};
 use futures_lite::{AsyncRead, AsyncWrite};
 use mortarmq_shards::runtime::Stream;
@@ -26,6 +24,9 @@ struct Inner {
     stream: Stream,
     /// Read from the socket, and not yet passed to tungstenite.
     ahead: BytesMut,
+    /// The client has sent its Close. Tungstenite would answer that at once, ahead of the replies
+    /// that are still due, so it is shown the end of the input instead.
+    closed: bool,
     /// The bytes left in the current WebSocket frame, and whether it is a data frame.
     frame: (u64, bool),
     /// How many more bytes may be read from the socket.
@@ -41,7 +42,7 @@ struct Inner {
 impl Metered {
     pub fn new(stream: Stream) -> Self {
         let (ahead, frame, allowance, passed, staged, unwritten) = Default::default();
-        let inner = Inner { stream, ahead, frame, allowance, passed, staged, unwritten };
+        let inner = Inner { stream, closed: false, ahead, frame, allowance, passed, staged, unwritten };
         Self(Rc::new(RefCell::new(inner)))
     }
 
@@ -63,6 +64,20 @@ impl Metered {
         inner.unwritten = bytes;
     }
 
+    /// Sends a control frame with the next flush. It must not be inside a message.
+    pub fn stage_control(&self, control: Control, payload: &[u8]) {
+        let inner = &mut *self.0.borrow_mut();
+        assert_eq!(inner.unwritten, 0, "a control frame goes between messages");
+        let header = FrameHeader { opcode: OpCode::Control(control), ..FrameHeader::default() };
+        header.format(payload.len() as u64, &mut inner.staged).expect("a vector takes every write");
+        inner.staged.extend_from_slice(payload);
+    }
+
+    /// Reads the socket itself, to drain it.
+    pub fn poll_discard(&self, context: &mut Context<'_>, out: &mut [u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0.borrow_mut().stream).poll_read(context, out)
+    }
+
     pub fn continue_message(&self, piece: &[u8]) {
         let inner = &mut *self.0.borrow_mut();
         inner.staged.extend_from_slice(piece);
@@ -79,6 +94,7 @@ impl Inner {
     fn start_frame(&mut self) -> io::Result<()> {
         let mut cursor = Cursor::new(&self.ahead);
         if let Some((header, length)) = FrameHeader::parse(&mut cursor).map_err(io::Error::other)? {
+            self.closed |= header.opcode == OpCode::Control(Control::Close);
             let is_data = matches!(header.opcode, OpCode::Data(_));
             self.frame = (length.saturating_add(cursor.position()), is_data);
         }
@@ -120,6 +136,9 @@ impl AsyncRead for Metered {
         loop {
             if inner.frame.0 == 0 {
                 inner.start_frame()?;
+            }
+            if inner.closed {
+                return Poll::Ready(Ok(0));
             }
             let count = inner.frame.0.min(inner.ahead.len().min(out.len()) as u64) as usize;
             if count > 0 {

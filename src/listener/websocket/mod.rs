@@ -6,10 +6,14 @@ mod metered;
 
 use async_tungstenite::tungstenite::handshake::server::{ErrorResponse, Request, Response};
 use async_tungstenite::tungstenite::http::StatusCode;
+use async_tungstenite::tungstenite::Error;
+use futures_lite::AsyncWriteExt;
 use mortarmq_shards::runtime::Stream;
 
 use super::native::NativeSession;
 use super::session::traits::{Protocol, Transport};
+use super::session::timeouts::LINGER;
+use super::tasks::linger;
 use crate::config::origin;
 
 #[derive(Clone)]
@@ -26,6 +30,8 @@ impl WebSocket {
 
 impl Protocol for WebSocket {
     type Session = NativeSession;
+
+    const NAME: &str = "websocket";
 
     const HAS_HANDSHAKE: bool = true;
 
@@ -44,9 +50,25 @@ impl Protocol for WebSocket {
         };
         let config = framed::config();
         // Boxed, or its state would take up room in the connection's task for as long as that runs.
-        Box::pin(async_tungstenite::accept_hdr_async_with_config(&mut stream, check, config))
-            .await
-            .ok()?;
-        Some(framed::transport(stream))
+        let accept = async_tungstenite::accept_hdr_async_with_config(&mut stream, check, config);
+        match Box::pin(accept).await.map(drop) {
+            Ok(()) => return Some(framed::transport(stream)),
+            Err(Error::Io(_)) => return None,
+            // The refusal of `check` has been sent.
+            Err(Error::Http(_)) => {}
+            Err(error) => stream.write_all(bad_request(&error).as_bytes()).await.ok()?,
+        }
+        linger(stream, LINGER).await;
+        None
     }
+}
+
+fn bad_request(error: &Error) -> String {
+    let text = format!("{error}; this port takes only WebSocket connections, version 13\n");
+    format!(
+        "HTTP/1.1 400 Bad Request\r\nSec-WebSocket-Version: 13\r\nConnection: close\r\n\
+         Content-Type: text/plain; charset=utf-8\r\nX-Content-Type-Options: nosniff\r\n\
+         Content-Length: {}\r\n\r\n{text}",
+        text.len()
+    )
 }

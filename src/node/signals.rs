@@ -1,29 +1,30 @@
-//! Stops the node on SIGTERM or SIGINT.
+//! Reloads the node on SIGHUP, and stops it on SIGTERM or SIGINT.
 
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 use mortarmq_shards::runtime::{Node, NodeError};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
+
+use super::reload::Reloader;
 
 /// How long a clean stop may take. Cutting it short loses nothing that was acknowledged.
 const STOP: Duration = Duration::from_secs(20);
 
-pub struct StopSignals(Signals);
+pub struct NodeSignals(Signals);
 
-impl StopSignals {
+impl NodeSignals {
     pub fn catch() -> Result<Self, NodeError> {
-        let signals = Signals::new([SIGTERM, SIGINT]).map(Self);
+        let signals = Signals::new([SIGHUP, SIGTERM, SIGINT]).map(Self);
         signals.map_err(|error| NodeError::Host(format!("cannot handle signals: {error}")))
     }
 
-    /// Starts a thread that stops the node at the first signal, and ends the process if that takes
-    /// too long.
-    pub fn forward_to(self, node: &Node) {
+    /// Starts a thread that acts on the signals. It ends the process if a stop takes too long.
+    pub fn forward_to(self, node: &Node, reloader: Reloader) {
         let (Self(mut signals), stop) = (self, node.stopper());
         std::thread::spawn(move || {
-            signals.forever().next();
+            signals.forever().take_while(|signal| *signal == SIGHUP).for_each(|_| reloader.reload());
             tracing::info!("draining");
             _ = sd_notify::notify(false, &[sd_notify::NotifyState::Stopping]);
             stop();
