@@ -9,6 +9,7 @@ use super::args::{Dlq, Letters};
 use super::failure::Outcome;
 use super::json::{items, number};
 use super::manage::check_group;
+use super::notices;
 use super::output::{Style, Table, progress, tell};
 use super::scan::{Scan, add_time, warn_if_cut};
 
@@ -17,6 +18,9 @@ const BATCH_MAX: usize = 1000;
 pub async fn run(client: &Client, command: Dlq, style: Style) -> Outcome {
     match command {
         Dlq::List(letters) => {
+            if let Some(group) = &letters.group {
+                notices::unknown_group(client, topic_of(&letters), group).await;
+            }
             let columns = [
                 "partition",
                 "sequence",
@@ -48,16 +52,19 @@ pub async fn run(client: &Client, command: Dlq, style: Style) -> Outcome {
     }
 }
 
+fn topic_of(letters: &Letters) -> &str {
+    letters.topic.strip_suffix(".dlq").unwrap_or(&letters.topic)
+}
+
 async fn scan<'a>(client: &'a Client, letters: &Letters, omit_values: bool) -> Outcome<Scan<'a>> {
     let filters = [("mq-group", &letters.group), ("mq-reason", &letters.reason)];
     let headers: serde_json::Map<_, _> = filters
         .into_iter()
         .filter_map(|(name, value)| Some((name.to_owned(), json!(value.as_ref()?))))
         .collect();
-    let topic = letters.topic.strip_suffix(".dlq").unwrap_or(&letters.topic);
     let request = json!({
         "command": "dlq list",
-        "topic": topic,
+        "topic": topic_of(letters),
         "headers": headers,
         "omit_values": omit_values,
     });
@@ -90,7 +97,7 @@ async fn redrive(
     rate: Option<u32>,
     dry_run: bool,
 ) -> Outcome<Value> {
-    let topic = letters.topic.strip_suffix(".dlq").unwrap_or(&letters.topic);
+    let topic = topic_of(letters);
     let groups =
         client.admin_retrying(&json!({ "command": "groups list", "topic": topic })).await?;
     if let Some(group) = &letters.group {

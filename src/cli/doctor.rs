@@ -8,13 +8,14 @@ use std::time::{Duration, Instant};
 
 use mortarmq_shards::model::Level;
 use mortarmq_shards::runtime::{NodeError, Stamp, host};
+use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, TMPFS_MAGIC, statfs};
 use serde_json::json;
 
 use super::args::ConfigArgs;
 use super::failure::{Failure, Outcome};
 use super::output::Style;
-use crate::auth::Tokens;
-use crate::config::{self, Config, allowed_cpus};
+use crate::auth::Credentials;
+use crate::config::{self, Config, cpu_quota};
 
 const KERNEL_MIN: (u32, u32) = (5, 8);
 const SLOW_SYNC: Duration = Duration::from_millis(5);
@@ -37,9 +38,9 @@ pub fn run(args: &ConfigArgs, style: Style) -> Outcome {
     // The nearest directory that exists is on the file system that data_dir will be on.
     let absolute = std::path::absolute(&config.data_dir).unwrap_or_default();
     let directory = absolute.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
-    let (cores, admin_core) = config.cpus();
+    let credentials = Credentials::read(&config);
     let checks = [
-        ("config", ok_or_fail(secrets(&config))),
+        ("config", ok_or_fail(credentials.as_ref().map(|_| "valid".to_owned()))),
         ("data_dir", ok_or_fail(stamp(&config))),
         ("ports", ports(&config)),
         ("kernel", kernel()),
@@ -62,7 +63,7 @@ pub fn run(args: &ConfigArgs, style: Style) -> Outcome {
                     .map(|()| format!("works in {}", directory.display())),
             ),
         ),
-        ("cores", layout(&cores, admin_core)),
+        ("cores", layout(&config)),
         (
             "sync_latency",
             sync_latency(directory).unwrap_or_else(|error| {
@@ -70,6 +71,8 @@ pub fn run(args: &ConfigArgs, style: Style) -> Outcome {
             }),
         ),
         ("level", level(&config)),
+        ("certificate", certificate(credentials.ok())),
+        ("file_system", file_system(directory)),
     ];
     report(&checks, style)
 }
@@ -101,10 +104,28 @@ fn report(checks: &[(&str, Check)], style: Style) -> Outcome {
     }
 }
 
-fn secrets(config: &Config) -> Result<String, String> {
-    config.tokens_file.as_deref().map(Tokens::load).transpose()?;
-    crate::auth::tls::load(config)?;
-    Ok("valid".to_owned())
+fn certificate(credentials: Option<Credentials>) -> Check {
+    let Some(credentials) = credentials else {
+        return ("warn", "cannot tell; fix config first".to_owned());
+    };
+    match credentials.certificate {
+        None => ("ok", "none, so nothing is encrypted".to_owned()),
+        Some(own) if let Some(objection) = &own.objection => ("fail", objection.clone()),
+        Some(own) if own.expires_soon() => {
+            ("warn", format!("it expires at {}; renew it, and reload", own.expires))
+        }
+        Some(own) => ("ok", format!("valid until {}", own.expires)),
+    }
+}
+
+fn file_system(directory: &Path) -> Check {
+    let lost = |name| format!("data_dir is on {name}, and goes with it; mount a volume or a disk");
+    match statfs(directory).map(|found| found.filesystem_type()) {
+        Ok(OVERLAYFS_SUPER_MAGIC) => ("warn", lost("a container's overlayfs")),
+        Ok(TMPFS_MAGIC) => ("warn", lost("tmpfs, in memory")),
+        Ok(_) => ("ok", "neither overlayfs nor tmpfs".to_owned()),
+        Err(error) => ("warn", format!("cannot tell: {error}; check data_dir's permissions")),
+    }
 }
 
 fn stamp(config: &Config) -> Result<String, NodeError> {
@@ -167,7 +188,9 @@ fn descriptors(config: &Config) -> Check {
     }
 }
 
-fn layout(cores: &[usize], admin_core: usize) -> Check {
+fn layout(config: &Config) -> Check {
+    let (cores, admin_core) = config.cpus();
+    let shards = crate::node::descriptors(config).map_or(cores.len(), |(_, count)| count.into());
     let physical = |cpu: &usize| {
         std::fs::read_to_string(format!(
             "/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
@@ -178,6 +201,14 @@ fn layout(cores: &[usize], admin_core: usize) -> Check {
         cores.iter().map(|cpu| physical(cpu).unwrap_or(cpu.to_string())).collect();
     let detail = format!("shards on CPUs {cores:?}, the admin core on CPU {admin_core}");
     match (cores.contains(&admin_core), distinct.len() < cores.len()) {
+        _ if shards < cores.len() => {
+            let idle = cores.len() - shards;
+            ("warn", format!("{detail}, but {shards} shards leave {idle} of those cores idle; list fewer in `cores`"))
+        }
+        _ if cpu_quota() < cores.len() => {
+            let quota = cpu_quota();
+            ("warn", format!("{detail}, but the CPU quota is {quota}; raise it, or list fewer in `cores`"))
+        }
         (true, _) => {
             ("warn", format!("{detail}, which it shares; with 4 or more CPUs it gets its own"))
         }

@@ -10,7 +10,7 @@ use super::json::{items, number};
 use super::manage::check_group;
 use super::output::Style;
 use super::scan::{Scan, add_time, at_sequence};
-use super::units::{Point, show_time};
+use super::times::{Point, show_time};
 
 pub async fn run(client: &Client, args: Explain, style: Style) -> Outcome {
     let request = json!({ "command": "peek", "topic": args.topic, "omit_values": true });

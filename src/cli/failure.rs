@@ -17,6 +17,9 @@ pub enum Failure {
     Output(#[from] io::Error),
     #[error("{0}")]
     Failed(String),
+    /// With the number of the signal.
+    #[error("stopped by a signal")]
+    Interrupted(u8),
 }
 
 pub type Outcome<T = ()> = Result<T, Failure>;
@@ -26,6 +29,7 @@ impl Failure {
         match self {
             Self::Output(_) | Self::Failed(_) => 1,
             Self::Usage(_) => 2,
+            Self::Interrupted(signal) => 128 + signal,
             Self::Client(client::Error::Unreachable(_) | client::Error::Protocol(_)) => 3,
             Self::Client(_) | Self::Refused(_) => 4,
         }

@@ -1,45 +1,11 @@
-//! The small commands that need no broker: tokens, completions and the manual page.
+//! The small commands that need no broker: completions and the manual page.
 
 use std::io::Write;
 
 use clap::CommandFactory;
-use serde_json::json;
 
-use super::args::{Cli, EXAMPLES, Tokens};
-use super::failure::{Failure, Outcome};
-use super::output::{Style, tell};
-use crate::auth::{Token, TokensFile, digest};
-
-pub fn tokens(Tokens::New { name, publish, consume, admin }: Tokens, style: Style) -> Outcome {
-    if publish.is_empty() && consume.is_empty() && admin.is_empty() {
-        return Err(Failure::Usage(
-            "a token with no grant can do nothing; add --publish, --consume or --admin".to_owned(),
-        ));
-    }
-    if [&publish, &consume, &admin]
-        .into_iter()
-        .flatten()
-        .any(|prefix| prefix.contains(['*', '>', '#', '+']))
-    {
-        return Err(Failure::Usage(
-            "a grant is a plain prefix, with no wildcard; '' covers every topic".to_owned(),
-        ));
-    }
-    let mut random = [0; 32];
-    getrandom::fill(&mut random)
-        .map_err(|error| Failure::Failed(format!("no random bytes: {error}")))?;
-    let secret = format!("mq_{}", hex::encode(random));
-    let token =
-        Token { name, sha256: hex::encode(digest(secret.as_bytes())), publish, consume, admin };
-    let entry =
-        toml::to_string(&TokensFile { tokens: vec![token] }).expect("plain data always encodes");
-    if style == Style::Json {
-        return Ok(writeln!(std::io::stdout(), "{}", json!({ "token": secret, "entry": entry }))?);
-    }
-    writeln!(std::io::stdout(), "\n{}", entry.trim_end())?;
-    tell(&format!("The token, which is shown only now: {secret}"));
-    Ok(())
-}
+use super::args::{Cli, EXAMPLES};
+use super::failure::Outcome;
 
 pub fn completions(shell: clap_complete::Shell) -> Outcome {
     let mut script = Vec::new();

@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use super::args::{From, GroupRef, Groups, Leader, Topics};
 use super::failure::Outcome;
 use super::json::items;
-use super::output::Style;
+use super::output::{Style, tell};
+use super::{describe, notices};
 use super::units::Setting;
 
 const RULES: &[&str] = &["lease_ms", "max_attempts", "backoff_ms", "ordered", "paused"];
@@ -18,13 +19,15 @@ pub struct Call {
     /// The field of the answer that holds its rows, unless it is one row itself.
     list: Option<&'static str>,
     columns: &'static [&'static str],
+    /// Columns that only a terminal shows, after the others.
+    extra: &'static [&'static str],
     /// Whether doing it twice does no harm.
     repeatable: bool,
 }
 
 impl Call {
     fn new(command: Value, columns: &'static [&'static str]) -> Self {
-        Self { command, list: None, columns, repeatable: true }
+        Self { command, list: None, columns, extra: &[], repeatable: true }
     }
 
     fn once(self) -> Self {
@@ -60,7 +63,8 @@ impl Call {
         }
         let answer = answer?;
         let rows = self.list.map_or(std::slice::from_ref(&answer), |list| items(&answer[list]));
-        Ok(style.print(&answer, rows, self.columns)?)
+        let extra = if style == Style::Aligned { self.extra } else { &[] };
+        Ok(style.print(&answer, rows, &[self.columns, extra].concat())?)
     }
 }
 
@@ -71,18 +75,28 @@ pub async fn check_group(client: &Client, topic: &str, group: &str) -> Outcome {
     Ok(())
 }
 
-pub fn topics(command: Topics) -> Call {
+pub async fn topics(client: &Client, command: Topics, style: Style) -> Outcome {
     let named = |verb: &str, name| json!({ "command": format!("topics {verb}"), "topic": name });
-    match command {
+    let call = match command {
         Topics::Create { name, partitions } => Call::new(
             json!({ "command": "topics create", "topic": name, "partitions": partitions }),
             &["result", "topic_id"],
         ),
-        Topics::Delete { name } => Call::new(named("delete", name), &["result"]).once(),
-        Topics::Purge { name } => Call::new(named("purge", name), &["purged"]).once(),
+        Topics::Describe { name } => return describe::run(client, &name, style).await,
+ Topics::Delete { name, confirm } => {
+ let question = format!("Delete {name}, with its messages, dead letters and groups?");
+ notices::confirm(confirm, &question)?;
+ Call::new(named("delete", name), &["result"]).once() }
+        Topics::Purge { name, confirm } => {
+ notices::confirm(confirm, &format!("Remove every message of {name}?"))?;
+ Call::new(named("purge", name), &["purged"]).once() }
         Topics::Salvage { name } => Call::new(named("salvage", name), &["given_up"]),
-        Topics::Configure { name, retention, max_age, max_bytes } => {
-            Call::new(named("configure", name), &["retention_ms", "max_age_ms", "max_bytes"])
+        Topics::Configure { name, retention, max_age, max_bytes, when_full } => {
+ let mut command = named("configure", name);
+ // An older broker does not know the field.
+ when_full.into_iter().for_each(|word| command["when_full"] = json!(word.to_lowercase()));
+ let call = Call::new(command, &["retention_ms", "max_age_ms", "max_bytes"]);
+ Call { extra: &["when_full"], ..call }
                 .setting([
                     ("retention_ms", retention),
                     ("max_age_ms", max_age),
@@ -94,10 +108,11 @@ pub fn topics(command: Topics) -> Call {
             &["name", "partitions", "state", "created_epoch"],
         )
         .listing("topics"),
-    }
+    };
+    call.run(client, style).await
 }
 
-pub fn groups(command: Groups) -> Call {
+pub async fn groups(client: &Client, command: Groups, style: Style) -> Outcome {
     let named = |verb: &str, GroupRef { group, topic }| {
         json!({
             "command": format!("groups {verb}"),
@@ -105,8 +120,11 @@ pub fn groups(command: Groups) -> Call {
             "topic": topic,
         })
     };
-    match command {
+    let mut warning = None;
+    let call = match command {
         Groups::Create { group, from } => {
+            let new = notices::new_group(client, &group.topic, &group.group, from).await;
+            warning = new.and_then(|new| new.skips);
             let mut command = named("create", group);
             command["from"] =
                 json!(if matches!(from, From::Latest) { "latest" } else { "earliest" });
@@ -126,10 +144,14 @@ pub fn groups(command: Groups) -> Call {
             )
             .listing("partitions")
         }
-        Groups::Delete(group) => Call::new(named("delete", group), &["result"]).once(),
+        Groups::Delete { group, confirm } => {
+ let question = format!("Delete {}, and its place in {}?", group.group, group.topic);
+ notices::confirm(confirm, &question)?;
+ Call::new(named("delete", group), &["result"]).once() }
         Groups::Pause(group) => Call::new(named("pause", group), RULES),
         Groups::Resume(group) => Call::new(named("resume", group), RULES),
         Groups::Seek { group, to, partition, dry_run } => {
+            notices::beyond_retention(client, &group.topic, partition, to).await;
             let mut command = named("seek", group);
             (command["to"], command["partition"], command["dry_run"]) =
                 (to.json(), json!(partition), json!(dry_run));
@@ -144,7 +166,15 @@ pub fn groups(command: Groups) -> Call {
                 ("backoff_ms", backoff),
             ])
         }
-    }
+    };
+    call.run(client, style).await?;
+    warning.as_deref().into_iter().for_each(tell);
+    Ok(())
+}
+
+pub fn connections() -> Call {
+    let columns = &["address", "protocol", "token", "age_s", "received_bytes", "sent_bytes"];
+    Call::new(json!({ "command": "connections list" }), columns).listing("connections")
 }
 
 pub fn leader(command: Leader) -> Call {

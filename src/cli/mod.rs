@@ -1,24 +1,30 @@
 //! The command line. Commands that talk to a broker use the wire protocol alone.
 //!
-//! A new command needs a variant in `args.rs` and an arm here. One that is a single ADMIN command
+//! A new command needs a variant in `args/` and an arm here. One that is a single ADMIN command
 //! and a table needs only an arm in `manage.rs` besides its variant.
 
 mod args;
 mod cluster;
 mod connect;
+mod describe;
 mod dlq;
 mod doctor;
 mod explain;
 mod failure;
 mod inspect;
 mod json;
+mod lines;
 mod local;
 mod manage;
+mod notices;
 mod output;
 mod peek;
 mod publish;
 mod scan;
+mod stop_signals;
 mod subscribe;
+mod times;
+mod tokens;
 mod top;
 mod units;
 
@@ -45,7 +51,7 @@ pub fn main() -> ExitCode {
         }
         Command::Doctor(config) => doctor::run(&config, style),
         Command::Inspect(command) => inspect::run(command, style),
-        Command::Tokens(command) => local::tokens(command, style),
+        Command::Tokens(command) => tokens::run(command, style),
         Command::Completions { shell } => local::completions(shell),
         Command::Man => local::man(),
         Command::Remote(command) => tokio::runtime::Builder::new_current_thread()
@@ -77,11 +83,12 @@ async fn remote(command: Remote, global: &Global, style: Style) -> Outcome {
     match command {
         Remote::Publish(args) => publish::run(client, args, style).await,
         Remote::Subscribe(args) => subscribe::run(client, args, style).await,
-        Remote::Topics(command) => manage::topics(command).run(client, style).await,
-        Remote::Groups(command) => manage::groups(command).run(client, style).await,
+        Remote::Topics(command) => manage::topics(client, command, style).await,
+        Remote::Groups(command) => manage::groups(client, command, style).await,
         Remote::Leader(command) => manage::leader(command).run(client, style).await,
         Remote::Cluster(command) => cluster::run(client, command, global, style).await,
         Remote::Broker(args::Broker::Status) => manage::status().run(client, style).await,
+        Remote::Connections(args::Connections::List) => manage::connections().run(client, style).await,
         Remote::Peek(args) => peek::run(client, args, style).await,
         Remote::Explain(args) => explain::run(client, args, style).await,
         Remote::Dlq(command) => dlq::run(client, command, style).await,

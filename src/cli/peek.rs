@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::args::Peek;
 use super::failure::{Failure, Outcome};
+use super::notices;
 use super::output::{Style, Table};
 use super::scan::{Scan, add_time, at_sequence, warn_if_cut};
 
@@ -27,6 +28,9 @@ pub async fn run(client: &Client, args: Peek, style: Style) -> Outcome {
         }
         return Ok(print(messages)?);
     }
+    if let Some(from) = args.selection.from {
+ notices::beyond_retention(client, &args.topic, args.selection.partition, from).await;
+ }
     let (mut scan, mut left) =
         (Scan::new(client, request, &args.selection).await?, args.count.unwrap_or(u64::MAX));
     while left > 0 {

@@ -12,15 +12,21 @@ use tokio::io::AsyncReadExt;
 
 use super::args::Publish;
 use super::failure::{Failure, Outcome};
+use super::lines::Lines;
 use super::output::{Style, progress, tell};
+use super::stop_signals::StopSignals;
 
 struct Publisher<'a> {
     producer: Producer,
     args: &'a Publish,
     headers: HeadersBuf,
-    pending: VecDeque<PendingReceipt>,
+    lines: Lines,
+    /// The messages that are sent and not yet answered, each with the number of its line.
+    pending: VecDeque<(u64, PendingReceipt)>,
     stored: u64,
-    sent: u64,
+    /// The numbers of the last line that is stored, and of the last that is sent.
+    stored_line: u64,
+    sent_line: u64,
     last: Option<Receipt>,
 }
 
@@ -37,18 +43,24 @@ pub async fn run(client: &Client, args: Publish, style: Style) -> Outcome {
         headers,
         pending: VecDeque::new(),
         stored: 0,
-        sent: 0,
+        stored_line: 0,
+ sent_line: 0,
+ lines: Lines::new(args.crlf, args.skip_empty),
         last: None,
     };
     let single = file.as_deref().or(args.value.as_deref().map(OsStrExt::as_bytes));
-    let sent = match single {
-        Some(value) => publisher.send(value).await,
-        None => publisher.send_lines().await,
+    let mut signals = StopSignals::catch()?;
+    let sending = async {
+        match single {
+            Some(value) => publisher.send(value).await,
+            None => publisher.send_lines().await,
+        }
     };
-    // Wait for the lines before a bad one too, so that the count of stored lines is right.
-    if let Err(failure) = publisher.collect(true).await.and(sent) {
+    let sent = unless_stopped(&mut signals, sending).await;
+    // Wait for the lines before a bad one or a signal too, so that the count of stored lines is right.
+    if let Err(failure) = unless_stopped(&mut signals, publisher.collect(true)).await.and(sent) {
         if single.is_none() {
-            let Publisher { stored, sent, .. } = publisher;
+            let Publisher { stored_line: stored, sent_line: sent, .. } = publisher;
             let doubt = (sent > stored).then(|| format!(", and some up to line {sent} may be"));
             tell(&format!("the first {stored} lines are stored{}", doubt.unwrap_or_default()));
         }
@@ -62,6 +74,15 @@ pub async fn run(client: &Client, args: Publish, style: Style) -> Outcome {
         None => (json!({ "published": publisher.stored }), &["published"][..]),
     };
     Ok(style.print(&row, std::slice::from_ref(&row), columns)?)
+}
+
+/// A signal comes first: Ctrl-C also ends the program that feeds a pipe, maybe inside a line.
+async fn unless_stopped(signals: &mut StopSignals, work: impl Future<Output = Outcome>) -> Outcome {
+    tokio::select! {
+        biased;
+        signal = signals.next() => Err(Failure::Interrupted(signal)),
+        outcome = work => outcome,
+    }
 }
 
 fn read_file(path: &std::path::Path) -> Outcome<Vec<u8>> {
@@ -80,16 +101,20 @@ impl Publisher<'_> {
         });
         let (key, value) =
             split.unwrap_or((self.args.key.as_deref().map_or(&[], OsStrExt::as_bytes), text));
-        let number = self.sent + 1;
+        let number = self.lines.count().max(1);
         let sent = self
             .producer
             .send(Message::new(value).key(key).headers(self.headers.as_headers()))
             .await;
-        self.pending.push_back(
-            sent.map_err(|error| Failure::Refused(format!("message {number}: {error}")))?,
-        );
-        self.sent = number;
+        let receipt = sent.map_err(|error| Failure::Refused(format!("message {number}: {error}")))?;
+        self.pending.push_back((number, receipt));
+        self.sent_line = number;
         Ok(())
+    }
+
+    async fn send_line(&mut self, line: &[u8]) -> Outcome {
+        let Some(value) = self.lines.value_of(line) else { return Ok(()) };
+        self.send(value).await
     }
 
     async fn send_lines(&mut self) -> Outcome {
@@ -102,7 +127,7 @@ impl Publisher<'_> {
                 // A refusal must end the command even while the input is silent.
                 tokio::select! {
                     read = input.read_buf(&mut buffer) => break read,
-                    receipt = async { self.pending.front_mut()?.await.into() }, if !self.pending.is_empty() => {
+                    receipt = async { (&mut self.pending.front_mut()?.1).await.into() }, if !self.pending.is_empty() => {
                         Option::into_iter(receipt).try_for_each(|receipt| self.take(receipt))?;
                         self.collect(false).await?;
                         bar.set_position(self.stored);
@@ -113,32 +138,32 @@ impl Publisher<'_> {
                 .map_err(|error| Failure::Failed(format!("cannot read standard input: {error}")))?
                 == 0
             {
-                return if buffer.is_empty() { Ok(()) } else { self.send(&buffer).await };
+                return if buffer.is_empty() { Ok(()) } else { self.send_line(&buffer).await };
             }
             if let Some(end) =
                 buffer[seen..].iter().rposition(|byte| *byte == b'\n').map(|at| seen + at)
             {
                 for line in buffer[..end].split(|byte| *byte == b'\n') {
-                    self.send(line).await?;
+                    self.send_line(line).await?;
                 }
                 buffer.drain(..=end);
             } else if buffer.len() > MAX_VALUE_BYTES + 2 * MAX_KEY_BYTES {
-                return self.send(&buffer).await;
+                return self.send_line(&buffer).await;
             }
             self.collect(false).await?;
         }
     }
 
     fn take(&mut self, receipt: Result<Receipt, mortarmq::client::Error>) -> Outcome {
-        self.pending.pop_front();
+        let (line, _) = self.pending.pop_front().expect("the receipt is the oldest one");
         self.last = Some(receipt.inspect_err(|_| self.pending.clear())?);
-        self.stored += 1;
+        (self.stored, self.stored_line) = (self.stored + 1, line);
         Ok(())
     }
 
     /// Takes the receipts that have come, or `all` of them.
     async fn collect(&mut self, all: bool) -> Outcome {
-        while let Some(oldest) = self.pending.front_mut() {
+        while let Some((_, oldest)) = self.pending.front_mut() {
             let Some(receipt) = (if all { Some(oldest.await) } else { poll_once(oldest).await })
             else {
                 break;

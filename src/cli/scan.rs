@@ -10,7 +10,7 @@ use super::args::Selection;
 use super::failure::{Failure, Outcome};
 use super::json::{items, number};
 use super::output::tell;
-use super::units::{Point, show_time};
+use super::times::{Point, show_time};
 
 /// A walk over some partitions, a page at a time.
 pub struct Scan<'a> {

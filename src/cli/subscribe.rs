@@ -6,11 +6,14 @@ use std::time::{Duration, UNIX_EPOCH};
 use mortarmq::client::{Client, Consumer, ConsumerOptions, Delivery};
 use mortarmq::protocol::Start;
 use serde_json::json;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
 use super::args::{From, Subscribe};
 use super::failure::Outcome;
+use super::notices::{self, NewGroup};
 use super::output::{Style, tell};
+use super::stop_signals::StopSignals;
 use crate::commands::message_json::Rendered;
 
 const WINDOW: u64 = 4096;
@@ -22,15 +25,18 @@ pub async fn run(client: &Client, args: Subscribe, style: Style) -> Outcome {
     let start = if matches!(args.from, From::Latest) { Start::Latest } else { Start::Earliest };
     let window = args.count.map_or(WINDOW, |count| count.clamp(1, WINDOW)) as u16;
     let options = ConsumerOptions::new().start(start).window(window).window_bytes(WINDOW_BYTES);
+    let new = notices::new_group(client, &args.topic, &args.group, args.from).await;
     let mut consumer = client.consumer(&args.topic, &args.group, options).await?;
+    if let Some(NewGroup { created, skips }) = new {
+        [created].into_iter().chain(skips).for_each(|line| tell(&line));
+    }
     let printed = print(&mut consumer, &args, style).await;
     let closed = consumer.close().await;
     printed.and(closed.map_err(Into::into))
 }
 
 async fn print(consumer: &mut Consumer, args: &Subscribe, style: Style) -> Outcome {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let (mut signals, mut reader_gone) = (StopSignals::catch()?, std::pin::pin!(reader_gone()));
     let mut left = args.count.unwrap_or(u64::MAX);
     while left > 0 {
         let first = match consumer.try_next() {
@@ -40,8 +46,8 @@ async fn print(consumer: &mut Consumer, args: &Subscribe, style: Style) -> Outco
                     let Some(delivery) = delivery? else { break };
                     delivery
                 }
-                _ = interrupt.recv() => break,
-                _ = terminate.recv() => break,
+                _ = signals.next() => break,
+                () = &mut reader_gone => break,
             },
         };
         let (mut text, mut batch, mut next) = (Vec::new(), Vec::new(), Some(first));
@@ -60,8 +66,7 @@ async fn print(consumer: &mut Consumer, args: &Subscribe, style: Style) -> Outco
             tokio::select! {
                 written = &mut written => break written.map_err(std::io::Error::other)??,
                 () = tokio::time::sleep(Duration::from_millis(250)) => batch.iter().for_each(Delivery::progress),
-                _ = interrupt.recv() => return Ok(()),
-                _ = terminate.recv() => return Ok(()),
+                _ = signals.next() => return Ok(()),
             }
         }
         // ACKs that were lost in an earlier failover only deserve a warning: their messages are
@@ -72,6 +77,17 @@ async fn print(consumer: &mut Consumer, args: &Subscribe, style: Style) -> Outco
         batch.into_iter().for_each(Delivery::ack);
     }
     Ok(())
+}
+
+/// Returns once standard output is a pipe that nobody reads any more. Otherwise only the next
+/// message would show that.
+async fn reader_gone() {
+    // A file cannot be watched, and has no reader to lose.
+    let watched = AsyncFd::with_interest(std::io::stdout(), Interest::ERROR);
+    match watched {
+        Ok(output) if output.ready(Interest::ERROR).await.is_ok() => {}
+        _ => std::future::pending().await,
+    }
 }
 
 fn format(delivery: &Delivery, style: Style, text: &mut Vec<u8>) {

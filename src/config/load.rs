@@ -1,7 +1,7 @@
 //! Builds a configuration from a file and overrides. An error names the line and the key at fault.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use toml::{Spanned, Value};
 
@@ -11,17 +11,17 @@ use super::{checks, text};
 
 /// Reads the file, if any, and then each `KEY=VALUE`. The error is ready to be shown.
 pub fn load(file: Option<&Path>, overrides: &[String]) -> Result<Config, String> {
-    let mut loader = Loader::default();
-    if let Some(file) = file {
-        loader.read(&text::read(file)?, &file.display().to_string())?;
-    }
-    overrides.iter().try_for_each(|pair| loader.set_override(pair))?;
-    let Loader { mut config, places } = loader;
+    let Loader { mut config, places } = Loader::new(file, overrides)?;
     checks::check(&mut config).map_err(|(key, problem)| match places.get(key) {
         Some(place) => format!("{place}: {key}: {problem}"),
         None => format!("{key}: {problem}"),
     })?;
     Ok(config)
+}
+
+/// The `tokens_file` of a configuration, which need not fit this host.
+pub fn tokens_file(file: Option<&Path>, overrides: &[String]) -> Result<Option<PathBuf>, String> {
+    Ok(Loader::new(file, overrides)?.config.tokens_file)
 }
 
 #[derive(Default)]
@@ -32,6 +32,15 @@ struct Loader {
 }
 
 impl Loader {
+    fn new(file: Option<&Path>, overrides: &[String]) -> Result<Self, String> {
+        let mut loader = Self::default();
+        if let Some(file) = file {
+            loader.read(&text::read(file)?, &file.display().to_string())?;
+        }
+        overrides.iter().try_for_each(|pair| loader.set_override(pair))?;
+        Ok(loader)
+    }
+
     fn set_override(&mut self, pair: &str) -> Result<(), String> {
         let (key, text) =
             pair.split_once('=').ok_or("--set takes KEY=VALUE, such as --set data_dir=/srv/mq")?;

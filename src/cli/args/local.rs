@@ -1,0 +1,84 @@
+//! The arguments of the commands that work on this host's files.
+
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+
+use crate::cli::units;
+
+#[derive(Args)]
+pub struct ConfigArgs {
+    /// TOML configuration; without one, a single durable node on the defaults
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Override one configuration key; may be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub set: Vec<String>,
+}
+
+#[derive(Subcommand)]
+pub enum Inspect {
+    /// Read and check every retained message; exit 1 on damage
+    Verify {
+        /// The directory of a node that is stopped
+        data_dir: PathBuf,
+    },
+    /// Print every retained message; exit 1 on damage
+    Dump {
+        /// The directory of a node that is stopped
+        data_dir: PathBuf,
+        /// Only this topic
+        #[arg(long)]
+        topic: Option<String>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum Tokens {
+    /// Print an entry for tokens_file, and the token itself on standard error
+    #[command(
+        after_help = "Example: mortarmq tokens new billing --consume orders >> tokens.toml\n\nA \
+                      PREFIX of '' covers every topic."
+    )]
+    New(NewToken),
+    /// List the tokens of a file, with their grants and quotas
+    List(TokensSource),
+    /// Remove every token of a name from a file; a node follows when it is reloaded
+    Revoke {
+        /// Its name in tokens_file
+        name: String,
+        #[command(flatten)]
+        source: TokensSource,
+    },
+}
+
+#[derive(Args)]
+pub struct NewToken {
+    /// Its name in tokens_file
+    pub name: String,
+    /// May publish to topics that start with this; may be repeated
+    #[arg(long, value_name = "PREFIX")]
+    pub publish: Vec<String>,
+    /// May consume them
+    #[arg(long, value_name = "PREFIX")]
+    pub consume: Vec<String>,
+    /// May create, change and delete them
+    #[arg(long, value_name = "PREFIX")]
+    pub admin: Vec<String>,
+    /// Slow its publishes to this much a second, on each node
+    #[arg(long, value_name = "SIZE", value_parser = units::rate)]
+    pub publish_rate: Option<u64>,
+    /// Refuse its connections beyond this many, on each node
+    #[arg(long, value_name = "N")]
+    pub max_connections: Option<NonZeroU32>,
+}
+
+#[derive(Args)]
+pub struct TokensSource {
+    /// The tokens file; by default, that of --config, or of the packaged configuration
+    #[arg(long, visible_alias = "tokens-file", conflicts_with_all = ["config", "set"])]
+    pub file: Option<PathBuf>,
+    #[command(flatten)]
+    pub node: ConfigArgs,
+}

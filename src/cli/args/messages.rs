@@ -1,0 +1,149 @@
+//! The arguments of the commands that publish, consume and look at messages.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Subcommand, ValueEnum};
+
+use crate::cli::times::{self, Point};
+use crate::cli::units;
+
+#[derive(Args)]
+pub struct Publish {
+    /// The topic
+    pub topic: String,
+    /// The one message's value
+    #[arg(conflicts_with = "file")]
+    pub value: Option<OsString>,
+    /// The key of every message
+    #[arg(long, conflicts_with = "key_separator")]
+    pub key: Option<OsString>,
+    /// A header for every message; may be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = units::header)]
+    pub header: Vec<(String, String)>,
+    /// Publish this whole file as one message
+    #[arg(long, conflicts_with = "key_separator")]
+    pub file: Option<PathBuf>,
+    /// What comes before the first S in a message is its key; `\t` stands for a tab
+    #[arg(long, value_name = "S", value_parser = units::separator)]
+    pub key_separator: Option<String>,
+    /// Read Windows text: drop the CR that ends a line, and a byte-order mark at the start
+    #[arg(long, conflicts_with_all = ["value", "file"])]
+    pub crlf: bool,
+    /// Publish nothing for an empty line
+    #[arg(long, conflicts_with_all = ["value", "file"])]
+    pub skip_empty: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum From {
+    Earliest,
+    Latest,
+}
+
+#[derive(Args)]
+pub struct Subscribe {
+    /// The topic
+    pub topic: String,
+    /// The consumer group
+    #[arg(long)]
+    pub group: String,
+    /// Stop after this many messages
+    #[arg(long)]
+    pub count: Option<u64>,
+    /// Where the group starts, if it is new
+    #[arg(long, default_value = "earliest", ignore_case = true)]
+    pub from: From,
+    /// Stop once no message has come for this long
+    #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+    pub idle_exit: Option<Duration>,
+}
+
+/// Which stored messages to look at.
+#[derive(Args, Default)]
+pub struct Selection {
+    /// Only this partition
+    #[arg(long)]
+    pub partition: Option<u16>,
+    /// Only messages with this key
+    #[arg(long)]
+    pub key: Option<OsString>,
+    /// Start at earliest, latest, a sequence, an RFC 3339 time, or a duration ago
+    #[arg(long, visible_alias = "since")]
+    #[arg(value_name = "POINT", allow_hyphen_values = true, value_parser = times::point)]
+    pub from: Option<Point>,
+    /// Stop at an RFC 3339 time, or a duration ago
+    #[arg(long, value_name = "TIME", value_parser = times::time)]
+    pub until: Option<u64>,
+}
+
+#[derive(Args)]
+pub struct Peek {
+    /// The topic
+    pub topic: String,
+    #[command(flatten)]
+    pub selection: Selection,
+    /// Only the message at this sequence
+    #[arg(long, conflicts_with_all = ["from", "follow"])]
+    pub sequence: Option<u64>,
+    /// Stop after this many messages
+    #[arg(long)]
+    pub count: Option<u64>,
+    /// Wait for more
+    #[arg(long, conflicts_with = "until")]
+    pub follow: bool,
+}
+
+#[derive(Args)]
+pub struct Explain {
+    /// The topic
+    pub topic: String,
+    /// The message at this sequence, in each partition or in --partition
+    #[arg(long, conflicts_with = "key")]
+    pub sequence: Option<u64>,
+    /// Every stored message with this key
+    #[arg(long)]
+    pub key: Option<OsString>,
+    /// Only this partition
+    #[arg(long)]
+    pub partition: Option<u16>,
+    /// Only this group
+    #[arg(long)]
+    pub group: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Letters {
+    /// The topic, not its dead-letter topic
+    pub topic: String,
+    /// Only what this group failed
+    #[arg(long)]
+    pub group: Option<String>,
+    /// Only what failed for this reason
+    #[arg(long, value_parser = ["nack", "terminal", "poison", "lease", "disconnect"])]
+    pub reason: Option<String>,
+    #[command(flatten)]
+    pub selection: Selection,
+}
+
+#[derive(Subcommand)]
+pub enum Dlq {
+    /// List dead letters
+    List(Letters),
+    /// Send dead letters again, each only to the group that failed it
+    #[command(
+        after_help = "Example: mortarmq dlq redrive orders --group billing --since 1h --rate 200"
+    )]
+    Redrive {
+        #[command(flatten)]
+        letters: Letters,
+        /// The most messages a second
+        #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+        rate: Option<u32>,
+        /// Only count them
+        #[arg(long)]
+        dry_run: bool,
+    },
+}
+

@@ -1,0 +1,149 @@
+//! The command line's grammar and help.
+
+mod local;
+mod manage;
+mod messages;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+
+pub use self::local::{ConfigArgs, Inspect, NewToken, Tokens, TokensSource};
+pub use self::manage::{Broker, Cluster, Confirm, Connections, GroupRef, Groups, Leader, Topics};
+pub use self::messages::{Dlq, Explain, From, Letters, Peek, Publish, Selection, Subscribe};
+use super::units;
+
+pub const EXAMPLES: &str = "\
+Examples:
+  mortarmq serve
+  mortarmq topics create orders --partitions 8
+  mortarmq pub orders 'charge 17' --key order-17
+  mortarmq sub orders --group billing --idle-exit 2s
+  mortarmq explain orders --key order-17
+
+Exit codes: 0 done, 1 failed, 2 bad arguments, 3 unreachable, 4 refused.";
+
+/// A message broker that syncs before it acknowledges.
+#[derive(Parser)]
+#[command(name = "mortarmq", version, after_help = EXAMPLES, max_term_width = 100)]
+pub struct Cli {
+    #[command(flatten)]
+    pub global: Global,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Connection and output")]
+pub struct Global {
+    /// The broker, or several nodes of a cluster
+    #[arg(long, global = true, env = "MORTARMQ_SERVER", default_value = "127.0.0.1:7188")]
+    #[arg(value_name = "HOST:PORT[,...]", value_parser = units::servers)]
+    pub server: String,
+    /// The secret to authenticate with
+    #[arg(long, global = true, env = "MORTARMQ_TOKEN", hide_env_values = true)]
+    pub token: Option<String>,
+    /// Use TLS, trusting the system's certificate authorities
+    #[arg(long, global = true, env = "MORTARMQ_TLS")]
+    #[arg(value_parser = clap::builder::FalseyValueParser::new())]
+    pub tls: bool,
+    /// Use TLS, trusting only the certificates in this PEM file
+    #[arg(long, global = true, env = "MORTARMQ_TLS_CA", value_name = "FILE")]
+    pub tls_ca: Option<PathBuf>,
+    /// How long to retry through a restart, a failover or a full disk
+    #[arg(long, global = true)]
+    #[arg(value_name = "DURATION", default_value = "10s", value_parser = units::duration)]
+    pub retry_for: Duration,
+    /// Print JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a broker
+    #[command(after_help = "Example: mortarmq serve --config /etc/mortarmq/mortarmq.toml --set \
+                      log_level=debug")]
+    Serve {
+        #[command(flatten)]
+        config: ConfigArgs,
+        /// Give up the log entries that are damaged here and that no peer can supply
+        #[arg(long)]
+        salvage: bool,
+    },
+    /// Check a configuration and this host, and name each fix
+    Doctor(ConfigArgs),
+    /// Check or list what a stopped node has stored
+    #[command(subcommand)]
+    Inspect(Inspect),
+    /// Make, list and revoke client tokens
+    #[command(subcommand)]
+    Tokens(Tokens),
+    /// Print a shell's completions
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Print the manual page, in roff
+    Man,
+    #[command(flatten)]
+    Remote(Remote),
+}
+
+/// The commands that talk to a broker.
+#[derive(Subcommand)]
+pub enum Remote {
+    /// Publish a value, a file, or each line of standard input
+    #[command(
+        name = "pub",
+        after_help = "Example: mortarmq pub orders --key-separator : < orders.txt"
+    )]
+    Publish(Publish),
+    /// Print a group's messages, one value a line, and acknowledge them
+    #[command(
+        name = "sub",
+        after_help = "Example: mortarmq sub orders --group billing --count 10 --json"
+    )]
+    Subscribe(Subscribe),
+    /// Create, change and list topics
+    #[command(subcommand)]
+    Topics(Topics),
+    /// Inspect and manage consumer groups
+    #[command(subcommand)]
+    Groups(Groups),
+    /// Print stored messages, with no group and no effect
+    #[command(after_help = "Example: mortarmq peek orders --key order-17 --since 10m")]
+    Peek(Peek),
+    /// Say what became of a message, or what holds a group back
+    #[command(
+        after_help = "Examples:\n  mortarmq explain orders --key order-17\n  mortarmq explain \
+                      orders --group billing"
+    )]
+    Explain(Explain),
+    /// List and redrive dead letters
+    #[command(subcommand)]
+    Dlq(Dlq),
+    /// Show or move the leadership
+    #[command(subcommand)]
+    Leader(Leader),
+    /// Show the members, or raise the level
+    #[command(subcommand)]
+    Cluster(Cluster),
+    /// Ask one node about itself
+    #[command(subcommand)]
+    Broker(Broker),
+    /// Show one node's clients
+    #[command(subcommand)]
+    Connections(Connections),
+    /// Watch rates, lag and load; `q` quits
+    Top {
+        /// The time between two screens
+        #[arg(long, default_value = "1s", value_parser = units::duration)]
+        interval: Duration,
+        /// Stop after this many screens
+        #[arg(long)]
+        count: Option<u64>,
+    },
+}
+

@@ -1,0 +1,43 @@
+//! `mortarmq topics describe`.
+
+use std::io::Write;
+
+use mortarmq::client::{Client, Error};
+use serde_json::{Value, json};
+
+use super::failure::Outcome;
+use super::json::items;
+use super::output::{Style, Table};
+
+const LIMITS: &[&str] = &["retention_ms", "max_age_ms", "max_bytes", "when_full"];
+const SIZES: &[&str] = &["name", "state", "depth", "unsettled_bytes", "disk_bytes", "full"];
+const COUNTS: &[&str] = &["produced", "delivered", "dlq", "dropped"];
+const PARTITIONS: &[&str] = &["partition", "shard", "first_seq", "last_seq", "ack_floor", "depth"];
+const GROUPS: &[&str] = &["group", "state", "backlog", "in_flight", "oldest_unsettled_ms"];
+
+/// The topic and its groups, as `/stats` has them.
+pub async fn fetch(client: &Client, topic: &str) -> Result<Value, Error> {
+    client.admin_retrying(&json!({ "command": "topics describe", "topic": topic })).await
+}
+
+pub async fn run(client: &Client, topic: &str, style: Style) -> Outcome {
+    let mut answer = fetch(client, topic).await?;
+    let mut out = std::io::stdout().lock();
+    if style == Style::Json {
+        return Ok(writeln!(out, "{answer}")?);
+    }
+    for group in answer["groups"].as_array_mut().into_iter().flatten() {
+        group["group"] = group["name"].clone();
+    }
+    let topic = &answer["topic"];
+    Table::new(style, &[SIZES, COUNTS].concat()).write(&mut out, std::slice::from_ref(topic))?;
+    for (columns, rows) in [
+        (LIMITS, std::slice::from_ref(&topic["limits"])),
+        (PARTITIONS, items(&topic["partitions"])),
+        (GROUPS, items(&answer["groups"])),
+    ] {
+        writeln!(out)?;
+        Table::new(style, columns).write(&mut out, rows)?;
+    }
+    Ok(())
+}

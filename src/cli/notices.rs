@@ -1,0 +1,112 @@
+//! Tells the user, on standard error, when a valid command is likely to surprise.
+//!
+//! A notice never makes its command fail: an older broker, or a narrow token, only leaves it out.
+
+use std::io::{self, IsTerminal, Write};
+
+use mortarmq::client::Client;
+use mortarmq::protocol::ErrorCode;
+use serde_json::{Value, json};
+
+use super::args::{Confirm, From};
+use super::failure::{Failure, Outcome};
+use super::json::{items, number};
+use super::output::{printable, tell};
+use super::times::{Point, show_time};
+
+/// A notice names no more groups than this.
+const NAMED_MAX: usize = 5;
+
+async fn describe(client: &Client, topic: &str) -> Option<Value> {
+    client.admin(&json!({ "command": "topics describe", "topic": topic })).await.ok()
+}
+
+/// What to say once this group has been created, if it does not exist yet.
+pub struct NewGroup {
+    /// That it is new, for a command that creates it in passing.
+    pub created: String,
+    /// That it gives up a backlog, if it does.
+    pub skips: Option<String>,
+}
+
+pub async fn new_group(client: &Client, topic: &str, group: &str, from: From) -> Option<NewGroup> {
+    let described = describe(client, topic).await?;
+    let others: Vec<_> =
+        items(&described["groups"]).iter().filter_map(|other| other["name"].as_str()).collect();
+    if others.contains(&group) {
+        return None;
+    }
+    let beside = match others.len() {
+        0 => String::new(),
+        1..=NAMED_MAX => format!(" beside {}", others.join(", ")),
+        count => format!(" beside {count} others"),
+    };
+    let created = format!(
+        "notice: created the new group {group}{beside}; {topic} keeps every message for it until \
+         `mortarmq groups delete {group} --topic {topic}`"
+    );
+    let backlog = number(&described["topic"]["depth"]);
+    let skips = (matches!(from, From::Latest) && others.is_empty() && backlog > 0).then(|| {
+        format!(
+            "warning: the topic's first group starts at latest, so {backlog} unread messages count \
+             as dropped, and retention may delete them; `groups seek --to earliest` still reaches \
+             them, and `mortarmq peek {topic} --follow` watches with no effect"
+        )
+    });
+    Some(NewGroup { created, skips })
+}
+
+/// Says where the retained messages start, if that is after `point`.
+pub async fn beyond_retention(client: &Client, topic: &str, only: Option<u16>, point: Point) {
+    if matches!(point, Point::Earliest | Point::Latest) {
+        return;
+    }
+    let Some(described) = describe(client, topic).await else { return };
+    let mut latest = None;
+    for partition in items(&described["topic"]["partitions"]) {
+        let (which, first) = (number(&partition["partition"]), number(&partition["first_seq"]));
+        let is_retained = matches!(point, Point::Sequence(sequence) if sequence >= first);
+        if first <= 1 || is_retained || only.is_some_and(|only| which != u64::from(only)) {
+            continue;
+        }
+        let peek = json!({
+            "command": "peek", "topic": topic, "partition": which, "limit": 1, "omit_values": true,
+        });
+        let Ok(page) = client.admin(&peek).await else { return };
+        // A partition that retains nothing starts later than any other.
+        let starts_us = page["messages"][0]["appended_unix_us"].as_u64().unwrap_or(u64::MAX);
+        if !matches!(point, Point::UnixUs(asked_us) if asked_us >= starts_us) {
+            latest = latest.max(Some((starts_us, which, first)));
+        }
+    }
+    let Some((starts_us, partition, first)) = latest else { return };
+    let time = match starts_us {
+        u64::MAX => "which has yet to be published".to_owned(),
+        _ => format!("published at {}", show_time(starts_us)),
+    };
+    tell(&format!(
+        "warning: that is before what is retained: the retained messages of partition {partition} \
+         start at sequence {first}, {time}, and earlier ones are gone"
+    ));
+}
+
+/// A deleted group's dead letters stay, so an unknown group is no error.
+pub async fn unknown_group(client: &Client, topic: &str, group: &str) {
+    let rules = json!({ "command": "groups rules", "topic": topic, "group": group });
+    if client.admin(&rules).await.is_err_and(|error| error.code() == Some(ErrorCode::UNKNOWN_GROUP)) {
+        tell(&format!("warning: {topic} has no group {group}; see `groups list --topic {topic}`"));
+    }
+}
+
+/// Asks before something is destroyed, if a person is there to answer.
+pub fn confirm(Confirm { yes }: Confirm, question: &str) -> Outcome {
+    if yes || !(io::stdin().is_terminal() && io::stdout().is_terminal() && io::stderr().is_terminal()) {
+        return Ok(());
+    }
+    write!(io::stderr(), "{} This cannot be undone. [y/N] ", printable(question.as_bytes()))?;
+    let answer = io::stdin().lines().next().and_then(Result::ok).unwrap_or_default();
+    match answer.trim().to_lowercase().as_str() {
+        "y" | "yes" => Ok(()),
+        _ => Err(Failure::Failed("nothing was changed; --yes skips the question".to_owned())),
+    }
+}

@@ -1,0 +1,121 @@
+//! `mortarmq tokens`: makes, lists and revokes the entries of `tokens_file`.
+
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, fchown};
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+use toml_edit::{DocumentMut, Item};
+
+use super::args::{self, NewToken, TokensSource};
+use super::failure::{Failure, Outcome};
+use super::output::{Style, tell};
+use crate::auth::{Token, Tokens, TokensFile, digest};
+use crate::config::{self, text};
+
+const PACKAGED_CONFIG: &str = "/etc/mortarmq/mortarmq.toml";
+
+pub fn run(command: args::Tokens, style: Style) -> Outcome {
+    match command {
+        args::Tokens::New(token) => new(token, style),
+        args::Tokens::List(source) => list(&locate(source)?, style),
+        args::Tokens::Revoke { name, source } => revoke(&name, &locate(source)?, style),
+    }
+}
+
+fn new(args: NewToken, style: Style) -> Outcome {
+    let NewToken { name, publish, consume, admin, publish_rate, max_connections } = args;
+    let prefixes = || publish.iter().chain(&consume).chain(&admin);
+    if prefixes().next().is_none() {
+        let problem = "a token with no grant can do nothing; add --publish, --consume or --admin";
+        return Err(Failure::Usage(problem.to_owned()));
+    } else if prefixes().any(|prefix| prefix.contains(['*', '>', '#', '+'])) {
+        let problem = "a grant is a plain prefix, with no wildcard; '' covers every topic";
+        return Err(Failure::Usage(problem.to_owned()));
+    }
+    let mut random = [0; 32];
+    getrandom::fill(&mut random)
+        .map_err(|error| Failure::Failed(format!("no random bytes: {error}")))?;
+    let secret = format!("mq_{}", hex::encode(random));
+    let (sha256, usage) = (hex::encode(digest(secret.as_bytes())), Default::default());
+    let token = Token { name, sha256, publish, consume, admin, publish_rate, max_connections, usage };
+    let entry =
+        toml::to_string(&TokensFile { tokens: vec![token] }).expect("plain data always encodes");
+    if style == Style::Json {
+        return Ok(writeln!(io::stdout(), "{}", json!({ "token": secret, "entry": entry }))?);
+    }
+    writeln!(io::stdout(), "\n{}", entry.trim_end())?;
+    tell(&format!("The token, which is shown only now: {secret}"));
+    Ok(())
+}
+
+fn locate(TokensSource { file, node }: TokensSource) -> Outcome<PathBuf> {
+    let packaged = Some(Path::new(PACKAGED_CONFIG)).filter(|path| path.exists());
+    let file = match file {
+        Some(file) => Some(file),
+        None => config::tokens_file(node.config.as_deref().or(packaged), &node.set)
+            .map_err(Failure::Usage)?,
+    };
+    file.ok_or_else(|| {
+        Failure::Usage("no tokens_file is configured; name one with --file or --config".to_owned())
+    })
+}
+
+fn list(path: &Path, style: Style) -> Outcome {
+    let tokens = Tokens::load(path).map_err(Failure::Usage)?;
+    let row = |token: &Token| {
+        json!({
+            "name": token.name,
+            "publish": token.publish,
+            "consume": token.consume,
+            "admin": token.admin,
+            "publish_rate": token.publish_rate,
+            "max_connections": token.max_connections,
+        })
+    };
+    let rows: Vec<Value> = tokens.iter().map(|token| row(token)).collect();
+    let columns = ["name", "publish", "consume", "admin", "publish_rate", "max_connections"];
+    Ok(style.print(&json!({ "tokens": rows }), &rows, &columns)?)
+}
+
+/// The other entries stay as they are written, with their comments.
+fn revoke(name: &str, path: &Path, style: Style) -> Outcome {
+    let tokens = Tokens::load(path).map_err(Failure::Usage)?;
+    let count = tokens.iter().filter(|token| token.name == name).count();
+    if count == 0 {
+        let problem = format!("{} has no token named {name:?}; see `tokens list`", path.display());
+        return Err(Failure::Refused(problem));
+    } else if count == tokens.iter().count() {
+        let problem = "no token would be left, and a node refuses such a file; add another first";
+        return Err(Failure::Refused(problem.to_owned()));
+    }
+    let source = text::read(path).map_err(Failure::Usage)?;
+    let mut document: DocumentMut =
+        source.parse().map_err(|_| Failure::Failed("the file has just changed; retry".to_owned()))?;
+    match &mut document["tokens"] {
+        Item::ArrayOfTables(tables) => tables.retain(|entry| entry["name"].as_str() != Some(name)),
+        inline => inline.as_array_mut().into_iter().for_each(|entries| {
+            entries.retain(|entry| entry.as_inline_table().and_then(|it| it["name"].as_str()) != Some(name));
+        }),
+    }
+    replace(path, &document.to_string()).map_err(|error| {
+        Failure::Failed(format!("cannot rewrite {}: {error}; run this as root", path.display()))
+    })?;
+    let row = json!({ "revoked": count });
+    style.print(&row, std::slice::from_ref(&row), &["revoked"])?;
+    tell("It works until each node has this change and is reloaded: systemctl reload mortarmq");
+    Ok(())
+}
+
+/// Replaces a file in one step, and keeps its owner and mode.
+fn replace(path: &Path, text: &str) -> io::Result<()> {
+    let path = path.canonicalize()?;
+    let (old, directory) = (path.metadata()?, path.parent().expect("a file is in a directory"));
+    let mut new = tempfile::NamedTempFile::new_in(directory)?;
+    fchown(&new, Some(old.uid()), Some(old.gid()))?;
+    new.as_file().set_permissions(old.permissions())?;
+    new.write_all(text.as_bytes())?;
+    new.as_file().sync_all()?;
+    new.persist(&path)?;
+    std::fs::File::open(directory)?.sync_all()
+}

@@ -1,0 +1,104 @@
+//! The tables of `top`, and the figures that it works out for them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use crate::cli::json::{items, number};
+
+pub const SUMMARY: &[&str] = &["node_id", "state", "reason", "leader_epoch", "connections"];
+
+/// One table of the screen.
+pub struct Section {
+    /// The field of the answer that holds the rows.
+    pub list: &'static str,
+    /// The fields that identify a row from one answer to the next.
+    names: &'static [&'static str],
+    /// The counters that are shown as rates.
+    counters: &'static [&'static str],
+    /// The field to sort by, highest first.
+    pub order: &'static str,
+    pub columns: &'static [&'static str],
+}
+
+pub const SECTIONS: [Section; 3] = [
+    Section {
+        list: "topics",
+        names: &["name"],
+        counters: &["produced", "delivered", "dlq"],
+        order: "produced/s",
+        columns: &["name", "produced/s", "delivered/s", "dlq/s", "depth", "disk_bytes"],
+    },
+    Section {
+        list: "groups",
+        names: &["topic", "name"],
+        counters: &["retries"],
+        order: "lag",
+        columns: &["topic", "name", "state", "lag", "in_flight", "waiting_retries", "retries/s"],
+    },
+    Section {
+        list: "shards",
+        names: &["shard"],
+        counters: &["produced", "commit_index"],
+        order: "",
+        columns: &[
+            "shard",
+            "core",
+            "role",
+            "produced/s",
+            "commit_index/s",
+            "sync_p99_us",
+            "disk_bytes",
+        ],
+    },
+];
+
+/// A pipe keeps the tables that it was released with, so only a terminal shows this one.
+pub const FOLLOWERS: Section = Section {
+    list: "followers",
+    names: &["node_id"],
+    counters: &[],
+    order: "lag_ms",
+    columns: &["node_id", "lag_ms", "lag_entries"],
+};
+
+/// Adds each follower's longest lag over the shards, and the entries that it lacks in all.
+pub fn add_followers(now: &mut Value) {
+    let mut lags = BTreeMap::<u64, (u64, u64)>::new();
+    for follower in items(&now["shards"]).iter().flat_map(|shard| items(&shard["followers"])) {
+        let (ms, entries) = lags.entry(number(&follower["node_id"])).or_default();
+        *ms = number(&follower["lag_ms"]).max(*ms);
+        *entries += number(&follower["lag_entries"]);
+    }
+    let row = |(id, (ms, entries))| json!({ "node_id": id, "lag_ms": ms, "lag_entries": entries });
+    now["followers"] = lags.into_iter().map(row).collect();
+}
+
+pub fn add_rates(now: &mut Value, before: &Value, elapsed: Duration) {
+    for Section { list, names, counters, order, .. } in SECTIONS {
+        let name =
+            |row: &Value| names.iter().map(|field| row[field].to_string()).collect::<Vec<_>>();
+        let earlier: std::collections::HashMap<_, _> =
+            items(&before[list]).iter().map(|row| (name(row), row)).collect();
+        let Some(rows) = now[list].as_array_mut() else { continue };
+        for row in rows.iter_mut() {
+            for counter in counters {
+                let rise = number(&row[counter])
+                    .saturating_sub(earlier.get(&name(row)).map_or(0, |old| number(&old[counter])));
+                row[format!("{counter}/s")] =
+                    json!((rise as f64 / elapsed.as_secs_f64()).round() as u64);
+            }
+            if let Some(p99) = row.pointer("/sync_latency_us/p99").cloned() {
+                row["sync_p99_us"] = p99;
+            }
+        }
+        rows.retain(|row| {
+            list != "topics"
+                || row["produced"] != 0
+                || !row["name"].as_str().is_some_and(|name| name.ends_with(".dlq"))
+        });
+        rows.sort_by_key(|row| std::cmp::Reverse(number(&row[order])));
+    }
+}
+
