@@ -414,7 +414,7 @@ impl Shard {
 impl Machine for Shard {
     fn apply(&mut self, entry: &Entry, log: &Log, suspect: bool) -> Result<()> {
         let mut abandoned = 0;
-        for record in decode_entry(entry, log) {
+        for record in decode_entry::<ControlRecord>(entry, log) {
             match record? {
                 Decoded::Batch(batch) => {
                     let readable = !suspect || batch.is_intact();

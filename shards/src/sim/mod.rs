@@ -216,6 +216,7 @@ pub fn run(seed: u64) -> Tally {
         Box::new(Producer::new(2)),
         Box::new(Tenant::steady()),
         Box::new(Tenant::restless()),
+        Box::new(Tenant::capped()),
     ];
     let consumers = GROUPS.iter().chain(&GROUPS[1..]).map(|group| Consumer::new(group));
     clients.extend(consumers.map(|consumer| Box::new(consumer) as Box<dyn Client>));
@@ -290,6 +291,7 @@ mod tests {
             "clock stepped",
             "upgraded",
             "topic deleted",
+            "refused at its quota",
             "cumulative ACK",
             "slow links",
             "went on without a minority",

@@ -9,7 +9,7 @@ use super::TOPIC;
 use super::consumer::GROUPS;
 use super::node::Node;
 use super::producer::{KEYS, value};
-use super::tenant::AGED;
+use super::tenant::{AGED, CAPPED, QUOTA_BYTES};
 use crate::mail::Disposition;
 use crate::model::{Level, Origin, PartitionId, Route, TopicId};
 use crate::shard::ERA_SHIFT;
@@ -164,6 +164,7 @@ impl Oracle {
             let (ours, theirs) = (a.controller.driver.parts(), b.controller.driver.parts());
             let is_comparable = ours.0.applied() == theirs.0.applied() && !self.is_ruined;
             assert!(!is_comparable || ours.1.topics == theirs.1.topics, "the catalogs differ");
+            self.check_quota(a.shards.iter().map(|shard| shard.driver.parts().1.state()));
             assert!(ours.1.level <= stamped, "the catalog switched before every stamp allowed it");
             for (ours, theirs) in
                 a.shards.iter().zip(&b.shards).map(|(a, b)| (a.driver.parts(), b.driver.parts()))
@@ -200,8 +201,17 @@ impl Oracle {
             Some(AGED) => {
                 assert!(partition.trimmed == 0 || self.time_is_lost, "a message expired early")
             }
+            Some(CAPPED) => assert_eq!(partition.trimmed, 0, "a full topic dropped a message"),
             _ => {}
         }
+    }
+
+    /// A quota is for all partitions together. Only what was in flight may overshoot it.
+    fn check_quota<'a>(&self, states: impl Iterator<Item = &'a ShardState>) {
+        let is_capped = |id: &PartitionId| self.names.get(&id.topic()).is_some_and(|it| it == CAPPED);
+        let partitions = states.flat_map(|state| &state.partitions).filter(|(id, _)| is_capped(id));
+        let bytes: u64 = partitions.map(|(_, partition)| partition.counters.bytes).sum();
+        assert!(bytes <= 2 * QUOTA_BYTES || self.is_ruined, "a topic outgrew its quota: {bytes}");
     }
 
     /// Whether every node has applied the same entries, and every group has settled everything.

@@ -1,14 +1,19 @@
 //! Publishers to topics that nobody reads, and that have limits of their own.
 
 use super::clients::{Client, Link};
-use crate::mail::{AdminAnswer, AdminRequest, Op, Publish, Requests, ToConnection, ToShard};
-use crate::model::{LimitsChange, Origin};
+use crate::mail::{AdminAnswer, AdminRequest, Op, Outcome, Publish, Requests, ToConnection, ToShard};
+use crate::model::{LimitsChange, Origin, Refusal, WhenFull};
 use crate::stored::message::Content;
 
 /// Its limits are beyond what any run reaches, so it must never drop a message.
 pub const AGED: &str = "aged";
 
+/// It refuses publishes at its quota, so it must never drop a message, or grow far beyond that.
+pub const CAPPED: &str = "capped";
+pub const QUOTA_BYTES: u64 = 4000;
+
 pub struct Tenant {
+    has_quota: bool,
     /// How many topics it has deleted, if it is the one that makes them by the dozen.
     deleted: Option<u64>,
     configured: bool,
@@ -17,7 +22,11 @@ pub struct Tenant {
 
 impl Tenant {
     pub fn steady() -> Self {
-        Self { deleted: None, configured: false, waiting: false }
+        Self { has_quota: false, deleted: None, configured: false, waiting: false }
+    }
+
+    pub fn capped() -> Self {
+        Self { has_quota: true, ..Self::steady() }
     }
 
     pub fn restless() -> Self {
@@ -25,6 +34,10 @@ impl Tenant {
     }
 
     fn limits(&self) -> LimitsChange {
+        if self.has_quota {
+            let (max_bytes, when_full) = (Some(Some(QUOTA_BYTES)), Some(WhenFull::Refuse));
+            return LimitsChange { max_bytes, when_full, ..LimitsChange::default() };
+        }
         let (age_ms, bytes) =
             if self.deleted.is_some() { (700, 6000) } else { (1_800_000, 1 << 30) };
         LimitsChange {
@@ -37,7 +50,8 @@ impl Tenant {
 
 impl Client for Tenant {
     fn topic(&self) -> String {
-        self.deleted.map_or(AGED.to_owned(), |number| format!("brief-{number}"))
+        let lasting = if self.has_quota { CAPPED } else { AGED };
+ self.deleted.map_or(lasting.to_owned(), |number| format!("brief-{number}"))
     }
 
     fn connected(&mut self, link: &mut Link<'_>) {
@@ -47,7 +61,11 @@ impl Client for Tenant {
 
     fn on_mail(&mut self, mail: ToConnection, _: bool, link: &mut Link<'_>) {
         self.waiting = false;
-        if let ToConnection::Answer(answer) = mail {
+        if let ToConnection::Answers { outcomes, .. } = &mail
+            && matches!(outcomes[..], [Outcome::Refused(Refusal::TopicFull)])
+        {
+            link.world.count("refused at its quota");
+        } else if let ToConnection::Answer(answer) = mail {
             self.configured = matches!(answer, Ok(AdminAnswer::Limits(_)));
             link.hang_up = !self.configured;
             if matches!(answer, Ok(AdminAnswer::Topic { .. })) {
