@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Builds target/mortarmq_VERSION_ARCH.deb, and prints its path.
+# Builds target/mortarmq_VERSION_ARCH.deb, and prints its path. It needs dpkg-dev.
+# DEBEMAIL is the address that the package gives for its maintainer.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 target=${CARGO_TARGET_DIR:-target}
@@ -8,9 +9,11 @@ if [[ -z ${MORTARMQ_BIN:-} ]]; then
     MORTARMQ_BIN=$target/release/mortarmq
 fi
 version=$("$MORTARMQ_BIN" --version | cut -d' ' -f2) arch=$(dpkg --print-architecture)
-root=$(mktemp -d)
-trap 'rm -rf "$root"' EXIT
-chmod 755 "$root"
+maintainer="The MortarMQ project <${DEBEMAIL:-maintainer@mortarmq.invalid}>"
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+umask 022
+root=$work/debian/mortarmq
 put() { install -D -m "${2:-644}" /dev/stdin "$root/$1"; }
 
 install -D -s "$MORTARMQ_BIN" "$root/usr/bin/mortarmq"
@@ -20,32 +23,22 @@ sed 's|^data_dir = .*|data_dir = "/var/lib/mortarmq"|' scripts/deploy/mortarmq.t
 "$MORTARMQ_BIN" completions bash | put usr/share/bash-completion/completions/mortarmq
 "$MORTARMQ_BIN" completions zsh | put usr/share/zsh/vendor-completions/_mortarmq
 "$MORTARMQ_BIN" completions fish | put usr/share/fish/vendor_completions.d/mortarmq.fish
-put usr/share/doc/mortarmq/README.md <README.md
-put usr/share/doc/mortarmq/copyright <LICENSE
-cp -r docs scripts/deploy "$root/usr/share/doc/mortarmq"
+doc=usr/share/doc/mortarmq
+put $doc/copyright <scripts/deploy/debian/copyright
+printf 'mortarmq (%s) unstable; urgency=medium\n\n  * See docs/upgrading.md.\n\n -- %s  %s\n' \
+    "$version" "$maintainer" "$(date -R -d "@${SOURCE_DATE_EPOCH:-$EPOCHSECONDS}")" | gzip -9n | put $doc/changelog.gz
+cp -r --no-preserve=mode --parents README.md docs scripts/deploy "$root/$doc"
+rm -r "$root/$doc/scripts/deploy/debian"
 
+# dpkg-shlibdeps reads the oldest libraries that will do from the symbols that the binary uses.
+mkdir "$root/DEBIAN"
+touch "$work/debian/control"
+libraries=$(cd "$work" && dpkg-shlibdeps -O "$root/usr/bin/mortarmq" | sed 's/^shlibs:Depends=//')
+(cd "$root" && find usr -type f -exec md5sum {} + | sort -k 2) | put DEBIAN/md5sums
 echo /etc/mortarmq/mortarmq.toml | put DEBIAN/conffiles
-put DEBIAN/control <<CONTROL
-Package: mortarmq
-Version: $version
-Architecture: $arch
-Maintainer: The MortarMQ project
-Section: net
-Depends: libc6 (>= $(getconf GNU_LIBC_VERSION | cut -d' ' -f2)), libgcc-s1, passwd
-Description: message broker that syncs before it acknowledges
-CONTROL
-put DEBIAN/postinst 755 <<'POSTINST'
-#!/bin/sh
-set -e
-getent passwd mortarmq >/dev/null ||
-    useradd --system --user-group --home-dir /var/lib/mortarmq --shell /usr/sbin/nologin mortarmq
-install -d -o mortarmq -g mortarmq -m 700 /var/lib/mortarmq
-[ ! -d /run/systemd/system ] || systemctl daemon-reload
-POSTINST
-put DEBIAN/prerm 755 <<'PRERM'
-#!/bin/sh
-set -e
-[ "$1" != remove ] || [ ! -d /run/systemd/system ] || systemctl disable --now mortarmq
-PRERM
+sed -e "s|@version@|$version|; s|@arch@|$arch|; s|@maintainer@|$maintainer|" \
+    -e "s|@libraries@|$libraries|; s|@size@|$(du -sk --apparent-size "$root" | cut -f1)|" \
+    scripts/deploy/debian/control | put DEBIAN/control
+install scripts/deploy/debian/{postinst,prerm,postrm} "$root/DEBIAN"
 dpkg-deb --root-owner-group --build "$root" "$target/mortarmq_${version}_$arch.deb" >&2
 echo "$target/mortarmq_${version}_$arch.deb"

@@ -2,7 +2,7 @@
 # Tests the broker with the real Prometheus, HAProxy, Chromium, systemd and dpkg, all on loopback.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-scripts/install.sh prometheus haproxy chromium fonts-dejavu-core systemd strace \
+scripts/install.sh prometheus haproxy chromium fonts-dejavu-core systemd strace dpkg-dev lintian \
     python3 python3-venv python3-seccomp
 command -v npx >/dev/null || scripts/install.sh npm
 [[ ${1:-} != --install-only ]] || exit 0
@@ -19,5 +19,5 @@ export MORTARMQ_BIN PYTHONDONTWRITEBYTECODE=1
 npx --yes oxlint@1.0.0 --deny-warnings docs/browser
 npx --yes -p typescript@5.8 tsc --noEmit --allowJs --checkJs --strict --target es2022 --module es2022 docs/browser/*.js
 
-promtool test rules scripts/deploy/alerts.test.yml
+promtool test rules scripts/deploy/*.test.yml
 /usr/bin/python3 -m unittest discover -s tests/interop -v

@@ -28,7 +28,8 @@ onSubmit("publish", async () => say("Connect first."));
 onSubmit("connect", async (field) => {
   current?.close();
   const client = (current = await Client.connect(field("url"), field("token")));
-  client.closed.then(() => client === current && say("Disconnected."));
+  client.closed.then((cause) => client === current && say(cause ?? "Disconnected."));
+  client.onchange = (connected) => say(connected ? "Connected." : "Reconnecting…");
   const topic = await client.declare(field("topic"));
   await client.subscribe(topic, "browser", show);
   onSubmit("publish", async (field) => say(`Stored at sequence ${await client.publish(topic, field("value"))}.`));

@@ -1,8 +1,12 @@
-// A MortarMQ client for browsers, over listen_ws. It has no dependencies, and does not reconnect.
+// A MortarMQ client for browsers, over listen_ws. It has no dependencies. When its connection ends it
+// makes another, joins its groups again, and resends what was unanswered, which is stored once.
 
 const OP = { connect: 1, declare: 2, pub: 3, sub: 4, ack: 5, nack: 6, ping: 7, err: 8, ok: 9, msg: 10 };
 const ANY_PARTITION = 0xffff;
 const PING_MS = 15000;
+const RETRY_MS = { first: 100, most: 5000 };
+/** The most requests that may be unanswered. The broker deduplicates within this span. */
+const MAX_WAITING = 16384;
 
 /**
  * @typedef {object} Delivery
@@ -16,12 +20,25 @@ const PING_MS = 15000;
  * @property {(terminal?: boolean) => Promise<unknown>} nack Retries it, or dead-letters it.
  */
 
+/**
+ * @typedef {object} Request
+ * @property {Uint8Array} frame
+ * @property {boolean} resend Whether it means the same on another connection.
+ * @property {(result: Reader) => void} take
+ * @property {(error: Error) => void} reject
+ */
+
 /** The broker's refusal of one request. */
 export class Refused extends Error {
   /** @param {number} code @param {string} message */
   constructor(code, message) {
     super(`${message} (0x${code.toString(16).padStart(4, "0")})`);
     this.code = code;
+  }
+
+  /** Whether asking again later may work: the broker is busy, full, or not the leader. */
+  get passing() {
+    return this.code >= 0x4000 || this.code === 0x2003;
   }
 }
 
@@ -61,43 +78,55 @@ class Reader {
   }
 }
 
+/** @param {string} url @returns {Promise<WebSocket>} */
+function open(url) {
+  const socket = new WebSocket(url);
+  return new Promise((resolve, reject) => {
+    socket.addEventListener("open", () => resolve(socket));
+    socket.addEventListener("error", () => reject(new Error(`cannot open ${url}; check listen_ws and ws_origins`)));
+  });
+}
+
 export class Client {
   #socket;
-  /** @type {{take: (result: Reader) => void, reject: (error: Error) => void}[]} */
+  #token = "";
+  /** @type {"connecting" | "connected" | "reconnecting" | "closed"} */
+  #state = "connected";
+  /** Sent on this connection, and unanswered. @type {Request[]} */
   #waiting = [];
+  /** To send once there is a connection again. @type {Request[]} */
+  #held = [];
+  /** How to join each group again. @type {(() => Promise<void>)[]} */
+  #joins = [];
   /** @type {Map<number, (delivery: Delivery) => void>} */
   #handlers = new Map();
   #producer = crypto.getRandomValues(new BigUint64Array(1))[0] | 1n;
   #seq = 0;
+  /** @type {(cause?: Error) => void} */
+  #ended = () => {};
+  /** Resolves after `close`, or with the refusal that ended the client, such as a revoked token's. @type {Promise<Error | undefined>} */
+  closed = new Promise((resolve) => (this.#ended = resolve));
+  /** Told when the connection is lost, and when it is back. @type {(connected: boolean) => void} */
+  onchange = () => {};
 
   /** @param {string} url Such as `wss://mq.example.com:7187`. @param {string} token */
   static async connect(url, token = "") {
-    const socket = new WebSocket(url);
-    await new Promise((resolve, reject) => {
-      socket.addEventListener("open", resolve);
-      socket.addEventListener("error", () => reject(new Error(`cannot open ${url}; check listen_ws and ws_origins`)));
-    });
-    const client = new Client(socket);
-    await client.#call(OP.connect, [int(1, 1), int(2, 0), ...sized(2, token), int(4, 0)], () => {});
+    const client = new Client(await open(url));
+    client.#token = token;
+    client.#state = "connecting";
+    await client.#greet();
+    client.#state = "connected";
     return client;
   }
 
   /** @param {WebSocket} socket */
   constructor(socket) {
-    this.#socket = socket;
-    socket.binaryType = "arraybuffer";
-    socket.addEventListener("message", (event) => this.#receive(new Reader(new Uint8Array(event.data, 4))));
-    const ping = setInterval(() => this.#call(OP.ping, [], () => {}).catch(() => {}), PING_MS);
-    /** Resolves when the connection has ended. What was unanswered may or may not be stored. */
-    this.closed = new Promise((resolve) => socket.addEventListener("close", resolve)).then(() => {
-      clearInterval(ping);
-      for (const { reject } of this.#waiting.splice(0)) reject(new Error("the connection has closed"));
-    });
+    this.#socket = this.#listen(socket);
   }
 
   /** Creates a topic unless it exists, and gives its id. @param {string} name */
   declare(name, partitions = 0) {
-    return this.#call(OP.declare, [...sized(2, name), int(2, partitions), int(2, 0)], (result) => result.int(2));
+    return this.#call(OP.declare, [...sized(2, name), int(2, partitions), int(2, 0)], (result) => result.int(2), true);
   }
 
   /**
@@ -107,8 +136,8 @@ export class Client {
   publish(topic, value, key = "") {
     const origin = [int(8, this.#producer), int(8, ++this.#seq)];
     const fields = [int(2, topic), int(2, ANY_PARTITION), ...origin, int(2, 0), ...sized(2, key), ...sized(4, value)];
-    return this.#call(OP.pub, fields, (result) => result.u64()).catch((error) => {
-      // Nothing is resent here, so a refusal must not fence the messages that follow.
+    return this.#call(OP.pub, fields, (result) => result.u64(), true).catch((error) => {
+      // A refused message is not resent, so it must not fence the messages that follow.
       this.#producer = BigInt.asUintN(64, this.#producer + 2n);
       throw error;
     });
@@ -117,23 +146,107 @@ export class Client {
   /** Joins a group. @param {number} topic @param {string} group @param {(delivery: Delivery) => void} handler */
   subscribe(topic, group, handler) {
     const fields = [...sized(2, group), int(2, topic), int(2, ANY_PARTITION), int(1, 0), int(2, 0), int(4, 0), int(2, 1)];
-    return this.#call(OP.sub, fields, (result) => void this.#handlers.set(result.int(2), handler));
+    const joined = (/** @type {Reader} */ result) => void this.#handlers.set(result.int(2), handler);
+    const first = (/** @type {Reader} */ result) => {
+      joined(result);
+      this.#joins.push(() => this.#call(OP.sub, fields, joined));
+    };
+    return this.#call(OP.sub, fields, first, true);
   }
 
+  /** Ends the client. What was unanswered may or may not be stored. */
   close() {
-    this.#socket.close();
+    this.#end();
   }
 
-  /** @template T @param {number} op @param {Uint8Array[]} fields @param {(result: Reader) => T} read @returns {Promise<T>} */
-  #call(op, fields, read) {
+  /** @param {Error} [cause] */
+  #end(cause) {
+    this.#state = "closed";
+    this.#socket.close();
+    for (const { reject } of this.#held.splice(0)) reject(cause ?? new Error("the connection has closed"));
+    this.#ended(cause);
+  }
+
+  /** @param {WebSocket} socket */
+  #listen(socket) {
+    socket.binaryType = "arraybuffer";
+    socket.addEventListener("message", (event) => this.#receive(new Reader(new Uint8Array(event.data, 4))));
+    // A background tab gets few timers, but the browser itself answers the broker's WebSocket pings.
+    const ping = setInterval(() => this.#call(OP.ping, [], () => {}).catch(() => {}), PING_MS);
+    socket.addEventListener("close", () => {
+      clearInterval(ping);
+      this.#lost();
+    });
+    return socket;
+  }
+
+  #greet() {
+    return this.#call(OP.connect, [int(1, 1), int(2, 0), ...sized(2, this.#token), int(4, 0)], () => {});
+  }
+
+  #lost() {
+    const unanswered = this.#waiting.splice(0);
+    const kept = (/** @type {Request} */ request) => request.resend && this.#state !== "closed";
+    this.#held.unshift(...unanswered.filter(kept));
+    for (const request of unanswered) if (!kept(request)) request.reject(new Error("the connection has closed"));
+    this.#handlers.clear();
+    if (this.#state !== "connected") return;
+    this.#state = "reconnecting";
+    this.#reconnect();
+    this.onchange(false);
+  }
+
+  async #reconnect() {
+    const goesOn = () => this.#state === "reconnecting";
+    for (let pause = RETRY_MS.first; goesOn(); pause = Math.min(2 * pause, RETRY_MS.most)) {
+      await new Promise((resolve) => setTimeout(resolve, pause * (0.5 + Math.random())));
+      try {
+        this.#socket = this.#listen(await open(this.#socket.url));
+        if (goesOn()) await this.#greet();
+        if (goesOn()) await Promise.all(this.#joins.map((join) => join()));
+        if (!goesOn()) return this.#socket.close();
+        this.#state = "connected";
+        for (const request of this.#held.splice(0)) this.#send(request);
+        this.onchange(true);
+      } catch (error) {
+        if (error instanceof Refused && !error.passing) return this.#end(error);
+        if (goesOn()) await this.#hangUp();
+      }
+    }
+  }
+
+  /** Waits for the end of the connection, so that it is not taken for the end of the next. */
+  async #hangUp() {
+    if (this.#socket.readyState === WebSocket.CLOSED) return;
+    this.#socket.close();
+    await new Promise((resolve) => this.#socket.addEventListener("close", resolve));
+  }
+
+  /**
+   * @template T @param {number} op @param {Uint8Array[]} fields @param {(result: Reader) => T} read
+   * @returns {Promise<T>}
+   */
+  #call(op, fields, read, resend = false) {
     return new Promise((resolve, reject) => {
-      if (this.#socket.readyState !== WebSocket.OPEN) throw new Error("the connection has closed");
+      const hold = resend && this.#state === "reconnecting";
+      const isOpen = this.#socket.readyState === WebSocket.OPEN;
+      if (this.#state === "closed" || !(isOpen || resend)) throw new Error("the connection has closed");
+      if (resend && this.#waiting.length + this.#held.length >= MAX_WAITING) {
+        throw new Error(`${MAX_WAITING} requests are unanswered; wait for some of them`);
+      }
       const length = fields.reduce((sum, field) => sum + field.length, 1);
       const frame = new Uint8Array(4 + length);
       [int(4, length), int(1, op), ...fields].reduce((at, field) => (frame.set(field, at), at + field.length), 0);
-      this.#socket.send(frame);
-      this.#waiting.push({ take: (result) => resolve(read(result)), reject });
+      const request = { frame, resend, take: (/** @type {Reader} */ result) => resolve(read(result)), reject };
+      if (hold) this.#held.push(request);
+      else this.#send(request);
     });
+  }
+
+  /** @param {Request} request */
+  #send(request) {
+    this.#socket.send(request.frame);
+    this.#waiting.push(request);
   }
 
   /** @param {Reader} frame */
@@ -143,8 +256,9 @@ export class Client {
       frame.take(5);
       this.#waiting.shift()?.take(frame);
     } else if (op === OP.err) {
-      const code = frame.int(2);
-      this.#waiting.shift()?.reject(new Refused(code, new TextDecoder().decode(frame.rest.subarray(3))));
+      const [code, about] = [frame.int(2), frame.int(1)];
+      // An error about no request says why the broker is about to close the connection.
+      if (about !== OP.err) this.#waiting.shift()?.reject(new Refused(code, new TextDecoder().decode(frame.rest.subarray(2))));
     } else if (op === OP.msg) {
       this.#deliver(frame);
     }
@@ -156,11 +270,17 @@ export class Client {
     frame.take(18);
     const [key, value, place] = [frame.take(frame.int(2)), frame.take(frame.int(4)), new Reader(head)];
     const [subscription, , partition, sequence] = [place.int(2), place.int(2), place.int(2), place.u64()];
+    const socket = this.#socket;
+    /** @param {number} op @param {Uint8Array[]} rest */
+    const settle = async (op, ...rest) => {
+      if (socket !== this.#socket) throw new Error("the connection has closed, so the message will come again");
+      await this.#call(op, [head, epoch, ...rest], () => {});
+    };
     this.#handlers.get(subscription)?.({
       partition, sequence, attempt, key, value,
       text: () => new TextDecoder().decode(value),
-      ack: () => this.#call(OP.ack, [head, epoch, int(2, 0)], () => {}),
-      nack: (terminal) => this.#call(OP.nack, [head, epoch, int(1, terminal ? 1 : 0), int(2, 0)], () => {}),
+      ack: () => settle(OP.ack, int(2, 0)),
+      nack: (terminal) => settle(OP.nack, int(1, terminal ? 1 : 0), int(2, 0)),
     });
   }
 }

@@ -59,9 +59,9 @@ tests:
   - name: one group's lag grows while another's is large but shrinks
     interval: 1m
     input_series:
-      - series: 'mortarmq_group_lag{job="mortarmq",instance="a",topic="t",group="g"}'
+      - series: 'mortarmq_stats_group_backlog{job="mortarmq",instance="a",topic="t",group="g"}'
         values: 2000+100x15
-      - series: 'mortarmq_group_lag{job="mortarmq",instance="a",topic="t",group="h"}'
+      - series: 'mortarmq_stats_group_backlog{job="mortarmq",instance="a",topic="t",group="h"}'
         values: 9000-100x15
     alert_rule_test:
       - {eval_time: 5m, alertname: MortarMQLagGrowing}

@@ -48,13 +48,14 @@ class Browser(Case):
         session.update(call("Target.attachToTarget", flatten=True, **target))
         return call
 
-    def test_the_example_page_publishes_and_shows_html_as_text(self):
+    def test_the_example_page_publishes_shows_html_as_text_and_outlives_a_restart(self):
         web, client, ws, admin = self.ports(4)
         origin = f"http://127.0.0.1:{web}"
-        self.serve(
+        settings = dict(
             listen_client=f"127.0.0.1:{client}", listen_admin=f"127.0.0.1:{admin}",
             listen_ws=f"127.0.0.1:{ws}", ws_origins=f"['{origin}']",
         )
+        broker = self.serve(**settings)
         pages = ROOT / "docs/browser"
         self.spawn(sys.executable, "-m", "http.server", web, "-b", "127.0.0.1", "-d", pages)
         until("both serve", lambda: get(admin, "/healthz") and get(web, "/"))
@@ -80,6 +81,16 @@ class Browser(Case):
         self.assertIn(HOSTILE, shown)
         self.assertEqual(run("document.querySelectorAll('td *').length"), 0)
         self.assertIn(HOSTILE, self.cli(client, "sub", "chat", "--group", "g", "--count", "2"))
+
+        broker.kill()
+        broker.wait()
+        until("it has noticed", lambda: "Reconnecting" in run("document.body.innerText"))
+        submit("publish", "value", "typed meanwhile")
+        self.serve(**settings)
+        row = "[...document.querySelectorAll('td')].some(td => td.textContent == 'typed meanwhile')"
+        until("it has published and joined again", lambda: run(row))
+        got = self.cli(client, "sub", "chat", "--group", "g", "--idle-exit", "1s")
+        self.assertEqual(got, "typed meanwhile\n")
         (ROOT / "target").mkdir(exist_ok=True)
         screenshot = base64.b64decode(call("Page.captureScreenshot")["data"])
         (ROOT / "target/browser.png").write_bytes(screenshot)

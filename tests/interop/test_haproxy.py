@@ -26,3 +26,10 @@ class Haproxy(Case):
         self.assertEqual(producer.communicate("".join(lines[100_000:]))[0], "200000\n")
         got = self.cli(port, "sub", "t", "--group", "g", "--idle-exit", "2s")
         self.assertTrue(got == "".join(lines))
+
+    def test_it_starts_although_no_name_resolves(self):
+        # A label of over 63 letters is no name, so it fails without a question to any server.
+        config = (DEPLOY / "haproxy.cfg").read_text().replace(":7188", "x" * 64 + ":7188")
+        (self.dir / "haproxy.cfg").write_text(config)
+        checked = self.spawn("/usr/sbin/haproxy", "-q", "-c", "-f", self.dir / "haproxy.cfg")
+        self.assertEqual(checked.wait(30), 0)

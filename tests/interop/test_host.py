@@ -1,10 +1,13 @@
 import errno
+import json
 import os
+import shutil
+import signal
 import socket
 import subprocess
 
 import seccomp
-from rig import BINARY, ROOT, Case, get, until
+from rig import BINARY, DEPLOY, ROOT, Case, get, until
 
 NOBODY = 65534
 
@@ -19,6 +22,7 @@ def allowed_calls(group):
 class Host(Case):
     def test_the_package_serves_unprivileged_under_its_units_filter(self):
         deb = subprocess.check_output([ROOT / "scripts/deb.sh"], text=True).strip()
+        subprocess.run(["lintian", "--allow-root", "--fail-on=error,warning", ROOT / deb], check=True)
         subprocess.run(["dpkg-deb", "-x", ROOT / deb, self.dir], check=True)
         binary, unit = self.dir / "usr/bin/mortarmq", self.dir / "mortarmq.service"
         packaged = (self.dir / "usr/lib/systemd/system/mortarmq.service").read_text()
@@ -26,8 +30,17 @@ class Host(Case):
         verified = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True)
         self.assertEqual((verified.returncode, verified.stderr), (0, b""))
 
+        self.serves_with_only(allowed_calls(packaged.split("SystemCallFilter=")[1].split()[0]), binary)
+
+    def test_it_serves_under_the_containers_seccomp_profile(self):
+        profile = json.loads((DEPLOY / "seccomp.json").read_text())
+        # The build's own folder may be closed to an unprivileged user.
+        binary = shutil.copy(BINARY, self.dir)
+        self.serves_with_only([name for rule in profile["syscalls"] for name in rule["names"]], binary)
+
+    def serves_with_only(self, calls, binary):
         rules = seccomp.SyscallFilter(seccomp.ERRNO(errno.EPERM))
-        for name in allowed_calls(packaged.split("SystemCallFilter=")[1].split()[0]):
+        for name in calls:
             if seccomp.resolve_syscall(seccomp.Arch.NATIVE, name) >= 0:
                 rules.add_rule(seccomp.ALLOW, name)
         notices = self.enterContext(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
@@ -47,6 +60,8 @@ class Host(Case):
         self.cli(client, "topics", "create", "orders")
         self.cli(client, "pub", "orders", "hello")
         self.assertEqual(self.cli(client, "sub", "orders", "--group", "g", "--count", "1"), "hello\n")
+        broker.send_signal(signal.SIGHUP)
+        until("it has reloaded", lambda: "reloaded" in (self.dir / "log").read_text())
         broker.terminate()
         self.assertEqual((notices.recv(100).strip(), broker.wait(30)), (b"STOPPING=1", 0))
 

@@ -19,9 +19,13 @@ class Prometheus(Case):
         remarks = (checked.stdout + checked.stderr).splitlines()
         self.assertIn(checked.returncode, (0, 3))
         self.assertEqual([r for r in remarks if not r.startswith("mortarmq_e2e_latency_ms ")], [])
+        stats = get(node["admin"], "/stats?format=prometheus&shard=all&topic=*")
+        self.assertIn('mortarmq_stats_group_backlog{topic="a\\"b",group="a\\"b"} 0', stats)
+        subprocess.run(["promtool", "check", "metrics"], input=stats, text=True, check=True)
 
     def test_rules_and_panels_are_right_although_three_nodes_report(self):
-        nodes, (port,) = self.cluster(e2e_latency_enabled="true"), self.ports(1)
+        nodes = self.cluster(e2e_latency_enabled="true", topic_max_bytes="1MiB")
+        (port,) = self.ports(1)
         config = (DEPLOY / "prometheus.yml").read_text().replace("15s", "250ms")
         for n, node in enumerate(nodes, 1):
             config = config.replace(f"mq{n}:7190", f"127.0.0.1:{node['admin']}")
@@ -33,7 +37,9 @@ class Prometheus(Case):
 
         def query(text):
             answer = get(port, "/api/v1/query?" + urllib.parse.urlencode({"query": text}))
-            results = json.loads(answer)["data"]["result"] if answer else []
+            if answer is None:
+                return {"unanswered": 0}
+            results = json.loads(answer)["data"]["result"]
             return {r["metric"].get("topic", ""): float(r["value"][1]) for r in results}
 
         def cli(*args, text=""):
@@ -49,9 +55,12 @@ class Prometheus(Case):
         cli("groups", "seek", "g", "--topic", "t", "--to", "71")
         reported('mortarmq_partition_depth{topic="t"}', 30)
 
-        dashboard = json.loads((DEPLOY / "dashboard.json").read_text())["panels"]
-        exact = {"Tier": 0, "Identity drift": 0, "Connections": 0}
-        by_topic = {"Depth": 30, "Lag": 30, "In flight": 0, "Dead-lettered": 0}
+        panels = json.loads((DEPLOY / "dashboard.json").read_text())["panels"]
+        dashboard = [panel for panel in panels if panel["type"] != "row"]
+        exact = {"State": 0, "Nodes up": 3, "Identity drift": 0, "Connections": 0}
+        by_topic = {"Depth": 30, "Backlog": 30, "Consumers": 0, "In flight": 0, "Dead-lettered": 0}
+        # This cluster has no certificate, and has refused nothing.
+        empty = {"Certificate expires in", "Refusals"}
         rates = {"Produced": 100, "Delivered": 60, "Dropped": 10}
 
         def is_right(panel):
@@ -64,7 +73,7 @@ class Prometheus(Case):
             if title in rates:
                 # Prometheus extrapolates a rate a little, but nowhere near three times over.
                 return 0.99 <= result.get("t", 0) * 100 / rates[title] < 2.5
-            return bool(result)
+            return "unanswered" not in result and bool(result) != (title in empty)
 
         titles = {panel["title"].split(" (")[0] for panel in dashboard}
         self.assertLessEqual({*exact, *by_topic, *rates}, titles)
@@ -73,10 +82,15 @@ class Prometheus(Case):
             until(f"the panel {panel['title']} is right", lambda: is_right(panel))
 
         def alerts():
-            rules = json.loads(get(port, "/api/v1/rules"))["data"]["groups"][0]["rules"]
+            groups = json.loads(get(port, "/api/v1/rules"))["data"]["groups"]
+            rules = [rule for group in groups for rule in group["rules"]]
             self.assertEqual([rule["name"] for rule in rules if rule["health"] == "err"], [])
-            return [rule["name"] for rule in rules for _ in rule["alerts"]]
+            # The disk of the machine that runs the test may well be full or slow.
+            raised = [rule["name"].removeprefix("MortarMQ") for rule in rules for _ in rule["alerts"]]
+            return [name for name in raised if "Disk" not in name and name != "SlowSyncs"]
 
-        until("one drop gives one alert", lambda: alerts() == ["MortarMQMessagesDropped"])
-        nodes[2]["process"].kill()
-        until("it is soft", lambda: alerts() == ["MortarMQMessagesDropped", "MortarMQSoft"])
+        expected = ["MessagesDropped", "GroupHasNoMembers"]
+        until("a drop and an idle group give one alert each", lambda: alerts() == expected)
+        next(node for node in nodes if not get(node["admin"], "/healthz?for=writes"))["process"].kill()
+        expected = ["MessagesDropped", "Soft", "GroupHasNoMembers", "FollowerLag"]
+        until("it is soft, and the follower falls behind", lambda: alerts() == expected)
