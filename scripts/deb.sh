@@ -18,7 +18,9 @@ put() { install -D -m "${2:-644}" /dev/stdin "$root/$1"; }
 
 install -D -s "$MORTARMQ_BIN" "$root/usr/bin/mortarmq"
 put usr/lib/systemd/system/mortarmq.service <scripts/deploy/mortarmq.service
-sed 's|^data_dir = .*|data_dir = "/var/lib/mortarmq"|' scripts/deploy/mortarmq.toml | put etc/mortarmq/mortarmq.toml
+# An upgrade may replace this file, and must not bring a quota that nobody asked for.
+sed -e 's|^data_dir = .*|data_dir = "/var/lib/mortarmq"|; s|^topic_max_bytes|# &|; s| Of the keys.*||' \
+    scripts/deploy/mortarmq.toml | put etc/mortarmq/mortarmq.toml
 "$MORTARMQ_BIN" man | gzip -9n | put usr/share/man/man1/mortarmq.1.gz
 "$MORTARMQ_BIN" completions bash | put usr/share/bash-completion/completions/mortarmq
 "$MORTARMQ_BIN" completions zsh | put usr/share/zsh/vendor-completions/_mortarmq

@@ -52,9 +52,12 @@ impl Certificate {
 
         let server = ServerConfig::builder_with_provider(provider.clone());
         let server = server.with_safe_default_protocol_versions().expect(VERSIONS);
-        let server = server.with_no_client_auth().with_single_cert(chain, key).map_err(|error| {
-            format!("tls_key_file: it does not go with tls_cert_file ({error}); use a matching pair")
-        })?;
+        let server =
+            server.with_no_client_auth().with_single_cert(chain, key).map_err(|error| {
+                format!(
+                    "tls_key_file: it does not go with tls_cert_file ({error}); use a matching pair"
+                )
+            })?;
         let client = ClientConfig::builder_with_provider(provider);
         let client = client.with_safe_default_protocol_versions().expect(VERSIONS);
         let client = client.with_root_certificates(roots).with_no_client_auth();
@@ -99,12 +102,14 @@ fn check(
     roots: &RootCertStore,
     provider: &CryptoProvider,
 ) -> Result<(Timestamp, Option<String>), String> {
-    let unreadable = |error: &dyn std::fmt::Display| format!("cannot be read ({error}); issue it again");
+    let unreadable =
+        |error: &dyn std::fmt::Display| format!("cannot be read ({error}); issue it again");
     let parsed = ParsedCertificate::try_from(&chain[0]).map_err(|error| unreadable(&error))?;
     let fields = x509_cert::Certificate::from_der(&chain[0]).map_err(|error| unreadable(&error))?;
     let expires = check_dates(&fields)?;
     let is_for = |address: &str| {
-        let name = server_name(address).ok_or(format!("cannot be for {address}; fix that address"))?;
+        let name =
+            server_name(address).ok_or(format!("cannot be for {address}; fix that address"))?;
         verify_server_name(&parsed, &name)
             .map_err(|error| format!("is not for {address} ({error}); issue one with that name"))
     };
@@ -138,12 +143,16 @@ fn check_dates(fields: &x509_cert::Certificate) -> Result<Timestamp, String> {
     });
     match Timestamp::now() {
         now if now > expires => Err(format!("expired at {expires}; renew it")),
-        now if now < starts => Err(format!("is not valid before {starts}; check this host's clock")),
+        now if now < starts => {
+            Err(format!("is not valid before {starts}; check this host's clock"))
+        }
         _ => Ok(expires),
     }
 }
 
 fn has_host_name(fields: &x509_cert::Certificate) -> bool {
     let names = fields.tbs_certificate.get::<SubjectAltName>().ok().flatten();
-    names.is_some_and(|(_, names)| names.0.iter().any(|name| matches!(name, GeneralName::DnsName(_))))
+    names.is_some_and(|(_, names)| {
+        names.0.iter().any(|name| matches!(name, GeneralName::DnsName(_)))
+    })
 }

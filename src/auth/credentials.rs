@@ -22,7 +22,8 @@ impl Credentials {
         let peer_secrets = read_peer_secrets(config)?;
         let is_token = |secret: &Secret| tokens.as_ref().and_then(|all| all.find(secret)).is_some();
         if peer_secrets.iter().any(is_token) {
-            let problem = "peer_secret is also a client token; give the nodes a secret of their own";
+            let problem =
+                "peer_secret is also a client token; give the nodes a secret of their own";
             return Err(problem.to_owned());
         }
         Ok(Self { tokens, certificate: Certificate::load(config)?, peer_secrets })

@@ -42,7 +42,8 @@ pub struct Token {
 }
 
 fn rate<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
-    let expected = |_| serde::de::Error::custom("publish_rate must be a size above 0, such as '10 MiB'");
+    let expected =
+        |_| serde::de::Error::custom("publish_rate must be a size above 0, such as '10 MiB'");
     Token::parse_rate(&toml::Value::deserialize(input)?).map(Some).map_err(expected)
 }
 

@@ -71,7 +71,8 @@ impl Tokens {
 
     /// Has each token that `earlier` has too go on with what it has used.
     pub fn carry_usage_from(&mut self, earlier: &Self) {
-        let earlier: HashMap<_, _> = earlier.0.iter().map(|(digest, token)| (digest, token)).collect();
+        let earlier: HashMap<_, _> =
+            earlier.0.iter().map(|(digest, token)| (digest, token)).collect();
         for (digest, token) in &mut self.0 {
             let Some(old) = earlier.get(digest) else { continue };
             Arc::make_mut(token).usage = old.usage.clone();

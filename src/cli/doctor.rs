@@ -108,7 +108,7 @@ fn certificate(credentials: Option<Credentials>) -> Check {
     let Some(credentials) = credentials else {
         return ("warn", "cannot tell; fix config first".to_owned());
     };
-    match credentials.certificate {
+    match &credentials.certificate {
         None => ("ok", "none, so nothing is encrypted".to_owned()),
         Some(own) if let Some(objection) = &own.objection => ("fail", objection.clone()),
         Some(own) if own.expires_soon() => {
@@ -203,11 +203,21 @@ fn layout(config: &Config) -> Check {
     match (cores.contains(&admin_core), distinct.len() < cores.len()) {
         _ if shards < cores.len() => {
             let idle = cores.len() - shards;
-            ("warn", format!("{detail}, but {shards} shards leave {idle} of those cores idle; list fewer in `cores`"))
+            (
+                "warn",
+                format!(
+                    "{detail}, but {shards} shards leave {idle} of those cores idle; list fewer in `cores`"
+                ),
+            )
         }
         _ if cpu_quota() < cores.len() => {
             let quota = cpu_quota();
-            ("warn", format!("{detail}, but the CPU quota is {quota}; raise it, or list fewer in `cores`"))
+            (
+                "warn",
+                format!(
+                    "{detail}, but the CPU quota is {quota}; raise it, or list fewer in `cores`"
+                ),
+            )
         }
         (true, _) => {
             ("warn", format!("{detail}, which it shares; with 4 or more CPUs it gets its own"))

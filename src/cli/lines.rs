@@ -34,7 +34,8 @@ impl Lines {
             return None;
         }
         if value.len() > plain.len() && !std::mem::replace(&mut self.warned_of_windows, true) {
-            let oddity = if line.ends_with(b"\r") { "ends in CRLF" } else { "has a byte-order mark" };
+            let oddity =
+                if line.ends_with(b"\r") { "ends in CRLF" } else { "has a byte-order mark" };
             tell(&format!("warning: line {number} {oddity}, and its bytes are kept; see --crlf"));
         }
         if plain.is_empty() && !std::mem::replace(&mut self.warned_of_empty, true) {

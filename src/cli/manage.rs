@@ -9,8 +9,8 @@ use super::args::{From, GroupRef, Groups, Leader, Topics};
 use super::failure::Outcome;
 use super::json::items;
 use super::output::{Style, tell};
-use super::{describe, notices};
 use super::units::Setting;
+use super::{describe, notices};
 
 const RULES: &[&str] = &["lease_ms", "max_attempts", "backoff_ms", "ordered", "paused"];
 
@@ -83,25 +83,28 @@ pub async fn topics(client: &Client, command: Topics, style: Style) -> Outcome {
             &["result", "topic_id"],
         ),
         Topics::Describe { name } => return describe::run(client, &name, style).await,
- Topics::Delete { name, confirm } => {
- let question = format!("Delete {name}, with its messages, dead letters and groups?");
- notices::confirm(confirm, &question)?;
- Call::new(named("delete", name), &["result"]).once() }
+        Topics::Delete { name, confirm } => {
+            let question = format!("Delete {name}, with its messages, dead letters and groups?");
+            notices::confirm(confirm, &question)?;
+            Call::new(named("delete", name), &["result"]).once()
+        }
         Topics::Purge { name, confirm } => {
- notices::confirm(confirm, &format!("Remove every message of {name}?"))?;
- Call::new(named("purge", name), &["purged"]).once() }
+            notices::confirm(confirm, &format!("Remove every message of {name}?"))?;
+            Call::new(named("purge", name), &["purged"]).once()
+        }
         Topics::Salvage { name } => Call::new(named("salvage", name), &["given_up"]),
         Topics::Configure { name, retention, max_age, max_bytes, when_full } => {
- let mut command = named("configure", name);
- // An older broker does not know the field.
- when_full.into_iter().for_each(|word| command["when_full"] = json!(word.to_lowercase()));
- let call = Call::new(command, &["retention_ms", "max_age_ms", "max_bytes"]);
- Call { extra: &["when_full"], ..call }
-                .setting([
-                    ("retention_ms", retention),
-                    ("max_age_ms", max_age),
-                    ("max_bytes", max_bytes),
-                ])
+            let mut command = named("configure", name);
+            // An older broker does not know the field.
+            when_full
+                .into_iter()
+                .for_each(|word| command["when_full"] = json!(word.to_lowercase()));
+            let call = Call::new(command, &["retention_ms", "max_age_ms", "max_bytes"]);
+            Call { extra: &["when_full"], ..call }.setting([
+                ("retention_ms", retention),
+                ("max_age_ms", max_age),
+                ("max_bytes", max_bytes),
+            ])
         }
         Topics::List => Call::new(
             json!({ "command": "topics list" }),
@@ -145,9 +148,10 @@ pub async fn groups(client: &Client, command: Groups, style: Style) -> Outcome {
             .listing("partitions")
         }
         Groups::Delete { group, confirm } => {
- let question = format!("Delete {}, and its place in {}?", group.group, group.topic);
- notices::confirm(confirm, &question)?;
- Call::new(named("delete", group), &["result"]).once() }
+            let question = format!("Delete {}, and its place in {}?", group.group, group.topic);
+            notices::confirm(confirm, &question)?;
+            Call::new(named("delete", group), &["result"]).once()
+        }
         Groups::Pause(group) => Call::new(named("pause", group), RULES),
         Groups::Resume(group) => Call::new(named("resume", group), RULES),
         Groups::Seek { group, to, partition, dry_run } => {

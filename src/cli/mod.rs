@@ -9,6 +9,7 @@ mod connect;
 mod describe;
 mod dlq;
 mod doctor;
+mod exec;
 mod explain;
 mod failure;
 mod inspect;
@@ -88,7 +89,9 @@ async fn remote(command: Remote, global: &Global, style: Style) -> Outcome {
         Remote::Leader(command) => manage::leader(command).run(client, style).await,
         Remote::Cluster(command) => cluster::run(client, command, global, style).await,
         Remote::Broker(args::Broker::Status) => manage::status().run(client, style).await,
-        Remote::Connections(args::Connections::List) => manage::connections().run(client, style).await,
+        Remote::Connections(args::Connections::List) => {
+            manage::connections().run(client, style).await
+        }
         Remote::Peek(args) => peek::run(client, args, style).await,
         Remote::Explain(args) => explain::run(client, args, style).await,
         Remote::Dlq(command) => dlq::run(client, command, style).await,

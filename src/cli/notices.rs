@@ -93,14 +93,17 @@ pub async fn beyond_retention(client: &Client, topic: &str, only: Option<u16>, p
 /// A deleted group's dead letters stay, so an unknown group is no error.
 pub async fn unknown_group(client: &Client, topic: &str, group: &str) {
     let rules = json!({ "command": "groups rules", "topic": topic, "group": group });
-    if client.admin(&rules).await.is_err_and(|error| error.code() == Some(ErrorCode::UNKNOWN_GROUP)) {
+    if client.admin(&rules).await.is_err_and(|error| error.code() == Some(ErrorCode::UNKNOWN_GROUP))
+    {
         tell(&format!("warning: {topic} has no group {group}; see `groups list --topic {topic}`"));
     }
 }
 
 /// Asks before something is destroyed, if a person is there to answer.
 pub fn confirm(Confirm { yes }: Confirm, question: &str) -> Outcome {
-    if yes || !(io::stdin().is_terminal() && io::stdout().is_terminal() && io::stderr().is_terminal()) {
+    if yes
+        || !(io::stdin().is_terminal() && io::stdout().is_terminal() && io::stderr().is_terminal())
+    {
         return Ok(());
     }
     write!(io::stderr(), "{} This cannot be undone. [y/N] ", printable(question.as_bytes()))?;

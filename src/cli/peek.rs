@@ -29,8 +29,8 @@ pub async fn run(client: &Client, args: Peek, style: Style) -> Outcome {
         return Ok(print(messages)?);
     }
     if let Some(from) = args.selection.from {
- notices::beyond_retention(client, &args.topic, args.selection.partition, from).await;
- }
+        notices::beyond_retention(client, &args.topic, args.selection.partition, from).await;
+    }
     let (mut scan, mut left) =
         (Scan::new(client, request, &args.selection).await?, args.count.unwrap_or(u64::MAX));
     while left > 0 {

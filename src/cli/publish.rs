@@ -44,8 +44,8 @@ pub async fn run(client: &Client, args: Publish, style: Style) -> Outcome {
         pending: VecDeque::new(),
         stored: 0,
         stored_line: 0,
- sent_line: 0,
- lines: Lines::new(args.crlf, args.skip_empty),
+        sent_line: 0,
+        lines: Lines::new(args.crlf, args.skip_empty),
         last: None,
     };
     let single = file.as_deref().or(args.value.as_deref().map(OsStrExt::as_bytes));
@@ -106,7 +106,8 @@ impl Publisher<'_> {
             .producer
             .send(Message::new(value).key(key).headers(self.headers.as_headers()))
             .await;
-        let receipt = sent.map_err(|error| Failure::Refused(format!("message {number}: {error}")))?;
+        let receipt =
+            sent.map_err(|error| Failure::Refused(format!("message {number}: {error}")))?;
         self.pending.push_back((number, receipt));
         self.sent_line = number;
         Ok(())

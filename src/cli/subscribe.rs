@@ -1,13 +1,14 @@
 //! `mortarmq sub`.
 
 use std::io::Write;
+use std::os::fd::AsFd;
 use std::time::{Duration, UNIX_EPOCH};
 
 use mortarmq::client::{Client, Consumer, ConsumerOptions, Delivery};
 use mortarmq::protocol::Start;
 use serde_json::json;
 use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use tokio::net::unix::pipe;
 
 use super::args::{From, Subscribe};
 use super::failure::Outcome;
@@ -18,19 +19,28 @@ use crate::commands::message_json::Rendered;
 
 const WINDOW: u64 = 4096;
 const WINDOW_BYTES: u32 = 8 << 20;
+/// The most that the values of running jobs may take.
+const JOBS_BYTES: u32 = 256 << 20;
 /// About this much is written at a time, and then acknowledged.
 const WRITE_BYTES: usize = 32 << 10;
 
 pub async fn run(client: &Client, args: Subscribe, style: Style) -> Outcome {
     let start = if matches!(args.from, From::Latest) { Start::Latest } else { Start::Earliest };
-    let window = args.count.map_or(WINDOW, |count| count.clamp(1, WINDOW)) as u16;
-    let options = ConsumerOptions::new().start(start).window(window).window_bytes(WINDOW_BYTES);
+    let (most, bytes) = match args.exec {
+        Some(_) => (args.jobs.into(), JOBS_BYTES),
+        None => (WINDOW, WINDOW_BYTES),
+    };
+    let window = args.count.map_or(most, |count| count.clamp(1, most)) as u16;
+    let options = ConsumerOptions::new().start(start).window(window).window_bytes(bytes);
     let new = notices::new_group(client, &args.topic, &args.group, args.from).await;
     let mut consumer = client.consumer(&args.topic, &args.group, options).await?;
     if let Some(NewGroup { created, skips }) = new {
         [created].into_iter().chain(skips).for_each(|line| tell(&line));
     }
-    let printed = print(&mut consumer, &args, style).await;
+    let printed = match &args.exec {
+        Some(command) => super::exec::work(client, &mut consumer, command, &args).await,
+        None => print(&mut consumer, &args, style).await,
+    };
     let closed = consumer.close().await;
     printed.and(closed.map_err(Into::into))
 }
@@ -83,8 +93,8 @@ async fn print(consumer: &mut Consumer, args: &Subscribe, style: Style) -> Outco
 /// message would show that.
 async fn reader_gone() {
     // A file cannot be watched, and has no reader to lose.
-    let watched = AsyncFd::with_interest(std::io::stdout(), Interest::ERROR);
-    match watched {
+    let output = std::io::stdout().as_fd().try_clone_to_owned();
+    match output.and_then(pipe::Sender::from_owned_fd_unchecked) {
         Ok(output) if output.ready(Interest::ERROR).await.is_ok() => {}
         _ => std::future::pending().await,
     }

@@ -54,7 +54,7 @@ fn since_epoch(text: &str, local: &TimeZone) -> Result<SignedDuration, String> {
         return Err(expected.to_owned());
     }
     let civil = pieces.date().to_datetime(pieces.time().unwrap_or(Time::midnight()));
-    let offset_s = match (pieces.to_numeric_offset(), local.to_zoned(civil)) {
+    let offset_s = match (pieces.to_numeric_offset(), local.to_zoned_datetime(civil)) {
         (Some(offset), _) => offset.seconds(),
         (None, Ok(here)) if here.offset().seconds() != 0 => {
             let (zone, here) = (here.strftime("%Z, UTC%:z"), here.strftime("%FT%T%:z"));
@@ -115,7 +115,6 @@ pub fn point(text: &str) -> Result<Point, String> {
     }
     .map_err(|expected| format!("{expected}; or earliest, latest or a sequence"))
 }
-
 
 #[cfg(test)]
 mod tests {

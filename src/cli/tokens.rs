@@ -38,7 +38,8 @@ fn new(args: NewToken, style: Style) -> Outcome {
         .map_err(|error| Failure::Failed(format!("no random bytes: {error}")))?;
     let secret = format!("mq_{}", hex::encode(random));
     let (sha256, usage) = (hex::encode(digest(secret.as_bytes())), Default::default());
-    let token = Token { name, sha256, publish, consume, admin, publish_rate, max_connections, usage };
+    let token =
+        Token { name, sha256, publish, consume, admin, publish_rate, max_connections, usage };
     let entry =
         toml::to_string(&TokensFile { tokens: vec![token] }).expect("plain data always encodes");
     if style == Style::Json {
@@ -90,12 +91,15 @@ fn revoke(name: &str, path: &Path, style: Style) -> Outcome {
         return Err(Failure::Refused(problem.to_owned()));
     }
     let source = text::read(path).map_err(Failure::Usage)?;
-    let mut document: DocumentMut =
-        source.parse().map_err(|_| Failure::Failed("the file has just changed; retry".to_owned()))?;
+    let mut document: DocumentMut = source
+        .parse()
+        .map_err(|_| Failure::Failed("the file has just changed; retry".to_owned()))?;
     match &mut document["tokens"] {
         Item::ArrayOfTables(tables) => tables.retain(|entry| entry["name"].as_str() != Some(name)),
         inline => inline.as_array_mut().into_iter().for_each(|entries| {
-            entries.retain(|entry| entry.as_inline_table().and_then(|it| it["name"].as_str()) != Some(name));
+            entries.retain(|entry| {
+                entry.as_inline_table().and_then(|it| it["name"].as_str()) != Some(name)
+            });
         }),
     }
     replace(path, &document.to_string()).map_err(|error| {

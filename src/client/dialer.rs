@@ -60,7 +60,7 @@ impl Dialer {
     /// Connects to the first node that knows of a leader, or else to any that answers.
     pub async fn dial(self: &Arc<Self>) -> Result<Connection, Error> {
         let hint = lock(&self.redirect).address().map(str::to_owned);
- let mut head_start = lock(&self.redirect).head_start();
+        let mut head_start = lock(&self.redirect).head_start();
         let others =
             self.options.servers.iter().filter(|server| Some(*server) != hint.as_ref()).cloned();
         let mut addresses =
@@ -71,7 +71,13 @@ impl Dialer {
             if let Some(address) = addresses.next() {
                 let dialer = self.clone();
                 let is_leader = Some(&address) == hint.as_ref();
- tries.spawn(async move { if is_leader { dialer.open_leader(address).await } else { dialer.open(address).await } });
+                tries.spawn(async move {
+                    if is_leader {
+                        dialer.open_leader(address).await
+                    } else {
+                        dialer.open(address).await
+                    }
+                });
             }
             // A node with no leader is only worth a short wait for a better one.
             let patience = if addresses.peek().is_some() {

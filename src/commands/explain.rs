@@ -47,8 +47,10 @@ fn stage(stage: Stage) -> Value {
 pub async fn groups(view: &View) -> Outcome {
     let topic = view.topics().next().ok_or(Refusal::UnknownGroup)?;
     let row = |group: &GroupReport| {
-        let full = "publishes are refused until more of the backlog is settled; see `topics describe`";
-        let full = (topic.is_full() && group.backlog() > 0).then(|| ("topic_full", full.to_owned()));
+        let full =
+            "publishes are refused until more of the backlog is settled; see `topics describe`";
+        let full =
+            (topic.is_full() && group.backlog() > 0).then(|| ("topic_full", full.to_owned()));
         let holds = holds(group, view.health().tier)
             .into_iter()
             .chain(full)

@@ -223,13 +223,17 @@ impl Command {
     /// The grant that it takes, and on which topic. Lists show what the token may see.
     pub fn grant(&self) -> Option<(Grant, &str)> {
         let grant = match self {
-            Self::LeaderTransfer { .. } | Self::ClusterStatus {} | Self::ClusterUpgrade {} | Self::ConnectionsList {} => {
+            Self::LeaderTransfer { .. }
+            | Self::ClusterStatus {}
+            | Self::ClusterUpgrade {}
+            | Self::ConnectionsList {} => {
                 return Some((Grant::Admin, ""));
             }
             Self::Peek(_)
             | Self::DlqList(_)
             | Self::GroupsSeek(SeekGroup { dry_run: true, .. }) => Grant::Consume,
-            Self::TopicsDescribe { .. } | Self::GroupsList { .. }
+            Self::TopicsDescribe { .. }
+            | Self::GroupsList { .. }
             | Self::GroupsDescribe { .. }
             | Self::GroupsRules { .. }
             | Self::ExplainGroup { .. }
@@ -248,7 +252,8 @@ impl Command {
             | Self::DlqList(Peek { topic, .. })
             | Self::DlqRedrive(Redrive { topic, .. }) => (Some((topic, declared)), None),
             Self::TopicsPurge { topic }
-            | Self::TopicsSalvage { topic } | Self::TopicsDescribe { topic }
+            | Self::TopicsSalvage { topic }
+            | Self::TopicsDescribe { topic }
             | Self::TopicsConfigure(ConfigureTopic { topic, .. })
             | Self::Peek(Peek { topic, .. })
             | Self::ExplainMessage { topic, .. } => (Some((topic, any)), None),
@@ -268,7 +273,8 @@ impl Command {
             | Self::ClusterStatus {}
             | Self::ClusterUpgrade {}
             | Self::BrokerStatus {}
-            | Self::ConnectionsList {} | Self::Top {} => (None, None),
+            | Self::ConnectionsList {}
+            | Self::Top {} => (None, None),
         }
     }
 }

@@ -3,7 +3,7 @@
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 
-pub fn allowed_cpus() -> Vec<usize> {
+pub(super) fn allowed_cpus() -> Vec<usize> {
     let allowed = sched_getaffinity(Pid::from_raw(0));
     allowed.map_or(vec![0], |set| {
         (0..CpuSet::count()).filter(|cpu| set.is_set(*cpu) == Ok(true)).collect()

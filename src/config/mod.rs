@@ -17,7 +17,7 @@ pub mod text;
 mod value;
 
 pub use self::addresses::{Addresses, addresses};
-pub use self::cpus::{allowed_cpus, cpu_quota};
+pub use self::cpus::cpu_quota;
 pub use self::duration::{DURATION_MAX_MS, is_ambiguous_duration, parse_duration};
 pub use self::load::{load, tokens_file};
 pub use self::settings::{Config, LogFormat};

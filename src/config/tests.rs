@@ -12,7 +12,8 @@ fn load(source: impl AsRef<[u8]>) -> Result<Config, String> {
 #[test]
 fn the_example_lists_every_key_and_holds_the_defaults() {
     let example = include_str!("../../scripts/deploy/mortarmq.toml");
-    assert!(load(example).unwrap() == Config::default());
+    assert!(load(example).unwrap() == load("topic_max_bytes = '10 GiB'").unwrap());
+    assert!(load("").unwrap() == Config::default());
     for (key, _) in KEYS {
         let set = |line: &str| line.trim_start_matches("# ").starts_with(&format!("{key} = "));
         assert!(example.lines().any(set), "the example lacks {key}");

@@ -45,7 +45,9 @@ pub fn millis(value: &Value, range: RangeInclusive<u64>) -> Parsed<u64> {
 pub fn size(value: &Value, range: RangeInclusive<u64>) -> Parsed<u64> {
     let bytes = parse_size(&value.as_str().map_or_else(|| value.to_string(), str::to_owned))?;
     match bytes {
-        0 if *range.start() == 1 => Err("expected more than 0; for no limit, leave it out".to_owned()),
+        0 if *range.start() == 1 => {
+            Err("expected more than 0; for no limit, leave it out".to_owned())
+        }
         _ if bytes < *range.start() => {
             Err(format!("expected at least {} MiB", range.start() >> 20))
         }

@@ -20,7 +20,9 @@ impl Reloader {
     pub fn reload(&self) {
         let credentials = match Credentials::read(&self.config) {
             Ok(credentials) => credentials,
-            Err(problem) => return tracing::error!("reload failed, and changed nothing: {problem}"),
+            Err(problem) => {
+                return tracing::error!("reload failed, and changed nothing: {problem}");
+            }
         };
         warn_about(&credentials);
         let Credentials { tokens, certificate, peer_secrets } = credentials;

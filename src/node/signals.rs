@@ -24,7 +24,10 @@ impl NodeSignals {
     pub fn forward_to(self, node: &Node, reloader: Reloader) {
         let (Self(mut signals), stop) = (self, node.stopper());
         std::thread::spawn(move || {
-            signals.forever().take_while(|signal| *signal == SIGHUP).for_each(|_| reloader.reload());
+            signals
+                .forever()
+                .take_while(|signal| *signal == SIGHUP)
+                .for_each(|_| reloader.reload());
             tracing::info!("draining");
             _ = sd_notify::notify(false, &[sd_notify::NotifyState::Stopping]);
             stop();

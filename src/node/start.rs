@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mortarmq_shards::model::Health;
-use mortarmq_shards::runtime::{Cluster, Core, Node, NodeError, Peer, Secrets, Settings, Tls, host};
+use mortarmq_shards::runtime::{
+    Cluster, Core, Node, NodeError, Peer, Secrets, Settings, Tls, host,
+};
 
 use super::descriptors::descriptors;
 use super::listeners::{Listeners, bind};

@@ -25,7 +25,7 @@ pub fn error_code(refusal: Refusal) -> ErrorCode {
         | Refusal::TooManyProducers => ErrorCode::BACKPRESSURE,
         Refusal::Quota(_) => ErrorCode::QUOTA_EXCEEDED,
         Refusal::LevelTooLow => ErrorCode::LEVEL_TOO_LOW,
- Refusal::StorageFull | Refusal::TopicFull => ErrorCode::STORAGE_HIGH_WATERMARK,
+        Refusal::StorageFull | Refusal::TopicFull => ErrorCode::STORAGE_HIGH_WATERMARK,
         Refusal::ReadOnly => ErrorCode::READ_ONLY_DEGRADED,
         Refusal::NotLeader(_) => ErrorCode::STALE_LEADER_EPOCH,
     }

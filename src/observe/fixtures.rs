@@ -10,7 +10,13 @@ use super::facts::NodeFacts;
 pub const LEADER: Health =
     Health { tier: Tier::Healthy, role: Role::Leader, leader_id: Some(1), leader_epoch: 7 };
 
-pub const NODE: NodeFacts = NodeFacts { node_id: 1, uptime_s: 60, connections: 3, certificate_expires_unix_s: None, health: LEADER };
+pub const NODE: NodeFacts = NodeFacts {
+    node_id: 1,
+    uptime_s: 60,
+    connections: 3,
+    certificate_expires_unix_s: None,
+    health: LEADER,
+};
 
 pub fn report(topics: Vec<TopicReport>, groups: Vec<GroupReport>) -> Report {
     Report { current: true, topics, groups, ..Report::empty(LEADER) }
@@ -40,7 +46,7 @@ pub fn topic(name: &str, wire_id: u16) -> TopicReport {
         },
         deduplicated: 8,
         disk_bytes: 2500,
- unsettled_bytes: 1000,
+        unsettled_bytes: 1000,
         limits: Default::default(),
         damaged: Vec::new(),
         partitions: vec![partition(0, 10, 6), partition(1, 20, 14)],

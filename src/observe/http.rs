@@ -130,8 +130,12 @@ impl Endpoints {
             }
             ("/stats", Some(scrapes)) => match Selection::parse(&query) {
                 Ok(selection) => {
- let content_type = match selection.format { Format::Json => JSON, Format::Prometheus => exposition::CONTENT_TYPE };
- scraped(content_type, scrapes.body(Scrape::Stats(selection)).await) }
+                    let content_type = match selection.format {
+                        Format::Json => JSON,
+                        Format::Prometheus => exposition::CONTENT_TYPE,
+                    };
+                    scraped(content_type, scrapes.body(Scrape::Stats(selection)).await)
+                }
                 Err(page) => page,
             },
             _ => error(

@@ -189,6 +189,5 @@ mod tests {
     }
 
     #[test]
-    fn a_label_escapes_what_the_format_reserves() {
-    }
+    fn a_label_escapes_what_the_format_reserves() {}
 }

@@ -39,7 +39,9 @@ impl Selection {
                     let shard = value.parse().map_err(|_| usage("the shard is not a number"))?;
                     selection.shard = Some(Some(shard));
                 }
-                ("format", _) if value.eq_ignore_ascii_case("json") => selection.format = Format::Json,
+                ("format", _) if value.eq_ignore_ascii_case("json") => {
+                    selection.format = Format::Json
+                }
                 ("format", _) if value.eq_ignore_ascii_case("prometheus") => {
                     selection.format = Format::Prometheus;
                 }

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use mortarmq_shards::model::TopicLimits;
 use mortarmq_shards::model::report::{
-    GroupReport, Holding, MemberReport, PartitionReport, ProgressReport, Report,
-    ShardReport, TopicReport,
+    GroupReport, Holding, MemberReport, PartitionReport, ProgressReport, Report, ShardReport,
+    TopicReport,
 };
 use serde::Serialize;
 use serde_json::{Value, json};

@@ -163,7 +163,8 @@ impl Page {
         for shard in shards {
             let labels = shard_label(shard);
             let quantiles = shard.sync_latency.map(|q| [q.p50_us, q.p90_us, q.p99_us]);
-            for (quantile, us) in [0.5, 0.9, 0.99].into_iter().zip(quantiles.into_iter().flatten()) {
+            for (quantile, us) in [0.5, 0.9, 0.99].into_iter().zip(quantiles.into_iter().flatten())
+            {
                 self.sample(&format!("{labels},quantile=\"{quantile}\""), us as f64 / 1e6);
             }
             let (name, totals) = (&self.family, shard.sync_totals);

@@ -4,22 +4,14 @@ use std::time::Instant;
 
 use mortarmq::protocol::*;
 
-use crate::rig::{Cluster, Node, Wire, message, run, scratch};
+use crate::rig::{Cluster, Node, Wire, message, new_certificate, new_token, run, scratch};
 
 #[test]
 fn a_token_can_do_what_it_is_granted_and_no_more() {
-    let (dir, mut entries) = (scratch(), String::new());
+    let dir = scratch();
     let [root, shop] =
         [&["root", "--admin", ""][..], &["shop", "--publish", "shop.", "--consume", "shop.in"]]
-            .map(|args| {
-                let made: serde_json::Value = serde_json::from_str(
-                    &run(&[&["tokens", "new", "--json"], args].concat(), b"").ok(),
-                )
-                .unwrap();
-                entries += made["entry"].as_str().unwrap();
-                made["token"].as_str().unwrap().to_owned()
-            });
-    std::fs::write(dir.path().join("tokens"), entries).unwrap();
+            .map(|args| new_token(&dir.path().join("tokens"), args));
     let node =
         Node::start(&[&format!("tokens_file={}/tokens", dir.path().display()), "log_level=trace"]);
     let (started, mut stranger) = (Instant::now(), Wire::open(&node.address("client")));
@@ -77,4 +69,24 @@ fn a_cluster_and_its_clients_speak_tls() {
     cluster
         .cli(&format!("topics list --tls-ca {}", path("other")), b"")
         .fails(3, "trusted authority");
+}
+
+#[test]
+fn serve_and_doctor_object_to_a_certificate_that_nobody_would_accept() {
+    let (own, other) = (scratch(), scratch());
+    new_certificate(other.path(), "127.0.0.1", 2099);
+    let stranger = format!("tls_ca_file={}/cert.pem", other.path().display());
+    for (host, year, extra, saying) in [
+        ("127.0.0.1", 2020, "log_level=info", "expired at 2020"),
+        ("elsewhere.example", 2099, "log_level=info", "is not for 127.0.0.1"),
+        ("127.0.0.1", 2099, &stranger, "trusted authority"),
+    ] {
+        let [cert, key] = new_certificate(own.path(), host, year);
+        let node = &mut Cluster::new(3, &[&cert, &key, extra]).nodes[0];
+        node.refuses(2, saying);
+        let settings = node.settings.iter().flat_map(|setting| ["--set", setting]);
+        let checked = run(&["doctor"].into_iter().chain(settings).collect::<Vec<_>>(), b"");
+        let said = String::from_utf8_lossy(&checked.stdout) + checked.stderr.as_str();
+        assert!(checked.code != 0 && said.contains(saying), "{said}");
+    }
 }

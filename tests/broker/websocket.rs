@@ -114,3 +114,23 @@ fn large_messages_pass_between_pongs_and_leave_no_buffers_behind() {
     let _open: Vec<_> = (0..30).map(exchange).collect();
     assert!(node.peak_rss_mib() < 200, "{} MiB", node.peak_rss_mib());
 }
+
+#[test]
+fn a_refusal_has_an_http_status_or_a_close_status_after_the_answers() {
+    let node = Node::start(&SETTINGS);
+    assert_eq!(node.request("ws", "GET / HTTP/1.1").0, 400);
+    let (topic_id, mut page) = (node.wire().declare("t", 1), Page::connected(&node));
+    let mut frame = Vec::new();
+    Request::Publish(message(topic_id, 0, 0, b"v")).encode(&mut frame);
+    page.0.write(Message::binary(frame)).unwrap();
+    page.0.send(Message::text("hello")).unwrap();
+    assert_eq!([page.next()[4], page.next()[4]], [Op::Ok as u8, Op::Err as u8]);
+    let Message::Close(Some(close)) = page.0.read().unwrap() else { panic!("no status") };
+    assert_eq!(u16::from(close.code), 1003);
+}
+
+#[test]
+fn a_silent_page_is_pinged() {
+    let node = Node::start(&SETTINGS);
+    assert!(Page::connected(&node).0.read().unwrap().is_ping());
+}

@@ -140,7 +140,8 @@ impl DiskSpace {
 mod tests {
     use super::*;
 
-    const LIMITS: DiskLimits = DiskLimits { max_bytes: Some(2000), reserve_bytes: 100, file_system_bytes: 10_100 };
+    const LIMITS: DiskLimits =
+        DiskLimits { max_bytes: Some(2000), reserve_bytes: 100, file_system_bytes: 10_100 };
 
     #[test]
     fn the_tighter_of_the_cap_and_the_reserve_counts() {

@@ -88,7 +88,11 @@ impl Core {
             (shared.settings.policy, self.replica_options(GroupName::Catalog, shards));
         let segments_bytes = self.segment_bytes(shards) * u64::from(shards);
         let reserve_bytes = 2 * segments_bytes + (shared.file_system_bytes / 32).min(128 << 20);
-        let limits = DiskLimits { max_bytes: policy.disk_max_bytes, reserve_bytes, file_system_bytes: shared.file_system_bytes };
+        let limits = DiskLimits {
+            max_bytes: policy.disk_max_bytes,
+            reserve_bytes,
+            file_system_bytes: shared.file_system_bytes,
+        };
         let disk = self.disk(GroupName::Catalog)?;
         let controller =
             Controller::open(disk, options, shards, policy, limits, shared.level()).await?;

@@ -183,7 +183,9 @@ impl Shard {
                 self.out.tell_controller(FromShard::Assigned(ticket));
             }
             ShardMail::Query(ticket, partition, query) => {
-                self.query(ticket, partition, |queries, shard| queries.begin(ticket, partition, query, shard));
+                self.query(ticket, partition, |queries, shard| {
+                    queries.begin(ticket, partition, query, shard)
+                });
             }
             ShardMail::NodeStatus(_)
             | ShardMail::UsageElsewhere(_)
@@ -224,7 +226,14 @@ impl Shard {
     fn execute(&mut self, requests: Requests) {
         let (write, commit) = (self.leadership.write_refusal(), self.leadership.commit_refusal());
         let settle = |disposition: &_| self.dispatcher.settle(disposition, commit);
-        let waiter = self.intake.execute(requests, write, &self.state, &mut self.proposal, &mut self.quotas, settle);
+        let waiter = self.intake.execute(
+            requests,
+            write,
+            &self.state,
+            &mut self.proposal,
+            &mut self.quotas,
+            settle,
+        );
         // The review stages what the ACKs and NACKs lead to, which their answers must wait for.
         self.review();
         self.await_commit(waiter);
@@ -289,7 +298,9 @@ impl Shard {
         match read.purpose {
             Purpose::Lane(key) => self.dispatcher.loaded(key, read.from, result),
             Purpose::Query(ticket) => {
-                self.query(ticket, read.partition, |queries, shard| queries.loaded(ticket, read, result, shard));
+                self.query(ticket, read.partition, |queries, shard| {
+                    queries.loaded(ticket, read, result, shard)
+                });
             }
         }
     }

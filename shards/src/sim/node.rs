@@ -160,7 +160,11 @@ impl Node {
         let stamp = self.stamp;
         Box::pin(async move {
             let (disk, options) = parts.pop().expect("the catalog has a disk");
-            let limits = DiskLimits { max_bytes: None, reserve_bytes: 2 * SEGMENT_BYTES, file_system_bytes: 1 << 40 };
+            let limits = DiskLimits {
+                max_bytes: None,
+                reserve_bytes: 2 * SEGMENT_BYTES,
+                file_system_bytes: 1 << 40,
+            };
             let mut running = Running {
                 controller: Slot::new(
                     Controller::open(disk, options, SHARDS, policy, limits, stamp).await?,

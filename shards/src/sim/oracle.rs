@@ -208,7 +208,8 @@ impl Oracle {
 
     /// A quota is for all partitions together. Only what was in flight may overshoot it.
     fn check_quota<'a>(&self, states: impl Iterator<Item = &'a ShardState>) {
-        let is_capped = |id: &PartitionId| self.names.get(&id.topic()).is_some_and(|it| it == CAPPED);
+        let is_capped =
+            |id: &PartitionId| self.names.get(&id.topic()).is_some_and(|it| it == CAPPED);
         let partitions = states.flat_map(|state| &state.partitions).filter(|(id, _)| is_capped(id));
         let bytes: u64 = partitions.map(|(_, partition)| partition.counters.bytes).sum();
         assert!(bytes <= 2 * QUOTA_BYTES || self.is_ruined, "a topic outgrew its quota: {bytes}");

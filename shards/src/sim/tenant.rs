@@ -1,7 +1,9 @@
 //! Publishers to topics that nobody reads, and that have limits of their own.
 
 use super::clients::{Client, Link};
-use crate::mail::{AdminAnswer, AdminRequest, Op, Outcome, Publish, Requests, ToConnection, ToShard};
+use crate::mail::{
+    AdminAnswer, AdminRequest, Op, Outcome, Publish, Requests, ToConnection, ToShard,
+};
 use crate::model::{LimitsChange, Origin, Refusal, WhenFull};
 use crate::stored::message::Content;
 
@@ -51,7 +53,7 @@ impl Tenant {
 impl Client for Tenant {
     fn topic(&self) -> String {
         let lasting = if self.has_quota { CAPPED } else { AGED };
- self.deleted.map_or(lasting.to_owned(), |number| format!("brief-{number}"))
+        self.deleted.map_or(lasting.to_owned(), |number| format!("brief-{number}"))
     }
 
     fn connected(&mut self, link: &mut Link<'_>) {

@@ -2,7 +2,9 @@
 
 use super::Tries;
 use crate::model::clock::Reading;
-use crate::model::{GroupId, GroupRules, Level, PartitionId, Seek, Start, TopicId, TopicLimits, WhenFull};
+use crate::model::{
+    GroupId, GroupRules, Level, PartitionId, Seek, Start, TopicId, TopicLimits, WhenFull,
+};
 
 /// One group in one partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -33,7 +33,12 @@ fn pins(bytes: &[u8], golden: &str) {
 }
 
 fn commands() -> Vec<Command> {
-    let limits = TopicLimits { retention_ms: Some(1), max_age_ms: Some(2), max_bytes: Some(3), ..Default::default() };
+    let limits = TopicLimits {
+        retention_ms: Some(1),
+        max_age_ms: Some(2),
+        max_bytes: Some(3),
+        ..Default::default()
+    };
     let (lease_ms, max_attempts, backoff_ms) = (Some(4), Some(300), Some(6));
     let rules = GroupRules { lease_ms, max_attempts, backoff_ms, ordered: true, paused: false };
     let group =
@@ -276,9 +281,14 @@ fn level_2_is_as_it_was() {
     let quota = Command::configure_topic(TOPIC, limits);
     pins(&encode(&quota), "0a 01 010101020103 01");
     let mut later = state();
-    [level, clock, ControlRecord::Command(100, quota.clone())].into_iter().for_each(|record| _ = later.apply(record, &mut Vec::new()));
+    [level, clock, ControlRecord::Command(100, quota.clone())]
+        .into_iter()
+        .for_each(|record| _ = later.apply(record, &mut Vec::new()));
     let first = ShardState { level: Level(1), ..later.clone() }.encode();
-    pins(later.encode().strip_prefix(&first[..]).unwrap(), "02 8080808080808002 d704 0103d704 010101");
+    pins(
+        later.encode().strip_prefix(&first[..]).unwrap(),
+        "02 8080808080808002 d704 0103d704 010101",
+    );
     assert_eq!(ShardState::decode(&later.encode()), Some(later));
 
     pins(&encode(&Edit::Level { level: Level(2), shards: 300 }), "03 02 ac02");

@@ -11,7 +11,8 @@ use super::{Control, decode_state, encode_state};
 use crate::model::clock::{Reading, Readings};
 use crate::model::report::Counters;
 use crate::model::{
-    Failure, GroupId, GroupRules, Level, PartitionId, Seek, ShardId, Start, TopicId, TopicLimits, WhenFull,
+    Failure, GroupId, GroupRules, Level, PartitionId, Seek, ShardId, Start, TopicId, TopicLimits,
+    WhenFull,
 };
 use crate::state::{
     Command, ControlRecord, DedupWindow, Group, LaneKey, Ledger, Partition, Ranges, ShardState,

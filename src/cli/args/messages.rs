@@ -58,6 +58,14 @@ pub struct Subscribe {
     /// Stop once no message has come for this long
     #[arg(long, value_name = "DURATION", value_parser = units::duration)]
     pub idle_exit: Option<Duration>,
+    /// Run this under `sh -c` for each message, with the value on standard input and the rest in
+    /// MQ_* variables. Exit 0 acknowledges the message, and any other exit fails it
+    #[arg(long, value_name = "COMMAND")]
+    pub exec: Option<OsString>,
+    /// How many commands may run at once
+    #[arg(long, default_value_t = 1, requires = "exec")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub jobs: u16,
 }
 
 /// Which stored messages to look at.
@@ -146,4 +154,3 @@ pub enum Dlq {
         dry_run: bool,
     },
 }
-

@@ -146,4 +146,3 @@ pub enum Remote {
         count: Option<u64>,
     },
 }
-

@@ -84,7 +84,13 @@ impl Pane {
         self.column.or(usual).unwrap_or(0)
     }
 
-    fn lines(&mut self, section: &Section, rows: &[Value], room: usize, focused: bool) -> Vec<String> {
+    fn lines(
+        &mut self,
+        section: &Section,
+        rows: &[Value],
+        room: usize,
+        focused: bool,
+    ) -> Vec<String> {
         (self.room, self.scrolled) = (room, self.scrolled.min(rows.len() - room));
         let name = section.columns[self.column(section)];
         let mut sorted: Vec<_> = rows.iter().collect();

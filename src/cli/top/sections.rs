@@ -101,4 +101,3 @@ pub fn add_rates(now: &mut Value, before: &Value, elapsed: Duration) {
         rows.sort_by_key(|row| std::cmp::Reverse(number(&row[order])));
     }
 }
-

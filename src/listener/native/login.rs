@@ -25,14 +25,18 @@ pub enum Withdrawn {
 
 impl Login {
     /// Checks a CONNECT. The error is the code and text to close the connection with.
-    pub fn new(connect: &Connect<'_>, context: &Context) -> Result<Self, (ErrorCode, &'static str)> {
+    pub fn new(
+        connect: &Connect<'_>,
+        context: &Context,
+    ) -> Result<Self, (ErrorCode, &'static str)> {
         if connect.version != VERSION {
             let message = "this broker speaks protocol version 1; send that";
             return Err((ErrorCode::UNSUPPORTED_VERSION, message));
         }
         let failed = (ErrorCode::AUTH_FAILED, "authentication failed; check the token");
         let token = context.shared.authenticate(connect.token).ok_or(failed)?;
-        let crowded = "this token is at its max_connections; close some, or raise it in tokens_file";
+        let crowded =
+            "this token is at its max_connections; close some, or raise it in tokens_file";
         let holder = Holder::new(token).ok_or((ErrorCode::QUOTA_EXCEEDED, crowded))?;
         let extended = connect.options.extended;
         Ok(Self { holder, extended, reloads: context.reloads, reservation: None })

@@ -413,7 +413,8 @@ impl NativeSession {
         let served = self.consumer.lend(self.replies.unsent().len(), &mut self.account, context);
         match &self.wait {
             Some(Wait::EarlierReplies) if self.has_room_for_large_reply() => {}
-            Some(Wait::Rate) if self.login.iter().all(|it| it.publish_due_ms() <= context.now_ms) => {}
+            Some(Wait::Rate)
+                if self.login.iter().all(|it| it.publish_due_ms() <= context.now_ms) => {}
             Some(Wait::Pull(pull)) => {
                 let closing = self.closing.is_some();
                 let hurried = !self.input.is_empty() || self.input.has_ended() || closing;
@@ -479,7 +480,7 @@ impl NativeSession {
     /// flight each spend an attempt. Only the first call decides the last frame.
     fn close(&mut self, last_frame: Vec<u8>, delay_ms: u64, lost: bool, context: &mut Context) {
         let (at_ms, blames_client) = (context.now_ms + delay_ms, lost && !last_frame.is_empty());
- self.closing.get_or_insert(Closing { last_frame, at_ms, blames_client });
+        self.closing.get_or_insert(Closing { last_frame, at_ms, blames_client });
         self.wait.take_if(|wait| matches!(wait, Wait::EarlierReplies | Wait::Rate));
         self.consumer.leave_all(lost, &mut self.replies, &mut context.outbox);
     }

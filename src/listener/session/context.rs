@@ -27,7 +27,7 @@ impl Context {
     pub fn new(shared: Arc<Shared>, leadership: Leadership, executors: u16) -> Self {
         Self {
             now_ms: 0,
- reloads: 0,
+            reloads: 0,
             leadership,
             routes: Routes::default(),
             round_robin: RoundRobin::default(),

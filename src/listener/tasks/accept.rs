@@ -11,8 +11,8 @@ use futures_lite::{AsyncWriteExt, FutureExt};
 use glommio::net::TcpStream;
 use glommio::timer::sleep;
 use mortarmq_shards::model::ConnectionId;
-use mortarmq_shards::runtime::{Stream, Tls};
 use mortarmq_shards::runtime::sockets::Acceptor;
+use mortarmq_shards::runtime::{Stream, Tls};
 
 use super::connection;
 use super::executor::Executor;
@@ -92,7 +92,7 @@ impl Admission {
 
     async fn refuse<P: Protocol>(self: Rc<Self>, socket: TcpStream, protocol: Rc<P>) {
         if let Some(Transport { mut stream, framing }) = self.handshake(socket, &*protocol).await {
- framing.inspect(|framing| framing.ending.set(Ending::TooManyConnections));
+            framing.inspect(|framing| framing.ending.set(Ending::TooManyConnections));
             _ = stream.write_all(&P::Session::too_many_connections()).await;
             connection::linger(stream, LINGER).await;
         }

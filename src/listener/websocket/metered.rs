@@ -42,7 +42,8 @@ struct Inner {
 impl Metered {
     pub fn new(stream: Stream) -> Self {
         let (ahead, frame, allowance, passed, staged, unwritten) = Default::default();
-        let inner = Inner { stream, closed: false, ahead, frame, allowance, passed, staged, unwritten };
+        let inner =
+            Inner { stream, closed: false, ahead, frame, allowance, passed, staged, unwritten };
         Self(Rc::new(RefCell::new(inner)))
     }
 
@@ -74,7 +75,11 @@ impl Metered {
     }
 
     /// Reads the socket itself, to drain it.
-    pub fn poll_discard(&self, context: &mut Context<'_>, out: &mut [u8]) -> Poll<io::Result<usize>> {
+    pub fn poll_discard(
+        &self,
+        context: &mut Context<'_>,
+        out: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.0.borrow_mut().stream).poll_read(context, out)
     }
 

@@ -4,15 +4,15 @@
 mod framed;
 mod metered;
 
+use async_tungstenite::tungstenite::Error;
 use async_tungstenite::tungstenite::handshake::server::{ErrorResponse, Request, Response};
 use async_tungstenite::tungstenite::http::StatusCode;
-use async_tungstenite::tungstenite::Error;
 use futures_lite::AsyncWriteExt;
 use mortarmq_shards::runtime::Stream;
 
 use super::native::NativeSession;
-use super::session::traits::{Protocol, Transport};
 use super::session::timeouts::LINGER;
+use super::session::traits::{Protocol, Transport};
 use super::tasks::linger;
 use crate::config::origin;
 

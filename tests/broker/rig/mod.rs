@@ -3,12 +3,14 @@
 mod cluster;
 pub mod disk;
 mod node;
+mod secrets;
 mod wire;
 
 use std::time::{Duration, Instant};
 
 pub use cluster::Cluster;
 pub use node::{Node, Ran, binary, run, scratch};
+pub use secrets::{new_certificate, new_token};
 pub use wire::{Wire, message};
 
 pub const PATIENCE: Duration = Duration::from_secs(30);

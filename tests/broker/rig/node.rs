@@ -33,6 +33,13 @@ impl Ran {
         String::from_utf8(self.stdout).unwrap()
     }
 
+    /// It succeeded, and said this on standard error.
+    #[track_caller]
+    pub fn warns(self, saying: &str) -> String {
+        assert!(self.stderr.contains(saying), "{}", self.stderr);
+        self.ok()
+    }
+
     #[track_caller]
     pub fn fails(self, code: i32, saying: &str) {
         assert!(
@@ -194,6 +201,17 @@ impl Node {
 
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
+    }
+
+    /// Sends SIGHUP, and says whether the files were taken.
+    pub fn reload(&self) -> bool {
+        let seen = self.log().len();
+        self.signal(Signal::SIGHUP);
+        until_some("the node has read its files", || {
+            let news = &self.log()[seen..];
+            let is_taken = news.contains("reloaded");
+            (is_taken || news.contains("reload failed")).then_some(is_taken)
+        })
     }
 
     pub fn peak_rss_mib(&self) -> u64 {

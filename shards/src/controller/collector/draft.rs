@@ -50,7 +50,9 @@ impl Draft {
             topics: Vec::new(),
             groups: Vec::new(),
             shards: shards.collect(),
-            disk_used_ratio: node.disk.used_ratio(node.shards.statuses().flatten(), node.catalog_log.disk_bytes()),
+            disk_used_ratio: node
+                .disk
+                .used_ratio(node.shards.statuses().flatten(), node.catalog_log.disk_bytes()),
             e2e_latency: e2e.and_then(|mut e2e| e2e.query(node.now_ms)),
         };
         Self { parts, report, passed: None, open: None }

@@ -102,7 +102,8 @@ pub fn plan(
             if command.needs() > catalog.level {
                 return Err(Refusal::LevelTooLow);
             }
-            let edit = (limits != topic.limits).then_some(Edit::Command(topic.route.topic, command));
+            let edit =
+                (limits != topic.limits).then_some(Edit::Command(topic.route.topic, command));
             Plan::Shards(topic.route.clone(), edit, Then::Answer(AdminAnswer::Limits(limits)))
         }
         AdminRequest::Join { group: name, topic, start, address, window } => {

@@ -64,7 +64,8 @@ async fn call_with(
 }
 
 fn duplicate(core: &Core, witness: &Contact) -> NodeError {
-    let (Cluster { listener, address, .. }, node_id) = (cluster(core), core.0.shared.settings.node_id);
+    let (Cluster { listener, address, .. }, node_id) =
+        (cluster(core), core.0.shared.settings.node_id);
     let own = listener.local_addr().map_or_else(|_| address.clone(), |own| own.to_string());
     NodeError::Mismatch(format!(
         "duplicate node_id: this process listens on {own}, and {} reaches another as node \

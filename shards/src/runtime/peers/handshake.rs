@@ -135,8 +135,7 @@ impl Handshake {
     }
 
     fn mac(&self, secret: &[u8], part: &[u8], nonces: [[u8; 16]; 2], hello: &[u8]) -> Hmac<Sha256> {
-        let mac =
-            Hmac::<Sha256>::new_from_slice(secret).expect("HMAC takes a key of any size");
+        let mac = Hmac::<Sha256>::new_from_slice(secret).expect("HMAC takes a key of any size");
         mac.chain_update(part)
             .chain_update(self.preamble)
             .chain_update(nonces.as_flattened())

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use futures_lite::io::{BufReader, split};
 use futures_lite::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, FutureExt};
 
-use crate::runtime::driver_task::{Arrival, Inbox, Links};
 use crate::runtime::Stream;
+use crate::runtime::driver_task::{Arrival, Inbox, Links};
 use crate::stored::hello::Release;
 use crate::stored::peer::{BadFrame, MAX_FRAME_BYTES, Packet};
 

@@ -61,8 +61,8 @@ impl Intake {
                         None if fenced => self.fences.pass(connection, publish),
                         None => Ok(()),
                     };
-                    let stored =
-                        passed.and_then(|()| self.publish(publish, content, state, proposal, quotas));
+                    let stored = passed
+                        .and_then(|()| self.publish(publish, content, state, proposal, quotas));
                     if stored.is_err_and(Refusal::is_fencing) {
                         self.fences.raise(connection, publish);
                         fenced = true;

@@ -18,7 +18,14 @@ impl Rig {
 
     fn publish(&mut self, producer: u64, seqs: &[u64]) {
         let Self { intake, proposal, state, out, .. } = self;
-        let waiter = intake.execute(publishes(producer, seqs), None, state, proposal, &mut Quotas::default(), |_| Ok(()));
+        let waiter = intake.execute(
+            publishes(producer, seqs),
+            None,
+            state,
+            proposal,
+            &mut Quotas::default(),
+            |_| Ok(()),
+        );
         intake.await_commit(waiter, !proposal.is_empty(), state, out);
     }
 

@@ -203,7 +203,9 @@ impl Quotas {
     /// Tells the controller of the figures that have moved enough.
     pub fn report(&mut self, out: &mut Outgoing) {
         let mut usage = Vec::new();
-        for topic in std::mem::take(&mut self.changed).into_iter().chain(self.staged.iter().copied()) {
+        for topic in
+            std::mem::take(&mut self.changed).into_iter().chain(self.staged.iter().copied())
+        {
             match self.topics.get_mut(&topic) {
                 Some(quota) if quota.is_news() => {
                     quota.reported_bytes = Some(quota.own_bytes());
@@ -224,9 +226,13 @@ impl Quotas {
     }
 
     /// The work of reading the true sizes from the log's indexes, where a floor is in a coarse run.
-    pub fn refinements(&self, log: &Log) -> Option<impl Future<Output = Result<Vec<Refinement>>> + use<>> {
+    pub fn refinements(
+        &self,
+        log: &Log,
+    ) -> Option<impl Future<Output = Result<Vec<Refinement>>> + use<>> {
         let backlogs = self.topics.values().flat_map(|quota| {
-            let coarse = quota.backlogs.iter().filter_map(|(id, own)| Some((*id, own.coarse_front()?)));
+            let coarse =
+                quota.backlogs.iter().filter_map(|(id, own)| Some((*id, own.coarse_front()?)));
             coarse.map(|(id, range)| (id, range, quota.grain_bytes()))
         });
         let (wanted, log) = (backlogs.take(REFINED_MAX).collect::<Vec<_>>(), log.clone());

@@ -15,7 +15,9 @@ pub fn add_storage(topics: &mut [TopicFigures], shard: &FigureSource<'_>, replic
         figures.disk_bytes = streams.map(|stream| replica.log().stream_bytes(stream)).sum();
         let unsettled = |id: PartitionId| {
             shard.quotas.backlog_bytes(id).or_else(|| {
-                let files = replica.log().file_sizes(id.stream(), shard.state.partitions.get(&id)?.trim_limit());
+                let files = replica
+                    .log()
+                    .file_sizes(id.stream(), shard.state.partitions.get(&id)?.trim_limit());
                 Some(files.into_iter().map(|(_, bytes)| bytes).sum())
             })
         };

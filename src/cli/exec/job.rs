@@ -1,0 +1,122 @@
+//! Runs the command for one message, and settles the message by how the command ends.
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::process::{ExitStatus, Stdio};
+use std::time::{Duration, UNIX_EPOCH};
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use mortarmq::client::Delivery;
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+use tokio::io::AsyncWriteExt;
+use tokio::process::{Child, Command};
+
+use crate::cli::args::Subscribe;
+use crate::cli::failure::{Failure, Outcome};
+use crate::cli::output::tell;
+
+pub struct Job<'a> {
+    pub command: &'a OsStr,
+    pub args: &'a Subscribe,
+    /// How often to renew the lease.
+    pub renewal: Duration,
+}
+
+/// A command that is killed, with all that it started, if it is dropped before it ends.
+struct Running(Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Some(id) = self.0.id() {
+            _ = killpg(Pid::from_raw(id as i32), Signal::SIGKILL);
+        }
+    }
+}
+
+impl Job<'_> {
+    /// If the command cannot be started, the message is given back and costs no attempt.
+    pub async fn run(&self, delivery: Delivery) -> Outcome {
+        let mut renewals = tokio::time::interval(self.renewal);
+        renewals.reset();
+        let status = {
+            let mut ended = std::pin::pin!(self.execute(&delivery));
+            loop {
+                tokio::select! {
+                    status = &mut ended => break status,
+                    _ = renewals.tick() => delivery.progress(),
+                }
+            }
+        };
+        let status = status.map_err(|error| {
+            Failure::Failed(format!("cannot run the command: {error}; try fewer --jobs"))
+        })?;
+        if status.success() {
+            delivery.ack();
+        } else {
+            let (partition, sequence) = (delivery.partition(), delivery.sequence());
+            let attempt = delivery.attempt();
+            tell(&format!(
+                "partition {partition}, sequence {sequence} failed attempt {attempt} ({status})"
+            ));
+            delivery.nack();
+        }
+        Ok(())
+    }
+
+    async fn execute(&self, delivery: &Delivery) -> io::Result<ExitStatus> {
+        let mut shell = Command::new("sh");
+        // In a group of its own, so that Ctrl-C reaches the worker alone.
+        shell.arg("-c").arg(self.command).process_group(0).stdin(Stdio::piped());
+        self.describe(delivery, &mut shell);
+        let mut running = Running(shell.spawn()?);
+        let mut input = running.0.stdin.take().expect("it is piped");
+        let feed = async move {
+            // A command need not read its input.
+            _ = input.write_all(delivery.value()).await;
+            drop(input);
+            std::future::pending().await
+        };
+        tokio::select! {
+            status = running.0.wait() => status,
+            never = feed => never,
+        }
+    }
+
+    fn describe(&self, delivery: &Delivery, shell: &mut Command) {
+        // Those of a worker that started this one describe another message.
+        for (name, _) in std::env::vars_os() {
+            if [&b"MQ_KEY"[..], b"MQ_HEADER_"].iter().any(|own| name.as_bytes().starts_with(own)) {
+                shell.env_remove(name);
+            }
+        }
+        let appended = delivery.appended().duration_since(UNIX_EPOCH).unwrap_or_default();
+        shell.envs([
+            ("MQ_TOPIC", self.args.topic.clone()),
+            ("MQ_GROUP", self.args.group.clone()),
+            ("MQ_PARTITION", delivery.partition().to_string()),
+            ("MQ_SEQUENCE", delivery.sequence().to_string()),
+            ("MQ_ATTEMPT", delivery.attempt().to_string()),
+            ("MQ_APPENDED_UNIX_US", appended.as_micros().to_string()),
+        ]);
+        set_bytes(shell, "MQ_KEY", delivery.key());
+        for (name, value) in delivery.headers().iter() {
+            let plain = |byte: &u8| match byte.is_ascii_alphanumeric() {
+                true => byte.to_ascii_uppercase().into(),
+                false => '_',
+            };
+            let name: String = name.iter().map(plain).collect();
+            set_bytes(shell, &format!("MQ_HEADER_{name}"), value);
+        }
+    }
+}
+
+/// A variable cannot hold a zero byte.
+fn set_bytes(shell: &mut Command, name: &str, value: &[u8]) {
+    match value.contains(&0) {
+        true => shell.env(format!("{name}_BASE64"), STANDARD.encode(value)),
+        false => shell.env(name, OsStr::from_bytes(value)),
+    };
+}

@@ -1,0 +1,64 @@
+//! `mortarmq sub --exec`: any command as a worker.
+
+mod job;
+
+use std::ffi::OsStr;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use mortarmq::client::{Client, Consumer};
+use serde_json::json;
+
+use self::job::Job;
+use super::args::Subscribe;
+use super::failure::{Failure, Outcome};
+use super::output::tell;
+use super::stop_signals::StopSignals;
+
+/// The lease may be shortened while a worker runs, so it is never left longer than this.
+const RENEWAL_MAX: Duration = Duration::from_millis(250);
+
+/// Runs jobs until it is told to stop, and then lets those that run finish.
+pub async fn work(
+    client: &Client,
+    consumer: &mut Consumer,
+    command: &OsStr,
+    args: &Subscribe,
+) -> Outcome {
+    let rules = json!({ "command": "groups rules", "topic": args.topic, "group": args.group });
+    let lease_ms = client.admin(&rules).await.ok().and_then(|rules| rules["lease_ms"].as_u64());
+    let renewal = lease_ms.map_or(RENEWAL_MAX, |ms| Duration::from_millis(ms.div_ceil(3)));
+    let job = Job { command, args, renewal: renewal.min(RENEWAL_MAX) };
+
+    let (mut signals, mut running) = (StopSignals::catch()?, FuturesUnordered::new());
+    let (mut left, mut outcome, mut is_signalled) = (args.count.unwrap_or(u64::MAX), Ok(()), false);
+    while left > 0 || !running.is_empty() {
+        let has_room = left > 0 && running.len() < args.jobs.into();
+        // A worker is idle only while it runs nothing: a job that fails may come again.
+        let idle = args.idle_exit.filter(|_| running.is_empty()).unwrap_or(Duration::MAX);
+        tokio::select! {
+            biased;
+            signal = signals.next() => {
+                if std::mem::replace(&mut is_signalled, true) {
+                    return Err(Failure::Interrupted(signal));
+                } else if !running.is_empty() {
+                    tell("waiting for the running jobs; another signal kills them");
+                }
+                left = 0;
+            }
+            Some(ended) = running.next() => if let Err(failure) = ended {
+                (left, outcome) = (0, Err(failure));
+            },
+            next = consumer.next_within(idle), if has_room => match next {
+                Ok(Some(delivery)) => {
+                    left -= 1;
+                    running.push(job.run(delivery));
+                }
+                Ok(None) => left = 0,
+                Err(error) => (left, outcome) = (0, Err(error.into())),
+            },
+        }
+    }
+    outcome
+}
