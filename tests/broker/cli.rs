@@ -44,6 +44,7 @@ fn a_closed_pipe_ends_sub_quietly_and_loses_nothing_unwritten() {
     let node = Node::start(&[]);
     node.ok("topics create t --partitions 1");
     node.cli("pub t", lines(20_000, |n| format!("{n:099}")).as_bytes()).ok();
+    node.ok("groups create g --topic t");
     let args = ["sub", "t", "--group", "g", "--server", &node.address("client")];
     let mut child = Command::new(binary())
         .args(args)
@@ -94,7 +95,7 @@ fn the_doctor_names_each_check_and_fails_on_a_bad_one() {
     let checks: Vec<_> = report.lines().map(|line| line.split('\t').next().unwrap()).collect();
     assert_eq!(
         checks.join(" "),
-        "config data_dir ports kernel io_uring memlock descriptors o_direct cores sync_latency level"
+        "config data_dir ports kernel io_uring memlock descriptors o_direct cores sync_latency level certificate file_system"
     );
     assert_eq!(std::fs::read_dir(dir.path()).unwrap().count(), 0);
     doctor(&["cores=[]"]).fails(1, "1 of the checks failed");

@@ -93,7 +93,7 @@ fn a_second_process_with_a_running_nodes_id_gets_one_warning_and_harms_nothing()
         let shared = cluster.nodes[at].settings.iter().map(String::as_str);
         let shared = shared.filter(|setting| !own.iter().any(|key| setting.starts_with(key)));
         let settings: Vec<_> = shared.chain(["listen_peer=127.0.0.1:0"]).collect();
-        Node::new(&settings).refuses(1, "duplicate node_id");
+        Node::new(&settings).refuses(2, "duplicate node_id");
     }
     for node in &cluster.nodes {
         assert!(node.log().matches("duplicate node_id").count() <= 2, "{}", node.log());
