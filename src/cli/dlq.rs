@@ -133,7 +133,11 @@ async fn redrive(
                 "partition": letters[0]["partition"],
                 "sequences": sequences,
             });
-            let counts = client.admin_retrying(&request).await?;
+            let counts = client.admin_retrying(&request).await.inspect_err(|_| {
+                tell(&format!(
+                    "at least {redriven} letters are redriven; run this again for the rest"
+                ));
+            })?;
             redriven += number(&counts["redriven"]);
             (already, skipped) =
                 (already + number(&counts["already"]), skipped + number(&counts["skipped"]));

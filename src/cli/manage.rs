@@ -123,7 +123,7 @@ pub async fn groups(client: &Client, command: Groups, style: Style) -> Outcome {
             "topic": topic,
         })
     };
-    let mut warning = None;
+    let (mut warning, mut sought) = (None, None);
     let call = match command {
         Groups::Create { group, from } => {
             let new = notices::new_group(client, &group.topic, &group.group, from).await;
@@ -156,6 +156,7 @@ pub async fn groups(client: &Client, command: Groups, style: Style) -> Outcome {
         Groups::Resume(group) => Call::new(named("resume", group), RULES),
         Groups::Seek { group, to, partition, dry_run } => {
             notices::beyond_retention(client, &group.topic, partition, to).await;
+            sought = Some(group.topic.clone());
             let mut command = named("seek", group);
             (command["to"], command["partition"], command["dry_run"]) =
                 (to.json(), json!(partition), json!(dry_run));
@@ -173,6 +174,9 @@ pub async fn groups(client: &Client, command: Groups, style: Style) -> Outcome {
     };
     call.run(client, style).await?;
     warning.as_deref().into_iter().for_each(tell);
+    if let Some(topic) = sought {
+        notices::now_full(client, &topic).await;
+    }
     Ok(())
 }
 

@@ -20,6 +20,7 @@ mod manage;
 mod notices;
 mod output;
 mod peek;
+mod pipe;
 mod publish;
 mod scan;
 mod stop_signals;

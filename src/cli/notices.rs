@@ -21,6 +21,24 @@ async fn describe(client: &Client, topic: &str) -> Option<Value> {
     client.admin(&json!({ "command": "topics describe", "topic": topic })).await.ok()
 }
 
+/// A name as a shell has to be given it.
+fn word(name: &str) -> String {
+    match name.chars().all(|letter| letter.is_alphanumeric() || "._-".contains(letter)) {
+        true => name.to_owned(),
+        false => format!("'{}'", name.replace('\'', r"'\''")),
+    }
+}
+
+/// Messages that a group has to read again count against the topic's quota.
+pub async fn now_full(client: &Client, topic: &str) {
+    if describe(client, topic).await.is_some_and(|described| described["topic"]["full"] == true) {
+        tell(&format!(
+            "warning: {topic} is at its quota, and refuses publishes until its groups catch up; \
+             raise it with `topics configure --max-bytes`"
+        ));
+    }
+}
+
 /// What to say once this group has been created, if it does not exist yet.
 pub struct NewGroup {
     /// That it is new, for a command that creates it in passing.
@@ -43,14 +61,17 @@ pub async fn new_group(client: &Client, topic: &str, group: &str, from: From) ->
     };
     let created = format!(
         "notice: created the new group {group}{beside}; {topic} keeps every message for it until \
-         `mortarmq groups delete {group} --topic {topic}`"
+         `mortarmq groups delete {} --topic {}`",
+        word(group),
+        word(topic),
     );
     let backlog = number(&described["topic"]["depth"]);
     let skips = (matches!(from, From::Latest) && others.is_empty() && backlog > 0).then(|| {
         format!(
             "warning: the topic's first group starts at latest, so {backlog} unread messages count \
              as dropped, and retention may delete them; `groups seek --to earliest` still reaches \
-             them, and `mortarmq peek {topic} --follow` watches with no effect"
+             them, and `mortarmq peek {} --follow` watches with no effect",
+            word(topic),
         )
     });
     Some(NewGroup { created, skips })

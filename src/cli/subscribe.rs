@@ -1,19 +1,17 @@
 //! `mortarmq sub`.
 
 use std::io::Write;
-use std::os::fd::AsFd;
 use std::time::{Duration, UNIX_EPOCH};
 
 use mortarmq::client::{Client, Consumer, ConsumerOptions, Delivery};
 use mortarmq::protocol::Start;
 use serde_json::json;
-use tokio::io::Interest;
-use tokio::net::unix::pipe;
 
 use super::args::{From, Subscribe};
 use super::failure::Outcome;
 use super::notices::{self, NewGroup};
 use super::output::{Style, tell};
+use super::pipe::reader_gone;
 use super::stop_signals::StopSignals;
 use crate::commands::message_json::Rendered;
 
@@ -36,6 +34,7 @@ pub async fn run(client: &Client, args: Subscribe, style: Style) -> Outcome {
     let mut consumer = client.consumer(&args.topic, &args.group, options).await?;
     if let Some(NewGroup { created, skips }) = new {
         [created].into_iter().chain(skips).for_each(|line| tell(&line));
+        notices::now_full(client, &args.topic).await;
     }
     let printed = match &args.exec {
         Some(command) => super::exec::work(client, &mut consumer, command, &args).await,
@@ -87,17 +86,6 @@ async fn print(consumer: &mut Consumer, args: &Subscribe, style: Style) -> Outco
         batch.into_iter().for_each(Delivery::ack);
     }
     Ok(())
-}
-
-/// Returns once standard output is a pipe that nobody reads any more. Otherwise only the next
-/// message would show that.
-async fn reader_gone() {
-    // A file cannot be watched, and has no reader to lose.
-    let output = std::io::stdout().as_fd().try_clone_to_owned();
-    match output.and_then(pipe::Sender::from_owned_fd_unchecked) {
-        Ok(output) if output.ready(Interest::ERROR).await.is_ok() => {}
-        _ => std::future::pending().await,
-    }
 }
 
 fn format(delivery: &Delivery, style: Style, text: &mut Vec<u8>) {

@@ -94,15 +94,22 @@ fn revoke(name: &str, path: &Path, style: Style) -> Outcome {
     let mut document: DocumentMut = source
         .parse()
         .map_err(|_| Failure::Failed("the file has just changed; retry".to_owned()))?;
+    let mut heading = String::new();
     match &mut document["tokens"] {
-        Item::ArrayOfTables(tables) => tables.retain(|entry| entry["name"].as_str() != Some(name)),
+        Item::ArrayOfTables(tables) => {
+            // The comments that open the file are attached to its first entry.
+            let first = tables.get(0).filter(|first| first["name"].as_str() == Some(name));
+            let comments = first.and_then(|first| first.decor().prefix()?.as_str());
+            heading += comments.unwrap_or_default();
+            tables.retain(|entry| entry["name"].as_str() != Some(name));
+        }
         inline => inline.as_array_mut().into_iter().for_each(|entries| {
             entries.retain(|entry| {
                 entry.as_inline_table().and_then(|it| it["name"].as_str()) != Some(name)
             });
         }),
     }
-    replace(path, &document.to_string()).map_err(|error| {
+    replace(path, &format!("{heading}{document}")).map_err(|error| {
         Failure::Failed(format!("cannot rewrite {}: {error}; run this as root", path.display()))
     })?;
     let row = json!({ "revoked": count });

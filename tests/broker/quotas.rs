@@ -30,6 +30,7 @@ fn a_full_topic_refuses_its_own_publishes_until_it_is_read() {
 
     node.ok(&format!("sub full --group g --count {count}"));
     until("there is room", || wire.publish(message(full, 0, 0, KIB)).is_ok());
+    node.cli("groups seek g --topic full --to earliest", b"").warns("at its quota");
     node.ok("topics configure full --when-full drop");
     wire.fill(full, 300, KIB);
     until("the oldest are dropped", || node.metrics().tally("full")[2] >= 190);

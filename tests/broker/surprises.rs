@@ -77,6 +77,12 @@ fn sub_ends_with_its_pipe_and_an_interrupted_pub_counts_its_lines() {
     BufReader::new(sub.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
     assert_eq!(ending(sub).0, Some(0));
 
+    node.ok("groups create jobs --topic t");
+    let mut worker = spawn(&node, "sub t --group jobs --exec yes");
+    BufReader::new(worker.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
+    assert_eq!(ending(worker), (Some(0), String::new()));
+    assert!(node.ok("sub t --group jobs --count 1 --json").contains(r#""attempt":1"#));
+
     let mut publisher = spawn(&node, "pub t");
     publisher.stdin.as_mut().unwrap().write_all(b"a\nb\nhalf a li").unwrap();
     until("the lines are stored", || node.metrics().tally("t")[0] == 3);

@@ -17,6 +17,7 @@ use tokio::process::{Child, Command};
 use crate::cli::args::Subscribe;
 use crate::cli::failure::{Failure, Outcome};
 use crate::cli::output::tell;
+use crate::cli::pipe::is_reader_gone;
 
 pub struct Job<'a> {
     pub command: &'a OsStr,
@@ -37,7 +38,8 @@ impl Drop for Running {
 }
 
 impl Job<'_> {
-    /// If the command cannot be started, the message is given back and costs no attempt.
+    /// If the command cannot be started, or fails once nobody reads its output, the message is
+    /// given back and costs no attempt.
     pub async fn run(&self, delivery: Delivery) -> Outcome {
         let mut renewals = tokio::time::interval(self.renewal);
         renewals.reset();
@@ -55,7 +57,7 @@ impl Job<'_> {
         })?;
         if status.success() {
             delivery.ack();
-        } else {
+        } else if !is_reader_gone() {
             let (partition, sequence) = (delivery.partition(), delivery.sequence());
             let attempt = delivery.attempt();
             tell(&format!(

@@ -14,6 +14,7 @@ use self::job::Job;
 use super::args::Subscribe;
 use super::failure::{Failure, Outcome};
 use super::output::tell;
+use super::pipe::reader_gone;
 use super::stop_signals::StopSignals;
 
 /// The lease may be shortened while a worker runs, so it is never left longer than this.
@@ -33,6 +34,7 @@ pub async fn work(
 
     let (mut signals, mut running) = (StopSignals::catch()?, FuturesUnordered::new());
     let (mut left, mut outcome, mut is_signalled) = (args.count.unwrap_or(u64::MAX), Ok(()), false);
+    let mut reader_gone = std::pin::pin!(reader_gone());
     while left > 0 || !running.is_empty() {
         let has_room = left > 0 && running.len() < args.jobs.into();
         // A worker is idle only while it runs nothing: a job that fails may come again.
@@ -47,6 +49,7 @@ pub async fn work(
                 }
                 left = 0;
             }
+            () = &mut reader_gone, if left > 0 => left = 0,
             Some(ended) = running.next() => if let Err(failure) = ended {
                 (left, outcome) = (0, Err(failure));
             },
