@@ -16,6 +16,11 @@ pub fn pin(cpu: usize) -> Result<()> {
         .with_context(|| format!("cannot pin to CPU {cpu}"))
 }
 
+pub fn allowed_cpus() -> Result<Vec<usize>> {
+    let set = nix::sched::sched_getaffinity(Pid::from_raw(0))?;
+    Ok((0..CpuSet::count()).filter(|cpu| set.is_set(*cpu) == Ok(true)).collect())
+}
+
 /// A command that runs only on these CPUs.
 pub fn pinned(cpus: &[usize], program: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command = Command::new("taskset");

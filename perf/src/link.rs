@@ -48,6 +48,10 @@ impl Link {
         Ok(link)
     }
 
+    pub fn into_socket(self) -> TcpStream {
+        self.socket
+    }
+
     pub fn is_flushed(&self) -> bool {
         self.output.is_empty()
     }

@@ -1,6 +1,7 @@
 //! `mortarmq-perf`: loads a broker, or runs the whole benchmark beside its peers.
 
 mod broker;
+mod crowd;
 mod drain;
 mod endurance;
 mod host;
@@ -8,8 +9,10 @@ mod link;
 mod measure;
 mod peers;
 mod plot;
+mod producers;
 mod publish;
 mod report;
+mod scale;
 mod suite;
 mod via_client;
 
@@ -47,6 +50,15 @@ enum Command {
         #[command(flatten)]
         load: publish::Load,
     },
+    /// Publish from many connections, each of which waits for its receipt
+    Crowd {
+        #[command(flatten)]
+        target: Target,
+        #[arg(long, default_value_t = 1000)]
+        connections: usize,
+        #[arg(long, default_value_t = 5.0)]
+        seconds: f64,
+    },
     /// Consume a topic's backlog with durable ACKs
     Drain {
         #[command(flatten)]
@@ -75,6 +87,15 @@ enum Command {
     },
     /// Run every workload beside Redis, NATS and fio, and write JSON, a table and plots
     Suite(suite::Suite),
+    /// Plot throughput and p99 against the number of pinned cores
+    Scale(scale::Scale),
+    /// Fill the dedup windows of many keyed producers, and retry their oldest messages
+    Producers {
+        #[command(flatten)]
+        rig: broker::Rig,
+        #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u64).range(1..))]
+        count: u64,
+    },
     /// Measure memory and restart time under large backlogs
     Backlog {
         #[command(flatten)]
@@ -145,6 +166,11 @@ fn main() -> Result<()> {
             };
             rows(values.iter().map(point).collect::<Result<_>>()?)
         }
+        Command::Crowd { target, connections, seconds } => {
+            rows(vec![("crowd".to_owned(), crowd::publish(&target, connections, seconds)?)])
+        }
+        Command::Scale(scale) => report::rows(&scale.run()?, json),
+        Command::Producers { rig, count } => report::rows(&[producers::run(&rig, count)?], json),
         Command::Suite(suite) => suite.run()?,
         Command::Backlog { rig, gib } => report::rows(&endurance::backlog(&rig, &gib)?, json),
         Command::Soak { rig, minutes, rate } => {

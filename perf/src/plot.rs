@@ -7,7 +7,7 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use crate::report::show;
+use crate::report::{Row, show};
 use crate::suite::{Figures, SWEEPS};
 
 const OURS: RGBColor = RGBColor(0x1f, 0x6f, 0xb2);
@@ -17,7 +17,7 @@ const FONT: &str = "sans-serif";
 pub fn draw(out: &Path, figures: &Figures, nats: &str) -> Result<()> {
     let sides = [
         ("MortarMQ publish (syncs)", "publish.rate"),
-        ("MortarMQ publish, 1,000 partitions", "scattered.rate"),
+        ("MortarMQ publish, keys over 1,000 partitions", "keys_1000.rate"),
         ("MortarMQ publish, three nodes", "cluster.rate"),
         ("Redis publish (fsync always)", "redis.publish"),
         (nats, "nats.publish"),
@@ -48,6 +48,17 @@ pub fn draw(out: &Path, figures: &Figures, nats: &str) -> Result<()> {
             Some((value.to_string(), figures.median(&format!("sweep.{name}.{value}.{part}"))?))
         };
         bars(panel, unit, &values.iter().filter_map(point).collect::<Vec<_>>(), 70)?;
+    }
+    Ok(page.present()?)
+}
+
+/// One panel for each column but the first, which labels the bars.
+pub fn columns(path: &Path, rows: &[Row]) -> Result<()> {
+    let page = SVGBackend::new(path, (900, 70 + 30 * rows.len() as u32)).into_drawing_area();
+    page.fill(&WHITE)?;
+    for (at, panel) in (1..).zip(page.split_evenly((1, rows[0].len() - 1))) {
+        let values: Vec<_> = rows.iter().map(|row| (show(row[0].1), row[at].1)).collect();
+        bars(&panel, &format!("{}, by {}", rows[0][at].0, rows[0][0].0), &values, 70)?;
     }
     Ok(page.present()?)
 }

@@ -29,6 +29,9 @@ pub struct Load {
     /// Messages go to each in turn
     #[arg(long, default_value_t = 4)]
     pub partitions: u16,
+    /// Give each message a random key, which then chooses its partition
+    #[arg(long, conflicts_with = "client")]
+    pub keys: bool,
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..=10_000))]
     pub connections: u32,
     /// The most unanswered messages of each connection
@@ -56,6 +59,7 @@ impl Load {
         Self {
             size,
             partitions: 4,
+            keys: false,
             connections: 2,
             window: 16_384,
             seconds,
@@ -74,6 +78,7 @@ impl Load {
 struct Writer {
     link: Link,
     id: u64,
+    keys: Option<fastrand::Rng>,
     sent: u64,
     answered: u64,
     /// For each write, its last seq and the time from which its latency counts.
@@ -87,7 +92,9 @@ impl Writer {
         }
         let (partition, producer_id, options) = (ANY_PARTITION, self.id, PublishOptions::NONE);
         for producer_seq in self.sent + 1..=self.sent + count {
-            Publish { topic_id, partition, producer_id, producer_seq, key: &[], value, options }
+            let key = self.keys.as_mut().map(|keys| keys.u64(..).to_le_bytes());
+            let key = key.as_ref().map_or(&[][..], |key| key);
+            Publish { topic_id, partition, producer_id, producer_seq, key, value, options }
                 .encode(&mut self.link.output);
         }
         self.sent += count;
@@ -143,6 +150,7 @@ fn generate(target: &Target, load: &Load, topic_id: u16) -> Result<Measurement> 
         Ok(Writer {
             link: Link::open(target)?,
             id: fastrand::u64(1..),
+            keys: load.keys.then(fastrand::Rng::new),
             sent: 0,
             answered: 0,
             stamps: VecDeque::new(),

@@ -1,7 +1,6 @@
 //! Results as tables and JSON.
 
 use crate::measure::Measurement;
-use crate::suite::Figures;
 
 pub type Row = Vec<(&'static str, f64)>;
 
@@ -15,7 +14,7 @@ pub fn show(value: f64) -> String {
 }
 
 /// A Markdown table, padded so that it also reads well as it is.
-fn table(header: &[&str], rows: &[Vec<String>]) -> String {
+pub fn table(header: &[&str], rows: &[Vec<String>]) -> String {
     let width = |at: usize| {
         rows.iter().map(|row| row[at].chars().count()).fold(header[at].len(), usize::max)
     };
@@ -91,93 +90,4 @@ pub fn measurements(measurements: &[(String, Measurement)], json: bool) -> Strin
         .filter_map(|(name, m)| Some(format!("warning ({name}): {}\n", m.warning?)));
     table(&header, &measurements.iter().map(row).collect::<Vec<_>>())
         + &warnings.collect::<String>()
-}
-
-const REDIS: &str = "Redis, fsync always";
-
-/// The workload and its unit, our figure, what it is held against and that figure, and the ratio
-/// to reach: at least this if it is positive, and at most if it is negative.
-#[rustfmt::skip]
-const TARGETS: [(&str, &str, &str, &str, f64); 14] = [
-    ("Publish, 100 B, 4 partitions (msgs/s)", "publish.rate", REDIS, "redis.publish", 8.0),
-    ("The same over 1,000 partitions", "scattered.rate", "4 partitions", "publish.rate", 0.5),
-    ("Publish, 1 KiB (MB/s)", "publish_1k.mb_per_s", "fio, 1 MiB synced", "fio.mb_per_s", 0.9),
-    ("Publish, 64 KiB (MB/s)", "publish_64k.mb_per_s", "fio, 1 MiB synced", "fio.mb_per_s", 0.9),
-    ("Drain, window 16,384 (msgs/s)", "drain.rate", "Redis's publishes", "redis.publish", 8.0),
-    ("Drain, default window, one ACK each", "drain_each.rate", "Redis's drain", "redis.drain", 4.0),
-    ("One publish at a time, p50 (us)", "single.p50_us", REDIS, "redis.p50_us", -0.9),
-    ("One publish at a time, p99 (us)", "single.p99_us", REDIS, "redis.p99_us", -0.9),
-    ("Publish to delivery at half load, p99 (us)", "delivery.p99_us", "fio, 64 KiB synced", "fio.64k_us", -10.0),
-    ("The same beside a backlog's reader", "delivery_disturbed.p99_us", "undisturbed", "delivery.p99_us", -2.0),
-    ("Three nodes on one machine (msgs/s)", "cluster.rate", "one node", "publish.rate", 0.25),
-    ("Partition on another core (CPU ns/msg)", "other_core.cpu_ns", "on the same core", "same_core.cpu_ns", -1.25),
-    ("Rust client, publish (msgs/s)", "client_publish.rate", "the generator", "publish.rate", 0.5),
-    ("Rust client, drain (msgs/s)", "client_drain.rate", "the generator", "drain.rate", 0.5),
-];
-
-pub fn targets(figures: &Figures, nats: &str) -> String {
-    let verdict = |met: bool| if met { "met" } else { "missed" }.to_owned();
-    let mut rows = Vec::new();
-    for (workload, ours, against, theirs, target) in TARGETS {
-        let Some(ours) = figures.median(ours) else { continue };
-        let (theirs, bound) = (
-            figures.median(theirs),
-            format!("{} {}", if target > 0.0 { ">=" } else { "<=" }, target.abs()),
-        );
-        let judged = theirs.map(|theirs| {
-            [
-                show(theirs),
-                format!("{:.2}", ours / theirs),
-                verdict(ours / theirs * target.signum() >= target),
-            ]
-        });
-        let [theirs, ratio, met] = judged.unwrap_or_default();
-        rows.push(vec![
-            workload.to_owned(),
-            show(ours),
-            against.to_owned(),
-            theirs,
-            ratio,
-            bound,
-            met,
-        ]);
-    }
-    if let (Some(ours), Some(theirs)) =
-        (figures.median("publish.rate"), figures.median("nats.publish"))
-    {
-        let row = [
-            "Publish, 100 B (msgs/s)",
-            &show(ours),
-            nats,
-            &show(theirs),
-            &format!("{:.2}", ours / theirs),
-            "",
-            "",
-        ];
-        rows.push(row.map(str::to_owned).to_vec());
-    }
-    for (workload, name) in
-        [("Idle, one node (% of a core)", "idle.one"), ("Idle, three nodes together", "idle.three")]
-    {
-        let row = |percent| {
-            [workload, &show(percent), "", "", "", "< 2", &verdict(percent < 2.0)]
-                .map(str::to_owned)
-                .to_vec()
-        };
-        rows.extend(figures.median(name).map(row));
-    }
-    let busy = figures
-        .0
-        .keys()
-        .filter(|name| name.ends_with(".generator_busy") && figures.median(name) > Some(0.9));
-    let warnings: String = busy
-        .map(|name| {
-            format!(
-                "\nwarning: the generator limits {}\n",
-                name.trim_end_matches(".generator_busy")
-            )
-        })
-        .collect();
-    table(&["Workload", "MortarMQ", "Against", "Its figure", "Ratio", "Target", "Verdict"], &rows)
-        + &warnings
 }

@@ -56,6 +56,7 @@ keys! { v;
     segment_max_bytes as "segment_max_bytes" = size(v, 1 << 20..=2 << 30)?,
     policy.retention_ms as "retention_ms" = millis(v, 0..=DURATION_MAX_MS)?,
     policy.dedup_retention_ms as "dedup_retention_ms" = millis(v, 1..=DURATION_MAX_MS)?,
+    policy.commit_interval_ms as "commit_interval_ms" = millis(v, 0..=1000)?,
     policy.topic_max_bytes as "topic_max_bytes" = Some(size(v, 1..=1 << 62)?),
     policy.disk_max_bytes as "disk_max_bytes" = Some(size(v, 4 << 20..=u64::MAX)?),
     policy.memory_max_bytes as "memory_max_bytes" = size(v, 64 << 20..=u64::MAX)?,

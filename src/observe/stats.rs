@@ -150,6 +150,11 @@ pub fn shard(shard: &ShardReport) -> Value {
         "disk_bytes": shard.disk_bytes,
         "disk_free_bytes": shard.disk_free_bytes,
         "refusals": refusals(shard),
+        "dedup": {
+            "windows": shard.dedup.windows,
+            "bytes": shard.dedup.bytes,
+            "disk_searches": shard.dedup.disk_searches,
+        },
     })
 }
 

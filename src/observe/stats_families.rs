@@ -18,7 +18,7 @@ use super::stats;
 type Family<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);
 
 #[rustfmt::skip]
-const SHARDS: [Family<ShardReport>; 4] = [
+const SHARDS: [Family<ShardReport>; 6] = [
     ("leader", "1 if this node leads the shard, and 0 if not.",
         |shard| flag(shard.role == Role::Leader)),
     ("shard_stalled", "1 while the shard does not answer.",
@@ -27,6 +27,10 @@ const SHARDS: [Family<ShardReport>; 4] = [
         |shard| count(shard.disk_bytes)),
     ("shard_produced_total", "Messages appended to the shard's partitions.",
         |shard| count(shard.produced)),
+    ("dedup_bytes", "The memory that the shard needs to recognise retries.",
+        |shard| count(shard.dedup.bytes)),
+    ("dedup_disk_searches_total", "Searches of the disk, for retries that memory could not answer.",
+        |shard| count(shard.dedup.disk_searches)),
 ];
 
 #[rustfmt::skip]

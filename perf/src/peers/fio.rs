@@ -1,38 +1,53 @@
-//! The disk's own limit: io_uring, `O_DIRECT` and `O_DSYNC`, to a fresh file.
+//! The disk's own limit: synced direct writes over a file that has been written before.
 
 use anyhow::{Context, Result};
 use serde_json::Value;
+use tempfile::TempDir;
 
 use crate::broker::Rig;
 use crate::host;
 
-fn write(rig: &Rig, block: &str, depth: u32, seconds: f64) -> Result<Value> {
-    let dir = rig.scratch()?;
-    let mut command = host::pinned(&rig.broker_cpus, "fio");
-    command.args("--name=limit --ioengine=io_uring --direct=1 --sync=dsync --rw=write --size=2G --output-format=json".split(' '));
-    command.args([
-        format!("--bs={block}"),
-        format!("--iodepth={depth}"),
-        format!("--runtime={}ms", (seconds * 1000.0) as u64),
-    ]);
-    let report: Value =
-        serde_json::from_str(&host::output(command.arg("--directory").arg(dir.path()))?)?;
-    Ok(report["jobs"][0]["write"].clone())
+pub struct Fio<'a> {
+    rig: &'a Rig,
+    dir: TempDir,
+    size: &'static str,
 }
 
-/// The better of two depths: as many writes in flight as a shard has at most, and far more.
-pub fn mb_per_s(rig: &Rig, seconds: f64) -> Result<f64> {
-    let at = |depth| {
-        write(rig, "1M", depth, seconds)?["bw_bytes"].as_f64().context("fio gave no bandwidth")
-    };
-    Ok(at(4)?.max(at(16)?) / 1e6)
-}
+impl<'a> Fio<'a> {
+    /// Writes the file once, so that no measurement pays for allocating it.
+    pub fn new(rig: &'a Rig, size: &'static str) -> Result<Self> {
+        let fio = Self { rig, dir: rig.scratch()?, size };
+        fio.write("--ioengine=io_uring --bs=1M --iodepth=8 --end_fsync=1")?;
+        Ok(fio)
+    }
 
-/// The p50, and the p99.9. A stall is one write in thousands, but delays every message behind it.
-pub fn latency_64k_us(rig: &Rig, seconds: f64) -> Result<(f64, f64)> {
-    let percentiles = &write(rig, "64k", 1, seconds)?["clat_ns"]["percentile"];
-    let us = |name: &str| {
-        percentiles[name].as_f64().map(|ns| ns / 1000.0).context("fio gave no latency")
-    };
-    Ok((us("50.000000")?, us("99.900000")?))
+    fn write(&self, options: &str) -> Result<Value> {
+        let mut command = host::pinned(&self.rig.broker_cpus, "fio");
+        command.args("--name=limit --direct=1 --rw=write --output-format=json".split(' '));
+        command.args(options.split(' ')).args(["--size", self.size, "--directory"]);
+        let report: Value = serde_json::from_str(&host::output(command.arg(self.dir.path()))?)?;
+        Ok(report["jobs"][0]["write"].clone())
+    }
+
+    fn timed(&self, options: &str, seconds: f64) -> Result<Value> {
+        let ms = (seconds * 1000.0) as u64;
+        self.write(&format!("{options} --sync=dsync --time_based --runtime={ms}ms"))
+    }
+
+    /// At the best of three depths.
+    pub fn mb_per_s(&self, seconds: f64) -> Result<f64> {
+        [2, 8, 32].into_iter().try_fold(0.0, |best, depth| {
+            let options = format!("--ioengine=io_uring --bs=1M --iodepth={depth}");
+            let bytes = self.timed(&options, seconds / 2.0)?["bw_bytes"].as_f64();
+            Ok(f64::max(best, bytes.context("fio gave no bandwidth")? / 1e6))
+        })
+    }
+
+    /// The p99 of one write at a time, at the pace that so many 100-byte messages a second need.
+    pub fn p99_us(&self, rate: u64, seconds: f64) -> Result<f64> {
+        let block = (rate * 103 / 2000).next_multiple_of(4096);
+        let options = format!("--ioengine=psync --bs={block} --rate={}", rate * 103);
+        let ns = self.timed(&options, seconds)?["clat_ns"]["percentile"]["99.000000"].as_f64();
+        Ok(ns.context("fio gave no latency")? / 1000.0)
+    }
 }

@@ -2,24 +2,23 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
 
 use crate::broker::Rig;
+use crate::crowd::{self, Client};
 use crate::host::{
     Process, {self},
 };
+use crate::measure::{Latencies, Measurement, Stopwatch};
 
 pub struct Redis {
-    _server: Process,
+    server: Process,
     _dir: TempDir,
     port: u16,
 }
-
-/// Requests a second, and the p50 and p99 in microseconds.
-pub type Figures = (f64, f64, f64);
 
 impl Redis {
     /// Rewriting and snapshots are off, since either would only slow it.
@@ -31,25 +30,17 @@ impl Redis {
             command.args(["--save", "", "--port", &port.to_string(), "--dir"]).arg(dir.path()),
         )?;
         host::connect_when_up(port)?;
-        Ok(Self { _server: server, _dir: dir, port })
+        Ok(Self { server, _dir: dir, port })
     }
 
-    pub fn publish(
-        &self,
-        size: usize,
-        clients: u32,
-        pipeline: u32,
-        messages: u64,
-    ) -> Result<Figures> {
+    /// Messages a second, from 32 connections that each send 250 at a time.
+    pub fn publish(&self, messages: u64) -> Result<f64> {
         let mut command = std::process::Command::new("redis-benchmark");
         command.args(
-            format!(
-                "-h 127.0.0.1 -p {} -c {clients} -P {pipeline} -n {messages} --csv XADD perf * v",
-                self.port
-            )
-            .split(' '),
+            format!("-h 127.0.0.1 -p {} -c 32 -P 250 -n {messages} --csv XADD perf * v", self.port)
+                .split(' '),
         );
-        let csv = host::output(command.arg("x".repeat(size)))?;
+        let csv = host::output(command.arg("x".repeat(100)))?;
         let fields: Vec<f64> = csv
             .lines()
             .last()
@@ -57,10 +48,53 @@ impl Redis {
             .split(',')
             .filter_map(|field| field.trim_matches('"').parse().ok())
             .collect();
-        let [rate, _, _, p50_ms, _, p99_ms, _] = fields[..] else {
-            bail!("redis-benchmark printed {csv:?}")
-        };
-        Ok((rate, p50_ms * 1000.0, p99_ms * 1000.0))
+        fields.first().copied().with_context(|| format!("redis-benchmark printed {csv:?}"))
+    }
+
+    /// Connections that each wait for their receipt, from the generator that loads the broker too.
+    pub fn crowd(&self, connections: usize, seconds: f64) -> Result<Measurement> {
+        let client = |_| Ok((host::connect_when_up(self.port)?, Adder(add())));
+        let clients = (0..connections).map(client).collect::<Result<_>>()?;
+        crowd::run(clients, &[self.server.pid()], seconds)
+    }
+
+    /// Publishes at a fixed rate while a group reads and acknowledges, and times each message from
+    /// when it was due until it is read.
+    pub fn deliver(&self, rate: u64, seconds: f64) -> Result<Measurement> {
+        const READ: &[u8] = b"XREADGROUP GROUP g c COUNT 4000 BLOCK 0 STREAMS perf >\r\n";
+        let mut socket = host::connect_when_up(self.port)?;
+        let mut input = BufReader::with_capacity(1 << 20, socket.try_clone()?);
+        socket.write_all(&[b"XGROUP CREATE perf g 0 MKSTREAM\r\n", READ].concat())?;
+        let (total, pids) = ((rate as f64 * seconds) as u64, [self.server.pid()]);
+        let (mut publisher, watch) = (host::connect_when_up(self.port)?, Stopwatch::start(&pids));
+        let due_ns = |number: u64| number * 1_000_000_000 / rate;
+        std::thread::scope(|scope| {
+            let sender = scope.spawn(|| {
+                // Without receipts to read, Redis has less to do than the broker.
+                publisher.write_all(b"CLIENT REPLY OFF\r\n")?;
+                let (mut sent, request) = (0, add());
+                while sent < total {
+                    let due = (watch.ns() * rate / 1_000_000_000 + 1).min(total);
+                    publisher.write_all(&request.repeat((due - sent) as usize))?;
+                    sent = due;
+                    std::thread::sleep(Duration::from_micros(50));
+                }
+                std::io::Result::Ok(())
+            });
+            let (mut read, mut latencies) = (0, Latencies::default());
+            while read < total {
+                let mut ids = Vec::new();
+                (0..2).try_for_each(|_| reply(&mut input, 0, &mut ids))?;
+                let now_ns = watch.ns();
+                for number in read..read + ids.len() as u64 {
+                    latencies.record(now_ns.saturating_sub(due_ns(number)), 1);
+                }
+                read += ids.len() as u64;
+                socket.write_all(&[ack(&ids).as_bytes(), READ].concat())?;
+            }
+            sender.join().ok().context("the sender panicked")??;
+            Ok(watch.stop(total, total * 100, &latencies))
+        })
     }
 
     /// Reads the stream in a group, with the ACKs of one batch pipelined before the next read.
@@ -83,14 +117,34 @@ impl Redis {
                 break;
             }
             drained += ids.len();
-            let arguments: String =
-                ids.iter().map(|id| format!("${}\r\n{id}\r\n", id.len())).collect();
-            let ack =
-                format!("*{}\r\n$4\r\nXACK\r\n$4\r\nperf\r\n$1\r\ng\r\n{arguments}", ids.len() + 3);
-            socket.write_all(&[ack.as_bytes(), READ].concat())?;
+            socket.write_all(&[ack(&ids).as_bytes(), READ].concat())?;
         }
         reply(&mut input, 0, &mut Vec::new())?;
         Ok(drained as f64 / started.elapsed().as_secs_f64())
+    }
+}
+
+/// The request that adds a 100-byte message.
+fn add() -> Vec<u8> {
+    let head = "*5\r\n$4\r\nXADD\r\n$4\r\nperf\r\n$1\r\n*\r\n$1\r\nv\r\n$100\r\n";
+    format!("{head}{}\r\n", "x".repeat(100)).into()
+}
+
+fn ack(ids: &[String]) -> String {
+    let arguments: String = ids.iter().map(|id| format!("${}\r\n{id}\r\n", id.len())).collect();
+    format!("*{}\r\n$4\r\nXACK\r\n$4\r\nperf\r\n$1\r\ng\r\n{arguments}", ids.len() + 3)
+}
+
+struct Adder(Vec<u8>);
+
+impl Client for Adder {
+    fn ask(&mut self, output: &mut Vec<u8>) {
+        output.extend_from_slice(&self.0);
+    }
+
+    fn is_answered(&mut self, input: &[u8]) -> Result<bool> {
+        ensure!(input[0] == b'$', "redis said {:?}", String::from_utf8_lossy(input));
+        Ok(input.iter().filter(|byte| **byte == b'\n').count() == 2)
     }
 }
 

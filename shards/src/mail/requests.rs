@@ -22,6 +22,16 @@ pub enum Op {
     Disposition(Disposition),
 }
 
+impl Op {
+    /// The partition that it concerns.
+    pub fn partition(&self) -> PartitionId {
+        match self {
+            Self::Publish(publish) => publish.partition,
+            Self::Disposition(disposition) => disposition.partition,
+        }
+    }
+}
+
 /// A message to append.
 #[derive(Clone, Copy, Debug)]
 pub struct Publish {

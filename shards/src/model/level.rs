@@ -13,6 +13,8 @@ impl Level {
     pub const CLOCK: Self = Self(2);
     /// A topic can refuse publishes when it is full.
     pub const QUOTAS: Self = Self(2);
+    /// Dedup windows are stored packed, and can leave their older part to the disk.
+    pub const SHORT_WINDOWS: Self = Self(2);
     /// The highest that this release knows.
     pub const KNOWN: Self = Self(mortarmq_storage::FORMAT);
 }

@@ -29,6 +29,8 @@ pub struct Policy {
     pub delivery_max_attempts: u16,
     /// The wait before the first retry.
     pub delivery_backoff_ms: u64,
+    /// The least time between two small commits of a shard.
+    pub commit_interval_ms: u64,
     /// Whether the time from append to ACK is measured.
     pub e2e_latency_enabled: bool,
 }
@@ -45,6 +47,7 @@ impl Default for Policy {
             delivery_lease_ms: 30_000,
             delivery_max_attempts: 5,
             delivery_backoff_ms: 1000,
+            commit_interval_ms: 0,
             e2e_latency_enabled: false,
         }
     }

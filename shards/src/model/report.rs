@@ -277,6 +277,19 @@ pub struct ShardReport {
     /// Requests that it refused since the node started, by kind. Each kind is given
     /// by the first refusal of it.
     pub refusals: Vec<(Refusal, u64)>,
+    /// What it takes to recognise retries.
+    pub dedup: DedupReport,
+}
+
+/// What it takes a shard to recognise retries.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DedupReport {
+    /// Its producers, counted once for each partition that they have written to.
+    pub windows: u64,
+    /// The memory of those windows.
+    pub bytes: u64,
+    /// How often this node has searched the disk to answer a retry.
+    pub disk_searches: u64,
 }
 
 /// A follower, as its leader sees it.

@@ -7,7 +7,7 @@ use mortarmq_storage::{Entry, Log, Range, Result};
 use super::cache::{Purpose, Read, ReadResult};
 use super::dispatch::Dispatcher;
 use super::figures::FigureSource;
-use super::intake::{Intake, Waiter};
+use super::intake::{Intake, Recall, Waiter};
 use super::leadership::Leadership;
 use super::outgoing::Outgoing;
 use super::proposal::Proposal;
@@ -62,6 +62,11 @@ impl Shard {
 
     pub fn state(&self) -> &ShardState {
         &self.state
+    }
+
+    /// By its own clock.
+    pub fn now(&self) -> Now {
+        self.now
     }
 
     pub fn figures(&self) -> FigureSource<'_> {
@@ -130,7 +135,9 @@ impl Shard {
 
     /// Takes mail, other than the kinds that [`super::ReplicatedShard`] deals with.
     pub fn handle(&mut self, mail: ShardMail) {
-        if let Some(mail) = self.waitlist.admit(mail, self.state.serial) {
+        let topic_of =
+            |member| Some(self.state.groups.get(&self.dispatcher.group_of(member)?)?.topic);
+        if let Some(mail) = self.waitlist.admit(mail, self.state.serial, topic_of) {
             self.act_on(mail);
         }
     }
@@ -147,7 +154,7 @@ impl Shard {
             self.act_on(mail);
         }
         if self.awaits_command() {
-            return;
+            return self.review();
         }
         while !self.leadership.pauses_publishes()
             && self.proposal.bytes() < RESUMED_BYTES
@@ -240,10 +247,9 @@ impl Shard {
     }
 
     fn review(&mut self) {
-        if !self.awaits_command() {
-            let Self { state, leadership, proposal, out, .. } = self;
-            self.dispatcher.review(state, leadership, proposal, out);
-        }
+        let Self { state, leadership, waitlist, proposal, out, .. } = self;
+        let is_unsettled = |topic| waitlist.is_unsettled(topic, state.serial);
+        self.dispatcher.review(state, leadership, is_unsettled, proposal, out);
     }
 
     fn await_commit(&mut self, waiter: Waiter) {
@@ -254,7 +260,8 @@ impl Shard {
     fn propose_commands(&mut self, era: u64, commands: Vec<(u64, Command)>) {
         for (serial, command) in commands {
             // The controller sends them again to each new era.
-            if self.serving() == Some(era) && self.waitlist.propose(serial, self.state.serial) {
+            let (applied, topic) = (self.state.serial, command.unsettles(&self.state));
+            if self.serving() == Some(era) && self.waitlist.propose(serial, applied, topic) {
                 // Lanes have acted on these already, so they precede the command in the log too.
                 self.dispatcher.collect(&mut self.proposal);
                 if let Command::Salvage(topic) = command {
@@ -294,6 +301,14 @@ impl Shard {
         self.queries.poll_read().or_else(|| self.dispatcher.poll_read())
     }
 
+    pub fn poll_recall(&mut self) -> Option<Recall> {
+        self.intake.poll_recall(&self.state)
+    }
+
+    pub fn recalled(&mut self, recall: Recall) {
+        self.intake.recalled(recall, &mut self.out);
+    }
+
     pub fn loaded(&mut self, read: Read, result: ReadResult) {
         match read.purpose {
             Purpose::Lane(key) => self.dispatcher.loaded(key, read.from, result),
@@ -326,6 +341,11 @@ impl Shard {
 
     pub fn staged_bytes(&self) -> usize {
         self.proposal.bytes()
+    }
+
+    /// How many partitions have messages in the next entry.
+    pub fn staged_partitions(&self) -> usize {
+        self.proposal.partitions()
     }
 
     /// Whether there is anything for an entry to hold.
@@ -386,15 +406,23 @@ impl Shard {
                 self.proposal.prune(state);
                 state.apply(record, &mut changes);
             }
-            ControlRecord::Acked(key, _)
-            | ControlRecord::DeadLettered(key, _)
-            | ControlRecord::Discarded(key, _) => {
+            ControlRecord::DeadLettered(key, _) | ControlRecord::Discarded(key, _) => {
                 state.apply(record, &mut changes);
                 dispatcher.settling_committed(key, state);
             }
             _ => _ = state.apply(record, &mut changes),
         }
         changes
+    }
+
+    /// Moves the floor of each partition that has had ACKs, once.
+    fn advance_floors(&mut self, acked: &mut Vec<PartitionId>, log: &Log) {
+        acked.sort_unstable();
+        acked.dedup();
+        for partition in acked.drain(..) {
+            self.state.advance_floor(partition);
+            self.quotas.floor_moved(partition, &self.state, log);
+        }
     }
 
     /// Brings the lanes and the log into line with a change of the state.
@@ -424,7 +452,7 @@ impl Shard {
 
 impl Machine for Shard {
     fn apply(&mut self, entry: &Entry, log: &Log, suspect: bool) -> Result<()> {
-        let mut abandoned = 0;
+        let (mut abandoned, mut acked) = (0, Vec::new());
         for record in decode_entry::<ControlRecord>(entry, log) {
             match record? {
                 Decoded::Batch(batch) => {
@@ -433,7 +461,13 @@ impl Machine for Shard {
                     self.quotas.batch_committed(&batch);
                     self.dispatcher.batch_committed(batch, readable, &self.state);
                 }
+                Decoded::Control(ControlRecord::Acked(key, ranges)) => {
+                    self.state.acknowledge(key, &ranges);
+                    self.dispatcher.settling_committed(key, &self.state);
+                    acked.push(key.partition);
+                }
                 Decoded::Control(record) => {
+                    self.advance_floors(&mut acked, log);
                     let settles_in = record.settles_in();
                     for change in self.apply_record(record, &mut abandoned) {
                         self.follow(change, log);
@@ -444,6 +478,7 @@ impl Machine for Shard {
                 }
             }
         }
+        self.advance_floors(&mut acked, log);
         self.dispatcher.entry_committed(entry.payload.len());
         self.quotas.entry_committed(entry.index);
         // The other shards should hear of the room before a client hears of the ACK that made it.

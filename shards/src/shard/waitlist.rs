@@ -1,20 +1,28 @@
 //! Mail that a shard cannot act on yet, kept in the order in which it came.
 //!
-//! All mail waits while a command of the catalog is being committed, since nothing may be assumed
-//! about what that changes. Publishes also wait while disk space is being reclaimed.
+//! While a command of the catalog is being committed, nothing may be assumed about its topic, so mail
+//! that may concern that topic waits. Publishes also wait while disk space is being reclaimed.
 
 use std::collections::VecDeque;
 
+use fnv::{FnvHashMap, FnvHashSet};
+
 use crate::mail::internal::ShardMail;
-use crate::mail::{Op, Requests};
-use crate::model::ConnectionId;
+use crate::mail::{Op, Requests, ToShard};
+use crate::model::{ConnectionId, MemberId, TopicId};
 
 /// Its methods take `applied`, the serial of the last command that the shard has applied.
 #[derive(Debug, Default)]
 pub struct Waitlist {
     /// The serial of the last command that was proposed.
     proposed: u64,
+    /// The topics that commands have unsettled, each with the serial of the last such command.
+    unsettled: FnvHashMap<TopicId, u64>,
+    /// The highest of those serials.
+    barrier: u64,
     behind_command: VecDeque<ShardMail>,
+    /// The connections that have mail among that, which their later mail must not overtake.
+    queued: FnvHashSet<ConnectionId>,
     /// Publishes that wait for disk space, and whatever their connections sent after them.
     paused: VecDeque<Requests>,
     /// Leaves and hand-overs that must not overtake the ACKs among those.
@@ -23,27 +31,62 @@ pub struct Waitlist {
 
 impl Waitlist {
     /// Takes a command as proposed, unless it repeats an earlier one.
-    pub fn propose(&mut self, serial: u64, applied: u64) -> bool {
+    pub fn propose(&mut self, serial: u64, applied: u64, unsettles: Option<TopicId>) -> bool {
         let is_new = serial > self.proposed.max(applied);
         if is_new {
             self.proposed = serial;
+            if self.barrier <= applied {
+                self.unsettled.clear();
+            }
+            if let Some(topic) = unsettles {
+                self.unsettled.insert(topic, serial);
+                self.barrier = serial;
+            }
         }
         is_new
     }
 
     /// The commands that were proposed may never commit.
     pub fn step_down(&mut self) {
-        self.proposed = 0;
+        (self.proposed, self.barrier) = (0, 0);
+        self.unsettled.clear();
     }
 
+    /// Whether any topic is unsettled.
     pub fn awaits_command(&self, applied: u64) -> bool {
-        self.proposed > applied
+        self.barrier > applied
     }
 
-    /// Gives the mail back if it can be acted on now.
-    pub fn admit(&mut self, mail: ShardMail, applied: u64) -> Option<ShardMail> {
+    pub fn is_unsettled(&self, topic: TopicId, applied: u64) -> bool {
+        self.awaits_command(applied)
+            && self.unsettled.get(&topic.declared()).is_some_and(|serial| *serial > applied)
+    }
+
+    /// Gives the mail back if it can be acted on now. `topic_of` knows the shard's members.
+    pub fn admit(
+        &mut self,
+        mail: ShardMail,
+        applied: u64,
+        topic_of: impl FnOnce(MemberId) -> Option<TopicId>,
+    ) -> Option<ShardMail> {
         if !self.awaits_command(applied) && self.behind_command.is_empty() {
             return Some(mail);
+        }
+        let is_settled = |topic| !self.is_unsettled(topic, applied);
+        let elsewhere = match &mail {
+            ShardMail::Client(ToShard::Requests(Requests { connection, ops, .. })) => {
+                Some((*connection, ops.iter().all(|op| is_settled(op.partition().topic()))))
+            }
+            ShardMail::Client(ToShard::Lend(loan)) => {
+                Some((loan.connection, topic_of(loan.member).is_some_and(is_settled)))
+            }
+            _ => None,
+        };
+        if let Some((connection, is_elsewhere)) = elsewhere {
+            if is_elsewhere && !self.queued.contains(&connection) {
+                return Some(mail);
+            }
+            self.queued.insert(connection);
         }
         self.behind_command.push_back(mail);
         None
@@ -51,7 +94,10 @@ impl Waitlist {
 
     /// The next mail that waited for a command, once that is applied.
     pub fn poll_mail(&mut self, applied: u64) -> Option<ShardMail> {
-        if self.awaits_command(applied) { None } else { self.behind_command.pop_front() }
+        if self.behind_command.is_empty() {
+            self.queued.clear();
+        }
+        self.behind_command.pop_front_if(|_| self.barrier <= applied)
     }
 
     /// Gives the requests back if they can be carried out now.
@@ -90,20 +136,38 @@ impl Waitlist {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::shard::fixtures::{CONNECTION, publishes};
+    use crate::shard::fixtures::{CONNECTION, TOPIC, publishes};
 
     #[test]
     fn mail_keeps_its_order_across_a_command() {
         let mut waitlist = Waitlist::default();
-        assert!(waitlist.propose(4, 3) && !waitlist.propose(4, 3));
-        assert!(waitlist.admit(ShardMail::Inventory(1), 3).is_none());
+        assert!(waitlist.propose(4, 3, Some(TOPIC)) && !waitlist.propose(4, 3, None));
+        assert!(waitlist.admit(ShardMail::Inventory(1), 3, |_| None).is_none());
         assert!(waitlist.poll_mail(3).is_none());
-        assert!(waitlist.admit(ShardMail::Inventory(2), 4).is_none(), "it would overtake");
+        assert!(
+            waitlist.admit(ShardMail::Inventory(2), 4, |_| None).is_none(),
+            "it would overtake"
+        );
         let mail = [(); 3].map(|()| waitlist.poll_mail(4));
         assert!(matches!(
             mail,
             [Some(ShardMail::Inventory(1)), Some(ShardMail::Inventory(2)), None]
         ));
+    }
+
+    #[test]
+    fn a_command_holds_back_its_own_topic_and_what_follows_on_that_connection() {
+        let mut waitlist = Waitlist::default();
+        let passes = |waitlist: &mut Waitlist, seqs, key| {
+            let requests =
+                Requests { connection: ConnectionId { key, ..CONNECTION }, ..publishes(7, seqs) };
+            waitlist.admit(ShardMail::Client(ToShard::Requests(requests)), 3, |_| None).is_some()
+        };
+        waitlist.propose(4, 3, Some(TopicId(TOPIC.0 + 2)));
+        assert!(passes(&mut waitlist, &[1], 1));
+        waitlist.propose(5, 3, Some(TOPIC));
+        assert!(!passes(&mut waitlist, &[2], 1) && !passes(&mut waitlist, &[], 1));
+        assert!(passes(&mut waitlist, &[], 2));
     }
 
     #[test]

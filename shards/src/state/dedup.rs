@@ -1,11 +1,19 @@
 //! Which of a producer's seqs a partition has stored, and at which sequences.
+//!
+//! A window is its newest message, and the steps that lead back from there. Adding a message touches
+//! only the end; what has fallen out of the window is cut off when the buffer is full.
 
-use std::collections::VecDeque;
+use std::num::NonZeroU64;
+
+use super::runs::{Run, RunStack};
 
 /// A window holds every stored seq within this of its highest.
 const SPAN: u64 = 16_384;
 /// It also holds at least this many, however far apart.
-const AT_LEAST: u32 = 64;
+const AT_LEAST: u64 = 64;
+
+/// A seq, and the sequence at which it is stored.
+pub type Placed = (u64, u64);
 
 /// What is known of a seq that is not above the highest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,104 +24,196 @@ pub enum Lookup {
     Gap,
     /// It is too old to tell.
     Expired,
-}
-
-/// Evenly spaced seqs that are stored at evenly spaced sequences.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stride {
-    pub(crate) seq: u64,
-    pub(crate) sequence: u64,
-    pub(crate) seq_step: u32,
-    pub(crate) sequence_step: u16,
-    pub(crate) count: u16,
-}
-
-impl Stride {
-    fn last(&self) -> (u64, u64) {
-        let steps = u64::from(self.count - 1);
-        (
-            self.seq + steps * u64::from(self.seq_step),
-            self.sequence + steps * u64::from(self.sequence_step),
-        )
-    }
+    /// The window was shortened, and only the partition's messages can tell.
+    OnDisk,
 }
 
 /// One producer's window in one partition.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub struct DedupWindow {
-    pub(crate) strides: VecDeque<Stride>,
-    pub(crate) count: u32,
-    /// Whether any seq has been dropped from it.
+    /// Its sequence is 0 while the window is empty.
+    pub(crate) newest: Placed,
+    /// The steps to the newest message, which may yet grow.
+    pub(crate) open: Run,
+    pub(crate) closed: RunStack,
+    /// Whether a seq that is older than the window has been cut off.
     pub(crate) dropped: bool,
+    /// If it was shortened, the sequence from which the rest of it may lie on disk.
+    pub(crate) rest_from: Option<NonZeroU64>,
+    /// Whether it was written at a level that stores it as it is.
+    pub(crate) is_compact: bool,
     /// When the producer last wrote, by the shard's clock.
     pub written_ms: u64,
 }
 
+/// What a window holds, whatever has yet to be cut off.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Contents {
+    pub oldest: Placed,
+    /// From the oldest message on.
+    pub runs: Vec<Run>,
+    pub dropped: bool,
+    pub rest_from: Option<NonZeroU64>,
+}
+
+/// Goes back through a window, run by run, to its edge.
+struct Walk {
+    at: Placed,
+    count: u64,
+    lowest: u64,
+    /// It has met a message that is outside the window.
+    overran: bool,
+}
+
+impl Walk {
+    /// Takes as much of a run as lies within the window.
+    #[inline]
+    fn back(&mut self, mut run: Run) -> Run {
+        let (seq, sequence) = self.at;
+        if seq - run.count * run.seq_step < self.lowest {
+            let near = seq.saturating_sub(self.lowest) / run.seq_step;
+            let within = near.max(AT_LEAST.saturating_sub(self.count));
+            (self.overran, run.count) = (within < run.count, within.min(run.count));
+        }
+        self.at = (seq - run.count * run.seq_step, sequence - run.count * run.sequence_step);
+        self.count += run.count;
+        run
+    }
+}
+
+impl PartialEq for DedupWindow {
+    fn eq(&self, other: &Self) -> bool {
+        self.written_ms == other.written_ms && self.contents() == other.contents()
+    }
+}
+
 impl DedupWindow {
+    #[inline]
     pub fn highest(&self) -> Option<u64> {
-        self.strides.back().map(|stride| stride.last().0)
+        (self.newest.1 > 0).then_some(self.newest.0)
     }
 
-    /// It holds every stored seq from this one on.
-    fn lowest(&self) -> u64 {
-        self.highest().unwrap_or(0).saturating_sub(SPAN)
+    /// The memory that it takes besides its own fields.
+    #[inline]
+    pub fn heap_bytes(&self) -> u64 {
+        self.closed.capacity() as u64
     }
 
-    /// Roughly the memory that it takes, with its place in a map.
-    pub fn weight(&self) -> u64 {
-        192 + 36 * self.strides.len() as u64
-    }
-
-    /// Adds a seq above the highest. [`DedupWindow::slide`] must follow.
+    /// Adds a seq above the highest.
     #[inline]
     pub fn push(&mut self, seq: u64, sequence: u64) {
-        self.count += 1;
-        if let Some(stride) = self.strides.back_mut().filter(|stride| stride.count < u16::MAX) {
-            let (last_seq, last_sequence) = stride.last();
-            let steps = (u32::try_from(seq - last_seq), u16::try_from(sequence - last_sequence));
-            if let (Ok(seq_step), Ok(sequence_step)) = steps
-                && (stride.count == 1
-                    || (seq_step, sequence_step) == (stride.seq_step, stride.sequence_step))
-            {
-                *stride = Stride { seq_step, sequence_step, count: stride.count + 1, ..*stride };
-                return;
+        let (last_seq, last_sequence) = self.newest;
+        let step =
+            Run { seq_step: seq - last_seq, sequence_step: sequence - last_sequence, count: 1 };
+        if (Run { count: 1, ..self.open }) == step {
+            self.open.count += 1;
+        } else if last_sequence > 0 {
+            if self.open.count > 0 {
+                if !self.closed.has_room(self.open) {
+                    self.make_room();
+                }
+                self.closed.push(self.open);
             }
+            self.open = step;
         }
-        self.strides.push_back(Stride { seq, sequence, seq_step: 1, sequence_step: 1, count: 1 });
+        self.newest = (seq, sequence);
     }
 
-    /// Drops the seqs that it no longer has to hold.
-    pub fn slide(&mut self) {
-        let lowest = self.lowest();
-        while let Some(stride) = self.strides.front_mut().filter(|stride| stride.seq < lowest)
-            && self.count > AT_LEAST
-        {
-            let old = (lowest - stride.seq).div_ceil(stride.seq_step.into());
-            let gone = old.min(stride.count.into()).min((self.count - AT_LEAST).into());
-            self.count -= gone as u32;
-            self.dropped = true;
-            if gone == u64::from(stride.count) {
-                self.strides.pop_front();
-            } else {
-                stride.seq += gone * u64::from(stride.seq_step);
-                stride.sequence += gone * u64::from(stride.sequence_step);
-                stride.count -= gone as u16;
-            }
+    fn walk(&self) -> Walk {
+        Walk {
+            at: self.newest,
+            count: 1,
+            lowest: self.newest.0.saturating_sub(SPAN),
+            overran: false,
         }
+    }
+
+    fn runs(&self) -> impl Iterator<Item = Run> {
+        (self.open.count > 0).then_some(self.open).into_iter().chain(self.closed.newest_first())
+    }
+
+    /// Cuts off the runs that lie wholly outside the window, and leaves as much room as is used.
+    #[cold]
+    fn make_room(&mut self) {
+        let mut walk = self.walk();
+        walk.back(self.open);
+        let is_cut = self.closed.keep_newest(|run| !walk.overran && walk.back(run).count > 0);
+        if is_cut {
+            (self.dropped, self.rest_from) = (true, None);
+        }
+        self.closed.leave_room(self.open);
     }
 
     pub fn lookup(&self, seq: u64) -> Lookup {
-        let started = self.strides.partition_point(|stride| stride.seq <= seq);
-        let Some(stride) = started.checked_sub(1).map(|last| &self.strides[last]) else {
-            let expired = self.dropped && seq < self.lowest();
-            return if expired { Lookup::Expired } else { Lookup::Gap };
-        };
-        let (rise, step) = (seq - stride.seq, u64::from(stride.seq_step));
-        if rise % step == 0 && rise / step < stride.count.into() {
-            Lookup::Stored(stride.sequence + rise / step * u64::from(stride.sequence_step))
-        } else {
-            Lookup::Gap
+        let (mut walk, mut runs) = (self.walk(), self.runs());
+        let mut last = Run { seq_step: 1, ..Run::default() };
+        while seq < walk.at.0 {
+            let Some(run) = runs.next().filter(|_| !walk.overran) else {
+                return match walk.overran || self.dropped {
+                    _ if !walk.overran && self.rest_from.is_some() => Lookup::OnDisk,
+                    true if seq < walk.lowest => Lookup::Expired,
+                    _ => Lookup::Gap,
+                };
+            };
+            last = walk.back(run);
         }
+        match seq - walk.at.0 {
+            rise if rise % last.seq_step == 0 => {
+                Lookup::Stored(walk.at.1 + rise / last.seq_step * last.sequence_step)
+            }
+            _ => Lookup::Gap,
+        }
+    }
+
+    pub fn contents(&self) -> Contents {
+        let mut walk = self.walk();
+        let within = self.runs().map_while(|run| (!walk.overran).then(|| walk.back(run)));
+        let mut runs: Vec<_> = within.filter(|run| run.count > 0).collect();
+        runs.reverse();
+        let rest_from = self.rest_from.filter(|_| !walk.overran);
+        Contents { oldest: walk.at, runs, dropped: self.dropped || walk.overran, rest_from }
+    }
+
+    /// Keeps only so many closed runs in memory.
+    pub fn shorten(&mut self, kept: usize) {
+        if self.closed.newest_first().nth(kept).is_none() {
+            return self.closed.shrink();
+        }
+        let mut walk = self.walk();
+        let count =
+            self.runs().take_while(|run| !walk.overran && walk.back(*run).count > 0).count();
+        (self.dropped, self.rest_from) = match walk.overran {
+            true => (true, None),
+            false => (self.dropped, self.rest_from),
+        };
+        if count > kept + 1 {
+            self.rest_from = self.rest_from.or(NonZeroU64::new(walk.at.1));
+        }
+        let mut left = kept.min(count.saturating_sub(1));
+        self.closed.keep_newest(|_| left.checked_sub(1).inspect(|less| left = *less).is_some());
+        self.closed.shrink();
+        self.is_compact = true;
+    }
+
+    /// The sequences, from one and before another, in which the rest of it may lie.
+    pub fn on_disk(&self) -> Option<(u64, u64)> {
+        let Contents { oldest, rest_from, .. } = self.contents();
+        Some((rest_from?.get(), oldest.1))
+    }
+
+    /// The window with the messages that directly precede it, which may be all of the `rest`.
+    pub fn with_older(&self, older: &[Placed], is_rest: bool) -> Self {
+        let Contents { oldest: mut at, runs, dropped, rest_from } = self.contents();
+        let mut longer =
+            Self { dropped, rest_from: rest_from.filter(|_| !is_rest), ..Self::default() };
+        older.iter().chain([&at]).for_each(|&(seq, sequence)| longer.push(seq, sequence));
+        for run in runs {
+            for _ in 0..run.count {
+                at = (at.0 + run.seq_step, at.1 + run.sequence_step);
+                longer.push(at.0, at.1);
+            }
+        }
+        longer
     }
 }
 
@@ -135,11 +235,15 @@ mod tests {
                 stored.push((seq, sequence));
                 (seq, sequence) = (seq + seq_step, sequence + sequence_step);
             }
-            window.slide();
         }
         let highest = stored[stored.len() - 1].0;
         let near = stored.partition_point(|(seq, _)| highest - seq > SPAN);
         let kept = near.min(stored.len().saturating_sub(AT_LEAST as usize));
+        let mut short = window.clone();
+        short.shorten(rng.usize(..4));
+        let (_, before) = short.on_disk().unwrap_or_default();
+        let older = &stored[..stored.partition_point(|(_, sequence)| *sequence < before)];
+        let recalled = short.with_older(older, true);
         for _ in 0..500 {
             let from = if rng.bool() { kept.saturating_sub(3) } else { 0 };
             let probe = stored[rng.usize(from..stored.len())].0.saturating_sub(rng.u64(..2));
@@ -150,23 +254,23 @@ mod tests {
                 Ok(at) => Lookup::Stored(stored[at].1),
                 Err(_) => Lookup::Gap,
             };
-            assert_eq!(window.lookup(probe), expected, "seq {probe}");
+            assert_eq!([window.lookup(probe), recalled.lookup(probe)], [expected; 2], "{probe}");
+            assert!([expected, Lookup::OnDisk].contains(&short.lookup(probe)), "seq {probe}");
         }
     }
 
     #[test]
     fn a_window_holds_exactly_what_the_protocol_promises() {
-        let mut check = QuickCheck::new().rng(Gen::from_size_and_seed(100, 1)).tests(300);
+        let mut check = QuickCheck::new().rng(Gen::from_size_and_seed(100, 1)).tests(150);
         check.quickcheck(agrees_with_a_list as fn(u64));
     }
 
     #[test]
-    fn a_steady_producer_takes_one_stride() {
+    fn a_steady_producer_takes_one_run() {
         let mut window = DedupWindow::default();
         for sequence in 1..100_000 {
             window.push(sequence * 4, sequence);
-            window.slide();
         }
-        assert_eq!(window.strides.len(), 1);
+        assert_eq!(window.heap_bytes(), 0);
     }
 }

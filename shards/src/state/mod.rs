@@ -7,15 +7,19 @@ pub mod catalog;
 mod dedup;
 mod ledger;
 mod partition;
+mod producers;
 mod ranges;
 mod record;
+mod runs;
 mod shard;
 #[cfg(test)]
 mod tests;
 
-pub use self::dedup::{DedupWindow, Lookup, Stride};
+pub use self::dedup::{DedupWindow, Lookup};
 pub use self::ledger::{Ledger, Tries};
 pub use self::partition::{Fate, Partition};
+pub use self::producers::{Footprint, Producers};
 pub use self::ranges::Ranges;
 pub use self::record::{Command, ControlRecord, LaneKey};
+pub use self::runs::{Run, RunStack};
 pub use self::shard::{Change, Group, ShardState, Tally, Topic};

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use mortarmq_storage::record::Batch;
 use roaring::RoaringTreemap;
 
-use super::{DedupWindow, Ledger, Ranges};
+use super::{Ledger, Producers, Ranges};
 use crate::model::report::Counters;
-use crate::model::{GroupId, Origin, Start};
+use crate::model::{GroupId, Level, Origin, Start};
 
 /// How a message was settled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,8 +25,7 @@ pub struct Partition {
     /// The messages up to here are counted.
     pub ack_floor: u64,
     pub counters: Counters,
-    /// Clients choose these keys, so the hasher is seeded.
-    pub producers: foldhash::HashMap<u64, DedupWindow>,
+    pub producers: Producers,
     pub groups: BTreeMap<GroupId, Ledger>,
     // How messages above the floor were settled, until the floor passes and counts them. They are
     // bitmaps, so that a stalled group cannot fill memory.
@@ -43,35 +42,12 @@ pub struct Partition {
 }
 
 impl Partition {
-    /// Adds a batch, and returns how much the weight of the dedup windows changed. The batch takes
-    /// its sequences even if `origins` is empty.
-    pub fn append(&mut self, batch: &Batch, origins: impl Iterator<Item = Origin>) -> i64 {
+    /// Adds a batch. It takes its sequences even if `origins` is empty.
+    #[inline]
+    pub fn append(&mut self, batch: &Batch, origins: impl Iterator<Item = Origin>, level: Level) {
         self.reach(batch.header.last());
         self.counters.bytes += batch.record().len() as u64;
-        let (mut messages, mut growth) = ((batch.header.first..).zip(origins), 0);
-        let mut next = messages.next();
-        while let Some((_, first)) = next {
-            let producer = first.producer;
-            if producer == 0 {
-                self.counters.non_idempotent += 1;
-                next = messages.next();
-                continue;
-            }
-            let window = self.producers.entry(producer).or_default();
-            growth -= window.highest().map_or(0, |_| window.weight() as i64);
-            // Seqs start afresh if the leader saw the producer forgotten. Replicas see the same.
-            if window.highest().is_some_and(|highest| highest >= first.seq) {
-                *window = DedupWindow::default();
-            }
-            while let Some((sequence, origin)) = next.filter(|(_, own)| own.producer == producer) {
-                window.push(origin.seq, sequence);
-                next = messages.next();
-            }
-            window.slide();
-            window.written_ms = batch.header.appended_us / 1000;
-            growth += window.weight() as i64;
-        }
-        growth
+        self.counters.non_idempotent += self.producers.append(&batch.header, origins, level);
     }
 
     /// Counts the messages up to `last` as produced. Only a salvage leaves any out in between.
@@ -106,6 +82,12 @@ impl Partition {
         let unseen = own.filter(|own| *own > self.ack_floor && !ledger.is_settled(*own));
         self.dropped.extend(unseen);
         self.advance_floor();
+    }
+
+    pub fn acknowledge(&mut self, group: GroupId, ranges: &[(u64, u64)]) {
+        ranges
+            .iter()
+            .for_each(|&(first, more)| self.settle(group, first, first + more, Fate::Acked));
     }
 
     pub fn settle(&mut self, group: GroupId, first: u64, last: u64, fate: Fate) {

@@ -1,6 +1,6 @@
 //! The changes that a shard's log records besides messages.
 
-use super::Tries;
+use super::{ShardState, Tries};
 use crate::model::clock::Reading;
 use crate::model::{
     GroupId, GroupRules, Level, PartitionId, Seek, Start, TopicId, TopicLimits, WhenFull,
@@ -43,6 +43,8 @@ pub enum ControlRecord {
     },
     /// What the shard's clock said on this node.
     Clock(u64, Reading),
+    /// Each dedup window of the partition keeps only this many runs in memory.
+    ShortenWindows(PartitionId, u32),
 }
 
 impl ControlRecord {
@@ -59,6 +61,7 @@ impl ControlRecord {
             | Self::Tried(..)
             | Self::Trim(..)
             | Self::ForgetProducers(_)
+            | Self::ShortenWindows(..)
             | Self::Clock(..) => None,
         }
     }
@@ -94,6 +97,25 @@ pub enum Command {
 }
 
 impl Command {
+    /// The declared topic for which nothing may be assumed while the command is being committed.
+    pub fn unsettles(&self, state: &ShardState) -> Option<TopicId> {
+        let topic = match self {
+            // Nobody knows of a topic before it exists, and a level changes none.
+            Self::CreateTopic { .. } | Self::Level(_) => return None,
+            Self::DeleteTopic(topic)
+            | Self::CreateGroup { topic, .. }
+            | Self::Purge(topic)
+            | Self::ConfigureTopic(topic, _)
+            | Self::LimitTopic(topic, ..)
+            | Self::Salvage(topic) => topic,
+            // A group that is not committed yet has unsettled its topic already.
+            Self::DeleteGroup(group) | Self::ConfigureGroup(group, _) | Self::Seek(group, _) => {
+                &state.groups.get(group)?.topic
+            }
+        };
+        Some(topic.declared())
+    }
+
     /// The command of the lowest level that gives a topic these limits.
     pub fn configure_topic(topic: TopicId, limits: TopicLimits) -> Self {
         let first_level = TopicLimits { when_full: WhenFull::Drop, ..limits };

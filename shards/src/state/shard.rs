@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use fnv::FnvHashMap;
 use mortarmq_storage::record::Batch;
 
-use super::{Command, ControlRecord, DedupWindow, Fate, LaneKey, Partition};
+use super::{Command, ControlRecord, Fate, Footprint, LaneKey, Partition};
 use crate::model::clock::Readings;
 use crate::model::{GroupId, GroupRules, Level, Origin, PartitionId, TopicId, TopicLimits};
 
@@ -54,8 +54,8 @@ pub struct ShardState {
     pub topics: BTreeMap<TopicId, Topic>,
     pub groups: BTreeMap<GroupId, Group>,
     pub partitions: FnvHashMap<PartitionId, Partition>,
-    /// The weight of all dedup windows.
-    pub producer_bytes: u64,
+    /// That of all dedup windows.
+    pub producers: Footprint,
     pub level: Level,
     pub clock: Readings,
 }
@@ -84,8 +84,9 @@ impl ShardState {
         let id = PartitionId(batch.header.stream.0);
         // After a salvage, messages can outlive the command that made their partition.
         let partition = self.partitions.entry(id).or_default();
-        let growth = partition.append(batch, origins.take_while(|_| !id.topic().is_dlq()));
-        self.producer_bytes = self.producer_bytes.saturating_add_signed(growth);
+        let before = partition.producers.footprint();
+        partition.append(batch, origins.take_while(|_| !id.topic().is_dlq()), self.level);
+        self.producers.replace(before, partition.producers.footprint());
     }
 
     pub fn apply(&mut self, record: ControlRecord, changes: &mut Vec<Change>) -> Tally {
@@ -105,6 +106,14 @@ impl ShardState {
             }
             ControlRecord::Clock(node_id, reading) => {
                 self.clock.record(node_id, reading);
+                return [0; 2];
+            }
+            ControlRecord::ShortenWindows(id, kept_runs) => {
+                if let Some(Partition { producers, .. }) = self.partitions.get_mut(&id) {
+                    let before = producers.footprint();
+                    producers.shorten(kept_runs);
+                    self.producers.replace(before, producers.footprint());
+                }
                 return [0; 2];
             }
             ControlRecord::Redriven { letter, lane, .. } => {
@@ -127,11 +136,23 @@ impl ShardState {
         [0; 2]
     }
 
+    /// Applies an `Acked` record, but leaves the partition's floor for [`ShardState::advance_floor`].
+    /// That looks at every group, so the records of many groups share one call.
+    pub fn acknowledge(&mut self, lane: LaneKey, ranges: &[(u64, u64)]) {
+        if let Some(partition) = self.partitions.get_mut(&lane.partition) {
+            partition.acknowledge(lane.group, ranges);
+        }
+    }
+
+    pub fn advance_floor(&mut self, id: PartitionId) {
+        self.partitions.get_mut(&id).map(Partition::advance_floor);
+    }
+
     fn forget_producers(&mut self, before_ms: u64) {
         for partition in self.partitions.values_mut() {
-            let silent = partition.producers.extract_if(|_, window| window.written_ms < before_ms);
-            self.producer_bytes -= silent.map(|(_, window)| window.weight()).sum::<u64>();
-            partition.producers.shrink_to(2 * partition.producers.len());
+            let before = partition.producers.footprint();
+            partition.producers.forget(before_ms);
+            self.producers.replace(before, partition.producers.footprint());
         }
     }
 
@@ -196,8 +217,7 @@ impl ShardState {
                 let gone = self.partitions.remove(&id).unwrap_or_default();
                 let lanes = gone.groups.into_keys().map(|group| LaneKey { partition: id, group });
                 changes.extend(lanes.map(Change::Ledger));
-                self.producer_bytes -=
-                    gone.producers.values().map(DedupWindow::weight).sum::<u64>();
+                self.producers.replace(gone.producers.footprint(), Footprint::default());
                 changes.push(Change::Removed(id));
             }
             self.topics.remove(&topic);
@@ -237,11 +257,7 @@ fn apply_to_partition(
     changes: &mut Vec<Change>,
 ) {
     match record {
-        ControlRecord::Acked(lane, ranges) => {
-            for (first, more) in ranges {
-                partition.settle(lane.group, first, first + more, Fate::Acked);
-            }
-        }
+        ControlRecord::Acked(lane, ranges) => partition.acknowledge(lane.group, &ranges),
         ControlRecord::Tried(lane, sequence, tries) => {
             partition.groups.entry(lane.group).and_modify(|ledger| ledger.record(sequence, tries));
         }
@@ -269,6 +285,7 @@ fn apply_to_partition(
         ControlRecord::Era(_)
         | ControlRecord::Command(..)
         | ControlRecord::ForgetProducers(_)
+        | ControlRecord::ShortenWindows(..)
         | ControlRecord::Clock(..) => {}
     }
     partition.advance_floor();

@@ -11,6 +11,7 @@ pub mod message;
 pub mod peer;
 mod shard;
 pub(crate) mod stamp;
+mod window;
 
 use bytes::Bytes;
 pub(crate) use mortarmq_storage::layout::decode;

@@ -1,12 +1,13 @@
 //! The bytes of a shard's control records and of its state.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use fnv::FnvHashMap;
 use mortarmq_storage::layout;
 use roaring::RoaringTreemap;
 
+use super::window::level_1_weight;
 use super::{Control, decode_state, encode_state};
 use crate::model::clock::{Reading, Readings};
 use crate::model::report::Counters;
@@ -15,8 +16,8 @@ use crate::model::{
     WhenFull,
 };
 use crate::state::{
-    Command, ControlRecord, DedupWindow, Group, LaneKey, Ledger, Partition, Ranges, ShardState,
-    Stride, Topic, Tries,
+    Command, ControlRecord, Group, LaneKey, Ledger, Partition, Producers, Ranges, ShardState,
+    Topic, Tries,
 };
 
 layout! { struct TopicId(u64) }
@@ -37,6 +38,7 @@ layout! { enum ControlRecord {
     9 => ForgetProducers(before_ms: u64),
     10 => Redriven { letter: u64, lane: LaneKey, sequence: u64 },
     11 => Clock(node_id: u64, reading: Reading) since 2,
+    12 => ShortenWindows(partition: PartitionId, kept_runs: u32) since 2,
 } }
 layout! { enum Command {
     0 => CreateTopic { topic: TopicId, numbers: Vec<u16>, total: u16 },
@@ -99,8 +101,7 @@ layout! {
         topics: BTreeMap<TopicId, Topic>,
         groups: BTreeMap<GroupId, Group>,
         partitions: FnvHashMap<PartitionId, Partition>,
-        producer_bytes: u64,
-    } skip { level, clock }
+    } skip { producers, level, clock }
 }
 layout! { struct Topic { numbers: Vec<u16>, total: u16, limits: TopicLimits } }
 layout! { struct Group { name: String, topic: TopicId, rules: GroupRules } }
@@ -110,7 +111,7 @@ layout! {
         trimmed: u64,
         ack_floor: u64,
         counters: Counters,
-        producers: foldhash::HashMap<u64, DedupWindow>,
+        producers: Producers,
         groups: BTreeMap<GroupId, Ledger>,
         dead_lettered: RoaringTreemap,
         dropped: RoaringTreemap,
@@ -131,15 +132,6 @@ layout! {
     }
 }
 layout! {
-    struct DedupWindow {
-        strides: VecDeque<Stride>,
-        count: u32,
-        dropped: bool,
-        written_ms: u64,
-    }
-}
-layout! { struct Stride { seq: u64, sequence: u64, seq_step: u32, sequence_step: u16, count: u16 } }
-layout! {
     struct Ledger {
         start: u64,
         floor: u64,
@@ -155,11 +147,18 @@ layout! { struct Readings { last: Reading, ahead_us: BTreeMap<u64, i64> } }
 impl ShardState {
     pub fn encode(&self) -> Bytes {
         let limits = self.topics.iter().map(|(id, topic)| (*id, topic.limits));
-        encode_state(self, self.level, &(&self.clock, later_limits(limits)))
+        let windows = self.partitions.values().flat_map(|own| own.producers.windows().values());
+        let weight: u64 =
+            if self.level == Level::FIRST { windows.map(level_1_weight).sum() } else { 0 };
+        encode_state(&(self, weight), self.level, &(&self.clock, later_limits(limits)))
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let (mut first, level, (clock, limits)): (Self, _, (_, LaterLimits)) = decode_state(bytes)?;
+        let ((mut first, _), level, (clock, limits)): ((Self, u64), _, (_, LaterLimits)) =
+            decode_state(bytes)?;
+        for partition in first.partitions.values() {
+            first.producers.replace(Default::default(), partition.producers.footprint());
+        }
         for (topic, when_full) in limits {
             first.topics.get_mut(&topic)?.limits.when_full = when_full;
         }

@@ -5,8 +5,9 @@
 
 use super::budget::{READ_BYTES, shrink};
 
-/// The size of the scratch buffer: one read, after a short unfinished frame.
-pub const SCRATCH_BYTES: usize = READ_BYTES + (4 << 10);
+/// The size of the scratch buffer: one read, after an unfinished frame that is cheaper to copy than
+/// the read would be.
+pub const SCRATCH_BYTES: usize = READ_BYTES + READ_BYTES / 3;
 
 #[derive(Default)]
 pub struct ReadBuffer {
@@ -77,7 +78,7 @@ mod tests {
 
     #[test]
     fn a_frame_of_any_size_is_continued_by_the_next_read() {
-        for start_bytes in [1, 4096, 4097, READ_BYTES] {
+        for start_bytes in [1, READ_BYTES / 3, READ_BYTES / 3 + 1, READ_BYTES] {
             let (mut buffer, mut scratch) = (ReadBuffer::default(), vec![2; SCRATCH_BYTES]);
             buffer.receive(&vec![1; start_bytes], 0, |_| 0);
             let prefilled = buffer.prefill(&mut scratch);

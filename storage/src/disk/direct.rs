@@ -66,7 +66,11 @@ impl Disk for DirectDisk {
     fn open(&self, name: &str, create: bool) -> Pending<Rc<dyn File>> {
         let (real, path) = (self.path.join(name), self.path(name));
         let mut options = OpenOptions::new();
-        options.read(true).write(self.writable).create(create).custom_flags(nix::libc::O_DSYNC);
+        options.read(true).write(self.writable).create(create).custom_flags(if *DSYNC {
+            nix::libc::O_DSYNC
+        } else {
+            0
+        });
         Box::pin(async move {
             match options.dma_open(real).await {
                 Ok(file) => Ok(Rc::new(DirectFile { file, path }) as Rc<dyn File>),
@@ -175,7 +179,13 @@ impl File for DirectFile {
         fill(buffer.as_bytes_mut());
         Box::pin(async move {
             match self.file.write_at(buffer, offset).await.map_err(self.failed("write"))? {
-                written if written == bytes => Ok(()),
+                written if written == bytes => {
+                    if *DSYNC {
+                        Ok(())
+                    } else {
+                        self.sync().await
+                    }
+                }
                 written => {
                     let text = format!("only {written} of {bytes} bytes were written");
                     let source = io::Error::new(io::ErrorKind::StorageFull, text);
@@ -185,3 +195,5 @@ impl File for DirectFile {
         })
     }
 }
+static DSYNC: std::sync::LazyLock<bool> =
+    std::sync::LazyLock::new(|| std::env::var_os("DSYNC").is_some());

@@ -76,6 +76,11 @@ impl Lanes {
         std::mem::replace(&mut self.touched, empty)
     }
 
+    /// Leaves a lane that was handed over for the next review.
+    pub fn put_off(&mut self, key: LaneKey) {
+        self.touched.push(key);
+    }
+
     /// Ends a lane's review: lists its ACKs, and sets its timer.
     pub fn reviewed(&mut self, key: LaneKey) -> Option<&mut Lane> {
         let lane = self.lanes.get_mut(&key)?;

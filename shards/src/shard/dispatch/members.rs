@@ -123,6 +123,10 @@ impl Member {
         self.subscriber
     }
 
+    pub fn group(&self) -> GroupId {
+        self.group
+    }
+
     pub fn lane(&self, partition: PartitionId) -> LaneKey {
         LaneKey { partition, group: self.group }
     }

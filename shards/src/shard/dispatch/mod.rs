@@ -24,7 +24,9 @@ use super::outgoing::Outgoing;
 use super::proposal::Proposal;
 use crate::mail::internal::Assignment;
 use crate::mail::{Disposition, Loan, Next, ToConnection};
-use crate::model::{ConnectionId, Estimator, GroupId, MemberId, Now, PartitionId, Policy, Refusal};
+use crate::model::{
+    ConnectionId, Estimator, GroupId, MemberId, Now, PartitionId, Policy, Refusal, TopicId,
+};
 use crate::state::{LaneKey, ShardState};
 
 pub struct Dispatcher {
@@ -141,6 +143,10 @@ impl Dispatcher {
         self.members.get(member).map(|member| member.subscriber().connection)
     }
 
+    pub fn group_of(&self, member: MemberId) -> Option<GroupId> {
+        self.members.get(member).map(|member| member.group())
+    }
+
     pub fn lane(&self, key: LaneKey) -> Option<&Lane> {
         self.lanes.get(key)
     }
@@ -152,11 +158,13 @@ impl Dispatcher {
 
 /// Reviews, and what they add to the log.
 impl Dispatcher {
-    /// Draws the consequences of what happened to lanes since the last review.
+    /// Draws the consequences of what happened to lanes since the last review. Those of a topic that
+    /// `is_unsettled` are left for a later one.
     pub fn review(
         &mut self,
         state: &ShardState,
         leadership: &Leadership,
+        is_unsettled: impl Fn(TopicId) -> bool,
         proposal: &mut Proposal,
         out: &mut Outgoing,
     ) {
@@ -165,6 +173,10 @@ impl Dispatcher {
         let mut ended: Option<Ended> = None;
         let mut touched = self.lanes.take_touched(std::mem::take(&mut self.reviewing));
         for key in touched.drain(..) {
+            if is_unsettled(key.partition.topic()) {
+                self.lanes.put_off(key);
+                continue;
+            }
             let Some(lane) = self.lanes.get_mut(key) else { continue };
             match (lane.take_ended(), &mut ended) {
                 (None, _) => {}

@@ -40,7 +40,13 @@ impl Rig {
     }
 
     fn review(&mut self) -> Vec<ToConnection> {
-        self.dispatcher.review(&self.state, &self.leadership, &mut self.proposal, &mut self.out);
+        self.dispatcher.review(
+            &self.state,
+            &self.leadership,
+            |_| false,
+            &mut self.proposal,
+            &mut self.out,
+        );
         to_connections(self.out.drain()).collect()
     }
 

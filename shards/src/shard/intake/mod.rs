@@ -1,6 +1,7 @@
 //! Takes a connection's requests in, in order, and answers them once they are committed.
 
 mod fence_table;
+mod recalls;
 #[cfg(test)]
 mod tests;
 mod waiters;
@@ -9,6 +10,8 @@ use bytes::Bytes;
 use fnv::FnvHashMap;
 
 use self::fence_table::FenceTable;
+pub use self::recalls::Recall;
+use self::recalls::Recalls;
 pub use self::waiters::Waiter;
 use self::waiters::{Unanswered, Waiters};
 use super::outgoing::Outgoing;
@@ -25,6 +28,7 @@ pub struct Intake {
     producer_budget_bytes: u64,
     fences: FenceTable,
     waiters: Waiters,
+    recalls: Recalls,
     deduplicated: FnvHashMap<PartitionId, u64>,
     /// How many requests were refused, with the first refusal of each kind.
     refusals: Vec<(Refusal, u64)>,
@@ -32,8 +36,8 @@ pub struct Intake {
 
 impl Intake {
     pub fn new(producer_budget_bytes: u64) -> Self {
-        let (fences, waiters, deduplicated, refusals) = Default::default();
-        Self { producer_budget_bytes, fences, waiters, deduplicated, refusals }
+        let (fences, waiters, recalls, deduplicated, refusals) = Default::default();
+        Self { producer_budget_bytes, fences, waiters, recalls, deduplicated, refusals }
     }
 
     /// Adds the publishes to the proposal, unless there is a `refusal` for them, and has `settle`
@@ -48,7 +52,8 @@ impl Intake {
         mut settle: impl FnMut(&Disposition) -> Result<(), Refusal>,
     ) -> Waiter {
         let Requests { connection, ops, contents } = requests;
-        let (mut outcomes, mut contents) = (Vec::with_capacity(ops.len()), contents.as_slice());
+        let owner = Bytes::from(contents);
+        let (mut outcomes, mut contents) = (Vec::with_capacity(ops.len()), &owner[..]);
         let (mut fenced, mut repeats) = (self.fences.has(connection), false);
         for op in &ops {
             let outcome = match op {
@@ -61,8 +66,9 @@ impl Intake {
                         None if fenced => self.fences.pass(connection, publish),
                         None => Ok(()),
                     };
-                    let stored = passed
-                        .and_then(|()| self.publish(publish, content, state, proposal, quotas));
+                    let stored = passed.and_then(|()| {
+                        self.publish(publish, (&owner, content), state, proposal, quotas)
+                    });
                     if stored.is_err_and(Refusal::is_fencing) {
                         self.fences.raise(connection, publish);
                         fenced = true;
@@ -84,14 +90,14 @@ impl Intake {
     fn publish(
         &self,
         &Publish { partition, origin, .. }: &Publish,
-        content: &[u8],
+        (owner, content): (&Bytes, &[u8]),
         state: &ShardState,
         proposal: &mut Proposal,
         quotas: &mut Quotas,
     ) -> Result<Outcome, Refusal> {
         let mut appender = proposal.appender(partition, state).ok_or(Refusal::UnknownTopic)?;
         if origin.producer != 0 {
-            let window = || state.partitions.get(&partition)?.producers.get(&origin.producer);
+            let window = || state.partitions.get(&partition)?.producers.get(origin.producer);
             match appender.highest_seq(origin.producer, || window()?.highest()) {
                 Some(highest) if origin.seq > highest => {}
                 Some(_) => {
@@ -104,14 +110,14 @@ impl Intake {
                         deduplicated: true,
                     });
                 }
-                None if state.producer_bytes >= self.producer_budget_bytes => {
+                None if state.producers.least_bytes(state.level) >= self.producer_budget_bytes => {
                     return Err(Refusal::TooManyProducers);
                 }
                 None => {}
             }
         }
         quotas.admit(partition.topic(), content.len())?;
-        let (sequence, slot) = appender.push(origin, content);
+        let (sequence, slot) = appender.push_from(Some(owner), origin, content);
         Ok(Outcome::Stored { sequence, commit_sequence: slot.into(), deduplicated: false })
     }
 
@@ -171,12 +177,26 @@ impl Intake {
                     }
                 }
             }
-            self.send(connection, outcomes, out);
+            self.send(Unanswered { connection, ops, outcomes, repeats: false }, out);
+        }
+    }
+
+    /// The next search of the disk that a retry needs. Its result goes to [`Intake::recalled`].
+    pub fn poll_recall(&mut self, state: &ShardState) -> Option<Recall> {
+        self.recalls.poll(state)
+    }
+
+    /// Takes a recall with its window lengthened.
+    pub fn recalled(&mut self, recall: Recall, out: &mut Outgoing) {
+        let refuse = |connection, publish: &Publish| self.fences.raise(connection, publish);
+        for Unanswered { connection, outcomes, .. } in self.recalls.finish(recall, refuse) {
+            self.send_now(connection, outcomes, out);
         }
     }
 
     pub fn close(&mut self, connection: ConnectionId) {
         self.waiters.close(connection);
+        self.recalls.close(connection);
         self.fences.close(connection);
     }
 
@@ -187,6 +207,11 @@ impl Intake {
     /// How many of a partition's publishes were answered as repeats.
     pub fn deduplicated(&self, partition: PartitionId) -> u64 {
         self.deduplicated.get(&partition).copied().unwrap_or(0)
+    }
+
+    /// How many searches of the disk retries have needed.
+    pub fn recalls(&self) -> u64 {
+        self.recalls.count()
     }
 
     pub fn refusals(&self) -> &[(Refusal, u64)] {
@@ -207,7 +232,7 @@ impl Intake {
                 *outcome = self.repeat(publish, sequence, state).unwrap_or_else(Outcome::Refused);
             }
         }
-        self.send(connection, outcomes, out);
+        self.send(Unanswered { connection, ops, outcomes, repeats }, out);
     }
 
     /// The answer to a repeated publish, now that whatever it repeats is committed.
@@ -218,7 +243,7 @@ impl Intake {
         state: &ShardState,
     ) -> Result<Outcome, Refusal> {
         let partition = state.partitions.get(&id).ok_or(Refusal::UnknownTopic)?;
-        let window = partition.producers.get(&origin.producer);
+        let window = partition.producers.get(origin.producer);
         let sequence = match known {
             0 => stored_at(window.map_or(Lookup::Expired, |window| window.lookup(origin.seq)))?,
             known => known,
@@ -227,7 +252,13 @@ impl Intake {
         Ok(Outcome::Stored { sequence, commit_sequence: partition.last, deduplicated: true })
     }
 
-    fn send(&mut self, connection: ConnectionId, outcomes: Vec<Outcome>, out: &mut Outgoing) {
+    fn send(&mut self, answer: Unanswered, out: &mut Outgoing) {
+        if let Some(Unanswered { connection, outcomes, .. }) = self.recalls.admit(answer) {
+            self.send_now(connection, outcomes, out);
+        }
+    }
+
+    fn send_now(&mut self, connection: ConnectionId, outcomes: Vec<Outcome>, out: &mut Outgoing) {
         for outcome in &outcomes {
             if let Outcome::Refused(refusal) = outcome {
                 let kind = std::mem::discriminant;
@@ -241,9 +272,11 @@ impl Intake {
     }
 }
 
+/// 0 stands for a sequence that is not known yet.
 fn stored_at(lookup: Lookup) -> Result<u64, Refusal> {
     match lookup {
         Lookup::Stored(sequence) => Ok(sequence),
+        Lookup::OnDisk => Ok(0),
         Lookup::Gap => Err(Refusal::SeqGap),
         Lookup::Expired => Err(Refusal::SeqExpired),
     }

@@ -50,9 +50,20 @@ impl Appender<'_> {
     /// Adds a message. Returns its sequence, and the number to give to [`Proposal::last_in_slot`].
     #[inline]
     pub fn push(&mut self, origin: Origin, content: &[u8]) -> (u64, u32) {
+        self.push_from(None, origin, content)
+    }
+
+    /// The same, for a content that need not be copied yet if it has an `owner`.
+    #[inline]
+    pub fn push_from(
+        &mut self,
+        owner: Option<&Bytes>,
+        origin: Origin,
+        content: &[u8],
+    ) -> (u64, u32) {
         let sequence = self.tip.push(origin);
         let slot = *self.slot.get_or_insert_with(|| self.slots.open(self.partition, sequence));
-        self.slots.push(slot, sequence, origin, content);
+        self.slots.push(slot, origin, content, owner);
         (sequence, slot)
     }
 }
@@ -85,6 +96,11 @@ impl Proposal {
         self.slots.bytes()
     }
 
+    /// How many partitions have messages in it.
+    pub fn partitions(&self) -> usize {
+        self.slots.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.slots.is_empty() && self.records.is_empty()
     }
@@ -109,7 +125,7 @@ impl Proposal {
     pub fn prune(&mut self, state: &ShardState) {
         self.tips.retain(|id, (tip, _)| {
             let Some(partition) = state.partitions.get(id) else { return false };
-            tip.prune(|producer| partition.producers.get(&producer)?.highest());
+            tip.prune(|producer| partition.producers.get(producer)?.highest());
             tip.last() > partition.last
         });
     }

@@ -1,11 +1,14 @@
 //! The messages of the next entry, gathered by partition.
 
+use bytes::Bytes;
 use mortarmq_storage::record::{BatchHeader, PayloadWriter};
 
 use crate::model::{Origin, PartitionId};
 
 /// A batch is read and checked as a whole, so it is cut at about this size.
 const BATCH_BYTES: usize = 64 << 10;
+/// A message of this size is left where it is until the entry is sealed, which saves a copy.
+const BORROWED_BYTES: usize = 512;
 /// The most memory that idle buffers keep.
 const POOL_BYTES: usize = 4 << 20;
 
@@ -24,7 +27,11 @@ struct Slot {
     count: u32,
     previous: Origin,
     body: Vec<u8>,
-    /// Where each full batch ends, as bytes and messages.
+    /// The contents that are not in `body`, each with the place there at which it belongs.
+    borrowed: Vec<(usize, Bytes)>,
+    /// The size of the last batch so far.
+    open_bytes: usize,
+    /// Where each full batch ends, as bytes of `body` and messages.
     cuts: Vec<(usize, u32)>,
 }
 
@@ -32,23 +39,37 @@ impl Slots {
     /// Starts a partition's slot at the sequence `first`, and returns its number.
     pub fn open(&mut self, partition: PartitionId, first: u64) -> u32 {
         let (body, previous) = (self.pool.pop().unwrap_or_default(), Origin::default());
-        self.slots.push(Slot { partition, first, count: 0, previous, body, cuts: Vec::new() });
+        let (count, borrowed, open_bytes, cuts) = Default::default();
+        self.slots.push(Slot {
+            partition,
+            first,
+            count,
+            previous,
+            body,
+            borrowed,
+            open_bytes,
+            cuts,
+        });
         self.slots.len() as u32 - 1
     }
 
+    /// `owner` holds the content, if there is one.
     #[inline]
-    pub fn push(&mut self, number: u32, sequence: u64, origin: Origin, content: &[u8]) {
+    pub fn push(&mut self, number: u32, origin: Origin, content: &[u8], owner: Option<&Bytes>) {
         let slot = &mut self.slots[number as usize];
-        assert_eq!(slot.first + u64::from(slot.count), sequence, "a batch has no gaps");
-        let open = slot.body.len() - slot.cuts.last().map_or(0, |(bytes, _)| *bytes);
-        if open > 0 && open + content.len() > BATCH_BYTES {
+        if slot.open_bytes > 0 && slot.open_bytes + content.len() > BATCH_BYTES {
             slot.cuts.push((slot.body.len(), slot.count));
-            slot.previous = Origin::default();
+            (slot.previous, slot.open_bytes) = (Origin::default(), 0);
         }
+        let before = slot.body.len();
         origin.encode(std::mem::replace(&mut slot.previous, origin), &mut slot.body);
-        slot.body.extend_from_slice(content);
-        slot.count += 1;
-        self.bytes += content.len() + 1;
+        let bytes = slot.body.len() - before + content.len();
+        match owner.filter(|_| content.len() >= BORROWED_BYTES) {
+            Some(owner) => slot.borrowed.push((slot.body.len(), owner.slice_ref(content))),
+            None => slot.body.extend_from_slice(content),
+        }
+        (slot.count, slot.open_bytes) = (slot.count + 1, slot.open_bytes + bytes);
+        self.bytes += bytes;
     }
 
     /// The last sequence of a slot.
@@ -62,6 +83,10 @@ impl Slots {
         self.bytes
     }
 
+    pub fn len(&self) -> usize {
+        self.slots.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.slots.is_empty()
     }
@@ -72,15 +97,22 @@ impl Slots {
 
     /// Writes the messages out as batches, and starts afresh.
     pub fn seal(&mut self, appended_us: u64, payload: &mut PayloadWriter) {
-        let sizes = self.slots.iter().map(|slot| slot.body.len() + 24 * (slot.cuts.len() + 1));
-        payload.reserve(sizes.sum::<usize>() + self.bytes / 64);
+        let batches = self.slots.iter().map(|slot| slot.cuts.len() + 1).sum::<usize>();
+        payload.reserve(self.bytes + 28 * batches + self.bytes / 64);
         let mut pooled: usize = self.pool.iter().map(Vec::capacity).sum();
         for mut slot in self.slots.drain(..).rev() {
             let (stream, mut from) = (slot.partition.stream(), (0, 0));
+            let mut borrowed = slot.borrowed.iter().peekable();
             for to in slot.cuts.iter().copied().chain([(slot.body.len(), slot.count)]) {
                 let (first, count) = (slot.first + u64::from(from.1), to.1 - from.1);
                 let header = BatchHeader { stream, first, count, appended_us };
-                payload.batch(header, |out| out.extend_from_slice(&slot.body[from.0..to.0]));
+                payload.batch(header, |out| {
+                    while let Some((at, content)) = borrowed.next_if(|(at, _)| *at <= to.0) {
+                        out.extend_from_slice(&slot.body[std::mem::replace(&mut from.0, *at)..*at]);
+                        out.extend_from_slice(content);
+                    }
+                    out.extend_from_slice(&slot.body[from.0..to.0]);
+                });
                 from = to;
             }
             if pooled + slot.body.capacity() <= POOL_BYTES {

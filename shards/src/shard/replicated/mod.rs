@@ -14,6 +14,7 @@ use mortarmq_storage::{Boundary, Error, Range, Result};
 use self::disk_use::DiskUse;
 use self::timekeeper::{Timekeeper, to_wall_time};
 use super::cache::Read;
+use super::intake::Recall;
 use super::machine::Shard;
 use super::upkeep::Upkeep;
 use crate::mail::driver::{Driver, Outbox};
@@ -21,7 +22,7 @@ use crate::mail::internal::{
     Figures, FromShard, Inventory, NodeStatus, Rest, Scope, ShardMail, ShardStatus,
 };
 use crate::mail::{Query, QueryAnswer};
-use crate::model::report::ShardReport;
+use crate::model::report::{DedupReport, ShardReport};
 use crate::model::{
     ElectionPolicy, Health, Now, PartitionId, Policy, Refusal, Role, ShardId, TICK_MS,
 };
@@ -31,6 +32,9 @@ use crate::stored::peer::Packet;
 
 /// An entry this large is proposed without waiting for the write before it.
 const ENTRY_BYTES: usize = 512 << 10;
+/// Each batch has a cost of its own, so an entry for many partitions grows to this much for each.
+const PARTITION_BYTES: usize = 2 << 10;
+const ENTRY_MAX_BYTES: usize = 4 * ENTRY_BYTES;
 const WRITES_MAX: usize = 4;
 const READS_MAX: usize = 4;
 /// The controller hears a shard's status at least this often.
@@ -39,6 +43,7 @@ const STATUS_MS: u64 = 4 * TICK_MS;
 /// The result of some disk work.
 enum Done {
     Read(Read, Result<Vec<Batch>>),
+    Recalled(Recall, Result<()>),
     Located(u64, Result<Boundary>),
     Collected(u64, Box<Figures>),
 }
@@ -65,6 +70,9 @@ pub struct ReplicatedShard {
     tasks: Tasks<Done>,
     reads_in_flight: usize,
     tick_ms: u64,
+    commit_interval_ms: u64,
+    /// A small entry is not proposed before this.
+    next_commit_ms: u64,
     /// The last status that was sent, and when.
     sent: Option<(ShardStatus, u64)>,
     life: Life,
@@ -87,7 +95,7 @@ impl ReplicatedShard {
             shard,
             replica,
             timekeeper: Timekeeper::new(node_id),
-            upkeep: Upkeep::new(policy, background.clone()),
+            upkeep: Upkeep::new(policy, shards, background.clone()),
             core,
             term: None,
             node: NodeStatus {
@@ -100,6 +108,8 @@ impl ReplicatedShard {
             tasks: Tasks::default(),
             reads_in_flight: 0,
             tick_ms: 0,
+            commit_interval_ms: policy.commit_interval_ms,
+            next_commit_ms: 0,
             sent: None,
             life: Life::Running,
         })
@@ -144,16 +154,19 @@ impl ReplicatedShard {
         self.shard.set_at_watermark(self.disk.bytes() >= self.node.disk_limit_bytes);
     }
 
-    /// Proposes what is staged, if that is better than to let more gather. There is no timer: a
-    /// write starts as soon as the one before it has ended.
+    /// Proposes what is staged, if that is better than to let more gather. Unless an interval
+    /// is configured, a write starts as soon as the one before it has ended.
     fn propose(&mut self, urgent: bool) -> bool {
         let Self { shard, replica, .. } = self;
         let (writes, unapplied) = (replica.writes_in_flight(), replica.unapplied());
-        let full = shard.staged_bytes() >= ENTRY_BYTES;
-        let due = urgent || (writes == 0 && unapplied < 2) || (full && writes < WRITES_MAX);
+        let full_bytes = shard.staged_partitions() * PARTITION_BYTES;
+        let full = shard.staged_bytes() >= full_bytes.clamp(ENTRY_BYTES, ENTRY_MAX_BYTES);
+        let is_free = writes == 0 && unapplied < 2 && shard.now().ms() >= self.next_commit_ms;
+        let due = urgent || is_free || (full && writes < WRITES_MAX);
         if !due || self.term.is_none() || !shard.has_staged() || !replica.takes_proposals() {
             return false;
         }
+        self.next_commit_ms = shard.now().ms() + self.commit_interval_ms;
         self.timekeeper.record(shard, replica);
         shard.propose(|payload| {
             self.disk.proposed(payload.len(), self.node.disk_limit_bytes, replica.log());
@@ -173,6 +186,16 @@ impl ReplicatedShard {
             self.tasks.push(self.background.run(async move { Done::Read(read, batches.await) }));
         }
         self.reads_in_flight > before
+    }
+
+    fn start_recall(&mut self) -> bool {
+        let Some(mut recall) = self.shard.poll_recall() else { return false };
+        let log = self.replica.log().clone();
+        self.tasks.push(self.background.run(async move {
+            let searched = recall.search(&log).await;
+            Done::Recalled(recall, searched)
+        }));
+        true
     }
 
     /// Starts to find the first message that was appended at or after a wall time.
@@ -197,6 +220,10 @@ impl ReplicatedShard {
                 };
                 let batches = self.replica.tolerate(batches)?;
                 self.shard.loaded(read, batches.ok_or(lost));
+            }
+            Done::Recalled(mut recall, searched) => {
+                recall.failed = self.replica.tolerate(searched)?.is_none();
+                self.shard.recalled(recall);
             }
             Done::Located(ticket, boundary) => {
                 let next = match self.replica.tolerate(boundary)? {
@@ -267,6 +294,11 @@ impl ReplicatedShard {
             produced: 0,
             disk_bytes: self.replica.log().disk_bytes(),
             disk_free_bytes: self.disk.free_bytes(),
+            dedup: DedupReport {
+                windows: figures.state.producers.windows,
+                bytes: figures.state.producers.bytes(),
+                disk_searches: figures.intake.recalls(),
+            },
             refusals: figures.intake.refusals().to_vec(),
         }
     }
@@ -350,7 +382,7 @@ impl Driver for ReplicatedShard {
                 self.follow_watermark();
                 self.shard.handle(mail);
                 if self.shard.staged_bytes() >= ENTRY_BYTES {
-                    self.propose(self.shard.staged_bytes() >= 4 * ENTRY_BYTES);
+                    self.propose(self.shard.staged_bytes() >= ENTRY_MAX_BYTES);
                 }
             }
         }
@@ -388,7 +420,7 @@ impl Driver for ReplicatedShard {
             self.tasks.poll(task).into_iter().try_for_each(|done| self.finish(done))?;
             self.follow_watermark();
             self.shard.resume(self.replica.log());
-            if !(self.start_reads() | self.propose(false)) {
+            if !(self.start_reads() | self.start_recall() | self.propose(false)) {
                 break;
             }
         }
@@ -408,7 +440,12 @@ impl Driver for ReplicatedShard {
 
     fn due_ms(&self) -> u64 {
         match self.life {
-            Life::Running => self.shard.due_ms().unwrap_or(u64::MAX).min(self.tick_ms),
+            Life::Running => {
+                let is_spaced =
+                    self.shard.has_staged() && self.shard.now().ms() < self.next_commit_ms;
+                let commit_ms = is_spaced.then_some(self.next_commit_ms);
+                self.shard.due_ms().into_iter().chain(commit_ms).fold(self.tick_ms, u64::min)
+            }
             Life::Stopping | Life::Stopped => u64::MAX / 1000,
         }
     }

@@ -2,12 +2,14 @@
 
 mod retention;
 mod scrub;
+mod windows;
 
 use std::task::Context;
 
 use mortarmq_storage::Result;
 
 use self::scrub::{Scrub, Step};
+use self::windows::WindowKeeper;
 use super::machine::Shard;
 use super::quota::Refinement;
 use crate::model::{Now, Policy, TICK_MS};
@@ -38,10 +40,11 @@ pub struct Upkeep {
     /// The last tick at which settled messages were trimmed before their time.
     early_trim_tick: Option<u64>,
     scrub: Scrub,
+    windows: WindowKeeper,
 }
 
 impl Upkeep {
-    pub fn new(policy: Policy, background: Background) -> Self {
+    pub fn new(policy: Policy, shards: u16, background: Background) -> Self {
         Self {
             policy,
             background,
@@ -53,6 +56,7 @@ impl Upkeep {
             repack_after_ms: 0,
             early_trim_tick: None,
             scrub: Scrub::default(),
+            windows: WindowKeeper::new(policy.shard_bytes(shards)),
         }
     }
 
@@ -95,6 +99,9 @@ impl Upkeep {
         let producer_ticks = PRODUCER_TICKS.min(self.policy.dedup_retention_ms / TICK_MS + 1);
         if serves && self.ticks.is_multiple_of(producer_ticks) {
             shard.decide(retention::silent_producers(shard.state(), &self.policy, now));
+        }
+        if serves {
+            shard.decide(self.windows.tick(shard.state(), now));
         }
         if serves && urgent {
             let trims = retention::early_trims(shard.state(), &log, early_trim_bytes);

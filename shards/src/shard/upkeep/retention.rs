@@ -13,7 +13,11 @@ pub fn trims(state: &ShardState, log: &Log, policy: &Policy, now: Now) -> Vec<Co
         let limit = partition.trim_limit();
         if limit > partition.trimmed {
             let own = state.topics.get(&id.topic()).and_then(|topic| topic.limits.retention_ms);
-            let cutoff_us = before(now, own.unwrap_or(policy.retention_ms));
+            // A shortened window needs the messages for as long as a retry may come.
+            let for_retries =
+                partition.producers.is_shortened().then_some(policy.dedup_retention_ms);
+            let cutoff_us =
+                before(now, own.unwrap_or(policy.retention_ms).max(for_retries.unwrap_or(0)));
             let through = limit.min(log.surely_before(id.stream(), cutoff_us));
             if through > partition.trimmed {
                 records.push(ControlRecord::Trim(id, through));
@@ -67,7 +71,7 @@ pub fn expiries(
 /// Forgets the producers that have been silent for long enough, if there are any.
 pub fn silent_producers(state: &ShardState, policy: &Policy, now: Now) -> Option<ControlRecord> {
     let before_ms = now.unix_ms().saturating_sub(policy.dedup_retention_ms);
-    let mut windows = state.partitions.values().flat_map(|own| own.producers.values());
+    let mut windows = state.partitions.values().flat_map(|own| own.producers.windows().values());
     let any = windows.any(|window| window.written_ms < before_ms);
     any.then_some(ControlRecord::ForgetProducers(before_ms))
 }

@@ -1,135 +1,46 @@
-//! Every workload in turn, several times over, with the peers in the same rounds.
+//! The workloads of the suite.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use clap::Args;
-use indicatif::{ProgressBar, ProgressStyle};
 
+use super::{Figures, SWEEPS, Suite, sweep_point};
 use crate::broker::{Broker, Rig};
-use crate::drain::{
-    Drain, {self},
-};
-use crate::measure::Measurement;
+use crate::drain::{self, Drain};
+use crate::peers::fio::Fio;
+use crate::peers::nats;
 use crate::peers::redis::Redis;
-use crate::peers::{fio, nats};
-use crate::publish::{
-    Load, {self},
-};
-use crate::{Variable, host, plot, report};
-
-#[derive(Args)]
-pub struct Suite {
-    #[command(flatten)]
-    rig: Rig,
-    /// The CPU of the load
-    #[arg(long, default_value_t = 1)]
-    load_cpu: usize,
-    /// Each figure is the median of this many
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..))]
-    runs: u64,
-    /// The length of one measurement
-    #[arg(long, default_value_t = 2.0)]
-    seconds: f64,
-    /// Run only these steps
-    #[arg(long, value_delimiter = ',', value_parser = STEPS.map(|(name, _)| name))]
-    only: Vec<String>,
-    /// Where the results go
-    #[arg(long, default_value = "bench-results")]
-    out: PathBuf,
-}
-
-/// Each figure's value in each run.
-#[derive(Default)]
-pub struct Figures(pub BTreeMap<String, Vec<f64>>);
-
-impl Figures {
-    fn add(&mut self, name: &str, value: f64) {
-        self.0.entry(name.to_owned()).or_default().push(value);
-    }
-
-    fn add_run(&mut self, name: &str, measurement: &Measurement) {
-        let latency = measurement.end_to_end.or(measurement.latency);
-        let parts = [
-            ("rate", Some(measurement.rate)),
-            ("mb_per_s", Some(measurement.mb_per_s)),
-            ("p50_us", latency.map(|latency| latency.p50_us as f64)),
-            ("p99_us", latency.map(|latency| latency.p99_us as f64)),
-            ("cpu_ns", measurement.broker_cpu_ns_per_message),
-            ("rss_mib", measurement.broker_peak_rss_mib),
-            ("generator_busy", Some(measurement.generator_busy)),
-        ];
-        for (part, value) in parts {
-            value.into_iter().for_each(|value| self.add(&format!("{name}.{part}"), value));
-        }
-    }
-
-    pub fn median(&self, name: &str) -> Option<f64> {
-        let mut values = self.0.get(name)?.clone();
-        values.sort_by(f64::total_cmp);
-        Some(f64::midpoint(values[(values.len() - 1) / 2], values[values.len() / 2]))
-    }
-}
+use crate::publish::{self, Load};
+use crate::{crowd, host};
 
 type Step = fn(&Suite, &mut Figures) -> Result<()>;
 
-const STEPS: [(&str, Step); 10] = [
+/// Those whose names end in `peers` do not involve the broker.
+pub const STEPS: [(&str, Step); 18] = [
     ("peers", Suite::peers),
     ("small", Suite::small),
+    ("keys", Suite::keys),
+    ("large-peers", Suite::large_peers),
     ("large", Suite::large),
-    ("single", Suite::single),
+    ("crowd-peers", Suite::crowd_peers),
+    ("crowd", Suite::crowd),
+    ("paced-peers", Suite::paced_peers),
+    ("paced", Suite::paced),
     ("delivery", Suite::delivery),
+    ("churn", Suite::churn),
+    ("trickle", Suite::trickle),
     ("client", Suite::client),
     ("cluster", Suite::cluster),
     ("cores", Suite::cores),
+    ("shards", Suite::shards),
     ("idle", Suite::idle),
     ("sweeps", Suite::sweeps),
 ];
 
-pub const SWEEPS: [(Variable, &str, [u32; 4]); 4] = [
-    (Variable::Size, "size", [16, 256, 4096, 65_536]),
-    (Variable::Partitions, "partitions", [1, 16, 256, 4096]),
-    (Variable::Connections, "connections", [1, 4, 32, 256]),
-    (Variable::Shards, "shards", [1, 2, 4, 8]),
-];
+const CROWDS: [usize; 3] = [1, 128, 1000];
+const PACES: [(&str, u64); 2] = [("100k", 100_000), ("1m", 1_000_000)];
 
 impl Suite {
-    pub fn run(&self) -> Result<String> {
-        host::pin(self.load_cpu)?;
-        let steps: Vec<_> = STEPS
-            .iter()
-            .filter(|(name, _)| self.only.is_empty() || self.only.iter().any(|only| only == name))
-            .collect();
-        let bar = ProgressBar::new(self.runs * steps.len() as u64)
-            .with_style(ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg}")?);
-        let mut figures = Figures::default();
-        for (run, (name, step)) in
-            (1..=self.runs).flat_map(|run| steps.iter().map(move |step| (run, step)))
-        {
-            bar.set_message(*name);
-            if bar.is_hidden() {
-                eprintln!("run {run} of {}: {name}", self.runs);
-            }
-            step(self, &mut figures).with_context(|| format!("in step {name}"))?;
-            bar.inc(1);
-        }
-        bar.finish_and_clear();
-        std::fs::create_dir_all(&self.out)?;
-        let nats = nats::version().map_or(String::new(), |version| {
-            format!(
-                "NATS {version} JetStream ({})",
-                if nats::syncs(&version) { "sync always" } else { "acknowledges before it syncs" }
-            )
-        });
-        let table = report::targets(&figures, &nats);
-        std::fs::write(self.out.join("results.json"), serde_json::to_string_pretty(&figures.0)?)?;
-        std::fs::write(self.out.join("results.md"), &table)?;
-        plot::draw(&self.out, &figures, &nats)?;
-        Ok(table)
-    }
-
     fn load(&self, size: u32) -> Load {
         Load::new(size, self.seconds)
     }
@@ -142,10 +53,7 @@ impl Suite {
 
     fn peers(&self, figures: &mut Figures) -> Result<()> {
         let redis = Redis::start(&self.rig)?;
-        figures.add(
-            "redis.publish",
-            redis.publish(100, 32, 250, (self.seconds * 400_000.0) as u64)?.0,
-        );
+        figures.add("redis.publish", redis.publish((self.seconds * 400_000.0) as u64)?);
         figures.add("redis.drain", redis.drain()?);
         drop(redis);
         figures.add("nats.publish", nats::publish(&self.rig, 100, self.seconds)?);
@@ -162,34 +70,93 @@ impl Suite {
             ..Drain::new(0)
         };
         figures.add_run("drain_each", &drain::run(&broker.target, &each)?);
-        drop(broker);
-        self.publish("scattered", &Load { partitions: 1000, ..self.load(100) }, figures).map(drop)
+        Ok(())
+    }
+
+    fn keys(&self, figures: &mut Figures) -> Result<()> {
+        let load = Load { keys: true, connections: 4, ..self.load(100) };
+        self.publish("keys_4", &load, figures)?;
+        self.publish("keys_1000", &Load { partitions: 1000, ..load }, figures).map(drop)
+    }
+
+    fn large_peers(&self, figures: &mut Figures) -> Result<()> {
+        figures.add("fio.mb_per_s", Fio::new(&self.rig, "1G")?.mb_per_s(self.seconds)?);
+        Ok(())
     }
 
     fn large(&self, figures: &mut Figures) -> Result<()> {
         self.publish("publish_1k", &self.load(1024), figures)?;
-        figures.add("fio.mb_per_s", fio::mb_per_s(&self.rig, self.seconds)?);
         self.publish("publish_64k", &self.load(65_536), figures).map(drop)
     }
 
-    fn single(&self, figures: &mut Figures) -> Result<()> {
-        let messages = (self.seconds * 4000.0) as u64;
-        let (_, p50_us, p99_us) = Redis::start(&self.rig)?.publish(100, 1, 1, messages)?;
-        figures.add("redis.p50_us", p50_us);
-        figures.add("redis.p99_us", p99_us);
-        self.publish(
-            "single",
-            &Load { connections: 1, window: 1, messages: Some(messages), ..self.load(100) },
-            figures,
-        )
-        .map(drop)
+    fn crowd_peers(&self, figures: &mut Figures) -> Result<()> {
+        for count in CROWDS {
+            let measurement = Redis::start(&self.rig)?.crowd(count, self.seconds)?;
+            figures.add_run(&format!("redis.crowd_{count}"), &measurement);
+        }
+        Ok(())
+    }
+
+    fn crowd(&self, figures: &mut Figures) -> Result<()> {
+        for count in CROWDS {
+            let broker = Broker::start(&self.rig, &[])?;
+            let measurement = crowd::publish(&broker.target, count, self.seconds)?;
+            figures.add_run(&format!("crowd_{count}"), &measurement);
+        }
+        Ok(())
+    }
+
+    fn paced_peers(&self, figures: &mut Figures) -> Result<()> {
+        let fio = Fio::new(&self.rig, "256M")?;
+        for (name, rate) in PACES {
+            figures.add(&format!("fio.{name}.p99_us"), fio.p99_us(rate, self.seconds)?);
+        }
+        drop(fio);
+        figures.add_run("redis.100k", &Redis::start(&self.rig)?.deliver(100_000, self.seconds)?);
+        Ok(())
+    }
+
+    fn paced(&self, figures: &mut Figures) -> Result<()> {
+        self.publish("receipts_100k", &Load { rate: Some(100_000), ..self.load(100) }, figures)?;
+        for (name, rate) in PACES {
+            let load = Load { rate: Some(rate), end_to_end: true, ..self.load(100) };
+            self.publish(&format!("delivery_{name}"), &load, figures)?;
+        }
+        Ok(())
+    }
+
+    fn churn(&self, figures: &mut Figures) -> Result<()> {
+        let broker = Broker::start(&self.rig, &[])?;
+        let one = || crowd::publish(&broker.target, 1, self.seconds / 2.0);
+        figures.add_run("unchurned", &one()?);
+        std::thread::scope(|scope| {
+            let churn = scope.spawn(|| crowd::churn(&broker.target, 200, self.seconds));
+            std::thread::sleep(Duration::from_secs_f64(self.seconds / 3.0));
+            figures.add_run("churned", &one()?);
+            figures.add_run("churn", &churn.join().ok().context("the churn panicked")??);
+            Ok(())
+        })
+    }
+
+    fn trickle(&self, figures: &mut Figures) -> Result<()> {
+        let load = Load { rate: Some(1000), end_to_end: true, ..self.load(100) };
+        self.publish("trickle", &load, figures)?;
+        let broker = Broker::start(&self.rig, &["commit_interval_ms=5"])?;
+        figures.add_run("trickle_spaced", &publish::run(&broker.target, &load)?);
+        Ok(())
+    }
+
+    fn shards(&self, figures: &mut Figures) -> Result<()> {
+        for count in [1, 8] {
+            let broker = Broker::start(&self.rig, &[&format!("shards={count}")])?;
+            let load = Load { partitions: 8, ..self.load(100) };
+            figures.add_run(&format!("shards_{count}"), &publish::run(&broker.target, &load)?);
+        }
+        Ok(())
     }
 
     /// Capacity here is that of publishing and delivering together.
     fn delivery(&self, figures: &mut Figures) -> Result<()> {
-        let (p50_us, p999_us) = fio::latency_64k_us(&self.rig, self.seconds)?;
-        figures.add("fio.64k_us", p50_us);
-        figures.add("fio.64k_p999_us", p999_us);
         let (broker, load) =
             (Broker::start(&self.rig, &[])?, Load { end_to_end: true, ..self.load(100) });
         publish::run(
@@ -297,23 +264,4 @@ impl Suite {
         }
         Ok(())
     }
-}
-
-pub fn sweep_point(rig: &Rig, load: &Load, variable: Variable, value: u32) -> Result<Measurement> {
-    let (mut rig, mut load, mut settings) = (rig.clone(), load.clone(), Vec::new());
-    match variable {
-        Variable::Size => load.size = value,
-        Variable::Partitions => load.partitions = value.try_into()?,
-        Variable::Connections => load.connections = value,
-        Variable::Cores => {
-            rig.broker_cpus = rig
-                .broker_cpus
-                .get(..value as usize)
-                .context("--broker-cpus lists too few")?
-                .to_vec()
-        }
-        Variable::Shards => settings.push(format!("shards={value}")),
-    }
-    let broker = Broker::start(&rig, &settings.iter().map(String::as_str).collect::<Vec<_>>())?;
-    publish::run(&broker.target, &load)
 }

@@ -1,0 +1,69 @@
+//! The suite's medians as one table.
+
+use super::Figures;
+use crate::report::{show, table};
+
+const REDIS: &str = "Redis";
+const FIO: &str = "fio";
+const NATS: &str = "NATS";
+
+/// The workload and its unit, our figure, and what it is held against with that one's figure.
+#[rustfmt::skip]
+const ROWS: &[(&str, &str, &str, &str)] = &[
+    ("Publish, 100 B (msgs/s)", "publish.rate", REDIS, "redis.publish"),
+    ("Publish, 100 B (msgs/s)", "publish.rate", NATS, "nats.publish"),
+    ("Random keys, 4 partitions (msgs/s)", "keys_4.rate", REDIS, "redis.publish"),
+    ("Random keys, 1,000 partitions (msgs/s)", "keys_1000.rate", "4 partitions", "keys_4.rate"),
+    ("Publish, 1 KiB (MB/s)", "publish_1k.mb_per_s", FIO, "fio.mb_per_s"),
+    ("Publish, 1 KiB (CPU ns/msg)", "publish_1k.cpu_ns", "", ""),
+    ("Publish, 64 KiB (MB/s)", "publish_64k.mb_per_s", FIO, "fio.mb_per_s"),
+    ("Publish, 64 KiB (CPU ns/msg)", "publish_64k.cpu_ns", "", ""),
+    ("Drain, window 16,384 (msgs/s)", "drain.rate", "Redis's publishes", "redis.publish"),
+    ("Drain, default window, one ACK each (msgs/s)", "drain_each.rate", REDIS, "redis.drain"),
+    ("One publish at a time, p50 (us)", "crowd_1.p50_us", REDIS, "redis.crowd_1.p50_us"),
+    ("One publish at a time, p99 (us)", "crowd_1.p99_us", REDIS, "redis.crowd_1.p99_us"),
+    ("128 clients that each wait (msgs/s)", "crowd_128.rate", REDIS, "redis.crowd_128.rate"),
+    ("1,000 clients that each wait (msgs/s)", "crowd_1000.rate", REDIS, "redis.crowd_1000.rate"),
+    ("1,000 clients that each wait (CPU ns/msg)", "crowd_1000.cpu_ns", REDIS, "redis.crowd_1000.cpu_ns"),
+    ("Receipt at 100 k msgs/s, p99 (us)", "receipts_100k.p99_us", FIO, "fio.100k.p99_us"),
+    ("Delivery at 100 k msgs/s, p99 (us)", "delivery_100k.p99_us", FIO, "fio.100k.p99_us"),
+    ("Delivery at 100 k msgs/s, p99 (us)", "delivery_100k.p99_us", REDIS, "redis.100k.p99_us"),
+    ("Delivery at 1 M msgs/s, p99 (us)", "delivery_1m.p99_us", FIO, "fio.1m.p99_us"),
+    ("Delivery beside a backlog's reader, p99 (us)", "delivery_disturbed.p99_us", "without it", "delivery.p99_us"),
+    ("One publish beside 200 topic makers, p50 (us)", "churned.p50_us", "without them", "unchurned.p50_us"),
+    ("1,000 msgs/s, delivered (% of a core)", "trickle.cpu_percent", "", ""),
+    ("The same with commit_interval_ms = 5", "trickle_spaced.cpu_percent", "", ""),
+    ("Three nodes on one machine (msgs/s)", "cluster.rate", "one node", "publish.rate"),
+    ("Partition on another core (CPU ns/msg)", "other_core.cpu_ns", "the same core", "same_core.cpu_ns"),
+    ("Eight shards on one core (CPU ns/msg)", "shards_8.cpu_ns", "one shard", "shards_1.cpu_ns"),
+    ("Rust client, publish (msgs/s)", "client_publish.rate", "the generator", "publish.rate"),
+    ("Rust client, drain (msgs/s)", "client_drain.rate", "the generator", "drain.rate"),
+    ("Idle, one node (% of a core)", "idle.one", "", ""),
+    ("Idle, three nodes together (% of a core)", "idle.three", "", ""),
+];
+
+/// `before` has the baseline's figures, if there was one. `nats` describes that peer.
+pub fn render(figures: &Figures, before: &Figures, nats: &str) -> String {
+    let header = ["Workload", "MortarMQ", "Against", "Its figure", "Ratio", "Baseline"];
+    let row = |&(workload, name, against, theirs): &(&str, &str, &str, &str)| {
+        let (ours, theirs) = (figures.median(name)?, figures.median(theirs));
+        let against = if against == NATS { nats } else { against };
+        let cells = [
+            Some(workload.to_owned()),
+            Some(show(ours)),
+            theirs.map(|_| against.to_owned()),
+            theirs.map(show),
+            theirs.map(|theirs| format!("{:.2}", ours / theirs)),
+            before.median(name).map(show),
+        ];
+        Some(cells.map(Option::unwrap_or_default).to_vec())
+    };
+    let columns = header.len() - usize::from(before.0.is_empty());
+    let mut text = table(&header[..columns], &ROWS.iter().filter_map(row).collect::<Vec<_>>());
+    for name in figures.0.keys().filter(|name| figures.median(name) > Some(0.9)) {
+        if let Some(workload) = name.strip_suffix(".generator_busy") {
+            text += &format!("\nwarning: the generator limits {workload}\n");
+        }
+    }
+    text
+}

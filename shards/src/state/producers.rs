@@ -1,0 +1,136 @@
+//! The dedup windows of one partition, and the memory that they take.
+
+use mortarmq_storage::record::BatchHeader;
+
+use super::DedupWindow;
+use crate::model::{Level, Origin};
+
+/// A window's own fields, with its place in a map that is partly empty.
+const WINDOW_BYTES: u64 = 160;
+/// What a shortened window still takes besides.
+const SHORT_BYTES: u64 = 24;
+/// Level 1 stores a window's steps in about this many times their memory.
+const LEVEL_1_FACTOR: u64 = 5;
+
+/// The memory of some windows. Replicas can differ in it, so it is left out when they are compared.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Footprint {
+    pub windows: u64,
+    pub heap_bytes: u64,
+}
+
+impl PartialEq for Footprint {
+    fn eq(&self, other: &Self) -> bool {
+        self.windows == other.windows
+    }
+}
+
+impl Footprint {
+    pub fn bytes(self) -> u64 {
+        self.windows * WINDOW_BYTES + self.heap_bytes
+    }
+
+    /// What counts against the budget for new producers: whatever cannot be left to the disk.
+    pub fn least_bytes(self, level: Level) -> u64 {
+        match level >= Level::SHORT_WINDOWS {
+            true => self.windows * (WINDOW_BYTES + SHORT_BYTES),
+            false => self.windows * WINDOW_BYTES + self.heap_bytes * LEVEL_1_FACTOR,
+        }
+    }
+
+    /// Follows a change of one of its parts.
+    #[inline]
+    pub fn replace(&mut self, before: Self, after: Self) {
+        self.windows = self.windows + after.windows - before.windows;
+        self.heap_bytes = self.heap_bytes + after.heap_bytes - before.heap_bytes;
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Producers {
+    /// Clients choose these keys, so the hasher is seeded.
+    windows: foldhash::HashMap<u64, DedupWindow>,
+    heap_bytes: u64,
+    is_shortened: bool,
+}
+
+impl PartialEq for Producers {
+    fn eq(&self, other: &Self) -> bool {
+        self.windows == other.windows
+    }
+}
+
+impl Producers {
+    pub fn new(windows: foldhash::HashMap<u64, DedupWindow>) -> Self {
+        let mut producers = Self { windows, ..Self::default() };
+        producers.recount();
+        producers
+    }
+
+    #[inline]
+    pub fn get(&self, producer: u64) -> Option<&DedupWindow> {
+        self.windows.get(&producer)
+    }
+
+    pub fn windows(&self) -> &foldhash::HashMap<u64, DedupWindow> {
+        &self.windows
+    }
+
+    #[inline]
+    pub fn footprint(&self) -> Footprint {
+        Footprint { windows: self.windows.len() as u64, heap_bytes: self.heap_bytes }
+    }
+
+    /// Whether some window may need the partition's messages to answer a retry.
+    pub fn is_shortened(&self) -> bool {
+        self.is_shortened
+    }
+
+    /// Adds the messages of a batch, and returns how many of them have no producer.
+    #[inline]
+    pub fn append(
+        &mut self,
+        header: &BatchHeader,
+        origins: impl Iterator<Item = Origin>,
+        level: Level,
+    ) -> u64 {
+        let (mut messages, mut anonymous) = ((header.first..).zip(origins), 0);
+        let mut next = messages.next();
+        while let Some((_, Origin { producer, seq })) = next {
+            if producer == 0 {
+                (anonymous, next) = (anonymous + 1, messages.next());
+                continue;
+            }
+            let window = self.windows.entry(producer).or_default();
+            self.heap_bytes -= window.heap_bytes();
+            // Seqs start afresh if the leader saw the producer forgotten. Replicas see the same.
+            if window.highest().is_some_and(|highest| highest >= seq) {
+                *window = DedupWindow::default();
+            }
+            while let Some((sequence, origin)) = next.filter(|(_, own)| own.producer == producer) {
+                window.push(origin.seq, sequence);
+                next = messages.next();
+            }
+            window.written_ms = header.appended_us / 1000;
+            window.is_compact = level >= Level::SHORT_WINDOWS;
+            self.heap_bytes += window.heap_bytes();
+        }
+        anonymous
+    }
+
+    pub fn forget(&mut self, before_ms: u64) {
+        self.windows.retain(|_, window| window.written_ms >= before_ms);
+        self.windows.shrink_to(2 * self.windows.len());
+        self.recount();
+    }
+
+    pub fn shorten(&mut self, kept_runs: u32) {
+        self.windows.values_mut().for_each(|window| window.shorten(kept_runs as usize));
+        self.recount();
+    }
+
+    fn recount(&mut self) {
+        self.heap_bytes = self.windows.values().map(DedupWindow::heap_bytes).sum();
+        self.is_shortened = self.windows.values().any(|window| window.rest_from.is_some());
+    }
+}
