@@ -31,3 +31,4 @@ mod sickness;
 mod surprises;
 mod tutorial;
 mod websocket;
+mod windows;

@@ -43,11 +43,13 @@ impl<'a> Fio<'a> {
         })
     }
 
-    /// The p99 of one write at a time, at the pace that so many 100-byte messages a second need.
-    pub fn p99_us(&self, rate: u64, seconds: f64) -> Result<f64> {
+    /// The p99 and p99.9 of one write at a time, at the pace that so many 100-byte messages a second need.
+    pub fn tail_us(&self, rate: u64, seconds: f64) -> Result<[f64; 2]> {
         let block = (rate * 103 / 2000).next_multiple_of(4096);
         let options = format!("--ioengine=psync --bs={block} --rate={}", rate * 103);
-        let ns = self.timed(&options, seconds)?["clat_ns"]["percentile"]["99.000000"].as_f64();
-        Ok(ns.context("fio gave no latency")? / 1000.0)
+        let percentiles = &self.timed(&options, seconds)?["clat_ns"]["percentile"];
+        let us =
+            |name| percentiles[name].as_f64().map(|ns| ns / 1000.0).context("fio gave no latency");
+        Ok([us("99.000000")?, us("99.900000")?])
     }
 }

@@ -16,7 +16,7 @@ use crate::{crowd, host};
 type Step = fn(&Suite, &mut Figures) -> Result<()>;
 
 /// Those whose names end in `peers` do not involve the broker.
-pub const STEPS: [(&str, Step); 18] = [
+pub const STEPS: [(&str, Step); 19] = [
     ("peers", Suite::peers),
     ("small", Suite::small),
     ("keys", Suite::keys),
@@ -29,6 +29,7 @@ pub const STEPS: [(&str, Step); 18] = [
     ("delivery", Suite::delivery),
     ("churn", Suite::churn),
     ("trickle", Suite::trickle),
+    ("spaced", Suite::spaced),
     ("client", Suite::client),
     ("cluster", Suite::cluster),
     ("cores", Suite::cores),
@@ -109,7 +110,9 @@ impl Suite {
     fn paced_peers(&self, figures: &mut Figures) -> Result<()> {
         let fio = Fio::new(&self.rig, "256M")?;
         for (name, rate) in PACES {
-            figures.add(&format!("fio.{name}.p99_us"), fio.p99_us(rate, self.seconds)?);
+            let [p99_us, p999_us] = fio.tail_us(rate, self.seconds)?;
+            figures.add(&format!("fio.{name}.p99_us"), p99_us);
+            figures.add(&format!("fio.{name}.p999_us"), p999_us);
         }
         drop(fio);
         figures.add_run("redis.100k", &Redis::start(&self.rig)?.deliver(100_000, self.seconds)?);
@@ -141,7 +144,12 @@ impl Suite {
     fn trickle(&self, figures: &mut Figures) -> Result<()> {
         let load = Load { rate: Some(1000), end_to_end: true, ..self.load(100) };
         self.publish("trickle", &load, figures)?;
-        let broker = Broker::start(&self.rig, &["commit_interval_ms=5"])?;
+        Ok(())
+    }
+
+    fn spaced(&self, figures: &mut Figures) -> Result<()> {
+        let load = Load { rate: Some(1000), end_to_end: true, ..self.load(100) };
+        let broker = Broker::start(&self.rig, &["commit_interval_ms=10"])?;
         figures.add_run("trickle_spaced", &publish::run(&broker.target, &load)?);
         Ok(())
     }

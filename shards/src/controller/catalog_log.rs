@@ -21,13 +21,15 @@ pub struct CatalogLog {
     term: Option<u64>,
     /// The index of the last edit that it proposed in that term.
     proposed: u64,
+    /// It takes no edit before this time.
+    rest_until_ms: Option<u64>,
 }
 
 impl CatalogLog {
     pub async fn open(disk: Rc<dyn Disk>, options: ReplicaOptions) -> Result<Self> {
         let mut catalog = Catalog::default();
         let replica = Replica::open(disk, options, &mut catalog).await?;
-        Ok(Self { replica, catalog, term: None, proposed: 0 })
+        Ok(Self { replica, catalog, term: None, proposed: 0, rest_until_ms: None })
     }
 
     pub fn catalog(&self) -> &Catalog {
@@ -44,6 +46,7 @@ impl CatalogLog {
 
     /// Applies what is committed.
     pub fn poll(&mut self, context: &mut Context<'_>, now: Now) -> Result<()> {
+        self.rest_until_ms.take_if(|until_ms| *until_ms <= now.ms());
         self.replica.poll(context, now, &mut self.catalog)
     }
 
@@ -58,11 +61,21 @@ impl CatalogLog {
         changed
     }
 
-    /// Whether it leads, and has applied all that it proposed.
+    /// Whether it leads, has applied all that it proposed, and is not resting.
     pub fn takes_edits(&self) -> bool {
         self.replica.leading().is_some()
             && self.replica.takes_proposals()
             && self.replica.applied() >= self.proposed
+            && self.rest_until_ms.is_none()
+    }
+
+    pub fn rest_until(&mut self, time_ms: u64) {
+        self.rest_until_ms = Some(time_ms);
+    }
+
+    /// When its rest ends.
+    pub fn due_ms(&self) -> Option<u64> {
+        self.rest_until_ms
     }
 
     /// Appends one entry, and returns its index.

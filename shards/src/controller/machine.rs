@@ -401,7 +401,10 @@ impl Driver for Controller {
     }
 
     fn due_ms(&self) -> u64 {
-        if self.life == Life::Closing { self.now.ms() + TICK_MS } else { self.tick_ms }
+        match self.life {
+            Life::Closing => self.now.ms() + TICK_MS,
+            _ => self.log.due_ms().map_or(self.tick_ms, |due_ms| due_ms.min(self.tick_ms)),
+        }
     }
 
     fn is_stopped(&self) -> bool {

@@ -3,9 +3,9 @@
 /// Standard streams, listeners, the lock, signals, and clients that are being turned away.
 const PROCESS: u64 = 32;
 /// An executor's rings and wake-ups.
-const EXECUTOR: u64 = 8;
+const EXECUTOR: u64 = 9;
 /// A log's two open segments, and what its checkpoints, packs and reads hold for a moment.
-const LOG: u64 = 8;
+const LOG: u64 = 9;
 /// How many files a log keeps open for reading.
 const OPEN_FILES_MIN: u64 = 2;
 const OPEN_FILES_MAX: u64 = 32;

@@ -16,6 +16,7 @@ use mortarmq_shards::runtime::{Stream, Tls};
 
 use super::connection;
 use super::executor::Executor;
+use super::sockets::Sockets;
 use crate::listener::session::shared::Shared;
 use crate::listener::session::timeouts::LINGER;
 use crate::listener::session::traits::{Ending, Protocol, Session, Transport};
@@ -32,11 +33,13 @@ pub struct Admission {
     executor: Rc<Executor>,
     shared: Arc<Shared>,
     refusing: Cell<usize>,
+    sockets: Rc<Sockets>,
 }
 
 impl Admission {
     pub fn new(executor: Rc<Executor>, shared: Arc<Shared>) -> Rc<Self> {
-        Rc::new(Self { executor, shared, refusing: Cell::new(0) })
+        let sockets = Sockets::start().expect("descriptors are set aside for each executor");
+        Rc::new(Self { executor, shared, refusing: Cell::new(0), sockets })
     }
 
     /// Starts serving `protocol` to the clients of a socket.
@@ -101,7 +104,7 @@ impl Admission {
 
     async fn handshake(&self, socket: TcpStream, protocol: &impl Protocol) -> Option<Transport> {
         socket.set_nodelay(true).ok()?;
-        let mut stream: Stream = Box::new(socket);
+        let mut stream: Stream = Box::new(self.sockets.adopt(socket).ok()?);
         let handshakes = async {
             if let Some(tls) = &self.shared.tls {
                 let secured = tls.accept(stream).await;

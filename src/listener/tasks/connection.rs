@@ -89,7 +89,7 @@ pub async fn linger(mut stream: Stream, limit: Duration) {
 }
 
 impl<S: Session> Connection<'_, S> {
-    /// Does at most one read and one write, so that the shards and other connections get to run.
+    /// Does at most two reads and one write, so that the shards and other connections get to run.
     fn poll(
         &mut self,
         task: &mut task::Context<'_>,
@@ -103,6 +103,11 @@ impl<S: Session> Connection<'_, S> {
         }
         self.session.advance(context);
         let mut busy = self.read(task, context)?.is_ready();
+        if busy {
+            self.session.advance(context);
+            // Mostly the socket is known to be drained, and this saves a turn to find that out.
+            busy = self.read(task, context)?.is_ready();
+        }
         if busy {
             self.session.advance(context);
         }

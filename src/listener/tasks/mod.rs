@@ -7,6 +7,7 @@ mod connection;
 mod executor;
 mod listings;
 mod mailbox;
+mod sockets;
 
 pub use self::accept::Admission;
 pub use self::connection::linger;

@@ -1,13 +1,15 @@
-//! A real directory, through io_uring with `O_DIRECT | O_DSYNC`.
+//! A real directory, through io_uring with `O_DIRECT`.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::time::Instant;
 
 use glommio::GlommioError;
 use glommio::io::{Directory, DmaFile, OpenOptions};
 
+use super::shortcut::Shortcut;
 use super::{Blocks, Disk, File, Pending, Stat};
 use crate::{Error, Result};
 
@@ -16,13 +18,18 @@ use crate::{Error, Result};
 pub struct DirectDisk {
     path: PathBuf,
     writable: bool,
+    shortcut: Rc<Shortcut>,
 }
 
 impl DirectDisk {
     /// The directory at `path`.
     pub fn new(path: PathBuf) -> Self {
         // Glommio cannot open a directory by a relative path.
-        Self { path: std::path::absolute(&path).unwrap_or(path), writable: true }
+        Self {
+            path: std::path::absolute(&path).unwrap_or(path),
+            writable: true,
+            shortcut: Rc::default(),
+        }
     }
 
     /// The directory at `path`, whose files cannot be changed through this value.
@@ -65,15 +72,11 @@ impl Disk for DirectDisk {
 
     fn open(&self, name: &str, create: bool) -> Pending<Rc<dyn File>> {
         let (real, path) = (self.path.join(name), self.path(name));
-        let mut options = OpenOptions::new();
-        options.read(true).write(self.writable).create(create).custom_flags(if *DSYNC {
-            nix::libc::O_DSYNC
-        } else {
-            0
-        });
+        let (mut options, shortcut) = (OpenOptions::new(), self.shortcut.clone());
+        options.read(true).write(self.writable).create(create);
         Box::pin(async move {
             match options.dma_open(real).await {
-                Ok(file) => Ok(Rc::new(DirectFile { file, path }) as Rc<dyn File>),
+                Ok(file) => Ok(Rc::new(DirectFile { file, path, shortcut }) as Rc<dyn File>),
                 Err(error) if create => Err(needed("open", &path, cause(error))),
                 Err(error) => Err(failed("open", &path, cause(error))),
             }
@@ -128,6 +131,13 @@ impl Disk for DirectDisk {
 struct DirectFile {
     file: DmaFile,
     path: String,
+    shortcut: Rc<Shortcut>,
+}
+
+impl Drop for DirectFile {
+    fn drop(&mut self) {
+        self.shortcut.forget(&self.file);
+    }
 }
 
 impl DirectFile {
@@ -178,14 +188,14 @@ impl File for DirectFile {
         let mut buffer = self.file.alloc_dma_buffer(bytes);
         fill(buffer.as_bytes_mut());
         Box::pin(async move {
-            match self.file.write_at(buffer, offset).await.map_err(self.failed("write"))? {
-                written if written == bytes => {
-                    if *DSYNC {
-                        Ok(())
-                    } else {
-                        self.sync().await
-                    }
+            let shortcut = self.shortcut.offer(&self.file, bytes).await;
+            let (file, started) = (shortcut.as_deref().unwrap_or(&self.file), Instant::now());
+            match file.write_at(buffer, offset).await.map_err(self.failed("write"))? {
+                written if written == bytes && shortcut.is_some() => {
+                    self.shortcut.took(started.elapsed());
+                    Ok(())
                 }
+                written if written == bytes => self.sync().await,
                 written => {
                     let text = format!("only {written} of {bytes} bytes were written");
                     let source = io::Error::new(io::ErrorKind::StorageFull, text);
@@ -195,5 +205,3 @@ impl File for DirectFile {
         })
     }
 }
-static DSYNC: std::sync::LazyLock<bool> =
-    std::sync::LazyLock::new(|| std::env::var_os("DSYNC").is_some());

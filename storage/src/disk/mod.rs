@@ -1,6 +1,7 @@
 //! The one directory that a log lives in, as much of it as the log needs.
 
 mod direct;
+mod shortcut;
 mod sim;
 
 use std::ops::Deref;

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 pub use cluster::Cluster;
 pub use node::{Node, Ran, binary, run, scratch};
 pub use secrets::{new_certificate, new_token};
-pub use wire::{Wire, message};
+pub use wire::{Answer, Wire, message};
 
 pub const PATIENCE: Duration = Duration::from_secs(30);
 

@@ -22,6 +22,10 @@ use crate::state::Tally;
 
 /// The longest wait for a commit, or for a shard to read from its disk.
 const PATIENCE_MS: u64 = 10_000;
+/// While so many requests wait, edits are spaced out, or their syncs would crowd out the messages'.
+/// A longer queue is worked off at once, to stay within the patience.
+const SPACED_QUEUE: std::ops::Range<usize> = 8..1000;
+const SPACING_MS: u64 = 3;
 
 #[derive(Debug, Default)]
 pub struct Requests {
@@ -186,7 +190,11 @@ impl Requests {
             Ok(Plan::Answer(answer)) => Ok(Stage::Done(answer)),
             Ok(Plan::ClusterStatus) => Ok(Stage::Done(AdminAnswer::Cluster(on.cluster().status()))),
             Ok(Plan::Shards(route, Some(edit), then)) => {
-                Ok(Stage::Editing(on.log.propose(&[edit]), route, then))
+                let index = on.log.propose(&[edit]);
+                if SPACED_QUEUE.contains(&self.waiting.len()) {
+                    on.log.rest_until(on.now_ms + SPACING_MS);
+                }
+                Ok(Stage::Editing(index, route, then))
             }
             Ok(Plan::Shards(route, None, then)) => Ok(on.applying(route, false, then)),
             Ok(Plan::Query(queries)) => on.query(ticket, queries),

@@ -6,10 +6,11 @@
 mod slots;
 mod tip;
 
+use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use bytes::Bytes;
-use fnv::FnvHashMap;
+use foldhash::fast::FixedState;
 use mortarmq_storage::record::PayloadWriter;
 
 use self::slots::Slots;
@@ -21,7 +22,7 @@ use crate::stored::Control;
 #[derive(Debug, Default)]
 pub struct Proposal {
     /// Each with the number of its slot, if it has messages in this entry.
-    tips: FnvHashMap<PartitionId, (Tip, Option<u32>)>,
+    tips: HashMap<PartitionId, (Tip, Option<u32>), FixedState>,
     slots: Slots,
     records: Vec<ControlRecord>,
     /// The highest level that a record has switched to, committed or not.
