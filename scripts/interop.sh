@@ -16,7 +16,7 @@ export MORTARMQ_BIN PYTHONDONTWRITEBYTECODE=1
 
 [[ -x $target/lint/bin/ruff ]] || { /usr/bin/python3 -m venv "$target/lint" && "$target/lint/bin/pip" -q install ruff==0.12.0; }
 "$target/lint/bin/ruff" check --no-cache --line-length 100 tests/interop
-npx --yes oxlint@1.0.0 --deny-warnings docs/browser
+npx --yes oxlint@1.0.0 --deny-warnings docs/browser tests/interop
 npx --yes -p typescript@5.8 tsc --noEmit --allowJs --checkJs --strict --target es2022 --module es2022 docs/browser/*.js
 
 promtool test rules scripts/deploy/*.test.yml

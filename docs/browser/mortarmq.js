@@ -1,7 +1,7 @@
-// A MortarMQ client for browsers, over listen_ws. It has no dependencies. When its connection ends it
+// A MortarMQ client for browsers and Node 22, over listen_ws. It has no dependencies. When its connection ends it
 // makes another, joins its groups again, and resends what was unanswered, which is stored once.
 
-const OP = { connect: 1, declare: 2, pub: 3, sub: 4, ack: 5, nack: 6, ping: 7, err: 8, ok: 9, msg: 10 };
+const OP = { connect: 1, declare: 2, pub: 3, sub: 4, ack: 5, nack: 6, ping: 7, err: 8, ok: 9, msg: 10, admin: 128 };
 const ANY_PARTITION = 0xffff;
 const PING_MS = 15000;
 const RETRY_MS = { first: 100, most: 5000 };
@@ -15,9 +15,26 @@ const MAX_WAITING = 16384;
  * @property {number} attempt
  * @property {Uint8Array} key
  * @property {Uint8Array} value
+ * @property {Map<string, string>} headers As UTF-8. The last of each name counts.
+ * @property {Date} appended
  * @property {() => string} text The value as UTF-8. It is another's text: never treat it as HTML.
  * @property {() => Promise<unknown>} ack Resolves once that is durable.
- * @property {(terminal?: boolean) => Promise<unknown>} nack Retries it, or dead-letters it.
+ * @property {(terminal?: boolean, detail?: string) => Promise<unknown>} nack Retries it, or dead-letters it.
+ *   The detail says why, in at most 1 KiB.
+ * @property {() => Promise<unknown>} progress Renews its lease.
+ */
+
+/**
+ * @typedef {object} PublishOptions
+ * @property {Record<string, string | Uint8Array>} [headers]
+ * @property {number} [delayMs] Schedules the message.
+ * @property {string} [dedupId] The message is stored only if none with this id has come lately.
+ */
+
+/**
+ * @typedef {object} SubscribeOptions
+ * @property {boolean} [shared] If the group is new, any member takes the next message.
+ * @property {number} [window] The most unsettled messages that the broker sends ahead.
  */
 
 /**
@@ -78,9 +95,35 @@ class Reader {
   }
 }
 
-/** @param {string} url @returns {Promise<WebSocket>} */
-function open(url) {
-  const socket = new WebSocket(url);
+/** The flag bits and the tails of a frame, from the tails that it may have. @param {(Uint8Array[] | false)[]} tails */
+function flagged(tails) {
+  const flags = tails.reduce((/** @type {number} */ sum, tail, bit) => sum + (tail ? 1 << bit : 0), 0);
+  return { flags: int(2, flags), tails: tails.flatMap((tail) => tail || []) };
+}
+
+/** @param {Record<string, string | Uint8Array>} headers */
+function headerBlock(headers) {
+  const fields = Object.entries(headers).flatMap(([name, value]) => [...sized(1, name), ...sized(2, value)]);
+  return fields.length > 0 && [int(2, fields.reduce((sum, field) => sum + field.length, 0)), ...fields];
+}
+
+/** @param {Reader} block */
+function readHeaders(block) {
+  const [headers, text] = [new Map(), (/** @type {number} */ size) => new TextDecoder().decode(block.take(block.int(size)))];
+  while (block.rest.length > 0) headers.set(text(1), text(2));
+  return headers;
+}
+
+/** The first KiB of a text, cut between characters. @param {string} text */
+function cut(text) {
+  const bytes = new Uint8Array(1024);
+  return bytes.subarray(0, new TextEncoder().encodeInto(text, bytes).written);
+}
+
+/** @param {string} url @param {string} origin @returns {Promise<WebSocket>} */
+function open(url, origin) {
+  // A browser sends its page's origin. Node sends none, but takes headers in place of the protocols.
+  const socket = new WebSocket(url, /** @type {any} */ (origin ? { headers: { origin } } : []));
   return new Promise((resolve, reject) => {
     socket.addEventListener("open", () => resolve(socket));
     socket.addEventListener("error", () => reject(new Error(`cannot open ${url}; check listen_ws and ws_origins`)));
@@ -90,6 +133,7 @@ function open(url) {
 export class Client {
   #socket;
   #token = "";
+  #origin = "";
   /** @type {"connecting" | "connected" | "reconnecting" | "closed"} */
   #state = "connected";
   /** Sent on this connection, and unanswered. @type {Request[]} */
@@ -109,10 +153,14 @@ export class Client {
   /** Told when the connection is lost, and when it is back. @type {(connected: boolean) => void} */
   onchange = () => {};
 
-  /** @param {string} url Such as `wss://mq.example.com:7187`. @param {string} token */
-  static async connect(url, token = "") {
-    const client = new Client(await open(url));
+  /**
+   * @param {string} url Such as `wss://mq.example.com:7187`. @param {string} token
+   * @param {string} origin In Node only: one of the broker's ws_origins.
+   */
+  static async connect(url, token = "", origin = "") {
+    const client = new Client(await open(url, origin));
     client.#token = token;
+    client.#origin = origin;
     client.#state = "connecting";
     await client.#greet();
     client.#state = "connected";
@@ -130,12 +178,14 @@ export class Client {
   }
 
   /**
-   * Gives the message's sequence, once it is on stable storage.
+   * Gives the message's sequence, once it is on stable storage. A scheduled message has 0.
    * @param {number} topic @param {string | Uint8Array} value @param {string | Uint8Array} key
+   * @param {PublishOptions} options
    */
-  publish(topic, value, key = "") {
+  publish(topic, value, key = "", { headers = {}, delayMs = 0, dedupId = "" } = {}) {
+    const { flags, tails } = flagged([headerBlock(headers), delayMs > 0 && [int(8, Math.ceil(delayMs))], !!dedupId && sized(2, dedupId)]);
     const origin = [int(8, this.#producer), int(8, ++this.#seq)];
-    const fields = [int(2, topic), int(2, ANY_PARTITION), ...origin, int(2, 0), ...sized(2, key), ...sized(4, value)];
+    const fields = [int(2, topic), int(2, ANY_PARTITION), ...origin, flags, ...sized(2, key), ...sized(4, value), ...tails];
     return this.#call(OP.pub, fields, (result) => result.u64(), true).catch((error) => {
       // A refused message is not resent, so it must not fence the messages that follow.
       this.#producer = BigInt.asUintN(64, this.#producer + 2n);
@@ -143,15 +193,25 @@ export class Client {
     });
   }
 
-  /** Joins a group. @param {number} topic @param {string} group @param {(delivery: Delivery) => void} handler */
-  subscribe(topic, group, handler) {
-    const fields = [...sized(2, group), int(2, topic), int(2, ANY_PARTITION), int(1, 0), int(2, 0), int(4, 0), int(2, 1)];
+  /**
+   * Joins a group.
+   * @param {number} topic @param {string} group @param {(delivery: Delivery) => void} handler
+   * @param {SubscribeOptions} options
+   */
+  subscribe(topic, group, handler, { shared = false, window = 0 } = {}) {
+    const fields = [...sized(2, group), int(2, topic), int(2, ANY_PARTITION), int(1, 0), int(2, window), int(4, 0), int(2, shared ? 3 : 1)];
     const joined = (/** @type {Reader} */ result) => void this.#handlers.set(result.int(2), handler);
     const first = (/** @type {Reader} */ result) => {
       joined(result);
       this.#joins.push(() => this.#call(OP.sub, fields, joined));
     };
     return this.#call(OP.sub, fields, first, true);
+  }
+
+  /** Cancels the scheduled messages that have a key, and counts them. @param {string} topic Its name. @param {string} key */
+  cancel(topic, key) {
+    const count = (/** @type {Reader} */ result) => Number(JSON.parse(new TextDecoder().decode(result.rest)).cancelled);
+    return this.#call(OP.admin, sized(4, JSON.stringify({ command: "scheduled cancel", topic, key })), count, true);
   }
 
   /** Ends the client. What was unanswered may or may not be stored. */
@@ -181,7 +241,7 @@ export class Client {
   }
 
   #greet() {
-    return this.#call(OP.connect, [int(1, 1), int(2, 0), ...sized(2, this.#token), int(4, 0)], () => {});
+    return this.#call(OP.connect, [int(1, 1), int(2, 1), ...sized(2, this.#token), int(4, 0)], () => {});
   }
 
   #lost() {
@@ -201,7 +261,7 @@ export class Client {
     for (let pause = RETRY_MS.first; goesOn(); pause = Math.min(2 * pause, RETRY_MS.most)) {
       await new Promise((resolve) => setTimeout(resolve, pause * (0.5 + Math.random())));
       try {
-        this.#socket = this.#listen(await open(this.#socket.url));
+        this.#socket = this.#listen(await open(this.#socket.url, this.#origin));
         if (goesOn()) await this.#greet();
         if (goesOn()) await Promise.all(this.#joins.map((join) => join()));
         if (!goesOn()) return this.#socket.close();
@@ -267,20 +327,26 @@ export class Client {
   /** @param {Reader} frame */
   #deliver(frame) {
     const [head, attempt, epoch] = [frame.take(22), frame.int(2), frame.take(8)];
-    frame.take(18);
+    frame.take(16);
+    const hasHeaders = frame.int(2) & 1;
     const [key, value, place] = [frame.take(frame.int(2)), frame.take(frame.int(4)), new Reader(head)];
     const [subscription, , partition, sequence] = [place.int(2), place.int(2), place.int(2), place.u64()];
-    const socket = this.#socket;
+    const headers = readHeaders(new Reader(frame.take(hasHeaders ? frame.int(2) : 0)));
+    const [appended, socket] = [new Date(frame.int(8) / 1000), this.#socket];
     /** @param {number} op @param {Uint8Array[]} rest */
     const settle = async (op, ...rest) => {
       if (socket !== this.#socket) throw new Error("the connection has closed, so the message will come again");
       await this.#call(op, [head, epoch, ...rest], () => {});
     };
     this.#handlers.get(subscription)?.({
-      partition, sequence, attempt, key, value,
+      partition, sequence, attempt, key, value, headers, appended,
       text: () => new TextDecoder().decode(value),
       ack: () => settle(OP.ack, int(2, 0)),
-      nack: (terminal) => settle(OP.nack, int(1, terminal ? 1 : 0), int(2, 0)),
+      progress: () => settle(OP.ack, int(2, 1)),
+      nack: (terminal, detail = "") => {
+        const { flags, tails } = flagged([false, false, !!detail && sized(2, cut(detail))]);
+        return settle(OP.nack, int(1, terminal ? 1 : 0), flags, ...tails);
+      },
     });
   }
 }

@@ -16,6 +16,7 @@ use crate::measure::{Latencies, Measurement, Stopwatch};
 
 /// One client's side of a protocol.
 pub trait Client {
+    /// It may ask nothing, and then waits for what the server pushes.
     fn ask(&mut self, output: &mut Vec<u8>);
 
     /// Takes what has come since it asked, and says whether that is the whole answer.

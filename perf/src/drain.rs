@@ -21,6 +21,9 @@ pub struct Drain {
     /// The credit window; 0 is the broker's default
     #[arg(long, default_value_t = 16_384)]
     pub window: u16,
+    /// Make the group a shared one
+    #[arg(skip)]
+    pub shared: bool,
     /// Send one ACK a message, rather than cumulative ones
     #[arg(long)]
     pub ack_each: bool,
@@ -34,13 +37,21 @@ pub struct Drain {
 
 impl Drain {
     pub fn new(window: u16) -> Self {
-        Self { group: "perf".to_owned(), window, ack_each: false, seconds: None, client: false }
+        Self {
+            group: "perf".to_owned(),
+            window,
+            shared: false,
+            ack_each: false,
+            seconds: None,
+            client: false,
+        }
     }
 }
 
 pub struct Reader {
     pub link: Link,
     ack_each: bool,
+    shared: bool,
     /// Each partition's last delivery, and how many of its deliveries are not acknowledged.
     partitions: Vec<Option<(DeliveryRef, u64)>>,
     touched: Vec<u16>,
@@ -55,7 +66,8 @@ impl Reader {
     pub fn open(target: &Target, drain: &Drain, start: Start) -> Result<Self> {
         let mut link = Link::open(target)?;
         let topic = link.declare(&target.topic, 0, DeclareOptions::NONE.lookup(true))?;
-        let (group, options) = (drain.group.as_bytes(), SubscribeOptions::NONE.stream(true));
+        let (group, options) =
+            (drain.group.as_bytes(), SubscribeOptions::NONE.stream(true).shared(drain.shared));
         let subscribe = Subscribe {
             group,
             topic_id: topic.topic_id,
@@ -70,6 +82,7 @@ impl Reader {
         Ok(Self {
             link,
             ack_each: drain.ack_each,
+            shared: drain.shared,
             partitions,
             touched,
             acks,
@@ -92,7 +105,8 @@ impl Reader {
                     let (delivery, slot) =
                         (msg.delivery, &mut self.partitions[usize::from(msg.delivery.partition)]);
                     ensure!(
-                        slot.is_none_or(|(last, _)| last.sequence + 1 == delivery.sequence),
+                        self.shared
+                            || slot.is_none_or(|(last, _)| last.sequence + 1 == delivery.sequence),
                         "{delivery:?} is out of order"
                     );
                     let unacked = slot.map_or(0, |(_, unacked)| unacked);

@@ -5,6 +5,7 @@ mod crowd;
 mod drain;
 mod endurance;
 mod host;
+mod jobs;
 mod link;
 mod measure;
 mod peers;
@@ -96,6 +97,13 @@ enum Command {
         #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u64).range(1..))]
         count: u64,
     },
+    /// Measure what scheduled messages cost while they wait, spread over a month
+    Scheduled {
+        #[command(flatten)]
+        rig: broker::Rig,
+        #[arg(long, default_value_t = 10_000_000)]
+        count: u64,
+    },
     /// Measure memory and restart time under large backlogs
     Backlog {
         #[command(flatten)]
@@ -171,6 +179,7 @@ fn main() -> Result<()> {
         }
         Command::Scale(scale) => report::rows(&scale.run()?, json),
         Command::Producers { rig, count } => report::rows(&[producers::run(&rig, count)?], json),
+        Command::Scheduled { rig, count } => report::rows(&[jobs::waiting(&rig, count)?], json),
         Command::Suite(suite) => suite.run()?,
         Command::Backlog { rig, gib } => report::rows(&endurance::backlog(&rig, &gib)?, json),
         Command::Soak { rig, minutes, rate } => {

@@ -46,6 +46,12 @@ pub struct Load {
     /// Messages a second. Latency then counts from when each was due, not from when it was sent
     #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
     pub rate: Option<u64>,
+    /// Schedule the messages for so many milliseconds after the start
+    #[arg(long, conflicts_with_all = ["client", "end_to_end"])]
+    pub due_ms: Option<u64>,
+    /// Spread those times at random over so many more
+    #[arg(long, default_value_t = 0, requires = "due_ms")]
+    pub spread_ms: u64,
     /// Consume too, and measure from publish to delivery
     #[arg(long)]
     pub end_to_end: bool,
@@ -65,6 +71,8 @@ impl Load {
             seconds,
             messages: None,
             rate: None,
+            due_ms: None,
+            spread_ms: 0,
             end_to_end: false,
             client: false,
         }
@@ -86,12 +94,16 @@ struct Writer {
 }
 
 impl Writer {
-    fn send(&mut self, topic_id: u16, value: &mut [u8], count: u64, due_ns: u64) {
+    fn send(&mut self, load: &Load, topic_id: u16, value: &mut [u8], count: u64, due_ns: u64) {
         if let Some(stamp) = value.first_chunk_mut() {
             *stamp = due_ns.to_le_bytes();
         }
-        let (partition, producer_id, options) = (ANY_PARTITION, self.id, PublishOptions::NONE);
+        let (partition, producer_id) = (ANY_PARTITION, self.id);
         for producer_seq in self.sent + 1..=self.sent + count {
+            let delay = |due_ms: u64| {
+                due_ms.saturating_sub(due_ns / 1_000_000).max(1) + fastrand::u64(..=load.spread_ms)
+            };
+            let options = PublishOptions::NONE.delay_ms(load.due_ms.map_or(0, delay));
             let key = self.keys.as_mut().map(|keys| keys.u64(..).to_le_bytes());
             let key = key.as_ref().map_or(&[][..], |key| key);
             Publish { topic_id, partition, producer_id, producer_seq, key, value, options }
@@ -125,7 +137,12 @@ impl Writer {
 pub fn run(target: &Target, load: &Load) -> Result<Measurement> {
     let mut control = Link::open(target)?;
     let topic_id = control.declare(&target.topic, load.partitions, DeclareOptions::NONE)?.topic_id;
-    let produced = || Link::open(target)?.figure("topics", &[("name", &target.topic)], "produced");
+    let figure = |name| Link::open(target)?.figure("topics", &[("name", &target.topic)], name);
+    let produced = || {
+        // In this order, one that falls due in between is not missed.
+        let scheduled = load.due_ms.map_or(Ok(0), |_| figure("scheduled"))?;
+        figure("produced").map(|produced| scheduled + produced)
+    };
     let before = produced()?;
     let measurement = if load.client {
         crate::via_client::publish(target, load)?
@@ -183,7 +200,7 @@ fn generate(target: &Target, load: &Load, topic_id: u16) -> Result<Measurement> 
             let room = (window - (writer.sent - writer.answered)).min(per_write);
             let count = room.min(due.min(load.messages.unwrap_or(u64::MAX)) - sent);
             if count > 0 && writer.link.is_flushed() && !load.is_over(sent, due_ns(sent)) {
-                writer.send(topic_id, &mut value, count, due_ns(sent));
+                writer.send(load, topic_id, &mut value, count, due_ns(sent));
                 (sent, busy) = (sent + count, busy || (count == per_write && room > 1));
             }
             writer.link.write()?;

@@ -9,8 +9,10 @@ use super::failure::Outcome;
 use super::json::items;
 use super::output::{Style, Table};
 
-const LIMITS: &[&str] = &["retention_ms", "max_age_ms", "max_bytes", "when_full"];
-const SIZES: &[&str] = &["name", "state", "depth", "unsettled_bytes", "disk_bytes", "full"];
+const LIMITS: &[&str] =
+    &["retention_ms", "max_age_ms", "max_bytes", "when_full", "dedup_window_ms"];
+const SIZES: &[&str] =
+    &["name", "state", "depth", "scheduled", "unsettled_bytes", "disk_bytes", "full"];
 const COUNTS: &[&str] = &["produced", "delivered", "dlq", "dropped"];
 const PARTITIONS: &[&str] = &["partition", "shard", "first_seq", "last_seq", "ack_floor", "depth"];
 const GROUPS: &[&str] = &["group", "state", "backlog", "in_flight", "oldest_unsettled_ms"];

@@ -12,6 +12,7 @@ use super::manage::check_group;
 use super::notices;
 use super::output::{Style, Table, progress, tell};
 use super::scan::{Scan, add_time, warn_if_cut};
+use crate::commands::message_json::bytes_of;
 
 const BATCH_MAX: usize = 1000;
 
@@ -32,6 +33,9 @@ pub async fn run(client: &Client, command: Dlq, style: Style) -> Outcome {
                 "key",
                 "value",
             ];
+            // A pipe keeps the columns that scripts know.
+            let columns =
+                [&columns[..], if style == Style::Aligned { &["detail"] } else { &[] }].concat();
             let (mut scan, mut table) =
                 (scan(client, &letters, false).await?, Table::new(style, &columns));
             while let Some(mut page) = scan.page().await? {
@@ -89,6 +93,9 @@ pub fn describe(letter: &mut Value) {
             _ => json!(text),
         };
     }
+    let detail = items(&letter["headers"]).last().filter(|last| last["name"] == "mq-detail");
+    letter["detail"] =
+        json!(detail.map(|own| String::from_utf8_lossy(&bytes_of(own, "value")).into_owned()));
 }
 
 async fn redrive(

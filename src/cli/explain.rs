@@ -4,13 +4,13 @@ use mortarmq::client::Client;
 use serde_json::{Value, json};
 
 use super::args::{Explain, Selection};
-use super::dlq;
 use super::failure::{Failure, Outcome};
 use super::json::{items, number};
 use super::manage::check_group;
 use super::output::Style;
 use super::scan::{Scan, add_time, at_sequence};
 use super::times::{Point, show_time};
+use super::{describe, dlq, scheduled};
 
 pub async fn run(client: &Client, args: Explain, style: Style) -> Outcome {
     let request = json!({ "command": "peek", "topic": args.topic, "omit_values": true });
@@ -24,7 +24,8 @@ pub async fn run(client: &Client, args: Explain, style: Style) -> Outcome {
     if let Some(group) = &args.group {
         check_group(client, &args.topic, group).await?;
     }
-    if messages.is_empty() {
+    let scheduled = scheduled(client, &args).await?;
+    if messages.is_empty() && scheduled.is_empty() {
         return Err(Failure::Refused(
             "no such message is retained: it never came, or it was purged or has expired"
                 .to_owned(),
@@ -34,8 +35,33 @@ pub async fn run(client: &Client, args: Explain, style: Style) -> Outcome {
     for message in messages {
         rows.extend(standings(client, &args, message).await?);
     }
+    rows.extend(scheduled);
     let columns = ["partition", "sequence", "time", "key", "group", "state", "attempts", "detail"];
     Ok(style.print(&json!({ "messages": rows }), &rows, &columns)?)
+}
+
+/// A row for each message of the key that is not due yet.
+async fn scheduled(client: &Client, args: &Explain) -> Outcome<Vec<Value>> {
+    let mut rows = Vec::new();
+    // Only a broker that can schedule counts such messages, or knows the command.
+    let has_some = async || {
+        describe::fetch(client, &args.topic)
+            .await
+            .is_ok_and(|it| number(&it["topic"]["scheduled"]) > 0)
+    };
+    if args.key.is_some() && has_some().await {
+        scheduled::list(client, &args.topic, args.key.as_deref(), u64::MAX, |page| {
+            rows.extend(page);
+            Ok(())
+        })
+        .await?;
+    }
+    rows.retain(|row| args.partition.is_none_or(|only| row["partition"] == only));
+    for row in &mut rows {
+        row["state"] = json!("scheduled");
+        row["detail"] = format!("due at {}", row["due"].as_str().unwrap_or_default()).into();
+    }
+    Ok(rows)
 }
 
 async fn groups(client: &Client, args: &Explain, style: Style) -> Outcome {
@@ -95,11 +121,15 @@ async fn standings(client: &Client, args: &Explain, mut message: Value) -> Outco
                 for field in ["attempts", "reason", "redriven"] {
                     row[field] = letter[field].clone();
                 }
+                row["failure"] = letter["detail"].clone();
             }
             (Some("dead_lettered" | "acknowledged"), _) => row["attempts"] = Value::Null,
             _ => {}
         }
-        row["detail"] = detail(row).into();
+        row["detail"] = match row["failure"].as_str() {
+            Some(failure) => format!("{}; failed with: {failure}", detail(row)).into(),
+            None => detail(row).into(),
+        };
         let own = ["partition", "sequence", "time", "key", "key_base64"]
             .into_iter()
             .filter_map(|field| Some((field, message.get(field)?)));

@@ -30,6 +30,10 @@ impl Call {
         Self { command, list: None, columns, extra: &[], repeatable: true }
     }
 
+    fn rules(command: Value) -> Self {
+        Self { extra: &["shared", "max_backoff_ms"], ..Self::new(command, RULES) }
+    }
+
     fn once(self) -> Self {
         Self { repeatable: false, ..self }
     }
@@ -93,17 +97,18 @@ pub async fn topics(client: &Client, command: Topics, style: Style) -> Outcome {
             Call::new(named("purge", name), &["purged"]).once()
         }
         Topics::Salvage { name } => Call::new(named("salvage", name), &["given_up"]),
-        Topics::Configure { name, retention, max_age, max_bytes, when_full } => {
+        Topics::Configure { name, retention, max_age, max_bytes, when_full, dedup_window } => {
             let mut command = named("configure", name);
             // An older broker does not know the field.
             when_full
                 .into_iter()
                 .for_each(|word| command["when_full"] = json!(word.to_lowercase()));
             let call = Call::new(command, &["retention_ms", "max_age_ms", "max_bytes"]);
-            Call { extra: &["when_full"], ..call }.setting([
+            Call { extra: &["when_full", "dedup_window_ms"], ..call }.setting([
                 ("retention_ms", retention),
                 ("max_age_ms", max_age),
                 ("max_bytes", max_bytes),
+                ("dedup_window_ms", dedup_window),
             ])
         }
         Topics::List => Call::new(
@@ -141,10 +146,13 @@ pub async fn groups(client: &Client, command: Groups, style: Style) -> Outcome {
         Groups::Describe { group, topic } => {
             let columns =
                 &["member", "assignment_epoch", "ownership_epoch", "lag", "topic", "partition"];
-            Call::new(
-                json!({ "command": "groups describe", "group": group, "topic": topic }),
-                columns,
-            )
+            Call {
+                extra: &["in_flight"],
+                ..Call::new(
+                    json!({ "command": "groups describe", "group": group, "topic": topic }),
+                    columns,
+                )
+            }
             .listing("partitions")
         }
         Groups::Delete { group, confirm } => {
@@ -152,8 +160,8 @@ pub async fn groups(client: &Client, command: Groups, style: Style) -> Outcome {
             notices::confirm(confirm, &question)?;
             Call::new(named("delete", group), &["result"]).once()
         }
-        Groups::Pause(group) => Call::new(named("pause", group), RULES),
-        Groups::Resume(group) => Call::new(named("resume", group), RULES),
+        Groups::Pause(group) => Call::rules(named("pause", group)),
+        Groups::Resume(group) => Call::rules(named("resume", group)),
         Groups::Seek { group, to, partition, dry_run } => {
             notices::beyond_retention(client, &group.topic, partition, to).await;
             sought = Some(group.topic.clone());
@@ -162,10 +170,12 @@ pub async fn groups(client: &Client, command: Groups, style: Style) -> Outcome {
                 (to.json(), json!(partition), json!(dry_run));
             Call { repeatable: dry_run, ..Call::new(command, &["again", "skipped"]) }
         }
-        Groups::Configure { group, lease, max_attempts, backoff, ordered } => {
+        Groups::Configure { group, lease, max_attempts, backoff, ordered, shared, max_backoff } => {
             let mut command = named("configure", group);
             command["ordered"] = json!(ordered);
-            Call::new(command, RULES).setting([
+            shared.into_iter().for_each(|shared| command["shared"] = json!(shared));
+            Call::rules(command).setting([
+                ("max_backoff_ms", max_backoff),
                 ("lease_ms", lease),
                 ("max_attempts", max_attempts),
                 ("backoff_ms", backoff),

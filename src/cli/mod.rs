@@ -23,6 +23,7 @@ mod peek;
 mod pipe;
 mod publish;
 mod scan;
+mod scheduled;
 mod stop_signals;
 mod subscribe;
 mod times;
@@ -96,6 +97,7 @@ async fn remote(command: Remote, global: &Global, style: Style) -> Outcome {
         Remote::Peek(args) => peek::run(client, args, style).await,
         Remote::Explain(args) => explain::run(client, args, style).await,
         Remote::Dlq(command) => dlq::run(client, command, style).await,
+        Remote::Scheduled(command) => scheduled::run(client, command, style).await,
         Remote::Top { interval, count } => top::run(client, interval, count, style).await,
     }
 }

@@ -120,6 +120,18 @@ pub async fn unknown_group(client: &Client, topic: &str, group: &str) {
     }
 }
 
+/// `--shared` only applies to a new group.
+pub async fn not_shared(client: &Client, topic: &str, group: &str) {
+    let rules = json!({ "command": "groups rules", "topic": topic, "group": group });
+    if client.admin(&rules).await.is_ok_and(|rules| rules["shared"] == false) {
+        tell(&format!(
+            "warning: {group} exists and is not shared; `mortarmq groups configure {} --topic {} --shared` changes that",
+            word(group),
+            word(topic),
+        ));
+    }
+}
+
 /// Asks before something is destroyed, if a person is there to answer.
 pub fn confirm(Confirm { yes }: Confirm, question: &str) -> Outcome {
     if yes

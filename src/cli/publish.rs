@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use futures_lite::future::poll_once;
 use mortarmq::client::{Client, Message, PendingReceipt, Producer, Receipt};
@@ -36,6 +37,13 @@ pub async fn run(client: &Client, args: Publish, style: Style) -> Outcome {
         headers.push(name, value).map_err(|error| Failure::Usage(error.to_string()))?;
     }
     let file = args.file.as_deref().map(read_file).transpose()?;
+    if args.dedup_id.is_some() && file.is_none() && args.value.is_none() {
+        return Err(Failure::Usage(
+            "--dedup-id names one message; give a value or --file".to_owned(),
+        ));
+    } else if args.at.is_some() && delay(&args).is_zero() {
+        tell("warning: that time has passed, so the message is published now");
+    }
     let producer = client.producer(&args.topic).await?;
     let mut publisher = Publisher {
         producer,
@@ -68,7 +76,7 @@ pub async fn run(client: &Client, args: Publish, style: Style) -> Outcome {
     }
     let (row, columns) = match publisher.last.filter(|_| single.is_some()) {
         Some(receipt) => (
-            json!({ "partition": receipt.partition, "sequence": receipt.sequence }),
+            json!({ "partition": receipt.partition, "sequence": (!receipt.scheduled).then_some(receipt.sequence), "deduplicated": receipt.deduplicated }),
             &["partition", "sequence"][..],
         ),
         None => (json!({ "published": publisher.stored }), &["published"][..]),
@@ -83,6 +91,12 @@ async fn unless_stopped(signals: &mut StopSignals, work: impl Future<Output = Ou
         signal = signals.next() => Err(Failure::Interrupted(signal)),
         outcome = work => outcome,
     }
+}
+
+fn delay(args: &Publish) -> Duration {
+    let until =
+        |at_us| (UNIX_EPOCH + Duration::from_micros(at_us)).duration_since(SystemTime::now()).ok();
+    args.delay.or_else(|| args.at.and_then(until)).unwrap_or_default()
 }
 
 fn read_file(path: &std::path::Path) -> Outcome<Vec<u8>> {
@@ -101,10 +115,15 @@ impl Publisher<'_> {
         });
         let (key, value) =
             split.unwrap_or((self.args.key.as_deref().map_or(&[], OsStrExt::as_bytes), text));
+        let message = Message::new(value).key(key).headers(self.headers.as_headers());
         let number = self.lines.count().max(1);
         let sent = self
             .producer
-            .send(Message::new(value).key(key).headers(self.headers.as_headers()))
+            .send(
+                message
+                    .delay(delay(self.args))
+                    .dedup_id(self.args.dedup_id.as_deref().unwrap_or_default()),
+            )
             .await;
         let receipt =
             sent.map_err(|error| Failure::Refused(format!("message {number}: {error}")))?;

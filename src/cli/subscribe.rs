@@ -29,12 +29,16 @@ pub async fn run(client: &Client, args: Subscribe, style: Style) -> Outcome {
         None => (WINDOW, WINDOW_BYTES),
     };
     let window = args.count.map_or(most, |count| count.clamp(1, most)) as u16;
-    let options = ConsumerOptions::new().start(start).window(window).window_bytes(bytes);
+    let options =
+        ConsumerOptions::new().start(start).window(window).window_bytes(bytes).shared(args.shared);
     let new = notices::new_group(client, &args.topic, &args.group, args.from).await;
     let mut consumer = client.consumer(&args.topic, &args.group, options).await?;
     if let Some(NewGroup { created, skips }) = new {
         [created].into_iter().chain(skips).for_each(|line| tell(&line));
         notices::now_full(client, &args.topic).await;
+    }
+    if args.shared {
+        notices::not_shared(client, &args.topic, &args.group).await;
     }
     let printed = match &args.exec {
         Some(command) => super::exec::work(client, &mut consumer, command, &args).await,

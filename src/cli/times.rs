@@ -33,6 +33,17 @@ pub fn time(text: &str) -> Result<u64, String> {
     time_in(text, &TimeZone::system())
 }
 
+/// Reads a time that may lie ahead, for which a duration ago would be a surprise.
+pub fn moment(text: &str) -> Result<u64, String> {
+    let text = text.trim();
+    if parse_duration(text).is_ok() {
+        return Err("that is a duration; give it to --delay".to_owned());
+    }
+    let since = since_epoch(text, &TimeZone::system());
+    let since = since.map_err(|problem| problem.replace(", or a duration ago such as 10m", ""))?;
+    Ok(since.as_micros().max(0) as u64)
+}
+
 fn time_in(text: &str, local: &TimeZone) -> Result<u64, String> {
     let text = text.trim();
     let unix_us = match parse_duration(text.trim_start_matches('-').trim_end_matches("ago")) {

@@ -86,6 +86,12 @@ impl Consumer {
         }
     }
 
+    /// Changes the most unsettled messages that the broker sends ahead, before any later ACK.
+    pub fn set_window(&self, window: u16) {
+        lock(&self.shared.state).window = Some(window);
+        self.shared.judged.notify_one();
+    }
+
     /// Waits until every ACK and NACK so far is answered. It fails if any since the last flush was
     /// not made durable.
     pub async fn flush(&self) -> Result<(), Error> {

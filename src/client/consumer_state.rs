@@ -1,6 +1,6 @@
 //! What a consumer shares with its task: the messages that have come, and the verdicts to send.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::Mutex;
 use std::task::Waker;
@@ -21,6 +21,10 @@ pub(super) struct State {
     pub waker: Option<Waker>,
     /// Not yet taken by the receiver, each with the generation of its connection.
     pub verdicts: Vec<(DeliveryRef, u32, Verdict)>,
+    /// Why some of those deliveries failed.
+    pub details: HashMap<DeliveryRef, String>,
+    /// The window that the application wants from now on, if it has changed that.
+    pub window: Option<u16>,
     /// Whether the receiver has taken verdicts that are not answered yet.
     pub busy: bool,
     /// How many verdicts have failed or been lost since the last flush.
@@ -45,8 +49,11 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub fn judge(&self, received: &Received, verdict: Verdict) {
+    pub fn judge(&self, received: &Received, verdict: Verdict, detail: Option<Box<str>>) {
         let mut state = lock(&self.state);
+        if let Some(text) = detail {
+            state.details.insert(received.reference, text.into());
+        }
         state.verdicts.push((received.reference, received.generation, verdict));
         if state.verdicts.len() == 1 {
             self.judged.notify_one();

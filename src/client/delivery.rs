@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use super::consumer_state::{Received, Shared};
 use super::verdicts::Verdict;
-use crate::protocol::Headers;
+use crate::protocol::{Headers, MAX_DETAIL_BYTES};
 
 /// A message that is leased to this consumer until it is settled.
 ///
@@ -15,11 +15,12 @@ use crate::protocol::Headers;
 pub struct Delivery {
     received: Received,
     shared: Option<Arc<Shared>>,
+    detail: Option<Box<str>>,
 }
 
 impl Delivery {
     pub(super) fn new(received: Received, shared: Arc<Shared>) -> Self {
-        Self { received, shared: Some(shared) }
+        Self { received, shared: Some(shared), detail: None }
     }
 
     fn value_range(&self) -> std::ops::Range<usize> {
@@ -69,6 +70,13 @@ impl Delivery {
         self.settle(Verdict::Ack);
     }
 
+    /// Says why it failed, for the `nack` or `reject` that follows. `explain` and the dead letter show
+    /// the first KiB. A cluster at level 1 takes the NACK without it.
+    pub fn detail(mut self, text: &str) -> Self {
+        self.detail = Some(text[..text.floor_char_boundary(MAX_DETAIL_BYTES)].into());
+        self
+    }
+
     /// Spends an attempt. It comes again after the group's backoff, or is dead-lettered.
     pub fn nack(mut self) {
         self.settle(Verdict::Retry(None));
@@ -86,12 +94,13 @@ impl Delivery {
 
     /// Renews its lease, for a handler that takes longer than one.
     pub fn progress(&self) {
-        self.shared.iter().for_each(|shared| shared.judge(&self.received, Verdict::Progress));
+        self.shared.iter().for_each(|shared| shared.judge(&self.received, Verdict::Progress, None));
     }
 
     fn settle(&mut self, verdict: Verdict) {
         if let Some(shared) = self.shared.take() {
-            shared.judge(&self.received, verdict);
+            let fails = matches!(verdict, Verdict::Retry(_) | Verdict::Reject);
+            shared.judge(&self.received, verdict, self.detail.take().filter(|_| fails));
         }
     }
 }

@@ -64,6 +64,7 @@ pub struct ConsumerOptions {
     pub(super) start: Start,
     pub(super) window: u16,
     pub(super) window_bytes: u32,
+    pub(super) shared: bool,
 }
 
 impl Default for ConsumerOptions {
@@ -75,12 +76,17 @@ impl Default for ConsumerOptions {
 impl ConsumerOptions {
     /// A new group starts at the oldest retained message, with the broker's default window.
     pub fn new() -> Self {
-        Self { start: Start::Earliest, window: 0, window_bytes: 0 }
+        Self { start: Start::Earliest, window: 0, window_bytes: 0, shared: false }
     }
 
     /// Where the group starts, if it is new.
     pub fn start(self, start: Start) -> Self {
         Self { start, ..self }
+    }
+
+    /// Whether the group is shared, if it is new: any member then takes the next message.
+    pub fn shared(self, shared: bool) -> Self {
+        Self { shared, ..self }
     }
 
     /// The most unsettled messages that the broker sends ahead.

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use tokio::sync::Notify;
 
@@ -25,14 +26,19 @@ const CHUNK_BYTES: usize = 128 << 10;
 pub struct Message<'a> {
     value: &'a [u8],
     key: &'a [u8],
-    headers: Headers<'a>,
+    options: PublishOptions<'a>,
     partition: u16,
 }
 
 impl<'a> Message<'a> {
     /// A message with this value.
     pub fn new(value: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
-        Self { value: value.as_ref(), key: &[], headers: Headers::EMPTY, partition: ANY_PARTITION }
+        Self {
+            value: value.as_ref(),
+            key: &[],
+            options: PublishOptions::NONE,
+            partition: ANY_PARTITION,
+        }
     }
 
     /// Messages with the same key go to the same partition, and so stay in order.
@@ -42,7 +48,19 @@ impl<'a> Message<'a> {
 
     /// Adds headers, from a [`HeadersBuf`](crate::protocol::HeadersBuf).
     pub fn headers(self, headers: Headers<'a>) -> Self {
-        Self { headers, ..self }
+        Self { options: self.options.headers(headers), ..self }
+    }
+
+    /// Schedules it: it joins its partition only after this long, which is at most 400 days.
+    pub fn delay(self, delay: Duration) -> Self {
+        let delay_ms = delay.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX);
+        Self { options: self.options.delay_ms(delay_ms), ..self }
+    }
+
+    /// Stores it only if no message with this id has come within the topic's dedup window, from any
+    /// producer. Without a key, the id also chooses the partition.
+    pub fn dedup_id(self, id: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
+        Self { options: self.options.dedup_id(id.as_ref()), ..self }
     }
 
     /// Chooses the partition, whatever the key.
@@ -57,12 +75,14 @@ impl<'a> Message<'a> {
 pub struct Receipt {
     /// The partition that holds it.
     pub partition: u16,
-    /// Its place there.
+    /// Its place there, or 0 if it is scheduled.
     pub sequence: u64,
     /// An earlier try had stored it already.
     pub deduplicated: bool,
     /// Some follower is away or behind.
     pub follower_lag: bool,
+    /// It joins the partition when it is due.
+    pub scheduled: bool,
 }
 
 /// The results of a chunk's messages, which become known all at once.
@@ -184,9 +204,8 @@ impl Producer {
     }
 
     fn try_send(&self, message: Message<'_>) -> Result<Option<PendingReceipt>, Error> {
-        let (Message { value, key, headers, partition }, partitions) =
+        let (Message { value, key, options, partition }, partitions) =
             (message, self.topic.partitions);
-        let options = PublishOptions::NONE.headers(headers);
         let mut publish = Publish {
             topic_id: self.topic.id,
             partition,
@@ -222,8 +241,10 @@ impl Producer {
         }
         let chunk = queue.chunks.back_mut().expect("one was just added");
         publish.encode(&mut chunk.frames);
-        let routed =
-            || crate::protocol::route(key, self.id, publish.producer_seq, partitions).unwrap_or(0);
+        let routed = || {
+            crate::protocol::route(publish.routing_key(), self.id, publish.producer_seq, partitions)
+                .unwrap_or(0)
+        };
         chunk.partitions.push(if partition == ANY_PARTITION { routed() } else { partition });
         Ok(Some(PendingReceipt { chunk: chunk.results.clone(), at: chunk.partitions.len() - 1 }))
     }

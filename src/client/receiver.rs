@@ -1,6 +1,6 @@
 //! A consumer's task: fills its buffer, sends its verdicts, and keeps its subscription alive.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,8 +16,8 @@ use super::topic::reach;
 use super::verdicts::{Folder, Verdict};
 use super::watchdog::{Watchdog, watched};
 use crate::protocol::{
-    ErrorCode, Heartbeat, MemberState, NoticeKind, Op, Reply, Request, Response, Subscribe,
-    SubscribeOptions, Subscribed,
+    Credit, CreditMode, DeliveryRef, ErrorCode, Heartbeat, MemberState, Nack, NoticeKind, Op,
+    Reply, Request, Response, Subscribe, SubscribeOptions, Subscribed,
 };
 
 /// How often it checks that the node, the subscription and the lease are as they were.
@@ -41,6 +41,9 @@ pub(super) struct Receiver {
 enum Awaited {
     /// A request that stands for this many verdicts.
     Verdicts(u64),
+    /// A NACK with a detail, to be sent again without that if the broker cannot keep it.
+    Detailed(Nack),
+    Resize,
     /// A heartbeat that was sent at this time.
     Heartbeat(Instant),
     Leader,
@@ -60,6 +63,8 @@ pub(super) struct Session {
     renewed: Instant,
     checks: u32,
     left: bool,
+    /// Why the deliveries failed whose verdicts are being sent.
+    details: HashMap<DeliveryRef, String>,
 }
 
 impl Session {
@@ -68,13 +73,17 @@ impl Session {
         self.awaited.push_back(awaited);
     }
 
-    fn judge(
-        &mut self,
-        verdicts: impl IntoIterator<Item = (crate::protocol::DeliveryRef, Verdict)>,
-    ) {
+    fn judge(&mut self, verdicts: impl IntoIterator<Item = (DeliveryRef, Verdict)>) {
         let mut send = |request: Request<'_>, count| {
-            request.encode(&mut self.connection.output);
-            self.awaited.push_back(Awaited::Verdicts(count));
+            if let Request::Nack(nack) = request
+                && let Some(text) = self.details.remove(&nack.delivery)
+            {
+                Request::NackWithDetail(nack, text.as_bytes()).encode(&mut self.connection.output);
+                self.awaited.push_back(Awaited::Detailed(nack));
+            } else {
+                request.encode(&mut self.connection.output);
+                self.awaited.push_back(Awaited::Verdicts(count));
+            }
             self.owed += count;
         };
         let mut folder = Folder::default();
@@ -112,9 +121,10 @@ impl Receiver {
 
     async fn try_subscribe(&mut self) -> Result<Session, Error> {
         let (mut connection, topic) = reach(&self.dialer, &self.topic, self.topic_id).await?;
-        let ConsumerOptions { start, window: credit_count, window_bytes: credit_bytes } =
+        let ConsumerOptions { start, window: credit_count, window_bytes: credit_bytes, shared } =
             self.options;
-        let (group, options) = (self.group.as_bytes(), SubscribeOptions::NONE.stream(true));
+        let (group, options) =
+            (self.group.as_bytes(), SubscribeOptions::NONE.stream(true).shared(shared));
         let request = Request::Subscribe(Subscribe {
             group,
             topic_id: topic.id,
@@ -139,6 +149,7 @@ impl Receiver {
             renewed: Instant::now(),
             checks: 0,
             left: false,
+            details: HashMap::new(),
         })
     }
 
@@ -213,15 +224,28 @@ impl Receiver {
     }
 
     fn send_verdicts(
-        &self,
+        &mut self,
         session: &mut Session,
-        verdicts: &mut Vec<(crate::protocol::DeliveryRef, u32, Verdict)>,
+        verdicts: &mut Vec<(DeliveryRef, u32, Verdict)>,
         closing: &mut bool,
     ) {
         let leaves = {
             let mut state = lock(&self.shared.state);
             if !*closing {
                 std::mem::swap(&mut state.verdicts, verdicts);
+                session.details = std::mem::take(&mut state.details);
+            }
+            if let Some(count) = state.window.take() {
+                self.options.window = count;
+                let credit = Credit {
+                    subscription_id: session.member.subscription_id,
+                    membership_epoch: 0,
+                    ownership_epoch: 0,
+                    mode: CreditMode::Set,
+                    count,
+                    bytes: self.options.window_bytes,
+                };
+                session.send(Request::Credit(credit), Awaited::Resize);
             }
             let stale = |(_, generation, verdict): &&(_, u32, Verdict)| {
                 *generation != self.generation && verdict.is_owed()
@@ -231,11 +255,15 @@ impl Receiver {
             if std::mem::take(&mut state.probe) && !*closing {
                 session.heartbeat(MemberState::Active, Awaited::Heartbeat(Instant::now()));
             }
-            state.closing && !std::mem::replace(closing, true)
+            // A NACK that has to be sent again must not find the member gone.
+            let is_open = |awaited: &Awaited| matches!(awaited, Awaited::Detailed(_));
+            let may_leave = session.details.is_empty() && !session.awaited.iter().any(is_open);
+            state.closing && may_leave && !std::mem::replace(closing, true)
         };
         let current =
             verdicts.drain(..).filter(|(_, generation, _)| *generation == self.generation);
         session.judge(current.map(|(delivery, _, verdict)| (delivery, verdict)));
+        session.details.clear();
         if leaves {
             session.heartbeat(MemberState::Leave, Awaited::Leave);
         }
@@ -326,6 +354,13 @@ fn answered(
             ) =>
         {
             return Err(error);
+        }
+        (Awaited::Detailed(nack), Err(error)) if error.code() == Some(ErrorCode::LEVEL_TOO_LOW) => {
+            session.send(Request::Nack(nack), Awaited::Verdicts(1));
+        }
+        (Awaited::Detailed(_), answer) => {
+            session.owed -= 1;
+            state.unconfirmed += u64::from(answer.is_err());
         }
         (Awaited::Verdicts(count), answer) => {
             session.owed -= count;

@@ -136,6 +136,7 @@ impl Sender {
                 (Response::Ok(Reply::Published(published)), Some(sent)) => Ok(Receipt {
                     partition: sent.partitions[sent.answers.len()],
                     sequence: published.sequence,
+                    scheduled: published.options.scheduled,
                     deduplicated: published.options.deduplicated,
                     follower_lag: published.options.follower_lag,
                 }),

@@ -9,7 +9,7 @@ use super::grammar::{self, Command, End};
 use super::listing::{View, list};
 use super::query::outline;
 use super::step::{Outcome, Step, ask};
-use super::{explain, peek, replay, replies};
+use super::{explain, peek, replay, replies, scheduled};
 use crate::auth::{Grant, Token};
 use crate::config::Addresses;
 use crate::observe::{NodeFacts, stats};
@@ -28,8 +28,8 @@ pub fn begin(json: &[u8], node: &NodeFacts, addresses: &Addresses, token: Arc<To
         _ => {}
     }
     if let Some((grant, topic)) = command.grant() {
-        let reads_as_admin = grant == Grant::Consume && token.allows(Grant::Admin, topic);
-        if !reads_as_admin {
+        // Whoever may purge a topic may also read it, and cancel its messages.
+        if !token.allows(Grant::Admin, topic) {
             token.check(grant, topic)?;
         }
     }
@@ -41,7 +41,7 @@ fn dispatch(command: Command, node: NodeFacts, addresses: Addresses, token: Arc<
     use AdminRequest as R;
     let configure = |topic, group, change| {
         let request = R::ConfigureGroup(topic, group, change);
-        ask!(request, A::Rules(rules) => replies::reply(&rules))
+        ask!(request, A::Rules(rules) => replies::reply(&stats::rules(&rules)))
     };
     let pause = |paused| RulesChange { paused: Some(paused), ..RulesChange::default() };
     match command {
@@ -111,6 +111,13 @@ fn dispatch(command: Command, node: NodeFacts, addresses: Addresses, token: Arc<
         }
         Command::DlqRedrive(redrive) => {
             outline(redrive.topic.clone(), |outline| replay::redrive(redrive, &outline))
+        }
+        Command::ScheduledList(list) => {
+            outline(list.topic.clone(), |outline| scheduled::list(list, &outline))
+        }
+        Command::ScheduledCancel { topic, key, key_base64 } => {
+            let key = grammar::key(key.as_deref(), key_base64.as_deref())?;
+            outline(topic, |outline| scheduled::cancel(key, &outline))
         }
         Command::ExplainGroup { topic, group } => list(Some(topic), group, token, explain::groups),
         Command::ExplainMessage { topic, partition, sequence } => {

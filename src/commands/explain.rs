@@ -20,6 +20,9 @@ pub fn message(outline: Outline, partition: u16, sequence: u64) -> Outcome {
             let (.., name) = outline.groups.iter().find(|(known, ..)| known == id)?;
             let mut row = stage(standing.stage);
             (row["group"], row["attempts"]) = (json!(name), json!(standing.attempts));
+            if let Some(detail) = &standing.detail {
+                row["failure"] = json!(String::from_utf8_lossy(detail));
+            }
             Some(row)
         };
         let groups: Vec<_> = standings.iter().flatten().filter_map(row).collect();

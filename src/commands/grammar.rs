@@ -1,6 +1,8 @@
 //! The commands' fields, and the grant that each takes. The names must not change.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use mortarmq::protocol::{ErrorCode, NameError, validate_group, validate_lookup, validate_topic};
+use mortarmq_shards::mail::Rank;
 use mortarmq_shards::model::{LimitsChange, RulesChange, WhenFull};
 use serde::{Deserialize, Deserializer};
 
@@ -55,6 +57,10 @@ pub enum Command {
     DlqList(Peek),
     #[serde(rename = "dlq redrive")]
     DlqRedrive(Redrive),
+    #[serde(rename = "scheduled list")]
+    ScheduledList(Scheduled),
+    #[serde(rename = "scheduled cancel")]
+    ScheduledCancel { topic: String, key: Option<String>, key_base64: Option<String> },
     #[serde(rename = "leader get")]
     LeaderGet {},
     #[serde(rename = "leader transfer")]
@@ -106,6 +112,8 @@ pub struct ConfigureTopic {
     #[serde(default, deserialize_with = "setting")]
     max_bytes: Setting<u64>,
     when_full: Option<Full>,
+    #[serde(default, deserialize_with = "setting")]
+    dedup_window_ms: Setting<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -129,6 +137,7 @@ impl ConfigureTopic {
         };
         Ok(LimitsChange {
             when_full,
+            dedup_window_ms: bounded("dedup_window_ms", self.dedup_window_ms, 1, DURATION_MAX_MS)?,
             retention_ms: bounded("retention_ms", self.retention_ms, 0, DURATION_MAX_MS)?,
             max_age_ms: bounded("max_age_ms", self.max_age_ms, 1, DURATION_MAX_MS)?,
             max_bytes: bounded("max_bytes", self.max_bytes, 1, 1 << 62)?,
@@ -147,7 +156,10 @@ pub struct ConfigureGroup {
     max_attempts: Setting<u64>,
     #[serde(default, deserialize_with = "setting")]
     backoff_ms: Setting<u64>,
+    #[serde(default, deserialize_with = "setting")]
+    max_backoff_ms: Setting<u64>,
     ordered: Option<bool>,
+    shared: Option<bool>,
 }
 
 impl ConfigureGroup {
@@ -159,6 +171,8 @@ impl ConfigureGroup {
             backoff_ms: bounded("backoff_ms", self.backoff_ms, 0, DURATION_MAX_MS)?,
             ordered: self.ordered,
             paused: None,
+            shared: self.shared,
+            max_backoff_ms: bounded("max_backoff_ms", self.max_backoff_ms, 0, DURATION_MAX_MS)?,
         })
     }
 }
@@ -217,6 +231,27 @@ pub struct Redrive {
     pub sequences: Vec<u64>,
 }
 
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Scheduled {
+    pub topic: String,
+    pub key: Option<String>,
+    pub key_base64: Option<String>,
+    /// The `next` of the page before.
+    pub after: Option<Rank>,
+    pub limit: Option<usize>,
+}
+
+/// A key that is given as text, or in base64.
+pub fn key(text: Option<&str>, base64: Option<&str>) -> Result<Option<Vec<u8>>, Rejected> {
+    let Some(encoded) = base64 else { return Ok(text.map(Vec::from)) };
+    let message = "key_base64 is not base64; encode it with padding";
+    BASE64_STANDARD
+        .decode(encoded)
+        .map(Some)
+        .map_err(|_| Rejected::invalid(ErrorCode::INVALID_REQUEST, message))
+}
+
 type Validate = fn(&[u8]) -> Result<&str, NameError>;
 
 impl Command {
@@ -231,7 +266,9 @@ impl Command {
             }
             Self::Peek(_)
             | Self::DlqList(_)
+            | Self::ScheduledList(_)
             | Self::GroupsSeek(SeekGroup { dry_run: true, .. }) => Grant::Consume,
+            Self::ScheduledCancel { .. } => Grant::Publish,
             Self::TopicsDescribe { .. }
             | Self::GroupsList { .. }
             | Self::GroupsDescribe { .. }
@@ -249,11 +286,13 @@ impl Command {
         match self {
             Self::TopicsCreate { topic, .. }
             | Self::TopicsDelete { topic }
+            | Self::ScheduledCancel { topic, .. }
             | Self::DlqList(Peek { topic, .. })
             | Self::DlqRedrive(Redrive { topic, .. }) => (Some((topic, declared)), None),
             Self::TopicsPurge { topic }
             | Self::TopicsSalvage { topic }
             | Self::TopicsDescribe { topic }
+            | Self::ScheduledList(Scheduled { topic, .. })
             | Self::TopicsConfigure(ConfigureTopic { topic, .. })
             | Self::Peek(Peek { topic, .. })
             | Self::ExplainMessage { topic, .. } => (Some((topic, any)), None),

@@ -14,6 +14,7 @@ mod query;
 mod rejected;
 mod replay;
 mod replies;
+mod scheduled;
 mod step;
 #[cfg(test)]
 mod tests;

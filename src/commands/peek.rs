@@ -1,15 +1,13 @@
 //! `peek` and `dlq list`: one page of a partition's stored messages, filtered.
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use mortarmq::protocol::{ErrorCode, Headers};
+use mortarmq::protocol::Headers;
 use mortarmq_shards::mail::{Outline, Page, Query, QueryAnswer};
 use mortarmq_shards::stored::message::{Message, Messages};
 use serde_json::{Value, json};
 
-use super::grammar::{Peek, Point};
+use super::grammar::{self, Peek, Point};
 use super::message_json::Rendered;
 use super::query::query;
-use super::rejected::Rejected;
 use super::replies;
 use super::step::{Outcome, mismatch};
 
@@ -40,19 +38,8 @@ pub fn page(peek: Peek, outline: &Outline) -> Outcome {
 }
 
 fn render(peek: &Peek, topic_id: u16, page: &Page) -> Outcome {
-    let not_base64 = |_| {
-        Rejected::invalid(
-            ErrorCode::INVALID_REQUEST,
-            "key_base64 is not base64; encode it with padding",
-        )
-    };
-    let key = peek
-        .key_base64
-        .as_ref()
-        .map(|key| BASE64_STANDARD.decode(key))
-        .transpose()
-        .map_err(not_base64)?;
-    let key = key.as_deref().or(peek.key.as_ref().map(String::as_bytes));
+    let key = grammar::key(peek.key.as_deref(), peek.key_base64.as_deref())?;
+    let key = key.as_deref();
     let limit = peek.limit.unwrap_or(LIMIT_MAX).clamp(1, LIMIT_MAX);
     let (mut messages, mut next, mut ended) =
         (Vec::new(), page.first.min(page.last + 1), page.batches.is_empty());

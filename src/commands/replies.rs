@@ -43,6 +43,7 @@ struct PartitionRow<'a> {
     lag: u64,
     topic: &'a str,
     partition: u16,
+    in_flight: u64,
 }
 
 #[derive(Serialize)]
@@ -157,13 +158,19 @@ pub async fn assignment(view: &View) -> Outcome {
         return Err(Refusal::UnknownGroup.into());
     }
     let rows = view.groups().flat_map(|group| {
-        group.partitions.iter().map(|partition| PartitionRow {
-            member: partition.owner.map(|member| member.0),
-            assignment_epoch: group.assignment_epoch,
-            ownership_epoch: partition.ownership_epoch,
-            lag: partition.lag,
-            topic: &group.topic,
-            partition: partition.number,
+        group.partitions.iter().flat_map(move |partition| {
+            // A shared partition has a row for each member that holds some of it.
+            let holders = partition.holders.iter().map(|&(member, count, _)| (Some(member), count));
+            let idle = partition.holders.is_empty().then_some((partition.owner, 0));
+            holders.chain(idle).map(move |(member, in_flight)| PartitionRow {
+                member: member.map(|member| member.0),
+                assignment_epoch: group.assignment_epoch,
+                ownership_epoch: partition.ownership_epoch,
+                lag: partition.lag,
+                topic: &group.topic,
+                partition: partition.number,
+                in_flight,
+            })
         })
     });
     table("partitions", rows).await

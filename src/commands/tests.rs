@@ -69,13 +69,13 @@ fn topics_are_listed_without_their_dead_letter_topics() {
 #[test]
 fn a_group_is_described_by_partition() {
     let command = json!({"command": "groups describe", "group": "g"});
-    let row = |member: Value, ownership_epoch, lag, partition| {
+    let row = |member: Value, ownership_epoch, lag, partition, in_flight| {
         json!({"member": member, "assignment_epoch": 4, "ownership_epoch": ownership_epoch,
-               "lag": lag, "topic": "a", "partition": partition})
+               "lag": lag, "topic": "a", "partition": partition, "in_flight": in_flight})
     };
     assert_eq!(
         json_of(listed(command.clone(), report(vec![], vec![group("a", "g", 5)]))),
-        json!({"partitions": [row(json!(9), 11, 5, 0), row(Value::Null, 0, 1, 1)]})
+        json!({"partitions": [row(json!(9), 11, 5, 0, 2), row(Value::Null, 0, 1, 1, 0)]})
     );
     assert_eq!(code_of(listed(command, report(vec![], vec![]))), 0x2005);
 }

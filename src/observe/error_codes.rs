@@ -22,6 +22,7 @@ pub fn error_code(refusal: Refusal) -> ErrorCode {
         Refusal::Busy
         | Refusal::Overtaking
         | Refusal::TooManyRefused
+        | Refusal::TooManyIds
         | Refusal::TooManyProducers => ErrorCode::BACKPRESSURE,
         Refusal::Quota(_) => ErrorCode::QUOTA_EXCEEDED,
         Refusal::LevelTooLow => ErrorCode::LEVEL_TOO_LOW,

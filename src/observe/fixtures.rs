@@ -47,6 +47,7 @@ pub fn topic(name: &str, wire_id: u16) -> TopicReport {
         deduplicated: 8,
         disk_bytes: 2500,
         unsettled_bytes: 1000,
+        scheduled: 0,
         limits: Default::default(),
         damaged: Vec::new(),
         partitions: vec![partition(0, 10, 6), partition(1, 20, 14)],
@@ -66,7 +67,7 @@ pub fn group(topic: &str, name: &str, lag: u64) -> GroupReport {
         owner: Some(member.id),
         ownership_epoch: 11,
         in_flight: 2,
-        in_flight_bytes: 200,
+        holders: vec![(member.id, 2, 200)],
         oldest_unsettled_ms: Some(40),
         ..ProgressReport::default()
     };

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use mortarmq_shards::model::TopicLimits;
 use mortarmq_shards::model::report::{
     GroupReport, Holding, MemberReport, PartitionReport, ProgressReport, Report, ShardReport,
     TopicReport,
 };
+use mortarmq_shards::model::{GroupRules, TopicLimits};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -77,6 +77,7 @@ pub fn topic_totals(topic: &TopicReport) -> Value {
         "deduplicated": topic.deduplicated,
         "disk_bytes": topic.disk_bytes,
         "unsettled_bytes": topic.unsettled_bytes,
+        "scheduled": topic.scheduled,
         "full": topic.is_full(),
         "limits": limits(&topic.limits),
         "damaged": damaged.collect::<Vec<_>>(),
@@ -95,6 +96,19 @@ pub fn limits(limits: &TopicLimits) -> Value {
         "max_age_ms": limits.max_age_ms,
         "max_bytes": limits.max_bytes,
         "when_full": limits.when_full.name(),
+        "dedup_window_ms": limits.dedup_ms(),
+    })
+}
+
+pub fn rules(rules: &GroupRules) -> Value {
+    json!({
+        "lease_ms": rules.lease_ms,
+        "max_attempts": rules.max_attempts,
+        "backoff_ms": rules.backoff_ms,
+        "ordered": rules.ordered,
+        "paused": rules.paused,
+        "shared": rules.shared,
+        "max_backoff_ms": rules.max_backoff_ms,
     })
 }
 
@@ -112,7 +126,7 @@ pub fn group(group: &GroupReport) -> Value {
         "retries": group.retries(),
         "capped": group.partitions.iter().any(|partition| partition.capped),
         "oldest_unsettled_ms": group.oldest_unsettled_ms(),
-        "rules": group.rules,
+        "rules": rules(&group.rules),
         "members": group.holdings().map(member).collect::<Vec<_>>(),
     })
 }
@@ -153,6 +167,7 @@ pub fn shard(shard: &ShardReport) -> Value {
         "dedup": {
             "windows": shard.dedup.windows,
             "bytes": shard.dedup.bytes,
+            "ids": shard.dedup.ids,
             "disk_searches": shard.dedup.disk_searches,
         },
     })

@@ -17,6 +17,10 @@ pub const MAX_VALUE_BYTES: usize = MAX_FRAME_BYTES - 1024;
 pub const MAX_KEY_BYTES: usize = 255;
 /// The cap on the header block of a PUB.
 pub const MAX_HEADERS_BYTES: usize = 32 * 1024;
+/// The cap on a dedup id.
+pub const MAX_DEDUP_ID_BYTES: usize = 128;
+/// The cap on the detail of a NACK.
+pub const MAX_DETAIL_BYTES: usize = 1024;
 /// The cap on a topic or group name.
 pub const MAX_NAME_BYTES: usize = 255;
 /// Added to a topic's name, it names that topic's dead-letter topic.

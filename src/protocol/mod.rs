@@ -49,9 +49,9 @@ pub use code::{ErrorCode, Fault};
 pub use frame::Frame;
 pub use headers::{HeaderError, HeaderIter, Headers, HeadersBuf};
 pub use limits::{
-    ANY_PARTITION, DEDUP_SPAN, DURABILITY_QUORUM, MAX_FRAME_BYTES, MAX_FRAME_BYTES_BEFORE_CONNECT,
-    MAX_HEADERS_BYTES, MAX_KEY_BYTES, MAX_NAME_BYTES, MAX_PARTITIONS, MAX_TOKEN_BYTES,
-    MAX_VALUE_BYTES, VERSION,
+    ANY_PARTITION, DEDUP_SPAN, DURABILITY_QUORUM, MAX_DEDUP_ID_BYTES, MAX_DETAIL_BYTES,
+    MAX_FRAME_BYTES, MAX_FRAME_BYTES_BEFORE_CONNECT, MAX_HEADERS_BYTES, MAX_KEY_BYTES,
+    MAX_NAME_BYTES, MAX_PARTITIONS, MAX_TOKEN_BYTES, MAX_VALUE_BYTES, VERSION,
 };
 pub use message::Msg;
 pub use name::{NameError, validate_group, validate_lookup, validate_topic};

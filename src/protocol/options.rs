@@ -54,6 +54,11 @@ options! {
     PublishOptions<'a> {
         /// The message's headers. An empty block travels as no tail.
         headers: Headers<'a> = Headers::EMPTY,
+        /// The message joins its partition only after this long. 0 is a plain publish.
+        delay_ms: u64 = 0,
+        /// A partition stores one message with this id within its topic's dedup window. It has at
+        /// most 128 bytes, and an empty one travels as no tail.
+        dedup_id: &'a [u8] = &[],
     }
 
     /// The flags of PUB's result.
@@ -62,12 +67,16 @@ options! {
         deduplicated: bool = false,
         /// A majority has the message, but some follower is away or behind.
         follower_lag: bool = false,
+        /// The message is scheduled, and has no sequence yet.
+        scheduled: bool = false,
     }
 
     /// The flags of SUB.
     SubscribeOptions {
         /// Push messages as credit allows, with no PULL.
         stream: bool = false,
+        /// If this creates the group, any member takes the next message of any partition.
+        shared: bool = false,
     }
 
     /// The flags and tails of ACK.

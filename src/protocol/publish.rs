@@ -3,7 +3,7 @@
 use super::code::Fault;
 use super::field::{Layout, Reader, len16, len32, pack, put_fixed, put_str16, require, unpack};
 use super::headers::Headers;
-use super::limits::{MAX_HEADERS_BYTES, MAX_KEY_BYTES, MAX_VALUE_BYTES};
+use super::limits::{MAX_DEDUP_ID_BYTES, MAX_HEADERS_BYTES, MAX_KEY_BYTES, MAX_VALUE_BYTES};
 use super::op::Op;
 use super::options::{PublishOptions, PublishedOptions};
 
@@ -41,10 +41,13 @@ impl<'a> Publish<'a> {
     pub(super) fn read(r: &mut Reader<'a>) -> Layout<Self> {
         let (topic_id, partition) = (r.u16()?, r.u16()?);
         let (producer_id, producer_seq) = (r.u64()?, r.u64()?);
-        let [has_headers] = r.flags()?;
+        let [has_headers, has_delay, has_id] = r.flags()?;
         let (key, value) = (r.str16()?, r.bytes32()?);
         let headers = if has_headers { Headers::read(r)? } else { Headers::EMPTY };
-        let options = PublishOptions { headers };
+        let delay_ms = if has_delay { r.u64()? } else { 0 };
+        let dedup_id = if has_id { r.str16()? } else { &[] };
+        require(!has_id || !dedup_id.is_empty(), "the dedup id is empty; give 1 to 128 bytes")?;
+        let options = PublishOptions { headers, delay_ms, dedup_id };
         let publish = Self { topic_id, partition, producer_id, producer_seq, key, value, options };
         publish.check_caps()?;
         Ok(publish)
@@ -55,6 +58,10 @@ impl<'a> Publish<'a> {
         let headers_bytes = self.options.headers.as_bytes().len();
         require(self.key.len() <= MAX_KEY_BYTES, "the key is over 255 bytes; shorten or hash it")?;
         require(
+            self.options.dedup_id.len() <= MAX_DEDUP_ID_BYTES,
+            "the dedup id is over 128 bytes; shorten or hash it",
+        )?;
+        require(
             headers_bytes <= MAX_HEADERS_BYTES,
             "the headers are over 32 KiB; move some to the value",
         )?;
@@ -64,27 +71,41 @@ impl<'a> Publish<'a> {
         )
     }
 
+    /// What chooses its partition: its key, or else its dedup id.
+    #[inline]
+    pub fn routing_key(&self) -> &'a [u8] {
+        if self.key.is_empty() { self.options.dedup_id } else { self.key }
+    }
+
     /// The size of the whole frame, length prefix included.
     #[inline]
     pub fn wire_bytes(&self) -> usize {
-        let headers = self.options.headers.as_bytes();
-        let tails = if headers.is_empty() { 0 } else { 2 + headers.len() };
+        let PublishOptions { headers, delay_ms, dedup_id } = self.options;
+        let sized = |tail: &[u8]| if tail.is_empty() { 0 } else { 2 + tail.len() };
+        let tails = sized(headers.as_bytes()) + 8 * usize::from(delay_ms > 0) + sized(dedup_id);
         33 + self.key.len() + self.value.len() + tails
     }
 
     /// Appends the whole frame.
     #[inline]
     pub fn encode(&self, out: &mut Vec<u8>) {
+        let PublishOptions { headers, delay_ms, dedup_id } = self.options;
         put_fixed!(out, 29;
             len32(self.wire_bytes() - 4), Op::Publish as u8,
             self.topic_id, self.partition, self.producer_id, self.producer_seq,
-            pack([!self.options.headers.is_empty()]), len16(self.key.len()),
+            pack([!headers.is_empty(), delay_ms > 0, !dedup_id.is_empty()]), len16(self.key.len()),
         );
         out.extend_from_slice(self.key);
         put_fixed!(out, 4; len32(self.value.len()));
         out.extend_from_slice(self.value);
-        if !self.options.headers.is_empty() {
-            put_str16(out, self.options.headers.as_bytes());
+        if !headers.is_empty() {
+            put_str16(out, headers.as_bytes());
+        }
+        if delay_ms > 0 {
+            put_fixed!(out, 8; delay_ms);
+        }
+        if !dedup_id.is_empty() {
+            put_str16(out, dedup_id);
         }
     }
 }
@@ -109,8 +130,8 @@ impl Published {
     pub(super) fn read(r: &mut Reader<'_>) -> Layout<Self> {
         let (sequence, durability) = (r.u64()?, r.u8()?);
         let (leader_epoch, commit_seq) = (r.u64()?, r.u64()?);
-        let [deduplicated, follower_lag] = unpack(r.u8()?.into());
-        let options = PublishedOptions { deduplicated, follower_lag };
+        let [deduplicated, follower_lag, scheduled] = unpack(r.u8()?.into());
+        let options = PublishedOptions { deduplicated, follower_lag, scheduled };
         Ok(Self { sequence, durability, leader_epoch, commit_seq, options })
     }
 
@@ -120,7 +141,7 @@ impl Published {
         put_fixed!(out, 36;
             32u32, Op::Ok as u8, Op::Publish as u8, 26u32,
             self.sequence, self.durability, self.leader_epoch, self.commit_seq,
-            pack([self.options.deduplicated, self.options.follower_lag]) as u8,
+            pack([self.options.deduplicated, self.options.follower_lag, self.options.scheduled]) as u8,
         );
     }
 }

@@ -26,6 +26,8 @@ pub enum Request<'a> {
     Ack(Ack),
     /// NACK.
     Nack(Nack),
+    /// NACK, with a text of at most 1 KiB that says why the message failed.
+    NackWithDetail(Nack, &'a [u8]),
     /// PING.
     Ping,
     /// PULL.
@@ -63,7 +65,9 @@ impl<'a> Request<'a> {
             Op::Connect => Connect::read(r).map(Self::Connect),
             Op::Declare => Declare::read(r).map(Self::Declare),
             Op::Subscribe => Subscribe::read(r).map(Self::Subscribe),
-            Op::Nack => Nack::read(r).map(Self::Nack),
+            Op::Nack => Nack::read(r).map(|(nack, detail)| {
+                detail.map_or(Self::Nack(nack), |text| Self::NackWithDetail(nack, text))
+            }),
             Op::Ping => Ok(Self::Ping),
             Op::Pull => Pull::read(r).map(Self::Pull),
             Op::Heartbeat => Heartbeat::read(r).map(Self::Heartbeat),
@@ -84,7 +88,7 @@ impl<'a> Request<'a> {
             Self::Publish(_) => Op::Publish,
             Self::Subscribe(_) => Op::Subscribe,
             Self::Ack(_) => Op::Ack,
-            Self::Nack(_) => Op::Nack,
+            Self::Nack(_) | Self::NackWithDetail(..) => Op::Nack,
             Self::Ping => Op::Ping,
             Self::Pull(_) => Op::Pull,
             Self::Heartbeat(_) => Op::Heartbeat,
@@ -104,7 +108,10 @@ impl<'a> Request<'a> {
             Self::Connect(connect) => put_frame(out, op, |out| connect.write(out)),
             Self::Declare(declare) => put_frame(out, op, |out| declare.write(out)),
             Self::Subscribe(subscribe) => put_frame(out, op, |out| subscribe.write(out)),
-            Self::Nack(nack) => put_frame(out, op, |out| nack.write(out)),
+            Self::Nack(nack) => put_frame(out, op, |out| nack.write(None, out)),
+            Self::NackWithDetail(nack, text) => {
+                put_frame(out, op, |out| nack.write(Some(text), out))
+            }
             Self::Ping => put_frame(out, op, |_| ()),
             Self::Pull(pull) => put_frame(out, op, |out| pull.write(out)),
             Self::Heartbeat(heartbeat) => put_frame(out, op, |out| heartbeat.write(out)),

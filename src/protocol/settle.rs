@@ -3,7 +3,8 @@
 use bytes::BufMut;
 
 use super::byte_enum::byte_enum;
-use super::field::{Layout, Reader, pack, put_fixed};
+use super::field::{Layout, Reader, pack, put_fixed, put_str16, require};
+use super::limits::MAX_DETAIL_BYTES;
 use super::op::Op;
 use super::options::{AckOptions, NackOptions};
 
@@ -105,21 +106,27 @@ pub struct Nack {
 }
 
 impl Nack {
-    pub(super) fn read(r: &mut Reader<'_>) -> Layout<Self> {
+    pub(super) fn read<'a>(r: &mut Reader<'a>) -> Layout<(Self, Option<&'a [u8]>)> {
         let delivery = DeliveryRef::read(r)?;
         let reason = NackReason::from_u8(r.u8()?)
             .ok_or("the reason is unknown; send 0 (retry), 1 (terminal) or 2 (poison)")?;
-        let [has_delay, release] = r.flags()?;
+        let [has_delay, release, has_detail] = r.flags()?;
         let delay_ms = if has_delay { Some(r.u32()?) } else { None };
-        Ok(Self { delivery, reason, options: NackOptions { delay_ms, release } })
+        let detail = has_detail.then(|| r.str16()).transpose()?;
+        require(
+            detail.is_none_or(|text| text.len() <= MAX_DETAIL_BYTES),
+            "the detail is over 1 KiB; cut it",
+        )?;
+        Ok((Self { delivery, reason, options: NackOptions { delay_ms, release } }, detail))
     }
 
-    pub(super) fn write(&self, out: &mut Vec<u8>) {
+    pub(super) fn write(&self, detail: Option<&[u8]>, out: &mut Vec<u8>) {
         let NackOptions { delay_ms, release } = self.options;
         self.delivery.write(out);
-        put_fixed!(out, 3; self.reason as u8, pack([delay_ms.is_some(), release]));
+        put_fixed!(out, 3; self.reason as u8, pack([delay_ms.is_some(), release, detail.is_some()]));
         if let Some(delay_ms) = delay_ms {
             out.put_u32(delay_ms);
         }
+        detail.into_iter().for_each(|text| put_str16(out, text));
     }
 }

@@ -40,8 +40,8 @@ impl<'a> Subscribe<'a> {
         let start = Start::from_u8(r.u8()?)
             .ok_or("the start is unknown; send 0 (earliest) or 1 (latest)")?;
         let (credit_count, credit_bytes) = (r.u16()?, r.u32()?);
-        let [stream] = r.flags()?;
-        let options = SubscribeOptions { stream };
+        let [stream, shared] = r.flags()?;
+        let options = SubscribeOptions { stream, shared };
         Ok(Self { group, topic_id, start, credit_count, credit_bytes, options })
     }
 
@@ -49,7 +49,7 @@ impl<'a> Subscribe<'a> {
         put_str16(out, self.group);
         put_fixed!(out, 13;
             self.topic_id, ANY_PARTITION, self.start as u8,
-            self.credit_count, self.credit_bytes, pack([self.options.stream]),
+            self.credit_count, self.credit_bytes, pack([self.options.stream, self.options.shared]),
         );
     }
 }

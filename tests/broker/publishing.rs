@@ -96,8 +96,11 @@ fn a_silent_producer_is_forgotten_only_after_its_retention() {
 }
 
 #[test]
-fn segments_are_opened_for_direct_synchronous_writes() {
+fn segments_are_written_directly_and_small_writes_sync_themselves() {
     let node = Node::start(&[]);
+    let mut wire = node.wire();
+    let topic = wire.declare("t", 1);
+    (0..20).for_each(|_| wire.fill(topic, 1, b"v"));
     let descriptors = std::fs::read_dir(format!("/proc/{}/fd", node.pid())).unwrap().flatten();
     let segments = descriptors.filter(|entry| {
         std::fs::read_link(entry.path()).is_ok_and(|path| path.extension() == Some("seg".as_ref()))
@@ -109,6 +112,6 @@ fn segments_are_opened_for_direct_synchronous_writes() {
             i32::from_str_radix(info.split("flags:").nth(1)?.split_whitespace().next()?, 8).ok()
         })
         .collect();
-    let wanted = nix::libc::O_DIRECT | nix::libc::O_DSYNC;
-    assert!(flags.len() >= 2 && flags.iter().all(|flags| flags & wanted == wanted), "{flags:?}");
+    assert!(flags.iter().all(|flags| flags & nix::libc::O_DIRECT != 0), "{flags:?}");
+    assert!(flags.iter().any(|flags| flags & nix::libc::O_DSYNC != 0), "{flags:?}");
 }

@@ -47,9 +47,10 @@ fn follow(page: &str) {
 }
 
 #[test]
-fn the_tutorial_and_the_readme_show_what_happens() {
+fn the_manual_shows_what_happens() {
     follow(include_str!("../../docs/tutorial.md"));
     follow(include_str!("../../README.md"));
+    follow(include_str!("../../docs/jobs.md"));
 }
 
 #[test]

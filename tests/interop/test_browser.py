@@ -94,3 +94,17 @@ class Browser(Case):
         (ROOT / "target").mkdir(exist_ok=True)
         screenshot = base64.b64decode(call("Page.captureScreenshot")["data"])
         (ROOT / "target/browser.png").write_bytes(screenshot)
+
+    def test_the_client_runs_a_job_queue_on_node(self):
+        client, ws, admin = self.ports(3)
+        self.serve(
+            listen_client=f"127.0.0.1:{client}", listen_admin=f"127.0.0.1:{admin}",
+            listen_ws=f"127.0.0.1:{ws}", ws_origins="['https://app.example']",
+        )
+        until("it serves", lambda: get(admin, "/healthz"))
+        # Node 20 needs the flag, and 22 ignores it.
+        node = ["node", "--experimental-websocket", ROOT / "tests/interop/jobs.mjs"]
+        subprocess.run([*node, f"ws://127.0.0.1:{ws}"], check=True, timeout=30)
+        letters = self.cli(client, "dlq", "list", "jobs", "--json").splitlines()
+        self.assertEqual([json.loads(letter)["detail"] for letter in letters], ["no such user"])
+        self.assertIn('produced_total{topic="jobs"} 1', get(admin, "/metrics"))

@@ -58,6 +58,15 @@ impl Redis {
         crowd::run(clients, &[self.server.pid()], seconds)
     }
 
+    /// Workers that each take one job of the stream, and acknowledge it as they ask for the next.
+    pub fn work(&self, workers: usize, seconds: f64) -> Result<Measurement> {
+        let mut socket = host::connect_when_up(self.port)?;
+        socket.write_all(b"XGROUP CREATE perf workers 0\r\n")?;
+        reply(&mut BufReader::new(socket), 0, &mut Vec::new())?;
+        let client = |number| Ok((host::connect_when_up(self.port)?, Worker { number, job: None }));
+        crowd::run((0..workers).map(client).collect::<Result<_>>()?, &[self.server.pid()], seconds)
+    }
+
     /// Publishes at a fixed rate while a group reads and acknowledges, and times each message from
     /// when it was due until it is read.
     pub fn deliver(&self, rate: u64, seconds: f64) -> Result<Measurement> {
@@ -145,6 +154,31 @@ impl Client for Adder {
     fn is_answered(&mut self, input: &[u8]) -> Result<bool> {
         ensure!(input[0] == b'$', "redis said {:?}", String::from_utf8_lossy(input));
         Ok(input.iter().filter(|byte| **byte == b'\n').count() == 2)
+    }
+}
+
+struct Worker {
+    number: usize,
+    job: Option<String>,
+}
+
+impl Client for Worker {
+    fn ask(&mut self, output: &mut Vec<u8>) {
+        let ack =
+            self.job.as_ref().map_or("PING".to_owned(), |id| format!("XACK perf workers {id}"));
+        _ = write!(
+            output,
+            "{ack}\r\nXREADGROUP GROUP workers w{} COUNT 1 STREAMS perf >\r\n",
+            self.number
+        );
+    }
+
+    fn is_answered(&mut self, input: &[u8]) -> Result<bool> {
+        // The first answer has one line, and the second has 13, with the id on its eighth.
+        let lines: Vec<_> = str::from_utf8(input)?.split_terminator("\r\n").collect();
+        ensure!(lines.get(1).is_none_or(|line| *line == "*1"), "redis has no more jobs");
+        self.job = lines.get(8).map(|id| (*id).to_owned());
+        Ok(lines.len() == 14 && input.ends_with(b"\n"))
     }
 }
 

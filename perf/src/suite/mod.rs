@@ -111,7 +111,7 @@ impl Suite {
             // What an older build cannot do is left out of its column.
             if self.baseline.is_some()
                 && !name.ends_with("peers")
-                && *name != "spaced"
+                && !["spaced", "jobs"].contains(name)
                 && let Err(error) = step(&baseline, &mut before)
             {
                 bar.suspend(|| eprintln!("the baseline failed step {name}: {error:#}"));

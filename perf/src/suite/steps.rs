@@ -11,12 +11,12 @@ use crate::peers::fio::Fio;
 use crate::peers::nats;
 use crate::peers::redis::Redis;
 use crate::publish::{self, Load};
-use crate::{crowd, host};
+use crate::{crowd, host, jobs};
 
 type Step = fn(&Suite, &mut Figures) -> Result<()>;
 
 /// Those whose names end in `peers` do not involve the broker.
-pub const STEPS: [(&str, Step); 19] = [
+pub const STEPS: [(&str, Step); 21] = [
     ("peers", Suite::peers),
     ("small", Suite::small),
     ("keys", Suite::keys),
@@ -30,6 +30,8 @@ pub const STEPS: [(&str, Step); 19] = [
     ("churn", Suite::churn),
     ("trickle", Suite::trickle),
     ("spaced", Suite::spaced),
+    ("jobs-peers", Suite::jobs_peers),
+    ("jobs", Suite::jobs),
     ("client", Suite::client),
     ("cluster", Suite::cluster),
     ("cores", Suite::cores),
@@ -151,6 +153,29 @@ impl Suite {
         let load = Load { rate: Some(1000), end_to_end: true, ..self.load(100) };
         let broker = Broker::start(&self.rig, &["commit_interval_ms=10"])?;
         figures.add_run("trickle_spaced", &publish::run(&broker.target, &load)?);
+        Ok(())
+    }
+
+    fn jobs_peers(&self, figures: &mut Figures) -> Result<()> {
+        let redis = Redis::start(&self.rig)?;
+        redis.publish((self.seconds * 200_000.0) as u64)?;
+        figures.add_run("redis.workers", &redis.work(1000, self.seconds)?);
+        Ok(())
+    }
+
+    fn jobs(&self, figures: &mut Figures) -> Result<()> {
+        let broker = self.publish("jobs_publish", &self.load(100), figures)?;
+        figures.add_run("workers", &jobs::work(&broker.target, 1000, self.seconds)?);
+        figures.add_run("drain_exclusive", &drain::run(&broker.target, &Drain::new(16_384))?);
+        figures.add_run("drain_shared", &jobs::drain_shared(&broker.target, 8)?);
+        drop(broker);
+        let (seconds, ideal) = jobs::mixed_jobs(&self.rig)?;
+        figures.add("mixed.seconds", seconds);
+        figures.add("mixed.ideal", ideal);
+        let (rate, during, before) = jobs::burst(&self.rig)?;
+        figures.add("burst.rate", rate);
+        figures.add_run("beside_burst", &during);
+        figures.add_run("before_burst", &before);
         Ok(())
     }
 

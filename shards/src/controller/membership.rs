@@ -63,7 +63,7 @@ impl Memberships {
         membership.members.push((Subscriber { member, connection }, report));
         assert!(self.members.insert(member, (group, connection)).is_none(), "ids are not reused");
         self.connections.entry(connection).or_default().push(member);
-        let shards = membership.rebalance(group, ticket, out);
+        let shards = membership.rebalance(group, member, ticket, out);
         let (membership_epoch, assignment_epoch) = membership.epochs;
         let group_wire_id = ((group.0 - 1) % u64::from(u16::MAX)) as u16 + 1;
         Ok((
@@ -74,7 +74,7 @@ impl Memberships {
 
     pub fn leave(&mut self, member: MemberId, out: &mut Outgoing) {
         if let Some((group, membership)) = self.remove(member) {
-            membership.rebalance(group, 0, out);
+            membership.rebalance(group, member, 0, out);
         }
     }
 
@@ -127,33 +127,46 @@ impl Memberships {
     /// Who owns each of a shard's partitions, in every group that has members.
     pub fn assignments(&self, shard: ShardId) -> impl Iterator<Item = Assignment> {
         let active = self.groups.iter().filter(|(_, membership)| !membership.members.is_empty());
-        active.map(move |(&group, Membership { route, owners, epochs, .. })| {
+        active.map(move |(&group, Membership { route, members, owners, epochs })| {
             let subscriber = |number| (route.topic.partition(number), owners[usize::from(number)]);
             Assignment {
                 ticket: 0,
                 group,
                 epochs: *epochs,
                 subscribers: route.numbers_on(shard).map(subscriber).collect(),
+                joined: members.iter().map(|(subscriber, _)| *subscriber).collect(),
+                left: None,
             }
         })
     }
 }
 
 impl Membership {
-    /// Divides the partitions afresh after a join or a leave. Returns how many shards it told.
-    fn rebalance(&mut self, group: GroupId, ticket: u64, out: &mut Outgoing) -> usize {
+    /// Divides the partitions afresh after `member` has joined or left. Returns how many shards it told.
+    fn rebalance(
+        &mut self,
+        group: GroupId,
+        member: MemberId,
+        ticket: u64,
+        out: &mut Outgoing,
+    ) -> usize {
         let subscribers: Vec<_> = self.members.iter().map(|(subscriber, _)| *subscriber).collect();
         let moved = balance(&mut self.owners, &subscribers);
         self.epochs.0 = self.epochs.0.wrapping_add(1);
         self.epochs.1 = self.epochs.1.wrapping_add((!moved.is_empty()).into());
-        let mut by_shard: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        let joined = subscribers.last().filter(|last| last.member == member).copied();
+        // Every shard hears of it, since in a shared group a member is served without owning anything.
+        let shards = self.route.distinct_shards().into_iter();
+        let mut by_shard: BTreeMap<_, _> = shards.map(|shard| (shard, Vec::new())).collect();
         for number in moved {
             let owned = (self.route.topic.partition(number as u16), self.owners[number]);
             by_shard.entry(self.route.shards[number]).or_default().push(owned);
         }
         let shards = by_shard.len();
         for (shard, subscribers) in by_shard {
-            let assignment = Assignment { ticket, group, epochs: self.epochs, subscribers };
+            let (joined, left) = (Vec::from_iter(joined), joined.is_none().then_some(member));
+            let assignment =
+                Assignment { ticket, group, epochs: self.epochs, subscribers, joined, left };
             out.tell_shard(shard, ShardMail::Assign(assignment));
         }
         shards

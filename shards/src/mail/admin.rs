@@ -47,6 +47,8 @@ pub enum AdminRequest {
         address: String,
         /// The member's window, for reports.
         window: Window,
+        /// Whether the group is shared, if it is new.
+        shared: bool,
     },
     /// Create a topic's group unless it exists. Answered with [`AdminAnswer::Group`].
     CreateGroup(String, String, Start),

@@ -104,6 +104,10 @@ pub struct Assignment {
     pub epochs: (u32, u32),
     /// Partitions, each with its new owner.
     pub subscribers: Vec<(PartitionId, Option<Subscriber>)>,
+    /// Members that the shard may not know yet. In a shared group they need own nothing.
+    pub joined: Vec<Subscriber>,
+    /// A member that has left.
+    pub left: Option<MemberId>,
 }
 
 /// From a shard to the controller.
@@ -215,6 +219,8 @@ pub struct TopicFigures {
     pub deduplicated: u64,
     pub disk_bytes: u64,
     pub unsettled_bytes: u64,
+    /// The messages that are not due yet.
+    pub scheduled: u64,
     pub damaged: Vec<(u16, u64, u64)>,
     pub partitions: Vec<PartitionReport>,
     /// In the order of the groups.

@@ -13,8 +13,8 @@ mod requests;
 pub use admin::{AdminAnswer, AdminRequest, ClusterStatus, Joined, MemberStatus, Outline};
 pub use delivery::{Loan, Next, Notice, NoticeKind, Run};
 pub use fence::Fence;
-pub use query::{Page, Query, QueryAnswer, Stage, Standing};
-pub use requests::{Disposition, Op, Outcome, Publish, Requests, Verdict};
+pub use query::{Page, Query, QueryAnswer, Rank, Scheduled, Stage, Standing};
+pub use requests::{DedupId, Disposition, Extras, Op, Outcome, Publish, Requests, Verdict};
 
 use crate::model::{
     ConnectionId, Health, MemberId, PartitionId, Refusal, ShardId, TopicId, Window,
@@ -27,6 +27,8 @@ pub enum ToShard {
     Requests(Requests),
     /// Credit for one round of deliveries. Each gets one [`ToConnection::Delivered`], at once.
     Lend(Loan),
+    /// A member that was called cannot lend now, so another should be. It lends when it can.
+    Pass(MemberId),
     /// The member gives back what it holds of a revoked partition.
     Yield {
         /// The old owner.
@@ -87,6 +89,13 @@ pub enum ToConnection {
         /// The member.
         member: MemberId,
         /// The shard to lend credit to.
+        shard: ShardId,
+    },
+    /// The same in a shared group, where others wait their turn: lend at once, or pass.
+    Called {
+        /// The member.
+        member: MemberId,
+        /// The sender.
         shard: ShardId,
     },
     /// Ends a loan. Credit that the runs did not use is the connection's again.

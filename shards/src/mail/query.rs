@@ -1,5 +1,6 @@
 //! An operator's questions about one partition, which the shard that owns it answers.
 
+use bytes::Bytes;
 use mortarmq_storage::record::Batch;
 
 use crate::model::{GroupId, MemberId};
@@ -19,6 +20,17 @@ pub enum Query {
     /// Copies these dead letters back, each for the group that failed it. Answered with
     /// [`QueryAnswer::Redriven`] once that is durable.
     Redrive(Vec<u64>),
+    /// The topic's next scheduled messages on this shard, whatever their partition.
+    Scheduled {
+        /// Only those with this key.
+        key: Option<Vec<u8>>,
+        /// Only those that rank after this.
+        after: Rank,
+        /// The most to list.
+        limit: usize,
+    },
+    /// Cancel those that have this key.
+    Cancel(Vec<u8>),
 }
 
 /// An answer.
@@ -34,6 +46,10 @@ pub enum QueryAnswer {
     Effect(u64, u64),
     /// How many messages were copied, and how many had been before.
     Redriven(u64, u64),
+    /// In the order of their ranks.
+    Scheduled(Vec<Scheduled>),
+    /// How many messages were cancelled.
+    Cancelled(u64),
 }
 
 /// Stored messages.
@@ -50,12 +66,14 @@ pub struct Page {
 }
 
 /// Where a message stands with one group.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Standing {
     /// What is happening to it.
     pub stage: Stage,
     /// The attempts spent on it, while it is unsettled.
     pub attempts: u16,
+    /// Why it last failed, if its consumer said.
+    pub detail: Option<Bytes>,
 }
 
 /// What is happening to a message.
@@ -81,4 +99,23 @@ pub enum Stage {
     Dropped,
     /// The group started after it, or it was redriven for another.
     NotAddressed,
+}
+
+/// Orders a topic's scheduled messages: by the Unix time in milliseconds at which they are due, and
+/// then by where they lie.
+pub type Rank = [u64; 4];
+
+/// A message that is not due yet.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Scheduled {
+    /// Its place in a listing.
+    pub rank: Rank,
+    /// The number of the partition that it will join.
+    pub partition: u16,
+    /// Its key.
+    pub key: Vec<u8>,
+    /// The start of its value.
+    pub value: Vec<u8>,
+    /// The size of its whole value.
+    pub value_bytes: usize,
 }

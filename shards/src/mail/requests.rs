@@ -1,5 +1,7 @@
 //! The requests that a shard answers only once they are committed.
 
+use sha2::{Digest, Sha256};
+
 use crate::model::{ConnectionId, GroupId, MemberId, Origin, PartitionId, Refusal};
 
 /// What one read of a connection's socket held for one shard.
@@ -20,15 +22,53 @@ pub enum Op {
     Publish(Publish),
     /// Acknowledge, fail, release or renew a delivery.
     Disposition(Disposition),
+    /// Append a message later, or unless its id is known.
+    Job(Publish, Extras),
+    /// Fail a delivery, for a reason that takes this much of [`Requests::contents`].
+    Failure(Disposition, u16),
 }
 
 impl Op {
     /// The partition that it concerns.
     pub fn partition(&self) -> PartitionId {
         match self {
-            Self::Publish(publish) => publish.partition,
-            Self::Disposition(disposition) => disposition.partition,
+            Self::Publish(publish) | Self::Job(publish, _) => publish.partition,
+            Self::Disposition(own) | Self::Failure(own, _) => own.partition,
         }
+    }
+
+    /// The message that it publishes, if any.
+    #[inline]
+    pub fn publish(&self) -> Option<&Publish> {
+        match self {
+            Self::Publish(publish) | Self::Job(publish, _) => Some(publish),
+            Self::Disposition(_) | Self::Failure(..) => None,
+        }
+    }
+}
+
+/// What a publish can ask for at level 2.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Extras {
+    /// How long until it joins its partition, at most [`Extras::DELAY_MAX_MS`].
+    pub delay_ms: u64,
+    /// What makes it a repeat, whoever sends it.
+    pub id: Option<DedupId>,
+}
+
+impl Extras {
+    /// 400 days.
+    pub const DELAY_MAX_MS: u64 = 400 * 86_400_000;
+}
+
+/// The first 128 bits of the SHA-256 digest of a dedup id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct DedupId(pub(crate) [u8; 16]);
+
+impl DedupId {
+    /// That of the id that a client gave.
+    pub fn of(id: &[u8]) -> Self {
+        Self(*Sha256::digest(id).first_chunk().expect("a digest has 32 bytes"))
     }
 }
 
@@ -101,6 +141,11 @@ pub enum Outcome {
         /// The partition's committed ceiling.
         commit_sequence: u64,
         /// An earlier publish stored it.
+        deduplicated: bool,
+    },
+    /// The message is as durable, and gets its sequence when it is due.
+    Scheduled {
+        /// An earlier publish scheduled it.
         deduplicated: bool,
     },
     /// The verdict is as durable as a publish.

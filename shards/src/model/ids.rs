@@ -35,6 +35,7 @@ id! {
 /// The most partitions that a topic can have.
 pub const MAX_PARTITIONS: u16 = 1 << PARTITION_BITS;
 const PARTITION_BITS: u32 = 12;
+const BUCKETS: u64 = 1 << 63;
 
 impl TopicId {
     /// Whether this is a dead-letter topic.
@@ -61,6 +62,17 @@ impl TopicId {
 }
 
 impl PartitionId {
+    /// The stream of a bucket of scheduled messages, which no partition can have.
+    pub(crate) fn of_bucket(number: u64) -> Self {
+        Self(BUCKETS | number)
+    }
+
+    /// Whether it stands for a bucket of scheduled messages, and so for no topic's partition.
+    #[inline]
+    pub fn is_bucket(self) -> bool {
+        self.0 >= BUCKETS
+    }
+
     /// The topic that it belongs to.
     #[inline]
     pub fn topic(self) -> TopicId {
@@ -100,4 +112,16 @@ pub struct Origin {
     pub producer: u64,
     /// The producer's own number for the message.
     pub seq: u64,
+}
+
+impl Origin {
+    /// That of a scheduled message in its partition, if it was published idempotently. Its producer's
+    /// window has had its seq already.
+    pub(crate) const SCHEDULED: Self = Self { producer: 0, seq: 1 };
+
+    /// The origin that a consumer is told.
+    #[inline]
+    pub fn shown(self) -> Self {
+        if self.producer == 0 { Self::default() } else { self }
+    }
 }

@@ -15,6 +15,8 @@ impl Level {
     pub const QUOTAS: Self = Self(2);
     /// Dedup windows are stored packed, and can leave their older part to the disk.
     pub const SHORT_WINDOWS: Self = Self(2);
+    /// Shared groups, scheduled messages, dedup ids and the details of failures.
+    pub const JOBS: Self = Self(2);
     /// The highest that this release knows.
     pub const KNOWN: Self = Self(mortarmq_storage::FORMAT);
 }

@@ -32,6 +32,10 @@ pub enum Refusal {
     TooManyRefused,
     #[error("the shard remembers too many producers; reuse producer ids, or retry later")]
     TooManyProducers,
+    #[error(
+        "the shard remembers too many dedup ids; retry later, or shorten the topic's dedup window"
+    )]
+    TooManyIds,
     #[error("the disk is at its high watermark; consume or delete messages, or add space")]
     StorageFull,
     #[error(
@@ -70,6 +74,7 @@ impl Refusal {
                 | Self::Overtaking
                 | Self::TooManyRefused
                 | Self::TooManyProducers
+                | Self::TooManyIds
                 | Self::Quota(_)
                 | Self::StorageFull
                 | Self::TopicFull

@@ -76,6 +76,8 @@ pub struct TopicReport {
     pub disk_bytes: u64,
     /// The size of those that some group has yet to pass. Without a quota it is an estimate.
     pub unsettled_bytes: u64,
+    /// The messages that are not due yet. Their size is part of the two sizes above.
+    pub scheduled: u64,
     /// Its own limits.
     pub limits: TopicLimits,
     /// The messages that this node cannot read, as partition, first and last.
@@ -176,11 +178,15 @@ impl GroupReport {
     pub fn holdings(&self) -> impl Iterator<Item = (&MemberReport, Holding)> {
         let mut holdings: BTreeMap<MemberId, Holding> = BTreeMap::new();
         for partition in &self.partitions {
-            let Some(owner) = partition.owner else { continue };
-            let holding = holdings.entry(owner).or_default();
-            holding.partitions.push(partition.number);
-            holding.in_flight += partition.in_flight;
-            holding.in_flight_bytes += partition.in_flight_bytes;
+            let idle_owner = partition.owner.filter(|_| partition.holders.is_empty());
+            for (member, count, bytes) in
+                partition.holders.iter().copied().chain(idle_owner.map(|own| (own, 0, 0)))
+            {
+                let holding = holdings.entry(member).or_default();
+                holding.partitions.push(partition.number);
+                holding.in_flight += count;
+                holding.in_flight_bytes += bytes;
+            }
         }
         let own = move |member: &'_ MemberReport| holdings.remove(&member.id).unwrap_or_default();
         self.members.iter().zip(self.members.iter().map(own))
@@ -215,7 +221,7 @@ pub struct Holding {
 }
 
 /// A group's progress in one partition.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct ProgressReport {
     /// The partition's number in the topic.
     pub number: u16,
@@ -229,12 +235,12 @@ pub struct ProgressReport {
     pub owner: Option<MemberId>,
     /// That member's epoch as its owner, or 0.
     pub ownership_epoch: u64,
+    /// Who has deliveries in flight, with their count and the bytes of their values.
+    pub holders: Vec<(MemberId, u64, u64)>,
     /// Whether the owner is handing it over.
     pub moving: bool,
     /// Deliveries in flight.
     pub in_flight: u64,
-    /// The bytes of their values.
-    pub in_flight_bytes: u64,
     /// Messages that wait for another attempt.
     pub waiting_retries: u64,
     /// Redeliveries by this node since it started.
@@ -290,6 +296,8 @@ pub struct DedupReport {
     pub bytes: u64,
     /// How often this node has searched the disk to answer a retry.
     pub disk_searches: u64,
+    /// The dedup ids that it remembers.
+    pub ids: u64,
 }
 
 /// A follower, as its leader sees it.

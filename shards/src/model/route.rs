@@ -24,7 +24,7 @@ impl Route {
         shards.into_iter().collect()
     }
 
-    pub(crate) fn numbers_on(&self, shard: ShardId) -> impl Iterator<Item = u16> {
+    pub fn numbers_on(&self, shard: ShardId) -> impl Iterator<Item = u16> {
         (0..)
             .zip(self.shards.iter())
             .filter(move |(_, own)| **own == shard)

@@ -11,9 +11,16 @@ pub struct TopicLimits {
     pub max_bytes: Option<u64>,
     /// What happens then.
     pub when_full: WhenFull,
+    /// How long a dedup id is remembered.
+    pub dedup_window_ms: Option<u64>,
 }
 
 impl TopicLimits {
+    /// How long a dedup id is remembered, which is five minutes unless it is set.
+    pub fn dedup_ms(&self) -> u64 {
+        self.dedup_window_ms.unwrap_or(300_000)
+    }
+
     /// The size of unsettled messages at which publishes are refused, if there is one.
     pub fn quota_bytes(&self) -> Option<u64> {
         self.max_bytes.filter(|_| self.when_full == WhenFull::Refuse)
@@ -53,6 +60,10 @@ pub struct GroupRules {
     pub ordered: bool,
     /// The group gets nothing, and spends no attempts.
     pub paused: bool,
+    /// Partitions have no owners: any member takes the next message.
+    pub shared: bool,
+    /// The longest that a backoff grows to.
+    pub max_backoff_ms: Option<u64>,
 }
 
 /// A change to some of a topic's limits. The inner `None` removes a limit.
@@ -63,6 +74,7 @@ pub struct LimitsChange {
     pub max_age_ms: Option<Option<u64>>,
     pub max_bytes: Option<Option<u64>>,
     pub when_full: Option<WhenFull>,
+    pub dedup_window_ms: Option<Option<u64>>,
 }
 
 impl LimitsChange {
@@ -72,6 +84,7 @@ impl LimitsChange {
             max_age_ms: self.max_age_ms.unwrap_or(old.max_age_ms),
             max_bytes: self.max_bytes.unwrap_or(old.max_bytes),
             when_full: self.when_full.unwrap_or(old.when_full),
+            dedup_window_ms: self.dedup_window_ms.unwrap_or(old.dedup_window_ms),
         }
     }
 }
@@ -85,6 +98,8 @@ pub struct RulesChange {
     pub backoff_ms: Option<Option<u64>>,
     pub ordered: Option<bool>,
     pub paused: Option<bool>,
+    pub shared: Option<bool>,
+    pub max_backoff_ms: Option<Option<u64>>,
 }
 
 impl RulesChange {
@@ -95,6 +110,8 @@ impl RulesChange {
             backoff_ms: self.backoff_ms.unwrap_or(old.backoff_ms),
             ordered: self.ordered.unwrap_or(old.ordered),
             paused: self.paused.unwrap_or(old.paused),
+            shared: self.shared.unwrap_or(old.shared),
+            max_backoff_ms: self.max_backoff_ms.unwrap_or(old.max_backoff_ms),
         }
     }
 }

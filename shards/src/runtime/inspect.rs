@@ -131,14 +131,18 @@ async fn read_stream(
     visit: Visitor<'_>,
 ) -> Result<bool, NodeError> {
     let id = PartitionId(range.stream.0);
-    let topic = catalog.topics.get(&id.topic()).map_or("(deleted)", |topic| &topic.route.name);
+    let topic = catalog
+        .topics
+        .get(&shard.state().topic_of(id))
+        .map_or("(deleted)", |topic| &topic.route.name);
     let (partition, mut next) = (id.number(), range.first);
-    while let Some(from) =
-        shard.state().partitions.get(&id).and_then(|known| known.readable_from(next))
-    {
+    while let Some(from) = shard.state().readable_from(id, next) {
         match log.read(range.stream, from, 1 << 20).await {
             Ok(batches)
-                if !batches.iter().all(|batch| visit(Seen::Batch { topic, partition, batch })) =>
+                if !id.is_bucket()
+                    && !batches
+                        .iter()
+                        .all(|batch| visit(Seen::Batch { topic, partition, batch })) =>
             {
                 return Ok(false);
             }

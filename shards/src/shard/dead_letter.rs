@@ -7,9 +7,19 @@ use crate::stored::message::{Content, Message};
 const DEAD_LETTER_HEADERS: [&str; 5] =
     ["mq-group", "mq-sequence", "mq-attempts", "mq-reason", "mq-failed-unix-ms"];
 
+/// The one that follows them, if the consumer said why it failed.
+const DETAIL: &str = "mq-detail";
+/// A detail is cut so that the letter's value and own headers stay within what may be published.
+const CONTENT_MAX_BYTES: usize = (16 << 20) - 1024;
+
 /// The stored content of the dead letter for a message. The shard's clock is `ahead_us` past the
 /// wall clock.
-pub fn letter(message: &Message<'_>, group: &str, tries: Tries, ahead_us: i64) -> Vec<u8> {
+pub fn letter(
+    message: &Message<'_>,
+    group: &str,
+    (tries, detail): (Tries, &[u8]),
+    ahead_us: i64,
+) -> Vec<u8> {
     let values = [
         group.to_owned(),
         message.sequence.to_string(),
@@ -18,11 +28,15 @@ pub fn letter(message: &Message<'_>, group: &str, tries: Tries, ahead_us: i64) -
         tries.at_ms.saturating_add_signed(-ahead_us / 1000).to_string(),
     ];
     let mut headers = message.content.headers.to_vec();
-    for (name, value) in DEAD_LETTER_HEADERS.iter().zip(values) {
+    let room = CONTENT_MAX_BYTES.saturating_sub(headers.len() + message.content.value.len());
+    let detail = Some((DETAIL, &detail[..detail.len().min(room)])).filter(|own| !own.1.is_empty());
+    for (name, value) in
+        DEAD_LETTER_HEADERS.into_iter().zip(values.iter().map(String::as_bytes)).chain(detail)
+    {
         headers.push(name.len() as u8);
         headers.extend_from_slice(name.as_bytes());
         headers.extend_from_slice(&(value.len() as u16).to_be_bytes());
-        headers.extend_from_slice(value.as_bytes());
+        headers.extend_from_slice(value);
     }
     let mut content = Vec::new();
     Content { headers: &headers, ..message.content }.encode(&mut content);
@@ -39,6 +53,7 @@ pub fn original<'a>(letter: &Content<'a>) -> (Content<'a>, &'a [u8]) {
             letter.headers.get(at..at + 2).map_or(0, |n| u16::from_be_bytes([n[0], n[1]]));
         at += 2 + usize::from(value_bytes);
     }
+    starts.pop_if(|last| letter.headers[*last + 1..].starts_with(DETAIL.as_bytes()));
     let Some(&[own, after_group, ..]) = starts.last_chunk::<{ DEAD_LETTER_HEADERS.len() }>() else {
         return (*letter, &[]);
     };
@@ -56,8 +71,10 @@ mod tests {
     fn a_redrive_removes_only_the_headers_that_the_broker_added() {
         let content = Content { key: b"k", headers: b"\x08mq-group\0\x04mine", value: b"v" };
         let message = Message { sequence: 1, origin: Default::default(), content };
-        let stored = batch_of(1, &[letter(&message, "billing", Tries::default(), 0)]);
-        let read = Messages::of(&stored).next().unwrap().content;
-        assert_eq!(original(&read), (content, &b"billing"[..]));
+        for detail in [&b""[..], b"why"] {
+            let stored = batch_of(1, &[letter(&message, "billing", (Tries::default(), detail), 0)]);
+            let read = Messages::of(&stored).next().unwrap().content;
+            assert_eq!(original(&read), (content, &b"billing"[..]));
+        }
     }
 }

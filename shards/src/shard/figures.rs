@@ -107,6 +107,9 @@ impl FigureSource<'_> {
             waiting_retries: ledger.tries.len() as u64,
             ..ProgressReport::default()
         };
-        self.dispatcher.lane(key).map_or(report, |lane| lane.complete(report))
+        match self.dispatcher.lane(key) {
+            Some(lane) => lane.complete(report),
+            None => report,
+        }
     }
 }

@@ -10,6 +10,7 @@
 //! | `intake` | Takes publishes in, and answers requests once they are committed |
 //! | `quota` | Whether a topic that refuses when it is full has room |
 //! | `proposal` | The next log entry, while it is being filled |
+//! | `scheduler` | Keeps scheduled messages in buckets, and moves them on in time |
 //! | `dispatch` | Hands messages to the members of groups |
 //! | `lane` | One group's leases and retries in one partition. Only `dispatch` and `cache` change it |
 //! | `cache` | Batches in memory, and the reads that fetch the others |
@@ -32,6 +33,7 @@ mod queries;
 mod quota;
 mod replicated;
 mod salvage;
+mod scheduler;
 #[cfg(test)]
 mod tests;
 mod upkeep;

@@ -7,8 +7,8 @@ use crate::state::{ControlRecord, ShardState};
 
 /// Whether some of these messages are neither trimmed nor given up.
 pub fn is_wanted(state: &ShardState, range: &Range) -> bool {
-    let partition = state.partitions.get(&PartitionId(range.stream.0));
-    partition.is_some_and(|own| !own.is_abandoned(range.first, range.last.min(own.last)))
+    let next = state.readable_from(PartitionId(range.stream.0), range.first);
+    next.is_some_and(|next| next <= range.last)
 }
 
 /// The control records that give up a topic's share of the `damaged` messages, each once.
@@ -17,7 +17,7 @@ pub fn abandonments(state: &ShardState, damaged: &[Range], topic: TopicId) -> Ve
     for range in damaged.iter().filter(|range| is_wanted(state, range)) {
         let id = PartitionId(range.stream.0);
         let first = if covered.0 == id { range.first.max(covered.1 + 1) } else { range.first };
-        if id.topic() == topic && first <= range.last {
+        if state.topic_of(id) == topic && first <= range.last {
             records.push(ControlRecord::Abandon(id, first, range.last));
             covered = (id, range.last);
         }

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use fnv::{FnvHashMap, FnvHashSet};
 
 use crate::mail::internal::ShardMail;
-use crate::mail::{Op, Requests, ToShard};
+use crate::mail::{Requests, ToShard};
 use crate::model::{ConnectionId, MemberId, TopicId};
 
 /// Its methods take `applied`, the serial of the last command that the shard has applied.
@@ -80,6 +80,8 @@ impl Waitlist {
             ShardMail::Client(ToShard::Lend(loan)) => {
                 Some((loan.connection, topic_of(loan.member).is_some_and(is_settled)))
             }
+            // It only has another member called.
+            ShardMail::Client(ToShard::Pass(_)) => return Some(mail),
             _ => None,
         };
         if let Some((connection, is_elsewhere)) = elsewhere {
@@ -102,7 +104,7 @@ impl Waitlist {
 
     /// Gives the requests back if they can be carried out now.
     pub fn admit_requests(&mut self, requests: Requests, pausing: bool) -> Option<Requests> {
-        let publishes = || requests.ops.iter().any(|op| matches!(op, Op::Publish(_)));
+        let publishes = || requests.ops.iter().any(|op| op.publish().is_some());
         if self.is_paused(requests.connection) || (pausing && publishes()) {
             self.paused.push_back(requests);
             return None;

@@ -59,6 +59,7 @@ impl Client for Consumer {
             start: Start::Earliest,
             address: String::new(),
             window: Window::default(),
+            shared: false,
         });
     }
 
@@ -67,6 +68,13 @@ impl Client for Consumer {
             ToConnection::Answer(Ok(AdminAnswer::Joined(joined))) => self.joined = Some(joined),
             ToConnection::Answer(_) => link.hang_up = true,
             ToConnection::Ready { shard, .. } => _ = self.ready.insert(shard),
+            ToConnection::Called { member, shard } => {
+                link.world.count("called in a shared group");
+                self.ready.insert(shard);
+                if link.world.one_in(4) {
+                    link.send(shard, ToShard::Pass(member));
+                }
+            }
             ToConnection::Delivered { member, shard, runs, next, .. } => {
                 self.loans -= 1;
                 self.ready.extend((!matches!(next, Next::Idle | Next::Loading)).then_some(shard));
@@ -132,13 +140,19 @@ impl Client for Consumer {
                 Disposition { verdict, ..settle },
                 link.route.shards[usize::from(settle.partition.number())],
             );
+            let fails = matches!(verdict, Verdict::Retry { .. } | Verdict::Reject { .. });
+            let detail = if fails && link.world.one_in(3) { b"why".to_vec() } else { Vec::new() };
             self.sent.entry(shard).or_default().push_back(settle);
             link.send(
                 shard,
                 ToShard::Requests(Requests {
                     connection: link.id,
-                    ops: vec![Op::Disposition(settle)],
-                    contents: Vec::new(),
+                    ops: vec![if detail.is_empty() {
+                        Op::Disposition(settle)
+                    } else {
+                        Op::Failure(settle, 3)
+                    }],
+                    contents: detail,
                 }),
             );
         }

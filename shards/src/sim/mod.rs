@@ -10,6 +10,7 @@ mod network;
 mod node;
 mod operator;
 mod oracle;
+mod planner;
 mod producer;
 mod tenant;
 
@@ -27,6 +28,7 @@ use self::network::Network;
 use self::node::Node;
 use self::operator::Operator;
 use self::oracle::Oracle;
+use self::planner::Planner;
 use self::producer::Producer;
 use self::tenant::Tenant;
 use crate::model::{Level, PartitionId, Tier};
@@ -159,8 +161,14 @@ impl World {
         for (node, running) in self.nodes.iter().filter_map(|node| Some((node, node.running()?))) {
             let topics = &running.controller.driver.parts().1.topics;
             let damaged = node.replicas().flat_map(Replica::damage);
-            let named =
-                damaged.filter_map(|range| topics.get(&PartitionId(range.stream.0).topic()));
+            let states = || running.shards.iter().map(|shard| shard.driver.parts().1.state());
+            let topic = |id: PartitionId| {
+                let holder = states().filter(move |state| state.last_of(id).is_some());
+                holder.map(move |state| state.topic_of(id)).chain([id.topic()])
+            };
+            let named = damaged
+                .flat_map(|range| topic(PartitionId(range.stream.0)))
+                .filter_map(|id| topics.get(&id));
             self.hopeless.extend(named.map(|topic| topic.route.name.to_string()));
         }
     }
@@ -174,7 +182,7 @@ impl World {
             Phase::Lull
                 if self.is_healthy()
                     && self.oracle.is_set_up
-                    && self.oracle.is_stored(&mut self.nodes) =>
+                    && self.oracle.is_stored(&mut self.nodes, false) =>
             {
                 return self.phase = Phase::Limping(Limp::begin(self));
             }
@@ -217,6 +225,7 @@ pub fn run(seed: u64) -> Tally {
         Box::new(Tenant::steady()),
         Box::new(Tenant::restless()),
         Box::new(Tenant::capped()),
+        Box::new(Planner::default()),
     ];
     let consumers = GROUPS.iter().chain(&GROUPS[1..]).map(|group| Consumer::new(group));
     clients.extend(consumers.map(|consumer| Box::new(consumer) as Box<dyn Client>));
@@ -234,7 +243,7 @@ pub fn run(seed: u64) -> Tally {
         if !world.ms.is_multiple_of(20 * STEP_MS) {
             continue;
         }
-        world.oracle.check_replicas(&world.nodes);
+        world.oracle.check_replicas(&world.nodes, world.ms);
         world.advance();
         if world.oracle.is_ruined && world.ms.is_multiple_of(SALVAGE_MS) {
             world.salvage();
@@ -245,7 +254,7 @@ pub fn run(seed: u64) -> Tally {
             () if !clients.iter().all(|client| client.is_done()) => "a client waits",
             () if !world.oracle.is_drained() => "not drained",
             () if !world.oracle.have_converged(&world.nodes) => "not converged",
-            () if !world.oracle.is_stored(&mut world.nodes) => "not repaired",
+            () if !world.oracle.is_stored(&mut world.nodes, true) => "not repaired",
             () => break,
         };
         // Level 1 does not record its clock, and a salvage can lose the record. Then a wall clock

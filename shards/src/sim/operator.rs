@@ -21,10 +21,11 @@ fn configure(group: usize, change: RulesChange) -> AdminRequest {
 
 impl Operator {
     fn meddle(&mut self, link: &mut Link<'_>) -> AdminRequest {
+        let is_first_release = link.is_first_release();
         let (rng, unchanged) = (&mut link.world.rng, RulesChange::default());
         let (number, sequence) = (rng.u16(..PARTITIONS), rng.u64(..60));
         let partition = link.route.topic.partition(number);
-        match rng.u8(..9) {
+        match rng.u8(..10) {
             0 => {
                 self.resumed = false;
                 configure(2, RulesChange { paused: Some(rng.u8(..3) == 0), ..unchanged })
@@ -44,7 +45,11 @@ impl Operator {
                 (partition, Query::Explain(sequence)),
             ]),
             6 if rng.bool() => AdminRequest::Transfer(None),
-            7 if !link.is_first_release() => AdminRequest::Upgrade,
+            7 if !is_first_release => AdminRequest::Upgrade,
+            8 => configure(
+                rng.usize(..3),
+                RulesChange { shared: Some(rng.u8(..4) > 0), ..unchanged },
+            ),
             _ => AdminRequest::Report(Default::default()),
         }
     }

@@ -8,12 +8,13 @@ use mortarmq_storage::Error;
 use super::TOPIC;
 use super::consumer::GROUPS;
 use super::node::Node;
+use super::planner::{Plans, TIMED};
 use super::producer::{KEYS, value};
 use super::tenant::{AGED, CAPPED, QUOTA_BYTES};
 use crate::mail::Disposition;
 use crate::model::{Level, Origin, PartitionId, Route, TopicId};
 use crate::shard::ERA_SHIFT;
-use crate::state::{Partition, ShardState};
+use crate::state::{Bucket, Partition, ShardState, Slot};
 use crate::stored::message::{Message, Messages};
 
 /// A partition's number, and a sequence.
@@ -37,6 +38,7 @@ pub struct Oracle {
     /// The messages whose ACK has been sent.
     handled: BTreeSet<(&'static str, u64, u64)>,
     delivery_ids: BTreeSet<(u16, u64)>,
+    pub plans: Plans,
 }
 
 impl Oracle {
@@ -119,7 +121,7 @@ impl Oracle {
     }
 
     /// Checks every copy of every retained message. Damage is reported, and has to be repaired.
-    pub fn is_stored(&mut self, nodes: &mut [Node]) -> bool {
+    pub fn is_stored(&mut self, nodes: &mut [Node], is_final: bool) -> bool {
         for (node, shard) in (0..nodes.len())
             .flat_map(|node| (0..super::SHARDS.into()).map(move |shard| (node, shard)))
         {
@@ -129,7 +131,7 @@ impl Oracle {
             for range in log.ranges() {
                 let (id, mut next) = (PartitionId(range.stream.0), range.first);
                 let name = self.names.get(&id.topic()).cloned();
-                let readable = |next| state.partitions.get(&id)?.readable_from(next);
+                let (readable, mut timed) = (|next| state.readable_from(id, next), Vec::new());
                 while let Some(from) = readable(next).filter(|from| *from <= range.last) {
                     let batches = match block_on(log.read(range.stream, from, 1 << 20)) {
                         Err(Error::Corrupt(damage)) => {
@@ -144,10 +146,21 @@ impl Oracle {
                             Some(TOPIC) => {
                                 self.stored(id.number(), message.sequence, message.origin)
                             }
+                            Some(TIMED) => timed.extend(
+                                message
+                                    .content
+                                    .value
+                                    .first_chunk()
+                                    .copied()
+                                    .map(u64::from_le_bytes),
+                            ),
                             Some(name) => assert_eq!(message.content.key, name.as_bytes()),
                             None => {}
                         }
                     }
+                }
+                if name.as_deref() == Some(TIMED) && is_final && !self.is_ruined {
+                    self.plans.check_arrived(id.number(), &timed);
                 }
             }
         }
@@ -157,7 +170,7 @@ impl Oracle {
 
 impl Oracle {
     /// Replicas that have applied the same entries must be the same, and their numbers must add up.
-    pub fn check_replicas(&self, nodes: &[Node]) {
+    pub fn check_replicas(&self, nodes: &[Node], now_ms: u64) {
         let running: Vec<_> = nodes.iter().filter_map(Node::running).collect();
         let stamped = nodes.iter().map(|node| node.stamp).min().unwrap_or(Level::FIRST);
         for (a, b) in running.iter().zip(running.iter().cycle().skip(1)) {
@@ -176,13 +189,19 @@ impl Oracle {
                     "a shard switched before every stamp allowed it"
                 );
                 for (id, partition) in &ours.1.state().partitions {
-                    self.check_partition(ours.1.state(), *id, partition);
+                    self.check_partition(ours.1.state(), *id, partition, now_ms);
                 }
             }
         }
     }
 
-    fn check_partition(&self, state: &ShardState, id: PartitionId, partition: &Partition) {
+    fn check_partition(
+        &self,
+        state: &ShardState,
+        id: PartitionId,
+        partition: &Partition,
+        now_ms: u64,
+    ) {
         let counters = partition.counters;
         let depth = partition.last - partition.ack_floor;
         assert_eq!(counters.produced, counters.delivered + counters.dropped + counters.dlq + depth);
@@ -200,6 +219,9 @@ impl Oracle {
             }
             Some(AGED) => {
                 assert!(partition.trimmed == 0 || self.time_is_lost, "a message expired early")
+            }
+            Some(TIMED) if !self.time_is_lost => {
+                self.plans.check_not_early(id.number(), partition, now_ms)
             }
             Some(CAPPED) => assert_eq!(partition.trimmed, 0, "a full topic dropped a message"),
             _ => {}
@@ -247,7 +269,10 @@ impl Oracle {
             .iter()
             .flat_map(|state| &state.partitions)
             .filter(|(id, _)| Some(id.topic()) == topic);
+        // What is left is for next year. A cancellation misses what a frozen node proposes later.
+        let is_distant = |bucket: &Bucket| bucket.slot.depth == Slot::DEPTHS - 1;
         is_served
+            && own.iter().all(|state| state.schedule.buckets().values().all(is_distant))
             && nodes.iter().all(|node| ends(&states(node)) == ends(&own))
             && consumed.all(|(_, own)| own.groups.values().all(|ledger| ledger.floor == own.last))
     }

@@ -44,6 +44,8 @@ pub enum Edit {
     },
     /// A command for every shard of a topic.
     Command(TopicId, Command),
+    /// Several, with nothing in between.
+    Commands(TopicId, Vec<Command>),
     /// These shards have committed their commands up to these serials.
     Applied(Vec<(ShardId, u64)>),
     /// The catalog switches to a level, and tells each of the shards to.
@@ -147,10 +149,14 @@ impl Catalog {
             Edit::CreateWithQuota { route, epoch, max_bytes } => {
                 let topic = route.topic;
                 self.create(route, epoch);
-                let limits = TopicLimits { max_bytes: Some(max_bytes), ..TopicLimits::default() };
-                self.command(topic, Command::LimitTopic(topic, limits, WhenFull::Refuse));
+                let (max_bytes, when_full) = (Some(max_bytes), WhenFull::Refuse);
+                let limits = TopicLimits { max_bytes, when_full, ..TopicLimits::default() };
+                self.command(topic, Command::configure_topic(topic, limits));
             }
             Edit::Command(topic, command) => self.command(topic, command),
+            Edit::Commands(topic, commands) => {
+                commands.into_iter().for_each(|command| self.command(topic, command));
+            }
             Edit::Applied(serials) => {
                 for (shard, applied) in serials {
                     let queue = self.queues.entry(shard).or_default();
@@ -206,16 +212,17 @@ impl Catalog {
                 self.last_group = group;
             }
             Command::DeleteGroup(id) => topic.groups.retain(|_, group| group.id != id),
-            Command::ConfigureTopic(_, limits) => topic.limits = limits,
-            Command::LimitTopic(_, limits, when_full) => {
-                topic.limits = TopicLimits { when_full, ..limits }
+            Command::ConfigureTopic(..) | Command::LimitTopic(..) => {
+                command.limits().into_iter().for_each(|(_, limits)| topic.limits = limits);
             }
-            Command::ConfigureGroup(id, rules) => {
-                topic
-                    .groups
-                    .values_mut()
-                    .filter(|group| group.id == id)
-                    .for_each(|group| group.rules = rules);
+            Command::ConfigureGroup(..) | Command::RuleGroup(..) => {
+                if let Some((id, rules)) = command.rules() {
+                    topic
+                        .groups
+                        .values_mut()
+                        .filter(|own| own.id == id)
+                        .for_each(|own| own.rules = rules);
+                }
             }
             Command::DeleteTopic(_) => {
                 for gone in [id, id.dlq()].iter().filter_map(|id| self.topics.remove(id)) {

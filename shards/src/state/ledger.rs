@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use bytes::Bytes;
 use roaring::RoaringTreemap;
 
 use super::Ranges;
@@ -22,6 +23,8 @@ pub struct Ledger {
     pub dead_lettered: RoaringTreemap,
     /// The unsettled messages that have failed, or were in flight when a connection was lost.
     pub tries: BTreeMap<u64, Tries>,
+    /// Why some of those last failed.
+    pub details: BTreeMap<u64, Bytes>,
 }
 
 /// The history of an unsettled message.
@@ -60,6 +63,7 @@ impl Ledger {
         }
         if !self.tries.is_empty() {
             self.tries.extract_if(first..=last, |_, _| true).for_each(drop);
+            self.details.extract_if(first..=last, |_, _| true).for_each(drop);
         }
     }
 
@@ -73,6 +77,14 @@ impl Ledger {
         if !self.is_settled(sequence) {
             self.tries.insert(sequence, tries);
         }
+    }
+
+    /// Says why a message failed, after its `record`.
+    pub fn explain(&mut self, sequence: u64, detail: Bytes) {
+        match detail.is_empty() || !self.tries.contains_key(&sequence) {
+            true => self.details.remove(&sequence),
+            false => self.details.insert(sequence, detail),
+        };
     }
 
     pub fn tries(&self, sequence: u64) -> Tries {

@@ -5,21 +5,25 @@
 
 pub mod catalog;
 mod dedup;
+mod ids;
 mod ledger;
 mod partition;
 mod producers;
 mod ranges;
 mod record;
 mod runs;
+mod schedule;
 mod shard;
 #[cfg(test)]
 mod tests;
 
 pub use self::dedup::{DedupWindow, Lookup};
+pub use self::ids::{DedupIds, Receipt};
 pub use self::ledger::{Ledger, Tries};
 pub use self::partition::{Fate, Partition};
 pub use self::producers::{Footprint, Producers};
 pub use self::ranges::Ranges;
-pub use self::record::{Command, ControlRecord, LaneKey};
+pub use self::record::{Command, ControlRecord, LaneKey, LaterLimits, LaterRules};
 pub use self::runs::{Run, RunStack};
+pub use self::schedule::{Bucket, Schedule, Slot};
 pub use self::shard::{Change, Group, ShardState, Tally, Topic};

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use mortarmq_storage::record::Batch;
 use roaring::RoaringTreemap;
 
-use super::{Ledger, Producers, Ranges};
+use super::{Footprint, Ledger, Producers, Ranges};
 use crate::model::report::Counters;
 use crate::model::{GroupId, Level, Origin, Start};
 
@@ -26,6 +26,8 @@ pub struct Partition {
     pub ack_floor: u64,
     pub counters: Counters,
     pub producers: Producers,
+    /// The windows of their scheduled messages, which have no sequence and so are only counted.
+    pub scheduling: Producers,
     pub groups: BTreeMap<GroupId, Ledger>,
     // How messages above the floor were settled, until the floor passes and counts them. They are
     // bitmaps, so that a stalled group cannot fill memory.
@@ -47,7 +49,29 @@ impl Partition {
     pub fn append(&mut self, batch: &Batch, origins: impl Iterator<Item = Origin>, level: Level) {
         self.reach(batch.header.last());
         self.counters.bytes += batch.record().len() as u64;
-        self.counters.non_idempotent += self.producers.append(&batch.header, origins, level);
+        self.counters.non_idempotent +=
+            self.producers.append((batch.header.first, batch.header.appended_us), origins, level);
+    }
+
+    /// Adds a scheduled message to its producer's window.
+    pub fn note_scheduled(&mut self, origin: Origin, appended_us: u64, level: Level) {
+        let count = self.scheduling.get(origin.producer).map_or(0, |window| window.newest.1);
+        self.scheduling.append((count + 1, appended_us), [origin].into_iter(), level);
+    }
+
+    /// A producer's highest seq, whether that was scheduled or not.
+    #[inline]
+    pub fn highest_seq(&self, producer: u64) -> Option<u64> {
+        let highest = |producers: &Producers| producers.get(producer)?.highest();
+        highest(&self.producers).max(highest(&self.scheduling))
+    }
+
+    /// That of all its dedup windows.
+    #[inline]
+    pub fn footprint(&self) -> Footprint {
+        let mut all = self.producers.footprint();
+        all.replace(Footprint::default(), self.scheduling.footprint());
+        all
     }
 
     /// Counts the messages up to `last` as produced. Only a salvage leaves any out in between.
@@ -133,10 +157,6 @@ impl Partition {
             self.settle(group, first, last, Fate::Dropped);
         }
         self.advance_floor();
-    }
-
-    pub fn is_abandoned(&self, first: u64, last: u64) -> bool {
-        self.abandoned.gaps(first.max(self.trimmed + 1), last).next().is_none()
     }
 
     /// The first message at or after `from` that can still be read.

@@ -1,7 +1,5 @@
 //! The dedup windows of one partition, and the memory that they take.
 
-use mortarmq_storage::record::BatchHeader;
-
 use super::DedupWindow;
 use crate::model::{Level, Origin};
 
@@ -30,12 +28,14 @@ impl Footprint {
         self.windows * WINDOW_BYTES + self.heap_bytes
     }
 
-    /// What counts against the budget for new producers: whatever cannot be left to the disk.
-    pub fn least_bytes(self, level: Level) -> u64 {
-        match level >= Level::SHORT_WINDOWS {
-            true => self.windows * (WINDOW_BYTES + SHORT_BYTES),
-            false => self.windows * WINDOW_BYTES + self.heap_bytes * LEVEL_1_FACTOR,
-        }
+    /// Whether there is no room for another producer, even with all left to the disk that can be.
+    pub fn is_over(self, budget_bytes: u64, level: Level) -> bool {
+        budget_bytes
+            <= match level >= Level::SHORT_WINDOWS {
+                // The windows of scheduled messages cannot be shortened, which shows in the total.
+                true => (self.windows * (WINDOW_BYTES + SHORT_BYTES)).max(self.bytes() / 2),
+                false => self.windows * WINDOW_BYTES + self.heap_bytes * LEVEL_1_FACTOR,
+            }
     }
 
     /// Follows a change of one of its parts.
@@ -86,19 +86,19 @@ impl Producers {
         self.is_shortened
     }
 
-    /// Adds the messages of a batch, and returns how many of them have no producer.
+    /// Adds consecutive messages, and returns how many of them were not published idempotently.
     #[inline]
     pub fn append(
         &mut self,
-        header: &BatchHeader,
+        (first, appended_us): (u64, u64),
         origins: impl Iterator<Item = Origin>,
         level: Level,
     ) -> u64 {
-        let (mut messages, mut anonymous) = ((header.first..).zip(origins), 0);
+        let (mut messages, mut anonymous) = ((first..).zip(origins), 0);
         let mut next = messages.next();
         while let Some((_, Origin { producer, seq })) = next {
             if producer == 0 {
-                (anonymous, next) = (anonymous + 1, messages.next());
+                (anonymous, next) = (anonymous + u64::from(seq == 0), messages.next());
                 continue;
             }
             let window = self.windows.entry(producer).or_default();
@@ -111,7 +111,7 @@ impl Producers {
                 window.push(origin.seq, sequence);
                 next = messages.next();
             }
-            window.written_ms = header.appended_us / 1000;
+            window.written_ms = appended_us / 1000;
             window.is_compact = level >= Level::SHORT_WINDOWS;
             self.heap_bytes += window.heap_bytes();
         }

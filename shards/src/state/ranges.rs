@@ -12,6 +12,12 @@ impl Ranges {
     }
 
     pub fn insert(&mut self, mut first: u64, mut last: u64) {
+        // Mostly it only lengthens a range.
+        if let Some((_, end)) =
+            self.0.range_mut(..=last + 1).next_back().filter(|(_, end)| **end + 1 == first)
+        {
+            return *end = last;
+        }
         while let Some((&start, &end)) = self.0.range(..=last + 1).next_back()
             && end + 1 >= first
         {

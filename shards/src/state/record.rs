@@ -1,6 +1,8 @@
 //! The changes that a shard's log records besides messages.
 
-use super::{ShardState, Tries};
+use bytes::Bytes;
+
+use super::{Receipt, ShardState, Slot, Tries};
 use crate::model::clock::Reading;
 use crate::model::{
     GroupId, GroupRules, Level, PartitionId, Seek, Start, TopicId, TopicLimits, WhenFull,
@@ -45,6 +47,18 @@ pub enum ControlRecord {
     Clock(u64, Reading),
     /// Each dedup window of the partition keeps only this many runs in memory.
     ShortenWindows(PartitionId, u32),
+    /// A bucket of scheduled messages begins. It precedes the batches of its entry.
+    OpenBucket(PartitionId, TopicId, Slot),
+    /// A bucket's messages up to here have moved on, by batches of the same entry.
+    Drained(PartitionId, u64),
+    /// These messages of a bucket are cancelled.
+    Cancelled(PartitionId, Vec<u64>),
+    /// These dedup ids came to a partition at this time.
+    Remembered(PartitionId, u64, Vec<Receipt>),
+    /// A topic's dedup ids that came before this time are forgotten.
+    ForgetIds(TopicId, u64),
+    /// Why a message last failed. No text removes the one before.
+    Detail(LaneKey, u64, Bytes),
 }
 
 impl ControlRecord {
@@ -62,6 +76,12 @@ impl ControlRecord {
             | Self::Trim(..)
             | Self::ForgetProducers(_)
             | Self::ShortenWindows(..)
+            | Self::OpenBucket(..)
+            | Self::Drained(..)
+            | Self::Cancelled(..)
+            | Self::Remembered(..)
+            | Self::ForgetIds(..)
+            | Self::Detail(..)
             | Self::Clock(..) => None,
         }
     }
@@ -92,8 +112,44 @@ pub enum Command {
     Salvage(TopicId),
     /// The entries that follow may be of this level.
     Level(Level),
-    /// As `ConfigureTopic`, which has no room for what a full topic does.
-    LimitTopic(TopicId, TopicLimits, WhenFull),
+    /// As `ConfigureTopic`, with the limits that level 1 has no room for.
+    LimitTopic(TopicId, TopicLimits, LaterLimits),
+    /// As `ConfigureGroup`, likewise.
+    RuleGroup(GroupId, GroupRules, LaterRules),
+}
+
+/// The part of a topic's limits that came with level 2.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct LaterLimits {
+    pub when_full: WhenFull,
+    pub dedup_window_ms: Option<u64>,
+}
+
+impl LaterLimits {
+    pub fn of(&TopicLimits { when_full, dedup_window_ms, .. }: &TopicLimits) -> Self {
+        Self { when_full, dedup_window_ms }
+    }
+
+    pub fn with(self, first: TopicLimits) -> TopicLimits {
+        TopicLimits { when_full: self.when_full, dedup_window_ms: self.dedup_window_ms, ..first }
+    }
+}
+
+/// The part of a group's rules that came with level 2.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct LaterRules {
+    pub shared: bool,
+    pub max_backoff_ms: Option<u64>,
+}
+
+impl LaterRules {
+    pub fn of(&GroupRules { shared, max_backoff_ms, .. }: &GroupRules) -> Self {
+        Self { shared, max_backoff_ms }
+    }
+
+    pub fn with(self, first: GroupRules) -> GroupRules {
+        GroupRules { shared: self.shared, max_backoff_ms: self.max_backoff_ms, ..first }
+    }
 }
 
 impl Command {
@@ -109,19 +165,45 @@ impl Command {
             | Self::LimitTopic(topic, ..)
             | Self::Salvage(topic) => topic,
             // A group that is not committed yet has unsettled its topic already.
-            Self::DeleteGroup(group) | Self::ConfigureGroup(group, _) | Self::Seek(group, _) => {
-                &state.groups.get(group)?.topic
-            }
+            Self::DeleteGroup(group)
+            | Self::ConfigureGroup(group, _)
+            | Self::RuleGroup(group, ..)
+            | Self::Seek(group, _) => &state.groups.get(group)?.topic,
         };
         Some(topic.declared())
     }
 
     /// The command of the lowest level that gives a topic these limits.
     pub fn configure_topic(topic: TopicId, limits: TopicLimits) -> Self {
-        let first_level = TopicLimits { when_full: WhenFull::Drop, ..limits };
-        match limits.when_full {
-            WhenFull::Drop => Self::ConfigureTopic(topic, limits),
-            when_full => Self::LimitTopic(topic, first_level, when_full),
+        match LaterLimits::of(&limits) {
+            later if later == LaterLimits::default() => Self::ConfigureTopic(topic, limits),
+            later => Self::LimitTopic(topic, LaterLimits::default().with(limits), later),
+        }
+    }
+
+    /// The command of the lowest level that gives a group these rules.
+    pub fn configure_group(group: GroupId, rules: GroupRules) -> Self {
+        match LaterRules::of(&rules) {
+            later if later == LaterRules::default() => Self::ConfigureGroup(group, rules),
+            later => Self::RuleGroup(group, LaterRules::default().with(rules), later),
+        }
+    }
+
+    /// The topic that it gives limits to, with those.
+    pub fn limits(&self) -> Option<(TopicId, TopicLimits)> {
+        match *self {
+            Self::ConfigureTopic(topic, limits) => Some((topic, limits)),
+            Self::LimitTopic(topic, limits, later) => Some((topic, later.with(limits))),
+            _ => None,
+        }
+    }
+
+    /// The group that it gives rules to, with those.
+    pub fn rules(&self) -> Option<(GroupId, GroupRules)> {
+        match *self {
+            Self::ConfigureGroup(group, rules) => Some((group, rules)),
+            Self::RuleGroup(group, rules, later) => Some((group, later.with(rules))),
+            _ => None,
         }
     }
 }

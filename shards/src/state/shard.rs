@@ -5,9 +5,13 @@ use std::collections::BTreeMap;
 use fnv::FnvHashMap;
 use mortarmq_storage::record::Batch;
 
-use super::{Command, ControlRecord, Fate, Footprint, LaneKey, Partition};
+use super::{
+    Bucket, Command, ControlRecord, DedupIds, Fate, Footprint, LaneKey, Partition, Schedule,
+};
 use crate::model::clock::Readings;
 use crate::model::{GroupId, GroupRules, Level, Origin, PartitionId, TopicId, TopicLimits};
+use crate::stored::envelope::Envelope;
+use crate::stored::message::Messages;
 
 /// A topic or a dead-letter topic, as far as it lies on this shard.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,6 +45,10 @@ pub enum Change {
     },
     /// The ledger is new, or gone.
     Ledger(LaneKey),
+    /// The topic has fewer scheduled messages.
+    Scheduled(TopicId),
+    /// All of them are gone, by a command.
+    Unscheduled(TopicId),
 }
 
 /// The counts that a command yields.
@@ -58,6 +66,8 @@ pub struct ShardState {
     pub producers: Footprint,
     pub level: Level,
     pub clock: Readings,
+    pub schedule: Schedule,
+    pub ids: DedupIds,
 }
 
 impl ShardState {
@@ -89,51 +99,124 @@ impl ShardState {
         self.producers.replace(before, partition.producers.footprint());
     }
 
-    pub fn apply(&mut self, record: ControlRecord, changes: &mut Vec<Change>) -> Tally {
-        let id = match record {
-            ControlRecord::Era(era) => {
-                self.era = self.era.max(era);
-                return [0; 2];
+    /// Adds a batch to its bucket, and returns their topic. Only a salvage leaves one with no bucket.
+    pub fn append_scheduled(&mut self, batch: &Batch, readable: bool) -> Option<TopicId> {
+        let id = PartitionId(batch.header.stream.0);
+        let topic = self.schedule.get(id)?.topic;
+        self.schedule.change(id, |bucket| {
+            bucket.last = bucket.last.max(batch.header.last());
+            bucket.bytes += batch.record().len() as u64;
+        });
+        for message in
+            Messages::of(batch).take_while(|_| readable).filter(|own| own.origin.producer != 0)
+        {
+            let id = Envelope::of(&message).map(|envelope| topic.partition(envelope.partition));
+            if let Some(partition) = id.and_then(|id| self.partitions.get_mut(&id)) {
+                let before = partition.scheduling.footprint();
+                partition.note_scheduled(message.origin, batch.header.appended_us, self.level);
+                self.producers.replace(before, partition.scheduling.footprint());
             }
+        }
+        Some(topic)
+    }
+
+    /// The last sequence of a partition or a bucket.
+    pub fn last_of(&self, id: PartitionId) -> Option<u64> {
+        match id.is_bucket() {
+            true => Some(self.schedule.get(id)?.last),
+            false => Some(self.partitions.get(&id)?.last),
+        }
+    }
+
+    /// The first message of a partition or a bucket, at or after `from`, that is still wanted.
+    pub fn readable_from(&self, id: PartitionId, from: u64) -> Option<u64> {
+        match id.is_bucket() {
+            true => self.schedule.get(id)?.next_from(from),
+            false => self.partitions.get(&id)?.readable_from(from),
+        }
+    }
+
+    /// The topic of a partition or a bucket.
+    pub fn topic_of(&self, id: PartitionId) -> TopicId {
+        self.schedule.get(id).map_or(id.topic(), |bucket| bucket.topic)
+    }
+
+    fn change_bucket(
+        &mut self,
+        id: PartitionId,
+        changes: &mut Vec<Change>,
+        change: impl FnOnce(&mut Bucket),
+    ) {
+        changes.push(Change::Scheduled(self.topic_of(id)));
+        changes.push(match self.schedule.change(id, change) {
+            true => Change::Removed(id),
+            false => Change::Trimmed(id, self.schedule.get(id).map_or(0, |bucket| bucket.drained)),
+        });
+    }
+
+    fn clear_schedule(&mut self, topic: TopicId, changes: &mut Vec<Change>) {
+        changes.extend(self.schedule.clear(topic).into_iter().map(Change::Removed));
+        changes.push(Change::Unscheduled(topic));
+    }
+
+    pub fn apply(&mut self, record: ControlRecord, changes: &mut Vec<Change>) -> Tally {
+        match record {
+            ControlRecord::Era(era) => self.era = self.era.max(era),
             ControlRecord::Command(serial, command) if serial > self.serial => {
                 self.serial = serial;
                 return self.apply_command(command, changes);
             }
-            ControlRecord::Command(..) => return [0; 2],
-            ControlRecord::ForgetProducers(before_ms) => {
-                self.forget_producers(before_ms);
-                return [0; 2];
-            }
-            ControlRecord::Clock(node_id, reading) => {
-                self.clock.record(node_id, reading);
-                return [0; 2];
-            }
+            ControlRecord::Command(..) => {}
+            ControlRecord::ForgetProducers(before_ms) => self.forget_producers(before_ms),
+            ControlRecord::Clock(node_id, reading) => self.clock.record(node_id, reading),
             ControlRecord::ShortenWindows(id, kept_runs) => {
                 if let Some(Partition { producers, .. }) = self.partitions.get_mut(&id) {
                     let before = producers.footprint();
                     producers.shorten(kept_runs);
                     self.producers.replace(before, producers.footprint());
                 }
-                return [0; 2];
             }
+            ControlRecord::OpenBucket(id, topic, slot) => {
+                self.schedule.insert(id, Bucket::new(topic, slot))
+            }
+            ControlRecord::Drained(id, through) => {
+                self.change_bucket(id, changes, |own| own.drain(through))
+            }
+            ControlRecord::Cancelled(id, which) => {
+                self.change_bucket(id, changes, |own| own.cancel(which))
+            }
+            ControlRecord::Abandon(id, first, last) if id.is_bucket() => {
+                changes.push(Change::Abandoned(id, first, last));
+                self.change_bucket(id, changes, |own| own.cancel(first..=last));
+            }
+            ControlRecord::Remembered(id, at_ms, receipts) => {
+                receipts.into_iter().for_each(|receipt| self.ids.insert(id, at_ms, receipt));
+            }
+            ControlRecord::ForgetIds(topic, before_ms) => self.ids.forget(topic, before_ms),
             ControlRecord::Redriven { letter, lane, .. } => {
                 if let Some(dlq) = self.partitions.get_mut(&lane.partition.dlq()) {
                     dlq.redriven.insert(letter);
                 }
-                lane.partition
+                self.apply_in(lane.partition, record, changes);
             }
             ControlRecord::Acked(lane, _)
             | ControlRecord::Tried(lane, ..)
+            | ControlRecord::Detail(lane, ..)
             | ControlRecord::DeadLettered(lane, _)
-            | ControlRecord::Discarded(lane, _) => lane.partition,
+            | ControlRecord::Discarded(lane, _) => self.apply_in(lane.partition, record, changes),
             ControlRecord::Trim(id, _)
             | ControlRecord::Expire(id, _)
-            | ControlRecord::Abandon(id, ..) => id,
-        };
+            | ControlRecord::Abandon(id, ..) => {
+                self.apply_in(id, record, changes);
+            }
+        }
+        [0; 2]
+    }
+
+    fn apply_in(&mut self, id: PartitionId, record: ControlRecord, changes: &mut Vec<Change>) {
         if let Some(partition) = self.partitions.get_mut(&id) {
             apply_to_partition(id, partition, record, changes);
         }
-        [0; 2]
     }
 
     /// Applies an `Acked` record, but leaves the partition's floor for [`ShardState::advance_floor`].
@@ -150,9 +233,10 @@ impl ShardState {
 
     fn forget_producers(&mut self, before_ms: u64) {
         for partition in self.partitions.values_mut() {
-            let before = partition.producers.footprint();
+            let before = partition.footprint();
             partition.producers.forget(before_ms);
-            self.producers.replace(before, partition.producers.footprint());
+            partition.scheduling.forget(before_ms);
+            self.producers.replace(before, partition.footprint());
         }
     }
 
@@ -180,18 +264,21 @@ impl ShardState {
                 });
                 self.groups.remove(&group);
             }
-            Command::Purge(topic) => self.each_partition(topic, |id, partition| {
-                tally[0] += expire(id, partition, partition.last, changes);
-            }),
-            Command::ConfigureTopic(topic, limits) => {
-                self.topics.entry(topic).and_modify(|topic| topic.limits = limits);
+            Command::Purge(topic) => {
+                self.clear_schedule(topic, changes);
+                self.each_partition(topic, |id, partition| {
+                    tally[0] += expire(id, partition, partition.last, changes);
+                });
             }
-            Command::LimitTopic(topic, limits, when_full) => {
-                let limits = TopicLimits { when_full, ..limits };
-                self.topics.entry(topic).and_modify(|topic| topic.limits = limits);
+            Command::ConfigureTopic(..) | Command::LimitTopic(..) => {
+                if let Some((topic, limits)) = command.limits() {
+                    self.topics.entry(topic).and_modify(|topic| topic.limits = limits);
+                }
             }
-            Command::ConfigureGroup(group, rules) => {
-                self.groups.entry(group).and_modify(|group| group.rules = rules);
+            Command::ConfigureGroup(..) | Command::RuleGroup(..) => {
+                if let Some((group, rules)) = command.rules() {
+                    self.groups.entry(group).and_modify(|group| group.rules = rules);
+                }
             }
             Command::Seek(group, to) => self.change_ledgers(group, changes, |id, partition| {
                 let Some(next) = to.next(id.number()) else { return false };
@@ -208,6 +295,8 @@ impl ShardState {
 
     fn delete_topic(&mut self, declared: TopicId, changes: &mut Vec<Change>) {
         self.groups.retain(|_, group| group.topic.declared() != declared);
+        self.clear_schedule(declared, changes);
+        self.ids.forget(declared, u64::MAX);
         for topic in [declared, declared.dlq()] {
             let mut ids = self.partitions_of(topic);
             if ids.is_empty() {
@@ -215,9 +304,9 @@ impl ShardState {
             }
             for id in ids {
                 let gone = self.partitions.remove(&id).unwrap_or_default();
-                let lanes = gone.groups.into_keys().map(|group| LaneKey { partition: id, group });
+                let lanes = gone.groups.keys().map(|&group| LaneKey { partition: id, group });
                 changes.extend(lanes.map(Change::Ledger));
-                self.producers.replace(gone.producers.footprint(), Footprint::default());
+                self.producers.replace(gone.footprint(), Footprint::default());
                 changes.push(Change::Removed(id));
             }
             self.topics.remove(&topic);
@@ -282,11 +371,13 @@ fn apply_to_partition(
                 except,
             });
         }
-        ControlRecord::Era(_)
-        | ControlRecord::Command(..)
-        | ControlRecord::ForgetProducers(_)
-        | ControlRecord::ShortenWindows(..)
-        | ControlRecord::Clock(..) => {}
+        ControlRecord::Detail(lane, sequence, detail) => {
+            partition
+                .groups
+                .entry(lane.group)
+                .and_modify(|ledger| ledger.explain(sequence, detail));
+        }
+        other => unreachable!("{other:?} concerns no partition"),
     }
     partition.advance_floor();
 }

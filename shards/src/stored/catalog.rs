@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use mortarmq_storage::layout;
 
-use super::shard::{LaterLimits, later_limits};
+use super::later::LaterSettings;
 use super::{Control, decode_state, encode_state};
 use crate::model::{GroupId, GroupRules, Level, Route, ShardId, TopicId, TopicLimits};
 use crate::state::Command;
@@ -19,6 +19,7 @@ layout! { enum Edit {
     // It is the switch itself, which comes only once every node's stamp allows it.
     3 => Level { level: Level, shards: u16 },
     4 => CreateWithQuota { route: Route, epoch: u64, max_bytes: u64 } since 2,
+    5 => Commands(topic: TopicId, commands: Vec<Command>) since 2,
 } }
 layout! { struct Route { topic: TopicId, wire_id: u16, name: Arc<str>, shards: Arc<[ShardId]> } }
 
@@ -54,15 +55,11 @@ layout! { struct CommandQueue { last_serial: u64, pending: VecDeque<(u64, Comman
 
 impl Catalog {
     pub fn encode(&self) -> Bytes {
-        let limits = self.topics.iter().map(|(id, topic)| (*id, topic.limits));
-        encode_state(self, self.level, &later_limits(limits))
+        encode_state(self, self.level, &LaterSettings::of(self))
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let (mut first, level, limits): (Self, _, LaterLimits) = decode_state(bytes)?;
-        for (topic, when_full) in limits {
-            first.topics.get_mut(&topic)?.limits.when_full = when_full;
-        }
-        Some(Self { level, ..first })
+        let (first, level, later): (Self, _, LaterSettings) = decode_state(bytes)?;
+        Some(later.with(Self { level, ..first }))
     }
 }

@@ -6,10 +6,12 @@ use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId, batches};
 use mortarmq_storage::{Range, Run};
 use raft::eraftpb::{Entry, Message, MessageType};
 
+use super::envelope::Envelope;
 use super::hello::{Hello, Process, Release};
 use super::peer::{Holdings, Lent, Packet, PeerMessage, RaftMessage, Remark, Room, Want};
 use super::stamp::Stamp;
 use super::{decode, encode};
+use crate::mail::DedupId;
 use crate::model::bootstrap::{Identity, Phase};
 use crate::model::clock::Reading;
 use crate::model::{
@@ -17,7 +19,7 @@ use crate::model::{
     Tier, TopicId, TopicLimits, WhenFull,
 };
 use crate::state::catalog::{Catalog, Edit};
-use crate::state::{Command, ControlRecord, LaneKey, ShardState, Tries};
+use crate::state::{Command, ControlRecord, LaneKey, ShardState, Slot, Tries};
 use crate::stored::message::Content;
 
 const TOPIC: TopicId = TopicId(1);
@@ -40,7 +42,14 @@ fn commands() -> Vec<Command> {
         ..Default::default()
     };
     let (lease_ms, max_attempts, backoff_ms) = (Some(4), Some(300), Some(6));
-    let rules = GroupRules { lease_ms, max_attempts, backoff_ms, ordered: true, paused: false };
+    let rules = GroupRules {
+        lease_ms,
+        max_attempts,
+        backoff_ms,
+        ordered: true,
+        paused: false,
+        ..GroupRules::default()
+    };
     let group =
         |group, start| Command::CreateGroup { topic: TOPIC, group, name: "g".into(), start };
     vec![
@@ -279,16 +288,42 @@ fn level_2_is_as_it_was() {
     pins(&encode(&[&level, &clock]), "01630902 0b03 8080808080808002 d704");
     let limits = TopicLimits { when_full: WhenFull::Refuse, ..state().topics[&TOPIC].limits };
     let quota = Command::configure_topic(TOPIC, limits);
-    pins(&encode(&quota), "0a 01 010101020103 01");
-    let mut later = state();
-    [level, clock, ControlRecord::Command(100, quota.clone())]
-        .into_iter()
-        .for_each(|record| _ = later.apply(record, &mut Vec::new()));
-    let first = ShardState { level: Level(1), ..later.clone() }.encode();
-    pins(
-        later.encode().strip_prefix(&first[..]).unwrap(),
-        "02 8080808080808002 d704 0103d704 010101",
+    pins(&encode(&quota), "0a 01 010101020103 01 00");
+    let (bucket, slot) = (PartitionId::of_bucket(5), Slot { depth: 1, number: 300 });
+    let rules = GroupRules { shared: true, max_backoff_ms: Some(300), ..GroupRules::default() };
+    let records = [
+        ControlRecord::Command(101, Command::configure_group(LANE.group, rules)),
+        ControlRecord::Detail(LANE, 20, "d".into()),
+        ControlRecord::ShortenWindows(LANE.partition, 0),
+        ControlRecord::OpenBucket(bucket, TOPIC, slot),
+        ControlRecord::Remembered(LANE.partition, 300, vec![(DedupId([7; 16]), 2)]),
+        ControlRecord::ForgetIds(TOPIC, 3),
+        ControlRecord::Drained(bucket, 1),
+        ControlRecord::Cancelled(bucket, vec![2]),
+    ];
+    pins(&encode(&records), "RECORDS");
+    let (mut later, mut payload) =
+        (ShardState { partitions: Default::default(), ..state() }, PayloadWriter::default());
+    later.partitions.insert(LANE.partition, state().partitions[&LANE.partition].clone());
+    let (first, last) = records.split_at(6);
+    for record in [level, clock, ControlRecord::Command(100, quota.clone())].iter().chain(first) {
+        later.apply(record.clone(), &mut Vec::new());
+    }
+    payload.batch(
+        BatchHeader { stream: bucket.stream(), first: 1, count: 3, appended_us: 9000 },
+        |out| {
+            for seq in [400, 401, 405] {
+                Origin { producer: 7, seq }.encode(Origin::default(), out);
+                Envelope { partition: 0, due_ms: 300, is_idempotent: true, content: b"\x04v" }
+                    .encode(out);
+            }
+        },
     );
+    let payload = payload.finish();
+    pins(&payload, "BUCKET");
+    batches(&payload).for_each(|(_, batch)| _ = later.append_scheduled(&batch, true));
+    last.iter().for_each(|record| _ = later.apply(record.clone(), &mut Vec::new()));
+    pins(&later.encode(), "STATE");
     assert_eq!(ShardState::decode(&later.encode()), Some(later));
 
     pins(&encode(&Edit::Level { level: Level(2), shards: 300 }), "03 02 ac02");
@@ -298,7 +333,7 @@ fn level_2_is_as_it_was() {
     let mut later = Catalog { level: Level(2), ..catalog() };
     later.edit(Edit::Command(TOPIC, quota));
     let first = Catalog { level: Level(1), ..later.clone() }.encode();
-    pins(later.encode().strip_prefix(&first[..]).unwrap(), "02 010101");
+    pins(later.encode().strip_prefix(&first[..]).unwrap(), "02 01010100 00");
     assert_eq!(Catalog::decode(&later.encode()), Some(later));
     pins(&encode(&PeerMessage::Stamped(Level(2))), "0802");
     let stamp = Stamp { node_id: 2, voters: vec![2], phase: BOOTSTRAPPED, level: Level(2) };

@@ -48,7 +48,7 @@ impl<'a> Content<'a> {
     }
 
     #[inline]
-    fn take(input: &mut &'a [u8]) -> Option<Self> {
+    pub(super) fn take(input: &mut &'a [u8]) -> Option<Self> {
         let shape = take_varint(input)?;
         let mut content = Self::default();
         if shape & HAS_KEY != 0 {

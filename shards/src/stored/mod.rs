@@ -4,9 +4,11 @@
 //! only adds variants, and parts at the end of a state. `golden` pins each level's bytes.
 
 mod catalog;
+pub(crate) mod envelope;
 #[cfg(test)]
 mod golden;
 pub(crate) mod hello;
+mod later;
 pub mod message;
 pub mod peer;
 mod shard;

@@ -7,8 +7,10 @@ use fnv::FnvHashMap;
 use mortarmq_storage::layout;
 use roaring::RoaringTreemap;
 
+use super::later::LaterState;
 use super::window::level_1_weight;
 use super::{Control, decode_state, encode_state};
+use crate::mail::DedupId;
 use crate::model::clock::{Reading, Readings};
 use crate::model::report::Counters;
 use crate::model::{
@@ -16,8 +18,8 @@ use crate::model::{
     WhenFull,
 };
 use crate::state::{
-    Command, ControlRecord, Group, LaneKey, Ledger, Partition, Producers, Ranges, ShardState,
-    Topic, Tries,
+    Command, ControlRecord, Group, LaneKey, LaterLimits, LaterRules, Ledger, Partition, Producers,
+    Ranges, ShardState, Slot, Topic, Tries,
 };
 
 layout! { struct TopicId(u64) }
@@ -39,6 +41,12 @@ layout! { enum ControlRecord {
     10 => Redriven { letter: u64, lane: LaneKey, sequence: u64 },
     11 => Clock(node_id: u64, reading: Reading) since 2,
     12 => ShortenWindows(partition: PartitionId, kept_runs: u32) since 2,
+    13 => OpenBucket(bucket: PartitionId, topic: TopicId, slot: Slot) since 2,
+    14 => Drained(bucket: PartitionId, through: u64) since 2,
+    15 => Cancelled(bucket: PartitionId, sequences: Vec<u64>) since 2,
+    16 => Remembered(partition: PartitionId, at_ms: u64, receipts: Vec<(DedupId, u64)>) since 2,
+    17 => ForgetIds(topic: TopicId, before_ms: u64) since 2,
+    18 => Detail(lane: LaneKey, sequence: u64, detail: Bytes) since 2,
 } }
 layout! { enum Command {
     0 => CreateTopic { topic: TopicId, numbers: Vec<u16>, total: u16 },
@@ -52,7 +60,8 @@ layout! { enum Command {
     8 => Salvage(topic: TopicId),
     // It is the switch itself, which comes only once every node's stamp allows it.
     9 => Level(level: Level),
-    10 => LimitTopic(topic: TopicId, limits: TopicLimits, when_full: WhenFull) since 2,
+    10 => LimitTopic(topic: TopicId, limits: TopicLimits, later: LaterLimits) since 2,
+    11 => RuleGroup(group: GroupId, rules: GroupRules, later: LaterRules) since 2,
 } }
 layout! { struct LaneKey { partition: PartitionId, group: GroupId } }
 layout! { struct Tries { attempts: u16, losses: u8, at_ms: u64, dead_letter: Option<Failure> } }
@@ -64,7 +73,7 @@ layout! {
         retention_ms: Option<u64>,
         max_age_ms: Option<u64>,
         max_bytes: Option<u64>,
-    } skip { when_full }
+    } skip { when_full, dedup_window_ms }
 }
 layout! { enum WhenFull { 0 => Drop, 1 => Refuse } }
 layout! {
@@ -74,8 +83,12 @@ layout! {
         backoff_ms: Option<u64>,
         ordered: bool,
         paused: bool,
-    }
+    } skip { shared, max_backoff_ms }
 }
+layout! { struct LaterLimits { when_full: WhenFull, dedup_window_ms: Option<u64> } }
+layout! { struct LaterRules { shared: bool, max_backoff_ms: Option<u64> } }
+layout! { struct DedupId([u8; 16]) }
+layout! { struct Slot { depth: u8, number: u64 } }
 layout! { struct Reading { time_us: u64, ahead_us: i64 } }
 
 impl Command {
@@ -101,7 +114,7 @@ layout! {
         topics: BTreeMap<TopicId, Topic>,
         groups: BTreeMap<GroupId, Group>,
         partitions: FnvHashMap<PartitionId, Partition>,
-    } skip { producers, level, clock }
+    } skip { producers, level, clock, schedule, ids }
 }
 layout! { struct Topic { numbers: Vec<u16>, total: u16, limits: TopicLimits } }
 layout! { struct Group { name: String, topic: TopicId, rules: GroupRules } }
@@ -119,7 +132,7 @@ layout! {
         abandoned: Ranges,
         addressed: BTreeMap<GroupId, RoaringTreemap>,
         redriven: RoaringTreemap,
-    }
+    } skip { scheduling }
 }
 layout! {
     struct Counters {
@@ -139,37 +152,25 @@ layout! {
         dropped: RoaringTreemap,
         dead_lettered: RoaringTreemap,
         tries: BTreeMap<u64, Tries>,
-    }
+    } skip { details }
 }
 layout! { struct Ranges(BTreeMap<u64, u64>) }
 layout! { struct Readings { last: Reading, ahead_us: BTreeMap<u64, i64> } }
 
 impl ShardState {
     pub fn encode(&self) -> Bytes {
-        let limits = self.topics.iter().map(|(id, topic)| (*id, topic.limits));
         let windows = self.partitions.values().flat_map(|own| own.producers.windows().values());
         let weight: u64 =
             if self.level == Level::FIRST { windows.map(level_1_weight).sum() } else { 0 };
-        encode_state(&(self, weight), self.level, &(&self.clock, later_limits(limits)))
+        encode_state(&(self, weight), self.level, &LaterState::of(self))
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let ((mut first, _), level, (clock, limits)): ((Self, u64), _, (_, LaterLimits)) =
-            decode_state(bytes)?;
-        for partition in first.partitions.values() {
-            first.producers.replace(Default::default(), partition.producers.footprint());
+        let ((first, _), level, later): ((Self, u64), _, LaterState) = decode_state(bytes)?;
+        let mut state = later.with(Self { level, ..first })?;
+        for partition in state.partitions.values() {
+            state.producers.replace(Default::default(), partition.footprint());
         }
-        for (topic, when_full) in limits {
-            first.topics.get_mut(&topic)?.limits.when_full = when_full;
-        }
-        Some(Self { level, clock, ..first })
+        Some(state)
     }
-}
-
-/// The part of the topics' limits that level 1 has no bytes for, where it is not the default.
-pub(super) type LaterLimits = Vec<(TopicId, WhenFull)>;
-
-pub(super) fn later_limits(topics: impl Iterator<Item = (TopicId, TopicLimits)>) -> LaterLimits {
-    let all = topics.map(|(topic, limits)| (topic, limits.when_full));
-    all.filter(|(_, when_full)| *when_full != WhenFull::default()).collect()
 }

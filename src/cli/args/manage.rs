@@ -53,6 +53,9 @@ pub enum Topics {
         /// Whether a full topic drops its oldest messages, settled or not, or refuses publishes
         #[arg(long, value_parser = ["drop", "refuse"], ignore_case = true)]
         when_full: Option<String>,
+        /// How long a dedup id is remembered
+        #[arg(long, value_name = "DURATION", value_parser = units::duration_setting)]
+        dedup_window: Option<Setting>,
     },
     /// Give up the messages that are known to be damaged, so that consumers go on
     Salvage {
@@ -136,12 +139,18 @@ pub enum Groups {
         /// The attempt whose failure dead-letters a message
         #[arg(long, alias = "attempts", value_name = "N", value_parser = units::number_setting)]
         max_attempts: Option<Setting>,
-        /// The wait before the first retry; it doubles, up to 30s or this if it is more
+        /// The wait before the first retry; it doubles, by default up to 30s
         #[arg(long, value_name = "DURATION", value_parser = units::duration_setting)]
         backoff: Option<Setting>,
         /// Keep each key in order through retries; `--ordered false` ends that
         #[arg(long, num_args = 0..=1, default_missing_value = "true", value_name = "BOOL")]
         ordered: Option<bool>,
+        /// Let any member take the next message of any partition; `--shared=false` ends that
+        #[arg(long, num_args = 0..=1, default_missing_value = "true", value_name = "BOOL")]
+        shared: Option<bool>,
+        /// The longest that the wait before a retry grows to
+        #[arg(long, value_name = "DURATION", value_parser = units::duration_setting)]
+        max_backoff: Option<Setting>,
     },
 }
 

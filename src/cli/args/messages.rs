@@ -28,6 +28,15 @@ pub struct Publish {
     /// What comes before the first S in a message is its key; `\t` stands for a tab
     #[arg(long, value_name = "S", value_parser = units::separator)]
     pub key_separator: Option<String>,
+    /// Schedule the messages: they join the topic only after this long
+    #[arg(long, value_name = "DURATION", value_parser = units::duration, conflicts_with = "at")]
+    pub delay: Option<Duration>,
+    /// Schedule them for a time, such as 2026-01-31T09:00Z
+    #[arg(long, value_name = "TIME", value_parser = times::moment)]
+    pub at: Option<u64>,
+    /// Store the one message only if none with this id has come within the topic's dedup window
+    #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub dedup_id: Option<String>,
     /// Read Windows text: drop the CR that ends a line, and a byte-order mark at the start
     #[arg(long, conflicts_with_all = ["value", "file"])]
     pub crlf: bool,
@@ -62,6 +71,9 @@ pub struct Subscribe {
     /// MQ_* variables. Exit 0 acknowledges the message, and any other exit fails it
     #[arg(long, value_name = "COMMAND")]
     pub exec: Option<OsString>,
+    /// If the group is new, let any member take the next message of any partition
+    #[arg(long)]
+    pub shared: bool,
     /// How many commands may run at once
     #[arg(long, default_value_t = 1, requires = "exec")]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=1024))]
@@ -152,5 +164,28 @@ pub enum Dlq {
         /// Only count them
         #[arg(long)]
         dry_run: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum Scheduled {
+    /// List the messages that are not due yet, the next first
+    List {
+        /// The topic
+        topic: String,
+        /// Only messages with this key
+        #[arg(long)]
+        key: Option<OsString>,
+        /// Stop after this many messages
+        #[arg(long)]
+        count: Option<u64>,
+    },
+    /// Cancel those that have a key
+    Cancel {
+        /// The topic
+        topic: String,
+        /// The key
+        #[arg(long)]
+        key: OsString,
     },
 }

@@ -11,7 +11,9 @@ use clap::{Args, Parser, Subcommand};
 
 pub use self::local::{ConfigArgs, Inspect, NewToken, Tokens, TokensSource};
 pub use self::manage::{Broker, Cluster, Confirm, Connections, GroupRef, Groups, Leader, Topics};
-pub use self::messages::{Dlq, Explain, From, Letters, Peek, Publish, Selection, Subscribe};
+pub use self::messages::{
+    Dlq, Explain, From, Letters, Peek, Publish, Scheduled, Selection, Subscribe,
+};
 use super::units;
 
 pub const EXAMPLES: &str = "\
@@ -124,6 +126,9 @@ pub enum Remote {
     /// List and redrive dead letters
     #[command(subcommand)]
     Dlq(Dlq),
+    /// List or cancel messages that are not due yet
+    #[command(subcommand)]
+    Scheduled(Scheduled),
     /// Show or move the leadership
     #[command(subcommand)]
     Leader(Leader),

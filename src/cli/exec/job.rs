@@ -4,20 +4,26 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::process::{ExitStatus, Stdio};
+use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use mortarmq::client::Delivery;
+use mortarmq::protocol::MAX_DETAIL_BYTES;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
-use tokio::io::AsyncWriteExt;
-use tokio::process::{Child, Command};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::process::{Child, ChildStderr, Command};
+use tokio::sync::Mutex;
 
 use crate::cli::args::Subscribe;
 use crate::cli::failure::{Failure, Outcome};
 use crate::cli::output::tell;
 use crate::cli::pipe::is_reader_gone;
+
+/// How long to wait for the rest of a command's standard error, once it has ended.
+const LAST_WORDS: Duration = Duration::from_millis(100);
 
 pub struct Job<'a> {
     pub command: &'a OsStr,
@@ -52,7 +58,7 @@ impl Job<'_> {
                 }
             }
         };
-        let status = status.map_err(|error| {
+        let (status, complaint) = status.map_err(|error| {
             Failure::Failed(format!("cannot run the command: {error}; try fewer --jobs"))
         })?;
         if status.success() {
@@ -63,15 +69,25 @@ impl Job<'_> {
             tell(&format!(
                 "partition {partition}, sequence {sequence} failed attempt {attempt} ({status})"
             ));
-            delivery.nack();
+            let complaint = String::from_utf8_lossy(&complaint);
+            let end = &complaint
+                [complaint.ceil_char_boundary(complaint.len().saturating_sub(MAX_DETAIL_BYTES))..];
+            let status = status.to_string();
+            delivery.detail(if end.trim().is_empty() { &status } else { end.trim() }).nack();
         }
         Ok(())
     }
 
-    async fn execute(&self, delivery: &Delivery) -> io::Result<ExitStatus> {
+    /// Also returns the end of what the command wrote to standard error.
+    async fn execute(&self, delivery: &Delivery) -> io::Result<(ExitStatus, Vec<u8>)> {
         let mut shell = Command::new("sh");
         // In a group of its own, so that Ctrl-C reaches the worker alone.
-        shell.arg("-c").arg(self.command).process_group(0).stdin(Stdio::piped());
+        shell
+            .arg("-c")
+            .arg(self.command)
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stderr(Stdio::piped());
         self.describe(delivery, &mut shell);
         let mut running = Running(shell.spawn()?);
         let mut input = running.0.stdin.take().expect("it is piped");
@@ -81,10 +97,15 @@ impl Job<'_> {
             drop(input);
             std::future::pending().await
         };
-        tokio::select! {
-            status = running.0.wait() => status,
+        let (errors, end) = (running.0.stderr.take().expect("it is piped"), Arc::default());
+        // It goes on for as long as anything that the command started keeps the pipe.
+        let copying = tokio::spawn(copy_errors(errors, Arc::clone(&end)));
+        let status = tokio::select! {
+            status = running.0.wait() => status?,
             never = feed => never,
-        }
+        };
+        _ = tokio::time::timeout(LAST_WORDS, copying).await;
+        Ok((status, std::mem::take(&mut *end.lock().await)))
     }
 
     fn describe(&self, delivery: &Delivery, shell: &mut Command) {
@@ -112,6 +133,22 @@ impl Job<'_> {
             let name: String = name.iter().map(plain).collect();
             set_bytes(shell, &format!("MQ_HEADER_{name}"), value);
         }
+    }
+}
+
+/// Passes a command's standard error on, and keeps its end.
+async fn copy_errors(mut errors: ChildStderr, end: Arc<Mutex<Vec<u8>>>) {
+    let mut buffer = vec![0; 8 << 10];
+    while let Ok(count @ 1..) = errors.read(&mut buffer).await {
+        {
+            let mut end = end.lock().await;
+            end.extend_from_slice(&buffer[..count]);
+            let excess = end.len().saturating_sub(MAX_DETAIL_BYTES);
+            end.drain(..excess);
+        }
+        let mut own = tokio::io::stderr();
+        _ = own.write_all(&buffer[..count]).await;
+        _ = own.flush().await;
     }
 }
 

@@ -35,7 +35,12 @@ pub async fn work(
     let (mut signals, mut running) = (StopSignals::catch()?, FuturesUnordered::new());
     let (mut left, mut outcome, mut is_signalled) = (args.count.unwrap_or(u64::MAX), Ok(()), false);
     let mut reader_gone = std::pin::pin!(reader_gone());
+    let mut is_winding_down = false;
     while left > 0 || !running.is_empty() {
+        if left == 0 && !std::mem::replace(&mut is_winding_down, true) {
+            // The jobs that run fill this window, so other workers get the rest.
+            consumer.set_window(1);
+        }
         let has_room = left > 0 && running.len() < args.jobs.into();
         // A worker is idle only while it runs nothing: a job that fails may come again.
         let idle = args.idle_exit.filter(|_| running.is_empty()).unwrap_or(Duration::MAX);
@@ -53,7 +58,8 @@ pub async fn work(
             Some(ended) = running.next() => if let Err(failure) = ended {
                 (left, outcome) = (0, Err(failure));
             },
-            next = consumer.next_within(idle), if has_room => match next {
+            next = consumer.next_within(idle), if has_room || (is_winding_down && outcome.is_ok()) => match next {
+                Ok(Some(given_back)) if is_winding_down => drop(given_back),
                 Ok(Some(delivery)) => {
                     left -= 1;
                     running.push(job.run(delivery));

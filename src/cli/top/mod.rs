@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use mortarmq::client::{Client, Error};
 use serde_json::{Value, json};
 
-use self::sections::{SECTIONS, SUMMARY, add_followers, add_rates};
+use self::sections::{SECTIONS, SUMMARY, add_followers, add_members, add_rates};
 use super::failure::Outcome;
 use super::json::items;
 use super::output::{Style, Table};
@@ -28,6 +28,7 @@ impl Watch<'_> {
         let (mut now, at) = ask(self.client).await?;
         add_rates(&mut now, &self.before.0, at - self.before.1);
         add_followers(&mut now);
+        add_members(&mut now);
         self.before = (now.clone(), at);
         Ok(now)
     }
@@ -55,8 +56,8 @@ fn print(now: &Value, style: Style) -> io::Result<()> {
         return writeln!(out, "{now}");
     }
     Table::new(style, SUMMARY).write(&mut out, std::slice::from_ref(now))?;
-    let followers = (style == Style::Aligned).then_some(&sections::FOLLOWERS);
-    for section in SECTIONS.iter().chain(followers) {
+    let later = sections::LATER_SECTIONS.iter().filter(|_| style == Style::Aligned);
+    for section in SECTIONS.iter().chain(later) {
         writeln!(out)?;
         Table::new(style, section.columns).write(&mut out, items(&now[section.list]))?;
     }

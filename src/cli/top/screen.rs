@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use crossterm::event::KeyCode;
 use serde_json::Value;
 
-use super::sections::{FOLLOWERS, SECTIONS, SUMMARY, Section};
+use super::sections::{LATER_SECTIONS, SECTIONS, SUMMARY, Section};
 use crate::cli::json::{items, number};
 use crate::cli::output::{Style, Table, printable};
 
@@ -18,7 +18,7 @@ pub struct Screen {
     answer: Value,
     /// Why the last request failed, if it did. The figures are then those from before.
     failure: Option<String>,
-    panes: [Pane; 4],
+    panes: [Pane; 5],
     focus: usize,
 }
 
@@ -33,7 +33,7 @@ struct Pane {
 }
 
 fn section(at: usize) -> &'static Section {
-    SECTIONS.get(at).unwrap_or(&FOLLOWERS)
+    SECTIONS.get(at).unwrap_or_else(|| &LATER_SECTIONS[at - SECTIONS.len()])
 }
 
 impl Screen {
@@ -117,7 +117,7 @@ fn table(columns: &[&str], rows: &[Value]) -> Vec<String> {
 }
 
 /// Shares the screen's lines among the lists, as evenly as their lengths allow.
-fn share(counts: [usize; 4], lines: usize) -> [usize; 4] {
+fn share<const N: usize>(counts: [usize; N], lines: usize) -> [usize; N] {
     let total = |most: usize| counts.iter().map(|count| most.min(*count)).sum::<usize>();
     let longest = counts.into_iter().max().unwrap_or(0);
     let most = (1..=longest).take_while(|most| total(*most) <= lines).last().unwrap_or(1);

@@ -54,14 +54,40 @@ pub const SECTIONS: [Section; 3] = [
     },
 ];
 
-/// A pipe keeps the tables that it was released with, so only a terminal shows this one.
-pub const FOLLOWERS: Section = Section {
-    list: "followers",
-    names: &["node_id"],
-    counters: &[],
-    order: "lag_ms",
-    columns: &["node_id", "lag_ms", "lag_entries"],
-};
+/// A pipe keeps the tables that it was released with, so only a terminal shows these.
+pub const LATER_SECTIONS: [Section; 2] = [
+    Section {
+        list: "members",
+        names: &["member_id"],
+        counters: &[],
+        order: "in_flight",
+        columns: &["topic", "group", "member_id", "address", "in_flight", "window"],
+    },
+    Section {
+        list: "followers",
+        names: &["node_id"],
+        counters: &[],
+        order: "lag_ms",
+        columns: &["node_id", "lag_ms", "lag_entries"],
+    },
+];
+
+/// Adds the members of all groups as one list.
+pub fn add_members(now: &mut Value) {
+    let rows = items(&now["groups"]).iter().flat_map(|group| {
+        items(&group["members"]).iter().map(move |member| {
+            json!({
+                "topic": group["topic"],
+                "group": group["name"],
+                "member_id": member["member_id"],
+                "address": member["address"],
+                "in_flight": member["credit"]["in_flight_count"],
+                "window": member["credit"]["count"],
+            })
+        })
+    });
+    now["members"] = rows.collect();
+}
 
 /// Adds each follower's longest lag over the shards, and the entries that it lacks in all.
 pub fn add_followers(now: &mut Value) {

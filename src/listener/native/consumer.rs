@@ -98,6 +98,7 @@ impl Consumer {
             start: if is_latest { Start::Latest } else { Start::Earliest },
             address: address.to_owned(),
             window,
+            shared: subscribe.options.shared,
         })
     }
 
@@ -140,9 +141,15 @@ impl Consumer {
     ) -> Option<HeldPull> {
         let op = request.op();
         let handled = match request {
-            Request::Ack(ack) => self.verdict(op, &ack.delivery, of_ack(&ack), replies, context),
+            Request::Ack(ack) => {
+                self.verdict(op, &ack.delivery, (of_ack(&ack), None), replies, context)
+            }
             Request::Nack(nack) => {
-                self.verdict(op, &nack.delivery, of_nack(&nack), replies, context)
+                self.verdict(op, &nack.delivery, (of_nack(&nack), None), replies, context)
+            }
+            Request::NackWithDetail(nack, text) => {
+                let detail = (!nack.options.release).then_some(text);
+                self.verdict(op, &nack.delivery, (of_nack(&nack), detail), replies, context)
             }
             Request::Pull(pull) => match self.get(pull.member.subscription_id) {
                 Ok(subscription) if subscription.is_stream() => {
@@ -178,6 +185,7 @@ impl Consumer {
         context: &mut Context,
     ) {
         let (ToConnection::Ready { member, .. }
+        | ToConnection::Called { member, .. }
         | ToConnection::Delivered { member, .. }
         | ToConnection::Ended { member, .. }
         | ToConnection::Notice(Notice { member, .. })
@@ -194,6 +202,7 @@ impl Consumer {
         let subscription = self.subscriptions.get_mut(&id).expect("a member has a subscription");
         match mail {
             ToConnection::Ready { shard, .. } => subscription.handle_ready(shard),
+            ToConnection::Called { shard, .. } => subscription.handle_called(shard),
             ToConnection::Delivered { shard, runs, alone, next, .. } => {
                 subscription.handle_delivered(shard, &runs, alone, next, replies.output());
             }
@@ -231,6 +240,7 @@ impl Consumer {
                         (promised, self.last_lender) = (promised + bytes, id);
                     }
                 }
+                subscription.pass(&mut context.outbox);
                 pull = pull.or(subscription.pull_state(state));
             }
         }
@@ -305,12 +315,12 @@ impl Consumer {
         &mut self,
         op: Op,
         delivery: &DeliveryRef,
-        verdict: Verdict,
+        (verdict, detail): (Verdict, Option<&[u8]>),
         replies: &mut Replies,
         context: &mut Context,
     ) -> Result<(), Rejected> {
         let subscription = self.get(delivery.subscription_id)?;
-        let shard = subscription.send_verdict(delivery, verdict, &mut context.outbox)?;
+        let shard = subscription.send_verdict(delivery, verdict, detail, &mut context.outbox)?;
         replies.expect(shard, op);
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! Checks one connection's PUB requests, and adds each to the batch for its partition's shard.
 
-use mortarmq::protocol::{self, ANY_PARTITION, ErrorCode, Op, Publish};
-use mortarmq_shards::mail::Fence;
+use mortarmq::protocol::{self, ANY_PARTITION, ErrorCode, Op, Publish, PublishOptions};
+use mortarmq_shards::mail::{DedupId, Extras, Fence};
 use mortarmq_shards::model::{Origin, Refusal, Route, TopicId};
 use mortarmq_shards::stored::message::Content;
 
@@ -35,11 +35,12 @@ impl Publisher {
     ) -> bool {
         let Some(route) = context.routes.get(publish.topic_id) else { return false };
         let origin = Origin { producer: publish.producer_id, seq: publish.producer_seq };
-        // The usual publish passes every check, which these four comparisons are enough to show.
+        // The usual publish passes every check, which these comparisons are enough to show.
         let is_usual = route.topic == self.permitted
             && self.fence.is_open()
             && origin.producer != 0
-            && publish.partition == ANY_PARTITION;
+            && publish.partition == ANY_PARTITION
+            && publish.options.delay_ms <= Extras::DELAY_MAX_MS;
         if !is_usual && let Err(rejected) = self.check(publish, route, token) {
             let rejected = context.leadership.redirection().map_or(rejected, Rejected::from);
             replies.reject(Op::Publish, rejected, context);
@@ -47,14 +48,19 @@ impl Publisher {
         }
         let partitions = route.shards.len() as u16;
         let number = match publish.partition {
-            ANY_PARTITION => protocol::route(publish.key, origin.producer, origin.seq, partitions)
-                .unwrap_or_else(|| context.round_robin.next_partition(route)),
+            ANY_PARTITION => {
+                protocol::route(publish.routing_key(), origin.producer, origin.seq, partitions)
+                    .unwrap_or_else(|| context.round_robin.next_partition(route))
+            }
             number => number,
         };
         let shard = route.shards[usize::from(number)];
         let headers = publish.options.headers.as_bytes();
         let content = Content { key: publish.key, headers, value: publish.value };
-        context.outbox.publish(shard, route.topic.partition(number), origin, content);
+        let PublishOptions { delay_ms, dedup_id, .. } = publish.options;
+        let id = (!dedup_id.is_empty()).then(|| DedupId::of(dedup_id));
+        let extras = (delay_ms > 0 || id.is_some()).then_some(Extras { delay_ms, id });
+        context.outbox.publish(shard, route.topic.partition(number), origin, content, extras);
         replies.expect(shard, Op::Publish);
         true
     }
@@ -85,6 +91,9 @@ impl Publisher {
         } else if producer_id == 0 && producer_seq > 0 {
             let message = "a producer_seq needs a producer_id; set both, or neither";
             return Err(Rejected::invalid(ErrorCode::PRODUCER_SEQ_INVALID, message));
+        } else if publish.options.delay_ms > Extras::DELAY_MAX_MS {
+            let message = "the delay is over 400 days; give a shorter one, in milliseconds";
+            return Err(Rejected::invalid(ErrorCode::QUOTA_EXCEEDED, message));
         } else if self.fence.is_open() {
             return Ok(());
         }

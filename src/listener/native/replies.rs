@@ -126,6 +126,14 @@ impl Replies {
                         options: flags.deduplicated(deduplicated),
                     }
                     .encode(output),
+                    Outcome::Scheduled { deduplicated } => Published {
+                        sequence: 0,
+                        durability: DURABILITY_QUORUM,
+                        leader_epoch: health.leader_epoch,
+                        commit_seq: 0,
+                        options: flags.deduplicated(deduplicated).scheduled(true),
+                    }
+                    .encode(output),
                     Outcome::Recorded => Reply::Empty(op).encode(output),
                     Outcome::Refused(refusal) => {
                         encode_refusal(output, op, refusal, context);
@@ -228,7 +236,7 @@ mod tests {
     use crate::listener::native::fixtures::{ID, context, describe, stored};
 
     fn publish_to(shard: u16, replies: &mut Replies, context: &mut Context) {
-        let (shard, content) = (ShardId(shard), Content::default());
+        let (shard, content) = (ShardId(shard), Content::default(), None);
         context.outbox.publish(shard, PartitionId(0), Origin::default(), content);
         replies.expect(shard, Op::Publish);
     }

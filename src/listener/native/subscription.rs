@@ -12,7 +12,7 @@ use mortarmq::protocol::{
 use mortarmq_shards::mail::{
     Disposition, Joined, Loan, Next, Notice, NoticeKind, Run, ToController, ToShard, Verdict,
 };
-use mortarmq_shards::model::{ConnectionId, MemberId, Refusal, ShardId, Window};
+use mortarmq_shards::model::{ConnectionId, MemberId, Origin, Refusal, ShardId, Window};
 
 use super::credit::{Credit, window};
 use crate::listener::session::budget::Account;
@@ -50,6 +50,8 @@ pub struct Subscription {
     credit: Credit,
     /// The shards that have messages, in the order in which they get loans.
     ready: VecDeque<ShardId>,
+    /// Those of them that wait to hear whether it can lend now.
+    calling: Vec<ShardId>,
     /// What the first ready shard needs before it can deliver.
     blocked: Option<Next>,
     /// The shards that are reading messages from disk.
@@ -102,6 +104,7 @@ impl Subscription {
             extended: options.extended,
             credit: Credit::new(options.window),
             ready: VecDeque::new(),
+            calling: Vec::new(),
             blocked: None,
             loading: Vec::new(),
             lent_bytes: None,
@@ -189,6 +192,7 @@ impl Subscription {
             stored_bytes: usual,
         };
         self.ready.pop_front();
+        self.calling.retain(|calling| *calling != shard);
         (self.lent_bytes, self.blocked) = (Some(most as usize), None);
         context.outbox.tell_shard(shard, ToShard::Lend(loan));
         LendState::Lent
@@ -199,6 +203,20 @@ impl Subscription {
         self.loading.retain(|loading| *loading != shard);
         if !self.ready.contains(&shard) {
             self.ready.push_back(shard);
+        }
+    }
+
+    /// A shard of a shared group has messages for whichever member can take them.
+    pub fn handle_called(&mut self, shard: ShardId) {
+        self.handle_ready(shard);
+        self.calling.push(shard);
+    }
+
+    /// Tells the shards that called, and got no loan, to try another member.
+    #[inline]
+    pub fn pass(&mut self, outbox: &mut Outbox) {
+        for shard in self.calling.drain(..) {
+            outbox.tell_shard(shard, ToShard::Pass(self.joined.member));
         }
     }
 
@@ -283,6 +301,7 @@ impl Subscription {
         &self,
         delivery: &DeliveryRef,
         verdict: Verdict,
+        detail: Option<&[u8]>,
         outbox: &mut Outbox,
     ) -> Result<ShardId, Refusal> {
         let Joined { member, group, ref route, .. } = self.joined;
@@ -302,7 +321,7 @@ impl Subscription {
             ownership_epoch,
             verdict,
         };
-        outbox.verdict(shard, disposition);
+        outbox.verdict(shard, disposition, detail);
         Ok(shard)
     }
 
@@ -354,7 +373,7 @@ impl Subscription {
                 delivery_id,
                 ownership_epoch: run.ownership_epoch,
             };
-            let (producer_id, producer_seq) = (message.origin.producer, message.origin.seq);
+            let Origin { producer: producer_id, seq: producer_seq } = message.origin.shown();
             let (key, value) = (content.key, content.value);
             Msg { delivery, attempt: run.attempt, producer_id, producer_seq, key, value, options }
                 .encode(output);

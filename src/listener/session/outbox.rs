@@ -5,7 +5,9 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use mortarmq_shards::mail::{self, Disposition, Op, Outcome, Requests, ToController, ToShard};
+use mortarmq_shards::mail::{
+    self, Disposition, Extras, Op, Outcome, Requests, ToController, ToShard,
+};
 use mortarmq_shards::model::report::Filter;
 use mortarmq_shards::model::{ConnectionId, Origin, PartitionId, ShardId};
 use mortarmq_shards::stored::message::Content;
@@ -58,6 +60,7 @@ impl Outbox {
         partition: PartitionId,
         origin: Origin,
         content: Content<'_>,
+        extras: Option<Extras>,
     ) {
         let share_bytes = self.share_bytes();
         let batch = self.batch(shard);
@@ -65,13 +68,17 @@ impl Outbox {
             batch.contents.reserve(share_bytes);
         }
         let content_bytes = content.encode(&mut batch.contents);
-        batch.ops.push(Op::Publish(mail::Publish { partition, origin, content_bytes }));
+        let publish = mail::Publish { partition, origin, content_bytes };
+        batch.ops.push(extras.map_or(Op::Publish(publish), |extras| Op::Job(publish, extras)));
     }
 
     /// Adds a verdict to its shard's batch.
     #[inline]
-    pub fn verdict(&mut self, shard: ShardId, disposition: Disposition) {
-        self.batch(shard).ops.push(Op::Disposition(disposition));
+    pub fn verdict(&mut self, shard: ShardId, disposition: Disposition, detail: Option<&[u8]>) {
+        let batch = self.batch(shard);
+        let Some(detail) = detail else { return batch.ops.push(Op::Disposition(disposition)) };
+        batch.contents.extend_from_slice(detail);
+        batch.ops.push(Op::Failure(disposition, detail.len() as u16));
     }
 
     /// Turns the batches into mail, and tells `sealed` how much memory each takes until answered.
@@ -129,7 +136,13 @@ mod tests {
     fn outbox_with_publishes(shards: &[u16]) -> Outbox {
         let mut outbox = Outbox::default();
         for &shard in shards {
-            outbox.publish(ShardId(shard), PartitionId(0), Origin::default(), Content::default());
+            outbox.publish(
+                ShardId(shard),
+                PartitionId(0),
+                Origin::default(),
+                Content::default(),
+                None,
+            );
         }
         outbox
     }

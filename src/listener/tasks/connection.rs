@@ -20,6 +20,7 @@ use crate::observe::ConnectionFacts;
 
 /// How often a framed stream is pinged. A browser answers even while it runs none of a page's timers.
 const PING_MS: u64 = 15_000;
+const SMALL_READ_BYTES: usize = 4 << 10;
 
 struct Connection<'a, S> {
     executor: &'a Executor,
@@ -89,7 +90,7 @@ pub async fn linger(mut stream: Stream, limit: Duration) {
 }
 
 impl<S: Session> Connection<'_, S> {
-    /// Does at most two reads and one write, so that the shards and other connections get to run.
+    /// Does at most one large read and one write, so that the shards and other connections get to run.
     fn poll(
         &mut self,
         task: &mut task::Context<'_>,
@@ -102,12 +103,13 @@ impl<S: Session> Connection<'_, S> {
             self.session.handle_stop(context);
         }
         self.session.advance(context);
-        let mut busy = self.read(task, context)?.is_ready();
-        if busy {
-            self.session.advance(context);
+        let mut read = self.read(task, context)?;
+        if matches!(read, Poll::Ready(..SMALL_READ_BYTES)) {
             // Mostly the socket is known to be drained, and this saves a turn to find that out.
-            busy = self.read(task, context)?.is_ready();
+            self.session.advance(context);
+            read = self.read(task, context)?;
         }
+        let mut busy = read.is_ready();
         if busy {
             self.session.advance(context);
         }
@@ -138,7 +140,7 @@ impl<S: Session> Connection<'_, S> {
         &mut self,
         task: &mut task::Context<'_>,
         context: &mut Context,
-    ) -> Poll<io::Result<()>> {
+    ) -> Poll<io::Result<usize>> {
         let limit = self.session.read_limit(context);
         if limit == 0 {
             return Poll::Pending;
@@ -149,6 +151,7 @@ impl<S: Session> Connection<'_, S> {
         let read = read.map(|read| {
             self.facts.received_bytes.fetch_add(read as u64, Relaxed);
             self.session.handle_bytes(&scratch[..kept + read], kept, context);
+            read
         });
         if let Some(framing) = &self.framing {
             if framing.heard.take() {

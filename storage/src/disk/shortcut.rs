@@ -11,10 +11,10 @@ use std::time::Duration;
 
 use glommio::io::{DmaFile, OpenOptions};
 
-const SMALL_BYTES: usize = 16 << 10;
+const SMALL_BYTES: usize = 64 << 10;
 /// A file gets a second descriptor after this many small writes in a row, which only a log's end has.
 const STREAK: u32 = 8;
-const SLOW: Duration = Duration::from_micros(700);
+const SLOW: Duration = Duration::from_millis(2);
 /// After two slow writes in a row, so many go the other way.
 const REST_WRITES: u32 = 2000;
 

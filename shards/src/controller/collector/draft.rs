@@ -146,6 +146,7 @@ fn topic_report<'a>(topic: &Topic, all: impl Iterator<Item = &'a TopicFigures>) 
         deduplicated: 0,
         disk_bytes: 0,
         unsettled_bytes: 0,
+        scheduled: 0,
         limits: topic.limits,
         damaged: Vec::new(),
         partitions: (0..).zip(topic.route.shards.iter()).map(blank).collect(),
@@ -156,6 +157,7 @@ fn topic_report<'a>(topic: &Topic, all: impl Iterator<Item = &'a TopicFigures>) 
         report.deduplicated += figures.deduplicated;
         report.disk_bytes += figures.disk_bytes;
         report.unsettled_bytes += figures.unsettled_bytes;
+        report.scheduled += figures.scheduled;
         report.damaged.extend(&figures.damaged);
         for partition in &figures.partitions {
             report.partitions[usize::from(partition.number)] = *partition;
@@ -177,7 +179,7 @@ fn progress<'a>(
     for TopicFigures { groups, .. } in all {
         let own = &groups[groups.partition_point(|(id, _)| *id < group.id)..];
         for (_, progress) in own.iter().take_while(|(id, _)| *id == group.id) {
-            partitions[usize::from(progress.number)] = *progress;
+            partitions[usize::from(progress.number)] = progress.clone();
         }
     }
     partitions

@@ -5,9 +5,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::mail::internal::Inventory;
-use crate::model::{GroupId, Route, ShardId, Start, TopicId};
-use crate::state::Command;
+use crate::model::{GroupId, Level, Route, ShardId, Start, TopicId};
 use crate::state::catalog::{Catalog, Edit};
+use crate::state::{Command, LaterRules};
 
 /// How many topics and groups the lost entries may have made, beyond those that left a trace.
 const MARGIN: u64 = 1024;
@@ -110,7 +110,12 @@ pub fn catalog_edits(
         if draft.catalog.topics.get(&topic).is_some_and(|own| !own.groups.contains_key(&name)) {
             let start = Start::Earliest;
             draft.edit(Edit::Command(topic, Command::CreateGroup { topic, group, name, start }));
-            draft.edit(Edit::Command(topic, Command::ConfigureGroup(group, known.rules)));
+            let rules = if catalog.level < Level::JOBS {
+                LaterRules::default().with(known.rules)
+            } else {
+                known.rules
+            };
+            draft.edit(Edit::Command(topic, Command::configure_group(group, rules)));
         }
     }
     // Creating the old topics and groups again has set the catalog's last ids back to theirs, so
@@ -145,7 +150,7 @@ pub fn shard_commands(catalog: &Catalog, shard: ShardId, has: &Inventory) -> Vec
                 commands.push(Command::CreateGroup { topic, group, name, start });
             }
             if known.map(|known| known.rules).unwrap_or_default() != rules {
-                commands.push(Command::ConfigureGroup(group, rules));
+                commands.push(Command::configure_group(group, rules));
             }
             listed.insert(group);
         }

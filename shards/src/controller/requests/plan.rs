@@ -3,7 +3,7 @@
 use crate::controller::membership::Applicant;
 use crate::mail::{AdminAnswer, AdminRequest, Outline, Query};
 use crate::model::report::Filter;
-use crate::model::{Level, PartitionId, Policy, Refusal, Route};
+use crate::model::{GroupRules, Level, PartitionId, Policy, Refusal, Route};
 use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit, Group, Topic};
 
@@ -106,12 +106,20 @@ pub fn plan(
                 (limits != topic.limits).then_some(Edit::Command(topic.route.topic, command));
             Plan::Shards(topic.route.clone(), edit, Then::Answer(AdminAnswer::Limits(limits)))
         }
-        AdminRequest::Join { group: name, topic, start, address, window } => {
+        AdminRequest::Join { group: name, topic, start, address, window, shared } => {
             let topic = catalog.numbered(*topic)?;
             let join =
                 |group| Then::Join(Applicant { group, address: address.clone(), window: *window });
             match topic.groups.get(name) {
                 Some(group) => Plan::Shards(topic.route.clone(), None, join(group.id)),
+                None if *shared && catalog.level < Level::JOBS => return Err(Refusal::LevelTooLow),
+                None if *shared => {
+                    let (group, create) = catalog.new_group(topic, name, *start)?;
+                    let rules = GroupRules { shared: true, ..GroupRules::default() };
+                    let commands = vec![create, Command::configure_group(group, rules)];
+                    let edit = Edit::Commands(topic.route.topic, commands);
+                    Plan::Shards(topic.route.clone(), Some(edit), join(group))
+                }
                 None => {
                     let (group, command) = catalog.new_group(topic, name, *start)?;
                     enqueue(topic, command, join(group))
@@ -139,7 +147,11 @@ pub fn plan(
             let topic = catalog.named(topic)?;
             let group = group(topic, name)?;
             let rules = change.applied_to(group.rules);
-            let edit = Edit::Command(topic.route.topic, Command::ConfigureGroup(group.id, rules));
+            let command = Command::configure_group(group.id, rules);
+            if command.needs() > catalog.level {
+                return Err(Refusal::LevelTooLow);
+            }
+            let edit = Edit::Command(topic.route.topic, command);
             let answer = Then::Answer(AdminAnswer::Rules(policy.rules(rules)));
             Plan::Shards(topic.route.clone(), (rules != group.rules).then_some(edit), answer)
         }

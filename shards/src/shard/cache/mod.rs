@@ -11,7 +11,7 @@ use mortarmq_storage::record::Batch;
 
 use self::tail::Tail;
 use super::lane::Lane;
-use crate::model::PartitionId;
+use crate::model::{PartitionId, TopicId};
 use crate::state::LaneKey;
 
 const READ_BYTES: std::ops::RangeInclusive<u64> = 16 << 10..=512 << 10;
@@ -34,6 +34,10 @@ pub enum Purpose {
     Lane(LaneKey),
     /// The query with this ticket.
     Query(u64),
+    /// The scheduler moves a bucket of this topic on.
+    Drain(TopicId),
+    /// It searches for the query with this ticket.
+    Search(u64),
 }
 
 /// The batches of a read; or else the first and last damaged message, if that is why it failed.
@@ -91,7 +95,7 @@ impl BatchCache {
 
     /// Drops the read-ahead that a lane is done with, and counts the rest.
     pub fn account(&mut self, lane: &mut Lane) {
-        let done = if lane.owner.is_some() { lane.ledger.floor } else { lane.passed() };
+        let done = if lane.is_attended() { lane.ledger.floor } else { lane.passed() };
         lane.read_ahead.release(done);
         self.forget(lane);
         lane.status.counted_bytes = lane.read_ahead.bytes();

@@ -31,7 +31,8 @@ pub fn move_dead_letters(
         for message in Messages::of(&batch) {
             if lane.next_dead_letter() == Some(message.sequence) {
                 let tries = lane.ledger.tries(message.sequence);
-                let content = letter(&message, group, tries, context.ahead_us);
+                let detail = lane.ledger.details.get(&message.sequence).map_or(&[][..], |own| own);
+                let content = letter(&message, group, (tries, detail), context.ahead_us);
                 lane.dead_lettered(message.sequence, context);
                 if let Some(mut appender) = proposal.appender(key.partition.dlq(), state) {
                     appender.push(message.origin, &content);

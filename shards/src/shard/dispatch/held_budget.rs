@@ -50,7 +50,7 @@ impl HeldBudget {
     /// Counts what a lane holds, and tells it how much more it may.
     #[inline]
     pub fn account(&mut self, lane: &mut Lane) {
-        let owned = lane.owner.is_some();
+        let owned = lane.is_attended();
         if !owned {
             lane.shrink_held(0);
         }

@@ -1,8 +1,8 @@
-//! Spends one loan of a member's credit, fairly among its lanes.
+//! Spends one loan of a member's credit, fairly among the lanes that it may take from.
 
 use super::held_budget::HeldBudget;
 use super::lanes::Lanes;
-use super::members::Member;
+use super::members::Turns;
 use crate::mail::Next;
 use crate::shard::cache::BatchCache;
 use crate::shard::lane::{LaneContext, Round, Stop};
@@ -13,10 +13,10 @@ const SHARE_MIN: u32 = 8;
 /// A loan starts no more reads than this, so that what they bring is used before it is evicted.
 const READS_PER_LOAN: usize = 8;
 
-/// Gives the member's lanes their turns, and says what is left for it.
+/// Gives lanes their turns, and says what is left. `Idle` leaves out reads that earlier loans began.
 pub fn spend(
     round: &mut Round,
-    member: &mut Member,
+    turns: &mut Turns,
     lanes: &mut Lanes,
     cache: &mut BatchCache,
     held: &mut HeldBudget,
@@ -25,8 +25,8 @@ pub fn spend(
 ) -> Next {
     let (mut reads, mut blocked) = (0, None);
     while !round.is_spent() && reads < READS_PER_LOAN && blocked.is_none() {
-        let share = round.loan.count.div_ceil(member.turns().max(1) as u32).max(SHARE_MIN);
-        let Some(key) = member.next_turn() else { break };
+        let share = round.loan.count.div_ceil(turns.len().max(1) as u32).max(SHARE_MIN);
+        let Some(key) = turns.pop() else { break };
         let Some(partition) = state.partitions.get(&key.partition) else { continue };
         let Some(lane) = lanes.touch(key) else { continue };
         let cached = |sequence| cache.in_tail(key.partition, sequence).cloned();
@@ -47,7 +47,7 @@ pub fn spend(
         }
         if lane.status.queued {
             // A blocked lane keeps its turn, or a large message would never get one.
-            member.give_turn(key, blocked.is_some());
+            turns.give(key, blocked.is_some());
         }
         let is_on_disk =
             |next: &u64| *next <= partition.last && cache.in_tail(key.partition, *next).is_none();
@@ -55,15 +55,10 @@ pub fn spend(
             cache.request(lane, next);
         }
     }
-    let is_loading = |key| lanes.get(key).is_some_and(|lane| lane.status.loading);
-    let next = match blocked {
+    match blocked {
         Some(blocked) => blocked,
-        None if member.turns() > 0 && reads < READS_PER_LOAN => Next::More,
-        None if reads > 0 || (cache.is_reading() && member.lanes().any(is_loading)) => {
-            Next::Loading
-        }
+        None if turns.len() > 0 && reads < READS_PER_LOAN => Next::More,
+        None if reads > 0 => Next::Loading,
         None => Next::Idle,
-    };
-    member.told(next);
-    next
+    }
 }

@@ -7,12 +7,9 @@ use fnv::FnvHashMap;
 use crate::mail::internal::Subscriber;
 use crate::mail::{Next, Notice, NoticeKind, ToConnection};
 use crate::model::{GroupId, MemberId, PartitionId};
-use crate::shard::lane::{Ended, Lane, LaneContext, Owner};
+use crate::shard::lane::{Lane, LaneContext, Owner};
 use crate::shard::outgoing::Outgoing;
 use crate::state::LaneKey;
-
-/// Once the broker reads a connection again, its ACKs get this long to arrive.
-const UNREAD_GRACE_MS: u64 = 100;
 
 /// A member is listed for as long as it owns a lane.
 #[derive(Debug, Default)]
@@ -23,29 +20,71 @@ pub struct Members {
 #[derive(Debug)]
 pub struct Member {
     subscriber: Subscriber,
-    group: GroupId,
     partitions: BTreeSet<PartitionId>,
-    /// Those that have work, in the order of their turns.
-    turns: VecDeque<PartitionId>,
+    pub turns: Turns,
     /// Whether its connection knows that there is work.
     announced: bool,
     /// Whether its connection was promised a `Ready`.
     awaits_ready: bool,
-    /// Its ACKs may be waiting unread until this time.
-    unread_until_ms: u64,
+}
+
+/// The lanes of one group that have work, in the order of their turns.
+#[derive(Debug)]
+pub struct Turns {
+    group: GroupId,
+    queue: VecDeque<PartitionId>,
+}
+
+impl Turns {
+    pub fn new(group: GroupId) -> Self {
+        Self { group, queue: VecDeque::new() }
+    }
+
+    pub fn lane(&self, partition: PartitionId) -> LaneKey {
+        LaneKey { partition, group: self.group }
+    }
+
+    pub fn len(&self) -> usize {
+        self.queue.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = LaneKey> {
+        self.queue.iter().map(|partition| self.lane(*partition))
+    }
+
+    pub fn pop(&mut self) -> Option<LaneKey> {
+        self.queue.pop_front().map(|partition| self.lane(partition))
+    }
+
+    pub fn give(&mut self, lane: LaneKey, first: bool) {
+        match first {
+            true => self.queue.push_front(lane.partition),
+            false => self.queue.push_back(lane.partition),
+        }
+    }
+
+    /// Gives a lane a turn if it has new work, and says whether it has.
+    pub fn offer(&mut self, lane: &mut Lane, last_sequence: u64) -> bool {
+        let waits = lane.status.loading || lane.status.blocked_until_ms.is_some();
+        let arrived = !lane.status.queued && !waits && lane.has_work(last_sequence);
+        if arrived {
+            lane.status.queued = true;
+            // What was just read is used first, before it can be evicted.
+            self.give(lane.key, std::mem::take(&mut lane.status.loaded));
+        }
+        arrived
+    }
+
+    pub fn withdraw(&mut self, lane: &mut Lane) {
+        if std::mem::take(&mut lane.status.queued) {
+            self.queue.retain(|partition| *partition != lane.key.partition);
+        }
+    }
 }
 
 impl Members {
-    pub fn get(&self, member: MemberId) -> Option<&Member> {
-        self.members.get(&member)
-    }
-
     pub fn get_mut(&mut self, member: MemberId) -> Option<&mut Member> {
         self.members.get_mut(&member)
-    }
-
-    pub fn ids(&self) -> Vec<MemberId> {
-        self.members.keys().copied().collect()
     }
 
     /// Moves a lane towards the owner that the controller wants. The old owner is told first, and
@@ -55,15 +94,16 @@ impl Members {
             revoke(lane, out);
         }
         if lane.owner.is_some_and(|owner| owner.revoked) && lane.leases.is_empty() {
-            return_credit(lane.take_ended(), out);
             self.remove_owner(lane, out);
         }
-        if let (None, Some(subscriber)) = (lane.owner, lane.target.subscriber) {
+        if let (None, Some(subscriber), false) =
+            (lane.owner, lane.target.subscriber, lane.rules.shared)
+        {
             let owner = Owner { subscriber, epoch: context.next_id(), revoked: false };
             lane.owner = Some(owner);
             let new = || Member::new(subscriber, lane.key.group);
             let member = self.members.entry(subscriber.member).or_insert_with(new);
-            assert_eq!(member.group, lane.key.group, "a member belongs to one group");
+            assert_eq!(member.turns.group, lane.key.group, "a member belongs to one group");
             member.partitions.insert(lane.key.partition);
             notify(lane, owner, NoticeKind::Assign, out);
         }
@@ -71,8 +111,6 @@ impl Members {
 
     /// Takes a lane that is being closed from its owner, at once.
     pub fn close(&mut self, lane: &mut Lane, out: &mut Outgoing) {
-        lane.leases.end_if(|_| true);
-        return_credit(lane.take_ended(), out);
         revoke(lane, out);
         self.remove_owner(lane, out);
     }
@@ -82,9 +120,7 @@ impl Members {
         assert!(lane.leases.is_empty(), "a lane with no owner has nothing in flight");
         let member = self.members.get_mut(&subscriber.member).expect("an owner is listed");
         member.partitions.remove(&lane.key.partition);
-        if std::mem::take(&mut lane.status.queued) {
-            member.turns.retain(|partition| *partition != lane.key.partition);
-        }
+        member.turns.withdraw(lane);
         // Its connection waits for a `Ready` after a read. If that read is for this lane, none would
         // come now, so send one.
         if member.awaits_ready {
@@ -99,13 +135,7 @@ impl Members {
     pub fn offer(&mut self, lane: &mut Lane, last_sequence: u64, out: &mut Outgoing) {
         let Some(owner) = lane.owner else { return };
         let member = self.members.get_mut(&owner.subscriber.member).expect("an owner is listed");
-        let waits = lane.status.loading || lane.status.blocked_until_ms.is_some();
-        let arrived = !lane.status.queued && !waits && lane.has_work(last_sequence);
-        if arrived {
-            lane.status.queued = true;
-            // What was just read is used first, before it can be evicted.
-            member.give_turn(lane.key, std::mem::take(&mut lane.status.loaded));
-        }
+        let arrived = member.turns.offer(lane, last_sequence);
         let read_in_vain = member.awaits_ready && !lane.status.loading && !lane.status.queued;
         if !member.announced && (arrived || read_in_vain) {
             member.announce(out);
@@ -115,40 +145,12 @@ impl Members {
 
 impl Member {
     fn new(subscriber: Subscriber, group: GroupId) -> Self {
-        let (partitions, turns, announced, awaits_ready) = Default::default();
-        Self { subscriber, group, partitions, turns, announced, awaits_ready, unread_until_ms: 0 }
-    }
-
-    pub fn subscriber(&self) -> Subscriber {
-        self.subscriber
-    }
-
-    pub fn group(&self) -> GroupId {
-        self.group
-    }
-
-    pub fn lane(&self, partition: PartitionId) -> LaneKey {
-        LaneKey { partition, group: self.group }
+        let (partitions, announced, awaits_ready) = Default::default();
+        Self { subscriber, partitions, turns: Turns::new(group), announced, awaits_ready }
     }
 
     pub fn lanes(&self) -> impl Iterator<Item = LaneKey> {
-        self.partitions.iter().map(|partition| self.lane(*partition))
-    }
-
-    /// How many of its lanes have work.
-    pub fn turns(&self) -> usize {
-        self.turns.len()
-    }
-
-    pub fn next_turn(&mut self) -> Option<LaneKey> {
-        self.turns.pop_front().map(|partition| self.lane(partition))
-    }
-
-    pub fn give_turn(&mut self, lane: LaneKey, first: bool) {
-        match first {
-            true => self.turns.push_front(lane.partition),
-            false => self.turns.push_back(lane.partition),
-        }
+        self.partitions.iter().map(|partition| self.turns.lane(*partition))
     }
 
     /// Remembers what its connection was told at the end of a loan.
@@ -157,26 +159,10 @@ impl Member {
         self.awaits_ready = next == Next::Loading;
     }
 
-    /// The broker has `stopped` reading its connection, or has gone on.
-    pub fn set_unread(&mut self, stopped: bool, now_ms: u64) {
-        self.unread_until_ms = if stopped { u64::MAX } else { now_ms + UNREAD_GRACE_MS };
-    }
-
-    pub fn is_unread(&self, now_ms: u64) -> bool {
-        self.unread_until_ms > now_ms
-    }
-
     fn announce(&mut self, out: &mut Outgoing) {
         (self.announced, self.awaits_ready) = (true, false);
         let Subscriber { member, connection } = self.subscriber;
         out.send(connection, ToConnection::Ready { member, shard: out.shard() });
-    }
-}
-
-pub fn return_credit(ended: Option<Ended>, out: &mut Outgoing) {
-    if let Some(Ended { subscriber: Subscriber { member, connection }, count, value_bytes }) = ended
-    {
-        out.send(connection, ToConnection::Ended { member, count, value_bytes });
     }
 }
 

@@ -8,31 +8,37 @@ mod held_budget;
 mod lanes;
 mod lending;
 mod members;
+mod pool;
+mod requests;
+mod roster;
 #[cfg(test)]
 mod tests;
 
+use fnv::FnvHashMap;
 use mortarmq_storage::record::Batch;
 
 use self::dead_lettering::move_dead_letters;
 use self::held_budget::HeldBudget;
 use self::lanes::Lanes;
-use self::members::{Members, return_credit};
+use self::members::Members;
+use self::pool::Pool;
+use self::roster::Roster;
 use super::cache::{BatchCache, Read, ReadResult};
-use super::lane::{ERA_SHIFT, Ended, Lane, LaneContext, Round, Target};
+use super::lane::{ERA_SHIFT, Ended, Lane, LaneContext};
 use super::leadership::Leadership;
 use super::outgoing::Outgoing;
 use super::proposal::Proposal;
-use crate::mail::internal::Assignment;
-use crate::mail::{Disposition, Loan, Next, ToConnection};
-use crate::model::{
-    ConnectionId, Estimator, GroupId, MemberId, Now, PartitionId, Policy, Refusal, TopicId,
-};
+use crate::model::{Estimator, GroupId, GroupRules, Now, PartitionId, Policy, TopicId};
 use crate::state::{LaneKey, ShardState};
 
 pub struct Dispatcher {
     policy: Policy,
     lanes: Lanes,
+    roster: Roster,
+    /// Those that own lanes.
     members: Members,
+    /// Every group that has members has one, which rests unless the group is shared.
+    pools: FnvHashMap<GroupId, Pool>,
     cache: BatchCache,
     held: HeldBudget,
     context: LaneContext,
@@ -40,13 +46,14 @@ pub struct Dispatcher {
     reviewing: Vec<LaneKey>,
 }
 
-/// Members and their requests.
 impl Dispatcher {
     pub fn new(policy: Policy, budget_bytes: u64, seed: u64) -> Self {
         Self {
             policy,
             lanes: Lanes::default(),
+            roster: Roster::default(),
             members: Members::default(),
+            pools: FnvHashMap::default(),
             cache: BatchCache::new(budget_bytes),
             held: HeldBudget::new(budget_bytes),
             context: LaneContext::new(seed, policy.e2e_latency_enabled),
@@ -57,94 +64,6 @@ impl Dispatcher {
     /// Takes the time by the shard's own clock, which is `ahead_us` past the wall clock.
     pub fn set_time(&mut self, now: Now, ahead_us: i64) {
         (self.context.now, self.context.ahead_us) = (now, ahead_us);
-    }
-
-    /// Takes the owners that the controller wants.
-    pub fn assign(&mut self, assignment: Assignment, state: &ShardState) {
-        let Assignment { group, epochs, subscribers, .. } = assignment;
-        for (partition, subscriber) in subscribers {
-            if let Some(lane) = self.open(LaneKey { partition, group }, state) {
-                lane.target = Target { subscriber, epochs };
-            }
-        }
-    }
-
-    /// Spends a loan, and sends the deliveries.
-    pub fn lend(&mut self, loan: Loan, state: &ShardState, out: &mut Outgoing) {
-        let Self { lanes, members, cache, held, context, .. } = self;
-        let mut round = Round { loan, runs: Vec::new(), alone: false };
-        let next = members.get_mut(loan.member).map_or(Next::Idle, |member| {
-            lending::spend(&mut round, member, lanes, cache, held, context, state)
-        });
-        let (member, shard, Round { runs, alone, .. }) = (loan.member, out.shard(), round);
-        out.send(loan.connection, ToConnection::Delivered { member, shard, runs, alone, next });
-    }
-
-    /// Acts on an ACK or a NACK. If nothing can be committed, it still ends the delivery, and the
-    /// member gets the `refusal`.
-    #[inline]
-    pub fn settle(
-        &mut self,
-        disposition: &Disposition,
-        refusal: Option<Refusal>,
-    ) -> Result<(), Refusal> {
-        let key = LaneKey { partition: disposition.partition, group: disposition.group };
-        let lane = self.lanes.touch(key).ok_or(refusal.unwrap_or(Refusal::StaleOwner))?;
-        lane.judge(disposition, &mut self.context)?;
-        refusal.map_or(Ok(()), Err)
-    }
-
-    /// A member gives back what it holds of a partition that is being taken from it.
-    pub fn give_back(&mut self, member: MemberId, partition: PartitionId, epoch: u64) {
-        let Some(key) = self.members.get(member).map(|member| member.lane(partition)) else {
-            return;
-        };
-        let is_revoked = |lane: &Lane| lane.owner.is_some_and(|o| o.revoked && o.epoch == epoch);
-        if let Some(lane) = self.lanes.touch_if(key, is_revoked).filter(|lane| is_revoked(lane)) {
-            lane.recall(false, &mut self.context);
-        }
-    }
-
-    /// A member is gone. If its connection was `lost`, that spends an attempt.
-    pub fn detach(&mut self, member: MemberId, lost: bool) {
-        for key in self.members.get(member).into_iter().flat_map(|member| member.lanes()) {
-            let lane = self.lanes.touch(key).expect("a member's lanes are open");
-            lane.recall(lost, &mut self.context);
-            lane.target.subscriber.take_if(|subscriber| subscriber.member == member);
-            lane.owner.iter_mut().for_each(|owner| owner.revoked = true);
-        }
-    }
-
-    pub fn set_unread(&mut self, member: MemberId, stopped: bool) {
-        if let Some(member) = self.members.get_mut(member) {
-            member.set_unread(stopped, self.context.now.ms());
-        }
-    }
-
-    /// Ends the leases that are over, and readies the retries that are due. A lease costs no
-    /// attempt if the broker is to blame: if it has not read the connection, or `is_paused` says
-    /// so.
-    pub fn expire(&mut self, is_paused: impl Fn(ConnectionId) -> bool) {
-        let now_ms = self.context.now.ms();
-        while let Some(lane) = self.lanes.poll_due(now_ms) {
-            let member = lane.owner.and_then(|owner| self.members.get(owner.subscriber.member));
-            let excused = member
-                .is_some_and(|own| own.is_unread(now_ms) || is_paused(own.subscriber().connection));
-            lane.expire(excused, &mut self.context);
-        }
-    }
-
-    /// When [`Dispatcher::expire`] next has something to do.
-    pub fn due_ms(&self) -> Option<u64> {
-        self.lanes.due_ms()
-    }
-
-    pub fn connection_of(&self, member: MemberId) -> Option<ConnectionId> {
-        self.members.get(member).map(|member| member.subscriber().connection)
-    }
-
-    pub fn group_of(&self, member: MemberId) -> Option<GroupId> {
-        self.members.get(member).map(|member| member.group())
     }
 
     pub fn lane(&self, key: LaneKey) -> Option<&Lane> {
@@ -178,13 +97,14 @@ impl Dispatcher {
                 continue;
             }
             let Some(lane) = self.lanes.get_mut(key) else { continue };
-            match (lane.take_ended(), &mut ended) {
-                (None, _) => {}
-                (Some(own), Some(sum)) if sum.subscriber == own.subscriber => {
-                    sum.count += own.count;
-                    sum.value_bytes += own.value_bytes;
+            for own in lane.leases.drain_ended() {
+                match &mut ended {
+                    Some(sum) if sum.holder == own.holder => {
+                        sum.count += own.count;
+                        sum.value_bytes += own.value_bytes;
+                    }
+                    other => self.roster.return_credit(other.replace(own), out),
                 }
-                (Some(own), other) => return_credit(other.replace(own), out),
             }
             if lane.next_dead_letter().is_some() && leadership.commit_refusal().is_none() {
                 move_dead_letters(lane, &mut self.cache, &mut self.context, state, proposal);
@@ -194,7 +114,7 @@ impl Dispatcher {
         }
         self.reviewing = touched;
         self.balance_held(state, out);
-        return_credit(ended, out);
+        self.roster.return_credit(ended, out);
         if leadership.is_serving() {
             proposal.record(self.context.records.drain(..));
         } else {
@@ -207,10 +127,19 @@ impl Dispatcher {
 
     fn requeue(&mut self, key: LaneKey, state: &ShardState, out: &mut Outgoing) {
         let Some(lane) = self.lanes.reviewed(key) else { return };
+        let pool = self.pools.get_mut(&key.group).filter(|_| lane.rules.shared);
+        if pool.is_some() {
+            lane.shared_epoch.get_or_insert_with(|| self.context.next_id());
+        }
         self.held.account(lane);
         self.cache.account(lane);
         let last = state.partitions.get(&key.partition).map_or(0, |partition| partition.last);
-        self.members.offer(lane, last, out);
+        let Some(pool) = pool else { return self.members.offer(lane, last, out) };
+        if !lane.status.loading && (!lane.status.queued || lane.status.loaded) {
+            pool.wake_loaders(&self.roster, out);
+        }
+        pool.turns.offer(lane, last);
+        pool.call(&self.lanes, state, &self.roster, out);
     }
 
     /// Takes memory from the ordered lanes that have too much, and wakes those that now have room.
@@ -253,9 +182,11 @@ impl Dispatcher {
         };
         let mut consumed = false;
         for &group in partition.groups.keys() {
-            let sleeps = |lane: &Lane| lane.owner.is_some() && !lane.status.queued;
+            // In a shared group, more messages may be work for more members.
+            let sleeps =
+                |lane: &Lane| lane.is_attended() && (!lane.status.queued || lane.rules.shared);
             let lane = self.lanes.touch_if(LaneKey { partition: id, group }, sleeps);
-            consumed |= lane.is_some_and(|lane| lane.owner.is_some());
+            consumed |= lane.is_some_and(|lane| lane.is_attended());
         }
         if consumed && readable {
             self.cache.insert(id, batch);
@@ -309,7 +240,7 @@ impl Dispatcher {
     /// The node follows another, and so delivers nothing. While the shard still `leads`, its lanes
     /// stay: they know more than the ledgers do, until its own entries have committed.
     pub fn stop_delivering(&mut self, leads: bool, out: &mut Outgoing) {
-        self.members.ids().into_iter().for_each(|member| self.detach(member, false));
+        self.roster.ids().into_iter().for_each(|member| self.detach(member, false));
         self.lanes.iter_mut().for_each(|lane| lane.target.subscriber = None);
         if !leads {
             let keys: Vec<_> = self.lanes.iter().map(|lane| lane.key).collect();
@@ -327,15 +258,19 @@ impl Dispatcher {
     pub fn rules_changed(&mut self, group: GroupId, state: &ShardState, out: &mut Outgoing) {
         let Some(known) = state.groups.get(&group) else { return };
         let rules = self.policy.rules(known.rules);
-        let reorders = |lane: &Lane| lane.key.group == group && lane.rules.ordered != rules.ordered;
-        if self.lanes.iter().any(reorders) {
-            self.rebuild_where(|key| key.group == group, state, out);
-        }
+        let (mode, mut changes_mode) = (|rules: GroupRules| (rules.ordered, rules.shared), false);
         for partition in state.partitions_of(known.topic) {
-            if let Some(lane) = self.lanes.touch(LaneKey { partition, group }) {
-                lane.rules = rules;
+            let key = LaneKey { partition, group };
+            match self.lanes.touch(key) {
+                Some(lane) if mode(lane.rules) == mode(rules) => lane.rules = rules,
+                Some(_) => {
+                    self.rebuild(key, state, out);
+                    changes_mode = true;
+                }
+                None => {}
             }
         }
+        self.pools.get_mut(&group).filter(|_| changes_mode).into_iter().for_each(Pool::reset);
     }
 
     /// Starts a lane afresh from its replicated ledger. Its member stays, under a new epoch.
@@ -371,7 +306,13 @@ impl Dispatcher {
 
     fn close(&mut self, key: LaneKey, out: &mut Outgoing) -> Option<Lane> {
         let mut lane = self.lanes.remove(key)?;
+        lane.leases.end_if(|_| true);
+        self.roster.return_credit(lane.leases.drain_ended(), out);
         self.members.close(&mut lane, out);
+        if let Some(pool) = self.pools.get_mut(&key.group).filter(|_| lane.rules.shared) {
+            pool.turns.withdraw(&mut lane);
+            pool.wake_loaders(&self.roster, out);
+        }
         self.cache.forget(&mut lane);
         self.held.forget(&mut lane);
         Some(lane)

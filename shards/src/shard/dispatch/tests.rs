@@ -1,6 +1,7 @@
 use super::*;
-use crate::mail::{NoticeKind, Verdict};
-use crate::model::{Level, ShardId};
+use crate::mail::internal::Assignment;
+use crate::mail::{Disposition, NoticeKind, ToConnection, Verdict};
+use crate::model::{Level, MemberId, Refusal, ShardId};
 use crate::shard::fixtures::{
     CONNECTION, LANE, PARTITION, at, batch, commit, loan, serving, state, subscriber,
     to_connections,
@@ -53,8 +54,15 @@ impl Rig {
     /// Returns whom that makes the shard tell what.
     fn assign(&mut self, member: u64) -> Vec<(u64, NoticeKind)> {
         let subscribers = vec![(PARTITION, Some(subscriber(member)))];
-        let assignment = Assignment { ticket: 0, group: LANE.group, epochs: (1, 1), subscribers };
-        self.dispatcher.assign(assignment, &self.state);
+        let assignment = Assignment {
+            ticket: 0,
+            group: LANE.group,
+            epochs: (1, 1),
+            subscribers,
+            joined: Vec::new(),
+            left: None,
+        };
+        self.dispatcher.assign(assignment, &self.state, &mut self.out);
         notices(self.review())
     }
 
@@ -113,7 +121,10 @@ fn a_lease_ends_on_time_and_the_last_one_makes_a_dead_letter() {
     assert_eq!(rig.next(), Some((1, 1)));
     assert_eq!(rig.dispatcher.due_ms(), Some(LEASE_MS));
     rig.advance_to(LEASE_MS - 1, false);
-    assert_eq!(rig.dispatcher.lane(LANE).unwrap().leases.len(), 1);
+    assert_eq!(
+        rig.dispatcher.lane(LANE).unwrap().leases.iter().map(|(_, own)| own.len()).sum::<usize>(),
+        1
+    );
     rig.advance_to(LEASE_MS, false);
     assert_eq!(rig.next(), Some((1, 2)));
     rig.advance_to(2 * LEASE_MS, false);
@@ -139,7 +150,7 @@ fn a_nack_waits_for_its_delay_and_lets_later_messages_pass() {
     let mut rig = Rig::new();
     let (ack, _) = rig.lend(1, 1)[0];
     let nack = Disposition { verdict: Verdict::Retry { delay_ms: Some(300) }, ..ack };
-    rig.dispatcher.settle(&nack, None).unwrap();
+    rig.dispatcher.settle(&nack, None, None).unwrap();
     rig.advance_to(299, false);
     assert_eq!((rig.next(), rig.next()), (Some((2, 1)), None));
     rig.advance_to(300, false);
@@ -152,11 +163,11 @@ fn a_partition_moves_only_once_its_old_owner_holds_nothing() {
     let (ack, _) = rig.lend(1, 1)[0];
     assert_eq!(rig.assign(2), [(1, NoticeKind::Revoke)]);
     assert!(rig.lend(1, 9).is_empty() && rig.lend(2, 9).is_empty());
-    rig.dispatcher.settle(&ack, None).unwrap();
+    rig.dispatcher.settle(&ack, None, None).unwrap();
     assert_eq!(notices(rig.review()), [(2, NoticeKind::Assign)]);
     let (second, _) = rig.lend(2, 9)[0];
     let by_old_owner = Disposition { member: ack.member, ..second };
-    assert_eq!(rig.dispatcher.settle(&by_old_owner, None), Err(Refusal::StaleOwner));
+    assert_eq!(rig.dispatcher.settle(&by_old_owner, None, None), Err(Refusal::StaleOwner));
 }
 
 #[test]
@@ -175,7 +186,7 @@ fn an_ack_that_was_refused_is_never_committed() {
     let (ack, _) = rig.lend(1, 1)[0];
     rig.leadership.step_down();
     rig.dispatcher.step_down();
-    assert_eq!(rig.dispatcher.settle(&ack, Some(Refusal::ReadOnly)), Err(Refusal::ReadOnly));
+    assert_eq!(rig.dispatcher.settle(&ack, None, Some(Refusal::ReadOnly)), Err(Refusal::ReadOnly));
     rig.review();
     assert!(!rig.dispatcher.has_records() && rig.proposal.is_empty());
 

@@ -1,6 +1,7 @@
 //! Takes a connection's requests in, in order, and answers them once they are committed.
 
 mod fence_table;
+mod jobs;
 mod recalls;
 #[cfg(test)]
 mod tests;
@@ -15,12 +16,13 @@ use self::recalls::Recalls;
 pub use self::waiters::Waiter;
 use self::waiters::{Unanswered, Waiters};
 use super::outgoing::Outgoing;
-use super::proposal::Proposal;
+use super::proposal::{Appender, Proposal};
 use super::quota::Quotas;
+use super::scheduler::Scheduler;
 use crate::mail::internal::FromShard;
-use crate::mail::{Disposition, Op, Outcome, Publish, Requests, ToConnection};
-use crate::model::{ConnectionId, PartitionId, Refusal};
-use crate::state::{Lookup, ShardState};
+use crate::mail::{DedupId, Disposition, Op, Outcome, Publish, Requests, ToConnection};
+use crate::model::{ConnectionId, Level, Now, Origin, PartitionId, Refusal};
+use crate::state::{Lookup, Partition, Producers, ShardState};
 
 #[derive(Debug)]
 pub struct Intake {
@@ -29,15 +31,34 @@ pub struct Intake {
     fences: FenceTable,
     waiters: Waiters,
     recalls: Recalls,
+    /// The dedup ids that are staged or proposed, each with its sequence.
+    pending_ids: foldhash::HashMap<(PartitionId, DedupId), u64>,
     deduplicated: FnvHashMap<PartitionId, u64>,
     /// How many requests were refused, with the first refusal of each kind.
     refusals: Vec<(Refusal, u64)>,
 }
 
+/// What publishes are added to, and judged by.
+pub struct Destination<'a> {
+    pub state: &'a ShardState,
+    pub proposal: &'a mut Proposal,
+    pub quotas: &'a mut Quotas,
+    pub scheduler: &'a mut Scheduler,
+    pub now: Now,
+}
+
 impl Intake {
     pub fn new(producer_budget_bytes: u64) -> Self {
-        let (fences, waiters, recalls, deduplicated, refusals) = Default::default();
-        Self { producer_budget_bytes, fences, waiters, recalls, deduplicated, refusals }
+        let (fences, waiters, recalls, pending_ids, deduplicated, refusals) = Default::default();
+        Self {
+            producer_budget_bytes,
+            fences,
+            waiters,
+            recalls,
+            pending_ids,
+            deduplicated,
+            refusals,
+        }
     }
 
     /// Adds the publishes to the proposal, unless there is a `refusal` for them, and has `settle`
@@ -46,10 +67,8 @@ impl Intake {
         &mut self,
         requests: Requests,
         refusal: Option<Refusal>,
-        state: &ShardState,
-        proposal: &mut Proposal,
-        quotas: &mut Quotas,
-        mut settle: impl FnMut(&Disposition) -> Result<(), Refusal>,
+        to: &mut Destination<'_>,
+        mut settle: impl FnMut(&Disposition, Option<&[u8]>) -> Result<(), Refusal>,
     ) -> Waiter {
         let Requests { connection, ops, contents } = requests;
         let owner = Bytes::from(contents);
@@ -57,8 +76,19 @@ impl Intake {
         let (mut fenced, mut repeats) = (self.fences.has(connection), false);
         for op in &ops {
             let outcome = match op {
-                Op::Disposition(disposition) => settle(disposition).map(|()| Outcome::Recorded),
-                Op::Publish(publish) => {
+                Op::Disposition(disposition) => {
+                    settle(disposition, None).map(|()| Outcome::Recorded)
+                }
+                Op::Failure(disposition, bytes) => {
+                    let detail = contents.split_off(..usize::from(*bytes));
+                    let allowed = if to.state.level < Level::JOBS {
+                        Err(Refusal::LevelTooLow)
+                    } else {
+                        Ok(())
+                    };
+                    allowed.and_then(|()| settle(disposition, detail)).map(|()| Outcome::Recorded)
+                }
+                Op::Publish(publish) | Op::Job(publish, _) => {
                     let content;
                     (content, contents) = contents.split_at(publish.content_bytes as usize);
                     let passed = match refusal {
@@ -66,14 +96,19 @@ impl Intake {
                         None if fenced => self.fences.pass(connection, publish),
                         None => Ok(()),
                     };
-                    let stored = passed.and_then(|()| {
-                        self.publish(publish, (&owner, content), state, proposal, quotas)
+                    let stored = passed.and_then(|()| match op {
+                        Op::Job(_, extras) => self.job(publish, extras, (&owner, content), to),
+                        _ => self.publish(publish, (&owner, content), to),
                     });
                     if stored.is_err_and(Refusal::is_fencing) {
                         self.fences.raise(connection, publish);
                         fenced = true;
                     }
-                    repeats |= matches!(stored, Ok(Outcome::Stored { deduplicated: true, .. }));
+                    repeats |= matches!(
+                        stored,
+                        Ok(Outcome::Stored { deduplicated: true, .. }
+                            | Outcome::Scheduled { deduplicated: true })
+                    );
                     stored
                 }
             };
@@ -91,34 +126,42 @@ impl Intake {
         &self,
         &Publish { partition, origin, .. }: &Publish,
         (owner, content): (&Bytes, &[u8]),
-        state: &ShardState,
-        proposal: &mut Proposal,
-        quotas: &mut Quotas,
+        to: &mut Destination<'_>,
     ) -> Result<Outcome, Refusal> {
-        let mut appender = proposal.appender(partition, state).ok_or(Refusal::UnknownTopic)?;
-        if origin.producer != 0 {
-            let window = || state.partitions.get(&partition)?.producers.get(origin.producer);
-            match appender.highest_seq(origin.producer, || window()?.highest()) {
-                Some(highest) if origin.seq > highest => {}
-                Some(_) => {
-                    let committed = window().filter(|window| window.highest() >= Some(origin.seq));
-                    let sequence =
-                        committed.map_or(Ok(0), |window| stored_at(window.lookup(origin.seq)))?;
-                    return Ok(Outcome::Stored {
-                        sequence,
-                        commit_sequence: 0,
-                        deduplicated: true,
-                    });
-                }
-                None if state.producers.least_bytes(state.level) >= self.producer_budget_bytes => {
-                    return Err(Refusal::TooManyProducers);
-                }
-                None => {}
-            }
+        let mut appender =
+            to.proposal.appender(partition, to.state).ok_or(Refusal::UnknownTopic)?;
+        if let Some(repeat) = self.check_seq(partition, origin, &mut appender, to.state)? {
+            return Ok(repeat);
         }
-        quotas.admit(partition.topic(), content.len())?;
+        to.quotas.admit(partition.topic(), content.len())?;
         let (sequence, slot) = appender.push_from(Some(owner), origin, content);
         Ok(Outcome::Stored { sequence, commit_sequence: slot.into(), deduplicated: false })
+    }
+
+    /// The outcome of a publish whose seq is not new.
+    #[inline]
+    fn check_seq(
+        &self,
+        id: PartitionId,
+        origin: Origin,
+        appender: &mut Appender<'_>,
+        state: &ShardState,
+    ) -> Result<Option<Outcome>, Refusal> {
+        if origin.producer == 0 {
+            return Ok(None);
+        }
+        let committed = || state.partitions.get(&id)?.highest_seq(origin.producer);
+        match appender.highest_seq(origin.producer, committed) {
+            Some(highest) if origin.seq > highest => Ok(None),
+            Some(_) if committed() >= Some(origin.seq) => {
+                first_outcome(&state.partitions[&id], origin).map(Some)
+            }
+            Some(_) => Ok(Some(repeat_of(0))),
+            None if state.producers.is_over(self.producer_budget_bytes, state.level) => {
+                Err(Refusal::TooManyProducers)
+            }
+            None => Ok(None),
+        }
     }
 
     /// Answers once everything that is staged or proposed is committed, which may be at once.
@@ -161,6 +204,7 @@ impl Intake {
 
     /// Refuses all that is unanswered, since it may yet commit or may not.
     pub fn step_down(&mut self, refusal: Refusal, out: &mut Outgoing) {
+        self.pending_ids.clear();
         for waiter in std::mem::take(&mut self.waiters).into_all() {
             let Unanswered { connection, ops, mut outcomes, .. } = match waiter {
                 Waiter::Connection(unanswered) => unanswered,
@@ -172,7 +216,7 @@ impl Intake {
             for (op, outcome) in ops.iter().zip(&mut outcomes) {
                 if !matches!(outcome, Outcome::Refused(refused) if refused.is_fencing()) {
                     *outcome = Outcome::Refused(refusal);
-                    if let Op::Publish(publish) = op {
+                    if let Some(publish) = op.publish() {
                         self.fences.raise(connection, publish);
                     }
                 }
@@ -226,10 +270,13 @@ impl Intake {
             }
         };
         for (op, outcome) in ops.iter().zip(&mut outcomes).filter(|_| repeats) {
-            if let (Op::Publish(publish), Outcome::Stored { sequence, deduplicated: true, .. }) =
-                (op, *outcome)
+            if let (
+                Some(publish),
+                Outcome::Stored { deduplicated: true, .. }
+                | Outcome::Scheduled { deduplicated: true },
+            ) = (op.publish(), *outcome)
             {
-                *outcome = self.repeat(publish, sequence, state).unwrap_or_else(Outcome::Refused);
+                *outcome = self.repeat(publish, *outcome, state).unwrap_or_else(Outcome::Refused);
             }
         }
         self.send(Unanswered { connection, ops, outcomes, repeats }, out);
@@ -239,17 +286,17 @@ impl Intake {
     fn repeat(
         &mut self,
         &Publish { partition: id, origin, .. }: &Publish,
-        known: u64,
+        known: Outcome,
         state: &ShardState,
     ) -> Result<Outcome, Refusal> {
         let partition = state.partitions.get(&id).ok_or(Refusal::UnknownTopic)?;
-        let window = partition.producers.get(origin.producer);
-        let sequence = match known {
-            0 => stored_at(window.map_or(Lookup::Expired, |window| window.lookup(origin.seq)))?,
-            known => known,
-        };
+        let mut outcome =
+            if known == repeat_of(0) { first_outcome(partition, origin)? } else { known };
+        if let Outcome::Stored { commit_sequence, .. } = &mut outcome {
+            *commit_sequence = partition.last;
+        }
         *self.deduplicated.entry(id).or_default() += 1;
-        Ok(Outcome::Stored { sequence, commit_sequence: partition.last, deduplicated: true })
+        Ok(outcome)
     }
 
     fn send(&mut self, answer: Unanswered, out: &mut Outgoing) {
@@ -279,5 +326,27 @@ fn stored_at(lookup: Lookup) -> Result<u64, Refusal> {
         Lookup::OnDisk => Ok(0),
         Lookup::Gap => Err(Refusal::SeqGap),
         Lookup::Expired => Err(Refusal::SeqExpired),
+    }
+}
+
+fn repeat_of(sequence: u64) -> Outcome {
+    Outcome::Stored { sequence, commit_sequence: 0, deduplicated: true }
+}
+
+/// What became of a seq that is committed, or that a later committed one has passed.
+fn first_outcome(
+    partition: &Partition,
+    Origin { producer, seq }: Origin,
+) -> Result<Outcome, Refusal> {
+    let lookup = |producers: &Producers| {
+        let window = producers.get(producer)?;
+        Some(if window.highest() < Some(seq) { Lookup::Gap } else { window.lookup(seq) })
+    };
+    match (lookup(&partition.scheduling), lookup(&partition.producers)) {
+        (Some(Lookup::Stored(_)), _) => Ok(Outcome::Scheduled { deduplicated: true }),
+        (Some(Lookup::Expired), None | Some(Lookup::Gap)) | (None, None) => {
+            Err(Refusal::SeqExpired)
+        }
+        (_, plain) => stored_at(plain.unwrap_or(Lookup::Gap)).map(repeat_of),
     }
 }

@@ -7,7 +7,7 @@ use mortarmq_storage::{Log, Result};
 
 use super::stored_at;
 use super::waiters::Unanswered;
-use crate::mail::{Op, Outcome, Publish};
+use crate::mail::{Outcome, Publish};
 use crate::model::{ConnectionId, Origin, PartitionId, Refusal};
 use crate::state::{DedupWindow, Lookup, ShardState};
 use crate::stored::message::Messages;
@@ -108,11 +108,8 @@ impl Recalls {
 
     pub fn poll(&mut self, state: &ShardState) -> Option<Recall> {
         let answer = self.parked.front().filter(|_| !self.searching)?.1.front()?;
-        let Op::Publish(Publish { partition, origin, .. }) =
-            answer.ops[answer.outcomes.iter().position(is_open)?]
-        else {
-            unreachable!("only a publish is stored");
-        };
+        let &Publish { partition, origin, .. } =
+            answer.ops[answer.outcomes.iter().position(is_open)?].publish()?;
         self.parked.rotate_left(1);
         (self.searching, self.count) = (true, self.count + 1);
         let known = state.partitions.get(&partition);
@@ -133,8 +130,8 @@ impl Recalls {
         for (connection, answers) in &mut self.parked {
             for answer in answers.iter_mut().filter(|answer| answer.repeats) {
                 for (op, outcome) in answer.ops.iter().zip(&mut answer.outcomes) {
-                    let (Op::Publish(publish), Outcome::Stored { sequence: open @ 0, .. }) =
-                        (op, &mut *outcome)
+                    let (Some(publish), Outcome::Stored { sequence: open @ 0, .. }) =
+                        (op.publish(), &mut *outcome)
                     else {
                         continue;
                     };

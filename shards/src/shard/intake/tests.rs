@@ -18,14 +18,9 @@ impl Rig {
 
     fn publish(&mut self, producer: u64, seqs: &[u64]) {
         let Self { intake, proposal, state, out, .. } = self;
-        let waiter = intake.execute(
-            publishes(producer, seqs),
-            None,
-            state,
-            proposal,
-            &mut Quotas::default(),
-            |_| Ok(()),
-        );
+        let (quotas, scheduler) = (&mut Quotas::default(), &mut Scheduler::new(0, 0));
+        let to = &mut Destination { state, proposal, quotas, scheduler, now: Now::default() };
+        let waiter = intake.execute(publishes(producer, seqs), None, to, |_, _| Ok(()));
         intake.await_commit(waiter, !proposal.is_empty(), state, out);
     }
 

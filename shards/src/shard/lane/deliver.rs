@@ -72,6 +72,7 @@ impl Lane {
         cached: impl Fn(u64) -> Option<Batch>,
         context: &mut LaneContext,
     ) -> Stop {
+        self.leases.select(round.loan.member);
         let until = round.loan.count.saturating_sub(share);
         loop {
             self.skip_settled();
@@ -192,7 +193,9 @@ impl Lane {
                 break;
             }
             self.ready.pop_first();
-            self.retries += u64::from(!self.untried.remove(&message.sequence));
+            let is_new =
+                self.untried.remove(&message.sequence) | self.given_back.remove(&message.sequence);
+            self.retries += u64::from(!is_new);
             self.lease(&message, &mut run, context);
         }
         round.runs.extend((run.count > 0).then_some(run));
@@ -208,7 +211,7 @@ impl Lane {
     ) -> Run {
         Run {
             partition: self.key.partition,
-            ownership_epoch: self.owner.map_or(0, |owner| owner.epoch),
+            ownership_epoch: self.epoch(),
             first_delivery_id: context.last_id + 1,
             attempt,
             count: 0,
@@ -222,10 +225,11 @@ impl Lane {
     fn lease(&mut self, message: &Message<'_>, run: &mut Run, context: &mut LaneContext) {
         let value_bytes = message.content.value.len() as u32;
         (run.count, run.value_bytes) = (run.count + 1, run.value_bytes + u64::from(value_bytes));
-        self.leases.push(Lease {
+        let deadline_ms = self.lease_end_ms(context.now);
+        self.leases.own().push(Lease {
             id: context.next_id(),
             sequence: message.sequence,
-            deadline_ms: self.lease_end_ms(context.now),
+            deadline_ms,
             appended_us: run.batch.header.appended_us,
             value_bytes,
         });

@@ -7,6 +7,7 @@
 mod context;
 mod deliver;
 mod held_copy;
+mod holders;
 mod keys;
 mod leases;
 mod order;
@@ -17,8 +18,9 @@ use std::collections::BTreeSet;
 
 pub use self::context::{ERA_SHIFT, LaneContext};
 pub use self::deliver::{Round, Stop};
+pub use self::holders::Ended;
+use self::holders::Holders;
 use self::keys::Keys;
-use self::leases::Leases;
 use self::read_ahead::ReadAhead;
 use crate::mail::internal::Subscriber;
 use crate::mail::{Stage, Standing};
@@ -47,14 +49,6 @@ pub struct Target {
     pub epochs: (u32, u32),
 }
 
-/// Deliveries that have ended, whose credit goes back to their member.
-#[derive(Clone, Copy, Debug)]
-pub struct Ended {
-    pub subscriber: Subscriber,
-    pub count: u32,
-    pub value_bytes: u64,
-}
-
 #[derive(Debug)]
 pub struct Lane {
     pub key: LaneKey,
@@ -65,11 +59,13 @@ pub struct Lane {
     next: u64,
     /// Where `next` lies in its batch, with that batch's first sequence.
     cursor: (u64, Position),
-    pub leases: Leases,
+    pub leases: Holders,
     /// To be delivered as soon as there is credit.
     ready: BTreeSet<u64>,
     /// Those of `ready` that have not been delivered yet, because their key was busy.
     untried: BTreeSet<u64>,
+    /// Those of `ready` that were given back untried, and so are no retries.
+    given_back: BTreeSet<u64>,
     /// By the time at which they become ready.
     waiting: BTreeSet<(u64, u64)>,
     /// Out of attempts, and not copied to the dead-letter topic yet.
@@ -80,6 +76,8 @@ pub struct Lane {
     acked: Vec<(u64, u64)>,
     pub read_ahead: ReadAhead,
     pub owner: Option<Owner>,
+    /// In a shared group that has members, the epoch that they all deliver under.
+    pub shared_epoch: Option<u64>,
     pub target: Target,
     /// Redeliveries since the node started.
     pub retries: u64,
@@ -129,15 +127,17 @@ impl Lane {
             rules,
             next: ledger.floor + 1,
             cursor: Default::default(),
-            leases: Leases::default(),
+            leases: Holders::default(),
             ready: BTreeSet::new(),
             untried: BTreeSet::new(),
+            given_back: BTreeSet::new(),
             waiting: BTreeSet::new(),
             dead_letters: dead_letter.map(|(sequence, _)| *sequence).collect(),
             keys: rules.ordered.then(Box::default),
             acked: Vec::new(),
             read_ahead: ReadAhead::default(),
             owner: None,
+            shared_epoch: None,
             target: Target::default(),
             retries: 0,
             damaged: false,
@@ -146,9 +146,27 @@ impl Lane {
         }
     }
 
+    /// Whether some member consumes it.
+    #[inline]
+    pub fn is_attended(&self) -> bool {
+        self.owner.is_some() || self.shared_epoch.is_some()
+    }
+
+    /// The ownership epoch of its deliveries.
+    pub fn epoch(&self) -> u64 {
+        self.owner.map(|owner| owner.epoch).or(self.shared_epoch).unwrap_or(0)
+    }
+
+    /// The most messages that it could deliver now.
+    pub fn offered(&self, last: u64) -> u64 {
+        self.ready.len() as u64
+            + if self.is_capped() { 0 } else { (last + 1).saturating_sub(self.next) }
+    }
+
     /// Whether a loan might yield a delivery, given the partition's last sequence.
     pub fn has_work(&self, last: u64) -> bool {
-        let open = self.owner.is_some_and(|owner| !owner.revoked) && !self.rules.paused;
+        let open =
+            self.is_attended() && !self.owner.is_some_and(|own| own.revoked) && !self.rules.paused;
         open && (!self.ready.is_empty() || (self.next <= last && !self.is_capped()))
     }
 
@@ -193,13 +211,6 @@ impl Lane {
             .then(|| ControlRecord::Acked(self.key, std::mem::take(&mut self.acked)))
     }
 
-    /// The deliveries that ended since their member was last told.
-    pub fn take_ended(&mut self) -> Option<Ended> {
-        let (count, value_bytes) = self.leases.take_ended();
-        let Owner { subscriber, .. } = self.owner.filter(|_| count > 0)?;
-        Some(Ended { subscriber, count, value_bytes })
-    }
-
     pub fn has_acks(&self) -> bool {
         !self.acked.is_empty()
     }
@@ -207,14 +218,16 @@ impl Lane {
     /// Where an unsettled message stands.
     pub fn standing(&self, sequence: u64, now: Now) -> Standing {
         let tries = self.ledger.tries(sequence);
-        let lease = self.leases.iter().find(|lease| lease.sequence == sequence);
+        let lease = self.leases.iter().find_map(|(holder, leases)| {
+            Some((leases.iter().find(|lease| lease.sequence == sequence)?, holder))
+        });
         let blocker = self.keys.as_ref().and_then(|keys| keys.blocker(sequence));
-        let stage = match (lease.zip(self.owner), blocker) {
+        let stage = match (lease, blocker) {
             _ if self.ledger.is_settled(sequence) => Stage::Settling,
             _ if tries.dead_letter.is_some() => Stage::DeadLettering,
-            (Some((lease, owner)), _) => {
+            (Some((lease, holder)), _) => {
                 let until_ms = now.unix_ms() + lease.deadline_ms.saturating_sub(now.ms());
-                Stage::Leased(owner.subscriber.member, until_ms)
+                Stage::Leased(holder, until_ms)
             }
             (None, Some(blocker)) => Stage::Held(blocker),
             _ if tries.attempts > 0 => {
@@ -222,17 +235,24 @@ impl Lane {
             }
             _ => Stage::Waiting,
         };
-        Standing { stage, attempts: tries.attempts }
+        Standing {
+            stage,
+            attempts: tries.attempts,
+            detail: self.ledger.details.get(&sequence).cloned(),
+        }
     }
 
     /// Adds what only the lane knows to a report from the replicated ledger.
     pub fn complete(&self, report: ProgressReport) -> ProgressReport {
+        let held =
+            self.leases.iter().map(|(holder, own)| (holder, own.len() as u64, own.value_bytes()));
+        let holders: Vec<_> = held.collect();
         ProgressReport {
             owner: self.owner.map(|owner| owner.subscriber.member),
-            ownership_epoch: self.owner.map_or(0, |owner| owner.epoch),
+            ownership_epoch: self.epoch(),
             moving: self.owner.is_some_and(|owner| owner.revoked),
-            in_flight: self.leases.len() as u64,
-            in_flight_bytes: self.leases.value_bytes(),
+            in_flight: holders.iter().map(|(_, count, _)| count).sum(),
+            holders,
             waiting_retries: self.waiting_retries() as u64,
             retries: self.retries,
             held: self.held() as u64,

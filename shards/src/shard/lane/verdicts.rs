@@ -1,10 +1,14 @@
 //! How deliveries end: by a member's verdict, a lease, a lost connection or an operator.
 
+use bytes::Bytes;
+
 use super::leases::Lease;
 use super::{Lane, LaneContext};
 use crate::mail::{Disposition, Verdict};
-use crate::model::{BACKOFF_MAX_MS, Failure, Now, Refusal};
+use crate::model::{BACKOFF_MAX_MS, Failure, MemberId, Now, Refusal};
 use crate::state::{ControlRecord, Tries};
+
+const DETAILS_MAX: usize = 1024;
 
 impl Lane {
     /// Acts on a member's verdict.
@@ -32,11 +36,11 @@ impl Lane {
         context: &mut LaneContext,
     ) -> Result<(), Refusal> {
         let &Disposition { sequence, delivery_id, verdict, .. } = disposition;
-        let owns = self.owner.is_some_and(|owner| {
-            owner.epoch == disposition.ownership_epoch
-                && owner.subscriber.member == disposition.member
-        });
-        let lease = self.leases.find(delivery_id, sequence);
+        let owns = self.is_attended()
+            && self.epoch() == disposition.ownership_epoch
+            && self.owner.is_none_or(|owner| owner.subscriber.member == disposition.member);
+        self.leases.select(disposition.member);
+        let lease = self.leases.own().find(delivery_id, sequence);
         let settled = lease.is_none() && self.is_decided(sequence);
         match (verdict, lease) {
             (Verdict::Ack { cumulative: false }, _) if settled => {}
@@ -51,14 +55,14 @@ impl Lane {
             }
             (Verdict::Progress { cumulative }, _) if lease.is_some() || (cumulative && settled) => {
                 let deadline_ms = self.lease_end_ms(context.now);
-                lease.into_iter().for_each(|at| self.leases.renew(at, deadline_ms));
+                lease.into_iter().for_each(|at| self.leases.own().renew(at, deadline_ms));
                 if cumulative {
-                    self.leases.renew_before(delivery_id, deadline_ms);
+                    self.leases.own().renew_before(delivery_id, deadline_ms);
                 }
             }
             (Verdict::Progress { .. }, _) | (_, None) => return Err(Refusal::UnknownDelivery),
             (verdict, Some(at)) => {
-                self.leases.end(at);
+                self.leases.own().end(at);
                 match verdict {
                     Verdict::Retry { delay_ms } => {
                         self.fail(sequence, Failure::Nack, delay_ms, context)
@@ -67,7 +71,7 @@ impl Lane {
                         self.fail(sequence, Failure::Poison, None, context)
                     }
                     Verdict::Reject { .. } => self.fail(sequence, Failure::Terminal, None, context),
-                    _ => _ = self.ready.insert(sequence),
+                    _ => self.take_back(sequence),
                 }
             }
         }
@@ -98,11 +102,11 @@ impl Lane {
     ) {
         if cumulative {
             let through = disposition.delivery_id.saturating_add(lease.is_some().into());
-            while let Some(earlier) = self.leases.end_before(through) {
+            while let Some(earlier) = self.leases.own().end_before(through) {
                 self.handled(&earlier, context);
             }
         } else if let Some(at) = lease {
-            let lease = self.leases.end(at);
+            let lease = self.leases.own().end(at);
             self.handled(&lease, context);
         }
         if lease.is_none() && !self.is_decided(disposition.sequence) {
@@ -151,14 +155,31 @@ impl Lane {
         let reached = self.keys.as_ref().map_or(self.next - 1, |keys| keys.reached());
         let queued = [&mut self.ready, &mut self.untried, &mut self.dead_letters]
             .map(|set| set.extract_if(first..=last, |_| true).count());
-        if first == last
-            && queued == [0; 3]
-            && let Some(at) = self.leases.carrying(first)
-        {
-            self.leases.end(at);
-        } else if first <= reached && (first < last || queued == [0; 3]) {
+        self.given_back.extract_if(first..=last, |_| true).for_each(drop);
+        if first == last && queued == [0; 3] && self.leases.end_carrying(first) {
+            return;
+        }
+        if first <= reached && (first < last || queued == [0; 3]) {
             self.leases.end_if(|lease| (first..=last).contains(&lease.sequence));
             self.waiting.retain(|(_, sequence)| !(first..=last).contains(sequence));
+        }
+    }
+
+    fn take_back(&mut self, sequence: u64) {
+        self.ready.insert(sequence);
+        self.given_back.insert(sequence);
+    }
+
+    /// Keeps why a message has just failed. Of those that will be tried again, only so many have that.
+    pub fn explain(&mut self, sequence: u64, detail: &[u8], context: &mut LaneContext) {
+        let details = &self.ledger.details;
+        let is_kept = details.len() < DETAILS_MAX
+            || details.contains_key(&sequence)
+            || self.dead_letters.contains(&sequence);
+        if is_kept && self.ledger.tries.contains_key(&sequence) {
+            let detail = Bytes::copy_from_slice(detail);
+            self.ledger.explain(sequence, detail.clone());
+            context.records.push(ControlRecord::Detail(self.key, sequence, detail));
         }
     }
 
@@ -214,7 +235,9 @@ impl Lane {
     fn backoff_ms(&self, attempt: u16, rng: &mut fastrand::Rng) -> u64 {
         let doubled = 1 << attempt.saturating_sub(1).min(32);
         let first_ms = self.rules.backoff_ms.unwrap_or(0);
-        let backoff_ms = first_ms.saturating_mul(doubled).min(BACKOFF_MAX_MS.max(first_ms));
+        let backoff_ms = first_ms
+            .saturating_mul(doubled)
+            .min(self.rules.max_backoff_ms.unwrap_or(BACKOFF_MAX_MS.max(first_ms)));
         backoff_ms + rng.u64(..=backoff_ms / 4)
     }
 
@@ -223,13 +246,13 @@ impl Lane {
         context.records.push(ControlRecord::Tried(self.key, sequence, tries));
     }
 
-    /// Ends the leases that are over, and readies the retries that are due. `excused` says that the
-    /// member's verdicts may be waiting unread.
-    pub fn expire(&mut self, excused: bool, context: &mut LaneContext) {
+    /// Ends the leases that are over, and readies the retries that are due. `is_excused` says that a
+    /// holder's verdicts may be waiting unread.
+    pub fn expire(&mut self, is_excused: impl Fn(MemberId) -> bool, context: &mut LaneContext) {
         let now_ms = context.now.ms();
         if self.leases.earliest_ms().is_some_and(|earliest_ms| earliest_ms <= now_ms) {
-            for lease in self.leases.end_if(|lease| lease.deadline_ms <= now_ms) {
-                match excused {
+            for (holder, lease) in self.leases.end_if(|lease| lease.deadline_ms <= now_ms) {
+                match is_excused(holder) {
                     true => _ = self.ready.insert(lease.sequence),
                     false => self.fail(lease.sequence, Failure::Lease, None, context),
                 }
@@ -244,9 +267,10 @@ impl Lane {
         self.status.blocked_until_ms.take_if(|until_ms| *until_ms <= now_ms);
     }
 
-    /// Takes back everything in flight. If the connection was `lost`, the oldest spends an attempt.
-    pub fn recall(&mut self, lost: bool, context: &mut LaneContext) {
-        for (place, lease) in self.leases.end_if(|_| true).into_iter().enumerate() {
+    /// Takes back all that a holder has in flight. If its connection was `lost`, the oldest spends an attempt.
+    pub fn recall(&mut self, holder: MemberId, lost: bool, context: &mut LaneContext) {
+        self.leases.select(holder);
+        for (place, lease) in self.leases.own().end_if(|_| true).into_iter().enumerate() {
             if lost && place == 0 {
                 self.fail(lease.sequence, Failure::Disconnect, None, context);
                 continue;
@@ -260,6 +284,7 @@ impl Lane {
                 );
             }
             self.ready.insert(lease.sequence);
+            self.given_back.extend((!lost).then_some(lease.sequence));
         }
     }
 

@@ -16,7 +16,7 @@ use mortarmq_storage::record::PayloadWriter;
 use self::slots::Slots;
 use self::tip::Tip;
 use crate::model::{Level, Origin, PartitionId};
-use crate::state::{Command, ControlRecord, ShardState};
+use crate::state::{Command, ControlRecord, Receipt, ShardState};
 use crate::stored::Control;
 
 #[derive(Debug, Default)]
@@ -24,6 +24,8 @@ pub struct Proposal {
     /// Each with the number of its slot, if it has messages in this entry.
     tips: HashMap<PartitionId, (Tip, Option<u32>), FixedState>,
     slots: Slots,
+    /// The records that must precede the batches, and those that follow them.
+    preface: Vec<ControlRecord>,
     records: Vec<ControlRecord>,
     /// The highest level that a record has switched to, committed or not.
     level: Level,
@@ -46,6 +48,13 @@ impl Appender<'_> {
         committed: impl FnOnce() -> Option<u64>,
     ) -> Option<u64> {
         self.tip.highest(producer, committed)
+    }
+
+    /// Takes a producer's seq for a message that goes to a bucket first.
+    pub fn take_seq(&mut self, origin: Origin) {
+        if origin.producer != 0 {
+            self.tip.raise(origin);
+        }
     }
 
     /// Adds a message. Returns its sequence, and the number to give to [`Proposal::last_in_slot`].
@@ -82,6 +91,27 @@ impl Proposal {
         Some(Appender { partition, tip, slot, slots: &mut self.slots })
     }
 
+    /// For a bucket of scheduled messages, whose last sequence so far is `last`.
+    #[inline]
+    pub fn bucket_appender(&mut self, bucket: PartitionId, last: u64) -> Appender<'_> {
+        let (tip, slot) = self.tips.entry(bucket).or_insert_with(|| (Tip::after(last), None));
+        Appender { partition: bucket, tip, slot, slots: &mut self.slots }
+    }
+
+    pub fn record_first(&mut self, record: ControlRecord) {
+        self.preface.push(record);
+    }
+
+    /// Adds a dedup id, to the last record if that can take it.
+    pub fn remember(&mut self, partition: PartitionId, at_ms: u64, receipt: Receipt) {
+        match self.records.last_mut() {
+            Some(ControlRecord::Remembered(id, ms, all)) if (*id, *ms) == (partition, at_ms) => {
+                all.push(receipt)
+            }
+            _ => self.records.push(ControlRecord::Remembered(partition, at_ms, vec![receipt])),
+        }
+    }
+
     pub fn record(&mut self, records: impl IntoIterator<Item = ControlRecord>) {
         self.records.extend(records);
     }
@@ -109,9 +139,13 @@ impl Proposal {
     /// Makes the entry's payload, messages first, and starts the next one.
     pub fn seal(&mut self, appended_us: u64, level: Level) -> Bytes {
         for partition in self.slots.partitions() {
-            self.tips.entry(partition).and_modify(|(_, slot)| *slot = None);
+            match partition.is_bucket() {
+                true => _ = self.tips.remove(&partition),
+                false => _ = self.tips.entry(partition).and_modify(|(_, slot)| *slot = None),
+            }
         }
         let mut payload = PayloadWriter::default();
+        self.preface.drain(..).for_each(|record| payload.control(|out| record.append(level, out)));
         self.slots.seal(appended_us, &mut payload);
         for record in self.records.drain(..) {
             payload.control(|out| record.append(level.max(self.level), out));
@@ -125,9 +159,9 @@ impl Proposal {
     /// Drops what is assumed about partitions and producers, where the state now says the same.
     pub fn prune(&mut self, state: &ShardState) {
         self.tips.retain(|id, (tip, _)| {
-            let Some(partition) = state.partitions.get(id) else { return false };
-            tip.prune(|producer| partition.producers.get(producer)?.highest());
-            tip.last() > partition.last
+            let Some(partition) = state.partitions.get(id) else { return id.is_bucket() };
+            tip.prune(|producer| partition.highest_seq(producer));
+            tip.last() > partition.last || !tip.has_no_producers()
         });
     }
 

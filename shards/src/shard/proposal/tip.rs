@@ -47,11 +47,16 @@ impl Tip {
     }
 
     #[inline]
-    fn raise(&mut self, origin: Origin) {
+    pub fn raise(&mut self, origin: Origin) {
         let before = std::mem::replace(&mut self.latest, origin);
         if before.producer != origin.producer && before.producer != 0 {
             self.others.insert(before.producer, before.seq);
         }
+    }
+
+    /// Whether all its producers' seqs are known to be committed.
+    pub fn has_no_producers(&self) -> bool {
+        self.latest.producer == 0 && self.others.is_empty()
     }
 
     /// Forgets the producers whose highest seq is `committed` now.

@@ -71,6 +71,9 @@ impl Queries {
             Query::Redrive(letters) => {
                 return self.redrive(ticket, Redrive::new(id, letters), &[], context);
             }
+            Query::Scheduled { .. } | Query::Cancel(_) => {
+                unreachable!("the scheduler answers these")
+            }
             Query::Locate(_) => unreachable!("the driver answers this from the log's index"),
         }))
     }
@@ -153,5 +156,5 @@ fn standing(key: LaneKey, sequence: u64, context: &QueryContext<'_>) -> Standing
             return lane.standing(sequence, context.now);
         }
     };
-    Standing { stage, attempts: 0 }
+    Standing { stage, attempts: 0, detail: None }
 }

@@ -45,6 +45,8 @@ struct Quota {
     backlogs: BTreeMap<PartitionId, Backlog>,
     /// The sum of the backlogs.
     committed_bytes: u64,
+    /// The messages that are not due yet.
+    scheduled_bytes: u64,
     staged_bytes: u64,
     /// Staged or proposed.
     uncommitted_bytes: u64,
@@ -57,7 +59,7 @@ pub type Refinement = (PartitionId, u64, Backlog);
 
 impl Quota {
     fn own_bytes(&self) -> u64 {
-        self.committed_bytes + self.uncommitted_bytes
+        self.committed_bytes + self.scheduled_bytes + self.uncommitted_bytes
     }
 
     fn room_bytes(&self) -> u64 {
@@ -144,6 +146,13 @@ impl Quotas {
     }
 
     /// Some of a partition's messages may have been settled.
+    pub fn schedule_changed(&mut self, topic: TopicId, state: &ShardState) {
+        if let Some(quota) = self.topics.get_mut(&topic) {
+            quota.scheduled_bytes = state.schedule.totals(topic).1;
+            self.changed.insert(topic);
+        }
+    }
+
     pub fn floor_moved(&mut self, id: PartitionId, state: &ShardState, log: &Log) {
         if let Some(quota) = self.topics.get_mut(&id.topic()) {
             quota.follow_floor(id, state, log);
@@ -184,6 +193,7 @@ impl Quotas {
             let Some(max_bytes) = known.limits.quota_bytes() else { continue };
             let quota = self.topics.entry(topic).or_default();
             (quota.max_bytes, quota.partitions) = (max_bytes, known.total.max(1).into());
+            quota.scheduled_bytes = state.schedule.totals(topic).1;
             for number in &known.numbers {
                 quota.follow_floor(topic.partition(*number), state, log);
             }

@@ -244,7 +244,7 @@ impl ReplicatedShard {
     /// After a salvage, the ledgers can know of last messages that the log never saw.
     fn check_end(&self, read: Read, batches: Vec<Batch>) -> Result<Vec<Batch>> {
         let (stream, log) = (read.partition.stream(), self.replica.log());
-        let last = self.shard.state().partitions.get(&read.partition).map_or(0, |own| own.last);
+        let last = self.shard.state().last_of(read.partition).unwrap_or(0);
         if batches.is_empty() && log.last(stream) < last {
             let missing = Range { stream, first: log.last(stream) + 1, last };
             return Err(Error::Corrupt(log.gap(missing)));
@@ -297,6 +297,7 @@ impl ReplicatedShard {
             dedup: DedupReport {
                 windows: figures.state.producers.windows,
                 bytes: figures.state.producers.bytes(),
+                ids: figures.state.ids.count(),
                 disk_searches: figures.intake.recalls(),
             },
             refusals: figures.intake.refusals().to_vec(),

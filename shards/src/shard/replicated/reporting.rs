@@ -23,13 +23,26 @@ pub fn add_storage(topics: &mut [TopicFigures], shard: &FigureSource<'_>, replic
         };
         let ids = figures.partitions.iter().map(|own| topic.partition(own.number));
         figures.unsettled_bytes = ids.filter_map(unsettled).sum();
+        // A topic can take several slices, of which the first has what is scheduled.
+        let first = shard.state.topics.get(&topic).and_then(|known| known.numbers.first());
+        if first == Some(&figures.first.number()) {
+            let (count, bytes) = shard.state.schedule.totals(topic);
+            figures.scheduled = count;
+            figures.disk_bytes += bytes;
+            figures.unsettled_bytes += bytes;
+        }
     }
     for range in replica.damage() {
         let id = PartitionId(range.stream.0);
-        let Ok(at) = topics.binary_search_by_key(&id.topic(), |own| own.first.topic()) else {
+        let Ok(at) =
+            topics.binary_search_by_key(&shard.state.topic_of(id), |own| own.first.topic())
+        else {
             continue;
         };
-        if topics[at].partitions.binary_search_by_key(&id.number(), |own| own.number).is_ok() {
+        if id.is_bucket() {
+            topics[at].damaged.push((u16::MAX, range.first, range.last));
+        } else if topics[at].partitions.binary_search_by_key(&id.number(), |own| own.number).is_ok()
+        {
             topics[at].damaged.push((id.number(), range.first, range.last));
         }
     }

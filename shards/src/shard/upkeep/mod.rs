@@ -82,6 +82,7 @@ impl Upkeep {
         }
         if is_round && serves {
             shard.decide(retention::trims(shard.state(), &log, &self.policy, now));
+            shard.decide(retention::old_ids(shard.state(), now));
             if !self.expiring
                 && let Some(expiries) = retention::expiries(shard.state(), &log, now)
             {

@@ -71,9 +71,25 @@ pub fn expiries(
 /// Forgets the producers that have been silent for long enough, if there are any.
 pub fn silent_producers(state: &ShardState, policy: &Policy, now: Now) -> Option<ControlRecord> {
     let before_ms = now.unix_ms().saturating_sub(policy.dedup_retention_ms);
-    let mut windows = state.partitions.values().flat_map(|own| own.producers.windows().values());
+    let mut windows = state
+        .partitions
+        .values()
+        .flat_map(|own| [&own.producers, &own.scheduling])
+        .flat_map(|own| own.windows().values());
     let any = windows.any(|window| window.written_ms < before_ms);
     any.then_some(ControlRecord::ForgetProducers(before_ms))
+}
+
+/// Forgets the dedup ids that are older than their topic's window.
+pub fn old_ids(state: &ShardState, now: Now) -> Vec<ControlRecord> {
+    let old = state.ids.oldest().filter_map(|(partition, oldest_ms)| {
+        let limits = state.topics.get(&partition.topic()).map(|topic| topic.limits);
+        let before_ms = now.unix_ms().saturating_sub(limits.unwrap_or_default().dedup_ms());
+        (oldest_ms < before_ms).then_some(ControlRecord::ForgetIds(partition.topic(), before_ms))
+    });
+    let mut records: Vec<_> = old.collect();
+    records.dedup();
+    records
 }
 
 /// The time, in microseconds, that lies `age_ms` back.

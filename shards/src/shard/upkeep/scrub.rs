@@ -4,8 +4,9 @@ use mortarmq_storage::disk::BLOCK_BYTES;
 use mortarmq_storage::record::Batch;
 use mortarmq_storage::{Error, Log, Range, Result};
 
-use crate::model::{Now, PartitionId};
+use crate::model::Now;
 use crate::replica::Replica;
+use crate::shard::salvage;
 use crate::state::ShardState;
 
 /// A step every other tick makes 2.5 MiB a second.
@@ -57,11 +58,7 @@ impl Scrub {
     pub fn stepped(&mut self, step: Step, state: &ShardState, replica: &mut Replica) -> Result<()> {
         match self.finish(step) {
             Some(Error::Corrupt(damage)) => {
-                let is_missed = |lost: Range| {
-                    let partition = state.partitions.get(&PartitionId(lost.stream.0));
-                    partition.is_some_and(|p| !p.is_abandoned(lost.first, lost.last))
-                };
-                if damage.items.is_some_and(is_missed) {
+                if damage.items.is_some_and(|lost| salvage::is_wanted(state, &lost)) {
                     replica.damaged(damage);
                 }
                 Ok(())

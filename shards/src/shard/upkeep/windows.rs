@@ -28,7 +28,7 @@ impl WindowKeeper {
     /// Shortens the windows of the partitions where they take most, if that is due.
     pub fn tick(&mut self, state: &ShardState, now: Now) -> Vec<ControlRecord> {
         let (all, limit_bytes) = (state.producers, self.budget_bytes / 8 * 7);
-        if all.least_bytes(state.level) >= self.budget_bytes && self.may_warn(1, now) {
+        if all.is_over(self.budget_bytes, state.level) && self.may_warn(1, now) {
             let fix = if state.level < Level::SHORT_WINDOWS {
                 "run `cluster upgrade`"
             } else {

@@ -1,30 +1,32 @@
 //! A shard as a state machine: mail, committed entries and the time go in; mail, proposals and
 //! reads come out. It only routes each of these to its parts, in the right order.
 
+mod apply;
+
 use bytes::Bytes;
-use mortarmq_storage::{Entry, Log, Range, Result};
+use mortarmq_storage::{Log, Range};
 
 use super::cache::{Purpose, Read, ReadResult};
 use super::dispatch::Dispatcher;
 use super::figures::FigureSource;
-use super::intake::{Intake, Recall, Waiter};
+use super::intake::{Destination, Intake, Recall, Waiter};
 use super::leadership::Leadership;
 use super::outgoing::Outgoing;
 use super::proposal::Proposal;
 use super::queries::{Queries, QueryContext, Reply};
 use super::quota::Quotas;
 use super::salvage;
+use super::scheduler::Scheduler;
 use super::waitlist::Waitlist;
 use crate::mail::internal::{FromShard, ShardMail};
-use crate::mail::{Requests, ToShard};
-use crate::model::{Health, Level, Now, PartitionId, Policy, Refusal, ShardId};
-use crate::replica::Machine;
-use crate::state::{Change, Command, ControlRecord, LaneKey, ShardState};
-use crate::stored::message::origins;
-use crate::stored::{Decoded, decode_entry};
+use crate::mail::{Query, Requests, ToShard};
+use crate::model::{Health, Now, PartitionId, Policy, Refusal, ShardId, TopicId};
+use crate::state::{Command, ControlRecord, ShardState};
 
 /// Publishes that were paused go on until the next entry is this large.
 const RESUMED_BYTES: usize = 1 << 20;
+/// Scheduled messages move on while the next entry is smaller than this.
+const SCHEDULED_BYTES: usize = 1 << 20;
 
 pub struct Shard {
     state: ShardState,
@@ -33,11 +35,14 @@ pub struct Shard {
     intake: Intake,
     proposal: Proposal,
     quotas: Quotas,
+    scheduler: Scheduler,
     dispatcher: Dispatcher,
     queries: Queries,
     out: Outgoing,
     /// By the shard's own clock.
     now: Now,
+    /// How far that is past the wall clock.
+    ahead_us: i64,
     /// The messages that no node can give this one, as of the last commands.
     beyond_repair: Vec<Range>,
 }
@@ -53,9 +58,11 @@ impl Shard {
             proposal: Proposal::default(),
             quotas: Quotas::default(),
             dispatcher: Dispatcher::new(policy, budget_bytes, seed),
+            scheduler: Scheduler::new(budget_bytes, seed),
             queries: Queries::default(),
             out: Outgoing::new(id),
             now: Now::default(),
+            ahead_us: 0,
             beyond_repair: Vec::new(),
         }
     }
@@ -84,7 +91,7 @@ impl Shard {
 
     /// Takes the time by the shard's own clock, which is `ahead_us` past the wall clock.
     pub fn set_time(&mut self, now: Now, ahead_us: i64) {
-        self.now = now;
+        (self.now, self.ahead_us) = (now, ahead_us);
         self.dispatcher.set_time(now, ahead_us);
     }
 
@@ -123,6 +130,7 @@ impl Shard {
         let refusal = self.leadership.commit_refusal().unwrap_or(Refusal::ReadOnly);
         self.intake.step_down(refusal, &mut self.out);
         self.queries.step_down();
+        self.scheduler.step_down(refusal);
         self.dispatcher.step_down();
         self.stop_delivering_on_follower();
     }
@@ -169,7 +177,8 @@ impl Shard {
 
     /// When [`Shard::resume`] next has something to do by the clock.
     pub fn due_ms(&self) -> Option<u64> {
-        self.dispatcher.due_ms().filter(|_| !self.awaits_command())
+        let lanes_ms = self.dispatcher.due_ms().filter(|_| !self.awaits_command());
+        lanes_ms.into_iter().chain(self.scheduler.due_ms(self.now)).min()
     }
 
     fn awaits_command(&self) -> bool {
@@ -183,12 +192,28 @@ impl Shard {
             ShardMail::Assign(assignment) => {
                 let ticket = assignment.ticket;
                 if !self.leadership.is_on_follower() {
-                    self.dispatcher.assign(assignment, &self.state);
+                    self.dispatcher.assign(assignment, &self.state, &mut self.out);
                 }
                 // A new member hears of its partitions before it hears that it has joined.
                 self.review();
                 self.out.tell_controller(FromShard::Assigned(ticket));
             }
+            ShardMail::Query(
+                ticket,
+                partition,
+                query @ (Query::Scheduled { .. } | Query::Cancel(_)),
+            ) => match self.leadership.commit_refusal() {
+                Some(refusal) => {
+                    self.out.tell_controller(FromShard::QueryResult(ticket, Err(refusal)))
+                }
+                None => self.scheduler.search(
+                    ticket,
+                    partition.topic(),
+                    query,
+                    self.out.shard(),
+                    self.ahead_us,
+                ),
+            },
             ShardMail::Query(ticket, partition, query) => {
                 self.query(ticket, partition, |queries, shard| {
                     queries.begin(ticket, partition, query, shard)
@@ -212,6 +237,7 @@ impl Shard {
                 }
             }
             ToShard::Lend(loan) => self.dispatcher.lend(loan, &self.state, &mut self.out),
+            ToShard::Pass(member) => self.dispatcher.pass(member, &self.state, &mut self.out),
             ToShard::Yield { member, .. } | ToShard::Detach { member, .. }
                 if (self.dispatcher.connection_of(member))
                     .is_some_and(|connection| self.waitlist.is_paused(connection)) =>
@@ -232,15 +258,11 @@ impl Shard {
 
     fn execute(&mut self, requests: Requests) {
         let (write, commit) = (self.leadership.write_refusal(), self.leadership.commit_refusal());
-        let settle = |disposition: &_| self.dispatcher.settle(disposition, commit);
-        let waiter = self.intake.execute(
-            requests,
-            write,
-            &self.state,
-            &mut self.proposal,
-            &mut self.quotas,
-            settle,
-        );
+        let Self { state, proposal, quotas, scheduler, dispatcher, now, .. } = self;
+        let to = &mut Destination { state, proposal, quotas, scheduler, now: *now };
+        let waiter = self.intake.execute(requests, write, to, |disposition, detail| {
+            dispatcher.settle(disposition, detail, commit)
+        });
         // The review stages what the ACKs and NACKs lead to, which their answers must wait for.
         self.review();
         self.await_commit(waiter);
@@ -298,7 +320,21 @@ impl Shard {
 
     /// The next read from the log that it needs. Its result goes to [`Shard::loaded`].
     pub fn poll_read(&mut self) -> Option<Read> {
-        self.queries.poll_read().or_else(|| self.dispatcher.poll_read())
+        // What it reads goes into the next entry, so it waits while that is large.
+        let has_room = self.proposal.bytes() < SCHEDULED_BYTES;
+        let scheduled = has_room.then(|| self.scheduler.poll_read(&self.state, self.now)).flatten();
+        while let Some((ticket, result)) = self.scheduler.poll_ended() {
+            match result {
+                Ok(answer) => self.await_commit(Waiter::Query(ticket, answer)),
+                refused => self.out.tell_controller(FromShard::QueryResult(ticket, refused)),
+            }
+        }
+        scheduled.or_else(|| self.queries.poll_read()).or_else(|| self.dispatcher.poll_read())
+    }
+
+    /// Whether the scheduler may add to the next entry for a topic.
+    fn may_move(&self, topic: TopicId) -> bool {
+        self.leadership.is_serving() && !self.waitlist.is_unsettled(topic, self.state.serial)
     }
 
     pub fn poll_recall(&mut self) -> Option<Recall> {
@@ -312,6 +348,19 @@ impl Shard {
     pub fn loaded(&mut self, read: Read, result: ReadResult) {
         match read.purpose {
             Purpose::Lane(key) => self.dispatcher.loaded(key, read.from, result),
+            Purpose::Drain(topic) => {
+                let proposal = self.may_move(topic).then_some(&mut self.proposal);
+                self.scheduler.drain((topic, read), result, &self.state, proposal, self.now);
+            }
+            Purpose::Search(ticket) => {
+                let may_move =
+                    self.scheduler.topic_searched(ticket).is_some_and(|own| self.may_move(own));
+                self.scheduler.searched(
+                    (ticket, read),
+                    result,
+                    may_move.then_some(&mut self.proposal),
+                );
+            }
             Purpose::Query(ticket) => {
                 self.query(ticket, read.partition, |queries, shard| {
                     queries.loaded(ticket, read, result, shard)
@@ -362,147 +411,5 @@ impl Shard {
             self.quotas.proposed(index);
             index
         });
-    }
-
-    /// Applies a record to the state, and tells the parts that it concerns. `abandoned` counts the
-    /// messages that this entry has given up since its last salvage command.
-    fn apply_record(&mut self, record: ControlRecord, abandoned: &mut u64) -> Vec<Change> {
-        let Self { state, dispatcher, out, .. } = self;
-        let mut changes = Vec::new();
-        match record {
-            ControlRecord::Era(era) => {
-                state.apply(record, &mut changes);
-                dispatcher.era_committed(era);
-                if self.leadership.era_committed() {
-                    dispatcher.start_serving(state, out);
-                }
-            }
-            ControlRecord::Command(serial, ref command) => {
-                let is_salvage = matches!(command, Command::Salvage(_));
-                let configured = match *command {
-                    Command::ConfigureGroup(group, _) => Some(group),
-                    _ => None,
-                };
-                let tally = state.apply(record, &mut changes);
-                self.quotas.command_committed();
-                let tally = if is_salvage { [std::mem::take(abandoned), 0] } else { tally };
-                if let Some(group) = configured {
-                    dispatcher.rules_changed(group, state, out);
-                }
-                if self.leadership.is_serving() {
-                    out.tell_controller(FromShard::CommandApplied(serial, tally));
-                }
-            }
-            ControlRecord::Abandon(_, first, last) => {
-                *abandoned += last - first + 1;
-                state.apply(record, &mut changes);
-            }
-            ControlRecord::Redriven { letter, lane, .. } => {
-                self.queries.redrive_committed(lane.partition.dlq(), letter);
-                state.apply(record, &mut changes);
-            }
-            // Afterwards, a forgotten producer would look like one that is not committed yet.
-            ControlRecord::ForgetProducers(_) => {
-                self.proposal.prune(state);
-                state.apply(record, &mut changes);
-            }
-            ControlRecord::DeadLettered(key, _) | ControlRecord::Discarded(key, _) => {
-                state.apply(record, &mut changes);
-                dispatcher.settling_committed(key, state);
-            }
-            _ => _ = state.apply(record, &mut changes),
-        }
-        changes
-    }
-
-    /// Moves the floor of each partition that has had ACKs, once.
-    fn advance_floors(&mut self, acked: &mut Vec<PartitionId>, log: &Log) {
-        acked.sort_unstable();
-        acked.dedup();
-        for partition in acked.drain(..) {
-            self.state.advance_floor(partition);
-            self.quotas.floor_moved(partition, &self.state, log);
-        }
-    }
-
-    /// Brings the lanes and the log into line with a change of the state.
-    fn follow(&mut self, change: Change, log: &Log) {
-        match change {
-            Change::Settled { partition, first, last, except } => {
-                let known = self.state.partitions.get(&partition).into_iter();
-                for &group in known.flat_map(|own| own.groups.keys()) {
-                    if Some(group) != except {
-                        self.dispatcher.withdraw(LaneKey { partition, group }, first, last);
-                    }
-                }
-            }
-            Change::Ledger(key) => self.dispatcher.rebuild(key, &self.state, &mut self.out),
-            Change::Removed(partition) => {
-                self.proposal.forget_partition(partition);
-                self.intake.forget_partition(partition);
-                log.remove_stream(partition.stream());
-            }
-            Change::Trimmed(partition, through) => log.trim(partition.stream(), through),
-            Change::Abandoned(partition, first, last) => {
-                log.abandon(Range { stream: partition.stream(), first, last });
-            }
-        }
-    }
-}
-
-impl Machine for Shard {
-    fn apply(&mut self, entry: &Entry, log: &Log, suspect: bool) -> Result<()> {
-        let (mut abandoned, mut acked) = (0, Vec::new());
-        for record in decode_entry::<ControlRecord>(entry, log) {
-            match record? {
-                Decoded::Batch(batch) => {
-                    let readable = !suspect || batch.is_intact();
-                    self.state.append(&batch, origins(&batch).take_while(|_| readable));
-                    self.quotas.batch_committed(&batch);
-                    self.dispatcher.batch_committed(batch, readable, &self.state);
-                }
-                Decoded::Control(ControlRecord::Acked(key, ranges)) => {
-                    self.state.acknowledge(key, &ranges);
-                    self.dispatcher.settling_committed(key, &self.state);
-                    acked.push(key.partition);
-                }
-                Decoded::Control(record) => {
-                    self.advance_floors(&mut acked, log);
-                    let settles_in = record.settles_in();
-                    for change in self.apply_record(record, &mut abandoned) {
-                        self.follow(change, log);
-                    }
-                    if let Some(partition) = settles_in {
-                        self.quotas.floor_moved(partition, &self.state, log);
-                    }
-                }
-            }
-        }
-        self.advance_floors(&mut acked, log);
-        self.dispatcher.entry_committed(entry.payload.len());
-        self.quotas.entry_committed(entry.index);
-        // The other shards should hear of the room before a client hears of the ACK that made it.
-        self.quotas.report(&mut self.out);
-        self.intake.applied(entry.index, &self.state, &mut self.out);
-        Ok(())
-    }
-
-    fn save(&self) -> Bytes {
-        self.state.encode()
-    }
-
-    fn restore(&mut self, state: &[u8]) -> Option<()> {
-        self.state = ShardState::decode(state)?;
-        self.quotas.state_replaced();
-        self.dispatcher.state_replaced(&self.state, &mut self.out);
-        Some(())
-    }
-
-    fn level(&self) -> Level {
-        self.state.level
-    }
-
-    fn misses(&self, range: &Range) -> bool {
-        salvage::is_wanted(&self.state, range)
     }
 }

@@ -1,0 +1,126 @@
+//! The members of one group, as they take turns while the group is shared.
+//!
+//! A shard does not know who has credit. So it calls idle members, no more than it has messages for,
+//! and each either lends or passes. One that has passed, or was told of more work, lends again by
+//! itself when it can, and is not called until a loan of its has found nothing.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use super::lanes::Lanes;
+use super::members::Turns;
+use super::roster::Roster;
+use crate::mail::{Next, ToConnection};
+use crate::model::{GroupId, MemberId, PartitionId};
+use crate::shard::outgoing::Outgoing;
+use crate::state::{LaneKey, ShardState};
+
+/// Only so many lanes are asked what they have, which is enough to share it out.
+const LANES_ASKED: usize = 16;
+
+#[derive(Debug)]
+pub struct Pool {
+    pub turns: Turns,
+    /// The group's partitions on this shard.
+    partitions: Vec<PartitionId>,
+    members: BTreeSet<MemberId>,
+    /// Those that wait to be called, in the order of their turns.
+    queue: VecDeque<MemberId>,
+    /// The same, as a set.
+    idle: BTreeSet<MemberId>,
+    /// Those that have yet to lend or pass.
+    called: BTreeSet<MemberId>,
+    /// Those that were promised a `Ready` once a read has ended.
+    loaders: Vec<MemberId>,
+}
+
+impl Pool {
+    pub fn new(group: GroupId, partitions: Vec<PartitionId>) -> Self {
+        let (members, queue, idle, called, loaders) = Default::default();
+        Self { turns: Turns::new(group), partitions, members, queue, idle, called, loaders }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.members.is_empty()
+    }
+
+    pub fn lanes(&self) -> impl Iterator<Item = LaneKey> {
+        self.partitions.iter().map(|partition| self.turns.lane(*partition))
+    }
+
+    pub fn join(&mut self, member: MemberId) {
+        self.members.insert(member);
+        self.rest(member);
+    }
+
+    pub fn leave(&mut self, member: MemberId) {
+        self.members.remove(&member);
+        self.stop_calling(member);
+    }
+
+    /// The member is leaving, though it may still hold leases.
+    pub fn stop_calling(&mut self, member: MemberId) {
+        self.called.remove(&member);
+        if self.idle.remove(&member) {
+            self.queue.retain(|other| *other != member);
+        }
+    }
+
+    /// A member has lent or passed.
+    pub fn answered(&mut self, member: MemberId) {
+        self.called.remove(&member);
+    }
+
+    /// Remembers what a member was told at the end of a loan.
+    pub fn told(&mut self, member: MemberId, next: Next) {
+        match next {
+            Next::Idle => self.rest(member),
+            Next::Loading => self.loaders.push(member),
+            Next::More | Next::Wants(_) | Next::Alone => {}
+        }
+    }
+
+    fn rest(&mut self, member: MemberId) {
+        if self.idle.insert(member) {
+            self.queue.push_back(member);
+        }
+    }
+
+    /// Every member waits to be called, as after a change of the group's mode.
+    pub fn reset(&mut self) {
+        (self.called, self.loaders) = Default::default();
+        self.members.clone().into_iter().for_each(|member| self.rest(member));
+    }
+
+    /// A lane reads nothing now, so those that waited for a read may lend again.
+    pub fn wake_loaders(&mut self, roster: &Roster, out: &mut Outgoing) {
+        for member in self.loaders.drain(..) {
+            roster.send(member, ToConnection::Ready { member, shard: out.shard() }, out);
+        }
+    }
+
+    fn offered(&self, lanes: &Lanes, state: &ShardState) -> u64 {
+        let offered = |key: LaneKey| Some(lanes.get(key)?.offered(state.last_of(key.partition)?));
+        let asked = self.turns.iter().take(LANES_ASKED).map(|key| offered(key).unwrap_or(0).max(1));
+        asked.sum::<u64>() * self.turns.len().div_ceil(LANES_ASKED) as u64
+    }
+
+    /// The most that one loan may take, so that the other members that were called get some too.
+    pub fn share(&self, lanes: &Lanes, state: &ShardState) -> u32 {
+        match self.called.len() as u64 {
+            0 => u32::MAX,
+            others => {
+                self.offered(lanes, state).div_ceil(others + 1).clamp(1, u32::MAX.into()) as u32
+            }
+        }
+    }
+
+    /// Calls as many idle members as there may be messages for.
+    pub fn call(&mut self, lanes: &Lanes, state: &ShardState, roster: &Roster, out: &mut Outgoing) {
+        let wanted = if self.queue.is_empty() { 0 } else { self.offered(lanes, state) };
+        while let Some(member) = self.queue.pop_front_if(|_| (self.called.len() as u64) < wanted) {
+            self.idle.remove(&member);
+            self.called.insert(member);
+            roster.send(member, ToConnection::Called { member, shard: out.shard() }, out);
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! What the dispatcher does for members: joining, lending, verdicts and leaving.
+
+use super::lanes::Lanes;
+use super::pool::Pool;
+use super::{Dispatcher, lending};
+use crate::mail::internal::{Assignment, Subscriber};
+use crate::mail::{Disposition, Loan, Next, ToConnection};
+use crate::model::{ConnectionId, GroupId, MemberId, PartitionId, Refusal};
+use crate::shard::lane::{Lane, Owner, Round, Target};
+use crate::shard::outgoing::Outgoing;
+use crate::state::{LaneKey, ShardState};
+
+impl Dispatcher {
+    /// Takes the members and the owners that the controller wants.
+    pub fn assign(&mut self, assignment: Assignment, state: &ShardState, out: &mut Outgoing) {
+        let Assignment { group, epochs, subscribers, joined, left, .. } = assignment;
+        let owners = subscribers.iter().filter_map(|(_, owner)| *owner);
+        joined.into_iter().chain(owners).for_each(|subscriber| self.join(subscriber, group, state));
+        for (partition, subscriber) in subscribers {
+            if let Some(lane) = self.open(LaneKey { partition, group }, state) {
+                lane.target = Target { subscriber, epochs };
+            }
+        }
+        match left.and_then(|member| Some((member, self.roster.get(member)?.has_lent))) {
+            // Its connection's last verdicts may still be on their way, and then its farewell.
+            Some((member, true)) => {
+                self.pools.get_mut(&group).into_iter().for_each(|pool| pool.stop_calling(member))
+            }
+            Some((member, false)) => self.detach(member, false),
+            None => {}
+        }
+        self.call(group, state, out);
+    }
+
+    fn join(&mut self, subscriber: Subscriber, group: GroupId, state: &ShardState) {
+        let Some(known) = state.groups.get(&group) else { return };
+        if !self.roster.add(subscriber, group) {
+            return;
+        }
+        let new = || Pool::new(group, state.partitions_of(known.topic));
+        let pool = self.pools.entry(group).or_insert_with(new);
+        let lanes: Vec<_> = pool.lanes().take_while(|_| pool.is_empty()).collect();
+        pool.join(subscriber.member);
+        lanes.into_iter().for_each(|key| _ = self.open(key, state));
+    }
+
+    /// Spends a loan, and sends the deliveries.
+    pub fn lend(&mut self, loan: Loan, state: &ShardState, out: &mut Outgoing) {
+        let Self { lanes, roster, members, pools, cache, held, context, .. } = self;
+        let (member, mut round) = (loan.member, Round { loan, runs: Vec::new(), alone: false });
+        let group = roster.get_mut(member).map(|listed| {
+            listed.has_lent = true;
+            listed.group
+        });
+        let is_shared = |group: &_| state.groups.get(group).is_some_and(|own| own.rules.shared);
+        let is_loading =
+            |lanes: &Lanes, key| lanes.get(key).is_some_and(|lane| lane.status.loading);
+        let mut next = Next::Idle;
+        if let Some(pool) = group.filter(is_shared).and_then(|group| pools.get_mut(&group)) {
+            pool.answered(member);
+            round.loan.count = round.loan.count.min(pool.share(lanes, state));
+            next = lending::spend(&mut round, &mut pool.turns, lanes, cache, held, context, state);
+            if next == Next::Idle
+                && cache.is_reading()
+                && pool.lanes().any(|key| is_loading(lanes, key))
+            {
+                next = Next::Loading;
+            }
+            pool.told(member, next);
+            pool.call(lanes, state, roster, out);
+        } else if let Some(owner) = members.get_mut(member) {
+            next = lending::spend(&mut round, &mut owner.turns, lanes, cache, held, context, state);
+            if next == Next::Idle
+                && cache.is_reading()
+                && owner.lanes().any(|key| is_loading(lanes, key))
+            {
+                next = Next::Loading;
+            }
+            owner.told(next);
+        }
+        let (shard, Round { runs, alone, .. }) = (out.shard(), round);
+        out.send(loan.connection, ToConnection::Delivered { member, shard, runs, alone, next });
+    }
+
+    /// A member that was called cannot lend now.
+    pub fn pass(&mut self, member: MemberId, state: &ShardState, out: &mut Outgoing) {
+        let Some(group) = self.group_of(member) else { return };
+        self.pools.get_mut(&group).into_iter().for_each(|pool| pool.answered(member));
+        self.call(group, state, out);
+    }
+
+    fn call(&mut self, group: GroupId, state: &ShardState, out: &mut Outgoing) {
+        if let Some(pool) = self.pools.get_mut(&group) {
+            pool.call(&self.lanes, state, &self.roster, out);
+        }
+    }
+
+    /// Acts on an ACK or a NACK. If nothing can be committed, it still ends the delivery, and the
+    /// member gets the `refusal`.
+    #[inline]
+    pub fn settle(
+        &mut self,
+        disposition: &Disposition,
+        detail: Option<&[u8]>,
+        refusal: Option<Refusal>,
+    ) -> Result<(), Refusal> {
+        let key = LaneKey { partition: disposition.partition, group: disposition.group };
+        let lane = self.lanes.touch(key).ok_or(refusal.unwrap_or(Refusal::StaleOwner))?;
+        lane.judge(disposition, &mut self.context)?;
+        if let Some(detail) = detail {
+            lane.explain(disposition.sequence, detail, &mut self.context);
+        }
+        refusal.map_or(Ok(()), Err)
+    }
+
+    /// A member gives back what it holds of a partition that is being taken from it.
+    pub fn give_back(&mut self, member: MemberId, partition: PartitionId, epoch: u64) {
+        let Some(group) = self.group_of(member) else { return };
+        let key = LaneKey { partition, group };
+        let is_revoked = |lane: &Lane| lane.owner.is_some_and(|o| o.revoked && o.epoch == epoch);
+        if let Some(lane) = self.lanes.touch_if(key, is_revoked).filter(|lane| is_revoked(lane)) {
+            lane.recall(member, false, &mut self.context);
+        }
+    }
+
+    /// A member is gone. If its connection was `lost`, that spends an attempt.
+    pub fn detach(&mut self, member: MemberId, lost: bool) {
+        let Some(group) = self.roster.remove(member).map(|listed| listed.group) else { return };
+        let pool = self.pools.get_mut(&group).expect("a member's group has a pool");
+        pool.leave(member);
+        for key in pool.lanes() {
+            let is_own = |owner: &Owner| owner.subscriber.member == member;
+            let concerns =
+                |lane: &Lane| lane.rules.shared || lane.owner.as_ref().is_some_and(is_own);
+            let Some(lane) = self.lanes.touch_if(key, concerns) else { continue };
+            lane.recall(member, lost, &mut self.context);
+            lane.target.subscriber.take_if(|subscriber| subscriber.member == member);
+            lane.owner
+                .iter_mut()
+                .filter(|owner| is_own(owner))
+                .for_each(|owner| owner.revoked = true);
+            if pool.is_empty() && lane.shared_epoch.take().is_some() {
+                lane.status.queued = false;
+            }
+        }
+        if pool.is_empty() {
+            self.pools.remove(&group);
+        }
+    }
+
+    pub fn set_unread(&mut self, member: MemberId, stopped: bool) {
+        if let Some(member) = self.roster.get_mut(member) {
+            member.set_unread(stopped, self.context.now.ms());
+        }
+    }
+
+    /// Ends the leases that are over, and readies the retries that are due. A lease costs no
+    /// attempt if the broker is to blame: if it has not read the connection, or `is_paused` says
+    /// so.
+    pub fn expire(&mut self, is_paused: impl Fn(ConnectionId) -> bool) {
+        let now_ms = self.context.now.ms();
+        while let Some(lane) = self.lanes.poll_due(now_ms) {
+            let is_excused = |holder| {
+                self.roster
+                    .get(holder)
+                    .is_some_and(|own| own.is_unread(now_ms) || is_paused(own.connection))
+            };
+            lane.expire(is_excused, &mut self.context);
+        }
+    }
+
+    /// When [`Dispatcher::expire`] next has something to do.
+    pub fn due_ms(&self) -> Option<u64> {
+        self.lanes.due_ms()
+    }
+
+    pub fn connection_of(&self, member: MemberId) -> Option<ConnectionId> {
+        self.roster.get(member).map(|listed| listed.connection)
+    }
+
+    pub fn group_of(&self, member: MemberId) -> Option<GroupId> {
+        self.roster.get(member).map(|listed| listed.group)
+    }
+}

@@ -1,0 +1,82 @@
+//! Takes in the publishes that have a delay or a dedup id.
+
+use bytes::Bytes;
+
+use super::{Destination, Intake, repeat_of};
+use crate::mail::{Extras, Outcome, Publish};
+use crate::model::{Level, PartitionId, Refusal};
+use crate::state::Receipt;
+use crate::stored::envelope::Envelope;
+
+/// About what a bucket adds to a message.
+const ENVELOPE_BYTES: usize = 14;
+
+impl Intake {
+    pub(super) fn job(
+        &mut self,
+        publish: &Publish,
+        &Extras { delay_ms, id }: &Extras,
+        content: (&Bytes, &[u8]),
+        to: &mut Destination<'_>,
+    ) -> Result<Outcome, Refusal> {
+        let (partition, state, now_ms) = (publish.partition, to.state, to.now.unix_ms());
+        if state.level < Level::JOBS {
+            return Err(Refusal::LevelTooLow);
+        }
+        // The id comes before the seq, which a repeat by id has left out of its producer's window.
+        if let Some(id) = id {
+            let topic = state.topics.get(&partition.topic()).ok_or(Refusal::UnknownTopic)?;
+            let committed =
+                || state.ids.get(partition, id, now_ms.saturating_sub(topic.limits.dedup_ms()));
+            match self.pending_ids.get(&(partition, id)).copied().or_else(committed) {
+                Some(0) => return Ok(Outcome::Scheduled { deduplicated: true }),
+                Some(sequence) => return Ok(repeat_of(sequence)),
+                None if state.ids.has_room(self.pending_ids.len(), self.producer_budget_bytes) => {}
+                None => return Err(Refusal::TooManyIds),
+            }
+        }
+        let outcome = match delay_ms {
+            0 => self.publish(publish, content, to)?,
+            _ => self.schedule(publish, delay_ms, content.1, to)?,
+        };
+        let sequence = match outcome {
+            Outcome::Stored { sequence, deduplicated: false, .. } => Some(sequence),
+            Outcome::Scheduled { deduplicated: false } => Some(0),
+            _ => None,
+        };
+        if let Some((id, sequence)) = id.zip(sequence) {
+            self.pending_ids.insert((partition, id), sequence);
+            to.proposal.remember(partition, now_ms, (id, sequence));
+        }
+        Ok(outcome)
+    }
+
+    fn schedule(
+        &self,
+        &Publish { partition, origin, .. }: &Publish,
+        delay_ms: u64,
+        content: &[u8],
+        to: &mut Destination<'_>,
+    ) -> Result<Outcome, Refusal> {
+        let mut appender =
+            to.proposal.appender(partition, to.state).ok_or(Refusal::UnknownTopic)?;
+        if let Some(repeat) = self.check_seq(partition, origin, &mut appender, to.state)? {
+            return Ok(repeat);
+        }
+        to.quotas.admit(partition.topic(), content.len() + ENVELOPE_BYTES)?;
+        appender.take_seq(origin);
+        let envelope = Envelope {
+            partition: partition.number(),
+            due_ms: to.now.unix_us.div_ceil(1000) + delay_ms,
+            is_idempotent: origin.producer != 0,
+            content,
+        };
+        to.scheduler.schedule(partition.topic(), origin, delay_ms, &envelope, to.proposal);
+        Ok(Outcome::Scheduled { deduplicated: false })
+    }
+
+    /// The state has these ids from now on.
+    pub fn ids_committed(&mut self, partition: PartitionId, receipts: &[Receipt]) {
+        receipts.iter().for_each(|(id, _)| _ = self.pending_ids.remove(&(partition, *id)));
+    }
+}

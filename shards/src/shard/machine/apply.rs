@@ -1,0 +1,171 @@
+//! How a shard takes a committed entry: the state changes first, and then the parts that follow it.
+
+use bytes::Bytes;
+use mortarmq_storage::{Entry, Log, Range, Result};
+
+use super::Shard;
+use crate::mail::internal::FromShard;
+use crate::model::{Level, PartitionId};
+use crate::replica::Machine;
+use crate::shard::salvage;
+use crate::state::{Change, Command, ControlRecord, LaneKey, ShardState};
+use crate::stored::message::origins;
+use crate::stored::{Decoded, decode_entry};
+
+impl Shard {
+    /// Applies a record to the state, and tells the parts that it concerns. `abandoned` counts the
+    /// messages that this entry has given up since its last salvage command.
+    fn apply_record(&mut self, record: ControlRecord, abandoned: &mut u64) -> Vec<Change> {
+        let Self { state, dispatcher, out, .. } = self;
+        let mut changes = Vec::new();
+        match record {
+            ControlRecord::Era(era) => {
+                state.apply(record, &mut changes);
+                dispatcher.era_committed(era);
+                if self.leadership.era_committed() {
+                    dispatcher.start_serving(state, out);
+                    self.scheduler.start_serving(state);
+                }
+            }
+            ControlRecord::Command(serial, ref command) => {
+                let is_salvage = matches!(command, Command::Salvage(_));
+                let configured = command.rules().map(|(group, _)| group);
+                let tally = state.apply(record, &mut changes);
+                self.quotas.command_committed();
+                let tally = if is_salvage { [std::mem::take(abandoned), 0] } else { tally };
+                if let Some(group) = configured {
+                    dispatcher.rules_changed(group, state, out);
+                }
+                if self.leadership.is_serving() {
+                    out.tell_controller(FromShard::CommandApplied(serial, tally));
+                }
+            }
+            ControlRecord::Abandon(_, first, last) => {
+                *abandoned += last - first + 1;
+                state.apply(record, &mut changes);
+            }
+            ControlRecord::Redriven { letter, lane, .. } => {
+                self.queries.redrive_committed(lane.partition.dlq(), letter);
+                state.apply(record, &mut changes);
+            }
+            ControlRecord::Remembered(partition, _, ref receipts) => {
+                self.intake.ids_committed(partition, receipts);
+                state.apply(record, &mut changes);
+            }
+            // Afterwards, a forgotten producer would look like one that is not committed yet.
+            ControlRecord::ForgetProducers(_) => {
+                self.proposal.prune(state);
+                state.apply(record, &mut changes);
+            }
+            ControlRecord::DeadLettered(key, _) | ControlRecord::Discarded(key, _) => {
+                state.apply(record, &mut changes);
+                dispatcher.settling_committed(key, state);
+            }
+            _ => _ = state.apply(record, &mut changes),
+        }
+        changes
+    }
+
+    /// Moves the floor of each partition that has had ACKs, once.
+    fn advance_floors(&mut self, acked: &mut Vec<PartitionId>, log: &Log) {
+        acked.sort_unstable();
+        acked.dedup();
+        for partition in acked.drain(..) {
+            self.state.advance_floor(partition);
+            self.quotas.floor_moved(partition, &self.state, log);
+        }
+    }
+
+    /// Brings the lanes and the log into line with a change of the state.
+    fn follow(&mut self, change: Change, log: &Log) {
+        match change {
+            Change::Settled { partition, first, last, except } => {
+                let known = self.state.partitions.get(&partition).into_iter();
+                for &group in known.flat_map(|own| own.groups.keys()) {
+                    if Some(group) != except {
+                        self.dispatcher.withdraw(LaneKey { partition, group }, first, last);
+                    }
+                }
+            }
+            Change::Ledger(key) => self.dispatcher.rebuild(key, &self.state, &mut self.out),
+            Change::Removed(partition) => {
+                self.proposal.forget_partition(partition);
+                self.intake.forget_partition(partition);
+                self.scheduler.forget_bucket(partition);
+                log.remove_stream(partition.stream());
+            }
+            Change::Trimmed(partition, through) => log.trim(partition.stream(), through),
+            Change::Scheduled(topic) => self.quotas.schedule_changed(topic, &self.state),
+            Change::Unscheduled(topic) => self.scheduler.clear(topic),
+            Change::Abandoned(partition, first, last) => {
+                if partition.is_bucket() {
+                    self.scheduler.abandon(partition, first, last);
+                }
+                log.abandon(Range { stream: partition.stream(), first, last });
+            }
+        }
+    }
+}
+
+impl Machine for Shard {
+    fn apply(&mut self, entry: &Entry, log: &Log, suspect: bool) -> Result<()> {
+        let (mut abandoned, mut acked) = (0, Vec::new());
+        for record in decode_entry::<ControlRecord>(entry, log) {
+            match record? {
+                Decoded::Batch(batch) if PartitionId(batch.header.stream.0).is_bucket() => {
+                    match self.state.append_scheduled(&batch, !suspect || batch.is_intact()) {
+                        Some(topic) => self.quotas.schedule_changed(topic, &self.state),
+                        None => log.remove_stream(batch.header.stream),
+                    }
+                }
+                Decoded::Batch(batch) => {
+                    let readable = !suspect || batch.is_intact();
+                    self.state.append(&batch, origins(&batch).take_while(|_| readable));
+                    self.quotas.batch_committed(&batch);
+                    self.dispatcher.batch_committed(batch, readable, &self.state);
+                }
+                Decoded::Control(ControlRecord::Acked(key, ranges)) => {
+                    self.state.acknowledge(key, &ranges);
+                    self.dispatcher.settling_committed(key, &self.state);
+                    acked.push(key.partition);
+                }
+                Decoded::Control(record) => {
+                    self.advance_floors(&mut acked, log);
+                    let settles_in = record.settles_in();
+                    for change in self.apply_record(record, &mut abandoned) {
+                        self.follow(change, log);
+                    }
+                    if let Some(partition) = settles_in {
+                        self.quotas.floor_moved(partition, &self.state, log);
+                    }
+                }
+            }
+        }
+        self.advance_floors(&mut acked, log);
+        self.dispatcher.entry_committed(entry.payload.len());
+        self.quotas.entry_committed(entry.index);
+        // The other shards should hear of the room before a client hears of the ACK that made it.
+        self.quotas.report(&mut self.out);
+        self.intake.applied(entry.index, &self.state, &mut self.out);
+        Ok(())
+    }
+
+    fn save(&self) -> Bytes {
+        self.state.encode()
+    }
+
+    fn restore(&mut self, state: &[u8]) -> Option<()> {
+        self.state = ShardState::decode(state)?;
+        self.quotas.state_replaced();
+        self.dispatcher.state_replaced(&self.state, &mut self.out);
+        Some(())
+    }
+
+    fn level(&self) -> Level {
+        self.state.level
+    }
+
+    fn misses(&self, range: &Range) -> bool {
+        salvage::is_wanted(&self.state, range)
+    }
+}

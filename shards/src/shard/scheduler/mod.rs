@@ -1,0 +1,241 @@
+//! Puts scheduled messages in their buckets, and moves them on in time. Only a leader has any.
+//!
+//! Like a lane, it runs ahead of the log. A message's next copy and the record that drains its bucket
+//! are in one entry, so that a crash can neither lose nor repeat it.
+
+mod fingerprints;
+mod search;
+mod searching;
+mod wheel;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use fnv::FnvHashMap;
+
+use self::fingerprints::Fingerprints;
+use self::search::Search;
+use self::wheel::Wheel;
+use super::cache::{Purpose, Read, ReadResult};
+use super::proposal::Proposal;
+use crate::mail::QueryAnswer;
+use crate::model::{Now, Origin, PartitionId, Refusal, TopicId};
+use crate::state::{Bucket, ControlRecord, ShardState, Slot};
+use crate::stored::envelope::Envelope;
+use crate::stored::message::Messages;
+
+const READ_BYTES: usize = 256 << 10;
+/// How many topics move messages at once. They leave a read to the lanes.
+const DRAINS_MAX: usize = 3;
+/// After a read that failed, the next waits this long.
+const RETRY_MS: u64 = 250;
+
+#[derive(Debug)]
+pub struct Scheduler {
+    wheels: FnvHashMap<TopicId, Wheel>,
+    /// When each wheel has something to move, by the shard's clock.
+    agenda: BTreeSet<(u64, TopicId)>,
+    /// The number of the last bucket, which has the era in its high bits.
+    last_bucket: u64,
+    drains: usize,
+    searches: BTreeMap<u64, Search>,
+    /// The results of the searches that have ended, by ticket.
+    ended: Vec<(u64, Result<QueryAnswer, Refusal>)>,
+    fingerprints: Fingerprints,
+    /// Empty between calls. It is kept for its memory.
+    scratch: Vec<u8>,
+}
+
+impl Scheduler {
+    pub fn new(budget_bytes: u64, seed: u64) -> Self {
+        let (wheels, agenda, last_bucket, drains, searches, ended, scratch) = Default::default();
+        let fingerprints = Fingerprints::new(budget_bytes / 2, seed);
+        Self { wheels, agenda, last_bucket, drains, searches, ended, fingerprints, scratch }
+    }
+
+    /// The shard can commit from now on.
+    pub fn start_serving(&mut self, state: &ShardState) {
+        self.last_bucket = self.last_bucket.max(state.era << 32);
+        for (&id, bucket) in state.schedule.buckets() {
+            self.last_bucket = self.last_bucket.max(id.0 - PartitionId::of_bucket(0).0);
+            self.wheels
+                .entry(bucket.topic)
+                .or_default()
+                .buckets
+                .insert(bucket.slot, (id, bucket.clone()));
+            self.list(bucket.topic, 0);
+        }
+    }
+
+    pub fn step_down(&mut self, refusal: Refusal) {
+        (self.wheels, self.agenda) = Default::default();
+        self.fingerprints.clear();
+        let searches = std::mem::take(&mut self.searches);
+        self.ended.extend(searches.into_keys().map(|ticket| (ticket, Err(refusal))));
+    }
+
+    /// Adds a message that a client has scheduled to the next entry.
+    pub fn schedule(
+        &mut self,
+        topic: TopicId,
+        origin: Origin,
+        delay_ms: u64,
+        envelope: &Envelope<'_>,
+        proposal: &mut Proposal,
+    ) {
+        self.put(topic, Slot::first(delay_ms, envelope.due_ms), origin, envelope, proposal);
+    }
+
+    #[inline]
+    fn put(
+        &mut self,
+        topic: TopicId,
+        slot: Slot,
+        origin: Origin,
+        envelope: &Envelope<'_>,
+        proposal: &mut Proposal,
+    ) {
+        let (id, bucket) =
+            self.wheels.entry(topic).or_default().buckets.entry(slot).or_insert_with(|| {
+                self.last_bucket += 1;
+                let id = PartitionId::of_bucket(self.last_bucket);
+                proposal.record_first(ControlRecord::OpenBucket(id, topic, slot));
+                (id, Bucket::new(topic, slot))
+            });
+        envelope.encode(&mut self.scratch);
+        bucket.last = proposal.bucket_appender(*id, bucket.last).push(origin, &self.scratch).0;
+        self.scratch.clear();
+        self.scratch.shrink_to(READ_BYTES);
+        if bucket.last == 1 {
+            self.list(topic, 0);
+        }
+    }
+
+    /// Gives a wheel its place in the agenda, not before a time.
+    fn list(&mut self, topic: TopicId, not_before_ms: u64) {
+        let Some(wheel) = self.wheels.get_mut(&topic) else { return };
+        let due_ms =
+            wheel.ready_ms().filter(|_| !wheel.is_draining).map(|ms| ms.max(not_before_ms));
+        if let Some(before_ms) = std::mem::replace(&mut wheel.listed_ms, due_ms) {
+            self.agenda.remove(&(before_ms, topic));
+        }
+        self.agenda.extend(due_ms.map(|due_ms| (due_ms, topic)));
+        if wheel.buckets.is_empty() && !wheel.is_draining {
+            self.wheels.remove(&topic);
+        }
+    }
+
+    /// When [`Scheduler::poll_read`] next has something, in the node's uptime.
+    pub fn due_ms(&self, now: Now) -> Option<u64> {
+        let (due_ms, _) = self.agenda.first().filter(|_| self.drains < DRAINS_MAX)?;
+        Some(now.ms() + due_ms.saturating_sub(now.unix_ms()).max(1))
+    }
+
+    /// The next read that it needs. The result goes to [`Scheduler::drain`] or [`Scheduler::searched`].
+    pub fn poll_read(&mut self, state: &ShardState, now: Now) -> Option<Read> {
+        let now_ms = now.unix_ms();
+        while let Some(&(_, topic)) =
+            self.agenda.first().filter(|(ms, _)| *ms <= now_ms && self.drains < DRAINS_MAX)
+        {
+            let wheel = self.wheels.get_mut(&topic).expect("the agenda lists wheels");
+            let next = wheel.next(now_ms).map(|slot| &wheel.buckets[&slot]);
+            let next = next.and_then(|(id, bucket)| Some((*id, bucket.next_from(0)?)));
+            // Only what is committed can be read.
+            let next = next.filter(|(id, from)| state.last_of(*id) >= Some(*from));
+            wheel.is_draining = next.is_some();
+            self.list(topic, now_ms + 1);
+            if let Some((partition, from)) = next {
+                self.drains += 1;
+                return Some(Read {
+                    partition,
+                    from,
+                    max_bytes: READ_BYTES,
+                    purpose: Purpose::Drain(topic),
+                });
+            }
+        }
+        self.poll_search(state)
+    }
+
+    /// Moves on the messages that were read, unless nothing may be proposed for their topic now.
+    pub fn drain(
+        &mut self,
+        (topic, read): (TopicId, Read),
+        result: ReadResult,
+        state: &ShardState,
+        proposal: Option<&mut Proposal>,
+        now: Now,
+    ) {
+        self.drains -= 1;
+        let Some(wheel) = self.wheels.get_mut(&topic) else { return };
+        wheel.is_draining = false;
+        let slot = state.schedule.get(read.partition).map(|bucket| bucket.slot);
+        let own =
+            slot.and_then(|slot| wheel.buckets.get(&slot)).filter(|own| own.0 == read.partition);
+        let (Ok(batches), Some(proposal), Some((id, bucket))) = (&result, proposal, own.cloned())
+        else {
+            return self.list(topic, now.unix_ms() + if result.is_err() { RETRY_MS } else { 1 });
+        };
+        let mut through = bucket.drained;
+        for message in batches.iter().flat_map(Messages::of) {
+            through = through.max(message.sequence);
+            let Some(envelope) = Envelope::of(&message).filter(|_| bucket.has(message.sequence))
+            else {
+                continue;
+            };
+            let mut searches = self.searches.values_mut().filter(|search| search.topic == topic);
+            if searches.any(|search| search.meet((id, bucket.slot), message.sequence, &envelope)) {
+                continue;
+            }
+            if let Some(depth) = bucket.slot.depth.checked_sub(1) {
+                self.put(
+                    topic,
+                    Slot::at(depth, envelope.due_ms),
+                    Origin::default(),
+                    &envelope,
+                    proposal,
+                );
+            } else if let Some(mut appender) =
+                proposal.appender(topic.partition(envelope.partition), state)
+            {
+                let origin =
+                    if envelope.is_idempotent { Origin::SCHEDULED } else { Origin::default() };
+                appender.push(origin, envelope.content);
+            }
+        }
+        proposal.record([ControlRecord::Drained(id, through)]);
+        self.change(topic, bucket.slot, |bucket| bucket.drain(through));
+    }
+
+    fn change(&mut self, topic: TopicId, slot: Slot, change: impl FnOnce(&mut Bucket)) {
+        if let Some(wheel) = self.wheels.get_mut(&topic) {
+            wheel
+                .buckets
+                .get_mut(&slot)
+                .into_iter()
+                .zip([change])
+                .for_each(|((_, own), change)| change(own));
+            wheel.tidy(slot);
+        }
+        self.list(topic, 0);
+    }
+
+    /// A salvage has given up some messages of a bucket.
+    pub fn abandon(&mut self, id: PartitionId, first: u64, last: u64) {
+        let mut buckets = self.wheels.values().flat_map(|wheel| wheel.buckets.values());
+        if let Some((topic, slot)) =
+            buckets.find(|own| own.0 == id).map(|(_, own)| (own.topic, own.slot))
+        {
+            self.change(topic, slot, |bucket| bucket.cancel(first..=last));
+        }
+    }
+
+    /// A command has removed all of a topic's buckets.
+    pub fn clear(&mut self, topic: TopicId) {
+        self.wheels.get_mut(&topic).into_iter().for_each(|wheel| wheel.buckets.clear());
+        self.list(topic, 0);
+    }
+
+    pub fn forget_bucket(&mut self, id: PartitionId) {
+        self.fingerprints.forget(id);
+    }
+}

@@ -1,0 +1,136 @@
+//! Takes the scheduler's searches through their buckets, one read at a time.
+
+use super::search::Search;
+use super::{READ_BYTES, Scheduler};
+use crate::mail::{Query, QueryAnswer};
+use crate::model::{Refusal, ShardId, TopicId};
+use crate::shard::cache::{Purpose, Read, ReadResult};
+use crate::shard::proposal::Proposal;
+use crate::state::{ControlRecord, ShardState};
+use crate::stored::envelope::Envelope;
+use crate::stored::message::Messages;
+
+const SEARCHES_MAX: usize = 1024;
+/// How many of them read at once.
+const READERS_MAX: usize = 2;
+
+impl Scheduler {
+    /// Begins to answer a query. The shard's clock is `ahead_us` past the wall clock.
+    pub fn search(
+        &mut self,
+        ticket: u64,
+        topic: TopicId,
+        query: Query,
+        shard: ShardId,
+        ahead_us: i64,
+    ) {
+        if self.searches.len() >= SEARCHES_MAX {
+            return self.ended.push((ticket, Err(Refusal::Busy)));
+        }
+        self.searches.insert(
+            ticket,
+            Search::new(topic, query, self.wheels.get(&topic), shard, ahead_us / 1000),
+        );
+    }
+
+    /// The result of a search that has ended. It holds once all that is staged is committed.
+    pub fn poll_ended(&mut self) -> Option<(u64, Result<QueryAnswer, Refusal>)> {
+        self.ended.pop()
+    }
+
+    pub(super) fn poll_search(&mut self, state: &ShardState) -> Option<Read> {
+        let tickets: Vec<_> = self.searches.keys().copied().take(READERS_MAX).collect();
+        let mut has_ended = false;
+        for ticket in tickets {
+            if let Some(read) = self.next_read(ticket, state) {
+                return Some(read);
+            } else if self.searches[&ticket].rests.is_empty() {
+                let search = self.searches.remove(&ticket).expect("it was just there");
+                self.ended.push((ticket, Ok(search.answer())));
+                has_ended = true;
+            }
+        }
+        if has_ended { self.poll_search(state) } else { None }
+    }
+
+    fn next_read(&mut self, ticket: u64, state: &ShardState) -> Option<Read> {
+        let search = self.searches.get_mut(&ticket).filter(|search| !search.is_reading)?;
+        while let Some((&(start_ms, id), &rest)) = search.rests.first_key_value() {
+            let own =
+                self.wheels.get(&search.topic).and_then(|wheel| wheel.buckets.get(&rest.slot));
+            let bucket = own.filter(|own| own.0 == id && search.needs(rest.slot)).map(|own| &own.1);
+            let (mut from, mut is_known) = (Some(rest.next), false);
+            loop {
+                from = from.and_then(|from| bucket?.next_from(from));
+                let Some((at, key)) = from.zip(search.key.as_ref()) else { break };
+                let candidate;
+                (candidate, is_known) = self.fingerprints.next_candidate(id, at, key);
+                if from.replace(candidate) == Some(candidate) {
+                    break;
+                }
+            }
+            let Some(from) = from.filter(|from| *from <= rest.last) else {
+                search.rests.pop_first();
+                continue;
+            };
+            search.rests.entry((start_ms, id)).and_modify(|rest| rest.next = from);
+            // Only what is committed can be read, and the commit brings it here again.
+            search.is_reading = state.last_of(id) >= Some(from);
+            let max_bytes = if is_known { 1 } else { 2 * READ_BYTES };
+            let read = Read { partition: id, from, max_bytes, purpose: Purpose::Search(ticket) };
+            return search.is_reading.then_some(read);
+        }
+        None
+    }
+
+    /// The topic of a search that is under way.
+    pub fn topic_searched(&self, ticket: u64) -> Option<TopicId> {
+        self.searches.get(&ticket).map(|search| search.topic)
+    }
+
+    /// Takes what was read for a search. Without a proposal, one that cancels reads it again.
+    pub fn searched(
+        &mut self,
+        (ticket, read): (u64, Read),
+        result: ReadResult,
+        proposal: Option<&mut Proposal>,
+    ) {
+        let Some(search) = self.searches.get_mut(&ticket) else { return };
+        search.is_reading = false;
+        let batches = match result {
+            Ok(batches) => batches,
+            Err(lost) => {
+                self.searches.remove(&ticket);
+                let refusal =
+                    lost.map_or(Refusal::Busy, |(first, last)| Refusal::Damaged(first, last));
+                return self.ended.push((ticket, Err(refusal)));
+            }
+        };
+        let Some((&place, &rest)) = search.rests.first_key_value() else { return };
+        let (id, topic, mut cancelled, mut next) =
+            (read.partition, search.topic, Vec::new(), rest.next);
+        let own = self.wheels.get(&topic).and_then(|wheel| wheel.buckets.get(&rest.slot));
+        let Some((_, bucket)) =
+            own.filter(|own| own.0 == id && (proposal.is_some() || !search.cancels()))
+        else {
+            return;
+        };
+        for message in batches.iter().flat_map(Messages::of) {
+            next = next.max(message.sequence + 1);
+            let Some(envelope) = Envelope::of(&message) else { continue };
+            if search.key.is_some() {
+                self.fingerprints.learn(id, bucket, message.sequence, envelope.open().key);
+            }
+            if bucket.has(message.sequence)
+                && search.meet((id, rest.slot), message.sequence, &envelope)
+            {
+                cancelled.push(message.sequence);
+            }
+        }
+        search.rests.entry(place).and_modify(|rest| rest.next = next);
+        if let Some(proposal) = proposal.filter(|_| !cancelled.is_empty()) {
+            proposal.record([ControlRecord::Cancelled(id, cancelled.clone())]);
+            self.change(topic, rest.slot, |bucket| bucket.cancel(cancelled));
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! How a scheduled message lies in a bucket.
+//!
+//! It is a message with no key, whose value is the content that will join the partition, and whose
+//! headers are `partition:u16 due_ms:u64 idempotent:u8`. Its origin is its producer's in the first
+//! bucket that it lies in, and none after that.
+
+use super::message::{Content, Message};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope<'a> {
+    pub partition: u16,
+    /// By the shard's clock.
+    pub due_ms: u64,
+    pub is_idempotent: bool,
+    /// From [`Content::encode`].
+    pub content: &'a [u8],
+}
+
+impl<'a> Envelope<'a> {
+    #[inline]
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        let mut headers = [self.is_idempotent.into(); 11];
+        headers[..2].copy_from_slice(&self.partition.to_le_bytes());
+        headers[2..10].copy_from_slice(&self.due_ms.to_le_bytes());
+        Content { key: &[], headers: &headers, value: self.content }.encode(out);
+    }
+
+    #[inline]
+    pub fn of(message: &Message<'a>) -> Option<Self> {
+        let (partition, rest) = message.content.headers.split_first_chunk()?;
+        let (due_ms, rest) = rest.split_first_chunk()?;
+        Some(Self {
+            partition: u16::from_le_bytes(*partition),
+            due_ms: u64::from_le_bytes(*due_ms),
+            is_idempotent: rest == [1],
+            content: message.content.value,
+        })
+    }
+
+    /// What was published.
+    #[inline]
+    pub fn open(&self) -> Content<'a> {
+        Content::take(&mut &*self.content).unwrap_or_default()
+    }
+}
