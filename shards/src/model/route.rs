@@ -24,6 +24,7 @@ impl Route {
         shards.into_iter().collect()
     }
 
+    /// The partitions that lie on a shard.
     pub fn numbers_on(&self, shard: ShardId) -> impl Iterator<Item = u16> {
         (0..)
             .zip(self.shards.iter())

@@ -65,7 +65,8 @@ impl Screen {
     pub fn lines(&mut self, height: usize) -> Vec<String> {
         let mut lines = vec![printable(self.failure.as_deref().unwrap_or(KEYS).as_bytes())];
         lines.extend(table(SUMMARY, std::slice::from_ref(&self.answer)));
-        let counts = std::array::from_fn(|at| items(&self.answer[section(at).list]).len());
+        let counts: [usize; 5] =
+            std::array::from_fn(|at| items(&self.answer[section(at).list]).len());
         let shown = |at: &usize| counts[*at] > 0 || *at == self.focus;
         let shown: Vec<_> = (0..counts.len()).filter(shown).collect();
         let rooms = share(counts, height.saturating_sub(lines.len() + TABLE_LINES * shown.len()));

@@ -236,8 +236,8 @@ mod tests {
     use crate::listener::native::fixtures::{ID, context, describe, stored};
 
     fn publish_to(shard: u16, replies: &mut Replies, context: &mut Context) {
-        let (shard, content) = (ShardId(shard), Content::default(), None);
-        context.outbox.publish(shard, PartitionId(0), Origin::default(), content);
+        let (shard, content) = (ShardId(shard), Content::default());
+        context.outbox.publish(shard, PartitionId(0), Origin::default(), content, None);
         replies.expect(shard, Op::Publish);
     }
 
