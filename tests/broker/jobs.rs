@@ -40,13 +40,15 @@ fn any_free_worker_takes_the_next_job_and_a_lost_one_spends_only_its_own_attempt
     // Its cumulative ACK covers none of the others' deliveries.
     late.all_ok([again.ack(AckOptions::NONE.cumulative(true))]);
     assert_eq!(node.json("/stats?group=g")["groups"][0]["backlog"], 4);
+    assert!(late.notices.is_empty());
+    drop(late);
+    until("it has left", || node.json("/stats?group=g")["groups"][0]["members"][4].is_null());
     workers[0].all_ok([held[1].nack(NackReason::Retry, NackOptions::NONE.release(true))]);
-    let given_back = late.next();
-    late.ack([&given_back]);
+    let given_back = workers[0].next();
+    workers[0].ack([&given_back]);
     workers[1..].iter_mut().zip(&held[2..]).for_each(|(worker, got)| worker.ack([got]));
     assert_eq!((given_back.attempt, node.metrics().sum("group_retries_total", "t")), (1, 1));
     assert_eq!(node.metrics().tally("t"), [8, 8, 0, 0, 0]);
-    assert!(late.notices.is_empty());
 }
 
 #[test]

@@ -308,6 +308,9 @@ mod tests {
             "deduplicated",
             "redriven",
             "ordered delivery",
+            "called in a shared group",
+            "scheduled",
+            "cancelled",
         ] {
             assert!(total.contains_key(what), "no run had {what}: {total:?}");
         }

@@ -160,6 +160,11 @@ impl Oracle {
                     }
                 }
                 if name.as_deref() == Some(TIMED) && is_final && !self.is_ruined {
+                    // With the time lost, an id's window may have passed between two tries.
+                    let mut seen = BTreeSet::new();
+                    timed.retain(|number| {
+                        seen.insert(*number) || !self.time_is_lost || number % 2 == 1
+                    });
                     self.plans.check_arrived(id.number(), &timed);
                 }
             }
