@@ -163,7 +163,7 @@ impl ShardState {
         match record {
             ControlRecord::Era(era) => self.era = self.era.max(era),
             ControlRecord::Command(serial, command) if serial > self.serial => {
-                self.serial = serial;
+                (self.serial, self.level) = (serial, self.level.max(command.needs()));
                 return self.apply_command(command, changes);
             }
             ControlRecord::Command(..) => {}

@@ -80,7 +80,9 @@ impl Evidence {
             };
             term = match self.runs().find_map(before) {
                 Some(before) => before,
-                None if index == 0 || term == base.0 => base.0,
+                // If they did not follow the applied entry, that was committed by an entry of a later
+                // term, and no log that ends in these can win an election. So keeping them is safe.
+                None if index == base.1 || term == base.0 => base.0,
                 None => return Chain::Broken(index, marks.into_iter().rev().collect()),
             };
         }

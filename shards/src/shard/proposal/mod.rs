@@ -148,6 +148,10 @@ impl Proposal {
         self.preface.drain(..).for_each(|record| payload.control(|out| record.append(level, out)));
         self.slots.seal(appended_us, &mut payload);
         for record in self.records.drain(..) {
+            // A salvage can lose the switch itself, which the catalog has made if it sends this.
+            if let ControlRecord::Command(_, command) = &record {
+                self.level = self.level.max(command.needs());
+            }
             payload.control(|out| record.append(level.max(self.level), out));
             if let ControlRecord::Command(_, Command::Level(level)) = record {
                 self.level = self.level.max(level);
