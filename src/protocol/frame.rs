@@ -21,7 +21,7 @@ impl<'a> Frame<'a> {
     ///
     /// Without waiting for the payload: a `length` of 0 or over `max_frame_bytes`, from the first
     /// four bytes; then an unknown op.
-    #[inline]
+    #[inline(always)]
     pub fn split(buffer: &'a [u8], max_frame_bytes: usize) -> Result<Option<Self>, Fault> {
         let Some((length, rest)) = buffer.split_first_chunk() else { return Ok(None) };
         let length = u32::from_be_bytes(*length) as usize;

@@ -32,7 +32,7 @@ impl<'a> Publish<'a> {
     /// # Errors
     ///
     /// A layout fault.
-    #[inline]
+    #[inline(always)]
     pub fn decode(payload: &'a [u8]) -> Result<Self, Fault> {
         Reader::whole(payload, Self::read).map_err(|text| Fault::layout(Op::Publish, text))
     }

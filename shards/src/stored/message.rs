@@ -29,7 +29,7 @@ pub struct Content<'a> {
 
 impl<'a> Content<'a> {
     /// Appends the stored form, and returns its length.
-    #[inline]
+    #[inline(always)]
     pub fn encode(&self, out: &mut Vec<u8>) -> u32 {
         let start = out.len();
         let has_key = if self.key.is_empty() { 0 } else { HAS_KEY };
@@ -47,7 +47,7 @@ impl<'a> Content<'a> {
         (out.len() - start) as u32
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(input: &mut &'a [u8]) -> Option<Self> {
         let shape = take_varint(input)?;
         let mut content = Self::default();
@@ -66,7 +66,7 @@ impl<'a> Content<'a> {
 
 impl Origin {
     /// Appends what precedes a message's content, given the origin of the message before it.
-    #[inline]
+    #[inline(always)]
     pub fn encode(self, previous: Self, out: &mut Vec<u8>) {
         let step = self.seq.checked_sub(previous.seq).and_then(|rise| rise.checked_add(1));
         match step {
@@ -79,7 +79,7 @@ impl Origin {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(previous: Self, input: &mut &[u8]) -> Option<Self> {
         match take_varint(input)? {
             0 => {
@@ -150,7 +150,7 @@ impl<'a> Messages<'a> {
 impl<'a> Iterator for Messages<'a> {
     type Item = Message<'a>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Message<'a>> {
         let mut rest = self.body.get(self.position.offset()..)?;
         let origin = Origin::take(self.position.previous, &mut rest)?;

@@ -25,7 +25,7 @@ pub struct Publisher {
 impl Publisher {
     /// Batches a publish or refuses it. Returns `false`, having done nothing, if the topic's route
     /// is not cached.
-    #[inline]
+    #[inline(always)]
     pub fn publish(
         &mut self,
         publish: &Publish<'_>,
@@ -92,7 +92,7 @@ impl Publisher {
             let message = "a producer_seq needs a producer_id; set both, or neither";
             return Err(Rejected::invalid(ErrorCode::PRODUCER_SEQ_INVALID, message));
         } else if publish.options.delay_ms > Extras::DELAY_MAX_MS {
-            let message = "the delay is over 400 days; give a shorter one, in milliseconds";
+            let message = "the delay is over 400 days; give a shorter one, or an earlier time";
             return Err(Rejected::invalid(ErrorCode::QUOTA_EXCEEDED, message));
         } else if self.fence.is_open() {
             return Ok(());

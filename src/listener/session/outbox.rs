@@ -53,7 +53,7 @@ impl Outbox {
     }
 
     /// Adds a publish to its shard's batch. This is the listener's only copy of the message.
-    #[inline]
+    #[inline(always)]
     pub fn publish(
         &mut self,
         shard: ShardId,
@@ -111,7 +111,7 @@ impl Outbox {
         self.mail.drain(..)
     }
 
-    #[inline]
+    #[inline(always)]
     fn batch(&mut self, shard: ShardId) -> &mut Batch {
         let at = usize::from(shard.0);
         if self.batches.get(at).is_none_or(|batch| batch.ops.is_empty()) {

@@ -121,7 +121,7 @@ impl Intake {
     /// The outcome is not complete yet. A new message's `commit_sequence` is the number of its slot
     /// until [`Intake::propose`], and a repeated one's `sequence` is 0 while its original is not
     /// committed.
-    #[inline]
+    #[inline(always)]
     fn publish(
         &self,
         &Publish { partition, origin, .. }: &Publish,
@@ -139,7 +139,7 @@ impl Intake {
     }
 
     /// The outcome of a publish whose seq is not new.
-    #[inline]
+    #[inline(always)]
     fn check_seq(
         &self,
         id: PartitionId,

@@ -41,7 +41,7 @@ pub struct Appender<'a> {
 
 impl Appender<'_> {
     /// A producer's highest seq: an uncommitted one, or else the `committed` one.
-    #[inline]
+    #[inline(always)]
     pub fn highest_seq(
         &mut self,
         producer: u64,
@@ -64,7 +64,7 @@ impl Appender<'_> {
     }
 
     /// The same, for a content that need not be copied yet if it has an `owner`.
-    #[inline]
+    #[inline(always)]
     pub fn push_from(
         &mut self,
         owner: Option<&Bytes>,
@@ -80,7 +80,7 @@ impl Appender<'_> {
 
 impl Proposal {
     /// `None` if the shard has no such partition.
-    #[inline]
+    #[inline(always)]
     pub fn appender(&mut self, partition: PartitionId, state: &ShardState) -> Option<Appender<'_>> {
         let (tip, slot) = match self.tips.entry(partition) {
             Entry::Occupied(known) => known.into_mut(),

@@ -54,7 +54,7 @@ impl Slots {
     }
 
     /// `owner` holds the content, if there is one.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, number: u32, origin: Origin, content: &[u8], owner: Option<&Bytes>) {
         let slot = &mut self.slots[number as usize];
         if slot.open_bytes > 0 && slot.open_bytes + content.len() > BATCH_BYTES {
