@@ -66,6 +66,9 @@ impl Call {
             style.print(&missing, std::slice::from_ref(&missing), self.columns)?;
         }
         let answer = answer?;
+        if let Some(count) = answer.get("purged").and(answer.get("cancelled")) {
+            super::output::tell(&format!("scheduled messages that were cancelled too: {count}"));
+        }
         let rows = self.list.map_or(std::slice::from_ref(&answer), |list| items(&answer[list]));
         let extra = if style == Style::Aligned { self.extra } else { &[] };
         Ok(style.print(&answer, rows, &[self.columns, extra].concat())?)

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::time::{Duration, UNIX_EPOCH};
 
-use mortarmq::client::{Client, Consumer, ConsumerOptions, Delivery};
+use mortarmq::client::{Client, Consumer, ConsumerOptions, Delivery, Error};
 use mortarmq::protocol::Start;
 use serde_json::json;
 
@@ -44,8 +44,14 @@ pub async fn run(client: &Client, args: Subscribe, style: Style) -> Outcome {
         Some(command) => super::exec::work(client, &mut consumer, command, &args).await,
         None => print(&mut consumer, &args, style).await,
     };
-    let closed = consumer.close().await;
-    printed.and(closed.map_err(Into::into))
+    match consumer.close().await {
+        // A worker has done its part, and may have had those messages again already.
+        Err(lost @ Error::Unconfirmed(_)) if args.exec.is_some() => {
+            tell(&format!("mortarmq: {lost}"));
+            printed
+        }
+        closed => printed.and(closed.map_err(Into::into)),
+    }
 }
 
 async fn print(consumer: &mut Consumer, args: &Subscribe, style: Style) -> Outcome {

@@ -1,5 +1,7 @@
 //! The values that flags take. An error says what was expected.
 
+use std::ffi::OsString;
+
 pub use crate::config::parse_duration as duration;
 
 /// A value, or `None` to go back to the default.
@@ -16,6 +18,14 @@ pub fn servers(text: &str) -> Result<String, String> {
         .all(is_address)
         .then(|| text.to_owned())
         .ok_or_else(|| "expected HOST:PORT, such as 127.0.0.1:7188".to_owned())
+}
+
+/// The shell takes an empty command for a success, which would acknowledge every message.
+pub fn command(text: OsString) -> Result<OsString, &'static str> {
+    match text.as_encoded_bytes().trim_ascii() {
+        [] => Err("the command is empty; is a variable unset?"),
+        _ => Ok(text),
+    }
 }
 
 pub fn rate(text: &str) -> Result<u64, String> {

@@ -24,7 +24,7 @@ pub enum Error {
     #[error("{0}")]
     Protocol(String),
     /// This many ACKs and NACKs were not confirmed, so their messages may come again.
-    #[error("{0} acknowledgements were not confirmed, so those messages may come again")]
+    #[error("{0} of the acknowledgements went unconfirmed, so those messages may come again")]
     Unconfirmed(u64),
 }
 

@@ -67,7 +67,7 @@ fn dispatch(command: Command, node: NodeFacts, addresses: Addresses, token: Arc<
             ask!(R::DeleteTopic(topic), A::Topic { .. } => replies::deleted())
         }
         Command::TopicsPurge { topic } => {
-            ask!(R::Purge(topic), A::Count(count) => replies::number("purged", count))
+            ask!(R::Purge(topic), A::Purged(purged, cancelled) => replies::purged(purged, cancelled))
         }
         Command::TopicsSalvage { topic } => {
             ask!(R::Salvage(topic), A::Count(count) => replies::number("given_up", count))

@@ -120,6 +120,13 @@ pub fn deleted() -> Outcome {
     reply(&json!({ "result": "deleted" }))
 }
 
+pub fn purged(purged: u64, cancelled: u64) -> Outcome {
+    match cancelled {
+        0 => number("purged", purged),
+        _ => reply(&json!({ "purged": purged, "cancelled": cancelled })),
+    }
+}
+
 pub fn number(name: &str, value: u64) -> Outcome {
     reply(&json!({ name: value }))
 }

@@ -147,3 +147,37 @@ fn a_terminated_worker_finishes_its_jobs_and_leaves_the_rest() {
     assert_eq!(node.metrics().tally("t"), [5, 2, 0, 0, 3]);
     assert_eq!(node.ok("sub t --group g --count 3 --json").matches(r#""attempt":1"#).count(), 3);
 }
+
+#[test]
+fn an_empty_command_is_refused_and_a_purge_says_what_was_scheduled() {
+    let node = Node::start(&[]);
+    node.ok("topics create t");
+    node.ok("pub t later --delay 1h");
+    let server = node.address("client");
+    run(&["sub", "t", "--group", "g", "--exec", " ", "--server", &server], b"").fails(2, "empty");
+    node.cli("topics purge t --yes", b"").warns("cancelled too: 1");
+}
+
+#[test]
+fn a_job_that_is_delivered_again_waits_for_its_own_first_run() {
+    let node = Node::start(&[]);
+    node.ok("topics create t --partitions 1");
+    node.ok("pub t job");
+    let script = "echo start >> log; until [ -e go ]; do sleep 0.01; done; echo end >> log";
+    let mut sub = Command::new(binary())
+        .args(["sub", "t", "--group", "g", "--jobs", "2", "--count", "2", "--exec", script])
+        .args(["--server", &node.address("client")])
+        .current_dir(node.dir.path())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    until("it runs", || node.dir.path().join("log").exists());
+    node.ok("groups configure g --topic t --shared");
+    until("it has the job again", || {
+        node.json("/stats?group=g")["groups"][0]["members"][0]["credit"]["count"] == 1
+    });
+    std::fs::write(node.dir.path().join("go"), "").unwrap();
+    assert!(sub.wait().unwrap().success());
+    let log = std::fs::read_to_string(node.dir.path().join("log")).unwrap();
+    assert_eq!(log, "start\nend\nstart\nend\n");
+}

@@ -33,7 +33,7 @@ pub enum AdminRequest {
     /// Delete a topic, its dead-letter topic and their groups. Answered with
     /// [`AdminAnswer::Topic`].
     DeleteTopic(String),
-    /// Remove every message of a topic. Answered with [`AdminAnswer::Count`].
+    /// Remove every message of a topic. Answered with [`AdminAnswer::Purged`].
     Purge(String),
     /// Join a group, creating it if need be. Answered with [`AdminAnswer::Joined`].
     Join {
@@ -113,6 +113,8 @@ pub enum AdminAnswer {
     Rules(GroupRules),
     /// How many messages come again, and how many were skipped.
     Moved(u64, u64),
+    /// How many messages count as dropped, and how many scheduled ones are gone besides.
+    Purged(u64, u64),
     /// The topic that the request named.
     Outline(Outline),
     /// One for each query, in order.

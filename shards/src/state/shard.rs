@@ -265,6 +265,7 @@ impl ShardState {
                 self.groups.remove(&group);
             }
             Command::Purge(topic) => {
+                tally[1] = self.schedule.totals(topic).0;
                 self.clear_schedule(topic, changes);
                 self.each_partition(topic, |id, partition| {
                     tally[0] += expire(id, partition, partition.last, changes);

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Subcommand, ValueEnum};
 
 use crate::cli::times::{self, Point};
@@ -69,7 +70,7 @@ pub struct Subscribe {
     pub idle_exit: Option<Duration>,
     /// Run this under `sh -c` for each message, with the value on standard input and the rest in
     /// MQ_* variables. Exit 0 acknowledges the message, and any other exit fails it
-    #[arg(long, value_name = "COMMAND")]
+    #[arg(long, value_name = "COMMAND", value_parser = OsStringValueParser::new().try_map(units::command))]
     pub exec: Option<OsString>,
     /// If the group is new, let any member take the next message of any partition
     #[arg(long)]

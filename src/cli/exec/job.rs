@@ -1,10 +1,12 @@
 //! Runs the command for one message, and settles the message by how the command ends.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::process::{ExitStatus, Stdio};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, UNIX_EPOCH};
 
 use base64::Engine;
@@ -25,11 +27,22 @@ use crate::cli::pipe::is_reader_gone;
 /// How long to wait for the rest of a command's standard error, once it has ended.
 const LAST_WORDS: Duration = Duration::from_millis(100);
 
+/// What only one command at a time may work on.
+#[derive(PartialEq, Eq, Hash)]
+pub enum Subject {
+    Message(u16, u64),
+    Key(u16, Vec<u8>),
+}
+
 pub struct Job<'a> {
     pub command: &'a OsStr,
     pub args: &'a Subscribe,
     /// How often to renew the lease.
     pub renewal: Duration,
+    /// Whether the group promises one job of a key at a time.
+    pub is_ordered: bool,
+    /// A seek or a change of mode delivers messages again while their commands still run.
+    pub turns: RefCell<HashMap<Subject, Weak<Mutex<()>>>>,
 }
 
 /// A command that is killed, with all that it started, if it is dropped before it ends.
@@ -78,8 +91,21 @@ impl Job<'_> {
         Ok(())
     }
 
+    fn turn(&self, delivery: &Delivery) -> Arc<Mutex<()>> {
+        let subject = match delivery.key() {
+            key @ [_, ..] if self.is_ordered => Subject::Key(delivery.partition(), key.to_vec()),
+            _ => Subject::Message(delivery.partition(), delivery.sequence()),
+        };
+        let turns = &mut *self.turns.borrow_mut();
+        turns.retain(|_, turn| turn.strong_count() > 0);
+        let turn = turns.get(&subject).and_then(Weak::upgrade).unwrap_or_default();
+        turns.insert(subject, Arc::downgrade(&turn));
+        turn
+    }
+
     /// Also returns the end of what the command wrote to standard error.
     async fn execute(&self, delivery: &Delivery) -> io::Result<(ExitStatus, Vec<u8>)> {
+        let _turn = self.turn(delivery).lock_owned().await;
         let mut shell = Command::new("sh");
         // In a group of its own, so that Ctrl-C reaches the worker alone.
         shell

@@ -28,9 +28,16 @@ pub async fn work(
     args: &Subscribe,
 ) -> Outcome {
     let rules = json!({ "command": "groups rules", "topic": args.topic, "group": args.group });
-    let lease_ms = client.admin(&rules).await.ok().and_then(|rules| rules["lease_ms"].as_u64());
+    let rules = client.admin(&rules).await.unwrap_or_default();
+    let (lease_ms, is_ordered) = (rules["lease_ms"].as_u64(), rules["ordered"] == true);
     let renewal = lease_ms.map_or(RENEWAL_MAX, |ms| Duration::from_millis(ms.div_ceil(3)));
-    let job = Job { command, args, renewal: renewal.min(RENEWAL_MAX) };
+    let job = Job {
+        command,
+        args,
+        renewal: renewal.min(RENEWAL_MAX),
+        is_ordered,
+        turns: Default::default(),
+    };
 
     let (mut signals, mut running) = (StopSignals::catch()?, FuturesUnordered::new());
     let (mut left, mut outcome, mut is_signalled) = (args.count.unwrap_or(u64::MAX), Ok(()), false);

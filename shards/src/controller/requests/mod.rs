@@ -227,6 +227,7 @@ impl Requests {
                         Then::Answer(answer) => break Ok(answer),
                         Then::Count => break Ok(AdminAnswer::Count(tally[0])),
                         Then::Moved => break Ok(AdminAnswer::Moved(tally[0], tally[1])),
+                        Then::Purged => break Ok(AdminAnswer::Purged(tally[0], tally[1])),
                         Then::Join(who) => match on.join(ticket, job.connection, who, route) {
                             Ok((joined, shards)) => Stage::Assigning(shards, joined),
                             Err(refusal) => break Err(refusal),

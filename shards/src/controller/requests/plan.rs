@@ -24,8 +24,9 @@ pub enum Then {
     Answer(AdminAnswer),
     /// Answer with the first of the command's counts.
     Count,
-    /// Answer with both.
+    /// These two answer with both.
     Moved,
+    Purged,
     Join(Applicant),
 }
 
@@ -89,7 +90,7 @@ pub fn plan(
         }
         AdminRequest::Purge(name) => {
             let topic = catalog.named(name)?;
-            enqueue(topic, Command::Purge(topic.route.topic), Then::Count)
+            enqueue(topic, Command::Purge(topic.route.topic), Then::Purged)
         }
         AdminRequest::Salvage(name) => {
             let topic = catalog.named(name)?;
