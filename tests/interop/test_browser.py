@@ -2,6 +2,7 @@ import base64
 import fcntl
 import json
 import os
+import subprocess
 import sys
 
 from rig import ROOT, Case, get, until
