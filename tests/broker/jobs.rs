@@ -163,7 +163,7 @@ fn a_job_that_is_delivered_again_waits_for_its_own_first_run() {
     let node = Node::start(&[]);
     node.ok("topics create t --partitions 1");
     node.ok("pub t job");
-    let script = "echo start >> log; until [ -e go ]; do sleep 0.01; done; echo end >> log";
+    let script = "echo start >> runs; until [ -e go ]; do sleep 0.01; done; echo end >> runs";
     let mut sub = Command::new(binary())
         .args(["sub", "t", "--group", "g", "--jobs", "2", "--count", "2", "--exec", script])
         .args(["--server", &node.address("client")])
@@ -171,13 +171,13 @@ fn a_job_that_is_delivered_again_waits_for_its_own_first_run() {
         .stderr(Stdio::null())
         .spawn()
         .unwrap();
-    until("it runs", || node.dir.path().join("log").exists());
+    until("it runs", || node.dir.path().join("runs").exists());
     node.ok("groups configure g --topic t --shared");
     until("it has the job again", || {
         node.json("/stats?group=g")["groups"][0]["members"][0]["credit"]["count"] == 1
     });
     std::fs::write(node.dir.path().join("go"), "").unwrap();
     assert!(sub.wait().unwrap().success());
-    let log = std::fs::read_to_string(node.dir.path().join("log")).unwrap();
+    let log = std::fs::read_to_string(node.dir.path().join("runs")).unwrap();
     assert_eq!(log, "start\nend\nstart\nend\n");
 }
