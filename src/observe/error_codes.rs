@@ -8,11 +8,11 @@ pub fn error_code(refusal: Refusal) -> ErrorCode {
         Refusal::UnknownTopic => ErrorCode::UNKNOWN_TOPIC,
         Refusal::UnknownPartition => ErrorCode::UNKNOWN_PARTITION,
         Refusal::Damaged(..) => ErrorCode::INTERNAL,
-        Refusal::NoSuccessor | Refusal::MemberDown(_) | Refusal::MemberTooOld(_) => {
+        Refusal::OtherProtocol | Refusal::NoSuccessor | Refusal::MemberDown(_) | Refusal::MemberTooOld(_) => {
             ErrorCode::INVALID_REQUEST
         }
         Refusal::SeqGap => ErrorCode::SEQ_GAP,
-        Refusal::SeqExpired => ErrorCode::SEQ_EXPIRED,
+        Refusal::SeqExpired | Refusal::StaleEpoch => ErrorCode::SEQ_EXPIRED,
         Refusal::StaleOwner => ErrorCode::STALE_OWNER,
         Refusal::UnknownDelivery => ErrorCode::UNKNOWN_DELIVERY,
         Refusal::GroupFull => ErrorCode::GROUP_MEMBER_LIMIT,

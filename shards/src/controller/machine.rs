@@ -8,6 +8,8 @@ use mortarmq_storage::disk::Disk;
 
 use super::catalog_log::CatalogLog;
 use super::collector::{Collector, ReportContext};
+use super::coordinator::{Coordinator, Turn};
+use super::directory::Adverts;
 use super::disk_space::{DiskLimits, DiskSpace};
 use super::health::{CatalogStatus, HealthMonitor, Observation};
 use super::levels::Levels;
@@ -19,9 +21,9 @@ use super::requests::{RequestContext, Requests};
 use super::shard_views::ShardViews;
 use crate::mail::driver::{Driver, Outbox};
 use crate::mail::internal::{Broadcast, ControllerMail, Envelope, FromShard, ShardMail};
-use crate::mail::{ToConnection, ToController};
+use crate::mail::{AdminAnswer, AdminRequest, Definition, GroupAnswer, ToConnection, ToController};
 use crate::model::clock::Clock;
-use crate::model::{ElectionPolicy, Level, Now, Policy, Role, ShardId, TICK_MS};
+use crate::model::{ConnectionId, Refusal, ElectionPolicy, Level, Now, Policy, Role, ShardId, TICK_MS};
 use crate::replica::ReplicaOptions;
 use crate::state::catalog::Edit;
 use crate::stored::hello::Release;
@@ -29,6 +31,8 @@ use crate::stored::peer::{Packet, PeerMessage, Room};
 
 /// How long a stopping node tries to hand its leadership over.
 const HAND_OVER_MS: u64 = 2000;
+/// Who asks for a topic that was wanted. Its answers are dropped.
+const NOBODY: ConnectionId = ConnectionId { core: 0, key: usize::MAX };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Life {
@@ -49,6 +53,8 @@ pub struct Controller {
     log: CatalogLog,
     requests: Requests,
     memberships: Memberships,
+    coordinator: Coordinator,
+    adverts: Adverts,
     shards: ShardViews,
     monitor: HealthMonitor,
     disk: DiskSpace,
@@ -84,6 +90,8 @@ impl Controller {
             log: CatalogLog::open(disk, options).await?,
             requests: Requests::default(),
             memberships: Memberships::default(),
+coordinator: Coordinator::new(policy.memory_max_bytes as usize / 8),
+adverts: Adverts::default(),
             shards: ShardViews::new(shards),
             monitor: HealthMonitor::new(node_id, alone),
             disk: DiskSpace::new(node_id, limits),
@@ -99,6 +107,12 @@ impl Controller {
             ticks: 0,
             life: Life::Running,
         })
+    }
+
+    /// Says which cluster this is, and where Kafka's clients reach this node.
+    pub fn advertise(&mut self, cluster_id: u64, address: Option<String>) {
+        self.adverts.cluster_id = cluster_id;
+        self.adverts.addresses.extend(address.map(|own| (self.node_id, own)));
     }
 
     #[cfg(any(test, feature = "sim"))]
@@ -126,15 +140,63 @@ impl Controller {
     fn on_client(&mut self, mail: ToController) {
         self.follow_leadership();
         match mail {
-            ToController::Ask(connection, request) => {
-                self.with_requests(|requests, context| requests.ask(connection, request, context));
-            }
+ToController::Ask(connection, request) => self.ask(connection, request),
+ToController::Wanted(topic) => self.want(topic),
             ToController::Resized(member, window) => self.memberships.set_window(member, window),
             ToController::Leave(member) => self.memberships.leave(member, &mut self.out),
             ToController::Closed(connection) => {
                 self.requests.close(connection);
                 self.memberships.close(connection, &mut self.out);
             }
+        }
+    }
+
+    fn ask(&mut self, connection: ConnectionId, request: AdminRequest) {
+        let (catalog, now_ms) = (self.log.catalog(), self.now.ms());
+        let term = self.log.replica().leading().filter(|_| self.monitor.can_commit());
+        let answer = match (request, term) {
+            (AdminRequest::Directory(names), _) if self.monitor.is_current() => {
+                Ok(AdminAnswer::Directory(self.adverts.directory(names, catalog)))
+            }
+            (AdminRequest::Coordinator(request), Some(term)) => {
+                let turn = &mut Turn { now_ms, out: &mut self.out };
+                return self.coordinator.ask((connection, request), (catalog, term), turn);
+            }
+            (AdminRequest::Directory(_), _) | (AdminRequest::Coordinator(_) | AdminRequest::Commit(..), None) => {
+                Err(Refusal::MetadataReadOnly)
+            }
+            // To delete offsets takes no member.
+            (AdminRequest::Commit(claim, offsets), _)
+                if offsets.iter().any(|(_, bookmark)| bookmark.is_some())
+                    && let Err(error) = self.coordinator.admit_commit(&claim, now_ms) =>
+            {
+                Ok(AdminAnswer::Coordinator(GroupAnswer::Failed(error)))
+            }
+            (request, _) => return self.with_requests(|requests, on| requests.ask(connection, request, on)),
+        };
+        self.out.answer(connection, answer);
+    }
+
+    /// The client asks again, so a wish may be lost.
+    fn want(&mut self, topic: String) {
+        match self.log.replica().leader() {
+            Some(leader) if leader == self.node_id && self.may_edit() => {
+                let partitions = self.policy.partition_default_count;
+                self.ask(NOBODY, AdminRequest::CreateDefined(Definition::usual(topic), partitions));
+            }
+            Some(leader) if self.levels.known_by(leader) >= Some(Level::KAFKA) => {
+                self.log.replica_mut().outbox.push((leader, PeerMessage::Wanted(topic).into()));
+            }
+            _ => {}
+        }
+    }
+
+    fn expire_groups(&mut self) {
+        let retention_ms = self.policy.kafka_group_retention_ms;
+        let edits = self.coordinator.expire(self.log.catalog(), retention_ms, self.now.ms());
+        if !edits.is_empty() {
+            tracing::info!(count = edits.len(), "deleting Kafka groups that are past kafka_group_retention_ms");
+            self.log.propose(&edits);
         }
     }
 
@@ -165,6 +227,7 @@ impl Controller {
         self.log.replica_mut().tick(self.now);
         self.notice_clock_step();
         self.shards.tick();
+self.coordinator.tick(&mut Turn { now_ms: self.now.ms(), out: &mut self.out });
         // A disk that is short cannot wait for the next of these.
         if self.ticks.is_multiple_of(10) || self.own_room().headroom_bytes < 1 << 30 {
             self.tell_peers();
@@ -176,6 +239,7 @@ impl Controller {
             if !applied.is_empty() && self.may_edit() {
                 self.log.propose(&[Edit::Applied(applied)]);
             }
+if self.may_edit() { self.expire_groups(); }
             self.log.replica_mut().retire_dead(false);
         }
     }
@@ -195,6 +259,7 @@ impl Controller {
     fn follow_leadership(&mut self) {
         if self.log.leadership_changed() {
             self.requests.abandon_edits(&mut self.out);
+self.coordinator.resign(&mut Turn { now_ms: self.now.ms(), out: &mut self.out });
         }
     }
 
@@ -237,6 +302,8 @@ impl Controller {
         let (health, room) = (self.monitor.health(), self.own_room());
         let replica = self.log.replica_mut();
         self.levels.tell_peers(&mut replica.outbox);
+let adverts = self.adverts.tell_peers(self.node_id, replica.peers(), &self.levels);
+replica.outbox.extend(adverts);
         match (health.role, health.leader_id) {
             (Role::Leader, _) => {
                 let tier = |peer| (peer, PeerMessage::Tier(health.tier).into());
@@ -284,6 +351,7 @@ impl Controller {
         let context = ReportContext {
             catalog: self.log.catalog(),
             memberships: &self.memberships,
+coordinator: &self.coordinator,
             shards: &self.shards,
             policy: &self.policy,
             health: self.monitor.health(),
@@ -351,6 +419,9 @@ impl Driver for Controller {
             PeerMessage::Tier(tier) => self.monitor.on_leaders_tier(from, tier),
             PeerMessage::Room(room) => self.disk.on_peer_room(from, room),
             PeerMessage::Stamped(level) => self.levels.peer_stamped(from, level),
+PeerMessage::Advertised(address) => _ = self.adverts.addresses.insert(from, address),
+PeerMessage::Wanted(topic) if self.may_edit() => self.want(topic),
+PeerMessage::Wanted(_) => {}
             _ => self.log.replica_mut().receive(from, packet, now),
         }
     }
@@ -362,6 +433,7 @@ impl Driver for Controller {
     }
 
     fn linked(&mut self, peer: u64, release: Option<Release>) {
+if release.is_none() { self.adverts.addresses.remove(&peer); }
         self.levels.linked(peer, release);
     }
 

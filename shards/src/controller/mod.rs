@@ -5,6 +5,8 @@
 //! | `catalog_log` | The replicated list of topics and groups |
 //! | `requests` | Sees each admin request through to its answer |
 //! | `membership` | The members of each group, and which partitions they own |
+//! | `coordinator` | The members of Kafka's groups, and their rebalances |
+//! | `directory` | Where Kafka's clients reach each node |
 //! | `shard_views` | What each shard has reported, and the commands that it has been sent |
 //! | `health` | The node's role and tier, and whether it should lead |
 //! | `disk_space` | The high watermark |
@@ -16,6 +18,8 @@
 mod catalog_log;
 mod cluster;
 mod collector;
+mod coordinator;
+mod directory;
 mod disk_space;
 #[cfg(test)]
 mod fixtures;

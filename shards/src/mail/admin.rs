@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Query, QueryAnswer};
+use super::{Claim, GroupAnswer, GroupRequest, Query, QueryAnswer};
 use crate::model::report::{Filter, Report};
 use crate::model::{
-    GroupId, GroupRules, Level, LimitsChange, MemberId, PartitionId, Route, RulesChange, Seek,
+    Bookmark, Notes, GroupId, GroupRules, Level, LimitsChange, MemberId, PartitionId, Route, RulesChange, Seek,
     Start, TopicId, TopicLimits, Window,
 };
 
@@ -80,6 +80,22 @@ pub enum AdminRequest {
     Upgrade,
     /// Gather figures from the shards. Any node answers, with [`AdminAnswer::Report`].
     Report(Filter),
+    /// List the nodes and these topics, or all. Any node answers, with [`AdminAnswer::Directory`].
+    Directory(Option<Vec<String>>),
+    /// Create a topic with its settings, unless it exists. Answered with [`AdminAnswer::Topic`].
+    CreateDefined(Definition, u16),
+    /// Change a topic's settings. Answered with [`AdminAnswer::Done`].
+    Redefine(Definition),
+    /// Ask the coordinator of Kafka's groups. Answered with [`AdminAnswer::Coordinator`].
+    Coordinator(GroupRequest),
+    /// Make a topic's Kafka group, unless it exists. Answered with [`AdminAnswer::Done`].
+    Enrol(TopicId, String),
+    /// Read a Kafka group's offsets. Answered with [`AdminAnswer::QueryAnswers`], one for each
+    /// partition whose topic has the group.
+    Committed(String, Vec<PartitionId>),
+    /// Commit offsets of a Kafka group that every topic concerned has, or delete them if there is no
+    /// bookmark. Answered with [`AdminAnswer::QueryAnswers`], or with the coordinator's refusal.
+    Commit(Claim, Vec<(PartitionId, Option<Bookmark>)>),
 }
 
 /// The result of an [`AdminRequest`].
@@ -125,6 +141,55 @@ pub enum AdminAnswer {
     Cluster(ClusterStatus),
     /// Every log is at this level now.
     Level(Level),
+    /// The nodes and the topics.
+    Directory(Directory),
+    /// What the coordinator says.
+    Coordinator(GroupAnswer),
+}
+
+/// A topic's settings, as a Kafka client gives them.
+#[derive(Clone, Debug)]
+pub struct Definition {
+    /// The topic's name.
+    pub name: String,
+    /// The change to its limits.
+    pub limits: LimitsChange,
+    /// The notes to set, or to remove.
+    pub notes: Vec<(String, Option<String>)>,
+}
+
+impl Definition {
+    /// Kafka's own default for how long a topic keeps its records.
+    pub const RETENTION_MS: u64 = 7 * 86_400_000;
+
+    /// That of a topic for which a client asks nothing.
+    pub fn usual(name: String) -> Self {
+        let kept = Some(Some(Self::RETENTION_MS));
+        let limits = LimitsChange { retention_ms: kept, max_age_ms: kept, firm_retention: Some(true), ..LimitsChange::default() };
+        Self { name, limits, notes: Vec::new() }
+    }
+}
+
+/// What one node knows of the cluster. On a follower it can be a little behind.
+#[derive(Clone, Debug, Default)]
+pub struct Directory {
+    /// The cluster's id.
+    pub cluster_id: u64,
+    /// The nodes that are in touch and take Kafka's clients, each with its address.
+    pub nodes: Vec<(u64, String)>,
+    /// Those of the topics asked for that exist.
+    pub topics: Vec<Listed>,
+}
+
+/// A topic in a [`Directory`].
+#[derive(Clone, Debug)]
+pub struct Listed {
+    /// How to reach it.
+    pub route: Route,
+    /// Its limits.
+    pub limits: TopicLimits,
+    /// Its other settings.
+    pub notes: Notes,
 }
 
 /// The cluster, as one node sees it.

@@ -6,13 +6,17 @@ mod admin;
 mod delivery;
 pub(crate) mod driver;
 mod fence;
+mod fetch;
+mod groups;
 pub(crate) mod internal;
 mod query;
 mod requests;
 
-pub use admin::{AdminAnswer, AdminRequest, ClusterStatus, Joined, MemberStatus, Outline};
+pub use admin::{AdminAnswer, AdminRequest, ClusterStatus, Definition, Directory, Listed, Joined, MemberStatus, Outline};
 pub use delivery::{Loan, Next, Notice, NoticeKind, Run};
 pub use fence::Fence;
+pub use fetch::{Fetch, Slice, Slices};
+pub use groups::{Claim, Generation, GroupAnswer, GroupError, GroupRequest, GroupView, MemberView, Profile};
 pub use query::{Page, Query, QueryAnswer, Rank, Scheduled, Stage, Standing};
 pub use requests::{DedupId, Disposition, Extras, Op, Outcome, Publish, Requests, Verdict};
 
@@ -54,7 +58,12 @@ pub enum ToShard {
         /// the broker's own stop or change of role.
         lost: bool,
     },
-    /// A connection that this shard refused a publish has closed, so its retry fences can go.
+    /// Each gets one [`ToConnection::Fetched`].
+    Fetch(Fetch),
+    /// Asks for one [`ToConnection::Appended`], once any of these partitions has more than this
+    /// sequence. It replaces the connection's last watch.
+    Watch(ConnectionId, Vec<(PartitionId, u64)>),
+    /// A connection has closed, so its retry fences and its watch can go.
     Closed(ConnectionId),
 }
 
@@ -67,6 +76,8 @@ pub enum ToController {
     Resized(MemberId, Window),
     /// A member left its group.
     Leave(MemberId),
+    /// Has the leader create a topic as Kafka would for a client that asks about it.
+    Wanted(String),
     /// A connection that once asked to join has closed: all its members leave, pending ones too.
     Closed(ConnectionId),
 }
@@ -124,6 +135,10 @@ pub enum ToConnection {
     Notice(Notice),
     /// The member's topic or group was deleted.
     Expelled(MemberId),
+    /// The answer to [`ToShard::Fetch`].
+    Fetched(Slices),
+    /// Another fetch would have something new to say.
+    Appended,
     /// The answer to [`ToController::Ask`].
     Answer(Result<AdminAnswer, Refusal>),
 }

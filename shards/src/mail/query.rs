@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use mortarmq_storage::record::Batch;
 
-use crate::model::{GroupId, MemberId};
+use crate::model::{Bookmark, GroupId, MemberId, PartitionId};
 
 /// A question, or a redrive.
 #[derive(Clone, Debug)]
@@ -31,6 +31,14 @@ pub enum Query {
     },
     /// Cancel those that have this key.
     Cancel(Vec<u8>),
+    /// Proves by a commit that the shard still leads, so that what is asked next is up to date.
+    Confirm,
+    /// Commits a Kafka group's offset, or deletes it.
+    Commit(GroupId, Option<Bookmark>),
+    /// What a Kafka group has committed. Answered with [`QueryAnswer::Bookmark`].
+    Committed(GroupId),
+    /// Removes the messages up to this sequence, settled or not.
+    Truncate(u64),
 }
 
 /// An answer.
@@ -50,6 +58,10 @@ pub enum QueryAnswer {
     Scheduled(Vec<Scheduled>),
     /// How many messages were cancelled.
     Cancelled(u64),
+    /// What was committed, if anything was.
+    Bookmark(PartitionId, Option<Bookmark>),
+    /// The query has taken effect, durably.
+    Done,
 }
 
 /// Stored messages.

@@ -24,6 +24,8 @@ pub enum Op {
     Disposition(Disposition),
     /// Append a message later, or unless its id is known.
     Job(Publish, Extras),
+    /// Append a batch of Kafka's. Its origin only serves to fence its retries.
+    Records(Publish),
     /// Fail a delivery, for a reason that takes this much of [`Requests::contents`].
     Failure(Disposition, u16),
 }
@@ -32,7 +34,7 @@ impl Op {
     /// The partition that it concerns.
     pub fn partition(&self) -> PartitionId {
         match self {
-            Self::Publish(publish) | Self::Job(publish, _) => publish.partition,
+            Self::Publish(publish) | Self::Job(publish, _) | Self::Records(publish) => publish.partition,
             Self::Disposition(own) | Self::Failure(own, _) => own.partition,
         }
     }
@@ -41,7 +43,7 @@ impl Op {
     #[inline]
     pub fn publish(&self) -> Option<&Publish> {
         match self {
-            Self::Publish(publish) | Self::Job(publish, _) => Some(publish),
+            Self::Publish(publish) | Self::Job(publish, _) | Self::Records(publish) => Some(publish),
             Self::Disposition(_) | Self::Failure(..) => None,
         }
     }
@@ -147,6 +149,13 @@ pub enum Outcome {
     Scheduled {
         /// An earlier publish scheduled it.
         deduplicated: bool,
+    },
+    /// The batch is as durable, by this request or an earlier one.
+    Appended {
+        /// The sequence of its first record.
+        first: u64,
+        /// The partition's last sequence that has left the disk.
+        trimmed: u64,
     },
     /// The verdict is as durable as a publish.
     Recorded,

@@ -17,6 +17,8 @@ impl Level {
     pub const SHORT_WINDOWS: Self = Self(2);
     /// Shared groups, scheduled messages, dedup ids and the details of failures.
     pub const JOBS: Self = Self(2);
+    /// Kafka's batches, groups and topic settings.
+    pub const KAFKA: Self = Self(2);
     /// The highest that this release knows.
     pub const KNOWN: Self = Self(mortarmq_storage::FORMAT);
 }

@@ -26,6 +26,6 @@ pub use self::policy::{MAX_SHARDS, Policy};
 pub use self::refusal::{Limit, Refusal};
 pub use self::route::Route;
 pub use self::rules::{
-    Failure, GroupRules, LimitsChange, RulesChange, Seek, Start, TopicLimits, WhenFull, Window,
+    Bookmark, Notes, Failure, GroupRules, LimitsChange, RulesChange, Seek, Start, TopicLimits, WhenFull, Window,
 };
 pub use self::time::{Now, TICK_MS};

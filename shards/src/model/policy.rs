@@ -31,6 +31,8 @@ pub struct Policy {
     pub delivery_backoff_ms: u64,
     /// The least time between two small commits of a shard.
     pub commit_interval_ms: u64,
+    /// How long a Kafka group outlives its last member and its last commit.
+    pub kafka_group_retention_ms: u64,
     /// Whether the time from append to ACK is measured.
     pub e2e_latency_enabled: bool,
 }
@@ -48,6 +50,7 @@ impl Default for Policy {
             delivery_max_attempts: 5,
             delivery_backoff_ms: 1000,
             commit_interval_ms: 0,
+kafka_group_retention_ms: 7 * 86_400_000,
             e2e_latency_enabled: false,
         }
     }

@@ -13,6 +13,8 @@ pub struct TopicLimits {
     pub when_full: WhenFull,
     /// How long a dedup id is remembered.
     pub dedup_window_ms: Option<u64>,
+    /// A short disk refuses writes rather than reclaim settled messages before their time.
+    pub firm_retention: bool,
 }
 
 impl TopicLimits {
@@ -64,6 +66,8 @@ pub struct GroupRules {
     pub shared: bool,
     /// The longest that a backoff grows to.
     pub max_backoff_ms: Option<u64>,
+    /// Kafka's consumers move it, by committing offsets. It has no native members.
+    pub kafka: bool,
 }
 
 /// A change to some of a topic's limits. The inner `None` removes a limit.
@@ -75,6 +79,7 @@ pub struct LimitsChange {
     pub max_bytes: Option<Option<u64>>,
     pub when_full: Option<WhenFull>,
     pub dedup_window_ms: Option<Option<u64>>,
+    pub firm_retention: Option<bool>,
 }
 
 impl LimitsChange {
@@ -85,6 +90,7 @@ impl LimitsChange {
             max_bytes: self.max_bytes.unwrap_or(old.max_bytes),
             when_full: self.when_full.unwrap_or(old.when_full),
             dedup_window_ms: self.dedup_window_ms.unwrap_or(old.dedup_window_ms),
+firm_retention: self.firm_retention.unwrap_or(old.firm_retention),
         }
     }
 }
@@ -112,6 +118,7 @@ impl RulesChange {
             paused: self.paused.unwrap_or(old.paused),
             shared: self.shared.unwrap_or(old.shared),
             max_backoff_ms: self.max_backoff_ms.unwrap_or(old.max_backoff_ms),
+kafka: old.kafka,
         }
     }
 }
@@ -127,6 +134,20 @@ impl Seek {
         Some(self.0[at].1)
     }
 }
+
+/// What a Kafka consumer has committed for a partition, to be given back as it is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Bookmark {
+    /// The offset to go on from, which is the sequence of the last message that was handled.
+    pub offset: i64,
+    /// The leader epoch of that message, or -1.
+    pub epoch: i32,
+    /// The consumer's own text.
+    pub metadata: String,
+}
+
+/// The Kafka settings of a topic that are not among its limits, by name.
+pub type Notes = std::collections::BTreeMap<String, String>;
 
 /// Where a new group starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -31,6 +31,8 @@ pub struct Settings {
     pub policy: Policy,
     /// The other nodes, if there are any.
     pub cluster: Option<Cluster>,
+    /// Where Kafka's clients reach this node, if it takes them.
+    pub kafka_address: Option<String>,
     /// How the process's descriptors are shared out.
     pub descriptors: Descriptors,
     /// The node may give up the entries that it can neither read nor get from a peer.

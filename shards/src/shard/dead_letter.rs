@@ -1,7 +1,7 @@
 //! A dead letter's content: the failed message, with headers that say how it failed.
 
 use crate::state::Tries;
-use crate::stored::message::{Content, Message};
+use crate::stored::message::{Content, Message, put_header};
 
 /// The headers that a dead letter gains, in order.
 const DEAD_LETTER_HEADERS: [&str; 5] =
@@ -33,10 +33,7 @@ pub fn letter(
     for (name, value) in
         DEAD_LETTER_HEADERS.into_iter().zip(values.iter().map(String::as_bytes)).chain(detail)
     {
-        headers.push(name.len() as u8);
-        headers.extend_from_slice(name.as_bytes());
-        headers.extend_from_slice(&(value.len() as u16).to_be_bytes());
-        headers.extend_from_slice(value);
+put_header(&mut headers, name.as_bytes(), value);
     }
     let mut content = Vec::new();
     Content { headers: &headers, ..message.content }.encode(&mut content);
@@ -69,7 +66,7 @@ mod tests {
 
     #[test]
     fn a_redrive_removes_only_the_headers_that_the_broker_added() {
-        let content = Content { key: b"k", headers: b"\x08mq-group\0\x04mine", value: b"v" };
+        let content = Content::new(b"k", b"\x08mq-group\0\x04mine", b"v");
         let message = Message { sequence: 1, origin: Default::default(), content };
         for detail in [&b""[..], b"why"] {
             let stored = batch_of(1, &[letter(&message, "billing", (Tries::default(), detail), 0)]);

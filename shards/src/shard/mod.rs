@@ -13,6 +13,7 @@
 //! | `scheduler` | Keeps scheduled messages in buckets, and moves them on in time |
 //! | `dispatch` | Hands messages to the members of groups |
 //! | `lane` | One group's leases and retries in one partition. Only `dispatch` and `cache` change it |
+//! | `fetches` | Reads with no group, and who waits for more |
 //! | `cache` | Batches in memory, and the reads that fetch the others |
 //! | `queries` | An operator's questions about a partition, and redrives |
 //! | `upkeep` | Retention, repacking and scrubbing |
@@ -20,6 +21,7 @@
 mod cache;
 mod dead_letter;
 mod dispatch;
+mod fetches;
 mod figures;
 #[cfg(test)]
 mod fixtures;

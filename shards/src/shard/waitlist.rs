@@ -80,8 +80,8 @@ impl Waitlist {
             ShardMail::Client(ToShard::Lend(loan)) => {
                 Some((loan.connection, topic_of(loan.member).is_some_and(is_settled)))
             }
-            // It only has another member called.
-            ShardMail::Client(ToShard::Pass(_)) => return Some(mail),
+            // These change nothing that a command could rest on.
+            ShardMail::Client(ToShard::Pass(_) | ToShard::Fetch(_) | ToShard::Watch(..)) => return Some(mail),
             _ => None,
         };
         if let Some((connection, is_elsewhere)) = elsewhere {

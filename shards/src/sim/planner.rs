@@ -67,7 +67,7 @@ pub struct Planner {
 impl Planner {
     fn send(&mut self, (number, job): (u64, Job), key: &[u8], link: &mut Link<'_>) {
         let (mut contents, value) = (Vec::new(), &number.to_le_bytes());
-        let content_bytes = Content { key, headers: &[], value }.encode(&mut contents);
+        let content_bytes = Content::new(key, &[], value).encode(&mut contents);
         // Half are known again by their seq, and half by their id.
         let (origin, id) = match number % 2 {
             1 => (Origin { producer: 9, seq: number }, None),

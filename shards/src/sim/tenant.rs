@@ -89,7 +89,7 @@ impl Client for Tenant {
         // Each message names its topic, so that one that turns up in another shows.
         let number = link.world.rng.u16(..link.route.shards.len() as u16);
         let (key, mut contents) = (link.route.name.as_bytes(), Vec::new());
-        let content_bytes = Content { key, headers: &[], value: &[7; 900] }.encode(&mut contents);
+        let content_bytes = Content::new(key, &[], &[7; 900]).encode(&mut contents);
         let partition = link.route.topic.partition(number);
         let ops =
             vec![Op::Publish(Publish { partition, origin: Origin::default(), content_bytes })];

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use crate::model::{
-    GroupId, GroupRules, Level, Limit, MAX_PARTITIONS, Refusal, Route, ShardId, Start, TopicId,
+    GroupId, GroupRules, Level, Limit, MAX_PARTITIONS, Notes, Refusal, Route, ShardId, Start, TopicId,
     TopicLimits, WhenFull,
 };
 use crate::state::Command;
@@ -20,6 +20,7 @@ pub struct Topic {
     pub route: Route,
     pub created_epoch: u64,
     pub limits: TopicLimits,
+    pub notes: Notes,
     pub groups: BTreeMap<String, Group>,
 }
 
@@ -44,8 +45,10 @@ pub enum Edit {
     },
     /// A command for every shard of a topic.
     Command(TopicId, Command),
-    /// Several, with nothing in between.
-    Commands(TopicId, Vec<Command>),
+    /// A topic's notes are these from now on.
+    Notes(TopicId, Notes),
+    /// Several edits, with nothing in between.
+    All(Vec<Edit>),
     /// These shards have committed their commands up to these serials.
     Applied(Vec<(ShardId, u64)>),
     /// The catalog switches to a level, and tells each of the shards to.
@@ -154,9 +157,8 @@ impl Catalog {
                 self.command(topic, Command::configure_topic(topic, limits));
             }
             Edit::Command(topic, command) => self.command(topic, command),
-            Edit::Commands(topic, commands) => {
-                commands.into_iter().for_each(|command| self.command(topic, command));
-            }
+Edit::Notes(topic, notes) => _ = self.topics.entry(topic).and_modify(|own| own.notes = notes),
+Edit::All(edits) => edits.into_iter().for_each(|edit| self.edit(edit)),
             Edit::Applied(serials) => {
                 for (shard, applied) in serials {
                     let queue = self.queues.entry(shard).or_default();
@@ -196,8 +198,8 @@ impl Catalog {
         for route in [route, dlq] {
             self.names.insert(route.name.clone(), route.topic);
             self.wire_ids.insert(route.wire_id, route.topic);
-            let (limits, groups) = Default::default();
-            self.topics.insert(route.topic, Topic { route, created_epoch, limits, groups });
+            let (limits, notes, groups) = Default::default();
+            self.topics.insert(route.topic, Topic { route, created_epoch, limits, notes, groups });
         }
     }
 

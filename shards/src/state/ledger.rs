@@ -6,7 +6,7 @@ use bytes::Bytes;
 use roaring::RoaringTreemap;
 
 use super::Ranges;
-use crate::model::Failure;
+use crate::model::{Bookmark, Failure};
 
 /// A ledger.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -25,6 +25,8 @@ pub struct Ledger {
     pub tries: BTreeMap<u64, Tries>,
     /// Why some of those last failed.
     pub details: BTreeMap<u64, Bytes>,
+    /// In a Kafka group, the last commit.
+    pub bookmark: Option<Bookmark>,
 }
 
 /// The history of an unsettled message.

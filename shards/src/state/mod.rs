@@ -13,6 +13,7 @@ mod ranges;
 mod record;
 mod runs;
 mod schedule;
+mod series;
 mod shard;
 #[cfg(test)]
 mod tests;
@@ -26,4 +27,5 @@ pub use self::ranges::Ranges;
 pub use self::record::{Command, ControlRecord, LaneKey, LaterLimits, LaterRules};
 pub use self::runs::{Run, RunStack};
 pub use self::schedule::{Bucket, Schedule, Slot};
+pub use self::series::Series;
 pub use self::shard::{Change, Group, ShardState, Tally, Topic};

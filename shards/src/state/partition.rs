@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use mortarmq_storage::record::Batch;
+use mortarmq_storage::record::{Batch, BatchHeader};
 use roaring::RoaringTreemap;
 
-use super::{Footprint, Ledger, Producers, Ranges};
+use super::{Footprint, Ledger, Producers, Ranges, Series};
+use crate::stored::kafka::RecordBatch;
 use crate::model::report::Counters;
-use crate::model::{GroupId, Level, Origin, Start};
+use crate::model::{Bookmark, GroupId, Level, Origin, Start};
 
 /// How a message was settled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +29,10 @@ pub struct Partition {
     pub producers: Producers,
     /// The windows of their scheduled messages, which have no sequence and so are only counted.
     pub scheduling: Producers,
+    /// Kafka's producers, by id.
+    pub series: BTreeMap<i64, Series>,
+    /// The most that a record's own timestamp has been past the time of its appending.
+    pub time_lead_ms: u64,
     pub groups: BTreeMap<GroupId, Ledger>,
     // How messages above the floor were settled, until the floor passes and counts them. They are
     // bitmaps, so that a stalled group cannot fill memory.
@@ -53,6 +58,37 @@ impl Partition {
             self.producers.append((batch.header.first, batch.header.appended_us), origins, level);
     }
 
+    /// Takes note of who sent a record batch that has been appended, and of its times.
+    pub fn note_records(&mut self, header: BatchHeader, records: RecordBatch<'_>) {
+        let appended_ms = header.appended_us / 1000;
+        let lead_ms = records.max_time_ms().saturating_sub_unsigned(appended_ms);
+        self.time_lead_ms = self.time_lead_ms.max(lead_ms.try_into().unwrap_or(0));
+        let Some(producer) = records.producer() else {
+            return self.counters.non_idempotent += u64::from(header.count);
+        };
+        let series = self.series.entry(producer.id).or_default();
+        series.push(producer, header.count, header.first);
+        series.written_ms = appended_ms;
+    }
+
+    /// Moves a Kafka group to what it has committed. With no bookmark it stays where it is.
+    pub fn commit(&mut self, group: GroupId, bookmark: Option<Bookmark>) {
+        let Some(before) = self.groups.get(&group).map(|ledger| ledger.floor) else { return };
+        match bookmark.as_ref().map(|own| (own.offset.max(0) as u64).min(self.last)) {
+            Some(floor) if floor < before => self.seek(group, floor + 1),
+            Some(floor) => self.settle(group, 0, floor, Fate::Acked),
+            None => {}
+        }
+        self.groups.entry(group).and_modify(|ledger| ledger.bookmark = bookmark);
+    }
+
+    /// Makes a Kafka group go on from its floor, after a seek.
+    pub fn bookmark_floor(&mut self, group: GroupId) {
+        if let Some(ledger) = self.groups.get_mut(&group) {
+            ledger.bookmark = Some(Bookmark { offset: ledger.floor as i64, epoch: -1, metadata: String::new() });
+        }
+    }
+
     /// Adds a scheduled message to its producer's window.
     pub fn note_scheduled(&mut self, origin: Origin, appended_us: u64, level: Level) {
         let count = self.scheduling.get(origin.producer).map_or(0, |window| window.newest.1);
@@ -71,6 +107,7 @@ impl Partition {
     pub fn footprint(&self) -> Footprint {
         let mut all = self.producers.footprint();
         all.replace(Footprint::default(), self.scheduling.footprint());
+all.windows += self.series.len() as u64;
         all
     }
 

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use super::{Receipt, ShardState, Slot, Tries};
 use crate::model::clock::Reading;
 use crate::model::{
-    GroupId, GroupRules, Level, PartitionId, Seek, Start, TopicId, TopicLimits, WhenFull,
+    Bookmark, GroupId, GroupRules, Level, PartitionId, Seek, Start, TopicId, TopicLimits, WhenFull,
 };
 
 /// One group in one partition.
@@ -59,13 +59,15 @@ pub enum ControlRecord {
     ForgetIds(TopicId, u64),
     /// Why a message last failed. No text removes the one before.
     Detail(LaneKey, u64, Bytes),
+    /// A Kafka group commits an offset, or deletes the one that it had.
+    Committed(LaneKey, Option<Bookmark>),
 }
 
 impl ControlRecord {
     /// The one partition whose floor it can move, if it is not a command.
     pub fn settles_in(&self) -> Option<PartitionId> {
         match *self {
-            Self::Acked(lane, _)
+            Self::Acked(lane, _) | Self::Committed(lane, _)
             | Self::DeadLettered(lane, _)
             | Self::Discarded(lane, _)
             | Self::Redriven { lane, .. } => Some(lane.partition),
@@ -123,15 +125,16 @@ pub enum Command {
 pub struct LaterLimits {
     pub when_full: WhenFull,
     pub dedup_window_ms: Option<u64>,
+    pub firm_retention: bool,
 }
 
 impl LaterLimits {
-    pub fn of(&TopicLimits { when_full, dedup_window_ms, .. }: &TopicLimits) -> Self {
-        Self { when_full, dedup_window_ms }
+    pub fn of(&TopicLimits { when_full, dedup_window_ms, firm_retention, .. }: &TopicLimits) -> Self {
+        Self { when_full, dedup_window_ms, firm_retention }
     }
 
     pub fn with(self, first: TopicLimits) -> TopicLimits {
-        TopicLimits { when_full: self.when_full, dedup_window_ms: self.dedup_window_ms, ..first }
+        TopicLimits { when_full: self.when_full, dedup_window_ms, firm_retention: self.dedup_window_ms, ..first }
     }
 }
 
@@ -140,15 +143,16 @@ impl LaterLimits {
 pub struct LaterRules {
     pub shared: bool,
     pub max_backoff_ms: Option<u64>,
+    pub kafka: bool,
 }
 
 impl LaterRules {
-    pub fn of(&GroupRules { shared, max_backoff_ms, .. }: &GroupRules) -> Self {
-        Self { shared, max_backoff_ms }
+    pub fn of(&GroupRules { shared, max_backoff_ms, kafka, .. }: &GroupRules) -> Self {
+        Self { shared, max_backoff_ms, kafka }
     }
 
     pub fn with(self, first: GroupRules) -> GroupRules {
-        GroupRules { shared: self.shared, max_backoff_ms: self.max_backoff_ms, ..first }
+        GroupRules { shared: self.shared, max_backoff_ms, kafka: self.max_backoff_ms, ..first }
     }
 }
 

@@ -11,6 +11,7 @@ use super::{
 use crate::model::clock::Readings;
 use crate::model::{GroupId, GroupRules, Level, Origin, PartitionId, TopicId, TopicLimits};
 use crate::stored::envelope::Envelope;
+use crate::stored::kafka::RecordBatch;
 use crate::stored::message::Messages;
 
 /// A topic or a dead-letter topic, as far as it lies on this shard.
@@ -97,6 +98,15 @@ impl ShardState {
         let before = partition.producers.footprint();
         partition.append(batch, origins.take_while(|_| !id.topic().is_dlq()), self.level);
         self.producers.replace(before, partition.producers.footprint());
+    }
+
+    /// Follows [`ShardState::append`], for a batch of Kafka's that is not damaged.
+    pub fn note_records(&mut self, batch: &Batch, records: RecordBatch<'_>) {
+        if let Some(partition) = self.partitions.get_mut(&PartitionId(batch.header.stream.0)) {
+            let before = partition.footprint();
+            partition.note_records(batch.header, records);
+            self.producers.replace(before, partition.footprint());
+        }
     }
 
     /// Adds a batch to its bucket, and returns their topic. Only a salvage leaves one with no bucket.
@@ -201,7 +211,7 @@ impl ShardState {
             }
             ControlRecord::Acked(lane, _)
             | ControlRecord::Tried(lane, ..)
-            | ControlRecord::Detail(lane, ..)
+            | ControlRecord::Detail(lane, ..) | ControlRecord::Committed(lane, _)
             | ControlRecord::DeadLettered(lane, _)
             | ControlRecord::Discarded(lane, _) => self.apply_in(lane.partition, record, changes),
             ControlRecord::Trim(id, _)
@@ -236,6 +246,7 @@ impl ShardState {
             let before = partition.footprint();
             partition.producers.forget(before_ms);
             partition.scheduling.forget(before_ms);
+partition.series.retain(|_, series| series.written_ms >= before_ms);
             self.producers.replace(before, partition.footprint());
         }
     }
@@ -281,13 +292,11 @@ impl ShardState {
                     self.groups.entry(group).and_modify(|group| group.rules = rules);
                 }
             }
-            Command::Seek(group, to) => self.change_ledgers(group, changes, |id, partition| {
+            Command::Seek(group, to) => { let is_kafka = self.groups.get(&group).is_some_and(|own| own.rules.kafka); self.change_ledgers(group, changes, |id, partition| {
                 let Some(next) = to.next(id.number()) else { return false };
                 let (again, skipped) = partition.seek_effect(group, next);
                 tally = [tally[0] + again, tally[1] + skipped];
-                partition.seek(group, next);
-                true
-            }),
+                partition.seek(group, next); if is_kafka { partition.bookmark_floor(group); } true }); }
             Command::Salvage(_) => {}
             Command::Level(level) => self.level = self.level.max(level),
         }
@@ -355,6 +364,7 @@ fn apply_to_partition(
             partition.settle(lane.group, at, at, Fate::DeadLettered)
         }
         ControlRecord::Discarded(lane, at) => partition.settle(lane.group, at, at, Fate::Dropped),
+        ControlRecord::Committed(lane, bookmark) => partition.commit(lane.group, bookmark),
         ControlRecord::Trim(_, through) => trim(id, partition, through, changes),
         ControlRecord::Expire(_, through) => _ = expire(id, partition, through, changes),
         ControlRecord::Abandon(_, first, last) => {

@@ -8,7 +8,7 @@ use mortarmq_storage::layout;
 
 use super::later::LaterSettings;
 use super::{Control, decode_state, encode_state};
-use crate::model::{GroupId, GroupRules, Level, Route, ShardId, TopicId, TopicLimits};
+use crate::model::{GroupId, GroupRules, Level, Notes, Route, ShardId, TopicId, TopicLimits};
 use crate::state::Command;
 use crate::state::catalog::{Catalog, CommandQueue, Edit, Group, Topic};
 
@@ -19,7 +19,8 @@ layout! { enum Edit {
     // It is the switch itself, which comes only once every node's stamp allows it.
     3 => Level { level: Level, shards: u16 },
     4 => CreateWithQuota { route: Route, epoch: u64, max_bytes: u64 } since 2,
-    5 => Commands(topic: TopicId, commands: Vec<Command>) since 2,
+    5 => All(edits: Vec<Edit>) since 2,
+        6 => Notes(topic: TopicId, notes: Notes) since 2,
 } }
 layout! { struct Route { topic: TopicId, wire_id: u16, name: Arc<str>, shards: Arc<[ShardId]> } }
 
@@ -48,18 +49,24 @@ layout! {
         created_epoch: u64,
         limits: TopicLimits,
         groups: BTreeMap<String, Group>,
-    }
+    } skip { notes }
 }
 layout! { struct Group { id: GroupId, rules: GroupRules } }
 layout! { struct CommandQueue { last_serial: u64, pending: VecDeque<(u64, Command)>, partitions: usize } }
 
 impl Catalog {
     pub fn encode(&self) -> Bytes {
-        encode_state(self, self.level, &LaterSettings::of(self))
+        let noted = self.topics.iter().filter(|(_, topic)| !topic.notes.is_empty());
+        let notes: BTreeMap<_, _> = noted.map(|(id, topic)| (id, &topic.notes)).collect();
+        encode_state(self, self.level, &(LaterSettings::of(self), notes))
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let (first, level, later): (Self, _, LaterSettings) = decode_state(bytes)?;
-        Some(later.with(Self { level, ..first }))
+        type Later = (LaterSettings, BTreeMap<TopicId, Notes>);
+        let (mut first, level, (settings, notes)): (Self, _, Later) = decode_state(bytes)?;
+        for (id, notes) in notes {
+            first.topics.get_mut(&id)?.notes = notes;
+        }
+        Some(settings.with(Self { level, ..first }))
     }
 }

@@ -22,7 +22,7 @@ impl<'a> Envelope<'a> {
         let mut headers = [self.is_idempotent.into(); 11];
         headers[..2].copy_from_slice(&self.partition.to_le_bytes());
         headers[2..10].copy_from_slice(&self.due_ms.to_le_bytes());
-        Content { key: &[], headers: &headers, value: self.content }.encode(out);
+        Content::new(&[], &headers, self.content).encode(out);
     }
 
     #[inline]

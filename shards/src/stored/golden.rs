@@ -98,7 +98,7 @@ fn batch() -> Bytes {
         for (producer, seq, key) in [(7, 300, "k"), (7, 303, ""), (0, 0, "")] {
             let origin = Origin { producer, seq };
             origin.encode(std::mem::replace(&mut previous, origin), out);
-            Content { key: key.as_bytes(), headers: key.as_bytes(), value: b"v" }.encode(out);
+            Content::new(key.as_bytes(), key.as_bytes(), b"v").encode(out);
         }
     });
     payload.finish()

@@ -7,10 +7,10 @@ use mortarmq_storage::layout;
 use roaring::RoaringTreemap;
 
 use crate::model::clock::Readings;
-use crate::model::{GroupId, GroupRules, PartitionId, TopicId, TopicLimits};
+use crate::model::{Bookmark, GroupId, GroupRules, PartitionId, TopicId, TopicLimits};
 use crate::state::catalog::Catalog;
 use crate::state::{
-    Bucket, LaneKey, LaterLimits, LaterRules, Producers, Receipt, ShardState, Slot,
+    Bucket, LaneKey, LaterLimits, LaterRules, Producers, Receipt, Series, ShardState, Slot,
 };
 
 /// Those of the topics and groups that are not the default. It is all that the catalog adds.
@@ -28,6 +28,8 @@ pub struct LaterState {
     scheduling: BTreeMap<PartitionId, Producers>,
     ids: Vec<(PartitionId, Vec<(u64, Receipt)>)>,
     details: BTreeMap<LaneKey, BTreeMap<u64, Bytes>>,
+    series: BTreeMap<PartitionId, (BTreeMap<i64, Series>, u64)>,
+    bookmarks: BTreeMap<LaneKey, Bookmark>,
 }
 
 layout! {
@@ -44,8 +46,11 @@ layout! {
         scheduling: BTreeMap<PartitionId, Producers>,
         ids: Vec<(PartitionId, Vec<(u64, Receipt)>)>,
         details: BTreeMap<LaneKey, BTreeMap<u64, Bytes>>,
+        series: BTreeMap<PartitionId, (BTreeMap<i64, Series>, u64)>,
+        bookmarks: BTreeMap<LaneKey, Bookmark>,
     }
 }
+layout! { struct Series { epoch: i16, written_ms: u64, batches: Vec<(i32, u32, u64)> } }
 layout! {
     struct Bucket {
         topic: TopicId,
@@ -108,6 +113,12 @@ impl LaterState {
             if !known.scheduling.windows().is_empty() {
                 later.scheduling.insert(partition, known.scheduling.clone());
             }
+            if !known.series.is_empty() || known.time_lead_ms > 0 {
+                later.series.insert(partition, (known.series.clone(), known.time_lead_ms));
+            }
+            for (&group, ledger) in &known.groups {
+                later.bookmarks.extend(ledger.bookmark.clone().map(|own| (LaneKey { partition, group }, own)));
+            }
             for (&group, ledger) in known.groups.iter().filter(|(_, own)| !own.details.is_empty()) {
                 later.details.insert(LaneKey { partition, group }, ledger.details.clone());
             }
@@ -129,6 +140,13 @@ impl LaterState {
         }
         for (LaneKey { partition, group }, details) in self.details {
             state.partitions.get_mut(&partition)?.groups.get_mut(&group)?.details = details;
+        }
+        for (partition, series) in self.series {
+            let known = state.partitions.get_mut(&partition)?;
+            (known.series, known.time_lead_ms) = series;
+        }
+        for (LaneKey { partition, group }, bookmark) in self.bookmarks {
+            state.partitions.get_mut(&partition)?.groups.get_mut(&group)?.bookmark = Some(bookmark);
         }
         Some(state)
     }

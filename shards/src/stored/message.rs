@@ -8,6 +8,8 @@
 //! `step` 0 introduces a producer and its seq; otherwise the producer is the previous message's
 //! (0 at the start of a batch) and its seq is `step - 1` higher. `shape` is the value's length
 //! times four, plus 1 with a key and 2 with headers. A 100-byte value costs three more bytes.
+//!
+//! From level 2, a `key_len` of 0 is followed by `annex_len:var annex`, and then by the true `key_len`.
 
 use mortarmq_storage::record::{Batch, put_varint, take_varint};
 
@@ -25,17 +27,48 @@ pub struct Content<'a> {
     pub headers: &'a [u8],
     /// The payload.
     pub value: &'a [u8],
+    /// If it is a copy of a Kafka record, what the fields above cannot say of that.
+    pub annex: &'a [u8],
+}
+
+/// The names and values in [`Content::headers`].
+pub fn each_header(mut rest: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+    std::iter::from_fn(move || {
+        let length = *rest.split_off_first()?;
+        let name = rest.split_off(..usize::from(length))?;
+        let length = u16::from_be_bytes(rest.split_off(..2)?.try_into().ok()?);
+        Some((name, rest.split_off(..usize::from(length))?))
+    })
+}
+
+/// Adds one to those. Its lengths must fit their fields.
+pub fn put_header(headers: &mut Vec<u8>, name: &[u8], value: &[u8]) {
+    headers.push(name.len() as u8);
+    headers.extend_from_slice(name);
+    headers.extend_from_slice(&(value.len() as u16).to_be_bytes());
+    headers.extend_from_slice(value);
 }
 
 impl<'a> Content<'a> {
+    /// One with no annex.
+    #[inline]
+    pub fn new(key: &'a [u8], headers: &'a [u8], value: &'a [u8]) -> Self {
+        Self { key, headers, value, annex: &[] }
+    }
+
     /// Appends the stored form, and returns its length.
     #[inline(always)]
     pub fn encode(&self, out: &mut Vec<u8>) -> u32 {
         let start = out.len();
-        let has_key = if self.key.is_empty() { 0 } else { HAS_KEY };
+        let has_key = if self.key.is_empty() && self.annex.is_empty() { 0 } else { HAS_KEY };
         let has_headers = if self.headers.is_empty() { 0 } else { HAS_HEADERS };
         put_varint(out, (self.value.len() as u64) << 2 | has_key | has_headers);
         if has_key != 0 {
+            if !self.annex.is_empty() {
+                out.push(0);
+                put_varint(out, self.annex.len() as u64);
+                out.extend_from_slice(self.annex);
+            }
             out.push(u8::try_from(self.key.len()).expect("a key is at most 255 bytes"));
             out.extend_from_slice(self.key);
         }
@@ -52,7 +85,12 @@ impl<'a> Content<'a> {
         let shape = take_varint(input)?;
         let mut content = Self::default();
         if shape & HAS_KEY != 0 {
-            let length = *input.split_off_first()?;
+            let mut length = *input.split_off_first()?;
+            if length == 0 {
+                let bytes = take_varint(input)?;
+                content.annex = input.split_off(..bytes as usize)?;
+                length = *input.split_off_first()?;
+            }
             content.key = input.split_off(..usize::from(length))?;
         }
         if shape & HAS_HEADERS != 0 {
@@ -122,7 +160,7 @@ impl Position {
     }
 }
 
-/// Iterates over the messages of a batch.
+/// Iterates over the messages of a native batch. See [`super::kafka::as_native`] for the others.
 #[derive(Clone, Debug)]
 pub struct Messages<'a> {
     body: &'a [u8],
@@ -133,7 +171,8 @@ pub struct Messages<'a> {
 impl<'a> Messages<'a> {
     /// The messages of `batch` from `position` on.
     pub fn at(batch: &'a Batch, position: Position) -> Self {
-        Self { body: batch.body(), first: batch.header.first, position }
+        let body = if super::kafka::record_batch(batch).is_some() { &[] } else { batch.body() };
+Self { body, first: batch.header.first, position }
     }
 
     /// All the messages of `batch`.

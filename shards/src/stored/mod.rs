@@ -8,6 +8,7 @@ pub(crate) mod envelope;
 #[cfg(test)]
 mod golden;
 pub(crate) mod hello;
+pub mod kafka;
 mod later;
 pub mod message;
 pub mod peer;

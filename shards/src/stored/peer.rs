@@ -51,6 +51,10 @@ pub enum PeerMessage {
     Room(Room),
     /// The level that the sender's stamp has, which the receiver's must reach too.
     Stamped(Level),
+    /// Where Kafka's clients reach the sender.
+    Advertised(String),
+    /// A Kafka client has asked a follower for this topic, which the leader is to create.
+    Wanted(String),
 }
 
 layout! { enum PeerMessage {
@@ -63,6 +67,8 @@ layout! { enum PeerMessage {
     6 => Tier(tier: Tier),
     7 => Room(room: Room),
     8 => Stamped(level: Level) since 2,
+        9 => Advertised(address: String) since 2,
+        10 => Wanted(topic: String) since 2,
 } }
 layout! { enum Tier { 0 => Healthy, 1 => Soft, 2 => ReadOnly(reason: Reason) } }
 layout! { enum Reason { 0 => StorageFull, 1 => ShardStalled, 2 => NoQuorum, 3 => Starting } }

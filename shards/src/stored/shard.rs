@@ -14,7 +14,7 @@ use crate::mail::DedupId;
 use crate::model::clock::{Reading, Readings};
 use crate::model::report::Counters;
 use crate::model::{
-    Failure, GroupId, GroupRules, Level, PartitionId, Seek, ShardId, Start, TopicId, TopicLimits,
+    Bookmark, Failure, GroupId, GroupRules, Level, PartitionId, Seek, ShardId, Start, TopicId, TopicLimits,
     WhenFull,
 };
 use crate::state::{
@@ -47,6 +47,7 @@ layout! { enum ControlRecord {
     16 => Remembered(partition: PartitionId, at_ms: u64, receipts: Vec<(DedupId, u64)>) since 2,
     17 => ForgetIds(topic: TopicId, before_ms: u64) since 2,
     18 => Detail(lane: LaneKey, sequence: u64, detail: Bytes) since 2,
+        19 => Committed(lane: LaneKey, bookmark: Option<Bookmark>) since 2,
 } }
 layout! { enum Command {
     0 => CreateTopic { topic: TopicId, numbers: Vec<u16>, total: u16 },
@@ -73,7 +74,7 @@ layout! {
         retention_ms: Option<u64>,
         max_age_ms: Option<u64>,
         max_bytes: Option<u64>,
-    } skip { when_full, dedup_window_ms }
+    } skip { when_full, dedup_window_ms, firm_retention }
 }
 layout! { enum WhenFull { 0 => Drop, 1 => Refuse } }
 layout! {
@@ -83,10 +84,13 @@ layout! {
         backoff_ms: Option<u64>,
         ordered: bool,
         paused: bool,
-    } skip { shared, max_backoff_ms }
+    } skip { shared, max_backoff_ms, kafka }
 }
-layout! { struct LaterLimits { when_full: WhenFull, dedup_window_ms: Option<u64> } }
-layout! { struct LaterRules { shared: bool, max_backoff_ms: Option<u64> } }
+layout! {
+    struct LaterLimits { when_full: WhenFull, dedup_window_ms: Option<u64>, firm_retention: bool }
+}
+layout! { struct LaterRules { shared: bool, max_backoff_ms: Option<u64>, kafka: bool } }
+layout! { struct Bookmark { offset: i64, epoch: i32, metadata: String } }
 layout! { struct DedupId([u8; 16]) }
 layout! { struct Slot { depth: u8, number: u64 } }
 layout! { struct Reading { time_us: u64, ahead_us: i64 } }
@@ -132,7 +136,7 @@ layout! {
         abandoned: Ranges,
         addressed: BTreeMap<GroupId, RoaringTreemap>,
         redriven: RoaringTreemap,
-    } skip { scheduling }
+    } skip { scheduling, series, time_lead_ms }
 }
 layout! {
     struct Counters {
@@ -152,7 +156,7 @@ layout! {
         dropped: RoaringTreemap,
         dead_lettered: RoaringTreemap,
         tries: BTreeMap<u64, Tries>,
-    } skip { details }
+    } skip { details, bookmark }
 }
 layout! { struct Ranges(BTreeMap<u64, u64>) }
 layout! { struct Readings { last: Reading, ahead_us: BTreeMap<u64, i64> } }

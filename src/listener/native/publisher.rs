@@ -56,7 +56,7 @@ impl Publisher {
         };
         let shard = route.shards[usize::from(number)];
         let headers = publish.options.headers.as_bytes();
-        let content = Content { key: publish.key, headers, value: publish.value };
+        let content = Content::new(publish.key, headers, publish.value);
         let PublishOptions { delay_ms, dedup_id, .. } = publish.options;
         let id = (!dedup_id.is_empty()).then(|| DedupId::of(dedup_id));
         let extras = (delay_ms > 0 || id.is_some()).then_some(Extras { delay_ms, id });

@@ -12,6 +12,7 @@ use mortarmq_storage::Log;
 
 use self::draft::Draft;
 use self::part::Part;
+use super::coordinator::Coordinator;
 use super::disk_space::DiskSpace;
 use super::membership::Memberships;
 use super::outgoing::Outgoing;
@@ -39,6 +40,7 @@ pub struct Collector {
 pub struct ReportContext<'a> {
     pub catalog: &'a Catalog,
     pub memberships: &'a Memberships,
+    pub coordinator: &'a Coordinator,
     pub shards: &'a ShardViews,
     pub disk: &'a DiskSpace,
     pub catalog_log: &'a Log,

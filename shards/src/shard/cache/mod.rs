@@ -11,7 +11,8 @@ use mortarmq_storage::record::Batch;
 
 use self::tail::Tail;
 use super::lane::Lane;
-use crate::model::{PartitionId, TopicId};
+use crate::model::{ConnectionId, PartitionId, TopicId};
+use crate::stored::kafka::record_batch;
 use crate::state::LaneKey;
 
 const READ_BYTES: std::ops::RangeInclusive<u64> = 16 << 10..=512 << 10;
@@ -38,6 +39,8 @@ pub enum Purpose {
     Drain(TopicId),
     /// It searches for the query with this ticket.
     Search(u64),
+    /// This partition of a connection's fetch. It alone takes batches as they are stored.
+    Fetch(ConnectionId, usize),
 }
 
 /// The batches of a read; or else the first and last damaged message, if that is why it failed.
@@ -74,8 +77,14 @@ impl BatchCache {
         self.tail = Tail::default();
     }
 
+    /// A native batch. One of Kafka's has to be read, which converts it off the message path.
     #[inline]
     pub fn in_tail(&self, partition: PartitionId, sequence: u64) -> Option<&Batch> {
+        self.stored_in_tail(partition, sequence).filter(|batch| record_batch(batch).is_none())
+    }
+
+    #[inline]
+    pub fn stored_in_tail(&self, partition: PartitionId, sequence: u64) -> Option<&Batch> {
         self.tail.find(partition, sequence)
     }
 

@@ -70,6 +70,10 @@ impl Dispatcher {
         self.lanes.get(key)
     }
 
+    pub fn cache(&self) -> &BatchCache {
+&self.cache
+}
+
     pub fn e2e_latency(&self) -> Option<&Estimator> {
         self.context.e2e.as_ref()
     }
@@ -174,13 +178,12 @@ impl Dispatcher {
 
 /// Following the log and the leadership.
 impl Dispatcher {
-    /// Wakes the lanes of a batch's partition, and caches it if any has a member.
-    pub fn batch_committed(&mut self, batch: Batch, readable: bool, state: &ShardState) {
-        let id = PartitionId(batch.header.stream.0);
-        let Some(partition) = state.partitions.get(&id).filter(|_| !self.lanes.is_empty()) else {
+    /// Wakes the lanes of a batch's partition, and caches it if any has a member or it is `followed`.
+    pub fn batch_committed(&mut self, batch: Batch, readable: bool, followed: bool, state: &ShardState) {
+        let (id, mut consumed) = (PartitionId(batch.header.stream.0), followed);
+        let Some(partition) = state.partitions.get(&id).filter(|_| followed || !self.lanes.is_empty()) else {
             return;
         };
-        let mut consumed = false;
         for &group in partition.groups.keys() {
             // In a shared group, more messages may be work for more members.
             let sleeps =

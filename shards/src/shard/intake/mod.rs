@@ -3,6 +3,7 @@
 mod fence_table;
 mod jobs;
 mod recalls;
+mod records;
 #[cfg(test)]
 mod tests;
 mod waiters;
@@ -22,7 +23,7 @@ use super::scheduler::Scheduler;
 use crate::mail::internal::FromShard;
 use crate::mail::{DedupId, Disposition, Op, Outcome, Publish, Requests, ToConnection};
 use crate::model::{ConnectionId, Level, Now, Origin, PartitionId, Refusal};
-use crate::state::{Lookup, Partition, Producers, ShardState};
+use crate::state::{Lookup, Partition, Producers, Series, ShardState};
 
 #[derive(Debug)]
 pub struct Intake {
@@ -33,6 +34,8 @@ pub struct Intake {
     recalls: Recalls,
     /// The dedup ids that are staged or proposed, each with its sequence.
     pending_ids: foldhash::HashMap<(PartitionId, DedupId), u64>,
+    /// Kafka's producers that have batches staged or proposed, as they will be after those.
+    pending_series: foldhash::HashMap<(PartitionId, i64), Series>,
     deduplicated: FnvHashMap<PartitionId, u64>,
     /// How many requests were refused, with the first refusal of each kind.
     refusals: Vec<(Refusal, u64)>,
@@ -49,13 +52,13 @@ pub struct Destination<'a> {
 
 impl Intake {
     pub fn new(producer_budget_bytes: u64) -> Self {
-        let (fences, waiters, recalls, pending_ids, deduplicated, refusals) = Default::default();
+        let (fences, waiters, recalls, pending_ids, pending_series, deduplicated, refusals) = Default::default();
         Self {
             producer_budget_bytes,
             fences,
             waiters,
             recalls,
-            pending_ids,
+            pending_ids, pending_series,
             deduplicated,
             refusals,
         }
@@ -88,7 +91,7 @@ impl Intake {
                     };
                     allowed.and_then(|()| settle(disposition, detail)).map(|()| Outcome::Recorded)
                 }
-                Op::Publish(publish) | Op::Job(publish, _) => {
+                Op::Publish(publish) | Op::Job(publish, _) | Op::Records(publish) => {
                     let content;
                     (content, contents) = contents.split_at(publish.content_bytes as usize);
                     let passed = match refusal {
@@ -98,7 +101,8 @@ impl Intake {
                     };
                     let stored = passed.and_then(|()| match op {
                         Op::Job(_, extras) => self.job(publish, extras, (&owner, content), to),
-                        _ => self.publish(publish, (&owner, content), to),
+Op::Records(_) => self.records(publish.partition, owner.slice_ref(content), to),
+_ => self.publish(publish, (&owner, content), to),
                     });
                     if stored.is_err_and(Refusal::is_fencing) {
                         self.fences.raise(connection, publish);
@@ -205,6 +209,7 @@ impl Intake {
     /// Refuses all that is unanswered, since it may yet commit or may not.
     pub fn step_down(&mut self, refusal: Refusal, out: &mut Outgoing) {
         self.pending_ids.clear();
+self.pending_series.clear();
         for waiter in std::mem::take(&mut self.waiters).into_all() {
             let Unanswered { connection, ops, mut outcomes, .. } = match waiter {
                 Waiter::Connection(unanswered) => unanswered,

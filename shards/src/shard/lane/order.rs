@@ -96,7 +96,7 @@ mod tests {
         payload.batch(BatchHeader { stream, first: 1, count, appended_us: 9 }, |out| {
             for (sequence, key) in (1u64..).zip(keys) {
                 Origin::default().encode(Origin::default(), out);
-                Content { key, headers: b"\x01h\0\0", value: &sequence.to_be_bytes() }.encode(out);
+                Content::new(key, b"\x01h\0\0", &sequence.to_be_bytes()).encode(out);
             }
         });
         batches(&payload.finish()).next().unwrap().1

@@ -2,12 +2,14 @@
 //! reads come out. It only routes each of these to its parts, in the right order.
 
 mod apply;
+mod offsets;
 
 use bytes::Bytes;
 use mortarmq_storage::{Log, Range};
 
 use super::cache::{Purpose, Read, ReadResult};
 use super::dispatch::Dispatcher;
+use super::fetches::{FetchContext, Fetches};
 use super::figures::FigureSource;
 use super::intake::{Destination, Intake, Recall, Waiter};
 use super::leadership::Leadership;
@@ -38,6 +40,9 @@ pub struct Shard {
     scheduler: Scheduler,
     dispatcher: Dispatcher,
     queries: Queries,
+    fetches: Fetches,
+    /// Whose turn it is to read from the disk.
+    fetches_first: bool,
     out: Outgoing,
     /// By the shard's own clock.
     now: Now,
@@ -60,6 +65,8 @@ impl Shard {
             dispatcher: Dispatcher::new(policy, budget_bytes, seed),
             scheduler: Scheduler::new(budget_bytes, seed),
             queries: Queries::default(),
+fetches: Fetches::default(),
+fetches_first: false,
             out: Outgoing::new(id),
             now: Now::default(),
             ahead_us: 0,
@@ -130,6 +137,7 @@ impl Shard {
         let refusal = self.leadership.commit_refusal().unwrap_or(Refusal::ReadOnly);
         self.intake.step_down(refusal, &mut self.out);
         self.queries.step_down();
+self.fetches.step_down(&mut self.out);
         self.scheduler.step_down(refusal);
         self.dispatcher.step_down();
         self.stop_delivering_on_follower();
@@ -214,6 +222,7 @@ impl Shard {
                     self.ahead_us,
                 ),
             },
+ShardMail::Query(ticket, partition, query @ (Query::Confirm | Query::Commit(..) | Query::Committed(_) | Query::Truncate(_))) => self.query_offsets(ticket, partition, query),
             ShardMail::Query(ticket, partition, query) => {
                 self.query(ticket, partition, |queries, shard| {
                     queries.begin(ticket, partition, query, shard)
@@ -249,7 +258,14 @@ impl Shard {
             }
             ToShard::Detach { member, lost } => self.dispatcher.detach(member, lost),
             ToShard::Unread { member, stopped } => self.dispatcher.set_unread(member, stopped),
-            ToShard::Closed(connection) => {
+ToShard::Fetch(fetch) => {
+let (cache, refusal) = (self.dispatcher.cache(), self.leadership.commit_refusal());
+let context = FetchContext { state: &self.state, cache, refusal, ahead_us: self.ahead_us };
+self.fetches.begin(fetch, context, &mut self.out);
+}
+ToShard::Watch(connection, seen) => self.fetches.watch(connection, seen, &self.state, &mut self.out),
+ToShard::Closed(connection) => {
+self.fetches.close(connection);
                 self.waitlist.close(connection);
                 self.intake.close(connection);
             }
@@ -329,7 +345,13 @@ impl Shard {
                 refused => self.out.tell_controller(FromShard::QueryResult(ticket, refused)),
             }
         }
-        scheduled.or_else(|| self.queries.poll_read()).or_else(|| self.dispatcher.poll_read())
+        let urgent = scheduled.or_else(|| self.queries.poll_read());
+// Neither kind of consumer may starve the other.
+self.fetches_first ^= true;
+urgent.or_else(|| match self.fetches_first {
+true => self.fetches.poll_read().or_else(|| self.dispatcher.poll_read()),
+false => self.dispatcher.poll_read().or_else(|| self.fetches.poll_read()),
+})
     }
 
     /// Whether the scheduler may add to the next entry for a topic.
@@ -348,7 +370,8 @@ impl Shard {
     pub fn loaded(&mut self, read: Read, result: ReadResult) {
         match read.purpose {
             Purpose::Lane(key) => self.dispatcher.loaded(key, read.from, result),
-            Purpose::Drain(topic) => {
+Purpose::Fetch(connection, at) => self.fetches.loaded((connection, at), result, &self.state, &mut self.out),
+Purpose::Drain(topic) => {
                 let proposal = self.may_move(topic).then_some(&mut self.proposal);
                 self.scheduler.drain((topic, read), result, &self.state, proposal, self.now);
             }
@@ -371,6 +394,7 @@ impl Shard {
 
     /// The periodic work that needs no disk.
     pub fn tick(&mut self) {
+self.fetches.tick();
         self.proposal.prune(&self.state);
         if self.leadership.is_serving() && self.dispatcher.needs_new_era() {
             self.proposal.record([ControlRecord::Era(self.state.era + 1)]);

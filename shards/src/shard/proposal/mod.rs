@@ -63,7 +63,15 @@ impl Appender<'_> {
         self.push_from(None, origin, content)
     }
 
-    /// The same, for a content that need not be copied yet if it has an `owner`.
+    /// Adds the body of a batch of `count` messages, and returns their first sequence.
+    pub fn push_whole(&mut self, count: u32, body: Bytes) -> u64 {
+        let first = self.tip.push_many(count);
+        let slot = *self.slot.get_or_insert_with(|| self.slots.open(self.partition, first));
+        self.slots.push_whole(slot, count, body);
+        first
+    }
+
+    /// As [`Appender::push`], for a content that need not be copied yet if it has an `owner`.
     #[inline(always)]
     pub fn push_from(
         &mut self,

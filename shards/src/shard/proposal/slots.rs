@@ -72,6 +72,19 @@ impl Slots {
         self.bytes += bytes;
     }
 
+    /// Adds the body of a batch that stays as it is.
+    pub fn push_whole(&mut self, number: u32, count: u32, body: Bytes) {
+        let slot = &mut self.slots[number as usize];
+        if slot.count > 0 {
+            slot.cuts.push((slot.body.len(), slot.count));
+        }
+        // One byte is in `body`, so that what is borrowed lies after the cut and not at it.
+        slot.body.push(body[0]);
+        slot.borrowed.push((slot.body.len(), body.slice(1..)));
+        (slot.count, slot.open_bytes) = (slot.count + count, BATCH_BYTES);
+        self.bytes += body.len();
+    }
+
     /// The last sequence of a slot.
     #[inline]
     pub fn last(&self, number: u64) -> u64 {

@@ -32,6 +32,12 @@ impl Tip {
         self.last
     }
 
+    /// Gives several messages their sequences, and returns the first.
+    pub fn push_many(&mut self, count: u32) -> u64 {
+        self.last += u64::from(count);
+        self.last + 1 - u64::from(count)
+    }
+
     /// A producer's highest seq: an uncommitted one, or else the `committed` one.
     #[inline]
     pub fn highest(

@@ -13,7 +13,8 @@ use mortarmq_storage::{Boundary, Error, Range, Result};
 
 use self::disk_use::DiskUse;
 use self::timekeeper::{Timekeeper, to_wall_time};
-use super::cache::Read;
+use super::cache::{Purpose, Read};
+use crate::stored::kafka::as_native;
 use super::intake::Recall;
 use super::machine::Shard;
 use super::upkeep::Upkeep;
@@ -183,7 +184,13 @@ impl ReplicatedShard {
             self.reads_in_flight += 1;
             let Read { partition, from, max_bytes, .. } = read;
             let batches = self.replica.log().read(partition.stream(), from, max_bytes);
-            self.tasks.push(self.background.run(async move { Done::Read(read, batches.await) }));
+            self.tasks.push(self.background.run(async move {
+let batches = match (batches.await, read.purpose) {
+(stored, Purpose::Fetch(..)) | (stored @ Err(_), _) => stored,
+(Ok(stored), _) => Ok(as_native(stored, from, max_bytes).await),
+};
+Done::Read(read, batches)
+}));
         }
         self.reads_in_flight > before
     }

@@ -1,0 +1,149 @@
+//! The coordinator of Kafka's groups. It lives with the catalog's leader, and members join again
+//! after a failover. What they have committed is in the shards.
+
+mod group;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use self::group::Turn;
+use self::group::{Group, MEMBER_BYTES, Reply, weight};
+use crate::mail::{AdminAnswer, Claim, GroupAnswer, GroupError, GroupRequest, GroupView};
+use crate::model::report::MemberReport;
+use crate::model::{ConnectionId, MemberId, Refusal};
+use crate::state::Command;
+use crate::state::catalog::{self, Catalog, Edit, Topic};
+
+/// A group that never committed is forgotten this long after its last member.
+const UNUSED_MS: u64 = 600_000;
+
+#[derive(Debug)]
+pub struct Coordinator {
+    groups: BTreeMap<String, Group>,
+    last_member: u64,
+    /// What the groups took at the last sweep, and all that was added since.
+    bytes: usize,
+    budget_bytes: usize,
+}
+
+/// Every topic's Kafka groups.
+fn enrolled(catalog: &Catalog) -> impl Iterator<Item = (&String, &Topic, &catalog::Group)> {
+    let all = catalog.topics.values().flat_map(|topic| topic.groups.iter().map(move |(name, own)| (name, topic, own)));
+    all.filter(|(.., group)| group.rules.kafka)
+}
+
+impl Coordinator {
+    pub fn new(budget_bytes: usize) -> Self {
+        Self { groups: BTreeMap::new(), last_member: 0, bytes: 0, budget_bytes }
+    }
+
+    /// Answers a request, now or later. `term` is the catalog's, which keeps member ids from repeating.
+    pub fn ask(
+        &mut self,
+        (connection, request): (ConnectionId, GroupRequest),
+        (catalog, term): (&Catalog, u64),
+        on: &mut Turn<'_>,
+    ) {
+        self.last_member = self.last_member.max(term << 32);
+        let reply = self.reply(connection, request, catalog, on);
+        if let Some(answer) = reply.unwrap_or_else(|error| Some(GroupAnswer::Failed(error))) {
+            on.out.answer(connection, Ok(AdminAnswer::Coordinator(answer)));
+        }
+    }
+
+    fn reply(&mut self, connection: ConnectionId, request: GroupRequest, catalog: &Catalog, on: &mut Turn<'_>) -> Reply {
+        match request {
+            GroupRequest::Join(claim, profile) => {
+                self.make_room(weight(&profile))?;
+                self.last_member += 1;
+                let name: String = claim.instance.as_ref().unwrap_or(&profile.client_id).chars().take(100).collect();
+                let fresh = (MemberId(self.last_member), format!("{name}-{:x}", self.last_member));
+                return self.open(&claim.group, on.now_ms)?.join((connection, claim, profile), fresh, on);
+            }
+            GroupRequest::Sync(claim, assignments) => {
+                self.make_room(assignments.iter().map(|(_, own)| own.len()).sum())?;
+                return self.known(&claim)?.sync((connection, &claim), assignments, on);
+            }
+            GroupRequest::Heartbeat(claim) => self.known(&claim)?.heartbeat(&claim, on.now_ms)?,
+            GroupRequest::Leave(claim) => self.known(&claim)?.leave(claim, on)?,
+            GroupRequest::Forget(name) if self.groups.get(&name).is_none_or(Group::is_empty) => {
+                self.groups.remove(&name);
+            }
+            GroupRequest::Forget(_) => return Err(GroupError::NotEmpty),
+            GroupRequest::Describe(names) => return Ok(Some(GroupAnswer::Groups(self.describe(names, catalog)))),
+        }
+        Ok(Some(GroupAnswer::Done))
+    }
+
+    fn known(&mut self, claim: &Claim) -> Result<&mut Group, GroupError> {
+        self.groups.get_mut(&claim.group).ok_or(GroupError::UnknownMember)
+    }
+
+    fn open(&mut self, name: &str, now_ms: u64) -> Result<&mut Group, GroupError> {
+        if !self.groups.contains_key(name) {
+            self.make_room(MEMBER_BYTES)?;
+        }
+        let group = self.groups.entry(name.to_owned()).or_default();
+        group.active_ms = now_ms;
+        Ok(group)
+    }
+
+    fn make_room(&mut self, bytes: usize) -> Result<(), GroupError> {
+        if self.bytes + bytes > self.budget_bytes {
+            self.bytes = self.groups.values().map(Group::bytes).sum();
+        }
+        self.bytes = Some(self.bytes + bytes).filter(|all| *all <= self.budget_bytes).ok_or(GroupError::Full)?;
+        Ok(())
+    }
+
+    pub fn admit_commit(&mut self, claim: &Claim, now_ms: u64) -> Result<(), GroupError> {
+        self.open(&claim.group, now_ms)?.admit_commit(claim, now_ms)
+    }
+
+    fn describe(&self, names: Option<Vec<String>>, catalog: &Catalog) -> Vec<GroupView> {
+        let names = names.map(BTreeSet::from_iter);
+        let is_wanted = |name: &String| names.as_ref().is_none_or(|names| names.contains(name));
+        let live = self.groups.iter().filter(|(name, _)| is_wanted(name));
+        let mut views: BTreeMap<_, _> = live.map(|(name, group)| (name, group.view(name))).collect();
+        for (name, topic, _) in enrolled(catalog).filter(|(name, ..)| is_wanted(name)) {
+            views.entry(name).or_insert_with(|| Group::default().view(name)).topics.push(topic.route.clone());
+        }
+        views.into_values().collect()
+    }
+
+    pub fn tick(&mut self, on: &mut Turn<'_>) {
+        self.groups.values_mut().filter(|group| !group.is_empty()).for_each(|group| group.tick(on));
+    }
+
+    /// The edits that delete the groups which have been unused for `retention_ms`. A new leader
+    /// counts from when it first looks.
+    pub fn expire(&mut self, catalog: &Catalog, retention_ms: u64, now_ms: u64) -> Vec<Edit> {
+        let (mut edits, mut kept) = (Vec::new(), BTreeSet::new());
+        for (name, topic, &catalog::Group { id, .. }) in enrolled(catalog) {
+            if !self.groups.contains_key(name) {
+                self.groups.entry(name.clone()).or_default().active_ms = now_ms;
+            }
+            let group = &self.groups[name];
+            match group.is_empty() && now_ms - group.active_ms >= retention_ms {
+                true => edits.push(Edit::Command(topic.route.topic, Command::DeleteGroup(id))),
+                false => _ = kept.insert(name),
+            }
+        }
+        let unused_ms = UNUSED_MS.min(retention_ms);
+        self.groups.retain(|name, own| !own.is_empty() || now_ms - own.active_ms < unused_ms || kept.contains(name));
+        edits
+    }
+
+    /// Forgets every member, and refuses those that wait.
+    pub fn resign(&mut self, on: &mut Turn<'_>) {
+        for connection in std::mem::take(&mut self.groups).into_values().flat_map(Group::into_waiting) {
+            on.out.answer(connection, Err(Refusal::MetadataReadOnly));
+        }
+    }
+
+    /// A group's generation, and its members, oldest first.
+    pub fn report(&self, name: &str) -> (u32, Vec<MemberReport>) {
+        self.groups.get(name).map(Group::report).unwrap_or_default()
+    }
+}

@@ -1,0 +1,165 @@
+//! Serves those who read a partition with no group, and wakes them when it has more.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use fnv::FnvHashMap;
+
+use super::cache::{BatchCache, Purpose, Read, ReadResult};
+use super::outgoing::Outgoing;
+use crate::mail::{Fetch, Slice, Slices, ToConnection};
+use crate::model::{ConnectionId, PartitionId, Refusal};
+use crate::state::ShardState;
+
+/// However many partitions have data, a read from disk gets this much.
+const READ_MIN_BYTES: usize = 32 << 10;
+/// A partition's new batches are kept in memory for so many seconds after it was fetched.
+const FOLLOWED_TICKS: u8 = 10;
+
+#[derive(Debug, Default)]
+pub struct Fetches {
+    /// Those that wait for the disk, each with the number of its reads. A connection has one at most.
+    reading: BTreeMap<ConnectionId, (Slices, usize)>,
+    reads: VecDeque<Read>,
+    watchers: BTreeSet<(PartitionId, ConnectionId)>,
+    watches: BTreeMap<ConnectionId, Vec<(PartitionId, u64)>>,
+    /// For how many more ticks each partition is followed.
+    followed: FnvHashMap<PartitionId, u8>,
+}
+
+/// What a fetch may use of its shard.
+pub struct FetchContext<'a> {
+    pub state: &'a ShardState,
+    pub cache: &'a BatchCache,
+    /// A shard that does not serve may know less than its clients have been told.
+    pub refusal: Option<Refusal>,
+    /// How far the shard's clock is past the wall clock.
+    pub ahead_us: i64,
+}
+
+impl Fetches {
+    pub fn begin(&mut self, fetch: Fetch, on: FetchContext<'_>, out: &mut Outgoing) {
+        let Fetch { connection, partitions, max_bytes: mut room } = fetch;
+        let next = |id, from: u64| {
+            on.state.partitions.get(&id).filter(|own| from > own.trimmed)?.readable_from(from)
+        };
+        let with_data = partitions.iter().filter(|(id, from, _)| next(*id, *from).is_some()).count();
+        let share = (room / with_data.max(1)).max(READ_MIN_BYTES);
+        let (mut slices, reads) = (Vec::with_capacity(partitions.len()), self.reads.len());
+        for (id, from, max_bytes) in partitions {
+            let known = on.refusal.map_or(on.state.partitions.get(&id).ok_or(Refusal::UnknownTopic), Err);
+            let mut slice = known.map(|known| Slice {
+                trimmed: known.trimmed,
+                last: known.last,
+                time_lead_ms: known.time_lead_ms.saturating_add_signed(on.ahead_us / 1000 + 1),
+                batches: Vec::new(),
+            });
+            if let Ok(Slice { batches, .. }) = &mut slice && max_bytes > 0 {
+                self.followed.insert(id, FOLLOWED_TICKS);
+                let (max_bytes, mut bytes) = (max_bytes.min(share).min(room), 0);
+                let mut wanted = next(id, from);
+                while let Some(from) = wanted.filter(|_| bytes < max_bytes) {
+                    if let Some(batch) = on.cache.stored_in_tail(id, from) {
+                        (bytes, wanted) = (bytes + batch.record().len(), next(id, batch.header.last() + 1));
+                        batches.push(batch.clone());
+                    } else if bytes == 0 {
+                        let purpose = Purpose::Fetch(connection, slices.len());
+                        self.reads.push_back(Read { partition: id, from, max_bytes, purpose });
+                        bytes = max_bytes;
+                    } else {
+                        break;
+                    }
+                }
+                room = room.saturating_sub(bytes);
+            }
+            slices.push((id, slice));
+        }
+        match self.reads.len() - reads {
+            0 => out.send(connection, ToConnection::Fetched(slices)),
+            reads => _ = self.reading.insert(connection, (slices, reads)),
+        }
+    }
+
+    pub fn poll_read(&mut self) -> Option<Read> {
+        self.reads.pop_front()
+    }
+
+    pub fn loaded(
+        &mut self,
+        (connection, at): (ConnectionId, usize),
+        result: ReadResult,
+        state: &ShardState,
+        out: &mut Outgoing,
+    ) {
+        let Some((slices, reads)) = self.reading.get_mut(&connection) else { return };
+        let (id, slice) = &mut slices[at];
+        match (result, slice.as_mut(), state.partitions.get(id)) {
+            // The partition may have moved on at both ends.
+            (Ok(batches), Ok(slice), Some(known)) => {
+                (slice.trimmed, slice.last, slice.batches) = (known.trimmed, known.last, batches);
+            }
+            (Err(Some((first, last))), ..) => *slice = Err(Refusal::Damaged(first, last)),
+            _ => *slice = Err(Refusal::Busy),
+        }
+        *reads -= 1;
+        if *reads == 0 && let Some((slices, _)) = self.reading.remove(&connection) {
+            out.send(connection, ToConnection::Fetched(slices));
+        }
+    }
+
+    pub fn watch(
+        &mut self,
+        connection: ConnectionId,
+        seen: Vec<(PartitionId, u64)>,
+        state: &ShardState,
+        out: &mut Outgoing,
+    ) {
+        self.unwatch(connection);
+        if seen.iter().any(|(id, last)| state.last_of(*id) != Some(*last)) {
+            return out.send(connection, ToConnection::Appended);
+        }
+        self.watchers.extend(seen.iter().map(|(id, _)| (*id, connection)));
+        self.watches.insert(connection, seen);
+    }
+
+    fn unwatch(&mut self, connection: ConnectionId) {
+        for (id, _) in self.watches.remove(&connection).unwrap_or_default() {
+            self.watchers.remove(&(id, connection));
+        }
+    }
+
+    /// A partition has more, or is gone.
+    #[inline]
+    pub fn changed(&mut self, id: PartitionId, out: &mut Outgoing) {
+        let first = (id, ConnectionId { core: 0, key: 0 });
+        while let Some(&(_, connection)) = self.watchers.range(first..).next().filter(|own| own.0 == id) {
+            self.unwatch(connection);
+            out.send(connection, ToConnection::Appended);
+        }
+    }
+
+    #[inline]
+    pub fn is_followed(&self, id: PartitionId) -> bool {
+        !self.followed.is_empty() && self.followed.contains_key(&id)
+    }
+
+    /// Once a second.
+    pub fn tick(&mut self) {
+        self.followed.retain(|_, ticks| {
+            *ticks -= 1;
+            *ticks > 0
+        });
+    }
+
+    /// Wakes every watcher, to be told where the leader is.
+    pub fn step_down(&mut self, out: &mut Outgoing) {
+        self.watchers.clear();
+        for connection in std::mem::take(&mut self.watches).into_keys() {
+            out.send(connection, ToConnection::Appended);
+        }
+    }
+
+    pub fn close(&mut self, connection: ConnectionId) {
+        self.unwatch(connection);
+        self.reading.remove(&connection);
+    }
+}

@@ -1,0 +1,30 @@
+//! The queries behind Kafka's offsets, most of which are answered once an entry is committed.
+
+use super::Shard;
+use crate::mail::internal::FromShard;
+use crate::mail::{Query, QueryAnswer};
+use crate::model::{PartitionId, Refusal};
+use crate::shard::intake::Waiter;
+use crate::state::{ControlRecord, LaneKey};
+
+impl Shard {
+    pub(super) fn query_offsets(&mut self, ticket: u64, id: PartitionId, query: Query) {
+        let known = self.state.partitions.get(&id).ok_or(Refusal::UnknownTopic);
+        let partition = match self.leadership.commit_refusal().map_or(known, Err) {
+            Ok(partition) => partition,
+            Err(refusal) => return self.out.tell_controller(FromShard::QueryResult(ticket, Err(refusal))),
+        };
+        self.proposal.record(match query {
+            Query::Committed(group) => {
+                let bookmark = partition.groups.get(&group).and_then(|own| own.bookmark.clone());
+                let answer = QueryAnswer::Bookmark(id, bookmark);
+                return self.out.tell_controller(FromShard::QueryResult(ticket, Ok(answer)));
+            }
+            Query::Commit(group, bookmark) => Some(ControlRecord::Committed(LaneKey { partition: id, group }, bookmark)),
+            Query::Truncate(through) => Some(ControlRecord::Expire(id, through.min(partition.last))),
+            // Any entry will do, and this record changes nothing.
+            _ => (!self.has_staged()).then_some(ControlRecord::Era(self.state.era)),
+        });
+        self.await_commit(Waiter::Query(ticket, QueryAnswer::Done));
+    }
+}

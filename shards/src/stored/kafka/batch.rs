@@ -1,0 +1,217 @@
+//! The frame of a record batch: its checks, and the fields of its header.
+
+use std::borrow::Cow;
+
+use super::record::{Record, Records};
+use super::{MARKER, compression};
+
+/// The cap on a batch, and on its records once they are decompressed. Any one of them then fits in a
+/// native frame.
+pub const BATCH_MAX_BYTES: usize = (16 << 20) - (64 << 10);
+
+// Where the header's fields start.
+const LENGTH: usize = 8;
+const LEADER_EPOCH: usize = 12;
+const MAGIC: usize = 16;
+const CRC: usize = 17;
+const ATTRIBUTES: usize = 21;
+const LAST_DELTA: usize = 23;
+const FIRST_TIME: usize = 27;
+const MAX_TIME: usize = 35;
+const PRODUCER: usize = 43;
+const EPOCH: usize = 51;
+const SEQUENCE: usize = 53;
+const COUNT: usize = 57;
+const RECORDS: usize = 61;
+
+/// The attributes that only a broker or a transaction sets.
+const RESERVED: i16 = 0x78;
+
+/// Why a record batch is refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "each variant's message describes it")]
+pub enum BadBatch {
+    #[error("the batch does not match its length or its CRC32C; send it again")]
+    Corrupt,
+    #[error("the batch is in a format older than Kafka 0.11's; use a newer client")]
+    OldFormat,
+    #[error("the batch is invalid: {0}")]
+    Invalid(&'static str),
+    #[error("the batch has an unknown codec; use gzip, snappy, lz4, zstd or none")]
+    UnknownCodec,
+    #[error("the batch decompresses to over 16 MiB less 64 KiB; send smaller batches")]
+    TooLarge,
+}
+
+/// Who sent a batch idempotently.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Producer {
+    /// Its id.
+    pub id: i64,
+    /// Its epoch.
+    pub epoch: i16,
+    /// Its own number for the first record.
+    pub sequence: i32,
+}
+
+/// A record batch, of which at least the header is there.
+#[derive(Clone, Copy, Debug)]
+pub struct RecordBatch<'a>(&'a [u8]);
+
+impl<'a> RecordBatch<'a> {
+    /// Checks all but the records of what a producer sent for one partition.
+    pub fn parse(bytes: &'a [u8]) -> Result<Self, BadBatch> {
+        if bytes.get(MAGIC).is_some_and(|magic| *magic < 2) {
+            return Err(BadBatch::OldFormat);
+        }
+        let batch = Self(Some(bytes).filter(|own| own.len() >= RECORDS).ok_or(BadBatch::Corrupt)?);
+        let length = u32::from_be_bytes(batch.field(LENGTH)) as usize + LEADER_EPOCH;
+        let covered = bytes.get(ATTRIBUTES..length).ok_or(BadBatch::Corrupt)?;
+        let count = i32::from_be_bytes(batch.field(COUNT));
+        let invalid = |why| Err(BadBatch::Invalid(why));
+        if bytes[MAGIC] != 2 || crc32c::crc32c(covered).to_be_bytes() != batch.field(CRC) {
+            Err(BadBatch::Corrupt)
+        } else if length != bytes.len() {
+            invalid("a request takes one batch for each partition")
+        } else if batch.attributes() & RESERVED != 0 {
+            invalid("transactions are not supported, and a producer sets no append time")
+        } else if count < 1 || i32::from_be_bytes(batch.field(LAST_DELTA)) != count - 1 {
+            invalid("its count and its last offset delta differ")
+        } else if batch.producer().is_some_and(|own| own.epoch < 0 || own.sequence < 0) {
+            invalid("it has a producer id, but no epoch or no sequence")
+        } else {
+            Ok(batch)
+        }
+    }
+
+    #[inline]
+    pub(crate) fn stored(body: &'a [u8]) -> Option<Self> {
+        body.strip_prefix(&MARKER).filter(|rest| rest.len() >= RECORDS).map(Self)
+    }
+
+    fn field<const N: usize>(self, at: usize) -> [u8; N] {
+        *self.0[at..].first_chunk().expect("the header is whole")
+    }
+
+    fn attributes(self) -> i16 {
+        i16::from_be_bytes(self.field(ATTRIBUTES))
+    }
+
+    /// How many records it has.
+    pub fn count(self) -> u32 {
+        u32::from_be_bytes(self.field(COUNT))
+    }
+
+    /// The latest timestamp of its records.
+    pub fn max_time_ms(self) -> i64 {
+        i64::from_be_bytes(self.field(MAX_TIME))
+    }
+
+    /// Its producer, if that is idempotent.
+    pub fn producer(self) -> Option<Producer> {
+        let id = i64::from_be_bytes(self.field(PRODUCER));
+        let (epoch, sequence) = (i16::from_be_bytes(self.field(EPOCH)), i32::from_be_bytes(self.field(SEQUENCE)));
+        (id >= 0).then_some(Producer { id, epoch, sequence })
+    }
+
+    /// The bytes of its records, unless they are compressed.
+    pub fn plain(self) -> Option<&'a [u8]> {
+        (self.attributes() & 7 == 0).then(|| &self.0[RECORDS..])
+    }
+
+    /// The bytes of its records. It yields to other tasks while it decompresses many.
+    pub async fn decompress(self) -> Result<Cow<'a, [u8]>, BadBatch> {
+        match self.plain() {
+            Some(plain) => Ok(plain.into()),
+            None => compression::expand(self.attributes() & 7, &self.0[RECORDS..]).await.map(Cow::from),
+        }
+    }
+
+    /// Walks its records, given their bytes.
+    pub fn records<'b>(self, plain: &'b [u8]) -> Records<'b> {
+        Records::new(plain, i64::from_be_bytes(self.field(FIRST_TIME)))
+    }
+
+    /// Checks its records, given their bytes, and returns their latest timestamp.
+    pub fn check_records(self, plain: &[u8]) -> Result<i64, BadBatch> {
+        let mut records = self.records(plain);
+        let (count, max_time_ms) = (records.by_ref())
+            .fold((0, i64::MIN), |(count, latest), record| (count + 1, latest.max(record.time_ms)));
+        match records.is_exhausted() && count == self.count() {
+            true => Ok(max_time_ms),
+            false => Err(BadBatch::Invalid("its records are malformed, or not as many as it says")),
+        }
+    }
+
+    /// Appends the body of a stored batch. Some clients leave the latest timestamp to the broker.
+    pub fn store(self, max_time_ms: i64, out: &mut Vec<u8>) {
+        out.extend_from_slice(&MARKER);
+        let start = out.len();
+        out.extend_from_slice(self.0);
+        if max_time_ms != self.max_time_ms() {
+            set(&mut out[start..], MAX_TIME, &max_time_ms.to_be_bytes());
+            sign(&mut out[start..]);
+        }
+    }
+
+    /// Appends it as a consumer gets it. The CRC covers neither of the fields that this sets.
+    pub(super) fn copy(self, offset: u64, out: &mut Vec<u8>) {
+        let start = out.len();
+        out.extend_from_slice(self.0);
+        set(&mut out[start..], 0, &offset.to_be_bytes());
+        set(&mut out[start..], LEADER_EPOCH, &[0; 4]);
+    }
+}
+
+fn set(batch: &mut [u8], at: usize, field: &[u8]) {
+    batch[at..at + field.len()].copy_from_slice(field);
+}
+
+fn sign(batch: &mut [u8]) {
+    set(batch, CRC, &crc32c::crc32c(&batch[ATTRIBUTES..]).to_be_bytes());
+}
+
+/// Appends an uncompressed record batch to a buffer.
+pub struct BatchWriter<'a> {
+    out: &'a mut Vec<u8>,
+    start: usize,
+    count: i32,
+    /// The first timestamp, and the latest.
+    times_ms: Option<(i64, i64)>,
+}
+
+impl<'a> BatchWriter<'a> {
+    /// Starts one.
+    pub fn new(out: &'a mut Vec<u8>) -> Self {
+        let start = out.len();
+        out.resize(start + RECORDS, 0);
+        Self { out, start, count: 0, times_ms: None }
+    }
+
+    /// Adds a record.
+    #[inline]
+    pub fn push(&mut self, record: &Record<'_>) {
+        let (first, latest) = self.times_ms.get_or_insert((record.time_ms, record.time_ms));
+        *latest = record.time_ms.max(*latest);
+        record.encode(*first, self.count, self.out);
+        self.count += 1;
+    }
+
+    /// Fills in the header.
+    pub fn finish(self, offset: u64, producer: Option<Producer>) {
+        let batch = &mut self.out[self.start..];
+        let (first_ms, latest_ms) = self.times_ms.unwrap_or_default();
+        let producer = producer.unwrap_or(Producer { id: -1, epoch: -1, sequence: -1 });
+        set(batch, 0, &offset.to_be_bytes());
+        set(batch, LENGTH, &((batch.len() - LEADER_EPOCH) as u32).to_be_bytes());
+        set(batch, MAGIC, &[2]);
+        set(batch, LAST_DELTA, &(self.count - 1).to_be_bytes());
+        set(batch, FIRST_TIME, &first_ms.to_be_bytes());
+        set(batch, MAX_TIME, &latest_ms.to_be_bytes());
+        set(batch, PRODUCER, &producer.id.to_be_bytes());
+        set(batch, EPOCH, &producer.epoch.to_be_bytes());
+        set(batch, SEQUENCE, &producer.sequence.to_be_bytes());
+        set(batch, COUNT, &self.count.to_be_bytes());
+        sign(batch);
+    }
+}

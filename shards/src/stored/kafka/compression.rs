@@ -1,0 +1,64 @@
+//! Decompresses a batch's records, up to the cap and a slice at a time.
+
+use std::io::Read;
+
+use futures_lite::future::yield_now;
+
+use super::{BATCH_MAX_BYTES, BadBatch};
+
+const SLICE_BYTES: usize = 128 << 10;
+const BROKEN: BadBatch = BadBatch::Invalid("its records cannot be decompressed");
+/// Java's clients send Snappy as blocks, after this and two version numbers.
+const XERIAL: &[u8] = b"\x82SNAPPY\0";
+
+pub async fn expand(codec: i16, packed: &[u8]) -> Result<Vec<u8>, BadBatch> {
+    match codec {
+        1 => drain(flate2::bufread::MultiGzDecoder::new(packed)).await,
+        2 => snappy(packed).await,
+        3 => drain(lz4_flex::frame::FrameDecoder::new(packed)).await,
+        4 => drain(ruzstd::decoding::StreamingDecoder::new(packed).map_err(|_| BROKEN)?).await,
+        _ => Err(BadBatch::UnknownCodec),
+    }
+}
+
+async fn drain(mut decoder: impl Read) -> Result<Vec<u8>, BadBatch> {
+    let mut plain = Vec::new();
+    loop {
+        let slice = decoder.by_ref().take(SLICE_BYTES as u64).read_to_end(&mut plain);
+        match slice.map_err(|_| BROKEN)? {
+            _ if plain.len() > BATCH_MAX_BYTES => return Err(BadBatch::TooLarge),
+            SLICE_BYTES => yield_now().await,
+            _ => return Ok(plain),
+        }
+    }
+}
+
+async fn snappy(packed: &[u8]) -> Result<Vec<u8>, BadBatch> {
+    let mut plain = Vec::new();
+    let Some(mut blocks) = packed.strip_prefix(XERIAL).and_then(|rest| rest.get(8..)) else {
+        return snappy_block(packed, &mut plain).map(|()| plain);
+    };
+    while !blocks.is_empty() {
+        let (length, rest) = blocks.split_first_chunk().ok_or(BROKEN)?;
+        let (block, slices) = (rest.split_at_checked(u32::from_be_bytes(*length) as usize), plain.len() / SLICE_BYTES);
+        let (block, rest) = block.ok_or(BROKEN)?;
+        snappy_block(block, &mut plain)?;
+        blocks = rest;
+        if plain.len() / SLICE_BYTES > slices {
+            yield_now().await;
+        }
+    }
+    Ok(plain)
+}
+
+fn snappy_block(block: &[u8], plain: &mut Vec<u8>) -> Result<(), BadBatch> {
+    let (start, claimed) = (plain.len(), snap::raw::decompress_len(block).map_err(|_| BROKEN)?);
+    if start + claimed > BATCH_MAX_BYTES {
+        return Err(BadBatch::TooLarge);
+    } else if claimed > 22 * block.len() {
+        // Three bytes stand for at most 64.
+        return Err(BROKEN);
+    }
+    plain.resize(start + claimed, 0);
+    snap::raw::Decoder::new().decompress(block, &mut plain[start..]).map(drop).map_err(|_| BROKEN)
+}

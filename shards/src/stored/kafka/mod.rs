@@ -1,0 +1,25 @@
+//! Kafka's record batches, which are stored as their producers sent them.
+//!
+//! The body of such a batch is [`MARKER`] and then the record batch. No native body starts that way,
+//! since it is a varint with a needless byte.
+
+mod batch;
+mod compression;
+mod record;
+#[cfg(test)]
+mod tests;
+mod view;
+
+use mortarmq_storage::record::Batch;
+
+pub use self::batch::{BATCH_MAX_BYTES, BadBatch, BatchWriter, Producer, RecordBatch};
+pub use self::record::{Record, Records};
+pub use self::view::{as_kafka, as_native};
+
+const MARKER: [u8; 2] = [0x80, 0];
+
+/// The record batch that a stored batch holds, unless it is a native one.
+#[inline]
+pub fn record_batch(batch: &Batch) -> Option<RecordBatch<'_>> {
+    RecordBatch::stored(batch.body())
+}

@@ -1,0 +1,132 @@
+//! Shows each kind of batch to the readers of the other kind.
+//!
+//! What a native message cannot say of a record goes into its annex, so that a dead letter or a
+//! redriven copy is whole again to Kafka's readers:
+//!
+//! ```text
+//! annex  time:var null_value:u8 key [shown_bytes:var header_count:var headers]
+//! ```
+//!
+//! `key` is Kafka's nullable field, and null unless the native key differs. The rest is there if the
+//! native headers differ. It stands for their first `shown_bytes`.
+
+use mortarmq_storage::record::{Batch, BatchHeader, PayloadWriter, batches, put_varint, take_varint};
+
+use super::record::{put_field, put_signed, take_field, take_signed};
+use super::{BatchWriter, Record, record_batch};
+use crate::model::Origin;
+use crate::stored::message::{Content, Messages, each_header, put_header};
+
+const KEY_MAX_BYTES: usize = 255;
+/// That of a native publish, less the room for [`ALTERED`].
+const HEADERS_MAX_BYTES: usize = (32 << 10) - 32;
+const ALTERED: &[u8] = b"mq-altered";
+/// A large record batch becomes several native ones of about this size.
+const PIECE_BYTES: usize = 64 << 10;
+
+/// Consecutive batches as native ones, from the one that holds `from`. Decompressing can make them
+/// much larger, so it ends once they have reached `max_bytes`.
+pub async fn as_native(stored: Vec<Batch>, from: u64, max_bytes: usize) -> Vec<Batch> {
+    if stored.iter().all(|batch| record_batch(batch).is_none()) {
+        return stored;
+    }
+    let mut payload = PayloadWriter::default();
+    for batch in &stored {
+        if payload.len() >= max_bytes {
+            break;
+        }
+        let Some(foreign) = record_batch(batch) else {
+            payload.batch(batch.header, |out| out.extend_from_slice(batch.body()));
+            continue;
+        };
+        // These were checked before they were stored. Were any unreadable even so, it would show as
+        // a null.
+        let plain = foreign.decompress().await.unwrap_or_default();
+        let records = foreign.records(&plain).chain(std::iter::repeat(Record::default()));
+        let mut first = from.max(batch.header.first);
+        let (mut body, mut spare) = Default::default();
+        for (sequence, record) in (batch.header.first..=batch.header.last()).zip(records) {
+            if sequence < first {
+                continue;
+            }
+            show(&record, &mut spare, &mut body);
+            if body.len() >= PIECE_BYTES || sequence == batch.header.last() {
+                let header = BatchHeader { first, count: (sequence + 1 - first) as u32, ..batch.header };
+                payload.batch(header, |out| out.append(&mut body));
+                first = sequence + 1;
+            }
+        }
+    }
+    batches(&payload.finish()).map(|(_, batch)| batch).collect()
+}
+
+/// Appends a record as a native message.
+fn show(record: &Record<'_>, [headers, annex]: &mut [Vec<u8>; 2], out: &mut Vec<u8>) {
+    let (whole_key, mut are_whole) = (record.key.unwrap_or_default(), true);
+    let key = &whole_key[..whole_key.len().min(KEY_MAX_BYTES)];
+    headers.clear();
+    for (name, value) in record.each_header() {
+        let own = value.unwrap_or_default();
+        let fits = (1..=255).contains(&name.len())
+            && str::from_utf8(name).is_ok()
+            && headers.len() + 3 + name.len() + own.len() <= HEADERS_MAX_BYTES;
+        if fits {
+            put_header(headers, name, own);
+        }
+        are_whole &= fits && value.is_some();
+    }
+    let parts = [("key", key != whole_key), ("value", record.value.is_none()), ("headers", !are_whole)];
+    let altered: Vec<_> = parts.into_iter().filter_map(|(name, is)| is.then_some(name)).collect();
+
+    annex.clear();
+    put_signed(annex, record.time_ms);
+    annex.push(record.value.is_none().into());
+    put_field(annex, record.key.filter(|own| own.is_empty() || own.len() > KEY_MAX_BYTES));
+    if !altered.is_empty() {
+        put_header(headers, ALTERED, altered.join(",").as_bytes());
+        put_varint(annex, headers.len() as u64);
+        put_varint(annex, record.header_count.into());
+        annex.extend_from_slice(record.headers);
+    }
+    Origin::default().encode(Origin::default(), out);
+    Content { key, headers, value: record.value.unwrap_or_default(), annex }.encode(out);
+}
+
+/// Appends a batch as a record batch.
+pub fn as_kafka(batch: &Batch, out: &mut Vec<u8>) {
+    let offset = batch.header.first - 1;
+    if let Some(foreign) = record_batch(batch) {
+        return foreign.copy(offset, out);
+    }
+    let (mut writer, mut headers) = (BatchWriter::new(out), Vec::new());
+    for Content { key, headers: native, value, annex } in Messages::of(batch).map(|own| own.content) {
+        let time_ms = (batch.header.appended_us / 1000) as i64;
+        let key = Some(key).filter(|own| !own.is_empty());
+        let mut record = Record { time_ms, key, value: Some(value), ..Record::default() };
+        let shown_bytes = restore(&mut record, annex).unwrap_or(0);
+        if native.len() > shown_bytes {
+            headers.clear();
+            headers.extend_from_slice(record.headers);
+            for (name, value) in each_header(&native[shown_bytes..]) {
+                put_field(&mut headers, Some(name));
+                put_field(&mut headers, Some(value));
+                record.header_count += 1;
+            }
+            record.headers = &headers;
+        }
+        writer.push(&record);
+    }
+    writer.finish(offset, None);
+}
+
+/// Applies an annex, and returns how much of the native headers it stands for.
+#[inline]
+fn restore<'a>(record: &mut Record<'a>, mut annex: &'a [u8]) -> Option<usize> {
+    record.time_ms = take_signed(&mut annex)?;
+    record.value = record.value.filter(|_| annex.first() == Some(&0));
+    annex = annex.get(1..)?;
+    record.key = take_field(&mut annex)?.or(record.key);
+    let shown_bytes = take_varint(&mut annex)? as usize;
+    (record.header_count, record.headers) = (take_varint(&mut annex)? as u32, annex);
+    Some(shown_bytes)
+}
