@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Tests the broker with the real Prometheus, HAProxy, Chromium, systemd and dpkg, all on loopback.
+# Tests the broker with the real Prometheus, HAProxy, Chromium, systemd, dpkg and Kafka clients, all on loopback.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/install.sh prometheus haproxy chromium fonts-dejavu-core systemd strace dpkg-dev lintian \
-    python3 python3-venv python3-seccomp
+    python3 python3-venv python3-seccomp kcat openssl
 command -v npx >/dev/null || scripts/install.sh npm
 [[ ${1:-} != --install-only ]] || exit 0
 target=${CARGO_TARGET_DIR:-target}
@@ -14,10 +14,14 @@ fi
 MORTARMQ_BIN=$(realpath "$MORTARMQ_BIN")
 export MORTARMQ_BIN PYTHONDONTWRITEBYTECODE=1
 
-[[ -x $target/lint/bin/ruff ]] || { /usr/bin/python3 -m venv "$target/lint" && "$target/lint/bin/pip" -q install ruff==0.12.0; }
-"$target/lint/bin/ruff" check --no-cache --line-length 100 tests/interop
+tools=$(realpath -m "$target/interop")
+[[ -x $tools/bin/python ]] || /usr/bin/python3 -m venv --system-site-packages "$tools"
+"$tools/bin/pip" -q install -r tests/interop/requirements.txt
+[[ -d $tools/node_modules/kafkajs ]] || npm install --silent --prefix "$tools" kafkajs@2.2.4
+export NODE_PATH=$tools/node_modules
+"$tools/bin/ruff" check --no-cache --line-length 100 tests/interop
 npx --yes oxlint@1.0.0 --deny-warnings docs/browser tests/interop
 npx --yes -p typescript@5.8 tsc --noEmit --allowJs --checkJs --strict --target es2022 --module es2022 docs/browser/*.js
 
 promtool test rules scripts/deploy/*.test.yml
-/usr/bin/python3 -m unittest discover -s tests/interop -v
+"$tools/bin/python" -m unittest discover -s tests/interop -v

@@ -139,7 +139,9 @@ fn stamp(config: &Config) -> Result<String, NodeError> {
 fn ports(config: &Config) -> Check {
     let peer = config.listen_peer.filter(|_| !config.peers.is_empty());
     let always = [config.listen_client, config.listen_admin].map(Some);
-    let addresses = [peer, config.listen_health, config.listen_ws].into_iter().chain(always);
+    let addresses = [peer, config.listen_health, config.listen_ws, config.listen_kafka]
+        .into_iter()
+        .chain(always);
     match addresses.flatten().find_map(|address| Some((address, TcpListener::bind(address).err()?)))
     {
         None => ("ok", "all are free".to_owned()),

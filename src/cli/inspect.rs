@@ -4,6 +4,7 @@ use std::io::Write;
 
 use mortarmq::protocol::Headers;
 use mortarmq_shards::runtime::inspect::{Seen, walk};
+use mortarmq_shards::stored::kafka::as_native;
 use mortarmq_shards::stored::message::Messages;
 use serde_json::{Value, json};
 
@@ -31,7 +32,14 @@ pub fn run(command: Inspect, style: Style) -> Outcome {
                 bar.inc(batch.record().len() as u64);
                 messages += u64::from(batch.header.count);
                 if dumps && only.as_deref().is_none_or(|only| only == topic) {
-                    let rows: Vec<_> = Messages::of(batch)
+                    let native = futures_lite::future::block_on(as_native(
+                        vec![batch.clone()],
+                        0,
+                        usize::MAX,
+                    ));
+                    let rows: Vec<_> = native
+                        .iter()
+                        .flat_map(Messages::of)
                         .map(|message| row(topic, partition, batch.header.appended_us, &message))
                         .collect();
                     written = bar.suspend(|| table.write(&mut std::io::stdout().lock(), &rows));

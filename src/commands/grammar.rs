@@ -136,6 +136,7 @@ impl ConfigureTopic {
             None => None,
         };
         Ok(LimitsChange {
+            firm_retention: None,
             when_full,
             dedup_window_ms: bounded("dedup_window_ms", self.dedup_window_ms, 1, DURATION_MAX_MS)?,
             retention_ms: bounded("retention_ms", self.retention_ms, 0, DURATION_MAX_MS)?,

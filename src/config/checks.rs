@@ -26,6 +26,13 @@ pub fn check(config: &mut Config) -> Result<(), Problem> {
     };
     require(is_safe(config.listen_client), "listen_client", open)?;
     require(config.listen_ws.is_none_or(is_safe), "listen_ws", open)?;
+    require(config.listen_kafka.is_none_or(is_safe), "listen_kafka", open)?;
+    let mut ids = config.peers.iter().map(|peer| peer.node_id).chain([config.node_id]);
+    require(
+        config.listen_kafka.is_none() || ids.all(|id| i32::try_from(id).is_ok()),
+        "listen_kafka",
+        "Kafka's protocol needs every node_id to be below 2147483648",
+    )?;
     let (cert, key) = (config.tls_cert_file.is_some(), config.tls_key_file.is_some());
     require(key || !cert, "tls_cert_file", "needs tls_key_file too")?;
     require(cert || !key, "tls_key_file", "needs tls_cert_file too")?;

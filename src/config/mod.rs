@@ -16,7 +16,7 @@ mod tests;
 pub mod text;
 mod value;
 
-pub use self::addresses::{Addresses, addresses};
+pub use self::addresses::{Addresses, addresses, kafka_address};
 pub use self::cpus::cpu_quota;
 pub use self::duration::{DURATION_MAX_MS, is_ambiguous_duration, parse_duration};
 pub use self::load::{load, tokens_file};

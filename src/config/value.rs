@@ -102,6 +102,26 @@ pub fn address_or_off(value: &Value) -> Parsed<Option<SocketAddr>> {
     word(value, &[("off", None)]).or_else(|_| address(value).map(Some))
 }
 
+/// An address that is given to clients, and so need not resolve here.
+pub fn advertised(value: &Value) -> Parsed<String> {
+    let text = string(value)?.trim();
+    let is_host = |host: &str| {
+        let ip = host.trim_matches(['[', ']']).parse::<std::net::IpAddr>();
+        !host.is_empty()
+            && !host.contains(['/', '*', ' '])
+            && !ip.is_ok_and(|ip| ip.is_unspecified())
+    };
+    match text.rsplit_once(':') {
+        Some((host, port)) if is_host(host) && port.parse().is_ok_and(|port: u16| port > 0) => {
+            Ok(text.to_owned())
+        }
+        _ => {
+            Err("expected a host and port that clients can reach, such as \"mq1.example.com:9092\""
+                .to_owned())
+        }
+    }
+}
+
 pub fn list<T>(value: &Value, item: impl Fn(&Value) -> Parsed<T>) -> Parsed<Vec<T>> {
     value.as_array().ok_or("expected a list in square brackets")?.iter().map(item).collect()
 }

@@ -11,6 +11,9 @@ mod native;
 
 mod websocket;
 
+mod kafka;
+
+pub use self::kafka::Kafka;
 pub use self::native::Native;
 pub use self::session::shared::Shared;
 pub use self::session::table::ConnectionTable;

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use mortarmq_shards::runtime::{Core, NodeError, sockets};
 
 use crate::config::Config;
-use crate::listener::{Admission, Executor, Native, Shared, WebSocket};
+use crate::listener::{Admission, Executor, Kafka, Native, Shared, WebSocket};
 
 /// One socket for each client protocol. Every shard executor accepts from all of them.
 pub struct Listeners {
     native: Arc<TcpListener>,
     websocket: Option<(Arc<TcpListener>, WebSocket)>,
+    kafka: Option<Arc<TcpListener>>,
 }
 
 impl Listeners {
@@ -19,12 +20,17 @@ impl Listeners {
         let native = bind("client", config.listen_client)?;
         let websocket = config.listen_ws.map(|address| bind("ws", address)).transpose()?;
         let websocket = websocket.map(|socket| (socket, WebSocket::new(config.ws_origins.clone())));
-        Ok(Self { native, websocket })
+        let kafka = config.listen_kafka.map(|address| bind("kafka", address)).transpose()?;
+        Ok(Self { native, websocket, kafka })
     }
 
     /// The address of the native listener, with the port that the kernel chose if it was 0.
     pub fn native_address(&self) -> Option<SocketAddr> {
         self.native.local_addr().ok()
+    }
+
+    pub fn kafka_address(&self) -> Option<SocketAddr> {
+        self.kafka.as_ref()?.local_addr().ok()
     }
 
     /// Serves clients on one executor until the node stops and their requests are answered.
@@ -38,6 +44,9 @@ impl Listeners {
         admission.listen(&self.native, Native);
         if let Some((socket, protocol)) = &self.websocket {
             admission.listen(socket, protocol.clone());
+        }
+        if let Some(socket) = &self.kafka {
+            admission.listen(socket, Kafka);
         }
         core.stopping().await;
         executor.drain().await;

@@ -12,7 +12,7 @@ use super::descriptors::descriptors;
 use super::listeners::{Listeners, bind};
 use super::reload::{self, Reloader};
 use crate::auth::{Credentials, ReplaceableTls};
-use crate::config::{Config, addresses};
+use crate::config::{Config, addresses, kafka_address};
 use crate::listener::{ConnectionTable, Shared};
 use crate::observe::Endpoints;
 
@@ -55,6 +55,8 @@ pub fn start(config: &Config, salvage: bool) -> Result<(Node, Reloader), NodeErr
         tls: tls.clone(),
         credit_initial_count: config.credit_initial_count,
         poll_max_wait_ms: config.poll_max_wait_ms,
+        kafka_auto_create: config.kafka_auto_create,
+        policy: config.policy,
         buffer_bytes: config.policy.connection_bytes() as usize,
         connections: ConnectionTable::new(cores.len(), config.max_connections.min(room)),
     });
@@ -70,6 +72,10 @@ pub fn start(config: &Config, salvage: bool) -> Result<(Node, Reloader), NodeErr
             Arc::new(move |health| shared.facts(health))
         },
     });
+    let kafka_address = listeners.kafka_address().map(|bound| kafka_address(config, bound));
+    if let Some(address) = &kafka_address {
+        tracing::info!("Kafka's clients are sent to {address}; advertise_kafka changes that");
+    }
     let settings = Settings {
         node_id: config.node_id,
         data_dir: config.data_dir.clone(),
@@ -79,6 +85,7 @@ pub fn start(config: &Config, salvage: bool) -> Result<(Node, Reloader), NodeErr
         segment_max_bytes: config.segment_max_bytes,
         policy: config.policy,
         cluster,
+        kafka_address,
         descriptors,
         salvage,
     };

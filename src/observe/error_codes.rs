@@ -8,9 +8,10 @@ pub fn error_code(refusal: Refusal) -> ErrorCode {
         Refusal::UnknownTopic => ErrorCode::UNKNOWN_TOPIC,
         Refusal::UnknownPartition => ErrorCode::UNKNOWN_PARTITION,
         Refusal::Damaged(..) => ErrorCode::INTERNAL,
-        Refusal::OtherProtocol | Refusal::NoSuccessor | Refusal::MemberDown(_) | Refusal::MemberTooOld(_) => {
-            ErrorCode::INVALID_REQUEST
-        }
+        Refusal::OtherProtocol
+        | Refusal::NoSuccessor
+        | Refusal::MemberDown(_)
+        | Refusal::MemberTooOld(_) => ErrorCode::INVALID_REQUEST,
         Refusal::SeqGap => ErrorCode::SEQ_GAP,
         Refusal::SeqExpired | Refusal::StaleEpoch => ErrorCode::SEQ_EXPIRED,
         Refusal::StaleOwner => ErrorCode::STALE_OWNER,

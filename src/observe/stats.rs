@@ -108,6 +108,7 @@ pub fn rules(rules: &GroupRules) -> Value {
         "ordered": rules.ordered,
         "paused": rules.paused,
         "shared": rules.shared,
+        "kafka": rules.kafka,
         "max_backoff_ms": rules.max_backoff_ms,
     })
 }

@@ -56,10 +56,11 @@ class Case(unittest.TestCase):
         pairs = [part for key, value in settings.items() for part in ("--set", f"{key}={value}")]
         return self.spawn(*command, "serve", *pairs, **(options or {}))
 
-    def cluster(self, **settings):
+    def cluster(self, kafka=False, **settings):
         """Three nodes, each a dict of its ports and its process."""
-        ports = iter(self.ports(12))
-        nodes = [dict(zip(("client", "peer", "admin", "health"), ports)) for _ in range(3)]
+        names = ("client", "peer", "admin", "health", *(["kafka"] if kafka else []))
+        ports = iter(self.ports(3 * len(names)))
+        nodes = [dict(zip(names, ports)) for _ in range(3)]
         entry = "{{node_id={},peer='127.0.0.1:{peer}',client='{advertised}:{client}'}}"
         advertised = settings.pop("advertised", "127.0.0.1")
         peers = [entry.format(n + 1, advertised=advertised, **node) for n, node in enumerate(nodes)]

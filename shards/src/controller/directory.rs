@@ -16,18 +16,31 @@ pub struct Adverts {
 }
 
 impl Adverts {
-    pub fn tell_peers(&self, node_id: u64, peers: impl Iterator<Item = u64>, levels: &Levels) -> Vec<(u64, Packet)> {
+    pub fn tell_peers(
+        &self,
+        node_id: u64,
+        peers: impl Iterator<Item = u64>,
+        levels: &Levels,
+    ) -> Vec<(u64, Packet)> {
         let Some(address) = self.addresses.get(&node_id) else { return Vec::new() };
         let told = peers.filter(|peer| levels.known_by(*peer) >= Some(Level::KAFKA));
         told.map(|peer| (peer, PeerMessage::Advertised(address.clone()).into())).collect()
     }
 
     pub fn directory(&self, names: Option<Vec<String>>, catalog: &Catalog) -> Directory {
-        let listed = |topic: &Topic| Listed { route: topic.route.clone(), limits: topic.limits, notes: topic.notes.clone() };
+        let listed = |topic: &Topic| Listed {
+            route: topic.route.clone(),
+            limits: topic.limits,
+            notes: topic.notes.clone(),
+        };
         let topics = match names {
             Some(names) => names.iter().flat_map(|name| catalog.named(name)).map(listed).collect(),
             None => catalog.topics.values().map(listed).collect(),
         };
-        Directory { cluster_id: self.cluster_id, nodes: self.addresses.clone().into_iter().collect(), topics }
+        Directory {
+            cluster_id: self.cluster_id,
+            nodes: self.addresses.clone().into_iter().collect(),
+            topics,
+        }
     }
 }

@@ -23,7 +23,9 @@ use crate::mail::driver::{Driver, Outbox};
 use crate::mail::internal::{Broadcast, ControllerMail, Envelope, FromShard, ShardMail};
 use crate::mail::{AdminAnswer, AdminRequest, Definition, GroupAnswer, ToConnection, ToController};
 use crate::model::clock::Clock;
-use crate::model::{ConnectionId, Refusal, ElectionPolicy, Level, Now, Policy, Role, ShardId, TICK_MS};
+use crate::model::{
+    ConnectionId, ElectionPolicy, Level, Now, Policy, Refusal, Role, ShardId, TICK_MS,
+};
 use crate::replica::ReplicaOptions;
 use crate::state::catalog::Edit;
 use crate::stored::hello::Release;
@@ -90,8 +92,8 @@ impl Controller {
             log: CatalogLog::open(disk, options).await?,
             requests: Requests::default(),
             memberships: Memberships::default(),
-coordinator: Coordinator::new(policy.memory_max_bytes as usize / 8),
-adverts: Adverts::default(),
+            coordinator: Coordinator::new(policy.memory_max_bytes as usize / 8),
+            adverts: Adverts::default(),
             shards: ShardViews::new(shards),
             monitor: HealthMonitor::new(node_id, alone),
             disk: DiskSpace::new(node_id, limits),
@@ -140,8 +142,8 @@ adverts: Adverts::default(),
     fn on_client(&mut self, mail: ToController) {
         self.follow_leadership();
         match mail {
-ToController::Ask(connection, request) => self.ask(connection, request),
-ToController::Wanted(topic) => self.want(topic),
+            ToController::Ask(connection, request) => self.ask(connection, request),
+            ToController::Wanted(topic) => self.want(topic),
             ToController::Resized(member, window) => self.memberships.set_window(member, window),
             ToController::Leave(member) => self.memberships.leave(member, &mut self.out),
             ToController::Closed(connection) => {
@@ -162,7 +164,8 @@ ToController::Wanted(topic) => self.want(topic),
                 let turn = &mut Turn { now_ms, out: &mut self.out };
                 return self.coordinator.ask((connection, request), (catalog, term), turn);
             }
-            (AdminRequest::Directory(_), _) | (AdminRequest::Coordinator(_) | AdminRequest::Commit(..), None) => {
+            (AdminRequest::Directory(_), _)
+            | (AdminRequest::Coordinator(_) | AdminRequest::Commit(..), None) => {
                 Err(Refusal::MetadataReadOnly)
             }
             // To delete offsets takes no member.
@@ -172,7 +175,9 @@ ToController::Wanted(topic) => self.want(topic),
             {
                 Ok(AdminAnswer::Coordinator(GroupAnswer::Failed(error)))
             }
-            (request, _) => return self.with_requests(|requests, on| requests.ask(connection, request, on)),
+            (request, _) => {
+                return self.with_requests(|requests, on| requests.ask(connection, request, on));
+            }
         };
         self.out.answer(connection, answer);
     }
@@ -195,7 +200,10 @@ ToController::Wanted(topic) => self.want(topic),
         let retention_ms = self.policy.kafka_group_retention_ms;
         let edits = self.coordinator.expire(self.log.catalog(), retention_ms, self.now.ms());
         if !edits.is_empty() {
-            tracing::info!(count = edits.len(), "deleting Kafka groups that are past kafka_group_retention_ms");
+            tracing::info!(
+                count = edits.len(),
+                "deleting Kafka groups that are past kafka_group_retention_ms"
+            );
             self.log.propose(&edits);
         }
     }
@@ -227,7 +235,7 @@ ToController::Wanted(topic) => self.want(topic),
         self.log.replica_mut().tick(self.now);
         self.notice_clock_step();
         self.shards.tick();
-self.coordinator.tick(&mut Turn { now_ms: self.now.ms(), out: &mut self.out });
+        self.coordinator.tick(&mut Turn { now_ms: self.now.ms(), out: &mut self.out });
         // A disk that is short cannot wait for the next of these.
         if self.ticks.is_multiple_of(10) || self.own_room().headroom_bytes < 1 << 30 {
             self.tell_peers();
@@ -239,7 +247,9 @@ self.coordinator.tick(&mut Turn { now_ms: self.now.ms(), out: &mut self.out });
             if !applied.is_empty() && self.may_edit() {
                 self.log.propose(&[Edit::Applied(applied)]);
             }
-if self.may_edit() { self.expire_groups(); }
+            if self.may_edit() {
+                self.expire_groups();
+            }
             self.log.replica_mut().retire_dead(false);
         }
     }
@@ -259,7 +269,7 @@ if self.may_edit() { self.expire_groups(); }
     fn follow_leadership(&mut self) {
         if self.log.leadership_changed() {
             self.requests.abandon_edits(&mut self.out);
-self.coordinator.resign(&mut Turn { now_ms: self.now.ms(), out: &mut self.out });
+            self.coordinator.resign(&mut Turn { now_ms: self.now.ms(), out: &mut self.out });
         }
     }
 
@@ -302,8 +312,8 @@ self.coordinator.resign(&mut Turn { now_ms: self.now.ms(), out: &mut self.out })
         let (health, room) = (self.monitor.health(), self.own_room());
         let replica = self.log.replica_mut();
         self.levels.tell_peers(&mut replica.outbox);
-let adverts = self.adverts.tell_peers(self.node_id, replica.peers(), &self.levels);
-replica.outbox.extend(adverts);
+        let adverts = self.adverts.tell_peers(self.node_id, replica.peers(), &self.levels);
+        replica.outbox.extend(adverts);
         match (health.role, health.leader_id) {
             (Role::Leader, _) => {
                 let tier = |peer| (peer, PeerMessage::Tier(health.tier).into());
@@ -351,7 +361,7 @@ replica.outbox.extend(adverts);
         let context = ReportContext {
             catalog: self.log.catalog(),
             memberships: &self.memberships,
-coordinator: &self.coordinator,
+            coordinator: &self.coordinator,
             shards: &self.shards,
             policy: &self.policy,
             health: self.monitor.health(),
@@ -419,9 +429,9 @@ impl Driver for Controller {
             PeerMessage::Tier(tier) => self.monitor.on_leaders_tier(from, tier),
             PeerMessage::Room(room) => self.disk.on_peer_room(from, room),
             PeerMessage::Stamped(level) => self.levels.peer_stamped(from, level),
-PeerMessage::Advertised(address) => _ = self.adverts.addresses.insert(from, address),
-PeerMessage::Wanted(topic) if self.may_edit() => self.want(topic),
-PeerMessage::Wanted(_) => {}
+            PeerMessage::Advertised(address) => _ = self.adverts.addresses.insert(from, address),
+            PeerMessage::Wanted(topic) if self.may_edit() => self.want(topic),
+            PeerMessage::Wanted(_) => {}
             _ => self.log.replica_mut().receive(from, packet, now),
         }
     }
@@ -433,7 +443,9 @@ PeerMessage::Wanted(_) => {}
     }
 
     fn linked(&mut self, peer: u64, release: Option<Release>) {
-if release.is_none() { self.adverts.addresses.remove(&peer); }
+        if release.is_none() {
+            self.adverts.addresses.remove(&peer);
+        }
         self.levels.linked(peer, release);
     }
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::{Claim, GroupAnswer, GroupRequest, Query, QueryAnswer};
 use crate::model::report::{Filter, Report};
 use crate::model::{
-    Bookmark, Notes, GroupId, GroupRules, Level, LimitsChange, MemberId, PartitionId, Route, RulesChange, Seek,
-    Start, TopicId, TopicLimits, Window,
+    Bookmark, GroupId, GroupRules, Level, LimitsChange, MemberId, Notes, PartitionId, Route,
+    RulesChange, Seek, Start, TopicId, TopicLimits, Window,
 };
 
 /// A request about topics, groups or the node.
@@ -165,7 +165,12 @@ impl Definition {
     /// That of a topic for which a client asks nothing.
     pub fn usual(name: String) -> Self {
         let kept = Some(Some(Self::RETENTION_MS));
-        let limits = LimitsChange { retention_ms: kept, max_age_ms: kept, firm_retention: Some(true), ..LimitsChange::default() };
+        let limits = LimitsChange {
+            retention_ms: kept,
+            max_age_ms: kept,
+            firm_retention: Some(true),
+            ..LimitsChange::default()
+        };
         Self { name, limits, notes: Vec::new() }
     }
 }

@@ -12,11 +12,16 @@ pub(crate) mod internal;
 mod query;
 mod requests;
 
-pub use admin::{AdminAnswer, AdminRequest, ClusterStatus, Definition, Directory, Listed, Joined, MemberStatus, Outline};
+pub use admin::{
+    AdminAnswer, AdminRequest, ClusterStatus, Definition, Directory, Joined, Listed, MemberStatus,
+    Outline,
+};
 pub use delivery::{Loan, Next, Notice, NoticeKind, Run};
 pub use fence::Fence;
 pub use fetch::{Fetch, Slice, Slices};
-pub use groups::{Claim, Generation, GroupAnswer, GroupError, GroupRequest, GroupView, MemberView, Profile};
+pub use groups::{
+    Claim, Generation, GroupAnswer, GroupError, GroupRequest, GroupView, MemberView, Profile,
+};
 pub use query::{Page, Query, QueryAnswer, Rank, Scheduled, Stage, Standing};
 pub use requests::{DedupId, Disposition, Extras, Op, Outcome, Publish, Requests, Verdict};
 

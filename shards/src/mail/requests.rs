@@ -34,7 +34,9 @@ impl Op {
     /// The partition that it concerns.
     pub fn partition(&self) -> PartitionId {
         match self {
-            Self::Publish(publish) | Self::Job(publish, _) | Self::Records(publish) => publish.partition,
+            Self::Publish(publish) | Self::Job(publish, _) | Self::Records(publish) => {
+                publish.partition
+            }
             Self::Disposition(own) | Self::Failure(own, _) => own.partition,
         }
     }
@@ -43,7 +45,9 @@ impl Op {
     #[inline]
     pub fn publish(&self) -> Option<&Publish> {
         match self {
-            Self::Publish(publish) | Self::Job(publish, _) | Self::Records(publish) => Some(publish),
+            Self::Publish(publish) | Self::Job(publish, _) | Self::Records(publish) => {
+                Some(publish)
+            }
             Self::Disposition(_) | Self::Failure(..) => None,
         }
     }

@@ -26,6 +26,7 @@ pub use self::policy::{MAX_SHARDS, Policy};
 pub use self::refusal::{Limit, Refusal};
 pub use self::route::Route;
 pub use self::rules::{
-    Bookmark, Notes, Failure, GroupRules, LimitsChange, RulesChange, Seek, Start, TopicLimits, WhenFull, Window,
+    Bookmark, Failure, GroupRules, LimitsChange, Notes, RulesChange, Seek, Start, TopicLimits,
+    WhenFull, Window,
 };
 pub use self::time::{Now, TICK_MS};

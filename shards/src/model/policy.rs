@@ -50,7 +50,7 @@ impl Default for Policy {
             delivery_max_attempts: 5,
             delivery_backoff_ms: 1000,
             commit_interval_ms: 0,
-kafka_group_retention_ms: 7 * 86_400_000,
+            kafka_group_retention_ms: 7 * 86_400_000,
             e2e_latency_enabled: false,
         }
     }

@@ -63,7 +63,9 @@ pub enum Refusal {
     MemberDown(u64),
     #[error("node {0} runs a release that lacks the new level; give it the new binary first")]
     MemberTooOld(u64),
-    #[error("the topic has a group of this name for the other protocol; a group is Kafka's or native, so choose another name")]
+    #[error(
+        "the topic has a group of this name for the other protocol; a group is Kafka's or native, so choose another name"
+    )]
     OtherProtocol,
     #[error("the producer has a newer epoch; this instance must stop")]
     StaleEpoch,

@@ -90,7 +90,7 @@ impl LimitsChange {
             max_bytes: self.max_bytes.unwrap_or(old.max_bytes),
             when_full: self.when_full.unwrap_or(old.when_full),
             dedup_window_ms: self.dedup_window_ms.unwrap_or(old.dedup_window_ms),
-firm_retention: self.firm_retention.unwrap_or(old.firm_retention),
+            firm_retention: self.firm_retention.unwrap_or(old.firm_retention),
         }
     }
 }
@@ -118,7 +118,7 @@ impl RulesChange {
             paused: self.paused.unwrap_or(old.paused),
             shared: self.shared.unwrap_or(old.shared),
             max_backoff_ms: self.max_backoff_ms.unwrap_or(old.max_backoff_ms),
-kafka: old.kafka,
+            kafka: old.kafka,
         }
     }
 }

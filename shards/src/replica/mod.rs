@@ -218,7 +218,11 @@ impl Replica {
             PeerMessage::Fetched { serial, lost } => {
                 self.transfers.fetcher.answered(from, serial, Answer { lost, blobs });
             }
-            PeerMessage::Tier(_) | PeerMessage::Room(_) | PeerMessage::Stamped(_) => {}
+            PeerMessage::Tier(_)
+            | PeerMessage::Room(_)
+            | PeerMessage::Stamped(_)
+            | PeerMessage::Advertised(_)
+            | PeerMessage::Wanted(_) => {}
         }
     }
 

@@ -94,8 +94,9 @@ impl Core {
             file_system_bytes: shared.file_system_bytes,
         };
         let disk = self.disk(GroupName::Catalog)?;
-        let controller =
+        let mut controller =
             Controller::open(disk, options, shards, policy, limits, shared.level()).await?;
+        controller.advertise(identity.cluster_id, shared.settings.kafka_address.clone());
         shared.controller_open.store(true, Ordering::Release);
         peers::dial_all(&self, GroupName::Catalog);
         self.0.controller.run(&self, controller).await?;

@@ -33,7 +33,7 @@ pub fn letter(
     for (name, value) in
         DEAD_LETTER_HEADERS.into_iter().zip(values.iter().map(String::as_bytes)).chain(detail)
     {
-put_header(&mut headers, name.as_bytes(), value);
+        put_header(&mut headers, name.as_bytes(), value);
     }
     let mut content = Vec::new();
     Content { headers: &headers, ..message.content }.encode(&mut content);

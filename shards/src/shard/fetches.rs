@@ -42,24 +42,29 @@ impl Fetches {
         let next = |id, from: u64| {
             on.state.partitions.get(&id).filter(|own| from > own.trimmed)?.readable_from(from)
         };
-        let with_data = partitions.iter().filter(|(id, from, _)| next(*id, *from).is_some()).count();
+        let with_data =
+            partitions.iter().filter(|(id, from, _)| next(*id, *from).is_some()).count();
         let share = (room / with_data.max(1)).max(READ_MIN_BYTES);
         let (mut slices, reads) = (Vec::with_capacity(partitions.len()), self.reads.len());
         for (id, from, max_bytes) in partitions {
-            let known = on.refusal.map_or(on.state.partitions.get(&id).ok_or(Refusal::UnknownTopic), Err);
+            let known =
+                on.refusal.map_or(on.state.partitions.get(&id).ok_or(Refusal::UnknownTopic), Err);
             let mut slice = known.map(|known| Slice {
                 trimmed: known.trimmed,
                 last: known.last,
                 time_lead_ms: known.time_lead_ms.saturating_add_signed(on.ahead_us / 1000 + 1),
                 batches: Vec::new(),
             });
-            if let Ok(Slice { batches, .. }) = &mut slice && max_bytes > 0 {
+            if let Ok(Slice { batches, .. }) = &mut slice
+                && max_bytes > 0
+            {
                 self.followed.insert(id, FOLLOWED_TICKS);
                 let (max_bytes, mut bytes) = (max_bytes.min(share).min(room), 0);
                 let mut wanted = next(id, from);
                 while let Some(from) = wanted.filter(|_| bytes < max_bytes) {
                     if let Some(batch) = on.cache.stored_in_tail(id, from) {
-                        (bytes, wanted) = (bytes + batch.record().len(), next(id, batch.header.last() + 1));
+                        (bytes, wanted) =
+                            (bytes + batch.record().len(), next(id, batch.header.last() + 1));
                         batches.push(batch.clone());
                     } else if bytes == 0 {
                         let purpose = Purpose::Fetch(connection, slices.len());
@@ -101,7 +106,9 @@ impl Fetches {
             _ => *slice = Err(Refusal::Busy),
         }
         *reads -= 1;
-        if *reads == 0 && let Some((slices, _)) = self.reading.remove(&connection) {
+        if *reads == 0
+            && let Some((slices, _)) = self.reading.remove(&connection)
+        {
             out.send(connection, ToConnection::Fetched(slices));
         }
     }
@@ -131,7 +138,9 @@ impl Fetches {
     #[inline]
     pub fn changed(&mut self, id: PartitionId, out: &mut Outgoing) {
         let first = (id, ConnectionId { core: 0, key: 0 });
-        while let Some(&(_, connection)) = self.watchers.range(first..).next().filter(|own| own.0 == id) {
+        while let Some(&(_, connection)) =
+            self.watchers.range(first..).next().filter(|own| own.0 == id)
+        {
             self.unwatch(connection);
             out.send(connection, ToConnection::Appended);
         }

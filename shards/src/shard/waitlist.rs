@@ -81,7 +81,9 @@ impl Waitlist {
                 Some((loan.connection, topic_of(loan.member).is_some_and(is_settled)))
             }
             // These change nothing that a command could rest on.
-            ShardMail::Client(ToShard::Pass(_) | ToShard::Fetch(_) | ToShard::Watch(..)) => return Some(mail),
+            ShardMail::Client(ToShard::Pass(_) | ToShard::Fetch(_) | ToShard::Watch(..)) => {
+                return Some(mail);
+            }
             _ => None,
         };
         if let Some((connection, is_elsewhere)) = elsewhere {

@@ -12,6 +12,7 @@ mod operator;
 mod oracle;
 mod planner;
 mod producer;
+mod streamer;
 mod tenant;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -30,6 +31,7 @@ use self::operator::Operator;
 use self::oracle::Oracle;
 use self::planner::Planner;
 use self::producer::Producer;
+use self::streamer::Streamer;
 use self::tenant::Tenant;
 use crate::model::{Level, PartitionId, Tier};
 use crate::replica::Replica;
@@ -226,6 +228,8 @@ pub fn run(seed: u64) -> Tally {
         Box::new(Tenant::restless()),
         Box::new(Tenant::capped()),
         Box::new(Planner::default()),
+        Box::new(Streamer::new(1)),
+        Box::new(Streamer::new(2)),
     ];
     let consumers = GROUPS.iter().chain(&GROUPS[1..]).map(|group| Consumer::new(group));
     clients.extend(consumers.map(|consumer| Box::new(consumer) as Box<dyn Client>));
@@ -310,6 +314,8 @@ mod tests {
             "ordered delivery",
             "called in a shared group",
             "scheduled",
+            "record batches",
+            "offset commits",
             "cancelled",
         ] {
             assert!(total.contains_key(what), "no run had {what}: {total:?}");

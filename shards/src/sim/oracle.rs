@@ -10,11 +10,13 @@ use super::consumer::GROUPS;
 use super::node::Node;
 use super::planner::{Plans, TIMED};
 use super::producer::{KEYS, value};
+use super::streamer::{STREAMED, Streams};
 use super::tenant::{AGED, CAPPED, QUOTA_BYTES};
 use crate::mail::Disposition;
 use crate::model::{Level, Origin, PartitionId, Route, TopicId};
 use crate::shard::ERA_SHIFT;
 use crate::state::{Bucket, Partition, ShardState, Slot};
+use crate::stored::kafka::as_native;
 use crate::stored::message::{Message, Messages};
 
 /// A partition's number, and a sequence.
@@ -39,6 +41,7 @@ pub struct Oracle {
     handled: BTreeSet<(&'static str, u64, u64)>,
     delivery_ids: BTreeSet<(u16, u64)>,
     pub plans: Plans,
+    pub streams: Streams,
 }
 
 impl Oracle {
@@ -140,7 +143,9 @@ impl Oracle {
                         }
                         batches => batches.expect("the disk is sound again"),
                     };
-                    for message in batches.iter().flat_map(Messages::of) {
+                    for message in
+                        block_on(as_native(batches, from, usize::MAX)).iter().flat_map(Messages::of)
+                    {
                         next = message.sequence + 1;
                         match name.as_deref() {
                             Some(TOPIC) => {
@@ -154,6 +159,10 @@ impl Oracle {
                                     .copied()
                                     .map(u64::from_le_bytes),
                             ),
+                            Some(STREAMED) if self.is_ruined => {}
+                            Some(STREAMED) => {
+                                self.streams.stored(message.sequence, message.content.value)
+                            }
                             Some(name) => assert_eq!(message.content.key, name.as_bytes()),
                             None => {}
                         }

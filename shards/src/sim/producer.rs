@@ -47,8 +47,8 @@ impl Producer {
             };
             let (requests, seqs) =
                 drafts.entry(link.route.shards[usize::from(number)]).or_insert_with(empty);
-            let content_bytes = Content::new(&key(origin), &[], &value(origin))
-                .encode(&mut requests.contents);
+            let content_bytes =
+                Content::new(&key(origin), &[], &value(origin)).encode(&mut requests.contents);
             requests.ops.push(Op::Publish(Publish {
                 partition: link.route.topic.partition(number),
                 origin,

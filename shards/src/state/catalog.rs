@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use crate::model::{
-    GroupId, GroupRules, Level, Limit, MAX_PARTITIONS, Notes, Refusal, Route, ShardId, Start, TopicId,
-    TopicLimits, WhenFull,
+    GroupId, GroupRules, Level, Limit, MAX_PARTITIONS, Notes, Refusal, Route, ShardId, Start,
+    TopicId, TopicLimits, WhenFull,
 };
 use crate::state::Command;
 
@@ -157,8 +157,10 @@ impl Catalog {
                 self.command(topic, Command::configure_topic(topic, limits));
             }
             Edit::Command(topic, command) => self.command(topic, command),
-Edit::Notes(topic, notes) => _ = self.topics.entry(topic).and_modify(|own| own.notes = notes),
-Edit::All(edits) => edits.into_iter().for_each(|edit| self.edit(edit)),
+            Edit::Notes(topic, notes) => {
+                _ = self.topics.entry(topic).and_modify(|own| own.notes = notes)
+            }
+            Edit::All(edits) => edits.into_iter().for_each(|edit| self.edit(edit)),
             Edit::Applied(serials) => {
                 for (shard, applied) in serials {
                     let queue = self.queues.entry(shard).or_default();

@@ -6,9 +6,9 @@ use mortarmq_storage::record::{Batch, BatchHeader};
 use roaring::RoaringTreemap;
 
 use super::{Footprint, Ledger, Producers, Ranges, Series};
-use crate::stored::kafka::RecordBatch;
 use crate::model::report::Counters;
 use crate::model::{Bookmark, GroupId, Level, Origin, Start};
+use crate::stored::kafka::RecordBatch;
 
 /// How a message was settled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,7 +85,8 @@ impl Partition {
     /// Makes a Kafka group go on from its floor, after a seek.
     pub fn bookmark_floor(&mut self, group: GroupId) {
         if let Some(ledger) = self.groups.get_mut(&group) {
-            ledger.bookmark = Some(Bookmark { offset: ledger.floor as i64, epoch: -1, metadata: String::new() });
+            ledger.bookmark =
+                Some(Bookmark { offset: ledger.floor as i64, epoch: -1, metadata: String::new() });
         }
     }
 
@@ -107,7 +108,7 @@ impl Partition {
     pub fn footprint(&self) -> Footprint {
         let mut all = self.producers.footprint();
         all.replace(Footprint::default(), self.scheduling.footprint());
-all.windows += self.series.len() as u64;
+        all.windows += self.series.len() as u64;
         all
     }
 

@@ -67,7 +67,8 @@ impl ControlRecord {
     /// The one partition whose floor it can move, if it is not a command.
     pub fn settles_in(&self) -> Option<PartitionId> {
         match *self {
-            Self::Acked(lane, _) | Self::Committed(lane, _)
+            Self::Acked(lane, _)
+            | Self::Committed(lane, _)
             | Self::DeadLettered(lane, _)
             | Self::Discarded(lane, _)
             | Self::Redriven { lane, .. } => Some(lane.partition),
@@ -129,12 +130,15 @@ pub struct LaterLimits {
 }
 
 impl LaterLimits {
-    pub fn of(&TopicLimits { when_full, dedup_window_ms, firm_retention, .. }: &TopicLimits) -> Self {
+    pub fn of(
+        &TopicLimits { when_full, dedup_window_ms, firm_retention, .. }: &TopicLimits,
+    ) -> Self {
         Self { when_full, dedup_window_ms, firm_retention }
     }
 
     pub fn with(self, first: TopicLimits) -> TopicLimits {
-        TopicLimits { when_full: self.when_full, dedup_window_ms, firm_retention: self.dedup_window_ms, ..first }
+        let Self { when_full, dedup_window_ms, firm_retention } = self;
+        TopicLimits { when_full, dedup_window_ms, firm_retention, ..first }
     }
 }
 
@@ -152,7 +156,8 @@ impl LaterRules {
     }
 
     pub fn with(self, first: GroupRules) -> GroupRules {
-        GroupRules { shared: self.shared, max_backoff_ms, kafka: self.max_backoff_ms, ..first }
+        let Self { shared, max_backoff_ms, kafka } = self;
+        GroupRules { shared, max_backoff_ms, kafka, ..first }
     }
 }
 

@@ -25,7 +25,9 @@ impl Series {
             }
             _ => 0,
         };
-        let same = |own: &&(i32, u32, u64)| (self.epoch, own.0, own.1) == (producer.epoch, producer.sequence, count);
+        let same = |own: &&(i32, u32, u64)| {
+            (self.epoch, own.0, own.1) == (producer.epoch, producer.sequence, count)
+        };
         match self.batches.iter().find(same) {
             Some(&(.., first)) => Ok(Some(first)),
             None if producer.sequence == expected => Ok(None),
@@ -50,7 +52,8 @@ mod tests {
 
     #[test]
     fn numbers_wrap_repeats_are_known_and_epochs_start_at_0() {
-        let (mut series, at) = (Series::default(), |epoch, sequence| Producer { id: 1, epoch, sequence });
+        let (mut series, at) =
+            (Series::default(), |epoch, sequence| Producer { id: 1, epoch, sequence });
         series.push(at(1, i32::MAX - 1), 3, 10);
         assert_eq!(series.check(at(1, 1), 1), Ok(None));
         assert_eq!(series.check(at(1, i32::MAX - 1), 3), Ok(Some(10)));

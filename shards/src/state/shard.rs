@@ -211,7 +211,8 @@ impl ShardState {
             }
             ControlRecord::Acked(lane, _)
             | ControlRecord::Tried(lane, ..)
-            | ControlRecord::Detail(lane, ..) | ControlRecord::Committed(lane, _)
+            | ControlRecord::Detail(lane, ..)
+            | ControlRecord::Committed(lane, _)
             | ControlRecord::DeadLettered(lane, _)
             | ControlRecord::Discarded(lane, _) => self.apply_in(lane.partition, record, changes),
             ControlRecord::Trim(id, _)
@@ -246,7 +247,7 @@ impl ShardState {
             let before = partition.footprint();
             partition.producers.forget(before_ms);
             partition.scheduling.forget(before_ms);
-partition.series.retain(|_, series| series.written_ms >= before_ms);
+            partition.series.retain(|_, series| series.written_ms >= before_ms);
             self.producers.replace(before, partition.footprint());
         }
     }
@@ -292,11 +293,19 @@ partition.series.retain(|_, series| series.written_ms >= before_ms);
                     self.groups.entry(group).and_modify(|group| group.rules = rules);
                 }
             }
-            Command::Seek(group, to) => { let is_kafka = self.groups.get(&group).is_some_and(|own| own.rules.kafka); self.change_ledgers(group, changes, |id, partition| {
-                let Some(next) = to.next(id.number()) else { return false };
-                let (again, skipped) = partition.seek_effect(group, next);
-                tally = [tally[0] + again, tally[1] + skipped];
-                partition.seek(group, next); if is_kafka { partition.bookmark_floor(group); } true }); }
+            Command::Seek(group, to) => {
+                let is_kafka = self.groups.get(&group).is_some_and(|own| own.rules.kafka);
+                self.change_ledgers(group, changes, |id, partition| {
+                    let Some(next) = to.next(id.number()) else { return false };
+                    let (again, skipped) = partition.seek_effect(group, next);
+                    tally = [tally[0] + again, tally[1] + skipped];
+                    partition.seek(group, next);
+                    if is_kafka {
+                        partition.bookmark_floor(group);
+                    }
+                    true
+                });
+            }
             Command::Salvage(_) => {}
             Command::Level(level) => self.level = self.level.max(level),
         }

@@ -117,7 +117,9 @@ impl LaterState {
                 later.series.insert(partition, (known.series.clone(), known.time_lead_ms));
             }
             for (&group, ledger) in &known.groups {
-                later.bookmarks.extend(ledger.bookmark.clone().map(|own| (LaneKey { partition, group }, own)));
+                later
+                    .bookmarks
+                    .extend(ledger.bookmark.clone().map(|own| (LaneKey { partition, group }, own)));
             }
             for (&group, ledger) in known.groups.iter().filter(|(_, own)| !own.details.is_empty()) {
                 later.details.insert(LaneKey { partition, group }, ledger.details.clone());

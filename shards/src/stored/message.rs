@@ -172,7 +172,7 @@ impl<'a> Messages<'a> {
     /// The messages of `batch` from `position` on.
     pub fn at(batch: &'a Batch, position: Position) -> Self {
         let body = if super::kafka::record_batch(batch).is_some() { &[] } else { batch.body() };
-Self { body, first: batch.header.first, position }
+        Self { body, first: batch.header.first, position }
     }
 
     /// All the messages of `batch`.

@@ -14,8 +14,8 @@ use crate::mail::DedupId;
 use crate::model::clock::{Reading, Readings};
 use crate::model::report::Counters;
 use crate::model::{
-    Bookmark, Failure, GroupId, GroupRules, Level, PartitionId, Seek, ShardId, Start, TopicId, TopicLimits,
-    WhenFull,
+    Bookmark, Failure, GroupId, GroupRules, Level, PartitionId, Seek, ShardId, Start, TopicId,
+    TopicLimits, WhenFull,
 };
 use crate::state::{
     Command, ControlRecord, Group, LaneKey, LaterLimits, LaterRules, Ledger, Partition, Producers,

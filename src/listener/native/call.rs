@@ -7,11 +7,11 @@ use mortarmq_shards::mail::{AdminAnswer, AdminRequest, ToController};
 use mortarmq_shards::model::{ConnectionId, Refusal};
 
 use super::consumer::Consumer;
-use super::login::Login;
 use super::replies::Replies;
 use crate::auth::Grant;
 use crate::commands::{self, Outcome, Pending, Rejected, Step};
 use crate::listener::session::context::Context;
+use crate::listener::session::login::Login;
 use crate::listener::session::outbox::{ListingRequest, Outbox, OutcomeSlot};
 
 /// A request that has been sent to the controller. A session has at most one.

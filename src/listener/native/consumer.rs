@@ -13,7 +13,6 @@ use mortarmq_shards::mail::{AdminRequest, Joined, Notice, ToConnection, ToContro
 use mortarmq_shards::model::{ConnectionId, MemberId, Refusal, Route, Start};
 
 use super::credit::window;
-use super::login::Login;
 use super::notices::Notices;
 use super::pull::HeldPull;
 use super::read_pause::ReadPause;
@@ -24,6 +23,7 @@ use crate::commands::Rejected;
 use crate::listener::session::budget::Account;
 use crate::listener::session::context::Context;
 use crate::listener::session::leadership::{Leadership, Tenure};
+use crate::listener::session::login::Login;
 use crate::listener::session::outbox::Outbox;
 
 const SUBSCRIPTIONS_MAX: usize = 4096;

@@ -29,6 +29,8 @@ pub fn context() -> Context {
         tls: None,
         credit_initial_count: 256,
         poll_max_wait_ms: 5000,
+        kafka_auto_create: true,
+        policy: Default::default(),
         buffer_bytes: 64 << 20,
         connections: ConnectionTable::new(1, 1),
     };

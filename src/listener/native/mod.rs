@@ -6,8 +6,7 @@ mod call;
 mod consumer;
 mod credit;
 #[cfg(test)]
-mod fixtures;
-mod login;
+pub(super) mod fixtures;
 mod notices;
 mod publisher;
 mod pull;

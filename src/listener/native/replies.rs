@@ -134,6 +134,9 @@ impl Replies {
                         options: flags.deduplicated(deduplicated).scheduled(true),
                     }
                     .encode(output),
+                    Outcome::Appended { .. } => {
+                        unreachable!("a native client sends no record batch")
+                    }
                     Outcome::Recorded => Reply::Empty(op).encode(output),
                     Outcome::Refused(refusal) => {
                         encode_refusal(output, op, refusal, context);

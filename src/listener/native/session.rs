@@ -12,12 +12,12 @@ use mortarmq_shards::model::{ConnectionId, Refusal};
 
 use super::call::{Call, Progress};
 use super::consumer::Consumer;
-use super::login::{Login, Withdrawn};
 use super::publisher::Publisher;
 use super::pull::HeldPull;
 use super::replies::{Replies, encode_error, encode_refusal};
 use crate::listener::session::budget::Account;
 use crate::listener::session::context::Context;
+use crate::listener::session::login::{Login, Withdrawn};
 use crate::listener::session::read_buffer::ReadBuffer;
 use crate::listener::session::timeouts::{Activity, IDLE_MS, LINGER, Timeout, Timeouts};
 use crate::listener::session::traits::Session;

@@ -1,6 +1,7 @@
 //! What a session is handed with every event: the time, and the parts that it shares with the other
 //! sessions of its executor.
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use super::budget::Budget;
@@ -8,6 +9,7 @@ use super::leadership::Leadership;
 use super::outbox::Outbox;
 use super::routes::{RoundRobin, Routes};
 use super::shared::Shared;
+use super::topic_cache::TopicCache;
 
 /// It has no logic of its own. The fields are public so that they can be borrowed separately.
 pub struct Context {
@@ -18,6 +20,7 @@ pub struct Context {
     pub reloads: u64,
     pub leadership: Leadership,
     pub routes: Routes,
+    pub topics: Rc<TopicCache>,
     pub round_robin: RoundRobin,
     pub budget: Budget,
     pub outbox: Outbox,
@@ -30,6 +33,7 @@ impl Context {
             reloads: 0,
             leadership,
             routes: Routes::default(),
+            topics: Rc::default(),
             round_robin: RoundRobin::default(),
             budget: Budget::new(shared.buffer_bytes / usize::from(executors)),
             outbox: Outbox::default(),

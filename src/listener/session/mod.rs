@@ -5,6 +5,7 @@
 pub mod traits;
 
 // Parts of one session.
+pub mod login;
 pub mod read_buffer;
 pub mod timeouts;
 pub mod write_buffer;
@@ -15,6 +16,7 @@ pub mod context;
 pub mod leadership;
 pub mod outbox;
 pub mod routes;
+pub mod topic_cache;
 
 // Parts that all executors share.
 pub mod shared;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use mortarmq_shards::model::Health;
+use mortarmq_shards::model::{Health, Policy};
 use tokio::sync::watch;
 
 use super::table::ConnectionTable;
@@ -20,6 +20,8 @@ pub struct Shared {
     pub tls: Option<Arc<ReplaceableTls>>,
     pub credit_initial_count: u16,
     pub poll_max_wait_ms: u64,
+    pub kafka_auto_create: bool,
+    pub policy: Policy,
     /// The memory for the input and output of all connections. The executors get equal shares.
     pub buffer_bytes: usize,
     pub connections: ConnectionTable,

@@ -149,7 +149,10 @@ impl Executor {
                 }
                 self.mailboxes.deliver(id, mail);
             }
-            Event::TopicDeleted(topic) => context.routes.remove(topic),
+            Event::TopicDeleted(topic) => {
+                context.routes.remove(topic);
+                context.topics.remove(topic);
+            }
             Event::Health(health) => {
                 if context.leadership.update(health) {
                     self.mailboxes.wake_all();

@@ -98,7 +98,10 @@ impl Draft {
         let last = self.report.groups.last().filter(|last| *last.topic == *topic.route.name);
         let rest = remaining(filter.group.as_deref(), last.map(|last| last.name.as_str()))?;
         let (name, group) = topic.groups.range::<str, _>(rest).next()?;
-        let (assignment_epoch, members) = match group.rules.kafka { true => node.coordinator.report(name), false => node.memberships.report(group.id) };
+        let (assignment_epoch, members) = match group.rules.kafka {
+            true => node.coordinator.report(name),
+            false => node.memberships.report(group.id),
+        };
         let report = GroupReport {
             name: name.clone(),
             topic: topic.route.name.to_string(),

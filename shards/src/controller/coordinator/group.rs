@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 
 use crate::controller::outgoing::Outgoing;
-use crate::mail::{AdminAnswer, Claim, Generation, GroupAnswer, GroupError, GroupView, MemberView, Profile};
+use crate::mail::{
+    AdminAnswer, Claim, Generation, GroupAnswer, GroupError, GroupView, MemberView, Profile,
+};
 use crate::model::report::MemberReport;
 use crate::model::{ConnectionId, MemberId, Window};
 
@@ -75,7 +77,10 @@ pub struct Group {
 
 pub fn weight(profile: &Profile) -> usize {
     let protocols = profile.protocols.iter().map(|(name, bytes)| 64 + name.len() + bytes.len());
-    MEMBER_BYTES + 2 * profile.client_id.len() + profile.protocol_type.len() + protocols.sum::<usize>()
+    MEMBER_BYTES
+        + 2 * profile.client_id.len()
+        + profile.protocol_type.len()
+        + protocols.sum::<usize>()
 }
 
 impl Group {
@@ -84,7 +89,11 @@ impl Group {
     }
 
     pub fn bytes(&self) -> usize {
-        let own = |member: &Member| weight(&member.profile) + member.assignment.len() + member.instance.as_ref().map_or(0, String::len);
+        let own = |member: &Member| {
+            weight(&member.profile)
+                + member.assignment.len()
+                + member.instance.as_ref().map_or(0, String::len)
+        };
         MEMBER_BYTES * (1 + self.invited.len()) + self.members.values().map(own).sum::<usize>()
     }
 
@@ -120,8 +129,13 @@ impl Group {
         on: &mut Turn<'_>,
     ) -> Reply {
         let former = self.holder(&claim).filter(|_| claim.member.is_empty()).cloned();
-        let others = || self.members.iter().filter(|(id, _)| **id != claim.member && Some(*id) != former.as_ref());
-        let is_common = |(name, _): &(String, Bytes)| others().all(|(_, other)| other.metadata(name).is_some());
+        let others = || {
+            self.members
+                .iter()
+                .filter(|(id, _)| **id != claim.member && Some(*id) != former.as_ref())
+        };
+        let is_common =
+            |(name, _): &(String, Bytes)| others().all(|(_, other)| other.metadata(name).is_some());
         if profile.protocol_type.is_empty()
             || !profile.protocols.iter().any(is_common)
             || others().next().is_some() && profile.protocol_type != self.protocol_type
@@ -145,10 +159,18 @@ impl Group {
             before.answer(GroupAnswer::Failed(error), on);
         }
         let is_same = before.as_ref().is_some_and(|own| own.profile.protocols == profile.protocols);
-        let (number, assignment) = before.map_or((number, Bytes::new()), |own| (own.number, own.assignment));
+        let (number, assignment) =
+            before.map_or((number, Bytes::new()), |own| (own.number, own.assignment));
         let can_skip = profile.can_skip_assignment;
         self.protocol_type.clone_from(&profile.protocol_type);
-        let member = Member { number, instance: claim.instance, profile, assignment, heard_ms: on.now_ms, waiting: None };
+        let member = Member {
+            number,
+            instance: claim.instance,
+            profile,
+            assignment,
+            heard_ms: on.now_ms,
+            waiting: None,
+        };
         self.members.insert(id.clone(), member);
 
         let joined = match self.phase {
@@ -184,8 +206,11 @@ impl Group {
         assignments: Vec<(String, Bytes)>,
         on: &mut Turn<'_>,
     ) -> Reply {
-        let (phase, kind, protocol) = (self.phase, self.protocol_type.clone(), self.protocol.clone());
-        let assigned = |own: &Member| GroupAnswer::Assigned(kind.clone(), protocol.clone(), own.assignment.clone());
+        let (phase, kind, protocol) =
+            (self.phase, self.protocol_type.clone(), self.protocol.clone());
+        let assigned = |own: &Member| {
+            GroupAnswer::Assigned(kind.clone(), protocol.clone(), own.assignment.clone())
+        };
         let member = self.hear(claim, on.now_ms)?;
         match phase {
             Phase::Empty | Phase::Joining(..) => return Err(GroupError::Rebalancing),
@@ -239,7 +264,9 @@ impl Group {
         }
         let is_late = matches!(self.phase, Phase::Syncing(until_ms) if until_ms <= now_ms);
         self.invited.retain(|_, until_ms| *until_ms > now_ms);
-        self.members.retain(|_, own| own.waiting.is_some() || !is_late && now_ms < own.heard_ms + own.profile.session_ms);
+        self.members.retain(|_, own| {
+            own.waiting.is_some() || !is_late && now_ms < own.heard_ms + own.profile.session_ms
+        });
         if self.members.len() < before {
             self.rebalance(on);
         }
@@ -261,14 +288,17 @@ impl Group {
             Phase::Empty => GATHER_MS,
             Phase::Syncing(_) | Phase::Stable => 0,
         };
-        self.members.values_mut().for_each(|own| own.answer(GroupAnswer::Failed(GroupError::Rebalancing), on));
+        self.members
+            .values_mut()
+            .for_each(|own| own.answer(GroupAnswer::Failed(GroupError::Rebalancing), on));
         self.phase = Phase::Joining(on.now_ms + gather_ms, self.deadline_ms(on.now_ms));
     }
 
     /// Starts the next generation, if all have joined or the time is up.
     fn advance(&mut self, on: &mut Turn<'_>) {
         let Phase::Joining(from_ms, until_ms) = self.phase else { return };
-        let are_in = || self.invited.is_empty() && self.members.values().all(|own| own.waiting.is_some());
+        let are_in =
+            || self.invited.is_empty() && self.members.values().all(|own| own.waiting.is_some());
         if on.now_ms < until_ms && !self.members.is_empty() && (on.now_ms < from_ms || !are_in()) {
             return;
         }
@@ -280,8 +310,10 @@ impl Group {
         if leader.is_none() && !self.members.is_empty() {
             return self.phase = Phase::Joining(0, self.deadline_ms(on.now_ms));
         }
-        self.phase = leader.as_ref().map_or(Phase::Empty, |_| Phase::Syncing(self.deadline_ms(on.now_ms)));
-        (self.generation, self.leader) = (self.generation.wrapping_add(1) & i32::MAX, leader.unwrap_or_default());
+        self.phase =
+            leader.as_ref().map_or(Phase::Empty, |_| Phase::Syncing(self.deadline_ms(on.now_ms)));
+        (self.generation, self.leader) =
+            (self.generation.wrapping_add(1) & i32::MAX, leader.unwrap_or_default());
         self.protocol = self.elect_protocol();
         let answers: Vec<_> = self.members.keys().map(|id| self.generation_for(id)).collect();
         for (member, joined) in self.members.values_mut().zip(answers) {
@@ -293,15 +325,22 @@ impl Group {
     /// Of the protocols that all know, the one that most put first.
     fn elect_protocol(&self) -> String {
         let known = self.members.values().next().into_iter().flat_map(|own| &own.profile.protocols);
-        let common = known.filter(|(name, _)| self.members.values().all(|own| own.metadata(name).is_some()));
+        let common =
+            known.filter(|(name, _)| self.members.values().all(|own| own.metadata(name).is_some()));
         let mut votes: Vec<_> = common.map(|(name, _)| (name, 0)).collect();
         for member in self.members.values() {
             let mut own = member.profile.protocols.iter();
-            if let Some(at) = own.find_map(|(name, _)| votes.iter().position(|vote| vote.0 == name)) {
+            if let Some(at) = own.find_map(|(name, _)| votes.iter().position(|vote| vote.0 == name))
+            {
                 votes[at].1 += 1;
             }
         }
-        votes.into_iter().rev().max_by_key(|(_, count)| *count).map(|(name, _)| name.clone()).unwrap_or_default()
+        votes
+            .into_iter()
+            .rev()
+            .max_by_key(|(_, count)| *count)
+            .map(|(name, _)| name.clone())
+            .unwrap_or_default()
     }
 
     fn generation_for(&self, id: &str) -> Generation {
@@ -347,7 +386,11 @@ impl Group {
 
     /// Its generation, and its members, oldest first.
     pub fn report(&self) -> (u32, Vec<MemberReport>) {
-        let report = |own: &Member| MemberReport { id: own.number, address: own.profile.address.clone(), window: Window::default() };
+        let report = |own: &Member| MemberReport {
+            id: own.number,
+            address: own.profile.address.clone(),
+            window: Window::default(),
+        };
         let mut members: Vec<_> = self.members.values().map(report).collect();
         members.sort_by_key(|member| member.id);
         (self.generation as u32, members)

@@ -29,7 +29,10 @@ pub struct Coordinator {
 
 /// Every topic's Kafka groups.
 fn enrolled(catalog: &Catalog) -> impl Iterator<Item = (&String, &Topic, &catalog::Group)> {
-    let all = catalog.topics.values().flat_map(|topic| topic.groups.iter().map(move |(name, own)| (name, topic, own)));
+    let all = catalog
+        .topics
+        .values()
+        .flat_map(|topic| topic.groups.iter().map(move |(name, own)| (name, topic, own)));
     all.filter(|(.., group)| group.rules.kafka)
 }
 
@@ -52,14 +55,30 @@ impl Coordinator {
         }
     }
 
-    fn reply(&mut self, connection: ConnectionId, request: GroupRequest, catalog: &Catalog, on: &mut Turn<'_>) -> Reply {
+    fn reply(
+        &mut self,
+        connection: ConnectionId,
+        request: GroupRequest,
+        catalog: &Catalog,
+        on: &mut Turn<'_>,
+    ) -> Reply {
         match request {
             GroupRequest::Join(claim, profile) => {
                 self.make_room(weight(&profile))?;
                 self.last_member += 1;
-                let name: String = claim.instance.as_ref().unwrap_or(&profile.client_id).chars().take(100).collect();
+                let name: String = claim
+                    .instance
+                    .as_ref()
+                    .unwrap_or(&profile.client_id)
+                    .chars()
+                    .take(100)
+                    .collect();
                 let fresh = (MemberId(self.last_member), format!("{name}-{:x}", self.last_member));
-                return self.open(&claim.group, on.now_ms)?.join((connection, claim, profile), fresh, on);
+                return self.open(&claim.group, on.now_ms)?.join(
+                    (connection, claim, profile),
+                    fresh,
+                    on,
+                );
             }
             GroupRequest::Sync(claim, assignments) => {
                 self.make_room(assignments.iter().map(|(_, own)| own.len()).sum())?;
@@ -71,7 +90,9 @@ impl Coordinator {
                 self.groups.remove(&name);
             }
             GroupRequest::Forget(_) => return Err(GroupError::NotEmpty),
-            GroupRequest::Describe(names) => return Ok(Some(GroupAnswer::Groups(self.describe(names, catalog)))),
+            GroupRequest::Describe(names) => {
+                return Ok(Some(GroupAnswer::Groups(self.describe(names, catalog))));
+            }
         }
         Ok(Some(GroupAnswer::Done))
     }
@@ -93,7 +114,9 @@ impl Coordinator {
         if self.bytes + bytes > self.budget_bytes {
             self.bytes = self.groups.values().map(Group::bytes).sum();
         }
-        self.bytes = Some(self.bytes + bytes).filter(|all| *all <= self.budget_bytes).ok_or(GroupError::Full)?;
+        self.bytes = Some(self.bytes + bytes)
+            .filter(|all| *all <= self.budget_bytes)
+            .ok_or(GroupError::Full)?;
         Ok(())
     }
 
@@ -105,9 +128,14 @@ impl Coordinator {
         let names = names.map(BTreeSet::from_iter);
         let is_wanted = |name: &String| names.as_ref().is_none_or(|names| names.contains(name));
         let live = self.groups.iter().filter(|(name, _)| is_wanted(name));
-        let mut views: BTreeMap<_, _> = live.map(|(name, group)| (name, group.view(name))).collect();
+        let mut views: BTreeMap<_, _> =
+            live.map(|(name, group)| (name, group.view(name))).collect();
         for (name, topic, _) in enrolled(catalog).filter(|(name, ..)| is_wanted(name)) {
-            views.entry(name).or_insert_with(|| Group::default().view(name)).topics.push(topic.route.clone());
+            views
+                .entry(name)
+                .or_insert_with(|| Group::default().view(name))
+                .topics
+                .push(topic.route.clone());
         }
         views.into_values().collect()
     }
@@ -131,13 +159,17 @@ impl Coordinator {
             }
         }
         let unused_ms = UNUSED_MS.min(retention_ms);
-        self.groups.retain(|name, own| !own.is_empty() || now_ms - own.active_ms < unused_ms || kept.contains(name));
+        self.groups.retain(|name, own| {
+            !own.is_empty() || now_ms - own.active_ms < unused_ms || kept.contains(name)
+        });
         edits
     }
 
     /// Forgets every member, and refuses those that wait.
     pub fn resign(&mut self, on: &mut Turn<'_>) {
-        for connection in std::mem::take(&mut self.groups).into_values().flat_map(Group::into_waiting) {
+        for connection in
+            std::mem::take(&mut self.groups).into_values().flat_map(Group::into_waiting)
+        {
             on.out.answer(connection, Err(Refusal::MetadataReadOnly));
         }
     }

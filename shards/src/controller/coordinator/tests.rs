@@ -16,19 +16,31 @@ impl Rig {
         let mut out = Outgoing::default();
         work(&mut self.0, &mut Turn { now_ms: self.1, out: &mut out });
         let answer = |mail| match mail {
-            Envelope::Core(_, Event::Mail(_, ToConnection::Answer(Ok(AdminAnswer::Coordinator(own))))) => own,
+            Envelope::Core(
+                _,
+                Event::Mail(_, ToConnection::Answer(Ok(AdminAnswer::Coordinator(own)))),
+            ) => own,
             other => panic!("{other:?}"),
         };
         out.drain().map(answer).collect()
     }
 
     fn ask(&mut self, request: GroupRequest) -> Vec<GroupAnswer> {
-        self.turn(|own, on| own.ask((ConnectionId { core: 0, key: 1 }, request), (&Catalog::default(), 1), on))
+        self.turn(|own, on| {
+            own.ask((ConnectionId { core: 0, key: 1 }, request), (&Catalog::default(), 1), on)
+        })
     }
 
     fn join(&mut self, claim: Claim, protocol: &str) -> Vec<GroupAnswer> {
-        let (protocol_type, protocols) = ("consumer".to_owned(), vec![(protocol.to_owned(), Bytes::new())]);
-        let profile = Profile { session_ms: 6000, rebalance_ms: 3000, protocol_type, protocols, ..Profile::default() };
+        let (protocol_type, protocols) =
+            ("consumer".to_owned(), vec![(protocol.to_owned(), Bytes::new())]);
+        let profile = Profile {
+            session_ms: 6000,
+            rebalance_ms: 3000,
+            protocol_type,
+            protocols,
+            ..Profile::default()
+        };
         self.ask(GroupRequest::Join(claim, profile))
     }
 
@@ -42,14 +54,20 @@ impl Rig {
         let fresh = Claim { instance: instance.map(str::to_owned), ..Claim::default() };
         assert_eq!(self.join(fresh.clone(), "range"), []);
         let claim = claim_of(&self.wait(500)[0], fresh);
-        let synced = self.ask(GroupRequest::Sync(claim.clone(), vec![(claim.member.clone(), "all".into())]));
-        assert_eq!(synced, [GroupAnswer::Assigned("consumer".into(), "range".into(), "all".into())]);
+        let synced =
+            self.ask(GroupRequest::Sync(claim.clone(), vec![(claim.member.clone(), "all".into())]));
+        assert_eq!(
+            synced,
+            [GroupAnswer::Assigned("consumer".into(), "range".into(), "all".into())]
+        );
         claim
     }
 }
 
 fn claim_of(answer: &GroupAnswer, before: Claim) -> Claim {
-    let GroupAnswer::Joined(Generation { generation, member, .. }) = answer else { panic!("{answer:?}") };
+    let GroupAnswer::Joined(Generation { generation, member, .. }) = answer else {
+        panic!("{answer:?}")
+    };
     Claim { generation: *generation, member: member.clone(), ..before }
 }
 
@@ -57,9 +75,15 @@ fn claim_of(answer: &GroupAnswer, before: Claim) -> Claim {
 fn a_member_that_does_not_join_again_is_left_out_and_can_no_longer_commit() {
     let mut rig = Rig::new();
     let slow = rig.found(None);
-    assert_eq!(rig.join(Claim::default(), "other"), [GroupAnswer::Failed(GroupError::InconsistentProtocol)]);
+    assert_eq!(
+        rig.join(Claim::default(), "other"),
+        [GroupAnswer::Failed(GroupError::InconsistentProtocol)]
+    );
     assert_eq!(rig.join(Claim::default(), "range"), []);
-    assert_eq!(rig.ask(GroupRequest::Heartbeat(slow.clone())), [GroupAnswer::Failed(GroupError::Rebalancing)]);
+    assert_eq!(
+        rig.ask(GroupRequest::Heartbeat(slow.clone())),
+        [GroupAnswer::Failed(GroupError::Rebalancing)]
+    );
     assert_eq!(rig.0.admit_commit(&slow, rig.1), Ok(()));
     assert_eq!(rig.wait(2999), []);
     assert_eq!(claim_of(&rig.wait(1)[0], Claim::default()).generation, 2);
@@ -73,7 +97,9 @@ fn a_static_member_takes_over_with_no_rebalance_and_fences_its_former_self() {
     let fresh = Claim { member: String::new(), ..old.clone() };
     let new = claim_of(&rig.join(fresh.clone(), "range")[0], fresh);
     assert_eq!(new.generation, old.generation);
-    assert!(matches!(&rig.ask(GroupRequest::Sync(new, vec![]))[0], GroupAnswer::Assigned(.., own) if own == "all"));
+    assert!(
+        matches!(&rig.ask(GroupRequest::Sync(new, vec![]))[0], GroupAnswer::Assigned(.., own) if own == "all")
+    );
     assert_eq!(rig.ask(GroupRequest::Heartbeat(old)), [GroupAnswer::Failed(GroupError::Fenced)]);
 }
 

@@ -113,14 +113,15 @@ pub fn plan(
             let join =
                 |group| Then::Join(Applicant { group, address: address.clone(), window: *window });
             match topic.groups.get(name) {
-Some(group) if group.rules.kafka => return Err(Refusal::OtherProtocol),
+                Some(group) if group.rules.kafka => return Err(Refusal::OtherProtocol),
                 Some(group) => Plan::Shards(topic.route.clone(), None, join(group.id)),
                 None if *shared && catalog.level < Level::JOBS => return Err(Refusal::LevelTooLow),
                 None if *shared => {
                     let (group, create) = catalog.new_group(topic, name, *start)?;
                     let rules = GroupRules { shared: true, ..GroupRules::default() };
                     let commands = [create, Command::configure_group(group, rules)];
-                    let edit = Edit::All(commands.map(|own| Edit::Command(topic.route.topic, own)).into());
+                    let edit =
+                        Edit::All(commands.map(|own| Edit::Command(topic.route.topic, own)).into());
                     Plan::Shards(topic.route.clone(), Some(edit), join(group))
                 }
                 None => {
@@ -170,15 +171,25 @@ Some(group) if group.rules.kafka => return Err(Refusal::OtherProtocol),
             });
             Plan::Answer(AdminAnswer::Outline(Outline { route, groups: groups.collect() }))
         }
-        AdminRequest::CreateDefined(definition, partitions) => match catalog.named(&definition.name) {
-            Ok(topic) => existing(topic, 0)?,
-            Err(_) => kafka::create(definition, catalog.place(&definition.name, *partitions, shards)?, catalog, policy, epoch)?,
-        },
+        AdminRequest::CreateDefined(definition, partitions) => {
+            match catalog.named(&definition.name) {
+                Ok(topic) => existing(topic, 0)?,
+                Err(_) => kafka::create(
+                    definition,
+                    catalog.place(&definition.name, *partitions, shards)?,
+                    catalog,
+                    policy,
+                    epoch,
+                )?,
+            }
+        }
         AdminRequest::Redefine(definition) => kafka::redefine(definition, catalog)?,
         AdminRequest::Enrol(topic, name) => kafka::enrol(*topic, name, catalog)?,
         AdminRequest::Commit(claim, offsets) => kafka::commit(&claim.group, offsets, catalog)?,
         AdminRequest::Committed(name, partitions) => kafka::committed(name, partitions, catalog)?,
-        AdminRequest::Directory(_) | AdminRequest::Coordinator(_) => unreachable!("these need no plan"),
+        AdminRequest::Directory(_) | AdminRequest::Coordinator(_) => {
+            unreachable!("these need no plan")
+        }
         AdminRequest::Query(queries) => Plan::Query(queries.clone()),
         AdminRequest::Report(filter) => Plan::Report(filter.clone()),
         AdminRequest::Transfer(to) => Plan::Transfer(*to),

@@ -71,8 +71,8 @@ impl Dispatcher {
     }
 
     pub fn cache(&self) -> &BatchCache {
-&self.cache
-}
+        &self.cache
+    }
 
     pub fn e2e_latency(&self) -> Option<&Estimator> {
         self.context.e2e.as_ref()
@@ -179,9 +179,17 @@ impl Dispatcher {
 /// Following the log and the leadership.
 impl Dispatcher {
     /// Wakes the lanes of a batch's partition, and caches it if any has a member or it is `followed`.
-    pub fn batch_committed(&mut self, batch: Batch, readable: bool, followed: bool, state: &ShardState) {
+    pub fn batch_committed(
+        &mut self,
+        batch: Batch,
+        readable: bool,
+        followed: bool,
+        state: &ShardState,
+    ) {
         let (id, mut consumed) = (PartitionId(batch.header.stream.0), followed);
-        let Some(partition) = state.partitions.get(&id).filter(|_| followed || !self.lanes.is_empty()) else {
+        let Some(partition) =
+            state.partitions.get(&id).filter(|_| followed || !self.lanes.is_empty())
+        else {
             return;
         };
         for &group in partition.groups.keys() {

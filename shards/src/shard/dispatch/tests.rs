@@ -34,7 +34,7 @@ impl Rig {
         rig.assign(1);
         let batch = batch(1, &[b"a", b"b"]);
         rig.state.append(&batch, std::iter::empty());
-        rig.dispatcher.batch_committed(batch, true, &rig.state);
+        rig.dispatcher.batch_committed(batch, true, false, &rig.state);
         rig.dispatcher.entry_committed(100);
         assert!(matches!(rig.review()[..], [ToConnection::Ready { .. }]));
         rig

@@ -52,13 +52,15 @@ pub struct Destination<'a> {
 
 impl Intake {
     pub fn new(producer_budget_bytes: u64) -> Self {
-        let (fences, waiters, recalls, pending_ids, pending_series, deduplicated, refusals) = Default::default();
+        let (fences, waiters, recalls, pending_ids, pending_series, deduplicated, refusals) =
+            Default::default();
         Self {
             producer_budget_bytes,
             fences,
             waiters,
             recalls,
-            pending_ids, pending_series,
+            pending_ids,
+            pending_series,
             deduplicated,
             refusals,
         }
@@ -101,8 +103,10 @@ impl Intake {
                     };
                     let stored = passed.and_then(|()| match op {
                         Op::Job(_, extras) => self.job(publish, extras, (&owner, content), to),
-Op::Records(_) => self.records(publish.partition, owner.slice_ref(content), to),
-_ => self.publish(publish, (&owner, content), to),
+                        Op::Records(_) => {
+                            self.records(publish.partition, owner.slice_ref(content), to)
+                        }
+                        _ => self.publish(publish, (&owner, content), to),
                     });
                     if stored.is_err_and(Refusal::is_fencing) {
                         self.fences.raise(connection, publish);
@@ -209,7 +213,7 @@ _ => self.publish(publish, (&owner, content), to),
     /// Refuses all that is unanswered, since it may yet commit or may not.
     pub fn step_down(&mut self, refusal: Refusal, out: &mut Outgoing) {
         self.pending_ids.clear();
-self.pending_series.clear();
+        self.pending_series.clear();
         for waiter in std::mem::take(&mut self.waiters).into_all() {
             let Unanswered { connection, ops, mut outcomes, .. } = match waiter {
                 Waiter::Connection(unanswered) => unanswered,

@@ -22,7 +22,8 @@ impl Intake {
         let records = RecordBatch::stored(&body).expect("the listener has checked it");
         let (producer, count, trimmed) = (records.producer(), records.count(), partition.trimmed);
         if let Some(producer) = producer {
-            match self.pending_series.get(&(id, producer.id)).or(partition.series.get(&producer.id)) {
+            match self.pending_series.get(&(id, producer.id)).or(partition.series.get(&producer.id))
+            {
                 Some(series) => {
                     if let Some(first) = series.check(producer, count)? {
                         *self.deduplicated.entry(id).or_default() += u64::from(count);
@@ -36,17 +37,22 @@ impl Intake {
             }
         }
         to.quotas.admit(id.topic(), body.len())?;
-        let first = to.proposal.appender(id, state).ok_or(Refusal::UnknownTopic)?.push_whole(count, body);
+        let first =
+            to.proposal.appender(id, state).ok_or(Refusal::UnknownTopic)?.push_whole(count, body);
         if let Some(producer) = producer {
             let committed = || partition.series.get(&producer.id).cloned().unwrap_or_default();
-            self.pending_series.entry((id, producer.id)).or_insert_with(committed).push(producer, count, first);
+            self.pending_series
+                .entry((id, producer.id))
+                .or_insert_with(committed)
+                .push(producer, count, first);
         }
         Ok(Outcome::Appended { first, trimmed })
     }
 
     /// The state has a producer's batches from now on, up to the one that starts at `first`.
     pub fn records_committed(&mut self, id: PartitionId, producer: i64, first: u64) {
-        let newest = self.pending_series.get(&(id, producer)).and_then(|series| series.batches.last());
+        let newest =
+            self.pending_series.get(&(id, producer)).and_then(|series| series.batches.last());
         if newest.is_some_and(|(.., own)| *own == first) {
             self.pending_series.remove(&(id, producer));
         }

@@ -44,7 +44,11 @@ impl HeldCopy {
 }
 
 fn most_bytes(Message { content, .. }: &Message<'_>) -> usize {
-    FRAMING_BYTES + content.key.len() + content.headers.len() + content.value.len() + content.annex.len()
+    FRAMING_BYTES
+        + content.key.len()
+        + content.headers.len()
+        + content.value.len()
+        + content.annex.len()
 }
 
 /// The allocator rounds a size up.

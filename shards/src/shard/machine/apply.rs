@@ -93,7 +93,7 @@ impl Shard {
                 self.proposal.forget_partition(partition);
                 self.intake.forget_partition(partition);
                 self.scheduler.forget_bucket(partition);
-self.fetches.changed(partition, &mut self.out);
+                self.fetches.changed(partition, &mut self.out);
                 log.remove_stream(partition.stream());
             }
             Change::Trimmed(partition, through) => log.trim(partition.stream(), through),
@@ -125,14 +125,19 @@ impl Machine for Shard {
                     self.state.append(&batch, origins(&batch).take_while(|_| readable));
                     self.quotas.batch_committed(&batch);
                     let id = PartitionId(batch.header.stream.0);
-if let Some(records) = record_batch(&batch).filter(|_| readable) {
-    self.state.note_records(&batch, records);
-    if let Some(producer) = records.producer() {
-        self.intake.records_committed(id, producer.id, batch.header.first);
-    }
-}
-self.fetches.changed(id, &mut self.out);
-self.dispatcher.batch_committed(batch, readable, self.fetches.is_followed(id), &self.state);
+                    if let Some(records) = record_batch(&batch).filter(|_| readable) {
+                        self.state.note_records(&batch, records);
+                        if let Some(producer) = records.producer() {
+                            self.intake.records_committed(id, producer.id, batch.header.first);
+                        }
+                    }
+                    self.fetches.changed(id, &mut self.out);
+                    self.dispatcher.batch_committed(
+                        batch,
+                        readable,
+                        self.fetches.is_followed(id),
+                        &self.state,
+                    );
                 }
                 Decoded::Control(ControlRecord::Acked(key, ranges)) => {
                     self.state.acknowledge(key, &ranges);

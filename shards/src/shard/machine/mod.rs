@@ -65,8 +65,8 @@ impl Shard {
             dispatcher: Dispatcher::new(policy, budget_bytes, seed),
             scheduler: Scheduler::new(budget_bytes, seed),
             queries: Queries::default(),
-fetches: Fetches::default(),
-fetches_first: false,
+            fetches: Fetches::default(),
+            fetches_first: false,
             out: Outgoing::new(id),
             now: Now::default(),
             ahead_us: 0,
@@ -137,7 +137,7 @@ fetches_first: false,
         let refusal = self.leadership.commit_refusal().unwrap_or(Refusal::ReadOnly);
         self.intake.step_down(refusal, &mut self.out);
         self.queries.step_down();
-self.fetches.step_down(&mut self.out);
+        self.fetches.step_down(&mut self.out);
         self.scheduler.step_down(refusal);
         self.dispatcher.step_down();
         self.stop_delivering_on_follower();
@@ -222,7 +222,14 @@ self.fetches.step_down(&mut self.out);
                     self.ahead_us,
                 ),
             },
-ShardMail::Query(ticket, partition, query @ (Query::Confirm | Query::Commit(..) | Query::Committed(_) | Query::Truncate(_))) => self.query_offsets(ticket, partition, query),
+            ShardMail::Query(
+                ticket,
+                partition,
+                query @ (Query::Confirm
+                | Query::Commit(..)
+                | Query::Committed(_)
+                | Query::Truncate(_)),
+            ) => self.query_offsets(ticket, partition, query),
             ShardMail::Query(ticket, partition, query) => {
                 self.query(ticket, partition, |queries, shard| {
                     queries.begin(ticket, partition, query, shard)
@@ -258,14 +265,17 @@ ShardMail::Query(ticket, partition, query @ (Query::Confirm | Query::Commit(..) 
             }
             ToShard::Detach { member, lost } => self.dispatcher.detach(member, lost),
             ToShard::Unread { member, stopped } => self.dispatcher.set_unread(member, stopped),
-ToShard::Fetch(fetch) => {
-let (cache, refusal) = (self.dispatcher.cache(), self.leadership.commit_refusal());
-let context = FetchContext { state: &self.state, cache, refusal, ahead_us: self.ahead_us };
-self.fetches.begin(fetch, context, &mut self.out);
-}
-ToShard::Watch(connection, seen) => self.fetches.watch(connection, seen, &self.state, &mut self.out),
-ToShard::Closed(connection) => {
-self.fetches.close(connection);
+            ToShard::Fetch(fetch) => {
+                let (cache, refusal) = (self.dispatcher.cache(), self.leadership.commit_refusal());
+                let context =
+                    FetchContext { state: &self.state, cache, refusal, ahead_us: self.ahead_us };
+                self.fetches.begin(fetch, context, &mut self.out);
+            }
+            ToShard::Watch(connection, seen) => {
+                self.fetches.watch(connection, seen, &self.state, &mut self.out)
+            }
+            ToShard::Closed(connection) => {
+                self.fetches.close(connection);
                 self.waitlist.close(connection);
                 self.intake.close(connection);
             }
@@ -346,12 +356,12 @@ self.fetches.close(connection);
             }
         }
         let urgent = scheduled.or_else(|| self.queries.poll_read());
-// Neither kind of consumer may starve the other.
-self.fetches_first ^= true;
-urgent.or_else(|| match self.fetches_first {
-true => self.fetches.poll_read().or_else(|| self.dispatcher.poll_read()),
-false => self.dispatcher.poll_read().or_else(|| self.fetches.poll_read()),
-})
+        // Neither kind of consumer may starve the other.
+        self.fetches_first ^= true;
+        urgent.or_else(|| match self.fetches_first {
+            true => self.fetches.poll_read().or_else(|| self.dispatcher.poll_read()),
+            false => self.dispatcher.poll_read().or_else(|| self.fetches.poll_read()),
+        })
     }
 
     /// Whether the scheduler may add to the next entry for a topic.
@@ -370,8 +380,10 @@ false => self.dispatcher.poll_read().or_else(|| self.fetches.poll_read()),
     pub fn loaded(&mut self, read: Read, result: ReadResult) {
         match read.purpose {
             Purpose::Lane(key) => self.dispatcher.loaded(key, read.from, result),
-Purpose::Fetch(connection, at) => self.fetches.loaded((connection, at), result, &self.state, &mut self.out),
-Purpose::Drain(topic) => {
+            Purpose::Fetch(connection, at) => {
+                self.fetches.loaded((connection, at), result, &self.state, &mut self.out)
+            }
+            Purpose::Drain(topic) => {
                 let proposal = self.may_move(topic).then_some(&mut self.proposal);
                 self.scheduler.drain((topic, read), result, &self.state, proposal, self.now);
             }
@@ -394,7 +406,7 @@ Purpose::Drain(topic) => {
 
     /// The periodic work that needs no disk.
     pub fn tick(&mut self) {
-self.fetches.tick();
+        self.fetches.tick();
         self.proposal.prune(&self.state);
         if self.leadership.is_serving() && self.dispatcher.needs_new_era() {
             self.proposal.record([ControlRecord::Era(self.state.era + 1)]);

@@ -12,7 +12,9 @@ impl Shard {
         let known = self.state.partitions.get(&id).ok_or(Refusal::UnknownTopic);
         let partition = match self.leadership.commit_refusal().map_or(known, Err) {
             Ok(partition) => partition,
-            Err(refusal) => return self.out.tell_controller(FromShard::QueryResult(ticket, Err(refusal))),
+            Err(refusal) => {
+                return self.out.tell_controller(FromShard::QueryResult(ticket, Err(refusal)));
+            }
         };
         self.proposal.record(match query {
             Query::Committed(group) => {
@@ -20,8 +22,12 @@ impl Shard {
                 let answer = QueryAnswer::Bookmark(id, bookmark);
                 return self.out.tell_controller(FromShard::QueryResult(ticket, Ok(answer)));
             }
-            Query::Commit(group, bookmark) => Some(ControlRecord::Committed(LaneKey { partition: id, group }, bookmark)),
-            Query::Truncate(through) => Some(ControlRecord::Expire(id, through.min(partition.last))),
+            Query::Commit(group, bookmark) => {
+                Some(ControlRecord::Committed(LaneKey { partition: id, group }, bookmark))
+            }
+            Query::Truncate(through) => {
+                Some(ControlRecord::Expire(id, through.min(partition.last)))
+            }
             // Any entry will do, and this record changes nothing.
             _ => (!self.has_staged()).then_some(ControlRecord::Era(self.state.era)),
         });

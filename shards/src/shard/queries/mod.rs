@@ -74,8 +74,10 @@ impl Queries {
             Query::Scheduled { .. } | Query::Cancel(_) => {
                 unreachable!("the scheduler answers these")
             }
-Query::Confirm | Query::Commit(..) | Query::Committed(_) | Query::Truncate(_) => unreachable!("the shard itself answers these"),
-Query::Locate(_) => unreachable!("the driver answers this from the log's index"),
+            Query::Confirm | Query::Commit(..) | Query::Committed(_) | Query::Truncate(_) => {
+                unreachable!("the shard itself answers these")
+            }
+            Query::Locate(_) => unreachable!("the driver answers this from the log's index"),
         }))
     }
 

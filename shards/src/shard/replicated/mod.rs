@@ -14,7 +14,6 @@ use mortarmq_storage::{Boundary, Error, Range, Result};
 use self::disk_use::DiskUse;
 use self::timekeeper::{Timekeeper, to_wall_time};
 use super::cache::{Purpose, Read};
-use crate::stored::kafka::as_native;
 use super::intake::Recall;
 use super::machine::Shard;
 use super::upkeep::Upkeep;
@@ -29,6 +28,7 @@ use crate::model::{
 };
 use crate::replica::{Background, Machine, Replica, ReplicaOptions, STALLED_MS, Tasks};
 use crate::state::ShardState;
+use crate::stored::kafka::as_native;
 use crate::stored::peer::Packet;
 
 /// An entry this large is proposed without waiting for the write before it.
@@ -185,12 +185,12 @@ impl ReplicatedShard {
             let Read { partition, from, max_bytes, .. } = read;
             let batches = self.replica.log().read(partition.stream(), from, max_bytes);
             self.tasks.push(self.background.run(async move {
-let batches = match (batches.await, read.purpose) {
-(stored, Purpose::Fetch(..)) | (stored @ Err(_), _) => stored,
-(Ok(stored), _) => Ok(as_native(stored, from, max_bytes).await),
-};
-Done::Read(read, batches)
-}));
+                let batches = match (batches.await, read.purpose) {
+                    (stored, Purpose::Fetch(..)) | (stored @ Err(_), _) => stored,
+                    (Ok(stored), _) => Ok(as_native(stored, from, max_bytes).await),
+                };
+                Done::Read(read, batches)
+            }));
         }
         self.reads_in_flight > before
     }

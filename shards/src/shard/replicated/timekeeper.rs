@@ -71,10 +71,14 @@ pub fn to_wall_time(envelope: &mut Envelope, ahead_us: i64) {
         Envelope::Core(_, Event::Mail(_, ToConnection::Delivered { runs, .. })) => {
             return runs.iter_mut().for_each(|run| shift(&mut run.batch));
         }
-Envelope::Core(_, Event::Mail(_, ToConnection::Fetched(slices))) => {
-return slices.iter_mut().flat_map(|(_, slice)| slice).flat_map(|slice| &mut slice.batches).for_each(shift);
-}
-Envelope::Controller(ControllerMail::Shard(_, FromShard::QueryResult(_, Ok(own)))) => own,
+        Envelope::Core(_, Event::Mail(_, ToConnection::Fetched(slices))) => {
+            return slices
+                .iter_mut()
+                .flat_map(|(_, slice)| slice)
+                .flat_map(|slice| &mut slice.batches)
+                .for_each(shift);
+        }
+        Envelope::Controller(ControllerMail::Shard(_, FromShard::QueryResult(_, Ok(own)))) => own,
         _ => return,
     };
     match answer {

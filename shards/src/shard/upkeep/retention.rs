@@ -31,9 +31,10 @@ pub fn trims(state: &ShardState, log: &Log, policy: &Policy, now: Now) -> Vec<Co
 pub fn early_trims(state: &ShardState, log: &Log, bytes: u64) -> Vec<ControlRecord> {
     let id = |stream: StreamId| PartitionId(stream.0);
     let limit = |stream| {
-let is_firm = state.topics.get(&id(stream).topic()).is_some_and(|own| own.limits.firm_retention);
-state.partitions.get(&id(stream)).filter(|_| !is_firm).map_or(0, |own| own.trim_limit())
-};
+        let is_firm =
+            state.topics.get(&id(stream).topic()).is_some_and(|own| own.limits.firm_retention);
+        state.partitions.get(&id(stream)).filter(|_| !is_firm).map_or(0, |own| own.trim_limit())
+    };
     let oldest = log.oldest(bytes.saturating_sub(log.dead_bytes()), limit);
     oldest.into_iter().map(|(stream, through)| ControlRecord::Trim(id(stream), through)).collect()
 }
@@ -80,7 +81,8 @@ pub fn silent_producers(state: &ShardState, policy: &Policy, now: Now) -> Option
         .flat_map(|own| [&own.producers, &own.scheduling])
         .flat_map(|own| own.windows().values());
     let mut series = state.partitions.values().flat_map(|own| own.series.values());
-let any = windows.any(|window| window.written_ms < before_ms) || series.any(|series| series.written_ms < before_ms);
+    let any = windows.any(|window| window.written_ms < before_ms)
+        || series.any(|series| series.written_ms < before_ms);
     any.then_some(ControlRecord::ForgetProducers(before_ms))
 }
 

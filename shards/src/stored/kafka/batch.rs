@@ -84,6 +84,11 @@ impl<'a> RecordBatch<'a> {
         }
     }
 
+    /// Whether these bytes, which are not checked yet, name a codec.
+    pub fn is_compressed(bytes: &[u8]) -> bool {
+        bytes.get(ATTRIBUTES + 1).is_some_and(|low| low & 7 != 0)
+    }
+
     #[inline]
     pub(crate) fn stored(body: &'a [u8]) -> Option<Self> {
         body.strip_prefix(&MARKER).filter(|rest| rest.len() >= RECORDS).map(Self)
@@ -110,7 +115,8 @@ impl<'a> RecordBatch<'a> {
     /// Its producer, if that is idempotent.
     pub fn producer(self) -> Option<Producer> {
         let id = i64::from_be_bytes(self.field(PRODUCER));
-        let (epoch, sequence) = (i16::from_be_bytes(self.field(EPOCH)), i32::from_be_bytes(self.field(SEQUENCE)));
+        let (epoch, sequence) =
+            (i16::from_be_bytes(self.field(EPOCH)), i32::from_be_bytes(self.field(SEQUENCE)));
         (id >= 0).then_some(Producer { id, epoch, sequence })
     }
 
@@ -123,7 +129,9 @@ impl<'a> RecordBatch<'a> {
     pub async fn decompress(self) -> Result<Cow<'a, [u8]>, BadBatch> {
         match self.plain() {
             Some(plain) => Ok(plain.into()),
-            None => compression::expand(self.attributes() & 7, &self.0[RECORDS..]).await.map(Cow::from),
+            None => {
+                compression::expand(self.attributes() & 7, &self.0[RECORDS..]).await.map(Cow::from)
+            }
         }
     }
 
@@ -145,6 +153,7 @@ impl<'a> RecordBatch<'a> {
 
     /// Appends the body of a stored batch. Some clients leave the latest timestamp to the broker.
     pub fn store(self, max_time_ms: i64, out: &mut Vec<u8>) {
+        out.reserve(MARKER.len() + self.0.len());
         out.extend_from_slice(&MARKER);
         let start = out.len();
         out.extend_from_slice(self.0);

@@ -40,7 +40,10 @@ async fn snappy(packed: &[u8]) -> Result<Vec<u8>, BadBatch> {
     };
     while !blocks.is_empty() {
         let (length, rest) = blocks.split_first_chunk().ok_or(BROKEN)?;
-        let (block, slices) = (rest.split_at_checked(u32::from_be_bytes(*length) as usize), plain.len() / SLICE_BYTES);
+        let (block, slices) = (
+            rest.split_at_checked(u32::from_be_bytes(*length) as usize),
+            plain.len() / SLICE_BYTES,
+        );
         let (block, rest) = block.ok_or(BROKEN)?;
         snappy_block(block, &mut plain)?;
         blocks = rest;

@@ -28,7 +28,13 @@ impl<'a> Record<'a> {
     pub(super) fn encode(&self, first_ms: i64, index: i32, out: &mut Vec<u8>) {
         let length = |field: Option<&[u8]>| field.map_or(-1, |own| own.len() as i64);
         let since_ms = self.time_ms.wrapping_sub(first_ms);
-        let numbers = [since_ms, index.into(), length(self.key), length(self.value), self.header_count.into()];
+        let numbers = [
+            since_ms,
+            index.into(),
+            length(self.key),
+            length(self.value),
+            self.header_count.into(),
+        ];
         let fields = [self.key, self.value, Some(self.headers)].into_iter().flatten();
         let bytes = numbers.into_iter().map(width).chain(fields.map(<[u8]>::len)).sum::<usize>();
         put_signed(out, 1 + bytes as i64);

@@ -35,8 +35,11 @@ fn packings(plain: &[u8]) -> [(u8, Vec<u8>); 5] {
     let mut lz4 = lz4_flex::frame::FrameEncoder::new(Vec::new());
     gzip.write_all(plain).and(lz4.write_all(plain)).unwrap();
     let snappy = snap::raw::Encoder::new().compress_vec(plain).unwrap();
-    let xerial = [b"\x82SNAPPY\0\0\0\0\x01\0\0\0\x01", &(snappy.len() as u32).to_be_bytes()[..], &snappy].concat();
-    let zstd = ruzstd::encoding::compress_to_vec(plain, ruzstd::encoding::CompressionLevel::Fastest);
+    let xerial =
+        [b"\x82SNAPPY\0\0\0\0\x01\0\0\0\x01", &(snappy.len() as u32).to_be_bytes()[..], &snappy]
+            .concat();
+    let zstd =
+        ruzstd::encoding::compress_to_vec(plain, ruzstd::encoding::CompressionLevel::Fastest);
     [(1, gzip.finish().unwrap()), (2, snappy), (2, xerial), (3, lz4.finish().unwrap()), (4, zstd)]
 }
 
@@ -47,7 +50,13 @@ fn a_record_that_native_readers_get_altered_is_whole_again_to_kafka() {
         put_field(&mut headers, field);
     }
     let records = [
-        Record { time_ms: 9, key: Some(&[7; 300]), value: None, header_count: 3, headers: &headers },
+        Record {
+            time_ms: 9,
+            key: Some(&[7; 300]),
+            value: None,
+            header_count: 3,
+            headers: &headers,
+        },
         Record { time_ms: 5, key: Some(b""), value: Some(b""), ..Record::default() },
         Record { time_ms: -1, value: Some(b"v"), ..Record::default() },
     ];
@@ -59,7 +68,8 @@ fn a_record_that_native_readers_get_altered_is_whole_again_to_kafka() {
     let native = block_on(as_native(stored, 0, 1));
     let messages: Vec<_> = Messages::of(&native[0]).map(|message| message.content).collect();
     assert_eq!((messages[0].key.len(), messages[0].value), (255, &b""[..]));
-    let shown: [(&[u8], &[u8]); 3] = [(b"a", b""), (b"a", b"1"), (b"mq-altered", b"key,value,headers")];
+    let shown: [(&[u8], &[u8]); 3] =
+        [(b"a", b""), (b"a", b"1"), (b"mq-altered", b"key,value,headers")];
     assert_eq!(each_header(messages[0].headers).collect::<Vec<_>>(), shown);
     assert!(messages[1..].iter().all(|message| message.headers.is_empty()));
     let mut again = Vec::new();

@@ -10,7 +10,9 @@
 //! `key` is Kafka's nullable field, and null unless the native key differs. The rest is there if the
 //! native headers differ. It stands for their first `shown_bytes`.
 
-use mortarmq_storage::record::{Batch, BatchHeader, PayloadWriter, batches, put_varint, take_varint};
+use mortarmq_storage::record::{
+    Batch, BatchHeader, PayloadWriter, batches, put_varint, take_varint,
+};
 
 use super::record::{put_field, put_signed, take_field, take_signed};
 use super::{BatchWriter, Record, record_batch};
@@ -51,7 +53,8 @@ pub async fn as_native(stored: Vec<Batch>, from: u64, max_bytes: usize) -> Vec<B
             }
             show(&record, &mut spare, &mut body);
             if body.len() >= PIECE_BYTES || sequence == batch.header.last() {
-                let header = BatchHeader { first, count: (sequence + 1 - first) as u32, ..batch.header };
+                let header =
+                    BatchHeader { first, count: (sequence + 1 - first) as u32, ..batch.header };
                 payload.batch(header, |out| out.append(&mut body));
                 first = sequence + 1;
             }
@@ -75,7 +78,8 @@ fn show(record: &Record<'_>, [headers, annex]: &mut [Vec<u8>; 2], out: &mut Vec<
         }
         are_whole &= fits && value.is_some();
     }
-    let parts = [("key", key != whole_key), ("value", record.value.is_none()), ("headers", !are_whole)];
+    let parts =
+        [("key", key != whole_key), ("value", record.value.is_none()), ("headers", !are_whole)];
     let altered: Vec<_> = parts.into_iter().filter_map(|(name, is)| is.then_some(name)).collect();
 
     annex.clear();
@@ -99,7 +103,8 @@ pub fn as_kafka(batch: &Batch, out: &mut Vec<u8>) {
         return foreign.copy(offset, out);
     }
     let (mut writer, mut headers) = (BatchWriter::new(out), Vec::new());
-    for Content { key, headers: native, value, annex } in Messages::of(batch).map(|own| own.content) {
+    for Content { key, headers: native, value, annex } in Messages::of(batch).map(|own| own.content)
+    {
         let time_ms = (batch.header.appended_us / 1000) as i64;
         let key = Some(key).filter(|own| !own.is_empty());
         let mut record = Record { time_ms, key, value: Some(value), ..Record::default() };

@@ -1,4 +1,4 @@
-//! What a successful CONNECT establishes: who the client is, and what it understands.
+//! What a successful login establishes: who the client is, and what it understands.
 
 use std::sync::Arc;
 
@@ -33,12 +33,19 @@ impl Login {
             let message = "this broker speaks protocol version 1; send that";
             return Err((ErrorCode::UNSUPPORTED_VERSION, message));
         }
+        Self::with_secret(connect.token, connect.options.extended, context)
+    }
+
+    pub fn with_secret(
+        secret: &[u8],
+        extended: bool,
+        context: &Context,
+    ) -> Result<Self, (ErrorCode, &'static str)> {
         let failed = (ErrorCode::AUTH_FAILED, "authentication failed; check the token");
-        let token = context.shared.authenticate(connect.token).ok_or(failed)?;
+        let token = context.shared.authenticate(secret).ok_or(failed)?;
         let crowded =
             "this token is at its max_connections; close some, or raise it in tokens_file";
         let holder = Holder::new(token).ok_or((ErrorCode::QUOTA_EXCEEDED, crowded))?;
-        let extended = connect.options.extended;
         Ok(Self { holder, extended, reloads: context.reloads, reservation: None })
     }
 

@@ -1,0 +1,192 @@
+//! What any node tells a client of the cluster: its nodes, its topics, and who leads.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use mortarmq::protocol::{validate_lookup, validate_topic};
+use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Definition, Directory, ToController};
+use mortarmq_shards::model::{Refusal, Role, Route};
+
+use super::NO_OPERATIONS;
+use crate::auth::Grant;
+use crate::listener::kafka::codec::{Malformed, Parsed, Reader, Writer};
+use crate::listener::kafka::fault::{Code, Fault, Outcome};
+use crate::listener::kafka::port::Port;
+
+/// One request creates no more topics than this. The client asks again for the rest.
+const CREATED_MAX: usize = 64;
+
+/// It is never 0, and differs when a topic is made again.
+pub fn topic_id(directory: &Directory, route: &Route) -> u128 {
+    u128::from(directory.cluster_id | 1) << 64 | u128::from(route.topic.0)
+}
+
+fn cluster_id(directory: &Directory) -> String {
+    URL_SAFE_NO_PAD.encode((u128::from(directory.cluster_id) << 64 | 1).to_be_bytes())
+}
+
+/// The leader, if Kafka's clients can reach it.
+fn leader<'a>(port: &Port, directory: &'a Directory) -> Option<&'a (u64, String)> {
+    directory.nodes.iter().find(|(id, _)| Some(*id) == port.health.get().leader_id)
+}
+
+fn node<'w>(w: &'w mut Writer, node: Option<&(u64, String)>) -> &'w mut Writer {
+    let (host, port) = node.and_then(|(_, address)| address.rsplit_once(':')).unwrap_or_default();
+    w.i32(node.map_or(-1, |(id, _)| *id as i32))
+        .string(host.trim_matches(['[', ']']))
+        .i32(port.parse().unwrap_or(-1))
+}
+
+/// A node that is still starting knows nothing. It closes the connection, so that the client asks another.
+async fn directory(port: &Port, names: Option<BTreeSet<&str>>) -> Parsed<Directory> {
+    port.directory(names).await.map_err(|_| Malformed)
+}
+
+pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
+    let asked =
+        r.nullable_structs(|r| (r.since(10, Reader::u128).unwrap_or(0), r.nullable_string()));
+    let may_create = r.since(4, Reader::bool).unwrap_or(true) && port.shared.kafka_auto_create;
+    let _operations =
+        (r.version <= 10 && r.since(8, Reader::bool).is_some(), r.since(8, Reader::bool));
+    r.finish()?;
+    let asked = asked.filter(|all| r.version > 0 || !all.is_empty());
+    let by_name = |(id, name): (u128, Option<_>)| {
+        name.filter(|own: &&str| !own.is_empty() || id == 0).ok_or(id)
+    };
+    let asked: Option<BTreeSet<Result<&str, u128>>> =
+        asked.map(|all| all.into_iter().map(by_name).collect());
+    let names = asked.as_ref().and_then(|all| all.iter().map(|own| own.ok()).collect());
+    let (directory, token) = (directory(port, names).await?, port.token());
+
+    let routes = || directory.topics.iter().map(|topic| &topic.route);
+    let visible = || routes().filter(|route| token.allows(Grant::See, &route.name));
+    let named: BTreeMap<_, _> = visible().map(|route| (&*route.name, route)).collect();
+    let numbered: BTreeMap<_, _> =
+        visible().map(|route| (topic_id(&directory, route), route)).collect();
+    let (mut topics, mut budget) = (Vec::new(), if may_create { CREATED_MAX } else { 0 });
+    for topic in asked.unwrap_or_else(|| named.keys().copied().map(Ok).collect()) {
+        let route = match topic {
+            Ok(name) if let Some(route) = named.get(name) => Ok((*route).clone()),
+            Ok(name) => missing(port, name, &mut budget).await,
+            Err(id) => {
+                numbered.get(&id).map(|route| (*route).clone()).ok_or(Code::UnknownTopicId.into())
+            }
+        };
+        topics.push((topic, route));
+    }
+
+    let leader = leader(port, &directory).map(|(id, _)| *id as i32);
+    w.throttle(3)
+        .structs(&directory.nodes, |w, own| {
+            node(w, Some(own)).since(1, |w| w.nullable_string(None))
+        })
+        .since(2, |w| w.string(&cluster_id(&directory)))
+        .since(1, |w| w.i32(leader.unwrap_or(-1)))
+        .structs(topics, |w, (asked, route)| {
+            let found = route.as_ref().ok();
+            let name =
+                found.map(|own| &*own.name).or(asked.ok()).or((w.version < 12).then_some(""));
+            w.code(&route)
+                .nullable_string(name)
+                .since(10, |w| {
+                    w.u128(found.map_or(asked.err().unwrap_or(0), |own| topic_id(&directory, own)))
+                })
+                .since(1, |w| w.bool(false))
+                .structs(0..found.map_or(0, |own| own.shards.len() as i32), |w, number| {
+                    w.i16(leader.map_or(Code::LeaderNotAvailable as i16, |_| 0))
+                        .i32(number)
+                        .i32(leader.unwrap_or(-1))
+                        .since(7, |w| w.i32(port.leader_epoch()))
+                        .array(port.shared.addresses.keys(), |w, own| w.i32(*own as i32))
+                        .array(&directory.nodes, |w, (own, _)| w.i32(*own as i32))
+                        .since(5, Writer::empty_array)
+                })
+                .since(8, |w| w.i32(NO_OPERATIONS))
+        });
+    if (8..=10).contains(&w.version) {
+        w.i32(NO_OPERATIONS);
+    }
+    Ok(())
+}
+
+/// Creates a topic that a client has asked about, or says why it has none.
+async fn missing(port: &Port, name: &str, budget: &mut usize) -> Outcome<Route> {
+    let token = port.token();
+    token.check(Grant::See, name)?;
+    validate_lookup(name.as_bytes()).map_err(|_| Code::InvalidTopic)?;
+    if *budget == 0 || !token.allows(Grant::Admin, name) || validate_topic(name.as_bytes()).is_err()
+    {
+        return Err(Code::UnknownTopicOrPartition.into());
+    }
+    *budget -= 1;
+    if port.health.get().role != Role::Leader {
+        port.tell_controller(ToController::Wanted(name.to_owned()));
+        return Err(Code::LeaderNotAvailable.into());
+    }
+    let partitions = port.shared.policy.partition_default_count;
+    match port
+        .ask(AdminRequest::CreateDefined(Definition::usual(name.to_owned()), partitions))
+        .await
+    {
+        Ok(AdminAnswer::Topic { route, .. }) => Ok(route),
+        Err(refusal @ (Refusal::Quota(_) | Refusal::LevelTooLow)) => Err(Fault::of_topic(refusal)),
+        _ => Err(Code::LeaderNotAvailable.into()),
+    }
+}
+
+pub async fn describe(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
+    let (_operations, endpoints) = (r.bool(), r.since(1, Reader::i8).unwrap_or(1));
+    r.finish()?;
+    let directory = directory(port, Some(BTreeSet::new())).await?;
+    let outcome = if endpoints == 1 {
+        Ok(())
+    } else {
+        Err(Code::InvalidRequest.because("there are no separate controllers"))
+    };
+    w.throttle(0)
+        .code(&outcome)
+        .reason(&outcome)
+        .since(1, |w| w.i8(1))
+        .string(&cluster_id(&directory))
+        .i32(leader(port, &directory).map_or(-1, |(id, _)| *id as i32))
+        .structs(&directory.nodes, |w, own| node(w, Some(own)).nullable_string(None))
+        .i32(NO_OPERATIONS);
+    Ok(())
+}
+
+pub async fn find_coordinator(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
+    let _key = (r.version < 4).then(|| r.string());
+    let (kind, keys) =
+        (r.since(1, Reader::i8).unwrap_or(0), r.since(4, |r| r.array(Reader::string)));
+    r.finish()?;
+    let directory = port.directory(Some(BTreeSet::new())).await.unwrap_or_default();
+    let found = match kind {
+        0 => leader(port, &directory).ok_or(Code::CoordinatorNotAvailable.into()),
+        1 => Err(Fault::transactional()),
+        _ => Err(Code::InvalidRequest.because("only classic consumer groups have a coordinator")),
+    };
+    let own = found.as_ref().ok().copied();
+    match keys {
+        None => node(w.throttle(1).code(&found).since(1, |w| w.reason(&found)), own),
+        Some(keys) => w
+            .throttle(1)
+            .structs(keys, |w, key| node(w.string(key), own).code(&found).reason(&found)),
+    };
+    Ok(())
+}
+
+/// An id is 63 random bits, so any node can give one at any time. A producer that asks again gets a
+/// new one, as it does from Kafka.
+pub fn init_producer_id(r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
+    let (transaction, _timeout_ms, _former) =
+        (r.nullable_string(), r.i32(), r.since(3, |r| (r.i64(), r.i16())));
+    r.finish()?;
+    let id = match (transaction, getrandom::u64()) {
+        (Some(_), _) => Err(Fault::transactional()),
+        (None, Ok(bits)) => Ok((bits >> 1) as i64),
+        (None, Err(_)) => Err(Code::CoordinatorLoadInProgress.into()),
+    };
+    w.throttle(0).code(&id).i64(*id.as_ref().unwrap_or(&-1)).i16(if id.is_ok() { 0 } else { -1 });
+    Ok(())
+}

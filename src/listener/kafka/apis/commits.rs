@@ -1,0 +1,171 @@
+//! Committing a group's offsets, reading them back, and deleting them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use mortarmq_shards::mail::{
+    AdminAnswer, AdminRequest, Claim, GroupAnswer, GroupView, QueryAnswer,
+};
+use mortarmq_shards::model::{Bookmark, PartitionId, Refusal};
+
+use super::group_admin::view;
+use super::members::{check_name, claim};
+use crate::auth::Grant;
+use crate::listener::kafka::codec::{ByName, ByTopic, Parsed, Reader, Writer};
+use crate::listener::kafka::fault::{Code, Fault, Outcome};
+use crate::listener::kafka::port::{Port, placed};
+
+const METADATA_MAX_BYTES: usize = 4096;
+
+pub async fn commit(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
+    let (claim, _retention_ms) = (claim(r, 7), (r.version <= 4).then(|| r.i64()));
+    let topics = r.topics(|r| Bookmark {
+        offset: r.i64(),
+        epoch: r.since(6, Reader::i32).unwrap_or(-1),
+        metadata: r.string().to_owned(),
+    });
+    r.finish()?;
+    let mut topics = port.place(topics, Grant::Consume).await;
+    for (_, own) in topics.iter_mut().flat_map(|(_, all)| all) {
+        if own.as_ref().is_ok_and(|(_, bookmark)| bookmark.metadata.len() > METADATA_MAX_BYTES) {
+            *own = Err(Code::OffsetMetadataTooLarge.into());
+        }
+    }
+    let offsets =
+        placed(&topics).map(|((_, id), bookmark)| (*id, Some(bookmark.clone()))).collect();
+    let outcome = store(port, claim, offsets).await;
+    w.throttle(3).topics(topics, |w, own| w.code(&own.and(outcome.clone())));
+    Ok(())
+}
+
+/// A topic gets the group with its first commit.
+async fn store(
+    port: &Port,
+    claim: Claim,
+    offsets: Vec<(PartitionId, Option<Bookmark>)>,
+) -> Outcome {
+    check_name(&claim.group)?;
+    let mut answer = port.ask(AdminRequest::Commit(claim.clone(), offsets.clone())).await;
+    if matches!(answer, Err(Refusal::UnknownGroup)) {
+        for topic in offsets.iter().map(|(id, _)| id.topic()).collect::<BTreeSet<_>>() {
+            port.ask(AdminRequest::Enrol(topic, claim.group.clone()))
+                .await
+                .map_err(Fault::of_group)?;
+        }
+        answer = port.ask(AdminRequest::Commit(claim, offsets)).await;
+    }
+    match answer.map_err(Fault::of_group)? {
+        AdminAnswer::Coordinator(GroupAnswer::Failed(error)) => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+type Asked<'a> = Option<ByTopic<'a, ()>>;
+type Committed = ByName<Outcome<Option<Bookmark>>>;
+
+fn asked<'a>(r: &mut Reader<'a>) -> Asked<'a> {
+    r.nullable_structs(|r| (r.string(), r.array(|r| (r.i32(), ()))))
+}
+
+pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
+    let groups = match r.version {
+        ..8 => vec![(r.string(), asked(r))],
+        _ => r.structs(|r| (r.string(), (r.since(9, |r| (r.string(), r.i32())), asked(r)).1)),
+    };
+    let _stable = r.since(7, Reader::bool);
+    r.finish()?;
+    let mut answers = Vec::new();
+    for (group, asked) in BTreeMap::from_iter(groups) {
+        answers.push((
+            group,
+            match committed(port, group, asked.clone()).await {
+                Ok(topics) => (topics, Ok(())),
+                // The oldest version has no place for an error but the partitions.
+                Err(fault) => {
+                    let failed = |all: Vec<(i32, ())>| {
+                        all.into_iter().map(|(number, ())| (number, Err(fault.clone()))).collect()
+                    };
+                    let topics = asked.into_iter().flatten().filter(|_| r.version < 2);
+                    (topics.map(|(name, all)| (name.to_owned(), failed(all))).collect(), Err(fault))
+                }
+            },
+        ));
+    }
+    w.throttle(3);
+    match w.version {
+        ..8 => answers.into_iter().fold(w, |w, (_, own)| write_committed(w, own)),
+        _ => w.structs(answers, |w, (group, own)| write_committed(w.string(group), own)),
+    };
+    Ok(())
+}
+
+fn write_committed(w: &mut Writer, (topics, outcome): (Committed, Outcome)) -> &mut Writer {
+    w.topics(topics, |w, own| {
+        let bookmark = own.as_ref().ok().and_then(Option::as_ref);
+        let (offset, epoch, text) =
+            bookmark.map_or((-1, -1, ""), |own| (own.offset, own.epoch, &own.metadata));
+        w.i64(offset).since(5, |w| w.i32(epoch)).string(text).code(&own)
+    })
+    .since(2, |w| w.code(&outcome))
+}
+
+async fn committed(port: &Port, group: &str, asked: Asked<'_>) -> Outcome<Committed> {
+    let (known, is_all) = (view(port, group).await?.unwrap_or_default(), asked.is_none());
+    let all = known.topics.iter().map(|route| {
+        (&*route.name, (0..route.shards.len() as i32).map(|number| (number, ())).collect())
+    });
+    let topics = port.place(asked.unwrap_or_else(|| all.collect()), Grant::See).await;
+    port.confirm(placed(&topics).map(|(place, ())| *place)).await.map_err(Fault::of_group)?;
+    let request = AdminRequest::Committed(
+        group.to_owned(),
+        placed(&topics).map(|((_, id), ())| *id).collect(),
+    );
+    let mut bookmarks = BTreeMap::new();
+    for answer in port.query(request).await.map_err(Fault::of_group)? {
+        if let QueryAnswer::Bookmark(id, Some(bookmark)) = answer {
+            bookmarks.insert(id, bookmark);
+        }
+    }
+    let mut found = Vec::new();
+    for (name, partitions) in topics {
+        let partitions = partitions.into_iter().map(|(number, own)| match own {
+            Ok(((_, id), ())) => (number, Ok(bookmarks.remove(&id))),
+            Err(fault) if fault.code == Code::UnknownTopicOrPartition => (number, Ok(None)),
+            Err(fault) => (number, Err(fault)),
+        });
+        let partitions: Vec<_> =
+            partitions.filter(|(_, own)| !is_all || matches!(own, Ok(Some(_)))).collect();
+        found.extend((!is_all || !partitions.is_empty()).then(|| (name.to_owned(), partitions)));
+    }
+    Ok(found)
+}
+
+pub async fn delete(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
+    let (group, topics) = (r.string(), r.topics(|_| ()));
+    r.finish()?;
+    let deleted = async {
+        let known = view(port, group).await?.ok_or(Code::GroupIdNotFound)?;
+        let subscribed = subscribed(&known).ok_or(Code::NonEmptyGroup)?;
+        let mut topics = port.place(topics, Grant::Admin).await;
+        let in_use = topics.iter_mut().filter(|(name, _)| subscribed.contains(name));
+        in_use
+            .flat_map(|(_, all)| all)
+            .for_each(|(_, own)| *own = Err(Code::GroupSubscribedToTopic.into()));
+        let claim = Claim { group: group.to_owned(), ..Claim::default() };
+        store(port, claim, placed(&topics).map(|((_, id), ())| (*id, None)).collect()).await?;
+        Ok(topics)
+    };
+    let deleted: Outcome<_> = deleted.await;
+    w.code(&deleted).throttle(0).topics(deleted.unwrap_or_default(), |w, own| w.code(&own));
+    Ok(())
+}
+
+/// The topics that a group's members have subscribed to, if they are consumers.
+fn subscribed(group: &GroupView) -> Option<BTreeSet<&str>> {
+    let mut topics = BTreeSet::new();
+    for member in &group.members {
+        let mut r = Reader::new(&member.metadata);
+        topics.extend((r.i16(), r.array(Reader::string)).1);
+        r.check().ok().filter(|()| group.protocol_type == "consumer")?;
+    }
+    Some(topics)
+}

@@ -1,0 +1,168 @@
+//! Describing and changing the settings of topics, and describing those of a node.
+
+use std::collections::BTreeSet;
+
+use mortarmq_shards::mail::{AdminRequest, Definition, Listed};
+use mortarmq_shards::model::LimitsChange;
+
+use super::settings::{self, Editor, MESSAGE_DEFAULT_BYTES, Shown, Takes};
+use crate::auth::Grant;
+use crate::listener::kafka::codec::{Parsed, Reader, Writer};
+use crate::listener::kafka::fault::{Code, Fault, Outcome};
+use crate::listener::kafka::port::Port;
+
+const TOPIC: i8 = 2;
+const BROKER: i8 = 4;
+
+impl Shown {
+    /// Kafka's number for where the value comes from.
+    pub fn source(&self) -> i8 {
+        if self.is_default { 5 } else { 1 }
+    }
+}
+
+/// Not from the cache, so that a change shows at once.
+pub async fn listed(port: &Port, name: &str, grant: Grant) -> Outcome<Listed> {
+    port.token().check(grant, name)?;
+    let mut directory = port.directory(Some([name].into())).await.map_err(Fault::of_topic)?;
+    directory
+        .topics
+        .pop()
+        .ok_or_else(|| Code::UnknownTopicOrPartition.because("there is no such topic"))
+}
+
+pub fn show(port: &Port, topic: &Listed) -> Vec<Shown> {
+    settings::show(topic, &port.shared.policy, port.shared.addresses.len())
+}
+
+fn of_node(port: &Port) -> Vec<Shown> {
+    let (shared, nodes) = (&port.shared, port.shared.addresses.len());
+    let all = [
+        ("auto.create.topics.enable", shared.kafka_auto_create.to_string()),
+        ("broker.id", shared.node_id.to_string()),
+        ("default.replication.factor", nodes.to_string()),
+        ("log.cleanup.policy", "delete".to_owned()),
+        ("log.retention.ms", Definition::RETENTION_MS.to_string()),
+        ("message.max.bytes", MESSAGE_DEFAULT_BYTES.to_string()),
+        ("min.insync.replicas", (nodes / 2 + 1).to_string()),
+        ("num.partitions", shared.policy.partition_default_count.to_string()),
+        (
+            "offsets.retention.minutes",
+            (shared.policy.kafka_group_retention_ms / 60_000).to_string(),
+        ),
+    ];
+    all.map(|(name, value)| Shown { name, value, is_default: true, takes: Takes::Text }).into()
+}
+
+pub async fn describe(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
+    let resources = r.structs(|r| (r.i8(), r.string(), r.array(Reader::string)));
+    let (wants_synonyms, _documentation) = (r.bool(), r.since(3, Reader::bool));
+    r.finish()?;
+    let (mut results, mut seen) = (Vec::new(), BTreeSet::new());
+    for (kind, name, keys) in
+        resources.into_iter().filter(|(kind, name, _)| seen.insert((*kind, *name)))
+    {
+        let mut shown = match kind {
+            TOPIC => listed(port, name, Grant::See).await.map(|topic| show(port, &topic)),
+            BROKER if name.is_empty() => Ok(Vec::new()),
+            BROKER if name == port.shared.node_id.to_string() => Ok(of_node(port)),
+            _ => Err(Code::InvalidRequest.because("only topics and this node have settings here")),
+        };
+        shown
+            .iter_mut()
+            .for_each(|all| all.retain(|own| keys.is_empty() || keys.contains(&own.name)));
+        results.push((kind, name, shown));
+    }
+    w.throttle(0).structs(results, |w, (kind, name, shown)| {
+        w.code(&shown).reason(&shown).i8(kind).string(name).structs(
+            shown.unwrap_or_default(),
+            |w, own| {
+                w.string(own.name)
+                    .string(&own.value)
+                    .bool(kind == BROKER)
+                    .i8(own.source())
+                    .bool(false)
+                    .structs(wants_synonyms.then_some(&own), |w, own| {
+                        w.string(own.name).string(&own.value).i8(own.source())
+                    })
+                    .since(3, |w| {
+                        w.i8(if matches!(own.takes, Takes::Number) { 5 } else { 2 })
+                            .nullable_string(None)
+                    })
+            },
+        )
+    });
+    Ok(())
+}
+
+const SET: i8 = 0;
+const DELETE: i8 = 1;
+const APPEND: i8 = 2;
+
+pub async fn alter(
+    port: &Port,
+    is_incremental: bool,
+    r: &mut Reader<'_>,
+    w: &mut Writer,
+) -> Parsed {
+    let resources = r.structs(|r| {
+        (
+            r.i8(),
+            r.string(),
+            r.structs(|r| {
+                (r.string(), if is_incremental { r.i8() } else { SET }, r.nullable_string())
+            }),
+        )
+    });
+    let is_trial = r.bool();
+    r.finish()?;
+    let mut results = Vec::new();
+    for (kind, name, changes) in resources {
+        let resets = settings::names().filter(|_| !is_incremental).map(|name| (name, DELETE, None));
+        let outcome = match kind {
+            TOPIC => alter_topic(port, name, resets.chain(changes), is_trial).await,
+            _ => Err(Code::InvalidRequest
+                .because("only topics can be changed here; a node has its configuration file")),
+        };
+        results.push((kind, name, outcome));
+    }
+    w.throttle(0)
+        .structs(results, |w, (kind, name, own)| w.code(&own).reason(&own).i8(kind).string(name));
+    Ok(())
+}
+
+async fn alter_topic(
+    port: &Port,
+    name: &str,
+    changes: impl Iterator<Item = (&str, i8, Option<&str>)>,
+    is_trial: bool,
+) -> Outcome {
+    let Listed { route, limits, .. } = listed(port, name, Grant::Admin).await?;
+    let mut editor = Editor {
+        definition: Definition {
+            name: name.to_owned(),
+            limits: LimitsChange::default(),
+            notes: Vec::new(),
+        },
+        partitions: route.shards.len() as u64,
+        nodes: port.shared.addresses.len(),
+        has_quota: limits.quota_bytes().is_some(),
+        has_kafka_retention: limits.firm_retention,
+    };
+    for (name, operation, value) in changes {
+        match (operation, name) {
+            (SET, _) | (APPEND, "cleanup.policy") => editor.set(name, value)?,
+            (DELETE, _) => editor.set(name, None)?,
+            _ => {
+                return Err(
+                    Code::InvalidConfig.because(format!("{name}: it can only be set or deleted"))
+                );
+            }
+        }
+    }
+    if !is_trial {
+        port.ask(AdminRequest::Redefine(editor.definition)).await.map_err(Fault::of_topic)?;
+        port.topics.remove(route.topic.declared());
+    }
+    Ok(())
+}

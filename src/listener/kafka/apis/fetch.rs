@@ -1,0 +1,150 @@
+//! Fetch: reads batches, and waits for more if there are too few.
+
+use std::collections::BTreeMap;
+
+use mortarmq_shards::mail::Slice;
+use mortarmq_shards::model::{PartitionId, Refusal};
+use mortarmq_shards::stored::kafka::as_kafka;
+
+use crate::auth::Grant;
+use crate::listener::kafka::codec::{ByTopic, Parsed, Reader, Writer};
+use crate::listener::kafka::fault::{Code, Fault, Outcome};
+use crate::listener::kafka::port::{Place, Port, placed};
+
+/// The cap on a response, whatever the client asks for. Only its first batch can be larger.
+const RESPONSE_MAX_BYTES: usize = 4 << 20;
+
+struct Wanted {
+    leader_epoch: i32,
+    offset: i64,
+    max_bytes: usize,
+}
+
+type Topics<'a> = ByTopic<'a, Outcome<(Place, Wanted)>>;
+type Slices = BTreeMap<PartitionId, Result<Slice, Refusal>>;
+
+fn size(r: &mut Reader<'_>) -> usize {
+    (r.i32().max(0) as usize).min(RESPONSE_MAX_BYTES)
+}
+
+pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
+    let (_replica, wait_ms, min_bytes, max_bytes, _isolation) =
+        (r.i32(), r.i32(), size(r), size(r), r.i8());
+    let (session, _epoch) = r.since(7, |r| (r.i32(), r.i32())).unwrap_or_default();
+    let mut topics = r.topics(|r| {
+        let (leader_epoch, offset) = (r.since(9, Reader::i32).unwrap_or(-1), r.i64());
+        let (_fetched_epoch, _start) = (r.since(12, Reader::i32), r.since(5, Reader::i64));
+        Wanted { leader_epoch, offset, max_bytes: size(r) }
+    });
+    let _forgotten = r.since(7, |r| r.structs(|r| (r.string(), r.array(Reader::i32))));
+    let _rack = r.since(11, Reader::string);
+    r.finish()?;
+    if session != 0 {
+        w.throttle(0).i16(Code::FetchSessionIdNotFound as i16).i32(0).empty_array();
+        return Ok(());
+    }
+
+    // Those that come first can use up the response, so they take turns.
+    let turn = port.fetches.replace(port.fetches.get().wrapping_add(1));
+    let rounds = turn / rotate(&mut topics, turn);
+    topics.iter_mut().for_each(|(_, partitions)| _ = rotate(partitions, rounds));
+    let deadline_ms = port.now_ms.get() + wait_ms.max(0) as u64;
+    let topics = port.place(topics, Grant::Consume).await;
+    let slices = gather(port, &topics, (min_bytes, max_bytes), deadline_ms).await;
+
+    let mut written = 0;
+    w.throttle(0).since(7, |w| w.i16(0).i32(0)).topics(topics, |w, own| {
+        let found = find(port, &own, &slices);
+        let known = own.as_ref().ok().and_then(|((_, id), _)| slices[id].as_ref().ok());
+        let (start, end) =
+            known.map_or((-1, -1), |slice| (slice.trimmed as i64, slice.last as i64));
+        w.code(&found)
+            .i64(end)
+            .i64(end)
+            .since(5, |w| w.i64(start))
+            .empty_array()
+            .since(11, |w| w.i32(-1));
+        written += w.bytes_with(|out| {
+            let Ok((wanted, slice)) = found else { return };
+            let (start, room) =
+                (out.len(), wanted.max_bytes.min(max_bytes.saturating_sub(written)));
+            out.reserve(slice.batches.iter().map(|batch| batch.record().len()).sum());
+            for batch in slice.batches.iter().filter(|_| room > 0 || written == 0) {
+                let before = out.len();
+                as_kafka(batch, out);
+                // The response's first batch goes whatever its size, or its consumer would be stuck.
+                if out.len() - start > room && written + before - start > 0 {
+                    return out.truncate(before);
+                }
+            }
+        });
+        w
+    });
+    Ok(())
+}
+
+/// Returns the number of items, or 1.
+fn rotate<T>(items: &mut [T], turn: usize) -> usize {
+    let count = items.len().max(1);
+    items.rotate_left(turn % count);
+    count
+}
+
+async fn gather(
+    port: &Port,
+    topics: &Topics<'_>,
+    (min_bytes, max_bytes): (usize, usize),
+    deadline_ms: u64,
+) -> Slices {
+    let mut is_confirmed = false;
+    loop {
+        let wanted = placed(topics).map(|(place, own)| {
+            (*place, own.offset.max(-1).wrapping_add(1) as u64, own.max_bytes.max(1))
+        });
+        let mut slices = port.read(wanted, max_bytes.max(1)).await;
+        let ends = || {
+            placed(topics)
+                .filter_map(|(place, own)| Some((*place, own, slices[&place.1].as_ref().ok()?)))
+        };
+        // OFFSET_OUT_OF_RANGE resets a consumer, so it must not come from a leader that is out of date.
+        let beyond: Vec<_> = ends()
+            .filter(|(_, own, slice)| own.offset > slice.last as i64)
+            .map(|own| own.0)
+            .collect();
+        if !beyond.is_empty() && !std::mem::replace(&mut is_confirmed, true) {
+            let Err(refusal) = port.confirm(beyond.clone()).await else { continue };
+            slices.extend(beyond.into_iter().map(|(_, id)| (id, Err(refusal))));
+            return slices;
+        }
+        let has_error = topics
+            .iter()
+            .flat_map(|(_, all)| all)
+            .any(|(_, own)| find(port, own, &slices).is_err());
+        let is_cut_short = ends().any(|(.., slice)| {
+            slice.batches.last().is_some_and(|own| own.header.last() < slice.last)
+        });
+        let is_enough = port.held_bytes.get() >= min_bytes || is_cut_short || slices.is_empty();
+        if has_error
+            || is_enough
+            || port.now_ms.get() >= deadline_ms
+            || !port.watch(ends().map(|(place, _, slice)| (place, slice.last)), deadline_ms).await
+        {
+            return slices;
+        }
+    }
+}
+
+fn find<'a>(
+    port: &Port,
+    own: &'a Outcome<(Place, Wanted)>,
+    slices: &'a Slices,
+) -> Outcome<(&'a Wanted, &'a Slice)> {
+    let ((_, id), wanted) = own.as_ref().map_err(Fault::clone)?;
+    let slice = slices[id].as_ref().map_err(|refusal| Fault::of_partition(*refusal))?;
+    if wanted.leader_epoch > port.leader_epoch() {
+        return Err(Code::UnknownLeaderEpoch.into());
+    } else if !(slice.trimmed as i64..=slice.last as i64).contains(&wanted.offset) {
+        return Err(Code::OffsetOutOfRange.into());
+    }
+    Ok((wanted, slice))
+}

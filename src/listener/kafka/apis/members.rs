@@ -1,0 +1,164 @@
+//! Joining a group, staying in it and leaving it. The controller's coordinator decides.
+
+use bytes::Bytes;
+use mortarmq::protocol::MAX_NAME_BYTES;
+use mortarmq_shards::mail::{
+    AdminAnswer, AdminRequest, Claim, Generation, GroupAnswer, GroupRequest, Profile,
+};
+
+use crate::listener::kafka::codec::{Parsed, Reader, Writer};
+use crate::listener::kafka::fault::{Code, Fault, Outcome};
+use crate::listener::kafka::port::Port;
+
+const SESSION_MS: std::ops::RangeInclusive<i32> = 1000..=1_800_000;
+const PROTOCOLS_MAX: usize = 32;
+
+pub fn check_name(group: &str) -> Outcome {
+    let is_valid = (1..=MAX_NAME_BYTES).contains(&group.len()) && !group.contains(char::is_control);
+    if is_valid { Ok(()) } else { Err(Code::InvalidGroupId.into()) }
+}
+
+pub async fn coordinate(port: &Port, request: GroupRequest) -> Outcome<GroupAnswer> {
+    match port.ask(AdminRequest::Coordinator(request)).await.map_err(Fault::of_group)? {
+        AdminAnswer::Coordinator(GroupAnswer::Failed(error)) => Err(error.into()),
+        AdminAnswer::Coordinator(answer) => Ok(answer),
+        other => unreachable!("{other:?} is not the coordinator's"),
+    }
+}
+
+/// Tokens have no grants for groups, so any that may consume something may be a member.
+async fn as_member(
+    port: &Port,
+    claim: Claim,
+    request: impl FnOnce(Claim) -> GroupRequest,
+) -> Outcome<GroupAnswer> {
+    check_name(&claim.group)?;
+    if port.token().consume.is_empty() {
+        return Err(Code::GroupAuthorizationFailed.into());
+    }
+    coordinate(port, request(claim)).await
+}
+
+/// `instances` is the version that brought static members.
+pub fn claim(r: &mut Reader<'_>, instances: i16) -> Claim {
+    let (group, generation, member) = (r.string().to_owned(), r.i32(), r.string().to_owned());
+    Claim { group, generation, member, instance: instance(r, instances) }
+}
+
+fn instance(r: &mut Reader<'_>, since: i16) -> Option<String> {
+    r.since(since, Reader::nullable_string).flatten().map(str::to_owned)
+}
+
+fn named_bytes(r: &mut Reader<'_>) -> Vec<(String, Bytes)> {
+    r.structs(|r| (r.string().to_owned(), Bytes::copy_from_slice(r.bytes())))
+}
+
+pub async fn join(port: &Port, client_id: &str, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
+    let (group, session_ms, rebalance_ms, member) =
+        (r.string(), r.i32(), r.since(1, Reader::i32), r.string());
+    let claim = Claim {
+        group: group.to_owned(),
+        generation: -1,
+        member: member.to_owned(),
+        instance: instance(r, 5),
+    };
+    let profile = Profile {
+        client_id: client_id.to_owned(),
+        address: port.address.clone(),
+        session_ms: session_ms.max(0) as u64,
+        rebalance_ms: rebalance_ms.unwrap_or(session_ms).max(0) as u64,
+        protocol_type: r.string().to_owned(),
+        protocols: named_bytes(r),
+        awaits_id: r.version >= 4,
+        can_skip_assignment: r.version >= 9,
+    };
+    let _reason = r.since(8, Reader::nullable_string);
+    r.finish()?;
+    let answer = match () {
+        () if !SESSION_MS.contains(&session_ms) => Err(Code::InvalidSessionTimeout.into()),
+        () if profile.protocols.len() > PROTOCOLS_MAX => {
+            Err(Code::InconsistentGroupProtocol.into())
+        }
+        () => as_member(port, claim, |claim| GroupRequest::Join(claim, profile)).await,
+    };
+    let outside = |member| Generation { generation: -1, member, ..Generation::default() };
+    let (outcome, joined) = match answer {
+        Ok(GroupAnswer::Joined(joined)) => (Ok(()), joined),
+        Ok(GroupAnswer::IdRequired(id)) => (Err(Code::MemberIdRequired.into()), outside(id)),
+        other => (other.map(drop), outside(member.to_owned())),
+    };
+    let is_named = outcome.is_ok() || w.version < 7;
+    w.throttle(2)
+        .code(&outcome)
+        .i32(joined.generation)
+        .since(7, |w| w.nullable_string(is_named.then_some(&joined.protocol_type)))
+        .nullable_string(is_named.then_some(&joined.protocol))
+        .string(&joined.leader)
+        .since(9, |w| w.bool(joined.skips_assignment))
+        .string(&joined.member)
+        .structs(joined.members, |w, own| {
+            w.string(&own.id)
+                .since(5, |w| w.nullable_string(own.instance.as_deref()))
+                .bytes(&own.metadata)
+        });
+    Ok(())
+}
+
+pub async fn sync(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
+    let (claim, _protocol, assignments) =
+        (claim(r, 3), r.since(5, |r| (r.string(), r.string())), named_bytes(r));
+    r.finish()?;
+    let answer = as_member(port, claim, |claim| GroupRequest::Sync(claim, assignments)).await;
+    let (kind, protocol, assignment) = match &answer {
+        Ok(GroupAnswer::Assigned(kind, protocol, own)) => {
+            (Some(&**kind), Some(&**protocol), &own[..])
+        }
+        _ => Default::default(),
+    };
+    w.throttle(1)
+        .code(&answer)
+        .since(5, |w| w.nullable_string(kind).nullable_string(protocol))
+        .bytes(assignment);
+    Ok(())
+}
+
+pub async fn heartbeat(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
+    let claim = claim(r, 3);
+    r.finish()?;
+    w.throttle(1).code(&as_member(port, claim, GroupRequest::Heartbeat).await);
+    Ok(())
+}
+
+pub async fn leave(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
+    let group = r.string();
+    let member = |r: &mut Reader<'_>| {
+        let (member, instance, _reason) =
+            (r.string().to_owned(), instance(r, 3), r.since(5, Reader::string).is_some());
+        (member, instance)
+    };
+    let members = if r.version < 3 { vec![member(r)] } else { r.structs(member) };
+    r.finish()?;
+    let (mut outcome, mut left) = (Ok(()), Vec::new());
+    for (member, instance) in members {
+        let claim = Claim {
+            group: group.to_owned(),
+            generation: -1,
+            member: member.clone(),
+            instance: instance.clone(),
+        };
+        let own = as_member(port, claim, GroupRequest::Leave).await.map(drop);
+        if own.as_ref().is_err_and(|fault| {
+            r.version < 3 || !matches!(fault.code, Code::UnknownMemberId | Code::FencedInstanceId)
+        }) {
+            outcome = own;
+            break;
+        }
+        left.push((member, instance, own));
+    }
+    w.throttle(1).code(&outcome).since(3, |w| {
+        w.structs(left, |w, (member, instance, own)| {
+            w.string(&member).nullable_string(instance.as_deref()).code(&own)
+        })
+    });
+    Ok(())
+}

@@ -1,0 +1,154 @@
+//! The ends of a partition, the offset for a time, and deleting up to an offset.
+
+use mortarmq_shards::mail::{AdminRequest, Query, QueryAnswer, Slice};
+use mortarmq_shards::stored::kafka::{RecordBatch, as_kafka, record_batch};
+
+use crate::auth::Grant;
+use crate::listener::kafka::codec::{ByTopic, Parsed, Reader, Writer};
+use crate::listener::kafka::fault::{Code, Fault, Outcome};
+use crate::listener::kafka::port::{Place, Port, placed};
+
+const LATEST: i64 = -1;
+const EARLIEST: i64 = -2;
+const MAX_TIMESTAMP: i64 = -3;
+const SEARCH_BYTES: usize = 512 << 10;
+
+/// Adds its ends to each partition.
+async fn with_ends<'a, T>(
+    port: &Port,
+    topics: ByTopic<'a, Outcome<(Place, T)>>,
+) -> ByTopic<'a, Outcome<(Place, T, Slice)>> {
+    let slices = port.read(placed(&topics).map(|(place, _)| (*place, 0, 0)), 0).await;
+    let add = |(place, own): (Place, T)| {
+        let slice = slices[&place.1].as_ref().map_err(|refusal| Fault::of_partition(*refusal))?;
+        Ok((place, own, Slice { batches: Vec::new(), ..*slice }))
+    };
+    let each = |all: Vec<(i32, Outcome<_>)>| {
+        all.into_iter().map(|(number, own)| (number, own.and_then(add))).collect()
+    };
+    topics.into_iter().map(|(name, all)| (name, each(all))).collect()
+}
+
+/// Works something out for each partition in turn.
+async fn each<'a, T, U>(
+    topics: ByTopic<'a, Outcome<T>>,
+    work: impl AsyncFn(T) -> Outcome<U>,
+) -> ByTopic<'a, Outcome<U>> {
+    let mut done = Vec::new();
+    for (name, partitions) in topics {
+        let mut results = Vec::new();
+        for (number, own) in partitions {
+            results.push((number, async { work(own?).await }.await));
+        }
+        done.push((name, results));
+    }
+    done
+}
+
+pub async fn list(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
+    let (_replica, _isolation) = (r.i32(), r.since(2, Reader::i8));
+    let topics = r.topics(|r| (r.since(4, Reader::i32).unwrap_or(-1), r.i64()));
+    r.finish()?;
+    let topics = with_ends(port, port.place(topics, Grant::See).await).await;
+    let found = each(topics, async |(place, (leader_epoch, time_ms), ends)| match time_ms {
+        _ if leader_epoch > port.leader_epoch() => Err(Code::UnknownLeaderEpoch.into()),
+        LATEST => Ok(Some((-1, ends.last as i64))),
+        EARLIEST => Ok(Some((-1, ends.trimmed as i64))),
+        MAX_TIMESTAMP => search(port, place, ends, None).await,
+        0.. => search(port, place, ends, Some(time_ms)).await,
+        _ => Err(Code::UnsupportedVersion.into()),
+    });
+    w.throttle(2).topics(found.await, |w, own| {
+        let found = own.as_ref().ok().copied().flatten();
+        let (time_ms, offset) = found.unwrap_or((-1, -1));
+        w.code(&own).i64(time_ms).i64(offset).since(4, |w| w.i32(found.map_or(-1, |_| 0)))
+    });
+    Ok(())
+}
+
+/// The timestamp and offset of the first record at or after a time, or else of the latest record.
+/// Timestamps are in no order, so it reads on from the first batch that can hold one so late.
+async fn search(
+    port: &Port,
+    place: Place,
+    ends: Slice,
+    time_ms: Option<i64>,
+) -> Outcome<Option<(i64, i64)>> {
+    let appended_us =
+        (time_ms.unwrap_or(0) as u64).saturating_sub(ends.time_lead_ms).saturating_mul(1000);
+    let located =
+        port.query(AdminRequest::Query(vec![(place.1, Query::Locate(appended_us))])).await;
+    let mut next = match located.map_err(Fault::of_partition)?[..] {
+        [QueryAnswer::Next(next)] => next.max(ends.trimmed + 1),
+        _ => ends.trimmed + 1,
+    };
+    let (mut found, mut least_ms) = (None, time_ms.unwrap_or(i64::MIN));
+    while next <= ends.last {
+        let read =
+            port.read([(place, next, SEARCH_BYTES)], SEARCH_BYTES).await.into_values().next();
+        let slice = read.expect("a partition was asked for").map_err(Fault::of_partition)?;
+        let from = next;
+        next = match slice.batches.last() {
+            Some(batch) => batch.header.last() + 1,
+            None if slice.trimmed >= next => slice.trimmed + 1,
+            None => break,
+        };
+        for batch in &slice.batches {
+            if record_batch(batch).is_some_and(|own| own.max_time_ms() < least_ms) {
+                continue;
+            }
+            let mut bytes = Vec::new();
+            as_kafka(batch, &mut bytes);
+            let records = RecordBatch::parse(&bytes)?;
+            let plain = records.decompress().await?;
+            for (sequence, record) in (batch.header.first..).zip(records.records(&plain)) {
+                if sequence >= from && record.time_ms >= least_ms {
+                    (found, least_ms) = (
+                        Some((record.time_ms, sequence as i64 - 1)),
+                        record.time_ms.saturating_add(1),
+                    );
+                    if time_ms.is_some() {
+                        return Ok(found);
+                    }
+                }
+            }
+        }
+    }
+    Ok(found)
+}
+
+/// Nothing that was committed is ever taken back, so every epoch ends where the partition does.
+pub async fn for_leader_epoch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
+    let (_replica, topics) = (r.since(3, Reader::i32), r.topics(|r| (r.i32(), r.i32())));
+    r.finish()?;
+    let topics = port.place(topics, Grant::See).await;
+    let confirmed =
+        port.confirm(placed(&topics).map(|(place, _)| *place)).await.map_err(Fault::of_partition);
+    w.throttle(0).structs(with_ends(port, topics).await, |w, (name, partitions)| {
+        w.string(name).structs(partitions, |w, (number, own)| {
+            let own = own.and_then(|own| confirmed.clone().map(|()| own));
+            let (epoch, end) = own
+                .as_ref()
+                .map_or((-1, -1), |(_, (_, epoch), ends)| (*epoch.max(&0), ends.last as i64));
+            w.code(&own).i32(number).i32(epoch).i64(end)
+        })
+    });
+    Ok(())
+}
+
+pub async fn delete_records(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
+    let (topics, _timeout_ms) = (r.topics(Reader::i64), r.i32());
+    r.finish()?;
+    let topics = with_ends(port, port.place(topics, Grant::Admin).await).await;
+    let starts = each(topics, async |((_, id), offset, ends)| {
+        let through = if offset == LATEST { Some(ends.last) } else { u64::try_from(offset).ok() };
+        let through = through.filter(|own| *own <= ends.last).ok_or(Code::OffsetOutOfRange)?;
+        port.query(AdminRequest::Query(vec![(id, Query::Truncate(through))]))
+            .await
+            .map_err(Fault::of_partition)?;
+        Ok(through.max(ends.trimmed) as i64)
+    });
+    w.throttle(0)
+        .topics(starts.await, |w, start| w.i64(*start.as_ref().unwrap_or(&-1)).code(&start));
+    Ok(())
+}

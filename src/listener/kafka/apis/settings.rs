@@ -1,0 +1,171 @@
+//! Kafka's topic settings: which ones act, which are only stored, and which are refused.
+
+use mortarmq_shards::mail::{Definition, Listed};
+use mortarmq_shards::model::{Policy, WhenFull};
+use mortarmq_shards::stored::kafka::BATCH_MAX_BYTES;
+
+use crate::config::DURATION_MAX_MS;
+use crate::listener::kafka::fault::{Code, Outcome};
+
+const RETENTION_MS: &str = "retention.ms";
+const RETENTION_BYTES: &str = "retention.bytes";
+const MESSAGE_BYTES: &str = "max.message.bytes";
+const IN_SYNC: &str = "min.insync.replicas";
+const UNLIMITED: &str = "9223372036854775807";
+pub const MESSAGE_DEFAULT_BYTES: usize = 1_048_588;
+
+/// The values that a setting takes.
+#[derive(Clone, Copy)]
+pub enum Takes {
+    Number,
+    Words(&'static [&'static str]),
+    /// Its default alone, for this reason.
+    Only(&'static str),
+    Text,
+}
+
+use Takes::{Number, Only, Text, Words};
+
+/// Each with its default. All but the four that are named above are only stored.
+const SETTINGS: &[(&str, &str, Takes)] = &[
+    ("cleanup.policy", "delete", Only("topics are not compacted")),
+    (
+        "compression.type",
+        "producer",
+        Words(&["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"]),
+    ),
+    ("delete.retention.ms", "86400000", Number),
+    ("file.delete.delay.ms", "60000", Number),
+    ("flush.messages", "1", Number),
+    ("flush.ms", "0", Number),
+    ("follower.replication.throttled.replicas", "", Text),
+    ("index.interval.bytes", "4096", Number),
+    ("leader.replication.throttled.replicas", "", Text),
+    ("max.compaction.lag.ms", UNLIMITED, Number),
+    (MESSAGE_BYTES, "1048588", Number),
+    ("message.downconversion.enable", "false", Words(&["true", "false"])),
+    ("message.timestamp.after.max.ms", UNLIMITED, Only("timestamps are not checked")),
+    ("message.timestamp.before.max.ms", UNLIMITED, Only("timestamps are not checked")),
+    ("message.timestamp.type", "CreateTime", Only("records keep their producers' timestamps")),
+    ("min.cleanable.dirty.ratio", "0.5", Text),
+    ("min.compaction.lag.ms", "0", Number),
+    (IN_SYNC, "", Number),
+    ("preallocate", "false", Words(&["true", "false"])),
+    ("remote.storage.enable", "false", Only("there is no remote storage")),
+    (RETENTION_BYTES, "-1", Number),
+    (RETENTION_MS, "604800000", Number),
+    ("segment.bytes", "1073741824", Number),
+    ("segment.index.bytes", "10485760", Number),
+    ("segment.jitter.ms", "0", Number),
+    ("segment.ms", "604800000", Number),
+    (
+        "unclean.leader.election.enable",
+        "false",
+        Only("a leader always has every acknowledged record"),
+    ),
+];
+
+pub struct Shown {
+    pub name: &'static str,
+    pub value: String,
+    pub is_default: bool,
+    pub takes: Takes,
+}
+
+pub fn names() -> impl Iterator<Item = &'static str> {
+    SETTINGS.iter().map(|(name, ..)| *name)
+}
+
+pub fn message_max_bytes(topic: &Listed) -> usize {
+    topic
+        .notes
+        .get(MESSAGE_BYTES)
+        .and_then(|text| text.parse().ok())
+        .unwrap_or(MESSAGE_DEFAULT_BYTES)
+}
+
+pub fn show(Listed { route, limits, notes }: &Listed, policy: &Policy, nodes: usize) -> Vec<Shown> {
+    let kept_ms = limits.max_age_ms.or(limits.retention_ms).unwrap_or(policy.retention_ms);
+    let share = limits
+        .max_bytes
+        .filter(|_| limits.when_full == WhenFull::Drop)
+        .map(|all| all / route.shards.len() as u64);
+    let show = |&(name, default, takes): &(&'static str, &str, Takes)| {
+        let value = match name {
+            RETENTION_MS if kept_ms >= DURATION_MAX_MS => "-1".to_owned(),
+            RETENTION_MS => kept_ms.to_string(),
+            RETENTION_BYTES => share.map_or(default.to_owned(), |bytes| bytes.to_string()),
+            _ if let Some(own) = notes.get(name) => own.clone(),
+            IN_SYNC => (nodes / 2 + 1).to_string(),
+            _ => default.to_owned(),
+        };
+        Shown {
+            name,
+            is_default: !notes.contains_key(name) && (value == default || name == IN_SYNC),
+            value,
+            takes,
+        }
+    };
+    SETTINGS.iter().map(show).collect()
+}
+
+/// Changes the definition of a topic, given what it has so far.
+pub struct Editor {
+    pub definition: Definition,
+    pub partitions: u64,
+    pub nodes: usize,
+    /// Its `max_bytes` is a quota, which is no setting of Kafka's.
+    pub has_quota: bool,
+    /// Its retention was set through this listener. A native topic must not start to drop unread
+    /// messages because a tool has reset its settings.
+    pub has_kafka_retention: bool,
+}
+
+impl Editor {
+    /// With no value, the setting goes back to its default.
+    pub fn set(&mut self, name: &str, value: Option<&str>) -> Outcome {
+        let refuse = |why: &str| Err(Code::InvalidConfig.because(format!("{name}: {why}")));
+        let Some(&(name, default, takes)) = SETTINGS.iter().find(|(own, ..)| *own == name) else {
+            return refuse("MortarMQ has no such topic setting");
+        };
+        let value = value.map(str::trim);
+        let number = value.and_then(|text| text.parse::<i64>().ok());
+        let limits = &mut self.definition.limits;
+        match (name, takes, value, number) {
+            (_, Number, Some(_), None | Some(..-1)) => return refuse("expected a whole number"),
+            (_, Words(words), Some(own), _) if !words.contains(&own) => {
+                return refuse(&format!("expected one of {}", words.join(", ")));
+            }
+            (_, Only(why), Some(own), _) if own != default => {
+                return refuse(&format!("{why}, so it can only be {default}"));
+            }
+            (_, Text, Some(own), _) if own.len() > 1024 => {
+                return refuse("the value is over 1024 bytes");
+            }
+            (MESSAGE_BYTES, _, _, Some(bytes))
+                if !(0..=BATCH_MAX_BYTES as i64).contains(&bytes) =>
+            {
+                return refuse(&format!("it can be at most {BATCH_MAX_BYTES}"));
+            }
+            (IN_SYNC, _, _, Some(count)) if count > self.nodes as i64 / 2 + 1 => {
+                return refuse("a write waits for a majority of the nodes, and for no more");
+            }
+            (RETENTION_MS, _, None, _) if !self.has_kafka_retention => {}
+            (RETENTION_MS, ..) => {
+                let age_ms =
+                    number.map_or(Some(Definition::RETENTION_MS), |own| u64::try_from(own).ok());
+                let age_ms = age_ms.filter(|own| *own < DURATION_MAX_MS);
+                (limits.max_age_ms, limits.firm_retention) = (Some(age_ms), Some(true));
+                limits.retention_ms = Some(age_ms.or(Some(DURATION_MAX_MS)));
+            }
+            (RETENTION_BYTES, _, _, Some(bytes @ 0..)) => {
+                limits.max_bytes =
+                    Some(Some((bytes as u64).saturating_mul(self.partitions).clamp(1, 1 << 62)));
+                limits.when_full = Some(WhenFull::Drop);
+            }
+            (RETENTION_BYTES, ..) => limits.max_bytes = (!self.has_quota).then_some(None),
+            _ => self.definition.notes.push((name.to_owned(), value.map(str::to_owned))),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,179 @@
+//! Creating and deleting topics.
+
+use std::collections::BTreeMap;
+
+use mortarmq::protocol::{MAX_PARTITIONS, validate_topic};
+use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Definition};
+
+use super::cluster::topic_id;
+use super::configs::show;
+use super::settings::{Editor, Shown};
+use crate::auth::Grant;
+use crate::listener::kafka::codec::{Parsed, Reader, Writer};
+use crate::listener::kafka::fault::{Code, Fault, Outcome};
+use crate::listener::kafka::port::Port;
+
+struct Creation<'a> {
+    name: &'a str,
+    partitions: i32,
+    replicas: i16,
+    assignments: Vec<(i32, Vec<i32>)>,
+    settings: Vec<(&'a str, Option<&'a str>)>,
+}
+
+#[derive(Default)]
+struct Created {
+    id: u128,
+    partitions: u16,
+    settings: Vec<Shown>,
+}
+
+fn check_name(port: &Port, name: &str) -> Outcome {
+    port.token().check(Grant::Admin, name)?;
+    validate_topic(name.as_bytes()).map(drop).map_err(|error| Code::InvalidTopic.because(error))
+}
+
+pub async fn create(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
+    let creations = r.structs(|r| Creation {
+        name: r.string(),
+        partitions: r.i32(),
+        replicas: r.i16(),
+        assignments: r.structs(|r| (r.i32(), r.array(Reader::i32))),
+        settings: r.structs(|r| (r.string(), r.nullable_string())),
+    });
+    let (_timeout_ms, is_trial) = (r.i32(), r.bool());
+    r.finish()?;
+    let (mut results, mut counts) = (Vec::new(), BTreeMap::<_, u32>::new());
+    creations.iter().for_each(|own| *counts.entry(own.name).or_default() += 1);
+    for creation in creations {
+        match counts.remove(creation.name) {
+            Some(1) => results.push((creation.name, create_one(port, creation, is_trial).await)),
+            Some(_) => results.push((
+                creation.name,
+                Err(Code::InvalidRequest.because("the request names the topic twice")),
+            )),
+            None => {}
+        }
+    }
+    w.throttle(0).structs(results, |w, (name, outcome)| {
+        let replicas = if outcome.is_ok() { port.shared.addresses.len() as i16 } else { -1 };
+        let found = outcome.as_ref().ok();
+        w.string(name)
+            .since(7, |w| w.u128(found.map_or(0, |own| own.id)))
+            .code(&outcome)
+            .reason(&outcome)
+            .since(5, |w| {
+                w.i32(found.map_or(-1, |own| own.partitions.into())).i16(replicas).structs(
+                    found.map_or(&[][..], |own| &own.settings),
+                    |w, own| {
+                        w.string(own.name)
+                            .string(&own.value)
+                            .bool(false)
+                            .i8(own.source())
+                            .bool(false)
+                    },
+                )
+            })
+    });
+    Ok(())
+}
+
+/// Every node has every partition, so fewer replicas may be asked for, but not more.
+fn partitions(
+    port: &Port,
+    Creation { partitions, replicas, assignments, .. }: &Creation<'_>,
+) -> Outcome<u16> {
+    let nodes = &port.shared.addresses;
+    let is_node = |id: &i32| nodes.contains_key(&(*id as u64));
+    let count = match (*partitions, assignments.len()) {
+        (-1, 0) => port.shared.policy.partition_default_count.into(),
+        (count, 0) => count,
+        (-1, count) if *replicas == -1 => count as i32,
+        _ => return Err(Code::InvalidRequest.because("give either counts or assignments")),
+    };
+    if *replicas != -1 && !(1..=nodes.len() as i16).contains(replicas) {
+        return Err(Code::InvalidReplicationFactor.because(format!(
+            "the replication factor must be from 1 to {}, the number of nodes",
+            nodes.len()
+        )));
+    } else if !assignments.iter().all(|(number, ids)| {
+        (0..count).contains(number) && !ids.is_empty() && ids.iter().all(is_node)
+    }) {
+        return Err(Code::InvalidReplicaAssignment
+            .because("number the partitions from 0, and name only nodes of this cluster"));
+    }
+    let count = u16::try_from(count).ok().filter(|own| (1..=MAX_PARTITIONS).contains(own));
+    count.ok_or_else(|| Code::InvalidPartitions.because("a topic has from 1 to 4096 partitions"))
+}
+
+async fn create_one(port: &Port, creation: Creation<'_>, is_trial: bool) -> Outcome<Created> {
+    let name = creation.name;
+    check_name(port, name)?;
+    let partitions = partitions(port, &creation)?;
+    let mut editor = Editor {
+        definition: Definition::usual(name.to_owned()),
+        partitions: partitions.into(),
+        nodes: port.shared.addresses.len(),
+        has_quota: true,
+        has_kafka_retention: true,
+    };
+    creation.settings.into_iter().try_for_each(|(name, value)| editor.set(name, value))?;
+    let exists =
+        || Err(Code::TopicAlreadyExists.because(format!("the topic {name:?} already exists")));
+    if !is_trial {
+        let answer = port.ask(AdminRequest::CreateDefined(editor.definition, partitions)).await;
+        if let AdminAnswer::Topic { existed: true, .. } = answer.map_err(Fault::of_topic)? {
+            return exists();
+        }
+    }
+    let directory = port.directory(Some([name].into())).await.unwrap_or_default();
+    match directory.topics.first() {
+        Some(_) if is_trial => exists(),
+        Some(topic) => Ok(Created {
+            id: topic_id(&directory, &topic.route),
+            partitions,
+            settings: show(port, topic),
+        }),
+        None => Ok(Created { partitions, ..Created::default() }),
+    }
+}
+
+pub async fn delete(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
+    let topics = match r.version {
+        ..6 => r.array(|r| (Some(r.string()), 0)),
+        _ => r.structs(|r| (r.nullable_string(), r.u128())),
+    };
+    let _timeout_ms = r.i32();
+    r.finish()?;
+    let has_ids = topics.iter().any(|(name, _)| name.is_none());
+    let directory =
+        if has_ids { port.directory(None).await.unwrap_or_default() } else { Default::default() };
+    let visible =
+        directory.topics.iter().filter(|own| port.token().allows(Grant::See, &own.route.name));
+    let names: BTreeMap<_, _> =
+        visible.map(|own| (topic_id(&directory, &own.route), &*own.route.name)).collect();
+    let mut results = Vec::new();
+    for (name, id) in topics {
+        let name = name.or(names.get(&id).copied());
+        let deleted = async {
+            let name = name.ok_or(Code::UnknownTopicId)?;
+            check_name(port, name)?;
+            port.ask(AdminRequest::DeleteTopic(name.to_owned())).await.map_err(Fault::of_topic)
+        };
+        results.push((name, id, deleted.await));
+    }
+    w.throttle(1).structs(results, |w, (name, id, own)| {
+        w.nullable_string(name).since(6, |w| w.u128(id)).code(&own).since(5, |w| w.reason(&own))
+    });
+    Ok(())
+}
+
+pub fn create_partitions(r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
+    let topics = r.structs(|r| (r.string(), r.i32(), r.structs(|r| r.array(Reader::i32))).0);
+    let (_timeout_ms, _is_trial) = (r.i32(), r.bool());
+    r.finish()?;
+    let refused: Outcome = Err(Code::InvalidPartitions
+        .because("a topic keeps the partitions that it was made with; create a new one"));
+    w.throttle(0).structs(topics, |w, name| w.string(name).code(&refused).reason(&refused));
+    Ok(())
+}

@@ -1,0 +1,279 @@
+//! Kafka's primitive types, in their classic and their flexible forms.
+
+use bytes::BufMut;
+
+/// The most array elements in one request. Each takes more memory than it does on the wire.
+const ELEMENTS_MAX: usize = 262_144;
+
+/// A request that does not follow its schema. It ends the connection.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Malformed;
+
+pub type Parsed<T = ()> = Result<T, Malformed>;
+
+/// Once it has failed it yields zeros, and [`Reader::finish`] says so. Nothing is allocated for a
+/// count or a length until the bytes for it have been read.
+#[derive(Clone)]
+pub struct Reader<'a> {
+    pub version: i16,
+    pub is_flexible: bool,
+    rest: &'a [u8],
+    elements: usize,
+    has_failed: bool,
+}
+
+macro_rules! integers {
+    ($($name:ident),+) => {
+        impl Reader<'_> {
+            $(pub fn $name(&mut self) -> $name {
+                $name::from_be_bytes(self.fixed())
+            })+
+        }
+
+        impl Writer {
+            $(pub fn $name(&mut self, number: $name) -> &mut Self {
+                self.out.put_slice(&number.to_be_bytes());
+                self
+            })+
+        }
+    };
+}
+integers!(i8, i16, i32, i64, u128);
+
+impl<'a> Reader<'a> {
+    pub fn new(rest: &'a [u8]) -> Self {
+        Self { version: 0, is_flexible: false, rest, elements: 0, has_failed: false }
+    }
+
+    fn fail<T: Default>(&mut self) -> T {
+        (self.rest, self.has_failed) = (&[], true);
+        T::default()
+    }
+
+    fn take(&mut self, bytes: usize) -> &'a [u8] {
+        self.rest.split_off(..bytes).unwrap_or_else(|| self.fail())
+    }
+
+    fn fixed<const N: usize>(&mut self) -> [u8; N] {
+        self.take(N).try_into().unwrap_or([0; N])
+    }
+
+    fn varint(&mut self) -> usize {
+        let mut number = 0;
+        for shift in (0..35).step_by(7) {
+            let [byte] = self.fixed();
+            number |= usize::from(byte & 0x7f) << shift;
+            if byte < 0x80 {
+                return number;
+            }
+        }
+        self.fail()
+    }
+
+    fn length(&mut self, classic: fn(&mut Self) -> i32) -> Option<usize> {
+        if self.is_flexible { self.varint().checked_sub(1) } else { classic(self).try_into().ok() }
+    }
+
+    /// A field that came with this version.
+    pub fn since<T>(&mut self, version: i16, read: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        (self.version >= version).then(|| read(self))
+    }
+
+    pub fn bool(&mut self) -> bool {
+        self.i8() != 0
+    }
+
+    /// Null is read as empty.
+    pub fn bytes(&mut self) -> &'a [u8] {
+        self.length(Self::i32).map_or(&[], |length| self.take(length))
+    }
+
+    pub fn nullable_string(&mut self) -> Option<&'a str> {
+        let length = self.length(|r| r.i16().into())?;
+        let text = str::from_utf8(self.take(length)).ok().filter(|_| length <= i16::MAX as usize);
+        text.or_else(|| self.fail())
+    }
+
+    /// Null is read as empty.
+    pub fn string(&mut self) -> &'a str {
+        self.nullable_string().unwrap_or_default()
+    }
+
+    fn nullable_array<T>(&mut self, mut read: impl FnMut(&mut Self) -> T) -> Option<Vec<T>> {
+        let count = self.length(Self::i32)?;
+        self.elements += count;
+        if count > self.rest.len() || self.elements > ELEMENTS_MAX {
+            return self.fail();
+        }
+        Some((0..count).map_while(|_| (!self.has_failed).then(|| read(self))).collect())
+    }
+
+    pub fn array<T>(&mut self, read: impl FnMut(&mut Self) -> T) -> Vec<T> {
+        self.nullable_array(read).unwrap_or_default()
+    }
+
+    pub fn nullable_structs<T>(&mut self, mut read: impl FnMut(&mut Self) -> T) -> Option<Vec<T>> {
+        self.nullable_array(|r| (read(r), r.tags()).0)
+    }
+
+    pub fn structs<T>(&mut self, read: impl FnMut(&mut Self) -> T) -> Vec<T> {
+        self.nullable_structs(read).unwrap_or_default()
+    }
+
+    /// Topics by name, each with some of its partitions.
+    pub fn topics<T>(&mut self, mut read: impl FnMut(&mut Self) -> T) -> ByTopic<'a, T> {
+        self.structs(|r| (r.string(), r.structs(|r| (r.i32(), read(r)))))
+    }
+
+    /// Skips the tagged fields that end a flexible structure.
+    pub fn tags(&mut self) {
+        for _ in 0..if self.is_flexible { self.varint() } else { 0 } {
+            let (_tag, length) = (self.varint(), self.varint());
+            self.take(length);
+            if self.has_failed {
+                break;
+            }
+        }
+    }
+
+    pub fn check(&self) -> Parsed {
+        if self.has_failed { Err(Malformed) } else { Ok(()) }
+    }
+
+    /// Ends a request. Nothing may be done for it before this.
+    pub fn finish(&mut self) -> Parsed {
+        self.tags();
+        self.check()
+    }
+}
+
+/// Topics by name, each with something for some of its partitions by number.
+pub type ByTopic<'a, T> = Vec<(&'a str, Vec<(i32, T)>)>;
+
+/// The same, for when the request is gone.
+pub type ByName<T> = Vec<(String, Vec<(i32, T)>)>;
+
+/// Writes one response.
+pub struct Writer {
+    pub version: i16,
+    is_flexible: bool,
+    out: Vec<u8>,
+    start: usize,
+}
+
+impl Writer {
+    /// It adds to `out`. The header's tagged fields are left to the caller.
+    pub fn new(mut out: Vec<u8>, correlation: i32, version: i16, is_flexible: bool) -> Self {
+        let start = out.len();
+        out.put_i32(0);
+        out.put_i32(correlation);
+        Self { version, is_flexible, out, start }
+    }
+
+    fn length(&mut self, length: Option<usize>, classic_bytes: usize) {
+        if !self.is_flexible {
+            return self.out.put_int(length.map_or(-1, |own| own as i64), classic_bytes);
+        }
+        let mut number = length.map_or(0, |own| own + 1);
+        while number >= 0x80 {
+            self.out.push(number as u8 | 0x80);
+            number >>= 7;
+        }
+        self.out.push(number as u8);
+    }
+
+    /// A field that came with this version.
+    pub fn since(&mut self, version: i16, write: impl FnOnce(&mut Self) -> &mut Self) -> &mut Self {
+        if self.version >= version { write(self) } else { self }
+    }
+
+    /// The throttle time. A token's rate is kept by reading more slowly, so it is always 0.
+    pub fn throttle(&mut self, since: i16) -> &mut Self {
+        self.since(since, |w| w.i32(0))
+    }
+
+    pub fn bool(&mut self, flag: bool) -> &mut Self {
+        self.i8(flag.into())
+    }
+
+    pub fn bytes(&mut self, bytes: &[u8]) -> &mut Self {
+        self.length(Some(bytes.len()), 4);
+        self.out.put_slice(bytes);
+        self
+    }
+
+    /// Bytes that `write` appends in place, and returns how many.
+    pub fn bytes_with(&mut self, write: impl FnOnce(&mut Vec<u8>)) -> usize {
+        let start = self.out.len() + 4;
+        self.out.put_i32(0);
+        write(&mut self.out);
+        let length = self.out.len() - start;
+        // A varint may be longer than it needs to be.
+        let padded = [0, 7, 14, 21]
+            .map(|shift| ((length + 1) >> shift) as u8 & 0x7f | u8::from(shift < 21) << 7);
+        self.out[start - 4..start].copy_from_slice(&if self.is_flexible {
+            padded
+        } else {
+            (length as u32).to_be_bytes()
+        });
+        length
+    }
+
+    pub fn nullable_string(&mut self, text: Option<&str>) -> &mut Self {
+        let text = text.map(|own| &own[..own.floor_char_boundary(i16::MAX as usize)]);
+        self.length(text.map(str::len), 2);
+        self.out.put_slice(text.unwrap_or_default().as_bytes());
+        self
+    }
+
+    pub fn string(&mut self, text: &str) -> &mut Self {
+        self.nullable_string(Some(text))
+    }
+
+    pub fn empty_array(&mut self) -> &mut Self {
+        self.length(Some(0), 4);
+        self
+    }
+
+    pub fn array<T>(
+        &mut self,
+        items: impl IntoIterator<Item = T, IntoIter: ExactSizeIterator>,
+        mut write: impl FnMut(&mut Self, T) -> &mut Self,
+    ) -> &mut Self {
+        let items = items.into_iter();
+        self.length(Some(items.len()), 4);
+        items.fold(self, |w, item| write(w, item))
+    }
+
+    pub fn structs<T>(
+        &mut self,
+        items: impl IntoIterator<Item = T, IntoIter: ExactSizeIterator>,
+        mut write: impl FnMut(&mut Self, T) -> &mut Self,
+    ) -> &mut Self {
+        self.array(items, |w, item| write(w, item).tags())
+    }
+
+    /// Topics by name, each with its partitions by number.
+    pub fn topics<T>(
+        &mut self,
+        topics: Vec<(impl AsRef<str>, Vec<(i32, T)>)>,
+        mut write: impl FnMut(&mut Self, T) -> &mut Self,
+    ) -> &mut Self {
+        self.structs(topics, |w, (name, partitions)| {
+            w.string(name.as_ref())
+                .structs(partitions, |w, (number, own)| write(w.i32(number), own))
+        })
+    }
+
+    pub fn tags(&mut self) -> &mut Self {
+        self.out.extend(self.is_flexible.then_some(0));
+        self
+    }
+
+    pub fn finish(mut self) -> Vec<u8> {
+        self.tags();
+        let length = (self.out.len() - self.start - 4) as u32;
+        self.out[self.start..self.start + 4].copy_from_slice(&length.to_be_bytes());
+        self.out
+    }
+}

@@ -1,0 +1,174 @@
+//! Kafka's error codes, and which of them each refusal is.
+
+use mortarmq_shards::mail::GroupError;
+use mortarmq_shards::model::{Limit, Refusal};
+use mortarmq_shards::stored::kafka::BadBatch;
+
+use super::codec::Writer;
+use crate::auth::Denied;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Code {
+    OffsetOutOfRange = 1,
+    CorruptMessage = 2,
+    UnknownTopicOrPartition = 3,
+    LeaderNotAvailable = 5,
+    NotLeaderOrFollower = 6,
+    RequestTimedOut = 7,
+    MessageTooLarge = 10,
+    OffsetMetadataTooLarge = 12,
+    CoordinatorLoadInProgress = 14,
+    CoordinatorNotAvailable = 15,
+    NotCoordinator = 16,
+    InvalidTopic = 17,
+    InvalidRequiredAcks = 21,
+    IllegalGeneration = 22,
+    InconsistentGroupProtocol = 23,
+    InvalidGroupId = 24,
+    UnknownMemberId = 25,
+    InvalidSessionTimeout = 26,
+    RebalanceInProgress = 27,
+    TopicAuthorizationFailed = 29,
+    GroupAuthorizationFailed = 30,
+    UnsupportedSaslMechanism = 33,
+    IllegalSaslState = 34,
+    UnsupportedVersion = 35,
+    TopicAlreadyExists = 36,
+    InvalidPartitions = 37,
+    InvalidReplicationFactor = 38,
+    InvalidReplicaAssignment = 39,
+    InvalidConfig = 40,
+    NotController = 41,
+    InvalidRequest = 42,
+    UnsupportedForMessageFormat = 43,
+    PolicyViolation = 44,
+    OutOfOrderSequenceNumber = 45,
+    InvalidProducerEpoch = 47,
+    TransactionalIdAuthorizationFailed = 53,
+    KafkaStorageError = 56,
+    SaslAuthenticationFailed = 58,
+    NonEmptyGroup = 68,
+    GroupIdNotFound = 69,
+    FetchSessionIdNotFound = 70,
+    UnknownLeaderEpoch = 75,
+    UnsupportedCompressionType = 76,
+    MemberIdRequired = 79,
+    GroupMaxSizeReached = 81,
+    FencedInstanceId = 82,
+    GroupSubscribedToTopic = 86,
+    InvalidRecord = 87,
+    UnknownTopicId = 100,
+}
+
+/// An error, with its reason for the responses that have room for one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fault {
+    pub code: Code,
+    pub reason: Option<String>,
+}
+
+pub type Outcome<T = ()> = Result<T, Fault>;
+
+impl Code {
+    pub fn because(self, reason: impl ToString) -> Fault {
+        Fault { code: self, reason: Some(reason.to_string()) }
+    }
+}
+
+impl Fault {
+    pub fn transactional() -> Self {
+        Code::TransactionalIdAuthorizationFailed
+            .because("MortarMQ has no transactions; remove transactional.id")
+    }
+
+    /// For a request about a partition. A write whose outcome is unknown gets a code that clients retry.
+    pub fn of_partition(refusal: Refusal) -> Self {
+        let code = match refusal {
+            Refusal::UnknownTopic | Refusal::UnknownPartition => Code::UnknownTopicOrPartition,
+            Refusal::NotLeader(_) | Refusal::ReadOnly | Refusal::MetadataReadOnly => {
+                Code::NotLeaderOrFollower
+            }
+            Refusal::SeqGap => return Code::OutOfOrderSequenceNumber.into(),
+            Refusal::StaleEpoch => Code::InvalidProducerEpoch,
+            Refusal::LevelTooLow => Code::UnsupportedForMessageFormat,
+            _ => Code::KafkaStorageError,
+        };
+        code.because(refusal)
+    }
+
+    /// For a request about a group.
+    pub fn of_group(refusal: Refusal) -> Self {
+        let code = match refusal {
+            Refusal::UnknownTopic | Refusal::UnknownPartition => Code::UnknownTopicOrPartition,
+            Refusal::NotLeader(_) | Refusal::ReadOnly | Refusal::MetadataReadOnly => {
+                Code::NotCoordinator
+            }
+            Refusal::OtherProtocol => Code::InconsistentGroupProtocol,
+            Refusal::LevelTooLow | Refusal::Quota(_) => Code::PolicyViolation,
+            _ => Code::CoordinatorLoadInProgress,
+        };
+        code.because(refusal)
+    }
+
+    /// For a change to a topic.
+    pub fn of_topic(refusal: Refusal) -> Self {
+        let code = match refusal {
+            Refusal::UnknownTopic => Code::UnknownTopicOrPartition,
+            Refusal::NotLeader(_) | Refusal::ReadOnly | Refusal::MetadataReadOnly => {
+                Code::NotController
+            }
+            Refusal::Quota(Limit::TopicPartitions) => Code::InvalidPartitions,
+            Refusal::LevelTooLow | Refusal::Quota(_) => Code::PolicyViolation,
+            _ => Code::RequestTimedOut,
+        };
+        code.because(refusal)
+    }
+}
+
+impl From<Code> for Fault {
+    fn from(code: Code) -> Self {
+        Self { code, reason: None }
+    }
+}
+
+impl From<Denied> for Fault {
+    fn from(denied: Denied) -> Self {
+        Code::TopicAuthorizationFailed.because(denied)
+    }
+}
+
+impl From<BadBatch> for Fault {
+    fn from(bad: BadBatch) -> Self {
+        let code = match bad {
+            BadBatch::Corrupt => Code::CorruptMessage,
+            BadBatch::OldFormat | BadBatch::Invalid(_) => Code::InvalidRecord,
+            BadBatch::UnknownCodec => Code::UnsupportedCompressionType,
+            BadBatch::TooLarge => Code::MessageTooLarge,
+        };
+        code.because(bad)
+    }
+}
+
+impl From<GroupError> for Fault {
+    fn from(error: GroupError) -> Self {
+        Self::from(match error {
+            GroupError::UnknownMember => Code::UnknownMemberId,
+            GroupError::IllegalGeneration => Code::IllegalGeneration,
+            GroupError::Rebalancing => Code::RebalanceInProgress,
+            GroupError::InconsistentProtocol => Code::InconsistentGroupProtocol,
+            GroupError::Fenced => Code::FencedInstanceId,
+            GroupError::Full => Code::GroupMaxSizeReached,
+            GroupError::NotEmpty => Code::NonEmptyGroup,
+        })
+    }
+}
+
+impl Writer {
+    pub fn code<T>(&mut self, outcome: &Outcome<T>) -> &mut Self {
+        self.i16(outcome.as_ref().map_or_else(|fault| fault.code as i16, |_| 0))
+    }
+
+    pub fn reason<T>(&mut self, outcome: &Outcome<T>) -> &mut Self {
+        self.nullable_string(outcome.as_ref().err().and_then(|fault| fault.reason.as_deref()))
+    }
+}

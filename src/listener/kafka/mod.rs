@@ -1,0 +1,37 @@
+//! The broker's side of Kafka's protocol.
+//!
+//! [`KafkaSession`] cuts the input into requests. Produce requests overlap, and `receipts` keeps their
+//! answers in order. Any other request runs alone, as an async function in `apis` that reaches the
+//! shards and the controller through a `port`.
+
+mod apis;
+mod codec;
+mod fault;
+mod port;
+mod produce;
+mod receipts;
+mod request;
+mod sasl;
+mod session;
+#[cfg(test)]
+mod tests;
+
+use mortarmq_shards::runtime::Stream;
+
+use self::session::KafkaSession;
+use super::session::traits::{Protocol, Transport};
+
+/// Kafka's protocol over TCP or TLS.
+pub struct Kafka;
+
+impl Protocol for Kafka {
+    type Session = KafkaSession;
+
+    const NAME: &str = "kafka";
+
+    const HAS_HANDSHAKE: bool = false;
+
+    async fn handshake(&self, stream: Stream) -> Option<Transport> {
+        Some(Transport { stream, framing: None })
+    }
+}

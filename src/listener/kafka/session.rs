@@ -1,0 +1,407 @@
+//! One Kafka client's connection: cuts its input into requests, and runs them in order.
+
+use std::pin::Pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{self, Poll, Wake, Waker};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use mortarmq_shards::mail::ToConnection;
+use mortarmq_shards::model::ConnectionId;
+
+use super::apis;
+use super::codec::{Malformed, Parsed};
+use super::port::Port;
+use super::produce::{Checked, Produce};
+use super::receipts::Receipts;
+use super::request::{Api, Header, api_versions};
+use super::sasl::Sasl;
+use crate::listener::session::budget::Account;
+use crate::listener::session::context::Context;
+use crate::listener::session::login::Login;
+use crate::listener::session::read_buffer::ReadBuffer;
+use crate::listener::session::timeouts::{IDLE_MS, LINGER};
+use crate::listener::session::traits::Session;
+use crate::listener::session::write_buffer::WriteBuffer;
+
+const REQUEST_MAX_BYTES: usize = 32 << 20;
+const REQUEST_MAX_BYTES_BEFORE_LOGIN: usize = 4 << 10;
+const LOGIN_MS: u64 = 10_000;
+/// Kafka's clients close a connection themselves after nine minutes of silence.
+const SILENT_MS: u64 = 600_000;
+/// The next request waits while this much output does.
+const UNSENT_MAX_BYTES: usize = 256 << 10;
+/// While requests wait, only this much more is read, which is enough to notice that the client has gone.
+const READ_AHEAD_BYTES: usize = 64 << 10;
+
+enum Done {
+    Response(Vec<u8>),
+    Checked(Header, Checked),
+}
+
+/// The request that is being worked on.
+struct Task {
+    work: Pin<Box<dyn Future<Output = Parsed<Done>>>>,
+    /// Whether it has to end even if its client has gone.
+    writes: bool,
+    bytes: usize,
+}
+
+/// Set by a handler that has yielded, to be polled again after the executor's other work.
+#[derive(Default)]
+struct Yielded(AtomicBool);
+
+impl Wake for Yielded {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+pub struct KafkaSession {
+    id: ConnectionId,
+    address: String,
+    /// Made at the first event.
+    port: Option<Rc<Port>>,
+    login: Option<Login>,
+    sasl: Sasl,
+    input: ReadBuffer,
+    output: WriteBuffer,
+    account: Account,
+    receipts: Receipts,
+    task: Option<Task>,
+    yielded: Arc<Yielded>,
+    /// A whole request is in the input, and waits for its turn.
+    is_held: bool,
+    is_paused: bool,
+    is_closing: bool,
+    opened_ms: u64,
+    /// When the client last sent or read something, or had reason to wait for the broker.
+    active_ms: u64,
+}
+
+impl KafkaSession {
+    fn port(&mut self, context: &Context) -> Rc<Port> {
+        if self.port.is_none() {
+            self.port =
+                Some(Rc::new(Port::new(self.id, std::mem::take(&mut self.address), context)));
+            if context.shared.tokens.is_none() {
+                self.log_in(Login::with_secret(&[], false, context).ok(), context);
+            }
+        }
+        let port = self.port.clone().expect("it was just made");
+        port.now_ms.set(context.now_ms);
+        port.health.set(context.leadership.health());
+        port
+    }
+
+    fn log_in(&mut self, login: Option<Login>, context: &Context) {
+        if let Some((login, port)) = login.zip(self.port.as_ref()) {
+            context.shared.connections.identify(self.id, &login.token().name);
+            port.token.replace(login.token().clone());
+            self.login = Some(login);
+        }
+    }
+
+    fn close(&mut self, reason: &str) {
+        if !std::mem::replace(&mut self.is_closing, true) {
+            tracing::debug!(
+                client = self.port.as_ref().map(|port| &port.address),
+                "closing a Kafka connection: {reason}"
+            );
+        }
+        (self.task, self.is_held) = (None, false);
+    }
+
+    /// Returns how many bytes it has used.
+    fn parse(&mut self, bytes: &[u8], context: &mut Context) -> usize {
+        let (port, mut rest) = (self.port(context), bytes);
+        self.is_held = false;
+        while let Some((length, after)) = rest.split_first_chunk().filter(|_| !self.is_closing) {
+            let length = u32::from_be_bytes(*length) as usize;
+            if length
+                > if self.login.is_some() {
+                    REQUEST_MAX_BYTES
+                } else {
+                    REQUEST_MAX_BYTES_BEFORE_LOGIN
+                }
+            {
+                self.close("the request is too large, or is not Kafka's");
+                break;
+            }
+            let Some((frame, after)) = after.split_at_checked(length) else { break };
+            match self.begin(frame, &port, context) {
+                Ok(true) => rest = after,
+                Ok(false) => {
+                    self.is_held = true;
+                    break;
+                }
+                Err(Malformed) => {
+                    self.close("the request is malformed, unknown, or came before SASL")
+                }
+            }
+            if self.sasl == Sasl::Failed {
+                self.close("SASL failed");
+            }
+        }
+        if self.is_closing { bytes.len() } else { bytes.len() - rest.len() }
+    }
+
+    /// Returns `false`, having done nothing, if the request has to wait.
+    fn begin(&mut self, frame: &[u8], port: &Rc<Port>, context: &Context) -> Parsed<bool> {
+        if self.task.is_some()
+            || self.receipts.is_full()
+            || self.output.unsent().len() >= UNSENT_MAX_BYTES
+        {
+            return Ok(false);
+        } else if self.sasl == Sasl::AwaitsBare {
+            let login = self.sasl.log_in(frame, context).ok();
+            self.output.end().extend(login.iter().flat_map(|_| [0; 4]));
+            self.log_in(login, context);
+            return Ok(true);
+        }
+        let (header, _, mut r) = Header::read(frame)?;
+        match (header.api, &mut self.login) {
+            (Api::Produce, Some(login)) => {
+                if !login.may_publish(frame.len(), context.now_ms) {
+                    return Ok(false);
+                }
+                login.published();
+                match Produce::read(&mut r)? {
+                    produce if produce.is_quick(port) => {
+                        let checked = produce.check(port).now_or_never().expect("it is quick");
+                        self.receipts.send(header, checked, port);
+                    }
+                    _ => self.spawn(frame, true, port),
+                }
+            }
+            _ if !self.receipts.is_empty() => return Ok(false),
+            (Api::Versions | Api::SaslHandshake | Api::SaslAuthenticate, _) => {
+                let mut w = header.respond(Vec::new());
+                match header.api {
+                    Api::SaslHandshake => self.sasl.handshake(&mut r, &mut w)?,
+                    Api::SaslAuthenticate => {
+                        let login = self.sasl.authenticate(&mut r, &mut w, context)?;
+                        self.log_in(login, context);
+                    }
+                    _ => api_versions(&mut w),
+                }
+                self.output.end().extend(w.finish());
+            }
+            (_, Some(_)) => self.spawn(frame, false, port),
+            (_, None) => return Err(Malformed),
+        }
+        Ok(true)
+    }
+
+    fn spawn(&mut self, frame: &[u8], writes: bool, port: &Rc<Port>) {
+        let (bytes, frame, port) = (2 * frame.len(), frame.to_vec(), port.clone());
+        let work = Box::pin(async move {
+            let (header, client_id, mut r) = Header::read(&frame)?;
+            if writes {
+                return Ok(Done::Checked(header, Produce::read(&mut r)?.check(&port).await));
+            }
+            let mut w = header.respond(Vec::new());
+            apis::serve(header.api, client_id, &port, &mut r, &mut w).await?;
+            Ok(Done::Response(w.finish()))
+        });
+        self.task = Some(Task { work, writes, bytes });
+    }
+
+    /// Takes the task as far as it goes, and says whether it has ended.
+    fn run_task(&mut self, port: &Port, context: &mut Context) -> bool {
+        let Some(task) = &mut self.task else { return false };
+        let waker = Waker::from(self.yielded.clone());
+        let done = loop {
+            self.yielded.0.store(false, Relaxed);
+            match task.work.as_mut().poll(&mut task::Context::from_waker(&waker)) {
+                Poll::Ready(done) => break done,
+                Poll::Pending
+                    if port.wanted_bytes.get() > 0 && context.budget.grant(&mut self.account) =>
+                {
+                    port.held_bytes.set(port.wanted_bytes.take());
+                }
+                Poll::Pending => return false,
+            }
+        };
+        self.task = None;
+        port.held_bytes.set(0);
+        match done {
+            Ok(Done::Response(response)) if self.output.end().is_empty() => {
+                *self.output.end() = response
+            }
+            Ok(Done::Response(response)) => self.output.end().extend(response),
+            Ok(Done::Checked(header, checked)) => self.receipts.send(header, checked, port),
+            Err(Malformed) => self.close("the request is malformed"),
+        }
+        true
+    }
+
+    fn waits_for_broker(&self) -> bool {
+        self.output.unsent().is_empty()
+            && (self.task.is_some() || !self.receipts.is_empty() || self.is_held || self.is_paused)
+    }
+
+    /// When the client will have been silent or stuck for too long.
+    fn deadline_ms(&self) -> u64 {
+        match self.login {
+            None => self.opened_ms + LOGIN_MS,
+            Some(_) if self.input.is_empty() && self.output.unsent().is_empty() => {
+                self.active_ms + SILENT_MS
+            }
+            Some(_) => self.active_ms + IDLE_MS,
+        }
+    }
+}
+
+impl Session for KafkaSession {
+    fn new(id: ConnectionId, address: String, now_ms: u64) -> Self {
+        Self {
+            id,
+            address,
+            port: None,
+            login: None,
+            sasl: Sasl::default(),
+            input: ReadBuffer::default(),
+            output: WriteBuffer::default(),
+            account: Account::new(id),
+            receipts: Receipts::default(),
+            task: None,
+            yielded: Arc::default(),
+            is_held: false,
+            is_paused: false,
+            is_closing: false,
+            opened_ms: now_ms,
+            active_ms: now_ms,
+        }
+    }
+
+    /// The protocol has no way to speak first.
+    fn too_many_connections() -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn handle_mail(&mut self, mail: ToConnection, context: &mut Context) {
+        match mail {
+            ToConnection::Answers { shard, outcomes } => self.receipts.receive(shard, outcomes),
+            mail => self.port(context).receive(mail),
+        }
+    }
+
+    fn handle_stop(&mut self, _: &mut Context) {
+        self.close("the node is stopping");
+    }
+
+    fn advance(&mut self, context: &mut Context) {
+        let port = self.port(context);
+        if self.waits_for_broker() {
+            self.active_ms = context.now_ms;
+        }
+        match self.login.as_mut().map(|login| (login.follow_reload(context), login.token())) {
+            Some((Ok(()), token)) if !Arc::ptr_eq(token, &port.token.borrow()) => {
+                _ = port.token.replace(token.clone())
+            }
+            Some((Err(_), _)) => self.close("its token was revoked or narrowed"),
+            _ => {}
+        }
+        self.account.forget_denial();
+        loop {
+            if self.receipts.write_ready(self.output.end()).is_err() {
+                self.close("a produce with acks=0 was refused");
+            }
+            if self.is_held && self.task.is_none() {
+                let mut input = std::mem::take(&mut self.input);
+                input.resume(|bytes| self.parse(bytes, context));
+                self.input = input;
+            }
+            if !self.run_task(&port, context) {
+                break;
+            }
+        }
+        // What was just parsed may have been refused whole.
+        if self.receipts.write_ready(self.output.end()).is_err() {
+            self.close("a produce with acks=0 was refused");
+        }
+        if self.input.has_ended() && !self.is_held && self.task.is_none() {
+            self.close("the client has closed its side");
+        }
+        port.flush(&mut context.outbox);
+        let working = self.task.as_ref().map_or(0, |task| task.bytes + port.held_bytes.get());
+        let bytes = self.input.shrink() + self.output.shrink() + self.receipts.bytes() + working;
+        context.budget.charge(&mut self.account, bytes);
+    }
+
+    fn read_limit(&mut self, context: &mut Context) -> usize {
+        let (queued, unparsed) =
+            (self.receipts.bytes() + self.output.unsent().len(), self.input.unparsed_bytes());
+        let most = if self.login.is_some() { usize::MAX } else { REQUEST_MAX_BYTES_BEFORE_LOGIN };
+        let is_ahead = self.is_held && unparsed >= READ_AHEAD_BYTES.min(most);
+        let limit = match self.is_closing || self.input.has_ended() || is_ahead {
+            true => 0,
+            false => context.budget.read_limit(&mut self.account, queued, unparsed).min(most),
+        };
+        self.is_paused = limit == 0;
+        limit
+    }
+
+    fn is_read_paused(&self) -> bool {
+        self.is_paused
+    }
+
+    fn prefill(&self, scratch: &mut [u8]) -> usize {
+        self.input.prefill(scratch)
+    }
+
+    fn handle_bytes(&mut self, bytes: &[u8], prefilled: usize, context: &mut Context) {
+        self.active_ms = context.now_ms;
+        let mut input = std::mem::take(&mut self.input);
+        input.receive(bytes, prefilled, |bytes| self.parse(bytes, context));
+        self.input = input;
+    }
+
+    fn handle_withheld(&mut self, _: usize, _: &mut Context) {}
+
+    fn handle_sign_of_life(&mut self, _: u64) {}
+
+    fn unsent(&self) -> &[u8] {
+        self.output.unsent()
+    }
+
+    fn handle_sent(&mut self, bytes: usize, now_ms: u64) {
+        self.output.mark_sent(bytes);
+        self.active_ms = now_ms;
+    }
+
+    fn due_ms(&self, now_ms: u64) -> u64 {
+        let task = self.task.as_ref().and(self.port.as_ref());
+        let task_ms =
+            task.map(|port| if self.yielded.0.load(Relaxed) { now_ms } else { port.due_ms.get() });
+        let rate_ms =
+            self.login.as_ref().map(Login::publish_due_ms).filter(|due_ms| *due_ms > now_ms);
+        [task_ms, rate_ms, self.account.retry_ms(now_ms)]
+            .into_iter()
+            .flatten()
+            .fold(self.deadline_ms(), u64::min)
+    }
+
+    fn is_over(&self, now_ms: u64) -> bool {
+        let is_done =
+            self.is_closing && self.receipts.is_empty() && self.output.unsent().is_empty();
+        // A client that has gone needs no answer to a long poll or a join.
+        let is_abandoned =
+            self.input.has_ended() && self.task.as_ref().is_some_and(|task| !task.writes);
+        is_done || is_abandoned || now_ms >= self.deadline_ms()
+    }
+
+    fn blames_client(&self) -> bool {
+        false
+    }
+
+    fn end(mut self, context: &mut Context) -> Duration {
+        self.port.iter().for_each(|port| port.close(&mut context.outbox));
+        context.budget.charge(&mut self.account, 0);
+        LINGER
+    }
+}
