@@ -18,7 +18,8 @@ trap 'kill "${pids[@]}" 2>/dev/null || true; wait' EXIT
 for n in 1 2 3; do
     "$MORTARMQ_BIN" serve --set "node_id=$n" --set "peers=[$peers]" --set "data_dir=$dir/node-$n" \
         --set "peer_secret_file=$dir/secret" --set "listen_client=127.0.0.1:7${n}88" \
-        --set "listen_admin=127.0.0.1:7${n}90" "${extra[@]}" 2>"$dir/node-$n.log" &
+        --set "listen_admin=127.0.0.1:7${n}90" --set "listen_kafka=127.0.0.1:7${n}92" \
+        "${extra[@]}" 2>"$dir/node-$n.log" &
     pids+=($!)
 done
 until [[ $(grep -l state=healthy "$dir"/node-?.log | wc -l) == 3 ]]; do

@@ -6,6 +6,7 @@ mod drain;
 mod endurance;
 mod host;
 mod jobs;
+mod kafka;
 mod link;
 mod measure;
 mod peers;

@@ -15,6 +15,7 @@ mod framing;
 mod groups;
 mod hostile;
 mod jobs;
+mod kafka;
 mod levels;
 mod mending;
 mod night;

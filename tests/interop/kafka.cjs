@@ -2,7 +2,7 @@
 const { Kafka, logLevel } = require("kafkajs");
 
 async function main(/** @type {string[]} */ [server, mode, ...rest]) {
-  const kafka = new Kafka({ brokers: [server], logLevel: logLevel.NOTHING });
+  const kafka = new Kafka({ brokers: [server], logLevel: logLevel.ERROR });
   if (mode === "produce") {
     const producer = kafka.producer();
     await producer.connect();
@@ -10,6 +10,7 @@ async function main(/** @type {string[]} */ [server, mode, ...rest]) {
     return producer.disconnect();
   }
   const consumer = kafka.consumer({ groupId: "kafkajs", maxWaitTimeInMs: 100 });
+  await consumer.connect();
   await consumer.subscribe({ topic: "t", fromBeginning: true });
   let left = Number(rest[0]);
   await new Promise((resolve) => {

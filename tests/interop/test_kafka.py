@@ -47,8 +47,8 @@ class Kafka(Case):
         return {error.code() for error in errors if error}
 
     def tally(self):
-        rows = json.loads(self.cli(self.client, "groups", "list", "--json"))["groups"]
-        return {row["group"]: row["backlog"] for row in rows}
+        rows = json.loads(get(self.admin, "/stats?topic=t"))["groups"]
+        return {row["name"]: row["backlog"] for row in rows}
 
     def test_five_clients_read_what_all_of_them_wrote(self):
         self.start()
@@ -68,10 +68,11 @@ class Kafka(Case):
                 return [(await consumer.getone()).value.decode() for _ in range(count)]
 
         run("kcat", "-b", server, "-t", "t", "-P", text="\n".join(values("kcat")))
-        for codec in ("none", "gzip", "snappy", "lz4", "zstd"):
+        # kafkajs reads no other codec.
+        for codec in ("none", "gzip"):
             settings = {"compression.type": codec, "enable.idempotence": True}
             self.assertFalse(self.produce([{"value": own} for own in values(codec)], **settings))
-        producer = kafka.KafkaProducer(bootstrap_servers=server, compression_type="snappy")
+        producer = kafka.KafkaProducer(bootstrap_servers=server)
         for value in values("kafka-python"):
             producer.send("t", value.encode())
         producer.close()
@@ -101,6 +102,18 @@ class Kafka(Case):
             self.assertEqual(sorted(each), sorted(written), name)
         self.assertEqual(self.tally(), dict.fromkeys(got, 0))
 
+    def test_native_consumers_read_every_codec(self):
+        self.start()
+        values = [f"{n:0100}" for n in range(2000)]
+        for codec in ("gzip", "snappy", "lz4", "zstd"):
+            self.produce([{"value": own} for own in values], **{"compression.type": codec})
+            producer = kafka.KafkaProducer(bootstrap_servers=self.server, compression_type=codec)
+            for value in values:
+                producer.send("t", value.encode())
+            producer.close()
+            got = self.cli(self.client, "sub", "t", "--group", "g", "--count", "4000")
+            self.assertTrue(sorted(got.split()) == sorted(values * 2), codec)
+
     def test_a_record_that_a_native_group_fails_stays_whole(self):
         self.start(delivery_max_attempts=1)
         headers = [("a", None), ("big", b"x" * 40_000), ("a", b"1")]
@@ -110,7 +123,7 @@ class Kafka(Case):
         self.cli(self.client, "sub", "t", "--group", "g", "--count", "1", "--exec", script)
         (letter,) = read(self.consumer("audit", "t.dlq"), 1)
         self.assertEqual(letter.headers()[:4], [*headers, ("mq-group", b"g")])
-        self.cli(self.client, "dlq", "redrive", "t", "--all")
+        self.cli(self.client, "dlq", "redrive", "t")
         for each in read(self.consumer("both"), 2):
             got = (each.key(), each.value(), each.headers(), each.timestamp()[1])
             self.assertEqual(got, tuple(record.values()))
@@ -122,10 +135,11 @@ class Kafka(Case):
             "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", cert,
         )
         grants = {"all": ("--admin", "", "--publish", ""), "reader": ("--consume", "t")}
-        secrets = {
-            name: run(BINARY, "tokens", "new", name, "--file", tokens, *own)[-1]
-            for name, own in grants.items()
-        }
+        secrets = {}
+        for name, own in grants.items():
+            with open(tokens, "a") as file:
+                made = subprocess.run([BINARY, "tokens", "new", name, *own], stdout=file, stderr=-1)
+            secrets[name] = made.stderr.split()[-1].decode()
         self.start(tokens_file=tokens, tls_cert_file=cert, tls_key_file=key)
 
         def login(secret):
@@ -165,7 +179,8 @@ class Kafka(Case):
         for offset, backlog in [(99, 0), (1, 3)]:
             own = [confluent.TopicPartition("t", 0, offset)]
             consumer.commit(offsets=own, asynchronous=False)
-            self.assertEqual((consumer.committed(own)[0].offset, self.tally()), (offset, {"g": backlog}))
+            self.assertEqual(consumer.committed(own)[0].offset, offset)
+            self.assertEqual(self.tally(), {"g": backlog})
         self.cli(self.client, "groups", "seek", "g", "--topic", "t", "--to", "earliest")
         self.assertEqual(consumer.committed(own)[0].offset, 0)
 
@@ -207,8 +222,8 @@ class Kafka(Case):
         first.commit(offsets=starts, asynchronous=False)
         first.close()
         strict = {**quick, "auto.offset.reset": "error", "auto.commit.interval.ms": 100}
-        strict |= {"partition.assignment.strategy": "cooperative-sticky", "session.timeout.ms": 6000}
-        strict["heartbeat.interval.ms"] = 300
+        strict |= {"session.timeout.ms": 6000, "heartbeat.interval.ms": 300}
+        strict["partition.assignment.strategy"] = "cooperative-sticky"
         for fault in (signal.SIGSTOP, signal.SIGKILL):
             thread = threading.Thread(target=consume, args=[self.consumer("g", **strict)])
             thread.start()
@@ -227,5 +242,5 @@ class Kafka(Case):
         for number in range(4):
             own = [int(value) for (at, _), value in sorted(given.items()) if at == number]
             self.assertTrue(own == sorted(own))
-        self.client = leader()["client"]
+        self.admin = leader()["admin"]
         until("all are committed", lambda: self.tally() == {"g": 0})

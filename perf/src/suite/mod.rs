@@ -1,5 +1,6 @@
 //! Every workload in turn, several times over, with the peers in the same rounds.
 
+mod kafka;
 mod steps;
 mod table;
 

@@ -16,7 +16,7 @@ use crate::{crowd, host, jobs};
 type Step = fn(&Suite, &mut Figures) -> Result<()>;
 
 /// Those whose names end in `peers` do not involve the broker.
-pub const STEPS: [(&str, Step); 21] = [
+pub const STEPS: [(&str, Step); 22] = [
     ("peers", Suite::peers),
     ("small", Suite::small),
     ("keys", Suite::keys),
@@ -32,6 +32,7 @@ pub const STEPS: [(&str, Step); 21] = [
     ("spaced", Suite::spaced),
     ("jobs-peers", Suite::jobs_peers),
     ("jobs", Suite::jobs),
+    ("kafka", Suite::kafka),
     ("client", Suite::client),
     ("cluster", Suite::cluster),
     ("cores", Suite::cores),

@@ -15,11 +15,11 @@ use crate::mail::DedupId;
 use crate::model::bootstrap::{Identity, Phase};
 use crate::model::clock::Reading;
 use crate::model::{
-    Failure, GroupId, GroupRules, Level, Origin, PartitionId, Reason, Route, Seek, ShardId, Start,
-    Tier, TopicId, TopicLimits, WhenFull,
+    Bookmark, Failure, GroupId, GroupRules, Level, Origin, PartitionId, Reason, Route, Seek,
+    ShardId, Start, Tier, TopicId, TopicLimits, WhenFull,
 };
 use crate::state::catalog::{Catalog, Edit};
-use crate::state::{Command, ControlRecord, LaneKey, ShardState, Slot, Tries};
+use crate::state::{Command, ControlRecord, LaneKey, Series, ShardState, Slot, Tries};
 use crate::stored::message::Content;
 
 const TOPIC: TopicId = TopicId(1);
@@ -288,7 +288,7 @@ fn level_2_is_as_it_was() {
     pins(&encode(&[&level, &clock]), "01630902 0b03 8080808080808002 d704");
     let limits = TopicLimits { when_full: WhenFull::Refuse, ..state().topics[&TOPIC].limits };
     let quota = Command::configure_topic(TOPIC, limits);
-    pins(&encode(&quota), "0a 01 010101020103 01 00");
+    pins(&encode(&quota), "0a 01 010101020103 01 00 00");
     let (bucket, slot) = (PartitionId::of_bucket(5), Slot { depth: 1, number: 300 });
     let rules = GroupRules { shared: true, max_backoff_ms: Some(300), ..GroupRules::default() };
     let records = [
@@ -303,7 +303,7 @@ fn level_2_is_as_it_was() {
     ];
     pins(
         &encode(&records),
-        "01650b0200000000000101ac02 128020021401 64 0c802000 0d858080808080808080010101ac02
+        "01650b0200000000000101ac0200 128020021401 64 0c802000 0d858080808080808080010101ac02
          108020ac020107070707070707070707070707070707 02 110103 0e8580808080808080800101
          0f858080808080808080010102",
     );
@@ -342,9 +342,9 @@ fn level_2_is_as_it_was() {
          01041e0100000000000000000000003a3000000100000000000000100000000c002201000000000000000000
          00003a3000000100000000000200100000000e00100011000001101101021e0100000000000000000000003a
          300000010000000000000010000000130008000000000000000000028080808080808002d7040103d7040101
-         010001020101ac0201858080808080808080010101ac0203011e0100000000000000000000003a3000000100
+         01000001020101ac020001858080808080808080010101ac0203011e0100000000000000000000003a3000000100
          0000000000001000000002002301802001070095030304010102010200000901802001ac0207070707070707
-         070707070707070707020180200201140164",
+         0707070707070707070201802002011401640000",
     );
     assert_eq!(ShardState::decode(&later.encode()), Some(later));
 
@@ -355,12 +355,40 @@ fn level_2_is_as_it_was() {
     let mut later = Catalog { level: Level(2), ..catalog() };
     later.edit(Edit::Command(TOPIC, quota));
     let first = Catalog { level: Level(1), ..later.clone() }.encode();
-    pins(later.encode().strip_prefix(&first[..]).unwrap(), "02 01010100 00");
+    pins(later.encode().strip_prefix(&first[..]).unwrap(), "02 0101010000 00 00");
     assert_eq!(Catalog::decode(&later.encode()), Some(later));
     pins(&encode(&PeerMessage::Stamped(Level(2))), "0802");
     let stamp = Stamp { node_id: 2, voters: vec![2], phase: BOOTSTRAPPED, level: Level(2) };
     assert!(stamp.encode().starts_with("MORTNODE 2 "));
     assert_eq!(Stamp::decode(stamp.encode().as_bytes()), Ok(Some(stamp)));
+}
+
+#[test]
+fn what_level_2_has_for_kafka_is_as_it_was() {
+    let bookmark = Bookmark { offset: 300, epoch: -1, metadata: "m".into() };
+    let commit = ControlRecord::Committed(LANE, Some(bookmark));
+    pins(&encode(&commit), "13 802002 01 d804 01 016d");
+    let notes = Edit::Notes(TOPIC, [("a".into(), "b".into())].into());
+    pins(&encode(&Edit::All(vec![notes.clone()])), "05 01 06 01 01 0161 0162");
+    pins(
+        &encode(&[PeerMessage::Advertised("a".into()), PeerMessage::Wanted("t".into())]),
+        "090161 0a0174",
+    );
+    let series = Series { epoch: 1, written_ms: 300, batches: vec![(2, 3, 4)] };
+    pins(&encode(&series), "02 ac02 01 040304");
+    let mut content = Vec::new();
+    Content { annex: b"a", ..Content::new(b"k", b"", b"v") }.encode(&mut content);
+    pins(&content, "05 00 0161 016b 76");
+
+    let mut later = ShardState { level: Level(2), ..state() };
+    later.apply(commit, &mut Vec::new());
+    let partition = later.partitions.get_mut(&LANE.partition).unwrap();
+    (partition.series, partition.time_lead_ms) = ([(5, series)].into(), 6);
+    later.producers.windows += 1;
+    assert_eq!(ShardState::decode(&later.encode()), Some(later));
+    let mut later = Catalog { level: Level(2), ..catalog() };
+    later.edit(notes);
+    assert_eq!(Catalog::decode(&later.encode()), Some(later));
 }
 
 #[test]

@@ -229,9 +229,8 @@ impl Port {
                 ToShard::Fetch(Fetch { connection: self.id, partitions, max_bytes }),
             );
         }
-        let fetched =
-            until(|| (self.fetched.borrow().len() == shards).then(|| self.fetched.take())).await;
-        let slices: BTreeMap<_, _> = fetched.into_iter().flatten().collect();
+        until(|| (self.fetched.borrow().len() == shards).then_some(())).await;
+        let slices: BTreeMap<_, _> = self.fetched.take().into_iter().flatten().collect();
         let batches = slices.values().flatten().flat_map(|slice| &slice.batches);
         self.held_bytes.set(batches.map(|batch| batch.record().len()).sum());
         slices

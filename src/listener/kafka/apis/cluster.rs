@@ -65,7 +65,9 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
     let numbered: BTreeMap<_, _> =
         visible().map(|route| (topic_id(&directory, route), route)).collect();
     let (mut topics, mut budget) = (Vec::new(), if may_create { CREATED_MAX } else { 0 });
-    for topic in asked.unwrap_or_else(|| named.keys().copied().map(Ok).collect()) {
+    // A subscription to a pattern must not take in dead letters, so those are only found by name.
+    let listed = named.iter().filter(|(_, route)| !route.topic.is_dlq()).map(|(name, _)| Ok(*name));
+    for topic in asked.unwrap_or_else(|| listed.collect()) {
         let route = match topic {
             Ok(name) if let Some(route) = named.get(name) => Ok((*route).clone()),
             Ok(name) => missing(port, name, &mut budget).await,

@@ -44,6 +44,7 @@ const SETTINGS: &[(&str, &str, Takes)] = &[
     ("max.compaction.lag.ms", UNLIMITED, Number),
     (MESSAGE_BYTES, "1048588", Number),
     ("message.downconversion.enable", "false", Words(&["true", "false"])),
+    ("message.format.version", "3.0-IV1", Text),
     ("message.timestamp.after.max.ms", UNLIMITED, Only("timestamps are not checked")),
     ("message.timestamp.before.max.ms", UNLIMITED, Only("timestamps are not checked")),
     ("message.timestamp.type", "CreateTime", Only("records keep their producers' timestamps")),

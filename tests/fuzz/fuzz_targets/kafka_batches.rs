@@ -1,0 +1,40 @@
+//! Any records, under any codec, are refused or can be shown to native readers and back.
+
+#![no_main]
+
+use futures_lite::future::block_on;
+use mortarmq_shards::stored::kafka::{RecordBatch, as_kafka, as_native};
+use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId, batches};
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let [codec, more, records @ ..] = input else { return };
+    let mut sent = [&[0; 61], records].concat();
+    sent[8..12].copy_from_slice(&(49 + records.len() as u32).to_be_bytes());
+    (sent[16], sent[22], sent[26], sent[60]) = (2, codec & 7, more & 3, (more & 3) + 1);
+    let crc = crc32c::crc32c(&sent[21..]);
+    sent[17..21].copy_from_slice(&crc.to_be_bytes());
+    let batch = RecordBatch::parse(&sent).expect("its frame is right");
+    let Ok(plain) = block_on(batch.decompress()) else { return };
+    let Ok(max_time_ms) = batch.check_records(&plain) else { return };
+
+    let mut payload = PayloadWriter::default();
+    let header =
+        BatchHeader { stream: StreamId(1), first: 1, count: batch.count(), appended_us: 0 };
+    payload.batch(header, |out| batch.store(max_time_ms, out));
+    let stored = batches(&payload.finish()).map(|(_, own)| own).collect();
+    let mut originals = batch.records(&plain);
+    for native in block_on(as_native(stored, 1, usize::MAX)) {
+        let mut bytes = Vec::new();
+        as_kafka(&native, &mut bytes);
+        let again = RecordBatch::parse(&bytes).expect("the broker wrote it");
+        for record in again.records(again.plain().expect("it is not compressed")) {
+            let own = originals.next().expect("there are no more than were sent");
+            assert_eq!(
+                (record.time_ms, record.key, record.value),
+                (own.time_ms, own.key, own.value)
+            );
+            assert!(record.each_header().eq(own.each_header()));
+        }
+    }
+    assert!(originals.next().is_none());
+});
