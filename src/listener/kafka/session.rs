@@ -151,9 +151,11 @@ impl KafkaSession {
 
     /// Returns `false`, having done nothing, if the request has to wait.
     fn begin(&mut self, frame: &[u8], port: &Rc<Port>, context: &Context) -> Parsed<bool> {
+        let unsent_max_bytes =
+            if self.login.is_some() { UNSENT_MAX_BYTES } else { REQUEST_MAX_BYTES_BEFORE_LOGIN };
         if self.task.is_some()
             || self.receipts.is_full()
-            || self.output.unsent().len() >= UNSENT_MAX_BYTES
+            || self.output.unsent().len() >= unsent_max_bytes
         {
             return Ok(false);
         } else if self.sasl == Sasl::AwaitsBare {

@@ -10,6 +10,9 @@ use crate::state::{ControlRecord, LaneKey};
 impl Shard {
     pub(super) fn query_offsets(&mut self, ticket: u64, id: PartitionId, query: Query) {
         let known = self.state.partitions.get(&id).ok_or(Refusal::UnknownTopic);
+        // The catalog has a new group before its shards do.
+        let is_early = matches!(query, Query::Commit(group, _) if self.state.groups.get(&group).is_none_or(|own| !own.rules.kafka));
+        let known = if is_early { Err(Refusal::UnknownGroup) } else { known };
         let partition = match self.leadership.commit_refusal().map_or(known, Err) {
             Ok(partition) => partition,
             Err(refusal) => {

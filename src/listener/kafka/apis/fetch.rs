@@ -97,6 +97,7 @@ async fn gather(
     deadline_ms: u64,
 ) -> Slices {
     let mut is_confirmed = false;
+    let max_bytes = max_bytes.min(placed(topics).map(|(_, own)| own.max_bytes).sum());
     loop {
         let wanted = placed(topics).map(|(place, own)| {
             (*place, own.offset.max(-1).wrapping_add(1) as u64, own.max_bytes.max(1))
