@@ -9,6 +9,7 @@ pub fn error_code(refusal: Refusal) -> ErrorCode {
         Refusal::UnknownPartition => ErrorCode::UNKNOWN_PARTITION,
         Refusal::Damaged(..) => ErrorCode::INTERNAL,
         Refusal::OtherProtocol
+        | Refusal::KafkaGroup
         | Refusal::NoSuccessor
         | Refusal::MemberDown(_)
         | Refusal::MemberTooOld(_) => ErrorCode::INVALID_REQUEST,

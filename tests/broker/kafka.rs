@@ -113,6 +113,7 @@ fn a_kafka_group_takes_no_native_member_and_goes_once_it_is_unused() {
     };
     assert_eq!((commit(b"n"), commit(b"k")), (23, 0));
     node.cli("sub t --group k", b"").fails(4, "Kafka's or native");
+    node.cli("groups pause k --topic t", b"").fails(4, "cannot be paused");
     until("it is gone", || node.json("/stats?topic=t")["groups"].as_array().unwrap().len() == 1);
 }
 
@@ -130,4 +131,29 @@ fn nothing_but_versions_and_sasl_is_served_before_a_login() {
     let mut client = Client::open(&node);
     client.0.write_all(&5000u32.to_be_bytes()).unwrap();
     assert_eq!(client.receive(), None);
+}
+
+#[test]
+fn clients_that_never_read_a_large_batch_hold_up_no_small_one() {
+    let (node, mut client) = start(&["memory_max_bytes=64MiB"]);
+    let file = node.dir.path().join("large");
+    std::fs::write(&file, vec![b'x'; 12 << 20]).unwrap();
+    (0..2).for_each(|_| _ = node.ok(&format!("pub t --file {}", file.display())));
+    node.ok("pub t small");
+    let fetch = |client: &mut Client, offset: i64| {
+        let (most, offset) = ((1u32 << 20).to_be_bytes(), offset.to_be_bytes());
+        client.send(
+            1,
+            4,
+            &[&[0xff; 4], &[0, 0, 0, 99, 0, 0, 0, 1], &most, &[0], PARTITION, &offset, &most],
+        );
+    };
+    let mut stuck = [(); 24].map(|()| Client::open(&node));
+    stuck.iter_mut().for_each(|client| fetch(client, 0));
+    stuck.iter().for_each(|client| assert_eq!(client.0.peek(&mut [0]).unwrap(), 1));
+    fetch(&mut client, 2);
+    assert!(client.receive().unwrap().ends_with(b"small\0"));
+    drop(stuck);
+    // Nor does a native consumer stick at messages that are each larger than its cache.
+    assert_eq!(node.ok("sub t --group g --count 3").len(), (24 << 20) + 8);
 }

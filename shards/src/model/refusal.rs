@@ -67,6 +67,10 @@ pub enum Refusal {
         "the topic has a group of this name for the other protocol; a group is Kafka's or native, so choose another name"
     )]
     OtherProtocol,
+    #[error(
+        "Kafka's clients run this group, so it has no rules and cannot be paused; stop its members instead"
+    )]
+    KafkaGroup,
     #[error("the producer has a newer epoch; this instance must stop")]
     StaleEpoch,
 }

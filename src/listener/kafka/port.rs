@@ -18,6 +18,7 @@ use mortarmq_shards::model::{ConnectionId, Health, PartitionId, Refusal, ShardId
 use super::codec::ByTopic;
 use super::fault::{Code, Fault, Outcome};
 use crate::auth::{Grant, Token};
+use crate::listener::session::budget::RESERVE_BYTES;
 use crate::listener::session::context::Context;
 use crate::listener::session::outbox::Outbox;
 use crate::listener::session::shared::Shared;
@@ -39,6 +40,8 @@ pub struct Port {
     /// The memory that the handler waits for, and what it holds.
     pub wanted_bytes: Cell<usize>,
     pub held_bytes: Cell<usize>,
+    /// Whether the budget has been asked for what it waits for, in vain.
+    pub is_denied: Cell<bool>,
     /// How many fetches there have been.
     pub fetches: Cell<usize>,
     to_shards: RefCell<Vec<(ShardId, ToShard)>>,
@@ -70,6 +73,20 @@ impl Found<'_> {
     }
 }
 
+/// Drops the batches that do not fit, and returns the size of the rest.
+fn keep_within<'a>(slices: impl Iterator<Item = &'a mut Slice>, room: usize) -> usize {
+    let mut kept = 0;
+    for slice in slices {
+        let fitting = slice.batches.iter().take_while(|batch| {
+            let fits = kept + batch.record().len() <= room;
+            kept += if fits { batch.record().len() } else { 0 };
+            fits
+        });
+        slice.batches.truncate(fitting.count());
+    }
+    kept
+}
+
 async fn until<T>(mut poll: impl FnMut() -> Option<T>) -> T {
     std::future::poll_fn(|_| poll().map_or(Poll::Pending, Poll::Ready)).await
 }
@@ -88,6 +105,7 @@ impl Port {
             due_ms: u64::MAX.into(),
             wanted_bytes: Cell::default(),
             held_bytes: Cell::default(),
+            is_denied: Cell::default(),
             fetches: Cell::default(),
             to_shards: RefCell::default(),
             to_controller: RefCell::default(),
@@ -209,31 +227,54 @@ impl Port {
             .collect()
     }
 
-    /// Reads partitions, each from a sequence and up to a size, once the memory budget has room.
+    /// Says whether the memory budget had room by the deadline.
+    async fn reserve(&self, bytes: usize, deadline_ms: u64) -> bool {
+        self.wanted_bytes.set(bytes);
+        self.is_denied.set(false);
+        self.due_ms.set(deadline_ms);
+        let is_late = || self.is_denied.get() && self.now_ms.get() >= deadline_ms;
+        until(|| (self.wanted_bytes.get() == 0 || is_late()).then_some(())).await;
+        self.due_ms.set(u64::MAX);
+        self.wanted_bytes.take() == 0
+    }
+
+    /// Reads partitions, each from a sequence and up to a size. While the memory budget is spent it
+    /// reads little, and a batch that is larger than that waits for room until the deadline.
     pub async fn read(
         &self,
         wanted: impl IntoIterator<Item = (Place, u64, usize)>,
         max_bytes: usize,
+        deadline_ms: u64,
     ) -> BTreeMap<PartitionId, Result<Slice, Refusal>> {
         let mut by_shard: BTreeMap<_, Vec<_>> = BTreeMap::new();
         wanted.into_iter().for_each(|((shard, id), from, bytes)| {
             by_shard.entry(shard).or_default().push((id, from, bytes))
         });
-        self.wanted_bytes.set(max_bytes);
-        until(|| (self.wanted_bytes.get() == 0).then_some(())).await;
-        let shards = by_shard.len();
-        for (shard, partitions) in by_shard {
-            let max_bytes = max_bytes.div_ceil(shards);
-            self.tell_shard(
-                shard,
-                ToShard::Fetch(Fetch { connection: self.id, partitions, max_bytes }),
-            );
+        let mut room = if self.reserve(max_bytes, 0).await { max_bytes } else { RESERVE_BYTES };
+        loop {
+            for (&shard, partitions) in &by_shard {
+                let (partitions, max_bytes) =
+                    (partitions.clone(), room.min(max_bytes).div_ceil(by_shard.len()));
+                self.tell_shard(
+                    shard,
+                    ToShard::Fetch(Fetch { connection: self.id, partitions, max_bytes }),
+                );
+            }
+            until(|| (self.fetched.borrow().len() == by_shard.len()).then_some(())).await;
+            let mut slices: BTreeMap<_, _> = self.fetched.take().into_iter().flatten().collect();
+            let batches = slices.values().flatten().flat_map(|slice| &slice.batches);
+            let bytes = batches.map(|batch| batch.record().len()).sum();
+            if bytes <= room || self.reserve(bytes, 0).await {
+                self.held_bytes.set(bytes);
+                return slices;
+            }
+            let kept = keep_within(slices.values_mut().flatten(), room);
+            self.held_bytes.set(kept);
+            if kept > 0 || !self.reserve(bytes, deadline_ms).await {
+                return slices;
+            }
+            room = bytes;
         }
-        until(|| (self.fetched.borrow().len() == shards).then_some(())).await;
-        let slices: BTreeMap<_, _> = self.fetched.take().into_iter().flatten().collect();
-        let batches = slices.values().flatten().flat_map(|slice| &slice.batches);
-        self.held_bytes.set(batches.map(|batch| batch.record().len()).sum());
-        slices
     }
 
     /// Says whether any partition has passed its sequence before the deadline.

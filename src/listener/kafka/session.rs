@@ -225,6 +225,7 @@ impl KafkaSession {
                 {
                     port.held_bytes.set(port.wanted_bytes.take());
                 }
+                Poll::Pending if port.wanted_bytes.get() > 0 && !port.is_denied.replace(true) => {}
                 Poll::Pending => return false,
             }
         };

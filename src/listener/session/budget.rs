@@ -8,7 +8,7 @@ use mortarmq_shards::model::ConnectionId;
 /// The most that is read from a connection at once.
 pub const READ_BYTES: usize = 256 << 10;
 /// What a connection may hold even when the budget is spent.
-const RESERVE_BYTES: usize = 16 << 10;
+pub const RESERVE_BYTES: usize = 16 << 10;
 /// How often a connection that was denied memory asks again.
 const RETRY_MS: u64 = 10;
 

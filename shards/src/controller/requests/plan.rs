@@ -151,6 +151,9 @@ pub fn plan(
             let topic = catalog.named(topic)?;
             let group = group(topic, name)?;
             let rules = change.applied_to(group.rules);
+            if rules.kafka && rules != group.rules {
+                return Err(Refusal::KafkaGroup);
+            }
             let command = Command::configure_group(group.id, rules);
             if command.needs() > catalog.level {
                 return Err(Refusal::LevelTooLow);

@@ -51,7 +51,9 @@ pub fn spend(
         }
         let is_on_disk =
             |next: &u64| *next <= partition.last && cache.in_tail(key.partition, *next).is_none();
-        if let Some(next) = lane.prefetch().filter(is_on_disk) {
+        // Reading on could evict the very message that it waits to deliver, again and again.
+        let is_blocked = matches!(stop, Stop::Wants(_) | Stop::Alone);
+        if let Some(next) = lane.prefetch().filter(|next| !is_blocked && is_on_disk(next)) {
             cache.request(lane, next);
         }
     }

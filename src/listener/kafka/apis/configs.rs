@@ -147,7 +147,8 @@ async fn alter_topic(
         partitions: route.shards.len() as u64,
         nodes: port.shared.addresses.len(),
         has_quota: limits.quota_bytes().is_some(),
-        has_kafka_retention: limits.firm_retention,
+        native_retention_ms: (!limits.firm_retention)
+            .then(|| settings::kept_ms(&limits, &port.shared.policy)),
     };
     for (name, operation, value) in changes {
         match (operation, name) {

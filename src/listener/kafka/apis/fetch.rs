@@ -102,7 +102,7 @@ async fn gather(
         let wanted = placed(topics).map(|(place, own)| {
             (*place, own.offset.max(-1).wrapping_add(1) as u64, own.max_bytes.max(1))
         });
-        let mut slices = port.read(wanted, max_bytes.max(1)).await;
+        let mut slices = port.read(wanted, max_bytes.max(1), deadline_ms).await;
         let ends = || {
             placed(topics)
                 .filter_map(|(place, own)| Some((*place, own, slices[&place.1].as_ref().ok()?)))

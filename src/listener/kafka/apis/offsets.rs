@@ -18,7 +18,7 @@ async fn with_ends<'a, T>(
     port: &Port,
     topics: ByTopic<'a, Outcome<(Place, T)>>,
 ) -> ByTopic<'a, Outcome<(Place, T, Slice)>> {
-    let slices = port.read(placed(&topics).map(|(place, _)| (*place, 0, 0)), 0).await;
+    let slices = port.read(placed(&topics).map(|(place, _)| (*place, 0, 0)), 0, 0).await;
     let add = |(place, own): (Place, T)| {
         let slice = slices[&place.1].as_ref().map_err(|refusal| Fault::of_partition(*refusal))?;
         Ok((place, own, Slice { batches: Vec::new(), ..*slice }))
@@ -84,8 +84,11 @@ async fn search(
     };
     let (mut found, mut least_ms) = (None, time_ms.unwrap_or(i64::MIN));
     while next <= ends.last {
-        let read =
-            port.read([(place, next, SEARCH_BYTES)], SEARCH_BYTES).await.into_values().next();
+        let read = port
+            .read([(place, next, SEARCH_BYTES)], SEARCH_BYTES, u64::MAX)
+            .await
+            .into_values()
+            .next();
         let slice = read.expect("a partition was asked for").map_err(Fault::of_partition)?;
         let from = next;
         next = match slice.batches.last() {

@@ -1,7 +1,7 @@
 //! Kafka's topic settings: which ones act, which are only stored, and which are refused.
 
 use mortarmq_shards::mail::{Definition, Listed};
-use mortarmq_shards::model::{Policy, WhenFull};
+use mortarmq_shards::model::{Policy, TopicLimits, WhenFull};
 use mortarmq_shards::stored::kafka::BATCH_MAX_BYTES;
 
 use crate::config::DURATION_MAX_MS;
@@ -85,8 +85,13 @@ pub fn message_max_bytes(topic: &Listed) -> usize {
         .unwrap_or(MESSAGE_DEFAULT_BYTES)
 }
 
+/// The least time for which a topic keeps a record.
+pub fn kept_ms(limits: &TopicLimits, policy: &Policy) -> u64 {
+    limits.retention_ms.unwrap_or(policy.retention_ms).min(limits.max_age_ms.unwrap_or(u64::MAX))
+}
+
 pub fn show(Listed { route, limits, notes }: &Listed, policy: &Policy, nodes: usize) -> Vec<Shown> {
-    let kept_ms = limits.max_age_ms.or(limits.retention_ms).unwrap_or(policy.retention_ms);
+    let kept_ms = kept_ms(limits, policy);
     let share = limits
         .max_bytes
         .filter(|_| limits.when_full == WhenFull::Drop)
@@ -117,9 +122,9 @@ pub struct Editor {
     pub nodes: usize,
     /// Its `max_bytes` is a quota, which is no setting of Kafka's.
     pub has_quota: bool,
-    /// Its retention was set through this listener. A native topic must not start to drop unread
-    /// messages because a tool has reset its settings.
-    pub has_kafka_retention: bool,
+    /// The `retention.ms` that it shows, unless that was set through this listener. A native topic
+    /// must not start to drop unread messages because a tool resets it, or writes it back.
+    pub native_retention_ms: Option<u64>,
 }
 
 impl Editor {
@@ -151,7 +156,10 @@ impl Editor {
             (IN_SYNC, _, _, Some(count)) if count > self.nodes as i64 / 2 + 1 => {
                 return refuse("a write waits for a majority of the nodes, and for no more");
             }
-            (RETENTION_MS, _, None, _) if !self.has_kafka_retention => {}
+            (RETENTION_MS, ..)
+                if self
+                    .native_retention_ms
+                    .is_some_and(|ms| number.is_none_or(|own| own == ms as i64)) => {}
             (RETENTION_MS, ..) => {
                 let age_ms =
                     number.map_or(Some(Definition::RETENTION_MS), |own| u64::try_from(own).ok());

@@ -115,7 +115,7 @@ async fn create_one(port: &Port, creation: Creation<'_>, is_trial: bool) -> Outc
         partitions: partitions.into(),
         nodes: port.shared.addresses.len(),
         has_quota: true,
-        has_kafka_retention: true,
+        native_retention_ms: None,
     };
     creation.settings.into_iter().try_for_each(|(name, value)| editor.set(name, value))?;
     let exists =
