@@ -32,10 +32,7 @@ pub fn batch(records: usize, codec: Codec) -> Result<Vec<u8>> {
             encoder.write_all(&plain)?;
             encoder.finish()?
         }
-        Codec::Zstd => ruzstd::encoding::compress_to_vec(
-            &plain[..],
-            ruzstd::encoding::CompressionLevel::Fastest,
-        ),
+        Codec::Zstd => zstd::encode_all(&plain[..], 3)?,
     });
     let length = bytes.len() as u32 - 12;
     bytes[8..12].copy_from_slice(&length.to_be_bytes());

@@ -16,7 +16,7 @@ pub async fn expand(codec: i16, packed: &[u8]) -> Result<Vec<u8>, BadBatch> {
         1 => drain(flate2::bufread::MultiGzDecoder::new(packed)).await,
         2 => snappy(packed).await,
         3 => drain(lz4_flex::frame::FrameDecoder::new(packed)).await,
-        4 => drain(ruzstd::decoding::StreamingDecoder::new(packed).map_err(|_| BROKEN)?).await,
+        4 => drain(zstd::Decoder::with_buffer(packed).map_err(|_| BROKEN)?).await,
         _ => Err(BadBatch::UnknownCodec),
     }
 }

@@ -38,8 +38,7 @@ fn packings(plain: &[u8]) -> [(u8, Vec<u8>); 5] {
     let xerial =
         [b"\x82SNAPPY\0\0\0\0\x01\0\0\0\x01", &(snappy.len() as u32).to_be_bytes()[..], &snappy]
             .concat();
-    let zstd =
-        ruzstd::encoding::compress_to_vec(plain, ruzstd::encoding::CompressionLevel::Fastest);
+    let zstd = zstd::encode_all(plain, 3).unwrap();
     [(1, gzip.finish().unwrap()), (2, snappy), (2, xerial), (3, lz4.finish().unwrap()), (4, zstd)]
 }
 
@@ -86,6 +85,12 @@ fn every_codec_is_read_and_held_to_the_cap() {
     }
     for (codec, packed) in packings(&vec![0; BATCH_MAX_BYTES + 1]) {
         assert_eq!(check(&repacked(&batch, codec, &packed)), Err(BadBatch::TooLarge));
+    }
+    // 32 GiB of one byte, in a zstd frame that claims a window of 128 MiB, or of 2 TiB.
+    for (window, refusal) in [(0x88, "decompresses to over"), (0xf8, "cannot be decompressed")] {
+        let frame =
+            [&[0x28, 0xb5, 0x2f, 0xfd, 0, window], &[2, 0, 0x10, 7].repeat(1 << 18)[..]].concat();
+        assert!(check(&repacked(&batch, 4, &frame)).unwrap_err().to_string().contains(refusal));
     }
     assert_eq!(check(&repacked(&batch, 5, b"")), Err(BadBatch::UnknownCodec));
 }
