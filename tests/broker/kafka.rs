@@ -97,8 +97,16 @@ fn a_batch_does_not_overtake_one_that_a_full_topic_refused() {
     assert_eq!(client.produce(&batch(0, 0, b"first")), (56, -1));
     node.ok("topics purge t --yes");
     assert_eq!(client.produce(&batch(0, 2, b"second")), (56, -1));
+    assert_eq!(client.receive(), None);
+    let mut client = Client::open(&node);
     assert_eq!(client.produce(&batch(0, 0, b"first")), (0, 1));
     assert_eq!(client.produce(&batch(0, 2, b"second")), (0, 3));
+
+    // Nor one that came before its topic did.
+    let node = Node::start(&[LISTEN]);
+    let mut client = Client::open(&node);
+    assert_eq!(client.produce(&batch(0, 0, b"first")), (3, -1));
+    assert_eq!(client.receive(), None);
 }
 
 #[test]

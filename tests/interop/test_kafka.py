@@ -197,7 +197,7 @@ class Kafka(Case):
 
         def note(error, message):
             errors.extend([error] if error else [])
-            given[message.partition(), message.offset()] = message.value()
+            given[message.value()] = message.partition(), message.offset()
 
         def consume(consumer):
             while not stop.is_set():
@@ -238,9 +238,12 @@ class Kafka(Case):
             victim.send_signal(signal.SIGCONT)
         until("all are read", lambda: len(seen) >= len(given))
         self.assertEqual((errors, len(given)), ([], 81_000))
-        self.assertTrue(seen == given)
+        self.assertTrue(sorted(seen.values()) == sorted(given))
+        # A batch that is only confirmed by a later one's receipt is given no offset.
+        wrong = [(at, own) for own, at in given.items() if at[1] is not None and seen[at] != own]
+        self.assertEqual(wrong, [])
         for number in range(4):
-            own = [int(value) for (at, _), value in sorted(given.items()) if at == number]
+            own = [int(value) for (at, _), value in sorted(seen.items()) if at == number]
             self.assertTrue(own == sorted(own))
         self.admin = leader()["admin"]
         until("all are committed", lambda: self.tally() == {"g": 0})

@@ -70,6 +70,14 @@ pub struct Fault {
 pub type Outcome<T = ()> = Result<T, Fault>;
 
 impl Code {
+    /// Whether a producer sends the same batch again.
+    pub fn is_retried(self) -> bool {
+        matches!(
+            self,
+            Self::UnknownTopicOrPartition | Self::NotLeaderOrFollower | Self::KafkaStorageError
+        )
+    }
+
     pub fn because(self, reason: impl ToString) -> Fault {
         Fault { code: self, reason: Some(reason.to_string()) }
     }

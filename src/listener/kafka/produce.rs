@@ -22,6 +22,8 @@ pub struct Produce<'a> {
 /// A request whose batches are ready for their shards.
 pub struct Checked {
     pub is_answered: bool,
+    /// An idempotent batch was refused that its producer will send again, and no shard knows of it.
+    pub leaves_gap: bool,
     /// The shard that each partition's batch goes to.
     pub topics: ByName<Outcome<ShardId>>,
     pub mail: Vec<(ShardId, Requests)>,
@@ -51,8 +53,12 @@ impl<'a> Produce<'a> {
 
     pub async fn check(self, port: &Port) -> Checked {
         let found = port.find(&self.topics).await;
-        let mut checked =
-            Checked { is_answered: self.acks != 0, topics: Vec::new(), mail: Vec::new() };
+        let mut checked = Checked {
+            is_answered: self.acks != 0,
+            leaves_gap: false,
+            topics: Vec::new(),
+            mail: Vec::new(),
+        };
         for (name, partitions) in self.topics {
             let mut shards = Vec::with_capacity(partitions.len());
             for (number, bytes) in partitions {
@@ -60,6 +66,8 @@ impl<'a> Produce<'a> {
                     Ok(()) => checked.add((name, number), bytes, &found, port).await,
                     Err(fault) => Err(fault.clone()),
                 };
+                checked.leaves_gap |= added.as_ref().is_err_and(|fault| fault.code.is_retried())
+                    && RecordBatch::parse(bytes).is_ok_and(|batch| batch.producer().is_some());
                 shards.push((number, added));
             }
             checked.topics.push((name.to_owned(), shards));

@@ -55,7 +55,7 @@ impl Receipts {
     pub fn send(
         &mut self,
         header: Header,
-        Checked { is_answered, topics, mail }: Checked,
+        Checked { is_answered, topics, mail, .. }: Checked,
         port: &Port,
     ) {
         let awaited = |all: Vec<(i32, Outcome<ShardId>)>| {

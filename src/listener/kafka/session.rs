@@ -9,8 +9,8 @@ use std::task::{self, Poll, Wake, Waker};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use mortarmq_shards::mail::ToConnection;
-use mortarmq_shards::model::ConnectionId;
+use mortarmq_shards::mail::{Outcome, ToConnection};
+use mortarmq_shards::model::{ConnectionId, Refusal};
 
 use super::apis;
 use super::codec::{Malformed, Parsed};
@@ -174,7 +174,7 @@ impl KafkaSession {
                 match Produce::read(&mut r)? {
                     produce if produce.is_quick(port) => {
                         let checked = produce.check(port).now_or_never().expect("it is quick");
-                        self.receipts.send(header, checked, port);
+                        self.send(header, checked, port);
                     }
                     _ => self.spawn(frame, true, port),
                 }
@@ -196,6 +196,14 @@ impl KafkaSession {
             (_, None) => return Err(Malformed),
         }
         Ok(true)
+    }
+
+    /// A producer that reconnects sends its batches again in order, so none overtakes a refused one.
+    fn send(&mut self, header: Header, checked: Checked, port: &Port) {
+        if checked.leaves_gap {
+            self.close("an idempotent batch found no partition");
+        }
+        self.receipts.send(header, checked, port);
     }
 
     fn spawn(&mut self, frame: &[u8], writes: bool, port: &Rc<Port>) {
@@ -236,7 +244,7 @@ impl KafkaSession {
                 *self.output.end() = response
             }
             Ok(Done::Response(response)) => self.output.end().extend(response),
-            Ok(Done::Checked(header, checked)) => self.receipts.send(header, checked, port),
+            Ok(Done::Checked(header, checked)) => self.send(header, checked, port),
             Err(Malformed) => self.close("the request is malformed"),
         }
         true
@@ -288,7 +296,14 @@ impl Session for KafkaSession {
 
     fn handle_mail(&mut self, mail: ToConnection, context: &mut Context) {
         match mail {
-            ToConnection::Answers { shard, outcomes } => self.receipts.receive(shard, outcomes),
+            ToConnection::Answers { shard, outcomes } => {
+                // The batch that the fence waits for may have gone to another leader, and never come here.
+                let fences = [Refusal::Overtaking, Refusal::TooManyRefused].map(Outcome::Refused);
+                if outcomes.iter().any(|outcome| fences.contains(outcome)) {
+                    self.close("a batch would have overtaken a refused one");
+                }
+                self.receipts.receive(shard, outcomes);
+            }
             mail => self.port(context).receive(mail),
         }
     }
