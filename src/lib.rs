@@ -25,3 +25,7 @@
 
 pub mod client;
 pub mod protocol;
+
+// A fuzzer can link only to a library, so one that is built for it holds the listeners too.
+#[cfg(all(fuzzing, feature = "broker"))]
+include!("fuzzing.rs");

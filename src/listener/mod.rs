@@ -14,6 +14,8 @@ mod websocket;
 mod kafka;
 
 pub use self::kafka::Kafka;
+#[cfg(fuzzing)]
+pub use self::kafka::fixtures::exchange as exchange_kafka;
 pub use self::native::Native;
 pub use self::session::shared::Shared;
 pub use self::session::table::ConnectionTable;

@@ -160,9 +160,14 @@ impl World {
             self.crash(at);
             self.nodes[at].salvage = true;
         }
+    }
+
+    /// Has the operator give up the messages that no node has intact. Even one node's damage leads
+    /// to that, if a power cut tore the only other copy. None of them may have had a receipt.
+    fn salvage_topics(&mut self) {
         for (node, running) in self.nodes.iter().filter_map(|node| Some((node, node.running()?))) {
             let topics = &running.controller.driver.parts().1.topics;
-            let damaged = node.replicas().flat_map(Replica::damage);
+            let damaged = node.replicas().flat_map(Replica::damage_beyond_repair);
             let states = || running.shards.iter().map(|shard| shard.driver.parts().1.state());
             let topic = |id: PartitionId| {
                 let holder = states().filter(move |state| state.last_of(id).is_some());
@@ -249,8 +254,13 @@ pub fn run(seed: u64) -> Tally {
         }
         world.oracle.check_replicas(&world.nodes, world.ms);
         world.advance();
-        if world.oracle.is_ruined && world.ms.is_multiple_of(SALVAGE_MS) {
-            world.salvage();
+        if world.ms.is_multiple_of(SALVAGE_MS) {
+            if world.oracle.is_ruined {
+                world.salvage();
+            }
+            if world.oracle.is_ruined || !world.is_stormy() {
+                world.salvage_topics();
+            }
         }
         let is_calm = matches!(world.phase, Phase::Calm);
         let unfinished = match () {

@@ -7,6 +7,8 @@
 mod apis;
 mod codec;
 mod fault;
+#[cfg(any(test, fuzzing))]
+pub mod fixtures;
 mod port;
 mod produce;
 mod receipts;

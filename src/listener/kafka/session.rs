@@ -250,6 +250,12 @@ impl KafkaSession {
         true
     }
 
+    fn write_receipts(&mut self) {
+        if self.receipts.write_ready(self.output.end()).is_err() {
+            self.close("a produce with acks=0 was refused");
+        }
+    }
+
     fn waits_for_broker(&self) -> bool {
         self.output.unsent().is_empty()
             && (self.task.is_some() || !self.receipts.is_empty() || self.is_held || self.is_paused)
@@ -326,9 +332,7 @@ impl Session for KafkaSession {
         }
         self.account.forget_denial();
         loop {
-            if self.receipts.write_ready(self.output.end()).is_err() {
-                self.close("a produce with acks=0 was refused");
-            }
+            self.write_receipts();
             if self.is_held && self.task.is_none() {
                 let mut input = std::mem::take(&mut self.input);
                 input.resume(|bytes| self.parse(bytes, context));
@@ -339,9 +343,7 @@ impl Session for KafkaSession {
             }
         }
         // What was just parsed may have been refused whole.
-        if self.receipts.write_ready(self.output.end()).is_err() {
-            self.close("a produce with acks=0 was refused");
-        }
+        self.write_receipts();
         if self.input.has_ended() && !self.is_held && self.task.is_none() {
             self.close("the client has closed its side");
         }

@@ -1,36 +1,6 @@
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Directory, ToConnection, ToController};
-use mortarmq_shards::model::{ConnectionId, Refusal};
-
 use super::codec::Reader;
+use super::fixtures::exchange;
 use super::request::APIS;
-use super::session::KafkaSession;
-use crate::listener::native::fixtures::context;
-use crate::listener::session::outbox::Outgoing;
-use crate::listener::session::traits::Session;
-
-/// What a session says to one request, on a node that has no topics, and whether it then closes.
-fn exchange(key: i16, version: i16, body: &[u8]) -> (Vec<u8>, bool) {
-    let (context, id) = (&mut context(), ConnectionId { core: 0, key: 1 });
-    let request =
-        [&key.to_be_bytes()[..], &version.to_be_bytes(), &[0, 0, 0, 7, 0, 0], body].concat();
-    let mut session = KafkaSession::new(id, String::new(), 0);
-    session.handle_bytes(
-        &[&(request.len() as u32).to_be_bytes(), &request[..]].concat(),
-        0,
-        context,
-    );
-    loop {
-        session.advance(context);
-        let answer = match context.outbox.drain().next() {
-            Some(Outgoing::Controller(ToController::Ask(_, AdminRequest::Directory(_)))) => {
-                Ok(AdminAnswer::Directory(Directory::default()))
-            }
-            Some(_) => Err(Refusal::NotLeader(2)),
-            None => return (session.unsent().to_vec(), session.is_over(0)),
-        };
-        session.handle_mail(ToConnection::Answer(answer), context);
-    }
-}
 
 #[test]
 fn too_new_an_api_versions_gets_error_35_in_a_version_0_body() {

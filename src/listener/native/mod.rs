@@ -5,7 +5,7 @@
 mod call;
 mod consumer;
 mod credit;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub(super) mod fixtures;
 mod notices;
 mod publisher;

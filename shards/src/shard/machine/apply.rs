@@ -112,6 +112,7 @@ impl Shard {
 impl Machine for Shard {
     fn apply(&mut self, entry: &Entry, log: &Log, suspect: bool) -> Result<()> {
         let (mut abandoned, mut acked) = (0, Vec::new());
+        let is_whole = !suspect || entry.is_intact();
         for record in decode_entry::<ControlRecord>(entry, log) {
             match record? {
                 Decoded::Batch(batch) if PartitionId(batch.header.stream.0).is_bucket() => {
@@ -144,6 +145,8 @@ impl Machine for Shard {
                     self.dispatcher.settling_committed(key, &self.state);
                     acked.push(key.partition);
                 }
+                // A retry has to be stored anew, not answered from a copy that nobody can read.
+                Decoded::Control(ControlRecord::Remembered(..)) if !is_whole => {}
                 Decoded::Control(record) => {
                     self.advance_floors(&mut acked, log);
                     let settles_in = record.settles_in();

@@ -13,6 +13,9 @@ use crate::listener::kafka::port::{Place, Port, placed};
 
 /// The cap on a response, whatever the client asks for. Only its first batch can be larger.
 const RESPONSE_MAX_BYTES: usize = 4 << 20;
+/// A wait that brings nothing ends up to a twentieth late, and at most this late, so that idle consumers
+/// wake the executor together.
+const GRAIN_MAX_MS: u64 = 25;
 
 struct Wanted {
     leader_epoch: i32,
@@ -48,7 +51,9 @@ pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let turn = port.fetches.replace(port.fetches.get().wrapping_add(1));
     let rounds = turn / rotate(&mut topics, turn);
     topics.iter_mut().for_each(|(_, partitions)| _ = rotate(partitions, rounds));
-    let deadline_ms = port.now_ms.get() + wait_ms.max(0) as u64;
+    let wait_ms = wait_ms.max(0) as u64;
+    let grain_ms = (wait_ms / 20).clamp(1, GRAIN_MAX_MS);
+    let deadline_ms = (port.now_ms.get() + wait_ms).next_multiple_of(grain_ms);
     let topics = port.place(topics, Grant::Consume).await;
     let slices = gather(port, &topics, (min_bytes, max_bytes), deadline_ms).await;
 
