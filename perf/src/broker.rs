@@ -1,6 +1,6 @@
 //! Starts brokers of the benchmark's own, on loopback and pinned.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -28,6 +28,13 @@ pub struct Rig {
 }
 
 impl Rig {
+    pub fn binary(&self) -> Result<PathBuf> {
+        let beside = || std::env::current_exe().map(|own| own.with_file_name("mortarmq"));
+        let binary = self.binary.clone().map_or_else(beside, Ok)?;
+        ensure!(binary.exists(), "{} is not there; build it, or give --binary", binary.display());
+        Ok(binary)
+    }
+
     /// It first lets the file system finish with the last run's files, which would slow the next.
     pub fn scratch(&self) -> Result<TempDir> {
         nix::unistd::sync();
@@ -36,6 +43,19 @@ impl Rig {
             .tempdir_in(&self.dir)
             .with_context(|| format!("cannot write in {}", self.dir.display()))
     }
+}
+
+pub fn serve<'a>(
+    binary: &Path,
+    cpus: &[usize],
+    settings: impl Iterator<Item = &'a str>,
+) -> std::process::Command {
+    let (mut command, usual) =
+        (host::pinned(cpus, binary), ["listen_admin=127.0.0.1:0", "log_level=error"]);
+    command
+        .arg("serve")
+        .args(usual.into_iter().chain(settings).flat_map(|setting| ["--set", setting]));
+    command
 }
 
 /// One node, or a cluster.
@@ -54,11 +74,7 @@ impl Broker {
 
     /// A node on each set of CPUs.
     pub fn cluster(rig: &Rig, cpus: &[Vec<usize>], settings: &[&str]) -> Result<Self> {
-        let binary = rig.binary.clone().map_or_else(
-            || std::env::current_exe().map(|own| own.with_file_name("mortarmq")),
-            Ok,
-        )?;
-        ensure!(binary.exists(), "{} is not there; build it, or give --binary", binary.display());
+        let binary = rig.binary()?;
         let (dir, mut ports) = (rig.scratch()?, host::free_ports(2 * cpus.len())?);
         let peer_ports = ports.split_off(cpus.len());
         let peer = |at: usize| {
@@ -78,14 +94,7 @@ impl Broker {
                 format!("peers=[{}]", peers.join(",")),
                 format!("peer_secret=s{}", ports[0]),
             ];
-            let all = ["listen_admin=127.0.0.1:0", "log_level=error"]
-                .iter()
-                .chain(settings)
-                .copied()
-                .chain(own.iter().map(String::as_str));
-            let mut command = host::pinned(cpus, &binary);
-            command.arg("serve").args(all.flat_map(|setting| ["--set", setting]));
-            command
+            serve(&binary, cpus, settings.iter().copied().chain(own.iter().map(String::as_str)))
         };
         let commands = cpus.iter().enumerate().map(command).collect();
         let target = Target {

@@ -1,6 +1,7 @@
 //! `mortarmq-perf`: loads a broker, or runs the whole benchmark beside its peers.
 
 mod broker;
+mod copies;
 mod crowd;
 mod drain;
 mod endurance;
@@ -112,6 +113,10 @@ enum Command {
         #[arg(long, value_delimiter = ',', default_value = "2,20")]
         gib: Vec<u64>,
     },
+    /// Measure a backup, beside fio
+    Backup(copies::Copies),
+    /// Measure how a new member catches up, beside fio, and what that does to the p99
+    CatchUp(copies::Copies),
     /// Watch memory, descriptors and disk use while space is being reclaimed
     Soak {
         #[command(flatten)]
@@ -181,6 +186,8 @@ fn main() -> Result<()> {
         Command::Scale(scale) => report::rows(&scale.run()?, json),
         Command::Producers { rig, count } => report::rows(&[producers::run(&rig, count)?], json),
         Command::Scheduled { rig, count } => report::rows(&[jobs::waiting(&rig, count)?], json),
+        Command::Backup(copies) => report::rows(&copies.backup()?, json),
+        Command::CatchUp(copies) => report::rows(&copies.catch_up()?, json),
         Command::Suite(suite) => suite.run()?,
         Command::Backlog { rig, gib } => report::rows(&endurance::backlog(&rig, &gib)?, json),
         Command::Soak { rig, minutes, rate } => {

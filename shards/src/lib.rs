@@ -17,6 +17,8 @@ mod shard;
 
 mod controller;
 
+mod founding;
+
 pub mod runtime;
 
 #[cfg(any(test, feature = "sim"))]

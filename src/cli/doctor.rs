@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use mortarmq_shards::model::Level;
-use mortarmq_shards::runtime::{NodeError, Stamp, host};
+use mortarmq_shards::runtime::{JOIN_NOTICE, NodeError, Stamp, host};
 use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, TMPFS_MAGIC, statfs};
 use serde_json::json;
 
@@ -73,6 +73,7 @@ pub fn run(args: &ConfigArgs, style: Style) -> Outcome {
         ("level", level(&config)),
         ("certificate", certificate(credentials.ok())),
         ("file_system", file_system(directory)),
+        ("join", join(&config)),
     ];
     report(&checks, style)
 }
@@ -85,6 +86,17 @@ fn level(config: &Config) -> Check {
         }
         Ok(None) => ("ok", format!("new data gets level {} if every node knows it", Level::KNOWN)),
         Err(_) => ("warn", "cannot tell; fix data_dir first".to_owned()),
+    }
+}
+
+fn join(config: &Config) -> Check {
+    let has_peers = Stamp::read(&config.data_dir)
+        .ok()
+        .flatten()
+        .is_some_and(|(stamp, _)| stamp.member_count() > 1);
+    match has_peers && config.peers.is_empty() && config.join.is_empty() {
+        true => ("warn", format!("this node {JOIN_NOTICE}")),
+        false => ("ok", "an empty data_dir would not split a cluster".to_owned()),
     }
 }
 
@@ -130,14 +142,19 @@ fn file_system(directory: &Path) -> Check {
 
 fn stamp(config: &Config) -> Result<String, NodeError> {
     let Some((stamp, _)) = Stamp::read(&config.data_dir)? else { return Ok("new".to_owned()) };
-    let ids = config.peers.iter().map(|peer| peer.node_id).chain([config.node_id]);
-    let voters = Vec::from_iter(ids.collect::<BTreeSet<_>>());
-    stamp.check(&config.data_dir, config.node_id, &voters, config.shards)?;
+    let listed: Vec<_> = config.peers.iter().map(|peer| peer.node_id).collect();
+    stamp.check(
+        &config.data_dir,
+        config.node_id,
+        &listed,
+        config.peer_listener().is_some(),
+        config.shards,
+    )?;
     Ok(format!("belongs to node {}", stamp.node_id))
 }
 
 fn ports(config: &Config) -> Check {
-    let peer = config.listen_peer.filter(|_| !config.peers.is_empty());
+    let peer = config.peer_listener();
     let always = [config.listen_client, config.listen_admin].map(Some);
     let addresses = [peer, config.listen_health, config.listen_ws, config.listen_kafka]
         .into_iter()

@@ -4,6 +4,7 @@
 //! and a table needs only an arm in `manage.rs` besides its variant.
 
 mod args;
+mod backup;
 mod cluster;
 mod connect;
 mod describe;
@@ -37,18 +38,21 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use self::args::{Cli, Command, Global, Remote};
-use self::connect::connect;
+use self::connect::{block_on, connect};
 use self::failure::{Failure, Outcome};
 use self::output::{Style, tell};
 use crate::config;
+use crate::node::Rescue;
 
 pub fn main() -> ExitCode {
     let Cli { global, command } = Cli::parse();
     let style = Style::choose(global.json);
     let outcome = match command {
-        Command::Serve { config, salvage } => {
+        Command::Serve { config, salvage, force_new_cluster } => {
             match config::load(config.config.as_deref(), &config.set) {
-                Ok(config) => return crate::node::run(config, salvage),
+                Ok(config) => {
+                    return crate::node::run(config, Rescue { salvage, force_new_cluster });
+                }
                 Err(problem) => Err(Failure::Usage(problem)),
             }
         }
@@ -57,16 +61,8 @@ pub fn main() -> ExitCode {
         Command::Tokens(command) => tokens::run(command, style),
         Command::Completions { shell } => local::completions(shell),
         Command::Man => local::man(),
-        Command::Remote(command) => tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()
-            .map_err(|error| Failure::Failed(format!("cannot start: {error}")))
-            .and_then(|runtime| {
-                let outcome = runtime.block_on(remote(command, &global, style));
-                // A thread may still be blocked on standard input.
-                runtime.shutdown_background();
-                outcome
-            }),
+        Command::Backup(command) => backup::run(command, &global, style),
+        Command::Remote(command) => block_on(remote(command, &global, style)),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -9,13 +9,8 @@ pub use crate::config::parse_duration as duration;
 pub struct Setting(pub Option<u64>);
 
 pub fn servers(text: &str) -> Result<String, String> {
-    let is_address = |server: &str| {
-        server.trim().rsplit_once(':').is_some_and(|(host, port)| {
-            !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok()
-        })
-    };
     text.split(',')
-        .all(is_address)
+        .all(|server| crate::config::host_of(server.trim()).is_some())
         .then(|| text.to_owned())
         .ok_or_else(|| "expected HOST:PORT, such as 127.0.0.1:7188".to_owned())
 }

@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::connection::{Connection, Duplex};
 use super::error::Error;
 use super::lock::lock;
+use super::members::Members;
 use super::options::ClientOptions;
 use super::redirect::Redirect;
 use super::retry::Retry;
@@ -26,6 +27,7 @@ const STAGGER: Duration = Duration::from_millis(50);
 pub(super) struct Dialer {
     pub options: ClientOptions,
     redirect: Arc<Mutex<Redirect>>,
+    pub members: Mutex<Members>,
     #[cfg(feature = "tls")]
     tls: Option<tokio_rustls::TlsConnector>,
 }
@@ -42,6 +44,7 @@ impl Dialer {
             #[cfg(feature = "tls")]
             tls: options.tls.as_ref().map(|ca| super::tls::connector(ca.as_deref())).transpose()?,
             redirect: Arc::default(),
+            members: Mutex::default(),
             options,
         }))
     }
@@ -57,12 +60,21 @@ impl Dialer {
         }
     }
 
+    /// Those that it was given, and then the other members.
+    pub fn servers(&self) -> Vec<String> {
+        let (given, members) = (&self.options.servers, lock(&self.members));
+        given
+            .iter()
+            .chain(members.servers().iter().filter(|own| !given.contains(own)))
+            .cloned()
+            .collect()
+    }
+
     /// Connects to the first node that knows of a leader, or else to any that answers.
     pub async fn dial(self: &Arc<Self>) -> Result<Connection, Error> {
         let hint = lock(&self.redirect).address().map(str::to_owned);
         let mut head_start = lock(&self.redirect).head_start();
-        let others =
-            self.options.servers.iter().filter(|server| Some(*server) != hint.as_ref()).cloned();
+        let others = self.servers().into_iter().filter(|server| Some(server) != hint.as_ref());
         let mut addresses =
             hint.clone().into_iter().chain(others).collect::<Vec<_>>().into_iter().peekable();
         let (mut tries, mut best) =
@@ -72,10 +84,16 @@ impl Dialer {
                 let dialer = self.clone();
                 let is_leader = Some(&address) == hint.as_ref();
                 tries.spawn(async move {
-                    if is_leader {
-                        dialer.open_leader(address).await
-                    } else {
-                        dialer.open(address).await
+                    match is_leader {
+                        true => Some(dialer.open_leader(address).await),
+                        false if dialer.options.servers.contains(&address) => {
+                            Some(dialer.open(address).await)
+                        }
+                        // Behind a load balancer, the members may be out of reach.
+                        false => timeout(SUSPICION, dialer.open(address))
+                            .await
+                            .ok()
+                            .filter(Result::is_ok),
                     }
                 });
             }
@@ -88,10 +106,10 @@ impl Dialer {
                 2 * DIAL
             };
             match timeout(patience, tries.join_next()).await {
-                Ok(Some(Ok(Ok(connection)))) if connection.epoch.is_some() => {
+                Ok(Some(Ok(Some(Ok(connection))))) if connection.epoch.is_some() => {
                     return Ok(connection);
                 }
-                Ok(Some(Ok(outcome)))
+                Ok(Some(Ok(Some(outcome))))
                     if best
                         .as_ref()
                         .is_err_and(|error| outcome.is_ok() || error.is_transient()) =>
@@ -131,7 +149,15 @@ impl Dialer {
             let connect =
                 Request::Connect(Connect { version: VERSION, token: &self.options.token, options });
             connection.call(connect, |_| Some(())).await?;
-            connection.epoch = epoch_of(&connection.admin(LEADER_GET).await?);
+            let answer = connection.admin(LEADER_GET).await?;
+            let mut members = lock(&self.members);
+            let is_learnt =
+                members.servers().contains(&address) && !self.options.servers.contains(&address);
+            if is_learnt && !members.is_from_member(&answer) {
+                return Err(unreachable(&"it is no longer a member"));
+            }
+            members.learn(&answer);
+            connection.epoch = epoch_of(&answer);
             Ok(connection)
         });
         opened.await.unwrap_or_else(|_| Err(unreachable(&"it does not answer")))

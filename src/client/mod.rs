@@ -9,6 +9,7 @@ mod delivery;
 mod dialer;
 mod error;
 mod lock;
+mod members;
 mod options;
 mod producer;
 mod receiver;
@@ -99,6 +100,15 @@ impl Client {
     /// to repeat.
     pub async fn admin_retrying(&self, command: &Value) -> Result<Value, Error> {
         self.command(command, true).await
+    }
+
+    /// As [`Client::admin_retrying`], for the steps of a backup, which answer with bare bytes.
+    #[doc(hidden)]
+    pub async fn admin_bytes(&self, command: &Value) -> Result<Vec<u8>, Error> {
+        let bytes = |reply: Reply<'_>| {
+            if let Reply::Admin(bytes) = reply { Some(bytes.to_vec()) } else { None }
+        };
+        self.call(Request::Admin(command.to_string().as_bytes()), true, bytes).await
     }
 
     async fn command(&self, command: &Value, repeatable: bool) -> Result<Value, Error> {

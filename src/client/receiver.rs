@@ -323,7 +323,14 @@ impl Receiver {
                     );
                     state.buffer.retain(|received| !is_revoked(received));
                 }
-                Response::Ok(reply) => answered(session, &mut state, Ok(reply))?,
+                Response::Ok(reply) => {
+                    if session.awaited.front() == Some(&Awaited::Leader)
+                        && let Some(answer) = json_of(reply)
+                    {
+                        lock(&self.dialer.members).learn(&answer);
+                    }
+                    answered(session, &mut state, Ok(reply))?;
+                }
                 Response::Err(refusal) if refusal.request_op == Op::Err => {
                     return Err(Error::answered(refusal));
                 }

@@ -5,16 +5,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use tokio::time::{Instant, timeout};
 
-use super::connection::{Connection, responses};
-use super::dialer::Dialer;
+use super::connection::{Connection, json_of, responses};
+use super::dialer::{Dialer, LEADER_GET};
 use super::error::Error;
 use super::lock::lock;
+use super::members::REFRESH;
 use super::producer::{Producer, Receipt, Results, Shared};
 use super::retry::Retry;
 use super::topic::{Topic, reach};
 use super::watchdog::Watchdog;
-use crate::protocol::{Frame, Op, Reply, Response};
+use crate::protocol::{Frame, Op, Reply, Request, Response};
 
 /// An idle connection is closed before the broker would do so, and opened again when needed.
 const IDLE: Duration = Duration::from_secs(30);
@@ -61,7 +63,7 @@ async fn run(mut sender: Sender) {
             if lock(&sender.shared.queue).handles == 0 && sender.take_chunks() == 0 {
                 return;
             } else if sender.sent.is_empty() {
-                sender.shared.queued.notified().await;
+                sender.rest().await;
             }
         }
         // A new connection has no retry fence, and resending from the first unanswered seq means
@@ -93,12 +95,32 @@ impl Sender {
         count
     }
 
+    /// Waits for a message, with no connection. Meanwhile it keeps up with the members, if there are any.
+    async fn rest(&self) {
+        let refresh = async {
+            tokio::time::sleep(5 * REFRESH).await;
+            if lock(&self.dialer.members).take_turn(5 * REFRESH) {
+                _ = timeout(REFRESH, self.dialer.dial()).await;
+            }
+        };
+        tokio::select! {
+            () = self.shared.queued.notified() => {}
+            () = refresh => {}
+        }
+    }
+
     /// Uses one connection until it is idle or fails.
     async fn run_connection(&mut self) -> Result<(), Error> {
         let (mut connection, _) = reach(&self.dialer, &self.name, Some(self.topic_id)).await?;
         connection.bulk.extend(self.sent.iter().map(Sent::unanswered));
         let (mut watchdog, shared) = (Watchdog::new(self.dialer.clone()), self.shared.clone());
+        let mut used = Instant::now();
         loop {
+            if lock(&self.dialer.members).take_turn(REFRESH) {
+                let mut frame = Vec::new();
+                Request::Admin(LEADER_GET).encode(&mut frame);
+                connection.bulk.push_back(frame.into());
+            }
             let (was_idle, taken) = (self.sent.is_empty(), self.take_chunks());
             connection
                 .bulk
@@ -108,13 +130,20 @@ impl Sender {
                 tokio::select! {
                     biased;
                     () = std::future::ready(()), if ends => return Ok(()),
-                    _ = connection.exchange() => return Ok(()),
+                    exchanged = connection.exchange() => match exchanged.and_then(|()| self.read(&mut connection)) {
+                        Ok(()) => continue,
+                        Err(_) => return Ok(()),
+                    },
                     () = shared.queued.notified() => continue,
-                    () = tokio::time::sleep(IDLE) => return Ok(()),
+                    () = tokio::time::sleep(REFRESH) => match used.elapsed() < IDLE {
+                        true => continue,
+                        false => return Ok(()),
+                    },
                 }
             } else if was_idle {
                 watchdog.reset(connection.epoch);
             }
+            used = Instant::now();
             let epoch = connection.epoch;
             tokio::select! {
                 biased;
@@ -140,6 +169,12 @@ impl Sender {
                     deduplicated: published.options.deduplicated,
                     follower_lag: published.options.follower_lag,
                 }),
+                (Response::Ok(reply @ Reply::Admin(_)), _) => {
+                    json_of(reply)
+                        .iter()
+                        .for_each(|answer| lock(&self.dialer.members).learn(answer));
+                    continue;
+                }
                 (Response::Err(refusal), _) => match Error::answered(refusal) {
                     error
                         if error.is_transient()

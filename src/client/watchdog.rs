@@ -44,9 +44,8 @@ impl Watchdog {
             let (dialer, address) = (self.dialer.clone(), address.clone());
             async move { dialer.await_leader(address, epoch).await }
         };
-        let probes = self
-            .probes
-            .get_or_insert_with(|| self.dialer.options.servers.iter().map(probe).collect());
+        let probes =
+            self.probes.get_or_insert_with(|| self.dialer.servers().iter().map(probe).collect());
         Error::Unreachable(match timeout_at(self.heard + SILENCE, probes.join_next()).await {
             Ok(_) => "another node has taken over".to_owned(),
             Err(_) => "the broker stopped answering; check its log and its host".to_owned(),

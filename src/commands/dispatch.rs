@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest};
-use mortarmq_shards::model::{Limit, Refusal, Role, RulesChange, Start};
+use mortarmq_shards::mail::{AdminAnswer, AdminRequest, BackupRequest};
+use mortarmq_shards::model::{Limit, Order, Refusal, Role, RulesChange, Start};
 
 use super::grammar::{self, Command, End};
 use super::listing::{View, list};
 use super::query::outline;
 use super::step::{Outcome, Step, ask};
-use super::{explain, peek, replay, replies, scheduled};
+use super::{backup, cluster, explain, peek, replay, replies, scheduled};
 use crate::auth::{Grant, Token};
 use crate::config::Addresses;
 use crate::observe::{NodeFacts, stats};
@@ -18,12 +18,17 @@ use crate::observe::{NodeFacts, stats};
 pub fn begin(json: &[u8], node: &NodeFacts, addresses: &Addresses, token: Arc<Token>) -> Outcome {
     let command = grammar::parse(json)?;
     match (&command, node.health.role, node.health.leader_id) {
-        (Command::LeaderGet {}, ..) => return replies::leader(&node.health),
+        (Command::LeaderGet {}, ..) => return replies::leader(&node.health, addresses),
         (Command::BrokerStatus {}, ..) => return replies::status(node),
         // A follower does not redirect these: the leader may run a release that lacks them.
         (Command::ClusterStatus {} | Command::ClusterUpgrade {}, ..) => {}
         // Each node has connections of its own.
         (Command::ConnectionsList {}, ..) => {}
+        // A cut stays on the node that chose it.
+        (
+            Command::BackupImage { .. } | Command::BackupRead { .. } | Command::BackupEnd { .. },
+            ..,
+        ) => {}
         (_, Role::Follower, Some(leader)) => return Err(Refusal::NotLeader(leader).into()),
         _ => {}
     }
@@ -51,9 +56,21 @@ fn dispatch(command: Command, node: NodeFacts, addresses: Addresses, token: Arc<
         Command::LeaderTransfer { node_id } => {
             ask!(R::Transfer(node_id), A::Leader(id) => replies::number("leader_id", id))
         }
-        Command::ClusterStatus {} => {
-            ask!(R::ClusterStatus, A::Cluster(status) => replies::cluster(&status, &addresses))
+        Command::ClusterStatus {} => cluster::status(addresses),
+        Command::ClusterAdd { node_id, peer, client, zone } => {
+            cluster::add(node_id, (&peer, &client), zone, addresses)
         }
+        Command::ClusterRemove { node_id } => cluster::order(node_id, Order::Remove, addresses),
+        Command::ClusterSetAddress { node_id, peer, client } => {
+            cluster::set_address(node_id, peer.as_deref(), client.as_deref(), addresses)
+        }
+        Command::ClusterSafeToStop { node_id } => cluster::safe_to_stop(node_id),
+        Command::BackupBegin {} => backup::step(BackupRequest::Begin),
+        Command::BackupImage { cut, from } => backup::step(BackupRequest::Image(cut, from)),
+        Command::BackupRead { cut, shard, ranges, bytes } => {
+            backup::read(cut, shard, ranges, bytes)
+        }
+        Command::BackupEnd { cut } => backup::step(BackupRequest::End(cut)),
         Command::ClusterUpgrade {} => {
             ask!(R::Upgrade, A::Level(level) => replies::number("level", level.0.into()))
         }

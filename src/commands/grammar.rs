@@ -69,6 +69,22 @@ pub enum Command {
     ClusterStatus {},
     #[serde(rename = "cluster upgrade")]
     ClusterUpgrade {},
+    #[serde(rename = "cluster add")]
+    ClusterAdd { node_id: u64, peer: String, client: String, zone: Option<String> },
+    #[serde(rename = "cluster remove")]
+    ClusterRemove { node_id: u64 },
+    #[serde(rename = "cluster set-address")]
+    ClusterSetAddress { node_id: u64, peer: Option<String>, client: Option<String> },
+    #[serde(rename = "cluster safe-to-stop")]
+    ClusterSafeToStop { node_id: u64 },
+    #[serde(rename = "backup begin")]
+    BackupBegin {},
+    #[serde(rename = "backup image")]
+    BackupImage { cut: u64, from: usize },
+    #[serde(rename = "backup read")]
+    BackupRead { cut: u64, shard: u16, ranges: Vec<[u64; 3]>, bytes: usize },
+    #[serde(rename = "backup end")]
+    BackupEnd { cut: u64 },
     #[serde(rename = "broker status")]
     BrokerStatus {},
     #[serde(rename = "connections list")]
@@ -259,11 +275,8 @@ impl Command {
     /// The grant that it takes, and on which topic. Lists show what the token may see.
     pub fn grant(&self) -> Option<(Grant, &str)> {
         let grant = match self {
-            Self::LeaderTransfer { .. }
-            | Self::ClusterStatus {}
-            | Self::ClusterUpgrade {}
-            | Self::ConnectionsList {} => {
-                return Some((Grant::Admin, ""));
+            Self::TopicsList {} | Self::LeaderGet {} | Self::BrokerStatus {} | Self::Top {} => {
+                return None;
             }
             Self::Peek(_)
             | Self::DlqList(_)
@@ -278,7 +291,9 @@ impl Command {
             | Self::ExplainMessage { .. } => Grant::See,
             _ => Grant::Admin,
         };
-        Some((grant, self.names().0?.0))
+        // What names no topic concerns them all.
+        let topic = self.names().0.map(|(topic, _)| topic);
+        Some((grant, topic.or(matches!(grant, Grant::Admin).then_some(""))?))
     }
 
     /// The topic that it names, with the rule for that name, and the group.
@@ -312,6 +327,14 @@ impl Command {
             | Self::LeaderTransfer { .. }
             | Self::ClusterStatus {}
             | Self::ClusterUpgrade {}
+            | Self::ClusterAdd { .. }
+            | Self::ClusterRemove { .. }
+            | Self::ClusterSetAddress { .. }
+            | Self::ClusterSafeToStop { .. }
+            | Self::BackupBegin {}
+            | Self::BackupImage { .. }
+            | Self::BackupRead { .. }
+            | Self::BackupEnd { .. }
             | Self::BrokerStatus {}
             | Self::ConnectionsList {}
             | Self::Top {} => (None, None),

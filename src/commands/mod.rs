@@ -4,6 +4,8 @@
 //! and is resumed with the answer. A new command needs a variant in `grammar.rs` and an arm in
 //! `dispatch.rs`.
 
+mod backup;
+mod cluster;
 mod dispatch;
 mod explain;
 mod grammar;

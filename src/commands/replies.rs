@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use mortarmq::protocol::{ErrorCode, MAX_FRAME_BYTES};
-use mortarmq_shards::mail::{ClusterStatus, MemberStatus};
+
 use mortarmq_shards::model::{Health, Refusal, Route};
 use serde::Serialize;
 use serde_json::json;
@@ -12,7 +12,7 @@ use serde_json::json;
 use super::listing::View;
 use super::rejected::Rejected;
 use super::step::{Outcome, Step};
-use crate::config::Addresses;
+use crate::config::{Addresses, host_of, is_unspecified};
 use crate::observe::{ConnectionFacts, JsonObject, NodeFacts, states, stats};
 
 /// What an OK frame has room for, after its op, the request's op and the result's length.
@@ -68,12 +68,21 @@ pub fn connections(all: &[Arc<ConnectionFacts>]) -> Outcome {
     reply(&std::collections::BTreeMap::from([("connections", rows.collect::<Vec<_>>())]))
 }
 
-pub fn leader(health: &Health) -> Outcome {
-    reply(&json!({
-        "leader_id": health.leader_id,
-        "leader_epoch": health.leader_epoch,
-        "quorum_state": health.tier.quorum_state(),
-    }))
+/// A node that takes peers also says where clients reach each member, so that they can outlive it.
+pub fn leader(health: &Health, addresses: &Addresses) -> Outcome {
+    let mut answer = json!({
+    "leader_id": health.leader_id,
+    "leader_epoch": health.leader_epoch,
+    "quorum_state": health.tier.quorum_state(),
+    });
+    let (members, cluster_id) = (addresses.get(), addresses.cluster_id());
+    if cluster_id != 0 && members.nodes.values().any(|own| own.peer.is_some()) {
+        let servers = members.nodes.values().map(|own| &*own.client);
+        answer["servers"] =
+            servers.filter(|own| !host_of(own).is_some_and(is_unspecified)).collect();
+        answer["cluster_id"] = json!(format!("{cluster_id:016x}"));
+    }
+    reply(&answer)
 }
 
 pub fn status(node: &NodeFacts) -> Outcome {
@@ -83,25 +92,6 @@ pub fn status(node: &NodeFacts) -> Outcome {
         "connections": node.connections,
         "version": env!("CARGO_PKG_VERSION"),
     }))
-}
-
-pub fn cluster(status: &ClusterStatus, addresses: &Addresses) -> Outcome {
-    let row = |member: &MemberStatus| {
-        let own = addresses.get(&member.node_id);
-        json!({
-            "node_id": member.node_id,
-            "client": own.map(|own| &own.client),
-            "peer": own.and_then(|own| own.peer.as_ref()),
-            "state": if member.up { "up" } else { "down" },
-            "version": member.version,
-            "level": status.level.0,
-            "shards": status.shards,
-            "leads": member.leads,
-            "zone": null,
-        })
-    };
-    let members: Vec<_> = status.members.iter().map(row).collect();
-    reply(&json!({ "members": members, "level": status.level.0, "may_fail": status.may_fail }))
 }
 
 pub fn created(route: &Route, existed: bool) -> Outcome {

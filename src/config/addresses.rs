@@ -1,30 +1,27 @@
 //! Where each node of the cluster is reached, for redirections and `cluster status`.
 
-use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use mortarmq_shards::model::{Member, Members};
+use mortarmq_shards::runtime::MemberList;
+
 use super::settings::Config;
 
-/// Keyed by node id. It includes this node.
-pub type Addresses = Arc<BTreeMap<u64, NodeAddresses>>;
+/// Where each member is reached now. It includes this node.
+pub type Addresses = Arc<MemberList>;
 
-pub struct NodeAddresses {
-    pub client: String,
-    /// A single node has none.
-    pub peer: Option<String>,
-}
-
-/// The addresses in `peers`. A single node lists none, and is known by the address that it `bound`.
-pub fn addresses(config: &Config, bound: SocketAddr) -> Addresses {
-    let own = (config.node_id, NodeAddresses { client: bound.to_string(), peer: None });
-    let listed = config.peers.iter().map(|entry| {
-        (
-            entry.node_id,
-            NodeAddresses { client: entry.client.clone(), peer: Some(entry.peer.clone()) },
-        )
-    });
-    Arc::new([own].into_iter().chain(listed).collect())
+/// The addresses in `peers`. A node that has none is known by the addresses that it has bound.
+pub fn addresses(config: &Config, client: SocketAddr, peer: Option<SocketAddr>) -> Addresses {
+    let member = |peer, client| Member { peer, client, ..Member::default() };
+    let listed = config
+        .peers
+        .iter()
+        .map(|own| (own.node_id, member(Some(own.peer.clone()), own.client.clone())));
+    let own = [(config.node_id, member(peer.map(|own| own.to_string()), client.to_string()))];
+    let [listed, own] =
+        [listed.collect(), own.into()].map(|nodes| Members { nodes, ..Members::default() });
+    Arc::new(MemberList::new(listed, own))
 }
 
 /// Where Kafka's clients are told to connect, given the address that the listener has `bound`.

@@ -78,6 +78,17 @@ fn check_cluster(config: &mut Config) -> Result<(), Problem> {
         )?;
         config.peer_secret = Some(secret.trim().to_owned());
     }
+    let (joins, has_secret) = (!config.join.is_empty(), config.peer_secret.is_some());
+    require(
+        !joins || has_secret,
+        "join",
+        "needs peer_secret or peer_secret_file, the same on every node",
+    )?;
+    require(
+        !joins || config.listen_peer.is_some() || !config.peers.is_empty(),
+        "join",
+        "needs listen_peer, where the members reach this node",
+    )?;
     if config.peers.is_empty() {
         return Ok(());
     }

@@ -36,6 +36,7 @@ const LEVELS: [(&str, LevelFilter); 6] = [
 keys! { v;
     node_id as "node_id" = number(v, 1..=i64::MAX as u64)?,
     peers as "peers" = value::peers(v)?,
+    join as "join" = list(v, value::advertised)?,
     peer_secret as "peer_secret" = Some(string(v)?.to_owned()),
     peer_secret_file as "peer_secret_file" = Some(path(v)?),
     data_dir as "data_dir" = path(v)?,

@@ -22,4 +22,4 @@ pub use self::duration::{DURATION_MAX_MS, is_ambiguous_duration, parse_duration}
 pub use self::load::{load, tokens_file};
 pub use self::settings::{Config, LogFormat};
 pub use self::size::parse_size;
-pub use self::value::{origin, size};
+pub use self::value::{host_of, is_unspecified, origin, reachable, size};

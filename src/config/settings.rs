@@ -23,6 +23,7 @@ pub enum LogFormat {
 pub struct Config {
     pub node_id: u64,
     pub peers: Vec<PeerEntry>,
+    pub join: Vec<String>,
     pub peer_secret: Option<String>,
     pub peer_secret_file: Option<PathBuf>,
     pub data_dir: PathBuf,
@@ -58,6 +59,7 @@ impl Default for Config {
         Self {
             node_id: 1,
             peers: Vec::new(),
+            join: Vec::new(),
             peer_secret: None,
             peer_secret_file: None,
             data_dir: "./data".into(),
@@ -91,6 +93,11 @@ impl Default for Config {
 }
 
 impl Config {
+    /// Where it listens for other nodes, if it does.
+    pub fn peer_listener(&self) -> Option<SocketAddr> {
+        self.listen_peer.filter(|_| self.peer_secret.is_some())
+    }
+
     /// The CPUs of the shard executors, and of the admin core, on this host.
     pub fn cpus(&self) -> (Vec<usize>, usize) {
         self.layout(&allowed_cpus(), cpu_quota())

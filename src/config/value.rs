@@ -102,24 +102,34 @@ pub fn address_or_off(value: &Value) -> Parsed<Option<SocketAddr>> {
     word(value, &[("off", None)]).or_else(|_| address(value).map(Some))
 }
 
-/// An address that is given to clients, and so need not resolve here.
+/// An address that others connect to, and so need not resolve here.
 pub fn advertised(value: &Value) -> Parsed<String> {
-    let text = string(value)?.trim();
-    let is_host = |host: &str| {
-        let ip = host.trim_matches(['[', ']']).parse::<std::net::IpAddr>();
-        !host.is_empty()
-            && !host.contains(['/', '*', ' '])
-            && !ip.is_ok_and(|ip| ip.is_unspecified())
-    };
-    match text.rsplit_once(':') {
-        Some((host, port)) if is_host(host) && port.parse().is_ok_and(|port: u16| port > 0) => {
-            Ok(text.to_owned())
+    reachable(string(value)?)
+}
+
+pub fn reachable(text: &str) -> Parsed<String> {
+    let is_host = |host: &str| !host.contains(['*', ' ', ',']) && !is_unspecified(host);
+    match host_of(text.trim()) {
+        Some(host) if is_host(host) && text.len() <= 300 && !text.contains(char::is_control) => {
+            Ok(text.trim().to_owned())
         }
         _ => {
-            Err("expected a host and port that clients can reach, such as \"mq1.example.com:9092\""
+            Err("expected a host and port that others can reach, such as \"mq1.example.com:9092\""
                 .to_owned())
         }
     }
+}
+
+/// The host of a `HOST:PORT`.
+pub fn host_of(address: &str) -> Option<&str> {
+    let (host, port) = address.rsplit_once(':')?;
+    (!host.is_empty() && !host.contains('/') && port.parse().is_ok_and(|port: u16| port > 0))
+        .then_some(host)
+}
+
+/// Whether it is `0.0.0.0` or `[::]`, which can be listened on, but not connected to from elsewhere.
+pub fn is_unspecified(host: &str) -> bool {
+    host.trim_matches(['[', ']']).parse().is_ok_and(|ip: std::net::IpAddr| ip.is_unspecified())
 }
 
 pub fn list<T>(value: &Value, item: impl Fn(&Value) -> Parsed<T>) -> Parsed<Vec<T>> {
@@ -144,14 +154,9 @@ pub fn peers(value: &Value) -> Parsed<Vec<PeerEntry>> {
         let shape = "each entry is { node_id = 1, peer = \"host:7189\", client = \"host:7188\" }";
         let entry: PeerEntry =
             entry.clone().try_into().map_err(|error| format!("{}; {shape}", error.message()))?;
-        let has_port = |address: &str| {
-            address.rsplit_once(':').is_some_and(|(host, port)| {
-                !host.is_empty() && port.parse().is_ok_and(|port: u16| port > 0)
-            })
-        };
         match entry {
             PeerEntry { node_id: 0, .. } => Err("a node_id is at least 1".to_owned()),
-            _ if !has_port(&entry.peer) || !has_port(&entry.client) => {
+            _ if host_of(&entry.peer).and(host_of(&entry.client)).is_none() => {
                 Err(format!("an address lacks its host or port; {shape}"))
             }
             _ => Ok(entry),
@@ -167,6 +172,8 @@ pub fn peers(value: &Value) -> Parsed<Vec<PeerEntry>> {
             Err("two entries share a node_id or a peer address; give each its own".to_owned())
         }
         0 | 3 | 5 => Ok(peers),
-        count => Err(format!("expected 3 or 5 entries, this node included, but there are {count}")),
+        count => Err(format!(
+            "expected 3 or 5 entries, this node included, but there are {count}; for any other count, use `mortarmq cluster add`"
+        )),
     }
 }

@@ -10,12 +10,16 @@ use crate::config::Config;
 /// that must fit in it.
 pub fn descriptors(config: &Config) -> Result<(Descriptors, u16), NodeError> {
     let (cores, admin_core) = config.cpus();
-    let stamped = Stamp::read(&config.data_dir)?.and_then(|(stamp, _)| stamp.phase.identity());
+    let stamp = Stamp::read(&config.data_dir)?.map(|(stamp, _)| stamp);
+    let stamped = stamp.as_ref().and_then(|stamp| stamp.phase.identity());
+    // A node that takes peers is likely to have two soon.
+    let least = if config.peer_listener().is_some() { 3 } else { 1 };
+    let members = stamp.map_or(config.peers.len(), |stamp| stamp.member_count()).max(least);
     let shards = stamped.map(|own| own.shards).or(config.shards).unwrap_or(cores.len() as u16);
     let descriptors = Descriptors {
         limit: host::raise_limit(Resource::RLIMIT_NOFILE),
         executors: cores.len() as u64 + u64::from(!cores.contains(&admin_core)),
-        peers: config.peers.len().saturating_sub(1) as u64,
+        peers: members as u64 - 1,
     };
     Ok((descriptors, shards))
 }

@@ -13,12 +13,13 @@ use mortarmq_shards::runtime::NodeError;
 
 pub use self::descriptors::descriptors;
 use self::signals::NodeSignals;
+pub use self::start::Rescue;
 use crate::config::Config;
 
 /// Runs a node until it is told to stop, or fails.
-pub fn run(config: Config, salvage: bool) -> ExitCode {
+pub fn run(config: Config, rescue: Rescue) -> ExitCode {
     logging::start(&config);
-    match start_and_wait(&config, salvage) {
+    match start_and_wait(&config, rescue) {
         Ok(()) => {
             tracing::info!("stopped cleanly");
             ExitCode::SUCCESS
@@ -30,10 +31,10 @@ pub fn run(config: Config, salvage: bool) -> ExitCode {
     }
 }
 
-fn start_and_wait(config: &Config, salvage: bool) -> Result<(), NodeError> {
+fn start_and_wait(config: &Config, rescue: Rescue) -> Result<(), NodeError> {
     // Catch signals first, so that one that comes during the start stops the node cleanly.
     let signals = NodeSignals::catch()?;
-    let (node, reloader) = start::start(config, salvage)?;
+    let (node, reloader) = start::start(config, rescue)?;
     signals.forward_to(&node, reloader);
     node.wait()
 }

@@ -4,9 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mortarmq_shards::model::Health;
-use mortarmq_shards::runtime::{
-    Cluster, Core, Node, NodeError, Peer, Secrets, Settings, Tls, host,
-};
+use mortarmq_shards::runtime::{Cluster, Core, Node, NodeError, Secrets, Settings, Tls, host};
 
 use super::descriptors::descriptors;
 use super::listeners::{Listeners, bind};
@@ -16,7 +14,17 @@ use crate::config::{Config, addresses, kafka_address};
 use crate::listener::{ConnectionTable, Shared};
 use crate::observe::Endpoints;
 
-pub fn start(config: &Config, salvage: bool) -> Result<(Node, Reloader), NodeError> {
+/// The flags of `serve` that accept a loss.
+#[derive(Clone, Copy)]
+pub struct Rescue {
+    pub salvage: bool,
+    pub force_new_cluster: bool,
+}
+
+pub fn start(
+    config: &Config,
+    Rescue { salvage, force_new_cluster }: Rescue,
+) -> Result<(Node, Reloader), NodeError> {
     let credentials = Credentials::read(config).map_err(NodeError::Mismatch)?;
     reload::warn_about(&credentials);
     let tls = credentials.certificate.map(|certificate| Arc::new(ReplaceableTls::new(certificate)));
@@ -47,12 +55,18 @@ pub fn start(config: &Config, salvage: bool) -> Result<(Node, Reloader), NodeErr
     }
 
     let listeners = Arc::new(Listeners::bind(config)?);
+    let cluster = cluster(config, peer_secrets.clone(), tls.clone())?;
+    let peer = cluster.as_ref().and_then(|own| own.listener.local_addr().ok());
     let shared = Arc::new(Shared {
         node_id: config.node_id,
         started: Instant::now(),
-        addresses: addresses(config, listeners.native_address().unwrap_or(config.listen_client)),
+        addresses: addresses(
+            config,
+            listeners.native_address().unwrap_or(config.listen_client),
+            peer,
+        ),
         tokens: credentials.tokens.map(tokio::sync::watch::Sender::new),
-        tls: tls.clone(),
+        tls,
         credit_initial_count: config.credit_initial_count,
         poll_max_wait_ms: config.poll_max_wait_ms,
         kafka_auto_create: config.kafka_auto_create,
@@ -60,7 +74,6 @@ pub fn start(config: &Config, salvage: bool) -> Result<(Node, Reloader), NodeErr
         buffer_bytes: config.policy.connection_bytes() as usize,
         connections: ConnectionTable::new(cores.len(), config.max_connections.min(room)),
     });
-    let cluster = cluster(config, peer_secrets.clone(), tls)?;
     let reloader = Reloader { config: config.clone(), listeners: shared.clone(), peer_secrets };
     let endpoints = Arc::new(Endpoints {
         health: config.listen_health.map(|address| bind("health", address)).transpose()?,
@@ -84,10 +97,12 @@ pub fn start(config: &Config, salvage: bool) -> Result<(Node, Reloader), NodeErr
         shards: config.shards,
         segment_max_bytes: config.segment_max_bytes,
         policy: config.policy,
+        members: shared.addresses.clone(),
         cluster,
         kafka_address,
         descriptors,
         salvage,
+        force_new_cluster,
     };
     let node = Node::start(settings, data_dir, move |core| {
         if core.is_admin() {
@@ -99,22 +114,16 @@ pub fn start(config: &Config, salvage: bool) -> Result<(Node, Reloader), NodeErr
     Ok((node, reloader))
 }
 
-/// Binds the peer listener, unless this is a single node.
+/// Binds the peer listener, if the node has one.
 fn cluster(
     config: &Config,
     secrets: Arc<Secrets>,
     tls: Option<Arc<ReplaceableTls>>,
 ) -> Result<Option<Cluster>, NodeError> {
-    let (own, others): (Vec<_>, Vec<_>) = (config.peers.iter())
-        .map(|peer| Peer { node_id: peer.node_id, address: peer.peer.clone() })
-        .partition(|peer| peer.node_id == config.node_id);
-    let (Some(own), Some(listen)) = (own.into_iter().next(), config.listen_peer) else {
-        return Ok(None);
-    };
+    let Some(listen) = config.peer_listener() else { return Ok(None) };
     Ok(Some(Cluster {
-        peers: others,
+        join: config.join.clone(),
         secrets,
-        address: own.address,
         listener: bind("peer", listen)?,
         tls: tls.map(|tls| tls as Arc<dyn Tls>),
     }))

@@ -10,6 +10,17 @@ pub fn error_code(refusal: Refusal) -> ErrorCode {
         Refusal::Damaged(..) => ErrorCode::INTERNAL,
         Refusal::OtherProtocol
         | Refusal::KafkaGroup
+        | Refusal::IdInUse(_)
+        | Refusal::IdRetired(_)
+        | Refusal::AddressInUse(_)
+        | Refusal::UnknownMember(_)
+        | Refusal::LastMember(_)
+        | Refusal::NeededVote(_)
+        | Refusal::NotJoinable
+        | Refusal::ForeignData
+        | Refusal::OtherNode(_)
+        | Refusal::NoPeer
+        | Refusal::CutEnded
         | Refusal::NoSuccessor
         | Refusal::MemberDown(_)
         | Refusal::MemberTooOld(_) => ErrorCode::INVALID_REQUEST,
@@ -26,7 +37,9 @@ pub fn error_code(refusal: Refusal) -> ErrorCode {
         | Refusal::TooManyRefused
         | Refusal::TooManyIds
         | Refusal::TooManyProducers => ErrorCode::BACKPRESSURE,
-        Refusal::Quota(_) => ErrorCode::QUOTA_EXCEEDED,
+        Refusal::Quota(_) | Refusal::TooManyMembers | Refusal::TooManyBackups => {
+            ErrorCode::QUOTA_EXCEEDED
+        }
         Refusal::LevelTooLow => ErrorCode::LEVEL_TOO_LOW,
         Refusal::StorageFull | Refusal::TopicFull => ErrorCode::STORAGE_HIGH_WATERMARK,
         Refusal::ReadOnly => ErrorCode::READ_ONLY_DEGRADED,

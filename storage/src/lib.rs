@@ -6,6 +6,8 @@
 
 mod ids;
 
+mod ranges;
+
 mod error;
 
 pub mod disk;

@@ -11,6 +11,10 @@ fn format_1_opens_with_its_messages_groups_retries_dead_letters_and_producers() 
     let mut node = Node::new(&[]);
     node.unpack("format-1");
     node.restart();
+    has_the_work_of_format_1(&node);
+}
+
+pub fn has_the_work_of_format_1(node: &Node) {
     assert_eq!(node.metrics().tally("orders"), [12, 2, 0, 1, 9]);
     assert_eq!(node.ok("groups configure billing --topic orders"), "45000\t5\t1000\ttrue\tfalse\n");
     assert_eq!(node.ok("topics configure orders"), "-\t-\t1073741824\n");

@@ -25,7 +25,7 @@ fn set_stamp(node: &Node, level: u32, json: &str) {
 }
 
 /// Three copies of the first release's data make a cluster at level 1.
-fn old_cluster() -> Cluster {
+pub fn old_cluster() -> Cluster {
     let mut cluster = Cluster::new(3, &[]);
     for (id, node) in (1..).zip(&mut cluster.nodes) {
         node.unpack("format-1");

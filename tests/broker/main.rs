@@ -1,6 +1,7 @@
 //! Black-box tests of the real binary. `MORTARMQ_BIN` names another one, such as a release build.
 
 mod access;
+mod backups;
 mod cli;
 mod client;
 mod clocks;
@@ -17,6 +18,7 @@ mod hostile;
 mod jobs;
 mod kafka;
 mod levels;
+mod members;
 mod mending;
 mod night;
 mod observing;
@@ -25,6 +27,7 @@ mod publishing;
 mod quotas;
 mod reclaiming;
 mod reload;
+mod rescues;
 mod retries;
 mod rig;
 mod salvage;

@@ -1,5 +1,6 @@
 """Brokers and other programs on loopback, which end with the test that started them."""
 
+import itertools
 import os
 import socket
 import subprocess
@@ -12,6 +13,16 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 DEPLOY = ROOT / "scripts/deploy"
 BINARY = os.environ["MORTARMQ_BIN"]
+PORTS = (10_000 + os.getpid() % 40 * 500 + step for step in itertools.cycle(range(500)))
+
+
+def is_free(port):
+    with socket.socket() as probe:
+        try:
+            probe.bind(("127.0.0.1", port))
+        except OSError:
+            return False
+    return True
 
 
 def until(what, poll):
@@ -38,11 +49,8 @@ class Case(unittest.TestCase):
         self.dir = Path(self.enterContext(tempfile.TemporaryDirectory(dir="/var/tmp")))
 
     def ports(self, count):
-        sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-        ports = [each.getsockname()[1] for each in sockets]
-        for each in sockets:
-            each.close()
-        return ports
+        """They lie below those that the kernel hands out, which a connection could take first."""
+        return list(itertools.islice(filter(is_free, PORTS), count))
 
     def spawn(self, *command, **options):
         log = self.enterContext(open(self.dir / "log", "ab"))

@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import json
 import signal
 import subprocess
@@ -247,3 +248,40 @@ class Kafka(Case):
             self.assertTrue(own == sorted(own))
         self.admin = leader()["admin"]
         until("all are committed", lambda: self.tally() == {"g": 0})
+
+    def test_clients_outlive_the_only_node_that_they_were_given(self):
+        nodes = [dict(zip(("client", "peer", "admin", "kafka"), self.ports(4))) for _ in range(3)]
+        at = [{name: f"127.0.0.1:{port}" for name, port in node.items()} for node in nodes]
+
+        def serve(number, **settings):
+            own = {f"listen_{name}": address for name, address in at[number - 1].items()}
+            own |= {"node_id": number, "data_dir": self.dir / str(number), "peer_secret": "s"}
+            self.serve(**own, **settings)
+
+        def send(count):
+            for _ in range(count):
+                producer.produce("t", str(next(numbers)), partition=0)
+            self.assertEqual(producer.flush(60), 0)
+            return [int(each.value()) for each in read(consumer, count)]
+
+        serve(1)
+        until("it serves", lambda: get(nodes[0]["admin"], "/healthz"))
+        self.server, self.admin, numbers = at[0]["kafka"], nodes[1]["admin"], itertools.count()
+        quick = {"log_level": 0, "topic.metadata.refresh.interval.ms": 500}
+        producer = confluent.Producer(
+            {"bootstrap.servers": self.server, "enable.idempotence": True, **quick}
+        )
+        self.cli(nodes[0]["client"], "topics", "create", "t")
+        consumer = self.consumer("g", **quick)
+        got = send(1000)
+        for number in (2, 3):
+            serve(number, join=f"['{at[0]['peer']}']")
+            own = ("--peer", at[number - 1]["peer"], "--client", at[number - 1]["client"])
+            self.cli(nodes[0]["client"], "cluster", "add", str(number), *own)
+            got += send(1000)
+        self.cli(nodes[0]["client"], "cluster", "wait", "--timeout", "60s")
+        for client in (producer, consumer):
+            until("it knows them", lambda: len(client.list_topics(timeout=5).brokers) == 3)
+        consumer.commit(asynchronous=False)
+        self.cli(nodes[0]["client"], "cluster", "remove", "1")
+        self.assertEqual(got + send(1000), list(range(4000)))

@@ -22,11 +22,21 @@ impl<'a> Fio<'a> {
     }
 
     fn write(&self, options: &str) -> Result<Value> {
+        self.run("write", options)
+    }
+
+    fn run(&self, direction: &str, options: &str) -> Result<Value> {
         let mut command = host::pinned(&self.rig.broker_cpus, "fio");
-        command.args("--name=limit --direct=1 --rw=write --output-format=json".split(' '));
-        command.args(options.split(' ')).args(["--size", self.size, "--directory"]);
+        command.args("--name=limit --direct=1 --output-format=json".split(' '));
+        command.args(options.split(' ')).args([
+            "--rw",
+            direction,
+            "--size",
+            self.size,
+            "--directory",
+        ]);
         let report: Value = serde_json::from_str(&host::output(command.arg(self.dir.path()))?)?;
-        Ok(report["jobs"][0]["write"].clone())
+        Ok(report["jobs"][0][direction].clone())
     }
 
     fn timed(&self, options: &str, seconds: f64) -> Result<Value> {
@@ -41,6 +51,13 @@ impl<'a> Fio<'a> {
             let bytes = self.timed(&options, seconds / 2.0)?["bw_bytes"].as_f64();
             Ok(f64::max(best, bytes.context("fio gave no bandwidth")? / 1e6))
         })
+    }
+
+    /// Of the whole file, once.
+    pub fn read_mb_per_s(&self) -> Result<f64> {
+        let bytes =
+            self.run("read", "--ioengine=io_uring --bs=1M --iodepth=8")?["bw_bytes"].as_f64();
+        Ok(bytes.context("fio gave no bandwidth")? / 1e6)
     }
 
     /// The p99 and p99.9 of one write at a time, at the pace that so many 100-byte messages a second need.

@@ -8,7 +8,7 @@ use mortarmq_storage::disk::Disk;
 use mortarmq_storage::record::PayloadWriter;
 use mortarmq_storage::{Entry, Log, Range, Result};
 
-use crate::model::{Level, Now, TopicId};
+use crate::model::{Level, Now, Seats, TopicId};
 use crate::replica::{Machine, Replica, ReplicaOptions};
 use crate::state::catalog::{Catalog, Edit};
 use crate::stored::{Control, Decoded, decode_entry, unknown_record};
@@ -23,13 +23,25 @@ pub struct CatalogLog {
     proposed: u64,
     /// It takes no edit before this time.
     rest_until_ms: Option<u64>,
+    /// It takes no edit while a backup's cut is being chosen.
+    is_held: bool,
+    /// The entry that shows that it still led when that was done.
+    confirmed_at: u64,
 }
 
 impl CatalogLog {
     pub async fn open(disk: Rc<dyn Disk>, options: ReplicaOptions) -> Result<Self> {
         let mut catalog = Catalog::default();
         let replica = Replica::open(disk, options, &mut catalog).await?;
-        Ok(Self { replica, catalog, term: None, proposed: 0, rest_until_ms: None })
+        Ok(Self {
+            replica,
+            catalog,
+            term: None,
+            proposed: 0,
+            rest_until_ms: None,
+            is_held: false,
+            confirmed_at: 0,
+        })
     }
 
     pub fn catalog(&self) -> &Catalog {
@@ -61,12 +73,28 @@ impl CatalogLog {
         changed
     }
 
-    /// Whether it leads, has applied all that it proposed, and is not resting.
-    pub fn takes_edits(&self) -> bool {
+    /// Whether it leads, and has applied all that it proposed.
+    pub fn is_idle(&self) -> bool {
         self.replica.leading().is_some()
             && self.replica.takes_proposals()
             && self.replica.applied() >= self.proposed
-            && self.rest_until_ms.is_none()
+    }
+
+    pub fn takes_edits(&self) -> bool {
+        self.is_idle() && self.rest_until_ms.is_none() && !self.is_held
+    }
+
+    pub fn hold(&mut self, is_held: bool) {
+        self.is_held = is_held;
+    }
+
+    /// Commits an entry that changes nothing. It must be idle.
+    pub fn confirm(&mut self) {
+        self.confirmed_at = self.replica.propose(Bytes::new());
+    }
+
+    pub fn is_confirmed(&self) -> bool {
+        self.replica.applied() >= self.confirmed_at
     }
 
     pub fn rest_until(&mut self, time_ms: u64) {
@@ -120,6 +148,10 @@ impl Machine for Catalog {
 
     fn level(&self) -> Level {
         self.level
+    }
+
+    fn seats(&self) -> Option<&Seats> {
+        self.seats.as_ref()
     }
 
     fn misses(&self, _: &Range) -> bool {

@@ -14,6 +14,9 @@ pub const WELL: ShardStatus = ShardStatus {
     lagging: false,
     stalled: false,
     reclaiming: false,
+    repairing: false,
+    busy: false,
+    held_bytes: 0,
     disk_bytes: 0,
     disk_free_bytes: 0,
 };

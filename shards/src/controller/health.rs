@@ -3,7 +3,7 @@
 
 use super::tier::{Signs, tier};
 use crate::mail::internal::ShardStatus;
-use crate::model::{ElectionPolicy, Health, Role, Tier};
+use crate::model::{ElectionPolicy, Health, Reason, Role, Tier};
 use crate::replica::{Replica, STALLED_MS};
 
 /// A node that cannot commit waits this long for an election, before it takes itself to be cut off.
@@ -57,6 +57,8 @@ pub struct HealthMonitor {
     /// Whether it is a cluster of one.
     alone: bool,
     health: Health,
+    /// Another cluster has it as a member, so it must take no more writes.
+    is_claimed: bool,
     announced: Option<Health>,
     started: bool,
     current: bool,
@@ -71,6 +73,7 @@ impl HealthMonitor {
             node_id,
             alone,
             health: Health::STARTING,
+            is_claimed: false,
             announced: None,
             started: false,
             current: false,
@@ -81,6 +84,14 @@ impl HealthMonitor {
 
     pub fn health(&self) -> Health {
         self.health
+    }
+
+    pub fn set_alone(&mut self, alone: bool) {
+        self.alone = alone;
+    }
+
+    pub fn claim(&mut self) {
+        self.is_claimed = true;
     }
 
     /// The health, if it has changed since the last call.
@@ -147,6 +158,7 @@ impl HealthMonitor {
             catalog_stalled: catalog.stalled,
             storage_full: seen.storage_full,
         });
+        let tier = if self.is_claimed { tier.max(Tier::ReadOnly(Reason::NoQuorum)) } else { tier };
         let leader_id = catalog.leader_id.filter(|_| role != Role::Candidate);
         let leader_epoch = catalog.term;
         if (tier, leader_id) != (self.health.tier, self.health.leader_id) {
@@ -184,7 +196,6 @@ impl HealthMonitor {
 mod tests {
     use super::*;
     use crate::controller::fixtures::WELL;
-    use crate::model::Reason;
 
     const LEADING: CatalogStatus = CatalogStatus {
         term: 1,

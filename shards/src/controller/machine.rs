@@ -7,13 +7,16 @@ use mortarmq_storage::Result;
 use mortarmq_storage::disk::Disk;
 
 use super::catalog_log::CatalogLog;
+use super::cluster::Cluster;
 use super::collector::{Collector, ReportContext};
 use super::coordinator::{Coordinator, Turn};
+use super::cuts::{CutContext, Cuts};
 use super::directory::Adverts;
 use super::disk_space::{DiskLimits, DiskSpace};
 use super::health::{CatalogStatus, HealthMonitor, Observation};
 use super::levels::Levels;
 use super::membership::Memberships;
+use super::nodes::{NodeOptions, Nodes};
 use super::outgoing::Outgoing;
 use super::quota_usage::QuotaUsage;
 use super::reconcile::Reconciler;
@@ -57,6 +60,8 @@ pub struct Controller {
     memberships: Memberships,
     coordinator: Coordinator,
     adverts: Adverts,
+    nodes: Nodes,
+    cuts: Cuts,
     shards: ShardViews,
     monitor: HealthMonitor,
     disk: DiskSpace,
@@ -83,9 +88,9 @@ impl Controller {
         shards: u16,
         policy: Policy,
         limits: DiskLimits,
-        stamped: Level,
+        own: NodeOptions,
     ) -> Result<Self> {
-        let (node_id, alone) = (options.node_id, options.voters.len() == 1);
+        let (node_id, members) = (options.node_id, options.members.clone());
         Ok(Self {
             node_id,
             policy,
@@ -95,10 +100,12 @@ impl Controller {
             coordinator: Coordinator::new(policy.memory_max_bytes as usize / 8),
             adverts: Adverts::default(),
             shards: ShardViews::new(shards),
-            monitor: HealthMonitor::new(node_id, alone),
+            monitor: HealthMonitor::new(node_id, members.nodes.len() == 1),
             disk: DiskSpace::new(node_id, limits),
             quotas: QuotaUsage::default(),
-            levels: Levels::new(stamped),
+            levels: Levels::new(own.stamped),
+            nodes: Nodes::new(own, members),
+            cuts: Cuts::default(),
             reconciler: Reconciler::default(),
             collector: Collector::default(),
             out: Outgoing::default(),
@@ -128,6 +135,7 @@ impl Controller {
             policy: &self.policy,
             monitor: &self.monitor,
             shards: &self.shards,
+            nodes: &self.nodes,
             reconciled: self.reconciler.is_done(),
             log: &mut self.log,
             levels: &mut self.levels,
@@ -137,6 +145,23 @@ impl Controller {
             now_ms: self.now.ms(),
         };
         work(&mut self.requests, &mut context);
+    }
+
+    fn with_cuts(&mut self, work: impl FnOnce(&mut Cuts, &mut CutContext<'_>)) {
+        let mut context = CutContext {
+            log: &mut self.log,
+            shards: &self.shards,
+            out: &mut self.out,
+            cluster_id: self.adverts.cluster_id,
+            is_ready: self.monitor.can_commit() && self.reconciler.is_done(),
+            now: self.now,
+        };
+        work(&mut self.cuts, &mut context);
+    }
+
+    fn cluster(&self) -> Cluster<'_> {
+        let Self { node_id, log, levels, shards, nodes, .. } = self;
+        Cluster { node_id: *node_id, role: self.monitor.health().role, log, levels, shards, nodes }
     }
 
     fn on_client(&mut self, mail: ToController) {
@@ -157,6 +182,9 @@ impl Controller {
         let (catalog, now_ms) = (self.log.catalog(), self.now.ms());
         let term = self.log.replica().leading().filter(|_| self.monitor.can_commit());
         let answer = match (request, term) {
+            (AdminRequest::Backup(request), _) => {
+                return self.with_cuts(|cuts, on| cuts.ask(connection, request, on));
+            }
             (AdminRequest::Directory(names), _) if self.monitor.is_current() => {
                 Ok(AdminAnswer::Directory(self.adverts.directory(names, catalog)))
             }
@@ -226,6 +254,12 @@ impl Controller {
             FromShard::Inventory(ticket, inventory) => {
                 self.reconciler.on_inventory(shard, ticket, *inventory);
             }
+            FromShard::Seating(seating) => self.shards.on_seating(shard, seating),
+            FromShard::Frozen(id, image) => self.cuts.on_frozen(shard, id, image),
+            FromShard::Confirmed(id, holds) => self.cuts.on_confirmed(id, holds),
+            FromShard::Batches(ticket, batches) => {
+                self.cuts.on_batches(ticket, batches, &mut self.out)
+            }
             FromShard::Stopped => self.shards.on_stopped(shard),
         }
     }
@@ -240,8 +274,13 @@ impl Controller {
         if self.ticks.is_multiple_of(10) || self.own_room().headroom_bytes < 1 << 30 {
             self.tell_peers();
         }
+        self.follow_leadership();
+        if self.may_edit()
+            && let Some(members) = self.cluster().next_step()
+        {
+            self.log.propose(&[Edit::Members(members)]);
+        }
         if self.ticks.is_multiple_of(1000 / TICK_MS) {
-            self.follow_leadership();
             // The catalog keeps each command only until its shard has committed it.
             let applied = self.shards.progress_beyond(self.log.catalog());
             if !applied.is_empty() && self.may_edit() {
@@ -296,7 +335,11 @@ impl Controller {
         };
         self.monitor.update(&seen);
         let wanted = match self.life {
-            Life::Running => self.requests.successor().map(ElectionPolicy::Favour),
+            Life::Running => self
+                .requests
+                .successor()
+                .or_else(|| self.cluster().heir())
+                .map(ElectionPolicy::Favour),
             Life::HandingOver { .. } | Life::Closing => Some(ElectionPolicy::Abstain),
         };
         self.log.replica_mut().set_election_policy(self.monitor.election_policy(&seen, wanted));
@@ -307,9 +350,10 @@ impl Controller {
         }
     }
 
-    /// A leader tells its followers its tier, and a follower tells its leader its room.
+    /// A leader tells its followers its tier, and a follower tells its leader its room and its progress.
     fn tell_peers(&mut self) {
         let (health, room) = (self.monitor.health(), self.own_room());
+        let progress = self.nodes.own_report(self.log.replica(), &self.shards);
         let replica = self.log.replica_mut();
         self.levels.tell_peers(&mut replica.outbox);
         let adverts = self.adverts.tell_peers(self.node_id, replica.peers(), &self.levels);
@@ -319,7 +363,12 @@ impl Controller {
                 let tier = |peer| (peer, PeerMessage::Tier(health.tier).into());
                 replica.outbox.extend(replica.peers().map(tier));
             }
-            (_, Some(leader)) => replica.outbox.push((leader, PeerMessage::Room(room).into())),
+            (_, Some(leader)) => {
+                replica.outbox.push((leader, PeerMessage::Room(room).into()));
+                if self.levels.known_by(leader) >= Some(Level::MEMBERS) {
+                    replica.outbox.push((leader, PeerMessage::Progress(progress).into()));
+                }
+            }
             _ => {}
         }
     }
@@ -418,6 +467,14 @@ impl Driver for Controller {
                 self.levels.on_stamped(level);
                 self.tell_peers();
             }
+            ControllerMail::Members(members) => {
+                self.nodes.on_stamped(members, self.log.replica_mut(), &self.shards, &mut self.out);
+                self.monitor.set_alone(self.log.replica().is_alone());
+            }
+            ControllerMail::Probed(ticket, found) => {
+                self.requests.on_probed(ticket, found, &mut self.out)
+            }
+            ControllerMail::Claimed => self.monitor.claim(),
             ControllerMail::HandOver => self.begin_stop(false),
             ControllerMail::Stop => self.begin_stop(true),
         }
@@ -430,6 +487,7 @@ impl Driver for Controller {
             PeerMessage::Room(room) => self.disk.on_peer_room(from, room),
             PeerMessage::Stamped(level) => self.levels.peer_stamped(from, level),
             PeerMessage::Advertised(address) => _ = self.adverts.addresses.insert(from, address),
+            PeerMessage::Progress(progress) => self.nodes.set_report(from, Some(progress)),
             PeerMessage::Wanted(topic) if self.may_edit() => self.want(topic),
             PeerMessage::Wanted(_) => {}
             _ => self.log.replica_mut().receive(from, packet, now),
@@ -446,6 +504,7 @@ impl Driver for Controller {
         if release.is_none() {
             self.adverts.addresses.remove(&peer);
         }
+        self.nodes.set_report(peer, None);
         self.levels.linked(peer, release);
     }
 
@@ -468,6 +527,8 @@ impl Driver for Controller {
             self.reconciler.advance(&mut self.log, &self.shards, &mut self.out);
             self.raise_level();
             self.expel();
+            self.nodes.follow(self.log.catalog(), &mut self.out);
+            self.with_cuts(Cuts::advance);
             self.with_requests(Requests::advance);
             if self.collect_reports() {
                 context.waker().wake_by_ref();

@@ -7,6 +7,9 @@
 //! | `membership` | The members of each group, and which partitions they own |
 //! | `coordinator` | The members of Kafka's groups, and their rebalances |
 //! | `directory` | Where Kafka's clients reach each node |
+//! | `nodes` | The cluster's members, and how far each has come |
+//! | `cluster` | What follows from those: their status, and the next step of a change |
+//! | `cuts` | Chooses the moment of a backup, and serves it |
 //! | `shard_views` | What each shard has reported, and the commands that it has been sent |
 //! | `health` | The node's role and tier, and whether it should lead |
 //! | `disk_space` | The high watermark |
@@ -19,6 +22,7 @@ mod catalog_log;
 mod cluster;
 mod collector;
 mod coordinator;
+mod cuts;
 mod directory;
 mod disk_space;
 #[cfg(test)]
@@ -27,6 +31,7 @@ mod health;
 mod levels;
 mod machine;
 mod membership;
+mod nodes;
 mod outgoing;
 mod quota_usage;
 mod reconcile;
@@ -36,3 +41,4 @@ mod tier;
 
 pub use self::disk_space::DiskLimits;
 pub use self::machine::Controller;
+pub use self::nodes::NodeOptions;

@@ -3,7 +3,7 @@
 use super::membership::Memberships;
 use super::outgoing::Outgoing;
 use crate::mail::internal::{NodeStatus, ShardMail, ShardStatus};
-use crate::model::{ElectionPolicy, Health, Role, ShardId, TICK_MS};
+use crate::model::{ElectionPolicy, Health, Role, Seating, ShardId, TICK_MS};
 use crate::replica::STALLED_MS;
 use crate::state::catalog::Catalog;
 use crate::stored::peer::Room;
@@ -16,6 +16,7 @@ pub struct ShardViews {
 #[derive(Debug, Default)]
 struct View {
     status: Option<ShardStatus>,
+    seating: Option<Seating>,
     /// Counted in ticks, so that a pause of the whole process makes no shard look silent.
     silent_ticks: u64,
     /// The serial of the last command that it is known to have applied.
@@ -55,6 +56,15 @@ impl ShardViews {
         view.applied = view.applied.max(serial);
     }
 
+    pub fn on_seating(&mut self, shard: ShardId, seating: Option<Seating>) {
+        self.views[usize::from(shard.0)].seating = seating;
+    }
+
+    /// How each shard's Raft group stands, if this node leads it.
+    pub fn seatings(&self) -> impl Iterator<Item = Option<&Seating>> {
+        self.views.iter().map(|view| view.seating.as_ref())
+    }
+
     pub fn on_stopped(&mut self, shard: ShardId) {
         self.views[usize::from(shard.0)].stopped = true;
     }
@@ -90,13 +100,15 @@ impl ShardViews {
             _ => ElectionPolicy::Any,
         };
         let (count, early_trim_bytes) = (self.views.len() as u64, room.early_trim_bytes);
+        let busy = self.statuses().flatten().any(|status| status.busy);
         for (shard, view) in self.ids().zip(&mut self.views) {
             let Some(status) = view.status else { continue };
             let disk_limit_bytes = match room.headroom_bytes {
                 ..=0 => 0,
                 headroom => status.disk_bytes + (headroom as u64).div_ceil(count),
             };
-            let node = NodeStatus { health, election_policy, disk_limit_bytes, early_trim_bytes };
+            let node =
+                NodeStatus { health, election_policy, disk_limit_bytes, early_trim_bytes, busy };
             if view.told.replace(node) != Some(node) {
                 out.tell_shard(shard, ShardMail::NodeStatus(node));
             }

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Claim, GroupAnswer, GroupRequest, Query, QueryAnswer};
+use bytes::Bytes;
+
+use super::{BackupRequest, Claim, ClusterStatus, GroupAnswer, GroupRequest, Query, QueryAnswer};
 use crate::model::report::{Filter, Report};
 use crate::model::{
-    Bookmark, GroupId, GroupRules, Level, LimitsChange, MemberId, Notes, PartitionId, Route,
+    Bookmark, GroupId, GroupRules, Level, LimitsChange, MemberId, Notes, Order, PartitionId, Route,
     RulesChange, Seek, Start, TopicId, TopicLimits, Window,
 };
 
@@ -78,6 +80,12 @@ pub enum AdminRequest {
     ClusterStatus,
     /// Raise the level as far as this release goes. Answered with [`AdminAnswer::Level`].
     Upgrade,
+    /// Change a member. Answered with [`AdminAnswer::Cluster`], once the order is on record.
+    Order(u64, Order),
+    /// The same, once nothing wrong has been found at a new member's address.
+    Probed(u64, Order),
+    /// Go on with a backup.
+    Backup(BackupRequest),
     /// Gather figures from the shards. Any node answers, with [`AdminAnswer::Report`].
     Report(Filter),
     /// List the nodes and these topics, or all. Any node answers, with [`AdminAnswer::Directory`].
@@ -145,6 +153,10 @@ pub enum AdminAnswer {
     Directory(Directory),
     /// What the coordinator says.
     Coordinator(GroupAnswer),
+    /// The id of a cut, and the length of its image.
+    Cut(u64, usize),
+    /// Some of a backup, in pieces.
+    Bytes(Vec<Bytes>),
 }
 
 /// A topic's settings, as a Kafka client gives them.
@@ -195,32 +207,6 @@ pub struct Listed {
     pub limits: TopicLimits,
     /// Its other settings.
     pub notes: Notes,
-}
-
-/// The cluster, as one node sees it.
-#[derive(Clone, Debug)]
-pub struct ClusterStatus {
-    /// The level in force.
-    pub level: Level,
-    /// How many shards each member has.
-    pub shards: u16,
-    /// How many more members may fail before writes stop.
-    pub may_fail: usize,
-    /// By id.
-    pub members: Vec<MemberStatus>,
-}
-
-/// A member of the cluster.
-#[derive(Clone, Debug)]
-pub struct MemberStatus {
-    /// Its id.
-    pub node_id: u64,
-    /// Whether it answers.
-    pub up: bool,
-    /// The release that it ran when it was last heard, if it was.
-    pub version: Option<String>,
-    /// How many shards it leads.
-    pub leads: usize,
 }
 
 /// A topic or a dead-letter topic, and the groups of the pair.

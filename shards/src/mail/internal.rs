@@ -1,14 +1,19 @@
 //! What the controller and the shards say to each other, and how all mail is addressed.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use mortarmq_storage::Range;
 
 use super::{Event, Query, QueryAnswer, ToController, ToShard};
 use crate::model::report::{Counters, PartitionReport, ProgressReport, ShardReport};
 use crate::model::{
-    ConnectionId, ElectionPolicy, Estimator, GroupId, Health, Level, MemberId, PartitionId,
-    Refusal, Role, ShardId, TopicId,
+    ConnectionId, ElectionPolicy, Estimator, GroupId, Health, Level, MemberId, Members,
+    PartitionId, Refusal, Role, Seating, ShardId, TopicId,
 };
 use crate::state::{Command, Group, Tally, Topic};
+use crate::stored::backup::LogImage;
 
 /// Mail with its address.
 #[derive(Debug)]
@@ -23,6 +28,10 @@ pub enum Envelope {
     Controller(ControllerMail),
     /// For whatever keeps the node's stamp: raise it. Answered with [`ControllerMail::Stamped`].
     Stamp(Level),
+    /// For the same: record a newer list. Answered with [`ControllerMail::Members`].
+    Members(Members),
+    /// For whatever calls peers: see who answers at this node's address. Answered with [`ControllerMail::Probed`].
+    Probe(u64, u64, String),
 }
 
 /// An [`Event`] that every executor gets.
@@ -54,6 +63,23 @@ pub enum ShardMail {
     Inventory(u64),
     /// Checkpoint, and end.
     Stop,
+    /// The cluster's nodes, whenever they change.
+    Members(Arc<Members>),
+    /// About the cut with this id.
+    Cut(u64, CutMail),
+}
+
+/// What a shard is to do for a backup.
+#[derive(Debug)]
+pub enum CutMail {
+    /// Keep what is applied now, and tell no client anything more. Answered with [`FromShard::Frozen`].
+    Freeze,
+    /// Go on, and commit an entry. Answered with [`FromShard::Confirmed`].
+    Thaw,
+    /// With its ticket and size. Answered with [`FromShard::Batches`].
+    Read(u64, Vec<Range>, usize),
+    /// The cut is over.
+    Release,
 }
 
 /// Anything that the controller gets from its own node.
@@ -65,6 +91,12 @@ pub enum ControllerMail {
     Shard(ShardId, FromShard),
     /// The node's stamp has this level, durably.
     Stamped(Level),
+    /// The node's stamp has this list, durably.
+    Members(Arc<Members>),
+    /// What the probe with this ticket found.
+    Probed(u64, Result<(), Refusal>),
+    /// Another cluster has this node, which formed alone, as a member.
+    Claimed,
     /// The node is about to stop, so another should lead.
     HandOver,
     /// No connection is left: hand over, stop the shards, and end.
@@ -82,6 +114,8 @@ pub struct NodeStatus {
     pub disk_limit_bytes: u64,
     /// How many bytes of settled messages to give up before their time.
     pub early_trim_bytes: u64,
+    /// Whether clients keep any of its shards busy.
+    pub busy: bool,
 }
 
 /// A member's place, as a shard knows it.
@@ -127,6 +161,14 @@ pub enum FromShard {
     QueryResult(u64, Result<QueryAnswer, Refusal>),
     /// What it holds.
     Inventory(u64, Box<Inventory>),
+    /// How its Raft group stands, whenever that changes.
+    Seating(Option<Seating>),
+    /// Its part of a cut, if it leads.
+    Frozen(u64, Option<LogImage>),
+    /// Whether it led, and was silent, until it was told to go on.
+    Confirmed(u64, bool),
+    /// The answer to a read from a cut.
+    Batches(u64, Result<Vec<Bytes>, Refusal>),
     /// It has ended.
     Stopped,
 }
@@ -166,6 +208,12 @@ pub struct ShardStatus {
     pub stalled: bool,
     /// Whether it is freeing space.
     pub reclaiming: bool,
+    /// Whether it knows of messages that it cannot read.
+    pub repairing: bool,
+    /// Whether clients keep it busy.
+    pub busy: bool,
+    /// The size of its messages, up to a second ago.
+    pub held_bytes: u64,
     /// The size of its files.
     pub disk_bytes: u64,
     /// The free space of their file system.

@@ -3,6 +3,7 @@
 //! Mail from one sender to one receiver arrives in the order sent, and is never dropped.
 
 mod admin;
+mod cluster;
 mod delivery;
 pub(crate) mod driver;
 mod fence;
@@ -12,10 +13,8 @@ pub(crate) mod internal;
 mod query;
 mod requests;
 
-pub use admin::{
-    AdminAnswer, AdminRequest, ClusterStatus, Definition, Directory, Joined, Listed, MemberStatus,
-    Outline,
-};
+pub use admin::{AdminAnswer, AdminRequest, Definition, Directory, Joined, Listed, Outline};
+pub use cluster::{BackupRequest, ClusterStatus, MemberStatus, Wait};
 pub use delivery::{Loan, Next, Notice, NoticeKind, Run};
 pub use fence::Fence;
 pub use fetch::{Fetch, Slice, Slices};

@@ -19,6 +19,8 @@ impl Level {
     pub const JOBS: Self = Self(2);
     /// Kafka's batches, groups and topic settings.
     pub const KAFKA: Self = Self(2);
+    /// The members can change.
+    pub const MEMBERS: Self = Self(2);
     /// The highest that this release knows.
     pub const KNOWN: Self = Self(mortarmq_storage::FORMAT);
 }

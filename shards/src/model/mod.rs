@@ -7,11 +7,13 @@ mod health;
 mod ids;
 mod latency;
 mod level;
+mod members;
 mod policy;
 mod refusal;
 pub mod report;
 mod route;
 mod rules;
+mod seats;
 mod time;
 
 pub(crate) use self::election::ElectionPolicy;
@@ -21,6 +23,7 @@ pub use self::ids::{
 };
 pub(crate) use self::latency::Estimator;
 pub use self::level::Level;
+pub use self::members::{Member, MemberPhase, Members, Order};
 pub(crate) use self::policy::BACKOFF_MAX_MS;
 pub use self::policy::{MAX_SHARDS, Policy};
 pub use self::refusal::{Limit, Refusal};
@@ -29,4 +32,5 @@ pub use self::rules::{
     Bookmark, Failure, GroupRules, LimitsChange, Notes, RulesChange, Seek, Start, TopicLimits,
     WhenFull, Window,
 };
+pub(crate) use self::seats::{Seating, Seats};
 pub use self::time::{Now, TICK_MS};

@@ -73,6 +73,38 @@ pub enum Refusal {
     KafkaGroup,
     #[error("the producer has a newer epoch; this instance must stop")]
     StaleEpoch,
+    #[error("node {0} is a member already; choose a new node_id, or use `cluster set-address`")]
+    IdInUse(u64),
+    #[error("node {0} was removed, and an id is never used again; choose a new node_id")]
+    IdRetired(u64),
+    #[error("node {0} has that address; remove it first, or give each node its own")]
+    AddressInUse(u64),
+    #[error("node {0} is not a member; `cluster status` lists them")]
+    UnknownMember(u64),
+    #[error("node {0} is the last member; add another first")]
+    LastMember(u64),
+    #[error(
+        "without node {0}, no majority would be up and in sync; start the others, or `cluster wait`"
+    )]
+    NeededVote(u64),
+    #[error("a cluster has at most 7 members, and retires at most 4096; remove one first")]
+    TooManyMembers,
+    #[error("this node takes no peers; restart it with peer_secret and listen_peer")]
+    NotJoinable,
+    #[error(
+        "the node at that address has another cluster's data; start it with `join` and an empty data_dir"
+    )]
+    ForeignData,
+    #[error("the node at that address has node_id {0}; correct the id or the address")]
+    OtherNode(u64),
+    #[error(
+        "what answers at that address is no peer; check the port, and its peer_secret, TLS and release"
+    )]
+    NoPeer,
+    #[error("that cut of a backup has ended; begin another")]
+    CutEnded,
+    #[error("4 backups are under way; wait for one to end")]
+    TooManyBackups,
 }
 
 impl Refusal {

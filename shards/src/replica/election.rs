@@ -3,7 +3,7 @@
 use raft::StateRole;
 
 use super::Replica;
-use crate::model::ElectionPolicy;
+use crate::model::{ElectionPolicy, MemberPhase};
 
 /// How long a leader may be silent, or without a majority, before it is given up.
 pub(super) const ELECTION_TICKS: usize = 12;
@@ -20,11 +20,18 @@ impl Replica {
 
     /// The follower that is best placed to take over, if it leads and one is in sync.
     pub fn successor(&self) -> Option<u64> {
-        self.in_sync().max_by_key(|id| self.matched(*id))
+        self.successors().next()
     }
 
-    fn in_sync(&self) -> impl Iterator<Item = u64> {
-        self.followers.keys().copied().filter(|id| self.is_in_sync(*id))
+    /// The voters that are in sync, the best first. One that is leaving comes last.
+    pub fn successors(&self) -> impl Iterator<Item = u64> + use<> {
+        let all =
+            self.followers.keys().copied().filter(|id| self.is_voter(*id) && self.is_in_sync(*id));
+        let mut all: Vec<_> = all.collect();
+        all.sort_by_key(|id| {
+            (self.options.members.phase(*id) == Some(MemberPhase::Active), self.matched(*id))
+        });
+        all.into_iter().rev()
     }
 
     /// Whom to hand over to next. A follower can be in sync and yet unwilling, so they take turns.
@@ -32,8 +39,7 @@ impl Replica {
         if self.node.raft.lead_transferee.is_some() {
             return None;
         }
-        let untried = self.in_sync().filter(|id| !self.tried_successors.contains(id));
-        let next = untried.max_by_key(|id| self.matched(*id));
+        let next = self.successors().find(|id| !self.tried_successors.contains(id));
         match next {
             Some(next) => self.tried_successors.push(next),
             None => self.tried_successors.clear(),
@@ -46,19 +52,30 @@ impl Replica {
     }
 
     pub(super) fn may_stand(&self) -> bool {
-        self.rejoin.is_none()
+        self.is_voter(self.options.node_id)
+            && self.rejoin.is_none()
             && self.mending.is_none()
             && self.election_policy != ElectionPolicy::Abstain
     }
 
+    /// Its place among the voters. A fixed timeout for each splits no vote, and lets a seed replay exactly.
+    pub(super) fn rank(&self) -> usize {
+        self.seats.voters.range(..self.options.node_id).count()
+    }
+
     pub(super) fn tick_election(&mut self) {
-        if self.node.raft.state == StateRole::Leader || self.may_stand() {
-            self.node.tick();
+        let timeout =
+            if self.seats.voters.len() == 1 { 0 } else { ELECTION_TICKS + 1 + 2 * self.rank() };
+        let (may_stand, raft) = (self.may_stand(), &mut self.node.raft);
+        if raft.state == StateRole::Leader {
+            raft.tick();
         } else {
-            // The leader's lease must still run out, or this node would never vote for another.
-            let raft = &mut self.node.raft;
             raft.election_elapsed += 1;
-            if raft.election_elapsed > ELECTION_TICKS {
+            if may_stand && raft.election_elapsed >= timeout {
+                raft.election_elapsed = 0;
+                self.campaign();
+            } else if !may_stand && raft.election_elapsed > ELECTION_TICKS {
+                // The leader's lease must still run out, or this node would never vote for another.
                 raft.leader_id = raft::INVALID_ID;
             }
         }
@@ -83,8 +100,7 @@ impl Replica {
             }
             _ => None,
         };
-        let ready =
-            |successor: &u64| self.followers.get(successor).is_some_and(|f| f.is_in_sync(self.now));
+        let ready = |successor: &u64| self.is_voter(*successor) && self.is_in_sync(*successor);
         if let Some(successor) = successor.filter(ready) {
             self.node.transfer_leader(successor);
         }

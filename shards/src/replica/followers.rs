@@ -46,9 +46,11 @@ impl Follower {
 }
 
 impl Replica {
-    /// Whether it leads, and some follower is away or behind.
+    /// Whether it leads, and some voter is away or behind.
     pub fn has_laggard(&self) -> bool {
-        self.followers.values().any(|follower| !follower.is_in_sync(self.now))
+        self.followers
+            .iter()
+            .any(|(id, follower)| !follower.is_in_sync(self.now) && self.is_voter(*id))
     }
 
     /// Whether it leads, and this follower is in sync.
@@ -97,11 +99,20 @@ impl Replica {
     pub(super) fn track_leadership(&mut self) {
         let term = if self.node.raft.state == StateRole::Leader { self.term() } else { 0 };
         if std::mem::replace(&mut self.leader_term, term) != term {
-            let (heard_ms, mark) = (self.now.ms(), (self.last_index(), self.now.ms()));
-            let new =
-                || Follower { heard_ms, synced_ms: None, mark, admission: None, offered: None };
-            self.followers = self.peers().filter(|_| term != 0).map(|id| (id, new())).collect();
+            self.followers.clear();
+            self.reseated_at = Some(0);
+            self.track_seats();
         }
+    }
+
+    /// Keeps track of exactly the others that have a seat, if it leads.
+    pub(super) fn track_seats(&mut self) {
+        let (heard_ms, mark) = (self.now.ms(), (self.last_index(), self.now.ms()));
+        let new = || Follower { heard_ms, synced_ms: None, mark, admission: None, offered: None };
+        let others =
+            self.seats.all().filter(|id| *id != self.options.node_id && self.leader_term != 0);
+        self.followers =
+            others.map(|id| (id, self.followers.remove(&id).unwrap_or_else(new))).collect();
     }
 
     pub(super) fn heard_from(&mut self, id: u64) {
@@ -132,9 +143,7 @@ impl Replica {
     pub(super) fn lead_followers(&mut self, machine: &impl Machine) {
         self.track_leadership();
         self.grant_admissions();
-        for low in self.node.store().wanted.take() {
-            self.fetch_entries(low);
-        }
+
         for id in self.node.store().stranded.take() {
             self.offer(id, machine);
         }
@@ -142,9 +151,15 @@ impl Replica {
 
     /// Sends entries that were read from disk to the followers that wait for them.
     pub(super) fn forward(&mut self, low: u64, entries: Vec<mortarmq_storage::Entry>) {
+        let end = (low + entries.len() as u64).min(self.last_index());
         self.node.mut_store().fetched = entries;
         for id in self.followers.keys().copied().collect::<Vec<_>>() {
-            if self.node.raft.prs().get(id).is_some_and(|progress| progress.next_idx == low) {
+            // Going on until Raft asks for more starts the next read while these are on their way.
+            let mut sent = None;
+            while let Some(next) = self.node.raft.prs().get(id).map(|progress| progress.next_idx)
+                && (low..=end).contains(&next)
+                && sent.replace(next) != Some(next)
+            {
                 self.node.raft.send_append(id);
             }
         }

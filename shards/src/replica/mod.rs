@@ -3,14 +3,17 @@
 //! It owns no socket, clock or task. Its driver feeds it packets and ticks, then polls it.
 
 mod checkpoints;
+mod copy;
 mod election;
 mod fetcher;
 mod followers;
 mod liveness;
 mod mending;
 mod open;
+mod pace;
 mod rejoin;
 mod repair;
+mod seats;
 mod snapshot;
 mod store;
 mod tasks;
@@ -21,17 +24,15 @@ use std::task::Context;
 
 use bytes::Bytes;
 use mortarmq_storage::{Entry, HardState, Log, Range, Result};
-use raft::eraftpb::{
-    Message, MessageType, {self},
-};
+use raft::eraftpb::{Message, MessageType};
 use raft::{RawNode, StateRole};
 
 use self::checkpoints::Checkpoints;
 use self::fetcher::Answer;
 use self::followers::Follower;
 use self::mending::Mending;
-use self::open::SALVAGE_TERMS;
-pub use self::open::{ReplicaOptions, restore};
+pub use self::open::{ReplicaOptions, SALVAGE_TERMS, open_or_set_aside, restore};
+use self::pace::Pace;
 use self::rejoin::Rejoin;
 use self::repair::Repairs;
 use self::snapshot::{Offer, Offered};
@@ -42,7 +43,8 @@ pub(crate) use self::tasks::Task;
 pub(crate) use self::tasks::Tasks;
 use self::transfer::Transfers;
 use crate::model::clock::Clock;
-use crate::model::{ElectionPolicy, Estimator, Level, Now};
+use crate::model::{ElectionPolicy, Estimator, Level, Now, Seats};
+use crate::stored::entry::{from_raft, to_raft};
 use crate::stored::peer::{Packet, PeerMessage, RaftMessage, Want};
 
 /// A write that takes this long marks its disk as stalled.
@@ -59,6 +61,8 @@ pub trait Machine {
     fn restore(&mut self, state: &[u8]) -> Option<()>;
     /// The level that its log has switched to.
     fn level(&self) -> Level;
+    /// Those of the last entry that changed them.
+    fn seats(&self) -> Option<&Seats>;
     /// Whether some of these items are still wanted.
     fn misses(&self, range: &Range) -> bool;
 }
@@ -92,6 +96,12 @@ pub struct Replica {
     /// Empty unless it leads.
     followers: BTreeMap<u64, Follower>,
     leader_term: u64,
+    seats: Seats,
+    /// The entry that completes its last change of seats, or `None` if that is yet to be proposed.
+    reseated_at: Option<u64>,
+    /// Set at each tick, so that a busy leader does not look at every poll.
+    may_reseat: bool,
+    pace: Pace,
     election_policy: ElectionPolicy,
     /// The followers that it has asked to take over.
     tried_successors: Vec<u64>,
@@ -142,7 +152,8 @@ impl Replica {
         self.applied
     }
 
-    fn applied_term(&self) -> u64 {
+    /// That entry's term.
+    pub fn applied_term(&self) -> u64 {
         self.node.store().term_at(self.applied)
     }
 
@@ -156,6 +167,16 @@ impl Replica {
         self.rejoin.is_none()
             && self.mending.is_none()
             && self.applied >= self.current_at.min(self.last_index())
+    }
+
+    /// Whether clients keep its log busy.
+    pub fn is_busy(&self) -> bool {
+        self.pace.is_busy()
+    }
+
+    /// Says whether they keep any log of its node busy.
+    pub fn set_node_busy(&mut self, is_busy: bool) {
+        self.pace.node_is_busy = is_busy;
     }
 
     /// How many appends are not durable yet.
@@ -185,7 +206,7 @@ impl Replica {
 
     /// Appends an entry and returns its index. See [`Replica::takes_proposals`].
     pub fn propose(&mut self, payload: Bytes) -> u64 {
-        let entries = vec![eraftpb::Entry { data: payload, ..Default::default() }].into();
+        let entries = vec![to_raft(Entry { index: 0, term: 0, payload })].into();
         let (msg_type, from) = (MessageType::MsgPropose, self.options.node_id);
         let proposal = Message { msg_type, from, entries, ..Message::new() };
         self.node.raft.step(proposal).expect("the caller checked that proposals are taken");
@@ -222,6 +243,7 @@ impl Replica {
             | PeerMessage::Room(_)
             | PeerMessage::Stamped(_)
             | PeerMessage::Advertised(_)
+            | PeerMessage::Progress(_)
             | PeerMessage::Wanted(_) => {}
         }
     }
@@ -242,7 +264,7 @@ impl Replica {
         if self.transfers.is_installing() || !self.screen(&message) {
             return;
         }
-        self.suspect(&message.entries.iter().cloned().map(stored).collect::<Vec<_>>());
+        self.suspect(&message.entries.iter().cloned().map(from_raft).collect::<Vec<_>>());
         let from = message.from;
         // Raft refuses only what it has no use for, such as an answer from a stranger.
         _ = self.node.step(message);
@@ -253,6 +275,8 @@ impl Replica {
     pub fn tick(&mut self, now: Now) {
         self.now = now;
         self.ticks += 1;
+        self.may_reseat = true;
+        self.pace.tick(self.ticks);
         self.transfers.fetcher.tick();
         if !self.transfers.is_installing() {
             self.tick_election();
@@ -277,9 +301,9 @@ impl Replica {
             self.poll_log(context)?;
             if !self.transfers.is_installing() {
                 self.lead_followers(machine);
+                self.reseat(machine);
                 self.finish_rejoin();
             }
-            self.serve_fetches(machine);
             self.poll_transfers(context, machine)?;
             if !self.node.has_ready() {
                 return self.poll_checkpoints(context, machine);
@@ -308,18 +332,28 @@ impl Replica {
         let mut ready = self.node.ready();
         // A leader sends while it writes. Its own copy counts only once that write is durable.
         self.send(ready.take_messages());
-        let entries: Vec<_> = ready.take_entries().into_iter().map(stored).collect();
+        let entries: Vec<_> = ready.take_entries().into_iter().map(from_raft).collect();
         entries.iter().for_each(|entry| self.node.mut_store().push(entry.clone()));
+        if !entries.is_empty() {
+            self.pace.appended(entries.iter().map(|entry| entry.payload.len()).sum());
+            // With a leader's entries coming, what was fetched for a snapshot is of no more use.
+            if self.transfers.snapshot.is_none() {
+                drop(self.log.take_fetched());
+            }
+        }
         let issued_us = ready.must_sync().then(|| self.append(entries));
         let (number, messages) = (ready.number(), ready.take_persisted_messages());
         self.unsynced.push_back(Unsynced { ready: Some(number), issued_us, messages });
         let committed = ready.take_committed_entries();
         self.node.advance_append_async(ready);
 
-        for entry in committed.into_iter().map(stored) {
+        for entry in committed.into_iter().map(from_raft) {
             self.log.apply(entry.index);
             machine.apply(&entry, &self.log, entry.index <= self.suspect_through)?;
             self.applied = entry.index;
+            if let Some(seats) = Seats::of(&entry.payload) {
+                self.take_seats(seats);
+            }
         }
         self.node.advance_apply_to(self.applied);
         let (applied, replicated) = (self.applied, self.replicated());
@@ -362,16 +396,10 @@ impl Replica {
     #[cfg(any(test, feature = "sim"))]
     pub fn describe(&self) -> String {
         let (damage, checkpointing) = (self.damage().collect::<Vec<_>>(), self.is_checkpointing());
-        format!("{:?}, damaged {damage:?}, checkpointing: {checkpointing}", self.holdings())
+        format!(
+            "{:?}, damaged {damage:?}, checkpointing: {checkpointing}, {:?}",
+            self.holdings(),
+            self.seats
+        )
     }
-
-    /// The other nodes.
-    pub fn peers(&self) -> impl Iterator<Item = u64> + use<> {
-        let id = self.options.node_id;
-        self.options.voters.clone().into_iter().filter(move |voter| *voter != id)
-    }
-}
-
-fn stored(entry: eraftpb::Entry) -> Entry {
-    Entry { index: entry.index, term: entry.term, payload: entry.data }
 }

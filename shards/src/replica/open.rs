@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use mortarmq_storage::disk::Disk;
@@ -16,20 +17,22 @@ use super::{
     Checkpoints, ElectionPolicy, Machine, Mending, Rejoin, Repairs, Replica, Store, Transfers,
 };
 use crate::model::clock::Clock;
-use crate::model::{Estimator, Level, Now};
+use crate::model::{Estimator, Level, Members, Now, Seats};
 use crate::replica::Background;
 
 /// A salvage raises the term by this much, which is more than all the elections that the lost
 /// entries can have recorded.
-pub(super) const SALVAGE_TERMS: u64 = 1024;
+pub const SALVAGE_TERMS: u64 = 1024;
 
 /// How to run a replica.
 #[derive(Clone)]
 pub struct ReplicaOptions {
     /// This node.
     pub node_id: u64,
-    /// All the nodes, in order.
+    /// The voters, unless the log has seats of its own.
     pub voters: Vec<u64>,
+    /// The cluster's nodes, as the stamp has them.
+    pub members: Arc<Members>,
     /// The size of the log's segments.
     pub segment_bytes: u64,
     /// The budget for applied entries that a follower still needs.
@@ -47,7 +50,7 @@ pub struct ReplicaOptions {
 }
 
 impl ReplicaOptions {
-    fn log(&self, on_damage: OnDamage) -> Options {
+    pub fn log(&self, on_damage: OnDamage) -> Options {
         let Self { segment_bytes, seed: salt, open_files, .. } = *self;
         Options { segment_bytes, salt, on_damage, open_files, read_only: false }
     }
@@ -66,7 +69,7 @@ impl Replica {
         options: ReplicaOptions,
         machine: &mut impl Machine,
     ) -> Result<Self> {
-        let (log, mut recovered, salvaged) = if options.voters.len() > 1 {
+        let (log, mut recovered, salvaged) = if options.members.nodes.len() > 1 {
             let (log, recovered) = recover_among_peers(disk, &options, machine).await?;
             (log, recovered, false)
         } else {
@@ -78,8 +81,9 @@ impl Replica {
             .map(|remains| Mending::new(remains, recovered.hard_state, options.seed));
         let Recovered { applied, terms, hard_state, entries, damage, stale_copy, .. } = recovered;
         let last = entries.last().map_or(applied, |entry| entry.index);
+        let seats = options.seats(machine);
         let mut replica = Self {
-            node: raft_node(&options, &log, hard_state, terms, applied, entries),
+            node: raft_node(&options, &seats, &log, hard_state, terms, applied, entries),
             unsynced: VecDeque::new(),
             applied,
             suspect_through: if damage.is_empty() { 0 } else { last },
@@ -90,6 +94,10 @@ impl Replica {
             opened_term: hard_state.term,
             followers: BTreeMap::new(),
             leader_term: 0,
+            seats,
+            reseated_at: Some(0),
+            may_reseat: false,
+            pace: Default::default(),
             election_policy: ElectionPolicy::Any,
             tried_successors: Vec::new(),
             ticks: 0,
@@ -108,7 +116,7 @@ impl Replica {
         };
         damage.into_iter().for_each(|damage| replica.damaged(damage));
         replica.report_missing(machine);
-        if replica.options.voters.len() == 1 {
+        if replica.seats.voters.len() == 1 && replica.may_stand() {
             replica.campaign();
         }
         Ok(replica)
@@ -135,7 +143,7 @@ async fn is_blank(disk: &dyn Disk) -> Result<bool> {
 }
 
 /// Opens a log. One that has lost every checkpoint is set aside, and a new one started.
-async fn open_or_set_aside(disk: &Rc<dyn Disk>, options: Options) -> Result<(Log, Recovered)> {
+pub async fn open_or_set_aside(disk: &Rc<dyn Disk>, options: Options) -> Result<(Log, Recovered)> {
     match Log::open(disk.clone(), options).await {
         Err(Error::Corrupt(damage)) => {
             tracing::error!("corrupt: {damage}; setting that log's files aside, and starting anew");
@@ -223,6 +231,7 @@ async fn recover_among_peers(
 
 pub(super) fn raft_node(
     options: &ReplicaOptions,
+    seats: &Seats,
     log: &Log,
     hard_state: HardState,
     terms: Terms,
@@ -237,19 +246,15 @@ pub(super) fn raft_node(
         commit: commit.clamp(applied, last),
         ..Default::default()
     };
-    let voters = ConfState { voters: options.voters.clone(), ..Default::default() };
+    let voters = ConfState::from((seats.voters.iter().copied(), seats.learners.iter().copied()));
     let mut store = Store::new(log.clone(), RaftState::new(hard, voters), terms, applied);
     entries.into_iter().for_each(|entry| store.push(entry));
 
-    // A fixed timeout for each node splits no vote, and lets a seed replay exactly.
-    let rank = options.voters.iter().take_while(|voter| **voter != options.node_id).count();
-    let timeout = ELECTION_TICKS + 1 + 2 * rank;
     let config = Config {
         id: options.node_id,
         applied,
         election_tick: ELECTION_TICKS,
-        min_election_tick: timeout,
-        max_election_tick: timeout + 1,
+
         heartbeat_tick: HEARTBEAT_TICKS,
         check_quorum: true,
         pre_vote: true,

@@ -12,7 +12,7 @@ use super::followers::Admission;
 use super::mending::{Mending, complain};
 use super::snapshot::Offer;
 use super::transfer::Phase;
-use crate::model::TICK_MS;
+use crate::model::{MemberPhase, TICK_MS};
 use crate::stored::peer::PeerMessage;
 
 /// How often a replica that no leader admits says so.
@@ -105,10 +105,14 @@ impl Replica {
     pub(super) fn tick_rejoin(&mut self) {
         let is_alone = self.rejoin.is_some() && self.mending.is_none() && self.leader().is_none();
         if is_alone && self.ticks % COMPLAINT_TICKS == COMPLAINT_TICKS / 2 {
-            let silent = |peer: &u64| !self.heard.remove(peer);
-            let peers =
-                self.options.voters.iter().copied().filter(|id| *id != self.options.node_id);
-            complain(&self.log.disk().path(""), &peers.filter(silent).collect::<Vec<_>>());
+            let silent: Vec<_> = self.peers().filter(|peer| !self.heard.remove(peer)).collect();
+            let log = self.log.disk().path("");
+            match self.options.members.phase(self.options.node_id) {
+                Some(MemberPhase::Joining) => {
+                    tracing::warn!(log, ?silent, "waiting for a leader to catch up from")
+                }
+                _ => complain(&log, &silent),
+            }
         }
     }
 

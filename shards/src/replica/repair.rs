@@ -46,7 +46,7 @@ impl Replica {
             .retain(|k| k.stream != range.stream || k.first < range.first || k.last > range.last);
         damaged.insert(range);
         let partition = PartitionId(range.stream.0).number();
-        if self.options.voters.len() > 1 {
+        if !self.is_alone() {
             tracing::error!(partition, "corrupt: {damage}; repairing it from a peer");
         } else {
             tracing::error!(
@@ -70,7 +70,7 @@ impl Replica {
                 .next_back()
                 .is_some_and(|own| own.stream == range.stream && range.last <= own.last)
         };
-        self.damage().filter(|range| self.options.voters.len() == 1 || is_refused(range)).collect()
+        self.damage().filter(|range| self.is_alone() || is_refused(range)).collect()
     }
 
     /// Forgets the damage that no longer matters: no peer can give what is trimmed or deleted.

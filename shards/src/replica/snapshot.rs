@@ -5,23 +5,22 @@
 
 use bytes::Bytes;
 use mortarmq_storage::record::{Batch, batches};
-use mortarmq_storage::{Entry, Error, HardState, Pack, Packs, Range, Result, Run, Terms, View};
+use mortarmq_storage::{Entry, HardState, Packs, Range, Result, Run, Terms, View};
 use raft::eraftpb::{Message, MessageType};
 
-use super::fetcher::{Fetcher, Piece, add_through};
+use super::copy::Copy;
+use super::fetcher::Fetcher;
 use super::open::{SALVAGE_TERMS, raft_node, restore};
-use super::transfer::{Done, FETCH_BYTES, Phase};
+use super::transfer::{Done, Phase};
 use super::{Machine, Replica};
 use crate::model::Now;
+use crate::stored::backup::LogImage;
 use crate::stored::decode;
 use crate::stored::peer::{Holdings, Lent, Packet, PeerMessage, Want};
 
 /// An offer is repeated after this long without a fetch, and withdrawn after much longer.
 const REPEAT_MS: u64 = 1000;
 const ABANDON_MS: u64 = 20_000;
-/// A snapshot starts over only after this many fetches in a row get no answer.
-const SILENCES_MAX: u32 = 3;
-
 /// A snapshot, at the node that gives it.
 pub(super) struct Offered {
     pub index: u64,
@@ -78,6 +77,18 @@ impl Replica {
         vec![crate::stored::encode(&lent), machine.save()]
     }
 
+    /// What is applied, for a backup.
+    pub fn image(&self, machine: &impl Machine) -> LogImage {
+        let (index, term, log) = (self.applied, self.applied_term(), &self.log);
+        LogImage {
+            index,
+            term,
+            ranges: log.ranges(),
+            bytes: log.held_bytes(),
+            state: machine.save(),
+        }
+    }
+
     /// The messages of the snapshot that a peer is fetching.
     pub(super) fn pinned(&mut self, peer: u64, index: u64) -> Option<&View> {
         let offered = self.followers.get_mut(&peer).and_then(|follower| follower.offered.as_mut());
@@ -106,21 +117,32 @@ impl Replica {
 
     /// `spares` are batches of the snapshot that lie here unapplied.
     pub(super) fn fetch_snapshot(&mut self, offer: Offer, mut spares: Vec<Batch>) {
-        tracing::info!(log = self.log.disk().path(""), from = offer.from, "fetching a snapshot");
         self.transfers.snapshot = Some(Phase::Fetching);
         let (missing, own) = match self.may_differ(&offer) {
             true => (offer.ranges.clone(), None),
             false => (self.log.prepare_snapshot(&offer.ranges), Some(self.log.clone())),
         };
+        let (term, messages) =
+            (offer.index_term, |ranges: &[Range]| ranges.iter().map(Range::count).sum::<u64>());
+        let left =
+            self.log.resume_fetching(&missing, |before| before.abs_diff(term) < SALVAGE_TERMS);
+        let (fetcher, log) = (self.transfers.fetcher.clone(), self.log.clone());
+        tracing::info!(
+            log = log.disk().path(""),
+            from = offer.from,
+            messages = messages(&left),
+            fetched_before = messages(&missing) - messages(&left),
+            "fetching a snapshot"
+        );
         self.retire_dead(true);
-        let (fetcher, pack) = (self.transfers.fetcher.clone(), self.log.pack());
         let unapplied =
             (self.applied + 1..=offer.index).map_while(|index| self.node.store().recent(index));
         let unapplied: Vec<_> = unapplied.cloned().collect();
         self.transfers.tasks.push(async move {
             spares.extend(shared_batches(&fetcher, &offer, &unapplied).await);
-            let copy = Copy { fetcher, own, spares, from: (offer.from, offer.index), pack };
-            Done::Snapshot(offer, copy.all(missing).await)
+            spares.sort_by_key(|batch| (batch.header.stream, batch.header.first));
+            let copy = Copy { fetcher, own, spares, from: (offer.from, offer.index) };
+            Done::Snapshot(offer, copy.all(left, || log.pack_fetched(term)).await)
         });
     }
 
@@ -162,7 +184,16 @@ impl Replica {
         self.log.install(offer.index, offer.index_term, &offer.ranges, packs, hard_state);
         let mut terms = Terms::default();
         terms.push(offer.index, offer.index_term);
-        self.node = raft_node(&self.options, &self.log, hard_state, terms, offer.index, Vec::new());
+        self.seats = self.options.seats(machine);
+        self.node = raft_node(
+            &self.options,
+            &self.seats,
+            &self.log,
+            hard_state,
+            terms,
+            offer.index,
+            Vec::new(),
+        );
         self.node.raft.leader_id = offer.term.map_or(raft::INVALID_ID, |_| offer.from);
         (self.applied, self.suspect_through) = (offer.index, 0);
         self.report_missing(machine);
@@ -198,63 +229,4 @@ async fn shared_batches(fetcher: &Fetcher, offer: &Offer, unapplied: &[Entry]) -
     let shared = &unapplied[..unapplied.iter().rposition(is_shared).map_or(0, |last| last + 1)];
     let all = shared.iter().flat_map(|entry| batches(&entry.payload)).map(|(_, batch)| batch);
     all.filter(Batch::is_intact).collect()
-}
-
-/// Puts a snapshot's batches in packs. Those that are here already are preferred, since the peer's
-/// may be damaged and these are about to go.
-struct Copy {
-    fetcher: Fetcher,
-    own: Option<mortarmq_storage::Log>,
-    spares: Vec<Batch>,
-    /// The peer, and the index of its snapshot.
-    from: (u64, u64),
-    pack: Pack,
-}
-
-impl Copy {
-    /// `None` if the peer no longer answers.
-    async fn all(mut self, ranges: Vec<Range>) -> Result<Option<Packs>> {
-        self.spares.sort_by_key(|batch| (batch.header.stream, batch.header.first));
-        for Range { stream, mut first, last } in ranges {
-            let mut silences = 0;
-            while first <= last {
-                let (own, next_own) = self.own(Range { stream, first, last }).await?;
-                let piece = match own.is_empty() {
-                    true => self.fetcher.piece(self.from.0, Some(self.from.1), stream, first).await,
-                    false => Piece::Batches(own),
-                };
-                (first, silences) = match piece {
-                    Piece::Batches(all) => (add_through(&mut self.pack, &all, last).await?, 0),
-                    // What the peer has lost is repaired later, like any other damage.
-                    Piece::Lost(lost) => (next_own.min(lost.saturating_add(1)), 0),
-                    Piece::Silence if silences < SILENCES_MAX => (first, silences + 1),
-                    Piece::Silence | Piece::Nothing => return Ok(None),
-                };
-            }
-        }
-        self.pack.finish().await.map(Some)
-    }
-
-    /// The batches here that start a range; or else the next item that may be here.
-    async fn own(&self, Range { stream, first, .. }: Range) -> Result<(Vec<Batch>, u64)> {
-        let at =
-            self.spares.partition_point(|b| (b.header.stream, b.header.last()) < (stream, first));
-        let spare = self.spares.get(at).filter(|batch| batch.header.stream == stream);
-        let mut next = spare.map_or(u64::MAX, |batch| batch.header.first);
-        if next <= first {
-            return Ok((spare.into_iter().cloned().collect(), next));
-        }
-        let Some(log) = &self.own else { return Ok((Vec::new(), next)) };
-        match log.read(stream, first, FETCH_BYTES).await {
-            Ok(own) if own.first().is_some_and(|batch| batch.header.first <= first) => {
-                return Ok((own, next));
-            }
-            Ok(_) => {}
-            Err(Error::Corrupt(damage)) => {
-                next = damage.items.map_or(next, |lost| next.min(lost.last + 1))
-            }
-            Err(error) => return Err(error),
-        }
-        Ok((Vec::new(), next))
-    }
 }

@@ -9,6 +9,8 @@ use raft::eraftpb::{
 };
 use raft::{GetEntriesContext, RaftState, StorageError};
 
+use crate::stored::entry::to_raft;
+
 pub(super) struct Store {
     log: Log,
     initial: RaftState,
@@ -101,8 +103,8 @@ impl raft::Storage for Store {
                 max_bytes,
             ));
         }
-        if self.fetched.first().is_some_and(|first| first.index == low) {
-            return Ok(convert(self.fetched.iter(), high, max_bytes));
+        if let Ok(at) = self.fetched.binary_search_by_key(&low, |entry| entry.index) {
+            return Ok(convert(self.fetched[at..].iter(), high, max_bytes));
         }
         assert!(context.can_async(), "entry {low} is not applied, yet has left memory");
         self.wanted.borrow_mut().insert(low);
@@ -139,11 +141,5 @@ fn convert<'a>(
         total += weight(entry) as u64;
         entry.index < high && (first || total <= max_bytes)
     });
-    let convert = |&Entry { index, term, ref payload }| eraftpb::Entry {
-        index,
-        term,
-        data: payload.clone(),
-        ..Default::default()
-    };
-    wanted.map(convert).collect()
+    wanted.cloned().map(to_raft).collect()
 }

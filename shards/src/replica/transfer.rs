@@ -1,10 +1,10 @@
 //! Runs a replica's disk and peer work, and answers what its peers fetch.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::task::Context;
 
 use bytes::Bytes;
-use mortarmq_storage::record::Batch;
+use mortarmq_storage::record::{Batch, StreamId};
 use mortarmq_storage::{Entry, Error, Packs, Range, Result};
 
 use super::fetcher::Fetcher;
@@ -24,6 +24,8 @@ pub(super) struct Transfers {
     pub fetcher: Fetcher,
     pub snapshot: Option<Phase>,
     reading: BTreeSet<u64>,
+    /// The fetches from a snapshot that wait for their turn, each with its peer and serial.
+    waiting: VecDeque<(u64, u64, (u64, StreamId, u64))>,
 }
 
 pub(super) enum Phase {
@@ -37,7 +39,10 @@ pub(super) enum Done {
     Entries(u64, Result<Vec<Entry>>),
     /// What to answer a peer's fetch with.
     Served(u64, u64, Result<Vec<Bytes>>),
-    Snapshot(Offer, Result<Option<Packs>>),
+    /// The same, for a read that was paced.
+    Copied(u64, u64, Result<Vec<Bytes>>),
+    /// With whether all of it was fetched.
+    Snapshot(Offer, Result<bool>),
     Installed(Offer, Result<()>),
     Repair(Vec<Range>, Result<Repaired>),
     Mending(Progress),
@@ -55,16 +60,36 @@ impl Transfers {
 }
 
 impl Replica {
-    pub(super) fn fetch_entries(&mut self, low: u64) {
-        if self.transfers.reading.insert(low) {
-            let log = self.log.clone();
-            let read = async move { Done::Entries(low, log.read_entries(low, FETCH_BYTES).await) };
+    /// Starts as many reads for followers that are behind as the pace allows.
+    fn feed_followers(&mut self) {
+        while !self.transfers.waiting.is_empty()
+            && let Some(bytes) = self.pace.start()
+        {
+            let (peer, serial, (index, stream, from)) =
+                self.transfers.waiting.pop_front().expect("there is one");
+            let read = match self.pinned(peer, index) {
+                Some(view) => records(view.read(stream, from, bytes)),
+                None => Box::pin(async { Ok(Vec::new()) }),
+            };
+            let read = async move { Done::Copied(peer, serial, read.await) };
+            self.transfers.tasks.push(self.options.background.run(read));
+        }
+        let (wanted, reading) =
+            (self.node.mut_store().wanted.get_mut(), &mut self.transfers.reading);
+        wanted.retain(|low| !reading.contains(low));
+        while !wanted.is_empty()
+            && let Some(bytes) = self.pace.start()
+        {
+            // The follower that is nearest comes first, since it may be a voter.
+            let (low, log) = (wanted.pop_last().expect("there is one"), self.log.clone());
+            reading.insert(low);
+            let read = async move { Done::Entries(low, log.read_entries(low, bytes).await) };
             self.transfers.tasks.push(self.options.background.run(read));
         }
     }
 
     /// Answers the fetches that have come.
-    pub(super) fn serve_fetches(&mut self, machine: &impl Machine) {
+    fn serve_fetches(&mut self, machine: &impl Machine) {
         for (peer, serial, want) in std::mem::take(&mut self.fetches) {
             let ready = |blobs: Vec<Bytes>| -> Task<_> { Box::pin(async { Ok(blobs) }) };
             let blobs = match want {
@@ -72,10 +97,8 @@ impl Replica {
                     records(self.log.read(stream, from, FETCH_BYTES))
                 }
                 Want::Batches { offer: Some(index), stream, from } => {
-                    match self.pinned(peer, index) {
-                        Some(view) => records(view.read(stream, from, FETCH_BYTES)),
-                        None => ready(Vec::new()),
-                    }
+                    self.transfers.waiting.push_back((peer, serial, (index, stream, from)));
+                    continue;
                 }
                 Want::Holdings { term } => {
                     self.fence(term);
@@ -111,12 +134,14 @@ impl Replica {
         context: &mut Context<'_>,
         machine: &mut impl Machine,
     ) -> Result<()> {
+        self.serve_fetches(machine);
         loop {
             let quiet = self.is_quiet();
             let drained = |phase: &mut Phase| quiet && matches!(phase, Phase::Draining(..));
             if let Some(Phase::Draining(offer, packs)) = self.transfers.snapshot.take_if(drained) {
                 self.install(offer, packs, machine)?;
             }
+            self.feed_followers();
             let finished = self.transfers.tasks.poll(context);
             self.transfers.fetcher.take_requests(&mut self.outbox);
             if finished.is_empty() {
@@ -130,6 +155,7 @@ impl Replica {
         match done {
             Done::Entries(low, entries) => {
                 self.transfers.reading.remove(&low);
+                self.pace.finished(entries.iter().flatten().map(|entry| entry.payload.len()).sum());
                 let entries = match entries {
                     Err(Error::Corrupt(damage)) => {
                         tracing::error!("corrupt: {damage}; the follower gets a snapshot instead");
@@ -141,6 +167,10 @@ impl Replica {
                     self.forward(low, entries);
                 }
             }
+            Done::Copied(peer, serial, read) => {
+                self.pace.finished(read.iter().flatten().map(Bytes::len).sum());
+                self.finish(Done::Served(peer, serial, read))?;
+            }
             Done::Served(peer, serial, read) => {
                 let lost = match &read {
                     Err(Error::Corrupt(damage)) => damage.items.map(|items| items.last),
@@ -150,14 +180,16 @@ impl Replica {
                 let message = PeerMessage::Fetched { serial, lost };
                 self.outbox.push((peer, Packet { message, blobs }));
             }
-            Done::Snapshot(offer, packs) => {
-                if let Some(error) = packs.as_ref().err().filter(|error| error.is_full()) {
+            Done::Snapshot(offer, is_whole) => {
+                if let Some(error) = is_whole.as_ref().err().filter(|error| error.is_full()) {
                     tracing::error!("{error}; this node needs as much room as its leader uses");
                     // Nothing else can make room, and a majority has gone on without those files.
                     self.remove_aside();
+                    drop(self.log.take_fetched());
                 }
-                let packs = self.tolerate(packs)?.flatten();
-                self.transfers.snapshot = packs.map(|packs| Phase::Draining(offer, packs));
+                let is_whole = self.tolerate(is_whole)? == Some(true);
+                self.transfers.snapshot =
+                    is_whole.then(|| Phase::Draining(offer, self.log.take_fetched()));
             }
             // Memory already holds the snapshot, so there is no way back from a failure here.
             Done::Installed(offer, saved) => saved.map(|()| self.installed(&offer))?,

@@ -3,38 +3,114 @@
 use std::time::Duration;
 
 use super::data_dir::DataDir;
+use super::member_list::{JOIN_NOTICE, removed};
 use super::stamp::{Stamp, check_shards};
 use super::{Core, GroupName, NodeError, peers, random};
+use crate::founding;
 use crate::model::bootstrap::{Identity, Phase, next};
 use crate::model::{Level, ShardId};
 use crate::replica::Replica;
 use crate::runtime::Settings;
+use crate::stored::hello::{Hello, Lineage};
+use crate::stored::stamp::{Fate, LaterStamp};
+
+const PAUSE: Duration = Duration::from_millis(50);
 
 /// Checks that a directory is this node's, and returns its stamp.
 pub(super) fn check_stamp(data_dir: &DataDir, settings: &Settings) -> Result<Stamp, NodeError> {
-    let path = settings.data_dir.display();
-    let Some((stamp, both_copies)) = data_dir.stamp()? else {
-        return match data_dir.has_logs() {
-            false => Ok(stamp(settings, Phase::Blank, Level::FIRST)),
-            true if settings.cluster.is_none() => restamp(data_dir, settings),
-            true => Err(NodeError::Mismatch(format!(
-                "data_dir {path} holds logs but no stamp, so they may be another node's; empty it, \
-                 and this node fetches everything from its peers"
-            ))),
-        };
+    let (path, is_forcing) = (settings.data_dir.display(), settings.force_new_cluster);
+    let refuse = |problem: &str| Err(NodeError::Mismatch(format!("data_dir {path} {problem}")));
+    let (mut stamp, both_copies) = match data_dir.stamp()? {
+        _ if data_dir.is_restoring() => {
+            return refuse("holds half of a restore; run `mortarmq backup restore` again");
+        }
+        Some(found) => found,
+        None if !data_dir.has_logs() => (stamp(settings, Phase::Blank, Level::FIRST), true),
+        None if settings.lacks_join() || is_forcing => (restamp(data_dir, settings)?, true),
+        None => {
+            return refuse(
+                "holds logs but no stamp, so they may be another node's; empty it, \
+                 and this node fetches everything from its peers",
+            );
+        }
     };
-    stamp.check(&settings.data_dir, settings.node_id, &settings.voters(), settings.shards)?;
-    if !both_copies {
+    let before = stamp.clone();
+    match (is_forcing, stamp.phase) {
+        (false, _) => stamp.later.is_forced = false,
+        (true, _) if stamp.later.is_forced => {
+            tracing::warn!("--force-new-cluster has done its work, and is ignored; remove it")
+        }
+        (true, Phase::Bootstrapped(identity)) => {
+            stamp.check_owner(&settings.data_dir, settings.node_id)?;
+            stamp = forced(stamp, identity);
+        }
+        (true, _) => {
+            return refuse(
+                "is empty, so --force-new-cluster has nothing to keep; use the node that has the data",
+            );
+        }
+    }
+    let listed = settings.members.configured.voters();
+    stamp.check(
+        &settings.data_dir,
+        settings.node_id,
+        &listed,
+        settings.cluster.is_some(),
+        settings.shards,
+    )?;
+    if !both_copies || stamp != before {
         data_dir.set_stamp(&stamp)?;
     }
     if stamp.level < Level::KNOWN && matches!(stamp.phase, Phase::Bootstrapped(_)) {
         tracing::warn!("{}", stamp.upgrade_notice());
     }
+    if settings.lacks_join() && stamp.member_count() > 1 {
+        tracing::warn!("this node {JOIN_NOTICE}");
+    }
     Ok(stamp)
 }
 
 fn stamp(settings: &Settings, phase: Phase, level: Level) -> Stamp {
-    Stamp { node_id: settings.node_id, voters: settings.voters(), phase, level }
+    Stamp {
+        node_id: settings.node_id,
+        voters: settings.members.founders(),
+        phase,
+        level,
+        later: LaterStamp::default(),
+    }
+}
+
+/// It is written before the logs are changed, so that the old cluster never meets those.
+fn forced(old: Stamp, identity: Identity) -> Stamp {
+    let mut former_clusters = old.later.lineage.former_clusters;
+    former_clusters.push(identity.cluster_id);
+    let lineage = Lineage { members: None, former_clusters };
+    Stamp {
+        node_id: old.node_id,
+        voters: vec![old.node_id],
+        phase: Phase::Bootstrapped(Identity { cluster_id: random(), ..identity }),
+        level: Level::KNOWN,
+        later: LaterStamp { lineage, is_forced: true, fate: Some(Fate::Forcing) },
+    }
+}
+
+async fn force(core: &Core, Identity { shards, .. }: Identity) -> Result<(), NodeError> {
+    let mut disks = Vec::new();
+    for group in groups(shards) {
+        disks.push(core.disk(group)? as _);
+    }
+    founding::force(disks, &core.replica_options(GroupName::Catalog, shards)).await?;
+    tracing::warn!(
+        "forced a new cluster of this node alone. Whatever only the others had is lost, acknowledged or not, and \
+         its sequences are used again, so restart every client. Terms and epochs jump by {}. Wipe or fence the old \
+         nodes now: a majority of them that cannot reach this one would still take writes",
+        founding::TERM_MARGIN
+    );
+    core.0.shared.change_stamp(|own| own.later.fate = None)
+}
+
+fn groups(shards: u16) -> impl Iterator<Item = GroupName> {
+    (0..shards).map(|shard| GroupName::Shard(ShardId(shard))).chain([GroupName::Catalog])
 }
 
 /// A single node's stamp says nothing that its directories do not. The catalog raises its level.
@@ -43,7 +119,7 @@ fn restamp(data_dir: &DataDir, settings: &Settings) -> Result<Stamp, NodeError> 
     let shards = (0..crate::model::MAX_SHARDS).rfind(exists).map_or(1, |last| last + 1);
     tracing::warn!(shards, "the stamp of data_dir is missing or corrupt; rebuilding it");
     let phase = Phase::Bootstrapped(Identity { cluster_id: random(), shards });
-    let stamp = stamp(settings, phase, Level::FIRST);
+    let stamp = Stamp { voters: vec![settings.node_id], ..stamp(settings, phase, Level::FIRST) };
     data_dir.set_stamp(&stamp)?;
     Ok(stamp)
 }
@@ -54,11 +130,14 @@ pub(super) async fn run(core: &Core) -> Result<Identity, NodeError> {
         cluster_id: random(),
         shards: settings.shards.unwrap_or(core.shard_executors()),
     };
-    let proposal = (settings.voters()[0] == settings.node_id).then_some(own);
+    let proposal = (settings.members.founders()[0] == settings.node_id).then_some(own);
     for round in 0u64.. {
         let phase = shared.stamp().phase;
         check_shards(phase, settings.shards)?;
         if let Phase::Bootstrapped(identity) = phase {
+            if shared.stamp().later.fate == Some(Fate::Forcing) {
+                force(core, identity).await?;
+            }
             tracing::info!(
                 cluster_id = format!("{:016x}", identity.cluster_id),
                 shards = identity.shards,
@@ -66,7 +145,18 @@ pub(super) async fn run(core: &Core) -> Result<Identity, NodeError> {
             );
             return Ok(identity);
         }
-        let hellos = peers::inquire(core).await;
+        let (hellos, is_due) = (peers::inquire(core).await, round % 200 == 20);
+        let listing = hellos.iter().flatten().filter(|hello| hello.lineage.members.is_some());
+        let newest =
+            listing.max_by_key(|hello| hello.lineage.members.as_ref().map(|own| own.revision));
+        // A founder that has recorded the identity has never voted, so it starts with logs of its own.
+        let is_founder = newest.is_some_and(|hello| phase.identity() == hello.phase.identity());
+        if (newest.is_some() && !is_founder) || !settings.join().is_empty() {
+            if !join(core, newest, &hellos, is_due)? {
+                glommio::timer::sleep(PAUSE).await;
+            }
+            continue;
+        }
         let peers: Vec<_> = hellos.iter().map(|hello| Some(hello.as_ref()?.phase)).collect();
         // New data takes the highest level that all know, and a node that comes later its peers'.
         let bootstrapped =
@@ -80,15 +170,23 @@ pub(super) async fn run(core: &Core) -> Result<Identity, NodeError> {
         };
         match (phase, next(phase, &peers, proposal)) {
             (before, after) if before == after => {
-                if round % 600 == 20 {
-                    let away = settings.peers().zip(&peers).filter(|(_, phase)| phase.is_none());
-                    let away: Vec<_> = away.map(|(peer, _)| peer.node_id).collect();
+                if is_due {
+                    let others = settings
+                        .members
+                        .founders()
+                        .into_iter()
+                        .filter(|id| *id != settings.node_id);
+                    let away: Vec<_> = others
+                        .zip(&peers)
+                        .filter(|(_, phase)| phase.is_none())
+                        .map(|(id, _)| id)
+                        .collect();
                     tracing::warn!(
                         ?away,
                         "waiting to form the cluster, which takes every node once"
                     );
                 }
-                glommio::timer::sleep(Duration::from_millis(50)).await;
+                glommio::timer::sleep(PAUSE).await;
                 continue;
             }
             (Phase::Proposed(before), Phase::Bootstrapped(after)) if before == after => {
@@ -105,10 +203,49 @@ pub(super) async fn run(core: &Core) -> Result<Identity, NodeError> {
     unreachable!("the rounds never run out")
 }
 
+/// Takes its place in a running cluster, once that lists it. Says whether it has.
+fn join(
+    core: &Core,
+    newest: Option<&Hello>,
+    all: &[Option<Hello>],
+    is_due: bool,
+) -> Result<bool, NodeError> {
+    let (shared, node_id) = (&core.0.shared, core.0.shared.settings.node_id);
+    let formed = |hello: &&Hello| matches!(hello.phase, Phase::Bootstrapped(_));
+    let listed = newest.and_then(|hello| Some((hello, hello.lineage.members.as_ref()?)));
+    let waits = match (listed, all.iter().flatten().find(formed)) {
+        (Some((_, members)), _) if members.removed.contains(&node_id) => {
+            return Err(removed(node_id));
+        }
+        (Some((hello, members)), _) if members.nodes.contains_key(&node_id) => {
+            let (phase, level, later) = (
+                hello.phase,
+                hello.release.stamped,
+                LaterStamp { lineage: hello.lineage.clone(), ..LaterStamp::default() },
+            );
+            let stamp = Stamp { node_id, voters: members.voters(), phase, level, later };
+            check_shards(phase, shared.settings.shards)?;
+            // It has no logs, so each replica has to rejoin.
+            shared.data_dir.clear()?;
+            return shared.change_stamp(|own| *own = stamp).map(|()| true);
+        }
+        (Some(_), _) => format!(
+            "the cluster to admit it; run `mortarmq cluster add {node_id} --peer HOST:PORT --client HOST:PORT`"
+        ),
+        (None, Some(_)) => {
+            "the cluster to be able to take it; run `mortarmq cluster upgrade`".to_owned()
+        }
+        (None, None) => format!("a member to answer at one of {:?}", shared.settings.join()),
+    };
+    if is_due {
+        tracing::warn!("this node waits for {waits}");
+    }
+    Ok(false)
+}
+
 async fn create_logs(core: &Core, identity: Identity) -> Result<(), NodeError> {
     core.0.shared.data_dir.clear()?;
-    let shards = (0..identity.shards).map(|shard| GroupName::Shard(ShardId(shard)));
-    for group in shards.chain([GroupName::Catalog]) {
+    for group in groups(identity.shards) {
         Replica::create(core.disk(group)?, &core.replica_options(group, identity.shards)).await?;
     }
     Ok(())

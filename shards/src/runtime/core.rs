@@ -1,7 +1,7 @@
 //! One executor's view of the node, and the routing of mail within and between executors.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -11,11 +11,11 @@ use glommio::net::AcceptedTcpStream;
 use glommio::{Latency, Shares, TaskQueueHandle};
 
 use super::driver_task::{DriverTask, Inbox};
-use super::peers::Preamble;
+use super::peers::{self, Preamble};
 use super::{GroupName, Shared};
 use crate::mail::internal::{Broadcast, ControllerMail, Envelope, ShardMail};
 use crate::mail::{AdminAnswer, AdminRequest, Event, ToConnection, ToController, ToShard};
-use crate::model::bootstrap::Identity;
+use crate::model::bootstrap::{Identity, Phase};
 use crate::model::report::{Filter, Report};
 use crate::model::{ConnectionId, Health, Now, ShardId};
 use crate::replica::Background;
@@ -32,6 +32,8 @@ pub(super) enum Parcel {
     Start(Identity),
     /// A peer has called about a group.
     Peer(GroupName, Preamble, AcceptedTcpStream),
+    /// There may be new members to call.
+    Members,
     Stopping,
     /// The sender's connections have all ended.
     Drained,
@@ -50,6 +52,8 @@ pub(super) struct Inner {
     outlets: Vec<Rc<Inbox<Parcel>>>,
     shards: RefCell<BTreeMap<ShardId, Rc<DriverTask<ShardMail>>>>,
     pub controller: DriverTask<ControllerMail>,
+    /// The Raft groups that are open here, each with the peers that it calls.
+    pub dialled: RefCell<BTreeMap<GroupName, BTreeSet<u64>>>,
     /// What the executor's own main task acts on.
     pub control: Inbox<Parcel>,
     listener: RefCell<Box<dyn FnMut(Event)>>,
@@ -73,6 +77,7 @@ impl Core {
             outlets: channels.iter().map(|_| Rc::default()).collect(),
             shards: RefCell::default(),
             controller: DriverTask::default(),
+            dialled: RefCell::default(),
             control: Inbox::default(),
             listener: RefCell::new(Box::new(drop)),
             health: Cell::new(Health::STARTING),
@@ -178,14 +183,16 @@ impl Core {
         }))
     }
 
-    /// Whether the node has peers.
+    /// Whether the node has peers, or is waiting to.
     pub fn is_clustered(&self) -> bool {
-        self.0.shared.settings.cluster.is_some()
+        let shared = &self.0.shared;
+        shared.settings.members.get().nodes.len() > 1
+            || (shared.stamp().phase == Phase::Blank && !shared.settings.join().is_empty())
     }
 
     /// Whether it waits for its peers in order to bootstrap, and so has no catalog to ask.
     pub fn is_bootstrapping(&self) -> bool {
-        self.is_clustered() && !self.0.shared.controller_is_open()
+        !self.0.shared.controller_is_open() && self.is_clustered()
     }
 
     /// Milliseconds since the node started.
@@ -225,13 +232,24 @@ impl Core {
                 self.post(self.executor_of(GroupName::Shard(shard)), Parcel::Shard(shard, mail))
             }
             Envelope::Controller(mail) => self.post(self.0.shared.admin, Parcel::Controller(mail)),
-            Envelope::Stamp(level) => match self.0.shared.change_stamp(|own| own.level = level) {
-                Ok(()) => {
-                    tracing::info!(%level, "raised the stamp, so older releases are refused");
-                    self.route(Envelope::Controller(ControllerMail::Stamped(level)));
+            Envelope::Members(members) => self.learn_members(&members),
+            Envelope::Probe(ticket, node_id, address) => {
+                let core = self.clone();
+                glommio::spawn_local(async move {
+                    let found = peers::probe(&core, node_id, address).await;
+                    core.route(Envelope::Controller(ControllerMail::Probed(ticket, found)));
+                })
+                .detach();
+            }
+            Envelope::Stamp(level) => {
+                match self.0.shared.change_stamp(|own| own.level = own.level.max(level)) {
+                    Ok(()) => {
+                        tracing::info!(%level, "raised the stamp, so older releases are refused");
+                        self.route(Envelope::Controller(ControllerMail::Stamped(level)));
+                    }
+                    Err(error) => self.0.shared.end(Err(error)),
                 }
-                Err(error) => self.0.shared.end(Err(error)),
-            },
+            }
         }
     }
 

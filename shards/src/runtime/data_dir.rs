@@ -11,6 +11,18 @@ use std::time::Duration;
 use super::stamp::{COPIES, Stamp};
 use super::{GroupName, NodeError};
 
+/// The file that is there while a backup is being restored.
+pub(super) const RESTORING: &str = "restoring";
+
+/// Makes a directory and any above it, so that their names last.
+pub(super) fn create_durably(path: &Path) -> std::io::Result<()> {
+    let new: Vec<_> = path.ancestors().take_while(|path| !path.exists()).collect();
+    fs::create_dir_all(path)?;
+    new.iter()
+        .filter(|new| !new.as_os_str().is_empty())
+        .try_for_each(|new| File::open(new.join(".."))?.sync_all())
+}
+
 /// A data directory, locked for as long as this lives.
 #[derive(Debug)]
 pub struct DataDir {
@@ -39,14 +51,7 @@ impl DataDir {
 
     /// Makes a directory if there is none, and locks it.
     pub(super) fn create(path: &Path) -> Result<Self, NodeError> {
-        let new: Vec<_> = path.ancestors().take_while(|path| !path.exists()).collect();
-        fs::create_dir_all(path).map_err(NodeError::io("create", path))?;
-        for parent in new.iter().filter(|new| !new.as_os_str().is_empty()).map(|new| new.join(".."))
-        {
-            File::open(&parent)
-                .and_then(|parent| parent.sync_all())
-                .map_err(NodeError::io("sync", &parent))?;
-        }
+        create_durably(path).map_err(NodeError::io("create", path))?;
         Self::lock(path)
     }
 
@@ -79,6 +84,17 @@ impl DataDir {
 
     pub(super) fn changed(&self, how: &'static str) -> NodeError {
         mortarmq_storage::Error::Changed { path: self.path.display().to_string(), how }.into()
+    }
+
+    /// Whether a restore has begun here, and not ended.
+    pub(super) fn is_restoring(&self) -> bool {
+        self.path.join(RESTORING).exists()
+    }
+
+    pub(super) fn set_restoring(&self, is_restoring: bool) -> Result<(), NodeError> {
+        let path = self.path.join(RESTORING);
+        let changed = if is_restoring { fs::write(&path, "") } else { fs::remove_file(&path) };
+        changed.and_then(|()| self.lock.sync_all()).map_err(NodeError::io("write", &path))
     }
 
     pub(super) fn has_logs(&self) -> bool {

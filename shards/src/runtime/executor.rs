@@ -10,12 +10,13 @@ use mortarmq_storage::disk::{BLOCK_BYTES, DirectDisk};
 use super::core::Parcel;
 use super::driver_task::Links;
 use super::{Core, GroupName, NodeError, bootstrap, peers, random};
-use crate::controller::{Controller, DiskLimits};
+use crate::controller::{Controller, DiskLimits, NodeOptions};
 use crate::mail::internal::{ControllerMail, Envelope};
 use crate::model::ShardId;
 use crate::model::bootstrap::Identity;
 use crate::replica::ReplicaOptions;
 use crate::shard::ReplicatedShard;
+use crate::stored::stamp::Fate;
 
 /// How long a stopping leader goes on for the requests in flight, before it hands over.
 const ANSWERING: Duration = Duration::from_millis(50);
@@ -55,6 +56,7 @@ impl Core {
                         peers::answer(&self, group, preamble, stream)
                     }
                     Parcel::Stopping => self.0.stopping.push(()),
+                    Parcel::Members => peers::dial_new(&self),
                     Parcel::Drained => drained += 1,
                     _ => unreachable!("other parcels go straight to their receivers"),
                 }
@@ -80,9 +82,7 @@ impl Core {
         peers::listen(&self);
         let identity = bootstrap::run(&self).await?;
         self.broadcast(|| Parcel::Start(identity));
-        // This tells the lower nodes to call at once, and shows whether the node id is taken.
-        let core = self.clone();
-        glommio::spawn_local(async move { peers::inquire(&core).await }).detach();
+        glommio::spawn_local(peers::keep_in_touch(self.clone())).detach();
         let (shared, shards) = (&self.0.shared, identity.shards);
         let (policy, options) =
             (shared.settings.policy, self.replica_options(GroupName::Catalog, shards));
@@ -94,8 +94,20 @@ impl Core {
             file_system_bytes: shared.file_system_bytes,
         };
         let disk = self.disk(GroupName::Catalog)?;
-        let mut controller =
-            Controller::open(disk, options, shards, policy, limits, shared.level()).await?;
+        let own = NodeOptions {
+            stamped: shared.level(),
+            configured: shared.settings.members.configured.clone(),
+            own_peer: shared
+                .settings
+                .cluster
+                .as_ref()
+                .and_then(|own| Some(own.listener.local_addr().ok()?.to_string())),
+            lacks_join: shared.settings.lacks_join(),
+        };
+        let mut controller = Controller::open(disk, options, shards, policy, limits, own).await?;
+        if let Some(Fate::Claimed(by)) = shared.stamp().later.fate {
+            peers::stop_writes(&self, by);
+        }
         controller.advertise(identity.cluster_id, shared.settings.kafka_address.clone());
         shared.controller_open.store(true, Ordering::Release);
         peers::dial_all(&self, GroupName::Catalog);
@@ -162,9 +174,11 @@ impl Core {
                 (self.segment_bytes(shards), settings.policy.shard_bytes(shards) as usize)
             }
         };
+        let stamp = self.0.shared.stamp();
         ReplicaOptions {
             node_id: settings.node_id,
-            voters: settings.voters(),
+            members: settings.members.of(&stamp).into(),
+            voters: stamp.voters,
             segment_bytes,
             cache_bytes,
             open_files: settings.descriptors.open_files(shards),

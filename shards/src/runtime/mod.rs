@@ -1,5 +1,6 @@
 //! Runs a node on pinned glommio executors. This is the only part of the crate that does I/O.
 
+pub mod backup;
 mod bootstrap;
 mod core;
 mod data_dir;
@@ -9,6 +10,7 @@ mod error;
 mod executor;
 pub mod host;
 pub mod inspect;
+mod member_list;
 mod peers;
 mod settings;
 pub mod sockets;
@@ -30,9 +32,10 @@ use nix::unistd::Pid;
 pub use self::core::Core;
 pub use self::data_dir::DataDir;
 pub use self::error::NodeError;
-use self::peers::Contact;
+pub use self::member_list::{JOIN_NOTICE, MemberList};
+use self::peers::{Contact, Contacts};
 pub use self::peers::{Secret, Secrets};
-pub use self::settings::{Cluster, Duplex, Peer, Settings, Stream, Tls};
+pub use self::settings::{Cluster, Duplex, Settings, Stream, Tls};
 pub use self::stamp::Stamp;
 use self::watchdog::Watchdog;
 use crate::model::bootstrap::Phase;
@@ -47,7 +50,7 @@ const PREEMPT: Duration = Duration::from_micros(500);
 const WATCH: Duration = Duration::from_secs(2);
 
 /// A Raft group, which is also the name of its directory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum GroupName {
     /// The catalog.
     Catalog,
@@ -71,7 +74,7 @@ struct Shared {
     file_system_bytes: u64,
     /// Tells this process from another that has the same node id.
     process: u64,
-    contacts: Vec<Contact>,
+    contacts: Contacts,
     /// The executor that is the admin core.
     admin: u16,
     started: Instant,
@@ -93,7 +96,14 @@ impl Shared {
         let mut own = self.stamp.lock().unwrap_or_else(PoisonError::into_inner);
         let mut changed = own.clone();
         change(&mut changed);
-        self.data_dir.set_stamp(&changed)?;
+        // From level 2, a node can do without `peers`.
+        if changed.level >= Level::MEMBERS && changed.voters.len() > 1 {
+            changed.later.lineage.members = Some(self.settings.members.of(&changed));
+        }
+        if changed != *own {
+            self.data_dir.set_stamp(&changed)?;
+        }
+        self.contacts.follow(&self.settings.members.follow(&changed), changed.node_id);
         self.level.store(changed.level.0, Ordering::Release);
         *own = changed;
         Ok(())
@@ -123,6 +133,11 @@ impl Shared {
 
     fn controller_is_open(&self) -> bool {
         self.controller_open.load(Ordering::Acquire)
+    }
+
+    fn request_stop(&self) {
+        self.stop.0.store(true, Ordering::Release);
+        self.stop.1.wake();
     }
 
     fn stop_requested(&self) -> impl Future<Output = ()> {
@@ -163,7 +178,7 @@ impl Node {
         let (sender, ended) = mpsc::channel();
         let shared = Arc::new(Shared {
             process: random().clamp(1, Contact::NOBODY - 1),
-            contacts: settings.peers().cloned().map(Contact::new).collect(),
+            contacts: Contacts::default(),
             settings,
             data_dir,
             file_system_bytes: file_system.blocks() * file_system.fragment_size(),
@@ -176,6 +191,7 @@ impl Node {
             stop: Default::default(),
             ended: sender,
         });
+        shared.change_stamp(|_| ())?;
         let (io_bytes, ring_depth) = ring_sizes(memlock_bytes / cpus.len() as u64);
         let frontend = Arc::new(frontend);
         for ((index, cpu), channels) in (0..).zip(cpus.clone()).zip(mesh(cpus.len())) {
@@ -208,10 +224,7 @@ impl Node {
     /// What asks the node to drain, hand over and stop. Any thread may call it.
     pub fn stopper(&self) -> impl Fn() + Send + use<> {
         let shared = self.shared.clone();
-        move || {
-            shared.stop.0.store(true, Ordering::Release);
-            shared.stop.1.wake();
-        }
+        move || shared.request_stop()
     }
 
     /// Watches over the executors, from the admin core's CPU, until the node has stopped or failed.

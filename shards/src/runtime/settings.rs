@@ -9,8 +9,8 @@ use futures_lite::future::BoxedLocal;
 use futures_lite::{AsyncRead, AsyncWrite};
 
 use crate::model::Policy;
-use crate::runtime::Secrets;
 use crate::runtime::descriptors::Descriptors;
+use crate::runtime::{MemberList, Secrets};
 
 /// Where a node runs and keeps its data.
 #[derive(Clone)]
@@ -29,7 +29,9 @@ pub struct Settings {
     pub segment_max_bytes: u64,
     /// How the state machines behave.
     pub policy: Policy,
-    /// The other nodes, if there are any.
+    /// The nodes of its cluster, which the node keeps up to date.
+    pub members: Arc<MemberList>,
+    /// How it meets other nodes, if it does.
     pub cluster: Option<Cluster>,
     /// Where Kafka's clients reach this node, if it takes them.
     pub kafka_address: Option<String>,
@@ -37,44 +39,33 @@ pub struct Settings {
     pub descriptors: Descriptors,
     /// The node may give up the entries that it can neither read nor get from a peer.
     pub salvage: bool,
+    /// Its data is to become a new cluster of one.
+    pub force_new_cluster: bool,
 }
 
 impl Settings {
-    /// All the nodes, in order.
-    pub(crate) fn voters(&self) -> Vec<u64> {
-        let mut voters: Vec<_> =
-            self.peers().map(|peer| peer.node_id).chain([self.node_id]).collect();
-        voters.sort_unstable();
-        voters
+    pub(crate) fn join(&self) -> &[String] {
+        self.cluster.as_ref().map_or(&[], |cluster| &cluster.join)
     }
 
-    pub(crate) fn peers(&self) -> impl Iterator<Item = &Peer> {
-        self.cluster.iter().flat_map(|cluster| &cluster.peers)
+    /// Whether it would form a cluster alone, were its data lost.
+    pub(crate) fn lacks_join(&self) -> bool {
+        self.join().is_empty() && self.members.configured.nodes.is_empty()
     }
 }
 
 /// How to reach and trust the other nodes.
 #[derive(Clone)]
 pub struct Cluster {
-    /// The other nodes, in the order of their ids.
-    pub peers: Vec<Peer>,
+    /// Peer addresses at which to ask for the cluster. With any, the node never forms one.
+    pub join: Vec<String>,
     /// What every node knows, and nobody else.
     pub secrets: Arc<Secrets>,
-    /// The `HOST:PORT` that `peers` has for this node.
-    pub address: String,
+
     /// Where they call this one.
     pub listener: Arc<TcpListener>,
     /// What encrypts the links, if anything.
     pub tls: Option<Arc<dyn Tls>>,
-}
-
-/// Another node.
-#[derive(Clone, Debug)]
-pub struct Peer {
-    /// Its id.
-    pub node_id: u64,
-    /// The `HOST:PORT` of its peer listener.
-    pub address: String,
 }
 
 /// A connection, plain or encrypted.

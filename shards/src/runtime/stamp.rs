@@ -6,8 +6,10 @@ use std::path::Path;
 use mortarmq_storage::Error;
 
 use super::NodeError;
+use super::member_list::removed;
 use crate::model::Level;
 use crate::model::bootstrap::Phase;
+use crate::stored::stamp::Fate;
 pub use crate::stored::stamp::Stamp;
 
 pub(super) const COPIES: [&str; 2] = ["node.a", "node.b"];
@@ -31,31 +33,60 @@ impl Stamp {
         )
     }
 
-    /// Checks that a node with this configuration may use the directory. `voters` are in order.
+    /// How many nodes its cluster has.
+    pub fn member_count(&self) -> usize {
+        self.later.lineage.members.as_ref().map_or(self.voters.len(), |own| own.nodes.len())
+    }
+
+    /// Checks that a node with this configuration may use the directory. `listed` are the ids in `peers`, in order.
     pub fn check(
         &self,
         data_dir: &Path,
         node_id: u64,
-        voters: &[u64],
+        listed: &[u64],
+        takes_peers: bool,
         shards: Option<u16>,
     ) -> Result<(), NodeError> {
-        let path = data_dir.display();
-        if self.node_id != node_id {
-            return Err(NodeError::Mismatch(format!(
-                "data_dir {path} belongs to node {}, but node_id is {node_id}; give each node its \
-                 own data_dir",
-                self.node_id
-            )));
-        }
-        if self.voters != voters {
-            return Err(NodeError::Mismatch(format!(
-                "data_dir {path} belongs to a cluster of nodes {:?}, but `peers` makes it \
-                 {voters:?}; membership is fixed, so restore `peers`, or start from an empty data_dir",
-                self.voters
-            )));
-        }
-        check_shards(self.phase, shards)
+        let (path, voters, lineage) = (data_dir.display(), &self.voters, &self.later.lineage);
+        self.check_owner(data_dir, node_id)?;
+        let given = if listed.is_empty() { &[node_id] } else { listed };
+        // Once the members have changed, `peers` gives only addresses.
+        let has_changed = !lineage.former_clusters.is_empty()
+            || lineage.members.as_ref().is_some_and(|own| own.revision > 0 || listed.is_empty());
+        let problem = match self.later.fate {
+            Some(Fate::Superseded(by)) => return Err(superseded(by)),
+            _ if lineage.members.as_ref().is_some_and(|own| own.removed.contains(&node_id)) => {
+                return Err(removed(node_id));
+            }
+            _ if !has_changed && voters != given => format!(
+                "belongs to a cluster of nodes {voters:?}, but `peers` makes it {given:?}; restore `peers`, and change the members with `mortarmq cluster add` and `remove`"
+            ),
+            _ if self.member_count() > 1 && !takes_peers => {
+                "belongs to a cluster of several nodes; set peer_secret, listen_peer and `join`"
+                    .to_owned()
+            }
+            _ => return check_shards(self.phase, shards),
+        };
+        Err(NodeError::Mismatch(format!("data_dir {path} {problem}")))
     }
+
+    pub(super) fn check_owner(&self, data_dir: &Path, node_id: u64) -> Result<(), NodeError> {
+        match self.node_id {
+            owner if owner == node_id => Ok(()),
+            owner => Err(NodeError::Mismatch(format!(
+                "data_dir {} belongs to node {owner}, but node_id is {node_id}; give each node its \
+                 own data_dir",
+                data_dir.display()
+            ))),
+        }
+    }
+}
+
+pub(super) fn superseded(by: u64) -> NodeError {
+    NodeError::Mismatch(format!(
+        "this node's cluster was replaced by {by:016x}, with --force-new-cluster; copy data_dir away \
+         if you need it, empty it, and `mortarmq cluster add` this node there"
+    ))
 }
 
 pub(super) fn check_shards(phase: Phase, wanted: Option<u16>) -> Result<(), NodeError> {

@@ -55,8 +55,8 @@ fn tell(world: &mut World, node: usize, mail: ToController) {
 
 pub struct Line {
     id: ConnectionId,
-    /// The node, and its incarnation.
-    peer: Option<(usize, u64)>,
+    /// The node's incarnation.
+    peer: Option<u64>,
     route: Option<Route>,
     heard_ms: u64,
 }
@@ -72,8 +72,8 @@ impl Line {
     }
 
     pub fn step(&mut self, client: &mut dyn Client, world: &mut World) {
-        let Some((node, _)) =
-            self.peer.filter(|(node, life)| world.nodes[*node].incarnation == *life)
+        let Some(node) =
+            self.peer.and_then(|life| world.nodes.iter().position(|node| node.incarnation == life))
         else {
             return self.dial(client.topic(), world);
         };
@@ -115,7 +115,7 @@ impl Line {
         if world.nodes[node].running().is_some() && world.nodes[node].health.role != Role::Follower
         {
             (self.id.key, self.peer, self.heard_ms) =
-                (self.id.key + 1, Some((node, world.nodes[node].incarnation)), world.ms);
+                (self.id.key + 1, Some(world.nodes[node].incarnation), world.ms);
             tell(
                 world,
                 node,

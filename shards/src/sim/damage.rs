@@ -12,13 +12,15 @@ const ENTRY_HEAD: usize = 24;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Damage {
+    /// So any number of members will do.
+    None,
     /// Whole nodes, one at a time.
-    Wipes(Option<usize>),
-    /// Anything at all, on a minority of the nodes, from this one on.
+    Wipes(Option<u64>),
+    /// Anything at all, on a minority of the founders, from this one on.
     Victims(usize),
-    /// Message bodies on every node, but never the same batch on two.
+    /// Message bodies on every founder, but never the same batch on two.
     Bodies,
-    /// Any part of an entry on every node, but never the same entry on two.
+    /// Any part of an entry on every founder, but never the same entry on two.
     Entries,
     /// Anything anywhere, so that messages are lost and the operator has to salvage.
     Ruin,
@@ -35,9 +37,10 @@ struct Spot {
 
 impl Damage {
     pub fn choose(nodes: usize, rng: &mut fastrand::Rng) -> Self {
-        match (nodes, rng.u8(..10)) {
+        match (nodes, rng.u8(..11)) {
             (1, 0..5) | (_, 0) => Self::Ruin,
-            (1, _) | (_, 1 | 2) => Self::Wipes(None),
+            (1, _) | (_, 10) => Self::None,
+            (_, 1 | 2) => Self::Wipes(None),
             (_, 3..6) => Self::Victims(rng.usize(..nodes)),
             (_, 6 | 7) => Self::Bodies,
             _ => Self::Entries,
@@ -47,25 +50,26 @@ impl Damage {
     /// Does some damage, and names it.
     pub fn strike(&mut self, world: &mut World, at: usize) -> Option<&'static str> {
         let (count, log) = (world.nodes.len(), world.rng.usize(..=usize::from(SHARDS)));
-        let applied = world.applied[log];
+        let (applied, founders) = (world.applied[log], world.founders);
         // Damage to the last commits shows only at a start.
         let mut struck = vec![at];
-        if !matches!(self, Self::Wipes(_)) && world.rng.u8(..3) > 0 {
+        if !matches!(self, Self::Wipes(_) | Self::None) && world.rng.u8(..3) > 0 {
             struck = (0..count).filter(|_| world.rng.u8(..5) > 0).collect();
             struck.iter().for_each(|at| world.crash(*at));
         }
         match self {
+            Self::None => None,
             Self::Wipes(last) => {
-                if count == 1 || last.is_some_and(|last| !world.nodes[last].is_whole()) {
+                if world.nodes.iter().any(|node| Some(node.id) == *last && !node.is_whole()) {
                     return None;
                 }
                 world.wipe(at);
-                *last = Some(at);
+                *last = Some(world.nodes[at].id);
                 Some("wiped")
             }
             Self::Victims(first) => {
-                let victim = (*first + world.rng.usize(..count / 2)) % count;
-                maul(&world.nodes[victim].disks[log], &mut world.rng)
+                let victim = ((*first + world.rng.usize(..founders / 2)) % founders) as u64 + 1;
+                maul(&world.nodes.iter().find(|node| node.id == victim)?.disks[log], &mut world.rng)
             }
             Self::Ruin => {
                 world.oracle.is_ruined = true;
@@ -78,7 +82,10 @@ impl Damage {
                     let disk = &world.nodes[at].disks[log];
                     let mut own = spots(disk, matches!(self, Self::Entries));
                     // What was never committed may be on one node only.
-                    own.retain(|spot| spot.class as usize % count == at && spot.index <= applied);
+                    own.retain(|spot| {
+                        spot.class % founders as u64 + 1 == world.nodes[at].id
+                            && spot.index <= applied
+                    });
                     flip_one(disk, own, &mut world.rng)
                 });
                 (flipped.count() > 1).then_some("damaged on several nodes")

@@ -28,7 +28,7 @@ impl Faults {
             world.nodes.iter().position(|node| node.health.role == Role::Leader),
         );
         let at = leader.filter(|_| world.rng.bool()).unwrap_or_else(|| world.rng.usize(..count));
-        let (id, other) = (at as u64 + 1, world.rng.u64(1..=count as u64));
+        let (id, other) = (world.nodes[at].id, world.nodes[world.rng.usize(..count)].id);
         let disk = world.nodes[at].disks[world.rng.usize(..world.nodes[at].disks.len())].clone();
         let what = match world.rng.u8(..29) {
             0..3 => {
@@ -40,7 +40,7 @@ impl Faults {
                 "power cut everywhere"
             }
             4 | 5 => {
-                world.network.isolate(id, count as u64);
+                world.network.isolate(id, world.last_id + 2);
                 "isolated"
             }
             6 => {

@@ -40,14 +40,14 @@ impl Limp {
         if world.rng.u8(..4) > 0 {
             broken.sort_by_key(|at| Some(*at) != leader);
         }
-        broken.truncate(count / 2);
+        broken.truncate((count - 1) / 2);
         let ailment =
             [Dead, Isolated, Stalled, Stalled, FilesVanish, SlowLinks][world.rng.usize(..6)];
         for &at in &broken {
             let disk = world.nodes[at].disks[world.rng.usize(..usize::from(super::SHARDS))].clone();
             match ailment {
                 Dead => world.nodes[at].power_cut(u64::MAX),
-                Isolated => world.network.isolate(at as u64 + 1, count as u64),
+                Isolated => world.network.isolate(world.nodes[at].id, world.last_id),
                 Stalled => disk.set_faults(|faults| faults.stalled = true),
                 // Only where no other copy of anything may be damaged already.
                 FilesVanish if world.may_wipe => {

@@ -1,6 +1,7 @@
 //! A deterministic simulator: the real shard, catalog, replication and log code, on a simulated
 //! clock, network and disk. One seed replays one history exactly, and a broken promise panics.
 
+mod archivist;
 mod clients;
 mod consumer;
 mod damage;
@@ -12,6 +13,7 @@ mod operator;
 mod oracle;
 mod planner;
 mod producer;
+mod recruiter;
 mod streamer;
 mod tenant;
 
@@ -20,6 +22,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use mortarmq_storage::Error;
 use mortarmq_storage::disk::SimDisk;
 
+use self::archivist::Archivist;
 use self::clients::{Client, Line};
 use self::consumer::{Consumer, GROUPS};
 use self::damage::Damage;
@@ -31,6 +34,7 @@ use self::operator::Operator;
 use self::oracle::Oracle;
 use self::planner::Planner;
 use self::producer::Producer;
+use self::recruiter::Recruiter;
 use self::streamer::Streamer;
 use self::tenant::Tenant;
 use crate::model::{Level, PartitionId, Tier};
@@ -65,7 +69,15 @@ enum Phase {
 struct World {
     rng: fastrand::Rng,
     ms: u64,
+    /// The members, and any removed node that has not heard so yet.
     nodes: Vec<Node>,
+    /// How many nodes formed the cluster, and the last id that has been given out.
+    founders: usize,
+    last_id: u64,
+    /// The members never become fewer than this.
+    fewest: usize,
+    /// The last node that was told to leave.
+    leaver: Option<u64>,
     network: Network,
     oracle: Oracle,
     phase: Phase,
@@ -98,14 +110,15 @@ impl World {
     }
 
     fn step_nodes(&mut self) {
+        recruiter::start_and_stop_nodes(self);
         for at in 0..self.nodes.len() {
-            let _node = tracing::info_span!("node", id = at + 1, ms = self.ms).entered();
+            let _node = tracing::info_span!("node", id = self.nodes[at].id, ms = self.ms).entered();
             self.link(at);
             if let Err(error) = self.nodes[at].step(self.ms, &mut self.network, &mut self.rng) {
                 tracing::error!("{error}");
                 let must_salvage = matches!(error, Error::Corrupt(_)) && self.oracle.is_ruined;
                 let is_sick = matches!(error, Error::Io { .. } | Error::Changed { .. });
-                assert!(must_salvage || is_sick, "node {}: {error}", at + 1);
+                assert!(must_salvage || is_sick, "node {}: {error}", self.nodes[at].id);
                 self.count(if must_salvage { "salvaged" } else { "stopped by its disk" });
                 self.crash(at);
                 self.nodes[at].salvage |= must_salvage;
@@ -120,10 +133,17 @@ impl World {
                 shard.driver.parts().1.serving().is_some()
                     && shard.driver.parts().1.state().level == Level::FIRST
             });
-        // Any majority must have a member that has kept the time.
+        // Any majority must have a voter that has kept the time.
         let keeps_time = |shard| {
-            let clocks = self.nodes.iter().filter_map(|node| node.replicas().nth(shard));
-            clocks.filter(|replica| replica.clock.is_shared()).count() > self.nodes.len() / 2
+            let replicas = || {
+                self.nodes.iter().filter_map(|node| Some((node.id, node.replicas().nth(shard)?)))
+            };
+            let is_covered = |(_, own): (u64, &Replica)| {
+                let keepers =
+                    replicas().filter(|(id, other)| own.is_voter(*id) && other.clock.is_shared());
+                keepers.count() > (1..=self.last_id).filter(|id| own.is_voter(*id)).count() / 2
+            };
+            replicas().next().is_some() && replicas().all(is_covered)
         };
         self.oracle.time_is_lost |= self.clocks_differed && !(0..SHARDS.into()).all(keeps_time);
     }
@@ -131,15 +151,19 @@ impl World {
     fn link(&mut self, at: usize) {
         for peer in (0..self.nodes.len()).filter(|peer| *peer != at) {
             let [own, other] = self.nodes.get_disjoint_mut([at, peer]).expect("they differ");
-            let is_linked = other.running().is_some()
-                && !self.network.cut.contains(&(peer as u64 + 1, at as u64 + 1));
-            own.link(peer as u64 + 1, is_linked.then_some(other.incarnation), || other.release());
+            let is_heard =
+                other.running().is_some() && !self.network.cut.contains(&(other.id, own.id));
+            if is_heard && other.revision() > own.revision() {
+                own.learn(other.members());
+            }
+            let is_linked = is_heard && !own.has_removed(other.id);
+            own.link(other.id, is_linked.then_some(other.incarnation), || other.release());
         }
     }
 
     fn crash(&mut self, at: usize) {
         self.nodes[at].power_cut(self.ms + self.rng.u64(..2500));
-        self.network.reset(at as u64 + 1, self.ms);
+        self.network.reset(self.nodes[at].id, self.ms);
     }
 
     fn wipe(&mut self, at: usize) {
@@ -149,6 +173,7 @@ impl World {
 
     fn is_healthy(&self) -> bool {
         self.nodes.iter().all(|node| node.health.tier == Tier::Healthy && node.is_whole())
+            && recruiter::is_at_rest(self)
     }
 
     /// Does what the runbook says about a loss that the cluster cannot mend.
@@ -185,7 +210,7 @@ impl World {
         self.phase = match std::mem::replace(&mut self.phase, Phase::Calm) {
             Phase::Storm if self.ms >= FAULTS_MS => Phase::Lull,
             Phase::Lull if self.ms < FAULTS_MS + NOTICING_MS => return self.phase = Phase::Lull,
-            Phase::Lull if self.nodes.len() == 1 || self.oracle.is_ruined => Phase::Calm,
+            Phase::Lull if self.nodes.len() < 3 || self.oracle.is_ruined => Phase::Calm,
             Phase::Lull
                 if self.is_healthy()
                     && self.oracle.is_set_up
@@ -208,18 +233,21 @@ pub fn run(seed: u64) -> Tally {
     let mut rng = fastrand::Rng::with_seed(seed);
     let voters: Vec<u64> = (1..=[3, 3, 3, 3, 3, 3, 1, 5][rng.usize(..8)]).collect();
     let stamp = if rng.bool() { Level::FIRST } else { Level::KNOWN };
-    let nodes =
-        voters.iter().map(|id| Node::create(*id, voters.clone(), stamp, &mut rng)).collect();
+    let nodes = voters.iter().map(|id| Node::found(*id, voters.clone(), stamp, &mut rng)).collect();
     let mut faults = Faults::new(voters.len(), &mut rng);
     let mut world = World {
         rng,
         ms: 0,
         nodes,
+        leaver: None,
+        founders: voters.len(),
+        last_id: voters.len() as u64,
+        fewest: if matches!(faults.damage, Damage::None) { 1 } else { voters.len() },
         network: Network::default(),
         oracle: Oracle::default(),
         phase: Phase::Storm,
         applied: vec![0; usize::from(SHARDS) + 1],
-        may_wipe: matches!(faults.damage, Damage::Wipes(_)),
+        may_wipe: matches!(faults.damage, Damage::Wipes(_) | Damage::None),
         clocks_differed: false,
         differed_at_level_1: false,
         hopeless: BTreeSet::new(),
@@ -235,6 +263,8 @@ pub fn run(seed: u64) -> Tally {
         Box::new(Planner::default()),
         Box::new(Streamer::new(1)),
         Box::new(Streamer::new(2)),
+        Box::new(Recruiter::new(world.rng.bool() || world.fewest < voters.len())),
+        Box::new(Archivist::default()),
     ];
     let consumers = GROUPS.iter().chain(&GROUPS[1..]).map(|group| Consumer::new(group));
     clients.extend(consumers.map(|consumer| Box::new(consumer) as Box<dyn Client>));
@@ -257,6 +287,7 @@ pub fn run(seed: u64) -> Tally {
         if world.ms.is_multiple_of(SALVAGE_MS) {
             if world.oracle.is_ruined {
                 world.salvage();
+                recruiter::force_if_stuck(&mut world);
             }
             if world.oracle.is_ruined || !world.is_stormy() {
                 world.salvage_topics();
@@ -327,6 +358,11 @@ mod tests {
             "record batches",
             "offset commits",
             "cancelled",
+            "node added",
+            "node removed",
+            "dead node removed",
+            "forced a new cluster",
+            "backup restored",
         ] {
             assert!(total.contains_key(what), "no run had {what}: {total:?}");
         }

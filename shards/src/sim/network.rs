@@ -31,8 +31,8 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn isolate(&mut self, node: u64, nodes: u64) {
-        self.cut.extend((1..=nodes).flat_map(|other| [(node, other), (other, node)]));
+    pub fn isolate(&mut self, node: u64, last_id: u64) {
+        self.cut.extend((1..=last_id).flat_map(|other| [(node, other), (other, node)]));
     }
 
     pub fn send(

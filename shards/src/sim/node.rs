@@ -13,14 +13,17 @@ use mortarmq_storage::disk::SimDisk;
 
 use super::SHARDS;
 use super::network::{Arrival, Network};
-use crate::controller::{Controller, DiskLimits};
+use crate::controller::{Controller, DiskLimits, NodeOptions};
+use crate::founding;
 use crate::mail::driver::{Driver, Outbox};
 use crate::mail::internal::{Broadcast, ControllerMail, Envelope};
 use crate::mail::{Event, ToConnection};
-use crate::model::{Health, Level, Now, Policy, ShardId};
+use crate::model::bootstrap::{Identity, Phase};
+use crate::model::{Health, Level, Member, Members, Now, Policy, ShardId};
 use crate::replica::{Background, Replica, ReplicaOptions, Task};
 use crate::shard::ReplicatedShard;
 use crate::stored::hello::Release;
+use crate::stored::stamp::Stamp;
 
 /// Small enough that a short run rotates, reclaims and repacks, and reads from the disk.
 const SEGMENT_BYTES: u64 = 48 << 10;
@@ -81,14 +84,13 @@ enum Life {
 }
 
 pub struct Node {
-    id: u64,
-    voters: Vec<u64>,
+    pub id: u64,
     /// The shards' directories, and last the catalog's.
     pub disks: Vec<SimDisk>,
     life: Life,
     /// It is down, or frozen, until this time.
     pub paused_until_ms: u64,
-    /// Rises at each crash, which ends every connection.
+    /// Rises at each crash, which ends every connection. No two nodes have the same.
     pub incarnation: u64,
     pub health: Health,
     started_ms: u64,
@@ -96,7 +98,9 @@ pub struct Node {
     pub skew_ms: i64,
     /// Whether it passes for the first release, and so must be sent nothing else.
     pub is_first_release: bool,
-    pub stamp: Level,
+    pub stamp: Stamp,
+    /// Whether its next start makes it a cluster of one.
+    pub force: bool,
     /// Whether its next start may give up what is damaged.
     pub salvage: bool,
     /// The incarnation of each peer that it is linked to.
@@ -106,25 +110,14 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn create(id: u64, voters: Vec<u64>, stamp: Level, rng: &mut fastrand::Rng) -> Self {
-        let disks = (0..=SHARDS).map(|_| SimDisk::new(rng.u64(..))).collect();
-        let (health, mail) = (Health::STARTING, BTreeMap::new());
-        let node = Self {
-            id,
-            voters,
-            disks,
-            life: Life::Down,
-            paused_until_ms: 0,
-            incarnation: 0,
-            health,
-            started_ms: 0,
-            skew_ms: 0,
-            is_first_release: stamp == Level::FIRST && rng.bool(),
-            stamp,
-            salvage: false,
-            links: BTreeMap::new(),
-            mail,
-        };
+    /// One of the nodes that form a cluster.
+    pub fn found(id: u64, voters: Vec<u64>, level: Level, rng: &mut fastrand::Rng) -> Self {
+        let phase = Phase::Bootstrapped(Identity { cluster_id: 1, shards: SHARDS });
+        let mut node = Self::blank(
+            Stamp { node_id: id, voters, phase, level, later: Default::default() },
+            rng,
+        );
+        node.is_first_release = level == Level::FIRST && rng.bool();
         for disk in &node.disks {
             block_on(Replica::create(Rc::new(disk.clone()), &node.options(rng)))
                 .expect("a new disk is sound");
@@ -132,15 +125,65 @@ impl Node {
         node
     }
 
-    fn options(&self, rng: &mut fastrand::Rng) -> ReplicaOptions {
+    /// A node that has no logs yet.
+    pub fn blank(stamp: Stamp, rng: &mut fastrand::Rng) -> Self {
+        Self {
+            id: stamp.node_id,
+            disks: (0..=SHARDS).map(|_| SimDisk::new(rng.u64(..))).collect(),
+            life: Life::Down,
+            paused_until_ms: 0,
+            incarnation: stamp.node_id << 32,
+            health: Health::STARTING,
+            started_ms: 0,
+            skew_ms: 0,
+            is_first_release: false,
+            stamp,
+            force: false,
+            salvage: false,
+            links: BTreeMap::new(),
+            mail: BTreeMap::new(),
+        }
+    }
+
+    /// The members, as its stamp has them.
+    pub fn members(&self) -> Members {
+        let founder = |id: &u64| (*id, Member { peer: Some(id.to_string()), ..Member::default() });
+        let founders = || Members {
+            nodes: self.stamp.voters.iter().map(founder).collect(),
+            ..Members::default()
+        };
+        self.stamp.later.lineage.members.clone().unwrap_or_else(founders)
+    }
+
+    pub fn revision(&self) -> u64 {
+        self.stamp.later.lineage.members.as_ref().map_or(0, |own| own.revision)
+    }
+
+    pub fn has_removed(&self, id: u64) -> bool {
+        self.stamp.later.lineage.members.as_ref().is_some_and(|own| own.removed.contains(&id))
+    }
+
+    /// Takes a list from its catalog, or from a peer's handshake.
+    pub fn learn(&mut self, members: Members) {
+        if let Life::Up(running) = &mut self.life
+            && members.revision
+                > self.stamp.later.lineage.members.as_ref().map_or(0, |own| own.revision)
+        {
+            self.stamp.take_members(&members);
+            running.controller.inbox.push_back(ControllerMail::Members(members.into()));
+        }
+    }
+
+    pub fn options(&self, rng: &mut fastrand::Rng) -> ReplicaOptions {
         ReplicaOptions {
             node_id: self.id,
-            voters: self.voters.clone(),
+            voters: self.stamp.voters.clone(),
+            members: self.members().into(),
             segment_bytes: SEGMENT_BYTES,
             cache_bytes: 4096,
             open_files: 4,
             salvage: self.salvage,
-            unused_term: 100_000 * (self.incarnation + 1),
+            unused_term: 100_000 * (u64::from(self.incarnation as u32) + 1),
             seed: rng.u64(..),
             background: Background::inline(),
         }
@@ -157,8 +200,20 @@ impl Node {
         };
         let mut parts: Vec<_> =
             self.disks.iter().map(|disk| (Rc::new(disk.clone()), self.options(rng))).collect();
-        let stamp = self.stamp;
+        let own = NodeOptions {
+            stamped: self.stamp.level,
+            own_peer: Some(self.id.to_string()),
+            ..NodeOptions::default()
+        };
+        let force = self.force;
         Box::pin(async move {
+            if force {
+                founding::force(
+                    parts.iter().map(|(disk, _)| disk.clone() as _).collect(),
+                    &parts[0].1,
+                )
+                .await?;
+            }
             let (disk, options) = parts.pop().expect("the catalog has a disk");
             let limits = DiskLimits {
                 max_bytes: None,
@@ -167,7 +222,7 @@ impl Node {
             };
             let mut running = Running {
                 controller: Slot::new(
-                    Controller::open(disk, options, SHARDS, policy, limits, stamp).await?,
+                    Controller::open(disk, options, SHARDS, policy, limits, own).await?,
                 ),
                 shards: Vec::new(),
             };
@@ -194,7 +249,7 @@ impl Node {
 
     /// What it says of itself in a handshake.
     pub fn release(&self) -> Release {
-        if self.is_first_release { Release::default() } else { Release::own(self.stamp) }
+        if self.is_first_release { Release::default() } else { Release::own(self.stamp.level) }
     }
 
     /// Tells it which incarnation of a peer it has a link to, if any.
@@ -246,8 +301,12 @@ impl Node {
             Envelope::Cores(Broadcast::Health(health)) => self.health = health,
             Envelope::Stamp(level) => {
                 assert!(!self.is_first_release, "the first release was asked to raise its stamp");
-                self.stamp = level;
+                self.stamp.level = level;
                 running.controller.inbox.push_back(ControllerMail::Stamped(level));
+            }
+            Envelope::Members(members) => self.learn(members),
+            Envelope::Probe(ticket, ..) => {
+                running.controller.inbox.push_back(ControllerMail::Probed(ticket, Ok(())))
             }
             Envelope::Core(..) | Envelope::Cores(_) => {}
         }
@@ -271,12 +330,17 @@ impl Node {
                 let polls = (0..40)
                     .map(|_| recovery.as_mut().poll(&mut Context::from_waker(Waker::noop())));
                 if let Some(Poll::Ready(running)) = { polls }.find(Poll::is_ready) {
-                    (self.life, self.salvage) = (Life::Up(Box::new(running?)), false);
+                    (self.life, self.salvage, self.force) =
+                        (Life::Up(Box::new(running?)), false, false);
                 }
                 return Ok(());
             }
         };
+        let removed = self.stamp.later.lineage.members.as_ref().map(|own| &own.removed);
         for (from, group, packet) in network.arrivals(self.id, ms) {
+            if removed.is_some_and(|all| all.contains(&from)) {
+                continue;
+            }
             if let Arrival::Packet(packet) = &packet {
                 assert!(packet.message.since() == 1 || !self.is_first_release, "it got {packet:?}");
             }
@@ -293,9 +357,12 @@ impl Node {
             }
             let (mut outbox, mut committing) = (Outbox::default(), true);
             if let Some(shard) = running.shards.get_mut(group) {
-                let era = shard.driver.parts().1.serving();
+                let (era, was_frozen) =
+                    (shard.driver.parts().1.serving(), shard.driver.is_frozen());
                 shard.step(now, &mut outbox)?;
-                committing = era.is_some() && era == shard.driver.parts().1.serving();
+                // What it held back for a backup can be from any time since.
+                committing =
+                    era.is_some() && era == shard.driver.parts().1.serving() && !was_frozen;
             } else {
                 running.controller.step(now, &mut outbox)?;
             }

@@ -76,7 +76,7 @@ impl Client for Operator {
             }
             ToConnection::Answer(Ok(AdminAnswer::Level(level))) => {
                 assert!(
-                    link.world.nodes.iter().all(|node| node.stamp == level),
+                    link.world.nodes.iter().all(|node| node.stamp.level == level),
                     "a stamp is behind"
                 );
                 link.world.count("upgraded");

@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures_lite::future::block_on;
 use mortarmq_storage::Error;
 
-use super::TOPIC;
 use super::consumer::GROUPS;
 use super::node::Node;
 use super::planner::{Plans, TIMED};
 use super::producer::{KEYS, value};
 use super::streamer::{STREAMED, Streams};
 use super::tenant::{AGED, CAPPED, QUOTA_BYTES};
+use super::{PARTITIONS, TOPIC};
 use crate::mail::Disposition;
 use crate::model::{Level, Origin, PartitionId, Route, TopicId};
 use crate::shard::ERA_SHIFT;
@@ -21,6 +21,13 @@ use crate::stored::message::{Message, Messages};
 
 /// A partition's number, and a sequence.
 type Place = (u16, u64);
+
+/// What clients have been told, up to some moment.
+#[derive(Default)]
+pub struct Promises {
+    stored: [u64; PARTITIONS as usize],
+    acknowledged: Vec<(&'static str, Place)>,
+}
 
 #[derive(Default)]
 pub struct Oracle {
@@ -34,6 +41,9 @@ pub struct Oracle {
     names: BTreeMap<TopicId, String>,
     /// What each place was said to hold, by a receipt or a delivery. A redriven copy has no origin.
     places: BTreeMap<Place, Origin>,
+    /// For each ACK that was sent, the last sequence that any client had been told of in each partition by then.
+    causes: BTreeMap<(&'static str, Place), [u64; PARTITIONS as usize]>,
+    told: [u64; PARTITIONS as usize],
     origins: BTreeMap<(u64, u64), Place>,
     /// Each ACK that was answered OK, with the era of its delivery.
     acknowledged: BTreeMap<(&'static str, Place), u64>,
@@ -108,6 +118,50 @@ impl Oracle {
 
     pub fn handled(&mut self, group: &'static str, origin: Origin) {
         self.handled.insert((group, origin.producer, origin.seq));
+        if let Some(place) = self.origins.get(&(origin.producer, origin.seq)) {
+            self.causes.entry((group, *place)).or_insert(self.told);
+        }
+    }
+
+    /// A producer has a receipt.
+    pub fn receipt(&mut self, partition: u16, sequence: u64) {
+        let told = &mut self.told[usize::from(partition)];
+        *told = sequence.max(*told);
+    }
+
+    pub fn promises(&self) -> Promises {
+        Promises { stored: self.told, acknowledged: self.acknowledged.keys().copied().collect() }
+    }
+
+    /// A cut has all that was promised before it began, and no ACK without the receipts that came before that.
+    pub fn check_cut(&self, before: &Promises, states: &[ShardState]) {
+        let Some((topic, _)) = self.names.iter().find(|(_, name)| *name == TOPIC) else { return };
+        let partition = |number| {
+            states.iter().find_map(|own| Some((own, own.partitions.get(&topic.partition(number))?)))
+        };
+        let has = |told: &[u64]| {
+            (0..)
+                .zip(told)
+                .all(|(number, last)| *last <= partition(number).map_or(0, |(_, own)| own.last))
+        };
+        let is_settled = |&(name, (number, sequence)): &(&str, Place)| {
+            partition(number).is_some_and(|(state, own)| {
+                let mut ledgers =
+                    own.groups.iter().filter(|(id, _)| state.groups[*id].name == name);
+                ledgers.any(|(_, ledger)| {
+                    sequence <= ledger.floor || ledger.settled.contains(sequence)
+                })
+            })
+        };
+        let is_steady = |(name, _): &&(&str, Place)| *name != GROUPS[2];
+        assert!(has(&before.stored), "a backup lacks a message from before it began");
+        assert!(
+            before.acknowledged.iter().filter(is_steady).all(is_settled),
+            "a backup lacks an ACK from before it began"
+        );
+        for (ack, told) in self.causes.iter().filter(|(ack, _)| is_steady(ack) && is_settled(ack)) {
+            assert!(has(told), "a backup has {ack:?}, but not the messages before it, {told:?}");
+        }
     }
 
     pub fn acknowledged(&mut self, group: &'static str, ack: &Disposition) {
@@ -186,7 +240,7 @@ impl Oracle {
     /// Replicas that have applied the same entries must be the same, and their numbers must add up.
     pub fn check_replicas(&self, nodes: &[Node], now_ms: u64) {
         let running: Vec<_> = nodes.iter().filter_map(Node::running).collect();
-        let stamped = nodes.iter().map(|node| node.stamp).min().unwrap_or(Level::FIRST);
+        let stamped = nodes.iter().map(|node| node.stamp.level).min().unwrap_or(Level::FIRST);
         for (a, b) in running.iter().zip(running.iter().cycle().skip(1)) {
             let (ours, theirs) = (a.controller.driver.parts(), b.controller.driver.parts());
             let is_comparable = ours.0.applied() == theirs.0.applied() && !self.is_ruined;
@@ -296,7 +350,13 @@ impl Oracle {
 pub fn describe(nodes: &[Node]) -> String {
     let mut lines = Vec::new();
     for node in nodes {
-        lines.push(format!("{:?}, whole: {}", node.health, node.is_whole()));
+        lines.push(format!(
+            "node {}: {:?}, whole: {}, {:?}",
+            node.id,
+            node.health,
+            node.is_whole(),
+            node.members()
+        ));
         lines.extend(
             node.replicas().last().map(|catalog| format!("  catalog {}", catalog.describe())),
         );

@@ -87,6 +87,7 @@ impl Client for Producer {
                         sequence,
                         Origin { producer: self.id, seq },
                     );
+                    link.world.oracle.receipt((seq % u64::from(PARTITIONS)) as u16, sequence);
                     link.world.count(if deduplicated { "deduplicated" } else { "receipt" });
                     self.unanswered.remove(&seq);
                 }

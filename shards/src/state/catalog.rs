@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use crate::model::{
-    GroupId, GroupRules, Level, Limit, MAX_PARTITIONS, Notes, Refusal, Route, ShardId, Start,
-    TopicId, TopicLimits, WhenFull,
+    GroupId, GroupRules, Level, Limit, MAX_PARTITIONS, Members, Notes, Refusal, Route, Seats,
+    ShardId, Start, TopicId, TopicLimits, WhenFull,
 };
 use crate::state::Command;
 
@@ -56,6 +56,10 @@ pub enum Edit {
         level: Level,
         shards: u16,
     },
+    /// The cluster's nodes from now on.
+    Members(Members),
+    /// The configuration of the catalog's own Raft group from now on. It is alone in its entry.
+    Seats(Seats),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -76,6 +80,9 @@ pub struct Catalog {
     pub last_group: GroupId,
     pub queues: BTreeMap<ShardId, CommandQueue>,
     pub level: Level,
+    /// Both are `None` while they are those that the cluster was formed with.
+    pub members: Option<Members>,
+    pub seats: Option<Seats>,
     /// What was deleted since the controller last looked.
     pub deleted: Vec<TopicId>,
 }
@@ -161,6 +168,12 @@ impl Catalog {
                 _ = self.topics.entry(topic).and_modify(|own| own.notes = notes)
             }
             Edit::All(edits) => edits.into_iter().for_each(|edit| self.edit(edit)),
+            Edit::Members(members) => {
+                (self.members, self.level) = (Some(members), self.level.max(Level::MEMBERS))
+            }
+            Edit::Seats(seats) => {
+                (self.seats, self.level) = (Some(seats), self.level.max(Level::MEMBERS))
+            }
             Edit::Applied(serials) => {
                 for (shard, applied) in serials {
                     let queue = self.queues.entry(shard).or_default();

@@ -5,7 +5,8 @@ use bytes::Bytes;
 use super::{Receipt, ShardState, Slot, Tries};
 use crate::model::clock::Reading;
 use crate::model::{
-    Bookmark, GroupId, GroupRules, Level, PartitionId, Seek, Start, TopicId, TopicLimits, WhenFull,
+    Bookmark, GroupId, GroupRules, Level, PartitionId, Seats, Seek, Start, TopicId, TopicLimits,
+    WhenFull,
 };
 
 /// One group in one partition.
@@ -61,6 +62,8 @@ pub enum ControlRecord {
     Detail(LaneKey, u64, Bytes),
     /// A Kafka group commits an offset, or deletes the one that it had.
     Committed(LaneKey, Option<Bookmark>),
+    /// The Raft group's configuration from now on. It is alone in its entry.
+    Seats(Seats),
 }
 
 impl ControlRecord {
@@ -85,6 +88,7 @@ impl ControlRecord {
             | Self::Remembered(..)
             | Self::ForgetIds(..)
             | Self::Detail(..)
+            | Self::Seats(_)
             | Self::Clock(..) => None,
         }
     }

@@ -9,7 +9,7 @@ use super::{
     Bucket, Command, ControlRecord, DedupIds, Fate, Footprint, LaneKey, Partition, Schedule,
 };
 use crate::model::clock::Readings;
-use crate::model::{GroupId, GroupRules, Level, Origin, PartitionId, TopicId, TopicLimits};
+use crate::model::{GroupId, GroupRules, Level, Origin, PartitionId, Seats, TopicId, TopicLimits};
 use crate::stored::envelope::Envelope;
 use crate::stored::kafka::RecordBatch;
 use crate::stored::message::Messages;
@@ -69,6 +69,8 @@ pub struct ShardState {
     pub clock: Readings,
     pub schedule: Schedule,
     pub ids: DedupIds,
+    /// `None` while they are those that the cluster was formed with.
+    pub seats: Option<Seats>,
 }
 
 impl ShardState {
@@ -177,6 +179,9 @@ impl ShardState {
                 return self.apply_command(command, changes);
             }
             ControlRecord::Command(..) => {}
+            ControlRecord::Seats(seats) => {
+                (self.seats, self.level) = (Some(seats), self.level.max(Level::MEMBERS))
+            }
             ControlRecord::ForgetProducers(before_ms) => self.forget_producers(before_ms),
             ControlRecord::Clock(node_id, reading) => self.clock.record(node_id, reading),
             ControlRecord::ShortenWindows(id, kept_runs) => {

@@ -8,7 +8,9 @@ use mortarmq_storage::layout;
 
 use super::later::LaterSettings;
 use super::{Control, decode_state, encode_state};
-use crate::model::{GroupId, GroupRules, Level, Notes, Route, ShardId, TopicId, TopicLimits};
+use crate::model::{
+    GroupId, GroupRules, Level, Members, Notes, Route, Seats, ShardId, TopicId, TopicLimits,
+};
 use crate::state::Command;
 use crate::state::catalog::{Catalog, CommandQueue, Edit, Group, Topic};
 
@@ -21,6 +23,8 @@ layout! { enum Edit {
     4 => CreateWithQuota { route: Route, epoch: u64, max_bytes: u64 } since 2,
     5 => All(edits: Vec<Edit>) since 2,
         6 => Notes(topic: TopicId, notes: Notes) since 2,
+        7 => Members(members: Members) since 2,
+        64 => Seats(seats: Seats) since 2,
 } }
 layout! { struct Route { topic: TopicId, wire_id: u16, name: Arc<str>, shards: Arc<[ShardId]> } }
 
@@ -41,7 +45,7 @@ layout! {
         last_dlq: (TopicId, u16),
         last_group: GroupId,
         queues: BTreeMap<ShardId, CommandQueue>,
-    } skip { level, deleted }
+    } skip { level, members, seats, deleted }
 }
 layout! {
     struct Topic {
@@ -58,15 +62,20 @@ impl Catalog {
     pub fn encode(&self) -> Bytes {
         let noted = self.topics.iter().filter(|(_, topic)| !topic.notes.is_empty());
         let notes: BTreeMap<_, _> = noted.map(|(id, topic)| (id, &topic.notes)).collect();
-        encode_state(self, self.level, &(LaterSettings::of(self), notes))
+        encode_state(
+            self,
+            self.level,
+            &(LaterSettings::of(self), notes, &self.members, &self.seats),
+        )
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        type Later = (LaterSettings, BTreeMap<TopicId, Notes>);
-        let (mut first, level, (settings, notes)): (Self, _, Later) = decode_state(bytes)?;
+        type Later = (LaterSettings, BTreeMap<TopicId, Notes>, Option<Members>, Option<Seats>);
+        let (mut first, level, (settings, notes, members, seats)): (Self, _, Later) =
+            decode_state(bytes)?;
         for (id, notes) in notes {
             first.topics.get_mut(&id)?.notes = notes;
         }
-        Some(settings.with(Self { level, ..first }))
+        Some(settings.with(Self { level, members, seats, ..first }))
     }
 }

@@ -6,17 +6,18 @@ use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId, batches};
 use mortarmq_storage::{Range, Run};
 use raft::eraftpb::{Entry, Message, MessageType};
 
+use super::backup::{Image, LogImage, Manifest, Part, Stretch};
 use super::envelope::Envelope;
-use super::hello::{Hello, Process, Release};
-use super::peer::{Holdings, Lent, Packet, PeerMessage, RaftMessage, Remark, Room, Want};
-use super::stamp::Stamp;
+use super::hello::{Hello, Lineage, Process, Release};
+use super::peer::{Holdings, Lent, Packet, PeerMessage, Progress, RaftMessage, Remark, Room, Want};
+use super::stamp::{Fate, LaterStamp, Stamp};
 use super::{decode, encode};
 use crate::mail::DedupId;
 use crate::model::bootstrap::{Identity, Phase};
 use crate::model::clock::Reading;
 use crate::model::{
-    Bookmark, Failure, GroupId, GroupRules, Level, Origin, PartitionId, Reason, Route, Seek,
-    ShardId, Start, Tier, TopicId, TopicLimits, WhenFull,
+    Bookmark, Failure, GroupId, GroupRules, Level, Member, MemberPhase, Members, Origin,
+    PartitionId, Reason, Route, Seats, Seek, ShardId, Start, Tier, TopicId, TopicLimits, WhenFull,
 };
 use crate::state::catalog::{Catalog, Edit};
 use crate::state::{Command, ControlRecord, LaneKey, Series, ShardState, Slot, Tries};
@@ -233,8 +234,10 @@ fn level_1_is_as_it_was() {
     );
     let phases =
         [Phase::Blank, Phase::Proposed(Identity { cluster_id: 1, shards: 2 }), BOOTSTRAPPED];
-    let stamps = phases
-        .map(|phase| Stamp { node_id: 2, voters: vec![1, 2], phase, level: Level(1) }.encode());
+    let stamps = phases.map(|phase| {
+        Stamp { node_id: 2, voters: vec![1, 2], phase, level: Level(1), later: Default::default() }
+            .encode()
+    });
     assert_eq!(
         stamps.each_ref().map(|stamp| stamp.trim_end()),
         [
@@ -251,6 +254,7 @@ fn level_1_is_as_it_was() {
         phase: BOOTSTRAPPED,
         release: Release::default(),
         process: Process::default(),
+        lineage: Lineage::default(),
     };
     pins(&encode(&hello), "010202010202bc05ac02");
     assert_eq!(Hello::decode(&encode(&hello)), Some(hello));
@@ -262,8 +266,17 @@ fn what_may_be_sent_at_level_1_to_a_later_release_is_as_it_was() {
     let release = Release { version: "v".to_owned(), known: Level(3), stamped: Level(2) };
     let process = Process { id: 300, sees_duplicate: true };
     pins(
-        &Hello { from: 1, to: 2, voters: vec![], phase: Phase::Blank, release, process }.encode(),
-        "0102000001760302 ac02 01",
+        &Hello {
+            from: 1,
+            to: 2,
+            voters: vec![],
+            phase: Phase::Blank,
+            release,
+            process,
+            lineage: Lineage::default(),
+        }
+        .encode(),
+        "0102000001760302 ac02 01 00 00",
     );
     let wants = [Want::Holdings { term: 3 }, Want::Entry { index: 4, term: 3 }, Want::Snapshot];
     pins(
@@ -273,9 +286,17 @@ fn what_may_be_sent_at_level_1_to_a_later_release_is_as_it_was() {
     let mut run = Run { last: 5, ..Run::default() };
     run.terms.push(3, 4);
     let (term, has_leader, applied, runs, written) = (1, true, 2, vec![run], (6, 7));
-    let holdings =
-        Holdings { term, has_leader, applied, runs, written, mending: false, forgetful: true };
-    pins(&encode(&holdings), "01 01 02 0101030405 0607 00 01");
+    let holdings = Holdings {
+        term,
+        has_leader,
+        applied,
+        runs,
+        written,
+        mending: false,
+        forgetful: true,
+        voters: vec![[8].into()],
+    };
+    pins(&encode(&holdings), "01 01 02 0101030405 0607 00 01 010108");
     let ranges = vec![Range { stream: StreamId(3), first: 4, last: 5 }];
     pins(&encode(&Lent { index: 1, index_term: 2, ranges }), "01 02 01030405");
     pins(&encode(&[Remark::Time(300), Remark::Receiving]), "00ac02 01");
@@ -344,7 +365,7 @@ fn level_2_is_as_it_was() {
          300000010000000000000010000000130008000000000000000000028080808080808002d7040103d7040101
          01000001020101ac020001858080808080808080010101ac0203011e0100000000000000000000003a3000000100
          0000000000001000000002002301802001070095030304010102010200000901802001ac0207070707070707
-         0707070707070707070201802002011401640000",
+         070707070707070707020180200201140164000000",
     );
     assert_eq!(ShardState::decode(&later.encode()), Some(later));
 
@@ -355,10 +376,16 @@ fn level_2_is_as_it_was() {
     let mut later = Catalog { level: Level(2), ..catalog() };
     later.edit(Edit::Command(TOPIC, quota));
     let first = Catalog { level: Level(1), ..later.clone() }.encode();
-    pins(later.encode().strip_prefix(&first[..]).unwrap(), "02 0101010000 00 00");
+    pins(later.encode().strip_prefix(&first[..]).unwrap(), "02 0101010000 00 00 00 00");
     assert_eq!(Catalog::decode(&later.encode()), Some(later));
     pins(&encode(&PeerMessage::Stamped(Level(2))), "0802");
-    let stamp = Stamp { node_id: 2, voters: vec![2], phase: BOOTSTRAPPED, level: Level(2) };
+    let stamp = Stamp {
+        node_id: 2,
+        voters: vec![2],
+        phase: BOOTSTRAPPED,
+        level: Level(2),
+        later: Default::default(),
+    };
     assert!(stamp.encode().starts_with("MORTNODE 2 "));
     assert_eq!(Stamp::decode(stamp.encode().as_bytes()), Ok(Some(stamp)));
 }
@@ -392,6 +419,51 @@ fn what_level_2_has_for_kafka_is_as_it_was() {
 }
 
 #[test]
+fn what_level_2_has_for_members_and_backups_is_as_it_was() {
+    let seats = Seats { revision: 3, voters: [1, 2].into(), learners: [4].into() };
+    pins(&seats.payload(), "01 07000000 40 03 020102 0104");
+    for record in
+        [encode(&Edit::Seats(seats.clone())), encode(&ControlRecord::Seats(seats.clone()))]
+    {
+        assert_eq!(record, seats.payload()[5..]);
+    }
+    let (peer, client, zone) = (Some("p".into()), "c".into(), Some("z".into()));
+    let member =
+        Member { peer, client, zone, phase: MemberPhase::Leaving, former: vec!["f".into()] };
+    let members = Members { revision: 3, nodes: [(1, member)].into(), removed: [9].into() };
+    pins(&encode(&Edit::Members(members.clone())), "07 03 0101 010170 0163 01017a 02 010166 0109");
+    let progress =
+        Progress { is_whole: true, is_repairing: false, held_bytes: 300, lacks_join: true };
+    pins(&encode(&PeerMessage::Progress(progress)), "0b 01 00 ac02 01");
+
+    let lineage = Lineage { members: Some(Members::default()), former_clusters: vec![7] };
+    let later = LaterStamp { lineage, is_forced: true, fate: Some(Fate::Superseded(5)) };
+    let stamp = Stamp { node_id: 2, voters: vec![2], phase: BOOTSTRAPPED, level: Level(2), later };
+    assert!(stamp.encode().ends_with(",\"later\":\"01000000010701010205\"}\n"));
+    assert_eq!(Stamp::decode(stamp.encode().as_bytes()), Ok(Some(stamp)));
+    let later =
+        Catalog { level: Level(2), members: Some(members), seats: Some(seats), ..catalog() };
+    assert_eq!(Catalog::decode(&later.encode()), Some(later));
+
+    let range = Range { stream: StreamId(3), first: 4, last: 5 };
+    let log = LogImage { index: 1, term: 2, ranges: vec![range], bytes: 6, state: "s".into() };
+    let image =
+        Image { cluster_id: 7, unix_ms: 8, catalog: LogImage::default(), shards: vec![log] };
+    let part = Part {
+        number: 9,
+        shard: ShardId(0),
+        bytes: 10,
+        stretches: vec![Stretch { range, last_us: 11, last_crc: 12 }],
+    };
+    let manifest = Manifest { image, parts: vec![part] };
+    pins(
+        &manifest.encode()[12..],
+        "02000000 0708 0000000000 01 0102 01030405 06 0173 01 09000a 01 030405 0b0c",
+    );
+    assert_eq!(Manifest::decode(&manifest.encode()), Ok(Some(manifest)));
+}
+
+#[test]
 fn everything_is_read_as_it_was_written() {
     assert_eq!(decode(&encode(&commands())), Some(commands()));
     assert_eq!(decode(&encode(&records())), Some(records()));
@@ -413,6 +485,12 @@ fn an_unknown_variant_field_or_level_is_refused() {
     assert_eq!(ShardState::decode(&ShardState { level: Level(99), ..state() }.encode()), None);
     let longer = [&Catalog { level: Level(2), ..catalog() }.encode()[..], &[0]].concat();
     assert_eq!(Catalog::decode(&longer), None);
-    let stamp = Stamp { node_id: 2, voters: vec![2], phase: BOOTSTRAPPED, level: Level(99) };
+    let stamp = Stamp {
+        node_id: 2,
+        voters: vec![2],
+        phase: BOOTSTRAPPED,
+        level: Level(99),
+        later: Default::default(),
+    };
     assert_eq!(Stamp::decode(stamp.encode().as_bytes()), Err(Level(99)));
 }

@@ -4,8 +4,8 @@ use bytes::Bytes;
 use mortarmq_storage::layout;
 
 use super::{decode, encode};
-use crate::model::Level;
 use crate::model::bootstrap::{Identity, Phase};
+use crate::model::{Level, Members};
 
 /// What a node says of itself in a handshake.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,6 +17,17 @@ pub struct Hello {
     pub phase: Phase,
     pub release: Release,
     pub process: Process,
+    /// Empty below level 2.
+    pub lineage: Lineage,
+}
+
+/// What a node knows of its cluster's nodes, now and before.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Lineage {
+    /// The newest list that it has heard of.
+    pub members: Option<Members>,
+    /// The clusters that this one was forced out of.
+    pub former_clusters: Vec<u64>,
 }
 
 /// Tells two processes that have the same node id apart.
@@ -52,7 +63,8 @@ impl Release {
     }
 }
 
-layout! { struct Hello { from: u64, to: u64, voters: Vec<u64>, phase: Phase } skip { release, process } }
+layout! { struct Hello { from: u64, to: u64, voters: Vec<u64>, phase: Phase } skip { release, process, lineage } }
+layout! { struct Lineage { members: Option<Members>, former_clusters: Vec<u64> } }
 layout! { struct Process { id: u64, sees_duplicate: bool } }
 layout! { struct Release { version: String, known: Level, stamped: Level } }
 layout! {
@@ -61,14 +73,15 @@ layout! {
 layout! { struct Identity { cluster_id: u64, shards: u16 } }
 
 impl Hello {
-    /// The release and the process go last, where the first release does not look.
+    /// What the first release lacks goes last, where it does not look.
     pub fn encode(&self) -> Bytes {
-        encode(&(self, &self.release, self.process))
+        encode(&(self, &self.release, self.process, &self.lineage))
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let (hello, rest) = postcard::take_from_bytes::<Self>(bytes).ok()?;
-        let (release, process) = if rest.is_empty() { Default::default() } else { decode(rest)? };
-        Some(Self { release, process, ..hello })
+        let (release, process, lineage) =
+            if rest.is_empty() { Default::default() } else { decode(rest)? };
+        Some(Self { release, process, lineage, ..hello })
     }
 }

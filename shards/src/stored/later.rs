@@ -7,13 +7,13 @@ use mortarmq_storage::layout;
 use roaring::RoaringTreemap;
 
 use crate::model::clock::Readings;
-use crate::model::{Bookmark, GroupId, GroupRules, PartitionId, TopicId, TopicLimits};
+use crate::model::{Bookmark, GroupId, GroupRules, PartitionId, Seats, TopicId, TopicLimits};
 use crate::state::catalog::Catalog;
 use crate::state::{
     Bucket, LaneKey, LaterLimits, LaterRules, Producers, Receipt, Series, ShardState, Slot,
 };
 
-/// Those of the topics and groups that are not the default. It is all that the catalog adds.
+/// Those of the topics and groups that are not the default.
 #[derive(Default)]
 pub struct LaterSettings {
     limits: BTreeMap<TopicId, LaterLimits>,
@@ -30,6 +30,7 @@ pub struct LaterState {
     details: BTreeMap<LaneKey, BTreeMap<u64, Bytes>>,
     series: BTreeMap<PartitionId, (BTreeMap<i64, Series>, u64)>,
     bookmarks: BTreeMap<LaneKey, Bookmark>,
+    seats: Option<Seats>,
 }
 
 layout! {
@@ -48,6 +49,7 @@ layout! {
         details: BTreeMap<LaneKey, BTreeMap<u64, Bytes>>,
         series: BTreeMap<PartitionId, (BTreeMap<i64, Series>, u64)>,
         bookmarks: BTreeMap<LaneKey, Bookmark>,
+        seats: Option<Seats>,
     }
 }
 layout! { struct Series { epoch: i16, written_ms: u64, batches: Vec<(i32, u32, u64)> } }
@@ -104,6 +106,7 @@ impl LaterState {
         let groups = state.groups.iter().map(|(id, group)| (*id, &group.rules));
         let mut later = Self {
             clock: state.clock.clone(),
+            seats: state.seats.clone(),
             settings: LaterSettings::new(topics, groups),
             buckets: state.schedule.buckets().clone(),
             ids: state.ids.iter().map(|(partition, ids)| (partition, ids.collect())).collect(),
@@ -129,7 +132,7 @@ impl LaterState {
     }
 
     pub fn with(self, mut state: ShardState) -> Option<ShardState> {
-        state.clock = self.clock;
+        (state.clock, state.seats) = (self.clock, self.seats);
         state.topics.iter_mut().for_each(|(id, topic)| self.settings.limit(*id, &mut topic.limits));
         state.groups.iter_mut().for_each(|(id, group)| self.settings.rule(*id, &mut group.rules));
         self.buckets.into_iter().for_each(|(id, bucket)| state.schedule.insert(id, bucket));

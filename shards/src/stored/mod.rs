@@ -3,13 +3,16 @@
 //! A *level* is the set of bytes that nodes may use. What a level has is never changed: a later one
 //! only adds variants, and parts at the end of a state. `golden` pins each level's bytes.
 
+pub mod backup;
 mod catalog;
+pub(crate) mod entry;
 pub(crate) mod envelope;
 #[cfg(test)]
 mod golden;
 pub(crate) mod hello;
 pub mod kafka;
 mod later;
+mod members;
 pub mod message;
 pub mod peer;
 mod shard;

@@ -7,11 +7,14 @@
 //! `message` is postcard, followed by the blobs' lengths. Blobs stay outside it, so that a payload
 //! is never copied to be encoded or decoded. Integers are little-endian.
 
+use std::collections::BTreeSet;
+
 use bytes::{Buf, Bytes};
 use mortarmq_storage::record::StreamId;
-use mortarmq_storage::{Range, Run, layout};
-use raft::eraftpb::{Entry, Message, MessageType};
+use mortarmq_storage::{Entry, Range, Run, layout};
+use raft::eraftpb::{Message, MessageType};
 
+use super::entry::{from_raft, to_raft};
 use crate::model::{Level, Reason, Tier};
 
 /// The cap on a frame. The largest is a snapshot's offer, which holds a shard's state.
@@ -55,6 +58,8 @@ pub enum PeerMessage {
     Advertised(String),
     /// A Kafka client has asked a follower for this topic, which the leader is to create.
     Wanted(String),
+    /// How far a follower is, for its leader.
+    Progress(Progress),
 }
 
 layout! { enum PeerMessage {
@@ -69,6 +74,7 @@ layout! { enum PeerMessage {
     8 => Stamped(level: Level) since 2,
         9 => Advertised(address: String) since 2,
         10 => Wanted(topic: String) since 2,
+        11 => Progress(progress: Progress) since 2,
 } }
 layout! { enum Tier { 0 => Healthy, 1 => Soft, 2 => ReadOnly(reason: Reason) } }
 layout! { enum Reason { 0 => StorageFull, 1 => ShardStalled, 2 => NoQuorum, 3 => Starting } }
@@ -97,8 +103,10 @@ layout! {
         written: (u64, u64),
         mending: bool,
         forgetful: bool,
+        voters: Vec<BTreeSet<u64>>,
     }
 }
+layout! { struct Progress { is_whole: bool, is_repairing: bool, held_bytes: u64, lacks_join: bool } }
 layout! { struct Lent { index: u64, index_term: u64, ranges: Vec<Range> } }
 
 /// What a fetch asks for.
@@ -160,6 +168,8 @@ pub struct Holdings {
     pub mending: bool,
     /// Whether it may have had more than `runs`, and so cannot say that it never had something.
     pub forgetful: bool,
+    /// The voters as of its last applied entry, and then those of each later entry that changes them.
+    pub voters: Vec<BTreeSet<u64>>,
 }
 
 /// A snapshot that a replica keeps for a while, for one that is mending its log.
@@ -181,6 +191,19 @@ pub enum Remark {
     Time(u64),
     /// This answers no heartbeat: a long frame is still arriving, with the heartbeats behind it.
     Receiving,
+}
+
+/// What the leader needs to know of a node in order to change the members.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    /// Each of its replicas could vote, even after a restart.
+    pub is_whole: bool,
+    /// It knows of messages that it cannot read.
+    pub is_repairing: bool,
+    /// The size of the messages that it has.
+    pub held_bytes: u64,
+    /// With an empty disk, it would form a cluster of its own.
+    pub lacks_join: bool,
 }
 
 /// How much more a node may store.
@@ -237,7 +260,7 @@ impl RaftMessage {
             context: message.context.to_vec(),
             entries: message.entries.iter().map(|entry| entry.term).collect(),
         };
-        let blobs = message.entries.into_iter().map(|entry| entry.data).collect();
+        let blobs = message.entries.into_iter().map(|entry| from_raft(entry).payload).collect();
         Some(Packet { message: PeerMessage::Raft(packed), blobs })
     }
 
@@ -248,7 +271,7 @@ impl RaftMessage {
         }
         let entries = self.entries.into_iter().zip(blobs).zip(self.index + 1..);
         let entries =
-            entries.map(|((term, data), index)| Entry { term, index, data, ..Entry::new() });
+            entries.map(|((term, payload), index)| to_raft(Entry { index, term, payload }));
         Some(Message {
             msg_type: *KINDS.get(usize::from(self.kind))?,
             from,
@@ -337,6 +360,8 @@ pub fn parse_untrusted(frame: &[u8]) {
 
 #[cfg(test)]
 mod tests {
+    use raft::eraftpb::Entry;
+
     use super::*;
 
     #[test]

@@ -14,8 +14,8 @@ use crate::mail::DedupId;
 use crate::model::clock::{Reading, Readings};
 use crate::model::report::Counters;
 use crate::model::{
-    Bookmark, Failure, GroupId, GroupRules, Level, PartitionId, Seek, ShardId, Start, TopicId,
-    TopicLimits, WhenFull,
+    Bookmark, Failure, GroupId, GroupRules, Level, PartitionId, Seats, Seek, ShardId, Start,
+    TopicId, TopicLimits, WhenFull,
 };
 use crate::state::{
     Command, ControlRecord, Group, LaneKey, LaterLimits, LaterRules, Ledger, Partition, Producers,
@@ -48,6 +48,7 @@ layout! { enum ControlRecord {
     17 => ForgetIds(topic: TopicId, before_ms: u64) since 2,
     18 => Detail(lane: LaneKey, sequence: u64, detail: Bytes) since 2,
         19 => Committed(lane: LaneKey, bookmark: Option<Bookmark>) since 2,
+        64 => Seats(seats: Seats) since 2,
 } }
 layout! { enum Command {
     0 => CreateTopic { topic: TopicId, numbers: Vec<u16>, total: u16 },
@@ -118,7 +119,7 @@ layout! {
         topics: BTreeMap<TopicId, Topic>,
         groups: BTreeMap<GroupId, Group>,
         partitions: FnvHashMap<PartitionId, Partition>,
-    } skip { producers, level, clock, schedule, ids }
+    } skip { producers, level, clock, schedule, ids, seats }
 }
 layout! { struct Topic { numbers: Vec<u16>, total: u16, limits: TopicLimits } }
 layout! { struct Group { name: String, topic: TopicId, rules: GroupRules } }

@@ -166,14 +166,6 @@ pub enum Leader {
 }
 
 #[derive(Subcommand)]
-pub enum Cluster {
-    /// Show each member, the level in force, and how many members may fail
-    Status,
-    /// Switch to this release's formats, once every member runs it; there is no way back
-    Upgrade,
-}
-
-#[derive(Subcommand)]
 pub enum Broker {
     /// Show the node's id, uptime, connections and version
     Status,

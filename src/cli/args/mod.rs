@@ -1,5 +1,6 @@
 //! The command line's grammar and help.
 
+mod cluster;
 mod local;
 mod manage;
 mod messages;
@@ -9,8 +10,9 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
+pub use self::cluster::{Backup, Cluster};
 pub use self::local::{ConfigArgs, Inspect, NewToken, Tokens, TokensSource};
-pub use self::manage::{Broker, Cluster, Confirm, Connections, GroupRef, Groups, Leader, Topics};
+pub use self::manage::{Broker, Confirm, Connections, GroupRef, Groups, Leader, Topics};
 pub use self::messages::{
     Dlq, Explain, From, Letters, Peek, Publish, Scheduled, Selection, Subscribe,
 };
@@ -73,12 +75,18 @@ pub enum Command {
         /// Give up the log entries that are damaged here and that no peer can supply
         #[arg(long)]
         salvage: bool,
+        /// The last resort: make this node's data a new cluster of one; stop the old members first
+        #[arg(long)]
+        force_new_cluster: bool,
     },
     /// Check a configuration and this host, and name each fix
     Doctor(ConfigArgs),
     /// Check or list what a stopped node has stored
     #[command(subcommand)]
     Inspect(Inspect),
+    /// Make, check and restore backups
+    #[command(subcommand)]
+    Backup(Backup),
     /// Make, list and revoke client tokens
     #[command(subcommand)]
     Tokens(Tokens),
@@ -132,7 +140,7 @@ pub enum Remote {
     /// Show or move the leadership
     #[command(subcommand)]
     Leader(Leader),
-    /// Show the members, or raise the level
+    /// Show and change the members, or raise the level
     #[command(subcommand)]
     Cluster(Cluster),
     /// Ask one node about itself

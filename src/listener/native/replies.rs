@@ -222,7 +222,8 @@ pub fn encode_error(output: &mut Vec<u8>, code: ErrorCode, request_op: Op, messa
 pub fn encode_refusal(output: &mut Vec<u8>, op: Op, refusal: Refusal, context: &Context) {
     let message = match refusal {
         Refusal::NotLeader(leader) => {
-            let address = context.shared.addresses.get(&leader);
+            let members = context.shared.addresses.get();
+            let address = members.nodes.get(&leader);
             format!("leader={} {refusal}", address.map_or("unknown", |address| &address.client))
         }
         _ => refusal.to_string(),

@@ -36,6 +36,7 @@ impl Log {
             }
             log.save(&checkpoint, format).await?;
             log.release_indexes(checkpoint.replay.position.file);
+            log.remove_markers().await?;
             log.dispose().await
         }
     }

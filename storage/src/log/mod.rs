@@ -2,6 +2,7 @@
 
 mod audit;
 mod checkpoint;
+mod fetched;
 mod pack;
 mod read;
 mod reclaim;
@@ -21,6 +22,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::task::Context;
 
+use self::fetched::Fetched;
 pub use self::pack::{Pack, Packs};
 pub use self::read::View;
 pub use self::reclaim::Reclaim;
@@ -90,6 +92,7 @@ pub(crate) struct State {
     pub terms: Terms,
     pub applied: u64,
     pub next_pack: FileId,
+    pub fetched: Fetched,
     pub saved: Saved,
     /// The last file that [`Log::watch`] looked at.
     pub watched: FileId,
@@ -210,6 +213,18 @@ impl Log {
         self.state.borrow().streams.0.get(&stream).map_or(0, |stream| stream.bytes())
     }
 
+    /// The size of all retained batches, with those fetched for a snapshot so far.
+    pub fn held_bytes(&self) -> u64 {
+        let state = self.state.borrow();
+        state.streams.spans().map(|(_, span)| span.bytes).sum::<u64>() + state.fetched.disk_bytes()
+    }
+
+    /// Gives up the applied entries, and keeps their batches. It lasts once a checkpoint follows.
+    pub fn forget_entries(&self) {
+        let applied = self.state.borrow().applied;
+        self.trim(ENTRIES, applied);
+    }
+
     /// The size of the log's files.
     pub fn disk_bytes(&self) -> u64 {
         let state = self.state.borrow();
@@ -217,6 +232,7 @@ impl Log {
         files.map(|file| file.disk_bytes()).sum::<u64>()
             + state.writer.reserved_bytes()
             + state.saved.bytes
+            + state.fetched.disk_bytes()
     }
 
     /// The directory.

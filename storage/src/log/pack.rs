@@ -7,7 +7,7 @@ use crate::disk::{BLOCK_BYTES, File, padded, write_all};
 use crate::format::Enveloped;
 use crate::format::commit::{Commit, HEAD_BYTES, Position, SegmentHead};
 use crate::format::index::Row;
-use crate::record::Batch;
+use crate::record::{Batch, StreamId};
 use crate::{Entry, HardState, Log, Result};
 
 const COMMIT_BYTES: usize = 512 << 10;
@@ -18,6 +18,17 @@ pub struct Packs {
     log: Log,
     /// Each has rows once it is whole.
     files: Vec<(Rc<Segment>, Vec<Row>)>,
+}
+
+impl Packs {
+    pub(super) fn new(log: Log, files: Vec<(Rc<Segment>, Vec<Row>)>) -> Self {
+        Self { log, files }
+    }
+
+    /// Takes over some more of the same log's.
+    pub fn append(&mut self, mut more: Self) {
+        self.files.append(&mut more.files);
+    }
 }
 
 impl Drop for Packs {
@@ -32,13 +43,29 @@ pub struct Pack {
     packs: Packs,
     open: Option<(Rc<Segment>, Rc<dyn File>)>,
     buffer: Vec<u8>,
+    /// The size at which a file is sealed.
+    file_bytes: u64,
+    /// The last item that it has.
+    end: Option<(StreamId, u64)>,
+    /// The term of the snapshot that it is for, if the log is to keep each file that is whole.
+    fetched_for: Option<u64>,
 }
 
 impl Pack {
-    /// Adds a batch.
+    /// Gives its files this size, in place of a segment's.
+    #[must_use]
+    pub fn sealed_at(self, file_bytes: u64) -> Self {
+        Self { file_bytes, ..self }
+    }
+
+    /// Adds a batch, unless that is the one added last.
     pub async fn add(&mut self, batch: &Batch) -> Result<()> {
+        let end = Some((batch.header.stream, batch.header.last()));
+        if std::mem::replace(&mut self.end, end) == end {
+            return Ok(());
+        }
         self.buffer.extend_from_slice(batch.record());
-        let segment_bytes = self.packs.log.state.borrow().options.segment_bytes;
+        let segment_bytes = self.file_bytes;
         if self.buffer.len() >= COMMIT_BYTES.min(segment_bytes as usize) {
             self.flush().await?;
             if self.open.as_ref().is_some_and(|(open, _)| open.disk_bytes() >= segment_bytes) {
@@ -94,7 +121,10 @@ impl Pack {
         let rows = files.rows(&segment).await?;
         segment.extents.take();
         self.packs.files.pop();
-        self.packs.files.push((segment, rows));
+        match self.fetched_for {
+            Some(term) => self.packs.log.keep_fetched(segment, rows, term).await?,
+            None => self.packs.files.push((segment, rows)),
+        }
         Ok(())
     }
 }
@@ -102,7 +132,20 @@ impl Pack {
 impl Log {
     /// Starts writing packs.
     pub fn pack(&self) -> Pack {
-        Pack { packs: self.no_packs(), open: None, buffer: Vec::new() }
+        let file_bytes = self.state.borrow().options.segment_bytes;
+        Pack {
+            packs: self.no_packs(),
+            file_bytes,
+            open: None,
+            buffer: Vec::new(),
+            end: None,
+            fetched_for: None,
+        }
+    }
+
+    /// Starts writing packs for a snapshot of this term. They wait for [`Log::take_fetched`].
+    pub fn pack_fetched(&self, term: u64) -> Pack {
+        Pack { fetched_for: Some(term), ..self.pack() }
     }
 
     /// No packs at all.

@@ -88,6 +88,7 @@ impl Log {
             next_pack: last_pack.map_or(FileId::FIRST_PACK, |id| id.next()),
             segments,
             retired: Vec::new(),
+            fetched: Default::default(),
             streams,
             terms: checkpoint.terms,
             applied: checkpoint.applied,
@@ -106,6 +107,7 @@ impl Log {
             if !recovered.checkpointed {
                 log.set_packs_aside(&mut names).await?;
             }
+            log.recover_fetched(&names).await?;
             log.remove_orphans(&names, recovered.stale_copy).await?;
         }
         Ok((log, recovered))
@@ -155,7 +157,8 @@ impl Log {
             let state = &mut *self.state.borrow_mut();
             let spare = state.writer.spare.as_ref().map(|spare| spare.segment.id);
             let owners: BTreeSet<_> = names.iter().filter_map(|name| owner(name)).collect();
-            for id in owners.into_iter().filter(|id| !state.segments.contains_key(id)) {
+            let is_kept = |id: &FileId| state.segments.contains_key(id) || state.fetched.has(*id);
+            for id in owners.into_iter().filter(|id| !is_kept(id)) {
                 if stale_copy && (id.is_pack() || id < state.saved.replay) {
                     state.retired.push((state.saved.begun + 1, Segment::new(id, 0)));
                 } else if Some(id) != spare {

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use super::{Node, Ran, run, until, until_some};
 
 /// A free port below the range that the kernel hands out, so that none takes it during a restart.
-fn free_port() -> u16 {
+pub fn free_port() -> u16 {
     static NEXT: AtomicU16 = AtomicU16::new(0);
     let next = || {
         10_000 + (std::process::id() % 40) as u16 * 500 + NEXT.fetch_add(1, Ordering::Relaxed) % 500
@@ -45,6 +45,50 @@ impl Cluster {
             addresses.iter().map(|[client, _]| client.as_str()).collect::<Vec<_>>().join(",");
         let nodes = (1..).zip(&addresses).map(node).collect();
         Self { nodes, servers, peers: addresses.into_iter().map(|[_, peer]| peer).collect() }
+    }
+
+    /// One node that others can join, running.
+    pub fn single(settings: &[&str]) -> Self {
+        let mut cluster = Self { nodes: Vec::new(), servers: String::new(), peers: Vec::new() };
+        cluster.recruit(settings);
+        cluster.heal();
+        cluster
+    }
+
+    /// Makes a node with the next id, which is to join the others, and returns the command that admits it.
+    pub fn recruit(&mut self, settings: &[&str]) -> String {
+        let ([client, peer], id) =
+            ([(); 2].map(|()| format!("127.0.0.1:{}", free_port())), self.nodes.len() + 1);
+        let own = [
+            format!("node_id={id}"),
+            format!("listen_client={client}"),
+            format!("listen_peer={peer}"),
+            format!("join={:?}", self.peers),
+            "peer_secret=between-nodes".to_owned(),
+        ];
+        self.nodes.push(Node::new(&[&own.each_ref().map(String::as_str), settings].concat()));
+        self.servers = [&self.servers, &*client].join(",").trim_start_matches(',').to_owned();
+        self.peers.push(peer.clone());
+        format!("cluster add {id} --peer {peer} --client {client}")
+    }
+
+    /// Adds a node as the manual says.
+    pub fn grow(&mut self, settings: &[&str]) {
+        let add = self.recruit(settings);
+        self.nodes.last_mut().unwrap().launch();
+        assert_eq!(self.ok(&add), "added\n");
+        self.settle();
+    }
+
+    #[track_caller]
+    pub fn settle(&self) {
+        self.ok("cluster wait --timeout 60s");
+    }
+
+    /// Each member's id and state.
+    pub fn members(&self) -> String {
+        let row = |row: &str| row.split('\t').step_by(3).take(2).collect::<Vec<_>>().join(" ");
+        self.ok("cluster status").lines().map(row).collect::<Vec<_>>().join(", ")
     }
 
     pub fn start(settings: &[&str]) -> Self {

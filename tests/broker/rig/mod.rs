@@ -4,13 +4,15 @@ mod cluster;
 pub mod disk;
 mod node;
 mod secrets;
+mod traffic;
 mod wire;
 
 use std::time::{Duration, Instant};
 
-pub use cluster::Cluster;
+pub use cluster::{Cluster, free_port};
 pub use node::{Node, Ran, binary, run, scratch};
 pub use secrets::{new_certificate, new_token};
+pub use traffic::Traffic;
 pub use wire::{Answer, Wire, message};
 
 pub const PATIENCE: Duration = Duration::from_secs(30);

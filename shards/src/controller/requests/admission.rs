@@ -20,6 +20,8 @@ pub enum Need {
     Read,
     /// To change the catalog.
     Edit,
+    /// To change the members.
+    Order,
 }
 
 /// The state of the node.
@@ -30,7 +32,7 @@ pub enum NodeState {
         reconciled: bool,
         /// No edit is under way.
         takes_edits: bool,
-        /// The level is about to rise.
+        /// The level is about to rise, or a Raft group is changing its seats.
         switching: bool,
     },
     Following {
@@ -60,8 +62,8 @@ pub fn admit(need: Need, node: NodeState, has_started: bool) -> Admission {
         }
         (_, Following { leader, .. }) => Admission::Refuse(Refusal::NotLeader(leader)),
         (_, Electing | Leading { reconciled: false, .. })
-        | (Need::Status, Leading { switching: true, .. })
-        | (Need::Edit, Leading { takes_edits: false, .. }) => Admission::Wait,
+        | (Need::Status | Need::Order, Leading { switching: true, .. })
+        | (Need::Edit | Need::Order, Leading { takes_edits: false, .. }) => Admission::Wait,
         (_, Leading { .. }) | (Need::Status, CutOff) => Admission::Serve,
         (Need::KnownRoute | Need::UnknownRoute, CutOff) => Admission::Refuse(Refusal::ReadOnly),
         (Need::Read | Need::Upgrade, CutOff) if has_started => Admission::Serve,

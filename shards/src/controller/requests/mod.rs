@@ -14,12 +14,16 @@ use super::collector::Collector;
 use super::health::HealthMonitor;
 use super::levels::{Levels, level_in_force};
 use super::membership::{Applicant, Memberships};
+use super::nodes::Nodes;
 use super::outgoing::Outgoing;
 use super::shard_views::ShardViews;
-use crate::mail::internal::ShardMail;
+use crate::mail::internal::{Envelope, ShardMail};
 use crate::mail::{AdminAnswer, AdminRequest, Joined, Query, QueryAnswer};
-use crate::model::{ConnectionId, Level, PartitionId, Policy, Refusal, Role, Route, ShardId};
+use crate::model::{
+    ConnectionId, Level, MemberPhase, Order, PartitionId, Policy, Refusal, Role, Route, ShardId,
+};
 use crate::state::Tally;
+use crate::state::catalog::Edit;
 
 /// The longest wait for a commit, or for a shard to read from its disk.
 const PATIENCE_MS: u64 = 10_000;
@@ -42,6 +46,7 @@ pub struct RequestContext<'a> {
     pub policy: &'a Policy,
     pub monitor: &'a HealthMonitor,
     pub shards: &'a ShardViews,
+    pub nodes: &'a Nodes,
     /// Whether the catalog and the shards are known to agree.
     pub reconciled: bool,
     pub log: &'a mut CatalogLog,
@@ -77,6 +82,10 @@ enum Stage {
     Querying(Vec<Option<QueryAnswer>>),
     Transferring(u64),
     Upgrading,
+    /// A new member's address is being called.
+    Probing(u64, Order),
+    /// The stamp has to take this revision of the members.
+    Ordering(u64),
     Done(AdminAnswer),
 }
 
@@ -101,7 +110,10 @@ impl Requests {
     /// Refuses the requests whose edit may never commit. It must run before another leader's
     /// entries are applied.
     pub fn abandon_edits(&mut self, out: &mut Outgoing) {
-        for (_, job) in self.jobs.extract_if(.., |_, job| matches!(job.stage, Stage::Editing(..))) {
+        for (_, job) in self
+            .jobs
+            .extract_if(.., |_, job| matches!(job.stage, Stage::Editing(..) | Stage::Ordering(_)))
+        {
             out.answer(job.connection, Err(Refusal::MetadataReadOnly));
         }
     }
@@ -129,6 +141,20 @@ impl Requests {
     pub fn on_assigned(&mut self, ticket: u64) {
         if let Some(Job { stage: Stage::Assigning(shards, _), .. }) = self.jobs.get_mut(&ticket) {
             *shards -= 1;
+        }
+    }
+
+    pub fn on_probed(&mut self, ticket: u64, found: Result<(), Refusal>, out: &mut Outgoing) {
+        let Some(Job { connection, deadline_ms, stage: Stage::Probing(id, order) }) =
+            self.jobs.remove(&ticket)
+        else {
+            return;
+        };
+        match found {
+            Ok(()) => {
+                self.waiting.push_front((connection, AdminRequest::Probed(id, order), deadline_ms))
+            }
+            Err(refusal) => out.answer(connection, Err(refusal)),
         }
     }
 
@@ -175,6 +201,7 @@ impl Requests {
             (AdminRequest::Resolve(_), Err(_)) => Need::UnknownRoute,
             (AdminRequest::ClusterStatus, _) => Need::Status,
             (AdminRequest::Upgrade, _) => Need::Upgrade,
+            (_, Ok(Plan::Order(..))) => Need::Order,
             (_, Ok(Plan::Shards(_, Some(_), _))) => Need::Edit,
             _ => Need::Read,
         };
@@ -200,6 +227,7 @@ impl Requests {
             Ok(Plan::Shards(route, None, then)) => Ok(on.applying(route, false, then)),
             Ok(Plan::Query(queries)) => on.query(ticket, queries),
             Ok(Plan::Upgrade) => on.upgrade(),
+            Ok(Plan::Order(id, order, is_probed)) => on.order(ticket, id, order, is_probed),
             Ok(Plan::Transfer(to)) => on.transfer(to),
             Err(refusal) => Err(refusal),
         };
@@ -247,7 +275,15 @@ impl Requests {
                 Stage::Upgrading if level_in_force(on.log.catalog(), on.shards) == Level::KNOWN => {
                     break Ok(AdminAnswer::Level(Level::KNOWN));
                 }
-                Stage::Editing(..) | Stage::Applying { .. } | Stage::Upgrading if cut_off => {
+                Stage::Ordering(revision) if on.nodes.known().revision >= revision => {
+                    break Ok(AdminAnswer::Cluster(on.cluster().status()));
+                }
+                Stage::Editing(..)
+                | Stage::Applying { .. }
+                | Stage::Upgrading
+                | Stage::Ordering(_)
+                    if cut_off =>
+                {
                     break Err(Refusal::MetadataReadOnly);
                 }
                 _ if is_late => break Err(Refusal::Busy),
@@ -261,7 +297,14 @@ impl Requests {
 impl RequestContext<'_> {
     fn cluster(&self) -> Cluster<'_> {
         let (node_id, role) = (self.node_id, self.monitor.health().role);
-        Cluster { node_id, role, log: self.log, levels: self.levels, shards: self.shards }
+        Cluster {
+            node_id,
+            role,
+            log: self.log,
+            levels: self.levels,
+            shards: self.shards,
+            nodes: self.nodes,
+        }
     }
 
     /// The leader, if this node follows one.
@@ -280,7 +323,9 @@ impl RequestContext<'_> {
                 reconciled: self.reconciled,
                 takes_edits: self.log.takes_edits(),
                 // It takes a walk over the pending commands, so only those who care pay for it.
-                switching: matches!(need, Need::Status) && self.cluster().is_switching(),
+                switching: matches!(need, Need::Status | Need::Order)
+                    && (self.cluster().is_switching()
+                        || (matches!(need, Need::Order) && !self.cluster().is_seated())),
             },
             None if self.monitor.is_electing(self.now_ms) => NodeState::Electing,
             None => NodeState::CutOff,
@@ -313,9 +358,34 @@ impl RequestContext<'_> {
         self.levels.upgrade(&peers).map(|()| Stage::Upgrading)
     }
 
+    fn order(
+        &mut self,
+        ticket: u64,
+        id: u64,
+        order: Order,
+        is_probed: bool,
+    ) -> Result<Stage, Refusal> {
+        Ok(match (self.cluster().after(id, &order)?, &order) {
+            (None, _) => Stage::Done(AdminAnswer::Cluster(self.cluster().status())),
+            (Some(_), Order::Add { peer, .. }) if !is_probed => {
+                self.out.push(Envelope::Probe(ticket, id, peer.clone()));
+                Stage::Probing(id, order)
+            }
+            (Some(members), _) => {
+                tracing::info!(node_id = id, ?order, "changing the members");
+                let revision = members.revision;
+                self.log.propose(&[Edit::Members(members)]);
+                Stage::Ordering(revision)
+            }
+        })
+    }
+
     fn transfer(&self, to: Option<u64>) -> Result<Stage, Refusal> {
         let replica = self.log.replica();
-        let is_fit = |to: &u64| *to == self.node_id || replica.is_in_sync(*to);
+        let stays = |to: &u64| self.nodes.known().phase(*to) == Some(MemberPhase::Active);
+        let is_fit = |to: &u64| {
+            *to == self.node_id || (stays(to) && replica.successors().any(|own| own == *to))
+        };
         let successor = to.or_else(|| replica.successor()).filter(is_fit);
         successor.map(Stage::Transferring).ok_or(Refusal::NoSuccessor)
     }

@@ -14,9 +14,10 @@ pub type Mark = (u64, u64);
 
 /// What was heard in one round.
 pub struct Evidence {
+    pub node_id: u64,
     pub own: Holdings,
     pub peers: BTreeMap<u64, Holdings>,
-    pub voters: usize,
+
     /// A term above any in which this replica can have acknowledged or voted, if one is known.
     pub fence: Option<u64>,
 }
@@ -43,8 +44,19 @@ pub enum Loss {
     Await,
 }
 
+/// The sets of voters that may have committed something: the newest that anyone has applied, and each that
+/// a log would bring. If the first gave way to another, any majority of it shows that one.
+pub fn quorums<'a>(
+    everyone: impl Iterator<Item = &'a Holdings> + Clone,
+) -> BTreeSet<BTreeSet<u64>> {
+    let furthest =
+        everyone.clone().max_by_key(|own| own.applied).and_then(|own| own.voters.first());
+    let current = everyone.flat_map(|own| own.voters.iter().skip(1));
+    furthest.into_iter().chain(current).cloned().collect()
+}
+
 impl Evidence {
-    fn everyone(&self) -> impl Iterator<Item = &Holdings> {
+    fn everyone(&self) -> impl Iterator<Item = &Holdings> + Clone {
         self.peers.values().chain([&self.own])
     }
 
@@ -109,15 +121,25 @@ impl Evidence {
     /// Whether every member answered, and none can still lead by a vote or an acknowledgement that
     /// this replica has lost. A peer that is mending has restarted, and so does not lead.
     fn all_are_present(&self) -> bool {
+        let is_present =
+            |id: &u64| self.peers.get(id).is_some_and(|peer| peer.mending || self.is_fenced(peer));
         self.fence.is_some()
-            && self.peers.len() + 1 == self.voters
-            && self.peers.values().all(|peer| peer.mending || self.is_fenced(peer))
+            && quorums(self.everyone())
+                .iter()
+                .flatten()
+                .all(|id| *id == self.node_id || is_present(id))
     }
 
     /// Whether a majority of the members, each sure of all that it ever had, passes a test.
     fn majority_says(&self, says: impl Fn(&Holdings) -> bool) -> bool {
-        let witnesses = self.peers.values().filter(|peer| !peer.forgetful && self.is_fenced(peer));
-        witnesses.filter(|peer| says(peer)).count() > self.voters / 2
+        let witnesses = |id: &&u64| {
+            self.peers
+                .get(id)
+                .is_some_and(|peer| !peer.forgetful && self.is_fenced(peer) && says(peer))
+        };
+        quorums(self.everyone())
+            .iter()
+            .all(|voters| voters.iter().filter(witnesses).count() > voters.len() / 2)
     }
 
     /// Whether the answers show every entry that this replica can have helped to commit, if any
@@ -163,8 +185,9 @@ mod tests {
         Holdings { term: 9, runs: runs.iter().map(run).collect(), ..Holdings::default() }
     }
 
-    fn evidence(voters: usize, own: Holdings, peers: Vec<Holdings>) -> Evidence {
-        Evidence { own, peers: (2..).zip(peers).collect(), voters, fence: Some(9) }
+    fn evidence(voters: u64, own: Holdings, peers: Vec<Holdings>) -> Evidence {
+        let own = Holdings { voters: vec![(1..=voters).collect()], ..own };
+        Evidence { node_id: 1, own, peers: (2..).zip(peers).collect(), fence: Some(9) }
     }
 
     #[test]
@@ -191,6 +214,22 @@ mod tests {
             (3, vec![behind(), behind()], Loss::Drop),
             (3, vec![behind(), Holdings { term: 8, ..behind() }], Loss::Await),
             (3, vec![behind(), holding(&[&[(1, 4), (2, 5)]])], Loss::Drop),
+            (
+                3,
+                vec![
+                    behind(),
+                    Holdings { voters: vec![(1..=3).collect(), (1..=4).collect()], ..behind() },
+                ],
+                Loss::Await,
+            ),
+            (
+                3,
+                vec![
+                    behind(),
+                    Holdings { applied: 4, voters: vec![(1..=5).collect()], ..behind() },
+                ],
+                Loss::Await,
+            ),
             (3, vec![torn(), blank()], Loss::Drop),
             (3, vec![Holdings { written: (1, 5), ..torn() }, behind()], Loss::Certain),
             (5, vec![behind(), behind(), behind()], Loss::Drop),

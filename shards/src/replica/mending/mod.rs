@@ -12,7 +12,7 @@ mod evidence;
 mod round;
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use mortarmq_storage::record::batches;
@@ -20,7 +20,7 @@ use mortarmq_storage::{Entry, HardState, Range, Remains};
 use raft::StateRole;
 use raft::eraftpb::{Message, MessageType};
 
-use self::evidence::Mark;
+use self::evidence::{Mark, quorums};
 use self::round::{Outcome, Pool, Round, patch};
 use super::election::ELECTION_TICKS;
 use super::open::{SALVAGE_TERMS, raft_node};
@@ -103,6 +103,7 @@ impl Replica {
     /// What it has, for a peer that is mending.
     pub(super) fn holdings(&self) -> Holdings {
         let (hard_state, run) = (self.log.hard_state(), self.node.store().run());
+        let unapplied = (self.applied + 1..).map_while(|index| self.node.store().recent(index));
         let whole = Holdings {
             term: hard_state.term,
             has_leader: self.has_live_leader(),
@@ -111,6 +112,7 @@ impl Replica {
             runs: vec![run],
             mending: false,
             forgetful: self.rejoin.is_some() || hard_state.rejoining,
+            voters: self.voters_through(unapplied.map(|entry| &entry.payload)),
         };
         let Some(mending) = &self.mending else { return whole };
         let remains = mending.remains.borrow();
@@ -119,6 +121,14 @@ impl Replica {
             written: remains.written.max(whole.written),
             mending: true,
             forgetful: whole.forgetful || remains.is_open_ended(),
+            voters: self.voters_through(
+                mending
+                    .pool
+                    .borrow()
+                    .values()
+                    .filter(|entry| entry.index > self.applied)
+                    .map(|entry| &entry.payload),
+            ),
             ..whole
         }
     }
@@ -171,7 +181,7 @@ impl Replica {
             return;
         }
         let (own, base) = (self.holdings(), (self.applied_term(), self.applied));
-        let peers = self.peers().collect();
+        let (peers, node_id) = (self.peers().collect(), self.options.node_id);
         let Some(mending) = &mut self.mending else { return };
         let leaderless_ticks = self.ticks - mending.leader_tick;
         let round = Round {
@@ -179,6 +189,7 @@ impl Replica {
             pool: mending.pool.clone(),
             remains: mending.remains.clone(),
             peers,
+            node_id,
             own,
             base,
             fence: mending
@@ -195,8 +206,13 @@ impl Replica {
     }
 
     pub(super) fn on_progress(&mut self, Progress(outcome, peers): Progress) {
-        let (hard_state, awaited) =
-            (self.hard_state(), self.peers().filter(|id| !peers.contains_key(id)));
+        let own = self.holdings();
+        let voters: BTreeSet<_> =
+            quorums(peers.values().chain([&own])).into_iter().flatten().collect();
+        let (hard_state, awaited) = (
+            self.hard_state(),
+            voters.into_iter().filter(|id| *id != self.options.node_id && !peers.contains_key(id)),
+        );
         let (awaited, log) = (awaited.collect::<Vec<_>>(), self.log.disk().path(""));
         let Some(mending) = &mut self.mending else { return };
         mending.stage = Stage::Resting(self.ticks + ROUND_TICKS);
@@ -239,7 +255,7 @@ impl Replica {
                 );
                 // The entries after a gap move down to close it, and so need a new term. No
                 // election reaches this one, and no other node picks it.
-                let rank = self.options.voters.partition_point(|id| *id < self.options.node_id);
+                let rank = self.options.members.nodes.range(..self.options.node_id).count();
                 let term = mending.highest_term.max(hard_state.term) + SALVAGE_TERMS + rank as u64;
                 let first = self.applied + entries.len() as u64 + 1;
                 let moved = (first..).zip(stranded);
@@ -300,8 +316,15 @@ impl Replica {
             hard_state
         };
         let (terms, last) = (self.node.store().run().terms, self.applied + entries.len() as u64);
-        self.node =
-            raft_node(&self.options, &self.log, hard_state, terms, self.applied, entries.clone());
+        self.node = raft_node(
+            &self.options,
+            &self.seats,
+            &self.log,
+            hard_state,
+            terms,
+            self.applied,
+            entries.clone(),
+        );
         self.current_at = last;
         self.suspect(&entries);
         let issued_us = Some(self.append(entries));

@@ -26,6 +26,7 @@ pub struct Round {
     pub pool: Pool,
     pub remains: Rc<RefCell<Remains>>,
     pub peers: Vec<u64>,
+    pub node_id: u64,
     pub own: Holdings,
     /// The last applied entry.
     pub base: Mark,
@@ -75,8 +76,8 @@ impl Round {
             peers.extend(answer.blobs.first().and_then(|blob| decode(blob)).map(|own| (peer, own)));
             present.push(peer);
         }
-        let (own, voters) = (self.own.clone(), self.peers.len() + 1);
-        let mut evidence = Evidence { own, peers, voters, fence: self.fence };
+        let mut evidence =
+            Evidence { node_id: self.node_id, own: self.own.clone(), peers, fence: self.fence };
         let outcome = Self { peers: present, ..self }.conclude(&mut evidence).await;
         (outcome.unwrap_or(Outcome::Stuck(Vec::new())), evidence.peers)
     }

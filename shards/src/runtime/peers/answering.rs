@@ -9,7 +9,7 @@ use glommio::net::{AcceptedTcpStream, TcpStream};
 
 use super::calling::call;
 use super::handshake::{Preamble, parse_preamble};
-use super::{Contact, Greeted, HANDSHAKE, carry, cluster, complain, contact, handshake, within};
+use super::{Contact, Greeted, HANDSHAKE, carry, cluster, complain, handshake, within};
 use crate::runtime::core::Parcel;
 use crate::runtime::{Core, GroupName, Stream, sockets};
 use crate::stored::hello::Hello;
@@ -27,7 +27,8 @@ pub fn listen(core: &Core) {
             let (socket, callers, core) = (listener.accept().await, callers.clone(), core.clone());
             // The peers' own calls can all come at once, and have their share of descriptors.
             let (settings, shards) = (&core.0.shared.settings, core.shard_count());
-            let own = settings.peers().count() * (usize::from(shards) + 1);
+            let own =
+                settings.members.get().nodes.len().saturating_sub(1) * (usize::from(shards) + 1);
             if callers.get() < own + settings.descriptors.per_listener(shards) {
                 callers.update(|count| count + 1);
                 let route = async move {
@@ -86,9 +87,10 @@ async fn greet(core: &Core, preamble: Preamble, socket: TcpStream) -> Option<Gre
 /// A caller that is another process than before has restarted, or has taken a running node's id.
 /// Calling that node's own address tells which.
 async fn is_duplicate(core: &Core, theirs: &Hello, caller: &str) -> bool {
-    let (contact, id) = (contact(core, theirs.from), theirs.process.id);
+    let Some(contact) = core.0.shared.contacts.get(theirs.from) else { return false };
+    let id = theirs.process.id;
     if ![id, Contact::NOBODY].contains(&contact.process())
-        && let Ok(answerer) = within(CALL_BACK, call(core, contact, None)).await
+        && let Ok(answerer) = within(CALL_BACK, call(core, &contact, None)).await
         && answerer.theirs.process.id != id
     {
         if contact.record_duplicate(id) {
@@ -96,7 +98,7 @@ async fn is_duplicate(core: &Core, theirs: &Hello, caller: &str) -> bool {
                 "duplicate node_id: node {} runs at {}, and another process calls as that node \
                  from {caller}; stop that one, or correct its node_id",
                 theirs.from,
-                contact.peer.address,
+                contact.address(),
             );
         }
         return true;

@@ -1,5 +1,6 @@
 //! Calls peers, and calls again when a link ends.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_lite::AsyncWriteExt;
@@ -7,12 +8,16 @@ use glommio::timer::sleep;
 
 use super::handshake::{Refused, preamble};
 use super::{Contact, Greeted, HANDSHAKE, Secret, carry, cluster, complain, handshake, within};
-use crate::runtime::{Cluster, Core, GroupName, NodeError, Stream, sockets};
+use crate::model::bootstrap::Phase;
+use crate::model::{Refusal, Role};
+use crate::runtime::{Core, GroupName, NodeError, Settings, Stream, sockets};
 use crate::stored::hello::Hello;
 
 /// The wait between two calls doubles from the first of these to the second.
 const REDIAL: Duration = Duration::from_millis(100);
 const REDIAL_MAX: Duration = Duration::from_millis(1600);
+const INQUIRY: Duration = Duration::from_millis(300);
+const PROBE: Duration = Duration::from_millis(1500);
 
 /// Whoever answers at a peer's address is that peer, so a call also settles which process it is.
 pub(super) async fn call(
@@ -38,7 +43,7 @@ pub(super) async fn call(
         Err(Refused::Io(cause)) => contact.unreachable(cause),
         Err(_) => {}
     }
-    greeted.inspect_err(|refused| complain(&contact.peer.address, refused))
+    greeted.inspect_err(|refused| complain(&contact.address(), refused))
 }
 
 async fn call_with(
@@ -54,9 +59,9 @@ async fn call_with(
         socket.write_all(&preamble).await?;
         let mut stream: Stream = Box::new(socket);
         if let Some(tls) = &cluster(core).tls {
-            stream = tls.connect(&contact.peer.address, stream).await?;
+            stream = tls.connect(&contact.address(), stream).await?;
         }
-        let handshake = handshake(core, preamble, contact.peer.node_id);
+        let handshake = handshake(core, preamble, contact.node_id);
         let theirs = handshake.call(&mut stream, &secret).await?;
         Ok(Greeted { stream, theirs, secret })
     })
@@ -64,35 +69,112 @@ async fn call_with(
 }
 
 fn duplicate(core: &Core, witness: &Contact) -> NodeError {
-    let (Cluster { listener, address, .. }, node_id) =
-        (cluster(core), core.0.shared.settings.node_id);
-    let own = listener.local_addr().map_or_else(|_| address.clone(), |own| own.to_string());
+    let Settings { node_id, members, .. } = &core.0.shared.settings;
+    let address =
+        members.get().nodes.get(node_id).and_then(|own| own.peer.clone()).unwrap_or_default();
+    let own =
+        cluster(core).listener.local_addr().map_or_else(|_| address.clone(), |own| own.to_string());
     NodeError::Mismatch(format!(
         "duplicate node_id: this process listens on {own}, and {} reaches another as node \
          {node_id}, which `peers` puts at {address}; stop one of the two, or correct node_id",
-        witness.peer.address
+        witness.address()
     ))
+}
+
+/// The other members, and then the addresses in `join`.
+fn everyone(core: &Core) -> Vec<Arc<Contact>> {
+    let shared = &core.0.shared;
+    let own = shared
+        .settings
+        .members
+        .get()
+        .nodes
+        .get(&shared.settings.node_id)
+        .and_then(|own| own.peer.clone());
+    let seeds = shared.settings.join().iter().filter(|seed| Some(*seed) != own.as_ref());
+    shared
+        .contacts
+        .all()
+        .into_iter()
+        .chain(seeds.map(|seed| Arc::new(Contact::new(0, seed.clone()))))
+        .collect()
+}
+
+async fn ask(core: &Core, contacts: &[Arc<Contact>]) -> Vec<Option<Hello>> {
+    let ask = async |contact: &Arc<Contact>| Some(call(core, contact, None).await.ok()?.theirs);
+    futures_util::future::join_all(contacts.iter().map(ask)).await
 }
 
 /// What each peer says of itself, if it answers.
 pub async fn inquire(core: &Core) -> Vec<Option<Hello>> {
-    let ask = async |contact| Some(call(core, contact, None).await.ok()?.theirs);
-    futures_util::future::join_all(core.0.shared.contacts.iter().map(ask)).await
+    ask(core, &everyone(core)).await
 }
 
-/// Keeps a group linked to every higher node.
+/// Calls those who would not call this node, for as long as it runs. That is how it hears that it has been
+/// removed, and how a member that has been away hears of new ones.
+pub async fn keep_in_touch(core: Core) {
+    // This tells the lower nodes to call at once, and shows whether the node id is taken.
+    inquire(&core).await;
+    while core.0.shared.settings.cluster.is_some() {
+        sleep(INQUIRY).await;
+        let (is_adrift, links) =
+            (core.health().role == Role::Candidate, core.links(GroupName::Catalog));
+        let is_silent = |id: u64| {
+            (1..core.0.shared.settings.node_id).contains(&id)
+                && !links.open.borrow().contains_key(&id)
+        };
+        let mut contacts = everyone(&core);
+        contacts.retain(|contact| is_adrift || is_silent(contact.node_id));
+        ask(&core, &contacts).await;
+    }
+}
+
+/// Checks that whatever answers at an address could become this node. It need not run yet.
+pub async fn probe(core: &Core, node_id: u64, address: String) -> Result<(), Refusal> {
+    match within(PROBE, call(core, &Contact::new(0, address), None)).await {
+        Ok(Greeted { theirs, .. }) if theirs.from != node_id => {
+            Err(Refusal::OtherNode(theirs.from))
+        }
+        Ok(Greeted { theirs, .. }) if theirs.phase != Phase::Blank => Err(Refusal::ForeignData),
+        Ok(_) => Ok(()),
+        Err(Refused::Cluster(_) | Refused::Removed(_)) => Err(Refusal::ForeignData),
+        // A proxy takes a call for a node that is not there, and then hangs up.
+        Err(Refused::Io(error)) if error.kind() != std::io::ErrorKind::InvalidData => Ok(()),
+        Err(_) => Err(Refusal::NoPeer),
+    }
+}
+
+/// Keeps a group linked to every higher node, now and as they come.
 pub fn dial_all(core: &Core, group: GroupName) {
-    let settings = &core.0.shared.settings;
-    for peer in settings.peers().filter(|peer| peer.node_id > settings.node_id) {
-        glommio::spawn_local(dial(core.clone(), peer.node_id, group)).detach();
+    core.0.dialled.borrow_mut().entry(group).or_default();
+    dial_new(core);
+}
+
+pub fn dial_new(core: &Core) {
+    let higher = core
+        .0
+        .shared
+        .contacts
+        .all()
+        .into_iter()
+        .filter(|own| own.node_id > core.0.shared.settings.node_id);
+    for peer in higher.map(|own| own.node_id) {
+        let mut groups = core.0.dialled.borrow_mut();
+        let new: Vec<_> = groups
+            .iter_mut()
+            .filter_map(|(group, peers)| peers.insert(peer).then_some(*group))
+            .collect();
+        drop(groups);
+        new.into_iter()
+            .for_each(|group| _ = glommio::spawn_local(dial(core.clone(), peer, group)).detach());
     }
 }
 
 async fn dial(core: Core, peer: u64, group: GroupName) {
-    let (contact, mut pause) = (super::contact(&core, peer), REDIAL);
-    loop {
+    let mut pause = REDIAL;
+    while let Some(contact) = core.0.shared.contacts.get(peer) {
         let process = contact.process();
-        match call(&core, contact, Some(group)).await {
+        match call(&core, &contact, Some(group)).await {
             Ok(greeted) => {
                 carry(&core, group, greeted).await;
                 pause = REDIAL;

@@ -1,14 +1,15 @@
 //! Opens sockets to one peer for all of a node's Raft groups, which share its lookups and warnings.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use glommio::net::TcpStream;
 
-use crate::runtime::Peer;
+use crate::model::Members;
 
 /// How long each of a name's addresses gets to accept a connection.
 const CONNECT: Duration = Duration::from_secs(1);
@@ -19,9 +20,44 @@ const OUTAGE: Duration = Duration::from_secs(2);
 
 type Lookup = Result<Vec<SocketAddr>, String>;
 
+/// One for each other member.
+#[derive(Default)]
+pub struct Contacts(Mutex<BTreeMap<u64, Arc<Contact>>>);
+
+impl Contacts {
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<u64, Arc<Contact>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn get(&self, node_id: u64) -> Option<Arc<Contact>> {
+        self.lock().get(&node_id).cloned()
+    }
+
+    /// In the order of their ids.
+    pub fn all(&self) -> Vec<Arc<Contact>> {
+        self.lock().values().cloned().collect()
+    }
+
+    /// A link outlives a change of its peer's address, and ends with the first frame after its removal.
+    pub fn follow(&self, members: &Members, own_id: u64) {
+        let mut all = self.lock();
+        all.extract_if(.., |id, _| !members.nodes.contains_key(id))
+            .for_each(|(_, gone)| gone.set_process(Contact::NOBODY));
+        for (&id, member) in members.nodes.iter().filter(|(id, _)| **id != own_id) {
+            let address = member.peer.clone().unwrap_or_default();
+            all.entry(id)
+                .or_insert_with(|| Arc::new(Contact::new(id, String::new())))
+                .reach()
+                .address = address;
+        }
+    }
+}
+
 pub struct Contact {
-    pub peer: Peer,
-    lookup: futures_util::lock::Mutex<Option<(Instant, Lookup)>>,
+    /// 0 for an address in `join`, where any member may answer.
+    pub node_id: u64,
+    /// The last lookup: of which name, when, and what it gave.
+    lookup: futures_util::lock::Mutex<Option<(String, Instant, Lookup)>>,
     reach: Mutex<Reach>,
     /// The process that is taken for this peer, or [`Contact::NOBODY`].
     process: AtomicU64,
@@ -31,6 +67,7 @@ pub struct Contact {
 
 #[derive(Default)]
 struct Reach {
+    address: String,
     /// The addresses that have failed since they last worked, which are tried last.
     failed: Vec<SocketAddr>,
     down_since: Option<Instant>,
@@ -40,9 +77,14 @@ struct Reach {
 impl Contact {
     pub const NOBODY: u64 = u64::MAX;
 
-    pub fn new(peer: Peer) -> Self {
+    pub fn new(node_id: u64, address: String) -> Self {
         let [process, duplicate] = [Self::NOBODY; 2].map(AtomicU64::new);
-        Self { peer, lookup: Default::default(), reach: Mutex::default(), process, duplicate }
+        let reach = Reach { address, ..Reach::default() }.into();
+        Self { node_id, lookup: Default::default(), reach, process, duplicate }
+    }
+
+    pub fn address(&self) -> String {
+        self.reach().address.clone()
     }
 
     pub fn process(&self) -> u64 {
@@ -79,12 +121,13 @@ impl Contact {
 
     /// A call has failed. Warns once in each outage.
     pub fn unreachable(&self, cause: &io::Error) {
-        let (mut reach, Peer { node_id, address }) = (self.reach(), &self.peer);
+        let (node_id, address) = (self.node_id, self.address());
+        let mut reach = self.reach();
         let lasts = reach.down_since.get_or_insert_with(Instant::now).elapsed() >= OUTAGE;
-        if lasts && !std::mem::replace(&mut reach.warned, true) {
+        if lasts && node_id != 0 && !std::mem::replace(&mut reach.warned, true) {
             tracing::warn!(
-                "cannot reach node {node_id} at {address} ({cause}); check that it runs, its name \
-                 in `peers`, and any firewall"
+                "cannot reach node {node_id} at {address} ({cause}); check that it runs, its address, \
+                 and any firewall"
             );
         }
     }
@@ -94,7 +137,7 @@ impl Contact {
         let mut reach = self.reach();
         reach.down_since = None;
         if std::mem::take(&mut reach.warned) {
-            tracing::info!("node {} answers again", self.peer.node_id);
+            tracing::info!("node {} answers again", self.node_id);
         }
     }
 
@@ -103,15 +146,18 @@ impl Contact {
     }
 
     async fn resolve(&self) -> Lookup {
-        if let Ok(address) = self.peer.address.parse() {
+        let name = self.address();
+        if let Ok(address) = name.parse() {
             return Ok(vec![address]);
         }
         let mut last = self.lookup.lock().await;
-        if let Some((_, lookup)) = last.as_ref().filter(|(at, _)| at.elapsed() < LOOKUP) {
+        if let Some((.., lookup)) =
+            last.as_ref().filter(|(own, at, _)| *own == name && at.elapsed() < LOOKUP)
+        {
             return lookup.clone();
         }
-        let lookup = look_up(self.peer.address.clone()).await.map_err(|error| error.to_string());
-        last.insert((Instant::now(), lookup)).1.clone()
+        let lookup = look_up(name.clone()).await.map_err(|error| error.to_string());
+        last.insert((name, Instant::now(), lookup)).2.clone()
     }
 }
 

@@ -42,7 +42,7 @@ pub(super) enum Refused {
     TooOld(String, Level),
     #[error("it has a wrong secret; give every node the same peer_secret, or end its rotation")]
     Secret,
-    #[error("it is node {0} and takes this one for node {1}; make `peers` the same on every node")]
+    #[error("it is node {0} and takes this one for node {1}; correct its node_id or its address")]
     Node(u64, u64),
     #[error("its `peers` lists nodes {0:?}; make `peers` the same on every node")]
     Voters(Vec<u64>),
@@ -52,6 +52,8 @@ pub(super) enum Refused {
     Cluster(u64),
     #[error("it has {0} shards, unlike this node; empty its data_dir to let it rejoin")]
     Shards(u16),
+    #[error("it is node {0}, which is no longer a member, and has been told so")]
+    Removed(u64),
     #[error("another process has its node_id")]
     Duplicate,
     #[error("it is not formed yet")]
@@ -86,19 +88,22 @@ pub(super) fn parse_preamble(preamble: &Preamble) -> Result<Option<GroupName>, R
 }
 
 /// One side of a handshake.
-pub(super) struct Handshake {
+pub(super) struct Handshake<'a> {
     pub preamble: Preamble,
     pub own: Hello,
+    /// Sees the hello of anyone who knows the secret, even if that is then refused.
+    pub learn: Box<dyn Fn(&Hello) + 'a>,
 }
 
-impl Handshake {
+impl Handshake<'_> {
     pub async fn call(&self, stream: &mut Stream, secret: &Secret) -> Result<Hello, Refused> {
         let (own_nonce, mut challenge) = (nonce(), [0; 16]);
         stream.read_exact(&mut challenge).await?;
         self.prove(stream, secret, b"caller", [own_nonce, challenge]).await?;
         let secrets = std::slice::from_ref(secret);
         let (theirs, ..) = self.verify(stream, secrets, b"answerer", own_nonce).await?;
-        self.check(&theirs)?;
+        (self.learn)(&theirs);
+        self.check(&theirs, self.own.to == 0 || theirs.from == self.own.to)?;
         Ok(theirs)
     }
 
@@ -115,9 +120,16 @@ impl Handshake {
         stream.flush().await?;
         match self.verify(stream, secrets, b"caller", challenge).await {
             Ok((theirs, their_nonce, secret)) => {
-                let checked = self.check(&theirs);
+                let checked = self.check(
+                    &theirs,
+                    [0, self.own.from].contains(&theirs.to) && theirs.from != self.own.from,
+                );
                 self.own.process.sees_duplicate = checked.is_ok() && is_duplicate(&theirs).await;
-                self.prove(stream, &secret, b"answerer", [challenge, their_nonce]).await?;
+                let proven =
+                    self.prove(stream, &secret, b"answerer", [challenge, their_nonce]).await;
+                // Only now, since what it learns may end this process.
+                (self.learn)(&theirs);
+                proven?;
                 if self.own.process.sees_duplicate {
                     return Err(Refused::Duplicate);
                 }
@@ -169,7 +181,7 @@ impl Handshake {
         let (mut their_nonce, mut length) = ([0; 16], [0; 2]);
         stream.read_exact(&mut their_nonce).await?;
         stream.read_exact(&mut length).await?;
-        let length = usize::from(u16::from_le_bytes(length)).min(1024);
+        let length = usize::from(u16::from_le_bytes(length));
         let mut rest = vec![0; length + 32];
         stream.read_exact(&mut rest).await?;
         let (hello, proof) = rest.split_at(length);
@@ -187,27 +199,29 @@ impl Handshake {
         }
     }
 
-    fn check(&self, theirs: &Hello) -> Result<(), Refused> {
-        let own = &self.own;
-        let expected = match own.to {
-            0 => {
-                theirs.to == own.from
-                    && theirs.from != own.from
-                    && own.voters.contains(&theirs.from)
-            }
-            to => theirs.from == to,
-        };
-        match (own.phase, theirs.phase) {
-            (Phase::Bootstrapped(a), Phase::Bootstrapped(b)) if a.cluster_id != b.cluster_id => {
+    fn check(&self, theirs: &Hello, is_expected: bool) -> Result<(), Refused> {
+        let (own, is_inquiry) = (&self.own, matches!(parse_preamble(&self.preamble), Ok(None)));
+        let lists = [own, theirs].into_iter().filter_map(|hello| hello.lineage.members.as_ref());
+        let members = lists.max_by_key(|members| members.revision);
+        match (own.phase, theirs.phase, members) {
+            (Phase::Bootstrapped(a), Phase::Bootstrapped(b), _) if a.cluster_id != b.cluster_id => {
                 Err(Refused::Cluster(b.cluster_id))
             }
-            _ if theirs.voters != own.voters => Err(Refused::Voters(theirs.voters.clone())),
-            _ if !expected => Err(Refused::Node(theirs.from, theirs.to)),
-            (Phase::Bootstrapped(a), Phase::Bootstrapped(b)) if a.shards != b.shards => {
+            // A call to an address in `join` is from a node that has no list to compare.
+            (.., None) if theirs.voters != own.voters && (own.to, theirs.to) != (0, 0) => {
+                Err(Refused::Voters(theirs.voters.clone()))
+            }
+            _ if !is_expected => Err(Refused::Node(theirs.from, theirs.to)),
+            (Phase::Bootstrapped(_), Phase::Bootstrapped(_), Some(members))
+                if !members.nodes.contains_key(&theirs.from) =>
+            {
+                Err(Refused::Removed(theirs.from))
+            }
+            (Phase::Bootstrapped(a), Phase::Bootstrapped(b), None) if a.shards != b.shards => {
                 Err(Refused::Shards(b.shards))
             }
-            (Phase::Bootstrapped(_), Phase::Bootstrapped(_)) => Ok(()),
-            _ if matches!(parse_preamble(&self.preamble), Ok(None)) => Ok(()),
+            (Phase::Bootstrapped(_), Phase::Bootstrapped(_), _) => Ok(()),
+            _ if is_inquiry => Ok(()),
             _ => Err(Refused::Unformed),
         }
     }

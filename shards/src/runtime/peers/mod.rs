@@ -6,6 +6,7 @@ mod calling;
 mod contact;
 mod handshake;
 mod link;
+mod meeting;
 mod secrets;
 
 use std::cell::{Cell, RefCell};
@@ -17,14 +18,16 @@ use futures_lite::FutureExt;
 use glommio::timer::sleep;
 
 pub use self::answering::{answer, listen};
-pub use self::calling::{dial_all, inquire};
-pub use self::contact::Contact;
+pub use self::calling::{dial_all, dial_new, inquire, keep_in_touch, probe};
+pub use self::contact::{Contact, Contacts};
 pub use self::handshake::Preamble;
 use self::handshake::{Handshake, Refused};
 pub use self::link::Link;
+pub use self::meeting::stop_writes;
 pub use self::secrets::{Secret, Secrets};
 use super::{Cluster, Core, GroupName, Stamp, Stream};
-use crate::stored::hello::{Hello, Process, Release};
+use crate::model::Level;
+use crate::stored::hello::{Hello, Lineage, Process, Release};
 
 const HANDSHAKE: Duration = Duration::from_secs(3);
 
@@ -39,16 +42,16 @@ fn cluster(core: &Core) -> &Cluster {
     core.0.shared.settings.cluster.as_ref().expect("only a cluster has peers")
 }
 
-fn contact(core: &Core, node_id: u64) -> &Contact {
-    let mut contacts = core.0.shared.contacts.iter();
-    contacts.find(|contact| contact.peer.node_id == node_id).expect("a handshake checks the id")
-}
-
-fn handshake(core: &Core, preamble: Preamble, to: u64) -> Handshake {
-    let Stamp { node_id, voters, phase, level } = core.0.shared.stamp();
-    let process = Process { id: core.0.shared.process, sees_duplicate: false };
-    let own = Hello { from: node_id, to, voters, phase, release: Release::own(level), process };
-    Handshake { preamble, own }
+/// `to` is the node that is called, if that is known, and 0 from an answerer.
+fn handshake(core: &Core, preamble: Preamble, to: u64) -> Handshake<'_> {
+    let shared = &core.0.shared;
+    let (stamp, process) = (shared.stamp(), Process { id: shared.process, sees_duplicate: false });
+    let members = (stamp.level >= Level::MEMBERS).then(|| shared.settings.members.of(&stamp));
+    let Stamp { node_id, voters, phase, level, later } = stamp;
+    let lineage = Lineage { members, ..later.lineage };
+    let own =
+        Hello { from: node_id, to, voters, phase, release: Release::own(level), process, lineage };
+    Handshake { preamble, own, learn: Box::new(|theirs| meeting::learn(core, theirs)) }
 }
 
 async fn within<T>(
@@ -83,7 +86,8 @@ fn complain(address: &str, refused: &Refused) {
 async fn carry(core: &Core, group: GroupName, Greeted { stream, theirs, secret }: Greeted) {
     let (peer, known) = (theirs.from, theirs.release.known);
     tracing::debug!(%group, peer, "linked");
-    let (contact, secrets, checked) = (contact(core, peer), &cluster(core).secrets, Cell::new(0));
+    let Some(contact) = core.0.shared.contacts.get(peer) else { return };
+    let (secrets, checked) = (&cluster(core).secrets, Cell::new(0));
     let is_allowed = || {
         let changes = secrets.changes();
         known >= core.0.shared.level()

@@ -5,7 +5,7 @@ use mortarmq_storage::{Entry, Log, Range, Result};
 
 use super::Shard;
 use crate::mail::internal::FromShard;
-use crate::model::{Level, PartitionId};
+use crate::model::{Level, PartitionId, Seats};
 use crate::replica::Machine;
 use crate::shard::salvage;
 use crate::state::{Change, Command, ControlRecord, LaneKey, ShardState};
@@ -181,6 +181,10 @@ impl Machine for Shard {
 
     fn level(&self) -> Level {
         self.state.level
+    }
+
+    fn seats(&self) -> Option<&Seats> {
+        self.state.seats.as_ref()
     }
 
     fn misses(&self, range: &Range) -> bool {

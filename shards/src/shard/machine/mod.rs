@@ -239,6 +239,8 @@ impl Shard {
             | ShardMail::UsageElsewhere(_)
             | ShardMail::Collect(..)
             | ShardMail::Inventory(_)
+            | ShardMail::Members(_)
+            | ShardMail::Cut(..)
             | ShardMail::Stop => unreachable!("the driver deals with these"),
         }
         self.review();

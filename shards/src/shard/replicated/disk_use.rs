@@ -10,12 +10,19 @@ pub struct DiskUse {
     /// What has been proposed since.
     proposed_bytes: u64,
     free_bytes: u64,
+    /// The size of its messages, and the second in which that was measured.
+    held: (u64, u64),
 }
 
 impl DiskUse {
     pub fn new(log: &Log) -> Result<Self> {
         let free_bytes = log.disk().free_bytes()?;
-        Ok(Self { bytes: log.disk_bytes(), proposed_bytes: 0, free_bytes })
+        Ok(Self {
+            bytes: log.disk_bytes(),
+            proposed_bytes: 0,
+            free_bytes,
+            held: (log.held_bytes(), 0),
+        })
     }
 
     pub fn bytes(&self) -> u64 {
@@ -27,7 +34,14 @@ impl DiskUse {
         self.free_bytes
     }
 
-    pub fn measure(&mut self, replica: &mut Replica) -> Result<()> {
+    pub fn held_bytes(&self) -> u64 {
+        self.held.0
+    }
+
+    pub fn measure(&mut self, replica: &mut Replica, now_ms: u64) -> Result<()> {
+        if self.held.1 != now_ms / 1000 {
+            self.held = (replica.log().held_bytes(), now_ms / 1000);
+        }
         (self.bytes, self.proposed_bytes) = (replica.log().disk_bytes(), 0);
         // After an error the last figure stands. A made-up 0 would stop writes on every node.
         let free_bytes = replica.log().disk().free_bytes();

@@ -1,5 +1,6 @@
 //! Joins a shard to its Raft replica and its disk. The runtime and the simulator both drive this.
 
+mod cuts;
 mod disk_use;
 mod reporting;
 mod timekeeper;
@@ -11,6 +12,7 @@ use mortarmq_storage::disk::Disk;
 use mortarmq_storage::record::Batch;
 use mortarmq_storage::{Boundary, Error, Range, Result};
 
+use self::cuts::Cuts;
 use self::disk_use::DiskUse;
 use self::timekeeper::{Timekeeper, to_wall_time};
 use super::cache::{Purpose, Read};
@@ -19,12 +21,13 @@ use super::machine::Shard;
 use super::upkeep::Upkeep;
 use crate::mail::driver::{Driver, Outbox};
 use crate::mail::internal::{
-    Figures, FromShard, Inventory, NodeStatus, Rest, Scope, ShardMail, ShardStatus,
+    ControllerMail, Envelope, Figures, FromShard, Inventory, NodeStatus, Rest, Scope, ShardMail,
+    ShardStatus,
 };
 use crate::mail::{Query, QueryAnswer};
 use crate::model::report::{DedupReport, ShardReport};
 use crate::model::{
-    ElectionPolicy, Health, Now, PartitionId, Policy, Refusal, Role, ShardId, TICK_MS,
+    ElectionPolicy, Health, Now, PartitionId, Policy, Refusal, Role, Seating, ShardId, TICK_MS,
 };
 use crate::replica::{Background, Machine, Replica, ReplicaOptions, STALLED_MS, Tasks};
 use crate::state::ShardState;
@@ -62,6 +65,7 @@ pub struct ReplicatedShard {
     timekeeper: Timekeeper,
     upkeep: Upkeep,
     disk: DiskUse,
+    cuts: Cuts,
     /// The CPU that runs it.
     core: usize,
     /// The term in which the shard believes that it leads.
@@ -76,6 +80,7 @@ pub struct ReplicatedShard {
     next_commit_ms: u64,
     /// The last status that was sent, and when.
     sent: Option<(ShardStatus, u64)>,
+    sent_seating: Option<Seating>,
     life: Life,
 }
 
@@ -93,6 +98,7 @@ impl ReplicatedShard {
         let replica = Replica::open(disk, options, &mut shard).await?;
         Ok(Self {
             disk: DiskUse::new(replica.log())?,
+            cuts: Cuts::default(),
             shard,
             replica,
             timekeeper: Timekeeper::new(node_id),
@@ -104,6 +110,7 @@ impl ReplicatedShard {
                 election_policy: ElectionPolicy::Any,
                 disk_limit_bytes: 0,
                 early_trim_bytes: 0,
+                busy: false,
             },
             background,
             tasks: Tasks::default(),
@@ -112,6 +119,7 @@ impl ReplicatedShard {
             commit_interval_ms: policy.commit_interval_ms,
             next_commit_ms: 0,
             sent: None,
+            sent_seating: None,
             life: Life::Running,
         })
     }
@@ -126,6 +134,11 @@ impl ReplicatedShard {
         &mut self.replica
     }
 
+    #[cfg(any(test, feature = "sim"))]
+    pub fn is_frozen(&self) -> bool {
+        self.cuts.is_frozen()
+    }
+
     fn tick(&mut self, node_now: Now, now: Now) -> Result<()> {
         let Self { shard, replica, .. } = self;
         self.tick_ms = now.next_tick_ms();
@@ -133,7 +146,8 @@ impl ReplicatedShard {
         self.timekeeper.record_step(shard, replica);
         self.upkeep.tick(shard, replica, self.node.early_trim_bytes, now);
         replica.review_damage(shard);
-        self.disk.measure(replica)
+        self.cuts.make_room(replica, self.node.disk_limit_bytes.saturating_sub(self.disk.bytes()));
+        self.disk.measure(replica, now.ms())
     }
 
     /// Keeps the shard's idea of who leads in step with Raft's. It must run before every apply, or
@@ -343,6 +357,9 @@ impl ReplicatedShard {
             reclaiming: self.node.early_trim_bytes > 0
                 && (self.upkeep.is_reclaiming() || self.replica.is_checkpointing()),
             disk_bytes: self.disk.bytes(),
+            repairing: self.replica.damage().next().is_some(),
+            busy: self.replica.is_busy(),
+            held_bytes: self.disk.held_bytes(),
             disk_free_bytes: self.disk.free_bytes(),
         };
         let is_news = |(last, sent_ms): (ShardStatus, u64)| {
@@ -351,6 +368,11 @@ impl ReplicatedShard {
         };
         if self.sent.is_none_or(is_news) {
             self.sent = Some((status, now.ms()));
+            let seating = self.replica.seating();
+            if self.sent_seating != seating {
+                self.sent_seating.clone_from(&seating);
+                self.tell(FromShard::Seating(seating));
+            }
             self.tell(FromShard::ShardStatus(status));
         }
     }
@@ -369,7 +391,19 @@ impl Driver for ReplicatedShard {
                 // A hand-over takes no more entries, and these would otherwise have to be refused.
                 self.propose(node.election_policy != ElectionPolicy::Lead);
                 self.replica.set_election_policy(node.election_policy);
+                self.replica.set_node_busy(node.busy);
             }
+            ShardMail::Members(members) => self.replica.set_members(members),
+            ShardMail::Cut(id, mail) if self.life == Life::Running => {
+                self.cuts.handle(
+                    (id, mail),
+                    &mut self.replica,
+                    &self.shard,
+                    &self.background,
+                    node_now.ms(),
+                );
+            }
+            ShardMail::Cut(..) => {}
             ShardMail::UsageElsewhere(usage) => self.shard.quotas().on_usage_elsewhere(usage),
             ShardMail::Collect(ticket, scope) => self.collect(ticket, scope, now),
             ShardMail::Query(ticket, partition, Query::Locate(wall_us)) => {
@@ -438,7 +472,14 @@ impl Driver for ReplicatedShard {
             self.tell(FromShard::Stopped);
         }
         let (sent, ahead_us) = (outbox.mail.len(), self.replica.clock.ahead_us());
-        outbox.mail.extend(self.shard.outgoing().drain());
+        let about_cuts = self.cuts.poll(task, &mut self.replica, node_now.ms())?.into_iter();
+        let id = self.shard.outgoing().shard();
+        outbox
+            .mail
+            .extend(about_cuts.map(|mail| Envelope::Controller(ControllerMail::Shard(id, mail))));
+        if !self.cuts.is_frozen() || self.life != Life::Running {
+            outbox.mail.extend(self.shard.outgoing().drain());
+        }
         if ahead_us != 0 {
             outbox.mail[sent..].iter_mut().for_each(|mail| to_wall_time(mail, ahead_us));
         }

@@ -100,7 +100,9 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
                         .i32(number)
                         .i32(leader.unwrap_or(-1))
                         .since(7, |w| w.i32(port.leader_epoch()))
-                        .array(port.shared.addresses.keys(), |w, own| w.i32(*own as i32))
+                        .array(port.shared.addresses.get().nodes.keys(), |w, own| {
+                            w.i32(*own as i32)
+                        })
                         .array(&directory.nodes, |w, (own, _)| w.i32(*own as i32))
                         .since(5, Writer::empty_array)
                 })

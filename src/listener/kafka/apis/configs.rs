@@ -32,11 +32,11 @@ pub async fn listed(port: &Port, name: &str, grant: Grant) -> Outcome<Listed> {
 }
 
 pub fn show(port: &Port, topic: &Listed) -> Vec<Shown> {
-    settings::show(topic, &port.shared.policy, port.shared.addresses.len())
+    settings::show(topic, &port.shared.policy, port.shared.addresses.get().nodes.len())
 }
 
 fn of_node(port: &Port) -> Vec<Shown> {
-    let (shared, nodes) = (&port.shared, port.shared.addresses.len());
+    let (shared, nodes) = (&port.shared, port.shared.addresses.get().nodes.len());
     let all = [
         ("auto.create.topics.enable", shared.kafka_auto_create.to_string()),
         ("broker.id", shared.node_id.to_string()),
@@ -145,7 +145,7 @@ async fn alter_topic(
             notes: Vec::new(),
         },
         partitions: route.shards.len() as u64,
-        nodes: port.shared.addresses.len(),
+        nodes: port.shared.addresses.get().nodes.len(),
         has_quota: limits.quota_bytes().is_some(),
         native_retention_ms: (!limits.firm_retention)
             .then(|| settings::kept_ms(&limits, &port.shared.policy)),

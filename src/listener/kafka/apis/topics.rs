@@ -56,7 +56,8 @@ pub async fn create(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
         }
     }
     w.throttle(0).structs(results, |w, (name, outcome)| {
-        let replicas = if outcome.is_ok() { port.shared.addresses.len() as i16 } else { -1 };
+        let replicas =
+            if outcome.is_ok() { port.shared.addresses.get().nodes.len() as i16 } else { -1 };
         let found = outcome.as_ref().ok();
         w.string(name)
             .since(7, |w| w.u128(found.map_or(0, |own| own.id)))
@@ -83,7 +84,7 @@ fn partitions(
     port: &Port,
     Creation { partitions, replicas, assignments, .. }: &Creation<'_>,
 ) -> Outcome<u16> {
-    let nodes = &port.shared.addresses;
+    let nodes = &port.shared.addresses.get().nodes;
     let is_node = |id: &i32| nodes.contains_key(&(*id as u64));
     let count = match (*partitions, assignments.len()) {
         (-1, 0) => port.shared.policy.partition_default_count.into(),
@@ -113,7 +114,7 @@ async fn create_one(port: &Port, creation: Creation<'_>, is_trial: bool) -> Outc
     let mut editor = Editor {
         definition: Definition::usual(name.to_owned()),
         partitions: partitions.into(),
-        nodes: port.shared.addresses.len(),
+        nodes: port.shared.addresses.get().nodes.len(),
         has_quota: true,
         native_retention_ms: None,
     };

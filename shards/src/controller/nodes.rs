@@ -1,0 +1,98 @@
+//! The cluster's members, as this node's stamp has them, and what each has said of itself.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::outgoing::Outgoing;
+use super::shard_views::ShardViews;
+use crate::mail::internal::{Envelope, ShardMail};
+use crate::model::{Level, Members};
+use crate::replica::Replica;
+use crate::state::catalog::Catalog;
+use crate::stored::peer::Progress;
+
+/// What a node's configuration and stamp say of its place in the cluster.
+#[derive(Clone, Debug, Default)]
+pub struct NodeOptions {
+    /// The level of its stamp.
+    pub stamped: Level,
+    /// The nodes in `peers`.
+    pub configured: Members,
+    /// Where it listens for peers, if it does.
+    pub own_peer: Option<String>,
+    /// It has neither `peers` nor `join`.
+    pub lacks_join: bool,
+}
+
+#[derive(Debug)]
+pub struct Nodes {
+    pub options: NodeOptions,
+    known: Arc<Members>,
+    /// The last revision that it has asked the stamp to take.
+    asked: u64,
+    reports: BTreeMap<u64, Progress>,
+}
+
+impl Nodes {
+    pub fn new(options: NodeOptions, known: Arc<Members>) -> Self {
+        Self { options, asked: known.revision, known, reports: BTreeMap::new() }
+    }
+
+    pub fn known(&self) -> &Members {
+        &self.known
+    }
+
+    /// The list that the next change starts from.
+    pub fn newest<'a>(&'a self, catalog: &'a Catalog) -> &'a Members {
+        catalog
+            .members
+            .as_ref()
+            .filter(|own| own.revision >= self.known.revision)
+            .unwrap_or(&self.known)
+    }
+
+    /// Has the stamp take the catalog's list. No Raft group acts on a list before that.
+    pub fn follow(&mut self, catalog: &Catalog, out: &mut Outgoing) {
+        if let Some(members) = catalog.members.as_ref().filter(|own| own.revision > self.asked) {
+            self.asked = members.revision;
+            out.push(Envelope::Members(members.clone()));
+        }
+    }
+
+    pub fn on_stamped(
+        &mut self,
+        members: Arc<Members>,
+        catalog: &mut Replica,
+        shards: &ShardViews,
+        out: &mut Outgoing,
+    ) {
+        if members.revision > self.known.revision {
+            self.reports.retain(|id, _| members.nodes.contains_key(id));
+            shards
+                .ids()
+                .for_each(|shard| out.tell_shard(shard, ShardMail::Members(members.clone())));
+            catalog.set_members(members.clone());
+            (self.asked, self.known) = (self.asked.max(members.revision), members);
+        }
+    }
+
+    /// Takes what a node says of itself, or forgets that when its link has gone.
+    pub fn set_report(&mut self, id: u64, report: Option<Progress>) {
+        self.reports.remove(&id);
+        self.reports.extend(report.map(|report| (id, report)));
+    }
+
+    pub fn report(&self, id: u64) -> Option<Progress> {
+        self.reports.get(&id).copied()
+    }
+
+    pub fn own_report(&self, catalog: &Replica, shards: &ShardViews) -> Progress {
+        Progress {
+            is_whole: !catalog.is_rejoining()
+                && shards.statuses().all(|own| own.is_some_and(|own| !own.rejoining)),
+            is_repairing: shards.statuses().flatten().any(|own| own.repairing),
+            held_bytes: shards.statuses().flatten().map(|own| own.held_bytes).sum(),
+            lacks_join: self.options.lacks_join,
+        }
+    }
+}

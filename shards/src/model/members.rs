@@ -1,0 +1,227 @@
+//! The nodes of a cluster, and the orders that change them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Refusal;
+
+/// The most nodes that a cluster has, since each holds everything.
+const MEMBERS_MAX: usize = 7;
+/// The most ids that a cluster can retire.
+const REMOVED_MAX: usize = 4096;
+const FORMER_MAX: usize = 8;
+
+/// The list of a cluster's nodes.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Members {
+    /// Rises with each change. At 0 it is the list that the cluster was formed with.
+    pub revision: u64,
+    /// By id.
+    pub nodes: BTreeMap<u64, Member>,
+    /// The ids that are never used again.
+    pub removed: BTreeSet<u64>,
+}
+
+/// One node.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Member {
+    /// Where the other nodes reach it. A single node may have no such address.
+    pub peer: Option<String>,
+    /// Where clients reach it.
+    pub client: String,
+    /// The operator's name for what fails together with it.
+    pub zone: Option<String>,
+    /// How far it has come.
+    pub phase: MemberPhase,
+    /// The addresses that an order has replaced. A configuration that still has one is out of date.
+    pub former: Vec<String>,
+}
+
+/// A member only ever moves down this list.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum MemberPhase {
+    /// It is catching up, and has no vote.
+    Joining,
+    /// It has a vote in each Raft group, or is about to.
+    #[default]
+    Active,
+    /// It is giving up its votes.
+    Leaving,
+}
+
+/// What an operator wants done to a member.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the fields are those of `Member`")]
+pub enum Order {
+    Add { peer: String, client: String, zone: Option<String> },
+    Remove,
+    SetAddress { peer: Option<String>, client: Option<String> },
+}
+
+impl Member {
+    fn addresses(&self) -> impl Iterator<Item = &String> {
+        self.peer.iter().chain([&self.client])
+    }
+
+    /// Remembers that these are no longer its addresses.
+    fn leave_behind<'a>(&mut self, addresses: impl IntoIterator<Item = &'a String>) {
+        for address in addresses {
+            self.former.retain(|own| own != address);
+            self.former.push(address.clone());
+        }
+        self.former.drain(..self.former.len().saturating_sub(FORMER_MAX));
+    }
+}
+
+impl Members {
+    /// Those that vote, or did when they were told to leave.
+    pub fn voters(&self) -> Vec<u64> {
+        self.nodes
+            .iter()
+            .filter(|(_, own)| own.phase != MemberPhase::Joining)
+            .map(|(id, _)| *id)
+            .collect()
+    }
+
+    /// A node's phase, if it is a member.
+    pub fn phase(&self, id: u64) -> Option<MemberPhase> {
+        self.nodes.get(&id).map(|own| own.phase)
+    }
+
+    /// The list with the addresses that a node's `peers` gives, unless an order has replaced those.
+    pub fn overridden(&self, configured: &Self) -> Self {
+        let mut members = self.clone();
+        for (id, own) in &mut members.nodes {
+            let Some(given) = configured.nodes.get(id) else { continue };
+            let holds = |address: &String| !own.former.contains(address);
+            own.peer = given.peer.clone().filter(holds).or(own.peer.take());
+            if holds(&given.client) {
+                own.client.clone_from(&given.client);
+            }
+        }
+        members
+    }
+
+    /// The next revision.
+    pub(crate) fn revised(&self, change: impl FnOnce(&mut Self)) -> Self {
+        let mut next = Self { revision: self.revision + 1, ..self.clone() };
+        change(&mut next);
+        next
+    }
+
+    pub(crate) fn with_phase(&self, id: u64, phase: MemberPhase) -> Self {
+        self.revised(|next| _ = next.nodes.entry(id).and_modify(|own| own.phase = phase))
+    }
+
+    /// The list after an order for node `id`, or `None` if that has been carried out already.
+    pub(crate) fn after(
+        &self,
+        id: u64,
+        order: &Order,
+        configured: &Self,
+    ) -> Result<Option<Self>, Refusal> {
+        let (own, given) = (self.nodes.get(&id), configured.nodes.get(&id));
+        let member = match (order.clone(), own) {
+            (Order::Remove, None) if self.removed.contains(&id) => return Ok(None),
+            (_, None) if self.removed.contains(&id) => return Err(Refusal::IdRetired(id)),
+            (Order::Remove | Order::SetAddress { .. }, None) => {
+                return Err(Refusal::UnknownMember(id));
+            }
+            (Order::Remove, Some(_)) if self.nodes.len() == 1 => {
+                return Err(Refusal::LastMember(id));
+            }
+            (Order::Remove, Some(own)) => Member { phase: MemberPhase::Leaving, ..own.clone() },
+            (Order::Add { peer, client, zone }, Some(own)) => {
+                let is_same = (&own.peer, &own.client, &own.zone) == (&Some(peer), &client, &zone);
+                let is_repeat = is_same && own.phase != MemberPhase::Leaving;
+                return if is_repeat { Ok(None) } else { Err(Refusal::IdInUse(id)) };
+            }
+            (Order::Add { .. }, None)
+                if self.nodes.len() >= MEMBERS_MAX || self.removed.len() >= REMOVED_MAX =>
+            {
+                return Err(Refusal::TooManyMembers);
+            }
+            (Order::Add { peer, client, zone }, None) => {
+                let (peer, phase) = (Some(peer), MemberPhase::Joining);
+                let mut new = Member { peer, client, zone, phase, former: Vec::new() };
+                // After a forced cluster, `peers` can list an old node that had this id.
+                let stale = given.into_iter().flat_map(Member::addresses);
+                let stale: Vec<_> =
+                    stale.filter(|old| new.addresses().all(|own| own != *old)).collect();
+                new.leave_behind(stale);
+                new
+            }
+            (Order::SetAddress { peer, client }, Some(own)) => {
+                let mut moved = own.clone();
+                for before in given.into_iter().chain([own]) {
+                    moved.leave_behind(
+                        before.peer.iter().filter(|old| peer.iter().any(|new| new != *old)),
+                    );
+                    moved.leave_behind(
+                        client
+                            .iter()
+                            .map(|_| &before.client)
+                            .filter(|old| Some(*old) != client.as_ref()),
+                    );
+                }
+                Member {
+                    peer: peer.or(moved.peer),
+                    client: client.unwrap_or(moved.client),
+                    ..moved
+                }
+            }
+        };
+        let shares =
+            |other: &Member| other.addresses().any(|own| Some(own) == member.peer.as_ref());
+        match self.nodes.iter().find(|(other_id, other)| **other_id != id && shares(other)) {
+            Some((other_id, _)) => Err(Refusal::AddressInUse(*other_id)),
+            None if own == Some(&member) => Ok(None),
+            None => Ok(Some(self.revised(|next| _ = next.nodes.insert(id, member)))),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pair() -> Members {
+        let member = |id| Member {
+            peer: Some(format!("p{id}")),
+            client: format!("c{id}"),
+            ..Member::default()
+        };
+        Members {
+            revision: 3,
+            nodes: [1, 2].map(|id| (id, member(id))).into(),
+            removed: [9].into(),
+        }
+    }
+
+    fn add(peer: &str, client: &str) -> Order {
+        Order::Add { peer: peer.into(), client: client.into(), zone: None }
+    }
+
+    #[test]
+    fn a_repeated_order_changes_nothing_and_a_wrong_one_is_refused() {
+        for (id, order, expected) in [
+            (2, add("p2", "c2"), Ok(None)),
+            (9, Order::Remove, Ok(None)),
+            (2, Order::SetAddress { peer: Some("p2".into()), client: None }, Ok(None)),
+            (2, add("p5", "c2"), Err(Refusal::IdInUse(2))),
+            (9, add("p9", "c9"), Err(Refusal::IdRetired(9))),
+            (3, add("p1", "c3"), Err(Refusal::AddressInUse(1))),
+            (3, Order::Remove, Err(Refusal::UnknownMember(3))),
+        ] {
+            assert_eq!(pair().after(id, &order, &pair()), expected, "{id}: {order:?}");
+        }
+    }
+
+    #[test]
+    fn an_address_in_peers_counts_until_an_order_replaces_it() {
+        let order = Order::SetAddress { peer: Some("moved".into()), client: None };
+        let (moved, mut edited) = (pair().after(2, &order, &pair()).unwrap().unwrap(), pair());
+        assert_eq!(moved.overridden(&pair()).nodes[&2].peer.as_deref(), Some("moved"));
+        edited.nodes.get_mut(&2).unwrap().peer = Some("edited".into());
+        assert_eq!(moved.overridden(&edited).nodes[&2].peer.as_deref(), Some("edited"));
+    }
+}

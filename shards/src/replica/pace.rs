@@ -1,0 +1,81 @@
+//! Paces the reads for a follower that is catching up, so that they yield to the node's clients.
+
+use super::transfer::FETCH_BYTES;
+use crate::model::TICK_MS;
+
+/// A log is busy if it takes so many writes within so many ticks.
+const BUSY_WRITES: u32 = 5;
+const WINDOW_TICKS: u64 = 500 / TICK_MS;
+/// What a busy node reads in a tick, besides twice what it appends. So the follower always gains.
+const TICK_BYTES: usize = 1 << 20;
+/// A write that meets a read of this size is delayed by less than it takes itself.
+const READ_MIN_BYTES: usize = 64 << 10;
+
+#[derive(Default)]
+pub(super) struct Pace {
+    /// Whether any log of the node is busy.
+    pub node_is_busy: bool,
+    is_busy: bool,
+    writes: u32,
+    appended_bytes: usize,
+    /// This tick's, and what is left of that.
+    budget_bytes: usize,
+    left_bytes: usize,
+    reads: usize,
+}
+
+impl Pace {
+    pub fn is_busy(&self) -> bool {
+        self.is_busy
+    }
+
+    pub fn appended(&mut self, bytes: usize) {
+        (self.writes, self.appended_bytes) =
+            (self.writes.saturating_add(1), self.appended_bytes + bytes);
+    }
+
+    pub fn tick(&mut self, ticks: u64) {
+        self.budget_bytes = TICK_BYTES + 2 * std::mem::take(&mut self.appended_bytes);
+        self.left_bytes = self.budget_bytes;
+        if ticks.is_multiple_of(WINDOW_TICKS) {
+            self.is_busy = std::mem::take(&mut self.writes) >= BUSY_WRITES;
+        }
+    }
+
+    /// The size of a read that may start now. Call [`Pace::finished`] after it.
+    pub fn start(&mut self) -> Option<usize> {
+        let bytes = match self.node_is_busy {
+            false => FETCH_BYTES,
+            true if self.reads > 0 || self.left_bytes == 0 => return None,
+            true => (self.budget_bytes / 16).clamp(READ_MIN_BYTES, FETCH_BYTES),
+        };
+        self.reads += 1;
+        Some(bytes)
+    }
+
+    pub fn finished(&mut self, bytes: usize) {
+        (self.reads, self.left_bytes) =
+            (self.reads - 1, self.left_bytes.saturating_sub(bytes.max(1)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_busy_node_reads_one_small_piece_at_a_time_and_more_than_it_appends() {
+        let mut pace = Pace { node_is_busy: true, ..Pace::default() };
+        pace.appended(TICK_BYTES / 2);
+        pace.tick(1);
+        let mut total = 0;
+        while let Some(bytes) = pace.start() {
+            assert_eq!((bytes, pace.start()), (2 * READ_MIN_BYTES, None));
+            pace.finished(bytes);
+            total += bytes;
+        }
+        assert_eq!(total, 2 * TICK_BYTES);
+        pace.node_is_busy = false;
+        assert_eq!([pace.start(), pace.start()], [Some(FETCH_BYTES); 2]);
+    }
+}

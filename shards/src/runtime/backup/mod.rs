@@ -1,0 +1,100 @@
+//! Backups: a folder of files, which is written from a running cluster and can become a new node.
+
+mod create;
+mod folder;
+mod restore;
+
+pub use mortarmq_storage::Range;
+pub use mortarmq_storage::record::StreamId;
+
+pub use self::create::{Failed, Source, create};
+use self::folder::Folder;
+pub use self::restore::restore;
+use crate::model::PartitionId;
+use crate::state::ShardState;
+use crate::state::catalog::Catalog;
+use crate::stored::backup::{Image, Manifest};
+
+/// Why a backup cannot be made or used. Its text names the cause and the fix.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BackupError(String);
+
+/// Hears of each step: how many bytes are done, and of about how many.
+pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
+
+/// What a backup holds.
+#[derive(Clone, Copy, Debug)]
+pub struct Summary {
+    /// The time of its cut.
+    pub unix_ms: u64,
+    /// Its messages, scheduled ones too.
+    pub messages: u64,
+    /// The size of their files.
+    pub bytes: u64,
+}
+
+impl Summary {
+    fn of(Manifest { image, parts }: &Manifest) -> Self {
+        let messages = image.shards.iter().flat_map(|shard| &shard.ranges).map(Range::count).sum();
+        Self { unix_ms: image.unix_ms, messages, bytes: parts.iter().map(|part| part.bytes).sum() }
+    }
+}
+
+/// The states that an image holds.
+struct States {
+    catalog: Catalog,
+    shards: Vec<ShardState>,
+}
+
+impl States {
+    fn of(image: &Image) -> Result<Self, BackupError> {
+        let shards = image
+            .shards
+            .iter()
+            .map(|shard| ShardState::decode(&shard.state))
+            .collect::<Option<_>>();
+        let both = Catalog::decode(&image.catalog.state).zip(shards);
+        let newer = || {
+            BackupError("the backup is of a newer release than this; use that release".to_owned())
+        };
+        both.map(|(catalog, shards)| Self { catalog, shards }).ok_or_else(newer)
+    }
+
+    /// The part of a range from its first message that has not been given up or cancelled.
+    fn wanted(&self, shard: usize, range: Range) -> Option<Range> {
+        let first = self.shards[shard].readable_from(PartitionId(range.stream.0), range.first)?;
+        (first <= range.last).then_some(Range { first, ..range })
+    }
+
+    fn describe(&self, shard: usize, Range { stream, first, last }: Range) -> String {
+        let id = PartitionId(stream.0);
+        let topic = self
+            .catalog
+            .topics
+            .get(&self.shards[shard].topic_of(id))
+            .map_or("", |own| &own.route.name);
+        match id.is_bucket() {
+            true => format!("scheduled messages of topic {topic}"),
+            false => {
+                format!("sequences {first} to {last} of topic {topic}, partition {}", id.number())
+            }
+        }
+    }
+}
+
+/// Reads every byte of a backup. Returns what it holds, and what is damaged or missing.
+pub fn verify(
+    path: &std::path::Path,
+    progress: Progress<'_>,
+) -> Result<(Summary, Vec<BackupError>), BackupError> {
+    let folder = Folder::open(path)?;
+    let (manifest, mut done) = (folder.whole_manifest()?, 0);
+    let summary = Summary::of(&manifest);
+    let faults = manifest.parts.iter().filter_map(|part| {
+        progress(done, summary.bytes);
+        done += part.bytes;
+        folder.read(part).err()
+    });
+    Ok((summary, faults.collect()))
+}

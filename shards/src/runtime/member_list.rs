@@ -1,0 +1,115 @@
+//! The members that a running node knows of, and what it does when they change.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, PoisonError, RwLock};
+
+use super::core::Parcel;
+use super::{Core, NodeError, Stamp};
+use crate::mail::internal::{ControllerMail, Envelope};
+use crate::model::{Health, Level, MemberPhase, Members};
+
+/// What a founder is told for as long as it could form a second cluster.
+pub const JOIN_NOTICE: &str = "has neither `peers` nor `join`, so with an empty data_dir it would form a \
+    second cluster; set `join` to the other members' peer addresses";
+
+/// Where each member is reached, for any thread.
+#[derive(Debug, Default)]
+pub struct MemberList {
+    /// The nodes in `peers`.
+    pub(super) configured: Members,
+    /// The nodes that a cluster would be formed with: those, or else this one alone.
+    founders: Members,
+    current: RwLock<Arc<Members>>,
+    cluster_id: AtomicU64,
+}
+
+impl MemberList {
+    /// `own` lists this node at the addresses that it listens on.
+    pub fn new(configured: Members, own: Members) -> Self {
+        let founders = if configured.nodes.is_empty() { own } else { configured.clone() };
+        Self {
+            configured,
+            current: Arc::new(founders.clone()).into(),
+            founders,
+            cluster_id: AtomicU64::new(0),
+        }
+    }
+
+    /// The members, with any address that `peers` overrides.
+    pub fn get(&self) -> Arc<Members> {
+        self.current.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// The cluster's id, or 0 until it is formed.
+    pub fn cluster_id(&self) -> u64 {
+        self.cluster_id.load(Relaxed)
+    }
+
+    pub(super) fn founders(&self) -> Vec<u64> {
+        self.founders.voters()
+    }
+
+    /// The members that a stamp has or implies.
+    pub(super) fn of(&self, stamp: &Stamp) -> Members {
+        match &stamp.later.lineage.members {
+            Some(members) if members.revision == 0 => members.overridden(&self.configured),
+            Some(members) => members.clone(),
+            None => {
+                let mut members = self.founders.clone();
+                members.nodes.retain(|id, _| stamp.voters.contains(id));
+                members
+            }
+        }
+    }
+
+    pub(super) fn follow(&self, stamp: &Stamp) -> Arc<Members> {
+        self.cluster_id.store(stamp.phase.identity().map_or(0, |own| own.cluster_id), Relaxed);
+        let members = Arc::new(self.of(stamp).overridden(&self.configured));
+        *self.current.write().unwrap_or_else(PoisonError::into_inner) = members.clone();
+        members
+    }
+}
+
+pub(super) fn removed(node_id: u64) -> NodeError {
+    NodeError::Mismatch(format!(
+        "node {node_id} was removed from its cluster; to use this host again, empty data_dir, give it a new \
+         node_id, and `mortarmq cluster add` that"
+    ))
+}
+
+impl Core {
+    /// Takes a list from the catalog or from a peer, if it is newer than the stamp's.
+    pub(super) fn learn_members(&self, members: &Members) {
+        let (shared, node_id) = (&self.0.shared, self.0.shared.settings.node_id);
+        let before = shared.settings.members.get();
+        if members.revision <= before.revision {
+            return;
+        }
+        let stamped = shared.change_stamp(|stamp| {
+            if members.revision > stamp.later.lineage.members.as_ref().map_or(0, |own| own.revision)
+            {
+                stamp.take_members(members);
+                stamp.level = stamp.level.max(Level::MEMBERS);
+            }
+        });
+        if let Err(error) = stamped {
+            return shared.end(Err(error));
+        }
+        let phases: Vec<_> = members.nodes.iter().map(|(id, own)| (id, own.phase)).collect();
+        tracing::info!(revision = members.revision, ?phases, "the members have changed");
+        if shared.settings.lacks_join() && members.nodes.len() > before.nodes.len() {
+            tracing::warn!("this node {JOIN_NOTICE}");
+        }
+        self.broadcast(|| Parcel::Members);
+        self.route(Envelope::Controller(ControllerMail::Members(Arc::new(members.clone()))));
+        match (members.removed.contains(&node_id), before.phase(node_id)) {
+            (false, _) => {}
+            (true, Some(MemberPhase::Leaving)) if self.health() != Health::STARTING => {
+                tracing::warn!("{}", removed(node_id));
+                shared.request_stop();
+            }
+            (true, _) => shared.end(Err(removed(node_id))),
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! A client that takes backups amid the faults, restores each, and checks what the new node holds.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use futures_lite::future::block_on;
+use mortarmq_storage::record::{Batch, batches};
+use mortarmq_storage::{Log, OnDamage, Range};
+
+use super::clients::{Client, Link};
+use super::network::Network;
+use super::node::Node;
+use super::oracle::Promises;
+use super::{STEP_MS, World};
+use crate::founding::{TERM_MARGIN, restore_log};
+use crate::mail::{AdminAnswer, AdminRequest, BackupRequest, ToConnection};
+use crate::model::{Level, ShardId};
+use crate::state::ShardState;
+use crate::state::catalog::Catalog;
+use crate::stored::backup::Image;
+use crate::stored::decode;
+use crate::stored::stamp::Stamp;
+
+#[derive(Default)]
+pub struct Archivist {
+    backup: Option<Backup>,
+}
+
+#[derive(Default)]
+struct Backup {
+    /// What clients had been told when it began.
+    before: Promises,
+    cut: u64,
+    image: Option<Image>,
+    left: VecDeque<(ShardId, Range)>,
+    batches: Vec<(ShardId, Batch)>,
+}
+
+impl Backup {
+    /// Takes an answer, and returns the next request.
+    fn advance(&mut self, answer: AdminAnswer) -> Option<BackupRequest> {
+        match (answer, self.left.front_mut()) {
+            (AdminAnswer::Cut(cut, _), _) => {
+                self.cut = cut;
+                return Some(BackupRequest::Image(cut, 0));
+            }
+            (AdminAnswer::Bytes(records), Some((shard, range))) => {
+                assert!(!records.is_empty(), "a cut lacks {range:?}");
+                for (_, batch) in records.iter().flat_map(batches) {
+                    range.first = batch.header.last() + 1;
+                    self.batches.push((*shard, batch));
+                }
+            }
+            (AdminAnswer::Bytes(page), None) => {
+                let image: &Image = self.image.insert(decode(&page[0]).expect("it fits one page"));
+                let shards = (0..).map(ShardId).zip(&image.shards);
+                self.left = shards
+                    .flat_map(|(id, shard)| shard.ranges.iter().map(move |range| (id, *range)))
+                    .collect();
+            }
+            (other, _) => panic!("a backup got {other:?}"),
+        }
+        self.left.retain(|(_, range)| range.count() > 0);
+        self.left
+            .front()
+            .map(|(shard, range)| BackupRequest::Read(self.cut, *shard, vec![*range], 1 << 20))
+    }
+
+    fn restore(self, world: &mut World) {
+        let image = self.image.expect("it is complete");
+        let stamp = Stamp {
+            node_id: 1,
+            voters: vec![1],
+            level: Level::KNOWN,
+            later: Default::default(),
+            ..world.nodes[0].stamp.clone()
+        };
+        let mut node = Node::blank(stamp, &mut world.rng);
+        let options = node.options(&mut world.rng).log(OnDamage::Refuse);
+        let written = block_on(async {
+            for (id, disk) in (0..).map(ShardId).zip(&node.disks) {
+                let (log, _) = Log::open(Rc::new(disk.clone()), options).await?;
+                let mut pack = log.pack();
+                for (_, batch) in self.batches.iter().filter(|(shard, _)| *shard == id) {
+                    pack.add(batch).await?;
+                }
+                match image.shards.get(usize::from(id.0)) {
+                    Some(shard) => {
+                        restore_log::<ShardState>(&log, shard, pack.finish().await?).await?
+                    }
+                    None => restore_log::<Catalog>(&log, &image.catalog, log.no_packs()).await?,
+                }
+            }
+            Ok::<_, mortarmq_storage::Error>(())
+        });
+        written.expect("a new disk is sound");
+        if !world.oracle.is_ruined {
+            let (catalog, states) = (
+                Catalog::decode(&image.catalog.state),
+                image.shards.iter().map(|own| ShardState::decode(&own.state)),
+            );
+            let states: Vec<_> = states.flatten().collect();
+            let serial = |id| {
+                catalog
+                    .as_ref()
+                    .and_then(|own| own.queues.get(&id))
+                    .map_or(0, |own| own.last_serial)
+            };
+            assert!(
+                (0..).zip(&states).all(|(id, own)| own.serial == serial(ShardId(id))),
+                "a shard and the catalog differ"
+            );
+            world.oracle.check_cut(&self.before, &states);
+        }
+        let mut network = Network::default();
+        let starts = (0..200).any(|step| {
+            node.step(world.ms + step * STEP_MS, &mut network, &mut world.rng)
+                .expect("a restored node opens");
+            node.health.accepts_writes()
+        });
+        assert!(
+            starts && node.health.leader_epoch > TERM_MARGIN,
+            "a restored node is {:?}",
+            node.health
+        );
+        assert!(
+            world.oracle.is_stored(&mut [node], false) || world.oracle.is_ruined,
+            "a restored node lacks messages"
+        );
+        world.count("backup restored");
+    }
+}
+
+impl Client for Archivist {
+    fn connected(&mut self, _: &mut Link<'_>) {
+        self.backup = None;
+    }
+
+    fn on_mail(&mut self, mail: ToConnection, _: bool, link: &mut Link<'_>) {
+        let (ToConnection::Answer(Ok(answer)), Some(mut backup)) = (mail, self.backup.take())
+        else {
+            return;
+        };
+        match backup.advance(answer) {
+            Some(request) => {
+                link.ask(AdminRequest::Backup(request));
+                self.backup = Some(backup);
+            }
+            None => {
+                link.ask(AdminRequest::Backup(BackupRequest::End(backup.cut)));
+                link.hang_up = true;
+                backup.restore(link.world);
+            }
+        }
+    }
+
+    fn act(&mut self, link: &mut Link<'_>) {
+        if self.backup.is_none() && link.world.is_stormy() && link.world.one_in(60) {
+            self.backup =
+                Some(Backup { before: link.world.oracle.promises(), ..Backup::default() });
+            link.ask(AdminRequest::Backup(BackupRequest::Begin));
+        }
+    }
+
+    fn is_waiting(&self) -> bool {
+        self.backup.is_some()
+    }
+
+    fn is_done(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,100 @@
+//! The bytes of a backup's manifest. Its other files are batch records, end to end.
+//!
+//! ```text
+//! manifest  magic:8 | crc:u32 | version:u32 | body
+//! ```
+//!
+//! The CRC covers the version and the body, which is postcard.
+
+use bytes::Bytes;
+use mortarmq_storage::{Range, layout};
+
+use super::{decode, encode};
+use crate::model::{Level, ShardId};
+
+const MAGIC: &[u8; 8] = b"MORTBAK\n";
+
+/// A cluster at one moment, but for its messages.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Image {
+    /// Whose it is.
+    pub cluster_id: u64,
+    /// The moment, by the leader's wall clock.
+    pub unix_ms: u64,
+    /// The catalog.
+    pub catalog: LogImage,
+    /// The shards, in order.
+    pub shards: Vec<LogImage>,
+}
+
+/// A log after one of its entries.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct LogImage {
+    /// That entry.
+    pub index: u64,
+    /// Its term.
+    pub term: u64,
+    /// What each stream retains.
+    pub ranges: Vec<Range>,
+    /// About how large that is.
+    pub bytes: u64,
+    /// The state, as a checkpoint holds it.
+    pub state: Bytes,
+}
+
+/// What makes a folder a backup.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Manifest {
+    /// The cut.
+    pub image: Image,
+    /// The files that hold its messages, and maybe some that it no longer retains.
+    pub parts: Vec<Part>,
+}
+
+/// A file of one shard's batches.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Part {
+    /// Gives it its name.
+    pub number: u64,
+    /// Whose batches it has.
+    pub shard: ShardId,
+    /// Its length.
+    pub bytes: u64,
+    /// What it has, in order.
+    pub stretches: Vec<Stretch>,
+}
+
+/// Consecutive batches in a part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stretch {
+    /// Their messages.
+    pub range: Range,
+    /// When the last was appended.
+    pub last_us: u64,
+    /// The CRC of the last one's head, which tells it from another with the same sequences.
+    pub last_crc: u32,
+}
+
+layout! { struct Image { cluster_id: u64, unix_ms: u64, catalog: LogImage, shards: Vec<LogImage> } }
+layout! { struct LogImage { index: u64, term: u64, ranges: Vec<Range>, bytes: u64, state: Bytes } }
+layout! { struct Manifest { image: Image, parts: Vec<Part> } }
+layout! { struct Part { number: u64, shard: ShardId, bytes: u64, stretches: Vec<Stretch> } }
+layout! { struct Stretch { range: Range, last_us: u64, last_crc: u32 } }
+
+impl Manifest {
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let covered = [&Level::KNOWN.0.to_le_bytes()[..], &encode(self)].concat();
+        [&MAGIC[..], &crc32fast::hash(&covered).to_le_bytes(), &covered].concat()
+    }
+
+    /// `Ok(None)` is damage, and `Err` an intact manifest, of this version, that cannot be read.
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Option<Self>, Level> {
+        let intact = || {
+            let (crc, covered) = bytes.strip_prefix(MAGIC)?.split_first_chunk()?;
+            covered.split_first_chunk().filter(|_| *crc == crc32fast::hash(covered).to_le_bytes())
+        };
+        let Some((version, body)) = intact() else { return Ok(None) };
+        let version = Level(u32::from_le_bytes(*version));
+        decode(body).filter(|_| version <= Level::KNOWN).map(Some).ok_or(version)
+    }
+}

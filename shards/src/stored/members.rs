@@ -1,0 +1,42 @@
+//! The bytes of the member list, and of the entry that changes a Raft group's seats.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::Bytes;
+use mortarmq_storage::layout;
+use mortarmq_storage::record::{PayloadWriter, Record, records};
+
+use super::decode;
+use crate::model::{Member, MemberPhase, Members, Seats};
+
+/// The number of `Seats` among a shard's control records and among the catalog's edits alike, so that
+/// a replica can tell it in either log.
+const SEATS: u8 = 64;
+
+layout! { struct Members { revision: u64, nodes: BTreeMap<u64, Member>, removed: BTreeSet<u64> } }
+layout! {
+    struct Member {
+        peer: Option<String>,
+        client: String,
+        zone: Option<String>,
+        phase: MemberPhase,
+        former: Vec<String>,
+    }
+}
+layout! { enum MemberPhase { 0 => Joining, 1 => Active, 2 => Leaving } }
+layout! { struct Seats { revision: u64, voters: BTreeSet<u64>, learners: BTreeSet<u64> } }
+
+impl Seats {
+    /// The entry that puts them in force.
+    pub fn payload(&self) -> Bytes {
+        let mut payload = PayloadWriter::default();
+        payload.control(|out| *out = layout::encode(&(SEATS, self), std::mem::take(out)));
+        payload.finish()
+    }
+
+    /// The seats that an entry puts in force, if it is of that kind.
+    pub fn of(payload: &Bytes) -> Option<Self> {
+        let Record::Control(record) = records(payload).next()?.ok()? else { return None };
+        decode(record.strip_prefix(&[SEATS])?)
+    }
+}

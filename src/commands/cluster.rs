@@ -1,0 +1,116 @@
+//! The commands that show and change the cluster's members.
+
+use mortarmq::protocol::ErrorCode;
+use mortarmq_shards::mail::{AdminAnswer, AdminRequest, ClusterStatus, MemberStatus};
+use mortarmq_shards::model::{MemberPhase, Order, Refusal};
+use mortarmq_shards::runtime::JOIN_NOTICE;
+use serde_json::json;
+
+use super::rejected::Rejected;
+use super::replies::reply;
+use super::step::{Outcome, ask};
+use crate::config::{Addresses, host_of, is_unspecified, reachable};
+
+const ZONE_MAX_BYTES: usize = 255;
+
+fn invalid(message: impl Into<String>) -> Rejected {
+    Rejected::invalid(ErrorCode::INVALID_REQUEST, message)
+}
+
+fn address(field: &str, text: &str) -> Result<String, Rejected> {
+    reachable(text).map_err(|expected| invalid(format!("{field}: {expected}")))
+}
+
+pub fn status(addresses: Addresses) -> Outcome {
+    ask!(AdminRequest::ClusterStatus, AdminAnswer::Cluster(status) => describe(&status, &addresses))
+}
+
+pub fn add(
+    node_id: u64,
+    (peer, client): (&str, &str),
+    zone: Option<String>,
+    addresses: Addresses,
+) -> Outcome {
+    // Kafka's protocol has no room for a larger id.
+    if !(1..=i32::MAX as u64).contains(&node_id) {
+        return Err(invalid("node_id is out of range; give 1 to 2147483647"));
+    } else if zone.as_ref().is_some_and(|own| !(1..=ZONE_MAX_BYTES).contains(&own.len())) {
+        return Err(invalid("zone is empty or too long; give 1 to 255 bytes, or none"));
+    }
+    order(
+        node_id,
+        Order::Add { peer: address("peer", peer)?, client: address("client", client)?, zone },
+        addresses,
+    )
+}
+
+pub fn set_address(
+    node_id: u64,
+    peer: Option<&str>,
+    client: Option<&str>,
+    addresses: Addresses,
+) -> Outcome {
+    peer.or(client).ok_or_else(|| invalid("there is nothing to set; give peer, client or both"))?;
+    let peer = peer.map(|own| address("peer", own)).transpose()?;
+    let client = client.map(|own| address("client", own)).transpose()?;
+    order(node_id, Order::SetAddress { peer, client }, addresses)
+}
+
+pub fn order(node_id: u64, order: Order, addresses: Addresses) -> Outcome {
+    ask!(AdminRequest::Order(node_id, order), AdminAnswer::Cluster(status) => describe(&status, &addresses))
+}
+
+pub fn safe_to_stop(node_id: u64) -> Outcome {
+    ask!(AdminRequest::ClusterStatus, AdminAnswer::Cluster(status) => {
+        let member = status.members.iter().find(|own| own.node_id == node_id).ok_or(Refusal::UnknownMember(node_id))?;
+        let cause = match status.waits.first() {
+            _ if member.may_stop => return reply(&json!({ "safe": true })),
+            Some(wait) => wait.to_string(),
+            None => format!("the cluster has only {}", ["one member", "two members"][usize::from(status.members.len() > 1)]),
+        };
+        Err(invalid(format!("without node {node_id} there would be no majority, since {cause}")))
+    })
+}
+
+fn describe(status: &ClusterStatus, addresses: &Addresses) -> Outcome {
+    let known = addresses.get();
+    let row = |member: &MemberStatus| {
+        let own = known.nodes.get(&member.node_id);
+        let state = match member.phase {
+            MemberPhase::Joining => "joining",
+            MemberPhase::Leaving => "leaving",
+            MemberPhase::Active if member.up => "up",
+            MemberPhase::Active => "down",
+        };
+        json!({
+            "node_id": member.node_id,
+            "client": own.map(|own| &own.client),
+            "peer": own.and_then(|own| own.peer.as_ref()),
+            "state": state,
+            "version": member.version,
+            "level": status.level.0,
+            "shards": status.shards,
+            "leads": member.leads,
+            "zone": own.and_then(|own| own.zone.as_ref()),
+            "in_sync": member.in_sync,
+            "held_bytes": member.held_bytes,
+        })
+    };
+    let founders = status
+        .members
+        .iter()
+        .filter(|own| own.lacks_join)
+        .map(|own| format!("node {} {JOIN_NOTICE}", own.node_id));
+    let unreachable = known.nodes.iter().filter_map(|(id, own)| {
+        let address = own.peer.iter().chain([&own.client]).find(|own| host_of(own).is_some_and(is_unspecified))?;
+        Some(format!("node {id} is listed at {address}, which other hosts cannot reach; use `cluster set-address`"))
+    });
+    reply(&json!({
+        "members": status.members.iter().map(row).collect::<Vec<_>>(),
+        "level": status.level.0,
+        "may_fail": status.may_fail,
+        "held_bytes": status.held_bytes,
+        "waits": status.waits.iter().map(ToString::to_string).collect::<Vec<_>>(),
+        "warnings": founders.chain(unreachable).filter(|_| status.members.len() > 1).collect::<Vec<_>>(),
+    }))
+}
