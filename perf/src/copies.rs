@@ -22,6 +22,8 @@ pub struct Copies {
     /// The backlog of 1 KiB messages
     #[arg(long, default_value_t = 2)]
     gib: u64,
+    #[arg(long, default_value_t = 4)]
+    partitions: u16,
     /// The CPUs of the new member, and of the backup's command
     #[arg(long, value_delimiter = ',', default_value = "1")]
     other_cpus: Vec<usize>,
@@ -71,7 +73,11 @@ impl Copies {
         host::output(&mut self.cli(&node, "cluster wait")?)?;
         publish::run(
             &node.target,
-            &Load { messages: Some(self.gib << 20), ..Load::new(1024, 0.0) },
+            &Load {
+                messages: Some(self.gib << 20),
+                partitions: self.partitions,
+                ..Load::new(1024, 0.0)
+            },
         )?;
         Ok(node)
     }
@@ -100,12 +106,6 @@ impl Copies {
         Self::watch(command)
     }
 
-    fn restore(&self, node: &Node, from: &Path, to: &Path) -> Result<f64> {
-        let mut command = self.cli(node, "backup restore")?;
-        command.arg(from).arg("--data-dir").arg(to);
-        Ok(Self::watch(command)?.0)
-    }
-
     pub fn backup(&self) -> Result<Vec<Row>> {
         let dir = self.rig.scratch()?;
         let node = self.fill(&dir.path().join("data"))?;
@@ -113,7 +113,14 @@ impl Copies {
             let fio = Fio::new(&self.rig, "1G")?;
             let (read, write, to) = (fio.read_mb_per_s()?, fio.mb_per_s(1.0)?, self.rig.scratch()?);
             let (seconds, rss_mib) = self.back_up(&node, to.path())?;
-            publish::run(&node.target, &Load { messages: Some(10_000), ..Load::new(1024, 0.0) })?;
+            publish::run(
+                &node.target,
+                &Load {
+                    messages: Some(10_000),
+                    partitions: self.partitions,
+                    ..Load::new(1024, 0.0)
+                },
+            )?;
             Ok(vec![
                 ("backup_mb_s", self.mb_per_s(seconds)),
                 ("fio_read_mb_s", read),
@@ -129,36 +136,21 @@ impl Copies {
         (0..self.runs).map(run).collect()
     }
 
-    /// A node that has all its entries feeds a new member those. A restored one has to give a snapshot.
     pub fn catch_up(&self) -> Result<Vec<Row>> {
-        let (dir, mut rows) = (self.rig.scratch()?, Vec::new());
-        let [data, backup, restored] =
-            ["data", "backup", "restored"].map(|name| dir.path().join(name));
-        let mut node = self.fill(&data)?;
-        self.back_up(&node, &backup)?;
-        self.restore(&node, &backup, &restored)?;
-        for is_snapshot in [false, true] {
-            if is_snapshot {
-                node = self.start(&restored, 1, None)?;
-                host::output(&mut self.cli(&node, "cluster wait")?)?;
-            }
-            for run in 0..self.runs {
-                let fio = Fio::new(&self.rig, "1G")?.mb_per_s(1.0)?;
-                let (seconds, _) = self.join(&node, 2 * run + 2, || {
-                    host::output(&mut self.cli(&node, "cluster wait")?)
-                })?;
-                let quiet = Self::p99_us(&node)?;
-                let (_, busy) = self.join(&node, 2 * run + 3, || Self::p99_us(&node))?;
-                rows.push(vec![
-                    ("snapshot", f64::from(is_snapshot)),
-                    ("catch_up_mb_s", self.mb_per_s(seconds)),
-                    ("fio_write_mb_s", fio),
-                    ("p99_us", quiet),
-                    ("p99_meanwhile_us", busy),
-                ]);
-            }
-        }
-        Ok(rows)
+        let dir = self.rig.scratch()?;
+        let node = self.fill(dir.path())?;
+        let run = |run: u64| {
+            let fio = Fio::new(&self.rig, "1G")?.mb_per_s(1.0)?;
+            let (seconds, _) = self
+                .join(&node, 2 * run + 2, || host::output(&mut self.cli(&node, "cluster wait")?))?;
+            Ok(vec![
+                ("catch_up_mb_s", self.mb_per_s(seconds)),
+                ("fio_write_mb_s", fio),
+                ("p99_us", Self::p99_us(&node)?),
+                ("p99_meanwhile_us", self.join(&node, 2 * run + 3, || Self::p99_us(&node))?.1),
+            ])
+        };
+        (0..self.runs).map(run).collect()
     }
 
     /// Adds a member, times what is done `meanwhile`, and removes the member again.

@@ -19,7 +19,7 @@ use super::output::{Style, progress, tell};
 use super::times::show_time;
 
 /// How many connections fetch at once.
-const LANES: usize = 3;
+const LANES: usize = 8;
 
 impl From<BackupError> for Failure {
     fn from(error: BackupError) -> Self {

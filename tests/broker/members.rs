@@ -153,9 +153,6 @@ fn catching_up_goes_on_from_where_a_crash_stopped_it() {
     let mut wire = cluster.nodes[0].wire();
     let topic = wire.declare("kept", 1);
     wire.fill(topic, 1500, &[7; 40_000]);
-    // A forced node has no entries to feed another from, so that takes a snapshot.
-    cluster.nodes[0].flags.push("--force-new-cluster");
-    cluster.nodes[0].restart();
     let (traffic, add) = (loaded(&cluster), cluster.recruit(&["segment_max_bytes=1 MiB"]));
     cluster.ok(&add);
     let joiner = &mut cluster.nodes[1];

@@ -27,7 +27,7 @@ use crate::mail::internal::{Broadcast, ControllerMail, Envelope, FromShard, Shar
 use crate::mail::{AdminAnswer, AdminRequest, Definition, GroupAnswer, ToConnection, ToController};
 use crate::model::clock::Clock;
 use crate::model::{
-    ConnectionId, ElectionPolicy, Level, Now, Policy, Refusal, Role, ShardId, TICK_MS,
+    ConnectionId, ElectionPolicy, Level, MemberPhase, Now, Policy, Refusal, Role, ShardId, TICK_MS,
 };
 use crate::replica::ReplicaOptions;
 use crate::state::catalog::Edit;
@@ -270,8 +270,9 @@ impl Controller {
         self.notice_clock_step();
         self.shards.tick();
         self.coordinator.tick(&mut Turn { now_ms: self.now.ms(), out: &mut self.out });
-        // A disk that is short cannot wait for the next of these.
-        if self.ticks.is_multiple_of(10) || self.own_room().headroom_bytes < 1 << 30 {
+        // A disk that is short cannot wait for the next of these, and a new member need not.
+        let is_joining = self.nodes.known().phase(self.node_id) == Some(MemberPhase::Joining);
+        if self.ticks.is_multiple_of(10) || is_joining || self.own_room().headroom_bytes < 1 << 30 {
             self.tell_peers();
         }
         self.follow_leadership();

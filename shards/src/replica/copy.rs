@@ -9,9 +9,10 @@ use mortarmq_storage::{Error, Log, Pack, Range, Result};
 use super::fetcher::{Fetcher, Piece, add_through};
 use super::transfer::FETCH_BYTES;
 
-/// How many fetches are under way, so that the peer's disk, the link and this disk all have work.
-const LANES: usize = 4;
-const SHARES: u64 = 16;
+/// Each lane has a fetch under way, so that the peer's disk, the link and this disk all have work.
+const LANES: std::ops::RangeInclusive<usize> = 2..=8;
+const LANE_BYTES: usize = 4 * FETCH_BYTES;
+const SHARES_PER_LANE: usize = 4;
 /// A lane gives up only after this many fetches in a row get no answer.
 const SILENCES_MAX: u32 = 3;
 
@@ -23,12 +24,15 @@ pub(super) struct Copy {
     pub spares: Vec<Batch>,
     /// The peer, and the index of its snapshot.
     pub from: (u64, u64),
+    pub budget_bytes: usize,
 }
 
 impl Copy {
     /// Says whether the peer went on answering to the end. The log keeps what has come either way.
     pub async fn all(&self, ranges: Vec<Range>, new_pack: impl Fn() -> Pack) -> Result<bool> {
-        let shares = RefCell::new(Range::share_out(ranges, SHARES).into_iter());
+        let lanes = (self.budget_bytes / LANE_BYTES).clamp(*LANES.start(), *LANES.end());
+        let shares =
+            RefCell::new(Range::share_out(ranges, (lanes * SHARES_PER_LANE) as u64).into_iter());
         let lane = async |_| {
             let (mut pack, mut is_whole) = (new_pack(), true);
             let next = || shares.borrow_mut().next();
@@ -37,7 +41,7 @@ impl Copy {
             }
             pack.finish().await.map(|_| is_whole)
         };
-        join_all((0..LANES).map(lane))
+        join_all((0..lanes).map(lane))
             .await
             .into_iter()
             .try_fold(true, |all, own: Result<bool>| Ok(own? && all))

@@ -11,6 +11,8 @@ use crate::model::report::FollowerReport;
 const LAG_MAX_MS: u64 = 1000;
 /// Entries are kept on disk for a follower that has been away no longer than this.
 const AWAY_MAX_MS: u64 = 60_000;
+const SNAPSHOT_MIN_BYTES: u64 = 32 << 20;
+const SNAPSHOT_STREAMS_MAX: usize = 64;
 
 pub(super) struct Follower {
     pub heard_ms: u64,
@@ -144,9 +146,24 @@ impl Replica {
         self.track_leadership();
         self.grant_admissions();
 
+        if self.node.store().wanted.borrow().contains(&1) && self.prefers_snapshot() {
+            let store = self.node.store();
+            let is_blank =
+                |id: &u64| self.node.raft.prs().get(*id).is_some_and(|own| own.next_idx == 1);
+            store.wanted.borrow_mut().remove(&1);
+            store.stranded.borrow_mut().extend(self.followers.keys().copied().filter(is_blank));
+        }
         for id in self.node.store().stranded.take() {
             self.offer(id, machine);
         }
+    }
+
+    /// Whether a follower that has nothing is better fed a snapshot than every entry. That leaves out what has
+    /// been trimmed, and comes in smaller pieces. But it is read a partition at a time, which is slow for many.
+    fn prefers_snapshot(&self) -> bool {
+        self.log.held_bytes() >= SNAPSHOT_MIN_BYTES
+            && self.log.ranges().iter().filter(|own| own.count() > 0).count()
+                <= SNAPSHOT_STREAMS_MAX
     }
 
     /// Sends entries that were read from disk to the followers that wait for them.

@@ -42,10 +42,10 @@ impl Pace {
         }
     }
 
-    /// The size of a read that may start now. Call [`Pace::finished`] after it.
-    pub fn start(&mut self) -> Option<usize> {
+    /// The size of a read that may start now, which is `most` on an idle node. Call [`Pace::finished`] after it.
+    pub fn start(&mut self, most: usize) -> Option<usize> {
         let bytes = match self.node_is_busy {
-            false => FETCH_BYTES,
+            false => most,
             true if self.reads > 0 || self.left_bytes == 0 => return None,
             true => (self.budget_bytes / 16).clamp(READ_MIN_BYTES, FETCH_BYTES),
         };
@@ -69,13 +69,13 @@ mod tests {
         pace.appended(TICK_BYTES / 2);
         pace.tick(1);
         let mut total = 0;
-        while let Some(bytes) = pace.start() {
-            assert_eq!((bytes, pace.start()), (2 * READ_MIN_BYTES, None));
+        while let Some(bytes) = pace.start(FETCH_BYTES) {
+            assert_eq!((bytes, pace.start(FETCH_BYTES)), (2 * READ_MIN_BYTES, None));
             pace.finished(bytes);
             total += bytes;
         }
         assert_eq!(total, 2 * TICK_BYTES);
         pace.node_is_busy = false;
-        assert_eq!([pace.start(), pace.start()], [Some(FETCH_BYTES); 2]);
+        assert_eq!([pace.start(FETCH_BYTES), pace.start(FETCH_BYTES)], [Some(FETCH_BYTES); 2]);
     }
 }

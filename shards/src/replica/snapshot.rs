@@ -126,7 +126,8 @@ impl Replica {
             (offer.index_term, |ranges: &[Range]| ranges.iter().map(Range::count).sum::<u64>());
         let left =
             self.log.resume_fetching(&missing, |before| before.abs_diff(term) < SALVAGE_TERMS);
-        let (fetcher, log) = (self.transfers.fetcher.clone(), self.log.clone());
+        let (fetcher, log, budget_bytes) =
+            (self.transfers.fetcher.clone(), self.log.clone(), self.options.cache_bytes);
         tracing::info!(
             log = log.disk().path(""),
             from = offer.from,
@@ -141,7 +142,7 @@ impl Replica {
         self.transfers.tasks.push(async move {
             spares.extend(shared_batches(&fetcher, &offer, &unapplied).await);
             spares.sort_by_key(|batch| (batch.header.stream, batch.header.first));
-            let copy = Copy { fetcher, own, spares, from: (offer.from, offer.index) };
+            let copy = Copy { fetcher, own, spares, from: (offer.from, offer.index), budget_bytes };
             Done::Snapshot(offer, copy.all(left, || log.pack_fetched(term)).await)
         });
     }

@@ -63,7 +63,7 @@ impl Replica {
     /// Starts as many reads for followers that are behind as the pace allows.
     fn feed_followers(&mut self) {
         while !self.transfers.waiting.is_empty()
-            && let Some(bytes) = self.pace.start()
+            && let Some(bytes) = self.pace.start(FETCH_BYTES)
         {
             let (peer, serial, (index, stream, from)) =
                 self.transfers.waiting.pop_front().expect("there is one");
@@ -77,8 +77,9 @@ impl Replica {
         let (wanted, reading) =
             (self.node.mut_store().wanted.get_mut(), &mut self.transfers.reading);
         wanted.retain(|low| !reading.contains(low));
+        let most = (self.options.cache_bytes / 4).clamp(FETCH_BYTES, 4 * FETCH_BYTES);
         while !wanted.is_empty()
-            && let Some(bytes) = self.pace.start()
+            && let Some(bytes) = self.pace.start(most)
         {
             // The follower that is nearest comes first, since it may be a voter.
             let (low, log) = (wanted.pop_last().expect("there is one"), self.log.clone());

@@ -18,10 +18,10 @@ use crate::stored::backup::{Image, Manifest, Part};
 use crate::stored::decode;
 
 const PART_BYTES: u64 = 32 << 20;
-const READ_BYTES: usize = 2 << 20;
+const READ_BYTES: usize = 1 << 20;
 const READ_RANGES: usize = 512;
 /// A batch on the edge of two shares is fetched twice, so they are not small.
-const SHARE_BYTES: u64 = 128 << 20;
+const SHARE_BYTES: u64 = 64 << 20;
 /// It gives up after this many cuts in a row that have ended before they brought anything.
 const FRUITLESS_MAX: u32 = 5;
 
