@@ -111,7 +111,8 @@ impl Copies {
         let node = self.fill(&dir.path().join("data"))?;
         let run = |_| {
             let fio = Fio::new(&self.rig, "1G")?;
-            let (read, write, to) = (fio.read_mb_per_s()?, fio.mb_per_s(1.0)?, self.rig.scratch()?);
+            let (read, copy, to) =
+                (fio.read_mb_per_s()?, fio.copy_mb_per_s()?, self.rig.scratch()?);
             let (seconds, rss_mib) = self.back_up(&node, to.path())?;
             publish::run(
                 &node.target,
@@ -124,7 +125,7 @@ impl Copies {
             Ok(vec![
                 ("backup_mb_s", self.mb_per_s(seconds)),
                 ("fio_read_mb_s", read),
-                ("fio_write_mb_s", write),
+                ("fio_copy_mb_s", copy),
                 ("command_rss_mib", rss_mib),
                 (
                     "broker_rss_mib",
@@ -140,12 +141,14 @@ impl Copies {
         let dir = self.rig.scratch()?;
         let node = self.fill(dir.path())?;
         let run = |run: u64| {
-            let fio = Fio::new(&self.rig, "1G")?.mb_per_s(1.0)?;
+            let fio = Fio::new(&self.rig, "1G")?;
+            let (write, copy) = (fio.mb_per_s(1.0)?, fio.copy_mb_per_s()?);
             let (seconds, _) = self
                 .join(&node, 2 * run + 2, || host::output(&mut self.cli(&node, "cluster wait")?))?;
             Ok(vec![
                 ("catch_up_mb_s", self.mb_per_s(seconds)),
-                ("fio_write_mb_s", fio),
+                ("fio_write_mb_s", write),
+                ("fio_copy_mb_s", copy),
                 ("p99_us", Self::p99_us(&node)?),
                 ("p99_meanwhile_us", self.join(&node, 2 * run + 3, || Self::p99_us(&node))?.1),
             ])

@@ -60,6 +60,21 @@ impl<'a> Fio<'a> {
         Ok(bytes.context("fio gave no bandwidth")? / 1e6)
     }
 
+    /// Of synced writes to a new file, while another is read from the same disk. That is what a copy can reach.
+    pub fn copy_mb_per_s(&self) -> Result<f64> {
+        let mut command = host::pinned(&self.rig.broker_cpus, "fio");
+        command.args(
+            "--output-format=json --direct=1 --ioengine=io_uring --bs=1M --iodepth=8".split(' '),
+        );
+        command.args(["--size", self.size, "--directory"]).arg(self.dir.path());
+        command.args(
+            "--name=limit --rw=read --name=copy --rw=write --sync=dsync --fallocate=none"
+                .split(' '),
+        );
+        let report: Value = serde_json::from_str(&host::output(&mut command)?)?;
+        Ok(report["jobs"][1]["write"]["bw_bytes"].as_f64().context("fio gave no bandwidth")? / 1e6)
+    }
+
     /// The p99 and p99.9 of one write at a time, at the pace that so many 100-byte messages a second need.
     pub fn tail_us(&self, rate: u64, seconds: f64) -> Result<[f64; 2]> {
         let block = (rate * 103 / 2000).next_multiple_of(4096);
