@@ -22,8 +22,8 @@ use crate::mail::{AdminAnswer, AdminRequest, Joined, Query, QueryAnswer};
 use crate::model::{
     ConnectionId, Level, MemberPhase, Order, PartitionId, Policy, Refusal, Role, Route, ShardId,
 };
-use crate::state::Tally;
 use crate::state::catalog::Edit;
+use crate::state::{Command, Tally};
 
 /// The longest wait for a commit, or for a shard to read from its disk.
 const PATIENCE_MS: u64 = 10_000;
@@ -250,7 +250,8 @@ impl Requests {
                     on.applying(route, true, then)
                 }
                 Stage::Applying { route, serials, edited, tally, then }
-                    if on.shards.have_applied(&serials) || (cut_off && !edited) =>
+                    if on.shards.have_applied(&serials)
+                        || (cut_off && !edited && on.is_created(&route)) =>
                 {
                     match then {
                         Then::Answer(answer) => break Ok(answer),
@@ -330,6 +331,15 @@ impl RequestContext<'_> {
             None if self.monitor.is_electing(self.now_ms) => NodeState::Electing,
             None => NodeState::CutOff,
         }
+    }
+
+    /// Whether each shard has its part of a topic. One that has not would call the topic unknown.
+    fn is_created(&self, route: &Route) -> bool {
+        let creates = |(_, command): &&(u64, Command)| matches!(command, Command::CreateTopic { topic, .. } if *topic == route.topic.declared());
+        let queues = self.log.catalog().queues.iter();
+        let creations = queues
+            .filter_map(|(shard, queue)| Some((*shard, queue.pending.iter().find(creates)?.0)));
+        self.shards.have_applied(&creations.collect::<Vec<_>>())
     }
 
     fn applying(&self, route: Route, edited: bool, then: Then) -> Stage {
