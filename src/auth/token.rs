@@ -37,6 +37,11 @@ pub struct Token {
     /// On each node.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_connections: Option<NonZeroU32>,
+    /// The key pair that signs its SQS requests. A signature can be checked only with the secret itself.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sqs_access_key_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sqs_secret_access_key: Option<String>,
     #[serde(skip)]
     pub usage: Arc<Usage>,
 }

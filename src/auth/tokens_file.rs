@@ -54,6 +54,22 @@ impl Tokens {
                     other.name
                 ));
             }
+            let key_id = &token.sqs_access_key_id;
+            if key_id.is_some()
+                != token.sqs_secret_access_key.as_ref().is_some_and(|secret| !secret.is_empty())
+            {
+                return Err(format!(
+                    "{place}: give both sqs_access_key_id and sqs_secret_access_key, or neither"
+                ));
+            } else if key_id.is_some()
+                && let Some((_, other)) =
+                    tokens.iter().find(|(_, other)| other.sqs_access_key_id == *key_id)
+            {
+                return Err(format!(
+                    "{place}: {:?} has this sqs_access_key_id too; give each token its own",
+                    other.name
+                ));
+            }
             tokens.push((digest, Arc::new(token)));
         }
         if tokens.is_empty() {

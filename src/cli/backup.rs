@@ -1,6 +1,7 @@
 //! `mortarmq backup`.
 
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use indicatif::ProgressBar;
@@ -73,7 +74,7 @@ fn print(
 }
 
 async fn create(dir: PathBuf, global: &Global, style: Style) -> Outcome {
-    let lane = |client| Lane { client, runtime: Handle::current() };
+    let lane = |client| Lane { client, runtime: Handle::current(), patience: global.retry_for };
     let mut lanes = vec![lane(connect(&global.server, global).await?)];
     for _ in 1..LANES {
         // Its token may allow fewer connections.
@@ -95,6 +96,8 @@ async fn create(dir: PathBuf, global: &Global, style: Style) -> Outcome {
 struct Lane {
     client: Client,
     runtime: Handle,
+    /// How long to wait for other backups to end.
+    patience: Duration,
 }
 
 impl Lane {
@@ -113,9 +116,21 @@ impl Source for Lane {
     type Error = client::Error;
 
     fn begin(&mut self) -> Result<(u64, Vec<u8>), Failed<client::Error>> {
-        let begun = self
-            .runtime
-            .block_on(self.client.admin_retrying(&json!({ "command": "backup begin" })));
+        let started = Instant::now();
+        let begun = loop {
+            let begun = self
+                .runtime
+                .block_on(self.client.admin_retrying(&json!({ "command": "backup begin" })));
+            match begun.as_ref().err().and_then(client::Error::code) {
+                Some(ErrorCode::QUOTA_EXCEEDED) if started.elapsed() < self.patience => {
+                    std::thread::sleep(Duration::from_millis(250))
+                }
+                Some(ErrorCode::INVALID_REQUEST) => {
+                    return Err(BackupError("the leader runs a release that has no backups; give it the new binary first".to_owned()).into());
+                }
+                _ => break begun,
+            }
+        };
         let (begun, mut image) = (begun.map_err(Failed::Source)?, Vec::new());
         while (image.len() as u64) < number(&begun["image_bytes"]) {
             image.extend(self.bytes(

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
-use mortarmq::client::Client;
+use mortarmq::client::{Client, Error};
 use mortarmq::protocol::ErrorCode;
 use serde_json::{Value, json};
 
@@ -54,6 +54,21 @@ pub async fn run(client: &Client, command: Cluster, global: &Global, style: Styl
         )?,
     }
     Ok(())
+}
+
+/// Connects for `cluster wait`, which may be run before any node listens.
+pub async fn await_node(global: &Global, limit: Option<Duration>) -> Outcome<Client> {
+    let started = Instant::now();
+    loop {
+        match connect(&global.server, global).await {
+            Err(Failure::Client(Error::Unreachable(_)))
+                if started.elapsed() < limit.unwrap_or(global.retry_for) =>
+            {
+                tokio::time::sleep(POLL).await
+            }
+            connected => return connected,
+        }
+    }
 }
 
 fn texts(list: &Value) -> impl Iterator<Item = &str> {

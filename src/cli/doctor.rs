@@ -156,9 +156,10 @@ fn stamp(config: &Config) -> Result<String, NodeError> {
 fn ports(config: &Config) -> Check {
     let peer = config.peer_listener();
     let always = [config.listen_client, config.listen_admin].map(Some);
-    let addresses = [peer, config.listen_health, config.listen_ws, config.listen_kafka]
-        .into_iter()
-        .chain(always);
+    let addresses =
+        [peer, config.listen_health, config.listen_ws, config.listen_kafka, config.listen_sqs]
+            .into_iter()
+            .chain(always);
     match addresses.flatten().find_map(|address| Some((address, TcpListener::bind(address).err()?)))
     {
         None => ("ok", "all are free".to_owned()),

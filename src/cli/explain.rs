@@ -161,6 +161,9 @@ async fn letters_of(client: &Client, topic: &str, message: &Value) -> Outcome<Ve
 fn detail(row: &Value) -> String {
     let time = |field: &str| show_time(number(&row[field]).saturating_mul(1000));
     match row["state"].as_str().unwrap_or_default() {
+        "leased" if row["member_id"] == 0 => {
+            format!("to an SQS client until {}", time("until_unix_ms"))
+        }
         "leased" => format!("to member {} until {}", row["member_id"], time("until_unix_ms")),
         "retrying" => format!("due at {}", time("retry_unix_ms")),
         "held" => format!("behind sequence {} of its key", row["behind_sequence"]),

@@ -78,7 +78,12 @@ pub fn main() -> ExitCode {
 }
 
 async fn remote(command: Remote, global: &Global, style: Style) -> Outcome {
-    let client = &connect(&global.server, global).await?;
+    let client = &match command {
+        Remote::Cluster(args::Cluster::Wait { timeout }) => {
+            cluster::await_node(global, timeout).await?
+        }
+        _ => connect(&global.server, global).await?,
+    };
     match command {
         Remote::Publish(args) => publish::run(client, args, style).await,
         Remote::Subscribe(args) => subscribe::run(client, args, style).await,

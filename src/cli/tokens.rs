@@ -24,7 +24,7 @@ pub fn run(command: args::Tokens, style: Style) -> Outcome {
 }
 
 fn new(args: NewToken, style: Style) -> Outcome {
-    let NewToken { name, publish, consume, admin, publish_rate, max_connections } = args;
+    let NewToken { name, publish, consume, admin, publish_rate, max_connections, sqs } = args;
     let prefixes = || publish.iter().chain(&consume).chain(&admin);
     if prefixes().next().is_none() {
         let problem = "a token with no grant can do nothing; add --publish, --consume or --admin";
@@ -33,21 +33,47 @@ fn new(args: NewToken, style: Style) -> Outcome {
         let problem = "a grant is a plain prefix, with no wildcard; '' covers every topic";
         return Err(Failure::Usage(problem.to_owned()));
     }
-    let mut random = [0; 32];
-    getrandom::fill(&mut random)
-        .map_err(|error| Failure::Failed(format!("no random bytes: {error}")))?;
-    let secret = format!("mq_{}", hex::encode(random));
+    let secret = format!("mq_{}", random_hex(32)?);
+    let pair = (format!("MQ{}", random_hex(9)?.to_uppercase()), random_hex(20)?);
+    let (sqs_access_key_id, sqs_secret_access_key) = sqs.then(|| pair.clone()).unzip();
     let (sha256, usage) = (hex::encode(digest(secret.as_bytes())), Default::default());
-    let token =
-        Token { name, sha256, publish, consume, admin, publish_rate, max_connections, usage };
+    let token = Token {
+        name,
+        sha256,
+        publish,
+        consume,
+        admin,
+        publish_rate,
+        max_connections,
+        sqs_access_key_id,
+        sqs_secret_access_key,
+        usage,
+    };
     let entry =
         toml::to_string(&TokensFile { tokens: vec![token] }).expect("plain data always encodes");
     if style == Style::Json {
-        return Ok(writeln!(io::stdout(), "{}", json!({ "token": secret, "entry": entry }))?);
+        let mut made = json!({ "token": secret, "entry": entry });
+        if sqs {
+            (made["access_key_id"], made["secret_access_key"]) = (pair.0.into(), pair.1.into());
+        }
+        return Ok(writeln!(io::stdout(), "{made}")?);
     }
     writeln!(io::stdout(), "\n{}", entry.trim_end())?;
     tell(&format!("The token, which is shown only now: {secret}"));
+    if sqs {
+        tell(&format!(
+            "For AWS SDKs: AWS_ACCESS_KEY_ID={} AWS_SECRET_ACCESS_KEY={}",
+            pair.0, pair.1
+        ));
+    }
     Ok(())
+}
+
+fn random_hex(bytes: usize) -> Outcome<String> {
+    let mut random = vec![0; bytes];
+    getrandom::fill(&mut random)
+        .map_err(|error| Failure::Failed(format!("no random bytes: {error}")))?;
+    Ok(hex::encode(random))
 }
 
 fn locate(TokensSource { file, node }: TokensSource) -> Outcome<PathBuf> {
@@ -72,6 +98,7 @@ fn list(path: &Path, style: Style) -> Outcome {
             "admin": token.admin,
             "publish_rate": token.publish_rate,
             "max_connections": token.max_connections,
+            "sqs_access_key_id": token.sqs_access_key_id,
         })
     };
     let rows: Vec<Value> = tokens.iter().map(|token| row(token)).collect();

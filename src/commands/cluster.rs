@@ -36,6 +36,10 @@ pub fn add(
         return Err(invalid("node_id is out of range; give 1 to 2147483647"));
     } else if zone.as_ref().is_some_and(|own| !(1..=ZONE_MAX_BYTES).contains(&own.len())) {
         return Err(invalid("zone is empty or too long; give 1 to 255 bytes, or none"));
+    } else if peer == client {
+        return Err(invalid(
+            "peer and client are the same address; give those of listen_peer and listen_client",
+        ));
     }
     order(
         node_id,

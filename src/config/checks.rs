@@ -27,6 +27,7 @@ pub fn check(config: &mut Config) -> Result<(), Problem> {
     require(is_safe(config.listen_client), "listen_client", open)?;
     require(config.listen_ws.is_none_or(is_safe), "listen_ws", open)?;
     require(config.listen_kafka.is_none_or(is_safe), "listen_kafka", open)?;
+    require(config.listen_sqs.is_none_or(is_safe), "listen_sqs", open)?;
     let mut ids = config.peers.iter().map(|peer| peer.node_id).chain([config.node_id]);
     require(
         config.listen_kafka.is_none() || ids.all(|id| i32::try_from(id).is_ok()),

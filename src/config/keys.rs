@@ -46,6 +46,7 @@ keys! { v;
     listen_health as "listen_health" = address_or_off(v)?,
     listen_ws as "listen_ws" = address_or_off(v)?,
     listen_kafka as "listen_kafka" = address_or_off(v)?,
+    listen_sqs as "listen_sqs" = address_or_off(v)?,
     advertise_kafka as "advertise_kafka" = Some(value::advertised(v)?),
     kafka_auto_create as "kafka_auto_create" = flag(v)?,
     policy.kafka_group_retention_ms as "kafka_group_retention_ms" = millis(v, 1..=DURATION_MAX_MS)?,

@@ -13,11 +13,16 @@ mod websocket;
 
 mod kafka;
 
+mod sqs;
+
 pub use self::kafka::Kafka;
 #[cfg(fuzzing)]
 pub use self::kafka::fixtures::exchange as exchange_kafka;
 pub use self::native::Native;
 pub use self::session::shared::Shared;
 pub use self::session::table::ConnectionTable;
-pub use self::tasks::{Admission, Executor};
+#[cfg(fuzzing)]
+pub use self::sqs::fixtures::exchange as exchange_sqs;
+pub use self::sqs::{Sqs, move_messages};
+pub use self::tasks::{Admission, Executor, run_errand};
 pub use self::websocket::WebSocket;

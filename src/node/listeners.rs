@@ -6,13 +6,16 @@ use std::sync::Arc;
 use mortarmq_shards::runtime::{Core, NodeError, sockets};
 
 use crate::config::Config;
-use crate::listener::{Admission, Executor, Kafka, Native, Shared, WebSocket};
+use crate::listener::{
+    Admission, Executor, Kafka, Native, Shared, Sqs, WebSocket, move_messages, run_errand,
+};
 
 /// One socket for each client protocol. Every shard executor accepts from all of them.
 pub struct Listeners {
     native: Arc<TcpListener>,
     websocket: Option<(Arc<TcpListener>, WebSocket)>,
     kafka: Option<Arc<TcpListener>>,
+    sqs: Option<Arc<TcpListener>>,
 }
 
 impl Listeners {
@@ -21,7 +24,8 @@ impl Listeners {
         let websocket = config.listen_ws.map(|address| bind("ws", address)).transpose()?;
         let websocket = websocket.map(|socket| (socket, WebSocket::new(config.ws_origins.clone())));
         let kafka = config.listen_kafka.map(|address| bind("kafka", address)).transpose()?;
-        Ok(Self { native, websocket, kafka })
+        let sqs = config.listen_sqs.map(|address| bind("sqs", address)).transpose()?;
+        Ok(Self { native, websocket, kafka, sqs })
     }
 
     /// The address of the native listener, with the port that the kernel chose if it was 0.
@@ -47,6 +51,12 @@ impl Listeners {
         }
         if let Some(socket) = &self.kafka {
             admission.listen(socket, Kafka);
+        }
+        if let Some(socket) = &self.sqs {
+            admission.listen(socket, Sqs);
+            if core.index() == 0 {
+                glommio::spawn_local(run_errand(executor.clone(), move_messages)).detach();
+            }
         }
         core.stopping().await;
         executor.drain().await;

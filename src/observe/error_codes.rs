@@ -30,7 +30,7 @@ pub fn error_code(refusal: Refusal) -> ErrorCode {
         Refusal::UnknownDelivery => ErrorCode::UNKNOWN_DELIVERY,
         Refusal::GroupFull => ErrorCode::GROUP_MEMBER_LIMIT,
         Refusal::PartitionsMismatch(_) => ErrorCode::TOPIC_EXISTS_MISMATCH,
-        Refusal::MetadataReadOnly => ErrorCode::METADATA_READ_ONLY,
+        Refusal::MetadataReadOnly | Refusal::Claimed => ErrorCode::METADATA_READ_ONLY,
         Refusal::UnknownGroup => ErrorCode::UNKNOWN_GROUP,
         Refusal::Busy
         | Refusal::Overtaking

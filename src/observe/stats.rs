@@ -110,6 +110,7 @@ pub fn rules(rules: &GroupRules) -> Value {
         "shared": rules.shared,
         "kafka": rules.kafka,
         "max_backoff_ms": rules.max_backoff_ms,
+    "max_age_ms": rules.max_age_ms,
     })
 }
 

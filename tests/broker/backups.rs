@@ -111,6 +111,22 @@ fn a_second_backup_fetches_only_what_is_new_and_drops_what_is_gone() {
 }
 
 #[test]
+fn of_two_restores_into_one_folder_only_one_succeeds() {
+    let node = Node::start(&[]);
+    node.ok("topics create t");
+    node.cli("pub t", &b"a message\n".repeat(200_000)).ok();
+    let (dir, target) = (node.dir.path().join("backup"), Node::new(&[]));
+    create(&node.address("client"), &dir);
+    let mut codes = std::thread::scope(|scope| {
+        [(); 2]
+            .map(|()| scope.spawn(|| restore_into(&dir, &target).code))
+            .map(|own| own.join().unwrap())
+    });
+    codes.sort_unstable();
+    assert_eq!(codes, [0, 1]);
+}
+
+#[test]
 fn a_backup_notices_that_the_same_sequences_hold_other_messages() {
     let (mut node, dir) = (Node::start(&["shards=1"]), scratch());
     node.ok("topics create t --partitions 1");

@@ -67,6 +67,19 @@ fn a_dead_node_is_replaced_at_a_new_address_and_is_told_so_when_it_returns() {
 }
 
 #[test]
+fn a_node_that_has_only_just_stopped_does_not_count_as_up() {
+    let mut cluster = Cluster::start(TWO_SHARDS);
+    for command in ["safe-to-stop", "remove"] {
+        let leader = cluster.heal();
+        cluster.nodes[(leader + 1) % 3].kill();
+        let other = (leader + 2) % 3 + 1;
+        cluster.nodes[leader]
+            .cli(&format!("cluster {command} {other}"), b"")
+            .fails(4, "no majority");
+    }
+}
+
+#[test]
 fn a_node_moves_to_a_new_address_with_no_restart_elsewhere() {
     let mut cluster = Cluster::start(&[]);
     let traffic = loaded(&cluster);

@@ -66,6 +66,12 @@ fn a_founder_that_loses_its_disk_stops_taking_writes_and_comes_back_with_join() 
         founder.logs("takes no more writes");
         until("it refuses", || founder.json("/healthz")["reason"] == "no_quorum");
         assert_eq!(founder.http("/healthz?for=writes").0, 503);
+        let backup = format!("backup create {}", founder.dir.path().join("backup").display());
+        for command in [&backup, "topics create z", "pub t m", "cluster status"] {
+            founder
+                .cli(&format!("{command} --retry-for 0s"), b"")
+                .fails(4, "another cluster lists it");
+        }
     }
     founder.kill();
     std::fs::remove_dir_all(founder.data_dir()).unwrap();

@@ -36,6 +36,13 @@ impl Cluster<'_> {
         self.seatings().is_some()
     }
 
+    /// Whether each member that counts as in sync has shown after some time that it is there. One that
+    /// has just stopped would count for another second.
+    pub fn is_confirmed(&self, since_ms: u64) -> bool {
+        let mut in_sync = self.seatings().into_iter().flatten().flat_map(|own| own.in_sync);
+        in_sync.all(|id| id == self.node_id || self.log.replica().has_heard_since(id, since_ms))
+    }
+
     fn members(&self) -> &Members {
         self.nodes.newest(self.log.catalog())
     }

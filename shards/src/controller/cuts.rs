@@ -21,6 +21,8 @@ use crate::stored::encode;
 const CUTS_MAX: usize = 4;
 /// A cut that nobody has used for this long ends, so that it keeps no file.
 const UNUSED_MS: u64 = 20_000;
+/// After this long, it gives way to another that has no room.
+const YIELDING_MS: u64 = 2000;
 const CHOOSING_MS: u64 = 5000;
 const PAGE_BYTES: usize = 4 << 20;
 
@@ -68,6 +70,11 @@ impl CutContext<'_> {
 impl Cuts {
     pub fn ask(&mut self, asker: ConnectionId, request: BackupRequest, on: &mut CutContext<'_>) {
         let now_ms = on.now.ms();
+        if matches!(request, BackupRequest::Begin)
+            && self.open.len() + self.waiting.len() >= CUTS_MAX
+        {
+            self.end_unused(YIELDING_MS, on);
+        }
         let answer = match request {
             BackupRequest::Begin if self.open.len() + self.waiting.len() >= CUTS_MAX => {
                 Err(Refusal::TooManyBackups)
@@ -95,6 +102,17 @@ impl Cuts {
             }
         };
         on.out.answer(asker, answer);
+    }
+
+    fn end_unused(&mut self, limit_ms: u64, on: &mut CutContext<'_>) {
+        let now_ms = on.now.ms();
+        for (id, _) in self.open.extract_if(.., |_, (_, used_ms)| now_ms - *used_ms > limit_ms) {
+            tracing::warn!(
+                "a backup has asked for nothing for {} s, so its cut ends",
+                limit_ms / 1000
+            );
+            on.tell_shards(id, || CutMail::Release);
+        }
     }
 
     fn renew(&mut self, id: u64, now_ms: u64) -> Result<&Bytes, Refusal> {
@@ -133,10 +151,7 @@ impl Cuts {
 
     pub fn advance(&mut self, on: &mut CutContext<'_>) {
         let now_ms = on.now.ms();
-        for (id, _) in self.open.extract_if(.., |_, (_, used_ms)| now_ms - *used_ms > UNUSED_MS) {
-            tracing::warn!("a backup has asked for nothing for 20 s, so its cut ends");
-            on.tell_shards(id, || CutMail::Release);
-        }
+        self.end_unused(UNUSED_MS, on);
         while let Some(&(asker, deadline_ms)) = self.waiting.front() {
             let term = on.log.replica().leading().filter(|_| on.is_ready && now_ms < deadline_ms);
             let mut cut = self.choosing.take().unwrap_or_else(|| {

@@ -94,6 +94,10 @@ impl HealthMonitor {
         self.is_claimed = true;
     }
 
+    pub fn is_claimed(&self) -> bool {
+        self.is_claimed
+    }
+
     /// The health, if it has changed since the last call.
     pub fn poll_change(&mut self) -> Option<Health> {
         (self.announced.replace(self.health) != Some(self.health)).then_some(self.health)

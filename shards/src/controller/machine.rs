@@ -182,6 +182,7 @@ impl Controller {
         let (catalog, now_ms) = (self.log.catalog(), self.now.ms());
         let term = self.log.replica().leading().filter(|_| self.monitor.can_commit());
         let answer = match (request, term) {
+            (AdminRequest::Backup(_), _) if self.monitor.is_claimed() => Err(Refusal::Claimed),
             (AdminRequest::Backup(request), _) => {
                 return self.with_cuts(|cuts, on| cuts.ask(connection, request, on));
             }
@@ -396,6 +397,7 @@ impl Controller {
             self.memberships.clear();
         }
         if std::mem::replace(&mut self.reviewed, self.log.replica().applied()) != self.reviewed {
+            self.out.push(Envelope::Cores(Broadcast::CatalogChanged));
             let expelled = self.memberships.dissolve(|id, route| {
                 let topic = self.log.catalog().topics.get(&route.topic);
                 topic.is_none_or(|topic| topic.groups.values().all(|group| group.id != id))

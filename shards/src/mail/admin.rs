@@ -4,11 +4,14 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{BackupRequest, Claim, ClusterStatus, GroupAnswer, GroupRequest, Query, QueryAnswer};
+use super::{
+    BackupRequest, Claim, ClusterStatus, GroupAnswer, GroupRequest, Query, QueryAnswer, Queue,
+    QueueRequest,
+};
 use crate::model::report::{Filter, Report};
 use crate::model::{
-    Bookmark, GroupId, GroupRules, Level, LimitsChange, MemberId, Notes, Order, PartitionId, Route,
-    RulesChange, Seek, Start, TopicId, TopicLimits, Window,
+    Bookmark, GroupId, GroupRules, Level, LimitsChange, MemberId, Notes, Order, PartitionId,
+    QueueName, Route, RulesChange, Seek, Start, TopicId, TopicLimits, Window,
 };
 
 /// A request about topics, groups or the node.
@@ -84,6 +87,8 @@ pub enum AdminRequest {
     Order(u64, Order),
     /// The same, once nothing wrong has been found at a new member's address.
     Probed(u64, Order),
+    /// Ask about queues, or change one.
+    Queue(QueueRequest),
     /// Go on with a backup.
     Backup(BackupRequest),
     /// Gather figures from the shards. Any node answers, with [`AdminAnswer::Report`].
@@ -151,6 +156,10 @@ pub enum AdminAnswer {
     Level(Level),
     /// The nodes and the topics.
     Directory(Directory),
+    /// The queue that the request named.
+    Queue(Box<Queue>),
+    /// Queues by topic and group, each with the one that gets its dead letters.
+    Queues(Vec<(QueueName, Option<QueueName>)>),
     /// What the coordinator says.
     Coordinator(GroupAnswer),
     /// The id of a cut, and the length of its image.

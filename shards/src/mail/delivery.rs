@@ -51,6 +51,13 @@ pub struct Run {
 }
 
 impl Run {
+    /// The id and the sequence of each delivery.
+    pub fn deliveries(&self) -> impl Iterator<Item = (u64, u64)> + use<> {
+        (self.first_delivery_id..)
+            .zip(self.position.sequence(&self.batch)..)
+            .take(self.count as usize)
+    }
+
     /// The messages.
     pub fn messages(&self) -> impl Iterator<Item = Message<'_>> {
         Messages::at(&self.batch, self.position).take(self.count as usize)

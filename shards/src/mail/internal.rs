@@ -40,6 +40,7 @@ pub enum Envelope {
 pub enum Broadcast {
     Health(Health),
     TopicDeleted(TopicId),
+    CatalogChanged,
 }
 
 /// Anything that a shard gets from its own node.

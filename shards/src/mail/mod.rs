@@ -11,6 +11,7 @@ mod fetch;
 mod groups;
 pub(crate) mod internal;
 mod query;
+mod queues;
 mod requests;
 
 pub use admin::{AdminAnswer, AdminRequest, Definition, Directory, Joined, Listed, Outline};
@@ -22,10 +23,11 @@ pub use groups::{
     Claim, Generation, GroupAnswer, GroupError, GroupRequest, GroupView, MemberView, Profile,
 };
 pub use query::{Page, Query, QueryAnswer, Rank, Scheduled, Stage, Standing};
+pub use queues::{Census, MADE_FOR_QUEUE, Queue, QueueChange, QueueRequest, Take, Taken};
 pub use requests::{DedupId, Disposition, Extras, Op, Outcome, Publish, Requests, Verdict};
 
 use crate::model::{
-    ConnectionId, Health, MemberId, PartitionId, Refusal, ShardId, TopicId, Window,
+    ConnectionId, GroupId, Health, MemberId, PartitionId, Refusal, ShardId, TopicId, Window,
 };
 
 /// From a connection to a shard.
@@ -67,6 +69,10 @@ pub enum ToShard {
     /// Asks for one [`ToConnection::Appended`], once any of these partitions has more than this
     /// sequence. It replaces the connection's last watch.
     Watch(ConnectionId, Vec<(PartitionId, u64)>),
+    /// Each gets one [`ToConnection::Taken`], at once.
+    Take(Take),
+    /// The connection no longer waits to take, so another may have to be told in its place.
+    StopWaiting(ConnectionId),
     /// A connection has closed, so its retry fences and its watch can go.
     Closed(ConnectionId),
 }
@@ -143,6 +149,10 @@ pub enum ToConnection {
     Fetched(Slices),
     /// Another fetch would have something new to say.
     Appended,
+    /// The answer to [`ToShard::Take`].
+    Taken(Result<Taken, Refusal>),
+    /// This shard may have messages of this group now. Others wait their turn: take, or stop waiting.
+    Available(ShardId, GroupId),
     /// The answer to [`ToController::Ask`].
     Answer(Result<AdminAnswer, Refusal>),
 }
@@ -156,4 +166,6 @@ pub enum Event {
     Health(Health),
     /// Routes to this topic and its dead-letter topic are no longer valid.
     TopicDeleted(TopicId),
+    /// What was known of any queue may be out of date.
+    CatalogChanged,
 }

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use mortarmq_storage::record::Batch;
 
+use super::Census;
 use crate::model::{Bookmark, GroupId, MemberId, PartitionId};
 
 /// A question, or a redrive.
@@ -39,6 +40,8 @@ pub enum Query {
     Committed(GroupId),
     /// Removes the messages up to this sequence, settled or not.
     Truncate(u64),
+    /// Counts a group's messages in all of the topic's partitions on this shard.
+    Census(GroupId),
 }
 
 /// An answer.
@@ -60,6 +63,8 @@ pub enum QueryAnswer {
     Cancelled(u64),
     /// What was committed, if anything was.
     Bookmark(PartitionId, Option<Bookmark>),
+    /// The counts.
+    Census(Census),
     /// The query has taken effect, durably.
     Done,
 }

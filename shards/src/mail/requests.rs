@@ -123,6 +123,8 @@ pub enum Verdict {
         /// Earlier deliveries of the partition are too.
         cumulative: bool,
     },
+    /// Its lease is to end after this many milliseconds. Only a queue's lease can be set so.
+    Hold(u32),
     /// Failed, and worth another attempt.
     Retry {
         /// Replaces the backoff.

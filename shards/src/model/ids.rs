@@ -37,6 +37,11 @@ pub const MAX_PARTITIONS: u16 = 1 << PARTITION_BITS;
 const PARTITION_BITS: u32 = 12;
 const BUCKETS: u64 = 1 << 63;
 
+impl MemberId {
+    /// Holds the leases that belong to no connection. No member has this id.
+    pub const NOBODY: Self = Self(0);
+}
+
 impl TopicId {
     /// Whether this is a dead-letter topic.
     pub fn is_dlq(self) -> bool {

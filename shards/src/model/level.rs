@@ -21,6 +21,8 @@ impl Level {
     pub const KAFKA: Self = Self(2);
     /// The members can change.
     pub const MEMBERS: Self = Self(2);
+    /// Groups can be queues.
+    pub const QUEUES: Self = Self(2);
     /// The highest that this release knows.
     pub const KNOWN: Self = Self(mortarmq_storage::FORMAT);
 }

@@ -9,6 +9,7 @@ mod latency;
 mod level;
 mod members;
 mod policy;
+mod queue;
 mod refusal;
 pub mod report;
 mod route;
@@ -26,6 +27,7 @@ pub use self::level::Level;
 pub use self::members::{Member, MemberPhase, Members, Order};
 pub(crate) use self::policy::BACKOFF_MAX_MS;
 pub use self::policy::{MAX_SHARDS, Policy};
+pub use self::queue::QueueName;
 pub use self::refusal::{Limit, Refusal};
 pub use self::route::Route;
 pub use self::rules::{

@@ -47,7 +47,9 @@ pub enum Refusal {
     LevelTooLow,
     #[error("this node cannot make writes durable on a majority now; retry, or try another node")]
     ReadOnly,
-    #[error("topics and groups cannot change without a majority; retry, or try another node")]
+    #[error(
+        "this node has no majority, which topics, groups and members need; retry, or try another node"
+    )]
     MetadataReadOnly,
     #[error("node {0} leads; send the request there")]
     NotLeader(u64),
@@ -101,6 +103,10 @@ pub enum Refusal {
         "what answers at that address is no peer; check the port, and its peer_secret, TLS and release"
     )]
     NoPeer,
+    #[error(
+        "this node has lost its data, and another cluster lists it; ask another node, and see this one's log"
+    )]
+    Claimed,
     #[error("that cut of a backup has ended; begin another")]
     CutEnded,
     #[error("4 backups are under way; wait for one to end")]

@@ -237,6 +237,8 @@ pub struct ProgressReport {
     pub ownership_epoch: u64,
     /// Who has deliveries in flight, with their count and the bytes of their values.
     pub holders: Vec<(MemberId, u64, u64)>,
+    /// Whether it has been asked for messages as a queue, within the last minute.
+    pub polled: bool,
     /// Whether the owner is handing it over.
     pub moving: bool,
     /// Deliveries in flight.

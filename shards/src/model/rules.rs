@@ -1,5 +1,7 @@
 //! The rules of one topic or one group, and the terms that delivery is described in.
 
+use super::GroupId;
+
 /// A topic's own limits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TopicLimits {
@@ -54,7 +56,7 @@ impl WhenFull {
 pub struct GroupRules {
     /// Replaces `delivery_lease_ms`.
     pub lease_ms: Option<u64>,
-    /// Replaces `delivery_max_attempts`.
+    /// Replaces `delivery_max_attempts`. From level 2, 0 stands for no limit.
     pub max_attempts: Option<u16>,
     /// Replaces `delivery_backoff_ms`.
     pub backoff_ms: Option<u64>,
@@ -68,6 +70,10 @@ pub struct GroupRules {
     pub max_backoff_ms: Option<u64>,
     /// Kafka's consumers move it, by committing offsets. It has no native members.
     pub kafka: bool,
+    /// Older messages are dropped, for this group alone.
+    pub max_age_ms: Option<u64>,
+    /// The inlet that is offered its dead letters.
+    pub letters_to: Option<GroupId>,
 }
 
 /// A change to some of a topic's limits. The inner `None` removes a limit.
@@ -118,7 +124,7 @@ impl RulesChange {
             paused: self.paused.unwrap_or(old.paused),
             shared: self.shared.unwrap_or(old.shared),
             max_backoff_ms: self.max_backoff_ms.unwrap_or(old.max_backoff_ms),
-            kafka: old.kafka,
+            ..old
         }
     }
 }
@@ -146,7 +152,7 @@ pub struct Bookmark {
     pub metadata: String,
 }
 
-/// The Kafka settings of a topic that are not among its limits, by name.
+/// The settings of a topic or a queue that only a listener reads, by name.
 pub type Notes = std::collections::BTreeMap<String, String>;
 
 /// Where a new group starts.
@@ -156,6 +162,10 @@ pub enum Start {
     Earliest,
     /// At the next new message.
     Latest,
+    /// At the oldest message that is not counted yet.
+    Floor,
+    /// It is an inlet, and gets only the dead letters that are offered to it.
+    Offered,
 }
 
 /// The limits on a member's deliveries in flight.

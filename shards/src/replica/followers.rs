@@ -67,6 +67,11 @@ impl Replica {
             .is_some_and(|follower| self.now.ms() - follower.heard_ms <= LAG_MAX_MS)
     }
 
+    /// Whether it leads, and has heard from this follower after some time.
+    pub fn has_heard_since(&self, id: u64, since_ms: u64) -> bool {
+        self.followers.get(&id).is_some_and(|follower| follower.heard_ms > since_ms)
+    }
+
     /// How far behind each follower is.
     pub fn follower_reports(&self) -> Vec<FollowerReport> {
         let report = |(&node_id, follower): (_, &Follower)| FollowerReport {

@@ -228,6 +228,9 @@ impl Core {
             Envelope::Cores(Broadcast::TopicDeleted(topic)) => {
                 self.broadcast(|| Parcel::Event(Event::TopicDeleted(topic)))
             }
+            Envelope::Cores(Broadcast::CatalogChanged) => {
+                self.broadcast(|| Parcel::Event(Event::CatalogChanged))
+            }
             Envelope::Shard(shard, mail) => {
                 self.post(self.executor_of(GroupName::Shard(shard)), Parcel::Shard(shard, mail))
             }

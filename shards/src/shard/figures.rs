@@ -107,6 +107,7 @@ impl FigureSource<'_> {
             lag: last - ledger.floor,
             backlog: if is_kafka { last - ledger.floor } else { ledger.count_unsettled(0, last) },
             waiting_retries: ledger.tries.len() as u64,
+            polled: self.dispatcher.is_polled(key.group),
             ..ProgressReport::default()
         };
         match self.dispatcher.lane(key) {

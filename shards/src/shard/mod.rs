@@ -19,7 +19,6 @@
 //! | `upkeep` | Retention, repacking and scrubbing |
 
 mod cache;
-mod dead_letter;
 mod dispatch;
 mod fetches;
 mod figures;

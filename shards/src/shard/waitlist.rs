@@ -80,6 +80,10 @@ impl Waitlist {
             ShardMail::Client(ToShard::Lend(loan)) => {
                 Some((loan.connection, topic_of(loan.member).is_some_and(is_settled)))
             }
+            ShardMail::Client(ToShard::Take(take)) => {
+                Some((take.connection, is_settled(take.topic)))
+            }
+            ShardMail::Client(ToShard::StopWaiting(connection)) => Some((*connection, true)),
             // These change nothing that a command could rest on.
             ShardMail::Client(ToShard::Pass(_) | ToShard::Fetch(_) | ToShard::Watch(..)) => {
                 return Some(mail);

@@ -44,6 +44,13 @@ impl Link<'_> {
         self.world.nodes[self.node].is_first_release
     }
 
+    /// That of one of the node's shards, or one above any if the node has stopped.
+    pub fn era(&self, shard: ShardId) -> u64 {
+        let running = self.world.nodes[self.node].running();
+        running
+            .map_or(u64::MAX, |own| own.shards[usize::from(shard.0)].driver.parts().1.state().era)
+    }
+
     pub fn ask(&mut self, request: AdminRequest) {
         tell(self.world, self.node, ToController::Ask(self.id, request));
     }

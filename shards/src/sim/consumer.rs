@@ -121,7 +121,7 @@ impl Client for Consumer {
             }
             ToConnection::Expelled(_) => link.hang_up = true,
             ToConnection::Ended { .. } | ToConnection::Notice(_) => {}
-            ToConnection::Fetched(_) | ToConnection::Appended => unreachable!("it fetches nothing"),
+            other => unreachable!("it has asked for no {other:?}"),
         }
     }
 

@@ -15,6 +15,7 @@ mod planner;
 mod producer;
 mod recruiter;
 mod streamer;
+mod taker;
 mod tenant;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -36,6 +37,7 @@ use self::planner::Planner;
 use self::producer::Producer;
 use self::recruiter::Recruiter;
 use self::streamer::Streamer;
+use self::taker::Taker;
 use self::tenant::Tenant;
 use crate::model::{Level, PartitionId, Tier};
 use crate::replica::Replica;
@@ -265,6 +267,8 @@ pub fn run(seed: u64) -> Tally {
         Box::new(Streamer::new(2)),
         Box::new(Recruiter::new(world.rng.bool() || world.fewest < voters.len())),
         Box::new(Archivist::default()),
+        Box::new(Taker::default()),
+        Box::new(Taker::default()),
     ];
     let consumers = GROUPS.iter().chain(&GROUPS[1..]).map(|group| Consumer::new(group));
     clients.extend(consumers.map(|consumer| Box::new(consumer) as Box<dyn Client>));

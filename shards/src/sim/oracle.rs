@@ -10,6 +10,7 @@ use super::node::Node;
 use super::planner::{Plans, TIMED};
 use super::producer::{KEYS, value};
 use super::streamer::{STREAMED, Streams};
+use super::taker::{Handles, QUEUED};
 use super::tenant::{AGED, CAPPED, QUOTA_BYTES};
 use super::{PARTITIONS, TOPIC};
 use crate::mail::Disposition;
@@ -52,6 +53,7 @@ pub struct Oracle {
     delivery_ids: BTreeSet<(u16, u64)>,
     pub plans: Plans,
     pub streams: Streams,
+    pub handles: Handles,
 }
 
 impl Oracle {
@@ -316,6 +318,7 @@ impl Oracle {
         };
         let catalog = first.controller.driver.parts().1;
         let topic = catalog.named(TOPIC).map(|topic| topic.route.topic).ok();
+        let queued = catalog.named(QUEUED).map(|topic| topic.route.topic).ok();
         let states = |node: &'_ Node| -> Vec<ShardState> {
             let shards = node.running().into_iter().flat_map(|up| &up.shards);
             shards.map(|shard| shard.driver.parts().1.state().clone()).collect()
@@ -333,10 +336,9 @@ impl Oracle {
             let partitions = states.iter().flat_map(|state| &state.partitions);
             partitions.map(|(id, own)| (*id, own.last, own.trimmed, own.ack_floor)).collect()
         };
-        let mut consumed = own
-            .iter()
-            .flat_map(|state| &state.partitions)
-            .filter(|(id, _)| Some(id.topic()) == topic);
+        let mut consumed = own.iter().flat_map(|state| &state.partitions).filter(|(id, _)| {
+            Some(id.topic()) == topic || (Some(id.topic().declared()) == queued && !self.is_ruined)
+        });
         // What is left is for next year. A cancellation misses what a frozen node proposes later.
         let is_distant = |bucket: &Bucket| bucket.slot.depth == Slot::DEPTHS - 1;
         is_served

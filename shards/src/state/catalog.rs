@@ -22,6 +22,7 @@ pub struct Topic {
     pub limits: TopicLimits,
     pub notes: Notes,
     pub groups: BTreeMap<String, Group>,
+    pub group_notes: BTreeMap<GroupId, Notes>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,6 +48,8 @@ pub enum Edit {
     Command(TopicId, Command),
     /// A topic's notes are these from now on.
     Notes(TopicId, Notes),
+    /// Likewise, those of one of its groups.
+    GroupNotes(TopicId, GroupId, Notes),
     /// Several edits, with nothing in between.
     All(Vec<Edit>),
     /// These shards have committed their commands up to these serials.
@@ -167,6 +170,12 @@ impl Catalog {
             Edit::Notes(topic, notes) => {
                 _ = self.topics.entry(topic).and_modify(|own| own.notes = notes)
             }
+            Edit::GroupNotes(topic, group, notes) => {
+                _ = self
+                    .topics
+                    .entry(topic)
+                    .and_modify(|own| _ = own.group_notes.insert(group, notes))
+            }
             Edit::All(edits) => edits.into_iter().for_each(|edit| self.edit(edit)),
             Edit::Members(members) => {
                 (self.members, self.level) = (Some(members), self.level.max(Level::MEMBERS))
@@ -213,8 +222,11 @@ impl Catalog {
         for route in [route, dlq] {
             self.names.insert(route.name.clone(), route.topic);
             self.wire_ids.insert(route.wire_id, route.topic);
-            let (limits, notes, groups) = Default::default();
-            self.topics.insert(route.topic, Topic { route, created_epoch, limits, notes, groups });
+            let (limits, notes, groups, group_notes) = Default::default();
+            self.topics.insert(
+                route.topic,
+                Topic { route, created_epoch, limits, notes, groups, group_notes },
+            );
         }
     }
 
@@ -228,7 +240,10 @@ impl Catalog {
                     .insert(name.clone(), Group { id: group, rules: GroupRules::default() });
                 self.last_group = group;
             }
-            Command::DeleteGroup(id) => topic.groups.retain(|_, group| group.id != id),
+            Command::DeleteGroup(id) => {
+                topic.groups.retain(|_, group| group.id != id);
+                topic.group_notes.remove(&id);
+            }
             Command::ConfigureTopic(..) | Command::LimitTopic(..) => {
                 command.limits().into_iter().for_each(|(_, limits)| topic.limits = limits);
             }
@@ -253,6 +268,7 @@ impl Catalog {
             }
             Command::CreateTopic { .. }
             | Command::Purge(_)
+            | Command::PurgeGroup(_)
             | Command::Seek(..)
             | Command::Salvage(_)
             | Command::Level(_) => {}

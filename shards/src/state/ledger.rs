@@ -27,6 +27,8 @@ pub struct Ledger {
     pub details: BTreeMap<u64, Bytes>,
     /// In a Kafka group, the last commit.
     pub bookmark: Option<Bookmark>,
+    /// Whether the group is an inlet, which passes over the dead letters that are not for it.
+    pub is_inlet: bool,
 }
 
 /// The history of an unsettled message.

@@ -6,6 +6,7 @@
 pub mod catalog;
 mod dedup;
 mod ids;
+mod inlets;
 mod ledger;
 mod partition;
 mod producers;
@@ -26,6 +27,6 @@ pub use self::producers::{Footprint, Producers};
 pub use self::ranges::Ranges;
 pub use self::record::{Command, ControlRecord, LaneKey, LaterLimits, LaterRules};
 pub use self::runs::{Run, RunStack};
-pub use self::schedule::{Bucket, Schedule, Slot};
+pub use self::schedule::{Bucket, Purge, Schedule, Slot};
 pub use self::series::Series;
 pub use self::shard::{Change, Group, ShardState, Tally, Topic};

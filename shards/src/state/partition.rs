@@ -46,6 +46,8 @@ pub struct Partition {
     pub(crate) addressed: BTreeMap<GroupId, RoaringTreemap>,
     /// In a dead-letter topic, the messages that have been redriven.
     pub redriven: RoaringTreemap,
+    /// Those above the floor that some inlet has been offered.
+    pub(crate) claimed: RoaringTreemap,
 }
 
 impl Partition {
@@ -119,8 +121,13 @@ impl Partition {
     }
 
     pub fn add_group(&mut self, group: GroupId, start: Start) {
-        let floor = if start == Start::Earliest { self.trimmed } else { self.last };
-        self.groups.insert(group, self.ledger_after(group, floor));
+        let floor = match start {
+            Start::Earliest => self.trimmed,
+            Start::Floor => self.ack_floor,
+            Start::Latest | Start::Offered => self.last,
+        };
+        let is_inlet = start == Start::Offered;
+        self.groups.insert(group, Ledger { is_inlet, ..self.ledger_after(group, floor) });
         self.advance_floor();
     }
 
@@ -178,6 +185,7 @@ impl Partition {
         for group in self.groups.keys().copied().collect::<Vec<_>>() {
             self.settle(group, 0, through, Fate::Dropped);
         }
+        self.drop_unclaimed(0, through);
         if self.groups.is_empty() {
             self.count_through(through);
         }
@@ -188,6 +196,7 @@ impl Partition {
     /// Gives up damaged messages, for groups present and to come.
     pub fn abandon(&mut self, first: u64, last: u64) {
         self.abandoned.insert(first, last);
+        self.drop_unclaimed(first, last);
         if self.groups.is_empty() && last > self.ack_floor {
             self.dropped.insert_range(first.max(self.ack_floor + 1)..=last);
         }
@@ -229,8 +238,8 @@ impl Partition {
         let fresh = self.ledger_after(group, floor);
         if let Some(ledger) = self.groups.get_mut(&group) {
             ledger.forget_fates(floor + 1..=u64::MAX);
-            let Ledger { start, dropped, dead_lettered, .. } = std::mem::take(ledger);
-            *ledger = Ledger { start: start.min(floor), dropped, dead_lettered, ..fresh };
+            let Ledger { start, dropped, dead_lettered, is_inlet, .. } = std::mem::take(ledger);
+            *ledger = Ledger { start: start.min(floor), dropped, dead_lettered, is_inlet, ..fresh };
         }
         self.advance_floor();
     }
@@ -255,7 +264,7 @@ impl Partition {
 
     pub fn advance_floor(&mut self) {
         if let Some(floor) = self.groups.values().map(|ledger| ledger.floor).min() {
-            self.count_through(floor);
+            self.count_through(self.before_unclaimed(floor));
         }
     }
 
@@ -274,6 +283,9 @@ impl Partition {
         }
         self.count_range(next, floor, Fate::Acked);
         self.ack_floor = floor;
+        if !self.claimed.is_empty() {
+            self.claimed.remove_range(..=floor);
+        }
         let raised = self.orphaned.raise(floor);
         if raised > floor {
             self.orphaned.insert(floor + 1, raised);

@@ -62,6 +62,12 @@ pub enum ControlRecord {
     Detail(LaneKey, u64, Bytes),
     /// A Kafka group commits an offset, or deletes the one that it had.
     Committed(LaneKey, Option<Bookmark>),
+    /// The dead letter at this sequence, in a batch of the same entry, is for one inlet or for none.
+    Offered(PartitionId, u64, Option<GroupId>),
+    /// The messages up to here are past the group's own maximum age.
+    Outlived(LaneKey, u64),
+    /// The group was purged while this message, in a batch of the same entry, was scheduled.
+    Unwanted(LaneKey, u64),
     /// The Raft group's configuration from now on. It is alone in its entry.
     Seats(Seats),
 }
@@ -74,8 +80,12 @@ impl ControlRecord {
             | Self::Committed(lane, _)
             | Self::DeadLettered(lane, _)
             | Self::Discarded(lane, _)
+            | Self::Outlived(lane, _)
+            | Self::Unwanted(lane, _)
             | Self::Redriven { lane, .. } => Some(lane.partition),
-            Self::Expire(partition, _) | Self::Abandon(partition, ..) => Some(partition),
+            Self::Expire(partition, _)
+            | Self::Offered(partition, ..)
+            | Self::Abandon(partition, ..) => Some(partition),
             Self::Era(_)
             | Self::Command(..)
             | Self::Tried(..)
@@ -123,6 +133,8 @@ pub enum Command {
     LimitTopic(TopicId, TopicLimits, LaterLimits),
     /// As `ConfigureGroup`, likewise.
     RuleGroup(GroupId, GroupRules, LaterRules),
+    /// Drop all messages for one group, those that are scheduled too.
+    PurgeGroup(GroupId),
 }
 
 /// The part of a topic's limits that came with level 2.
@@ -152,16 +164,20 @@ pub struct LaterRules {
     pub shared: bool,
     pub max_backoff_ms: Option<u64>,
     pub kafka: bool,
+    pub max_age_ms: Option<u64>,
+    pub letters_to: Option<GroupId>,
 }
 
 impl LaterRules {
-    pub fn of(&GroupRules { shared, max_backoff_ms, kafka, .. }: &GroupRules) -> Self {
-        Self { shared, max_backoff_ms, kafka }
+    pub fn of(
+        &GroupRules { shared, max_backoff_ms, kafka, max_age_ms, letters_to, .. }: &GroupRules,
+    ) -> Self {
+        Self { shared, max_backoff_ms, kafka, max_age_ms, letters_to }
     }
 
     pub fn with(self, first: GroupRules) -> GroupRules {
-        let Self { shared, max_backoff_ms, kafka } = self;
-        GroupRules { shared, max_backoff_ms, kafka, ..first }
+        let Self { shared, max_backoff_ms, kafka, max_age_ms, letters_to } = self;
+        GroupRules { shared, max_backoff_ms, kafka, max_age_ms, letters_to, ..first }
     }
 }
 
@@ -179,6 +195,7 @@ impl Command {
             | Self::Salvage(topic) => topic,
             // A group that is not committed yet has unsettled its topic already.
             Self::DeleteGroup(group)
+            | Self::PurgeGroup(group)
             | Self::ConfigureGroup(group, _)
             | Self::RuleGroup(group, ..)
             | Self::Seek(group, _) => &state.groups.get(group)?.topic,

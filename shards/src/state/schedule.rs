@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use roaring::RoaringTreemap;
 
-use crate::model::{PartitionId, TopicId};
+use crate::model::{GroupId, PartitionId, TopicId};
 
 /// A span of the shard's time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -108,10 +108,21 @@ impl Bucket {
 /// How many messages a topic has scheduled on a shard, and their size.
 pub type Totals = (u64, u64);
 
+/// A group was purged while its topic had scheduled messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Purge {
+    /// That of the command. It is above the serial in each of their envelopes.
+    pub serial: u64,
+    /// About how many of them are still to come.
+    pub left: u64,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Schedule {
     buckets: BTreeMap<PartitionId, Bucket>,
     totals: BTreeMap<TopicId, Totals>,
+    /// A topic's are forgotten once it has nothing scheduled.
+    pub(crate) purges: BTreeMap<TopicId, BTreeMap<GroupId, Purge>>,
 }
 
 impl Schedule {
@@ -142,8 +153,35 @@ impl Schedule {
         after.0 == 0 && self.buckets.remove(&id).is_some()
     }
 
+    /// One group is to get nothing of what is scheduled now.
+    pub fn purge(&mut self, topic: TopicId, group: GroupId, serial: u64) {
+        if let (left @ 1.., _) = self.totals(topic) {
+            self.purges.entry(topic).or_default().insert(group, Purge { serial, left });
+        }
+    }
+
+    /// The groups that have been purged since the command with this serial.
+    pub fn purged_since(&self, topic: TopicId, serial: u64) -> impl Iterator<Item = GroupId> {
+        let purges = self.purges.get(&topic).into_iter().flatten();
+        purges.filter(move |(_, purge)| purge.serial > serial).map(|(group, _)| *group)
+    }
+
+    /// A message that a group was purged of has come due.
+    pub fn pass_unwanted(&mut self, topic: TopicId, group: GroupId) {
+        if let Some(purge) = self.purges.get_mut(&topic).and_then(|all| all.get_mut(&group)) {
+            purge.left = purge.left.saturating_sub(1);
+        }
+    }
+
+    /// About how many of a topic's scheduled messages a group will get.
+    pub fn count_for(&self, topic: TopicId, group: GroupId) -> u64 {
+        let purge = self.purges.get(&topic).and_then(|all| all.get(&group));
+        self.totals(topic).0.saturating_sub(purge.map_or(0, |purge| purge.left))
+    }
+
     /// Removes a topic's buckets, and returns them.
     pub fn clear(&mut self, topic: TopicId) -> Vec<PartitionId> {
+        self.purges.remove(&topic);
         if self.totals.remove(&topic).is_none() {
             return Vec::new();
         }
@@ -154,6 +192,7 @@ impl Schedule {
         let totals = self.totals.entry(topic).or_default();
         *totals = (totals.0 + after.0 - before.0, totals.1 + after.1 - before.1);
         if totals.0 == 0 {
+            self.purges.remove(&topic);
             self.totals.remove(&topic);
         }
     }

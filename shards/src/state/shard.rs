@@ -44,6 +44,8 @@ pub enum Change {
         last: u64,
         except: Option<GroupId>,
     },
+    /// The same, for one group.
+    Withdrawn(LaneKey, u64, u64),
     /// The ledger is new, or gone.
     Ledger(LaneKey),
     /// The topic has fewer scheduled messages.
@@ -211,16 +213,26 @@ impl ShardState {
             ControlRecord::Redriven { letter, lane, .. } => {
                 if let Some(dlq) = self.partitions.get_mut(&lane.partition.dlq()) {
                     dlq.redriven.insert(letter);
+                    dlq.offer(lane.partition.dlq(), letter, None, changes);
+                    if dlq.has_inlets() {
+                        dlq.advance_floor();
+                    }
                 }
                 self.apply_in(lane.partition, record, changes);
             }
-            ControlRecord::Acked(lane, _)
+            ControlRecord::Unwanted(lane, _) => {
+                self.schedule.pass_unwanted(lane.partition.topic(), lane.group);
+                self.apply_in(lane.partition, record, changes);
+            }
+            ControlRecord::Outlived(lane, _)
+            | ControlRecord::Acked(lane, _)
             | ControlRecord::Tried(lane, ..)
             | ControlRecord::Detail(lane, ..)
             | ControlRecord::Committed(lane, _)
             | ControlRecord::DeadLettered(lane, _)
             | ControlRecord::Discarded(lane, _) => self.apply_in(lane.partition, record, changes),
             ControlRecord::Trim(id, _)
+            | ControlRecord::Offered(id, ..)
             | ControlRecord::Expire(id, _)
             | ControlRecord::Abandon(id, ..) => {
                 self.apply_in(id, record, changes);
@@ -311,6 +323,16 @@ impl ShardState {
                     true
                 });
             }
+            Command::PurgeGroup(group) => {
+                if let Some(known) = self.groups.get(&group) {
+                    self.schedule.purge(known.topic, group, self.serial);
+                }
+                self.change_ledgers(group, changes, |_, partition| {
+                    partition.settle(group, 0, partition.last, Fate::Dropped);
+                    partition.advance_floor();
+                    true
+                });
+            }
             Command::Salvage(_) => {}
             Command::Level(level) => self.level = self.level.max(level),
         }
@@ -378,6 +400,12 @@ fn apply_to_partition(
             partition.settle(lane.group, at, at, Fate::DeadLettered)
         }
         ControlRecord::Discarded(lane, at) => partition.settle(lane.group, at, at, Fate::Dropped),
+        ControlRecord::Outlived(lane, last) | ControlRecord::Unwanted(lane, last) => {
+            let first = if matches!(record, ControlRecord::Unwanted(..)) { last } else { 0 };
+            partition.settle(lane.group, first, last, Fate::Dropped);
+            changes.push(Change::Withdrawn(lane, first, last));
+        }
+        ControlRecord::Offered(_, letter, to) => partition.offer(id, letter, to, changes),
         ControlRecord::Committed(lane, bookmark) => partition.commit(lane.group, bookmark),
         ControlRecord::Trim(_, through) => trim(id, partition, through, changes),
         ControlRecord::Expire(_, through) => _ = expire(id, partition, through, changes),

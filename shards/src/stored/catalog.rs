@@ -24,6 +24,7 @@ layout! { enum Edit {
     5 => All(edits: Vec<Edit>) since 2,
         6 => Notes(topic: TopicId, notes: Notes) since 2,
         7 => Members(members: Members) since 2,
+        8 => GroupNotes(topic: TopicId, group: GroupId, notes: Notes) since 2,
         64 => Seats(seats: Seats) since 2,
 } }
 layout! { struct Route { topic: TopicId, wire_id: u16, name: Arc<str>, shards: Arc<[ShardId]> } }
@@ -31,7 +32,7 @@ layout! { struct Route { topic: TopicId, wire_id: u16, name: Arc<str>, shards: A
 impl Control for Edit {
     fn needs(&self) -> Level {
         Level(match self {
-            Self::Command(_, command) => command.since(),
+            Self::Command(_, command) => command.needs().0,
             other => other.since(),
         })
     }
@@ -53,15 +54,19 @@ layout! {
         created_epoch: u64,
         limits: TopicLimits,
         groups: BTreeMap<String, Group>,
-    } skip { notes }
+    } skip { notes, group_notes }
 }
 layout! { struct Group { id: GroupId, rules: GroupRules } }
 layout! { struct CommandQueue { last_serial: u64, pending: VecDeque<(u64, Command)>, partitions: usize } }
 
 impl Catalog {
     pub fn encode(&self) -> Bytes {
-        let noted = self.topics.iter().filter(|(_, topic)| !topic.notes.is_empty());
-        let notes: BTreeMap<_, _> = noted.map(|(id, topic)| (id, &topic.notes)).collect();
+        let noted = self
+            .topics
+            .iter()
+            .filter(|(_, topic)| !topic.notes.is_empty() || !topic.group_notes.is_empty());
+        let notes: BTreeMap<_, _> =
+            noted.map(|(id, topic)| (id, (&topic.notes, &topic.group_notes))).collect();
         encode_state(
             self,
             self.level,
@@ -70,11 +75,13 @@ impl Catalog {
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        type Later = (LaterSettings, BTreeMap<TopicId, Notes>, Option<Members>, Option<Seats>);
+        type Noted = (Notes, BTreeMap<GroupId, Notes>);
+        type Later = (LaterSettings, BTreeMap<TopicId, Noted>, Option<Members>, Option<Seats>);
         let (mut first, level, (settings, notes, members, seats)): (Self, _, Later) =
             decode_state(bytes)?;
         for (id, notes) in notes {
-            first.topics.get_mut(&id)?.notes = notes;
+            let topic = first.topics.get_mut(&id)?;
+            (topic.notes, topic.group_notes) = notes;
         }
         Some(settings.with(Self { level, members, seats, ..first }))
     }

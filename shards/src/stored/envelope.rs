@@ -1,8 +1,9 @@
 //! How a scheduled message lies in a bucket.
 //!
 //! It is a message with no key, whose value is the content that will join the partition, and whose
-//! headers are `partition:u16 due_ms:u64 idempotent:u8`. Its origin is its producer's in the first
-//! bucket that it lies in, and none after that.
+//! headers are `partition:u16 due_ms:u64 idempotent:u8 serial`, where `serial` is a `u64` less its high
+//! bytes that are zero. Its origin is its producer's in the first bucket that it lies in, and none
+//! after that.
 
 use super::message::{Content, Message};
 
@@ -12,6 +13,8 @@ pub struct Envelope<'a> {
     /// By the shard's clock.
     pub due_ms: u64,
     pub is_idempotent: bool,
+    /// That of the shard's last command when it was scheduled.
+    pub serial: u64,
     /// From [`Content::encode`].
     pub content: &'a [u8],
 }
@@ -19,20 +22,24 @@ pub struct Envelope<'a> {
 impl<'a> Envelope<'a> {
     #[inline]
     pub fn encode(&self, out: &mut Vec<u8>) {
-        let mut headers = [self.is_idempotent.into(); 11];
+        let mut headers = [self.is_idempotent.into(); 19];
         headers[..2].copy_from_slice(&self.partition.to_le_bytes());
         headers[2..10].copy_from_slice(&self.due_ms.to_le_bytes());
-        Content::new(&[], &headers, self.content).encode(out);
+        headers[11..].copy_from_slice(&self.serial.to_le_bytes());
+        let length = headers.len() - self.serial.leading_zeros() as usize / 8;
+        Content::new(&[], &headers[..length], self.content).encode(out);
     }
 
     #[inline]
     pub fn of(message: &Message<'a>) -> Option<Self> {
         let (partition, rest) = message.content.headers.split_first_chunk()?;
         let (due_ms, rest) = rest.split_first_chunk()?;
+        let (idempotent, serial) = rest.split_first()?;
         Some(Self {
             partition: u16::from_le_bytes(*partition),
             due_ms: u64::from_le_bytes(*due_ms),
-            is_idempotent: rest == [1],
+            is_idempotent: *idempotent == 1,
+            serial: serial.iter().rfold(0, |high, byte| high << 8 | u64::from(*byte)),
             content: message.content.value,
         })
     }

@@ -340,8 +340,14 @@ fn level_2_is_as_it_was() {
         |out| {
             for seq in [400, 401, 405] {
                 Origin { producer: 7, seq }.encode(Origin::default(), out);
-                Envelope { partition: 0, due_ms: 300, is_idempotent: true, content: b"\x04v" }
-                    .encode(out);
+                Envelope {
+                    partition: 0,
+                    due_ms: 300,
+                    is_idempotent: true,
+                    serial: 0,
+                    content: b"\x04v",
+                }
+                .encode(out);
             }
         },
     );

@@ -1,6 +1,6 @@
 //! The parts of the states that level 1 has no bytes for. They follow the rest.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use mortarmq_storage::layout;
@@ -10,7 +10,7 @@ use crate::model::clock::Readings;
 use crate::model::{Bookmark, GroupId, GroupRules, PartitionId, Seats, TopicId, TopicLimits};
 use crate::state::catalog::Catalog;
 use crate::state::{
-    Bucket, LaneKey, LaterLimits, LaterRules, Producers, Receipt, Series, ShardState, Slot,
+    Bucket, LaneKey, LaterLimits, LaterRules, Producers, Purge, Receipt, Series, ShardState, Slot,
 };
 
 /// Those of the topics and groups that are not the default.
@@ -31,6 +31,9 @@ pub struct LaterState {
     series: BTreeMap<PartitionId, (BTreeMap<i64, Series>, u64)>,
     bookmarks: BTreeMap<LaneKey, Bookmark>,
     seats: Option<Seats>,
+    inlets: BTreeSet<LaneKey>,
+    claimed: BTreeMap<PartitionId, RoaringTreemap>,
+    purges: BTreeMap<TopicId, BTreeMap<GroupId, Purge>>,
 }
 
 layout! {
@@ -50,8 +53,12 @@ layout! {
         series: BTreeMap<PartitionId, (BTreeMap<i64, Series>, u64)>,
         bookmarks: BTreeMap<LaneKey, Bookmark>,
         seats: Option<Seats>,
+        inlets: BTreeSet<LaneKey>,
+        claimed: BTreeMap<PartitionId, RoaringTreemap>,
+        purges: BTreeMap<TopicId, BTreeMap<GroupId, Purge>>,
     }
 }
+layout! { struct Purge { serial: u64, left: u64 } }
 layout! { struct Series { epoch: i16, written_ms: u64, batches: Vec<(i32, u32, u64)> } }
 layout! {
     struct Bucket {
@@ -107,6 +114,7 @@ impl LaterState {
         let mut later = Self {
             clock: state.clock.clone(),
             seats: state.seats.clone(),
+            purges: state.schedule.purges.clone(),
             settings: LaterSettings::new(topics, groups),
             buckets: state.schedule.buckets().clone(),
             ids: state.ids.iter().map(|(partition, ids)| (partition, ids.collect())).collect(),
@@ -116,10 +124,14 @@ impl LaterState {
             if !known.scheduling.windows().is_empty() {
                 later.scheduling.insert(partition, known.scheduling.clone());
             }
+            if !known.claimed.is_empty() {
+                later.claimed.insert(partition, known.claimed.clone());
+            }
             if !known.series.is_empty() || known.time_lead_ms > 0 {
                 later.series.insert(partition, (known.series.clone(), known.time_lead_ms));
             }
             for (&group, ledger) in &known.groups {
+                later.inlets.extend(ledger.is_inlet.then_some(LaneKey { partition, group }));
                 later
                     .bookmarks
                     .extend(ledger.bookmark.clone().map(|own| (LaneKey { partition, group }, own)));
@@ -136,6 +148,13 @@ impl LaterState {
         state.topics.iter_mut().for_each(|(id, topic)| self.settings.limit(*id, &mut topic.limits));
         state.groups.iter_mut().for_each(|(id, group)| self.settings.rule(*id, &mut group.rules));
         self.buckets.into_iter().for_each(|(id, bucket)| state.schedule.insert(id, bucket));
+        state.schedule.purges = self.purges;
+        for LaneKey { partition, group } in self.inlets {
+            state.partitions.get_mut(&partition)?.groups.get_mut(&group)?.is_inlet = true;
+        }
+        for (partition, claimed) in self.claimed {
+            state.partitions.get_mut(&partition)?.claimed = claimed;
+        }
         for (partition, producers) in self.scheduling {
             state.partitions.get_mut(&partition)?.scheduling = producers;
         }

@@ -27,7 +27,7 @@ pub struct Content<'a> {
     pub headers: &'a [u8],
     /// The payload.
     pub value: &'a [u8],
-    /// If it is a copy of a Kafka record, what the fields above cannot say of that.
+    /// What the fields above cannot say of a Kafka record that it is a copy of, or of an SQS message.
     pub annex: &'a [u8],
 }
 

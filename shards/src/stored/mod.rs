@@ -12,10 +12,12 @@ mod golden;
 pub(crate) mod hello;
 pub mod kafka;
 mod later;
+pub mod letter;
 mod members;
 pub mod message;
 pub mod peer;
 mod shard;
+pub mod sqs;
 pub(crate) mod stamp;
 mod window;
 

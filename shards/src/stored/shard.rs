@@ -48,6 +48,9 @@ layout! { enum ControlRecord {
     17 => ForgetIds(topic: TopicId, before_ms: u64) since 2,
     18 => Detail(lane: LaneKey, sequence: u64, detail: Bytes) since 2,
         19 => Committed(lane: LaneKey, bookmark: Option<Bookmark>) since 2,
+        20 => Offered(partition: PartitionId, letter: u64, inlet: Option<GroupId>) since 2,
+        21 => Outlived(lane: LaneKey, through: u64) since 2,
+        22 => Unwanted(lane: LaneKey, sequence: u64) since 2,
         64 => Seats(seats: Seats) since 2,
 } }
 layout! { enum Command {
@@ -64,11 +67,12 @@ layout! { enum Command {
     9 => Level(level: Level),
     10 => LimitTopic(topic: TopicId, limits: TopicLimits, later: LaterLimits) since 2,
     11 => RuleGroup(group: GroupId, rules: GroupRules, later: LaterRules) since 2,
+        12 => PurgeGroup(group: GroupId) since 2,
 } }
 layout! { struct LaneKey { partition: PartitionId, group: GroupId } }
 layout! { struct Tries { attempts: u16, losses: u8, at_ms: u64, dead_letter: Option<Failure> } }
 layout! { enum Failure { 0 => Nack, 1 => Terminal, 2 => Poison, 3 => Lease, 4 => Disconnect } }
-layout! { enum Start { 0 => Earliest, 1 => Latest } }
+layout! { enum Start { 0 => Earliest, 1 => Latest, 2 => Floor since 2, 3 => Offered since 2 } }
 layout! { struct Seek(Vec<(u16, u64)>) }
 layout! {
     struct TopicLimits {
@@ -85,12 +89,20 @@ layout! {
         backoff_ms: Option<u64>,
         ordered: bool,
         paused: bool,
-    } skip { shared, max_backoff_ms, kafka }
+    } skip { shared, max_backoff_ms, kafka, max_age_ms, letters_to }
 }
 layout! {
     struct LaterLimits { when_full: WhenFull, dedup_window_ms: Option<u64>, firm_retention: bool }
 }
-layout! { struct LaterRules { shared: bool, max_backoff_ms: Option<u64>, kafka: bool } }
+layout! {
+    struct LaterRules {
+        shared: bool,
+        max_backoff_ms: Option<u64>,
+        kafka: bool,
+        max_age_ms: Option<u64>,
+        letters_to: Option<GroupId>,
+    }
+}
 layout! { struct Bookmark { offset: i64, epoch: i32, metadata: String } }
 layout! { struct DedupId([u8; 16]) }
 layout! { struct Slot { depth: u8, number: u64 } }
@@ -99,14 +111,17 @@ layout! { struct Reading { time_us: u64, ahead_us: i64 } }
 impl Command {
     /// The level that a log must be at before it may hold this.
     pub fn needs(&self) -> Level {
-        Level(self.since())
+        Level(match self {
+            Self::CreateGroup { start, .. } => start.since(),
+            other => other.since(),
+        })
     }
 }
 
 impl Control for ControlRecord {
     fn needs(&self) -> Level {
         Level(match self {
-            Self::Command(_, command) => command.since(),
+            Self::Command(_, command) => command.needs().0,
             other => other.since(),
         })
     }
@@ -137,7 +152,7 @@ layout! {
         abandoned: Ranges,
         addressed: BTreeMap<GroupId, RoaringTreemap>,
         redriven: RoaringTreemap,
-    } skip { scheduling, series, time_lead_ms }
+    } skip { scheduling, series, time_lead_ms, claimed }
 }
 layout! {
     struct Counters {
@@ -157,7 +172,7 @@ layout! {
         dropped: RoaringTreemap,
         dead_lettered: RoaringTreemap,
         tries: BTreeMap<u64, Tries>,
-    } skip { details, bookmark }
+    } skip { details, bookmark, is_inlet }
 }
 layout! { struct Ranges(BTreeMap<u64, u64>) }
 layout! { struct Readings { last: Reading, ahead_us: BTreeMap<u64, i64> } }

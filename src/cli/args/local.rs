@@ -72,6 +72,9 @@ pub struct NewToken {
     /// Refuse its connections beyond this many, on each node
     #[arg(long, value_name = "N")]
     pub max_connections: Option<NonZeroU32>,
+    /// Also make a key pair for AWS SDKs. Its secret is kept in tokens_file as it is
+    #[arg(long)]
+    pub sqs: bool,
 }
 
 #[derive(Args)]

@@ -93,9 +93,10 @@ impl Fault {
     pub fn of_partition(refusal: Refusal) -> Self {
         let code = match refusal {
             Refusal::UnknownTopic | Refusal::UnknownPartition => Code::UnknownTopicOrPartition,
-            Refusal::NotLeader(_) | Refusal::ReadOnly | Refusal::MetadataReadOnly => {
-                Code::NotLeaderOrFollower
-            }
+            Refusal::NotLeader(_)
+            | Refusal::ReadOnly
+            | Refusal::MetadataReadOnly
+            | Refusal::Claimed => Code::NotLeaderOrFollower,
             Refusal::SeqGap => return Code::OutOfOrderSequenceNumber.into(),
             Refusal::StaleEpoch => Code::InvalidProducerEpoch,
             Refusal::LevelTooLow => Code::UnsupportedForMessageFormat,
@@ -108,9 +109,10 @@ impl Fault {
     pub fn of_group(refusal: Refusal) -> Self {
         let code = match refusal {
             Refusal::UnknownTopic | Refusal::UnknownPartition => Code::UnknownTopicOrPartition,
-            Refusal::NotLeader(_) | Refusal::ReadOnly | Refusal::MetadataReadOnly => {
-                Code::NotCoordinator
-            }
+            Refusal::NotLeader(_)
+            | Refusal::ReadOnly
+            | Refusal::MetadataReadOnly
+            | Refusal::Claimed => Code::NotCoordinator,
             Refusal::OtherProtocol => Code::InconsistentGroupProtocol,
             Refusal::LevelTooLow | Refusal::Quota(_) => Code::PolicyViolation,
             _ => Code::CoordinatorLoadInProgress,
@@ -122,9 +124,10 @@ impl Fault {
     pub fn of_topic(refusal: Refusal) -> Self {
         let code = match refusal {
             Refusal::UnknownTopic => Code::UnknownTopicOrPartition,
-            Refusal::NotLeader(_) | Refusal::ReadOnly | Refusal::MetadataReadOnly => {
-                Code::NotController
-            }
+            Refusal::NotLeader(_)
+            | Refusal::ReadOnly
+            | Refusal::MetadataReadOnly
+            | Refusal::Claimed => Code::NotController,
             Refusal::Quota(Limit::TopicPartitions) => Code::InvalidPartitions,
             Refusal::LevelTooLow | Refusal::Quota(_) => Code::PolicyViolation,
             _ => Code::RequestTimedOut,

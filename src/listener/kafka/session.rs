@@ -3,9 +3,6 @@
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::task::{self, Poll, Wake, Waker};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -50,16 +47,6 @@ struct Task {
     bytes: usize,
 }
 
-/// Set by a handler that has yielded, to be polled again after the executor's other work.
-#[derive(Default)]
-struct Yielded(AtomicBool);
-
-impl Wake for Yielded {
-    fn wake(self: Arc<Self>) {
-        self.0.store(true, Relaxed);
-    }
-}
-
 pub struct KafkaSession {
     id: ConnectionId,
     address: String,
@@ -72,7 +59,6 @@ pub struct KafkaSession {
     account: Account,
     receipts: Receipts,
     task: Option<Task>,
-    yielded: Arc<Yielded>,
     /// A whole request is in the input, and waits for its turn.
     is_held: bool,
     is_paused: bool,
@@ -92,8 +78,7 @@ impl KafkaSession {
             }
         }
         let port = self.port.clone().expect("it was just made");
-        port.now_ms.set(context.now_ms);
-        port.health.set(context.leadership.health());
+        port.follow(context);
         port
     }
 
@@ -223,19 +208,9 @@ impl KafkaSession {
     /// Takes the task as far as it goes, and says whether it has ended.
     fn run_task(&mut self, port: &Port, context: &mut Context) -> bool {
         let Some(task) = &mut self.task else { return false };
-        let waker = Waker::from(self.yielded.clone());
-        let done = loop {
-            self.yielded.0.store(false, Relaxed);
-            match task.work.as_mut().poll(&mut task::Context::from_waker(&waker)) {
-                Poll::Ready(done) => break done,
-                Poll::Pending
-                    if port.wanted_bytes.get() > 0 && context.budget.grant(&mut self.account) =>
-                {
-                    port.held_bytes.set(port.wanted_bytes.take());
-                }
-                Poll::Pending if port.wanted_bytes.get() > 0 && !port.is_denied.replace(true) => {}
-                Poll::Pending => return false,
-            }
+        let Some(done) = port.run(task.work.as_mut(), &mut context.budget, &mut self.account)
+        else {
+            return false;
         };
         self.task = None;
         port.held_bytes.set(0);
@@ -286,7 +261,7 @@ impl Session for KafkaSession {
             account: Account::new(id),
             receipts: Receipts::default(),
             task: None,
-            yielded: Arc::default(),
+
             is_held: false,
             is_paused: false,
             is_closing: false,
@@ -396,8 +371,7 @@ impl Session for KafkaSession {
 
     fn due_ms(&self, now_ms: u64) -> u64 {
         let task = self.task.as_ref().and(self.port.as_ref());
-        let task_ms =
-            task.map(|port| if self.yielded.0.load(Relaxed) { now_ms } else { port.due_ms.get() });
+        let task_ms = task.map(|port| port.due_ms(now_ms));
         let rate_ms =
             self.login.as_ref().map(Login::publish_due_ms).filter(|due_ms| *due_ms > now_ms);
         [task_ms, rate_ms, self.account.retry_ms(now_ms)]

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::budget::Budget;
 use super::leadership::Leadership;
 use super::outbox::Outbox;
+use super::queue_cache::QueueCache;
 use super::routes::{RoundRobin, Routes};
 use super::shared::Shared;
 use super::topic_cache::TopicCache;
@@ -21,6 +22,7 @@ pub struct Context {
     pub leadership: Leadership,
     pub routes: Routes,
     pub topics: Rc<TopicCache>,
+    pub queues: Rc<QueueCache>,
     pub round_robin: RoundRobin,
     pub budget: Budget,
     pub outbox: Outbox,
@@ -34,6 +36,7 @@ impl Context {
             leadership,
             routes: Routes::default(),
             topics: Rc::default(),
+            queues: Rc::default(),
             round_robin: RoundRobin::default(),
             budget: Budget::new(shared.buffer_bytes / usize::from(executors)),
             outbox: Outbox::default(),

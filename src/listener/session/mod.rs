@@ -6,6 +6,7 @@ pub mod traits;
 
 // Parts of one session.
 pub mod login;
+pub mod port;
 pub mod read_buffer;
 pub mod timeouts;
 pub mod write_buffer;
@@ -15,6 +16,7 @@ pub mod budget;
 pub mod context;
 pub mod leadership;
 pub mod outbox;
+pub mod queue_cache;
 pub mod routes;
 pub mod topic_cache;
 

@@ -153,6 +153,7 @@ impl Executor {
                 context.routes.remove(topic);
                 context.topics.remove(topic);
             }
+            Event::CatalogChanged => context.queues.clear(),
             Event::Health(health) => {
                 if context.leadership.update(health) {
                     self.mailboxes.wake_all();

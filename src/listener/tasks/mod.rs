@@ -4,6 +4,7 @@
 mod accept;
 mod alarms;
 mod connection;
+mod errand;
 mod executor;
 mod listings;
 mod mailbox;
@@ -11,4 +12,5 @@ mod sockets;
 
 pub use self::accept::Admission;
 pub use self::connection::linger;
+pub use self::errand::run_errand;
 pub use self::executor::Executor;

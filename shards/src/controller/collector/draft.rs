@@ -10,9 +10,10 @@ use super::ReportContext;
 use super::part::Part;
 use crate::mail::internal::TopicFigures;
 use crate::model::report::{
-    Filter, GroupReport, PartitionReport, ProgressReport, Report, ShardReport, TopicReport,
+    Filter, GroupReport, MemberReport, PartitionReport, ProgressReport, Report, ShardReport,
+    TopicReport,
 };
-use crate::model::{Estimator, Health, TopicId};
+use crate::model::{Estimator, Health, MemberId, TopicId, Window};
 use crate::state::catalog::{Group, Topic};
 
 /// How many partitions and lanes a slice holds. The controller does nothing else meanwhile.
@@ -98,17 +99,26 @@ impl Draft {
         let last = self.report.groups.last().filter(|last| *last.topic == *topic.route.name);
         let rest = remaining(filter.group.as_deref(), last.map(|last| last.name.as_str()))?;
         let (name, group) = topic.groups.range::<str, _>(rest).next()?;
-        let (assignment_epoch, members) = match group.rules.kafka {
+        let (assignment_epoch, mut members) = match group.rules.kafka {
             true => node.coordinator.report(name),
             false => node.memberships.report(group.id),
         };
+        let partitions = progress(topic, group, self.figures(topic.route.topic));
+        // All who take from a queue show as one member, which has no window.
+        let is_taken = |own: &ProgressReport| {
+            own.polled || own.holders.iter().any(|(id, ..)| *id == MemberId::NOBODY)
+        };
+        if partitions.iter().any(is_taken) {
+            let window = Window { count: u16::MAX, bytes: u32::MAX };
+            members.push(MemberReport { id: MemberId::NOBODY, address: "sqs".to_owned(), window });
+        }
         let report = GroupReport {
             name: name.clone(),
             topic: topic.route.name.to_string(),
             rules: node.policy.rules(group.rules),
             assignment_epoch,
             members,
-            partitions: progress(topic, group, self.figures(topic.route.topic)),
+            partitions,
         };
         let rows = report.partitions.len() + report.members.len();
         self.report.groups.push(report);

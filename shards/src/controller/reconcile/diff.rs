@@ -108,7 +108,7 @@ pub fn catalog_edits(
     for (&group, known) in groups() {
         let (topic, name) = (known.topic, known.name.clone());
         if draft.catalog.topics.get(&topic).is_some_and(|own| !own.groups.contains_key(&name)) {
-            let start = Start::Earliest;
+            let start = Start::after_loss(&name);
             draft.edit(Edit::Command(topic, Command::CreateGroup { topic, group, name, start }));
             let rules = if catalog.level < Level::JOBS {
                 LaterRules::default().with(known.rules)
@@ -146,7 +146,7 @@ pub fn shard_commands(catalog: &Catalog, shard: ShardId, has: &Inventory) -> Vec
         for (name, &crate::state::catalog::Group { id: group, rules }) in &wanted.groups {
             let known = known.and(has.groups.get(&group));
             if known.is_none() {
-                let (name, start) = (name.clone(), Start::Earliest);
+                let (name, start) = (name.clone(), Start::after_loss(name));
                 commands.push(Command::CreateGroup { topic, group, name, start });
             }
             if known.map(|known| known.rules).unwrap_or_default() != rules {

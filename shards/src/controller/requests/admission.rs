@@ -24,6 +24,17 @@ pub enum Need {
     Order,
 }
 
+impl Need {
+    /// Whether a node that another cluster has claimed may answer: only to show what it has itself.
+    pub fn is_met_alone(self, is_found: bool) -> bool {
+        match self {
+            Self::Nothing | Self::KnownRoute | Self::UnknownRoute => true,
+            Self::Read => is_found,
+            Self::Status | Self::Upgrade | Self::Edit | Self::Order => false,
+        }
+    }
+}
+
 /// The state of the node.
 #[derive(Clone, Copy, Debug)]
 pub enum NodeState {

@@ -21,18 +21,22 @@ fn edit(
     }
 }
 
+pub fn change_notes(notes: &mut Notes, changes: &[(String, Option<String>)]) {
+    for (name, value) in changes.iter().cloned() {
+        match value {
+            Some(value) => notes.insert(name, value),
+            None => notes.remove(&name),
+        };
+    }
+}
+
 fn settings(
     id: TopicId,
     definition: &Definition,
     limits: TopicLimits,
     mut notes: Notes,
 ) -> [Edit; 2] {
-    for (name, value) in definition.notes.iter().cloned() {
-        match value {
-            Some(value) => notes.insert(name, value),
-            None => notes.remove(&name),
-        };
-    }
+    change_notes(&mut notes, &definition.notes);
     [
         Edit::Command(id, Command::configure_topic(id, definition.limits.applied_to(limits))),
         Edit::Notes(id, notes),

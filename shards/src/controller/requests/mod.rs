@@ -3,6 +3,7 @@
 mod admission;
 mod kafka;
 mod plan;
+mod queues;
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -31,6 +32,8 @@ const PATIENCE_MS: u64 = 10_000;
 /// A longer queue is worked off at once, to stay within the patience.
 const SPACED_QUEUE: std::ops::Range<usize> = 8..1000;
 const SPACING_MS: u64 = 3;
+/// The longest that a request about the members waits to hear from each of them.
+const ROLL_CALL_MS: u64 = 2000;
 
 #[derive(Debug, Default)]
 pub struct Requests {
@@ -206,8 +209,13 @@ impl Requests {
             _ => Need::Read,
         };
         let planned = match admit(need, on.node_state(need), on.monitor.has_started()) {
-            Admission::Serve => planned,
-            Admission::Wait => return self.waiting.push_back((connection, request, deadline_ms)),
+            Admission::Serve if on.monitor.is_claimed() && !need.is_met_alone(planned.is_ok()) => {
+                Err(Refusal::Claimed)
+            }
+            Admission::Serve if !on.awaits_members(need, deadline_ms - PATIENCE_MS) => planned,
+            Admission::Serve | Admission::Wait => {
+                return self.waiting.push_back((connection, request, deadline_ms));
+            }
             Admission::Refuse(refusal) => Err(refusal),
         };
         // A query takes one ticket for each partition.
@@ -331,6 +339,12 @@ impl RequestContext<'_> {
             None if self.monitor.is_electing(self.now_ms) => NodeState::Electing,
             None => NodeState::CutOff,
         }
+    }
+
+    fn awaits_members(&self, need: Need, asked_ms: u64) -> bool {
+        matches!(need, Need::Status | Need::Order)
+            && self.now_ms < asked_ms + ROLL_CALL_MS
+            && !self.cluster().is_confirmed(asked_ms)
     }
 
     /// Whether each shard has its part of a topic. One that has not would call the topic unknown.

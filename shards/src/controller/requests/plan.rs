@@ -1,6 +1,6 @@
 //! What a request comes to, given the catalog as it is.
 
-use super::kafka;
+use super::{kafka, queues};
 use crate::controller::membership::Applicant;
 use crate::mail::{AdminAnswer, AdminRequest, Outline, Query};
 use crate::model::report::Filter;
@@ -8,6 +8,7 @@ use crate::model::{GroupRules, Level, Order, PartitionId, Policy, Refusal, Route
 use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit, Group, Topic};
 
+#[allow(clippy::large_enum_variant, reason = "there is one at a time")]
 pub enum Plan {
     Answer(AdminAnswer),
     /// Commit the edit, if there is one; wait for the topic's shards; and then go on.
@@ -188,6 +189,7 @@ pub fn plan(
                 )?,
             }
         }
+        AdminRequest::Queue(request) => queues::plan(request, catalog, policy, shards)?,
         AdminRequest::Redefine(definition) => kafka::redefine(definition, catalog)?,
         AdminRequest::Enrol(topic, name) => kafka::enrol(*topic, name, catalog)?,
         AdminRequest::Commit(claim, offsets) => kafka::commit(&claim.group, offsets, catalog)?,

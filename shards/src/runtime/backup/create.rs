@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use bytes::Bytes;
 use mortarmq_storage::Range;
@@ -24,6 +25,7 @@ const READ_RANGES: usize = 512;
 const SHARE_BYTES: u64 = 64 << 20;
 /// It gives up after this many cuts in a row that have ended before they brought anything.
 const FRUITLESS_MAX: u32 = 5;
+const PAUSE: Duration = Duration::from_millis(400);
 
 /// One connection to a cluster.
 pub trait Source: Send {
@@ -96,11 +98,12 @@ pub fn create<S: Source>(
         fruitless = if fetched.load(Relaxed) > before { 0 } else { fruitless + 1 };
         match copied {
             Ok(()) => break,
-            // A peer may have repaired it by the next cut.
-            Err(Stop::Unreadable(_)) if fruitless < FRUITLESS_MAX => {
-                std::thread::sleep(std::time::Duration::from_millis(300))
+            // A peer may have repaired it by the next cut, or an election ended.
+            Err(Stop::Unreadable(_) | Stop::Failed(Failed::CutEnded))
+                if fruitless < FRUITLESS_MAX =>
+            {
+                std::thread::sleep(PAUSE * fruitless)
             }
-            Err(Stop::Failed(Failed::CutEnded)) if fruitless < FRUITLESS_MAX => {}
             Err(Stop::Failed(failed)) => return Err(failed),
             Err(Stop::Unreadable(what)) => {
                 return Err(BackupError(format!(

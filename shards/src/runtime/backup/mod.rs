@@ -18,7 +18,7 @@ use crate::stored::backup::{Image, Manifest};
 /// Why a backup cannot be made or used. Its text names the cause and the fix.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct BackupError(String);
+pub struct BackupError(pub String);
 
 /// Hears of each step: how many bytes are done, and of about how many.
 pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);

@@ -43,13 +43,20 @@ pub fn restore(
     let manifest = folder.whole_manifest()?;
     let is_free =
         |names: Vec<String>| names.is_empty() || names.iter().any(|name| name == RESTORING);
-    if data_dir.exists() && !is_free(names(data_dir)?) {
-        return Err(BackupError(format!(
+    let taken = || {
+        BackupError(format!(
             "{} is not empty, and is left as it is; give an empty or missing folder",
             data_dir.display()
-        )));
+        ))
+    };
+    if data_dir.exists() && !is_free(names(data_dir)?) {
+        return Err(taken());
     }
     let target = host::prepare(data_dir)?;
+    // Another restore may have ended while this one waited for the lock.
+    if target.has_logs() && !target.is_restoring() {
+        return Err(taken());
+    }
     let executor = glommio::LocalExecutorBuilder::default().io_memory(64 << 10).make();
     let executor =
         executor.map_err(|error| BackupError(format!("cannot start an executor: {error}")))?;

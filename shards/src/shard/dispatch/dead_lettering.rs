@@ -1,10 +1,10 @@
 //! Moves the messages that have no attempts left to their dead-letter topic.
 
 use crate::shard::cache::BatchCache;
-use crate::shard::dead_letter::letter;
 use crate::shard::lane::{Lane, LaneContext};
 use crate::shard::proposal::Proposal;
-use crate::state::ShardState;
+use crate::state::{ControlRecord, Partition, ShardState};
+use crate::stored::letter::letter;
 use crate::stored::message::Messages;
 
 /// No more are added while the next entry is this large.
@@ -20,6 +20,7 @@ pub fn move_dead_letters(
     proposal: &mut Proposal,
 ) {
     let key = lane.key;
+    let has_inlets = state.partitions.get(&key.partition.dlq()).is_some_and(Partition::has_inlets);
     while let Some(first) = lane.next_dead_letter() {
         if proposal.bytes() >= PROPOSAL_MAX_BYTES {
             lane.status.blocked_until_ms.get_or_insert(context.now.ms() + 1);
@@ -35,7 +36,10 @@ pub fn move_dead_letters(
                 let content = letter(&message, group, (tries, detail), context.ahead_us);
                 lane.dead_lettered(message.sequence, context);
                 if let Some(mut appender) = proposal.appender(key.partition.dlq(), state) {
-                    appender.push(message.origin, &content);
+                    let (letter, _) = appender.push(message.origin, &content);
+                    let offer =
+                        ControlRecord::Offered(key.partition.dlq(), letter, lane.rules.letters_to);
+                    proposal.record(has_inlets.then_some(offer));
                 }
             }
         }

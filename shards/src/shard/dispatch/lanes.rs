@@ -48,6 +48,11 @@ impl Lanes {
         Some(lane)
     }
 
+    /// Whether any of these waits for a read.
+    pub fn any_loads(&self, mut keys: impl Iterator<Item = LaneKey>) -> bool {
+        keys.any(|key| self.get(key).is_some_and(|lane| lane.status.loading))
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &Lane> {
         self.lanes.values()
     }

@@ -40,6 +40,10 @@ impl Turns {
         Self { group, queue: VecDeque::new() }
     }
 
+    pub fn group(&self) -> GroupId {
+        self.group
+    }
+
     pub fn lane(&self, partition: PartitionId) -> LaneKey {
         LaneKey { partition, group: self.group }
     }

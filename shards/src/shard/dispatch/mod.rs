@@ -11,8 +11,12 @@ mod members;
 mod pool;
 mod requests;
 mod roster;
+mod takers;
+mod taking;
 #[cfg(test)]
 mod tests;
+
+use std::collections::BTreeSet;
 
 use fnv::FnvHashMap;
 use mortarmq_storage::record::Batch;
@@ -28,7 +32,9 @@ use super::lane::{ERA_SHIFT, Ended, Lane, LaneContext};
 use super::leadership::Leadership;
 use super::outgoing::Outgoing;
 use super::proposal::Proposal;
-use crate::model::{Estimator, GroupId, GroupRules, Now, PartitionId, Policy, TopicId};
+use crate::model::{
+    ConnectionId, Estimator, GroupId, GroupRules, Now, PartitionId, Policy, TopicId,
+};
 use crate::state::{LaneKey, ShardState};
 
 pub struct Dispatcher {
@@ -37,8 +43,10 @@ pub struct Dispatcher {
     roster: Roster,
     /// Those that own lanes.
     members: Members,
-    /// Every group that has members has one, which rests unless the group is shared.
+    /// Every group that has members or takers has one, which rests unless the group is shared.
     pools: FnvHashMap<GroupId, Pool>,
+    /// The pools in which each connection may be waiting to take.
+    waiting: BTreeSet<(ConnectionId, GroupId)>,
     cache: BatchCache,
     held: HeldBudget,
     context: LaneContext,
@@ -54,6 +62,7 @@ impl Dispatcher {
             roster: Roster::default(),
             members: Members::default(),
             pools: FnvHashMap::default(),
+            waiting: BTreeSet::new(),
             cache: BatchCache::new(budget_bytes),
             held: HeldBudget::new(budget_bytes),
             context: LaneContext::new(seed, policy.e2e_latency_enabled),
@@ -243,7 +252,9 @@ impl Dispatcher {
         }
     }
 
-    pub fn step_down(&mut self) {
+    pub fn step_down(&mut self, out: &mut Outgoing) {
+        let groups: BTreeSet<_> = self.pools.keys().copied().collect();
+        groups.into_iter().for_each(|group| self.close_queue(group, out));
         self.context.durable = false;
         self.context.records.clear();
     }
@@ -290,6 +301,9 @@ impl Dispatcher {
             && let Some(lane) = self.open(key, state)
         {
             (lane.target, lane.retries) = (old.target, old.retries);
+        }
+        if state.groups.get(&key.group).is_none_or(|group| !group.rules.shared) {
+            self.close_queue(key.group, out);
         }
     }
 

@@ -9,6 +9,7 @@ use std::collections::{BTreeSet, VecDeque};
 use super::lanes::Lanes;
 use super::members::Turns;
 use super::roster::Roster;
+use super::takers::Takers;
 use crate::mail::{Next, ToConnection};
 use crate::model::{GroupId, MemberId, PartitionId};
 use crate::shard::outgoing::Outgoing;
@@ -31,16 +32,27 @@ pub struct Pool {
     called: BTreeSet<MemberId>,
     /// Those that were promised a `Ready` once a read has ended.
     loaders: Vec<MemberId>,
+    /// It has these once it has been used as a queue.
+    pub takers: Option<Takers>,
 }
 
 impl Pool {
     pub fn new(group: GroupId, partitions: Vec<PartitionId>) -> Self {
         let (members, queue, idle, called, loaders) = Default::default();
-        Self { turns: Turns::new(group), partitions, members, queue, idle, called, loaders }
+        Self {
+            turns: Turns::new(group),
+            partitions,
+            members,
+            queue,
+            idle,
+            called,
+            loaders,
+            takers: None,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.members.is_empty()
+        self.members.is_empty() && self.takers.is_none()
     }
 
     pub fn lanes(&self) -> impl Iterator<Item = LaneKey> {
@@ -93,6 +105,7 @@ impl Pool {
 
     /// A lane reads nothing now, so those that waited for a read may lend again.
     pub fn wake_loaders(&mut self, roster: &Roster, out: &mut Outgoing) {
+        self.takers.iter_mut().for_each(|takers| takers.wake_loaders(self.turns.group(), out));
         for member in self.loaders.drain(..) {
             roster.send(member, ToConnection::Ready { member, shard: out.shard() }, out);
         }
@@ -114,13 +127,18 @@ impl Pool {
         }
     }
 
-    /// Calls as many idle members as there may be messages for.
+    /// Calls as many idle members, and then takers, as there may be messages for.
     pub fn call(&mut self, lanes: &Lanes, state: &ShardState, roster: &Roster, out: &mut Outgoing) {
-        let wanted = if self.queue.is_empty() { 0 } else { self.offered(lanes, state) };
+        let is_awaited =
+            !self.queue.is_empty() || self.takers.as_ref().is_some_and(Takers::is_waiting);
+        let wanted = if is_awaited { self.offered(lanes, state) } else { 0 };
         while let Some(member) = self.queue.pop_front_if(|_| (self.called.len() as u64) < wanted) {
             self.idle.remove(&member);
             self.called.insert(member);
             roster.send(member, ToConnection::Called { member, shard: out.shard() }, out);
+        }
+        if let Some(takers) = &mut self.takers {
+            takers.call(wanted.saturating_sub(self.called.len() as u64), self.turns.group(), out);
         }
     }
 }

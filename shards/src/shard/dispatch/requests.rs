@@ -1,6 +1,5 @@
 //! What the dispatcher does for members: joining, lending, verdicts and leaving.
 
-use super::lanes::Lanes;
 use super::pool::Pool;
 use super::{Dispatcher, lending};
 use crate::mail::internal::{Assignment, Subscriber};
@@ -33,53 +32,78 @@ impl Dispatcher {
     }
 
     fn join(&mut self, subscriber: Subscriber, group: GroupId, state: &ShardState) {
-        let Some(known) = state.groups.get(&group) else { return };
-        if !self.roster.add(subscriber, group) {
-            return;
+        if state.groups.contains_key(&group) && self.roster.add(subscriber, group) {
+            self.attend(group, state).join(subscriber.member);
         }
-        let new = || Pool::new(group, state.partitions_of(known.topic));
-        let pool = self.pools.entry(group).or_insert_with(new);
-        let lanes: Vec<_> = pool.lanes().take_while(|_| pool.is_empty()).collect();
-        pool.join(subscriber.member);
-        lanes.into_iter().for_each(|key| _ = self.open(key, state));
+    }
+
+    /// The pool of a group that exists. A new one has its lanes opened.
+    pub(super) fn attend(&mut self, group: GroupId, state: &ShardState) -> &mut Pool {
+        if !self.pools.contains_key(&group) {
+            let pool = Pool::new(group, state.partitions_of(state.groups[&group].topic));
+            pool.lanes().for_each(|key| _ = self.open(key, state));
+            self.pools.insert(group, pool);
+        }
+        self.pools.get_mut(&group).expect("it is there now")
+    }
+
+    /// Removes a group's pool, if nobody is left in it.
+    pub(super) fn leave_if_unattended(&mut self, group: GroupId) {
+        if self.pools[&group].is_empty()
+            && let Some(pool) = self.pools.remove(&group)
+        {
+            for key in pool.lanes() {
+                let is_shared = |lane: &Lane| lane.shared_epoch.is_some();
+                if let Some(lane) =
+                    self.lanes.touch_if(key, is_shared).filter(|lane| is_shared(lane))
+                {
+                    (lane.shared_epoch, lane.status.queued) = (None, false);
+                }
+            }
+        }
     }
 
     /// Spends a loan, and sends the deliveries.
     pub fn lend(&mut self, loan: Loan, state: &ShardState, out: &mut Outgoing) {
-        let Self { lanes, roster, members, pools, cache, held, context, .. } = self;
         let (member, mut round) = (loan.member, Round { loan, runs: Vec::new(), alone: false });
-        let group = roster.get_mut(member).map(|listed| {
+        let group = self.roster.get_mut(member).map(|listed| {
             listed.has_lent = true;
             listed.group
         });
         let is_shared = |group: &_| state.groups.get(group).is_some_and(|own| own.rules.shared);
-        let is_loading =
-            |lanes: &Lanes, key| lanes.get(key).is_some_and(|lane| lane.status.loading);
+        let Self { lanes, members, pools, cache, held, context, .. } = self;
         let mut next = Next::Idle;
-        if let Some(pool) = group.filter(is_shared).and_then(|group| pools.get_mut(&group)) {
+        if let Some(group) = group.filter(is_shared)
+            && let Some(pool) = pools.get_mut(&group)
+        {
             pool.answered(member);
             round.loan.count = round.loan.count.min(pool.share(lanes, state));
-            next = lending::spend(&mut round, &mut pool.turns, lanes, cache, held, context, state);
-            if next == Next::Idle
-                && cache.is_reading()
-                && pool.lanes().any(|key| is_loading(lanes, key))
-            {
-                next = Next::Loading;
-            }
-            pool.told(member, next);
-            pool.call(lanes, state, roster, out);
+            next = self.spend_shared(group, &mut round, state);
+            self.pools.entry(group).and_modify(|pool| pool.told(member, next));
+            self.call(group, state, out);
         } else if let Some(owner) = members.get_mut(member) {
             next = lending::spend(&mut round, &mut owner.turns, lanes, cache, held, context, state);
-            if next == Next::Idle
-                && cache.is_reading()
-                && owner.lanes().any(|key| is_loading(lanes, key))
-            {
+            if next == Next::Idle && cache.is_reading() && lanes.any_loads(owner.lanes()) {
                 next = Next::Loading;
             }
             owner.told(next);
         }
         let (shard, Round { runs, alone, .. }) = (out.shard(), round);
         out.send(loan.connection, ToConnection::Delivered { member, shard, runs, alone, next });
+    }
+
+    pub(super) fn spend_shared(
+        &mut self,
+        group: GroupId,
+        round: &mut Round,
+        state: &ShardState,
+    ) -> Next {
+        let Self { lanes, pools, cache, held, context, .. } = self;
+        let pool = pools.get_mut(&group).expect("the group is attended");
+        match lending::spend(round, &mut pool.turns, lanes, cache, held, context, state) {
+            Next::Idle if cache.is_reading() && lanes.any_loads(pool.lanes()) => Next::Loading,
+            next => next,
+        }
     }
 
     /// A member that was called cannot lend now.
@@ -89,7 +113,7 @@ impl Dispatcher {
         self.call(group, state, out);
     }
 
-    fn call(&mut self, group: GroupId, state: &ShardState, out: &mut Outgoing) {
+    pub(super) fn call(&mut self, group: GroupId, state: &ShardState, out: &mut Outgoing) {
         if let Some(pool) = self.pools.get_mut(&group) {
             pool.call(&self.lanes, state, &self.roster, out);
         }
@@ -103,7 +127,11 @@ impl Dispatcher {
         disposition: &Disposition,
         detail: Option<&[u8]>,
         refusal: Option<Refusal>,
+        state: &ShardState,
     ) -> Result<(), Refusal> {
+        if disposition.member == MemberId::NOBODY {
+            return refusal.map_or_else(|| self.settle_loose(disposition, state), Err);
+        }
         let key = LaneKey { partition: disposition.partition, group: disposition.group };
         let lane = self.lanes.touch(key).ok_or(refusal.unwrap_or(Refusal::StaleOwner))?;
         lane.judge(disposition, &mut self.context)?;
@@ -139,13 +167,8 @@ impl Dispatcher {
                 .iter_mut()
                 .filter(|owner| is_own(owner))
                 .for_each(|owner| owner.revoked = true);
-            if pool.is_empty() && lane.shared_epoch.take().is_some() {
-                lane.status.queued = false;
-            }
         }
-        if pool.is_empty() {
-            self.pools.remove(&group);
-        }
+        self.leave_if_unattended(group);
     }
 
     pub fn set_unread(&mut self, member: MemberId, stopped: bool) {

@@ -150,7 +150,7 @@ fn a_nack_waits_for_its_delay_and_lets_later_messages_pass() {
     let mut rig = Rig::new();
     let (ack, _) = rig.lend(1, 1)[0];
     let nack = Disposition { verdict: Verdict::Retry { delay_ms: Some(300) }, ..ack };
-    rig.dispatcher.settle(&nack, None, None).unwrap();
+    rig.dispatcher.settle(&nack, None, None, &rig.state).unwrap();
     rig.advance_to(299, false);
     assert_eq!((rig.next(), rig.next()), (Some((2, 1)), None));
     rig.advance_to(300, false);
@@ -163,11 +163,14 @@ fn a_partition_moves_only_once_its_old_owner_holds_nothing() {
     let (ack, _) = rig.lend(1, 1)[0];
     assert_eq!(rig.assign(2), [(1, NoticeKind::Revoke)]);
     assert!(rig.lend(1, 9).is_empty() && rig.lend(2, 9).is_empty());
-    rig.dispatcher.settle(&ack, None, None).unwrap();
+    rig.dispatcher.settle(&ack, None, None, &rig.state).unwrap();
     assert_eq!(notices(rig.review()), [(2, NoticeKind::Assign)]);
     let (second, _) = rig.lend(2, 9)[0];
     let by_old_owner = Disposition { member: ack.member, ..second };
-    assert_eq!(rig.dispatcher.settle(&by_old_owner, None, None), Err(Refusal::StaleOwner));
+    assert_eq!(
+        rig.dispatcher.settle(&by_old_owner, None, None, &rig.state),
+        Err(Refusal::StaleOwner)
+    );
 }
 
 #[test]
@@ -185,8 +188,11 @@ fn an_ack_that_was_refused_is_never_committed() {
     let mut rig = Rig::new();
     let (ack, _) = rig.lend(1, 1)[0];
     rig.leadership.step_down();
-    rig.dispatcher.step_down();
-    assert_eq!(rig.dispatcher.settle(&ack, None, Some(Refusal::ReadOnly)), Err(Refusal::ReadOnly));
+    rig.dispatcher.step_down(&mut rig.out);
+    assert_eq!(
+        rig.dispatcher.settle(&ack, None, Some(Refusal::ReadOnly), &rig.state),
+        Err(Refusal::ReadOnly)
+    );
     rig.review();
     assert!(!rig.dispatcher.has_records() && rig.proposal.is_empty());
 

@@ -69,6 +69,7 @@ impl Intake {
             partition: partition.number(),
             due_ms: to.now.unix_us.div_ceil(1000) + delay_ms,
             is_idempotent: origin.producer != 0,
+            serial: to.state.serial,
             content,
         };
         to.scheduler.schedule(partition.topic(), origin, delay_ms, &envelope, to.proposal);

@@ -10,11 +10,12 @@ mod held_copy;
 mod holders;
 mod keys;
 mod leases;
+mod loose;
 mod order;
 mod read_ahead;
 mod verdicts;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::context::{ERA_SHIFT, LaneContext};
 pub use self::deliver::{Round, Stop};
@@ -31,6 +32,8 @@ use crate::stored::message::Position;
 
 /// First deliveries pause while this many tried messages of a lane are unsettled and not in flight.
 pub const UNSETTLED_MAX: usize = 100_000;
+/// They also pause while this many that were taken from a queue are unsettled.
+const TAKEN_MAX: usize = 120_000;
 
 /// The member that a lane delivers to.
 #[derive(Clone, Copy, Debug)]
@@ -70,6 +73,8 @@ pub struct Lane {
     waiting: BTreeSet<(u64, u64)>,
     /// Out of attempts, and not copied to the dead-letter topic yet.
     dead_letters: BTreeSet<u64>,
+    /// When each unsettled message was first taken from a queue, in the node's uptime.
+    first_taken_ms: BTreeMap<u64, u64>,
     /// Only a lane of an ordered group has these.
     keys: Option<Box<Keys>>,
     /// Acknowledged since the last control record: each range's first, and how many more follow.
@@ -133,6 +138,7 @@ impl Lane {
             given_back: BTreeSet::new(),
             waiting: BTreeSet::new(),
             dead_letters: dead_letter.map(|(sequence, _)| *sequence).collect(),
+            first_taken_ms: BTreeMap::new(),
             keys: rules.ordered.then(Box::default),
             acked: Vec::new(),
             read_ahead: ReadAhead::default(),
@@ -173,6 +179,7 @@ impl Lane {
     /// Whether first deliveries are paused.
     pub fn is_capped(&self) -> bool {
         self.waiting_retries() + self.dead_letters.len() + self.held() >= UNSETTLED_MAX
+            || self.first_taken_ms.len() >= TAKEN_MAX
             || self.wanted_bytes().is_some()
     }
 

@@ -60,7 +60,9 @@ impl Lane {
                     self.leases.own().renew_before(delivery_id, deadline_ms);
                 }
             }
-            (Verdict::Progress { .. }, _) | (_, None) => return Err(Refusal::UnknownDelivery),
+            (Verdict::Progress { .. } | Verdict::Hold(_), _) | (_, None) => {
+                return Err(Refusal::UnknownDelivery);
+            }
             (verdict, Some(at)) => {
                 self.leases.own().end(at);
                 match verdict {
@@ -93,7 +95,7 @@ impl Lane {
     }
 
     #[inline]
-    fn acknowledge(
+    pub(super) fn acknowledge(
         &mut self,
         disposition: &Disposition,
         lease: Option<usize>,
@@ -137,6 +139,9 @@ impl Lane {
     #[inline]
     fn settle(&mut self, sequence: u64, context: &LaneContext) {
         self.ledger.settle(sequence, sequence);
+        if !self.first_taken_ms.is_empty() {
+            self.first_taken_ms.remove(&sequence);
+        }
         if let Some(keys) = &mut self.keys {
             keys.settle(sequence, context.durable);
         }
@@ -147,6 +152,7 @@ impl Lane {
         if self.ledger.unsettled(first, last).next().is_some() {
             self.unqueue(first, last);
             self.ledger.settle(first, last);
+            self.first_taken_ms.extract_if(first..=last, |_, _| true).for_each(drop);
         }
         self.release(first, last);
     }
@@ -165,7 +171,7 @@ impl Lane {
         }
     }
 
-    fn take_back(&mut self, sequence: u64) {
+    pub(super) fn take_back(&mut self, sequence: u64) {
         self.ready.insert(sequence);
         self.given_back.insert(sequence);
     }
@@ -196,7 +202,7 @@ impl Lane {
     }
 
     /// Spends an attempt on a message whose delivery has ended.
-    fn fail(
+    pub(super) fn fail(
         &mut self,
         sequence: u64,
         failure: Failure,
@@ -212,7 +218,7 @@ impl Lane {
             return self.settle(sequence, context);
         }
         let attempts = before.attempts.saturating_add(spends.into());
-        let exhausted = self.rules.max_attempts.is_some_and(|most| attempts >= most);
+        let exhausted = self.rules.max_attempts.is_some_and(|most| (1..=attempts).contains(&most));
         let dead_letter = (spends && !in_dlq && (for_good || exhausted)).then_some(failure);
         let delay_ms = match (failure, delay_ms) {
             _ if dead_letter.is_some() => 0,

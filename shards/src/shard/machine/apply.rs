@@ -88,6 +88,7 @@ impl Shard {
                     }
                 }
             }
+            Change::Withdrawn(key, first, last) => self.dispatcher.withdraw(key, first, last),
             Change::Ledger(key) => self.dispatcher.rebuild(key, &self.state, &mut self.out),
             Change::Removed(partition) => {
                 self.proposal.forget_partition(partition);

@@ -21,7 +21,7 @@ use super::salvage;
 use super::scheduler::Scheduler;
 use super::waitlist::Waitlist;
 use crate::mail::internal::{FromShard, ShardMail};
-use crate::mail::{Query, Requests, ToShard};
+use crate::mail::{Query, Requests, Take, Taken, ToConnection, ToShard};
 use crate::model::{Health, Now, PartitionId, Policy, Refusal, ShardId, TopicId};
 use crate::state::{Command, ControlRecord, ShardState};
 
@@ -139,7 +139,7 @@ impl Shard {
         self.queries.step_down();
         self.fetches.step_down(&mut self.out);
         self.scheduler.step_down(refusal);
-        self.dispatcher.step_down();
+        self.dispatcher.step_down(&mut self.out);
         self.stop_delivering_on_follower();
     }
 
@@ -276,7 +276,15 @@ impl Shard {
             ToShard::Watch(connection, seen) => {
                 self.fetches.watch(connection, seen, &self.state, &mut self.out)
             }
+            ToShard::Take(take) => {
+                let taken = self.take(&take);
+                self.out.send(take.connection, ToConnection::Taken(taken));
+            }
+            ToShard::StopWaiting(connection) => {
+                self.dispatcher.stop_waiting(connection, &self.state, &mut self.out)
+            }
             ToShard::Closed(connection) => {
+                self.dispatcher.stop_waiting(connection, &self.state, &mut self.out);
                 self.fetches.close(connection);
                 self.waitlist.close(connection);
                 self.intake.close(connection);
@@ -284,12 +292,20 @@ impl Shard {
         }
     }
 
+    fn take(&mut self, take: &Take) -> Result<Taken, Refusal> {
+        self.leadership.commit_refusal().map_or(Ok(()), Err)?;
+        self.dispatcher.prepare_take(take, &self.state)?;
+        self.review();
+        Ok(self.dispatcher.take(take, &self.state, &mut self.out))
+    }
+
     fn execute(&mut self, requests: Requests) {
         let (write, commit) = (self.leadership.write_refusal(), self.leadership.commit_refusal());
         let Self { state, proposal, quotas, scheduler, dispatcher, now, .. } = self;
+        let state = &*state;
         let to = &mut Destination { state, proposal, quotas, scheduler, now: *now };
         let waiter = self.intake.execute(requests, write, to, |disposition, detail| {
-            dispatcher.settle(disposition, detail, commit)
+            dispatcher.settle(disposition, detail, commit, state)
         });
         // The review stages what the ACKs and NACKs lead to, which their answers must wait for.
         self.review();

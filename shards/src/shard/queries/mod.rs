@@ -11,8 +11,8 @@ use super::cache::{Purpose, Read, ReadResult};
 use super::dispatch::Dispatcher;
 use super::lane::Lane;
 use super::proposal::Proposal;
-use crate::mail::{Page, Query, QueryAnswer, Stage, Standing};
-use crate::model::{Now, PartitionId, Refusal};
+use crate::mail::{Census, Page, Query, QueryAnswer, Stage, Standing};
+use crate::model::{GroupId, Now, PartitionId, Refusal, TopicId};
 use crate::state::{LaneKey, Partition, ShardState};
 
 const PAGE_BYTES: usize = 256 << 10;
@@ -68,6 +68,7 @@ impl Queries {
                 let (again, skipped) = partition.seek_effect(group, next);
                 QueryAnswer::Effect(again, skipped)
             }
+            Query::Census(group) => QueryAnswer::Census(census(id.topic(), group, &context)),
             Query::Redrive(letters) => {
                 return self.redrive(ticket, Redrive::new(id, letters), &[], context);
             }
@@ -144,10 +145,33 @@ fn page(partition: Option<&Partition>, first: u64, batches: Vec<Batch>) -> Query
     QueryAnswer::Page(Page { redriven: redriven.collect(), batches, first, last })
 }
 
+fn census(
+    topic: TopicId,
+    group: GroupId,
+    QueryContext { state, dispatcher, .. }: &QueryContext<'_>,
+) -> Census {
+    let mut census =
+        Census { scheduled: state.schedule.count_for(topic, group), ..Census::default() };
+    for id in state.partitions_of(topic) {
+        let (partition, lane) =
+            (&state.partitions[&id], dispatcher.lane(LaneKey { partition: id, group }));
+        let ledger = lane.map(|lane| &lane.ledger).or(partition.groups.get(&group));
+        let hidden = lane.map_or(0, Lane::hidden);
+        census.visible +=
+            ledger.map_or(0, |own| own.count_unsettled(0, partition.last)).saturating_sub(hidden);
+        census.hidden += hidden;
+        census.letters += state.partitions.get(&id.dlq()).map_or(0, Partition::waiting_letters);
+    }
+    census
+}
+
 fn standing(key: LaneKey, sequence: u64, context: &QueryContext<'_>) -> Standing {
     let partition = &context.state.partitions[&key.partition];
     let ledger = &partition.groups[&key.group];
-    let elsewhere = partition.addressee(sequence).is_some_and(|group| group != key.group);
+    let elsewhere = partition.addressee(sequence).is_some_and(|group| group != key.group)
+        || (ledger.is_inlet
+            && sequence > partition.ack_floor
+            && !partition.claimed.contains(sequence));
     let stage = match context.dispatcher.lane(key) {
         _ if sequence <= ledger.start || elsewhere => Stage::NotAddressed,
         _ if ledger.dropped.contains(sequence) => Stage::Dropped,

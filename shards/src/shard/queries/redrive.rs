@@ -6,9 +6,9 @@ use mortarmq_storage::record::Batch;
 
 use crate::mail::QueryAnswer;
 use crate::model::{Origin, PartitionId};
-use crate::shard::dead_letter::original;
 use crate::shard::proposal::Proposal;
 use crate::state::{ControlRecord, LaneKey, ShardState};
+use crate::stored::letter::original;
 use crate::stored::message::Messages;
 
 /// One request to redrive.

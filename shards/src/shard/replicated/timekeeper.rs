@@ -3,7 +3,7 @@
 use mortarmq_storage::record::Batch;
 
 use crate::mail::internal::{ControllerMail, Envelope, FromShard};
-use crate::mail::{Event, QueryAnswer, Stage, ToConnection};
+use crate::mail::{Event, QueryAnswer, Stage, Taken, ToConnection};
 use crate::model::clock::Reading;
 use crate::model::{Level, Now};
 use crate::replica::Replica;
@@ -68,7 +68,13 @@ pub fn to_wall_time(envelope: &mut Envelope, ahead_us: i64) {
         batch.header.appended_us = batch.header.appended_us.saturating_add_signed(-ahead_us);
     };
     let answer = match envelope {
-        Envelope::Core(_, Event::Mail(_, ToConnection::Delivered { runs, .. })) => {
+        Envelope::Core(
+            _,
+            Event::Mail(
+                _,
+                ToConnection::Delivered { runs, .. } | ToConnection::Taken(Ok(Taken { runs, .. })),
+            ),
+        ) => {
             return runs.iter_mut().for_each(|run| shift(&mut run.batch));
         }
         Envelope::Core(_, Event::Mail(_, ToConnection::Fetched(slices))) => {

@@ -19,7 +19,7 @@ use super::cache::{Purpose, Read, ReadResult};
 use super::proposal::Proposal;
 use crate::mail::QueryAnswer;
 use crate::model::{Now, Origin, PartitionId, Refusal, TopicId};
-use crate::state::{Bucket, ControlRecord, ShardState, Slot};
+use crate::state::{Bucket, ControlRecord, LaneKey, ShardState, Slot};
 use crate::stored::envelope::Envelope;
 use crate::stored::message::Messages;
 
@@ -199,7 +199,16 @@ impl Scheduler {
             {
                 let origin =
                     if envelope.is_idempotent { Origin::SCHEDULED } else { Origin::default() };
-                appender.push(origin, envelope.content);
+                let (sequence, _) = appender.push(origin, envelope.content);
+                let (partition, purged) = (
+                    topic.partition(envelope.partition),
+                    state.schedule.purged_since(topic, envelope.serial),
+                );
+                proposal.record(
+                    purged.map(|group| {
+                        ControlRecord::Unwanted(LaneKey { partition, group }, sequence)
+                    }),
+                );
             }
         }
         proposal.record([ControlRecord::Drained(id, through)]);

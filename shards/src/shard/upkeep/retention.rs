@@ -4,7 +4,7 @@ use mortarmq_storage::record::StreamId;
 use mortarmq_storage::{Log, Result};
 
 use crate::model::{Now, PartitionId, Policy, WhenFull};
-use crate::state::{ControlRecord, ShardState};
+use crate::state::{ControlRecord, LaneKey, ShardState};
 
 /// Trims the settled messages that are past their retention.
 pub fn trims(state: &ShardState, log: &Log, policy: &Policy, now: Now) -> Vec<ControlRecord> {
@@ -39,7 +39,7 @@ pub fn early_trims(state: &ShardState, log: &Log, bytes: u64) -> Vec<ControlReco
     oldest.into_iter().map(|(stream, through)| ControlRecord::Trim(id(stream), through)).collect()
 }
 
-/// The work of finding what is past its topic's own limits, if any topic has some.
+/// The work of finding what is past the limits of its topic or of a group, if any has some.
 pub fn expiries(
     state: &ShardState,
     log: &Log,
@@ -55,8 +55,20 @@ pub fn expiries(
             limited.extend(ids.map(|id| (id, state.partitions[&id].trimmed, cutoff_us, share)));
         }
     }
+    let mut aging = Vec::new();
+    for (&group, known) in &state.groups {
+        let Some(age_ms) = known.rules.max_age_ms else { continue };
+        for partition in state.partitions_of(known.topic) {
+            let own = &state.partitions[&partition];
+            let floor =
+                own.groups.get(&group).map(|ledger| ledger.floor).filter(|floor| *floor < own.last);
+            aging.extend(
+                floor.map(|floor| (LaneKey { partition, group }, floor, before(now, age_ms))),
+            );
+        }
+    }
     let log = log.clone();
-    (!limited.is_empty()).then_some(async move {
+    (!limited.is_empty() || !aging.is_empty()).then_some(async move {
         let mut records = Vec::new();
         for (id, trimmed, cutoff_us, share) in limited {
             let mut through = 0;
@@ -67,6 +79,10 @@ pub fn expiries(
                 through = through.max(log.last_beyond(id.stream(), share).await?);
             }
             records.extend((through > trimmed).then_some(ControlRecord::Expire(id, through)));
+        }
+        for (lane, floor, cutoff_us) in aging {
+            let through = log.before(lane.partition.stream(), cutoff_us, now.unix_us).await?.last;
+            records.extend((through > floor).then_some(ControlRecord::Outlived(lane, through)));
         }
         Ok(records)
     })

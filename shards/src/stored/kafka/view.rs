@@ -127,6 +127,9 @@ pub fn as_kafka(batch: &Batch, out: &mut Vec<u8>) {
 /// Applies an annex, and returns how much of the native headers it stands for.
 #[inline]
 fn restore<'a>(record: &mut Record<'a>, mut annex: &'a [u8]) -> Option<usize> {
+    if annex.starts_with(&crate::stored::sqs::MARKER) {
+        return None;
+    }
     record.time_ms = take_signed(&mut annex)?;
     record.value = record.value.filter(|_| annex.first() == Some(&0));
     annex = annex.get(1..)?;

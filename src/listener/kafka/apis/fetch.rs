@@ -48,7 +48,7 @@ pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     }
 
     // Those that come first can use up the response, so they take turns.
-    let turn = port.fetches.replace(port.fetches.get().wrapping_add(1));
+    let turn = port.turn.replace(port.turn.get().wrapping_add(1));
     let rounds = turn / rotate(&mut topics, turn);
     topics.iter_mut().for_each(|(_, partitions)| _ = rotate(partitions, rounds));
     let wait_ms = wait_ms.max(0) as u64;

@@ -1,7 +1,7 @@
 //! A dead letter's content: the failed message, with headers that say how it failed.
 
+use super::message::{Content, Message, put_header};
 use crate::state::Tries;
-use crate::stored::message::{Content, Message, put_header};
 
 /// The headers that a dead letter gains, in order.
 const DEAD_LETTER_HEADERS: [&str; 5] =
@@ -14,7 +14,7 @@ const CONTENT_MAX_BYTES: usize = (16 << 20) - 1024;
 
 /// The stored content of the dead letter for a message. The shard's clock is `ahead_us` past the
 /// wall clock.
-pub fn letter(
+pub(crate) fn letter(
     message: &Message<'_>,
     group: &str,
     (tries, detail): (Tries, &[u8]),
@@ -61,16 +61,14 @@ pub fn original<'a>(letter: &Content<'a>) -> (Content<'a>, &'a [u8]) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::shard::fixtures::batch_of;
-    use crate::stored::message::Messages;
 
     #[test]
     fn a_redrive_removes_only_the_headers_that_the_broker_added() {
         let content = Content::new(b"k", b"\x08mq-group\0\x04mine", b"v");
         let message = Message { sequence: 1, origin: Default::default(), content };
         for detail in [&b""[..], b"why"] {
-            let stored = batch_of(1, &[letter(&message, "billing", (Tries::default(), detail), 0)]);
-            let read = Messages::of(&stored).next().unwrap().content;
+            let stored = letter(&message, "billing", (Tries::default(), detail), 0);
+            let read = Content::take(&mut &stored[..]).unwrap();
             assert_eq!(original(&read), (content, &b"billing"[..]));
         }
     }

@@ -1,0 +1,219 @@
+//! What the requests about queues come to.
+
+use super::plan::{Plan, Then};
+use crate::mail::{AdminAnswer, MADE_FOR_QUEUE, Queue, QueueChange, QueueRequest};
+use crate::model::{
+    GroupId, GroupRules, Level, Policy, QueueName, Refusal, Route, ShardId, Start, TopicId,
+};
+use crate::state::Command;
+use crate::state::catalog::{Catalog, Edit, Group, Topic};
+
+/// The edits of one request.
+struct Draft<'a> {
+    catalog: &'a Catalog,
+    edits: Vec<Edit>,
+    last_group: GroupId,
+}
+
+pub fn plan(
+    request: &QueueRequest,
+    catalog: &Catalog,
+    policy: &Policy,
+    shards: u16,
+) -> Result<Plan, Refusal> {
+    if catalog.level < Level::QUEUES {
+        return Err(Refusal::LevelTooLow);
+    }
+    let mut draft = Draft { catalog, edits: Vec::new(), last_group: catalog.last_group };
+    let (topic, answer) = match request {
+        QueueRequest::Find(name) => return describe(catalog, name, policy),
+        QueueRequest::List(note) => return Ok(list(catalog, *note)),
+        QueueRequest::Create(name, change) => {
+            let topic = catalog.named(&name.topic)?;
+            let existed = topic.groups.contains_key(&name.group);
+            if !existed {
+                let id = draft.create(topic, &name.group, Start::Floor)?;
+                let rules = GroupRules { shared: true, ..GroupRules::default() };
+                draft.change(name, topic, Group { id, rules }, change)?;
+            }
+            (topic, AdminAnswer::Group { existed })
+        }
+        QueueRequest::Change(name, change) => {
+            let (topic, group) = find(catalog, name)?;
+            draft.change(name, topic, group, change)?;
+            (topic, AdminAnswer::Done)
+        }
+        QueueRequest::Purge(name) => {
+            let own = find(catalog, name)?;
+            inlets(catalog, name)
+                .chain([own])
+                .for_each(|(topic, group)| draft.command(topic, Command::PurgeGroup(group.id)));
+            (own.0, AdminAnswer::Done)
+        }
+        QueueRequest::Delete(name) => (draft.delete(name)?, AdminAnswer::Done),
+        QueueRequest::Retire(id) => (draft.retire(*id)?, AdminAnswer::Done),
+    };
+    // Inlets lie in other topics, so the answer waits for every shard.
+    let route = Route { shards: (0..shards).map(ShardId).collect(), ..topic.route.clone() };
+    let edit = (!draft.edits.is_empty()).then_some(Edit::All(draft.edits));
+    Ok(Plan::Shards(route, edit, Then::Answer(answer)))
+}
+
+fn is_queue(name: &str, group: &Group) -> bool {
+    group.rules.shared && QueueName::of_inlet(name).is_none()
+}
+
+fn find<'a>(catalog: &'a Catalog, name: &QueueName) -> Result<(&'a Topic, Group), Refusal> {
+    let topic = catalog.named(&name.topic)?;
+    let group = topic.groups.get(&name.group).filter(|group| is_queue(&name.group, group));
+    Ok((topic, *group.ok_or(Refusal::UnknownGroup)?))
+}
+
+fn inlets<'a>(
+    catalog: &'a Catalog,
+    name: &QueueName,
+) -> impl Iterator<Item = (&'a Topic, Group)> + use<'a> {
+    let inlet = name.inlet();
+    let dlqs = catalog.topics.values().filter(|topic| topic.route.topic.is_dlq());
+    dlqs.filter_map(move |topic| Some((topic, *topic.groups.get(&inlet)?)))
+}
+
+fn target(catalog: &Catalog, topic: &Topic, group: &Group) -> Option<QueueName> {
+    let inlet = group.rules.letters_to?;
+    let mut groups = catalog.topics[&topic.route.topic.dlq()].groups.iter();
+    QueueName::of_inlet(groups.find(|(_, own)| own.id == inlet)?.0)
+}
+
+fn describe(catalog: &Catalog, name: &QueueName, policy: &Policy) -> Result<Plan, Refusal> {
+    let (topic, group) = find(catalog, name)?;
+    let sources = [(topic, group)].into_iter().chain(inlets(catalog, name));
+    let queue = Queue {
+        sources: sources.map(|(topic, group)| (topic.route.clone(), group.id)).collect(),
+        rules: policy.rules(group.rules),
+        target: target(catalog, topic, &group),
+        notes: topic.group_notes.get(&group.id).cloned().unwrap_or_default(),
+    };
+    Ok(Plan::Shards(topic.route.clone(), None, Then::Answer(AdminAnswer::Queue(queue.into()))))
+}
+
+fn list(catalog: &Catalog, note: Option<&str>) -> Plan {
+    let mut all = Vec::new();
+    for topic in catalog.topics.values() {
+        for (name, group) in topic.groups.iter().filter(|(name, group)| is_queue(name, group)) {
+            let has = |note| {
+                topic.group_notes.get(&group.id).is_some_and(|notes| notes.contains_key(note))
+            };
+            if note.is_none_or(has) {
+                let name = QueueName { topic: topic.route.name.to_string(), group: name.clone() };
+                all.push((name, target(catalog, topic, group)));
+            }
+        }
+    }
+    all.sort_unstable();
+    Plan::Answer(AdminAnswer::Queues(all))
+}
+
+/// An inlet keeps its letters, and their order, as its queue keeps its own messages.
+fn inlet_rules(GroupRules { max_age_ms, ordered, .. }: GroupRules) -> GroupRules {
+    GroupRules { shared: true, max_attempts: Some(0), max_age_ms, ordered, ..GroupRules::default() }
+}
+
+impl<'a> Draft<'a> {
+    fn command(&mut self, topic: &Topic, command: Command) {
+        self.edits.push(Edit::Command(topic.route.topic, command));
+    }
+
+    fn rule(&mut self, topic: &Topic, group: Group, rules: GroupRules) {
+        if rules != group.rules {
+            self.command(topic, Command::configure_group(group.id, rules));
+        }
+    }
+
+    fn create(&mut self, topic: &Topic, name: &str, start: Start) -> Result<GroupId, Refusal> {
+        self.catalog.new_group(topic, name, start)?;
+        self.last_group.0 += 1;
+        let (group, name) = (self.last_group, name.to_owned());
+        self.command(topic, Command::CreateGroup { topic: topic.route.topic, group, name, start });
+        Ok(group)
+    }
+
+    /// The inlet from a topic to a queue, which is made if need be.
+    fn inlet(&mut self, from: &Topic, to: &QueueName) -> Result<GroupId, Refusal> {
+        let (dlq, name) = (&self.catalog.topics[&from.route.topic.dlq()], to.inlet());
+        let rules = inlet_rules(find(self.catalog, to)?.1.rules);
+        if let Some(known) = dlq.groups.get(&name) {
+            return Ok(known.id);
+        }
+        let id = self.create(dlq, &name, Start::Offered)?;
+        self.command(dlq, Command::configure_group(id, rules));
+        Ok(id)
+    }
+
+    fn change(
+        &mut self,
+        name: &QueueName,
+        topic: &Topic,
+        group: Group,
+        change: &QueueChange,
+    ) -> Result<(), Refusal> {
+        let mut rules = change.rules.applied_to(group.rules);
+        rules.max_age_ms = change.max_age_ms.or(rules.max_age_ms);
+        if let Some(target) = &change.target {
+            rules.letters_to =
+                target.as_ref().map(|target| self.inlet(topic, target)).transpose()?;
+        }
+        // A new group is not shared until it is told so.
+        let known = topic.groups.get(&name.group).map_or_else(GroupRules::default, |own| own.rules);
+        self.rule(topic, Group { rules: known, ..group }, rules);
+        inlets(self.catalog, name)
+            .for_each(|(dlq, inlet)| self.rule(dlq, inlet, inlet_rules(rules)));
+
+        let before = topic.group_notes.get(&group.id);
+        let mut notes = change.first_notes.clone();
+        notes.extend(before.cloned().unwrap_or_default());
+        super::kafka::change_notes(&mut notes, &change.notes);
+        if before != Some(&notes) {
+            self.edits.push(Edit::GroupNotes(topic.route.topic, group.id, notes));
+        }
+        Ok(())
+    }
+
+    fn delete(&mut self, name: &QueueName) -> Result<&'a Topic, Refusal> {
+        let (topic, group) = find(self.catalog, name)?;
+        // Any other topic keeps its messages for a group to come.
+        if topic.notes.contains_key(MADE_FOR_QUEUE) {
+            let is_last = topic.groups.len() == 1;
+            self.command(
+                topic,
+                if is_last {
+                    Command::Purge(topic.route.topic)
+                } else {
+                    Command::PurgeGroup(group.id)
+                },
+            );
+        }
+        self.command(topic, Command::DeleteGroup(group.id));
+        for (dlq, inlet) in inlets(self.catalog, name) {
+            self.command(dlq, Command::PurgeGroup(inlet.id));
+            let mut sources = self.catalog.topics[&dlq.route.topic.declared()].groups.values();
+            // Later letters wait for a new queue of this name.
+            match sources.any(|source| source.rules.letters_to == Some(inlet.id)) {
+                true => self.rule(dlq, inlet, GroupRules { max_age_ms: None, ..inlet.rules }),
+                false => self.command(dlq, Command::DeleteGroup(inlet.id)),
+            }
+        }
+        Ok(topic)
+    }
+
+    fn retire(&mut self, id: TopicId) -> Result<&'a Topic, Refusal> {
+        let topic = self.catalog.topics.get(&id).ok_or(Refusal::UnknownTopic)?;
+        let mut readers = self.catalog.topics[&id.dlq()].groups.keys();
+        if topic.notes.contains_key(MADE_FOR_QUEUE)
+            && topic.groups.is_empty()
+            && readers.all(|name| QueueName::of_inlet(name).is_some())
+        {
+            self.command(topic, Command::DeleteTopic(id));
+        }
+        Ok(topic)
+    }
+}

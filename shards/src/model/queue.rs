@@ -1,0 +1,38 @@
+//! A queue is a shared group whose leases belong to no connection.
+//!
+//! It can also take other queues' dead letters. Those stay in their own dead-letter topic, and reach it
+//! through an *inlet*: a group of that topic, which is named after the queue.
+
+use super::Start;
+
+/// No client can give a group a name that starts with `$`, or that holds `>`.
+const INLET: &str = "$for>";
+
+/// Names a queue.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct QueueName {
+    /// Its topic.
+    pub topic: String,
+    /// Its group.
+    pub group: String,
+}
+
+impl QueueName {
+    /// The name of its inlets.
+    pub(crate) fn inlet(&self) -> String {
+        format!("{INLET}{}>{}", self.group, self.topic)
+    }
+
+    /// The queue that a group of this name leads to, if it is an inlet.
+    pub fn of_inlet(name: &str) -> Option<Self> {
+        let (group, topic) = name.strip_prefix(INLET)?.split_once('>')?;
+        Some(Self { topic: topic.to_owned(), group: group.to_owned() })
+    }
+}
+
+impl Start {
+    /// Where a group starts again that a salvage has lost.
+    pub(crate) fn after_loss(name: &str) -> Self {
+        if name.starts_with(INLET) { Self::Offered } else { Self::Earliest }
+    }
+}

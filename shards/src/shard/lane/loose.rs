@@ -1,0 +1,63 @@
+//! The leases of a queue, which belong to no connection.
+//!
+//! Whoever shows a delivery's handle may settle it. The listener has checked the handle, so an ACK
+//! holds under any leader, and whatever has become of the lease.
+
+use super::{Lane, LaneContext};
+use crate::mail::{Disposition, Run, Verdict};
+use crate::model::{Failure, MemberId, Now, Refusal};
+
+impl Lane {
+    /// Gives a run's leases their length, and says how long ago each message was first taken.
+    pub fn loosen(&mut self, run: &Run, lease_ms: u64, now: Now, ages_ms: &mut Vec<u64>) {
+        self.leases.select(MemberId::NOBODY);
+        for (id, sequence) in run.deliveries() {
+            let at = self.leases.own().find(id, sequence).expect("it has just been leased");
+            self.leases.own().renew(at, now.ms() + lease_ms);
+            ages_ms.push(now.ms() - *self.first_taken_ms.entry(sequence).or_insert(now.ms()));
+        }
+    }
+
+    /// Gives a delivery back untried, and says whether it was in flight.
+    pub fn release_loose(&mut self, id: u64, sequence: u64) -> bool {
+        let was_leased = self.end_loose(id, sequence);
+        if was_leased {
+            self.take_back(sequence);
+        }
+        was_leased
+    }
+
+    fn end_loose(&mut self, id: u64, sequence: u64) -> bool {
+        self.leases.select(MemberId::NOBODY);
+        let leases = self.leases.own();
+        leases.find(id, sequence).map(|at| leases.end(at)).is_some()
+    }
+
+    pub fn judge_loose(
+        &mut self,
+        disposition: &Disposition,
+        context: &mut LaneContext,
+    ) -> Result<(), Refusal> {
+        let &Disposition { sequence, delivery_id, verdict, .. } = disposition;
+        self.leases.select(MemberId::NOBODY);
+        match (verdict, self.leases.own().find(delivery_id, sequence)) {
+            (Verdict::Ack { .. }, lease) => self.acknowledge(disposition, lease, false, context),
+            (Verdict::Hold(0), Some(_)) => {
+                self.end_loose(delivery_id, sequence);
+                self.fail(sequence, Failure::Lease, None, context);
+            }
+            (Verdict::Hold(ms), Some(at)) => {
+                self.leases.own().renew(at, context.now.ms() + u64::from(ms))
+            }
+            (Verdict::Release, Some(_)) => _ = self.release_loose(delivery_id, sequence),
+            _ => return Err(Refusal::UnknownDelivery),
+        }
+        Ok(())
+    }
+
+    /// How many unsettled messages nobody can be given now.
+    pub fn hidden(&self) -> u64 {
+        let leased: usize = self.leases.iter().map(|(_, leases)| leases.len()).sum();
+        (leased + self.waiting.len() + self.dead_letters.len()) as u64
+    }
+}

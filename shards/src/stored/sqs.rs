@@ -1,0 +1,42 @@
+//! What a native message cannot say of one that came through SQS. It lies in the message's annex.
+
+use bytes::Bytes;
+use mortarmq_storage::layout;
+
+/// The annex of a Kafka record never starts like this.
+pub(super) const MARKER: [u8; 2] = [0, 2];
+
+/// Most messages need none.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Annex {
+    /// When it was sent, as a Unix time in nanoseconds, if it was delayed and so had no sequence yet.
+    pub sent_ns: Option<u64>,
+    /// Its dedup id, as it was given.
+    pub dedup_id: Option<String>,
+    /// Its trace header.
+    pub trace: Option<String>,
+    /// The name and the type of each attribute that is no plain string, with its value if the headers
+    /// had no room for that.
+    pub attributes: Vec<(String, String, Option<Bytes>)>,
+}
+
+layout! {
+    struct Annex {
+        sent_ns: Option<u64>,
+        dedup_id: Option<String>,
+        trace: Option<String>,
+        attributes: Vec<(String, String, Option<Bytes>)>,
+    }
+}
+
+impl Annex {
+    /// The stored form, which is empty if there is nothing to say.
+    pub fn encode(&self) -> Vec<u8> {
+        if *self == Self::default() { Vec::new() } else { layout::encode(self, MARKER.into()) }
+    }
+
+    /// Any other annex says nothing.
+    pub fn decode(bytes: &[u8]) -> Self {
+        bytes.strip_prefix(&MARKER).and_then(layout::decode).unwrap_or_default()
+    }
+}

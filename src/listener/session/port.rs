@@ -1,0 +1,213 @@
+//! What an async handler uses to reach the shards, the controller and the clock.
+//!
+//! Its session polls a handler after every event, so nothing here needs a waker. The session carries
+//! the mail in and out.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{self, Poll, Wake, Waker};
+
+use mortarmq_shards::mail::{
+    AdminAnswer, AdminRequest, Directory, QueryAnswer, ToConnection, ToController, ToShard,
+};
+use mortarmq_shards::model::{ConnectionId, Health, Refusal, ShardId};
+
+use super::budget::{Account, Budget};
+use super::context::Context;
+use super::outbox::Outbox;
+use super::queue_cache::QueueCache;
+use super::shared::Shared;
+use super::topic_cache::TopicCache;
+use crate::auth::Token;
+
+pub struct Port {
+    pub id: ConnectionId,
+    pub address: String,
+    pub shared: Arc<Shared>,
+    pub topics: Rc<TopicCache>,
+    pub queues: Rc<QueueCache>,
+    pub token: RefCell<Arc<Token>>,
+    pub now_ms: Cell<u64>,
+    pub health: Cell<Health>,
+    /// The memory that the handler holds.
+    pub held_bytes: Cell<usize>,
+    /// Picks the partition to begin with. It starts at random.
+    pub turn: Cell<usize>,
+    /// The shards' mail that the handler has not taken yet.
+    pub inbox: RefCell<Vec<ToConnection>>,
+    /// When the handler has to be polled, if no mail comes first.
+    due_ms: Cell<u64>,
+    /// The memory that it waits for, and whether the budget has been asked for that, in vain.
+    wanted_bytes: Cell<usize>,
+    is_denied: Cell<bool>,
+    woken: Arc<Woken>,
+    to_shards: RefCell<Vec<(ShardId, ToShard)>>,
+    to_controller: RefCell<Vec<ToController>>,
+    /// The shards that have to hear of the connection's end.
+    told: RefCell<BTreeSet<ShardId>>,
+    answer: Cell<Option<Result<AdminAnswer, Refusal>>>,
+}
+
+/// Set by a handler that has yielded.
+#[derive(Default)]
+struct Woken(AtomicBool);
+
+impl Wake for Woken {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+pub async fn until<T>(mut poll: impl FnMut() -> Option<T>) -> T {
+    std::future::poll_fn(|_| poll().map_or(Poll::Pending, Poll::Ready)).await
+}
+
+/// The session's side.
+impl Port {
+    pub fn new(id: ConnectionId, address: String, context: &Context) -> Self {
+        Self {
+            id,
+            address,
+            shared: context.shared.clone(),
+            topics: context.topics.clone(),
+            queues: context.queues.clone(),
+            token: RefCell::default(),
+            now_ms: context.now_ms.into(),
+            health: context.leadership.health().into(),
+            held_bytes: Cell::default(),
+            turn: fastrand::usize(..1 << 30).into(),
+            inbox: RefCell::default(),
+            due_ms: u64::MAX.into(),
+            wanted_bytes: Cell::default(),
+            is_denied: Cell::default(),
+            woken: Arc::default(),
+            to_shards: RefCell::default(),
+            to_controller: RefCell::default(),
+            told: RefCell::default(),
+            answer: Cell::default(),
+        }
+    }
+
+    /// Takes the time and the node's health.
+    pub fn follow(&self, context: &Context) {
+        self.now_ms.set(context.now_ms);
+        self.health.set(context.leadership.health());
+    }
+
+    pub fn receive(&self, mail: ToConnection) {
+        match mail {
+            ToConnection::Answer(answer) => self.answer.set(Some(answer)),
+            other => self.inbox.borrow_mut().push(other),
+        }
+    }
+
+    /// Takes a handler as far as it goes, with the memory that it asks for if there is any.
+    pub fn run<T>(
+        &self,
+        mut work: Pin<&mut dyn Future<Output = T>>,
+        budget: &mut Budget,
+        account: &mut Account,
+    ) -> Option<T> {
+        let waker = Waker::from(self.woken.clone());
+        loop {
+            self.woken.0.store(false, Relaxed);
+            match work.as_mut().poll(&mut task::Context::from_waker(&waker)) {
+                Poll::Ready(done) => return Some(done),
+                Poll::Pending if self.wanted_bytes.get() == 0 => return None,
+                Poll::Pending if budget.grant(account) => {
+                    self.held_bytes.set(self.wanted_bytes.take())
+                }
+                Poll::Pending if self.is_denied.replace(true) => return None,
+                Poll::Pending => {}
+            }
+        }
+    }
+
+    pub fn has_yielded(&self) -> bool {
+        self.woken.0.load(Relaxed)
+    }
+
+    /// When the handler has to be run again.
+    pub fn due_ms(&self, now_ms: u64) -> u64 {
+        if self.has_yielded() { now_ms } else { self.due_ms.get() }
+    }
+
+    pub fn flush(&self, outbox: &mut Outbox) {
+        self.to_shards
+            .borrow_mut()
+            .drain(..)
+            .for_each(|(shard, mail)| outbox.tell_shard(shard, mail));
+        self.to_controller.borrow_mut().drain(..).for_each(|mail| outbox.tell_controller(mail));
+    }
+
+    pub fn close(&self, outbox: &mut Outbox) {
+        self.flush(outbox);
+        self.told
+            .take()
+            .into_iter()
+            .for_each(|shard| outbox.tell_shard(shard, ToShard::Closed(self.id)));
+    }
+}
+
+/// The handler's side.
+impl Port {
+    pub fn token(&self) -> Arc<Token> {
+        self.token.borrow().clone()
+    }
+
+    pub fn tell_shard(&self, shard: ShardId, mail: ToShard) {
+        self.told.borrow_mut().insert(shard);
+        self.to_shards.borrow_mut().push((shard, mail));
+    }
+
+    pub fn tell_controller(&self, mail: ToController) {
+        self.to_controller.borrow_mut().push(mail);
+    }
+
+    /// Waits for the oldest mail of a kind. The rest stays in the inbox.
+    pub async fn next_mail(&self, is_wanted: impl Fn(&ToConnection) -> bool) -> ToConnection {
+        until(|| self.inbox.borrow_mut().extract_if(.., |mail| is_wanted(mail)).next()).await
+    }
+
+    /// Waits until something holds, and says whether that was by the deadline.
+    pub async fn wait(&self, deadline_ms: u64, holds: impl Fn() -> bool) -> bool {
+        self.due_ms.set(deadline_ms);
+        until(|| (holds() || self.now_ms.get() >= deadline_ms).then_some(())).await;
+        self.due_ms.set(u64::MAX);
+        holds()
+    }
+
+    pub async fn ask(&self, request: AdminRequest) -> Result<AdminAnswer, Refusal> {
+        self.tell_controller(ToController::Ask(self.id, request));
+        until(|| self.answer.take()).await
+    }
+
+    pub async fn query(&self, request: AdminRequest) -> Result<Vec<QueryAnswer>, Refusal> {
+        match self.ask(request).await? {
+            AdminAnswer::QueryAnswers(answers) => Ok(answers),
+            other => unreachable!("{other:?} does not answer a query"),
+        }
+    }
+
+    pub async fn directory(&self, names: Option<BTreeSet<&str>>) -> Result<Directory, Refusal> {
+        let names = names.map(|names| names.into_iter().map(str::to_owned).collect());
+        match self.ask(AdminRequest::Directory(names)).await? {
+            AdminAnswer::Directory(directory) => Ok(directory),
+            other => unreachable!("{other:?} is no directory"),
+        }
+    }
+
+    /// Says whether the memory budget had room by the deadline.
+    pub async fn reserve(&self, bytes: usize, deadline_ms: u64) -> bool {
+        self.wanted_bytes.set(bytes);
+        self.is_denied.set(false);
+        until(|| (self.wanted_bytes.get() == 0 || self.is_denied.get()).then_some(())).await;
+        self.wait(deadline_ms, || self.wanted_bytes.get() == 0).await;
+        self.wanted_bytes.take() == 0
+    }
+}

@@ -1,0 +1,219 @@
+//! Whose request it is, by a bearer token or a Signature Version 4, and that token's quotas.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use aws_credential_types::Credentials;
+use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
+use aws_sigv4::sign::v4::SigningParams;
+use hyper::http::request::Parts;
+use jiff::civil::DateTime;
+use jiff::tz::Offset;
+use jiff::{SignedDuration, Timestamp};
+use subtle::ConstantTimeEq;
+
+use super::fault::{Code, Outcome};
+use super::names::{DEFAULT_REGION, is_plain};
+use crate::auth::{Holder, Token};
+use crate::listener::session::port::Port;
+use crate::listener::session::shared::Shared;
+
+/// How far a signature's time may be from this node's.
+const SKEW: SignedDuration = SignedDuration::from_mins(15);
+/// A send that the token's rate would hold up for longer is refused, so that its client does not time out.
+const THROTTLE_MS: u64 = 10_000;
+
+pub fn header<'a>(head: &'a Parts, name: &str) -> Option<&'a str> {
+    head.headers.get(name)?.to_str().ok()
+}
+
+/// Who a request says that it is from.
+pub struct Claim<'a> {
+    pub region: &'a str,
+    /// `None` if the node has no `tokens_file`.
+    token: Option<Arc<Token>>,
+    signature: Option<Signature<'a>>,
+}
+
+struct Signature<'a> {
+    key_id: &'a str,
+    region: &'a str,
+    /// The names of the headers that it covers.
+    headers: &'a str,
+    hex: &'a str,
+}
+
+impl<'a> Signature<'a> {
+    fn parse(authorization: &'a str) -> Option<Self> {
+        let fields = authorization.strip_prefix("AWS4-HMAC-SHA256 ")?;
+        let field =
+            |name| fields.split(',').find_map(|field| field.trim_start().strip_prefix(name));
+        let mut scope = field("Credential=")?.split('/');
+        let (key_id, region) = (scope.next()?, scope.nth(1)?);
+        Some(Self { key_id, region, headers: field("SignedHeaders=")?, hex: field("Signature=")? })
+    }
+
+    fn covers(&self, name: &str) -> bool {
+        self.headers.split(';').any(|own| own == name)
+    }
+
+    /// What it would be, had this secret made it.
+    fn expected(
+        &self,
+        secret: &str,
+        time: SystemTime,
+        head: &Parts,
+        body: &[u8],
+    ) -> Option<String> {
+        let identity = Credentials::new(self.key_id, secret, None, None, "tokens_file").into();
+        let mut settings = SigningSettings::default();
+        settings.excluded_headers = None;
+        let params = SigningParams::builder()
+            .identity(&identity)
+            .region(self.region)
+            .name("sqs")
+            .time(time)
+            .settings(settings)
+            .build()
+            .ok()?;
+        let covered = head.headers.iter().filter(|(name, _)| self.covers(name.as_str()));
+        let headers: Vec<_> = covered
+            .map(|(name, value)| Some((name.as_str(), value.to_str().ok()?)))
+            .collect::<Option<_>>()?;
+        let request = SignableRequest::new(
+            "POST",
+            head.uri.path_and_query()?.as_str(),
+            headers.into_iter(),
+            SignableBody::Bytes(body),
+        );
+        Some(sign(request.ok()?, &params.into()).ok()?.into_parts().1)
+    }
+}
+
+impl<'a> Claim<'a> {
+    /// It needs only the headers, so that no stranger's body is read.
+    pub fn of(head: &'a Parts, shared: &Shared) -> Outcome<Self> {
+        let authorization = header(head, "authorization");
+        let signature = authorization.and_then(Signature::parse);
+        let region = signature
+            .as_ref()
+            .map(|own| own.region)
+            .filter(|own| is_plain(own, 64))
+            .unwrap_or(DEFAULT_REGION);
+        let Some(tokens) = &shared.tokens else {
+            return Ok(Self { region, token: None, signature: None });
+        };
+        let token = match (&signature, authorization.and_then(|own| own.split_once(' '))) {
+            (Some(own), _) => tokens
+                .borrow()
+                .iter()
+                .find(|token| token.sqs_access_key_id.as_deref() == Some(own.key_id))
+                .cloned(),
+            (None, Some((scheme, secret))) if scheme.eq_ignore_ascii_case("bearer") => {
+                tokens.borrow().find(secret.trim().as_bytes())
+            }
+            _ => {
+                let code = if authorization.is_some() {
+                    Code::IncompleteSignature
+                } else {
+                    Code::MissingAuthenticationToken
+                };
+                return Err(code.because("sign the request with Signature Version 4, or send `Authorization: Bearer TOKEN`"));
+            }
+        };
+        let unknown = || {
+            Code::InvalidClientTokenId
+                .because("no token has this access key id or secret; `tokens new --sqs` makes one")
+        };
+        Ok(Self { region, token: Some(token.ok_or_else(unknown)?), signature })
+    }
+
+    /// The token, once any signature has been found to be its own.
+    pub fn prove(&self, head: &Parts, body: &[u8]) -> Outcome<Option<&Arc<Token>>> {
+        let Some((token, signature)) = self.token.as_ref().zip(self.signature.as_ref()) else {
+            return Ok(self.token.as_ref());
+        };
+        let time = header(head, "x-amz-date").and_then(|text| {
+            Offset::UTC.to_timestamp(DateTime::strptime("%Y%m%dT%H%M%SZ", text).ok()?).ok()
+        });
+        let is_whole = ["host", "x-amz-date", "x-amz-target"]
+            .iter()
+            .all(|name| head.headers.contains_key(*name) && signature.covers(name));
+        let incomplete = || {
+            Code::IncompleteSignature.because(
+                "the request must have Host, X-Amz-Date and X-Amz-Target, and sign all three",
+            )
+        };
+        let (time, now) = (time.filter(|_| is_whole).ok_or_else(incomplete)?, Timestamp::now());
+        if time.duration_since(now).abs() > SKEW {
+            return Err(Code::SignatureDoesNotMatch.because(format!(
+                "Signature expired: it is from {time}, over 15 minutes from this node's {now:.0}; check the clocks"
+            )));
+        }
+        let expected = token.sqs_secret_access_key.as_ref().and_then(|secret| {
+            signature.expected(
+                secret,
+                SystemTime::UNIX_EPOCH + time.as_duration().unsigned_abs(),
+                head,
+                body,
+            )
+        });
+        match expected.is_some_and(|own| own.as_bytes().ct_eq(signature.hex.as_bytes()).into()) {
+            true => Ok(Some(token)),
+            false => Err(Code::SignatureDoesNotMatch.because("the signature is wrong; check the secret access key, and that no proxy changes the request")),
+        }
+    }
+}
+
+/// A connection counts against the token of its last request.
+#[derive(Default)]
+pub struct Access(RefCell<Option<Holder>>);
+
+impl Access {
+    pub fn admit(&self, token: Option<&Arc<Token>>, port: &Port) -> Outcome {
+        let holder = &mut *self.0.borrow_mut();
+        if holder
+            .take_if(|own| token.is_some_and(|token| !Arc::ptr_eq(token, own.token())))
+            .is_none()
+            && holder.is_some()
+        {
+            return Ok(());
+        }
+        let token = token.cloned().unwrap_or_else(Token::anonymous);
+        let crowded =
+            "this token is at its max_connections; close some, or raise it in tokens_file";
+        *holder = Some(
+            Holder::new(token.clone()).ok_or_else(|| Code::RequestThrottled.because(crowded))?,
+        );
+        port.shared.connections.identify(port.id, &token.name);
+        port.token.replace(token);
+        Ok(())
+    }
+
+    /// Whether the last reload has left the token all that it had.
+    pub fn is_in_force(&self, port: &Port) -> bool {
+        let is_kept = |old: &Arc<Token>| {
+            port.shared.renewed(old).is_some_and(|new| {
+                new.includes(old) && new.sqs_secret_access_key == old.sqs_secret_access_key
+            })
+        };
+        self.0.borrow().as_ref().is_none_or(|holder| is_kept(holder.token()))
+    }
+
+    /// Waits until the token's rate allows a send.
+    pub async fn pay(&self, bytes: usize, port: &Port) -> Outcome {
+        let now_ms = port.now_ms.get();
+        let Some(turn) = self.0.borrow().as_ref().and_then(|own| own.reserve(bytes, now_ms)) else {
+            return Ok(());
+        };
+        if turn.due_ms > now_ms + THROTTLE_MS {
+            self.0.borrow().iter().for_each(|own| own.refund(turn));
+            return Err(Code::RequestThrottled.because(
+                "this token is over its publish_rate; send less, or raise it in tokens_file",
+            ));
+        }
+        port.wait(turn.due_ms, || false).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,94 @@
+//! The calls that answer with queues' URLs.
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use mortarmq_shards::model::QueueName;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::Call;
+use crate::auth::Grant;
+use crate::listener::sqs::fault::{Outcome, invalid, required, within};
+use crate::listener::sqs::names::DEFAULT_GROUP;
+use crate::listener::sqs::queue::list;
+
+const PAGE_MAX: u64 = 1000;
+
+#[derive(Deserialize)]
+pub struct Lookup {
+    #[serde(rename = "QueueName")]
+    topic: Option<String>,
+    #[serde(rename = "QueueOwnerAWSAccountId")]
+    group: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Listing {
+    queue_url: Option<String>,
+    queue_name_prefix: Option<String>,
+    max_results: Option<i64>,
+    next_token: Option<String>,
+}
+
+pub async fn url(call: &Call<'_>, request: Lookup) -> Outcome<Value> {
+    let group =
+        request.group.filter(|own| !own.is_empty()).unwrap_or_else(|| DEFAULT_GROUP.to_owned());
+    let queue = call
+        .named(QueueName { topic: required("QueueName", request.topic)?, group }, Grant::See)
+        .await?;
+    Ok(json!({ "QueueUrl": call.url(&queue.name) }))
+}
+
+/// One page of the queues that `is_wanted` picks, given each with its dead-letter queue.
+async fn page(
+    call: &Call<'_>,
+    request: &Listing,
+    is_wanted: impl Fn(&QueueName, Option<&QueueName>) -> bool,
+) -> Outcome<(Vec<String>, Value)> {
+    let limit = within("MaxResults", request.max_results, 1, PAGE_MAX)?;
+    let read = |token: &String| {
+        let (topic, group) = serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token).ok()?).ok()?;
+        Some(QueueName { topic, group })
+    };
+    let first = request
+        .next_token
+        .as_ref()
+        .map(|token| read(token).ok_or_else(|| invalid("NextToken is not from an earlier page")))
+        .transpose()?;
+    let all = list(call.port, None).await?;
+    let mut rest = all.iter().filter(|(name, target)| {
+        Some(name) >= first.as_ref()
+            && is_wanted(name, target.as_ref())
+            && call.check(Grant::See, name).is_ok()
+    });
+    let urls = rest
+        .by_ref()
+        .take(limit.unwrap_or(PAGE_MAX) as usize)
+        .map(|(name, _)| call.url(name))
+        .collect();
+    let next = limit
+        .and(rest.next())
+        .map(|(name, _)| URL_SAFE_NO_PAD.encode(json!([name.topic, name.group]).to_string()));
+    Ok((urls, next.map_or_else(|| json!({}), |token| json!({ "NextToken": token }))))
+}
+
+/// Only the default group's, since job frameworks tell the queues of a list apart by their last part.
+pub async fn queues(call: &Call<'_>, request: Listing) -> Outcome<Value> {
+    let prefix = request.queue_name_prefix.as_deref().unwrap_or_default();
+    let (urls, mut answer) = page(call, &request, |name, _| {
+        name.group == DEFAULT_GROUP && name.topic.starts_with(prefix)
+    })
+    .await?;
+    if !urls.is_empty() {
+        answer["QueueUrls"] = urls.into();
+    }
+    Ok(answer)
+}
+
+pub async fn sources(call: &Call<'_>, mut request: Listing) -> Outcome<Value> {
+    let queue = call.queue(request.queue_url.take(), Grant::See).await?;
+    let (urls, mut answer) = page(call, &request, |_, target| target == Some(&queue.name)).await?;
+    answer["queueUrls"] = urls.into();
+    Ok(answer)
+}

@@ -1,0 +1,136 @@
+//! Starts, lists and cancels the tasks that move a dead-letter queue's messages.
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use mortarmq_shards::mail::QueueChange;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::Call;
+use crate::auth::Grant;
+use crate::listener::sqs::fault::{Code, Outcome, invalid, required, within};
+use crate::listener::sqs::message::unix_ns;
+use crate::listener::sqs::mover::{CANCELLING, MOVING, TASK, Task};
+use crate::listener::sqs::names::{self, is_fifo};
+use crate::listener::sqs::queue::{Queue, census};
+
+/// How many tasks a queue remembers.
+const TASKS_MAX: usize = 10;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Moving {
+    source_arn: Option<String>,
+    destination_arn: Option<String>,
+    max_number_of_messages_per_second: Option<i64>,
+    max_results: Option<i64>,
+    task_handle: Option<String>,
+}
+
+async fn queue(call: &Call<'_>, field: &str, arn: &str, grant: Grant) -> Outcome<Queue> {
+    let name = names::of_arn(arn).ok_or_else(|| invalid(format!("{field} is no queue's ARN")))?;
+    call.named(name, grant).await.map_err(|fault| match fault.code {
+        Code::QueueDoesNotExist => Code::ResourceNotFoundException
+            .because(format!("the queue that {field} names does not exist")),
+        _ => fault,
+    })
+}
+
+fn handle(id: &str, arn: &str) -> String {
+    URL_SAFE_NO_PAD.encode(format!("{id} {arn}"))
+}
+
+pub async fn start(call: &Call<'_>, request: Moving) -> Outcome<Value> {
+    let arn = required("SourceArn", request.source_arn)?;
+    let source = queue(call, "SourceArn", &arn, Grant::Consume).await?;
+    let rate =
+        within("MaxNumberOfMessagesPerSecond", request.max_number_of_messages_per_second, 1, 500)?;
+    let (destination, inlets) =
+        (request.destination_arn.filter(|own| !own.is_empty()), &source.sources()[1..]);
+    if inlets.is_empty() {
+        return Err(invalid("the source must be the dead-letter queue of some RedrivePolicy"));
+    } else if let Some(arn) = &destination {
+        let to = queue(call, "DestinationArn", arn, Grant::Publish).await?;
+        if to.route().topic == source.route().topic
+            || to.route().topic.is_dlq()
+            || is_fifo(&to.name) != is_fifo(&source.name)
+        {
+            return Err(invalid(
+                "the destination must be a queue of another topic, and of the same type as the source",
+            ));
+        }
+    } else {
+        inlets.iter().try_for_each(|(route, _)| {
+            call.port
+                .token()
+                .check(Grant::Publish, route.name.strip_suffix(".dlq").unwrap_or_default())
+        })?;
+    }
+
+    let busy = || {
+        Code::UnsupportedOperation
+            .because("the queue has a task running already; wait for it, or cancel it")
+    };
+    source.note(MOVING).map_or(Ok(()), |_| Err(busy()))?;
+    let (id, to_move) = (unix_ns().to_string(), census(call.port, source.sources()).await?.visible);
+    let task = Task { destination, rate, to_move, ..Task::default() };
+    let old = source
+        .notes_under(TASK)
+        .rev()
+        .skip(TASKS_MAX - 1)
+        .map(|(id, _)| (format!("{TASK}{id}"), None));
+    let (notes, first_notes) =
+        (old.chain([task.note(&id)]).collect(), [(MOVING.to_owned(), id.clone())].into());
+    source.change(call.port, QueueChange { notes, first_notes, ..QueueChange::default() }).await?;
+    // Of two that start at once, one has set the note.
+    if Queue::find(call.port, source.name.clone()).await?.note(MOVING).is_some_and(|own| own != id)
+    {
+        source.change_notes(call.port, vec![(format!("{TASK}{id}"), None)]).await?;
+        return Err(busy());
+    }
+    Ok(json!({ "TaskHandle": handle(&id, &arn) }))
+}
+
+pub async fn cancel(call: &Call<'_>, request: Moving) -> Outcome<Value> {
+    let unknown = || {
+        Code::ResourceNotFoundException
+            .because("no running task has this handle; see ListMessageMoveTasks")
+    };
+    let text = URL_SAFE_NO_PAD
+        .decode(required("TaskHandle", request.task_handle)?)
+        .ok()
+        .and_then(|own| String::from_utf8(own).ok());
+    let (id, arn) = text.as_ref().and_then(|own| own.split_once(' ')).ok_or_else(unknown)?;
+    let source = queue(call, "TaskHandle", arn, Grant::Consume).await?;
+    let task =
+        Task::of(&source, id).filter(|_| source.note(MOVING) == Some(id)).ok_or_else(unknown)?;
+    source.change_notes(call.port, vec![(CANCELLING.to_owned(), Some(id.to_owned()))]).await?;
+    Ok(json!({ "ApproximateNumberOfMessagesMoved": task.moved }))
+}
+
+pub async fn list(call: &Call<'_>, request: Moving) -> Outcome<Value> {
+    let arn = required("SourceArn", request.source_arn)?;
+    let source = queue(call, "SourceArn", &arn, Grant::See).await?;
+    let limit = within("MaxResults", request.max_results, 1, TASKS_MAX as u64)?.unwrap_or(1);
+    let show = |(id, _): (&str, &str)| {
+        let task = Task::of(&source, id)?;
+        let running = if source.note(CANCELLING) == Some(id) { "CANCELLING" } else { "RUNNING" };
+        let status = task.end.as_deref().unwrap_or(running);
+        let mut row = json!({
+            "TaskHandle": (status == "RUNNING").then(|| handle(id, &arn)),
+            "Status": status,
+            "SourceArn": arn,
+            "DestinationArn": task.destination,
+            "MaxNumberOfMessagesPerSecond": task.rate,
+            "ApproximateNumberOfMessagesMoved": task.moved,
+            "ApproximateNumberOfMessagesToMove": task.to_move,
+            "FailureReason": task.failure,
+            "StartedTimestamp": id.parse::<u64>().ok()? / 1_000_000,
+        });
+        row.as_object_mut()?.retain(|_, value| !value.is_null());
+        Some(row)
+    };
+    Ok(
+        json!({ "Results": source.notes_under(TASK).rev().take(limit as usize).filter_map(show).collect::<Vec<_>>() }),
+    )
+}

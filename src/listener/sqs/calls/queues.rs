@@ -1,0 +1,204 @@
+//! Making, changing, emptying and deleting queues.
+
+use mortarmq::protocol::validate_lookup;
+use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Definition, MADE_FOR_QUEUE, QueueRequest};
+use mortarmq_shards::model::{GroupId, QueueName, Refusal, Route};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{Call, Done, Named, tags};
+use crate::auth::Grant;
+use crate::listener::sqs::attributes::{self, CREATED, FIFO, MODIFIED, SCOPE, Settings};
+use crate::listener::sqs::fault::{Code, Outcome, invalid, required};
+use crate::listener::sqs::gather::{Wish, gather};
+use crate::listener::sqs::handle::new_secret;
+use crate::listener::sqs::json::{Few, Pairs, items, pairs};
+use crate::listener::sqs::message::unix_ms;
+use crate::listener::sqs::names::{self, DEFAULT_GROUP, is_fifo, is_plain};
+use crate::listener::sqs::queue::{Queue, ask, census};
+
+const ARN: &str = "QueueArn";
+const COUNTS: [&str; 3] = [
+    "ApproximateNumberOfMessages",
+    "ApproximateNumberOfMessagesNotVisible",
+    "ApproximateNumberOfMessagesDelayed",
+];
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Create {
+    queue_name: Option<String>,
+    attributes: Option<Pairs<String>>,
+    #[serde(rename = "tags")]
+    tags: Option<Pairs<String>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Attributed {
+    queue_url: Option<String>,
+    attributes: Option<Pairs<String>>,
+    attribute_names: Option<Few<String>>,
+}
+
+/// The checks of a queue's settings that take more than the request.
+async fn check(
+    call: &Call<'_>,
+    name: &QueueName,
+    partitions: usize,
+    settings: &Settings,
+) -> Outcome {
+    if partitions > 1 && settings.given.get(SCOPE).is_some_and(|own| own == "queue") {
+        let message = "the topic has several partitions, so an id cannot count for the whole queue; set DeduplicationScope to messageGroup";
+        return Err(Code::InvalidAttributeValue.because(message));
+    }
+    let Some(Some(target)) = &settings.change.target else { return Ok(()) };
+    call.check(Grant::Consume, name)?;
+    match call.named(target.clone(), Grant::Publish).await {
+        Err(fault) if fault.code == Code::QueueDoesNotExist => Err(invalid(
+            "RedrivePolicy is invalid: its dead-letter queue does not exist; create that first",
+        )),
+        found => found.map(drop),
+    }
+}
+
+pub async fn create(call: &Call<'_>, request: Create) -> Outcome<Value> {
+    let name = QueueName {
+        topic: required("QueueName", request.queue_name)?,
+        group: DEFAULT_GROUP.to_owned(),
+    };
+    call.check(Grant::See, &name)?;
+    let mut settings = Settings::of_new(&name).read(&name, pairs(request.attributes))?;
+    let (given, tags) = (settings.given.clone(), tags::notes(pairs(request.tags), 0)?);
+    if Queue::find(call.port, name.clone())
+        .await
+        .is_err_and(|own| matches!(own, Refusal::UnknownTopic | Refusal::UnknownGroup))
+    {
+        call.check(Grant::Admin, &name)?;
+        settings.change.notes.extend(tags);
+        make(call, &name, settings).await?;
+    }
+    let queue = Queue::find(call.port, name).await.map_err(|refusal| match refusal {
+        Refusal::UnknownGroup => Code::QueueNameExists.because(
+            "the topic's group 000000000000 is not shared; make it so with `groups configure`",
+        ),
+        other => other.into(),
+    })?;
+    let shown = attributes::show(&queue);
+    match given.iter().find(|(name, value)| shown.get(*name).map_or("", String::as_str) != *value) {
+        Some((name, _)) => Err(Code::QueueNameExists
+            .because(format!("the queue exists with another {name}; use SetQueueAttributes"))),
+        None => Ok(json!({ "QueueUrl": call.url(&queue.name) })),
+    }
+}
+
+async fn make(call: &Call<'_>, name: &QueueName, mut settings: Settings) -> Outcome {
+    let (port, topic) = (call.port, name.topic.as_str());
+    let partitions = port
+        .directory(Some([topic].into()))
+        .await?
+        .topics
+        .first()
+        .map(|own| own.route.shards.len());
+    // A topic that exists keeps whatever name it has.
+    let is_named_well =
+        topic.len() <= 80 && is_plain(topic.strip_suffix(".fifo").unwrap_or(topic), 80);
+    if validate_lookup(topic.as_bytes()).is_err() || (partitions.is_none() && !is_named_well) {
+        return Err(invalid(
+            "a queue's name has 1 to 80 letters, digits, - and _, and a FIFO queue's ends in .fifo",
+        ));
+    } else if is_fifo(name) && !settings.given.contains_key(FIFO) {
+        return Err(invalid("a name that ends in .fifo needs the attribute FifoQueue=true"));
+    } else if is_fifo(name) {
+        settings.given.entry(SCOPE).or_insert_with(|| "queue".to_owned());
+    }
+    check(call, name, partitions.unwrap_or(1), &settings).await?;
+    [CREATED, MODIFIED]
+        .into_iter()
+        .for_each(|own| settings.note(own, Some((unix_ms() / 1000).to_string())));
+    settings.change.first_notes = new_secret()?;
+
+    if partitions.is_none() {
+        let notes = vec![(MADE_FOR_QUEUE.to_owned(), Some(String::new()))];
+        let count = if is_fifo(name) { 1 } else { port.shared.policy.partition_default_count };
+        port.ask(AdminRequest::CreateDefined(
+            Definition { name: topic.to_owned(), limits: Default::default(), notes },
+            count,
+        ))
+        .await?;
+    }
+    let made = ask(port, QueueRequest::Create(name.clone(), settings.change.into())).await;
+    // A DeleteQueue may have removed the topic in between, which a retry mends.
+    if let AdminAnswer::Group { existed: false } =
+        made.map_err(|own| if own == Refusal::UnknownTopic { Refusal::Busy } else { own })?
+    {
+        let wish =
+            Wish { count: 0, lease_ms: 0, wait_ms: 0, retry_id: None, is_abandoned: &|| false };
+        gather(port, Queue::find(port, name.clone()).await?.sources(), wish).await?;
+    }
+    Ok(())
+}
+
+pub async fn set_attributes(call: &Call<'_>, request: Attributed) -> Outcome<Done> {
+    let queue = call.queue(request.queue_url, Grant::Admin).await?;
+    let attributes = required("Attributes", request.attributes)?.0;
+    if attributes.iter().any(|(name, value)| {
+        name == FIFO && !value.eq_ignore_ascii_case(&is_fifo(&queue.name).to_string())
+    }) {
+        return Err(
+            Code::InvalidAttributeValue.because("FifoQueue cannot change; create another queue")
+        );
+    }
+    let mut settings = Settings::default().read(&queue.name, attributes)?;
+    check(call, &queue.name, queue.route().shards.len(), &settings).await?;
+    settings.note(MODIFIED, Some((unix_ms() / 1000).to_string()));
+    queue.change(call.port, settings.change).await?;
+    Ok(Done {})
+}
+
+pub async fn get_attributes(call: &Call<'_>, request: Attributed) -> Outcome<Value> {
+    let (queue, names) =
+        (call.queue(request.queue_url, Grant::See).await?, items(request.attribute_names));
+    let is_known = |name: &str| {
+        attributes::is_settable(name)
+            || COUNTS.contains(&name)
+            || ["All", ARN, CREATED, MODIFIED].contains(&name)
+    };
+    names
+        .iter()
+        .find(|name| !is_known(name))
+        .map_or(Ok(()), |name| Err(attributes::unknown(name)))?;
+    let is_wanted = |name: &str| names.iter().any(|own| own == name || own == "All");
+    let mut all = attributes::show(&queue);
+    all.insert(ARN, names::arn(call.region, &queue.name));
+    if COUNTS.into_iter().any(is_wanted) {
+        let counts = census(call.port, queue.sources()).await?;
+        all.extend(
+            COUNTS
+                .into_iter()
+                .zip([counts.visible, counts.hidden, counts.scheduled].map(|own| own.to_string())),
+        );
+    }
+    all.retain(|name, _| is_wanted(name));
+    Ok(if all.is_empty() { json!({}) } else { json!({ "Attributes": all }) })
+}
+
+pub async fn purge(call: &Call<'_>, request: Named) -> Outcome<Done> {
+    let queue = call.queue(request.queue_url, Grant::Admin).await?;
+    ask(call.port, QueueRequest::Purge(queue.name)).await?;
+    Ok(Done {})
+}
+
+pub async fn delete(call: &Call<'_>, request: Named) -> Outcome<Done> {
+    let queue = call.queue(request.queue_url, Grant::Admin).await?;
+    ask(call.port, QueueRequest::Delete(queue.name.clone())).await?;
+    // The topics of deleted queues that it had letters of may be needed no longer either.
+    for (route, _) in queue.sources() {
+        let topic = Route { topic: route.topic.declared(), ..route.clone() };
+        if census(call.port, &[(topic, GroupId::default())]).await.is_ok_and(|own| own.letters == 0)
+        {
+            _ = ask(call.port, QueueRequest::Retire(route.topic.declared())).await;
+        }
+    }
+    Ok(Done {})
+}

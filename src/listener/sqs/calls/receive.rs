@@ -1,0 +1,196 @@
+//! ReceiveMessage.
+
+use std::collections::BTreeMap;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use mortarmq_shards::mail::{DedupId, QueueChange, Verdict};
+use mortarmq_shards::stored::sqs::Annex;
+use serde::{Deserialize, Serialize};
+
+use super::Call;
+use super::send::check_id;
+use crate::auth::Grant;
+use crate::listener::sqs::attributes::{self, VISIBILITY_MAX_S, WAIT};
+use crate::listener::sqs::fault::{Outcome, within};
+use crate::listener::sqs::gather::{Delivery, Wish, gather};
+use crate::listener::sqs::handle::{Seal, new_secret};
+use crate::listener::sqs::json::{Few, items};
+use crate::listener::sqs::letter::Letter;
+use crate::listener::sqs::message::{Attributes, WireAttribute, md5, message_id, text};
+use crate::listener::sqs::names::{self, is_fifo};
+use crate::listener::sqs::queue::Queue;
+
+/// With a visibility timeout of 0, messages are held this long while more are gathered.
+const GATHERING_MS: u64 = 1000;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Receive {
+    queue_url: Option<String>,
+    attribute_names: Option<Few<String>>,
+    message_system_attribute_names: Option<Few<String>>,
+    message_attribute_names: Option<Few<String>>,
+    max_number_of_messages: Option<i64>,
+    visibility_timeout: Option<i64>,
+    wait_time_seconds: Option<i64>,
+    receive_request_attempt_id: Option<String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Received {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    messages: Vec<Shown>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct Shown {
+    message_id: String,
+    receipt_handle: String,
+    #[serde(rename = "MD5OfBody")]
+    body_md5: String,
+    body: String,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    attributes: BTreeMap<&'static str, String>,
+    #[serde(rename = "MD5OfMessageAttributes", skip_serializing_if = "Option::is_none")]
+    attributes_md5: Option<String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    message_attributes: BTreeMap<String, WireAttribute>,
+}
+
+/// What the request wants to see of each message.
+struct View<'a> {
+    queue: &'a Queue,
+    region: &'a str,
+    seal: Seal,
+    system: Vec<String>,
+    own: Vec<String>,
+}
+
+impl View<'_> {
+    fn wants(&self, name: &str) -> bool {
+        self.own.iter().any(|pattern| match pattern.strip_suffix(".*") {
+            Some(prefix) => name.starts_with(prefix),
+            None => ["All", "*", name].contains(&pattern.as_str()),
+        })
+    }
+
+    fn show(&self, delivery: &Delivery<'_>) -> Shown {
+        let Delivery { handle, run, message, age_ms, .. } = delivery;
+        let letter = Letter::of(self.queue, delivery);
+        let (content, annex) = (
+            letter.as_ref().map_or(message.content, |own| own.content),
+            Annex::decode(message.content.annex),
+        );
+        let (partition, sequence) =
+            letter.as_ref().map_or((handle.partition, handle.sequence), |own| own.place);
+        let number = annex.sent_ns.unwrap_or(sequence);
+
+        let mut own = if self.own.is_empty() {
+            Attributes::default()
+        } else {
+            Attributes::load(content.headers, &annex)
+        };
+        own.0.retain(|name, _| self.wants(name));
+        // It is shown unasked, or the client could not know.
+        let body = text(content.value).filter(|own| !own.is_empty()).map_or_else(
+            || {
+                own.0.insert("mq-encoding".to_owned(), ("String".to_owned(), b"base64".to_vec()));
+                STANDARD.encode(content.value)
+            },
+            str::to_owned,
+        );
+
+        let mut attributes = BTreeMap::new();
+        if !self.system.is_empty() {
+            let count = u64::from(run.attempt) + letter.as_ref().map_or(0, |own| own.attempts);
+            let sent_ms =
+                annex.sent_ns.map_or(run.batch.header.appended_us / 1000, |ns| ns / 1_000_000);
+            let key = Some(content.key).filter(|own| !own.is_empty());
+            let all = [
+                ("SenderId", Some(self.queue.name.group.clone())),
+                ("SentTimestamp", Some(sent_ms.to_string())),
+                ("ApproximateReceiveCount", Some(count.to_string())),
+                (
+                    "ApproximateFirstReceiveTimestamp",
+                    Some(handle.received_ms.saturating_sub(*age_ms).to_string()),
+                ),
+                ("SequenceNumber", is_fifo(&self.queue.name).then(|| number.to_string())),
+                ("MessageDeduplicationId", annex.dedup_id),
+                (
+                    "MessageGroupId",
+                    key.map(|own| text(own).map_or_else(|| STANDARD.encode(own), str::to_owned)),
+                ),
+                ("AWSTraceHeader", annex.trace),
+                (
+                    "DeadLetterQueueSourceArn",
+                    letter.map(|own| names::arn(self.region, &own.source)),
+                ),
+            ];
+            let wanted = all
+                .into_iter()
+                .filter(|(name, _)| self.system.iter().any(|own| own == name || own == "All"));
+            attributes.extend(wanted.filter_map(|(name, value)| Some((name, value?))));
+        }
+        Shown {
+            message_id: message_id(partition, number),
+            receipt_handle: self.seal.close(*handle),
+            body_md5: md5(body.as_bytes()),
+            body,
+            attributes,
+            attributes_md5: own.md5(),
+            message_attributes: own.into_wire(),
+        }
+    }
+}
+
+pub async fn receive(call: &Call<'_>, request: Receive) -> Outcome<Received> {
+    let mut queue = call.queue(request.queue_url, Grant::Consume).await?;
+    let count =
+        within("MaxNumberOfMessages", request.max_number_of_messages, 1, 10)?.unwrap_or(1) as u32;
+    let hidden_s = within("VisibilityTimeout", request.visibility_timeout, 0, VISIBILITY_MAX_S)?;
+    let wait_ms = 1000
+        * within("WaitTimeSeconds", request.wait_time_seconds, 0, 20)?
+            .unwrap_or_else(|| attributes::number(&queue, WAIT));
+    let retry_id = check_id("ReceiveRequestAttemptId", request.receive_request_attempt_id)?;
+    let retry_id = retry_id.filter(|_| is_fifo(&queue.name)).map(|id| DedupId::of(id.as_bytes()));
+    let seal = loop {
+        if let Some(seal) = Seal::of(&queue) {
+            break seal;
+        }
+        // A group that was made by another protocol.
+        queue
+            .change(call.port, QueueChange { first_notes: new_secret()?, ..QueueChange::default() })
+            .await?;
+        queue = Queue::find(call.port, queue.name).await?;
+    };
+
+    let hidden_ms = hidden_s.map_or_else(|| attributes::visibility_ms(&queue), |own| own * 1000);
+    let lease_ms = if hidden_ms == 0 { GATHERING_MS } else { hidden_ms };
+    let harvest = gather(
+        call.port,
+        queue.sources(),
+        Wish { count, lease_ms, wait_ms, retry_id, is_abandoned: call.is_abandoned },
+    )
+    .await?;
+    if wait_ms > 0 && (call.is_abandoned)() {
+        harvest.judge(call.port, Verdict::Release).await;
+        return Ok(Received { messages: Vec::new() });
+    } else if hidden_ms == 0 {
+        harvest.judge(call.port, Verdict::Hold(0)).await;
+    }
+    let system = [request.attribute_names, request.message_system_attribute_names]
+        .into_iter()
+        .flat_map(items)
+        .collect();
+    let view = View {
+        queue: &queue,
+        region: call.region,
+        seal,
+        system,
+        own: items(request.message_attribute_names),
+    };
+    Ok(Received { messages: harvest.deliveries().iter().map(|own| view.show(own)).collect() })
+}

@@ -1,0 +1,232 @@
+//! SendMessage, and its batch form.
+
+use mortarmq::protocol::route;
+use mortarmq_shards::mail::{self, DedupId, Extras, Op, Publish};
+use mortarmq_shards::model::{Origin, PartitionId};
+use mortarmq_shards::stored::message::Content;
+use mortarmq_shards::stored::sqs::Annex;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::Call;
+use super::batch::{Batch, Results, entries, results};
+use crate::auth::Grant;
+use crate::listener::sqs::attributes::{self, BY_CONTENT, DELAY, SIZE};
+use crate::listener::sqs::fault::{Code, Outcome, invalid, required, within};
+use crate::listener::sqs::json::{Pairs, RawText, pairs};
+use crate::listener::sqs::message::{
+    Attributes, MAX_BYTES, WireAttribute, md5, message_id, text, unix_ns,
+};
+use crate::listener::sqs::names::is_fifo;
+use crate::listener::sqs::queue::{Queue, Writes};
+
+const TRACE: &str = "AWSTraceHeader";
+const TRACE_MAX_BYTES: usize = 4096;
+
+/// A single call, or an entry of a batch.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Send {
+    queue_url: Option<String>,
+    id: Option<String>,
+    message_body: Option<RawText>,
+    delay_seconds: Option<i64>,
+    message_attributes: Option<Pairs<WireAttribute>>,
+    message_system_attributes: Option<Pairs<WireAttribute>>,
+    message_deduplication_id: Option<String>,
+    message_group_id: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Sent {
+    #[serde(rename = "MessageId")]
+    id: String,
+    #[serde(rename = "MD5OfMessageBody")]
+    body_md5: String,
+    #[serde(rename = "MD5OfMessageAttributes", skip_serializing_if = "Option::is_none")]
+    attributes_md5: Option<String>,
+    #[serde(rename = "MD5OfMessageSystemAttributes", skip_serializing_if = "Option::is_none")]
+    system_md5: Option<String>,
+    #[serde(rename = "SequenceNumber", skip_serializing_if = "Option::is_none")]
+    number: Option<String>,
+}
+
+/// A message that is on its way to its shard.
+struct Staged {
+    partition: PartitionId,
+    sent_ns: Option<u64>,
+    sent: Sent,
+}
+
+/// One call's messages.
+struct Sending<'a> {
+    queue: &'a Queue,
+    /// Those with no key all go to one partition, so that they stay in order.
+    turn: usize,
+    writes: Writes,
+    bytes: u64,
+    last_ns: u64,
+}
+
+pub fn check_id(name: &str, id: Option<String>) -> Outcome<Option<String>> {
+    match id.as_ref().is_none_or(|own| {
+        (1..=128).contains(&own.len()) && own.bytes().all(|byte| byte.is_ascii_graphic())
+    }) {
+        true => Ok(id),
+        false => Err(invalid(format!(
+            "{name} must have 1 to 128 ASCII letters, digits and punctuation marks"
+        ))),
+    }
+}
+
+/// The dedup id of a message, which only one of a FIFO queue has.
+fn dedup_id(queue: &Queue, send: &mut Send, body: &[u8]) -> Outcome<Option<String>> {
+    let given = check_id("MessageDeduplicationId", send.message_deduplication_id.take())?;
+    if !is_fifo(&queue.name) {
+        return given
+            .map_or(Ok(None), |_| Err(invalid("MessageDeduplicationId is only for FIFO queues")));
+    }
+    required("MessageGroupId", send.message_group_id.as_ref())?;
+    if send.delay_seconds.is_some_and(|own| own != 0) {
+        return Err(invalid(
+            "a FIFO queue's messages have no DelaySeconds of their own; set the queue's",
+        ));
+    }
+    let by_content =
+        || (queue.note(BY_CONTENT) == Some("true")).then(|| hex::encode(Sha256::digest(body)));
+    given.or_else(by_content).map(Some).ok_or_else(|| {
+        invalid("give a MessageDeduplicationId, or turn on the queue's ContentBasedDeduplication")
+    })
+}
+
+fn trace(given: Option<Pairs<WireAttribute>>) -> Outcome<(Option<String>, Option<String>)> {
+    let mut all = Attributes::check(pairs(given))?;
+    let (digest, trace) = (all.md5(), all.0.remove(TRACE));
+    match all.0.is_empty()
+        && trace
+            .as_ref()
+            .is_none_or(|(kind, value)| kind == "String" && value.len() <= TRACE_MAX_BYTES)
+    {
+        true => Ok((trace.and_then(|(_, value)| String::from_utf8(value).ok()), digest)),
+        false => {
+            Err(invalid("the only system attribute is AWSTraceHeader, a String of up to 4 KiB"))
+        }
+    }
+}
+
+impl Sending<'_> {
+    fn stage(&mut self, mut send: Send) -> Outcome<Staged> {
+        let body = required(
+            "MessageBody",
+            send.message_body.take().map(|own| own.0).filter(|own| !own.is_empty()),
+        )?;
+        let attributes = Attributes::check(pairs(send.message_attributes.take()))?;
+        let (queue, bytes) = (self.queue, (body.len() + attributes.bytes()) as u64);
+        let most = attributes::number(queue, SIZE);
+        self.bytes += bytes;
+        if bytes > most {
+            return Err(invalid(format!(
+                "the message has {bytes} bytes with its attributes, and must be no longer than {most} bytes"
+            )));
+        } else if text(&body).is_none() {
+            return Err(Code::InvalidMessageContents.because("the body has a control character, or one outside Unicode; encode it, as base64 for example"));
+        }
+        let dedup_id = dedup_id(queue, &mut send, &body)?;
+        let key = check_id("MessageGroupId", send.message_group_id)?.unwrap_or_default();
+        let own_delay =
+            within("DelaySeconds", send.delay_seconds, 0, 900)?.filter(|_| dedup_id.is_none());
+        let delay_ms = 1000 * own_delay.unwrap_or_else(|| attributes::number(queue, DELAY));
+        let (trace, system_md5) = trace(send.message_system_attributes)?;
+
+        // No id holds a space.
+        let scoped = |id: &String| {
+            if attributes::is_scoped_to_group(queue) {
+                DedupId::of(format!("{key} {id}").as_bytes())
+            } else {
+                DedupId::of(id.as_bytes())
+            }
+        };
+        let extras = Extras { delay_ms, id: dedup_id.as_ref().map(scoped) };
+        let sent_ns = (delay_ms > 0).then(|| unix_ns().max(self.last_ns + 1));
+        self.last_ns = sent_ns.unwrap_or(self.last_ns);
+        let sent = Sent {
+            id: String::new(),
+            body_md5: md5(&body),
+            attributes_md5: attributes.md5(),
+            system_md5,
+            number: None,
+        };
+        let mut annex = Annex { sent_ns, dedup_id, trace, attributes: Vec::new() };
+        let (headers, annex) = (attributes.store(&mut annex), annex.encode());
+
+        let shards = &queue.route().shards;
+        let number = route(key.as_bytes(), 0, 0, shards.len() as u16)
+            .unwrap_or((self.turn % shards.len()) as u16);
+        let partition = queue.route().topic.partition(number);
+        self.writes.push(shards[usize::from(number)], |contents| {
+            let content_bytes =
+                Content { key: key.as_bytes(), headers: &headers, value: &body, annex: &annex }
+                    .encode(contents);
+            let publish = Publish { partition, origin: Origin::default(), content_bytes };
+            if delay_ms > 0 || extras.id.is_some() {
+                Op::Job(publish, extras)
+            } else {
+                Op::Publish(publish)
+            }
+        });
+        Ok(Staged { partition, sent_ns, sent })
+    }
+}
+
+async fn send(
+    call: &Call<'_>,
+    queue: &Queue,
+    all: Vec<Send>,
+    is_batch: bool,
+) -> Outcome<Vec<Outcome<Sent>>> {
+    if queue.route().topic.is_dlq() {
+        return Err(Code::UnsupportedOperation
+            .because("only the broker writes to a dead-letter topic; send to its topic"));
+    }
+    let mut sending = Sending {
+        queue,
+        turn: call.port.turn.get(),
+        writes: Writes::default(),
+        bytes: 0,
+        last_ns: 0,
+    };
+    let staged: Vec<_> = all.into_iter().map(|send| sending.stage(send)).collect();
+    if is_batch && sending.bytes > MAX_BYTES {
+        return Err(Code::BatchRequestTooLong.because(format!(
+            "the batch has {} bytes, and can have up to {MAX_BYTES}",
+            sending.bytes
+        )));
+    } else if staged.iter().any(Result::is_ok) {
+        call.access.pay(sending.bytes as usize, call.port).await?;
+    }
+    let mut outcomes = sending.writes.commit(call.port).await.into_iter();
+    let finish = |staged: Outcome<Staged>| {
+        let Staged { partition, sent_ns, sent } = staged?;
+        let number = match outcomes.next().expect("each has an outcome")? {
+            mail::Outcome::Stored { sequence, .. } => sequence,
+            _ => sent_ns.unwrap_or_default(),
+        };
+        Ok(Sent {
+            id: message_id(partition, number),
+            number: is_fifo(&queue.name).then(|| number.to_string()),
+            ..sent
+        })
+    };
+    Ok(staged.into_iter().map(finish).collect())
+}
+
+pub async fn one(call: &Call<'_>, mut request: Send) -> Outcome<Sent> {
+    let queue = call.queue(request.queue_url.take(), Grant::Publish).await?;
+    send(call, &queue, vec![request], false).await?.remove(0)
+}
+
+pub async fn batch(call: &Call<'_>, request: Batch<Send>) -> Outcome<Results<Sent>> {
+    let queue = call.queue(request.queue_url, Grant::Publish).await?;
+    let (ids, all) = entries(request.entries, |own| own.id.take())?;
+    results(ids, send(call, &queue, all, true).await?)
+}

@@ -1,0 +1,102 @@
+//! DeleteMessage and ChangeMessageVisibility, and their batch forms.
+
+use mortarmq_shards::mail::Verdict;
+use serde::Deserialize;
+
+use super::batch::{Batch, Results, entries, results};
+use super::{Call, Done};
+use crate::auth::Grant;
+use crate::listener::sqs::attributes::VISIBILITY_MAX_S;
+use crate::listener::sqs::fault::{Code, Outcome, invalid, required, within};
+use crate::listener::sqs::handle::{Handle, Seal};
+use crate::listener::sqs::message::unix_ms;
+use crate::listener::sqs::queue::{Queue, Writes};
+
+/// A single call, or an entry of a batch.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Settle {
+    queue_url: Option<String>,
+    id: Option<String>,
+    receipt_handle: Option<String>,
+    visibility_timeout: Option<i64>,
+}
+
+type Judge = fn(&Settle, &Handle) -> Outcome<Verdict>;
+
+fn deletion(_: &Settle, _: &Handle) -> Outcome<Verdict> {
+    Ok(Verdict::Ack { cumulative: false })
+}
+
+fn hiding(settle: &Settle, handle: &Handle) -> Outcome<Verdict> {
+    let seconds = required(
+        "VisibilityTimeout",
+        within("VisibilityTimeout", settle.visibility_timeout, 0, VISIBILITY_MAX_S)?,
+    )?;
+    match seconds == 0
+        || unix_ms().saturating_sub(handle.received_ms) / 1000 + seconds <= VISIBILITY_MAX_S
+    {
+        true => Ok(Verdict::Hold(seconds as u32 * 1000)),
+        false => Err(invalid(
+            "VisibilityTimeout would hide the message for over 12 hours since it was received",
+        )),
+    }
+}
+
+async fn settle(
+    call: &Call<'_>,
+    queue: &Queue,
+    all: &[Settle],
+    judge: Judge,
+) -> Vec<Outcome<Done>> {
+    let (seal, mut writes) = (Seal::of(queue), Writes::default());
+    let stage = |settle: &Settle| {
+        let text = required("ReceiptHandle", settle.receipt_handle.as_ref())?;
+        let found = seal
+            .as_ref()
+            .and_then(|seal| seal.open(text))
+            .and_then(|handle| Some((handle, handle.shard(queue)?)));
+        let unknown = || {
+            Code::ReceiptHandleIsInvalid.because(
+                "this queue gave out no such receipt handle; pass the one from ReceiveMessage",
+            )
+        };
+        let (handle, shard) = found.ok_or_else(unknown)?;
+        judge(settle, &handle).map(|verdict| handle.judge(shard, verdict, &mut writes))
+    };
+    let staged: Vec<Outcome> = all.iter().map(stage).collect();
+    let mut outcomes = writes.commit(call.port).await.into_iter();
+    let finish = |staged: Outcome| {
+        staged?;
+        outcomes.next().expect("each has an outcome")?;
+        Ok(Done {})
+    };
+    staged.into_iter().map(finish).collect()
+}
+
+async fn one(call: &Call<'_>, mut request: Settle, judge: Judge) -> Outcome<Done> {
+    let queue = call.queue(request.queue_url.take(), Grant::Consume).await?;
+    settle(call, &queue, &[request], judge).await.remove(0)
+}
+
+async fn batch(call: &Call<'_>, request: Batch<Settle>, judge: Judge) -> Outcome<Results<Done>> {
+    let queue = call.queue(request.queue_url, Grant::Consume).await?;
+    let (ids, all) = entries(request.entries, |own| own.id.take())?;
+    results(ids, settle(call, &queue, &all, judge).await)
+}
+
+pub async fn delete(call: &Call<'_>, request: Settle) -> Outcome<Done> {
+    one(call, request, deletion).await
+}
+
+pub async fn delete_batch(call: &Call<'_>, request: Batch<Settle>) -> Outcome<Results<Done>> {
+    batch(call, request, deletion).await
+}
+
+pub async fn hide(call: &Call<'_>, request: Settle) -> Outcome<Done> {
+    one(call, request, hiding).await
+}
+
+pub async fn hide_batch(call: &Call<'_>, request: Batch<Settle>) -> Outcome<Results<Done>> {
+    batch(call, request, hiding).await
+}

@@ -1,0 +1,129 @@
+//! SQS's errors.
+
+use hyper::StatusCode;
+use mortarmq_shards::model::Refusal;
+
+use crate::auth::Denied;
+
+/// A message may quote the request, and is cut at this length.
+const MESSAGE_MAX_BYTES: usize = 512;
+
+/// Each has the name that SDKs know it by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Code {
+    AccessDenied,
+    BatchEntryIdsNotDistinct,
+    BatchRequestTooLong,
+    EmptyBatchRequest,
+    IncompleteSignature,
+    InvalidAction,
+    InvalidAttributeName,
+    InvalidAttributeValue,
+    InvalidBatchEntryId,
+    InvalidClientTokenId,
+    InvalidMessageContents,
+    InvalidParameterValue,
+    MessageNotInflight,
+    MissingAuthenticationToken,
+    MissingParameter,
+    OverLimit,
+    QueueDoesNotExist,
+    QueueNameExists,
+    ReceiptHandleIsInvalid,
+    RequestThrottled,
+    ResourceNotFoundException,
+    SerializationException,
+    ServiceUnavailable,
+    SignatureDoesNotMatch,
+    TooManyEntriesInBatchRequest,
+    UnsupportedOperation,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fault {
+    pub code: Code,
+    pub message: String,
+}
+
+pub type Outcome<T = ()> = Result<T, Fault>;
+
+impl Code {
+    pub fn because(self, message: impl ToString) -> Fault {
+        let mut message = message.to_string();
+        message.truncate(message.floor_char_boundary(MESSAGE_MAX_BYTES));
+        Fault { code: self, message }
+    }
+
+    /// Its name in the older protocol, by which SDKs still choose the exception.
+    pub fn query_name(self) -> String {
+        match self {
+            Self::QueueDoesNotExist => "AWS.SimpleQueueService.NonExistentQueue".to_owned(),
+            Self::QueueNameExists => "QueueAlreadyExists".to_owned(),
+            Self::BatchEntryIdsNotDistinct
+            | Self::BatchRequestTooLong
+            | Self::EmptyBatchRequest
+            | Self::InvalidBatchEntryId
+            | Self::MessageNotInflight
+            | Self::TooManyEntriesInBatchRequest
+            | Self::UnsupportedOperation => format!("AWS.SimpleQueueService.{self:?}"),
+            _ => format!("{self:?}"),
+        }
+    }
+
+    pub fn status(self) -> StatusCode {
+        match self {
+            Self::AccessDenied
+            | Self::InvalidClientTokenId
+            | Self::MissingAuthenticationToken
+            | Self::SignatureDoesNotMatch => StatusCode::FORBIDDEN,
+            Self::ServiceUnavailable => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::BAD_REQUEST,
+        }
+    }
+
+    pub fn blames_sender(self) -> bool {
+        self != Self::ServiceUnavailable
+    }
+}
+
+impl From<Refusal> for Fault {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::UnknownTopic | Refusal::UnknownGroup => Code::QueueDoesNotExist
+                .because("the queue does not exist; create it, or make its group shared"),
+            Refusal::UnknownDelivery => Code::MessageNotInflight
+                .because("that receipt is not in flight any more; receive the message again"),
+            Refusal::Quota(_) | Refusal::TopicFull => Code::OverLimit.because(refusal),
+            Refusal::LevelTooLow => Code::UnsupportedOperation.because(refusal),
+            _ => Code::ServiceUnavailable.because(refusal),
+        }
+    }
+}
+
+impl From<Denied> for Fault {
+    fn from(denied: Denied) -> Self {
+        Code::AccessDenied.because(denied)
+    }
+}
+
+pub fn invalid(message: impl ToString) -> Fault {
+    Code::InvalidParameterValue.because(message)
+}
+
+pub fn required<T>(name: &str, value: Option<T>) -> Outcome<T> {
+    value.ok_or_else(|| {
+        Code::MissingParameter.because(format!("the request must contain the parameter {name}"))
+    })
+}
+
+/// Checks a number that may be left out.
+pub fn within(name: &str, value: Option<i64>, least: u64, most: u64) -> Outcome<Option<u64>> {
+    let check = |value: i64| u64::try_from(value).ok().filter(|own| (least..=most).contains(own));
+    value
+        .map(|value| {
+            check(value).ok_or_else(|| {
+                invalid(format!("{name} is {value}, and must be from {least} to {most}"))
+            })
+        })
+        .transpose()
+}

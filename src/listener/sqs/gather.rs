@@ -1,0 +1,181 @@
+//! Takes a queue's next messages from its shards, one shard at a time, and waits if there are none.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use mortarmq_shards::mail::{DedupId, Next, Run, Take, Taken, ToConnection, ToShard, Verdict};
+use mortarmq_shards::model::{GroupId, Refusal, Route, ShardId};
+use mortarmq_shards::stored::message::Message;
+
+use super::handle::Handle;
+use super::message::unix_ms;
+use super::queue::Writes;
+use crate::listener::session::budget::RESERVE_BYTES;
+use crate::listener::session::port::Port;
+
+/// About the most that is gathered, unless one message is larger. Over a little, the budget has to agree.
+const MAX_BYTES: u64 = 10 << 20;
+/// How long to wait for the disk or for memory: with nothing in hand, and with something.
+const PATIENCE_MS: [u64; 2] = [5000, 100];
+
+pub struct Wish<'a> {
+    pub count: u32,
+    pub lease_ms: u64,
+    pub wait_ms: u64,
+    pub retry_id: Option<DedupId>,
+    pub is_abandoned: &'a dyn Fn() -> bool,
+}
+
+/// What the shards have handed out.
+#[derive(Default)]
+pub struct Harvest(Vec<(ShardId, GroupId, Taken)>);
+
+pub struct Delivery<'a> {
+    pub shard: ShardId,
+    pub handle: Handle,
+    pub run: &'a Run,
+    pub message: Message<'a>,
+    /// How long ago it was first received.
+    pub age_ms: u64,
+}
+
+impl Harvest {
+    fn runs(&self) -> impl Iterator<Item = &Run> {
+        self.0.iter().flat_map(|(.., taken)| &taken.runs)
+    }
+
+    fn count(&self) -> u32 {
+        self.runs().map(|run| run.count).sum()
+    }
+
+    /// The oldest first.
+    pub fn deliveries(&self) -> Vec<Delivery<'_>> {
+        let (mut all, received_ms) = (Vec::new(), unix_ms());
+        for &(shard, group, ref taken) in &self.0 {
+            let messages = taken
+                .runs
+                .iter()
+                .flat_map(|run| run.deliveries().zip(run.messages()).map(move |own| (run, own)));
+            all.extend(messages.zip(&taken.ages_ms).map(
+                |((run, ((delivery_id, sequence), message)), &age_ms)| {
+                    let handle = Handle {
+                        group,
+                        partition: run.partition,
+                        sequence,
+                        delivery_id,
+                        received_ms,
+                    };
+                    Delivery { shard, handle, run, message, age_ms }
+                },
+            ));
+        }
+        all.sort_by_key(|own| (own.run.batch.header.appended_us, own.handle.sequence));
+        all
+    }
+
+    /// Ends every lease in one way.
+    pub async fn judge(&self, port: &Port, verdict: Verdict) {
+        let mut writes = Writes::default();
+        self.deliveries().iter().for_each(|own| own.handle.judge(own.shard, verdict, &mut writes));
+        writes.commit(port).await;
+    }
+}
+
+async fn take(port: &Port, shard: ShardId, take: Take) -> Result<Taken, Refusal> {
+    port.tell_shard(shard, ToShard::Take(take));
+    match port.next_mail(|mail| matches!(mail, ToConnection::Taken(_))).await {
+        ToConnection::Taken(taken) => taken,
+        other => unreachable!("{other:?} answers no take"),
+    }
+}
+
+/// A wish for no message readies the shards, so that they keep the next ones in memory.
+pub async fn gather(
+    port: &Port,
+    sources: &[(Route, GroupId)],
+    wish: Wish<'_>,
+) -> Result<Harvest, Refusal> {
+    let mut places = Vec::new();
+    for (route, group) in sources {
+        places.extend(
+            route.distinct_shards().into_iter().map(|shard| ((shard, *group), route.topic)),
+        );
+    }
+    fastrand::shuffle(&mut places);
+    port.inbox.take();
+    let (started_ms, mut harvest, mut refusal) = (port.now_ms.get(), Harvest::default(), None);
+    let (mut awake, mut loading, mut waited) =
+        (VecDeque::from(places.clone()), BTreeSet::new(), BTreeSet::new());
+    let (mut room, mut asked) = (RESERVE_BYTES as u64, BTreeSet::new());
+    loop {
+        let (count, bytes) =
+            (harvest.count(), harvest.runs().map(|run| run.value_bytes).sum::<u64>());
+        if (count > 0 && count == wish.count) || (wish.wait_ms > 0 && (wish.is_abandoned)()) {
+            break;
+        }
+        let patience_ms = PATIENCE_MS[usize::from(count > 0)];
+        let wait_end_ms = if count == 0 { started_ms + wish.wait_ms } else { 0 };
+        let Some((place @ (shard, group), topic)) = awake.pop_front() else {
+            // What was reserved for a message that another took is not kept while it waits.
+            if count == 0 {
+                room = RESERVE_BYTES as u64;
+                port.held_bytes.set(0);
+            }
+            let end_ms = if loading.is_empty() {
+                wait_end_ms
+            } else {
+                wait_end_ms.max(port.now_ms.get() + patience_ms)
+            };
+            let has_news =
+                || !port.inbox.borrow().is_empty() || (wish.wait_ms > 0 && (wish.is_abandoned)());
+            if port.now_ms.get() >= end_ms || !port.wait(end_ms, has_news).await {
+                break;
+            }
+            for mail in port.inbox.take() {
+                let ToConnection::Available(shard, group) = mail else { continue };
+                awake.extend(places.iter().find(|(place, _)| *place == (shard, group)));
+            }
+            continue;
+        };
+        let own = Take {
+            connection: port.id,
+            topic,
+            group,
+            count: wish.count - count,
+            bytes: room.saturating_sub(bytes),
+            takes_any: count == 0 && room == MAX_BYTES,
+            lease_ms: wish.lease_ms,
+            waits: port.now_ms.get() < wait_end_ms,
+            retry_id: wish.retry_id.filter(|_| asked.insert(place) || count == 0),
+        };
+        let taken = match take(port, shard, own).await {
+            Ok(taken) => taken,
+            Err(own) => {
+                refusal = Some(own);
+                break;
+            }
+        };
+        let wants_room = match taken.next {
+            Next::Wants(_) | Next::Alone => true,
+            Next::More => taken.ages_ms.len() < own.count as usize,
+            Next::Idle | Next::Loading => false,
+        };
+        if taken.next == Next::Loading {
+            loading.insert(place)
+        } else {
+            loading.remove(&place)
+        };
+        waited.extend((own.waits || taken.next == Next::Loading).then_some(shard));
+        harvest.0.extend((!taken.runs.is_empty()).then_some((shard, group, taken)));
+        let end_ms = port.now_ms.get() + PATIENCE_MS[usize::from(harvest.count() > 0)];
+        if wants_room && room < MAX_BYTES {
+            if !port.reserve(MAX_BYTES as usize, end_ms).await {
+                refusal = Some(Refusal::Busy);
+                break;
+            }
+            room = MAX_BYTES;
+            awake.push_front((place, topic));
+        }
+    }
+    waited.into_iter().for_each(|shard| port.tell_shard(shard, ToShard::StopWaiting(port.id)));
+    refusal.filter(|_| harvest.count() == 0).map_or(Ok(harvest), Err)
+}

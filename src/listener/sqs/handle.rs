@@ -1,0 +1,99 @@
+//! Receipt handles. Each names a delivery, under a code that only its queue in its cluster can make.
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use hmac::{Hmac, KeyInit, Mac};
+use mortarmq_shards::mail::{Disposition, Op, Verdict};
+use mortarmq_shards::model::{GroupId, MemberId, Notes, PartitionId, ShardId};
+use sha2::Sha256;
+
+use super::fault::{Code, Outcome};
+use super::queue::{Queue, Writes};
+
+const SECRET: &str = "secret";
+const FIELD_BYTES: usize = 40;
+const CODE_BYTES: usize = 17;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Handle {
+    pub group: GroupId,
+    pub partition: PartitionId,
+    pub sequence: u64,
+    pub delivery_id: u64,
+    /// As a Unix time.
+    pub received_ms: u64,
+}
+
+/// The note that a queue needs before it can give out handles.
+pub fn new_secret() -> Outcome<Notes> {
+    let mut random = [0; 32];
+    getrandom::fill(&mut random)
+        .map_err(|error| Code::ServiceUnavailable.because(format!("no random bytes: {error}")))?;
+    Ok([(SECRET.to_owned(), hex::encode(random))].into())
+}
+
+pub struct Seal(Hmac<Sha256>);
+
+impl Seal {
+    /// A restored or forced cluster has a new id, and so refuses the handles of the old one.
+    pub fn of(queue: &Queue) -> Option<Self> {
+        let code =
+            Hmac::new_from_slice(queue.note(SECRET)?.as_bytes()).expect("any length will do");
+        Some(Self(Mac::chain_update(code, queue.cluster_id().to_le_bytes())))
+    }
+
+    pub fn close(&self, handle: Handle) -> String {
+        let fields = [
+            handle.group.0,
+            handle.partition.0,
+            handle.sequence,
+            handle.delivery_id,
+            handle.received_ms,
+        ]
+        .map(u64::to_le_bytes);
+        let code = self.0.clone().chain_update(fields.as_flattened()).finalize().into_bytes();
+        URL_SAFE_NO_PAD.encode([fields.as_flattened(), &code[..CODE_BYTES]].concat())
+    }
+
+    pub fn open(&self, text: &str) -> Option<Handle> {
+        let bytes = URL_SAFE_NO_PAD
+            .decode(text)
+            .ok()
+            .filter(|own| own.len() == FIELD_BYTES + CODE_BYTES)?;
+        let (fields, code) = bytes.split_at(FIELD_BYTES);
+        self.0.clone().chain_update(fields).verify_truncated_left(code).ok()?;
+        let [group, partition, sequence, delivery_id, received_ms] =
+            <[_; 5]>::try_from(fields.as_chunks().0).ok()?.map(u64::from_le_bytes);
+        Some(Handle {
+            group: GroupId(group),
+            partition: PartitionId(partition),
+            sequence,
+            delivery_id,
+            received_ms,
+        })
+    }
+}
+
+impl Handle {
+    /// `None` if its inlet has gone.
+    pub fn shard(&self, queue: &Queue) -> Option<ShardId> {
+        let (route, _) = queue.sources().iter().find(|(_, group)| *group == self.group)?;
+        route.shards.get(usize::from(self.partition.number())).copied()
+    }
+
+    pub fn judge(&self, shard: ShardId, verdict: Verdict, writes: &mut Writes) {
+        let &Self { group, partition, sequence, delivery_id, .. } = self;
+        let member = MemberId::NOBODY;
+        writes.push(shard, |_| {
+            Op::Disposition(Disposition {
+                member,
+                group,
+                partition,
+                sequence,
+                delivery_id,
+                ownership_epoch: 0,
+                verdict,
+            })
+        });
+    }
+}

@@ -1,0 +1,169 @@
+//! Takes one HTTP request to its response: who sent it, its body, and then its call.
+
+use std::cell::Cell;
+use std::pin::Pin;
+
+use hyper::body::{Body, Incoming};
+use hyper::header::{CONNECTION, CONTENT_TYPE, HOST, HeaderValue};
+use hyper::http::request::Parts;
+use hyper::{Method, Request, Response, StatusCode};
+use mortarmq_shards::model::{Refusal, Role};
+use serde_json::json;
+
+use super::access::{Access, Claim, header};
+use super::calls::{self, Call};
+use super::fault::{Code, Fault, Outcome, invalid};
+use super::message::uuid;
+use crate::listener::session::port::{Port, until};
+
+/// JSON's escapes can make the largest message six times as long.
+const BODY_MAX_BYTES: usize = 8 << 20;
+/// The next request waits while this much output does.
+const UNSENT_MAX_BYTES: usize = 64 << 10;
+const XML_REFUSAL: &str = "<ErrorResponse><Error><Type>Sender</Type><Code>InvalidAction</Code><Message>\
+    This server speaks only SQS's JSON protocol: a POST with an X-Amz-Target header such as \
+    AmazonSQS.ListQueues. Use an AWS SDK from 2024 or later.</Message></Error></ErrorResponse>\n";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    Idle,
+    /// A request's body is on its way.
+    Reading,
+    /// The client waits for the broker.
+    Serving,
+}
+
+/// What a connection's requests share with its session.
+pub struct Client {
+    pub port: Port,
+    pub access: Access,
+    pub stage: Cell<Stage>,
+    /// Set when a request needs no more of the client's bytes.
+    pub has_read: Cell<bool>,
+    /// The memory that its body takes.
+    pub body_bytes: Cell<usize>,
+    pub unsent_bytes: Cell<usize>,
+    /// The client has closed its side.
+    pub has_left: Cell<bool>,
+    /// The node is stopping, or the token has been withdrawn.
+    pub is_closing: Cell<bool>,
+}
+
+impl Client {
+    pub fn new(port: Port) -> Self {
+        let (access, has_read, body_bytes, unsent_bytes, has_left, is_closing) = Default::default();
+        Self {
+            port,
+            access,
+            stage: Stage::Idle.into(),
+            has_read,
+            body_bytes,
+            unsent_bytes,
+            has_left,
+            is_closing,
+        }
+    }
+
+    pub async fn respond(&self, request: Request<Incoming>) -> Response<String> {
+        until(|| (self.unsent_bytes.get() < UNSENT_MAX_BYTES).then_some(())).await;
+        let (head, body) = request.into_parts();
+        let target = header(&head, "x-amz-target").filter(|_| head.method == Method::POST);
+        let mut response = match target {
+            Some(target) => self
+                .serve(target, &head, body)
+                .await
+                .map_or_else(|fault| refuse(&fault), |json| reply(StatusCode::OK, json)),
+            None => {
+                let mut refusal = reply(StatusCode::BAD_REQUEST, XML_REFUSAL.to_owned());
+                refusal.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/xml"));
+                refusal
+            }
+        };
+        // Behind a load balancer, the retry's new connection can reach a node that serves.
+        let was_served = self.stage.replace(Stage::Idle) == Stage::Serving;
+        if !was_served
+            || self.is_closing.get()
+            || response.status() == StatusCode::SERVICE_UNAVAILABLE
+        {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        self.body_bytes.set(0);
+        self.port.held_bytes.set(0);
+        response
+    }
+
+    async fn serve(&self, target: &str, head: &Parts, body: Incoming) -> Outcome<String> {
+        let claim = Claim::of(head, &self.port.shared)?;
+        self.stage.set(Stage::Reading);
+        let body = self.read(body).await?;
+        self.stage.set(Stage::Serving);
+        self.has_read.set(true);
+        // It is parsed into one copy, and encoded into another.
+        self.body_bytes.set(3 * body.len());
+        self.access.admit(claim.prove(head, &body)?, &self.port)?;
+        let health = self.port.health.get();
+        if let (Role::Follower, Some(leader)) = (health.role, health.leader_id) {
+            return Err(Refusal::NotLeader(leader).into());
+        }
+        let is_secure = header(head, "x-forwarded-proto")
+            .map_or(self.port.shared.tls.is_some(), |own| own == "https");
+        let call = Call {
+            port: &self.port,
+            access: &self.access,
+            is_abandoned: &|| self.has_left.get() || self.is_closing.get(),
+            scheme: if is_secure { "https" } else { "http" },
+            host: header(head, HOST.as_str()).unwrap_or("localhost"),
+            region: claim.region,
+        };
+        calls::serve(&call, target.strip_prefix("AmazonSQS.").unwrap_or_default(), &body).await
+    }
+
+    async fn read(&self, mut body: Incoming) -> Outcome<Vec<u8>> {
+        let mut bytes = Vec::new();
+        loop {
+            if (bytes.len() as u64).saturating_add(body.size_hint().lower()) > BODY_MAX_BYTES as u64
+            {
+                return Err(invalid(
+                    "the request is over 8 MiB; a message or a batch can have up to 1 MiB",
+                ));
+            } else if body.is_end_stream() {
+                return Ok(bytes);
+            }
+            let Some(frame) =
+                std::future::poll_fn(|task| Pin::new(&mut body).poll_frame(task)).await
+            else {
+                return Ok(bytes);
+            };
+            let frame = frame.map_err(|error| {
+                Code::SerializationException.because(format!("the body is cut or broken: {error}"))
+            })?;
+            bytes.extend_from_slice(frame.data_ref().map_or(&[][..], |data| data));
+            self.body_bytes.set(bytes.len());
+        }
+    }
+}
+
+fn reply(status: StatusCode, body: String) -> Response<String> {
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    let id = HeaderValue::try_from(uuid(fastrand::u128(..).to_le_bytes())).expect("it is ASCII");
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static("application/x-amz-json-1.0"));
+    response.headers_mut().insert("x-amzn-requestid", id);
+    response
+}
+
+fn refuse(Fault { code, message }: &Fault) -> Response<String> {
+    let body = json!({ "__type": format!("com.amazonaws.sqs#{code:?}"), "message": message });
+    let mut response = reply(code.status(), body.to_string());
+    let older = format!(
+        "{};{}",
+        code.query_name(),
+        if code.blames_sender() { "Sender" } else { "Receiver" }
+    );
+    response
+        .headers_mut()
+        .insert("x-amzn-query-error", HeaderValue::try_from(older).expect("it is ASCII"));
+    response
+}

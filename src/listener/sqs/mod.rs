@@ -1,0 +1,43 @@
+//! The broker's side of Amazon SQS's JSON protocol.
+//!
+//! [`SqsSession`] gives hyper the connection's bytes. `http` checks who sent each request and reads it,
+//! and a function in `calls` answers it. Those reach the shards through a port.
+
+mod access;
+mod attributes;
+mod calls;
+mod fault;
+#[cfg(any(test, fuzzing))]
+pub mod fixtures;
+mod gather;
+mod handle;
+mod http;
+mod json;
+mod letter;
+mod message;
+mod mover;
+mod names;
+mod pipe;
+mod queue;
+mod session;
+#[cfg(test)]
+mod tests;
+
+use mortarmq_shards::runtime::Stream;
+
+pub use self::mover::move_messages;
+use self::session::SqsSession;
+use super::session::traits::{Protocol, Transport};
+
+/// SQS over HTTP/1.1, with or without TLS.
+pub struct Sqs;
+
+impl Protocol for Sqs {
+    type Session = SqsSession;
+    const NAME: &str = "sqs";
+    const HAS_HANDSHAKE: bool = false;
+
+    async fn handshake(&self, stream: Stream) -> Option<Transport> {
+        Some(Transport { stream, framing: None })
+    }
+}

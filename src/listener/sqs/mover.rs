@@ -1,0 +1,230 @@
+//! Carries out the tasks that move a dead-letter queue's messages.
+//!
+//! A task lies in its queue's notes, so whichever node leads goes on with it. A letter goes back to
+//! the queue that failed it by a redrive, which happens once. To any other queue a message is sent
+//! with a dedup id, and then deleted.
+
+use std::collections::BTreeMap;
+
+use mortarmq::protocol::route;
+use mortarmq_shards::mail::{
+    AdminRequest, DedupId, Extras, Op, Publish, Query, QueryAnswer, Verdict,
+};
+use mortarmq_shards::model::{Origin, QueueName, Refusal, Role};
+use serde::{Deserialize, Serialize};
+
+use super::gather::{Delivery, Wish, gather};
+use super::letter::Letter;
+use super::names;
+use super::queue::{Queue, Writes, census, list};
+use crate::listener::session::port::Port;
+
+/// The notes that hold the id of the running task, and of the last that was cancelled.
+pub const MOVING: &str = "moving";
+pub const CANCELLING: &str = "cancelling";
+/// With a task's id, which is when it started, the note that holds it.
+pub const TASK: &str = "task ";
+
+const STEP: u64 = 200;
+const REST_MS: u64 = 100;
+const NOTED_MS: u64 = 1000;
+const LEASE_MS: u64 = 30_000;
+
+/// It is stored as JSON.
+#[derive(Default, Deserialize, Serialize)]
+pub struct Task {
+    pub destination: Option<String>,
+    pub rate: Option<u64>,
+    pub to_move: u64,
+    pub moved: u64,
+    /// Its status, once it has ended.
+    pub end: Option<String>,
+    pub failure: Option<String>,
+}
+
+impl Task {
+    pub fn of(queue: &Queue, id: &str) -> Option<Self> {
+        serde_json::from_str(queue.note(&format!("{TASK}{id}"))?).ok()
+    }
+
+    pub fn note(&self, id: &str) -> (String, Option<String>) {
+        (format!("{TASK}{id}"), serde_json::to_string(self).ok())
+    }
+
+    fn fail(&mut self, reason: &str) {
+        (self.end, self.failure) = (Some("FAILED".to_owned()), Some(reason.to_owned()));
+    }
+}
+
+/// A task, as this node has taken it further.
+struct Running {
+    id: String,
+    task: Task,
+    /// When this node took it on, and how many it had moved by then.
+    began: (u64, u64),
+    noted_ms: u64,
+}
+
+/// It never returns.
+pub async fn move_messages(port: &Port) {
+    let (mut listed, mut all) = (None, BTreeMap::<QueueName, Option<Running>>::new());
+    loop {
+        let changes = Some(port.queues.changes());
+        if port.health.get().role != Role::Leader {
+            (listed, all) = Default::default();
+        } else if listed != changes
+            && let Ok(queues) = list(port, Some(MOVING)).await
+        {
+            (listed, all) = (
+                changes,
+                queues
+                    .into_iter()
+                    .map(|(name, _)| (name.clone(), all.remove(&name).flatten()))
+                    .collect(),
+            );
+        }
+        let mut is_busy = false;
+        for (name, running) in &mut all {
+            // Whatever is refused is tried again.
+            is_busy |= step(port, name, running).await.unwrap_or(false);
+            port.held_bytes.set(0);
+        }
+        port.wait(port.now_ms.get() + REST_MS, || is_busy).await;
+    }
+}
+
+/// Says whether it has moved any.
+async fn step(
+    port: &Port,
+    name: &QueueName,
+    running: &mut Option<Running>,
+) -> Result<bool, Refusal> {
+    let (queue, now_ms) = (Queue::find(port, name.clone()).await?, port.now_ms.get());
+    let Some((id, task)) = queue.note(MOVING).and_then(|id| Some((id, Task::of(&queue, id)?)))
+    else {
+        return Ok(false);
+    };
+    running.take_if(|own| own.id != id);
+    let running = running.get_or_insert_with(|| Running {
+        id: id.to_owned(),
+        began: (now_ms, task.moved),
+        task,
+        noted_ms: now_ms,
+    });
+    let (task, before) = (&mut running.task, running.began);
+    let allowed = task.rate.map_or(STEP, |rate| {
+        (before.1 + 1 + rate * (now_ms - before.0) / 1000).saturating_sub(task.moved).min(rate)
+    });
+    let moved = task.moved;
+    if queue.note(CANCELLING) == Some(id) {
+        task.end.get_or_insert_with(|| "CANCELLED".to_owned());
+    } else if task.moved >= task.to_move {
+        task.end.get_or_insert_with(|| "COMPLETED".to_owned());
+    } else if allowed > 0 && task.end.is_none() {
+        move_some(port, &queue, task, allowed.min(STEP).min(task.to_move - task.moved) as u32)
+            .await?;
+    }
+    if task.end.is_some() || now_ms >= running.noted_ms + NOTED_MS {
+        let ended = task.end.as_ref().map(|_| (MOVING.to_owned(), None));
+        queue.change_notes(port, ended.into_iter().chain([task.note(id)]).collect()).await?;
+        running.noted_ms = now_ms;
+    }
+    Ok(task.moved > moved)
+}
+
+async fn move_some(port: &Port, queue: &Queue, task: &mut Task, count: u32) -> Result<(), Refusal> {
+    let destination = match task.destination.as_deref().and_then(names::of_arn) {
+        Some(name) => match Queue::find(port, name).await {
+            Err(Refusal::UnknownTopic | Refusal::UnknownGroup) => {
+                task.fail("AWS.SimpleQueueService.NonExistentQueue");
+                return Ok(());
+            }
+            found => Some(found?),
+        },
+        None => None,
+    };
+    // What was sent straight to the queue has nowhere to go back to.
+    let (homeless, sources) = queue.sources().split_at(destination.is_none().into());
+    let wish =
+        Wish { count, lease_ms: LEASE_MS, wait_ms: 0, retry_id: None, is_abandoned: &|| false };
+    let harvest = gather(port, sources, wish).await?;
+    let deliveries = harvest.deliveries();
+    if deliveries.is_empty() {
+        match census(port, homeless).await?.visible {
+            0 => task.end = Some("COMPLETED".to_owned()),
+            _ => task.fail("CouldNotDetermineMessageSource"),
+        }
+        return Ok(());
+    }
+    let goes_back = |own: &&Delivery<'_>| {
+        destination
+            .as_ref()
+            .is_none_or(|to| Letter::of(queue, own).is_some_and(|letter| letter.source == to.name))
+    };
+    let (back, onward): (Vec<_>, Vec<_>) = deliveries.iter().partition(goes_back);
+    let mut outcome = redrive(port, &back, task).await;
+    if let (Ok(()), Some(to)) = (outcome, &destination) {
+        outcome = forward(port, queue, &onward, to, task).await;
+    }
+    if outcome.is_err() || task.end.is_some() {
+        harvest.judge(port, Verdict::Release).await;
+    }
+    outcome
+}
+
+/// A redrive also settles the letter for its inlet.
+async fn redrive(port: &Port, letters: &[&Delivery<'_>], task: &mut Task) -> Result<(), Refusal> {
+    let mut by_partition: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    letters.iter().for_each(|own| {
+        by_partition.entry(own.handle.partition).or_default().push(own.handle.sequence)
+    });
+    let queries = by_partition
+        .into_iter()
+        .map(|(partition, sequences)| (partition, Query::Redrive(sequences)));
+    let count =
+        |answer| if let QueryAnswer::Redriven(now, before) = answer { now + before } else { 0 };
+    let moved: u64 =
+        port.query(AdminRequest::Query(queries.collect())).await?.into_iter().map(count).sum();
+    task.moved += moved;
+    if moved < letters.len() as u64 {
+        task.fail("AWS.SimpleQueueService.NonExistentQueue");
+    }
+    Ok(())
+}
+
+async fn forward(
+    port: &Port,
+    from: &Queue,
+    deliveries: &[&Delivery<'_>],
+    to: &Queue,
+    task: &mut Task,
+) -> Result<(), Refusal> {
+    let (mut sends, mut deletions, shards) =
+        (Writes::default(), Writes::default(), &to.route().shards);
+    for delivery in deliveries {
+        let (handle, count) = (delivery.handle, shards.len() as u16);
+        let content =
+            Letter::of(from, delivery).map_or(delivery.message.content, |own| own.content);
+        let number = route(content.key, 0, 0, count).unwrap_or(handle.partition.number() % count);
+        let id = DedupId::of(
+            [from.cluster_id(), handle.group.0, handle.partition.0, handle.sequence]
+                .map(u64::to_le_bytes)
+                .as_flattened(),
+        );
+        sends.push(shards[usize::from(number)], |contents| {
+            let publish = Publish {
+                partition: to.route().topic.partition(number),
+                origin: Origin::default(),
+                content_bytes: content.encode(contents),
+            };
+            Op::Job(publish, Extras { delay_ms: 0, id: Some(id) })
+        });
+    }
+    let outcomes = sends.commit(port).await;
+    for (delivery, _) in deliveries.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok()) {
+        delivery.handle.judge(delivery.shard, Verdict::Ack { cumulative: false }, &mut deletions);
+    }
+    let deleted = deletions.commit(port).await;
+    task.moved += deleted.iter().flatten().count() as u64;
+    outcomes.into_iter().chain(deleted).try_for_each(|outcome| outcome.map(drop))
+}

@@ -1,0 +1,163 @@
+//! Finds a queue, and carries requests about it to the controller and the shards.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use mortarmq_shards::mail::{
+    self, AdminAnswer, AdminRequest, Census, Op, Query, QueryAnswer, QueueChange, QueueRequest,
+    Requests, ToConnection, ToShard,
+};
+use mortarmq_shards::model::{GroupId, GroupRules, Notes, QueueName, Refusal, Route, ShardId};
+
+use crate::listener::session::port::Port;
+use crate::listener::session::queue_cache::Cached;
+
+pub struct Queue {
+    pub name: QueueName,
+    cached: Cached,
+}
+
+impl Queue {
+    pub async fn find(port: &Port, name: QueueName) -> Result<Self, Refusal> {
+        if let Some(cached) = port.queues.get(&name) {
+            return Ok(Self { name, cached });
+        }
+        let changes = port.queues.changes();
+        let AdminAnswer::Queue(queue) = ask(port, QueueRequest::Find(name.clone())).await? else {
+            unreachable!("it asked for a queue")
+        };
+        let cached = Rc::new((*queue, port.directory(Some([].into())).await?.cluster_id));
+        port.queues.insert(&name, &cached, changes);
+        Ok(Self { name, cached })
+    }
+
+    pub fn route(&self) -> &Route {
+        &self.sources()[0].0
+    }
+
+    /// Its own topic and group, and then its inlets.
+    pub fn sources(&self) -> &[(Route, GroupId)] {
+        &self.cached.0.sources
+    }
+
+    pub fn rules(&self) -> &GroupRules {
+        &self.cached.0.rules
+    }
+
+    pub fn target(&self) -> Option<&QueueName> {
+        self.cached.0.target.as_ref()
+    }
+
+    pub fn notes(&self) -> &Notes {
+        &self.cached.0.notes
+    }
+
+    pub fn note(&self, name: &str) -> Option<&str> {
+        self.notes().get(name).map(String::as_str)
+    }
+
+    /// The notes whose names have a prefix, less that.
+    pub fn notes_under(
+        &self,
+        prefix: &'static str,
+    ) -> impl DoubleEndedIterator<Item = (&str, &str)> {
+        self.notes()
+            .iter()
+            .filter_map(move |(name, value)| Some((name.strip_prefix(prefix)?, value.as_str())))
+    }
+
+    pub fn cluster_id(&self) -> u64 {
+        self.cached.1
+    }
+
+    pub async fn change(&self, port: &Port, change: QueueChange) -> Result<(), Refusal> {
+        ask(port, QueueRequest::Change(self.name.clone(), change.into())).await.map(drop)
+    }
+
+    pub async fn change_notes(
+        &self,
+        port: &Port,
+        notes: Vec<(String, Option<String>)>,
+    ) -> Result<(), Refusal> {
+        self.change(port, QueueChange { notes, ..QueueChange::default() }).await
+    }
+}
+
+pub async fn ask(port: &Port, request: QueueRequest) -> Result<AdminAnswer, Refusal> {
+    port.ask(AdminRequest::Queue(request)).await
+}
+
+/// All queues or those with a note, each with the one that gets its dead letters.
+pub async fn list(
+    port: &Port,
+    note: Option<&'static str>,
+) -> Result<Vec<(QueueName, Option<QueueName>)>, Refusal> {
+    match ask(port, QueueRequest::List(note)).await? {
+        AdminAnswer::Queues(all) => Ok(all),
+        other => unreachable!("{other:?} is no list of queues"),
+    }
+}
+
+/// The sum over some groups, on all their shards.
+pub async fn census(port: &Port, sources: &[(Route, GroupId)]) -> Result<Census, Refusal> {
+    let mut queries = Vec::new();
+    for (route, group) in sources {
+        let firsts =
+            route.distinct_shards().into_iter().filter_map(|shard| route.numbers_on(shard).next());
+        queries.extend(firsts.map(|number| (route.topic.partition(number), Query::Census(*group))));
+    }
+    let mut sum = Census::default();
+    for answer in port.query(AdminRequest::Query(queries)).await? {
+        let QueryAnswer::Census(own) = answer else { unreachable!("it asked for a census") };
+        sum = Census {
+            visible: sum.visible + own.visible,
+            hidden: sum.hidden + own.hidden,
+            scheduled: sum.scheduled + own.scheduled,
+            letters: sum.letters + own.letters,
+        };
+    }
+    Ok(sum)
+}
+
+/// Publishes and verdicts that are sent together.
+#[derive(Default)]
+pub struct Writes {
+    by_shard: BTreeMap<ShardId, (Vec<Op>, Vec<u8>)>,
+    order: Vec<ShardId>,
+}
+
+impl Writes {
+    /// `op` appends any content that it has.
+    pub fn push(&mut self, shard: ShardId, op: impl FnOnce(&mut Vec<u8>) -> Op) {
+        let (ops, contents) = self.by_shard.entry(shard).or_default();
+        ops.push(op(contents));
+        self.order.push(shard);
+    }
+
+    /// The outcomes in order, once each is durable or refused.
+    pub async fn commit(self, port: &Port) -> Vec<Result<mail::Outcome, Refusal>> {
+        let (count, mut answers) = (self.by_shard.len(), BTreeMap::new());
+        for (shard, (ops, contents)) in self.by_shard {
+            port.tell_shard(
+                shard,
+                ToShard::Requests(Requests { connection: port.id, ops, contents }),
+            );
+        }
+        while answers.len() < count {
+            if let ToConnection::Answers { shard, outcomes } =
+                port.next_mail(|mail| matches!(mail, ToConnection::Answers { .. })).await
+            {
+                answers.insert(shard, outcomes.into_iter());
+            }
+        }
+        let next = |shard| match answers
+            .get_mut(&shard)
+            .and_then(Iterator::next)
+            .expect("each op has an outcome")
+        {
+            mail::Outcome::Refused(refusal) => Err(refusal),
+            outcome => Ok(outcome),
+        };
+        self.order.into_iter().map(next).collect()
+    }
+}

@@ -1,0 +1,43 @@
+//! Runs a handler that has no client, for work that goes on after its request has been answered.
+
+use std::pin::pin;
+use std::rc::Rc;
+use std::task::Poll;
+
+use mortarmq_shards::model::ConnectionId;
+
+use super::executor::Executor;
+use crate::listener::session::budget::Account;
+use crate::listener::session::port::Port;
+
+/// No connection has this key.
+const KEY: usize = usize::MAX - 1;
+
+/// It ends when the node stops. An executor can have one.
+pub async fn run_errand(executor: Rc<Executor>, work: impl AsyncFnOnce(&Port)) {
+    let id = ConnectionId { core: executor.index(), key: KEY };
+    let port = executor.with_context(|context| Port::new(id, String::new(), context));
+    let (mailbox, mut account, mut alarm_ms) = (executor.mailboxes().open(id), Account::new(id), 0);
+    let mut work = pin!(work(&port));
+    std::future::poll_fn(|task| {
+        executor.with_context(|context| {
+            mailbox.take(task.waker()).into_iter().for_each(|mail| port.receive(mail));
+            port.follow(context);
+            account.forget_denial();
+            if executor.is_stopping()
+                || port.run(work.as_mut(), &mut context.budget, &mut account).is_some()
+            {
+                return Poll::Ready(());
+            }
+            port.flush(&mut context.outbox);
+            context.budget.charge(&mut account, port.held_bytes.get());
+            executor.alarms().clear(alarm_ms, KEY);
+            let latest_ms = account.retry_ms(context.now_ms).unwrap_or(context.now_ms + 1000);
+            alarm_ms = port.due_ms(context.now_ms).min(latest_ms);
+            executor.alarms().set(alarm_ms, KEY, task.waker());
+            Poll::Pending
+        })
+    })
+    .await;
+    executor.mailboxes().close(id);
+}
