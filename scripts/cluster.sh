@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs three nodes on loopback until Ctrl-C: cluster.sh [DIRECTORY [KEY=VALUE]...]
 # Adds node N to those, and runs it until Ctrl-C: cluster.sh add N [DIRECTORY [KEY=VALUE]...]
-# Node N takes clients on port 7N88, peers on 7N89, and probes and scrapes on 7N90.
+# Node N takes clients on port 7N88, peers on 7N89, probes and scrapes on 7N90, Kafka on 7N92 and SQS on 7N93.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 added=
@@ -23,7 +23,8 @@ serve() {
     "$MORTARMQ_BIN" serve --set "node_id=$1" --set "$2" --set "data_dir=$dir/node-$1" \
         --set "peer_secret_file=$dir/secret" --set "listen_client=127.0.0.1:7${1}88" \
         --set "listen_peer=127.0.0.1:7${1}89" --set "listen_admin=127.0.0.1:7${1}90" \
-        --set "listen_kafka=127.0.0.1:7${1}92" "${extra[@]}" 2>"$dir/node-$1.log" &
+        --set "listen_kafka=127.0.0.1:7${1}92" --set "listen_sqs=127.0.0.1:7${1}93" \
+        "${extra[@]}" 2>"$dir/node-$1.log" &
     pids+=($!)
 }
 

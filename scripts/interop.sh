@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Tests the broker with the real Prometheus, HAProxy, Chromium, systemd, dpkg and Kafka clients, all on loopback.
+# Tests the broker with the real Prometheus, HAProxy, Chromium, systemd, dpkg, Kafka clients and AWS SDKs, all on loopback.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/install.sh prometheus haproxy chromium fonts-dejavu-core systemd strace dpkg-dev lintian \
@@ -17,7 +17,8 @@ export MORTARMQ_BIN PYTHONDONTWRITEBYTECODE=1
 tools=$(realpath -m "$target/interop")
 [[ -x $tools/bin/python ]] || /usr/bin/python3 -m venv --system-site-packages "$tools"
 "$tools/bin/pip" -q install -r tests/interop/requirements.txt
-[[ -d $tools/node_modules/kafkajs ]] || npm install --silent --prefix "$tools" kafkajs@2.2.4
+[[ -d $tools/node_modules/@aws-sdk ]] ||
+    npm install --silent --prefix "$tools" kafkajs@2.2.4 @aws-sdk/client-sqs@3.1193.0
 export NODE_PATH=$tools/node_modules
 "$tools/bin/ruff" check --no-cache --line-length 100 tests/interop
 npx --yes oxlint@1.0.0 --deny-warnings docs/browser tests/interop

@@ -16,6 +16,7 @@ mod producers;
 mod publish;
 mod report;
 mod scale;
+mod sqs;
 mod suite;
 mod via_client;
 

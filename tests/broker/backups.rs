@@ -12,7 +12,7 @@ fn backup(verb: &str, dir: &Path, more: &[&str]) -> Ran {
     run(&[&["backup", verb, dir.to_str().unwrap()], more].concat(), b"")
 }
 
-fn create(servers: &str, dir: &Path) -> Value {
+pub fn create(servers: &str, dir: &Path) -> Value {
     serde_json::from_str(&backup("create", dir, &["--server", servers, "--json"]).ok()).unwrap()
 }
 
@@ -20,7 +20,7 @@ fn restore_into(dir: &Path, node: &Node) -> Ran {
     backup("restore", dir, &["--data-dir", node.data_dir().to_str().unwrap()])
 }
 
-fn restored(dir: &Path, settings: &[&str]) -> Node {
+pub fn restored(dir: &Path, settings: &[&str]) -> Node {
     let mut node = Node::new(settings);
     restore_into(dir, &node).warns("restart every client");
     node.restart();

@@ -9,7 +9,7 @@ use crate::rig::{Cluster, Node, disk, until};
 const HOUR: i64 = 3600;
 
 /// Lets [`set_clock`] move a node's wall clock, from its next start on.
-fn with_clock(node: &mut Node) {
+pub fn with_clock(node: &mut Node) {
     let (library, file) = (node.dir.path().join("clock.so"), node.dir.path().join("clock"));
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/broker/rig/clock.c");
     let mut compile = std::process::Command::new("cc");
@@ -22,7 +22,7 @@ fn with_clock(node: &mut Node) {
     node.prelude = prelude.leak();
 }
 
-fn set_clock(node: &Node, ahead_s: i64) {
+pub fn set_clock(node: &Node, ahead_s: i64) {
     disk::write(&node.dir.path().join("clock"), 0, &ahead_s.to_ne_bytes());
 }
 

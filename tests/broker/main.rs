@@ -24,6 +24,7 @@ mod night;
 mod observing;
 mod ordered;
 mod publishing;
+mod queues;
 mod quotas;
 mod reclaiming;
 mod reload;

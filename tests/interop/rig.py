@@ -64,21 +64,34 @@ class Case(unittest.TestCase):
         pairs = [part for key, value in settings.items() for part in ("--set", f"{key}={value}")]
         return self.spawn(*command, "serve", *pairs, **(options or {}))
 
-    def cluster(self, kafka=False, **settings):
+    def cluster(self, *listeners, **settings):
         """Three nodes, each a dict of its ports and its process."""
-        names = ("client", "peer", "admin", "health", *(["kafka"] if kafka else []))
+        names = ("client", "peer", "admin", "health", *listeners)
         ports = iter(self.ports(3 * len(names)))
         nodes = [dict(zip(names, ports)) for _ in range(3)]
         entry = "{{node_id={},peer='127.0.0.1:{peer}',client='{advertised}:{client}'}}"
         advertised = settings.pop("advertised", "127.0.0.1")
         peers = [entry.format(n + 1, advertised=advertised, **node) for n, node in enumerate(nodes)]
         for n, node in enumerate(nodes, 1):
-            listeners = {f"listen_{name}": f"127.0.0.1:{port}" for name, port in node.items()}
+            bound = {f"listen_{name}": f"127.0.0.1:{port}" for name, port in node.items()}
             own = {"node_id": n, "data_dir": self.dir / str(n), "peers": f"[{','.join(peers)}]"}
-            node["process"] = self.serve(peer_secret="between-nodes", **own, **listeners, **settings)
+            node["process"] = self.serve(peer_secret="between-nodes", **own, **bound, **settings)
         for node in nodes:
             until("it is healthy", lambda: '"healthy"' in (get(node["admin"], "/healthz") or ""))
         return nodes
+
+    def haproxy(self, nodes):
+        """Runs the shipped configuration, and returns its native port and its SQS port."""
+        native, sqs = self.ports(2)
+        config = (DEPLOY / "haproxy.cfg").read_text().replace("maxconn 8000", "maxconn 100")
+        config = config.replace(":7180", f":{native}").replace(":9320", f":{sqs}")
+        for n, node in enumerate(nodes, 1):
+            real = f"127.0.0.1:{node['client']} check port {node['health']}"
+            config = config.replace(f"mq{n}:7188 check port 7191", real)
+            config = config.replace(f"mq{n}:9324", f"127.0.0.1:{node.get('sqs', node['client'])}")
+        (self.dir / "haproxy.cfg").write_text(config)
+        self.spawn("/usr/sbin/haproxy", "-db", "-f", self.dir / "haproxy.cfg")
+        return native, sqs
 
     def cli(self, port, *args, text=""):
         command = [BINARY, *args, "--server", f"127.0.0.1:{port}"]

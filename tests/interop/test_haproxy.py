@@ -4,13 +4,8 @@ from rig import BINARY, DEPLOY, Case, get, until
 class Haproxy(Case):
     def test_a_client_that_knows_only_the_proxy_survives_a_leader_kill(self):
         # Nothing listens at the advertised addresses, so a redirect cannot help.
-        nodes, (port,) = self.cluster(advertised="127.0.0.2"), self.ports(1)
-        config = (DEPLOY / "haproxy.cfg").read_text().replace(":7180", f":{port}")
-        for n, node in enumerate(nodes, 1):
-            real = f"127.0.0.1:{node['client']} check port {node['health']}"
-            config = config.replace(f"mq{n}:7188 check port 7191", real)
-        (self.dir / "haproxy.cfg").write_text(config.replace("maxconn 8000", "maxconn 100"))
-        self.spawn("/usr/sbin/haproxy", "-db", "-f", self.dir / "haproxy.cfg")
+        nodes = self.cluster(advertised="127.0.0.2")
+        port, _ = self.haproxy(nodes)
         server = ("--server", f"127.0.0.1:{port}")
         until(
             "the proxy is up",
@@ -29,7 +24,9 @@ class Haproxy(Case):
 
     def test_it_starts_although_no_name_resolves(self):
         # A label of over 63 letters is no name, so it fails without a question to any server.
-        config = (DEPLOY / "haproxy.cfg").read_text().replace(":7188", "x" * 64 + ":7188")
+        config = (DEPLOY / "haproxy.cfg").read_text()
+        for port in (":7188", ":9324"):
+            config = config.replace(port, "x" * 64 + port)
         (self.dir / "haproxy.cfg").write_text(config)
         checked = self.spawn("/usr/sbin/haproxy", "-q", "-c", "-f", self.dir / "haproxy.cfg")
         self.assertEqual(checked.wait(30), 0)

@@ -186,7 +186,7 @@ class Kafka(Case):
         self.assertEqual(consumer.committed(own)[0].offset, 0)
 
     def test_every_offset_is_true_through_a_frozen_leader_and_a_killed_one(self):
-        nodes = self.cluster(kafka=True)
+        nodes = self.cluster("kafka")
         self.server = ",".join(f"127.0.0.1:{node['kafka']}" for node in nodes)
         given, seen, errors, stop = {}, {}, [], threading.Event()
 

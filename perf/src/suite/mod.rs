@@ -1,6 +1,7 @@
 //! Every workload in turn, several times over, with the peers in the same rounds.
 
 mod kafka;
+mod sqs;
 mod steps;
 mod table;
 

@@ -16,7 +16,7 @@ use crate::{crowd, host, jobs};
 type Step = fn(&Suite, &mut Figures) -> Result<()>;
 
 /// Those whose names end in `peers` do not involve the broker.
-pub const STEPS: [(&str, Step); 22] = [
+pub const STEPS: [(&str, Step); 24] = [
     ("peers", Suite::peers),
     ("small", Suite::small),
     ("keys", Suite::keys),
@@ -33,6 +33,8 @@ pub const STEPS: [(&str, Step); 22] = [
     ("jobs-peers", Suite::jobs_peers),
     ("jobs", Suite::jobs),
     ("kafka", Suite::kafka),
+    ("sqs", Suite::sqs),
+    ("polls", Suite::polls),
     ("client", Suite::client),
     ("cluster", Suite::cluster),
     ("cores", Suite::cores),

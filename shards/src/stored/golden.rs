@@ -10,6 +10,7 @@ use super::backup::{Image, LogImage, Manifest, Part, Stretch};
 use super::envelope::Envelope;
 use super::hello::{Hello, Lineage, Process, Release};
 use super::peer::{Holdings, Lent, Packet, PeerMessage, Progress, RaftMessage, Remark, Room, Want};
+use super::sqs::Annex;
 use super::stamp::{Fate, LaterStamp, Stamp};
 use super::{decode, encode};
 use crate::mail::DedupId;
@@ -20,7 +21,7 @@ use crate::model::{
     PartitionId, Reason, Route, Seats, Seek, ShardId, Start, Tier, TopicId, TopicLimits, WhenFull,
 };
 use crate::state::catalog::{Catalog, Edit};
-use crate::state::{Command, ControlRecord, LaneKey, Series, ShardState, Slot, Tries};
+use crate::state::{Bucket, Command, ControlRecord, LaneKey, Series, ShardState, Slot, Tries};
 use crate::stored::message::Content;
 
 const TOPIC: TopicId = TopicId(1);
@@ -324,7 +325,7 @@ fn level_2_is_as_it_was() {
     ];
     pins(
         &encode(&records),
-        "01650b0200000000000101ac0200 128020021401 64 0c802000 0d858080808080808080010101ac02
+        "01650b0200000000000101ac02000000 128020021401 64 0c802000 0d858080808080808080010101ac02
          108020ac020107070707070707070707070707070707 02 110103 0e8580808080808080800101
          0f858080808080808080010102",
     );
@@ -369,9 +370,9 @@ fn level_2_is_as_it_was() {
          01041e0100000000000000000000003a3000000100000000000000100000000c002201000000000000000000
          00003a3000000100000000000200100000000e00100011000001101101021e0100000000000000000000003a
          300000010000000000000010000000130008000000000000000000028080808080808002d7040103d7040101
-         01000001020101ac020001858080808080808080010101ac0203011e0100000000000000000000003a3000000100
+         01000001020101ac0200000001858080808080808080010101ac0203011e0100000000000000000000003a3000000100
          0000000000001000000002002301802001070095030304010102010200000901802001ac0207070707070707
-         070707070707070707020180200201140164000000",
+         070707070707070707020180200201140164000000000000",
     );
     assert_eq!(ShardState::decode(&later.encode()), Some(later));
 
@@ -394,6 +395,53 @@ fn level_2_is_as_it_was() {
     };
     assert!(stamp.encode().starts_with("MORTNODE 2 "));
     assert_eq!(Stamp::decode(stamp.encode().as_bytes()), Ok(Some(stamp)));
+}
+
+#[test]
+fn what_level_2_has_for_queues_is_as_it_was() {
+    let (inlet, dlq) = (GroupId(9), LANE.partition.dlq());
+    let rules =
+        GroupRules { max_age_ms: Some(300), letters_to: Some(inlet), ..GroupRules::default() };
+    let create = Command::CreateGroup {
+        topic: dlq.topic(),
+        group: inlet,
+        name: "i".into(),
+        start: Start::Offered,
+    };
+    let records = [
+        ControlRecord::Command(101, create),
+        ControlRecord::Command(102, Command::configure_group(LANE.group, rules)),
+        ControlRecord::Offered(dlq, 1, Some(inlet)),
+        ControlRecord::Outlived(LANE, 3),
+        ControlRecord::Unwanted(LANE, 4),
+        ControlRecord::Command(103, Command::PurgeGroup(LANE.group)),
+    ];
+    pins(
+        &encode(&records),
+        "0165020209016903 01660b02 0000000000 000000 01ac020109 148040010109 1580200203 1680200204 01670c02",
+    );
+    let notes = Edit::GroupNotes(TOPIC, LANE.group, [("a".into(), "b".into())].into());
+    pins(&encode(&(&notes, Start::Floor)), "08 01 02 01 0161 0162 02");
+    let attributes = vec![("n".into(), "t".into(), Some("v".into()))];
+    let annex = Annex { sent_ns: Some(300), dedup_id: Some("d".into()), trace: None, attributes };
+    pins(&annex.encode(), "0002 01ac02 010164 00 01 016e 0174 010176");
+    let mut envelope = Vec::new();
+    Envelope { partition: 0, due_ms: 1, is_idempotent: false, serial: 300, content: b"" }
+        .encode(&mut envelope);
+    pins(&envelope, "02 0d 0000 0100000000000000 00 2c01");
+
+    let mut later = ShardState { level: Level(2), ..state() };
+    later.partitions.entry(dlq).or_default();
+    let bucket = Bucket { last: 1, ..Bucket::new(TOPIC, Slot { depth: 0, number: 1 }) };
+    later.schedule.insert(PartitionId::of_bucket(1), bucket);
+    records.into_iter().for_each(|record| _ = later.apply(record, &mut Vec::new()));
+    assert!(
+        later.partitions[&dlq].has_inlets() && later.schedule.count_for(TOPIC, LANE.group) == 0
+    );
+    assert_eq!(ShardState::decode(&later.encode()), Some(later));
+    let mut later = Catalog { level: Level(2), ..catalog() };
+    later.edit(notes);
+    assert_eq!(Catalog::decode(&later.encode()), Some(later));
 }
 
 #[test]
