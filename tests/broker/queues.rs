@@ -138,6 +138,7 @@ fn a_dead_letter_queue_gets_only_its_sources_letters_and_outlives_that() {
     node.stop();
     node.restart();
 
+    let depth = || node.json("/stats?topic=q.dlq")["topics"][0]["depth"].clone();
     let letters = receive(&node, "dead", 30);
     assert_eq!(
         (bodies(&letters), &letters[0]["MessageId"]),
@@ -145,11 +146,12 @@ fn a_dead_letter_queue_gets_only_its_sources_letters_and_outlives_that() {
     );
     assert_eq!(letters[0]["Attributes"]["DeadLetterQueueSourceArn"], arn("q"));
     letters.iter().for_each(|letter| _ = delete(&node, "dead", letter).unwrap());
-    assert_eq!((counts(&node, "dead"), node.metrics().tally("q.dlq")), ([0; 3], [4, 0, 0, 0, 4]));
-    call(&node, "DeleteQueue", "dead", json!({})).unwrap();
+    assert_eq!((counts(&node, "dead"), depth()), ([0; 3], json!(4)));
     assert_eq!(node.ok("dlq list q").matches("\tother\t").count(), 2);
     node.ok("topics purge q.dlq");
-    assert_eq!(node.metrics().tally("q.dlq")[4], 0);
+    assert_eq!(depth(), 0);
+    call(&node, "DeleteQueue", "dead", json!({})).unwrap();
+    assert_eq!(node.ok("topics list"), "");
 }
 
 #[test]
@@ -193,7 +195,7 @@ fn a_long_poll_whose_client_has_gone_takes_nothing_and_each_message_ends_one() {
             (1, &json!("1"))
         );
     }
-    assert!(node.ok("groups describe 000000000000 --topic q").contains("sqs"));
+    assert!(node.ok("groups describe 000000000000 --topic q --json").contains(r#""member":0"#));
 
     let orphan = poll();
     call(&node, "DeleteQueue", "q", json!({})).unwrap();

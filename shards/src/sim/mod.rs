@@ -288,6 +288,9 @@ pub fn run(seed: u64) -> Tally {
         }
         world.oracle.check_replicas(&world.nodes, world.ms);
         world.advance();
+        if world.oracle.is_ruined && world.ms == FAULTS_MS + 1000 {
+            recruiter::force_if_stuck(&mut world);
+        }
         if world.ms.is_multiple_of(SALVAGE_MS) {
             if world.oracle.is_ruined {
                 world.salvage();
@@ -367,6 +370,8 @@ mod tests {
             "dead node removed",
             "forced a new cluster",
             "backup restored",
+            "taken dead letter",
+            "deleted by its handle",
         ] {
             assert!(total.contains_key(what), "no run had {what}: {total:?}");
         }

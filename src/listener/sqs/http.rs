@@ -19,7 +19,7 @@ use crate::listener::session::port::{Port, until};
 /// JSON's escapes can make the largest message six times as long.
 const BODY_MAX_BYTES: usize = 8 << 20;
 /// The next request waits while this much output does.
-const UNSENT_MAX_BYTES: usize = 64 << 10;
+pub const UNSENT_MAX_BYTES: usize = 64 << 10;
 const XML_REFUSAL: &str = "<ErrorResponse><Error><Type>Sender</Type><Code>InvalidAction</Code><Message>\
     This server speaks only SQS's JSON protocol: a POST with an X-Amz-Target header such as \
     AmazonSQS.ListQueues. Use an AWS SDK from 2024 or later.</Message></Error></ErrorResponse>\n";

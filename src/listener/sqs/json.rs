@@ -27,6 +27,10 @@ pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Outcome<T> {
 
 /// The parser sets no limit for the fields that it passes over.
 fn is_deep(body: &[u8]) -> bool {
+    // Counting is quicker, and mostly enough.
+    if body.iter().filter(|byte| matches!(byte, b'[' | b'{')).count() <= DEPTH_MAX {
+        return false;
+    }
     let (mut bytes, mut depth, mut in_string) = (body.iter(), 0usize, false);
     while let Some(byte) = bytes.next().filter(|_| depth <= DEPTH_MAX) {
         match (byte, in_string) {

@@ -50,19 +50,21 @@ pub fn text(bytes: &[u8]) -> Option<&str> {
     (text.is_ascii() || !text.contains(['\u{fffe}', '\u{ffff}'])).then_some(text)
 }
 
+fn digits(bytes: [u8; 16]) -> [u8; 32] {
+    let mut digits = [0; 32];
+    hex::encode_to_slice(bytes, &mut digits).expect("two digits for each byte");
+    digits
+}
+
 pub fn md5(bytes: &[u8]) -> String {
-    hex::encode(Md5::digest(bytes))
+    String::from_utf8(digits(Md5::digest(bytes).into()).into()).expect("it is ASCII")
 }
 
 pub fn uuid(mut bytes: [u8; 16]) -> String {
     (bytes[6], bytes[8]) = (bytes[6] & 0x0f | 0x40, bytes[8] & 0x3f | 0x80);
-    let (mut text, mut digits) = (String::with_capacity(36), [0; 32]);
-    hex::encode_to_slice(bytes, &mut digits).expect("two digits for each byte");
-    for (at, digit) in digits.into_iter().enumerate() {
-        text.extend(matches!(at, 8 | 12 | 16 | 20).then_some('-'));
-        text.push(digit.into());
-    }
-    text
+    let digits = digits(bytes);
+    String::from_utf8([0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &digits[part]).join(&b'-'))
+        .expect("it is ASCII")
 }
 
 /// The id follows from where the message lies, or for a delayed one from when it was sent.

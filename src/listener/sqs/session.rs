@@ -9,7 +9,7 @@ use std::time::Duration;
 use mortarmq_shards::mail::ToConnection;
 use mortarmq_shards::model::ConnectionId;
 
-use super::http::{Client, Stage};
+use super::http::{Client, Stage, UNSENT_MAX_BYTES};
 use super::pipe::{Buffers, Pipe};
 use crate::listener::session::budget::Account;
 use crate::listener::session::context::Context;
@@ -45,6 +45,8 @@ pub struct SqsSession {
     /// The number of reloads that its token has been checked against.
     reloads: u64,
     is_paused: bool,
+    /// Whether anything has happened that hyper or a handler may be waiting for.
+    is_stirred: bool,
 }
 
 impl SqsSession {
@@ -126,6 +128,7 @@ impl Session for SqsSession {
             active_ms: now_ms,
             reloads: 0,
             is_paused: false,
+            is_stirred: true,
         }
     }
 
@@ -137,10 +140,12 @@ impl Session for SqsSession {
     }
 
     fn handle_mail(&mut self, mail: ToConnection, context: &mut Context) {
+        self.is_stirred = true;
         self.client(context).port.receive(mail);
     }
 
     fn handle_stop(&mut self, context: &mut Context) {
+        self.is_stirred = true;
         self.client(context).is_closing.set(true);
         self.server
             .take_if(|_| self.client.as_ref().is_some_and(|own| own.stage.get() != Stage::Serving));
@@ -152,6 +157,7 @@ impl Session for SqsSession {
             && !client.access.is_in_force(&client.port)
         {
             client.is_closing.set(true);
+            self.is_stirred = true;
         }
         if self.is_paused {
             self.request_due_ms = self.request_due_ms.map(|due_ms| due_ms.max(now_ms + REQUEST_MS));
@@ -159,8 +165,12 @@ impl Session for SqsSession {
         if self.output.unsent().is_empty() && (self.stage() == Stage::Serving || self.is_paused) {
             self.active_ms = now_ms;
         }
-        self.account.forget_denial();
-        self.run_server(&client, context);
+        let is_due =
+            client.port.due_ms(now_ms) <= now_ms || self.account.retry_ms(now_ms).is_some();
+        if std::mem::take(&mut self.is_stirred) || is_due {
+            self.account.forget_denial();
+            self.run_server(&client, context);
+        }
         if client.has_read.take() {
             self.request_due_ms = None;
         }
@@ -200,6 +210,7 @@ impl Session for SqsSession {
     }
 
     fn handle_bytes(&mut self, bytes: &[u8], _: usize, context: &mut Context) {
+        self.is_stirred = true;
         if bytes.is_empty() {
             self.buffers.borrow_mut().has_ended = true;
             return self.client(context).has_left.set(true);
@@ -223,6 +234,7 @@ impl Session for SqsSession {
     }
 
     fn handle_sent(&mut self, bytes: usize, now_ms: u64) {
+        self.is_stirred |= self.output.unsent().len() >= UNSENT_MAX_BYTES;
         self.output.mark_sent(bytes);
         self.active_ms = now_ms;
     }

@@ -62,6 +62,6 @@ fn seconds_until_closed(bytes: usize) -> u64 {
 
 #[test]
 fn a_slow_sender_is_cut_off_and_a_steady_one_is_not() {
-    assert_eq!(seconds_until_closed(1), 11);
+    assert_eq!(seconds_until_closed(1), 10);
     assert_eq!(seconds_until_closed(64_000), 100);
 }

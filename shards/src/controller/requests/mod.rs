@@ -208,6 +208,13 @@ impl Requests {
             (_, Ok(Plan::Shards(_, Some(_), _))) => Need::Edit,
             _ => Need::Read,
         };
+        // A new cluster's logs go to its level a moment after it has formed.
+        if matches!(planned, Err(Refusal::LevelTooLow))
+            && on.monitor.can_commit()
+            && on.cluster().is_switching()
+        {
+            return self.waiting.push_back((connection, request, deadline_ms));
+        }
         let planned = match admit(need, on.node_state(need), on.monitor.has_started()) {
             Admission::Serve if on.monitor.is_claimed() && !need.is_met_alone(planned.is_ok()) => {
                 Err(Refusal::Claimed)

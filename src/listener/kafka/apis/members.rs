@@ -5,6 +5,7 @@ use mortarmq::protocol::MAX_NAME_BYTES;
 use mortarmq_shards::mail::{
     AdminAnswer, AdminRequest, Claim, Generation, GroupAnswer, GroupRequest, Profile,
 };
+use mortarmq_shards::model::QueueName;
 
 use crate::listener::kafka::codec::{Parsed, Reader, Writer};
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
@@ -14,7 +15,9 @@ const SESSION_MS: std::ops::RangeInclusive<i32> = 1000..=1_800_000;
 const PROTOCOLS_MAX: usize = 32;
 
 pub fn check_name(group: &str) -> Outcome {
-    let is_valid = (1..=MAX_NAME_BYTES).contains(&group.len()) && !group.contains(char::is_control);
+    let is_valid = (1..=MAX_NAME_BYTES).contains(&group.len())
+        && !group.contains(char::is_control)
+        && QueueName::of_inlet(group).is_none();
     if is_valid { Ok(()) } else { Err(Code::InvalidGroupId.into()) }
 }
 
