@@ -155,6 +155,49 @@ fn a_dead_letter_queue_gets_only_its_sources_letters_and_outlives_that() {
 }
 
 #[test]
+fn a_fifo_queue_keeps_its_order_and_a_new_one_has_no_history() {
+    let (node, fifo) =
+        (Node::start(SQS), json!({ "FifoQueue": "true", "ContentBasedDeduplication": "true" }));
+    let send = |body| {
+        call(&node, "SendMessage", "q.fifo", json!({ "MessageBody": body, "MessageGroupId": "g" }))
+            .unwrap()
+    };
+    let delay = |seconds| {
+        call(
+            &node,
+            "SetQueueAttributes",
+            "q.fifo",
+            json!({ "Attributes": { "DelaySeconds": seconds } }),
+        )
+    };
+    create(&node, "q.fifo", fifo.clone());
+    share(&node, "q.fifo", "other");
+    let sent = ["a", "b"].map(send);
+    assert_eq!(bodies(&receive(&node, "other/q.fifo", 30)), "a");
+    call(&node, "DeleteQueue", "q.fifo", json!({})).unwrap();
+    create(&node, "q.fifo", fifo);
+    assert_eq!(
+        [sent[0]["SequenceNumber"].clone(), send("a")["SequenceNumber"].clone()],
+        ["1", "3"]
+    );
+    delay("900").unwrap();
+    send("c");
+    assert_eq!(delay("0").unwrap_err(), "InvalidAttributeValue");
+}
+
+#[test]
+fn a_long_poll_gets_the_letters_of_a_policy_that_came_after_it() {
+    let node = Node::start(SQS);
+    create(&node, "dead", json!({}));
+    let poll = begin(&node, "ReceiveMessage", "dead", json!({ "WaitTimeSeconds": 20 }));
+    until("it waits", || node.http("/stats?topic=dead").1.contains("sqs"));
+    create(&node, "q", policy("dead"));
+    send(&node, "q", "m", 0);
+    receive(&node, "q", 0);
+    assert_eq!(bodies(&messages(finish(poll))), "m");
+}
+
+#[test]
 fn retention_drops_for_its_queue_alone() {
     let mut node = Node::new(SQS);
     with_clock(&mut node);
@@ -238,6 +281,7 @@ fn handles_and_move_tasks_outlive_a_leader_but_handles_no_restore() {
     assert_eq!((counts(node, "failing"), counts(node, "dead")), ([10, 0, 0], [0; 3]));
 
     let restored = crate::backups::restored(&backup, SQS);
+    assert_ne!(receive(&restored, "q", 0)[0]["MessageId"], held[0]["MessageId"]);
     assert_eq!(delete(&restored, "q", &held[0]).unwrap_err(), "ReceiptHandleIsInvalid");
     assert_eq!(
         (bodies(&receive(&restored, "q", 30)), counts(&restored, "dead")),

@@ -153,6 +153,8 @@ class Sqs(Case):
         (again,) = self.receive(url, WaitTimeSeconds=20, MessageAttributeNames=["n.*"])
         self.assertEqual(again["MD5OfMessageAttributes"], digest({"n.a": attributes["n.a"]}))
         self.assertEqual(again["Attributes"]["ApproximateReceiveCount"], "2")
+        times = {own["Attributes"]["ApproximateFirstReceiveTimestamp"] for own in (first, again)}
+        self.assertEqual(len(times), 1)
         hide = sqs.change_message_visibility
         self.refuses(OLD + "MessageNotInflight", hide, **handle, VisibilityTimeout=1)
         self.refuses(

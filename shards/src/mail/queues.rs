@@ -83,8 +83,8 @@ pub struct Take {
 pub struct Taken {
     /// The deliveries.
     pub runs: Vec<Run>,
-    /// For each of their messages, how long ago this leader first handed it out.
-    pub ages_ms: Vec<u64>,
+    /// For each of their messages, the Unix time at which this leader first handed it out.
+    pub firsts_ms: Vec<u64>,
     /// What else the shard has. After [`Next::Loading`], it says when to come again.
     pub next: Next,
 }

@@ -19,10 +19,12 @@ pub const BY_CONTENT: &str = "ContentBasedDeduplication";
 pub const SCOPE: &str = "DeduplicationScope";
 pub const CREATED: &str = "CreatedTimestamp";
 pub const MODIFIED: &str = "LastModifiedTimestamp";
+/// The note that sets its dedup ids apart from those of a deleted queue, whose topic it has.
+pub const SALT: &str = "salt";
 const VISIBILITY: &str = "VisibilityTimeout";
 const RETENTION: &str = "MessageRetentionPeriod";
 const REDRIVE: &str = "RedrivePolicy";
-const THROUGHPUT: &str = "FifoThroughputLimit";
+pub const THROUGHPUT: &str = "FifoThroughputLimit";
 const ENCRYPTED: &str = "SqsManagedSseEnabled";
 
 pub const VISIBILITY_MAX_S: u64 = 12 * 3600;

@@ -28,7 +28,7 @@ pub(super) fn settle(session: &mut SqsSession, context: &mut Context) -> usize {
                 }
                 Outgoing::Shard(_, ToShard::Take(_)) => ToConnection::Taken(Ok(Taken {
                     runs: Vec::new(),
-                    ages_ms: Vec::new(),
+                    firsts_ms: Vec::new(),
                     next: Next::Idle,
                 })),
                 Outgoing::Shard(shard, ToShard::Requests(requests)) => {

@@ -13,7 +13,7 @@ use crate::listener::session::budget::RESERVE_BYTES;
 use crate::listener::session::port::Port;
 
 /// About the most that is gathered, unless one message is larger. Over a little, the budget has to agree.
-const MAX_BYTES: u64 = 10 << 20;
+const MAX_BYTES: u64 = 3 << 20;
 /// How long to wait for the disk or for memory: with nothing in hand, and with something.
 const PATIENCE_MS: [u64; 2] = [5000, 100];
 
@@ -23,6 +23,21 @@ pub struct Wish<'a> {
     pub wait_ms: u64,
     pub retry_id: Option<DedupId>,
     pub is_abandoned: &'a dyn Fn() -> bool,
+    /// Whether the queue may have other sources by now. If so, a wait ends when it is called in vain.
+    pub is_stale: &'a dyn Fn() -> bool,
+}
+
+impl Wish<'_> {
+    pub fn at_once(count: u32, lease_ms: u64) -> Self {
+        Self {
+            count,
+            lease_ms,
+            wait_ms: 0,
+            retry_id: None,
+            is_abandoned: &|| false,
+            is_stale: &|| false,
+        }
+    }
 }
 
 /// What the shards have handed out.
@@ -34,8 +49,8 @@ pub struct Delivery<'a> {
     pub handle: Handle,
     pub run: &'a Run,
     pub message: Message<'a>,
-    /// How long ago it was first received.
-    pub age_ms: u64,
+    /// When it was first received.
+    pub first_ms: u64,
 }
 
 impl Harvest {
@@ -43,7 +58,7 @@ impl Harvest {
         self.0.iter().flat_map(|(.., taken)| &taken.runs)
     }
 
-    fn count(&self) -> u32 {
+    pub fn count(&self) -> u32 {
         self.runs().map(|run| run.count).sum()
     }
 
@@ -55,8 +70,8 @@ impl Harvest {
                 .runs
                 .iter()
                 .flat_map(|run| run.deliveries().zip(run.messages()).map(move |own| (run, own)));
-            all.extend(messages.zip(&taken.ages_ms).map(
-                |((run, ((delivery_id, sequence), message)), &age_ms)| {
+            all.extend(messages.zip(&taken.firsts_ms).map(
+                |((run, ((delivery_id, sequence), message)), &first_ms)| {
                     let handle = Handle {
                         group,
                         partition: run.partition,
@@ -64,7 +79,7 @@ impl Harvest {
                         delivery_id,
                         received_ms,
                     };
-                    Delivery { shard, handle, run, message, age_ms }
+                    Delivery { shard, handle, run, message, first_ms }
                 },
             ));
         }
@@ -105,7 +120,7 @@ pub async fn gather(
     let (started_ms, mut harvest, mut refusal) = (port.now_ms.get(), Harvest::default(), None);
     let (mut awake, mut loading, mut waited) =
         (VecDeque::from(places.clone()), BTreeSet::new(), BTreeSet::new());
-    let (mut room, mut asked) = (RESERVE_BYTES as u64, BTreeSet::new());
+    let (mut room, mut asked, mut was_called) = (RESERVE_BYTES as u64, BTreeSet::new(), false);
     loop {
         let (count, bytes) =
             (harvest.count(), harvest.runs().map(|run| run.value_bytes).sum::<u64>());
@@ -127,7 +142,9 @@ pub async fn gather(
             };
             let has_news =
                 || !port.inbox.borrow().is_empty() || (wish.wait_ms > 0 && (wish.is_abandoned)());
-            if port.now_ms.get() >= end_ms || !port.wait(end_ms, has_news).await {
+            let is_in_vain =
+                std::mem::replace(&mut was_called, true) && loading.is_empty() && (wish.is_stale)();
+            if is_in_vain || port.now_ms.get() >= end_ms || !port.wait(end_ms, has_news).await {
                 break;
             }
             for mail in port.inbox.take() {
@@ -156,7 +173,7 @@ pub async fn gather(
         };
         let wants_room = match taken.next {
             Next::Wants(_) | Next::Alone => true,
-            Next::More => taken.ages_ms.len() < own.count as usize,
+            Next::More => taken.firsts_ms.len() < own.count as usize,
             Next::Idle | Next::Loading => false,
         };
         if taken.next == Next::Loading {

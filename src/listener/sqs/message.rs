@@ -68,8 +68,8 @@ pub fn uuid(mut bytes: [u8; 16]) -> String {
 }
 
 /// The id follows from where the message lies, or for a delayed one from when it was sent.
-pub fn message_id(partition: PartitionId, number: u64) -> String {
-    uuid(Md5::digest([partition.0, number].map(u64::to_le_bytes).as_flattened()).into())
+pub fn message_id(cluster_id: u64, partition: PartitionId, number: u64) -> String {
+    uuid(Md5::digest([cluster_id, partition.0, number].map(u64::to_le_bytes).as_flattened()).into())
 }
 
 fn is_binary(kind: &str) -> bool {

@@ -145,8 +145,7 @@ async fn move_some(port: &Port, queue: &Queue, task: &mut Task, count: u32) -> R
     };
     // What was sent straight to the queue has nowhere to go back to.
     let (homeless, sources) = queue.sources().split_at(destination.is_none().into());
-    let wish =
-        Wish { count, lease_ms: LEASE_MS, wait_ms: 0, retry_id: None, is_abandoned: &|| false };
+    let wish = Wish::at_once(count, LEASE_MS);
     let harvest = gather(port, sources, wish).await?;
     let deliveries = harvest.deliveries();
     if deliveries.is_empty() {

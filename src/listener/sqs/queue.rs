@@ -31,6 +31,11 @@ impl Queue {
         Ok(Self { name, cached })
     }
 
+    /// Whether the catalog has changed since it was found.
+    pub fn is_stale(&self, port: &Port) -> bool {
+        port.queues.get(&self.name).is_none_or(|own| !Rc::ptr_eq(&own, &self.cached))
+    }
+
     pub fn route(&self) -> &Route {
         &self.sources()[0].0
     }

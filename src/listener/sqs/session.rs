@@ -14,7 +14,7 @@ use super::pipe::{Buffers, Pipe};
 use crate::listener::session::budget::Account;
 use crate::listener::session::context::Context;
 use crate::listener::session::port::Port;
-use crate::listener::session::timeouts::{IDLE_MS, LINGER};
+use crate::listener::session::timeouts::LINGER;
 use crate::listener::session::traits::Session;
 use crate::listener::session::write_buffer::WriteBuffer;
 
@@ -25,6 +25,8 @@ const STANDING_BYTES: usize = 24 << 10;
 /// A request has this long to arrive, and a millisecond more for so many of its bytes.
 const REQUEST_MS: u64 = 10_000;
 const BYTES_PER_MS: u64 = 32;
+/// The longest that a client may read nothing of its answer.
+const UNREAD_MS: u64 = 10_000;
 /// SDKs close a connection themselves after up to 90 s of silence.
 const SILENT_MS: u64 = 120_000;
 
@@ -105,7 +107,7 @@ impl SqsSession {
 
     fn deadline_ms(&self) -> u64 {
         match (self.stage(), self.request_due_ms) {
-            _ if !self.output.unsent().is_empty() => self.active_ms + IDLE_MS,
+            _ if !self.output.unsent().is_empty() => self.active_ms + UNREAD_MS,
             (Stage::Serving, _) => u64::MAX,
             (_, Some(due_ms)) => due_ms,
             (Stage::Reading, None) => self.active_ms + REQUEST_MS,

@@ -10,8 +10,14 @@ const CALLS: &str = "SendMessage SendMessageBatch ReceiveMessage DeleteMessage D
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let [call, rest @ ..] = input else { return };
     let call = CALLS.split(' ').nth(usize::from(call % 32));
-    let head = call.map(|call| format!("POST / HTTP/1.1\r\nx-amz-target: AmazonSQS.{call}\r\ncontent-length: {}\r\n\r\n", rest.len()));
-    let (response, stored) = mortarmq::listener::exchange_sqs(&[head.unwrap_or_default().as_bytes(), rest].concat());
+    let head = call.map(|call| {
+        format!(
+            "POST / HTTP/1.1\r\nx-amz-target: AmazonSQS.{call}\r\ncontent-length: {}\r\n\r\n",
+            rest.len()
+        )
+    });
+    let (response, stored) =
+        mortarmq::listener::exchange_sqs(&[head.unwrap_or_default().as_bytes(), rest].concat());
     assert!(response.is_empty() || response.starts_with(b"HTTP/1."));
     assert!(call.is_none() || stored == 0 || response.starts_with(b"HTTP/1.1 200"));
 });

@@ -140,12 +140,14 @@ impl<'a> Draft<'a> {
     /// The inlet from a topic to a queue, which is made if need be.
     fn inlet(&mut self, from: &Topic, to: &QueueName) -> Result<GroupId, Refusal> {
         let (dlq, name) = (&self.catalog.topics[&from.route.topic.dlq()], to.inlet());
-        let rules = inlet_rules(find(self.catalog, to)?.1.rules);
+        let (topic, group) = find(self.catalog, to)?;
         if let Some(known) = dlq.groups.get(&name) {
             return Ok(known.id);
         }
         let id = self.create(dlq, &name, Start::Offered)?;
-        self.command(dlq, Command::configure_group(id, rules));
+        self.command(dlq, Command::configure_group(id, inlet_rules(group.rules)));
+        // It changes nothing, but calls those that wait for the queue, who then find the inlet.
+        self.command(topic, Command::configure_group(group.id, group.rules));
         Ok(id)
     }
 

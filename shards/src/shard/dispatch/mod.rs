@@ -293,6 +293,9 @@ impl Dispatcher {
             }
         }
         self.pools.get_mut(&group).filter(|_| changes_mode).into_iter().for_each(Pool::reset);
+        if let Some(takers) = self.pools.get_mut(&group).and_then(|pool| pool.takers.as_mut()) {
+            takers.call(u64::MAX, group, out);
+        }
     }
 
     /// Starts a lane afresh from its replicated ledger. Its member stays, under a new epoch.

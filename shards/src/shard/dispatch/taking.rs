@@ -47,15 +47,15 @@ impl Dispatcher {
             stored_bytes: bytes,
         };
         let mut round = Round { loan, runs: Vec::new(), alone: false };
-        let (next, runs, mut ages_ms) =
+        let (next, runs, mut firsts_ms) =
             (self.spend_shared(group, &mut round, state), round.runs, Vec::new());
         for run in &runs {
             let lane = self.lanes.get_mut(LaneKey { partition: run.partition, group });
             lane.expect("it has just delivered").loosen(
                 run,
                 take.lease_ms,
-                self.context.now,
-                &mut ages_ms,
+                &self.context,
+                &mut firsts_ms,
             );
         }
 
@@ -78,7 +78,7 @@ impl Dispatcher {
             .into_iter()
             .for_each(|id| takers.remember(id, &runs));
         self.call(group, state, out);
-        Taken { runs, ages_ms, next }
+        Taken { runs, firsts_ms, next }
     }
 
     pub fn stop_waiting(

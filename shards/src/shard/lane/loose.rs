@@ -5,16 +5,24 @@
 
 use super::{Lane, LaneContext};
 use crate::mail::{Disposition, Run, Verdict};
-use crate::model::{Failure, MemberId, Now, Refusal};
+use crate::model::{Failure, MemberId, Refusal};
 
 impl Lane {
-    /// Gives a run's leases their length, and says how long ago each message was first taken.
-    pub fn loosen(&mut self, run: &Run, lease_ms: u64, now: Now, ages_ms: &mut Vec<u64>) {
+    /// Gives a run's leases their length, and says when each message was first taken.
+    pub fn loosen(
+        &mut self,
+        run: &Run,
+        lease_ms: u64,
+        context: &LaneContext,
+        firsts_ms: &mut Vec<u64>,
+    ) {
+        let now = context.now;
+        let wall_ms = now.unix_us.saturating_add_signed(-context.ahead_us) / 1000;
         self.leases.select(MemberId::NOBODY);
         for (id, sequence) in run.deliveries() {
             let at = self.leases.own().find(id, sequence).expect("it has just been leased");
             self.leases.own().renew(at, now.ms() + lease_ms);
-            ages_ms.push(now.ms() - *self.first_taken_ms.entry(sequence).or_insert(now.ms()));
+            firsts_ms.push(*self.first_taken_ms.entry(sequence).or_insert(wall_ms));
         }
     }
 

@@ -73,7 +73,7 @@ pub struct Lane {
     waiting: BTreeSet<(u64, u64)>,
     /// Out of attempts, and not copied to the dead-letter topic yet.
     dead_letters: BTreeSet<u64>,
-    /// When each unsettled message was first taken from a queue, in the node's uptime.
+    /// When each unsettled message was first taken from a queue, by the wall clock.
     first_taken_ms: BTreeMap<u64, u64>,
     /// Only a lane of an ordered group has these.
     keys: Option<Box<Keys>>,

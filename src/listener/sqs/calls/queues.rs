@@ -8,7 +8,9 @@ use serde_json::{Value, json};
 
 use super::{Call, Done, Named, tags};
 use crate::auth::Grant;
-use crate::listener::sqs::attributes::{self, CREATED, FIFO, MODIFIED, SCOPE, Settings};
+use crate::listener::sqs::attributes::{
+    self, CREATED, DELAY, FIFO, MODIFIED, SALT, SCOPE, Settings, THROUGHPUT,
+};
 use crate::listener::sqs::fault::{Code, Outcome, invalid, required};
 use crate::listener::sqs::gather::{Wish, gather};
 use crate::listener::sqs::handle::new_secret;
@@ -48,9 +50,15 @@ async fn check(
     partitions: usize,
     settings: &Settings,
 ) -> Outcome {
-    if partitions > 1 && settings.given.get(SCOPE).is_some_and(|own| own == "queue") {
+    let is = |name, value| settings.given.get(name).is_some_and(|own| own == value);
+    if partitions > 1 && is(SCOPE, "queue") {
         let message = "the topic has several partitions, so an id cannot count for the whole queue; set DeduplicationScope to messageGroup";
         return Err(Code::InvalidAttributeValue.because(message));
+    }
+    if is(THROUGHPUT, "perMessageGroupId") && is(SCOPE, "queue") {
+        return Err(Code::InvalidAttributeValue.because(
+            "FifoThroughputLimit=perMessageGroupId needs DeduplicationScope=messageGroup",
+        ));
     }
     let Some(Some(target)) = &settings.change.target else { return Ok(()) };
     call.check(Grant::Consume, name)?;
@@ -94,12 +102,8 @@ pub async fn create(call: &Call<'_>, request: Create) -> Outcome<Value> {
 
 async fn make(call: &Call<'_>, name: &QueueName, mut settings: Settings) -> Outcome {
     let (port, topic) = (call.port, name.topic.as_str());
-    let partitions = port
-        .directory(Some([topic].into()))
-        .await?
-        .topics
-        .first()
-        .map(|own| own.route.shards.len());
+    let known = port.directory(Some([topic].into())).await?.topics.pop();
+    let partitions = known.as_ref().map(|own| own.route.shards.len());
     // A topic that exists keeps whatever name it has.
     let is_named_well =
         topic.len() <= 80 && is_plain(topic.strip_suffix(".fifo").unwrap_or(topic), 80);
@@ -117,6 +121,9 @@ async fn make(call: &Call<'_>, name: &QueueName, mut settings: Settings) -> Outc
         .into_iter()
         .for_each(|own| settings.note(own, Some((unix_ms() / 1000).to_string())));
     settings.change.first_notes = new_secret()?;
+    if known.is_some_and(|own| own.notes.contains_key(MADE_FOR_QUEUE)) {
+        settings.note(SALT, Some(format!("{} ", unix_ms())));
+    }
 
     if partitions.is_none() {
         let notes = vec![(MADE_FOR_QUEUE.to_owned(), Some(String::new()))];
@@ -132,8 +139,7 @@ async fn make(call: &Call<'_>, name: &QueueName, mut settings: Settings) -> Outc
     if let AdminAnswer::Group { existed: false } =
         made.map_err(|own| if own == Refusal::UnknownTopic { Refusal::Busy } else { own })?
     {
-        let wish =
-            Wish { count: 0, lease_ms: 0, wait_ms: 0, retry_id: None, is_abandoned: &|| false };
+        let wish = Wish::at_once(0, 0);
         gather(port, Queue::find(port, name.clone()).await?.sources(), wish).await?;
     }
     Ok(())
@@ -150,6 +156,22 @@ pub async fn set_attributes(call: &Call<'_>, request: Attributed) -> Outcome<Don
         );
     }
     let mut settings = Settings::default().read(&queue.name, attributes)?;
+    let delay_s = settings.given.get(DELAY).and_then(|own| own.parse().ok());
+    let is_sooner = is_fifo(&queue.name)
+        && delay_s.is_some_and(|own: u64| own < attributes::number(&queue, DELAY));
+    if is_sooner && census(call.port, &queue.sources()[..1]).await?.scheduled > 0 {
+        let message = "with a shorter DelaySeconds, new messages would overtake the delayed ones; stop sending until those are due";
+        return Err(Code::InvalidAttributeValue.because(message));
+    }
+    // The two that depend on each other are checked as they will be.
+    let shown = attributes::show(&queue);
+    settings.given.extend(
+        [SCOPE, THROUGHPUT]
+            .into_iter()
+            .filter(|own| !settings.given.contains_key(own))
+            .filter_map(|own| Some((own, shown.get(own)?.clone())))
+            .collect::<Vec<_>>(),
+    );
     check(call, &queue.name, queue.route().shards.len(), &settings).await?;
     settings.note(MODIFIED, Some((unix_ms() / 1000).to_string()));
     queue.change(call.port, settings.change).await?;

@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use mortarmq_shards::mail::{DedupId, QueueChange, Verdict};
+use mortarmq_shards::model::RulesChange;
 use mortarmq_shards::stored::sqs::Annex;
 use serde::{Deserialize, Serialize};
 
 use super::Call;
 use super::send::check_id;
 use crate::auth::Grant;
+use crate::listener::session::port::Port;
 use crate::listener::sqs::attributes::{self, VISIBILITY_MAX_S, WAIT};
 use crate::listener::sqs::fault::{Outcome, within};
 use crate::listener::sqs::gather::{Delivery, Wish, gather};
@@ -78,7 +80,7 @@ impl View<'_> {
     }
 
     fn show(&self, delivery: &Delivery<'_>) -> Shown {
-        let Delivery { handle, run, message, age_ms, .. } = delivery;
+        let Delivery { handle, run, message, first_ms, .. } = delivery;
         let letter = Letter::of(self.queue, delivery);
         let (content, annex) = (
             letter.as_ref().map_or(message.content, |own| own.content),
@@ -113,10 +115,7 @@ impl View<'_> {
                 ("SenderId", Some(self.queue.name.group.clone())),
                 ("SentTimestamp", Some(sent_ms.to_string())),
                 ("ApproximateReceiveCount", Some(count.to_string())),
-                (
-                    "ApproximateFirstReceiveTimestamp",
-                    Some(handle.received_ms.saturating_sub(*age_ms).to_string()),
-                ),
+                ("ApproximateFirstReceiveTimestamp", Some(first_ms.to_string())),
                 ("SequenceNumber", is_fifo(&self.queue.name).then(|| number.to_string())),
                 ("MessageDeduplicationId", annex.dedup_id),
                 (
@@ -135,7 +134,7 @@ impl View<'_> {
             attributes.extend(wanted.filter_map(|(name, value)| Some((name, value?))));
         }
         Shown {
-            message_id: message_id(partition, number),
+            message_id: message_id(self.queue.cluster_id(), partition, number),
             receipt_handle: self.seal.close(*handle),
             body_md5: md5(body.as_bytes()),
             body,
@@ -144,6 +143,15 @@ impl View<'_> {
             message_attributes: own.into_wire(),
         }
     }
+}
+
+/// Readies a group that another protocol has made for its first receive.
+async fn adopt(queue: &Queue, port: &Port) -> Outcome {
+    let rules =
+        RulesChange { ordered: is_fifo(&queue.name).then_some(true), ..RulesChange::default() };
+    Ok(queue
+        .change(port, QueueChange { rules, first_notes: new_secret()?, ..QueueChange::default() })
+        .await?)
 }
 
 pub async fn receive(call: &Call<'_>, request: Receive) -> Outcome<Received> {
@@ -156,25 +164,31 @@ pub async fn receive(call: &Call<'_>, request: Receive) -> Outcome<Received> {
             .unwrap_or_else(|| attributes::number(&queue, WAIT));
     let retry_id = check_id("ReceiveRequestAttemptId", request.receive_request_attempt_id)?;
     let retry_id = retry_id.filter(|_| is_fifo(&queue.name)).map(|id| DedupId::of(id.as_bytes()));
-    let seal = loop {
-        if let Some(seal) = Seal::of(&queue) {
-            break seal;
-        }
-        // A group that was made by another protocol.
-        queue
-            .change(call.port, QueueChange { first_notes: new_secret()?, ..QueueChange::default() })
-            .await?;
-        queue = Queue::find(call.port, queue.name).await?;
-    };
-
     let hidden_ms = hidden_s.map_or_else(|| attributes::visibility_ms(&queue), |own| own * 1000);
     let lease_ms = if hidden_ms == 0 { GATHERING_MS } else { hidden_ms };
-    let harvest = gather(
-        call.port,
-        queue.sources(),
-        Wish { count, lease_ms, wait_ms, retry_id, is_abandoned: call.is_abandoned },
-    )
-    .await?;
+    let (port, end_ms) = (call.port, call.port.now_ms.get() + wait_ms);
+    let (seal, harvest) = loop {
+        match Seal::of(&queue) {
+            None => adopt(&queue, port).await?,
+            Some(seal) => {
+                let (wait_ms, is_stale) =
+                    (end_ms.saturating_sub(port.now_ms.get()), &|| queue.is_stale(port));
+                let wish = Wish {
+                    count,
+                    lease_ms,
+                    wait_ms,
+                    retry_id,
+                    is_abandoned: call.is_abandoned,
+                    is_stale,
+                };
+                let harvest = gather(port, queue.sources(), wish).await?;
+                if harvest.count() > 0 || port.now_ms.get() >= end_ms || (call.is_abandoned)() {
+                    break (seal, harvest);
+                }
+            }
+        }
+        queue = Queue::find(port, queue.name).await?;
+    };
     if wait_ms > 0 && (call.is_abandoned)() {
         harvest.judge(call.port, Verdict::Release).await;
         return Ok(Received { messages: Vec::new() });

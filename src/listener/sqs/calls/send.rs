@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 use super::Call;
 use super::batch::{Batch, Results, entries, results};
 use crate::auth::Grant;
-use crate::listener::sqs::attributes::{self, BY_CONTENT, DELAY, SIZE};
+use crate::listener::sqs::attributes::{self, BY_CONTENT, DELAY, SALT, SIZE};
 use crate::listener::sqs::fault::{Code, Outcome, invalid, required, within};
 use crate::listener::sqs::json::{Pairs, RawText, pairs};
 use crate::listener::sqs::message::{
@@ -139,12 +139,11 @@ impl Sending<'_> {
         let (trace, system_md5) = trace(send.message_system_attributes)?;
 
         // No id holds a space.
+        let scope = if attributes::is_scoped_to_group(queue) { [&key, " "] } else { [""; 2] };
         let scoped = |id: &String| {
-            if attributes::is_scoped_to_group(queue) {
-                DedupId::of(format!("{key} {id}").as_bytes())
-            } else {
-                DedupId::of(id.as_bytes())
-            }
+            DedupId::of(
+                [queue.note(SALT).unwrap_or_default(), scope[0], scope[1], id].concat().as_bytes(),
+            )
         };
         let extras = Extras { delay_ms, id: dedup_id.as_ref().map(scoped) };
         let sent_ns = (delay_ms > 0).then(|| unix_ns().max(self.last_ns + 1));
@@ -209,10 +208,10 @@ async fn send(
         let Staged { partition, sent_ns, sent } = staged?;
         let number = match outcomes.next().expect("each has an outcome")? {
             mail::Outcome::Stored { sequence, .. } => sequence,
-            _ => sent_ns.unwrap_or_default(),
+            _ => sent_ns.unwrap_or_else(unix_ns),
         };
         Ok(Sent {
-            id: message_id(partition, number),
+            id: message_id(queue.cluster_id(), partition, number),
             number: is_fifo(&queue.name).then(|| number.to_string()),
             ..sent
         })
