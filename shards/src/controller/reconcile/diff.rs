@@ -107,8 +107,12 @@ pub fn catalog_edits(
     }
     for (&group, known) in groups() {
         let (topic, name) = (known.topic, known.name.clone());
-        if draft.catalog.topics.get(&topic).is_some_and(|own| !own.groups.contains_key(&name)) {
-            let start = Start::after_loss(&name);
+        let start = Start::after_loss(&name);
+        // A catalog that has lost its level cannot list an inlet, whose letters stay in their topic.
+        let fits = start != Start::Offered || catalog.level >= Level::QUEUES;
+        if fits
+            && draft.catalog.topics.get(&topic).is_some_and(|own| !own.groups.contains_key(&name))
+        {
             draft.edit(Edit::Command(topic, Command::CreateGroup { topic, group, name, start }));
             let rules = if catalog.level < Level::JOBS {
                 LaterRules::default().with(known.rules)
