@@ -83,6 +83,10 @@ impl Clock {
         let is_guess = !std::mem::replace(&mut self.shared, true);
         if own_us.abs_diff(time_us) >= TOLERANCE_US && (is_guess || time_us > own_us) {
             self.set(time_us, now);
+        } else if own_us < time_us.min(now.unix_us) && time_us.abs_diff(now.unix_us) < TOLERANCE_US
+        {
+            // A late word had set it back. Left so, what it schedules would come early under the next leader.
+            self.set(now.unix_us, now);
         }
     }
 
@@ -108,6 +112,15 @@ mod tests {
 
     fn at(uptime_hours: u64, wall_hours: u64) -> Now {
         Now { uptime_us: uptime_hours * HOUR, unix_us: wall_hours * HOUR }
+    }
+
+    #[test]
+    fn a_late_word_of_the_time_leaves_no_lag_behind() {
+        let (mut clock, now) = (Clock::default(), at(0, 100));
+        [900_000, 200_000, 1000]
+            .into_iter()
+            .for_each(|late_us| clock.hear(now.unix_us - late_us, now));
+        assert_eq!(clock.read(now).unix_us, now.unix_us);
     }
 
     #[test]

@@ -52,7 +52,10 @@ impl Replica {
     }
 
     pub(super) fn may_stand(&self) -> bool {
+        // A sole voter would win at once, and raft-rs requires a new leader's entries to be on disk.
+        let log = &self.node.raft.raft_log;
         self.is_voter(self.options.node_id)
+            && (self.seats.voters.len() > 1 || log.persisted == log.last_index())
             && self.rejoin.is_none()
             && self.mending.is_none()
             && self.election_policy != ElectionPolicy::Abstain

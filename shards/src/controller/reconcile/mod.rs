@@ -13,6 +13,7 @@ use super::outgoing::Outgoing;
 use super::shard_views::ShardViews;
 use crate::mail::internal::{Inventory, ShardMail};
 use crate::model::ShardId;
+use crate::replica::SALVAGE_TERMS;
 
 #[derive(Default)]
 pub struct Reconciler {
@@ -80,7 +81,9 @@ impl Reconciler {
         out: &mut Outgoing,
     ) -> Stage {
         let salvages = log.replica().salvages() + shards.values().map(|s| s.salvages).sum::<u64>();
-        let must_skip = std::mem::replace(&mut self.salvages, salvages) < salvages;
+        // A cluster that was forced from an empty catalog had no ids to jump from.
+        let is_reborn = log.replica().term() > SALVAGE_TERMS && log.catalog().last_dlq.0.0 == 0;
+        let must_skip = std::mem::replace(&mut self.salvages, salvages) < salvages || is_reborn;
         let edits = catalog_edits(log.catalog(), shards, must_skip, log.replica().term());
         if !edits.is_empty() {
             log.propose(&edits);
