@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # Runs the deterministic simulator on the seeds from FIRST up to END. The default is 0 to 10000.
+# With --census NODES SHARDS it counts the links, messages and bytes of an idle cluster instead.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+[ $# -gt 0 ] || set -- 0 10000
 exec cargo run --locked --profile sim -p mortarmq-shards --features sim --example simulate -- \
-    "${1:-0}" "${2:-10000}"
+    "$@"

@@ -16,6 +16,7 @@ mod producers;
 mod publish;
 mod report;
 mod scale;
+mod spread;
 mod sqs;
 mod suite;
 mod via_client;
@@ -93,6 +94,8 @@ enum Command {
     Suite(suite::Suite),
     /// Plot throughput and p99 against the number of pinned cores
     Scale(scale::Scale),
+    /// Plot throughput against the number of nodes, each with a limited link of its own
+    Spread(spread::Spread),
     /// Fill the dedup windows of many keyed producers, and retry their oldest messages
     Producers {
         #[command(flatten)]
@@ -185,6 +188,7 @@ fn main() -> Result<()> {
             rows(vec![("crowd".to_owned(), crowd::publish(&target, connections, seconds)?)])
         }
         Command::Scale(scale) => report::rows(&scale.run()?, json),
+        Command::Spread(spread) => spread.run(json)?,
         Command::Producers { rig, count } => report::rows(&[producers::run(&rig, count)?], json),
         Command::Scheduled { rig, count } => report::rows(&[jobs::waiting(&rig, count)?], json),
         Command::Backup(copies) => report::rows(&copies.backup()?, json),

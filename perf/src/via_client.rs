@@ -11,7 +11,7 @@ use crate::publish::Load;
 /// The clock is read, and a latency sampled, once in this many messages.
 const SAMPLE: u64 = 256;
 
-fn with_client<T>(target: &Target, work: impl AsyncFnOnce(Client) -> Result<T>) -> Result<T> {
+pub fn with_client<T>(target: &Target, work: impl AsyncFnOnce(Client) -> Result<T>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
         work(

@@ -42,7 +42,7 @@ tests:
         alertname: MortarMQDiskNearlyFull
         exp_alerts:
           - exp_labels: {job: s, instance: a, severity: critical}
-            exp_annotations: {summary: The disk of a is about to stop all publishes}
+            exp_annotations: {summary: The disk of a is about to stop the publishes to its shards}
 
   - name: a topic nears its quota, and a larger one has none
     interval: 1m
@@ -181,3 +181,28 @@ tests:
         exp_alerts:
           - exp_labels: {job: s, instance: a, severity: critical}
             exp_annotations: {summary: a has damaged messages that no peer has repaired}
+
+  - name: one node of a spread cluster leads nothing, as followers of a single leader do
+    interval: 1m
+    input_series:
+      - series: 'mortarmq_stats_leader{job="single",instance="a",shard="0"}'
+        values: 1x20
+      - series: 'mortarmq_stats_leader{job="single",instance="a",shard="1"}'
+        values: 1x20
+      - series: 'mortarmq_stats_leader{job="single",instance="b",shard="0"}'
+        values: 0x20
+      - series: 'mortarmq_stats_leader{job="spread",instance="a",shard="0"}'
+        values: 1x20
+      - series: 'mortarmq_stats_leader{job="spread",instance="a",shard="1"}'
+        values: 1x20
+      - series: 'mortarmq_stats_leader{job="spread",instance="b",shard="2"}'
+        values: 1x20
+      - series: 'mortarmq_stats_leader{job="spread",instance="c",shard="2"}'
+        values: 0x20
+    alert_rule_test:
+      - {eval_time: 14m, alertname: MortarMQLeadersUneven}
+      - eval_time: 16m
+        alertname: MortarMQLeadersUneven
+        exp_alerts:
+          - exp_labels: {job: spread, severity: warning}
+            exp_annotations: {summary: Some nodes lead more than their share of the shards}

@@ -99,7 +99,7 @@ tests:
         alertname: MortarMQReadOnly
         exp_alerts:
           - exp_labels: {job: mortarmq, severity: critical}
-            exp_annotations: {summary: No node takes writes}
+            exp_annotations: {summary: Some or all shards take no writes}
 
   - name: the epoch rises, and then falls
     interval: 1m

@@ -39,7 +39,7 @@ groups:
         expr: min by (job) (mortarmq_quorum_state) == 2
         for: 30s
         labels: {severity: critical}
-        annotations: {summary: "No node takes writes"}
+        annotations: {summary: "Some or all shards take no writes"}
       - alert: MortarMQEpochFell
         expr: resets(mortarmq_leader_epoch[10m]) > 0
         labels: {severity: critical}
@@ -57,7 +57,7 @@ groups:
 
   - name: mortarmq-stats
     rules:
-      # A ratio of 1 is the watermark, where the whole cluster refuses publishes.
+      # A ratio of 1 is the watermark, where every shard on that disk refuses publishes.
       - alert: MortarMQDiskFilling
         expr: |
           mortarmq_stats_disk_used_ratio > 0.8
@@ -69,7 +69,7 @@ groups:
       - alert: MortarMQDiskNearlyFull
         expr: mortarmq_stats_disk_used_ratio > 0.95
         labels: {severity: critical}
-        annotations: {summary: "The disk of {{ $labels.instance }} is about to stop all publishes"}
+        annotations: {summary: "The disk of {{ $labels.instance }} is about to stop the publishes to its shards"}
       - alert: MortarMQTopicNearQuota
         expr: |
           max by (job, topic) (mortarmq_stats_topic_unsettled_bytes / mortarmq_stats_topic_quota_bytes) > 0.8
@@ -105,6 +105,15 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations: {summary: "Node {{ $labels.follower }} is over 10 s behind the leader"}
+      # If only one node leads anything, the cluster is not spread.
+      - alert: MortarMQLeadersUneven
+        expr: |
+          max by (job) (sum by (job, instance) (mortarmq_stats_leader))
+            - min by (job) (sum by (job, instance) (mortarmq_stats_leader)) > 1
+            and count by (job) (sum by (job, instance) (mortarmq_stats_leader) > 0) > 1
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "Some nodes lead more than their share of the shards"}
       - alert: MortarMQSlowSyncs
         expr: max by (job, instance) (mortarmq_stats_sync_latency_seconds{quantile="0.99"}) > 0.1
         for: 5m

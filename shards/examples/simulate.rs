@@ -1,17 +1,22 @@
 //! Runs the simulator on the seeds from the first argument up to the second. A single seed also
-//! prints its faults and the nodes' logs.
+//! prints its faults and the nodes' logs. `--census NODES SHARDS` counts the costs of an idle cluster.
 
 use std::process::ExitCode;
 
-use mortarmq_shards::sim::{Tally, run};
+use mortarmq_shards::sim::{Tally, census, run};
 
 fn main() -> ExitCode {
-    let numbers: Result<Vec<u64>, _> =
-        std::env::args().skip(1).map(|argument| argument.parse()).collect();
+    let mut arguments = std::env::args().skip(1).peekable();
+    let is_census = arguments.next_if_eq("--census").is_some();
+    let numbers: Result<Vec<u64>, _> = arguments.map(|argument| argument.parse()).collect();
     let Ok(&[first, end]) = numbers.as_deref() else {
-        eprintln!("usage: simulate FIRST_SEED END_SEED");
+        eprintln!("usage: simulate FIRST_SEED END_SEED, or simulate --census NODES SHARDS");
         return ExitCode::from(2);
     };
+    if is_census {
+        println!("{:#?}", census(first, end as u16));
+        return ExitCode::SUCCESS;
+    }
     if end == first + 1 {
         tracing_subscriber::fmt().without_time().with_target(false).init();
     }

@@ -10,6 +10,7 @@ mod state;
 pub mod stored;
 
 pub mod mail;
+mod relay;
 
 mod replica;
 
@@ -23,3 +24,6 @@ pub mod runtime;
 
 #[cfg(any(test, feature = "sim"))]
 pub mod sim;
+
+#[doc(hidden)]
+pub use self::relay::parse_untrusted as parse_untrusted_mail;

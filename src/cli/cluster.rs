@@ -17,6 +17,7 @@ use super::output::{Style, printable, progress, tell};
 const STATUS: &[&str] =
     &["node_id", "client", "peer", "state", "version", "level", "shards", "leads", "zone"];
 
+const SETTINGS: &[&str] = &["replicas", "leaders", "shards", "move_rate"];
 const POLL: Duration = Duration::from_millis(100);
 /// Off a terminal, a wait that takes longer than this says once what for.
 const QUIET: Duration = Duration::from_secs(5);
@@ -36,6 +37,15 @@ pub async fn run(client: &Client, command: Cluster, global: &Global, style: Styl
         Cluster::SetAddress { node_id, peer, client } => {
             ask(json!({ "command": "cluster set-address", "node_id": node_id, "peer": peer, "client": client })).await?;
             print(&json!({ "result": "set" }), "result")?;
+        }
+        Cluster::Configure { replicas, leaders, shards, move_rate } => {
+            let [replicas, leaders] =
+                [replicas, leaders].map(|word| word.map(|own| own.to_lowercase()));
+            let mut command = json!({ "command": "cluster configure", "replicas": replicas, "leaders": leaders, "shards": shards });
+            move_rate.into_iter().for_each(|rate| command["move_rate"] = json!(rate.0));
+            let answer = ask(command).await?;
+            texts(&answer["warnings"]).for_each(|text| tell(&format!("mortarmq: {text}")));
+            style.print(&answer, std::slice::from_ref(&answer), SETTINGS)?;
         }
         Cluster::Remove { node_id } => {
             ask(json!({ "command": "cluster remove", "node_id": node_id })).await?;

@@ -43,6 +43,10 @@ pub fn size_setting(text: &str) -> Result<Setting, String> {
     setting(text, || crate::config::parse_size(text))
 }
 
+pub fn move_rate(text: &str) -> Result<Setting, String> {
+    size_setting(text.strip_suffix("/s").unwrap_or(text))
+}
+
 pub fn number_setting(text: &str) -> Result<Setting, String> {
     setting(text, || text.parse().map_err(|_| "expected a whole number".to_owned()))
 }

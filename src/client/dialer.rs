@@ -134,7 +134,7 @@ impl Dialer {
         call.await.unwrap_or_else(|_| Err(Error::runtime_gone()))
     }
 
-    async fn open(&self, address: String) -> Result<Connection, Error> {
+    pub async fn open(&self, address: String) -> Result<Connection, Error> {
         let unreachable = |why: &dyn std::fmt::Display| {
             Error::Unreachable(format!(
                 "cannot reach {address}: {why}; check that a broker runs there"
@@ -157,7 +157,8 @@ impl Dialer {
                 return Err(unreachable(&"it is no longer a member"));
             }
             members.learn(&answer);
-            connection.epoch = epoch_of(&answer);
+            (connection.epoch, connection.is_spread) =
+                (epoch_of(&answer), answer["spread"] == true);
             Ok(connection)
         });
         opened.await.unwrap_or_else(|_| Err(unreachable(&"it does not answer")))

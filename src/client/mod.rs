@@ -1,6 +1,7 @@
 //! A client that pipelines, publishes idempotently, and rides out restarts and failovers.
 //!
-//! Each [`Producer`] and [`Consumer`] has a connection and a task of its own.
+//! Each [`Producer`] and [`Consumer`] has a connection and a task of its own. In a spread cluster a
+//! producer has a connection to each leader that it writes to.
 
 mod connection;
 mod consumer;
@@ -8,6 +9,7 @@ mod consumer_state;
 mod delivery;
 mod dialer;
 mod error;
+mod lane;
 mod lock;
 mod members;
 mod options;
@@ -15,6 +17,8 @@ mod producer;
 mod receiver;
 mod redirect;
 mod retry;
+mod router;
+mod routes;
 mod sender;
 mod socket;
 #[cfg(feature = "tls")]

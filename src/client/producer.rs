@@ -13,7 +13,9 @@ use tokio::sync::Notify;
 use super::error::Error;
 use super::lock::lock;
 use super::topic::Topic;
-use crate::protocol::{ANY_PARTITION, DEDUP_SPAN, ErrorCode, Headers, Publish, PublishOptions};
+use crate::protocol::{
+    ANY_PARTITION, DEDUP_SPAN, ErrorCode, Headers, Publish, PublishOptions, Published,
+};
 
 /// The most unanswered bytes of one producer, unless one message alone is larger.
 const WINDOW_BYTES: usize = 16 << 20;
@@ -88,7 +90,7 @@ pub struct Receipt {
 /// The results of a chunk's messages, which become known all at once.
 #[derive(Debug, Default)]
 pub(super) struct Results {
-    results: OnceLock<Vec<Result<Receipt, Box<Error>>>>,
+    results: OnceLock<Vec<Answer>>,
     wakers: Mutex<Vec<Waker>>,
 }
 
@@ -146,8 +148,32 @@ pub(super) struct Shared {
     finished: Notify,
 }
 
+/// What became of one message.
+pub(super) type Answer = Result<Receipt, Box<Error>>;
+
+impl Receipt {
+    pub(super) fn new(partition: u16, Published { sequence, options, .. }: Published) -> Self {
+        Self {
+            partition,
+            sequence,
+            deduplicated: options.deduplicated,
+            follower_lag: options.follower_lag,
+            scheduled: options.scheduled,
+        }
+    }
+}
+
+impl Results {
+    pub fn resolve(&self, results: Vec<Answer>) {
+        _ = self.results.set(results);
+        std::mem::take(&mut *lock(&self.wakers)).into_iter().for_each(Waker::wake);
+    }
+}
+
 impl Shared {
-    pub fn finish(&self, chunk: &Results, bytes: usize, results: Vec<Result<Receipt, Box<Error>>>) {
+    /// Makes room for more, once the oldest chunk is resolved.
+    pub fn finish(&self, chunk: &Results, bytes: usize) {
+        let results = chunk.results.get().map_or(&[][..], Vec::as_slice);
         {
             let mut queue = lock(&self.queue);
             queue.finished_seq += results.len() as u64;
@@ -156,8 +182,6 @@ impl Shared {
                 queue.failure = Some((queue.finished_seq, (**error).clone()));
             }
         }
-        _ = chunk.results.set(results);
-        std::mem::take(&mut *lock(&chunk.wakers)).into_iter().for_each(Waker::wake);
         self.finished.notify_waiters();
     }
 }

@@ -26,6 +26,12 @@ impl Retry {
 
     /// Waits for the next try, or gives the error back.
     pub async fn after(&mut self, error: Error) -> Result<(), Error> {
+        sleep(self.pause_after(error)?).await;
+        Ok(())
+    }
+
+    /// How long that wait is.
+    pub fn pause_after(&mut self, error: Error) -> Result<Duration, Error> {
         // The first redirect is followed even if no time is left for retries.
         let is_redirect = self.failing.is_none() && error.leader().is_some();
         let (since, pause) = self.failing.get_or_insert((Instant::now(), Duration::from_millis(5)));
@@ -33,8 +39,8 @@ impl Retry {
             self.failing = None;
             return Err(lock(&self.redirect).cause_of(error));
         }
-        sleep(pause.mul_f32(0.5 + fastrand::f32() / 2.0)).await;
+        let wait = pause.mul_f32(0.5 + fastrand::f32() / 2.0);
         *pause = (*pause * 2).min(Duration::from_millis(200));
-        Ok(())
+        Ok(wait)
     }
 }

@@ -12,24 +12,40 @@ use super::dialer::{Dialer, LEADER_GET};
 use super::error::Error;
 use super::lock::lock;
 use super::members::REFRESH;
-use super::producer::{Producer, Receipt, Results, Shared};
+use super::producer::{Answer, Chunk, Producer, Receipt, Results, Shared};
 use super::retry::Retry;
+use super::router::Router;
+use super::routes::Routes;
 use super::topic::{Topic, reach};
-use super::watchdog::Watchdog;
+use super::watchdog::{Watchdog, watched};
 use crate::protocol::{Frame, Op, Reply, Request, Response};
 
 /// An idle connection is closed before the broker would do so, and opened again when needed.
 const IDLE: Duration = Duration::from_secs(30);
 
 /// A chunk that does not have all its answers yet.
-struct Sent {
-    frames: Bytes,
-    partitions: Vec<u16>,
-    results: Arc<Results>,
-    answers: Vec<Result<Receipt, Box<Error>>>,
+pub(super) struct Sent {
+    pub frames: Bytes,
+    pub partitions: Vec<u16>,
+    pub results: Arc<Results>,
+    pub answers: Vec<Answer>,
 }
 
 impl Sent {
+    pub fn new(Chunk { frames, partitions, results }: Chunk) -> Self {
+        Self {
+            frames: frames.into(),
+            answers: Vec::with_capacity(partitions.len()),
+            partitions,
+            results,
+        }
+    }
+
+    fn finish(self, shared: &Shared) {
+        self.results.resolve(self.answers);
+        shared.finish(&self.results, self.frames.len());
+    }
+
     fn unanswered(&self) -> Bytes {
         let skip = |at: usize, _| {
             at + Frame::split(&self.frames[at..], usize::MAX)
@@ -86,12 +102,7 @@ impl Sender {
     fn take_chunks(&mut self) -> usize {
         let chunks = std::mem::take(&mut lock(&self.shared.queue).chunks);
         let count = chunks.len();
-        self.sent.extend(chunks.into_iter().map(|chunk| Sent {
-            frames: chunk.frames.into(),
-            answers: Vec::with_capacity(chunk.partitions.len()),
-            partitions: chunk.partitions,
-            results: chunk.results,
-        }));
+        self.sent.extend(chunks.into_iter().map(Sent::new));
         count
     }
 
@@ -109,9 +120,22 @@ impl Sender {
         }
     }
 
-    /// Uses one connection until it is idle or fails.
+    /// Uses one connection until it is idle or fails. In a spread cluster, a router takes over for good.
     async fn run_connection(&mut self) -> Result<(), Error> {
         let (mut connection, _) = reach(&self.dialer, &self.name, Some(self.topic_id)).await?;
+        if connection.is_spread {
+            let routes =
+                watched(&self.dialer, connection.epoch, Routes::ask(&mut connection, &self.name))
+                    .await?;
+            let router = Router::new(
+                (self.shared.clone(), self.dialer.clone()),
+                self.name.clone(),
+                routes,
+                connection,
+            );
+            router.run(std::mem::take(&mut self.sent)).await;
+            return Ok(());
+        }
         connection.bulk.extend(self.sent.iter().map(Sent::unanswered));
         let (mut watchdog, shared) = (Watchdog::new(self.dialer.clone()), self.shared.clone());
         let mut used = Instant::now();
@@ -162,13 +186,9 @@ impl Sender {
         for response in responses(&connection.frames()?) {
             let (response, sent) = (response?, self.sent.front_mut());
             let answer = match (response, &sent) {
-                (Response::Ok(Reply::Published(published)), Some(sent)) => Ok(Receipt {
-                    partition: sent.partitions[sent.answers.len()],
-                    sequence: published.sequence,
-                    scheduled: published.options.scheduled,
-                    deduplicated: published.options.deduplicated,
-                    follower_lag: published.options.follower_lag,
-                }),
+                (Response::Ok(Reply::Published(published)), Some(sent)) => {
+                    Ok(Receipt::new(sent.partitions[sent.answers.len()], published))
+                }
                 (Response::Ok(reply @ Reply::Admin(_)), _) => {
                     json_of(reply)
                         .iter()
@@ -192,7 +212,7 @@ impl Sender {
             if let Some(done) =
                 self.sent.pop_front_if(|sent| sent.answers.len() == sent.partitions.len())
             {
-                self.shared.finish(&done.results, done.frames.len(), done.answers);
+                done.finish(&self.shared);
             }
         }
         Ok(())
@@ -204,7 +224,7 @@ impl Sender {
         self.take_chunks();
         for mut sent in self.sent.drain(..) {
             sent.answers.resize(sent.partitions.len(), Err(Box::new(error.clone())));
-            self.shared.finish(&sent.results, sent.frames.len(), sent.answers);
+            sent.finish(&self.shared);
         }
     }
 }

@@ -2,16 +2,19 @@
 
 use mortarmq::protocol::ErrorCode;
 use mortarmq_shards::mail::{AdminAnswer, AdminRequest, ClusterStatus, MemberStatus};
-use mortarmq_shards::model::{MemberPhase, Order, Refusal};
+use mortarmq_shards::model::{Lead, MemberPhase, Order, Refusal, ScaleChange};
 use mortarmq_shards::runtime::JOIN_NOTICE;
-use serde_json::json;
+use serde::Deserialize;
+use serde_json::{Value, json};
 
+use super::grammar::{Setting, bounded, setting};
 use super::rejected::Rejected;
 use super::replies::reply;
 use super::step::{Outcome, ask};
 use crate::config::{Addresses, host_of, is_unspecified, reachable};
 
 const ZONE_MAX_BYTES: usize = 255;
+const MOVE_RATE_MIN: u64 = 1000;
 
 fn invalid(message: impl Into<String>) -> Rejected {
     Rejected::invalid(ErrorCode::INVALID_REQUEST, message)
@@ -19,6 +22,75 @@ fn invalid(message: impl Into<String>) -> Rejected {
 
 fn address(field: &str, text: &str) -> Result<String, Rejected> {
     reachable(text).map_err(|expected| invalid(format!("{field}: {expected}")))
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ConfigureCluster {
+    replicas: Option<Value>,
+    leaders: Option<Leaders>,
+    shards: Option<u64>,
+    #[serde(default, deserialize_with = "setting")]
+    move_rate: Setting<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Leaders {
+    Single,
+    Spread,
+}
+
+impl ConfigureCluster {
+    pub fn change(&self) -> Result<ScaleChange, Rejected> {
+        let replicas = |given: &Value| match given.to_string().trim_matches('"') {
+            "all" => Ok(None),
+            "3" => Ok(Some(3)),
+            "5" => Ok(Some(5)),
+            _ => Err(invalid("replicas is out of range; give \"all\", 3 or 5")),
+        };
+        Ok(ScaleChange {
+            replicas: self.replicas.as_ref().map(replicas).transpose()?,
+            spreads_leaders: self.leaders.map(|own| own == Leaders::Spread),
+            shards: self.shards.map(|own| own.try_into().unwrap_or(u16::MAX)),
+            move_rate: bounded("move_rate", self.move_rate, MOVE_RATE_MIN, 1 << 62)?,
+        })
+    }
+}
+
+pub fn configure(change: ScaleChange) -> Outcome {
+    ask!(AdminRequest::Configure(change), AdminAnswer::Cluster(status) => {
+        let mut answer = settings(&status);
+        let is_overruled = change.spreads_leaders == Some(false) && answer["leaders"] == "spread";
+        let overruled = "leaders stay spread while there are fewer replicas than members; add `--replicas all`";
+        answer["warnings"] = json!(Vec::from_iter(is_overruled.then_some(overruled)));
+        reply(&answer)
+    })
+}
+
+fn settings(ClusterStatus { scale, members, .. }: &ClusterStatus) -> Value {
+    json!({
+        "replicas": scale.replicas.map_or(json!("all"), Value::from),
+        "leaders": if scale.spreads(members.len()) { "spread" } else { "single" },
+        "shards": scale.shards,
+        "move_rate": scale.move_rate,
+    })
+}
+
+/// The shard of each partition, and where each shard's leader takes clients if the cluster is spread.
+pub fn routes(topic: String, addresses: Addresses) -> Outcome {
+    ask!(AdminRequest::Directory(Some(vec![topic])), AdminAnswer::Directory(directory) => {
+        let (route, known) = (&directory.topics.first().ok_or(Refusal::UnknownTopic)?.route, addresses.get());
+        let address = |lead: &Option<Lead>| {
+            let address = &known.nodes.get(&lead.as_ref()?.node_id)?.client;
+            Some(address).filter(|own| !host_of(own).is_some_and(is_unspecified))
+        };
+        reply(&json!({
+            "topic_id": route.wire_id,
+            "shards": route.shards.iter().map(|shard| shard.0).collect::<Vec<_>>(),
+            "leaders": directory.map.shards.iter().map(address).collect::<Vec<_>>(),
+        }))
+    })
 }
 
 pub fn status(addresses: Addresses) -> Outcome {
@@ -93,7 +165,7 @@ fn describe(status: &ClusterStatus, addresses: &Addresses) -> Outcome {
             "state": state,
             "version": member.version,
             "level": status.level.0,
-            "shards": status.shards,
+            "shards": member.shards,
             "leads": member.leads,
             "zone": own.and_then(|own| own.zone.as_ref()),
             "in_sync": member.in_sync,
@@ -112,6 +184,7 @@ fn describe(status: &ClusterStatus, addresses: &Addresses) -> Outcome {
     reply(&json!({
         "members": status.members.iter().map(row).collect::<Vec<_>>(),
         "level": status.level.0,
+        "settings": settings(status),
         "may_fail": status.may_fail,
         "held_bytes": status.held_bytes,
         "waits": status.waits.iter().map(ToString::to_string).collect::<Vec<_>>(),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use mortarmq_shards::mail::{AdminAnswer, AdminRequest, BackupRequest};
-use mortarmq_shards::model::{Limit, Order, Refusal, Role, RulesChange, Start};
+use mortarmq_shards::model::{Limit, Order, Refusal, RulesChange, Start};
 
 use super::grammar::{self, Command, End};
 use super::listing::{View, list};
@@ -17,7 +17,7 @@ use crate::observe::{NodeFacts, stats};
 /// Reads a command, and answers it if that takes no other core.
 pub fn begin(json: &[u8], node: &NodeFacts, addresses: &Addresses, token: Arc<Token>) -> Outcome {
     let command = grammar::parse(json)?;
-    match (&command, node.health.role, node.health.leader_id) {
+    match (&command, node.health.redirection()) {
         (Command::LeaderGet {}, ..) => return replies::leader(&node.health, addresses),
         (Command::BrokerStatus {}, ..) => return replies::status(node),
         // A follower does not redirect these: the leader may run a release that lacks them.
@@ -29,7 +29,7 @@ pub fn begin(json: &[u8], node: &NodeFacts, addresses: &Addresses, token: Arc<To
             Command::BackupImage { .. } | Command::BackupRead { .. } | Command::BackupEnd { .. },
             ..,
         ) => {}
-        (_, Role::Follower, Some(leader)) => return Err(Refusal::NotLeader(leader).into()),
+        (_, Some(leader)) => return Err(Refusal::NotLeader(leader).into()),
         _ => {}
     }
     if let Some((grant, topic)) = command.grant() {
@@ -64,6 +64,8 @@ fn dispatch(command: Command, node: NodeFacts, addresses: Addresses, token: Arc<
         Command::ClusterSetAddress { node_id, peer, client } => {
             cluster::set_address(node_id, peer.as_deref(), client.as_deref(), addresses)
         }
+        Command::ClusterConfigure(settings) => cluster::configure(settings.change()?),
+        Command::TopicsRoutes { topic } => cluster::routes(topic, addresses),
         Command::ClusterSafeToStop { node_id } => cluster::safe_to_stop(node_id),
         Command::BackupBegin {} => backup::step(BackupRequest::Begin),
         Command::BackupImage { cut, from } => backup::step(BackupRequest::Image(cut, from)),

@@ -6,6 +6,7 @@ use mortarmq_shards::mail::Rank;
 use mortarmq_shards::model::{LimitsChange, RulesChange, WhenFull};
 use serde::{Deserialize, Deserializer};
 
+use super::cluster::ConfigureCluster;
 use super::rejected::Rejected;
 use crate::auth::Grant;
 use crate::config::DURATION_MAX_MS;
@@ -27,6 +28,8 @@ pub enum Command {
     TopicsConfigure(ConfigureTopic),
     #[serde(rename = "topics describe")]
     TopicsDescribe { topic: String },
+    #[serde(rename = "topics routes")]
+    TopicsRoutes { topic: String },
     #[serde(rename = "topics list")]
     TopicsList {},
     #[serde(rename = "groups create")]
@@ -77,6 +80,8 @@ pub enum Command {
     ClusterSetAddress { node_id: u64, peer: Option<String>, client: Option<String> },
     #[serde(rename = "cluster safe-to-stop")]
     ClusterSafeToStop { node_id: u64 },
+    #[serde(rename = "cluster configure")]
+    ClusterConfigure(ConfigureCluster),
     #[serde(rename = "backup begin")]
     BackupBegin {},
     #[serde(rename = "backup image")]
@@ -94,15 +99,15 @@ pub enum Command {
 }
 
 /// A field that is absent stays as it is, and `null` goes back to the default.
-type Setting<T> = Option<Option<T>>;
+pub type Setting<T> = Option<Option<T>>;
 
-fn setting<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
+pub fn setting<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
     input: D,
 ) -> Result<Setting<T>, D::Error> {
     Option::deserialize(input).map(Some)
 }
 
-fn bounded(
+pub fn bounded(
     name: &str,
     value: Setting<u64>,
     least: u64,
@@ -284,6 +289,7 @@ impl Command {
             | Self::GroupsSeek(SeekGroup { dry_run: true, .. }) => Grant::Consume,
             Self::ScheduledCancel { .. } => Grant::Publish,
             Self::TopicsDescribe { .. }
+            | Self::TopicsRoutes { .. }
             | Self::GroupsList { .. }
             | Self::GroupsDescribe { .. }
             | Self::GroupsRules { .. }
@@ -308,6 +314,7 @@ impl Command {
             Self::TopicsPurge { topic }
             | Self::TopicsSalvage { topic }
             | Self::TopicsDescribe { topic }
+            | Self::TopicsRoutes { topic }
             | Self::ScheduledList(Scheduled { topic, .. })
             | Self::TopicsConfigure(ConfigureTopic { topic, .. })
             | Self::Peek(Peek { topic, .. })
@@ -327,6 +334,7 @@ impl Command {
             | Self::LeaderTransfer { .. }
             | Self::ClusterStatus {}
             | Self::ClusterUpgrade {}
+            | Self::ClusterConfigure(_)
             | Self::ClusterAdd { .. }
             | Self::ClusterRemove { .. }
             | Self::ClusterSetAddress { .. }

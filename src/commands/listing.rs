@@ -25,8 +25,9 @@ impl View {
         self.report.groups.iter().filter(|group| self.token.allows(Grant::See, &group.topic))
     }
 
+    /// In a spread cluster, as their leaders have them.
     pub fn shards(&self) -> &[ShardReport] {
-        &self.report.shards
+        if self.report.leaders.is_empty() { &self.report.shards } else { &self.report.leaders }
     }
 
     pub fn health(&self) -> Health {

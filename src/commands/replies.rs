@@ -75,6 +75,9 @@ pub fn leader(health: &Health, addresses: &Addresses) -> Outcome {
     "leader_epoch": health.leader_epoch,
     "quorum_state": health.tier.quorum_state(),
     });
+    if health.is_spread() {
+        answer["spread"] = json!(true);
+    }
     let (members, cluster_id) = (addresses.get(), addresses.cluster_id());
     if cluster_id != 0 && members.nodes.values().any(|own| own.peer.is_some()) {
         let servers = members.nodes.values().map(|own| &*own.client);

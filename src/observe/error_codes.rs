@@ -21,6 +21,8 @@ pub fn error_code(refusal: Refusal) -> ErrorCode {
         | Refusal::OtherNode(_)
         | Refusal::NoPeer
         | Refusal::CutEnded
+        | Refusal::FewerShards(_)
+        | Refusal::TooManyForAll
         | Refusal::NoSuccessor
         | Refusal::MemberDown(_)
         | Refusal::MemberTooOld(_) => ErrorCode::INVALID_REQUEST,

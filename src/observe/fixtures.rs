@@ -7,8 +7,13 @@ use mortarmq_shards::model::{Health, MemberId, Role, ShardId, Tier, Window};
 
 use super::facts::NodeFacts;
 
-pub const LEADER: Health =
-    Health { tier: Tier::Healthy, role: Role::Leader, leader_id: Some(1), leader_epoch: 7 };
+pub const LEADER: Health = Health {
+    tier: Tier::Healthy,
+    role: Role::Leader,
+    leader_id: Some(1),
+    leader_epoch: 7,
+    ..Health::STARTING
+};
 
 pub const NODE: NodeFacts = NodeFacts {
     node_id: 1,

@@ -14,6 +14,9 @@ struct Body {
     leader_id: Option<u64>,
     role: &'static str,
     reason: Option<&'static str>,
+    /// In a spread cluster, whether producers or consumers get anywhere through this node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    serving: Option<bool>,
 }
 
 pub fn page(health: Health, query: &[(String, String)]) -> Page {
@@ -34,6 +37,7 @@ pub fn page(health: Health, query: &[(String, String)]) -> Page {
         leader_id: health.leader_id,
         role: health.role.name(),
         reason: health.tier.reason(),
+        serving: health.is_spread().then(|| health.accepts_writes() || health.serves_reads()),
     };
     json(if passes { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, &body)
 }

@@ -53,7 +53,7 @@ const REGISTRY: [(&str, &str, &str, Source); 15] = [
         Group(GroupReport::lag, u64::max)),
     ("group_in_flight", "gauge", "Deliveries that the group's members hold unsettled.",
         Group(GroupReport::in_flight, SUM)),
-    ("group_retries_total", "counter", "Redeliveries to the group by this node.",
+    ("group_retries_total", "counter", "Redeliveries to the group by this node, or by any if the cluster is spread.",
         Group(GroupReport::retries, SUM)),
     ("e2e_latency_ms", "gauge", "Milliseconds from append to ACK, over the last minute.",
         Latency),

@@ -154,6 +154,7 @@ pub fn shard(shard: &ShardReport) -> Value {
         .map(|f| json!({ "node_id": f.node_id, "lag_entries": f.lag_entries, "lag_ms": f.lag_ms }));
     json!({
         "shard": shard.shard.0,
+        "node_id": shard.node_id,
         "core": shard.core,
         "role": shard.role.name(),
         "stalled": shard.stalled,

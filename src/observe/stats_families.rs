@@ -57,7 +57,7 @@ const GROUPS: [Family<GroupReport>; 6] = [
         |group| count(group.backlog())),
     ("group_oldest_unsettled_seconds", "The age of the oldest of them, or 0 if there is none.",
         |group| Some(group.oldest_unsettled_ms().unwrap_or(0) as f64 / 1e3)),
-    ("group_members", "The group's consumers on this node.",
+    ("group_members", "The group's consumers: on this node, or on any if the cluster is spread.",
         |group| count(group.members.len() as u64)),
     ("group_in_flight", "Deliveries that the group's members hold unsettled.",
         |group| count(group.in_flight())),

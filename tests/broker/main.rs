@@ -35,6 +35,7 @@ mod salvage;
 mod scheduling;
 mod scraping;
 mod sickness;
+mod spread;
 mod surprises;
 mod tutorial;
 mod websocket;

@@ -80,6 +80,26 @@ class Case(unittest.TestCase):
             until("it is healthy", lambda: '"healthy"' in (get(node["admin"], "/healthz") or ""))
         return nodes
 
+    def spread(self, *listeners, **settings):
+        """Three nodes that each lead two shards."""
+        nodes = self.cluster(*listeners, shards=6, **settings)
+        self.cli(nodes[0]["client"], "cluster", "configure", "--replicas=3", "--leaders=spread")
+        self.cli(nodes[0]["client"], "cluster", "wait", "--timeout", "60s")
+        return nodes
+
+    def grow(self, nodes):
+        """Adds a node, which starts moves, and does not wait for them."""
+        names = [name for name in nodes[0] if name != "process"]
+        node, number = dict(zip(names, self.ports(len(names)))), len(nodes) + 1
+        at = {name: f"127.0.0.1:{port}" for name, port in node.items()}
+        own = {f"listen_{name}": address for name, address in at.items()}
+        own |= {"node_id": number, "data_dir": self.dir / str(number)}
+        join = [f"127.0.0.1:{other['peer']}" for other in nodes]
+        node["process"] = self.serve(peer_secret="between-nodes", join=join, **own)
+        addresses = ("--peer", at["peer"], "--client", at["client"])
+        self.cli(nodes[0]["client"], "cluster", "add", str(number), *addresses)
+        nodes.append(node)
+
     def haproxy(self, nodes):
         """Runs the shipped configuration, and returns its native port and its SQS port."""
         native, sqs = self.ports(2)

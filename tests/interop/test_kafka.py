@@ -186,7 +186,17 @@ class Kafka(Case):
         self.assertEqual(consumer.committed(own)[0].offset, 0)
 
     def test_every_offset_is_true_through_a_frozen_leader_and_a_killed_one(self):
-        nodes = self.cluster("kafka")
+        self.check_offsets_through_faults(self.cluster("kafka"), lambda: None)
+
+    def test_every_offset_is_true_through_moves_and_faults_of_a_spread_cluster(self):
+        nodes = self.spread("kafka")
+        self.cli(nodes[0]["client"], "topics", "create", "t", "--partitions", "4")
+        asker = confluent.Producer({"bootstrap.servers": f"127.0.0.1:{nodes[0]['kafka']}"})
+        partitions = asker.list_topics("t", timeout=10).topics["t"].partitions
+        self.assertGreater(len({each.leader for each in partitions.values()}), 1)
+        self.check_offsets_through_faults(nodes, lambda: self.grow(nodes))
+
+    def check_offsets_through_faults(self, nodes, before_each):
         self.server = ",".join(f"127.0.0.1:{node['kafka']}" for node in nodes)
         given, seen, errors, stop = {}, {}, [], threading.Event()
 
@@ -233,6 +243,7 @@ class Kafka(Case):
             until("they keep up", lambda: len(seen) >= len(given))
             victim = leader()["process"]
             send(20_000)
+            before_each()
             victim.send_signal(fault)
             send(20_000)
             self.assertEqual(producer.flush(60), 0)

@@ -394,7 +394,13 @@ class Sqs(Case):
         self.refuses("InvalidClientTokenId", limited.list_queues)
 
     def test_celery_loses_no_task_when_the_leader_is_killed_behind_haproxy(self):
-        nodes = self.cluster("sqs")
+        self.check_celery_through_a_kill(self.cluster("sqs"), lambda: None)
+
+    def test_celery_loses_no_task_through_moves_and_a_kill_in_a_spread_cluster(self):
+        nodes = self.spread("sqs")
+        self.check_celery_through_a_kill(nodes, lambda: self.grow(nodes))
+
+    def check_celery_through_a_kill(self, nodes, before):
         (_, port), done = self.haproxy(nodes), self.dir / "done"
         done.mkdir()
         own = {"SQS_PORT": str(port), "DONE_DIR": str(done), "AWS_DEFAULT_REGION": "us-east-1"}
@@ -425,6 +431,7 @@ class Sqs(Case):
             until("it is sent", lambda: submit(number))
             if number == 60:
                 until("some are done", lambda: len(os.listdir(done)) >= 5)
+                before()
                 next(node for node in nodes if get(node["health"], "/healthz?for=writes"))[
                     "process"
                 ].kill()

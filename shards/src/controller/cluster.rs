@@ -1,11 +1,17 @@
 //! The members of the cluster as this node sees them, and what its leader may do about them.
 
+use std::collections::BTreeSet;
+
 use super::catalog_log::CatalogLog;
 use super::levels::{Levels, level_in_force};
 use super::nodes::Nodes;
+use super::replicas::Replicas;
 use super::shard_views::ShardViews;
-use crate::mail::{ClusterStatus, MemberStatus, Wait};
-use crate::model::{Level, MemberPhase, Members, Order, Refusal, Role, Seating};
+use super::steward::Outlook;
+use super::survey::Survey;
+use crate::model::{
+    GroupName, Level, MemberPhase, Members, Order, Refusal, Role, ScaleChange, Seating,
+};
 use crate::stored::peer::Progress;
 
 /// A view of the parts that know something of the members.
@@ -16,6 +22,9 @@ pub struct Cluster<'a> {
     pub levels: &'a Levels,
     pub shards: &'a ShardViews,
     pub nodes: &'a Nodes,
+    pub replicas: &'a Replicas,
+    pub survey: &'a Survey,
+    pub outlook: Outlook,
 }
 
 impl Cluster<'_> {
@@ -31,7 +40,7 @@ impl Cluster<'_> {
             > level_in_force(self.log.catalog(), self.shards)
     }
 
-    /// Whether this node leads every Raft group, and none is in the middle of a change of seats.
+    /// Whether it knows how every Raft group stands, and none is in the middle of a change of seats.
     pub fn is_seated(&self) -> bool {
         self.seatings().is_some()
     }
@@ -43,11 +52,18 @@ impl Cluster<'_> {
         in_sync.all(|id| id == self.node_id || self.log.replica().has_heard_since(id, since_ms))
     }
 
-    fn members(&self) -> &Members {
+    pub fn members(&self) -> &Members {
         self.nodes.newest(self.log.catalog())
     }
 
-    fn seatings(&self) -> Option<Vec<Seating>> {
+    pub fn seating(&self, group: GroupName) -> Option<Seating> {
+        match group {
+            GroupName::Catalog => self.log.replica().seating(),
+            GroupName::Shard(shard) => self.shards.seating(shard).cloned(),
+        }
+    }
+
+    pub fn seatings(&self) -> Option<Vec<Seating>> {
         self.shards
             .seatings()
             .map(|own| own.cloned())
@@ -55,9 +71,9 @@ impl Cluster<'_> {
             .collect()
     }
 
-    fn report(&self, id: u64) -> Option<Progress> {
+    pub fn report(&self, id: u64) -> Option<Progress> {
         match id == self.node_id {
-            true => Some(self.nodes.own_report(self.log.replica(), self.shards)),
+            true => Some(self.nodes.own_report(self.log.replica(), self.replicas)),
             false => self.nodes.report(id),
         }
     }
@@ -87,7 +103,10 @@ impl Cluster<'_> {
                 let seatings = self.seatings().ok_or(Refusal::Busy)?;
                 let is_needed =
                     |own: &Seating| own.seats.voters.contains(&id) && own.margin_without(goes) < 0;
-                if seatings.iter().any(is_needed) {
+                let is_lost = |voters: &BTreeSet<u64>| {
+                    voters.iter().filter(|own| !goes(**own)).count() <= voters.len() / 2
+                };
+                if seatings.iter().any(is_needed) || members.planned.iter().any(is_lost) {
                     return Err(Refusal::NeededVote(id));
                 }
             }
@@ -96,13 +115,16 @@ impl Cluster<'_> {
         Ok(Some(next))
     }
 
-    /// The list that takes a joining or a leaving member one step further, if one is ready for that.
+    /// The list with other settings, or `None` if it has those.
+    pub fn configured(&self, change: ScaleChange) -> Result<Option<Members>, Refusal> {
+        let next = self.members().configured(change, self.shards.count())?;
+        let is_possible = level_in_force(self.log.catalog(), self.shards) >= Level::MEMBERS;
+        if next.is_none() || is_possible { Ok(next) } else { Err(Refusal::LevelTooLow) }
+    }
+
+    /// The list that takes a joining or a leaving member one step further, in a cluster that is not spread.
     pub fn next_step(&self) -> Option<Members> {
         let members = self.members();
-        if members.revision > self.log.catalog().members.as_ref().map_or(0, |own| own.revision) {
-            // A salvage has lost it.
-            return Some(members.clone());
-        }
         members.nodes.values().find(|own| own.phase != MemberPhase::Active)?;
         let seatings = self
             .seatings()
@@ -124,10 +146,7 @@ impl Cluster<'_> {
             {
                 None
             }
-            MemberPhase::Leaving => Some(members.revised(|next| {
-                next.nodes.remove(&id);
-                next.removed.insert(id);
-            })),
+            MemberPhase::Leaving => Some(members.revised(|next| next.retire(id))),
             MemberPhase::Active => None,
         })
     }
@@ -135,88 +154,20 @@ impl Cluster<'_> {
     /// Whom to hand over to, if this node leads and is leaving.
     pub fn heir(&self) -> Option<u64> {
         let members = self.nodes.known();
-        members.phase(self.node_id).filter(|own| *own == MemberPhase::Leaving)?;
+        let phase = |id| members.phase_in(GroupName::Catalog, id);
+        phase(self.node_id).filter(|own| *own == MemberPhase::Leaving)?;
         let is_fit = |id: &u64| {
             let can_lead =
                 |own: &Seating| own.in_sync.contains(id) && own.seats.voters.contains(id);
-            members.phase(*id) == Some(MemberPhase::Active)
-                && self.report(*id).is_some_and(|own| own.is_whole)
-                && self.shards.seatings().flatten().all(can_lead)
+            phase(*id) == Some(MemberPhase::Active)
+                && match members.is_spread() {
+                    true => self.survey.is_ready(*id, GroupName::Catalog),
+                    false => {
+                        self.report(*id).is_some_and(|own| own.is_whole)
+                            && self.shards.seatings().flatten().all(can_lead)
+                    }
+                }
         };
         self.log.replica().successors().filter(is_fit).min()
-    }
-
-    pub fn status(&self) -> ClusterStatus {
-        let seatings = self.seatings();
-        let everywhere = |holds: &dyn Fn(&Seating) -> bool| {
-            seatings.as_ref().is_some_and(|all| all.iter().all(holds))
-        };
-        let mut waits = Vec::from_iter(seatings.is_none().then_some(Wait::Leader));
-        let mut members = Vec::new();
-        for (&node_id, member) in &self.members().nodes {
-            let (up, report) = (self.is_up(node_id), self.report(node_id));
-            let votes = |own: &Seating| own.seats.voters.contains(&node_id);
-            let phase = match member.phase {
-                MemberPhase::Active if seatings.is_some() && !everywhere(&votes) => {
-                    MemberPhase::Joining
-                }
-                phase => phase,
-            };
-            let in_sync = up
-                && everywhere(&|own| own.in_sync.contains(&node_id))
-                && report.is_none_or(|own| own.is_whole);
-            waits.extend(match phase {
-                MemberPhase::Leaving => Some(Wait::Leaving(node_id)),
-                MemberPhase::Joining if !up => Some(Wait::Absent(node_id)),
-                MemberPhase::Active if !up => Some(Wait::Down(node_id)),
-                _ if phase == MemberPhase::Joining || (seatings.is_some() && !in_sync) => {
-                    Some(Wait::Behind(node_id))
-                }
-                _ => report.filter(|own| own.is_repairing).map(|_| Wait::Repairing(node_id)),
-            });
-            let is_spare = |own: &Seating| {
-                !votes(own)
-                    || own.margin_without(|_| false) >= i64::from(own.in_sync.contains(&node_id))
-            };
-            let leads = self
-                .shards
-                .statuses()
-                .flatten()
-                .filter(|shard| up && shard.leader_id == Some(node_id));
-            members.push(MemberStatus {
-                node_id,
-                phase,
-                up,
-                in_sync,
-                may_stop: everywhere(&is_spare),
-                lacks_join: report.is_some_and(|own| own.lacks_join),
-                held_bytes: report.map(|own| own.held_bytes),
-                version: match node_id == self.node_id {
-                    true => Some(self.levels.own_version()),
-                    false => self.levels.version_of(node_id),
-                },
-                leads: leads.count(),
-            });
-        }
-        let may_fail = match (&seatings, self.role) {
-            (Some(all), _) => all
-                .iter()
-                .map(|own| own.margin_without(|_| false).max(0) as usize)
-                .min()
-                .unwrap_or(0),
-            // Its leader runs the first release, and cannot say.
-            (None, Role::Follower) => {
-                members.iter().filter(|own| own.up).count().saturating_sub(members.len() / 2 + 1)
-            }
-            (None, _) => 0,
-        };
-        ClusterStatus {
-            level: level_in_force(self.log.catalog(), self.shards),
-            shards: self.shards.count(),
-            may_fail,
-            held_bytes: self.report(self.node_id).map_or(0, |own| own.held_bytes),
-            members,
-            waits,
-        }
     }
 }

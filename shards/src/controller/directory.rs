@@ -1,10 +1,11 @@
 //! Where Kafka's clients reach each node, and what any node can tell them of the topics.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::levels::Levels;
 use crate::mail::{Directory, Listed};
-use crate::model::Level;
+use crate::model::{Level, Map};
 use crate::state::catalog::{Catalog, Topic};
 use crate::stored::peer::{Packet, PeerMessage};
 
@@ -27,7 +28,12 @@ impl Adverts {
         told.map(|peer| (peer, PeerMessage::Advertised(address.clone()).into())).collect()
     }
 
-    pub fn directory(&self, names: Option<Vec<String>>, catalog: &Catalog) -> Directory {
+    pub fn directory(
+        &self,
+        names: Option<Vec<String>>,
+        catalog: &Catalog,
+        map: &Arc<Map>,
+    ) -> Directory {
         let listed = |topic: &Topic| Listed {
             route: topic.route.clone(),
             limits: topic.limits,
@@ -41,6 +47,7 @@ impl Adverts {
             cluster_id: self.cluster_id,
             nodes: self.addresses.clone().into_iter().collect(),
             topics,
+            map: map.clone(),
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::mail::internal::ShardStatus;
+use crate::model::GroupName;
 use crate::stored::peer::Room;
 
 /// Publishes wait this long at the watermark before they are refused: briefly if nothing is being
@@ -20,6 +21,8 @@ pub struct DiskLimits {
     pub max_bytes: Option<u64>,
     /// The free space that publishes leave for ACKs, dead letters, checkpoints and repacking.
     pub reserve_bytes: u64,
+    /// What is added to that for each replica on the node.
+    pub shard_reserve_bytes: u64,
     /// The size of the file system.
     pub file_system_bytes: u64,
 }
@@ -68,10 +71,19 @@ fn usage(shards: impl Iterator<Item = ShardStatus>, catalog_bytes: u64) -> (u64,
 pub struct DiskSpace {
     node_id: u64,
     limits: DiskLimits,
+    /// The reserve of a node with no replicas.
+    least_reserve_bytes: u64,
     /// What each follower last reported.
     peers: BTreeMap<u64, Room>,
+    /// Those that have reached the watermark. A spread cluster has one for each shard, and any other
+    /// has the catalog's stand for all.
+    gauges: BTreeMap<GroupName, Gauge>,
+}
+
+#[derive(Debug)]
+struct Gauge {
     /// When the tightest disk reached its watermark.
-    reached_ms: Option<u64>,
+    reached_ms: u64,
     /// When space was last seen being reclaimed.
     reclaimed_ms: u64,
     is_full: bool,
@@ -79,13 +91,18 @@ pub struct DiskSpace {
 
 impl DiskSpace {
     pub fn new(node_id: u64, limits: DiskLimits) -> Self {
-        let peers = BTreeMap::new();
-        Self { node_id, limits, peers, reached_ms: None, reclaimed_ms: 0, is_full: false }
+        let (peers, gauges) = Default::default();
+        Self { node_id, limits, least_reserve_bytes: limits.reserve_bytes, peers, gauges }
+    }
+
+    pub fn set_replicas(&mut self, count: u16) {
+        self.limits.reserve_bytes =
+            self.least_reserve_bytes + self.limits.shard_reserve_bytes * u64::from(count);
     }
 
     /// Whether publishes are refused.
-    pub fn is_full(&self) -> bool {
-        self.is_full
+    pub fn is_full(&self, group: GroupName) -> bool {
+        self.gauges.get(&group).is_some_and(|own| own.is_full)
     }
 
     pub fn on_peer_room(&mut self, peer: u64, room: Room) {
@@ -105,7 +122,13 @@ impl DiskSpace {
     }
 
     /// Returns the room on the tightest node that a write has to reach.
-    pub fn update(&mut self, own: Room, is_in_sync: impl Fn(u64) -> bool, now_ms: u64) -> Room {
+    pub fn update(
+        &mut self,
+        group: GroupName,
+        own: Room,
+        is_in_sync: impl Fn(u64) -> bool,
+        now_ms: u64,
+    ) -> Room {
         let peers = self.peers.iter().map(|(id, room)| (*id, *room));
         let rooms = peers.filter(|(id, _)| is_in_sync(*id)).chain([(self.node_id, own)]);
         let room = rooms.clone().fold(own, |tightest, (_, room)| Room {
@@ -114,16 +137,21 @@ impl DiskSpace {
             reclaiming: tightest.reclaiming || room.reclaiming,
         });
         if room.headroom_bytes > 0 {
-            (self.reached_ms, self.is_full) = (None, false);
+            self.gauges.remove(&group);
             return room;
         }
-        let reached_ms = *self.reached_ms.get_or_insert(now_ms);
+        let has_warned = self.gauges.values().any(|own| own.is_full);
+        let gauge = self.gauges.entry(group).or_insert(Gauge {
+            reached_ms: now_ms,
+            reclaimed_ms: 0,
+            is_full: false,
+        });
         if room.reclaiming {
-            self.reclaimed_ms = now_ms;
+            gauge.reclaimed_ms = now_ms;
         }
-        let has_waited = now_ms - reached_ms.max(self.reclaimed_ms) >= WAIT_MS
-            || now_ms - reached_ms >= RECLAIM_WAIT_MS;
-        if has_waited && !std::mem::replace(&mut self.is_full, true) {
+        gauge.is_full |= now_ms - gauge.reached_ms.max(gauge.reclaimed_ms) >= WAIT_MS
+            || now_ms - gauge.reached_ms >= RECLAIM_WAIT_MS;
+        if gauge.is_full && !has_warned {
             for (node_id, _) in rooms.filter(|(_, room)| room.headroom_bytes <= 0) {
                 tracing::warn!(
                     node_id,
@@ -140,8 +168,12 @@ impl DiskSpace {
 mod tests {
     use super::*;
 
-    const LIMITS: DiskLimits =
-        DiskLimits { max_bytes: Some(2000), reserve_bytes: 100, file_system_bytes: 10_100 };
+    const LIMITS: DiskLimits = DiskLimits {
+        max_bytes: Some(2000),
+        reserve_bytes: 100,
+        shard_reserve_bytes: 0,
+        file_system_bytes: 10_100,
+    };
 
     #[test]
     fn the_tighter_of_the_cap_and_the_reserve_counts() {
@@ -160,8 +192,13 @@ mod tests {
         for (reclaiming, wait_ms) in [(false, WAIT_MS), (true, RECLAIM_WAIT_MS)] {
             let mut space = DiskSpace::new(1, LIMITS);
             let full_at = (1000..9000).find(|now_ms| {
-                space.update(LIMITS.room(1700, 9000, reclaiming), |_| true, *now_ms);
-                space.is_full()
+                space.update(
+                    GroupName::Catalog,
+                    LIMITS.room(1700, 9000, reclaiming),
+                    |_| true,
+                    *now_ms,
+                );
+                space.is_full(GroupName::Catalog)
             });
             assert_eq!(full_at, Some(1000 + wait_ms));
         }
@@ -171,7 +208,8 @@ mod tests {
     fn a_full_follower_counts_only_while_it_is_in_sync() {
         let (mut space, own) = (DiskSpace::new(1, LIMITS), LIMITS.room(0, 9000, false));
         space.on_peer_room(2, LIMITS.room(1700, 9000, false));
-        let headroom = [true, false].map(|sync| space.update(own, |_| sync, 0).headroom_bytes);
+        let headroom = [true, false]
+            .map(|sync| space.update(GroupName::Catalog, own, |_| sync, 0).headroom_bytes);
         assert_eq!(headroom, [0, 1700]);
     }
 }

@@ -1,9 +1,10 @@
 //! Works out the node's health from the state of its catalog and its shards, and whether it should
 //! lead.
 
+use super::survey::Survey;
 use super::tier::{Signs, tier};
 use crate::mail::internal::ShardStatus;
-use crate::model::{ElectionPolicy, Health, Reason, Role, Tier};
+use crate::model::{ElectionPolicy, Health, Reach, Reason, Role, Tier};
 use crate::replica::{Replica, STALLED_MS};
 
 /// A node that cannot commit waits this long for an election, before it takes itself to be cut off.
@@ -48,6 +49,8 @@ pub struct Observation<'a> {
     /// Whether the catalog and the shards are known to agree.
     pub reconciled: bool,
     pub storage_full: bool,
+    /// In a spread cluster, this takes the place of `shards` and of `storage_full`.
+    pub survey: Option<&'a Survey>,
     pub now_ms: u64,
 }
 
@@ -132,6 +135,7 @@ impl HealthMonitor {
         let &Observation { catalog, shards, recovered, now_ms, .. } = seen;
         let role = match catalog.leader_id {
             _ if catalog.leading => Role::Leader,
+            _ if seen.survey.is_some_and(Survey::is_cut_off) => Role::Candidate,
             Some(leader) if leader != self.node_id => Role::Follower,
             _ => Role::Candidate,
         };
@@ -162,6 +166,7 @@ impl HealthMonitor {
             catalog_stalled: catalog.stalled,
             storage_full: seen.storage_full,
         });
+        let tier = seen.survey.filter(|_| self.started).map_or(tier, Survey::tier);
         let tier = if self.is_claimed { tier.max(Tier::ReadOnly(Reason::NoQuorum)) } else { tier };
         let leader_id = catalog.leader_id.filter(|_| role != Role::Candidate);
         let leader_epoch = catalog.term;
@@ -169,7 +174,14 @@ impl HealthMonitor {
             let (state, reason, role) = (tier.name(), tier.reason(), role.name());
             tracing::info!(%state, reason, %role, leader_id, leader_epoch, "health changed");
         }
-        self.health = Health { tier, role, leader_id, leader_epoch };
+        let writes =
+            |own: &Survey| own.map().shards.iter().flatten().any(|lead| lead.tier.takes_writes());
+        let reach = match seen.survey.map(writes) {
+            None => Reach::Local,
+            Some(true) if self.started => Reach::Writable,
+            Some(_) => Reach::Unwritable,
+        };
+        self.health = Health { tier, role, leader_id, leader_epoch, reach };
     }
 
     /// What the catalog's replica should do about leadership, unless something else is `wanted`.
@@ -184,6 +196,7 @@ impl HealthMonitor {
         // A stall has already lasted a while by the time that it shows.
         let patience_ms = if unfit { UNFIT_MS - STALLED_MS } else { UNFIT_MS };
         let abstains = match self.health.role {
+            _ if let Some(survey) = seen.survey => unfit || survey.is_cut_off(),
             Role::Leader => failing_ms >= patience_ms,
             Role::Follower | Role::Candidate => unfit,
         };
@@ -218,7 +231,15 @@ mod tests {
         now_ms: u64,
     ) -> ElectionPolicy {
         let (shards, recovered, reconciled, storage_full) = (&[Some(shard)], true, true, false);
-        let seen = Observation { catalog, shards, recovered, reconciled, storage_full, now_ms };
+        let seen = Observation {
+            catalog,
+            shards,
+            recovered,
+            reconciled,
+            storage_full,
+            now_ms,
+            survey: None,
+        };
         monitor.update(&seen);
         monitor.election_policy(&seen, None)
     }

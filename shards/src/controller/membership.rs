@@ -1,6 +1,6 @@
 //! The members of each group, and which partitions they own. None of it outlives a leader.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::outgoing::Outgoing;
 use crate::mail::Joined;
@@ -124,6 +124,17 @@ impl Memberships {
         subscribers
     }
 
+    /// The connections that have members.
+    pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
+        self.connections.keys().copied()
+    }
+
+    /// The members whose topics have partitions on a shard.
+    pub fn roll(&self, shard: ShardId) -> BTreeSet<MemberId> {
+        let concerned = self.groups.values().filter(|own| own.route.shards.contains(&shard));
+        concerned.flat_map(|own| &own.members).map(|(subscriber, _)| subscriber.member).collect()
+    }
+
     /// Who owns each of a shard's partitions, in every group that has members.
     pub fn assignments(&self, shard: ShardId) -> impl Iterator<Item = Assignment> {
         let active = self.groups.iter().filter(|(_, membership)| !membership.members.is_empty());
@@ -221,7 +232,7 @@ mod tests {
                 } else {
                     subscribers.push(Subscriber {
                         member: MemberId(member),
-                        connection: ConnectionId { core: 0, key: 0 },
+                        connection: ConnectionId::new(0, 0),
                     });
                     partitions / subscribers.len()
                 };

@@ -8,7 +8,10 @@
 //! | `coordinator` | The members of Kafka's groups, and their rebalances |
 //! | `directory` | Where Kafka's clients reach each node |
 //! | `nodes` | The cluster's members, and how far each has come |
-//! | `cluster` | What follows from those: their status, and the next step of a change |
+//! | `cluster`, `status` | What follows from those: which changes are safe, and how the members stand |
+//! | `steward` | Adds shards, and moves replicas and leaders to where they belong |
+//! | `survey` | Who leads what in a spread cluster |
+//! | `replicas` | The replicas that this node runs |
 //! | `cuts` | Chooses the moment of a backup, and serves it |
 //! | `shard_views` | What each shard has reported, and the commands that it has been sent |
 //! | `health` | The node's role and tier, and whether it should lead |
@@ -17,6 +20,7 @@
 //! | `levels` | Which release each member runs, and upgrades |
 //! | `reconcile` | Makes the catalog and the shards agree after a salvage |
 //! | `collector` | Gathers the shards' figures into reports |
+//! | `hearsay` | Makes the leader's report of a spread cluster this node's own |
 
 mod catalog_log;
 mod cluster;
@@ -28,6 +32,7 @@ mod disk_space;
 #[cfg(test)]
 mod fixtures;
 mod health;
+mod hearsay;
 mod levels;
 mod machine;
 mod membership;
@@ -35,8 +40,12 @@ mod nodes;
 mod outgoing;
 mod quota_usage;
 mod reconcile;
+mod replicas;
 mod requests;
 mod shard_views;
+mod status;
+mod steward;
+mod survey;
 mod tier;
 
 pub use self::disk_space::DiskLimits;

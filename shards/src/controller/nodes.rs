@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::outgoing::Outgoing;
-use super::shard_views::ShardViews;
-use crate::mail::internal::{Envelope, ShardMail};
+use super::replicas::Replicas;
+use crate::mail::internal::Envelope;
 use crate::model::{Level, Members};
 use crate::replica::Replica;
 use crate::state::catalog::Catalog;
@@ -38,7 +38,7 @@ impl Nodes {
         Self { options, asked: known.revision, known, reports: BTreeMap::new() }
     }
 
-    pub fn known(&self) -> &Members {
+    pub fn known(&self) -> &Arc<Members> {
         &self.known
     }
 
@@ -59,21 +59,14 @@ impl Nodes {
         }
     }
 
-    pub fn on_stamped(
-        &mut self,
-        members: Arc<Members>,
-        catalog: &mut Replica,
-        shards: &ShardViews,
-        out: &mut Outgoing,
-    ) {
-        if members.revision > self.known.revision {
+    /// Says whether the list is a newer one.
+    pub fn on_stamped(&mut self, members: Arc<Members>) -> bool {
+        let is_newer = members.revision > self.known.revision;
+        if is_newer {
             self.reports.retain(|id, _| members.nodes.contains_key(id));
-            shards
-                .ids()
-                .for_each(|shard| out.tell_shard(shard, ShardMail::Members(members.clone())));
-            catalog.set_members(members.clone());
             (self.asked, self.known) = (self.asked.max(members.revision), members);
         }
+        is_newer
     }
 
     /// Takes what a node says of itself, or forgets that when its link has gone.
@@ -86,13 +79,14 @@ impl Nodes {
         self.reports.get(&id).copied()
     }
 
-    pub fn own_report(&self, catalog: &Replica, shards: &ShardViews) -> Progress {
+    pub fn own_report(&self, catalog: &Replica, shards: &Replicas) -> Progress {
         Progress {
             is_whole: !catalog.is_rejoining()
                 && shards.statuses().all(|own| own.is_some_and(|own| !own.rejoining)),
             is_repairing: shards.statuses().flatten().any(|own| own.repairing),
             held_bytes: shards.statuses().flatten().map(|own| own.held_bytes).sum(),
             lacks_join: self.options.lacks_join,
+            founded: shards.founded(),
         }
     }
 }

@@ -1,13 +1,25 @@
 //! The mail that the controller has yet to send, and the tickets that tie answers to it.
 
 use crate::mail::internal::{Envelope, ShardMail};
-use crate::mail::{AdminAnswer, Event, ToConnection};
+use crate::mail::{AdminAnswer, ToConnection};
 use crate::model::{ConnectionId, Refusal, ShardId};
 
 #[derive(Debug, Default)]
 pub struct Outgoing {
     mail: Vec<Envelope>,
     last_ticket: u64,
+    audience: Audience,
+}
+
+/// Which replica of a shard gets the controller's commands and questions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Audience {
+    /// The one on this node, since the cluster is not spread.
+    #[default]
+    Local,
+    /// The one that leads, since this node leads the catalog in this term.
+    Leader(u64),
+    Nobody,
 }
 
 impl Outgoing {
@@ -22,11 +34,27 @@ impl Outgoing {
     }
 
     pub fn tell_shard(&mut self, shard: ShardId, mail: ShardMail) {
-        self.push(Envelope::Shard(shard, mail));
+        match self.audience {
+            Audience::Local => self.push(Envelope::Shard(shard, mail)),
+            Audience::Leader(term) => self.push(Envelope::Order(shard, term, mail)),
+            Audience::Nobody => {}
+        }
+    }
+
+    pub fn audience(&self) -> Audience {
+        self.audience
+    }
+
+    pub fn set_audience(&mut self, audience: Audience) {
+        self.audience = audience;
+        // A shard's answer to one overseer can reach the next.
+        if let Audience::Leader(term) = audience {
+            self.last_ticket = self.last_ticket.max(term << 32);
+        }
     }
 
     pub fn send(&mut self, connection: ConnectionId, mail: ToConnection) {
-        self.push(Envelope::Core(connection.core, Event::Mail(connection, mail)));
+        self.push(Envelope::for_connection(connection, mail));
     }
 
     pub fn answer(&mut self, connection: ConnectionId, answer: Result<AdminAnswer, Refusal>) {

@@ -21,11 +21,20 @@ struct Share {
 
 impl QuotaUsage {
     /// Takes a shard's report. `None` says that the topic no longer has a quota there.
-    pub fn on_usage(&mut self, shard: ShardId, usage: Vec<(TopicId, Option<u64>)>) {
+    /// An overseer answers each one.
+    pub fn on_usage(
+        &mut self,
+        shard: ShardId,
+        usage: Vec<(TopicId, Option<u64>)>,
+        is_answered: bool,
+    ) {
         for (topic, bytes) in usage {
             let shares = self.topics.entry(topic).or_default();
             match bytes {
-                Some(bytes) => shares.entry(shard).or_default().bytes = bytes,
+                Some(bytes) => {
+                    let share = shares.entry(shard).or_default();
+                    (share.bytes, share.told) = (bytes, share.told.filter(|_| !is_answered));
+                }
                 None => _ = shares.remove(&shard),
             }
             if shares.is_empty() {
@@ -63,7 +72,7 @@ mod tests {
         let mut usage = QuotaUsage::default();
         let mut report = |shard, bytes| {
             let mut out = Outgoing::default();
-            usage.on_usage(ShardId(shard), vec![(TopicId(1), bytes)]);
+            usage.on_usage(ShardId(shard), vec![(TopicId(1), bytes)], false);
             usage.send_changes(&mut out);
             let told = out.drain().map(|mail| match mail {
                 Envelope::Shard(shard, ShardMail::UsageElsewhere(usage)) => (shard.0, usage[0].1),

@@ -1,12 +1,12 @@
-//! What the controller knows of each of its node's shards, and what it has told them.
+//! What the controller knows of each shard, and what it has told it. In a spread cluster that is the
+//! shard's leader, and only the catalog's leader knows anything; otherwise it is the node's own replica.
 
 use super::membership::Memberships;
-use super::outgoing::Outgoing;
-use crate::mail::internal::{NodeStatus, ShardMail, ShardStatus};
-use crate::model::{ElectionPolicy, Health, Role, Seating, ShardId, TICK_MS};
+use super::outgoing::{Audience, Outgoing};
+use crate::mail::internal::{ShardMail, ShardStatus};
+use crate::model::{Seating, ShardId, TICK_MS};
 use crate::replica::STALLED_MS;
 use crate::state::catalog::Catalog;
-use crate::stored::peer::Room;
 
 #[derive(Debug)]
 pub struct ShardViews {
@@ -23,8 +23,6 @@ struct View {
     applied: u64,
     /// The era that commands were last sent to, and the serial of the last of them.
     sent: (u64, u64),
-    told: Option<NodeStatus>,
-    stopped: bool,
 }
 
 impl ShardViews {
@@ -46,9 +44,11 @@ impl ShardViews {
 
     pub fn on_status(&mut self, shard: ShardId, status: ShardStatus) {
         let view = &mut self.views[usize::from(shard.0)];
+        let is_first = view.status.is_none();
         (view.status, view.silent_ticks) = (Some(status), 0);
         // A replica that starts afresh may come back with another history.
-        view.applied = if status.rejoining { 0 } else { view.applied }.max(status.serial);
+        view.applied =
+            if status.rejoining || is_first { 0 } else { view.applied }.max(status.serial);
     }
 
     pub fn on_applied(&mut self, shard: ShardId, serial: u64) {
@@ -60,13 +60,33 @@ impl ShardViews {
         self.views[usize::from(shard.0)].seating = seating;
     }
 
-    /// How each shard's Raft group stands, if this node leads it.
+    pub fn seating(&self, shard: ShardId) -> Option<&Seating> {
+        self.views.get(usize::from(shard.0))?.seating.as_ref()
+    }
+
+    /// How each shard's Raft group stands, if its leader has said.
     pub fn seatings(&self) -> impl Iterator<Item = Option<&Seating>> {
         self.views.iter().map(|view| view.seating.as_ref())
     }
 
-    pub fn on_stopped(&mut self, shard: ShardId) {
-        self.views[usize::from(shard.0)].stopped = true;
+    /// There are at least so many shards now.
+    pub fn grow(&mut self, count: u16) {
+        self.views.resize_with(self.views.len().max(count.into()), View::default);
+    }
+
+    /// Another replica speaks for a shard from now on, so it asks that to.
+    pub fn reroute(&mut self, shard: ShardId, out: &mut Outgoing) {
+        if let Some(view) = self.views.get_mut(usize::from(shard.0)) {
+            *view = View { applied: view.applied, ..View::default() };
+            out.tell_shard(shard, ShardMail::Attend);
+        }
+    }
+
+    /// Asks those that are silent again. One may not have known yet that the cluster is spread.
+    pub fn remind(&mut self, out: &mut Outgoing) {
+        let silent: Vec<_> =
+            self.ids().zip(self.fresh_statuses()).filter(|(_, own)| own.is_none()).collect();
+        silent.into_iter().for_each(|(shard, _)| self.reroute(shard, out));
     }
 
     /// Each shard's last status, however old. A shard that is still recovering has none.
@@ -81,44 +101,17 @@ impl ShardViews {
     }
 
     pub fn has_applied(&self, shard: ShardId, serial: u64) -> bool {
-        self.views[usize::from(shard.0)].applied >= serial
+        self.views.get(usize::from(shard.0)).is_some_and(|own| own.applied >= serial)
     }
 
     pub fn have_applied(&self, serials: &[(ShardId, u64)]) -> bool {
         serials.iter().all(|(shard, serial)| self.has_applied(*shard, *serial))
     }
 
-    pub fn are_stopped(&self) -> bool {
-        self.views.iter().all(|view| view.stopped)
-    }
-
-    /// Tells each shard whom to follow and how much of the `room` is its own, if that has changed.
-    pub fn send_status(&mut self, health: Health, room: Room, out: &mut Outgoing) {
-        let election_policy = match (health.role, health.leader_id) {
-            (Role::Leader, _) => ElectionPolicy::Lead,
-            (Role::Follower, Some(leader)) => ElectionPolicy::Favour(leader),
-            _ => ElectionPolicy::Any,
-        };
-        let (count, early_trim_bytes) = (self.views.len() as u64, room.early_trim_bytes);
-        let busy = self.statuses().flatten().any(|status| status.busy);
-        for (shard, view) in self.ids().zip(&mut self.views) {
-            let Some(status) = view.status else { continue };
-            let disk_limit_bytes = match room.headroom_bytes {
-                ..=0 => 0,
-                headroom => status.disk_bytes + (headroom as u64).div_ceil(count),
-            };
-            let node =
-                NodeStatus { health, election_policy, disk_limit_bytes, early_trim_bytes, busy };
-            if view.told.replace(node) != Some(node) {
-                out.tell_shard(shard, ShardMail::NodeStatus(node));
-            }
-        }
-    }
-
     /// Sends each shard the commands that it has not applied, once for each of its eras.
     pub fn send_commands(&mut self, catalog: &Catalog, groups: &Memberships, out: &mut Outgoing) {
         for (&shard, queue) in &catalog.queues {
-            let view = &mut self.views[usize::from(shard.0)];
+            let Some(view) = self.views.get_mut(usize::from(shard.0)) else { continue };
             let Some(era) = view.status.and_then(|status| status.serving) else { continue };
             let is_new = view.sent.0 != era;
             let after = view.applied.max(if is_new { 0 } else { view.sent.1 });
@@ -130,6 +123,9 @@ impl ShardViews {
             }
             // While the node was cut off, a member could join a group that the shard did not have.
             if is_new {
+                if out.audience() != Audience::Local {
+                    out.tell_shard(shard, ShardMail::Roll(groups.roll(shard)));
+                }
                 for assignment in groups.assignments(shard) {
                     out.tell_shard(shard, ShardMail::Assign(assignment));
                 }
@@ -140,7 +136,7 @@ impl ShardViews {
     /// How far each shard has come that has applied commands which the catalog still keeps.
     pub fn progress_beyond(&self, catalog: &Catalog) -> Vec<(ShardId, u64)> {
         let progress = catalog.queues.iter().filter_map(|(&shard, queue)| {
-            let applied = self.views[usize::from(shard.0)].applied;
+            let applied = self.views.get(usize::from(shard.0))?.applied;
             (applied >= queue.pending.front()?.0).then_some((shard, applied))
         });
         progress.collect()

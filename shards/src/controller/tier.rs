@@ -33,7 +33,7 @@ pub(super) fn tier(signs: &Signs<'_>) -> Tier {
     }
 }
 
-fn shard_tier(status: &Option<ShardStatus>) -> Tier {
+pub(super) fn shard_tier(status: &Option<ShardStatus>) -> Tier {
     match status {
         None | Some(ShardStatus { stalled: true, .. }) => Tier::ReadOnly(Reason::ShardStalled),
         Some(ShardStatus { serving: None, .. }) => Tier::ReadOnly(Reason::NoQuorum),

@@ -10,8 +10,8 @@ use super::{
 };
 use crate::model::report::{Filter, Report};
 use crate::model::{
-    Bookmark, GroupId, GroupRules, Level, LimitsChange, MemberId, Notes, Order, PartitionId,
-    QueueName, Route, RulesChange, Seek, Start, TopicId, TopicLimits, Window,
+    Bookmark, GroupId, GroupRules, Level, LimitsChange, Map, MemberId, Notes, Order, PartitionId,
+    QueueName, Route, RulesChange, ScaleChange, Seek, Start, TopicId, TopicLimits, Window,
 };
 
 /// A request about topics, groups or the node.
@@ -87,12 +87,16 @@ pub enum AdminRequest {
     Order(u64, Order),
     /// The same, once nothing wrong has been found at a new member's address.
     Probed(u64, Order),
+    /// Change how the cluster is laid out. Answered likewise.
+    Configure(ScaleChange),
     /// Ask about queues, or change one.
     Queue(QueueRequest),
     /// Go on with a backup.
     Backup(BackupRequest),
     /// Gather figures from the shards. Any node answers, with [`AdminAnswer::Report`].
     Report(Filter),
+    /// Make the report of a spread cluster's leader, if it gave one, this node's own. Answered likewise.
+    Localize(Filter, Option<Arc<Report>>),
     /// List the nodes and these topics, or all. Any node answers, with [`AdminAnswer::Directory`].
     Directory(Option<Vec<String>>),
     /// Create a topic with its settings, unless it exists. Answered with [`AdminAnswer::Topic`].
@@ -205,6 +209,8 @@ pub struct Directory {
     pub nodes: Vec<(u64, String)>,
     /// Those of the topics asked for that exist.
     pub topics: Vec<Listed>,
+    /// Who leads what, if the cluster is spread.
+    pub map: Arc<Map>,
 }
 
 /// A topic in a [`Directory`].

@@ -2,15 +2,15 @@
 
 use mortarmq_storage::Range;
 
-use crate::model::{Level, MemberPhase, ShardId};
+use crate::model::{Level, MemberPhase, Scale, ShardId};
 
 /// The cluster, as one node sees it.
 #[derive(Clone, Debug)]
 pub struct ClusterStatus {
     /// The level in force.
     pub level: Level,
-    /// How many shards each member has.
-    pub shards: u16,
+    /// The settings in force.
+    pub scale: Scale,
     /// How many more members may fail before writes stop.
     pub may_fail: usize,
     /// The size of the messages that this node has.
@@ -40,6 +40,8 @@ pub struct MemberStatus {
     pub held_bytes: Option<u64>,
     /// The release that it ran when it was last heard, if it was.
     pub version: Option<String>,
+    /// How many shards it holds.
+    pub shards: usize,
     /// How many shards it leads.
     pub leads: usize,
 }
@@ -60,6 +62,14 @@ pub enum Wait {
     Repairing(u64),
     #[error("node {0} is leaving")]
     Leaving(u64),
+    #[error("shard {0} has no leader")]
+    Leaderless(u16),
+    #[error("new shards are being made")]
+    Founding,
+    #[error("{0} of the replicas have yet to move")]
+    Moves(usize),
+    #[error("{0} of the leaders have yet to take their places")]
+    Leaders(usize),
 }
 
 /// A step of a backup. All but the first name a cut.

@@ -6,7 +6,7 @@
 
 use mortarmq_storage::record::Batch;
 
-use crate::model::{ConnectionId, MemberId, PartitionId};
+use crate::model::{ConnectionId, ERA_SHIFT, MemberId, PartitionId};
 use crate::stored::message::{Message, Messages, Position};
 
 /// Credit for one round of deliveries.
@@ -94,6 +94,18 @@ pub struct Notice {
     pub membership_epoch: u32,
     /// Rises with each change that moves a partition.
     pub assignment_epoch: u32,
+}
+
+impl Notice {
+    /// The era of the leader that gave it.
+    pub fn era(&self) -> u64 {
+        self.ownership_epoch >> ERA_SHIFT
+    }
+
+    /// The notice that undoes it.
+    pub fn revoked(self) -> Self {
+        Self { kind: NoticeKind::Revoke, ..self }
+    }
 }
 
 /// The direction of a move.

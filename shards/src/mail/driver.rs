@@ -1,4 +1,4 @@
-//! What the runtime and the simulator need of a shard or the controller in order to run it.
+//! What the runtime and the simulator need of a shard, the controller, a relay or a gate in order to run it.
 
 use std::task::Context;
 
@@ -14,11 +14,11 @@ use crate::stored::peer::Packet;
 pub struct Outbox {
     /// To its own node.
     pub mail: Vec<Envelope>,
-    /// To the same Raft group on other nodes.
+    /// To its counterparts on other nodes.
     pub packets: Vec<(u64, Packet)>,
 }
 
-/// A state machine with its replica. Poll it after any input.
+/// A state machine that has links to other nodes. Poll it after any input.
 pub trait Driver {
     /// What its own node sends it.
     type Mail;
@@ -28,15 +28,17 @@ pub trait Driver {
     /// Takes a packet from a peer.
     fn receive(&mut self, from: u64, packet: Packet, now: Now);
     /// Part of a long packet has come from a peer.
-    fn receiving(&mut self, from: u64, now: Now);
+    fn receiving(&mut self, _from: u64, _now: Now) {}
     /// What was sent to a peer may be lost.
-    fn link_lost(&mut self, peer: u64);
+    fn link_lost(&mut self, _peer: u64) {}
     /// There is a new link to a peer that runs this release; or there is none any more.
-    fn linked(&mut self, _peer: u64, _release: Option<Release>) {}
+    fn linked(&mut self, _peer: u64, _release: Option<Release>, _now: Now) {}
     /// Does all that can be done without waiting. An error is a failed disk, and ends the node.
     fn poll(&mut self, context: &mut Context<'_>, now: Now, outbox: &mut Outbox) -> Result<()>;
     /// When to poll it again, at the latest.
     fn due_ms(&self) -> u64;
     /// Whether it has ended cleanly.
-    fn is_stopped(&self) -> bool;
+    fn is_stopped(&self) -> bool {
+        false
+    }
 }

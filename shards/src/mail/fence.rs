@@ -35,6 +35,14 @@ impl<K: Eq + Hash> Fence<K> {
         self.weight
     }
 
+    /// The refused seqs, each with its place and producer; or `None` if it refuses everything.
+    pub(super) fn refused(&self) -> Option<impl Iterator<Item = (&K, u64, u64)>> {
+        let all = self.refused.iter().flat_map(|((place, producer), seqs)| {
+            seqs.iter().map(move |seq| (place, *producer, *seq))
+        });
+        (!self.overflowed).then_some(all)
+    }
+
     /// Remembers a refused seq. If there is no `room` for it, the fence refuses every producer from
     /// then on.
     pub fn raise(&mut self, place: K, producer: u64, seq: u64, room: bool) {

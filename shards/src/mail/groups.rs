@@ -110,7 +110,7 @@ pub struct Generation {
 #[allow(missing_docs, reason = "the fields are those of Kafka's DescribeGroups response")]
 pub struct GroupView {
     pub name: String,
-    pub state: &'static str,
+    pub state: String,
     pub protocol_type: String,
     pub protocol: String,
     pub members: Vec<MemberView>,

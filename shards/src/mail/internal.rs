@@ -1,16 +1,17 @@
 //! What the controller and the shards say to each other, and how all mail is addressed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use mortarmq_storage::Range;
 
+use super::relayed::{RelayMail, Reply, Severance};
 use super::{Event, Query, QueryAnswer, ToController, ToShard};
 use crate::model::report::{Counters, PartitionReport, ProgressReport, ShardReport};
 use crate::model::{
-    ConnectionId, ElectionPolicy, Estimator, GroupId, Health, Level, MemberId, Members,
-    PartitionId, Refusal, Role, Seating, ShardId, TopicId,
+    ConnectionId, ElectionPolicy, GroupId, Health, Level, Map, MemberId, Members, PartitionId,
+    Refusal, Role, Seating, ShardId, TopicId,
 };
 use crate::state::{Command, Group, Tally, Topic};
 use crate::stored::backup::LogImage;
@@ -32,18 +33,53 @@ pub enum Envelope {
     Members(Members),
     /// For whatever calls peers: see who answers at this node's address. Answered with [`ControllerMail::Probed`].
     Probe(u64, u64, String),
+    /// For an executor's relay.
+    Relay(u16, RelayMail),
+    /// For a shard's leader, from the controller that leads the catalog in this term.
+    Order(ShardId, u64, ShardMail),
+    /// For the relay that a connection's mail came through, on this node or another.
+    Reply(ConnectionId, Reply),
+    /// For whatever runs the node's replicas.
+    Custody(ShardId, Custody),
+    /// For every gate: end the links from this node, which has fallen silent with its clients' leases.
+    HangUp(u64),
+}
+
+/// What is to become of the node's replica of a shard. Each order waits for the one before.
+#[derive(Debug)]
+pub enum Custody {
+    /// Run it, among these members, until [`ShardMail::Stop`].
+    Open(Arc<Members>),
+    /// Make a new log with these voters. Answered with [`ControllerMail::Founded`].
+    Found(BTreeSet<u64>),
+    /// Keep any files, and drop its mail.
+    Rest,
+    /// The same, but delete the files.
+    Delete,
 }
 
 /// An [`Event`] that every executor gets.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[allow(missing_docs, reason = "see `Event`")]
 pub enum Broadcast {
     Health(Health),
     TopicDeleted(TopicId),
     CatalogChanged,
+    Map(Arc<Map>),
 }
 
-/// Anything that a shard gets from its own node.
+impl From<Broadcast> for Event {
+    fn from(broadcast: Broadcast) -> Self {
+        match broadcast {
+            Broadcast::Health(health) => Self::Health(health),
+            Broadcast::TopicDeleted(topic) => Self::TopicDeleted(topic),
+            Broadcast::CatalogChanged => Self::CatalogChanged,
+            Broadcast::Map(map) => Self::Map(map),
+        }
+    }
+}
+
+/// Anything that a shard gets, but for the packets of its Raft group.
 #[derive(Debug)]
 pub enum ShardMail {
     /// From a connection.
@@ -68,6 +104,17 @@ pub enum ShardMail {
     Members(Arc<Members>),
     /// About the cut with this id.
     Cut(u64, CutMail),
+    /// Answered with [`FromShard::Described`].
+    Describe(u64),
+    /// Mail from the controller that leads the catalog of a spread cluster in this term. From its first
+    /// on, that controller is the shard's *overseer*, and hears all that the node's own otherwise would.
+    Overseen(ConnectionId, u64, Box<ShardMail>),
+    /// Has it say again how it stands.
+    Attend,
+    /// All the members that there are. Any other has left.
+    Roll(BTreeSet<MemberId>),
+    /// Nothing more comes over a circuit.
+    Severed(Severance),
 }
 
 /// What a shard is to do for a backup.
@@ -90,12 +137,18 @@ pub enum ControllerMail {
     Client(ToController),
     /// From a shard.
     Shard(ShardId, FromShard),
+    /// From the leader of a shard that it oversees.
+    Overseen(ShardId, FromShard),
     /// The node's stamp has this level, durably.
     Stamped(Level),
     /// The node's stamp has this list, durably.
     Members(Arc<Members>),
     /// What the probe with this ticket found.
     Probed(u64, Result<(), Refusal>),
+    /// The log of a planned shard is made.
+    Founded(ShardId),
+    /// The circuit to a shard's leader has ended, or another has begun.
+    Rerouted(ShardId),
     /// Another cluster has this node, which formed alone, as a member.
     Claimed,
     /// The node is about to stop, so another should lead.
@@ -107,7 +160,7 @@ pub enum ControllerMail {
 /// What the controller tells each shard of their node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NodeStatus {
-    /// The tier and the leader.
+    /// The tier and the leader. In a spread cluster, the tier is the shard's own.
     pub health: Health,
     /// What the shard's replica does about leadership.
     pub election_policy: ElectionPolicy,
@@ -117,6 +170,8 @@ pub struct NodeStatus {
     pub early_trim_bytes: u64,
     /// Whether clients keep any of its shards busy.
     pub busy: bool,
+    /// How many shards share its memory.
+    pub shards: u16,
 }
 
 /// A member's place, as a shard knows it.
@@ -170,6 +225,8 @@ pub enum FromShard {
     Confirmed(u64, bool),
     /// The answer to a read from a cut.
     Batches(u64, Result<Vec<Bytes>, Refusal>),
+    /// The replica itself, for its own node.
+    Described(u64, Box<ShardReport>),
     /// It has ended.
     Stopped,
 }
@@ -254,8 +311,8 @@ pub struct Figures {
 pub enum Rest {
     /// More, which has to be asked for.
     More(Scope),
-    /// Only the shard itself, and its estimator of end-to-end latency if that is on.
-    End(Box<(ShardReport, Option<Estimator>)>),
+    /// Only the shard itself, and its samples of end-to-end latency, each with its count.
+    End(Box<ShardReport>, Vec<(u64, u64)>),
 }
 
 /// Some of a topic's partitions on one shard, as they were at one moment.

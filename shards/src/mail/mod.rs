@@ -1,17 +1,20 @@
 //! What connections, shards and the controller say to each other.
 //!
 //! Mail from one sender to one receiver arrives in the order sent, and is never dropped.
+//! Across nodes it can be, and a relay then gives each answer that is owed.
 
 mod admin;
 mod cluster;
 mod delivery;
 pub(crate) mod driver;
 mod fence;
+pub(crate) mod fence_table;
 mod fetch;
 mod groups;
 pub(crate) mod internal;
 mod query;
 mod queues;
+pub(crate) mod relayed;
 mod requests;
 
 pub use admin::{AdminAnswer, AdminRequest, Definition, Directory, Joined, Listed, Outline};
@@ -24,10 +27,14 @@ pub use groups::{
 };
 pub use query::{Page, Query, QueryAnswer, Rank, Scheduled, Stage, Standing};
 pub use queues::{Census, MADE_FOR_QUEUE, Queue, QueueChange, QueueRequest, Take, Taken};
+pub use relayed::Severance;
 pub use requests::{DedupId, Disposition, Extras, Op, Outcome, Publish, Requests, Verdict};
 
+use std::sync::Arc;
+
 use crate::model::{
-    ConnectionId, GroupId, Health, MemberId, PartitionId, Refusal, ShardId, TopicId, Window,
+    ConnectionId, GroupId, Health, Map, MemberId, Origin, PartitionId, Refusal, ShardId, TopicId,
+    Window,
 };
 
 /// From a connection to a shard.
@@ -75,6 +82,26 @@ pub enum ToShard {
     StopWaiting(ConnectionId),
     /// A connection has closed, so its retry fences and its watch can go.
     Closed(ConnectionId),
+    /// From a relay: the publishes that a connection has to send again before any later ones, since
+    /// they were refused elsewhere. `None` says that they are too many to remember.
+    Fenced(ConnectionId, Option<Vec<(PartitionId, Origin)>>),
+}
+
+impl ToShard {
+    /// The connection that it names.
+    pub(crate) fn connection_mut(&mut self) -> Option<&mut ConnectionId> {
+        match self {
+            Self::Requests(Requests { connection, .. })
+            | Self::Lend(Loan { connection, .. })
+            | Self::Fetch(Fetch { connection, .. })
+            | Self::Take(Take { connection, .. })
+            | Self::Watch(connection, _)
+            | Self::StopWaiting(connection)
+            | Self::Closed(connection)
+            | Self::Fenced(connection, _) => Some(connection),
+            Self::Pass(_) | Self::Yield { .. } | Self::Unread { .. } | Self::Detach { .. } => None,
+        }
+    }
 }
 
 /// From a connection to the controller.
@@ -90,6 +117,8 @@ pub enum ToController {
     Wanted(String),
     /// A connection that once asked to join has closed: all its members leave, pending ones too.
     Closed(ConnectionId),
+    /// The same for all that came over a circuit.
+    Severed(Severance),
 }
 
 /// From a shard or the controller to a connection.
@@ -136,6 +165,8 @@ pub enum ToConnection {
     Ended {
         /// The member.
         member: MemberId,
+        /// The shard that had made them.
+        shard: ShardId,
         /// How many deliveries.
         count: u32,
         /// The bytes of their values.
@@ -155,6 +186,12 @@ pub enum ToConnection {
     Available(ShardId, GroupId),
     /// The answer to [`ToController::Ask`].
     Answer(Result<AdminAnswer, Refusal>),
+    /// From a relay, to one that has asked to join: what this shard gave out up to this era is void.
+    Lost(ShardId, u64),
+    /// Likewise: this shard is within reach now, and may have messages.
+    Reached(ShardId),
+    /// Likewise: this shard, or else the controller, has forgotten the connection's members.
+    Forgotten(Option<ShardId>),
 }
 
 /// What an executor's connections are told.
@@ -168,4 +205,6 @@ pub enum Event {
     TopicDeleted(TopicId),
     /// What was known of any queue may be out of date.
     CatalogChanged,
+    /// The leaders of a spread cluster, whenever they change.
+    Map(Arc<Map>),
 }

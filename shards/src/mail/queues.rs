@@ -14,7 +14,7 @@ pub enum QueueRequest {
     /// Answered with [`super::AdminAnswer::Queue`].
     Find(QueueName),
     /// All queues, or those that have this note. Answered with [`super::AdminAnswer::Queues`].
-    List(Option<&'static str>),
+    List(Option<String>),
     /// Makes one of a topic that exists, unless it has that group. Answered with [`super::AdminAnswer::Group`].
     Create(QueueName, Box<QueueChange>),
     /// Changes one.

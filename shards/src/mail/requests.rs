@@ -89,6 +89,13 @@ pub struct Publish {
     pub content_bytes: u32,
 }
 
+impl Publish {
+    /// What a fence knows it by.
+    pub(crate) fn name(&self) -> (PartitionId, Origin) {
+        (self.partition, self.origin)
+    }
+}
+
 /// A member's ACK, NACK or lease renewal for one delivery.
 #[derive(Clone, Copy, Debug)]
 pub struct Disposition {

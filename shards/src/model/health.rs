@@ -45,6 +45,11 @@ impl Tier {
         })
     }
 
+    /// Whether writes are taken.
+    pub fn takes_writes(self) -> bool {
+        !matches!(self, Self::ReadOnly(_))
+    }
+
     /// The number that the gauge, the probe and the CLI print.
     pub fn quorum_state(self) -> u8 {
         match self {
@@ -58,9 +63,9 @@ impl Tier {
 /// The node's part in the cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// It serves clients. A single node always leads, once it has started.
+    /// It leads the catalog. A single node always leads, once it has started.
     Leader,
-    /// It sends clients to the leader.
+    /// It sends clients to the leader, unless the cluster is spread.
     Follower,
     /// It knows of no leader, and serves consumers from what it has.
     Candidate,
@@ -77,6 +82,17 @@ impl Role {
     }
 }
 
+/// Which leaders a node's clients reach through it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// Only those on the node itself, since one node leads everything.
+    Local,
+    /// The cluster is spread, so those on any node; and some shard takes writes.
+    Writable,
+    /// The same, but no shard within reach does.
+    Unwritable,
+}
+
 /// What the node knows of itself and its leader.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Health {
@@ -88,6 +104,8 @@ pub struct Health {
     pub leader_id: Option<u64>,
     /// The catalog's term.
     pub leader_epoch: u64,
+    /// Which leaders the node's clients reach through it.
+    pub reach: Reach,
 }
 
 impl Health {
@@ -97,15 +115,31 @@ impl Health {
         role: Role::Candidate,
         leader_id: None,
         leader_epoch: 0,
+        reach: Reach::Local,
     };
 
     /// Whether this node acknowledges publishes.
     pub fn accepts_writes(&self) -> bool {
-        self.role == Role::Leader && !matches!(self.tier, Tier::ReadOnly(_))
+        match self.reach {
+            Reach::Local => self.role == Role::Leader && self.tier.takes_writes(),
+            reach => reach == Reach::Writable,
+        }
+    }
+
+    /// Whether the cluster is spread.
+    pub fn is_spread(&self) -> bool {
+        self.reach != Reach::Local
+    }
+
+    /// The node that clients are sent to, if this one does not serve them.
+    pub fn redirection(&self) -> Option<u64> {
+        self.leader_id.filter(|_| self.role == Role::Follower && !self.is_spread())
     }
 
     /// Whether this node serves consumers.
     pub fn serves_reads(&self) -> bool {
-        self.role != Role::Follower && self.tier != Tier::ReadOnly(Reason::Starting)
+        let serves =
+            if self.is_spread() { self.leader_id.is_some() } else { self.role != Role::Follower };
+        serves && self.tier != Tier::ReadOnly(Reason::Starting)
     }
 }

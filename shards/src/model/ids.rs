@@ -1,5 +1,7 @@
 //! The identifiers that the broker assigns, as types that cannot be mixed up.
 
+use std::fmt;
+
 use mortarmq_storage::record::StreamId;
 
 macro_rules! id {
@@ -101,6 +103,24 @@ impl PartitionId {
     }
 }
 
+/// A Raft group, which is also the name of its directory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum GroupName {
+    /// The catalog.
+    Catalog,
+    /// A shard.
+    Shard(ShardId),
+}
+
+impl fmt::Display for GroupName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Catalog => f.write_str("catalog"),
+            Self::Shard(shard) => write!(f, "shard-{:03}", shard.0),
+        }
+    }
+}
+
 /// A client connection, as an address for answers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConnectionId {
@@ -108,6 +128,26 @@ pub struct ConnectionId {
     pub core: u16,
     /// Its generation-tagged key in the connection table.
     pub key: usize,
+    /// The node that has it, if its mail has come through a relay, and otherwise 0.
+    pub node_id: u64,
+    /// That relay's circuit.
+    pub circuit: u32,
+}
+
+impl ConnectionId {
+    /// One of this node's, as its own executor knows it.
+    pub const fn new(core: u16, key: usize) -> Self {
+        Self { core, key, node_id: 0, circuit: 0 }
+    }
+
+    pub(crate) fn is_relayed(self) -> bool {
+        self.node_id != 0
+    }
+
+    /// As its own executor knows it.
+    pub(crate) fn at_home(self) -> Self {
+        Self::new(self.core, self.key)
+    }
 }
 
 /// Who published a message. All zero for a publish that is not idempotent.
@@ -130,3 +170,6 @@ impl Origin {
         if self.producer == 0 { Self::default() } else { self }
     }
 }
+
+/// Delivery ids and ownership epochs have their era above this many bits of counter.
+pub const ERA_SHIFT: u32 = 40;

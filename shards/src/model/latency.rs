@@ -37,13 +37,11 @@ impl Estimator {
         self.totals
     }
 
-    /// Adds another estimator's samples.
-    pub fn merge(&mut self, other: &mut Self, now_ms: u64) {
+    /// Its samples, each value with its count.
+    pub fn samples(&mut self, now_ms: u64) -> Vec<(u64, u64)> {
         self.rotate(now_ms);
-        other.rotate(now_ms);
-        for (ours, theirs) in self.buffers.iter_mut().zip(&other.buffers) {
-            *ours += theirs;
-        }
+        let all = self.buffers.iter().flat_map(Histogram::iter_recorded);
+        all.map(|own| (own.value_iterated_to(), own.count_at_value())).collect()
     }
 
     /// The quantiles, unless there are no samples.
@@ -72,8 +70,8 @@ mod tests {
     fn samples_age_out_within_a_minute_even_when_idle() {
         let (mut shard, mut merged) = (Estimator::default(), Estimator::default());
         (1..=100).for_each(|latency| shard.insert(latency, 1, 29_000));
-        merged.merge(&mut shard, 59_000);
+        shard.samples(59_000).into_iter().for_each(|(us, count)| merged.insert(us, count, 59_000));
         assert_eq!(merged.query(59_000), Some(Quantiles { p50_us: 50, p90_us: 90, p99_us: 99 }));
-        assert_eq!((shard.query(60_000), merged.query(60_000)), (None, None));
+        assert_eq!((shard.query(60_000), shard.samples(60_000)), (None, Vec::new()));
     }
 }

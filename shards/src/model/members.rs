@@ -2,10 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Refusal;
+use super::{Places, Refusal, Scale};
 
-/// The most nodes that a cluster has, since each holds everything.
-const MEMBERS_MAX: usize = 7;
 /// The most ids that a cluster can retire.
 const REMOVED_MAX: usize = 4096;
 const FORMER_MAX: usize = 8;
@@ -19,6 +17,14 @@ pub struct Members {
     pub nodes: BTreeMap<u64, Member>,
     /// The ids that are never used again.
     pub removed: BTreeSet<u64>,
+    /// The operator's settings.
+    pub scale: Scale,
+    /// How many shards there are, or 0 until the settings are first changed.
+    pub shards: u16,
+    /// The first voters of each further shard, while they make its log.
+    pub planned: Vec<BTreeSet<u64>>,
+    /// Where each Raft group is, unless every member holds everything and one leads it all.
+    pub places: Option<Places>,
 }
 
 /// One node.
@@ -105,7 +111,22 @@ impl Members {
     pub(crate) fn revised(&self, change: impl FnOnce(&mut Self)) -> Self {
         let mut next = Self { revision: self.revision + 1, ..self.clone() };
         change(&mut next);
+        if next.places.is_none() && next.wants_spread() {
+            // A member that comes with this very change holds nothing yet.
+            next.places = Some(self.everywhere(next.shards));
+        }
+        if let Some(places) = &mut next.places {
+            places.revise(self.places.as_ref(), next.revision);
+            if !next.nodes.keys().eq(self.nodes.keys()) {
+                places.catalog.revision = next.revision;
+            }
+        }
         next
+    }
+
+    pub(crate) fn retire(&mut self, id: u64) {
+        self.nodes.remove(&id);
+        self.removed.insert(id);
     }
 
     pub(crate) fn with_phase(&self, id: u64, phase: MemberPhase) -> Self {
@@ -136,7 +157,8 @@ impl Members {
                 return if is_repeat { Ok(None) } else { Err(Refusal::IdInUse(id)) };
             }
             (Order::Add { .. }, None)
-                if self.nodes.len() >= MEMBERS_MAX || self.removed.len() >= REMOVED_MAX =>
+                if self.nodes.len() >= self.scale.members_max()
+                    || self.removed.len() >= REMOVED_MAX =>
             {
                 return Err(Refusal::TooManyMembers);
             }
@@ -194,6 +216,7 @@ mod tests {
             revision: 3,
             nodes: [1, 2].map(|id| (id, member(id))).into(),
             removed: [9].into(),
+            ..Members::default()
         }
     }
 

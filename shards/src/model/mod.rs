@@ -7,20 +7,24 @@ mod health;
 mod ids;
 mod latency;
 mod level;
+mod map;
 mod members;
+pub(crate) mod placement;
 mod policy;
 mod queue;
 mod refusal;
 pub mod report;
 mod route;
 mod rules;
+mod scale;
 mod seats;
 mod time;
 
 pub(crate) use self::election::ElectionPolicy;
-pub use self::health::{Health, Reason, Role, Tier};
+pub use self::health::{Health, Reach, Reason, Role, Tier};
 pub use self::ids::{
-    ConnectionId, GroupId, MAX_PARTITIONS, MemberId, Origin, PartitionId, ShardId, TopicId,
+    ConnectionId, ERA_SHIFT, GroupId, GroupName, MAX_PARTITIONS, MemberId, Origin, PartitionId,
+    ShardId, TopicId,
 };
 pub(crate) use self::latency::Estimator;
 pub use self::level::Level;
@@ -36,3 +40,6 @@ pub use self::rules::{
 };
 pub(crate) use self::seats::{Seating, Seats};
 pub use self::time::{Now, TICK_MS};
+
+pub use self::map::{Digest, Lead, Map};
+pub use self::scale::{Place, Places, Scale, ScaleChange};

@@ -89,7 +89,9 @@ pub enum Refusal {
         "without node {0}, no majority would be up and in sync; start the others, or `cluster wait`"
     )]
     NeededVote(u64),
-    #[error("a cluster has at most 7 members, and retires at most 4096; remove one first")]
+    #[error(
+        "a cluster has at most 7 members, or 64 after `cluster configure --replicas 3`, and retires at most 4096"
+    )]
     TooManyMembers,
     #[error("this node takes no peers; restart it with peer_secret and listen_peer")]
     NotJoinable,
@@ -111,6 +113,12 @@ pub enum Refusal {
     CutEnded,
     #[error("4 backups are under way; wait for one to end")]
     TooManyBackups,
+    #[error("the count of shards only rises, and a partition stays on its own; give {0} to 256")]
+    FewerShards(u16),
+    #[error(
+        "at most 7 members can each hold everything; remove some first, or keep 3 or 5 replicas"
+    )]
+    TooManyForAll,
 }
 
 impl Refusal {

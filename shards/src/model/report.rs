@@ -41,8 +41,10 @@ pub struct Report {
     pub topics: Vec<TopicReport>,
     /// Groups, by topic and then name.
     pub groups: Vec<GroupReport>,
-    /// The shards that have reported, in order.
+    /// The shards on this node that have reported, in order.
     pub shards: Vec<ShardReport>,
+    /// In a spread cluster, each shard as its leader has it, wherever that is.
+    pub leaders: Vec<ShardReport>,
     /// The bytes that the node has used, as a part of what it may use before publishes are refused.
     pub disk_used_ratio: f64,
     /// From append to ACK over the last minute, if it is measured and there were any.
@@ -52,8 +54,17 @@ pub struct Report {
 impl Report {
     /// That of a node which has no figures yet.
     pub fn empty(health: Health) -> Self {
-        let (topics, groups, shards, disk_used_ratio, e2e_latency) = Default::default();
-        Self { health, current: false, topics, groups, shards, disk_used_ratio, e2e_latency }
+        let (topics, groups, shards, leaders, disk_used_ratio, e2e_latency) = Default::default();
+        Self {
+            health,
+            current: false,
+            topics,
+            groups,
+            shards,
+            leaders,
+            disk_used_ratio,
+            e2e_latency,
+        }
     }
 }
 
@@ -262,6 +273,8 @@ pub struct ProgressReport {
 pub struct ShardReport {
     /// The shard.
     pub shard: ShardId,
+    /// The node that this replica is on.
+    pub node_id: u64,
     /// The CPU that runs it.
     pub core: usize,
     /// Its part in its own Raft group.

@@ -74,6 +74,14 @@ impl Fetcher {
         }
     }
 
+    /// Extends the wait for a fetch that the peer has yet to come to.
+    pub fn queued(&self, peer: u64, serial: u64) {
+        let fetches = &mut *self.0.borrow_mut();
+        if let Some(open) = fetches.open.get_mut(&serial).filter(|own| own.peer == peer) {
+            open.deadline_tick = fetches.ticks + TIMEOUT_TICKS;
+        }
+    }
+
     /// Extends the wait for a peer whose answer may be the long frame that is arriving, or ends the
     /// wait if its link has broken.
     pub fn set_patience(&self, peer: u64, is_arriving: bool) {

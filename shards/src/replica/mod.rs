@@ -179,6 +179,16 @@ impl Replica {
         self.pace.node_is_busy = is_busy;
     }
 
+    /// Changes the budget for applied entries that a follower still needs.
+    pub fn set_cache_bytes(&mut self, bytes: usize) {
+        self.options.cache_bytes = bytes;
+    }
+
+    /// Says whether followers hear of each commit at once, rather than with the next entry or heartbeat.
+    pub fn set_announcing(&mut self, announces: bool) {
+        self.node.skip_bcast_commit(!announces);
+    }
+
     /// How many appends are not durable yet.
     pub fn writes_in_flight(&self) -> usize {
         self.log.pending_appends()
@@ -239,7 +249,10 @@ impl Replica {
             PeerMessage::Fetched { serial, lost } => {
                 self.transfers.fetcher.answered(from, serial, Answer { lost, blobs });
             }
-            PeerMessage::Tier(_)
+            PeerMessage::Queued { serial } => self.transfers.fetcher.queued(from, serial),
+            PeerMessage::Digest(_)
+            | PeerMessage::Mail
+            | PeerMessage::Tier(_)
             | PeerMessage::Room(_)
             | PeerMessage::Stamped(_)
             | PeerMessage::Advertised(_)
@@ -276,13 +289,14 @@ impl Replica {
         self.now = now;
         self.ticks += 1;
         self.may_reseat = true;
-        self.pace.tick(self.ticks);
+        self.pace.tick(self.ticks, self.options.members.scale.move_rate);
         self.transfers.fetcher.tick();
         if !self.transfers.is_installing() {
             self.tick_election();
             self.tick_checkpoints();
         }
         self.tick_followers();
+        self.tick_transfers();
         self.tick_rejoin();
         self.tick_mending();
         self.tick_repairs();

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::task::Poll;
 
 use bytes::Bytes;
 use mortarmq_storage::disk::Disk;
@@ -17,7 +18,7 @@ use super::{
     Checkpoints, ElectionPolicy, Machine, Mending, Rejoin, Repairs, Replica, Store, Transfers,
 };
 use crate::model::clock::Clock;
-use crate::model::{Estimator, Level, Members, Now, Seats};
+use crate::model::{Estimator, GroupName, Level, Members, Now, Seats};
 use crate::replica::Background;
 
 /// A salvage raises the term by this much, which is more than all the elections that the lost
@@ -50,6 +51,14 @@ pub struct ReplicaOptions {
 }
 
 impl ReplicaOptions {
+    /// Those of one Raft group, given those of its node.
+    pub fn of_group(self, group: GroupName) -> Self {
+        let members = Arc::new(self.members.of_group(group));
+        // A place changes only after its log has seats of its own.
+        let voters = if self.members.is_spread() { members.voters() } else { self.voters };
+        Self { members, voters, ..self }
+    }
+
     pub fn log(&self, on_damage: OnDamage) -> Options {
         let Self { segment_bytes, seed: salt, open_files, .. } = *self;
         Options { segment_bytes, salt, on_damage, open_files, read_only: false }
@@ -61,6 +70,30 @@ impl Replica {
     pub async fn create(disk: Rc<dyn Disk>, options: &ReplicaOptions) -> Result<()> {
         let (log, recovered) = Log::open(disk, options.log(OnDamage::Refuse)).await?;
         log.checkpoint(recovered.state, Level::FIRST.0).await
+    }
+
+    /// Makes the log of a shard that a running cluster adds. Each of its first voters writes the
+    /// same first entry, which names them all.
+    pub async fn found(
+        disk: Rc<dyn Disk>,
+        options: &ReplicaOptions,
+        voters: BTreeSet<u64>,
+        machine: &mut impl Machine,
+    ) -> Result<()> {
+        let (log, _) = Log::open(disk, options.log(OnDamage::Refuse)).await?;
+        let entry =
+            Entry { index: 1, term: 1, payload: Seats { voters, ..Seats::default() }.payload() };
+        log.append(vec![entry.clone()], HardState { term: 1, commit: 1, ..HardState::default() });
+        while log.pending_appends() > 0 {
+            std::future::poll_fn(|context| match log.poll_durable(context) {
+                Ok(0) => Poll::Pending,
+                done => Poll::Ready(done),
+            })
+            .await?;
+        }
+        log.apply(entry.index);
+        machine.apply(&entry, &log, false)?;
+        log.checkpoint(machine.save(), machine.level().0).await
     }
 
     /// Recovers a replica, and restores `machine` to its checkpoint.

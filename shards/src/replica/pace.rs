@@ -22,6 +22,10 @@ pub(super) struct Pace {
     budget_bytes: usize,
     left_bytes: usize,
     reads: usize,
+    /// What it may still read for a replica that is being moved in. A large batch leaves it in debt.
+    move_bytes: i64,
+    /// The most that it saves up of that, or 0 if moves have no limit.
+    move_tick_bytes: usize,
 }
 
 impl Pace {
@@ -34,11 +38,31 @@ impl Pace {
             (self.writes.saturating_add(1), self.appended_bytes + bytes);
     }
 
-    pub fn tick(&mut self, ticks: u64) {
+    /// `move_rate` is in bytes a second. What clients append meanwhile is passed on besides, or a
+    /// slow move would never end.
+    pub fn tick(&mut self, ticks: u64, move_rate: Option<u64>) {
+        let share = |rate: u64| (rate / (1000 / TICK_MS)).max(1) as usize + self.appended_bytes;
+        self.move_tick_bytes = move_rate.map_or(0, share);
+        self.move_bytes = self.move_bytes.min(0) + self.move_tick_bytes as i64;
         self.budget_bytes = TICK_BYTES + 2 * std::mem::take(&mut self.appended_bytes);
         self.left_bytes = self.budget_bytes;
         if ticks.is_multiple_of(WINDOW_TICKS) {
             self.is_busy = std::mem::take(&mut self.writes) >= BUSY_WRITES;
+        }
+    }
+
+    /// As [`Pace::start`], for a replica that is being moved in. Call [`Pace::moved`] too.
+    pub fn start_move(&mut self, most: usize) -> Option<usize> {
+        match self.move_tick_bytes {
+            0 => self.start(most),
+            _ if self.move_bytes <= 0 || self.reads > 0 => None,
+            _ => self.start(most).map(|bytes| bytes.min(self.move_bytes as usize)),
+        }
+    }
+
+    pub fn moved(&mut self, bytes: usize) {
+        if self.move_tick_bytes > 0 {
+            self.move_bytes -= bytes as i64;
         }
     }
 
@@ -67,7 +91,7 @@ mod tests {
     fn a_busy_node_reads_one_small_piece_at_a_time_and_more_than_it_appends() {
         let mut pace = Pace { node_is_busy: true, ..Pace::default() };
         pace.appended(TICK_BYTES / 2);
-        pace.tick(1);
+        pace.tick(1, None);
         let mut total = 0;
         while let Some(bytes) = pace.start(FETCH_BYTES) {
             assert_eq!((bytes, pace.start(FETCH_BYTES)), (2 * READ_MIN_BYTES, None));

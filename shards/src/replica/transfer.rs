@@ -13,6 +13,7 @@ use super::repair::Repaired;
 use super::snapshot::Offer;
 use super::tasks::Task;
 use super::{Machine, Replica};
+use crate::model::TICK_MS;
 use crate::replica::Tasks;
 use crate::stored::peer::{Packet, PeerMessage, Want};
 
@@ -62,11 +63,15 @@ impl Transfers {
 impl Replica {
     /// Starts as many reads for followers that are behind as the pace allows.
     fn feed_followers(&mut self) {
-        while !self.transfers.waiting.is_empty()
-            && let Some(bytes) = self.pace.start(FETCH_BYTES)
+        // A voter comes first, and is not held to the rate for moves.
+        while let Some(at) = (self.transfers.waiting.iter())
+            .position(|(peer, ..)| self.is_voter(*peer))
+            .or((!self.transfers.waiting.is_empty()).then_some(0))
+            && let Some(bytes) =
+                self.start_read(!self.is_voter(self.transfers.waiting[at].0), FETCH_BYTES)
         {
             let (peer, serial, (index, stream, from)) =
-                self.transfers.waiting.pop_front().expect("there is one");
+                self.transfers.waiting.remove(at).expect("there is one");
             let read = match self.pinned(peer, index) {
                 Some(view) => records(view.read(stream, from, bytes)),
                 None => Box::pin(async { Ok(Vec::new()) }),
@@ -74,18 +79,42 @@ impl Replica {
             let read = async move { Done::Copied(peer, serial, read.await) };
             self.transfers.tasks.push(self.options.background.run(read));
         }
-        let (wanted, reading) =
-            (self.node.mut_store().wanted.get_mut(), &mut self.transfers.reading);
-        wanted.retain(|low| !reading.contains(low));
         let most = (self.options.cache_bytes / 4).clamp(FETCH_BYTES, 4 * FETCH_BYTES);
-        while !wanted.is_empty()
-            && let Some(bytes) = self.pace.start(most)
-        {
-            // The follower that is nearest comes first, since it may be a voter.
-            let (low, log) = (wanted.pop_last().expect("there is one"), self.log.clone());
-            reading.insert(low);
+        // The follower that is nearest comes first, since it may be a voter.
+        for low in self.node.store().wanted.take().into_iter().rev() {
+            let is_move = self.is_moving_from(low);
+            if self.transfers.reading.contains(&low) {
+                continue;
+            }
+            let Some(bytes) = self.start_read(is_move, most) else {
+                self.node.mut_store().wanted.get_mut().insert(low);
+                continue;
+            };
+            let log = self.log.clone();
+            self.transfers.reading.insert(low);
             let read = async move { Done::Entries(low, log.read_entries(low, bytes).await) };
             self.transfers.tasks.push(self.options.background.run(read));
+        }
+    }
+
+    fn start_read(&mut self, is_move: bool, most: usize) -> Option<usize> {
+        if is_move { self.pace.start_move(most) } else { self.pace.start(most) }
+    }
+
+    /// Whether no voter waits for this entry.
+    fn is_moving_from(&self, index: u64) -> bool {
+        let next = |id: &u64| Some(self.node.raft.prs().get(*id)?.next_idx);
+        self.seats.voters.iter().all(|id| next(id) != Some(index))
+    }
+
+    /// Tells the peers whose fetches wait under the rate for moves that those are not lost.
+    pub(super) fn tick_transfers(&mut self) {
+        let is_limited = self.options.members.scale.move_rate.is_some();
+        if is_limited && self.ticks.is_multiple_of(1000 / TICK_MS) {
+            for (peer, serial, (index, ..)) in self.transfers.waiting.clone() {
+                self.pinned(peer, index);
+                self.outbox.push((peer, PeerMessage::Queued { serial }.into()));
+            }
         }
     }
 
@@ -156,7 +185,9 @@ impl Replica {
         match done {
             Done::Entries(low, entries) => {
                 self.transfers.reading.remove(&low);
-                self.pace.finished(entries.iter().flatten().map(|entry| entry.payload.len()).sum());
+                let bytes = entries.iter().flatten().map(|entry| entry.payload.len()).sum();
+                self.pace.finished(bytes);
+                self.pace.moved(if self.is_moving_from(low) { bytes } else { 0 });
                 let entries = match entries {
                     Err(Error::Corrupt(damage)) => {
                         tracing::error!("corrupt: {damage}; the follower gets a snapshot instead");
@@ -169,7 +200,9 @@ impl Replica {
                 }
             }
             Done::Copied(peer, serial, read) => {
-                self.pace.finished(read.iter().flatten().map(Bytes::len).sum());
+                let bytes = read.iter().flatten().map(Bytes::len).sum();
+                self.pace.finished(bytes);
+                self.pace.moved(if self.is_voter(peer) { 0 } else { bytes });
                 self.finish(Done::Served(peer, serial, read))?;
             }
             Done::Served(peer, serial, read) => {

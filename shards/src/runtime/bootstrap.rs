@@ -133,7 +133,7 @@ pub(super) async fn run(core: &Core) -> Result<Identity, NodeError> {
     let proposal = (settings.members.founders()[0] == settings.node_id).then_some(own);
     for round in 0u64.. {
         let phase = shared.stamp().phase;
-        check_shards(phase, settings.shards)?;
+        check_shards(phase, shared.stamp().later.lineage.members.as_ref(), settings.shards)?;
         if let Phase::Bootstrapped(identity) = phase {
             if shared.stamp().later.fate == Some(Fate::Forcing) {
                 force(core, identity).await?;
@@ -224,7 +224,7 @@ fn join(
                 LaterStamp { lineage: hello.lineage.clone(), ..LaterStamp::default() },
             );
             let stamp = Stamp { node_id, voters: members.voters(), phase, level, later };
-            check_shards(phase, shared.settings.shards)?;
+            check_shards(phase, Some(members), shared.settings.shards)?;
             // It has no logs, so each replica has to rejoin.
             shared.data_dir.clear()?;
             return shared.change_stamp(|own| *own = stamp).map(|()| true);

@@ -10,34 +10,43 @@ use glommio::channels::shared_channel::{SharedReceiver, SharedSender};
 use glommio::net::AcceptedTcpStream;
 use glommio::{Latency, Shares, TaskQueueHandle};
 
+use super::berth::Berth;
 use super::driver_task::{DriverTask, Inbox};
-use super::peers::{self, Preamble};
+use super::peers::{self, Preamble, Subject};
 use super::{GroupName, Shared};
-use crate::mail::internal::{Broadcast, ControllerMail, Envelope, ShardMail};
+use crate::mail::internal::{ControllerMail, Custody, Envelope, ShardMail};
+use crate::mail::relayed::{RelayMail, Reply};
 use crate::mail::{AdminAnswer, AdminRequest, Event, ToConnection, ToController, ToShard};
-use crate::model::bootstrap::{Identity, Phase};
+use crate::model::bootstrap::Phase;
 use crate::model::report::{Filter, Report};
-use crate::model::{ConnectionId, Health, Now, ShardId};
+use crate::model::{ConnectionId, Health, Map, Now, ShardId};
 use crate::replica::Background;
 
-/// In a [`ConnectionId`]'s core, marks a report that the executor itself waits for.
-const REPORT_ASKER: u16 = 1 << 15;
+/// The keys from here on are those of the reports that an executor itself waits for. No connection's
+/// comes near.
+const REPORT_KEYS: usize = usize::MAX - (1 << 32);
 
 /// What crosses from one executor to another.
 pub(super) enum Parcel {
     Event(Event),
     Shard(ShardId, ShardMail),
     Controller(ControllerMail),
-    /// The node is bootstrapped: open the shards.
-    Start(Identity),
-    /// A peer has called about a group.
-    Peer(GroupName, Preamble, AcceptedTcpStream),
-    /// There may be new members to call.
+    Relay(RelayMail),
+    /// For the gate to the relays of this number.
+    Gate(u16, ConnectionId, Reply),
+    Custody(ShardId, Custody),
+    HangUp(u64),
+    /// A peer has called.
+    Peer(Subject, Preamble, AcceptedTcpStream),
+    /// There may be new members to call, or links that are no longer needed.
     Members,
     Stopping,
     /// The sender's connections have all ended.
     Drained,
 }
+
+type ReportInbox = Inbox<Option<Arc<Report>>>;
+pub(super) type GateTask = DriverTask<(ConnectionId, Reply)>;
 
 /// The channels between one executor and each other one.
 pub(super) type Channels = Vec<Option<(SharedSender<Vec<Parcel>>, SharedReceiver<Vec<Parcel>>)>>;
@@ -50,17 +59,20 @@ pub(super) struct Inner {
     pub index: u16,
     pub shared: Arc<Shared>,
     outlets: Vec<Rc<Inbox<Parcel>>>,
-    shards: RefCell<BTreeMap<ShardId, Rc<DriverTask<ShardMail>>>>,
+    pub berths: RefCell<BTreeMap<ShardId, Rc<Berth>>>,
+    pub relay: DriverTask<RelayMail>,
+    pub gates: RefCell<BTreeMap<u16, Rc<GateTask>>>,
     pub controller: DriverTask<ControllerMail>,
-    /// The Raft groups that are open here, each with the peers that it calls.
-    pub dialled: RefCell<BTreeMap<GroupName, BTreeSet<u64>>>,
+    /// What is open here and has links, each with the peers that it calls.
+    pub dialled: RefCell<BTreeMap<Subject, BTreeSet<u64>>>,
     /// What the executor's own main task acts on.
     pub control: Inbox<Parcel>,
     listener: RefCell<Box<dyn FnMut(Event)>>,
     health: Cell<Health>,
+    map: RefCell<Arc<Map>>,
     pub stopping: Inbox<()>,
-    reports: RefCell<BTreeMap<usize, Rc<Inbox<Arc<Report>>>>>,
-    last_report: Cell<usize>,
+    reports: RefCell<BTreeMap<usize, Rc<ReportInbox>>>,
+    last_report: Cell<u32>,
     background: TaskQueueHandle,
 }
 
@@ -75,12 +87,15 @@ impl Core {
             index,
             shared,
             outlets: channels.iter().map(|_| Rc::default()).collect(),
-            shards: RefCell::default(),
+            berths: RefCell::default(),
+            relay: DriverTask::default(),
+            gates: RefCell::default(),
             controller: DriverTask::default(),
             dialled: RefCell::default(),
             control: Inbox::default(),
             listener: RefCell::new(Box::new(drop)),
             health: Cell::new(Health::STARTING),
+            map: RefCell::default(),
             stopping: Inbox::default(),
             reports: RefCell::default(),
             last_report: Cell::new(0),
@@ -134,14 +149,19 @@ impl Core {
         self.0.health.get()
     }
 
-    /// Sends mail to a shard.
-    pub fn send(&self, shard: ShardId, mail: ToShard) {
-        self.route(Envelope::Shard(shard, ShardMail::Client(mail)));
+    /// The leaders of a spread cluster, likewise.
+    pub fn map(&self) -> Arc<Map> {
+        self.0.map.borrow().clone()
     }
 
-    /// Sends mail to the admin core.
-    pub fn tell(&self, mail: ToController) {
-        self.route(Envelope::Controller(ControllerMail::Client(mail)));
+    /// Sends mail to a shard. A connection that began while the cluster was spread gives itself as `relayed`.
+    pub fn send(&self, relayed: Option<ConnectionId>, shard: ShardId, mail: ToShard) {
+        self.route(Envelope::for_shard(relayed, shard, mail));
+    }
+
+    /// Sends mail to the controller, likewise.
+    pub fn tell(&self, relayed: Option<ConnectionId>, mail: ToController) {
+        self.route(Envelope::for_controller(relayed, mail));
     }
 
     /// Sets what receives this executor's events. It must not wait, nor set another.
@@ -156,17 +176,24 @@ impl Core {
 
     /// Gathers figures. A node that is not bootstrapped or recovered yet has none.
     pub async fn report(&self, filter: Filter) -> Arc<Report> {
-        let (key, inbox) = (self.0.last_report.get() + 1, Rc::new(Inbox::default()));
+        let (is_spread, mut report) = (self.health().is_spread(), None);
         if self.0.shared.controller_is_open() {
-            self.0.last_report.set(key);
-            self.0.reports.borrow_mut().insert(key, inbox.clone());
-            let asker = ConnectionId { core: self.0.index | REPORT_ASKER, key };
-            self.tell(ToController::Ask(asker, AdminRequest::Report(filter)));
-            if let Some(report) = inbox.take().await.pop() {
-                return report;
+            report = self.ask(is_spread, AdminRequest::Report(filter.clone())).await;
+            if is_spread || report.is_none() {
+                report = self.ask(false, AdminRequest::Localize(filter, report)).await;
             }
         }
-        Arc::new(Report::empty(self.health()))
+        report.unwrap_or_else(|| Arc::new(Report::empty(self.health())))
+    }
+
+    async fn ask(&self, is_relayed: bool, request: AdminRequest) -> Option<Arc<Report>> {
+        self.0.last_report.update(|last| (last + 1) % (1 << 31));
+        let (key, inbox) =
+            (REPORT_KEYS + self.0.last_report.get() as usize, Rc::new(Inbox::default()));
+        self.0.reports.borrow_mut().insert(key, inbox.clone());
+        let asker = ConnectionId::new(self.0.index, key);
+        self.tell(is_relayed.then_some(asker), ToController::Ask(asker, request));
+        inbox.take().await.pop().flatten()
     }
 
     /// The task queue that yields to the message path.
@@ -208,32 +235,39 @@ impl Core {
         }
     }
 
-    pub(super) fn shard_task(&self, shard: ShardId) -> Rc<DriverTask<ShardMail>> {
-        self.0.shards.borrow_mut().entry(shard).or_default().clone()
+    pub(super) fn executor_of(&self, subject: Subject) -> u16 {
+        match subject {
+            Subject::Group(GroupName::Catalog) => self.0.shared.admin,
+            Subject::Group(GroupName::Shard(ShardId(number))) | Subject::Mail(number) => {
+                number % self.shard_executors()
+            }
+        }
     }
 
-    pub(super) fn executor_of(&self, group: GroupName) -> u16 {
-        match group {
-            GroupName::Catalog => self.0.shared.admin,
-            GroupName::Shard(shard) => shard.0 % self.shard_executors(),
-        }
+    fn post_for(&self, shard: ShardId, parcel: Parcel) {
+        self.post(self.executor_of(Subject::Group(GroupName::Shard(shard))), parcel);
     }
 
     pub(super) fn route(&self, envelope: Envelope) {
         match envelope {
-            Envelope::Core(core, event) => self.post(core & !REPORT_ASKER, Parcel::Event(event)),
-            Envelope::Cores(Broadcast::Health(health)) => {
-                self.broadcast(|| Parcel::Event(Event::Health(health)))
+            Envelope::Core(core, event) => self.post(core, Parcel::Event(event)),
+            Envelope::Cores(broadcast) => {
+                self.broadcast(|| Parcel::Event(broadcast.clone().into()))
             }
-            Envelope::Cores(Broadcast::TopicDeleted(topic)) => {
-                self.broadcast(|| Parcel::Event(Event::TopicDeleted(topic)))
+            Envelope::Relay(core, mail) => self.post(core, Parcel::Relay(mail)),
+            Envelope::Order(shard, term, mail) => {
+                self.post(self.0.shared.admin, Parcel::Relay(RelayMail::Order(shard, term, mail)))
             }
-            Envelope::Cores(Broadcast::CatalogChanged) => {
-                self.broadcast(|| Parcel::Event(Event::CatalogChanged))
+            Envelope::Reply(to, reply) if to.node_id == self.0.shared.settings.node_id => {
+                self.post(to.core, Parcel::Relay(RelayMail::Reply(to, reply)))
             }
-            Envelope::Shard(shard, mail) => {
-                self.post(self.executor_of(GroupName::Shard(shard)), Parcel::Shard(shard, mail))
+            Envelope::Reply(to, reply) => self
+                .post(self.executor_of(Subject::Mail(to.core)), Parcel::Gate(to.core, to, reply)),
+            Envelope::HangUp(peer) => self.broadcast(|| Parcel::HangUp(peer)),
+            Envelope::Custody(shard, custody) => {
+                self.post_for(shard, Parcel::Custody(shard, custody))
             }
+            Envelope::Shard(shard, mail) => self.post_for(shard, Parcel::Shard(shard, mail)),
             Envelope::Controller(mail) => self.post(self.0.shared.admin, Parcel::Controller(mail)),
             Envelope::Members(members) => self.learn_members(&members),
             Envelope::Probe(ticket, node_id, address) => {
@@ -274,25 +308,36 @@ impl Core {
 
     fn open(&self, parcel: Parcel) {
         match parcel {
-            Parcel::Event(Event::Mail(
-                asker,
-                ToConnection::Answer(Ok(AdminAnswer::Report(report))),
-            )) if asker.core & REPORT_ASKER != 0 => {
-                self.0
-                    .reports
-                    .borrow_mut()
-                    .remove(&asker.key)
-                    .into_iter()
-                    .zip([report])
-                    .for_each(|(inbox, report)| inbox.push(report));
+            Parcel::Event(Event::Mail(asker, ToConnection::Answer(answer)))
+                if asker.key >= REPORT_KEYS
+                    && let Some(inbox) = self.0.reports.borrow_mut().remove(&asker.key) =>
+            {
+                inbox.push(if let Ok(AdminAnswer::Report(report)) = answer {
+                    Some(report)
+                } else {
+                    None
+                });
             }
             Parcel::Event(event) => {
-                if let Event::Health(health) = event {
-                    self.0.health.set(health);
+                match &event {
+                    Event::Health(health) => self.0.health.set(*health),
+                    Event::Map(map) => {
+                        self.0.map.replace(map.clone());
+                        self.0.relay.inbox.push(RelayMail::Map(map.clone()));
+                    }
+                    _ => {}
                 }
                 self.0.listener.borrow_mut()(event);
             }
-            Parcel::Shard(shard, mail) => self.shard_task(shard).inbox.push(mail),
+            Parcel::Shard(shard, mail) => self.berth(shard).deliver(mail),
+            Parcel::Custody(shard, custody) => self.berth(shard).order(custody),
+            Parcel::HangUp(peer) => {
+                for gate in self.0.gates.borrow().values() {
+                    gate.links.open.borrow().get(&peer).into_iter().for_each(|link| link.end());
+                }
+            }
+            Parcel::Relay(mail) => self.0.relay.inbox.push(mail),
+            Parcel::Gate(core, to, reply) => self.gate(core).inbox.push((to, reply)),
             Parcel::Controller(mail) => self.0.controller.inbox.push(mail),
             control => self.0.control.push(control),
         }

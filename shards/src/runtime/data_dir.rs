@@ -14,6 +14,9 @@ use super::{GroupName, NodeError};
 /// The file that is there while a backup is being restored.
 pub(super) const RESTORING: &str = "restoring";
 
+/// How the name of a directory starts while it is being deleted.
+const DISCARDED: &str = "discarded-";
+
 /// Makes a directory and any above it, so that their names last.
 pub(super) fn create_durably(path: &Path) -> std::io::Result<()> {
     let new: Vec<_> = path.ancestors().take_while(|path| !path.exists()).collect();
@@ -66,6 +69,30 @@ impl DataDir {
             .and_then(|()| self.lock.sync_all())
             .map_err(NodeError::io("create", &path))?;
         Ok(path)
+    }
+
+    /// Takes a group's directory away in one step, and says whether there was one.
+    pub(super) fn discard(&self, group: GroupName) -> Result<bool, NodeError> {
+        let (path, aside) =
+            (self.group(group), self.path.join(format!("{DISCARDED}{:016x}", super::random())));
+        match fs::rename(&path, aside).and_then(|()| self.lock.sync_all()) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(false),
+            renamed => renamed.map_err(NodeError::io("remove", &path))?,
+        }
+        self.sweep();
+        Ok(true)
+    }
+
+    /// Frees what was discarded, on a thread of its own. What that leaves goes the next time.
+    pub(super) fn sweep(&self) {
+        let entries = fs::read_dir(&self.path).into_iter().flatten().flatten();
+        let discarded =
+            entries.filter(|own| own.file_name().to_string_lossy().starts_with(DISCARDED));
+        let paths: Vec<_> = discarded.map(|own| own.path()).collect();
+        if !paths.is_empty() {
+            _ = std::thread::Builder::new()
+                .spawn(|| paths.into_iter().for_each(|path| _ = fs::remove_dir_all(path)));
+        }
     }
 
     /// Checks that its path still leads to the directory that is locked.

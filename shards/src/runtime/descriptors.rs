@@ -9,6 +9,7 @@ const LOG: u64 = 9;
 /// How many files a log keeps open for reading.
 const OPEN_FILES_MIN: u64 = 2;
 const OPEN_FILES_MAX: u64 = 32;
+const FULL_PEERS_MAX: u64 = 6;
 /// Fewer connections than this are not worth starting for.
 const CONNECTIONS_MIN: u64 = 8;
 
@@ -30,7 +31,12 @@ impl Descriptors {
     }
 
     fn fixed(self, shards: u16) -> u64 {
-        PROCESS + EXECUTOR * self.executors + (LOG + OPEN_FILES_MIN + self.peers) * logs(shards)
+        // Beyond so many peers a shard has only some of them, and each executor has mail links both ways.
+        let (links, mail) = match self.peers {
+            ..=FULL_PEERS_MAX => (self.peers, 0),
+            peers => (FULL_PEERS_MAX, peers * (1 + 2 * self.executors)),
+        };
+        PROCESS + EXECUTOR * self.executors + mail + (LOG + OPEN_FILES_MIN + links) * logs(shards)
     }
 
     /// The lowest limit that such a node can run with.

@@ -39,6 +39,10 @@ impl<T> Inbox<T> {
         self.items.borrow().len()
     }
 
+    pub fn clear(&self) {
+        self.items.take();
+    }
+
     /// Swaps the items with an empty buffer, and wakes `waker` at the next push.
     fn swap(&self, empty: &mut Vec<T>, waker: &Waker) {
         std::mem::swap(&mut *self.items.borrow_mut(), empty);
@@ -66,7 +70,7 @@ pub(super) enum Arrival {
     Linked(u64, Option<Release>),
 }
 
-/// A Raft group's links to its peers.
+/// A driver's links to its peers.
 #[derive(Default)]
 pub(super) struct Links {
     pub arrivals: Inbox<Arrival>,
@@ -103,7 +107,7 @@ impl<M> DriverTask<M> {
                     Arrival::Packet(from, packet) => driver.receive(from, packet, now),
                     Arrival::Lost(peer) => driver.link_lost(peer),
                     Arrival::Part(from) => driver.receiving(from, now),
-                    Arrival::Linked(peer, release) => driver.linked(peer, release),
+                    Arrival::Linked(peer, release) => driver.linked(peer, release, now),
                 }
             }
             self.inbox.swap(&mut mail, context.waker());

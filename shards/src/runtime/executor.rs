@@ -7,15 +7,14 @@ use std::time::Duration;
 
 use mortarmq_storage::disk::{BLOCK_BYTES, DirectDisk};
 
-use super::core::Parcel;
+use super::core::{GateTask, Parcel};
 use super::driver_task::Links;
+use super::peers::Subject;
 use super::{Core, GroupName, NodeError, bootstrap, peers, random};
 use crate::controller::{Controller, DiskLimits, NodeOptions};
 use crate::mail::internal::{ControllerMail, Envelope};
-use crate::model::ShardId;
-use crate::model::bootstrap::Identity;
+use crate::relay::{Gate, Relay};
 use crate::replica::ReplicaOptions;
-use crate::shard::ReplicatedShard;
 use crate::stored::stamp::Fate;
 
 /// How long a stopping leader goes on for the requests in flight, before it hands over.
@@ -35,6 +34,15 @@ impl Core {
             core.post(core.0.shared.admin, Parcel::Drained);
         };
         glommio::spawn_local(serve).detach();
+        let core = self.clone();
+        self.spawn(async move {
+            let relay = Relay::new(
+                core.0.shared.settings.node_id,
+                (core.index(), core.is_admin()),
+                random(),
+            );
+            Ok(core.0.relay.run(&core, relay).await?)
+        });
         if self.is_admin() {
             self.spawn(self.clone().run_controller());
             let core = self.clone();
@@ -51,12 +59,11 @@ impl Core {
         loop {
             for parcel in self.0.control.take().await {
                 match parcel {
-                    Parcel::Start(identity) => self.start_shards(identity),
                     Parcel::Peer(group, preamble, stream) => {
                         peers::answer(&self, group, preamble, stream)
                     }
                     Parcel::Stopping => self.0.stopping.push(()),
-                    Parcel::Members => peers::dial_new(&self),
+                    Parcel::Members => peers::dial_all(&self, Subject::Mail(self.index())),
                     Parcel::Drained => drained += 1,
                     _ => unreachable!("other parcels go straight to their receivers"),
                 }
@@ -70,7 +77,7 @@ impl Core {
     }
 
     /// Starts work whose failure stops the node.
-    fn spawn(&self, work: impl Future<Output = Result<(), NodeError>> + 'static) {
+    pub(super) fn spawn(&self, work: impl Future<Output = Result<(), NodeError>> + 'static) {
         let shared = self.0.shared.clone();
         glommio::spawn_local(
             async move { work.await.unwrap_or_else(|error| shared.end(Err(error))) },
@@ -81,16 +88,15 @@ impl Core {
     async fn run_controller(self) -> Result<(), NodeError> {
         peers::listen(&self);
         let identity = bootstrap::run(&self).await?;
-        self.broadcast(|| Parcel::Start(identity));
+        self.broadcast(|| Parcel::Members);
         glommio::spawn_local(peers::keep_in_touch(self.clone())).detach();
         let (shared, shards) = (&self.0.shared, identity.shards);
         let (policy, options) =
             (shared.settings.policy, self.replica_options(GroupName::Catalog, shards));
-        let segments_bytes = self.segment_bytes(shards) * u64::from(shards);
-        let reserve_bytes = 2 * segments_bytes + (shared.file_system_bytes / 32).min(128 << 20);
         let limits = DiskLimits {
             max_bytes: policy.disk_max_bytes,
-            reserve_bytes,
+            reserve_bytes: (shared.file_system_bytes / 32).min(128 << 20),
+            shard_reserve_bytes: 2 * self.segment_bytes(shards),
             file_system_bytes: shared.file_system_bytes,
         };
         let disk = self.disk(GroupName::Catalog)?;
@@ -110,36 +116,22 @@ impl Core {
         }
         controller.advertise(identity.cluster_id, shared.settings.kafka_address.clone());
         shared.controller_open.store(true, Ordering::Release);
-        peers::dial_all(&self, GroupName::Catalog);
+        peers::dial_all(&self, Subject::Group(GroupName::Catalog));
         self.0.controller.run(&self, controller).await?;
         shared.end(Ok(()));
         Ok(())
     }
 
-    fn start_shards(&self, Identity { shards, .. }: Identity) {
-        for shard in (0..shards)
-            .map(ShardId)
-            .filter(|shard| self.executor_of(GroupName::Shard(*shard)) == self.index())
-        {
-            let (core, group) = (self.clone(), GroupName::Shard(shard));
-            self.spawn(async move {
-                let settings = &core.0.shared.settings;
-                let (cpu, options) = (
-                    settings.cores[usize::from(core.index())],
-                    core.replica_options(group, shards),
-                );
-                let driver = ReplicatedShard::open(
-                    core.disk(group)?,
-                    options,
-                    (shard, shards),
-                    settings.policy,
-                    cpu,
-                )
-                .await?;
-                peers::dial_all(&core, group);
-                Ok(core.shard_task(shard).run(&core, driver).await?)
-            });
+    /// The gate to the relays of a number, which starts with the first use.
+    pub(super) fn gate(&self, number: u16) -> Rc<GateTask> {
+        if let Some(task) = self.0.gates.borrow().get(&number) {
+            return task.clone();
         }
+        let (core, task) =
+            (self.clone(), self.0.gates.borrow_mut().entry(number).or_default().clone());
+        let (own, gate) = (task.clone(), Gate::new(self.0.shared.settings.node_id, number));
+        self.spawn(async move { Ok(own.run(&core, gate).await?) });
+        task
     }
 
     pub(super) fn disk(&self, group: GroupName) -> Result<Rc<DirectDisk>, NodeError> {
@@ -147,10 +139,12 @@ impl Core {
         Ok(Rc::new(DirectDisk::new(path)))
     }
 
-    pub(super) fn links(&self, group: GroupName) -> Rc<Links> {
-        match group {
-            GroupName::Catalog => self.0.controller.links.clone(),
-            GroupName::Shard(shard) => self.shard_task(shard).links.clone(),
+    /// Those of the end that calls. Of a Raft group, either end may.
+    pub(super) fn links(&self, subject: Subject) -> Rc<Links> {
+        match subject {
+            Subject::Group(GroupName::Catalog) => self.0.controller.links.clone(),
+            Subject::Group(GroupName::Shard(shard)) => self.berth(shard).task.links.clone(),
+            Subject::Mail(_) => self.0.relay.links.clone(),
         }
     }
 

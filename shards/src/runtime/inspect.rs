@@ -34,6 +34,13 @@ pub fn walk(path: &Path, visit: Visitor<'_>) -> Result<(), NodeError> {
     host::check_io_uring()?;
     let data_dir = DataDir::lock(path)?;
     let stamp = data_dir.stamp()?;
+    let own =
+        stamp.as_ref().and_then(|(own, _)| Some((own.node_id, own.later.lineage.members.clone()?)));
+    let holds = |shard| {
+        own.as_ref().is_none_or(|(id, members)| {
+            !members.is_spread() || members.seats(GroupName::Shard(shard), *id)
+        })
+    };
     let Some((Phase::Bootstrapped(identity), both_copies)) =
         stamp.map(|(stamp, both)| (stamp.phase, both))
     else {
@@ -53,7 +60,7 @@ pub fn walk(path: &Path, visit: Visitor<'_>) -> Result<(), NodeError> {
         async {
             let (mut catalog, mut shards) = (Catalog::default(), Vec::new());
             replay(&data_dir, GroupName::Catalog, &mut catalog, visit).await?;
-            for id in (0..identity.shards).map(ShardId) {
+            for id in (0..identity.shards).map(ShardId).filter(|id| holds(*id)) {
                 let mut shard = Shard::new(id, Policy::default(), 0, 0);
                 if let Some(log) =
                     replay(&data_dir, GroupName::Shard(id), &mut shard, visit).await?

@@ -97,7 +97,9 @@ impl Core {
             return shared.end(Err(error));
         }
         let phases: Vec<_> = members.nodes.iter().map(|(id, own)| (id, own.phase)).collect();
-        tracing::info!(revision = members.revision, ?phases, "the members have changed");
+        if phases.iter().copied().ne(before.nodes.iter().map(|(id, own)| (id, own.phase))) {
+            tracing::info!(revision = members.revision, ?phases, "the members have changed");
+        }
         if shared.settings.lacks_join() && members.nodes.len() > before.nodes.len() {
             tracing::warn!("this node {JOIN_NOTICE}");
         }

@@ -1,6 +1,7 @@
 //! Runs a node on pinned glommio executors. This is the only part of the crate that does I/O.
 
 pub mod backup;
+mod berth;
 mod bootstrap;
 mod core;
 mod data_dir;
@@ -17,7 +18,6 @@ pub mod sockets;
 mod stamp;
 mod watchdog;
 
-use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::task::Poll;
@@ -39,7 +39,7 @@ pub use self::settings::{Cluster, Duplex, Settings, Stream, Tls};
 pub use self::stamp::Stamp;
 use self::watchdog::Watchdog;
 use crate::model::bootstrap::Phase;
-use crate::model::{Level, ShardId};
+use crate::model::{GroupName, Level};
 
 /// How many batches of mail a channel between two executors holds.
 const CHANNEL_BATCHES: usize = 64;
@@ -48,24 +48,6 @@ const PREEMPT: Duration = Duration::from_micros(500);
 
 /// How often to check that the data directory is still in place.
 const WATCH: Duration = Duration::from_secs(2);
-
-/// A Raft group, which is also the name of its directory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum GroupName {
-    /// The catalog.
-    Catalog,
-    /// A shard.
-    Shard(ShardId),
-}
-
-impl fmt::Display for GroupName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Catalog => f.write_str("catalog"),
-            Self::Shard(shard) => write!(f, "shard-{:03}", shard.0),
-        }
-    }
-}
 
 /// What the executors share. The message path writes only to its own executor's watchdog.
 struct Shared {
@@ -192,6 +174,7 @@ impl Node {
             ended: sender,
         });
         shared.change_stamp(|_| ())?;
+        shared.data_dir.sweep();
         let (io_bytes, ring_depth) = ring_sizes(memlock_bytes / cpus.len() as u64);
         let frontend = Arc::new(frontend);
         for ((index, cpu), channels) in (0..).zip(cpus.clone()).zip(mesh(cpus.len())) {

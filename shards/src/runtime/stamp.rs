@@ -7,8 +7,8 @@ use mortarmq_storage::Error;
 
 use super::NodeError;
 use super::member_list::removed;
-use crate::model::Level;
 use crate::model::bootstrap::Phase;
+use crate::model::{Level, Members};
 use crate::stored::stamp::Fate;
 pub use crate::stored::stamp::Stamp;
 
@@ -65,7 +65,7 @@ impl Stamp {
                 "belongs to a cluster of several nodes; set peer_secret, listen_peer and `join`"
                     .to_owned()
             }
-            _ => return check_shards(self.phase, shards),
+            _ => return check_shards(self.phase, lineage.members.as_ref(), shards),
         };
         Err(NodeError::Mismatch(format!("data_dir {path} {problem}")))
     }
@@ -89,14 +89,19 @@ pub(super) fn superseded(by: u64) -> NodeError {
     ))
 }
 
-pub(super) fn check_shards(phase: Phase, wanted: Option<u16>) -> Result<(), NodeError> {
-    match (phase, wanted) {
+/// Once `cluster configure` has the count, the configuration's no longer matters.
+pub(super) fn check_shards(
+    phase: Phase,
+    members: Option<&Members>,
+    wanted: Option<u16>,
+) -> Result<(), NodeError> {
+    match (phase, wanted.filter(|_| members.is_none_or(|own| own.shards == 0))) {
         (Phase::Bootstrapped(identity) | Phase::Proposed(identity), Some(wanted))
             if wanted != identity.shards =>
         {
             Err(NodeError::Mismatch(format!(
-                "shards is {wanted}, but this data was formed with {}, which cannot change; remove \
-                 the key, as any number of cores can open it",
+                "shards is {wanted}, but this data was formed with {}; remove the key, as any \
+                 number of cores can open it, and raise the count with `mortarmq cluster configure --shards`",
                 identity.shards
             )))
         }

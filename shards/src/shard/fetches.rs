@@ -137,7 +137,7 @@ impl Fetches {
     /// A partition has more, or is gone.
     #[inline]
     pub fn changed(&mut self, id: PartitionId, out: &mut Outgoing) {
-        let first = (id, ConnectionId { core: 0, key: 0 });
+        let first = (id, ConnectionId::new(0, 0));
         while let Some(&(_, connection)) =
             self.watchers.range(first..).next().filter(|own| own.0 == id)
         {
@@ -165,6 +165,10 @@ impl Fetches {
         for connection in std::mem::take(&mut self.watches).into_keys() {
             out.send(connection, ToConnection::Appended);
         }
+    }
+
+    pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
+        self.watches.keys().chain(self.reading.keys()).copied()
     }
 
     pub fn close(&mut self, connection: ConnectionId) {

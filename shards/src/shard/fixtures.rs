@@ -24,9 +24,14 @@ use crate::stored::message::{Content, origins};
 pub const TOPIC: TopicId = TopicId(1);
 pub const PARTITION: PartitionId = PartitionId(4096);
 pub const LANE: LaneKey = LaneKey { partition: PARTITION, group: GroupId(1) };
-pub const CONNECTION: ConnectionId = ConnectionId { core: 0, key: 1 };
-pub const LEADER: Health =
-    Health { tier: Tier::Healthy, role: Role::Leader, leader_id: Some(1), leader_epoch: 1 };
+pub const CONNECTION: ConnectionId = ConnectionId::new(0, 1);
+pub const LEADER: Health = Health {
+    tier: Tier::Healthy,
+    role: Role::Leader,
+    leader_id: Some(1),
+    leader_epoch: 1,
+    ..Health::STARTING
+};
 pub const FOLLOWER: Health = Health { role: Role::Follower, leader_id: Some(2), ..LEADER };
 
 /// The time that is `ms` into a test.

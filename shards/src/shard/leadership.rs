@@ -61,9 +61,13 @@ impl Leadership {
         self.phase == Phase::Serving
     }
 
-    /// Whether the node sends its clients to another.
+    /// Whether another node delivers its messages.
     pub fn is_on_follower(&self) -> bool {
-        self.health.role == Role::Follower
+        if self.health.is_spread() { !self.leads() } else { self.health.role == Role::Follower }
+    }
+
+    pub fn is_spread(&self) -> bool {
+        self.health.is_spread()
     }
 
     pub fn is_at_watermark(&self) -> bool {
@@ -72,10 +76,8 @@ impl Leadership {
 
     /// Why nothing can be committed now, if so.
     pub fn commit_refusal(&self) -> Option<Refusal> {
-        match (self.health.role, self.health.leader_id) {
-            (Role::Follower, Some(leader)) => Some(Refusal::NotLeader(leader)),
-            _ => (!self.is_serving()).then_some(Refusal::ReadOnly),
-        }
+        let redirection = self.health.redirection().map(Refusal::NotLeader);
+        redirection.or((!self.is_serving()).then_some(Refusal::ReadOnly))
     }
 
     /// Why publishes are refused now, if so.

@@ -40,7 +40,5 @@ mod tests;
 mod upkeep;
 mod waitlist;
 
-#[cfg(any(test, feature = "sim"))]
-pub use self::lane::ERA_SHIFT;
 pub use self::machine::Shard;
 pub use self::replicated::ReplicatedShard;

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use fnv::{FnvHashMap, FnvHashSet};
 
 use crate::mail::internal::ShardMail;
-use crate::mail::{Requests, ToShard};
+use crate::mail::{Requests, Severance, ToShard};
 use crate::model::{ConnectionId, MemberId, TopicId};
 
 /// Its methods take `applied`, the serial of the last command that the shard has applied.
@@ -85,7 +85,10 @@ impl Waitlist {
             }
             ShardMail::Client(ToShard::StopWaiting(connection)) => Some((*connection, true)),
             // These change nothing that a command could rest on.
-            ShardMail::Client(ToShard::Pass(_) | ToShard::Fetch(_) | ToShard::Watch(..)) => {
+            ShardMail::Client(
+                ToShard::Pass(_) | ToShard::Fetch(_) | ToShard::Watch(..) | ToShard::Fenced(..),
+            )
+            | ShardMail::Severed(_) => {
                 return Some(mail);
             }
             _ => None,
@@ -132,6 +135,17 @@ impl Waitlist {
 
     pub fn take_behind_paused(&mut self) -> Vec<ShardMail> {
         std::mem::take(&mut self.behind_paused)
+    }
+
+    /// Drops what came over a circuit that has ended. Its fences are going, so it could overtake.
+    pub fn sever(&mut self, severance: Severance) {
+        self.paused.retain(|requests| !severance.covers(requests.connection));
+        self.behind_command.retain_mut(|mail| match mail {
+            ShardMail::Client(mail) => {
+                mail.connection_mut().is_none_or(|own| !severance.covers(*own))
+            }
+            _ => true,
+        });
     }
 
     /// Drops a closed connection's requests. To refuse them later would raise fences that nothing

@@ -9,11 +9,12 @@ use mortarmq_storage::{Log, OnDamage, Range};
 
 use super::clients::{Client, Link};
 use super::network::Network;
-use super::node::Node;
+use super::node::{Node, groups};
 use super::oracle::Promises;
 use super::{STEP_MS, World};
 use crate::founding::{TERM_MARGIN, restore_log};
 use crate::mail::{AdminAnswer, AdminRequest, BackupRequest, ToConnection};
+use crate::model::bootstrap::{Identity, Phase};
 use crate::model::{Level, ShardId};
 use crate::state::ShardState;
 use crate::state::catalog::Catalog;
@@ -68,18 +69,22 @@ impl Backup {
 
     fn restore(self, world: &mut World) {
         let image = self.image.expect("it is complete");
+        let shards = image.shards.len() as u16;
         let stamp = Stamp {
             node_id: 1,
             voters: vec![1],
             level: Level::KNOWN,
+            phase: Phase::Bootstrapped(Identity { cluster_id: 1, shards }),
             later: Default::default(),
-            ..world.nodes[0].stamp.clone()
         };
-        let mut node = Node::blank(stamp, &mut world.rng);
+        let mut node = Node::blank(stamp);
         let options = node.options(&mut world.rng).log(OnDamage::Refuse);
         let written = block_on(async {
-            for (id, disk) in (0..).map(ShardId).zip(&node.disks) {
-                let (log, _) = Log::open(Rc::new(disk.clone()), options).await?;
+            for (id, group) in
+                (0..).map(ShardId).zip(groups(shards).cycle().skip(1).take(usize::from(shards) + 1))
+            {
+                let (log, _) =
+                    Log::open(Rc::new(node.disk(group, &mut world.rng)), options).await?;
                 let mut pack = log.pack();
                 for (_, batch) in self.batches.iter().filter(|(shard, _)| *shard == id) {
                     pack.add(batch).await?;
@@ -114,7 +119,7 @@ impl Backup {
         }
         let mut network = Network::default();
         let starts = (0..200).any(|step| {
-            node.step(world.ms + step * STEP_MS, &mut network, &mut world.rng)
+            node.step(world.ms + step * STEP_MS, &Default::default(), &mut network, &mut world.rng)
                 .expect("a restored node opens");
             node.health.accepts_writes()
         });
@@ -136,7 +141,7 @@ impl Client for Archivist {
         self.backup = None;
     }
 
-    fn on_mail(&mut self, mail: ToConnection, _: bool, link: &mut Link<'_>) {
+    fn on_mail(&mut self, mail: ToConnection, link: &mut Link<'_>) {
         let (ToConnection::Answer(Ok(answer)), Some(mut backup)) = (mail, self.backup.take())
         else {
             return;

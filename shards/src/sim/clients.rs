@@ -1,9 +1,10 @@
 //! A simulated client's connection, which plays the server's part as well.
 
+use super::node::Node;
 use super::{PARTITIONS, TOPIC, World};
-use crate::mail::internal::{ControllerMail, Envelope, ShardMail};
+use crate::mail::internal::Envelope;
 use crate::mail::{AdminAnswer, AdminRequest, ToConnection, ToController, ToShard};
-use crate::model::{ConnectionId, Role, Route, ShardId};
+use crate::model::{ConnectionId, Health, Role, Route, ShardId};
 
 /// A connection that is owed an answer for this long is given up.
 const PATIENCE_MS: u64 = 1500;
@@ -14,8 +15,8 @@ pub trait Client {
     }
     /// Starts afresh on a new connection.
     fn connected(&mut self, link: &mut Link<'_>);
-    /// `committing` says that the sender could commit when it sent this.
-    fn on_mail(&mut self, mail: ToConnection, committing: bool, link: &mut Link<'_>);
+
+    fn on_mail(&mut self, mail: ToConnection, link: &mut Link<'_>);
     fn act(&mut self, link: &mut Link<'_>);
     fn is_waiting(&self) -> bool;
     fn is_done(&self) -> bool;
@@ -33,31 +34,32 @@ pub struct Link<'a> {
     node: usize,
     /// Set to drop the connection.
     pub hang_up: bool,
+    relayed: Option<ConnectionId>,
 }
 
 impl Link<'_> {
     pub fn send(&mut self, shard: ShardId, mail: ToShard) {
-        self.world.nodes[self.node].post(Envelope::Shard(shard, ShardMail::Client(mail)), false);
+        self.world.nodes[self.node].post(Envelope::for_shard(self.relayed, shard, mail));
     }
 
     pub fn is_first_release(&self) -> bool {
         self.world.nodes[self.node].is_first_release
     }
 
-    /// That of one of the node's shards, or one above any if the node has stopped.
+    /// The latest of a shard, or one above any if a node that has it may have stopped.
     pub fn era(&self, shard: ShardId) -> u64 {
-        let running = self.world.nodes[self.node].running();
-        running
-            .map_or(u64::MAX, |own| own.shards[usize::from(shard.0)].driver.parts().1.state().era)
+        let era = |node: &Node| node.shard(shard).map(|(_, own)| own.state().era);
+        let known = match self.relayed {
+            Some(_) => self.world.nodes.iter().map(era).max().flatten(),
+            None => era(&self.world.nodes[self.node]),
+        };
+        known.unwrap_or(u64::MAX)
     }
 
     pub fn ask(&mut self, request: AdminRequest) {
-        tell(self.world, self.node, ToController::Ask(self.id, request));
+        let mail = ToController::Ask(self.id, request);
+        self.world.nodes[self.node].post(Envelope::for_controller(self.relayed, mail));
     }
-}
-
-fn tell(world: &mut World, node: usize, mail: ToController) {
-    world.nodes[node].post(Envelope::Controller(ControllerMail::Client(mail)), false);
 }
 
 pub struct Line {
@@ -65,15 +67,18 @@ pub struct Line {
     /// The node's incarnation.
     peer: Option<u64>,
     route: Option<Route>,
+    /// Whether its node was spread when it began.
+    is_relayed: bool,
     heard_ms: u64,
 }
 
 impl Line {
     pub fn new(number: usize) -> Self {
         Self {
-            id: ConnectionId { core: 0, key: number << 32 },
+            id: ConnectionId::new(0, number << 32),
             peer: None,
             route: None,
+            is_relayed: false,
             heard_ms: 0,
         }
     }
@@ -84,9 +89,11 @@ impl Line {
         else {
             return self.dial(client.topic(), world);
         };
-        let mut hang_up = world.nodes[node].health.role == Role::Follower
+        let (health, relayed) = (world.nodes[node].health, self.relayed());
+        let mut hang_up = !serves(health)
+            || health.is_spread() != self.is_relayed
             || (world.is_stormy() && world.one_in(400));
-        for (mail, committing) in world.nodes[node].mail.remove(&self.id.key).unwrap_or_default() {
+        for mail in world.nodes[node].mail.remove(&self.id.key).unwrap_or_default() {
             self.heard_ms = world.ms;
             let is_first = self.route.is_none();
             if let (true, ToConnection::Answer(Ok(AdminAnswer::Topic { route, .. }))) =
@@ -96,17 +103,17 @@ impl Line {
                 self.route = Some(route.clone());
             }
             let Some(route) = &self.route else { return self.close(client, world, node) };
-            let mut link = Link { world, id: self.id, route, node, hang_up };
+            let mut link = Link { world, id: self.id, route, node, hang_up, relayed };
             if is_first {
                 client.connected(&mut link)
             } else {
-                client.on_mail(mail, committing, &mut link)
+                client.on_mail(mail, &mut link)
             }
             hang_up |= link.hang_up;
         }
         if let Some(route) = self.route.as_ref().filter(|_| !hang_up) {
             self.heard_ms = if client.is_waiting() { self.heard_ms } else { world.ms };
-            let mut link = Link { world, id: self.id, route, node, hang_up: false };
+            let mut link = Link { world, id: self.id, route, node, hang_up: false, relayed };
             client.act(&mut link);
             hang_up = link.hang_up;
         }
@@ -116,28 +123,38 @@ impl Line {
         }
     }
 
+    fn relayed(&self) -> Option<ConnectionId> {
+        self.is_relayed.then_some(self.id)
+    }
+
     fn dial(&mut self, name: String, world: &mut World) {
-        let node = world.rng.usize(..world.nodes.len());
+        let at = world.rng.usize(..world.nodes.len());
+        let node = &mut world.nodes[at];
         (self.peer, self.route) = (None, None);
-        if world.nodes[node].running().is_some() && world.nodes[node].health.role != Role::Follower
-        {
+        if node.running().is_some() && serves(node.health) {
             (self.id.key, self.peer, self.heard_ms) =
-                (self.id.key + 1, Some(world.nodes[node].incarnation), world.ms);
-            tell(
-                world,
-                node,
-                ToController::Ask(self.id, AdminRequest::Declare { name, partitions: PARTITIONS }),
-            );
+                (self.id.key + 1, Some(node.incarnation), world.ms);
+            self.is_relayed = node.health.is_spread();
+            let request = AdminRequest::Declare { name, partitions: PARTITIONS };
+            node.post(Envelope::for_controller(
+                self.relayed(),
+                ToController::Ask(self.id, request),
+            ));
         }
     }
 
     fn close(&mut self, client: &mut dyn Client, world: &mut World, node: usize) {
-        for shard in (0..super::SHARDS).map(ShardId).filter(|_| self.route.is_some()) {
+        for shard in self.route.iter().flat_map(Route::distinct_shards) {
             for mail in client.farewell().into_iter().chain([ToShard::Closed(self.id)]) {
-                world.nodes[node].post(Envelope::Shard(shard, ShardMail::Client(mail)), false);
+                world.nodes[node].post(Envelope::for_shard(self.relayed(), shard, mail));
             }
         }
-        tell(world, node, ToController::Closed(self.id));
+        world.nodes[node]
+            .post(Envelope::for_controller(self.relayed(), ToController::Closed(self.id)));
         self.peer = None;
     }
+}
+
+fn serves(health: Health) -> bool {
+    health.is_spread() || health.role != Role::Follower
 }

@@ -66,7 +66,7 @@ impl Client for Consumer {
         });
     }
 
-    fn on_mail(&mut self, mail: ToConnection, committing: bool, link: &mut Link<'_>) {
+    fn on_mail(&mut self, mail: ToConnection, link: &mut Link<'_>) {
         match mail {
             ToConnection::Answer(Ok(AdminAnswer::Joined(joined))) => self.joined = Some(joined),
             ToConnection::Answer(_) => link.hang_up = true,
@@ -96,7 +96,7 @@ impl Client for Consumer {
                             ownership_epoch,
                             verdict: Verdict::Release,
                         };
-                        link.world.oracle.delivered(self.group, &settle, &message, committing);
+                        link.world.oracle.delivered(self.group, &settle, &message);
                         link.world.count(if self.group == GROUPS[1] {
                             "ordered delivery"
                         } else {
@@ -119,7 +119,11 @@ impl Client for Consumer {
                     link.world.oracle.acknowledged(self.group, &settle);
                 }
             }
-            ToConnection::Expelled(_) => link.hang_up = true,
+            ToConnection::Expelled(_) | ToConnection::Forgotten(_) => link.hang_up = true,
+            ToConnection::Lost(..) => link.world.count("lost a shard's leader"),
+            ToConnection::Reached(shard) => {
+                self.ready.extend(link.route.shards.contains(&shard).then_some(shard))
+            }
             ToConnection::Ended { .. } | ToConnection::Notice(_) => {}
             other => unreachable!("it has asked for no {other:?}"),
         }

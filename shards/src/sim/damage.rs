@@ -4,7 +4,7 @@ use bytes::Bytes;
 use mortarmq_storage::disk::SimDisk;
 use mortarmq_storage::record::batches;
 
-use super::{SHARDS, World};
+use super::World;
 
 const BLOCK: usize = 4096;
 const COMMIT_HEAD: usize = 57;
@@ -16,7 +16,7 @@ pub enum Damage {
     None,
     /// Whole nodes, one at a time.
     Wipes(Option<u64>),
-    /// Anything at all, on a minority of the founders, from this one on.
+    /// Anything at all, on as many founders as are a minority of any shard, from this one on.
     Victims(usize),
     /// Message bodies on every founder, but never the same batch on two.
     Bodies,
@@ -49,8 +49,8 @@ impl Damage {
 
     /// Does some damage, and names it.
     pub fn strike(&mut self, world: &mut World, at: usize) -> Option<&'static str> {
-        let (count, log) = (world.nodes.len(), world.rng.usize(..=usize::from(SHARDS)));
-        let (applied, founders) = (world.applied[log], world.founders);
+        let (count, founders) = (world.nodes.len(), world.founders);
+        let (&log, &applied) = world.rng.choice(&world.applied)?;
         // Damage to the last commits shows only at a start.
         let mut struck = vec![at];
         if !matches!(self, Self::Wipes(_) | Self::None) && world.rng.u8(..3) > 0 {
@@ -68,18 +68,21 @@ impl Damage {
                 Some("wiped")
             }
             Self::Victims(first) => {
-                let victim = ((*first + world.rng.usize(..founders / 2)) % founders) as u64 + 1;
-                maul(&world.nodes.iter().find(|node| node.id == victim)?.disks[log], &mut world.rng)
+                let victim = ((*first + world.rng.usize(..world.copies / 2)) % founders) as u64 + 1;
+                maul(
+                    world.nodes.iter().find(|node| node.id == victim)?.disks.get(&log)?,
+                    &mut world.rng,
+                )
             }
             Self::Ruin => {
                 world.oracle.is_ruined = true;
                 let mauled =
-                    struck.iter().map(|at| maul(&world.nodes[*at].disks[log], &mut world.rng));
+                    struck.iter().map(|at| maul(world.nodes[*at].disks.get(&log)?, &mut world.rng));
                 mauled.flatten().last()
             }
             Self::Bodies | Self::Entries => {
                 let flipped = struck.iter().filter(|&&at| {
-                    let disk = &world.nodes[at].disks[log];
+                    let Some(disk) = world.nodes[at].disks.get(&log) else { return false };
                     let mut own = spots(disk, matches!(self, Self::Entries));
                     // What was never committed may be on one node only.
                     own.retain(|spot| {

@@ -1,6 +1,7 @@
 //! What goes wrong, and when.
 
 use super::World;
+use super::calls::End;
 use super::damage::Damage;
 use crate::model::Role;
 
@@ -29,8 +30,8 @@ impl Faults {
         );
         let at = leader.filter(|_| world.rng.bool()).unwrap_or_else(|| world.rng.usize(..count));
         let (id, other) = (world.nodes[at].id, world.nodes[world.rng.usize(..count)].id);
-        let disk = world.nodes[at].disks[world.rng.usize(..world.nodes[at].disks.len())].clone();
-        let what = match world.rng.u8(..29) {
+        let Some(disk) = world.rng.choice(world.nodes[at].disks.values()).cloned() else { return };
+        let what = match world.rng.u8(..30) {
             0..3 => {
                 world.crash(at);
                 "power cut"
@@ -90,6 +91,10 @@ impl Faults {
                 world.nodes[at].is_first_release = false;
                 "new binary"
             }
+            29 if world.nodes[at].is_spread() => {
+                world.network.calls.hang_up(End::Relay, id, other);
+                "mail link lost"
+            }
             17..22 if let Some(what) = self.damage.strike(world, at) => what,
             _ => {
                 heal(world);
@@ -103,7 +108,7 @@ impl Faults {
 
 pub fn heal(world: &mut World) {
     world.network.heal();
-    for disk in world.nodes.iter().flat_map(|node| &node.disks) {
+    for disk in world.nodes.iter().flat_map(|node| node.disks.values()) {
         disk.set_faults(|faults| *faults = Default::default());
     }
 }

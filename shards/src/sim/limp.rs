@@ -1,6 +1,7 @@
 //! Breaks a minority and leaves it broken, to see that the rest go on.
 
 use super::World;
+use super::recruiter::newest;
 use crate::model::Role;
 
 /// How long the others get to notice, and to commit a few messages.
@@ -40,13 +41,18 @@ impl Limp {
         if world.rng.u8(..4) > 0 {
             broken.sort_by_key(|at| Some(*at) != leader);
         }
-        broken.truncate((count - 1) / 2);
+        broken.truncate((newest(world).scale.replicas_among(count) - 1) / 2);
         let ailment =
             [Dead, Isolated, Stalled, Stalled, FilesVanish, SlowLinks][world.rng.usize(..6)];
         for &at in &broken {
-            let disk = world.nodes[at].disks[world.rng.usize(..usize::from(super::SHARDS))].clone();
+            let logs: Vec<_> = world.nodes[at].disks.values().collect();
+            // The catalog's comes first, and may be the only one.
+            let disk = logs[world.rng.usize(usize::from(logs.len() > 1)..logs.len())].clone();
             match ailment {
-                Dead => world.nodes[at].power_cut(u64::MAX),
+                Dead => {
+                    world.nodes[at].power_cut(u64::MAX);
+                    world.network.calls.reset(world.nodes[at].id);
+                }
                 Isolated => world.network.isolate(world.nodes[at].id, world.last_id),
                 Stalled => disk.set_faults(|faults| faults.stalled = true),
                 // Only where no other copy of anything may be damaged already.
@@ -85,5 +91,5 @@ impl Limp {
 }
 
 fn terms(world: &World) -> Vec<u64> {
-    world.nodes[0].replicas().map(|replica| replica.term()).collect()
+    world.nodes[0].replicas().map(|(_, replica)| replica.term()).collect()
 }

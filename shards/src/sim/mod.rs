@@ -2,6 +2,10 @@
 //! clock, network and disk. One seed replays one history exactly, and a broken promise panics.
 
 mod archivist;
+mod arranger;
+mod berth;
+mod calls;
+mod census;
 mod clients;
 mod consumer;
 mod damage;
@@ -12,8 +16,10 @@ mod node;
 mod operator;
 mod oracle;
 mod planner;
+mod process;
 mod producer;
 mod recruiter;
+mod slot;
 mod streamer;
 mod taker;
 mod tenant;
@@ -21,9 +27,10 @@ mod tenant;
 use std::collections::{BTreeMap, BTreeSet};
 
 use mortarmq_storage::Error;
-use mortarmq_storage::disk::SimDisk;
 
 use self::archivist::Archivist;
+use self::arranger::Arranger;
+pub use self::census::census;
 use self::clients::{Client, Line};
 use self::consumer::{Consumer, GROUPS};
 use self::damage::Damage;
@@ -39,7 +46,7 @@ use self::recruiter::Recruiter;
 use self::streamer::Streamer;
 use self::taker::Taker;
 use self::tenant::Tenant;
-use crate::model::{Level, PartitionId, Tier};
+use crate::model::{GroupName, Level, PartitionId, Tier};
 use crate::replica::Replica;
 
 const STEP_MS: u64 = 10;
@@ -50,6 +57,7 @@ const RECOVERY_MS: u64 = 90_000;
 const SALVAGE_MS: u64 = 7000;
 /// How long a node may take to notice that its files were changed.
 const NOTICING_MS: u64 = 2200;
+/// How many a cluster starts with.
 const SHARDS: u16 = 2;
 const PARTITIONS: u16 = 3;
 const TOPIC: &str = "t";
@@ -78,13 +86,17 @@ struct World {
     last_id: u64,
     /// The members never become fewer than this.
     fewest: usize,
+    /// Nor does `--replicas` than this.
+    copies: usize,
+    /// The nodes that have been spread, and so may have mail links.
+    callers: BTreeSet<u64>,
     /// The last node that was told to leave.
     leaver: Option<u64>,
     network: Network,
     oracle: Oracle,
     phase: Phase,
     /// The most that any node has applied of each log.
-    applied: Vec<u64>,
+    applied: BTreeMap<GroupName, u64>,
     /// Whether no copy of anything is damaged, so that a node's files can all go.
     may_wipe: bool,
     clocks_differed: bool,
@@ -95,6 +107,33 @@ struct World {
 }
 
 impl World {
+    fn new(founders: usize, stamp: Level, mut rng: fastrand::Rng) -> Self {
+        let voters: Vec<_> = (1..=founders as u64).collect();
+        Self {
+            nodes: voters
+                .iter()
+                .map(|id| Node::found(*id, voters.clone(), stamp, &mut rng))
+                .collect(),
+            rng,
+            ms: 0,
+            leaver: None,
+            founders,
+            last_id: founders as u64,
+            fewest: founders,
+            copies: founders,
+            callers: BTreeSet::new(),
+            network: Network::default(),
+            oracle: Oracle::default(),
+            phase: Phase::Storm,
+            applied: BTreeMap::new(),
+            may_wipe: false,
+            clocks_differed: false,
+            differed_at_level_1: false,
+            hopeless: BTreeSet::new(),
+            tally: Tally::new(),
+        }
+    }
+
     fn count(&mut self, what: &'static str) {
         *self.tally.entry(what).or_default() += 1;
     }
@@ -116,7 +155,9 @@ impl World {
         for at in 0..self.nodes.len() {
             let _node = tracing::info_span!("node", id = self.nodes[at].id, ms = self.ms).entered();
             self.link(at);
-            if let Err(error) = self.nodes[at].step(self.ms, &mut self.network, &mut self.rng) {
+            if let Err(error) =
+                self.nodes[at].step(self.ms, &self.callers, &mut self.network, &mut self.rng)
+            {
                 tracing::error!("{error}");
                 let must_salvage = matches!(error, Error::Corrupt(_)) && self.oracle.is_ruined;
                 let is_sick = matches!(error, Error::Io { .. } | Error::Changed { .. });
@@ -125,21 +166,29 @@ impl World {
                 self.crash(at);
                 self.nodes[at].salvage |= must_salvage;
             }
-            for (most, replica) in self.applied.iter_mut().zip(self.nodes[at].replicas()) {
+            for (group, replica) in self.nodes[at].replicas() {
+                let most = self.applied.entry(group).or_default();
                 *most = replica.applied().max(*most);
             }
+            self.oracle.doubtful.extend(self.nodes[at].doubtful.drain(..));
+            for group in std::mem::take(&mut self.nodes[at].deleted) {
+                arranger::check_deletion(self, self.nodes[at].id, group);
+                self.count("replica deleted");
+            }
         }
-        let mut shards = self.nodes.iter().filter_map(Node::running).flat_map(|up| &up.shards);
-        self.differed_at_level_1 |= self.clocks_differed
-            && shards.any(|shard| {
-                shard.driver.parts().1.serving().is_some()
-                    && shard.driver.parts().1.state().level == Level::FIRST
-            });
+        if self.clocks_differed {
+            self.watch_clocks();
+        }
+    }
+
+    fn watch_clocks(&mut self) {
+        let mut shards = self.nodes.iter().flat_map(Node::shards);
+        self.differed_at_level_1 |=
+            shards.any(|(.., own)| own.serving().is_some() && own.state().level == Level::FIRST);
         // Any majority must have a voter that has kept the time.
         let keeps_time = |shard| {
-            let replicas = || {
-                self.nodes.iter().filter_map(|node| Some((node.id, node.replicas().nth(shard)?)))
-            };
+            let replicas =
+                || self.nodes.iter().filter_map(|node| Some((node.id, node.replica(shard)?)));
             let is_covered = |(_, own): (u64, &Replica)| {
                 let keepers =
                     replicas().filter(|(id, other)| own.is_voter(*id) && other.clock.is_shared());
@@ -147,7 +196,10 @@ impl World {
             };
             replicas().next().is_some() && replicas().all(is_covered)
         };
-        self.oracle.time_is_lost |= self.clocks_differed && !(0..SHARDS.into()).all(keeps_time);
+        let mut shards =
+            self.applied.keys().copied().filter(|own| *own != GroupName::Catalog).peekable();
+        self.oracle.time_is_lost =
+            self.oracle.time_is_lost || shards.peek().is_none() || !shards.all(keeps_time);
     }
 
     fn link(&mut self, at: usize) {
@@ -160,6 +212,11 @@ impl World {
             }
             let is_linked = is_heard && !own.has_removed(other.id);
             own.link(other.id, is_linked.then_some(other.incarnation), || other.release());
+            let is_open = is_linked && !self.network.cut.contains(&(own.id, other.id));
+            if is_open && own.is_spread() && own.running().is_some() && self.rng.u8(..8) == 0 {
+                self.network.calls.dial(own.id, other.id);
+                self.callers.extend([own.id, other.id]);
+            }
         }
     }
 
@@ -170,7 +227,7 @@ impl World {
 
     fn wipe(&mut self, at: usize) {
         self.crash(at);
-        self.nodes[at].disks.iter_mut().for_each(|disk| *disk = SimDisk::new(self.rng.u64(..)));
+        self.nodes[at].disks.clear();
     }
 
     fn is_healthy(&self) -> bool {
@@ -180,7 +237,7 @@ impl World {
 
     /// Does what the runbook says about a loss that the cluster cannot mend.
     fn salvage(&mut self) {
-        let is_stuck = |node: &Node| node.replicas().any(Replica::is_rejoining);
+        let is_stuck = |node: &Node| node.replicas().any(|(_, own)| own.is_rejoining());
         let stuck: Vec<_> = (0..self.nodes.len()).filter(|at| is_stuck(&self.nodes[*at])).collect();
         if let Some(at) = self.rng.choice(stuck) {
             self.count("salvaged");
@@ -192,17 +249,18 @@ impl World {
     /// Has the operator give up the messages that no node has intact. Even one node's damage leads
     /// to that, if a power cut tore the only other copy. None of them may have had a receipt.
     fn salvage_topics(&mut self) {
-        for (node, running) in self.nodes.iter().filter_map(|node| Some((node, node.running()?))) {
-            let topics = &running.controller.driver.parts().1.topics;
-            let damaged = node.replicas().flat_map(Replica::damage_beyond_repair);
-            let states = || running.shards.iter().map(|shard| shard.driver.parts().1.state());
+        for (node, (_, catalog)) in
+            self.nodes.iter().filter_map(|node| Some((node, node.catalog()?)))
+        {
+            let damaged = node.replicas().flat_map(|(_, own)| own.damage_beyond_repair());
+            let states = || node.shards().map(|(.., own)| own.state());
             let topic = |id: PartitionId| {
                 let holder = states().filter(move |state| state.last_of(id).is_some());
                 holder.map(move |state| state.topic_of(id)).chain([id.topic()])
             };
             let named = damaged
                 .flat_map(|range| topic(PartitionId(range.stream.0)))
-                .filter_map(|id| topics.get(&id));
+                .filter_map(|id| catalog.topics.get(&id));
             self.hopeless.extend(named.map(|topic| topic.route.name.to_string()));
         }
     }
@@ -233,28 +291,19 @@ impl World {
 /// Runs one history.
 pub fn run(seed: u64) -> Tally {
     let mut rng = fastrand::Rng::with_seed(seed);
-    let voters: Vec<u64> = (1..=[3, 3, 3, 3, 3, 3, 1, 5][rng.usize(..8)]).collect();
-    let stamp = if rng.bool() { Level::FIRST } else { Level::KNOWN };
-    let nodes = voters.iter().map(|id| Node::found(*id, voters.clone(), stamp, &mut rng)).collect();
-    let mut faults = Faults::new(voters.len(), &mut rng);
-    let mut world = World {
-        rng,
-        ms: 0,
-        nodes,
-        leaver: None,
-        founders: voters.len(),
-        last_id: voters.len() as u64,
-        fewest: if matches!(faults.damage, Damage::None) { 1 } else { voters.len() },
-        network: Network::default(),
-        oracle: Oracle::default(),
-        phase: Phase::Storm,
-        applied: vec![0; usize::from(SHARDS) + 1],
-        may_wipe: matches!(faults.damage, Damage::Wipes(_) | Damage::None),
-        clocks_differed: false,
-        differed_at_level_1: false,
-        hopeless: BTreeSet::new(),
-        tally: Tally::new(),
-    };
+    let spreads = rng.u8(..5) < 2;
+    let sizes = if spreads { [3, 3, 3, 3, 4, 5, 6, 9] } else { [3, 3, 3, 3, 3, 3, 1, 5] };
+    let founders = sizes[rng.usize(..8)];
+    let stamp =
+        if rng.u8(..if spreads { 8 } else { 2 }) == 0 { Level::FIRST } else { Level::KNOWN };
+    let mut faults = Faults::new(founders, &mut rng);
+    let mut world = World::new(founders, stamp, rng);
+    let is_sound = matches!(faults.damage, Damage::None);
+    if spreads {
+        world.copies = if is_sound && world.rng.bool() { 1 } else { 3 };
+    }
+    world.fewest = if is_sound { 1 } else { world.copies };
+    world.may_wipe = matches!(faults.damage, Damage::Wipes(_) | Damage::None);
     let mut clients: Vec<Box<dyn Client>> = vec![
         Box::new(Operator::default()),
         Box::new(Producer::new(1)),
@@ -265,7 +314,8 @@ pub fn run(seed: u64) -> Tally {
         Box::new(Planner::default()),
         Box::new(Streamer::new(1)),
         Box::new(Streamer::new(2)),
-        Box::new(Recruiter::new(world.rng.bool() || world.fewest < voters.len())),
+        Box::new(Recruiter::new(world.rng.bool() || is_sound)),
+        Box::new(Arranger::new(spreads)),
         Box::new(Archivist::default()),
         Box::new(Taker::default()),
         Box::new(Taker::default()),
@@ -305,7 +355,7 @@ pub fn run(seed: u64) -> Tally {
             () if !is_calm || !world.is_healthy() => "not healthy",
             () if !clients.iter().all(|client| client.is_done()) => "a client waits",
             () if !world.oracle.is_drained() => "not drained",
-            () if !world.oracle.have_converged(&world.nodes) => "not converged",
+            () if let Some(lack) = world.oracle.unconverged(&world.nodes) => lack,
             () if !world.oracle.is_stored(&mut world.nodes, true) => "not repaired",
             () => break,
         };
@@ -325,6 +375,13 @@ pub fn run(seed: u64) -> Tally {
             oracle::describe(&world.nodes)
         );
     }
+    let (first, count) = (&world.nodes[0], world.nodes.len());
+    let ends = [
+        ("ended spread", first.is_spread()),
+        ("ended with more shards", first.shard_count() > SHARDS),
+        ("ended on nine nodes", count == 9),
+    ];
+    ends.into_iter().filter(|(_, is_so)| *is_so).for_each(|(what, _)| world.count(what));
     world.tally.insert("simulated ms", world.ms - skipped_ms);
     world.tally
 }
@@ -372,6 +429,12 @@ mod tests {
             "backup restored",
             "taken dead letter",
             "deleted by its handle",
+            "replica deleted",
+            "mail link lost",
+            "lost a shard's leader",
+            "ended spread",
+            "ended with more shards",
+            "ended on nine nodes",
         ] {
             assert!(total.contains_key(what), "no run had {what}: {total:?}");
         }

@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use super::calls::{Calls, End};
+use crate::model::GroupName;
 use crate::stored::peer::Packet;
 
 /// From a node, to a node, for a Raft group.
-type Link = (u64, u64, usize);
+type Link = (u64, u64, GroupName);
 
 /// How often a receiver hears that a long packet is still arriving.
 const PROGRESS_MS: u64 = 100;
@@ -20,7 +22,7 @@ pub enum Arrival {
 #[derive(Default)]
 pub struct Network {
     /// By receiver, each with its time.
-    leases: BTreeMap<Link, VecDeque<(u64, Arrival)>>,
+    queues: BTreeMap<Link, VecDeque<(u64, Arrival)>>,
     /// One direction each.
     pub cut: BTreeSet<(u64, u64)>,
     pub max_delay_ms: u64,
@@ -28,6 +30,9 @@ pub struct Network {
     pub loss: u64,
     /// What each link carries, if that is limited.
     pub bytes_per_ms: Option<u64>,
+    pub calls: Calls,
+    /// How many packets have been sent, and their bytes.
+    pub sent: (u64, u64),
 }
 
 impl Network {
@@ -47,28 +52,70 @@ impl Network {
         }
         let mut due_ms = ms + rng.u64(..=self.max_delay_ms);
         if self.loss > 0 && rng.u64(..self.loss) == 0 {
-            return self
-                .leases
-                .entry((from, to, group))
-                .or_default()
-                .push_back((due_ms, Arrival::Lost));
+            return self.lose((from, to, group), due_ms);
         }
-        let frame = [&packet.head()[4..], &packet.blobs.concat()].concat();
-        let queue = self.leases.entry((to, from, group)).or_default();
+        let packet = self.carry(&packet);
+        let queue = self.queues.entry((to, from, group)).or_default();
         if let Some(rate) = self.bytes_per_ms {
             let start_ms = queue.back().map_or(due_ms, |(last_ms, _)| due_ms.max(*last_ms));
             due_ms = start_ms + packet.blob_bytes() as u64 / rate;
             let parts = (start_ms + PROGRESS_MS..due_ms).step_by(PROGRESS_MS as usize);
             queue.extend(parts.map(|part_ms| (part_ms, Arrival::Part)));
         }
-        let packet = Packet::decode(frame.into()).expect("every packet survives its encoding");
+
         queue.push_back((due_ms, Arrival::Packet(packet)));
     }
 
+    /// Tells the sender that what it sent did not arrive.
+    pub fn lose(&mut self, link: Link, ms: u64) {
+        self.queues.entry(link).or_default().push_back((ms, Arrival::Lost));
+    }
+
+    /// Sends mail over the call with this number, unless that has ended.
+    pub fn send_mail(
+        &mut self,
+        (end, own, peer): (End, u64, u64),
+        number: u64,
+        packet: &Packet,
+        ms: u64,
+        rng: &mut fastrand::Rng,
+    ) {
+        if self.loss > 0 && rng.u64(..10 * self.loss) == 0 {
+            return self.calls.hang_up(end, own, peer);
+        }
+        let packet = self.carry(packet);
+        if let Some(call) = self.calls.get(end, own, peer).filter(|call| call.number == number) {
+            call.send(end, packet, ms + rng.u64(..=self.max_delay_ms));
+        }
+    }
+
+    fn carry(&mut self, packet: &Packet) -> Packet {
+        let frame = [&packet.head()[4..], &packet.blobs.concat()].concat();
+        self.sent = (self.sent.0 + 1, self.sent.1 + 4 + frame.len() as u64);
+        Packet::decode(frame.into()).expect("every packet survives its encoding")
+    }
+
+    /// How many pairs of nodes have spoken in each Raft group, added up.
+    pub fn group_links(&self) -> usize {
+        self.queues
+            .keys()
+            .map(|&(a, b, group)| (a.min(b), a.max(b), group))
+            .collect::<BTreeSet<_>>()
+            .len()
+    }
+
+    /// Forgets the links that carry nothing now, and what has been sent.
+    pub fn start_counting(&mut self) {
+        self.queues.retain(|_, queue| !queue.is_empty());
+        self.sent = (0, 0);
+    }
+
     /// What has reached a node, each with its sender and group.
-    pub fn arrivals(&mut self, to: u64, ms: u64) -> Vec<(u64, usize, Arrival)> {
+    pub fn arrivals(&mut self, to: u64, ms: u64) -> Vec<(u64, GroupName, Arrival)> {
         let mut arrived = Vec::new();
-        for (&(_, from, group), queue) in self.leases.range_mut((to, 0, 0)..(to + 1, 0, 0)) {
+        for (&(_, from, group), queue) in
+            self.queues.range_mut((to, 0, GroupName::Catalog)..(to + 1, 0, GroupName::Catalog))
+        {
             while let Some((_, arrival)) = queue.pop_front_if(|(due_ms, _)| *due_ms <= ms) {
                 arrived.push((from, group, arrival));
             }
@@ -78,13 +125,15 @@ impl Network {
 
     /// Ends every fault. What is on its way arrives at once.
     pub fn heal(&mut self) {
-        *self = Self { leases: std::mem::take(&mut self.leases), ..Self::default() };
-        self.leases.values_mut().flatten().for_each(|(due_ms, _)| *due_ms = 0);
+        let Self { queues, calls, .. } = std::mem::take(self);
+        *self = Self { queues, calls, ..Self::default() };
+        self.queues.values_mut().flatten().for_each(|(due_ms, _)| *due_ms = 0);
     }
 
     /// A node went down. What it had sent may still arrive, before anything from its next life.
     pub fn reset(&mut self, node: u64, ms: u64) {
-        for (&(to, from, _), queue) in &mut self.leases {
+        self.calls.reset(node);
+        for (&(to, from, _), queue) in &mut self.queues {
             if to == node {
                 queue.clear();
             } else if from == node {

@@ -1,92 +1,59 @@
-//! One simulated node: its disks, its drivers, and the mail between them.
+//! One simulated node: its disks and its stamp, and the mail between its drivers.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll, Wake, Waker};
 
 use futures_lite::future::block_on;
 use mortarmq_storage::Result;
 use mortarmq_storage::disk::SimDisk;
 
 use super::SHARDS;
+use super::calls::End;
 use super::network::{Arrival, Network};
+use super::process::{Process, Turn};
+use super::slot::nudge;
 use crate::controller::{Controller, DiskLimits, NodeOptions};
 use crate::founding;
-use crate::mail::driver::{Driver, Outbox};
-use crate::mail::internal::{Broadcast, ControllerMail, Envelope};
+use crate::mail::internal::{Broadcast, ControllerMail, Custody, Envelope};
+use crate::mail::relayed::{RelayMail, Reply};
 use crate::mail::{Event, ToConnection};
 use crate::model::bootstrap::{Identity, Phase};
-use crate::model::{Health, Level, Member, Members, Now, Policy, ShardId};
+use crate::model::{GroupName, Health, Level, Member, Members, Now, PartitionId, Policy, ShardId};
 use crate::replica::{Background, Replica, ReplicaOptions, Task};
-use crate::shard::ReplicatedShard;
+use crate::shard::Shard;
+use crate::state::catalog::Catalog;
 use crate::stored::hello::Release;
 use crate::stored::stamp::Stamp;
 
 /// Small enough that a short run rotates, reclaims and repacks, and reads from the disk.
 const SEGMENT_BYTES: u64 = 48 << 10;
 
-struct Flag(AtomicBool);
-
-impl Wake for Flag {
-    fn wake(self: Arc<Self>) {
-        self.0.store(true, Relaxed);
+pub fn policy() -> Policy {
+    Policy {
+        retention_ms: 300,
+        memory_max_bytes: 16 * 24_000,
+        delivery_lease_ms: 600,
+        delivery_max_attempts: 3,
+        delivery_backoff_ms: 20,
+        ..Policy::default()
     }
 }
 
-pub struct Slot<D: Driver> {
-    pub driver: D,
-    inbox: VecDeque<D::Mail>,
-    woken: Arc<Flag>,
-}
-
-impl<D: Driver> Slot<D> {
-    fn new(driver: D) -> Self {
-        Self { driver, inbox: VecDeque::new(), woken: Arc::new(Flag(AtomicBool::new(true))) }
-    }
-
-    fn receive(&mut self, from: u64, arrival: Arrival, now: Now) {
-        match arrival {
-            Arrival::Packet(packet) => self.driver.receive(from, packet, now),
-            Arrival::Part => self.driver.receiving(from, now),
-            Arrival::Lost => self.driver.link_lost(from),
-        }
-        self.woken.0.store(true, Relaxed);
-    }
-
-    fn step(&mut self, now: Now, outbox: &mut Outbox) -> Result<()> {
-        if self.woken.0.swap(false, Relaxed)
-            || !self.inbox.is_empty()
-            || self.driver.due_ms() <= now.ms()
-        {
-            self.inbox.drain(..).for_each(|mail| self.driver.handle(mail, now));
-            self.driver.poll(
-                &mut Context::from_waker(&Waker::from(self.woken.clone())),
-                now,
-                outbox,
-            )?;
-        }
-        Ok(())
-    }
-}
-
-pub struct Running {
-    pub controller: Slot<Controller>,
-    pub shards: Vec<Slot<ReplicatedShard>>,
+/// The catalog, and so many shards.
+pub fn groups(shards: u16) -> impl Iterator<Item = GroupName> + Clone {
+    [GroupName::Catalog].into_iter().chain((0..shards).map(ShardId).map(GroupName::Shard))
 }
 
 enum Life {
     Down,
-    Recovering(Task<Result<Running>>),
-    Up(Box<Running>),
+    Recovering(Task<Result<Controller>>),
+    Up(Box<Process>),
 }
 
 pub struct Node {
     pub id: u64,
-    /// The shards' directories, and last the catalog's.
-    pub disks: Vec<SimDisk>,
+    /// The directories that it has.
+    pub disks: BTreeMap<GroupName, SimDisk>,
     life: Life,
     /// It is down, or frozen, until this time.
     pub paused_until_ms: u64,
@@ -94,6 +61,7 @@ pub struct Node {
     pub incarnation: u64,
     pub health: Health,
     started_ms: u64,
+    now: Now,
     /// How far its wall clock is ahead.
     pub skew_ms: i64,
     /// Whether it passes for the first release, and so must be sent nothing else.
@@ -105,36 +73,39 @@ pub struct Node {
     pub salvage: bool,
     /// The incarnation of each peer that it is linked to.
     links: BTreeMap<u64, u64>,
-    /// By connection, each with whether its sender could commit at the time.
-    pub mail: BTreeMap<usize, Vec<(ToConnection, bool)>>,
+    /// By connection.
+    pub mail: BTreeMap<usize, Vec<ToConnection>>,
+    /// The deliveries that it has made while it could not commit, until the oracle takes them.
+    pub doubtful: Vec<(PartitionId, u64)>,
+    /// Likewise, the replicas that it has deleted.
+    pub deleted: Vec<GroupName>,
 }
 
 impl Node {
     /// One of the nodes that form a cluster.
     pub fn found(id: u64, voters: Vec<u64>, level: Level, rng: &mut fastrand::Rng) -> Self {
         let phase = Phase::Bootstrapped(Identity { cluster_id: 1, shards: SHARDS });
-        let mut node = Self::blank(
-            Stamp { node_id: id, voters, phase, level, later: Default::default() },
-            rng,
-        );
+        let mut node =
+            Self::blank(Stamp { node_id: id, voters, phase, level, later: Default::default() });
         node.is_first_release = level == Level::FIRST && rng.bool();
-        for disk in &node.disks {
-            block_on(Replica::create(Rc::new(disk.clone()), &node.options(rng)))
+        for group in groups(SHARDS) {
+            block_on(Replica::create(Rc::new(node.disk(group, rng)), &node.options(rng)))
                 .expect("a new disk is sound");
         }
         node
     }
 
     /// A node that has no logs yet.
-    pub fn blank(stamp: Stamp, rng: &mut fastrand::Rng) -> Self {
+    pub fn blank(stamp: Stamp) -> Self {
         Self {
             id: stamp.node_id,
-            disks: (0..=SHARDS).map(|_| SimDisk::new(rng.u64(..))).collect(),
+            disks: BTreeMap::new(),
             life: Life::Down,
             paused_until_ms: 0,
             incarnation: stamp.node_id << 32,
             health: Health::STARTING,
             started_ms: 0,
+            now: Now { uptime_us: 0, unix_us: 0 },
             skew_ms: 0,
             is_first_release: false,
             stamp,
@@ -142,7 +113,25 @@ impl Node {
             salvage: false,
             links: BTreeMap::new(),
             mail: BTreeMap::new(),
+            doubtful: Vec::new(),
+            deleted: Vec::new(),
         }
+    }
+
+    pub fn disk(&mut self, group: GroupName, rng: &mut fastrand::Rng) -> SimDisk {
+        self.disks.entry(group).or_insert_with(|| SimDisk::new(rng.u64(..))).clone()
+    }
+
+    /// How many shards its stamp has.
+    pub fn shard_count(&self) -> u16 {
+        let Phase::Bootstrapped(identity) = self.stamp.phase else {
+            unreachable!("it starts formed")
+        };
+        identity.shards
+    }
+
+    pub fn is_spread(&self) -> bool {
+        self.stamp.later.lineage.members.as_ref().is_some_and(Members::is_spread)
     }
 
     /// The members, as its stamp has them.
@@ -189,62 +178,70 @@ impl Node {
         }
     }
 
-    fn recover(&self, rng: &mut fastrand::Rng) -> Task<Result<Running>> {
-        let policy = Policy {
-            retention_ms: 300,
-            memory_max_bytes: 16 * 24_000,
-            delivery_lease_ms: 600,
-            delivery_max_attempts: 3,
-            delivery_backoff_ms: 20,
-            ..Policy::default()
-        };
-        let mut parts: Vec<_> =
-            self.disks.iter().map(|disk| (Rc::new(disk.clone()), self.options(rng))).collect();
+    fn recover(&mut self, rng: &mut fastrand::Rng) -> Task<Result<Controller>> {
+        let (shards, options) = (self.shard_count(), self.options(rng));
+        let disk = Rc::new(self.disk(GroupName::Catalog, rng));
+        let forced = groups(shards).skip(1).chain([GroupName::Catalog]).filter(|_| self.force);
+        let forced: Vec<_> = forced.collect();
+        let forced: Vec<_> =
+            forced.into_iter().map(|group| Rc::new(self.disk(group, rng)) as _).collect();
         let own = NodeOptions {
             stamped: self.stamp.level,
             own_peer: Some(self.id.to_string()),
             ..NodeOptions::default()
         };
-        let force = self.force;
+        let limits = DiskLimits {
+            max_bytes: None,
+            reserve_bytes: 0,
+            shard_reserve_bytes: SEGMENT_BYTES,
+            file_system_bytes: 1 << 40,
+        };
         Box::pin(async move {
-            if force {
-                founding::force(
-                    parts.iter().map(|(disk, _)| disk.clone() as _).collect(),
-                    &parts[0].1,
-                )
-                .await?;
+            if !forced.is_empty() {
+                founding::force(forced, &options).await?;
             }
-            let (disk, options) = parts.pop().expect("the catalog has a disk");
-            let limits = DiskLimits {
-                max_bytes: None,
-                reserve_bytes: 2 * SEGMENT_BYTES,
-                file_system_bytes: 1 << 40,
-            };
-            let mut running = Running {
-                controller: Slot::new(
-                    Controller::open(disk, options, SHARDS, policy, limits, own).await?,
-                ),
-                shards: Vec::new(),
-            };
-            for (shard, (disk, options)) in (0..).map(ShardId).zip(parts) {
-                running.shards.push(Slot::new(
-                    ReplicatedShard::open(disk, options, (shard, SHARDS), policy, 0).await?,
-                ));
-            }
-            Ok(running)
+            Controller::open(disk, options, shards, policy(), limits, own).await
         })
     }
 
-    pub fn running(&self) -> Option<&Running> {
+    pub fn running(&self) -> Option<&Process> {
         if let Life::Up(running) = &self.life { Some(running) } else { None }
     }
 
-    /// Those of the shards, and last the catalog's; none while it is down.
-    pub fn replicas(&self) -> impl Iterator<Item = &Replica> {
-        self.running().into_iter().flat_map(|up| {
-            let shards = up.shards.iter().map(|shard| shard.driver.parts().0);
-            shards.chain([up.controller.driver.parts().0])
-        })
+    pub fn catalog(&self) -> Option<(&Replica, &Catalog)> {
+        Some(self.running()?.controller.driver.parts())
+    }
+
+    pub fn shard(&self, id: ShardId) -> Option<(&Replica, &Shard)> {
+        Some(self.running()?.berths.get(&id)?.shard()?.parts())
+    }
+
+    /// Those that run.
+    pub fn shards(&self) -> impl Iterator<Item = (ShardId, &Replica, &Shard)> + Clone {
+        let berths = self.running().into_iter().flat_map(|up| &up.berths);
+        berths
+            .filter_map(|(id, berth)| berth.shard().map(|own| (*id, own.parts().0, own.parts().1)))
+    }
+
+    pub fn replica(&self, group: GroupName) -> Option<&Replica> {
+        match group {
+            GroupName::Catalog => Some(self.catalog()?.0),
+            GroupName::Shard(id) => Some(self.shard(id)?.0),
+        }
+    }
+
+    /// Those that run.
+    pub fn replicas(&self) -> impl Iterator<Item = (GroupName, &Replica)> {
+        let shards = self.shards().map(|(id, replica, _)| (GroupName::Shard(id), replica));
+        self.catalog().map(|(replica, _)| (GroupName::Catalog, replica)).into_iter().chain(shards)
+    }
+
+    /// Whether it runs every replica that it has a seat for.
+    fn is_open(&self) -> bool {
+        let members = self.stamp.later.lineage.members.as_ref().filter(|own| own.is_spread());
+        let mut seated = groups(self.shard_count())
+            .filter(|group| members.is_none_or(|own| own.seats(*group, self.id)));
+        self.running().is_some() && seated.all(|group| self.replica(group).is_some())
     }
 
     /// What it says of itself in a handshake.
@@ -259,7 +256,7 @@ impl Node {
         {
             self.links.remove(&peer);
             self.links.extend(incarnation.map(|incarnation| (peer, incarnation)));
-            running.controller.driver.linked(peer, incarnation.map(|_| release()));
+            running.controller.link(peer, incarnation.map(|_| release()), self.now);
         }
     }
 
@@ -270,7 +267,7 @@ impl Node {
                 && !replica.is_checkpointing()
                 && replica.damage().next().is_none()
         };
-        self.running().is_some() && self.replicas().all(is_whole)
+        self.is_open() && self.replicas().all(|(_, replica)| is_whole(replica))
     }
 
     pub fn power_cut(&mut self, until_ms: u64) {
@@ -278,101 +275,140 @@ impl Node {
         self.incarnation += 1;
         self.mail.clear();
         self.links.clear();
-        self.disks.iter().for_each(SimDisk::power_cut);
+        self.disks.values().for_each(SimDisk::power_cut);
     }
 
     /// Repairs what a read of the simulator's own has found.
-    pub fn report(&mut self, shard: usize, damage: mortarmq_storage::Damage) {
-        if let Life::Up(running) = &mut self.life {
-            running.shards[shard].driver.replica_mut().damaged(damage);
+    pub fn report(&mut self, shard: ShardId, damage: mortarmq_storage::Damage) {
+        if let Life::Up(running) = &mut self.life
+            && let Some(slot) = running.berths.get_mut(&shard).and_then(|own| own.slot())
+        {
+            slot.driver.replica_mut().damaged(damage);
         }
     }
 
-    pub fn post(&mut self, envelope: Envelope, committing: bool) {
+    pub fn post(&mut self, envelope: Envelope) {
         let Life::Up(running) = &mut self.life else { return };
+        let (relay, controller) = (&mut running.relay.inbox, &mut running.controller.inbox);
         match envelope {
-            Envelope::Shard(shard, mail) => {
-                running.shards[usize::from(shard.0)].inbox.push_back(mail)
+            Envelope::Shard(shard, mail) => running.berths.entry(shard).or_default().deliver(mail),
+            Envelope::Custody(shard, order) => {
+                running.berths.entry(shard).or_default().order(order)
             }
-            Envelope::Controller(mail) => running.controller.inbox.push_back(mail),
-            Envelope::Core(_, Event::Mail(connection, mail)) => {
-                self.mail.entry(connection.key).or_default().push((mail, committing))
+            Envelope::Controller(mail) => controller.push_back(mail),
+            Envelope::Relay(_, mail) => relay.push_back(mail),
+            Envelope::Order(shard, term, mail) => {
+                relay.push_back(RelayMail::Order(shard, term, mail))
+            }
+            Envelope::Reply(to, reply) if to.node_id == self.id => {
+                relay.push_back(RelayMail::Reply(to, reply))
+            }
+            Envelope::Reply(to, reply) => running.gate.inbox.push_back((to, reply)),
+            Envelope::HangUp(peer) => running.set_call(End::Gate, peer, None, self.now),
+            Envelope::Core(_, Event::Mail(to, mail)) => {
+                self.mail.entry(to.key).or_default().push(mail)
             }
             Envelope::Cores(Broadcast::Health(health)) => self.health = health,
+            Envelope::Cores(Broadcast::Map(map)) => relay.push_back(RelayMail::Map(map)),
             Envelope::Stamp(level) => {
                 assert!(!self.is_first_release, "the first release was asked to raise its stamp");
                 self.stamp.level = level;
-                running.controller.inbox.push_back(ControllerMail::Stamped(level));
+                controller.push_back(ControllerMail::Stamped(level));
             }
             Envelope::Members(members) => self.learn(members),
             Envelope::Probe(ticket, ..) => {
-                running.controller.inbox.push_back(ControllerMail::Probed(ticket, Ok(())))
+                controller.push_back(ControllerMail::Probed(ticket, Ok(())))
             }
             Envelope::Core(..) | Envelope::Cores(_) => {}
         }
     }
 
-    pub fn step(&mut self, ms: u64, network: &mut Network, rng: &mut fastrand::Rng) -> Result<()> {
+    /// `peers` has every node that has had a call.
+    pub fn step(
+        &mut self,
+        ms: u64,
+        peers: &BTreeSet<u64>,
+        network: &mut Network,
+        rng: &mut fastrand::Rng,
+    ) -> Result<()> {
         let unix_ms = (1_800_000_000_000 + ms).saturating_add_signed(self.skew_ms);
-        let now = Now { uptime_us: (ms - self.started_ms) * 1000, unix_us: unix_ms * 1000 };
-        let running = match &mut self.life {
-            Life::Up(_) if ms < self.paused_until_ms => return Ok(()),
-            Life::Up(running) => running,
+        self.now = Now { uptime_us: (ms - self.started_ms) * 1000, unix_us: unix_ms * 1000 };
+        match &mut self.life {
+            Life::Up(_) if ms < self.paused_until_ms => {}
+            Life::Up(_) => {
+                self.carry_out_orders(rng);
+                self.run(peers, &mut Turn { id: self.id, ms, now: self.now, network, rng })?;
+                self.salvage = self.salvage && !self.is_open();
+            }
             Life::Down => {
                 network.arrivals(self.id, ms);
                 if ms >= self.paused_until_ms {
                     (self.life, self.started_ms) = (Life::Recovering(self.recover(rng)), ms);
                 }
-                return Ok(());
             }
-            // Over several steps, so that a power cut can hit it too.
             Life::Recovering(recovery) => {
-                let polls = (0..40)
-                    .map(|_| recovery.as_mut().poll(&mut Context::from_waker(Waker::noop())));
-                if let Some(Poll::Ready(running)) = { polls }.find(Poll::is_ready) {
-                    (self.life, self.salvage, self.force) =
-                        (Life::Up(Box::new(running?)), false, false);
+                if let Some(controller) = nudge(recovery)? {
+                    let process = Process::new(controller, self.id, rng.u64(..));
+                    (self.life, self.force) = (Life::Up(Box::new(process)), false);
                 }
-                return Ok(());
             }
-        };
+        }
+        Ok(())
+    }
+
+    fn carry_out_orders(&mut self, rng: &mut fastrand::Rng) {
+        let Life::Up(running) = &mut self.life else { return };
+        let orders: Vec<_> = running
+            .berths
+            .iter_mut()
+            .filter_map(|(id, own)| Some((*id, own.next_order()?)))
+            .collect();
+        for (id, order) in orders {
+            let group = GroupName::Shard(id);
+            match order {
+                Custody::Delete => self.deleted.extend(self.disks.remove(&group).map(|_| group)),
+                Custody::Found(_) => _ = self.disks.remove(&group),
+                Custody::Open(_) | Custody::Rest => {}
+            }
+            if matches!(order, Custody::Open(_) | Custody::Found(_)) {
+                let (disk, options, shards) =
+                    (self.disk(group, rng), self.options(rng), self.shard_count());
+                let Life::Up(running) = &mut self.life else { return };
+                running.berths.entry(id).or_default().begin(order, (id, shards), disk, options);
+            }
+        }
+    }
+
+    fn run(&mut self, peers: &BTreeSet<u64>, turn: &mut Turn<'_>) -> Result<()> {
+        let Life::Up(running) = &mut self.life else { return Ok(()) };
         let removed = self.stamp.later.lineage.members.as_ref().map(|own| &own.removed);
-        for (from, group, packet) in network.arrivals(self.id, ms) {
-            if removed.is_some_and(|all| all.contains(&from)) {
-                continue;
-            }
-            if let Arrival::Packet(packet) = &packet {
+        for (from, group, arrival) in turn.network.arrivals(self.id, turn.ms) {
+            if let Arrival::Packet(packet) = &arrival {
                 assert!(packet.message.since() == 1 || !self.is_first_release, "it got {packet:?}");
             }
-            match running.shards.get_mut(group) {
-                Some(shard) => shard.receive(from, packet, now),
-                None => running.controller.receive(from, packet, now),
+            if removed.is_none_or(|all| !all.contains(&from)) {
+                running.receive(from, group, arrival, turn);
             }
         }
-        let mut mail = Vec::new();
-        for group in 0..=running.shards.len() {
-            // Cores do not run in step.
-            if rng.u8(..8) == 0 {
-                continue;
-            }
-            let (mut outbox, mut committing) = (Outbox::default(), true);
-            if let Some(shard) = running.shards.get_mut(group) {
-                let (era, was_frozen) =
-                    (shard.driver.parts().1.serving(), shard.driver.is_frozen());
-                shard.step(now, &mut outbox)?;
-                // What it held back for a backup can be from any time since.
-                committing =
-                    era.is_some() && era == shard.driver.parts().1.serving() && !was_frozen;
-            } else {
-                running.controller.step(now, &mut outbox)?;
-            }
-            outbox
-                .packets
-                .into_iter()
-                .for_each(|(to, packet)| network.send((self.id, to, group), packet, ms, rng));
-            mail.extend(outbox.mail.into_iter().map(|envelope| (envelope, committing)));
+        for &peer in peers {
+            [End::Relay, End::Gate].into_iter().for_each(|end| running.attend(end, peer, turn));
         }
-        mail.into_iter().for_each(|(envelope, committing)| self.post(envelope, committing));
+        for (envelope, committing) in running.step(turn)? {
+            match &envelope {
+                Envelope::HangUp(peer) => turn.network.calls.hang_up(End::Gate, self.id, *peer),
+                Envelope::Core(_, Event::Mail(_, ToConnection::Delivered { runs, .. }))
+                | Envelope::Reply(_, Reply::Client(ToConnection::Delivered { runs, .. }))
+                    if !committing =>
+                {
+                    let ids = runs
+                        .iter()
+                        .flat_map(|run| run.deliveries().map(|(id, _)| (run.partition, id)));
+                    self.doubtful.extend(ids);
+                }
+                _ => {}
+            }
+            self.post(envelope);
+        }
         Ok(())
     }
 }

@@ -60,7 +60,7 @@ impl Client for Operator {
         self.asking = false;
     }
 
-    fn on_mail(&mut self, mail: ToConnection, _: bool, link: &mut Link<'_>) {
+    fn on_mail(&mut self, mail: ToConnection, link: &mut Link<'_>) {
         self.asking = false;
         match mail {
             ToConnection::Answer(Ok(AdminAnswer::Rules(rules))) => {

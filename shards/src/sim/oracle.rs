@@ -15,7 +15,7 @@ use super::tenant::{AGED, CAPPED, QUOTA_BYTES};
 use super::{PARTITIONS, TOPIC};
 use crate::mail::Disposition;
 use crate::model::{Level, Origin, PartitionId, Route, TopicId};
-use crate::shard::ERA_SHIFT;
+
 use crate::state::{Bucket, Partition, ShardState, Slot};
 use crate::stored::kafka::as_native;
 use crate::stored::message::{Message, Messages};
@@ -46,11 +46,13 @@ pub struct Oracle {
     causes: BTreeMap<(&'static str, Place), [u64; PARTITIONS as usize]>,
     told: [u64; PARTITIONS as usize],
     origins: BTreeMap<(u64, u64), Place>,
-    /// Each ACK that was answered OK, with the era of its delivery.
+    /// Each ACK that was answered OK, with the id of its delivery.
     acknowledged: BTreeMap<(&'static str, Place), u64>,
     /// The messages whose ACK has been sent.
     handled: BTreeSet<(&'static str, u64, u64)>,
     delivery_ids: BTreeSet<(u16, u64)>,
+    /// The deliveries of nodes that could not commit at the time.
+    pub doubtful: BTreeSet<(PartitionId, u64)>,
     pub plans: Plans,
     pub streams: Streams,
     pub handles: Handles,
@@ -83,7 +85,6 @@ impl Oracle {
         group: &'static str,
         delivery: &Disposition,
         message: &Message<'_>,
-        committing: bool,
     ) {
         let (place, origin) = ((delivery.partition.number(), message.sequence), message.origin);
         self.stored(place.0, place.1, origin);
@@ -96,16 +97,19 @@ impl Oracle {
         }
         assert_eq!(message.content.value, value(origin), "{origin:?} was delivered damaged");
         // A node that is cut off may repeat what it does not know to be settled.
-        if !committing || group == GROUPS[2] || self.is_ruined {
+        if self.doubtful.contains(&(delivery.partition, delivery.delivery_id))
+            || group == GROUPS[2]
+            || self.is_ruined
+        {
             return;
         }
         assert!(
             self.delivery_ids.insert((place.0, delivery.delivery_id)),
             "{delivery:?} repeats an id"
         );
-        let era = self.acknowledged.get(&(group, place));
+        let settled = self.acknowledged.get(&(group, place));
         assert!(
-            era.is_none_or(|era| *era > delivery.delivery_id >> ERA_SHIFT),
+            settled.is_none_or(|id| *id > delivery.delivery_id),
             "{group} got {place:?} again after its ACK"
         );
         if let Some(before) =
@@ -167,8 +171,7 @@ impl Oracle {
     }
 
     pub fn acknowledged(&mut self, group: &'static str, ack: &Disposition) {
-        self.acknowledged
-            .insert((group, (ack.partition.number(), ack.sequence)), ack.delivery_id >> ERA_SHIFT);
+        self.acknowledged.insert((group, (ack.partition.number(), ack.sequence)), ack.delivery_id);
     }
 
     /// Whether the groups that nobody meddles with have handled every message.
@@ -181,11 +184,15 @@ impl Oracle {
 
     /// Checks every copy of every retained message. Damage is reported, and has to be repaired.
     pub fn is_stored(&mut self, nodes: &mut [Node], is_final: bool) -> bool {
-        for (node, shard) in (0..nodes.len())
-            .flat_map(|node| (0..super::SHARDS.into()).map(move |shard| (node, shard)))
-        {
-            let Some(running) = nodes[node].running() else { return false };
-            let (replica, own) = running.shards[shard].driver.parts();
+        if nodes.iter().any(|node| node.running().is_none()) {
+            return false;
+        }
+        let held = nodes
+            .iter()
+            .enumerate()
+            .flat_map(|(at, node)| node.shards().map(move |own| (at, own.0)));
+        for (node, shard) in held.collect::<Vec<_>>() {
+            let (replica, own) = nodes[node].shard(shard).expect("it runs");
             let (log, state) = (replica.log().clone(), own.state().clone());
             for range in log.ranges() {
                 let (id, mut next) = (PartitionId(range.stream.0), range.first);
@@ -241,28 +248,25 @@ impl Oracle {
 impl Oracle {
     /// Replicas that have applied the same entries must be the same, and their numbers must add up.
     pub fn check_replicas(&self, nodes: &[Node], now_ms: u64) {
-        let running: Vec<_> = nodes.iter().filter_map(Node::running).collect();
         let stamped = nodes.iter().map(|node| node.stamp.level).min().unwrap_or(Level::FIRST);
-        for (a, b) in running.iter().zip(running.iter().cycle().skip(1)) {
-            let (ours, theirs) = (a.controller.driver.parts(), b.controller.driver.parts());
-            let is_comparable = ours.0.applied() == theirs.0.applied() && !self.is_ruined;
-            assert!(!is_comparable || ours.1.topics == theirs.1.topics, "the catalogs differ");
-            self.check_quota(a.shards.iter().map(|shard| shard.driver.parts().1.state()));
-            assert!(ours.1.level <= stamped, "the catalog switched before every stamp allowed it");
-            for (ours, theirs) in
-                a.shards.iter().zip(&b.shards).map(|(a, b)| (a.driver.parts(), b.driver.parts()))
-            {
-                let is_comparable = ours.0.applied() == theirs.0.applied() && !self.is_ruined;
-                assert!(!is_comparable || ours.1.state() == theirs.1.state(), "replicas differ");
-                assert!(
-                    ours.1.state().level <= stamped,
-                    "a shard switched before every stamp allowed it"
-                );
-                for (id, partition) in &ours.1.state().partitions {
-                    self.check_partition(ours.1.state(), *id, partition, now_ms);
-                }
+        let (mut catalogs, mut states, mut newest) =
+            (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
+        for (replica, catalog) in nodes.iter().filter_map(Node::catalog) {
+            let first = catalogs.entry(replica.applied()).or_insert(&catalog.topics);
+            assert!(self.is_ruined || **first == catalog.topics, "the catalogs differ");
+            assert!(catalog.level <= stamped, "the catalog switched before every stamp allowed it");
+        }
+        for (shard, replica, own) in nodes.iter().flat_map(Node::shards) {
+            let state = own.state();
+            let first = *states.entry((shard, replica.applied())).or_insert(state);
+            assert!(self.is_ruined || first == state, "replicas differ");
+            assert!(state.level <= stamped, "a shard switched before every stamp allowed it");
+            for (id, partition) in &state.partitions {
+                self.check_partition(state, *id, partition, now_ms);
             }
         }
+        newest.extend(states.into_iter().map(|((shard, _), state)| (shard, state)));
+        self.check_quota(newest.into_values());
     }
 
     fn check_partition(
@@ -307,68 +311,69 @@ impl Oracle {
         assert!(bytes <= 2 * QUOTA_BYTES || self.is_ruined, "a topic outgrew its quota: {bytes}");
     }
 
-    /// Whether every node has applied the same entries, and every group has settled everything.
-    pub fn have_converged(&self, nodes: &[Node]) -> bool {
-        let applied =
-            |node: &Node| node.replicas().map(|replica| replica.applied()).collect::<Vec<_>>();
-        let Some(first) =
-            nodes[0].running().filter(|_| nodes.iter().all(|n| applied(n) == applied(&nodes[0])))
-        else {
-            return false;
+    /// What is lacking, unless all replicas are level and every group has settled everything.
+    pub fn unconverged(&self, nodes: &[Node]) -> Option<&'static str> {
+        let (mut applied, mut own) = (BTreeMap::new(), BTreeMap::new());
+        let mut replicas = nodes.iter().flat_map(Node::replicas);
+        let is_level = replicas
+            .all(|(group, own)| *applied.entry(group).or_insert(own.applied()) == own.applied());
+        let Some((_, catalog)) = nodes[0].catalog().filter(|_| is_level) else {
+            return Some("a replica is behind");
         };
-        let catalog = first.controller.driver.parts().1;
+        let ends = |state: &ShardState| -> BTreeSet<_> {
+            state
+                .partitions
+                .iter()
+                .map(|(id, own)| (*id, own.last, own.trimmed, own.ack_floor))
+                .collect()
+        };
+        let mut shards = nodes.iter().flat_map(Node::shards);
+        if !shards.all(|(id, _, shard)| {
+            ends(own.entry(id).or_insert(shard.state())) == ends(shard.state())
+        }) {
+            return Some("the ends differ");
+        }
         let topic = catalog.named(TOPIC).map(|topic| topic.route.topic).ok();
         let queued = catalog.named(QUEUED).map(|topic| topic.route.topic).ok();
-        let states = |node: &'_ Node| -> Vec<ShardState> {
-            let shards = node.running().into_iter().flat_map(|up| &up.shards);
-            shards.map(|shard| shard.driver.parts().1.state().clone()).collect()
-        };
-        let own = states(&nodes[0]);
         // Whatever is listed has to work.
         let is_served = catalog.topics.iter().all(|(id, listed)| {
             (0..).zip(listed.route.shards.iter()).all(|(number, shard)| {
-                let partition = own[usize::from(shard.0)].partitions.get(&id.partition(number));
+                let partition =
+                    own.get(shard).and_then(|state| state.partitions.get(&id.partition(number)));
                 partition
                     .is_some_and(|p| listed.groups.values().all(|g| p.groups.contains_key(&g.id)))
             })
         });
-        let ends = |states: &[ShardState]| -> BTreeSet<_> {
-            let partitions = states.iter().flat_map(|state| &state.partitions);
-            partitions.map(|(id, own)| (*id, own.last, own.trimmed, own.ack_floor)).collect()
-        };
-        let mut consumed = own.iter().flat_map(|state| &state.partitions).filter(|(id, _)| {
+        let mut consumed = own.values().flat_map(|state| &state.partitions).filter(|(id, _)| {
             Some(id.topic()) == topic || (Some(id.topic().declared()) == queued && !self.is_ruined)
         });
         // What is left is for next year. A cancellation misses what a frozen node proposes later.
         let is_distant = |bucket: &Bucket| bucket.slot.depth == Slot::DEPTHS - 1;
-        is_served
-            && own.iter().all(|state| state.schedule.buckets().values().all(is_distant))
-            && nodes.iter().all(|node| ends(&states(node)) == ends(&own))
-            && consumed.all(|(_, own)| own.groups.values().all(|ledger| ledger.floor == own.last))
+        let is_due = own.values().any(|state| !state.schedule.buckets().values().all(is_distant));
+        let is_settled =
+            consumed.all(|(_, own)| own.groups.values().all(|ledger| ledger.floor == own.last));
+        let lacks =
+            [(!is_served, "not served"), (is_due, "still scheduled"), (!is_settled, "not settled")];
+        lacks.into_iter().find_map(|(is_so, what)| is_so.then_some(what))
     }
 }
 
-/// Each node's health, and each group that is behind on it.
+/// The members, each node's health, and each group that is behind on it.
 pub fn describe(nodes: &[Node]) -> String {
-    let mut lines = Vec::new();
+    let newest = nodes.iter().max_by_key(|node| node.revision());
+    let mut lines = Vec::from_iter(newest.map(|node| format!("\n{:?}", node.members())));
     for node in nodes {
+        let (id, health, revision) = (node.id, node.health, node.revision());
         lines.push(format!(
-            "node {}: {:?}, whole: {}, {:?}",
-            node.id,
-            node.health,
-            node.is_whole(),
-            node.members()
+            "node {id}: {health:?}, whole: {}, revision {revision}",
+            node.is_whole()
         ));
-        lines.extend(
-            node.replicas().last().map(|catalog| format!("  catalog {}", catalog.describe())),
-        );
-        for (replica, shard) in
-            node.running().iter().flat_map(|up| &up.shards).map(|shard| shard.driver.parts())
-        {
+        lines
+            .extend(node.catalog().map(|(catalog, _)| format!("  catalog {}", catalog.describe())));
+        for (id, replica, shard) in node.shards() {
             let figures = shard.figures();
-            let groups = figures.all_progress();
-            let behind: Vec<_> = groups.filter(|(_, progress)| progress.lag > 0).collect();
-            lines.push(format!("  {}, behind: {behind:?}", replica.describe()));
+            let behind: Vec<_> = figures.all_progress().filter(|(_, own)| own.lag > 0).collect();
+            lines.push(format!("  shard {} {}, behind: {behind:?}", id.0, replica.describe()));
         }
     }
     lines.join("\n")

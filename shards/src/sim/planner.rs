@@ -91,7 +91,7 @@ impl Client for Planner {
         self.waiting = false;
     }
 
-    fn on_mail(&mut self, mail: ToConnection, _: bool, link: &mut Link<'_>) {
+    fn on_mail(&mut self, mail: ToConnection, link: &mut Link<'_>) {
         self.waiting = false;
         match mail {
             ToConnection::Answers { outcomes, .. } => match outcomes[0] {

@@ -69,7 +69,7 @@ impl Client for Producer {
         self.resend = true;
     }
 
-    fn on_mail(&mut self, mail: ToConnection, _: bool, link: &mut Link<'_>) {
+    fn on_mail(&mut self, mail: ToConnection, link: &mut Link<'_>) {
         let ToConnection::Answers { shard, outcomes } = mail else {
             panic!("a producer got {mail:?}")
         };

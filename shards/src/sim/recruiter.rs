@@ -4,9 +4,11 @@ use super::clients::{Client, Link};
 use super::node::Node;
 use super::{FAULTS_MS, RECOVERY_MS, World};
 use crate::mail::{AdminAnswer, AdminRequest, ToConnection};
-use crate::model::{Level, MemberPhase, Members, Order, Role};
+use crate::model::{GroupName, Level, MemberPhase, Members, Order, Role};
 use crate::replica::Replica;
 use crate::stored::stamp::{LaterStamp, Stamp};
+
+const NODES_MAX: usize = 9;
 
 pub struct Recruiter {
     is_active: bool,
@@ -20,7 +22,7 @@ impl Recruiter {
 }
 
 /// The newest list that any node has.
-fn newest(world: &World) -> Members {
+pub fn newest(world: &World) -> Members {
     world.nodes.iter().max_by_key(|node| node.revision()).expect("a cluster has a node").members()
 }
 
@@ -29,7 +31,7 @@ impl Client for Recruiter {
         self.asking = false;
     }
 
-    fn on_mail(&mut self, mail: ToConnection, _: bool, link: &mut Link<'_>) {
+    fn on_mail(&mut self, mail: ToConnection, link: &mut Link<'_>) {
         self.asking = false;
         if let ToConnection::Answer(Ok(AdminAnswer::Cluster(_))) = mail {
             link.world.count("order taken");
@@ -63,14 +65,18 @@ impl Client for Recruiter {
                 }
                 (*world.leaver.insert(id), Order::Remove)
             }
-            None if members.nodes.len() < world.founders + 2 => {
+            None if members.nodes.len() < (world.founders + 2).min(NODES_MAX) => {
                 world.last_id += 1;
                 (
                     world.last_id,
                     Order::Add {
                         peer: world.last_id.to_string(),
                         client: String::new(),
-                        zone: None,
+                        zone: world
+                            .rng
+                            .choice([None, Some("a"), Some("b")])
+                            .flatten()
+                            .map(str::to_owned),
                     },
                 )
             }
@@ -100,9 +106,10 @@ pub fn start_and_stop_nodes(world: &mut World) {
         if world.nodes.iter().all(|node| node.id != node_id) && world.one_in(20) {
             let mut later = LaterStamp::default();
             later.lineage.members = Some(members.clone());
-            let stamp =
+            let mut stamp =
                 Stamp { node_id, voters: members.voters(), later, ..world.nodes[0].stamp.clone() };
-            world.nodes.push(Node::blank(stamp, &mut world.rng));
+            stamp.take_members(&members);
+            world.nodes.push(Node::blank(stamp));
             world.count("node added");
         }
     }
@@ -124,12 +131,13 @@ pub fn start_and_stop_nodes(world: &mut World) {
 /// Whether the nodes that run are exactly the members, and each has every vote.
 pub fn is_at_rest(world: &World) -> bool {
     let members = newest(world);
-    let votes = |replica: &Replica| {
-        members.nodes.keys().all(|id| replica.is_voter(*id))
-            && members.removed.iter().all(|id| !replica.is_voter(*id))
+    let votes = |(group, replica): (GroupName, &Replica)| {
+        let mut ids = members.nodes.keys().chain(&members.removed);
+        ids.all(|id| replica.is_voter(*id) == members.phase_in(group, *id).is_some())
     };
     members.nodes.values().all(|own| own.phase == MemberPhase::Active)
         && members.nodes.len() == world.nodes.len()
+        && super::arranger::is_arranged(world, &members)
         && world
             .nodes
             .iter()

@@ -155,7 +155,7 @@ impl Client for Streamer {
         (self.waiting, self.step) = (false, Step::Produce);
     }
 
-    fn on_mail(&mut self, mail: ToConnection, _: bool, link: &mut Link<'_>) {
+    fn on_mail(&mut self, mail: ToConnection, link: &mut Link<'_>) {
         self.waiting = false;
         self.step = match (self.step, mail) {
             (_, ToConnection::Answers { outcomes, .. }) => {

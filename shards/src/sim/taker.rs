@@ -9,9 +9,8 @@ use crate::mail::{
     QueueRequest, Requests, Take, Taken, ToConnection, ToShard, Verdict,
 };
 use crate::model::{
-    GroupId, MemberId, Origin, PartitionId, QueueName, Refusal, RulesChange, ShardId,
+    ERA_SHIFT, GroupId, MemberId, Origin, PartitionId, QueueName, Refusal, RulesChange, ShardId,
 };
-use crate::shard::ERA_SHIFT;
 use crate::stored::message::Content;
 
 pub const QUEUED: &str = "queued";
@@ -27,7 +26,7 @@ type Place = (GroupId, PartitionId, u64);
 pub struct Handles {
     /// The deliveries that nobody has settled yet, each with its shard.
     open: Vec<(ShardId, Disposition)>,
-    /// The era of each message's last delivery, and a time before which that lease cannot end.
+    /// The id of each message's last delivery, and a time before which that lease cannot end.
     leased: BTreeMap<Place, (u64, u64)>,
     /// The era in which each deletion was confirmed, and when.
     deleted: BTreeMap<Place, (u64, u64)>,
@@ -167,10 +166,15 @@ impl Taker {
                         *message.content.value.first_chunk().expect("it is a number"),
                     ),
                 );
-                let before = handles.leased.insert(place, (era, asked_ms + LEASE_MS));
+                let before = handles.leased.get(&place).copied();
+                // An earlier delivery can take longer on its way.
+                let lease = (delivery_id, asked_ms + LEASE_MS);
+                handles.leased.insert(place, before.map_or(lease, |own| own.max(lease)));
                 if !is_ruined {
                     assert!(
-                        before.is_none_or(|(own, until_ms)| own != era || until_ms <= now_ms),
+                        before.is_none_or(|(own, until_ms)| own >> ERA_SHIFT != era
+                            || own > delivery_id
+                            || until_ms <= now_ms),
                         "{place:?} was taken during its lease"
                     );
                     // A leader that is cut off may repeat what it does not know to be deleted.
@@ -219,7 +223,7 @@ impl Client for Taker {
         *self = Self::default();
     }
 
-    fn on_mail(&mut self, mail: ToConnection, _: bool, link: &mut Link<'_>) {
+    fn on_mail(&mut self, mail: ToConnection, link: &mut Link<'_>) {
         if let ToConnection::Available(shard, group) = mail {
             self.resting.remove(&(shard, group));
             return;

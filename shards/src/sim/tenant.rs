@@ -61,7 +61,7 @@ impl Client for Tenant {
         link.ask(AdminRequest::ConfigureTopic(self.topic(), self.limits()));
     }
 
-    fn on_mail(&mut self, mail: ToConnection, _: bool, link: &mut Link<'_>) {
+    fn on_mail(&mut self, mail: ToConnection, link: &mut Link<'_>) {
         self.waiting = false;
         if let ToConnection::Answers { outcomes, .. } = &mail
             && matches!(outcomes[..], [Outcome::Refused(Refusal::TopicFull)])

@@ -484,16 +484,29 @@ fn what_level_2_has_for_members_and_backups_is_as_it_was() {
     let (peer, client, zone) = (Some("p".into()), "c".into(), Some("z".into()));
     let member =
         Member { peer, client, zone, phase: MemberPhase::Leaving, former: vec!["f".into()] };
-    let members = Members { revision: 3, nodes: [(1, member)].into(), removed: [9].into() };
-    pins(&encode(&Edit::Members(members.clone())), "07 03 0101 010170 0163 01017a 02 010166 0109");
-    let progress =
-        Progress { is_whole: true, is_repairing: false, held_bytes: 300, lacks_join: true };
-    pins(&encode(&PeerMessage::Progress(progress)), "0b 01 00 ac02 01");
+    let members = Members {
+        revision: 3,
+        nodes: [(1, member)].into(),
+        removed: [9].into(),
+        ..Members::default()
+    };
+    pins(
+        &encode(&Edit::Members(members.clone())),
+        "07 03 0101 010170 0163 01017a 02 010166 0109 00000000 00 00 00",
+    );
+    let progress = Progress {
+        is_whole: true,
+        is_repairing: false,
+        held_bytes: 300,
+        lacks_join: true,
+        founded: 4,
+    };
+    pins(&encode(&PeerMessage::Progress(progress)), "0b 01 00 ac02 01 04");
 
     let lineage = Lineage { members: Some(Members::default()), former_clusters: vec![7] };
     let later = LaterStamp { lineage, is_forced: true, fate: Some(Fate::Superseded(5)) };
     let stamp = Stamp { node_id: 2, voters: vec![2], phase: BOOTSTRAPPED, level: Level(2), later };
-    assert!(stamp.encode().ends_with(",\"later\":\"01000000010701010205\"}\n"));
+    assert!(stamp.encode().ends_with(",\"later\":\"0100000000000000000000010701010205\"}\n"));
     assert_eq!(Stamp::decode(stamp.encode().as_bytes()), Ok(Some(stamp)));
     let later =
         Catalog { level: Level(2), members: Some(members), seats: Some(seats), ..catalog() };

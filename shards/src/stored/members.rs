@@ -7,13 +7,28 @@ use mortarmq_storage::layout;
 use mortarmq_storage::record::{PayloadWriter, Record, records};
 
 use super::decode;
-use crate::model::{Member, MemberPhase, Members, Seats};
+use crate::model::{Member, MemberPhase, Members, Place, Places, Scale, Seats};
 
 /// The number of `Seats` among a shard's control records and among the catalog's edits alike, so that
 /// a replica can tell it in either log.
 const SEATS: u8 = 64;
 
-layout! { struct Members { revision: u64, nodes: BTreeMap<u64, Member>, removed: BTreeSet<u64> } }
+layout! {
+    struct Members {
+        revision: u64,
+        nodes: BTreeMap<u64, Member>,
+        removed: BTreeSet<u64>,
+        scale: Scale,
+        shards: u16,
+        planned: Vec<BTreeSet<u64>>,
+        places: Option<Places>,
+    }
+}
+layout! { struct Scale { replicas: Option<u8>, spreads_leaders: bool, shards: u16, move_rate: Option<u64> } }
+layout! { struct Places { catalog: Place, shards: Vec<Place> } }
+layout! {
+    struct Place { revision: u64, seats: BTreeMap<u64, MemberPhase>, retired: BTreeSet<u64>, leader: Option<u64> }
+}
 layout! {
     struct Member {
         peer: Option<String>,

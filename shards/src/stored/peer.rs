@@ -15,7 +15,7 @@ use mortarmq_storage::{Entry, Range, Run, layout};
 use raft::eraftpb::{Message, MessageType};
 
 use super::entry::{from_raft, to_raft};
-use crate::model::{Level, Reason, Tier};
+use crate::model::{Digest, GroupName, Lead, Level, Reason, ShardId, Tier};
 
 /// The cap on a frame. The largest is a snapshot's offer, which holds a shard's state.
 pub const MAX_FRAME_BYTES: usize = 1 << 30;
@@ -60,6 +60,12 @@ pub enum PeerMessage {
     Wanted(String),
     /// How far a follower is, for its leader.
     Progress(Progress),
+    /// What the sender leads and holds, in a spread cluster.
+    Digest(Digest),
+    /// The fetch with this serial waits for its turn, under the rate for moves.
+    Queued { serial: u64 },
+    /// Mail between a relay and a gate, a blob each.
+    Mail,
 }
 
 layout! { enum PeerMessage {
@@ -75,6 +81,9 @@ layout! { enum PeerMessage {
         9 => Advertised(address: String) since 2,
         10 => Wanted(topic: String) since 2,
         11 => Progress(progress: Progress) since 2,
+        12 => Digest(digest: Digest) since 2,
+        13 => Queued { serial: u64 } since 2,
+        14 => Mail since 2,
 } }
 layout! { enum Tier { 0 => Healthy, 1 => Soft, 2 => ReadOnly(reason: Reason) } }
 layout! { enum Reason { 0 => StorageFull, 1 => ShardStalled, 2 => NoQuorum, 3 => Starting } }
@@ -106,7 +115,17 @@ layout! {
         voters: Vec<BTreeSet<u64>>,
     }
 }
-layout! { struct Progress { is_whole: bool, is_repairing: bool, held_bytes: u64, lacks_join: bool } }
+layout! { struct Progress { is_whole: bool, is_repairing: bool, held_bytes: u64, lacks_join: bool, founded: u16 } }
+layout! {
+    struct Digest {
+        leads: Vec<(GroupName, Lead)>,
+        ready: BTreeSet<GroupName>,
+        repairing: BTreeSet<GroupName>,
+        sees_all: bool,
+    }
+}
+layout! { struct Lead { node_id: u64, era: u64, tier: Tier } }
+layout! { enum GroupName { 0 => Catalog, 1 => Shard(shard: ShardId) } }
 layout! { struct Lent { index: u64, index_term: u64, ranges: Vec<Range> } }
 
 /// What a fetch asks for.
@@ -204,6 +223,8 @@ pub struct Progress {
     pub held_bytes: u64,
     /// With an empty disk, it would form a cluster of its own.
     pub lacks_join: bool,
+    /// It has made its logs of the planned shards below this number.
+    pub founded: u16,
 }
 
 /// How much more a node may store.

@@ -77,6 +77,9 @@ enum JsonPhase {
 impl Stamp {
     /// Once a member has been removed, every log has had seats, and a blank one is best guessed from the list.
     pub(crate) fn take_members(&mut self, members: &Members) {
+        if let Phase::Bootstrapped(identity) = &mut self.phase {
+            identity.shards = identity.shards.max(members.shards);
+        }
         let before = self.later.lineage.members.replace(members.clone());
         if before.map_or(0, |own| own.removed.len()) < members.removed.len() {
             self.voters = members.voters();

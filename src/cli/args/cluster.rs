@@ -46,7 +46,23 @@ pub enum Cluster {
         #[arg(long, group = "address", value_name = "HOST:PORT", value_parser = reachable)]
         client: Option<String>,
     },
-    /// Wait until every member is up and in sync, and none is joining or leaving
+    /// Show or change how shards and leaders are laid out over the members
+    #[command(after_help = "Example: mortarmq cluster configure --replicas 3 --shards 36")]
+    Configure {
+        /// How many members hold each shard; fewer than all spreads the leaders too
+        #[arg(long, value_parser = ["all", "3", "5"], ignore_case = true)]
+        replicas: Option<String>,
+        /// Whether one member leads every shard, or each leads its share
+        #[arg(long, value_parser = ["single", "spread"], ignore_case = true)]
+        leaders: Option<String>,
+        /// Raise the number of shards, up to 256; only new topics use the new ones
+        #[arg(long, value_name = "N")]
+        shards: Option<u64>,
+        /// The most that all moves together copy in a second, or `none`
+        #[arg(long, value_name = "SIZE", value_parser = units::move_rate)]
+        move_rate: Option<units::Setting>,
+    },
+    /// Wait until every member is up and in sync, and every replica and leader is in its place
     Wait {
         /// Give up after this long, with exit 4
         #[arg(long, value_name = "DURATION", value_parser = units::duration)]

@@ -28,6 +28,7 @@ impl Watch<'_> {
         let (mut now, at) = ask(self.client).await?;
         add_rates(&mut now, &self.before.0, at - self.before.1);
         add_followers(&mut now);
+        sections::add_leaders(&mut now);
         add_members(&mut now);
         self.before = (now.clone(), at);
         Ok(now)

@@ -55,7 +55,7 @@ pub const SECTIONS: [Section; 3] = [
 ];
 
 /// A pipe keeps the tables that it was released with, so only a terminal shows these.
-pub const LATER_SECTIONS: [Section; 2] = [
+pub const LATER_SECTIONS: [Section; 3] = [
     Section {
         list: "members",
         names: &["member_id"],
@@ -69,6 +69,13 @@ pub const LATER_SECTIONS: [Section; 2] = [
         counters: &[],
         order: "lag_ms",
         columns: &["node_id", "lag_ms", "lag_entries"],
+    },
+    Section {
+        list: "leaders",
+        names: &["node_id"],
+        counters: &[],
+        order: "produced/s",
+        columns: &["node_id", "leads", "produced/s", "sync_p99_us"],
     },
 ];
 
@@ -99,6 +106,18 @@ pub fn add_followers(now: &mut Value) {
     }
     let row = |(id, (ms, entries))| json!({ "node_id": id, "lag_ms": ms, "lag_entries": entries });
     now["followers"] = lags.into_iter().map(row).collect();
+}
+
+/// Adds how much each node leads. The shards must have their rates.
+pub fn add_leaders(now: &mut Value) {
+    let mut nodes = BTreeMap::<u64, (u64, u64, u64)>::new();
+    for shard in items(&now["shards"]).iter().filter(|own| own["role"] == "leader") {
+        let (leads, rate, p99_us) = nodes.entry(number(&shard["node_id"])).or_default();
+        (*leads, *rate) = (*leads + 1, *rate + number(&shard["produced/s"]));
+        *p99_us = number(&shard["sync_p99_us"]).max(*p99_us);
+    }
+    let row = |(id, (leads, rate, p99_us))| json!({ "node_id": id, "leads": leads, "produced/s": rate, "sync_p99_us": p99_us });
+    now["leaders"] = nodes.into_iter().map(row).collect();
 }
 
 pub fn add_rates(now: &mut Value, before: &Value, elapsed: Duration) {

@@ -13,7 +13,7 @@ use crate::listener::session::traits::Session;
 /// What a session says to one request, and whether it then closes. The node has one topic, `t`, whose
 /// shards never answer.
 pub fn exchange(key: i16, version: i16, body: &[u8]) -> (Vec<u8>, bool) {
-    let (context, id) = (&mut context(), ConnectionId { core: 0, key: 1 });
+    let (context, id) = (&mut context(), ConnectionId::new(0, 1));
     let request =
         [&key.to_be_bytes()[..], &version.to_be_bytes(), &[0, 0, 0, 7, 0, 0], body].concat();
     let mut session = KafkaSession::new(id, String::new(), 0);

@@ -94,6 +94,10 @@ impl Call {
         context: &mut Context,
     ) -> Progress {
         match (self.0, answer) {
+            // To a publish, a catalog that cannot be asked is one more reason to come again.
+            (Purpose::Resolve, Err(Refusal::MetadataReadOnly)) => {
+                return Progress::Resolved(Some(Refusal::ReadOnly));
+            }
             (Purpose::Resolve, answer) => return Progress::Resolved(answer.err()),
             (Purpose::Command(pending), answer) => {
                 return Self::step(id, pending.resume(answer), replies, context);

@@ -41,6 +41,8 @@ pub struct Consumer {
     tenure: Option<Tenure>,
     notices: Notices,
     read_pause: ReadPause,
+    /// In a spread cluster, a leader has forgotten one of its members.
+    is_forgotten: bool,
 }
 
 /// A SUB that the controller has not answered yet.
@@ -62,6 +64,7 @@ impl Consumer {
             tenure: None,
             notices: Notices::default(),
             read_pause: ReadPause::default(),
+            is_forgotten: false,
         }
     }
 
@@ -191,7 +194,7 @@ impl Consumer {
         | ToConnection::Notice(Notice { member, .. })
         | ToConnection::Expelled(member)) = mail
         else {
-            return;
+            return self.handle_news(mail, replies, context.now_ms);
         };
         let Some(&id) = self.members.get(&member) else {
             if let Some(joining) = &mut self.joining {
@@ -206,15 +209,52 @@ impl Consumer {
             ToConnection::Delivered { shard, runs, alone, next, .. } => {
                 subscription.handle_delivered(shard, &runs, alone, next, replies.output());
             }
-            ToConnection::Ended { count, value_bytes, .. } => {
-                subscription.handle_ended(count, value_bytes, context.now_ms);
+            ToConnection::Ended { shard, count, value_bytes, .. } => {
+                subscription.handle_ended(shard, count, value_bytes, context.now_ms);
             }
             ToConnection::Notice(notice) => {
-                let notice_id = self.notices.open(id, notice);
-                subscription.handle_notice(notice_id, &notice, replies.output());
+                for notice in subscription.overdue(&notice).into_iter().chain([notice]) {
+                    subscription.handle_notice(
+                        self.notices.open(id, notice),
+                        &notice,
+                        replies.output(),
+                    );
+                }
             }
             // Expelled: the topic or the group was deleted.
             _ => self.leave(id, false, replies, &mut context.outbox),
+        }
+    }
+
+    /// Handles what the relay says of a leader, which concerns every subscription that it serves.
+    fn handle_news(&mut self, mail: ToConnection, replies: &mut Replies, now_ms: u64) {
+        for (&id, subscription) in &mut self.subscriptions {
+            match mail {
+                ToConnection::Lost(shard, era) => {
+                    for notice in subscription.handle_lost(shard, era, now_ms) {
+                        subscription.handle_notice(
+                            self.notices.open(id, notice),
+                            &notice,
+                            replies.output(),
+                        );
+                    }
+                }
+                ToConnection::Reached(shard) if subscription.reads(shard) => {
+                    subscription.handle_ready(shard)
+                }
+                ToConnection::Forgotten(shard) => {
+                    self.is_forgotten |= shard.is_none_or(|own| subscription.reads(own))
+                }
+                _ => {}
+            }
+        }
+        // A member that is still joining has been lent nothing, but may have missed that a shard is ready.
+        if let (
+            Some(joining),
+            ToConnection::Reached(shard) | ToConnection::Forgotten(Some(shard)),
+        ) = (&mut self.joining, mail)
+        {
+            joining.early_mail.push(ToConnection::Reached(shard));
         }
     }
 
@@ -277,9 +317,10 @@ impl Consumer {
         self.subscriptions.values().filter_map(Subscription::due_ms).chain(pause)
     }
 
-    /// The redirection to close with, if the subscriptions ended when the node became a follower.
+    /// The refusal to close with, if the subscriptions ended with a change of leader.
     pub fn lost_leadership(&self, leadership: &Leadership) -> Option<Refusal> {
-        leadership.demoted_since(self.tenure.filter(|_| !self.subscriptions.is_empty())?)
+        let tenure = self.tenure.filter(|_| !self.subscriptions.is_empty())?;
+        leadership.demoted_since(tenure).or(self.is_forgotten.then_some(Refusal::ReadOnly))
     }
 
     /// Whether the controller has ever been sent a SUB of this connection.

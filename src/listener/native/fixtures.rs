@@ -14,10 +14,15 @@ use crate::listener::session::leadership::Leadership;
 use crate::listener::session::shared::Shared;
 use crate::listener::session::table::ConnectionTable;
 
-pub const ID: ConnectionId = ConnectionId { core: 0, key: 1 };
+pub const ID: ConnectionId = ConnectionId::new(0, 1);
 pub const MEMBER: MemberId = MemberId(9);
-pub const LEADER: Health =
-    Health { tier: Tier::Healthy, role: Role::Leader, leader_id: Some(1), leader_epoch: 1 };
+pub const LEADER: Health = Health {
+    tier: Tier::Healthy,
+    role: Role::Leader,
+    leader_id: Some(1),
+    leader_epoch: 1,
+    ..Health::STARTING
+};
 
 /// The context of a leader at time 0, with no route cached.
 pub fn context() -> Context {

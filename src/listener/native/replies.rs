@@ -102,7 +102,7 @@ impl Replies {
     /// Writes every reply that no earlier request is holding up.
     pub fn write_ready(&mut self, context: &Context) {
         let (output, health) = (self.output.end(), context.leadership.health());
-        let flags = PublishedOptions::NONE.follower_lag(health.tier == Tier::Soft);
+
         while let Some(slot) = self.order.front_mut() {
             let (shard, op, count) = match slot {
                 Slot::Shard { shard, op, count } => (*shard, *op, count),
@@ -114,6 +114,8 @@ impl Replies {
             };
             let Some(Some(from)) = self.shards.get_mut(usize::from(shard.0)) else { return };
             let Some(outcomes) = from.outcomes.front_mut() else { return };
+            let flags = PublishedOptions::NONE
+                .follower_lag(context.leadership.tier_of(shard) == Tier::Soft);
             let taken = outcomes.len().min(*count as usize);
             output.reserve(PUBLISHED_BYTES * taken);
             for outcome in outcomes.by_ref().take(taken) {

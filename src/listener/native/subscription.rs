@@ -4,15 +4,18 @@
 //! A shard says that it is ready, is lent credit, and answers at once with deliveries. Only one
 //! loan is out at a time, so the window cannot be overspent.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
+use fnv::FnvHashMap;
 use mortarmq::protocol::{
     self, CreditMode, CreditWindow, DeliveryRef, Headers, Msg, MsgOptions, Response,
 };
 use mortarmq_shards::mail::{
     Disposition, Joined, Loan, Next, Notice, NoticeKind, Run, ToController, ToShard, Verdict,
 };
-use mortarmq_shards::model::{ConnectionId, MemberId, Origin, Refusal, ShardId, Window};
+use mortarmq_shards::model::{
+    ConnectionId, MemberId, Origin, PartitionId, Refusal, ShardId, Window,
+};
 
 use super::credit::{Credit, window};
 use crate::listener::session::budget::Account;
@@ -62,6 +65,10 @@ pub struct Subscription {
     alone: bool,
     /// Set while a PULL is held.
     demand: Option<Demand>,
+    /// The messages and bytes that each shard has in flight, for when its leader is lost.
+    out: FnvHashMap<ShardId, (u32, u64)>,
+    /// The notice that gave it each partition that it owns.
+    owned: BTreeMap<PartitionId, Notice>,
 }
 
 /// How much may still be delivered.
@@ -110,6 +117,8 @@ impl Subscription {
             lent_bytes: None,
             alone: false,
             demand: None,
+            out: FnvHashMap::default(),
+            owned: BTreeMap::new(),
         }
     }
 
@@ -233,6 +242,8 @@ impl Subscription {
         (self.lent_bytes, self.alone) = (None, self.alone || alone);
         for run in runs {
             self.credit.spend(run.count, run.value_bytes);
+            let out = self.out.entry(shard).or_default();
+            *out = (out.0 + run.count, out.1 + run.value_bytes);
             if let Some(demand) = &mut self.demand {
                 let value_bytes = demand.value_bytes.saturating_sub(run.value_bytes);
                 *demand = Demand { count: demand.count - run.count, value_bytes, served: true };
@@ -259,16 +270,48 @@ impl Subscription {
     }
 
     /// Deliveries have ended, so their credit can be returned.
-    pub fn handle_ended(&mut self, count: u32, value_bytes: u64, now_ms: u64) {
+    pub fn handle_ended(&mut self, shard: ShardId, count: u32, value_bytes: u64, now_ms: u64) {
+        let out = self.out.entry(shard).or_default();
+        *out = (out.0 - count, out.1 - value_bytes);
         self.credit.end(count, value_bytes, now_ms);
         // The blocked shard's next message may now be a retry, which needs something else.
         self.blocked = None;
+    }
+
+    pub fn reads(&self, shard: ShardId) -> bool {
+        self.shards.contains(&shard)
+    }
+
+    /// A shard's leader is gone, with its deliveries. Returns the notices that it can no longer send.
+    pub fn handle_lost(&mut self, shard: ShardId, era: u64, now_ms: u64) -> Vec<Notice> {
+        if let Some(&(count, value_bytes)) = self.out.get(&shard) {
+            self.handle_ended(shard, count, value_bytes, now_ms);
+        }
+        self.loading.retain(|loading| *loading != shard);
+        let shards = &self.joined.route.shards;
+        let void = self
+            .owned
+            .values()
+            .filter(|own| shards[usize::from(own.partition.number())] == shard && own.era() <= era);
+        void.map(|own| own.revoked()).collect()
+    }
+
+    /// The notice that has to precede this one, if the last leader never took the partition away.
+    pub fn overdue(&self, notice: &Notice) -> Option<Notice> {
+        self.owned
+            .get(&notice.partition)
+            .filter(|_| notice.kind == NoticeKind::Assign)
+            .map(|own| own.revoked())
     }
 
     /// A partition has come or is going. Appends the NOTICE frame to `output`.
     pub fn handle_notice(&mut self, notice_id: u64, notice: &Notice, output: &mut Vec<u8>) {
         // The message that blocked a shard may be in the partition that is going.
         self.blocked = None;
+        match notice.kind {
+            NoticeKind::Assign => self.owned.insert(notice.partition, *notice),
+            NoticeKind::Revoke => self.owned.remove(&notice.partition),
+        };
         Response::Notice(protocol::Notice {
             notice_id,
             kind: match notice.kind {
@@ -435,11 +478,12 @@ mod tests {
     fn a_value_over_the_window_goes_once_nothing_is_in_flight() {
         let subscription = &mut ready(true);
         subscription.credit.spend(1, 10);
+        subscription.out.insert(ShardId(0), (1, 10));
         lend(subscription).unwrap();
         deliver_nothing(subscription, 0, Next::Wants(5000));
         assert_eq!(lend(subscription).err(), Some(LendState::NoCredit));
 
-        subscription.handle_ended(1, 10, 0);
+        subscription.handle_ended(ShardId(0), 1, 10, 0);
         lend(subscription).unwrap();
         deliver_nothing(subscription, 0, Next::Wants(5000));
         assert!(matches!(lend(subscription), Ok((0, Loan { idle: true, .. }))));

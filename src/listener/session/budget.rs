@@ -101,7 +101,7 @@ mod tests {
     use super::*;
 
     fn spent() -> (Budget, [Account; 2]) {
-        let mut accounts = [0, 1].map(|key| Account::new(ConnectionId { core: 0, key }));
+        let mut accounts = [0, 1].map(|key| Account::new(ConnectionId::new(0, key)));
         let mut budget = Budget::new(1 << 20);
         accounts.iter_mut().for_each(|account| budget.charge(account, 1 << 20));
         (budget, accounts)

@@ -1,9 +1,12 @@
 //! What an executor knows about who leads the cluster.
 
-use mortarmq_shards::model::{Health, Refusal, Role};
+use std::sync::Arc;
+
+use mortarmq_shards::model::{Health, Map, Refusal, ShardId, Tier};
 
 pub struct Leadership {
     health: Health,
+    pub map: Arc<Map>,
     /// How many times this node has become a follower.
     demotions: u64,
     /// Who led when it last did.
@@ -16,27 +19,34 @@ pub struct Tenure(u64);
 
 impl Leadership {
     pub fn new(health: Health) -> Self {
-        Self { health, demotions: 0, demoted_by: 0 }
+        Self { health, map: Arc::default(), demotions: 0, demoted_by: 0 }
     }
 
     pub fn health(&self) -> Health {
         self.health
     }
 
-    /// Takes the node's new health, and returns whether the node has just become a follower.
+    /// Takes the node's new health, and returns whether that ends any connections: it has just become a
+    /// follower, or the cluster has started or ceased to be spread.
     pub fn update(&mut self, health: Health) -> bool {
         let before = std::mem::replace(&mut self.health, health);
-        let demoted = health.role == Role::Follower && before.role != Role::Follower;
+        let demoted = health.redirection().is_some() && before.redirection().is_none();
         if demoted {
             self.demotions += 1;
             self.demoted_by = health.leader_id.unwrap_or(0);
         }
-        demoted
+        demoted || health.is_spread() != before.is_spread()
+    }
+
+    /// The tier that a producer gets from a shard.
+    #[inline]
+    pub fn tier_of(&self, shard: ShardId) -> Tier {
+        self.map.lead(shard).map_or(self.health.tier, |lead| lead.tier)
     }
 
     /// The refusal that sends a client to the leader, if this node follows one.
     pub fn redirection(&self) -> Option<Refusal> {
-        self.health.leader_id.filter(|_| self.health.role == Role::Follower).map(Refusal::NotLeader)
+        self.health.redirection().map(Refusal::NotLeader)
     }
 
     pub fn tenure(&self) -> Tenure {
@@ -53,6 +63,8 @@ impl Leadership {
 
 #[cfg(test)]
 mod tests {
+    use mortarmq_shards::model::Role;
+
     use super::*;
 
     #[test]

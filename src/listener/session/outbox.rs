@@ -150,7 +150,7 @@ mod tests {
     #[test]
     fn one_read_makes_one_batch_for_each_shard() {
         let (mut outbox, mut sealed) = (outbox_with_publishes(&[2, 0, 2]), Vec::new());
-        outbox.seal(ConnectionId { core: 0, key: 0 }, |shard, _| sealed.push(shard.0));
+        outbox.seal(ConnectionId::new(0, 0), |shard, _| sealed.push(shard.0));
         let batches = outbox.drain().map(|mail| match mail {
             Outgoing::Shard(shard, ToShard::Requests(batch)) => (shard.0, batch.ops.len()),
             _ => panic!("only batches were queued"),

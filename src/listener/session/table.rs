@@ -35,7 +35,7 @@ impl ConnectionTable {
         self.total.fetch_update(Relaxed, Relaxed, one_more).ok()?;
         self.by_executor[usize::from(core)].fetch_add(1, Relaxed);
         let key = self.keys.insert(()).expect("the slab is larger than max_connections");
-        Some(ConnectionId { core, key })
+        Some(ConnectionId::new(core, key))
     }
 
     /// Has an open connection listed.

@@ -7,7 +7,7 @@ use hyper::body::{Body, Incoming};
 use hyper::header::{CONNECTION, CONTENT_TYPE, HOST, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Method, Request, Response, StatusCode};
-use mortarmq_shards::model::{Refusal, Role};
+use mortarmq_shards::model::Refusal;
 use serde_json::json;
 
 use super::access::{Access, Claim, header};
@@ -101,8 +101,7 @@ impl Client {
         // It is parsed into one copy, and encoded into another.
         self.body_bytes.set(3 * body.len());
         self.access.admit(claim.prove(head, &body)?, &self.port)?;
-        let health = self.port.health.get();
-        if let (Role::Follower, Some(leader)) = (health.role, health.leader_id) {
+        if let Some(leader) = self.port.health.get().redirection() {
             return Err(Refusal::NotLeader(leader).into());
         }
         let is_secure = header(head, "x-forwarded-proto")

@@ -97,7 +97,7 @@ pub async fn list(
     port: &Port,
     note: Option<&'static str>,
 ) -> Result<Vec<(QueueName, Option<QueueName>)>, Refusal> {
-    match ask(port, QueueRequest::List(note)).await? {
+    match ask(port, QueueRequest::List(note.map(str::to_owned))).await? {
         AdminAnswer::Queues(all) => Ok(all),
         other => unreachable!("{other:?} is no list of queues"),
     }

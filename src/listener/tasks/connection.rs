@@ -25,6 +25,8 @@ const SMALL_READ_BYTES: usize = 4 << 10;
 struct Connection<'a, S> {
     executor: &'a Executor,
     id: ConnectionId,
+    /// The way that its mail goes. It ends if that would change, since its fences and members cannot follow.
+    relayed: Option<ConnectionId>,
     mailbox: Rc<Mailbox>,
     stream: Stream,
     framing: Option<Rc<Framing>>,
@@ -43,9 +45,11 @@ pub async fn serve<S: Session>(
     facts: &ConnectionFacts,
     Transport { stream, framing }: Transport,
 ) {
+    let relayed = executor.relayed(id);
     let mut connection = Connection {
         executor,
         id,
+        relayed,
         mailbox: executor.mailboxes().open(id),
         stream,
         ping_ms: if framing.is_some() { executor.now_ms() + PING_MS } else { u64::MAX },
@@ -56,7 +60,7 @@ pub async fn serve<S: Session>(
         unflushed: false,
     };
     let ended = std::future::poll_fn(|task| {
-        executor.with_context(|context| connection.poll(task, context))
+        executor.with_context(relayed, |context| connection.poll(task, context))
     })
     .await;
     connection.clear_alarm();
@@ -69,7 +73,7 @@ pub async fn serve<S: Session>(
         });
     }
     executor.mailboxes().close(id);
-    let limit = executor.with_context(|context| session.end(context));
+    let limit = executor.with_context(relayed, |context| session.end(context));
     if ended.is_ok() {
         linger(stream, limit).await;
     }
@@ -99,7 +103,7 @@ impl<S: Session> Connection<'_, S> {
         for mail in self.mailbox.take(task.waker()) {
             self.session.handle_mail(mail, context);
         }
-        if self.executor.is_stopping() {
+        if self.executor.is_stopping() || self.executor.relayed(self.id) != self.relayed {
             self.session.handle_stop(context);
         }
         self.session.advance(context);

@@ -15,12 +15,12 @@ const KEY: usize = usize::MAX - 1;
 
 /// It ends when the node stops. An executor can have one.
 pub async fn run_errand(executor: Rc<Executor>, work: impl AsyncFnOnce(&Port)) {
-    let id = ConnectionId { core: executor.index(), key: KEY };
-    let port = executor.with_context(|context| Port::new(id, String::new(), context));
+    let id = ConnectionId::new(executor.index(), KEY);
+    let port = executor.with_context(None, |context| Port::new(id, String::new(), context));
     let (mailbox, mut account, mut alarm_ms) = (executor.mailboxes().open(id), Account::new(id), 0);
     let mut work = pin!(work(&port));
     std::future::poll_fn(|task| {
-        executor.with_context(|context| {
+        executor.with_context(executor.relayed(id), |context| {
             mailbox.take(task.waker()).into_iter().for_each(|mail| port.receive(mail));
             port.follow(context);
             account.forget_denial();

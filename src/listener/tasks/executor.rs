@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use glommio::timer::sleep;
 use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Event, ToConnection, ToController};
-use mortarmq_shards::model::Refusal;
+use mortarmq_shards::model::{ConnectionId, Refusal};
 use mortarmq_shards::runtime::Core;
 use tokio::sync::watch;
 
@@ -36,7 +36,9 @@ pub struct Executor {
 impl Executor {
     /// Subscribes to the core's events, and starts the tasks for alarms, listings and reloads.
     pub fn start(core: Core, shared: Arc<Shared>) -> Rc<Self> {
-        let context = Context::new(shared, Leadership::new(core.health()), core.shard_executors());
+        let mut context =
+            Context::new(shared, Leadership::new(core.health()), core.shard_executors());
+        context.leadership.map = core.map();
         let (context, mailboxes) = (Rc::new(RefCell::new(context)), Rc::default());
         let has_memory = {
             let context = context.clone();
@@ -94,12 +96,22 @@ impl Executor {
         self.scratch.borrow_mut()
     }
 
+    /// A connection's id, if mail that it sends from now on has to go through the relay.
+    pub fn relayed(&self, id: ConnectionId) -> Option<ConnectionId> {
+        self.core.health().is_spread().then_some(id)
+    }
+
     /// Runs one step of a session at the current time, and then sends the mail that it produced.
-    pub fn with_context<T>(&self, step: impl FnOnce(&mut Context) -> T) -> T {
+    /// `relayed` is from [`Executor::relayed`].
+    pub fn with_context<T>(
+        &self,
+        relayed: Option<ConnectionId>,
+        step: impl FnOnce(&mut Context) -> T,
+    ) -> T {
         let context = &mut *self.context.borrow_mut();
         context.now_ms = self.now_ms();
         let result = step(context);
-        context.outbox.drain().for_each(|mail| self.send(mail));
+        context.outbox.drain().for_each(|mail| self.send(relayed, mail));
         result
     }
 
@@ -114,9 +126,9 @@ impl Executor {
     }
 
     /// A node that has not bootstrapped has no controller, so requests for it are refused here.
-    fn send(&self, mail: Outgoing) {
+    fn send(&self, relayed: Option<ConnectionId>, mail: Outgoing) {
         let (id, refusal) = match mail {
-            Outgoing::Shard(shard, mail) => return self.core.send(shard, mail),
+            Outgoing::Shard(shard, mail) => return self.core.send(relayed, shard, mail),
             Outgoing::Controller(ToController::Ask(id, request))
                 if self.core.is_bootstrapping() =>
             {
@@ -125,7 +137,7 @@ impl Executor {
                     _ => (id, Refusal::MetadataReadOnly),
                 }
             }
-            Outgoing::Controller(mail) => return self.core.tell(mail),
+            Outgoing::Controller(mail) => return self.core.tell(relayed, mail),
             Outgoing::Listing(_, request) if self.core.is_bootstrapping() => {
                 (request.connection, Refusal::MetadataReadOnly)
             }
@@ -153,6 +165,7 @@ impl Executor {
                 context.routes.remove(topic);
                 context.topics.remove(topic);
             }
+            Event::Map(map) => context.leadership.map = map,
             Event::CatalogChanged => context.queues.clear(),
             Event::Health(health) => {
                 if context.leadership.update(health) {

@@ -19,9 +19,16 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
 /// Gives a type its stored layout.
 ///
 /// A struct's fields after `skip` live only in memory. Each variant of an enum has its number, and
-/// the level that introduced it, which the generated `since` method returns.
+/// the level that introduced it, which the generated `since` method returns. The variants after
+/// `skip` never leave memory. A field that is given `as` another type is converted to that and back.
 #[macro_export]
 macro_rules! layout {
+    (@type $type:ty) => { $type };
+    (@type $type:ty, $form:ty) => { $form };
+    (@put $field:ident) => { $field };
+    (@put $field:ident, $form:ty) => { &<$form>::from($field.clone()) };
+    (@take $field:ident) => { $field };
+    (@take $field:ident, $form:ty) => { $field.into() };
     (struct $name:ident($inner:ty)) => {
         impl serde::Serialize for $name {
             fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
@@ -35,37 +42,43 @@ macro_rules! layout {
             }
         }
     };
-    (struct $name:ident { $($field:ident: $type:ty),+ $(,)? } $(skip { $($skipped:ident),+ $(,)? })?) => {
+    (struct $name:ident { $($field:ident: $type:ty $(as $form:ty)?),+ $(,)? } $(skip { $($skipped:ident),+ $(,)? })?) => {
         impl serde::Serialize for $name {
             fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
                 use serde::ser::SerializeStruct;
                 let Self { $($field,)+ $($($skipped: _),+)? } = self;
                 let count = [$(stringify!($field)),+].len();
                 let mut out = out.serialize_struct(stringify!($name), count)?;
-                $(out.serialize_field::<$type>(stringify!($field), $field)?;)+
+                $(out.serialize_field::<$crate::layout!(@type $type $(, $form)?)>(
+                    stringify!($field),
+                    $crate::layout!(@put $field $(, $form)?),
+                )?;)+
                 out.end()
             }
         }
 
         impl<'de> serde::Deserialize<'de> for $name {
             fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-                let ($($field,)+) = <($($type,)+) as serde::Deserialize>::deserialize(input)?;
+                let ($($field,)+): ($($crate::layout!(@type $type $(, $form)?),)+) =
+                    serde::Deserialize::deserialize(input)?;
+                $(let $field: $type = $crate::layout!(@take $field $(, $form)?);)+
                 Ok(Self { $($field,)+ $($($skipped: Default::default()),+)? })
             }
         }
     };
     (enum $name:ident { $(
         $number:literal => $variant:ident
-            $(($($item:ident: $item_type:ty),+))?
+            $(($($item:ident: $item_type:ty $(as $form:ty)?),+))?
             $({ $($field:ident: $field_type:ty),+ })?
             $(since $level:literal)?
-    ),+ $(,)? }) => {
+    ),+ $(,)? } $(skip { $($skipped:ident),+ $(,)? })?) => {
         impl $name {
             /// The lowest level that has this variant.
             #[allow(dead_code, reason = "only some enums have grown")]
             pub(crate) fn since(&self) -> u32 {
                 match self {
                     $(Self::$variant { .. } => [$($level,)? 1][0],)+
+                    $($(Self::$skipped { .. } => u32::MAX,)+)?
                 }
             }
         }
@@ -74,10 +87,11 @@ macro_rules! layout {
             fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
                 match self {
                     $(Self::$variant $(($($item),+))? $({ $($field),+ })? => {
-                        let fields: ($($(&$item_type,)+)? $($(&$field_type,)+)?) =
-                            ($($($item,)+)? $($($field,)+)?);
+                        let fields: ($($(&$crate::layout!(@type $item_type $(, $form)?),)+)? $($(&$field_type,)+)?) =
+                            ($($($crate::layout!(@put $item $(, $form)?),)+)? $($($field,)+)?);
                         serde::Serialize::serialize(&($number as u32, fields), out)
                     })+
+                    $($(Self::$skipped { .. } => Err(serde::ser::Error::custom("it has no bytes")),)+)?
                 }
             }
         }
@@ -101,8 +115,12 @@ macro_rules! layout {
                         match input.next_element::<u32>()? {
                             $(Some($number) => {
                                 let ($($($item,)+)? $($($field,)+)?) = input
-                                    .next_element::<($($($item_type,)+)? $($($field_type,)+)?)>()?
+                                    .next_element::<(
+                                        $($($crate::layout!(@type $item_type $(, $form)?),)+)?
+                                        $($($field_type,)+)?
+                                    )>()?
                                     .ok_or_else(unknown)?;
+                                $($(let $item: $item_type = $crate::layout!(@take $item $(, $form)?);)+)?
                                 Ok($name::$variant $(($($item),+))? $({ $($field),+ })?)
                             })+
                             _ => Err(unknown()),

@@ -1,8 +1,9 @@
-//! Any bytes with a right checksum are a packet or are refused.
+//! Any bytes with a right checksum are a packet or are refused, and likewise mail.
 
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let frame = [&crc32fast::hash(input).to_le_bytes(), input].concat();
     mortarmq_shards::stored::peer::parse_untrusted(&frame);
+    mortarmq_shards::parse_untrusted_mail(input);
 });

@@ -42,8 +42,8 @@ impl Draft {
             part.shard().map(|shard| ShardReport { stalled: shard.stalled || !fresh, ..shard })
         });
         let mut e2e: Option<Estimator> = None;
-        for mut own in parts.iter().filter_map(|part| part.e2e()) {
-            e2e.get_or_insert_default().merge(&mut own, node.now_ms);
+        for &(us, count) in parts.iter().flat_map(|part| part.e2e()) {
+            e2e.get_or_insert_default().insert(us, count, node.now_ms);
         }
         let report = Report {
             health: node.health,
@@ -51,9 +51,10 @@ impl Draft {
             topics: Vec::new(),
             groups: Vec::new(),
             shards: shards.collect(),
+            leaders: Vec::new(),
             disk_used_ratio: node
                 .disk
-                .used_ratio(node.shards.statuses().flatten(), node.catalog_log.disk_bytes()),
+                .used_ratio(node.replicas.statuses().flatten(), node.catalog_log.disk_bytes()),
             e2e_latency: e2e.and_then(|mut e2e| e2e.query(node.now_ms)),
         };
         Self { parts, report, passed: None, open: None }

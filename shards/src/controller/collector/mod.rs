@@ -16,6 +16,7 @@ use super::coordinator::Coordinator;
 use super::disk_space::DiskSpace;
 use super::membership::Memberships;
 use super::outgoing::Outgoing;
+use super::replicas::Replicas;
 use super::shard_views::ShardViews;
 use crate::mail::AdminAnswer;
 use crate::mail::internal::{Figures, Scope, ShardMail};
@@ -42,6 +43,7 @@ pub struct ReportContext<'a> {
     pub memberships: &'a Memberships,
     pub coordinator: &'a Coordinator,
     pub shards: &'a ShardViews,
+    pub replicas: &'a Replicas,
     pub disk: &'a DiskSpace,
     pub catalog_log: &'a Log,
     pub policy: &'a Policy,
@@ -119,7 +121,8 @@ impl Collection {
         }
         let mut awaited = BTreeMap::new();
         for (shard, status) in node.shards.ids().zip(node.shards.fresh_statuses()) {
-            if status.is_some() {
+            // A replica that has ceased to lead may be behind what its successor has shown.
+            if status.is_some_and(|own| own.serving.is_some() || !node.health.is_spread()) {
                 out.tell_shard(shard, ShardMail::Collect(ticket, scope.clone()));
                 awaited.insert(shard, (Part::default(), node.now_ms + PATIENCE_MS));
             }

@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 
 use crate::mail::internal::{Figures, Rest, Scope, TopicFigures};
 use crate::model::report::ShardReport;
-use crate::model::{Estimator, MAX_PARTITIONS, PartitionId, TopicId};
+use crate::model::{MAX_PARTITIONS, PartitionId, TopicId};
 
 #[derive(Default)]
 pub(super) struct Part {
     /// By their first partition.
     topics: BTreeMap<PartitionId, TopicFigures>,
     produced: u64,
-    end: Option<Box<(ShardReport, Option<Estimator>)>>,
+    end: Option<Box<ShardReport>>,
+    e2e: Vec<(u64, u64)>,
 }
 
 impl Part {
@@ -21,7 +22,7 @@ impl Part {
         self.topics.extend(figures.topics.into_iter().map(|own| (own.first, own)));
         match figures.rest {
             Rest::More(scope) => return Some(scope),
-            Rest::End(end) => self.end = Some(end),
+            Rest::End(end, e2e) => (self.end, self.e2e) = (Some(end), e2e),
         }
         None
     }
@@ -32,10 +33,10 @@ impl Part {
     }
 
     pub fn shard(&self) -> Option<ShardReport> {
-        Some(ShardReport { produced: self.produced, ..self.end.as_ref()?.0.clone() })
+        Some(ShardReport { produced: self.produced, ..self.end.as_deref()?.clone() })
     }
 
-    pub fn e2e(&self) -> Option<Estimator> {
-        self.end.as_ref()?.1.clone()
+    pub fn e2e(&self) -> &[(u64, u64)] {
+        &self.e2e
     }
 }

@@ -376,7 +376,8 @@ impl Group {
                 Phase::Joining(..) => "PreparingRebalance",
                 Phase::Syncing(_) => "CompletingRebalance",
                 Phase::Stable => "Stable",
-            },
+            }
+            .to_owned(),
             protocol_type: self.protocol_type.clone(),
             protocol: self.protocol.clone(),
             members: self.member_views(),

@@ -27,7 +27,7 @@ impl Rig {
 
     fn ask(&mut self, request: GroupRequest) -> Vec<GroupAnswer> {
         self.turn(|own, on| {
-            own.ask((ConnectionId { core: 0, key: 1 }, request), (&Catalog::default(), 1), on)
+            own.ask((ConnectionId::new(0, 1), request), (&Catalog::default(), 1), on)
         })
     }
 

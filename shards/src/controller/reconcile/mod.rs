@@ -40,6 +40,11 @@ impl Reconciler {
         matches!(self.stage, Stage::Done)
     }
 
+    /// One that compares everything again.
+    pub fn restarted(&self) -> Self {
+        Self { salvages: self.salvages, ..Self::default() }
+    }
+
     pub fn on_inventory(&mut self, shard: ShardId, ticket: u64, inventory: Inventory) {
         if let Stage::Gathering(wanted, all) = &mut self.stage
             && *wanted == ticket

@@ -16,12 +16,17 @@ use super::health::HealthMonitor;
 use super::levels::{Levels, level_in_force};
 use super::membership::{Applicant, Memberships};
 use super::nodes::Nodes;
-use super::outgoing::Outgoing;
+use super::outgoing::{Audience, Outgoing};
+use super::replicas::Replicas;
 use super::shard_views::ShardViews;
+use super::steward::Outlook;
+use super::survey::Survey;
 use crate::mail::internal::{Envelope, ShardMail};
-use crate::mail::{AdminAnswer, AdminRequest, Joined, Query, QueryAnswer};
+use crate::mail::relayed::RelayMail;
+use crate::mail::{AdminAnswer, AdminRequest, Joined, Query, QueryAnswer, ToController};
 use crate::model::{
-    ConnectionId, Level, MemberPhase, Order, PartitionId, Policy, Refusal, Role, Route, ShardId,
+    ConnectionId, GroupName, Level, MemberPhase, Members, Order, PartitionId, Policy, Refusal,
+    Route, ScaleChange, ShardId,
 };
 use crate::state::catalog::Edit;
 use crate::state::{Command, Tally};
@@ -50,6 +55,9 @@ pub struct RequestContext<'a> {
     pub monitor: &'a HealthMonitor,
     pub shards: &'a ShardViews,
     pub nodes: &'a Nodes,
+    pub replicas: &'a Replicas,
+    pub survey: &'a Survey,
+    pub outlook: Outlook,
     /// Whether the catalog and the shards are known to agree.
     pub reconciled: bool,
     pub log: &'a mut CatalogLog,
@@ -97,9 +105,10 @@ impl Requests {
         self.begin(asker, request, on.now_ms + PATIENCE_MS, on);
     }
 
-    pub fn close(&mut self, connection: ConnectionId) {
-        self.waiting.retain(|(asker, ..)| *asker != connection);
-        self.jobs.retain(|_, job| job.connection != connection);
+    /// Drops the requests of the connections that have ended.
+    pub fn close(&mut self, has_ended: impl Fn(ConnectionId) -> bool) {
+        self.waiting.retain(|(asker, ..)| !has_ended(*asker));
+        self.jobs.retain(|_, job| !has_ended(job.connection));
     }
 
     /// The node that leadership is being handed to.
@@ -133,7 +142,9 @@ impl Requests {
             on.out.answer(asker, Err(Refusal::Busy));
         }
         for _ in 0..self.waiting.len() {
-            if on.monitor.can_commit() && !(on.reconciled && on.log.takes_edits()) {
+            if on.monitor.can_commit()
+                && !((on.reconciled || on.is_spread()) && on.log.takes_edits())
+            {
                 break;
             }
             let Some((asker, request, deadline_ms)) = self.waiting.pop_front() else { break };
@@ -198,13 +209,29 @@ impl Requests {
     ) {
         let term = on.log.replica().term();
         let planned = plan(&request, on.log.catalog(), on.policy, on.shards.count(), term);
+        if on.is_spread() && !on.monitor.can_commit() {
+            match (&request, &planned) {
+                (AdminRequest::Resolve(_), Err(_)) if !connection.is_relayed() => {
+                    let mail =
+                        RelayMail::Controller(connection, ToController::Ask(connection, request));
+                    return on.out.push(Envelope::Relay(connection.core, mail));
+                }
+                (
+                    AdminRequest::Resolve(_)
+                    | AdminRequest::Lookup { .. }
+                    | AdminRequest::ClusterStatus,
+                    Ok(_),
+                ) => {}
+                _ => return on.out.answer(connection, Err(Refusal::MetadataReadOnly)),
+            }
+        }
         let need = match (&request, &planned) {
             (AdminRequest::Report(_), _) => Need::Nothing,
             (AdminRequest::Resolve(_), Ok(_)) => Need::KnownRoute,
             (AdminRequest::Resolve(_), Err(_)) => Need::UnknownRoute,
             (AdminRequest::ClusterStatus, _) => Need::Status,
             (AdminRequest::Upgrade, _) => Need::Upgrade,
-            (_, Ok(Plan::Order(..))) => Need::Order,
+            (_, Ok(Plan::Order(..) | Plan::Configure(_))) => Need::Order,
             (_, Ok(Plan::Shards(_, Some(_), _))) => Need::Edit,
             _ => Need::Read,
         };
@@ -215,7 +242,7 @@ impl Requests {
         {
             return self.waiting.push_back((connection, request, deadline_ms));
         }
-        let planned = match admit(need, on.node_state(need), on.monitor.has_started()) {
+        let planned = match admit(need, on.node_state(need, &request), on.monitor.has_started()) {
             Admission::Serve if on.monitor.is_claimed() && !need.is_met_alone(planned.is_ok()) => {
                 Err(Refusal::Claimed)
             }
@@ -243,6 +270,7 @@ impl Requests {
             Ok(Plan::Query(queries)) => on.query(ticket, queries),
             Ok(Plan::Upgrade) => on.upgrade(),
             Ok(Plan::Order(id, order, is_probed)) => on.order(ticket, id, order, is_probed),
+            Ok(Plan::Configure(change)) => on.configure(change),
             Ok(Plan::Transfer(to)) => on.transfer(to),
             Err(refusal) => Err(refusal),
         };
@@ -320,28 +348,39 @@ impl RequestContext<'_> {
             levels: self.levels,
             shards: self.shards,
             nodes: self.nodes,
+            replicas: self.replicas,
+            survey: self.survey,
+            outlook: self.outlook,
         }
     }
 
     /// The leader, if this node follows one.
     fn followed(&self) -> Option<u64> {
-        let health = self.monitor.health();
-        health.leader_id.filter(|_| health.role == Role::Follower)
+        self.monitor.health().redirection()
     }
 
-    fn node_state(&self, need: Need) -> NodeState {
+    fn is_spread(&self) -> bool {
+        self.nodes.known().is_spread()
+    }
+
+    fn node_state(&self, need: Need, request: &AdminRequest) -> NodeState {
+        // In a spread cluster, a shard that has no leader holds up only what has to know of every shard.
+        let needs_seats = match self.is_spread() {
+            true => matches!(request, AdminRequest::Order(_, Order::Remove)),
+            false => matches!(need, Need::Order),
+        };
         match self.followed() {
             Some(leader) => NodeState::Following {
                 leader,
                 leader_is_first_release: self.levels.known_by(leader) == Some(Level::FIRST),
             },
             None if self.monitor.can_commit() => NodeState::Leading {
-                reconciled: self.reconciled,
+                reconciled: self.reconciled || (self.is_spread() && !matches!(need, Need::Edit)),
                 takes_edits: self.log.takes_edits(),
                 // It takes a walk over the pending commands, so only those who care pay for it.
                 switching: matches!(need, Need::Status | Need::Order)
                     && (self.cluster().is_switching()
-                        || (matches!(need, Need::Order) && !self.cluster().is_seated())),
+                        || (needs_seats && !self.cluster().is_seated())),
             },
             None if self.monitor.is_electing(self.now_ms) => NodeState::Electing,
             None => NodeState::CutOff,
@@ -404,16 +443,30 @@ impl RequestContext<'_> {
             }
             (Some(members), _) => {
                 tracing::info!(node_id = id, ?order, "changing the members");
-                let revision = members.revision;
-                self.log.propose(&[Edit::Members(members)]);
-                Stage::Ordering(revision)
+                self.revise(members)
             }
         })
     }
 
+    fn configure(&mut self, change: ScaleChange) -> Result<Stage, Refusal> {
+        let Some(members) = self.cluster().configured(change)? else {
+            return Ok(Stage::Done(AdminAnswer::Cluster(self.cluster().status())));
+        };
+        tracing::info!(settings = ?members.scale, "changing how the cluster is laid out");
+        Ok(self.revise(members))
+    }
+
+    fn revise(&mut self, members: Members) -> Stage {
+        let revision = members.revision;
+        self.log.propose(&[Edit::Members(members)]);
+        Stage::Ordering(revision)
+    }
+
     fn transfer(&self, to: Option<u64>) -> Result<Stage, Refusal> {
         let replica = self.log.replica();
-        let stays = |to: &u64| self.nodes.known().phase(*to) == Some(MemberPhase::Active);
+        let stays = |to: &u64| {
+            self.nodes.known().phase_in(GroupName::Catalog, *to) == Some(MemberPhase::Active)
+        };
         let is_fit = |to: &u64| {
             *to == self.node_id || (stays(to) && replica.successors().any(|own| own == *to))
         };
@@ -431,6 +484,10 @@ impl RequestContext<'_> {
     ) -> Result<(Joined, usize), Refusal> {
         if let Some(leader) = self.followed() {
             return Err(Refusal::NotLeader(leader));
+        } else if connection.is_relayed() != self.is_spread()
+            || self.out.audience() == Audience::Nobody
+        {
+            return Err(Refusal::MetadataReadOnly);
         }
         let topic = self.log.catalog().topics.get(&route.topic).ok_or(Refusal::UnknownTopic)?;
         if topic.groups.values().all(|known| known.id != applicant.group) {

@@ -4,7 +4,7 @@ use super::{kafka, queues};
 use crate::controller::membership::Applicant;
 use crate::mail::{AdminAnswer, AdminRequest, Outline, Query};
 use crate::model::report::Filter;
-use crate::model::{GroupRules, Level, Order, PartitionId, Policy, Refusal, Route};
+use crate::model::{GroupRules, Level, Order, PartitionId, Policy, Refusal, Route, ScaleChange};
 use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit, Group, Topic};
 
@@ -20,6 +20,7 @@ pub enum Plan {
     Upgrade,
     /// With whether the member's address has been probed.
     Order(u64, Order, bool),
+    Configure(ScaleChange),
 }
 
 /// What follows once the shards have applied their commands.
@@ -194,13 +195,17 @@ pub fn plan(
         AdminRequest::Enrol(topic, name) => kafka::enrol(*topic, name, catalog)?,
         AdminRequest::Commit(claim, offsets) => kafka::commit(&claim.group, offsets, catalog)?,
         AdminRequest::Committed(name, partitions) => kafka::committed(name, partitions, catalog)?,
-        AdminRequest::Directory(_) | AdminRequest::Coordinator(_) | AdminRequest::Backup(_) => {
+        AdminRequest::Directory(_)
+        | AdminRequest::Localize(..)
+        | AdminRequest::Coordinator(_)
+        | AdminRequest::Backup(_) => {
             unreachable!("these need no plan")
         }
         AdminRequest::Query(queries) => Plan::Query(queries.clone()),
         AdminRequest::Report(filter) => Plan::Report(filter.clone()),
         AdminRequest::Transfer(to) => Plan::Transfer(*to),
         AdminRequest::ClusterStatus => Plan::ClusterStatus,
+        AdminRequest::Configure(change) => Plan::Configure(*change),
         AdminRequest::Upgrade => Plan::Upgrade,
         AdminRequest::Order(id, order) => Plan::Order(*id, order.clone(), false),
         AdminRequest::Probed(id, order) => Plan::Order(*id, order.clone(), true),

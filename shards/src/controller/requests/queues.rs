@@ -27,7 +27,7 @@ pub fn plan(
     let mut draft = Draft { catalog, edits: Vec::new(), last_group: catalog.last_group };
     let (topic, answer) = match request {
         QueueRequest::Find(name) => return describe(catalog, name, policy),
-        QueueRequest::List(note) => return Ok(list(catalog, *note)),
+        QueueRequest::List(note) => return Ok(list(catalog, note.as_deref())),
         QueueRequest::Create(name, change) => {
             let topic = catalog.named(&name.topic)?;
             let existed = topic.groups.contains_key(&name.group);

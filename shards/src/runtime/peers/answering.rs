@@ -9,9 +9,9 @@ use glommio::net::{AcceptedTcpStream, TcpStream};
 
 use super::calling::call;
 use super::handshake::{Preamble, parse_preamble};
-use super::{Contact, Greeted, HANDSHAKE, carry, cluster, complain, handshake, within};
+use super::{Contact, Greeted, HANDSHAKE, Subject, carry, cluster, complain, handshake, within};
 use crate::runtime::core::Parcel;
-use crate::runtime::{Core, GroupName, Stream, sockets};
+use crate::runtime::{Core, Stream, sockets};
 use crate::stored::hello::Hello;
 
 /// How long a peer's address gets to show which process is behind it. The caller's handshake waits.
@@ -107,12 +107,16 @@ async fn is_duplicate(core: &Core, theirs: &Hello, caller: &str) -> bool {
     false
 }
 
-/// Answers a call about one of this executor's groups.
-pub fn answer(core: &Core, group: GroupName, preamble: Preamble, socket: AcceptedTcpStream) {
+/// Answers a call about one of this executor's groups or gates.
+pub fn answer(core: &Core, subject: Subject, preamble: Preamble, socket: AcceptedTcpStream) {
     let (core, socket) = (core.clone(), socket.bind_to_executor());
     let answer = async move {
         if let Some(greeted) = greet(&core, preamble, socket).await {
-            carry(&core, group, greeted).await;
+            let links = match subject {
+                Subject::Mail(number) => core.gate(number).links.clone(),
+                group => core.links(group),
+            };
+            carry(&core, (subject, &links), greeted).await;
         }
     };
     glommio::spawn_local(answer).detach();

@@ -7,7 +7,9 @@ use futures_lite::AsyncWriteExt;
 use glommio::timer::sleep;
 
 use super::handshake::{Refused, preamble};
-use super::{Contact, Greeted, HANDSHAKE, Secret, carry, cluster, complain, handshake, within};
+use super::{
+    Contact, Greeted, HANDSHAKE, Secret, Subject, carry, cluster, complain, handshake, within,
+};
 use crate::model::bootstrap::Phase;
 use crate::model::{Refusal, Role};
 use crate::runtime::{Core, GroupName, NodeError, Settings, Stream, sockets};
@@ -23,7 +25,7 @@ const PROBE: Duration = Duration::from_millis(1500);
 pub(super) async fn call(
     core: &Core,
     contact: &Contact,
-    group: Option<GroupName>,
+    group: Option<Subject>,
 ) -> Result<Greeted, Refused> {
     let mut greeted = Err(Refused::Secret);
     for secret in cluster(core).secrets.accepted() {
@@ -49,7 +51,7 @@ pub(super) async fn call(
 async fn call_with(
     core: &Core,
     contact: &Contact,
-    group: Option<GroupName>,
+    group: Option<Subject>,
     secret: Secret,
 ) -> Result<Greeted, Refused> {
     let mut socket = contact.connect().await?;
@@ -118,7 +120,7 @@ pub async fn keep_in_touch(core: Core) {
     while core.0.shared.settings.cluster.is_some() {
         sleep(INQUIRY).await;
         let (is_adrift, links) =
-            (core.health().role == Role::Candidate, core.links(GroupName::Catalog));
+            (core.health().role == Role::Candidate, core.links(Subject::Group(GroupName::Catalog)));
         let is_silent = |id: u64| {
             (1..core.0.shared.settings.node_id).contains(&id)
                 && !links.open.borrow().contains_key(&id)
@@ -144,39 +146,40 @@ pub async fn probe(core: &Core, node_id: u64, address: String) -> Result<(), Ref
     }
 }
 
-/// Keeps a group linked to every higher node, now and as they come.
-pub fn dial_all(core: &Core, group: GroupName) {
-    core.0.dialled.borrow_mut().entry(group).or_default();
-    dial_new(core);
-}
-
-pub fn dial_new(core: &Core) {
-    let higher = core
-        .0
-        .shared
-        .contacts
-        .all()
-        .into_iter()
-        .filter(|own| own.node_id > core.0.shared.settings.node_id);
-    for peer in higher.map(|own| own.node_id) {
-        let mut groups = core.0.dialled.borrow_mut();
-        let new: Vec<_> = groups
-            .iter_mut()
-            .filter_map(|(group, peers)| peers.insert(peer).then_some(*group))
-            .collect();
-        drop(groups);
-        new.into_iter()
-            .for_each(|group| _ = glommio::spawn_local(dial(core.clone(), peer, group)).detach());
+/// Keeps a driver linked to the nodes that it calls, now and as they come. It also goes over the
+/// executor's other links, in case the members have changed.
+pub fn dial_all(core: &Core, subject: Subject) {
+    let Settings { node_id, members, .. } = &core.0.shared.settings;
+    let (members, contacts, mut new) = (members.get(), core.0.shared.contacts.all(), Vec::new());
+    core.0.dialled.borrow_mut().entry(subject).or_default();
+    for (&subject, dialled) in &mut *core.0.dialled.borrow_mut() {
+        let is_needed = |peer: u64| subject.links(&members, [*node_id, peer]);
+        core.links(subject)
+            .open
+            .borrow()
+            .iter()
+            .filter(|(peer, _)| !is_needed(**peer))
+            .for_each(|(_, link)| link.end());
+        let calls = |peer: &u64| {
+            is_needed(*peer) && (peer > node_id || matches!(subject, Subject::Mail(_)))
+        };
+        let peers = contacts.iter().map(|own| own.node_id).filter(calls);
+        new.extend(peers.filter(|peer| dialled.insert(*peer)).map(|peer| (peer, subject)));
     }
+    new.into_iter().for_each(|(peer, subject)| {
+        _ = glommio::spawn_local(dial(core.clone(), peer, subject)).detach()
+    });
 }
 
-async fn dial(core: Core, peer: u64, group: GroupName) {
-    let mut pause = REDIAL;
-    while let Some(contact) = core.0.shared.contacts.get(peer) {
+async fn dial(core: Core, peer: u64, subject: Subject) {
+    let (mut pause, Settings { node_id, members, .. }) = (REDIAL, &core.0.shared.settings);
+    while let Some(contact) =
+        core.0.shared.contacts.get(peer).filter(|_| subject.links(&members.get(), [*node_id, peer]))
+    {
         let process = contact.process();
-        match call(&core, &contact, Some(group)).await {
+        match call(&core, &contact, Some(subject)).await {
             Ok(greeted) => {
-                carry(&core, group, greeted).await;
+                carry(&core, (subject, &core.links(subject)), greeted).await;
                 pause = REDIAL;
             }
             // It is there, and about to be ready.
@@ -190,4 +193,5 @@ async fn dial(core: Core, peer: u64, group: GroupName) {
             sleep(REDIAL).await;
         }
     }
+    core.0.dialled.borrow_mut().entry(subject).or_default().remove(&peer);
 }

@@ -16,6 +16,7 @@ use futures_lite::{AsyncReadExt, AsyncWriteExt};
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
+use super::Subject;
 use super::secrets::Secret;
 use crate::model::bootstrap::Phase;
 use crate::model::{Level, ShardId};
@@ -24,6 +25,11 @@ use crate::stored::hello::Hello;
 
 const MAGIC: &[u8; 8] = b"MORTPEER";
 const CATALOG: u16 = 0xFFFF;
+/// Added to the number of the executor whose mail a link carries.
+const MAIL: u16 = 0x8000;
+/// In the place of a hello's length, says that one of 32 bits follows.
+const LONG: u16 = u16::MAX;
+const HELLO_MAX_BYTES: usize = 1 << 20;
 /// A call that only asks for the other node's phase.
 const INQUIRY: u16 = 0xFFFE;
 
@@ -60,11 +66,12 @@ pub(super) enum Refused {
     Unformed,
 }
 
-pub(super) fn preamble(level: Level, group: Option<GroupName>) -> Preamble {
+pub(super) fn preamble(level: Level, group: Option<Subject>) -> Preamble {
     let group = match group {
         None => INQUIRY,
-        Some(GroupName::Catalog) => CATALOG,
-        Some(GroupName::Shard(shard)) => shard.0,
+        Some(Subject::Group(GroupName::Catalog)) => CATALOG,
+        Some(Subject::Group(GroupName::Shard(shard))) => shard.0,
+        Some(Subject::Mail(core)) => MAIL + core,
     };
     let mut preamble = [0; 12];
     preamble[..8].copy_from_slice(MAGIC);
@@ -72,16 +79,17 @@ pub(super) fn preamble(level: Level, group: Option<GroupName>) -> Preamble {
     preamble
 }
 
-pub(super) fn parse_preamble(preamble: &Preamble) -> Result<Option<GroupName>, Refused> {
+pub(super) fn parse_preamble(preamble: &Preamble) -> Result<Option<Subject>, Refused> {
     let number = |at: usize| u16::from_le_bytes([preamble[at], preamble[at + 1]]);
     match (preamble.starts_with(MAGIC), number(8), number(10)) {
         (true, version, _) if Level(version.into()) > Level::KNOWN => {
             Err(Refused::Version(version))
         }
         (true, 1.., INQUIRY) => Ok(None),
-        (true, 1.., CATALOG) => Ok(Some(GroupName::Catalog)),
+        (true, 1.., CATALOG) => Ok(Some(Subject::Group(GroupName::Catalog))),
+        (true, 2.., number @ MAIL..) => Ok(Some(Subject::Mail(number - MAIL))),
         (true, 1.., shard) if shard < crate::model::MAX_SHARDS => {
-            Ok(Some(GroupName::Shard(ShardId(shard))))
+            Ok(Some(Subject::Group(GroupName::Shard(ShardId(shard)))))
         }
         _ => Err(Refused::NotAPeer),
     }
@@ -163,11 +171,11 @@ impl Handshake<'_> {
     ) -> io::Result<()> {
         let hello = self.own.encode();
         let proof = self.mac(secret, part, nonces, &hello).finalize().into_bytes();
-        stream
-            .write_all(
-                &[&nonces[0][..], &(hello.len() as u16).to_le_bytes(), &hello, &proof].concat(),
-            )
-            .await?;
+        let length = match u16::try_from(hello.len()) {
+            Ok(short) if short != LONG => short.to_le_bytes().to_vec(),
+            _ => [&LONG.to_le_bytes()[..], &(hello.len() as u32).to_le_bytes()].concat(),
+        };
+        stream.write_all(&[&nonces[0][..], &length, &hello, &proof].concat()).await?;
         stream.flush().await
     }
 
@@ -181,7 +189,13 @@ impl Handshake<'_> {
         let (mut their_nonce, mut length) = ([0; 16], [0; 2]);
         stream.read_exact(&mut their_nonce).await?;
         stream.read_exact(&mut length).await?;
-        let length = usize::from(u16::from_le_bytes(length));
+        let mut long = u32::from(u16::from_le_bytes(length)).to_le_bytes();
+        if length == LONG.to_le_bytes() {
+            stream.read_exact(&mut long).await?;
+        }
+        let length = Some(u32::from_le_bytes(long) as usize)
+            .filter(|own| *own <= HELLO_MAX_BYTES)
+            .ok_or(Refused::NotAPeer)?;
         let mut rest = vec![0; length + 32];
         stream.read_exact(&mut rest).await?;
         let (hello, proof) = rest.split_at(length);

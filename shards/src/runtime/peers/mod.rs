@@ -1,5 +1,5 @@
 //! The connections between nodes. Each Raft group has its own link to each peer, and the lower node
-//! of a pair calls the higher.
+//! of a pair calls the higher. In a spread cluster, each executor also calls every peer for its mail.
 
 mod answering;
 mod calling;
@@ -11,25 +11,55 @@ mod secrets;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::io;
 use std::time::{Duration, Instant};
+use std::{fmt, io};
 
 use futures_lite::FutureExt;
 use glommio::timer::sleep;
 
 pub use self::answering::{answer, listen};
-pub use self::calling::{dial_all, dial_new, inquire, keep_in_touch, probe};
+pub use self::calling::{dial_all, inquire, keep_in_touch, probe};
 pub use self::contact::{Contact, Contacts};
 pub use self::handshake::Preamble;
 use self::handshake::{Handshake, Refused};
 pub use self::link::Link;
 pub use self::meeting::stop_writes;
 pub use self::secrets::{Secret, Secrets};
-use super::{Cluster, Core, GroupName, Stamp, Stream};
-use crate::model::Level;
+use super::driver_task::Links;
+use super::{Cluster, Core, GroupName, Settings, Stamp, Stream};
+use crate::model::{Level, Members};
 use crate::stored::hello::{Hello, Lineage, Process, Release};
 
 const HANDSHAKE: Duration = Duration::from_secs(3);
+
+/// What a link is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Subject {
+    Group(GroupName),
+    /// The mail of the caller's executor with this number.
+    Mail(u16),
+}
+
+impl Subject {
+    /// Whether two nodes need such a link.
+    fn links(self, members: &Members, nodes: [u64; 2]) -> bool {
+        match self {
+            // The catalog's links are how a node hears that it has been removed.
+            Self::Group(GroupName::Catalog) => true,
+            Self::Group(group) => nodes.iter().all(|id| members.seats(group, *id)),
+            Self::Mail(_) => members.is_spread(),
+        }
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Group(group) => group.fmt(f),
+            Self::Mail(core) => write!(f, "mail-{core}"),
+        }
+    }
+}
 
 /// A connection whose handshake is done.
 struct Greeted {
@@ -82,11 +112,17 @@ fn complain(address: &str, refused: &Refused) {
     });
 }
 
-/// Carries a group's packets for as long as the link lasts, and the peer has a right to it.
-async fn carry(core: &Core, group: GroupName, Greeted { stream, theirs, secret }: Greeted) {
+/// Carries packets for as long as the link lasts, and the peer has a right to it.
+async fn carry(
+    core: &Core,
+    (group, links): (Subject, &Links),
+    Greeted { stream, theirs, secret }: Greeted,
+) {
     let (peer, known) = (theirs.from, theirs.release.known);
     tracing::debug!(%group, peer, "linked");
-    let Some(contact) = core.0.shared.contacts.get(peer) else { return };
+    let Settings { node_id, members, .. } = &core.0.shared.settings;
+    let is_needed = group.links(&members.get(), [*node_id, peer]);
+    let Some(contact) = core.0.shared.contacts.get(peer).filter(|_| is_needed) else { return };
     let (secrets, checked) = (&cluster(core).secrets, Cell::new(0));
     let is_allowed = || {
         let changes = secrets.changes();
@@ -94,7 +130,15 @@ async fn carry(core: &Core, group: GroupName, Greeted { stream, theirs, secret }
             && contact.process() == theirs.process.id
             && (checked.replace(changes) == changes || secrets.accepted().contains(&secret))
     };
-    match link::run(&core.links(group), peer, theirs.release, stream, is_allowed).await {
+    match link::run(
+        links,
+        (peer, matches!(group, Subject::Mail(_))),
+        theirs.release,
+        stream,
+        is_allowed,
+    )
+    .await
+    {
         Err(error) if error.kind() == io::ErrorKind::InvalidData => {
             tracing::error!(%group, peer, "closed a link: {error}");
         }

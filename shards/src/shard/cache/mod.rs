@@ -63,6 +63,10 @@ impl BatchCache {
         Self { budget_bytes, tail, wanted, in_flight: 0, read_ahead_bytes: 0, evicted_ms: 0 }
     }
 
+    pub fn set_budget(&mut self, bytes: u64) {
+        self.budget_bytes = bytes;
+    }
+
     /// Adds a batch of the entry that is being applied.
     pub fn insert(&mut self, partition: PartitionId, batch: Batch) {
         self.tail.insert(partition, batch);

@@ -29,6 +29,10 @@ impl HeldBudget {
         Self { max_bytes, bytes: 0, lanes: 0, paused: BTreeSet::new(), overdrawn: false }
     }
 
+    pub fn set_budget(&mut self, bytes: u64) {
+        self.max_bytes = bytes / 2;
+    }
+
     /// What it takes of that budget now.
     pub fn taken_bytes(&self) -> u64 {
         self.bytes.min(self.max_bytes)

@@ -28,12 +28,12 @@ use self::members::Members;
 use self::pool::Pool;
 use self::roster::Roster;
 use super::cache::{BatchCache, Read, ReadResult};
-use super::lane::{ERA_SHIFT, Ended, Lane, LaneContext};
+use super::lane::{Ended, Lane, LaneContext};
 use super::leadership::Leadership;
 use super::outgoing::Outgoing;
 use super::proposal::Proposal;
 use crate::model::{
-    ConnectionId, Estimator, GroupId, GroupRules, Now, PartitionId, Policy, TopicId,
+    ConnectionId, ERA_SHIFT, GroupId, GroupRules, Now, PartitionId, Policy, TopicId,
 };
 use crate::state::{LaneKey, ShardState};
 
@@ -83,8 +83,13 @@ impl Dispatcher {
         &self.cache
     }
 
-    pub fn e2e_latency(&self) -> Option<&Estimator> {
-        self.context.e2e.as_ref()
+    pub fn e2e_samples(&mut self) -> Vec<(u64, u64)> {
+        self.context.e2e.as_mut().map(|own| own.samples(self.context.now.ms())).unwrap_or_default()
+    }
+
+    pub fn set_budget(&mut self, bytes: u64) {
+        self.cache.set_budget(bytes);
+        self.held.set_budget(bytes);
     }
 }
 

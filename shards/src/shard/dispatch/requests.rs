@@ -1,9 +1,11 @@
 //! What the dispatcher does for members: joining, lending, verdicts and leaving.
 
+use std::collections::BTreeSet;
+
 use super::pool::Pool;
 use super::{Dispatcher, lending};
 use crate::mail::internal::{Assignment, Subscriber};
-use crate::mail::{Disposition, Loan, Next, ToConnection};
+use crate::mail::{Disposition, Loan, Next, Severance, ToConnection};
 use crate::model::{ConnectionId, GroupId, MemberId, PartitionId, Refusal};
 use crate::shard::lane::{Lane, Owner, Round, Target};
 use crate::shard::outgoing::Outgoing;
@@ -20,15 +22,55 @@ impl Dispatcher {
                 lane.target = Target { subscriber, epochs };
             }
         }
-        match left.and_then(|member| Some((member, self.roster.get(member)?.has_lent))) {
+        left.into_iter().for_each(|member| self.dismiss(member));
+        self.call(group, state, out);
+    }
+
+    /// The controller no longer has a member.
+    fn dismiss(&mut self, member: MemberId) {
+        match self.roster.get(member).map(|listed| (listed.group, listed.has_lent)) {
             // Its connection's last verdicts may still be on their way, and then its farewell.
-            Some((member, true)) => {
+            Some((group, true)) => {
                 self.pools.get_mut(&group).into_iter().for_each(|pool| pool.stop_calling(member))
             }
-            Some((member, false)) => self.detach(member, false),
+            Some((_, false)) => self.detach(member, false),
             None => {}
         }
-        self.call(group, state, out);
+    }
+
+    /// Takes the list of all members that the controller has.
+    pub fn call_roll(
+        &mut self,
+        members: &BTreeSet<MemberId>,
+        state: &ShardState,
+        out: &mut Outgoing,
+    ) {
+        self.roster
+            .ids()
+            .into_iter()
+            .filter(|id| !members.contains(id))
+            .for_each(|id| self.dismiss(id));
+        self.call_all(state, out);
+    }
+
+    /// Gives back what was delivered over a circuit that has ended, and forgets who waited there.
+    pub fn sever(&mut self, severance: Severance, state: &ShardState, out: &mut Outgoing) {
+        for member in self.roster.ids() {
+            if self
+                .roster
+                .get(member)
+                .is_some_and(|own| own.has_lent && severance.covers(own.connection))
+            {
+                self.detach(member, false);
+            }
+        }
+        let takers = self.waiting.iter().map(|(own, _)| *own).filter(|own| severance.covers(*own));
+        takers.collect::<Vec<_>>().into_iter().for_each(|own| self.stop_waiting(own, state, out));
+        self.call_all(state, out);
+    }
+
+    fn call_all(&mut self, state: &ShardState, out: &mut Outgoing) {
+        self.pools.values_mut().for_each(|pool| pool.call(&self.lanes, state, &self.roster, out));
     }
 
     fn join(&mut self, subscriber: Subscriber, group: GroupId, state: &ShardState) {
@@ -67,7 +109,8 @@ impl Dispatcher {
     pub fn lend(&mut self, loan: Loan, state: &ShardState, out: &mut Outgoing) {
         let (member, mut round) = (loan.member, Round { loan, runs: Vec::new(), alone: false });
         let group = self.roster.get_mut(member).map(|listed| {
-            listed.has_lent = true;
+            // Its credit goes back over the circuit that it came by.
+            (listed.has_lent, listed.connection) = (true, loan.connection);
             listed.group
         });
         let is_shared = |group: &_| state.groups.get(group).is_some_and(|own| own.rules.shared);

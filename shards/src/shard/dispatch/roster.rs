@@ -17,6 +17,7 @@ pub struct Listed {
     pub group: GroupId,
     /// If so, it may hold leases, and its connection will say when it is gone.
     pub has_lent: bool,
+
     /// Its ACKs may be waiting unread until this time.
     unread_until_ms: u64,
 }
@@ -73,7 +74,11 @@ impl Roster {
 
     pub fn return_credit(&self, ended: impl IntoIterator<Item = Ended>, out: &mut Outgoing) {
         for Ended { holder: member, count, value_bytes } in ended {
-            self.send(member, ToConnection::Ended { member, count, value_bytes }, out);
+            self.send(
+                member,
+                ToConnection::Ended { member, shard: out.shard(), count, value_bytes },
+                out,
+            );
         }
     }
 }

@@ -1,6 +1,5 @@
 //! Takes a connection's requests in, in order, and answers them once they are committed.
 
-mod fence_table;
 mod jobs;
 mod recalls;
 mod records;
@@ -11,7 +10,6 @@ mod waiters;
 use bytes::Bytes;
 use fnv::FnvHashMap;
 
-use self::fence_table::FenceTable;
 pub use self::recalls::Recall;
 use self::recalls::Recalls;
 pub use self::waiters::Waiter;
@@ -20,6 +18,7 @@ use super::outgoing::Outgoing;
 use super::proposal::{Appender, Proposal};
 use super::quota::Quotas;
 use super::scheduler::Scheduler;
+use crate::mail::fence_table::FenceTable;
 use crate::mail::internal::FromShard;
 use crate::mail::{DedupId, Disposition, Op, Outcome, Publish, Requests, ToConnection};
 use crate::model::{ConnectionId, Level, Now, Origin, PartitionId, Refusal};
@@ -98,7 +97,7 @@ impl Intake {
                     (content, contents) = contents.split_at(publish.content_bytes as usize);
                     let passed = match refusal {
                         Some(refusal) => Err(refusal),
-                        None if fenced => self.fences.pass(connection, publish),
+                        None if fenced => self.fences.pass(connection, publish.name()),
                         None => Ok(()),
                     };
                     let stored = passed.and_then(|()| match op {
@@ -109,7 +108,7 @@ impl Intake {
                         _ => self.publish(publish, (&owner, content), to),
                     });
                     if stored.is_err_and(Refusal::is_fencing) {
-                        self.fences.raise(connection, publish);
+                        self.fences.raise(connection, publish.name());
                         fenced = true;
                     }
                     repeats |= matches!(
@@ -226,7 +225,7 @@ impl Intake {
                 if !matches!(outcome, Outcome::Refused(refused) if refused.is_fencing()) {
                     *outcome = Outcome::Refused(refusal);
                     if let Some(publish) = op.publish() {
-                        self.fences.raise(connection, publish);
+                        self.fences.raise(connection, publish.name());
                     }
                 }
             }
@@ -241,7 +240,7 @@ impl Intake {
 
     /// Takes a recall with its window lengthened.
     pub fn recalled(&mut self, recall: Recall, out: &mut Outgoing) {
-        let refuse = |connection, publish: &Publish| self.fences.raise(connection, publish);
+        let refuse = |connection, publish: &Publish| self.fences.raise(connection, publish.name());
         for Unanswered { connection, outcomes, .. } in self.recalls.finish(recall, refuse) {
             self.send_now(connection, outcomes, out);
         }
@@ -251,6 +250,26 @@ impl Intake {
         self.waiters.close(connection);
         self.recalls.close(connection);
         self.fences.close(connection);
+    }
+
+    pub fn fences(&mut self) -> &mut FenceTable {
+        &mut self.fences
+    }
+
+    /// Those that it keeps anything for.
+    pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
+        self.fences
+            .connections()
+            .chain(self.waiters.connections())
+            .chain(self.recalls.connections())
+    }
+
+    pub fn set_budget(&mut self, bytes: u64) {
+        self.producer_budget_bytes = bytes;
+    }
+
+    pub fn forget_repeats(&mut self) {
+        self.deduplicated.clear();
     }
 
     pub fn forget_partition(&mut self, partition: PartitionId) {

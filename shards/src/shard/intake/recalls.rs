@@ -151,6 +151,10 @@ impl Recalls {
         ready
     }
 
+    pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
+        self.parked.iter().map(|(connection, _)| *connection)
+    }
+
     pub fn close(&mut self, gone: ConnectionId) {
         self.parked.retain(|(connection, _)| *connection != gone);
     }

@@ -74,6 +74,13 @@ impl Waiters {
         self.staged.retain(stays);
     }
 
+    pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
+        let all = self.proposed.iter().map(|(_, waiter)| waiter).chain(&self.staged);
+        all.filter_map(
+            |own| if let Waiter::Connection(own) = own { Some(own.connection) } else { None },
+        )
+    }
+
     /// All of them, oldest first.
     pub fn into_all(self) -> impl Iterator<Item = Waiter> {
         self.proposed.into_iter().map(|(_, waiter)| waiter).chain(self.staged)

@@ -3,9 +3,6 @@
 use crate::model::{Estimator, Now};
 use crate::state::ControlRecord;
 
-/// Delivery ids and ownership epochs have their era above this many bits of counter.
-pub const ERA_SHIFT: u32 = 40;
-
 pub struct LaneContext {
     /// By the shard's own clock.
     pub now: Now,

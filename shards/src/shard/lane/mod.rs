@@ -17,7 +17,7 @@ mod verdicts;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub use self::context::{ERA_SHIFT, LaneContext};
+pub use self::context::LaneContext;
 pub use self::deliver::{Round, Stop};
 pub use self::holders::Ended;
 use self::holders::Holders;

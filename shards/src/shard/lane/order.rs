@@ -88,7 +88,7 @@ mod tests {
     const LAST: u64 = 200;
     const KEY: LaneKey = LaneKey { partition: PartitionId(1), group: GroupId(1) };
     const SUBSCRIBER: Subscriber =
-        Subscriber { member: MemberId(1), connection: ConnectionId { core: 0, key: 0 } };
+        Subscriber { member: MemberId(1), connection: ConnectionId::new(0, 0) };
 
     fn batch(keys: &[Vec<u8>]) -> Batch {
         let (stream, count) = (KEY.partition.stream(), keys.len() as u32);

@@ -4,6 +4,8 @@
 mod apply;
 mod offsets;
 
+use std::collections::BTreeSet;
+
 use bytes::Bytes;
 use mortarmq_storage::{Log, Range};
 
@@ -21,7 +23,7 @@ use super::salvage;
 use super::scheduler::Scheduler;
 use super::waitlist::Waitlist;
 use crate::mail::internal::{FromShard, ShardMail};
-use crate::mail::{Query, Requests, Take, Taken, ToConnection, ToShard};
+use crate::mail::{Query, Requests, Severance, Take, Taken, ToConnection, ToShard};
 use crate::model::{Health, Now, PartitionId, Policy, Refusal, ShardId, TopicId};
 use crate::state::{Command, ControlRecord, ShardState};
 
@@ -102,7 +104,21 @@ impl Shard {
         self.dispatcher.set_time(now, ahead_us);
     }
 
+    pub fn set_budget(&mut self, bytes: u64) {
+        self.intake.set_budget(bytes);
+        self.dispatcher.set_budget(bytes);
+    }
+
+    pub fn e2e_samples(&mut self) -> Vec<(u64, u64)> {
+        self.dispatcher.e2e_samples()
+    }
+
     pub fn set_health(&mut self, health: Health) {
+        // Every connection ends when a cluster starts or ceases to be spread.
+        if health.is_spread() != self.leadership.is_spread() {
+            self.dispatcher.stop_delivering(self.leadership.leads(), &mut self.out);
+            self.quotas.start_over(health.is_spread());
+        }
         self.leadership.set_health(health);
         self.stop_delivering_on_follower();
     }
@@ -124,6 +140,7 @@ impl Shard {
     /// The shard's replica leads in `term`, and has applied all that came before.
     pub fn lead(&mut self, term: u64) {
         self.leadership.lead();
+        self.quotas.lead();
         assert!(self.proposal.is_empty(), "only a leader proposes");
         self.proposal.record([ControlRecord::Era(term.max(self.state.era + 1))]);
     }
@@ -136,6 +153,9 @@ impl Shard {
         self.quotas.step_down();
         let refusal = self.leadership.commit_refusal().unwrap_or(Refusal::ReadOnly);
         self.intake.step_down(refusal, &mut self.out);
+        if self.leadership.is_spread() {
+            self.intake.forget_repeats();
+        }
         self.queries.step_down();
         self.fetches.step_down(&mut self.out);
         self.scheduler.step_down(refusal);
@@ -235,7 +255,14 @@ impl Shard {
                     queries.begin(ticket, partition, query, shard)
                 });
             }
-            ShardMail::NodeStatus(_)
+            ShardMail::Roll(members) => {
+                self.dispatcher.call_roll(&members, &self.state, &mut self.out)
+            }
+            ShardMail::Severed(severance) => self.sever(severance),
+            ShardMail::Describe(_)
+            | ShardMail::Overseen(..)
+            | ShardMail::Attend
+            | ShardMail::NodeStatus(_)
             | ShardMail::UsageElsewhere(_)
             | ShardMail::Collect(..)
             | ShardMail::Inventory(_)
@@ -283,12 +310,25 @@ impl Shard {
             ToShard::StopWaiting(connection) => {
                 self.dispatcher.stop_waiting(connection, &self.state, &mut self.out)
             }
+            ToShard::Fenced(connection, refused) => {
+                self.intake.fences().take_over(connection, refused)
+            }
             ToShard::Closed(connection) => {
                 self.dispatcher.stop_waiting(connection, &self.state, &mut self.out);
                 self.fetches.close(connection);
                 self.waitlist.close(connection);
                 self.intake.close(connection);
             }
+        }
+    }
+
+    fn sever(&mut self, severance: Severance) {
+        self.waitlist.sever(severance);
+        self.dispatcher.sever(severance, &self.state, &mut self.out);
+        let all = self.intake.connections().chain(self.fetches.connections());
+        for connection in all.filter(|own| severance.covers(*own)).collect::<BTreeSet<_>>() {
+            self.fetches.close(connection);
+            self.intake.close(connection);
         }
     }
 

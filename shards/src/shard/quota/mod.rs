@@ -3,7 +3,8 @@
 //! A quota is for the whole topic, whose partitions lie on several shards. Each shard tells the
 //! controller what it holds, and hears what the others do. It speaks up only when its figure has
 //! moved by a good part of the room that is left, so a topic far from its quota costs little mail,
-//! and one near it is reported before each write.
+//! and one near it is reported before each write. In a spread cluster each report is answered, and a
+//! shard that waits for an answer keeps to its own part of the room.
 
 mod backlog;
 
@@ -21,6 +22,8 @@ use crate::state::ShardState;
 
 /// A partition's share of its quota is tracked in about this many runs.
 const RUNS: u64 = 64;
+/// A report that has had no answer for so many ticks may never get one.
+const OVERDUE_TICKS: u8 = 4;
 /// How many coarse runs are looked up at a time.
 const REFINED_MAX: usize = 256;
 
@@ -35,6 +38,8 @@ pub struct Quotas {
     proposed: VecDeque<(u64, TopicId, u64)>,
     /// Whether the quotas, or where the backlogs begin, may differ from the state's.
     stale: bool,
+    /// Whether the controller answers each report.
+    is_spread: bool,
 }
 
 #[derive(Debug, Default)]
@@ -52,6 +57,10 @@ struct Quota {
     uncommitted_bytes: u64,
     elsewhere_bytes: u64,
     reported_bytes: Option<u64>,
+    /// For how many ticks a report has waited for its answer, if it is to have one.
+    unanswered_ticks: Option<u8>,
+    /// What it may hold while that is overdue. It is its part of the room that it last heard of.
+    granted_bytes: Option<u64>,
 }
 
 /// A closer look at the coarse run that ends at this sequence.
@@ -64,6 +73,23 @@ impl Quota {
 
     fn room_bytes(&self) -> u64 {
         self.max_bytes.saturating_sub(self.own_bytes() + self.elsewhere_bytes)
+    }
+
+    fn part_of(&self, bytes: u64) -> u64 {
+        bytes.div_ceil(self.partitions) * self.backlogs.len() as u64
+    }
+
+    fn check(&self) -> std::result::Result<(), Refusal> {
+        let granted_bytes = || self.granted_bytes.unwrap_or_else(|| self.part_of(self.max_bytes));
+        match self.room_bytes() {
+            0 => Err(Refusal::TopicFull),
+            _ if self.unanswered_ticks >= Some(OVERDUE_TICKS)
+                && self.own_bytes() >= granted_bytes() =>
+            {
+                Err(Refusal::Busy)
+            }
+            _ => Ok(()),
+        }
     }
 
     fn grain_bytes(&self) -> u64 {
@@ -96,17 +122,15 @@ impl Quota {
 impl Quotas {
     /// Refuses if the topic is full.
     pub fn check(&self, topic: TopicId) -> std::result::Result<(), Refusal> {
-        let is_full = self.topics.get(&topic).is_some_and(|quota| quota.room_bytes() == 0);
-        if is_full { Err(Refusal::TopicFull) } else { Ok(()) }
+        self.topics.get(&topic).map_or(Ok(()), Quota::check)
     }
 
     /// Counts a message of the next entry, unless its topic is full.
     #[inline]
     pub fn admit(&mut self, topic: TopicId, bytes: usize) -> std::result::Result<(), Refusal> {
         let Some(quota) = self.topics.get_mut(&topic) else { return Ok(()) };
-        if quota.room_bytes() == 0 {
-            return Err(Refusal::TopicFull);
-        } else if quota.staged_bytes == 0 {
+        quota.check()?;
+        if quota.staged_bytes == 0 {
             self.staged.push(topic);
         }
         // A message's origin takes at least a byte.
@@ -204,9 +228,36 @@ impl Quotas {
     pub fn on_usage_elsewhere(&mut self, usage: Vec<(TopicId, u64)>) {
         for (topic, bytes) in usage {
             if let Some(quota) = self.topics.get_mut(&topic) {
-                quota.elsewhere_bytes = bytes;
+                (quota.elsewhere_bytes, quota.unanswered_ticks) = (bytes, None);
+                quota.granted_bytes = Some(quota.own_bytes() + quota.part_of(quota.room_bytes()));
                 self.changed.insert(topic);
             }
+        }
+    }
+
+    /// Has every figure reported again, to a controller that may know none of them.
+    pub fn start_over(&mut self, is_spread: bool) {
+        self.is_spread = is_spread;
+        self.changed.extend(self.topics.keys());
+        for quota in self.topics.values_mut() {
+            (quota.reported_bytes, quota.unanswered_ticks) =
+                (None, is_spread.then_some(OVERDUE_TICKS));
+        }
+    }
+
+    /// The shard has started to lead, and what it once heard of the others is out of date.
+    pub fn lead(&mut self) {
+        if self.is_spread {
+            self.start_over(true);
+            self.topics
+                .values_mut()
+                .for_each(|quota| (quota.elsewhere_bytes, quota.granted_bytes) = (0, None));
+        }
+    }
+
+    pub fn tick(&mut self) {
+        for ticks in self.topics.values_mut().filter_map(|quota| quota.unanswered_ticks.as_mut()) {
+            *ticks = ticks.saturating_add(1);
         }
     }
 
@@ -219,6 +270,7 @@ impl Quotas {
             match self.topics.get_mut(&topic) {
                 Some(quota) if quota.is_news() => {
                     quota.reported_bytes = Some(quota.own_bytes());
+                    quota.unanswered_ticks = quota.unanswered_ticks.or(self.is_spread.then_some(0));
                     usage.push((topic, quota.reported_bytes));
                 }
                 Some(_) => {}

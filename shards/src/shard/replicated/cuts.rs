@@ -71,6 +71,11 @@ impl Cuts {
         }
     }
 
+    pub fn release_all(&mut self) {
+        self.views.clear();
+        self.frozen = None;
+    }
+
     /// Ends every cut if the files that they keep are more than the `room` that is left for writes. A backup
     /// then goes on from a new one.
     pub fn make_room(&mut self, replica: &Replica, room_bytes: u64) {

@@ -3,6 +3,7 @@
 mod cuts;
 mod disk_use;
 mod reporting;
+mod status;
 mod timekeeper;
 
 use std::rc::Rc;
@@ -14,6 +15,7 @@ use mortarmq_storage::{Boundary, Error, Range, Result};
 
 use self::cuts::Cuts;
 use self::disk_use::DiskUse;
+use self::status::Bulletins;
 use self::timekeeper::{Timekeeper, to_wall_time};
 use super::cache::{Purpose, Read};
 use super::intake::Recall;
@@ -21,13 +23,13 @@ use super::machine::Shard;
 use super::upkeep::Upkeep;
 use crate::mail::driver::{Driver, Outbox};
 use crate::mail::internal::{
-    ControllerMail, Envelope, Figures, FromShard, Inventory, NodeStatus, Rest, Scope, ShardMail,
-    ShardStatus,
+    Figures, FromShard, Inventory, NodeStatus, Rest, Scope, ShardMail, ShardStatus,
 };
 use crate::mail::{Query, QueryAnswer};
 use crate::model::report::{DedupReport, ShardReport};
 use crate::model::{
-    ElectionPolicy, Health, Now, PartitionId, Policy, Refusal, Role, Seating, ShardId, TICK_MS,
+    ConnectionId, ElectionPolicy, GroupName, Health, Now, PartitionId, Policy, Refusal, Role,
+    ShardId,
 };
 use crate::replica::{Background, Machine, Replica, ReplicaOptions, STALLED_MS, Tasks};
 use crate::state::ShardState;
@@ -41,8 +43,6 @@ const PARTITION_BYTES: usize = 2 << 10;
 const ENTRY_MAX_BYTES: usize = 4 * ENTRY_BYTES;
 const WRITES_MAX: usize = 4;
 const READS_MAX: usize = 4;
-/// The controller hears a shard's status at least this often.
-const STATUS_MS: u64 = 4 * TICK_MS;
 
 /// The result of some disk work.
 enum Done {
@@ -66,8 +66,10 @@ pub struct ReplicatedShard {
     upkeep: Upkeep,
     disk: DiskUse,
     cuts: Cuts,
+    node_id: u64,
     /// The CPU that runs it.
     core: usize,
+    policy: Policy,
     /// The term in which the shard believes that it leads.
     term: Option<u64>,
     node: NodeStatus,
@@ -75,17 +77,15 @@ pub struct ReplicatedShard {
     tasks: Tasks<Done>,
     reads_in_flight: usize,
     tick_ms: u64,
-    commit_interval_ms: u64,
+
     /// A small entry is not proposed before this.
     next_commit_ms: u64,
-    /// The last status that was sent, and when.
-    sent: Option<(ShardStatus, u64)>,
-    sent_seating: Option<Seating>,
+    bulletins: Bulletins,
     life: Life,
 }
 
 impl ReplicatedShard {
-    /// Recovers a shard, which is one of `shards` and runs on CPU `core`.
+    /// Recovers a shard, which shares the memory with so many `shards` and runs on CPU `core`.
     pub async fn open(
         disk: Rc<dyn Disk>,
         options: ReplicaOptions,
@@ -95,7 +95,8 @@ impl ReplicatedShard {
     ) -> Result<Self> {
         let mut shard = Shard::new(id, policy, policy.shard_bytes(shards), options.seed);
         let (background, node_id) = (options.background.clone(), options.node_id);
-        let replica = Replica::open(disk, options, &mut shard).await?;
+        let replica =
+            Replica::open(disk, options.of_group(GroupName::Shard(id)), &mut shard).await?;
         Ok(Self {
             disk: DiskUse::new(replica.log())?,
             cuts: Cuts::default(),
@@ -103,7 +104,9 @@ impl ReplicatedShard {
             replica,
             timekeeper: Timekeeper::new(node_id),
             upkeep: Upkeep::new(policy, shards, background.clone()),
+            node_id,
             core,
+            policy,
             term: None,
             node: NodeStatus {
                 health: Health::STARTING,
@@ -111,15 +114,15 @@ impl ReplicatedShard {
                 disk_limit_bytes: 0,
                 early_trim_bytes: 0,
                 busy: false,
+                shards,
             },
             background,
             tasks: Tasks::default(),
             reads_in_flight: 0,
             tick_ms: 0,
-            commit_interval_ms: policy.commit_interval_ms,
+
             next_commit_ms: 0,
-            sent: None,
-            sent_seating: None,
+            bulletins: Bulletins::default(),
             life: Life::Running,
         })
     }
@@ -146,6 +149,7 @@ impl ReplicatedShard {
         self.timekeeper.record_step(shard, replica);
         self.upkeep.tick(shard, replica, self.node.early_trim_bytes, now);
         replica.review_damage(shard);
+        shard.quotas().tick();
         self.cuts.make_room(replica, self.node.disk_limit_bytes.saturating_sub(self.disk.bytes()));
         self.disk.measure(replica, now.ms())
     }
@@ -181,7 +185,7 @@ impl ReplicatedShard {
         if !due || self.term.is_none() || !shard.has_staged() || !replica.takes_proposals() {
             return false;
         }
-        self.next_commit_ms = shard.now().ms() + self.commit_interval_ms;
+        self.next_commit_ms = shard.now().ms() + self.policy.commit_interval_ms;
         self.timekeeper.record(shard, replica);
         shard.propose(|payload| {
             self.disk.proposed(payload.len(), self.node.disk_limit_bytes, replica.log());
@@ -284,10 +288,7 @@ impl ReplicatedShard {
         let ages = scope.ages && !self.is_stalled();
         let rest = match next {
             Some(from) => Rest::More(Scope { from, ..scope }),
-            None => {
-                let e2e_latency = self.shard.figures().dispatcher.e2e_latency().cloned();
-                Rest::End(Box::new((self.report(now), e2e_latency)))
-            }
+            None => Rest::End(Box::new(self.report(now)), self.shard.e2e_samples()),
         };
         let mut figures = Box::new(Figures { topics, rest });
         if !ages {
@@ -304,6 +305,7 @@ impl ReplicatedShard {
         let figures = self.shard.figures();
         ShardReport {
             shard: figures.shard,
+            node_id: self.node_id,
             core: self.core,
             role: self.role(),
             stalled: self.is_stalled(),
@@ -362,19 +364,33 @@ impl ReplicatedShard {
             held_bytes: self.disk.held_bytes(),
             disk_free_bytes: self.disk.free_bytes(),
         };
-        let is_news = |(last, sent_ms): (ShardStatus, u64)| {
-            ShardStatus { disk_free_bytes: last.disk_free_bytes, ..status } != last
-                || now.ms() - sent_ms >= STATUS_MS
-        };
-        if self.sent.is_none_or(is_news) {
-            self.sent = Some((status, now.ms()));
-            let seating = self.replica.seating();
-            if self.sent_seating != seating {
-                self.sent_seating.clone_from(&seating);
-                self.tell(FromShard::Seating(seating));
-            }
-            self.tell(FromShard::ShardStatus(status));
+        self.bulletins.send(status, || self.replica.seating(), now.ms(), self.shard.outgoing());
+    }
+
+    fn on_node_status(&mut self, node: NodeStatus) {
+        let before = std::mem::replace(&mut self.node, node);
+        self.shard.set_health(node.health);
+        if node.health.is_spread() != before.health.is_spread() {
+            self.answer_to(None);
         }
+        if node.shards != before.shards {
+            let bytes = self.policy.shard_bytes(node.shards);
+            self.shard.set_budget(bytes);
+            self.upkeep.set_budget(bytes);
+            self.replica.set_cache_bytes(bytes as usize);
+        }
+        // A hand-over takes no more entries, and these would otherwise have to be refused.
+        self.propose(node.election_policy != ElectionPolicy::Lead);
+        self.replica.set_election_policy(node.election_policy);
+        self.replica.set_node_busy(node.busy);
+    }
+
+    /// Another controller knows nothing of the shard, nor of the cuts that it keeps.
+    fn answer_to(&mut self, overseer: Option<ConnectionId>) {
+        self.shard.outgoing().overseer = overseer;
+        self.shard.quotas().start_over(self.node.health.is_spread());
+        self.bulletins.start_over();
+        self.cuts.release_all();
     }
 }
 
@@ -385,13 +401,24 @@ impl Driver for ReplicatedShard {
         let now = self.timekeeper.set(node_now, &mut self.shard, &mut self.replica);
         self.follow_leadership();
         match mail {
-            ShardMail::NodeStatus(node) => {
-                self.node = node;
-                self.shard.set_health(node.health);
-                // A hand-over takes no more entries, and these would otherwise have to be refused.
-                self.propose(node.election_policy != ElectionPolicy::Lead);
-                self.replica.set_election_policy(node.election_policy);
-                self.replica.set_node_busy(node.busy);
+            ShardMail::NodeStatus(node) => self.on_node_status(node),
+            ShardMail::Overseen(from, term, mail) => {
+                if self.node.health.is_spread()
+                    && self.bulletins.obeys((from, term), self.shard.outgoing())
+                {
+                    if self.shard.outgoing().overseer != Some(from) {
+                        self.answer_to(Some(from));
+                    }
+                    self.handle(*mail, node_now);
+                }
+            }
+            ShardMail::Attend => {
+                let overseer = self.shard.outgoing().overseer;
+                self.answer_to(overseer);
+            }
+            ShardMail::Describe(ticket) => {
+                let report = Box::new(self.report(now));
+                self.shard.outgoing().tell_node(FromShard::Described(ticket, report));
             }
             ShardMail::Members(members) => self.replica.set_members(members),
             ShardMail::Cut(id, mail) if self.life == Life::Running => {
@@ -420,6 +447,11 @@ impl Driver for ReplicatedShard {
             mail => {
                 if matches!(mail, ShardMail::Commands(..)) {
                     self.shard.set_beyond_repair(self.replica.damage_beyond_repair());
+                }
+                if let ShardMail::Severed(severance) = mail
+                    && self.shard.outgoing().overseer.is_some_and(|own| severance.covers(own))
+                {
+                    self.answer_to(None);
                 }
                 self.follow_watermark();
                 self.shard.handle(mail);
@@ -469,14 +501,11 @@ impl Driver for ReplicatedShard {
         self.send_status(now);
         if self.life == Life::Stopping && self.replica.is_stopped() {
             self.life = Life::Stopped;
-            self.tell(FromShard::Stopped);
+            self.shard.outgoing().tell_node(FromShard::Stopped);
         }
         let (sent, ahead_us) = (outbox.mail.len(), self.replica.clock.ahead_us());
         let about_cuts = self.cuts.poll(task, &mut self.replica, node_now.ms())?.into_iter();
-        let id = self.shard.outgoing().shard();
-        outbox
-            .mail
-            .extend(about_cuts.map(|mail| Envelope::Controller(ControllerMail::Shard(id, mail))));
+        outbox.mail.extend(about_cuts.map(|mail| self.shard.outgoing().for_controller(mail)));
         if !self.cuts.is_frozen() || self.life != Life::Running {
             outbox.mail.extend(self.shard.outgoing().drain());
         }

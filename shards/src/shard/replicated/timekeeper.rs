@@ -3,6 +3,7 @@
 use mortarmq_storage::record::Batch;
 
 use crate::mail::internal::{ControllerMail, Envelope, FromShard};
+use crate::mail::relayed::Reply;
 use crate::mail::{Event, QueryAnswer, Stage, Taken, ToConnection};
 use crate::model::clock::Reading;
 use crate::model::{Level, Now};
@@ -68,23 +69,21 @@ pub fn to_wall_time(envelope: &mut Envelope, ahead_us: i64) {
         batch.header.appended_us = batch.header.appended_us.saturating_add_signed(-ahead_us);
     };
     let answer = match envelope {
-        Envelope::Core(
-            _,
-            Event::Mail(
-                _,
-                ToConnection::Delivered { runs, .. } | ToConnection::Taken(Ok(Taken { runs, .. })),
-            ),
-        ) => {
-            return runs.iter_mut().for_each(|run| shift(&mut run.batch));
+        Envelope::Core(_, Event::Mail(_, mail)) | Envelope::Reply(_, Reply::Client(mail)) => {
+            return match mail {
+                ToConnection::Delivered { runs, .. }
+                | ToConnection::Taken(Ok(Taken { runs, .. })) => {
+                    runs.iter_mut().for_each(|run| shift(&mut run.batch))
+                }
+                ToConnection::Fetched(slices) => {
+                    let slices = slices.iter_mut().flat_map(|(_, slice)| slice);
+                    slices.flat_map(|slice| &mut slice.batches).for_each(shift)
+                }
+                _ => {}
+            };
         }
-        Envelope::Core(_, Event::Mail(_, ToConnection::Fetched(slices))) => {
-            return slices
-                .iter_mut()
-                .flat_map(|(_, slice)| slice)
-                .flat_map(|slice| &mut slice.batches)
-                .for_each(shift);
-        }
-        Envelope::Controller(ControllerMail::Shard(_, FromShard::QueryResult(_, Ok(own)))) => own,
+        Envelope::Controller(ControllerMail::Shard(_, FromShard::QueryResult(_, Ok(own))))
+        | Envelope::Reply(_, Reply::Overseer(FromShard::QueryResult(_, Ok(own)))) => own,
         _ => return,
     };
     match answer {

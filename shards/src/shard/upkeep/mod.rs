@@ -60,6 +60,10 @@ impl Upkeep {
         }
     }
 
+    pub fn set_budget(&mut self, bytes: u64) {
+        self.windows.budget_bytes = bytes;
+    }
+
     /// Whether space is on its way to being freed.
     pub fn is_reclaiming(&self) -> bool {
         self.repacking || self.early_trim_tick.is_some_and(|tick| self.ticks - tick <= 4)

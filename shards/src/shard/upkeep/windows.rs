@@ -15,7 +15,7 @@ const BYTES_MAX: u64 = 4 << 20;
 const WARNING_MS: u64 = 600_000;
 
 pub struct WindowKeeper {
-    budget_bytes: u64,
+    pub budget_bytes: u64,
     /// When it may next warn of shortening, and of refusing.
     quiet_until_ms: [u64; 2],
 }

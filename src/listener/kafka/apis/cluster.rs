@@ -78,7 +78,15 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
         topics.push((topic, route));
     }
 
-    let leader = leader(port, &directory).map(|(id, _)| *id as i32);
+    let (leader, members) =
+        (leader(port, &directory).map(|(id, _)| *id as i32), port.shared.addresses.get());
+    let is_listed = |id: &u64| directory.nodes.iter().any(|(own, _)| own == id);
+    let leader_of = |shard| match port.health.get().is_spread() {
+        true => {
+            directory.map.lead(shard).map(|own| own.node_id).filter(is_listed).map(|id| id as i32)
+        }
+        false => leader,
+    };
     w.throttle(3)
         .structs(&directory.nodes, |w, own| {
             node(w, Some(own)).since(1, |w| w.nullable_string(None))
@@ -95,17 +103,21 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
                     w.u128(found.map_or(asked.err().unwrap_or(0), |own| topic_id(&directory, own)))
                 })
                 .since(1, |w| w.bool(false))
-                .structs(0..found.map_or(0, |own| own.shards.len() as i32), |w, number| {
-                    w.i16(leader.map_or(Code::LeaderNotAvailable as i16, |_| 0))
-                        .i32(number)
-                        .i32(leader.unwrap_or(-1))
-                        .since(7, |w| w.i32(port.leader_epoch()))
-                        .array(port.shared.addresses.get().nodes.keys(), |w, own| {
-                            w.i32(*own as i32)
-                        })
-                        .array(&directory.nodes, |w, (own, _)| w.i32(*own as i32))
-                        .since(5, Writer::empty_array)
-                })
+                .structs(
+                    found.map_or(&[][..], |own| &own.shards).iter().enumerate(),
+                    |w, (number, &shard)| {
+                        let (leader, holders) =
+                            (leader_of(shard), Vec::from_iter(members.holders(shard)));
+                        let in_sync: Vec<_> = holders.iter().copied().filter(is_listed).collect();
+                        w.i16(leader.map_or(Code::LeaderNotAvailable as i16, |_| 0))
+                            .i32(number as i32)
+                            .i32(leader.unwrap_or(-1))
+                            .since(7, |w| w.i32(port.leader_epoch()))
+                            .array(holders, |w, own| w.i32(own as i32))
+                            .array(in_sync, |w, own| w.i32(own as i32))
+                            .since(5, Writer::empty_array)
+                    },
+                )
                 .since(8, |w| w.i32(NO_OPERATIONS))
         });
     if (8..=10).contains(&w.version) {
@@ -124,7 +136,7 @@ async fn missing(port: &Port, name: &str, budget: &mut usize) -> Outcome<Route> 
         return Err(Code::UnknownTopicOrPartition.into());
     }
     *budget -= 1;
-    if port.health.get().role != Role::Leader {
+    if port.health.get().role != Role::Leader && !port.health.get().is_spread() {
         port.tell_controller(ToController::Wanted(name.to_owned()));
         return Err(Code::LeaderNotAvailable.into());
     }

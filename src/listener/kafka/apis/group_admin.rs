@@ -44,14 +44,14 @@ pub async fn list(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
         _ => views(port, None).await.map_err(|_| Code::CoordinatorLoadInProgress.into()),
     };
     let is_listed = |own: &&GroupView| {
-        is_visible(port, own) && passes(&states, own.state) && passes(&kinds, "classic")
+        is_visible(port, own) && passes(&states, &own.state) && passes(&kinds, "classic")
     };
     w.throttle(1).code(&groups).structs(
         groups.iter().flatten().filter(is_listed).collect::<Vec<_>>(),
         |w, own| {
             w.string(&own.name)
                 .string(&own.protocol_type)
-                .since(4, |w| w.string(own.state))
+                .since(4, |w| w.string(&own.state))
                 .since(5, |w| w.string("classic"))
         },
     );
@@ -75,15 +75,16 @@ pub async fn describe(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
                 Ok(Some(group)) if !is_visible(port, &group) => {
                     Err(Code::GroupAuthorizationFailed.into())
                 }
-                own => own
-                    .map(|own| own.unwrap_or(GroupView { state: "Dead", ..GroupView::default() })),
+                own => own.map(|own| {
+                    own.unwrap_or(GroupView { state: "Dead".to_owned(), ..GroupView::default() })
+                }),
             },
         ));
     }
     w.throttle(1).structs(groups, |w, (name, group)| {
         w.code(&group).string(name);
         let group = group.unwrap_or_default();
-        w.string(group.state)
+        w.string(&group.state)
             .string(&group.protocol_type)
             .string(&group.protocol)
             .structs(group.members, |w, own| {

@@ -1,6 +1,9 @@
 //! Routes the controller's mail, packets and ticks to its parts, in the right order.
 
+mod condition;
+
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::Context;
 
 use mortarmq_storage::Result;
@@ -13,31 +16,38 @@ use super::coordinator::{Coordinator, Turn};
 use super::cuts::{CutContext, Cuts};
 use super::directory::Adverts;
 use super::disk_space::{DiskLimits, DiskSpace};
-use super::health::{CatalogStatus, HealthMonitor, Observation};
+use super::health::HealthMonitor;
+use super::hearsay::{Hearsay, Here};
 use super::levels::Levels;
 use super::membership::Memberships;
 use super::nodes::{NodeOptions, Nodes};
-use super::outgoing::Outgoing;
+use super::outgoing::{Audience, Outgoing};
 use super::quota_usage::QuotaUsage;
 use super::reconcile::Reconciler;
+use super::replicas::{Local, Replicas};
 use super::requests::{RequestContext, Requests};
 use super::shard_views::ShardViews;
+use super::steward::Steward;
+use super::survey::Survey;
 use crate::mail::driver::{Driver, Outbox};
-use crate::mail::internal::{Broadcast, ControllerMail, Envelope, FromShard, ShardMail};
+use crate::mail::internal::{Broadcast, ControllerMail, Envelope, FromShard};
 use crate::mail::{AdminAnswer, AdminRequest, Definition, GroupAnswer, ToConnection, ToController};
 use crate::model::clock::Clock;
 use crate::model::{
-    ConnectionId, ElectionPolicy, Level, MemberPhase, Now, Policy, Refusal, Role, ShardId, TICK_MS,
+    ConnectionId, GroupName, Level, MemberPhase, Members, Now, Policy, Refusal, Role, ShardId,
+    TICK_MS,
 };
 use crate::replica::ReplicaOptions;
 use crate::state::catalog::Edit;
 use crate::stored::hello::Release;
-use crate::stored::peer::{Packet, PeerMessage, Room};
+use crate::stored::peer::{Packet, PeerMessage};
 
 /// How long a stopping node tries to hand its leadership over.
 const HAND_OVER_MS: u64 = 2000;
+const STEER_TICKS: u64 = 200 / TICK_MS;
+const REMIND_TICKS: u64 = 500 / TICK_MS;
 /// Who asks for a topic that was wanted. Its answers are dropped.
-const NOBODY: ConnectionId = ConnectionId { core: 0, key: usize::MAX };
+const NOBODY: ConnectionId = ConnectionId::new(0, usize::MAX);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Life {
@@ -63,6 +73,10 @@ pub struct Controller {
     nodes: Nodes,
     cuts: Cuts,
     shards: ShardViews,
+    replicas: Replicas,
+    survey: Survey,
+    steward: Steward,
+    hearsay: Hearsay,
     monitor: HealthMonitor,
     disk: DiskSpace,
     quotas: QuotaUsage,
@@ -94,12 +108,16 @@ impl Controller {
         Ok(Self {
             node_id,
             policy,
-            log: CatalogLog::open(disk, options).await?,
+            log: CatalogLog::open(disk, options.of_group(GroupName::Catalog)).await?,
             requests: Requests::default(),
             memberships: Memberships::default(),
             coordinator: Coordinator::new(policy.memory_max_bytes as usize / 8),
             adverts: Adverts::default(),
-            shards: ShardViews::new(shards),
+            shards: ShardViews::new(shards.max(members.shards)),
+            replicas: Replicas::new(node_id, shards),
+            survey: Survey::new(node_id),
+            steward: Steward::default(),
+            hearsay: Hearsay::default(),
             monitor: HealthMonitor::new(node_id, members.nodes.len() == 1),
             disk: DiskSpace::new(node_id, limits),
             quotas: QuotaUsage::default(),
@@ -136,6 +154,9 @@ impl Controller {
             monitor: &self.monitor,
             shards: &self.shards,
             nodes: &self.nodes,
+            replicas: &self.replicas,
+            survey: &self.survey,
+            outlook: self.steward.outlook,
             reconciled: self.reconciler.is_done(),
             log: &mut self.log,
             levels: &mut self.levels,
@@ -160,8 +181,22 @@ impl Controller {
     }
 
     fn cluster(&self) -> Cluster<'_> {
-        let Self { node_id, log, levels, shards, nodes, .. } = self;
-        Cluster { node_id: *node_id, role: self.monitor.health().role, log, levels, shards, nodes }
+        let Self { node_id, log, levels, shards, nodes, replicas, survey, .. } = self;
+        let (role, outlook) = (self.monitor.health().role, self.steward.outlook);
+        Cluster { node_id: *node_id, role, log, levels, shards, nodes, replicas, survey, outlook }
+    }
+
+    fn with_hearsay(&mut self, work: impl FnOnce(&mut Hearsay, &Here<'_>, &mut Outgoing)) {
+        let catalog_log = self.log.replica().log();
+        let here = Here {
+            replicas: &self.replicas,
+            health: self.monitor.health(),
+            disk_used_ratio: &|| {
+                self.disk.used_ratio(self.replicas.statuses().flatten(), catalog_log.disk_bytes())
+            },
+            now_ms: self.now.ms(),
+        };
+        work(&mut self.hearsay, &here, &mut self.out);
     }
 
     fn on_client(&mut self, mail: ToController) {
@@ -172,8 +207,14 @@ impl Controller {
             ToController::Resized(member, window) => self.memberships.set_window(member, window),
             ToController::Leave(member) => self.memberships.leave(member, &mut self.out),
             ToController::Closed(connection) => {
-                self.requests.close(connection);
+                self.requests.close(|own| own == connection);
                 self.memberships.close(connection, &mut self.out);
+            }
+            ToController::Severed(severance) => {
+                self.requests.close(|own| severance.covers(own));
+                let ended: Vec<_> =
+                    self.memberships.connections().filter(|own| severance.covers(*own)).collect();
+                ended.into_iter().for_each(|own| self.memberships.close(own, &mut self.out));
             }
         }
     }
@@ -186,9 +227,14 @@ impl Controller {
             (AdminRequest::Backup(request), _) => {
                 return self.with_cuts(|cuts, on| cuts.ask(connection, request, on));
             }
-            (AdminRequest::Directory(names), _) if self.monitor.is_current() => {
-                Ok(AdminAnswer::Directory(self.adverts.directory(names, catalog)))
+            (AdminRequest::Localize(filter, heard), _) => {
+                return self.with_hearsay(|own, here, out| {
+                    own.ask(connection, (filter, heard), here, out)
+                });
             }
+            (AdminRequest::Directory(names), _) if self.monitor.is_current() => Ok(
+                AdminAnswer::Directory(self.adverts.directory(names, catalog, self.survey.map())),
+            ),
             (AdminRequest::Coordinator(request), Some(term)) => {
                 let turn = &mut Turn { now_ms, out: &mut self.out };
                 return self.coordinator.ask((connection, request), (catalog, term), turn);
@@ -237,14 +283,30 @@ impl Controller {
         }
     }
 
-    fn on_shard(&mut self, shard: ShardId, mail: FromShard) {
+    /// Takes mail from the node's own replica.
+    fn on_replica(&mut self, shard: ShardId, mail: FromShard) {
+        match &mail {
+            FromShard::ShardStatus(status) => self.replicas.on_status(shard, *status),
+            FromShard::Seating(seating) => self.replicas.on_seating(shard, seating.as_ref()),
+            _ => {}
+        }
+        self.on_shard(shard, mail, self.out.audience() == Audience::Local);
+    }
+
+    /// `speaks` says whether the sender is the replica that speaks for its shard.
+    fn on_shard(&mut self, shard: ShardId, mail: FromShard, speaks: bool) {
         match mail {
+            FromShard::ShardStatus(_)
+            | FromShard::Seating(_)
+            | FromShard::Usage(_)
+            | FromShard::CommandApplied(..)
+                if !speaks => {}
             FromShard::ShardStatus(status) => self.shards.on_status(shard, status),
             FromShard::CommandApplied(serial, tally) => {
                 self.shards.on_applied(shard, serial);
                 self.requests.on_applied(shard, serial, tally);
             }
-            FromShard::Usage(usage) => self.quotas.on_usage(shard, usage),
+            FromShard::Usage(usage) => self.quotas.on_usage(shard, usage, self.oversees()),
             FromShard::Assigned(ticket) => self.requests.on_assigned(ticket),
             FromShard::Figures(ticket, figures) => {
                 self.collector.on_figures(shard, ticket, *figures, self.now.ms(), &mut self.out);
@@ -261,7 +323,8 @@ impl Controller {
             FromShard::Batches(ticket, batches) => {
                 self.cuts.on_batches(ticket, batches, &mut self.out)
             }
-            FromShard::Stopped => self.shards.on_stopped(shard),
+            FromShard::Described(ticket, report) => self.hearsay.on_described(ticket, *report),
+            FromShard::Stopped => self.replicas.on_stopped(shard),
         }
     }
 
@@ -270,6 +333,9 @@ impl Controller {
         self.log.replica_mut().tick(self.now);
         self.notice_clock_step();
         self.shards.tick();
+        self.replicas.tick();
+        self.survey.tick().into_iter().for_each(|peer| self.out.push(Envelope::HangUp(peer)));
+        self.log.replica_mut().set_announcing(self.nodes.known().is_spread());
         self.coordinator.tick(&mut Turn { now_ms: self.now.ms(), out: &mut self.out });
         // A disk that is short cannot wait for the next of these, and a new member need not.
         let is_joining = self.nodes.known().phase(self.node_id) == Some(MemberPhase::Joining);
@@ -277,10 +343,9 @@ impl Controller {
             self.tell_peers();
         }
         self.follow_leadership();
-        if self.may_edit()
-            && let Some(members) = self.cluster().next_step()
-        {
-            self.log.propose(&[Edit::Members(members)]);
+        self.steer();
+        if self.oversees() && self.ticks.is_multiple_of(REMIND_TICKS) {
+            self.shards.remind(&mut self.out);
         }
         if self.ticks.is_multiple_of(1000 / TICK_MS) {
             // The catalog keeps each command only until its shard has committed it.
@@ -292,6 +357,20 @@ impl Controller {
                 self.expire_groups();
             }
             self.log.replica_mut().retire_dead(false);
+        }
+    }
+
+    /// Takes the members and their replicas one step further. Every node writes each step to its stamp.
+    fn steer(&mut self) {
+        let is_due = match self.nodes.known().is_spread() {
+            true => self.log.takes_edits() && self.ticks.is_multiple_of(STEER_TICKS),
+            false => self.may_edit(),
+        };
+        if is_due {
+            let mut steward = std::mem::take(&mut self.steward);
+            let next = steward.next(&self.cluster());
+            self.steward = steward;
+            next.into_iter().for_each(|members| _ = self.log.propose(&[Edit::Members(members)]));
         }
     }
 
@@ -312,67 +391,47 @@ impl Controller {
             self.requests.abandon_edits(&mut self.out);
             self.coordinator.resign(&mut Turn { now_ms: self.now.ms(), out: &mut self.out });
         }
+        let audience = match self.log.replica().leading() {
+            _ if !self.nodes.known().is_spread() => Audience::Local,
+            term => term.map_or(Audience::Nobody, Audience::Leader),
+        };
+        // What it knew of shards and of members is void. The members' connections hear so from their relays.
+        if self.out.audience() != audience {
+            self.out.set_audience(audience);
+            (self.quotas, self.steward, self.reconciler) =
+                (QuotaUsage::default(), Steward::default(), self.reconciler.restarted());
+            self.memberships.clear();
+            self.shards.ids().for_each(|shard| self.shards.reroute(shard, &mut self.out));
+        }
+    }
+
+    /// Whether it leads the catalog of a spread cluster.
+    fn oversees(&self) -> bool {
+        matches!(self.out.audience(), Audience::Leader(_))
+    }
+
+    fn on_members(&mut self, members: Arc<Members>) {
+        if self.nodes.on_stamped(members.clone()) {
+            self.log.replica_mut().set_members(members.of_group(GroupName::Catalog).into());
+            self.monitor.set_alone(self.log.replica().is_alone());
+            self.shards.grow(members.shards);
+            self.replicas.on_members();
+            self.follow_leadership();
+        }
+    }
+
+    /// Only a catalog that has caught up since any loss of its log can say that shards are still planned.
+    fn keep_replicas(&mut self) {
+        self.replicas.follow(self.nodes.known(), &mut self.out);
+        if let Some(members) =
+            self.log.catalog().members.as_ref().filter(|_| !self.log.replica().is_rejoining())
+        {
+            self.replicas.found(members, &mut self.out);
+        }
     }
 
     fn may_edit(&self) -> bool {
         self.log.takes_edits() && self.reconciler.is_done()
-    }
-
-    fn own_room(&self) -> Room {
-        let catalog_bytes = self.log.replica().log().disk_bytes();
-        self.disk.own_room(self.shards.statuses().flatten(), catalog_bytes)
-    }
-
-    /// Works out the node's health, and tells the shards, the connections and the peers.
-    fn update_health(&mut self) {
-        let (own, replica, now_ms) = (self.own_room(), self.log.replica(), self.now.ms());
-        let room = self.disk.update(own, |peer| replica.is_in_sync(peer), now_ms);
-        let seen = Observation {
-            catalog: CatalogStatus::of(replica),
-            shards: &self.shards.fresh_statuses().collect::<Vec<_>>(),
-            recovered: self.shards.statuses().all(|status| status.is_some()),
-            reconciled: self.reconciler.is_done(),
-            storage_full: self.disk.is_full(),
-            now_ms,
-        };
-        self.monitor.update(&seen);
-        let wanted = match self.life {
-            Life::Running => self
-                .requests
-                .successor()
-                .or_else(|| self.cluster().heir())
-                .map(ElectionPolicy::Favour),
-            Life::HandingOver { .. } | Life::Closing => Some(ElectionPolicy::Abstain),
-        };
-        self.log.replica_mut().set_election_policy(self.monitor.election_policy(&seen, wanted));
-        self.shards.send_status(self.monitor.health(), room, &mut self.out);
-        if let Some(health) = self.monitor.poll_change() {
-            self.out.push(Envelope::Cores(Broadcast::Health(health)));
-            self.tell_peers();
-        }
-    }
-
-    /// A leader tells its followers its tier, and a follower tells its leader its room and its progress.
-    fn tell_peers(&mut self) {
-        let (health, room) = (self.monitor.health(), self.own_room());
-        let progress = self.nodes.own_report(self.log.replica(), &self.shards);
-        let replica = self.log.replica_mut();
-        self.levels.tell_peers(&mut replica.outbox);
-        let adverts = self.adverts.tell_peers(self.node_id, replica.peers(), &self.levels);
-        replica.outbox.extend(adverts);
-        match (health.role, health.leader_id) {
-            (Role::Leader, _) => {
-                let tier = |peer| (peer, PeerMessage::Tier(health.tier).into());
-                replica.outbox.extend(replica.peers().map(tier));
-            }
-            (_, Some(leader)) => {
-                replica.outbox.push((leader, PeerMessage::Room(room).into()));
-                if self.levels.known_by(leader) >= Some(Level::MEMBERS) {
-                    replica.outbox.push((leader, PeerMessage::Progress(progress).into()));
-                }
-            }
-            _ => {}
-        }
     }
 
     /// Takes an upgrade one step further, if one is under way.
@@ -415,6 +474,7 @@ impl Controller {
             memberships: &self.memberships,
             coordinator: &self.coordinator,
             shards: &self.shards,
+            replicas: &self.replicas,
             policy: &self.policy,
             health: self.monitor.health(),
             current: self.monitor.is_current(),
@@ -436,16 +496,19 @@ impl Controller {
 
     fn close_when_handed_over(&mut self) {
         let Life::HandingOver { since_ms, drained: true } = self.life else { return };
+        let leads =
+            |(_, own): (_, &Local)| own.status.is_some_and(|status| status.role == Role::Leader);
         let hands_over = match self.monitor.health().role {
-            Role::Leader => self.log.replica().successor().is_some(),
-            Role::Follower | Role::Candidate => {
-                self.shards.statuses().flatten().any(|shard| shard.role == Role::Leader)
+            Role::Leader if self.log.replica().successor().is_some() => true,
+            Role::Leader if !self.nodes.known().is_spread() || self.log.replica().is_alone() => {
+                false
             }
+            _ => self.replicas.running().any(leads),
         };
         if !hands_over || self.now.ms() - since_ms >= HAND_OVER_MS {
             self.life = Life::Closing;
             self.log.replica_mut().stop();
-            self.shards.ids().for_each(|shard| self.out.tell_shard(shard, ShardMail::Stop));
+            self.replicas.stop_all(&mut self.out);
         }
     }
 
@@ -465,15 +528,18 @@ impl Driver for Controller {
         match mail {
             ControllerMail::Client(_) if self.life == Life::Closing => {}
             ControllerMail::Client(mail) => self.on_client(mail),
-            ControllerMail::Shard(shard, mail) => self.on_shard(shard, mail),
+            ControllerMail::Shard(shard, mail) => self.on_replica(shard, mail),
+            ControllerMail::Overseen(shard, mail) => self.on_shard(shard, mail, self.oversees()),
+            ControllerMail::Rerouted(shard) if self.oversees() => {
+                self.shards.reroute(shard, &mut self.out)
+            }
+            ControllerMail::Rerouted(_) => {}
+            ControllerMail::Founded(shard) => self.replicas.on_founded(shard),
             ControllerMail::Stamped(level) => {
                 self.levels.on_stamped(level);
                 self.tell_peers();
             }
-            ControllerMail::Members(members) => {
-                self.nodes.on_stamped(members, self.log.replica_mut(), &self.shards, &mut self.out);
-                self.monitor.set_alone(self.log.replica().is_alone());
-            }
+            ControllerMail::Members(members) => self.on_members(members),
             ControllerMail::Probed(ticket, found) => {
                 self.requests.on_probed(ticket, found, &mut self.out)
             }
@@ -491,6 +557,7 @@ impl Driver for Controller {
             PeerMessage::Stamped(level) => self.levels.peer_stamped(from, level),
             PeerMessage::Advertised(address) => _ = self.adverts.addresses.insert(from, address),
             PeerMessage::Progress(progress) => self.nodes.set_report(from, Some(progress)),
+            PeerMessage::Digest(digest) => _ = self.survey.hear(from, digest, now.ms()),
             PeerMessage::Wanted(topic) if self.may_edit() => self.want(topic),
             PeerMessage::Wanted(_) => {}
             _ => self.log.replica_mut().receive(from, packet, now),
@@ -503,8 +570,9 @@ impl Driver for Controller {
         }
     }
 
-    fn linked(&mut self, peer: u64, release: Option<Release>) {
+    fn linked(&mut self, peer: u64, release: Option<Release>, _: Now) {
         if release.is_none() {
+            self.survey.forget(peer);
             self.adverts.addresses.remove(&peer);
         }
         self.nodes.set_report(peer, None);
@@ -522,6 +590,7 @@ impl Driver for Controller {
         }
         self.apply_committed(context)?;
         if self.life != Life::Closing {
+            self.keep_replicas();
             self.update_health();
             self.quotas.send_changes(&mut self.out);
             if self.monitor.health().role == Role::Leader {
@@ -533,6 +602,7 @@ impl Driver for Controller {
             self.nodes.follow(self.log.catalog(), &mut self.out);
             self.with_cuts(Cuts::advance);
             self.with_requests(Requests::advance);
+            self.with_hearsay(Hearsay::advance);
             if self.collect_reports() {
                 context.waker().wake_by_ref();
             }
@@ -556,6 +626,6 @@ impl Driver for Controller {
     }
 
     fn is_stopped(&self) -> bool {
-        self.log.replica().is_stopped() && self.shards.are_stopped()
+        self.log.replica().is_stopped() && self.replicas.are_stopped()
     }
 }

@@ -1,0 +1,192 @@
+//! Works out how the node stands, and tells its replicas, its connections and its peers.
+
+use super::{Controller, Life};
+use crate::controller::health::{CatalogStatus, Observation};
+use crate::controller::tier::shard_tier;
+use crate::mail::internal::{Broadcast, Envelope, NodeStatus, ShardStatus};
+use crate::model::{
+    Digest, ElectionPolicy, GroupName, Health, Lead, Level, MemberPhase, Reason, Role, ShardId,
+    Tier,
+};
+use crate::stored::peer::{PeerMessage, Room};
+
+impl Controller {
+    pub(super) fn own_room(&self) -> Room {
+        let catalog_bytes = self.log.replica().log().disk_bytes();
+        self.disk.own_room(self.replicas.statuses().flatten(), catalog_bytes)
+    }
+
+    pub(super) fn update_health(&mut self) {
+        let (now_ms, is_spread) = (self.now.ms(), self.nodes.known().is_spread());
+        self.disk.set_replicas(self.replicas.running().count() as u16);
+        let (own, catalog) = (self.own_room(), CatalogStatus::of(self.log.replica()));
+        let is_in_sync = |peer| !is_spread && self.log.replica().is_in_sync(peer);
+        let room = self.disk.update(GroupName::Catalog, own, is_in_sync, now_ms);
+        let has_news = is_spread && self.survey.hear(self.node_id, self.digest(catalog), now_ms);
+        if self.survey.update(self.nodes.known().places.as_ref(), now_ms) {
+            self.out.push(Envelope::Cores(Broadcast::Map(self.survey.map().clone())));
+        }
+        let seen = Observation {
+            catalog,
+            shards: &self
+                .replicas
+                .running()
+                .filter(|_| !is_spread)
+                .map(|(_, own)| own.fresh())
+                .collect::<Vec<_>>(),
+            recovered: self.replicas.statuses().all(|status| status.is_some()),
+            reconciled: self.reconciler.is_done(),
+            storage_full: self.disk.is_full(GroupName::Catalog),
+            survey: is_spread.then_some(&self.survey),
+            now_ms,
+        };
+        self.monitor.update(&seen);
+        let wanted = match self.life {
+            Life::Running => self
+                .requests
+                .successor()
+                .or_else(|| self.cluster().heir())
+                .map(ElectionPolicy::Favour),
+            Life::HandingOver { .. } | Life::Closing => Some(ElectionPolicy::Abstain),
+        };
+        self.log.replica_mut().set_election_policy(self.monitor.election_policy(&seen, wanted));
+        self.tell_replicas(own, room);
+        let changed = self.monitor.poll_change();
+        changed
+            .into_iter()
+            .for_each(|health| self.out.push(Envelope::Cores(Broadcast::Health(health))));
+        if changed.is_some() || has_news {
+            self.tell_peers();
+        }
+    }
+
+    /// That of a shard that this node leads, in a spread cluster.
+    fn tier_of(&self, shard: ShardId, status: ShardStatus) -> Tier {
+        let full = self
+            .disk
+            .is_full(GroupName::Shard(shard))
+            .then_some(Tier::ReadOnly(Reason::StorageFull));
+        let claimed = self.monitor.is_claimed().then_some(Tier::ReadOnly(Reason::NoQuorum));
+        // The shard knows best whether it serves.
+        let own = shard_tier(&Some(ShardStatus { serving: Some(0), ..status }));
+        full.into_iter().chain(claimed).fold(own, Tier::max)
+    }
+
+    fn digest(&self, catalog: CatalogStatus) -> Digest {
+        let (node_id, stays) = (self.node_id, self.life == Life::Running);
+        let mut digest = Digest { sees_all: self.survey.sees_all(), ..Digest::default() };
+        let tier = match (catalog.stalled, catalog.lagging) {
+            (true, _) => Tier::ReadOnly(Reason::ShardStalled),
+            (_, true) => Tier::Soft,
+            _ => Tier::Healthy,
+        };
+        digest.leads.extend(
+            catalog
+                .leading
+                .then_some((GroupName::Catalog, Lead { node_id, era: catalog.term, tier })),
+        );
+        digest.ready.extend(
+            (stays && !catalog.rejoining && !catalog.stalled).then_some(GroupName::Catalog),
+        );
+        for (shard, own) in
+            self.replicas.running().filter_map(|(shard, own)| Some((shard, own.fresh()?)))
+        {
+            let group = GroupName::Shard(shard);
+            digest.leads.extend(
+                own.serving
+                    .map(|era| (group, Lead { node_id, era, tier: self.tier_of(shard, own) })),
+            );
+            digest.ready.extend((stays && !own.rejoining && !own.stalled).then_some(group));
+            digest.repairing.extend(own.repairing.then_some(group));
+        }
+        digest
+    }
+
+    /// What a replica of a spread cluster should do about leadership.
+    fn election_policy(&self, shard: ShardId, status: ShardStatus) -> ElectionPolicy {
+        let (members, group) = (self.nodes.known(), GroupName::Shard(shard));
+        let is_fit =
+            |id| self.survey.is_ready(id, group) && self.survey.is_steady(id, self.now.ms());
+        let is_leaving = members.phase_in(group, self.node_id) != Some(MemberPhase::Active);
+        match members.places.as_ref().and_then(|places| places.get(group)?.leader) {
+            _ if self.life != Life::Running || status.stalled => ElectionPolicy::Abstain,
+            Some(leader) if leader == self.node_id => ElectionPolicy::Lead,
+            Some(leader) if is_fit(leader) => ElectionPolicy::Favour(leader),
+            _ if is_leaving && status.role == Role::Leader => ElectionPolicy::Abstain,
+            _ => ElectionPolicy::Any,
+        }
+    }
+
+    /// Tells each replica whom to follow, and how much of the room is its own. `own` is that on this
+    /// node, and `common` that on the tightest of all, if they all hold everything.
+    fn tell_replicas(&mut self, own: Room, common: Room) {
+        let (health, shards) = (self.monitor.health(), self.replicas.running().count() as u16);
+        let busy = self.replicas.statuses().flatten().any(|status| status.busy);
+        let mut all = Vec::new();
+        for (shard, local) in self.replicas.running() {
+            let Some(status) = local.status else { continue };
+            let (room, health, election_policy) = match (health.role, health.leader_id) {
+                _ if health.is_spread() => {
+                    let is_in_sync =
+                        |peer| status.role == Role::Leader && local.in_sync.contains(&peer);
+                    let room =
+                        self.disk.update(GroupName::Shard(shard), own, is_in_sync, self.now.ms());
+                    (
+                        room,
+                        Health { tier: self.tier_of(shard, status), ..health },
+                        self.election_policy(shard, status),
+                    )
+                }
+                (Role::Leader, _) => (common, health, ElectionPolicy::Lead),
+                (Role::Follower, Some(leader)) => (common, health, ElectionPolicy::Favour(leader)),
+                _ => (common, health, ElectionPolicy::Any),
+            };
+            let disk_limit_bytes = match room.headroom_bytes {
+                ..=0 => 0,
+                headroom => status.disk_bytes + (headroom as u64).div_ceil(shards.into()),
+            };
+            let early_trim_bytes = room.early_trim_bytes;
+            all.push((
+                shard,
+                NodeStatus {
+                    health,
+                    election_policy,
+                    disk_limit_bytes,
+                    early_trim_bytes,
+                    busy,
+                    shards,
+                },
+            ));
+        }
+        all.into_iter().for_each(|(shard, node)| self.replicas.tell(shard, node, &mut self.out));
+    }
+
+    /// A leader tells its followers its tier, and a follower tells its leader its room and its progress.
+    /// In a spread cluster any node may lead something, so each tells every other.
+    pub(super) fn tell_peers(&mut self) {
+        let (health, room) = (self.monitor.health(), self.own_room());
+        let progress = self.nodes.own_report(self.log.replica(), &self.replicas);
+        let replica = self.log.replica_mut();
+        self.levels.tell_peers(&mut replica.outbox);
+        let adverts = self.adverts.tell_peers(self.node_id, replica.peers(), &self.levels);
+        replica.outbox.extend(adverts);
+        let for_all = match (self.survey.digest(self.node_id), health.role) {
+            (Some(own), _) if health.is_spread() => {
+                vec![PeerMessage::Digest(own.clone()), PeerMessage::Room(room)]
+            }
+            (_, Role::Leader) => vec![PeerMessage::Tier(health.tier)],
+            _ => Vec::new(),
+        };
+        for peer in replica.peers() {
+            replica.outbox.extend(for_all.iter().map(|own| (peer, own.clone().into())));
+        }
+        if let Some(leader) = health.leader_id.filter(|_| health.role != Role::Leader) {
+            replica
+                .outbox
+                .extend((!health.is_spread()).then(|| (leader, PeerMessage::Room(room).into())));
+            if self.levels.known_by(leader) >= Some(Level::MEMBERS) {
+                replica.outbox.push((leader, PeerMessage::Progress(progress).into()));
+            }
+        }
+    }
+}

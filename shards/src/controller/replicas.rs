@@ -1,0 +1,164 @@
+//! The replicas of shards on this node: which it runs, what they have said, and what they were told.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::outgoing::Outgoing;
+use crate::mail::internal::{Custody, Envelope, NodeStatus, ShardMail, ShardStatus};
+use crate::model::{GroupName, Members, Seating, ShardId, TICK_MS};
+use crate::replica::STALLED_MS;
+
+#[derive(Debug)]
+pub struct Replicas {
+    node_id: u64,
+    /// One for each of the cluster's shards.
+    all: Vec<Local>,
+    /// The planned shards whose logs have been ordered, and those of them that are not made yet.
+    ordered: BTreeSet<ShardId>,
+    unmade: BTreeSet<ShardId>,
+    /// Whether the members have changed, or a replica has stopped, since it last looked.
+    is_stale: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Life {
+    /// It does not run, and nothing is decided about its files.
+    #[default]
+    Stopped,
+    Running,
+    Stopping,
+    Resting,
+    Deleted,
+}
+
+/// A replica that runs.
+#[derive(Debug, Default)]
+pub struct Local {
+    life: Life,
+    /// Its last, however old. One that is still recovering has none.
+    pub status: Option<ShardStatus>,
+    /// Itself and the followers that were in sync when it last said, as a leader.
+    pub in_sync: BTreeSet<u64>,
+    /// Counted in ticks, so that a pause of the whole process makes no shard look silent.
+    silent_ticks: u64,
+    told: Option<NodeStatus>,
+}
+
+impl Local {
+    /// Its status, unless it has fallen silent.
+    pub fn fresh(&self) -> Option<ShardStatus> {
+        self.status.filter(|_| self.silent_ticks < STALLED_MS / TICK_MS)
+    }
+}
+
+impl Replicas {
+    /// `shards` is how many the cluster had at least when the node started.
+    pub fn new(node_id: u64, shards: u16) -> Self {
+        let all = (0..shards).map(|_| Local::default()).collect();
+        Self { node_id, all, ordered: BTreeSet::new(), unmade: BTreeSet::new(), is_stale: true }
+    }
+
+    pub fn running(&self) -> impl Iterator<Item = (ShardId, &Local)> + Clone {
+        (0..).map(ShardId).zip(&self.all).filter(|(_, own)| own.life == Life::Running)
+    }
+
+    pub fn statuses(&self) -> impl Iterator<Item = Option<ShardStatus>> + Clone {
+        self.running().map(|(_, own)| own.status)
+    }
+
+    pub fn tick(&mut self) {
+        self.all.iter_mut().for_each(|own| own.silent_ticks += 1);
+    }
+
+    pub fn on_status(&mut self, shard: ShardId, status: ShardStatus) {
+        let own = &mut self.all[usize::from(shard.0)];
+        (own.status, own.silent_ticks) = (Some(status), 0);
+    }
+
+    pub fn on_seating(&mut self, shard: ShardId, seating: Option<&Seating>) {
+        if let Some(seating) = seating {
+            self.all[usize::from(shard.0)].in_sync.clone_from(&seating.in_sync);
+        }
+    }
+
+    pub fn on_stopped(&mut self, shard: ShardId) {
+        (self.all[usize::from(shard.0)], self.is_stale) = (Local::default(), true);
+    }
+
+    pub fn on_members(&mut self) {
+        self.is_stale = true;
+    }
+
+    /// Starts, stops and deletes replicas, as the stamp's list has it.
+    pub fn follow(&mut self, members: &Arc<Members>, out: &mut Outgoing) {
+        if !std::mem::take(&mut self.is_stale) {
+            return;
+        }
+        self.all.resize_with(self.all.len().max(members.shards.into()), Local::default);
+        for (shard, own) in (0..).map(ShardId).zip(&mut self.all) {
+            let group = GroupName::Shard(shard);
+            let place = members.places.as_ref().and_then(|places| places.get(group));
+            let is_seated = place.is_none_or(|own| own.seats.contains_key(&self.node_id));
+            let is_retired = place.is_some_and(|own| own.retired.contains(&self.node_id));
+            let order = |custody| Envelope::Custody(shard, custody);
+            let (life, mail) = match own.life {
+                Life::Stopping => continue,
+                Life::Running if is_seated => (
+                    Life::Running,
+                    Envelope::Shard(shard, ShardMail::Members(members.of_group(group).into())),
+                ),
+                Life::Running => (Life::Stopping, Envelope::Shard(shard, ShardMail::Stop)),
+                _ if is_seated => (Life::Running, order(Custody::Open(members.clone()))),
+                Life::Stopped if is_retired => (Life::Resting, order(Custody::Rest)),
+                Life::Stopped | Life::Resting if !is_retired => {
+                    (Life::Deleted, order(Custody::Delete))
+                }
+                _ => continue,
+            };
+            own.life = life;
+            out.push(mail);
+        }
+    }
+
+    /// Makes this node's logs of the planned shards. The list must be no older than any that the node has
+    /// ever acted on, or it could replace a log that has voted.
+    pub fn found(&mut self, members: &Members, out: &mut Outgoing) {
+        for (shard, voters) in (members.shards..).map(ShardId).zip(&members.planned) {
+            if usize::from(shard.0) >= self.all.len()
+                && self.ordered.insert(shard)
+                && voters.contains(&self.node_id)
+            {
+                self.unmade.insert(shard);
+                out.push(Envelope::Custody(shard, Custody::Found(voters.clone())));
+            }
+        }
+    }
+
+    pub fn on_founded(&mut self, shard: ShardId) {
+        self.unmade.remove(&shard);
+    }
+
+    /// It has made its logs of the planned shards below this number.
+    pub fn founded(&self) -> u16 {
+        self.unmade
+            .first()
+            .map(|first| first.0)
+            .or(self.ordered.last().map(|last| last.0 + 1))
+            .unwrap_or(0)
+    }
+
+    /// Tells a replica how its node stands, if that has changed.
+    pub fn tell(&mut self, shard: ShardId, node: NodeStatus, out: &mut Outgoing) {
+        if self.all[usize::from(shard.0)].told.replace(node) != Some(node) {
+            out.push(Envelope::Shard(shard, ShardMail::NodeStatus(node)));
+        }
+    }
+
+    pub fn stop_all(&mut self, out: &mut Outgoing) {
+        self.running().for_each(|(shard, _)| out.push(Envelope::Shard(shard, ShardMail::Stop)));
+    }
+
+    pub fn are_stopped(&self) -> bool {
+        self.all.iter().all(|own| !matches!(own.life, Life::Running | Life::Stopping))
+    }
+}

@@ -1,0 +1,145 @@
+//! What `cluster status` says, and what `cluster wait` waits for.
+
+use super::cluster::Cluster;
+use super::levels::level_in_force;
+use crate::mail::{ClusterStatus, MemberStatus, Wait};
+use crate::model::{GroupName, MemberPhase, Members, Role, Scale, Seating};
+
+/// Each Raft group, and how it stands if that is known.
+type Standings = [(GroupName, Option<Seating>)];
+
+impl Cluster<'_> {
+    pub fn status(&self) -> ClusterStatus {
+        let list = self.members();
+        let groups = self.shards.ids().map(GroupName::Shard).chain([GroupName::Catalog]);
+        let standings: Vec<_> = groups.map(|group| (group, self.seating(group))).collect();
+        let seatings = self.seatings();
+        let is_led = if list.is_spread() { self.role == Role::Leader } else { seatings.is_some() };
+        let mut waits = Vec::from_iter((!is_led).then_some(Wait::Leader));
+        let member = |id: &u64| self.member(*id, list, &standings, is_led, &mut waits);
+        let members: Vec<_> = list.nodes.keys().map(member).collect();
+        if is_led {
+            waits.extend(self.unplaced(list));
+        }
+        let may_fail = match (&seatings, self.role) {
+            (Some(all), _) => all
+                .iter()
+                .map(|own| own.margin_without(|_| false).max(0) as usize)
+                .min()
+                .unwrap_or(0),
+            // Its leader runs the first release, and cannot say.
+            (None, Role::Follower) if !list.is_spread() => {
+                members.iter().filter(|own| own.up).count().saturating_sub(members.len() / 2 + 1)
+            }
+            (None, _) => 0,
+        };
+        ClusterStatus {
+            level: level_in_force(self.log.catalog(), self.shards),
+            scale: Scale { shards: list.scale.shards.max(self.shards.count()), ..list.scale },
+            may_fail,
+            // In a spread cluster, no node's size is the measure of another's.
+            held_bytes: self
+                .report(self.node_id)
+                .filter(|_| !list.is_spread())
+                .map_or(0, |own| own.held_bytes),
+            members,
+            waits,
+        }
+    }
+
+    fn member(
+        &self,
+        node_id: u64,
+        list: &Members,
+        standings: &Standings,
+        is_led: bool,
+        waits: &mut Vec<Wait>,
+    ) -> MemberStatus {
+        let seated = || standings.iter().filter(|(group, _)| list.seats(*group, node_id));
+        let everywhere = |holds: &dyn Fn(&Seating) -> bool| {
+            seated().all(|(_, own)| own.as_ref().is_some_and(holds))
+        };
+        let (up, report) = (self.is_up(node_id), self.report(node_id));
+        let votes = |own: &Seating| own.seats.voters.contains(&node_id);
+        let phase = match list.nodes[&node_id].phase {
+            MemberPhase::Active if is_led && !list.is_spread() && !everywhere(&votes) => {
+                MemberPhase::Joining
+            }
+            phase => phase,
+        };
+        let in_sync = up
+            && everywhere(&|own| own.in_sync.contains(&node_id))
+            && report.is_none_or(|own| own.is_whole);
+        waits.extend(match phase {
+            MemberPhase::Leaving => Some(Wait::Leaving(node_id)),
+            MemberPhase::Joining if !up => Some(Wait::Absent(node_id)),
+            MemberPhase::Active if !up => Some(Wait::Down(node_id)),
+            _ if phase == MemberPhase::Joining || (is_led && !in_sync) => {
+                Some(Wait::Behind(node_id))
+            }
+            _ => report.filter(|own| own.is_repairing).map(|_| Wait::Repairing(node_id)),
+        });
+        let is_spare = |own: &Seating| {
+            !votes(own)
+                || own.margin_without(|_| false) >= i64::from(own.in_sync.contains(&node_id))
+        };
+        let leads = match list.is_spread() {
+            true => self
+                .survey
+                .map()
+                .shards
+                .iter()
+                .flatten()
+                .filter(|own| own.node_id == node_id)
+                .count(),
+            false => self
+                .shards
+                .statuses()
+                .flatten()
+                .filter(|own| up && own.leader_id == Some(node_id))
+                .count(),
+        };
+        MemberStatus {
+            node_id,
+            phase,
+            up,
+            in_sync,
+            may_stop: everywhere(&is_spare),
+            lacks_join: report.is_some_and(|own| own.lacks_join),
+            held_bytes: report.map(|own| own.held_bytes),
+            version: match node_id == self.node_id {
+                true => Some(self.levels.own_version()),
+                false => self.levels.version_of(node_id),
+            },
+            shards: seated().filter(|(group, _)| *group != GroupName::Catalog).count(),
+            leads,
+        }
+    }
+
+    /// What is not where the settings would have it.
+    fn unplaced(&self, list: &Members) -> Vec<Wait> {
+        let mut waits =
+            Vec::from_iter((list.scale.shards > self.shards.count()).then_some(Wait::Founding));
+        let Some(places) = &list.places else { return waits };
+        let leaders = self
+            .shards
+            .ids()
+            .map(|shard| (shard, self.survey.map().lead(shard).map(|own| own.node_id)));
+        let leaders: Vec<_> = leaders.collect();
+        waits.extend(
+            leaders
+                .iter()
+                .find(|(_, own)| own.is_none())
+                .map(|(shard, _)| Wait::Leaderless(shard.0)),
+        );
+        let moves = self.outlook.moves.max((self.outlook.revision != list.revision).into());
+        let strays = leaders
+            .iter()
+            .zip(&places.shards)
+            .filter(|((_, own), place)| *own != place.leader)
+            .count();
+        waits.extend((moves > 0).then_some(Wait::Moves(moves)));
+        waits.extend((strays > 0).then_some(Wait::Leaders(strays)));
+        waits
+    }
+}

@@ -1,0 +1,193 @@
+//! How a cluster is laid out: what its operator has asked for, and where each Raft group is.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{GroupName, MAX_SHARDS, Member, MemberPhase, Members, Refusal, ShardId};
+
+/// The most members of a cluster in which each holds everything.
+const FULL_MEMBERS_MAX: usize = 7;
+const MEMBERS_MAX: usize = 64;
+
+/// The settings of `cluster configure`. The default is how the first release behaves.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Scale {
+    /// How many nodes hold each shard, unless all do.
+    pub replicas: Option<u8>,
+    /// Whether leaders are spread even while every node holds everything.
+    pub spreads_leaders: bool,
+    /// How many shards there are to be, or 0 if that was never said.
+    pub shards: u16,
+    /// The bytes a second that all moves together may copy.
+    pub move_rate: Option<u64>,
+}
+
+/// A change to some of the settings.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the fields are those of `Scale`")]
+pub struct ScaleChange {
+    pub replicas: Option<Option<u8>>,
+    pub spreads_leaders: Option<bool>,
+    pub shards: Option<u16>,
+    pub move_rate: Option<Option<u64>>,
+}
+
+/// Where the Raft groups of a spread cluster are.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Places {
+    /// The catalog's voters. Every other member follows it as a learner.
+    pub catalog: Place,
+    /// By shard.
+    pub shards: Vec<Place>,
+}
+
+/// Where one Raft group is.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    /// The revision of the members in which its seats last changed.
+    pub revision: u64,
+    /// The nodes that run a replica, which go through the same phases as a cluster's members.
+    pub seats: BTreeMap<u64, MemberPhase>,
+    /// Those that keep their files until the group has committed that they have no seat.
+    pub retired: BTreeSet<u64>,
+    /// The node that is to lead whenever it can.
+    pub leader: Option<u64>,
+}
+
+impl Scale {
+    pub(super) fn members_max(&self) -> usize {
+        if self.replicas.is_some() { MEMBERS_MAX } else { FULL_MEMBERS_MAX }
+    }
+
+    /// Whether a cluster of so many members is to be spread.
+    pub fn spreads(&self, nodes: usize) -> bool {
+        self.spreads_leaders || self.replicas_among(nodes) < nodes
+    }
+
+    /// How many of so many nodes hold each shard.
+    pub(crate) fn replicas_among(&self, nodes: usize) -> usize {
+        self.replicas.map_or(nodes, |replicas| nodes.min(replicas.into()))
+    }
+}
+
+impl Places {
+    pub(crate) fn get(&self, group: GroupName) -> Option<&Place> {
+        match group {
+            GroupName::Catalog => Some(&self.catalog),
+            GroupName::Shard(shard) => self.shards.get(usize::from(shard.0)),
+        }
+    }
+
+    pub(crate) fn all(&self) -> impl Iterator<Item = &Place> + Clone {
+        [&self.catalog].into_iter().chain(&self.shards)
+    }
+
+    /// Marks the places whose seats are not those of `before`.
+    pub(super) fn revise(&mut self, before: Option<&Self>, revision: u64) {
+        let mut earlier = before.into_iter().flat_map(Self::all);
+        for place in [&mut self.catalog].into_iter().chain(&mut self.shards) {
+            if earlier.next().is_none_or(|own| own.seats != place.seats) {
+                place.revision = revision;
+            }
+        }
+    }
+}
+
+impl Place {
+    pub(crate) fn in_phase(&self, phase: MemberPhase) -> impl Iterator<Item = u64> + Clone {
+        self.seats.iter().filter(move |(_, own)| **own == phase).map(|(id, _)| *id)
+    }
+
+    /// Whether a node may have files of it.
+    pub(crate) fn lists(&self, id: u64) -> bool {
+        self.seats.contains_key(&id) || self.retired.contains(&id)
+    }
+}
+
+impl Members {
+    /// Whether shards and their leaders are spread over the nodes.
+    pub fn is_spread(&self) -> bool {
+        self.places.is_some()
+    }
+
+    /// Whether the settings call for that.
+    pub(crate) fn wants_spread(&self) -> bool {
+        self.scale.spreads(self.nodes.len())
+    }
+
+    /// Whether a node runs a replica of a Raft group.
+    pub fn seats(&self, group: GroupName, id: u64) -> bool {
+        match (&self.places, group) {
+            (Some(places), GroupName::Shard(_)) => {
+                places.get(group).is_some_and(|place| place.seats.contains_key(&id))
+            }
+            _ => self.nodes.contains_key(&id),
+        }
+    }
+
+    /// The phase of a node's seat in a Raft group. A mere learner of the catalog has none.
+    pub(crate) fn phase_in(&self, group: GroupName, id: u64) -> Option<MemberPhase> {
+        match &self.places {
+            Some(places) => places.get(group)?.seats.get(&id).copied(),
+            None => self.phase(id),
+        }
+    }
+
+    /// The nodes that run a replica of a shard.
+    pub fn holders(&self, shard: ShardId) -> impl Iterator<Item = u64> {
+        self.nodes.keys().copied().filter(move |id| self.seats(GroupName::Shard(shard), *id))
+    }
+
+    /// The members as one Raft group knows them: those that have a seat in it, in the phase of that
+    /// seat, and with the group's share of the rate for moves.
+    pub(crate) fn of_group(&self, group: GroupName) -> Self {
+        let rate = self.scale.move_rate.map(|rate| rate / self.arrivals().max(1) as u64);
+        let scale = Scale { move_rate: rate, ..self.scale };
+        let Some(place) = self.places.as_ref().and_then(|places| places.get(group)) else {
+            return Self { scale, ..self.clone() };
+        };
+        let seated = self.nodes.keys().filter(|id| self.seats(group, **id));
+        let phase = |id| place.seats.get(id).copied().unwrap_or(MemberPhase::Joining);
+        let nodes = seated.map(|id| (*id, Member { phase: phase(id), ..Member::default() }));
+        let (revision, removed) = (place.revision, self.removed.clone());
+        Self { revision, nodes: nodes.collect(), removed, scale, ..Self::default() }
+    }
+
+    /// How many replicas of shards are being copied.
+    fn arrivals(&self) -> usize {
+        let joining = |place: &Place| place.in_phase(MemberPhase::Joining).count();
+        match &self.places {
+            Some(places) => places.shards.iter().map(joining).sum(),
+            None => (self.nodes.len() - self.voters().len()) * usize::from(self.shards),
+        }
+    }
+
+    /// The list with other settings, or `None` if it has those. `shards` is how many there are now.
+    pub(crate) fn configured(
+        &self,
+        change: ScaleChange,
+        shards: u16,
+    ) -> Result<Option<Self>, Refusal> {
+        let (before, least) = (self.scale, self.scale.shards.max(shards));
+        let scale = Scale {
+            replicas: change.replicas.unwrap_or(before.replicas),
+            spreads_leaders: change.spreads_leaders.unwrap_or(before.spreads_leaders),
+            shards: change.shards.unwrap_or(least),
+            move_rate: change.move_rate.unwrap_or(before.move_rate),
+        };
+        if !(least..=MAX_SHARDS).contains(&scale.shards) {
+            return Err(Refusal::FewerShards(least));
+        } else if self.nodes.len() > scale.members_max() {
+            return Err(Refusal::TooManyForAll);
+        }
+        let is_new = scale != Scale { shards: least, ..before };
+        let shards = shards.max(self.shards);
+        Ok(is_new.then(|| self.revised(|next| (next.scale, next.shards) = (scale, shards))))
+    }
+
+    /// The places of a cluster in which every member holds everything.
+    pub(super) fn everywhere(&self, shards: u16) -> Places {
+        let seats = self.nodes.iter().map(|(id, own)| (*id, own.phase)).collect();
+        let place = Place { seats, ..Place::default() };
+        Places { shards: vec![place.clone(); shards.into()], catalog: place }
+    }
+}

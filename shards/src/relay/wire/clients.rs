@@ -1,0 +1,218 @@
+//! The bytes of what connections and leaders say to each other.
+
+use bytes::Bytes;
+use mortarmq_storage::layout;
+use mortarmq_storage::record::Batch;
+
+use super::forms::Batches;
+use crate::mail::internal::{FromShard, ShardMail};
+use crate::mail::relayed::{Letter, Reply};
+use crate::mail::{
+    AdminAnswer, AdminRequest, DedupId, Disposition, Extras, Fetch, Loan, Next, Notice, NoticeKind,
+    Op, Outcome, Publish, Requests, Run, Severance, Slice, Slices, Take, Taken, ToConnection,
+    ToController, ToShard, Verdict,
+};
+use crate::model::{
+    ConnectionId, GroupId, Limit, MemberId, Origin, PartitionId, Refusal, ShardId, TopicId, Window,
+};
+
+layout! { struct MemberId(u64) }
+layout! {
+    enum Letter {
+        0 => Shard(shard: ShardId, mail: ShardMail),
+        1 => Controller(controller: ToController),
+    }
+}
+layout! { enum Reply { 0 => Client(connection: ToConnection), 1 => Overseer(shard: FromShard) } }
+layout! { struct ConnectionId { core: u16, key: usize, node_id: u64, circuit: u32 } }
+layout! { struct Severance { node_id: u64, core: u16, circuit: Option<u32> } }
+layout! {
+    enum ToShard {
+        0 => Requests(requests: Requests),
+        1 => Lend(loan: Loan),
+        2 => Pass(member: MemberId),
+        3 => Yield { member: MemberId, partition: PartitionId, ownership_epoch: u64 },
+        4 => Unread { member: MemberId, stopped: bool },
+        5 => Detach { member: MemberId, lost: bool },
+        6 => Fetch(fetch: Fetch),
+        7 => Watch(connection: ConnectionId, seen: Vec<(PartitionId, u64)>),
+        8 => Take(take: Take),
+        9 => StopWaiting(connection: ConnectionId),
+        10 => Closed(connection: ConnectionId),
+        11 => Fenced(connection: ConnectionId, refused: Option<Vec<(PartitionId, Origin)>>),
+    }
+}
+layout! {
+    enum ToController {
+        0 => Ask(connection: ConnectionId, request: AdminRequest),
+        1 => Resized(member: MemberId, window: Window),
+        2 => Leave(member: MemberId),
+        3 => Closed(connection: ConnectionId),
+        4 => Severed(severance: Severance),
+    } skip { Wanted }
+}
+layout! {
+    enum ToConnection {
+        0 => Answers { shard: ShardId, outcomes: Vec<Outcome> },
+        1 => Ready { member: MemberId, shard: ShardId },
+        2 => Called { member: MemberId, shard: ShardId },
+        3 => Delivered { member: MemberId, shard: ShardId, runs: Vec<Run>, alone: bool, next: Next },
+        4 => Ended { member: MemberId, shard: ShardId, count: u32, value_bytes: u64 },
+        5 => Notice(notice: Notice),
+        6 => Expelled(member: MemberId),
+        7 => Fetched(slices: Slices),
+        8 => Appended,
+        9 => Taken(taken: Result<Taken, Refusal>),
+        10 => Available(shard: ShardId, group: GroupId),
+        11 => Answer(answer: Result<AdminAnswer, Refusal>),
+    } skip { Lost, Reached, Forgotten }
+}
+layout! { struct Requests { connection: ConnectionId, ops: Vec<Op>, contents: Vec<u8> as Bytes } }
+layout! {
+    enum Op {
+        0 => Publish(publish: Publish),
+        1 => Disposition(disposition: Disposition),
+        2 => Job(publish: Publish, extras: Extras),
+        3 => Records(publish: Publish),
+        4 => Failure(disposition: Disposition, bytes: u16),
+    }
+}
+layout! { struct Publish { partition: PartitionId, origin: Origin, content_bytes: u32 } }
+layout! { struct Origin { producer: u64, seq: u64 } }
+layout! { struct Extras { delay_ms: u64, id: Option<DedupId> } }
+layout! {
+    struct Disposition {
+        member: MemberId,
+        group: GroupId,
+        partition: PartitionId,
+        sequence: u64,
+        delivery_id: u64,
+        ownership_epoch: u64,
+        verdict: Verdict,
+    }
+}
+layout! {
+    enum Verdict {
+        0 => Ack { cumulative: bool },
+        1 => AckSpan(earlier: u8),
+        2 => Progress { cumulative: bool },
+        3 => Hold(ms: u32),
+        4 => Retry { delay_ms: Option<u32> },
+        5 => Reject { poison: bool },
+        6 => Release,
+    }
+}
+layout! {
+    enum Outcome {
+        0 => Stored { sequence: u64, commit_sequence: u64, deduplicated: bool },
+        1 => Scheduled { deduplicated: bool },
+        2 => Appended { first: u64, trimmed: u64 },
+        3 => Recorded,
+        4 => Refused(refusal: Refusal),
+    }
+}
+layout! {
+    struct Loan {
+        connection: ConnectionId,
+        member: MemberId,
+        count: u32,
+        value_bytes: u64,
+        first_bytes: u64,
+        idle: bool,
+        stored_bytes: u64,
+    }
+}
+layout! { enum Next { 0 => Idle, 1 => Loading, 2 => More, 3 => Wants(bytes: u32), 4 => Alone } }
+layout! {
+    struct Notice {
+        member: MemberId,
+        kind: NoticeKind,
+        partition: PartitionId,
+        ownership_epoch: u64,
+        membership_epoch: u32,
+        assignment_epoch: u32,
+    }
+}
+layout! { enum NoticeKind { 0 => Assign, 1 => Revoke } }
+layout! { struct Window { count: u16, bytes: u32 } }
+layout! {
+    struct Fetch {
+        connection: ConnectionId,
+        partitions: Vec<(PartitionId, u64, usize)>,
+        max_bytes: usize,
+    }
+}
+layout! {
+    struct Slice { trimmed: u64, last: u64, time_lead_ms: u64, batches: Vec<Batch> as Batches }
+}
+layout! {
+    struct Take {
+        connection: ConnectionId,
+        topic: TopicId,
+        group: GroupId,
+        count: u32,
+        bytes: u64,
+        takes_any: bool,
+        lease_ms: u64,
+        waits: bool,
+        retry_id: Option<DedupId>,
+    }
+}
+layout! { struct Taken { runs: Vec<Run>, firsts_ms: Vec<u64>, next: Next } }
+layout! {
+    enum Refusal {
+        0 => UnknownTopic,
+        1 => UnknownGroup,
+        2 => PartitionsMismatch(partitions: u16),
+        3 => Quota(limit: Limit),
+        4 => GroupFull,
+        5 => SeqGap,
+        6 => SeqExpired,
+        7 => StaleOwner,
+        8 => UnknownDelivery,
+        9 => Overtaking,
+        10 => TooManyRefused,
+        11 => TooManyProducers,
+        12 => TooManyIds,
+        13 => StorageFull,
+        14 => TopicFull,
+        15 => LevelTooLow,
+        16 => ReadOnly,
+        17 => MetadataReadOnly,
+        18 => NotLeader(node_id: u64),
+        19 => UnknownPartition,
+        20 => Damaged(first: u64, last: u64),
+        21 => Busy,
+        22 => NoSuccessor,
+        23 => MemberDown(node_id: u64),
+        24 => MemberTooOld(node_id: u64),
+        25 => OtherProtocol,
+        26 => KafkaGroup,
+        27 => StaleEpoch,
+        28 => IdInUse(node_id: u64),
+        29 => IdRetired(node_id: u64),
+        30 => AddressInUse(node_id: u64),
+        31 => UnknownMember(node_id: u64),
+        32 => LastMember(node_id: u64),
+        33 => NeededVote(node_id: u64),
+        34 => TooManyMembers,
+        35 => NotJoinable,
+        36 => ForeignData,
+        37 => OtherNode(node_id: u64),
+        38 => NoPeer,
+        39 => Claimed,
+        40 => CutEnded,
+        41 => TooManyBackups,
+        42 => FewerShards(least: u16),
+        43 => TooManyForAll,
+    }
+}
+layout! {
+    enum Limit {
+        0 => TopicPartitions,
+        1 => Topics,
+        2 => Partitions,
+        3 => Groups,
+        4 => GroupPartitions,
+    }
+}

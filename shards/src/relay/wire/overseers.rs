@@ -1,0 +1,159 @@
+//! The bytes of what a shard and its overseer say to each other.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::Bytes;
+use mortarmq_storage::record::Batch;
+use mortarmq_storage::{Range, layout};
+
+use super::forms::{Batches, WholeGroups, WholeTopics};
+use crate::mail::internal::{
+    Assignment, CutMail, Figures, FromShard, Inventory, Scope, ShardMail, ShardStatus, Subscriber,
+};
+use crate::mail::{
+    Census, Page, Query, QueryAnswer, Rank, Scheduled, Severance, Stage, Standing, ToShard,
+};
+use crate::model::{
+    Bookmark, ConnectionId, GroupId, Level, MemberId, PartitionId, Refusal, Role, Seating, Seats,
+    TopicId,
+};
+use crate::state::{Command, Group, Tally, Topic};
+use crate::stored::backup::LogImage;
+
+layout! {
+    enum ShardMail {
+        0 => Client(mail: ToShard),
+        1 => UsageElsewhere(usage: Vec<(TopicId, u64)>),
+        2 => Commands(era: u64, commands: Vec<(u64, Command)>),
+        3 => Assign(assignment: Assignment),
+        4 => Collect(ticket: u64, scope: Scope),
+        5 => Query(ticket: u64, partition: PartitionId, query: Query),
+        6 => Inventory(ticket: u64),
+        7 => Cut(cut: u64, mail: CutMail),
+        8 => Overseen(from: ConnectionId, term: u64, mail: Box<ShardMail>),
+        9 => Attend,
+        10 => Roll(members: BTreeSet<MemberId>),
+        11 => Severed(severance: Severance),
+    } skip { NodeStatus, Stop, Members, Describe }
+}
+layout! {
+    enum FromShard {
+        0 => ShardStatus(status: ShardStatus),
+        1 => CommandApplied(serial: u64, tally: Tally),
+        2 => Usage(usage: Vec<(TopicId, Option<u64>)>),
+        3 => Assigned(ticket: u64),
+        4 => Figures(ticket: u64, figures: Box<Figures>),
+        5 => QueryResult(ticket: u64, answer: Result<QueryAnswer, Refusal>),
+        6 => Inventory(ticket: u64, inventory: Box<Inventory>),
+        7 => Seating(seating: Option<Seating>),
+        8 => Frozen(cut: u64, image: Option<LogImage>),
+        9 => Confirmed(cut: u64, holds: bool),
+        10 => Batches(ticket: u64, batches: Result<Vec<Bytes>, Refusal>),
+    } skip { Described, Stopped }
+}
+layout! {
+    enum CutMail {
+        0 => Freeze,
+        1 => Thaw,
+        2 => Read(ticket: u64, ranges: Vec<Range>, bytes: usize),
+        3 => Release,
+    }
+}
+layout! {
+    struct Assignment {
+        ticket: u64,
+        group: GroupId,
+        epochs: (u32, u32),
+        subscribers: Vec<(PartitionId, Option<Subscriber>)>,
+        joined: Vec<Subscriber>,
+        left: Option<MemberId>,
+    }
+}
+layout! { struct Subscriber { member: MemberId, connection: ConnectionId } }
+layout! {
+    struct ShardStatus {
+        role: Role,
+        leader_id: Option<u64>,
+        serving: Option<u64>,
+        serial: u64,
+        current: bool,
+        rejoining: bool,
+        lagging: bool,
+        stalled: bool,
+        reclaiming: bool,
+        repairing: bool,
+        busy: bool,
+        held_bytes: u64,
+        disk_bytes: u64,
+        disk_free_bytes: u64,
+    }
+}
+layout! { struct Seating { seats: Seats, in_sync: BTreeSet<u64> } }
+layout! {
+    struct Inventory {
+        serial: u64,
+        level: Level,
+        topics: BTreeMap<TopicId, Topic> as WholeTopics,
+        strays: BTreeMap<TopicId, Topic> as WholeTopics,
+        groups: BTreeMap<GroupId, Group> as WholeGroups,
+        salvages: u64,
+    }
+}
+layout! {
+    enum Query {
+        0 => Read(from: u64),
+        1 => Locate(unix_us: u64),
+        2 => Explain(sequence: u64),
+        3 => SeekEffect(group: GroupId, next: u64),
+        4 => Redrive(letters: Vec<u64>),
+        5 => Scheduled { key: Option<Vec<u8>>, after: Rank, limit: usize },
+        6 => Cancel(key: Vec<u8>),
+        7 => Confirm,
+        8 => Commit(group: GroupId, bookmark: Option<Bookmark>),
+        9 => Committed(group: GroupId),
+        10 => Truncate(through: u64),
+        11 => Census(group: GroupId),
+    }
+}
+layout! {
+    enum QueryAnswer {
+        0 => Page(page: Page),
+        1 => Next(sequence: u64),
+        2 => Standings(standings: Option<Vec<(GroupId, Standing)>>),
+        3 => Effect(again: u64, skipped: u64),
+        4 => Redriven(copied: u64, repeated: u64),
+        5 => Scheduled(messages: Vec<Scheduled>),
+        6 => Cancelled(count: u64),
+        7 => Bookmark(partition: PartitionId, bookmark: Option<Bookmark>),
+        8 => Census(census: Census),
+        9 => Done,
+    }
+}
+layout! {
+    struct Page { batches: Vec<Batch> as Batches, first: u64, last: u64, redriven: Vec<u64> }
+}
+layout! { struct Standing { stage: Stage, attempts: u16, detail: Option<Bytes> } }
+layout! {
+    enum Stage {
+        0 => Waiting,
+        1 => Held(behind: u64),
+        2 => Leased(member: MemberId, until_ms: u64),
+        3 => Retrying(due_ms: u64),
+        4 => DeadLettering,
+        5 => Settling,
+        6 => Acknowledged,
+        7 => DeadLettered,
+        8 => Dropped,
+        9 => NotAddressed,
+    }
+}
+layout! {
+    struct Scheduled {
+        rank: Rank,
+        partition: u16,
+        key: Vec<u8>,
+        value: Vec<u8>,
+        value_bytes: usize,
+    }
+}
+layout! { struct Census { visible: u64, hidden: u64, scheduled: u64, letters: u64 } }

@@ -1,0 +1,94 @@
+//! An operator who spreads a cluster, gathers it again, and changes its replicas and shards.
+
+use super::clients::{Client, Link};
+use super::node::{Node, groups};
+use super::{SHARDS, World};
+use crate::mail::{AdminRequest, ToConnection};
+use crate::model::placement::{self, Site};
+use crate::model::{GroupName, Members, ScaleChange};
+
+pub struct Arranger {
+    is_active: bool,
+    has_spread: bool,
+    asking: bool,
+}
+
+impl Arranger {
+    pub fn new(is_active: bool) -> Self {
+        Self { is_active, has_spread: false, asking: false }
+    }
+}
+
+impl Client for Arranger {
+    fn connected(&mut self, _: &mut Link<'_>) {
+        self.asking = false;
+    }
+
+    fn on_mail(&mut self, mail: ToConnection, _: &mut Link<'_>) {
+        self.asking = false;
+        self.has_spread |= matches!(mail, ToConnection::Answer(Ok(_)));
+    }
+
+    fn act(&mut self, link: &mut Link<'_>) {
+        let world = &mut *link.world;
+        let odds = if self.has_spread { 150 } else { 3 };
+        if !self.is_active || self.asking || !world.is_stormy() || !world.one_in(odds) {
+            return;
+        }
+        let (rng, fewest, mut change) =
+            (&mut world.rng, world.copies as u8, ScaleChange::default());
+        let replicas = rng.choice([Some(fewest), Some(fewest), Some(fewest + 2), None]);
+        match rng.u8(..5) {
+            _ if !self.has_spread => {
+                (change.spreads_leaders, change.replicas) = (Some(true), Some(Some(fewest)))
+            }
+            0 => change.replicas = replicas,
+            1 => (change.spreads_leaders, change.replicas) = (Some(rng.bool()), Some(None)),
+            2 => change.move_rate = Some(rng.bool().then(|| rng.u64(100_000..1_000_000))),
+            _ => change.shards = Some(SHARDS + rng.u16(1..4)),
+        }
+        self.asking = true;
+        link.ask(AdminRequest::Configure(change));
+    }
+
+    fn is_waiting(&self) -> bool {
+        self.asking
+    }
+
+    fn is_done(&self) -> bool {
+        !self.asking
+    }
+}
+
+/// Whether the cluster is laid out as its settings say, with no copy left over and every leader at home.
+pub fn is_arranged(world: &World, members: &Members) -> bool {
+    if members.shards < members.scale.shards || members.is_spread() != members.wants_spread() {
+        return false;
+    }
+    let Some(places) = &members.places else { return true };
+    let site = |(&node_id, own): (&u64, &crate::model::Member)| Site {
+        node_id,
+        zone: own.zone.clone(),
+        is_up: true,
+    };
+    let sites: Vec<_> = members.nodes.iter().map(site).collect();
+    let is_in_place = |node: &Node| {
+        groups(members.shards).skip(1).zip(&places.shards).all(|(group, place)| {
+            let leads = node.replica(group).is_some_and(|own| own.leader() == Some(node.id));
+            node.disks.contains_key(&group) == members.seats(group, node.id)
+                && leads == (place.leader == Some(node.id))
+        })
+    };
+    placement::moves(&sites, &places.shards, members.scale.replicas_among(sites.len())).is_empty()
+        && world.nodes.iter().all(is_in_place)
+}
+
+/// A node deletes its copy only once the shard has committed that it has no vote.
+pub fn check_deletion(world: &World, id: u64, group: GroupName) {
+    let replicas = world.nodes.iter().filter_map(|node| node.replica(group));
+    let mut newest = replicas.filter(|own| Some(&own.applied()) == world.applied.get(&group));
+    assert!(
+        world.oracle.is_ruined || newest.all(|own| !own.is_voter(id)),
+        "node {id} deleted {group}, where it votes"
+    );
+}

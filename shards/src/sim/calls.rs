@@ -1,0 +1,67 @@
+//! The links from relays to gates. They stall and end, but never lose a packet and go on.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use crate::stored::peer::Packet;
+
+/// One end of the link between a node and a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum End {
+    Relay,
+    Gate,
+}
+
+pub struct Call {
+    /// No two have the same.
+    pub number: u64,
+    /// What is on its way to each end, with its time.
+    queues: [VecDeque<(u64, Packet)>; 2],
+}
+
+#[derive(Default)]
+pub struct Calls {
+    /// By the relay's node, and the gate's.
+    open: BTreeMap<(u64, u64), Call>,
+    last_number: u64,
+}
+
+impl End {
+    fn key(self, own: u64, peer: u64) -> (u64, u64) {
+        if self == Self::Relay { (own, peer) } else { (peer, own) }
+    }
+}
+
+impl Call {
+    pub fn send(&mut self, from: End, packet: Packet, due_ms: u64) {
+        self.queues[1 - from as usize].push_back((due_ms, packet));
+    }
+
+    pub fn arrival(&mut self, at: End, ms: u64) -> Option<Packet> {
+        self.queues[at as usize].pop_front_if(|(due_ms, _)| *due_ms <= ms).map(|(_, packet)| packet)
+    }
+}
+
+impl Calls {
+    pub fn dial(&mut self, caller: u64, callee: u64) {
+        self.open.entry((caller, callee)).or_insert_with(|| {
+            self.last_number += 1;
+            Call { number: self.last_number, queues: Default::default() }
+        });
+    }
+
+    pub fn get(&mut self, end: End, own: u64, peer: u64) -> Option<&mut Call> {
+        self.open.get_mut(&end.key(own, peer))
+    }
+
+    pub fn hang_up(&mut self, end: End, own: u64, peer: u64) {
+        self.open.remove(&end.key(own, peer));
+    }
+
+    pub fn reset(&mut self, node: u64) {
+        self.open.retain(|(caller, callee), _| ![*caller, *callee].contains(&node));
+    }
+
+    pub fn len(&self) -> usize {
+        self.open.len()
+    }
+}

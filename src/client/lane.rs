@@ -1,0 +1,82 @@
+//! One of a router's connections: it writes what it is given, and reports the answers in order.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tokio::sync::mpsc;
+
+use super::Error;
+use super::connection::{Connection, responses};
+use super::dialer::Dialer;
+use super::routes::Routes;
+use super::watchdog::Watchdog;
+use crate::protocol::{Op, Published, Reply, Response};
+
+/// What a router hears from its tasks. A lane gives its number.
+pub(super) enum Event {
+    Routes(Routes),
+    Connected(u64),
+    Answers(u64, Vec<Result<Published, Box<Error>>>),
+    Failed(u64, Error),
+}
+
+/// PUB frames, and how many.
+pub(super) type Frames = (Bytes, usize);
+
+/// Runs until its connection fails, or its router has done with it.
+pub(super) async fn run(
+    (number, dialer): (u64, Arc<Dialer>),
+    connect: impl Future<Output = Result<Connection, Error>>,
+    mut input: mpsc::UnboundedReceiver<Frames>,
+    events: mpsc::UnboundedSender<Event>,
+) {
+    let carry = async {
+        let (mut connection, mut owed) = (connect.await?, 0);
+        let (mut watchdog, epoch) = (Watchdog::new(dialer), connection.epoch);
+        _ = events.send(Event::Connected(number));
+        loop {
+            tokio::select! {
+                biased;
+                frames = input.recv() => {
+                    let Some((frames, count)) = frames else { return Ok(()) };
+                    if owed == 0 {
+                        watchdog.reset(epoch);
+                    }
+                    connection.bulk.push_back(frames);
+                    owed += count;
+                }
+                exchanged = connection.exchange() => {
+                    let mut answers = Vec::new();
+                    let read = exchanged.and_then(|()| read(&mut connection, &mut answers));
+                    owed = owed.checked_sub(answers.len()).ok_or_else(Error::unexpected)?;
+                    _ = events.send(Event::Answers(number, answers));
+                    read?;
+                    watchdog.reset(epoch);
+                }
+                error = watchdog.expired(epoch), if owed > 0 => return Err(error),
+            }
+        }
+    };
+    if let Err(error) = carry.await {
+        _ = events.send(Event::Failed(number, error));
+    }
+}
+
+fn read(
+    connection: &mut Connection,
+    answers: &mut Vec<Result<Published, Box<Error>>>,
+) -> Result<(), Error> {
+    for response in responses(&connection.frames()?) {
+        answers.push(match response? {
+            Response::Ok(Reply::Published(published)) => Ok(published),
+            Response::Err(refusal)
+                if refusal.request_op == Op::Publish && !refusal.code.closes() =>
+            {
+                Err(Box::new(Error::answered(refusal)))
+            }
+            Response::Err(refusal) => return Err(Error::answered(refusal)),
+            _ => return Err(Error::unexpected()),
+        });
+    }
+    Ok(())
+}
