@@ -17,6 +17,9 @@ export MORTARMQ_BIN PYTHONDONTWRITEBYTECODE=1
 tools=$(realpath -m "$target/interop")
 [[ -x $tools/bin/python ]] || /usr/bin/python3 -m venv --system-site-packages "$tools"
 "$tools/bin/pip" -q install -r tests/interop/requirements.txt
+# It needs an older confluent-kafka than the tests use.
+[[ -x $tools/quix/bin/python ]] || /usr/bin/python3 -m venv "$tools/quix"
+"$tools/quix/bin/pip" -q install quixstreams==3.28.1
 [[ -d $tools/node_modules/@aws-sdk ]] ||
     npm install --silent --prefix "$tools" kafkajs@2.2.4 @aws-sdk/client-sqs@3.1193.0
 export NODE_PATH=$tools/node_modules

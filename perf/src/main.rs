@@ -1,6 +1,7 @@
 //! `mortarmq-perf`: loads a broker, or runs the whole benchmark beside its peers.
 
 mod broker;
+mod compaction;
 mod copies;
 mod crowd;
 mod drain;
@@ -117,6 +118,8 @@ enum Command {
         #[arg(long, value_delimiter = ',', default_value = "2,20")]
         gib: Vec<u64>,
     },
+    /// Measure what compaction leaves, and what it costs
+    Compaction(compaction::Compaction),
     /// Measure a backup, beside fio
     Backup(copies::Copies),
     /// Measure how a new member catches up, beside fio, and what that does to the p99
@@ -191,6 +194,7 @@ fn main() -> Result<()> {
         Command::Spread(spread) => spread.run(json)?,
         Command::Producers { rig, count } => report::rows(&[producers::run(&rig, count)?], json),
         Command::Scheduled { rig, count } => report::rows(&[jobs::waiting(&rig, count)?], json),
+        Command::Compaction(compaction) => report::rows(&[compaction.run()?], json),
         Command::Backup(copies) => report::rows(&copies.backup()?, json),
         Command::CatchUp(copies) => report::rows(&copies.catch_up()?, json),
         Command::Suite(suite) => suite.run()?,

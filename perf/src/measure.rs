@@ -103,3 +103,9 @@ impl<'a> Stopwatch<'a> {
         }
     }
 }
+
+/// It is no number if there are none.
+pub fn median(mut all: Vec<f64>) -> f64 {
+    all.sort_by(f64::total_cmp);
+    all.get(all.len() / 2).copied().unwrap_or(f64::NAN)
+}

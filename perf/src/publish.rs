@@ -32,6 +32,9 @@ pub struct Load {
     /// Give each message a random key, which then chooses its partition
     #[arg(long, conflicts_with = "client")]
     pub keys: bool,
+    /// Draw those keys from only so many
+    #[arg(long, requires = "keys", value_parser = clap::value_parser!(u64).range(1..))]
+    pub key_count: Option<u64>,
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..=10_000))]
     pub connections: u32,
     /// The most unanswered messages of each connection
@@ -66,6 +69,7 @@ impl Load {
             size,
             partitions: 4,
             keys: false,
+            key_count: None,
             connections: 2,
             window: 16_384,
             seconds,
@@ -104,7 +108,10 @@ impl Writer {
                 due_ms.saturating_sub(due_ns / 1_000_000).max(1) + fastrand::u64(..=load.spread_ms)
             };
             let options = PublishOptions::NONE.delay_ms(load.due_ms.map_or(0, delay));
-            let key = self.keys.as_mut().map(|keys| keys.u64(..).to_le_bytes());
+            let key = self
+                .keys
+                .as_mut()
+                .map(|keys| keys.u64(..load.key_count.unwrap_or(u64::MAX)).to_le_bytes());
             let key = key.as_ref().map_or(&[][..], |key| key);
             Publish { topic_id, partition, producer_id, producer_seq, key, value, options }
                 .encode(&mut self.link.output);

@@ -10,7 +10,7 @@ use super::json::items;
 use super::output::{Style, Table};
 
 const LIMITS: &[&str] =
-    &["retention_ms", "max_age_ms", "max_bytes", "when_full", "dedup_window_ms"];
+    &["retention_ms", "max_age_ms", "max_bytes", "when_full", "dedup_window_ms", "cleanup"];
 const SIZES: &[&str] =
     &["name", "state", "depth", "scheduled", "unsettled_bytes", "disk_bytes", "full"];
 const COUNTS: &[&str] = &["produced", "delivered", "dlq", "dropped"];

@@ -27,7 +27,7 @@ pub async fn run(client: &Client, args: Explain, style: Style) -> Outcome {
     let scheduled = scheduled(client, &args).await?;
     if messages.is_empty() && scheduled.is_empty() {
         return Err(Failure::Refused(
-            "no such message is retained: it never came, or it was purged or has expired"
+            "no such message is retained: it never came, or it was purged, compacted away or has expired"
                 .to_owned(),
         ));
     }

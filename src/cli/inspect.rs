@@ -6,6 +6,7 @@ use mortarmq::protocol::Headers;
 use mortarmq_shards::runtime::inspect::{Seen, walk};
 use mortarmq_shards::stored::kafka::as_native;
 use mortarmq_shards::stored::message::Messages;
+use mortarmq_shards::stored::sparse::Sparse;
 use serde_json::{Value, json};
 
 use super::args::Inspect;
@@ -30,7 +31,8 @@ pub fn run(command: Inspect, style: Style) -> Outcome {
             }
             Seen::Batch { topic, partition, batch } => {
                 bar.inc(batch.record().len() as u64);
-                messages += u64::from(batch.header.count);
+                messages += Sparse::of(batch)
+                    .map_or(batch.header.count.into(), |own| own.survivors().count() as u64);
                 if dumps && only.as_deref().is_none_or(|only| only == topic) {
                     let native = futures_lite::future::block_on(as_native(
                         vec![batch.clone()],
@@ -39,8 +41,11 @@ pub fn run(command: Inspect, style: Style) -> Outcome {
                     ));
                     let rows: Vec<_> = native
                         .iter()
-                        .flat_map(Messages::of)
-                        .map(|message| row(topic, partition, batch.header.appended_us, &message))
+                        .flat_map(|own| {
+                            Messages::of(own).map(|message| {
+                                row(topic, partition, own.header.appended_us, &message)
+                            })
+                        })
                         .collect();
                     written = bar.suspend(|| table.write(&mut std::io::stdout().lock(), &rows));
                 }

@@ -100,18 +100,33 @@ pub async fn topics(client: &Client, command: Topics, style: Style) -> Outcome {
             Call::new(named("purge", name), &["purged"]).once()
         }
         Topics::Salvage { name } => Call::new(named("salvage", name), &["given_up"]),
-        Topics::Configure { name, retention, max_age, max_bytes, when_full, dedup_window } => {
+        Topics::Configure {
+            name,
+            retention,
+            max_age,
+            max_bytes,
+            when_full,
+            dedup_window,
+            compact,
+            min_compaction_lag,
+            max_compaction_lag,
+            tombstone_retention,
+        } => {
             let mut command = named("configure", name);
             // An older broker does not know the field.
             when_full
                 .into_iter()
                 .for_each(|word| command["when_full"] = json!(word.to_lowercase()));
+            compact.into_iter().for_each(|is_on| command["compact"] = json!(is_on));
             let call = Call::new(command, &["retention_ms", "max_age_ms", "max_bytes"]);
-            Call { extra: &["when_full", "dedup_window_ms"], ..call }.setting([
+            Call { extra: &["when_full", "dedup_window_ms", "cleanup"], ..call }.setting([
                 ("retention_ms", retention),
                 ("max_age_ms", max_age),
                 ("max_bytes", max_bytes),
                 ("dedup_window_ms", dedup_window),
+                ("min_compaction_lag_ms", min_compaction_lag),
+                ("max_compaction_lag_ms", max_compaction_lag),
+                ("tombstone_retention_ms", tombstone_retention),
             ])
         }
         Topics::List => Call::new(

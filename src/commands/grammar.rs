@@ -135,6 +135,13 @@ pub struct ConfigureTopic {
     when_full: Option<Full>,
     #[serde(default, deserialize_with = "setting")]
     dedup_window_ms: Setting<u64>,
+    compact: Option<bool>,
+    #[serde(default, deserialize_with = "setting")]
+    min_compaction_lag_ms: Setting<u64>,
+    #[serde(default, deserialize_with = "setting")]
+    max_compaction_lag_ms: Setting<u64>,
+    #[serde(default, deserialize_with = "setting")]
+    tombstone_retention_ms: Setting<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -156,8 +163,20 @@ impl ConfigureTopic {
             Some(Full::Drop) => Some(WhenFull::Drop),
             None => None,
         };
+        if self.compact == Some(true) && self.topic.ends_with(".dlq") {
+            let message =
+                "a dead-letter topic cannot be compacted; give it max_age_ms or max_bytes";
+            return Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message));
+        }
+        let duration = |name, given| bounded(name, given, 0, DURATION_MAX_MS);
         Ok(LimitsChange {
             firm_retention: None,
+            deletes: None,
+            compacts: self.compact,
+            min_lag_ms: duration("min_compaction_lag_ms", self.min_compaction_lag_ms)?
+                .map(Option::unwrap_or_default),
+            max_lag_ms: duration("max_compaction_lag_ms", self.max_compaction_lag_ms)?,
+            tombstone_ms: duration("tombstone_retention_ms", self.tombstone_retention_ms)?,
             when_full,
             dedup_window_ms: bounded("dedup_window_ms", self.dedup_window_ms, 1, DURATION_MAX_MS)?,
             retention_ms: bounded("retention_ms", self.retention_ms, 0, DURATION_MAX_MS)?,

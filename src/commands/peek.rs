@@ -61,6 +61,7 @@ fn render(peek: &Peek, topic_id: u16, page: &Page) -> Outcome {
                 messages.push(row(peek, page, &message, headers, appended_us));
             }
         }
+        next = next.max(batch.header.last() + 1);
     }
     let next = if page.batches.is_empty() { page.last + 1 } else { next };
     replies::reply(&json!({

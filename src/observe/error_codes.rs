@@ -23,6 +23,7 @@ pub fn error_code(refusal: Refusal) -> ErrorCode {
         | Refusal::CutEnded
         | Refusal::FewerShards(_)
         | Refusal::TooManyForAll
+        | Refusal::KeyMissing
         | Refusal::NoSuccessor
         | Refusal::MemberDown(_)
         | Refusal::MemberTooOld(_) => ErrorCode::INVALID_REQUEST,
@@ -32,7 +33,9 @@ pub fn error_code(refusal: Refusal) -> ErrorCode {
         Refusal::UnknownDelivery => ErrorCode::UNKNOWN_DELIVERY,
         Refusal::GroupFull => ErrorCode::GROUP_MEMBER_LIMIT,
         Refusal::PartitionsMismatch(_) => ErrorCode::TOPIC_EXISTS_MISMATCH,
-        Refusal::MetadataReadOnly | Refusal::Claimed => ErrorCode::METADATA_READ_ONLY,
+        Refusal::MetadataReadOnly | Refusal::Claimed | Refusal::Leaderless(_) => {
+            ErrorCode::METADATA_READ_ONLY
+        }
         Refusal::UnknownGroup => ErrorCode::UNKNOWN_GROUP,
         Refusal::Busy
         | Refusal::Overtaking

@@ -97,6 +97,10 @@ pub fn limits(limits: &TopicLimits) -> Value {
         "max_bytes": limits.max_bytes,
         "when_full": limits.when_full.name(),
         "dedup_window_ms": limits.dedup_ms(),
+        "cleanup": limits.cleanup.name(),
+        "min_compaction_lag_ms": limits.lags.min_ms,
+        "max_compaction_lag_ms": limits.lags.max_ms,
+        "tombstone_retention_ms": limits.lags.tombstone_ms(),
     })
 }
 

@@ -32,7 +32,7 @@ fn parts(dir: &Path) -> Vec<PathBuf> {
     all.filter(|path| path.extension().is_some_and(|own| own == "batches")).collect()
 }
 
-/// `tests/fixtures/write-backup.sh` made the archive, from the data of format 1.
+/// `tests/fixtures/write-level-2.sh` made the archive, from the data of format 1.
 #[test]
 fn a_released_backup_restores_the_work_and_not_only_the_messages() {
     let mut holder = Node::new(&[]);
@@ -40,11 +40,7 @@ fn a_released_backup_restores_the_work_and_not_only_the_messages() {
     let dir = holder.dir.path().join("backup");
     backup("verify", &dir, &[]).ok();
     let node = restored(&dir, &["retention_ms=3000000000000", "dedup_retention_ms=3000000000000"]);
-    let kept = &node.json("/stats?topic=kept")["topics"][0];
-    // The scheduled one has fallen due, if this runs a year after the archive was made.
-    assert_eq!(kept["scheduled"].as_u64().unwrap() + kept["produced"].as_u64().unwrap(), 3);
-    assert!(node.ok("pub kept again --dedup-id once --json").contains(r#""deduplicated":true"#));
-    crate::fixture::has_the_work_of_format_1(&node);
+    crate::fixture::has_the_work_of_format_2(&node);
 }
 
 #[test]

@@ -38,3 +38,24 @@ pub fn has_the_work_of_format_1(node: &Node) {
     );
     assert_eq!(node.ok("sub kept --group g --count 1"), "repacked\n");
 }
+
+/// `tests/fixtures/write-level-2.sh` made the archive.
+#[test]
+fn the_data_of_format_2_opens_whole() {
+    let mut node = Node::new(&["retention_ms=3000000000000", "dedup_retention_ms=3000000000000"]);
+    node.unpack("format-2");
+    node.restart();
+    assert!(node.ok("cluster configure").starts_with("all\tspread\t2\t"));
+    has_the_work_of_format_2(&node);
+}
+
+pub fn has_the_work_of_format_2(node: &Node) {
+    let kept = &node.json("/stats?topic=kept")["topics"][0];
+    // The scheduled one has fallen due, if this runs a year after the archive was made.
+    assert_eq!(kept["scheduled"].as_u64().unwrap() + kept["produced"].as_u64().unwrap(), 3);
+    assert!(node.ok("pub kept again --dedup-id once --json").contains(r#""deduplicated":true"#));
+    assert_eq!(node.ok("sub table --group g --count 3"), "3\n\n5\n");
+    crate::rig::until("all are counted", || node.metrics().tally("table") == [5, 3, 2, 0, 0]);
+    assert!(node.ok("groups list").contains("\tjobs\t"));
+    has_the_work_of_format_1(node);
+}

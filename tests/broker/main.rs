@@ -7,6 +7,7 @@ mod client;
 mod clocks;
 mod cluster;
 mod codec;
+mod compaction;
 mod consuming;
 mod crashes;
 mod damage;

@@ -71,7 +71,7 @@ fn a_death_elects_only_the_dead_nodes_shards_and_they_return() {
     let mut cluster = spread(6, &[]);
     let traffic = Traffic::start(&cluster.servers);
     let led = |node: &Node| -> BTreeSet<_> {
-        let stats = node.json("/stats");
+        let stats = node.json("/stats?shard=all");
         let own = stats["shards"].as_array().unwrap().iter().filter(|own| own["role"] == "leader");
         own.map(|own| own["shard"].as_u64().unwrap()).collect()
     };
@@ -187,4 +187,33 @@ fn a_move_goes_on_after_both_of_its_ends_are_killed() {
     assert_eq!(shares(&cluster, "shards"), [3; 4]);
     cluster.nodes[0].kill();
     assert_eq!(cluster.ok("sub t --group g --count 3000").len(), 3000 * 1001);
+}
+
+#[test]
+fn the_catalog_is_handed_over_and_a_founder_gets_a_zone_through_any_node() {
+    let cluster = spread(3, &[]);
+    for (node, to) in cluster.nodes.iter().zip([2, 3, 2]) {
+        assert_eq!(node.ok(&format!("leader transfer {to}")), format!("{to}\n"));
+        cluster.settle();
+    }
+    assert_ne!(cluster.nodes[0].ok("leader transfer"), "2\n");
+    let client = cluster.nodes[0].address("client");
+    cluster.ok(&format!("cluster add 1 --peer {} --client {client} --zone a", cluster.peers[0]));
+    assert!(cluster.ok("cluster status").lines().next().unwrap().ends_with("\ta"));
+}
+
+#[test]
+fn a_move_waits_for_room_and_says_so() {
+    let mut cluster = spread(4, &[]);
+    cluster.cli("pub t", lines(400, |_| "x".repeat(100_000)).as_bytes()).ok();
+    let add = cluster.recruit(&["segment_max_bytes=1MiB", "disk_max_bytes=20MiB"]);
+    cluster.nodes[3].launch();
+    cluster.ok(&add);
+    until("it says so", || {
+        cluster.ok("cluster status --json").contains("node 4 lacks the disk space")
+    });
+    assert!(cluster.nodes[3].disk_bytes() < 20 << 20);
+    cluster.ok("topics purge t --yes");
+    cluster.settle();
+    assert_eq!(shares(&cluster, "shards"), [3; 4]);
 }

@@ -13,6 +13,7 @@ use clap::Args;
 use self::load::{Pace, Receipts, VALUE_BYTES};
 use self::nodes::Nodes;
 use crate::broker::Rig;
+use crate::measure::median;
 use crate::publish::{self, Load};
 use crate::report::{self, Row};
 use crate::{host, plot};
@@ -159,9 +160,10 @@ impl Spread {
         nodes.cli(&format!("cluster configure --shards {IDLE_SHARDS}"))?;
         nodes.settle()?;
         nodes.check_shares()?;
-        std::thread::sleep(Duration::from_secs(5));
+        // The new shards first write their spare segments.
+        std::thread::sleep(Duration::from_secs(15));
         let percents: Vec<_> =
-            cores_used(nodes, Duration::from_secs(10)).iter().map(|own| own * 100.0).collect();
+            cores_used(nodes, Duration::from_secs(5)).iter().map(|own| own * 100.0).collect();
         Ok(vec![
             ("idle shards", IDLE_SHARDS.into()),
             ("% of a core, busiest node", percents.iter().copied().fold(0.0, f64::max)),
@@ -180,9 +182,4 @@ fn cores_used(nodes: &Nodes, length: Duration) -> Vec<f64> {
         .zip(before)
         .map(|(after, before)| after.saturating_sub(before).div_duration_f64(length))
         .collect()
-}
-
-fn median(mut all: Vec<f64>) -> f64 {
-    all.sort_by(f64::total_cmp);
-    all[all.len() / 2]
 }

@@ -31,6 +31,7 @@ impl Nodes {
     pub fn found(rig: &Rig, shards: u16) -> Result<Self> {
         let mut nodes = Self { all: Vec::new(), rig: rig.clone(), dir: rig.scratch()?, shards };
         (0..FOUNDERS).try_for_each(|_| nodes.launch())?;
+        host::eventually(|| Link::open(&nodes.target("", 1)))?;
         nodes.settle().map(|()| nodes)
     }
 
@@ -51,6 +52,7 @@ impl Nodes {
             format!("shards={}", self.shards),
             "segment_max_bytes=16MiB".to_owned(),
             "peer_secret=benchmark".to_owned(),
+            "allow_anonymous=true".to_owned(),
             match id > FOUNDERS {
                 true => "join=['10.0.0.1:7189']".to_owned(),
                 false => {

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::catalog_log::CatalogLog;
+use super::disk_space::DiskSpace;
 use super::levels::{Levels, level_in_force};
 use super::nodes::Nodes;
 use super::replicas::Replicas;
@@ -24,6 +25,7 @@ pub struct Cluster<'a> {
     pub nodes: &'a Nodes,
     pub replicas: &'a Replicas,
     pub survey: &'a Survey,
+    pub disk: &'a DiskSpace,
     pub outlook: Outlook,
 }
 

@@ -73,7 +73,7 @@ pub struct DiskSpace {
     limits: DiskLimits,
     /// The reserve of a node with no replicas.
     least_reserve_bytes: u64,
-    /// What each follower last reported.
+    /// What each node last reported, this one too.
     peers: BTreeMap<u64, Room>,
     /// Those that have reached the watermark. A spread cluster has one for each shard, and any other
     /// has the catalog's stand for all.
@@ -105,6 +105,11 @@ impl DiskSpace {
         self.gauges.get(&group).is_some_and(|own| own.is_full)
     }
 
+    /// Whether a node could take so many more bytes, as far as it has said.
+    pub fn has_room(&self, node_id: u64, bytes: u64) -> bool {
+        self.peers.get(&node_id).is_none_or(|own| own.headroom_bytes > bytes as i64)
+    }
+
     pub fn on_peer_room(&mut self, peer: u64, room: Room) {
         self.peers.insert(peer, room);
     }
@@ -129,8 +134,11 @@ impl DiskSpace {
         is_in_sync: impl Fn(u64) -> bool,
         now_ms: u64,
     ) -> Room {
+        self.peers.insert(self.node_id, own);
         let peers = self.peers.iter().map(|(id, room)| (*id, *room));
-        let rooms = peers.filter(|(id, _)| is_in_sync(*id)).chain([(self.node_id, own)]);
+        let rooms = peers
+            .filter(|(id, _)| *id != self.node_id && is_in_sync(*id))
+            .chain([(self.node_id, own)]);
         let room = rooms.clone().fold(own, |tightest, (_, room)| Room {
             headroom_bytes: tightest.headroom_bytes.min(room.headroom_bytes),
             early_trim_bytes: tightest.early_trim_bytes.max(room.early_trim_bytes),

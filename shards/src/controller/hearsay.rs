@@ -14,6 +14,9 @@ use crate::model::{ConnectionId, Health, ShardId};
 /// A replica that takes longer is shown as it last was.
 const PATIENCE_MS: u64 = 1000;
 
+/// A topic's repeats, or the retries of one of its groups in one partition.
+type Counter = (String, Option<(String, u16)>);
+
 #[derive(Default)]
 pub struct Hearsay {
     /// By ticket.
@@ -22,9 +25,9 @@ pub struct Hearsay {
     described: BTreeMap<ShardId, (u64, ShardReport)>,
     /// The last report that left nothing out.
     last: Option<Arc<Report>>,
-    /// For the counts that only a shard's present leader keeps: by topic and group, the last that was
+    /// For the counts that only a shard's present leader keeps: by topic and lane, the last that was
     /// heard, and what earlier leaders had counted.
-    carried: BTreeMap<(String, Option<String>), (u64, u64)>,
+    carried: BTreeMap<Counter, (u64, u64)>,
 }
 
 struct Asked {
@@ -129,7 +132,7 @@ impl Hearsay {
     fn smooth(&mut self, mut report: Report, filter: &Filter) -> Report {
         report.leaders = std::mem::take(&mut report.shards);
         let mut seen = BTreeMap::new();
-        let mut carry = |key: (String, Option<String>), count: u64| {
+        let mut carry = |key: Counter, count: u64| {
             let (before, carried) = self.carried.remove(&key).unwrap_or_default();
             let carried = carried + before.saturating_sub(count);
             seen.extend((count + carried > 0).then_some((key, (count, carried))));
@@ -140,8 +143,12 @@ impl Hearsay {
             .iter_mut()
             .for_each(|own| own.deduplicated += carry((own.name.clone(), None), own.deduplicated));
         for group in &mut report.groups {
-            let carried = carry((group.topic.clone(), Some(group.name.clone())), group.retries());
-            group.partitions.iter_mut().take(1).for_each(|own| own.retries += carried);
+            for own in &mut group.partitions {
+                own.retries += carry(
+                    (group.topic.clone(), Some((group.name.clone(), own.number))),
+                    own.retries,
+                );
+            }
         }
         self.carried.retain(|_, _| !filter.is_all());
         self.carried.append(&mut seen);

@@ -67,9 +67,12 @@ impl Cluster<'_> {
             }
             phase => phase,
         };
-        let in_sync = up
-            && everywhere(&|own| own.in_sync.contains(&node_id))
-            && report.is_none_or(|own| own.is_whole);
+        // Of a spread cluster's shard with no leader, nobody is known to be behind.
+        let keeps_up = |own: &Option<Seating>| {
+            own.as_ref().map_or(is_led && list.is_spread(), |own| own.in_sync.contains(&node_id))
+        };
+        let in_sync =
+            up && seated().all(|(_, own)| keeps_up(own)) && report.is_none_or(|own| own.is_whole);
         waits.extend(match phase {
             MemberPhase::Leaving => Some(Wait::Leaving(node_id)),
             MemberPhase::Joining if !up => Some(Wait::Absent(node_id)),
@@ -138,6 +141,10 @@ impl Cluster<'_> {
             .zip(&places.shards)
             .filter(|((_, own), place)| *own != place.leader)
             .count();
+        if leaders.iter().any(|(_, own)| own.is_none()) {
+            return waits;
+        }
+        waits.extend(self.outlook.cramped.map(Wait::Cramped));
         waits.extend((moves > 0).then_some(Wait::Moves(moves)));
         waits.extend((strays > 0).then_some(Wait::Leaders(strays)));
         waits

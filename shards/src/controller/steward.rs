@@ -14,6 +14,8 @@ const ARRIVALS_MAX: usize = 4;
 pub struct Outlook {
     pub revision: u64,
     pub moves: usize,
+    /// A node that lacks the room for a replica.
+    pub cramped: Option<u64>,
 }
 
 #[derive(Default)]
@@ -87,6 +89,7 @@ impl Steward {
 
         let (mut places, mut arrivals, mut moves) =
             (before.clone(), BTreeMap::<u64, usize>::new(), 0);
+        let cramped = std::cell::Cell::new(None);
         for id in before.shards.iter().flat_map(|own| own.in_phase(MemberPhase::Joining)) {
             *arrivals.entry(id).or_default() += 1;
         }
@@ -107,6 +110,15 @@ impl Steward {
             let repairs = |id: &u64| {
                 cluster.survey.digest(*id).is_some_and(|own| own.repairing.contains(&group))
             };
+            let bytes = match group {
+                GroupName::Shard(id) => cluster
+                    .shards
+                    .statuses()
+                    .nth(id.0.into())
+                    .flatten()
+                    .map_or(0, |own| own.held_bytes),
+                GroupName::Catalog => 0,
+            };
             let holders: Vec<_> = place.seats.keys().copied().collect();
             let arrival = place.step(&Conditions {
                 target,
@@ -118,7 +130,13 @@ impl Steward {
                     cluster.is_up(id) && holders.iter().any(|other| *other != id && repairs(other))
                 },
                 has_room: &|id| {
-                    cluster.is_up(id) && arrivals.get(&id).is_none_or(|own| *own < ARRIVALS_MAX)
+                    let count = arrivals.get(&id).map_or(1, |own| own + 1);
+                    // Those that are on their way are taken to be of the same size.
+                    let fits = cluster.disk.has_room(id, bytes * count as u64);
+                    if !fits {
+                        cramped.set(Some(id));
+                    }
+                    cluster.is_up(id) && count <= ARRIVALS_MAX && fits
                 },
             });
             arrival.into_iter().for_each(|id| *arrivals.entry(id).or_default() += 1);
@@ -153,7 +171,11 @@ impl Steward {
             moves == 0 && members.nodes.values().all(|own| own.phase == MemberPhase::Active);
         next.places = Some(places).filter(|_| members.wants_spread() || !is_whole);
         let has_changed = next != *members;
-        self.outlook = Outlook { revision: members.revision, moves: moves.max(has_changed.into()) };
+        self.outlook = Outlook {
+            revision: members.revision,
+            moves: moves.max(has_changed.into()),
+            cramped: cramped.get(),
+        };
         has_changed
             .then(|| members.revised(|own| *own = Members { revision: own.revision, ..next }))
     }

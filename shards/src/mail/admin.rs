@@ -249,3 +249,8 @@ pub struct Joined {
     /// Rises with each change that moves a partition.
     pub assignment_epoch: u32,
 }
+
+impl AdminRequest {
+    /// A hand-over to this node id changes nothing, and is answered with the leader's.
+    pub(crate) const WHOEVER_LEADS: u64 = u64::MAX;
+}

@@ -70,6 +70,8 @@ pub enum Wait {
     Moves(usize),
     #[error("{0} of the leaders have yet to take their places")]
     Leaders(usize),
+    #[error("node {0} lacks the disk space for a replica; free some there, or add a node")]
+    Cramped(u64),
 }
 
 /// A step of a backup. All but the first name a cut.

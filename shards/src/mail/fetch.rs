@@ -3,6 +3,7 @@
 use mortarmq_storage::record::Batch;
 
 use crate::model::{ConnectionId, PartitionId, Refusal};
+use crate::stored::kafka::Lens;
 
 /// A read of some of one shard's partitions.
 #[derive(Debug)]
@@ -26,6 +27,8 @@ pub struct Slice {
     pub time_lead_ms: u64,
     /// From the one that holds the sequence that was wanted, or the next that was not given up.
     pub batches: Vec<Batch>,
+    /// How those are shown.
+    pub lens: Lens,
 }
 
 /// One for each partition of a fetch.

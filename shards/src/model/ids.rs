@@ -38,6 +38,7 @@ id! {
 pub const MAX_PARTITIONS: u16 = 1 << PARTITION_BITS;
 const PARTITION_BITS: u32 = 12;
 const BUCKETS: u64 = 1 << 63;
+const LAYERS: u64 = 1 << 62;
 
 impl MemberId {
     /// Holds the leases that belong to no connection. No member has this id.
@@ -78,6 +79,17 @@ impl PartitionId {
     #[inline]
     pub fn is_bucket(self) -> bool {
         self.0 >= BUCKETS
+    }
+
+    /// The stream of a compacted layer, which no partition can have either.
+    pub(crate) fn of_layer(number: u64) -> Self {
+        Self(LAYERS | number)
+    }
+
+    /// Whether it stands for a compacted layer of some partition.
+    #[inline]
+    pub fn is_layer(self) -> bool {
+        (LAYERS..BUCKETS).contains(&self.0)
     }
 
     /// The topic that it belongs to.

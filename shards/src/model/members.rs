@@ -152,9 +152,12 @@ impl Members {
             }
             (Order::Remove, Some(own)) => Member { phase: MemberPhase::Leaving, ..own.clone() },
             (Order::Add { peer, client, zone }, Some(own)) => {
-                let is_same = (&own.peer, &own.client, &own.zone) == (&Some(peer), &client, &zone);
-                let is_repeat = is_same && own.phase != MemberPhase::Leaving;
-                return if is_repeat { Ok(None) } else { Err(Refusal::IdInUse(id)) };
+                if (&own.peer, &own.client) != (&Some(peer), &client)
+                    || own.phase == MemberPhase::Leaving
+                {
+                    return Err(Refusal::IdInUse(id));
+                }
+                Member { zone: zone.or(own.zone.clone()), ..own.clone() }
             }
             (Order::Add { .. }, None)
                 if self.nodes.len() >= self.scale.members_max()

@@ -2,6 +2,7 @@
 
 pub mod bootstrap;
 pub(crate) mod clock;
+mod compaction;
 mod election;
 mod health;
 mod ids;
@@ -20,6 +21,7 @@ mod scale;
 mod seats;
 mod time;
 
+pub use self::compaction::{Cleanup, Lags};
 pub(crate) use self::election::ElectionPolicy;
 pub use self::health::{Health, Reach, Reason, Role, Tier};
 pub use self::ids::{

@@ -36,6 +36,13 @@ pub enum Refusal {
         "the shard remembers too many dedup ids; retry later, or shorten the topic's dedup window"
     )]
     TooManyIds,
+    #[error("the topic is compacted, so every message needs a key")]
+    KeyMissing,
+    #[error(
+        "shard {0} has no leader, so the change may wait for one; start the nodes that \
+         `cluster status` shows as down, and retry"
+    )]
+    Leaderless(u16),
     #[error("the disk is at its high watermark; consume or delete messages, or add space")]
     StorageFull,
     #[error(
@@ -45,7 +52,10 @@ pub enum Refusal {
     TopicFull,
     #[error("this needs a higher level than the cluster is at; run `mortarmq cluster upgrade`")]
     LevelTooLow,
-    #[error("this node cannot make writes durable on a majority now; retry, or try another node")]
+    #[error(
+        "this node cannot make writes durable on a majority now, or reach the shard's leader; \
+         retry, or try another node"
+    )]
     ReadOnly,
     #[error(
         "this node has no majority, which topics, groups and members need; retry, or try another node"
@@ -59,7 +69,10 @@ pub enum Refusal {
     Damaged(u64, u64),
     #[error("the node is too busy to answer; retry shortly")]
     Busy,
-    #[error("no such follower is in sync to take over; `/stats?shard=all` shows the followers")]
+    #[error(
+        "no such follower is in sync to take over; `/stats?shard=all` shows the followers, and \
+         with fewer replicas than members only some vote in the catalog"
+    )]
     NoSuccessor,
     #[error("node {0} is down, and an upgrade needs every member; start it, and try again")]
     MemberDown(u64),

@@ -1,6 +1,6 @@
 //! The rules of one topic or one group, and the terms that delivery is described in.
 
-use super::GroupId;
+use super::{Cleanup, GroupId, Lags};
 
 /// A topic's own limits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -17,6 +17,10 @@ pub struct TopicLimits {
     pub dedup_window_ms: Option<u64>,
     /// A short disk refuses writes rather than reclaim settled messages before their time.
     pub firm_retention: bool,
+    /// Whether it is compacted.
+    pub cleanup: Cleanup,
+    /// When that acts.
+    pub lags: Lags,
 }
 
 impl TopicLimits {
@@ -86,11 +90,32 @@ pub struct LimitsChange {
     pub when_full: Option<WhenFull>,
     pub dedup_window_ms: Option<Option<u64>>,
     pub firm_retention: Option<bool>,
+    pub compacts: Option<bool>,
+    /// If it is left open, a compacted topic starts to delete when it is given a limit.
+    pub deletes: Option<bool>,
+    pub min_lag_ms: Option<u64>,
+    pub max_lag_ms: Option<Option<u64>>,
+    pub tombstone_ms: Option<Option<u64>>,
 }
 
 impl LimitsChange {
-    pub(crate) fn applied_to(self, old: TopicLimits) -> TopicLimits {
+    pub(crate) fn applied_to(self, mut old: TopicLimits) -> TopicLimits {
+        let compacts = self.compacts.unwrap_or(old.cleanup.compacts());
+        let mut deletes = self.deletes.unwrap_or(old.cleanup == Cleanup::Both);
+        let drops = self.when_full.unwrap_or(old.when_full) == WhenFull::Drop;
+        let is_limited =
+            self.max_age_ms.flatten().or(self.max_bytes.flatten().filter(|_| drops)).is_some();
+        if compacts && !deletes && self.deletes.is_none() && is_limited {
+            // A limit that has lain idle must not start to act along with the new one.
+            (deletes, old.max_age_ms, old.max_bytes) = (true, None, old.quota_bytes());
+        }
         TopicLimits {
+            cleanup: Cleanup::new(compacts, deletes),
+            lags: Lags {
+                min_ms: self.min_lag_ms.unwrap_or(old.lags.min_ms),
+                max_ms: self.max_lag_ms.unwrap_or(old.lags.max_ms),
+                tombstone_ms: self.tombstone_ms.unwrap_or(old.lags.tombstone_ms),
+            },
             retention_ms: self.retention_ms.unwrap_or(old.retention_ms),
             max_age_ms: self.max_age_ms.unwrap_or(old.max_age_ms),
             max_bytes: self.max_bytes.unwrap_or(old.max_bytes),

@@ -94,6 +94,9 @@ impl Circuit {
             );
         }
         self.closed_ms = now_ms;
+        for (from, post) in self.debts.take_transfers() {
+            self.send(from, post, now_ms, bag);
+        }
         self.debts.refuse_all(bag);
         Some(line)
     }

@@ -25,6 +25,8 @@ enum Owed {
     Available(GroupId),
     /// With whether the request changes a queue.
     Answer(bool),
+    /// The answer to a hand-over of the catalog, which ends its own circuit.
+    Leader(Option<u64>),
     QueryResult(u64),
     Assigned(u64),
     Batches(u64),
@@ -56,6 +58,7 @@ impl Owed {
             Post::Controller(ToController::Ask(_, AdminRequest::Queue(request))) => {
                 Self::Answer(!matches!(request, QueueRequest::Find(_) | QueueRequest::List(_)))
             }
+            Post::Controller(ToController::Ask(_, AdminRequest::Transfer(to))) => Self::Leader(*to),
             Post::Controller(ToController::Ask(..)) => Self::Answer(false),
             Post::Order(_, ShardMail::Query(ticket, ..)) => Self::QueryResult(*ticket),
             Post::Order(_, ShardMail::Assign(own)) if own.ticket != 0 => Self::Assigned(own.ticket),
@@ -77,7 +80,7 @@ impl Owed {
             | (Self::Fetched(_), Reply::Client(C::Fetched(_)))
             | (Self::Appended, Reply::Client(C::Appended))
             | (Self::Taken(_), Reply::Client(C::Taken(_)))
-            | (Self::Answer(_), Reply::Client(C::Answer(_))) => true,
+            | (Self::Answer(_) | Self::Leader(_), Reply::Client(C::Answer(_))) => true,
             _ => false,
         }
     }
@@ -103,7 +106,9 @@ impl Owed {
             Self::Appended => ToConnection::Appended,
             Self::Taken(_) => ToConnection::Taken(Err(refusal)),
             Self::Available(group) => ToConnection::Available(shard, group),
-            Self::Answer(_) => ToConnection::Answer(Err(Refusal::MetadataReadOnly)),
+            Self::Answer(_) | Self::Leader(_) => {
+                ToConnection::Answer(Err(Refusal::MetadataReadOnly))
+            }
             Self::QueryResult(ticket) => {
                 return Reply::Overseer(FromShard::QueryResult(ticket, Err(refusal)));
             }
@@ -202,6 +207,19 @@ impl Debts {
                 bag.push(Envelope::Controller(ControllerMail::Overseen(self.shard, mail)))
             }
         }
+    }
+
+    /// Takes out the hand-overs, as requests that the next leader can answer.
+    pub fn take_transfers(&mut self) -> Vec<(ConnectionId, Post)> {
+        let askers: Vec<_> = self.owed.keys().copied().collect();
+        let again = |from| {
+            let Owed::Leader(to) = self.take(from, |own| matches!(own, Owed::Leader(_)))? else {
+                return None;
+            };
+            let request = AdminRequest::Transfer(to.or(Some(AdminRequest::WHOEVER_LEADS)));
+            Some((from, Post::Controller(ToController::Ask(from, request))))
+        };
+        askers.into_iter().filter_map(again).collect()
     }
 
     pub fn refuse_all(&mut self, bag: &mut Postbag) {

@@ -127,6 +127,7 @@ impl Relay {
             };
             if let Some(line) = circuit.close(self.core, is_reached, self.now_ms, &mut self.bag) {
                 self.numbers.remove(&line.number);
+                self.holding.insert(group);
                 tell(&mut self.bag, &|| {
                     shard.map_or(ToConnection::Forgotten(None), |own| {
                         ToConnection::Lost(own, line.era)

@@ -38,7 +38,6 @@ use self::repair::Repairs;
 use self::snapshot::{Offer, Offered};
 use self::store::Store;
 pub use self::tasks::Background;
-#[cfg(any(test, feature = "sim"))]
 pub(crate) use self::tasks::Task;
 pub(crate) use self::tasks::Tasks;
 use self::transfer::Transfers;

@@ -76,7 +76,11 @@ pub fn walk(path: &Path, visit: Visitor<'_>) -> Result<(), NodeError> {
                 }
             }
             for (log, shard) in &shards {
-                for range in log.ranges() {
+                let mut ranges = log.ranges();
+                ranges.sort_by_key(|own| {
+                    (shard.state().layers.owner(PartitionId(own.stream.0)), own.first)
+                });
+                for range in ranges {
                     if !read_stream(log, shard, &catalog, range, visit).await? {
                         return Ok(());
                     }
@@ -142,7 +146,7 @@ async fn read_stream(
         .topics
         .get(&shard.state().topic_of(id))
         .map_or("(deleted)", |topic| &topic.route.name);
-    let (partition, mut next) = (id.number(), range.first);
+    let (partition, mut next) = (shard.state().layers.owner(id).number(), range.first);
     while let Some(from) = shard.state().readable_from(id, next) {
         match log.read(range.stream, from, 1 << 20).await {
             Ok(batches)

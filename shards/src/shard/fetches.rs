@@ -9,6 +9,7 @@ use super::outgoing::Outgoing;
 use crate::mail::{Fetch, Slice, Slices, ToConnection};
 use crate::model::{ConnectionId, PartitionId, Refusal};
 use crate::state::ShardState;
+use crate::stored::kafka::Lens;
 
 /// However many partitions have data, a read from disk gets this much.
 const READ_MIN_BYTES: usize = 32 << 10;
@@ -54,6 +55,7 @@ impl Fetches {
                 last: known.last,
                 time_lead_ms: known.time_lead_ms.saturating_add_signed(on.ahead_us / 1000 + 1),
                 batches: Vec::new(),
+                lens: Lens::default(),
             });
             if let Ok(Slice { batches, .. }) = &mut slice
                 && max_bytes > 0
@@ -79,7 +81,7 @@ impl Fetches {
             slices.push((id, slice));
         }
         match self.reads.len() - reads {
-            0 => out.send(connection, ToConnection::Fetched(slices)),
+            0 => out.send(connection, fetched(slices, on.state)),
             reads => _ = self.reading.insert(connection, (slices, reads)),
         }
     }
@@ -109,7 +111,7 @@ impl Fetches {
         if *reads == 0
             && let Some((slices, _)) = self.reading.remove(&connection)
         {
-            out.send(connection, ToConnection::Fetched(slices));
+            out.send(connection, fetched(slices, state));
         }
     }
 
@@ -175,4 +177,17 @@ impl Fetches {
         self.unwatch(connection);
         self.reading.remove(&connection);
     }
+}
+
+/// In a compacted topic a redriven copy would pass for its key's last value, so it is hidden.
+fn fetched(mut slices: Slices, state: &ShardState) -> ToConnection {
+    for (id, slice) in slices.iter_mut().filter(|(id, _)| state.is_compacted(id.topic())) {
+        if let (Ok(slice), Some(partition)) = (slice, state.partitions.get(id))
+            && let Some((first, last)) = slice.batches.first().zip(slice.batches.last())
+        {
+            let hidden = partition.copies(first.header.first, last.header.last());
+            slice.lens = Lens { is_compacted: true, hidden };
+        }
+    }
+    ToConnection::Fetched(slices)
 }

@@ -29,6 +29,7 @@ mod lane;
 mod leadership;
 mod machine;
 mod outgoing;
+mod pieces;
 mod proposal;
 mod queries;
 mod quota;

@@ -10,6 +10,7 @@ mod clients;
 mod consumer;
 mod damage;
 mod faults;
+mod keeper;
 mod limp;
 mod network;
 mod node;
@@ -35,6 +36,7 @@ use self::clients::{Client, Line};
 use self::consumer::{Consumer, GROUPS};
 use self::damage::Damage;
 use self::faults::Faults;
+use self::keeper::Keeper;
 use self::limp::Limp;
 use self::network::Network;
 use self::node::Node;
@@ -254,10 +256,8 @@ impl World {
         {
             let damaged = node.replicas().flat_map(|(_, own)| own.damage_beyond_repair());
             let states = || node.shards().map(|(.., own)| own.state());
-            let topic = |id: PartitionId| {
-                let holder = states().filter(move |state| state.last_of(id).is_some());
-                holder.map(move |state| state.topic_of(id)).chain([id.topic()])
-            };
+            let topic =
+                |id: PartitionId| states().map(move |state| state.topic_of(id)).chain([id.topic()]);
             let named = damaged
                 .flat_map(|range| topic(PartitionId(range.stream.0)))
                 .filter_map(|id| catalog.topics.get(&id));
@@ -317,6 +317,7 @@ pub fn run(seed: u64) -> Tally {
         Box::new(Recruiter::new(world.rng.bool() || is_sound)),
         Box::new(Arranger::new(spreads)),
         Box::new(Archivist::default()),
+        Box::new(Keeper::default()),
         Box::new(Taker::default()),
         Box::new(Taker::default()),
     ];
@@ -376,7 +377,9 @@ pub fn run(seed: u64) -> Tally {
         );
     }
     let (first, count) = (&world.nodes[0], world.nodes.len());
+    let is_compacted = first.shards().any(|(.., own)| !own.state().layers.parts().0.is_empty());
     let ends = [
+        ("ended compacted", is_compacted),
         ("ended spread", first.is_spread()),
         ("ended with more shards", first.shard_count() > SHARDS),
         ("ended on nine nodes", count == 9),
@@ -430,6 +433,7 @@ mod tests {
             "taken dead letter",
             "deleted by its handle",
             "replica deleted",
+            "ended compacted",
             "mail link lost",
             "lost a shard's leader",
             "ended spread",

@@ -6,6 +6,7 @@ use futures_lite::future::block_on;
 use mortarmq_storage::Error;
 
 use super::consumer::GROUPS;
+use super::keeper::{COMPACTED, Writes};
 use super::node::Node;
 use super::planner::{Plans, TIMED};
 use super::producer::{KEYS, value};
@@ -56,6 +57,7 @@ pub struct Oracle {
     pub plans: Plans,
     pub streams: Streams,
     pub handles: Handles,
+    pub writes: Writes,
 }
 
 impl Oracle {
@@ -206,10 +208,10 @@ impl Oracle {
                         }
                         batches => batches.expect("the disk is sound again"),
                     };
+                    next = batches.last().map_or(u64::MAX, |own| own.header.last() + 1);
                     for message in
                         block_on(as_native(batches, from, usize::MAX)).iter().flat_map(Messages::of)
                     {
-                        next = message.sequence + 1;
                         match name.as_deref() {
                             Some(TOPIC) => {
                                 self.stored(id.number(), message.sequence, message.origin)
@@ -222,6 +224,7 @@ impl Oracle {
                                     .copied()
                                     .map(u64::from_le_bytes),
                             ),
+                            Some(COMPACTED) => {}
                             Some(STREAMED) if self.is_ruined => {}
                             Some(STREAMED) => {
                                 self.streams.stored(message.sequence, message.content.value)
@@ -238,6 +241,15 @@ impl Oracle {
                         seen.insert(*number) || !self.time_is_lost || number % 2 == 1
                     });
                     self.plans.check_arrived(id.number(), &timed);
+                }
+            }
+            let is_checked = |id: &&PartitionId| {
+                !self.is_ruined && self.names.get(&id.topic()).is_some_and(|name| name == COMPACTED)
+            };
+            for id in state.partitions.keys().filter(is_checked) {
+                // A clock that has gone back can put compaction off for as long.
+                if !self.writes.check(*id, &state, &log) && is_final && !self.time_is_lost {
+                    return false;
                 }
             }
         }

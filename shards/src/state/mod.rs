@@ -7,6 +7,7 @@ pub mod catalog;
 mod dedup;
 mod ids;
 mod inlets;
+mod layers;
 mod ledger;
 mod partition;
 mod producers;
@@ -21,6 +22,7 @@ mod tests;
 
 pub use self::dedup::{DedupWindow, Lookup};
 pub use self::ids::{DedupIds, Receipt};
+pub use self::layers::{Layer, Layers, Stack, Step};
 pub use self::ledger::{Ledger, Tries};
 pub use self::partition::{Fate, Partition};
 pub use self::producers::{Footprint, Producers};

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use mortarmq_storage::record::{Batch, BatchHeader};
 use roaring::RoaringTreemap;
 
-use super::{Footprint, Ledger, Producers, Ranges, Series};
+use super::{Footprint, Ledger, Producers, Ranges, Series, Step};
 use crate::model::report::Counters;
 use crate::model::{Bookmark, GroupId, Level, Origin, Start};
 use crate::stored::kafka::RecordBatch;
@@ -244,6 +244,45 @@ impl Partition {
         self.advance_floor();
     }
 
+    /// The last message that no group with leases needs. Kafka's groups hold nothing up.
+    pub fn compaction_limit(&self, is_kafka: impl Fn(GroupId) -> bool) -> u64 {
+        let native = self.groups.iter().filter(|(id, _)| !is_kafka(**id));
+        native.map(|(_, ledger)| ledger.floor).fold(self.last, u64::min)
+    }
+
+    /// Marks the removed messages that no group has read, to be counted as dropped.
+    pub fn compact(&mut self, step: &Step) {
+        let mut read = self.orphaned.clone();
+        for ledger in self.groups.values().filter(|own| own.floor > own.start) {
+            read.insert(ledger.start + 1, ledger.floor);
+        }
+        self.reach(step.layer.last);
+        for &(first, more) in &step.removed {
+            for (first, last) in read.gaps(first.max(self.ack_floor + 1), first + more) {
+                self.dropped.insert_range(first..=last);
+            }
+        }
+        if step.layer.last >= step.end {
+            self.dropped.optimize();
+        }
+        self.forget_addresses(step.layer.last);
+    }
+
+    /// The redriven copies among some messages, in order.
+    pub fn copies(&self, first: u64, last: u64) -> Vec<u64> {
+        let all = self.addressed.values().flatten();
+        let mut copies: Vec<_> = all.filter(|own| (first..=last).contains(own)).collect();
+        copies.sort_unstable();
+        copies
+    }
+
+    fn forget_addresses(&mut self, through: u64) {
+        self.addressed.retain(|_, own| {
+            own.remove_range(..=through);
+            !own.is_empty()
+        });
+    }
+
     /// The last message that no group needs.
     pub fn trim_limit(&self) -> u64 {
         self.groups.values().map(|ledger| ledger.floor).fold(self.ack_floor, u64::min)
@@ -253,10 +292,7 @@ impl Partition {
         self.trimmed = self.trimmed.max(through.min(self.trim_limit()));
         self.redriven.remove_range(..=self.trimmed);
         self.groups.values_mut().for_each(|ledger| ledger.forget_fates(0..=self.trimmed));
-        self.addressed.retain(|_, own| {
-            own.remove_range(..=self.trimmed);
-            !own.is_empty()
-        });
+        self.forget_addresses(self.trimmed);
         if self.abandoned.iter().all(|(_, last)| last <= self.trimmed) {
             self.abandoned = Ranges::default();
         }

@@ -2,11 +2,11 @@
 
 use bytes::Bytes;
 
-use super::{Receipt, ShardState, Slot, Tries};
+use super::{Receipt, ShardState, Slot, Step, Tries};
 use crate::model::clock::Reading;
 use crate::model::{
-    Bookmark, GroupId, GroupRules, Level, PartitionId, Seats, Seek, Start, TopicId, TopicLimits,
-    WhenFull,
+    Bookmark, Cleanup, GroupId, GroupRules, Lags, Level, PartitionId, Seats, Seek, Start, TopicId,
+    TopicLimits, WhenFull,
 };
 
 /// One group in one partition.
@@ -68,6 +68,8 @@ pub enum ControlRecord {
     Outlived(LaneKey, u64),
     /// The group was purged while this message, in a batch of the same entry, was scheduled.
     Unwanted(LaneKey, u64),
+    /// Some more of a partition is compacted, into batches of the same entry.
+    Compacted(Step),
     /// The Raft group's configuration from now on. It is alone in its entry.
     Seats(Seats),
 }
@@ -98,6 +100,7 @@ impl ControlRecord {
             | Self::Remembered(..)
             | Self::ForgetIds(..)
             | Self::Detail(..)
+            | Self::Compacted(_)
             | Self::Seats(_)
             | Self::Clock(..) => None,
         }
@@ -143,18 +146,20 @@ pub struct LaterLimits {
     pub when_full: WhenFull,
     pub dedup_window_ms: Option<u64>,
     pub firm_retention: bool,
+    pub cleanup: Cleanup,
+    pub lags: Lags,
 }
 
 impl LaterLimits {
     pub fn of(
-        &TopicLimits { when_full, dedup_window_ms, firm_retention, .. }: &TopicLimits,
+        &TopicLimits { when_full, dedup_window_ms, firm_retention, cleanup, lags, .. }: &TopicLimits,
     ) -> Self {
-        Self { when_full, dedup_window_ms, firm_retention }
+        Self { when_full, dedup_window_ms, firm_retention, cleanup, lags }
     }
 
     pub fn with(self, first: TopicLimits) -> TopicLimits {
-        let Self { when_full, dedup_window_ms, firm_retention } = self;
-        TopicLimits { when_full, dedup_window_ms, firm_retention, ..first }
+        let Self { when_full, dedup_window_ms, firm_retention, cleanup, lags } = self;
+        TopicLimits { when_full, dedup_window_ms, firm_retention, cleanup, lags, ..first }
     }
 }
 

@@ -6,7 +6,8 @@ use fnv::FnvHashMap;
 use mortarmq_storage::record::Batch;
 
 use super::{
-    Bucket, Command, ControlRecord, DedupIds, Fate, Footprint, LaneKey, Partition, Schedule,
+    Bucket, Command, ControlRecord, DedupIds, Fate, Footprint, LaneKey, Layers, Partition,
+    Schedule, Step,
 };
 use crate::model::clock::Readings;
 use crate::model::{GroupId, GroupRules, Level, Origin, PartitionId, Seats, TopicId, TopicLimits};
@@ -36,6 +37,8 @@ pub struct Group {
 pub enum Change {
     Trimmed(PartitionId, u64),
     Removed(PartitionId),
+    /// More of the partition lies in a layer.
+    Compacted(PartitionId),
     Abandoned(PartitionId, u64, u64),
     /// These messages are settled for all groups but the one named, by nothing that they did.
     Settled {
@@ -71,6 +74,7 @@ pub struct ShardState {
     pub clock: Readings,
     pub schedule: Schedule,
     pub ids: DedupIds,
+    pub layers: Layers,
     /// `None` while they are those that the cluster was formed with.
     pub seats: Option<Seats>,
 }
@@ -142,17 +146,35 @@ impl ShardState {
         }
     }
 
-    /// The first message of a partition or a bucket, at or after `from`, that is still wanted.
+    /// The first message of a stream, at or after `from`, that is still wanted there.
     pub fn readable_from(&self, id: PartitionId, from: u64) -> Option<u64> {
         match id.is_bucket() {
             true => self.schedule.get(id)?.next_from(from),
-            false => self.partitions.get(&id)?.readable_from(from),
+            false => {
+                let owner = self.layers.owner(id);
+                let piece = self.layers.pieces(owner).find(|piece| piece.stream == id.stream())?;
+                let next = self.partitions.get(&owner)?.readable_from(from.max(piece.first));
+                next.filter(|next| *next <= piece.last)
+            }
         }
     }
 
-    /// The topic of a partition or a bucket.
+    /// The topic of a partition, a bucket or a layer.
     pub fn topic_of(&self, id: PartitionId) -> TopicId {
-        self.schedule.get(id).map_or(id.topic(), |bucket| bucket.topic)
+        self.schedule.get(id).map_or(self.layers.owner(id).topic(), |bucket| bucket.topic)
+    }
+
+    pub fn is_compacted(&self, topic: TopicId) -> bool {
+        self.topics.get(&topic).is_some_and(|own| own.limits.cleanup.compacts())
+    }
+
+    fn compact(&mut self, step: &Step, changes: &mut Vec<Change>) {
+        let Some(partition) = self.partitions.get_mut(&step.partition) else {
+            return changes.push(Change::Removed(step.layer.id));
+        };
+        partition.compact(step);
+        changes.extend(self.layers.advance(step).into_iter().map(Change::Removed));
+        changes.push(Change::Compacted(step.partition));
     }
 
     fn change_bucket(
@@ -206,6 +228,12 @@ impl ShardState {
                 changes.push(Change::Abandoned(id, first, last));
                 self.change_bucket(id, changes, |own| own.cancel(first..=last));
             }
+            ControlRecord::Abandon(id, first, last) if id.is_layer() => {
+                changes.push(Change::Abandoned(id, first, last));
+                let owner = self.layers.owner(id);
+                self.apply_in(owner, ControlRecord::Abandon(owner, first, last), changes);
+            }
+            ControlRecord::Compacted(step) => self.compact(&step, changes),
             ControlRecord::Remembered(id, at_ms, receipts) => {
                 receipts.into_iter().for_each(|receipt| self.ids.insert(id, at_ms, receipt));
             }
@@ -353,7 +381,7 @@ impl ShardState {
                 let lanes = gone.groups.keys().map(|&group| LaneKey { partition: id, group });
                 changes.extend(lanes.map(Change::Ledger));
                 self.producers.replace(gone.footprint(), Footprint::default());
-                changes.push(Change::Removed(id));
+                changes.extend(self.layers.remove(id).into_iter().chain([id]).map(Change::Removed));
             }
             self.topics.remove(&topic);
         }

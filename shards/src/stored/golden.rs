@@ -10,6 +10,7 @@ use super::backup::{Image, LogImage, Manifest, Part, Stretch};
 use super::envelope::Envelope;
 use super::hello::{Hello, Lineage, Process, Release};
 use super::peer::{Holdings, Lent, Packet, PeerMessage, Progress, RaftMessage, Remark, Room, Want};
+use super::sparse::{SparseWriter, Survivor};
 use super::sqs::Annex;
 use super::stamp::{Fate, LaterStamp, Stamp};
 use super::{decode, encode};
@@ -17,11 +18,14 @@ use crate::mail::DedupId;
 use crate::model::bootstrap::{Identity, Phase};
 use crate::model::clock::Reading;
 use crate::model::{
-    Bookmark, Failure, GroupId, GroupRules, Level, Member, MemberPhase, Members, Origin,
-    PartitionId, Reason, Route, Seats, Seek, ShardId, Start, Tier, TopicId, TopicLimits, WhenFull,
+    Bookmark, Cleanup, Digest, Failure, GroupId, GroupName, GroupRules, Lags, Lead, Level, Member,
+    MemberPhase, Members, Origin, PartitionId, Place, Reason, Route, Scale, Seats, Seek, ShardId,
+    Start, Tier, TopicId, TopicLimits, WhenFull,
 };
 use crate::state::catalog::{Catalog, Edit};
-use crate::state::{Bucket, Command, ControlRecord, LaneKey, Series, ShardState, Slot, Tries};
+use crate::state::{
+    Bucket, Command, ControlRecord, LaneKey, Layer, Series, ShardState, Slot, Step, Tries,
+};
 use crate::stored::message::Content;
 
 const TOPIC: TopicId = TopicId(1);
@@ -310,7 +314,7 @@ fn level_2_is_as_it_was() {
     pins(&encode(&[&level, &clock]), "01630902 0b03 8080808080808002 d704");
     let limits = TopicLimits { when_full: WhenFull::Refuse, ..state().topics[&TOPIC].limits };
     let quota = Command::configure_topic(TOPIC, limits);
-    pins(&encode(&quota), "0a 01 010101020103 01 00 00");
+    pins(&encode(&quota), "0a 01 010101020103 01 00 00 00 000000");
     let (bucket, slot) = (PartitionId::of_bucket(5), Slot { depth: 1, number: 300 });
     let rules = GroupRules { shared: true, max_backoff_ms: Some(300), ..GroupRules::default() };
     let records = [
@@ -560,4 +564,47 @@ fn an_unknown_variant_field_or_level_is_refused() {
         later: Default::default(),
     };
     assert_eq!(Stamp::decode(stamp.encode().as_bytes()), Err(Level(99)));
+}
+
+#[test]
+fn what_level_2_has_for_compaction_is_as_it_was() {
+    let layer = Layer { id: PartitionId::of_layer(1), last: 1, tombstone_ms: Some(300) };
+    let step = Step { partition: LANE.partition, layer, end: 2, removed: vec![(1, 0)] };
+    let record = ControlRecord::Compacted(step);
+    pins(&encode(&record), "17 8020 818080808080808040 01 01ac02 02 01 0100");
+    let lags = Lags { min_ms: 1, max_ms: Some(2), tombstone_ms: None };
+    let limits = TopicLimits { cleanup: Cleanup::Both, lags, ..TopicLimits::default() };
+    pins(&encode(&Command::configure_topic(TOPIC, limits)), "0a 01 000000 000000 02 01 0102 00");
+
+    let mut writer = SparseWriter::new(StreamId(1), 1);
+    let message = super::message::Message {
+        sequence: 3,
+        origin: Origin::default(),
+        content: Content::new(b"k", b"", b""),
+    };
+    writer.keep(&Survivor { message, appended_us: 9, kept_ms: 5 });
+    let (_, batch) = mortarmq_storage::record::batches(&writer.finish(4)).next().unwrap();
+    pins(batch.body(), "8100 00 02 00 05 01 01 016b");
+
+    let mut later = ShardState { level: Level(2), ..state() };
+    later.apply(record, &mut Vec::new());
+    assert_eq!(ShardState::decode(&later.encode()), Some(later));
+}
+
+#[test]
+fn what_level_2_has_for_spread_clusters_is_as_it_was() {
+    let scale = Scale { replicas: Some(3), spreads_leaders: true, shards: 4, move_rate: Some(5) };
+    pins(&encode(&scale), "0103 01 04 0105");
+    let place = Place {
+        revision: 2,
+        seats: [(1, MemberPhase::Leaving)].into(),
+        retired: [3].into(),
+        leader: Some(1),
+    };
+    pins(&encode(&place), "02 010102 0103 0101");
+    pins(&encode(&[PeerMessage::Queued { serial: 7 }, PeerMessage::Mail]), "0d07 0e");
+    let leads = vec![(GroupName::Shard(ShardId(4)), Lead { node_id: 1, era: 2, tier: Tier::Soft })];
+    let digest =
+        Digest { leads, ready: [GroupName::Catalog].into(), sees_all: true, ..Digest::default() };
+    pins(&encode(&PeerMessage::Digest(digest)), "0c 01 0104 010201 0100 00 01");
 }

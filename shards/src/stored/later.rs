@@ -10,7 +10,8 @@ use crate::model::clock::Readings;
 use crate::model::{Bookmark, GroupId, GroupRules, PartitionId, Seats, TopicId, TopicLimits};
 use crate::state::catalog::Catalog;
 use crate::state::{
-    Bucket, LaneKey, LaterLimits, LaterRules, Producers, Purge, Receipt, Series, ShardState, Slot,
+    Bucket, LaneKey, LaterLimits, LaterRules, Layer, Layers, Producers, Purge, Receipt, Series,
+    ShardState, Slot, Stack,
 };
 
 /// Those of the topics and groups that are not the default.
@@ -34,6 +35,7 @@ pub struct LaterState {
     inlets: BTreeSet<LaneKey>,
     claimed: BTreeMap<PartitionId, RoaringTreemap>,
     purges: BTreeMap<TopicId, BTreeMap<GroupId, Purge>>,
+    layers: (BTreeMap<PartitionId, Stack>, PartitionId),
 }
 
 layout! {
@@ -56,8 +58,10 @@ layout! {
         inlets: BTreeSet<LaneKey>,
         claimed: BTreeMap<PartitionId, RoaringTreemap>,
         purges: BTreeMap<TopicId, BTreeMap<GroupId, Purge>>,
+        layers: (BTreeMap<PartitionId, Stack>, PartitionId),
     }
 }
+layout! { struct Stack { new: Option<(Layer, u64)>, old: Option<Layer> } }
 layout! { struct Purge { serial: u64, left: u64 } }
 layout! { struct Series { epoch: i16, written_ms: u64, batches: Vec<(i32, u32, u64)> } }
 layout! {
@@ -115,6 +119,7 @@ impl LaterState {
             clock: state.clock.clone(),
             seats: state.seats.clone(),
             purges: state.schedule.purges.clone(),
+            layers: state.layers.parts(),
             settings: LaterSettings::new(topics, groups),
             buckets: state.schedule.buckets().clone(),
             ids: state.ids.iter().map(|(partition, ids)| (partition, ids.collect())).collect(),
@@ -149,6 +154,7 @@ impl LaterState {
         state.groups.iter_mut().for_each(|(id, group)| self.settings.rule(*id, &mut group.rules));
         self.buckets.into_iter().for_each(|(id, bucket)| state.schedule.insert(id, bucket));
         state.schedule.purges = self.purges;
+        state.layers = Layers::new(self.layers.0, self.layers.1);
         for LaneKey { partition, group } in self.inlets {
             state.partitions.get_mut(&partition)?.groups.get_mut(&group)?.is_inlet = true;
         }

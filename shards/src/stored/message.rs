@@ -81,7 +81,7 @@ impl<'a> Content<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn take(input: &mut &'a [u8]) -> Option<Self> {
+    pub(crate) fn take(input: &mut &'a [u8]) -> Option<Self> {
         let shape = take_varint(input)?;
         let mut content = Self::default();
         if shape & HAS_KEY != 0 {
@@ -118,7 +118,7 @@ impl Origin {
     }
 
     #[inline(always)]
-    fn take(previous: Self, input: &mut &[u8]) -> Option<Self> {
+    pub(super) fn take(previous: Self, input: &mut &[u8]) -> Option<Self> {
         match take_varint(input)? {
             0 => {
                 let producer = u64::from_le_bytes(input.split_off(..8)?.try_into().ok()?);
@@ -171,7 +171,7 @@ pub struct Messages<'a> {
 impl<'a> Messages<'a> {
     /// The messages of `batch` from `position` on.
     pub fn at(batch: &'a Batch, position: Position) -> Self {
-        let body = if super::kafka::record_batch(batch).is_some() { &[] } else { batch.body() };
+        let body = if is_native(batch) { batch.body() } else { &[] };
         Self { body, first: batch.header.first, position }
     }
 
@@ -207,4 +207,10 @@ impl<'a> Iterator for Messages<'a> {
 /// Who published each message of a batch.
 pub(crate) fn origins(batch: &Batch) -> impl Iterator<Item = Origin> {
     Messages::of(batch).map(|message| message.origin)
+}
+
+/// The other kinds start with a varint that has a needless byte.
+#[inline]
+pub(crate) fn is_native(batch: &Batch) -> bool {
+    !matches!(batch.body(), [0x80..=0xff, 0, ..])
 }

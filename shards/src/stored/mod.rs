@@ -17,6 +17,7 @@ mod members;
 pub mod message;
 pub mod peer;
 mod shard;
+pub mod sparse;
 pub mod sqs;
 pub(crate) mod stamp;
 mod window;

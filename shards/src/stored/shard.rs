@@ -14,12 +14,12 @@ use crate::mail::DedupId;
 use crate::model::clock::{Reading, Readings};
 use crate::model::report::Counters;
 use crate::model::{
-    Bookmark, Failure, GroupId, GroupRules, Level, PartitionId, Seats, Seek, ShardId, Start,
-    TopicId, TopicLimits, WhenFull,
+    Bookmark, Cleanup, Failure, GroupId, GroupRules, Lags, Level, PartitionId, Seats, Seek,
+    ShardId, Start, TopicId, TopicLimits, WhenFull,
 };
 use crate::state::{
-    Command, ControlRecord, Group, LaneKey, LaterLimits, LaterRules, Ledger, Partition, Producers,
-    Ranges, ShardState, Slot, Topic, Tries,
+    Command, ControlRecord, Group, LaneKey, LaterLimits, LaterRules, Layer, Ledger, Partition,
+    Producers, Ranges, ShardState, Slot, Step, Topic, Tries,
 };
 
 layout! { struct TopicId(u64) }
@@ -51,6 +51,7 @@ layout! { enum ControlRecord {
         20 => Offered(partition: PartitionId, letter: u64, inlet: Option<GroupId>) since 2,
         21 => Outlived(lane: LaneKey, through: u64) since 2,
         22 => Unwanted(lane: LaneKey, sequence: u64) since 2,
+        23 => Compacted(step: Step) since 2,
         64 => Seats(seats: Seats) since 2,
 } }
 layout! { enum Command {
@@ -79,7 +80,7 @@ layout! {
         retention_ms: Option<u64>,
         max_age_ms: Option<u64>,
         max_bytes: Option<u64>,
-    } skip { when_full, dedup_window_ms, firm_retention }
+    } skip { when_full, dedup_window_ms, firm_retention, cleanup, lags }
 }
 layout! { enum WhenFull { 0 => Drop, 1 => Refuse } }
 layout! {
@@ -92,8 +93,20 @@ layout! {
     } skip { shared, max_backoff_ms, kafka, max_age_ms, letters_to }
 }
 layout! {
-    struct LaterLimits { when_full: WhenFull, dedup_window_ms: Option<u64>, firm_retention: bool }
+    struct LaterLimits {
+        when_full: WhenFull,
+        dedup_window_ms: Option<u64>,
+        firm_retention: bool,
+        cleanup: Cleanup,
+        lags: Lags,
+    }
 }
+layout! { enum Cleanup { 0 => Delete, 1 => Compact, 2 => Both } }
+layout! { struct Lags { min_ms: u64, max_ms: Option<u64>, tombstone_ms: Option<u64> } }
+layout! {
+    struct Step { partition: PartitionId, layer: Layer, end: u64, removed: Vec<(u64, u64)> }
+}
+layout! { struct Layer { id: PartitionId, last: u64, tombstone_ms: Option<u64> } }
 layout! {
     struct LaterRules {
         shared: bool,
@@ -134,7 +147,7 @@ layout! {
         topics: BTreeMap<TopicId, Topic>,
         groups: BTreeMap<GroupId, Group>,
         partitions: FnvHashMap<PartitionId, Partition>,
-    } skip { producers, level, clock, schedule, ids, seats }
+    } skip { producers, level, clock, schedule, ids, layers, seats }
 }
 layout! { struct Topic { numbers: Vec<u16>, total: u16, limits: TopicLimits } }
 layout! { struct Group { name: String, topic: TopicId, rules: GroupRules } }

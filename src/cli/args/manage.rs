@@ -56,6 +56,18 @@ pub enum Topics {
         /// How long a dedup id is remembered
         #[arg(long, value_name = "DURATION", value_parser = units::duration_setting)]
         dedup_window: Option<Setting>,
+        /// Keep only the last message of each key; `--compact=false` ends that
+        #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+        compact: Option<bool>,
+        /// Compaction removes no younger message
+        #[arg(long, value_name = "DURATION", value_parser = units::duration_setting)]
+        min_compaction_lag: Option<Setting>,
+        /// Compact a message this old, however little that gains
+        #[arg(long, value_name = "DURATION", value_parser = units::duration_setting)]
+        max_compaction_lag: Option<Setting>,
+        /// How long a compacted topic keeps the empty value that deletes a key
+        #[arg(long, value_name = "DURATION", value_parser = units::duration_setting)]
+        tombstone_retention: Option<Setting>,
     },
     /// Give up the messages that are known to be damaged, so that consumers go on
     Salvage {

@@ -3,7 +3,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use mortarmq_shards::mail::{Op, Publish, Requests};
-use mortarmq_shards::model::{Origin, ShardId};
+use mortarmq_shards::model::{Origin, Refusal, ShardId};
 use mortarmq_shards::stored::kafka::{Producer, RecordBatch};
 
 use super::apis::message_max_bytes;
@@ -85,7 +85,8 @@ impl Checked {
         port: &Port,
     ) -> Outcome<ShardId> {
         let (shard, partition) = found.place(name, number, Grant::Publish)?;
-        let max_bytes = message_max_bytes(found.topic(name, Grant::Publish)?);
+        let topic = found.topic(name, Grant::Publish)?;
+        let (max_bytes, is_compacted) = (message_max_bytes(topic), topic.limits.cleanup.compacts());
         if partition.topic().is_dlq() {
             return Err(Code::InvalidTopic.because("only the broker writes to a dead-letter topic"));
         } else if bytes.len() > max_bytes {
@@ -93,7 +94,12 @@ impl Checked {
             return Err(Code::MessageTooLarge.because(reason));
         }
         let batch = RecordBatch::parse(bytes)?;
-        let max_time_ms = batch.check_records(&batch.decompress().await?)?;
+        let plain = batch.decompress().await?;
+        let max_time_ms = batch.check_records(&plain)?;
+        if is_compacted && batch.records(&plain).any(|record| record.key.is_none()) {
+            return Err(Code::InvalidRecord.because(Refusal::KeyMissing));
+        }
+        drop(plain);
         if batch.plain().is_none() {
             futures_lite::future::yield_now().await;
         }

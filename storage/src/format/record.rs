@@ -203,6 +203,11 @@ impl PayloadWriter {
         self.end(start);
     }
 
+    /// Adds the records of another payload.
+    pub fn records(&mut self, payload: &[u8]) {
+        self.buffer.extend_from_slice(payload);
+    }
+
     /// The payload, in an allocation at most an eighth larger, so that caches can count its length.
     pub fn finish(mut self) -> Bytes {
         if self.buffer.capacity() - self.buffer.len() > self.buffer.len() / 8 {

@@ -3,7 +3,10 @@
 //! A lost item counts as before the boundary only if a later item is, so no answer depends on what
 //! cannot be read.
 
-use super::streams::{ENTRIES, Span};
+use std::rc::Rc;
+
+use super::segment::Files;
+use super::streams::{ENTRIES, Stream};
 use crate::format::index::Extent;
 use crate::record::StreamId;
 use crate::{Log, Range, Result};
@@ -28,13 +31,18 @@ enum Side {
 impl Log {
     /// Where the batches that were appended before `time_us` end. A batch from after `now_us` was
     /// stamped by a wrong clock, and counts as no later than the one that follows it.
-    pub async fn before(&self, stream: StreamId, time_us: u64, now_us: u64) -> Result<Boundary> {
-        let side = |extent: &Extent| match extent.appended_us {
+    pub fn before(
+        &self,
+        stream: StreamId,
+        time_us: u64,
+        now_us: u64,
+    ) -> impl Future<Output = Result<Boundary>> + use<> {
+        let side = move |extent: &Extent| match extent.appended_us {
             own if own < time_us => Side::Before,
             own if own > now_us => Side::Unclear,
             _ => Side::After,
         };
-        self.walk(stream, self.surely_before(stream, time_us), side).await
+        self.walker(stream).walk(self.surely_before(stream, time_us), side)
     }
 
     /// A quick and cautious [`Log::before`], which passes only whole files.
@@ -45,20 +53,29 @@ impl Log {
     }
 
     /// The last sequence to give up so that the whole batches after it fit in `bytes`.
-    pub async fn last_beyond(&self, stream: StreamId, bytes: u64) -> Result<u64> {
-        let (mut excess, mut passed) = (self.stream_bytes(stream).saturating_sub(bytes), 0);
-        if excess == 0 {
-            return Ok(0);
+    pub fn last_beyond(
+        &self,
+        stream: StreamId,
+        bytes: u64,
+    ) -> impl Future<Output = Result<u64>> + use<> {
+        let (walker, mut excess, mut passed) =
+            (self.walker(stream), self.stream_bytes(stream).saturating_sub(bytes), 0);
+        async move {
+            if excess == 0 {
+                return Ok(0);
+            }
+            while let Some(span) =
+                walker.held.span_from(passed + 1).filter(|span| span.bytes < excess)
+            {
+                (excess, passed) = (excess - span.bytes, span.last);
+            }
+            let side = |extent: &Extent| {
+                let side = if excess > 0 { Side::Before } else { Side::After };
+                excess = excess.saturating_sub(extent.bytes.into());
+                side
+            };
+            Ok(walker.walk(passed, side).await?.last)
         }
-        while let Some(span) = self.span_after(stream, passed).filter(|span| span.bytes < excess) {
-            (excess, passed) = (excess - span.bytes, span.last);
-        }
-        let side = |extent: &Extent| {
-            let side = if excess > 0 { Side::Before } else { Side::After };
-            excess = excess.saturating_sub(extent.bytes.into());
-            side
-        };
-        Ok(self.walk(stream, passed, side).await?.last)
     }
 
     /// The last sequence and the size of each file's part of a stream, after item `passed`. The
@@ -85,7 +102,7 @@ impl Log {
             each(extent.first, extent.last(), extent.bytes.into());
             Side::Before
         };
-        self.walk(stream, passed, side).await.map(drop)
+        self.walker(stream).walk(passed, side).await.map(drop)
     }
 
     /// When the last batch was appended, if it is in the newest segment that has any in memory.
@@ -99,24 +116,28 @@ impl Log {
         })
     }
 
-    fn span_after(&self, stream: StreamId, sequence: u64) -> Option<Span> {
-        self.state.borrow().streams.0.get(&stream)?.span_from(sequence + 1).cloned()
+    fn walker(&self, stream: StreamId) -> Walker {
+        let held = self.state.borrow().streams.0.get(&stream).cloned().unwrap_or_default();
+        Walker { files: self.files.clone(), stream, held }
     }
+}
 
+/// A stream as it was when a question was asked.
+struct Walker {
+    files: Rc<Files>,
+    stream: StreamId,
+    held: Stream,
+}
+
+impl Walker {
     /// Goes on from item `passed`, up to the first batch that lies after the boundary.
-    async fn walk(
-        &self,
-        stream: StreamId,
-        passed: u64,
-        mut side: impl FnMut(&Extent) -> Side,
-    ) -> Result<Boundary> {
-        let (trimmed, end) =
-            self.state.borrow().streams.0.get(&stream).map_or((0, 0), |s| (s.trimmed, s.last));
+    async fn walk(self, passed: u64, mut side: impl FnMut(&Extent) -> Side) -> Result<Boundary> {
+        let (stream, trimmed, end) = (self.stream, self.held.trimmed, self.held.last);
         let mut boundary = Boundary { last: passed.max(trimmed), unknown: None };
         let mut seen = boundary.last;
         let gap =
             |seen: u64, last: u64| (seen < last).then_some(Range { stream, first: seen + 1, last });
-        while let Some(span) = self.span_after(stream, seen).filter(|_| seen < end) {
+        while let Some(span) = self.held.span_from(seen + 1).filter(|_| seen < end) {
             let extents = self.files.extents(&span.file, stream, span.first.max(seen + 1)).await?;
             let before = seen;
             for extent in extents.iter().take_while(|extent| extent.first <= span.last) {

@@ -156,6 +156,7 @@ impl Controller {
             nodes: &self.nodes,
             replicas: &self.replicas,
             survey: &self.survey,
+            disk: &self.disk,
             outlook: self.steward.outlook,
             reconciled: self.reconciler.is_done(),
             log: &mut self.log,
@@ -181,9 +182,20 @@ impl Controller {
     }
 
     fn cluster(&self) -> Cluster<'_> {
-        let Self { node_id, log, levels, shards, nodes, replicas, survey, .. } = self;
+        let Self { node_id, log, levels, shards, nodes, replicas, survey, disk, .. } = self;
         let (role, outlook) = (self.monitor.health().role, self.steward.outlook);
-        Cluster { node_id: *node_id, role, log, levels, shards, nodes, replicas, survey, outlook }
+        Cluster {
+            node_id: *node_id,
+            role,
+            log,
+            levels,
+            shards,
+            nodes,
+            replicas,
+            survey,
+            disk,
+            outlook,
+        }
     }
 
     fn with_hearsay(&mut self, work: impl FnOnce(&mut Hearsay, &Here<'_>, &mut Outgoing)) {

@@ -12,6 +12,7 @@ use self::plan::{Plan, Then, plan};
 use super::catalog_log::CatalogLog;
 use super::cluster::Cluster;
 use super::collector::Collector;
+use super::disk_space::DiskSpace;
 use super::health::HealthMonitor;
 use super::levels::{Levels, level_in_force};
 use super::membership::{Applicant, Memberships};
@@ -39,6 +40,8 @@ const SPACED_QUEUE: std::ops::Range<usize> = 8..1000;
 const SPACING_MS: u64 = 3;
 /// The longest that a request about the members waits to hear from each of them.
 const ROLL_CALL_MS: u64 = 2000;
+/// A request waits no longer than this for a shard to elect a leader.
+const ELECTION_MS: u64 = 3000;
 
 #[derive(Debug, Default)]
 pub struct Requests {
@@ -57,6 +60,7 @@ pub struct RequestContext<'a> {
     pub nodes: &'a Nodes,
     pub replicas: &'a Replicas,
     pub survey: &'a Survey,
+    pub disk: &'a DiskSpace,
     pub outlook: Outlook,
     /// Whether the catalog and the shards are known to agree.
     pub reconciled: bool,
@@ -140,6 +144,14 @@ impl Requests {
             && let Some((asker, ..)) = self.waiting.pop_front_if(|(.., ms)| *ms <= on.now_ms)
         {
             on.out.answer(asker, Err(Refusal::Busy));
+        }
+        while let Some(refusal) =
+            self.waiting.front().and_then(|(.., ms)| on.leaderless(*ms, |_| true))
+        {
+            self.waiting
+                .pop_front()
+                .into_iter()
+                .for_each(|(asker, ..)| on.out.answer(asker, Err(refusal)));
         }
         for _ in 0..self.waiting.len() {
             if on.monitor.can_commit()
@@ -330,6 +342,13 @@ impl Requests {
                 {
                     break Err(Refusal::MetadataReadOnly);
                 }
+                Stage::Applying { ref serials, .. }
+                    if let Some(refusal) = on.leaderless(job.deadline_ms, |id| {
+                        serials.iter().any(|own| own.0 == id)
+                    }) =>
+                {
+                    break Err(refusal);
+                }
                 _ if is_late => break Err(Refusal::Busy),
                 _ => return drop(self.jobs.insert(ticket, job)),
             };
@@ -350,6 +369,7 @@ impl RequestContext<'_> {
             nodes: self.nodes,
             replicas: self.replicas,
             survey: self.survey,
+            disk: self.disk,
             outlook: self.outlook,
         }
     }
@@ -361,6 +381,13 @@ impl RequestContext<'_> {
 
     fn is_spread(&self) -> bool {
         self.nodes.known().is_spread()
+    }
+
+    /// The refusal for a request with this deadline, if it has waited in vain for a shard's leader.
+    fn leaderless(&self, deadline_ms: u64, is_needed: impl Fn(ShardId) -> bool) -> Option<Refusal> {
+        let has_waited = self.is_spread() && self.now_ms + PATIENCE_MS >= deadline_ms + ELECTION_MS;
+        let mut needed = self.shards.ids().filter(|id| has_waited && is_needed(*id));
+        needed.find(|id| self.survey.map().lead(*id).is_none()).map(|id| Refusal::Leaderless(id.0))
     }
 
     fn node_state(&self, need: Need, request: &AdminRequest) -> NodeState {
@@ -437,7 +464,9 @@ impl RequestContext<'_> {
     ) -> Result<Stage, Refusal> {
         Ok(match (self.cluster().after(id, &order)?, &order) {
             (None, _) => Stage::Done(AdminAnswer::Cluster(self.cluster().status())),
-            (Some(_), Order::Add { peer, .. }) if !is_probed => {
+            (Some(_), Order::Add { peer, .. })
+                if !is_probed && !self.cluster().members().nodes.contains_key(&id) =>
+            {
                 self.out.push(Envelope::Probe(ticket, id, peer.clone()));
                 Stage::Probing(id, order)
             }
@@ -470,6 +499,7 @@ impl RequestContext<'_> {
         let is_fit = |to: &u64| {
             *to == self.node_id || (stays(to) && replica.successors().any(|own| own == *to))
         };
+        let to = to.map(|id| if id == AdminRequest::WHOEVER_LEADS { self.node_id } else { id });
         let successor = to.or_else(|| replica.successor()).filter(is_fit);
         successor.map(Stage::Transferring).ok_or(Refusal::NoSuccessor)
     }

@@ -83,6 +83,11 @@ layout! {
         when_full: Option<WhenFull>,
         dedup_window_ms: Option<Option<u64>>,
         firm_retention: Option<bool>,
+        compacts: Option<bool>,
+        deletes: Option<bool>,
+        min_lag_ms: Option<u64>,
+        max_lag_ms: Option<Option<u64>>,
+        tombstone_ms: Option<Option<u64>>,
     }
 }
 layout! {
@@ -161,6 +166,7 @@ layout! {
         7 => Founding,
         8 => Moves(count: usize),
         9 => Leaders(count: usize),
+        10 => Cramped(node_id: u64),
     }
 }
 layout! {

@@ -15,6 +15,7 @@ use crate::mail::{
 use crate::model::{
     ConnectionId, GroupId, Limit, MemberId, Origin, PartitionId, Refusal, ShardId, TopicId, Window,
 };
+use crate::stored::kafka::Lens;
 
 layout! { struct MemberId(u64) }
 layout! {
@@ -143,8 +144,15 @@ layout! {
     }
 }
 layout! {
-    struct Slice { trimmed: u64, last: u64, time_lead_ms: u64, batches: Vec<Batch> as Batches }
+    struct Slice {
+        trimmed: u64,
+        last: u64,
+        time_lead_ms: u64,
+        batches: Vec<Batch> as Batches,
+        lens: Lens,
+    }
 }
+layout! { struct Lens { is_compacted: bool, hidden: Vec<u64> } }
 layout! {
     struct Take {
         connection: ConnectionId,
@@ -205,6 +213,8 @@ layout! {
         41 => TooManyBackups,
         42 => FewerShards(least: u16),
         43 => TooManyForAll,
+        44 => KeyMissing,
+        45 => Leaderless(shard: u16),
     }
 }
 layout! {

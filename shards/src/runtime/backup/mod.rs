@@ -28,7 +28,7 @@ pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 pub struct Summary {
     /// The time of its cut.
     pub unix_ms: u64,
-    /// Its messages, scheduled ones too.
+    /// Its messages, scheduled ones too, and the sequences that compaction has emptied.
     pub messages: u64,
     /// The size of their files.
     pub bytes: u64,
@@ -68,7 +68,7 @@ impl States {
     }
 
     fn describe(&self, shard: usize, Range { stream, first, last }: Range) -> String {
-        let id = PartitionId(stream.0);
+        let id = self.shards[shard].layers.owner(PartitionId(stream.0));
         let topic = self
             .catalog
             .topics

@@ -77,6 +77,12 @@ impl BatchCache {
         self.tail.seal(payload_bytes, self.budget_bytes);
     }
 
+    pub fn forget_through(&mut self, partition: PartitionId, through: u64) {
+        if self.tail.first(partition).is_some_and(|first| first <= through) {
+            self.clear_tail();
+        }
+    }
+
     pub fn clear_tail(&mut self) {
         self.tail = Tail::default();
     }

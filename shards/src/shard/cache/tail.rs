@@ -47,6 +47,10 @@ impl Tail {
         self.entries.push_back((weight, count));
     }
 
+    pub fn first(&self, partition: PartitionId) -> Option<u64> {
+        Some(self.batches.get(&partition)?.front()?.header.first)
+    }
+
     pub fn find(&self, partition: PartitionId, sequence: u64) -> Option<&Batch> {
         let batches = self.batches.get(&partition)?;
         let at = batches.partition_point(|batch| batch.header.last() < sequence);

@@ -174,6 +174,15 @@ impl Dispatcher {
         }
     }
 
+    pub fn forget_retries(&mut self) {
+        self.lanes.iter_mut().for_each(|lane| lane.retries = 0);
+    }
+
+    /// No reader may be given what a partition had up to here.
+    pub fn compacted(&mut self, partition: PartitionId, through: u64) {
+        self.cache.forget_through(partition, through);
+    }
+
     /// Whether [`Dispatcher::collect`] has anything to add.
     pub fn has_records(&self) -> bool {
         self.lanes.has_acks() || !self.context.records.is_empty()

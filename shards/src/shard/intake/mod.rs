@@ -21,8 +21,10 @@ use super::scheduler::Scheduler;
 use crate::mail::fence_table::FenceTable;
 use crate::mail::internal::FromShard;
 use crate::mail::{DedupId, Disposition, Op, Outcome, Publish, Requests, ToConnection};
-use crate::model::{ConnectionId, Level, Now, Origin, PartitionId, Refusal};
+use crate::model::{ConnectionId, Level, Now, Origin, PartitionId, Refusal, TopicId};
 use crate::state::{Lookup, Partition, Producers, Series, ShardState};
+use crate::stored::kafka::key_and_value;
+use crate::stored::message::Content;
 
 #[derive(Debug)]
 pub struct Intake {
@@ -78,6 +80,7 @@ impl Intake {
         let owner = Bytes::from(contents);
         let (mut outcomes, mut contents) = (Vec::with_capacity(ops.len()), &owner[..]);
         let (mut fenced, mut repeats) = (self.fences.has(connection), false);
+        let mut keyed = (TopicId(0), false);
         for op in &ops {
             let outcome = match op {
                 Op::Disposition(disposition) => {
@@ -100,7 +103,20 @@ impl Intake {
                         None if fenced => self.fences.pass(connection, publish.name()),
                         None => Ok(()),
                     };
+                    if keyed.0 != publish.partition.topic() {
+                        keyed = (
+                            publish.partition.topic(),
+                            to.state.is_compacted(publish.partition.topic()),
+                        );
+                    }
+                    let lacks_key = || {
+                        Content::take(&mut &*content)
+                            .is_some_and(|own| key_and_value(&own).0.is_none())
+                    };
                     let stored = passed.and_then(|()| match op {
+                        Op::Publish(_) | Op::Job(..) if keyed.1 && lacks_key() => {
+                            Err(Refusal::KeyMissing)
+                        }
                         Op::Job(_, extras) => self.job(publish, extras, (&owner, content), to),
                         Op::Records(_) => {
                             self.records(publish.partition, owner.slice_ref(content), to)

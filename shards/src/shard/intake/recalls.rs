@@ -22,7 +22,7 @@ const READ_BYTES: usize = 1 << 20;
 pub struct Recall {
     partition: PartitionId,
     origin: Origin,
-    /// The messages up to here have left the disk.
+    /// The messages up to here have left the disk, or some of them have.
     trimmed: u64,
     /// `None` if the producer is forgotten.
     window: Option<DedupWindow>,
@@ -115,7 +115,7 @@ impl Recalls {
         let known = state.partitions.get(&partition);
         let window = known.and_then(|known| known.producers.get(origin.producer));
         let window = window.filter(|window| window.highest() >= Some(origin.seq)).cloned();
-        let trimmed = known.map_or(0, |known| known.trimmed);
+        let trimmed = known.map_or(0, |known| known.trimmed).max(state.layers.of(partition).last());
         Some(Recall { partition, origin, trimmed, window, failed: false })
     }
 

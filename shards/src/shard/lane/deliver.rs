@@ -87,6 +87,10 @@ impl Lane {
             let Some(batch) = batch.or_else(|| self.read_ahead.find(sequence).cloned()) else {
                 return Stop::Load(sequence);
             };
+            if batch.body().is_empty() {
+                self.pass_gap(sequence, batch.header.last());
+                continue;
+            }
             let step = match self.ready.is_empty() {
                 true => self.deliver_new(round, until, &batch, context),
                 false => self.deliver_ready(round, until, &batch, context),
@@ -104,6 +108,12 @@ impl Lane {
             return None;
         }
         self.read_ahead.end_of(self.next).filter(|next| self.read_ahead.find(*next).is_none())
+    }
+
+    /// Settles sequences that compaction has emptied, so that the floor can pass them.
+    fn pass_gap(&mut self, first: u64, last: u64) {
+        self.acked.push((first, last - first));
+        self.withdraw(first, last);
     }
 
     fn skip_settled(&mut self) {

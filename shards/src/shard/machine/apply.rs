@@ -7,6 +7,7 @@ use super::Shard;
 use crate::mail::internal::FromShard;
 use crate::model::{Level, PartitionId, Seats};
 use crate::replica::Machine;
+use crate::shard::pieces::Pieces;
 use crate::shard::salvage;
 use crate::state::{Change, Command, ControlRecord, LaneKey, ShardState};
 use crate::stored::kafka::record_batch;
@@ -97,7 +98,15 @@ impl Shard {
                 self.fetches.changed(partition, &mut self.out);
                 log.remove_stream(partition.stream());
             }
-            Change::Trimmed(partition, through) => log.trim(partition.stream(), through),
+            Change::Trimmed(partition, through) => {
+                Pieces::of(partition, &self.state, log).trim(through)
+            }
+            Change::Compacted(partition) => {
+                Pieces::of(partition, &self.state, log)
+                    .trim(self.state.partitions[&partition].trimmed);
+                self.dispatcher.compacted(partition, self.state.layers.of(partition).last());
+                self.quotas.compacted(partition, &self.state, log);
+            }
             Change::Scheduled(topic) => self.quotas.schedule_changed(topic, &self.state),
             Change::Unscheduled(topic) => self.scheduler.clear(topic),
             Change::Abandoned(partition, first, last) => {
@@ -122,6 +131,8 @@ impl Machine for Shard {
                         None => log.remove_stream(batch.header.stream),
                     }
                 }
+                // The record that follows says all that the state needs of it.
+                Decoded::Batch(batch) if PartitionId(batch.header.stream.0).is_layer() => {}
                 Decoded::Batch(batch) => {
                     let readable = !suspect || batch.is_intact();
                     self.state.append(&batch, origins(&batch).take_while(|_| readable));

@@ -25,7 +25,7 @@ use super::waitlist::Waitlist;
 use crate::mail::internal::{FromShard, ShardMail};
 use crate::mail::{Query, Requests, Severance, Take, Taken, ToConnection, ToShard};
 use crate::model::{Health, Now, PartitionId, Policy, Refusal, ShardId, TopicId};
-use crate::state::{Command, ControlRecord, ShardState};
+use crate::state::{Command, ControlRecord, ShardState, Step};
 
 /// Publishes that were paused go on until the next entry is this large.
 const RESUMED_BYTES: usize = 1 << 20;
@@ -155,6 +155,7 @@ impl Shard {
         self.intake.step_down(refusal, &mut self.out);
         if self.leadership.is_spread() {
             self.intake.forget_repeats();
+            self.dispatcher.forget_retries();
         }
         self.queries.step_down();
         self.fetches.step_down(&mut self.out);
@@ -480,6 +481,11 @@ impl Shard {
         if self.may_decide() {
             self.proposal.record(records);
         }
+    }
+
+    /// The same for a step of compaction. The caller has seen that it may decide.
+    pub fn compact(&mut self, step: Step, batches: Bytes) {
+        self.proposal.compact(step, batches);
     }
 
     pub fn staged_bytes(&self) -> usize {

@@ -16,7 +16,7 @@ use mortarmq_storage::record::PayloadWriter;
 use self::slots::Slots;
 use self::tip::Tip;
 use crate::model::{Level, Origin, PartitionId};
-use crate::state::{Command, ControlRecord, Receipt, ShardState};
+use crate::state::{Command, ControlRecord, Receipt, ShardState, Step};
 use crate::stored::Control;
 
 #[derive(Debug, Default)]
@@ -27,6 +27,8 @@ pub struct Proposal {
     /// The records that must precede the batches, and those that follow them.
     preface: Vec<ControlRecord>,
     records: Vec<ControlRecord>,
+    /// Batches of compacted layers, as they are stored.
+    layers: Vec<Bytes>,
     /// The highest level that a record has switched to, committed or not.
     level: Level,
 }
@@ -106,6 +108,11 @@ impl Proposal {
         Appender { partition: bucket, tip, slot, slots: &mut self.slots }
     }
 
+    pub fn compact(&mut self, step: Step, batches: Bytes) {
+        self.layers.push(batches);
+        self.records.push(ControlRecord::Compacted(step));
+    }
+
     pub fn record_first(&mut self, record: ControlRecord) {
         self.preface.push(record);
     }
@@ -155,6 +162,7 @@ impl Proposal {
         let mut payload = PayloadWriter::default();
         self.preface.drain(..).for_each(|record| payload.control(|out| record.append(level, out)));
         self.slots.seal(appended_us, &mut payload);
+        self.layers.drain(..).for_each(|batches| payload.records(&batches));
         for record in self.records.drain(..) {
             // A salvage can lose the switch itself, which the catalog has made if it sends this.
             if let ControlRecord::Command(_, command) = &record {

@@ -140,7 +140,8 @@ impl Queries {
 
 fn page(partition: Option<&Partition>, first: u64, batches: Vec<Batch>) -> QueryAnswer {
     let sequences = first..=batches.last().map_or(0, |batch| batch.header.last());
-    let redriven = sequences.filter(|at| partition.is_some_and(|p| p.redriven.contains(*at)));
+    let redriven =
+        partition.into_iter().flat_map(|own| &own.redriven).filter(|at| sequences.contains(at));
     let last = partition.map_or(0, |partition| partition.last);
     QueryAnswer::Page(Page { redriven: redriven.collect(), batches, first, last })
 }

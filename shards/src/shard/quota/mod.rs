@@ -12,10 +12,11 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use fnv::FnvHashMap;
 use mortarmq_storage::record::Batch;
-use mortarmq_storage::{Log, Result};
+use mortarmq_storage::{Log, Range, Result};
 
 pub use self::backlog::Backlog;
 use super::outgoing::Outgoing;
+use super::pieces::Pieces;
 use crate::mail::internal::FromShard;
 use crate::model::{MAX_SHARDS, PartitionId, Refusal, TopicId};
 use crate::state::ShardState;
@@ -114,7 +115,9 @@ impl Quota {
         let is_known = self.backlogs.get(&id).is_some_and(|own| own.floor() <= floor);
         self.change(id, |backlog| match is_known {
             true => backlog.settle(floor),
-            false => *backlog = Backlog::of_files(floor, log.file_sizes(id.stream(), floor)),
+            false => {
+                *backlog = Backlog::of_files(floor, Pieces::of(id, state, log).file_sizes(floor))
+            }
         });
     }
 }
@@ -169,7 +172,13 @@ impl Quotas {
         }
     }
 
-    /// Some of a partition's messages may have been settled.
+    pub fn compacted(&mut self, id: PartitionId, state: &ShardState, log: &Log) {
+        if let Some(quota) = self.topics.get_mut(&id.topic()) {
+            quota.change(id, |backlog| *backlog = Backlog::after(u64::MAX));
+            self.floor_moved(id, state, log);
+        }
+    }
+
     pub fn schedule_changed(&mut self, topic: TopicId, state: &ShardState) {
         if let Some(quota) = self.topics.get_mut(&topic) {
             quota.scheduled_bytes = state.schedule.totals(topic).1;
@@ -177,6 +186,7 @@ impl Quotas {
         }
     }
 
+    /// Some of a partition's messages may have been settled.
     pub fn floor_moved(&mut self, id: PartitionId, state: &ShardState, log: &Log) {
         if let Some(quota) = self.topics.get_mut(&id.topic()) {
             quota.follow_floor(id, state, log);
@@ -295,7 +305,12 @@ impl Quotas {
         let backlogs = self.topics.values().flat_map(|quota| {
             let coarse =
                 quota.backlogs.iter().filter_map(|(id, own)| Some((*id, own.coarse_front()?)));
-            coarse.map(|(id, range)| (id, range, quota.grain_bytes()))
+            // What lies in a compacted layer stays coarse.
+            let is_own = |(id, (floor, last)): &(PartitionId, (u64, u64))| {
+                log.retained(Range { stream: id.stream(), first: floor + 1, last: *last }).first
+                    == floor + 1
+            };
+            coarse.filter(is_own).map(|(id, range)| (id, range, quota.grain_bytes()))
         });
         let (wanted, log) = (backlogs.take(REFINED_MAX).collect::<Vec<_>>(), log.clone());
         (!wanted.is_empty()).then_some(async move {

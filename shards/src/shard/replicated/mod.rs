@@ -20,6 +20,7 @@ use self::timekeeper::{Timekeeper, to_wall_time};
 use super::cache::{Purpose, Read};
 use super::intake::Recall;
 use super::machine::Shard;
+use super::pieces::Pieces;
 use super::upkeep::Upkeep;
 use crate::mail::driver::{Driver, Outbox};
 use crate::mail::internal::{
@@ -201,7 +202,12 @@ impl ReplicatedShard {
         {
             self.reads_in_flight += 1;
             let Read { partition, from, max_bytes, .. } = read;
-            let batches = self.replica.log().read(partition.stream(), from, max_bytes);
+            let log = self.replica.log();
+            let batches = log.read(
+                Pieces::of(partition, self.shard.state(), log).stream_at(from),
+                from,
+                max_bytes,
+            );
             self.tasks.push(self.background.run(async move {
                 let batches = match (batches.await, read.purpose) {
                     (stored, Purpose::Fetch(..)) | (stored @ Err(_), _) => stored,
@@ -225,13 +231,11 @@ impl ReplicatedShard {
 
     /// Starts to find the first message that was appended at or after a wall time.
     fn locate(&mut self, ticket: u64, partition: PartitionId, wall_us: u64, now: Now) {
-        let log = self.replica.log().clone();
         let time_us = wall_us.saturating_add_signed(self.replica.clock.ahead_us());
-        self.tasks.push(self.background.run(async move {
-            // Messages can be appended while the index is read.
-            let before = log.before(partition.stream(), time_us, now.unix_us + 60_000_000);
-            Done::Located(ticket, before.await)
-        }));
+        let pieces = Pieces::of(partition, self.shard.state(), self.replica.log());
+        // The clock may have stepped back a little since the last message.
+        let before = pieces.locate(time_us, now.unix_us + 60_000_000);
+        self.tasks.push(self.background.run(async move { Done::Located(ticket, before.await) }));
     }
 
     fn finish(&mut self, done: Done) -> Result<()> {
@@ -490,11 +494,11 @@ impl Driver for ReplicatedShard {
             if self.life != Life::Running {
                 break;
             }
-            self.upkeep.poll(task, &mut self.shard, &mut self.replica, now)?;
+            let compacts = self.upkeep.poll(task, &mut self.shard, &mut self.replica, now)?;
             self.tasks.poll(task).into_iter().try_for_each(|done| self.finish(done))?;
             self.follow_watermark();
             self.shard.resume(self.replica.log());
-            if !(self.start_reads() | self.start_recall() | self.propose(false)) {
+            if !(compacts | self.start_reads() | self.start_recall() | self.propose(false)) {
                 break;
             }
         }

@@ -6,18 +6,18 @@ use crate::mail::internal::TopicFigures;
 use crate::model::{Now, PartitionId};
 use crate::replica::Replica;
 use crate::shard::figures::FigureSource;
+use crate::shard::pieces::Pieces;
 
 /// Adds each topic's size on disk, how much of that is unsettled, and its damaged messages.
 pub fn add_storage(topics: &mut [TopicFigures], shard: &FigureSource<'_>, replica: &Replica) {
     for figures in topics.iter_mut() {
         let topic = figures.first.topic();
-        let streams = figures.partitions.iter().map(|own| topic.partition(own.number).stream());
-        figures.disk_bytes = streams.map(|stream| replica.log().stream_bytes(stream)).sum();
+        let pieces = |id| Pieces::of(id, shard.state, replica.log());
+        figures.disk_bytes =
+            figures.partitions.iter().map(|own| pieces(topic.partition(own.number)).bytes()).sum();
         let unsettled = |id: PartitionId| {
             shard.quotas.backlog_bytes(id).or_else(|| {
-                let files = replica
-                    .log()
-                    .file_sizes(id.stream(), shard.state.partitions.get(&id)?.trim_limit());
+                let files = pieces(id).file_sizes(shard.state.partitions.get(&id)?.trim_limit());
                 Some(files.into_iter().map(|(_, bytes)| bytes).sum())
             })
         };
@@ -33,7 +33,7 @@ pub fn add_storage(topics: &mut [TopicFigures], shard: &FigureSource<'_>, replic
         }
     }
     for range in replica.damage() {
-        let id = PartitionId(range.stream.0);
+        let id = shard.state.layers.owner(PartitionId(range.stream.0));
         let Ok(at) =
             topics.binary_search_by_key(&shard.state.topic_of(id), |own| own.first.topic())
         else {

@@ -69,7 +69,10 @@ impl Bulletins {
         let lasting =
             ShardStatus { held_bytes: 0, disk_bytes: 0, disk_free_bytes: 0, busy: false, ..status };
         if out.overseer.is_some() && is_news(&mut self.overseer, lasting, now_ms, OVERSEER_MS) {
-            out.tell_controller(FromShard::ShardStatus(lasting));
+            out.tell_controller(FromShard::ShardStatus(ShardStatus {
+                held_bytes: status.held_bytes,
+                ..lasting
+            }));
         }
     }
 }

@@ -1,5 +1,6 @@
-//! Paces a shard's slow work on its log: retention, repacking and scrubbing.
+//! Paces a shard's slow work on its log: retention, compaction, repacking and scrubbing.
 
+mod compaction;
 mod retention;
 mod scrub;
 mod windows;
@@ -8,6 +9,7 @@ use std::task::Context;
 
 use mortarmq_storage::Result;
 
+use self::compaction::{Compactor, Found};
 use self::scrub::{Scrub, Step};
 use self::windows::WindowKeeper;
 use super::machine::Shard;
@@ -26,6 +28,7 @@ enum Done {
     Refined(Result<Vec<Refinement>>),
     Repacked(Result<()>),
     Scrubbed(Step),
+    Compacted(Result<Found>),
 }
 
 pub struct Upkeep {
@@ -41,6 +44,7 @@ pub struct Upkeep {
     early_trim_tick: Option<u64>,
     scrub: Scrub,
     windows: WindowKeeper,
+    compactor: Compactor,
 }
 
 impl Upkeep {
@@ -57,6 +61,7 @@ impl Upkeep {
             early_trim_tick: None,
             scrub: Scrub::default(),
             windows: WindowKeeper::new(policy.shard_bytes(shards)),
+            compactor: Compactor::default(),
         }
     }
 
@@ -66,7 +71,9 @@ impl Upkeep {
 
     /// Whether space is on its way to being freed.
     pub fn is_reclaiming(&self) -> bool {
-        self.repacking || self.early_trim_tick.is_some_and(|tick| self.ticks - tick <= 4)
+        self.repacking
+            || self.compactor.is_copying()
+            || self.early_trim_tick.is_some_and(|tick| self.ticks - tick <= 4)
     }
 
     /// `early_trim_bytes` is how much the node wants freed before its time.
@@ -93,6 +100,12 @@ impl Upkeep {
                 self.expiring = true;
                 self.tasks.push(self.background.run(async { Done::Expiries(expiries.await) }));
             }
+        }
+        if is_round
+            && serves
+            && let Some(survey) = self.compactor.survey(shard, &log, &self.policy, now)
+        {
+            self.tasks.push(self.background.run(async { Done::Compacted(survey.await) }));
         }
         if is_round
             && !self.refining
@@ -140,13 +153,14 @@ impl Upkeep {
         }
     }
 
+    /// Says whether it has begun more work, which has to be polled.
     pub fn poll(
         &mut self,
         context: &mut Context<'_>,
         shard: &mut Shard,
         replica: &mut Replica,
         now: Now,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         for done in self.tasks.poll(context) {
             match done {
                 Done::Expiries(records) => {
@@ -166,8 +180,14 @@ impl Upkeep {
                     replica.retire_dead(false);
                 }
                 Done::Scrubbed(step) => self.scrub.stepped(step, shard.state(), replica)?,
+                Done::Compacted(found) => self.compactor.found(replica.tolerate(found)?),
             }
         }
-        Ok(())
+        let Some(work) = self.compactor.poll(shard, replica.log(), self.windows.budget_bytes, now)
+        else {
+            return Ok(false);
+        };
+        self.tasks.push(self.background.run(async { Done::Compacted(work.await) }));
+        Ok(true)
     }
 }

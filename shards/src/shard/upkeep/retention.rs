@@ -4,6 +4,7 @@ use mortarmq_storage::record::StreamId;
 use mortarmq_storage::{Log, Result};
 
 use crate::model::{Now, PartitionId, Policy, WhenFull};
+use crate::shard::pieces::Pieces;
 use crate::state::{ControlRecord, LaneKey, ShardState};
 
 /// Trims the settled messages that are past their retention.
@@ -11,14 +12,14 @@ pub fn trims(state: &ShardState, log: &Log, policy: &Policy, now: Now) -> Vec<Co
     let mut records = Vec::new();
     for (&id, partition) in &state.partitions {
         let limit = partition.trim_limit();
-        if limit > partition.trimmed {
+        if limit > partition.trimmed && !state.is_compacted(id.topic()) {
             let own = state.topics.get(&id.topic()).and_then(|topic| topic.limits.retention_ms);
             // A shortened window needs the messages for as long as a retry may come.
             let for_retries =
                 partition.producers.is_shortened().then_some(policy.dedup_retention_ms);
             let cutoff_us =
                 before(now, own.unwrap_or(policy.retention_ms).max(for_retries.unwrap_or(0)));
-            let through = limit.min(log.surely_before(id.stream(), cutoff_us));
+            let through = limit.min(Pieces::of(id, state, log).surely_before(cutoff_us));
             if through > partition.trimmed {
                 records.push(ControlRecord::Trim(id, through));
             }
@@ -29,10 +30,12 @@ pub fn trims(state: &ShardState, log: &Log, policy: &Policy, now: Now) -> Vec<Co
 
 /// Trims settled messages before their time, oldest first, to free `bytes` of a disk that is short.
 pub fn early_trims(state: &ShardState, log: &Log, bytes: u64) -> Vec<ControlRecord> {
-    let id = |stream: StreamId| PartitionId(stream.0);
+    let id = |stream: StreamId| state.layers.owner(PartitionId(stream.0));
     let limit = |stream| {
-        let is_firm =
-            state.topics.get(&id(stream).topic()).is_some_and(|own| own.limits.firm_retention);
+        let is_firm = state
+            .topics
+            .get(&id(stream).topic())
+            .is_some_and(|own| own.limits.firm_retention || own.limits.cleanup.compacts());
         state.partitions.get(&id(stream)).filter(|_| !is_firm).map_or(0, |own| own.trim_limit())
     };
     let oldest = log.oldest(bytes.saturating_sub(log.dead_bytes()), limit);
@@ -46,13 +49,17 @@ pub fn expiries(
     now: Now,
 ) -> Option<impl Future<Output = Result<Vec<ControlRecord>>> + use<>> {
     let mut limited = Vec::new();
-    for (&topic, known) in &state.topics {
+    for (&topic, known) in state.topics.iter().filter(|(_, own)| own.limits.cleanup.deletes()) {
         let cutoff_us = known.limits.max_age_ms.map(|age_ms| before(now, age_ms));
         let max_bytes = known.limits.max_bytes.filter(|_| known.limits.when_full == WhenFull::Drop);
         let share = max_bytes.map(|bytes| bytes / u64::from(known.total));
         if cutoff_us.is_some() || share.is_some() {
-            let ids = state.partitions_of(topic).into_iter();
-            limited.extend(ids.map(|id| (id, state.partitions[&id].trimmed, cutoff_us, share)));
+            for id in state.partitions_of(topic) {
+                let pieces = Pieces::of(id, state, log);
+                let old = cutoff_us.map(|cutoff_us| pieces.before(cutoff_us, now.unix_us));
+                let excess = share.map(|bytes| pieces.last_beyond(bytes));
+                limited.push((id, state.partitions[&id].trimmed, old, excess));
+            }
         }
     }
     let mut aging = Vec::new();
@@ -62,26 +69,29 @@ pub fn expiries(
             let own = &state.partitions[&partition];
             let floor =
                 own.groups.get(&group).map(|ledger| ledger.floor).filter(|floor| *floor < own.last);
-            aging.extend(
-                floor.map(|floor| (LaneKey { partition, group }, floor, before(now, age_ms))),
-            );
+            aging.extend(floor.map(|floor| {
+                (
+                    LaneKey { partition, group },
+                    floor,
+                    Pieces::of(partition, state, log).before(before(now, age_ms), now.unix_us),
+                )
+            }));
         }
     }
-    let log = log.clone();
     (!limited.is_empty() || !aging.is_empty()).then_some(async move {
         let mut records = Vec::new();
-        for (id, trimmed, cutoff_us, share) in limited {
+        for (id, trimmed, old, excess) in limited {
             let mut through = 0;
-            if let Some(cutoff_us) = cutoff_us {
-                through = log.before(id.stream(), cutoff_us, now.unix_us).await?.last;
+            if let Some(old) = old {
+                through = old.await?.last;
             }
-            if let Some(share) = share {
-                through = through.max(log.last_beyond(id.stream(), share).await?);
+            if let Some(excess) = excess {
+                through = through.max(excess.await?);
             }
             records.extend((through > trimmed).then_some(ControlRecord::Expire(id, through)));
         }
-        for (lane, floor, cutoff_us) in aging {
-            let through = log.before(lane.partition.stream(), cutoff_us, now.unix_us).await?.last;
+        for (lane, floor, old) in aging {
+            let through = old.await?.last;
             records.extend((through > floor).then_some(ControlRecord::Outlived(lane, through)));
         }
         Ok(records)
@@ -115,7 +125,7 @@ pub fn old_ids(state: &ShardState, now: Now) -> Vec<ControlRecord> {
 }
 
 /// The time, in microseconds, that lies `age_ms` back.
-fn before(now: Now, age_ms: u64) -> u64 {
+pub fn before(now: Now, age_ms: u64) -> u64 {
     now.unix_us.saturating_sub(age_ms.saturating_mul(1000))
 }
 

@@ -185,6 +185,8 @@ pub struct BatchWriter<'a> {
     out: &'a mut Vec<u8>,
     start: usize,
     count: i32,
+    /// How many offsets it covers so far.
+    span: i32,
     /// The first timestamp, and the latest.
     times_ms: Option<(i64, i64)>,
 }
@@ -194,7 +196,7 @@ impl<'a> BatchWriter<'a> {
     pub fn new(out: &'a mut Vec<u8>) -> Self {
         let start = out.len();
         out.resize(start + RECORDS, 0);
-        Self { out, start, count: 0, times_ms: None }
+        Self { out, start, count: 0, span: 0, times_ms: None }
     }
 
     /// Adds a record.
@@ -202,8 +204,14 @@ impl<'a> BatchWriter<'a> {
     pub fn push(&mut self, record: &Record<'_>) {
         let (first, latest) = self.times_ms.get_or_insert((record.time_ms, record.time_ms));
         *latest = record.time_ms.max(*latest);
-        record.encode(*first, self.count, self.out);
-        self.count += 1;
+        record.encode(*first, self.span, self.out);
+        (self.count, self.span) = (self.count + 1, self.span + 1);
+    }
+
+    /// Leaves offsets out, until it covers so many.
+    #[inline]
+    pub fn skip_to(&mut self, span: u32) {
+        self.span = span as i32;
     }
 
     /// Fills in the header.
@@ -214,7 +222,7 @@ impl<'a> BatchWriter<'a> {
         set(batch, 0, &offset.to_be_bytes());
         set(batch, LENGTH, &((batch.len() - LEADER_EPOCH) as u32).to_be_bytes());
         set(batch, MAGIC, &[2]);
-        set(batch, LAST_DELTA, &(self.count - 1).to_be_bytes());
+        set(batch, LAST_DELTA, &(self.span - 1).to_be_bytes());
         set(batch, FIRST_TIME, &first_ms.to_be_bytes());
         set(batch, MAX_TIME, &latest_ms.to_be_bytes());
         set(batch, PRODUCER, &producer.id.to_be_bytes());

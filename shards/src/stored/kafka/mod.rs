@@ -5,6 +5,7 @@
 
 mod batch;
 mod compression;
+mod lens;
 mod record;
 #[cfg(test)]
 mod tests;
@@ -13,8 +14,11 @@ mod view;
 use mortarmq_storage::record::Batch;
 
 pub use self::batch::{BATCH_MAX_BYTES, BadBatch, BatchWriter, Producer, RecordBatch};
+pub use self::lens::Lens;
 pub use self::record::{Record, Records};
-pub use self::view::{as_kafka, as_native};
+pub(super) use self::record::{put_signed, take_signed};
+pub use self::view::as_native;
+pub(crate) use self::view::key_and_value;
 
 const MARKER: [u8; 2] = [0x80, 0];
 

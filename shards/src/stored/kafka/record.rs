@@ -96,12 +96,12 @@ fn width(number: i64) -> usize {
 }
 
 #[inline]
-pub(super) fn put_signed(out: &mut Vec<u8>, number: i64) {
+pub(crate) fn put_signed(out: &mut Vec<u8>, number: i64) {
     put_varint(out, zigzag(number));
 }
 
 #[inline]
-pub(super) fn take_signed(input: &mut &[u8]) -> Option<i64> {
+pub(crate) fn take_signed(input: &mut &[u8]) -> Option<i64> {
     take_varint(input).map(|number| (number >> 1) as i64 ^ -((number & 1) as i64))
 }
 

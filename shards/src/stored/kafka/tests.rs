@@ -72,7 +72,7 @@ fn a_record_that_native_readers_get_altered_is_whole_again_to_kafka() {
     assert_eq!(each_header(messages[0].headers).collect::<Vec<_>>(), shown);
     assert!(messages[1..].iter().all(|message| message.headers.is_empty()));
     let mut again = Vec::new();
-    as_kafka(&native[0], &mut again);
+    Lens::default().as_kafka(&native[0], &mut again);
     assert_eq!(again, sent);
 }
 

@@ -1,4 +1,4 @@
-//! Shows each kind of batch to the readers of the other kind.
+//! Shows batches of the other kinds as native ones, and their messages as records again.
 //!
 //! What a native message cannot say of a record goes into its annex, so that a dead letter or a
 //! redriven copy is whole again to Kafka's readers:
@@ -15,9 +15,10 @@ use mortarmq_storage::record::{
 };
 
 use super::record::{put_field, put_signed, take_field, take_signed};
-use super::{BatchWriter, Record, record_batch};
+use super::{Record, record_batch};
 use crate::model::Origin;
-use crate::stored::message::{Content, Messages, each_header, put_header};
+use crate::stored::message::{Content, is_native, put_header};
+use crate::stored::sparse::{Sparse, Survivor};
 
 const KEY_MAX_BYTES: usize = 255;
 /// That of a native publish, less the room for [`ALTERED`].
@@ -27,15 +28,20 @@ const ALTERED: &[u8] = b"mq-altered";
 const PIECE_BYTES: usize = 64 << 10;
 
 /// Consecutive batches as native ones, from the one that holds `from`. Decompressing can make them
-/// much larger, so it ends once they have reached `max_bytes`.
+/// much larger, so it ends once they have reached `max_bytes`. One with no body stands for messages that
+/// compaction has removed.
 pub async fn as_native(stored: Vec<Batch>, from: u64, max_bytes: usize) -> Vec<Batch> {
-    if stored.iter().all(|batch| record_batch(batch).is_none()) {
+    if stored.iter().all(is_native) {
         return stored;
     }
     let mut payload = PayloadWriter::default();
     for batch in &stored {
         if payload.len() >= max_bytes {
             break;
+        }
+        if let Some(sparse) = Sparse::of(batch) {
+            show_runs(&sparse, batch.header, from, &mut payload);
+            continue;
         }
         let Some(foreign) = record_batch(batch) else {
             payload.batch(batch.header, |out| out.extend_from_slice(batch.body()));
@@ -61,6 +67,37 @@ pub async fn as_native(stored: Vec<Batch>, from: u64, max_bytes: usize) -> Vec<B
         }
     }
     batches(&payload.finish()).map(|(_, batch)| batch).collect()
+}
+
+/// Appends a batch for each run of survivors that were appended together, and for each gap.
+fn show_runs(sparse: &Sparse<'_>, whole: BatchHeader, from: u64, payload: &mut PayloadWriter) {
+    let survivors: Vec<_> = sparse.survivors().filter(|own| own.message.sequence >= from).collect();
+    let header = |first: u64, end: u64, appended_us| BatchHeader {
+        first,
+        count: (end - first) as u32,
+        appended_us,
+        ..whole
+    };
+    let mut next = from.max(whole.first);
+    for run in survivors.chunk_by(|a, b| {
+        (a.message.sequence + 1, a.appended_us) == (b.message.sequence, b.appended_us)
+    }) {
+        let (first, appended_us) = (run[0].message.sequence, run[0].appended_us);
+        if next < first {
+            payload.batch(header(next, first, appended_us), |_| ());
+        }
+        next = first + run.len() as u64;
+        payload.batch(header(first, next, appended_us), |out| {
+            run.iter().fold(Origin::default(), |previous, Survivor { message, .. }| {
+                message.origin.encode(previous, out);
+                message.content.encode(out);
+                message.origin
+            });
+        });
+    }
+    if next <= whole.last() {
+        payload.batch(header(next, whole.last() + 1, whole.appended_us), |_| ());
+    }
 }
 
 /// Appends a record as a native message.
@@ -96,40 +133,34 @@ fn show(record: &Record<'_>, [headers, annex]: &mut [Vec<u8>; 2], out: &mut Vec<
     Content { key, headers, value: record.value.unwrap_or_default(), annex }.encode(out);
 }
 
-/// Appends a batch as a record batch.
-pub fn as_kafka(batch: &Batch, out: &mut Vec<u8>) {
-    let offset = batch.header.first - 1;
-    if let Some(foreign) = record_batch(batch) {
-        return foreign.copy(offset, out);
+/// A message's whole key and its value, as a compacted topic takes them: an empty native one is null.
+pub fn key_and_value<'a>(content: &Content<'a>) -> (Option<&'a [u8]>, Option<&'a [u8]>) {
+    let (record, _) = as_record(content, 0, true);
+    (record.key, record.value)
+}
+
+/// Also returns how much of the native headers the record has already.
+#[inline]
+pub(super) fn as_record<'a>(
+    content: &Content<'a>,
+    time_ms: i64,
+    is_compacted: bool,
+) -> (Record<'a>, usize) {
+    let key = Some(content.key).filter(|own| !own.is_empty());
+    let mut record = Record { time_ms, key, value: Some(content.value), ..Record::default() };
+    if content.annex.is_empty() || content.annex.starts_with(&crate::stored::sqs::MARKER) {
+        return (
+            Record { value: record.value.filter(|own| !is_compacted || !own.is_empty()), ..record },
+            0,
+        );
     }
-    let (mut writer, mut headers) = (BatchWriter::new(out), Vec::new());
-    for Content { key, headers: native, value, annex } in Messages::of(batch).map(|own| own.content)
-    {
-        let time_ms = (batch.header.appended_us / 1000) as i64;
-        let key = Some(key).filter(|own| !own.is_empty());
-        let mut record = Record { time_ms, key, value: Some(value), ..Record::default() };
-        let shown_bytes = restore(&mut record, annex).unwrap_or(0);
-        if native.len() > shown_bytes {
-            headers.clear();
-            headers.extend_from_slice(record.headers);
-            for (name, value) in each_header(&native[shown_bytes..]) {
-                put_field(&mut headers, Some(name));
-                put_field(&mut headers, Some(value));
-                record.header_count += 1;
-            }
-            record.headers = &headers;
-        }
-        writer.push(&record);
-    }
-    writer.finish(offset, None);
+    let shown_bytes = restore(&mut record, content.annex).unwrap_or(0);
+    (record, shown_bytes)
 }
 
 /// Applies an annex, and returns how much of the native headers it stands for.
 #[inline]
 fn restore<'a>(record: &mut Record<'a>, mut annex: &'a [u8]) -> Option<usize> {
-    if annex.starts_with(&crate::stored::sqs::MARKER) {
-        return None;
-    }
     record.time_ms = take_signed(&mut annex)?;
     record.value = record.value.filter(|_| annex.first() == Some(&0));
     annex = annex.get(1..)?;

@@ -98,6 +98,7 @@ pub async fn describe(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
 const SET: i8 = 0;
 const DELETE: i8 = 1;
 const APPEND: i8 = 2;
+const SUBTRACT: i8 = 3;
 
 pub async fn alter(
     port: &Port,
@@ -147,12 +148,20 @@ async fn alter_topic(
         partitions: route.shards.len() as u64,
         nodes: port.shared.addresses.get().nodes.len(),
         has_quota: limits.quota_bytes().is_some(),
+        cleanup: limits.cleanup,
         native_retention_ms: (!limits.firm_retention)
             .then(|| settings::kept_ms(&limits, &port.shared.policy)),
     };
     for (name, operation, value) in changes {
         match (operation, name) {
-            (SET, _) | (APPEND, "cleanup.policy") => editor.set(name, value)?,
+            (SET, _) => editor.set(name, value)?,
+            (APPEND | SUBTRACT, settings::CLEANUP) => {
+                let given: Vec<_> = value.unwrap_or_default().split(',').map(str::trim).collect();
+                let others = editor.cleanup.name().split(',').filter(|own| !given.contains(own));
+                let words: Vec<_> =
+                    others.chain(given.iter().copied().filter(|_| operation == APPEND)).collect();
+                editor.set(name, Some(&words.join(",")))?
+            }
             (DELETE, _) => editor.set(name, None)?,
             _ => {
                 return Err(

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use mortarmq_shards::mail::Slice;
 use mortarmq_shards::model::{PartitionId, Refusal};
-use mortarmq_shards::stored::kafka::as_kafka;
 
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{ByTopic, Parsed, Reader, Writer};
@@ -76,7 +75,7 @@ pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
             out.reserve(slice.batches.iter().map(|batch| batch.record().len()).sum());
             for batch in slice.batches.iter().filter(|_| room > 0 || written == 0) {
                 let before = out.len();
-                as_kafka(batch, out);
+                slice.lens.as_kafka(batch, out);
                 // The response's first batch goes whatever its size, or its consumer would be stuck.
                 if out.len() - start > room && written + before - start > 0 {
                     return out.truncate(before);

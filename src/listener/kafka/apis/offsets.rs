@@ -1,7 +1,7 @@
 //! The ends of a partition, the offset for a time, and deleting up to an offset.
 
 use mortarmq_shards::mail::{AdminRequest, Query, QueryAnswer, Slice};
-use mortarmq_shards::stored::kafka::{RecordBatch, as_kafka, record_batch};
+use mortarmq_shards::stored::kafka::{Record, record_batch};
 
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{ByTopic, Parsed, Reader, Writer};
@@ -21,7 +21,7 @@ async fn with_ends<'a, T>(
     let slices = port.read(placed(&topics).map(|(place, _)| (*place, 0, 0)), 0, 0).await;
     let add = |(place, own): (Place, T)| {
         let slice = slices[&place.1].as_ref().map_err(|refusal| Fault::of_partition(*refusal))?;
-        Ok((place, own, Slice { batches: Vec::new(), ..*slice }))
+        Ok((place, own, Slice { batches: Vec::new(), lens: Default::default(), ..*slice }))
     };
     let each = |all: Vec<(i32, Outcome<_>)>| {
         all.into_iter().map(|(number, own)| (number, own.and_then(add))).collect()
@@ -97,23 +97,26 @@ async fn search(
             None => break,
         };
         for batch in &slice.batches {
-            if record_batch(batch).is_some_and(|own| own.max_time_ms() < least_ms) {
+            let foreign = record_batch(batch);
+            if foreign.is_some_and(|own| own.max_time_ms() < least_ms) {
                 continue;
             }
-            let mut bytes = Vec::new();
-            as_kafka(batch, &mut bytes);
-            let records = RecordBatch::parse(&bytes)?;
-            let plain = records.decompress().await?;
-            for (sequence, record) in (batch.header.first..).zip(records.records(&plain)) {
-                if sequence >= from && record.time_ms >= least_ms {
+            let mut consider = |sequence: u64, record: &Record<'_>| {
+                if sequence >= from && record.time_ms >= least_ms && time_ms.and(found).is_none() {
                     (found, least_ms) = (
                         Some((record.time_ms, sequence as i64 - 1)),
                         record.time_ms.saturating_add(1),
                     );
-                    if time_ms.is_some() {
-                        return Ok(found);
-                    }
                 }
+            };
+            match foreign {
+                Some(own) => (batch.header.first..)
+                    .zip(own.records(&own.decompress().await?))
+                    .for_each(|(at, record)| consider(at, &record)),
+                None => slice.lens.each_record(batch, consider),
+            }
+            if time_ms.and(found).is_some() {
+                return Ok(found);
             }
         }
     }

@@ -1,12 +1,16 @@
 //! Kafka's topic settings: which ones act, which are only stored, and which are refused.
 
 use mortarmq_shards::mail::{Definition, Listed};
-use mortarmq_shards::model::{Policy, TopicLimits, WhenFull};
+use mortarmq_shards::model::{Cleanup, Policy, TopicLimits, WhenFull};
 use mortarmq_shards::stored::kafka::BATCH_MAX_BYTES;
 
 use crate::config::DURATION_MAX_MS;
 use crate::listener::kafka::fault::{Code, Outcome};
 
+pub const CLEANUP: &str = "cleanup.policy";
+const TOMBSTONE_MS: &str = "delete.retention.ms";
+const MIN_LAG_MS: &str = "min.compaction.lag.ms";
+const MAX_LAG_MS: &str = "max.compaction.lag.ms";
 const RETENTION_MS: &str = "retention.ms";
 const RETENTION_BYTES: &str = "retention.bytes";
 const MESSAGE_BYTES: &str = "max.message.bytes";
@@ -26,22 +30,22 @@ pub enum Takes {
 
 use Takes::{Number, Only, Text, Words};
 
-/// Each with its default. All but the four that are named above are only stored.
+/// Each with its default. All but those that are named above are only stored.
 const SETTINGS: &[(&str, &str, Takes)] = &[
-    ("cleanup.policy", "delete", Only("topics are not compacted")),
+    (CLEANUP, "delete", Text),
     (
         "compression.type",
         "producer",
         Words(&["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"]),
     ),
-    ("delete.retention.ms", "86400000", Number),
+    (TOMBSTONE_MS, "86400000", Number),
     ("file.delete.delay.ms", "60000", Number),
     ("flush.messages", "1", Number),
     ("flush.ms", "0", Number),
     ("follower.replication.throttled.replicas", "", Text),
     ("index.interval.bytes", "4096", Number),
     ("leader.replication.throttled.replicas", "", Text),
-    ("max.compaction.lag.ms", UNLIMITED, Number),
+    (MAX_LAG_MS, UNLIMITED, Number),
     (MESSAGE_BYTES, "1048588", Number),
     ("message.downconversion.enable", "false", Words(&["true", "false"])),
     ("message.format.version", "3.0-IV1", Text),
@@ -49,7 +53,7 @@ const SETTINGS: &[(&str, &str, Takes)] = &[
     ("message.timestamp.before.max.ms", UNLIMITED, Only("timestamps are not checked")),
     ("message.timestamp.type", "CreateTime", Only("records keep their producers' timestamps")),
     ("min.cleanable.dirty.ratio", "0.5", Text),
-    ("min.compaction.lag.ms", "0", Number),
+    (MIN_LAG_MS, "0", Number),
     (IN_SYNC, "", Number),
     ("preallocate", "false", Words(&["true", "false"])),
     ("remote.storage.enable", "false", Only("there is no remote storage")),
@@ -98,6 +102,10 @@ pub fn show(Listed { route, limits, notes }: &Listed, policy: &Policy, nodes: us
         .map(|all| all / route.shards.len() as u64);
     let show = |&(name, default, takes): &(&'static str, &str, Takes)| {
         let value = match name {
+            CLEANUP => limits.cleanup.name().to_owned(),
+            TOMBSTONE_MS => limits.lags.tombstone_ms().to_string(),
+            MIN_LAG_MS => limits.lags.min_ms.to_string(),
+            MAX_LAG_MS if let Some(ms) = limits.lags.max_ms => ms.to_string(),
             RETENTION_MS if kept_ms >= DURATION_MAX_MS => "-1".to_owned(),
             RETENTION_MS => kept_ms.to_string(),
             RETENTION_BYTES => share.map_or(default.to_owned(), |bytes| bytes.to_string()),
@@ -120,6 +128,8 @@ pub struct Editor {
     pub definition: Definition,
     pub partitions: u64,
     pub nodes: usize,
+    /// Its policy, with the changes so far.
+    pub cleanup: Cleanup,
     /// Its `max_bytes` is a quota, which is no setting of Kafka's.
     pub has_quota: bool,
     /// The `retention.ms` that it shows, unless that was set through this listener. A native topic
@@ -137,6 +147,7 @@ impl Editor {
         let value = value.map(str::trim);
         let number = value.and_then(|text| text.parse::<i64>().ok());
         let limits = &mut self.definition.limits;
+        limits.deletes = Some(self.cleanup == Cleanup::Both);
         match (name, takes, value, number) {
             (_, Number, Some(_), None | Some(..-1)) => return refuse("expected a whole number"),
             (_, Words(words), Some(own), _) if !words.contains(&own) => {
@@ -152,6 +163,25 @@ impl Editor {
                 if !(0..=BATCH_MAX_BYTES as i64).contains(&bytes) =>
             {
                 return refuse(&format!("it can be at most {BATCH_MAX_BYTES}"));
+            }
+            (CLEANUP, ..) => {
+                let words: Vec<_> = value.unwrap_or(default).split(',').map(str::trim).collect();
+                if words.iter().any(|own| !["compact", "delete"].contains(own)) {
+                    return refuse("expected compact, delete or both");
+                } else if words.contains(&"compact") && self.definition.name.ends_with(".dlq") {
+                    return refuse("a dead-letter topic cannot be compacted");
+                }
+                self.cleanup = Cleanup::new(words.contains(&"compact"), words.contains(&"delete"));
+                (limits.compacts, limits.deletes) =
+                    (Some(self.cleanup.compacts()), Some(self.cleanup.deletes()));
+            }
+            (TOMBSTONE_MS | MIN_LAG_MS | MAX_LAG_MS, _, _, Some(-1)) => {
+                return refuse("it cannot be negative");
+            }
+            (TOMBSTONE_MS, ..) => limits.tombstone_ms = Some(number.map(|ms| ms as u64)),
+            (MIN_LAG_MS, ..) => limits.min_lag_ms = Some(number.unwrap_or(0) as u64),
+            (MAX_LAG_MS, ..) => {
+                limits.max_lag_ms = Some(number.filter(|ms| *ms < i64::MAX).map(|ms| ms as u64))
             }
             (IN_SYNC, _, _, Some(count)) if count > self.nodes as i64 / 2 + 1 => {
                 return refuse("a write waits for a majority of the nodes, and for no more");

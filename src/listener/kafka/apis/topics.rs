@@ -116,6 +116,7 @@ async fn create_one(port: &Port, creation: Creation<'_>, is_trial: bool) -> Outc
         partitions: partitions.into(),
         nodes: port.shared.addresses.get().nodes.len(),
         has_quota: true,
+        cleanup: Default::default(),
         native_retention_ms: None,
     };
     creation.settings.into_iter().try_for_each(|(name, value)| editor.set(name, value))?;

@@ -1,0 +1,69 @@
+//! A topic's settings for keeping only the last message of each key.
+
+/// A consumer that keeps up has this long to see a message that is superseded at once.
+const GRACE_MS: u64 = 5000;
+
+/// How a topic gets rid of messages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Cleanup {
+    /// By their age or the topic's size, or once they are settled.
+    #[default]
+    Delete,
+    /// Only once they are superseded.
+    Compact,
+    /// Also by their age or the topic's size.
+    Both,
+}
+
+/// When compaction may act. It is kept while the topic is not compacted, too.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Lags {
+    /// No younger message is removed.
+    pub min_ms: u64,
+    /// A message this old is compacted, however little that gains.
+    pub max_ms: Option<u64>,
+    /// How long a tombstone stays after the earlier messages of its key have gone.
+    pub tombstone_ms: Option<u64>,
+}
+
+impl Cleanup {
+    /// The policy that compacts or not, and if so also deletes or not.
+    pub fn new(compacts: bool, deletes: bool) -> Self {
+        match (compacts, deletes) {
+            (false, _) => Self::Delete,
+            (true, false) => Self::Compact,
+            (true, true) => Self::Both,
+        }
+    }
+
+    /// Whether superseded messages are removed, and no others merely for being settled.
+    pub fn compacts(self) -> bool {
+        self != Self::Delete
+    }
+
+    /// Whether the limits on age and size act.
+    pub fn deletes(self) -> bool {
+        self != Self::Compact
+    }
+
+    /// Its name in commands and reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Delete => "delete",
+            Self::Compact => "compact",
+            Self::Both => "compact,delete",
+        }
+    }
+}
+
+impl Lags {
+    /// How long a tombstone stays, which is a day unless it is set.
+    pub fn tombstone_ms(&self) -> u64 {
+        self.tombstone_ms.unwrap_or(86_400_000)
+    }
+
+    /// The age from which a message may be removed.
+    pub(crate) fn ripe_ms(&self) -> u64 {
+        self.min_ms.max(GRACE_MS.min(self.max_ms.unwrap_or(u64::MAX)))
+    }
+}

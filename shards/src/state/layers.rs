@@ -1,0 +1,121 @@
+//! Where the compacted part of each partition lies.
+//!
+//! No batch is ever changed. A *pass* copies the messages that are to stay into a new stream, a *layer*,
+//! and each of its steps gives up as much of what it has read. So a partition is its new layer, the rest
+//! of its old one, and then its own stream. A layer's batches cover every sequence, the removed ones too,
+//! so the log has no gaps but damage.
+
+use std::collections::BTreeMap;
+
+use mortarmq_storage::Range;
+
+use crate::model::PartitionId;
+
+/// One entry's part of a pass.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Step {
+    pub partition: PartitionId,
+    /// The new layer, as it is with this step.
+    pub layer: Layer,
+    /// The sequence at which the pass ends.
+    pub end: u64,
+    /// The messages that it leaves out, each range as its first and how many more follow. Those below the
+    /// floor need not be named.
+    pub removed: Vec<(u64, u64)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Layer {
+    pub id: PartitionId,
+    pub last: u64,
+    /// When its oldest tombstone was first kept.
+    pub tombstone_ms: Option<u64>,
+}
+
+/// One partition's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stack {
+    /// That of the pass under way, with the sequence at which that ends.
+    pub new: Option<(Layer, u64)>,
+    pub old: Option<Layer>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Layers {
+    stacks: BTreeMap<PartitionId, Stack>,
+    /// The partition of each layer.
+    owners: BTreeMap<PartitionId, PartitionId>,
+    last_id: PartitionId,
+}
+
+impl Stack {
+    fn layers(self) -> impl Iterator<Item = Layer> {
+        self.new.map(|(layer, _)| layer).into_iter().chain(self.old)
+    }
+
+    /// The last sequence that lies in a layer.
+    pub fn last(&self) -> u64 {
+        self.layers().map(|layer| layer.last).max().unwrap_or(0)
+    }
+}
+
+impl Layers {
+    pub fn new(stacks: BTreeMap<PartitionId, Stack>, last_id: PartitionId) -> Self {
+        let owners =
+            stacks.iter().flat_map(|(id, stack)| stack.layers().map(|layer| (layer.id, *id)));
+        Self { owners: owners.collect(), stacks, last_id }
+    }
+
+    pub fn parts(&self) -> (BTreeMap<PartitionId, Stack>, PartitionId) {
+        (self.stacks.clone(), self.last_id)
+    }
+
+    pub fn of(&self, partition: PartitionId) -> Stack {
+        self.stacks.get(&partition).copied().unwrap_or_default()
+    }
+
+    /// The partition of a layer. Any other id stands for itself.
+    pub fn owner(&self, id: PartitionId) -> PartitionId {
+        self.owners.get(&id).copied().unwrap_or(id)
+    }
+
+    /// Old files can still hold any earlier layer, so no id comes twice, even if a salvage has lost the last.
+    pub fn next_id(&self, era: u64) -> PartitionId {
+        PartitionId::of_layer(era << 32).max(PartitionId(self.last_id.0 + 1))
+    }
+
+    /// The streams of a partition in order, each with the sequences that belong there.
+    pub fn pieces(&self, partition: PartitionId) -> impl Iterator<Item = Range> + use<> {
+        let layers = self.of(partition).layers().map(|layer| (layer.id, layer.last));
+        layers.chain([(partition, u64::MAX >> 1)]).scan(0, |passed, (id, last)| {
+            let first = std::mem::replace(passed, last.max(*passed)) + 1;
+            Some(Range { stream: id.stream(), first, last })
+        })
+    }
+
+    /// Returns the layers that are spent.
+    pub fn advance(&mut self, &Step { partition, layer, end, .. }: &Step) -> Vec<PartitionId> {
+        let before = self.of(partition);
+        let after = match layer.last < end {
+            true => Stack {
+                new: Some((layer, end)),
+                old: before.old.filter(|old| old.last > layer.last),
+            },
+            false => Stack { new: None, old: Some(layer) },
+        };
+        let mut spent = self.remove(partition);
+        spent.retain(|id| after.layers().all(|own| own.id != *id));
+        self.owners.extend(after.layers().map(|own| (own.id, partition)));
+        self.stacks.insert(partition, after);
+        self.last_id = self.last_id.max(layer.id);
+        spent
+    }
+
+    /// Returns its layers.
+    pub fn remove(&mut self, partition: PartitionId) -> Vec<PartitionId> {
+        let ids: Vec<_> =
+            self.stacks.remove(&partition).unwrap_or_default().layers().map(|own| own.id).collect();
+        ids.iter().for_each(|id| _ = self.owners.remove(id));
+        ids
+    }
+}
