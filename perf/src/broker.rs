@@ -8,9 +8,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::Target;
-use crate::host::{
-    Process, {self},
-};
+use crate::host::{self, Process};
 use crate::link::Link;
 
 /// Where servers run.

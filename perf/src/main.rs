@@ -124,7 +124,7 @@ enum Command {
     Backup(copies::Copies),
     /// Measure how a new member catches up, beside fio, and what that does to the p99
     CatchUp(copies::Copies),
-    /// Watch memory, descriptors and disk use while space is being reclaimed
+    /// Watch memory, descriptors and disk use under all three protocols, while space is being reclaimed
     Soak {
         #[command(flatten)]
         rig: broker::Rig,
@@ -200,7 +200,9 @@ fn main() -> Result<()> {
         Command::Suite(suite) => suite.run()?,
         Command::Backlog { rig, gib } => report::rows(&endurance::backlog(&rig, &gib)?, json),
         Command::Soak { rig, minutes, rate } => {
-            report::rows(&endurance::soak(&rig, minutes, rate)?, json)
+            let (minutes, counts) = endurance::soak(&rig, minutes, rate)?;
+            eprint!("{}", report::rows(&[counts], false));
+            report::rows(&minutes, json)
         }
     };
     match std::io::stdout().write_all(text.as_bytes()) {

@@ -3,7 +3,8 @@
 use std::cell::Cell;
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
-use std::time::{Duration, SystemTime};
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use aws_credential_types::Credentials;
@@ -17,7 +18,7 @@ use crate::host;
 use crate::link::PATIENCE;
 use crate::measure::{Latencies, Measurement, Stopwatch};
 
-const URL: &str = "http://perf/000000000000/perf";
+const URL: &str = "http://perf/000000000000/jobs";
 const SENDERS: usize = 1000;
 const WORKERS: usize = 128;
 const POLLERS: usize = 5000;
@@ -28,7 +29,7 @@ const TOKENS: &str = "[[tokens]]\nname = 'perf'\nadmin = ['']\npublish = ['']\nc
 
 /// A broker with an SQS listener, and its one queue.
 pub struct Sqs {
-    broker: Broker,
+    broker: Arc<Broker>,
     port: u16,
     is_signed: bool,
 }
@@ -138,8 +139,12 @@ impl Sqs {
             rig,
             &settings.each_ref().map(String::as_str)[..1 + usize::from(is_signed)],
         )?;
+        Self::on(Arc::new(broker), port, is_signed)
+    }
+
+    pub fn on(broker: Arc<Broker>, port: u16, is_signed: bool) -> Result<Self> {
         let sqs = Self { broker, port, is_signed };
-        sqs.call("CreateQueue", &json!({ "QueueName": "perf" }))?;
+        sqs.call("CreateQueue", &json!({ "QueueName": "jobs" }))?;
         Ok(sqs)
     }
 
@@ -207,6 +212,10 @@ impl Sqs {
 
     /// Messages a second that are sent, received and deleted, so many to a call.
     pub fn work(&self, size: usize, seconds: f64) -> Result<f64> {
+        self.work_for(size, seconds).map(|(deleted, seconds)| deleted as f64 / seconds)
+    }
+
+    fn work_for(&self, size: usize, seconds: f64) -> Result<(usize, f64)> {
         let entries: Vec<_> = (0..size)
             .map(|id| json!({ "Id": id.to_string(), "MessageBody": "x".repeat(100) }))
             .collect();
@@ -229,7 +238,17 @@ impl Sqs {
             || Worker { fixed, is_batched: size > 1, step: 0, handles: Vec::new(), deleted },
             seconds,
         )?;
-        Ok(deleted.get() as f64 / run.seconds)
+        Ok((deleted.get(), run.seconds))
+    }
+
+    /// Each second, new workers come for a moment and leave in mid-job. Returns how much they deleted.
+    pub fn flow(&self, seconds: f64) -> Result<u64> {
+        let (started, mut deleted) = (Instant::now(), 0);
+        while started.elapsed().as_secs_f64() < seconds {
+            deleted += self.work_for(10, 0.05)?.0;
+            std::thread::sleep(Duration::from_secs(1));
+        }
+        Ok(deleted as u64)
     }
 
     /// One whole round of the longest polls, and then how many of the next round one message ends.

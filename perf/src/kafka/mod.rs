@@ -3,9 +3,10 @@
 mod wire;
 
 use std::net::TcpStream;
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use mortarmq::protocol::DeclareOptions;
 
 pub use self::wire::Codec;
@@ -21,7 +22,7 @@ const CROWD: u32 = 1000;
 
 /// A broker with a Kafka listener, and its one topic.
 pub struct Kafka {
-    pub broker: Broker,
+    pub broker: Arc<Broker>,
     port: u16,
 }
 
@@ -29,6 +30,10 @@ impl Kafka {
     pub fn start(rig: &Rig, partitions: u16) -> Result<Self> {
         let port = host::free_ports(1)?[0];
         let broker = Broker::start(rig, &[&format!("listen_kafka=127.0.0.1:{port}")])?;
+        Self::on(Arc::new(broker), port, partitions)
+    }
+
+    pub fn on(broker: Arc<Broker>, port: u16, partitions: u16) -> Result<Self> {
         Link::open(&broker.target)?.declare(
             &broker.target.topic,
             partitions,
@@ -86,6 +91,23 @@ impl Kafka {
             }
             seconds = started.elapsed().as_secs_f64();
         }
+    }
+
+    /// Produces ten times a second, and fetches each record back. Returns their number.
+    pub fn flow(&self, seconds: f64) -> Result<u64> {
+        let (socket, started, mut buffer) = (self.connect()?, Instant::now(), Vec::new());
+        let mut writer = Writer::new(self.topic(), vec![0, 1, 2, 3], &batch(RECORDS, Codec::Lz4)?);
+        let (mut fetcher, mut produced) = (Fetcher::new(self.topic(), vec![0, 1, 2, 3], 0), 0);
+        while started.elapsed().as_secs_f64() < seconds {
+            send(&socket, &mut writer)?;
+            receive(&socket, &mut writer, &mut buffer)?;
+            produced += 4 * RECORDS as u64;
+            send(&socket, &mut fetcher)?;
+            receive(&socket, &mut fetcher, &mut buffer)?;
+            ensure!(fetcher.records() == produced, "a fetch lacks records that have their receipt");
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        Ok(produced)
     }
 
     /// Consumers that each wait on a partition of their own, for the 500 ms that clients default to.

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use anyhow::{Context, Result, ensure};
-use mortarmq_shards::stored::kafka::{BatchWriter, Producer, Record};
+use mortarmq_shards::content::kafka::{BatchWriter, Producer, Record};
 
 use crate::crowd::Client;
 

@@ -6,9 +6,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 
 use crate::broker::Rig;
-use crate::host::{
-    Process, {self},
-};
+use crate::host::{self, Process};
 
 const BATCH: usize = 500;
 const BATCHES_IN_FLIGHT: usize = 8;

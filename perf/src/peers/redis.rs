@@ -9,9 +9,7 @@ use tempfile::TempDir;
 
 use crate::broker::Rig;
 use crate::crowd::{self, Client};
-use crate::host::{
-    Process, {self},
-};
+use crate::host::{self, Process};
 use crate::measure::{Latencies, Measurement, Stopwatch};
 
 pub struct Redis {
