@@ -5,18 +5,21 @@
 
 pub mod model;
 
+pub mod content;
+
 mod state;
 
 pub mod stored;
 
 pub mod mail;
-mod relay;
 
 mod replica;
 
 mod shard;
 
 mod controller;
+
+mod relay;
 
 mod founding;
 

@@ -3,10 +3,10 @@
 use std::io::Write;
 
 use mortarmq::protocol::Headers;
+use mortarmq_shards::content::kafka::as_native;
+use mortarmq_shards::content::message::Messages;
+use mortarmq_shards::content::sparse::Sparse;
 use mortarmq_shards::runtime::inspect::{Seen, walk};
-use mortarmq_shards::stored::kafka::as_native;
-use mortarmq_shards::stored::message::Messages;
-use mortarmq_shards::stored::sparse::Sparse;
 use serde_json::{Value, json};
 
 use super::args::Inspect;
@@ -71,7 +71,7 @@ fn row(
     topic: &str,
     partition: u16,
     appended_us: u64,
-    message: &mortarmq_shards::stored::message::Message<'_>,
+    message: &mortarmq_shards::content::message::Message<'_>,
 ) -> Value {
     let content = message.content;
     let headers = Headers::parse(content.headers).unwrap_or_default();

@@ -1,9 +1,7 @@
 //! Tables: aligned on a terminal, bare TSV in a pipe, and JSON on request.
 
 use std::fmt::Write as _;
-use std::io::{
-    IsTerminal, Write, {self},
-};
+use std::io::{self, IsTerminal, Write};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::Value;

@@ -1,8 +1,8 @@
 //! `peek` and `dlq list`: one page of a partition's stored messages, filtered.
 
 use mortarmq::protocol::Headers;
+use mortarmq_shards::content::message::{Message, Messages};
 use mortarmq_shards::mail::{Outline, Page, Query, QueryAnswer};
-use mortarmq_shards::stored::message::{Message, Messages};
 use serde_json::{Value, json};
 
 use super::grammar::{self, Peek, Point};

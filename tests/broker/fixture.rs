@@ -1,6 +1,6 @@
 //! Data that a release stored opens, whole, in every later one.
 //!
-//! `tests/fixtures/write.sh` made each archive. None may ever be changed or removed.
+//! The scripts in `tests/fixtures` made the archives. None may ever be changed or removed.
 
 use mortarmq::protocol::*;
 

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use mortarmq_shards::stored::kafka::{BatchWriter, Producer, Record};
+use mortarmq_shards::content::kafka::{BatchWriter, Producer, Record};
 
 use crate::rig::{Node, new_token, scratch, until};
 

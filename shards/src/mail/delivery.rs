@@ -6,8 +6,8 @@
 
 use mortarmq_storage::record::Batch;
 
+use crate::content::message::{Message, Messages, Position};
 use crate::model::{ConnectionId, ERA_SHIFT, MemberId, PartitionId};
-use crate::stored::message::{Message, Messages, Position};
 
 /// Credit for one round of deliveries.
 #[derive(Clone, Copy, Debug)]

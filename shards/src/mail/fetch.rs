@@ -2,8 +2,8 @@
 
 use mortarmq_storage::record::Batch;
 
+use crate::content::kafka::Lens;
 use crate::model::{ConnectionId, PartitionId, Refusal};
-use crate::stored::kafka::Lens;
 
 /// A read of some of one shard's partitions.
 #[derive(Debug)]

@@ -28,7 +28,7 @@ pub use groups::{
 pub use query::{Page, Query, QueryAnswer, Rank, Scheduled, Stage, Standing};
 pub use queues::{Census, MADE_FOR_QUEUE, Queue, QueueChange, QueueRequest, Take, Taken};
 pub use relayed::Severance;
-pub use requests::{DedupId, Disposition, Extras, Op, Outcome, Publish, Requests, Verdict};
+pub use requests::{Disposition, Extras, Op, Outcome, Publish, Requests, Verdict};
 
 use std::sync::Arc;
 

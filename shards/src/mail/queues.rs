@@ -1,8 +1,8 @@
 //! How queues are kept, and how messages are taken from them.
 
-use super::{DedupId, Next, Run};
+use super::{Next, Run};
 use crate::model::{
-    ConnectionId, GroupId, GroupRules, Notes, QueueName, Route, RulesChange, TopicId,
+    ConnectionId, DedupId, GroupId, GroupRules, Notes, QueueName, Route, RulesChange, TopicId,
 };
 
 /// The note on a topic that was made for a queue, and may go with it.

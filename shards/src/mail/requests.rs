@@ -1,8 +1,6 @@
 //! The requests that a shard answers only once they are committed.
 
-use sha2::{Digest, Sha256};
-
-use crate::model::{ConnectionId, GroupId, MemberId, Origin, PartitionId, Refusal};
+use crate::model::{ConnectionId, DedupId, GroupId, MemberId, Origin, PartitionId, Refusal};
 
 /// What one read of a connection's socket held for one shard.
 #[derive(Debug)]
@@ -11,7 +9,7 @@ pub struct Requests {
     pub connection: ConnectionId,
     /// The requests, in the order sent.
     pub ops: Vec<Op>,
-    /// The publishes' contents, end to end, from [`crate::stored::message::Content::encode`].
+    /// The publishes' contents, end to end, from [`crate::content::message::Content::encode`].
     pub contents: Vec<u8>,
 }
 
@@ -65,17 +63,6 @@ pub struct Extras {
 impl Extras {
     /// 400 days.
     pub const DELAY_MAX_MS: u64 = 400 * 86_400_000;
-}
-
-/// The first 128 bits of the SHA-256 digest of a dedup id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct DedupId(pub(crate) [u8; 16]);
-
-impl DedupId {
-    /// That of the id that a client gave.
-    pub fn of(id: &[u8]) -> Self {
-        Self(*Sha256::digest(id).first_chunk().expect("a digest has 32 bytes"))
-    }
 }
 
 /// A message to append.

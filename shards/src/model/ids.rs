@@ -1,5 +1,7 @@
 //! The identifiers that the broker assigns, as types that cannot be mixed up.
 
+use sha2::{Digest, Sha256};
+
 use std::fmt;
 
 use mortarmq_storage::record::StreamId;
@@ -185,3 +187,14 @@ impl Origin {
 
 /// Delivery ids and ownership epochs have their era above this many bits of counter.
 pub const ERA_SHIFT: u32 = 40;
+
+/// The first 128 bits of the SHA-256 digest of a dedup id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct DedupId(pub(crate) [u8; 16]);
+
+impl DedupId {
+    /// That of the id that a client gave.
+    pub fn of(id: &[u8]) -> Self {
+        Self(*Sha256::digest(id).first_chunk().expect("a digest has 32 bytes"))
+    }
+}

@@ -25,8 +25,8 @@ pub use self::compaction::{Cleanup, Lags};
 pub(crate) use self::election::ElectionPolicy;
 pub use self::health::{Health, Reach, Reason, Role, Tier};
 pub use self::ids::{
-    ConnectionId, ERA_SHIFT, GroupId, GroupName, MAX_PARTITIONS, MemberId, Origin, PartitionId,
-    ShardId, TopicId,
+    ConnectionId, DedupId, ERA_SHIFT, GroupId, GroupName, MAX_PARTITIONS, MemberId, Origin,
+    PartitionId, ShardId, TopicId,
 };
 pub(crate) use self::latency::Estimator;
 pub use self::level::Level;
@@ -38,7 +38,7 @@ pub use self::refusal::{Limit, Refusal};
 pub use self::route::Route;
 pub use self::rules::{
     Bookmark, Failure, GroupRules, LimitsChange, Notes, RulesChange, Seek, Start, TopicLimits,
-    WhenFull, Window,
+    Tries, WhenFull, Window,
 };
 pub(crate) use self::seats::{Seating, Seats};
 pub use self::time::{Now, TICK_MS};

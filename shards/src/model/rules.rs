@@ -229,3 +229,17 @@ impl Failure {
         }
     }
 }
+
+/// The history of an unsettled message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tries {
+    /// Attempts spent.
+    pub attempts: u16,
+    /// How many times in a row it was in flight when a connection was lost.
+    pub losses: u8,
+    /// When it is due again, by the shard's clock, or 0 for at once. For a dead letter, when it
+    /// failed.
+    pub at_ms: u64,
+    /// Its last attempt has failed, so it waits only to be moved to the dead-letter topic.
+    pub dead_letter: Option<Failure>,
+}

@@ -4,9 +4,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeSet, VecDeque};
 
 use mortarmq_storage::{Entry, Log, Run, Terms};
-use raft::eraftpb::{
-    Snapshot, {self},
-};
+use raft::eraftpb::{self, Snapshot};
 use raft::{GetEntriesContext, RaftState, StorageError};
 
 use crate::stored::entry::to_raft;

@@ -1,8 +1,6 @@
 //! The data directory: its lock, its stamp, and a directory for each Raft group.
 
-use std::fs::{
-    File, TryLockError, {self},
-};
+use std::fs::{self, File, TryLockError};
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};

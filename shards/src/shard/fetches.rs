@@ -6,10 +6,10 @@ use fnv::FnvHashMap;
 
 use super::cache::{BatchCache, Purpose, Read, ReadResult};
 use super::outgoing::Outgoing;
+use crate::content::kafka::Lens;
 use crate::mail::{Fetch, Slice, Slices, ToConnection};
 use crate::model::{ConnectionId, PartitionId, Refusal};
 use crate::state::ShardState;
-use crate::stored::kafka::Lens;
 
 /// However many partitions have data, a read from disk gets this much.
 const READ_MIN_BYTES: usize = 32 << 10;

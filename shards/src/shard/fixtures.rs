@@ -11,6 +11,7 @@ use mortarmq_storage::{Entry, HardState, Log, OnDamage, Options};
 
 use super::leadership::Leadership;
 use super::proposal::Proposal;
+use crate::content::message::{Content, origins};
 use crate::mail::internal::{Envelope, Subscriber};
 use crate::mail::{Event, Loan, Op, Outcome, Publish, Requests, ToConnection};
 use crate::model::{
@@ -19,7 +20,6 @@ use crate::model::{
 };
 use crate::state::{Command, ControlRecord, LaneKey, ShardState};
 use crate::stored::decode;
-use crate::stored::message::{Content, origins};
 
 pub const TOPIC: TopicId = TopicId(1);
 pub const PARTITION: PartitionId = PartitionId(4096);

@@ -3,9 +3,9 @@
 use mortarmq_storage::record::StreamId;
 use mortarmq_storage::{Boundary, Log, Range, Result};
 
+use crate::content::sparse::Sparse;
 use crate::model::PartitionId;
 use crate::state::ShardState;
-use crate::stored::sparse::Sparse;
 
 pub struct Pieces<'a> {
     log: &'a Log,

@@ -6,13 +6,13 @@ use futures_lite::future::block_on;
 use mortarmq_storage::Log;
 
 use super::clients::{Client, Link};
+use crate::content::kafka::as_native;
+use crate::content::message::{Content, Messages};
 use crate::mail::{
     AdminAnswer, AdminRequest, Op, Outcome, Publish, Requests, ToConnection, ToShard,
 };
 use crate::model::{LimitsChange, Origin, PartitionId};
 use crate::state::ShardState;
-use crate::stored::kafka::as_native;
-use crate::stored::message::{Content, Messages};
 
 pub const COMPACTED: &str = "compacted";
 const KEYS: u8 = 24;

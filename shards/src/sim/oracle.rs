@@ -17,9 +17,9 @@ use super::{PARTITIONS, TOPIC};
 use crate::mail::Disposition;
 use crate::model::{Level, Origin, PartitionId, Route, TopicId};
 
+use crate::content::kafka::as_native;
+use crate::content::message::{Message, Messages};
 use crate::state::{Bucket, Partition, ShardState, Slot};
-use crate::stored::kafka::as_native;
-use crate::stored::message::{Message, Messages};
 
 /// A partition's number, and a sequence.
 type Place = (u16, u64);

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::clients::{Client, Link};
+use crate::content::message::Content;
 use crate::mail::{
-    AdminAnswer, AdminRequest, DedupId, Extras, Op, Outcome, Publish, Query, QueryAnswer, Requests,
+    AdminAnswer, AdminRequest, Extras, Op, Outcome, Publish, Query, QueryAnswer, Requests,
     ToConnection, ToShard,
 };
-use crate::model::{Origin, Refusal};
+use crate::model::{DedupId, Origin, Refusal};
 use crate::state::Partition;
-use crate::stored::message::Content;
 
 /// Nobody reads it, so it keeps all that has come due.
 pub const TIMED: &str = "timed";

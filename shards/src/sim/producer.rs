@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::PARTITIONS;
 use super::clients::{Client, Link};
+use crate::content::message::Content;
 use crate::mail::{Op, Outcome, Publish, Requests, ToConnection, ToShard};
 use crate::model::{Origin, ShardId};
-use crate::stored::message::Content;
 
 /// Each producer has this many keys, which its seqs take in turn.
 pub const KEYS: u64 = 2 * PARTITIONS as u64;

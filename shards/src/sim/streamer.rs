@@ -7,13 +7,13 @@ use futures_lite::future::block_on;
 use mortarmq_storage::record::Batch;
 
 use super::clients::{Client, Link};
+use crate::content::kafka::{BatchWriter, Producer, Record, RecordBatch, as_native};
+use crate::content::message::Messages;
 use crate::mail::{
     AdminAnswer, AdminRequest, Claim, Fetch, GroupAnswer, GroupError, GroupRequest, Op, Outcome,
     Profile, Publish, Query, QueryAnswer, Requests, ToConnection, ToShard,
 };
 use crate::model::{Bookmark, Origin, Refusal};
-use crate::stored::kafka::{BatchWriter, Producer, Record, RecordBatch, as_native};
-use crate::stored::message::Messages;
 
 pub const STREAMED: &str = "streamed";
 const RECORDS: i32 = 3;

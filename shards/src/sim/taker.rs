@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::clients::{Client, Link};
+use crate::content::message::Content;
 use crate::mail::{
     AdminAnswer, AdminRequest, Disposition, Next, Op, Outcome, Publish, Queue, QueueChange,
     QueueRequest, Requests, Take, Taken, ToConnection, ToShard, Verdict,
@@ -11,7 +12,6 @@ use crate::mail::{
 use crate::model::{
     ERA_SHIFT, GroupId, MemberId, Origin, PartitionId, QueueName, Refusal, RulesChange, ShardId,
 };
-use crate::stored::message::Content;
 
 pub const QUEUED: &str = "queued";
 /// It is a group of the same topic, so it gets each message, and then the other's dead letters too.

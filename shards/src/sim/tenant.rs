@@ -1,11 +1,11 @@
 //! Publishers to topics that nobody reads, and that have limits of their own.
 
 use super::clients::{Client, Link};
+use crate::content::message::Content;
 use crate::mail::{
     AdminAnswer, AdminRequest, Op, Outcome, Publish, Requests, ToConnection, ToShard,
 };
 use crate::model::{LimitsChange, Origin, Refusal, WhenFull};
-use crate::stored::message::Content;
 
 /// Its limits are beyond what any run reaches, so it must never drop a message.
 pub const AGED: &str = "aged";

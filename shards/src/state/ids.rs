@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use crate::mail::DedupId;
-use crate::model::{PartitionId, TopicId};
+use crate::model::{DedupId, PartitionId, TopicId};
 
 /// An id's place in a map that is partly empty, and in a queue.
 const ID_BYTES: u64 = 96;

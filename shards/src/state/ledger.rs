@@ -6,7 +6,7 @@ use bytes::Bytes;
 use roaring::RoaringTreemap;
 
 use super::Ranges;
-use crate::model::{Bookmark, Failure};
+use crate::model::{Bookmark, Tries};
 
 /// A ledger.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -29,20 +29,6 @@ pub struct Ledger {
     pub bookmark: Option<Bookmark>,
     /// Whether the group is an inlet, which passes over the dead letters that are not for it.
     pub is_inlet: bool,
-}
-
-/// The history of an unsettled message.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tries {
-    /// Attempts spent.
-    pub attempts: u16,
-    /// How many times in a row it was in flight when a connection was lost.
-    pub losses: u8,
-    /// When it is due again, by the shard's clock, or 0 for at once. For a dead letter, when it
-    /// failed.
-    pub at_ms: u64,
-    /// Its last attempt has failed, so it waits only to be moved to the dead-letter topic.
-    pub dead_letter: Option<Failure>,
 }
 
 impl Ledger {

@@ -23,7 +23,7 @@ mod tests;
 pub use self::dedup::{DedupWindow, Lookup};
 pub use self::ids::{DedupIds, Receipt};
 pub use self::layers::{Layer, Layers, Stack, Step};
-pub use self::ledger::{Ledger, Tries};
+pub use self::ledger::Ledger;
 pub use self::partition::{Fate, Partition};
 pub use self::producers::{Footprint, Producers};
 pub use self::ranges::Ranges;

@@ -6,9 +6,9 @@ use mortarmq_storage::record::{Batch, BatchHeader};
 use roaring::RoaringTreemap;
 
 use super::{Footprint, Ledger, Producers, Ranges, Series, Step};
+use crate::content::kafka::RecordBatch;
 use crate::model::report::Counters;
 use crate::model::{Bookmark, GroupId, Level, Origin, Start};
-use crate::stored::kafka::RecordBatch;
 
 /// How a message was settled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,11 +2,11 @@
 
 use bytes::Bytes;
 
-use super::{Receipt, ShardState, Slot, Step, Tries};
+use super::{Receipt, ShardState, Slot, Step};
 use crate::model::clock::Reading;
 use crate::model::{
     Bookmark, Cleanup, GroupId, GroupRules, Lags, Level, PartitionId, Seats, Seek, Start, TopicId,
-    TopicLimits, WhenFull,
+    TopicLimits, Tries, WhenFull,
 };
 
 /// One group in one partition.

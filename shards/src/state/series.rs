@@ -1,7 +1,7 @@
 //! What a partition remembers of Kafka's idempotent producers.
 
+use crate::content::kafka::Producer;
 use crate::model::Refusal;
-use crate::stored::kafka::Producer;
 
 /// A producer has at most this many batches in flight.
 const BATCHES_MAX: usize = 5;

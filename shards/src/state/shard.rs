@@ -9,11 +9,11 @@ use super::{
     Bucket, Command, ControlRecord, DedupIds, Fate, Footprint, LaneKey, Layers, Partition,
     Schedule, Step,
 };
+use crate::content::envelope::Envelope;
+use crate::content::kafka::RecordBatch;
+use crate::content::message::Messages;
 use crate::model::clock::Readings;
 use crate::model::{GroupId, GroupRules, Level, Origin, PartitionId, Seats, TopicId, TopicLimits};
-use crate::stored::envelope::Envelope;
-use crate::stored::kafka::RecordBatch;
-use crate::stored::message::Messages;
 
 /// A topic or a dead-letter topic, as far as it lies on this shard.
 #[derive(Clone, Debug, PartialEq, Eq)]

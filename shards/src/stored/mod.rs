@@ -1,4 +1,4 @@
-//! Every byte that a node stores or sends to another, apart from the log's own framing.
+//! Every byte that a node stores or sends to another, apart from messages and the log's own framing.
 //!
 //! A *level* is the set of bytes that nodes may use. What a level has is never changed: a later one
 //! only adds variants, and parts at the end of a state. `golden` pins each level's bytes.
@@ -6,19 +6,13 @@
 pub mod backup;
 mod catalog;
 pub(crate) mod entry;
-pub(crate) mod envelope;
 #[cfg(test)]
 mod golden;
 pub(crate) mod hello;
-pub mod kafka;
 mod later;
-pub mod letter;
 mod members;
-pub mod message;
 pub mod peer;
 mod shard;
-pub mod sparse;
-pub mod sqs;
 pub(crate) mod stamp;
 mod window;
 

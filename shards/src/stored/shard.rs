@@ -10,16 +10,15 @@ use roaring::RoaringTreemap;
 use super::later::LaterState;
 use super::window::level_1_weight;
 use super::{Control, decode_state, encode_state};
-use crate::mail::DedupId;
 use crate::model::clock::{Reading, Readings};
 use crate::model::report::Counters;
 use crate::model::{
-    Bookmark, Cleanup, Failure, GroupId, GroupRules, Lags, Level, PartitionId, Seats, Seek,
-    ShardId, Start, TopicId, TopicLimits, WhenFull,
+    Bookmark, Cleanup, DedupId, Failure, GroupId, GroupRules, Lags, Level, PartitionId, Seats,
+    Seek, ShardId, Start, TopicId, TopicLimits, Tries, WhenFull,
 };
 use crate::state::{
     Command, ControlRecord, Group, LaneKey, LaterLimits, LaterRules, Layer, Ledger, Partition,
-    Producers, Ranges, ShardState, Slot, Step, Topic, Tries,
+    Producers, Ranges, ShardState, Slot, Step, Topic,
 };
 
 layout! { struct TopicId(u64) }

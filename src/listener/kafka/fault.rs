@@ -1,8 +1,8 @@
 //! Kafka's error codes, and which of them each refusal is.
 
+use mortarmq_shards::content::kafka::BadBatch;
 use mortarmq_shards::mail::GroupError;
 use mortarmq_shards::model::{Limit, Refusal};
-use mortarmq_shards::stored::kafka::BadBatch;
 
 use super::codec::Writer;
 use crate::auth::Denied;

@@ -2,9 +2,9 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use mortarmq_shards::content::kafka::{Producer, RecordBatch};
 use mortarmq_shards::mail::{Op, Publish, Requests};
 use mortarmq_shards::model::{Origin, Refusal, ShardId};
-use mortarmq_shards::stored::kafka::{Producer, RecordBatch};
 
 use super::apis::message_max_bytes;
 use super::codec::{ByName, ByTopic, Parsed, Reader};

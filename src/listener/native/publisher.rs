@@ -1,9 +1,9 @@
 //! Checks one connection's PUB requests, and adds each to the batch for its partition's shard.
 
 use mortarmq::protocol::{self, ANY_PARTITION, ErrorCode, Op, Publish, PublishOptions};
-use mortarmq_shards::mail::{DedupId, Extras, Fence};
-use mortarmq_shards::model::{Origin, Refusal, Route, TopicId};
-use mortarmq_shards::stored::message::Content;
+use mortarmq_shards::content::message::Content;
+use mortarmq_shards::mail::{Extras, Fence};
+use mortarmq_shards::model::{DedupId, Origin, Refusal, Route, TopicId};
 
 use super::replies::Replies;
 use crate::auth::{Grant, Token};

@@ -235,8 +235,8 @@ pub fn encode_refusal(output: &mut Vec<u8>, op: Op, refusal: Refusal, context: &
 
 #[cfg(test)]
 mod tests {
+    use mortarmq_shards::content::message::Content;
     use mortarmq_shards::model::{Origin, PartitionId};
-    use mortarmq_shards::stored::message::Content;
 
     use super::*;
     use crate::listener::native::fixtures::{ID, context, describe, stored};

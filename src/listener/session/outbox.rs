@@ -5,12 +5,12 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
+use mortarmq_shards::content::message::Content;
 use mortarmq_shards::mail::{
     self, Disposition, Extras, Op, Outcome, Requests, ToController, ToShard,
 };
 use mortarmq_shards::model::report::Filter;
 use mortarmq_shards::model::{ConnectionId, Origin, PartitionId, ShardId};
-use mortarmq_shards::stored::message::Content;
 
 use crate::commands::{self, Listing};
 

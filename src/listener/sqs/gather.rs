@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use mortarmq_shards::mail::{DedupId, Next, Run, Take, Taken, ToConnection, ToShard, Verdict};
-use mortarmq_shards::model::{GroupId, Refusal, Route, ShardId};
-use mortarmq_shards::stored::message::Message;
+use mortarmq_shards::content::message::Message;
+use mortarmq_shards::mail::{Next, Run, Take, Taken, ToConnection, ToShard, Verdict};
+use mortarmq_shards::model::{DedupId, GroupId, Refusal, Route, ShardId};
 
 use super::handle::Handle;
 use super::message::unix_ms;

@@ -1,8 +1,8 @@
 //! A dead letter that has come through an inlet, as the message that it once was.
 
+use mortarmq_shards::content::letter::original;
+use mortarmq_shards::content::message::{Content, each_header};
 use mortarmq_shards::model::{PartitionId, QueueName};
-use mortarmq_shards::stored::letter::original;
-use mortarmq_shards::stored::message::{Content, each_header};
 
 use super::gather::Delivery;
 use super::queue::Queue;

@@ -8,9 +8,9 @@ use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
 use md5::{Digest, Md5};
 use mortarmq::protocol::MAX_HEADERS_BYTES;
+use mortarmq_shards::content::message::{each_header, put_header};
+use mortarmq_shards::content::sqs::Annex;
 use mortarmq_shards::model::PartitionId;
-use mortarmq_shards::stored::message::{each_header, put_header};
-use mortarmq_shards::stored::sqs::Annex;
 use serde::{Deserialize, Serialize};
 
 use super::fault::{Outcome, invalid};

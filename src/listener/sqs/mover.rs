@@ -7,10 +7,8 @@
 use std::collections::BTreeMap;
 
 use mortarmq::protocol::route;
-use mortarmq_shards::mail::{
-    AdminRequest, DedupId, Extras, Op, Publish, Query, QueryAnswer, Verdict,
-};
-use mortarmq_shards::model::{Origin, QueueName, Refusal, Role};
+use mortarmq_shards::mail::{AdminRequest, Extras, Op, Publish, Query, QueryAnswer, Verdict};
+use mortarmq_shards::model::{DedupId, Origin, QueueName, Refusal, Role};
 use serde::{Deserialize, Serialize};
 
 use super::gather::{Delivery, Wish, gather};

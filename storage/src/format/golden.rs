@@ -3,9 +3,7 @@
 use super::Enveloped;
 use super::checkpoint::{Checkpoint, Link, Terms};
 use super::commit::{Commit, Entry, HardState, Place, Position, SegmentHead};
-use super::index::{
-    Directory, Extent, {self},
-};
+use super::index::{self, Directory, Extent};
 use crate::Range;
 use crate::format::checkpoint::Listing;
 use crate::ids::FileId;

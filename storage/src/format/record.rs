@@ -61,11 +61,6 @@ impl Batch {
         &self.record[..usize::from(self.body_at)]
     }
 
-    /// The same batch in an allocation of its own, so that it keeps no neighbour in memory.
-    pub fn detached(&self) -> Self {
-        Self { record: Bytes::copy_from_slice(&self.record), ..*self }
-    }
-
     /// The whole record as stored, which is itself a valid payload.
     pub fn record(&self) -> &Bytes {
         &self.record

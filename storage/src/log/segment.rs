@@ -14,9 +14,7 @@ use crate::disk::{Disk, File, padded, read_range, write_all};
 use crate::format::Enveloped;
 use crate::format::checkpoint::Listing;
 use crate::format::commit::{ENTRY_HEAD_BYTES, Entry, Place, stored_bytes};
-use crate::format::index::{
-    Directory, Extent, Extents, Row, {self},
-};
+use crate::format::index::{self, Directory, Extent, Extents, Row};
 use crate::ids::FileId;
 use crate::record::{StreamId, batches};
 use crate::{Damage, Error, Result};

@@ -3,7 +3,7 @@
 #![no_main]
 
 use futures_lite::future::block_on;
-use mortarmq_shards::stored::kafka::{RecordBatch, as_kafka, as_native};
+use mortarmq_shards::content::kafka::{RecordBatch, as_kafka, as_native};
 use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId, batches};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

@@ -1,6 +1,9 @@
 //! Routes the controller's mail, packets and ticks to its parts, in the right order.
 
+mod asking;
 mod condition;
+mod contexts;
+mod stopping;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -10,44 +13,36 @@ use mortarmq_storage::Result;
 use mortarmq_storage::disk::Disk;
 
 use super::catalog_log::CatalogLog;
-use super::cluster::Cluster;
-use super::collector::{Collector, ReportContext};
+use super::collector::Collector;
 use super::coordinator::{Coordinator, Turn};
-use super::cuts::{CutContext, Cuts};
+use super::cuts::Cuts;
 use super::directory::Adverts;
 use super::disk_space::{DiskLimits, DiskSpace};
 use super::health::HealthMonitor;
-use super::hearsay::{Hearsay, Here};
+use super::hearsay::Hearsay;
 use super::levels::Levels;
 use super::membership::Memberships;
 use super::nodes::{NodeOptions, Nodes};
 use super::outgoing::{Audience, Outgoing};
 use super::quota_usage::QuotaUsage;
 use super::reconcile::Reconciler;
-use super::replicas::{Local, Replicas};
-use super::requests::{RequestContext, Requests};
+use super::replicas::Replicas;
+use super::requests::Requests;
 use super::shard_views::ShardViews;
 use super::steward::Steward;
 use super::survey::Survey;
+use crate::mail::ToConnection;
 use crate::mail::driver::{Driver, Outbox};
 use crate::mail::internal::{Broadcast, ControllerMail, Envelope, FromShard};
-use crate::mail::{AdminAnswer, AdminRequest, Definition, GroupAnswer, ToConnection, ToController};
 use crate::model::clock::Clock;
-use crate::model::{
-    ConnectionId, GroupName, Level, MemberPhase, Members, Now, Policy, Refusal, Role, ShardId,
-    TICK_MS,
-};
+use crate::model::{GroupName, MemberPhase, Members, Now, Policy, Role, ShardId, TICK_MS};
 use crate::replica::ReplicaOptions;
 use crate::state::catalog::Edit;
 use crate::stored::hello::Release;
 use crate::stored::peer::{Packet, PeerMessage};
 
-/// How long a stopping node tries to hand its leadership over.
-const HAND_OVER_MS: u64 = 2000;
 const STEER_TICKS: u64 = 200 / TICK_MS;
 const REMIND_TICKS: u64 = 500 / TICK_MS;
-/// Who asks for a topic that was wanted. Its answers are dropped.
-const NOBODY: ConnectionId = ConnectionId::new(0, usize::MAX);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Life {
@@ -145,142 +140,6 @@ impl Controller {
     #[cfg(any(test, feature = "sim"))]
     pub fn parts(&self) -> (&crate::replica::Replica, &crate::state::catalog::Catalog) {
         (self.log.replica(), self.log.catalog())
-    }
-
-    fn with_requests(&mut self, work: impl FnOnce(&mut Requests, &mut RequestContext<'_>)) {
-        let mut context = RequestContext {
-            node_id: self.node_id,
-            policy: &self.policy,
-            monitor: &self.monitor,
-            shards: &self.shards,
-            nodes: &self.nodes,
-            replicas: &self.replicas,
-            survey: &self.survey,
-            disk: &self.disk,
-            outlook: self.steward.outlook,
-            reconciled: self.reconciler.is_done(),
-            log: &mut self.log,
-            levels: &mut self.levels,
-            memberships: &mut self.memberships,
-            collector: &mut self.collector,
-            out: &mut self.out,
-            now_ms: self.now.ms(),
-        };
-        work(&mut self.requests, &mut context);
-    }
-
-    fn with_cuts(&mut self, work: impl FnOnce(&mut Cuts, &mut CutContext<'_>)) {
-        let mut context = CutContext {
-            log: &mut self.log,
-            shards: &self.shards,
-            out: &mut self.out,
-            cluster_id: self.adverts.cluster_id,
-            is_ready: self.monitor.can_commit() && self.reconciler.is_done(),
-            now: self.now,
-        };
-        work(&mut self.cuts, &mut context);
-    }
-
-    fn cluster(&self) -> Cluster<'_> {
-        let Self { node_id, log, levels, shards, nodes, replicas, survey, disk, .. } = self;
-        let (role, outlook) = (self.monitor.health().role, self.steward.outlook);
-        Cluster {
-            node_id: *node_id,
-            role,
-            log,
-            levels,
-            shards,
-            nodes,
-            replicas,
-            survey,
-            disk,
-            outlook,
-        }
-    }
-
-    fn with_hearsay(&mut self, work: impl FnOnce(&mut Hearsay, &Here<'_>, &mut Outgoing)) {
-        let catalog_log = self.log.replica().log();
-        let here = Here {
-            replicas: &self.replicas,
-            health: self.monitor.health(),
-            disk_used_ratio: &|| {
-                self.disk.used_ratio(self.replicas.statuses().flatten(), catalog_log.disk_bytes())
-            },
-            now_ms: self.now.ms(),
-        };
-        work(&mut self.hearsay, &here, &mut self.out);
-    }
-
-    fn on_client(&mut self, mail: ToController) {
-        self.follow_leadership();
-        match mail {
-            ToController::Ask(connection, request) => self.ask(connection, request),
-            ToController::Wanted(topic) => self.want(topic),
-            ToController::Resized(member, window) => self.memberships.set_window(member, window),
-            ToController::Leave(member) => self.memberships.leave(member, &mut self.out),
-            ToController::Closed(connection) => {
-                self.requests.close(|own| own == connection);
-                self.memberships.close(connection, &mut self.out);
-            }
-            ToController::Severed(severance) => {
-                self.requests.close(|own| severance.covers(own));
-                let ended: Vec<_> =
-                    self.memberships.connections().filter(|own| severance.covers(*own)).collect();
-                ended.into_iter().for_each(|own| self.memberships.close(own, &mut self.out));
-            }
-        }
-    }
-
-    fn ask(&mut self, connection: ConnectionId, request: AdminRequest) {
-        let (catalog, now_ms) = (self.log.catalog(), self.now.ms());
-        let term = self.log.replica().leading().filter(|_| self.monitor.can_commit());
-        let answer = match (request, term) {
-            (AdminRequest::Backup(_), _) if self.monitor.is_claimed() => Err(Refusal::Claimed),
-            (AdminRequest::Backup(request), _) => {
-                return self.with_cuts(|cuts, on| cuts.ask(connection, request, on));
-            }
-            (AdminRequest::Localize(filter, heard), _) => {
-                return self.with_hearsay(|own, here, out| {
-                    own.ask(connection, (filter, heard), here, out)
-                });
-            }
-            (AdminRequest::Directory(names), _) if self.monitor.is_current() => Ok(
-                AdminAnswer::Directory(self.adverts.directory(names, catalog, self.survey.map())),
-            ),
-            (AdminRequest::Coordinator(request), Some(term)) => {
-                let turn = &mut Turn { now_ms, out: &mut self.out };
-                return self.coordinator.ask((connection, request), (catalog, term), turn);
-            }
-            (AdminRequest::Directory(_), _)
-            | (AdminRequest::Coordinator(_) | AdminRequest::Commit(..), None) => {
-                Err(Refusal::MetadataReadOnly)
-            }
-            // To delete offsets takes no member.
-            (AdminRequest::Commit(claim, offsets), _)
-                if offsets.iter().any(|(_, bookmark)| bookmark.is_some())
-                    && let Err(error) = self.coordinator.admit_commit(&claim, now_ms) =>
-            {
-                Ok(AdminAnswer::Coordinator(GroupAnswer::Failed(error)))
-            }
-            (request, _) => {
-                return self.with_requests(|requests, on| requests.ask(connection, request, on));
-            }
-        };
-        self.out.answer(connection, answer);
-    }
-
-    /// The client asks again, so a wish may be lost.
-    fn want(&mut self, topic: String) {
-        match self.log.replica().leader() {
-            Some(leader) if leader == self.node_id && self.may_edit() => {
-                let partitions = self.policy.partition_default_count;
-                self.ask(NOBODY, AdminRequest::CreateDefined(Definition::usual(topic), partitions));
-            }
-            Some(leader) if self.levels.known_by(leader) >= Some(Level::KAFKA) => {
-                self.log.replica_mut().outbox.push((leader, PeerMessage::Wanted(topic).into()));
-            }
-            _ => {}
-        }
     }
 
     fn expire_groups(&mut self) {
@@ -476,51 +335,6 @@ impl Controller {
             for subscriber in expelled {
                 self.out.send(subscriber.connection, ToConnection::Expelled(subscriber.member));
             }
-        }
-    }
-
-    /// Says whether there is more to do at once.
-    fn collect_reports(&mut self) -> bool {
-        let context = ReportContext {
-            catalog: self.log.catalog(),
-            memberships: &self.memberships,
-            coordinator: &self.coordinator,
-            shards: &self.shards,
-            replicas: &self.replicas,
-            policy: &self.policy,
-            health: self.monitor.health(),
-            current: self.monitor.is_current(),
-            disk: &self.disk,
-            catalog_log: self.log.replica().log(),
-            now_ms: self.now.ms(),
-        };
-        self.collector.advance(&context, &mut self.out)
-    }
-
-    fn begin_stop(&mut self, is_drained: bool) {
-        if self.life == Life::Running {
-            self.life = Life::HandingOver { since_ms: self.now.ms(), drained: false };
-        }
-        if let Life::HandingOver { drained, .. } = &mut self.life {
-            *drained |= is_drained;
-        }
-    }
-
-    fn close_when_handed_over(&mut self) {
-        let Life::HandingOver { since_ms, drained: true } = self.life else { return };
-        let leads =
-            |(_, own): (_, &Local)| own.status.is_some_and(|status| status.role == Role::Leader);
-        let hands_over = match self.monitor.health().role {
-            Role::Leader if self.log.replica().successor().is_some() => true,
-            Role::Leader if !self.nodes.known().is_spread() || self.log.replica().is_alone() => {
-                false
-            }
-            _ => self.replicas.running().any(leads),
-        };
-        if !hands_over || self.now.ms() - since_ms >= HAND_OVER_MS {
-            self.life = Life::Closing;
-            self.log.replica_mut().stop();
-            self.replicas.stop_all(&mut self.out);
         }
     }
 

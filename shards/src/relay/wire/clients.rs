@@ -5,17 +5,18 @@ use mortarmq_storage::layout;
 use mortarmq_storage::record::Batch;
 
 use super::forms::Batches;
+use crate::content::kafka::Lens;
 use crate::mail::internal::{FromShard, ShardMail};
 use crate::mail::relayed::{Letter, Reply};
 use crate::mail::{
-    AdminAnswer, AdminRequest, DedupId, Disposition, Extras, Fetch, Loan, Next, Notice, NoticeKind,
-    Op, Outcome, Publish, Requests, Run, Severance, Slice, Slices, Take, Taken, ToConnection,
+    AdminAnswer, AdminRequest, Disposition, Extras, Fetch, Loan, Next, Notice, NoticeKind, Op,
+    Outcome, Publish, Requests, Run, Severance, Slice, Slices, Take, Taken, ToConnection,
     ToController, ToShard, Verdict,
 };
 use crate::model::{
-    ConnectionId, GroupId, Limit, MemberId, Origin, PartitionId, Refusal, ShardId, TopicId, Window,
+    ConnectionId, DedupId, GroupId, Limit, MemberId, Origin, PartitionId, Refusal, ShardId,
+    TopicId, Window,
 };
-use crate::stored::kafka::Lens;
 
 layout! { struct MemberId(u64) }
 layout! {

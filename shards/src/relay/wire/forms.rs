@@ -8,10 +8,10 @@ use mortarmq_storage::record::{Batch, BatchHeader, PayloadWriter, batches};
 use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::content::message::Position;
 use crate::mail::Run;
 use crate::model::{GroupId, GroupRules, Origin, PartitionId, TopicId, TopicLimits};
 use crate::state::{Group, LaterLimits, LaterRules, Topic};
-use crate::stored::message::Position;
 
 /// A value together with the part that its stored layout leaves for later.
 pub struct Whole<T, Later>(T, Later);

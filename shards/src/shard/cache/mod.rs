@@ -11,9 +11,9 @@ use mortarmq_storage::record::Batch;
 
 use self::tail::Tail;
 use super::lane::Lane;
+use crate::content::kafka::record_batch;
 use crate::model::{ConnectionId, PartitionId, TopicId};
 use crate::state::LaneKey;
-use crate::stored::kafka::record_batch;
 
 const READ_BYTES: std::ops::RangeInclusive<u64> = 16 << 10..=512 << 10;
 /// When the budget is spent, what a lane has not used for this long is evicted.

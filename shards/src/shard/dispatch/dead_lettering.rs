@@ -1,11 +1,11 @@
 //! Moves the messages that have no attempts left to their dead-letter topic.
 
+use crate::content::letter::letter;
+use crate::content::message::Messages;
 use crate::shard::cache::BatchCache;
 use crate::shard::lane::{Lane, LaneContext};
 use crate::shard::proposal::Proposal;
 use crate::state::{ControlRecord, Partition, ShardState};
-use crate::stored::letter::letter;
-use crate::stored::message::Messages;
 
 /// No more are added while the next entry is this large.
 const PROPOSAL_MAX_BYTES: usize = 4 << 20;

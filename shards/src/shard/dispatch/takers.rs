@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use crate::mail::{DedupId, Run, ToConnection};
-use crate::model::{ConnectionId, GroupId, PartitionId};
+use crate::mail::{Run, ToConnection};
+use crate::model::{ConnectionId, DedupId, GroupId, PartitionId};
 use crate::shard::outgoing::Outgoing;
 
 /// So many takes that have an id are remembered.

@@ -3,10 +3,10 @@
 use bytes::Bytes;
 
 use super::{Destination, Intake, repeat_of};
+use crate::content::envelope::Envelope;
 use crate::mail::{Extras, Outcome, Publish};
 use crate::model::{Level, PartitionId, Refusal};
 use crate::state::Receipt;
-use crate::stored::envelope::Envelope;
 
 /// About what a bucket adds to a message.
 const ENVELOPE_BYTES: usize = 14;

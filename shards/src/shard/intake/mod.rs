@@ -18,13 +18,13 @@ use super::outgoing::Outgoing;
 use super::proposal::{Appender, Proposal};
 use super::quota::Quotas;
 use super::scheduler::Scheduler;
+use crate::content::kafka::key_and_value;
+use crate::content::message::Content;
 use crate::mail::fence_table::FenceTable;
 use crate::mail::internal::FromShard;
-use crate::mail::{DedupId, Disposition, Op, Outcome, Publish, Requests, ToConnection};
-use crate::model::{ConnectionId, Level, Now, Origin, PartitionId, Refusal, TopicId};
+use crate::mail::{Disposition, Op, Outcome, Publish, Requests, ToConnection};
+use crate::model::{ConnectionId, DedupId, Level, Now, Origin, PartitionId, Refusal, TopicId};
 use crate::state::{Lookup, Partition, Producers, Series, ShardState};
-use crate::stored::kafka::key_and_value;
-use crate::stored::message::Content;
 
 #[derive(Debug)]
 pub struct Intake {

@@ -7,10 +7,10 @@ use mortarmq_storage::{Log, Result};
 
 use super::stored_at;
 use super::waiters::Unanswered;
+use crate::content::message::Messages;
 use crate::mail::{Outcome, Publish};
 use crate::model::{ConnectionId, Origin, PartitionId, Refusal};
 use crate::state::{DedupWindow, Lookup, ShardState};
-use crate::stored::message::Messages;
 
 /// A search goes back this many messages at first, and then twice as many each time.
 const FIRST_STRETCH: u64 = 256;

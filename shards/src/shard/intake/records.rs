@@ -3,9 +3,9 @@
 use bytes::Bytes;
 
 use super::{Destination, Intake};
+use crate::content::kafka::RecordBatch;
 use crate::mail::Outcome;
 use crate::model::{Level, PartitionId, Refusal};
-use crate::stored::kafka::RecordBatch;
 
 impl Intake {
     pub(super) fn records(

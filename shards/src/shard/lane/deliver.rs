@@ -4,8 +4,8 @@ use mortarmq_storage::record::Batch;
 
 use super::leases::Lease;
 use super::{Lane, LaneContext};
+use crate::content::message::{Message, Messages, Position};
 use crate::mail::{Loan, Run};
-use crate::stored::message::{Message, Messages, Position};
 
 /// What a delivery adds to a message on the wire, roughly.
 const FRAME_BYTES: u64 = 70;

@@ -2,8 +2,8 @@
 
 use mortarmq_storage::record::{Batch, BatchHeader, PayloadWriter, StreamId, batches};
 
+use crate::content::message::Message;
 use crate::model::Origin;
-use crate::stored::message::Message;
 
 /// The most that the stored form adds to a message's key, headers and value.
 const FRAMING_BYTES: usize = 32;

@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::BuildHasher;
 
 use super::held_copy::HeldCopy;
+use crate::content::message::Message;
 use crate::state::Ledger;
-use crate::stored::message::Message;
 
 /// What a held message takes besides its copy: its places in the trees here, which may be half
 /// empty, and the gap that it leaves in the lane's ledger and in the replicated one.

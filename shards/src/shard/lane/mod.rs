@@ -23,12 +23,12 @@ pub use self::holders::Ended;
 use self::holders::Holders;
 use self::keys::Keys;
 use self::read_ahead::ReadAhead;
+use crate::content::message::Position;
 use crate::mail::internal::Subscriber;
 use crate::mail::{Stage, Standing};
 use crate::model::report::ProgressReport;
 use crate::model::{GroupRules, Now};
 use crate::state::{ControlRecord, LaneKey, Ledger};
-use crate::stored::message::Position;
 
 /// First deliveries pause while this many tried messages of a lane are unsettled and not in flight.
 pub const UNSETTLED_MAX: usize = 100_000;

@@ -3,9 +3,9 @@
 use mortarmq_storage::record::Batch;
 
 use super::Lane;
+use crate::content::message::Message;
 use crate::model::Now;
 use crate::state::Ledger;
-use crate::stored::message::Message;
 
 impl Lane {
     /// Passes a message that cannot go out as a first delivery now. It says whether it could.
@@ -78,12 +78,12 @@ mod tests {
     use mortarmq_storage::record::{BatchHeader, PayloadWriter, batches};
 
     use super::*;
+    use crate::content::message::Content;
     use crate::mail::internal::Subscriber;
     use crate::mail::{Disposition, Loan, Verdict};
     use crate::model::{ConnectionId, GroupId, GroupRules, MemberId, Origin, PartitionId};
     use crate::shard::lane::{LaneContext, Owner, Round};
     use crate::state::{ControlRecord, LaneKey};
-    use crate::stored::message::Content;
 
     const LAST: u64 = 200;
     const KEY: LaneKey = LaneKey { partition: PartitionId(1), group: GroupId(1) };

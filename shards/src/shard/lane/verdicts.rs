@@ -5,8 +5,8 @@ use bytes::Bytes;
 use super::leases::Lease;
 use super::{Lane, LaneContext};
 use crate::mail::{Disposition, Verdict};
-use crate::model::{BACKOFF_MAX_MS, Failure, MemberId, Now, Refusal};
-use crate::state::{ControlRecord, Tries};
+use crate::model::{BACKOFF_MAX_MS, Failure, MemberId, Now, Refusal, Tries};
+use crate::state::ControlRecord;
 
 const DETAILS_MAX: usize = 1024;
 

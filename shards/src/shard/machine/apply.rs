@@ -4,14 +4,14 @@ use bytes::Bytes;
 use mortarmq_storage::{Entry, Log, Range, Result};
 
 use super::Shard;
+use crate::content::kafka::record_batch;
+use crate::content::message::origins;
 use crate::mail::internal::FromShard;
 use crate::model::{Level, PartitionId, Seats};
 use crate::replica::Machine;
 use crate::shard::pieces::Pieces;
 use crate::shard::salvage;
 use crate::state::{Change, Command, ControlRecord, LaneKey, ShardState};
-use crate::stored::kafka::record_batch;
-use crate::stored::message::origins;
 use crate::stored::{Decoded, decode_entry};
 
 impl Shard {

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use mortarmq_storage::record::Batch;
 
+use crate::content::letter::original;
+use crate::content::message::Messages;
 use crate::mail::QueryAnswer;
 use crate::model::{Origin, PartitionId};
 use crate::shard::proposal::Proposal;
 use crate::state::{ControlRecord, LaneKey, ShardState};
-use crate::stored::letter::original;
-use crate::stored::message::Messages;
 
 /// One request to redrive.
 #[derive(Debug)]

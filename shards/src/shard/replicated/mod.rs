@@ -2,39 +2,30 @@
 
 mod cuts;
 mod disk_use;
+mod reads;
 mod reporting;
 mod status;
+mod telling;
 mod timekeeper;
 
 use std::rc::Rc;
 use std::task::Context;
 
+use mortarmq_storage::Result;
 use mortarmq_storage::disk::Disk;
-use mortarmq_storage::record::Batch;
-use mortarmq_storage::{Boundary, Error, Range, Result};
 
 use self::cuts::Cuts;
 use self::disk_use::DiskUse;
+use self::reads::Done;
 use self::status::Bulletins;
 use self::timekeeper::{Timekeeper, to_wall_time};
-use super::cache::{Purpose, Read};
-use super::intake::Recall;
 use super::machine::Shard;
-use super::pieces::Pieces;
 use super::upkeep::Upkeep;
+use crate::mail::Query;
 use crate::mail::driver::{Driver, Outbox};
-use crate::mail::internal::{
-    Figures, FromShard, Inventory, NodeStatus, Rest, Scope, ShardMail, ShardStatus,
-};
-use crate::mail::{Query, QueryAnswer};
-use crate::model::report::{DedupReport, ShardReport};
-use crate::model::{
-    ConnectionId, ElectionPolicy, GroupName, Health, Now, PartitionId, Policy, Refusal, Role,
-    ShardId,
-};
-use crate::replica::{Background, Machine, Replica, ReplicaOptions, STALLED_MS, Tasks};
-use crate::state::ShardState;
-use crate::stored::kafka::as_native;
+use crate::mail::internal::{FromShard, NodeStatus, ShardMail};
+use crate::model::{ConnectionId, ElectionPolicy, GroupName, Health, Now, Policy, ShardId};
+use crate::replica::{Background, Replica, ReplicaOptions, Tasks};
 use crate::stored::peer::Packet;
 
 /// An entry this large is proposed without waiting for the write before it.
@@ -43,15 +34,6 @@ const ENTRY_BYTES: usize = 512 << 10;
 const PARTITION_BYTES: usize = 2 << 10;
 const ENTRY_MAX_BYTES: usize = 4 * ENTRY_BYTES;
 const WRITES_MAX: usize = 4;
-const READS_MAX: usize = 4;
-
-/// The result of some disk work.
-enum Done {
-    Read(Read, Result<Vec<Batch>>),
-    Recalled(Recall, Result<()>),
-    Located(u64, Result<Boundary>),
-    Collected(u64, Box<Figures>),
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Life {
@@ -78,7 +60,6 @@ pub struct ReplicatedShard {
     tasks: Tasks<Done>,
     reads_in_flight: usize,
     tick_ms: u64,
-
     /// A small entry is not proposed before this.
     next_commit_ms: u64,
     bulletins: Bulletins,
@@ -121,7 +102,6 @@ impl ReplicatedShard {
             tasks: Tasks::default(),
             reads_in_flight: 0,
             tick_ms: 0,
-
             next_commit_ms: 0,
             bulletins: Bulletins::default(),
             life: Life::Running,
@@ -193,182 +173,6 @@ impl ReplicatedShard {
             replica.propose(payload)
         });
         true
-    }
-
-    fn start_reads(&mut self) -> bool {
-        let before = self.reads_in_flight;
-        while self.reads_in_flight < READS_MAX
-            && let Some(read) = self.shard.poll_read()
-        {
-            self.reads_in_flight += 1;
-            let Read { partition, from, max_bytes, .. } = read;
-            let log = self.replica.log();
-            let batches = log.read(
-                Pieces::of(partition, self.shard.state(), log).stream_at(from),
-                from,
-                max_bytes,
-            );
-            self.tasks.push(self.background.run(async move {
-                let batches = match (batches.await, read.purpose) {
-                    (stored, Purpose::Fetch(..)) | (stored @ Err(_), _) => stored,
-                    (Ok(stored), _) => Ok(as_native(stored, from, max_bytes).await),
-                };
-                Done::Read(read, batches)
-            }));
-        }
-        self.reads_in_flight > before
-    }
-
-    fn start_recall(&mut self) -> bool {
-        let Some(mut recall) = self.shard.poll_recall() else { return false };
-        let log = self.replica.log().clone();
-        self.tasks.push(self.background.run(async move {
-            let searched = recall.search(&log).await;
-            Done::Recalled(recall, searched)
-        }));
-        true
-    }
-
-    /// Starts to find the first message that was appended at or after a wall time.
-    fn locate(&mut self, ticket: u64, partition: PartitionId, wall_us: u64, now: Now) {
-        let time_us = wall_us.saturating_add_signed(self.replica.clock.ahead_us());
-        let pieces = Pieces::of(partition, self.shard.state(), self.replica.log());
-        // The clock may have stepped back a little since the last message.
-        let before = pieces.locate(time_us, now.unix_us + 60_000_000);
-        self.tasks.push(self.background.run(async move { Done::Located(ticket, before.await) }));
-    }
-
-    fn finish(&mut self, done: Done) -> Result<()> {
-        match done {
-            Done::Read(read, batches) => {
-                self.reads_in_flight -= 1;
-                let batches = batches.and_then(|batches| self.check_end(read, batches));
-                let lost = match &batches {
-                    Err(Error::Corrupt(damage)) => damage.items.map(|lost| (lost.first, lost.last)),
-                    _ => None,
-                };
-                let batches = self.replica.tolerate(batches)?;
-                self.shard.loaded(read, batches.ok_or(lost));
-            }
-            Done::Recalled(mut recall, searched) => {
-                recall.failed = self.replica.tolerate(searched)?.is_none();
-                self.shard.recalled(recall);
-            }
-            Done::Located(ticket, boundary) => {
-                let next = match self.replica.tolerate(boundary)? {
-                    Some(Boundary { unknown: Some(gap), .. }) if self.shard.misses(&gap) => {
-                        self.replica.damaged(self.replica.log().gap(gap));
-                        Err(Refusal::Damaged(gap.first, gap.last))
-                    }
-                    Some(Boundary { last, .. }) => Ok(QueryAnswer::Next(last + 1)),
-                    None => Err(Refusal::Busy),
-                };
-                self.tell(FromShard::QueryResult(ticket, next));
-            }
-            Done::Collected(ticket, figures) => self.tell(FromShard::Figures(ticket, figures)),
-        }
-        Ok(())
-    }
-
-    /// After a salvage, the ledgers can know of last messages that the log never saw.
-    fn check_end(&self, read: Read, batches: Vec<Batch>) -> Result<Vec<Batch>> {
-        let (stream, log) = (read.partition.stream(), self.replica.log());
-        let last = self.shard.state().last_of(read.partition).unwrap_or(0);
-        if batches.is_empty() && log.last(stream) < last {
-            let missing = Range { stream, first: log.last(stream) + 1, last };
-            return Err(Error::Corrupt(log.gap(missing)));
-        }
-        Ok(batches)
-    }
-
-    fn tell(&mut self, mail: FromShard) {
-        self.shard.outgoing().tell_controller(mail);
-    }
-
-    /// Answers with one slice. The controller asks for the next, so other work goes on in between.
-    fn collect(&mut self, ticket: u64, scope: Scope, now: Now) {
-        let (mut topics, next) = self.shard.figures().slice(&scope);
-        reporting::add_storage(&mut topics, &self.shard.figures(), &self.replica);
-        let ages = scope.ages && !self.is_stalled();
-        let rest = match next {
-            Some(from) => Rest::More(Scope { from, ..scope }),
-            None => Rest::End(Box::new(self.report(now)), self.shard.e2e_samples()),
-        };
-        let mut figures = Box::new(Figures { topics, rest });
-        if !ages {
-            return self.tell(FromShard::Figures(ticket, figures));
-        }
-        let log = self.replica.log().clone();
-        self.tasks.push(self.background.run(async move {
-            reporting::add_ages(&mut figures.topics, &log, now).await;
-            Done::Collected(ticket, figures)
-        }));
-    }
-
-    fn report(&mut self, now: Now) -> ShardReport {
-        let figures = self.shard.figures();
-        ShardReport {
-            shard: figures.shard,
-            node_id: self.node_id,
-            core: self.core,
-            role: self.role(),
-            stalled: self.is_stalled(),
-            commit_index: self.replica.applied(),
-            followers: self.replica.follower_reports(),
-            sync_latency: self.replica.sync_latency.query(now.ms()),
-            sync_totals: self.replica.sync_latency.totals(),
-            // The controller adds this up from the slices.
-            produced: 0,
-            disk_bytes: self.replica.log().disk_bytes(),
-            disk_free_bytes: self.disk.free_bytes(),
-            dedup: DedupReport {
-                windows: figures.state.producers.windows,
-                bytes: figures.state.producers.bytes(),
-                ids: figures.state.ids.count(),
-                disk_searches: figures.intake.recalls(),
-            },
-            refusals: figures.intake.refusals().to_vec(),
-        }
-    }
-
-    fn inventory(&self) -> Inventory {
-        let state @ &ShardState { serial, level, .. } = self.shard.state();
-        let (topics, groups) = (state.topics.clone(), state.groups.clone());
-        let (strays, salvages) = (state.strays(), self.replica.salvages());
-        Inventory { serial, level, topics, strays, groups, salvages }
-    }
-
-    fn role(&self) -> Role {
-        match (self.term, self.replica.leader()) {
-            (Some(_), _) => Role::Leader,
-            (None, Some(_)) => Role::Follower,
-            (None, None) => Role::Candidate,
-        }
-    }
-
-    fn is_stalled(&self) -> bool {
-        self.replica.stalled_ms() >= STALLED_MS
-    }
-
-    fn send_status(&mut self, now: Now) {
-        let status = ShardStatus {
-            role: self.role(),
-            leader_id: self.replica.leader(),
-            serving: self.shard.serving(),
-            serial: self.shard.state().serial,
-            current: self.replica.is_current(),
-            rejoining: self.replica.is_rejoining(),
-            lagging: self.replica.has_laggard(),
-            stalled: self.is_stalled(),
-            reclaiming: self.node.early_trim_bytes > 0
-                && (self.upkeep.is_reclaiming() || self.replica.is_checkpointing()),
-            disk_bytes: self.disk.bytes(),
-            repairing: self.replica.damage().next().is_some(),
-            busy: self.replica.is_busy(),
-            held_bytes: self.disk.held_bytes(),
-            disk_free_bytes: self.disk.free_bytes(),
-        };
-        self.bulletins.send(status, || self.replica.seating(), now.ms(), self.shard.outgoing());
     }
 
     fn on_node_status(&mut self, node: NodeStatus) {

@@ -17,11 +17,11 @@ use self::search::Search;
 use self::wheel::Wheel;
 use super::cache::{Purpose, Read, ReadResult};
 use super::proposal::Proposal;
+use crate::content::envelope::Envelope;
+use crate::content::message::Messages;
 use crate::mail::QueryAnswer;
 use crate::model::{Now, Origin, PartitionId, Refusal, TopicId};
 use crate::state::{Bucket, ControlRecord, LaneKey, ShardState, Slot};
-use crate::stored::envelope::Envelope;
-use crate::stored::message::Messages;
 
 const READ_BYTES: usize = 256 << 10;
 /// How many topics move messages at once. They leave a read to the lanes.

@@ -6,10 +6,10 @@
 use std::collections::{BTreeMap, BinaryHeap};
 
 use super::wheel::Wheel;
+use crate::content::envelope::Envelope;
 use crate::mail::{Query, QueryAnswer, Rank, Scheduled};
 use crate::model::{PartitionId, ShardId, TopicId};
 use crate::state::Slot;
-use crate::stored::envelope::Envelope;
 
 /// A listing shows no more of a value than this.
 const VALUE_BYTES: usize = 2 << 10;

@@ -2,13 +2,13 @@
 
 use super::search::Search;
 use super::{READ_BYTES, Scheduler};
+use crate::content::envelope::Envelope;
+use crate::content::message::Messages;
 use crate::mail::{Query, QueryAnswer};
 use crate::model::{Refusal, ShardId, TopicId};
 use crate::shard::cache::{Purpose, Read, ReadResult};
 use crate::shard::proposal::Proposal;
 use crate::state::{ControlRecord, ShardState};
-use crate::stored::envelope::Envelope;
-use crate::stored::message::Messages;
 
 const SEARCHES_MAX: usize = 1024;
 /// How many of them read at once.

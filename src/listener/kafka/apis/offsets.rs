@@ -1,7 +1,7 @@
 //! The ends of a partition, the offset for a time, and deleting up to an offset.
 
+use mortarmq_shards::content::kafka::{Record, record_batch};
 use mortarmq_shards::mail::{AdminRequest, Query, QueryAnswer, Slice};
-use mortarmq_shards::stored::kafka::{Record, record_batch};
 
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{ByTopic, Parsed, Reader, Writer};

@@ -1,8 +1,8 @@
 //! Kafka's topic settings: which ones act, which are only stored, and which are refused.
 
+use mortarmq_shards::content::kafka::BATCH_MAX_BYTES;
 use mortarmq_shards::mail::{Definition, Listed};
 use mortarmq_shards::model::{Cleanup, Policy, TopicLimits, WhenFull};
-use mortarmq_shards::stored::kafka::BATCH_MAX_BYTES;
 
 use crate::config::DURATION_MAX_MS;
 use crate::listener::kafka::fault::{Code, Outcome};

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use mortarmq_shards::mail::{DedupId, QueueChange, Verdict};
-use mortarmq_shards::model::RulesChange;
-use mortarmq_shards::stored::sqs::Annex;
+use mortarmq_shards::content::sqs::Annex;
+use mortarmq_shards::mail::{QueueChange, Verdict};
+use mortarmq_shards::model::{DedupId, RulesChange};
 use serde::{Deserialize, Serialize};
 
 use super::Call;

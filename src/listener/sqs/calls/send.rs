@@ -1,10 +1,10 @@
 //! SendMessage, and its batch form.
 
 use mortarmq::protocol::route;
-use mortarmq_shards::mail::{self, DedupId, Extras, Op, Publish};
-use mortarmq_shards::model::{Origin, PartitionId};
-use mortarmq_shards::stored::message::Content;
-use mortarmq_shards::stored::sqs::Annex;
+use mortarmq_shards::content::message::Content;
+use mortarmq_shards::content::sqs::Annex;
+use mortarmq_shards::mail::{self, Extras, Op, Publish};
+use mortarmq_shards::model::{DedupId, Origin, PartitionId};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 

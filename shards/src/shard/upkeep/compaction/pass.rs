@@ -9,12 +9,12 @@ use mortarmq_storage::record::Batch;
 use mortarmq_storage::{Error, Log, Range, Result};
 
 use super::keys::Keys;
+use crate::content::kafka::{as_native, key_and_value, record_batch};
+use crate::content::message::Messages;
+use crate::content::sparse::{Sparse, SparseWriter, Survivor};
 use crate::model::{Now, PartitionId, TopicLimits};
 use crate::shard::pieces::Pieces;
 use crate::state::{Layer, ShardState, Step};
-use crate::stored::kafka::{as_native, key_and_value, record_batch};
-use crate::stored::message::Messages;
-use crate::stored::sparse::{Sparse, SparseWriter, Survivor};
 
 /// A read takes this much, or a small part of a small budget.
 const READ_BYTES: usize = 256 << 10;

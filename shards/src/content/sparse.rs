@@ -178,8 +178,8 @@ mod tests {
     use mortarmq_storage::record::batches;
 
     use super::*;
-    use crate::stored::kafka::as_native;
-    use crate::stored::message::Messages;
+    use crate::content::kafka::as_native;
+    use crate::content::message::Messages;
 
     #[test]
     fn survivors_keep_their_sequences_and_times_and_every_sequence_is_covered() {

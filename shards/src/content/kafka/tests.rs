@@ -5,7 +5,7 @@ use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId, batches};
 
 use super::record::put_field;
 use super::*;
-use crate::stored::message::{Messages, each_header};
+use crate::content::message::{Messages, each_header};
 
 fn written(records: &[Record<'_>]) -> Vec<u8> {
     let mut bytes = Vec::new();

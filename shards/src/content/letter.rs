@@ -1,7 +1,7 @@
 //! A dead letter's content: the failed message, with headers that say how it failed.
 
 use super::message::{Content, Message, put_header};
-use crate::state::Tries;
+use crate::model::Tries;
 
 /// The headers that a dead letter gains, in order.
 const DEAD_LETTER_HEADERS: [&str; 5] =

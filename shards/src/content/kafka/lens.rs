@@ -5,8 +5,8 @@ use mortarmq_storage::record::Batch;
 use super::record::put_field;
 use super::view::as_record;
 use super::{BatchWriter, Record, record_batch};
-use crate::stored::message::{Message, Messages, each_header};
-use crate::stored::sparse::Sparse;
+use crate::content::message::{Message, Messages, each_header};
+use crate::content::sparse::Sparse;
 
 /// What differs in a compacted topic. The default is for any other.
 #[derive(Clone, Debug, Default)]

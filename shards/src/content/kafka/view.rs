@@ -16,9 +16,9 @@ use mortarmq_storage::record::{
 
 use super::record::{put_field, put_signed, take_field, take_signed};
 use super::{Record, record_batch};
+use crate::content::message::{Content, is_native, put_header};
+use crate::content::sparse::{Sparse, Survivor};
 use crate::model::Origin;
-use crate::stored::message::{Content, is_native, put_header};
-use crate::stored::sparse::{Sparse, Survivor};
 
 const KEY_MAX_BYTES: usize = 255;
 /// That of a native publish, less the room for [`ALTERED`].
@@ -148,7 +148,7 @@ pub(super) fn as_record<'a>(
 ) -> (Record<'a>, usize) {
     let key = Some(content.key).filter(|own| !own.is_empty());
     let mut record = Record { time_ms, key, value: Some(content.value), ..Record::default() };
-    if content.annex.is_empty() || content.annex.starts_with(&crate::stored::sqs::MARKER) {
+    if content.annex.is_empty() || content.annex.starts_with(&crate::content::sqs::MARKER) {
         return (
             Record { value: record.value.filter(|own| !is_compacted || !own.is_empty()), ..record },
             0,

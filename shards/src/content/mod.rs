@@ -1,0 +1,8 @@
+//! The bytes of messages, inside the log's batches. Like those of [`crate::stored`], they belong to a level.
+
+pub(crate) mod envelope;
+pub mod kafka;
+pub mod letter;
+pub mod message;
+pub mod sparse;
+pub mod sqs;

@@ -1,0 +1,84 @@
+//! Passes what clients ask to the part that answers it.
+
+use super::Controller;
+use crate::controller::coordinator::Turn;
+use crate::mail::{AdminAnswer, AdminRequest, Definition, GroupAnswer, ToController};
+use crate::model::{ConnectionId, Level, Refusal};
+use crate::stored::peer::PeerMessage;
+
+/// Who asks for a topic that was wanted. Its answers are dropped.
+const NOBODY: ConnectionId = ConnectionId::new(0, usize::MAX);
+
+impl Controller {
+    pub(super) fn on_client(&mut self, mail: ToController) {
+        self.follow_leadership();
+        match mail {
+            ToController::Ask(connection, request) => self.ask(connection, request),
+            ToController::Wanted(topic) => self.want(topic),
+            ToController::Resized(member, window) => self.memberships.set_window(member, window),
+            ToController::Leave(member) => self.memberships.leave(member, &mut self.out),
+            ToController::Closed(connection) => {
+                self.requests.close(|own| own == connection);
+                self.memberships.close(connection, &mut self.out);
+            }
+            ToController::Severed(severance) => {
+                self.requests.close(|own| severance.covers(own));
+                let ended: Vec<_> =
+                    self.memberships.connections().filter(|own| severance.covers(*own)).collect();
+                ended.into_iter().for_each(|own| self.memberships.close(own, &mut self.out));
+            }
+        }
+    }
+
+    pub(super) fn ask(&mut self, connection: ConnectionId, request: AdminRequest) {
+        let (catalog, now_ms) = (self.log.catalog(), self.now.ms());
+        let term = self.log.replica().leading().filter(|_| self.monitor.can_commit());
+        let answer = match (request, term) {
+            (AdminRequest::Backup(_), _) if self.monitor.is_claimed() => Err(Refusal::Claimed),
+            (AdminRequest::Backup(request), _) => {
+                return self.with_cuts(|cuts, on| cuts.ask(connection, request, on));
+            }
+            (AdminRequest::Localize(filter, heard), _) => {
+                return self.with_hearsay(|own, here, out| {
+                    own.ask(connection, (filter, heard), here, out)
+                });
+            }
+            (AdminRequest::Directory(names), _) if self.monitor.is_current() => Ok(
+                AdminAnswer::Directory(self.adverts.directory(names, catalog, self.survey.map())),
+            ),
+            (AdminRequest::Coordinator(request), Some(term)) => {
+                let turn = &mut Turn { now_ms, out: &mut self.out };
+                return self.coordinator.ask((connection, request), (catalog, term), turn);
+            }
+            (AdminRequest::Directory(_), _)
+            | (AdminRequest::Coordinator(_) | AdminRequest::Commit(..), None) => {
+                Err(Refusal::MetadataReadOnly)
+            }
+            // To delete offsets takes no member.
+            (AdminRequest::Commit(claim, offsets), _)
+                if offsets.iter().any(|(_, bookmark)| bookmark.is_some())
+                    && let Err(error) = self.coordinator.admit_commit(&claim, now_ms) =>
+            {
+                Ok(AdminAnswer::Coordinator(GroupAnswer::Failed(error)))
+            }
+            (request, _) => {
+                return self.with_requests(|requests, on| requests.ask(connection, request, on));
+            }
+        };
+        self.out.answer(connection, answer);
+    }
+
+    /// The client asks again, so a wish may be lost.
+    pub(super) fn want(&mut self, topic: String) {
+        match self.log.replica().leader() {
+            Some(leader) if leader == self.node_id && self.may_edit() => {
+                let partitions = self.policy.partition_default_count;
+                self.ask(NOBODY, AdminRequest::CreateDefined(Definition::usual(topic), partitions));
+            }
+            Some(leader) if self.levels.known_by(leader) >= Some(Level::KAFKA) => {
+                self.log.replica_mut().outbox.push((leader, PeerMessage::Wanted(topic).into()));
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Lends each part the others that it needs.
+
+use super::Controller;
+use crate::controller::cluster::Cluster;
+use crate::controller::collector::ReportContext;
+use crate::controller::cuts::{CutContext, Cuts};
+use crate::controller::hearsay::{Hearsay, Here};
+use crate::controller::outgoing::Outgoing;
+use crate::controller::requests::{RequestContext, Requests};
+
+impl Controller {
+    pub(super) fn with_requests(
+        &mut self,
+        work: impl FnOnce(&mut Requests, &mut RequestContext<'_>),
+    ) {
+        let mut context = RequestContext {
+            node_id: self.node_id,
+            policy: &self.policy,
+            monitor: &self.monitor,
+            shards: &self.shards,
+            nodes: &self.nodes,
+            replicas: &self.replicas,
+            survey: &self.survey,
+            disk: &self.disk,
+            outlook: self.steward.outlook,
+            reconciled: self.reconciler.is_done(),
+            log: &mut self.log,
+            levels: &mut self.levels,
+            memberships: &mut self.memberships,
+            collector: &mut self.collector,
+            out: &mut self.out,
+            now_ms: self.now.ms(),
+        };
+        work(&mut self.requests, &mut context);
+    }
+
+    pub(super) fn with_cuts(&mut self, work: impl FnOnce(&mut Cuts, &mut CutContext<'_>)) {
+        let mut context = CutContext {
+            log: &mut self.log,
+            shards: &self.shards,
+            out: &mut self.out,
+            cluster_id: self.adverts.cluster_id,
+            is_ready: self.monitor.can_commit() && self.reconciler.is_done(),
+            now: self.now,
+        };
+        work(&mut self.cuts, &mut context);
+    }
+
+    pub(super) fn cluster(&self) -> Cluster<'_> {
+        let Self { node_id, log, levels, shards, nodes, replicas, survey, disk, .. } = self;
+        let (role, outlook) = (self.monitor.health().role, self.steward.outlook);
+        Cluster {
+            node_id: *node_id,
+            role,
+            log,
+            levels,
+            shards,
+            nodes,
+            replicas,
+            survey,
+            disk,
+            outlook,
+        }
+    }
+
+    pub(super) fn with_hearsay(
+        &mut self,
+        work: impl FnOnce(&mut Hearsay, &Here<'_>, &mut Outgoing),
+    ) {
+        let catalog_log = self.log.replica().log();
+        let here = Here {
+            replicas: &self.replicas,
+            health: self.monitor.health(),
+            disk_used_ratio: &|| {
+                self.disk.used_ratio(self.replicas.statuses().flatten(), catalog_log.disk_bytes())
+            },
+            now_ms: self.now.ms(),
+        };
+        work(&mut self.hearsay, &here, &mut self.out);
+    }
+
+    /// Says whether there is more to do at once.
+    pub(super) fn collect_reports(&mut self) -> bool {
+        let context = ReportContext {
+            catalog: self.log.catalog(),
+            memberships: &self.memberships,
+            coordinator: &self.coordinator,
+            shards: &self.shards,
+            replicas: &self.replicas,
+            policy: &self.policy,
+            health: self.monitor.health(),
+            current: self.monitor.is_current(),
+            disk: &self.disk,
+            catalog_log: self.log.replica().log(),
+            now_ms: self.now.ms(),
+        };
+        self.collector.advance(&context, &mut self.out)
+    }
+}

@@ -1,0 +1,37 @@
+//! Hands leadership over before the node stops.
+
+use super::{Controller, Life};
+use crate::controller::replicas::Local;
+use crate::model::Role;
+
+/// How long a stopping node tries to hand its leadership over.
+const HAND_OVER_MS: u64 = 2000;
+
+impl Controller {
+    pub(super) fn begin_stop(&mut self, is_drained: bool) {
+        if self.life == Life::Running {
+            self.life = Life::HandingOver { since_ms: self.now.ms(), drained: false };
+        }
+        if let Life::HandingOver { drained, .. } = &mut self.life {
+            *drained |= is_drained;
+        }
+    }
+
+    pub(super) fn close_when_handed_over(&mut self) {
+        let Life::HandingOver { since_ms, drained: true } = self.life else { return };
+        let leads =
+            |(_, own): (_, &Local)| own.status.is_some_and(|status| status.role == Role::Leader);
+        let hands_over = match self.monitor.health().role {
+            Role::Leader if self.log.replica().successor().is_some() => true,
+            Role::Leader if !self.nodes.known().is_spread() || self.log.replica().is_alone() => {
+                false
+            }
+            _ => self.replicas.running().any(leads),
+        };
+        if !hands_over || self.now.ms() - since_ms >= HAND_OVER_MS {
+            self.life = Life::Closing;
+            self.log.replica_mut().stop();
+            self.replicas.stop_all(&mut self.out);
+        }
+    }
+}

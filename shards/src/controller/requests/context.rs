@@ -1,0 +1,231 @@
+//! What a request sees of the controller, and how each kind of plan begins.
+
+use super::admission::{Need, NodeState};
+use super::plan::Then;
+use super::{PATIENCE_MS, Stage};
+use crate::controller::catalog_log::CatalogLog;
+use crate::controller::cluster::Cluster;
+use crate::controller::collector::Collector;
+use crate::controller::disk_space::DiskSpace;
+use crate::controller::health::HealthMonitor;
+use crate::controller::levels::Levels;
+use crate::controller::membership::{Applicant, Memberships};
+use crate::controller::nodes::Nodes;
+use crate::controller::outgoing::{Audience, Outgoing};
+use crate::controller::replicas::Replicas;
+use crate::controller::shard_views::ShardViews;
+use crate::controller::steward::Outlook;
+use crate::controller::survey::Survey;
+use crate::mail::internal::{Envelope, ShardMail};
+use crate::mail::{AdminAnswer, AdminRequest, Joined, Query};
+use crate::model::{
+    ConnectionId, GroupName, Level, MemberPhase, Members, Order, PartitionId, Policy, Refusal,
+    Route, ScaleChange, ShardId,
+};
+use crate::state::Command;
+use crate::state::catalog::Edit;
+
+/// The longest that a request about the members waits to hear from each of them.
+const ROLL_CALL_MS: u64 = 2000;
+/// A request waits no longer than this for a shard to elect a leader.
+const ELECTION_MS: u64 = 3000;
+
+/// What a request may use of the controller.
+pub struct RequestContext<'a> {
+    pub node_id: u64,
+    pub policy: &'a Policy,
+    pub monitor: &'a HealthMonitor,
+    pub shards: &'a ShardViews,
+    pub nodes: &'a Nodes,
+    pub replicas: &'a Replicas,
+    pub survey: &'a Survey,
+    pub disk: &'a DiskSpace,
+    pub outlook: Outlook,
+    /// Whether the catalog and the shards are known to agree.
+    pub reconciled: bool,
+    pub log: &'a mut CatalogLog,
+    pub levels: &'a mut Levels,
+    pub memberships: &'a mut Memberships,
+    pub collector: &'a mut Collector,
+    pub out: &'a mut Outgoing,
+    pub now_ms: u64,
+}
+
+impl RequestContext<'_> {
+    pub(super) fn cluster(&self) -> Cluster<'_> {
+        let (node_id, role) = (self.node_id, self.monitor.health().role);
+        Cluster {
+            node_id,
+            role,
+            log: self.log,
+            levels: self.levels,
+            shards: self.shards,
+            nodes: self.nodes,
+            replicas: self.replicas,
+            survey: self.survey,
+            disk: self.disk,
+            outlook: self.outlook,
+        }
+    }
+
+    /// The leader, if this node follows one.
+    fn followed(&self) -> Option<u64> {
+        self.monitor.health().redirection()
+    }
+
+    pub(super) fn is_spread(&self) -> bool {
+        self.nodes.known().is_spread()
+    }
+
+    /// The refusal for a request with this deadline, if it has waited in vain for a shard's leader.
+    pub(super) fn leaderless(
+        &self,
+        deadline_ms: u64,
+        is_needed: impl Fn(ShardId) -> bool,
+    ) -> Option<Refusal> {
+        let has_waited = self.is_spread() && self.now_ms + PATIENCE_MS >= deadline_ms + ELECTION_MS;
+        let mut needed = self.shards.ids().filter(|id| has_waited && is_needed(*id));
+        needed.find(|id| self.survey.map().lead(*id).is_none()).map(|id| Refusal::Leaderless(id.0))
+    }
+
+    pub(super) fn node_state(&self, need: Need, request: &AdminRequest) -> NodeState {
+        // In a spread cluster, a shard that has no leader holds up only what has to know of every shard.
+        let needs_seats = match self.is_spread() {
+            true => matches!(request, AdminRequest::Order(_, Order::Remove)),
+            false => matches!(need, Need::Order),
+        };
+        match self.followed() {
+            Some(leader) => NodeState::Following {
+                leader,
+                leader_is_first_release: self.levels.known_by(leader) == Some(Level::FIRST),
+            },
+            None if self.monitor.can_commit() => NodeState::Leading {
+                reconciled: self.reconciled || (self.is_spread() && !matches!(need, Need::Edit)),
+                takes_edits: self.log.takes_edits(),
+                // It takes a walk over the pending commands, so only those who care pay for it.
+                switching: matches!(need, Need::Status | Need::Order)
+                    && (self.cluster().is_switching()
+                        || (needs_seats && !self.cluster().is_seated())),
+            },
+            None if self.monitor.is_electing(self.now_ms) => NodeState::Electing,
+            None => NodeState::CutOff,
+        }
+    }
+
+    pub(super) fn awaits_members(&self, need: Need, asked_ms: u64) -> bool {
+        matches!(need, Need::Status | Need::Order)
+            && self.now_ms < asked_ms + ROLL_CALL_MS
+            && !self.cluster().is_confirmed(asked_ms)
+    }
+
+    /// Whether each shard has its part of a topic. One that has not would call the topic unknown.
+    pub(super) fn is_created(&self, route: &Route) -> bool {
+        let creates = |(_, command): &&(u64, Command)| matches!(command, Command::CreateTopic { topic, .. } if *topic == route.topic.declared());
+        let queues = self.log.catalog().queues.iter();
+        let creations = queues
+            .filter_map(|(shard, queue)| Some((*shard, queue.pending.iter().find(creates)?.0)));
+        self.shards.have_applied(&creations.collect::<Vec<_>>())
+    }
+
+    pub(super) fn applying(&self, route: Route, edited: bool, then: Then) -> Stage {
+        let serials = self.log.catalog().outstanding(&route);
+        Stage::Applying { route, serials, edited, tally: [0; 2], then }
+    }
+
+    pub(super) fn query(
+        &mut self,
+        first: u64,
+        queries: Vec<(PartitionId, Query)>,
+    ) -> Result<Stage, Refusal> {
+        let shard_of = |(id, _): &(PartitionId, Query)| {
+            let topic = self.log.catalog().topics.get(&id.topic()).ok_or(Refusal::UnknownTopic)?;
+            let shard = topic.route.shards.get(usize::from(id.number()));
+            shard.copied().ok_or(Refusal::UnknownPartition)
+        };
+        let shards = queries.iter().map(shard_of).collect::<Result<Vec<_>, _>>()?;
+        let stage = Stage::Querying(queries.iter().map(|_| None).collect());
+        for ((ticket, shard), (partition, query)) in (first..).zip(shards).zip(queries) {
+            self.out.tell_shard(shard, ShardMail::Query(ticket, partition, query));
+        }
+        Ok(stage)
+    }
+
+    pub(super) fn upgrade(&mut self) -> Result<Stage, Refusal> {
+        let is_due = self.log.catalog().level < Level::KNOWN;
+        let peers = self.log.replica().peers().filter(|_| is_due);
+        let peers: Vec<_> = peers.map(|peer| (peer, self.cluster().is_up(peer))).collect();
+        self.levels.upgrade(&peers).map(|()| Stage::Upgrading)
+    }
+
+    pub(super) fn order(
+        &mut self,
+        ticket: u64,
+        id: u64,
+        order: Order,
+        is_probed: bool,
+    ) -> Result<Stage, Refusal> {
+        Ok(match (self.cluster().after(id, &order)?, &order) {
+            (None, _) => Stage::Done(AdminAnswer::Cluster(self.cluster().status())),
+            (Some(_), Order::Add { peer, .. })
+                if !is_probed && !self.cluster().members().nodes.contains_key(&id) =>
+            {
+                self.out.push(Envelope::Probe(ticket, id, peer.clone()));
+                Stage::Probing(id, order)
+            }
+            (Some(members), _) => {
+                tracing::info!(node_id = id, ?order, "changing the members");
+                self.revise(members)
+            }
+        })
+    }
+
+    pub(super) fn configure(&mut self, change: ScaleChange) -> Result<Stage, Refusal> {
+        let Some(members) = self.cluster().configured(change)? else {
+            return Ok(Stage::Done(AdminAnswer::Cluster(self.cluster().status())));
+        };
+        tracing::info!(settings = ?members.scale, "changing how the cluster is laid out");
+        Ok(self.revise(members))
+    }
+
+    fn revise(&mut self, members: Members) -> Stage {
+        let revision = members.revision;
+        self.log.propose(&[Edit::Members(members)]);
+        Stage::Ordering(revision)
+    }
+
+    pub(super) fn transfer(&self, to: Option<u64>) -> Result<Stage, Refusal> {
+        let replica = self.log.replica();
+        let stays = |to: &u64| {
+            self.nodes.known().phase_in(GroupName::Catalog, *to) == Some(MemberPhase::Active)
+        };
+        let is_fit = |to: &u64| {
+            *to == self.node_id || (stays(to) && replica.successors().any(|own| own == *to))
+        };
+        let to = to.map(|id| if id == AdminRequest::WHOEVER_LEADS { self.node_id } else { id });
+        let successor = to.or_else(|| replica.successor()).filter(is_fit);
+        successor.map(Stage::Transferring).ok_or(Refusal::NoSuccessor)
+    }
+
+    /// The group may have been deleted, or the leadership lost, since the request was planned.
+    pub(super) fn join(
+        &mut self,
+        ticket: u64,
+        connection: ConnectionId,
+        applicant: Applicant,
+        route: Route,
+    ) -> Result<(Joined, usize), Refusal> {
+        if let Some(leader) = self.followed() {
+            return Err(Refusal::NotLeader(leader));
+        } else if connection.is_relayed() != self.is_spread()
+            || self.out.audience() == Audience::Nobody
+        {
+            return Err(Refusal::MetadataReadOnly);
+        }
+        let topic = self.log.catalog().topics.get(&route.topic).ok_or(Refusal::UnknownTopic)?;
+        if topic.groups.values().all(|known| known.id != applicant.group) {
+            return Err(Refusal::UnknownGroup);
+        }
+        let term = self.log.replica().term();
+        self.memberships.join(connection, applicant, route, term, ticket, self.out)
+    }
+}

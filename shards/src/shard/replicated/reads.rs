@@ -1,0 +1,111 @@
+//! Reads from the disk for the shard, in the background, and hands it the results.
+
+use super::ReplicatedShard;
+use crate::content::kafka::as_native;
+use crate::mail::QueryAnswer;
+use crate::mail::internal::{Figures, FromShard};
+use crate::model::{Now, PartitionId, Refusal};
+use crate::replica::Machine;
+use crate::shard::cache::{Purpose, Read};
+use crate::shard::intake::Recall;
+use crate::shard::pieces::Pieces;
+use mortarmq_storage::record::Batch;
+use mortarmq_storage::{Boundary, Error, Range, Result};
+
+const READS_MAX: usize = 4;
+
+/// The result of some disk work.
+pub(super) enum Done {
+    Read(Read, Result<Vec<Batch>>),
+    Recalled(Recall, Result<()>),
+    Located(u64, Result<Boundary>),
+    Collected(u64, Box<Figures>),
+}
+
+impl ReplicatedShard {
+    pub(super) fn start_reads(&mut self) -> bool {
+        let before = self.reads_in_flight;
+        while self.reads_in_flight < READS_MAX
+            && let Some(read) = self.shard.poll_read()
+        {
+            self.reads_in_flight += 1;
+            let Read { partition, from, max_bytes, .. } = read;
+            let log = self.replica.log();
+            let batches = log.read(
+                Pieces::of(partition, self.shard.state(), log).stream_at(from),
+                from,
+                max_bytes,
+            );
+            self.tasks.push(self.background.run(async move {
+                let batches = match (batches.await, read.purpose) {
+                    (stored, Purpose::Fetch(..)) | (stored @ Err(_), _) => stored,
+                    (Ok(stored), _) => Ok(as_native(stored, from, max_bytes).await),
+                };
+                Done::Read(read, batches)
+            }));
+        }
+        self.reads_in_flight > before
+    }
+
+    pub(super) fn start_recall(&mut self) -> bool {
+        let Some(mut recall) = self.shard.poll_recall() else { return false };
+        let log = self.replica.log().clone();
+        self.tasks.push(self.background.run(async move {
+            let searched = recall.search(&log).await;
+            Done::Recalled(recall, searched)
+        }));
+        true
+    }
+
+    /// Starts to find the first message that was appended at or after a wall time.
+    pub(super) fn locate(&mut self, ticket: u64, partition: PartitionId, wall_us: u64, now: Now) {
+        let time_us = wall_us.saturating_add_signed(self.replica.clock.ahead_us());
+        let pieces = Pieces::of(partition, self.shard.state(), self.replica.log());
+        // The clock may have stepped back a little since the last message.
+        let before = pieces.locate(time_us, now.unix_us + 60_000_000);
+        self.tasks.push(self.background.run(async move { Done::Located(ticket, before.await) }));
+    }
+
+    pub(super) fn finish(&mut self, done: Done) -> Result<()> {
+        match done {
+            Done::Read(read, batches) => {
+                self.reads_in_flight -= 1;
+                let batches = batches.and_then(|batches| self.check_end(read, batches));
+                let lost = match &batches {
+                    Err(Error::Corrupt(damage)) => damage.items.map(|lost| (lost.first, lost.last)),
+                    _ => None,
+                };
+                let batches = self.replica.tolerate(batches)?;
+                self.shard.loaded(read, batches.ok_or(lost));
+            }
+            Done::Recalled(mut recall, searched) => {
+                recall.failed = self.replica.tolerate(searched)?.is_none();
+                self.shard.recalled(recall);
+            }
+            Done::Located(ticket, boundary) => {
+                let next = match self.replica.tolerate(boundary)? {
+                    Some(Boundary { unknown: Some(gap), .. }) if self.shard.misses(&gap) => {
+                        self.replica.damaged(self.replica.log().gap(gap));
+                        Err(Refusal::Damaged(gap.first, gap.last))
+                    }
+                    Some(Boundary { last, .. }) => Ok(QueryAnswer::Next(last + 1)),
+                    None => Err(Refusal::Busy),
+                };
+                self.tell(FromShard::QueryResult(ticket, next));
+            }
+            Done::Collected(ticket, figures) => self.tell(FromShard::Figures(ticket, figures)),
+        }
+        Ok(())
+    }
+
+    /// After a salvage, the ledgers can know of last messages that the log never saw.
+    fn check_end(&self, read: Read, batches: Vec<Batch>) -> Result<Vec<Batch>> {
+        let (stream, log) = (read.partition.stream(), self.replica.log());
+        let last = self.shard.state().last_of(read.partition).unwrap_or(0);
+        if batches.is_empty() && log.last(stream) < last {
+            let missing = Range { stream, first: log.last(stream) + 1, last };
+            return Err(Error::Corrupt(log.gap(missing)));
+        }
+        Ok(batches)
+    }
+}
