@@ -35,6 +35,17 @@ class Compaction(Case):
         self.assertEqual(record.error().name(), "_PARTITION_EOF")
         return records
 
+    def has_failed_over(self):
+        """Whether both survivors name only each other as leaders."""
+
+        def leaders(node):
+            address = {"bootstrap.servers": f"127.0.0.1:{node['kafka']}"}
+            cluster = admin.AdminClient({**self.config, **address}).list_topics(timeout=30)
+            partitions = [p for topic in cluster.topics.values() for p in topic.partitions.values()]
+            return {cluster.controller_id, *(partition.leader for partition in partitions)}
+
+        return all(leaders(node) <= {2, 3} for node in self.nodes[1:])
+
     def test_every_client_passes_the_gaps_and_whole_keys_and_nulls_count(self):
         self.start(self.cluster("kafka"))
         settings = {"cleanup.policy": "compact", "max.compaction.lag.ms": "1"}
@@ -104,5 +115,7 @@ class Compaction(Case):
         until("it is compacted", lambda: len(self.read(changelog)) == len(keys))
         self.assertGreater(self.read(changelog)[0][0], 0)
         self.nodes[0]["process"].kill()
+        # Quix gives up if a broker dies while it is starting.
+        until("the others lead", self.has_failed_over)
         run()
         click(1, 151)

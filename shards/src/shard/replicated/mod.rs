@@ -170,6 +170,7 @@ impl ReplicatedShard {
         self.timekeeper.record(shard, replica);
         shard.propose(|payload| {
             self.disk.proposed(payload.len(), self.node.disk_limit_bytes, replica.log());
+            self.upkeep.proposed(payload.len());
             replica.propose(payload)
         });
         true

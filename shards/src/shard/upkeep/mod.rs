@@ -69,6 +69,11 @@ impl Upkeep {
         self.windows.budget_bytes = bytes;
     }
 
+    /// Notes the size of an entry, so that compaction keeps up.
+    pub fn proposed(&mut self, bytes: usize) {
+        self.compactor.allowance.proposed(bytes);
+    }
+
     /// Whether space is on its way to being freed.
     pub fn is_reclaiming(&self) -> bool {
         self.repacking
@@ -88,6 +93,7 @@ impl Upkeep {
         let (log, urgent) = (replica.log().clone(), early_trim_bytes > 0);
         let (is_round, serves) =
             (self.ticks.is_multiple_of(RETENTION_TICKS), shard.serving().is_some());
+        self.compactor.allowance.tick(urgent);
         if is_round {
             shard.tick();
         }

@@ -1,5 +1,6 @@
 //! The leader's compacting of its partitions, one at a time. Replicas only apply its steps.
 
+mod allowance;
 mod keys;
 mod pass;
 
@@ -8,6 +9,7 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 use mortarmq_storage::{Log, Result};
 
+use self::allowance::Allowance;
 use self::pass::Pass;
 use super::retention::before;
 use crate::model::{Now, PartitionId, Policy};
@@ -39,6 +41,7 @@ enum Stage {
 
 #[derive(Default)]
 pub struct Compactor {
+    pub(super) allowance: Allowance,
     stage: Stage,
     due: VecDeque<(PartitionId, u64)>,
     /// The era in which that work began. It means nothing in another.
@@ -149,7 +152,10 @@ impl Compactor {
         (self.stage, self.has_found) = (Stage::Idle, true);
         match found {
             Some(Found::Due(due)) => self.due = due.into(),
-            Some(Found::Read(pass)) => self.stage = Stage::Reading(pass),
+            Some(Found::Read(pass)) => {
+                self.allowance.read(pass.last_read_bytes);
+                self.stage = Stage::Reading(pass);
+            }
             None => {}
         }
     }
@@ -189,7 +195,11 @@ impl Compactor {
                     match pass.take_step() {
                         Some((step, batches)) => Stage::Proposing(pass, step, batches),
                         None => {
-                            let read = pass.advance(state, log, now);
+                            let Some(bytes) = self.allowance.next_read() else {
+                                return self.pause(Stage::Reading(pass));
+                            };
+                            let read =
+                                pass.advance(state, log, bytes.min(budget_bytes as usize / 8), now);
                             self.stage = Stage::Waiting;
                             return Some(Box::pin(async { read.await.map(Found::Read) }));
                         }
@@ -199,6 +209,7 @@ impl Compactor {
                     return self.pause(waiting);
                 }
                 Stage::Proposing(pass, step, batches) if is_allowed(step.partition, step.end) => {
+                    self.allowance.copied(batches.len());
                     shard.compact(step, batches);
                     Stage::Committing(pass)
                 }

@@ -16,8 +16,6 @@ use crate::model::{Now, PartitionId, TopicLimits};
 use crate::shard::pieces::Pieces;
 use crate::state::{Layer, ShardState, Step};
 
-/// A read takes this much, or a small part of a small budget.
-const READ_BYTES: usize = 256 << 10;
 /// A step ends once it has half a read to write, or has read this much.
 const STEP_READ_BYTES: usize = 16 << 20;
 /// Or once it has so many ranges of removed messages to name.
@@ -34,7 +32,9 @@ pub struct Pass {
     is_resumed: bool,
     writer: Option<SparseWriter>,
     read_bytes: usize,
+    /// What the last read asked for, and what it got.
     read_max_bytes: usize,
+    pub last_read_bytes: usize,
 }
 
 /// What the state says of the messages of one read.
@@ -64,7 +64,8 @@ impl Pass {
             is_resumed: stack.new.is_some(),
             writer: None,
             read_bytes: 0,
-            read_max_bytes: READ_BYTES.min(budget_bytes as usize / 8).max(2),
+            read_max_bytes: 0,
+            last_read_bytes: 0,
         }
     }
 
@@ -88,8 +89,10 @@ impl Pass {
         mut self: Box<Self>,
         state: &ShardState,
         log: &Log,
+        max_bytes: usize,
         now: Now,
     ) -> impl Future<Output = Result<Box<Self>>> + use<> {
+        self.read_max_bytes = max_bytes.max(2);
         let (id, end) = (self.step.partition, self.step.end);
         let (partition, is_learning) = (&state.partitions[&id], self.learning <= end);
         let from =
@@ -113,6 +116,7 @@ impl Pass {
                 let reached = reached.ok_or_else(|| Error::Corrupt(log.gap(stretch.range)))?;
                 stretch.range.last = last.min(reached.header.last());
             }
+            self.last_read_bytes = batches.iter().map(|batch| batch.record().len()).sum();
             match is_learning {
                 true => self.learn(batches, &stretch).await,
                 false => self.copy(batches, &stretch).await,
@@ -143,7 +147,7 @@ impl Pass {
         let age_ms = stretch.limits.max_age_ms.filter(|_| stretch.limits.cleanup.deletes());
         writer.spread_us = age_ms.map_or(u64::MAX, |ms| ms.saturating_mul(1000) / 8);
         batches.iter().for_each(|batch| writer.pass(batch.header.appended_us));
-        self.read_bytes += batches.iter().map(|batch| batch.record().len()).sum::<usize>();
+        self.read_bytes += self.last_read_bytes;
         self.copying = stretch.range.last + 1;
         stretch
             .each(batches, |mut own, is_packed| {
