@@ -45,8 +45,8 @@ pub fn run(command: Backup, global: &Global, style: Style) -> Outcome {
         Backup::Restore { dir, data_dir } => {
             let summary = backup::restore(&dir, &data_dir, &follow(bar()))?;
             tell(
-                "mortarmq: start it as node 1, without `peers`. What came after the backup is lost, and its \
-                 sequences are used again, so restart every client",
+                "mortarmq: start it as node 1, without `peers`, `join` or `shards`. What came after the backup \
+                 is lost, and its sequences are used again, so restart every client",
             );
             print(summary, ("node_id", 1), style)
         }

@@ -11,6 +11,7 @@ use super::output::{Style, Table};
 
 const LIMITS: &[&str] =
     &["retention_ms", "max_age_ms", "max_bytes", "when_full", "dedup_window_ms", "cleanup"];
+const LAGS: &[&str] = &["min_compaction_lag_ms", "max_compaction_lag_ms", "tombstone_retention_ms"];
 const SIZES: &[&str] =
     &["name", "state", "depth", "scheduled", "unsettled_bytes", "disk_bytes", "full"];
 const COUNTS: &[&str] = &["produced", "delivered", "dlq", "dropped"];
@@ -33,8 +34,13 @@ pub async fn run(client: &Client, topic: &str, style: Style) -> Outcome {
     }
     let topic = &answer["topic"];
     Table::new(style, &[SIZES, COUNTS].concat()).write(&mut out, std::slice::from_ref(topic))?;
+    let lags = if topic["limits"]["cleanup"].as_str().is_some_and(|own| own != "delete") {
+        LAGS
+    } else {
+        &[]
+    };
     for (columns, rows) in [
-        (LIMITS, std::slice::from_ref(&topic["limits"])),
+        (&[LIMITS, lags].concat()[..], std::slice::from_ref(&topic["limits"])),
         (PARTITIONS, items(&topic["partitions"])),
         (GROUPS, items(&answer["groups"])),
     ] {

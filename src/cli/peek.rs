@@ -23,7 +23,8 @@ pub async fn run(client: &Client, args: Peek, style: Style) -> Outcome {
         let messages = at_sequence(client, request, args.selection, sequence).await?;
         if messages.is_empty() {
             return Err(Failure::Refused(format!(
-                "no message {sequence} is retained there; /stats shows first_seq and last_seq"
+                "no message {sequence} is retained there; it is outside first_seq and last_seq, which \
+                 /stats shows, or was compacted away"
             )));
         }
         return Ok(print(messages)?);

@@ -169,7 +169,7 @@ impl ConfigureTopic {
             return Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message));
         }
         let duration = |name, given| bounded(name, given, 0, DURATION_MAX_MS);
-        Ok(LimitsChange {
+        let change = LimitsChange {
             firm_retention: None,
             deletes: None,
             compacts: self.compact,
@@ -182,7 +182,12 @@ impl ConfigureTopic {
             retention_ms: bounded("retention_ms", self.retention_ms, 0, DURATION_MAX_MS)?,
             max_age_ms: bounded("max_age_ms", self.max_age_ms, 1, DURATION_MAX_MS)?,
             max_bytes: bounded("max_bytes", self.max_bytes, 1, 1 << 62)?,
-        })
+        };
+        if change.has_crossed_lags() {
+            let message = "min_compaction_lag_ms is above max_compaction_lag_ms; lower it";
+            return Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message));
+        }
+        Ok(change)
     }
 }
 

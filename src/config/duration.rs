@@ -14,7 +14,8 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
         .ok()
         .filter(|duration| duration.as_millis() <= DURATION_MAX_MS.into())
         .ok_or_else(|| {
-            "expected a duration with its unit, such as 500ms, 30s, 10m or 7d".to_owned()
+            "expected a duration with its unit, such as 500ms, 30s, 10m or 7d, of at most 100 years"
+                .to_owned()
         })
 }
 

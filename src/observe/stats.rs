@@ -91,6 +91,7 @@ pub(super) fn depth(topic: &TopicReport) -> u64 {
 }
 
 pub fn limits(limits: &TopicLimits) -> Value {
+    let limits = limits.acting();
     json!({
         "retention_ms": limits.retention_ms,
         "max_age_ms": limits.max_age_ms,

@@ -112,6 +112,48 @@ fn only_a_limit_that_is_given_to_a_compacted_topic_drops_its_keys() {
 }
 
 #[test]
+fn the_limits_that_are_shown_are_those_that_act() {
+    let node = Node::start(&[]);
+    write(&node, 1, []);
+    for (flags, expected) in [
+        ("--max-age 1s --max-bytes 9", "delete 1000 9"),
+        ("--compact", "compact null null"),
+        ("--compact=false", "delete null null"),
+        ("--compact --max-bytes 7 --when-full refuse", "compact null 7"),
+        ("--when-full drop", "compact,delete null 7"),
+        ("--max-age 2s --max-bytes none", "compact,delete 2000 null"),
+        ("--dedup-window 1s", "compact,delete 2000 null"),
+        ("--max-age none", "compact null null"),
+    ] {
+        let own: Value =
+            serde_json::from_str(&node.ok(&format!("topics configure t --json {flags}"))).unwrap();
+        let cleanup = own["cleanup"].as_str().unwrap();
+        assert_eq!(
+            format!("{cleanup} {} {}", own["max_age_ms"], own["max_bytes"]),
+            expected,
+            "{flags}"
+        );
+    }
+    assert!(node.ok("topics describe t").contains("\tcompact\t0\t-\t86400000\n"));
+    node.cli("topics configure t --min-compaction-lag 2s --max-compaction-lag 1s", b"")
+        .fails(4, "is above");
+}
+
+#[test]
+fn a_limit_on_size_drops_few_more_compacted_keys_than_it_must() {
+    let (node, value) = (Node::start(&[]), "v".repeat(1000));
+    let keys = |range: std::ops::Range<u32>| range.map(|key| (key.to_string(), value.clone()));
+    let count = || held(&node).split(' ').count();
+    write(&node, 1, keys(0..1));
+    node.ok(&format!("{EAGER} --max-bytes 50kB"));
+    write(&node, 2, keys(0..47));
+    until("it is compacted", || held(&node).starts_with("2:0="));
+    write(&node, 49, keys(47..52));
+    until("it has dropped some", || count() < 52);
+    assert!((45..50).contains(&count()), "{}", count());
+}
+
+#[test]
 fn more_keys_than_memory_holds_survive_kills_a_new_member_and_a_restore() {
     let small = &["segment_max_bytes=1MiB", "memory_max_bytes=64MiB", "shards=16"];
     let (mut cluster, dir) = (Cluster::start(small), scratch());

@@ -79,6 +79,8 @@ pub(crate) struct SparseWriter {
     pub packs: bool,
     /// The messages of one batch are at most this far apart in time, so that they can expire together.
     pub spread_us: u64,
+    /// A batch takes no more messages once it is this large, since a limit on size drops whole ones.
+    pub batch_bytes: usize,
     stream: StreamId,
     payload: PayloadWriter,
     /// The first sequence of the open batch, and that after its last message.
@@ -97,6 +99,7 @@ impl SparseWriter {
         Self {
             packs,
             spread_us: u64::MAX,
+            batch_bytes: usize::MAX,
             stream,
             payload,
             first,
@@ -115,7 +118,7 @@ impl SparseWriter {
     pub fn keep(&mut self, &Survivor { message, appended_us, kept_ms }: &Survivor<'_>) {
         let is_apart =
             self.head.is_some_and(|(_, first_us)| first_us.abs_diff(appended_us) > self.spread_us);
-        if self.body.len() >= BATCH_BYTES || is_apart {
+        if self.body.len() >= self.batch_bytes.clamp(1, BATCH_BYTES) || is_apart {
             self.seal(self.next - 1);
         }
         self.pass(appended_us);

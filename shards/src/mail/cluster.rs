@@ -58,7 +58,7 @@ pub enum Wait {
     Absent(u64),
     #[error("node {0} is catching up")]
     Behind(u64),
-    #[error("node {0} is repairing damaged messages")]
+    #[error("node {0} is repairing damaged messages; if no peer has them, use `topics salvage`")]
     Repairing(u64),
     #[error("node {0} is leaving")]
     Leaving(u64),

@@ -29,6 +29,14 @@ impl TopicLimits {
         self.dedup_window_ms.unwrap_or(300_000)
     }
 
+    /// Without those that lie idle because the topic is only compacted.
+    pub fn acting(self) -> Self {
+        match self.cleanup.deletes() {
+            true => self,
+            false => Self { max_age_ms: None, max_bytes: self.quota_bytes(), ..self },
+        }
+    }
+
     /// The size of unsettled messages at which publishes are refused, if there is one.
     pub fn quota_bytes(&self) -> Option<u64> {
         self.max_bytes.filter(|_| self.when_full == WhenFull::Refuse)
@@ -91,7 +99,7 @@ pub struct LimitsChange {
     pub dedup_window_ms: Option<Option<u64>>,
     pub firm_retention: Option<bool>,
     pub compacts: Option<bool>,
-    /// If it is left open, a compacted topic starts to delete when it is given a limit.
+    /// If it is left open, a compacted topic deletes for as long as it has a limit that drops.
     pub deletes: Option<bool>,
     pub min_lag_ms: Option<u64>,
     pub max_lag_ms: Option<Option<u64>>,
@@ -99,18 +107,31 @@ pub struct LimitsChange {
 }
 
 impl LimitsChange {
-    pub(crate) fn applied_to(self, mut old: TopicLimits) -> TopicLimits {
+    /// Whether it asks for compaction both no sooner and no later than is possible.
+    pub fn has_crossed_lags(&self) -> bool {
+        self.min_lag_ms.zip(self.max_lag_ms.flatten()).is_some_and(|(min, max)| min > max)
+    }
+
+    pub(crate) fn applied_to(self, old: TopicLimits) -> TopicLimits {
         let compacts = self.compacts.unwrap_or(old.cleanup.compacts());
-        let mut deletes = self.deletes.unwrap_or(old.cleanup == Cleanup::Both);
-        let drops = self.when_full.unwrap_or(old.when_full) == WhenFull::Drop;
-        let is_limited =
-            self.max_age_ms.flatten().or(self.max_bytes.flatten().filter(|_| drops)).is_some();
-        if compacts && !deletes && self.deletes.is_none() && is_limited {
-            // A limit that has lain idle must not start to act along with the new one.
-            (deletes, old.max_age_ms, old.max_bytes) = (true, None, old.quota_bytes());
+        if let Some(deletes) = self.deletes {
+            return self.set(old, Cleanup::new(compacts, deletes));
         }
+        // Limits end as compaction starts. One that has lain idle must never start to act unasked.
+        let is_new = compacts && !old.cleanup.compacts();
+        let acting =
+            TopicLimits { cleanup: if is_new { Cleanup::Compact } else { old.cleanup }, ..old }
+                .acting();
+        let new = self.set(acting, Cleanup::new(compacts, true));
+        let drops = new.max_age_ms.is_some() || new.max_bytes != new.quota_bytes();
+        let is_given = self.max_age_ms.or(self.max_bytes).is_some() || self.when_full.is_some();
+        let stays = old.cleanup == Cleanup::Both && !is_given;
+        TopicLimits { cleanup: Cleanup::new(compacts, drops || stays), ..new }
+    }
+
+    fn set(self, old: TopicLimits, cleanup: Cleanup) -> TopicLimits {
         TopicLimits {
-            cleanup: Cleanup::new(compacts, deletes),
+            cleanup,
             lags: Lags {
                 min_ms: self.min_lag_ms.unwrap_or(old.lags.min_ms),
                 max_ms: self.max_lag_ms.unwrap_or(old.lags.max_ms),

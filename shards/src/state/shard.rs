@@ -13,7 +13,9 @@ use crate::content::envelope::Envelope;
 use crate::content::kafka::RecordBatch;
 use crate::content::message::Messages;
 use crate::model::clock::Readings;
-use crate::model::{GroupId, GroupRules, Level, Origin, PartitionId, Seats, TopicId, TopicLimits};
+use crate::model::{
+    GroupId, GroupRules, Level, Origin, PartitionId, Seats, TopicId, TopicLimits, WhenFull,
+};
 
 /// A topic or a dead-letter topic, as far as it lies on this shard.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,6 +24,15 @@ pub struct Topic {
     /// Its partitions on all shards.
     pub total: u16,
     pub limits: TopicLimits,
+}
+
+impl Topic {
+    /// The size beyond which a partition drops its oldest messages.
+    pub fn share_bytes(&self) -> Option<u64> {
+        let max_bytes =
+            self.limits.acting().max_bytes.filter(|_| self.limits.when_full == WhenFull::Drop);
+        max_bytes.map(|bytes| bytes / u64::from(self.total))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

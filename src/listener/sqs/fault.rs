@@ -94,8 +94,9 @@ impl From<Refusal> for Fault {
             Refusal::UnknownDelivery => Code::MessageNotInflight
                 .because("that receipt is not in flight any more; receive the message again"),
             Refusal::Quota(_) | Refusal::TopicFull => Code::OverLimit.because(refusal),
-            Refusal::LevelTooLow | Refusal::KeyMissing => {
-                Code::UnsupportedOperation.because(refusal)
+            Refusal::LevelTooLow => Code::UnsupportedOperation.because(refusal),
+            Refusal::KeyMissing => {
+                Code::MissingParameter.because(format!("{refusal}; give it as MessageGroupId"))
             }
             _ => Code::ServiceUnavailable.because(refusal),
         }

@@ -3,7 +3,7 @@
 use mortarmq_storage::record::StreamId;
 use mortarmq_storage::{Log, Result};
 
-use crate::model::{Now, PartitionId, Policy, WhenFull};
+use crate::model::{Now, PartitionId, Policy};
 use crate::shard::pieces::Pieces;
 use crate::state::{ControlRecord, LaneKey, ShardState};
 
@@ -51,8 +51,7 @@ pub fn expiries(
     let mut limited = Vec::new();
     for (&topic, known) in state.topics.iter().filter(|(_, own)| own.limits.cleanup.deletes()) {
         let cutoff_us = known.limits.max_age_ms.map(|age_ms| before(now, age_ms));
-        let max_bytes = known.limits.max_bytes.filter(|_| known.limits.when_full == WhenFull::Drop);
-        let share = max_bytes.map(|bytes| bytes / u64::from(known.total));
+        let share = known.share_bytes();
         if cutoff_us.is_some() || share.is_some() {
             for id in state.partitions_of(topic) {
                 let pieces = Pieces::of(id, state, log);

@@ -100,7 +100,7 @@ fn level_2_is_as_it_was() {
     let mut later = Catalog { level: Level(2), ..catalog() };
     later.edit(Edit::Command(TOPIC, quota));
     let first = Catalog { level: Level(1), ..later.clone() }.encode();
-    pins(later.encode().strip_prefix(&first[..]).unwrap(), "02 0101010000 00 00 00 00");
+    pins(later.encode().strip_prefix(&first[..]).unwrap(), "02 0101010000 00000000 00 00 00 00");
     assert_eq!(Catalog::decode(&later.encode()), Some(later));
     pins(&encode(&PeerMessage::Stamped(Level(2))), "0802");
     let stamp = Stamp {

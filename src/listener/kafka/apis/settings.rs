@@ -205,6 +205,9 @@ impl Editor {
             (RETENTION_BYTES, ..) => limits.max_bytes = (!self.has_quota).then_some(None),
             _ => self.definition.notes.push((name.to_owned(), value.map(str::to_owned))),
         }
-        Ok(())
+        match self.definition.limits.has_crossed_lags() {
+            true => refuse(&format!("{MIN_LAG_MS} cannot be above {MAX_LAG_MS}")),
+            false => Ok(()),
+        }
     }
 }

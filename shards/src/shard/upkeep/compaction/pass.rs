@@ -45,6 +45,7 @@ struct Stretch {
     copies: Vec<u64>,
     ack_floor: u64,
     limits: TopicLimits,
+    share_bytes: Option<u64>,
     now_ms: u64,
 }
 
@@ -103,7 +104,8 @@ impl Pass {
             range: Range { stream, first, last },
             copies: partition.copies(first, last),
             ack_floor: partition.ack_floor,
-            limits: state.topics[&id.topic()].limits,
+            limits: state.topics[&id.topic()].limits.acting(),
+            share_bytes: state.topics[&id.topic()].share_bytes(),
             now_ms: now.unix_ms(),
         };
         let (read, log) =
@@ -144,8 +146,9 @@ impl Pass {
         let Self { step, keys, writer, .. } = self;
         let writer =
             writer.get_or_insert_with(|| SparseWriter::new(step.layer.id.stream(), self.copying));
-        let age_ms = stretch.limits.max_age_ms.filter(|_| stretch.limits.cleanup.deletes());
-        writer.spread_us = age_ms.map_or(u64::MAX, |ms| ms.saturating_mul(1000) / 8);
+        writer.spread_us =
+            stretch.limits.max_age_ms.map_or(u64::MAX, |ms| ms.saturating_mul(1000) / 8);
+        writer.batch_bytes = stretch.share_bytes.map_or(usize::MAX, |bytes| bytes as usize / 32);
         batches.iter().for_each(|batch| writer.pass(batch.header.appended_us));
         self.read_bytes += self.last_read_bytes;
         self.copying = stretch.range.last + 1;
