@@ -83,9 +83,15 @@ class Case(unittest.TestCase):
     def spread(self, *listeners, **settings):
         """Three nodes that each lead two shards."""
         nodes = self.cluster(*listeners, shards=6, **settings)
-        self.cli(nodes[0]["client"], "cluster", "configure", "--replicas=3", "--leaders=spread")
-        self.cli(nodes[0]["client"], "cluster", "wait", "--timeout", "60s")
+        # A redirect may lead nowhere.
+        ports = ",127.0.0.1:".join(str(node["client"]) for node in nodes)
+        self.cli(ports, "cluster", "configure", "--replicas=3", "--leaders=spread")
+        self.cli(ports, "cluster", "wait", "--timeout", "60s")
         return nodes
+
+    def writer(self, nodes):
+        """A node that takes writes, or None."""
+        return next((node for node in nodes if get(node["health"], "/healthz?for=writes")), None)
 
     def grow(self, nodes):
         """Adds a node, which starts moves, and does not wait for them."""

@@ -1,4 +1,4 @@
-from rig import BINARY, DEPLOY, Case, get, until
+from rig import BINARY, DEPLOY, Case, until
 
 
 class Haproxy(Case):
@@ -17,7 +17,7 @@ class Haproxy(Case):
             lambda: self.spawn(BINARY, "topics", "create", "t", "--partitions", "1", *server).wait()
             == 0,
         )
-        leader = next(node for node in nodes if get(node["health"], "/healthz?for=writes"))
+        leader = until("one leads", lambda: self.writer(nodes))
 
         lines = [f"{n}\n" for n in range(200_000)]
         producer = self.spawn(BINARY, "pub", "t", *server, stdin=-1, stdout=-1, text=True)

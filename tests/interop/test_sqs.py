@@ -2,6 +2,7 @@ import hashlib
 import http.client
 import json
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -405,34 +406,24 @@ class Sqs(Case):
         done.mkdir()
         own = {"SQS_PORT": str(port), "DONE_DIR": str(done), "AWS_DEFAULT_REGION": "us-east-1"}
         self.enterContext(mock.patch.dict(os.environ, own))
-        from tasks import note
+        # An import would keep the port of the test before.
+        app = runpy.run_path(str(ROOT / "tests/interop/tasks.py"))["app"]
+        self.addCleanup(app.close)
 
         def submit(number):
             """Its sender has no promise until a call has returned."""
             try:
-                return note.delay(number)
+                return app.send_task("note", [number])
             except Exception:
                 return None
 
         until("the first is sent", lambda: submit(0))
-        worker = (
-            "-m",
-            "celery",
-            "-A",
-            "tasks",
-            "worker",
-            "--pool",
-            "threads",
-            "--concurrency",
-            "4",
-        )
+        worker = "-m celery -A tasks worker --pool threads --concurrency 4".split()
         self.spawn(sys.executable, *worker, cwd=ROOT / "tests/interop", stdout=subprocess.DEVNULL)
         for number in range(1, 120):
             until("it is sent", lambda: submit(number))
             if number == 60:
                 until("some are done", lambda: len(os.listdir(done)) >= 5)
                 before()
-                next(node for node in nodes if get(node["health"], "/healthz?for=writes"))[
-                    "process"
-                ].kill()
+                until("one leads", lambda: self.writer(nodes))["process"].kill()
         until("all are done", lambda: len(os.listdir(done)) == 120)
