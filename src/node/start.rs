@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mortarmq_shards::model::Health;
-use mortarmq_shards::runtime::{Cluster, Core, Node, NodeError, Secrets, Settings, Tls, host};
+use mortarmq_shards::runtime::{
+    Cluster, Core, Node, NodeError, Secrets, Settings, Tls, host, sleep,
+};
 
 use super::descriptors::descriptors;
 use super::listeners::{Listeners, bind};
@@ -133,7 +135,7 @@ fn cluster(
 /// peers, since those may be started only after it.
 async fn notify_ready(core: Core) {
     while !core.is_clustered() && core.health().tier == Health::STARTING.tier {
-        glommio::timer::sleep(Duration::from_millis(10)).await;
+        sleep(Duration::from_millis(10)).await;
     }
     _ = sd_notify::notify(false, &[sd_notify::NotifyState::Ready]);
 }

@@ -11,6 +11,7 @@ use bytes::Bytes;
 use hyper::body::{Frame, SizeHint};
 
 use super::chunks::Chunks;
+use mortarmq_shards::runtime::sleep;
 
 /// No new body is made while those that are still being read take more than this.
 const HELD_MAX_BYTES: usize = 64 << 20;
@@ -95,7 +96,7 @@ impl Bodies {
     /// Waits until another body may be made.
     pub async fn room(&mut self) {
         while !self.make_room(Instant::now()) {
-            glommio::timer::sleep(RECHECK).await;
+            sleep(RECHECK).await;
         }
     }
 

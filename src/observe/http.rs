@@ -11,8 +11,8 @@ use futures_lite::FutureExt;
 use glommio::net::TcpStream;
 use hyper::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
-use mortarmq_shards::runtime::Core;
 use mortarmq_shards::runtime::sockets::Acceptor;
+use mortarmq_shards::runtime::{Core, sleep};
 
 use super::bodies::Body;
 use super::facts::ReadFacts;
@@ -95,7 +95,7 @@ impl Endpoints {
         let idle = async {
             let limit = || if open.get() > self.max_connections / 2 { IDLE / 30 } else { IDLE };
             while idle_since.get().is_none_or(|since| since.elapsed() < limit()) {
-                glommio::timer::sleep(Duration::from_secs(1)).await;
+                sleep(Duration::from_secs(1)).await;
             }
         };
         async { drop(served.await) }.or(idle).await;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::driver_task::{DriverTask, Inbox};
 use super::peers::{self, Subject};
-use super::{Core, NodeError};
+use super::{Core, NodeError, sleep};
 use crate::mail::internal::{ControllerMail, Custody, Envelope, ShardMail};
 use crate::model::{GroupName, Members, Policy, ShardId};
 use crate::replica::Replica;
@@ -90,7 +90,7 @@ impl Core {
         berth.task.run(self, driver).await?;
         // Its slow work must not meet the next log in the same directory.
         while Rc::strong_count(&disk) > 1 {
-            glommio::timer::sleep(Duration::from_millis(10)).await;
+            sleep(Duration::from_millis(10)).await;
         }
         Ok(())
     }

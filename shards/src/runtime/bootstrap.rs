@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::data_dir::DataDir;
 use super::member_list::{JOIN_NOTICE, removed};
 use super::stamp::{Stamp, check_shards};
-use super::{Core, GroupName, NodeError, peers, random};
+use super::{Core, GroupName, NodeError, peers, random, sleep};
 use crate::founding;
 use crate::model::bootstrap::{Identity, Phase, next};
 use crate::model::{Level, ShardId};
@@ -153,7 +153,7 @@ pub(super) async fn run(core: &Core) -> Result<Identity, NodeError> {
         let is_founder = newest.is_some_and(|hello| phase.identity() == hello.phase.identity());
         if (newest.is_some() && !is_founder) || !settings.join().is_empty() {
             if !join(core, newest, &hellos, is_due)? {
-                glommio::timer::sleep(PAUSE).await;
+                sleep(PAUSE).await;
             }
             continue;
         }
@@ -186,7 +186,7 @@ pub(super) async fn run(core: &Core) -> Result<Identity, NodeError> {
                         "waiting to form the cluster, which takes every node once"
                     );
                 }
-                glommio::timer::sleep(PAUSE).await;
+                sleep(PAUSE).await;
                 continue;
             }
             (Phase::Proposed(before), Phase::Bootstrapped(after)) if before == after => {

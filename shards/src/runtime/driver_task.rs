@@ -7,13 +7,14 @@ use std::rc::Rc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use glommio::timer::Timer;
-
-use super::Core;
 use super::peers::Link;
+use super::{Core, Sleep, sleep};
 use crate::mail::driver::{Driver, Outbox};
 use crate::stored::hello::Release;
 use crate::stored::peer::Packet;
+
+/// Once glommio has made 2^32 timers it can no longer cancel one, so none is set for longer than this.
+const LONGEST_WAIT_MS: u64 = 1000;
 
 /// A queue with one reader on the same executor.
 pub(super) struct Inbox<T> {
@@ -96,7 +97,7 @@ impl<M> DriverTask<M> {
         mut driver: impl Driver<Mail = M>,
     ) -> mortarmq_storage::Result<()> {
         let (mut mail, mut arrivals, mut outbox) = (Vec::new(), Vec::new(), Outbox::default());
-        let mut timer: Option<(u64, Timer)> = None;
+        let mut timer: Option<(u64, Sleep)> = None;
         let watchdog = &core.0.shared.watchdogs[usize::from(core.index())];
         std::future::poll_fn(|context| {
             watchdog.feed();
@@ -123,14 +124,13 @@ impl<M> DriverTask<M> {
             if driver.is_stopped() {
                 return Poll::Ready(Ok(()));
             }
-            let due_ms = driver.due_ms();
-            timer.take_if(|(armed_ms, _)| *armed_ms != due_ms);
+            // A turn that comes early does no harm, and costs less than moving the timer.
+            let due_ms = driver.due_ms().min(now.ms() + LONGEST_WAIT_MS);
+            timer.take_if(|(armed_ms, _)| *armed_ms > due_ms);
             let wait =
-                || Duration::from_micros((due_ms * 1000).saturating_sub(now.uptime_us).max(100));
-            if Pin::new(&mut timer.get_or_insert_with(|| (due_ms, Timer::new(wait()))).1)
-                .poll(context)
-                .is_ready()
-            {
+                Duration::from_micros((due_ms * 1000).saturating_sub(now.uptime_us).max(100));
+            let (_, wait) = timer.get_or_insert_with(|| (due_ms, sleep(wait)));
+            if Pin::new(wait).poll(context).is_ready() {
                 timer = None;
                 context.waker().wake_by_ref();
             }

@@ -10,7 +10,7 @@ use mortarmq_storage::disk::{BLOCK_BYTES, DirectDisk};
 use super::core::{GateTask, Parcel};
 use super::driver_task::Links;
 use super::peers::Subject;
-use super::{Core, GroupName, NodeError, bootstrap, peers, random};
+use super::{Core, GroupName, NodeError, bootstrap, peers, random, sleep};
 use crate::controller::{Controller, DiskLimits, NodeOptions};
 use crate::mail::internal::{ControllerMail, Envelope};
 use crate::relay::{Gate, Relay};
@@ -50,7 +50,7 @@ impl Core {
                 core.0.shared.stop_requested().await;
                 core.broadcast(|| Parcel::Stopping);
                 // Clients that are slow to take their answers must not keep the others waiting.
-                glommio::timer::sleep(ANSWERING).await;
+                sleep(ANSWERING).await;
                 core.route(Envelope::Controller(ControllerMail::HandOver));
                 Ok(())
             });

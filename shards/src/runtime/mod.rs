@@ -16,6 +16,7 @@ mod peers;
 mod settings;
 pub mod sockets;
 mod stamp;
+mod timer;
 mod watchdog;
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
@@ -37,6 +38,7 @@ use self::peers::{Contact, Contacts};
 pub use self::peers::{Secret, Secrets};
 pub use self::settings::{Cluster, Duplex, Settings, Stream, Tls};
 pub use self::stamp::Stamp;
+pub use self::timer::{Sleep, sleep};
 use self::watchdog::Watchdog;
 use crate::model::bootstrap::Phase;
 use crate::model::{GroupName, Level};

@@ -9,6 +9,8 @@ use glommio::net::TcpStream;
 use nix::errno::Errno;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
+use super::sleep;
+
 /// Binds a port. Glommio's own `bind` would let a second broker share it in silence.
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
@@ -50,13 +52,13 @@ impl Acceptor {
             };
             let cause = error.raw_os_error().map(Errno::from_raw);
             let Some(fix) = advice(cause) else {
-                glommio::timer::sleep(Duration::from_millis(1)).await;
+                sleep(Duration::from_millis(1)).await;
                 continue;
             };
             if !std::mem::replace(&mut complained, true) {
                 tracing::warn!("cannot accept a connection: {error}; {fix}");
             }
-            glommio::timer::sleep(Duration::from_millis(20)).await;
+            sleep(Duration::from_millis(20)).await;
         }
     }
 }

@@ -9,10 +9,9 @@ use std::time::Duration;
 
 use futures_lite::{AsyncWriteExt, FutureExt};
 use glommio::net::TcpStream;
-use glommio::timer::sleep;
 use mortarmq_shards::model::ConnectionId;
 use mortarmq_shards::runtime::sockets::Acceptor;
-use mortarmq_shards::runtime::{Stream, Tls};
+use mortarmq_shards::runtime::{Stream, Tls, sleep};
 
 use super::connection;
 use super::executor::Executor;

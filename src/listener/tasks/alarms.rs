@@ -7,7 +7,7 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use futures_lite::FutureExt;
-use glommio::timer::Timer;
+use mortarmq_shards::runtime::sleep;
 
 #[derive(Default)]
 pub struct Alarms {
@@ -38,7 +38,7 @@ impl Alarms {
             while let Some(first) = due.first_entry() {
                 if first.key().0 > now_ms {
                     let wait = Duration::from_millis(first.key().0 - now_ms);
-                    if timer.insert(Timer::new(wait)).poll(context).is_ready() {
+                    if timer.insert(sleep(wait)).poll(context).is_ready() {
                         context.waker().wake_by_ref();
                     }
                     break;

@@ -8,9 +8,8 @@ use std::task::{self, Poll, Waker, ready};
 use std::time::Duration;
 
 use futures_lite::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, FutureExt};
-use glommio::timer::sleep;
 use mortarmq_shards::model::ConnectionId;
-use mortarmq_shards::runtime::Stream;
+use mortarmq_shards::runtime::{Stream, sleep};
 
 use super::executor::Executor;
 use super::mailbox::Mailbox;

@@ -5,10 +5,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use glommio::timer::sleep;
 use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Event, ToConnection, ToController};
 use mortarmq_shards::model::{ConnectionId, Refusal};
-use mortarmq_shards::runtime::Core;
+use mortarmq_shards::runtime::{Core, sleep};
 use tokio::sync::watch;
 
 use super::alarms::Alarms;

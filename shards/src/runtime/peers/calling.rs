@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_lite::AsyncWriteExt;
-use glommio::timer::sleep;
 
 use super::handshake::{Refused, preamble};
 use super::{
@@ -12,7 +11,7 @@ use super::{
 };
 use crate::model::bootstrap::Phase;
 use crate::model::{Refusal, Role};
-use crate::runtime::{Core, GroupName, NodeError, Settings, Stream, sockets};
+use crate::runtime::{Core, GroupName, NodeError, Settings, Stream, sleep, sockets};
 use crate::stored::hello::Hello;
 
 /// The wait between two calls doubles from the first of these to the second.

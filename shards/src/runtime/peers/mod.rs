@@ -15,7 +15,6 @@ use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use futures_lite::FutureExt;
-use glommio::timer::sleep;
 
 pub use self::answering::{answer, listen};
 pub use self::calling::{dial_all, inquire, keep_in_touch, probe};
@@ -28,6 +27,7 @@ pub use self::secrets::{Secret, Secrets};
 use super::driver_task::Links;
 use super::{Cluster, Core, GroupName, Settings, Stamp, Stream};
 use crate::model::{Level, Members};
+use crate::runtime::sleep;
 use crate::stored::hello::{Hello, Lineage, Process, Release};
 
 const HANDSHAKE: Duration = Duration::from_secs(3);
