@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Instant;
 
@@ -12,6 +12,9 @@ use glommio::io::{Directory, DmaFile, OpenOptions};
 use super::shortcut::Shortcut;
 use super::{Blocks, Disk, File, Pending, Stat};
 use crate::{Error, Result};
+
+/// A file system that is mounted with `discard` can stop the whole disk while it frees this much.
+const FREE_STEP_BYTES: u64 = 1 << 20;
 
 /// A directory that exists. It must be used on a glommio executor.
 #[derive(Debug)]
@@ -58,6 +61,18 @@ fn cause(error: GlommioError<()>) -> io::Error {
     }
 }
 
+/// Whatever the steps leave is freed when the file closes. One that has another name stays whole.
+fn remove_in_steps(path: &Path) -> io::Result<()> {
+    let opened = std::fs::File::options().write(true).open(path);
+    std::fs::remove_file(path)?;
+    let _ = opened.and_then(|file| {
+        let found = file.metadata()?;
+        let steps = if found.nlink() == 0 { found.len() / FREE_STEP_BYTES } else { 0 };
+        (0..steps).rev().try_for_each(|step| file.set_len(step * FREE_STEP_BYTES))
+    });
+    Ok(())
+}
+
 impl Disk for DirectDisk {
     fn path(&self, name: &str) -> String {
         self.path.join(name).display().to_string()
@@ -95,6 +110,14 @@ impl Disk for DirectDisk {
         let (real, path) = (self.path.join(name), self.path(name));
         Box::pin(async move {
             glommio::io::remove(real).await.map_err(|error| failed("remove", &path, cause(error)))
+        })
+    }
+
+    fn discard(&self, name: &str) -> Pending<()> {
+        let (real, path) = (self.path.join(name), self.path(name));
+        Box::pin(async move {
+            let removed = glommio::executor().spawn_blocking(move || remove_in_steps(&real)).await;
+            removed.map_err(|error| failed("remove", &path, error))
         })
     }
 
@@ -203,5 +226,24 @@ impl File for DirectFile {
                 }
             }
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_is_removed_in_steps_stays_whole_under_its_other_name() {
+        let dir = tempfile::tempdir().unwrap();
+        let [first, second] = ["first", "second"].map(|name| dir.path().join(name));
+        let file = std::fs::File::create(&first).unwrap();
+        file.set_len(3 * FREE_STEP_BYTES + 1).unwrap();
+        std::fs::hard_link(&first, &second).unwrap();
+        remove_in_steps(&first).unwrap();
+        assert_eq!(second.metadata().unwrap().len(), 3 * FREE_STEP_BYTES + 1);
+        remove_in_steps(&second).unwrap();
+        assert_eq!(file.metadata().unwrap().len(), 0);
+        assert!(!first.exists() && !second.exists());
     }
 }

@@ -34,6 +34,10 @@ pub trait Disk {
     fn rename(&self, from: &str, to: &str) -> Pending<()>;
     /// Removes a file.
     fn remove(&self, name: &str) -> Pending<()>;
+    /// Removes a large file that nothing reads any more, without holding up the writes to others.
+    fn discard(&self, name: &str) -> Pending<()> {
+        self.remove(name)
+    }
     /// Makes the names durable.
     fn sync(&self) -> Pending<()>;
     /// What each of these names stands for now, if anything.

@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
+use super::segment::if_present;
 use crate::disk::write_all;
 use crate::format::Enveloped;
 use crate::format::checkpoint::{COPIES, Checkpoint};
@@ -135,7 +136,7 @@ impl Log {
                 writer.recyclable.push(segment);
                 writer.retry();
             } else {
-                self.files.remove(&segment.id.name()).await?;
+                if_present(self.files.disk.discard(&segment.id.name()).await)?;
             }
         }
     }
