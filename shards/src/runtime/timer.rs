@@ -60,7 +60,6 @@ mod tests {
 
     struct Nobody;
 
-    #[expect(clippy::manual_noop_waker, reason = "its clones are counted")]
     impl Wake for Nobody {
         fn wake(self: Arc<Self>) {}
     }
