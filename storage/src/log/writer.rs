@@ -17,7 +17,8 @@ use crate::ids::FileId;
 /// A write to blocks that were only reserved must also update the file system's journal, which
 /// doubles the latency of a small one. So zeros are written this far ahead of small commits.
 const PREWRITE_AHEAD_BYTES: u64 = 4 << 20;
-const PREWRITE_STEP_BYTES: u64 = 1 << 20;
+/// A commit can wait in the disk behind one such write.
+const PREWRITE_STEP_BYTES: u64 = 256 << 10;
 /// Past this mean size of a commit, the zeros would cost more bandwidth than they save latency.
 const SMALL_COMMIT_BYTES: u64 = 16 << 10;
 
