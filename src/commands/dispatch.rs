@@ -24,11 +24,13 @@ pub fn begin(json: &[u8], node: &NodeFacts, addresses: &Addresses, token: Arc<To
         (Command::ClusterStatus {} | Command::ClusterUpgrade {}, ..) => {}
         // Each node has connections of its own.
         (Command::ConnectionsList {}, ..) => {}
-        // A cut stays on the node that chose it.
+        // A cut stays on the node that chose it. Its upper half is the epoch in which that node led.
         (
-            Command::BackupImage { .. } | Command::BackupRead { .. } | Command::BackupEnd { .. },
+            Command::BackupImage { cut, .. }
+            | Command::BackupRead { cut, .. }
+            | Command::BackupEnd { cut },
             ..,
-        ) => {}
+        ) if cut >> 32 < node.health.leader_epoch => {}
         (_, Some(leader)) => return Err(Refusal::NotLeader(leader).into()),
         _ => {}
     }

@@ -84,6 +84,25 @@ fn a_backup_of_a_busy_cluster_restores_to_a_node_that_can_be_joined() {
 }
 
 #[test]
+fn a_backup_through_a_follower_reads_from_the_leader_at_once() {
+    let (cluster, dir) = (Cluster::start(&["shards=1"]), scratch());
+    cluster.ok("topics create t");
+    cluster.ok("pub t one");
+    let leader = cluster.leader();
+    let follower = &cluster.nodes[(leader + 1) % 3];
+    let ask = |node: &Node, command: Value| {
+        block_on(async {
+            Client::connect(&node.address("client")).await?.admin_bytes(&command).await
+        })
+    };
+    let begun = ask(&cluster.nodes[leader], json!({ "command": "backup begin" })).unwrap();
+    let begun: Value = serde_json::from_slice(&begun).unwrap();
+    let image = ask(follower, json!({ "command": "backup image", "cut": begun["cut"], "from": 0 }));
+    assert_eq!(begun["image_bytes"], image.unwrap().len());
+    assert_eq!(create(&follower.address("client"), dir.path())["messages"], 1);
+}
+
+#[test]
 fn a_second_backup_fetches_only_what_is_new_and_drops_what_is_gone() {
     let (node, dir) = (Node::start(&["shards=1"]), scratch());
     let (mut wire, server) = (node.wire(), node.address("client"));
