@@ -22,7 +22,12 @@ fn spread(shards: u16, settings: &[&str]) -> Cluster {
 /// How many shards each member holds, or leads.
 fn shares(cluster: &Cluster, figure: &str) -> Vec<u64> {
     let status: Value = serde_json::from_str(&cluster.ok("cluster status --json")).unwrap();
-    status["members"].as_array().unwrap().iter().map(|own| own[figure].as_u64().unwrap()).collect()
+    status["members"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|own| own[figure].as_u64().unwrap_or(0))
+        .collect()
 }
 
 fn shard_dirs(node: &Node) -> u64 {
@@ -204,8 +209,14 @@ fn the_catalog_is_handed_over_and_a_founder_gets_a_zone_through_any_node() {
 
 #[test]
 fn a_move_waits_for_room_and_says_so() {
-    let mut cluster = spread(4, &[]);
+    let mut cluster = Cluster::start(&[&["shards=4"], SMALL].concat());
+    cluster.ok("topics create t --partitions 4");
     cluster.cli("pub t", lines(400, |_| "x".repeat(100_000)).as_bytes()).ok();
+    until("the shards' sizes are known", || {
+        shares(&cluster, "held_bytes").iter().all(|bytes| *bytes >= 40_000_000)
+    });
+    cluster.ok("cluster configure --leaders spread --replicas 3");
+    cluster.settle();
     let add = cluster.recruit(&["segment_max_bytes=1MiB", "disk_max_bytes=20MiB"]);
     cluster.nodes[3].launch();
     cluster.ok(&add);
