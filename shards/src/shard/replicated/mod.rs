@@ -291,6 +291,10 @@ impl Driver for ReplicatedShard {
         let now = self.timekeeper.set(node_now, &mut self.shard, &mut self.replica);
         if now.ms() >= self.tick_ms && self.life == Life::Running {
             self.tick(node_now, now)?;
+        } else if now.ms() >= self.tick_ms {
+            // Its last writes may be waiting for room on the disk.
+            self.tick_ms = now.next_tick_ms();
+            self.replica.log().retry_spare();
         }
         loop {
             self.follow_leadership();
@@ -333,7 +337,7 @@ impl Driver for ReplicatedShard {
                 let commit_ms = is_spaced.then_some(self.next_commit_ms);
                 self.shard.due_ms().into_iter().chain(commit_ms).fold(self.tick_ms, u64::min)
             }
-            Life::Stopping | Life::Stopped => u64::MAX / 1000,
+            Life::Stopping | Life::Stopped => self.tick_ms,
         }
     }
 
