@@ -44,10 +44,18 @@ impl QuotaUsage {
         }
     }
 
-    pub fn send_changes(&mut self, out: &mut Outgoing) {
+    /// It says nothing of a topic until each shard that is `awaited` has reported, since one could hold it all.
+    pub fn send_changes<'a>(
+        &mut self,
+        awaited: impl Fn(TopicId) -> &'a [ShardId],
+        out: &mut Outgoing,
+    ) {
         let mut mail: BTreeMap<ShardId, Vec<_>> = BTreeMap::new();
         for topic in std::mem::take(&mut self.changed) {
             let Some(shares) = self.topics.get_mut(&topic) else { continue };
+            if !awaited(topic).iter().all(|shard| shares.contains_key(shard)) {
+                continue;
+            }
             let total: u64 = shares.values().map(|share| share.bytes).sum();
             for (shard, share) in shares {
                 let elsewhere = total - share.bytes;
@@ -67,19 +75,31 @@ mod tests {
     use super::*;
     use crate::mail::internal::Envelope;
 
-    #[test]
-    fn each_shard_hears_what_the_others_hold_when_that_changes() {
+    /// Takes a shard's report, and returns what each shard is told.
+    fn controller(awaited: &[ShardId]) -> impl FnMut(u16, Option<u64>) -> Vec<(u16, u64)> {
         let mut usage = QuotaUsage::default();
-        let mut report = |shard, bytes| {
+        move |shard, bytes| {
             let mut out = Outgoing::default();
             usage.on_usage(ShardId(shard), vec![(TopicId(1), bytes)], false);
-            usage.send_changes(&mut out);
+            usage.send_changes(|_| awaited, &mut out);
             let told = out.drain().map(|mail| match mail {
                 Envelope::Shard(shard, ShardMail::UsageElsewhere(usage)) => (shard.0, usage[0].1),
                 other => panic!("{other:?}"),
             });
-            told.collect::<Vec<_>>()
-        };
+            told.collect()
+        }
+    }
+
+    #[test]
+    fn a_shard_that_has_not_reported_is_not_taken_to_be_empty() {
+        let mut report = controller(&[ShardId(0), ShardId(1)]);
+        assert_eq!(report(0, Some(10)), []);
+        assert_eq!(report(1, Some(5)), [(0, 5), (1, 10)]);
+    }
+
+    #[test]
+    fn each_shard_hears_what_the_others_hold_when_that_changes() {
+        let mut report = controller(&[]);
         assert_eq!(report(0, Some(10)), [(0, 0)]);
         assert_eq!(report(1, Some(5)), [(0, 5), (1, 10)]);
         assert_eq!(report(1, Some(7)), [(0, 7)]);

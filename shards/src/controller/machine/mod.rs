@@ -276,6 +276,13 @@ impl Controller {
         }
     }
 
+    fn share_usage(&mut self) {
+        let topics = self.oversees().then_some(&self.log.catalog().topics);
+        let awaited =
+            |id| topics.and_then(|all| all.get(&id)).map_or(&[][..], |own| &own.route.shards);
+        self.quotas.send_changes(awaited, &mut self.out);
+    }
+
     /// Whether it leads the catalog of a spread cluster.
     fn oversees(&self) -> bool {
         matches!(self.out.audience(), Audience::Leader(_))
@@ -418,7 +425,7 @@ impl Driver for Controller {
         if self.life != Life::Closing {
             self.keep_replicas();
             self.update_health();
-            self.quotas.send_changes(&mut self.out);
+            self.share_usage();
             if self.monitor.health().role == Role::Leader {
                 self.shards.send_commands(self.log.catalog(), &self.memberships, &mut self.out);
             }
