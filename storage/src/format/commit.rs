@@ -142,6 +142,17 @@ impl Head {
         (previous != 0 && own_previous == previous)
             || (durable.contains(&own) && own.offset.is_multiple_of(BLOCK_BYTES))
     }
+
+    /// Whether this head follows a commit of that length, whose own head fails its check. The
+    /// damage may be in that one's CRC or length, or else anywhere but there.
+    pub fn follows(&self, damaged: &[u8], place: Place, length: u32) -> bool {
+        let Some(mut input) = damaged.get(..HEAD_BYTES) else { return false };
+        let claimed = (input.get_u32_le(), input.get_u32_le());
+        let mut hasher = place.hasher();
+        hasher.update(&length.to_le_bytes());
+        hasher.update(input);
+        hasher.finalize() == self.previous || claimed == (self.previous, length)
+    }
 }
 
 /// What one durable write holds.

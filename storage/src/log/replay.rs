@@ -210,13 +210,19 @@ impl<'a> Replay<'a> {
         let Position { file, offset } = self.at.position;
         self.damage.push(self.files.damage(file, offset, None));
         self.first_hole.get_or_insert((self.at, self.hard_state.commit));
-        let ((entries, end), file_bytes) = match here {
-            Some(here) => (here.scavenge(offset, scanned.as_ref()).await?, here.bytes),
-            None => ((vec![Scrap::Gap], offset + BLOCK_BYTES), 0),
+        let (entries, end, file_bytes, has_all) = match here {
+            Some(here) => {
+                let (entries, end) = here.scavenge(offset, scanned.as_ref()).await?;
+                let has_all = scanned.is_none() && here.lacks_only_head(offset, &entries).await?;
+                (entries, end, here.bytes, has_all)
+            }
+            None => (vec![Scrap::Gap], offset + BLOCK_BYTES, 0, false),
         };
         for entry in entries {
             match entry {
                 Scrap::Entry(offset, entry) => self.add((offset, entry), file_bytes),
+                // The entries on either side still fit together, which no other copy may show.
+                _ if has_all => _ = self.hole.get_or_insert(self.at),
                 lost => self.add_hole(lost),
             }
         }

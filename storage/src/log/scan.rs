@@ -144,6 +144,18 @@ impl Scanner {
         scraps.extend((!is_explained).then_some(Scrap::Gap));
         Ok((scraps, padded(at)))
     }
+
+    /// Whether the next commit shows that these are all the entries of one whose head is damaged.
+    pub async fn lacks_only_head(&mut self, offset: u64, scraps: &[Scrap]) -> Result<bool> {
+        let sizes = scraps.iter().map(|scrap| match scrap {
+            Scrap::Entry(_, entry) => stored_bytes(entry),
+            Scrap::Failed(_) | Scrap::Gap => 0,
+        });
+        let length = (HEAD_BYTES + sizes.sum::<usize>()) as u64;
+        let Some(next) = self.head_at(offset + padded(length)).await? else { return Ok(false) };
+        let place = Place { offset, ..self.start };
+        Ok(next.follows(self.block_at(offset).await?, place, length as u32))
+    }
 }
 
 fn entries(commit: &Bytes, head: &Head, place: Place) -> Option<Vec<(u64, Entry)>> {

@@ -163,3 +163,22 @@ fn a_log_that_has_peers_keeps_any_damage_in_sight_until_it_is_mended() {
         checkpoint(&log);
     }
 }
+
+#[test]
+fn a_damaged_head_does_not_part_the_entries_around_it() {
+    let ends_after_flips = |offsets: &[usize]| {
+        let disk = SimDisk::new(1);
+        let (log, _) = open(&disk).unwrap();
+        (1..=3).for_each(|index| commit(&log, vec![entry(index, index, &[(1, 100)])]));
+        for offset in offsets {
+            disk.tamper("000000000001.seg", |bytes| bytes[2 * 4096 + offset] ^= 1);
+        }
+        let keep = Options { on_damage: OnDamage::Keep, ..OPTIONS };
+        let (_, recovered) = block_on(Log::open(Rc::new(disk), keep)).unwrap();
+        recovered.remains.unwrap().runs().iter().map(|run| run.last).collect::<Vec<_>>()
+    };
+    for offset in 0..57 {
+        assert_eq!(ends_after_flips(&[offset]), [3], "{offset}");
+        assert_eq!(ends_after_flips(&[offset, 60]), [1, 3], "{offset}, and its entry");
+    }
+}
