@@ -266,6 +266,14 @@ impl Dispatcher {
         }
     }
 
+    /// The shard can commit again, in the same era, so the dead letters that had to wait can move.
+    pub fn resume_dead_letters(&mut self) {
+        let waiting = self.lanes.iter().filter(|lane| lane.next_dead_letter().is_some());
+        let mut keys: Vec<_> = waiting.map(|lane| lane.key).collect();
+        keys.sort_unstable();
+        keys.into_iter().for_each(|key| _ = self.lanes.touch(key));
+    }
+
     pub fn step_down(&mut self, out: &mut Outgoing) {
         let groups: BTreeSet<_> = self.pools.keys().copied().collect();
         groups.into_iter().for_each(|group| self.close_queue(group, out));

@@ -116,7 +116,11 @@ impl Shard {
             self.dispatcher.stop_delivering(self.leadership.leads(), &mut self.out);
             self.quotas.start_over(health.is_spread());
         }
+        let was_refusing = self.leadership.commit_refusal().is_some();
         self.leadership.set_health(health);
+        if was_refusing && self.leadership.commit_refusal().is_none() {
+            self.dispatcher.resume_dead_letters();
+        }
         self.stop_delivering_on_follower();
     }
 
