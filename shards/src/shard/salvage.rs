@@ -1,6 +1,6 @@
 //! Which damaged messages a salvage gives up.
 
-use mortarmq_storage::Range;
+use mortarmq_storage::{Log, Range};
 
 use crate::model::{PartitionId, TopicId};
 use crate::state::{ControlRecord, ShardState};
@@ -9,6 +9,19 @@ use crate::state::{ControlRecord, ShardState};
 pub fn is_wanted(state: &ShardState, range: &Range) -> bool {
     let next = state.readable_from(PartitionId(range.stream.0), range.first);
     next.is_some_and(|next| next <= range.last)
+}
+
+/// A replica trims its log to a snapshot before it has fetched that. If a salvage or a forced cluster
+/// then goes on from its old state, the log must own to the gap, and take those sequences again.
+pub fn untrim(state: &ShardState, log: &Log) {
+    for held in log.ranges() {
+        let id = PartitionId(held.stream.0);
+        let last = state.last_of(id);
+        let first = state.readable_from(id, 1).or(last.map(|last| last + 1));
+        if let Some(first) = first.filter(|first| *first < held.first) {
+            log.untrim(Range { first, last: last.unwrap_or(held.last), ..held });
+        }
+    }
 }
 
 /// The control records that give up a topic's share of the `damaged` messages, each once.

@@ -1,10 +1,13 @@
 //! The order in which a shard brings its parts together.
 
 use bytes::Bytes;
-use mortarmq_storage::{Entry, Error, Log};
+use mortarmq_storage::{Entry, Error, Log, Range};
 
 use super::Shard;
-use super::fixtures::{FOLLOWER, LEADER, TOPIC, append, commands, empty_log, outcomes, publishes};
+use super::fixtures::{
+    FOLLOWER, LEADER, PARTITION, TOPIC, append, commands, empty_log, outcomes, publishes,
+};
+use crate::founding::TERM_MARGIN;
 use crate::mail::internal::ShardMail;
 use crate::mail::{Outcome, ToShard};
 use crate::model::{Level, Policy, Refusal, ShardId, TopicLimits, WhenFull};
@@ -79,6 +82,23 @@ fn a_deposed_leader_names_its_successor_and_forgets_the_sequences_that_it_gave_o
     rig.commit();
     rig.publish(1);
     assert_eq!(rig.commit(), [FIRST]);
+}
+
+#[test]
+fn a_cluster_that_is_forced_in_the_middle_of_a_snapshot_keeps_what_it_stores_next() {
+    let mut rig = Rig::serving();
+    rig.publish(1);
+    rig.commit();
+    let stream = PARTITION.stream();
+    rig.shard.step_down();
+    rig.log.prepare_snapshot(&[Range { stream, first: 50, last: 60 }]);
+    rig.shard.lead(1 + TERM_MARGIN);
+    rig.commit();
+    rig.publish(2);
+    rig.commit();
+    let missing: Vec<_> = rig.log.missing().into_iter().filter_map(|own| own.items).collect();
+    assert_eq!(missing, [Range { stream, first: 1, last: 1 }]);
+    assert!(rig.log.ranges().contains(&Range { stream, first: 1, last: 2 }));
 }
 
 #[test]

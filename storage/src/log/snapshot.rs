@@ -33,6 +33,14 @@ impl Log {
         wanted.uncovered()
     }
 
+    /// Has a stream retain this range again, after a snapshot that was prepared for and will never
+    /// come. What was given up for it is then missing, and its next item follows the range.
+    pub fn untrim(&self, Range { stream, first, last }: Range) {
+        let mut state = self.state.borrow_mut();
+        let stream = state.streams.entry(stream);
+        (stream.trimmed, stream.last) = (first - 1, last);
+    }
+
     /// Gives up everything, as a step towards another history. No append may be pending. It lasts
     /// once a checkpoint follows.
     pub fn forget_all(&self) {

@@ -8,7 +8,7 @@ use crate::content::kafka::record_batch;
 use crate::content::message::origins;
 use crate::mail::internal::FromShard;
 use crate::model::{Level, PartitionId, Seats};
-use crate::replica::Machine;
+use crate::replica::{Machine, SALVAGE_TERMS};
 use crate::shard::pieces::Pieces;
 use crate::shard::salvage;
 use crate::state::{Change, Command, ControlRecord, LaneKey, ShardState};
@@ -17,11 +17,19 @@ use crate::stored::{Decoded, decode_entry};
 impl Shard {
     /// Applies a record to the state, and tells the parts that it concerns. `abandoned` counts the
     /// messages that this entry has given up since its last salvage command.
-    fn apply_record(&mut self, record: ControlRecord, abandoned: &mut u64) -> Vec<Change> {
+    fn apply_record(
+        &mut self,
+        record: ControlRecord,
+        abandoned: &mut u64,
+        log: &Log,
+    ) -> Vec<Change> {
         let Self { state, dispatcher, out, .. } = self;
         let mut changes = Vec::new();
         match record {
             ControlRecord::Era(era) => {
+                if era >= state.era + SALVAGE_TERMS {
+                    salvage::untrim(state, log);
+                }
                 state.apply(record, &mut changes);
                 dispatcher.era_committed(era);
                 if self.leadership.era_committed() {
@@ -162,7 +170,7 @@ impl Machine for Shard {
                 Decoded::Control(record) => {
                     self.advance_floors(&mut acked, log);
                     let settles_in = record.settles_in();
-                    for change in self.apply_record(record, &mut abandoned) {
+                    for change in self.apply_record(record, &mut abandoned, log) {
                         self.follow(change, log);
                     }
                     if let Some(partition) = settles_in {
