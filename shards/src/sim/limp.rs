@@ -1,8 +1,11 @@
 //! Breaks a minority and leaves it broken, to see that the rest go on.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use super::World;
+use super::node::Node;
 use super::recruiter::newest;
-use crate::model::Role;
+use crate::model::{GroupName, Role};
 
 /// How long the others get to notice, and to commit a few messages.
 const PATIENCE_MS: u64 = 30_000;
@@ -27,7 +30,7 @@ pub struct Limp {
     broken: Vec<usize>,
     since_ms: u64,
     receipts: u64,
-    terms: Vec<u64>,
+    terms: BTreeMap<GroupName, u64>,
 }
 
 impl Limp {
@@ -90,6 +93,9 @@ impl Limp {
     }
 }
 
-fn terms(world: &World) -> Vec<u64> {
-    world.nodes[0].replicas().map(|(_, replica)| replica.term()).collect()
+/// Each group's highest, since the nodes that hold it can change.
+fn terms(world: &World) -> BTreeMap<GroupName, u64> {
+    let all: BTreeSet<_> =
+        world.nodes.iter().flat_map(Node::replicas).map(|(id, own)| (id, own.term())).collect();
+    all.into_iter().collect()
 }
