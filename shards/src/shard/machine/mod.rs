@@ -318,6 +318,11 @@ impl Shard {
         }
     }
 
+    /// Whether the next entry has messages that are to fall due later.
+    pub fn has_staged_schedule(&self) -> bool {
+        self.proposal.has_scheduled()
+    }
+
     pub fn may_decide(&self) -> bool {
         self.leadership.is_serving() && !self.awaits_command()
     }

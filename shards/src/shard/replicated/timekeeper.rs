@@ -44,10 +44,11 @@ impl Timekeeper {
         self.set(self.node_now, shard, replica);
     }
 
-    /// Adds the clock to the next entry, once a second at most.
+    /// Adds the clock to the next entry, once a second. One that schedules messages always has it, or
+    /// the clock could start again from before them, and later messages would overtake them.
     pub fn record(&mut self, shard: &mut Shard, replica: &mut Replica) {
         let time_us = replica.clock.read(self.node_now).unix_us;
-        let is_due = time_us.abs_diff(self.recorded_us) >= RECORD_US;
+        let is_due = time_us.abs_diff(self.recorded_us) >= RECORD_US || shard.has_staged_schedule();
         if is_due && shard.state().level >= Level::CLOCK && shard.may_decide() {
             let reading = Reading { time_us, ahead_us: replica.clock.ahead_us() };
             self.recorded_us = time_us;
