@@ -65,6 +65,8 @@ pub enum Code {
 pub struct Fault {
     pub code: Code,
     pub reason: Option<String>,
+    /// The records that are at fault, by their places in a batch.
+    pub records: Vec<i32>,
 }
 
 pub type Outcome<T = ()> = Result<T, Fault>;
@@ -79,7 +81,7 @@ impl Code {
     }
 
     pub fn because(self, reason: impl ToString) -> Fault {
-        Fault { code: self, reason: Some(reason.to_string()) }
+        Fault { reason: Some(reason.to_string()), ..self.into() }
     }
 }
 
@@ -138,7 +140,7 @@ impl Fault {
 
 impl From<Code> for Fault {
     fn from(code: Code) -> Self {
-        Self { code, reason: None }
+        Self { code, reason: None, records: Vec::new() }
     }
 }
 

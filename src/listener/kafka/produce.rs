@@ -12,6 +12,9 @@ use super::fault::{Code, Fault, Outcome};
 use super::port::{Found, Port};
 use crate::auth::Grant;
 
+/// A refusal names at most so many of a batch's records.
+const NAMED_RECORDS_MAX: usize = 100;
+
 pub struct Produce<'a> {
     acks: i16,
     /// Why every partition is refused, if so.
@@ -96,8 +99,12 @@ impl Checked {
         let batch = RecordBatch::parse(bytes)?;
         let plain = batch.decompress().await?;
         let max_time_ms = batch.check_records(&plain)?;
-        if is_compacted && batch.records(&plain).any(|record| record.key.is_none()) {
-            return Err(Code::InvalidRecord.because(Refusal::KeyMissing));
+        if is_compacted {
+            let keyless = (0..).zip(batch.records(&plain)).filter(|(_, own)| own.key.is_none());
+            let records: Vec<_> = keyless.map(|(at, _)| at).take(NAMED_RECORDS_MAX).collect();
+            if !records.is_empty() {
+                return Err(Fault { records, ..Code::InvalidRecord.because(Refusal::KeyMissing) });
+            }
         }
         drop(plain);
         if batch.plain().is_none() {

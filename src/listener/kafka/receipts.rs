@@ -100,11 +100,15 @@ impl Receipts {
                         Ok(Receipt::Stored(offset, start)) => (offset, start),
                         _ => (-1, -1),
                     };
+                    let records = receipt.as_ref().err().map_or(&[][..], |fault| &fault.records);
                     w.code(&receipt)
                         .i64(offset)
                         .since(2, |w| w.i64(-1))
                         .since(5, |w| w.i64(start))
-                        .since(8, |w| w.empty_array().reason(&receipt))
+                        .since(8, |w| {
+                            w.structs(records, |w, at| w.i32(*at).nullable_string(None))
+                                .reason(&receipt)
+                        })
                 })
                 .throttle(1);
                 *out = w.finish();
