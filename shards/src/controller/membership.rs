@@ -37,8 +37,8 @@ pub struct Memberships {
 }
 
 impl Memberships {
-    /// Adds a member, with the catalog's `term` in its id. Also returns how many shards will answer
-    /// the `ticket` once they have its partitions.
+    /// Adds a member, with the catalog's `term` in its id. Each of the topic's shards will answer
+    /// the `ticket` once it has the member's partitions.
     pub fn join(
         &mut self,
         connection: ConnectionId,
@@ -47,7 +47,7 @@ impl Memberships {
         term: u64,
         ticket: u64,
         out: &mut Outgoing,
-    ) -> Result<(Joined, usize), Refusal> {
+    ) -> Result<Joined, Refusal> {
         let membership = self.groups.entry(group).or_insert_with(|| Membership {
             route: route.clone(),
             members: Vec::new(),
@@ -63,13 +63,10 @@ impl Memberships {
         membership.members.push((Subscriber { member, connection }, report));
         assert!(self.members.insert(member, (group, connection)).is_none(), "ids are not reused");
         self.connections.entry(connection).or_default().push(member);
-        let shards = membership.rebalance(group, member, ticket, out);
+        membership.rebalance(group, member, ticket, out);
         let (membership_epoch, assignment_epoch) = membership.epochs;
         let group_wire_id = ((group.0 - 1) % u64::from(u16::MAX)) as u16 + 1;
-        Ok((
-            Joined { member, group, group_wire_id, route, membership_epoch, assignment_epoch },
-            shards,
-        ))
+        Ok(Joined { member, group, group_wire_id, route, membership_epoch, assignment_epoch })
     }
 
     pub fn leave(&mut self, member: MemberId, out: &mut Outgoing) {
@@ -153,14 +150,8 @@ impl Memberships {
 }
 
 impl Membership {
-    /// Divides the partitions afresh after `member` has joined or left. Returns how many shards it told.
-    fn rebalance(
-        &mut self,
-        group: GroupId,
-        member: MemberId,
-        ticket: u64,
-        out: &mut Outgoing,
-    ) -> usize {
+    /// Divides the partitions afresh after `member` has joined or left.
+    fn rebalance(&mut self, group: GroupId, member: MemberId, ticket: u64, out: &mut Outgoing) {
         let subscribers: Vec<_> = self.members.iter().map(|(subscriber, _)| *subscriber).collect();
         let moved = balance(&mut self.owners, &subscribers);
         self.epochs.0 = self.epochs.0.wrapping_add(1);
@@ -173,14 +164,12 @@ impl Membership {
             let owned = (self.route.topic.partition(number as u16), self.owners[number]);
             by_shard.entry(self.route.shards[number]).or_default().push(owned);
         }
-        let shards = by_shard.len();
         for (shard, subscribers) in by_shard {
             let (joined, left) = (Vec::from_iter(joined), joined.is_none().then_some(member));
             let assignment =
                 Assignment { ticket, group, epochs: self.epochs, subscribers, joined, left };
             out.tell_shard(shard, ShardMail::Assign(assignment));
         }
-        shards
     }
 }
 

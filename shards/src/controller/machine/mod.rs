@@ -178,7 +178,7 @@ impl Controller {
                 self.requests.on_applied(shard, serial, tally);
             }
             FromShard::Usage(usage) => self.quotas.on_usage(shard, usage, self.oversees()),
-            FromShard::Assigned(ticket) => self.requests.on_assigned(ticket),
+            FromShard::Assigned(ticket) => self.requests.on_assigned(shard, ticket),
             FromShard::Figures(ticket, figures) => {
                 self.collector.on_figures(shard, ticket, *figures, self.now.ms(), &mut self.out);
             }

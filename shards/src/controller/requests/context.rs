@@ -213,7 +213,7 @@ impl RequestContext<'_> {
         connection: ConnectionId,
         applicant: Applicant,
         route: Route,
-    ) -> Result<(Joined, usize), Refusal> {
+    ) -> Result<Joined, Refusal> {
         if let Some(leader) = self.followed() {
             return Err(Refusal::NotLeader(leader));
         } else if connection.is_relayed() != self.is_spread()

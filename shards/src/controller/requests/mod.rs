@@ -53,8 +53,8 @@ enum Stage {
         tally: Tally,
         then: Then,
     },
-    /// This many shards have yet to take a new member in.
-    Assigning(usize, Joined),
+    /// These shards have yet to take a new member in. Two replicas of one may both say that they have.
+    Assigning(Vec<ShardId>, Joined),
     /// One answer for each ticket from the job's own on.
     Querying(Vec<Option<QueryAnswer>>),
     Transferring(u64),
@@ -126,9 +126,9 @@ impl Requests {
         }
     }
 
-    pub fn on_assigned(&mut self, ticket: u64) {
+    pub fn on_assigned(&mut self, shard: ShardId, ticket: u64) {
         if let Some(Job { stage: Stage::Assigning(shards, _), .. }) = self.jobs.get_mut(&ticket) {
-            *shards -= 1;
+            shards.retain(|own| *own != shard);
         }
     }
 
@@ -276,12 +276,12 @@ impl Requests {
                         Then::Moved => break Ok(AdminAnswer::Moved(tally[0], tally[1])),
                         Then::Purged => break Ok(AdminAnswer::Purged(tally[0], tally[1])),
                         Then::Join(who) => match on.join(ticket, job.connection, who, route) {
-                            Ok((joined, shards)) => Stage::Assigning(shards, joined),
+                            Ok(joined) => Stage::Assigning(joined.route.distinct_shards(), joined),
                             Err(refusal) => break Err(refusal),
                         },
                     }
                 }
-                Stage::Assigning(shards, joined) if shards == 0 || is_late => {
+                Stage::Assigning(shards, joined) if shards.is_empty() || is_late => {
                     break Ok(AdminAnswer::Joined(joined));
                 }
                 Stage::Querying(answers) if answers.iter().all(Option::is_some) => {
