@@ -56,8 +56,9 @@ class Compaction(Case):
         zstd = {"compression.type": "zstd", "enable.idempotence": True}
         self.assertEqual(self.produce("t", records, **zstd), [])
         self.assertEqual(self.produce("t", [(None, b"v")]), ["INVALID_RECORD"])
-        errors = self.produce("t", [(b"x", b"v"), (None, b"v")], **{"linger.ms": 30_000})
-        self.assertEqual(errors, ["_INVALID_DIFFERENT_RECORD", "INVALID_RECORD"])
+        mixed = [(None, b"v"), (b"x", b"v"), (None, b"v")]
+        errors = self.produce("t", mixed, **{"linger.ms": 30_000})
+        self.assertEqual(errors, ["INVALID_RECORD", "_INVALID_DIFFERENT_RECORD", "INVALID_RECORD"])
         self.cli(self.nodes[0]["client"], "pub", "t", "", "--key", "b")
         kept = [(1, one, b"2"), (2, other, b"3"), (3, b"a", b"")]
         until("it is compacted", lambda: self.read("t") == [*kept, (5, b"b", None)])
