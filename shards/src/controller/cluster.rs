@@ -138,7 +138,10 @@ impl Cluster<'_> {
                     && seatings.iter().all(|own| own.in_sync.contains(&id));
                 is_ready.then(|| members.with_phase(id, MemberPhase::Active))
             }
-            MemberPhase::Leaving if seatings.iter().any(|own| own.seats.voters.contains(&id)) => {
+            MemberPhase::Leaving
+                if members.is_planned_on(id)
+                    || seatings.iter().any(|own| own.seats.voters.contains(&id)) =>
+            {
                 None
             }
             // It may have the last good copy.

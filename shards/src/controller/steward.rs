@@ -160,7 +160,8 @@ impl Steward {
                     next.nodes.entry(id).and_modify(|own| own.phase = MemberPhase::Active);
                 }
                 MemberPhase::Leaving
-                    if !before.all().chain(places.all()).any(|own| own.lists(id)) =>
+                    if !before.all().chain(places.all()).any(|own| own.lists(id))
+                        && !members.is_planned_on(id) =>
                 {
                     next.retire(id)
                 }
@@ -204,12 +205,11 @@ fn add_shards(cluster: &Cluster<'_>, members: &Members) -> Option<Members> {
         return Some(members.revised(|next| next.planned = planned));
     }
     let total = count + members.planned.len() as u16;
-    let mut staying = members
-        .planned
-        .iter()
-        .flatten()
-        .filter(|id| members.phase(**id) == Some(MemberPhase::Active));
-    staying.all(|id| cluster.report(*id).is_some_and(|own| own.founded >= total)).then(|| {
+    let mut awaited = members.planned.iter().flatten().filter(|id| match members.phase(**id) {
+        Some(MemberPhase::Leaving) => cluster.is_up(**id),
+        phase => phase == Some(MemberPhase::Active),
+    });
+    awaited.all(|id| cluster.report(*id).is_some_and(|own| own.founded >= total)).then(|| {
         members.revised(|next| {
             let place = |voters: BTreeSet<u64>| {
                 let seats = voters.into_iter().filter(|id| members.nodes.contains_key(id));

@@ -88,6 +88,11 @@ impl Members {
             .collect()
     }
 
+    /// Whether a node is to be a first voter of a new shard, and so cannot leave until it is replaced there.
+    pub fn is_planned_on(&self, node_id: u64) -> bool {
+        self.planned.iter().any(|voters| voters.contains(&node_id))
+    }
+
     /// A node's phase, if it is a member.
     pub fn phase(&self, id: u64) -> Option<MemberPhase> {
         self.nodes.get(&id).map(|own| own.phase)

@@ -397,7 +397,8 @@ mod tests {
     fn no_fault_breaks_a_promise() {
         let mut total = Tally::new();
         // The last ones have faults that meet only once in thousands of runs.
-        for seed in (0..500).chain([1758, 3431, 3804, 5356, 12_687, 18_671, 58_332, 67_206]) {
+        for seed in (0..500).chain([1758, 3431, 3804, 5356, 12_687, 18_671, 58_332, 67_206, 76_878])
+        {
             let tally = std::panic::catch_unwind(|| run(seed))
                 .unwrap_or_else(|_| panic!("seed {seed} failed"));
             tally.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count);
