@@ -22,8 +22,8 @@ const ID_MARGIN: u64 = 1024;
 /// A log's state, as far as a new cluster changes it.
 pub trait Founded: Sized {
     fn decode(bytes: &[u8]) -> Option<Self>;
-    /// Forgets the old members. Returns the state's bytes, its level, and the last era that it has seen.
-    fn found(self) -> (bytes::Bytes, u32, u64);
+    /// Forgets the old members. Returns the state's bytes, and the last era that it has seen.
+    fn found(self) -> (bytes::Bytes, u64);
 }
 
 impl Founded for Catalog {
@@ -31,7 +31,7 @@ impl Founded for Catalog {
         Self::decode(bytes)
     }
 
-    fn found(mut self) -> (bytes::Bytes, u32, u64) {
+    fn found(mut self) -> (bytes::Bytes, u64) {
         (self.members, self.seats) = (None, None);
         // A lost catalog has to stay the state before the first entry. Its shards show the ids then.
         if self.last_dlq.0.0 > 0 {
@@ -40,7 +40,7 @@ impl Founded for Catalog {
             self.last_dlq.1 = wire_id.map_or(self.last_dlq.1, |id| id + 1);
             self.last_group.0 += ID_MARGIN;
         }
-        (self.encode(), self.level.0, 0)
+        (self.encode(), 0)
     }
 }
 
@@ -49,9 +49,9 @@ impl Founded for ShardState {
         Self::decode(bytes)
     }
 
-    fn found(mut self) -> (bytes::Bytes, u32, u64) {
+    fn found(mut self) -> (bytes::Bytes, u64) {
         self.seats = None;
-        (self.encode(), self.level.0, self.era)
+        (self.encode(), self.era)
     }
 }
 
@@ -61,11 +61,11 @@ async fn found<S: Founded>(log: &Log, state: &[u8], term: u64) -> Result<()> {
         path: log.disk().path(""),
         what: "a state".to_owned(),
     };
-    let (state, level, era) = S::decode(state).ok_or_else(unknown)?.found();
+    let (state, era) = S::decode(state).ok_or_else(unknown)?.found();
     // A node that joins must not be fed the entries that named the old members.
     log.forget_entries();
     log.set_hard_state(HardState { term: term.max(era) + TERM_MARGIN, ..HardState::default() });
-    log.checkpoint(state, level).await
+    log.checkpoint(state).await
 }
 
 /// Keeps every entry of a node's logs, committed or not. The catalog's directory comes last.

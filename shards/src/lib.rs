@@ -11,6 +11,8 @@ mod state;
 
 pub mod stored;
 
+pub use mortarmq_storage::FORMAT;
+
 pub mod mail;
 
 mod replica;

@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
 use mortarmq::client::{Client, Error};
-use mortarmq::protocol::ErrorCode;
 use serde_json::{Value, json};
 
 use super::args::{Cluster, Global};
@@ -22,8 +21,8 @@ const POLL: Duration = Duration::from_millis(100);
 /// Off a terminal, a wait that takes longer than this says once what for.
 const QUIET: Duration = Duration::from_secs(5);
 
-pub async fn run(client: &Client, command: Cluster, global: &Global, style: Style) -> Outcome {
-    let ask = async |command: Value| ask(client, &command, global).await;
+pub async fn run(client: &Client, command: Cluster, style: Style) -> Outcome {
+    let ask = async |command: Value| client.admin_retrying(&command).await;
     let print =
         |answer: &Value, column| style.print(answer, std::slice::from_ref(answer), &[column]);
     match command {
@@ -150,37 +149,4 @@ async fn wait(
         }
         tokio::time::sleep(POLL).await;
     }
-}
-
-/// Runs the command on any server that has it. A node of the first release does not.
-async fn ask(client: &Client, command: &Value, global: &Global) -> Outcome<Value> {
-    let try_on = async |client: &Client| match client.admin_retrying(command).await {
-        Err(error)
-            if error.code() == Some(ErrorCode::INVALID_REQUEST)
-                && !has_cluster_commands(client).await =>
-        {
-            None
-        }
-        answer => Some(answer),
-    };
-    if let Some(answer) = try_on(client).await {
-        return Ok(answer?);
-    }
-    for server in global.server.split(',') {
-        if let Ok(other) = connect(server, global).await
-            && let Some(answer) = try_on(&other).await
-        {
-            return Ok(answer?);
-        }
-    }
-    let node_id = &client.admin_retrying(&json!({ "command": "broker status" })).await?["node_id"];
-    Err(Failure::Refused(format!(
-        "node {node_id} runs a release that lacks this command; give it the new binary first"
-    )))
-}
-
-/// Whether the node that a client talks to runs anything later than the first release.
-async fn has_cluster_commands(client: &Client) -> bool {
-    let status = client.admin_retrying(&json!({ "command": "broker status" })).await;
-    status.is_ok_and(|status| status["version"] != "0.1.0")
 }

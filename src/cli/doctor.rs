@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use mortarmq_shards::model::Level;
+use mortarmq_shards::FORMAT;
 use mortarmq_shards::runtime::{JOIN_NOTICE, NodeError, Stamp, host};
 use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, TMPFS_MAGIC, statfs};
 use serde_json::json;
@@ -80,11 +80,14 @@ pub fn run(args: &ConfigArgs, style: Style) -> Outcome {
 
 fn level(config: &Config) -> Check {
     match Stamp::read(&config.data_dir) {
-        Ok(Some((stamp, _))) if stamp.level < Level::KNOWN => ("warn", stamp.upgrade_notice()),
-        Ok(Some((stamp, _))) => {
-            ("ok", format!("{}, the highest that this release knows", stamp.level))
-        }
-        Ok(None) => ("ok", format!("new data gets level {} if every node knows it", Level::KNOWN)),
+        Ok(Some((stamp, _))) if stamp.is_old() => (
+            "warn",
+            format!(
+                "data_dir has format {}. This release raises it to {FORMAT} once a majority of the members run it, and there is no way back",
+                stamp.format
+            ),
+        ),
+        Ok(_) => ("ok", format!("format {FORMAT}")),
         Err(_) => ("warn", "cannot tell; fix data_dir first".to_owned()),
     }
 }

@@ -90,7 +90,7 @@ async fn remote(command: Remote, global: &Global, style: Style) -> Outcome {
         Remote::Topics(command) => manage::topics(client, command, style).await,
         Remote::Groups(command) => manage::groups(client, command, style).await,
         Remote::Leader(command) => manage::leader(command).run(client, style).await,
-        Remote::Cluster(command) => cluster::run(client, command, global, style).await,
+        Remote::Cluster(command) => cluster::run(client, command, style).await,
         Remote::Broker(args::Broker::Status) => manage::status().run(client, style).await,
         Remote::Connections(args::Connections::List) => {
             manage::connections().run(client, style).await

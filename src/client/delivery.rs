@@ -71,7 +71,7 @@ impl Delivery {
     }
 
     /// Says why it failed, for the `nack` or `reject` that follows. `explain` and the dead letter show
-    /// the first KiB. A cluster at level 1 takes the NACK without it.
+    /// the first KiB.
     pub fn detail(mut self, text: &str) -> Self {
         self.detail = Some(text[..text.floor_char_boundary(MAX_DETAIL_BYTES)].into());
         self

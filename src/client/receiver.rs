@@ -16,8 +16,8 @@ use super::topic::reach;
 use super::verdicts::{Folder, Verdict};
 use super::watchdog::{Watchdog, watched};
 use crate::protocol::{
-    Credit, CreditMode, DeliveryRef, ErrorCode, Heartbeat, MemberState, Nack, NoticeKind, Op,
-    Reply, Request, Response, Subscribe, SubscribeOptions, Subscribed,
+    Credit, CreditMode, DeliveryRef, ErrorCode, Heartbeat, MemberState, NoticeKind, Op, Reply,
+    Request, Response, Subscribe, SubscribeOptions, Subscribed,
 };
 
 /// How often it checks that the node, the subscription and the lease are as they were.
@@ -41,8 +41,6 @@ pub(super) struct Receiver {
 enum Awaited {
     /// A request that stands for this many verdicts.
     Verdicts(u64),
-    /// A NACK with a detail, to be sent again without that if the broker cannot keep it.
-    Detailed(Nack),
     Resize,
     /// A heartbeat that was sent at this time.
     Heartbeat(Instant),
@@ -79,11 +77,10 @@ impl Session {
                 && let Some(text) = self.details.remove(&nack.delivery)
             {
                 Request::NackWithDetail(nack, text.as_bytes()).encode(&mut self.connection.output);
-                self.awaited.push_back(Awaited::Detailed(nack));
             } else {
                 request.encode(&mut self.connection.output);
-                self.awaited.push_back(Awaited::Verdicts(count));
             }
+            self.awaited.push_back(Awaited::Verdicts(count));
             self.owed += count;
         };
         let mut folder = Folder::default();
@@ -255,9 +252,7 @@ impl Receiver {
             if std::mem::take(&mut state.probe) && !*closing {
                 session.heartbeat(MemberState::Active, Awaited::Heartbeat(Instant::now()));
             }
-            // A NACK that has to be sent again must not find the member gone.
-            let is_open = |awaited: &Awaited| matches!(awaited, Awaited::Detailed(_));
-            let may_leave = session.details.is_empty() && !session.awaited.iter().any(is_open);
+            let may_leave = session.details.is_empty();
             state.closing && may_leave && !std::mem::replace(closing, true)
         };
         let current =
@@ -361,13 +356,6 @@ fn answered(
             ) =>
         {
             return Err(error);
-        }
-        (Awaited::Detailed(nack), Err(error)) if error.code() == Some(ErrorCode::LEVEL_TOO_LOW) => {
-            session.send(Request::Nack(nack), Awaited::Verdicts(1));
-        }
-        (Awaited::Detailed(_), answer) => {
-            session.owed -= 1;
-            state.unconfirmed += u64::from(answer.is_err());
         }
         (Awaited::Verdicts(count), answer) => {
             session.owed -= count;

@@ -164,7 +164,7 @@ fn describe(status: &ClusterStatus, addresses: &Addresses) -> Outcome {
             "peer": own.and_then(|own| own.peer.as_ref()),
             "state": state,
             "version": member.version,
-            "level": status.level.0,
+            "level": mortarmq_shards::FORMAT,
             "shards": member.shards,
             "leads": member.leads,
             "zone": own.and_then(|own| own.zone.as_ref()),
@@ -183,7 +183,7 @@ fn describe(status: &ClusterStatus, addresses: &Addresses) -> Outcome {
     });
     reply(&json!({
         "members": status.members.iter().map(row).collect::<Vec<_>>(),
-        "level": status.level.0,
+        "level": mortarmq_shards::FORMAT,
         "settings": settings(status),
         "may_fail": status.may_fail,
         "held_bytes": status.held_bytes,

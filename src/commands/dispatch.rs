@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use mortarmq_shards::FORMAT;
 use mortarmq_shards::mail::{AdminAnswer, AdminRequest, BackupRequest};
 use mortarmq_shards::model::{Limit, Order, Refusal, RulesChange, Start};
 
@@ -20,8 +21,8 @@ pub fn begin(json: &[u8], node: &NodeFacts, addresses: &Addresses, token: Arc<To
     match (&command, node.health.redirection()) {
         (Command::LeaderGet {}, ..) => return replies::leader(&node.health, addresses),
         (Command::BrokerStatus {}, ..) => return replies::status(node),
-        // A follower does not redirect these: the leader may run a release that lacks them.
-        (Command::ClusterStatus {} | Command::ClusterUpgrade {}, ..) => {}
+        // Any node that serves has the format in force.
+        (Command::ClusterUpgrade {}, ..) => {}
         // Each node has connections of its own.
         (Command::ConnectionsList {}, ..) => {}
         // A cut stays on the node that chose it. Its upper half is the epoch in which that node led.
@@ -74,10 +75,8 @@ fn dispatch(command: Command, node: NodeFacts, addresses: Addresses, token: Arc<
         Command::BackupRead { cut, shard, ranges, bytes } => {
             backup::read(cut, shard, ranges, bytes)
         }
+        Command::ClusterUpgrade {} => replies::number("level", FORMAT.into()),
         Command::BackupEnd { cut } => backup::step(BackupRequest::End(cut)),
-        Command::ClusterUpgrade {} => {
-            ask!(R::Upgrade, A::Level(level) => replies::number("level", level.0.into()))
-        }
         Command::TopicsCreate { topic, partitions } => {
             let partitions = u16::try_from(partitions.unwrap_or(0))
                 .map_err(|_| Refusal::Quota(Limit::TopicPartitions))?;

@@ -24,9 +24,7 @@ pub fn error_code(refusal: Refusal) -> ErrorCode {
         | Refusal::FewerShards(_)
         | Refusal::TooManyForAll
         | Refusal::KeyMissing
-        | Refusal::NoSuccessor
-        | Refusal::MemberDown(_)
-        | Refusal::MemberTooOld(_) => ErrorCode::INVALID_REQUEST,
+        | Refusal::NoSuccessor => ErrorCode::INVALID_REQUEST,
         Refusal::SeqGap => ErrorCode::SEQ_GAP,
         Refusal::SeqExpired | Refusal::StaleEpoch => ErrorCode::SEQ_EXPIRED,
         Refusal::StaleOwner => ErrorCode::STALE_OWNER,
@@ -45,7 +43,6 @@ pub fn error_code(refusal: Refusal) -> ErrorCode {
         Refusal::Quota(_) | Refusal::TooManyMembers | Refusal::TooManyBackups => {
             ErrorCode::QUOTA_EXCEEDED
         }
-        Refusal::LevelTooLow => ErrorCode::LEVEL_TOO_LOW,
         Refusal::StorageFull | Refusal::TopicFull => ErrorCode::STORAGE_HIGH_WATERMARK,
         Refusal::ReadOnly => ErrorCode::READ_ONLY_DEGRADED,
         Refusal::NotLeader(_) => ErrorCode::STALE_LEADER_EPOCH,

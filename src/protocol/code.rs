@@ -51,7 +51,7 @@ codes! {
     NOT_PERMITTED = 0x000C,
     /// An ADMIN command is unknown or has a bad argument.
     INVALID_REQUEST = 0x000D,
-    /// The request needs a higher level than the cluster is at; `cluster upgrade` raises it.
+    /// Only release 0.2 sends it, for a request that needs `cluster upgrade` first.
     LEVEL_TOO_LOW = 0x000E,
     /// The seq is below the producer's highest, and was never stored.
     SEQ_GAP = 0x0010,

@@ -9,7 +9,7 @@
 //! (0 at the start of a batch) and its seq is `step - 1` higher. `shape` is the value's length
 //! times four, plus 1 with a key and 2 with headers. A 100-byte value costs three more bytes.
 //!
-//! From level 2, a `key_len` of 0 is followed by `annex_len:var annex`, and then by the true `key_len`.
+//! A `key_len` of 0 is followed by `annex_len:var annex`, and then by the true `key_len`.
 
 use mortarmq_storage::record::{Batch, put_varint, take_varint};
 

@@ -8,7 +8,7 @@ use mortarmq_storage::disk::Disk;
 use mortarmq_storage::record::PayloadWriter;
 use mortarmq_storage::{Entry, Log, Range, Result};
 
-use crate::model::{Level, Now, Seats, TopicId};
+use crate::model::{Now, Seats, TopicId};
 use crate::replica::{Machine, Replica, ReplicaOptions};
 use crate::state::catalog::{Catalog, Edit};
 use crate::stored::{Control, Decoded, decode_entry, unknown_record};
@@ -111,7 +111,7 @@ impl CatalogLog {
         assert!(self.takes_edits(), "an edit rests on the state just before it");
         let mut payload = PayloadWriter::default();
         for edit in edits {
-            payload.control(|out| edit.append(self.catalog.level, out));
+            payload.control(|out| edit.append(out));
         }
         self.proposed = self.replica.propose(payload.finish());
         self.proposed
@@ -144,10 +144,6 @@ impl Machine for Catalog {
             before.topics.into_keys().filter(|id| !id.is_dlq() && !self.topics.contains_key(id));
         self.deleted = before.deleted.into_iter().chain(gone).collect();
         Some(())
-    }
-
-    fn level(&self) -> Level {
-        self.level
     }
 
     fn seats(&self) -> Option<&Seats> {

@@ -4,15 +4,13 @@ use std::collections::BTreeSet;
 
 use super::catalog_log::CatalogLog;
 use super::disk_space::DiskSpace;
-use super::levels::{Levels, level_in_force};
 use super::nodes::Nodes;
+use super::releases::Releases;
 use super::replicas::Replicas;
 use super::shard_views::ShardViews;
 use super::steward::Outlook;
 use super::survey::Survey;
-use crate::model::{
-    GroupName, Level, MemberPhase, Members, Order, Refusal, Role, ScaleChange, Seating,
-};
+use crate::model::{GroupName, MemberPhase, Members, Order, Refusal, Role, ScaleChange, Seating};
 use crate::stored::peer::Progress;
 
 /// A view of the parts that know something of the members.
@@ -20,7 +18,7 @@ pub struct Cluster<'a> {
     pub node_id: u64,
     pub role: Role,
     pub log: &'a CatalogLog,
-    pub levels: &'a Levels,
+    pub releases: &'a Releases,
     pub shards: &'a ShardViews,
     pub nodes: &'a Nodes,
     pub replicas: &'a Replicas,
@@ -33,13 +31,7 @@ impl Cluster<'_> {
     /// Whether a peer is linked; and, since only a leader expects answers, whether it gives them.
     pub fn is_up(&self, id: u64) -> bool {
         let answers = self.role != Role::Leader || self.log.replica().hears(id);
-        id == self.node_id || (self.levels.known_by(id).is_some() && answers)
-    }
-
-    /// Whether the level is about to rise, with nothing left to wait for but commits.
-    pub fn is_switching(&self) -> bool {
-        self.levels.common_stamp(self.log.replica().peers())
-            > level_in_force(self.log.catalog(), self.shards)
+        id == self.node_id || (self.releases.is_linked(id) && answers)
     }
 
     /// Whether it knows how every Raft group stands, and none is in the middle of a change of seats.
@@ -83,9 +75,6 @@ impl Cluster<'_> {
     /// The list after an order, or `None` if that has been carried out already.
     pub fn after(&self, id: u64, order: &Order) -> Result<Option<Members>, Refusal> {
         let members = self.members();
-        if level_in_force(self.log.catalog(), self.shards) < Level::MEMBERS {
-            return Err(Refusal::LevelTooLow);
-        }
         let Some(mut next) = members.after(id, order, &self.nodes.options.configured)? else {
             return Ok(None);
         };
@@ -119,9 +108,7 @@ impl Cluster<'_> {
 
     /// The list with other settings, or `None` if it has those.
     pub fn configured(&self, change: ScaleChange) -> Result<Option<Members>, Refusal> {
-        let next = self.members().configured(change, self.shards.count())?;
-        let is_possible = level_in_force(self.log.catalog(), self.shards) >= Level::MEMBERS;
-        if next.is_none() || is_possible { Ok(next) } else { Err(Refusal::LevelTooLow) }
+        self.members().configured(change, self.shards.count())
     }
 
     /// The list that takes a joining or a leaving member one step further, in a cluster that is not spread.

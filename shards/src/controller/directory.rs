@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::levels::Levels;
 use crate::mail::{Directory, Listed};
-use crate::model::{Level, Map};
+use crate::model::Map;
 use crate::state::catalog::{Catalog, Topic};
 use crate::stored::peer::{Packet, PeerMessage};
 
@@ -17,15 +16,9 @@ pub struct Adverts {
 }
 
 impl Adverts {
-    pub fn tell_peers(
-        &self,
-        node_id: u64,
-        peers: impl Iterator<Item = u64>,
-        levels: &Levels,
-    ) -> Vec<(u64, Packet)> {
+    pub fn tell_peers(&self, node_id: u64, peers: impl Iterator<Item = u64>) -> Vec<(u64, Packet)> {
         let Some(address) = self.addresses.get(&node_id) else { return Vec::new() };
-        let told = peers.filter(|peer| levels.known_by(*peer) >= Some(Level::KAFKA));
-        told.map(|peer| (peer, PeerMessage::Advertised(address.clone()).into())).collect()
+        peers.map(|peer| (peer, PeerMessage::Advertised(address.clone()).into())).collect()
     }
 
     pub fn directory(

@@ -17,7 +17,7 @@
 //! | `health` | The node's role and tier, and whether it should lead |
 //! | `disk_space` | The high watermark |
 //! | `quota_usage` | What each topic that has a quota holds, over all shards |
-//! | `levels` | Which release each member runs, and upgrades |
+//! | `releases` | Which peers are linked, and which release each runs |
 //! | `reconcile` | Makes the catalog and the shards agree after a salvage |
 //! | `collector` | Gathers the shards' figures into reports |
 //! | `hearsay` | Makes the leader's report of a spread cluster this node's own |
@@ -33,13 +33,13 @@ mod disk_space;
 mod fixtures;
 mod health;
 mod hearsay;
-mod levels;
 mod machine;
 mod membership;
 mod nodes;
 mod outgoing;
 mod quota_usage;
 mod reconcile;
+mod releases;
 mod replicas;
 mod requests;
 mod shard_views;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::outgoing::Outgoing;
 use super::replicas::Replicas;
 use crate::mail::internal::Envelope;
-use crate::model::{Level, Members};
+use crate::model::Members;
 use crate::replica::Replica;
 use crate::state::catalog::Catalog;
 use crate::stored::peer::Progress;
@@ -14,8 +14,6 @@ use crate::stored::peer::Progress;
 /// What a node's configuration and stamp say of its place in the cluster.
 #[derive(Clone, Debug, Default)]
 pub struct NodeOptions {
-    /// The level of its stamp.
-    pub stamped: Level,
     /// The nodes in `peers`.
     pub configured: Members,
     /// Where it listens for peers, if it does.

@@ -1,9 +1,9 @@
 //! What `cluster status` says, and what `cluster wait` waits for.
 
 use super::cluster::Cluster;
-use super::levels::level_in_force;
 use crate::mail::{ClusterStatus, MemberStatus, Wait};
 use crate::model::{GroupName, MemberPhase, Members, Role, Scale, Seating};
+use crate::stored::hello::Release;
 
 /// Each Raft group, and how it stands if that is known.
 type Standings = [(GroupName, Option<Seating>)];
@@ -21,20 +21,9 @@ impl Cluster<'_> {
         if is_led {
             waits.extend(self.unplaced(list));
         }
-        let may_fail = match (&seatings, self.role) {
-            (Some(all), _) => all
-                .iter()
-                .map(|own| own.margin_without(|_| false).max(0) as usize)
-                .min()
-                .unwrap_or(0),
-            // Its leader runs the first release, and cannot say.
-            (None, Role::Follower) if !list.is_spread() => {
-                members.iter().filter(|own| own.up).count().saturating_sub(members.len() / 2 + 1)
-            }
-            (None, _) => 0,
-        };
+        let margins = seatings.iter().flatten().map(|seating| seating.margin_without(|_| false));
+        let may_fail = margins.min().unwrap_or(0).max(0) as usize;
         ClusterStatus {
-            level: level_in_force(self.log.catalog(), self.shards),
             scale: Scale { shards: list.scale.shards.max(self.shards.count()), ..list.scale },
             may_fail,
             // In a spread cluster, no node's size is the measure of another's.
@@ -102,6 +91,10 @@ impl Cluster<'_> {
                 .filter(|own| up && own.leader_id == Some(node_id))
                 .count(),
         };
+        let release = match node_id == self.node_id {
+            true => Some(Release::own()),
+            false => self.releases.last_of(node_id),
+        };
         MemberStatus {
             node_id,
             phase,
@@ -110,10 +103,7 @@ impl Cluster<'_> {
             may_stop: everywhere(&is_spare),
             lacks_join: report.is_some_and(|own| own.lacks_join),
             held_bytes: report.map(|own| own.held_bytes),
-            version: match node_id == self.node_id {
-                true => Some(self.levels.own_version()),
-                false => self.levels.version_of(node_id),
-            },
+            version: release.map(|release| release.version),
             shards: seated().filter(|(group, _)| *group != GroupName::Catalog).count(),
             leads,
         }

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::model::report::{Filter, Report};
 use crate::model::{
-    Bookmark, GroupId, GroupRules, Level, LimitsChange, Map, MemberId, Notes, Order, PartitionId,
+    Bookmark, GroupId, GroupRules, LimitsChange, Map, MemberId, Notes, Order, PartitionId,
     QueueName, Route, RulesChange, ScaleChange, Seek, Start, TopicId, TopicLimits, Window,
 };
 
@@ -81,8 +81,6 @@ pub enum AdminRequest {
     Transfer(Option<u64>),
     /// Describe the members. Answered with [`AdminAnswer::Cluster`].
     ClusterStatus,
-    /// Raise the level as far as this release goes. Answered with [`AdminAnswer::Level`].
-    Upgrade,
     /// Change a member. Answered with [`AdminAnswer::Cluster`], once the order is on record.
     Order(u64, Order),
     /// The same, once nothing wrong has been found at a new member's address.
@@ -156,8 +154,6 @@ pub enum AdminAnswer {
     Report(Arc<Report>),
     /// The members.
     Cluster(ClusterStatus),
-    /// Every log is at this level now.
-    Level(Level),
     /// The nodes and the topics.
     Directory(Directory),
     /// The queue that the request named.

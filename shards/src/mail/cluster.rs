@@ -2,13 +2,11 @@
 
 use mortarmq_storage::Range;
 
-use crate::model::{Level, MemberPhase, Scale, ShardId};
+use crate::model::{MemberPhase, Scale, ShardId};
 
 /// The cluster, as one node sees it.
 #[derive(Clone, Debug)]
 pub struct ClusterStatus {
-    /// The level in force.
-    pub level: Level,
     /// The settings in force.
     pub scale: Scale,
     /// How many more members may fail before writes stop.

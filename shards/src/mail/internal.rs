@@ -10,8 +10,8 @@ use super::relayed::{RelayMail, Reply, Severance};
 use super::{Event, Query, QueryAnswer, ToController, ToShard};
 use crate::model::report::{Counters, PartitionReport, ProgressReport, ShardReport};
 use crate::model::{
-    ConnectionId, ElectionPolicy, GroupId, Health, Level, Map, MemberId, Members, PartitionId,
-    Refusal, Role, Seating, ShardId, TopicId,
+    ConnectionId, ElectionPolicy, GroupId, Health, Map, MemberId, Members, PartitionId, Refusal,
+    Role, Seating, ShardId, TopicId,
 };
 use crate::state::{Command, Group, Tally, Topic};
 use crate::stored::backup::LogImage;
@@ -27,9 +27,7 @@ pub enum Envelope {
     Shard(ShardId, ShardMail),
     /// For the controller.
     Controller(ControllerMail),
-    /// For whatever keeps the node's stamp: raise it. Answered with [`ControllerMail::Stamped`].
-    Stamp(Level),
-    /// For the same: record a newer list. Answered with [`ControllerMail::Members`].
+    /// For whatever keeps the node's stamp: record a newer list. Answered with [`ControllerMail::Members`].
     Members(Members),
     /// For whatever calls peers: see who answers at this node's address. Answered with [`ControllerMail::Probed`].
     Probe(u64, u64, String),
@@ -139,8 +137,6 @@ pub enum ControllerMail {
     Shard(ShardId, FromShard),
     /// From the leader of a shard that it oversees.
     Overseen(ShardId, FromShard),
-    /// The node's stamp has this level, durably.
-    Stamped(Level),
     /// The node's stamp has this list, durably.
     Members(Arc<Members>),
     /// What the probe with this ticket found.
@@ -236,7 +232,6 @@ pub enum FromShard {
 #[allow(missing_docs, reason = "see `State`")]
 pub struct Inventory {
     pub serial: u64,
-    pub level: Level,
     pub topics: BTreeMap<TopicId, Topic>,
     /// The topics that it has messages of, though a salvage lost the command that created them.
     pub strays: BTreeMap<TopicId, Topic>,

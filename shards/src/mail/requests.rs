@@ -51,7 +51,7 @@ impl Op {
     }
 }
 
-/// What a publish can ask for at level 2.
+/// What a publish can ask for besides being stored.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Extras {
     /// How long until it joins its partition, at most [`Extras::DELAY_MAX_MS`].

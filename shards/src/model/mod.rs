@@ -7,7 +7,6 @@ mod election;
 mod health;
 mod ids;
 mod latency;
-mod level;
 mod map;
 mod members;
 pub(crate) mod placement;
@@ -29,7 +28,6 @@ pub use self::ids::{
     PartitionId, ShardId, TopicId,
 };
 pub(crate) use self::latency::Estimator;
-pub use self::level::Level;
 pub use self::members::{Member, MemberPhase, Members, Order};
 pub(crate) use self::policy::BACKOFF_MAX_MS;
 pub use self::policy::{MAX_SHARDS, Policy};

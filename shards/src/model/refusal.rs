@@ -50,8 +50,6 @@ pub enum Refusal {
          with `topics configure`"
     )]
     TopicFull,
-    #[error("this needs a higher level than the cluster is at; run `mortarmq cluster upgrade`")]
-    LevelTooLow,
     #[error(
         "this node cannot make writes durable on a majority now, or reach the shard's leader; \
          retry, or try another node"
@@ -74,10 +72,6 @@ pub enum Refusal {
          with fewer replicas than members only some vote in the catalog"
     )]
     NoSuccessor,
-    #[error("node {0} is down, and an upgrade needs every member; start it, and try again")]
-    MemberDown(u64),
-    #[error("node {0} runs a release that lacks the new level; give it the new binary first")]
-    MemberTooOld(u64),
     #[error(
         "the topic has a group of this name for the other protocol; a group is Kafka's or native, so choose another name"
     )]

@@ -68,7 +68,7 @@ impl WhenFull {
 pub struct GroupRules {
     /// Replaces `delivery_lease_ms`.
     pub lease_ms: Option<u64>,
-    /// Replaces `delivery_max_attempts`. From level 2, 0 stands for no limit.
+    /// Replaces `delivery_max_attempts`. 0 stands for no limit.
     pub max_attempts: Option<u16>,
     /// Replaces `delivery_backoff_ms`.
     pub backoff_ms: Option<u64>,

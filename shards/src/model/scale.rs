@@ -8,7 +8,7 @@ use super::{GroupName, MAX_SHARDS, Member, MemberPhase, Members, Refusal, ShardI
 const FULL_MEMBERS_MAX: usize = 7;
 const MEMBERS_MAX: usize = 64;
 
-/// The settings of `cluster configure`. The default is how the first release behaves.
+/// The settings of `cluster configure`.  By default every node holds everything, and one leads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Scale {
     /// How many nodes hold each shard, unless all do.

@@ -4,7 +4,7 @@ use super::circuit::WINDOW_BYTES;
 use super::*;
 use crate::mail::internal::ShardMail;
 use crate::mail::{Event, Op, Outcome, Publish, Requests, ToShard};
-use crate::model::{Lead, Level, Origin, PartitionId, Refusal, ShardId, Tier};
+use crate::model::{Lead, Origin, PartitionId, Refusal, ShardId, Tier};
 
 const SHARD: ShardId = ShardId(0);
 const CLIENT: ConnectionId = ConnectionId::new(0, 7);
@@ -28,8 +28,8 @@ fn lead(relay: &mut Relay, node_id: Option<u64>, era: u64) {
 /// Node 1's relay and node 2's gate. Node 2 leads the shard.
 fn pair() -> (Relay, Gate) {
     let (mut relay, mut gate) = (Relay::new(1, (0, false), 0), Gate::new(2, 0));
-    relay.linked(2, Some(Release::own(Level::KNOWN)), at(0));
-    gate.linked(1, Some(Release::own(Level::KNOWN)), at(0));
+    relay.linked(2, Some(Release::own()), at(0));
+    gate.linked(1, Some(Release::own()), at(0));
     lead(&mut relay, Some(2), 1);
     (relay, gate)
 }

@@ -153,7 +153,7 @@ impl Replica {
                 let state = machine.save();
                 (checkpoints.requested, checkpoints.saved_applied) = (false, self.applied);
                 checkpoints.state_bytes = state.len() as u64;
-                checkpoints.saving.push(self.log.checkpoint(state, machine.level().0));
+                checkpoints.saving.push(self.log.checkpoint(state));
             }
             let Some(saved) = checkpoints.saving.poll(context).pop() else { return Ok(()) };
             if self.tolerate(saved)?.is_none() {

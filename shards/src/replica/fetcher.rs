@@ -10,7 +10,7 @@ use mortarmq_storage::record::{Batch, StreamId, batches};
 use mortarmq_storage::{Pack, Range, Result};
 
 use crate::model::TICK_MS;
-use crate::stored::peer::{Packet, Want};
+use crate::stored::peer::{Packet, PeerMessage, Want};
 
 /// How long a peer may send nothing at all before a fetch is given up.
 const TIMEOUT_TICKS: u64 = 3000 / TICK_MS;
@@ -99,7 +99,7 @@ impl Fetcher {
             fetches.ticks + if is_quick { QUICK_TIMEOUT_TICKS } else { TIMEOUT_TICKS };
         fetches.serial += 1;
         let serial = fetches.serial;
-        fetches.requests.push((peer, want.pack(serial).into()));
+        fetches.requests.push((peer, PeerMessage::Fetch { serial, want }.into()));
         fetches.open.insert(serial, Open { peer, deadline_tick, answer: None });
         std::future::poll_fn(move |_| {
             let fetches = &mut *this.0.borrow_mut();

@@ -1,13 +1,11 @@
-//! Remarks, which travel in the context of Raft's messages: the group's time, and signs of life on
-//! a slow link.
+//! What replicas tell each other beside Raft's messages: the group's time, and signs of life on a slow link.
 
 use raft::StateRole;
 use raft::eraftpb::{Message, MessageType};
 
 use super::Replica;
 use crate::model::Now;
-use crate::stored::peer::Remark;
-use crate::stored::{decode, encode};
+use crate::stored::peer::PeerMessage;
 
 /// A node that has just started must learn the time before it can lead, so votes carry it too.
 fn tells_time(message: &Message) -> bool {
@@ -25,13 +23,7 @@ impl Replica {
         if self.node.raft.state == StateRole::Follower && self.leader() == Some(peer) {
             self.node.raft.election_elapsed = 0;
             // It promises nothing, so it need not wait for a write.
-            self.send(vec![Message {
-                msg_type: MessageType::MsgHeartbeatResponse,
-                to: peer,
-                term: self.term(),
-                context: encode(&Remark::Receiving),
-                ..Message::new()
-            }]);
+            self.outbox.push((peer, PeerMessage::Receiving { term: self.term() }.into()));
         }
     }
 
@@ -42,28 +34,15 @@ impl Replica {
         }
     }
 
-    pub(super) fn add_remark(&mut self, message: &mut Message) {
-        if let Some(time_us) = self.clock.tell(self.now).filter(|_| tells_time(message)) {
-            message.context = encode(&Remark::Time(time_us));
+    /// A follower says that a long frame is still arriving. Raft is not told, or it would send that again.
+    pub(super) fn on_receiving(&mut self, peer: u64, term: u64) {
+        if term == self.term() {
+            self.is_alive(peer);
         }
     }
 
-    /// Acts on a message's remark, and says whether Raft is to have the message.
-    pub(super) fn take_remark(&mut self, message: &mut Message) -> bool {
-        if !tells_time(message) && message.msg_type != MessageType::MsgHeartbeatResponse {
-            return true;
-        }
-        match decode(&std::mem::take(&mut message.context)) {
-            Some(Remark::Time(time_us)) if tells_time(message) => {
-                self.clock.hear(time_us, self.now)
-            }
-            // Given this remark, Raft would send the long frame again.
-            Some(Remark::Receiving) if message.term == self.term() => {
-                self.is_alive(message.from);
-                return false;
-            }
-            _ => {}
-        }
-        true
+    /// The group's time, if it goes with this message.
+    pub(super) fn time_for(&mut self, message: &Message) -> Option<u64> {
+        self.clock.tell(self.now).filter(|_| tells_time(message))
     }
 }

@@ -42,7 +42,7 @@ pub(crate) use self::tasks::Task;
 pub(crate) use self::tasks::Tasks;
 use self::transfer::Transfers;
 use crate::model::clock::Clock;
-use crate::model::{ElectionPolicy, Estimator, Level, Now, Seats};
+use crate::model::{ElectionPolicy, Estimator, Now, Seats};
 use crate::stored::entry::{from_raft, to_raft};
 use crate::stored::peer::{Packet, PeerMessage, RaftMessage, Want};
 
@@ -58,8 +58,6 @@ pub trait Machine {
     /// Replaces the state, unless it is one that this release does not know. No bytes stand for the
     /// state before the first entry.
     fn restore(&mut self, state: &[u8]) -> Option<()>;
-    /// The level that its log has switched to.
-    fn level(&self) -> Level;
     /// Those of the last entry that changed them.
     fn seats(&self) -> Option<&Seats>;
     /// Whether some of these items are still wanted.
@@ -230,7 +228,11 @@ impl Replica {
         }
         let Packet { message, blobs } = packet;
         match message {
-            PeerMessage::Raft(message) => {
+            PeerMessage::Receiving { term } => self.on_receiving(from, term),
+            PeerMessage::Raft(message, time_us) => {
+                if let Some(time_us) = time_us {
+                    self.clock.hear(time_us, now);
+                }
                 if let Some(message) = message.unpack(blobs, from, self.options.node_id) {
                     self.step(message);
                 }
@@ -242,9 +244,7 @@ impl Replica {
                 let offer = Offer { from, term: Some(term), index, index_term, ranges, state };
                 self.on_offer(offer, term);
             }
-            PeerMessage::Fetch { serial, offer, stream, from: first } => {
-                self.fetches.push((from, serial, Want::unpack(offer, stream, first)));
-            }
+            PeerMessage::Fetch { serial, want } => self.fetches.push((from, serial, want)),
             PeerMessage::Fetched { serial, lost } => {
                 self.transfers.fetcher.answered(from, serial, Answer { lost, blobs });
             }
@@ -253,7 +253,6 @@ impl Replica {
             | PeerMessage::Mail
             | PeerMessage::Tier(_)
             | PeerMessage::Room(_)
-            | PeerMessage::Stamped(_)
             | PeerMessage::Advertised(_)
             | PeerMessage::Progress(_)
             | PeerMessage::Wanted(_) => {}
@@ -266,10 +265,7 @@ impl Replica {
         self.transfers.fetcher.set_patience(peer, false);
     }
 
-    fn step(&mut self, mut message: Message) {
-        if !self.take_remark(&mut message) {
-            return;
-        }
+    fn step(&mut self, message: Message) {
         if self.mending.is_some() {
             return self.overhear(&message);
         }
@@ -314,7 +310,7 @@ impl Replica {
             self.poll_log(context)?;
             if !self.transfers.is_installing() {
                 self.lead_followers(machine);
-                self.reseat(machine);
+                self.reseat();
                 self.finish_rejoin();
             }
             self.poll_transfers(context, machine)?;
@@ -397,11 +393,10 @@ impl Replica {
     }
 
     fn send(&mut self, messages: Vec<Message>) {
-        for mut message in messages {
-            self.add_remark(&mut message);
-            let to = message.to;
+        for message in messages {
+            let (to, time_us) = (message.to, self.time_for(&message));
             if !self.followers.get(&to).is_some_and(Follower::awaits_admission) {
-                self.outbox.extend(RaftMessage::pack(message).map(|packet| (to, packet)));
+                self.outbox.extend(RaftMessage::pack(message, time_us).map(|packet| (to, packet)));
             }
         }
     }

@@ -18,7 +18,7 @@ use super::{
     Checkpoints, ElectionPolicy, Machine, Mending, Rejoin, Repairs, Replica, Store, Transfers,
 };
 use crate::model::clock::Clock;
-use crate::model::{Estimator, GroupName, Level, Members, Now, Seats};
+use crate::model::{Estimator, GroupName, Members, Now, Seats};
 use crate::replica::Background;
 
 /// A salvage raises the term by this much, which is more than all the elections that the lost
@@ -69,7 +69,7 @@ impl Replica {
     /// Makes a log when the cluster is bootstrapped. Afterwards, a missing log is a lost one.
     pub async fn create(disk: Rc<dyn Disk>, options: &ReplicaOptions) -> Result<()> {
         let (log, recovered) = Log::open(disk, options.log(OnDamage::Refuse)).await?;
-        log.checkpoint(recovered.state, Level::FIRST.0).await
+        log.checkpoint(recovered.state).await
     }
 
     /// Makes the log of a shard that a running cluster adds. Each of its first voters writes the
@@ -93,7 +93,7 @@ impl Replica {
         }
         log.apply(entry.index);
         machine.apply(&entry, &log, false)?;
-        log.checkpoint(machine.save(), machine.level().0).await
+        log.checkpoint(machine.save()).await
     }
 
     /// Recovers a replica, and restores `machine` to its checkpoint.
@@ -220,7 +220,7 @@ async fn recover_alone(
     let term =
         if is_lost { options.unused_term } else { recovered.hard_state.term + SALVAGE_TERMS };
     log.set_hard_state(HardState { term, vote: 0, commit: 0, rejoining: false });
-    log.checkpoint(machine.save(), machine.level().0).await?;
+    log.checkpoint(machine.save()).await?;
     drop(log);
     let (log, reopened) = Log::open(disk, options.log(OnDamage::Refuse)).await?;
     Ok((log, Recovered { damage: recovered.damage, ..reopened }, true))
@@ -238,7 +238,7 @@ async fn recover_among_peers(
     if is_new {
         recovered.hard_state.rejoining = true;
         log.set_hard_state(recovered.hard_state);
-        log.checkpoint(Bytes::new(), Level::FIRST.0).await?;
+        log.checkpoint(Bytes::new()).await?;
     }
     // Without its checkpoints, it cannot know of a snapshot that it has acknowledged.
     if (recovered.hard_state.rejoining && options.salvage) || !(recovered.checkpointed || is_new) {

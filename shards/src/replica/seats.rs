@@ -12,7 +12,7 @@ use raft::StateRole;
 use raft::eraftpb::{ConfChangeSingle, ConfChangeType, ConfChangeV2};
 
 use super::{Machine, Replica, ReplicaOptions};
-use crate::model::{Level, Members, Seating, Seats};
+use crate::model::{Members, Seating, Seats};
 
 impl ReplicaOptions {
     pub(super) fn seats(&self, machine: &impl Machine) -> Seats {
@@ -62,14 +62,13 @@ impl Replica {
     }
 
     /// Proposes the next change of seats, or the entry that follows one.
-    pub(super) fn reseat(&mut self, machine: &impl Machine) {
+    pub(super) fn reseat(&mut self) {
         if !self.takes_proposals() {
             return;
         }
         if self.reseated_at.is_none() {
             self.reseated_at = Some(self.propose(Bytes::new()));
         } else if std::mem::take(&mut self.may_reseat)
-            && machine.level() >= Level::MEMBERS
             && !self.node.raft.has_pending_conf()
             && let Some(next) =
                 self.seating().and_then(|now| now.next(&self.options.members, self.options.node_id))

@@ -200,7 +200,7 @@ impl Replica {
         self.report_missing(machine);
 
         self.transfers.snapshot = Some(Phase::Saving);
-        let checkpoint = self.log.checkpoint(offer.state.clone(), machine.level().0);
+        let checkpoint = self.log.checkpoint(offer.state.clone());
         self.transfers.tasks.push(async move { Done::Installed(offer, checkpoint.await) });
         Ok(())
     }

@@ -5,14 +5,14 @@ use std::time::Duration;
 use super::data_dir::DataDir;
 use super::member_list::{JOIN_NOTICE, removed};
 use super::stamp::{Stamp, check_shards};
-use super::{Core, GroupName, NodeError, peers, random, sleep};
-use crate::founding;
+use super::{Core, GroupName, NodeError, peers, raising, random, sleep};
+use crate::model::ShardId;
 use crate::model::bootstrap::{Identity, Phase, next};
-use crate::model::{Level, ShardId};
 use crate::replica::Replica;
 use crate::runtime::Settings;
 use crate::stored::hello::{Hello, Lineage};
-use crate::stored::stamp::{Fate, LaterStamp};
+use crate::stored::stamp::Fate;
+use crate::{FORMAT, founding};
 
 const PAUSE: Duration = Duration::from_millis(50);
 
@@ -25,7 +25,7 @@ pub(super) fn check_stamp(data_dir: &DataDir, settings: &Settings) -> Result<Sta
             return refuse("holds half of a restore; run `mortarmq backup restore` again");
         }
         Some(found) => found,
-        None if !data_dir.has_logs() => (stamp(settings, Phase::Blank, Level::FIRST), true),
+        None if !data_dir.has_logs() => (stamp(settings, Phase::Blank), true),
         None if settings.lacks_join() || is_forcing => (restamp(data_dir, settings)?, true),
         None => {
             return refuse(
@@ -36,8 +36,8 @@ pub(super) fn check_stamp(data_dir: &DataDir, settings: &Settings) -> Result<Sta
     };
     let before = stamp.clone();
     match (is_forcing, stamp.phase) {
-        (false, _) => stamp.later.is_forced = false,
-        (true, _) if stamp.later.is_forced => {
+        (false, _) => stamp.is_forced = false,
+        (true, _) if stamp.is_forced => {
             tracing::warn!("--force-new-cluster has done its work, and is ignored; remove it")
         }
         (true, Phase::Bootstrapped(identity)) => {
@@ -58,11 +58,12 @@ pub(super) fn check_stamp(data_dir: &DataDir, settings: &Settings) -> Result<Sta
         settings.cluster.is_some(),
         settings.shards,
     )?;
-    if !both_copies || stamp != before {
-        data_dir.set_stamp(&stamp)?;
+    // A node that has never voted has nothing for an earlier release to go on with.
+    if !matches!(stamp.phase, Phase::Bootstrapped(_)) {
+        stamp.format = FORMAT;
     }
-    if stamp.level < Level::KNOWN && matches!(stamp.phase, Phase::Bootstrapped(_)) {
-        tracing::warn!("{}", stamp.upgrade_notice());
+    if (!both_copies || stamp != before) && !stamp.is_old() {
+        data_dir.set_stamp(&stamp)?;
     }
     if settings.lacks_join() && stamp.member_count() > 1 {
         tracing::warn!("this node {JOIN_NOTICE}");
@@ -70,28 +71,18 @@ pub(super) fn check_stamp(data_dir: &DataDir, settings: &Settings) -> Result<Sta
     Ok(stamp)
 }
 
-fn stamp(settings: &Settings, phase: Phase, level: Level) -> Stamp {
-    Stamp {
-        node_id: settings.node_id,
-        voters: settings.members.founders(),
-        phase,
-        level,
-        later: LaterStamp::default(),
-    }
+fn stamp(settings: &Settings, phase: Phase) -> Stamp {
+    Stamp::new(settings.node_id, settings.members.founders(), phase)
 }
 
 /// It is written before the logs are changed, so that the old cluster never meets those.
 fn forced(old: Stamp, identity: Identity) -> Stamp {
-    let mut former_clusters = old.later.lineage.former_clusters;
+    let mut former_clusters = old.lineage.former_clusters;
     former_clusters.push(identity.cluster_id);
     let lineage = Lineage { members: None, former_clusters };
-    Stamp {
-        node_id: old.node_id,
-        voters: vec![old.node_id],
-        phase: Phase::Bootstrapped(Identity { cluster_id: random(), ..identity }),
-        level: Level::KNOWN,
-        later: LaterStamp { lineage, is_forced: true, fate: Some(Fate::Forcing) },
-    }
+    let phase = Phase::Bootstrapped(Identity { cluster_id: random(), ..identity });
+    let alone = Stamp::new(old.node_id, vec![old.node_id], phase);
+    Stamp { lineage, is_forced: true, fate: Some(Fate::Forcing), ..alone }
 }
 
 async fn force(core: &Core, Identity { shards, .. }: Identity) -> Result<(), NodeError> {
@@ -106,20 +97,20 @@ async fn force(core: &Core, Identity { shards, .. }: Identity) -> Result<(), Nod
          nodes now: a majority of them that cannot reach this one would still take writes",
         founding::TERM_MARGIN
     );
-    core.0.shared.change_stamp(|own| own.later.fate = None)
+    core.0.shared.change_stamp(|own| own.fate = None)
 }
 
 fn groups(shards: u16) -> impl Iterator<Item = GroupName> {
     (0..shards).map(|shard| GroupName::Shard(ShardId(shard))).chain([GroupName::Catalog])
 }
 
-/// A single node's stamp says nothing that its directories do not. The catalog raises its level.
+/// A single node's stamp says nothing that its directories do not.
 fn restamp(data_dir: &DataDir, settings: &Settings) -> Result<Stamp, NodeError> {
     let exists = |shard: &u16| data_dir.group(GroupName::Shard(ShardId(*shard))).exists();
     let shards = (0..crate::model::MAX_SHARDS).rfind(exists).map_or(1, |last| last + 1);
     tracing::warn!(shards, "the stamp of data_dir is missing or corrupt; rebuilding it");
     let phase = Phase::Bootstrapped(Identity { cluster_id: random(), shards });
-    let stamp = Stamp { voters: vec![settings.node_id], ..stamp(settings, phase, Level::FIRST) };
+    let stamp = Stamp::new(settings.node_id, vec![settings.node_id], phase);
     data_dir.set_stamp(&stamp)?;
     Ok(stamp)
 }
@@ -133,9 +124,11 @@ pub(super) async fn run(core: &Core) -> Result<Identity, NodeError> {
     let proposal = (settings.members.founders()[0] == settings.node_id).then_some(own);
     for round in 0u64.. {
         let phase = shared.stamp().phase;
-        check_shards(phase, shared.stamp().later.lineage.members.as_ref(), settings.shards)?;
+        check_shards(phase, shared.stamp().lineage.members.as_ref(), settings.shards)?;
         if let Phase::Bootstrapped(identity) = phase {
-            if shared.stamp().later.fate == Some(Fate::Forcing) {
+            raising::run(core).await?;
+            shared.data_dir.sweep();
+            if shared.stamp().fate == Some(Fate::Forcing) {
                 force(core, identity).await?;
             }
             tracing::info!(
@@ -152,22 +145,13 @@ pub(super) async fn run(core: &Core) -> Result<Identity, NodeError> {
         // A founder that has recorded the identity has never voted, so it starts with logs of its own.
         let is_founder = newest.is_some_and(|hello| phase.identity() == hello.phase.identity());
         if (newest.is_some() && !is_founder) || !settings.join().is_empty() {
-            if !join(core, newest, &hellos, is_due)? {
+            if !join(core, newest, is_due)? {
                 sleep(PAUSE).await;
             }
             continue;
         }
         let peers: Vec<_> = hellos.iter().map(|hello| Some(hello.as_ref()?.phase)).collect();
-        // New data takes the highest level that all know, and a node that comes later its peers'.
-        let bootstrapped =
-            hellos.iter().flatten().filter(|hello| matches!(hello.phase, Phase::Bootstrapped(_)));
-        let known =
-            hellos.iter().flatten().map(|hello| hello.release.known).fold(Level::KNOWN, Level::min);
-        let level = bootstrapped.map(|hello| hello.release.stamped).max().unwrap_or(known);
-        let record = |phase| {
-            let level = if matches!(phase, Phase::Bootstrapped(_)) { level } else { Level::FIRST };
-            shared.change_stamp(|own| *own = stamp(settings, phase, level))
-        };
+        let record = |phase| shared.change_stamp(|own| *own = stamp(settings, phase));
         match (phase, next(phase, &peers, proposal)) {
             (before, after) if before == after => {
                 if is_due {
@@ -204,38 +188,25 @@ pub(super) async fn run(core: &Core) -> Result<Identity, NodeError> {
 }
 
 /// Takes its place in a running cluster, once that lists it. Says whether it has.
-fn join(
-    core: &Core,
-    newest: Option<&Hello>,
-    all: &[Option<Hello>],
-    is_due: bool,
-) -> Result<bool, NodeError> {
+fn join(core: &Core, newest: Option<&Hello>, is_due: bool) -> Result<bool, NodeError> {
     let (shared, node_id) = (&core.0.shared, core.0.shared.settings.node_id);
-    let formed = |hello: &&Hello| matches!(hello.phase, Phase::Bootstrapped(_));
     let listed = newest.and_then(|hello| Some((hello, hello.lineage.members.as_ref()?)));
-    let waits = match (listed, all.iter().flatten().find(formed)) {
-        (Some((_, members)), _) if members.removed.contains(&node_id) => {
+    let waits = match listed {
+        Some((_, members)) if members.removed.contains(&node_id) => {
             return Err(removed(node_id));
         }
-        (Some((hello, members)), _) if members.nodes.contains_key(&node_id) => {
-            let (phase, level, later) = (
-                hello.phase,
-                hello.release.stamped,
-                LaterStamp { lineage: hello.lineage.clone(), ..LaterStamp::default() },
-            );
-            let stamp = Stamp { node_id, voters: members.voters(), phase, level, later };
+        Some((hello, members)) if members.nodes.contains_key(&node_id) => {
+            let (phase, lineage) = (hello.phase, hello.lineage.clone());
+            let stamp = Stamp { lineage, ..Stamp::new(node_id, members.voters(), phase) };
             check_shards(phase, Some(members), shared.settings.shards)?;
             // It has no logs, so each replica has to rejoin.
             shared.data_dir.clear()?;
             return shared.change_stamp(|own| *own = stamp).map(|()| true);
         }
-        (Some(_), _) => format!(
+        Some(_) => format!(
             "the cluster to admit it; run `mortarmq cluster add {node_id} --peer HOST:PORT --client HOST:PORT`"
         ),
-        (None, Some(_)) => {
-            "the cluster to be able to take it; run `mortarmq cluster upgrade`".to_owned()
-        }
-        (None, None) => format!("a member to answer at one of {:?}", shared.settings.join()),
+        None => format!("a member to answer at one of {:?}", shared.settings.join()),
     };
     if is_due {
         tracing::warn!("this node waits for {waits}");

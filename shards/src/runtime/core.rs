@@ -278,15 +278,6 @@ impl Core {
                 })
                 .detach();
             }
-            Envelope::Stamp(level) => {
-                match self.0.shared.change_stamp(|own| own.level = own.level.max(level)) {
-                    Ok(()) => {
-                        tracing::info!(%level, "raised the stamp, so older releases are refused");
-                        self.route(Envelope::Controller(ControllerMail::Stamped(level)));
-                    }
-                    Err(error) => self.0.shared.end(Err(error)),
-                }
-            }
         }
     }
 

@@ -101,7 +101,6 @@ impl Core {
         };
         let disk = self.disk(GroupName::Catalog)?;
         let own = NodeOptions {
-            stamped: shared.level(),
             configured: shared.settings.members.configured.clone(),
             own_peer: shared
                 .settings
@@ -111,7 +110,7 @@ impl Core {
             lacks_join: shared.settings.lacks_join(),
         };
         let mut controller = Controller::open(disk, options, shards, policy, limits, own).await?;
-        if let Some(Fate::Claimed(by)) = shared.stamp().later.fate {
+        if let Some(Fate::Claimed(by)) = shared.stamp().fate {
             peers::stop_writes(&self, by);
         }
         controller.advertise(identity.cluster_id, shared.settings.kafka_address.clone());

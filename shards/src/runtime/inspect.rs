@@ -34,8 +34,7 @@ pub fn walk(path: &Path, visit: Visitor<'_>) -> Result<(), NodeError> {
     host::check_io_uring()?;
     let data_dir = DataDir::lock(path)?;
     let stamp = data_dir.stamp()?;
-    let own =
-        stamp.as_ref().and_then(|(own, _)| Some((own.node_id, own.later.lineage.members.clone()?)));
+    let own = stamp.as_ref().and_then(|(own, _)| Some((own.node_id, own.lineage.members.clone()?)));
     let holds = |shard| {
         own.as_ref().is_none_or(|(id, members)| {
             !members.is_spread() || members.seats(GroupName::Shard(shard), *id)

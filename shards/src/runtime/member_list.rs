@@ -7,7 +7,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use super::core::Parcel;
 use super::{Core, NodeError, Stamp};
 use crate::mail::internal::{ControllerMail, Envelope};
-use crate::model::{Health, Level, MemberPhase, Members};
+use crate::model::{Health, MemberPhase, Members};
 
 /// What a founder is told for as long as it could form a second cluster.
 pub const JOIN_NOTICE: &str = "has neither `peers` nor `join`, so with an empty data_dir it would form a \
@@ -52,7 +52,7 @@ impl MemberList {
 
     /// The members that a stamp has or implies.
     pub(super) fn of(&self, stamp: &Stamp) -> Members {
-        match &stamp.later.lineage.members {
+        match &stamp.lineage.members {
             Some(members) if members.revision == 0 => members.overridden(&self.configured),
             Some(members) => members.clone(),
             None => {
@@ -87,10 +87,8 @@ impl Core {
             return;
         }
         let stamped = shared.change_stamp(|stamp| {
-            if members.revision > stamp.later.lineage.members.as_ref().map_or(0, |own| own.revision)
-            {
+            if members.revision > stamp.lineage.members.as_ref().map_or(0, |own| own.revision) {
                 stamp.take_members(members);
-                stamp.level = stamp.level.max(Level::MEMBERS);
             }
         });
         if let Err(error) = stamped {

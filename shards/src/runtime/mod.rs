@@ -13,13 +13,14 @@ pub mod host;
 pub mod inspect;
 mod member_list;
 mod peers;
+mod raising;
 mod settings;
 pub mod sockets;
 mod stamp;
 mod timer;
 mod watchdog;
 
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::task::Poll;
 use std::time::{Duration, Instant};
@@ -40,8 +41,8 @@ pub use self::settings::{Cluster, Duplex, Settings, Stream, Tls};
 pub use self::stamp::Stamp;
 pub use self::timer::{Sleep, sleep};
 use self::watchdog::Watchdog;
+use crate::model::GroupName;
 use crate::model::bootstrap::Phase;
-use crate::model::{GroupName, Level};
 
 /// How many batches of mail a channel between two executors holds.
 const CHANNEL_BATCHES: usize = 64;
@@ -64,7 +65,6 @@ struct Shared {
     started: Instant,
     watchdogs: Vec<Arc<Watchdog>>,
     stamp: Mutex<Stamp>,
-    level: AtomicU32,
     controller_open: AtomicBool,
     stop: (AtomicBool, AtomicWaker),
     ended: mpsc::Sender<Result<(), NodeError>>,
@@ -75,27 +75,21 @@ impl Shared {
         self.stamp.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// Changes the stamp, on disk first.
+    /// Changes the stamp, on disk first. One of an earlier format changes only in memory, until it is raised.
     fn change_stamp(&self, change: impl FnOnce(&mut Stamp)) -> Result<(), NodeError> {
         let mut own = self.stamp.lock().unwrap_or_else(PoisonError::into_inner);
         let mut changed = own.clone();
         change(&mut changed);
-        // From level 2, a node can do without `peers`.
-        if changed.level >= Level::MEMBERS && changed.voters.len() > 1 {
-            changed.later.lineage.members = Some(self.settings.members.of(&changed));
+        // With the list in its stamp, a node can do without `peers`.
+        if changed.voters.len() > 1 {
+            changed.lineage.members = Some(self.settings.members.of(&changed));
         }
-        if changed != *own {
+        if changed != *own && !changed.is_old() {
             self.data_dir.set_stamp(&changed)?;
         }
         self.contacts.follow(&self.settings.members.follow(&changed), changed.node_id);
-        self.level.store(changed.level.0, Ordering::Release);
         *own = changed;
         Ok(())
-    }
-
-    /// The level of the stamp, without a lock.
-    fn level(&self) -> Level {
-        Level(self.level.load(Ordering::Acquire))
     }
 
     /// Checks that the data directory is still the one that was locked, and mends a lost stamp.
@@ -103,6 +97,7 @@ impl Shared {
         self.data_dir.check_in_place()?;
         let own = self.stamp.lock().unwrap_or_else(PoisonError::into_inner);
         match self.data_dir.stamp() {
+            _ if own.is_old() => Ok(()),
             // Descriptors may be short for a moment, and the logs notice a disk that fails.
             Err(NodeError::Host(_)) => Ok(()),
             Ok(Some((found, true))) if found == *own => Ok(()),
@@ -169,14 +164,12 @@ impl Node {
             admin: admin as u16,
             started: Instant::now(),
             watchdogs: cpus.iter().map(|_| Arc::default()).collect(),
-            level: AtomicU32::new(stamp.level.0),
             stamp: Mutex::new(stamp),
             controller_open: AtomicBool::new(false),
             stop: Default::default(),
             ended: sender,
         });
         shared.change_stamp(|_| ())?;
-        shared.data_dir.sweep();
         let (io_bytes, ring_depth) = ring_sizes(memlock_bytes / cpus.len() as u64);
         let frontend = Arc::new(frontend);
         for ((index, cpu), channels) in (0..).zip(cpus.clone()).zip(mesh(cpus.len())) {

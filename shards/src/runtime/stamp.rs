@@ -3,12 +3,12 @@
 use std::fs;
 use std::path::Path;
 
-use mortarmq_storage::Error;
+use mortarmq_storage::{Error, FORMAT};
 
 use super::NodeError;
 use super::member_list::removed;
+use crate::model::Members;
 use crate::model::bootstrap::Phase;
-use crate::model::{Level, Members};
 use crate::stored::stamp::Fate;
 pub use crate::stored::stamp::Stamp;
 
@@ -23,19 +23,9 @@ impl Stamp {
         Ok(a.or(b).map(|stamp| (stamp, agree)))
     }
 
-    /// What to tell an operator whose data is below the level that this release knows.
-    pub fn upgrade_notice(&self) -> String {
-        format!(
-            "data_dir is at level {}, and an upgrade to level {} waits; once every node runs this \
-             release, run `mortarmq cluster upgrade`",
-            self.level,
-            Level::KNOWN
-        )
-    }
-
     /// How many nodes its cluster has.
     pub fn member_count(&self) -> usize {
-        self.later.lineage.members.as_ref().map_or(self.voters.len(), |own| own.nodes.len())
+        self.lineage.members.as_ref().map_or(self.voters.len(), |own| own.nodes.len())
     }
 
     /// Checks that a node with this configuration may use the directory. `listed` are the ids in `peers`, in order.
@@ -47,13 +37,13 @@ impl Stamp {
         takes_peers: bool,
         shards: Option<u16>,
     ) -> Result<(), NodeError> {
-        let (path, voters, lineage) = (data_dir.display(), &self.voters, &self.later.lineage);
+        let (path, voters, lineage) = (data_dir.display(), &self.voters, &self.lineage);
         self.check_owner(data_dir, node_id)?;
         let given = if listed.is_empty() { &[node_id] } else { listed };
         // Once the members have changed, `peers` gives only addresses.
         let has_changed = !lineage.former_clusters.is_empty()
             || lineage.members.as_ref().is_some_and(|own| own.revision > 0 || listed.is_empty());
-        let problem = match self.later.fate {
+        let problem = match self.fate {
             Some(Fate::Superseded(by)) => return Err(superseded(by)),
             _ if lineage.members.as_ref().is_some_and(|own| own.removed.contains(&node_id)) => {
                 return Err(removed(node_id));
@@ -116,8 +106,8 @@ fn read(path: &Path) -> Result<Option<Stamp>, NodeError> {
         other => other.map_err(NodeError::io("read", path))?,
     };
     let path = path.display().to_string();
-    Stamp::decode(&bytes).map_err(|level| match level > Level::KNOWN {
-        true => Error::Version { path, version: level.0 }.into(),
+    Stamp::decode(&bytes).map_err(|version| match version > FORMAT {
+        true => Error::Version { path, version }.into(),
         false => Error::Unknown { path, what: "a field".to_owned() }.into(),
     })
 }

@@ -15,8 +15,7 @@ use crate::content::message::{Content, origins};
 use crate::mail::internal::{Envelope, Subscriber};
 use crate::mail::{Event, Loan, Op, Outcome, Publish, Requests, ToConnection};
 use crate::model::{
-    ConnectionId, GroupId, Health, Level, MemberId, Now, Origin, PartitionId, Role, Start, Tier,
-    TopicId,
+    ConnectionId, GroupId, Health, MemberId, Now, Origin, PartitionId, Role, Start, Tier, TopicId,
 };
 use crate::state::{Command, ControlRecord, LaneKey, ShardState};
 use crate::stored::decode;
@@ -152,7 +151,7 @@ pub fn log_of(state: &mut ShardState, times_ms: &[u64]) -> Log {
     for (index, ms) in (1..).zip(times_ms) {
         let origin = Origin { producer: 7, seq: index };
         proposal.appender(PARTITION, state).unwrap().push(origin, &content(b"v"));
-        commit(state, &append(&log, index, proposal.seal(at(*ms).unix_us, Level::FIRST)).payload);
+        commit(state, &append(&log, index, proposal.seal(at(*ms).unix_us)).payload);
     }
     log
 }

@@ -10,7 +10,7 @@ use super::fixtures::{
 use crate::founding::TERM_MARGIN;
 use crate::mail::internal::ShardMail;
 use crate::mail::{Outcome, ToShard};
-use crate::model::{Level, Policy, Refusal, ShardId, TopicLimits, WhenFull};
+use crate::model::{Policy, Refusal, ShardId, TopicLimits, WhenFull};
 use crate::replica::Machine;
 use crate::state::Command;
 
@@ -105,7 +105,7 @@ fn a_cluster_that_is_forced_in_the_middle_of_a_snapshot_keeps_what_it_stores_nex
 fn a_full_topic_answers_repeats_and_takes_more_once_there_is_room() {
     let (mut rig, when_full) = (Rig::serving(), WhenFull::Refuse);
     let limits = TopicLimits { max_bytes: Some(1000), when_full, ..TopicLimits::default() };
-    let commands = [Command::Level(Level::QUOTAS), Command::configure_topic(TOPIC, limits)];
+    let commands = [Command::ConfigureTopic(TOPIC, limits)];
     rig.shard.handle(ShardMail::Commands(1, (3..).zip(commands).collect()));
     rig.commit();
     rig.shard.quotas().on_usage_elsewhere(vec![(TOPIC, 999)]);

@@ -14,8 +14,8 @@ use super::oracle::Promises;
 use super::{STEP_MS, World};
 use crate::founding::{TERM_MARGIN, restore_log};
 use crate::mail::{AdminAnswer, AdminRequest, BackupRequest, ToConnection};
+use crate::model::ShardId;
 use crate::model::bootstrap::{Identity, Phase};
-use crate::model::{Level, ShardId};
 use crate::state::ShardState;
 use crate::state::catalog::Catalog;
 use crate::stored::backup::Image;
@@ -70,13 +70,7 @@ impl Backup {
     fn restore(self, world: &mut World) {
         let image = self.image.expect("it is complete");
         let shards = image.shards.len() as u16;
-        let stamp = Stamp {
-            node_id: 1,
-            voters: vec![1],
-            level: Level::KNOWN,
-            phase: Phase::Bootstrapped(Identity { cluster_id: 1, shards }),
-            later: Default::default(),
-        };
+        let stamp = Stamp::new(1, vec![1], Phase::Bootstrapped(Identity { cluster_id: 1, shards }));
         let mut node = Node::blank(stamp);
         let options = node.options(&mut world.rng).log(OnDamage::Refuse);
         let written = block_on(async {

@@ -4,7 +4,7 @@ use super::clients::{Client, Line, Link};
 use super::recruiter::newest;
 use super::{Phase, STEP_MS, Tally, World};
 use crate::mail::{AdminRequest, ToConnection};
-use crate::model::{Level, MemberPhase, Order, ScaleChange};
+use crate::model::{MemberPhase, Order, ScaleChange};
 use crate::stored::encode;
 
 const PATIENCE_MS: u64 = 600_000;
@@ -67,7 +67,7 @@ impl Client for Builder {
 
 /// Counts the links, messages and catalog bytes of an idle cluster with three replicas.
 pub fn census(nodes: u64, shards: u16) -> Tally {
-    let mut world = World::new(3, Level::KNOWN, fastrand::Rng::with_seed(0));
+    let mut world = World::new(3, fastrand::Rng::with_seed(0));
     let (mut builder, mut line) = (Builder { nodes, shards, asking: false }, Line::new(0));
     world.phase = Phase::Calm;
     while world.nodes.len() as u64 != nodes

@@ -42,10 +42,6 @@ impl Link<'_> {
         self.world.nodes[self.node].post(Envelope::for_shard(self.relayed, shard, mail));
     }
 
-    pub fn is_first_release(&self) -> bool {
-        self.world.nodes[self.node].is_first_release
-    }
-
     /// The latest of a shard, or one above any if a node that has it may have stopped.
     pub fn era(&self, shard: ShardId) -> u64 {
         let era = |node: &Node| node.shard(shard).map(|(_, own)| own.state().era);

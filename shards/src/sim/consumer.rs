@@ -18,8 +18,6 @@ pub struct Consumer {
     joined: Option<Joined>,
     ready: BTreeSet<ShardId>,
     loans: usize,
-    /// The shards that have shown that they are at a level that keeps details.
-    called_by: BTreeSet<ShardId>,
     holding: Vec<(Disposition, Origin)>,
     /// What a cumulative ACK may still settle.
     unsettled: Vec<(Disposition, Origin)>,
@@ -33,7 +31,6 @@ impl Consumer {
             joined: None,
             ready: BTreeSet::new(),
             loans: 0,
-            called_by: BTreeSet::new(),
             holding: Vec::new(),
             unsettled: Vec::new(),
             sent: BTreeMap::new(),
@@ -73,7 +70,6 @@ impl Client for Consumer {
             ToConnection::Ready { shard, .. } => _ = self.ready.insert(shard),
             ToConnection::Called { member, shard } => {
                 link.world.count("called in a shared group");
-                self.called_by.insert(shard);
                 self.ready.insert(shard);
                 if link.world.one_in(4) {
                     link.send(shard, ToShard::Pass(member));
@@ -150,8 +146,7 @@ impl Client for Consumer {
                 link.route.shards[usize::from(settle.partition.number())],
             );
             let fails = matches!(verdict, Verdict::Retry { .. } | Verdict::Reject { .. });
-            let detail =
-                if fails && self.called_by.contains(&shard) { b"why".to_vec() } else { Vec::new() };
+            let detail = if fails { b"why".to_vec() } else { Vec::new() };
             self.sent.entry(shard).or_default().push_back(settle);
             link.send(
                 shard,

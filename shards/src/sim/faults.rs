@@ -86,11 +86,6 @@ impl Faults {
                 world.clocks_differed |= skew_ms != 0;
                 "clock stepped"
             }
-            16 if world.nodes[at].is_first_release => {
-                world.crash(at);
-                world.nodes[at].is_first_release = false;
-                "new binary"
-            }
             29 if world.nodes[at].is_spread() => {
                 world.network.calls.hang_up(End::Relay, id, other);
                 "mail link lost"

@@ -48,7 +48,7 @@ use self::recruiter::Recruiter;
 use self::streamer::Streamer;
 use self::taker::Taker;
 use self::tenant::Tenant;
-use crate::model::{GroupName, Level, PartitionId, Tier};
+use crate::model::{GroupName, PartitionId, Tier};
 use crate::replica::Replica;
 
 const STEP_MS: u64 = 10;
@@ -102,20 +102,16 @@ struct World {
     /// Whether no copy of anything is damaged, so that a node's files can all go.
     may_wipe: bool,
     clocks_differed: bool,
-    differed_at_level_1: bool,
     /// The topics that the operator is to salvage.
     hopeless: BTreeSet<String>,
     tally: Tally,
 }
 
 impl World {
-    fn new(founders: usize, stamp: Level, mut rng: fastrand::Rng) -> Self {
+    fn new(founders: usize, mut rng: fastrand::Rng) -> Self {
         let voters: Vec<_> = (1..=founders as u64).collect();
         Self {
-            nodes: voters
-                .iter()
-                .map(|id| Node::found(*id, voters.clone(), stamp, &mut rng))
-                .collect(),
+            nodes: voters.iter().map(|id| Node::found(*id, voters.clone(), &mut rng)).collect(),
             rng,
             ms: 0,
             leaver: None,
@@ -130,7 +126,6 @@ impl World {
             applied: BTreeMap::new(),
             may_wipe: false,
             clocks_differed: false,
-            differed_at_level_1: false,
             hopeless: BTreeSet::new(),
             tally: Tally::new(),
         }
@@ -184,9 +179,6 @@ impl World {
     }
 
     fn watch_clocks(&mut self) {
-        let mut shards = self.nodes.iter().flat_map(Node::shards);
-        self.differed_at_level_1 |=
-            shards.any(|(.., own)| own.serving().is_some() && own.state().level == Level::FIRST);
         // Any majority must have a voter that has kept the time.
         let keeps_time = |shard| {
             let replicas =
@@ -213,7 +205,7 @@ impl World {
                 own.learn(other.members());
             }
             let is_linked = is_heard && !own.has_removed(other.id);
-            own.link(other.id, is_linked.then_some(other.incarnation), || other.release());
+            own.link(other.id, is_linked.then_some(other.incarnation));
             let is_open = is_linked && !self.network.cut.contains(&(own.id, other.id));
             if is_open && own.is_spread() && own.running().is_some() && self.rng.u8(..8) == 0 {
                 self.network.calls.dial(own.id, other.id);
@@ -294,10 +286,8 @@ pub fn run(seed: u64) -> Tally {
     let spreads = rng.u8(..5) < 2;
     let sizes = if spreads { [3, 3, 3, 3, 4, 5, 6, 9] } else { [3, 3, 3, 3, 3, 3, 1, 5] };
     let founders = sizes[rng.usize(..8)];
-    let stamp =
-        if rng.u8(..if spreads { 8 } else { 2 }) == 0 { Level::FIRST } else { Level::KNOWN };
     let mut faults = Faults::new(founders, &mut rng);
-    let mut world = World::new(founders, stamp, rng);
+    let mut world = World::new(founders, rng);
     let is_sound = matches!(faults.damage, Damage::None);
     if spreads {
         world.copies = if is_sound && world.rng.bool() { 1 } else { 3 };
@@ -360,10 +350,9 @@ pub fn run(seed: u64) -> Tally {
             () if !world.oracle.is_stored(&mut world.nodes, true) => "not repaired",
             () => break,
         };
-        // Level 1 does not record its clock, and a salvage can lose the record. Then a wall clock
+        // A salvage can lose the record of the clock. Then a wall clock
         // that goes back during a stop of all members can delay a retry by as much.
-        let is_unrecorded =
-            world.oracle.time_is_lost && (world.differed_at_level_1 || world.oracle.is_ruined);
+        let is_unrecorded = world.oracle.time_is_lost && world.oracle.is_ruined;
         if is_calm && is_unrecorded && skipped_ms == 0 && world.ms > FAULTS_MS + RECOVERY_MS / 3 {
             skipped_ms = 12 * faults::HOUR_MS as u64;
             world.ms += skipped_ms;
@@ -412,7 +401,6 @@ mod tests {
             "salvaged",
             "messages given up",
             "clock stepped",
-            "upgraded",
             "topic deleted",
             "refused at its quota",
             "cumulative ACK",

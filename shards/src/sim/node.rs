@@ -9,7 +9,7 @@ use mortarmq_storage::disk::SimDisk;
 
 use super::SHARDS;
 use super::calls::End;
-use super::network::{Arrival, Network};
+use super::network::Network;
 use super::process::{Process, Turn};
 use super::slot::nudge;
 use crate::controller::{Controller, DiskLimits, NodeOptions};
@@ -18,7 +18,7 @@ use crate::mail::internal::{Broadcast, ControllerMail, Custody, Envelope};
 use crate::mail::relayed::{RelayMail, Reply};
 use crate::mail::{Event, ToConnection};
 use crate::model::bootstrap::{Identity, Phase};
-use crate::model::{GroupName, Health, Level, Member, Members, Now, PartitionId, Policy, ShardId};
+use crate::model::{GroupName, Health, Member, Members, Now, PartitionId, Policy, ShardId};
 use crate::replica::{Background, Replica, ReplicaOptions, Task};
 use crate::shard::Shard;
 use crate::state::catalog::Catalog;
@@ -64,8 +64,6 @@ pub struct Node {
     now: Now,
     /// How far its wall clock is ahead.
     pub skew_ms: i64,
-    /// Whether it passes for the first release, and so must be sent nothing else.
-    pub is_first_release: bool,
     pub stamp: Stamp,
     /// Whether its next start makes it a cluster of one.
     pub force: bool,
@@ -83,11 +81,9 @@ pub struct Node {
 
 impl Node {
     /// One of the nodes that form a cluster.
-    pub fn found(id: u64, voters: Vec<u64>, level: Level, rng: &mut fastrand::Rng) -> Self {
+    pub fn found(id: u64, voters: Vec<u64>, rng: &mut fastrand::Rng) -> Self {
         let phase = Phase::Bootstrapped(Identity { cluster_id: 1, shards: SHARDS });
-        let mut node =
-            Self::blank(Stamp { node_id: id, voters, phase, level, later: Default::default() });
-        node.is_first_release = level == Level::FIRST && rng.bool();
+        let mut node = Self::blank(Stamp::new(id, voters, phase));
         for group in groups(SHARDS) {
             block_on(Replica::create(Rc::new(node.disk(group, rng)), &node.options(rng)))
                 .expect("a new disk is sound");
@@ -107,7 +103,6 @@ impl Node {
             started_ms: 0,
             now: Now { uptime_us: 0, unix_us: 0 },
             skew_ms: 0,
-            is_first_release: false,
             stamp,
             force: false,
             salvage: false,
@@ -131,7 +126,7 @@ impl Node {
     }
 
     pub fn is_spread(&self) -> bool {
-        self.stamp.later.lineage.members.as_ref().is_some_and(Members::is_spread)
+        self.stamp.lineage.members.as_ref().is_some_and(Members::is_spread)
     }
 
     /// The members, as its stamp has them.
@@ -141,22 +136,21 @@ impl Node {
             nodes: self.stamp.voters.iter().map(founder).collect(),
             ..Members::default()
         };
-        self.stamp.later.lineage.members.clone().unwrap_or_else(founders)
+        self.stamp.lineage.members.clone().unwrap_or_else(founders)
     }
 
     pub fn revision(&self) -> u64 {
-        self.stamp.later.lineage.members.as_ref().map_or(0, |own| own.revision)
+        self.stamp.lineage.members.as_ref().map_or(0, |own| own.revision)
     }
 
     pub fn has_removed(&self, id: u64) -> bool {
-        self.stamp.later.lineage.members.as_ref().is_some_and(|own| own.removed.contains(&id))
+        self.stamp.lineage.members.as_ref().is_some_and(|own| own.removed.contains(&id))
     }
 
     /// Takes a list from its catalog, or from a peer's handshake.
     pub fn learn(&mut self, members: Members) {
         if let Life::Up(running) = &mut self.life
-            && members.revision
-                > self.stamp.later.lineage.members.as_ref().map_or(0, |own| own.revision)
+            && members.revision > self.stamp.lineage.members.as_ref().map_or(0, |own| own.revision)
         {
             self.stamp.take_members(&members);
             running.controller.inbox.push_back(ControllerMail::Members(members.into()));
@@ -185,11 +179,7 @@ impl Node {
         let forced: Vec<_> = forced.collect();
         let forced: Vec<_> =
             forced.into_iter().map(|group| Rc::new(self.disk(group, rng)) as _).collect();
-        let own = NodeOptions {
-            stamped: self.stamp.level,
-            own_peer: Some(self.id.to_string()),
-            ..NodeOptions::default()
-        };
+        let own = NodeOptions { own_peer: Some(self.id.to_string()), ..NodeOptions::default() };
         let limits = DiskLimits {
             max_bytes: None,
             reserve_bytes: 0,
@@ -238,25 +228,20 @@ impl Node {
 
     /// Whether it runs every replica that it has a seat for.
     fn is_open(&self) -> bool {
-        let members = self.stamp.later.lineage.members.as_ref().filter(|own| own.is_spread());
+        let members = self.stamp.lineage.members.as_ref().filter(|own| own.is_spread());
         let mut seated = groups(self.shard_count())
             .filter(|group| members.is_none_or(|own| own.seats(*group, self.id)));
         self.running().is_some() && seated.all(|group| self.replica(group).is_some())
     }
 
-    /// What it says of itself in a handshake.
-    pub fn release(&self) -> Release {
-        if self.is_first_release { Release::default() } else { Release::own(self.stamp.level) }
-    }
-
     /// Tells it which incarnation of a peer it has a link to, if any.
-    pub fn link(&mut self, peer: u64, incarnation: Option<u64>, release: impl FnOnce() -> Release) {
+    pub fn link(&mut self, peer: u64, incarnation: Option<u64>) {
         if let Life::Up(running) = &mut self.life
             && self.links.get(&peer).copied() != incarnation
         {
             self.links.remove(&peer);
             self.links.extend(incarnation.map(|incarnation| (peer, incarnation)));
-            running.controller.link(peer, incarnation.map(|_| release()), self.now);
+            running.controller.link(peer, incarnation.map(|_| Release::own()), self.now);
         }
     }
 
@@ -310,11 +295,6 @@ impl Node {
             }
             Envelope::Cores(Broadcast::Health(health)) => self.health = health,
             Envelope::Cores(Broadcast::Map(map)) => relay.push_back(RelayMail::Map(map)),
-            Envelope::Stamp(level) => {
-                assert!(!self.is_first_release, "the first release was asked to raise its stamp");
-                self.stamp.level = level;
-                controller.push_back(ControllerMail::Stamped(level));
-            }
             Envelope::Members(members) => self.learn(members),
             Envelope::Probe(ticket, ..) => {
                 controller.push_back(ControllerMail::Probed(ticket, Ok(())))
@@ -381,11 +361,8 @@ impl Node {
 
     fn run(&mut self, peers: &BTreeSet<u64>, turn: &mut Turn<'_>) -> Result<()> {
         let Life::Up(running) = &mut self.life else { return Ok(()) };
-        let removed = self.stamp.later.lineage.members.as_ref().map(|own| &own.removed);
+        let removed = self.stamp.lineage.members.as_ref().map(|own| &own.removed);
         for (from, group, arrival) in turn.network.arrivals(self.id, turn.ms) {
-            if let Arrival::Packet(packet) = &arrival {
-                assert!(packet.message.since() == 1 || !self.is_first_release, "it got {packet:?}");
-            }
             if removed.is_none_or(|all| !all.contains(&from)) {
                 running.receive(from, group, arrival, turn);
             }

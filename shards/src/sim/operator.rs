@@ -21,7 +21,6 @@ fn configure(group: usize, change: RulesChange) -> AdminRequest {
 
 impl Operator {
     fn meddle(&mut self, link: &mut Link<'_>) -> AdminRequest {
-        let is_first_release = link.is_first_release();
         let (rng, unchanged) = (&mut link.world.rng, RulesChange::default());
         let (number, sequence) = (rng.u16(..PARTITIONS), rng.u64(..60));
         let partition = link.route.topic.partition(number);
@@ -45,7 +44,6 @@ impl Operator {
                 (partition, Query::Explain(sequence)),
             ]),
             6 if rng.bool() => AdminRequest::Transfer(None),
-            7 if !is_first_release => AdminRequest::Upgrade,
             8 => configure(
                 rng.usize(..3),
                 RulesChange { shared: Some(rng.u8(..4) > 0), ..unchanged },
@@ -73,13 +71,6 @@ impl Client for Operator {
                 if matches!(answers[..], [QueryAnswer::Redriven(1.., _)]) =>
             {
                 link.world.count("redriven");
-            }
-            ToConnection::Answer(Ok(AdminAnswer::Level(level))) => {
-                assert!(
-                    link.world.nodes.iter().all(|node| node.stamp.level == level),
-                    "a stamp is behind"
-                );
-                link.world.count("upgraded");
             }
             ToConnection::Answer(Ok(AdminAnswer::Count(1..))) => {
                 link.world.count("messages given up")

@@ -15,7 +15,7 @@ use super::taker::{Handles, QUEUED};
 use super::tenant::{AGED, CAPPED, QUOTA_BYTES};
 use super::{PARTITIONS, TOPIC};
 use crate::mail::Disposition;
-use crate::model::{Level, Origin, PartitionId, Route, TopicId};
+use crate::model::{Origin, PartitionId, Route, TopicId};
 
 use crate::content::kafka::as_native;
 use crate::content::message::{Message, Messages};
@@ -260,19 +260,16 @@ impl Oracle {
 impl Oracle {
     /// Replicas that have applied the same entries must be the same, and their numbers must add up.
     pub fn check_replicas(&self, nodes: &[Node], now_ms: u64) {
-        let stamped = nodes.iter().map(|node| node.stamp.level).min().unwrap_or(Level::FIRST);
         let (mut catalogs, mut states, mut newest) =
             (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
         for (replica, catalog) in nodes.iter().filter_map(Node::catalog) {
             let first = catalogs.entry(replica.applied()).or_insert(&catalog.topics);
             assert!(self.is_ruined || **first == catalog.topics, "the catalogs differ");
-            assert!(catalog.level <= stamped, "the catalog switched before every stamp allowed it");
         }
         for (shard, replica, own) in nodes.iter().flat_map(Node::shards) {
             let state = own.state();
             let first = *states.entry((shard, replica.applied())).or_insert(state);
             assert!(self.is_ruined || first == state, "replicas differ");
-            assert!(state.level <= stamped, "a shard switched before every stamp allowed it");
             for (id, partition) in &state.partitions {
                 self.check_partition(state, *id, partition, now_ms);
             }

@@ -8,7 +8,7 @@ use crate::mail::{
     AdminAnswer, AdminRequest, Extras, Op, Outcome, Publish, Query, QueryAnswer, Requests,
     ToConnection, ToShard,
 };
-use crate::model::{DedupId, Origin, Refusal};
+use crate::model::{DedupId, Origin};
 use crate::state::Partition;
 
 /// Nobody reads it, so it keeps all that has come due.
@@ -97,10 +97,7 @@ impl Client for Planner {
             ToConnection::Answers { outcomes, .. } => match outcomes[0] {
                 Outcome::Refused(refusal) if refusal.is_fencing() => link.hang_up = true,
                 Outcome::Refused(refusal) => {
-                    assert!(
-                        refusal == Refusal::LevelTooLow || link.world.oracle.is_ruined,
-                        "{refusal:?}"
-                    );
+                    assert!(link.world.oracle.is_ruined, "{refusal:?}");
                     self.unanswered = None;
                 }
                 _ => {

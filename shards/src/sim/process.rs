@@ -10,7 +10,7 @@ use super::network::{Arrival, Network};
 use super::slot::Slot;
 use crate::controller::Controller;
 use crate::mail::internal::Envelope;
-use crate::model::{GroupName, Level, Now, ShardId};
+use crate::model::{GroupName, Now, ShardId};
 use crate::relay::{Gate, Relay};
 use crate::stored::hello::Release;
 
@@ -75,7 +75,7 @@ impl Process {
         }
         self.calls.remove(&(end, peer));
         self.calls.extend(number.map(|number| ((end, peer), number)));
-        let release = number.map(|_| Release::own(Level::KNOWN));
+        let release = number.map(|_| Release::own());
         match end {
             End::Relay => self.relay.link(peer, release, now),
             End::Gate => self.gate.link(peer, release, now),

@@ -4,9 +4,9 @@ use super::clients::{Client, Link};
 use super::node::Node;
 use super::{FAULTS_MS, RECOVERY_MS, World};
 use crate::mail::{AdminAnswer, AdminRequest, ToConnection};
-use crate::model::{GroupName, Level, MemberPhase, Members, Order, Role};
+use crate::model::{GroupName, MemberPhase, Members, Order, Role};
 use crate::replica::Replica;
-use crate::stored::stamp::{LaterStamp, Stamp};
+use crate::stored::stamp::Stamp;
 
 const NODES_MAX: usize = 9;
 
@@ -104,10 +104,8 @@ pub fn start_and_stop_nodes(world: &mut World) {
     let members = newest(world);
     for &node_id in members.nodes.keys() {
         if world.nodes.iter().all(|node| node.id != node_id) && world.one_in(20) {
-            let mut later = LaterStamp::default();
-            later.lineage.members = Some(members.clone());
-            let mut stamp =
-                Stamp { node_id, voters: members.voters(), later, ..world.nodes[0].stamp.clone() };
+            let mut stamp = Stamp::new(node_id, members.voters(), world.nodes[0].stamp.phase);
+            stamp.lineage.members = Some(members.clone());
             stamp.take_members(&members);
             world.nodes.push(Node::blank(stamp));
             world.count("node added");
@@ -124,7 +122,7 @@ pub fn start_and_stop_nodes(world: &mut World) {
         tracing::info!(ms = world.ms, node = node.id, "removed");
         world.count(if node.running().is_some() { "node removed" } else { "dead node removed" });
         world.network.reset(node.id, world.ms);
-        world.nodes.iter_mut().for_each(|other| other.link(node.id, None, || node.release()));
+        world.nodes.iter_mut().for_each(|other| other.link(node.id, None));
     }
 }
 
@@ -160,13 +158,8 @@ pub fn force_if_stuck(world: &mut World) {
     let at = leader.unwrap_or_else(|| world.rng.usize(..world.nodes.len()));
     (0..world.nodes.len()).for_each(|at| world.crash(at));
     let mut node = world.nodes.swap_remove(at);
-    node.stamp = Stamp {
-        voters: vec![node.id],
-        level: Level::KNOWN,
-        later: LaterStamp::default(),
-        ..node.stamp
-    };
-    (node.force, node.is_first_release, world.network) = (true, false, Default::default());
+    node.stamp = Stamp::new(node.id, vec![node.id], node.stamp.phase);
+    (node.force, world.network) = (true, Default::default());
     tracing::info!(ms = world.ms, node = node.id, "forced");
     world.nodes = vec![node];
     world.count("forced a new cluster");

@@ -104,10 +104,7 @@ impl Streamer {
                 link.world.count("record batches");
             }
             Outcome::Refused(refusal) if refusal.is_fencing() => return,
-            other => assert!(
-                other == Outcome::Refused(Refusal::LevelTooLow) || oracle.is_ruined,
-                "{other:?}"
-            ),
+            other => assert!(oracle.is_ruined, "{other:?}"),
         }
         self.is_unanswered = false;
     }

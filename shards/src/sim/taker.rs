@@ -54,7 +54,6 @@ pub struct Taker {
     asked: Option<Asked>,
     /// The shards that have promised to say when they have something for a group.
     resting: BTreeSet<(ShardId, GroupId)>,
-    is_refused: bool,
     is_idle: bool,
 }
 
@@ -230,12 +229,9 @@ impl Client for Taker {
         }
         let handles = &mut link.world.oracle.handles;
         match (self.asked.take().expect("every answer has its request"), mail) {
-            (_, ToConnection::Answer(Err(refusal))) => {
-                (self.is_refused, link.hang_up) =
-                    (refusal == Refusal::LevelTooLow, refusal != Refusal::LevelTooLow)
-            }
+            (_, ToConnection::Answer(Err(_))) => link.hang_up = true,
             (_, ToConnection::Answer(Ok(answer))) => {
-                (self.steps, self.is_refused) = (self.steps + 1, false);
+                self.steps += 1;
                 if let AdminAnswer::Queue(queue) = answer {
                     self.queues.push(*queue);
                 }
@@ -279,7 +275,7 @@ impl Client for Taker {
         let oracle = &link.world.oracle;
         self.is_idle =
             oracle.is_ruined || (oracle.handles.owed.is_empty() && oracle.handles.open.is_empty());
-        if self.asked.is_some() || (self.is_refused && !link.world.one_in(20)) {
+        if self.asked.is_some() {
             return;
         }
         self.asked = match link.world.rng.u8(..8) {

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use crate::model::{
-    GroupId, GroupRules, Level, Limit, MAX_PARTITIONS, Members, Notes, Refusal, Route, Seats,
-    ShardId, Start, TopicId, TopicLimits, WhenFull,
+    GroupId, GroupRules, Limit, MAX_PARTITIONS, Members, Notes, Refusal, Route, Seats, ShardId,
+    Start, TopicId, TopicLimits,
 };
 use crate::state::Command;
 
@@ -38,12 +38,6 @@ pub enum Edit {
         route: Route,
         epoch: u64,
     },
-    /// As `Create`, for a topic that refuses publishes at this size.
-    CreateWithQuota {
-        route: Route,
-        epoch: u64,
-        max_bytes: u64,
-    },
     /// A command for every shard of a topic.
     Command(TopicId, Command),
     /// A topic's notes are these from now on.
@@ -54,9 +48,8 @@ pub enum Edit {
     All(Vec<Edit>),
     /// These shards have committed their commands up to these serials.
     Applied(Vec<(ShardId, u64)>),
-    /// The catalog switches to a level, and tells each of the shards to.
-    Level {
-        level: Level,
+    /// Gives each of this many shards a [`Command::Noop`]. Only logs of format 2 hold it.
+    Noop {
         shards: u16,
     },
     /// The cluster's nodes from now on.
@@ -82,7 +75,6 @@ pub struct Catalog {
     pub last_dlq: (TopicId, u16),
     pub last_group: GroupId,
     pub queues: BTreeMap<ShardId, CommandQueue>,
-    pub level: Level,
     /// Both are `None` while they are those that the cluster was formed with.
     pub members: Option<Members>,
     pub seats: Option<Seats>,
@@ -159,13 +151,6 @@ impl Catalog {
     pub fn edit(&mut self, edit: Edit) {
         match edit {
             Edit::Create { route, epoch } => self.create(route, epoch),
-            Edit::CreateWithQuota { route, epoch, max_bytes } => {
-                let topic = route.topic;
-                self.create(route, epoch);
-                let (max_bytes, when_full) = (Some(max_bytes), WhenFull::Refuse);
-                let limits = TopicLimits { max_bytes, when_full, ..TopicLimits::default() };
-                self.command(topic, Command::configure_topic(topic, limits));
-            }
             Edit::Command(topic, command) => self.command(topic, command),
             Edit::Notes(topic, notes) => {
                 _ = self.topics.entry(topic).and_modify(|own| own.notes = notes)
@@ -177,22 +162,18 @@ impl Catalog {
                     .and_modify(|own| _ = own.group_notes.insert(group, notes))
             }
             Edit::All(edits) => edits.into_iter().for_each(|edit| self.edit(edit)),
-            Edit::Members(members) => {
-                (self.members, self.level) = (Some(members), self.level.max(Level::MEMBERS))
-            }
-            Edit::Seats(seats) => {
-                (self.seats, self.level) = (Some(seats), self.level.max(Level::MEMBERS))
-            }
+            Edit::Members(members) => self.members = Some(members),
+            Edit::Seats(seats) => self.seats = Some(seats),
             Edit::Applied(serials) => {
                 for (shard, applied) in serials {
                     let queue = self.queues.entry(shard).or_default();
                     queue.pending.retain(|(serial, _)| *serial > applied);
                 }
             }
-            Edit::Level { level, shards } => {
-                self.level = self.level.max(level);
-                (0..shards)
-                    .for_each(|shard| _ = self.enqueue(ShardId(shard), Command::Level(level)));
+            Edit::Noop { shards } => {
+                for shard in 0..shards {
+                    self.enqueue(ShardId(shard), Command::Noop);
+                }
             }
         }
     }
@@ -244,16 +225,10 @@ impl Catalog {
                 topic.groups.retain(|_, group| group.id != id);
                 topic.group_notes.remove(&id);
             }
-            Command::ConfigureTopic(..) | Command::LimitTopic(..) => {
-                command.limits().into_iter().for_each(|(_, limits)| topic.limits = limits);
-            }
-            Command::ConfigureGroup(..) | Command::RuleGroup(..) => {
-                if let Some((id, rules)) = command.rules() {
-                    topic
-                        .groups
-                        .values_mut()
-                        .filter(|own| own.id == id)
-                        .for_each(|own| own.rules = rules);
+            Command::ConfigureTopic(_, limits) => topic.limits = limits,
+            Command::ConfigureGroup(id, rules) => {
+                if let Some(group) = topic.groups.values_mut().find(|group| group.id == id) {
+                    group.rules = rules;
                 }
             }
             Command::DeleteTopic(_) => {
@@ -271,7 +246,7 @@ impl Catalog {
             | Command::PurgeGroup(_)
             | Command::Seek(..)
             | Command::Salvage(_)
-            | Command::Level(_) => {}
+            | Command::Noop => {}
         }
         route
             .distinct_shards()

@@ -40,8 +40,6 @@ pub struct DedupWindow {
     pub(crate) dropped: bool,
     /// If it was shortened, the sequence from which the rest of it may lie on disk.
     pub(crate) rest_from: Option<NonZeroU64>,
-    /// Whether it was written at a level that stores it as it is.
-    pub(crate) is_compact: bool,
     /// When the producer last wrote, by the shard's clock.
     pub written_ms: u64,
 }
@@ -192,7 +190,6 @@ impl DedupWindow {
         let mut left = kept.min(count.saturating_sub(1));
         self.closed.keep_newest(|_| left.checked_sub(1).inspect(|less| left = *less).is_some());
         self.closed.shrink();
-        self.is_compact = true;
     }
 
     /// The sequences, from one and before another, in which the rest of it may lie.

@@ -27,7 +27,7 @@ pub use self::ledger::Ledger;
 pub use self::partition::{Fate, Partition};
 pub use self::producers::{Footprint, Producers};
 pub use self::ranges::Ranges;
-pub use self::record::{Command, ControlRecord, LaneKey, LaterLimits, LaterRules};
+pub use self::record::{Command, ControlRecord, LaneKey};
 pub use self::runs::{Run, RunStack};
 pub use self::schedule::{Bucket, Purge, Schedule, Slot};
 pub use self::series::Series;

@@ -8,7 +8,7 @@ use roaring::RoaringTreemap;
 use super::{Footprint, Ledger, Producers, Ranges, Series, Step};
 use crate::content::kafka::RecordBatch;
 use crate::model::report::Counters;
-use crate::model::{Bookmark, GroupId, Level, Origin, Start};
+use crate::model::{Bookmark, GroupId, Origin, Start};
 
 /// How a message was settled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,11 +53,11 @@ pub struct Partition {
 impl Partition {
     /// Adds a batch. It takes its sequences even if `origins` is empty.
     #[inline]
-    pub fn append(&mut self, batch: &Batch, origins: impl Iterator<Item = Origin>, level: Level) {
+    pub fn append(&mut self, batch: &Batch, origins: impl Iterator<Item = Origin>) {
         self.reach(batch.header.last());
         self.counters.bytes += batch.record().len() as u64;
         self.counters.non_idempotent +=
-            self.producers.append((batch.header.first, batch.header.appended_us), origins, level);
+            self.producers.append((batch.header.first, batch.header.appended_us), origins);
     }
 
     /// Takes note of who sent a record batch that has been appended, and of its times.
@@ -93,9 +93,9 @@ impl Partition {
     }
 
     /// Adds a scheduled message to its producer's window.
-    pub fn note_scheduled(&mut self, origin: Origin, appended_us: u64, level: Level) {
+    pub fn note_scheduled(&mut self, origin: Origin, appended_us: u64) {
         let count = self.scheduling.get(origin.producer).map_or(0, |window| window.newest.1);
-        self.scheduling.append((count + 1, appended_us), [origin].into_iter(), level);
+        self.scheduling.append((count + 1, appended_us), [origin].into_iter());
     }
 
     /// A producer's highest seq, whether that was scheduled or not.

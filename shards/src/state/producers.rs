@@ -1,14 +1,12 @@
 //! The dedup windows of one partition, and the memory that they take.
 
 use super::DedupWindow;
-use crate::model::{Level, Origin};
+use crate::model::Origin;
 
 /// A window's own fields, with its place in a map that is partly empty.
 const WINDOW_BYTES: u64 = 160;
 /// What a shortened window still takes besides.
 const SHORT_BYTES: u64 = 24;
-/// Level 1 stores a window's steps in about this many times their memory.
-const LEVEL_1_FACTOR: u64 = 5;
 
 /// The memory of some windows. Replicas can differ in it, so it is left out when they are compared.
 #[derive(Clone, Copy, Debug, Default)]
@@ -29,13 +27,9 @@ impl Footprint {
     }
 
     /// Whether there is no room for another producer, even with all left to the disk that can be.
-    pub fn is_over(self, budget_bytes: u64, level: Level) -> bool {
-        budget_bytes
-            <= match level >= Level::SHORT_WINDOWS {
-                // The windows of scheduled messages cannot be shortened, which shows in the total.
-                true => (self.windows * (WINDOW_BYTES + SHORT_BYTES)).max(self.bytes() / 2),
-                false => self.windows * WINDOW_BYTES + self.heap_bytes * LEVEL_1_FACTOR,
-            }
+    pub fn is_over(self, budget_bytes: u64) -> bool {
+        // The windows of scheduled messages cannot be shortened, which shows in the total.
+        budget_bytes <= (self.windows * (WINDOW_BYTES + SHORT_BYTES)).max(self.bytes() / 2)
     }
 
     /// Follows a change of one of its parts.
@@ -92,7 +86,6 @@ impl Producers {
         &mut self,
         (first, appended_us): (u64, u64),
         origins: impl Iterator<Item = Origin>,
-        level: Level,
     ) -> u64 {
         let (mut messages, mut anonymous) = ((first..).zip(origins), 0);
         let mut next = messages.next();
@@ -112,7 +105,6 @@ impl Producers {
                 next = messages.next();
             }
             window.written_ms = appended_us / 1000;
-            window.is_compact = level >= Level::SHORT_WINDOWS;
             self.heap_bytes += window.heap_bytes();
         }
         anonymous

@@ -5,8 +5,7 @@ use bytes::Bytes;
 use super::{Receipt, ShardState, Slot, Step};
 use crate::model::clock::Reading;
 use crate::model::{
-    Bookmark, Cleanup, GroupId, GroupRules, Lags, Level, PartitionId, Seats, Seek, Start, TopicId,
-    TopicLimits, Tries, WhenFull,
+    Bookmark, GroupId, GroupRules, PartitionId, Seats, Seek, Start, TopicId, TopicLimits, Tries,
 };
 
 /// One group in one partition.
@@ -130,115 +129,29 @@ pub enum Command {
     Seek(GroupId, Seek),
     /// Give up what the leader knows to be damaged. Its `Abandon` records come first.
     Salvage(TopicId),
-    /// The entries that follow may be of this level.
-    Level(Level),
-    /// As `ConfigureTopic`, with the limits that level 1 has no room for.
-    LimitTopic(TopicId, TopicLimits, LaterLimits),
-    /// As `ConfigureGroup`, likewise.
-    RuleGroup(GroupId, GroupRules, LaterRules),
+    /// Only takes up its serial.
+    Noop,
     /// Drop all messages for one group, those that are scheduled too.
     PurgeGroup(GroupId),
-}
-
-/// The part of a topic's limits that came with level 2.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct LaterLimits {
-    pub when_full: WhenFull,
-    pub dedup_window_ms: Option<u64>,
-    pub firm_retention: bool,
-    pub cleanup: Cleanup,
-    pub lags: Lags,
-}
-
-impl LaterLimits {
-    pub fn of(
-        &TopicLimits { when_full, dedup_window_ms, firm_retention, cleanup, lags, .. }: &TopicLimits,
-    ) -> Self {
-        Self { when_full, dedup_window_ms, firm_retention, cleanup, lags }
-    }
-
-    pub fn with(self, first: TopicLimits) -> TopicLimits {
-        let Self { when_full, dedup_window_ms, firm_retention, cleanup, lags } = self;
-        TopicLimits { when_full, dedup_window_ms, firm_retention, cleanup, lags, ..first }
-    }
-}
-
-/// The part of a group's rules that came with level 2.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct LaterRules {
-    pub shared: bool,
-    pub max_backoff_ms: Option<u64>,
-    pub kafka: bool,
-    pub max_age_ms: Option<u64>,
-    pub letters_to: Option<GroupId>,
-}
-
-impl LaterRules {
-    pub fn of(
-        &GroupRules { shared, max_backoff_ms, kafka, max_age_ms, letters_to, .. }: &GroupRules,
-    ) -> Self {
-        Self { shared, max_backoff_ms, kafka, max_age_ms, letters_to }
-    }
-
-    pub fn with(self, first: GroupRules) -> GroupRules {
-        let Self { shared, max_backoff_ms, kafka, max_age_ms, letters_to } = self;
-        GroupRules { shared, max_backoff_ms, kafka, max_age_ms, letters_to, ..first }
-    }
 }
 
 impl Command {
     /// The declared topic for which nothing may be assumed while the command is being committed.
     pub fn unsettles(&self, state: &ShardState) -> Option<TopicId> {
         let topic = match self {
-            // Nobody knows of a topic before it exists, and a level changes none.
-            Self::CreateTopic { .. } | Self::Level(_) => return None,
+            // Nobody knows of a topic before it exists.
+            Self::CreateTopic { .. } | Self::Noop => return None,
             Self::DeleteTopic(topic)
             | Self::CreateGroup { topic, .. }
             | Self::Purge(topic)
             | Self::ConfigureTopic(topic, _)
-            | Self::LimitTopic(topic, ..)
             | Self::Salvage(topic) => topic,
             // A group that is not committed yet has unsettled its topic already.
             Self::DeleteGroup(group)
             | Self::PurgeGroup(group)
             | Self::ConfigureGroup(group, _)
-            | Self::RuleGroup(group, ..)
             | Self::Seek(group, _) => &state.groups.get(group)?.topic,
         };
         Some(topic.declared())
-    }
-
-    /// The command of the lowest level that gives a topic these limits.
-    pub fn configure_topic(topic: TopicId, limits: TopicLimits) -> Self {
-        match LaterLimits::of(&limits) {
-            later if later == LaterLimits::default() => Self::ConfigureTopic(topic, limits),
-            later => Self::LimitTopic(topic, LaterLimits::default().with(limits), later),
-        }
-    }
-
-    /// The command of the lowest level that gives a group these rules.
-    pub fn configure_group(group: GroupId, rules: GroupRules) -> Self {
-        match LaterRules::of(&rules) {
-            later if later == LaterRules::default() => Self::ConfigureGroup(group, rules),
-            later => Self::RuleGroup(group, LaterRules::default().with(rules), later),
-        }
-    }
-
-    /// The topic that it gives limits to, with those.
-    pub fn limits(&self) -> Option<(TopicId, TopicLimits)> {
-        match *self {
-            Self::ConfigureTopic(topic, limits) => Some((topic, limits)),
-            Self::LimitTopic(topic, limits, later) => Some((topic, later.with(limits))),
-            _ => None,
-        }
-    }
-
-    /// The group that it gives rules to, with those.
-    pub fn rules(&self) -> Option<(GroupId, GroupRules)> {
-        match *self {
-            Self::ConfigureGroup(group, rules) => Some((group, rules)),
-            Self::RuleGroup(group, rules, later) => Some((group, later.with(rules))),
-            _ => None,
-        }
     }
 }

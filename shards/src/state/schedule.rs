@@ -126,6 +126,17 @@ pub struct Schedule {
 }
 
 impl Schedule {
+    pub fn new(
+        buckets: BTreeMap<PartitionId, Bucket>,
+        purges: BTreeMap<TopicId, BTreeMap<GroupId, Purge>>,
+    ) -> Self {
+        let mut schedule = Self::default();
+        for (id, bucket) in buckets {
+            schedule.insert(id, bucket);
+        }
+        Self { purges, ..schedule }
+    }
+
     pub fn buckets(&self) -> &BTreeMap<PartitionId, Bucket> {
         &self.buckets
     }

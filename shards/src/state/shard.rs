@@ -14,7 +14,7 @@ use crate::content::kafka::RecordBatch;
 use crate::content::message::Messages;
 use crate::model::clock::Readings;
 use crate::model::{
-    GroupId, GroupRules, Level, Origin, PartitionId, Seats, TopicId, TopicLimits, WhenFull,
+    GroupId, GroupRules, Origin, PartitionId, Seats, TopicId, TopicLimits, WhenFull,
 };
 
 /// A topic or a dead-letter topic, as far as it lies on this shard.
@@ -81,7 +81,6 @@ pub struct ShardState {
     pub partitions: FnvHashMap<PartitionId, Partition>,
     /// That of all dedup windows.
     pub producers: Footprint,
-    pub level: Level,
     pub clock: Readings,
     pub schedule: Schedule,
     pub ids: DedupIds,
@@ -115,7 +114,7 @@ impl ShardState {
         // After a salvage, messages can outlive the command that made their partition.
         let partition = self.partitions.entry(id).or_default();
         let before = partition.producers.footprint();
-        partition.append(batch, origins.take_while(|_| !id.topic().is_dlq()), self.level);
+        partition.append(batch, origins.take_while(|_| !id.topic().is_dlq()));
         self.producers.replace(before, partition.producers.footprint());
     }
 
@@ -142,7 +141,7 @@ impl ShardState {
             let id = Envelope::of(&message).map(|envelope| topic.partition(envelope.partition));
             if let Some(partition) = id.and_then(|id| self.partitions.get_mut(&id)) {
                 let before = partition.scheduling.footprint();
-                partition.note_scheduled(message.origin, batch.header.appended_us, self.level);
+                partition.note_scheduled(message.origin, batch.header.appended_us);
                 self.producers.replace(before, partition.scheduling.footprint());
             }
         }
@@ -210,13 +209,11 @@ impl ShardState {
         match record {
             ControlRecord::Era(era) => self.era = self.era.max(era),
             ControlRecord::Command(serial, command) if serial > self.serial => {
-                (self.serial, self.level) = (serial, self.level.max(command.needs()));
+                self.serial = serial;
                 return self.apply_command(command, changes);
             }
             ControlRecord::Command(..) => {}
-            ControlRecord::Seats(seats) => {
-                (self.seats, self.level) = (Some(seats), self.level.max(Level::MEMBERS))
-            }
+            ControlRecord::Seats(seats) => self.seats = Some(seats),
             ControlRecord::ForgetProducers(before_ms) => self.forget_producers(before_ms),
             ControlRecord::Clock(node_id, reading) => self.clock.record(node_id, reading),
             ControlRecord::ShortenWindows(id, kept_runs) => {
@@ -339,15 +336,11 @@ impl ShardState {
                     tally[0] += expire(id, partition, partition.last, changes);
                 });
             }
-            Command::ConfigureTopic(..) | Command::LimitTopic(..) => {
-                if let Some((topic, limits)) = command.limits() {
-                    self.topics.entry(topic).and_modify(|topic| topic.limits = limits);
-                }
+            Command::ConfigureTopic(topic, limits) => {
+                self.topics.entry(topic).and_modify(|topic| topic.limits = limits);
             }
-            Command::ConfigureGroup(..) | Command::RuleGroup(..) => {
-                if let Some((group, rules)) = command.rules() {
-                    self.groups.entry(group).and_modify(|group| group.rules = rules);
-                }
+            Command::ConfigureGroup(group, rules) => {
+                self.groups.entry(group).and_modify(|group| group.rules = rules);
             }
             Command::Seek(group, to) => {
                 let is_kafka = self.groups.get(&group).is_some_and(|own| own.rules.kafka);
@@ -372,8 +365,7 @@ impl ShardState {
                     true
                 });
             }
-            Command::Salvage(_) => {}
-            Command::Level(level) => self.level = self.level.max(level),
+            Command::Salvage(_) | Command::Noop => {}
         }
         tally
     }

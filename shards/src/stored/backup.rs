@@ -7,10 +7,10 @@
 //! The CRC covers the version and the body, which is postcard.
 
 use bytes::Bytes;
-use mortarmq_storage::{Range, layout};
+use mortarmq_storage::{FORMAT, Range, layout};
 
 use super::{decode, encode};
-use crate::model::{Level, ShardId};
+use crate::model::ShardId;
 
 const MAGIC: &[u8; 8] = b"MORTBAK\n";
 
@@ -83,18 +83,18 @@ layout! { struct Stretch { range: Range, last_us: u64, last_crc: u32 } }
 
 impl Manifest {
     pub(crate) fn encode(&self) -> Vec<u8> {
-        let covered = [&Level::KNOWN.0.to_le_bytes()[..], &encode(self)].concat();
+        let covered = [&FORMAT.to_le_bytes()[..], &encode(self)].concat();
         [&MAGIC[..], &crc32fast::hash(&covered).to_le_bytes(), &covered].concat()
     }
 
     /// `Ok(None)` is damage, and `Err` an intact manifest, of this version, that cannot be read.
-    pub(crate) fn decode(bytes: &[u8]) -> Result<Option<Self>, Level> {
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Option<Self>, u32> {
         let intact = || {
             let (crc, covered) = bytes.strip_prefix(MAGIC)?.split_first_chunk()?;
             covered.split_first_chunk().filter(|_| *crc == crc32fast::hash(covered).to_le_bytes())
         };
         let Some((version, body)) = intact() else { return Ok(None) };
-        let version = Level(u32::from_le_bytes(*version));
-        decode(body).filter(|_| version <= Level::KNOWN).map(Some).ok_or(version)
+        let version = u32::from_le_bytes(*version);
+        decode(body).filter(|_| version <= FORMAT).map(Some).ok_or(version)
     }
 }

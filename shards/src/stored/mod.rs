@@ -1,7 +1,8 @@
 //! Every byte that a node stores or sends to another, apart from messages and the log's own framing.
 //!
-//! A *level* is the set of bytes that nodes may use. What a level has is never changed: a later one
-//! only adds variants, and parts at the end of a state. `golden` pins each level's bytes.
+//! Only the newest format is written. `old` reads what earlier ones wrote, and `golden` pins the bytes of
+//! each. A record that a release has stored keeps its number, its fields and its effect, since replicas
+//! replay such records from different checkpoints. To change one, give the new record a new number.
 
 pub mod backup;
 mod catalog;
@@ -9,32 +10,29 @@ pub(crate) mod entry;
 #[cfg(test)]
 mod golden;
 pub(crate) mod hello;
-mod later;
 mod members;
+mod old;
 pub mod peer;
 mod shard;
 pub(crate) mod stamp;
+mod tables;
 mod window;
 
 use bytes::Bytes;
 pub(crate) use mortarmq_storage::layout::decode;
 use mortarmq_storage::record::{Record, records};
-use mortarmq_storage::{Entry, Error, Log, layout};
+use mortarmq_storage::{Entry, Error, FORMAT, Log, layout};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::model::Level;
-
-layout! { struct Level(u32) }
+/// Starts a state, and is followed by its format. It is a zero in two bytes, which postcard never
+/// writes, so no state of format 1 or 2 starts like this.
+const STATE_MARK: [u8; 2] = [0x80, 0];
 
 /// What an entry holds besides batches.
 pub(crate) trait Control: Serialize + DeserializeOwned {
-    /// The level that a log must be at before it may hold this.
-    fn needs(&self) -> Level;
-
-    /// Appends it to an entry of a log that is at `level`.
-    fn append(&self, level: Level, out: &mut Vec<u8>) {
-        assert!(self.needs() <= level, "a record of level {} at level {level}", self.needs());
+    /// Appends it to an entry.
+    fn append(&self, out: &mut Vec<u8>) {
         *out = layout::encode(self, std::mem::take(out));
     }
 }
@@ -72,24 +70,21 @@ pub(crate) fn encode(value: &impl Serialize) -> Bytes {
     layout::encode(value, Vec::new()).into()
 }
 
-/// A state: what level 1 has of it, and then, from level 2, the level and `later`.
-fn encode_state(first: &impl Serialize, level: Level, later: &impl Serialize) -> Bytes {
-    match level {
-        Level::FIRST => encode(first),
-        _ => encode(&(first, level, later)),
-    }
+fn encode_state(state: &impl Serialize) -> Bytes {
+    layout::encode(&(FORMAT, state), STATE_MARK.to_vec()).into()
 }
 
 /// The reverse of [`encode_state`]. No bytes stand for the state before the first entry.
-fn decode_state<First, Later>(bytes: &[u8]) -> Option<(First, Level, Later)>
-where
-    First: DeserializeOwned + Default,
-    Later: DeserializeOwned + Default,
-{
-    let (first, rest) = match bytes {
-        [] => (First::default(), bytes),
-        _ => postcard::take_from_bytes(bytes).ok()?,
-    };
-    let (level, later) = if rest.is_empty() { Default::default() } else { decode(rest)? };
-    (level <= Level::KNOWN).then_some((first, level, later))
+fn decode_state<State: DeserializeOwned + Default>(
+    bytes: &[u8],
+    read_old: fn(&[u8]) -> Option<State>,
+) -> Option<State> {
+    match bytes.strip_prefix(&STATE_MARK) {
+        Some(rest) => match decode(rest)? {
+            (FORMAT, state) => Some(state),
+            _ => None,
+        },
+        None if bytes.is_empty() => Some(State::default()),
+        None => read_old(bytes),
+    }
 }

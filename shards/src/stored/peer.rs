@@ -15,7 +15,7 @@ use mortarmq_storage::{Entry, Range, Run, layout};
 use raft::eraftpb::{Message, MessageType};
 
 use super::entry::{from_raft, to_raft};
-use crate::model::{Digest, GroupName, Lead, Level, Reason, ShardId, Tier};
+use crate::model::{Digest, GroupName, Lead, Reason, ShardId, Tier};
 
 /// The cap on a frame. The largest is a snapshot's offer, which holds a shard's state.
 pub const MAX_FRAME_BYTES: usize = 1 << 30;
@@ -33,8 +33,10 @@ pub struct Packet {
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs, reason = "the variants' comments describe their fields")]
 pub enum PeerMessage {
-    /// Raft's own. Each entry has a blob.
-    Raft(RaftMessage),
+    /// Raft's own, with the time by the group's clock if it is a heartbeat or a vote. Each entry has a blob.
+    Raft(RaftMessage, Option<u64>),
+    /// A long frame of this term's leader is still arriving, with its heartbeats behind it.
+    Receiving { term: u64 },
     /// The sender may have lost entries, and takes no part until it is admitted. `nonce` names its
     /// present life.
     Rejoin { nonce: u64 },
@@ -43,8 +45,8 @@ pub enum PeerMessage {
     /// The leader of `term` no longer has the entries that the receiver needs, and offers the state
     /// after entry `index` instead, as a blob.
     Offer { term: u64, index: u64, index_term: u64, ranges: Vec<Range> },
-    /// Asks for something stored. See [`Want`].
-    Fetch { serial: u64, offer: Option<u64>, stream: StreamId, from: u64 },
+    /// Asks for something stored.
+    Fetch { serial: u64, want: Want },
     /// Answers a fetch, with blobs. If there is none, the sender has lost the items up to `lost`,
     /// or else cannot help.
     Fetched { serial: u64, lost: Option<u64> },
@@ -52,8 +54,6 @@ pub enum PeerMessage {
     Tier(Tier),
     /// How far a follower's disk is from its high watermark.
     Room(Room),
-    /// The level that the sender's stamp has, which the receiver's must reach too.
-    Stamped(Level),
     /// Where Kafka's clients reach the sender.
     Advertised(String),
     /// A Kafka client has asked a follower for this topic, which the leader is to create.
@@ -69,21 +69,21 @@ pub enum PeerMessage {
 }
 
 layout! { enum PeerMessage {
-    0 => Raft(message: RaftMessage),
+    0 => Raft(message: RaftMessage, time_us: Option<u64>),
     1 => Rejoin { nonce: u64 },
     2 => Admit { nonce: u64, term: u64, index: u64 },
     3 => Offer { term: u64, index: u64, index_term: u64, ranges: Vec<Range> },
-    4 => Fetch { serial: u64, offer: Option<u64>, stream: StreamId, from: u64 },
+    4 => Fetch { serial: u64, want: Want },
     5 => Fetched { serial: u64, lost: Option<u64> },
     6 => Tier(tier: Tier),
     7 => Room(room: Room),
-    8 => Stamped(level: Level) since 2,
-        9 => Advertised(address: String) since 2,
-        10 => Wanted(topic: String) since 2,
-        11 => Progress(progress: Progress) since 2,
-        12 => Digest(digest: Digest) since 2,
-        13 => Queued { serial: u64 } since 2,
-        14 => Mail since 2,
+    8 => Receiving { term: u64 },
+    9 => Advertised(address: String),
+    10 => Wanted(topic: String),
+    11 => Progress(progress: Progress),
+    12 => Digest(digest: Digest),
+    13 => Queued { serial: u64 },
+    14 => Mail,
 } }
 layout! { enum Tier { 0 => Healthy, 1 => Soft, 2 => ReadOnly(reason: Reason) } }
 layout! { enum Reason { 0 => StorageFull, 1 => ShardStalled, 2 => NoQuorum, 3 => Starting } }
@@ -102,7 +102,6 @@ layout! {
         entries: Vec<u64>,
     }
 }
-layout! { enum Remark { 0 => Time(time_us: u64), 1 => Receiving } }
 layout! {
     struct Holdings {
         term: u64,
@@ -128,10 +127,14 @@ layout! { struct Lead { node_id: u64, era: u64, tier: Tier } }
 layout! { enum GroupName { 0 => Catalog, 1 => Shard(shard: ShardId) } }
 layout! { struct Lent { index: u64, index_term: u64, ranges: Vec<Range> } }
 
+layout! { enum Want {
+    0 => Batches { offer: Option<u64>, stream: StreamId, from: u64 },
+    1 => Holdings { term: u64 },
+    2 => Entry { index: u64, term: u64 },
+    3 => Snapshot,
+} }
+
 /// What a fetch asks for.
-///
-/// All but batches go as a fetch from a snapshot that cannot exist. The first release answers that
-/// it cannot help, so they may be sent at any level.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the variants' comments describe their fields")]
 pub enum Want {
@@ -143,31 +146,6 @@ pub enum Want {
     Entry { index: u64, term: u64 },
     /// A snapshot of what is applied: a [`Lent`] and the state, as two blobs.
     Snapshot,
-}
-
-const HOLDINGS: u64 = u64::MAX;
-const ENTRY: u64 = u64::MAX - 1;
-const SNAPSHOT: u64 = u64::MAX - 2;
-
-impl Want {
-    pub(crate) fn pack(self, serial: u64) -> PeerMessage {
-        let (offer, stream, from) = match self {
-            Self::Batches { offer, stream, from } => (offer, stream, from),
-            Self::Holdings { term } => (Some(HOLDINGS), StreamId(term), 0),
-            Self::Entry { index, term } => (Some(ENTRY), StreamId(term), index),
-            Self::Snapshot => (Some(SNAPSHOT), StreamId(0), 0),
-        };
-        PeerMessage::Fetch { serial, offer, stream, from }
-    }
-
-    pub(crate) fn unpack(offer: Option<u64>, stream: StreamId, from: u64) -> Self {
-        match offer {
-            Some(HOLDINGS) => Self::Holdings { term: stream.0 },
-            Some(ENTRY) => Self::Entry { index: from, term: stream.0 },
-            Some(SNAPSHOT) => Self::Snapshot,
-            _ => Self::Batches { offer, stream, from },
-        }
-    }
 }
 
 /// What a replica has, as it tells one that is mending its log.
@@ -200,16 +178,6 @@ pub struct Lent {
     pub index_term: u64,
     /// What it retains.
     pub ranges: Vec<Range>,
-}
-
-/// What goes in the context of a heartbeat or of the answer to one or to a vote. Raft uses that
-/// only for reads, which we do not make, so the first release takes no notice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Remark {
-    /// The time by the group's own clock.
-    Time(u64),
-    /// This answers no heartbeat: a long frame is still arriving, with the heartbeats behind it.
-    Receiving,
 }
 
 /// What the leader needs to know of a node in order to change the members.
@@ -268,7 +236,7 @@ pub struct RaftMessage {
 }
 
 impl RaftMessage {
-    pub(crate) fn pack(message: Message) -> Option<Packet> {
+    pub(crate) fn pack(message: Message, time_us: Option<u64>) -> Option<Packet> {
         let packed = Self {
             kind: KINDS.iter().position(|kind| *kind == message.msg_type)? as u8,
             term: message.term,
@@ -282,7 +250,7 @@ impl RaftMessage {
             entries: message.entries.iter().map(|entry| entry.term).collect(),
         };
         let blobs = message.entries.into_iter().map(|entry| from_raft(entry).payload).collect();
-        Some(Packet { message: PeerMessage::Raft(packed), blobs })
+        Some(Packet { message: PeerMessage::Raft(packed, time_us), blobs })
     }
 
     pub(crate) fn unpack(self, blobs: Vec<Bytes>, from: u64, to: u64) -> Option<Message> {
@@ -351,7 +319,7 @@ impl Packet {
         let blob = |length| (length <= rest.len()).then(|| rest.split_to(length));
         let blobs = lengths.into_iter().map(blob).collect::<Option<_>>()?;
         let is_known = match &message {
-            PeerMessage::Raft(raft) => usize::from(raft.kind) < KINDS.len(),
+            PeerMessage::Raft(raft, _) => usize::from(raft.kind) < KINDS.len(),
             _ => true,
         };
         (is_known && rest.is_empty()).then_some(Self { message, blobs })
@@ -374,7 +342,7 @@ pub fn parse_untrusted(frame: &[u8]) {
     let Ok(packet) = Packet::decode(Bytes::copy_from_slice(frame)) else { return };
     let again = [&packet.head()[4..], &packet.blobs.concat()].concat();
     assert_eq!(Packet::decode(again.into()).as_ref(), Ok(&packet));
-    if let PeerMessage::Raft(message) = packet.message {
+    if let PeerMessage::Raft(message, _) = packet.message {
         message.unpack(packet.blobs, 1, 2);
     }
 }
@@ -392,9 +360,9 @@ mod tests {
         let msg_type = MessageType::MsgAppend;
         let sent =
             Message { msg_type, from: 1, to: 2, term: 3, index: 7, entries, ..Message::new() };
-        let packet = RaftMessage::pack(sent.clone()).unwrap();
+        let packet = RaftMessage::pack(sent.clone(), None).unwrap();
         let mut frame = [&packet.head()[4..], &packet.blobs[0][..]].concat();
-        let Ok(Packet { message: PeerMessage::Raft(raft), blobs }) =
+        let Ok(Packet { message: PeerMessage::Raft(raft, None), blobs }) =
             Packet::decode(frame.clone().into())
         else {
             panic!("no Raft message");
@@ -407,6 +375,6 @@ mod tests {
     #[test]
     fn a_proposal_cannot_travel() {
         let proposal = Message { msg_type: MessageType::MsgPropose, ..Message::new() };
-        assert_eq!(RaftMessage::pack(proposal), None);
+        assert_eq!(RaftMessage::pack(proposal, None), None);
     }
 }

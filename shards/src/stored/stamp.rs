@@ -1,17 +1,17 @@
-//! The bytes of the stamp: one line of text, whose version is the level.
+//! The bytes of the stamp: one line of text.
 //!
 //! ```text
-//! MORTNODE level crc json
+//! MORTNODE format crc json
 //! ```
 
-use mortarmq_storage::layout;
+use mortarmq_storage::{FORMAT, layout};
 use serde::{Deserialize, Serialize};
 
 use super::hello::Lineage;
 use super::{decode, encode};
 
+use crate::model::Members;
 use crate::model::bootstrap::{Identity, Phase};
-use crate::model::{Level, Members};
 
 const MAGIC: &str = "MORTNODE";
 
@@ -24,15 +24,8 @@ pub struct Stamp {
     pub voters: Vec<u64>,
     /// How far it has come.
     pub phase: Phase,
-    /// The level that a release must know in order to open the directory.
-    pub level: Level,
-    /// What level 1 has no room for.
-    pub later: LaterStamp,
-}
-
-/// The part of a stamp that came with level 2.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct LaterStamp {
+    /// The format of the directory. A release that does not know it refuses to open that.
+    pub format: u32,
     /// The members, unless the configuration says all about them, and the clusters before this one.
     pub lineage: Lineage,
     /// It was forced, and has not started without the flag since.
@@ -52,7 +45,6 @@ pub enum Fate {
     Superseded(u64),
 }
 
-layout! { struct LaterStamp { lineage: Lineage, is_forced: bool, fate: Option<Fate> } }
 layout! { enum Fate { 0 => Forcing, 1 => Claimed(by: u64), 2 => Superseded(by: u64) } }
 
 #[derive(Serialize, Deserialize)]
@@ -61,8 +53,8 @@ struct Json {
     node_id: u64,
     voters: Vec<u64>,
     phase: JsonPhase,
-    /// A [`LaterStamp`], in hexadecimal.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    /// The lineage, `is_forced` and the fate, as postcard in hexadecimal.
+    #[serde(default)]
     later: Option<String>,
 }
 
@@ -75,24 +67,32 @@ enum JsonPhase {
 }
 
 impl Stamp {
+    /// That of a node that has no list of members but its voters.
+    pub(crate) fn new(node_id: u64, voters: Vec<u64>, phase: Phase) -> Self {
+        let (format, lineage) = (FORMAT, Lineage::default());
+        Self { node_id, voters, phase, format, lineage, is_forced: false, fate: None }
+    }
+
+    /// Whether an earlier release wrote the directory, and can still open it.
+    pub fn is_old(&self) -> bool {
+        self.format < FORMAT
+    }
+
     /// Once a member has been removed, every log has had seats, and a blank one is best guessed from the list.
     pub(crate) fn take_members(&mut self, members: &Members) {
         if let Phase::Bootstrapped(identity) = &mut self.phase {
             identity.shards = identity.shards.max(members.shards);
         }
-        let before = self.later.lineage.members.replace(members.clone());
+        let before = self.lineage.members.replace(members.clone());
         if before.map_or(0, |own| own.removed.len()) < members.removed.len() {
             self.voters = members.voters();
         }
     }
 
     pub(crate) fn encode(&self) -> String {
-        let Self { node_id, ref voters, phase, level, ref later } = *self;
-        let later = (*later != LaterStamp::default()).then(|| hex::encode(encode(later)));
-        assert!(
-            later.is_none() || level > Level::FIRST,
-            "the first release must be able to read it"
-        );
+        let Self { node_id, ref voters, phase, format, ref lineage, is_forced, fate } = *self;
+        assert!(!self.is_old(), "only the newest format is written");
+        let later = Some(hex::encode(encode(&(lineage, is_forced, fate))));
         let phase = match phase {
             Phase::Blank => JsonPhase::Blank,
             Phase::Proposed(Identity { cluster_id, shards }) => {
@@ -104,23 +104,23 @@ impl Stamp {
         };
         let json = serde_json::to_string(&Json { node_id, voters: voters.clone(), phase, later });
         let json = json.expect("plain data always encodes");
-        format!("{MAGIC} {level} {:08x} {json}\n", checksum(level, &json))
+        format!("{MAGIC} {format} {:08x} {json}\n", checksum(format, &json))
     }
 
-    /// `Ok(None)` is damage, and `Err` an intact stamp, of this level, that cannot be read.
-    pub(crate) fn decode(bytes: &[u8]) -> Result<Option<Self>, Level> {
+    /// `Ok(None)` is damage, and `Err` an intact stamp, of this format, that cannot be read.
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Option<Self>, u32> {
         let fields = || {
             let mut fields = str::from_utf8(bytes).ok()?.strip_prefix(MAGIC)?.trim().splitn(3, ' ');
-            let level = Level(fields.next()?.parse().ok()?);
+            let format = fields.next()?.parse().ok()?;
             let crc = u32::from_str_radix(fields.next()?, 16).ok()?;
-            Some((level, fields.next().filter(|json| checksum(level, json) == crc)?))
+            Some((format, fields.next().filter(|json| checksum(format, json) == crc)?))
         };
-        let Some((level, json)) = fields() else { return Ok(None) };
-        let known = serde_json::from_str(json).ok().filter(|_| level <= Level::KNOWN);
-        let Json { node_id, voters, phase, later } = known.ok_or(level)?;
-        let later = later
-            .map_or(Some(LaterStamp::default()), |text| decode(&hex::decode(text).ok()?))
-            .ok_or(level)?;
+        let Some((format, json)) = fields() else { return Ok(None) };
+        let known = serde_json::from_str(json).ok().filter(|_| format <= FORMAT);
+        let Json { node_id, voters, phase, later } = known.ok_or(format)?;
+        let (lineage, is_forced, fate) = later
+            .map_or(Some(Default::default()), |text| decode(&hex::decode(text).ok()?))
+            .ok_or(format)?;
         let phase = match phase {
             JsonPhase::Blank => Phase::Blank,
             JsonPhase::Proposed { cluster_id, shards } => {
@@ -130,10 +130,10 @@ impl Stamp {
                 Phase::Bootstrapped(Identity { cluster_id, shards })
             }
         };
-        Ok(Some(Self { node_id, voters, phase, level, later }))
+        Ok(Some(Self { node_id, voters, phase, format, lineage, is_forced, fate }))
     }
 }
 
-fn checksum(level: Level, json: &str) -> u32 {
-    crc32fast::hash(format!("{level} {json}").as_bytes())
+fn checksum(format: u32, json: &str) -> u32 {
+    crc32fast::hash(format!("{format} {json}").as_bytes())
 }

@@ -10,9 +10,9 @@ use crate::config::reachable;
 
 #[derive(Subcommand)]
 pub enum Cluster {
-    /// Show each member, the level in force, and how many members may fail
+    /// Show each member, the format in force, and how many members may fail
     Status,
-    /// Switch to this release's formats, once every member runs it; there is no way back
+    /// Print the format in force; nodes raise their data to a new one by themselves
     Upgrade,
     /// Admit a node, which starts with `join` and an empty data_dir, before or after
     #[command(after_help = "Example: mortarmq cluster add 4 --peer mq4:7189 --client mq4:7188")]

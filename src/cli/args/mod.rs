@@ -140,7 +140,7 @@ pub enum Remote {
     /// Show or move the leadership
     #[command(subcommand)]
     Leader(Leader),
-    /// Show and change the members, or raise the level
+    /// Show and change the members
     #[command(subcommand)]
     Cluster(Cluster),
     /// Ask one node about itself

@@ -40,7 +40,6 @@ pub enum Code {
     InvalidConfig = 40,
     NotController = 41,
     InvalidRequest = 42,
-    UnsupportedForMessageFormat = 43,
     PolicyViolation = 44,
     OutOfOrderSequenceNumber = 45,
     InvalidProducerEpoch = 47,
@@ -101,7 +100,6 @@ impl Fault {
             | Refusal::Claimed => Code::NotLeaderOrFollower,
             Refusal::SeqGap => return Code::OutOfOrderSequenceNumber.into(),
             Refusal::StaleEpoch => Code::InvalidProducerEpoch,
-            Refusal::LevelTooLow => Code::UnsupportedForMessageFormat,
             _ => Code::KafkaStorageError,
         };
         code.because(refusal)
@@ -116,7 +114,7 @@ impl Fault {
             | Refusal::MetadataReadOnly
             | Refusal::Claimed => Code::NotCoordinator,
             Refusal::OtherProtocol => Code::InconsistentGroupProtocol,
-            Refusal::LevelTooLow | Refusal::Quota(_) => Code::PolicyViolation,
+            Refusal::Quota(_) => Code::PolicyViolation,
             _ => Code::CoordinatorLoadInProgress,
         };
         code.because(refusal)
@@ -131,7 +129,7 @@ impl Fault {
             | Refusal::MetadataReadOnly
             | Refusal::Claimed => Code::NotController,
             Refusal::Quota(Limit::TopicPartitions) => Code::InvalidPartitions,
-            Refusal::LevelTooLow | Refusal::Quota(_) => Code::PolicyViolation,
+            Refusal::Quota(_) => Code::PolicyViolation,
             _ => Code::RequestTimedOut,
         };
         code.because(refusal)

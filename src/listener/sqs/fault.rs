@@ -94,7 +94,6 @@ impl From<Refusal> for Fault {
             Refusal::UnknownDelivery => Code::MessageNotInflight
                 .because("that receipt is not in flight any more; receive the message again"),
             Refusal::Quota(_) | Refusal::TopicFull => Code::OverLimit.because(refusal),
-            Refusal::LevelTooLow => Code::UnsupportedOperation.because(refusal),
             Refusal::KeyMissing => {
                 Code::MissingParameter.because(format!("{refusal}; give it as MessageGroupId"))
             }

@@ -1,4 +1,4 @@
-//! The bytes that the first release wrote, for every kind of file. They must never change.
+//! The bytes of every kind of file. They are the same in every format, but for its number.
 
 use super::Enveloped;
 use super::checkpoint::{Checkpoint, Link, Terms};
@@ -21,7 +21,7 @@ fn pins(bytes: &[u8], golden: &str) {
 #[test]
 fn a_segment_is_as_it_was() {
     pins(
-        &SegmentHead { salt: 700, file: FileId(3), bytes: 1 << 20 }.seal(),
+        &SegmentHead { salt: 700, file: FileId(3), bytes: 1 << 20 }.seal_as(1),
         "4d4f52545345470a0100000006000000468d6568bc0503808040",
     );
     let mut payload = PayloadWriter::default();
@@ -46,7 +46,7 @@ fn an_index_is_as_it_was() {
     let (rows, rest) = index::rows(&[(StreamId(4097), vec![extent])].into());
     let directory = Directory { salt: 700, file: FileId(3), entries: Some((5, 6)), rows };
     pins(
-        &[directory.seal(), rest].concat(),
+        &[directory.seal_as(1), rest].concat(),
         "4d4f52544944580a010000001e0000001433f88ebc0503010506018120ac02ad028201808080808080800200
          10f6d089ce0501ac0202d12082018080808080808002",
     );
@@ -69,7 +69,7 @@ fn a_checkpoint_is_as_it_was() {
         state: "state".into(),
     };
     pins(
-        &checkpoint.seal(),
+        &checkpoint.seal_as(1),
         "4d4f5254434b500a0100000032000000501a821101bc05ca0101c801ad02ad0202af02010480404d05802001
          8080808080808080800106070108090181200a0b057374617465",
     );

@@ -18,9 +18,10 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
 
 /// Gives a type its stored layout.
 ///
-/// A struct's fields after `skip` live only in memory. Each variant of an enum has its number, and
-/// the level that introduced it, which the generated `since` method returns. The variants after
-/// `skip` never leave memory. A field that is given `as` another type is converted to that and back.
+/// A struct's fields after `skip` live only in memory, and so do an enum's variants. Each other variant
+/// has its number. A number after `old` is only read: its function turns the fields that an earlier
+/// format stored under it into today's value. A field that is given `as` another type is converted to
+/// that and back.
 #[macro_export]
 macro_rules! layout {
     (@type $type:ty) => { $type };
@@ -70,19 +71,10 @@ macro_rules! layout {
         $number:literal => $variant:ident
             $(($($item:ident: $item_type:ty $(as $form:ty)?),+))?
             $({ $($field:ident: $field_type:ty),+ })?
-            $(since $level:literal)?
-    ),+ $(,)? } $(skip { $($skipped:ident),+ $(,)? })?) => {
-        impl $name {
-            /// The lowest level that has this variant.
-            #[allow(dead_code, reason = "only some enums have grown")]
-            pub(crate) fn since(&self) -> u32 {
-                match self {
-                    $(Self::$variant { .. } => [$($level,)? 1][0],)+
-                    $($(Self::$skipped { .. } => u32::MAX,)+)?
-                }
-            }
-        }
-
+            ),+ $(,)? }
+        $(skip { $($skipped:ident),+ $(,)? })?
+        $(old { $($old_number:literal => $raise:expr),+ $(,)? })?
+    ) => {
         impl serde::Serialize for $name {
             fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
                 match self {
@@ -123,6 +115,9 @@ macro_rules! layout {
                                 $($(let $item: $item_type = $crate::layout!(@take $item $(, $form)?);)+)?
                                 Ok($name::$variant $(($($item),+))? $({ $($field),+ })?)
                             })+
+                            $($(Some($old_number) => {
+                                input.next_element()?.map($raise).ok_or_else(unknown)
+                            })+)?
                             _ => Err(unknown()),
                         }
                     }

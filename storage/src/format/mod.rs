@@ -21,17 +21,16 @@ use self::layout::{decode, encode};
 use crate::disk::{BLOCK_BYTES, File, read_range};
 use crate::{Error, Result};
 
-/// The newest format. This release reads it, and every one before it.
-pub const FORMAT: u32 = 2;
+/// The format that this release writes. It reads every earlier one too.
+pub const FORMAT: u32 = 3;
 const ENVELOPE_BYTES: usize = 20;
 
 /// What the envelope of one kind of file holds.
 pub(crate) trait Enveloped: Serialize + DeserializeOwned {
     const MAGIC: &[u8; 8];
 
-    /// Seals it as format 1, which is all that a reader of it has to know.
     fn seal(&self) -> Vec<u8> {
-        self.seal_as(1)
+        self.seal_as(FORMAT)
     }
 
     fn seal_as(&self, version: u32) -> Vec<u8> {
@@ -135,6 +134,6 @@ mod tests {
         sealed[12] += 1;
         let crc = envelope_crc(&sealed);
         sealed[16..20].copy_from_slice(&crc.to_le_bytes());
-        assert_eq!(SegmentHead::unseal(&sealed), Err(1));
+        assert_eq!(SegmentHead::unseal(&sealed), Err(FORMAT));
     }
 }

@@ -18,13 +18,8 @@ const RECYCLED: usize = 1;
 
 impl Log {
     /// Records `state` as the result of the applied entries, and returns the work of saving it.
-    /// `format` is the one that a reader of `state` has to know.
     /// One checkpoint must end before the next begins. It is safe to go on after one that failed.
-    pub fn checkpoint(
-        &self,
-        state: Bytes,
-        format: u32,
-    ) -> impl Future<Output = Result<()>> + use<> {
+    pub fn checkpoint(&self, state: Bytes) -> impl Future<Output = Result<()>> + use<> {
         let checkpoint = self.capture(state);
         let dirty = self.state.borrow().segments.values().cloned().collect::<Vec<_>>();
         let dirty = dirty.into_iter().filter(|segment| segment.unwritten.get() > 0);
@@ -35,7 +30,7 @@ impl Log {
                 // An index can be rebuilt, and the checkpoint is what frees room on a full disk.
                 index.await.or_else(|error| if error.is_full() { Ok(()) } else { Err(error) })?;
             }
-            log.save(&checkpoint, format).await?;
+            log.save(&checkpoint).await?;
             log.release_indexes(checkpoint.replay.position.file);
             log.remove_markers().await?;
             log.dispose().await
@@ -69,8 +64,8 @@ impl Log {
     }
 
     /// Overwrites one copy and then the other, so that a crash can tear only one.
-    async fn save(&self, checkpoint: &Checkpoint, format: u32) -> Result<()> {
-        let (disk, bytes) = (&self.files.disk, checkpoint.seal_as(format));
+    async fn save(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let (disk, bytes) = (&self.files.disk, checkpoint.seal());
         let room = (bytes.len() as u64).next_multiple_of(GROWTH_BYTES);
         let first = self.state.borrow().saved.first_copy;
         let mut copies = Vec::new();

@@ -68,7 +68,7 @@ fn survives(seed: u64) {
                     chore = Some(Box::pin(async move {
                         log.repack(log.plan_repack(reclaim)).await?;
                         log.retire_dead(reclaim);
-                        log.checkpoint(Bytes::new(), 1).await
+                        log.checkpoint(Bytes::new()).await
                     }));
                 }
                 _ => {

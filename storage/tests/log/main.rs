@@ -54,7 +54,7 @@ fn commit(log: &Log, entries: Vec<Entry>) {
 }
 
 fn checkpoint(log: &Log) {
-    block_on(log.checkpoint(Bytes::from_static(b"state"), 1)).unwrap();
+    block_on(log.checkpoint(Bytes::from_static(b"state"))).unwrap();
 }
 
 /// The sequences that a stream gives, each with the body that it was written with.

@@ -41,7 +41,7 @@ fn written() -> SimDisk {
         while log.poll_durable(&mut Context::from_waker(Waker::noop())).unwrap() == 0 {}
         log.apply(index);
         if index == 4 {
-            finish(log.checkpoint(Default::default(), 1)).unwrap();
+            finish(log.checkpoint(Default::default())).unwrap();
         }
     }
     disk

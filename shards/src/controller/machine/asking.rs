@@ -3,7 +3,7 @@
 use super::Controller;
 use crate::controller::coordinator::Turn;
 use crate::mail::{AdminAnswer, AdminRequest, Definition, GroupAnswer, ToController};
-use crate::model::{ConnectionId, Level, Refusal};
+use crate::model::{ConnectionId, Refusal};
 use crate::stored::peer::PeerMessage;
 
 /// Who asks for a topic that was wanted. Its answers are dropped.
@@ -75,7 +75,7 @@ impl Controller {
                 let partitions = self.policy.partition_default_count;
                 self.ask(NOBODY, AdminRequest::CreateDefined(Definition::usual(topic), partitions));
             }
-            Some(leader) if self.levels.known_by(leader) >= Some(Level::KAFKA) => {
+            Some(leader) if leader != self.node_id => {
                 self.log.replica_mut().outbox.push((leader, PeerMessage::Wanted(topic).into()));
             }
             _ => {}

@@ -5,8 +5,7 @@ use crate::controller::health::{CatalogStatus, Observation};
 use crate::controller::tier::shard_tier;
 use crate::mail::internal::{Broadcast, Envelope, NodeStatus, ShardStatus};
 use crate::model::{
-    Digest, ElectionPolicy, GroupName, Health, Lead, Level, MemberPhase, Reason, Role, ShardId,
-    Tier,
+    Digest, ElectionPolicy, GroupName, Health, Lead, MemberPhase, Reason, Role, ShardId, Tier,
 };
 use crate::stored::peer::{PeerMessage, Room};
 
@@ -167,8 +166,7 @@ impl Controller {
         let (health, room) = (self.monitor.health(), self.own_room());
         let progress = self.nodes.own_report(self.log.replica(), &self.replicas);
         let replica = self.log.replica_mut();
-        self.levels.tell_peers(&mut replica.outbox);
-        let adverts = self.adverts.tell_peers(self.node_id, replica.peers(), &self.levels);
+        let adverts = self.adverts.tell_peers(self.node_id, replica.peers());
         replica.outbox.extend(adverts);
         let for_all = match (self.survey.digest(self.node_id), health.role) {
             (Some(own), _) if health.is_spread() => {
@@ -184,9 +182,7 @@ impl Controller {
             replica
                 .outbox
                 .extend((!health.is_spread()).then(|| (leader, PeerMessage::Room(room).into())));
-            if self.levels.known_by(leader) >= Some(Level::MEMBERS) {
-                replica.outbox.push((leader, PeerMessage::Progress(progress).into()));
-            }
+            replica.outbox.push((leader, PeerMessage::Progress(progress).into()));
         }
     }
 }

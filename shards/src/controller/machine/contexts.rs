@@ -25,7 +25,7 @@ impl Controller {
             outlook: self.steward.outlook,
             reconciled: self.reconciler.is_done(),
             log: &mut self.log,
-            levels: &mut self.levels,
+            releases: &self.releases,
             memberships: &mut self.memberships,
             collector: &mut self.collector,
             out: &mut self.out,
@@ -47,13 +47,13 @@ impl Controller {
     }
 
     pub(super) fn cluster(&self) -> Cluster<'_> {
-        let Self { node_id, log, levels, shards, nodes, replicas, survey, disk, .. } = self;
+        let Self { node_id, log, releases, shards, nodes, replicas, survey, disk, .. } = self;
         let (role, outlook) = (self.monitor.health().role, self.steward.outlook);
         Cluster {
             node_id: *node_id,
             role,
             log,
-            levels,
+            releases,
             shards,
             nodes,
             replicas,

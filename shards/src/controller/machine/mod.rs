@@ -20,12 +20,12 @@ use super::directory::Adverts;
 use super::disk_space::{DiskLimits, DiskSpace};
 use super::health::HealthMonitor;
 use super::hearsay::Hearsay;
-use super::levels::Levels;
 use super::membership::Memberships;
 use super::nodes::{NodeOptions, Nodes};
 use super::outgoing::{Audience, Outgoing};
 use super::quota_usage::QuotaUsage;
 use super::reconcile::Reconciler;
+use super::releases::Releases;
 use super::replicas::Replicas;
 use super::requests::Requests;
 use super::shard_views::ShardViews;
@@ -75,7 +75,7 @@ pub struct Controller {
     monitor: HealthMonitor,
     disk: DiskSpace,
     quotas: QuotaUsage,
-    levels: Levels,
+    releases: Releases,
     reconciler: Reconciler,
     collector: Collector,
     out: Outgoing,
@@ -116,7 +116,7 @@ impl Controller {
             monitor: HealthMonitor::new(node_id, members.nodes.len() == 1),
             disk: DiskSpace::new(node_id, limits),
             quotas: QuotaUsage::default(),
-            levels: Levels::new(own.stamped),
+            releases: Releases::default(),
             nodes: Nodes::new(own, members),
             cuts: Cuts::default(),
             reconciler: Reconciler::default(),
@@ -312,18 +312,6 @@ impl Controller {
         self.log.takes_edits() && self.reconciler.is_done()
     }
 
-    /// Takes an upgrade one step further, if one is under way.
-    fn raise_level(&mut self) {
-        if let Some(level) = self.levels.poll_stamp(self.log.catalog().level) {
-            self.out.push(Envelope::Stamp(level));
-        }
-        let level = self.levels.common_stamp(self.log.replica().peers());
-        if level > self.log.catalog().level && self.may_edit() {
-            tracing::info!(%level, "every member has the new stamp; switching the logs");
-            self.log.propose(&[Edit::Level { level, shards: self.shards.count() }]);
-        }
-    }
-
     /// Ends the subscriptions whose topic or group is gone, or all of them on a follower.
     fn expel(&mut self) {
         for topic in self.log.take_deleted() {
@@ -368,10 +356,6 @@ impl Driver for Controller {
             }
             ControllerMail::Rerouted(_) => {}
             ControllerMail::Founded(shard) => self.replicas.on_founded(shard),
-            ControllerMail::Stamped(level) => {
-                self.levels.on_stamped(level);
-                self.tell_peers();
-            }
             ControllerMail::Members(members) => self.on_members(members),
             ControllerMail::Probed(ticket, found) => {
                 self.requests.on_probed(ticket, found, &mut self.out)
@@ -387,7 +371,6 @@ impl Driver for Controller {
             _ if self.life == Life::Closing => {}
             PeerMessage::Tier(tier) => self.monitor.on_leaders_tier(from, tier),
             PeerMessage::Room(room) => self.disk.on_peer_room(from, room),
-            PeerMessage::Stamped(level) => self.levels.peer_stamped(from, level),
             PeerMessage::Advertised(address) => _ = self.adverts.addresses.insert(from, address),
             PeerMessage::Progress(progress) => self.nodes.set_report(from, Some(progress)),
             PeerMessage::Digest(digest) => _ = self.survey.hear(from, digest, now.ms()),
@@ -409,7 +392,7 @@ impl Driver for Controller {
             self.adverts.addresses.remove(&peer);
         }
         self.nodes.set_report(peer, None);
-        self.levels.linked(peer, release);
+        self.releases.on_link(peer, release);
     }
 
     fn link_lost(&mut self, peer: u64) {
@@ -430,7 +413,6 @@ impl Driver for Controller {
                 self.shards.send_commands(self.log.catalog(), &self.memberships, &mut self.out);
             }
             self.reconciler.advance(&mut self.log, &self.shards, &mut self.out);
-            self.raise_level();
             self.expel();
             self.nodes.follow(self.log.catalog(), &mut self.out);
             self.with_cuts(Cuts::advance);

@@ -5,9 +5,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::mail::internal::Inventory;
-use crate::model::{GroupId, Level, Route, ShardId, Start, TopicId};
+use crate::model::{GroupId, Route, ShardId, Start, TopicId};
+use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit};
-use crate::state::{Command, LaterRules};
 
 /// How many topics and groups the lost entries may have made, beyond those that left a trace.
 const MARGIN: u64 = 1024;
@@ -34,7 +34,7 @@ impl Draft {
         }
     }
 
-    /// Uses up ids and serials by making a topic and deleting it, which every level can express.
+    /// Uses up ids and serials by making a topic and deleting it.
     fn skip(
         &mut self,
         (topic, group): (TopicId, GroupId),
@@ -97,29 +97,16 @@ pub fn catalog_edits(
         draft.create(topic, &name, places, 0);
         for id in [topic, topic.dlq()] {
             let limits = shards.values().find_map(|own| own.topics.get(&id)).map(|own| own.limits);
-            let command = Command::configure_topic(id, limits.unwrap_or_default());
-            // A catalog that has lost its level too cannot hold a quota. No limit is better than
-            // one that drops messages.
-            let fits = command.needs() <= catalog.level;
-            let unlimited = || Command::configure_topic(id, Default::default());
-            draft.edit(Edit::Command(id, if fits { command } else { unlimited() }));
+            let command = Command::ConfigureTopic(id, limits.unwrap_or_default());
+            draft.edit(Edit::Command(id, command));
         }
     }
     for (&group, known) in groups() {
         let (topic, name) = (known.topic, known.name.clone());
         let start = Start::after_loss(&name);
-        // A catalog that has lost its level cannot list an inlet, whose letters stay in their topic.
-        let fits = start != Start::Offered || catalog.level >= Level::QUEUES;
-        if fits
-            && draft.catalog.topics.get(&topic).is_some_and(|own| !own.groups.contains_key(&name))
-        {
+        if draft.catalog.topics.get(&topic).is_some_and(|own| !own.groups.contains_key(&name)) {
             draft.edit(Edit::Command(topic, Command::CreateGroup { topic, group, name, start }));
-            let rules = if catalog.level < Level::JOBS {
-                LaterRules::default().with(known.rules)
-            } else {
-                known.rules
-            };
-            draft.edit(Edit::Command(topic, Command::configure_group(group, rules)));
+            draft.edit(Edit::Command(topic, Command::ConfigureGroup(group, known.rules)));
         }
     }
     // Creating the old topics and groups again has set the catalog's last ids back to theirs, so
@@ -132,8 +119,7 @@ pub fn catalog_edits(
 
 /// What brings a shard up to the catalog.
 pub fn shard_commands(catalog: &Catalog, shard: ShardId, has: &Inventory) -> Vec<Command> {
-    let mut commands =
-        Vec::from_iter((has.level < catalog.level).then_some(Command::Level(catalog.level)));
+    let mut commands = Vec::new();
     let mut listed = BTreeSet::new();
     for (&topic, wanted) in
         catalog.topics.iter().filter(|(_, own)| own.route.shards.contains(&shard))
@@ -145,7 +131,7 @@ pub fn shard_commands(catalog: &Catalog, shard: ShardId, has: &Inventory) -> Vec
             commands.push(Command::CreateTopic { topic, numbers, total });
         }
         if known.map(|known| known.limits).unwrap_or_default() != wanted.limits {
-            commands.push(Command::configure_topic(topic, wanted.limits));
+            commands.push(Command::ConfigureTopic(topic, wanted.limits));
         }
         for (name, &crate::state::catalog::Group { id: group, rules }) in &wanted.groups {
             let known = known.and(has.groups.get(&group));
@@ -154,7 +140,7 @@ pub fn shard_commands(catalog: &Catalog, shard: ShardId, has: &Inventory) -> Vec
                 commands.push(Command::CreateGroup { topic, group, name, start });
             }
             if known.map(|known| known.rules).unwrap_or_default() != rules {
-                commands.push(Command::configure_group(group, rules));
+                commands.push(Command::ConfigureGroup(group, rules));
             }
             listed.insert(group);
         }

@@ -14,8 +14,6 @@ pub enum Need {
     UnknownRoute,
     /// The state of the cluster.
     Status,
-    /// An upgrade of the level.
-    Upgrade,
     /// To read the catalog.
     Read,
     /// To change the catalog.
@@ -30,7 +28,7 @@ impl Need {
         match self {
             Self::Nothing | Self::KnownRoute | Self::UnknownRoute => true,
             Self::Read => is_found,
-            Self::Status | Self::Upgrade | Self::Edit | Self::Order => false,
+            Self::Status | Self::Edit | Self::Order => false,
         }
     }
 }
@@ -43,13 +41,11 @@ pub enum NodeState {
         reconciled: bool,
         /// No edit is under way.
         takes_edits: bool,
-        /// The level is about to rise, or a Raft group is changing its seats.
-        switching: bool,
+        /// A Raft group is changing its seats.
+        reseating: bool,
     },
     Following {
         leader: u64,
-        /// The leader runs the first release, which knows no `cluster` commands.
-        leader_is_first_release: bool,
     },
     /// It cannot commit, but an election may end that soon.
     Electing,
@@ -68,16 +64,13 @@ pub fn admit(need: Need, node: NodeState, has_started: bool) -> Admission {
     match (need, node) {
         (Need::Nothing, _) => Admission::Serve,
         (Need::KnownRoute, _) if has_started => Admission::Serve,
-        (Need::Status | Need::Upgrade, Following { leader_is_first_release: true, .. }) => {
-            Admission::Serve
-        }
-        (_, Following { leader, .. }) => Admission::Refuse(Refusal::NotLeader(leader)),
+        (_, Following { leader }) => Admission::Refuse(Refusal::NotLeader(leader)),
         (_, Electing | Leading { reconciled: false, .. })
-        | (Need::Status | Need::Order, Leading { switching: true, .. })
+        | (Need::Order, Leading { reseating: true, .. })
         | (Need::Edit | Need::Order, Leading { takes_edits: false, .. }) => Admission::Wait,
         (_, Leading { .. }) | (Need::Status, CutOff) => Admission::Serve,
         (Need::KnownRoute | Need::UnknownRoute, CutOff) => Admission::Refuse(Refusal::ReadOnly),
-        (Need::Read | Need::Upgrade, CutOff) if has_started => Admission::Serve,
+        (Need::Read, CutOff) if has_started => Admission::Serve,
         (_, CutOff) => Admission::Refuse(Refusal::MetadataReadOnly),
     }
 }
@@ -92,8 +85,8 @@ mod tests {
     #[test]
     fn each_request_goes_as_far_as_the_node_can_vouch_for() {
         let leading =
-            |reconciled, takes_edits| Leading { reconciled, takes_edits, switching: false };
-        let following = |old| Following { leader: 2, leader_is_first_release: old };
+            |reconciled, takes_edits| Leading { reconciled, takes_edits, reseating: false };
+        let following = Following { leader: 2 };
         let (elsewhere, frozen) = (Refusal::NotLeader(2), Refusal::MetadataReadOnly);
         for (need, node, started, expected) in [
             (Need::Nothing, Electing, false, Serve),
@@ -102,11 +95,10 @@ mod tests {
             (Need::Read, leading(true, false), true, Serve),
             (Need::Read, leading(false, true), true, Wait),
             (Need::Read, Electing, true, Wait),
-            (Need::Read, following(false), true, Refuse(elsewhere)),
-            (Need::KnownRoute, following(false), true, Serve),
-            (Need::UnknownRoute, following(false), true, Refuse(elsewhere)),
-            (Need::Status, following(false), true, Refuse(elsewhere)),
-            (Need::Status, following(true), true, Serve),
+            (Need::Read, following, true, Refuse(elsewhere)),
+            (Need::KnownRoute, following, true, Serve),
+            (Need::UnknownRoute, following, true, Refuse(elsewhere)),
+            (Need::Status, following, true, Refuse(elsewhere)),
             (Need::Status, CutOff, false, Serve),
             (Need::UnknownRoute, CutOff, true, Refuse(Refusal::ReadOnly)),
             (Need::Read, CutOff, true, Serve),

@@ -8,10 +8,10 @@ use crate::controller::cluster::Cluster;
 use crate::controller::collector::Collector;
 use crate::controller::disk_space::DiskSpace;
 use crate::controller::health::HealthMonitor;
-use crate::controller::levels::Levels;
 use crate::controller::membership::{Applicant, Memberships};
 use crate::controller::nodes::Nodes;
 use crate::controller::outgoing::{Audience, Outgoing};
+use crate::controller::releases::Releases;
 use crate::controller::replicas::Replicas;
 use crate::controller::shard_views::ShardViews;
 use crate::controller::steward::Outlook;
@@ -19,8 +19,8 @@ use crate::controller::survey::Survey;
 use crate::mail::internal::{Envelope, ShardMail};
 use crate::mail::{AdminAnswer, AdminRequest, Joined, Query};
 use crate::model::{
-    ConnectionId, GroupName, Level, MemberPhase, Members, Order, PartitionId, Policy, Refusal,
-    Route, ScaleChange, ShardId,
+    ConnectionId, GroupName, MemberPhase, Members, Order, PartitionId, Policy, Refusal, Route,
+    ScaleChange, ShardId,
 };
 use crate::state::Command;
 use crate::state::catalog::Edit;
@@ -44,7 +44,7 @@ pub struct RequestContext<'a> {
     /// Whether the catalog and the shards are known to agree.
     pub reconciled: bool,
     pub log: &'a mut CatalogLog,
-    pub levels: &'a mut Levels,
+    pub releases: &'a Releases,
     pub memberships: &'a mut Memberships,
     pub collector: &'a mut Collector,
     pub out: &'a mut Outgoing,
@@ -58,7 +58,7 @@ impl RequestContext<'_> {
             node_id,
             role,
             log: self.log,
-            levels: self.levels,
+            releases: self.releases,
             shards: self.shards,
             nodes: self.nodes,
             replicas: self.replicas,
@@ -95,17 +95,11 @@ impl RequestContext<'_> {
             false => matches!(need, Need::Order),
         };
         match self.followed() {
-            Some(leader) => NodeState::Following {
-                leader,
-                leader_is_first_release: self.levels.known_by(leader) == Some(Level::FIRST),
-            },
+            Some(leader) => NodeState::Following { leader },
             None if self.monitor.can_commit() => NodeState::Leading {
                 reconciled: self.reconciled || (self.is_spread() && !matches!(need, Need::Edit)),
                 takes_edits: self.log.takes_edits(),
-                // It takes a walk over the pending commands, so only those who care pay for it.
-                switching: matches!(need, Need::Status | Need::Order)
-                    && (self.cluster().is_switching()
-                        || (needs_seats && !self.cluster().is_seated())),
+                reseating: needs_seats && !self.cluster().is_seated(),
             },
             None if self.monitor.is_electing(self.now_ms) => NodeState::Electing,
             None => NodeState::CutOff,
@@ -148,13 +142,6 @@ impl RequestContext<'_> {
             self.out.tell_shard(shard, ShardMail::Query(ticket, partition, query));
         }
         Ok(stage)
-    }
-
-    pub(super) fn upgrade(&mut self) -> Result<Stage, Refusal> {
-        let is_due = self.log.catalog().level < Level::KNOWN;
-        let peers = self.log.replica().peers().filter(|_| is_due);
-        let peers: Vec<_> = peers.map(|peer| (peer, self.cluster().is_up(peer))).collect();
-        self.levels.upgrade(&peers).map(|()| Stage::Upgrading)
     }
 
     pub(super) fn order(

@@ -1,24 +1,16 @@
 //! What the requests that only Kafka's clients make come to.
 
-use super::plan::{Plan, Then};
+use super::plan::{Plan, Then, first_limits};
 use crate::mail::{AdminAnswer, Definition, Query};
 use crate::model::{
-    Bookmark, GroupId, GroupRules, Level, Notes, PartitionId, Policy, Refusal, Route, Start,
-    TopicId, TopicLimits, WhenFull,
+    Bookmark, GroupId, GroupRules, Notes, PartitionId, Policy, Refusal, Route, Start, TopicId,
+    TopicLimits,
 };
 use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit, Topic};
 
-fn edit(
-    catalog: &Catalog,
-    route: &Route,
-    edits: Vec<Edit>,
-    answer: AdminAnswer,
-) -> Result<Plan, Refusal> {
-    match catalog.level >= Level::KAFKA {
-        true => Ok(Plan::Shards(route.clone(), Some(Edit::All(edits)), Then::Answer(answer))),
-        false => Err(Refusal::LevelTooLow),
-    }
+fn edit(route: &Route, edits: Vec<Edit>, answer: AdminAnswer) -> Plan {
+    Plan::Shards(route.clone(), Some(Edit::All(edits)), Then::Answer(answer))
 }
 
 pub fn change_notes(notes: &mut Notes, changes: &[(String, Option<String>)]) {
@@ -38,37 +30,22 @@ fn settings(
 ) -> [Edit; 2] {
     change_notes(&mut notes, &definition.notes);
     [
-        Edit::Command(id, Command::configure_topic(id, definition.limits.applied_to(limits))),
+        Edit::Command(id, Command::ConfigureTopic(id, definition.limits.applied_to(limits))),
         Edit::Notes(id, notes),
     ]
 }
 
-pub fn create(
-    definition: &Definition,
-    route: Route,
-    catalog: &Catalog,
-    policy: &Policy,
-    epoch: u64,
-) -> Result<Plan, Refusal> {
-    let quota = |own| TopicLimits {
-        max_bytes: Some(own),
-        when_full: WhenFull::Refuse,
-        ..TopicLimits::default()
-    };
-    let limits = policy.topic_max_bytes.map(quota).unwrap_or_default();
+pub fn create(definition: &Definition, route: Route, policy: &Policy, epoch: u64) -> Plan {
+    let limits = first_limits(policy);
     let mut edits = vec![Edit::Create { route: route.clone(), epoch }];
     edits.extend(settings(route.topic, definition, limits, Notes::new()));
-    edit(catalog, &route, edits, AdminAnswer::Topic { route: route.clone(), existed: false })
+    edit(&route, edits, AdminAnswer::Topic { route: route.clone(), existed: false })
 }
 
 pub fn redefine(definition: &Definition, catalog: &Catalog) -> Result<Plan, Refusal> {
     let Topic { route, limits, notes, .. } = catalog.named(&definition.name)?;
-    edit(
-        catalog,
-        route,
-        settings(route.topic, definition, *limits, notes.clone()).into(),
-        AdminAnswer::Done,
-    )
+    let edits = settings(route.topic, definition, *limits, notes.clone());
+    Ok(edit(route, edits.into(), AdminAnswer::Done))
 }
 
 fn group(catalog: &Catalog, topic: TopicId, name: &str) -> Result<GroupId, Refusal> {
@@ -84,16 +61,10 @@ pub fn enrol(id: TopicId, name: &str, catalog: &Catalog) -> Result<Plan, Refusal
     match group(catalog, id, name) {
         Err(Refusal::UnknownGroup) => {
             let (group, create) = catalog.new_group(topic, name, Start::Earliest)?;
-            let rules = Command::configure_group(
-                group,
-                GroupRules { kafka: true, ..GroupRules::default() },
-            );
-            edit(
-                catalog,
-                &topic.route,
-                [create, rules].map(|own| Edit::Command(id, own)).into(),
-                AdminAnswer::Done,
-            )
+            let rules =
+                Command::ConfigureGroup(group, GroupRules { kafka: true, ..GroupRules::default() });
+            let edits = [create, rules].map(|command| Edit::Command(id, command));
+            Ok(edit(&topic.route, edits.into(), AdminAnswer::Done))
         }
         known => {
             known.map(|_| Plan::Shards(topic.route.clone(), None, Then::Answer(AdminAnswer::Done)))

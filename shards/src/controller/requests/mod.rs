@@ -11,12 +11,11 @@ use std::collections::{BTreeMap, VecDeque};
 use self::admission::{Admission, Need, admit};
 pub use self::context::RequestContext;
 use self::plan::{Plan, Then, plan};
-use super::levels::level_in_force;
 use super::outgoing::Outgoing;
 use crate::mail::internal::Envelope;
 use crate::mail::relayed::RelayMail;
 use crate::mail::{AdminAnswer, AdminRequest, Joined, QueryAnswer, ToController};
-use crate::model::{ConnectionId, Level, Order, Refusal, Route, ShardId};
+use crate::model::{ConnectionId, Order, Refusal, Route, ShardId};
 use crate::state::Tally;
 
 /// The longest wait for a commit, or for a shard to read from its disk.
@@ -58,7 +57,6 @@ enum Stage {
     /// One answer for each ticket from the job's own on.
     Querying(Vec<Option<QueryAnswer>>),
     Transferring(u64),
-    Upgrading,
     /// A new member's address is being called.
     Probing(u64, Order),
     /// The stamp has to take this revision of the members.
@@ -204,18 +202,10 @@ impl Requests {
             (AdminRequest::Resolve(_), Ok(_)) => Need::KnownRoute,
             (AdminRequest::Resolve(_), Err(_)) => Need::UnknownRoute,
             (AdminRequest::ClusterStatus, _) => Need::Status,
-            (AdminRequest::Upgrade, _) => Need::Upgrade,
             (_, Ok(Plan::Order(..) | Plan::Configure(_))) => Need::Order,
             (_, Ok(Plan::Shards(_, Some(_), _))) => Need::Edit,
             _ => Need::Read,
         };
-        // A new cluster's logs go to its level a moment after it has formed.
-        if matches!(planned, Err(Refusal::LevelTooLow))
-            && on.monitor.can_commit()
-            && on.cluster().is_switching()
-        {
-            return self.waiting.push_back((connection, request, deadline_ms));
-        }
         let planned = match admit(need, on.node_state(need, &request), on.monitor.has_started()) {
             Admission::Serve if on.monitor.is_claimed() && !need.is_met_alone(planned.is_ok()) => {
                 Err(Refusal::Claimed)
@@ -242,7 +232,6 @@ impl Requests {
             }
             Ok(Plan::Shards(route, None, then)) => Ok(on.applying(route, false, then)),
             Ok(Plan::Query(queries)) => on.query(ticket, queries),
-            Ok(Plan::Upgrade) => on.upgrade(),
             Ok(Plan::Order(id, order, is_probed)) => on.order(ticket, id, order, is_probed),
             Ok(Plan::Configure(change)) => on.configure(change),
             Ok(Plan::Transfer(to)) => on.transfer(to),
@@ -290,18 +279,10 @@ impl Requests {
                 Stage::Transferring(to) if on.log.replica().leader() == Some(to) => {
                     break Ok(AdminAnswer::Leader(to));
                 }
-                Stage::Upgrading if level_in_force(on.log.catalog(), on.shards) == Level::KNOWN => {
-                    break Ok(AdminAnswer::Level(Level::KNOWN));
-                }
                 Stage::Ordering(revision) if on.nodes.known().revision >= revision => {
                     break Ok(AdminAnswer::Cluster(on.cluster().status()));
                 }
-                Stage::Editing(..)
-                | Stage::Applying { .. }
-                | Stage::Upgrading
-                | Stage::Ordering(_)
-                    if cut_off =>
-                {
+                Stage::Editing(..) | Stage::Applying { .. } | Stage::Ordering(_) if cut_off => {
                     break Err(Refusal::MetadataReadOnly);
                 }
                 Stage::Applying { ref serials, .. }

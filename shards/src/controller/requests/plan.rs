@@ -4,7 +4,9 @@ use super::{kafka, queues};
 use crate::controller::membership::Applicant;
 use crate::mail::{AdminAnswer, AdminRequest, Outline, Query};
 use crate::model::report::Filter;
-use crate::model::{GroupRules, Level, Order, PartitionId, Policy, Refusal, Route, ScaleChange};
+use crate::model::{
+    GroupRules, Order, PartitionId, Policy, Refusal, Route, ScaleChange, TopicLimits, WhenFull,
+};
 use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit, Group, Topic};
 
@@ -17,7 +19,6 @@ pub enum Plan {
     Report(Filter),
     Transfer(Option<u64>),
     ClusterStatus,
-    Upgrade,
     /// With whether the member's address has been probed.
     Order(u64, Order, bool),
     Configure(ScaleChange),
@@ -51,18 +52,25 @@ fn enqueue(topic: &Topic, command: Command, then: Then) -> Plan {
     Plan::Shards(topic.route.clone(), Some(Edit::Command(topic.route.topic, command)), then)
 }
 
-fn creation(route: Route, level: Level, policy: &Policy, epoch: u64) -> Edit {
-    match policy.topic_max_bytes {
-        Some(max_bytes) if level >= Level::QUOTAS => {
-            return Edit::CreateWithQuota { route, epoch, max_bytes };
+/// The limits that a new topic starts with.
+pub fn first_limits(policy: &Policy) -> TopicLimits {
+    let quota = |bytes| TopicLimits {
+        max_bytes: Some(bytes),
+        when_full: WhenFull::Refuse,
+        ..TopicLimits::default()
+    };
+    policy.topic_max_bytes.map(quota).unwrap_or_default()
+}
+
+fn creation(route: Route, policy: &Policy, epoch: u64) -> Edit {
+    let (topic, limits) = (route.topic, first_limits(policy));
+    let create = Edit::Create { route, epoch };
+    match limits == TopicLimits::default() {
+        true => create,
+        false => {
+            Edit::All(vec![create, Edit::Command(topic, Command::ConfigureTopic(topic, limits))])
         }
-        Some(_) => tracing::warn!(
-            topic = &*route.name,
-            "the new topic gets no quota, since topic_max_bytes needs `mortarmq cluster upgrade`"
-        ),
-        None => {}
     }
-    Edit::Create { route, epoch }
 }
 
 pub fn plan(
@@ -80,7 +88,7 @@ pub fn plan(
                     if partitions == 0 { policy.partition_default_count } else { partitions };
                 let route = catalog.place(name, count, shards)?;
                 let answer = AdminAnswer::Topic { route: route.clone(), existed: false };
-                let edit = creation(route.clone(), catalog.level, policy, epoch);
+                let edit = creation(route.clone(), policy, epoch);
                 Plan::Shards(route, Some(edit), Then::Answer(answer))
             }
         },
@@ -104,10 +112,7 @@ pub fn plan(
         AdminRequest::ConfigureTopic(name, change) => {
             let topic = catalog.named(name)?;
             let limits = change.applied_to(topic.limits);
-            let command = Command::configure_topic(topic.route.topic, limits);
-            if command.needs() > catalog.level {
-                return Err(Refusal::LevelTooLow);
-            }
+            let command = Command::ConfigureTopic(topic.route.topic, limits);
             let edit =
                 (limits != topic.limits).then_some(Edit::Command(topic.route.topic, command));
             Plan::Shards(topic.route.clone(), edit, Then::Answer(AdminAnswer::Limits(limits)))
@@ -119,11 +124,10 @@ pub fn plan(
             match topic.groups.get(name) {
                 Some(group) if group.rules.kafka => return Err(Refusal::OtherProtocol),
                 Some(group) => Plan::Shards(topic.route.clone(), None, join(group.id)),
-                None if *shared && catalog.level < Level::JOBS => return Err(Refusal::LevelTooLow),
                 None if *shared => {
                     let (group, create) = catalog.new_group(topic, name, *start)?;
                     let rules = GroupRules { shared: true, ..GroupRules::default() };
-                    let commands = [create, Command::configure_group(group, rules)];
+                    let commands = [create, Command::ConfigureGroup(group, rules)];
                     let edit =
                         Edit::All(commands.map(|own| Edit::Command(topic.route.topic, own)).into());
                     Plan::Shards(topic.route.clone(), Some(edit), join(group))
@@ -158,10 +162,7 @@ pub fn plan(
             if rules.kafka && rules != group.rules {
                 return Err(Refusal::KafkaGroup);
             }
-            let command = Command::configure_group(group.id, rules);
-            if command.needs() > catalog.level {
-                return Err(Refusal::LevelTooLow);
-            }
+            let command = Command::ConfigureGroup(group.id, rules);
             let edit = Edit::Command(topic.route.topic, command);
             let answer = Then::Answer(AdminAnswer::Rules(policy.rules(rules)));
             Plan::Shards(topic.route.clone(), (rules != group.rules).then_some(edit), answer)
@@ -184,10 +185,9 @@ pub fn plan(
                 Err(_) => kafka::create(
                     definition,
                     catalog.place(&definition.name, *partitions, shards)?,
-                    catalog,
                     policy,
                     epoch,
-                )?,
+                ),
             }
         }
         AdminRequest::Queue(request) => queues::plan(request, catalog, policy, shards)?,
@@ -206,7 +206,6 @@ pub fn plan(
         AdminRequest::Transfer(to) => Plan::Transfer(*to),
         AdminRequest::ClusterStatus => Plan::ClusterStatus,
         AdminRequest::Configure(change) => Plan::Configure(*change),
-        AdminRequest::Upgrade => Plan::Upgrade,
         AdminRequest::Order(id, order) => Plan::Order(*id, order.clone(), false),
         AdminRequest::Probed(id, order) => Plan::Order(*id, order.clone(), true),
     })

@@ -3,7 +3,7 @@
 use super::plan::{Plan, Then};
 use crate::mail::{AdminAnswer, MADE_FOR_QUEUE, Queue, QueueChange, QueueRequest};
 use crate::model::{
-    GroupId, GroupRules, Level, Policy, QueueName, Refusal, Route, ShardId, Start, TopicId,
+    GroupId, GroupRules, Policy, QueueName, Refusal, Route, ShardId, Start, TopicId,
 };
 use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit, Group, Topic};
@@ -21,9 +21,6 @@ pub fn plan(
     policy: &Policy,
     shards: u16,
 ) -> Result<Plan, Refusal> {
-    if catalog.level < Level::QUEUES {
-        return Err(Refusal::LevelTooLow);
-    }
     let mut draft = Draft { catalog, edits: Vec::new(), last_group: catalog.last_group };
     let (topic, answer) = match request {
         QueueRequest::Find(name) => return describe(catalog, name, policy),
@@ -125,7 +122,7 @@ impl<'a> Draft<'a> {
 
     fn rule(&mut self, topic: &Topic, group: Group, rules: GroupRules) {
         if rules != group.rules {
-            self.command(topic, Command::configure_group(group.id, rules));
+            self.command(topic, Command::ConfigureGroup(group.id, rules));
         }
     }
 
@@ -145,9 +142,9 @@ impl<'a> Draft<'a> {
             return Ok(known.id);
         }
         let id = self.create(dlq, &name, Start::Offered)?;
-        self.command(dlq, Command::configure_group(id, inlet_rules(group.rules)));
+        self.command(dlq, Command::ConfigureGroup(id, inlet_rules(group.rules)));
         // It changes nothing, but calls those that wait for the queue, who then find the inlet.
-        self.command(topic, Command::configure_group(group.id, group.rules));
+        self.command(topic, Command::ConfigureGroup(group.id, group.rules));
         Ok(id)
     }
 

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use bytes::Bytes;
 use mortarmq_storage::{Range, layout};
 
-use super::forms::{WholeLimits, WholeRules};
 use crate::mail::{
     AdminAnswer, AdminRequest, BackupRequest, Claim, ClusterStatus, Definition, Generation,
     GroupAnswer, GroupError, GroupRequest, GroupView, Joined, MemberStatus, MemberView, Outline,
@@ -13,9 +12,9 @@ use crate::mail::{
 };
 use crate::model::report::{Filter, Report};
 use crate::model::{
-    Bookmark, GroupId, GroupRules, Level, LimitsChange, MemberId, MemberPhase, Notes, Order,
-    PartitionId, QueueName, Route, RulesChange, Scale, ScaleChange, Seek, ShardId, Start, TopicId,
-    TopicLimits, WhenFull, Window,
+    Bookmark, GroupId, GroupRules, LimitsChange, MemberId, MemberPhase, Notes, Order, PartitionId,
+    QueueName, Route, RulesChange, Scale, ScaleChange, Seek, ShardId, Start, TopicId, TopicLimits,
+    WhenFull, Window,
 };
 
 layout! {
@@ -36,7 +35,6 @@ layout! {
         13 => Query(queries: Vec<(PartitionId, Query)>),
         14 => Transfer(node_id: Option<u64>),
         15 => ClusterStatus,
-        16 => Upgrade,
         17 => Order(node_id: u64, order: Order),
         18 => Configure(change: ScaleChange),
         19 => Queue(request: QueueRequest),
@@ -59,15 +57,14 @@ layout! {
         4 => Leader(node_id: u64),
         5 => Route(route: Route),
         6 => Joined(joined: Joined),
-        7 => Limits(limits: TopicLimits as WholeLimits),
-        8 => Rules(rules: GroupRules as WholeRules),
+        7 => Limits(limits: TopicLimits),
+        8 => Rules(rules: GroupRules),
         9 => Moved(again: u64, skipped: u64),
         10 => Purged(dropped: u64, cancelled: u64),
         11 => Outline(outline: Outline),
         12 => QueryAnswers(answers: Vec<QueryAnswer>),
         13 => Report(report: Arc<Report>),
         14 => Cluster(status: ClusterStatus),
-        15 => Level(level: Level),
         16 => Queue(queue: Box<Queue>),
         17 => Queues(queues: Vec<(QueueName, Option<QueueName>)>),
         18 => Coordinator(answer: GroupAnswer),
@@ -132,7 +129,6 @@ layout! {
 }
 layout! {
     struct ClusterStatus {
-        level: Level,
         scale: Scale,
         may_fail: usize,
         held_bytes: u64,
@@ -201,7 +197,7 @@ layout! {
 layout! {
     struct Queue {
         sources: Vec<(Route, GroupId)>,
-        rules: GroupRules as WholeRules,
+        rules: GroupRules,
         target: Option<QueueName>,
         notes: Notes,
     }

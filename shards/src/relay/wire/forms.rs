@@ -1,71 +1,14 @@
 //! The values whose bytes in mail are not simply those of their fields.
 
-use std::collections::BTreeMap;
-
 use bytes::Bytes;
 use mortarmq_storage::layout;
 use mortarmq_storage::record::{Batch, BatchHeader, PayloadWriter, batches};
-use serde::de::{DeserializeOwned, Error};
+use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::content::message::Position;
 use crate::mail::Run;
-use crate::model::{GroupId, GroupRules, Origin, PartitionId, TopicId, TopicLimits};
-use crate::state::{Group, LaterLimits, LaterRules, Topic};
-
-/// A value together with the part that its stored layout leaves for later.
-pub struct Whole<T, Later>(T, Later);
-
-impl<T: Serialize, Later: Serialize> Serialize for Whole<T, Later> {
-    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        (&self.0, &self.1).serialize(out)
-    }
-}
-
-impl<'de, T: DeserializeOwned, Later: DeserializeOwned> Deserialize<'de> for Whole<T, Later> {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        Deserialize::deserialize(input).map(|(first, later)| Self(first, later))
-    }
-}
-
-/// Names the whole form of a type, and of a map whose values have it as a field.
-macro_rules! whole {
-    ($one:ident, $map:ident, $type:ty, $later:ty, $key:ty, $holder:ident.$field:ident) => {
-        pub type $one = Whole<$type, $later>;
-        pub type $map = Whole<BTreeMap<$key, $holder>, Vec<$later>>;
-
-        impl From<$type> for $one {
-            fn from(first: $type) -> Self {
-                Self(first, <$later>::of(&first))
-            }
-        }
-
-        impl From<$one> for $type {
-            fn from(Whole(first, later): $one) -> Self {
-                later.with(first)
-            }
-        }
-
-        impl From<BTreeMap<$key, $holder>> for $map {
-            fn from(all: BTreeMap<$key, $holder>) -> Self {
-                let later = all.values().map(|own| <$later>::of(&own.$field)).collect();
-                Self(all, later)
-            }
-        }
-
-        impl From<$map> for BTreeMap<$key, $holder> {
-            fn from(Whole(mut all, later): $map) -> Self {
-                all.values_mut()
-                    .zip(later)
-                    .for_each(|(own, later)| own.$field = later.with(own.$field));
-                all
-            }
-        }
-    };
-}
-
-whole!(WholeLimits, WholeTopics, TopicLimits, LaterLimits, TopicId, Topic.limits);
-whole!(WholeRules, WholeGroups, GroupRules, LaterRules, GroupId, Group.rules);
+use crate::model::{Origin, PartitionId};
 
 /// Each record goes with its time, which may have been turned into the wall clock's.
 pub struct Batches(Vec<Batch>);

@@ -1,4 +1,4 @@
-//! The bytes of mail between nodes, which are part of a level like any other peer message.
+//! The bytes of mail between nodes, which are part of a format like any other peer message.
 //!
 //! A relay sends a [`Letter`] in each blob, and a gate an address and a [`Reply`].
 

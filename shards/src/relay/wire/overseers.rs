@@ -6,7 +6,7 @@ use bytes::Bytes;
 use mortarmq_storage::record::Batch;
 use mortarmq_storage::{Range, layout};
 
-use super::forms::{Batches, WholeGroups, WholeTopics};
+use super::forms::Batches;
 use crate::mail::internal::{
     Assignment, CutMail, Figures, FromShard, Inventory, Scope, ShardMail, ShardStatus, Subscriber,
 };
@@ -14,8 +14,7 @@ use crate::mail::{
     Census, Page, Query, QueryAnswer, Rank, Scheduled, Severance, Stage, Standing, ToShard,
 };
 use crate::model::{
-    Bookmark, ConnectionId, GroupId, Level, MemberId, PartitionId, Refusal, Role, Seating, Seats,
-    TopicId,
+    Bookmark, ConnectionId, GroupId, MemberId, PartitionId, Refusal, Role, Seating, Seats, TopicId,
 };
 use crate::state::{Command, Group, Tally, Topic};
 use crate::stored::backup::LogImage;
@@ -92,10 +91,9 @@ layout! { struct Seating { seats: Seats, in_sync: BTreeSet<u64> } }
 layout! {
     struct Inventory {
         serial: u64,
-        level: Level,
-        topics: BTreeMap<TopicId, Topic> as WholeTopics,
-        strays: BTreeMap<TopicId, Topic> as WholeTopics,
-        groups: BTreeMap<GroupId, Group> as WholeGroups,
+        topics: BTreeMap<TopicId, Topic>,
+        strays: BTreeMap<TopicId, Topic>,
+        groups: BTreeMap<GroupId, Group>,
         salvages: u64,
     }
 }

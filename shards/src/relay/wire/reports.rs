@@ -2,7 +2,6 @@
 
 use mortarmq_storage::layout;
 
-use super::forms::{WholeLimits, WholeRules};
 use crate::mail::internal::{Figures, Rest, Scope, TopicFigures};
 use crate::model::report::{
     Counters, DedupReport, Filter, FollowerReport, GroupReport, MemberReport, PartitionReport,
@@ -69,7 +68,7 @@ layout! {
         disk_bytes: u64,
         unsettled_bytes: u64,
         scheduled: u64,
-        limits: TopicLimits as WholeLimits,
+        limits: TopicLimits,
         damaged: Vec<(u16, u64, u64)>,
         partitions: Vec<PartitionReport>,
     }
@@ -87,7 +86,7 @@ layout! {
     struct GroupReport {
         name: String,
         topic: String,
-        rules: GroupRules as WholeRules,
+        rules: GroupRules,
         assignment_epoch: u32,
         members: Vec<MemberReport>,
         partitions: Vec<ProgressReport>,

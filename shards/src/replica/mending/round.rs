@@ -72,7 +72,6 @@ impl Round {
         let (mut peers, mut present) = (BTreeMap::new(), Vec::new());
         for (peer, answer) in asked {
             let Some(answer) = answer.await else { continue };
-            // The first release answers with nothing, but can still give batches.
             peers.extend(answer.blobs.first().and_then(|blob| decode(blob)).map(|own| (peer, own)));
             present.push(peer);
         }

@@ -9,8 +9,8 @@ use mortarmq_storage::{Log, OnDamage, Options};
 use super::folder::{Folder, names, stretch_of};
 use super::{BackupError, Progress, Summary};
 use crate::founding::restore_log;
+use crate::model::ShardId;
 use crate::model::bootstrap::{Identity, Phase};
-use crate::model::{Level, ShardId};
 use crate::runtime::data_dir::RESTORING;
 use crate::runtime::{DataDir, GroupName, NodeError, Stamp, host, random};
 use crate::state::ShardState;
@@ -107,11 +107,5 @@ async fn write(
     restore_log::<Catalog>(&log, &image.catalog, log.no_packs()).await?;
     let phase =
         Phase::Bootstrapped(Identity { cluster_id: random(), shards: image.shards.len() as u16 });
-    Ok(target.set_stamp(&Stamp {
-        node_id: 1,
-        voters: vec![1],
-        phase,
-        level: Level::KNOWN,
-        later: Default::default(),
-    })?)
+    Ok(target.set_stamp(&Stamp::new(1, vec![1], phase))?)
 }

@@ -56,7 +56,7 @@ async fn call_with(
     let mut socket = contact.connect().await?;
     within(HANDSHAKE, async {
         sockets::tune_for_peer(&socket)?;
-        let preamble = preamble(core.0.shared.level(), group);
+        let preamble = preamble(group);
         socket.write_all(&preamble).await?;
         let mut stream: Stream = Box::new(socket);
         if let Some(tls) = &cluster(core).tls {

@@ -3,12 +3,12 @@
 //! ```text
 //! caller    magic:8 | version:u16 | group:u16      in the clear, so that the call can be routed
 //! answerer  nonce:16
-//! caller    nonce:16 | length:u16 | hello | proof:32
-//! answerer  nonce:16 | length:u16 | hello | proof:32
+//! caller    nonce:16 | length:u32 | hello | proof:32
+//! answerer  nonce:16 | length:u32 | hello | proof:32
 //! ```
 //!
 //! A proof is the HMAC-SHA256 of the sender's part, the preamble, both nonces and the hello. The
-//! preamble's version is the level of the caller's stamp.
+//! preamble's version is the format of the caller's release, and only nodes of one format talk.
 
 use std::io;
 
@@ -18,17 +18,17 @@ use sha2::Sha256;
 
 use super::Subject;
 use super::secrets::Secret;
+use crate::model::ShardId;
 use crate::model::bootstrap::Phase;
-use crate::model::{Level, ShardId};
 use crate::runtime::{GroupName, Stream, random};
 use crate::stored::hello::Hello;
+use crate::stored::{decode, encode};
 
 const MAGIC: &[u8; 8] = b"MORTPEER";
+const FORMAT: u16 = crate::FORMAT as u16;
 const CATALOG: u16 = 0xFFFF;
 /// Added to the number of the executor whose mail a link carries.
 const MAIL: u16 = 0x8000;
-/// In the place of a hello's length, says that one of 32 bits follows.
-const LONG: u16 = u16::MAX;
 const HELLO_MAX_BYTES: usize = 1 << 20;
 /// A call that only asks for the other node's phase.
 const INQUIRY: u16 = 0xFFFE;
@@ -42,10 +42,10 @@ pub(super) enum Refused {
     Io(#[from] io::Error),
     #[error("it does not speak the peer protocol; clients belong on listen_client")]
     NotAPeer,
-    #[error("it speaks peer protocol {0}, which this release does not know; upgrade this node")]
-    Version(u16),
-    #[error("it runs release {0}, which cannot take part at level {1}; give it the new binary")]
-    TooOld(String, Level),
+    #[error("it runs a later release, of format {0}; give this node that binary too")]
+    Newer(u16),
+    #[error("it runs an earlier release, of format {0}; restart it with this node's binary")]
+    Older(u16),
     #[error("it has a wrong secret; give every node the same peer_secret, or end its rotation")]
     Secret,
     #[error("it is node {0} and takes this one for node {1}; correct its node_id or its address")]
@@ -66,7 +66,7 @@ pub(super) enum Refused {
     Unformed,
 }
 
-pub(super) fn preamble(level: Level, group: Option<Subject>) -> Preamble {
+pub(super) fn preamble(group: Option<Subject>) -> Preamble {
     let group = match group {
         None => INQUIRY,
         Some(Subject::Group(GroupName::Catalog)) => CATALOG,
@@ -75,20 +75,19 @@ pub(super) fn preamble(level: Level, group: Option<Subject>) -> Preamble {
     };
     let mut preamble = [0; 12];
     preamble[..8].copy_from_slice(MAGIC);
-    preamble[8..].copy_from_slice([level.0 as u16, group].map(u16::to_le_bytes).as_flattened());
+    preamble[8..].copy_from_slice([FORMAT, group].map(u16::to_le_bytes).as_flattened());
     preamble
 }
 
 pub(super) fn parse_preamble(preamble: &Preamble) -> Result<Option<Subject>, Refused> {
     let number = |at: usize| u16::from_le_bytes([preamble[at], preamble[at + 1]]);
     match (preamble.starts_with(MAGIC), number(8), number(10)) {
-        (true, version, _) if Level(version.into()) > Level::KNOWN => {
-            Err(Refused::Version(version))
-        }
-        (true, 1.., INQUIRY) => Ok(None),
-        (true, 1.., CATALOG) => Ok(Some(Subject::Group(GroupName::Catalog))),
-        (true, 2.., number @ MAIL..) => Ok(Some(Subject::Mail(number - MAIL))),
-        (true, 1.., shard) if shard < crate::model::MAX_SHARDS => {
+        (true, format, _) if format > FORMAT => Err(Refused::Newer(format)),
+        (true, format, _) if format < FORMAT => Err(Refused::Older(format)),
+        (true, _, INQUIRY) => Ok(None),
+        (true, _, CATALOG) => Ok(Some(Subject::Group(GroupName::Catalog))),
+        (true, _, number @ MAIL..) => Ok(Some(Subject::Mail(number - MAIL))),
+        (true, _, shard) if shard < crate::model::MAX_SHARDS => {
             Ok(Some(Subject::Group(GroupName::Shard(ShardId(shard)))))
         }
         _ => Err(Refused::NotAPeer),
@@ -146,7 +145,7 @@ impl Handshake<'_> {
             // A caller with the wrong secret gets a dummy proof. That tells it what is wrong, and
             // gives it no real proof to guess the secret from.
             Err(Refused::Secret) => {
-                stream.write_all(&[0; 16 + 2 + 32]).await?;
+                stream.write_all(&[0; 16 + 4 + 32]).await?;
                 stream.flush().await?;
                 Err(Refused::Secret)
             }
@@ -169,12 +168,9 @@ impl Handshake<'_> {
         part: &[u8],
         nonces: [[u8; 16]; 2],
     ) -> io::Result<()> {
-        let hello = self.own.encode();
+        let hello = encode(&self.own);
         let proof = self.mac(secret, part, nonces, &hello).finalize().into_bytes();
-        let length = match u16::try_from(hello.len()) {
-            Ok(short) if short != LONG => short.to_le_bytes().to_vec(),
-            _ => [&LONG.to_le_bytes()[..], &(hello.len() as u32).to_le_bytes()].concat(),
-        };
+        let length = (hello.len() as u32).to_le_bytes();
         stream.write_all(&[&nonces[0][..], &length, &hello, &proof].concat()).await?;
         stream.flush().await
     }
@@ -186,14 +182,10 @@ impl Handshake<'_> {
         part: &[u8],
         own_nonce: [u8; 16],
     ) -> Result<(Hello, [u8; 16], Secret), Refused> {
-        let (mut their_nonce, mut length) = ([0; 16], [0; 2]);
+        let (mut their_nonce, mut length) = ([0; 16], [0; 4]);
         stream.read_exact(&mut their_nonce).await?;
         stream.read_exact(&mut length).await?;
-        let mut long = u32::from(u16::from_le_bytes(length)).to_le_bytes();
-        if length == LONG.to_le_bytes() {
-            stream.read_exact(&mut long).await?;
-        }
-        let length = Some(u32::from_le_bytes(long) as usize)
+        let length = Some(u32::from_le_bytes(length) as usize)
             .filter(|own| *own <= HELLO_MAX_BYTES)
             .ok_or(Refused::NotAPeer)?;
         let mut rest = vec![0; length + 32];
@@ -203,14 +195,8 @@ impl Handshake<'_> {
             self.mac(secret, part, [their_nonce, own_nonce], hello).verify_slice(proof).is_ok()
         };
         let secret = secrets.iter().find(proves).ok_or(Refused::Secret)?;
-        let theirs = Hello::decode(hello).ok_or(Refused::NotAPeer)?;
-        // An older release is told nothing, or a blank one would stamp its directory and wait.
-        match self.own.release.stamped {
-            level if theirs.release.known < level => {
-                Err(Refused::TooOld(theirs.release.version, level))
-            }
-            _ => Ok((theirs, their_nonce, secret.clone())),
-        }
+        let theirs = decode(hello).ok_or(Refused::NotAPeer)?;
+        Ok((theirs, their_nonce, secret.clone()))
     }
 
     fn check(&self, theirs: &Hello, is_expected: bool) -> Result<(), Refused> {

@@ -1,7 +1,6 @@
 //! What a node learns of its own standing from any peer that knows the secret.
 
 use crate::mail::internal::{ControllerMail, Envelope};
-use crate::model::Level;
 use crate::model::bootstrap::Phase;
 use crate::runtime::stamp::superseded;
 use crate::runtime::{Core, NodeError};
@@ -17,16 +16,12 @@ pub(super) fn learn(core: &Core, theirs: &Hello) {
     if own.cluster_id == by {
         return members.into_iter().for_each(|members| core.learn_members(members));
     }
-    let record = |fate| {
-        shared.change_stamp(|own| {
-            (own.level, own.later.fate) = (own.level.max(Level::MEMBERS), Some(fate))
-        })
-    };
+    let record = |fate| shared.change_stamp(|stamp| stamp.fate = Some(fate));
     // Only a call that is meant for this node claims it, and not one from the cluster that it was forced out of.
     let is_claimed = theirs.to == stamp.node_id
         && members.is_some_and(|members| members.nodes.contains_key(&stamp.node_id))
         && stamp.member_count() == 1
-        && !stamp.later.lineage.former_clusters.contains(&by);
+        && !stamp.lineage.former_clusters.contains(&by);
     if theirs.lineage.former_clusters.contains(&own.cluster_id) {
         shared.end(record(Fate::Superseded(by)).and(Err(superseded(by))));
     } else if is_claimed && !shared.settings.join().is_empty() {
@@ -34,7 +29,7 @@ pub(super) fn learn(core: &Core, theirs: &Hello) {
             "data_dir holds another cluster's data than that of {by:016x}, which has this node as a member; \
              give it an empty data_dir"
         ))));
-    } else if is_claimed && stamp.later.fate.is_none() {
+    } else if is_claimed && stamp.fate.is_none() {
         record(Fate::Claimed(by)).unwrap_or_else(|error| shared.end(Err(error)));
         stop_writes(core, by);
     }

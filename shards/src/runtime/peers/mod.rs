@@ -26,7 +26,7 @@ pub use self::meeting::stop_writes;
 pub use self::secrets::{Secret, Secrets};
 use super::driver_task::Links;
 use super::{Cluster, Core, GroupName, Settings, Stamp, Stream};
-use crate::model::{Level, Members};
+use crate::model::Members;
 use crate::runtime::sleep;
 use crate::stored::hello::{Hello, Lineage, Process, Release};
 
@@ -76,11 +76,10 @@ fn cluster(core: &Core) -> &Cluster {
 fn handshake(core: &Core, preamble: Preamble, to: u64) -> Handshake<'_> {
     let shared = &core.0.shared;
     let (stamp, process) = (shared.stamp(), Process { id: shared.process, sees_duplicate: false });
-    let members = (stamp.level >= Level::MEMBERS).then(|| shared.settings.members.of(&stamp));
-    let Stamp { node_id, voters, phase, level, later } = stamp;
-    let lineage = Lineage { members, ..later.lineage };
-    let own =
-        Hello { from: node_id, to, voters, phase, release: Release::own(level), process, lineage };
+    let members = Some(shared.settings.members.of(&stamp));
+    let Stamp { node_id, voters, phase, lineage, .. } = stamp;
+    let lineage = Lineage { members, ..lineage };
+    let own = Hello { from: node_id, to, voters, phase, release: Release::own(), process, lineage };
     Handshake { preamble, own, learn: Box::new(|theirs| meeting::learn(core, theirs)) }
 }
 
@@ -118,7 +117,7 @@ async fn carry(
     (group, links): (Subject, &Links),
     Greeted { stream, theirs, secret }: Greeted,
 ) {
-    let (peer, known) = (theirs.from, theirs.release.known);
+    let peer = theirs.from;
     tracing::debug!(%group, peer, "linked");
     let Settings { node_id, members, .. } = &core.0.shared.settings;
     let is_needed = group.links(&members.get(), [*node_id, peer]);
@@ -126,8 +125,7 @@ async fn carry(
     let (secrets, checked) = (&cluster(core).secrets, Cell::new(0));
     let is_allowed = || {
         let changes = secrets.changes();
-        known >= core.0.shared.level()
-            && contact.process() == theirs.process.id
+        contact.process() == theirs.process.id
             && (checked.replace(changes) == changes || secrets.accepted().contains(&secret))
     };
     match link::run(

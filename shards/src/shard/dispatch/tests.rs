@@ -1,7 +1,7 @@
 use super::*;
 use crate::mail::internal::Assignment;
 use crate::mail::{Disposition, NoticeKind, ToConnection, Verdict};
-use crate::model::{Level, MemberId, Refusal, ShardId};
+use crate::model::{MemberId, Refusal, ShardId};
 use crate::shard::fixtures::{
     CONNECTION, FOLLOWER, LANE, LEADER, PARTITION, at, batch, commit, loan, serving, state,
     subscriber, to_connections,
@@ -103,7 +103,7 @@ impl Rig {
 
     fn commit(&mut self) {
         self.dispatcher.collect(&mut self.proposal);
-        commit(&mut self.state, &self.proposal.seal(0, Level::FIRST));
+        commit(&mut self.state, &self.proposal.seal(0));
     }
 }
 

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use super::{Destination, Intake, repeat_of};
 use crate::content::envelope::Envelope;
 use crate::mail::{Extras, Outcome, Publish};
-use crate::model::{Level, PartitionId, Refusal};
+use crate::model::{PartitionId, Refusal};
 use crate::state::Receipt;
 
 /// About what a bucket adds to a message.
@@ -20,9 +20,6 @@ impl Intake {
         to: &mut Destination<'_>,
     ) -> Result<Outcome, Refusal> {
         let (partition, state, now_ms) = (publish.partition, to.state, to.now.unix_ms());
-        if state.level < Level::JOBS {
-            return Err(Refusal::LevelTooLow);
-        }
         // The id comes before the seq, which a repeat by id has left out of its producer's window.
         if let Some(id) = id {
             let topic = state.topics.get(&partition.topic()).ok_or(Refusal::UnknownTopic)?;

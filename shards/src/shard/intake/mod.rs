@@ -23,7 +23,7 @@ use crate::content::message::Content;
 use crate::mail::fence_table::FenceTable;
 use crate::mail::internal::FromShard;
 use crate::mail::{Disposition, Op, Outcome, Publish, Requests, ToConnection};
-use crate::model::{ConnectionId, DedupId, Level, Now, Origin, PartitionId, Refusal, TopicId};
+use crate::model::{ConnectionId, DedupId, Now, Origin, PartitionId, Refusal, TopicId};
 use crate::state::{Lookup, Partition, Producers, Series, ShardState};
 
 #[derive(Debug)]
@@ -88,12 +88,7 @@ impl Intake {
                 }
                 Op::Failure(disposition, bytes) => {
                     let detail = contents.split_off(..usize::from(*bytes));
-                    let allowed = if to.state.level < Level::JOBS {
-                        Err(Refusal::LevelTooLow)
-                    } else {
-                        Ok(())
-                    };
-                    allowed.and_then(|()| settle(disposition, detail)).map(|()| Outcome::Recorded)
+                    settle(disposition, detail).map(|()| Outcome::Recorded)
                 }
                 Op::Publish(publish) | Op::Job(publish, _) | Op::Records(publish) => {
                     let content;
@@ -180,7 +175,7 @@ impl Intake {
                 first_outcome(&state.partitions[&id], origin).map(Some)
             }
             Some(_) => Ok(Some(repeat_of(0))),
-            None if state.producers.is_over(self.producer_budget_bytes, state.level) => {
+            None if state.producers.is_over(self.producer_budget_bytes) => {
                 Err(Refusal::TooManyProducers)
             }
             None => Ok(None),
@@ -205,7 +200,6 @@ impl Intake {
         &mut self,
         proposal: &mut Proposal,
         appended_us: u64,
-        state: &ShardState,
         append: impl FnOnce(Bytes) -> u64,
     ) {
         for outcomes in self.waiters.staged_outcomes() {
@@ -215,7 +209,7 @@ impl Intake {
                 }
             }
         }
-        self.waiters.proposed(append(proposal.seal(appended_us, state.level)));
+        self.waiters.proposed(append(proposal.seal(appended_us)));
     }
 
     /// Answers what waited for the entries up to `index`, which `state` now reflects.

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use super::{Destination, Intake};
 use crate::content::kafka::RecordBatch;
 use crate::mail::Outcome;
-use crate::model::{Level, PartitionId, Refusal};
+use crate::model::{PartitionId, Refusal};
 
 impl Intake {
     pub(super) fn records(
@@ -15,9 +15,6 @@ impl Intake {
         to: &mut Destination<'_>,
     ) -> Result<Outcome, Refusal> {
         let state = to.state;
-        if state.level < Level::KAFKA {
-            return Err(Refusal::LevelTooLow);
-        }
         let partition = state.partitions.get(&id).ok_or(Refusal::UnknownTopic)?;
         let records = RecordBatch::stored(&body).expect("the listener has checked it");
         let (producer, count, trimmed) = (records.producer(), records.count(), partition.trimmed);
@@ -30,7 +27,7 @@ impl Intake {
                         return Ok(Outcome::Appended { first, trimmed });
                     }
                 }
-                None if state.producers.is_over(self.producer_budget_bytes, state.level) => {
+                None if state.producers.is_over(self.producer_budget_bytes) => {
                     return Err(Refusal::TooManyProducers);
                 }
                 None => {}

@@ -25,7 +25,7 @@ impl Rig {
     }
 
     fn propose(&mut self) {
-        self.intake.propose(&mut self.proposal, 0, &self.state, |payload| {
+        self.intake.propose(&mut self.proposal, 0, |payload| {
             self.entries.push(payload);
             self.entries.len() as u64
         });

@@ -7,7 +7,7 @@ use super::Shard;
 use crate::content::kafka::record_batch;
 use crate::content::message::origins;
 use crate::mail::internal::FromShard;
-use crate::model::{Level, PartitionId, Seats};
+use crate::model::{PartitionId, Seats};
 use crate::replica::{Machine, SALVAGE_TERMS};
 use crate::shard::pieces::Pieces;
 use crate::shard::salvage;
@@ -39,7 +39,10 @@ impl Shard {
             }
             ControlRecord::Command(serial, ref command) => {
                 let is_salvage = matches!(command, Command::Salvage(_));
-                let configured = command.rules().map(|(group, _)| group);
+                let configured = match command {
+                    Command::ConfigureGroup(group, _) => Some(*group),
+                    _ => None,
+                };
                 let tally = state.apply(record, &mut changes);
                 self.quotas.command_committed();
                 let tally = if is_salvage { [std::mem::take(abandoned), 0] } else { tally };
@@ -197,10 +200,6 @@ impl Machine for Shard {
         self.quotas.state_replaced();
         self.dispatcher.state_replaced(&self.state, &mut self.out);
         Some(())
-    }
-
-    fn level(&self) -> Level {
-        self.state.level
     }
 
     fn seats(&self) -> Option<&Seats> {

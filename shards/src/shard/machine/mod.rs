@@ -357,7 +357,7 @@ impl Shard {
     pub fn propose(&mut self, append: impl FnOnce(Bytes) -> u64) {
         assert!(self.leadership.leads(), "only a leader proposes");
         self.dispatcher.collect(&mut self.proposal);
-        self.intake.propose(&mut self.proposal, self.now.unix_us, &self.state, |payload| {
+        self.intake.propose(&mut self.proposal, self.now.unix_us, |payload| {
             let index = append(payload);
             self.quotas.proposed(index);
             index

@@ -15,8 +15,8 @@ use mortarmq_storage::record::PayloadWriter;
 
 use self::slots::Slots;
 use self::tip::Tip;
-use crate::model::{Level, Origin, PartitionId};
-use crate::state::{Command, ControlRecord, Receipt, ShardState, Step};
+use crate::model::{Origin, PartitionId};
+use crate::state::{ControlRecord, Receipt, ShardState, Step};
 use crate::stored::Control;
 
 #[derive(Debug, Default)]
@@ -29,8 +29,6 @@ pub struct Proposal {
     records: Vec<ControlRecord>,
     /// Batches of compacted layers, as they are stored.
     layers: Vec<Bytes>,
-    /// The highest level that a record has switched to, committed or not.
-    level: Level,
 }
 
 /// Adds messages to one partition.
@@ -156,7 +154,7 @@ impl Proposal {
     }
 
     /// Makes the entry's payload, messages first, and starts the next one.
-    pub fn seal(&mut self, appended_us: u64, level: Level) -> Bytes {
+    pub fn seal(&mut self, appended_us: u64) -> Bytes {
         for partition in self.slots.partitions() {
             match partition.is_bucket() {
                 true => _ = self.tips.remove(&partition),
@@ -164,19 +162,10 @@ impl Proposal {
             }
         }
         let mut payload = PayloadWriter::default();
-        self.preface.drain(..).for_each(|record| payload.control(|out| record.append(level, out)));
+        self.preface.drain(..).for_each(|record| payload.control(|out| record.append(out)));
         self.slots.seal(appended_us, &mut payload);
         self.layers.drain(..).for_each(|batches| payload.records(&batches));
-        for record in self.records.drain(..) {
-            // A salvage can lose the switch itself, which the catalog has made if it sends this.
-            if let ControlRecord::Command(_, command) = &record {
-                self.level = self.level.max(command.needs());
-            }
-            payload.control(|out| record.append(level.max(self.level), out));
-            if let ControlRecord::Command(_, Command::Level(level)) = record {
-                self.level = self.level.max(level);
-            }
-        }
+        self.records.drain(..).for_each(|record| payload.control(|out| record.append(out)));
         payload.finish()
     }
 
@@ -210,9 +199,9 @@ mod tests {
     fn sequences_and_seqs_run_on_over_entries_that_are_not_committed() {
         let (mut proposal, mut state) = (Proposal::default(), state());
         push(&mut proposal, &state, 10, b"a");
-        let first = proposal.seal(0, Level::FIRST);
+        let first = proposal.seal(0);
         assert_eq!(push(&mut proposal, &state, 11, b"b"), 2);
-        let second = proposal.seal(0, Level::FIRST);
+        let second = proposal.seal(0);
 
         commit(&mut state, &first);
         proposal.prune(&state);
@@ -229,7 +218,7 @@ mod tests {
     fn a_partition_is_cut_into_batches_of_about_64_kib() {
         let (mut proposal, state) = (Proposal::default(), state());
         (1..=5).for_each(|seq| _ = push(&mut proposal, &state, seq, &[0; 30_000]));
-        let payload = proposal.seal(0, Level::FIRST);
+        let payload = proposal.seal(0);
         let cuts = batches(&payload).map(|(_, batch)| (batch.header.first, batch.header.count));
         assert_eq!(cuts.collect::<Vec<_>>(), [(1, 2), (3, 2), (5, 1)]);
     }

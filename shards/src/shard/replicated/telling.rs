@@ -60,10 +60,10 @@ impl ReplicatedShard {
     }
 
     pub(super) fn inventory(&self) -> Inventory {
-        let state @ &ShardState { serial, level, .. } = self.shard.state();
+        let state @ &ShardState { serial, .. } = self.shard.state();
         let (topics, groups) = (state.topics.clone(), state.groups.clone());
         let (strays, salvages) = (state.strays(), self.replica.salvages());
-        Inventory { serial, level, topics, strays, groups, salvages }
+        Inventory { serial, topics, strays, groups, salvages }
     }
 
     fn role(&self) -> Role {

@@ -5,8 +5,8 @@ use mortarmq_storage::record::Batch;
 use crate::mail::internal::{ControllerMail, Envelope, FromShard};
 use crate::mail::relayed::Reply;
 use crate::mail::{Event, QueryAnswer, Stage, Taken, ToConnection};
+use crate::model::Now;
 use crate::model::clock::Reading;
-use crate::model::{Level, Now};
 use crate::replica::Replica;
 use crate::shard::machine::Shard;
 use crate::state::ControlRecord;
@@ -49,7 +49,7 @@ impl Timekeeper {
     pub fn record(&mut self, shard: &mut Shard, replica: &mut Replica) {
         let time_us = replica.clock.read(self.node_now).unix_us;
         let is_due = time_us.abs_diff(self.recorded_us) >= RECORD_US || shard.has_staged_schedule();
-        if is_due && shard.state().level >= Level::CLOCK && shard.may_decide() {
+        if is_due && shard.may_decide() {
             let reading = Reading { time_us, ahead_us: replica.clock.ahead_us() };
             self.recorded_us = time_us;
             shard.decide([ControlRecord::Clock(self.node_id, reading)]);

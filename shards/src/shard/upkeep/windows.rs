@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use crate::model::{Level, Now};
+use crate::model::Now;
 use crate::state::{ControlRecord, ShardState};
 
 /// About how many bytes a run takes.
@@ -28,18 +28,13 @@ impl WindowKeeper {
     /// Shortens the windows of the partitions where they take most, if that is due.
     pub fn tick(&mut self, state: &ShardState, now: Now) -> Vec<ControlRecord> {
         let (all, limit_bytes) = (state.producers, self.budget_bytes / 8 * 7);
-        if all.is_over(self.budget_bytes, state.level) && self.may_warn(1, now) {
-            let fix = if state.level < Level::SHORT_WINDOWS {
-                "run `cluster upgrade`"
-            } else {
-                "reuse producer ids"
-            };
+        if all.is_over(self.budget_bytes) && self.may_warn(1, now) {
             tracing::warn!(
                 windows = all.windows,
-                "a shard remembers too many producers, and refuses new ones; {fix}, or raise memory_max_bytes"
+                "a shard remembers too many producers, and refuses new ones; reuse producer ids, or raise memory_max_bytes"
             );
         }
-        if state.level < Level::SHORT_WINDOWS || all.bytes() <= limit_bytes {
+        if all.bytes() <= limit_bytes {
             return Vec::new();
         }
         let room_bytes = (limit_bytes + all.heap_bytes).saturating_sub(all.bytes());

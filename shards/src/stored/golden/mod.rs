@@ -1,22 +1,22 @@
-//! Sample values, and their bytes at each level. Those of a level that is released must never change.
+//! Sample values, and their bytes in each format. Those of a format that is released must never change.
 
-mod level_1;
-mod level_2;
+mod current;
+mod old;
 
 use bytes::Bytes;
 use mortarmq_storage::Range;
 use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId, batches};
 use raft::eraftpb::{Entry, Message, MessageType};
 
-use super::peer::{Packet, PeerMessage, RaftMessage, Room};
+use super::peer::{Packet, PeerMessage, RaftMessage, Room, Want};
 use super::stamp::Stamp;
 use super::{decode, encode};
 use crate::content::message::Content;
 use crate::model::bootstrap::{Identity, Phase};
 use crate::model::clock::Reading;
 use crate::model::{
-    Failure, GroupId, GroupRules, Level, Origin, PartitionId, Reason, Route, Seek, ShardId, Start,
-    Tier, TopicId, TopicLimits, Tries,
+    Failure, GroupId, GroupRules, Origin, PartitionId, Reason, Route, Seek, ShardId, Start, Tier,
+    TopicId, TopicLimits, Tries,
 };
 use crate::state::catalog::{Catalog, Edit};
 use crate::state::{Command, ControlRecord, LaneKey, ShardState};
@@ -136,13 +136,10 @@ fn packets() -> Vec<Packet> {
         let (term, log_term, index, commit, commit_term, reject_hint) = (1, 2, 3, 4, 5, 6);
         let plain =
             Message { msg_type, term, log_term, index, commit, commit_term, ..Message::new() };
-        RaftMessage::pack(Message {
-            reject: true,
-            reject_hint,
-            context: "c".into(),
-            entries,
-            ..plain
-        })
+        RaftMessage::pack(
+            Message { reject: true, reject_hint, context: "c".into(), entries, ..plain },
+            Some(9),
+        )
     };
     let kinds = [
         MsgAppend,
@@ -167,7 +164,7 @@ fn packets() -> Vec<Packet> {
             index_term: 3,
             ranges: vec![Range { stream, first, last }],
         },
-        PeerMessage::Fetch { serial: 1, offer: Some(2), stream, from: 3 },
+        PeerMessage::Fetch { serial: 1, want: Want::Batches { offer: Some(2), stream, from: 3 } },
         PeerMessage::Fetched { serial: 1, lost: Some(2) },
         PeerMessage::Room(Room { headroom_bytes: -300, early_trim_bytes: 2, reclaiming: true }),
     ];
@@ -192,21 +189,16 @@ fn everything_is_read_as_it_was_written() {
 }
 
 #[test]
-fn an_unknown_variant_field_or_level_is_refused() {
+fn an_unknown_variant_field_or_format_is_refused() {
     assert_eq!(decode::<ControlRecord>(&[99, 0]), None);
     assert_eq!(
         decode::<ControlRecord>(&[&encode(&ControlRecord::Era(1))[..], &[0]].concat()),
         None
     );
-    assert_eq!(ShardState::decode(&ShardState { level: Level(99), ..state() }.encode()), None);
-    let longer = [&Catalog { level: Level(2), ..catalog() }.encode()[..], &[0]].concat();
-    assert_eq!(Catalog::decode(&longer), None);
-    let stamp = Stamp {
-        node_id: 2,
-        voters: vec![2],
-        phase: BOOTSTRAPPED,
-        level: Level(99),
-        later: Default::default(),
-    };
-    assert_eq!(Stamp::decode(stamp.encode().as_bytes()), Err(Level(99)));
+    let mut newer = state().encode().to_vec();
+    newer[2] += 1;
+    assert_eq!(ShardState::decode(&newer), None);
+    assert_eq!(Catalog::decode(&[&catalog().encode()[..], &[0]].concat()), None);
+    let stamp = Stamp { format: 99, ..Stamp::new(2, vec![2], BOOTSTRAPPED) };
+    assert_eq!(Stamp::decode(stamp.encode().as_bytes()), Err(99));
 }

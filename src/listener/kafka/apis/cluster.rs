@@ -146,7 +146,7 @@ async fn missing(port: &Port, name: &str, budget: &mut usize) -> Outcome<Route> 
         .await
     {
         Ok(AdminAnswer::Topic { route, .. }) => Ok(route),
-        Err(refusal @ (Refusal::Quota(_) | Refusal::LevelTooLow)) => Err(Fault::of_topic(refusal)),
+        Err(refusal @ Refusal::Quota(_)) => Err(Fault::of_topic(refusal)),
         _ => Err(Code::LeaderNotAvailable.into()),
     }
 }

@@ -1,4 +1,4 @@
-//! The bytes that level 2 adds.
+//! The bytes of format 3. Most records have those that they had in format 2.
 
 use super::{BOOTSTRAPPED, LANE, READING, TOPIC, catalog, pins, state};
 use crate::content::envelope::Envelope;
@@ -6,9 +6,8 @@ use crate::content::message::Content;
 use crate::content::sparse::{SparseWriter, Survivor};
 use crate::content::sqs::Annex;
 use crate::model::{
-    Bookmark, Cleanup, DedupId, Digest, GroupId, GroupName, GroupRules, Lags, Lead, Level, Member,
-    MemberPhase, Members, Origin, PartitionId, Place, Scale, Seats, ShardId, Start, Tier,
-    TopicLimits, WhenFull,
+    Bookmark, DedupId, Digest, GroupId, GroupName, Lead, Member, MemberPhase, Members, Origin,
+    PartitionId, Place, Scale, Seats, ShardId, Start, Tier,
 };
 use crate::state::catalog::{Catalog, Edit};
 use crate::state::{Bucket, Command, ControlRecord, Layer, Series, ShardState, Slot, Step};
@@ -16,22 +15,16 @@ use crate::stored::backup::{Image, LogImage, Manifest, Part, Stretch};
 use crate::stored::encode;
 use crate::stored::hello::Lineage;
 use crate::stored::peer::{PeerMessage, Progress};
-use crate::stored::stamp::{Fate, LaterStamp, Stamp};
+use crate::stored::stamp::{Fate, Stamp};
 use mortarmq_storage::Range;
 use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId, batches};
 
 #[test]
-fn level_2_is_as_it_was() {
-    let (clock, level) =
-        (ControlRecord::Clock(3, READING), ControlRecord::Command(99, Command::Level(Level(2))));
-    pins(&encode(&[&level, &clock]), "01630902 0b03 8080808080808002 d704");
-    let limits = TopicLimits { when_full: WhenFull::Refuse, ..state().topics[&TOPIC].limits };
-    let quota = Command::configure_topic(TOPIC, limits);
-    pins(&encode(&quota), "0a 01 010101020103 01 00 00 00 000000");
+fn the_bytes_of_jobs_and_clocks_are_pinned() {
+    let clock = ControlRecord::Clock(3, READING);
+    pins(&encode(&clock), "0b03 8080808080808002 d704");
     let (bucket, slot) = (PartitionId::of_bucket(5), Slot { depth: 1, number: 300 });
-    let rules = GroupRules { shared: true, max_backoff_ms: Some(300), ..GroupRules::default() };
     let records = [
-        ControlRecord::Command(101, Command::configure_group(LANE.group, rules)),
         ControlRecord::Detail(LANE, 20, "d".into()),
         ControlRecord::ShortenWindows(LANE.partition, 0),
         ControlRecord::OpenBucket(bucket, TOPIC, slot),
@@ -42,16 +35,16 @@ fn level_2_is_as_it_was() {
     ];
     pins(
         &encode(&records),
-        "01650b0200000000000101ac02000000 128020021401 64 0c802000 0d858080808080808080010101ac02
+        "128020021401 64 0c802000 0d858080808080808080010101ac02
          108020ac020107070707070707070707070707070707 02 110103 0e8580808080808080800101
          0f858080808080808080010102",
     );
-    let (mut later, mut payload) =
+    let (mut sample, mut payload) =
         (ShardState { partitions: Default::default(), ..state() }, PayloadWriter::default());
-    later.partitions.insert(LANE.partition, state().partitions[&LANE.partition].clone());
-    let (first, last) = records.split_at(6);
-    for record in [level, clock, ControlRecord::Command(100, quota.clone())].iter().chain(first) {
-        later.apply(record.clone(), &mut Vec::new());
+    sample.partitions.insert(LANE.partition, state().partitions[&LANE.partition].clone());
+    let (first, last) = records.split_at(5);
+    for record in [clock].iter().chain(first) {
+        sample.apply(record.clone(), &mut Vec::new());
     }
     payload.batch(
         BatchHeader { stream: bucket.stream(), first: 1, count: 3, appended_us: 9000 },
@@ -76,49 +69,14 @@ fn level_2_is_as_it_was() {
          2c0100000000000001047600070000000000000091030a0b00002c0100000000000001047600070000000000
          000095030a0b00002c01000000000000010476",
     );
-    batches(&payload).for_each(|(_, batch)| _ = later.append_scheduled(&batch, true));
-    last.iter().for_each(|record| _ = later.apply(record.clone(), &mut Vec::new()));
-    pins(
-        &later.encode(),
-        "ac026502010100ac02010101020103020100ac02000000010201670100000000000180201e02031e03000035
-         01010701ac021c0301020200090102000304090a0c0c0e0e1011220100000000000000000000003a30000001
-         00000000000200100000000e00100011001e0100000000000000000000003a30000001000000000000001000
-         00000c000614ac02c8070015ac02c807010016ac02c807010117ac02c807010218ac02c807010319ac02c807
-         01041e0100000000000000000000003a3000000100000000000000100000000c002201000000000000000000
-         00003a3000000100000000000200100000000e00100011000001101101021e0100000000000000000000003a
-         300000010000000000000010000000130008000000000000000000028080808080808002d7040103d7040101
-         0100000000000001020101ac0200000001858080808080808080010101ac0203011e01000000000000000000
-         00003a30000001000000000000001000000002002301802001070095030304010102010200000901802001ac
-         02070707070707070707070707070707070201802002011401640000000000000000",
-    );
-    assert_eq!(ShardState::decode(&later.encode()), Some(later));
-
-    pins(&encode(&Edit::Level { level: Level(2), shards: 300 }), "03 02 ac02");
-    let route = catalog().topics[&TOPIC].route.clone();
-    let create = Edit::CreateWithQuota { route, epoch: 5, max_bytes: 300 };
-    pins(&encode(&create), "04 01ad02017401c801 05 ac02");
-    let mut later = Catalog { level: Level(2), ..catalog() };
-    later.edit(Edit::Command(TOPIC, quota));
-    let first = Catalog { level: Level(1), ..later.clone() }.encode();
-    pins(later.encode().strip_prefix(&first[..]).unwrap(), "02 0101010000 00000000 00 00 00 00");
-    assert_eq!(Catalog::decode(&later.encode()), Some(later));
-    pins(&encode(&PeerMessage::Stamped(Level(2))), "0802");
-    let stamp = Stamp {
-        node_id: 2,
-        voters: vec![2],
-        phase: BOOTSTRAPPED,
-        level: Level(2),
-        later: Default::default(),
-    };
-    assert!(stamp.encode().starts_with("MORTNODE 2 "));
-    assert_eq!(Stamp::decode(stamp.encode().as_bytes()), Ok(Some(stamp)));
+    batches(&payload).for_each(|(_, batch)| _ = sample.append_scheduled(&batch, true));
+    last.iter().for_each(|record| _ = sample.apply(record.clone(), &mut Vec::new()));
+    assert_eq!(ShardState::decode(&sample.encode()), Some(sample));
 }
 
 #[test]
-fn what_level_2_has_for_queues_is_as_it_was() {
+fn the_bytes_of_queues_are_pinned() {
     let (inlet, dlq) = (GroupId(9), LANE.partition.dlq());
-    let rules =
-        GroupRules { max_age_ms: Some(300), letters_to: Some(inlet), ..GroupRules::default() };
     let create = Command::CreateGroup {
         topic: dlq.topic(),
         group: inlet,
@@ -127,16 +85,12 @@ fn what_level_2_has_for_queues_is_as_it_was() {
     };
     let records = [
         ControlRecord::Command(101, create),
-        ControlRecord::Command(102, Command::configure_group(LANE.group, rules)),
         ControlRecord::Offered(dlq, 1, Some(inlet)),
         ControlRecord::Outlived(LANE, 3),
         ControlRecord::Unwanted(LANE, 4),
         ControlRecord::Command(103, Command::PurgeGroup(LANE.group)),
     ];
-    pins(
-        &encode(&records),
-        "0165020209016903 01660b02 0000000000 000000 01ac020109 148040010109 1580200203 1680200204 01670c02",
-    );
+    pins(&encode(&records), "0165020209016903 148040010109 1580200203 1680200204 01670c02");
     let notes = Edit::GroupNotes(TOPIC, LANE.group, [("a".into(), "b".into())].into());
     pins(&encode(&(&notes, Start::Floor)), "08 01 02 01 0161 0162 02");
     let attributes = vec![("n".into(), "t".into(), Some("v".into()))];
@@ -147,22 +101,22 @@ fn what_level_2_has_for_queues_is_as_it_was() {
         .encode(&mut envelope);
     pins(&envelope, "02 0d 0000 0100000000000000 00 2c01");
 
-    let mut later = ShardState { level: Level(2), ..state() };
-    later.partitions.entry(dlq).or_default();
+    let mut sample = state();
+    sample.partitions.entry(dlq).or_default();
     let bucket = Bucket { last: 1, ..Bucket::new(TOPIC, Slot { depth: 0, number: 1 }) };
-    later.schedule.insert(PartitionId::of_bucket(1), bucket);
-    records.into_iter().for_each(|record| _ = later.apply(record, &mut Vec::new()));
+    sample.schedule.insert(PartitionId::of_bucket(1), bucket);
+    records.into_iter().for_each(|record| _ = sample.apply(record, &mut Vec::new()));
     assert!(
-        later.partitions[&dlq].has_inlets() && later.schedule.count_for(TOPIC, LANE.group) == 0
+        sample.partitions[&dlq].has_inlets() && sample.schedule.count_for(TOPIC, LANE.group) == 0
     );
-    assert_eq!(ShardState::decode(&later.encode()), Some(later));
-    let mut later = Catalog { level: Level(2), ..catalog() };
-    later.edit(notes);
-    assert_eq!(Catalog::decode(&later.encode()), Some(later));
+    assert_eq!(ShardState::decode(&sample.encode()), Some(sample));
+    let mut sample = catalog();
+    sample.edit(notes);
+    assert_eq!(Catalog::decode(&sample.encode()), Some(sample));
 }
 
 #[test]
-fn what_level_2_has_for_kafka_is_as_it_was() {
+fn the_bytes_of_kafka_are_pinned() {
     let bookmark = Bookmark { offset: 300, epoch: -1, metadata: "m".into() };
     let commit = ControlRecord::Committed(LANE, Some(bookmark));
     pins(&encode(&commit), "13 802002 01 d804 01 016d");
@@ -178,19 +132,19 @@ fn what_level_2_has_for_kafka_is_as_it_was() {
     Content { annex: b"a", ..Content::new(b"k", b"", b"v") }.encode(&mut content);
     pins(&content, "05 00 0161 016b 76");
 
-    let mut later = ShardState { level: Level(2), ..state() };
-    later.apply(commit, &mut Vec::new());
-    let partition = later.partitions.get_mut(&LANE.partition).unwrap();
+    let mut sample = state();
+    sample.apply(commit, &mut Vec::new());
+    let partition = sample.partitions.get_mut(&LANE.partition).unwrap();
     (partition.series, partition.time_lead_ms) = ([(5, series)].into(), 6);
-    later.producers.windows += 1;
-    assert_eq!(ShardState::decode(&later.encode()), Some(later));
-    let mut later = Catalog { level: Level(2), ..catalog() };
-    later.edit(notes);
-    assert_eq!(Catalog::decode(&later.encode()), Some(later));
+    sample.producers.windows += 1;
+    assert_eq!(ShardState::decode(&sample.encode()), Some(sample));
+    let mut sample = catalog();
+    sample.edit(notes);
+    assert_eq!(Catalog::decode(&sample.encode()), Some(sample));
 }
 
 #[test]
-fn what_level_2_has_for_members_and_backups_is_as_it_was() {
+fn the_bytes_of_members_and_backups_are_pinned() {
     let seats = Seats { revision: 3, voters: [1, 2].into(), learners: [4].into() };
     pins(&seats.payload(), "01 07000000 40 03 020102 0104");
     for record in
@@ -221,13 +175,12 @@ fn what_level_2_has_for_members_and_backups_is_as_it_was() {
     pins(&encode(&PeerMessage::Progress(progress)), "0b 01 00 ac02 01 04");
 
     let lineage = Lineage { members: Some(Members::default()), former_clusters: vec![7] };
-    let later = LaterStamp { lineage, is_forced: true, fate: Some(Fate::Superseded(5)) };
-    let stamp = Stamp { node_id: 2, voters: vec![2], phase: BOOTSTRAPPED, level: Level(2), later };
+    let (is_forced, fate) = (true, Some(Fate::Superseded(5)));
+    let stamp = Stamp { lineage, is_forced, fate, ..Stamp::new(2, vec![2], BOOTSTRAPPED) };
     assert!(stamp.encode().ends_with(",\"later\":\"0100000000000000000000010701010205\"}\n"));
     assert_eq!(Stamp::decode(stamp.encode().as_bytes()), Ok(Some(stamp)));
-    let later =
-        Catalog { level: Level(2), members: Some(members), seats: Some(seats), ..catalog() };
-    assert_eq!(Catalog::decode(&later.encode()), Some(later));
+    let sample = Catalog { members: Some(members), seats: Some(seats), ..catalog() };
+    assert_eq!(Catalog::decode(&sample.encode()), Some(sample));
 
     let range = Range { stream: StreamId(3), first: 4, last: 5 };
     let log = LogImage { index: 1, term: 2, ranges: vec![range], bytes: 6, state: "s".into() };
@@ -242,20 +195,17 @@ fn what_level_2_has_for_members_and_backups_is_as_it_was() {
     let manifest = Manifest { image, parts: vec![part] };
     pins(
         &manifest.encode()[12..],
-        "02000000 0708 0000000000 01 0102 01030405 06 0173 01 09000a 01 030405 0b0c",
+        "03000000 0708 0000000000 01 0102 01030405 06 0173 01 09000a 01 030405 0b0c",
     );
     assert_eq!(Manifest::decode(&manifest.encode()), Ok(Some(manifest)));
 }
 
 #[test]
-fn what_level_2_has_for_compaction_is_as_it_was() {
+fn the_bytes_of_compaction_are_pinned() {
     let layer = Layer { id: PartitionId::of_layer(1), last: 1, tombstone_ms: Some(300) };
     let step = Step { partition: LANE.partition, layer, end: 2, removed: vec![(1, 0)] };
     let record = ControlRecord::Compacted(step);
     pins(&encode(&record), "17 8020 818080808080808040 01 01ac02 02 01 0100");
-    let lags = Lags { min_ms: 1, max_ms: Some(2), tombstone_ms: None };
-    let limits = TopicLimits { cleanup: Cleanup::Both, lags, ..TopicLimits::default() };
-    pins(&encode(&Command::configure_topic(TOPIC, limits)), "0a 01 000000 000000 02 01 0102 00");
 
     let mut writer = SparseWriter::new(StreamId(1), 1);
     let message = crate::content::message::Message {
@@ -267,13 +217,13 @@ fn what_level_2_has_for_compaction_is_as_it_was() {
     let (_, batch) = mortarmq_storage::record::batches(&writer.finish(4)).next().unwrap();
     pins(batch.body(), "8100 00 02 00 05 01 01 016b");
 
-    let mut later = ShardState { level: Level(2), ..state() };
-    later.apply(record, &mut Vec::new());
-    assert_eq!(ShardState::decode(&later.encode()), Some(later));
+    let mut sample = state();
+    sample.apply(record, &mut Vec::new());
+    assert_eq!(ShardState::decode(&sample.encode()), Some(sample));
 }
 
 #[test]
-fn what_level_2_has_for_spread_clusters_is_as_it_was() {
+fn the_bytes_of_spread_clusters_are_pinned() {
     let scale = Scale { replicas: Some(3), spreads_leaders: true, shards: 4, move_rate: Some(5) };
     pins(&encode(&scale), "0103 01 04 0105");
     let place = Place {

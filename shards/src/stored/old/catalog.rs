@@ -1,0 +1,67 @@
+//! The catalog's state, and the edits that are no longer written.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+use super::head_and_tail;
+use super::settings::{Limits, Rules, Tails};
+use crate::model::{
+    GroupId, Members, Notes, Route, Seats, ShardId, TopicId, TopicLimits, WhenFull,
+};
+use crate::state::Command;
+use crate::state::catalog::{self, Catalog, CommandQueue, Edit, Group};
+
+#[derive(Deserialize)]
+struct Head {
+    topics: BTreeMap<TopicId, Topic>,
+    names: BTreeMap<Arc<str>, TopicId>,
+    wire_ids: BTreeMap<u16, TopicId>,
+    last_dlq: (TopicId, u16),
+    last_group: GroupId,
+    queues: BTreeMap<ShardId, CommandQueue>,
+}
+
+#[derive(Deserialize)]
+struct Topic {
+    route: Route,
+    created_epoch: u64,
+    limits: Limits,
+    groups: BTreeMap<String, (GroupId, Rules)>,
+}
+
+#[derive(Default, Deserialize)]
+struct Tail {
+    settings: Tails,
+    /// Those of a topic, and those of its groups.
+    notes: BTreeMap<TopicId, (Notes, BTreeMap<GroupId, Notes>)>,
+    members: Option<Members>,
+    seats: Option<Seats>,
+}
+
+pub fn catalog(bytes: &[u8]) -> Option<Catalog> {
+    let (head, Tail { settings, mut notes, members, seats }) = head_and_tail(bytes)?;
+    let Head { topics, names, wire_ids, last_dlq, last_group, queues } = head;
+    let topics = topics.into_iter().map(|(id, Topic { route, created_epoch, limits, groups })| {
+        let group = |(name, (id, rules))| (name, Group { id, rules: settings.rules(id, rules) });
+        let (limits, groups) =
+            (settings.limits(id, limits), groups.into_iter().map(group).collect());
+        let (notes, group_notes) = notes.remove(&id).unwrap_or_default();
+        (id, catalog::Topic { route, created_epoch, limits, notes, groups, group_notes })
+    });
+    let (topics, deleted) = (topics.collect(), Vec::new());
+    Some(Catalog { topics, names, wire_ids, last_dlq, last_group, queues, members, seats, deleted })
+}
+
+/// The switch from format 1 to 2. All that is left of it is the serial that it took in each shard.
+pub fn level_edit((_level, shards): (u32, u16)) -> Edit {
+    Edit::Noop { shards }
+}
+
+pub fn create_with_quota((route, epoch, max_bytes): (Route, u64, u64)) -> Edit {
+    let (topic, max_bytes, when_full) = (route.topic, Some(max_bytes), WhenFull::Refuse);
+    let limits = TopicLimits { max_bytes, when_full, ..TopicLimits::default() };
+    let quota = Edit::Command(topic, Command::ConfigureTopic(topic, limits));
+    Edit::All(vec![Edit::Create { route, epoch }, quota])
+}

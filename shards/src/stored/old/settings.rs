@@ -1,0 +1,107 @@
+//! Topics' limits and groups' rules, each in the part of format 1 and the part that format 2 added.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use crate::model::{Cleanup, GroupId, GroupRules, Lags, TopicId, TopicLimits, WhenFull};
+use crate::state::Command;
+
+#[derive(Deserialize)]
+pub struct Limits {
+    retention_ms: Option<u64>,
+    max_age_ms: Option<u64>,
+    max_bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+pub struct LimitsTail {
+    when_full: WhenFull,
+    dedup_window_ms: Option<u64>,
+    firm_retention: bool,
+    cleanup: Cleanup,
+    lags: Lags,
+}
+
+#[derive(Deserialize)]
+pub struct Rules {
+    lease_ms: Option<u64>,
+    max_attempts: Option<u16>,
+    backoff_ms: Option<u64>,
+    ordered: bool,
+    paused: bool,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+pub struct RulesTail {
+    shared: bool,
+    max_backoff_ms: Option<u64>,
+    kafka: bool,
+    max_age_ms: Option<u64>,
+    letters_to: Option<GroupId>,
+}
+
+/// The tails in a state. Those that are the default are left out.
+#[derive(Default, Deserialize)]
+pub struct Tails {
+    limits: BTreeMap<TopicId, LimitsTail>,
+    rules: BTreeMap<GroupId, RulesTail>,
+}
+
+impl Tails {
+    pub fn limits(&self, topic: TopicId, head: Limits) -> TopicLimits {
+        limits(head, self.limits.get(&topic).copied().unwrap_or_default())
+    }
+
+    pub fn rules(&self, group: GroupId, head: Rules) -> GroupRules {
+        rules(head, self.rules.get(&group).copied().unwrap_or_default())
+    }
+}
+
+fn limits(head: Limits, tail: LimitsTail) -> TopicLimits {
+    let Limits { retention_ms, max_age_ms, max_bytes } = head;
+    let LimitsTail { when_full, dedup_window_ms, firm_retention, cleanup, lags } = tail;
+    TopicLimits {
+        retention_ms,
+        max_age_ms,
+        max_bytes,
+        when_full,
+        dedup_window_ms,
+        firm_retention,
+        cleanup,
+        lags,
+    }
+}
+
+fn rules(head: Rules, tail: RulesTail) -> GroupRules {
+    let Rules { lease_ms, max_attempts, backoff_ms, ordered, paused } = head;
+    let RulesTail { shared, max_backoff_ms, kafka, max_age_ms, letters_to } = tail;
+    GroupRules {
+        lease_ms,
+        max_attempts,
+        backoff_ms,
+        ordered,
+        paused,
+        shared,
+        max_backoff_ms,
+        kafka,
+        max_age_ms,
+        letters_to,
+    }
+}
+
+pub fn configure_topic((topic, head): (TopicId, Limits)) -> Command {
+    limit_topic((topic, head, LimitsTail::default()))
+}
+
+pub fn limit_topic((topic, head, tail): (TopicId, Limits, LimitsTail)) -> Command {
+    Command::ConfigureTopic(topic, limits(head, tail))
+}
+
+pub fn configure_group((group, head): (GroupId, Rules)) -> Command {
+    rule_group((group, head, RulesTail::default()))
+}
+
+pub fn rule_group((group, head, tail): (GroupId, Rules, RulesTail)) -> Command {
+    Command::ConfigureGroup(group, rules(head, tail))
+}
