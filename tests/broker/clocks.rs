@@ -4,27 +4,9 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::Value;
 
-use crate::rig::{Cluster, Node, disk, until};
+use crate::rig::{Cluster, Node, set_clock, until, with_clock};
 
 const HOUR: i64 = 3600;
-
-/// Lets [`set_clock`] move a node's wall clock, from its next start on.
-pub fn with_clock(node: &mut Node) {
-    let (library, file) = (node.dir.path().join("clock.so"), node.dir.path().join("clock"));
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/broker/rig/clock.c");
-    let mut compile = std::process::Command::new("cc");
-    assert!(
-        compile.args(["-shared", "-fPIC", source, "-o"]).arg(&library).status().unwrap().success()
-    );
-    std::fs::write(&file, [0; 8]).unwrap();
-    let prelude =
-        format!("export LD_PRELOAD='{}' CLOCK_FILE='{}'", library.display(), file.display());
-    node.prelude = prelude.leak();
-}
-
-pub fn set_clock(node: &Node, ahead_s: i64) {
-    disk::write(&node.dir.path().join("clock"), 0, &ahead_s.to_ne_bytes());
-}
 
 fn step_clock(node: &Node, ahead_s: i64) {
     let steps = || node.log().matches("the wall clock stepped").count();

@@ -1,17 +1,29 @@
 //! Brokers to test, and ways to talk to them.
 
+#[allow(dead_code)]
+mod clock;
 mod cluster;
 pub mod disk;
+#[allow(dead_code)]
+mod fields;
+#[allow(dead_code)]
+pub mod kafka;
 mod node;
 mod secrets;
+#[allow(dead_code)]
+pub mod sqs;
 mod traffic;
 mod wire;
 
 use std::time::{Duration, Instant};
 
+#[allow(unused_imports)]
+pub use clock::{DAY_S, pass_time, set_clock, with_clock};
 pub use cluster::{Cluster, free_port};
+pub use kafka::Kafka;
 pub use node::{Node, Ran, binary, run, scratch};
 pub use secrets::{new_certificate, new_token};
+pub use sqs::Sqs;
 pub use traffic::Traffic;
 pub use wire::{Answer, Wire, message};
 

@@ -1,0 +1,1 @@
+//! Data that an earlier release wrote.

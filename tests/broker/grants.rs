@@ -1,0 +1,1 @@
+//! What a token may do and see: topics, groups and their owners.

@@ -1,0 +1,1 @@
+//! One key has one partition, whichever protocol writes it.

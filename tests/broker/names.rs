@@ -1,0 +1,1 @@
+//! Which names of topics each protocol creates and uses.

@@ -1,0 +1,1 @@
+//! A redriven copy reaches only the group that failed it.

@@ -1,0 +1,1 @@
+//! When a message is removed, whichever protocol made or reads its topic.
