@@ -43,7 +43,7 @@ pub use self::topic::Topic;
 use self::topic::{declared, lookup};
 use self::watchdog::{SILENCE, watched};
 use crate::protocol::{
-    Declare, DeclareOptions, Reply, Request, validate_group, validate_lookup, validate_topic,
+    Declare, DeclareOptions, NameError, Reply, Request, validate_existing, validate_group,
 };
 pub use crate::protocol::{ErrorCode, Headers, HeadersBuf, Start};
 
@@ -80,7 +80,7 @@ impl Client {
 
     /// Creates a topic unless it exists. 0 partitions means the broker's default, or any count.
     pub async fn declare(&self, topic: &str, partitions: u16) -> Result<Topic, Error> {
-        let topic = checked(validate_topic(topic.as_bytes()))?.as_bytes();
+        let topic = checked(validate_existing(topic.as_bytes()))?.as_bytes();
         self.call(
             Request::Declare(Declare { topic, partitions, options: DeclareOptions::NONE }),
             true,
@@ -91,7 +91,7 @@ impl Client {
 
     /// Finds a topic, or its dead-letter topic `NAME.dlq`.
     pub async fn lookup(&self, topic: &str) -> Result<Topic, Error> {
-        self.call(lookup(checked(validate_lookup(topic.as_bytes()))?), true, declared).await
+        self.call(lookup(checked(validate_existing(topic.as_bytes()))?), true, declared).await
     }
 
     /// Runs an ADMIN command, such as `{"command": "topics purge", "topic": "orders"}`, at most
@@ -121,11 +121,10 @@ impl Client {
 
     /// Starts publishing to a topic that exists.
     pub async fn producer(&self, topic: &str) -> Result<Producer, Error> {
-        sender::start(
-            self.dialer.clone(),
-            checked(validate_topic(topic.as_bytes()))?.to_owned(),
-            self.lookup(topic).await?,
-        )
+        if topic.ends_with(".dlq") {
+            checked(Err(NameError::Twin))?;
+        }
+        sender::start(self.dialer.clone(), topic.to_owned(), self.lookup(topic).await?)
     }
 
     /// Joins a group of a topic or a dead-letter topic, creating the group if need be.
@@ -136,7 +135,7 @@ impl Client {
         options: ConsumerOptions,
     ) -> Result<Consumer, Error> {
         let (topic, group) = (
-            checked(validate_lookup(topic.as_bytes()))?,
+            checked(validate_existing(topic.as_bytes()))?,
             checked(validate_group(group.as_bytes()))?,
         );
         Consumer::start(self.dialer.clone(), topic.to_owned(), group.to_owned(), options).await
@@ -184,6 +183,6 @@ impl Client {
     }
 }
 
-fn checked(name: Result<&str, crate::protocol::NameError>) -> Result<&str, Error> {
+fn checked(name: Result<&str, NameError>) -> Result<&str, Error> {
     name.map_err(|error| Error::refused(ErrorCode::INVALID_TOPIC, error))
 }

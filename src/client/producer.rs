@@ -14,7 +14,8 @@ use super::error::Error;
 use super::lock::lock;
 use super::topic::Topic;
 use crate::protocol::{
-    ANY_PARTITION, DEDUP_SPAN, ErrorCode, Headers, Publish, PublishOptions, Published,
+    ANY_PARTITION, DEDUP_SPAN, ErrorCode, Frame, Headers, KeyHash, Publish, PublishOptions,
+    Published,
 };
 
 /// The most unanswered bytes of one producer, unless one message alone is larger.
@@ -122,7 +123,10 @@ impl Future for PendingReceipt {
 #[derive(Debug, Default)]
 pub(super) struct Chunk {
     pub frames: Vec<u8>,
+    /// Each message's partition, if the topic has the default key hash.
     pub partitions: Vec<u16>,
+    /// Whether the topic's key hash decides the partition of any of them.
+    pub has_keys: bool,
     pub results: Arc<Results>,
 }
 
@@ -146,6 +150,8 @@ pub(super) struct Shared {
     /// Wakes the sender.
     pub queued: Notify,
     finished: Notify,
+    /// How many the topic has.
+    partitions: u16,
 }
 
 /// What became of one message.
@@ -171,6 +177,20 @@ impl Results {
 }
 
 impl Shared {
+    /// The partition of an encoded message under a key hash, given that under the default one.
+    pub fn partition(&self, frame: &[u8], usual: u16, hash: KeyHash) -> u16 {
+        if hash == KeyHash::default() {
+            return usual;
+        }
+        let frame = Frame::split(frame, usize::MAX).ok().flatten();
+        match frame.map(|frame| Publish::decode(frame.payload)) {
+            Some(Ok(Publish { partition: ANY_PARTITION, key, .. })) if !key.is_empty() => {
+                hash.partition(key, self.partitions)
+            }
+            _ => usual,
+        }
+    }
+
     /// Makes room for more, once the oldest chunk is resolved.
     pub fn finish(&self, chunk: &Results, bytes: usize) {
         let results = chunk.results.get().map_or(&[][..], Vec::as_slice);
@@ -205,7 +225,8 @@ impl Producer {
         let id = getrandom::u64()
             .map_err(|error| Error::Protocol(format!("no random producer id: {error}")))?;
         let queue = Mutex::new(Queue { handles: 1, ..Queue::default() });
-        let shared = Arc::new(Shared { queue, queued: Notify::new(), finished: Notify::new() });
+        let (queued, finished) = Default::default();
+        let shared = Arc::new(Shared { queue, queued, finished, partitions: topic.partitions });
         Ok((
             Self { shared: shared.clone(), id: id.max(1), topic, told_seq: AtomicU64::new(0) },
             shared,
@@ -269,6 +290,7 @@ impl Producer {
             crate::protocol::route(publish.routing_key(), self.id, publish.producer_seq, partitions)
                 .unwrap_or(0)
         };
+        chunk.has_keys |= partition == ANY_PARTITION && !key.is_empty();
         chunk.partitions.push(if partition == ANY_PARTITION { routed() } else { partition });
         Ok(Some(PendingReceipt { chunk: chunk.results.clone(), at: chunk.partitions.len() - 1 }))
     }

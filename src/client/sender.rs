@@ -18,7 +18,7 @@ use super::router::Router;
 use super::routes::Routes;
 use super::topic::{Topic, reach};
 use super::watchdog::{Watchdog, watched};
-use crate::protocol::{Frame, Op, Reply, Request, Response};
+use crate::protocol::{Frame, KeyHash, Op, Published, Reply, Request, Response};
 
 /// An idle connection is closed before the broker would do so, and opened again when needed.
 const IDLE: Duration = Duration::from_secs(30);
@@ -27,17 +27,22 @@ const IDLE: Duration = Duration::from_secs(30);
 pub(super) struct Sent {
     pub frames: Bytes,
     pub partitions: Vec<u16>,
+    pub has_keys: bool,
     pub results: Arc<Results>,
     pub answers: Vec<Answer>,
+    /// How many frames have been walked over, and their size.
+    walked: (usize, usize),
 }
 
 impl Sent {
-    pub fn new(Chunk { frames, partitions, results }: Chunk) -> Self {
+    pub fn new(Chunk { frames, partitions, has_keys, results }: Chunk) -> Self {
         Self {
             frames: frames.into(),
             answers: Vec::with_capacity(partitions.len()),
             partitions,
+            has_keys,
             results,
+            walked: (0, 0),
         }
     }
 
@@ -46,14 +51,23 @@ impl Sent {
         shared.finish(&self.results, self.frames.len());
     }
 
-    fn unanswered(&self) -> Bytes {
-        let skip = |at: usize, _| {
-            at + Frame::split(&self.frames[at..], usize::MAX)
-                .ok()
-                .flatten()
-                .map_or(0, |f| f.wire_bytes())
+    fn unanswered(&mut self) -> Bytes {
+        let (count, bytes) = &mut self.walked;
+        while *count < self.answers.len() {
+            let frame = Frame::split(&self.frames[*bytes..], usize::MAX).ok().flatten();
+            (*count, *bytes) = (*count + 1, *bytes + frame.map_or(0, |frame| frame.wire_bytes()));
+        }
+        self.frames.slice(*bytes..)
+    }
+
+    /// That of the first message that has no answer yet.
+    fn receipt(&mut self, published: Published, shared: &Shared) -> Receipt {
+        let (usual, hash) = (self.partitions[self.answers.len()], published.options.key_hash);
+        let partition = match hash {
+            KeyHash::Fnv1a32 => usual,
+            _ => shared.partition(&self.unanswered(), usual, hash),
         };
-        self.frames.slice(self.answers.iter().fold(0, skip)..)
+        Receipt::new(partition, published)
     }
 }
 
@@ -136,7 +150,7 @@ impl Sender {
             router.run(std::mem::take(&mut self.sent)).await;
             return Ok(());
         }
-        connection.bulk.extend(self.sent.iter().map(Sent::unanswered));
+        connection.bulk.extend(self.sent.iter_mut().map(Sent::unanswered));
         let (mut watchdog, shared) = (Watchdog::new(self.dialer.clone()), self.shared.clone());
         let mut used = Instant::now();
         loop {
@@ -146,9 +160,8 @@ impl Sender {
                 connection.bulk.push_back(frame.into());
             }
             let (was_idle, taken) = (self.sent.is_empty(), self.take_chunks());
-            connection
-                .bulk
-                .extend(self.sent.range(self.sent.len() - taken..).map(Sent::unanswered));
+            let first_new = self.sent.len() - taken;
+            connection.bulk.extend(self.sent.range_mut(first_new..).map(Sent::unanswered));
             if self.sent.is_empty() {
                 let ends = lock(&shared.queue).handles == 0;
                 tokio::select! {
@@ -184,10 +197,10 @@ impl Sender {
 
     fn read(&mut self, connection: &mut Connection) -> Result<(), Error> {
         for response in responses(&connection.frames()?) {
-            let (response, sent) = (response?, self.sent.front_mut());
-            let answer = match (response, &sent) {
+            let (response, mut sent) = (response?, self.sent.front_mut());
+            let answer = match (response, &mut sent) {
                 (Response::Ok(Reply::Published(published)), Some(sent)) => {
-                    Ok(Receipt::new(sent.partitions[sent.answers.len()], published))
+                    Ok(sent.receipt(published, &self.shared))
                 }
                 (Response::Ok(reply @ Reply::Admin(_)), _) => {
                     json_of(reply)

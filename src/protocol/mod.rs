@@ -54,7 +54,9 @@ pub use limits::{
     MAX_NAME_BYTES, MAX_PARTITIONS, MAX_TOKEN_BYTES, MAX_VALUE_BYTES, VERSION,
 };
 pub use message::Msg;
-pub use name::{NameError, validate_group, validate_lookup, validate_topic};
+pub use name::{
+    NameError, is_kafka_name, validate_existing, validate_group, validate_lookup, validate_topic,
+};
 pub use op::Op;
 pub use options::{
     AckOptions, ConnectOptions, DeclareOptions, MsgOptions, NackOptions, PublishOptions,
@@ -63,7 +65,7 @@ pub use options::{
 pub use publish::{Publish, Published};
 pub use request::Request;
 pub use response::{Refusal, Reply, Response};
-pub use routing::{fnv1a32, route};
+pub use routing::{KeyHash, fnv1a32, route};
 pub use session::{Connect, Declare, Declared};
 pub use settle::{Ack, DeliveryRef, Nack, NackReason};
 pub use subscription::{

@@ -35,7 +35,7 @@ pub enum NameError {
     Twin,
 }
 
-/// Checks the name of a topic to create or delete, and gives it back as text.
+/// Checks the name of a topic to create, and gives it back as text.
 ///
 /// # Errors
 ///
@@ -62,7 +62,7 @@ pub fn validate_topic(name: &[u8]) -> Result<&str, NameError> {
     }
 }
 
-/// Checks the name in a LOOKUP: a topic's name, or that of its dead-letter topic.
+/// Checks a name that DECLARE could have created, or that of such a topic's dead-letter topic.
 ///
 /// # Errors
 ///
@@ -70,6 +70,26 @@ pub fn validate_topic(name: &[u8]) -> Result<&str, NameError> {
 pub fn validate_lookup(name: &[u8]) -> Result<&str, NameError> {
     validate_topic(name.strip_suffix(DLQ_SUFFIX.as_bytes()).unwrap_or(name))?;
     str::from_utf8(name).map_err(|_| NameError::NotUtf8)
+}
+
+/// Whether Kafka would create a topic of this name.
+pub fn is_kafka_name(name: &[u8]) -> bool {
+    (1..=249).contains(&name.len())
+        && !matches!(name, b"." | b"..")
+        && name.iter().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(byte))
+}
+
+/// Checks the name of a topic to use, whichever protocol has created it.
+///
+/// # Errors
+///
+/// That of [`validate_lookup`], if Kafka does not take the name either.
+pub fn validate_existing(name: &[u8]) -> Result<&str, NameError> {
+    let stem = name.strip_suffix(DLQ_SUFFIX.as_bytes()).unwrap_or(name);
+    match str::from_utf8(name) {
+        Ok(text) if is_kafka_name(name) || is_kafka_name(stem) => Ok(text),
+        _ => validate_lookup(name),
+    }
 }
 
 /// Checks a group's name, by the same rules as a topic's.

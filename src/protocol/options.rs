@@ -3,6 +3,7 @@
 //! A tail is an optional field at the end of a frame, which is present if its flag bit is set.
 
 use super::headers::Headers;
+use super::routing::KeyHash;
 
 macro_rules! options {
     ($(
@@ -69,6 +70,8 @@ options! {
         follower_lag: bool = false,
         /// The message is scheduled, and has no sequence yet.
         scheduled: bool = false,
+        /// The hash that chose its partition, if its key did.
+        key_hash: KeyHash = KeyHash::Fnv1a32,
     }
 
     /// The flags of SUB.

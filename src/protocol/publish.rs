@@ -6,6 +6,10 @@ use super::headers::Headers;
 use super::limits::{MAX_DEDUP_ID_BYTES, MAX_HEADERS_BYTES, MAX_KEY_BYTES, MAX_VALUE_BYTES};
 use super::op::Op;
 use super::options::{PublishOptions, PublishedOptions};
+use super::routing::KeyHash;
+
+/// Where the two bits of the key hash lie in the flags of a PUB's result.
+const KEY_HASH_SHIFT: u8 = 3;
 
 /// PUB: appends a message to a partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -130,18 +134,21 @@ impl Published {
     pub(super) fn read(r: &mut Reader<'_>) -> Layout<Self> {
         let (sequence, durability) = (r.u64()?, r.u8()?);
         let (leader_epoch, commit_seq) = (r.u64()?, r.u64()?);
-        let [deduplicated, follower_lag, scheduled] = unpack(r.u8()?.into());
-        let options = PublishedOptions { deduplicated, follower_lag, scheduled };
+        let flags = r.u8()?;
+        let [deduplicated, follower_lag, scheduled] = unpack(flags.into());
+        let key_hash = KeyHash::ALL[usize::from(flags >> KEY_HASH_SHIFT & 3)];
+        let options = PublishedOptions { deduplicated, follower_lag, scheduled, key_hash };
         Ok(Self { sequence, durability, leader_epoch, commit_seq, options })
     }
 
     /// Appends the whole OK frame.
     #[inline]
     pub fn encode(&self, out: &mut Vec<u8>) {
+        let PublishedOptions { deduplicated, follower_lag, scheduled, key_hash } = self.options;
         put_fixed!(out, 36;
             32u32, Op::Ok as u8, Op::Publish as u8, 26u32,
             self.sequence, self.durability, self.leader_epoch, self.commit_seq,
-            pack([self.options.deduplicated, self.options.follower_lag, self.options.scheduled]) as u8,
+            pack([deduplicated, follower_lag, scheduled]) as u8 | (key_hash as u8) << KEY_HASH_SHIFT,
         );
     }
 }

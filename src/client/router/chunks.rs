@@ -10,11 +10,14 @@ use crate::client::lock::lock;
 use crate::client::producer::{Answer, Results, Shared};
 use crate::client::sender::Sent;
 use crate::client::{Error, Receipt};
-use crate::protocol::{Frame, Published};
+use crate::protocol::{Frame, KeyHash, Published};
 
 /// One message that has no result yet.
 pub struct Slot {
-    pub partition: u16,
+    /// The shard in whose stream it travels.
+    pub shard: u16,
+    /// Its partition under the default key hash.
+    usual: u16,
     chunk: u64,
     at: usize,
     frame: Range<usize>,
@@ -43,21 +46,27 @@ impl Chunks {
         self.open.is_empty()
     }
 
-    /// Takes a chunk, and gives `each` its unanswered messages, in order.
+    /// Takes a chunk, and gives `each` its unanswered messages, in order. `shards` has the shard of
+    /// each partition. Without a hash, they all travel with the first.
     pub fn add(
         &mut self,
-        Sent { frames, partitions, results, answers }: Sent,
+        Sent { frames, partitions, results, answers, .. }: Sent,
+        (shards, hash): (&[u16], Option<KeyHash>),
         mut each: impl FnMut(Slot),
     ) {
         let (chunk, answered, mut end) = (self.first + self.open.len() as u64, answers.len(), 0);
-        for (at, &partition) in partitions.iter().enumerate() {
+        for (at, &usual) in partitions.iter().enumerate() {
             let start = end;
             end += Frame::split(&frames[start..], usize::MAX)
                 .ok()
                 .flatten()
                 .map_or(0, |own| own.wire_bytes());
             if at >= answered {
-                each(Slot { partition, chunk, at, frame: start..end });
+                let partition =
+                    hash.map_or(0, |hash| self.shared.partition(&frames[start..end], usual, hash));
+                // One that does not exist can go anywhere, for the broker to refuse.
+                let shard = shards.get(usize::from(partition)).copied().unwrap_or_default();
+                each(Slot { shard, usual, chunk, at, frame: start..end });
             }
         }
         let mut answers: Vec<_> = answers.into_iter().map(Some).collect();
@@ -70,8 +79,12 @@ impl Chunks {
     }
 
     pub fn answer(&mut self, slot: &Slot, answer: Result<Published, Box<Error>>) {
+        let answer = answer.map(|published| {
+            let hash = published.options.key_hash;
+            Receipt::new(self.shared.partition(self.frame(slot), slot.usual, hash), published)
+        });
         let open = &mut self.open[(slot.chunk - self.first) as usize];
-        open.answers[slot.at] = Some(answer.map(|own| Receipt::new(slot.partition, own)));
+        open.answers[slot.at] = Some(answer);
         open.left -= 1;
         if open.left == 0 {
             open.results.resolve(open.answers.drain(..).flatten().collect());

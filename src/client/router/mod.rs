@@ -1,7 +1,8 @@
 //! A producer's task in a spread cluster, which sends each message straight to its shard's leader.
 //!
 //! A shard's messages are on one connection at a time, and so stay in order. While its leader is
-//! unknown or out of reach they go to any node, which passes them on.
+//! unknown or out of reach they go to any node, which passes them on. Until the topic's key hash is
+//! known, so is no key's shard, and all messages travel as one shard's.
 
 mod chunks;
 
@@ -24,6 +25,7 @@ use super::producer::Shared;
 use super::retry::Retry;
 use super::routes::{self, Routes};
 use super::sender::Sent;
+use crate::protocol::KeyHash;
 
 /// How often it looks at the time, while anything is unanswered.
 const TICK: Duration = Duration::from_millis(20);
@@ -58,6 +60,8 @@ pub(super) struct Router {
     dialer: Arc<Dialer>,
     chunks: Chunks,
     routes: Routes,
+    /// The hash by which the unanswered messages were put in their streams.
+    key_hash: Option<KeyHash>,
     asked: Instant,
     wanted: Arc<Notify>,
     /// By shard.
@@ -83,6 +87,7 @@ impl Router {
         let mut this = Self {
             dialer,
             chunks,
+            key_hash: Some(routes.key_hash.unwrap_or_default()),
             routes,
             asked,
             wanted,
@@ -112,7 +117,9 @@ impl Router {
                 new.extend(queue.chunks.drain(..).map(Sent::new));
                 queue.handles == 0
             };
-            new.drain(..).for_each(|chunk| self.add(chunk));
+            while let Some(chunk) = new.pop_front_if(|chunk| self.prepare_for(chunk)) {
+                self.add(chunk);
+            }
             if ends && self.chunks.is_empty() {
                 return;
             }
@@ -131,9 +138,14 @@ impl Router {
         }
     }
 
-    /// A partition that does not exist goes with the first, for the broker to refuse.
-    fn shard_of(routes: &Routes, slot: &Slot) -> u16 {
-        routes.shards.get(usize::from(slot.partition)).copied().unwrap_or_default()
+    /// Says whether a chunk can be added now. The hash changes only while nothing is unanswered,
+    /// or a partition's messages could be in two streams, and overtake each other.
+    fn prepare_for(&mut self, chunk: &Sent) -> bool {
+        let wanted = self.routes.key_hash.or(self.key_hash.filter(|_| !chunk.has_keys));
+        if self.chunks.is_empty() {
+            self.key_hash = wanted;
+        }
+        self.key_hash == wanted
     }
 
     fn add(&mut self, chunk: Sent) {
@@ -142,12 +154,8 @@ impl Router {
                 (VecDeque::new(), Vec::new(), self.dialer.retry(), Instant::now());
             Stream { waiting, lane: 0, in_flight: 0, again, failure: None, retry, not_before }
         };
-        self.chunks.add(chunk, |slot| {
-            self.streams
-                .entry(Self::shard_of(&self.routes, &slot))
-                .or_insert_with(stream)
-                .waiting
-                .push_back(slot);
+        self.chunks.add(chunk, (&self.routes.shards, self.key_hash), |slot| {
+            self.streams.entry(slot.shard).or_insert_with(stream).waiting.push_back(slot);
         });
     }
 
@@ -289,8 +297,7 @@ impl Router {
                 let Some(lane) = self.lanes.get_mut(&number) else { return };
                 lane.heard = Instant::now();
                 for (slot, answer) in lane.sent.drain(..answers.len()).zip(answers) {
-                    let Some(stream) = self.streams.get_mut(&Self::shard_of(&self.routes, &slot))
-                    else {
+                    let Some(stream) = self.streams.get_mut(&slot.shard) else {
                         continue;
                     };
                     stream.in_flight -= 1;
@@ -319,7 +326,7 @@ impl Router {
         self.dialer.learn(&error);
         self.shunned.extend(lane.address.map(|address| (address, Instant::now() + REFRESH)));
         for slot in lane.sent {
-            let Some(stream) = self.streams.get_mut(&Self::shard_of(&self.routes, &slot)) else {
+            let Some(stream) = self.streams.get_mut(&slot.shard) else {
                 continue;
             };
             stream.in_flight -= 1;
