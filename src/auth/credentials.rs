@@ -34,9 +34,7 @@ fn read_peer_secrets(config: &Config) -> Result<Vec<Secret>, String> {
     let Some(file) = &config.peer_secret_file else {
         return Ok(config.peer_secret.iter().map(|secret| secret.as_bytes().into()).collect());
     };
-    let text = text::read(file).map_err(|problem| format!("peer_secret_file: {problem}"))?;
-    match &peer_secrets::parse(&text)[..] {
-        [] => Err("peer_secret_file: the file is empty; put a long random secret in it".to_owned()),
-        secrets => Ok(secrets.iter().map(|secret| secret.as_bytes().into()).collect()),
-    }
+    let secrets = text::read(file).and_then(|text| peer_secrets::parse(&text));
+    let secrets = secrets.map_err(|problem| format!("peer_secret_file: {problem}"))?;
+    Ok(secrets.iter().map(|secret| secret.as_bytes().into()).collect())
 }
