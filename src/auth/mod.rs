@@ -2,14 +2,20 @@
 
 mod certificate;
 mod credentials;
+mod entry;
+mod near_misses;
 mod peer_secrets;
 mod tls;
 mod token;
 mod tokens_file;
 mod usage;
 
+pub use mortarmq_shards::model::{Denied, Grant};
+
 pub use self::credentials::Credentials;
+pub use self::entry::{Entry, check_name};
+pub use self::near_misses::near_misses;
 pub use self::tls::ReplaceableTls;
-pub use self::token::{Denied, Grant, Token};
+pub use self::token::Token;
 pub use self::tokens_file::{Tokens, TokensFile, digest};
 pub use self::usage::{Holder, Reservation};

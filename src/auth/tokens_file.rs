@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use subtle::{ConditionallySelectable, ConstantTimeEq};
 
+use super::entry::{Entry, check_name};
 use super::token::Token;
 use crate::config::text;
 
@@ -31,7 +32,7 @@ impl Tokens {
     pub fn load(path: &Path) -> Result<Self, String> {
         let source = text::read(path)?;
         let at = |offset| format!("{}, line {}", path.display(), text::line_of(&source, offset));
-        let file: TokensFile<toml::Spanned<Token>> = toml::from_str(&source).map_err(|error| {
+        let file: TokensFile<toml::Spanned<Entry>> = toml::from_str(&source).map_err(|error| {
             // Only the cause is shown: the line itself could hold a secret that was pasted by
             // mistake.
             let cause = error.message().split(['"', ':']).next().unwrap_or_default();
@@ -43,6 +44,7 @@ impl Tokens {
         let mut tokens: Vec<([u8; 32], Arc<Token>)> = Vec::new();
         for token in file.tokens {
             let (place, token, mut digest) = (at(token.span().start), token.into_inner(), [0; 32]);
+            check_name(&token.name).map_err(|problem| format!("{place}: {problem}"))?;
             if hex::decode_to_slice(token.sha256.trim(), &mut digest).is_err() {
                 return Err(format!(
                     "{place}: sha256 must be the 64 hex digits of the token's digest, not the token"
@@ -51,7 +53,7 @@ impl Tokens {
             if let Some((_, other)) = tokens.iter().find(|(other, _)| *other == digest) {
                 return Err(format!(
                     "{place}: this is the same token as {:?}; merge the two entries",
-                    other.name
+                    other.name()
                 ));
             }
             let key_id = &token.sqs_access_key_id;
@@ -67,10 +69,10 @@ impl Tokens {
             {
                 return Err(format!(
                     "{place}: {:?} has this sqs_access_key_id too; give each token its own",
-                    other.name
+                    other.name()
                 ));
             }
-            tokens.push((digest, Arc::new(token)));
+            tokens.push((digest, Arc::new(token.into())));
         }
         if tokens.is_empty() {
             return Err(format!(

@@ -7,14 +7,14 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use mortarmq_shards::FORMAT;
-use mortarmq_shards::runtime::{JOIN_NOTICE, NodeError, Stamp, host};
+use mortarmq_shards::runtime::{JOIN_NOTICE, NodeError, Stamp, host, inspect};
 use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, TMPFS_MAGIC, statfs};
 use serde_json::json;
 
 use super::args::ConfigArgs;
 use super::failure::{Failure, Outcome};
 use super::output::Style;
-use crate::auth::Credentials;
+use crate::auth::{Credentials, near_misses};
 use crate::config::{self, Config, cpu_quota};
 
 const KERNEL_MIN: (u32, u32) = (5, 8);
@@ -39,6 +39,7 @@ pub fn run(args: &ConfigArgs, style: Style) -> Outcome {
     let absolute = std::path::absolute(&config.data_dir).unwrap_or_default();
     let directory = absolute.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
     let credentials = Credentials::read(&config);
+    let grants = grants(&config, credentials.as_ref().ok());
     let checks = [
         ("config", ok_or_fail(credentials.as_ref().map(|_| "valid".to_owned()))),
         ("data_dir", ok_or_fail(stamp(&config))),
@@ -74,6 +75,7 @@ pub fn run(args: &ConfigArgs, style: Style) -> Outcome {
         ("certificate", certificate(credentials.ok())),
         ("file_system", file_system(directory)),
         ("join", join(&config)),
+        ("grants", grants),
     ];
     report(&checks, style)
 }
@@ -130,6 +132,22 @@ fn certificate(credentials: Option<Credentials>) -> Check {
             ("warn", format!("it expires at {}; renew it, and reload", own.expires))
         }
         Some(own) => ("ok", format!("valid until {}", own.expires)),
+    }
+}
+
+fn grants(config: &Config, credentials: Option<&Credentials>) -> Check {
+    let Some(credentials) = credentials else {
+        return ("warn", "cannot tell; fix config first".to_owned());
+    };
+    let Some(tokens) = &credentials.tokens else {
+        return ("ok", "no tokens_file, so every client may do everything".to_owned());
+    };
+    match inspect::topic_names(&config.data_dir).map(|topics| near_misses(tokens, &topics)) {
+        Ok(misses) if misses.is_empty() => {
+            ("ok", "none looks like a prefix that it is not".to_owned())
+        }
+        Ok(misses) => ("warn", misses.join("; ")),
+        Err(error) => ("warn", format!("cannot list the topics: {error}")),
     }
 }
 

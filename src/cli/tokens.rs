@@ -10,7 +10,7 @@ use toml_edit::{DocumentMut, Item};
 use super::args::{self, NewToken, TokensSource};
 use super::failure::{Failure, Outcome};
 use super::output::{Style, tell};
-use crate::auth::{Token, Tokens, TokensFile, digest};
+use crate::auth::{Entry, Token, Tokens, TokensFile, check_name, digest};
 use crate::config::{self, text};
 
 const PACKAGED_CONFIG: &str = "/etc/mortarmq/mortarmq.toml";
@@ -24,30 +24,37 @@ pub fn run(command: args::Tokens, style: Style) -> Outcome {
 }
 
 fn new(args: NewToken, style: Style) -> Outcome {
-    let NewToken { name, publish, consume, admin, publish_rate, max_connections, sqs } = args;
-    let prefixes = || publish.iter().chain(&consume).chain(&admin);
-    if prefixes().next().is_none() {
-        let problem = "a token with no grant can do nothing; add --publish, --consume or --admin";
+    let NewToken { name, publish, consume, admin, group, publish_rate, max_connections, sqs } =
+        args;
+    check_name(&name).map_err(Failure::Usage)?;
+    let topics = || publish.iter().chain(&consume).chain(&admin);
+    if topics().next().is_none() {
+        let problem =
+            "a token with no grant on a topic can do nothing; add --publish, --consume or --admin";
         return Err(Failure::Usage(problem.to_owned()));
-    } else if prefixes().any(|prefix| prefix.contains(['*', '>', '#', '+'])) {
-        let problem = "a grant is a plain prefix, with no wildcard; '' covers every topic";
+    }
+    let has_inner_star = |grant: &String| grant.strip_suffix('*').unwrap_or(grant).contains('*');
+    if topics().chain(&group).any(has_inner_star)
+        || topics().any(|grant| grant.contains(['>', '#', '+']))
+    {
+        let problem = "a grant's only wildcard is a * at its end; '*' covers every name";
         return Err(Failure::Usage(problem.to_owned()));
     }
     let secret = format!("mq_{}", random_hex(32)?);
     let pair = (format!("MQ{}", random_hex(9)?.to_uppercase()), random_hex(20)?);
     let (sqs_access_key_id, sqs_secret_access_key) = sqs.then(|| pair.clone()).unzip();
-    let (sha256, usage) = (hex::encode(digest(secret.as_bytes())), Default::default());
-    let token = Token {
+    let sha256 = hex::encode(digest(secret.as_bytes()));
+    let token = Entry {
         name,
         sha256,
         publish,
         consume,
         admin,
+        group,
         publish_rate,
         max_connections,
         sqs_access_key_id,
         sqs_secret_access_key,
-        usage,
     };
     let entry =
         toml::to_string(&TokensFile { tokens: vec![token] }).expect("plain data always encodes");
@@ -92,10 +99,11 @@ fn list(path: &Path, style: Style) -> Outcome {
     let tokens = Tokens::load(path).map_err(Failure::Usage)?;
     let row = |token: &Token| {
         json!({
-            "name": token.name,
-            "publish": token.publish,
-            "consume": token.consume,
-            "admin": token.admin,
+            "name": token.name(),
+            "publish": token.principal.publish,
+            "consume": token.principal.consume,
+            "admin": token.principal.admin,
+            "group": token.principal.groups,
             "publish_rate": token.publish_rate,
             "max_connections": token.max_connections,
             "sqs_access_key_id": token.sqs_access_key_id,
@@ -103,13 +111,15 @@ fn list(path: &Path, style: Style) -> Outcome {
     };
     let rows: Vec<Value> = tokens.iter().map(|token| row(token)).collect();
     let columns = ["name", "publish", "consume", "admin", "publish_rate", "max_connections"];
-    Ok(style.print(&json!({ "tokens": rows }), &rows, &columns)?)
+    // A pipe keeps the columns that scripts know.
+    let extra: &[&str] = if style == Style::Aligned { &["group"] } else { &[] };
+    Ok(style.print(&json!({ "tokens": rows }), &rows, &[&columns, extra].concat())?)
 }
 
 /// The other entries stay as they are written, with their comments.
 fn revoke(name: &str, path: &Path, style: Style) -> Outcome {
     let tokens = Tokens::load(path).map_err(Failure::Usage)?;
-    let count = tokens.iter().filter(|token| token.name == name).count();
+    let count = tokens.iter().filter(|token| token.name() == name).count();
     if count == 0 {
         let problem = format!("{} has no token named {name:?}; see `tokens list`", path.display());
         return Err(Failure::Refused(problem));

@@ -10,7 +10,7 @@ use super::grammar::{self, Command, End};
 use super::listing::{View, list};
 use super::query::outline;
 use super::step::{Outcome, Step, ask};
-use super::{backup, cluster, explain, peek, replay, replies, scheduled};
+use super::{backup, cluster, explain, peek, permission, replay, replies, scheduled};
 use crate::auth::{Grant, Token};
 use crate::config::Addresses;
 use crate::observe::{NodeFacts, stats};
@@ -35,12 +35,7 @@ pub fn begin(json: &[u8], node: &NodeFacts, addresses: &Addresses, token: Arc<To
         (_, Some(leader)) => return Err(Refusal::NotLeader(leader).into()),
         _ => {}
     }
-    if let Some((grant, topic)) = command.grant() {
-        // Whoever may purge a topic may also read it, and cancel its messages.
-        if !token.allows(Grant::Admin, topic) {
-            token.check(grant, topic)?;
-        }
-    }
+    permission::check(&command, &token.principal)?;
     dispatch(command, *node, addresses.clone(), token)
 }
 
@@ -125,10 +120,8 @@ fn dispatch(command: Command, node: NodeFacts, addresses: Addresses, token: Arc<
         Command::Top {} => {
             list(None, None, token, async move |view: &View| replies::top(view, &node).await)
         }
-        Command::Peek(peek) => outline(peek.topic.clone(), |outline| peek::page(peek, &outline)),
-        Command::DlqList(peek) => {
-            outline(format!("{}.dlq", peek.topic), |outline| peek::page(peek, &outline))
-        }
+        Command::Peek(peek) => peek::start(peek.topic.clone(), peek, &token),
+        Command::DlqList(peek) => peek::start(format!("{}.dlq", peek.topic), peek, &token),
         Command::DlqRedrive(redrive) => {
             outline(redrive.topic.clone(), |outline| replay::redrive(redrive, &outline))
         }
@@ -141,7 +134,10 @@ fn dispatch(command: Command, node: NodeFacts, addresses: Addresses, token: Arc<
         }
         Command::ExplainGroup { topic, group } => list(Some(topic), group, token, explain::groups),
         Command::ExplainMessage { topic, partition, sequence } => {
-            outline(topic, move |outline| explain::message(outline, partition, sequence))
+            let shows_failures = token.allows(Grant::Consume, &topic);
+            outline(topic, move |outline| {
+                explain::message(outline, partition, sequence, shows_failures)
+            })
         }
     }
 }

@@ -11,7 +11,7 @@ use super::replies;
 use super::step::{Outcome, mismatch};
 use crate::observe::stats;
 
-pub fn message(outline: Outline, partition: u16, sequence: u64) -> Outcome {
+pub fn message(outline: Outline, partition: u16, sequence: u64, shows_failures: bool) -> Outcome {
     query(&outline.clone(), [(partition, Query::Explain(sequence))], move |mut answers| {
         let Some(QueryAnswer::Standings(standings)) = answers.pop() else {
             return Err(mismatch());
@@ -20,7 +20,7 @@ pub fn message(outline: Outline, partition: u16, sequence: u64) -> Outcome {
             let (.., name) = outline.groups.iter().find(|(known, ..)| known == id)?;
             let mut row = stage(standing.stage);
             (row["group"], row["attempts"]) = (json!(name), json!(standing.attempts));
-            if let Some(detail) = &standing.detail {
+            if shows_failures && let Some(detail) = &standing.detail {
                 row["failure"] = json!(String::from_utf8_lossy(detail));
             }
             Some(row)

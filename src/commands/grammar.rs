@@ -1,4 +1,4 @@
-//! The commands' fields, and the grant that each takes. The names must not change.
+//! The commands' fields. The names must not change.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use mortarmq::protocol::{ErrorCode, NameError, validate_group, validate_lookup, validate_topic};
@@ -8,7 +8,6 @@ use serde::{Deserialize, Deserializer};
 
 use super::cluster::ConfigureCluster;
 use super::rejected::Rejected;
-use crate::auth::Grant;
 use crate::config::DURATION_MAX_MS;
 
 const REQUEST_MAX_BYTES: usize = 256 << 10;
@@ -301,29 +300,9 @@ pub fn key(text: Option<&str>, base64: Option<&str>) -> Result<Option<Vec<u8>>, 
 type Validate = fn(&[u8]) -> Result<&str, NameError>;
 
 impl Command {
-    /// The grant that it takes, and on which topic. Lists show what the token may see.
-    pub fn grant(&self) -> Option<(Grant, &str)> {
-        let grant = match self {
-            Self::TopicsList {} | Self::LeaderGet {} | Self::BrokerStatus {} | Self::Top {} => {
-                return None;
-            }
-            Self::Peek(_)
-            | Self::DlqList(_)
-            | Self::ScheduledList(_)
-            | Self::GroupsSeek(SeekGroup { dry_run: true, .. }) => Grant::Consume,
-            Self::ScheduledCancel { .. } => Grant::Publish,
-            Self::TopicsDescribe { .. }
-            | Self::TopicsRoutes { .. }
-            | Self::GroupsList { .. }
-            | Self::GroupsDescribe { .. }
-            | Self::GroupsRules { .. }
-            | Self::ExplainGroup { .. }
-            | Self::ExplainMessage { .. } => Grant::See,
-            _ => Grant::Admin,
-        };
-        // What names no topic concerns them all.
-        let topic = self.names().0.map(|(topic, _)| topic);
-        Some((grant, topic.or(matches!(grant, Grant::Admin).then_some(""))?))
+    /// The topic that it names.
+    pub fn topic(&self) -> Option<&str> {
+        self.names().0.map(|(topic, _)| topic)
     }
 
     /// The topic that it names, with the rule for that name, and the group.

@@ -1,8 +1,8 @@
 //! The JSON commands of the ADMIN op, one for each CLI verb.
 //!
 //! Nothing here waits. A command that needs the controller hands its connection a request to send,
-//! and is resumed with the answer. A new command needs a variant in `grammar.rs` and an arm in
-//! `dispatch.rs`.
+//! and is resumed with the answer. A new command needs a variant in `grammar.rs`, and an arm in
+//! `permission.rs` and in `dispatch.rs`.
 
 mod backup;
 mod cluster;
@@ -12,6 +12,7 @@ mod grammar;
 mod listing;
 pub mod message_json;
 mod peek;
+mod permission;
 mod query;
 mod rejected;
 mod replay;

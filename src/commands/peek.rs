@@ -1,26 +1,40 @@
 //! `peek` and `dlq list`: one page of a partition's stored messages, filtered.
 
 use mortarmq::protocol::Headers;
-use mortarmq_shards::content::message::{Message, Messages};
+use mortarmq_shards::content::letter::{DEAD_LETTER_HEADERS, labels};
+use mortarmq_shards::content::message::{Content, Message, Messages};
 use mortarmq_shards::mail::{Outline, Page, Query, QueryAnswer};
+use mortarmq_shards::model::Route;
 use serde_json::{Value, json};
 
 use super::grammar::{self, Peek, Point};
 use super::message_json::Rendered;
-use super::query::query;
+use super::query::{outline, query};
 use super::replies;
 use super::step::{Outcome, mismatch};
+use crate::auth::{Grant, Token};
 
 const LIMIT_MAX: usize = 5000;
 /// A longer value is cut, so that it fits a frame however it has to be escaped.
 const VALUE_MAX_BYTES: usize = 2 << 20;
 
-pub fn page(peek: Peek, outline: &Outline) -> Outcome {
+/// Without the consume grant, it shows only where each message is, and a dead letter's labels.
+pub fn start(topic: String, peek: Peek, token: &Token) -> Outcome {
+    let is_label = |name: &String| DEAD_LETTER_HEADERS.contains(&name.as_str());
+    // A search would tell whether a guess at a key or a header is right.
+    if peek.key.is_some() || peek.key_base64.is_some() || !peek.headers.keys().all(is_label) {
+        token.check(Grant::Consume, &topic)?;
+    }
+    let shows_content = token.allows(Grant::Consume, &topic);
+    outline(topic, move |outline| page(peek, &outline, shows_content))
+}
+
+fn page(peek: Peek, outline: &Outline, shows_content: bool) -> Outcome {
     let (partition, from, own) = (peek.partition, peek.from, outline.clone());
-    let topic_id = outline.route.wire_id;
+    let route = outline.route.clone();
     let read = move |from| {
         query(&own, [(partition, Query::Read(from))], move |mut answers| match answers.pop() {
-            Some(QueryAnswer::Page(page)) => render(&peek, topic_id, &page),
+            Some(QueryAnswer::Page(page)) => render(&peek, &route, &page, shows_content),
             _ => Err(mismatch()),
         })
     };
@@ -37,7 +51,7 @@ pub fn page(peek: Peek, outline: &Outline) -> Outcome {
     }
 }
 
-fn render(peek: &Peek, topic_id: u16, page: &Page) -> Outcome {
+fn render(peek: &Peek, route: &Route, page: &Page, shows_content: bool) -> Outcome {
     let key = grammar::key(peek.key.as_deref(), peek.key_base64.as_deref())?;
     let key = key.as_deref();
     let limit = peek.limit.unwrap_or(LIMIT_MAX).clamp(1, LIMIT_MAX);
@@ -49,16 +63,21 @@ fn render(peek: &Peek, topic_id: u16, page: &Page) -> Outcome {
             ended = true;
             break;
         }
-        for message in Messages::of(batch).filter(|message| message.sequence >= page.first) {
+        for mut message in Messages::of(batch).filter(|message| message.sequence >= page.first) {
             if messages.len() == limit {
                 break 'batches;
             }
             next = message.sequence + 1;
+            let value_bytes = message.content.value.len();
+            if !shows_content {
+                let headers = if route.topic.is_dlq() { labels(&message.content) } else { &[] };
+                message.content = Content::new(&[], headers, &[]);
+            }
             let headers = Headers::parse(message.content.headers).unwrap_or_default();
             let has =
                 |(name, value): (&String, &String)| headers.get(name) == Some(value.as_bytes());
             if key.is_none_or(|key| key == message.content.key) && peek.headers.iter().all(has) {
-                messages.push(row(peek, page, &message, headers, appended_us));
+                messages.push(row(peek, page, &message, headers, appended_us, value_bytes));
             }
         }
         next = next.max(batch.header.last() + 1);
@@ -69,7 +88,7 @@ fn render(peek: &Peek, topic_id: u16, page: &Page) -> Outcome {
         "next": next,
         "last_seq": page.last,
         "done": ended || next > page.last,
-        "topic_id": topic_id,
+        "topic_id": route.wire_id,
     }))
 }
 
@@ -79,6 +98,7 @@ fn row(
     message: &Message<'_>,
     headers: Headers<'_>,
     appended_us: u64,
+    value_bytes: usize,
 ) -> Value {
     let value = message.content.value;
     let shown = &value[..value.len().min(if peek.omit_values { 0 } else { VALUE_MAX_BYTES })];
@@ -87,8 +107,8 @@ fn row(
         ("partition".to_owned(), json!(peek.partition)),
         ("sequence".to_owned(), json!(message.sequence)),
         ("appended_unix_us".to_owned(), json!(appended_us)),
-        ("value_bytes".to_owned(), json!(value.len())),
-        ("value_cut".to_owned(), json!(shown.len() < value.len())),
+        ("value_bytes".to_owned(), json!(value_bytes)),
+        ("value_cut".to_owned(), json!(shown.len() < value_bytes)),
         ("redriven".to_owned(), json!(page.redriven.binary_search(&message.sequence).is_ok())),
     ]);
     row.into()

@@ -1,6 +1,7 @@
 //! `mortarmq serve`: puts the parts of a node together, and runs it until it stops.
 
 mod descriptors;
+mod grants;
 mod listeners;
 mod logging;
 mod reload;

@@ -9,6 +9,7 @@ use mortarmq_shards::runtime::{
 };
 
 use super::descriptors::descriptors;
+use super::grants::warn_of_near_misses;
 use super::listeners::{Listeners, bind};
 use super::reload::{self, Reloader};
 use crate::auth::{Credentials, ReplaceableTls};
@@ -110,6 +111,7 @@ pub fn start(
         if core.is_admin() {
             endpoints.serve(&core);
             glommio::spawn_local(notify_ready(core.clone())).detach();
+            glommio::spawn_local(warn_of_near_misses(core.clone(), shared.clone())).detach();
         }
         listeners.clone().serve(shared.clone(), core)
     })?;

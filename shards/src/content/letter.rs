@@ -1,10 +1,10 @@
 //! A dead letter's content: the failed message, with headers that say how it failed.
 
-use super::message::{Content, Message, put_header};
+use super::message::{Content, Message, each_header, put_header};
 use crate::model::Tries;
 
 /// The headers that a dead letter gains, in order.
-const DEAD_LETTER_HEADERS: [&str; 5] =
+pub const DEAD_LETTER_HEADERS: [&str; 5] =
     ["mq-group", "mq-sequence", "mq-attempts", "mq-reason", "mq-failed-unix-ms"];
 
 /// The one that follows them, if the consumer said why it failed.
@@ -56,6 +56,20 @@ pub fn original<'a>(letter: &Content<'a>) -> (Content<'a>, &'a [u8]) {
     };
     let group = &letter.headers[own + 3 + DEAD_LETTER_HEADERS[0].len()..after_group];
     (Content { headers: &letter.headers[..own], ..*letter }, group)
+}
+
+/// The headers that the broker gave a dead letter, without the detail, which can quote the message.
+pub fn labels<'a>(letter: &Content<'a>) -> &'a [u8] {
+    let added = &letter.headers[original(letter).0.headers.len()..];
+    let mut bytes = 0;
+    for ((name, value), label) in each_header(added).zip(DEAD_LETTER_HEADERS) {
+        // An application's own dead letter has other headers in these places.
+        if name != label.as_bytes() {
+            return &[];
+        }
+        bytes += 3 + name.len() + value.len();
+    }
+    &added[..bytes]
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! Plain values that every layer shares. Nothing here knows of a log, of mail or of a peer.
 
+mod access;
 pub mod bootstrap;
 pub(crate) mod clock;
 mod compaction;
@@ -20,6 +21,7 @@ mod scale;
 mod seats;
 mod time;
 
+pub use self::access::{Denied, Grant, Ownership, Principal};
 pub use self::compaction::{Cleanup, Lags};
 pub(crate) use self::election::ElectionPolicy;
 pub use self::health::{Health, Reach, Reason, Role, Tier};

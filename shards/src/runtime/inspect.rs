@@ -1,6 +1,7 @@
 //! Reads everything that a stopped node has stored, and changes nothing.
 
-use std::path::Path;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use mortarmq_storage::disk::DirectDisk;
@@ -30,8 +31,7 @@ pub type Visitor<'a> = &'a mut dyn FnMut(Seen<'_>) -> bool;
 
 /// Shows `visit` every retained batch, and all damage.
 pub fn walk(path: &Path, visit: Visitor<'_>) -> Result<(), NodeError> {
-    host::check_memlock()?;
-    host::check_io_uring()?;
+    let executor = executor()?;
     let data_dir = DataDir::lock(path)?;
     let stamp = data_dir.stamp()?;
     let own = stamp.as_ref().and_then(|(own, _)| Some((own.node_id, own.lineage.members.clone()?)));
@@ -54,50 +54,57 @@ pub fn walk(path: &Path, visit: Visitor<'_>) -> Result<(), NodeError> {
             path.display()
         )));
     }
-    let executor = glommio::LocalExecutorBuilder::default().io_memory(64 << 10).make();
-    executor.map_err(|error| NodeError::Host(format!("cannot start an executor: {error}")))?.run(
-        async {
-            let (mut catalog, mut shards) = (Catalog::default(), Vec::new());
-            replay(&data_dir, GroupName::Catalog, &mut catalog, visit).await?;
-            for id in (0..identity.shards).map(ShardId).filter(|id| holds(*id)) {
-                let mut shard = Shard::new(id, Policy::default(), 0, 0);
-                if let Some(log) =
-                    replay(&data_dir, GroupName::Shard(id), &mut shard, visit).await?
-                {
-                    visit(Seen::Log {
-                        bytes: log
-                            .ranges()
-                            .iter()
-                            .map(|range| log.stream_bytes(range.stream))
-                            .sum(),
-                    });
-                    shards.push((log, shard));
-                }
-            }
-            for (log, shard) in &shards {
-                let mut ranges = log.ranges();
-                ranges.sort_by_key(|own| {
-                    (shard.state().layers.owner(PartitionId(own.stream.0)), own.first)
+    executor.run(async {
+        let (mut catalog, mut shards) = (Catalog::default(), Vec::new());
+        replay(data_dir.group(GroupName::Catalog), &mut catalog, visit).await?;
+        for id in (0..identity.shards).map(ShardId).filter(|id| holds(*id)) {
+            let mut shard = Shard::new(id, Policy::default(), 0, 0);
+            if let Some(log) =
+                replay(data_dir.group(GroupName::Shard(id)), &mut shard, visit).await?
+            {
+                visit(Seen::Log {
+                    bytes: log.ranges().iter().map(|range| log.stream_bytes(range.stream)).sum(),
                 });
-                for range in ranges {
-                    if !read_stream(log, shard, &catalog, range, visit).await? {
-                        return Ok(());
-                    }
+                shards.push((log, shard));
+            }
+        }
+        for (log, shard) in &shards {
+            let mut ranges = log.ranges();
+            ranges.sort_by_key(|own| {
+                (shard.state().layers.owner(PartitionId(own.stream.0)), own.first)
+            });
+            for range in ranges {
+                if !read_stream(log, shard, &catalog, range, visit).await? {
+                    return Ok(());
                 }
             }
-            Ok(())
-        },
-    )
+        }
+        Ok(())
+    })
+}
+
+/// The names of a node's topics. It takes no lock, so the node may be running.
+pub fn topic_names(path: &Path) -> Result<BTreeSet<String>, NodeError> {
+    let (log, mut catalog) = (path.join(GroupName::Catalog.to_string()), Catalog::default());
+    if log.exists() {
+        executor()?.run(replay(log, &mut catalog, &mut |_| true))?;
+    }
+    Ok(catalog.names.keys().map(ToString::to_string).collect())
+}
+
+fn executor() -> Result<glommio::LocalExecutor, NodeError> {
+    host::check_memlock()?;
+    host::check_io_uring()?;
+    let executor = glommio::LocalExecutorBuilder::default().io_memory(64 << 10).make();
+    executor.map_err(|error| NodeError::Host(format!("cannot start an executor: {error}")))
 }
 
 /// Applies every entry that is stored, committed or not.
 async fn replay(
-    data_dir: &DataDir,
-    group: GroupName,
+    path: PathBuf,
     machine: &mut impl Machine,
     visit: Visitor<'_>,
 ) -> Result<Option<Log>, NodeError> {
-    let path = data_dir.group(group);
     let options = Options {
         segment_bytes: 1 << 20,
         salt: 0,

@@ -39,7 +39,8 @@ pub enum Tokens {
     /// Print an entry for tokens_file, and the token itself on standard error
     #[command(
         after_help = "Example: mortarmq tokens new billing --consume orders >> tokens.toml\n\nA \
-                      PREFIX of '' covers every topic."
+                      grant names one topic, with its dead-letter topic, or one group. It is a \
+                      prefix if it ends in *, ., - or _, and '' covers every name."
     )]
     New(NewToken),
     /// List the tokens of a file, with their grants and quotas
@@ -55,17 +56,20 @@ pub enum Tokens {
 
 #[derive(Args)]
 pub struct NewToken {
-    /// Its name in tokens_file
+    /// Its name in tokens_file. Tokens with one name own the same groups
     pub name: String,
-    /// May publish to topics that start with this; may be repeated
-    #[arg(long, value_name = "PREFIX")]
+    /// May publish to this topic; may be repeated
+    #[arg(long, value_name = "TOPIC")]
     pub publish: Vec<String>,
-    /// May consume them
-    #[arg(long, value_name = "PREFIX")]
+    /// May consume it, and read its messages
+    #[arg(long, value_name = "TOPIC")]
     pub consume: Vec<String>,
-    /// May create, change and delete them
-    #[arg(long, value_name = "PREFIX")]
+    /// May create, change and delete it and its groups
+    #[arg(long, value_name = "TOPIC")]
     pub admin: Vec<String>,
+    /// May use this group, though another token owns it
+    #[arg(long, value_name = "GROUP")]
+    pub group: Vec<String>,
     /// Slow its publishes to this much a second, on each node
     #[arg(long, value_name = "SIZE", value_parser = units::rate)]
     pub publish_rate: Option<u64>,

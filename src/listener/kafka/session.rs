@@ -84,7 +84,7 @@ impl KafkaSession {
 
     fn log_in(&mut self, login: Option<Login>, context: &Context) {
         if let Some((login, port)) = login.zip(self.port.as_ref()) {
-            context.shared.connections.identify(self.id, &login.token().name);
+            context.shared.connections.identify(self.id, login.token().name());
             port.token.replace(login.token().clone());
             self.login = Some(login);
         }

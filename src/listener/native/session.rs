@@ -348,7 +348,7 @@ impl NativeSession {
         };
         match login {
             Ok(login) => {
-                context.shared.connections.identify(self.id, &login.token().name);
+                context.shared.connections.identify(self.id, login.token().name());
                 self.login = Some(login);
                 self.replies.ok(Reply::Empty(Op::Connect));
             }

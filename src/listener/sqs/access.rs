@@ -186,7 +186,7 @@ impl Access {
         *holder = Some(
             Holder::new(token.clone()).ok_or_else(|| Code::RequestThrottled.because(crowded))?,
         );
-        port.shared.connections.identify(port.id, &token.name);
+        port.shared.connections.identify(port.id, token.name());
         port.token.replace(token);
         Ok(())
     }

@@ -36,7 +36,7 @@ async fn as_member(
     request: impl FnOnce(Claim) -> GroupRequest,
 ) -> Outcome<GroupAnswer> {
     check_name(&claim.group)?;
-    if port.token().consume.is_empty() {
+    if !port.token().principal.is_consumer() {
         return Err(Code::GroupAuthorizationFailed.into());
     }
     coordinate(port, request(claim)).await
