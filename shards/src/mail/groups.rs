@@ -32,6 +32,8 @@ pub struct Profile {
     pub protocol_type: String,
     /// The protocols that it knows, the best first, each with bytes that only members understand.
     pub protocols: Vec<(String, Bytes)>,
+    /// The topics that it subscribes to and may consume, if it is a consumer.
+    pub topics: Vec<String>,
     /// It expects to be given its id before it is taken in.
     pub awaits_id: bool,
     /// It can lead without assigning.
@@ -42,7 +44,7 @@ pub struct Profile {
 #[derive(Clone, Debug)]
 pub enum GroupRequest {
     /// Answered with [`GroupAnswer::Joined`] once the next generation is complete.
-    Join(Claim, Profile),
+    Join(Claim, Box<Profile>),
     /// Answered with [`GroupAnswer::Assigned`] once the leader has sent each member's assignment.
     Sync(Claim, Vec<(String, Bytes)>),
     /// Answered with [`GroupAnswer::Done`].

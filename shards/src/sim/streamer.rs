@@ -236,7 +236,7 @@ impl Client for Streamer {
                     protocols,
                     ..Profile::default()
                 };
-                AdminRequest::Coordinator(GroupRequest::Join(claim, profile))
+                AdminRequest::Coordinator(GroupRequest::Join(claim, profile.into()))
             }
             Step::Sync => {
                 let assignment = self.reader.clone().map(|reader| (reader, Bytes::from("all")));

@@ -81,6 +81,7 @@ pub fn weight(profile: &Profile) -> usize {
         + 2 * profile.client_id.len()
         + profile.protocol_type.len()
         + protocols.sum::<usize>()
+        + profile.topics.iter().map(|topic| 32 + topic.len()).sum::<usize>()
 }
 
 impl Group {

@@ -75,7 +75,7 @@ impl Coordinator {
                     .collect();
                 let fresh = (MemberId(self.last_member), format!("{name}-{:x}", self.last_member));
                 return self.open(&claim.group, on.now_ms)?.join(
-                    (connection, claim, profile),
+                    (connection, claim, *profile),
                     fresh,
                     on,
                 );

@@ -41,7 +41,7 @@ impl Rig {
             protocols,
             ..Profile::default()
         };
-        self.ask(GroupRequest::Join(claim, profile))
+        self.ask(GroupRequest::Join(claim, profile.into()))
     }
 
     fn wait(&mut self, ms: u64) -> Vec<GroupAnswer> {

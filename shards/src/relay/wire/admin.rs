@@ -204,7 +204,7 @@ layout! {
 }
 layout! {
     enum GroupRequest {
-        0 => Join(claim: Claim, profile: Profile),
+        0 => Join(claim: Claim, profile: Box<Profile>),
         1 => Sync(claim: Claim, assignments: Vec<(String, Bytes)>),
         2 => Heartbeat(claim: Claim),
         3 => Leave(claim: Claim),
@@ -244,6 +244,7 @@ layout! {
         rebalance_ms: u64,
         protocol_type: String,
         protocols: Vec<(String, Bytes)>,
+        topics: Vec<String>,
         awaits_id: bool,
         can_skip_assignment: bool,
     }

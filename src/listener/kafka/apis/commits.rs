@@ -8,7 +8,7 @@ use mortarmq_shards::mail::{
 use mortarmq_shards::model::{Bookmark, PartitionId, Refusal};
 
 use super::group_admin::view;
-use super::members::{check_name, claim};
+use super::members::{check_name, claim, subscription};
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{ByName, ByTopic, Parsed, Reader, Writer};
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
@@ -163,9 +163,7 @@ pub async fn delete(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
 fn subscribed(group: &GroupView) -> Option<BTreeSet<&str>> {
     let mut topics = BTreeSet::new();
     for member in &group.members {
-        let mut r = Reader::new(&member.metadata);
-        topics.extend((r.i16(), r.array(Reader::string)).1);
-        r.check().ok().filter(|()| group.protocol_type == "consumer")?;
+        topics.extend(subscription(&group.protocol_type, &member.metadata)?);
     }
     Some(topics)
 }

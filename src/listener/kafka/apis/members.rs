@@ -1,5 +1,7 @@
 //! Joining a group, staying in it and leaving it. The controller's coordinator decides.
 
+use std::collections::BTreeSet;
+
 use bytes::Bytes;
 use mortarmq::protocol::MAX_NAME_BYTES;
 use mortarmq_shards::mail::{
@@ -7,6 +9,7 @@ use mortarmq_shards::mail::{
 };
 use mortarmq_shards::model::QueueName;
 
+use crate::auth::Grant;
 use crate::listener::kafka::codec::{Parsed, Reader, Writer};
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
 use crate::listener::kafka::port::Port;
@@ -56,6 +59,24 @@ fn named_bytes(r: &mut Reader<'_>) -> Vec<(String, Bytes)> {
     r.structs(|r| (r.string().to_owned(), Bytes::copy_from_slice(r.bytes())))
 }
 
+/// The topics in a member's metadata, if it is a consumer's.
+pub fn subscription<'a>(protocol_type: &str, metadata: &'a [u8]) -> Option<Vec<&'a str>> {
+    let mut r = Reader::new(metadata);
+    let (_version, topics) = (r.i16(), r.array(Reader::string));
+    (protocol_type == "consumer" && r.check().is_ok()).then_some(topics)
+}
+
+/// A subscription to a topic that the token cannot read must have no effect on that topic.
+fn consumed_topics(port: &Port, protocol_type: &str, protocols: &[(String, Bytes)]) -> Vec<String> {
+    let all = protocols.iter().filter_map(|(_, metadata)| subscription(protocol_type, metadata));
+    let (topics, token) = (BTreeSet::from_iter(all.flatten()), port.token());
+    topics
+        .into_iter()
+        .filter(|topic| token.allows(Grant::Consume, topic))
+        .map(str::to_owned)
+        .collect()
+}
+
 pub async fn join(port: &Port, client_id: &str, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let (group, session_ms, rebalance_ms, member) =
         (r.string(), r.i32(), r.since(1, Reader::i32), r.string());
@@ -65,13 +86,15 @@ pub async fn join(port: &Port, client_id: &str, r: &mut Reader<'_>, w: &mut Writ
         member: member.to_owned(),
         instance: instance(r, 5),
     };
+    let (protocol_type, protocols) = (r.string(), named_bytes(r));
     let profile = Profile {
         client_id: client_id.to_owned(),
         address: port.address.clone(),
         session_ms: session_ms.max(0) as u64,
         rebalance_ms: rebalance_ms.unwrap_or(session_ms).max(0) as u64,
-        protocol_type: r.string().to_owned(),
-        protocols: named_bytes(r),
+        topics: consumed_topics(port, protocol_type, &protocols),
+        protocol_type: protocol_type.to_owned(),
+        protocols,
         awaits_id: r.version >= 4,
         can_skip_assignment: r.version >= 9,
     };
@@ -82,7 +105,7 @@ pub async fn join(port: &Port, client_id: &str, r: &mut Reader<'_>, w: &mut Writ
         () if profile.protocols.len() > PROTOCOLS_MAX => {
             Err(Code::InconsistentGroupProtocol.into())
         }
-        () => as_member(port, claim, |claim| GroupRequest::Join(claim, profile)).await,
+        () => as_member(port, claim, |claim| GroupRequest::Join(claim, profile.into())).await,
     };
     let outside = |member| Generation { generation: -1, member, ..Generation::default() };
     let (outcome, joined) = match answer {
