@@ -43,6 +43,9 @@ pub struct Keys {
     held: BTreeSet<(u64, u64)>,
     /// Settled by the lane and not committed yet, oldest first.
     settling: VecDeque<u64>,
+    /// The newest of those that was settled out of turn, as a queue's handle can after a failover.
+    /// Its key is unknown, or busy with another message, so first deliveries wait for its commit.
+    out_of_turn: Option<u64>,
     /// The highest sequence that was ever admitted.
     reached: u64,
     copy_bytes: u64,
@@ -106,10 +109,15 @@ impl Keys {
     /// The lane has settled a message. Unless that is `durable`, it never commits.
     pub fn settle(&mut self, sequence: u64, durable: bool) {
         match self.admitted.get(&sequence).map(|admitted| admitted.hash) {
-            None => {}
             Some(KEYLESS) => _ = self.admitted.remove(&sequence),
-            Some(_) if durable => self.settling.push_back(sequence),
+            hash if durable => {
+                self.settling.push_back(sequence);
+                if hash.is_none_or(|hash| self.firsts.get(&hash) != Some(&sequence)) {
+                    self.out_of_turn = Some(sequence);
+                }
+            }
             Some(_) => self.refused_bytes += PLACE_BYTES,
+            None => {}
         }
     }
 
@@ -119,7 +127,14 @@ impl Keys {
 
     /// The next message that the lane has settled, if the replicated ledger says so too.
     pub fn poll_committed(&mut self, committed: &Ledger) -> Option<u64> {
-        self.settling.pop_front_if(|sequence| committed.is_settled(*sequence))
+        let done = self.settling.pop_front_if(|sequence| committed.is_settled(*sequence))?;
+        self.out_of_turn.take_if(|sequence| *sequence == done);
+        Some(done)
+    }
+
+    /// Whether a first delivery could overtake a message whose settling may yet be lost.
+    pub fn awaits_commit(&self) -> bool {
+        self.out_of_turn.is_some()
     }
 
     /// Forgets messages that are settled and committed, and tells `freed` of each that comes first

@@ -49,7 +49,11 @@ impl Lane {
         let &Disposition { sequence, delivery_id, verdict, .. } = disposition;
         self.leases.select(MemberId::NOBODY);
         match (verdict, self.leases.own().find(delivery_id, sequence)) {
-            (Verdict::Ack { .. }, lease) => self.acknowledge(disposition, lease, false, context),
+            (Verdict::Ack { .. }, lease) => {
+                // Its job is done, so a letter that is not written yet never is.
+                self.dead_letters.remove(&sequence);
+                self.acknowledge(disposition, lease, false, context)
+            }
             (Verdict::Hold(0), Some(_)) => {
                 self.end_loose(delivery_id, sequence);
                 self.fail(sequence, Failure::Lease, None, context);
@@ -61,6 +65,13 @@ impl Lane {
             _ => return Err(Refusal::UnknownDelivery),
         }
         Ok(())
+    }
+
+    /// Whether a message is unsettled, and nobody has had it.
+    pub fn is_untried(&self, sequence: u64) -> bool {
+        !self.ledger.is_settled(sequence)
+            && self.ledger.tries(sequence).attempts == 0
+            && self.leases.iter().all(|(_, leases)| leases.carrying(sequence).is_none())
     }
 
     /// How many unsettled messages nobody can be given now.

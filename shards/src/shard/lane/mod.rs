@@ -166,14 +166,19 @@ impl Lane {
     /// The most messages that it could deliver now.
     pub fn offered(&self, last: u64) -> u64 {
         self.ready.len() as u64
-            + if self.is_capped() { 0 } else { (last + 1).saturating_sub(self.next) }
+            + if self.holds_back() { 0 } else { (last + 1).saturating_sub(self.next) }
     }
 
     /// Whether a loan might yield a delivery, given the partition's last sequence.
     pub fn has_work(&self, last: u64) -> bool {
         let open =
             self.is_attended() && !self.owner.is_some_and(|own| own.revoked) && !self.rules.paused;
-        open && (!self.ready.is_empty() || (self.next <= last && !self.is_capped()))
+        open && (!self.ready.is_empty() || (self.next <= last && !self.holds_back()))
+    }
+
+    /// Whether first deliveries wait, for room or for a commit.
+    fn holds_back(&self) -> bool {
+        self.is_capped() || self.keys.as_ref().is_some_and(|keys| keys.awaits_commit())
     }
 
     /// Whether first deliveries are paused.

@@ -43,6 +43,10 @@ impl Lane {
     pub(super) fn release(&mut self, first: u64, last: u64) {
         let Some(keys) = &mut self.keys else { return };
         keys.release(first, last, |freed| {
+            // It was settled while it was held, and frees the key in its turn when that commits.
+            if self.ledger.is_settled(freed) {
+                return;
+            }
             // It may have a retry time from before a failover. That is ignored: it has already waited
             // for its key.
             self.ready.insert(freed);
@@ -187,6 +191,71 @@ mod tests {
             assert!(context.last_id < 4 * LAST, "seed {seed} repeats itself");
         }
         panic!("seed {seed} is stuck");
+    }
+
+    /// A lane that has just been rebuilt, and three messages of one key.
+    struct Queue {
+        lane: Lane,
+        context: LaneContext,
+        committed: Ledger,
+    }
+
+    impl Queue {
+        fn new() -> Self {
+            let rules = GroupRules { ordered: true, shared: true, ..GroupRules::default() };
+            let mut lane = Lane::new(KEY, Ledger::default(), rules);
+            lane.shared_epoch = Some(1);
+            let context = LaneContext { durable: true, ..LaneContext::new(0, false) };
+            Self { lane, context, committed: Ledger::default() }
+        }
+
+        fn receive(&mut self) -> Vec<u64> {
+            let (batch, mut round) = (batch(&[vec![7], vec![7], vec![7]]), round(10));
+            round.loan.member = MemberId::NOBODY;
+            self.lane.allow(1 << 20);
+            self.lane.deliver(&mut round, 10, 3, |_| Some(batch.clone()), &mut self.context);
+            round.runs.iter().flat_map(|run| run.messages()).map(|got| got.sequence).collect()
+        }
+
+        /// With the handle that an earlier leader gave out.
+        fn delete(&mut self, sequence: u64) {
+            let disposition = Disposition {
+                member: MemberId::NOBODY,
+                group: KEY.group,
+                partition: KEY.partition,
+                sequence,
+                delivery_id: u64::MAX,
+                ownership_epoch: 0,
+                verdict: Verdict::Ack { cumulative: false },
+            };
+            self.lane.judge_loose(&disposition, &mut self.context).unwrap();
+        }
+
+        fn commit(&mut self, sequence: u64) {
+            self.committed.settle(sequence, sequence);
+            self.lane.free_keys(&self.committed);
+        }
+    }
+
+    #[test]
+    fn an_old_handle_lets_the_next_message_out_only_once_its_delete_is_committed() {
+        let mut queue = Queue::new();
+        queue.delete(1);
+        assert_eq!(queue.receive(), [0; 0]);
+        queue.commit(1);
+        assert_eq!(queue.receive(), [2]);
+    }
+
+    #[test]
+    fn a_message_that_is_deleted_while_it_is_held_neither_comes_nor_is_overtaken() {
+        let mut queue = Queue::new();
+        assert_eq!(queue.receive(), [1]);
+        queue.delete(1);
+        queue.delete(2);
+        queue.commit(1);
+        assert_eq!(queue.receive(), [0; 0]);
+        queue.commit(2);
+        assert_eq!(queue.receive(), [3]);
     }
 
     #[test]
