@@ -76,7 +76,11 @@ fn render(peek: &Peek, route: &Route, page: &Page, shows_content: bool) -> Outco
             let headers = Headers::parse(message.content.headers).unwrap_or_default();
             let has =
                 |(name, value): (&String, &String)| headers.get(name) == Some(value.as_bytes());
-            if key.is_none_or(|key| key == message.content.key) && peek.headers.iter().all(has) {
+            let is_withdrawn = page.withdrawn.binary_search(&message.sequence).is_ok();
+            if !is_withdrawn
+                && key.is_none_or(|key| key == message.content.key)
+                && peek.headers.iter().all(has)
+            {
                 messages.push(row(peek, page, &message, headers, appended_us, value_bytes));
             }
         }

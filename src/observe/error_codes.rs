@@ -28,7 +28,7 @@ pub fn error_code(refusal: Refusal) -> ErrorCode {
         Refusal::SeqGap => ErrorCode::SEQ_GAP,
         Refusal::SeqExpired | Refusal::StaleEpoch => ErrorCode::SEQ_EXPIRED,
         Refusal::StaleOwner => ErrorCode::STALE_OWNER,
-        Refusal::UnknownDelivery => ErrorCode::UNKNOWN_DELIVERY,
+        Refusal::UnknownDelivery | Refusal::DeadLettered => ErrorCode::UNKNOWN_DELIVERY,
         Refusal::GroupFull => ErrorCode::GROUP_MEMBER_LIMIT,
         Refusal::PartitionsMismatch(_) => ErrorCode::TOPIC_EXISTS_MISMATCH,
         Refusal::MetadataReadOnly | Refusal::Claimed | Refusal::Leaderless(_) => {

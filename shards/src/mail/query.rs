@@ -42,6 +42,12 @@ pub enum Query {
     Truncate(u64),
     /// Counts a group's messages in all of the topic's partitions on this shard.
     Census(GroupId),
+    /// Whether only a deleted queue has used the topic on this shard, and no dead letter waits.
+    /// Answered with [`QueryAnswer::Abandoned`].
+    Abandoned {
+        /// If so, other uses are kept off for a while, so that the topic can be deleted.
+        closes: bool,
+    },
 }
 
 /// An answer.
@@ -65,6 +71,8 @@ pub enum QueryAnswer {
     Bookmark(PartitionId, Option<Bookmark>),
     /// The counts.
     Census(Census),
+    /// Whether the topic may be deleted.
+    Abandoned(bool),
     /// The query has taken effect, durably.
     Done,
 }
@@ -80,6 +88,8 @@ pub struct Page {
     pub last: u64,
     /// Which of them have been redriven, in order.
     pub redriven: Vec<u64>,
+    /// Which are dead letters that were taken back, in order.
+    pub withdrawn: Vec<u64>,
 }
 
 /// Where a message stands with one group.

@@ -19,11 +19,12 @@ pub enum QueueRequest {
     Create(QueueName, Box<QueueChange>),
     /// Changes one.
     Change(QueueName, Box<QueueChange>),
-    /// Drops its messages.
+    /// Drops its messages, and forgets its dedup ids.
     Purge(QueueName),
-    /// Deletes it, but not its topic.
+    /// Deletes it and discards its messages, but leaves its topic.
     Delete(QueueName),
-    /// Deletes a topic that was made for a queue, unless it has a group other than inlets.
+    /// Deletes a topic that only a deleted queue has used. Its shards must have been closed with
+    /// [`super::Query::Abandoned`].
     Retire(TopicId),
 }
 
@@ -98,6 +99,4 @@ pub struct Census {
     pub hidden: u64,
     /// Not due yet.
     pub scheduled: u64,
-    /// The topic's dead letters that nobody has dealt with, whichever group failed them.
-    pub letters: u64,
 }

@@ -20,7 +20,7 @@ pub enum Op {
     Publish(Publish),
     /// Acknowledge, fail, release or renew a delivery.
     Disposition(Disposition),
-    /// Append a message later, or unless its id is known.
+    /// Append a message later, or unless its id is known, or for a queue.
     Job(Publish, Extras),
     /// Append a batch of Kafka's. Its origin only serves to fence its retries.
     Records(Publish),
@@ -58,6 +58,8 @@ pub struct Extras {
     pub delay_ms: u64,
     /// What makes it a repeat, whoever sends it.
     pub id: Option<DedupId>,
+    /// The queue that it is sent to, if it is not published to the topic itself.
+    pub queue: Option<GroupId>,
 }
 
 impl Extras {

@@ -26,6 +26,11 @@ pub enum Refusal {
     StaleOwner,
     #[error("that delivery is not in flight; drop it, and settle the next one of that message")]
     UnknownDelivery,
+    #[error(
+        "the message has run out of receives, and its dead letter can no longer be withdrawn; \
+         delete it from the dead-letter queue"
+    )]
+    DeadLettered,
     #[error("an earlier seq of this producer was refused; resend from that seq, in order")]
     Overtaking,
     #[error("this connection has too many refused producers; reconnect, then resend in order")]

@@ -16,10 +16,12 @@
 //! | `fetches` | Reads with no group, and who waits for more |
 //! | `cache` | Batches in memory, and the reads that fetch the others |
 //! | `queries` | An operator's questions about a partition, and redrives |
+//! | `exclusive` | Whether anything but its queue has used a topic |
 //! | `upkeep` | Retention, repacking and scrubbing |
 
 mod cache;
 mod dispatch;
+mod exclusive;
 mod fetches;
 mod figures;
 #[cfg(test)]

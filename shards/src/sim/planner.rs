@@ -75,7 +75,7 @@ impl Planner {
         };
         let publish =
             Publish { partition: link.route.topic.partition(job.partition), origin, content_bytes };
-        let ops = vec![Op::Job(publish, Extras { delay_ms: job.delay_ms, id })];
+        let ops = vec![Op::Job(publish, Extras { delay_ms: job.delay_ms, id, queue: None })];
         let shard = link.route.shards[usize::from(job.partition)];
         link.send(shard, ToShard::Requests(Requests { connection: link.id, ops, contents }));
         self.waiting = true;

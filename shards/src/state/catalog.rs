@@ -1,6 +1,6 @@
 //! The replicated list of topics and groups, and the commands that the shards have yet to apply.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use crate::model::{
@@ -75,6 +75,9 @@ pub struct Catalog {
     pub last_dlq: (TopicId, u16),
     pub last_group: GroupId,
     pub queues: BTreeMap<ShardId, CommandQueue>,
+    /// The topics that were made for a queue, and that no other request has named. Their shards
+    /// know whether anything else has written or read them.
+    pub exclusive: BTreeSet<TopicId>,
     /// Both are `None` while they are those that the cluster was formed with.
     pub members: Option<Members>,
     pub seats: Option<Seats>,
@@ -231,7 +234,10 @@ impl Catalog {
                     group.rules = rules;
                 }
             }
+            Command::SetExclusive(topic, true) => _ = self.exclusive.insert(topic),
+            Command::SetExclusive(topic, false) => _ = self.exclusive.remove(&topic),
             Command::DeleteTopic(_) => {
+                self.exclusive.remove(&id);
                 for gone in [id, id.dlq()].iter().filter_map(|id| self.topics.remove(id)) {
                     self.names.remove(&gone.route.name);
                     self.wire_ids.remove(&gone.route.wire_id);
@@ -244,6 +250,8 @@ impl Catalog {
             Command::CreateTopic { .. }
             | Command::Purge(_)
             | Command::PurgeGroup(_)
+            | Command::BuryQueue(_)
+            | Command::ForgetQueueIds(_)
             | Command::Seek(..)
             | Command::Salvage(_)
             | Command::Noop => {}

@@ -268,10 +268,11 @@ impl Partition {
         self.forget_addresses(step.layer.last);
     }
 
-    /// The redriven copies among some messages, in order.
+    /// Those of some messages that are not for every reader, in order: redriven copies, and
+    /// withdrawn dead letters.
     pub fn copies(&self, first: u64, last: u64) -> Vec<u64> {
-        let all = self.addressed.values().flatten();
-        let mut copies: Vec<_> = all.filter(|own| (first..=last).contains(own)).collect();
+        let all = self.addressed.values();
+        let mut copies: Vec<_> = all.flat_map(|copies| within(copies, first, last)).collect();
         copies.sort_unstable();
         copies
     }
@@ -348,4 +349,11 @@ impl Partition {
             _ => self.counters.dropped += unmarked,
         }
     }
+}
+
+/// The sequences of a set from `first` to `last`, with no walk over those before.
+pub(super) fn within(set: &RoaringTreemap, first: u64, last: u64) -> impl Iterator<Item = u64> {
+    let mut sequences = set.iter();
+    sequences.advance_to(first);
+    sequences.take_while(move |sequence| *sequence <= last)
 }

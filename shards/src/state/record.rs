@@ -69,6 +69,12 @@ pub enum ControlRecord {
     Unwanted(LaneKey, u64),
     /// Some more of a partition is compacted, into batches of the same entry.
     Compacted(Step),
+    /// Something other than its queue has used a topic that was made for that.
+    Used(TopicId),
+    /// A queue's message has its dead letter at the second sequence, in a batch of the same entry.
+    Lettered(LaneKey, u64, u64),
+    /// A queue's message was deleted after all, so its dead letter is taken back.
+    LetterWithdrawn(LaneKey, u64),
     /// The Raft group's configuration from now on. It is alone in its entry.
     Seats(Seats),
 }
@@ -87,8 +93,11 @@ impl ControlRecord {
             Self::Expire(partition, _)
             | Self::Offered(partition, ..)
             | Self::Abandon(partition, ..) => Some(partition),
+            Self::LetterWithdrawn(lane, _) => Some(lane.partition.dlq()),
             Self::Era(_)
             | Self::Command(..)
+            | Self::Used(_)
+            | Self::Lettered(..)
             | Self::Tried(..)
             | Self::Trim(..)
             | Self::ForgetProducers(_)
@@ -133,6 +142,12 @@ pub enum Command {
     Noop,
     /// Drop all messages for one group, those that are scheduled too.
     PurgeGroup(GroupId),
+    /// Whether only a queue has used the topic, which may then go with that queue.
+    SetExclusive(TopicId, bool),
+    /// A later queue of this group's name is to get none of the messages that there are now.
+    BuryQueue(GroupId),
+    /// The dedup ids that were sent to this queue no longer count.
+    ForgetQueueIds(GroupId),
 }
 
 impl Command {
@@ -141,14 +156,18 @@ impl Command {
         let topic = match self {
             // Nobody knows of a topic before it exists.
             Self::CreateTopic { .. } | Self::Noop => return None,
+            Self::SetExclusive(_, false) => return None,
             Self::DeleteTopic(topic)
             | Self::CreateGroup { topic, .. }
             | Self::Purge(topic)
+            | Self::SetExclusive(topic, true)
             | Self::ConfigureTopic(topic, _)
             | Self::Salvage(topic) => topic,
             // A group that is not committed yet has unsettled its topic already.
             Self::DeleteGroup(group)
             | Self::PurgeGroup(group)
+            | Self::BuryQueue(group)
+            | Self::ForgetQueueIds(group)
             | Self::ConfigureGroup(group, _)
             | Self::Seek(group, _) => &state.groups.get(group)?.topic,
         };

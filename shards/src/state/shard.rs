@@ -6,7 +6,7 @@ use fnv::FnvHashMap;
 use mortarmq_storage::record::Batch;
 
 use super::{
-    Bucket, Command, ControlRecord, DedupIds, Fate, Footprint, LaneKey, Layers, Partition,
+    Bucket, Command, ControlRecord, DedupIds, Fate, Footprint, LaneKey, Layers, Partition, Queues,
     Schedule, Step,
 };
 use crate::content::envelope::Envelope;
@@ -85,6 +85,7 @@ pub struct ShardState {
     pub schedule: Schedule,
     pub ids: DedupIds,
     pub layers: Layers,
+    pub queues: Queues,
     /// `None` while they are those that the cluster was formed with.
     pub seats: Option<Seats>,
 }
@@ -256,7 +257,15 @@ impl ShardState {
                 }
                 self.apply_in(lane.partition, record, changes);
             }
-            ControlRecord::Unwanted(lane, _) => {
+            ControlRecord::Used(topic) => self.set_exclusive(topic, false),
+            ControlRecord::Lettered(lane, sequence, letter) => {
+                self.queues.letters.insert(lane, sequence, letter)
+            }
+            ControlRecord::LetterWithdrawn(lane, sequence) => {
+                self.withdraw_letter(lane, sequence, changes)
+            }
+            ControlRecord::Unwanted(lane, sequence) => {
+                self.queues.discard_late(lane, sequence);
                 self.schedule.pass_unwanted(lane.partition.topic(), lane.group);
                 self.apply_in(lane.partition, record, changes);
             }
@@ -279,7 +288,11 @@ impl ShardState {
 
     fn apply_in(&mut self, id: PartitionId, record: ControlRecord, changes: &mut Vec<Change>) {
         if let Some(partition) = self.partitions.get_mut(&id) {
+            let trimmed = partition.trimmed;
             apply_to_partition(id, partition, record, changes);
+            if id.topic().is_dlq() && partition.trimmed > trimmed {
+                self.queues.letters.trim(id, partition.trimmed);
+            }
         }
     }
 
@@ -328,6 +341,7 @@ impl ShardState {
                     true
                 });
                 self.groups.remove(&group);
+                self.queues.forget_group(group);
             }
             Command::Purge(topic) => {
                 tally[1] = self.schedule.totals(topic).0;
@@ -341,6 +355,7 @@ impl ShardState {
             }
             Command::ConfigureGroup(group, rules) => {
                 self.groups.entry(group).and_modify(|group| group.rules = rules);
+                self.inherit_tombstone(group, changes);
             }
             Command::Seek(group, to) => {
                 let is_kafka = self.groups.get(&group).is_some_and(|own| own.rules.kafka);
@@ -365,6 +380,9 @@ impl ShardState {
                     true
                 });
             }
+            Command::SetExclusive(topic, is_exclusive) => self.set_exclusive(topic, is_exclusive),
+            Command::BuryQueue(group) => self.bury_queue(group),
+            Command::ForgetQueueIds(group) => self.forget_queue_ids(group),
             Command::Salvage(_) | Command::Noop => {}
         }
         tally
@@ -374,6 +392,7 @@ impl ShardState {
         self.groups.retain(|_, group| group.topic.declared() != declared);
         self.clear_schedule(declared, changes);
         self.ids.forget(declared, u64::MAX);
+        self.forget_queues(declared);
         for topic in [declared, declared.dlq()] {
             let mut ids = self.partitions_of(topic);
             if ids.is_empty() {

@@ -1,6 +1,6 @@
 //! The bytes of the catalog's entries and of its state.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -40,6 +40,7 @@ layout! {
         queues: BTreeMap<ShardId, CommandQueue>,
         members: Option<Members>,
         seats: Option<Seats>,
+        exclusive: BTreeSet<TopicId>,
     } skip { deleted }
 }
 layout! {

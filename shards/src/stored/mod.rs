@@ -13,6 +13,7 @@ pub(crate) mod hello;
 mod members;
 mod old;
 pub mod peer;
+mod queues;
 mod shard;
 pub(crate) mod stamp;
 mod tables;

@@ -16,7 +16,7 @@ use crate::model::{
 };
 use crate::state::{
     Command, ControlRecord, DedupIds, Group, LaneKey, Layer, Layers, Ledger, Partition, Producers,
-    Ranges, Schedule, Series, ShardState, Slot, Step, Topic,
+    Queues, Ranges, Schedule, Series, ShardState, Slot, Step, Topic,
 };
 
 layout! { struct TopicId(u64) }
@@ -49,6 +49,9 @@ layout! { enum ControlRecord {
     21 => Outlived(lane: LaneKey, through: u64),
     22 => Unwanted(lane: LaneKey, sequence: u64),
     23 => Compacted(step: Step),
+    24 => Used(topic: TopicId),
+    25 => Lettered(lane: LaneKey, sequence: u64, letter: u64),
+    26 => LetterWithdrawn(lane: LaneKey, sequence: u64),
     64 => Seats(seats: Seats),
 } }
 layout! { enum Command {
@@ -63,6 +66,9 @@ layout! { enum Command {
     13 => ConfigureTopic(topic: TopicId, limits: TopicLimits),
     14 => ConfigureGroup(group: GroupId, rules: GroupRules),
     15 => Noop,
+    16 => SetExclusive(topic: TopicId, is_exclusive: bool),
+    17 => BuryQueue(group: GroupId),
+    18 => ForgetQueueIds(group: GroupId),
 } old {
     5 => old::configure_topic,
     6 => old::configure_group,
@@ -126,6 +132,7 @@ layout! {
         schedule: Schedule,
         ids: DedupIds,
         layers: Layers,
+        queues: Queues,
         seats: Option<Seats>,
     } skip { producers }
 }

@@ -59,7 +59,7 @@ impl Publisher {
         let content = Content::new(publish.key, headers, publish.value);
         let PublishOptions { delay_ms, dedup_id, .. } = publish.options;
         let id = (!dedup_id.is_empty()).then(|| DedupId::of(dedup_id));
-        let extras = (delay_ms > 0 || id.is_some()).then_some(Extras { delay_ms, id });
+        let extras = (delay_ms > 0 || id.is_some()).then_some(Extras { delay_ms, id, queue: None });
         context.outbox.publish(shard, route.topic.partition(number), origin, content, extras);
         replies.expect(shard, Op::Publish);
         true

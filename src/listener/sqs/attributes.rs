@@ -19,7 +19,7 @@ pub const BY_CONTENT: &str = "ContentBasedDeduplication";
 pub const SCOPE: &str = "DeduplicationScope";
 pub const CREATED: &str = "CreatedTimestamp";
 pub const MODIFIED: &str = "LastModifiedTimestamp";
-/// The note that sets its dedup ids apart from those of a deleted queue, whose topic it has.
+/// A queue from format 2 may have this note, which is part of each dedup id that it has stored.
 pub const SALT: &str = "salt";
 const VISIBILITY: &str = "VisibilityTimeout";
 const RETENTION: &str = "MessageRetentionPeriod";

@@ -214,7 +214,7 @@ async fn forward(
                 origin: Origin::default(),
                 content_bytes: content.encode(contents),
             };
-            Op::Job(publish, Extras { delay_ms: 0, id: Some(id) })
+            Op::Job(publish, Extras { delay_ms: 0, id: Some(id), queue: Some(to.group()) })
         });
     }
     let outcomes = sends.commit(port).await;

@@ -7,7 +7,9 @@ use mortarmq_shards::mail::{
     self, AdminAnswer, AdminRequest, Census, Op, Query, QueryAnswer, QueueChange, QueueRequest,
     Requests, ToConnection, ToShard,
 };
-use mortarmq_shards::model::{GroupId, GroupRules, Notes, QueueName, Refusal, Route, ShardId};
+use mortarmq_shards::model::{
+    GroupId, GroupRules, Notes, PartitionId, QueueName, Refusal, Route, ShardId,
+};
 
 use crate::listener::session::port::Port;
 use crate::listener::session::queue_cache::Cached;
@@ -38,6 +40,10 @@ impl Queue {
 
     pub fn route(&self) -> &Route {
         &self.sources()[0].0
+    }
+
+    pub fn group(&self) -> GroupId {
+        self.sources()[0].1
     }
 
     /// Its own topic and group, and then its inlets.
@@ -103,13 +109,30 @@ pub async fn list(
     }
 }
 
+fn for_each_shard(route: &Route, query: Query) -> Vec<(PartitionId, Query)> {
+    let firsts =
+        route.distinct_shards().into_iter().filter_map(|shard| route.numbers_on(shard).next());
+    firsts.map(|number| (route.topic.partition(number), query.clone())).collect()
+}
+
+/// Deletes a topic if only a deleted queue has used it, and none of its dead letters waits.
+pub async fn retire(port: &Port, route: &Route) -> Result<(), Refusal> {
+    // No shard is closed until all have agreed, or it would hold up a topic that is in use elsewhere.
+    for closes in [false, true] {
+        let queries = for_each_shard(route, Query::Abandoned { closes });
+        let answers = port.query(AdminRequest::Query(queries)).await?;
+        if !answers.iter().all(|answer| matches!(answer, QueryAnswer::Abandoned(true))) {
+            return Ok(());
+        }
+    }
+    ask(port, QueueRequest::Retire(route.topic)).await.map(drop)
+}
+
 /// The sum over some groups, on all their shards.
 pub async fn census(port: &Port, sources: &[(Route, GroupId)]) -> Result<Census, Refusal> {
     let mut queries = Vec::new();
     for (route, group) in sources {
-        let firsts =
-            route.distinct_shards().into_iter().filter_map(|shard| route.numbers_on(shard).next());
-        queries.extend(firsts.map(|number| (route.topic.partition(number), Query::Census(*group))));
+        queries.extend(for_each_shard(route, Query::Census(*group)));
     }
     let mut sum = Census::default();
     for answer in port.query(AdminRequest::Query(queries)).await? {
@@ -118,7 +141,6 @@ pub async fn census(port: &Port, sources: &[(Route, GroupId)]) -> Result<Census,
             visible: sum.visible + own.visible,
             hidden: sum.hidden + own.hidden,
             scheduled: sum.scheduled + own.scheduled,
-            letters: sum.letters + own.letters,
         };
     }
     Ok(sum)

@@ -39,6 +39,9 @@ pub fn create(definition: &Definition, route: Route, policy: &Policy, epoch: u64
     let limits = first_limits(policy);
     let mut edits = vec![Edit::Create { route: route.clone(), epoch }];
     edits.extend(settings(route.topic, definition, limits, Notes::new()));
+    if super::queues::is_for_queue(definition) {
+        edits.push(Edit::Command(route.topic, Command::SetExclusive(route.topic, true)));
+    }
     edit(&route, edits, AdminAnswer::Topic { route: route.clone(), existed: false })
 }
 

@@ -180,7 +180,11 @@ impl Requests {
         on: &mut RequestContext<'_>,
     ) {
         let term = on.log.replica().term();
-        let planned = plan(&request, on.log.catalog(), on.policy, on.shards.count(), term);
+        let mut planned = plan(&request, on.log.catalog(), on.policy, on.shards.count(), term);
+        // With no majority, a request that only reads the catalog must still be served.
+        if on.monitor.can_commit() {
+            planned = planned.map(|plan| queues::keep_topic(&request, plan, on.log.catalog()));
+        }
         if on.is_spread() && !on.monitor.can_commit() {
             match (&request, &planned) {
                 (AdminRequest::Resolve(_), Err(_)) if !connection.is_relayed() => {

@@ -103,7 +103,7 @@ pub fn plan(
         }
         AdminRequest::Purge(name) => {
             let topic = catalog.named(name)?;
-            enqueue(topic, Command::Purge(topic.route.topic), Then::Purged)
+            Plan::Shards(topic.route.clone(), Some(queues::purge_topic(topic)), Then::Purged)
         }
         AdminRequest::Salvage(name) => {
             let topic = catalog.named(name)?;

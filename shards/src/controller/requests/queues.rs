@@ -1,7 +1,9 @@
 //! What the requests about queues come to.
 
 use super::plan::{Plan, Then};
-use crate::mail::{AdminAnswer, MADE_FOR_QUEUE, Queue, QueueChange, QueueRequest};
+use crate::mail::{
+    AdminAnswer, AdminRequest, Definition, MADE_FOR_QUEUE, Queue, QueueChange, QueueRequest,
+};
 use crate::model::{
     GroupId, GroupRules, Policy, QueueName, Refusal, Route, ShardId, Start, TopicId,
 };
@@ -45,6 +47,7 @@ pub fn plan(
             inlets(catalog, name)
                 .chain([own])
                 .for_each(|(topic, group)| draft.command(topic, Command::PurgeGroup(group.id)));
+            draft.command(own.0, Command::ForgetQueueIds(own.1.id));
             (own.0, AdminAnswer::Done)
         }
         QueueRequest::Delete(name) => (draft.delete(name)?, AdminAnswer::Done),
@@ -54,6 +57,40 @@ pub fn plan(
     let route = Route { shards: (0..shards).map(ShardId).collect(), ..topic.route.clone() };
     let edit = (!draft.edits.is_empty()).then_some(Edit::All(draft.edits));
     Ok(Plan::Shards(route, edit, Then::Answer(answer)))
+}
+
+/// Any request but a queue's own that makes or changes something about a topic is a use of it. The
+/// topic then no longer goes with its queue.
+pub fn keep_topic(request: &AdminRequest, plan: Plan, catalog: &Catalog) -> Plan {
+    let is_use = match request {
+        AdminRequest::Queue(_) | AdminRequest::Lookup { .. } => false,
+        AdminRequest::CreateDefined(definition, ..) => !is_for_queue(definition),
+        _ => true,
+    };
+    match plan {
+        Plan::Shards(route, edit, then)
+            if is_use && catalog.exclusive.contains(&route.topic.declared()) =>
+        {
+            // It goes first, since a request's counts are those of its last command.
+            let topic = route.topic.declared();
+            let keep = Edit::Command(topic, Command::SetExclusive(topic, false));
+            Plan::Shards(route, Some(Edit::All([keep].into_iter().chain(edit).collect())), then)
+        }
+        other => other,
+    }
+}
+
+pub fn is_for_queue(definition: &Definition) -> bool {
+    definition.notes.iter().any(|(name, _)| name == MADE_FOR_QUEUE)
+}
+
+/// Purges a topic, and so each of its queues, which forget their dedup ids.
+pub fn purge_topic(topic: &Topic) -> Edit {
+    let queues = topic.groups.iter().filter(|(name, group)| is_queue(name, group));
+    let commands = queues
+        .map(|(_, group)| Command::ForgetQueueIds(group.id))
+        .chain([Command::Purge(topic.route.topic)]);
+    Edit::All(commands.map(|command| Edit::Command(topic.route.topic, command)).collect())
 }
 
 fn is_queue(name: &str, group: &Group) -> bool {
@@ -179,17 +216,10 @@ impl<'a> Draft<'a> {
 
     fn delete(&mut self, name: &QueueName) -> Result<&'a Topic, Refusal> {
         let (topic, group) = find(self.catalog, name)?;
-        // Any other topic keeps its messages for a group to come.
+        self.command(topic, Command::BuryQueue(group.id));
+        // A topic that was there before the queue keeps its messages for another group to come.
         if topic.notes.contains_key(MADE_FOR_QUEUE) {
-            let is_last = topic.groups.len() == 1;
-            self.command(
-                topic,
-                if is_last {
-                    Command::Purge(topic.route.topic)
-                } else {
-                    Command::PurgeGroup(group.id)
-                },
-            );
+            self.command(topic, Command::PurgeGroup(group.id));
         }
         self.command(topic, Command::DeleteGroup(group.id));
         for (dlq, inlet) in inlets(self.catalog, name) {
@@ -207,7 +237,7 @@ impl<'a> Draft<'a> {
     fn retire(&mut self, id: TopicId) -> Result<&'a Topic, Refusal> {
         let topic = self.catalog.topics.get(&id).ok_or(Refusal::UnknownTopic)?;
         let mut readers = self.catalog.topics[&id.dlq()].groups.keys();
-        if topic.notes.contains_key(MADE_FOR_QUEUE)
+        if self.catalog.exclusive.contains(&id)
             && topic.groups.is_empty()
             && readers.all(|name| QueueName::of_inlet(name).is_some())
         {

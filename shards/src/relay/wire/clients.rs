@@ -81,7 +81,7 @@ layout! {
 }
 layout! { struct Publish { partition: PartitionId, origin: Origin, content_bytes: u32 } }
 layout! { struct Origin { producer: u64, seq: u64 } }
-layout! { struct Extras { delay_ms: u64, id: Option<DedupId> } }
+layout! { struct Extras { delay_ms: u64, id: Option<DedupId>, queue: Option<GroupId> } }
 layout! {
     struct Disposition {
         member: MemberId,
@@ -213,6 +213,7 @@ layout! {
         43 => TooManyForAll,
         44 => KeyMissing,
         45 => Leaderless(shard: u16),
+        46 => DeadLettered,
     }
 }
 layout! {

@@ -111,6 +111,7 @@ layout! {
         9 => Committed(group: GroupId),
         10 => Truncate(through: u64),
         11 => Census(group: GroupId),
+        12 => Abandoned { closes: bool },
     }
 }
 layout! {
@@ -125,10 +126,17 @@ layout! {
         7 => Bookmark(partition: PartitionId, bookmark: Option<Bookmark>),
         8 => Census(census: Census),
         9 => Done,
+        10 => Abandoned(is_abandoned: bool),
     }
 }
 layout! {
-    struct Page { batches: Vec<Batch> as Batches, first: u64, last: u64, redriven: Vec<u64> }
+    struct Page {
+        batches: Vec<Batch> as Batches,
+        first: u64,
+        last: u64,
+        redriven: Vec<u64>,
+        withdrawn: Vec<u64>,
+    }
 }
 layout! { struct Standing { stage: Stage, attempts: u16, detail: Option<Bytes> } }
 layout! {
@@ -154,4 +162,4 @@ layout! {
         value_bytes: usize,
     }
 }
-layout! { struct Census { visible: u64, hidden: u64, scheduled: u64, letters: u64 } }
+layout! { struct Census { visible: u64, hidden: u64, scheduled: u64 } }

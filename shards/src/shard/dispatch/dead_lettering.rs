@@ -40,6 +40,9 @@ pub fn move_dead_letters(
                     let offer =
                         ControlRecord::Offered(key.partition.dlq(), letter, lane.rules.letters_to);
                     proposal.record(has_inlets.then_some(offer));
+                    // Any shared group can be a queue, whose worker may yet delete the message.
+                    let lettered = ControlRecord::Lettered(key, message.sequence, letter);
+                    proposal.record(lane.rules.shared.then_some(lettered));
                 }
             }
         }

@@ -6,6 +6,7 @@
 mod dead_lettering;
 mod held_budget;
 mod lanes;
+mod late_deletes;
 mod lending;
 mod members;
 mod pool;

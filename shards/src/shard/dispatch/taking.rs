@@ -1,7 +1,7 @@
 //! What the dispatcher does for queues, whose messages are taken by connections that are no members.
 
 use super::Dispatcher;
-use crate::mail::{Disposition, Loan, Next, Take, Taken};
+use crate::mail::{Disposition, Loan, Next, Take, Taken, Verdict};
 use crate::model::{ConnectionId, GroupId, MemberId, Refusal};
 use crate::shard::lane::Round;
 use crate::shard::outgoing::Outgoing;
@@ -105,8 +105,14 @@ impl Dispatcher {
         self.open_queue(group, state)?;
         // A salvage can take back sequences that were given out.
         let exists = state.last_of(partition) >= Some(sequence);
-        let lane = self.lanes.touch(LaneKey { partition, group }).filter(|_| exists);
-        lane.ok_or(Refusal::UnknownDelivery)?.judge_loose(disposition, &mut self.context)
+        let key = LaneKey { partition, group };
+        let lane = self.lanes.touch(key).filter(|_| exists).ok_or(Refusal::UnknownDelivery)?;
+        match disposition.verdict {
+            Verdict::Ack { .. } if lane.ledger.is_settled(sequence) => {
+                self.delete_late(key, sequence, state)
+            }
+            _ => lane.judge_loose(disposition, &mut self.context),
+        }
     }
 
     /// Has all that wait for a queue come again, to hear why it is closed.

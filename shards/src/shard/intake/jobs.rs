@@ -4,22 +4,30 @@ use bytes::Bytes;
 
 use super::{Destination, Intake, repeat_of};
 use crate::content::envelope::Envelope;
+use crate::content::message::Content;
+use crate::content::sqs::Annex;
 use crate::mail::{Extras, Outcome, Publish};
 use crate::model::{PartitionId, Refusal};
 use crate::state::Receipt;
 
 /// About what a bucket adds to a message.
 const ENVELOPE_BYTES: usize = 14;
+/// No sequence is this high, and every Unix time in nanoseconds since 2006 is.
+const TIMES_FROM: u64 = 1 << 60;
 
 impl Intake {
     pub(super) fn job(
         &mut self,
         publish: &Publish,
-        &Extras { delay_ms, id }: &Extras,
+        &Extras { delay_ms, id, queue }: &Extras,
         content: (&Bytes, &[u8]),
         to: &mut Destination<'_>,
     ) -> Result<Outcome, Refusal> {
         let (partition, state, now_ms) = (publish.partition, to.state, to.now.unix_ms());
+        if queue.is_some_and(|queue| !state.groups.contains_key(&queue)) {
+            return Err(Refusal::UnknownGroup);
+        }
+        let id = id.map(|id| queue.map_or(id, |queue| state.queues.stored_id(queue, id)));
         // The id comes before the seq, which a repeat by id has left out of its producer's window.
         if let Some(id) = id {
             let topic = state.topics.get(&partition.topic()).ok_or(Refusal::UnknownTopic)?;
@@ -27,6 +35,9 @@ impl Intake {
                 || state.ids.get(partition, id, now_ms.saturating_sub(topic.limits.dedup_ms()));
             match self.pending_ids.get(&(partition, id)).copied().or_else(committed) {
                 Some(0) => return Ok(Outcome::Scheduled { deduplicated: true }),
+                Some(TIMES_FROM..) if queue.is_none() => {
+                    return Ok(Outcome::Scheduled { deduplicated: true });
+                }
                 Some(sequence) => return Ok(repeat_of(sequence)),
                 None if state.ids.has_room(self.pending_ids.len(), self.producer_budget_bytes) => {}
                 None => return Err(Refusal::TooManyIds),
@@ -38,6 +49,9 @@ impl Intake {
         };
         let sequence = match outcome {
             Outcome::Stored { sequence, deduplicated: false, .. } => Some(sequence),
+            Outcome::Scheduled { deduplicated: false } if queue.is_some() => {
+                Some(sent_ns(content.1))
+            }
             Outcome::Scheduled { deduplicated: false } => Some(0),
             _ => None,
         };
@@ -77,4 +91,12 @@ impl Intake {
     pub fn ids_committed(&mut self, partition: PartitionId, receipts: &[Receipt]) {
         receipts.iter().for_each(|(id, _)| _ = self.pending_ids.remove(&(partition, *id)));
     }
+}
+
+/// A queue's delayed message has no sequence yet, and is known by when it was sent. A repeat is
+/// answered with that time, so that its sender gets the first message's id.
+fn sent_ns(mut content: &[u8]) -> u64 {
+    let sent_ns =
+        Content::take(&mut content).and_then(|content| Annex::decode(content.annex).sent_ns);
+    sent_ns.filter(|sent_ns| *sent_ns >= TIMES_FROM).unwrap_or(0)
 }

@@ -12,6 +12,7 @@ use std::collections::BTreeSet;
 
 impl Shard {
     pub(super) fn act_on(&mut self, mail: ShardMail) {
+        let Some(mail) = self.admit_read(mail) else { return };
         match mail {
             ShardMail::Client(mail) => self.act_for_client(mail),
             ShardMail::Commands(era, commands) => self.propose_commands(era, commands),
@@ -48,6 +49,9 @@ impl Shard {
                 | Query::Committed(_)
                 | Query::Truncate(_)),
             ) => self.query_offsets(ticket, partition, query),
+            ShardMail::Query(ticket, partition, Query::Abandoned { closes }) => {
+                self.query_abandoned(ticket, partition.topic(), closes)
+            }
             ShardMail::Query(ticket, partition, query) => {
                 self.query(ticket, partition, |queries, shard| {
                     queries.begin(ticket, partition, query, shard)
@@ -138,7 +142,9 @@ impl Shard {
     }
 
     pub(super) fn execute(&mut self, requests: Requests) {
-        let (write, commit) = (self.leadership.write_refusal(), self.leadership.commit_refusal());
+        let write =
+            self.leadership.write_refusal().or_else(|| self.admit_publishes(&requests.ops).err());
+        let commit = self.leadership.commit_refusal();
         let Self { state, proposal, quotas, scheduler, dispatcher, now, .. } = self;
         let state = &*state;
         let to = &mut Destination { state, proposal, quotas, scheduler, now: *now };

@@ -4,12 +4,14 @@
 mod acting;
 mod apply;
 mod offsets;
+mod retiring;
 
 use bytes::Bytes;
 use mortarmq_storage::{Log, Range};
 
 use super::cache::{Purpose, Read, ReadResult};
 use super::dispatch::Dispatcher;
+use super::exclusive::Exclusive;
 use super::fetches::Fetches;
 use super::figures::FigureSource;
 use super::intake::{Intake, Recall, Waiter};
@@ -40,6 +42,7 @@ pub struct Shard {
     dispatcher: Dispatcher,
     queries: Queries,
     fetches: Fetches,
+    exclusive: Exclusive,
     /// Whose turn it is to read from the disk.
     fetches_first: bool,
     out: Outgoing,
@@ -65,6 +68,7 @@ impl Shard {
             scheduler: Scheduler::new(budget_bytes, seed),
             queries: Queries::default(),
             fetches: Fetches::default(),
+            exclusive: Exclusive::default(),
             fetches_first: false,
             out: Outgoing::new(id),
             now: Now::default(),
@@ -159,6 +163,7 @@ impl Shard {
             self.dispatcher.forget_retries();
         }
         self.queries.step_down();
+        self.exclusive.step_down();
         self.fetches.step_down(&mut self.out);
         self.scheduler.step_down(refusal);
         self.dispatcher.step_down(&mut self.out);
@@ -183,6 +188,7 @@ impl Shard {
     /// Goes on with whatever had to wait, and does what is due.
     pub fn resume(&mut self, log: &Log) {
         self.quotas.follow(&self.state, log);
+        self.resume_reads();
         self.resume_mail();
         self.quotas.report(&mut self.out);
     }

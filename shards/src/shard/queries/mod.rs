@@ -75,7 +75,11 @@ impl Queries {
             Query::Scheduled { .. } | Query::Cancel(_) => {
                 unreachable!("the scheduler answers these")
             }
-            Query::Confirm | Query::Commit(..) | Query::Committed(_) | Query::Truncate(_) => {
+            Query::Confirm
+            | Query::Commit(..)
+            | Query::Committed(_)
+            | Query::Truncate(_)
+            | Query::Abandoned { .. } => {
                 unreachable!("the shard itself answers these")
             }
             Query::Locate(_) => unreachable!("the driver answers this from the log's index"),
@@ -143,7 +147,14 @@ fn page(partition: Option<&Partition>, first: u64, batches: Vec<Batch>) -> Query
     let redriven =
         partition.into_iter().flat_map(|own| &own.redriven).filter(|at| sequences.contains(at));
     let last = partition.map_or(0, |partition| partition.last);
-    QueryAnswer::Page(Page { redriven: redriven.collect(), batches, first, last })
+    let withdrawn = partition.map(|partition| partition.withdrawn(first, *sequences.end()));
+    QueryAnswer::Page(Page {
+        redriven: redriven.collect(),
+        withdrawn: withdrawn.unwrap_or_default(),
+        batches,
+        first,
+        last,
+    })
 }
 
 fn census(
@@ -161,7 +172,6 @@ fn census(
         census.visible +=
             ledger.map_or(0, |own| own.count_unsettled(0, partition.last)).saturating_sub(hidden);
         census.hidden += hidden;
-        census.letters += state.partitions.get(&id.dlq()).map_or(0, Partition::waiting_letters);
     }
     census
 }

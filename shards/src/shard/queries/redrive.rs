@@ -59,7 +59,11 @@ impl Redriver {
                 };
                 let ((original, name), mut content) = (original(&message.content), Vec::new());
                 original.encode(&mut content);
-                let named = |group: &_| state.groups[group].name.as_bytes() == name;
+                // A Kafka group that has since taken the name would never be shown the copy.
+                let named = |id: &_| {
+                    let group = &state.groups[id];
+                    group.name.as_bytes() == name && !group.rules.kafka
+                };
                 if let Some(group) = target.groups.keys().copied().find(named)
                     && let Some(mut appender) = proposal.appender(source, state)
                 {

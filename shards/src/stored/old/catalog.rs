@@ -51,7 +51,20 @@ pub fn catalog(bytes: &[u8]) -> Option<Catalog> {
         (id, catalog::Topic { route, created_epoch, limits, notes, groups, group_notes })
     });
     let (topics, deleted) = (topics.collect(), Vec::new());
-    Some(Catalog { topics, names, wire_ids, last_dlq, last_group, queues, members, seats, deleted })
+    // Nobody knows who has used these topics, so none goes with its queue.
+    let exclusive = Default::default();
+    Some(Catalog {
+        topics,
+        exclusive,
+        names,
+        wire_ids,
+        last_dlq,
+        last_group,
+        queues,
+        members,
+        seats,
+        deleted,
+    })
 }
 
 /// The switch from format 1 to 2. All that is left of it is the serial that it took in each shard.

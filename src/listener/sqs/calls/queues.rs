@@ -2,14 +2,14 @@
 
 use mortarmq::protocol::validate_lookup;
 use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Definition, MADE_FOR_QUEUE, QueueRequest};
-use mortarmq_shards::model::{GroupId, QueueName, Refusal, Route};
+use mortarmq_shards::model::{QueueName, Refusal, Route};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Call, Done, Named, tags};
 use crate::auth::Grant;
 use crate::listener::sqs::attributes::{
-    self, CREATED, DELAY, FIFO, MODIFIED, SALT, SCOPE, Settings, THROUGHPUT,
+    self, CREATED, DELAY, FIFO, MODIFIED, SCOPE, Settings, THROUGHPUT,
 };
 use crate::listener::sqs::fault::{Code, Outcome, invalid, required};
 use crate::listener::sqs::gather::{Wish, gather};
@@ -17,7 +17,7 @@ use crate::listener::sqs::handle::new_secret;
 use crate::listener::sqs::json::{Few, Pairs, items, pairs};
 use crate::listener::sqs::message::unix_ms;
 use crate::listener::sqs::names::{self, DEFAULT_GROUP, is_fifo, is_plain};
-use crate::listener::sqs::queue::{Queue, ask, census};
+use crate::listener::sqs::queue::{Queue, ask, census, retire};
 
 const ARN: &str = "QueueArn";
 const COUNTS: [&str; 3] = [
@@ -121,9 +121,6 @@ async fn make(call: &Call<'_>, name: &QueueName, mut settings: Settings) -> Outc
         .into_iter()
         .for_each(|own| settings.note(own, Some((unix_ms() / 1000).to_string())));
     settings.change.first_notes = new_secret()?;
-    if known.is_some_and(|own| own.notes.contains_key(MADE_FOR_QUEUE)) {
-        settings.note(SALT, Some(format!("{} ", unix_ms())));
-    }
 
     if partitions.is_none() {
         let notes = vec![(MADE_FOR_QUEUE.to_owned(), Some(String::new()))];
@@ -216,10 +213,10 @@ pub async fn delete(call: &Call<'_>, request: Named) -> Outcome<Done> {
     ask(call.port, QueueRequest::Delete(queue.name.clone())).await?;
     // The topics of deleted queues that it had letters of may be needed no longer either.
     for (route, _) in queue.sources() {
-        let topic = Route { topic: route.topic.declared(), ..route.clone() };
-        if census(call.port, &[(topic, GroupId::default())]).await.is_ok_and(|own| own.letters == 0)
-        {
-            _ = ask(call.port, QueueRequest::Retire(route.topic.declared())).await;
+        let name = if route.topic.is_dlq() { route.name.strip_suffix(".dlq") } else { None };
+        if call.port.token().check(Grant::Admin, name.unwrap_or(&route.name)).is_ok() {
+            // The queue is gone by now, so a failure here only leaves a topic behind.
+            _ = retire(call.port, &Route { topic: route.topic.declared(), ..route.clone() }).await;
         }
     }
     Ok(Done {})

@@ -79,24 +79,30 @@ pub fn check_id(name: &str, id: Option<String>) -> Outcome<Option<String>> {
     }
 }
 
-/// The dedup id of a message, which only one of a FIFO queue has.
-fn dedup_id(queue: &Queue, send: &mut Send, body: &[u8]) -> Outcome<Option<String>> {
-    let given = check_id("MessageDeduplicationId", send.message_deduplication_id.take())?;
-    if !is_fifo(&queue.name) {
-        return given
-            .map_or(Ok(None), |_| Err(invalid("MessageDeduplicationId is only for FIFO queues")));
-    }
-    required("MessageGroupId", send.message_group_id.as_ref())?;
+/// The checks of a FIFO queue's message for which SQS refuses a whole batch.
+fn check_fifo(queue: &Queue, send: &Send) -> Outcome {
+    required("MessageGroupId", check_id("MessageGroupId", send.message_group_id.clone())?)?;
+    let dedup_id = check_id("MessageDeduplicationId", send.message_deduplication_id.clone())?;
     if send.delay_seconds.is_some_and(|own| own != 0) {
         return Err(invalid(
             "a FIFO queue's messages have no DelaySeconds of their own; set the queue's",
         ));
     }
-    let by_content =
-        || (queue.note(BY_CONTENT) == Some("true")).then(|| hex::encode(Sha256::digest(body)));
-    given.or_else(by_content).map(Some).ok_or_else(|| {
-        invalid("give a MessageDeduplicationId, or turn on the queue's ContentBasedDeduplication")
-    })
+    if dedup_id.is_none() && queue.note(BY_CONTENT) != Some("true") {
+        return Err(invalid(
+            "give a MessageDeduplicationId, or turn on the queue's ContentBasedDeduplication",
+        ));
+    }
+    Ok(())
+}
+
+/// The dedup id of a message, which only one of a FIFO queue has. That has passed [`check_fifo`].
+fn dedup_id(queue: &Queue, given: Option<String>, body: &[u8]) -> Outcome<Option<String>> {
+    match (is_fifo(&queue.name), given) {
+        (true, given) => Ok(given.or_else(|| Some(hex::encode(Sha256::digest(body))))),
+        (false, None) => Ok(None),
+        (false, Some(_)) => Err(invalid("MessageDeduplicationId is only for FIFO queues")),
+    }
 }
 
 fn trace(given: Option<Pairs<WireAttribute>>) -> Outcome<(Option<String>, Option<String>)> {
@@ -131,7 +137,7 @@ impl Sending<'_> {
         } else if text(&body).is_none() {
             return Err(Code::InvalidMessageContents.because("the body has a control character, or one outside Unicode; encode it, as base64 for example"));
         }
-        let dedup_id = dedup_id(queue, &mut send, &body)?;
+        let dedup_id = dedup_id(queue, send.message_deduplication_id, &body)?;
         let key = check_id("MessageGroupId", send.message_group_id)?.unwrap_or_default();
         let own_delay =
             within("DelaySeconds", send.delay_seconds, 0, 900)?.filter(|_| dedup_id.is_none());
@@ -145,7 +151,8 @@ impl Sending<'_> {
                 [queue.note(SALT).unwrap_or_default(), scope[0], scope[1], id].concat().as_bytes(),
             )
         };
-        let extras = Extras { delay_ms, id: dedup_id.as_ref().map(scoped) };
+        let extras =
+            Extras { delay_ms, id: dedup_id.as_ref().map(scoped), queue: Some(queue.group()) };
         let sent_ns = (delay_ms > 0).then(|| unix_ns().max(self.last_ns + 1));
         self.last_ns = sent_ns.unwrap_or(self.last_ns);
         let sent = Sent {
@@ -167,11 +174,7 @@ impl Sending<'_> {
                 Content { key: key.as_bytes(), headers: &headers, value: &body, annex: &annex }
                     .encode(contents);
             let publish = Publish { partition, origin: Origin::default(), content_bytes };
-            if delay_ms > 0 || extras.id.is_some() {
-                Op::Job(publish, extras)
-            } else {
-                Op::Publish(publish)
-            }
+            Op::Job(publish, extras)
         });
         Ok(Staged { partition, sent_ns, sent })
     }
@@ -186,6 +189,9 @@ async fn send(
     if queue.route().topic.is_dlq() {
         return Err(Code::UnsupportedOperation
             .because("only the broker writes to a dead-letter topic; send to its topic"));
+    }
+    if is_fifo(&queue.name) {
+        all.iter().try_for_each(|send| check_fifo(queue, send))?;
     }
     let mut sending = Sending {
         queue,

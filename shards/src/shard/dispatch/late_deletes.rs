@@ -1,0 +1,58 @@
+//! Deletes that come after a queue's message has run out of receives.
+//!
+//! The worker was slow, but it did the job. If its dead letter stayed, a redrive would do it again.
+
+use super::Dispatcher;
+use crate::model::{GroupId, PartitionId, Refusal};
+use crate::state::{ControlRecord, LaneKey, Ledger, ShardState};
+
+impl Dispatcher {
+    /// Withdraws the letter, if there is one, of a message that its lane has settled already.
+    pub(super) fn delete_late(
+        &mut self,
+        key: LaneKey,
+        sequence: u64,
+        state: &ShardState,
+    ) -> Result<(), Refusal> {
+        let Some(partition) = state.partitions.get(&key.partition) else { return Ok(()) };
+        let Some(committed) = partition.groups.get(&key.group) else { return Ok(()) };
+        let letters = &state.queues.letters;
+        let withdraws = match letters.get(key, sequence) {
+            Some(letter) => !self.is_received(key.partition.dlq(), letter, state),
+            // Its letter may be in an entry that is not committed yet, which this record follows.
+            None if !committed.is_settled(sequence) => true,
+            // Success would promise that the job has ended, while its letter may wait.
+            None if committed.dead_lettered.contains(sequence)
+                || (sequence <= partition.trimmed && letters.may_have_lost(key, sequence)) =>
+            {
+                return Err(Refusal::DeadLettered);
+            }
+            None => false,
+        };
+        if withdraws {
+            self.context.records.push(ControlRecord::LetterWithdrawn(key, sequence));
+        }
+        Ok(())
+    }
+
+    /// Whether a letter has gone out to someone who is to deal with it. One that was offered to an
+    /// inlet still waits in that queue, whoever else has looked at it.
+    fn is_received(&self, dlq: PartitionId, letter: u64, state: &ShardState) -> bool {
+        let Some(partition) = state.partitions.get(&dlq) else { return false };
+        let waits =
+            |group: GroupId, ledger: &Ledger| match self.lane(LaneKey { partition: dlq, group }) {
+                Some(lane) => lane.is_untried(letter),
+                None => !ledger.is_settled(letter) && ledger.tries(letter).attempts == 0,
+            };
+        let mut groups = partition.groups.iter();
+        if partition.claimed.contains(letter)
+            || (letter <= partition.ack_floor && partition.has_inlets())
+        {
+            !groups.any(|(&group, ledger)| ledger.is_inlet && waits(group, ledger))
+        } else {
+            groups.any(|(&group, ledger)| {
+                !ledger.is_inlet && ledger.start < letter && !waits(group, ledger)
+            })
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! Notices when a topic that was made for a queue is first used in some other way.
+//!
+//! Such a topic no longer goes with its queue. The first use is answered only once its record is
+//! committed, or a failover could forget a reader who has already been served.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::proposal::Proposal;
+use crate::mail::internal::ShardMail;
+use crate::mail::{Op, Query, ToShard};
+use crate::model::{PartitionId, TopicId};
+use crate::state::{ControlRecord, Partition, ShardState};
+
+/// How long a topic stays closed for the catalog to delete it.
+const CLOSED_MS: u64 = 10_000;
+
+/// Only a leader has any of this.
+#[derive(Debug, Default)]
+pub struct Exclusive {
+    /// The topics whose first other use is not committed yet.
+    uncommitted: BTreeSet<TopicId>,
+    /// Those that are about to be deleted, each with when it opens again if it is not.
+    closed: BTreeMap<TopicId, u64>,
+    /// The reads that wait for either.
+    held: Vec<ShardMail>,
+}
+
+impl Exclusive {
+    /// Records the use of topics by publishes that no queue sent. Says whether they may go on.
+    pub fn admit_publishes(
+        &mut self,
+        ops: &[Op],
+        state: &ShardState,
+        proposal: &mut Proposal,
+        now_ms: u64,
+    ) -> bool {
+        let (mut previous, mut is_open) = (TopicId(0), true);
+        for op in ops {
+            let topic = match op {
+                Op::Job(_, extras) if extras.queue.is_some() => continue,
+                Op::Publish(publish) | Op::Job(publish, _) | Op::Records(publish) => {
+                    publish.partition.topic()
+                }
+                Op::Disposition(_) | Op::Failure(..) => continue,
+            };
+            if std::mem::replace(&mut previous, topic) != topic
+                && state.queues.exclusive.contains(&topic.declared())
+            {
+                is_open &= self.record(topic.declared(), proposal, now_ms);
+            }
+        }
+        is_open
+    }
+
+    /// Gives mail back unless it is a read that has to wait for the record of its use.
+    pub fn admit_read(
+        &mut self,
+        mail: ShardMail,
+        state: &ShardState,
+        proposal: &mut Proposal,
+        now_ms: u64,
+    ) -> Option<ShardMail> {
+        let mut waits = false;
+        let mut uses = |topic: TopicId| {
+            if state.queues.exclusive.contains(&topic.declared()) {
+                self.record(topic.declared(), proposal, now_ms);
+                waits = true;
+            }
+        };
+        match &mail {
+            // A fetch of no bytes only asks where the partition ends, as lag monitors do of every topic.
+            ShardMail::Client(ToShard::Fetch(fetch)) => {
+                for (id, ..) in fetch.partitions.iter().filter(|(.., bytes)| *bytes > 0) {
+                    uses(id.topic());
+                }
+            }
+            ShardMail::Query(
+                _,
+                id,
+                Query::Read(_)
+                | Query::Explain(_)
+                | Query::Scheduled { .. }
+                | Query::Cancel(_)
+                | Query::Truncate(_),
+            ) => uses(id.topic()),
+            _ => {}
+        }
+        if !waits {
+            return Some(mail);
+        }
+        self.held.push(mail);
+        None
+    }
+
+    /// Says whether the topic is open. If not, nothing is recorded.
+    fn record(&mut self, topic: TopicId, proposal: &mut Proposal, now_ms: u64) -> bool {
+        let is_open = self.closed.get(&topic).is_none_or(|until_ms| *until_ms <= now_ms);
+        if is_open && self.uncommitted.insert(topic) {
+            proposal.record([ControlRecord::Used(topic)]);
+        }
+        is_open
+    }
+
+    /// The reads that were held, to be admitted again.
+    pub fn take_held(&mut self) -> Vec<ShardMail> {
+        std::mem::take(&mut self.held)
+    }
+
+    /// Whether only a deleted queue has used a topic here, and none of its dead letters waits.
+    pub fn is_abandoned(&self, topic: TopicId, state: &ShardState) -> bool {
+        is_spent(topic, state) && !self.uncommitted.contains(&topic)
+    }
+
+    /// Keeps other uses off a topic, which would otherwise be answered and then deleted with it.
+    pub fn close(&mut self, topic: TopicId, now_ms: u64) {
+        self.closed.insert(topic, now_ms + CLOSED_MS);
+    }
+
+    /// Forgets the topics that are gone, in use, or a queue's again.
+    pub fn prune(&mut self, state: &ShardState) {
+        self.uncommitted.retain(|topic| state.queues.exclusive.contains(topic));
+        self.closed.retain(|topic, _| is_spent(*topic, state));
+    }
+
+    /// The records that were proposed may never commit.
+    pub fn step_down(&mut self) {
+        self.uncommitted.clear();
+        self.closed.clear();
+    }
+}
+
+/// Whether a topic is abandoned, by what is committed.
+fn is_spent(topic: TopicId, state: &ShardState) -> bool {
+    let is_idle = |id: &PartitionId| {
+        state.partitions.get(id).is_some_and(|partition| partition.groups.is_empty())
+            && state.partitions.get(&id.dlq()).map_or(0, Partition::waiting_letters) == 0
+    };
+    state.queues.exclusive.contains(&topic) && state.partitions_of(topic).iter().all(is_idle)
+}

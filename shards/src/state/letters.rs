@@ -1,0 +1,105 @@
+//! Where a queue's dead letters lie, so that a late delete can withdraw one.
+
+use std::collections::BTreeMap;
+
+use super::{Change, Fate, LaneKey, Partition, ShardState};
+use crate::model::{GroupId, PartitionId, TopicId};
+
+/// A lane remembers the letters of so many messages, those with the highest sequences.
+const LETTERS_MAX: usize = 16_384;
+/// A withdrawn letter is addressed to this group, which never exists.
+const NOBODY: GroupId = GroupId(0);
+
+/// For each lane, the sequences of some messages, each with that of its letter.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Letters(pub(crate) BTreeMap<LaneKey, BTreeMap<u64, u64>>);
+
+impl Letters {
+    pub fn get(&self, lane: LaneKey, sequence: u64) -> Option<u64> {
+        self.0.get(&lane)?.get(&sequence).copied()
+    }
+
+    /// Whether the limit may have pushed a message's letter out.
+    pub fn may_have_lost(&self, lane: LaneKey, sequence: u64) -> bool {
+        self.0.get(&lane).is_some_and(|letters| {
+            letters.len() >= LETTERS_MAX && letters.range(..=sequence).next().is_none()
+        })
+    }
+
+    pub(super) fn insert(&mut self, lane: LaneKey, sequence: u64, letter: u64) {
+        let letters = self.0.entry(lane).or_default();
+        letters.insert(sequence, letter);
+        if letters.len() > LETTERS_MAX {
+            letters.pop_first();
+        }
+    }
+
+    /// Forgets the letters that have left a partition of a dead-letter topic.
+    pub(super) fn trim(&mut self, dlq: PartitionId, through: u64) {
+        let partition = dlq.topic().declared().partition(dlq.number());
+        let lane = |group| LaneKey { partition, group: GroupId(group) };
+        for (_, letters) in self.0.range_mut(lane(0)..=lane(u64::MAX)) {
+            letters.retain(|_, letter| *letter > through);
+        }
+    }
+
+    pub(super) fn forget_group(&mut self, group: GroupId) {
+        self.0.retain(|lane, _| lane.group != group);
+    }
+
+    pub(super) fn forget_topic(&mut self, topic: TopicId) {
+        self.0.retain(|lane, _| lane.partition.topic() != topic);
+    }
+}
+
+impl Partition {
+    /// The withdrawn letters among some, in order.
+    pub fn withdrawn(&self, first: u64, last: u64) -> Vec<u64> {
+        let all = self.addressed.get(&NOBODY).into_iter();
+        all.flat_map(|letters| super::partition::within(letters, first, last)).collect()
+    }
+
+    /// Drops a letter for every reader, present and to come.
+    fn withdraw(&mut self, letter: u64) {
+        for group in self.groups.keys().copied().collect::<Vec<_>>() {
+            self.settle(group, letter, letter, Fate::Dropped);
+        }
+        if letter > self.ack_floor {
+            self.dropped.insert(letter);
+        }
+        self.address(letter, NOBODY);
+        // This keeps a redrive from copying it, and lets the floor pass it with no inlet.
+        self.redriven.insert(letter);
+        self.advance_floor();
+        while self.groups.is_empty() && self.addressee(self.ack_floor + 1) == Some(NOBODY) {
+            let floor = self.ack_floor + 1;
+            self.give_up(floor);
+            assert_eq!(self.ack_floor, floor, "with no group, nothing holds the floor");
+        }
+    }
+}
+
+impl ShardState {
+    /// Takes back the letter of a message that was handled after all, unless it has been redriven.
+    pub(super) fn withdraw_letter(
+        &mut self,
+        lane: LaneKey,
+        sequence: u64,
+        changes: &mut Vec<Change>,
+    ) {
+        let (Some(letter), id) = (self.queues.letters.get(lane, sequence), lane.partition.dlq())
+        else {
+            return;
+        };
+        let Some(dlq) = self.partitions.get_mut(&id) else { return };
+        if dlq.redriven.contains(letter) || letter <= dlq.trimmed {
+            return;
+        }
+        dlq.withdraw(letter);
+        changes.push(Change::Settled { partition: id, first: letter, last: letter, except: None });
+        let source = self.partitions.get_mut(&lane.partition);
+        if let Some(ledger) = source.and_then(|source| source.groups.get_mut(&lane.group)) {
+            ledger.dead_lettered.remove(sequence);
+        }
+    }
+}

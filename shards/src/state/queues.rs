@@ -1,0 +1,137 @@
+//! What a shard remembers of the deletions and purges of queues.
+//!
+//! A topic often outlives its queue, and other groups may still need the queue's messages. So a
+//! deleted queue leaves a tombstone, from which a new queue of its name learns what to pass over.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Change, Fate, LaneKey, Letters, Ranges, ShardState};
+use crate::model::{DedupId, GroupId, PartitionId, TopicId};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Queues {
+    /// The topics that were made for a queue, and that nothing else has used on this shard.
+    pub exclusive: BTreeSet<TopicId>,
+    pub letters: Letters,
+    /// By the group that each deleted queue had.
+    pub(crate) tombstones: BTreeMap<GroupId, Tombstone>,
+    /// The serial of the last command that emptied each queue.
+    pub(crate) emptied: BTreeMap<GroupId, u64>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tombstone {
+    pub topic: TopicId,
+    pub name: String,
+    pub discarded: BTreeMap<PartitionId, Ranges>,
+}
+
+impl Queues {
+    /// What a queue's dedup id is stored as. That changes whenever the queue is emptied, which
+    /// forgets its ids and leaves those of the topic's other senders.
+    pub fn stored_id(&self, queue: GroupId, id: DedupId) -> DedupId {
+        match self.emptied.get(&queue) {
+            Some(serial) => DedupId::of(&[&id.0[..], &serial.to_le_bytes()].concat()),
+            None => id,
+        }
+    }
+
+    /// A message that was delayed when its queue was deleted has come due.
+    pub(super) fn discard_late(&mut self, lane: LaneKey, sequence: u64) {
+        if let Some(tombstone) = self.tombstones.get_mut(&lane.group) {
+            tombstone.discarded.entry(lane.partition).or_default().insert(sequence, sequence);
+        }
+    }
+
+    pub(super) fn forget_group(&mut self, group: GroupId) {
+        self.emptied.remove(&group);
+        self.letters.forget_group(group);
+    }
+}
+
+impl ShardState {
+    pub(super) fn set_exclusive(&mut self, topic: TopicId, is_exclusive: bool) {
+        // The mark follows the topic's creation, so a publish may have come in between.
+        let is_empty = self.partitions_of(topic).into_iter().all(|id| self.last_of(id) == Some(0));
+        if is_exclusive && is_empty {
+            self.queues.exclusive.insert(topic);
+        } else {
+            self.queues.exclusive.remove(&topic);
+        }
+    }
+
+    pub(super) fn forget_queue_ids(&mut self, group: GroupId) {
+        if self.groups.contains_key(&group) {
+            self.queues.emptied.insert(group, self.serial);
+        }
+    }
+
+    /// Leaves a tombstone for a queue whose group is about to be deleted.
+    pub(super) fn bury_queue(&mut self, group: GroupId) {
+        self.prune_tombstones();
+        let Some(known) = self.groups.get(&group) else { return };
+        let (topic, name) = (known.topic, known.name.clone());
+        let mut discarded = BTreeMap::<_, Ranges>::new();
+        for id in self.partitions_of(topic) {
+            if let Some(last @ 1..) = self.last_of(id) {
+                discarded.entry(id).or_default().insert(1, last);
+            }
+        }
+        self.schedule.purge(topic, group, self.serial);
+        self.queues.tombstones.insert(group, Tombstone { topic, name, discarded });
+    }
+
+    /// Drops the tombstones whose messages and dedup ids have all gone.
+    fn prune_tombstones(&mut self) {
+        let with_ids: BTreeSet<_> = self.ids.oldest().map(|(id, _)| id.topic()).collect();
+        let is_retained = |(id, discarded): (&PartitionId, &Ranges)| {
+            let trimmed = self.partitions.get(id).map_or(u64::MAX, |partition| partition.trimmed);
+            discarded.iter().any(|(_, last)| last > trimmed)
+        };
+        self.queues.tombstones.retain(|_, tombstone| {
+            with_ids.contains(&tombstone.topic)
+                || self.schedule.purges.contains_key(&tombstone.topic)
+                || tombstone.discarded.iter().any(is_retained)
+        });
+    }
+
+    /// Has a group that has become a queue pass over what a deleted queue of its name discarded.
+    pub(super) fn inherit_tombstone(&mut self, group: GroupId, changes: &mut Vec<Change>) {
+        let Some(known) = self.groups.get(&group).filter(|known| known.rules.shared) else {
+            return;
+        };
+        let is_namesake = |_: &GroupId, tombstone: &mut Tombstone| {
+            tombstone.topic == known.topic && tombstone.name == known.name
+        };
+        let Some((deleted, tombstone)) = self.queues.tombstones.extract_if(.., is_namesake).next()
+        else {
+            return;
+        };
+        self.queues.emptied.insert(group, self.serial);
+        if let Some(purges) = self.schedule.purges.get_mut(&tombstone.topic)
+            && let Some(purge) = purges.remove(&deleted)
+        {
+            purges.insert(group, purge);
+        }
+        for (id, discarded) in tombstone.discarded {
+            let Some(partition) = self.partitions.get_mut(&id) else { continue };
+            for (first, last) in discarded.iter() {
+                // What the deleted queue had handled still counts as delivered.
+                for (first, last) in partition.orphaned.gaps(first, last).collect::<Vec<_>>() {
+                    partition.settle(group, first, last, Fate::Dropped);
+                }
+                partition.settle(group, first, last, Fate::Acked);
+            }
+            partition.advance_floor();
+            changes.push(Change::Ledger(LaneKey { partition: id, group }));
+        }
+    }
+
+    /// Follows the deletion of a topic and of its groups.
+    pub(super) fn forget_queues(&mut self, declared: TopicId) {
+        self.queues.exclusive.remove(&declared);
+        self.queues.tombstones.retain(|_, tombstone| tombstone.topic.declared() != declared);
+        self.queues.emptied.retain(|group, _| self.groups.contains_key(group));
+        self.queues.letters.forget_topic(declared);
+    }
+}
