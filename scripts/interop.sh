@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Tests the broker with the real Prometheus, HAProxy, Chromium, systemd, dpkg, Kafka clients and AWS SDKs, all on loopback.
+# Given names from tests/interop, such as `test_sqs`, it runs only those.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/install.sh prometheus haproxy chromium fonts-dejavu-core systemd strace dpkg-dev lintian \
@@ -23,6 +24,7 @@ tools=$(realpath -m "$target/interop")
 [[ -d $tools/node_modules/@aws-sdk ]] ||
     npm install --silent --prefix "$tools" kafkajs@2.2.4 @aws-sdk/client-sqs@3.1193.0
 export NODE_PATH=$tools/node_modules
+(($# == 0)) || PYTHONPATH=tests/interop exec "$tools/bin/python" -m unittest -v "$@"
 "$tools/bin/ruff" check --no-cache --line-length 100 tests/interop
 npx --yes oxlint@1.0.0 --deny-warnings docs/browser tests/interop
 npx --yes -p typescript@5.8 tsc --noEmit --allowJs --checkJs --strict --target es2022 --module es2022 docs/browser/*.js

@@ -93,20 +93,6 @@ fn the_last_detail_survives_a_restart_and_reaches_the_dead_letter() {
 }
 
 #[test]
-fn below_level_2_each_feature_names_the_upgrade_and_a_worker_still_works() {
-    let mut node = Node::new(&["delivery_max_attempts=1"]);
-    node.unpack("format-1");
-    node.restart();
-    node.ok("topics create t");
-    node.ok("pub t v");
-    for command in ["pub t v --delay 1s", "pub t v --dedup-id x", "sub t --group new --shared"] {
-        node.cli(command, b"").fails(4, "cluster upgrade");
-    }
-    node.ok("sub t --group g --count 1 --exec false");
-    until("it is a dead letter", || node.ok("dlq list t").contains("\tnack\t"));
-}
-
-#[test]
 fn a_message_never_reaches_the_shell_and_a_long_job_keeps_its_lease() {
     let node = Node::start(&["delivery_lease_ms=600", "delivery_max_attempts=1"]);
     let (server, hostile) = (node.address("client"), "$(echo no);'\"`x`");

@@ -21,7 +21,6 @@ mod hostile;
 mod jobs;
 mod kafka;
 mod keys;
-mod levels;
 mod members;
 mod mending;
 mod names;

@@ -1,6 +1,6 @@
 //! The procedures of `docs/cluster.md`, each under load.
 
-use crate::levels::old_cluster;
+use crate::formats::cluster_of_format_1;
 use crate::rig::{Cluster, Node, Traffic, free_port, run, until};
 
 const TWO_SHARDS: &[&str] = &["shards=2"];
@@ -101,12 +101,9 @@ fn a_node_moves_to_a_new_address_with_no_restart_elsewhere() {
 
 #[test]
 fn a_cluster_of_the_first_release_is_upgraded_and_then_changed() {
-    let mut cluster = old_cluster();
+    let mut cluster = cluster_of_format_1();
     let (traffic, add) = (loaded(&cluster), cluster.recruit(&[]));
     cluster.nodes[3].launch();
-    cluster.cli(&add, b"").fails(4, "cluster upgrade");
-    cluster.nodes[3].logs("run `mortarmq cluster upgrade`");
-    cluster.ok("cluster upgrade");
     cluster.ok(&add);
     cluster.settle();
     (1..=3).for_each(|id| _ = cluster.ok(&format!("cluster remove {id}")));

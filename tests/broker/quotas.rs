@@ -55,20 +55,6 @@ fn a_quota_holds_on_the_next_leader_and_a_retry_is_still_known() {
 }
 
 #[test]
-fn refusing_needs_level_2() {
-    let mut node = Node::new(&[]);
-    node.unpack("format-1");
-    node.restart();
-    node.ok("topics create t");
-    let configure = "topics configure t --max-bytes 1MiB --when-full refuse";
-    node.cli(configure, b"").fails(4, "cluster upgrade");
-    node.ok("cluster upgrade");
-    node.ok(configure);
-    node.restart();
-    assert_eq!(node.json("/stats?topic=t")["topics"][0]["limits"]["when_full"], "refuse");
-}
-
-#[test]
 fn a_token_is_held_to_its_connections_and_slowed_to_its_rate() {
     let dir = scratch();
     let file = dir.path().join("tokens");

@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 pub use clock::{DAY_S, pass_time, set_clock, with_clock};
 pub use cluster::{Cluster, free_port};
 pub use kafka::Kafka;
-pub use node::{Node, Ran, binary, run, scratch};
+pub use node::{Node, Ran, binary, extract, run, scratch};
 pub use secrets::{new_certificate, new_token};
 pub use sqs::Sqs;
 pub use traffic::Traffic;

@@ -20,6 +20,14 @@ pub fn scratch() -> TempDir {
     tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
 }
 
+/// Unpacks an archive of `tests/fixtures`.
+pub fn extract(name: &str, into: &Path) {
+    let archive = format!("{}/tests/fixtures/{name}.tar.gz", env!("CARGO_MANIFEST_DIR"));
+    assert!(
+        Command::new("tar").args(["-xzf", &archive, "-C"]).arg(into).status().unwrap().success()
+    );
+}
+
 pub struct Ran {
     pub code: i32,
     pub stdout: Vec<u8>,
@@ -101,11 +109,7 @@ impl Node {
 
     /// Gives it the data of an archive in `tests/fixtures`, which is far older than any retention.
     pub fn unpack(&mut self, name: &str) {
-        let archive = format!("{}/tests/fixtures/{name}.tar.gz", env!("CARGO_MANIFEST_DIR"));
-        let mut tar = Command::new("tar");
-        assert!(
-            tar.args(["-xzf", &archive, "-C"]).arg(self.dir.path()).status().unwrap().success()
-        );
+        extract(name, self.dir.path());
         let keys = ["dedup_retention_ms", "retention_ms"];
         self.settings.extend(keys.map(|key| format!("{key}=3000000000000")));
     }

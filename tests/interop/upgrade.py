@@ -1,0 +1,214 @@
+"""The upgrade from the last release, as the manual gives it. `scripts/check-upgrade.sh` runs this."""
+
+import itertools
+import os
+import subprocess
+import threading
+import time
+import zlib
+
+import boto3
+from confluent_kafka import Consumer, Producer
+from rig import BINARY, Case, get, until
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"
+OLD = os.environ["OLD_BIN"]
+PAUSE_MAX_S = 5
+
+
+class Flow:
+    """Numbers that one protocol's default clients send and receive, each in a thread."""
+
+    def __init__(self, case):
+        self.case, self.sent, self.got, self.times, self.errors = case, 0, [], [], []
+        self.sending, self.receiving = True, True
+
+    def start(self):
+        self.threads = [threading.Thread(target=self.guard, args=(work,), daemon=True)
+                        for work in (self.send, self.receive)]
+        for thread in self.threads:
+            thread.start()
+
+    def guard(self, work):
+        try:
+            work()
+        except Exception as error:
+            self.errors.append(error)
+
+    def numbers(self):
+        while self.sending:
+            self.sent += 1
+            yield str(self.sent)
+            time.sleep(0.002)
+
+    def take(self, value):
+        self.got.append(int(value))
+        self.times.append(time.monotonic())
+
+    def await_more(self):
+        goal = len(self.got) + 200
+        until(f"{type(self).__name__} flows", lambda: len(self.got) >= goal or self.errors)
+        self.case.assertEqual(self.errors, [])
+
+    def finish(self):
+        """Checks that every number came, and returns the longest wait for one."""
+        pause = max(after - before for before, after in itertools.pairwise(self.times[:]))
+        self.sending = False
+        self.threads[0].join()
+        until("all have come", lambda: set(self.got) == set(range(1, self.sent + 1)) or self.errors)
+        self.receiving = False
+        self.case.assertEqual(self.errors, [])
+        return pause
+
+
+class Native(Flow):
+    def __init__(self, case, servers):
+        super().__init__(case)
+        options = {"text": True, "stdout": -1, "env": os.environ | {"MORTARMQ_SERVER": servers}}
+        self.publisher = case.spawn(OLD, "pub", "native", stdin=-1, bufsize=1, **options)
+        self.consumer = case.spawn(OLD, "sub", "native", "--group", "g", **options)
+
+    def send(self):
+        for number in self.numbers():
+            print(number, file=self.publisher.stdin)
+        self.case.assertEqual(self.publisher.communicate()[0], f"{self.sent}\n")
+
+    def receive(self):
+        for line in self.consumer.stdout:
+            self.take(line)
+
+
+class Kafka(Flow):
+    def __init__(self, case, servers):
+        super().__init__(case)
+        self.config = {"bootstrap.servers": servers, "log_level": 0}
+
+    def send(self):
+        producer = Producer(self.config | {"enable.idempotence": True})
+        for number in self.numbers():
+            producer.produce("kafka", number, on_delivery=self.on_receipt)
+            producer.poll(0)
+        self.case.assertEqual(producer.flush(30), 0)
+
+    def on_receipt(self, error, _):
+        self.case.assertIsNone(error)
+
+    def receive(self):
+        consumer = Consumer(self.config | {"group.id": "k", "auto.offset.reset": "earliest"})
+        consumer.subscribe(["kafka"])
+        while self.receiving:
+            if (record := consumer.poll(0.1)) is not None:
+                self.case.assertIsNone(record.error())
+                self.take(record.value())
+        consumer.close()
+
+
+class Sqs(Flow):
+    def __init__(self, case, port):
+        super().__init__(case)
+        self.sqs = boto3.client("sqs", "us-east-1", endpoint_url=f"http://127.0.0.1:{port}",
+                                aws_access_key_id="any", aws_secret_access_key="any")
+        self.queue = {"QueueUrl": self.sqs.create_queue(QueueName="sqs")["QueueUrl"]}
+
+    def send(self):
+        for number in self.numbers():
+            self.sqs.send_message(**self.queue, MessageBody=number)
+
+    def receive(self):
+        while self.receiving:
+            answer = self.sqs.receive_message(**self.queue, WaitTimeSeconds=1)
+            for job in answer.get("Messages", []):
+                self.take(job["Body"])
+                self.sqs.delete_message(**self.queue, ReceiptHandle=job["ReceiptHandle"])
+
+
+class Upgrade(Case):
+    def test_one_node(self):
+        names = ("client", "admin", "kafka", "sqs")
+        node = dict(zip(names, self.ports(len(names))))
+        bound = {f"listen_{name}": f"127.0.0.1:{port}" for name, port in node.items()}
+        node["process"] = self.serve(command=(OLD,), **bound)
+        self.await_health([node])
+        self.check([node], node["sqs"])
+
+    def test_a_cluster_with_one_leader(self):
+        nodes = self.cluster("kafka", "sqs", command=(OLD,), shards=2)
+        self.try_one_node_first(nodes)
+        self.check(nodes, self.haproxy(nodes)[1])
+
+    def test_a_spread_cluster(self):
+        nodes = self.spread("kafka", "sqs", command=(OLD,))
+        self.try_one_node_first(nodes)
+        self.check(nodes, self.haproxy(nodes)[1])
+
+    def await_health(self, nodes):
+        for node in nodes:
+            until("it is healthy", lambda: '"healthy"' in (get(node["admin"], "/healthz") or ""))
+
+    def stop(self, nodes):
+        for node in nodes:
+            node["process"].terminate()
+        self.assertEqual([node["process"].wait(30) for node in nodes], [0] * len(nodes))
+
+    def start(self, binary, nodes):
+        for node in nodes:
+            node["process"] = self.spawn(binary, *node["process"].args[1:])
+
+    def files(self, node):
+        setting = next(word for word in node["process"].args if word.startswith("data_dir="))
+        paths = (self.dir / setting.removeprefix("data_dir=")).rglob("*")
+        return {path: zlib.crc32(path.read_bytes()) for path in paths if path.is_file()}
+
+    def try_one_node_first(self, nodes):
+        """It waits, changes nothing, and can go back."""
+        self.stop(nodes[:1])
+        before = self.files(nodes[0])
+        self.start(BINARY, nodes[:1])
+        log = self.dir / "log"
+        until("it waits", lambda: "waiting for 1 of the nodes [2, 3]" in log.read_text())
+        until("it is called", lambda: "it runs an earlier release" in log.read_text()
+              or "which this release does not know" in log.read_text())
+        self.stop(nodes[:1])
+        self.assertEqual(self.files(nodes[0]), before)
+        self.start(OLD, nodes[:1])
+        self.await_health(nodes)
+
+    def check(self, nodes, sqs_port):
+        def addresses(listener):
+            return ",".join(f"127.0.0.1:{node[listener]}" for node in nodes)
+
+        port = nodes[0]["client"]
+        for topic in ("native", "kafka"):
+            self.cli(port, "topics", "create", topic)
+        flows = [Native(self, addresses("client")), Kafka(self, addresses("kafka")),
+                 Sqs(self, sqs_port)]
+        for flow in flows:
+            flow.start()
+        for flow in flows:
+            flow.await_more()
+
+        stopped = time.monotonic()
+        self.stop(nodes)
+        self.start(BINARY, nodes)
+        self.await_health(nodes)
+        away = time.monotonic() - stopped
+        for flow in flows:
+            flow.await_more()
+        self.assertEqual(self.cli(port, "cluster", "upgrade"), "3\n")
+
+        print(f"\nAll nodes were healthy again after {away:.1f} s.")
+        for flow in flows:
+            pause, name = flow.finish(), type(flow).__name__
+            stored = self.cli(port, "peek", name.lower()).count("\n")
+            print(f"{name}: {flow.sent} sent, {stored} stored, {len(flow.got)} received; "
+                  f"the longest wait was {pause:.1f} s.")
+            self.assertLess(pause, PAUSE_MAX_S)
+            # A standard queue has no means to tell a send that is tried again.
+            self.assertIn(stored - flow.sent, (0, 1) if name == "Sqs" else (0,))
+
+        self.stop(nodes[:1])
+        before = self.files(nodes[0])
+        older = subprocess.run([OLD, *nodes[0]["process"].args[1:]], text=True, stderr=-1, timeout=30)
+        self.assertIn("format version 3", older.stderr)
+        self.assertEqual(self.files(nodes[0]), before)
