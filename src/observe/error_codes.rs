@@ -10,6 +10,7 @@ pub fn error_code(refusal: Refusal) -> ErrorCode {
         Refusal::Damaged(..) => ErrorCode::INTERNAL,
         Refusal::OtherProtocol
         | Refusal::KafkaGroup
+        | Refusal::OpenGroup
         | Refusal::IdInUse(_)
         | Refusal::IdRetired(_)
         | Refusal::AddressInUse(_)
@@ -25,6 +26,7 @@ pub fn error_code(refusal: Refusal) -> ErrorCode {
         | Refusal::TooManyForAll
         | Refusal::KeyMissing
         | Refusal::NoSuccessor => ErrorCode::INVALID_REQUEST,
+        Refusal::NotOwner => ErrorCode::NOT_PERMITTED,
         Refusal::SeqGap => ErrorCode::SEQ_GAP,
         Refusal::SeqExpired | Refusal::StaleEpoch => ErrorCode::SEQ_EXPIRED,
         Refusal::StaleOwner => ErrorCode::STALE_OWNER,

@@ -78,6 +78,7 @@ pub fn group(topic: &str, name: &str, lag: u64) -> GroupReport {
     };
     let unowned = ProgressReport { number: 1, lag: 1, backlog: 1, ..ProgressReport::default() };
     GroupReport {
+        owner: None,
         name: name.to_owned(),
         topic: topic.to_owned(),
         rules: Default::default(),

@@ -1,12 +1,14 @@
 //! The members of each group, and which partitions they own. None of it outlives a leader.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use super::outgoing::Outgoing;
 use crate::mail::Joined;
 use crate::mail::internal::{Assignment, ShardMail, Subscriber};
 use crate::model::report::MemberReport;
-use crate::model::{ConnectionId, GroupId, MemberId, Refusal, Route, ShardId, Window};
+use crate::model::{ConnectionId, GroupId, MemberId, Principal, Refusal, Route, ShardId, Window};
+use crate::state::catalog::GroupKey;
 
 const MEMBERS_MAX: usize = 1024;
 
@@ -16,6 +18,8 @@ pub struct Applicant {
     pub group: GroupId,
     pub address: String,
     pub window: Window,
+    /// Who it is, and its group's name, unless the node lets everyone in.
+    pub principal: Option<(Arc<Principal>, GroupKey)>,
 }
 
 #[derive(Debug)]
@@ -33,6 +37,7 @@ pub struct Memberships {
     groups: BTreeMap<GroupId, Membership>,
     members: BTreeMap<MemberId, (GroupId, ConnectionId)>,
     connections: BTreeMap<ConnectionId, Vec<MemberId>>,
+    principals: BTreeMap<MemberId, (Arc<Principal>, GroupKey)>,
     last_member: u64,
 }
 
@@ -42,7 +47,7 @@ impl Memberships {
     pub fn join(
         &mut self,
         connection: ConnectionId,
-        Applicant { group, address, window }: Applicant,
+        Applicant { group, address, window, principal }: Applicant,
         route: Route,
         term: u64,
         ticket: u64,
@@ -63,6 +68,7 @@ impl Memberships {
         membership.members.push((Subscriber { member, connection }, report));
         assert!(self.members.insert(member, (group, connection)).is_none(), "ids are not reused");
         self.connections.entry(connection).or_default().push(member);
+        self.principals.extend(principal.map(|principal| (member, principal)));
         membership.rebalance(group, member, ticket, out);
         let (membership_epoch, assignment_epoch) = membership.epochs;
         let group_wire_id = ((group.0 - 1) % u64::from(u16::MAX)) as u16 + 1;
@@ -82,6 +88,7 @@ impl Memberships {
 
     fn remove(&mut self, member: MemberId) -> Option<(GroupId, &mut Membership)> {
         let (group, connection) = self.members.remove(&member)?;
+        self.principals.remove(&member);
         let own = self.connections.get_mut(&connection).expect("a member's connection is listed");
         own.retain(|other| *other != member);
         if own.is_empty() {
@@ -119,6 +126,16 @@ impl Memberships {
         subscribers.iter().for_each(|subscriber| _ = self.remove(subscriber.member));
         self.groups.retain(|id, own| !gone(*id, &own.route));
         subscribers
+    }
+
+    /// Returns, once, each member that may no longer use its group. It stays until it leaves, which
+    /// gives back what it has in flight.
+    pub fn bar(&mut self, may_stay: impl Fn(&Principal, &GroupKey) -> bool) -> Vec<Subscriber> {
+        let barred =
+            self.principals.extract_if(.., |_, (principal, key)| !may_stay(principal, key));
+        barred
+            .map(|(member, _)| Subscriber { member, connection: self.members[&member].1 })
+            .collect()
     }
 
     /// The connections that have members.

@@ -37,6 +37,7 @@ mod machine;
 mod membership;
 mod nodes;
 mod outgoing;
+mod owners;
 mod quota_usage;
 mod reconcile;
 mod releases;

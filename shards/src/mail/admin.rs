@@ -5,13 +5,14 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::{
-    BackupRequest, Claim, ClusterStatus, GroupAnswer, GroupRequest, Query, QueryAnswer, Queue,
-    QueueRequest,
+    BackupRequest, Claim, ClusterStatus, GroupAnswer, GroupRequest, OwnerRequest, Query,
+    QueryAnswer, Queue, QueueRequest,
 };
 use crate::model::report::{Filter, Report};
 use crate::model::{
     Bookmark, GroupId, GroupRules, LimitsChange, Map, MemberId, Notes, Order, PartitionId,
-    QueueName, Route, RulesChange, ScaleChange, Seek, Start, TopicId, TopicLimits, Window,
+    Principal, QueueName, Route, RulesChange, ScaleChange, Seek, Start, TopicId, TopicLimits,
+    Window,
 };
 
 /// A request about topics, groups or the node.
@@ -111,6 +112,10 @@ pub enum AdminRequest {
     /// Commit offsets of a Kafka group that every topic concerned has, or delete them if there is no
     /// bookmark. Answered with [`AdminAnswer::QueryAnswers`], or with the coordinator's refusal.
     Commit(Claim, Vec<(PartitionId, Option<Bookmark>)>),
+    /// Change who owns a group.
+    Owner(OwnerRequest),
+    /// Carry out a request if this principal may use its group. See [`AdminRequest::by`].
+    By(Arc<Principal>, Box<AdminRequest>),
 }
 
 /// The result of an [`AdminRequest`].

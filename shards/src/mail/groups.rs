@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::model::Route;
+use crate::model::{Ownership, Route};
 
 /// Who a request says that it is from.
 #[derive(Clone, Debug, Default)]
@@ -118,6 +118,7 @@ pub struct GroupView {
     pub members: Vec<MemberView>,
     /// The topics in which it has committed.
     pub topics: Vec<Route>,
+    pub ownership: Ownership,
 }
 
 /// A member.

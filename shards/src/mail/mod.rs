@@ -12,6 +12,7 @@ pub(crate) mod fence_table;
 mod fetch;
 mod groups;
 pub(crate) mod internal;
+mod owners;
 mod query;
 mod queues;
 pub(crate) mod relayed;
@@ -25,6 +26,7 @@ pub use fetch::{Fetch, Slice, Slices};
 pub use groups::{
     Claim, Generation, GroupAnswer, GroupError, GroupRequest, GroupView, MemberView, Profile,
 };
+pub use owners::OwnerRequest;
 pub use query::{Page, Query, QueryAnswer, Rank, Scheduled, Stage, Standing};
 pub use queues::{Census, MADE_FOR_QUEUE, Queue, QueueChange, QueueRequest, Take, Taken};
 pub use relayed::Severance;

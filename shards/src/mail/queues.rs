@@ -54,6 +54,8 @@ pub struct Queue {
     pub target: Option<QueueName>,
     /// Its other settings.
     pub notes: Notes,
+    /// The principal that it belongs to.
+    pub owner: Option<String>,
 }
 
 /// Asks a shard for a queue's next messages. Their leases are [`crate::model::MemberId::NOBODY`]'s.

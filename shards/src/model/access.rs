@@ -3,6 +3,8 @@
 
 use std::sync::Arc;
 
+use super::Refusal;
+
 /// What a principal may do with a topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Grant {
@@ -76,6 +78,11 @@ impl Principal {
         Self { name: None, publish: all(), consume: all(), admin: all(), groups: all() }
     }
 
+    /// Whether it is [`Principal::anonymous`].
+    pub fn is_anonymous(&self) -> bool {
+        self.name.is_none() && self.check_all(Grant::Admin).is_ok()
+    }
+
     fn holds(&self, grant: Grant, is_enough: impl Fn(&[String]) -> bool) -> bool {
         match grant {
             Grant::See => [&self.publish, &self.consume, &self.admin]
@@ -135,6 +142,11 @@ impl Principal {
         let administers =
             || !topics.is_empty() && topics.iter().all(|topic| self.allows(Grant::Admin, topic));
         self.has_group(group, owner.as_deref()) || administers() || owner.is_none() && may_take()
+    }
+
+    /// As [`Principal::allows_group`], with an error to show to the client.
+    pub fn check_group(&self, ownership: &Ownership) -> Result<(), Refusal> {
+        if self.allows_group(ownership) { Ok(()) } else { Err(Refusal::NotOwner) }
     }
 
     /// Whether it is the same principal as `other`, and may do all that `other` may.

@@ -18,6 +18,9 @@ pub struct QueueName {
 }
 
 impl QueueName {
+    /// The group of a topic's default queue. It never has an owner.
+    pub const DEFAULT_GROUP: &str = "000000000000";
+
     /// The name of its inlets.
     pub(crate) fn inlet(&self) -> String {
         format!("{INLET}{}>{}", self.group, self.topic)

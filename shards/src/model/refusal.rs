@@ -131,6 +131,16 @@ pub enum Refusal {
         "at most 7 members can each hold everything; remove some first, or keep 3 or 5 replicas"
     )]
     TooManyForAll,
+    #[error(
+        "this token neither owns the group nor has a grant on it; choose another name, or ask an \
+         operator for a grant (`tokens new --group`) or for the group (`groups configure --owner`)"
+    )]
+    NotOwner,
+    #[error(
+        "a topic's default queue is open to whoever may consume the topic, and has no owner; use a \
+         group of another name"
+    )]
+    OpenGroup,
 }
 
 impl Refusal {

@@ -1,6 +1,7 @@
 //! The figures that the controller gathers from the shards.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use crate::model::{GroupRules, Health, MemberId, Refusal, Role, ShardId, TopicLimits, Window};
 
@@ -41,6 +42,8 @@ pub struct Report {
     pub topics: Vec<TopicReport>,
     /// Groups, by topic and then name.
     pub groups: Vec<GroupReport>,
+    /// All the topics of each Kafka group among them, whichever the report covers.
+    pub kafka_topics: BTreeMap<String, Vec<Arc<str>>>,
     /// The shards on this node that have reported, in order.
     pub shards: Vec<ShardReport>,
     /// In a spread cluster, each shard as its leader has it, wherever that is.
@@ -60,6 +63,7 @@ impl Report {
             current: false,
             topics,
             groups,
+            kafka_topics: BTreeMap::new(),
             shards,
             leaders,
             disk_used_ratio,
@@ -154,6 +158,8 @@ pub struct GroupReport {
     pub name: String,
     /// Its topic's name.
     pub topic: String,
+    /// The principal that it belongs to.
+    pub owner: Option<String>,
     /// Its rules, with none left unset.
     pub rules: GroupRules,
     /// Rises with each change that moves a partition.

@@ -163,7 +163,9 @@ impl Driver for Relay {
             }
             RelayMail::Controller(from, mail) => {
                 match mail {
-                    ToController::Ask(_, AdminRequest::Join { .. }) => {
+                    ToController::Ask(_, ref request)
+                        if matches!(request.bare(), AdminRequest::Join { .. }) =>
+                    {
                         _ = self.subscribers.insert(from)
                     }
                     ToController::Closed(_) => _ = self.subscribers.remove(&from),

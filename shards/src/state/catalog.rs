@@ -31,6 +31,24 @@ pub struct Group {
     pub rules: GroupRules,
 }
 
+/// Names a group that can have an owner.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct GroupKey {
+    /// `None` for a Kafka group, which is one group in all its topics, and may have none yet.
+    pub topic: Option<TopicId>,
+    pub name: String,
+}
+
+impl GroupKey {
+    pub fn native(topic: TopicId, name: &str) -> Self {
+        Self { topic: Some(topic), name: name.to_owned() }
+    }
+
+    pub fn kafka(name: &str) -> Self {
+        Self { topic: None, name: name.to_owned() }
+    }
+}
+
 /// An entry of the catalog's log. The leader has checked it against the state before it.
 #[derive(Clone, Debug)]
 pub enum Edit {
@@ -44,6 +62,8 @@ pub enum Edit {
     Notes(TopicId, Notes),
     /// Likewise, those of one of its groups.
     GroupNotes(TopicId, GroupId, Notes),
+    /// A group belongs to this principal from now on, or to none.
+    Owner(GroupKey, Option<String>),
     /// Several edits, with nothing in between.
     All(Vec<Edit>),
     /// These shards have committed their commands up to these serials.
@@ -74,6 +94,8 @@ pub struct Catalog {
     /// The last dead-letter topic that was made, and its id for clients.
     pub last_dlq: (TopicId, u16),
     pub last_group: GroupId,
+    /// The principal that each group belongs to, if any.
+    pub owners: BTreeMap<GroupKey, String>,
     pub queues: BTreeMap<ShardId, CommandQueue>,
     /// The topics that were made for a queue, and that no other request has named. Their shards
     /// know whether anything else has written or read them.
@@ -164,6 +186,8 @@ impl Catalog {
                     .entry(topic)
                     .and_modify(|own| _ = own.group_notes.insert(group, notes))
             }
+            Edit::Owner(key, Some(owner)) => _ = self.owners.insert(key, owner),
+            Edit::Owner(key, None) => _ = self.owners.remove(&key),
             Edit::All(edits) => edits.into_iter().for_each(|edit| self.edit(edit)),
             Edit::Members(members) => self.members = Some(members),
             Edit::Seats(seats) => self.seats = Some(seats),
@@ -225,7 +249,9 @@ impl Catalog {
                 self.last_group = group;
             }
             Command::DeleteGroup(id) => {
-                topic.groups.retain(|_, group| group.id != id);
+                for (name, _) in topic.groups.extract_if(.., |_, group| group.id == id) {
+                    self.owners.remove(&GroupKey::native(route.topic, &name));
+                }
                 topic.group_notes.remove(&id);
             }
             Command::ConfigureTopic(_, limits) => topic.limits = limits,
@@ -239,6 +265,9 @@ impl Catalog {
             Command::DeleteTopic(_) => {
                 self.exclusive.remove(&id);
                 for gone in [id, id.dlq()].iter().filter_map(|id| self.topics.remove(id)) {
+                    for name in gone.groups.keys() {
+                        self.owners.remove(&GroupKey::native(gone.route.topic, name));
+                    }
                     self.names.remove(&gone.route.name);
                     self.wire_ids.remove(&gone.route.wire_id);
                 }

@@ -11,7 +11,7 @@ use crate::model::{
     GroupId, GroupRules, Members, Notes, Route, Seats, ShardId, TopicId, TopicLimits,
 };
 use crate::state::Command;
-use crate::state::catalog::{Catalog, CommandQueue, Edit, Group, Topic};
+use crate::state::catalog::{Catalog, CommandQueue, Edit, Group, GroupKey, Topic};
 
 layout! { enum Edit {
     0 => Create { route: Route, epoch: u64 },
@@ -21,6 +21,7 @@ layout! { enum Edit {
         6 => Notes(topic: TopicId, notes: Notes),
     7 => Members(members: Members),
     8 => GroupNotes(topic: TopicId, group: GroupId, notes: Notes),
+    9 => Owner(group: GroupKey, owner: Option<String>),
     64 => Seats(seats: Seats),
 } skip { Noop } old {
     3 => old::level_edit,
@@ -37,6 +38,7 @@ layout! {
         wire_ids: BTreeMap<u16, TopicId>,
         last_dlq: (TopicId, u16),
         last_group: GroupId,
+        owners: BTreeMap<GroupKey, String>,
         queues: BTreeMap<ShardId, CommandQueue>,
         members: Option<Members>,
         seats: Option<Seats>,
@@ -53,6 +55,7 @@ layout! {
         group_notes: BTreeMap<GroupId, Notes>,
     }
 }
+layout! { struct GroupKey { topic: Option<TopicId>, name: String } }
 layout! { struct Group { id: GroupId, rules: GroupRules } }
 layout! { struct CommandQueue { last_serial: u64, pending: VecDeque<(u64, Command)>, partitions: usize } }
 

@@ -54,7 +54,8 @@ fn answer(request: AdminRequest) -> Result<AdminAnswer, Refusal> {
             let notes = [("secret".to_owned(), "s".to_owned())].into();
             let sources = vec![(route(), GroupId(1)), (route(), GroupId(2))];
             Ok(AdminAnswer::Queue(
-                Queue { sources, rules: Default::default(), target: None, notes }.into(),
+                Queue { owner: None, sources, rules: Default::default(), target: None, notes }
+                    .into(),
             ))
         }
         _ => Err(Refusal::Busy),

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::ReportContext;
 use super::part::Part;
+use crate::controller::owners::Owners;
 use crate::mail::internal::TopicFigures;
 use crate::model::report::{
     Filter, GroupReport, MemberReport, PartitionReport, ProgressReport, Report, ShardReport,
@@ -50,6 +51,7 @@ impl Draft {
             current,
             topics: Vec::new(),
             groups: Vec::new(),
+            kafka_topics: Default::default(),
             shards: shards.collect(),
             leaders: Vec::new(),
             disk_used_ratio: node
@@ -68,7 +70,12 @@ impl Draft {
         let mut weight = 0;
         while weight < SLICE {
             let step = self.add_group(node, filter).or_else(|| self.add_topic(node, filter));
-            let Some(rows) = step else { return true };
+            let Some(rows) = step else {
+                let kafka = self.report.groups.iter().filter(|group| group.rules.kafka);
+                self.report.kafka_topics =
+                    owners(node).kafka_topics(kafka.map(|group| &*group.name));
+                return true;
+            };
             weight += NAME_WEIGHT + rows;
         }
         false
@@ -116,6 +123,7 @@ impl Draft {
         let report = GroupReport {
             name: name.clone(),
             topic: topic.route.name.to_string(),
+            owner: owners(node).shown_owner(topic, name).map(str::to_owned),
             rules: node.policy.rules(group.rules),
             assignment_epoch,
             members,
@@ -129,6 +137,10 @@ impl Draft {
     fn figures(&self, topic: TopicId) -> impl Iterator<Item = &TopicFigures> {
         self.parts.iter().flat_map(move |part| part.of(topic))
     }
+}
+
+fn owners<'a>(node: &ReportContext<'a>) -> Owners<'a> {
+    Owners { catalog: node.catalog, coordinator: node.coordinator }
 }
 
 /// The names that are still to come, if there can be any.

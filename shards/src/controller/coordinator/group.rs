@@ -1,6 +1,6 @@
 //! One Kafka group's members, and the rebalances that take it from one generation to the next.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 
@@ -87,6 +87,14 @@ pub fn weight(profile: &Profile) -> usize {
 impl Group {
     pub fn is_empty(&self) -> bool {
         self.members.is_empty() && self.invited.is_empty()
+    }
+
+    pub fn subscriptions(&self) -> BTreeSet<&str> {
+        self.members
+            .values()
+            .flat_map(|member| &member.profile.topics)
+            .map(String::as_str)
+            .collect()
     }
 
     pub fn bytes(&self) -> usize {
@@ -382,7 +390,7 @@ impl Group {
             protocol_type: self.protocol_type.clone(),
             protocol: self.protocol.clone(),
             members: self.member_views(),
-            topics: Vec::new(),
+            ..GroupView::default()
         }
     }
 

@@ -11,12 +11,12 @@ pub use self::group::Turn;
 use self::group::{Group, MEMBER_BYTES, Reply, weight};
 use crate::mail::{AdminAnswer, Claim, GroupAnswer, GroupError, GroupRequest, GroupView};
 use crate::model::report::MemberReport;
-use crate::model::{ConnectionId, MemberId, Refusal};
+use crate::model::{ConnectionId, MemberId, Ownership, Refusal};
 use crate::state::Command;
-use crate::state::catalog::{self, Catalog, Edit, Topic};
+use crate::state::catalog::{self, Catalog, Edit, GroupKey, Topic};
 
 /// A group that never committed is forgotten this long after its last member.
-const UNUSED_MS: u64 = 600_000;
+pub const UNUSED_MS: u64 = 600_000;
 
 #[derive(Debug)]
 pub struct Coordinator {
@@ -28,7 +28,7 @@ pub struct Coordinator {
 }
 
 /// Every topic's Kafka groups.
-fn enrolled(catalog: &Catalog) -> impl Iterator<Item = (&String, &Topic, &catalog::Group)> {
+pub fn enrolled(catalog: &Catalog) -> impl Iterator<Item = (&String, &Topic, &catalog::Group)> {
     let all = catalog
         .topics
         .values()
@@ -137,7 +137,30 @@ impl Coordinator {
                 .topics
                 .push(topic.route.clone());
         }
+        let owned = catalog.owners.keys().take_while(|key| key.topic.is_none());
+        for GroupKey { name, .. } in owned.filter(|key| is_wanted(&key.name)) {
+            views.entry(name).or_insert_with(|| Group::default().view(name));
+        }
+        for (name, view) in &mut views {
+            let committed = view.topics.iter().map(|route| route.name.clone());
+            view.ownership = Ownership {
+                group: name.to_string(),
+                owner: catalog.owners.get(&GroupKey::kafka(name)).cloned(),
+                topics: committed
+                    .chain(self.subscriptions(name).into_iter().map(Into::into))
+                    .collect(),
+            };
+        }
         views.into_values().collect()
+    }
+
+    pub fn has_members(&self, name: &str) -> bool {
+        self.groups.get(name).is_some_and(|group| !group.is_empty())
+    }
+
+    /// The topics that a group's members subscribe to.
+    pub fn subscriptions(&self, name: &str) -> BTreeSet<&str> {
+        self.groups.get(name).map(Group::subscriptions).unwrap_or_default()
     }
 
     pub fn tick(&mut self, on: &mut Turn<'_>) {

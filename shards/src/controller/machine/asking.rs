@@ -2,6 +2,7 @@
 
 use super::Controller;
 use crate::controller::coordinator::Turn;
+use crate::controller::owners::Owners;
 use crate::mail::{AdminAnswer, AdminRequest, Definition, GroupAnswer, ToController};
 use crate::model::{ConnectionId, Refusal};
 use crate::stored::peer::PeerMessage;
@@ -34,6 +35,23 @@ impl Controller {
         let (catalog, now_ms) = (self.log.catalog(), self.now.ms());
         let term = self.log.replica().leading().filter(|_| self.monitor.can_commit());
         let answer = match (request, term) {
+            (AdminRequest::By(principal, bare), _)
+                if matches!(*bare, AdminRequest::Coordinator(_) | AdminRequest::Commit(..)) =>
+            {
+                let owners = Owners { catalog, coordinator: &self.coordinator };
+                match term.map(|_| owners.check_request(&principal, &bare)) {
+                    None => Err(Refusal::MetadataReadOnly),
+                    Some(Err(refusal)) => Err(refusal),
+                    Some(Ok(())) if owners.claimed_by(&bare).is_none() => {
+                        return self.ask(connection, *bare);
+                    }
+                    Some(Ok(())) => {
+                        let claim = AdminRequest::By(principal, bare);
+                        return self
+                            .with_requests(|requests, on| requests.ask(connection, claim, on));
+                    }
+                }
+            }
             (AdminRequest::Backup(_), _) if self.monitor.is_claimed() => Err(Refusal::Claimed),
             (AdminRequest::Backup(request), _) => {
                 return self.with_cuts(|cuts, on| cuts.ask(connection, request, on));

@@ -21,6 +21,7 @@ impl Controller {
             nodes: &self.nodes,
             replicas: &self.replicas,
             survey: &self.survey,
+            coordinator: &self.coordinator,
             disk: &self.disk,
             outlook: self.steward.outlook,
             reconciled: self.reconciler.is_done(),

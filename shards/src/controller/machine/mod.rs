@@ -23,6 +23,7 @@ use super::hearsay::Hearsay;
 use super::membership::Memberships;
 use super::nodes::{NodeOptions, Nodes};
 use super::outgoing::{Audience, Outgoing};
+use super::owners::{Owners, UnusedNames};
 use super::quota_usage::QuotaUsage;
 use super::reconcile::Reconciler;
 use super::releases::Releases;
@@ -64,6 +65,7 @@ pub struct Controller {
     requests: Requests,
     memberships: Memberships,
     coordinator: Coordinator,
+    unused_names: UnusedNames,
     adverts: Adverts,
     nodes: Nodes,
     cuts: Cuts,
@@ -107,6 +109,7 @@ impl Controller {
             requests: Requests::default(),
             memberships: Memberships::default(),
             coordinator: Coordinator::new(policy.memory_max_bytes as usize / 8),
+            unused_names: UnusedNames::default(),
             adverts: Adverts::default(),
             shards: ShardViews::new(shards.max(members.shards)),
             replicas: Replicas::new(node_id, shards),
@@ -150,6 +153,15 @@ impl Controller {
                 count = edits.len(),
                 "deleting Kafka groups that are past kafka_group_retention_ms"
             );
+            self.log.propose(&edits);
+        }
+    }
+
+    fn expire_owners(&mut self) {
+        let owners = Owners { catalog: self.log.catalog(), coordinator: &self.coordinator };
+        let retention_ms = self.policy.kafka_group_retention_ms;
+        let edits = self.unused_names.expire(owners, retention_ms, self.now.ms());
+        if !edits.is_empty() {
             self.log.propose(&edits);
         }
     }
@@ -227,6 +239,9 @@ impl Controller {
             if self.may_edit() {
                 self.expire_groups();
             }
+            if self.may_edit() {
+                self.expire_owners();
+            }
             self.log.replica_mut().retire_dead(false);
         }
     }
@@ -260,6 +275,7 @@ impl Controller {
     fn follow_leadership(&mut self) {
         if self.log.leadership_changed() {
             self.requests.abandon_edits(&mut self.out);
+            self.unused_names = UnusedNames::default();
             self.coordinator.resign(&mut Turn { now_ms: self.now.ms(), out: &mut self.out });
         }
         let audience = match self.log.replica().leading() {
@@ -312,7 +328,7 @@ impl Controller {
         self.log.takes_edits() && self.reconciler.is_done()
     }
 
-    /// Ends the subscriptions whose topic or group is gone, or all of them on a follower.
+    /// Ends the subscriptions whose topic or group is gone or now another's, or all of them on a follower.
     fn expel(&mut self) {
         for topic in self.log.take_deleted() {
             self.out.push(Envelope::Cores(Broadcast::TopicDeleted(topic)));
@@ -327,7 +343,10 @@ impl Controller {
                 let topic = self.log.catalog().topics.get(&route.topic);
                 topic.is_none_or(|topic| topic.groups.values().all(|group| group.id != id))
             });
-            for subscriber in expelled {
+            let owners = Owners { catalog: self.log.catalog(), coordinator: &self.coordinator };
+            let barred =
+                self.memberships.bar(|principal, key| owners.check(principal, key).is_ok());
+            for subscriber in expelled.into_iter().chain(barred) {
                 self.out.send(subscriber.connection, ToConnection::Expelled(subscriber.member));
             }
         }
@@ -417,6 +436,9 @@ impl Driver for Controller {
             self.nodes.follow(self.log.catalog(), &mut self.out);
             self.with_cuts(Cuts::advance);
             self.with_requests(Requests::advance);
+            for (connection, request) in self.requests.take_again() {
+                self.ask(connection, request);
+            }
             self.with_hearsay(Hearsay::advance);
             if self.collect_reports() {
                 context.waker().wake_by_ref();

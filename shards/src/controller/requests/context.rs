@@ -6,11 +6,13 @@ use super::{PATIENCE_MS, Stage};
 use crate::controller::catalog_log::CatalogLog;
 use crate::controller::cluster::Cluster;
 use crate::controller::collector::Collector;
+use crate::controller::coordinator::Coordinator;
 use crate::controller::disk_space::DiskSpace;
 use crate::controller::health::HealthMonitor;
 use crate::controller::membership::{Applicant, Memberships};
 use crate::controller::nodes::Nodes;
 use crate::controller::outgoing::{Audience, Outgoing};
+use crate::controller::owners::Owners;
 use crate::controller::releases::Releases;
 use crate::controller::replicas::Replicas;
 use crate::controller::shard_views::ShardViews;
@@ -39,6 +41,7 @@ pub struct RequestContext<'a> {
     pub nodes: &'a Nodes,
     pub replicas: &'a Replicas,
     pub survey: &'a Survey,
+    pub coordinator: &'a Coordinator,
     pub disk: &'a DiskSpace,
     pub outlook: Outlook,
     /// Whether the catalog and the shards are known to agree.
@@ -66,6 +69,10 @@ impl RequestContext<'_> {
             disk: self.disk,
             outlook: self.outlook,
         }
+    }
+
+    pub(super) fn owners(&self) -> Owners<'_> {
+        Owners { catalog: self.log.catalog(), coordinator: self.coordinator }
     }
 
     /// The leader, if this node follows one.
@@ -193,7 +200,7 @@ impl RequestContext<'_> {
         successor.map(Stage::Transferring).ok_or(Refusal::NoSuccessor)
     }
 
-    /// The group may have been deleted, or the leadership lost, since the request was planned.
+    /// The group may have been deleted or handed over, or the leadership lost, since the request was planned.
     pub(super) fn join(
         &mut self,
         ticket: u64,
@@ -211,6 +218,9 @@ impl RequestContext<'_> {
         let topic = self.log.catalog().topics.get(&route.topic).ok_or(Refusal::UnknownTopic)?;
         if topic.groups.values().all(|known| known.id != applicant.group) {
             return Err(Refusal::UnknownGroup);
+        }
+        if let Some((principal, key)) = &applicant.principal {
+            self.owners().check(principal, key)?;
         }
         let term = self.log.replica().term();
         self.memberships.join(connection, applicant, route, term, ticket, self.out)

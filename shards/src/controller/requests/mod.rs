@@ -3,6 +3,7 @@
 mod admission;
 mod context;
 mod kafka;
+mod owners;
 mod plan;
 mod queues;
 
@@ -10,6 +11,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use self::admission::{Admission, Need, admit};
 pub use self::context::RequestContext;
+use self::owners::Planner;
 use self::plan::{Plan, Then, plan};
 use super::outgoing::Outgoing;
 use crate::mail::internal::Envelope;
@@ -31,6 +33,8 @@ pub struct Requests {
     waiting: VecDeque<(ConnectionId, AdminRequest, u64)>,
     /// Under way, by ticket.
     jobs: BTreeMap<u64, Job>,
+    /// Those that have claimed a group, and are to be asked again.
+    again: Vec<(ConnectionId, AdminRequest)>,
 }
 
 #[derive(Debug)]
@@ -73,6 +77,10 @@ impl Requests {
     pub fn close(&mut self, has_ended: impl Fn(ConnectionId) -> bool) {
         self.waiting.retain(|(asker, ..)| !has_ended(*asker));
         self.jobs.retain(|_, job| !has_ended(job.connection));
+    }
+
+    pub fn take_again(&mut self) -> Vec<(ConnectionId, AdminRequest)> {
+        std::mem::take(&mut self.again)
     }
 
     /// The node that leadership is being handed to.
@@ -180,11 +188,13 @@ impl Requests {
         on: &mut RequestContext<'_>,
     ) {
         let term = on.log.replica().term();
-        let mut planned = plan(&request, on.log.catalog(), on.policy, on.shards.count(), term);
-        // With no majority, a request that only reads the catalog must still be served.
-        if on.monitor.can_commit() {
-            planned = planned.map(|plan| queues::keep_topic(&request, plan, on.log.catalog()));
-        }
+        let (catalog, can_commit) = (on.log.catalog(), on.monitor.can_commit());
+        let plain = &|bare: &AdminRequest| {
+            let plan = plan(bare, catalog, on.policy, on.shards.count(), term)?;
+            // With no majority, a request that only reads the catalog must still be served.
+            Ok(if can_commit { queues::keep_topic(bare, plan, catalog) } else { plan })
+        };
+        let planned = Planner { owners: on.owners(), can_commit, plain }.plan(&request);
         if on.is_spread() && !on.monitor.can_commit() {
             match (&request, &planned) {
                 (AdminRequest::Resolve(_), Err(_)) if !connection.is_relayed() => {
@@ -265,6 +275,7 @@ impl Requests {
                 {
                     match then {
                         Then::Answer(answer) => break Ok(answer),
+                        Then::Again(request) => return self.again.push((job.connection, request)),
                         Then::Count => break Ok(AdminAnswer::Count(tally[0])),
                         Then::Moved => break Ok(AdminAnswer::Moved(tally[0], tally[1])),
                         Then::Purged => break Ok(AdminAnswer::Purged(tally[0], tally[1])),

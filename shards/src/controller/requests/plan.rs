@@ -34,6 +34,8 @@ pub enum Then {
     Moved,
     Purged,
     Join(Applicant),
+    /// Put this request to the controller anew.
+    Again(AdminRequest),
 }
 
 fn group(topic: &Topic, name: &str) -> Result<Group, Refusal> {
@@ -119,8 +121,14 @@ pub fn plan(
         }
         AdminRequest::Join { group: name, topic, start, address, window, shared } => {
             let topic = catalog.numbered(*topic)?;
-            let join =
-                |group| Then::Join(Applicant { group, address: address.clone(), window: *window });
+            let join = |group| {
+                Then::Join(Applicant {
+                    group,
+                    address: address.clone(),
+                    window: *window,
+                    principal: None,
+                })
+            };
             match topic.groups.get(name) {
                 Some(group) if group.rules.kafka => return Err(Refusal::OtherProtocol),
                 Some(group) => Plan::Shards(topic.route.clone(), None, join(group.id)),
@@ -198,6 +206,8 @@ pub fn plan(
         AdminRequest::Directory(_)
         | AdminRequest::Localize(..)
         | AdminRequest::Coordinator(_)
+        | AdminRequest::Owner(_)
+        | AdminRequest::By(..)
         | AdminRequest::Backup(_) => {
             unreachable!("these need no plan")
         }

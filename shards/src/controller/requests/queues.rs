@@ -8,7 +8,7 @@ use crate::model::{
     GroupId, GroupRules, Policy, QueueName, Refusal, Route, ShardId, Start, TopicId,
 };
 use crate::state::Command;
-use crate::state::catalog::{Catalog, Edit, Group, Topic};
+use crate::state::catalog::{Catalog, Edit, Group, GroupKey, Topic};
 
 /// The edits of one request.
 struct Draft<'a> {
@@ -125,6 +125,7 @@ fn describe(catalog: &Catalog, name: &QueueName, policy: &Policy) -> Result<Plan
         sources: sources.map(|(topic, group)| (topic.route.clone(), group.id)).collect(),
         rules: policy.rules(group.rules),
         target: target(catalog, topic, &group),
+        owner: catalog.owners.get(&GroupKey::native(topic.route.topic, &name.group)).cloned(),
         notes: topic.group_notes.get(&group.id).cloned().unwrap_or_default(),
     };
     Ok(Plan::Shards(topic.route.clone(), None, Then::Answer(AdminAnswer::Queue(queue.into()))))

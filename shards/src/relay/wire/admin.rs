@@ -8,13 +8,13 @@ use mortarmq_storage::{Range, layout};
 use crate::mail::{
     AdminAnswer, AdminRequest, BackupRequest, Claim, ClusterStatus, Definition, Generation,
     GroupAnswer, GroupError, GroupRequest, GroupView, Joined, MemberStatus, MemberView, Outline,
-    Profile, Query, QueryAnswer, Queue, QueueChange, QueueRequest, Wait,
+    OwnerRequest, Profile, Query, QueryAnswer, Queue, QueueChange, QueueRequest, Wait,
 };
 use crate::model::report::{Filter, Report};
 use crate::model::{
-    Bookmark, GroupId, GroupRules, LimitsChange, MemberId, MemberPhase, Notes, Order, PartitionId,
-    QueueName, Route, RulesChange, Scale, ScaleChange, Seek, ShardId, Start, TopicId, TopicLimits,
-    WhenFull, Window,
+    Bookmark, GroupId, GroupRules, LimitsChange, MemberId, MemberPhase, Notes, Order, Ownership,
+    PartitionId, Principal, QueueName, Route, RulesChange, Scale, ScaleChange, Seek, ShardId,
+    Start, TopicId, TopicLimits, WhenFull, Window,
 };
 
 layout! {
@@ -46,6 +46,8 @@ layout! {
         25 => Enrol(topic: TopicId, group: String),
         26 => Committed(group: String, partitions: Vec<PartitionId>),
         27 => Commit(claim: Claim, offsets: Vec<(PartitionId, Option<Bookmark>)>),
+        28 => Owner(request: OwnerRequest),
+        29 => By(principal: Arc<Principal>, request: Box<AdminRequest>),
     } skip { Probed, Localize, Directory }
 }
 layout! {
@@ -184,6 +186,24 @@ layout! {
         6 => Retire(topic: TopicId),
     }
 }
+layout! {
+    enum OwnerRequest {
+        0 => Claim(topic: String, group: String),
+        1 => Set(topic: String, group: String, owner: Option<String>),
+        2 => Create { topic: String, group: String, start: Option<Start>, owner: Option<String> },
+        3 => Release(group: String),
+    }
+}
+layout! {
+    struct Principal {
+        name: Option<String>,
+        publish: Vec<String>,
+        consume: Vec<String>,
+        admin: Vec<String>,
+        groups: Vec<String>,
+    }
+}
+layout! { struct Ownership { group: String, owner: Option<String>, topics: Vec<Arc<str>> } }
 layout! { struct QueueName { topic: String, group: String } }
 layout! {
     struct QueueChange {
@@ -200,6 +220,7 @@ layout! {
         rules: GroupRules,
         target: Option<QueueName>,
         notes: Notes,
+        owner: Option<String>,
     }
 }
 layout! {
@@ -268,6 +289,7 @@ layout! {
         protocol: String,
         members: Vec<MemberView>,
         topics: Vec<Route>,
+        ownership: Ownership,
     }
 }
 layout! {

@@ -214,6 +214,8 @@ layout! {
         44 => KeyMissing,
         45 => Leaderless(shard: u16),
         46 => DeadLettered,
+        47 => NotOwner,
+        48 => OpenGroup,
     }
 }
 layout! {

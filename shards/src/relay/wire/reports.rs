@@ -1,5 +1,8 @@
 //! The bytes of reports, and of the figures that they are made of.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use mortarmq_storage::layout;
 
 use crate::mail::internal::{Figures, Rest, Scope, TopicFigures};
@@ -40,6 +43,7 @@ layout! {
         current: bool,
         topics: Vec<TopicReport>,
         groups: Vec<GroupReport>,
+        kafka_topics: BTreeMap<String, Vec<Arc<str>>>,
         shards: Vec<ShardReport>,
         leaders: Vec<ShardReport>,
         disk_used_ratio: f64,
@@ -86,6 +90,7 @@ layout! {
     struct GroupReport {
         name: String,
         topic: String,
+        owner: Option<String>,
         rules: GroupRules,
         assignment_epoch: u32,
         members: Vec<MemberReport>,

@@ -53,7 +53,10 @@ pub fn catalog(bytes: &[u8]) -> Option<Catalog> {
     let (topics, deleted) = (topics.collect(), Vec::new());
     // Nobody knows who has used these topics, so none goes with its queue.
     let exclusive = Default::default();
+    // Each group goes to the principal that uses it next.
+    let owners = BTreeMap::new();
     Some(Catalog {
+        owners,
         topics,
         exclusive,
         names,

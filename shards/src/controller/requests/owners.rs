@@ -1,0 +1,167 @@
+//! What a request comes to once its principal, and the owners of groups, are taken into account.
+
+use std::sync::Arc;
+
+use super::plan::{Plan, Then};
+use crate::controller::coordinator::enrolled;
+use crate::controller::owners::Owners;
+use crate::mail::{AdminAnswer, AdminRequest, OwnerRequest};
+use crate::model::{Grant, Limit, Principal, QueueName, Refusal, Route, TopicId};
+use crate::state::catalog::{Edit, GroupKey};
+
+/// As many as there can be groups, and as many again for Kafka's that have not committed yet.
+const OWNERS_MAX: usize = 2 * 65_535;
+
+pub struct Planner<'a> {
+    pub owners: Owners<'a>,
+    /// Whether the catalog can change now.
+    pub can_commit: bool,
+    /// Plans a request whoever makes it.
+    pub plain: &'a dyn Fn(&AdminRequest) -> Result<Plan, Refusal>,
+}
+
+impl Planner<'_> {
+    pub fn plan(&self, request: &AdminRequest) -> Result<Plan, Refusal> {
+        match request {
+            AdminRequest::By(principal, bare) => {
+                self.owners.check_request(principal, bare)?;
+                self.permitted(principal, bare)
+            }
+            AdminRequest::Owner(request) => self.change(request),
+            _ => (self.plain)(request),
+        }
+    }
+
+    fn permitted(
+        &self,
+        principal: &Arc<Principal>,
+        request: &AdminRequest,
+    ) -> Result<Plan, Refusal> {
+        let (owners, catalog) = (self.owners, self.owners.catalog);
+        let mut edit = None;
+        let mut plan = match request {
+            // The claim is durable before the coordinator hears of the member.
+            AdminRequest::Coordinator(_) | AdminRequest::Commit(..) => {
+                if let Some(key) = owners.claimed_by(request) {
+                    edit = self.claim(key, principal)?;
+                }
+                catalog_only(Then::Again(request.clone().by(principal)))
+            }
+            AdminRequest::Owner(OwnerRequest::Claim(topic, group)) => {
+                let key = owners.find(catalog.named(topic)?, group).ok_or(Refusal::UnknownGroup)?;
+                edit = self.claim(key, principal)?;
+                catalog_only(Then::Answer(AdminAnswer::Done))
+            }
+            _ => self.plan(request)?,
+        };
+        match (request, &mut plan) {
+            (AdminRequest::Join { group, .. }, Plan::Shards(route, _, Then::Join(applicant))) => {
+                let key = GroupKey::native(route.topic, group);
+                applicant.principal = Some((principal.clone(), key.clone()));
+                // Without a majority, reads go on. The group then gets its owner at a later join.
+                if self.can_commit {
+                    edit = self.claim(key, principal)?;
+                }
+            }
+            (AdminRequest::DeleteGroup { topic, group }, _) => {
+                let key = owners.find(catalog.named(topic)?, group);
+                if key.is_some_and(|key| key.topic.is_none()) {
+                    edit = self.release(group, 1);
+                }
+            }
+            (_, Plan::Answer(AdminAnswer::Outline(outline))) => {
+                outline.groups.retain(|(_, topic, name)| self.is_visible(principal, *topic, name));
+            }
+            _ => {}
+        }
+        Ok(with_edit(plan, edit))
+    }
+
+    /// An inlet is named after the queue that it leads to, so it shows only where that would.
+    fn is_visible(&self, principal: &Principal, topic: TopicId, name: &str) -> bool {
+        let catalog = self.owners.catalog;
+        let (topic, name) = match QueueName::of_inlet(name) {
+            Some(queue) => (catalog.named(&queue.topic).ok(), queue.group),
+            None => (catalog.topics.get(&topic), name.to_owned()),
+        };
+        let topic = topic.filter(|topic| principal.allows(Grant::See, &topic.route.name));
+        let key = topic.and_then(|topic| self.owners.find(topic, &name));
+        key.is_some_and(|key| self.owners.check(principal, &key).is_ok())
+    }
+
+    fn change(&self, request: &OwnerRequest) -> Result<Plan, Refusal> {
+        let done = || catalog_only(Then::Answer(AdminAnswer::Done));
+        Ok(match request {
+            // Only a principal can own a group.
+            OwnerRequest::Claim(..) => done(),
+            OwnerRequest::Set(topic, group, owner) => {
+                with_edit(done(), self.set(self.owners.ownable(topic, group)?, owner.as_deref())?)
+            }
+            OwnerRequest::Release(group) => with_edit(done(), self.release(group, 0)),
+            OwnerRequest::Create { topic: name, group, start, owner } => {
+                let topic = self.owners.catalog.named(name)?;
+                let (id, known) = (topic.route.topic, topic.groups.get(group));
+                let mut plan = (self.plain)(&match start {
+                    Some(start) => AdminRequest::CreateGroup(name.clone(), group.clone(), *start),
+                    None => AdminRequest::Enrol(id, group.clone()),
+                })?;
+                if let Plan::Shards(.., then) = &mut plan {
+                    *then = Then::Answer(AdminAnswer::Group { existed: known.is_some() });
+                }
+                let key = match known.map_or(start.is_none(), |group| group.rules.kafka) {
+                    true => GroupKey::kafka(group),
+                    false => GroupKey::native(id, group),
+                };
+                match owner {
+                    Some(owner) => with_edit(plan, self.set(key, Some(owner))?),
+                    None => plan,
+                }
+            }
+        })
+    }
+
+    fn claim(&self, key: GroupKey, principal: &Principal) -> Result<Option<Edit>, Refusal> {
+        match self.owners.owner(&key).is_some() || is_default_queue(&key) {
+            true => Ok(None),
+            false => self.set(key, principal.name.as_deref()),
+        }
+    }
+
+    fn set(&self, key: GroupKey, owner: Option<&str>) -> Result<Option<Edit>, Refusal> {
+        match self.owners.owner(&key) {
+            current if current == owner => Ok(None),
+            _ if is_default_queue(&key) => Err(Refusal::OpenGroup),
+            None if self.owners.catalog.owners.len() >= OWNERS_MAX => {
+                Err(Refusal::Quota(Limit::Groups))
+            }
+            _ => Ok(Some(Edit::Owner(key, owner.map(str::to_owned)))),
+        }
+    }
+
+    /// Frees a Kafka group's name, if it has no members, and no topics but those `leaving` it now.
+    fn release(&self, group: &str, leaving: usize) -> Option<Edit> {
+        let topics = enrolled(self.owners.catalog).filter(|(name, ..)| *name == group).count();
+        let key = GroupKey::kafka(group);
+        let is_unused = topics <= leaving && !self.owners.coordinator.has_members(group);
+        (is_unused && self.owners.owner(&key).is_some()).then_some(Edit::Owner(key, None))
+    }
+}
+
+fn is_default_queue(key: &GroupKey) -> bool {
+    key.topic.is_some() && key.name == QueueName::DEFAULT_GROUP
+}
+
+/// A plan that waits for no shard.
+fn catalog_only(then: Then) -> Plan {
+    let route = Route { topic: TopicId::default(), wire_id: 0, name: "".into(), shards: [].into() };
+    Plan::Shards(route, None, then)
+}
+
+fn with_edit(plan: Plan, edit: Option<Edit>) -> Plan {
+    match (plan, edit) {
+        (Plan::Shards(route, first, then), Some(edit)) => {
+            Plan::Shards(route, Some(Edit::All(first.into_iter().chain([edit]).collect())), then)
+        }
+        (plan, _) => plan,
+    }
+}

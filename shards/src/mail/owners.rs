@@ -1,0 +1,60 @@
+//! Requests about who owns a group, and requests that are made in a principal's name.
+
+use std::sync::Arc;
+
+use super::AdminRequest;
+use crate::model::{Principal, Start};
+
+/// A change of a group's owner.
+#[derive(Clone, Debug)]
+pub enum OwnerRequest {
+    /// Gives a topic's group to the principal that asks, unless it has an owner. Answered with
+    /// [`super::AdminAnswer::Done`].
+    Claim(String, String),
+    /// Gives a topic's group to a principal, or to whoever uses it next. Answered likewise.
+    Set(String, String, Option<String>),
+    /// Creates a topic's group unless it exists, and names any owner in the same edit, so that
+    /// nobody else can take it first. Answered with [`super::AdminAnswer::Group`].
+    Create {
+        /// The topic's name.
+        topic: String,
+        /// The group's name.
+        group: String,
+        /// Where it starts, or `None` for a Kafka group, whose clients decide that.
+        start: Option<Start>,
+        /// Its owner.
+        owner: Option<String>,
+    },
+    /// Frees the name of a Kafka group that has no members and no offsets. Answered with
+    /// [`super::AdminAnswer::Done`].
+    Release(String),
+}
+
+impl AdminRequest {
+    /// The request as a client makes it. If it concerns a group, the controller has to know who asks.
+    pub fn by(self, principal: &Arc<Principal>) -> Self {
+        let concerns_group = matches!(
+            self,
+            Self::Join { .. }
+                | Self::CreateGroup(..)
+                | Self::DeleteGroup { .. }
+                | Self::ConfigureGroup(..)
+                | Self::Seek(..)
+                | Self::Outline(_)
+                | Self::Coordinator(_)
+                | Self::Enrol(..)
+                | Self::Committed(..)
+                | Self::Commit(..)
+                | Self::Owner(_)
+        );
+        match concerns_group && !principal.is_anonymous() {
+            true => Self::By(principal.clone(), self.into()),
+            false => self,
+        }
+    }
+
+    /// The request itself, whoever makes it.
+    pub(crate) fn bare(&self) -> &Self {
+        if let Self::By(_, request) = self { request } else { self }
+    }
+}
