@@ -30,6 +30,8 @@ pub(super) struct Repairs {
 pub(super) struct Repaired {
     packs: Packs,
     missing: Vec<Range>,
+    /// Those of the log when the round began.
+    resets: u64,
 }
 
 impl Replica {
@@ -108,6 +110,7 @@ impl Replica {
         let Some(&last) = ranges.last() else { return };
         (repairs.running, repairs.last_tried) = (true, Some(last));
         let (mut pack, fetcher) = (self.log.pack(), self.transfers.fetcher.clone());
+        let resets = self.log.resets();
         self.transfers.tasks.push(async move {
             let repaired = async {
                 let (mut missing, mut done) = (Vec::new(), None::<Range>);
@@ -118,7 +121,7 @@ impl Replica {
                     missing.extend(fetcher.gather(&peers, rest, &mut pack).await?);
                     done = Some(Range { last: range.last.max(passed), ..range });
                 }
-                Ok(Repaired { packs: pack.finish().await?, missing })
+                Ok(Repaired { packs: pack.finish().await?, missing, resets })
             };
             let repaired = repaired.await;
             Done::Repair(ranges, repaired)
@@ -127,7 +130,8 @@ impl Replica {
 
     pub(super) fn repaired(&mut self, ranges: &[Range], round: Result<Repaired>) -> Result<()> {
         (self.repairs.running, self.repairs.not_before_tick) = (false, self.ticks + RETRY_TICKS);
-        let Some(Repaired { packs, missing }) = self.tolerate(round)? else { return Ok(()) };
+        let round = self.tolerate(round)?.filter(|round| round.resets == self.log.resets());
+        let Some(Repaired { packs, missing, .. }) = round else { return Ok(()) };
         let Repairs { damaged, refused, .. } = &mut self.repairs;
         for range in missing.iter().filter(|range| !refused.contains(range)) {
             let (log, partition) = (self.log.disk().path(""), PartitionId(range.stream.0).number());

@@ -21,6 +21,10 @@ pub struct Faults {
     pub max_polls: u32,
     /// No operation finishes.
     pub stalled: bool,
+    /// The next read sets `holds_read`, and waits until that is cleared. All else goes on.
+    pub hold_next_read: bool,
+    /// A read is being held.
+    pub holds_read: bool,
     /// The next write stores only some of its sectors, and fails.
     pub fail_next_write: bool,
     /// The size of the file system.
@@ -29,7 +33,14 @@ pub struct Faults {
 
 impl Default for Faults {
     fn default() -> Self {
-        Self { max_polls: 2, stalled: false, fail_next_write: false, capacity_bytes: 1 << 40 }
+        Self {
+            max_polls: 2,
+            stalled: false,
+            hold_next_read: false,
+            holds_read: false,
+            fail_next_write: false,
+            capacity_bytes: 1 << 40,
+        }
     }
 }
 
@@ -135,6 +146,21 @@ impl SimDisk {
         let state = &mut *self.0.borrow_mut();
         state.names.remove(name);
         state.history.iter_mut().for_each(|names| _ = names.remove(name));
+    }
+
+    async fn hold_if_asked(&self) {
+        if !std::mem::take(&mut self.0.borrow_mut().faults.hold_next_read) {
+            return;
+        }
+        self.set_faults(|faults| faults.holds_read = true);
+        let released = std::future::poll_fn(|context| {
+            if !self.0.borrow().faults.holds_read {
+                return Poll::Ready(());
+            }
+            context.waker().wake_by_ref();
+            Poll::Pending
+        });
+        released.await;
     }
 
     fn later<T: 'static>(
@@ -266,10 +292,15 @@ impl File for SimFile {
 
     fn read(self: Rc<Self>, offset: u64, bytes: usize) -> Pending<Blocks> {
         assert_aligned(offset, bytes);
-        self.later("read", move |_, contents| {
+        let read = self.later("read", move |_, contents| {
             let contents = contents.borrow();
             let rest = contents.get(offset as usize..).unwrap_or_default();
             Ok(Box::new(rest[..rest.len().min(bytes)].to_vec()) as Blocks)
+        });
+        Box::pin(async move {
+            let blocks = read.await;
+            self.disk.hold_if_asked().await;
+            blocks
         })
     }
 

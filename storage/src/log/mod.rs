@@ -96,6 +96,8 @@ pub(crate) struct State {
     pub saved: Saved,
     /// The last file that [`Log::watch`] looked at.
     pub watched: FileId,
+    /// See [`Log::resets`].
+    pub resets: u64,
 }
 
 /// What is known of the checkpoints.

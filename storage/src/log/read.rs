@@ -81,7 +81,11 @@ impl Log {
             })
             .await
         };
+        let resets = self.resets();
         let entries = read.await;
+        if self.resets() != resets {
+            return Ok(Vec::new());
+        }
         if let Err(Error::Corrupt(Damage { items: Some(lost), .. })) = &entries {
             self.trim(ENTRIES, lost.last);
         }

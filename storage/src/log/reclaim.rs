@@ -101,7 +101,7 @@ impl Log {
     /// Copies these items into a pack. Items that cannot be read stay where they are, and the
     /// first such damage is the error.
     pub async fn repack(&self, ranges: Vec<Range>) -> Result<()> {
-        let (mut pack, mut outcome) = (self.pack(), Ok(()));
+        let (mut pack, mut outcome, resets) = (self.pack(), Ok(()), self.resets());
         for Range { stream, mut first, last } in ranges {
             while first <= last {
                 let batches = match self.read(stream, first, 256 << 10).await {
@@ -118,7 +118,11 @@ impl Log {
                 }
             }
         }
-        self.adopt(pack.finish().await?);
+        let packs = pack.finish().await?;
+        if self.resets() != resets {
+            return Ok(());
+        }
+        self.adopt(packs);
         outcome
     }
 

@@ -93,6 +93,7 @@ impl Log {
             terms: checkpoint.terms,
             applied: checkpoint.applied,
             watched: START.file,
+            resets: 0,
             saved: Saved {
                 begun: checkpoint.serial,
                 durable: checkpoint.serial,

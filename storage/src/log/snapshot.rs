@@ -46,11 +46,18 @@ impl Log {
     pub fn forget_all(&self) {
         let state = &mut *self.state.borrow_mut();
         state.streams = Streams::default();
+        state.resets += 1;
         let kept =
             state.writer.hold.map_or(state.writer.active.segment.id, |h| h.replay.position.file);
         let serial = state.saved.begun + 1;
         let old = state.segments.extract_if(.., |id, _| *id < kept || id.is_pack());
         state.retired.extend(old.map(|(_, segment)| (serial, segment)));
+    }
+
+    /// How often [`Log::forget_all`] has been called. What was read or copied before one must be
+    /// dropped, since other items may have those sequences now.
+    pub fn resets(&self) -> u64 {
+        self.state.borrow().resets
     }
 
     /// Moves to a peer's snapshot as of entry `index`: its streams' `ranges`, whose missing batches

@@ -1,3 +1,4 @@
+use futures_lite::future::poll_once;
 use mortarmq_storage::Reclaim;
 use mortarmq_storage::disk::Disk;
 
@@ -141,4 +142,23 @@ fn a_snapshot_needs_only_what_is_missing_and_frees_the_rest_first() {
     let (target, _) = open(&disk).unwrap();
     assert_eq!([1, 2, 3].map(|stream| sequences(&target, stream).unwrap().len()), [61, 5, 0]);
     assert_eq!(block_on(target.read(StreamId(1), 43, 1)).unwrap()[0].body().len(), 3000);
+}
+
+#[test]
+fn a_repack_that_outlasts_a_reset_does_not_bring_the_old_items_back() {
+    let disk = SimDisk::new(1);
+    let (log, _) = open(&disk).unwrap();
+    commit(&log, vec![entry(1, 1, &[(1, 10)])]);
+    log.apply(1);
+    disk.set_faults(|faults| faults.hold_next_read = true);
+    let mut repack = Box::pin(log.repack(log.ranges()));
+    assert!((0..100).all(|_| block_on(poll_once(&mut repack)).is_none()));
+
+    log.forget_all();
+    log.install(1, 2, &[], log.no_packs(), HardState::default());
+    commit(&log, vec![Entry { index: 2, ..entry(1, 2, &[(1, 30)]) }]);
+    log.apply(2);
+    disk.set_faults(|faults| faults.holds_read = false);
+    block_on(repack).unwrap();
+    assert_eq!(block_on(log.read(StreamId(1), 1, 1)).unwrap()[0].body().len(), 30);
 }
