@@ -41,6 +41,7 @@ impl Adverts {
             nodes: self.addresses.clone().into_iter().collect(),
             topics,
             map: map.clone(),
+            timelines: catalog.timelines.clone(),
         }
     }
 }

@@ -9,6 +9,7 @@ pub const WELL: ShardStatus = ShardStatus {
     leader_id: Some(1),
     serving: Some(1),
     serial: 0,
+    timeline: 0,
     current: true,
     rejoining: false,
     lagging: false,

@@ -6,7 +6,7 @@ use super::outgoing::{Audience, Outgoing};
 use crate::mail::internal::{ShardMail, ShardStatus};
 use crate::model::{Seating, ShardId, TICK_MS};
 use crate::replica::STALLED_MS;
-use crate::state::catalog::Catalog;
+use crate::state::catalog::{Catalog, Edit};
 
 #[derive(Debug)]
 pub struct ShardViews {
@@ -98,6 +98,16 @@ impl ShardViews {
     pub fn fresh_statuses(&self) -> impl Iterator<Item = Option<ShardStatus>> {
         let views = self.views.iter();
         views.map(|view| view.status.filter(|_| view.silent_ticks < STALLED_MS / TICK_MS))
+    }
+
+    /// The edits for the timelines that shards serve in, and that the catalog does not have yet.
+    pub fn new_timelines(&self, catalog: &Catalog) -> Vec<Edit> {
+        let edit = |(shard, status): (ShardId, Option<ShardStatus>)| {
+            let timeline = status.filter(|status| status.serving.is_some())?.timeline;
+            let listed = catalog.timelines.get(&shard).copied().unwrap_or(0);
+            (timeline != listed).then_some(Edit::Timeline(shard, timeline))
+        };
+        self.ids().zip(self.statuses()).filter_map(edit).collect()
     }
 
     pub fn has_applied(&self, shard: ShardId, serial: u64) -> bool {

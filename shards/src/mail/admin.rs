@@ -1,5 +1,6 @@
 //! The requests that the controller answers. Names in them are already validated.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -11,8 +12,8 @@ use super::{
 use crate::model::report::{Filter, Report};
 use crate::model::{
     Bookmark, GroupId, GroupRules, LimitsChange, Map, MemberId, Notes, Order, PartitionId,
-    Principal, QueueName, Route, RulesChange, ScaleChange, Seek, Start, TopicId, TopicLimits,
-    Window,
+    Principal, QueueName, Route, RulesChange, ScaleChange, Seek, ShardId, Start, TopicId,
+    TopicLimits, Window,
 };
 
 /// A request about topics, groups or the node.
@@ -212,6 +213,8 @@ pub struct Directory {
     pub topics: Vec<Listed>,
     /// Who leads what, if the cluster is spread.
     pub map: Arc<Map>,
+    /// The timeline of each shard that has left its first.
+    pub timelines: BTreeMap<ShardId, u32>,
 }
 
 /// A topic in a [`Directory`].

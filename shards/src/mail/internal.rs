@@ -251,6 +251,8 @@ pub struct ShardStatus {
     pub serving: Option<u64>,
     /// The serial of the last command that it applied.
     pub serial: u64,
+    /// The timeline that its new messages belong to.
+    pub timeline: u32,
     /// Whether its figures are as new as any that it showed before.
     pub current: bool,
     /// Whether it has yet to win back its vote.

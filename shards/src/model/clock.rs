@@ -32,6 +32,13 @@ impl Readings {
         self.ahead_us.insert(node_id, reading.ahead_us);
     }
 
+    /// Takes the time of a batch. The clock must not start again from before that, or later messages
+    /// would overtake the scheduled ones.
+    #[inline]
+    pub fn reach(&mut self, appended_us: u64) {
+        self.last.time_us = appended_us;
+    }
+
     /// How far to set the clock ahead of a node's wall clock. Another node's figure may or may not
     /// hold for this one, so it counts only if it makes messages younger.
     pub fn ahead_of(&self, node_id: u64) -> i64 {

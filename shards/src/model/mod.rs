@@ -5,6 +5,7 @@ pub mod bootstrap;
 pub(crate) mod clock;
 mod compaction;
 mod election;
+mod forks;
 mod health;
 mod ids;
 mod latency;
@@ -24,6 +25,7 @@ mod time;
 pub use self::access::{Denied, Grant, Ownership, Principal};
 pub use self::compaction::{Cleanup, Lags};
 pub(crate) use self::election::ElectionPolicy;
+pub use self::forks::Forks;
 pub use self::health::{Health, Reach, Reason, Role, Tier};
 pub use self::ids::{
     ConnectionId, DedupId, ERA_SHIFT, GroupId, GroupName, MAX_PARTITIONS, MemberId, Origin,

@@ -130,10 +130,14 @@ pub fn outcomes(mail: impl Iterator<Item = Envelope>) -> Vec<Outcome> {
 }
 
 pub fn empty_log() -> Log {
+    log_on(&SimDisk::new(0))
+}
+
+pub fn log_on(disk: &SimDisk) -> Log {
     let on_damage = OnDamage::Refuse;
     let options =
         Options { segment_bytes: 1 << 20, salt: 1, on_damage, open_files: 8, read_only: false };
-    block_on(Log::open(Rc::new(SimDisk::new(0)), options)).unwrap().0
+    block_on(Log::open(Rc::new(disk.clone()), options)).unwrap().0
 }
 
 /// Writes an entry, and has the log apply it.

@@ -3,7 +3,14 @@
 use mortarmq_storage::{Log, Range};
 
 use crate::model::{PartitionId, TopicId};
+use crate::replica::SALVAGE_TERMS;
 use crate::state::{ControlRecord, ShardState};
+
+/// Whether a salvage, a restore or a forced cluster lies between an era and a later term. Each makes the
+/// term jump. Half of that is enough, since an era can be a little ahead of its own term.
+pub fn lies_between(era: u64, term: u64) -> bool {
+    term >= era + SALVAGE_TERMS / 2
+}
 
 /// Whether some of these messages are neither trimmed nor given up.
 pub fn is_wanted(state: &ShardState, range: &Range) -> bool {

@@ -1,5 +1,7 @@
 //! The order in which a shard brings its parts together.
 
+mod scheduling;
+
 use bytes::Bytes;
 use mortarmq_storage::{Entry, Error, Log, Range};
 
@@ -22,8 +24,12 @@ struct Rig {
 
 impl Rig {
     fn serving() -> Self {
+        Self::serving_on(empty_log())
+    }
+
+    fn serving_on(log: Log) -> Self {
         let shard = Shard::new(ShardId(0), Policy::default(), 1 << 20, 0);
-        let mut rig = Self { shard, log: empty_log(), index: 0 };
+        let mut rig = Self { shard, log, index: 0 };
         rig.shard.set_health(LEADER);
         rig.shard.lead(1);
         rig.commit();

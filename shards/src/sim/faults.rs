@@ -86,6 +86,24 @@ impl Faults {
                 world.clocks_differed |= skew_ms != 0;
                 "clock stepped"
             }
+            26 => {
+                world.network.heal();
+                "network healed"
+            }
+            27 => {
+                disk.set_faults(|faults| faults.hold_next_read = true);
+                "read held"
+            }
+            // With nobody else to lead meanwhile, the same node is likely to be elected again.
+            28 if world.rng.bool() => {
+                for disk in world.nodes[at].disks.values() {
+                    disk.set_faults(|faults| faults.hold_next_read = true);
+                }
+                for node in &world.nodes {
+                    world.network.isolate(node.id, world.last_id + 2);
+                }
+                "reads held, and all isolated"
+            }
             29 if world.nodes[at].is_spread() => {
                 world.network.calls.hang_up(End::Relay, id, other);
                 "mail link lost"

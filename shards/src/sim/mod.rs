@@ -412,6 +412,8 @@ mod tests {
             "ordered delivery",
             "called in a shared group",
             "scheduled",
+            "scheduled again",
+            "read held",
             "record batches",
             "offset commits",
             "cancelled",

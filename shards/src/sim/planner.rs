@@ -1,6 +1,7 @@
-//! A client that schedules messages, repeats itself by seq and by dedup id, and cancels some.
+//! A client that schedules bursts of messages with mixed delays, repeats itself by seq and by dedup id,
+//! and cancels some.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::clients::{Client, Link};
 use crate::content::message::Content;
@@ -8,7 +9,7 @@ use crate::mail::{
     AdminAnswer, AdminRequest, Extras, Op, Outcome, Publish, Query, QueryAnswer, Requests,
     ToConnection, ToShard,
 };
-use crate::model::{DedupId, Origin};
+use crate::model::{DedupId, Origin, ShardId};
 use crate::state::Partition;
 
 /// Nobody reads it, so it keeps all that has come due.
@@ -16,6 +17,7 @@ pub const TIMED: &str = "timed";
 /// The messages with this key are due long after any run has ended, or cancelled before that.
 const DOOMED: &[u8] = b"doomed";
 const DELAYS_MS: [u64; 5] = [0, 1, 90, 700, 2500];
+const BURST_MAX: u64 = 8;
 
 #[derive(Clone, Copy, Debug)]
 struct Job {
@@ -54,32 +56,77 @@ impl Plans {
     }
 }
 
+/// Half of the jobs are known again by their seq, and half by their dedup id.
+fn has_seq(number: u64) -> bool {
+    number % 2 == 1
+}
+
 #[derive(Default)]
 pub struct Planner {
     last: u64,
-    /// The job that it sends until that has a receipt.
-    unanswered: Option<u64>,
-    waiting: bool,
+    /// The jobs that it sends until they have receipts.
+    unanswered: BTreeSet<u64>,
+    /// The jobs that each shard has yet to answer for. A doomed one has the number 0.
+    sent: BTreeMap<ShardId, Vec<u64>>,
+    is_cancelling: bool,
     /// Whether a doomed message may be scheduled.
     has_doomed: bool,
 }
 
 impl Planner {
-    fn send(&mut self, (number, job): (u64, Job), key: &[u8], link: &mut Link<'_>) {
-        let (mut contents, value) = (Vec::new(), &number.to_le_bytes());
-        let content_bytes = Content::new(key, &[], value).encode(&mut contents);
-        // Half are known again by their seq, and half by their id.
-        let (origin, id) = match number % 2 {
-            1 => (Origin { producer: 9, seq: number }, None),
-            _ => (Origin::default(), (number > 0).then(|| DedupId::of(value))),
-        };
-        let publish =
-            Publish { partition: link.route.topic.partition(job.partition), origin, content_bytes };
-        let ops = vec![Op::Job(publish, Extras { delay_ms: job.delay_ms, id, queue: None })];
-        let shard = link.route.shards[usize::from(job.partition)];
-        link.send(shard, ToShard::Requests(Requests { connection: link.id, ops, contents }));
-        self.waiting = true;
+    /// Sends each shard all its jobs at once, so that one entry takes them to several buckets.
+    fn send(&mut self, jobs: Vec<(u64, Job)>, link: &mut Link<'_>) {
+        let mut by_shard = BTreeMap::new();
+        for (number, job) in jobs {
+            let shard = link.route.shards[usize::from(job.partition)];
+            let empty = || Requests { connection: link.id, ops: Vec::new(), contents: Vec::new() };
+            let requests = by_shard.entry(shard).or_insert_with(empty);
+            let key = if number == 0 { DOOMED } else { TIMED.as_bytes() };
+            let value = &number.to_le_bytes();
+            let content_bytes = Content::new(key, &[], value).encode(&mut requests.contents);
+            let (origin, id) = match has_seq(number) {
+                true => (Origin { producer: 9, seq: number }, None),
+                false => (Origin::default(), (number > 0).then(|| DedupId::of(value))),
+            };
+            let partition = link.route.topic.partition(job.partition);
+            let extras = Extras { delay_ms: job.delay_ms, id, queue: None };
+            requests.ops.push(Op::Job(Publish { partition, origin, content_bytes }, extras));
+            self.sent.entry(shard).or_default().push(number);
+        }
+        for (shard, requests) in by_shard {
+            link.send(shard, ToShard::Requests(requests));
+        }
     }
+
+    fn send_planned(&mut self, numbers: Vec<u64>, link: &mut Link<'_>) {
+        let plans = &link.world.oracle.plans.0;
+        self.send(numbers.into_iter().map(|number| (number, plans[&number])).collect(), link);
+    }
+
+    fn on_outcome(&mut self, number: u64, outcome: Outcome, link: &mut Link<'_>) {
+        let oracle = &mut link.world.oracle;
+        match outcome {
+            Outcome::Refused(refusal) if refusal.is_fencing() => return link.hang_up = true,
+            Outcome::Stored { deduplicated, .. } | Outcome::Scheduled { deduplicated } => {
+                let job = oracle.plans.0.get_mut(&number);
+                let is_repeat =
+                    job.is_some_and(|job| std::mem::replace(&mut job.has_receipt, true));
+                assert!(
+                    deduplicated || !is_repeat || oracle.is_ruined,
+                    "job {number} is stored twice"
+                );
+                link.world.count(if is_repeat { "scheduled again" } else { "scheduled" });
+            }
+            other => assert!(oracle.is_ruined, "job {number} got {other:?}"),
+        }
+        self.unanswered.remove(&number);
+    }
+}
+
+fn random_job(link: &mut Link<'_>) -> Job {
+    let partition = link.world.rng.u16(..link.route.shards.len() as u16);
+    let delay_ms = DELAYS_MS[link.world.rng.usize(..DELAYS_MS.len())];
+    Job { partition, delay_ms, earliest_ms: link.world.ms + delay_ms, has_receipt: false }
 }
 
 impl Client for Planner {
@@ -88,27 +135,19 @@ impl Client for Planner {
     }
 
     fn connected(&mut self, _: &mut Link<'_>) {
-        self.waiting = false;
+        self.sent.clear();
+        self.is_cancelling = false;
     }
 
     fn on_mail(&mut self, mail: ToConnection, link: &mut Link<'_>) {
-        self.waiting = false;
+        self.is_cancelling = false;
         match mail {
-            ToConnection::Answers { outcomes, .. } => match outcomes[0] {
-                Outcome::Refused(refusal) if refusal.is_fencing() => link.hang_up = true,
-                Outcome::Refused(refusal) => {
-                    assert!(link.world.oracle.is_ruined, "{refusal:?}");
-                    self.unanswered = None;
+            ToConnection::Answers { shard, outcomes } => {
+                let numbers = self.sent.remove(&shard).expect("every answer has its request");
+                for (number, outcome) in numbers.into_iter().zip(outcomes) {
+                    self.on_outcome(number, outcome, link);
                 }
-                _ => {
-                    link.world.count("scheduled");
-                    let job = self
-                        .unanswered
-                        .take()
-                        .and_then(|at| link.world.oracle.plans.0.get_mut(&at));
-                    job.into_iter().for_each(|job| job.has_receipt = true);
-                }
-            },
+            }
             ToConnection::Answer(Ok(AdminAnswer::QueryAnswers(answers))) => {
                 self.has_doomed = link.world.is_stormy();
                 if answers.iter().any(|answer| matches!(answer, QueryAnswer::Cancelled(1..))) {
@@ -120,41 +159,49 @@ impl Client for Planner {
     }
 
     fn act(&mut self, link: &mut Link<'_>) {
-        let (is_stormy, partitions) = (link.world.is_stormy(), link.route.shards.len() as u16);
-        let (partition, delay_ms) =
-            (link.world.rng.u16(..partitions), DELAYS_MS[link.world.rng.usize(..5)]);
-        let job =
-            Job { partition, delay_ms, earliest_ms: link.world.ms + delay_ms, has_receipt: false };
-        if self.waiting || !link.world.one_in(4) {
+        if self.is_waiting() || !link.world.one_in(6) {
             return;
         }
-        match (self.unanswered, link.world.rng.u8(..10)) {
-            (Some(number), _) => {
-                self.send((number, link.world.oracle.plans.0[&number]), TIMED.as_bytes(), link)
-            }
-            (None, draw) if self.has_doomed && (draw == 0 || !is_stormy) => {
+        if !self.unanswered.is_empty() {
+            return self.send_planned(self.unanswered.iter().copied().collect(), link);
+        }
+        let is_stormy = link.world.is_stormy();
+        match link.world.rng.u8(..10) {
+            draw if self.has_doomed && (draw == 0 || !is_stormy) => {
                 let cancel =
                     |number| (link.route.topic.partition(number), Query::Cancel(DOOMED.to_vec()));
-                link.ask(AdminRequest::Query((0..partitions).map(cancel).collect()));
-                self.waiting = true;
+                let partitions = 0..link.route.shards.len() as u16;
+                link.ask(AdminRequest::Query(partitions.map(cancel).collect()));
+                self.is_cancelling = true;
             }
-            (None, 1) if is_stormy => {
+            _ if !is_stormy => {}
+            1 => {
                 self.has_doomed = true;
-                self.send((0, Job { delay_ms: Extras::DELAY_MAX_MS, ..job }), DOOMED, link);
+                let job = Job { delay_ms: Extras::DELAY_MAX_MS, ..random_job(link) };
+                self.send(vec![(0, job)], link);
             }
-            (None, _) if is_stormy => {
-                self.last += 1;
-                link.world.oracle.plans.0.insert(*self.unanswered.insert(self.last), job);
+            // As a client would that has lost its receipts.
+            2 | 3 => {
+                let recent = self.last.saturating_sub(2 * BURST_MAX) + 1..=self.last;
+                self.send_planned(recent.filter(|number| has_seq(*number)).collect(), link);
             }
-            _ => {}
+            _ => {
+                for _ in 0..link.world.rng.u64(1..=BURST_MAX) {
+                    let job = random_job(link);
+                    self.last += 1;
+                    link.world.oracle.plans.0.insert(self.last, job);
+                    self.unanswered.insert(self.last);
+                }
+                self.send_planned(self.unanswered.iter().copied().collect(), link);
+            }
         }
     }
 
     fn is_waiting(&self) -> bool {
-        self.waiting
+        self.is_cancelling || !self.sent.is_empty()
     }
 
     fn is_done(&self) -> bool {
-        self.unanswered.is_none() && !self.has_doomed
+        self.unanswered.is_empty() && !self.has_doomed
     }
 }

@@ -72,6 +72,8 @@ pub enum Edit {
     Noop {
         shards: u16,
     },
+    /// A shard has begun this timeline.
+    Timeline(ShardId, u32),
     /// The cluster's nodes from now on.
     Members(Members),
     /// The configuration of the catalog's own Raft group from now on. It is alone in its entry.
@@ -97,6 +99,8 @@ pub struct Catalog {
     /// The principal that each group belongs to, if any.
     pub owners: BTreeMap<GroupKey, String>,
     pub queues: BTreeMap<ShardId, CommandQueue>,
+    /// That of each shard that has left its first, so that any node can tell clients.
+    pub timelines: BTreeMap<ShardId, u32>,
     /// The topics that were made for a queue, and that no other request has named. Their shards
     /// know whether anything else has written or read them.
     pub exclusive: BTreeSet<TopicId>,
@@ -189,6 +193,7 @@ impl Catalog {
             Edit::Owner(key, Some(owner)) => _ = self.owners.insert(key, owner),
             Edit::Owner(key, None) => _ = self.owners.remove(&key),
             Edit::All(edits) => edits.into_iter().for_each(|edit| self.edit(edit)),
+            Edit::Timeline(shard, timeline) => _ = self.timelines.insert(shard, timeline),
             Edit::Members(members) => self.members = Some(members),
             Edit::Seats(seats) => self.seats = Some(seats),
             Edit::Applied(serials) => {

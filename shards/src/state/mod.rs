@@ -17,10 +17,12 @@ mod ranges;
 mod record;
 mod runs;
 mod schedule;
+mod scheduled_seqs;
 mod series;
 mod shard;
 #[cfg(test)]
 mod tests;
+mod timelines;
 
 pub use self::dedup::{DedupWindow, Lookup};
 pub use self::ids::{DedupIds, Receipt};
@@ -34,5 +36,7 @@ pub use self::ranges::Ranges;
 pub use self::record::{Command, ControlRecord, LaneKey};
 pub use self::runs::{Run, RunStack};
 pub use self::schedule::{Bucket, Purge, Schedule, Slot};
+pub use self::scheduled_seqs::ScheduledSeqs;
 pub use self::series::Series;
 pub use self::shard::{Change, Group, ShardState, Tally, Topic};
+pub use self::timelines::{Timeline, Timelines};

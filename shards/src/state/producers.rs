@@ -26,6 +26,11 @@ impl Footprint {
         self.windows * WINDOW_BYTES + self.heap_bytes
     }
 
+    /// How many windows have to go for the rest to fit, once they are shortened.
+    pub fn excess(self, budget_bytes: u64) -> u64 {
+        self.windows.saturating_sub(budget_bytes / (WINDOW_BYTES + SHORT_BYTES))
+    }
+
     /// Whether there is no room for another producer, even with all left to the disk that can be.
     pub fn is_over(self, budget_bytes: u64) -> bool {
         // The windows of scheduled messages cannot be shortened, which shows in the total.
@@ -110,8 +115,23 @@ impl Producers {
         anonymous
     }
 
-    pub fn forget(&mut self, before_ms: u64) {
-        self.windows.retain(|_, window| window.written_ms >= before_ms);
+    fn has_written_since(&self, producer: u64, time_ms: u64) -> bool {
+        self.get(producer).is_some_and(|window| window.written_ms >= time_ms)
+    }
+
+    /// Whether [`Producers::forget`] would forget any.
+    pub fn has_silent(&self, before_ms: u64, other: &Self) -> bool {
+        self.windows.iter().any(|(producer, window)| {
+            window.written_ms < before_ms && !other.has_written_since(*producer, before_ms)
+        })
+    }
+
+    /// Forgets those who are silent both here and in the partition's `other` windows. With only one
+    /// of a producer's two windows left, a retry would be told that it was never stored.
+    pub fn forget(&mut self, before_ms: u64, other: &Self) {
+        self.windows.retain(|producer, window| {
+            window.written_ms >= before_ms || other.has_written_since(*producer, before_ms)
+        });
         self.windows.shrink_to(2 * self.windows.len());
         self.recount();
     }

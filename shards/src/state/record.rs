@@ -37,6 +37,12 @@ pub enum ControlRecord {
     Abandon(PartitionId, u64, u64),
     /// Producers that have been silent since before this time are forgotten.
     ForgetProducers(u64),
+    /// The same for Kafka's producers, which are remembered for longer.
+    ForgetSeries(u64),
+    /// Only older formats have this. Each window or series that is this old goes, by itself.
+    ForgetWindows(u64),
+    /// Entries may have been lost, so the sequences from here on may have been used before.
+    NewTimeline(u32),
     /// A dead letter is copied back to `sequence`, by a batch of the same entry, for one group.
     Redriven {
         letter: u64,
@@ -101,6 +107,9 @@ impl ControlRecord {
             | Self::Tried(..)
             | Self::Trim(..)
             | Self::ForgetProducers(_)
+            | Self::ForgetSeries(_)
+            | Self::ForgetWindows(_)
+            | Self::NewTimeline(_)
             | Self::ShortenWindows(..)
             | Self::OpenBucket(..)
             | Self::Drained(..)

@@ -7,11 +7,9 @@ use mortarmq_storage::record::Batch;
 
 use super::{
     Bucket, Command, ControlRecord, DedupIds, Fate, Footprint, LaneKey, Layers, Partition, Queues,
-    Schedule, Step,
+    Schedule, Step, Timelines,
 };
-use crate::content::envelope::Envelope;
 use crate::content::kafka::RecordBatch;
-use crate::content::message::Messages;
 use crate::model::clock::Readings;
 use crate::model::{
     GroupId, GroupRules, Origin, PartitionId, Seats, TopicId, TopicLimits, WhenFull,
@@ -85,6 +83,7 @@ pub struct ShardState {
     pub schedule: Schedule,
     pub ids: DedupIds,
     pub layers: Layers,
+    pub timelines: Timelines,
     pub queues: Queues,
     /// `None` while they are those that the cluster was formed with.
     pub seats: Option<Seats>,
@@ -112,6 +111,7 @@ impl ShardState {
     /// Adds a batch, given the origin of each of its messages. A damaged batch has none.
     pub fn append(&mut self, batch: &Batch, origins: impl Iterator<Item = Origin>) {
         let id = PartitionId(batch.header.stream.0);
+        self.clock.reach(batch.header.appended_us);
         // After a salvage, messages can outlive the command that made their partition.
         let partition = self.partitions.entry(id).or_default();
         let before = partition.producers.footprint();
@@ -129,23 +129,14 @@ impl ShardState {
     }
 
     /// Adds a batch to its bucket, and returns their topic. Only a salvage leaves one with no bucket.
-    pub fn append_scheduled(&mut self, batch: &Batch, readable: bool) -> Option<TopicId> {
+    pub fn append_scheduled(&mut self, batch: &Batch) -> Option<TopicId> {
         let id = PartitionId(batch.header.stream.0);
         let topic = self.schedule.get(id)?.topic;
+        self.clock.reach(batch.header.appended_us);
         self.schedule.change(id, |bucket| {
             bucket.last = bucket.last.max(batch.header.last());
             bucket.bytes += batch.record().len() as u64;
         });
-        for message in
-            Messages::of(batch).take_while(|_| readable).filter(|own| own.origin.producer != 0)
-        {
-            let id = Envelope::of(&message).map(|envelope| topic.partition(envelope.partition));
-            if let Some(partition) = id.and_then(|id| self.partitions.get_mut(&id)) {
-                let before = partition.scheduling.footprint();
-                partition.note_scheduled(message.origin, batch.header.appended_us);
-                self.producers.replace(before, partition.scheduling.footprint());
-            }
-        }
         Some(topic)
     }
 
@@ -216,6 +207,11 @@ impl ShardState {
             ControlRecord::Command(..) => {}
             ControlRecord::Seats(seats) => self.seats = Some(seats),
             ControlRecord::ForgetProducers(before_ms) => self.forget_producers(before_ms),
+            ControlRecord::ForgetWindows(before_ms) => self.forget_windows(before_ms),
+            ControlRecord::ForgetSeries(before_ms) => self.forget_series(before_ms),
+            ControlRecord::NewTimeline(number) => {
+                self.timelines.begin(number, &mut self.partitions)
+            }
             ControlRecord::Clock(node_id, reading) => self.clock.record(node_id, reading),
             ControlRecord::ShortenWindows(id, kept_runs) => {
                 if let Some(Partition { producers, .. }) = self.partitions.get_mut(&id) {
@@ -311,8 +307,25 @@ impl ShardState {
     fn forget_producers(&mut self, before_ms: u64) {
         for partition in self.partitions.values_mut() {
             let before = partition.footprint();
-            partition.producers.forget(before_ms);
-            partition.scheduling.forget(before_ms);
+            partition.producers.forget(before_ms, &partition.scheduling);
+            partition.scheduling.forget(before_ms, &partition.producers);
+            self.producers.replace(before, partition.footprint());
+        }
+    }
+
+    fn forget_windows(&mut self, before_ms: u64) {
+        for partition in self.partitions.values_mut() {
+            let before = partition.footprint();
+            partition.producers.forget(before_ms, &Default::default());
+            partition.scheduling.forget(before_ms, &Default::default());
+            self.producers.replace(before, partition.footprint());
+        }
+        self.forget_series(before_ms);
+    }
+
+    fn forget_series(&mut self, before_ms: u64) {
+        for partition in self.partitions.values_mut() {
+            let before = partition.footprint();
             partition.series.retain(|_, series| series.written_ms >= before_ms);
             self.producers.replace(before, partition.footprint());
         }

@@ -22,6 +22,7 @@ layout! { enum Edit {
     7 => Members(members: Members),
     8 => GroupNotes(topic: TopicId, group: GroupId, notes: Notes),
     9 => Owner(group: GroupKey, owner: Option<String>),
+    20 => Timeline(shard: ShardId, timeline: u32),
     64 => Seats(seats: Seats),
 } skip { Noop } old {
     3 => old::level_edit,
@@ -40,6 +41,7 @@ layout! {
         last_group: GroupId,
         owners: BTreeMap<GroupKey, String>,
         queues: BTreeMap<ShardId, CommandQueue>,
+        timelines: BTreeMap<ShardId, u32>,
         members: Option<Members>,
         seats: Option<Seats>,
         exclusive: BTreeSet<TopicId>,

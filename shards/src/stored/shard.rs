@@ -16,7 +16,7 @@ use crate::model::{
 };
 use crate::state::{
     Command, ControlRecord, DedupIds, Group, LaneKey, Layer, Layers, Ledger, Partition, Producers,
-    Queues, Ranges, Schedule, Series, ShardState, Slot, Step, Topic,
+    Queues, Ranges, Schedule, Series, ShardState, Slot, Step, Timeline, Timelines, Topic,
 };
 
 layout! { struct TopicId(u64) }
@@ -34,7 +34,7 @@ layout! { enum ControlRecord {
     6 => Trim(partition: PartitionId, through: u64),
     7 => Expire(partition: PartitionId, through: u64),
     8 => Abandon(partition: PartitionId, first: u64, last: u64),
-    9 => ForgetProducers(before_ms: u64),
+    9 => ForgetWindows(before_ms: u64),
     10 => Redriven { letter: u64, lane: LaneKey, sequence: u64 },
     11 => Clock(node_id: u64, reading: Reading),
     12 => ShortenWindows(partition: PartitionId, kept_runs: u32),
@@ -52,6 +52,9 @@ layout! { enum ControlRecord {
     24 => Used(topic: TopicId),
     25 => Lettered(lane: LaneKey, sequence: u64, letter: u64),
     26 => LetterWithdrawn(lane: LaneKey, sequence: u64),
+    40 => ForgetProducers(before_ms: u64),
+    41 => ForgetSeries(before_ms: u64),
+    42 => NewTimeline(number: u32),
     64 => Seats(seats: Seats),
 } }
 layout! { enum Command {
@@ -117,6 +120,8 @@ layout! { struct Layer { id: PartitionId, last: u64, tombstone_ms: Option<u64> }
 layout! { struct Bookmark { offset: i64, epoch: i32, metadata: String } }
 layout! { struct DedupId([u8; 16]) }
 layout! { struct Slot { depth: u8, number: u64 } }
+layout! { struct Timelines(Vec<Timeline>) }
+layout! { struct Timeline { number: u32, ends: BTreeMap<PartitionId, u64> } }
 layout! { struct Reading { time_us: u64, ahead_us: i64 } }
 
 impl Control for ControlRecord {}
@@ -132,6 +137,7 @@ layout! {
         schedule: Schedule,
         ids: DedupIds,
         layers: Layers,
+        timelines: Timelines,
         queues: Queues,
         seats: Option<Seats>,
     } skip { producers }

@@ -6,7 +6,7 @@
 use std::rc::Rc;
 
 use super::segment::Files;
-use super::streams::{ENTRIES, Stream};
+use super::streams::Stream;
 use crate::format::index::Extent;
 use crate::record::StreamId;
 use crate::{Log, Range, Result};
@@ -103,17 +103,6 @@ impl Log {
             Side::Before
         };
         self.walker(stream).walk(passed, side).await.map(drop)
-    }
-
-    /// When the last batch was appended, if it is in the newest segment that has any in memory.
-    pub fn last_appended_us(&self) -> Option<u64> {
-        let state = self.state.borrow();
-        state.segments.values().rev().filter(|file| !file.id.is_pack()).find_map(|file| {
-            let extents = file.extents.borrow();
-            let streams = extents.iter().flatten().filter(|(stream, _)| **stream != ENTRIES);
-            let last = streams.filter_map(|(_, own)| own.last()).max_by_key(|last| last.offset);
-            last.map(|last| last.appended_us)
-        })
     }
 
     fn walker(&self, stream: StreamId) -> Walker {

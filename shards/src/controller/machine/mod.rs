@@ -226,6 +226,7 @@ impl Controller {
             self.tell_peers();
         }
         self.follow_leadership();
+        self.list_timelines();
         self.steer();
         if self.oversees() && self.ticks.is_multiple_of(REMIND_TICKS) {
             self.shards.remind(&mut self.out);
@@ -243,6 +244,15 @@ impl Controller {
                 self.expire_owners();
             }
             self.log.replica_mut().retire_dead(false);
+        }
+    }
+
+    /// Kafka's consumers cannot read a shard until they have heard of its new timeline. So this does not wait
+    /// for the reconciler, which needs every shard.
+    fn list_timelines(&mut self) {
+        let edits = self.shards.new_timelines(self.log.catalog());
+        if !edits.is_empty() && self.log.takes_edits() {
+            self.log.propose(&edits);
         }
     }
 

@@ -75,6 +75,7 @@ layout! {
         leader_id: Option<u64>,
         serving: Option<u64>,
         serial: u64,
+        timeline: u32,
         current: bool,
         rejoining: bool,
         lagging: bool,

@@ -35,8 +35,8 @@ pub enum Purpose {
     Lane(LaneKey),
     /// The query with this ticket.
     Query(u64),
-    /// The scheduler moves a bucket of this topic on.
-    Drain(TopicId),
+    /// The scheduler moves a bucket of this topic on, after so many step-downs.
+    Drain(TopicId, u64),
     /// It searches for the query with this ticket.
     Search(u64),
     /// This partition of a connection's fetch. It alone takes batches as they are stored.

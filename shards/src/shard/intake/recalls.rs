@@ -26,6 +26,8 @@ pub struct Recall {
     trimmed: u64,
     /// `None` if the producer is forgotten.
     window: Option<DedupWindow>,
+    /// That of its scheduled messages, which the partition does not show.
+    scheduled: Option<DedupWindow>,
     /// A read failed, so what it did not find may be found later.
     pub failed: bool,
 }
@@ -58,18 +60,29 @@ impl Recall {
         Ok(())
     }
 
+    /// The same search, failed and with nothing found.
+    pub fn discarded(self) -> Self {
+        Self { window: None, failed: true, ..self }
+    }
+
     /// The sequence of a publish, or 0 if this search says nothing of it.
     fn answer(&self, publish: &Publish) -> std::result::Result<u64, Refusal> {
         let Origin { producer, seq } = publish.origin;
         let is_covered = (publish.partition, producer) == (self.partition, self.origin.producer)
             && seq >= self.origin.seq;
+        let may_be_scheduled = || {
+            let window = self.scheduled.as_ref().filter(|window| window.highest() >= Some(seq));
+            window.is_some_and(|window| window.lookup(seq) == Lookup::Expired)
+        };
         match &self.window {
             Some(window) if !is_covered || window.highest() < Some(seq) => Ok(0),
             Some(window) => match window.lookup(seq) {
                 Lookup::OnDisk if self.failed => Err(Refusal::Busy),
                 Lookup::OnDisk => Err(Refusal::SeqExpired),
+                Lookup::Gap if may_be_scheduled() => Err(Refusal::SeqExpired),
                 known => stored_at(known),
             },
+            None if is_covered && self.failed => Err(Refusal::Busy),
             None if is_covered => Err(Refusal::SeqExpired),
             None => Ok(0),
         }
@@ -116,7 +129,8 @@ impl Recalls {
         let window = known.and_then(|known| known.producers.get(origin.producer));
         let window = window.filter(|window| window.highest() >= Some(origin.seq)).cloned();
         let trimmed = known.map_or(0, |known| known.trimmed).max(state.layers.of(partition).last());
-        Some(Recall { partition, origin, trimmed, window, failed: false })
+        let scheduled = known.and_then(|known| known.scheduling.get(origin.producer)).cloned();
+        Some(Recall { partition, origin, trimmed, window, scheduled, failed: false })
     }
 
     /// Returns the answers that can be sent now, in order. `fence` gets the publishes to send again.

@@ -8,10 +8,10 @@ use crate::content::kafka::record_batch;
 use crate::content::message::origins;
 use crate::mail::internal::FromShard;
 use crate::model::{PartitionId, Seats};
-use crate::replica::{Machine, SALVAGE_TERMS};
+use crate::replica::Machine;
 use crate::shard::pieces::Pieces;
 use crate::shard::salvage;
-use crate::state::{Change, Command, ControlRecord, LaneKey, ShardState};
+use crate::state::{Change, Command, ControlRecord, LaneKey, ScheduledSeqs, ShardState};
 use crate::stored::{Decoded, decode_entry};
 
 impl Shard {
@@ -27,7 +27,7 @@ impl Shard {
         let mut changes = Vec::new();
         match record {
             ControlRecord::Era(era) => {
-                if era >= state.era + SALVAGE_TERMS {
+                if salvage::lies_between(state.era, era) {
                     salvage::untrim(state, log);
                 }
                 state.apply(record, &mut changes);
@@ -133,13 +133,18 @@ impl Shard {
 impl Machine for Shard {
     fn apply(&mut self, entry: &Entry, log: &Log, suspect: bool) -> Result<()> {
         let (mut abandoned, mut acked) = (0, Vec::new());
+        let mut scheduled = ScheduledSeqs::default();
         let is_whole = !suspect || entry.is_intact();
         for record in decode_entry::<ControlRecord>(entry, log) {
             match record? {
                 Decoded::Batch(batch) if PartitionId(batch.header.stream.0).is_bucket() => {
-                    match self.state.append_scheduled(&batch, !suspect || batch.is_intact()) {
-                        Some(topic) => self.quotas.schedule_changed(topic, &self.state),
-                        None => log.remove_stream(batch.header.stream),
+                    let Some(topic) = self.state.append_scheduled(&batch) else {
+                        log.remove_stream(batch.header.stream);
+                        continue;
+                    };
+                    self.quotas.schedule_changed(topic, &self.state);
+                    if !suspect || batch.is_intact() {
+                        scheduled.gather(topic, &batch);
                     }
                 }
                 // The record that follows says all that the state needs of it.
@@ -171,6 +176,7 @@ impl Machine for Shard {
                 // A retry has to be stored anew, not answered from a copy that nobody can read.
                 Decoded::Control(ControlRecord::Remembered(..)) if !is_whole => {}
                 Decoded::Control(record) => {
+                    scheduled.flush(&mut self.state);
                     self.advance_floors(&mut acked, log);
                     let settles_in = record.settles_in();
                     for change in self.apply_record(record, &mut abandoned, log) {
@@ -182,6 +188,7 @@ impl Machine for Shard {
                 }
             }
         }
+        scheduled.flush(&mut self.state);
         self.advance_floors(&mut acked, log);
         self.dispatcher.entry_committed(entry.payload.len());
         self.quotas.entry_committed(entry.index);

@@ -20,6 +20,7 @@ use super::outgoing::Outgoing;
 use super::proposal::Proposal;
 use super::queries::{Queries, QueryContext, Reply};
 use super::quota::Quotas;
+use super::salvage;
 use super::scheduler::Scheduler;
 use super::waitlist::Waitlist;
 use crate::mail::internal::{FromShard, ShardMail};
@@ -147,6 +148,10 @@ impl Shard {
         self.leadership.lead();
         self.quotas.lead();
         assert!(self.proposal.is_empty(), "only a leader proposes");
+        if salvage::lies_between(self.state.era, term) {
+            let number = self.state.timelines.next_number(term, self.now);
+            self.proposal.record([ControlRecord::NewTimeline(number)]);
+        }
         self.proposal.record([ControlRecord::Era(term.max(self.state.era + 1))]);
     }
 
@@ -294,9 +299,10 @@ impl Shard {
             Purpose::Fetch(connection, at) => {
                 self.fetches.loaded((connection, at), result, &self.state, &mut self.out)
             }
-            Purpose::Drain(topic) => {
+            Purpose::Drain(topic, step_downs) => {
                 let proposal = self.may_move(topic).then_some(&mut self.proposal);
-                self.scheduler.drain((topic, read), result, &self.state, proposal, self.now);
+                let drain = (topic, step_downs, read);
+                self.scheduler.drain(drain, result, &self.state, proposal, self.now);
             }
             Purpose::Search(ticket) => {
                 let may_move =
@@ -322,11 +328,6 @@ impl Shard {
         if self.leadership.is_serving() && self.dispatcher.needs_new_era() {
             self.proposal.record([ControlRecord::Era(self.state.era + 1)]);
         }
-    }
-
-    /// Whether the next entry has messages that are to fall due later.
-    pub fn has_staged_schedule(&self) -> bool {
-        self.proposal.has_scheduled()
     }
 
     pub fn may_decide(&self) -> bool {

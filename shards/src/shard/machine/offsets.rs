@@ -26,6 +26,8 @@ impl Shard {
                 return self.out.tell_controller(FromShard::QueryResult(ticket, Ok(answer)));
             }
             Query::Commit(group, bookmark) => {
+                let forks = self.state.timelines.forks(id);
+                let bookmark = bookmark.map(|sent| forks.correct(sent, partition.last));
                 Some(ControlRecord::Committed(LaneKey { partition: id, group }, bookmark))
             }
             Query::Truncate(through) => {

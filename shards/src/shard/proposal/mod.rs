@@ -149,10 +149,6 @@ impl Proposal {
         self.slots.is_empty() && self.records.is_empty()
     }
 
-    pub fn has_scheduled(&self) -> bool {
-        self.slots.partitions().any(PartitionId::is_bucket)
-    }
-
     /// Makes the entry's payload, messages first, and starts the next one.
     pub fn seal(&mut self, appended_us: u64) -> Bytes {
         for partition in self.slots.partitions() {

@@ -2,7 +2,7 @@
 
 mod redrive;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use mortarmq_storage::record::Batch;
 
@@ -22,6 +22,8 @@ pub struct Queries {
     reads: VecDeque<Read>,
     /// Those that wait for a read, by ticket.
     redrives: BTreeMap<u64, Redrive>,
+    /// The tickets of those that a step-down has ended.
+    interrupted: BTreeSet<u64>,
     redriver: Redriver,
 }
 
@@ -97,6 +99,9 @@ impl Queries {
         result: ReadResult,
         context: QueryContext<'_>,
     ) -> Result<Reply, Refusal> {
+        if self.interrupted.remove(&ticket) {
+            return Err(context.proposal.err().unwrap_or(Refusal::Busy));
+        }
         match (result, self.redrives.remove(&ticket)) {
             (Ok(batches), None) => {
                 let partition = context.state.partitions.get(&read.partition);
@@ -114,8 +119,9 @@ impl Queries {
         self.redriver.committed(dlq, letter);
     }
 
-    /// The copies that redrives made may never commit.
+    /// The copies that redrives made may never commit. One that went on would count them as done.
     pub fn step_down(&mut self) {
+        self.interrupted.extend(std::mem::take(&mut self.redrives).into_keys());
         self.redriver = Redriver::default();
     }
 

@@ -57,7 +57,7 @@ pub struct ReplicatedShard {
     term: Option<u64>,
     node: NodeStatus,
     background: Background,
-    tasks: Tasks<Done>,
+    tasks: Tasks<(u64, Done)>,
     reads_in_flight: usize,
     tick_ms: u64,
     /// A small entry is not proposed before this.

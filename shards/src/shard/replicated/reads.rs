@@ -23,6 +23,12 @@ pub(super) enum Done {
 }
 
 impl ReplicatedShard {
+    /// Runs some disk work. Its result goes to [`ReplicatedShard::finish`], with the log's resets so far.
+    pub(super) fn start(&mut self, work: impl Future<Output = Done> + 'static) {
+        let resets = self.replica.log().resets();
+        self.tasks.push(self.background.run(async move { (resets, work.await) }));
+    }
+
     pub(super) fn start_reads(&mut self) -> bool {
         let before = self.reads_in_flight;
         while self.reads_in_flight < READS_MAX
@@ -36,13 +42,13 @@ impl ReplicatedShard {
                 from,
                 max_bytes,
             );
-            self.tasks.push(self.background.run(async move {
+            self.start(async move {
                 let batches = match (batches.await, read.purpose) {
                     (stored, Purpose::Fetch(..)) | (stored @ Err(_), _) => stored,
                     (Ok(stored), _) => Ok(as_native(stored, from, max_bytes).await),
                 };
                 Done::Read(read, batches)
-            }));
+            });
         }
         self.reads_in_flight > before
     }
@@ -50,10 +56,10 @@ impl ReplicatedShard {
     pub(super) fn start_recall(&mut self) -> bool {
         let Some(mut recall) = self.shard.poll_recall() else { return false };
         let log = self.replica.log().clone();
-        self.tasks.push(self.background.run(async move {
+        self.start(async move {
             let searched = recall.search(&log).await;
             Done::Recalled(recall, searched)
-        }));
+        });
         true
     }
 
@@ -63,11 +69,21 @@ impl ReplicatedShard {
         let pieces = Pieces::of(partition, self.shard.state(), self.replica.log());
         // The clock may have stepped back a little since the last message.
         let before = pieces.locate(time_us, now.unix_us + 60_000_000);
-        self.tasks.push(self.background.run(async move { Done::Located(ticket, before.await) }));
+        self.start(async move { Done::Located(ticket, before.await) });
     }
 
-    pub(super) fn finish(&mut self, done: Done) -> Result<()> {
+    pub(super) fn finish(&mut self, (resets, done): (u64, Done)) -> Result<()> {
+        // After a snapshot from beyond a salvage, other messages may have the sequences that were read.
+        let is_stale = resets != self.replica.log().resets();
         match done {
+            Done::Read(read, _) if is_stale => {
+                self.reads_in_flight -= 1;
+                self.shard.loaded(read, Err(None));
+            }
+            Done::Recalled(recall, _) if is_stale => self.shard.recalled(recall.discarded()),
+            Done::Located(ticket, _) if is_stale => {
+                self.tell(FromShard::QueryResult(ticket, Err(Refusal::Busy)))
+            }
             Done::Read(read, batches) => {
                 self.reads_in_flight -= 1;
                 let batches = batches.and_then(|batches| self.check_end(read, batches));

@@ -27,10 +27,10 @@ impl ReplicatedShard {
             return self.tell(FromShard::Figures(ticket, figures));
         }
         let log = self.replica.log().clone();
-        self.tasks.push(self.background.run(async move {
+        self.start(async move {
             reporting::add_ages(&mut figures.topics, &log, now).await;
             Done::Collected(ticket, figures)
-        }));
+        });
     }
 
     pub(super) fn report(&mut self, now: Now) -> ShardReport {
@@ -84,6 +84,7 @@ impl ReplicatedShard {
             leader_id: self.replica.leader(),
             serving: self.shard.serving(),
             serial: self.shard.state().serial,
+            timeline: self.shard.state().timelines.current(),
             current: self.replica.is_current(),
             rejoining: self.replica.is_rejoining(),
             lagging: self.replica.has_laggard(),

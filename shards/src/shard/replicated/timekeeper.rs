@@ -38,17 +38,15 @@ impl Timekeeper {
     /// Makes this node's clock the group's. All that earlier leaders wrote must be applied.
     pub fn lead(&mut self, shard: &mut Shard, replica: &mut Replica) {
         let recorded = &shard.state().clock;
-        let stored_us = replica.log().last_appended_us().unwrap_or(0).max(recorded.last.time_us);
-        replica.clock.lead(stored_us, recorded.ahead_of(self.node_id), self.node_now);
+        replica.clock.lead(recorded.last.time_us, recorded.ahead_of(self.node_id), self.node_now);
         self.recorded_us = 0;
         self.set(self.node_now, shard, replica);
     }
 
-    /// Adds the clock to the next entry, once a second. One that schedules messages always has it, or
-    /// the clock could start again from before them, and later messages would overtake them.
+    /// Adds the clock to the next entry, once a second at most.
     pub fn record(&mut self, shard: &mut Shard, replica: &mut Replica) {
         let time_us = replica.clock.read(self.node_now).unix_us;
-        let is_due = time_us.abs_diff(self.recorded_us) >= RECORD_US || shard.has_staged_schedule();
+        let is_due = time_us.abs_diff(self.recorded_us) >= RECORD_US;
         if is_due && shard.may_decide() {
             let reading = Reading { time_us, ahead_us: replica.clock.ahead_us() };
             self.recorded_us = time_us;

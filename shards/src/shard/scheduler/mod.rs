@@ -37,6 +37,7 @@ pub struct Scheduler {
     /// The number of the last bucket, which has the era in its high bits.
     last_bucket: u64,
     drains: usize,
+    step_downs: u64,
     searches: BTreeMap<u64, Search>,
     /// The results of the searches that have ended, by ticket.
     ended: Vec<(u64, Result<QueryAnswer, Refusal>)>,
@@ -49,7 +50,18 @@ impl Scheduler {
     pub fn new(budget_bytes: u64, seed: u64) -> Self {
         let (wheels, agenda, last_bucket, drains, searches, ended, scratch) = Default::default();
         let fingerprints = Fingerprints::new(budget_bytes / 2, seed);
-        Self { wheels, agenda, last_bucket, drains, searches, ended, fingerprints, scratch }
+        let step_downs = 0;
+        Self {
+            wheels,
+            agenda,
+            last_bucket,
+            drains,
+            step_downs,
+            searches,
+            ended,
+            fingerprints,
+            scratch,
+        }
     }
 
     /// The shard can commit from now on.
@@ -68,6 +80,7 @@ impl Scheduler {
 
     pub fn step_down(&mut self, refusal: Refusal) {
         (self.wheels, self.agenda) = Default::default();
+        self.step_downs += 1;
         self.fingerprints.clear();
         let searches = std::mem::take(&mut self.searches);
         self.ended.extend(searches.into_keys().map(|ticket| (ticket, Err(refusal))));
@@ -149,7 +162,7 @@ impl Scheduler {
                     partition,
                     from,
                     max_bytes: READ_BYTES,
-                    purpose: Purpose::Drain(topic),
+                    purpose: Purpose::Drain(topic, self.step_downs),
                 });
             }
         }
@@ -159,13 +172,17 @@ impl Scheduler {
     /// Moves on the messages that were read, unless nothing may be proposed for their topic now.
     pub fn drain(
         &mut self,
-        (topic, read): (TopicId, Read),
+        (topic, step_downs, read): (TopicId, u64, Read),
         result: ReadResult,
         state: &ShardState,
         proposal: Option<&mut Proposal>,
         now: Now,
     ) {
         self.drains -= 1;
+        // The read began after messages whose move may never have committed, and would skip them.
+        if step_downs != self.step_downs {
+            return;
+        }
         let Some(wheel) = self.wheels.get_mut(&topic) else { return };
         wheel.is_draining = false;
         let slot = state.schedule.get(read.partition).map(|bucket| bucket.slot);
@@ -217,12 +234,9 @@ impl Scheduler {
 
     fn change(&mut self, topic: TopicId, slot: Slot, change: impl FnOnce(&mut Bucket)) {
         if let Some(wheel) = self.wheels.get_mut(&topic) {
-            wheel
-                .buckets
-                .get_mut(&slot)
-                .into_iter()
-                .zip([change])
-                .for_each(|((_, own), change)| change(own));
+            if let Some((_, bucket)) = wheel.buckets.get_mut(&slot) {
+                change(bucket);
+            }
             wheel.tidy(slot);
         }
         self.list(topic, 0);
@@ -240,7 +254,9 @@ impl Scheduler {
 
     /// A command has removed all of a topic's buckets.
     pub fn clear(&mut self, topic: TopicId) {
-        self.wheels.get_mut(&topic).into_iter().for_each(|wheel| wheel.buckets.clear());
+        if let Some(wheel) = self.wheels.get_mut(&topic) {
+            wheel.buckets.clear();
+        }
         self.list(topic, 0);
     }
 

@@ -24,7 +24,8 @@ const PRODUCER_TICKS: u64 = 10_000 / TICK_MS;
 const REPACK_RETRY_MS: u64 = 2000;
 
 enum Done {
-    Expiries(Result<Vec<ControlRecord>>),
+    /// With the [`basis`] on which they were sought.
+    Expiries((Option<u64>, u64), Result<Vec<ControlRecord>>),
     Refined(Result<Vec<Refinement>>),
     Repacked(Result<()>),
     Scrubbed(Step),
@@ -104,7 +105,9 @@ impl Upkeep {
                 && let Some(expiries) = retention::expiries(shard.state(), &log, now)
             {
                 self.expiring = true;
-                self.tasks.push(self.background.run(async { Done::Expiries(expiries.await) }));
+                let basis = basis(shard);
+                let work = async move { Done::Expiries(basis, expiries.await) };
+                self.tasks.push(self.background.run(work));
             }
         }
         if is_round
@@ -122,7 +125,7 @@ impl Upkeep {
         }
         let producer_ticks = PRODUCER_TICKS.min(self.policy.dedup_retention_ms / TICK_MS + 1);
         if serves && self.ticks.is_multiple_of(producer_ticks) {
-            shard.decide(retention::silent_producers(shard.state(), &self.policy, now));
+            shard.decide(self.windows.forget_silent(shard.state(), &self.policy, now));
         }
         if serves {
             shard.decide(self.windows.tick(shard.state(), now));
@@ -169,9 +172,12 @@ impl Upkeep {
     ) -> Result<bool> {
         for done in self.tasks.poll(context) {
             match done {
-                Done::Expiries(records) => {
+                Done::Expiries(sought_on, records) => {
                     self.expiring = false;
-                    shard.decide(replica.tolerate(records)?.unwrap_or_default());
+                    let records = replica.tolerate(records)?.unwrap_or_default();
+                    if sought_on == basis(shard) {
+                        shard.decide(records);
+                    }
                 }
                 Done::Refined(refined) => {
                     self.refining = false;
@@ -196,4 +202,10 @@ impl Upkeep {
         self.tasks.push(self.background.run(async { Done::Compacted(work.await) }));
         Ok(true)
     }
+}
+
+/// The shard's era and its last command. If either changes during a read, the limits that the read went
+/// by may have been lifted, so its result must drop no message.
+fn basis(shard: &Shard) -> (Option<u64>, u64) {
+    (shard.serving(), shard.state().serial)
 }

@@ -1,4 +1,4 @@
-//! The leader's decisions on what to let go: messages past their time or limits, and producers.
+//! The leader's decisions on what to let go: messages past their time or limits, and dedup ids.
 
 use mortarmq_storage::record::StreamId;
 use mortarmq_storage::{Log, Result};
@@ -97,20 +97,6 @@ pub fn expiries(
     })
 }
 
-/// Forgets the producers that have been silent for long enough, if there are any.
-pub fn silent_producers(state: &ShardState, policy: &Policy, now: Now) -> Option<ControlRecord> {
-    let before_ms = now.unix_ms().saturating_sub(policy.dedup_retention_ms);
-    let mut windows = state
-        .partitions
-        .values()
-        .flat_map(|own| [&own.producers, &own.scheduling])
-        .flat_map(|own| own.windows().values());
-    let mut series = state.partitions.values().flat_map(|own| own.series.values());
-    let any = windows.any(|window| window.written_ms < before_ms)
-        || series.any(|series| series.written_ms < before_ms);
-    any.then_some(ControlRecord::ForgetProducers(before_ms))
-}
-
 /// Forgets the dedup ids that are older than their topic's window.
 pub fn old_ids(state: &ShardState, now: Now) -> Vec<ControlRecord> {
     let old = state.ids.oldest().filter_map(|(partition, oldest_ms)| {
@@ -164,12 +150,5 @@ mod tests {
             let records = block_on(expiries(&state, &log, at(now_ms)).unwrap()).unwrap();
             assert_eq!(records, [ControlRecord::Expire(PARTITION, through)]);
         }
-    }
-
-    #[test]
-    fn a_producer_is_remembered_from_its_last_write() {
-        let (state, _, policy) = stored();
-        let forgets = |now_ms| silent_producers(&state, &policy, at(now_ms)).is_some();
-        assert!(!forgets(200_000 + POLICY_MS) && forgets(200_001 + POLICY_MS));
     }
 }

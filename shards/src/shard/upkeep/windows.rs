@@ -2,8 +2,8 @@
 
 use std::cmp::Reverse;
 
-use crate::model::Now;
-use crate::state::{ControlRecord, ShardState};
+use crate::model::{Now, Policy};
+use crate::state::{ControlRecord, Partition, ShardState};
 
 /// About how many bytes a run takes.
 const RUN_BYTES: u64 = 3;
@@ -13,16 +13,18 @@ const RUNS_MIN: u64 = 2;
 const WINDOWS_MAX: u64 = 32 << 10;
 const BYTES_MAX: u64 = 4 << 20;
 const WARNING_MS: u64 = 600_000;
+/// Kafka remembers a producer for a day, and its clients' retries rely on that.
+const SERIES_RETENTION_MS: u64 = 86_400_000;
 
 pub struct WindowKeeper {
     pub budget_bytes: u64,
-    /// When it may next warn of shortening, and of refusing.
-    quiet_until_ms: [u64; 2],
+    /// When it may next warn of shortening, of refusing, and of forgetting early.
+    quiet_until_ms: [u64; 3],
 }
 
 impl WindowKeeper {
     pub fn new(budget_bytes: u64) -> Self {
-        Self { budget_bytes, quiet_until_ms: [0; 2] }
+        Self { budget_bytes, quiet_until_ms: [0; 3] }
     }
 
     /// Shortens the windows of the partitions where they take most, if that is due.
@@ -63,11 +65,105 @@ impl WindowKeeper {
         records
     }
 
+    /// Forgets the producers that have been silent for long enough, if there are any.
+    pub fn forget_silent(
+        &mut self,
+        state: &ShardState,
+        policy: &Policy,
+        now: Now,
+    ) -> Vec<ControlRecord> {
+        let before_ms = now.unix_ms().saturating_sub(policy.dedup_retention_ms);
+        let has_silent =
+            state.partitions.values().any(|Partition { producers, scheduling, .. }| {
+                producers.has_silent(before_ms, scheduling)
+                    || scheduling.has_silent(before_ms, producers)
+            });
+        let native = has_silent.then_some(ControlRecord::ForgetProducers(before_ms));
+        let kafka = self.series_cutoff(state, before_ms, now).map(ControlRecord::ForgetSeries);
+        native.into_iter().chain(kafka).collect()
+    }
+
+    /// The time before which Kafka's producers are to be forgotten, if any are. Those that are silent
+    /// since `silent_ms` make way for new ones, oldest first, before the budget is spent.
+    fn series_cutoff(&mut self, state: &ShardState, silent_ms: u64, now: Now) -> Option<u64> {
+        let written = || {
+            let all = state.partitions.values().flat_map(|partition| partition.series.values());
+            all.map(|series| series.written_ms).filter(|ms| *ms < silent_ms)
+        };
+        let expired_ms = silent_ms.min(now.unix_ms().saturating_sub(SERIES_RETENTION_MS));
+        let expired = written().filter(|ms| *ms < expired_ms).count();
+        let excess = state.producers.excess(self.budget_bytes / 4 * 3) as usize;
+        let mut silent: Vec<_> = if excess > expired { written().collect() } else { Vec::new() };
+        if silent.len() <= expired {
+            return (expired > 0).then_some(expired_ms);
+        }
+        let last = excess.min(silent.len()) - 1;
+        let last_ms = *silent.select_nth_unstable(last).1;
+        if self.may_warn(2, now) {
+            tracing::warn!(
+                silent_s = (now.unix_ms() - last_ms) / 1000,
+                "a shard remembers too many producers, and forgets Kafka's before they have been \
+                 silent for a day; reuse producers, or raise memory_max_bytes"
+            );
+        }
+        Some(last_ms + 1)
+    }
+
     fn may_warn(&mut self, kind: usize, now: Now) -> bool {
         let is_due = now.ms() >= self.quiet_until_ms[kind];
         if is_due {
             self.quiet_until_ms[kind] = now.ms() + WARNING_MS;
         }
         is_due
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::shard::fixtures::{PARTITION, at, log_of, state};
+    use crate::state::Series;
+
+    const MINUTE_MS: u64 = 60_000;
+
+    /// How many of Kafka's producers are left at a time, of 100 that wrote a minute apart.
+    fn series_left(room: u64, now_ms: u64) -> usize {
+        let mut state = state();
+        let partition = state.partitions.get_mut(&PARTITION).unwrap();
+        for id in 0..100 {
+            let written_ms = at(id * MINUTE_MS).unix_ms();
+            partition.series.insert(id as i64, Series { written_ms, ..Series::default() });
+        }
+        state.producers = partition.footprint();
+        let mut keeper = WindowKeeper::new(room * 184);
+        for record in keeper.forget_silent(&state, &Policy::default(), at(now_ms)) {
+            state.apply(record, &mut Vec::new());
+        }
+        let left = &state.partitions[&PARTITION].series;
+        assert!(left.keys().copied().eq(100 - left.len() as i64..100), "the oldest go first");
+        left.len()
+    }
+
+    #[test]
+    fn a_producer_is_remembered_from_its_last_write() {
+        let (mut state, policy) = (state(), Policy::default());
+        log_of(&mut state, &[0, 200_000]);
+        let forgets = |silent_ms: u64| {
+            let now = at(200_000 + silent_ms);
+            !WindowKeeper::new(1 << 20).forget_silent(&state, &policy, now).is_empty()
+        };
+        assert!(!forgets(policy.dedup_retention_ms) && forgets(policy.dedup_retention_ms + 1));
+    }
+
+    #[test]
+    fn kafkas_producers_are_remembered_for_a_day() {
+        assert_eq!(series_left(1000, SERIES_RETENTION_MS), 100);
+        assert_eq!(series_left(1000, SERIES_RETENTION_MS + 10 * MINUTE_MS), 90);
+    }
+
+    #[test]
+    fn they_make_way_when_memory_is_short_but_not_within_the_dedup_retention() {
+        assert_eq!(series_left(100, 100 * MINUTE_MS), 75);
+        assert_eq!(series_left(4, 100 * MINUTE_MS), 15);
     }
 }

@@ -10,7 +10,9 @@ use crate::model::{
     PartitionId, Place, Scale, Seats, ShardId, Start, Tier,
 };
 use crate::state::catalog::{Catalog, Edit};
-use crate::state::{Bucket, Command, ControlRecord, Layer, Series, ShardState, Slot, Step};
+use crate::state::{
+    Bucket, Command, ControlRecord, Layer, ScheduledSeqs, Series, ShardState, Slot, Step,
+};
 use crate::stored::backup::{Image, LogImage, Manifest, Part, Stretch};
 use crate::stored::encode;
 use crate::stored::hello::Lineage;
@@ -69,7 +71,12 @@ fn the_bytes_of_jobs_and_clocks_are_pinned() {
          2c0100000000000001047600070000000000000091030a0b00002c0100000000000001047600070000000000
          000095030a0b00002c01000000000000010476",
     );
-    batches(&payload).for_each(|(_, batch)| _ = sample.append_scheduled(&batch, true));
+    let mut scheduled = ScheduledSeqs::default();
+    for (_, batch) in batches(&payload) {
+        scheduled.gather(sample.append_scheduled(&batch).unwrap(), &batch);
+    }
+    scheduled.flush(&mut sample);
+    sample.apply(ControlRecord::NewTimeline(7), &mut Vec::new());
     last.iter().for_each(|record| _ = sample.apply(record.clone(), &mut Vec::new()));
     assert_eq!(ShardState::decode(&sample.encode()), Some(sample));
 }

@@ -83,7 +83,7 @@ fn records() -> Vec<ControlRecord> {
         ControlRecord::Expire(LANE.partition, 1),
         ControlRecord::Trim(LANE.partition, 2),
         ControlRecord::Abandon(LANE.partition, 16, 17),
-        ControlRecord::ForgetProducers(5),
+        ControlRecord::ForgetWindows(5),
         ControlRecord::Redriven { letter: 6, lane: LANE, sequence: 19 },
     ];
     records.extend((20..).zip(failures).map(tried));

@@ -52,7 +52,9 @@ fn format_1_is_read() {
          00000000000000000800000000000000000000001e0100000000000000000000003a30000001000000000000
          00100000000600e401",
     );
-    assert_eq!(ShardState::decode(&stored), Some(state()));
+    // Format 1 had no clock.
+    let expected = ShardState { clock: Default::default(), ..state() };
+    assert_eq!(ShardState::decode(&stored), Some(expected));
     let stored = bytes(
         "0a0001ad02017401c80105010102010201670001010201030167010101030301010409010105010101010201
          0301010602010401ac02010601000101070201ac0205010108010201c80107",

@@ -64,6 +64,7 @@ pub fn catalog(bytes: &[u8]) -> Option<Catalog> {
         last_dlq,
         last_group,
         queues,
+        timelines: Default::default(),
         members,
         seats,
         deleted,

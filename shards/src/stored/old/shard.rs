@@ -145,6 +145,7 @@ pub fn shard_state(bytes: &[u8]) -> Option<ShardState> {
         schedule: Schedule::new(tail.buckets, tail.purges),
         ids: tail.ids,
         layers: tail.layers,
+        timelines: Default::default(),
         queues: Default::default(),
         seats: tail.seats,
     })
