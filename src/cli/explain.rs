@@ -110,7 +110,8 @@ async fn standings(client: &Client, args: &Explain, mut message: Value) -> Outco
         false => Vec::new(),
     };
     if rows.is_empty() {
-        rows.push(json!({ "state": "no_group" }));
+        let state = if answer["withheld"] == true { "withheld" } else { "no_group" };
+        rows.push(json!({ "state": state }));
     }
     add_time(&mut message);
     for row in &mut rows {
@@ -178,6 +179,7 @@ fn detail(row: &Value) -> String {
                 row["twin_sequence"]
             )
         }
+        "withheld" => "this token has no grant on its groups".to_owned(),
         "dropped" => "skipped or discarded".to_owned(),
         "not_addressed" => "before the group's start, or redriven for another group".to_owned(),
         _ => "-".to_owned(),

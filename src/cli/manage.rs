@@ -148,24 +148,30 @@ pub async fn groups(client: &Client, command: Groups, style: Style) -> Outcome {
     };
     let (mut warning, mut sought) = (None, None);
     let call = match command {
-        Groups::Create { group, from } => {
+        Groups::Create { group, from, owner, kafka } => {
             let new = notices::new_group(client, &group.topic, &group.group, from).await;
             warning = new.and_then(|new| new.skips);
             let mut command = named("create", group);
             command["from"] =
                 json!(if matches!(from, From::Latest) { "latest" } else { "earliest" });
+            if let Some(owner) = owner {
+                command["owner"] = json!(owner);
+            }
+            if kafka {
+                command["kafka"] = json!(true);
+            }
             Call::new(command, &["result"])
         }
-        Groups::List { topic } => Call::new(
-            json!({ "command": "groups list", "topic": topic }),
-            &["group", "topic", "lag", "state"],
-        )
-        .listing("groups"),
+        Groups::List { topic } => {
+            let command = json!({ "command": "groups list", "topic": topic });
+            Call { extra: &["owner"], ..Call::new(command, &["group", "topic", "lag", "state"]) }
+                .listing("groups")
+        }
         Groups::Describe { group, topic } => {
             let columns =
                 &["member", "assignment_epoch", "ownership_epoch", "lag", "topic", "partition"];
             Call {
-                extra: &["in_flight"],
+                extra: &["in_flight", "owner"],
                 ..Call::new(
                     json!({ "command": "groups describe", "group": group, "topic": topic }),
                     columns,
@@ -188,9 +194,21 @@ pub async fn groups(client: &Client, command: Groups, style: Style) -> Outcome {
                 (to.json(), json!(partition), json!(dry_run));
             Call { repeatable: dry_run, ..Call::new(command, &["again", "skipped"]) }
         }
-        Groups::Configure { group, lease, max_attempts, backoff, ordered, shared, max_backoff } => {
+        Groups::Configure {
+            group,
+            lease,
+            max_attempts,
+            backoff,
+            ordered,
+            shared,
+            max_backoff,
+            owner,
+        } => {
             let mut command = named("configure", group);
             command["ordered"] = json!(ordered);
+            if let Some(owner) = owner {
+                command["owner"] = json!(owner);
+            }
             shared.into_iter().for_each(|shared| command["shared"] = json!(shared));
             Call::rules(command).setting([
                 ("max_backoff_ms", max_backoff),

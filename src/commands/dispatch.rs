@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use mortarmq_shards::FORMAT;
 use mortarmq_shards::mail::{AdminAnswer, AdminRequest, BackupRequest};
-use mortarmq_shards::model::{Limit, Order, Refusal, RulesChange, Start};
+use mortarmq_shards::model::{Limit, Order, Refusal, RulesChange};
 
-use super::grammar::{self, Command, End};
+use super::grammar::{self, Command};
 use super::listing::{View, list};
 use super::query::outline;
 use super::step::{Outcome, Step, ask};
-use super::{backup, cluster, explain, peek, permission, replay, replies, scheduled};
+use super::{backup, cluster, explain, groups, peek, permission, replay, replies, scheduled};
 use crate::auth::{Grant, Token};
 use crate::config::Addresses;
 use crate::observe::{NodeFacts, stats};
@@ -42,10 +42,6 @@ pub fn begin(json: &[u8], node: &NodeFacts, addresses: &Addresses, token: Arc<To
 fn dispatch(command: Command, node: NodeFacts, addresses: Addresses, token: Arc<Token>) -> Outcome {
     use AdminAnswer as A;
     use AdminRequest as R;
-    let configure = |topic, group, change| {
-        let request = R::ConfigureGroup(topic, group, change);
-        ask!(request, A::Rules(rules) => replies::reply(&stats::rules(&rules)))
-    };
     let pause = |paused| RulesChange { paused: Some(paused), ..RulesChange::default() };
     match command {
         Command::LeaderGet {} | Command::BrokerStatus {} => {
@@ -95,12 +91,7 @@ fn dispatch(command: Command, node: NodeFacts, addresses: Addresses, token: Arc<
         Command::TopicsDescribe { topic } => list(Some(topic), None, token, replies::topic),
         Command::ConnectionsList {} => Ok(Step::ListConnections),
         Command::TopicsList {} => list(None, None, token, replies::topics),
-        Command::GroupsCreate { group, topic, from } => {
-            let start = if from == Some(End::Latest) { Start::Latest } else { Start::Earliest };
-            ask!(R::CreateGroup(topic, group, start), A::Group { existed } => {
-                replies::group_created(existed)
-            })
-        }
+        Command::GroupsCreate(create) => groups::create(create),
         Command::GroupsList { topic } => list(topic, None, token, replies::groups),
         Command::GroupsDescribe { group, topic } => {
             list(topic, Some(group), token, replies::assignment)
@@ -108,14 +99,17 @@ fn dispatch(command: Command, node: NodeFacts, addresses: Addresses, token: Arc<
         Command::GroupsDelete { group, topic } => {
             ask!(R::DeleteGroup { topic, group }, A::Done => replies::deleted())
         }
-        Command::GroupsRules { group, topic } => configure(topic, group, RulesChange::default()),
-        Command::GroupsPause { group, topic } => configure(topic, group, pause(true)),
-        Command::GroupsResume { group, topic } => configure(topic, group, pause(false)),
-        Command::GroupsConfigure(rules) => {
-            configure(rules.topic.clone(), rules.group.clone(), rules.change()?)
+        Command::GroupsRules { group, topic } => {
+            groups::change_rules(topic, group, RulesChange::default())
         }
+        Command::GroupsPause { group, topic } => groups::change_rules(topic, group, pause(true)),
+        Command::GroupsResume { group, topic } => groups::change_rules(topic, group, pause(false)),
+        Command::GroupsConfigure(configure) => groups::configure(configure),
         Command::GroupsSeek(seek) => {
-            outline(seek.topic.clone(), |outline| replay::seek(seek, outline))
+            // A dry run asks only the shards, which know no owners.
+            let request =
+                R::ConfigureGroup(seek.topic.clone(), seek.group.clone(), RulesChange::default());
+            ask!(request, A::Rules(_) => outline(seek.topic.clone(), |outline| replay::seek(seek, outline)))
         }
         Command::Top {} => {
             list(None, None, token, async move |view: &View| replies::top(view, &node).await)

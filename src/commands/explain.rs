@@ -26,7 +26,11 @@ pub fn message(outline: Outline, partition: u16, sequence: u64, shows_failures: 
             Some(row)
         };
         let groups: Vec<_> = standings.iter().flatten().filter_map(row).collect();
-        replies::reply(&json!({ "exists": standings.is_some(), "groups": groups }))
+        let mut reply = json!({ "exists": standings.is_some(), "groups": groups });
+        if groups.len() < standings.iter().flatten().count() {
+            reply["withheld"] = json!(true);
+        }
+        replies::reply(&reply)
     })
 }
 

@@ -32,7 +32,7 @@ pub enum Command {
     #[serde(rename = "topics list")]
     TopicsList {},
     #[serde(rename = "groups create")]
-    GroupsCreate { group: String, topic: String, from: Option<End> },
+    GroupsCreate(CreateGroup),
     #[serde(rename = "groups list")]
     GroupsList { topic: Option<String> },
     #[serde(rename = "groups describe")]
@@ -192,9 +192,22 @@ impl ConfigureTopic {
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
+pub struct CreateGroup {
+    pub topic: String,
+    pub group: String,
+    pub from: Option<End>,
+    pub owner: Option<String>,
+    #[serde(default)]
+    pub kafka: bool,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct ConfigureGroup {
     pub topic: String,
     pub group: String,
+    #[serde(default, deserialize_with = "setting")]
+    pub owner: Setting<String>,
     #[serde(default, deserialize_with = "setting")]
     lease_ms: Setting<u64>,
     #[serde(default, deserialize_with = "setting")]
@@ -208,6 +221,11 @@ pub struct ConfigureGroup {
 }
 
 impl ConfigureGroup {
+    pub fn sets_rules(&self) -> bool {
+        let numbers = [self.lease_ms, self.max_attempts, self.backoff_ms, self.max_backoff_ms];
+        numbers.iter().any(Option::is_some) || self.ordered.or(self.shared).is_some()
+    }
+
     pub fn change(&self) -> Result<RulesChange, Rejected> {
         let max_attempts = bounded("max_attempts", self.max_attempts, 1, u16::MAX.into())?;
         Ok(RulesChange {
@@ -322,7 +340,7 @@ impl Command {
             | Self::TopicsConfigure(ConfigureTopic { topic, .. })
             | Self::Peek(Peek { topic, .. })
             | Self::ExplainMessage { topic, .. } => (Some((topic, any)), None),
-            Self::GroupsCreate { topic, group, .. }
+            Self::GroupsCreate(CreateGroup { topic, group, .. })
             | Self::GroupsDelete { topic, group }
             | Self::GroupsRules { topic, group }
             | Self::GroupsPause { topic, group }

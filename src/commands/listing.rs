@@ -1,10 +1,11 @@
 //! Commands that list a report, as far as their token may see it.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use mortarmq::protocol::ErrorCode;
 use mortarmq_shards::model::report::{Filter, GroupReport, Report, ShardReport, TopicReport};
-use mortarmq_shards::model::{Health, Refusal};
+use mortarmq_shards::model::{Health, Ownership, QueueName, Refusal};
 
 use super::rejected::Rejected;
 use super::step::{Outcome, Step};
@@ -14,15 +15,55 @@ use crate::auth::{Grant, Token};
 pub struct View {
     report: Arc<Report>,
     token: Arc<Token>,
+    /// The Kafka groups that the token may use. Each is in the report once for each of its topics.
+    kafka_groups: BTreeSet<String>,
 }
 
 impl View {
+    fn new(report: Arc<Report>, token: Arc<Token>) -> Self {
+        let kafka = report.groups.iter().filter(|group| group.rules.kafka);
+        let owners: BTreeMap<_, _> = kafka.map(|group| (&group.name, &group.owner)).collect();
+        let ownerships = owners.into_iter().map(|(name, owner)| Ownership {
+            group: name.clone(),
+            owner: owner.clone(),
+            topics: report.kafka_topics.get(name).cloned().unwrap_or_default(),
+        });
+        let allowed = ownerships.filter(|ownership| token.principal.allows_group(ownership));
+        Self { kafka_groups: allowed.map(|ownership| ownership.group).collect(), report, token }
+    }
+
     pub fn topics(&self) -> impl Iterator<Item = &TopicReport> {
         self.report.topics.iter().filter(|topic| self.token.allows(Grant::See, &topic.name))
     }
 
     pub fn groups(&self) -> impl Iterator<Item = &GroupReport> {
-        self.report.groups.iter().filter(|group| self.token.allows(Grant::See, &group.topic))
+        self.report.groups.iter().filter(|group| self.shows(group))
+    }
+
+    fn shows(&self, group: &GroupReport) -> bool {
+        // An inlet is named after the queue that it leads to, so it shows only where that would.
+        let inlet = QueueName::of_inlet(&group.name);
+        let (topic, name) = inlet
+            .as_ref()
+            .map_or((&group.topic, &group.name), |queue| (&queue.topic, &queue.group));
+        let ownership = || Ownership {
+            group: name.clone(),
+            owner: group.owner.clone(),
+            topics: vec![topic.as_str().into()],
+        };
+        [topic, &group.topic].into_iter().all(|topic| self.token.allows(Grant::See, topic))
+            && match group.rules.kafka {
+                true => self.kafka_groups.contains(name),
+                false => self.token.principal.allows_group(&ownership()),
+            }
+    }
+
+    /// Whether a group that it leaves out is in a topic that it shows, or has a name that is taken
+    /// in every topic, as Kafka's are.
+    fn withholds_group(&self) -> bool {
+        let is_near =
+            |group: &GroupReport| group.rules.kafka || self.token.allows(Grant::See, &group.topic);
+        self.report.groups.iter().any(|group| is_near(group) && !self.shows(group))
     }
 
     /// In a spread cluster, as their leaders have them.
@@ -43,6 +84,7 @@ pub fn list(
     then: impl AsyncFnOnce(&View) -> Outcome + 'static,
 ) -> Outcome {
     let whole_topic = topic.is_some() && group.is_none();
+    let names_group = group.is_some();
     let listing = move |report: Arc<Report>| async move {
         // A recovering node's report is empty, which would read as if everything had been deleted.
         if !report.current {
@@ -51,7 +93,11 @@ pub fn list(
         } else if whole_topic && report.topics.is_empty() {
             return Err(Refusal::UnknownTopic.into());
         }
-        then(&View { report, token }).await
+        let view = View::new(report, token);
+        if names_group && view.groups().next().is_none() && view.withholds_group() {
+            return Err(Refusal::NotOwner.into());
+        }
+        then(&view).await
     };
     Ok(Step::List(Filter::new(topic, group), Box::new(move |report| Box::pin(listing(report)))))
 }

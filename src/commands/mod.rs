@@ -9,6 +9,7 @@ mod cluster;
 mod dispatch;
 mod explain;
 mod grammar;
+mod groups;
 mod listing;
 pub mod message_json;
 mod peek;

@@ -33,6 +33,7 @@ struct GroupRow<'a> {
     topic: &'a str,
     lag: u64,
     state: &'static str,
+    owner: Option<&'a str>,
 }
 
 #[derive(Serialize)]
@@ -44,6 +45,8 @@ struct PartitionRow<'a> {
     topic: &'a str,
     partition: u16,
     in_flight: u64,
+    /// The group's.
+    owner: Option<&'a str>,
 }
 
 #[derive(Serialize)]
@@ -149,6 +152,7 @@ pub async fn groups(view: &View) -> Outcome {
         topic: &group.topic,
         lag: group.lag(),
         state: states::group_state(group),
+        owner: group.owner.as_deref(),
     });
     table("groups", rows).await
 }
@@ -170,6 +174,7 @@ pub async fn assignment(view: &View) -> Outcome {
                 topic: &group.topic,
                 partition: partition.number,
                 in_flight,
+                owner: group.owner.as_deref(),
             })
         })
     });

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use mortarmq::protocol::ErrorCode;
 use mortarmq_shards::mail::{AdminAnswer, AdminRequest};
-use mortarmq_shards::model::Refusal;
 use mortarmq_shards::model::report::{Filter, Report};
+use mortarmq_shards::model::{Principal, Refusal};
 
 use super::rejected::Rejected;
 
@@ -23,20 +23,34 @@ pub enum Step {
     ListConnections,
 }
 
+impl Step {
+    /// Has this step and all that follow it ask the controller in a principal's name.
+    pub fn by(self, principal: Arc<Principal>) -> Self {
+        let Self::Ask(request, Pending(then)) = self else { return self };
+        let request = request.by(&principal);
+        Self::Ask(request, Pending::on_any(|answer| Ok(then(answer)?.by(principal))))
+    }
+}
+
 /// Writes a command's reply from a report, which other commands may share.
 pub type Listing = Box<dyn FnOnce(Arc<Report>) -> Pin<Box<dyn Future<Output = Outcome>>>>;
 
 /// A command that waits for the controller.
-pub struct Pending(Box<dyn FnOnce(AdminAnswer) -> Outcome>);
+pub struct Pending(Box<dyn FnOnce(Result<AdminAnswer, Refusal>) -> Outcome>);
 
 impl Pending {
     pub fn new(then: impl FnOnce(AdminAnswer) -> Outcome + 'static) -> Self {
+        Self::on_any(|answer| then(answer?))
+    }
+
+    /// As [`Pending::new`], for a command that can go on after a refusal.
+    pub fn on_any(then: impl FnOnce(Result<AdminAnswer, Refusal>) -> Outcome + 'static) -> Self {
         Self(Box::new(then))
     }
 
     /// Goes on with the controller's answer.
     pub fn resume(self, answer: Result<AdminAnswer, Refusal>) -> Outcome {
-        self.0(answer?)
+        self.0(answer)
     }
 }
 

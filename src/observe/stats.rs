@@ -124,6 +124,7 @@ pub fn group(group: &GroupReport) -> Value {
     json!({
         "name": group.name,
         "topic": group.topic,
+        "owner": group.owner,
         "state": states::group_state(group),
         "lag": group.lag(),
         "backlog": group.backlog(),

@@ -101,6 +101,12 @@ pub enum Groups {
         /// Where it starts
         #[arg(long, default_value = "earliest", ignore_case = true)]
         from: From,
+        /// The name of the token that it belongs to; by default, the first that consumes in it
+        #[arg(long, value_name = "NAME")]
+        owner: Option<String>,
+        /// Make it a group for Kafka's clients
+        #[arg(long, conflicts_with = "from")]
+        kafka: bool,
     },
     /// List the groups
     List {
@@ -108,7 +114,7 @@ pub enum Groups {
         #[arg(long)]
         topic: Option<String>,
     },
-    /// Show who owns each partition
+    /// Show the group's owner, and which member has each partition
     Describe {
         /// The consumer group
         group: String,
@@ -163,6 +169,9 @@ pub enum Groups {
         /// The longest that the wait before a retry grows to
         #[arg(long, value_name = "DURATION", value_parser = units::duration_setting)]
         max_backoff: Option<Setting>,
+        /// Hand it to the token of this name; with '', to the next that consumes in it
+        #[arg(long, value_name = "NAME")]
+        owner: Option<String>,
     },
 }
 

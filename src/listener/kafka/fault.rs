@@ -113,6 +113,7 @@ impl Fault {
             | Refusal::ReadOnly
             | Refusal::MetadataReadOnly
             | Refusal::Claimed => Code::NotCoordinator,
+            Refusal::NotOwner => Code::GroupAuthorizationFailed,
             Refusal::OtherProtocol => Code::InconsistentGroupProtocol,
             Refusal::Quota(_) => Code::PolicyViolation,
             _ => Code::CoordinatorLoadInProgress,

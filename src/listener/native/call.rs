@@ -81,6 +81,7 @@ impl Call {
     ) -> Progress {
         let facts = context.shared.facts(context.leadership.health());
         let step = commands::begin(json, &facts, &context.shared.addresses, login.token().clone());
+        let step = step.map(|step| step.by(login.token().principal.clone()));
         Self::step(id, step, replies, context)
     }
 

@@ -221,7 +221,7 @@ impl Consumer {
                     );
                 }
             }
-            // Expelled: the topic or the group was deleted.
+            // Expelled: the topic or the group was deleted, or the group was handed over.
             _ => self.leave(id, false, replies, &mut context.outbox),
         }
     }
@@ -345,8 +345,7 @@ impl Consumer {
 
     #[inline]
     fn get(&mut self, id: u16) -> Result<&mut Subscription, Rejected> {
-        let message =
-            "there is no such subscription, or its topic or group was deleted; subscribe again";
+        let message = "there is no such subscription, or its group was deleted or handed over; subscribe again";
         let unknown = || Rejected::invalid(ErrorCode::UNKNOWN_MEMBER, message);
         self.subscriptions.get_mut(&id).ok_or_else(unknown)
     }

@@ -323,6 +323,7 @@ impl NativeSession {
                 };
                 match self.consumer.begin_join(&subscribe, route, login, &self.address, context) {
                     Ok(join) => {
+                        let join = join.by(&login.token().principal);
                         let call = Call::join(self.id, join, &mut context.outbox);
                         self.wait = Some(Wait::Controller(call));
                     }

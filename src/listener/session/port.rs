@@ -183,7 +183,7 @@ impl Port {
     }
 
     pub async fn ask(&self, request: AdminRequest) -> Result<AdminAnswer, Refusal> {
-        self.tell_controller(ToController::Ask(self.id, request));
+        self.tell_controller(ToController::Ask(self.id, request.by(&self.token().principal)));
         until(|| self.answer.take()).await
     }
 

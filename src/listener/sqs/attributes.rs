@@ -23,7 +23,7 @@ pub const MODIFIED: &str = "LastModifiedTimestamp";
 pub const SALT: &str = "salt";
 const VISIBILITY: &str = "VisibilityTimeout";
 const RETENTION: &str = "MessageRetentionPeriod";
-const REDRIVE: &str = "RedrivePolicy";
+pub const REDRIVE: &str = "RedrivePolicy";
 pub const THROUGHPUT: &str = "FifoThroughputLimit";
 const ENCRYPTED: &str = "SqsManagedSseEnabled";
 

@@ -94,6 +94,7 @@ impl From<Refusal> for Fault {
             Refusal::UnknownDelivery => Code::MessageNotInflight
                 .because("that receipt is not in flight any more; receive the message again"),
             Refusal::DeadLettered => Code::ReceiptHandleIsInvalid.because(refusal),
+            Refusal::NotOwner => Code::AccessDenied.because(refusal),
             Refusal::Quota(_) | Refusal::TopicFull => Code::OverLimit.because(refusal),
             Refusal::KeyMissing => {
                 Code::MissingParameter.because(format!("{refusal}; give it as MessageGroupId"))

@@ -2,7 +2,7 @@
 
 use mortarmq_shards::model::QueueName;
 
-pub const DEFAULT_GROUP: &str = "000000000000";
+pub const DEFAULT_GROUP: &str = QueueName::DEFAULT_GROUP;
 pub const DEFAULT_REGION: &str = "us-east-1";
 
 /// No name can hold a `+`, so it is free to stand for a space.

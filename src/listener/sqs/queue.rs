@@ -59,6 +59,10 @@ impl Queue {
         self.cached.0.target.as_ref()
     }
 
+    pub fn owner(&self) -> Option<&str> {
+        self.cached.0.owner.as_deref()
+    }
+
     pub fn notes(&self) -> &Notes {
         &self.cached.0.notes
     }

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use mortarmq_shards::mail::{AdminRequest, GroupAnswer, GroupRequest, GroupView};
+use mortarmq_shards::mail::{AdminRequest, GroupAnswer, GroupRequest, GroupView, OwnerRequest};
 use mortarmq_shards::model::{Refusal, Role};
 
 use super::NO_OPERATIONS;
+use super::hidden_topics::hide_topics;
 use super::members::{check_name, coordinate};
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{Parsed, Reader, Writer};
@@ -24,13 +25,6 @@ pub async fn view(port: &Port, name: &str) -> Outcome<Option<GroupView>> {
     Ok(views(port, Some(vec![name.to_owned()])).await?.pop())
 }
 
-/// A token sees a group if it sees one of the group's topics, or the group has none yet.
-fn is_visible(port: &Port, group: &GroupView) -> bool {
-    let token = port.token();
-    group.topics.is_empty()
-        || group.topics.iter().any(|route| token.allows(Grant::See, &route.name))
-}
-
 pub async fn list(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let [states, kinds] =
         [4, 5].map(|version| r.since(version, |r| r.array(Reader::string)).unwrap_or_default());
@@ -44,7 +38,9 @@ pub async fn list(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
         _ => views(port, None).await.map_err(|_| Code::CoordinatorLoadInProgress.into()),
     };
     let is_listed = |own: &&GroupView| {
-        is_visible(port, own) && passes(&states, &own.state) && passes(&kinds, "classic")
+        port.token().principal.allows_group(&own.ownership)
+            && passes(&states, &own.state)
+            && passes(&kinds, "classic")
     };
     w.throttle(1).code(&groups).structs(
         groups.iter().flatten().filter(is_listed).collect::<Vec<_>>(),
@@ -71,14 +67,10 @@ pub async fn describe(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
     for name in names {
         groups.push((
             name,
-            match view(port, name).await {
-                Ok(Some(group)) if !is_visible(port, &group) => {
-                    Err(Code::GroupAuthorizationFailed.into())
-                }
-                own => own.map(|own| {
-                    own.unwrap_or(GroupView { state: "Dead".to_owned(), ..GroupView::default() })
-                }),
-            },
+            view(port, name).await.map(|group| match group {
+                Some(group) => hide_topics(group, &port.token()),
+                None => GroupView { state: "Dead".to_owned(), ..GroupView::default() },
+            }),
         ));
     }
     w.throttle(1).structs(groups, |w, (name, group)| {
@@ -132,5 +124,9 @@ async fn delete_one(port: &Port, name: &str) -> Outcome {
     }
     // The sweep for unused groups may have listed it again meanwhile.
     _ = coordinate(port, GroupRequest::Forget(name.to_owned())).await;
-    Ok(())
+    match port.ask(AdminRequest::Owner(OwnerRequest::Release(name.to_owned()))).await {
+        // Another principal has taken the name already.
+        Ok(_) | Err(Refusal::NotOwner) => Ok(()),
+        Err(refusal) => Err(Fault::of_group(refusal)),
+    }
 }

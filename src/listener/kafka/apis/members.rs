@@ -32,17 +32,18 @@ pub async fn coordinate(port: &Port, request: GroupRequest) -> Outcome<GroupAnsw
     }
 }
 
-/// Tokens have no grants for groups, so any that may consume something may be a member.
+/// The controller checks who owns the group. A token that can read nothing must not take one.
 async fn as_member(
     port: &Port,
     claim: Claim,
     request: impl FnOnce(Claim) -> GroupRequest,
 ) -> Outcome<GroupAnswer> {
     check_name(&claim.group)?;
-    if !port.token().principal.is_consumer() {
+    let request = request(claim);
+    if matches!(request, GroupRequest::Join(..)) && !port.token().principal.is_consumer() {
         return Err(Code::GroupAuthorizationFailed.into());
     }
-    coordinate(port, request(claim)).await
+    coordinate(port, request).await
 }
 
 /// `instances` is the version that brought static members.

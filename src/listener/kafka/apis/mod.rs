@@ -6,6 +6,7 @@ mod commits;
 mod configs;
 mod fetch;
 mod group_admin;
+mod hidden_topics;
 mod members;
 mod offsets;
 mod settings;

@@ -34,9 +34,10 @@ pub struct Listing {
 pub async fn url(call: &Call<'_>, request: Lookup) -> Outcome<Value> {
     let group =
         request.group.filter(|own| !own.is_empty()).unwrap_or_else(|| DEFAULT_GROUP.to_owned());
-    let queue = call
-        .named(QueueName { topic: required("QueueName", request.topic)?, group }, Grant::See)
-        .await?;
+    let name = QueueName { topic: required("QueueName", request.topic)?, group };
+    // A sender needs the URL, whoever owns the queue.
+    let grant = if call.check(Grant::Publish, &name).is_ok() { Grant::Publish } else { Grant::See };
+    let queue = call.named(name, grant).await?;
     Ok(json!({ "QueueUrl": call.url(&queue.name) }))
 }
 
@@ -57,19 +58,21 @@ async fn page(
         .map(|token| read(token).ok_or_else(|| invalid("NextToken is not from an earlier page")))
         .transpose()?;
     let all = list(call.port, None).await?;
-    let mut rest = all.iter().filter(|(name, target)| {
-        Some(name) >= first.as_ref()
+    let mut visible = Vec::new();
+    for (name, target) in &all {
+        if Some(name) >= first.as_ref()
             && is_wanted(name, target.as_ref())
-            && call.check(Grant::See, name).is_ok()
-    });
-    let urls = rest
-        .by_ref()
-        .take(limit.unwrap_or(PAGE_MAX) as usize)
-        .map(|(name, _)| call.url(name))
-        .collect();
+            && call.may_see(name).await?
+        {
+            visible.push(name);
+        }
+    }
+    let mut rest = visible.into_iter();
+    let urls =
+        rest.by_ref().take(limit.unwrap_or(PAGE_MAX) as usize).map(|name| call.url(name)).collect();
     let next = limit
         .and(rest.next())
-        .map(|(name, _)| URL_SAFE_NO_PAD.encode(json!([name.topic, name.group]).to_string()));
+        .map(|name| URL_SAFE_NO_PAD.encode(json!([name.topic, name.group]).to_string()));
     Ok((urls, next.map_or_else(|| json!({}), |token| json!({ "NextToken": token }))))
 }
 

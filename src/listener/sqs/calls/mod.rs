@@ -9,7 +9,7 @@ mod send;
 mod settle;
 mod tags;
 
-use mortarmq_shards::model::QueueName;
+use mortarmq_shards::model::{Ownership, QueueName, Refusal};
 use serde::{Deserialize, Serialize};
 
 use super::access::Access;
@@ -38,7 +38,37 @@ impl Call<'_> {
 
     async fn named(&self, name: QueueName, grant: Grant) -> Outcome<Queue> {
         self.check(grant, &name)?;
-        Ok(Queue::find(self.port, name).await?)
+        let queue = Queue::find(self.port, name).await?;
+        // What is sent goes to the topic, whichever of its queues is named.
+        if grant != Grant::Publish {
+            self.check_owner(&queue)?;
+        }
+        Ok(queue)
+    }
+
+    /// The default queue stands for its topic, so the topic's grants are all that it takes.
+    fn check_owner(&self, queue: &Queue) -> Outcome {
+        if queue.name.group == names::DEFAULT_GROUP {
+            return Ok(());
+        }
+        Ok(self.port.token().principal.check_group(&Ownership {
+            group: queue.name.group.clone(),
+            owner: queue.owner().map(str::to_owned),
+            topics: vec![queue.route().name.clone()],
+        })?)
+    }
+
+    /// Whether an answer may name a queue that the request did not.
+    async fn may_see(&self, name: &QueueName) -> Outcome<bool> {
+        if self.check(Grant::See, name).is_err() || name.group == names::DEFAULT_GROUP {
+            return Ok(self.check(Grant::See, name).is_ok());
+        }
+        match Queue::find(self.port, name.clone()).await {
+            Ok(queue) => Ok(self.check_owner(&queue).is_ok()),
+            // A queue that is gone has no owner.
+            Err(Refusal::UnknownTopic | Refusal::UnknownGroup) => Ok(true),
+            Err(refusal) => Err(refusal.into()),
+        }
     }
 
     async fn queue(&self, url: Option<String>, grant: Grant) -> Outcome<Queue> {

@@ -112,8 +112,17 @@ pub async fn list(call: &Call<'_>, request: Moving) -> Outcome<Value> {
     let arn = required("SourceArn", request.source_arn)?;
     let source = queue(call, "SourceArn", &arn, Grant::See).await?;
     let limit = within("MaxResults", request.max_results, 1, TASKS_MAX as u64)?.unwrap_or(1);
-    let show = |(id, _): (&str, &str)| {
-        let task = Task::of(&source, id)?;
+    let mut tasks = Vec::new();
+    for (id, _) in source.notes_under(TASK).rev().take(limit as usize) {
+        let Some(mut task) = Task::of(&source, id) else { continue };
+        if let Some(destination) = task.destination.as_deref().and_then(names::of_arn)
+            && !call.may_see(&destination).await?
+        {
+            task.destination = None;
+        }
+        tasks.push((id, task));
+    }
+    let show = |(id, task): (&str, Task)| {
         let running = if source.note(CANCELLING) == Some(id) { "CANCELLING" } else { "RUNNING" };
         let status = task.end.as_deref().unwrap_or(running);
         let mut row = json!({
@@ -130,7 +139,5 @@ pub async fn list(call: &Call<'_>, request: Moving) -> Outcome<Value> {
         row.as_object_mut()?.retain(|_, value| !value.is_null());
         Some(row)
     };
-    Ok(
-        json!({ "Results": source.notes_under(TASK).rev().take(limit as usize).filter_map(show).collect::<Vec<_>>() }),
-    )
+    Ok(json!({ "Results": tasks.into_iter().filter_map(show).collect::<Vec<_>>() }))
 }

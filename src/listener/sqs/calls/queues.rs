@@ -189,6 +189,11 @@ pub async fn get_attributes(call: &Call<'_>, request: Attributed) -> Outcome<Val
         .map_or(Ok(()), |name| Err(attributes::unknown(name)))?;
     let is_wanted = |name: &str| names.iter().any(|own| own == name || own == "All");
     let mut all = attributes::show(&queue);
+    if let Some(target) = queue.target()
+        && !call.may_see(target).await?
+    {
+        all.remove(attributes::REDRIVE);
+    }
     all.insert(ARN, names::arn(call.region, &queue.name));
     if COUNTS.into_iter().any(is_wanted) {
         let counts = census(call.port, queue.sources()).await?;

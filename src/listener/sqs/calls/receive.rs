@@ -1,12 +1,12 @@
 //! ReceiveMessage.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use mortarmq_shards::content::sqs::Annex;
-use mortarmq_shards::mail::{QueueChange, Verdict};
-use mortarmq_shards::model::{DedupId, RulesChange};
+use mortarmq_shards::mail::{AdminRequest, OwnerRequest, QueueChange, Verdict};
+use mortarmq_shards::model::{DedupId, QueueName, RulesChange};
 use serde::{Deserialize, Serialize};
 
 use super::Call;
@@ -20,7 +20,7 @@ use crate::listener::sqs::handle::{Seal, new_secret};
 use crate::listener::sqs::json::{Few, items};
 use crate::listener::sqs::letter::Letter;
 use crate::listener::sqs::message::{Attributes, WireAttribute, md5, message_id, text};
-use crate::listener::sqs::names::{self, is_fifo};
+use crate::listener::sqs::names::{self, DEFAULT_GROUP, is_fifo};
 use crate::listener::sqs::queue::Queue;
 
 /// With a visibility timeout of 0, messages are held this long while more are gathered.
@@ -66,6 +66,8 @@ struct Shown {
 struct View<'a> {
     queue: &'a Queue,
     region: &'a str,
+    /// The queues that failed these messages, as far as the token may see them.
+    sources: BTreeSet<QueueName>,
     seal: Seal,
     system: Vec<String>,
     own: Vec<String>,
@@ -125,7 +127,9 @@ impl View<'_> {
                 ("AWSTraceHeader", annex.trace),
                 (
                     "DeadLetterQueueSourceArn",
-                    letter.map(|own| names::arn(self.region, &own.source)),
+                    letter
+                        .filter(|letter| self.sources.contains(&letter.source))
+                        .map(|letter| names::arn(self.region, &letter.source)),
                 ),
             ];
             let wanted = all
@@ -154,6 +158,15 @@ async fn adopt(queue: &Queue, port: &Port) -> Outcome {
         .await?)
 }
 
+/// A queue belongs to the first principal that receives from it. Of two at once, one is refused.
+async fn claim(queue: &Queue, port: &Port) -> Outcome {
+    let QueueName { topic, group } = &queue.name;
+    if group != DEFAULT_GROUP && queue.owner().is_none() && !port.token().principal.is_anonymous() {
+        port.ask(AdminRequest::Owner(OwnerRequest::Claim(topic.clone(), group.clone()))).await?;
+    }
+    Ok(())
+}
+
 pub async fn receive(call: &Call<'_>, request: Receive) -> Outcome<Received> {
     let mut queue = call.queue(request.queue_url, Grant::Consume).await?;
     let count =
@@ -168,6 +181,7 @@ pub async fn receive(call: &Call<'_>, request: Receive) -> Outcome<Received> {
     let lease_ms = if hidden_ms == 0 { GATHERING_MS } else { hidden_ms };
     let (port, end_ms) = (call.port, call.port.now_ms.get() + wait_ms);
     let (seal, harvest) = loop {
+        claim(&queue, port).await?;
         match Seal::of(&queue) {
             None => adopt(&queue, port).await?,
             Some(seal) => {
@@ -187,7 +201,7 @@ pub async fn receive(call: &Call<'_>, request: Receive) -> Outcome<Received> {
                 }
             }
         }
-        queue = Queue::find(port, queue.name).await?;
+        queue = call.named(queue.name, Grant::Consume).await?;
     };
     if wait_ms > 0 && (call.is_abandoned)() {
         harvest.judge(call.port, Verdict::Release).await;
@@ -199,12 +213,20 @@ pub async fn receive(call: &Call<'_>, request: Receive) -> Outcome<Received> {
         .into_iter()
         .flat_map(items)
         .collect();
+    let (deliveries, mut sources) = (harvest.deliveries(), BTreeSet::new());
+    for letter in deliveries.iter().filter_map(|delivery| Letter::of(&queue, delivery)) {
+        // The messages are leased already, so a failure here must not fail the call.
+        if call.may_see(&letter.source).await.unwrap_or(false) {
+            sources.insert(letter.source);
+        }
+    }
     let view = View {
+        sources,
         queue: &queue,
         region: call.region,
         seal,
         system,
         own: items(request.message_attribute_names),
     };
-    Ok(Received { messages: harvest.deliveries().iter().map(|own| view.show(own)).collect() })
+    Ok(Received { messages: deliveries.iter().map(|own| view.show(own)).collect() })
 }

@@ -1,0 +1,67 @@
+//! `groups create`, and the commands that show or change a group's rules and its owner.
+
+use mortarmq::protocol::ErrorCode;
+use mortarmq_shards::mail::{AdminAnswer, AdminRequest, OwnerRequest};
+use mortarmq_shards::model::{GroupRules, Refusal, RulesChange, Start};
+
+use super::grammar::{ConfigureGroup, CreateGroup, End};
+use super::rejected::Rejected;
+use super::replies;
+use super::step::{Outcome, Pending, Step, ask, mismatch};
+use crate::auth::check_name;
+use crate::observe::stats;
+
+/// An empty name is none.
+fn owner(name: Option<String>) -> Result<Option<String>, Rejected> {
+    check_name(name.as_deref().unwrap_or_default()).map_err(|problem| {
+        Rejected::invalid(ErrorCode::INVALID_REQUEST, format!("owner: {problem}"))
+    })?;
+    Ok(name.filter(|name| !name.is_empty()))
+}
+
+pub fn create(CreateGroup { topic, group, from, owner: name, kafka }: CreateGroup) -> Outcome {
+    let start = match (from, kafka) {
+        (Some(End::Latest), true) => {
+            let message = "a Kafka group starts where its clients say; leave out `from`";
+            return Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message));
+        }
+        (_, true) => None,
+        (Some(End::Latest), false) => Some(Start::Latest),
+        (_, false) => Some(Start::Earliest),
+    };
+    let request =
+        AdminRequest::Owner(OwnerRequest::Create { topic, group, start, owner: owner(name)? });
+    ask!(request, AdminAnswer::Group { existed } => replies::group_created(existed))
+}
+
+pub fn change_rules(topic: String, group: String, change: RulesChange) -> Outcome {
+    let request = AdminRequest::ConfigureGroup(topic, group, change);
+    ask!(request, AdminAnswer::Rules(rules) => replies::reply(&stats::rules(&rules)))
+}
+
+/// The owner changes last, since whoever gives a group away may be unable to change it afterwards.
+pub fn configure(command: ConfigureGroup) -> Outcome {
+    let (change, sets_rules) = (command.change()?, command.sets_rules());
+    let ConfigureGroup { topic, group, owner: given, .. } = command;
+    let Some(name) = given else { return change_rules(topic, group, change) };
+    let name = owner(name)?;
+    let request = AdminRequest::ConfigureGroup(topic.clone(), group.clone(), change);
+    let hand_over = move |rules: GroupRules| {
+        let mut reply = stats::rules(&rules);
+        reply["owner"] = name.clone().into();
+        let request = AdminRequest::Owner(OwnerRequest::Set(topic, group, name));
+        ask!(request, AdminAnswer::Done => replies::reply(&reply))
+    };
+    Ok(Step::Ask(
+        request,
+        Pending::on_any(move |answer| match answer {
+            Ok(AdminAnswer::Rules(rules)) => hand_over(rules),
+            // A Kafka group that has not committed yet has an owner, though no topic has it.
+            Err(Refusal::UnknownGroup) if !sets_rules => {
+                hand_over(GroupRules { kafka: true, ..GroupRules::default() })
+            }
+            Err(refusal) => Err(refusal.into()),
+            Ok(_) => Err(mismatch()),
+        }),
+    ))
+}

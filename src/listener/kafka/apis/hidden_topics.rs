@@ -1,0 +1,49 @@
+//! Takes the topics that a token may not see out of a group's description. A grant on a group is
+//! none on the topics that its members name in their subscriptions and assignments.
+
+use bytes::{BufMut, Bytes};
+use mortarmq_shards::mail::GroupView;
+
+use crate::auth::{Grant, Token};
+use crate::listener::kafka::codec::Reader;
+
+pub fn hide_topics(mut group: GroupView, token: &Token) -> GroupView {
+    if group.protocol_type == "consumer" && token.principal.check_all(Grant::See).is_err() {
+        let is_owner = group.ownership.owner == token.principal.name;
+        for member in &mut group.members {
+            member.metadata = visible_part(&member.metadata, false, token, is_owner);
+            member.assignment = visible_part(&member.assignment, true, token, is_owner);
+        }
+    }
+    group
+}
+
+/// Each is a version, an array of topics, and then more. What follows the array can name topics
+/// too, in an assignor's own format, so only the owner gets it. The rest get version 0, without it.
+fn visible_part(bytes: &Bytes, has_partitions: bool, token: &Token, is_owner: bool) -> Bytes {
+    let mut r = Reader::new(bytes);
+    let _version = r.i16();
+    let mut topics = r.array(|r| (r.string(), has_partitions.then(|| r.array(Reader::i32))));
+    let count = topics.len();
+    topics.retain(|(name, _)| token.allows(Grant::See, name));
+    if r.check().is_err() {
+        return Bytes::new();
+    } else if is_owner && topics.len() == count {
+        return bytes.clone();
+    }
+    let mut out = Vec::new();
+    out.put_i16(0);
+    out.put_i32(topics.len() as i32);
+    for (name, partitions) in topics {
+        out.put_i16(name.len() as i16);
+        out.put_slice(name.as_bytes());
+        if let Some(numbers) = partitions {
+            out.put_i32(numbers.len() as i32);
+            for number in numbers {
+                out.put_i32(number);
+            }
+        }
+    }
+    out.put_i32(0);
+    out.into()
+}
