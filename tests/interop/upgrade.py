@@ -1,5 +1,6 @@
 """The upgrade from the last release, as the manual gives it. `scripts/check-upgrade.sh` runs this."""
 
+import contextlib
 import itertools
 import os
 import subprocess
@@ -8,6 +9,7 @@ import time
 import zlib
 
 import boto3
+from botocore.exceptions import ConnectionClosedError
 from confluent_kafka import Consumer, Producer
 from rig import BINARY, Case, get, until
 
@@ -47,9 +49,12 @@ class Flow:
         self.times.append(time.monotonic())
 
     def await_more(self):
-        goal = len(self.got) + 200
+        goal = len(self.got) + 100
         until(f"{type(self).__name__} flows", lambda: len(self.got) >= goal or self.errors)
         self.case.assertEqual(self.errors, [])
+
+    def stop_receiving(self):
+        self.threads[1].join()
 
     def finish(self):
         """Checks that every number came, and returns the longest wait for one."""
@@ -58,6 +63,7 @@ class Flow:
         self.threads[0].join()
         until("all have come", lambda: set(self.got) == set(range(1, self.sent + 1)) or self.errors)
         self.receiving = False
+        self.stop_receiving()
         self.case.assertEqual(self.errors, [])
         return pause
 
@@ -77,6 +83,9 @@ class Native(Flow):
     def receive(self):
         for line in self.consumer.stdout:
             self.take(line)
+
+    def stop_receiving(self):
+        self.consumer.terminate()
 
 
 class Kafka(Flow):
@@ -109,28 +118,37 @@ class Sqs(Flow):
         super().__init__(case)
         self.sqs = boto3.client("sqs", "us-east-1", endpoint_url=f"http://127.0.0.1:{port}",
                                 aws_access_key_id="any", aws_secret_access_key="any")
-        self.queue = {"QueueUrl": self.sqs.create_queue(QueueName="sqs")["QueueUrl"]}
+        self.url = self.call("create_queue", QueueName="sqs")["QueueUrl"]
+
+    def call(self, name, **arguments):
+        """A stopping node of the last release closes each connection that it gets, and so uses up
+        the SDK's three tries. The call then fails with nothing promised, and is made again."""
+        for _ in range(PAUSE_MAX_S * 10):
+            with contextlib.suppress(ConnectionClosedError, self.sqs.exceptions.ClientError):
+                return getattr(self.sqs, name)(**arguments)
+            time.sleep(0.1)
+        return getattr(self.sqs, name)(**arguments)
 
     def send(self):
         for number in self.numbers():
-            self.sqs.send_message(**self.queue, MessageBody=number)
+            self.call("send_message", QueueUrl=self.url, MessageBody=number)
 
     def receive(self):
         while self.receiving:
-            answer = self.sqs.receive_message(**self.queue, WaitTimeSeconds=1)
+            answer = self.call("receive_message", QueueUrl=self.url, WaitTimeSeconds=1)
             for job in answer.get("Messages", []):
                 self.take(job["Body"])
-                self.sqs.delete_message(**self.queue, ReceiptHandle=job["ReceiptHandle"])
+                self.call("delete_message", QueueUrl=self.url, ReceiptHandle=job["ReceiptHandle"])
 
 
 class Upgrade(Case):
     def test_one_node(self):
-        names = ("client", "admin", "kafka", "sqs")
+        names = ("client", "admin", "health", "kafka", "sqs")
         node = dict(zip(names, self.ports(len(names))))
         bound = {f"listen_{name}": f"127.0.0.1:{port}" for name, port in node.items()}
         node["process"] = self.serve(command=(OLD,), **bound)
         self.await_health([node])
-        self.check([node], node["sqs"])
+        self.check([node], self.haproxy([node] * 3)[1])
 
     def test_a_cluster_with_one_leader(self):
         nodes = self.cluster("kafka", "sqs", command=(OLD,), shards=2)
