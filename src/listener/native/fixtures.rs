@@ -38,6 +38,7 @@ pub fn context() -> Context {
         policy: Default::default(),
         buffer_bytes: 64 << 20,
         connections: ConnectionTable::new(1, 1),
+        catalog_changes: Default::default(),
     };
     Context::new(Arc::new(shared), Leadership::new(LEADER), 1)
 }

@@ -36,7 +36,7 @@ impl Context {
             leadership,
             routes: Routes::default(),
             topics: Rc::default(),
-            queues: Rc::default(),
+            queues: Rc::new(QueueCache::new(shared.catalog_changes.clone())),
             round_robin: RoundRobin::default(),
             budget: Budget::new(shared.buffer_bytes / usize::from(executors)),
             outbox: Outbox::default(),
