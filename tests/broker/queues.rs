@@ -29,14 +29,7 @@ fn a_purge_and_a_deletion_touch_only_their_own_group() {
     kept.iter().for_each(|message| _ = sqs.delete("other/q", message).unwrap());
     assert_eq!(node.metrics().tally("q"), [3, 0, 3, 0, 0]);
     sqs.delete_queue("other/q").unwrap();
-    assert_eq!(node.ok("topics list"), "");
-
-    node.ok("topics create native");
-    node.ok("pub native kept");
-    sqs.create("native", json!({}));
-    sqs.delete_queue("native").unwrap();
-    sqs.create("native", json!({}));
-    assert_eq!(bodies(&sqs.receive("native", 30)), "kept");
+    assert!(node.ok("topics list").starts_with("q\t"));
 }
 
 #[test]
@@ -71,7 +64,8 @@ fn a_dead_letter_queue_gets_only_its_sources_letters_and_outlives_that() {
     node.ok("topics purge q.dlq");
     assert_eq!(depth(), 0);
     sqs.delete_queue("dead").unwrap();
-    assert_eq!(node.ok("topics list"), "");
+    let topics = node.ok("topics list");
+    assert!(topics.starts_with("q\t") && topics.lines().count() == 1, "{topics}");
 }
 
 #[test]

@@ -137,3 +137,45 @@ fn is_spent(topic: TopicId, state: &ShardState) -> bool {
     };
     state.queues.exclusive.contains(&topic) && state.partitions_of(topic).iter().all(is_idle)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::shard::fixtures::{LANE, PARTITION, TOPIC, commit, publishes, state};
+    use crate::state::Command;
+
+    /// A topic whose queue has been deleted.
+    fn abandoned() -> ShardState {
+        let mut state = state();
+        for command in [Command::SetExclusive(TOPIC, true), Command::DeleteGroup(LANE.group)] {
+            state.apply(ControlRecord::Command(state.serial + 1, command), &mut Vec::new());
+        }
+        state
+    }
+
+    #[test]
+    fn a_first_read_keeps_the_topic_at_once_and_is_served_when_that_is_committed() {
+        let (mut exclusive, mut proposal) = (Exclusive::default(), Proposal::default());
+        let (mut state, peek) = (abandoned(), ShardMail::Query(1, PARTITION, Query::Read(0)));
+        assert!(exclusive.is_abandoned(TOPIC, &state));
+        assert!(exclusive.admit_read(peek, &state, &mut proposal, 0).is_none());
+        assert!(!exclusive.is_abandoned(TOPIC, &state));
+        commit(&mut state, &proposal.seal(0));
+        exclusive.prune(&state);
+        let peek = exclusive.take_held().remove(0);
+        assert!(exclusive.admit_read(peek, &state, &mut proposal, 0).is_some());
+        assert!(proposal.is_empty() && !exclusive.is_abandoned(TOPIC, &state));
+    }
+
+    #[test]
+    fn a_topic_that_is_being_deleted_takes_no_publish_until_that_has_failed() {
+        let (mut exclusive, mut proposal) = (Exclusive::default(), Proposal::default());
+        let (state, ops) = (abandoned(), publishes(7, &[1]).ops);
+        exclusive.close(TOPIC, 0);
+        exclusive.prune(&state);
+        assert!(!exclusive.admit_publishes(&ops, &state, &mut proposal, CLOSED_MS - 1));
+        assert!(proposal.is_empty());
+        assert!(exclusive.admit_publishes(&ops, &state, &mut proposal, CLOSED_MS));
+        assert!(!exclusive.is_abandoned(TOPIC, &state));
+    }
+}

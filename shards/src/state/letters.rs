@@ -103,3 +103,21 @@ impl ShardState {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lane_remembers_a_bounded_number_of_letters_and_knows_which_it_may_have_lost() {
+        let lane = LaneKey { partition: TopicId(1).partition(0), group: GroupId(1) };
+        let mut letters = Letters::default();
+        for sequence in 1..=LETTERS_MAX as u64 + 1 {
+            letters.insert(lane, sequence, sequence + 100);
+        }
+        assert_eq!([1, 2].map(|sequence| letters.get(lane, sequence)), [None, Some(102)]);
+        assert_eq!([1, 2].map(|sequence| letters.may_have_lost(lane, sequence)), [true, false]);
+        letters.trim(lane.partition.dlq(), 102);
+        assert_eq!([2, 3].map(|sequence| letters.get(lane, sequence)), [None, Some(103)]);
+    }
+}
