@@ -57,10 +57,14 @@ impl Fetches {
                 batches: Vec::new(),
                 lens: Lens::default(),
             });
-            if let Ok(Slice { batches, .. }) = &mut slice
+            if let Ok(Slice { batches, lens, .. }) = &mut slice
                 && max_bytes > 0
             {
                 self.followed.insert(id, FOLLOWED_TICKS);
+                // While the disk is read, a pass may remove a copy, and the state then forgets it.
+                if on.state.is_compacted(id.topic()) {
+                    lens.hidden = on.state.partitions[&id].copies(from, u64::MAX);
+                }
                 let (max_bytes, mut bytes) = (max_bytes.min(share).min(room), 0);
                 let mut wanted = next(id, from);
                 while let Some(from) = wanted.filter(|_| bytes < max_bytes) {
@@ -179,15 +183,20 @@ impl Fetches {
     }
 }
 
-/// In a compacted topic a redriven copy would pass for its key's last value, so it is hidden.
+/// Hides the redriven copies, which are for one group alone, and the withdrawn dead letters.
 fn fetched(mut slices: Slices, state: &ShardState) -> ToConnection {
-    for (id, slice) in slices.iter_mut().filter(|(id, _)| state.is_compacted(id.topic())) {
-        if let (Ok(slice), Some(partition)) = (slice, state.partitions.get(id))
-            && let Some((first, last)) = slice.batches.first().zip(slice.batches.last())
-        {
-            let hidden = partition.copies(first.header.first, last.header.last());
-            slice.lens = Lens { is_compacted: true, hidden };
-        }
+    for (id, slice) in &mut slices {
+        let (Ok(slice), Some(partition)) = (slice, state.partitions.get(id)) else { continue };
+        let Some((first, last)) = slice.batches.first().zip(slice.batches.last()) else { continue };
+        let (first, last) = (first.header.first, last.header.last());
+        // A copy that was trimmed during the read is forgotten too, and must be out of range.
+        slice.trimmed = partition.trimmed;
+        let Lens { is_compacted, hidden } = &mut slice.lens;
+        *is_compacted = state.is_compacted(id.topic());
+        hidden.retain(|sequence| *sequence <= last);
+        hidden.extend(partition.copies(first, last));
+        hidden.sort_unstable();
+        hidden.dedup();
     }
     ToConnection::Fetched(slices)
 }

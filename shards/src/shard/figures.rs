@@ -99,13 +99,11 @@ impl FigureSource<'_> {
     }
 
     fn progress(&self, key: LaneKey, ledger: &Ledger, last: u64) -> ProgressReport {
-        // Kafka's readers also get what was redriven for other groups.
-        let is_kafka = self.state.groups.get(&key.group).is_some_and(|group| group.rules.kafka);
         let report = ProgressReport {
             number: key.partition.number(),
             floor: ledger.floor,
             lag: last - ledger.floor,
-            backlog: if is_kafka { last - ledger.floor } else { ledger.count_unsettled(0, last) },
+            backlog: ledger.count_unsettled(0, last),
             waiting_retries: ledger.tries.len() as u64,
             polled: self.dispatcher.is_polled(key.group),
             ..ProgressReport::default()

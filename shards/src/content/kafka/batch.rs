@@ -26,6 +26,8 @@ const RECORDS: usize = 61;
 
 /// The attributes that only a broker or a transaction sets.
 const RESERVED: i16 = 0x78;
+/// Those of a batch that ends a transaction.
+const TRANSACTIONAL_CONTROL: i16 = 0x30;
 
 /// Why a record batch is refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -197,6 +199,21 @@ impl<'a> BatchWriter<'a> {
         let start = out.len();
         out.resize(start + RECORDS, 0);
         Self { out, start, count: 0, span: 0, times_ms: None }
+    }
+
+    /// Appends a control batch that commits nobody's transaction. Every consumer passes over it.
+    pub(super) fn marker(offset: u64, time_ms: i64, out: &'a mut Vec<u8>) {
+        // The key is a version and the type COMMIT. The value is a version and a coordinator's epoch.
+        let (key, value) = (Some(&[0, 0, 0, 1][..]), Some(&[0; 6][..]));
+        let mut writer = Self::new(out);
+        set(&mut writer.out[writer.start..], ATTRIBUTES, &TRANSACTIONAL_CONTROL.to_be_bytes());
+        writer.push(&Record { time_ms, key, value, ..Record::default() });
+        writer.finish(offset, None);
+    }
+
+    /// How many offsets it covers so far.
+    pub(super) fn span(&self) -> u32 {
+        self.span as u32
     }
 
     /// Adds a record.

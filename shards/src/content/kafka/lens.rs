@@ -8,7 +8,7 @@ use super::{BatchWriter, Record, record_batch};
 use crate::content::message::{Message, Messages, each_header};
 use crate::content::sparse::Sparse;
 
-/// What differs in a compacted topic. The default is for any other.
+/// How a partition's batches are shown.
 #[derive(Clone, Debug, Default)]
 pub struct Lens {
     /// An empty native value is a tombstone, and so null.
@@ -18,19 +18,40 @@ pub struct Lens {
 }
 
 impl Lens {
-    /// Appends a batch as a record batch.
-    pub fn as_kafka(&self, batch: &Batch, out: &mut Vec<u8>) {
-        let first = batch.header.first;
+    /// Appends a batch as a record batch. Says whether its last offset has no record.
+    pub fn as_kafka(&self, batch: &Batch, out: &mut Vec<u8>) -> bool {
         if let Some(foreign) = record_batch(batch) {
-            return foreign.copy(first - 1, out);
+            foreign.copy(batch.header.first - 1, out);
+            return false;
         }
+        let mut writer = self.write_records(batch, out);
+        let ends_in_gap = writer.span() < batch.header.count;
+        writer.skip_to(batch.header.count);
+        writer.finish(batch.header.first - 1, None);
+        ends_in_gap
+    }
+
+    /// Appends a batch that ends in a gap, with a control record at its last offset.
+    ///
+    /// Clients know that a response can end so, since a transaction's does. After a bare gap,
+    /// kafkajs asks for the same offset for ever, and librdkafka commits short of the end.
+    pub fn as_kafka_with_marker(&self, batch: &Batch, out: &mut Vec<u8>) {
+        let start = out.len();
+        match self.write_records(batch, out) {
+            writer if writer.span() > 0 => writer.finish(batch.header.first - 1, None),
+            _ => out.truncate(start),
+        }
+        let time_ms = (batch.header.appended_us / 1000) as i64;
+        BatchWriter::marker(batch.header.last() - 1, time_ms, out);
+    }
+
+    fn write_records<'a>(&self, batch: &Batch, out: &'a mut Vec<u8>) -> BatchWriter<'a> {
         let mut writer = BatchWriter::new(out);
         self.each_record(batch, |sequence, record| {
-            writer.skip_to((sequence - first) as u32);
+            writer.skip_to((sequence - batch.header.first) as u32);
             writer.push(record);
         });
-        writer.skip_to(batch.header.count);
-        writer.finish(first - 1, None);
+        writer
     }
 
     /// Gives `each` the records of a batch that is not Kafka's own, with their sequences.

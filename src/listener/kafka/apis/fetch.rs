@@ -15,6 +15,8 @@ const RESPONSE_MAX_BYTES: usize = 4 << 20;
 /// A wait that brings nothing ends up to a twentieth late, and at most this late, so that idle consumers
 /// wake the executor together.
 const GRAIN_MAX_MS: u64 = 25;
+/// Some clients that ask with an older version hand control records to the application.
+const MARKERS_SINCE: i16 = 5;
 
 struct Wanted {
     leader_epoch: i32,
@@ -56,7 +58,7 @@ pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let topics = port.place(topics, Grant::Consume).await;
     let slices = gather(port, &topics, (min_bytes, max_bytes), deadline_ms).await;
 
-    let mut written = 0;
+    let (mut written, takes_markers) = (0, r.version >= MARKERS_SINCE);
     w.throttle(0).since(7, |w| w.i16(0).i32(0)).topics(topics, |w, own| {
         let found = find(port, &own, &slices);
         let known = own.as_ref().ok().and_then(|((_, id), _)| slices[id].as_ref().ok());
@@ -73,13 +75,20 @@ pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
             let (start, room) =
                 (out.len(), wanted.max_bytes.min(max_bytes.saturating_sub(written)));
             out.reserve(slice.batches.iter().map(|batch| batch.record().len()).sum());
+            let mut last_gap = None;
             for batch in slice.batches.iter().filter(|_| room > 0 || written == 0) {
                 let before = out.len();
-                slice.lens.as_kafka(batch, out);
+                let ends_in_gap = slice.lens.as_kafka(batch, out);
                 // The response's first batch goes whatever its size, or its consumer would be stuck.
                 if out.len() - start > room && written + before - start > 0 {
-                    return out.truncate(before);
+                    out.truncate(before);
+                    break;
                 }
+                last_gap = ends_in_gap.then_some((batch, before));
+            }
+            if let Some((batch, before)) = last_gap.filter(|_| takes_markers) {
+                out.truncate(before);
+                slice.lens.as_kafka_with_marker(batch, out);
             }
         });
         w
