@@ -28,6 +28,7 @@ mod names;
 mod night;
 mod observing;
 mod ordered;
+mod owners;
 mod piping;
 mod publishing;
 mod queue_rules;

@@ -12,6 +12,7 @@ mod node;
 mod secrets;
 #[allow(dead_code)]
 pub mod sqs;
+mod teams;
 mod traffic;
 mod wire;
 
@@ -24,6 +25,7 @@ pub use kafka::Kafka;
 pub use node::{Node, Ran, binary, extract, run, scratch};
 pub use secrets::{new_certificate, new_token};
 pub use sqs::Sqs;
+pub use teams::Teams;
 pub use traffic::Traffic;
 pub use wire::{Answer, Wire, message};
 
