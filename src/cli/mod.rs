@@ -22,6 +22,7 @@ mod notices;
 mod output;
 mod peek;
 mod pipe;
+mod printer;
 mod publish;
 mod scan;
 mod scheduled;

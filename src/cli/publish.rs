@@ -53,7 +53,7 @@ pub async fn run(client: &Client, args: Publish, style: Style) -> Outcome {
         stored: 0,
         stored_line: 0,
         sent_line: 0,
-        lines: Lines::new(args.crlf, args.skip_empty),
+        lines: Lines::new(args.raw, args.skip_empty),
         last: None,
     };
     let single = file.as_deref().or(args.value.as_deref().map(OsStrExt::as_bytes));
@@ -138,15 +138,15 @@ impl Publisher<'_> {
     }
 
     async fn send_lines(&mut self) -> Outcome {
-        let (mut input, mut buffer) = (tokio::io::stdin(), Vec::new());
+        let (mut input, mut chunk) = (tokio::io::stdin(), Vec::with_capacity(256 << 10));
+        let mut buffer = Vec::new();
         let bar = progress(None, "{spinner} {human_pos} stored, {per_sec}");
         loop {
-            let seen = buffer.len();
-            buffer.reserve(256 << 10);
+            chunk.clear();
             let read = loop {
                 // A refusal must end the command even while the input is silent.
                 tokio::select! {
-                    read = input.read_buf(&mut buffer) => break read,
+                    read = input.read_buf(&mut chunk) => break read,
                     receipt = async { (&mut self.pending.front_mut()?.1).await.into() }, if !self.pending.is_empty() => {
                         Option::into_iter(receipt).try_for_each(|receipt| self.take(receipt))?;
                         self.collect(false).await?;
@@ -154,12 +154,9 @@ impl Publisher<'_> {
                     }
                 }
             };
-            if read
-                .map_err(|error| Failure::Failed(format!("cannot read standard input: {error}")))?
-                == 0
-            {
-                return if buffer.is_empty() { Ok(()) } else { self.send_line(&buffer).await };
-            }
+            read.map_err(|error| Failure::Failed(format!("cannot read standard input: {error}")))?;
+            let seen = buffer.len();
+            let is_text = self.lines.decode(&chunk, &mut buffer);
             if let Some(end) =
                 buffer[seen..].iter().rposition(|byte| *byte == b'\n').map(|at| seen + at)
             {
@@ -169,6 +166,15 @@ impl Publisher<'_> {
                 buffer.drain(..=end);
             } else if buffer.len() > MAX_VALUE_BYTES + 2 * MAX_KEY_BYTES {
                 return self.send_line(&buffer).await;
+            }
+            if !is_text {
+                return Err(self.lines.not_text());
+            } else if chunk.is_empty() {
+                let ending = self.lines.last_ending();
+                for line in buffer.split_inclusive(|byte| *byte == ending) {
+                    self.send_line(line).await?;
+                }
+                return Ok(());
             }
             self.collect(false).await?;
         }

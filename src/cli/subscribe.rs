@@ -1,17 +1,19 @@
 //! `mortarmq sub`.
 
-use std::io::Write;
 use std::time::{Duration, UNIX_EPOCH};
 
+use futures_lite::future::poll_once;
 use mortarmq::client::{Client, Consumer, ConsumerOptions, Delivery, Error};
 use mortarmq::protocol::Start;
 use serde_json::json;
+use tokio::time::{MissedTickBehavior, interval, timeout};
 
 use super::args::{From, Subscribe};
 use super::failure::Outcome;
 use super::notices::{self, NewGroup};
 use super::output::{Style, tell};
 use super::pipe::reader_gone;
+use super::printer::Printer;
 use super::stop_signals::StopSignals;
 use crate::commands::message_json::Rendered;
 
@@ -19,8 +21,10 @@ const WINDOW: u64 = 4096;
 const WINDOW_BYTES: u32 = 8 << 20;
 /// The most that the values of running jobs may take.
 const JOBS_BYTES: u32 = 256 << 20;
-/// About this much is written at a time, and then acknowledged.
-const WRITE_BYTES: usize = 32 << 10;
+/// How often the leases of printed messages are renewed.
+const RENEWAL: Duration = Duration::from_millis(250);
+/// How long the reader gets, after a signal, to take what is printed. What it leaves comes again.
+const LAST_READ: Duration = Duration::from_millis(500);
 
 pub async fn run(client: &Client, args: Subscribe, style: Style) -> Outcome {
     let start = if matches!(args.from, From::Latest) { Start::Latest } else { Start::Earliest };
@@ -56,46 +60,49 @@ pub async fn run(client: &Client, args: Subscribe, style: Style) -> Outcome {
 
 async fn print(consumer: &mut Consumer, args: &Subscribe, style: Style) -> Outcome {
     let (mut signals, mut reader_gone) = (StopSignals::catch()?, std::pin::pin!(reader_gone()));
-    let mut left = args.count.unwrap_or(u64::MAX);
-    while left > 0 {
-        let first = match consumer.try_next() {
-            Some(delivery) => delivery,
-            None => tokio::select! {
-                delivery = consumer.next_within(args.idle_exit.unwrap_or(Duration::MAX)) => {
-                    let Some(delivery) = delivery? else { break };
-                    delivery
-                }
-                _ = signals.next() => break,
-                () = &mut reader_gone => break,
-            },
-        };
-        let (mut text, mut batch, mut next) = (Vec::new(), Vec::new(), Some(first));
-        while let Some(delivery) = next {
-            format(&delivery, style, &mut text);
-            batch.push(delivery);
+    let (mut printer, mut renewals) = (Printer::start(), interval(RENEWAL));
+    renewals.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let (mut left, mut next) = (args.count.unwrap_or(u64::MAX), None);
+    loop {
+        while left > 0
+            && printer.has_room()
+            && let Some(delivery) = next.take().or_else(|| consumer.try_next())
+        {
+            printer.print(delivery, |delivery, text| format(delivery, style, text));
             left -= 1;
-            next = (left > 0 && text.len() < WRITE_BYTES).then(|| consumer.try_next()).flatten();
         }
-        // On another thread, so that a slow reader stops neither the ACKs nor the leases' renewal.
-        let mut written = tokio::task::spawn_blocking(move || {
-            let mut out = std::io::stdout().lock();
-            out.write_all(&text).and_then(|()| out.flush())
-        });
-        loop {
-            tokio::select! {
-                written = &mut written => break written.map_err(std::io::Error::other)??,
-                () = tokio::time::sleep(Duration::from_millis(250)) => batch.iter().for_each(Delivery::progress),
-                _ = signals.next() => return Ok(()),
+        printer.flush();
+        let is_all_taken = printer.is_all_taken();
+        if left == 0 && is_all_taken {
+            return Ok(());
+        }
+        let wants_more = left > 0 && printer.has_room();
+        let idle = args.idle_exit.filter(|_| is_all_taken).unwrap_or(Duration::MAX);
+        tokio::select! {
+            taken = printer.acknowledge() => taken?,
+            _ = renewals.tick(), if !is_all_taken => printer.renew(),
+            delivery = consumer.next_within(idle), if wants_more => {
+                let Some(delivery) = delivery? else { return Ok(()) };
+                next = Some(delivery);
             }
+            () = &mut reader_gone, if is_all_taken => return Ok(()),
+            _ = signals.next() => break,
         }
         // ACKs that were lost in an earlier failover only deserve a warning: their messages are
         // delivered again.
-        if let Some(Err(error)) = futures_lite::future::poll_once(consumer.flush()).await {
+        if left > 0
+            && let Some(Err(error)) = poll_once(consumer.flush()).await
+        {
             tell(&format!("mortarmq: {error}"));
         }
-        batch.into_iter().for_each(Delivery::ack);
     }
-    Ok(())
+    let last_read = async {
+        while !printer.is_all_taken() {
+            printer.acknowledge().await?;
+        }
+        Ok(())
+    };
+    timeout(LAST_READ, last_read).await.unwrap_or(Ok(()))
 }
 
 fn format(delivery: &Delivery, style: Style, text: &mut Vec<u8>) {

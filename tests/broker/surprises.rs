@@ -51,13 +51,12 @@ fn a_seek_that_would_skip_by_mistake_is_refused_and_a_partial_replay_says_so() {
 }
 
 #[test]
-fn pub_keeps_odd_lines_with_a_warning_unless_it_is_told_otherwise() {
+fn pub_keeps_empty_lines_with_a_warning_unless_it_is_told_otherwise() {
     let node = with_messages(0);
-    assert_eq!(node.cli("pub t", b"a\r\n\r\n").warns("--crlf"), "2\n");
-    assert_eq!(node.cli("pub t", b"\n").warns("--skip-empty"), "1\n");
+    assert_eq!(node.cli("pub t", b"a\r\n\r\n").warns("--skip-empty"), "2\n");
     let told = node.cli("pub t --crlf --skip-empty", b"\xEF\xBB\xBFb\r\n\r\n\nc\r\n");
     assert_eq!(told.stderr, "");
-    assert_eq!(node.ok("sub t --group g --count 5"), "a\r\n\r\n\nb\nc\n");
+    assert_eq!(node.ok("sub t --group g --count 4"), "a\n\nb\nc\n");
 }
 
 #[test]

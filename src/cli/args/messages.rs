@@ -38,8 +38,11 @@ pub struct Publish {
     /// Store the one message only if none with this id has come within the topic's dedup window
     #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub dedup_id: Option<String>,
-    /// Read Windows text: drop the CR that ends a line, and a byte-order mark at the start
-    #[arg(long, conflicts_with_all = ["value", "file"])]
+    /// Keep every byte of each line: a CR at its end, a byte-order mark, and what is not text
+    #[arg(long)]
+    pub raw: bool,
+    /// Read Windows text, which is the default
+    #[arg(long, hide = true, conflicts_with_all = ["value", "file", "raw"])]
     pub crlf: bool,
     /// Publish nothing for an empty line
     #[arg(long, conflicts_with_all = ["value", "file"])]

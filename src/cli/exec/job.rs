@@ -22,7 +22,7 @@ use tokio::sync::Mutex;
 use crate::cli::args::Subscribe;
 use crate::cli::failure::{Failure, Outcome};
 use crate::cli::output::tell;
-use crate::cli::pipe::is_reader_gone;
+use crate::cli::pipe::{drained, is_reader_gone};
 
 /// How long to wait for the rest of a command's standard error, once it has ended.
 const LAST_WORDS: Duration = Duration::from_millis(100);
@@ -57,13 +57,16 @@ impl Drop for Running {
 }
 
 impl Job<'_> {
-    /// If the command cannot be started, or fails once nobody reads its output, the message is
-    /// given back and costs no attempt.
+    /// The message is given back, and costs no attempt, if the command cannot be started, if it
+    /// fails once nobody reads its output, or if the reader ends and leaves output in the pipe.
     pub async fn run(&self, delivery: Delivery) -> Outcome {
         let mut renewals = tokio::time::interval(self.renewal);
         renewals.reset();
         let status = {
-            let mut ended = std::pin::pin!(self.execute(&delivery));
+            let mut ended = std::pin::pin!(async {
+                let (status, complaint) = self.execute(&delivery).await?;
+                io::Result::Ok((status, complaint, status.success() && drained().await))
+            });
             loop {
                 tokio::select! {
                     status = &mut ended => break status,
@@ -71,10 +74,10 @@ impl Job<'_> {
                 }
             }
         };
-        let (status, complaint) = status.map_err(|error| {
+        let (status, complaint, is_done) = status.map_err(|error| {
             Failure::Failed(format!("cannot run the command: {error}; try fewer --jobs"))
         })?;
-        if status.success() {
+        if is_done {
             delivery.ack();
         } else if !is_reader_gone() {
             let (partition, sequence) = (delivery.partition(), delivery.sequence());
