@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::failure::Outcome;
 use super::json::items;
-use super::output::{Style, Table};
+use super::output::{Style, Table, printable};
 
 const LIMITS: &[&str] =
     &["retention_ms", "max_age_ms", "max_bytes", "when_full", "dedup_window_ms", "cleanup"];
@@ -46,6 +46,9 @@ pub async fn run(client: &Client, topic: &str, style: Style) -> Outcome {
     ] {
         writeln!(out)?;
         Table::new(style, columns).write(&mut out, rows)?;
+    }
+    if let Some(notice) = answer["notice"].as_str() {
+        writeln!(out, "\n{}", printable(notice.as_bytes()))?;
     }
     Ok(())
 }

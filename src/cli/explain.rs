@@ -11,6 +11,7 @@ use super::output::Style;
 use super::scan::{Scan, add_time, at_sequence};
 use super::times::{Point, show_time};
 use super::{describe, dlq, scheduled};
+use crate::commands::unread::unread_advice;
 
 pub async fn run(client: &Client, args: Explain, style: Style) -> Outcome {
     let request = json!({ "command": "peek", "topic": args.topic, "omit_values": true });
@@ -128,6 +129,11 @@ async fn standings(client: &Client, args: &Explain, mut message: Value) -> Outco
             _ => {}
         }
         row["detail"] = match row["failure"].as_str() {
+            None if row["unread"] == true => format!(
+                "before the start of every group, and waiting for its first reader; {}",
+                unread_advice(&args.topic)
+            )
+            .into(),
             Some(failure) => format!("{}; failed with: {failure}", detail(row)).into(),
             None => detail(row).into(),
         };

@@ -95,7 +95,16 @@ pub async fn topics(client: &Client, command: Topics, style: Style) -> Outcome {
             notices::confirm(confirm, &question)?;
             Call::new(named("delete", name), &["result"]).once()
         }
-        Topics::Purge { name, confirm } => {
+        Topics::Purge { name, unread: true, confirm } => {
+            notices::confirm(
+                confirm,
+                &format!("Give up the messages of {name} that wait for a first reader?"),
+            )?;
+            let mut command = named("purge", name);
+            command["unread"] = json!(true);
+            Call::new(command, &["purged"]).once()
+        }
+        Topics::Purge { name, unread: false, confirm } => {
             notices::confirm(confirm, &format!("Remove every message of {name}?"))?;
             Call::new(named("purge", name), &["purged"]).once()
         }

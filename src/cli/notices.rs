@@ -13,20 +13,13 @@ use super::failure::{Failure, Outcome};
 use super::json::{items, number};
 use super::output::{printable, tell};
 use super::times::{Point, show_time};
+use crate::commands::unread::{shell_word, unread_advice};
 
 /// A notice names no more groups than this.
 const NAMED_MAX: usize = 5;
 
 async fn describe(client: &Client, topic: &str) -> Option<Value> {
     client.admin(&json!({ "command": "topics describe", "topic": topic })).await.ok()
-}
-
-/// A name as a shell has to be given it.
-fn word(name: &str) -> String {
-    match name.chars().all(|letter| letter.is_alphanumeric() || "._-".contains(letter)) {
-        true => name.to_owned(),
-        false => format!("'{}'", name.replace('\'', r"'\''")),
-    }
 }
 
 /// Messages that a group has to read again count against the topic's quota.
@@ -43,7 +36,7 @@ pub async fn now_full(client: &Client, topic: &str) {
 pub struct NewGroup {
     /// That it is new, for a command that creates it in passing.
     pub created: String,
-    /// That it gives up a backlog, if it does.
+    /// That it leaves messages waiting for their first reader, if it does.
     pub skips: Option<String>,
 }
 
@@ -62,16 +55,15 @@ pub async fn new_group(client: &Client, topic: &str, group: &str, from: From) ->
     let created = format!(
         "notice: created the new group {group}{beside}; {topic} keeps every message for it until \
          `mortarmq groups delete {} --topic {}`",
-        word(group),
-        word(topic),
+        shell_word(group),
+        shell_word(topic),
     );
-    let backlog = number(&described["topic"]["depth"]);
-    let skips = (matches!(from, From::Latest) && others.is_empty() && backlog > 0).then(|| {
+    let depth = number(&described["topic"]["depth"]);
+    let skips = (matches!(from, From::Latest) && others.is_empty() && depth > 0).then(|| {
         format!(
-            "warning: the topic's first group starts at latest, so {backlog} unread messages count \
-             as dropped, and retention may delete them; `groups seek --to earliest` still reaches \
-             them, and `mortarmq peek {} --follow` watches with no effect",
-            word(topic),
+            "warning: the topic's first group starts at latest, so {depth} unread messages go on \
+             waiting for their first reader; {}",
+            unread_advice(topic),
         )
     });
     Some(NewGroup { created, skips })
@@ -126,8 +118,8 @@ pub async fn not_shared(client: &Client, topic: &str, group: &str) {
     if client.admin(&rules).await.is_ok_and(|rules| rules["shared"] == false) {
         tell(&format!(
             "warning: {group} exists and is not shared; `mortarmq groups configure {} --topic {} --shared` changes that",
-            word(group),
-            word(topic),
+            shell_word(group),
+            shell_word(topic),
         ));
     }
 }

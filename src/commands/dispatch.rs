@@ -77,7 +77,10 @@ fn dispatch(command: Command, node: NodeFacts, addresses: Addresses, token: Arc<
         Command::TopicsDelete { topic } => {
             ask!(R::DeleteTopic(topic), A::Topic { .. } => replies::deleted())
         }
-        Command::TopicsPurge { topic } => {
+        Command::TopicsPurge { topic, unread: true } => {
+            ask!(R::PurgeUnread(topic), A::Count(purged) => replies::purged(purged, 0))
+        }
+        Command::TopicsPurge { topic, unread: false } => {
             ask!(R::Purge(topic), A::Purged(purged, cancelled) => replies::purged(purged, cancelled))
         }
         Command::TopicsSalvage { topic } => {

@@ -48,6 +48,7 @@ fn stage(stage: Stage) -> Value {
         Stage::DeadLettered => json!({ "state": "dead_lettered" }),
         Stage::Dropped => json!({ "state": "dropped" }),
         Stage::NotAddressed => json!({ "state": "not_addressed" }),
+        Stage::Unread => json!({ "state": "not_addressed", "unread": true }),
     }
 }
 
@@ -61,6 +62,7 @@ pub async fn groups(view: &View) -> Outcome {
         let holds = holds(group, view.health().tier)
             .into_iter()
             .chain(full)
+            .chain(super::unread::notice(topic).map(|notice| ("unread", notice)))
             .map(|(reason, detail)| json!({ "reason": reason, "detail": detail }));
         let mut row = stats::group(group);
         row["holds"] = holds.collect();

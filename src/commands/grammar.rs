@@ -20,7 +20,11 @@ pub enum Command {
     #[serde(rename = "topics delete")]
     TopicsDelete { topic: String },
     #[serde(rename = "topics purge")]
-    TopicsPurge { topic: String },
+    TopicsPurge {
+        topic: String,
+        #[serde(default)]
+        unread: bool,
+    },
     #[serde(rename = "topics salvage")]
     TopicsSalvage { topic: String },
     #[serde(rename = "topics configure")]
@@ -169,7 +173,8 @@ impl ConfigureTopic {
         }
         let duration = |name, given| bounded(name, given, 0, DURATION_MAX_MS);
         let change = LimitsChange {
-            firm_retention: None,
+            default_age: None,
+            keeps_max_bytes: false,
             deletes: None,
             compacts: self.compact,
             min_lag_ms: duration("min_compaction_lag_ms", self.min_compaction_lag_ms)?
@@ -332,7 +337,7 @@ impl Command {
             | Self::ScheduledCancel { topic, .. }
             | Self::DlqList(Peek { topic, .. })
             | Self::DlqRedrive(Redrive { topic, .. }) => (Some((topic, declared)), None),
-            Self::TopicsPurge { topic }
+            Self::TopicsPurge { topic, .. }
             | Self::TopicsSalvage { topic }
             | Self::TopicsDescribe { topic }
             | Self::TopicsRoutes { topic }

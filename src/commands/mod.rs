@@ -22,6 +22,7 @@ mod scheduled;
 mod step;
 #[cfg(test)]
 mod tests;
+pub mod unread;
 
 pub use self::dispatch::begin;
 pub use self::rejected::Rejected;

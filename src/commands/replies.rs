@@ -143,6 +143,8 @@ pub async fn topics(view: &View) -> Outcome {
 pub async fn topic(view: &View) -> Outcome {
     let topic = view.topics().next().ok_or(Refusal::UnknownTopic)?;
     let object = JsonObject::up_to(REPLY_MAX_BYTES).field("topic", stats::topic(topic));
+    // In a topic that has no group, waiting is nothing unusual.
+    let object = object.field("notice", view.groups().next().and(super::unread::notice(topic)));
     sized(object.list("groups", view.groups().map(stats::group)).await.finish().into_vec().await)
 }
 

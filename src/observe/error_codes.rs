@@ -24,6 +24,8 @@ pub fn error_code(refusal: Refusal) -> ErrorCode {
         | Refusal::CutEnded
         | Refusal::FewerShards(_)
         | Refusal::TooManyForAll
+        | Refusal::RetentionOverLimit(..)
+        | Refusal::QueueOverLimit(..)
         | Refusal::KeyMissing
         | Refusal::NoSuccessor => ErrorCode::INVALID_REQUEST,
         Refusal::NotOwner => ErrorCode::NOT_PERMITTED,

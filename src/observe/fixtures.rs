@@ -53,6 +53,7 @@ pub fn topic(name: &str, wire_id: u16) -> TopicReport {
         disk_bytes: 2500,
         unsettled_bytes: 1000,
         scheduled: 0,
+        unread: 0,
         limits: Default::default(),
         damaged: Vec::new(),
         partitions: vec![partition(0, 10, 6), partition(1, 20, 14)],

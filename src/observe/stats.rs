@@ -78,6 +78,7 @@ pub fn topic_totals(topic: &TopicReport) -> Value {
         "disk_bytes": topic.disk_bytes,
         "unsettled_bytes": topic.unsettled_bytes,
         "scheduled": topic.scheduled,
+        "unread": topic.unread,
         "full": topic.is_full(),
         "limits": limits(&topic.limits),
         "damaged": damaged.collect::<Vec<_>>(),
@@ -93,8 +94,9 @@ pub(super) fn depth(topic: &TopicReport) -> u64 {
 pub fn limits(limits: &TopicLimits) -> Value {
     let limits = limits.acting();
     json!({
-        "retention_ms": limits.retention_ms,
-        "max_age_ms": limits.max_age_ms,
+        "retention_ms": limits.firm_retention_ms(),
+        "max_age_ms": limits.age_limit_ms(),
+        "max_age_is_default": limits.has_default_limit(),
         "max_bytes": limits.max_bytes,
         "when_full": limits.when_full.name(),
         "dedup_window_ms": limits.dedup_ms(),

@@ -34,7 +34,7 @@ const SHARDS: [Family<ShardReport>; 6] = [
 ];
 
 #[rustfmt::skip]
-const TOPICS: [Family<TopicReport>; 7] = [
+const TOPICS: [Family<TopicReport>; 8] = [
     ("topic_disk_bytes", "The size of the topic's retained messages.",
         |topic| count(topic.disk_bytes)),
     ("topic_unsettled_bytes", "The size of the messages that some group has yet to pass.",
@@ -43,6 +43,8 @@ const TOPICS: [Family<TopicReport>; 7] = [
         |topic| count(topic.limits.quota_bytes()?)),
     ("topic_depth", "The messages above the topic's ack floors.",
         |topic| count(stats::depth(topic))),
+    ("topic_unread", "Messages that wait for their first reader, since no group starts before them.",
+        |topic| count(topic.unread)),
     ("topic_scheduled", "Messages that are not due yet.",
         |topic| count(topic.scheduled)),
     ("topic_produced_total", "Messages committed to the topic.",

@@ -49,5 +49,6 @@ mod sickness;
 mod spread;
 mod surprises;
 mod tutorial;
+mod unread;
 mod websocket;
 mod windows;

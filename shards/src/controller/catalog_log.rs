@@ -109,6 +109,7 @@ impl CatalogLog {
     /// Appends one entry, and returns its index.
     pub fn propose(&mut self, edits: &[Edit]) -> u64 {
         assert!(self.takes_edits(), "an edit rests on the state just before it");
+        super::requests::ages::log_ended_default_limits(&self.catalog, edits);
         let mut payload = PayloadWriter::default();
         for edit in edits {
             payload.control(|out| edit.append(out));

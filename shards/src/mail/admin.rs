@@ -11,9 +11,9 @@ use super::{
 };
 use crate::model::report::{Filter, Report};
 use crate::model::{
-    Bookmark, GroupId, GroupRules, LimitsChange, Map, MemberId, Notes, Order, PartitionId,
-    Principal, QueueName, Route, RulesChange, ScaleChange, Seek, ShardId, Start, TopicId,
-    TopicLimits, Window,
+    Bookmark, DefaultAge, GroupId, GroupRules, LimitsChange, Map, MemberId, Notes, Order,
+    PartitionId, Principal, QueueName, Route, RulesChange, ScaleChange, Seek, ShardId, Start,
+    TopicId, TopicLimits, Window,
 };
 
 /// A request about topics, groups or the node.
@@ -42,6 +42,8 @@ pub enum AdminRequest {
     DeleteTopic(String),
     /// Remove every message of a topic. Answered with [`AdminAnswer::Purged`].
     Purge(String),
+    /// Drop those that wait for their first reader. Answered with [`AdminAnswer::Count`].
+    PurgeUnread(String),
     /// Join a group, creating it if need be. Answered with [`AdminAnswer::Joined`].
     Join {
         /// The group's name.
@@ -186,18 +188,10 @@ pub struct Definition {
 }
 
 impl Definition {
-    /// Kafka's own default for how long a topic keeps its records.
-    pub const RETENTION_MS: u64 = 7 * 86_400_000;
-
     /// That of a topic for which a client asks nothing.
     pub fn usual(name: String) -> Self {
-        let kept = Some(Some(Self::RETENTION_MS));
-        let limits = LimitsChange {
-            retention_ms: kept,
-            max_age_ms: kept,
-            firm_retention: Some(true),
-            ..LimitsChange::default()
-        };
+        let limits =
+            LimitsChange { default_age: Some(DefaultAge::Limit), ..LimitsChange::default() };
         Self { name, limits, notes: Vec::new() }
     }
 }

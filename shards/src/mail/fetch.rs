@@ -10,6 +10,8 @@ use crate::model::{ConnectionId, PartitionId, Refusal};
 pub struct Fetch {
     /// Where the answer goes.
     pub connection: ConnectionId,
+    /// Who is sent the messages, as in [`super::Claim::client`], if anybody is.
+    pub client: Option<u64>,
     /// Each with the first sequence that is wanted, and about how many bytes at most.
     pub partitions: Vec<(PartitionId, u64, usize)>,
     /// About the most for all together. Those that come first are served first.

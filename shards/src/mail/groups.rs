@@ -15,6 +15,8 @@ pub struct Claim {
     pub member: String,
     /// The id of a static member, which outlives its process.
     pub instance: Option<String>,
+    /// In a commit, a hash of the name that its client gives itself, which its fetches have too.
+    pub client: u64,
 }
 
 /// What a member says of itself when it joins.

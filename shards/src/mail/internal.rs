@@ -205,6 +205,10 @@ pub enum FromShard {
     CommandApplied(u64, Tally),
     /// The unsettled bytes that it holds, of topics that have a quota. `None` if one has no longer.
     Usage(Vec<(TopicId, Option<u64>)>),
+    /// A topic whose default age is a limit has messages that are not Kafka's. It is repeated until that ends.
+    WrittenNatively(TopicId),
+    /// Settled messages of these topics go before the node's `retention_ms`, for its own node's log.
+    TrimmedEarly(Vec<TopicId>),
     /// The assignment with this ticket is in effect.
     Assigned(u64),
     /// The answer to a report.
@@ -324,6 +328,7 @@ pub struct TopicFigures {
     pub unsettled_bytes: u64,
     /// The messages that are not due yet.
     pub scheduled: u64,
+    pub unread: u64,
     pub damaged: Vec<(u16, u64, u64)>,
     pub partitions: Vec<PartitionReport>,
     /// In the order of the groups.

@@ -27,7 +27,7 @@ pub use groups::{
     Claim, Generation, GroupAnswer, GroupError, GroupRequest, GroupView, MemberView, Profile,
 };
 pub use owners::OwnerRequest;
-pub use query::{Page, Query, QueryAnswer, Rank, Scheduled, Stage, Standing};
+pub use query::{Committer, Page, Query, QueryAnswer, Rank, Scheduled, Stage, Standing};
 pub use queues::{Census, MADE_FOR_QUEUE, Queue, QueueChange, QueueRequest, Take, Taken};
 pub use relayed::Severance;
 pub use requests::{Disposition, Extras, Op, Outcome, Publish, Requests, Verdict};

@@ -35,7 +35,7 @@ pub enum Query {
     /// Proves by a commit that the shard still leads, so that what is asked next is up to date.
     Confirm,
     /// Commits a Kafka group's offset, or deletes it.
-    Commit(GroupId, Option<Bookmark>),
+    Commit(GroupId, Option<Bookmark>, Committer),
     /// What a Kafka group has committed. Answered with [`QueryAnswer::Bookmark`].
     Committed(GroupId),
     /// Removes the messages up to this sequence, settled or not.
@@ -48,6 +48,15 @@ pub enum Query {
         /// If so, other uses are kept off for a while, so that the topic can be deleted.
         closes: bool,
     },
+}
+
+/// Who commits an offset.
+#[derive(Clone, Copy, Debug)]
+pub struct Committer {
+    /// As in [`super::Claim::client`].
+    pub client: u64,
+    /// Whether it is a member of the group.
+    pub is_member: bool,
 }
 
 /// An answer.
@@ -126,6 +135,8 @@ pub enum Stage {
     Dropped,
     /// The group started after it, or it was redriven for another.
     NotAddressed,
+    /// Every group started after it, so it waits for its first reader.
+    Unread,
 }
 
 /// Orders a topic's scheduled messages: by the Unix time in milliseconds at which they are due, and

@@ -1,6 +1,7 @@
 //! Plain values that every layer shares. Nothing here knows of a log, of mail or of a peer.
 
 mod access;
+mod ages;
 pub mod bootstrap;
 pub(crate) mod clock;
 mod compaction;
@@ -23,6 +24,7 @@ mod seats;
 mod time;
 
 pub use self::access::{Denied, Grant, Ownership, Principal};
+pub use self::ages::{AGE_IS_DEFAULT, DEFAULT_AGE_MS, DefaultAge};
 pub use self::compaction::{Cleanup, Lags};
 pub(crate) use self::election::ElectionPolicy;
 pub use self::forks::Forks;

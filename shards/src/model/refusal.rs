@@ -1,5 +1,7 @@
 //! Why a shard or the controller says no.
 
+use super::ages::Age;
+
 /// A refused request. Its text names the cause and what to do next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs, reason = "each variant's message describes it")]
@@ -131,6 +133,18 @@ pub enum Refusal {
         "at most 7 members can each hold everything; remove some first, or keep 3 or 5 replicas"
     )]
     TooManyForAll,
+    #[error(
+        "a retention of {} (--retention) would not hold under a limit of {} on the topic (--max-age, or \
+         Kafka's retention.ms); give both, with --max-age no shorter or `none`",
+        Age(*.0), Age(*.1)
+    )]
+    RetentionOverLimit(u64, u64),
+    #[error(
+        "a queue's retention of {} (MessageRetentionPeriod) would not hold under a limit of {} on the \
+         topic (--max-age, or Kafka's retention.ms); shorten the first, or lengthen the second",
+        Age(*.0), Age(*.1)
+    )]
+    QueueOverLimit(u64, u64),
     #[error(
         "this token neither owns the group nor has a grant on it; choose another name, or ask an \
          operator for a grant (`tokens new --group`) or for the group (`groups configure --owner`)"

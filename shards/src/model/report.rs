@@ -93,6 +93,8 @@ pub struct TopicReport {
     pub unsettled_bytes: u64,
     /// The messages that are not due yet. Their size is part of the two sizes above.
     pub scheduled: u64,
+    /// The messages that wait for their first reader, since no group starts before them.
+    pub unread: u64,
     /// Its own limits.
     pub limits: TopicLimits,
     /// The messages that this node cannot read, as partition, first and last.

@@ -1,11 +1,11 @@
 //! The rules of one topic or one group, and the terms that delivery is described in.
 
-use super::{Cleanup, GroupId, Lags};
+use super::{Cleanup, DEFAULT_AGE_MS, DefaultAge, GroupId, Lags};
 
 /// A topic's own limits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TopicLimits {
-    /// Replaces the node's `retention_ms`.
+    /// Replaces the node's `retention_ms`, and holds however short the disk is.
     pub retention_ms: Option<u64>,
     /// Older messages go, settled or not.
     pub max_age_ms: Option<u64>,
@@ -15,8 +15,10 @@ pub struct TopicLimits {
     pub when_full: WhenFull,
     /// How long a dedup id is remembered.
     pub dedup_window_ms: Option<u64>,
-    /// A short disk refuses writes rather than reclaim settled messages before their time.
-    pub firm_retention: bool,
+    /// What holds where no age is set.
+    pub default_age: DefaultAge,
+    /// A full topic that drops keeps at least `max_bytes`, and not at most that.
+    pub keeps_max_bytes: bool,
     /// Whether it is compacted.
     pub cleanup: Cleanup,
     /// When that acts.
@@ -33,7 +35,8 @@ impl TopicLimits {
     pub fn acting(self) -> Self {
         match self.cleanup.deletes() {
             true => self,
-            false => Self { max_age_ms: None, max_bytes: self.quota_bytes(), ..self },
+            false => Self { max_age_ms: None, max_bytes: self.quota_bytes(), ..self }
+                .without_default_limit(),
         }
     }
 
@@ -97,7 +100,9 @@ pub struct LimitsChange {
     pub max_bytes: Option<Option<u64>>,
     pub when_full: Option<WhenFull>,
     pub dedup_window_ms: Option<Option<u64>>,
-    pub firm_retention: Option<bool>,
+    pub default_age: Option<DefaultAge>,
+    /// It goes with a new `max_bytes`.
+    pub keeps_max_bytes: bool,
     pub compacts: Option<bool>,
     /// If it is left open, a compacted topic deletes for as long as it has a limit that drops.
     pub deletes: Option<bool>,
@@ -122,8 +127,13 @@ impl LimitsChange {
         let acting =
             TopicLimits { cleanup: if is_new { Cleanup::Compact } else { old.cleanup }, ..old }
                 .acting();
+        let outlasts_default = self.retention_ms.flatten().is_some_and(|ms| ms > DEFAULT_AGE_MS);
+        let acting = match self.max_age_ms.is_some() || outlasts_default {
+            true => acting.without_default_limit(),
+            false => acting,
+        };
         let new = self.set(acting, Cleanup::new(compacts, true));
-        let drops = new.max_age_ms.is_some() || new.max_bytes != new.quota_bytes();
+        let drops = new.age_limit_ms().is_some() || new.max_bytes != new.quota_bytes();
         let is_given = self.max_age_ms.or(self.max_bytes).is_some() || self.when_full.is_some();
         let stays = old.cleanup == Cleanup::Both && !is_given;
         TopicLimits { cleanup: Cleanup::new(compacts, drops || stays), ..new }
@@ -142,7 +152,8 @@ impl LimitsChange {
             max_bytes: self.max_bytes.unwrap_or(old.max_bytes),
             when_full: self.when_full.unwrap_or(old.when_full),
             dedup_window_ms: self.dedup_window_ms.unwrap_or(old.dedup_window_ms),
-            firm_retention: self.firm_retention.unwrap_or(old.firm_retention),
+            default_age: self.default_age.unwrap_or(old.default_age),
+            keeps_max_bytes: self.max_bytes.map_or(old.keeps_max_bytes, |_| self.keeps_max_bytes),
         }
     }
 }
@@ -196,6 +207,13 @@ pub struct Bookmark {
     pub epoch: i32,
     /// The consumer's own text.
     pub metadata: String,
+}
+
+impl Bookmark {
+    /// The floor that it stands for, in a partition that ends at `last`.
+    pub(crate) fn floor(&self, last: u64) -> u64 {
+        (self.offset.max(0) as u64).min(last)
+    }
 }
 
 /// The settings of a topic or a queue that only a listener reads, by name.

@@ -6,6 +6,7 @@ use fnv::FnvHashMap;
 
 use super::cache::{BatchCache, Purpose, Read, ReadResult};
 use super::outgoing::Outgoing;
+use super::readers::Readers;
 use crate::content::kafka::Lens;
 use crate::mail::{Fetch, Slice, Slices, ToConnection};
 use crate::model::{ConnectionId, PartitionId, Refusal};
@@ -25,6 +26,7 @@ pub struct Fetches {
     watches: BTreeMap<ConnectionId, Vec<(PartitionId, u64)>>,
     /// For how many more ticks each partition is followed.
     followed: FnvHashMap<PartitionId, u8>,
+    pub readers: Readers,
 }
 
 /// What a fetch may use of its shard.
@@ -39,7 +41,8 @@ pub struct FetchContext<'a> {
 
 impl Fetches {
     pub fn begin(&mut self, fetch: Fetch, on: FetchContext<'_>, out: &mut Outgoing) {
-        let Fetch { connection, partitions, max_bytes: mut room } = fetch;
+        self.readers.asked(&fetch, on.state);
+        let Fetch { connection, partitions, max_bytes: mut room, .. } = fetch;
         let next = |id, from: u64| {
             on.state.partitions.get(&id).filter(|own| from > own.trimmed)?.readable_from(from)
         };
@@ -85,7 +88,7 @@ impl Fetches {
             slices.push((id, slice));
         }
         match self.reads.len() - reads {
-            0 => out.send(connection, fetched(slices, on.state)),
+            0 => self.answer(connection, slices, on.state, out),
             reads => _ = self.reading.insert(connection, (slices, reads)),
         }
     }
@@ -115,8 +118,19 @@ impl Fetches {
         if *reads == 0
             && let Some((slices, _)) = self.reading.remove(&connection)
         {
-            out.send(connection, fetched(slices, state));
+            self.answer(connection, slices, state, out);
         }
+    }
+
+    fn answer(
+        &mut self,
+        connection: ConnectionId,
+        slices: Slices,
+        state: &ShardState,
+        out: &mut Outgoing,
+    ) {
+        self.readers.answered(connection, &slices);
+        out.send(connection, fetched(slices, state));
     }
 
     pub fn watch(
@@ -174,10 +188,11 @@ impl Fetches {
     }
 
     pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
-        self.watches.keys().chain(self.reading.keys()).copied()
+        self.watches.keys().chain(self.reading.keys()).copied().chain(self.readers.connections())
     }
 
     pub fn close(&mut self, connection: ConnectionId) {
+        self.readers.close(connection);
         self.unwatch(connection);
         self.reading.remove(&connection);
     }

@@ -88,6 +88,7 @@ impl FigureSource<'_> {
 
     fn add_partition(&self, figures: &mut TopicFigures, id: PartitionId, partition: &Partition) {
         figures.counters += partition.counters;
+        figures.unread += partition.count_unread(|group| self.state.is_kafka_group(group));
         figures.deduplicated += self.intake.deduplicated(id);
         figures.partitions.push(PartitionReport {
             number: id.number(),

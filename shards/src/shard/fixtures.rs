@@ -66,7 +66,7 @@ pub fn serving() -> Leadership {
 pub fn commit(state: &mut ShardState, payload: &Bytes) {
     for record in records(payload) {
         match record.unwrap() {
-            Record::Batch(batch) => state.append(&batch, origins(&batch)),
+            Record::Batch(batch) => _ = state.append(&batch, origins(&batch)),
             Record::Control(bytes) => _ = state.apply(decode(&bytes).unwrap(), &mut Vec::new()),
         }
     }

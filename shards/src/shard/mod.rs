@@ -20,6 +20,7 @@
 //! | `upkeep` | Retention, repacking and scrubbing |
 
 mod cache;
+mod default_limits;
 mod dispatch;
 mod exclusive;
 mod fetches;
@@ -35,6 +36,7 @@ mod pieces;
 mod proposal;
 mod queries;
 mod quota;
+mod readers;
 mod replicated;
 mod salvage;
 mod scheduler;

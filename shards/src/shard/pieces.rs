@@ -1,6 +1,8 @@
 //! Asks the log about a partition, whose older part may lie in compacted layers.
 
-use mortarmq_storage::record::StreamId;
+use std::collections::VecDeque;
+
+use mortarmq_storage::record::{PayloadWriter, StreamId};
 use mortarmq_storage::{Boundary, Log, Range, Result};
 
 use crate::content::sparse::Sparse;
@@ -90,8 +92,12 @@ impl<'a> Pieces<'a> {
         }
     }
 
-    /// As [`Log::last_beyond`].
-    pub fn last_beyond(&self, mut bytes: u64) -> impl Future<Output = Result<u64>> + use<> {
+    /// As [`Log::last_beyond`], or else so that at least `bytes` stay.
+    pub fn last_beyond(
+        &self,
+        mut bytes: u64,
+        at_least: bool,
+    ) -> impl Future<Output = Result<u64>> + use<> {
         let mut pieces = &self.all[..];
         while let [older @ .., newest] = pieces
             && let Some(left) = bytes
@@ -100,6 +106,38 @@ impl<'a> Pieces<'a> {
         {
             (pieces, bytes) = (older, left);
         }
-        self.log.last_beyond(pieces[pieces.len() - 1].stream, bytes)
+        let (log, stream) = (self.log.clone(), pieces[pieces.len() - 1].stream);
+        async move {
+            match at_least {
+                true => last_spare(&log, stream, bytes).await,
+                false => log.last_beyond(stream, bytes).await,
+            }
+        }
     }
+}
+
+/// The last sequence that can go and still leave `bytes` of a stream. It counts back from the end, since
+/// the size of a file's part that has been trimmed is only an estimate.
+async fn last_spare(log: &Log, stream: StreamId, mut bytes: u64) -> Result<u64> {
+    if log.stream_bytes(stream) <= bytes {
+        return Ok(0);
+    }
+    let mut files = log.file_sizes(stream, 0);
+    while let Some((_, size)) = files.pop_if(|(_, size)| *size < bytes) {
+        bytes -= size;
+    }
+    let Some((end, _)) = files.pop() else { return Ok(0) };
+    let passed = files.last().map_or(0, |(last, _)| *last);
+    let (mut kept, mut kept_bytes, mut spare) = (VecDeque::new(), 0, passed);
+    let add = |_, last, size: u64| {
+        // A client that measures what is left does not see the log's own header on each batch.
+        let size = size.saturating_sub(PayloadWriter::OVERHEAD_BYTES as u64);
+        kept.push_back((last, size));
+        kept_bytes += size;
+        while let Some((last, size)) = kept.pop_front_if(|(_, size)| kept_bytes - *size >= bytes) {
+            (spare, kept_bytes) = (last, kept_bytes - size);
+        }
+    };
+    log.batch_sizes(stream, (passed, end), add).await?;
+    Ok(if kept_bytes >= bytes { spare } else { 0 })
 }

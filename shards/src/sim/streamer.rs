@@ -223,7 +223,12 @@ impl Client for Streamer {
                 let partitions = vec![(id, from, 4096)];
                 return link.send(
                     shard,
-                    ToShard::Fetch(Fetch { connection: link.id, partitions, max_bytes: 4096 }),
+                    ToShard::Fetch(Fetch {
+                        connection: link.id,
+                        client: Some(0),
+                        partitions,
+                        max_bytes: 4096,
+                    }),
                 );
             }
             Step::Join => {

@@ -283,6 +283,7 @@ impl Catalog {
             }
             Command::CreateTopic { .. }
             | Command::Purge(_)
+            | Command::PurgeUnread(_)
             | Command::PurgeGroup(_)
             | Command::BuryQueue(_)
             | Command::ForgetQueueIds(_)

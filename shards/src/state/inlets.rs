@@ -35,7 +35,7 @@ impl Partition {
         }
     }
 
-    fn is_unclaimed(&self, letter: u64) -> bool {
+    pub(super) fn is_unclaimed(&self, letter: u64) -> bool {
         !self.claimed.contains(letter) && !self.redriven.contains(letter)
     }
 
@@ -50,7 +50,7 @@ impl Partition {
         }
     }
 
-    fn unclaimed(&self, first: u64, last: u64) -> RoaringTreemap {
+    pub(super) fn unclaimed(&self, first: u64, last: u64) -> RoaringTreemap {
         let mut all = RoaringTreemap::new();
         all.insert_range(first.max(self.ack_floor + 1)..last + 1);
         all - &self.claimed - &self.redriven

@@ -36,6 +36,11 @@ impl Ledger {
         Self { start, floor: start, ..Self::default() }
     }
 
+    /// The messages from its start to its floor.
+    pub fn passed(&self) -> Option<(u64, u64)> {
+        (self.floor > self.start).then_some((self.start + 1, self.floor))
+    }
+
     #[inline]
     pub fn is_settled(&self, sequence: u64) -> bool {
         sequence <= self.floor || (!self.settled.is_empty() && self.settled.contains(sequence))

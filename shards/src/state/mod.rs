@@ -23,6 +23,7 @@ mod shard;
 #[cfg(test)]
 mod tests;
 mod timelines;
+mod unread;
 
 pub use self::dedup::{DedupWindow, Lookup};
 pub use self::ids::{DedupIds, Receipt};
@@ -33,7 +34,7 @@ pub use self::partition::{Fate, Partition};
 pub use self::producers::{Footprint, Producers};
 pub use self::queues::{Queues, Tombstone};
 pub use self::ranges::Ranges;
-pub use self::record::{Command, ControlRecord, LaneKey};
+pub use self::record::{Command, ControlRecord, GroupReading, LaneKey};
 pub use self::runs::{Run, RunStack};
 pub use self::schedule::{Bucket, Purge, Schedule, Slot};
 pub use self::scheduled_seqs::ScheduledSeqs;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use mortarmq_storage::record::{Batch, BatchHeader};
 use roaring::RoaringTreemap;
 
-use super::{Footprint, Ledger, Producers, Ranges, Series, Step};
+use super::{Footprint, GroupReading, Ledger, Producers, Ranges, Series, Step};
 use crate::content::kafka::RecordBatch;
 use crate::model::report::Counters;
 use crate::model::{Bookmark, GroupId, Origin, Start};
@@ -48,6 +48,10 @@ pub struct Partition {
     pub redriven: RoaringTreemap,
     /// Those above the floor that some inlet has been offered.
     pub(crate) claimed: RoaringTreemap,
+    /// Whether it has had a message that is not Kafka's. Only a leader's decisions rest on this.
+    pub has_native: bool,
+    /// Whether the floor drops what every group has started after. See [`super::ControlRecord::KeepUnread`].
+    pub(crate) drops_unread: bool,
 }
 
 impl Partition {
@@ -76,12 +80,32 @@ impl Partition {
     /// Moves a Kafka group to what it has committed. With no bookmark it stays where it is.
     pub fn commit(&mut self, group: GroupId, bookmark: Option<Bookmark>) {
         let Some(before) = self.groups.get(&group).map(|ledger| ledger.floor) else { return };
-        match bookmark.as_ref().map(|own| (own.offset.max(0) as u64).min(self.last)) {
+        match bookmark.as_ref().map(|bookmark| bookmark.floor(self.last)) {
             Some(floor) if floor < before => self.seek(group, floor + 1),
             Some(floor) => self.settle(group, 0, floor, Fate::Acked),
             None => {}
         }
         self.groups.entry(group).and_modify(|ledger| ledger.bookmark = bookmark);
+    }
+
+    /// The same, for a group that may not have read all that it commits.
+    pub fn commit_reading(&mut self, group: GroupId, bookmark: Bookmark, reading: GroupReading) {
+        let Some(ledger) = self.groups.get_mut(&group) else { return };
+        match reading.start.map(|start| start.clamp(self.trimmed, self.last)) {
+            Some(start) if ledger.bookmark.is_none() && start > ledger.floor => {
+                if let Some((first, last)) = ledger.passed() {
+                    self.orphaned.insert(first, last);
+                }
+                ledger.start = start;
+                ledger.settle(0, start);
+            }
+            Some(start) => ledger.start = ledger.start.min(start),
+            None => {}
+        }
+        for (first, last) in reading.skipped {
+            self.settle(group, first, last, Fate::Dropped);
+        }
+        self.commit(group, Some(bookmark));
     }
 
     /// Makes a Kafka group go on from its floor, after a seek.
@@ -142,9 +166,19 @@ impl Partition {
 
     pub fn remove_group(&mut self, group: GroupId) {
         let Some(ledger) = self.groups.remove(&group) else { return };
-        let passed = (ledger.floor > ledger.start).then_some((ledger.start + 1, ledger.floor));
-        for (first, last) in passed.into_iter().chain(ledger.settled.iter()) {
-            self.orphaned.insert(first, last);
+        if ledger.is_inlet && !self.drops_unread {
+            // It has only passed over the letters that were not for it.
+            for letter in self
+                .claimed
+                .iter()
+                .filter(|letter| *letter > ledger.start && ledger.is_settled(*letter))
+            {
+                self.orphaned.insert(letter, letter);
+            }
+        } else {
+            for (first, last) in ledger.passed().into_iter().chain(ledger.settled.iter()) {
+                self.orphaned.insert(first, last);
+            }
         }
         // No other group can see what was redriven for this one, so that is given up.
         let own = self.addressed.get(&group).into_iter().flatten();
@@ -186,6 +220,7 @@ impl Partition {
             self.settle(group, 0, through, Fate::Dropped);
         }
         self.drop_unclaimed(0, through);
+        self.drop_unread(0, through);
         if self.groups.is_empty() {
             self.count_through(through);
         }
@@ -197,6 +232,7 @@ impl Partition {
     pub fn abandon(&mut self, first: u64, last: u64) {
         self.abandoned.insert(first, last);
         self.drop_unclaimed(first, last);
+        self.drop_unread(first, last);
         if self.groups.is_empty() && last > self.ack_floor {
             self.dropped.insert_range(first.max(self.ack_floor + 1)..=last);
         }
@@ -301,12 +337,12 @@ impl Partition {
 
     pub fn advance_floor(&mut self) {
         if let Some(floor) = self.groups.values().map(|ledger| ledger.floor).min() {
-            self.count_through(self.before_unclaimed(floor));
+            self.count_through(self.before_unread(self.before_unclaimed(floor)));
         }
     }
 
     /// Moves the floor, and puts each message that it passes in one bucket.
-    fn count_through(&mut self, floor: u64) {
+    pub(super) fn count_through(&mut self, floor: u64) {
         if floor <= self.ack_floor {
             return;
         }

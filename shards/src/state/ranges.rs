@@ -27,6 +27,15 @@ impl Ranges {
         self.0.insert(first, last);
     }
 
+    /// Fills the lowest gaps until no more than `count` ranges are left.
+    pub fn coarsen(&mut self, count: usize) {
+        while self.0.len() > count.max(1)
+            && let Some(((first, _), (_, last))) = self.0.pop_first().zip(self.0.pop_first())
+        {
+            self.0.insert(first, last);
+        }
+    }
+
     /// The range that holds `sequence`, or else the next one.
     pub fn at_or_after(&self, sequence: u64) -> Option<(u64, u64)> {
         let holding = self.0.range(..=sequence).next_back().filter(|(_, last)| **last >= sequence);

@@ -15,6 +15,15 @@ pub struct LaneKey {
     pub group: GroupId,
 }
 
+/// What a Kafka group was sent on its way to a commit.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct GroupReading {
+    /// It began after this sequence, if that is news.
+    pub start: Option<u64>,
+    /// The ranges after its start that it has jumped over.
+    pub skipped: Vec<(u64, u64)>,
+}
+
 /// A decision of the leader.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ControlRecord {
@@ -67,6 +76,11 @@ pub enum ControlRecord {
     Detail(LaneKey, u64, Bytes),
     /// A Kafka group commits an offset, or deletes the one that it had.
     Committed(LaneKey, Option<Bookmark>),
+    /// It commits an offset, after reading so. Only a deletion is written as `Committed`.
+    CommittedReading(LaneKey, Bookmark, GroupReading),
+    /// From here on, where a group starts settles nothing. The entries before it are of an earlier
+    /// format, and have to keep their effect, or replicas that replay them would differ from the others.
+    KeepUnread,
     /// The dead letter at this sequence, in a batch of the same entry, is for one inlet or for none.
     Offered(PartitionId, u64, Option<GroupId>),
     /// The messages up to here are past the group's own maximum age.
@@ -91,6 +105,7 @@ impl ControlRecord {
         match *self {
             Self::Acked(lane, _)
             | Self::Committed(lane, _)
+            | Self::CommittedReading(lane, ..)
             | Self::DeadLettered(lane, _)
             | Self::Discarded(lane, _)
             | Self::Outlived(lane, _)
@@ -118,6 +133,7 @@ impl ControlRecord {
             | Self::ForgetIds(..)
             | Self::Detail(..)
             | Self::Compacted(_)
+            | Self::KeepUnread
             | Self::Seats(_)
             | Self::Clock(..) => None,
         }
@@ -142,6 +158,8 @@ pub enum Command {
     },
     DeleteGroup(GroupId),
     Purge(TopicId),
+    /// Drop the messages that wait for their first reader.
+    PurgeUnread(TopicId),
     ConfigureTopic(TopicId, TopicLimits),
     ConfigureGroup(GroupId, GroupRules),
     Seek(GroupId, Seek),
@@ -169,6 +187,7 @@ impl Command {
             Self::DeleteTopic(topic)
             | Self::CreateGroup { topic, .. }
             | Self::Purge(topic)
+            | Self::PurgeUnread(topic)
             | Self::SetExclusive(topic, true)
             | Self::ConfigureTopic(topic, _)
             | Self::Salvage(topic) => topic,

@@ -9,7 +9,7 @@ use super::{
     Bucket, Command, ControlRecord, DedupIds, Fate, Footprint, LaneKey, Layers, Partition, Queues,
     Schedule, Step, Timelines,
 };
-use crate::content::kafka::RecordBatch;
+use crate::content::kafka::{RecordBatch, record_batch};
 use crate::model::clock::Readings;
 use crate::model::{
     GroupId, GroupRules, Origin, PartitionId, Seats, TopicId, TopicLimits, WhenFull,
@@ -83,6 +83,8 @@ pub struct ShardState {
     pub schedule: Schedule,
     pub ids: DedupIds,
     pub layers: Layers,
+    /// Whether it has applied a [`ControlRecord::KeepUnread`].
+    pub keeps_unread: bool,
     pub timelines: Timelines,
     pub queues: Queues,
     /// `None` while they are those that the cluster was formed with.
@@ -109,7 +111,8 @@ impl ShardState {
     }
 
     /// Adds a batch, given the origin of each of its messages. A damaged batch has none.
-    pub fn append(&mut self, batch: &Batch, origins: impl Iterator<Item = Origin>) {
+    /// Says whether it is the partition's first that is not Kafka's.
+    pub fn append(&mut self, batch: &Batch, origins: impl Iterator<Item = Origin>) -> bool {
         let id = PartitionId(batch.header.stream.0);
         self.clock.reach(batch.header.appended_us);
         // After a salvage, messages can outlive the command that made their partition.
@@ -117,6 +120,9 @@ impl ShardState {
         let before = partition.producers.footprint();
         partition.append(batch, origins.take_while(|_| !id.topic().is_dlq()));
         self.producers.replace(before, partition.producers.footprint());
+        let is_first_native = !partition.has_native && record_batch(batch).is_none();
+        partition.has_native |= is_first_native;
+        is_first_native
     }
 
     /// Follows [`ShardState::append`], for a batch of Kafka's that is not damaged.
@@ -132,6 +138,11 @@ impl ShardState {
     pub fn append_scheduled(&mut self, batch: &Batch) -> Option<TopicId> {
         let id = PartitionId(batch.header.stream.0);
         let topic = self.schedule.get(id)?.topic;
+        if let Some(number) = self.topics.get(&topic).and_then(|known| known.numbers.first()) {
+            self.partitions
+                .entry(topic.partition(*number))
+                .and_modify(|first| first.has_native = true);
+        }
         self.clock.reach(batch.header.appended_us);
         self.schedule.change(id, |bucket| {
             bucket.last = bucket.last.max(batch.header.last());
@@ -164,6 +175,10 @@ impl ShardState {
     /// The topic of a partition, a bucket or a layer.
     pub fn topic_of(&self, id: PartitionId) -> TopicId {
         self.schedule.get(id).map_or(self.layers.owner(id).topic(), |bucket| bucket.topic)
+    }
+
+    pub fn is_kafka_group(&self, group: GroupId) -> bool {
+        self.groups.get(&group).is_some_and(|known| known.rules.kafka)
     }
 
     pub fn is_compacted(&self, topic: TopicId) -> bool {
@@ -238,6 +253,12 @@ impl ShardState {
                 let owner = self.layers.owner(id);
                 self.apply_in(owner, ControlRecord::Abandon(owner, first, last), changes);
             }
+            ControlRecord::KeepUnread => {
+                self.keeps_unread = true;
+                for partition in self.partitions.values_mut() {
+                    partition.drops_unread = false;
+                }
+            }
             ControlRecord::Compacted(step) => self.compact(&step, changes),
             ControlRecord::Remembered(id, at_ms, receipts) => {
                 receipts.into_iter().for_each(|receipt| self.ids.insert(id, at_ms, receipt));
@@ -270,6 +291,7 @@ impl ShardState {
             | ControlRecord::Tried(lane, ..)
             | ControlRecord::Detail(lane, ..)
             | ControlRecord::Committed(lane, _)
+            | ControlRecord::CommittedReading(lane, ..)
             | ControlRecord::DeadLettered(lane, _)
             | ControlRecord::Discarded(lane, _) => self.apply_in(lane.partition, record, changes),
             ControlRecord::Trim(id, _)
@@ -337,7 +359,9 @@ impl ShardState {
             Command::CreateTopic { topic, numbers, total } => {
                 for topic in [topic, topic.dlq()] {
                     for number in &numbers {
-                        self.partitions.entry(topic.partition(*number)).or_default();
+                        let partition =
+                            self.partitions.entry(topic.partition(*number)).or_default();
+                        partition.drops_unread = !self.keeps_unread;
                     }
                     let (numbers, limits) = (numbers.clone(), TopicLimits::default());
                     self.topics.insert(topic, Topic { numbers, total, limits });
@@ -362,6 +386,15 @@ impl ShardState {
                 self.each_partition(topic, |id, partition| {
                     tally[0] += expire(id, partition, partition.last, changes);
                 });
+            }
+            Command::PurgeUnread(topic) => {
+                let Self { groups, partitions, topics, .. } = self;
+                let is_kafka = |group| groups.get(&group).is_some_and(|known| known.rules.kafka);
+                for number in topics.get(&topic).into_iter().flat_map(|known| &known.numbers) {
+                    if let Some(partition) = partitions.get_mut(&topic.partition(*number)) {
+                        tally[0] += partition.purge_unread(is_kafka);
+                    }
+                }
             }
             Command::ConfigureTopic(topic, limits) => {
                 self.topics.entry(topic).and_modify(|topic| topic.limits = limits);
@@ -470,6 +503,9 @@ fn apply_to_partition(
         }
         ControlRecord::Offered(_, letter, to) => partition.offer(id, letter, to, changes),
         ControlRecord::Committed(lane, bookmark) => partition.commit(lane.group, bookmark),
+        ControlRecord::CommittedReading(lane, bookmark, reading) => {
+            partition.commit_reading(lane.group, bookmark, reading)
+        }
         ControlRecord::Trim(_, through) => trim(id, partition, through, changes),
         ControlRecord::Expire(_, through) => _ = expire(id, partition, through, changes),
         ControlRecord::Abandon(_, first, last) => {

@@ -11,12 +11,13 @@ use super::{Control, decode_state, encode_state, old};
 use crate::model::clock::{Reading, Readings};
 use crate::model::report::Counters;
 use crate::model::{
-    Bookmark, Cleanup, DedupId, Failure, GroupId, GroupRules, Lags, PartitionId, Seats, Seek,
-    ShardId, Start, TopicId, TopicLimits, Tries, WhenFull,
+    Bookmark, Cleanup, DedupId, DefaultAge, Failure, GroupId, GroupRules, Lags, PartitionId, Seats,
+    Seek, ShardId, Start, TopicId, TopicLimits, Tries, WhenFull,
 };
 use crate::state::{
-    Command, ControlRecord, DedupIds, Group, LaneKey, Layer, Layers, Ledger, Partition, Producers,
-    Queues, Ranges, Schedule, Series, ShardState, Slot, Step, Timeline, Timelines, Topic,
+    Command, ControlRecord, DedupIds, Group, GroupReading, LaneKey, Layer, Layers, Ledger,
+    Partition, Producers, Queues, Ranges, Schedule, Series, ShardState, Slot, Step, Timeline,
+    Timelines, Topic,
 };
 
 layout! { struct TopicId(u64) }
@@ -55,6 +56,8 @@ layout! { enum ControlRecord {
     40 => ForgetProducers(before_ms: u64),
     41 => ForgetSeries(before_ms: u64),
     42 => NewTimeline(number: u32),
+    43 => CommittedReading(lane: LaneKey, bookmark: Bookmark, reading: GroupReading),
+    44 => KeepUnread,
     64 => Seats(seats: Seats),
 } }
 layout! { enum Command {
@@ -72,6 +75,7 @@ layout! { enum Command {
     16 => SetExclusive(topic: TopicId, is_exclusive: bool),
     17 => BuryQueue(group: GroupId),
     18 => ForgetQueueIds(group: GroupId),
+    19 => PurgeUnread(topic: TopicId),
 } old {
     5 => old::configure_topic,
     6 => old::configure_group,
@@ -91,11 +95,13 @@ layout! {
         max_bytes: Option<u64>,
         when_full: WhenFull,
         dedup_window_ms: Option<u64>,
-        firm_retention: bool,
+        default_age: DefaultAge,
+        keeps_max_bytes: bool,
         cleanup: Cleanup,
         lags: Lags,
     }
 }
+layout! { enum DefaultAge { 0 => None, 1 => Limit, 2 => Retention } }
 layout! { enum WhenFull { 0 => Drop, 1 => Refuse } }
 layout! {
     struct GroupRules {
@@ -117,6 +123,7 @@ layout! {
     struct Step { partition: PartitionId, layer: Layer, end: u64, removed: Vec<(u64, u64)> }
 }
 layout! { struct Layer { id: PartitionId, last: u64, tombstone_ms: Option<u64> } }
+layout! { struct GroupReading { start: Option<u64>, skipped: Vec<(u64, u64)> } }
 layout! { struct Bookmark { offset: i64, epoch: i32, metadata: String } }
 layout! { struct DedupId([u8; 16]) }
 layout! { struct Slot { depth: u8, number: u64 } }
@@ -137,6 +144,7 @@ layout! {
         schedule: Schedule,
         ids: DedupIds,
         layers: Layers,
+        keeps_unread: bool,
         timelines: Timelines,
         queues: Queues,
         seats: Option<Seats>,
@@ -162,6 +170,8 @@ layout! {
         series: BTreeMap<i64, Series>,
         time_lead_ms: u64,
         claimed: RoaringTreemap,
+        has_native: bool,
+        drops_unread: bool,
     }
 }
 layout! {

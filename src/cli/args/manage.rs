@@ -34,6 +34,9 @@ pub enum Topics {
     Purge {
         /// The topic
         name: String,
+        /// Give up only the messages that wait for their first reader, since no group starts before them
+        #[arg(long)]
+        unread: bool,
         #[command(flatten)]
         confirm: Confirm,
     },

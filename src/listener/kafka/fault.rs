@@ -129,6 +129,7 @@ impl Fault {
             | Refusal::ReadOnly
             | Refusal::MetadataReadOnly
             | Refusal::Claimed => Code::NotController,
+            Refusal::RetentionOverLimit(..) | Refusal::QueueOverLimit(..) => Code::InvalidConfig,
             Refusal::Quota(Limit::TopicPartitions) => Code::InvalidPartitions,
             Refusal::Quota(_) => Code::PolicyViolation,
             _ => Code::RequestTimedOut,

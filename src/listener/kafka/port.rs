@@ -122,7 +122,12 @@ impl Port {
                     (partitions.clone(), room.min(max_bytes).div_ceil(by_shard.len()));
                 self.tell_shard(
                     shard,
-                    ToShard::Fetch(Fetch { connection: self.id, partitions, max_bytes }),
+                    ToShard::Fetch(Fetch {
+                        connection: self.id,
+                        client: self.reader.get(),
+                        partitions,
+                        max_bytes,
+                    }),
                 );
             }
             let mut slices = BTreeMap::new();

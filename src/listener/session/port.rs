@@ -38,6 +38,8 @@ pub struct Port {
     pub held_bytes: Cell<usize>,
     /// Picks the partition to begin with. It starts at random.
     pub turn: Cell<usize>,
+    /// The client that is sent what the handler reads, unless only the handler looks at that.
+    pub reader: Cell<Option<u64>>,
     /// The shards' mail that the handler has not taken yet.
     pub inbox: RefCell<Vec<ToConnection>>,
     /// When the handler has to be polled, if no mail comes first.
@@ -81,6 +83,7 @@ impl Port {
             health: context.leadership.health().into(),
             held_bytes: Cell::default(),
             turn: fastrand::usize(..1 << 30).into(),
+            reader: Cell::new(None),
             inbox: RefCell::default(),
             due_ms: u64::MAX.into(),
             wanted_bytes: Cell::default(),

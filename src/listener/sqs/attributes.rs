@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use mortarmq_shards::mail::QueueChange;
-use mortarmq_shards::model::QueueName;
+use mortarmq_shards::model::{AGE_IS_DEFAULT, QueueName};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -133,6 +133,7 @@ impl Settings {
                 settings.set_number(name, default);
             }
         }
+        settings.note(AGE_IS_DEFAULT, Some(String::new()));
         (settings.change.rules.max_attempts, settings.change.rules.ordered) =
             (Some(Some(0)), Some(is_fifo(queue)));
         settings
@@ -198,7 +199,10 @@ impl Settings {
 
     fn set_number(&mut self, name: &str, number: u64) {
         match name {
-            RETENTION => return self.change.max_age_ms = Some(number * 1000),
+            RETENTION => {
+                self.change.max_age_ms = Some(number * 1000);
+                return self.note(AGE_IS_DEFAULT, None);
+            }
             VISIBILITY => {
                 self.change.rules.lease_ms = Some(Some((number * 1000).max(LEAST_LEASE_MS)))
             }

@@ -96,6 +96,7 @@ impl From<Refusal> for Fault {
             Refusal::DeadLettered => Code::ReceiptHandleIsInvalid.because(refusal),
             Refusal::NotOwner => Code::AccessDenied.because(refusal),
             Refusal::Quota(_) | Refusal::TopicFull => Code::OverLimit.because(refusal),
+            Refusal::QueueOverLimit(..) => Code::InvalidAttributeValue.because(refusal),
             Refusal::KeyMissing => {
                 Code::MissingParameter.because(format!("{refusal}; give it as MessageGroupId"))
             }

@@ -60,10 +60,28 @@ macro_rules! layout {
 
         impl<'de> serde::Deserialize<'de> for $name {
             fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-                let ($($field,)+): ($($crate::layout!(@type $type $(, $form)?),)+) =
-                    serde::Deserialize::deserialize(input)?;
-                $(let $field: $type = $crate::layout!(@take $field $(, $form)?);)+
-                Ok(Self { $($field,)+ $($($skipped: Default::default()),+)? })
+                struct Fields;
+
+                impl<'de> serde::de::Visitor<'de> for Fields {
+                    type Value = $name;
+
+                    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                        f.write_str(stringify!($name))
+                    }
+
+                    fn visit_seq<A>(self, mut input: A) -> Result<$name, A::Error>
+                    where
+                        A: serde::de::SeqAccess<'de>,
+                    {
+                        $(let $field: $crate::layout!(@type $type $(, $form)?) = input
+                            .next_element()?
+                            .ok_or_else(|| serde::de::Error::missing_field(stringify!($field)))?;)+
+                        $(let $field: $type = $crate::layout!(@take $field $(, $form)?);)+
+                        Ok($name { $($field,)+ $($($skipped: Default::default()),+)? })
+                    }
+                }
+
+                input.deserialize_tuple([$(stringify!($field)),+].len(), Fields)
             }
         }
     };

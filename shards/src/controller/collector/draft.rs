@@ -173,6 +173,7 @@ fn topic_report<'a>(topic: &Topic, all: impl Iterator<Item = &'a TopicFigures>) 
         disk_bytes: 0,
         unsettled_bytes: 0,
         scheduled: 0,
+        unread: 0,
         limits: topic.limits,
         damaged: Vec::new(),
         partitions: (0..).zip(topic.route.shards.iter()).map(blank).collect(),
@@ -184,6 +185,7 @@ fn topic_report<'a>(topic: &Topic, all: impl Iterator<Item = &'a TopicFigures>) 
         report.disk_bytes += figures.disk_bytes;
         report.unsettled_bytes += figures.unsettled_bytes;
         report.scheduled += figures.scheduled;
+        report.unread += figures.unread;
         report.damaged.extend(&figures.damaged);
         for partition in &figures.partitions {
             report.partitions[usize::from(partition.number)] = *partition;

@@ -2,6 +2,7 @@
 //! after a failover. What they have committed is in the shards.
 
 mod group;
+mod idle;
 #[cfg(test)]
 mod tests;
 
@@ -9,10 +10,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::group::Turn;
 use self::group::{Group, MEMBER_BYTES, Reply, weight};
+use self::idle::IdleClocks;
 use crate::mail::{AdminAnswer, Claim, GroupAnswer, GroupError, GroupRequest, GroupView};
 use crate::model::report::MemberReport;
-use crate::model::{ConnectionId, MemberId, Ownership, Refusal};
-use crate::state::Command;
+use crate::model::{ConnectionId, MemberId, Now, Ownership, Refusal, TopicId};
+
 use crate::state::catalog::{self, Catalog, Edit, GroupKey, Topic};
 
 /// A group that never committed is forgotten this long after its last member.
@@ -21,6 +23,7 @@ pub const UNUSED_MS: u64 = 600_000;
 #[derive(Debug)]
 pub struct Coordinator {
     groups: BTreeMap<String, Group>,
+    idle: IdleClocks,
     last_member: u64,
     /// What the groups took at the last sweep, and all that was added since.
     bytes: usize,
@@ -38,7 +41,13 @@ pub fn enrolled(catalog: &Catalog) -> impl Iterator<Item = (&String, &Topic, &ca
 
 impl Coordinator {
     pub fn new(budget_bytes: usize) -> Self {
-        Self { groups: BTreeMap::new(), last_member: 0, bytes: 0, budget_bytes }
+        Self {
+            groups: BTreeMap::new(),
+            idle: IdleClocks::default(),
+            last_member: 0,
+            bytes: 0,
+            budget_bytes,
+        }
     }
 
     /// Answers a request, now or later. `term` is the catalog's, which keeps member ids from repeating.
@@ -65,6 +74,9 @@ impl Coordinator {
         match request {
             GroupRequest::Join(claim, profile) => {
                 self.make_room(weight(&profile))?;
+                let topics =
+                    profile.topics.iter().filter_map(|name| catalog.names.get(name.as_str()));
+                self.used(&claim.group, topics.copied(), catalog, on.now_ms);
                 self.last_member += 1;
                 let name: String = claim
                     .instance
@@ -124,6 +136,20 @@ impl Coordinator {
         self.open(&claim.group, now_ms)?.admit_commit(claim, now_ms)
     }
 
+    /// A member of a group subscribes to these topics, or the group commits in them.
+    pub fn used(
+        &mut self,
+        name: &str,
+        topics: impl Iterator<Item = TopicId>,
+        catalog: &Catalog,
+        now_ms: u64,
+    ) {
+        let groups = topics.filter_map(|id| catalog.topics.get(&id)?.groups.get(name));
+        for group in groups.filter(|group| group.rules.kafka) {
+            self.idle.used(group.id, now_ms);
+        }
+    }
+
     fn describe(&self, names: Option<Vec<String>>, catalog: &Catalog) -> Vec<GroupView> {
         let names = names.map(BTreeSet::from_iter);
         let is_wanted = |name: &String| names.as_ref().is_none_or(|names| names.contains(name));
@@ -167,29 +193,35 @@ impl Coordinator {
         self.groups.values_mut().filter(|group| !group.is_empty()).for_each(|group| group.tick(on));
     }
 
-    /// The edits that delete the groups which have been unused for `retention_ms`. A new leader
-    /// counts from when it first looks.
-    pub fn expire(&mut self, catalog: &Catalog, retention_ms: u64, now_ms: u64) -> Vec<Edit> {
-        let (mut edits, mut kept) = (Vec::new(), BTreeSet::new());
-        for (name, topic, &catalog::Group { id, .. }) in enrolled(catalog) {
-            if !self.groups.contains_key(name) {
-                self.groups.entry(name.clone()).or_default().active_ms = now_ms;
+    /// The edits that take groups off the topics which they have not used for `retention_ms`, and that
+    /// note since when.
+    pub fn expire(&mut self, catalog: &Catalog, retention_ms: u64, now: Now) -> Vec<Edit> {
+        let with_members = self.groups.iter().filter(|(_, group)| !group.is_empty());
+        let subscriptions: BTreeMap<_, _> =
+            with_members.map(|(name, group)| (name, group.subscriptions())).collect();
+        let (mut edits, mut names, mut ids) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
+        for (name, topic, group) in enrolled(catalog) {
+            // Members that are not consumers do not say what they read, so it may be anything.
+            let reads_it =
+                |topics: &BTreeSet<&str>| topics.is_empty() || topics.contains(&*topic.route.name);
+            if subscriptions.get(name).is_some_and(reads_it) {
+                self.idle.used(group.id, now.ms());
             }
-            let group = &self.groups[name];
-            match group.is_empty() && now_ms - group.active_ms >= retention_ms {
-                true => edits.push(Edit::Command(topic.route.topic, Command::DeleteGroup(id))),
-                false => _ = kept.insert(name),
-            }
+            edits.extend(self.idle.review(topic, group.id, retention_ms, now));
+            names.insert(name);
+            ids.insert(group.id);
         }
+        self.idle.retain(|id| ids.contains(&id));
         let unused_ms = UNUSED_MS.min(retention_ms);
-        self.groups.retain(|name, own| {
-            !own.is_empty() || now_ms - own.active_ms < unused_ms || kept.contains(name)
+        self.groups.retain(|name, group| {
+            !group.is_empty() || now.ms() - group.active_ms < unused_ms || names.contains(name)
         });
         edits
     }
 
     /// Forgets every member, and refuses those that wait.
     pub fn resign(&mut self, on: &mut Turn<'_>) {
+        self.idle = IdleClocks::default();
         for connection in
             std::mem::take(&mut self.groups).into_values().flat_map(Group::into_waiting)
         {

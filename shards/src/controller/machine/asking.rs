@@ -80,6 +80,15 @@ impl Controller {
                 Ok(AdminAnswer::Coordinator(GroupAnswer::Failed(error)))
             }
             (request, _) => {
+                if let AdminRequest::Commit(claim, offsets) = &request {
+                    let commits = offsets.iter().filter(|(_, bookmark)| bookmark.is_some());
+                    self.coordinator.used(
+                        &claim.group,
+                        commits.map(|(id, _)| id.topic()),
+                        catalog,
+                        now_ms,
+                    );
+                }
                 return self.with_requests(|requests, on| requests.ask(connection, request, on));
             }
         };

@@ -3,6 +3,7 @@
 mod asking;
 mod condition;
 mod contexts;
+mod retention;
 mod stopping;
 
 use std::rc::Rc;
@@ -145,18 +146,6 @@ impl Controller {
         (self.log.replica(), self.log.catalog())
     }
 
-    fn expire_groups(&mut self) {
-        let retention_ms = self.policy.kafka_group_retention_ms;
-        let edits = self.coordinator.expire(self.log.catalog(), retention_ms, self.now.ms());
-        if !edits.is_empty() {
-            tracing::info!(
-                count = edits.len(),
-                "deleting Kafka groups that are past kafka_group_retention_ms"
-            );
-            self.log.propose(&edits);
-        }
-    }
-
     fn expire_owners(&mut self) {
         let owners = Owners { catalog: self.log.catalog(), coordinator: &self.coordinator };
         let retention_ms = self.policy.kafka_group_retention_ms;
@@ -190,6 +179,8 @@ impl Controller {
                 self.requests.on_applied(shard, serial, tally);
             }
             FromShard::Usage(usage) => self.quotas.on_usage(shard, usage, self.oversees()),
+            FromShard::WrittenNatively(topic) => self.end_default_limit(topic),
+            FromShard::TrimmedEarly(topics) => self.log_early_trims(&topics),
             FromShard::Assigned(ticket) => self.requests.on_assigned(shard, ticket),
             FromShard::Figures(ticket, figures) => {
                 self.collector.on_figures(shard, ticket, *figures, self.now.ms(), &mut self.out);
@@ -240,6 +231,7 @@ impl Controller {
             if self.may_edit() {
                 self.expire_groups();
             }
+            self.end_default_limits_over_groups();
             if self.may_edit() {
                 self.expire_owners();
             }

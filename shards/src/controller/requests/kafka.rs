@@ -1,7 +1,7 @@
 //! What the requests that only Kafka's clients make come to.
 
 use super::plan::{Plan, Then, first_limits};
-use crate::mail::{AdminAnswer, Definition, Query};
+use crate::mail::{AdminAnswer, Claim, Committer, Definition, Query};
 use crate::model::{
     Bookmark, GroupId, GroupRules, Notes, PartitionId, Policy, Refusal, Route, Start, TopicId,
     TopicLimits,
@@ -76,15 +76,16 @@ pub fn enrol(id: TopicId, name: &str, catalog: &Catalog) -> Result<Plan, Refusal
 }
 
 pub fn commit(
-    name: &str,
+    claim: &Claim,
     offsets: &[(PartitionId, Option<Bookmark>)],
     catalog: &Catalog,
 ) -> Result<Plan, Refusal> {
     let mut queries = Vec::new();
+    let committer = Committer { client: claim.client, is_member: claim.generation >= 0 };
     for (id, bookmark) in offsets {
-        match group(catalog, id.topic(), name) {
+        match group(catalog, id.topic(), &claim.group) {
             Err(Refusal::UnknownGroup) if bookmark.is_none() => {}
-            known => queries.push((*id, Query::Commit(known?, bookmark.clone()))),
+            known => queries.push((*id, Query::Commit(known?, bookmark.clone(), committer))),
         }
     }
     Ok(Plan::Query(queries))

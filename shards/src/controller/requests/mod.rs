@@ -1,6 +1,7 @@
 //! Sees each request through: the catalog's commit, the shards' commits, and the answer.
 
 mod admission;
+pub(super) mod ages;
 mod context;
 mod kafka;
 mod owners;

@@ -82,6 +82,16 @@ pub fn plan(
     shards: u16,
     epoch: u64,
 ) -> Result<Plan, Refusal> {
+    super::ages::complete(request, plan_as_asked(request, catalog, policy, shards, epoch)?, catalog)
+}
+
+fn plan_as_asked(
+    request: &AdminRequest,
+    catalog: &Catalog,
+    policy: &Policy,
+    shards: u16,
+    epoch: u64,
+) -> Result<Plan, Refusal> {
     Ok(match request {
         &AdminRequest::Declare { ref name, partitions } => match catalog.named(name) {
             Ok(topic) if partitions <= crate::model::MAX_PARTITIONS => existing(topic, partitions)?,
@@ -106,6 +116,10 @@ pub fn plan(
         AdminRequest::Purge(name) => {
             let topic = catalog.named(name)?;
             Plan::Shards(topic.route.clone(), Some(queues::purge_topic(topic)), Then::Purged)
+        }
+        AdminRequest::PurgeUnread(name) => {
+            let topic = catalog.named(name)?;
+            enqueue(topic, Command::PurgeUnread(topic.route.topic), Then::Count)
         }
         AdminRequest::Salvage(name) => {
             let topic = catalog.named(name)?;
@@ -201,7 +215,7 @@ pub fn plan(
         AdminRequest::Queue(request) => queues::plan(request, catalog, policy, shards)?,
         AdminRequest::Redefine(definition) => kafka::redefine(definition, catalog)?,
         AdminRequest::Enrol(topic, name) => kafka::enrol(*topic, name, catalog)?,
-        AdminRequest::Commit(claim, offsets) => kafka::commit(&claim.group, offsets, catalog)?,
+        AdminRequest::Commit(claim, offsets) => kafka::commit(claim, offsets, catalog)?,
         AdminRequest::Committed(name, partitions) => kafka::committed(name, partitions, catalog)?,
         AdminRequest::Directory(_)
         | AdminRequest::Localize(..)

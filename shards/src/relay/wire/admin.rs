@@ -12,9 +12,9 @@ use crate::mail::{
 };
 use crate::model::report::{Filter, Report};
 use crate::model::{
-    Bookmark, GroupId, GroupRules, LimitsChange, MemberId, MemberPhase, Notes, Order, Ownership,
-    PartitionId, Principal, QueueName, Route, RulesChange, Scale, ScaleChange, Seek, ShardId,
-    Start, TopicId, TopicLimits, WhenFull, Window,
+    Bookmark, DefaultAge, GroupId, GroupRules, LimitsChange, MemberId, MemberPhase, Notes, Order,
+    Ownership, PartitionId, Principal, QueueName, Route, RulesChange, Scale, ScaleChange, Seek,
+    ShardId, Start, TopicId, TopicLimits, WhenFull, Window,
 };
 
 layout! {
@@ -48,6 +48,7 @@ layout! {
         27 => Commit(claim: Claim, offsets: Vec<(PartitionId, Option<Bookmark>)>),
         28 => Owner(request: OwnerRequest),
         29 => By(principal: Arc<Principal>, request: Box<AdminRequest>),
+        30 => PurgeUnread(topic: String),
     } skip { Probed, Localize, Directory }
 }
 layout! {
@@ -81,7 +82,8 @@ layout! {
         max_bytes: Option<Option<u64>>,
         when_full: Option<WhenFull>,
         dedup_window_ms: Option<Option<u64>>,
-        firm_retention: Option<bool>,
+        default_age: Option<DefaultAge>,
+        keeps_max_bytes: bool,
         compacts: Option<bool>,
         deletes: Option<bool>,
         min_lag_ms: Option<u64>,
@@ -255,7 +257,7 @@ layout! {
     }
 }
 layout! {
-    struct Claim { group: String, generation: i32, member: String, instance: Option<String> }
+    struct Claim { group: String, generation: i32, member: String, instance: Option<String>, client: u64 }
 }
 layout! {
     struct Profile {

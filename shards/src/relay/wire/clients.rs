@@ -140,6 +140,7 @@ layout! { struct Window { count: u16, bytes: u32 } }
 layout! {
     struct Fetch {
         connection: ConnectionId,
+        client: Option<u64>,
         partitions: Vec<(PartitionId, u64, usize)>,
         max_bytes: usize,
     }
@@ -216,6 +217,8 @@ layout! {
         46 => DeadLettered,
         47 => NotOwner,
         48 => OpenGroup,
+        49 => RetentionOverLimit(retention_ms: u64, limit_ms: u64),
+        50 => QueueOverLimit(retention_ms: u64, limit_ms: u64),
     }
 }
 layout! {

@@ -11,7 +11,8 @@ use crate::mail::internal::{
     Assignment, CutMail, Figures, FromShard, Inventory, Scope, ShardMail, ShardStatus, Subscriber,
 };
 use crate::mail::{
-    Census, Page, Query, QueryAnswer, Rank, Scheduled, Severance, Stage, Standing, ToShard,
+    Census, Committer, Page, Query, QueryAnswer, Rank, Scheduled, Severance, Stage, Standing,
+    ToShard,
 };
 use crate::model::{
     Bookmark, ConnectionId, GroupId, MemberId, PartitionId, Refusal, Role, Seating, Seats, TopicId,
@@ -48,7 +49,8 @@ layout! {
         8 => Frozen(cut: u64, image: Option<LogImage>),
         9 => Confirmed(cut: u64, holds: bool),
         10 => Batches(ticket: u64, batches: Result<Vec<Bytes>, Refusal>),
-    } skip { Described, Stopped }
+        11 => WrittenNatively(topic: TopicId),
+    } skip { Described, TrimmedEarly, Stopped }
 }
 layout! {
     enum CutMail {
@@ -108,7 +110,7 @@ layout! {
         5 => Scheduled { key: Option<Vec<u8>>, after: Rank, limit: usize },
         6 => Cancel(key: Vec<u8>),
         7 => Confirm,
-        8 => Commit(group: GroupId, bookmark: Option<Bookmark>),
+        8 => Commit(group: GroupId, bookmark: Option<Bookmark>, committer: Committer),
         9 => Committed(group: GroupId),
         10 => Truncate(through: u64),
         11 => Census(group: GroupId),
@@ -152,6 +154,7 @@ layout! {
         7 => DeadLettered,
         8 => Dropped,
         9 => NotAddressed,
+        10 => Unread,
     }
 }
 layout! {
@@ -164,3 +167,4 @@ layout! {
     }
 }
 layout! { struct Census { visible: u64, hidden: u64, scheduled: u64 } }
+layout! { struct Committer { client: u64, is_member: bool } }

@@ -10,7 +10,7 @@ use crate::mail::internal::FromShard;
 use crate::model::{PartitionId, Seats};
 use crate::replica::Machine;
 use crate::shard::pieces::Pieces;
-use crate::shard::salvage;
+use crate::shard::{default_limits, salvage};
 use crate::state::{Change, Command, ControlRecord, LaneKey, ScheduledSeqs, ShardState};
 use crate::stored::{Decoded, decode_entry};
 
@@ -35,6 +35,7 @@ impl Shard {
                 if self.leadership.era_committed() {
                     dispatcher.start_serving(state, out);
                     self.scheduler.start_serving(state);
+                    self.fetches.readers.start_serving(state);
                 }
             }
             ControlRecord::Command(serial, ref command) => {
@@ -105,6 +106,7 @@ impl Shard {
             Change::Removed(partition) => {
                 self.proposal.forget_partition(partition);
                 self.intake.forget_partition(partition);
+                self.fetches.readers.forget_partition(partition);
                 self.scheduler.forget_bucket(partition);
                 self.fetches.changed(partition, &mut self.out);
                 log.remove_stream(partition.stream());
@@ -151,9 +153,13 @@ impl Machine for Shard {
                 Decoded::Batch(batch) if PartitionId(batch.header.stream.0).is_layer() => {}
                 Decoded::Batch(batch) => {
                     let readable = !suspect || batch.is_intact();
-                    self.state.append(&batch, origins(&batch).take_while(|_| readable));
+                    let is_first_native =
+                        self.state.append(&batch, origins(&batch).take_while(|_| readable));
                     self.quotas.batch_committed(&batch);
                     let id = PartitionId(batch.header.stream.0);
+                    if is_first_native && self.leadership.is_serving() {
+                        default_limits::report(id.topic(), &self.state, &mut self.out);
+                    }
                     if let Some(records) = record_batch(&batch).filter(|_| readable) {
                         self.state.note_records(&batch, records);
                         if let Some(producer) = records.producer() {

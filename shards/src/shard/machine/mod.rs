@@ -152,6 +152,7 @@ impl Shard {
             let number = self.state.timelines.next_number(term, self.now);
             self.proposal.record([ControlRecord::NewTimeline(number)]);
         }
+        self.proposal.record((!self.state.keeps_unread).then_some(ControlRecord::KeepUnread));
         self.proposal.record([ControlRecord::Era(term.max(self.state.era + 1))]);
     }
 
@@ -325,6 +326,9 @@ impl Shard {
     pub fn tick(&mut self) {
         self.fetches.tick();
         self.proposal.prune(&self.state);
+        if self.leadership.is_serving() {
+            super::default_limits::report_all(&self.state, &mut self.out);
+        }
         if self.leadership.is_serving() && self.dispatcher.needs_new_era() {
             self.proposal.record([ControlRecord::Era(self.state.era + 1)]);
         }

@@ -11,7 +11,8 @@ impl Shard {
     pub(super) fn query_offsets(&mut self, ticket: u64, id: PartitionId, query: Query) {
         let known = self.state.partitions.get(&id).ok_or(Refusal::UnknownTopic);
         // The catalog has a new group before its shards do.
-        let is_early = matches!(query, Query::Commit(group, _) if self.state.groups.get(&group).is_none_or(|own| !own.rules.kafka));
+        let is_early =
+            matches!(query, Query::Commit(group, ..) if !self.state.is_kafka_group(group));
         let known = if is_early { Err(Refusal::UnknownGroup) } else { known };
         let partition = match self.leadership.commit_refusal().map_or(known, Err) {
             Ok(partition) => partition,
@@ -25,10 +26,14 @@ impl Shard {
                 let answer = QueryAnswer::Bookmark(id, bookmark);
                 return self.out.tell_controller(FromShard::QueryResult(ticket, Ok(answer)));
             }
-            Query::Commit(group, bookmark) => {
-                let forks = self.state.timelines.forks(id);
-                let bookmark = bookmark.map(|sent| forks.correct(sent, partition.last));
-                Some(ControlRecord::Committed(LaneKey { partition: id, group }, bookmark))
+            Query::Commit(group, None, _) => {
+                Some(ControlRecord::Committed(LaneKey { partition: id, group }, None))
+            }
+            Query::Commit(group, Some(bookmark), committer) => {
+                let lane = LaneKey { partition: id, group };
+                let reading =
+                    self.fetches.readers.reading(lane, (committer, &bookmark), &self.state);
+                Some(ControlRecord::CommittedReading(lane, bookmark, reading))
             }
             Query::Truncate(through) => {
                 Some(ControlRecord::Expire(id, through.min(partition.last)))

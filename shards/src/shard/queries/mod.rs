@@ -190,6 +190,11 @@ fn standing(key: LaneKey, sequence: u64, context: &QueryContext<'_>) -> Standing
             && sequence > partition.ack_floor
             && !partition.claimed.contains(sequence));
     let stage = match context.dispatcher.lane(key) {
+        _ if sequence <= ledger.start
+            && partition.is_unread(sequence, |group| context.state.is_kafka_group(group)) =>
+        {
+            Stage::Unread
+        }
         _ if sequence <= ledger.start || elsewhere => Stage::NotAddressed,
         _ if ledger.dropped.contains(sequence) => Stage::Dropped,
         _ if ledger.dead_lettered.contains(sequence) => Stage::DeadLettered,

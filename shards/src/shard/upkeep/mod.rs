@@ -5,6 +5,7 @@ mod retention;
 mod scrub;
 mod windows;
 
+use std::collections::BTreeSet;
 use std::task::Context;
 
 use mortarmq_storage::Result;
@@ -14,12 +15,15 @@ use self::scrub::{Scrub, Step};
 use self::windows::WindowKeeper;
 use super::machine::Shard;
 use super::quota::Refinement;
-use crate::model::{Now, Policy, TICK_MS};
+use crate::mail::internal::FromShard;
+use crate::model::{Now, Policy, TICK_MS, TopicId};
 use crate::replica::{Background, Replica, Tasks};
 use crate::state::ControlRecord;
 
 const RETENTION_TICKS: u64 = 1000 / TICK_MS;
 const PRODUCER_TICKS: u64 = 10_000 / TICK_MS;
+/// A topic that is trimmed early is logged at most this often.
+const EARLY_LOG_TICKS: u64 = 60_000 / TICK_MS;
 /// After a repack that met damage or a full disk, the next waits this long.
 const REPACK_RETRY_MS: u64 = 2000;
 
@@ -43,6 +47,8 @@ pub struct Upkeep {
     repack_after_ms: u64,
     /// The last tick at which settled messages were trimmed before their time.
     early_trim_tick: Option<u64>,
+    /// The topics that this has been logged for lately.
+    trimmed_early: BTreeSet<TopicId>,
     scrub: Scrub,
     windows: WindowKeeper,
     compactor: Compactor,
@@ -60,6 +66,7 @@ impl Upkeep {
             repacking: false,
             repack_after_ms: 0,
             early_trim_tick: None,
+            trimmed_early: BTreeSet::new(),
             scrub: Scrub::default(),
             windows: WindowKeeper::new(policy.shard_bytes(shards)),
             compactor: Compactor::default(),
@@ -134,8 +141,12 @@ impl Upkeep {
             let trims = retention::early_trims(shard.state(), &log, early_trim_bytes);
             if !trims.is_empty() {
                 self.early_trim_tick = Some(self.ticks);
+                self.log_early_trims(shard, &trims);
             }
             shard.decide(trims);
+        }
+        if self.ticks.is_multiple_of(EARLY_LOG_TICKS) {
+            self.trimmed_early.clear();
         }
         if is_round || urgent {
             replica.retire_dead(urgent);
@@ -145,6 +156,21 @@ impl Upkeep {
             && let Some(step) = self.scrub.step(&log, now)
         {
             self.tasks.push(self.background.run(async { Done::Scrubbed(step.await) }));
+        }
+    }
+
+    /// Only the controller knows the topics' names.
+    fn log_early_trims(&mut self, shard: &mut Shard, trims: &[ControlRecord]) {
+        let mut topics = Vec::new();
+        for trim in trims.iter().filter(|_| shard.may_decide()) {
+            if let ControlRecord::Trim(id, _) = trim
+                && self.trimmed_early.insert(id.topic())
+            {
+                topics.push(id.topic());
+            }
+        }
+        if !topics.is_empty() {
+            shard.outgoing().tell_node(FromShard::TrimmedEarly(topics));
         }
     }
 

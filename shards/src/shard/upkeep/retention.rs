@@ -4,6 +4,7 @@ use mortarmq_storage::record::StreamId;
 use mortarmq_storage::{Log, Result};
 
 use crate::model::{Now, PartitionId, Policy};
+use crate::shard::default_limits;
 use crate::shard::pieces::Pieces;
 use crate::state::{ControlRecord, LaneKey, ShardState};
 
@@ -13,12 +14,13 @@ pub fn trims(state: &ShardState, log: &Log, policy: &Policy, now: Now) -> Vec<Co
     for (&id, partition) in &state.partitions {
         let limit = partition.trim_limit();
         if limit > partition.trimmed && !state.is_compacted(id.topic()) {
-            let own = state.topics.get(&id.topic()).and_then(|topic| topic.limits.retention_ms);
+            let firm_ms =
+                state.topics.get(&id.topic()).and_then(|topic| topic.limits.firm_retention_ms());
             // A shortened window needs the messages for as long as a retry may come.
             let for_retries =
                 partition.producers.is_shortened().then_some(policy.dedup_retention_ms);
             let cutoff_us =
-                before(now, own.unwrap_or(policy.retention_ms).max(for_retries.unwrap_or(0)));
+                before(now, firm_ms.unwrap_or(policy.retention_ms).max(for_retries.unwrap_or(0)));
             let through = limit.min(Pieces::of(id, state, log).surely_before(cutoff_us));
             if through > partition.trimmed {
                 records.push(ControlRecord::Trim(id, through));
@@ -28,14 +30,14 @@ pub fn trims(state: &ShardState, log: &Log, policy: &Policy, now: Now) -> Vec<Co
     records
 }
 
-/// Trims settled messages before their time, oldest first, to free `bytes` of a disk that is short.
+/// Trims settled messages before the node's `retention_ms`, oldest first, to free `bytes` of a disk that
+/// is short. A topic that has a retention of its own loses none.
 pub fn early_trims(state: &ShardState, log: &Log, bytes: u64) -> Vec<ControlRecord> {
     let id = |stream: StreamId| state.layers.owner(PartitionId(stream.0));
     let limit = |stream| {
-        let is_firm = state
-            .topics
-            .get(&id(stream).topic())
-            .is_some_and(|own| own.limits.firm_retention || own.limits.cleanup.compacts());
+        let is_firm = state.topics.get(&id(stream).topic()).is_some_and(|topic| {
+            topic.limits.firm_retention_ms().is_some() || topic.limits.cleanup.compacts()
+        });
         state.partitions.get(&id(stream)).filter(|_| !is_firm).map_or(0, |own| own.trim_limit())
     };
     let oldest = log.oldest(bytes.saturating_sub(log.dead_bytes()), limit);
@@ -50,13 +52,16 @@ pub fn expiries(
 ) -> Option<impl Future<Output = Result<Vec<ControlRecord>>> + use<>> {
     let mut limited = Vec::new();
     for (&topic, known) in state.topics.iter().filter(|(_, own)| own.limits.cleanup.deletes()) {
-        let cutoff_us = known.limits.max_age_ms.map(|age_ms| before(now, age_ms));
+        let is_ending = known.limits.has_default_limit() && !default_limits::may_act(topic, state);
+        let age_ms = known.limits.age_limit_ms().filter(|_| !is_ending);
+        let cutoff_us = age_ms.map(|age_ms| before(now, age_ms));
         let share = known.share_bytes();
         if cutoff_us.is_some() || share.is_some() {
             for id in state.partitions_of(topic) {
                 let pieces = Pieces::of(id, state, log);
                 let old = cutoff_us.map(|cutoff_us| pieces.before(cutoff_us, now.unix_us));
-                let excess = share.map(|bytes| pieces.last_beyond(bytes));
+                let excess =
+                    share.map(|bytes| pieces.last_beyond(bytes, known.limits.keeps_max_bytes));
                 limited.push((id, state.partitions[&id].trimmed, old, excess));
             }
         }

@@ -110,7 +110,7 @@ fn state() -> ShardState {
         (1..).zip(commands()).map(|(serial, command)| ControlRecord::Command(serial, command));
     ordered.for_each(|record| _ = state.apply(record, &mut Vec::new()));
     batches(&batch())
-        .for_each(|(_, batch)| state.append(&batch, crate::content::message::origins(&batch)));
+        .for_each(|(_, batch)| _ = state.append(&batch, crate::content::message::origins(&batch)));
     records().into_iter().for_each(|record| _ = state.apply(record, &mut Vec::new()));
     state
 }

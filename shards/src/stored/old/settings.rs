@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use crate::model::{Cleanup, GroupId, GroupRules, Lags, TopicId, TopicLimits, WhenFull};
+use crate::model::{
+    Cleanup, DEFAULT_AGE_MS, DefaultAge, GroupId, GroupRules, Lags, TopicId, TopicLimits, WhenFull,
+};
 use crate::state::Command;
 
 #[derive(Deserialize)]
@@ -61,13 +63,21 @@ impl Tails {
 fn limits(head: Limits, tail: LimitsTail) -> TopicLimits {
     let Limits { retention_ms, max_age_ms, max_bytes } = head;
     let LimitsTail { when_full, dedup_window_ms, firm_retention, cleanup, lags } = tail;
+    // Only Kafka's listener made a retention firm, and it stored its default as if that had been set.
+    let is_default = |age_ms| firm_retention && age_ms == Some(DEFAULT_AGE_MS);
+    let default_age = match (is_default(max_age_ms), is_default(retention_ms)) {
+        (true, _) if retention_ms <= max_age_ms => DefaultAge::Limit,
+        (true, _) | (_, true) => DefaultAge::Retention,
+        (false, false) => DefaultAge::None,
+    };
     TopicLimits {
-        retention_ms,
-        max_age_ms,
+        retention_ms: retention_ms.filter(|_| !is_default(retention_ms)),
+        max_age_ms: max_age_ms.filter(|_| !is_default(max_age_ms)),
         max_bytes,
         when_full,
         dedup_window_ms,
-        firm_retention,
+        default_age,
+        keeps_max_bytes: firm_retention,
         cleanup,
         lags,
     }

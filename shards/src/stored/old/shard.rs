@@ -89,13 +89,17 @@ impl Tail {
         let [produced, delivered, dropped, dlq, bytes, non_idempotent] = head.counters;
         let (series, time_lead_ms) = self.series.remove(&id).unwrap_or_default();
         let ledger = |(group, head)| (group, self.ledger(LaneKey { partition: id, group }, head));
+        let producers: state::Producers = head.producers.into();
         state::Partition {
             groups: head.groups.into_iter().map(ledger).collect(),
             last: head.last,
             trimmed: head.trimmed,
             ack_floor: head.ack_floor,
             counters: Counters { produced, delivered, dropped, dlq, bytes, non_idempotent },
-            producers: head.producers.into(),
+            drops_unread: true,
+            // That is the only trace of who wrote it.
+            has_native: !producers.windows().is_empty() || self.scheduling.contains_key(&id),
+            producers,
             scheduling: self.scheduling.remove(&id).map(Into::into).unwrap_or_default(),
             series,
             time_lead_ms,
@@ -145,6 +149,7 @@ pub fn shard_state(bytes: &[u8]) -> Option<ShardState> {
         schedule: Schedule::new(tail.buckets, tail.purges),
         ids: tail.ids,
         layers: tail.layers,
+        keeps_unread: false,
         timelines: Default::default(),
         queues: Default::default(),
         seats: tail.seats,

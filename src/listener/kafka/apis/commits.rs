@@ -16,8 +16,9 @@ use crate::listener::kafka::port::{Port, placed};
 
 const METADATA_MAX_BYTES: usize = 4096;
 
-pub async fn commit(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
-    let (claim, _retention_ms) = (claim(r, 7), (r.version <= 4).then(|| r.i64()));
+pub async fn commit(port: &Port, client: u64, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
+    let (claim, _retention_ms) =
+        (Claim { client, ..claim(r, 7) }, (r.version <= 4).then(|| r.i64()));
     let topics = r.topics(|r| Bookmark {
         offset: r.i64(),
         epoch: r.since(6, Reader::i32).unwrap_or(-1),

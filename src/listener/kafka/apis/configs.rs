@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use mortarmq_shards::mail::{AdminRequest, Definition, Listed};
-use mortarmq_shards::model::LimitsChange;
+use mortarmq_shards::model::{Cleanup, DEFAULT_AGE_MS, DefaultAge, LimitsChange};
 
 use super::settings::{self, Editor, MESSAGE_DEFAULT_BYTES, Shown, Takes};
 use crate::auth::Grant;
@@ -42,7 +42,7 @@ fn of_node(port: &Port) -> Vec<Shown> {
         ("broker.id", shared.node_id.to_string()),
         ("default.replication.factor", nodes.to_string()),
         ("log.cleanup.policy", "delete".to_owned()),
-        ("log.retention.ms", Definition::RETENTION_MS.to_string()),
+        ("log.retention.ms", DEFAULT_AGE_MS.to_string()),
         ("message.max.bytes", MESSAGE_DEFAULT_BYTES.to_string()),
         ("min.insync.replicas", (nodes / 2 + 1).to_string()),
         ("num.partitions", shared.policy.partition_default_count.to_string()),
@@ -119,9 +119,8 @@ pub async fn alter(
     r.finish()?;
     let mut results = Vec::new();
     for (kind, name, changes) in resources {
-        let resets = settings::names().filter(|_| !is_incremental).map(|name| (name, DELETE, None));
         let outcome = match kind {
-            TOPIC => alter_topic(port, name, resets.chain(changes), is_trial).await,
+            TOPIC => alter_topic(port, name, changes, is_incremental, is_trial).await,
             _ => Err(Code::InvalidRequest
                 .because("only topics can be changed here; a node has its configuration file")),
         };
@@ -135,25 +134,37 @@ pub async fn alter(
 async fn alter_topic(
     port: &Port,
     name: &str,
-    changes: impl Iterator<Item = (&str, i8, Option<&str>)>,
+    changes: Vec<(&str, i8, Option<&str>)>,
+    is_incremental: bool,
     is_trial: bool,
 ) -> Outcome {
     let Listed { route, limits, .. } = listed(port, name, Grant::Admin).await?;
+    // One setting that is named by itself is meant, even if it equals the default.
+    let pins_default =
+        is_incremental && limits.default_age != DefaultAge::None && limits.retention_ms.is_none();
+    let deletes = Some(limits.cleanup == Cleanup::Both);
     let mut editor = Editor {
         definition: Definition {
             name: name.to_owned(),
-            limits: LimitsChange::default(),
+            limits: LimitsChange { deletes, ..LimitsChange::default() },
             notes: Vec::new(),
         },
         partitions: route.shards.len() as u64,
         nodes: port.shared.addresses.get().nodes.len(),
         has_quota: limits.quota_bytes().is_some(),
         cleanup: limits.cleanup,
-        native_retention_ms: (!limits.firm_retention)
+        before: limits,
+        shown_retention_ms: (!pins_default)
             .then(|| settings::kept_ms(&limits, &port.shared.policy)),
     };
+    for name in settings::reset_unless_given().filter(|_| !is_incremental) {
+        editor.set(name, None)?;
+    }
     for (name, operation, value) in changes {
         match (operation, name) {
+            (SET | APPEND | SUBTRACT, _) if value.is_none() => {
+                return Err(Code::InvalidRequest.because(settings::null_value(name)));
+            }
             (SET, _) => editor.set(name, value)?,
             (APPEND | SUBTRACT, settings::CLEANUP) => {
                 let given: Vec<_> = value.unwrap_or_default().split(',').map(str::trim).collect();

@@ -49,7 +49,7 @@ async fn as_member(
 /// `instances` is the version that brought static members.
 pub fn claim(r: &mut Reader<'_>, instances: i16) -> Claim {
     let (group, generation, member) = (r.string().to_owned(), r.i32(), r.string().to_owned());
-    Claim { group, generation, member, instance: instance(r, instances) }
+    Claim { group, generation, member, instance: instance(r, instances), client: 0 }
 }
 
 fn instance(r: &mut Reader<'_>, since: i16) -> Option<String> {
@@ -86,6 +86,7 @@ pub async fn join(port: &Port, client_id: &str, r: &mut Reader<'_>, w: &mut Writ
         generation: -1,
         member: member.to_owned(),
         instance: instance(r, 5),
+        client: 0,
     };
     let (protocol_type, protocols) = (r.string(), named_bytes(r));
     let profile = Profile {
@@ -168,6 +169,7 @@ pub async fn leave(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let (mut outcome, mut left) = (Ok(()), Vec::new());
     for (member, instance) in members {
         let claim = Claim {
+            client: 0,
             group: group.to_owned(),
             generation: -1,
             member: member.clone(),

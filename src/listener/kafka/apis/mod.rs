@@ -12,6 +12,8 @@ mod offsets;
 mod settings;
 mod topics;
 
+use std::hash::BuildHasher;
+
 pub use self::settings::message_max_bytes;
 use super::codec::{Parsed, Reader, Writer};
 use super::port::Port;
@@ -20,6 +22,11 @@ use super::request::Api;
 /// What a response says of authorized operations when they are not known.
 const NO_OPERATIONS: i32 = i32::MIN;
 
+/// What ties a client's commits to its fetches, which come over other connections and to other nodes.
+fn client(client_id: &str) -> u64 {
+    fnv::FnvBuildHasher::default().hash_one(client_id)
+}
+
 pub async fn serve(
     api: Api,
     client_id: &str,
@@ -27,6 +34,7 @@ pub async fn serve(
     r: &mut Reader<'_>,
     w: &mut Writer,
 ) -> Parsed {
+    port.reader.set(matches!(api, Api::Fetch).then(|| client(client_id)));
     match api {
         Api::Metadata => cluster::metadata(port, r, w).await,
         Api::DescribeCluster => cluster::describe(port, r, w).await,
@@ -40,7 +48,7 @@ pub async fn serve(
         Api::SyncGroup => members::sync(port, r, w).await,
         Api::Heartbeat => members::heartbeat(port, r, w).await,
         Api::LeaveGroup => members::leave(port, r, w).await,
-        Api::OffsetCommit => commits::commit(port, r, w).await,
+        Api::OffsetCommit => commits::commit(port, client(client_id), r, w).await,
         Api::OffsetFetch => commits::fetch(port, r, w).await,
         Api::OffsetDelete => commits::delete(port, r, w).await,
         Api::DescribeGroups => group_admin::describe(port, r, w).await,

@@ -145,7 +145,14 @@ pub async fn for_leader_epoch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -
 pub async fn delete_records(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let (topics, _timeout_ms) = (r.topics(Reader::i64), r.i32());
     r.finish()?;
-    let topics = with_ends(port, port.place(topics, Grant::Admin).await).await;
+    let mut topics = port.place(topics, Grant::Admin).await;
+    for (name, partitions) in &mut topics {
+        let allowed = check_deletes(port, name).await;
+        for (_, place) in partitions {
+            *place = place.clone().and_then(|place| allowed.clone().map(|()| place));
+        }
+    }
+    let topics = with_ends(port, topics).await;
     let starts = each(topics, async |((_, id), offset, ends)| {
         let through = if offset == LATEST { Some(ends.last) } else { u64::try_from(offset).ok() };
         let through = through.filter(|own| *own <= ends.last).ok_or(Code::OffsetOutOfRange)?;
@@ -157,4 +164,12 @@ pub async fn delete_records(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> 
     w.throttle(0)
         .topics(starts.await, |w, start| w.i64(*start.as_ref().unwrap_or(&-1)).code(&start));
     Ok(())
+}
+
+/// In a topic that is only compacted, an old record can be its key's current value.
+async fn check_deletes(port: &Port, name: &str) -> Outcome {
+    match super::configs::listed(port, name, Grant::Admin).await?.limits.cleanup.deletes() {
+        true => Ok(()),
+        false => Err(Code::PolicyViolation.because("the topic's cleanup.policy lacks delete")),
+    }
 }

@@ -2,7 +2,7 @@
 
 use mortarmq_shards::content::kafka::BATCH_MAX_BYTES;
 use mortarmq_shards::mail::{Definition, Listed};
-use mortarmq_shards::model::{Cleanup, Policy, TopicLimits, WhenFull};
+use mortarmq_shards::model::{Cleanup, DefaultAge, Policy, TopicLimits, WhenFull};
 
 use crate::config::DURATION_MAX_MS;
 use crate::listener::kafka::fault::{Code, Outcome};
@@ -77,8 +77,15 @@ pub struct Shown {
     pub takes: Takes,
 }
 
-pub fn names() -> impl Iterator<Item = &'static str> {
-    SETTINGS.iter().map(|(name, ..)| *name)
+/// The settings that AlterConfigs resets unless it names them. Those that say when records are removed are
+/// not among them, or a tool that changes one setting could remove a topic's records.
+pub fn reset_unless_given() -> impl Iterator<Item = &'static str> {
+    let kept = [CLEANUP, TOMBSTONE_MS, MIN_LAG_MS, MAX_LAG_MS, RETENTION_MS, RETENTION_BYTES];
+    SETTINGS.iter().map(|(name, ..)| *name).filter(move |name| !kept.contains(name))
+}
+
+pub fn null_value(name: &str) -> String {
+    format!("Null value not supported for {name}; give a value, or delete the setting")
 }
 
 pub fn message_max_bytes(topic: &Listed) -> usize {
@@ -91,7 +98,8 @@ pub fn message_max_bytes(topic: &Listed) -> usize {
 
 /// The least time for which a topic keeps a record.
 pub fn kept_ms(limits: &TopicLimits, policy: &Policy) -> u64 {
-    limits.retention_ms.unwrap_or(policy.retention_ms).min(limits.max_age_ms.unwrap_or(u64::MAX))
+    let retention_ms = limits.firm_retention_ms().unwrap_or(policy.retention_ms);
+    retention_ms.min(limits.max_age_ms.unwrap_or(u64::MAX))
 }
 
 pub fn show(Listed { route, limits, notes }: &Listed, policy: &Policy, nodes: usize) -> Vec<Shown> {
@@ -113,12 +121,11 @@ pub fn show(Listed { route, limits, notes }: &Listed, policy: &Policy, nodes: us
             IN_SYNC => (nodes / 2 + 1).to_string(),
             _ => default.to_owned(),
         };
-        Shown {
-            name,
-            is_default: !notes.contains_key(name) && (value == default || name == IN_SYNC),
-            value,
-            takes,
-        }
+        let is_set = match name {
+            RETENTION_MS => limits.retention_ms.or(limits.max_age_ms).is_some(),
+            _ => notes.contains_key(name),
+        };
+        Shown { name, is_default: !is_set && (value == default || name == IN_SYNC), value, takes }
     };
     SETTINGS.iter().map(show).collect()
 }
@@ -132,9 +139,11 @@ pub struct Editor {
     pub cleanup: Cleanup,
     /// Its `max_bytes` is a quota, which is no setting of Kafka's.
     pub has_quota: bool,
-    /// The `retention.ms` that it shows, unless that was set through this listener. A native topic
-    /// must not start to drop unread messages because a tool resets it, or writes it back.
-    pub native_retention_ms: Option<u64>,
+    /// Its limits before the changes.
+    pub before: TopicLimits,
+    /// The `retention.ms` that would only be written back. A topic must not start to drop unsettled
+    /// messages because a tool gives it every value that it showed.
+    pub shown_retention_ms: Option<u64>,
 }
 
 impl Editor {
@@ -186,21 +195,27 @@ impl Editor {
             (IN_SYNC, _, _, Some(count)) if count > self.nodes as i64 / 2 + 1 => {
                 return refuse("a write waits for a majority of the nodes, and for no more");
             }
-            (RETENTION_MS, ..)
-                if self
-                    .native_retention_ms
-                    .is_some_and(|ms| number.is_none_or(|own| own == ms as i64)) => {}
-            (RETENTION_MS, ..) => {
-                let age_ms =
-                    number.map_or(Some(Definition::RETENTION_MS), |own| u64::try_from(own).ok());
-                let age_ms = age_ms.filter(|own| *own < DURATION_MAX_MS);
-                (limits.max_age_ms, limits.firm_retention) = (Some(age_ms), Some(true));
+            (RETENTION_MS, _, _, Some(ms))
+                if self.shown_retention_ms.is_some_and(|shown| shown as i64 == ms) => {}
+            (RETENTION_MS, _, _, Some(ms)) => {
+                let age_ms = u64::try_from(ms).ok().filter(|age_ms| *age_ms < DURATION_MAX_MS);
+                limits.max_age_ms = Some(age_ms);
                 limits.retention_ms = Some(age_ms.or(Some(DURATION_MAX_MS)));
+            }
+            (RETENTION_MS, ..) if self.before.default_age != DefaultAge::None => {
+                (limits.max_age_ms, limits.retention_ms) = (Some(None), Some(None));
+            }
+            // Of a topic that was made natively, only what this setting could have set is undone.
+            (RETENTION_MS, ..) => {
+                if self.before.retention_ms == self.before.max_age_ms.or(Some(DURATION_MAX_MS)) {
+                    (limits.max_age_ms, limits.retention_ms) = (Some(None), Some(None));
+                    limits.default_age = Some(DefaultAge::Retention);
+                }
             }
             (RETENTION_BYTES, _, _, Some(bytes @ 0..)) => {
                 limits.max_bytes =
-                    Some(Some((bytes as u64).saturating_mul(self.partitions).clamp(1, 1 << 62)));
-                limits.when_full = Some(WhenFull::Drop);
+                    Some(Some((bytes as u64).saturating_mul(self.partitions).min(1 << 62)));
+                (limits.when_full, limits.keeps_max_bytes) = (Some(WhenFull::Drop), true);
             }
             (RETENTION_BYTES, ..) => limits.max_bytes = (!self.has_quota).then_some(None),
             _ => self.definition.notes.push((name.to_owned(), value.map(str::to_owned))),

@@ -7,7 +7,7 @@ use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Definition};
 
 use super::cluster::topic_id;
 use super::configs::show;
-use super::settings::{Editor, Shown};
+use super::settings::{Editor, Shown, null_value};
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{Parsed, Reader, Writer};
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
@@ -117,9 +117,13 @@ async fn create_one(port: &Port, creation: Creation<'_>, is_trial: bool) -> Outc
         nodes: port.shared.addresses.get().nodes.len(),
         has_quota: true,
         cleanup: Default::default(),
-        native_retention_ms: None,
+        before: Default::default(),
+        shown_retention_ms: None,
     };
-    creation.settings.into_iter().try_for_each(|(name, value)| editor.set(name, value))?;
+    for (name, value) in creation.settings {
+        let value = value.ok_or_else(|| Code::InvalidConfig.because(null_value(name)))?;
+        editor.set(name, Some(value))?;
+    }
     let exists =
         || Err(Code::TopicAlreadyExists.because(format!("the topic {name:?} already exists")));
     if !is_trial {

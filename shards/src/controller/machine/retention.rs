@@ -1,0 +1,51 @@
+//! What the controller does about when messages are removed, without being asked by a client.
+
+use super::Controller;
+use crate::controller::requests::ages;
+use crate::model::TopicId;
+use crate::state::catalog::Edit;
+
+impl Controller {
+    /// The shard says so again if the catalog takes no edit now.
+    pub(super) fn end_default_limit(&mut self, topic: TopicId) {
+        let topic = self.log.catalog().topics.get(&topic).filter(|_| self.may_edit());
+        if let Some(edit) = topic.and_then(ages::end_default_limit) {
+            self.log.propose(&[edit]);
+        }
+    }
+
+    /// Data of an earlier format, or a salvage, can have such a group under such a limit.
+    pub(super) fn end_default_limits_over_groups(&mut self) {
+        if self.may_edit() {
+            let edits = ages::end_default_limits_over_groups(self.log.catalog());
+            if !edits.is_empty() {
+                self.log.propose(&edits);
+            }
+        }
+    }
+
+    pub(super) fn expire_groups(&mut self) {
+        let (catalog, retention_ms) = (self.log.catalog(), self.policy.kafka_group_retention_ms);
+        let edits = self.coordinator.expire(catalog, retention_ms, self.now);
+        let count = edits.iter().filter(|edit| matches!(edit, Edit::Command(..))).count();
+        if count > 0 {
+            tracing::info!(
+                count,
+                "taking Kafka groups off topics that they have not used for kafka_group_retention_ms"
+            );
+        }
+        if !edits.is_empty() {
+            self.log.propose(&edits);
+        }
+    }
+
+    pub(super) fn log_early_trims(&self, topics: &[TopicId]) {
+        for topic in topics.iter().filter_map(|id| self.log.catalog().topics.get(id)) {
+            tracing::warn!(
+                topic = &*topic.route.name,
+                "the disk is short, so the topic's settled messages are removed early, before the node's \
+                 retention_ms; add space, or keep them with `topics configure --retention`"
+            );
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Keeps a topic's age limit from defeating what its users count on: a time that one has asked for, or
+//! that an unsettled message stays.
+
+use super::plan::{Plan, Then};
+use crate::mail::{AdminAnswer, AdminRequest, QueueChange, QueueRequest};
+use crate::model::{AGE_IS_DEFAULT, DefaultAge, QueueName, Refusal, TopicLimits};
+use crate::state::Command;
+use crate::state::catalog::{Catalog, Edit, Group, Topic};
+
+/// The edit that ends a topic's default age as a limit, if it is one.
+pub fn end_default_limit(topic: &Topic) -> Option<Edit> {
+    let (id, limits) = (topic.route.topic, topic.limits.without_default_limit());
+    (limits != topic.limits).then_some(Edit::Command(id, Command::ConfigureTopic(id, limits)))
+}
+
+/// The same for each topic that has a group other than Kafka's, however it came by that.
+pub fn end_default_limits_over_groups(catalog: &Catalog) -> Vec<Edit> {
+    let limited =
+        catalog.topics.values().filter(|topic| topic.limits.default_age == DefaultAge::Limit);
+    let shared = limited.filter(|topic| topic.groups.values().any(|group| !group.rules.kafka));
+    shared.filter_map(end_default_limit).collect()
+}
+
+/// Adds to a request's plan what the request means for its topic's ages, or refuses it.
+pub fn complete(request: &AdminRequest, plan: Plan, catalog: &Catalog) -> Result<Plan, Refusal> {
+    let Plan::Shards(route, edit, mut then) = plan else { return Ok(plan) };
+    let Some(topic) = catalog.topics.get(&route.topic) else {
+        return Ok(Plan::Shards(route, edit, then));
+    };
+    for (topic, limits) in new_limits(catalog, edit.as_slice()) {
+        check_limits(catalog, topic, &limits)?;
+    }
+    if let Then::Answer(AdminAnswer::Queue(queue)) = &mut then {
+        queue.rules.max_age_ms = topic.limits.group_age_ms(queue.rules.max_age_ms);
+    }
+    let shares_it = match request {
+        AdminRequest::Declare { .. } => true,
+        AdminRequest::Join { .. } | AdminRequest::CreateGroup(..) => edit.is_some(),
+        AdminRequest::Queue(
+            QueueRequest::Create(name, change) | QueueRequest::Change(name, change),
+        ) => {
+            if edit.is_some() {
+                check_queue(catalog, topic, name, change)?;
+            }
+            edit.is_some()
+        }
+        _ => false,
+    };
+    let edit = match end_default_limit(topic).filter(|_| shares_it) {
+        Some(end) => Some(Edit::All([end].into_iter().chain(edit).collect())),
+        None => edit,
+    };
+    Ok(Plan::Shards(route, edit, then))
+}
+
+/// Tells the operator of the topics that some edits stop removing unsettled messages from.
+pub fn log_ended_default_limits(catalog: &Catalog, edits: &[Edit]) {
+    for (topic, new) in new_limits(catalog, edits) {
+        if topic.limits.has_default_limit()
+            && new.default_age == DefaultAge::Retention
+            && new.age_limit_ms().is_none()
+        {
+            tracing::info!(
+                topic = &*topic.route.name,
+                "the topic is no longer Kafka's alone, so Kafka's default of 7 days ends as a limit, and \
+                 unsettled messages stay; `topics configure --max-age` or retention.ms sets a limit"
+            );
+        }
+    }
+}
+
+/// The topics that exist and that some edits give limits to, with those.
+fn new_limits<'a>(catalog: &'a Catalog, edits: &[Edit]) -> Vec<(&'a Topic, TopicLimits)> {
+    let mut all = Vec::new();
+    for edit in edits {
+        match edit {
+            Edit::All(edits) => all.extend(new_limits(catalog, edits)),
+            Edit::Command(_, Command::ConfigureTopic(id, limits)) => {
+                all.extend(catalog.topics.get(id).map(|topic| (topic, *limits)));
+            }
+            _ => {}
+        }
+    }
+    all
+}
+
+/// Refuses new limits under which a time that was asked for would not hold.
+fn check_limits(catalog: &Catalog, topic: &Topic, new: &TopicLimits) -> Result<(), Refusal> {
+    let Some(limit_ms) = new.acting().max_age_ms else { return Ok(()) };
+    // A conflict that is there already must not stand in the way of other changes.
+    let is_new_limit = topic.limits.acting().max_age_ms != Some(limit_ms);
+    if let Some(retention_ms) = new.retention_ms.filter(|retention_ms| *retention_ms > limit_ms)
+        && (is_new_limit || new.retention_ms != topic.limits.retention_ms)
+    {
+        return Err(Refusal::RetentionOverLimit(retention_ms, limit_ms));
+    }
+    let asked = topic.groups.iter().filter_map(|(name, group)| match QueueName::of_inlet(name) {
+        Some(queue) => asked_of(catalog, &queue),
+        None => asked_ms(topic, group),
+    });
+    check_age(asked.max().filter(|_| is_new_limit), new)
+}
+
+fn check_queue(
+    catalog: &Catalog,
+    topic: &Topic,
+    name: &QueueName,
+    change: &QueueChange,
+) -> Result<(), Refusal> {
+    let note = change.notes.iter().rfind(|(note, _)| note == AGE_IS_DEFAULT);
+    if let Some(age_ms) =
+        change.max_age_ms.filter(|_| note.is_none_or(|(_, value)| value.is_none()))
+    {
+        // A queue's dead letters lie in the dead-letter topics of their sources.
+        let inlet = name.inlet();
+        let sources = catalog.topics.values().filter(|source| source.groups.contains_key(&inlet));
+        for source in sources.chain([topic]) {
+            check_age(Some(age_ms), &source.limits)?;
+        }
+    }
+    match (&change.target, catalog.topics.get(&topic.route.topic.dlq())) {
+        (Some(Some(target)), Some(dlq)) => check_age(asked_of(catalog, target), &dlq.limits),
+        _ => Ok(()),
+    }
+}
+
+fn check_age(asked_ms: Option<u64>, limits: &TopicLimits) -> Result<(), Refusal> {
+    match asked_ms.zip(limits.acting().max_age_ms) {
+        Some((asked_ms, limit_ms)) if asked_ms > limit_ms => {
+            Err(Refusal::QueueOverLimit(asked_ms, limit_ms))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// How long a queue was asked to keep its messages, if it was.
+fn asked_of(catalog: &Catalog, queue: &QueueName) -> Option<u64> {
+    let topic = catalog.named(&queue.topic).ok()?;
+    asked_ms(topic, topic.groups.get(&queue.group)?)
+}
+
+fn asked_ms(topic: &Topic, group: &Group) -> Option<u64> {
+    let notes = topic.group_notes.get(&group.id);
+    group
+        .rules
+        .max_age_ms
+        .filter(|_| !notes.is_some_and(|notes| notes.contains_key(AGE_IS_DEFAULT)))
+}

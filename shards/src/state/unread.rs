@@ -1,0 +1,110 @@
+//! The messages of a partition that wait for their first reader.
+//!
+//! A group that starts after a message has not settled it. If no group starts before it, and no deleted
+//! one has settled it, it is *unread*, and the floor stops there as it does when there is no group.
+
+use roaring::RoaringTreemap;
+
+use super::{Fate, Partition};
+use crate::model::GroupId;
+
+fn count_within(set: &RoaringTreemap, (first, last): (u64, u64)) -> u64 {
+    set.rank(last) - set.rank(first - 1)
+}
+
+impl Partition {
+    /// How far the floor may go, once every group has reached `floor`.
+    #[inline]
+    pub(super) fn before_unread(&self, floor: u64) -> u64 {
+        let starts =
+            self.groups.values().filter(|ledger| !ledger.is_inlet).map(|ledger| ledger.start);
+        let Some(start) =
+            starts.min().filter(|start| *start > self.ack_floor && !self.drops_unread)
+        else {
+            return floor;
+        };
+        let passed_over = self.orphaned.gaps(self.ack_floor + 1, start.min(floor));
+        let mut sequences = passed_over.flat_map(|(first, last)| first..=last);
+        sequences.find(|sequence| self.still_waits(*sequence)).map_or(floor, |unread| unread - 1)
+    }
+
+    /// Whether a message that every group passes over has met no other end.
+    fn still_waits(&self, sequence: u64) -> bool {
+        !self.dropped.contains(sequence) && self.is_unclaimed(sequence)
+    }
+
+    /// The ranges above the floor that no group has settled or is going to. Where a Kafka group has no
+    /// commit, nobody knows yet where it will start.
+    fn passed_over(&self, is_kafka: impl Fn(GroupId) -> bool) -> Vec<(u64, u64)> {
+        let (mut end, mut settled) = (self.last, Vec::new());
+        for (&group, ledger) in self.groups.iter().filter(|(_, ledger)| !ledger.is_inlet) {
+            match ledger.bookmark.is_none() && is_kafka(group) {
+                true => settled.extend(ledger.passed()),
+                false => end = end.min(ledger.start),
+            }
+        }
+        if end <= self.ack_floor {
+            return Vec::new();
+        }
+        let mut read = self.orphaned.clone();
+        for (first, last) in settled {
+            read.insert(first, last);
+        }
+        read.gaps(self.ack_floor + 1, end).collect()
+    }
+
+    pub fn is_unread(&self, sequence: u64, is_kafka: impl Fn(GroupId) -> bool) -> bool {
+        let holds = |&(first, last): &(u64, u64)| (first..=last).contains(&sequence);
+        self.still_waits(sequence) && self.passed_over(is_kafka).iter().any(holds)
+    }
+
+    pub fn count_unread(&self, is_kafka: impl Fn(GroupId) -> bool) -> u64 {
+        let ranges = self.passed_over(is_kafka);
+        if ranges.is_empty() {
+            return 0;
+        }
+        let taken = (&self.claimed | &self.redriven) - &self.dropped;
+        let count = |range @ (first, last): (u64, u64)| {
+            last - first + 1 - count_within(&self.dropped, range) - count_within(&taken, range)
+        };
+        ranges.into_iter().map(count).sum()
+    }
+
+    /// Gives up the unread messages and no others, and returns how many there were.
+    pub fn purge_unread(&mut self, is_kafka: impl Fn(GroupId) -> bool) -> u64 {
+        let count = self.count_unread(&is_kafka);
+        let kafka: Vec<_> = self.groups.keys().copied().filter(|group| is_kafka(*group)).collect();
+        for (first, last) in self.passed_over(&is_kafka) {
+            self.drop_passed_over(first, last);
+            for &group in &kafka {
+                self.settle(group, first, last, Fate::Dropped);
+            }
+        }
+        self.drop_unclaimed(0, self.last);
+        if self.groups.is_empty() {
+            self.count_through(self.last);
+        }
+        self.advance_floor();
+        count
+    }
+
+    /// Gives up those of some messages that are before the start of every group.
+    pub(super) fn drop_unread(&mut self, first: u64, last: u64) {
+        if self.drops_unread || self.groups.values().all(|ledger| ledger.is_inlet) {
+            return;
+        }
+        for range in self.passed_over(|_| false) {
+            let (first, last) = (first.max(range.0), last.min(range.1));
+            if first <= last {
+                self.drop_passed_over(first, last);
+            }
+        }
+    }
+
+    fn drop_passed_over(&mut self, first: u64, last: u64) {
+        let unclaimed = self.unclaimed(first, last);
+        self.dropped |= unclaimed;
+        // So the floor passes the whole range in one step.
+        self.orphaned.insert(first, last);
+    }
+}
