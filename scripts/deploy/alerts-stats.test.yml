@@ -122,6 +122,26 @@ tests:
           - exp_labels: {job: s, topic: orders, severity: warning}
             exp_annotations: {summary: orders has messages and no group to read them}
 
+  - name: the only group of one topic has started after its messages, and another has no group
+    interval: 1m
+    input_series:
+      - series: 'mortarmq_stats_topic_unread{job="s",instance="a",topic="orders"}'
+        values: 100x20 0x5
+      - series: 'mortarmq_stats_group_backlog{job="s",instance="a",topic="orders",group="g"}'
+        values: 0x26
+      - series: 'mortarmq_stats_topic_unread{job="s",instance="a",topic="lonely"}'
+        values: 5x26
+    alert_rule_test:
+      - {eval_time: 14m, alertname: MortarMQUnreadMessages}
+      - eval_time: 15m
+        alertname: MortarMQUnreadMessages
+        exp_alerts:
+          - exp_labels: {job: s, topic: orders, severity: warning}
+            exp_annotations:
+              summary: 100 messages of orders are waiting for their first reader
+              description: "Every group started after them. Start one at earliest, or give them up with `mortarmq topics purge orders --unread`"
+      - {eval_time: 22m, alertname: MortarMQUnreadMessages}
+
   - name: one follower falls behind on two shards
     interval: 1m
     input_series:

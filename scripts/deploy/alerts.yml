@@ -100,6 +100,16 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.topic }} has messages and no group to read them"}
+      # No group's backlog need show these, yet they keep themselves and all later messages on the disk.
+      - alert: MortarMQUnreadMessages
+        expr: |
+          min by (job, topic) (mortarmq_stats_topic_unread{topic!~".+[.]dlq"}) > 0
+            and on (job, topic) mortarmq_stats_group_backlog
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} messages of {{ $labels.topic }} are waiting for their first reader"
+          description: "Every group started after them. Start one at earliest, or give them up with `mortarmq topics purge {{ $labels.topic }} --unread`"
       - alert: MortarMQFollowerLag
         expr: max by (job, follower) (mortarmq_stats_follower_lag_seconds) > 10
         for: 1m
