@@ -16,6 +16,7 @@ const SIZES: &[&str] =
     &["name", "state", "depth", "scheduled", "unsettled_bytes", "disk_bytes", "full"];
 const COUNTS: &[&str] = &["produced", "delivered", "dlq", "dropped"];
 const PARTITIONS: &[&str] = &["partition", "shard", "first_seq", "last_seq", "ack_floor", "depth"];
+const KEYS: &[&str] = &["key_hash", "key_hash_set", "misplaced_keys"];
 const GROUPS: &[&str] = &["group", "state", "backlog", "in_flight", "oldest_unsettled_ms"];
 
 /// The topic and its groups, as `/stats` has them.
@@ -43,6 +44,7 @@ pub async fn run(client: &Client, topic: &str, style: Style) -> Outcome {
         (&[LIMITS, lags].concat()[..], std::slice::from_ref(&topic["limits"])),
         (PARTITIONS, items(&topic["partitions"])),
         (GROUPS, items(&answer["groups"])),
+        (KEYS, std::slice::from_ref(topic)),
     ] {
         writeln!(out)?;
         Table::new(style, columns).write(&mut out, rows)?;

@@ -154,8 +154,8 @@ async fn redrive(
     }
     if skipped > 0 {
         tell(&format!(
-            "mortarmq: {skipped} letters were skipped, because their group or they themselves \
-             are gone"
+            "mortarmq: {skipped} letters were skipped, because they name no group that the topic \
+             has, or are gone"
         ));
     }
     Ok(json!({ "redriven": redriven, "already": already, "skipped": skipped, "dry_run": dry_run }))

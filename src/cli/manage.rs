@@ -117,6 +117,7 @@ pub async fn topics(client: &Client, command: Topics, style: Style) -> Outcome {
             when_full,
             dedup_window,
             compact,
+            key_hash,
             min_compaction_lag,
             max_compaction_lag,
             tombstone_retention,
@@ -126,6 +127,9 @@ pub async fn topics(client: &Client, command: Topics, style: Style) -> Outcome {
             when_full
                 .into_iter()
                 .for_each(|word| command["when_full"] = json!(word.to_lowercase()));
+            if let Some(word) = key_hash {
+                command["key_hash"] = json!(word.to_lowercase());
+            }
             compact.into_iter().for_each(|is_on| command["compact"] = json!(is_on));
             let call = Call::new(command, &["retention_ms", "max_age_ms", "max_bytes"]);
             Call { extra: &["when_full", "dedup_window_ms", "cleanup"], ..call }.setting([

@@ -33,7 +33,10 @@ impl<'a> Scan<'a> {
         mut request: Value,
         selection: &Selection,
     ) -> Outcome<Self> {
-        let count = client.lookup(request["topic"].as_str().unwrap_or_default()).await?.partitions;
+        // A dead-letter topic can have more partitions than its topic, which need not even exist.
+        let suffix = if request["command"] == "dlq list" { ".dlq" } else { "" };
+        let topic = request["topic"].as_str().unwrap_or_default();
+        let count = client.lookup(&format!("{topic}{suffix}")).await?.partitions;
         if let Some(key) = &selection.key {
             let (name, key) = crate::commands::message_json::field("key", key.as_bytes());
             request[name] = key;

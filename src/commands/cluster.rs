@@ -1,8 +1,9 @@
 //! The commands that show and change the cluster's members.
 
 use mortarmq::protocol::ErrorCode;
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest, ClusterStatus, MemberStatus};
-use mortarmq_shards::model::{Lead, MemberPhase, Order, Refusal, ScaleChange};
+use mortarmq::protocol::KeyHash;
+use mortarmq_shards::mail::{AdminAnswer, AdminRequest, ClusterStatus, Listed, MemberStatus};
+use mortarmq_shards::model::{Hashes, Lead, MemberPhase, Order, Refusal, ScaleChange};
 use mortarmq_shards::runtime::JOIN_NOTICE;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -80,16 +81,27 @@ fn settings(ClusterStatus { scale, members, .. }: &ClusterStatus) -> Value {
 /// The shard of each partition, and where each shard's leader takes clients if the cluster is spread.
 pub fn routes(topic: String, addresses: Addresses) -> Outcome {
     ask!(AdminRequest::Directory(Some(vec![topic])), AdminAnswer::Directory(directory) => {
-        let (route, known) = (&directory.topics.first().ok_or(Refusal::UnknownTopic)?.route, addresses.get());
+        let Listed { route, keys, .. } = directory.topics.first().ok_or(Refusal::UnknownTopic)?;
+        let known = addresses.get();
         let address = |lead: &Option<Lead>| {
             let address = &known.nodes.get(&lead.as_ref()?.node_id)?.client;
             Some(address).filter(|own| !host_of(own).is_some_and(is_unspecified))
         };
-        reply(&json!({
+        let shards: Vec<_> = route.shards.iter().map(|shard| shard.0).collect();
+        let settled = keys.hashes.likeliest().filter(|_| keys.hashes.is_single());
+        let mut answer = json!({
             "topic_id": route.wire_id,
-            "shards": route.shards.iter().map(|shard| shard.0).collect::<Vec<_>>(),
+            "shards": shards,
+            "key_hash": settled.map(|number| KeyHash::ALL[number]),
             "leaders": directory.map.shards.iter().map(address).collect::<Vec<_>>(),
-        }))
+        });
+        // A client that takes the default hash for granted would send one partition's messages by
+        // several ways, and they would overtake each other. This way it sends them all by one.
+        if !keys.hashes.is_empty() && keys.hashes != Hashes::NATIVE {
+            answer["shards"] = json!(vec![shards[0]; shards.len()]);
+            answer["hashed_shards"] = json!(shards);
+        }
+        reply(&answer)
     })
 }
 

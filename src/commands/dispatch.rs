@@ -10,10 +10,12 @@ use super::grammar::{self, Command};
 use super::listing::{View, list};
 use super::query::outline;
 use super::step::{Outcome, Step, ask};
-use super::{backup, cluster, explain, groups, peek, permission, replay, replies, scheduled};
+use super::{
+    backup, cluster, explain, groups, peek, permission, replay, replies, scheduled, topics,
+};
 use crate::auth::{Grant, Token};
 use crate::config::Addresses;
-use crate::observe::{NodeFacts, stats};
+use crate::observe::NodeFacts;
 
 /// Reads a command, and answers it if that takes no other core.
 pub fn begin(json: &[u8], node: &NodeFacts, addresses: &Addresses, token: Arc<Token>) -> Outcome {
@@ -71,8 +73,7 @@ fn dispatch(command: Command, node: NodeFacts, addresses: Addresses, token: Arc<
         Command::TopicsCreate { topic, partitions } => {
             let partitions = u16::try_from(partitions.unwrap_or(0))
                 .map_err(|_| Refusal::Quota(Limit::TopicPartitions))?;
-            let request = R::Declare { name: topic, partitions };
-            ask!(request, A::Topic { route, existed } => replies::created(&route, existed))
+            topics::create(topic, partitions)
         }
         Command::TopicsDelete { topic } => {
             ask!(R::DeleteTopic(topic), A::Topic { .. } => replies::deleted())
@@ -86,11 +87,7 @@ fn dispatch(command: Command, node: NodeFacts, addresses: Addresses, token: Arc<
         Command::TopicsSalvage { topic } => {
             ask!(R::Salvage(topic), A::Count(count) => replies::number("given_up", count))
         }
-        Command::TopicsConfigure(configure) => {
-            let change = configure.change()?;
-            let request = R::ConfigureTopic(configure.topic, change);
-            ask!(request, A::Limits(limits) => replies::reply(&stats::limits(&limits)))
-        }
+        Command::TopicsConfigure(configure) => topics::configure(configure),
         Command::TopicsDescribe { topic } => list(Some(topic), None, token, replies::topic),
         Command::ConnectionsList {} => Ok(Step::ListConnections),
         Command::TopicsList {} => list(None, None, token, replies::topics),
@@ -120,7 +117,7 @@ fn dispatch(command: Command, node: NodeFacts, addresses: Addresses, token: Arc<
         Command::Peek(peek) => peek::start(peek.topic.clone(), peek, &token),
         Command::DlqList(peek) => peek::start(format!("{}.dlq", peek.topic), peek, &token),
         Command::DlqRedrive(redrive) => {
-            outline(redrive.topic.clone(), |outline| replay::redrive(redrive, &outline))
+            outline(format!("{}.dlq", redrive.topic), |outline| replay::redrive(redrive, &outline))
         }
         Command::ScheduledList(list) => {
             outline(list.topic.clone(), |outline| scheduled::list(list, &outline))

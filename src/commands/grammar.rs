@@ -1,7 +1,7 @@
 //! The commands' fields. The names must not change.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use mortarmq::protocol::{ErrorCode, NameError, validate_group, validate_lookup, validate_topic};
+use mortarmq::protocol::{ErrorCode, KeyHash, validate_existing, validate_group};
 use mortarmq_shards::mail::Rank;
 use mortarmq_shards::model::{LimitsChange, RulesChange, WhenFull};
 use serde::{Deserialize, Deserializer};
@@ -139,6 +139,7 @@ pub struct ConfigureTopic {
     #[serde(default, deserialize_with = "setting")]
     dedup_window_ms: Setting<u64>,
     compact: Option<bool>,
+    pub key_hash: Option<KeyHash>,
     #[serde(default, deserialize_with = "setting")]
     min_compaction_lag_ms: Setting<u64>,
     #[serde(default, deserialize_with = "setting")]
@@ -169,6 +170,11 @@ impl ConfigureTopic {
         if self.compact == Some(true) && self.topic.ends_with(".dlq") {
             let message =
                 "a dead-letter topic cannot be compacted; give it max_age_ms or max_bytes";
+            return Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message));
+        }
+        if self.key_hash.is_some() && self.topic.ends_with(".dlq") {
+            let message =
+                "a dead letter keeps its message's partition; set the key hash of its topic";
             return Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message));
         }
         let duration = |name, given| bounded(name, given, 0, DURATION_MAX_MS);
@@ -320,41 +326,38 @@ pub fn key(text: Option<&str>, base64: Option<&str>) -> Result<Option<Vec<u8>>, 
         .map_err(|_| Rejected::invalid(ErrorCode::INVALID_REQUEST, message))
 }
 
-type Validate = fn(&[u8]) -> Result<&str, NameError>;
-
 impl Command {
     /// The topic that it names.
     pub fn topic(&self) -> Option<&str> {
-        self.names().0.map(|(topic, _)| topic)
+        self.names().0
     }
 
-    /// The topic that it names, with the rule for that name, and the group.
-    fn names(&self) -> (Option<(&str, Validate)>, Option<&String>) {
-        let (declared, any) = (validate_topic as Validate, validate_lookup as Validate);
+    /// The topic that it names, and the group.
+    fn names(&self) -> (Option<&str>, Option<&String>) {
         match self {
             Self::TopicsCreate { topic, .. }
             | Self::TopicsDelete { topic }
             | Self::ScheduledCancel { topic, .. }
             | Self::DlqList(Peek { topic, .. })
-            | Self::DlqRedrive(Redrive { topic, .. }) => (Some((topic, declared)), None),
-            Self::TopicsPurge { topic, .. }
+            | Self::DlqRedrive(Redrive { topic, .. })
+            | Self::TopicsPurge { topic, .. }
             | Self::TopicsSalvage { topic }
             | Self::TopicsDescribe { topic }
             | Self::TopicsRoutes { topic }
             | Self::ScheduledList(Scheduled { topic, .. })
             | Self::TopicsConfigure(ConfigureTopic { topic, .. })
             | Self::Peek(Peek { topic, .. })
-            | Self::ExplainMessage { topic, .. } => (Some((topic, any)), None),
+            | Self::ExplainMessage { topic, .. } => (Some(topic), None),
             Self::GroupsCreate(CreateGroup { topic, group, .. })
             | Self::GroupsDelete { topic, group }
             | Self::GroupsRules { topic, group }
             | Self::GroupsPause { topic, group }
             | Self::GroupsResume { topic, group }
             | Self::GroupsConfigure(ConfigureGroup { topic, group, .. })
-            | Self::GroupsSeek(SeekGroup { topic, group, .. }) => (Some((topic, any)), Some(group)),
-            Self::ExplainGroup { topic, group } => (Some((topic, any)), group.as_ref()),
-            Self::GroupsList { topic } => (topic.as_deref().zip(Some(any)), None),
-            Self::GroupsDescribe { topic, group } => (topic.as_deref().zip(Some(any)), Some(group)),
+            | Self::GroupsSeek(SeekGroup { topic, group, .. }) => (Some(topic), Some(group)),
+            Self::ExplainGroup { topic, group } => (Some(topic), group.as_ref()),
+            Self::GroupsList { topic } => (topic.as_deref(), None),
+            Self::GroupsDescribe { topic, group } => (topic.as_deref(), Some(group)),
             Self::TopicsList {}
             | Self::LeaderGet {}
             | Self::LeaderTransfer { .. }
@@ -397,10 +400,7 @@ pub fn parse(json: &[u8]) -> Result<Command, Rejected> {
         move |error| Rejected::invalid(ErrorCode::INVALID_TOPIC, format!("{field}: {error}"))
     };
     let (topic, group) = command.names();
-    topic
-        .map(|(name, validate)| validate(name.as_bytes()))
-        .transpose()
-        .map_err(misnamed("topic"))?;
+    topic.map(|name| validate_existing(name.as_bytes())).transpose().map_err(misnamed("topic"))?;
     group.map(|name| validate_group(name.as_bytes())).transpose().map_err(misnamed("group"))?;
     Ok(command)
 }

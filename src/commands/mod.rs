@@ -22,6 +22,7 @@ mod scheduled;
 mod step;
 #[cfg(test)]
 mod tests;
+mod topics;
 pub mod unread;
 
 pub use self::dispatch::begin;

@@ -1,6 +1,6 @@
 //! Why a request gets an ERR.
 
-use mortarmq::protocol::ErrorCode;
+use mortarmq::protocol::{ErrorCode, NameError};
 use mortarmq_shards::model::Refusal;
 
 use crate::auth::Denied;
@@ -30,6 +30,12 @@ impl Rejected {
 impl From<Refusal> for Rejected {
     fn from(refusal: Refusal) -> Self {
         Self::Refused(refusal)
+    }
+}
+
+impl From<NameError> for Rejected {
+    fn from(error: NameError) -> Self {
+        Self::invalid(ErrorCode::INVALID_TOPIC, error.to_string())
     }
 }
 

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use mortarmq::protocol::ErrorCode;
 use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Outline, Query, QueryAnswer};
-use mortarmq_shards::model::{Refusal, Route, Seek};
+use mortarmq_shards::model::{Refusal, Seek};
 use serde_json::json;
 
 use super::grammar::{Point, Redrive, SeekGroup};
@@ -94,10 +94,9 @@ fn move_group(seek: SeekGroup, outline: &Outline, nexts: Vec<(u16, u64)>) -> Out
     )
 }
 
-pub fn redrive(redrive: Redrive, outline: &Outline) -> Outcome {
-    let route = Route { topic: outline.route.topic.dlq(), ..outline.route.clone() };
-    let (dlq, asked) = (Outline { route, groups: Vec::new() }, redrive.sequences.len() as u64);
-    query(&dlq, [(redrive.partition, Query::Redrive(redrive.sequences))], move |answers| {
+pub fn redrive(redrive: Redrive, dlq: &Outline) -> Outcome {
+    let asked = redrive.sequences.len() as u64;
+    query(dlq, [(redrive.partition, Query::Redrive(redrive.sequences))], move |answers| {
         match answers[..] {
             [QueryAnswer::Redriven(redriven, already)] => replies::reply(&json!({
                 "redriven": redriven,

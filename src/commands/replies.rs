@@ -128,7 +128,7 @@ pub fn number(name: &str, value: u64) -> Outcome {
 }
 
 pub async fn topics(view: &View) -> Outcome {
-    let declared = view.topics().filter(|topic| !topic.wire_id.is_multiple_of(2));
+    let declared = view.topics().filter(|topic| topic.stands_alone);
     let rows = declared.map(|topic| TopicRow {
         name: &topic.name,
         partitions: topic.partitions.len(),

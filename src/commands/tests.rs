@@ -120,19 +120,10 @@ fn a_follower_answers_only_about_itself() {
 }
 
 #[test]
-fn a_dead_letter_topic_can_be_purged_but_not_deleted() {
+fn a_dead_letter_topic_can_be_purged() {
     let (request, pending) = ask(json!({"command": "topics purge", "topic": "a.dlq"}));
     assert!(matches!(request, AdminRequest::Purge(name) if name == "a.dlq"));
     assert_eq!(json_of(pending.resume(Ok(AdminAnswer::Purged(4, 0)))), json!({"purged": 4}));
-    assert_eq!(
-        code_of(begin(
-            br#"{"command":"topics delete","topic":"a.dlq"}"#,
-            &NODE,
-            &Addresses::default(),
-            Token::anonymous()
-        )),
-        0x000B
-    );
 }
 
 #[test]

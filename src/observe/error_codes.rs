@@ -27,8 +27,12 @@ pub fn error_code(refusal: Refusal) -> ErrorCode {
         | Refusal::RetentionOverLimit(..)
         | Refusal::QueueOverLimit(..)
         | Refusal::KeyMissing
+        | Refusal::KeysDisagree
         | Refusal::NoSuccessor => ErrorCode::INVALID_REQUEST,
         Refusal::NotOwner => ErrorCode::NOT_PERMITTED,
+        Refusal::DeadLetterTopic | Refusal::ReservedName | Refusal::NameCollides => {
+            ErrorCode::INVALID_TOPIC
+        }
         Refusal::SeqGap => ErrorCode::SEQ_GAP,
         Refusal::SeqExpired | Refusal::StaleEpoch => ErrorCode::SEQ_EXPIRED,
         Refusal::StaleOwner => ErrorCode::STALE_OWNER,

@@ -37,11 +37,14 @@ pub fn topic(name: &str, wire_id: u16) -> TopicReport {
         ack_floor,
     };
     TopicReport {
+        keys: Default::default(),
+        stands_alone: wire_id % 2 == 1,
         name: name.to_owned(),
         wire_id,
         created_epoch: 2,
         ready: true,
         counters: Counters {
+            misplaced_keys: 0,
             produced: 30,
             delivered: 17,
             dropped: 1,

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use mortarmq::protocol::KeyHash;
 use mortarmq_shards::model::report::{
     GroupReport, Holding, MemberReport, PartitionReport, ProgressReport, Report, ShardReport,
     TopicReport,
@@ -74,6 +75,9 @@ pub fn topic_totals(topic: &TopicReport) -> Value {
         "dlq": topic.counters.dlq,
         "bytes": topic.counters.bytes,
         "non_idempotent": topic.counters.non_idempotent,
+        "key_hash": topic.keys.hash().map(|number| KeyHash::ALL[number]),
+        "key_hash_set": topic.keys.is_set,
+        "misplaced_keys": topic.counters.misplaced_keys,
         "deduplicated": topic.deduplicated,
         "disk_bytes": topic.disk_bytes,
         "unsettled_bytes": topic.unsettled_bytes,

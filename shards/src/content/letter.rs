@@ -51,30 +51,35 @@ pub fn original<'a>(letter: &Content<'a>) -> (Content<'a>, &'a [u8]) {
         at += 2 + usize::from(value_bytes);
     }
     starts.pop_if(|last| letter.headers[*last + 1..].starts_with(DETAIL.as_bytes()));
-    let Some(&[own, after_group, ..]) = starts.last_chunk::<{ DEAD_LETTER_HEADERS.len() }>() else {
+    let start = starts.iter().nth_back(DEAD_LETTER_HEADERS.len() - 1).copied().unwrap_or(0);
+    let added = || each_header(&letter.headers[start..]).take(DEAD_LETTER_HEADERS.len());
+    // An application's own dead letter has other headers in these places.
+    if !added().map(|(name, _)| name).eq(DEAD_LETTER_HEADERS.map(str::as_bytes)) {
         return (*letter, &[]);
-    };
-    let group = &letter.headers[own + 3 + DEAD_LETTER_HEADERS[0].len()..after_group];
-    (Content { headers: &letter.headers[..own], ..*letter }, group)
+    }
+    let (_, group) = added().next().unwrap_or_default();
+    (Content { headers: &letter.headers[..start], ..*letter }, group)
 }
 
 /// The headers that the broker gave a dead letter, without the detail, which can quote the message.
 pub fn labels<'a>(letter: &Content<'a>) -> &'a [u8] {
     let added = &letter.headers[original(letter).0.headers.len()..];
-    let mut bytes = 0;
-    for ((name, value), label) in each_header(added).zip(DEAD_LETTER_HEADERS) {
-        // An application's own dead letter has other headers in these places.
-        if name != label.as_bytes() {
-            return &[];
-        }
-        bytes += 3 + name.len() + value.len();
-    }
-    &added[..bytes]
+    let labels = each_header(added).take(DEAD_LETTER_HEADERS.len());
+    &added[..labels.map(|(name, value)| 3 + name.len() + value.len()).sum()]
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_applications_own_letter_has_no_group_whatever_its_headers() {
+        for count in 0..8 {
+            let headers = b"\x01a\0\x01b".repeat(count);
+            let letter = Content::new(b"k", &headers, b"v");
+            assert_eq!((original(&letter), labels(&letter)), ((letter, &b""[..]), &b""[..]));
+        }
+    }
 
     #[test]
     fn a_redrive_removes_only_the_headers_that_the_broker_added() {

@@ -1,6 +1,7 @@
 //! The catalog, together with the Raft group that replicates it.
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::Context;
 
 use bytes::Bytes;
@@ -8,7 +9,7 @@ use mortarmq_storage::disk::Disk;
 use mortarmq_storage::record::PayloadWriter;
 use mortarmq_storage::{Entry, Log, Range, Result};
 
-use crate::model::{Now, Seats, TopicId};
+use crate::model::{Keys, Now, Seats, TopicId};
 use crate::replica::{Machine, Replica, ReplicaOptions};
 use crate::state::catalog::{Catalog, Edit};
 use crate::stored::{Control, Decoded, decode_entry, unknown_record};
@@ -46,6 +47,15 @@ impl CatalogLog {
 
     pub fn catalog(&self) -> &Catalog {
         &self.catalog
+    }
+
+    /// The keys that have changed since the last call, if any have.
+    pub fn take_changed_keys(&mut self) -> Option<Arc<[(TopicId, u16, Keys)]>> {
+        let Catalog { changed_keys, topics, .. } = &mut self.catalog;
+        (!changed_keys.is_empty()).then(|| {
+            let changed = changed_keys.drain(..).filter_map(|id| topics.get(&id));
+            changed.map(|topic| (topic.route.topic, topic.route.wire_id, topic.keys)).collect()
+        })
     }
 
     pub fn replica(&self) -> &Replica {
@@ -141,9 +151,12 @@ impl Machine for Catalog {
 
     fn restore(&mut self, state: &[u8]) -> Option<()> {
         let before = std::mem::replace(self, Self::decode(state)?);
-        let gone =
-            before.topics.into_keys().filter(|id| !id.is_dlq() && !self.topics.contains_key(id));
-        self.deleted = before.deleted.into_iter().chain(gone).collect();
+        let outdated = before.topics.iter().filter(|(id, old)| {
+            let new = self.topics.get(id);
+            new.is_none_or(|new| (&new.route, new.stands_alone) != (&old.route, old.stands_alone))
+        });
+        self.deleted = before.deleted.into_iter().chain(outdated.map(|(id, _)| *id)).collect();
+        self.changed_keys = self.topics.keys().copied().collect();
         Some(())
     }
 

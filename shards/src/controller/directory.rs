@@ -31,6 +31,9 @@ impl Adverts {
             route: topic.route.clone(),
             limits: topic.limits,
             notes: topic.notes.clone(),
+            keys: topic.keys,
+            stands_alone: topic.stands_alone,
+            has_ordered_group: topic.groups.values().any(|group| group.rules.ordered),
         };
         let topics = match names {
             Some(names) => names.iter().flat_map(|name| catalog.named(name)).map(listed).collect(),

@@ -11,9 +11,9 @@ use super::{
 };
 use crate::model::report::{Filter, Report};
 use crate::model::{
-    Bookmark, DefaultAge, GroupId, GroupRules, LimitsChange, Map, MemberId, Notes, Order,
-    PartitionId, Principal, QueueName, Route, RulesChange, ScaleChange, Seek, ShardId, Start,
-    TopicId, TopicLimits, Window,
+    Bookmark, DefaultAge, GroupId, GroupRules, KeyEvent, Keys, LimitsChange, Map, MemberId, Notes,
+    Order, PartitionId, Principal, QueueName, Route, RulesChange, ScaleChange, Seek, ShardId,
+    Start, TopicId, TopicLimits, Window,
 };
 
 /// A request about topics, groups or the node.
@@ -37,7 +37,7 @@ pub enum AdminRequest {
     /// it knows the topic, so that its shards refuse the publishes and fence their retries.
     /// Answered with [`AdminAnswer::Route`].
     Resolve(u16),
-    /// Delete a topic, its dead-letter topic and their groups. Answered with
+    /// Delete a topic with its groups, and its dead-letter topic unless that stands alone. Answered with
     /// [`AdminAnswer::Topic`].
     DeleteTopic(String),
     /// Remove every message of a topic. Answered with [`AdminAnswer::Purged`].
@@ -103,6 +103,11 @@ pub enum AdminRequest {
     Directory(Option<Vec<String>>),
     /// Create a topic with its settings, unless it exists. Answered with [`AdminAnswer::Topic`].
     CreateDefined(Definition, u16),
+    /// Record what an event changes about a topic's keys. Answered with [`AdminAnswer::Keys`].
+    Keys(TopicId, KeyEvent),
+    /// Have a dead-letter topic stand alone, and so outlive its source. Answered with
+    /// [`AdminAnswer::Done`].
+    KeepDlq(TopicId),
     /// Change a topic's settings. Answered with [`AdminAnswer::Done`].
     Redefine(Definition),
     /// Ask the coordinator of Kafka's groups. Answered with [`AdminAnswer::Coordinator`].
@@ -146,6 +151,13 @@ pub enum AdminAnswer {
     Route(Route),
     /// The connection has a new member.
     Joined(Joined),
+    /// What is known of the topic's keys now.
+    Keys {
+        /// With the request's event.
+        keys: Keys,
+        /// Whether it was this request that set the two sides at odds.
+        begin_to_disagree: bool,
+    },
     /// The topic's limits now.
     Limits(TopicLimits),
     /// The group's rules now, with none left unset.
@@ -190,6 +202,9 @@ pub struct Definition {
 impl Definition {
     /// That of a topic for which a client asks nothing.
     pub fn usual(name: String) -> Self {
+        if name.ends_with(crate::model::names::DLQ_SUFFIX) {
+            return Self { name, limits: LimitsChange::default(), notes: Vec::new() };
+        }
         let limits =
             LimitsChange { default_age: Some(DefaultAge::Limit), ..LimitsChange::default() };
         Self { name, limits, notes: Vec::new() }
@@ -220,6 +235,12 @@ pub struct Listed {
     pub limits: TopicLimits,
     /// Its other settings.
     pub notes: Notes,
+    /// What decides where its keys go.
+    pub keys: Keys,
+    /// False for a dead-letter topic that comes and goes with its source.
+    pub stands_alone: bool,
+    /// Whether any of its groups takes each key's messages in order.
+    pub has_ordered_group: bool,
 }
 
 /// A topic or a dead-letter topic, and the groups of the pair.

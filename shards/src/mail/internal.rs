@@ -10,8 +10,8 @@ use super::relayed::{RelayMail, Reply, Severance};
 use super::{Event, Query, QueryAnswer, ToController, ToShard};
 use crate::model::report::{Counters, PartitionReport, ProgressReport, ShardReport};
 use crate::model::{
-    ConnectionId, ElectionPolicy, GroupId, Health, Map, MemberId, Members, PartitionId, Refusal,
-    Role, Seating, ShardId, TopicId,
+    ConnectionId, ElectionPolicy, GroupId, Health, Keys, Map, MemberId, Members, PartitionId,
+    Refusal, Role, Seating, ShardId, TopicId,
 };
 use crate::state::{Command, Group, Tally, Topic};
 use crate::stored::backup::LogImage;
@@ -63,6 +63,7 @@ pub enum Broadcast {
     Health(Health),
     TopicDeleted(TopicId),
     CatalogChanged,
+    Keys(Arc<[(TopicId, u16, Keys)]>),
     Map(Arc<Map>),
 }
 
@@ -72,6 +73,7 @@ impl From<Broadcast> for Event {
             Broadcast::Health(health) => Self::Health(health),
             Broadcast::TopicDeleted(topic) => Self::TopicDeleted(topic),
             Broadcast::CatalogChanged => Self::CatalogChanged,
+            Broadcast::Keys(changed) => Self::Keys(changed),
             Broadcast::Map(map) => Self::Map(map),
         }
     }

@@ -35,8 +35,8 @@ pub use requests::{Disposition, Extras, Op, Outcome, Publish, Requests, Verdict}
 use std::sync::Arc;
 
 use crate::model::{
-    ConnectionId, GroupId, Health, Map, MemberId, Origin, PartitionId, Refusal, ShardId, TopicId,
-    Window,
+    ConnectionId, GroupId, Health, Keys, Map, MemberId, Origin, PartitionId, Refusal, ShardId,
+    TopicId, Window,
 };
 
 /// From a connection to a shard.
@@ -207,6 +207,8 @@ pub enum Event {
     TopicDeleted(TopicId),
     /// What was known of any queue may be out of date.
     CatalogChanged,
+    /// What is known of these topics' keys from now on. Each comes with the id that clients use.
+    Keys(Arc<[(TopicId, u16, Keys)]>),
     /// The leaders of a spread cluster, whenever they change.
     Map(Arc<Map>),
 }

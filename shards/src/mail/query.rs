@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use mortarmq_storage::record::Batch;
 
-use super::Census;
-use crate::model::{Bookmark, GroupId, MemberId, PartitionId};
+use super::{Census, Extras};
+use crate::model::{Bookmark, GroupId, MemberId, Origin, PartitionId};
 
 /// A question, or a redrive.
 #[derive(Clone, Debug)]
@@ -40,6 +40,8 @@ pub enum Query {
     Committed(GroupId),
     /// Removes the messages up to this sequence, settled or not.
     Truncate(u64),
+    /// Whether a publish would be a repeat here. Answered with [`QueryAnswer::Repeat`].
+    Repeat(Origin, Extras),
     /// Counts a group's messages in all of the topic's partitions on this shard.
     Census(GroupId),
     /// Whether only a deleted queue has used the topic on this shard, and no dead letter waits.
@@ -78,6 +80,13 @@ pub enum QueryAnswer {
     Cancelled(u64),
     /// What was committed, if anything was.
     Bookmark(PartitionId, Option<Bookmark>),
+    /// What the partition knows of a publish.
+    Repeat {
+        /// Whether it has its seq or its dedup id.
+        is_known: bool,
+        /// The highest that it has of its producer.
+        highest_seq: Option<u64>,
+    },
     /// The counts.
     Census(Census),
     /// Whether the topic may be deleted.

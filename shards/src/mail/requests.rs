@@ -1,6 +1,8 @@
 //! The requests that a shard answers only once they are committed.
 
-use crate::model::{ConnectionId, DedupId, GroupId, MemberId, Origin, PartitionId, Refusal};
+use crate::model::{
+    ConnectionId, DedupId, GroupId, MemberId, Misplaced, Origin, PartitionId, Refusal,
+};
 
 /// What one read of a connection's socket held for one shard.
 #[derive(Debug)]
@@ -24,6 +26,8 @@ pub enum Op {
     Job(Publish, Extras),
     /// Append a batch of Kafka's. Its origin only serves to fence its retries.
     Records(Publish),
+    /// The same, for a batch with keys that the topic would have put elsewhere.
+    MisplacedRecords(Publish, Misplaced),
     /// Fail a delivery, for a reason that takes this much of [`Requests::contents`].
     Failure(Disposition, u16),
 }
@@ -32,9 +36,10 @@ impl Op {
     /// The partition that it concerns.
     pub fn partition(&self) -> PartitionId {
         match self {
-            Self::Publish(publish) | Self::Job(publish, _) | Self::Records(publish) => {
-                publish.partition
-            }
+            Self::Publish(publish)
+            | Self::Job(publish, _)
+            | Self::Records(publish)
+            | Self::MisplacedRecords(publish, _) => publish.partition,
             Self::Disposition(own) | Self::Failure(own, _) => own.partition,
         }
     }
@@ -43,9 +48,10 @@ impl Op {
     #[inline]
     pub fn publish(&self) -> Option<&Publish> {
         match self {
-            Self::Publish(publish) | Self::Job(publish, _) | Self::Records(publish) => {
-                Some(publish)
-            }
+            Self::Publish(publish)
+            | Self::Job(publish, _)
+            | Self::Records(publish)
+            | Self::MisplacedRecords(publish, _) => Some(publish),
             Self::Disposition(_) | Self::Failure(..) => None,
         }
     }
@@ -60,6 +66,8 @@ pub struct Extras {
     pub id: Option<DedupId>,
     /// The queue that it is sent to, if it is not published to the topic itself.
     pub queue: Option<GroupId>,
+    /// Whether Kafka's clients may have put its key elsewhere.
+    pub misplaced: Misplaced,
 }
 
 impl Extras {
@@ -70,7 +78,7 @@ impl Extras {
 /// A message to append.
 #[derive(Clone, Copy, Debug)]
 pub struct Publish {
-    /// Where to; never a dead-letter topic.
+    /// Where to. Only a batch of Kafka's can go to a dead-letter topic.
     pub partition: PartitionId,
     /// Who from. A producer of 0 has a seq of 0.
     pub origin: Origin,

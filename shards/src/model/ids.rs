@@ -39,6 +39,9 @@ id! {
 /// The most partitions that a topic can have.
 pub const MAX_PARTITIONS: u16 = 1 << PARTITION_BITS;
 const PARTITION_BITS: u32 = 12;
+/// A dead-letter topic can outlive its source and get another. An id is never used again, so the
+/// bits from here up count the sources before it.
+const SOURCE_SHIFT: u32 = 34;
 const BUCKETS: u64 = 1 << 63;
 const LAYERS: u64 = 1 << 62;
 
@@ -48,19 +51,27 @@ impl MemberId {
 }
 
 impl TopicId {
+    /// From here on, ids are those of topics that are not their dead-letter topic's first source.
+    pub(crate) const LATER_SOURCES: Self = Self(1 << SOURCE_SHIFT);
+
     /// Whether this is a dead-letter topic.
     pub fn is_dlq(self) -> bool {
         self.0.is_multiple_of(2)
     }
 
-    /// The declared topic of the pair that this one belongs to.
+    /// Itself, or the first source of a dead-letter topic. That may have a later one by now.
     pub fn declared(self) -> Self {
         Self(self.0 - u64::from(self.is_dlq()))
     }
 
     /// The dead-letter topic of the pair that this one belongs to.
     pub fn dlq(self) -> Self {
-        Self(self.declared().0 + 1)
+        Self(self.declared().0 % Self::LATER_SOURCES.0 + 1)
+    }
+
+    /// The source that a dead-letter topic gets after it has had so many.
+    pub(crate) fn source(self, earlier: u16) -> Self {
+        Self(self.declared().0 | u64::from(earlier) << SOURCE_SHIFT)
     }
 
     /// Partition `number` of this topic.

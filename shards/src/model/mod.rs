@@ -9,9 +9,11 @@ mod election;
 mod forks;
 mod health;
 mod ids;
+mod keys;
 mod latency;
 mod map;
 mod members;
+pub mod names;
 pub(crate) mod placement;
 mod policy;
 mod queue;
@@ -33,6 +35,7 @@ pub use self::ids::{
     ConnectionId, DedupId, ERA_SHIFT, GroupId, GroupName, MAX_PARTITIONS, MemberId, Origin,
     PartitionId, ShardId, TopicId,
 };
+pub use self::keys::{Hashes, KeyEvent, Keys, Misplaced, Side};
 pub(crate) use self::latency::Estimator;
 pub use self::members::{Member, MemberPhase, Members, Order};
 pub(crate) use self::policy::BACKOFF_MAX_MS;

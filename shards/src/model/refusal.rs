@@ -46,6 +46,20 @@ pub enum Refusal {
     #[error("the topic is compacted, so every message needs a key")]
     KeyMissing,
     #[error(
+        "the topic relies on order by key, and Kafka's clients put keys in other partitions than \
+         its key hash does; change their partitioner, or the hash with `topics configure --key-hash`"
+    )]
+    KeysDisagree,
+    #[error(
+        "a trailing `.dlq` is reserved for dead-letter topics, which come and go with their topic; \
+         name the topic itself, or empty this one with `topics purge`"
+    )]
+    DeadLetterTopic,
+    #[error("Kafka keeps this name for a topic of its own; choose another")]
+    ReservedName,
+    #[error("the name differs from an existing topic's only in `.` and `_`; choose another")]
+    NameCollides,
+    #[error(
         "shard {0} has no leader, so the change may wait for one; start the nodes that \
          `cluster status` shows as down, and retry"
     )]

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::model::{GroupRules, Health, MemberId, Refusal, Role, ShardId, TopicLimits, Window};
+use crate::model::{
+    GroupRules, Health, Keys, MemberId, Refusal, Role, ShardId, TopicLimits, Window,
+};
 
 /// Which topics and groups a report covers. The default is all of them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -97,6 +99,10 @@ pub struct TopicReport {
     pub unread: u64,
     /// Its own limits.
     pub limits: TopicLimits,
+    /// What decides where its keys go.
+    pub keys: Keys,
+    /// False for a dead-letter topic that comes and goes with its source.
+    pub stands_alone: bool,
     /// The messages that this node cannot read, as partition, first and last.
     pub damaged: Vec<(u16, u64, u64)>,
     /// Its partitions, in order.
@@ -125,6 +131,8 @@ pub struct Counters {
     pub bytes: u64,
     /// Published without a producer id.
     pub non_idempotent: u64,
+    /// Stored although Kafka's clients and the topic's key hash disagree on their partition.
+    pub misplaced_keys: u64,
 }
 
 impl std::ops::AddAssign for Counters {
@@ -135,6 +143,7 @@ impl std::ops::AddAssign for Counters {
         self.dlq += other.dlq;
         self.bytes += other.bytes;
         self.non_idempotent += other.non_idempotent;
+        self.misplaced_keys += other.misplaced_keys;
     }
 }
 

@@ -38,9 +38,10 @@ impl Exclusive {
         for op in ops {
             let topic = match op {
                 Op::Job(_, extras) if extras.queue.is_some() => continue,
-                Op::Publish(publish) | Op::Job(publish, _) | Op::Records(publish) => {
-                    publish.partition.topic()
-                }
+                Op::Publish(publish)
+                | Op::Job(publish, _)
+                | Op::Records(publish)
+                | Op::MisplacedRecords(publish, _) => publish.partition.topic(),
                 Op::Disposition(_) | Op::Failure(..) => continue,
             };
             if std::mem::replace(&mut previous, topic) != topic

@@ -17,6 +17,7 @@ pub struct Waitlist {
     /// The serial of the last command that was proposed.
     proposed: u64,
     /// The topics that commands have unsettled, each with the serial of the last such command.
+    /// A topic and its dead-letter topic count as one, under the latter's id.
     unsettled: FnvHashMap<TopicId, u64>,
     /// The highest of those serials.
     barrier: u64,
@@ -39,7 +40,7 @@ impl Waitlist {
                 self.unsettled.clear();
             }
             if let Some(topic) = unsettles {
-                self.unsettled.insert(topic, serial);
+                self.unsettled.insert(topic.dlq(), serial);
                 self.barrier = serial;
             }
         }
@@ -59,7 +60,7 @@ impl Waitlist {
 
     pub fn is_unsettled(&self, topic: TopicId, applied: u64) -> bool {
         self.awaits_command(applied)
-            && self.unsettled.get(&topic.declared()).is_some_and(|serial| *serial > applied)
+            && self.unsettled.get(&topic.dlq()).is_some_and(|serial| *serial > applied)
     }
 
     /// Gives the mail back if it can be acted on now. `topic_of` knows the shard's members.

@@ -89,7 +89,7 @@ impl Planner {
                 false => (Origin::default(), (number > 0).then(|| DedupId::of(value))),
             };
             let partition = link.route.topic.partition(job.partition);
-            let extras = Extras { delay_ms: job.delay_ms, id, queue: None };
+            let extras = Extras { delay_ms: job.delay_ms, id, ..Extras::default() };
             requests.ops.push(Op::Job(Publish { partition, origin, content_bytes }, extras));
             self.sent.entry(shard).or_default().push(number);
         }

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use crate::model::names::{DLQ_SUFFIX, is_reserved};
 use crate::model::{
-    GroupId, GroupRules, Limit, MAX_PARTITIONS, Members, Notes, Refusal, Route, Seats, ShardId,
-    Start, TopicId, TopicLimits,
+    GroupId, GroupRules, Keys, Limit, MAX_PARTITIONS, Members, Notes, Refusal, Route, Seats,
+    ShardId, Start, TopicId, TopicLimits,
 };
 use crate::state::Command;
 
@@ -23,6 +24,28 @@ pub struct Topic {
     pub notes: Notes,
     pub groups: BTreeMap<String, Group>,
     pub group_notes: BTreeMap<GroupId, Notes>,
+    pub keys: Keys,
+    /// False for a dead-letter topic that comes and goes with its source.
+    pub stands_alone: bool,
+    /// How many sources a dead-letter topic has had.
+    pub sources: u16,
+}
+
+impl Topic {
+    /// It may be one that an older format or a salvage lists, and so may hold keys already.
+    pub fn new(route: Route, created_epoch: u64) -> Self {
+        Self {
+            stands_alone: !route.topic.is_dlq(),
+            route,
+            created_epoch,
+            limits: TopicLimits::default(),
+            notes: Notes::new(),
+            groups: BTreeMap::new(),
+            group_notes: BTreeMap::new(),
+            keys: Keys::unread(),
+            sources: 0,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,10 +75,9 @@ impl GroupKey {
 /// An entry of the catalog's log. The leader has checked it against the state before it.
 #[derive(Clone, Debug)]
 pub enum Edit {
-    Create {
-        route: Route,
-        epoch: u64,
-    },
+    /// A topic is made, with its dead-letter topic if there is none. The route of a dead-letter topic
+    /// makes that alone, or adds partitions to it.
+    Create { route: Route, epoch: u64 },
     /// A command for every shard of a topic.
     Command(TopicId, Command),
     /// A topic's notes are these from now on.
@@ -64,14 +86,16 @@ pub enum Edit {
     GroupNotes(TopicId, GroupId, Notes),
     /// A group belongs to this principal from now on, or to none.
     Owner(GroupKey, Option<String>),
+    /// What is known of a topic's keys from now on.
+    Keys(TopicId, Keys),
+    /// Whether a dead-letter topic stands alone from now on.
+    StandAlone(TopicId, bool),
     /// Several edits, with nothing in between.
     All(Vec<Edit>),
     /// These shards have committed their commands up to these serials.
     Applied(Vec<(ShardId, u64)>),
     /// Gives each of this many shards a [`Command::Noop`]. Only logs of format 2 hold it.
-    Noop {
-        shards: u16,
-    },
+    Noop { shards: u16 },
     /// A shard has begun this timeline.
     Timeline(ShardId, u32),
     /// The cluster's nodes from now on.
@@ -84,7 +108,7 @@ pub enum Edit {
 pub struct CommandQueue {
     pub last_serial: u64,
     pub pending: VecDeque<(u64, Command)>,
-    /// How many partitions of declared topics the shard has.
+    /// How many partitions the shard has, counting one and its dead-letter partition once.
     pub partitions: usize,
 }
 
@@ -107,8 +131,10 @@ pub struct Catalog {
     /// Both are `None` while they are those that the cluster was formed with.
     pub members: Option<Members>,
     pub seats: Option<Seats>,
-    /// What was deleted since the controller last looked.
+    /// What was deleted since the controller last looked, or changed so that routes to it are void.
     pub deleted: Vec<TopicId>,
+    /// The topics whose keys have changed since then.
+    pub changed_keys: Vec<TopicId>,
 }
 
 impl Catalog {
@@ -120,34 +146,50 @@ impl Catalog {
         self.wire_ids.get(&wire_id).map(|id| &self.topics[id]).ok_or(Refusal::UnknownTopic)
     }
 
-    /// Gives a new topic its ids, and puts each partition on the shard that has the fewest.
+    /// Gives a new topic its ids, and puts each partition on the shard that has the fewest. Those
+    /// that its dead-letter topic has already go with that.
     pub fn place(&self, name: &str, partitions: u16, shards: u16) -> Result<Route, Refusal> {
+        let is_dlq = name.ends_with(DLQ_SUFFIX);
+        let dlq =
+            self.named(&if is_dlq { name.to_owned() } else { format!("{name}{DLQ_SUFFIX}") }).ok();
+        let placed = dlq.map_or(&[][..], |dlq| &dlq.route.shards);
+        let added = usize::from(partitions).saturating_sub(placed.len());
         let mut loads: Vec<_> = (0..shards)
             .map(|shard| self.queues.get(&ShardId(shard)).map_or(0, |o| o.partitions))
             .collect();
-        if partitions > MAX_PARTITIONS {
+        if is_reserved(name) {
+            return Err(Refusal::ReservedName);
+        } else if partitions > MAX_PARTITIONS {
             return Err(Refusal::Quota(Limit::TopicPartitions));
-        } else if loads.iter().sum::<usize>() + usize::from(partitions) > PARTITIONS_MAX {
+        } else if loads.iter().sum::<usize>() + added > PARTITIONS_MAX {
             return Err(Refusal::Quota(Limit::Partitions));
         }
-        let wire_id = self.free_wire_ids().next();
+        let source = match dlq {
+            Some(dlq) if dlq.sources == u16::MAX => None,
+            Some(dlq) => Some((dlq.route.topic.source(dlq.sources), dlq.route.wire_id - 1)),
+            None => self.free_wire_ids().next().map(|id| (TopicId(self.last_dlq.0.0 + 1), id)),
+        };
+        let (source, wire_id) = source.ok_or(Refusal::Quota(Limit::Topics))?;
         let place = |_| {
             let least = (0..shards).min_by_key(|shard| loads[usize::from(*shard)]).unwrap_or(0);
             loads[usize::from(least)] += 1;
             ShardId(least)
         };
-        Ok(Route {
-            topic: TopicId(self.last_dlq.0.0 + 1),
-            wire_id: wire_id.ok_or(Refusal::Quota(Limit::Topics))?,
-            name: name.into(),
-            shards: (0..partitions).map(place).collect(),
-        })
+        let all = placed.iter().copied().chain((0..added).map(place));
+        let (topic, wire_id, shards) = match is_dlq {
+            true => (source.dlq(), wire_id + 1, all.collect()),
+            false => (source, wire_id, all.take(partitions.into()).collect()),
+        };
+        Ok(Route { topic, wire_id, name: name.into(), shards })
     }
 
     /// The ids that clients can be given for new topics, in their turn.
     pub fn free_wire_ids(&self) -> impl Iterator<Item = u16> {
         let (later, earlier) = (self.last_dlq.1 + 1..u16::MAX, 1..self.last_dlq.1);
-        later.step_by(2).chain(earlier.step_by(2)).filter(|id| !self.wire_ids.contains_key(id))
+        later
+            .step_by(2)
+            .chain(earlier.step_by(2))
+            .filter(|id| self.wire_ids.range(*id..=id + 1).next().is_none())
     }
 
     /// The command that makes a group.
@@ -179,7 +221,17 @@ impl Catalog {
 
     pub fn edit(&mut self, edit: Edit) {
         match edit {
+            Edit::Create { route, epoch } if route.topic.is_dlq() => self.extend_dlq(route, epoch),
             Edit::Create { route, epoch } => self.create(route, epoch),
+            Edit::Keys(id, keys) => {
+                self.topics.entry(id).and_modify(|topic| topic.keys = keys);
+                self.changed_keys.push(id);
+            }
+            Edit::StandAlone(id, stands_alone) => {
+                self.topics.entry(id).and_modify(|dlq| dlq.stands_alone = stands_alone);
+                self.deleted.push(id);
+            }
+            Edit::Command(id, Command::DeleteTopic(_)) => self.delete(id),
             Edit::Command(topic, command) => self.command(topic, command),
             Edit::Notes(topic, notes) => {
                 _ = self.topics.entry(topic).and_modify(|own| own.notes = notes)
@@ -210,36 +262,72 @@ impl Catalog {
         }
     }
 
-    fn enqueue(&mut self, shard: ShardId, command: Command) -> &mut CommandQueue {
+    pub(super) fn enqueue(&mut self, shard: ShardId, command: Command) {
         let queue = self.queues.entry(shard).or_default();
         queue.last_serial += 1;
         queue.pending.push_back((queue.last_serial, command));
-        queue
     }
 
     fn create(&mut self, route: Route, created_epoch: u64) {
         // A name or an id can be taken only if a salvage has lost the deletion that freed it.
         let taken = [self.names.get(&route.name), self.wire_ids.get(&route.wire_id)];
         for old in taken.map(Option::<&TopicId>::copied).into_iter().flatten() {
-            self.command(old, Command::DeleteTopic(old));
+            self.delete(old);
+        }
+        let name = format!("{}{DLQ_SUFFIX}", route.name).into();
+        let (id, wire_id) = (route.topic.dlq(), route.wire_id + 1);
+        let dlq = Route { topic: id, wire_id, name, shards: route.shards.clone() };
+        if self.topics.contains_key(&id) {
+            self.extend_dlq(dlq, created_epoch);
+        } else {
+            self.last_dlq = (id, wire_id);
+            self.count_partitions(&route.shards);
+            self.list(dlq, created_epoch);
+        }
+        self.topics.entry(id).and_modify(|dlq| dlq.sources = dlq.sources.saturating_add(1));
+        for shard in route.distinct_shards() {
+            let (numbers, total) = (route.numbers_on(shard).collect(), route.shards.len() as u16);
+            self.enqueue(shard, Command::CreateTopic { topic: route.topic, numbers, total });
+        }
+        self.list(route, created_epoch);
+    }
+
+    pub(super) fn count_partitions(&mut self, shards: &[ShardId]) {
+        for shard in shards {
+            self.queues.entry(*shard).or_default().partitions += 1;
+        }
+    }
+
+    pub(super) fn list(&mut self, route: Route, created_epoch: u64) {
+        self.names.insert(route.name.clone(), route.topic);
+        self.wire_ids.insert(route.wire_id, route.topic);
+        self.topics.insert(route.topic, Topic::new(route, created_epoch));
+    }
+
+    fn unlist(&mut self, id: TopicId) -> Option<Route> {
+        let Topic { route, .. } = self.topics.remove(&id)?;
+        self.names.remove(&route.name);
+        self.wire_ids.remove(&route.wire_id);
+        self.exclusive.remove(&id);
+        Some(route)
+    }
+
+    /// A topic takes its dead-letter topic along, unless that stands alone.
+    fn delete(&mut self, id: TopicId) {
+        let Some(route) = self.unlist(id) else { return };
+        self.deleted.push(id);
+        // Only a salvage can have given the dead-letter topic a second source.
+        let is_spared = self.topics.get(&id.dlq()).is_some_and(|dlq| dlq.stands_alone)
+            || self.source_of(id.dlq()).is_some();
+        let (route, command) = match is_spared {
+            true => (route, Command::DeleteSource(id)),
+            false => (self.unlist(id.dlq()).unwrap_or(route), Command::DeleteTopic(id)),
+        };
+        for shard in route.shards.iter().filter(|_| !is_spared) {
+            self.queues.entry(*shard).and_modify(|queue| queue.partitions -= 1);
         }
         for shard in route.distinct_shards() {
-            let numbers: Vec<_> = route.numbers_on(shard).collect();
-            let (count, total) = (numbers.len(), route.shards.len() as u16);
-            self.enqueue(shard, Command::CreateTopic { topic: route.topic, numbers, total })
-                .partitions += count;
-        }
-        self.last_dlq = (route.topic.dlq(), route.wire_id + 1);
-        let name = format!("{}.dlq", route.name).into();
-        let dlq = Route { topic: self.last_dlq.0, wire_id: self.last_dlq.1, name, ..route.clone() };
-        for route in [route, dlq] {
-            self.names.insert(route.name.clone(), route.topic);
-            self.wire_ids.insert(route.wire_id, route.topic);
-            let (limits, notes, groups, group_notes) = Default::default();
-            self.topics.insert(
-                route.topic,
-                Topic { route, created_epoch, limits, notes, groups, group_notes },
-            );
+            self.enqueue(shard, command.clone());
         }
     }
 
@@ -267,21 +355,10 @@ impl Catalog {
             }
             Command::SetExclusive(topic, true) => _ = self.exclusive.insert(topic),
             Command::SetExclusive(topic, false) => _ = self.exclusive.remove(&topic),
-            Command::DeleteTopic(_) => {
-                self.exclusive.remove(&id);
-                for gone in [id, id.dlq()].iter().filter_map(|id| self.topics.remove(id)) {
-                    for name in gone.groups.keys() {
-                        self.owners.remove(&GroupKey::native(gone.route.topic, name));
-                    }
-                    self.names.remove(&gone.route.name);
-                    self.wire_ids.remove(&gone.route.wire_id);
-                }
-                for shard in route.shards.iter() {
-                    self.queues.entry(*shard).and_modify(|queue| queue.partitions -= 1);
-                }
-                self.deleted.push(id);
-            }
             Command::CreateTopic { .. }
+            | Command::ExtendDlq { .. }
+            | Command::DeleteTopic(_)
+            | Command::DeleteSource(_)
             | Command::Purge(_)
             | Command::PurgeUnread(_)
             | Command::PurgeGroup(_)
@@ -291,9 +368,6 @@ impl Catalog {
             | Command::Salvage(_)
             | Command::Noop => {}
         }
-        route
-            .distinct_shards()
-            .into_iter()
-            .for_each(|shard| _ = self.enqueue(shard, command.clone()));
+        route.distinct_shards().into_iter().for_each(|shard| self.enqueue(shard, command.clone()));
     }
 }

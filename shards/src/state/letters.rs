@@ -34,9 +34,8 @@ impl Letters {
         }
     }
 
-    /// Forgets the letters that have left a partition of a dead-letter topic.
-    pub(super) fn trim(&mut self, dlq: PartitionId, through: u64) {
-        let partition = dlq.topic().declared().partition(dlq.number());
+    /// Forgets the letters that have left a partition's dead-letter topic.
+    pub(super) fn trim(&mut self, partition: PartitionId, through: u64) {
         let lane = |group| LaneKey { partition, group: GroupId(group) };
         for (_, letters) in self.0.range_mut(lane(0)..=lane(u64::MAX)) {
             letters.retain(|_, letter| *letter > through);

@@ -5,6 +5,7 @@
 
 pub mod catalog;
 mod dedup;
+mod dlqs;
 mod ids;
 mod inlets;
 mod layers;

@@ -128,10 +128,10 @@ impl ShardState {
     }
 
     /// Follows the deletion of a topic and of its groups.
-    pub(super) fn forget_queues(&mut self, declared: TopicId) {
-        self.queues.exclusive.remove(&declared);
-        self.queues.tombstones.retain(|_, tombstone| tombstone.topic.declared() != declared);
+    pub(super) fn forget_queues(&mut self, topic: TopicId) {
+        self.queues.exclusive.remove(&topic);
+        self.queues.tombstones.retain(|_, tombstone| tombstone.topic != topic);
         self.queues.emptied.retain(|group, _| self.groups.contains_key(group));
-        self.queues.letters.forget_topic(declared);
+        self.queues.letters.forget_topic(topic);
     }
 }

@@ -95,6 +95,8 @@ pub enum ControlRecord {
     Lettered(LaneKey, u64, u64),
     /// A queue's message was deleted after all, so its dead letter is taken back.
     LetterWithdrawn(LaneKey, u64),
+    /// So many keys, in a batch of the same entry, may have been written to another partition too.
+    Misplaced(PartitionId, u32),
     /// The Raft group's configuration from now on. It is alone in its entry.
     Seats(Seats),
 }
@@ -119,6 +121,7 @@ impl ControlRecord {
             | Self::Command(..)
             | Self::Used(_)
             | Self::Lettered(..)
+            | Self::Misplaced(..)
             | Self::Tried(..)
             | Self::Trim(..)
             | Self::ForgetProducers(_)
@@ -143,13 +146,23 @@ impl ControlRecord {
 /// What the catalog tells a shard.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Command {
-    /// Create these of a topic's `total` partitions, and the same of its dead-letter topic.
+    /// Create these of a topic's `total` partitions, and the same of its dead-letter topic if
+    /// that is not here yet.
     CreateTopic {
         topic: TopicId,
         numbers: Vec<u16>,
         total: u16,
     },
+    /// Delete a topic and its dead-letter topic.
     DeleteTopic(TopicId),
+    /// Delete a topic, but not its dead-letter topic.
+    DeleteSource(TopicId),
+    /// Have these of a dead-letter topic's `total` partitions, creating those that are missing.
+    ExtendDlq {
+        topic: TopicId,
+        numbers: Vec<u16>,
+        total: u16,
+    },
     CreateGroup {
         topic: TopicId,
         group: GroupId,
@@ -178,13 +191,15 @@ pub enum Command {
 }
 
 impl Command {
-    /// The declared topic for which nothing may be assumed while the command is being committed.
+    /// The topic for which nothing may be assumed while the command is being committed.
     pub fn unsettles(&self, state: &ShardState) -> Option<TopicId> {
         let topic = match self {
             // Nobody knows of a topic before it exists.
             Self::CreateTopic { .. } | Self::Noop => return None,
             Self::SetExclusive(_, false) => return None,
             Self::DeleteTopic(topic)
+            | Self::DeleteSource(topic)
+            | Self::ExtendDlq { topic, .. }
             | Self::CreateGroup { topic, .. }
             | Self::Purge(topic)
             | Self::PurgeUnread(topic)
@@ -199,6 +214,6 @@ impl Command {
             | Self::ConfigureGroup(group, _)
             | Self::Seek(group, _) => &state.groups.get(group)?.topic,
         };
-        Some(topic.declared())
+        Some(*topic)
     }
 }

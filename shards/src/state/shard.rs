@@ -274,6 +274,11 @@ impl ShardState {
                 }
                 self.apply_in(lane.partition, record, changes);
             }
+            ControlRecord::Misplaced(id, count) => {
+                if let Some(partition) = self.partitions.get_mut(&id) {
+                    partition.counters.misplaced_keys += u64::from(count);
+                }
+            }
             ControlRecord::Used(topic) => self.set_exclusive(topic, false),
             ControlRecord::Lettered(lane, sequence, letter) => {
                 self.queues.letters.insert(lane, sequence, letter)
@@ -309,7 +314,8 @@ impl ShardState {
             let trimmed = partition.trimmed;
             apply_to_partition(id, partition, record, changes);
             if id.topic().is_dlq() && partition.trimmed > trimmed {
-                self.queues.letters.trim(id, partition.trimmed);
+                let through = partition.trimmed;
+                self.queues.letters.trim(self.source_of(id), through);
             }
         }
     }
@@ -357,7 +363,8 @@ impl ShardState {
         let mut tally = [0; 2];
         match command {
             Command::CreateTopic { topic, numbers, total } => {
-                for topic in [topic, topic.dlq()] {
+                let new_dlq = Some(topic.dlq()).filter(|dlq| !self.topics.contains_key(dlq));
+                for topic in [topic].into_iter().chain(new_dlq) {
                     for number in &numbers {
                         let partition =
                             self.partitions.entry(topic.partition(*number)).or_default();
@@ -367,7 +374,14 @@ impl ShardState {
                     self.topics.insert(topic, Topic { numbers, total, limits });
                 }
             }
-            Command::DeleteTopic(topic) => self.delete_topic(topic, changes),
+            Command::ExtendDlq { topic, numbers, total } => {
+                self.extend_dlq(topic, (numbers, total), changes)
+            }
+            Command::DeleteTopic(topic) => {
+                self.delete_topic(topic, changes);
+                self.delete_topic(topic.dlq(), changes);
+            }
+            Command::DeleteSource(topic) => self.delete_topic(topic, changes),
             Command::CreateGroup { topic, group, name, start } => {
                 self.groups.insert(group, Group { name, topic, rules: GroupRules::default() });
                 self.each_partition(topic, |_, partition| partition.add_group(group, start));
@@ -434,25 +448,23 @@ impl ShardState {
         tally
     }
 
-    fn delete_topic(&mut self, declared: TopicId, changes: &mut Vec<Change>) {
-        self.groups.retain(|_, group| group.topic.declared() != declared);
-        self.clear_schedule(declared, changes);
-        self.ids.forget(declared, u64::MAX);
-        self.forget_queues(declared);
-        for topic in [declared, declared.dlq()] {
-            let mut ids = self.partitions_of(topic);
-            if ids.is_empty() {
-                ids.extend(self.partitions.keys().filter(|id| id.topic() == topic));
-            }
-            for id in ids {
-                let gone = self.partitions.remove(&id).unwrap_or_default();
-                let lanes = gone.groups.keys().map(|&group| LaneKey { partition: id, group });
-                changes.extend(lanes.map(Change::Ledger));
-                self.producers.replace(gone.footprint(), Footprint::default());
-                changes.extend(self.layers.remove(id).into_iter().chain([id]).map(Change::Removed));
-            }
-            self.topics.remove(&topic);
+    fn delete_topic(&mut self, topic: TopicId, changes: &mut Vec<Change>) {
+        self.groups.retain(|_, group| group.topic != topic);
+        self.clear_schedule(topic, changes);
+        self.ids.forget(topic, u64::MAX);
+        let mut ids = self.partitions_of(topic);
+        if ids.is_empty() {
+            ids.extend(self.partitions.keys().filter(|id| id.topic() == topic));
         }
+        for id in ids {
+            let gone = self.partitions.remove(&id).unwrap_or_default();
+            let lanes = gone.groups.keys().map(|&group| LaneKey { partition: id, group });
+            changes.extend(lanes.map(Change::Ledger));
+            self.producers.replace(gone.footprint(), Footprint::default());
+            changes.extend(self.layers.remove(id).into_iter().chain([id]).map(Change::Removed));
+        }
+        self.topics.remove(&topic);
+        self.forget_queues(topic);
     }
 
     /// `change` says whether it replaced or removed the group's ledger in a partition.

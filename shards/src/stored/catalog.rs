@@ -8,7 +8,8 @@ use mortarmq_storage::layout;
 
 use super::{Control, decode_state, encode_state, old};
 use crate::model::{
-    GroupId, GroupRules, Members, Notes, Route, Seats, ShardId, TopicId, TopicLimits,
+    GroupId, GroupRules, Hashes, Keys, Members, Notes, Route, Seats, ShardId, Side, TopicId,
+    TopicLimits,
 };
 use crate::state::Command;
 use crate::state::catalog::{Catalog, CommandQueue, Edit, Group, GroupKey, Topic};
@@ -23,6 +24,8 @@ layout! { enum Edit {
     8 => GroupNotes(topic: TopicId, group: GroupId, notes: Notes),
     9 => Owner(group: GroupKey, owner: Option<String>),
     20 => Timeline(shard: ShardId, timeline: u32),
+    50 => Keys(topic: TopicId, keys: Keys),
+    51 => StandAlone(dlq: TopicId, stands_alone: bool),
     64 => Seats(seats: Seats),
 } skip { Noop } old {
     3 => old::level_edit,
@@ -45,7 +48,7 @@ layout! {
         members: Option<Members>,
         seats: Option<Seats>,
         exclusive: BTreeSet<TopicId>,
-    } skip { deleted }
+    } skip { changed_keys, deleted }
 }
 layout! {
     struct Topic {
@@ -55,9 +58,26 @@ layout! {
         notes: Notes,
         groups: BTreeMap<String, Group>,
         group_notes: BTreeMap<GroupId, Notes>,
+        keys: Keys,
+        stands_alone: bool,
+        sources: u16,
     }
 }
 layout! { struct GroupKey { topic: Option<TopicId>, name: String } }
+layout! {
+    struct Keys {
+        version: u32,
+        hashes: Hashes,
+        is_set: bool,
+        has_native: bool,
+        second: Option<Side>,
+        is_unread: bool,
+        former: Hashes,
+        former_until_ms: u64,
+    }
+}
+layout! { struct Hashes(u8) }
+layout! { enum Side { 0 => Kafka, 1 => Native } }
 layout! { struct Group { id: GroupId, rules: GroupRules } }
 layout! { struct CommandQueue { last_serial: u64, pending: VecDeque<(u64, Command)>, partitions: usize } }
 

@@ -58,6 +58,7 @@ layout! { enum ControlRecord {
     42 => NewTimeline(number: u32),
     43 => CommittedReading(lane: LaneKey, bookmark: Bookmark, reading: GroupReading),
     44 => KeepUnread,
+    50 => Misplaced(partition: PartitionId, count: u32),
     64 => Seats(seats: Seats),
 } }
 layout! { enum Command {
@@ -72,6 +73,8 @@ layout! { enum Command {
     13 => ConfigureTopic(topic: TopicId, limits: TopicLimits),
     14 => ConfigureGroup(group: GroupId, rules: GroupRules),
     15 => Noop,
+    50 => DeleteSource(topic: TopicId),
+    51 => ExtendDlq { topic: TopicId, numbers: Vec<u16>, total: u16 },
     16 => SetExclusive(topic: TopicId, is_exclusive: bool),
     17 => BuryQueue(group: GroupId),
     18 => ForgetQueueIds(group: GroupId),
@@ -182,6 +185,7 @@ layout! {
         dlq: u64,
         bytes: u64,
         non_idempotent: u64,
+        misplaced_keys: u64,
     }
 }
 layout! {

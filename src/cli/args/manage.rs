@@ -62,6 +62,9 @@ pub enum Topics {
         /// Keep only the last message of each key; `--compact=false` ends that
         #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
         compact: Option<bool>,
+        /// What gives a key its partition; by default, the first keys decide. Stored messages stay where they are
+        #[arg(long, value_parser = ["fnv1a32", "murmur2", "crc32", "sarama"], ignore_case = true)]
+        key_hash: Option<String>,
         /// Compaction removes no younger message
         #[arg(long, value_name = "DURATION", value_parser = units::duration_setting)]
         min_compaction_lag: Option<Setting>,

@@ -90,6 +90,12 @@ impl Fault {
             .because("MortarMQ has no transactions; remove transactional.id")
     }
 
+    pub fn misnamed() -> Self {
+        Code::InvalidTopic.because(
+            "a topic's name has 1 to 249 ASCII letters, digits, `.`, `_` and `-`, and is not `.` or `..`",
+        )
+    }
+
     /// For a request about a partition. A write whose outcome is unknown gets a code that clients retry.
     pub fn of_partition(refusal: Refusal) -> Self {
         let code = match refusal {
@@ -99,6 +105,7 @@ impl Fault {
             | Refusal::MetadataReadOnly
             | Refusal::Claimed => Code::NotLeaderOrFollower,
             Refusal::SeqGap => return Code::OutOfOrderSequenceNumber.into(),
+            Refusal::KeysDisagree => Code::InvalidRecord,
             Refusal::StaleEpoch => Code::InvalidProducerEpoch,
             _ => Code::KafkaStorageError,
         };
@@ -124,7 +131,9 @@ impl Fault {
     /// For a change to a topic.
     pub fn of_topic(refusal: Refusal) -> Self {
         let code = match refusal {
-            Refusal::UnknownTopic => Code::UnknownTopicOrPartition,
+            Refusal::UnknownTopic | Refusal::DeadLetterTopic => Code::UnknownTopicOrPartition,
+            Refusal::NameCollides => Code::InvalidTopic,
+            Refusal::ReservedName => Code::InvalidRequest,
             Refusal::NotLeader(_)
             | Refusal::ReadOnly
             | Refusal::MetadataReadOnly

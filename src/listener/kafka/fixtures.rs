@@ -31,6 +31,9 @@ pub fn exchange(key: i16, version: i16, body: &[u8]) -> (Vec<u8>, bool) {
         let answer = match asked {
             Some(AdminRequest::Directory(_)) => {
                 let topics = vec![Listed {
+                    keys: Default::default(),
+                    stands_alone: true,
+                    has_ordered_group: false,
                     route: route(),
                     limits: Default::default(),
                     notes: Default::default(),

@@ -7,8 +7,10 @@ use std::sync::Arc;
 use mortarmq_shards::mail::{
     AdminRequest, Directory, Fetch, Listed, Query, Slice, ToConnection, ToShard,
 };
+use mortarmq_shards::model::names::OFFSETS_TOPIC;
 use mortarmq_shards::model::{PartitionId, Refusal, ShardId};
 
+use super::apis::internal;
 use super::codec::ByTopic;
 use super::fault::{Code, Fault, Outcome};
 use crate::auth::{Grant, Token};
@@ -27,6 +29,10 @@ pub struct Found<'a> {
 impl Found<'_> {
     pub fn topic(&self, name: &str, grant: Grant) -> Outcome<&Listed> {
         self.token.check(grant, name)?;
+        if name == OFFSETS_TOPIC {
+            let writes = matches!(grant, Grant::Publish | Grant::Admin);
+            return Err(if writes { internal::unchangeable() } else { internal::unreadable() });
+        }
         let topics = self.topics.as_ref().map_err(|refusal| Fault::of_partition(*refusal))?;
         topics.get(name).map(Rc::as_ref).ok_or_else(|| Fault::of_partition(Refusal::UnknownTopic))
     }

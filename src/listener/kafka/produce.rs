@@ -2,8 +2,9 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use futures_util::FutureExt;
 use mortarmq_shards::content::kafka::{Producer, RecordBatch};
-use mortarmq_shards::mail::{Op, Publish, Requests};
+use mortarmq_shards::mail::{AdminRequest, Op, Publish, Requests};
 use mortarmq_shards::model::{Origin, Refusal, ShardId};
 
 use super::apis::message_max_bytes;
@@ -11,6 +12,7 @@ use super::codec::{ByName, ByTopic, Parsed, Reader};
 use super::fault::{Code, Fault, Outcome};
 use super::port::{Found, Port};
 use crate::auth::Grant;
+use crate::listener::session::keys::{Decision, Sample};
 
 /// A refusal names at most so many of a batch's records.
 const NAMED_RECORDS_MAX: usize = 100;
@@ -30,6 +32,8 @@ pub struct Checked {
     /// The shard that each partition's batch goes to.
     pub topics: ByName<Outcome<ShardId>>,
     pub mail: Vec<(ShardId, Requests)>,
+    /// `Some` if the controller must not be asked, with whether a batch has needed that.
+    needs_controller: Option<bool>,
 }
 
 impl<'a> Produce<'a> {
@@ -46,21 +50,28 @@ impl<'a> Produce<'a> {
         Ok(Self { acks, verdict, topics })
     }
 
-    /// Whether [`Produce::check`] will end without waiting.
-    pub fn is_quick(&self, port: &Port) -> bool {
-        self.topics.iter().all(|(name, partitions)| {
+    /// As [`Produce::check`], unless that would have to wait.
+    pub fn check_at_once(self, port: &Port) -> Option<Checked> {
+        let is_quick = self.topics.iter().all(|(name, partitions)| {
             port.topics.get(name, port.now_ms.get()).is_some()
                 && partitions.iter().all(|(_, bytes)| !RecordBatch::is_compressed(bytes))
-        })
+        });
+        let checked = is_quick.then(|| self.check_batches(port, false).now_or_never())??;
+        (checked.needs_controller == Some(false)).then_some(checked)
     }
 
     pub async fn check(self, port: &Port) -> Checked {
+        self.check_batches(port, true).await
+    }
+
+    async fn check_batches(self, port: &Port, may_ask: bool) -> Checked {
         let found = port.find(&self.topics).await;
         let mut checked = Checked {
             is_answered: self.acks != 0,
             leaves_gap: false,
             topics: Vec::new(),
             mail: Vec::new(),
+            needs_controller: (!may_ask).then_some(false),
         };
         for (name, partitions) in self.topics {
             let mut shards = Vec::with_capacity(partitions.len());
@@ -80,6 +91,13 @@ impl<'a> Produce<'a> {
 }
 
 impl Checked {
+    /// Fails if the request has to be checked again by a task that can wait.
+    fn allow_asking(&mut self) -> Outcome {
+        let Some(needs_controller) = &mut self.needs_controller else { return Ok(()) };
+        *needs_controller = true;
+        Err(Fault::of_partition(Refusal::Busy))
+    }
+
     async fn add(
         &mut self,
         (name, number): (&str, i32),
@@ -90,15 +108,17 @@ impl Checked {
         let (shard, partition) = found.place(name, number, Grant::Publish)?;
         let topic = found.topic(name, Grant::Publish)?;
         let (max_bytes, is_compacted) = (message_max_bytes(topic), topic.limits.cleanup.compacts());
-        if partition.topic().is_dlq() {
-            return Err(Code::InvalidTopic.because("only the broker writes to a dead-letter topic"));
-        } else if bytes.len() > max_bytes {
+        if bytes.len() > max_bytes {
             let reason = format!("the batch is over the topic's max.message.bytes of {max_bytes}");
             return Err(Code::MessageTooLarge.because(reason));
         }
         let batch = RecordBatch::parse(bytes)?;
         let plain = batch.decompress().await?;
+        let mut sample = Sample::default();
         let max_time_ms = batch.check_records(&plain)?;
+        for record in batch.records(&plain) {
+            sample.add(record.key);
+        }
         if is_compacted {
             let keyless = (0..).zip(batch.records(&plain)).filter(|(_, own)| own.key.is_none());
             let records: Vec<_> = keyless.map(|(at, _)| at).take(NAMED_RECORDS_MAX).collect();
@@ -106,7 +126,25 @@ impl Checked {
                 return Err(Fault { records, ..Code::InvalidRecord.because(Refusal::KeyMissing) });
             }
         }
+        let keys = || batch.records(&plain).filter_map(|record| record.key);
+        let keyed = (&topic.route, is_compacted || topic.has_ordered_group);
+        let misplaced = loop {
+            match port.keys.check(keyed, partition.number(), &sample, keys) {
+                Ok(misplaced) => break misplaced,
+                Err(event) => {
+                    self.allow_asking()?;
+                    Decision::run(port, &topic.route, event).await.map_err(Fault::of_partition)?;
+                }
+            }
+        };
         drop(plain);
+        // From its first write, a dead-letter topic is the application's too, and outlives its source.
+        if !topic.stands_alone {
+            self.allow_asking()?;
+            port.ask(AdminRequest::KeepDlq(partition.topic()))
+                .await
+                .map_err(Fault::of_partition)?;
+        }
         if batch.plain().is_none() {
             futures_lite::future::yield_now().await;
         }
@@ -123,7 +161,11 @@ impl Checked {
         batch.store(max_time_ms, contents);
         let (origin, content_bytes) =
             (batch.producer().map(origin).unwrap_or_default(), (contents.len() - start) as u32);
-        ops.push(Op::Records(Publish { partition, origin, content_bytes }));
+        let publish = Publish { partition, origin, content_bytes };
+        ops.push(match misplaced.count {
+            0 => Op::Records(publish),
+            _ => Op::MisplacedRecords(publish, misplaced),
+        });
         Ok(shard)
     }
 }

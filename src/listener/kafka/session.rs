@@ -5,7 +5,6 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use mortarmq_shards::mail::{Outcome, ToConnection};
 use mortarmq_shards::model::{ConnectionId, Refusal};
 
@@ -156,12 +155,9 @@ impl KafkaSession {
                     return Ok(false);
                 }
                 login.published();
-                match Produce::read(&mut r)? {
-                    produce if produce.is_quick(port) => {
-                        let checked = produce.check(port).now_or_never().expect("it is quick");
-                        self.send(header, checked, port);
-                    }
-                    _ => self.spawn(frame, true, port),
+                match Produce::read(&mut r)?.check_at_once(port) {
+                    Some(checked) => self.send(header, checked, port),
+                    None => self.spawn(frame, true, port),
                 }
             }
             _ if !self.receipts.is_empty() => return Ok(false),

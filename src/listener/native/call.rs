@@ -1,7 +1,9 @@
-//! A request that waits for the controller: DECLARE, SUB, ADMIN, or the lookup of a topic's route.
+//! A request that waits for the controller: DECLARE, SUB, ADMIN, or the lookup of a topic's route or
+//! key hash.
 
 use mortarmq::protocol::{
-    Declare, Declared, ErrorCode, Op, Reply, validate_lookup, validate_topic,
+    Declare, Declared, ErrorCode, NameError, Op, Reply, validate_existing, validate_lookup,
+    validate_topic,
 };
 use mortarmq_shards::mail::{AdminAnswer, AdminRequest, ToController};
 use mortarmq_shards::model::{ConnectionId, Refusal};
@@ -11,6 +13,7 @@ use super::replies::Replies;
 use crate::auth::Grant;
 use crate::commands::{self, Outcome, Pending, Rejected, Step};
 use crate::listener::session::context::Context;
+use crate::listener::session::keys::{Decision, for_writer};
 use crate::listener::session::login::Login;
 use crate::listener::session::outbox::{ListingRequest, Outbox, OutcomeSlot};
 
@@ -23,7 +26,11 @@ enum Purpose {
     /// `denied_create` says that the DECLARE went as a lookup, because the token may not create.
     Declare {
         denied_create: bool,
+        /// Why the name is refused unless a Kafka client has made such a topic.
+        misnamed: Option<NameError>,
     },
+    Decide(Decision),
+    Search,
     Join,
     Command(Pending),
     Listing(OutcomeSlot),
@@ -35,13 +42,27 @@ pub enum Progress {
     /// The request has its reply.
     Replied,
     Waiting(Call),
-    /// The route is cached now, or this is why not. The request that needed it is parsed again.
+    /// The route or the key hash is cached now, or this is why not. The request that needed it is parsed again.
     Resolved(Option<Refusal>),
+    /// Likewise, for a publish that may have had its first try in another partition.
+    Searched(Result<AdminAnswer, Refusal>),
 }
 
 impl Call {
     pub fn resolve(id: ConnectionId, topic_id: u16, outbox: &mut Outbox) -> Self {
         Self::send(id, AdminRequest::Resolve(topic_id), Purpose::Resolve, outbox)
+    }
+
+    pub fn decide(
+        id: ConnectionId,
+        (decision, request): (Decision, AdminRequest),
+        outbox: &mut Outbox,
+    ) -> Self {
+        Self::send(id, request, Purpose::Decide(decision), outbox)
+    }
+
+    pub fn search(id: ConnectionId, request: AdminRequest, outbox: &mut Outbox) -> Self {
+        Self::send(id, request, Purpose::Search, outbox)
     }
 
     /// Sends the request that [`Consumer::begin_join`] made.
@@ -55,20 +76,22 @@ impl Call {
         login: &Login,
         outbox: &mut Outbox,
     ) -> Result<Self, Rejected> {
-        let name = if options.lookup { validate_lookup(topic) } else { validate_topic(topic) };
-        let name = name
-            .map_err(|error| Rejected::invalid(ErrorCode::INVALID_TOPIC, error.to_string()))?
-            .to_owned();
+        let name = validate_existing(topic)?.to_owned();
+        let misnamed =
+            if options.lookup { validate_lookup(topic) } else { validate_topic(topic) }.err();
         login.token().check(if options.delete { Grant::Admin } else { Grant::See }, &name)?;
         let denied_create = !options.lookup && !login.token().allows(Grant::Admin, &name);
         let request = if options.delete {
             AdminRequest::DeleteTopic(name)
-        } else if options.lookup || denied_create {
+        } else if options.lookup
+            || denied_create
+            || misnamed.is_some_and(|why| why != NameError::Twin)
+        {
             AdminRequest::Lookup { name, partitions }
         } else {
             AdminRequest::Declare { name, partitions }
         };
-        Ok(Self::send(id, request, Purpose::Declare { denied_create }, outbox))
+        Ok(Self::send(id, request, Purpose::Declare { denied_create, misnamed }, outbox))
     }
 
     /// Starts an ADMIN command. Some are answered at once.
@@ -95,11 +118,16 @@ impl Call {
         context: &mut Context,
     ) -> Progress {
         match (self.0, answer) {
-            // To a publish, a catalog that cannot be asked is one more reason to come again.
-            (Purpose::Resolve, Err(Refusal::MetadataReadOnly)) => {
-                return Progress::Resolved(Some(Refusal::ReadOnly));
+            (Purpose::Resolve, answer) => return Progress::Resolved(answer.err().map(for_writer)),
+            (Purpose::Search, answer) => return Progress::Searched(answer.map_err(for_writer)),
+            (Purpose::Decide(mut decision), answer) => {
+                return match decision.resume(answer, &context.keys) {
+                    Ok(Some(next)) => {
+                        Progress::Waiting(Self::decide(id, (decision, next), &mut context.outbox))
+                    }
+                    ended => Progress::Resolved(ended.err()),
+                };
             }
-            (Purpose::Resolve, answer) => return Progress::Resolved(answer.err()),
             (Purpose::Command(pending), answer) => {
                 return Self::step(id, pending.resume(answer), replies, context);
             }
@@ -114,7 +142,10 @@ impl Call {
                 let (topic_id, partitions) = (route.wire_id, route.shards.len() as u16);
                 replies.ok(Reply::Declared(Declared { topic_id, partitions, existed }));
             }
-            (Purpose::Declare { denied_create: true }, Err(Refusal::UnknownTopic)) => {
+            (Purpose::Declare { misnamed: Some(why), .. }, Err(Refusal::UnknownTopic)) => {
+                replies.reject(Op::Declare, why.into(), context);
+            }
+            (Purpose::Declare { denied_create: true, .. }, Err(Refusal::UnknownTopic)) => {
                 let message = "the topic does not exist, and this token lacks the admin grant to \
                                create it; ask an operator";
                 let rejected = Rejected::invalid(ErrorCode::NOT_PERMITTED, message);

@@ -2,16 +2,25 @@
 
 use mortarmq::protocol::{self, ANY_PARTITION, ErrorCode, Op, Publish, PublishOptions};
 use mortarmq_shards::content::message::Content;
-use mortarmq_shards::mail::{Extras, Fence};
-use mortarmq_shards::model::{DedupId, Origin, Refusal, Route, TopicId};
+use mortarmq_shards::mail::{AdminRequest, Extras, Fence};
+use mortarmq_shards::model::{DedupId, KeyEvent, Origin, Refusal, Route, TopicId};
 
 use super::replies::Replies;
 use crate::auth::{Grant, Token};
 use crate::commands::Rejected;
 use crate::listener::session::context::Context;
+use crate::listener::session::keys::{Placed, Retries};
 
 /// The cap on the fence's memory, in the units of [`Fence::weight`].
 const FENCE_MAX: usize = 65_536;
+
+/// What the controller has to give before a publish can go on.
+pub enum Lacks {
+    Route,
+    Decision(KeyEvent),
+    /// The answer to this, which goes to [`Publisher::retries`].
+    Search(Box<AdminRequest>),
+}
 
 #[derive(Default)]
 pub struct Publisher {
@@ -20,11 +29,11 @@ pub struct Publisher {
     /// The publishes that were refused before they reached a shard, by topic. No shard knows of
     /// them, so it is here that their producers' later seqs are kept from overtaking them.
     fence: Fence<u16>,
+    pub retries: Retries,
 }
 
 impl Publisher {
-    /// Batches a publish or refuses it. Returns `false`, having done nothing, if the topic's route
-    /// is not cached.
+    /// Batches a publish or refuses it. If it lacks something for that, it does nothing.
     #[inline(always)]
     pub fn publish(
         &mut self,
@@ -32,8 +41,8 @@ impl Publisher {
         token: &Token,
         replies: &mut Replies,
         context: &mut Context,
-    ) -> bool {
-        let Some(route) = context.routes.get(publish.topic_id) else { return false };
+    ) -> Result<(), Lacks> {
+        let route = context.routes.get(publish.topic_id).ok_or(Lacks::Route)?;
         let origin = Origin { producer: publish.producer_id, seq: publish.producer_seq };
         // The usual publish passes every check, which these comparisons are enough to show.
         let is_usual = route.topic == self.permitted
@@ -41,28 +50,50 @@ impl Publisher {
             && origin.producer != 0
             && publish.partition == ANY_PARTITION
             && publish.options.delay_ms <= Extras::DELAY_MAX_MS;
-        if !is_usual && let Err(rejected) = self.check(publish, route, token) {
+        let PublishOptions { delay_ms, dedup_id, .. } = publish.options;
+        let id = (!dedup_id.is_empty()).then(|| DedupId::of(dedup_id));
+        let checked = if is_usual { Ok(()) } else { self.check(publish, route, token) };
+        let placed = match publish.partition {
+            // A publish that is refused here must not decide the topic's key hash.
+            _ if checked.is_err() => Placed::default(),
+            ANY_PARTITION if !publish.key.is_empty() => {
+                match context.keys.place(route, publish.key).map_err(Lacks::Decision)? {
+                    placed if placed.is_new_hash => {
+                        let (topic, extras) =
+                            ((&*context.keys, route), Extras { id, ..Extras::default() });
+                        self.retries
+                            .place(topic, (publish.key, placed), origin, extras)
+                            .map_err(Lacks::Search)?
+                    }
+                    placed => placed,
+                }
+            }
+            ANY_PARTITION => {
+                let partitions = route.shards.len() as u16;
+                let partition = protocol::route(dedup_id, origin.producer, origin.seq, partitions)
+                    .unwrap_or_else(|| context.round_robin.next_partition(route));
+                Placed { partition, ..Placed::default() }
+            }
+            partition => Placed { partition, ..Placed::default() },
+        };
+        if !is_usual && let Err(rejected) = checked.and_then(|()| self.pass(publish)) {
             let rejected = context.leadership.redirection().map_or(rejected, Rejected::from);
             replies.reject(Op::Publish, rejected, context);
-            return true;
+            return Ok(());
         }
-        let partitions = route.shards.len() as u16;
-        let number = match publish.partition {
-            ANY_PARTITION => {
-                protocol::route(publish.routing_key(), origin.producer, origin.seq, partitions)
-                    .unwrap_or_else(|| context.round_robin.next_partition(route))
-            }
-            number => number,
-        };
+        let Placed { partition: number, hash, misplaced, .. } = placed;
         let shard = route.shards[usize::from(number)];
         let headers = publish.options.headers.as_bytes();
         let content = Content::new(publish.key, headers, publish.value);
-        let PublishOptions { delay_ms, dedup_id, .. } = publish.options;
-        let id = (!dedup_id.is_empty()).then(|| DedupId::of(dedup_id));
-        let extras = (delay_ms > 0 || id.is_some()).then_some(Extras { delay_ms, id, queue: None });
+        let extras = (delay_ms > 0 || id.is_some() || misplaced.count > 0).then_some(Extras {
+            delay_ms,
+            id,
+            misplaced,
+            ..Extras::default()
+        });
         context.outbox.publish(shard, route.topic.partition(number), origin, content, extras);
-        replies.expect(shard, Op::Publish);
-        true
+        replies.expect_placed(shard, Op::Publish, hash);
+        Ok(())
     }
 
     /// Refuses the producer's later seqs until this refused publish has been sent again.
@@ -79,13 +110,13 @@ impl Publisher {
     ) -> Result<(), Rejected> {
         if route.topic != self.permitted {
             if route.topic.is_dlq() {
-                let message = "only the broker writes to a dead-letter topic; publish to its topic";
+                let message = "only the broker and Kafka's clients write to a dead-letter topic; publish to its topic";
                 return Err(Rejected::invalid(ErrorCode::INVALID_TOPIC, message));
             }
             token.check(Grant::Publish, &route.name)?;
             self.permitted = route.topic;
         }
-        let &Publish { topic_id, partition, producer_id, producer_seq, .. } = publish;
+        let &Publish { partition, producer_id, producer_seq, .. } = publish;
         if partition != ANY_PARTITION && usize::from(partition) >= route.shards.len() {
             return Err(Refusal::UnknownPartition.into());
         } else if producer_id == 0 && producer_seq > 0 {
@@ -94,10 +125,15 @@ impl Publisher {
         } else if publish.options.delay_ms > Extras::DELAY_MAX_MS {
             let message = "the delay is over 400 days; give a shorter one, or an earlier time";
             return Err(Rejected::invalid(ErrorCode::QUOTA_EXCEEDED, message));
-        } else if self.fence.is_open() {
+        }
+        Ok(())
+    }
+
+    fn pass(&mut self, publish: &Publish<'_>) -> Result<(), Rejected> {
+        if self.fence.is_open() {
             return Ok(());
         }
-        let passed = self.fence.pass(topic_id, producer_id, producer_seq);
+        let passed = self.fence.pass(publish.topic_id, publish.producer_id, publish.producer_seq);
         Ok(passed.inspect_err(|_| self.fence(publish))?)
     }
 }
@@ -130,9 +166,9 @@ mod tests {
 
     #[test]
     fn a_later_seq_cannot_overtake_a_refused_one() {
-        let (mut publisher, token) = (Publisher::default(), Token::anonymous());
+        let mut publisher = Publisher::default();
         publisher.fence(&publish(1));
-        let passed = [2, 1, 3, 2, 3].map(|seq| publisher.check(&publish(seq), &route(), &token));
+        let passed = [2, 1, 3, 2, 3].map(|seq| publisher.pass(&publish(seq)));
         assert_eq!(passed.map(|result| result.is_ok()), [false, true, false, true, true]);
     }
 }

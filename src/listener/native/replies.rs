@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use mortarmq::protocol::{
-    self, DURABILITY_QUORUM, ErrorCode, Op, Published, PublishedOptions, Reply,
+    self, DURABILITY_QUORUM, ErrorCode, KeyHash, Op, Published, PublishedOptions, Reply,
 };
 use mortarmq_shards::mail::Outcome;
 use mortarmq_shards::model::{ConnectionId, Refusal, ShardId, Tier};
@@ -36,8 +36,8 @@ pub struct Replies {
 
 #[derive(Clone, Copy, Debug)]
 enum Slot {
-    /// Consecutive requests with the same op, which one shard will answer.
-    Shard { shard: ShardId, op: Op, count: u32 },
+    /// Consecutive requests with the same op and key hash, which one shard will answer.
+    Shard { shard: ShardId, op: Op, hash: KeyHash, count: u32 },
     /// A reply that takes this many bytes of `held`.
     Held(usize),
 }
@@ -73,13 +73,19 @@ impl Replies {
     /// Keeps a place for the latest request, which has been added to this shard's batch.
     #[inline]
     pub fn expect(&mut self, shard: ShardId, op: Op) {
+        self.expect_placed(shard, op, KeyHash::default());
+    }
+
+    /// The same, for a publish that this hash has placed.
+    #[inline]
+    pub fn expect_placed(&mut self, shard: ShardId, op: Op, hash: KeyHash) {
         match self.order.back_mut() {
-            Some(Slot::Shard { shard: last, op: last_op, count })
-                if (*last, *last_op) == (shard, op) =>
+            Some(Slot::Shard { shard: last, op: last_op, hash: last_hash, count })
+                if (*last, *last_op, *last_hash) == (shard, op, hash) =>
             {
                 *count += 1
             }
-            _ => self.order.push_back(Slot::Shard { shard, op, count: 1 }),
+            _ => self.order.push_back(Slot::Shard { shard, op, hash, count: 1 }),
         }
     }
 
@@ -104,8 +110,8 @@ impl Replies {
         let (output, health) = (self.output.end(), context.leadership.health());
 
         while let Some(slot) = self.order.front_mut() {
-            let (shard, op, count) = match slot {
-                Slot::Shard { shard, op, count } => (*shard, *op, count),
+            let (shard, op, hash, count) = match slot {
+                Slot::Shard { shard, op, hash, count } => (*shard, *op, *hash, count),
                 Slot::Held(bytes) => {
                     output.extend(self.held.drain(..*bytes));
                     self.order.pop_front();
@@ -115,6 +121,7 @@ impl Replies {
             let Some(Some(from)) = self.shards.get_mut(usize::from(shard.0)) else { return };
             let Some(outcomes) = from.outcomes.front_mut() else { return };
             let flags = PublishedOptions::NONE
+                .key_hash(hash)
                 .follower_lag(context.leadership.tier_of(shard) == Tier::Soft);
             let taken = outcomes.len().min(*count as usize);
             output.reserve(PUBLISHED_BYTES * taken);

@@ -12,11 +12,12 @@ use mortarmq_shards::model::{ConnectionId, Refusal};
 
 use super::call::{Call, Progress};
 use super::consumer::Consumer;
-use super::publisher::Publisher;
+use super::publisher::{Lacks, Publisher};
 use super::pull::HeldPull;
 use super::replies::{Replies, encode_error, encode_refusal};
 use crate::listener::session::budget::Account;
 use crate::listener::session::context::Context;
+use crate::listener::session::keys::Decision;
 use crate::listener::session::login::{Login, Withdrawn};
 use crate::listener::session::read_buffer::ReadBuffer;
 use crate::listener::session::timeouts::{Activity, IDLE_MS, LINGER, Timeout, Timeouts};
@@ -41,7 +42,7 @@ pub struct NativeSession {
     publisher: Publisher,
     consumer: Consumer,
     wait: Option<Wait>,
-    /// Why the controller gave no route for the topic of the next request.
+    /// Why the controller gave no route for the topic of the next request, or no key hash.
     unresolved: Option<Refusal>,
     closing: Option<Closing>,
 }
@@ -281,9 +282,12 @@ impl NativeSession {
                 self.wait = Some(Wait::Rate);
                 return Ok(false);
             }
-            let routed = self.unresolved.is_none()
-                && self.publisher.publish(&publish, login.token(), &mut self.replies, context);
-            let used = routed || self.publish_unrouted(&publish, context);
+            let published = match self.unresolved {
+                None => self.publisher.publish(&publish, login.token(), &mut self.replies, context),
+                Some(_) => Err(Lacks::Route),
+            };
+            let used =
+                published.err().is_none_or(|lacks| self.publish_lacking(&publish, lacks, context));
             self.login.iter_mut().filter(|_| used).for_each(Login::published);
             return Ok(used);
         }
@@ -371,9 +375,27 @@ impl NativeSession {
         self.close(last_frame, 0, false, context);
     }
 
-    /// Handles a PUB whose topic has no cached route, and returns whether the frame was used.
+    /// Handles a PUB that needs the controller, and returns whether the frame was used.
     #[cold]
-    fn publish_unrouted(&mut self, publish: &Publish<'_>, context: &mut Context) -> bool {
+    fn publish_lacking(
+        &mut self,
+        publish: &Publish<'_>,
+        lacks: Lacks,
+        context: &mut Context,
+    ) -> bool {
+        let call = match (lacks, context.routes.get(publish.topic_id)) {
+            (Lacks::Decision(event), Some(route)) => {
+                Some(Call::decide(self.id, Decision::begin(route, event), &mut context.outbox))
+            }
+            (Lacks::Search(request), _) => {
+                Some(Call::search(self.id, *request, &mut context.outbox))
+            }
+            _ => None,
+        };
+        if let Some(call) = call {
+            self.wait = Some(Wait::Controller(call));
+            return false;
+        }
         let refusal = self.resolve(Op::Publish, publish.topic_id, context);
         if refusal.is_some_and(Refusal::is_fencing) {
             self.publisher.fence(publish);
@@ -404,6 +426,10 @@ impl NativeSession {
         match progress {
             Progress::Replied => {}
             Progress::Waiting(call) => self.wait = Some(Wait::Controller(call)),
+            Progress::Searched(answer) => {
+                self.unresolved = answer.as_ref().err().copied();
+                self.publisher.retries.searched(answer.ok());
+            }
             Progress::Resolved(refusal) => self.unresolved = refusal,
         }
     }

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::budget::Budget;
+use super::keys::KeyCache;
 use super::leadership::Leadership;
 use super::outbox::Outbox;
 use super::queue_cache::QueueCache;
@@ -23,6 +24,7 @@ pub struct Context {
     pub routes: Routes,
     pub topics: Rc<TopicCache>,
     pub queues: Rc<QueueCache>,
+    pub keys: Rc<KeyCache>,
     pub round_robin: RoundRobin,
     pub budget: Budget,
     pub outbox: Outbox,
@@ -37,6 +39,7 @@ impl Context {
             routes: Routes::default(),
             topics: Rc::default(),
             queues: Rc::new(QueueCache::new(shared.catalog_changes.clone())),
+            keys: Rc::default(),
             round_robin: RoundRobin::default(),
             budget: Budget::new(shared.buffer_bytes / usize::from(executors)),
             outbox: Outbox::default(),

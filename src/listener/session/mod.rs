@@ -14,6 +14,7 @@ pub mod write_buffer;
 // Parts that the sessions of one executor share, through their `Context`.
 pub mod budget;
 pub mod context;
+pub mod keys;
 pub mod leadership;
 pub mod outbox;
 pub mod queue_cache;

@@ -19,6 +19,7 @@ use mortarmq_shards::model::{ConnectionId, Health, Refusal, ShardId};
 
 use super::budget::{Account, Budget};
 use super::context::Context;
+use super::keys::KeyCache;
 use super::outbox::Outbox;
 use super::queue_cache::QueueCache;
 use super::shared::Shared;
@@ -31,6 +32,7 @@ pub struct Port {
     pub shared: Arc<Shared>,
     pub topics: Rc<TopicCache>,
     pub queues: Rc<QueueCache>,
+    pub keys: Rc<KeyCache>,
     pub token: RefCell<Arc<Token>>,
     pub now_ms: Cell<u64>,
     pub health: Cell<Health>,
@@ -78,6 +80,7 @@ impl Port {
             shared: context.shared.clone(),
             topics: context.topics.clone(),
             queues: context.queues.clone(),
+            keys: context.keys.clone(),
             token: RefCell::default(),
             now_ms: context.now_ms.into(),
             health: context.leadership.health().into(),

@@ -24,7 +24,7 @@ impl Routes {
     /// Forgets a deleted topic and its dead-letter topic.
     pub fn remove(&mut self, topic: TopicId) {
         for route in &mut self.0 {
-            route.take_if(|route| route.topic.declared() == topic);
+            route.take_if(|route| route.topic.dlq() == topic.dlq());
         }
     }
 }

@@ -32,6 +32,6 @@ impl TopicCache {
 
     /// Forgets a topic and its dead-letter topic.
     pub fn remove(&self, topic: TopicId) {
-        self.0.borrow_mut().retain(|_, (own, _)| own.route.topic.declared() != topic);
+        self.0.borrow_mut().retain(|_, (known, _)| known.route.topic.dlq() != topic.dlq());
     }
 }

@@ -97,6 +97,7 @@ impl From<Refusal> for Fault {
             Refusal::NotOwner => Code::AccessDenied.because(refusal),
             Refusal::Quota(_) | Refusal::TopicFull => Code::OverLimit.because(refusal),
             Refusal::QueueOverLimit(..) => Code::InvalidAttributeValue.because(refusal),
+            Refusal::KeysDisagree | Refusal::ReservedName => invalid(refusal),
             Refusal::KeyMissing => {
                 Code::MissingParameter.because(format!("{refusal}; give it as MessageGroupId"))
             }

@@ -6,7 +6,6 @@
 
 use std::collections::BTreeMap;
 
-use mortarmq::protocol::route;
 use mortarmq_shards::mail::{AdminRequest, Extras, Op, Publish, Query, QueryAnswer, Verdict};
 use mortarmq_shards::model::{DedupId, Origin, QueueName, Refusal, Role};
 use serde::{Deserialize, Serialize};
@@ -15,6 +14,7 @@ use super::gather::{Delivery, Wish, gather};
 use super::letter::Letter;
 use super::names;
 use super::queue::{Queue, Writes, census, list};
+use crate::listener::session::keys::{Decision, Placed};
 use crate::listener::session::port::Port;
 
 /// The notes that hold the id of the running task, and of the last that was cancelled.
@@ -202,19 +202,23 @@ async fn forward(
         let (handle, count) = (delivery.handle, shards.len() as u16);
         let content =
             Letter::of(from, delivery).map_or(delivery.message.content, |own| own.content);
-        let number = route(content.key, 0, 0, count).unwrap_or(handle.partition.number() % count);
         let id = DedupId::of(
             [from.cluster_id(), handle.group.0, handle.partition.0, handle.sequence]
                 .map(u64::to_le_bytes)
                 .as_flattened(),
         );
+        let extras = Extras { id: Some(id), queue: Some(to.group()), ..Extras::default() };
+        let Placed { partition: number, misplaced, .. } = match content.key {
+            [] => Placed { partition: handle.partition.number() % count, ..Placed::default() },
+            key => Decision::place(port, to.route(), key, extras).await?,
+        };
         sends.push(shards[usize::from(number)], |contents| {
             let publish = Publish {
                 partition: to.route().topic.partition(number),
                 origin: Origin::default(),
                 content_bytes: content.encode(contents),
             };
-            Op::Job(publish, Extras { delay_ms: 0, id: Some(id), queue: Some(to.group()) })
+            Op::Job(publish, Extras { misplaced, ..extras })
         });
     }
     let outcomes = sends.commit(port).await;

@@ -164,6 +164,11 @@ impl Executor {
                 context.routes.remove(topic);
                 context.topics.remove(topic);
             }
+            Event::Keys(changed) => {
+                for &(topic, wire_id, keys) in changed.iter() {
+                    context.keys.insert(topic, wire_id, keys);
+                }
+            }
             Event::Map(map) => context.leadership.map = map,
             Event::CatalogChanged => context.queues.clear(),
             Event::Health(health) => {

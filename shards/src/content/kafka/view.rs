@@ -139,6 +139,18 @@ pub fn key_and_value<'a>(content: &Content<'a>) -> (Option<&'a [u8]>, Option<&'a
     (record.key, record.value)
 }
 
+impl<'a> Content<'a> {
+    /// Its whole key, if it has one and came as a record of Kafka's.
+    pub fn kafka_key(&self) -> Option<&'a [u8]> {
+        key_and_value(self).0.filter(|_| was_record(self))
+    }
+}
+
+#[inline]
+fn was_record(content: &Content<'_>) -> bool {
+    !content.annex.is_empty() && !content.annex.starts_with(&crate::content::sqs::MARKER)
+}
+
 /// Also returns how much of the native headers the record has already.
 #[inline]
 pub(super) fn as_record<'a>(
@@ -148,7 +160,7 @@ pub(super) fn as_record<'a>(
 ) -> (Record<'a>, usize) {
     let key = Some(content.key).filter(|own| !own.is_empty());
     let mut record = Record { time_ms, key, value: Some(content.value), ..Record::default() };
-    if content.annex.is_empty() || content.annex.starts_with(&crate::content::sqs::MARKER) {
+    if !was_record(content) {
         return (
             Record { value: record.value.filter(|own| !is_compacted || !own.is_empty()), ..record },
             0,

@@ -175,6 +175,8 @@ fn topic_report<'a>(topic: &Topic, all: impl Iterator<Item = &'a TopicFigures>) 
         scheduled: 0,
         unread: 0,
         limits: topic.limits,
+        keys: topic.keys,
+        stands_alone: topic.stands_alone,
         damaged: Vec::new(),
         partitions: (0..).zip(topic.route.shards.iter()).map(blank).collect(),
     };

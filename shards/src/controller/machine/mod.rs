@@ -335,6 +335,9 @@ impl Controller {
         for topic in self.log.take_deleted() {
             self.out.push(Envelope::Cores(Broadcast::TopicDeleted(topic)));
         }
+        if let Some(changed) = self.log.take_changed_keys() {
+            self.out.push(Envelope::Cores(Broadcast::Keys(changed)));
+        }
         if self.monitor.health().role == Role::Follower {
             // Their connections see the new role for themselves, and say where the leader is.
             self.memberships.clear();
@@ -343,7 +346,11 @@ impl Controller {
             self.out.push(Envelope::Cores(Broadcast::CatalogChanged));
             let expelled = self.memberships.dissolve(|id, route| {
                 let topic = self.log.catalog().topics.get(&route.topic);
-                topic.is_none_or(|topic| topic.groups.values().all(|group| group.id != id))
+                // The members of a dead-letter topic that has grown join again, for all of it.
+                topic.is_none_or(|topic| {
+                    topic.route.shards.len() != route.shards.len()
+                        || topic.groups.values().all(|group| group.id != id)
+                })
             });
             let owners = Owners { catalog: self.log.catalog(), coordinator: &self.coordinator };
             let barred =

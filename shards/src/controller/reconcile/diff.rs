@@ -5,6 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::mail::internal::Inventory;
+use crate::model::names::DLQ_SUFFIX;
 use crate::model::{GroupId, Route, ShardId, Start, TopicId};
 use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit};
@@ -29,8 +30,12 @@ impl Draft {
     fn create(&mut self, topic: TopicId, name: &str, shards: Vec<ShardId>, skip: u64) {
         let wire_id = self.catalog.free_wire_ids().take(skip as usize + 1).last();
         if let Some(wire_id) = wire_id {
+            let wire_id = wire_id + u16::from(topic.is_dlq());
             let route = Route { topic, wire_id, name: name.into(), shards: shards.into() };
             self.edit(Edit::Create { route, epoch: self.epoch });
+            if topic.is_dlq() {
+                self.edit(Edit::StandAlone(topic, true));
+            }
         }
     }
 
@@ -62,14 +67,17 @@ pub fn catalog_edits(
         |catalog: &Catalog, shard| catalog.queues.get(shard).map_or(0, |o| o.last_serial);
     let leads = shards.iter().map(|(id, own)| own.serial.saturating_sub(last_serial(catalog, id)));
     let topics = shards.values().flat_map(|own| own.topics.keys().chain(own.strays.keys()));
-    let orphans: BTreeSet<_> =
-        topics.filter(|id| !id.is_dlq() && !catalog.topics.contains_key(id)).collect();
+    let unlisted: BTreeSet<_> = topics.filter(|id| !catalog.topics.contains_key(id)).collect();
+    // A dead-letter topic is listed along with its source, if it has one.
+    let orphans: BTreeSet<_> = (unlisted.iter().copied())
+        .filter(|id| !id.is_dlq() || !unlisted.contains(&id.declared()))
+        .collect();
     let lost: u64 = leads.clone().sum();
     if !must_skip && lost == 0 && orphans.is_empty() {
         return Vec::new();
     }
     let all: Vec<_> = shards.keys().copied().collect();
-    let last_topic = orphans.last().map_or(0, |last| last.dlq().0).max(catalog.last_dlq.0.0);
+    let last_topic = orphans.iter().map(|id| id.dlq().0).fold(catalog.last_dlq.0.0, u64::max);
     let groups = || shards.values().flat_map(|own| &own.groups);
     let last_group = groups().map(|(id, _)| id.0).fold(catalog.last_group.0, u64::max);
     let unused =
@@ -91,7 +99,9 @@ pub fn catalog_edits(
         for (shard, part) in parts() {
             part.numbers.iter().for_each(|number| places[usize::from(*number)] = shard);
         }
-        let mut names = (0..).map(|more| format!("_salvaged.{}{}", topic.0, "_".repeat(more)));
+        let suffix = if topic.is_dlq() { DLQ_SUFFIX } else { "" };
+        let mut names =
+            (0..).map(|more| format!("_salvaged.{}{}{suffix}", topic.0, "_".repeat(more)));
         let name = names.find(|name| catalog.named(name).is_err()).unwrap_or_default();
         tracing::error!(topic = name, "the catalog lost this topic's name; its messages are kept");
         draft.create(topic, &name, places, 0);
@@ -125,10 +135,17 @@ pub fn shard_commands(catalog: &Catalog, shard: ShardId, has: &Inventory) -> Vec
         catalog.topics.iter().filter(|(_, own)| own.route.shards.contains(&shard))
     {
         let known = has.topics.get(&topic);
+        let numbers: Vec<_> = wanted.route.numbers_on(shard).collect();
+        let total = wanted.route.shards.len() as u16;
+        let comes_with_source = || {
+            let source = catalog.topics.get(&topic.declared());
+            source.is_some_and(|source| source.route.shards == wanted.route.shards)
+        };
         if known.is_none() && !topic.is_dlq() {
-            let (numbers, total) =
-                (wanted.route.numbers_on(shard).collect(), wanted.route.shards.len() as u16);
             commands.push(Command::CreateTopic { topic, numbers, total });
+        } else if topic.is_dlq() && known.map_or(!comes_with_source(), |known| known.total < total)
+        {
+            commands.push(Command::ExtendDlq { topic, numbers, total });
         }
         if known.map(|known| known.limits).unwrap_or_default() != wanted.limits {
             commands.push(Command::ConfigureTopic(topic, wanted.limits));

@@ -121,10 +121,13 @@ impl RequestContext<'_> {
 
     /// Whether each shard has its part of a topic. One that has not would call the topic unknown.
     pub(super) fn is_created(&self, route: &Route) -> bool {
-        let creates = |(_, command): &&(u64, Command)| matches!(command, Command::CreateTopic { topic, .. } if *topic == route.topic.declared());
+        let creates = |(_, command): &&(u64, Command)| {
+            matches!(command, Command::CreateTopic { topic, .. } | Command::ExtendDlq { topic, .. }
+                if topic.dlq() == route.topic.dlq())
+        };
         let queues = self.log.catalog().queues.iter();
         let creations = queues
-            .filter_map(|(shard, queue)| Some((*shard, queue.pending.iter().find(creates)?.0)));
+            .filter_map(|(shard, queue)| Some((*shard, queue.pending.iter().rfind(creates)?.0)));
         self.shards.have_applied(&creations.collect::<Vec<_>>())
     }
 

@@ -2,9 +2,10 @@
 
 use super::plan::{Plan, Then, first_limits};
 use crate::mail::{AdminAnswer, Claim, Committer, Definition, Query};
+use crate::model::names::collides;
 use crate::model::{
-    Bookmark, GroupId, GroupRules, Notes, PartitionId, Policy, Refusal, Route, Start, TopicId,
-    TopicLimits,
+    Bookmark, GroupId, GroupRules, Keys, Notes, PartitionId, Policy, Refusal, Route, Start,
+    TopicId, TopicLimits,
 };
 use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit, Topic};
@@ -35,14 +36,33 @@ fn settings(
     ]
 }
 
-pub fn create(definition: &Definition, route: Route, policy: &Policy, epoch: u64) -> Plan {
-    let limits = first_limits(policy);
+/// A dead-letter topic may be there already, for its source. It then keeps its letters and settings.
+pub fn create(
+    definition: &Definition,
+    route: Route,
+    catalog: &Catalog,
+    policy: &Policy,
+    epoch: u64,
+) -> Result<Plan, Refusal> {
+    let (id, is_for_queue) = (route.topic, super::queues::is_for_queue(definition));
+    let listed = catalog.topics.values().filter(|topic| topic.stands_alone);
+    if !is_for_queue && collides(&route.name, listed.map(|topic| &*topic.route.name)) {
+        return Err(Refusal::NameCollides);
+    }
+    let dlq = catalog.topics.get(&id.dlq());
     let mut edits = vec![Edit::Create { route: route.clone(), epoch }];
-    edits.extend(settings(route.topic, definition, limits, Notes::new()));
-    if super::queues::is_for_queue(definition) {
+    if id.is_dlq() {
+        let (limits, notes) = dlq.map(|dlq| (dlq.limits, dlq.notes.clone())).unwrap_or_default();
+        edits.push(Edit::StandAlone(id, true));
+        edits.extend(settings(id, definition, super::dlqs::kept_limits(limits), notes));
+    } else {
+        edits.push(Edit::Keys(id, Keys::default()));
+        edits.extend(settings(id, definition, first_limits(policy), Notes::new()));
+    }
+    if is_for_queue && dlq.is_none() {
         edits.push(Edit::Command(route.topic, Command::SetExclusive(route.topic, true)));
     }
-    edit(&route, edits, AdminAnswer::Topic { route: route.clone(), existed: false })
+    Ok(edit(&route, edits, AdminAnswer::Topic { route: route.clone(), existed: false }))
 }
 
 pub fn redefine(definition: &Definition, catalog: &Catalog) -> Result<Plan, Refusal> {

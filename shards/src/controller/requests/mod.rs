@@ -3,7 +3,9 @@
 mod admission;
 pub(super) mod ages;
 mod context;
+mod dlqs;
 mod kafka;
+mod keys;
 mod owners;
 mod plan;
 mod queues;

@@ -1,11 +1,13 @@
 //! What a request comes to, given the catalog as it is.
 
-use super::{kafka, queues};
+use super::{dlqs, kafka, keys, queues};
 use crate::controller::membership::Applicant;
 use crate::mail::{AdminAnswer, AdminRequest, Outline, Query};
+use crate::model::names::DLQ_SUFFIX;
 use crate::model::report::Filter;
 use crate::model::{
-    GroupRules, Order, PartitionId, Policy, Refusal, Route, ScaleChange, TopicLimits, WhenFull,
+    GroupRules, Keys, Order, PartitionId, Policy, Refusal, Route, ScaleChange, TopicLimits,
+    WhenFull,
 };
 use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit, Group, Topic};
@@ -66,13 +68,11 @@ pub fn first_limits(policy: &Policy) -> TopicLimits {
 
 fn creation(route: Route, policy: &Policy, epoch: u64) -> Edit {
     let (topic, limits) = (route.topic, first_limits(policy));
-    let create = Edit::Create { route, epoch };
-    match limits == TopicLimits::default() {
-        true => create,
-        false => {
-            Edit::All(vec![create, Edit::Command(topic, Command::ConfigureTopic(topic, limits))])
-        }
+    let mut edits = vec![Edit::Create { route, epoch }, Edit::Keys(topic, Keys::default())];
+    if limits != TopicLimits::default() {
+        edits.push(Edit::Command(topic, Command::ConfigureTopic(topic, limits)));
     }
+    Edit::All(edits)
 }
 
 pub fn plan(
@@ -93,6 +93,12 @@ fn plan_as_asked(
     epoch: u64,
 ) -> Result<Plan, Refusal> {
     Ok(match request {
+        AdminRequest::Declare { name, .. }
+            if name.ends_with(DLQ_SUFFIX)
+                && !catalog.named(name).is_ok_and(|dlq| dlq.stands_alone) =>
+        {
+            return Err(Refusal::DeadLetterTopic);
+        }
         &AdminRequest::Declare { ref name, partitions } => match catalog.named(name) {
             Ok(topic) if partitions <= crate::model::MAX_PARTITIONS => existing(topic, partitions)?,
             _ => {
@@ -111,7 +117,11 @@ fn plan_as_asked(
         AdminRequest::DeleteTopic(name) => {
             let topic = catalog.named(name)?;
             let answer = AdminAnswer::Topic { route: topic.route.clone(), existed: true };
-            enqueue(topic, Command::DeleteTopic(topic.route.topic), Then::Answer(answer))
+            let edit = match topic.route.topic {
+                id if id.is_dlq() => dlqs::deletion(topic, catalog)?,
+                id => Edit::Command(id, Command::DeleteTopic(id)),
+            };
+            Plan::Shards(topic.route.clone(), Some(edit), Then::Answer(answer))
         }
         AdminRequest::Purge(name) => {
             let topic = catalog.named(name)?;
@@ -195,24 +205,27 @@ fn plan_as_asked(
         }
         AdminRequest::Outline(name) => {
             let route = catalog.named(name)?.route.clone();
-            let pair = catalog.topics.range(route.topic.declared()..=route.topic.dlq());
-            let groups = pair.flat_map(|(id, topic)| {
-                topic.groups.iter().map(|(name, g)| (g.id, *id, name.clone()))
+            let pair = [catalog.source_of(route.topic), catalog.topics.get(&route.topic.dlq())];
+            let groups = pair.into_iter().flatten().flat_map(|topic| {
+                topic.groups.iter().map(|(name, group)| (group.id, topic.route.topic, name.clone()))
             });
             Plan::Answer(AdminAnswer::Outline(Outline { route, groups: groups.collect() }))
         }
         AdminRequest::CreateDefined(definition, partitions) => {
             match catalog.named(&definition.name) {
-                Ok(topic) => existing(topic, 0)?,
-                Err(_) => kafka::create(
+                Ok(topic) if topic.stands_alone => existing(topic, 0)?,
+                _ => kafka::create(
                     definition,
                     catalog.place(&definition.name, *partitions, shards)?,
+                    catalog,
                     policy,
                     epoch,
-                ),
+                )?,
             }
         }
         AdminRequest::Queue(request) => queues::plan(request, catalog, policy, shards)?,
+        AdminRequest::Keys(topic, event) => keys::plan(*topic, *event, catalog, policy)?,
+        AdminRequest::KeepDlq(topic) => dlqs::keep(*topic, catalog)?,
         AdminRequest::Redefine(definition) => kafka::redefine(definition, catalog)?,
         AdminRequest::Enrol(topic, name) => kafka::enrol(*topic, name, catalog)?,
         AdminRequest::Commit(claim, offsets) => kafka::commit(claim, offsets, catalog)?,

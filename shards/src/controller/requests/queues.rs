@@ -63,7 +63,7 @@ pub fn plan(
 /// topic then no longer goes with its queue.
 pub fn keep_topic(request: &AdminRequest, plan: Plan, catalog: &Catalog) -> Plan {
     let is_use = match request {
-        AdminRequest::Queue(_) | AdminRequest::Lookup { .. } => false,
+        AdminRequest::Queue(_) | AdminRequest::Lookup { .. } | AdminRequest::Keys(..) => false,
         AdminRequest::CreateDefined(definition, ..) => !is_for_queue(definition),
         _ => true,
     };
@@ -225,7 +225,8 @@ impl<'a> Draft<'a> {
         self.command(topic, Command::DeleteGroup(group.id));
         for (dlq, inlet) in inlets(self.catalog, name) {
             self.command(dlq, Command::PurgeGroup(inlet.id));
-            let mut sources = self.catalog.topics[&dlq.route.topic.declared()].groups.values();
+            let source = self.catalog.source_of(dlq.route.topic);
+            let mut sources = source.into_iter().flat_map(|source| source.groups.values());
             // Later letters wait for a new queue of this name.
             match sources.any(|source| source.rules.letters_to == Some(inlet.id)) {
                 true => self.rule(dlq, inlet, GroupRules { max_age_ms: None, ..inlet.rules }),

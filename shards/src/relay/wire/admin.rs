@@ -12,9 +12,9 @@ use crate::mail::{
 };
 use crate::model::report::{Filter, Report};
 use crate::model::{
-    Bookmark, DefaultAge, GroupId, GroupRules, LimitsChange, MemberId, MemberPhase, Notes, Order,
-    Ownership, PartitionId, Principal, QueueName, Route, RulesChange, Scale, ScaleChange, Seek,
-    ShardId, Start, TopicId, TopicLimits, WhenFull, Window,
+    Bookmark, DefaultAge, GroupId, GroupRules, Hashes, KeyEvent, Keys, LimitsChange, MemberId,
+    MemberPhase, Notes, Order, Ownership, PartitionId, Principal, QueueName, Route, RulesChange,
+    Scale, ScaleChange, Seek, ShardId, Side, Start, TopicId, TopicLimits, WhenFull, Window,
 };
 
 layout! {
@@ -49,6 +49,8 @@ layout! {
         28 => Owner(request: OwnerRequest),
         29 => By(principal: Arc<Principal>, request: Box<AdminRequest>),
         30 => PurgeUnread(topic: String),
+        50 => Keys(topic: TopicId, event: KeyEvent),
+        51 => KeepDlq(topic: TopicId),
     } skip { Probed, Localize, Directory }
 }
 layout! {
@@ -73,7 +75,16 @@ layout! {
         18 => Coordinator(answer: GroupAnswer),
         19 => Cut(cut: u64, bytes: usize),
         20 => Bytes(pieces: Vec<Bytes>),
+        50 => Keys { keys: Keys, begin_to_disagree: bool },
     } skip { Directory }
+}
+layout! {
+    enum KeyEvent {
+        0 => Native(partitions: [u16; Hashes::COUNT]),
+        1 => Kafka(explaining: Hashes),
+        2 => Set(hash: Hashes, unix_ms: u64),
+        3 => Read { first: Option<Side>, has_native: bool, kafka: Hashes },
+    }
 }
 layout! {
     struct LimitsChange {

@@ -14,8 +14,8 @@ use crate::mail::{
     ToController, ToShard, Verdict,
 };
 use crate::model::{
-    ConnectionId, DedupId, GroupId, Limit, MemberId, Origin, PartitionId, Refusal, ShardId,
-    TopicId, Window,
+    ConnectionId, DedupId, GroupId, Limit, MemberId, Misplaced, Origin, PartitionId, Refusal,
+    ShardId, TopicId, Window,
 };
 
 layout! { struct MemberId(u64) }
@@ -77,11 +77,13 @@ layout! {
         2 => Job(publish: Publish, extras: Extras),
         3 => Records(publish: Publish),
         4 => Failure(disposition: Disposition, bytes: u16),
+        5 => MisplacedRecords(publish: Publish, misplaced: Misplaced),
     }
 }
 layout! { struct Publish { partition: PartitionId, origin: Origin, content_bytes: u32 } }
 layout! { struct Origin { producer: u64, seq: u64 } }
-layout! { struct Extras { delay_ms: u64, id: Option<DedupId>, queue: Option<GroupId> } }
+layout! { struct Extras { delay_ms: u64, id: Option<DedupId>, queue: Option<GroupId>, misplaced: Misplaced } }
+layout! { struct Misplaced { count: u32, came_second: bool } }
 layout! {
     struct Disposition {
         member: MemberId,
@@ -213,6 +215,10 @@ layout! {
         42 => FewerShards(least: u16),
         43 => TooManyForAll,
         44 => KeyMissing,
+        60 => KeysDisagree,
+        61 => DeadLetterTopic,
+        62 => ReservedName,
+        63 => NameCollides,
         45 => Leaderless(shard: u16),
         46 => DeadLettered,
         47 => NotOwner,

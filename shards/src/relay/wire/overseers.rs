@@ -11,11 +11,12 @@ use crate::mail::internal::{
     Assignment, CutMail, Figures, FromShard, Inventory, Scope, ShardMail, ShardStatus, Subscriber,
 };
 use crate::mail::{
-    Census, Committer, Page, Query, QueryAnswer, Rank, Scheduled, Severance, Stage, Standing,
-    ToShard,
+    Census, Committer, Extras, Page, Query, QueryAnswer, Rank, Scheduled, Severance, Stage,
+    Standing, ToShard,
 };
 use crate::model::{
-    Bookmark, ConnectionId, GroupId, MemberId, PartitionId, Refusal, Role, Seating, Seats, TopicId,
+    Bookmark, ConnectionId, GroupId, MemberId, Origin, PartitionId, Refusal, Role, Seating, Seats,
+    TopicId,
 };
 use crate::state::{Command, Group, Tally, Topic};
 use crate::stored::backup::LogImage;
@@ -114,6 +115,7 @@ layout! {
         9 => Committed(group: GroupId),
         10 => Truncate(through: u64),
         11 => Census(group: GroupId),
+        50 => Repeat(origin: Origin, extras: Extras),
         12 => Abandoned { closes: bool },
     }
 }
@@ -129,6 +131,7 @@ layout! {
         7 => Bookmark(partition: PartitionId, bookmark: Option<Bookmark>),
         8 => Census(census: Census),
         9 => Done,
+        50 => Repeat { is_known: bool, highest_seq: Option<u64> },
         10 => Abandoned(is_abandoned: bool),
     }
 }

@@ -11,7 +11,7 @@ use crate::model::report::{
     ProgressReport, Quantiles, Report, ShardReport, TopicReport, Totals,
 };
 use crate::model::{
-    GroupId, GroupRules, Health, MemberId, PartitionId, Reach, Refusal, Role, ShardId, Tier,
+    GroupId, GroupRules, Health, Keys, MemberId, PartitionId, Reach, Refusal, Role, ShardId, Tier,
     TopicId, TopicLimits, Window,
 };
 
@@ -75,6 +75,8 @@ layout! {
         scheduled: u64,
         unread: u64,
         limits: TopicLimits,
+        keys: Keys,
+        stands_alone: bool,
         damaged: Vec<(u16, u64, u64)>,
         partitions: Vec<PartitionReport>,
     }

@@ -323,12 +323,16 @@ impl Dispatcher {
 
     /// Starts a lane afresh from its replicated ledger. Its member stays, under a new epoch.
     pub fn rebuild(&mut self, key: LaneKey, state: &ShardState, out: &mut Outgoing) {
-        if let Some(old) = self.close(key, out)
+        let old = self.close(key, out);
+        // A pool has a lane for each partition that there was, so a new one takes a new pool.
+        let is_new = old.is_none()
+            && self.pools.get(&key.group).is_some_and(|pool| pool.lanes().all(|lane| lane != key));
+        if let Some(old) = old
             && let Some(lane) = self.open(key, state)
         {
             (lane.target, lane.retries) = (old.target, old.retries);
         }
-        if state.groups.get(&key.group).is_none_or(|group| !group.rules.shared) {
+        if is_new || state.groups.get(&key.group).is_none_or(|group| !group.rules.shared) {
             self.close_queue(key.group, out);
         }
     }

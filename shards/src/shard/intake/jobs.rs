@@ -19,7 +19,7 @@ impl Intake {
     pub(super) fn job(
         &mut self,
         publish: &Publish,
-        &Extras { delay_ms, id, queue }: &Extras,
+        &Extras { delay_ms, id, queue, .. }: &Extras,
         content: (&Bytes, &[u8]),
         to: &mut Destination<'_>,
     ) -> Result<Outcome, Refusal> {

@@ -1,6 +1,7 @@
 //! Takes a connection's requests in, in order, and answers them once they are committed.
 
 mod jobs;
+mod misplaced;
 mod recalls;
 mod records;
 #[cfg(test)]
@@ -90,7 +91,10 @@ impl Intake {
                     let detail = contents.split_off(..usize::from(*bytes));
                     settle(disposition, detail).map(|()| Outcome::Recorded)
                 }
-                Op::Publish(publish) | Op::Job(publish, _) | Op::Records(publish) => {
+                Op::Publish(publish)
+                | Op::Job(publish, _)
+                | Op::Records(publish)
+                | Op::MisplacedRecords(publish, _) => {
                     let content;
                     (content, contents) = contents.split_at(publish.content_bytes as usize);
                     let passed = match refusal {
@@ -111,6 +115,16 @@ impl Intake {
                     let stored = passed.and_then(|()| match op {
                         Op::Publish(_) | Op::Job(..) if keyed.1 && lacks_key() => {
                             Err(Refusal::KeyMissing)
+                        }
+                        Op::Job(_, extras) if extras.misplaced.count > 0 => {
+                            self.misplaced(publish.partition, extras.misplaced, to, |intake, to| {
+                                intake.job(publish, extras, (&owner, content), to)
+                            })
+                        }
+                        Op::MisplacedRecords(_, misplaced) => {
+                            self.misplaced(publish.partition, *misplaced, to, |intake, to| {
+                                intake.records(publish.partition, owner.slice_ref(content), to)
+                            })
                         }
                         Op::Job(_, extras) => self.job(publish, extras, (&owner, content), to),
                         Op::Records(_) => {
@@ -372,7 +386,7 @@ fn repeat_of(sequence: u64) -> Outcome {
 }
 
 /// What became of a seq that is committed, or that a later committed one has passed.
-fn first_outcome(
+pub fn first_outcome(
     partition: &Partition,
     Origin { producer, seq }: Origin,
 ) -> Result<Outcome, Refusal> {

@@ -6,6 +6,7 @@ use super::{Destination, Intake};
 use crate::content::kafka::RecordBatch;
 use crate::mail::Outcome;
 use crate::model::{PartitionId, Refusal};
+use crate::state::ControlRecord;
 
 impl Intake {
     pub(super) fn records(
@@ -36,6 +37,11 @@ impl Intake {
         to.quotas.admit(id.topic(), body.len())?;
         let first =
             to.proposal.appender(id, state).ok_or(Refusal::UnknownTopic)?.push_whole(count, body);
+        if id.topic().is_dlq() && partition.has_inlets() {
+            // No queue has failed these, so no queue's dead-letter queue gets them.
+            let letters = first..first + u64::from(count);
+            to.proposal.record(letters.map(|letter| ControlRecord::Offered(id, letter, None)));
+        }
         if let Some(producer) = producer {
             let committed = || partition.series.get(&producer.id).cloned().unwrap_or_default();
             self.pending_series

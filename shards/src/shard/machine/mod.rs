@@ -248,7 +248,7 @@ impl Shard {
         // group that would see the copy before it is addressed to another.
         let is_busy = self.awaits_command() || self.leadership.is_at_watermark();
         let refusal = self.leadership.write_refusal().or(is_busy.then_some(Refusal::Busy));
-        let refusal = refusal.or(self.quotas.check(partition.topic().declared()).err());
+        let refusal = refusal.or(self.quotas.check(self.state.source_of(partition).topic()).err());
         let (state, dispatcher) = (&self.state, &self.dispatcher);
         let proposal = refusal.map_or(Ok(&mut self.proposal), Err);
         let context = QueryContext { state, dispatcher, proposal, now: self.now };

@@ -1,6 +1,7 @@
 //! Answers an operator's queries about a partition: its messages, their standing, and redrives.
 
 mod redrive;
+mod repeat;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -69,6 +70,9 @@ impl Queries {
             Query::SeekEffect(group, next) => {
                 let (again, skipped) = partition.seek_effect(group, next);
                 QueryAnswer::Effect(again, skipped)
+            }
+            Query::Repeat(origin, extras) => {
+                repeat::answer(id, (origin, extras), context.state, context.now.unix_ms())
             }
             Query::Census(group) => QueryAnswer::Census(census(id.topic(), group, &context)),
             Query::Redrive(letters) => {

@@ -47,7 +47,7 @@ impl Redriver {
         proposal: &mut Proposal,
     ) -> Option<(PartitionId, u64)> {
         let dlq = redrive.dlq;
-        let source = dlq.topic().declared().partition(dlq.number());
+        let source = state.source_of(dlq);
         let (letters, target) = (state.partitions.get(&dlq)?, state.partitions.get(&source)?);
         let mut messages = batches.iter().flat_map(Messages::of);
         while let Some(&letter) = redrive.letters.first() {

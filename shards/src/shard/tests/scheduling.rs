@@ -21,7 +21,7 @@ impl Rig {
                 (content(&vec![seq; bytes]), Origin { producer: 7, seq: seq.into() });
             let publish =
                 Publish { partition: PARTITION, origin, content_bytes: content.len() as u32 };
-            requests.ops.push(Op::Job(publish, Extras { delay_ms, id: None, queue: None }));
+            requests.ops.push(Op::Job(publish, Extras { delay_ms, id: None, ..Extras::default() }));
             requests.contents.extend(content);
         }
         self.shard.handle(ShardMail::Client(ToShard::Requests(requests)));

@@ -48,7 +48,17 @@ pub fn catalog(bytes: &[u8]) -> Option<Catalog> {
         let (limits, groups) =
             (settings.limits(id, limits), groups.into_iter().map(group).collect());
         let (notes, group_notes) = notes.remove(&id).unwrap_or_default();
-        (id, catalog::Topic { route, created_epoch, limits, notes, groups, group_notes })
+        (
+            id,
+            catalog::Topic {
+                limits,
+                notes,
+                groups,
+                group_notes,
+                sources: id.is_dlq().into(),
+                ..catalog::Topic::new(route, created_epoch)
+            },
+        )
     });
     let (topics, deleted) = (topics.collect(), Vec::new());
     // Nobody knows who has used these topics, so none goes with its queue.
@@ -56,6 +66,7 @@ pub fn catalog(bytes: &[u8]) -> Option<Catalog> {
     // Each group goes to the principal that uses it next.
     let owners = BTreeMap::new();
     Some(Catalog {
+        changed_keys: Vec::new(),
         owners,
         topics,
         exclusive,

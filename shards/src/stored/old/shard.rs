@@ -95,7 +95,15 @@ impl Tail {
             last: head.last,
             trimmed: head.trimmed,
             ack_floor: head.ack_floor,
-            counters: Counters { produced, delivered, dropped, dlq, bytes, non_idempotent },
+            counters: Counters {
+                produced,
+                delivered,
+                dropped,
+                dlq,
+                bytes,
+                non_idempotent,
+                ..Counters::default()
+            },
             drops_unread: true,
             // That is the only trace of who wrote it.
             has_native: !producers.windows().is_empty() || self.scheduling.contains_key(&id),

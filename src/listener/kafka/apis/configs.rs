@@ -2,9 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use mortarmq::protocol::is_kafka_name;
 use mortarmq_shards::mail::{AdminRequest, Definition, Listed};
+use mortarmq_shards::model::names::OFFSETS_TOPIC;
 use mortarmq_shards::model::{Cleanup, DEFAULT_AGE_MS, DefaultAge, LimitsChange};
 
+use super::internal;
 use super::settings::{self, Editor, MESSAGE_DEFAULT_BYTES, Shown, Takes};
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{Parsed, Reader, Writer};
@@ -24,11 +27,16 @@ impl Shown {
 /// Not from the cache, so that a change shows at once.
 pub async fn listed(port: &Port, name: &str, grant: Grant) -> Outcome<Listed> {
     port.token().check(grant, name)?;
+    if name == OFFSETS_TOPIC {
+        return matches!(grant, Grant::See)
+            .then(internal::offsets_topic)
+            .ok_or_else(internal::unchangeable);
+    }
     let mut directory = port.directory(Some([name].into())).await.map_err(Fault::of_topic)?;
-    directory
-        .topics
-        .pop()
-        .ok_or_else(|| Code::UnknownTopicOrPartition.because("there is no such topic"))
+    directory.topics.pop().ok_or_else(|| match is_kafka_name(name.as_bytes()) {
+        true => Code::UnknownTopicOrPartition.because("there is no such topic"),
+        false => Fault::misnamed(),
+    })
 }
 
 pub fn show(port: &Port, topic: &Listed) -> Vec<Shown> {
@@ -183,7 +191,7 @@ async fn alter_topic(
     }
     if !is_trial {
         port.ask(AdminRequest::Redefine(editor.definition)).await.map_err(Fault::of_topic)?;
-        port.topics.remove(route.topic.declared());
+        port.topics.remove(route.topic);
     }
     Ok(())
 }

@@ -7,6 +7,7 @@ mod configs;
 mod fetch;
 mod group_admin;
 mod hidden_topics;
+pub mod internal;
 mod members;
 mod offsets;
 mod settings;

@@ -102,7 +102,11 @@ pub fn kept_ms(limits: &TopicLimits, policy: &Policy) -> u64 {
     retention_ms.min(limits.max_age_ms.unwrap_or(u64::MAX))
 }
 
-pub fn show(Listed { route, limits, notes }: &Listed, policy: &Policy, nodes: usize) -> Vec<Shown> {
+pub fn show(
+    Listed { route, limits, notes, .. }: &Listed,
+    policy: &Policy,
+    nodes: usize,
+) -> Vec<Shown> {
     let kept_ms = kept_ms(limits, policy);
     let share = limits
         .max_bytes

@@ -2,11 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use mortarmq::protocol::{MAX_PARTITIONS, validate_topic};
+use mortarmq::protocol::{MAX_PARTITIONS, is_kafka_name};
 use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Definition};
+use mortarmq_shards::model::Refusal;
+use mortarmq_shards::model::names::{OFFSETS_TOPIC, collides, is_reserved};
 
 use super::cluster::topic_id;
 use super::configs::show;
+use super::internal;
 use super::settings::{Editor, Shown, null_value};
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{Parsed, Reader, Writer};
@@ -28,9 +31,26 @@ struct Created {
     settings: Vec<Shown>,
 }
 
-fn check_name(port: &Port, name: &str) -> Outcome {
-    port.token().check(Grant::Admin, name)?;
-    validate_topic(name.as_bytes()).map(drop).map_err(|error| Code::InvalidTopic.because(error))
+fn exists(name: &str) -> Fault {
+    Code::TopicAlreadyExists.because(format!("the topic {name:?} already exists"))
+}
+
+/// Why the catalog would not create a topic of this name, as far as this node knows it.
+async fn check_name(port: &Port, name: &str) -> Outcome {
+    let directory = port.directory(None).await.unwrap_or_default();
+    let listed = directory.topics.iter().filter(|topic| topic.stands_alone);
+    let names = listed.map(|topic| &*topic.route.name).chain([OFFSETS_TOPIC]);
+    if names.clone().any(|other| other == name) {
+        Err(exists(name))
+    } else if collides(name, names) {
+        Err(Fault::of_topic(Refusal::NameCollides))
+    } else if is_reserved(name) {
+        Err(Fault::of_topic(Refusal::ReservedName))
+    } else if !is_kafka_name(name.as_bytes()) {
+        Err(Fault::misnamed())
+    } else {
+        Ok(())
+    }
 }
 
 pub async fn create(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
@@ -109,7 +129,10 @@ fn partitions(
 
 async fn create_one(port: &Port, creation: Creation<'_>, is_trial: bool) -> Outcome<Created> {
     let name = creation.name;
-    check_name(port, name)?;
+    port.token().check(Grant::Admin, name)?;
+    if is_trial || is_reserved(name) || !is_kafka_name(name.as_bytes()) {
+        check_name(port, name).await?;
+    }
     let partitions = partitions(port, &creation)?;
     let mut editor = Editor {
         definition: Definition::usual(name.to_owned()),
@@ -124,23 +147,20 @@ async fn create_one(port: &Port, creation: Creation<'_>, is_trial: bool) -> Outc
         let value = value.ok_or_else(|| Code::InvalidConfig.because(null_value(name)))?;
         editor.set(name, Some(value))?;
     }
-    let exists =
-        || Err(Code::TopicAlreadyExists.because(format!("the topic {name:?} already exists")));
     if !is_trial {
         let answer = port.ask(AdminRequest::CreateDefined(editor.definition, partitions)).await;
         if let AdminAnswer::Topic { existed: true, .. } = answer.map_err(Fault::of_topic)? {
-            return exists();
+            return Err(exists(name));
         }
     }
     let directory = port.directory(Some([name].into())).await.unwrap_or_default();
     match directory.topics.first() {
-        Some(_) if is_trial => exists(),
-        Some(topic) => Ok(Created {
+        Some(topic) if !is_trial => Ok(Created {
             id: topic_id(&directory, &topic.route),
-            partitions,
+            partitions: partitions.max(topic.route.shards.len() as u16),
             settings: show(port, topic),
         }),
-        None => Ok(Created { partitions, ..Created::default() }),
+        _ => Ok(Created { partitions, ..Created::default() }),
     }
 }
 
@@ -163,7 +183,10 @@ pub async fn delete(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
         let name = name.or(names.get(&id).copied());
         let deleted = async {
             let name = name.ok_or(Code::UnknownTopicId)?;
-            check_name(port, name)?;
+            port.token().check(Grant::Admin, name)?;
+            if name == OFFSETS_TOPIC {
+                return Err(internal::unchangeable());
+            }
             port.ask(AdminRequest::DeleteTopic(name.to_owned())).await.map_err(Fault::of_topic)
         };
         results.push((name, id, deleted.await));

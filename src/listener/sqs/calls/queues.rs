@@ -1,6 +1,6 @@
 //! Making, changing, emptying and deleting queues.
 
-use mortarmq::protocol::validate_lookup;
+use mortarmq::protocol::validate_existing;
 use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Definition, MADE_FOR_QUEUE, QueueRequest};
 use mortarmq_shards::model::{QueueName, Refusal, Route};
 use serde::Deserialize;
@@ -107,7 +107,7 @@ async fn make(call: &Call<'_>, name: &QueueName, mut settings: Settings) -> Outc
     // A topic that exists keeps whatever name it has.
     let is_named_well =
         topic.len() <= 80 && is_plain(topic.strip_suffix(".fifo").unwrap_or(topic), 80);
-    if validate_lookup(topic.as_bytes()).is_err() || (partitions.is_none() && !is_named_well) {
+    if validate_existing(topic.as_bytes()).is_err() || (partitions.is_none() && !is_named_well) {
         return Err(invalid(
             "a queue's name has 1 to 80 letters, digits, - and _, and a FIFO queue's ends in .fifo",
         ));

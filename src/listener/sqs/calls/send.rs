@@ -1,6 +1,5 @@
 //! SendMessage, and its batch form.
 
-use mortarmq::protocol::route;
 use mortarmq_shards::content::message::Content;
 use mortarmq_shards::content::sqs::Annex;
 use mortarmq_shards::mail::{self, Extras, Op, Publish};
@@ -11,6 +10,8 @@ use sha2::{Digest, Sha256};
 use super::Call;
 use super::batch::{Batch, Results, entries, results};
 use crate::auth::Grant;
+use crate::listener::session::keys::{Decision, Placed};
+use crate::listener::session::port::Port;
 use crate::listener::sqs::attributes::{self, BY_CONTENT, DELAY, SALT, SIZE};
 use crate::listener::sqs::fault::{Code, Outcome, invalid, required, within};
 use crate::listener::sqs::json::{Pairs, RawText, pairs};
@@ -121,7 +122,7 @@ fn trace(given: Option<Pairs<WireAttribute>>) -> Outcome<(Option<String>, Option
 }
 
 impl Sending<'_> {
-    fn stage(&mut self, mut send: Send) -> Outcome<Staged> {
+    async fn stage(&mut self, port: &Port, mut send: Send) -> Outcome<Staged> {
         let body = required(
             "MessageBody",
             send.message_body.take().map(|own| own.0).filter(|own| !own.is_empty()),
@@ -151,8 +152,17 @@ impl Sending<'_> {
                 [queue.note(SALT).unwrap_or_default(), scope[0], scope[1], id].concat().as_bytes(),
             )
         };
-        let extras =
-            Extras { delay_ms, id: dedup_id.as_ref().map(scoped), queue: Some(queue.group()) };
+        let extras = Extras {
+            delay_ms,
+            id: dedup_id.as_ref().map(scoped),
+            queue: Some(queue.group()),
+            ..Extras::default()
+        };
+        let shards = &queue.route().shards;
+        let Placed { partition: number, misplaced, .. } = match key.as_bytes() {
+            [] => Placed { partition: (self.turn % shards.len()) as u16, ..Placed::default() },
+            key => Decision::place(port, queue.route(), key, extras).await?,
+        };
         let sent_ns = (delay_ms > 0).then(|| unix_ns().max(self.last_ns + 1));
         self.last_ns = sent_ns.unwrap_or(self.last_ns);
         let sent = Sent {
@@ -165,16 +175,13 @@ impl Sending<'_> {
         let mut annex = Annex { sent_ns, dedup_id, trace, attributes: Vec::new() };
         let (headers, annex) = (attributes.store(&mut annex), annex.encode());
 
-        let shards = &queue.route().shards;
-        let number = route(key.as_bytes(), 0, 0, shards.len() as u16)
-            .unwrap_or((self.turn % shards.len()) as u16);
         let partition = queue.route().topic.partition(number);
         self.writes.push(shards[usize::from(number)], |contents| {
             let content_bytes =
                 Content { key: key.as_bytes(), headers: &headers, value: &body, annex: &annex }
                     .encode(contents);
             let publish = Publish { partition, origin: Origin::default(), content_bytes };
-            Op::Job(publish, extras)
+            Op::Job(publish, Extras { misplaced, ..extras })
         });
         Ok(Staged { partition, sent_ns, sent })
     }
@@ -187,8 +194,9 @@ async fn send(
     is_batch: bool,
 ) -> Outcome<Vec<Outcome<Sent>>> {
     if queue.route().topic.is_dlq() {
-        return Err(Code::UnsupportedOperation
-            .because("only the broker writes to a dead-letter topic; send to its topic"));
+        return Err(Code::UnsupportedOperation.because(
+            "only the broker and Kafka's clients write to a dead-letter topic; send to its topic",
+        ));
     }
     if is_fifo(&queue.name) {
         all.iter().try_for_each(|send| check_fifo(queue, send))?;
@@ -200,7 +208,14 @@ async fn send(
         bytes: 0,
         last_ns: 0,
     };
-    let staged: Vec<_> = all.into_iter().map(|send| sending.stage(send)).collect();
+    let mut staged = Vec::new();
+    for send in all {
+        match sending.stage(call.port, send).await {
+            // It will be sent again, and later entries must not overtake it.
+            Err(fault) if !fault.code.blames_sender() => return Err(fault),
+            outcome => staged.push(outcome),
+        }
+    }
     if is_batch && sending.bytes > MAX_BYTES {
         return Err(Code::BatchRequestTooLong.because(format!(
             "the batch has {} bytes, and can have up to {MAX_BYTES}",

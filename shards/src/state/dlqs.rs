@@ -1,0 +1,79 @@
+//! Lets a dead-letter topic come before its *source*, the topic whose letters it takes, and outlive it.
+//!
+//! A letter is written in the same entry that settles its message. So a dead-letter topic has at
+//! least its source's partitions, on the same shards, and a later source is placed to match.
+
+use std::collections::BTreeMap;
+
+use super::catalog::{self, Catalog};
+use super::{Change, Command, LaneKey, ShardState, Topic};
+use crate::model::{PartitionId, Route, Start, TopicId};
+
+/// The topic among these whose letters a dead-letter topic takes.
+fn source_among<T>(topics: &BTreeMap<TopicId, T>, dlq: TopicId) -> Option<(&TopicId, &T)> {
+    let mut later = topics.range(TopicId::LATER_SOURCES..);
+    topics.get_key_value(&dlq.declared()).or_else(|| later.find(|(id, _)| id.dlq() == dlq.dlq()))
+}
+
+impl Catalog {
+    pub fn source_of(&self, dlq: TopicId) -> Option<&catalog::Topic> {
+        source_among(&self.topics, dlq).map(|(_, source)| source)
+    }
+
+    /// Creates a dead-letter topic with no source, or gives one the partitions of `wanted` that it
+    /// lacks.
+    pub(super) fn extend_dlq(&mut self, wanted: Route, epoch: u64) {
+        let id = wanted.topic;
+        let before = self.topics.get(&id).map_or([].into(), |dlq| dlq.route.shards.clone());
+        let Some(added @ [_, ..]) = wanted.shards.get(before.len()..) else { return };
+        self.count_partitions(added);
+        if before.is_empty() {
+            self.last_dlq = (id, wanted.wire_id);
+            self.list(wanted.clone(), epoch);
+        }
+        let dlq = self.topics.get_mut(&id).expect("it was there, or was just listed");
+        dlq.route.shards = before.iter().chain(added).copied().collect();
+        let mut settings = vec![Command::ConfigureTopic(id, dlq.limits)];
+        for (name, group) in &dlq.groups {
+            let (start, name) = (Start::after_loss(name), name.clone());
+            settings.push(Command::CreateGroup { topic: id, group: group.id, name, start });
+            settings.push(Command::ConfigureGroup(group.id, group.rules));
+        }
+        let route = dlq.route.clone();
+        for shard in route.distinct_shards() {
+            let (numbers, total) = (route.numbers_on(shard).collect(), route.shards.len() as u16);
+            self.enqueue(shard, Command::ExtendDlq { topic: id, numbers, total });
+            for command in settings.iter().filter(|_| !before.contains(&shard)) {
+                self.enqueue(shard, command.clone());
+            }
+        }
+        self.deleted.push(id);
+    }
+}
+
+impl ShardState {
+    /// The partition whose letters one of a dead-letter topic takes. It need not exist.
+    pub fn source_of(&self, dlq: PartitionId) -> PartitionId {
+        let source = source_among(&self.topics, dlq.topic()).map(|(id, _)| *id);
+        source.unwrap_or(dlq.topic().declared()).partition(dlq.number())
+    }
+
+    pub(super) fn extend_dlq(
+        &mut self,
+        id: TopicId,
+        (numbers, total): (Vec<u16>, u16),
+        changes: &mut Vec<Change>,
+    ) {
+        for partition in numbers.iter().map(|number| id.partition(*number)) {
+            let known = self.partitions.entry(partition).or_default();
+            for (&group, described) in self.groups.iter().filter(|(_, group)| group.topic == id) {
+                if !known.groups.contains_key(&group) {
+                    known.add_group(group, Start::after_loss(&described.name));
+                    changes.push(Change::Ledger(LaneKey { partition, group }));
+                }
+            }
+        }
+        let limits = self.topics.get(&id).map(|known| known.limits).unwrap_or_default();
+        self.topics.insert(id, Topic { numbers, total, limits });
+    }
+}

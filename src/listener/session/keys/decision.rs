@@ -1,0 +1,132 @@
+//! Has the catalog record what a writer's keys change, before they are written.
+
+use std::rc::Rc;
+
+use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Extras};
+use mortarmq_shards::model::{KeyEvent, Origin, Refusal, Route};
+
+use super::{KeyCache, Placed, Retries, stored};
+use crate::listener::session::port::Port;
+
+/// How many topics an executor reads at once, which bounds the memory for their pages.
+const READERS_MAX: usize = 8;
+/// How often a writer asks again while others read, before it is told to come back later.
+const TURNS_MAX: u32 = 1000;
+
+/// One conversation with the controller.
+pub struct Decision {
+    route: Route,
+    event: KeyEvent,
+    turns: u32,
+    /// While it reads an unread topic: its turn to, and then the partitions of the pages it asked for.
+    reading: Option<(Rc<()>, Option<Vec<u16>>)>,
+}
+
+impl Decision {
+    /// Also returns the first request.
+    pub fn begin(route: &Route, event: KeyEvent) -> (Self, AdminRequest) {
+        let request = AdminRequest::Keys(route.topic, event);
+        (Self { route: route.clone(), event, turns: 0, reading: None }, request)
+    }
+
+    /// The same from start to end, for an async handler.
+    pub async fn run(port: &Port, route: &Route, event: KeyEvent) -> Result<(), Refusal> {
+        let (mut decision, mut request) = Self::begin(route, event);
+        while let Some(next) = decision.resume(port.ask(request).await, &port.keys)? {
+            request = next;
+        }
+        Ok(())
+    }
+
+    /// Places a message by its key, which is not empty, for an async handler.
+    pub async fn place(
+        port: &Port,
+        route: &Route,
+        key: &[u8],
+        extras: Extras,
+    ) -> Result<Placed, Refusal> {
+        let mut retries = Retries::default();
+        loop {
+            match port.keys.place(route, key) {
+                Ok(placed) if !placed.is_new_hash => return Ok(placed),
+                Ok(placed) => match retries.place(
+                    (&port.keys, route),
+                    (key, placed),
+                    Origin::default(),
+                    extras,
+                ) {
+                    Ok(placed) => return Ok(placed),
+                    Err(search) => {
+                        retries.searched(Some(port.ask(*search).await.map_err(for_writer)?))
+                    }
+                },
+                Err(event) => Self::run(port, route, event).await?,
+            }
+        }
+    }
+
+    /// Takes an answer, and gives the next request, until the cache is up to date.
+    pub fn resume(
+        &mut self,
+        answer: Result<AdminAnswer, Refusal>,
+        cache: &KeyCache,
+    ) -> Result<Option<AdminRequest>, Refusal> {
+        let route = &self.route;
+        let pages = match answer {
+            Ok(AdminAnswer::Keys { keys, .. }) if keys.is_unread => {
+                return self.read(cache).map(Some);
+            }
+            Ok(AdminAnswer::Keys { keys, begin_to_disagree }) => {
+                // The answer may have been overtaken by word of a later change.
+                if keys.version >= cache.get(route).version {
+                    cache.insert(route.topic, route.wire_id, keys);
+                }
+                if begin_to_disagree {
+                    tracing::warn!(
+                        topic = &*route.name,
+                        "Kafka's clients do not put keys where the topic's key hash does, so one \
+                         key can be in two partitions; change their partitioner, or the hash with \
+                         `topics configure --key-hash`"
+                    );
+                }
+                return Ok(None);
+            }
+            Ok(AdminAnswer::QueryAnswers(pages)) => pages,
+            // Waiting would not mend these, and no key could be written meanwhile.
+            Err(Refusal::Damaged(..)) => Vec::new(),
+            Err(refusal) => return Err(for_writer(refusal)),
+            Ok(other) => unreachable!("{other:?} says nothing of keys"),
+        };
+        Ok(Some(match self.reading.take() {
+            Some((turn, None)) => {
+                let (request, numbers) = stored::ask_for_pages(route, &pages);
+                self.reading = Some((turn, Some(numbers)));
+                request
+            }
+            Some((_, Some(numbers))) => {
+                AdminRequest::Keys(route.topic, stored::judge(route, &numbers, &pages))
+            }
+            None => unreachable!("only a reader asks for pages"),
+        }))
+    }
+
+    fn read(&mut self, cache: &KeyCache) -> Result<AdminRequest, Refusal> {
+        self.turns += 1;
+        if self.turns > TURNS_MAX {
+            Err(Refusal::Busy)
+        } else if Rc::strong_count(&cache.readers) > READERS_MAX {
+            Ok(AdminRequest::Keys(self.route.topic, self.event))
+        } else {
+            self.reading = Some((cache.readers.clone(), None));
+            Ok(stored::ask_for_ends(&self.route))
+        }
+    }
+}
+
+/// To a writer, a catalog that cannot be asked is one more reason to come again.
+pub fn for_writer(refusal: Refusal) -> Refusal {
+    match refusal {
+        Refusal::MetadataReadOnly | Refusal::Leaderless(_) | Refusal::Claimed => Refusal::ReadOnly,
+        other => other,
+    }
+}

@@ -1,0 +1,149 @@
+//! Keeps each key in one partition, whichever protocol writes it.
+//!
+//! A listener asks its executor's [`KeyCache`] where a key goes, or whether a client has put keys
+//! where they belong. If the keys would change what the catalog knows, it gets the event back, has a
+//! [`Decision`] record that, and asks again.
+
+mod decision;
+mod retries;
+mod stored;
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use jiff::Timestamp;
+use mortarmq::protocol::KeyHash;
+use mortarmq_shards::model::{Hashes, KeyEvent, Keys, Misplaced, Route, Side, TopicId};
+
+pub use self::decision::{Decision, for_writer};
+pub use self::retries::Retries;
+
+/// A client places all keys of a batch in one way, so a few show which. Hashing them all would
+/// take a tenth of the time that a record costs.
+const SAMPLED_KEYS: usize = 8;
+
+/// What the catalog knows of each topic's keys. The controller sends every change.
+#[derive(Default)]
+pub struct KeyCache {
+    /// Indexed by the topic id that clients use.
+    topics: RefCell<Vec<(TopicId, Keys)>>,
+    /// Each decision that is reading a topic holds a clone.
+    readers: Rc<()>,
+}
+
+/// Where the broker puts a message.
+#[derive(Clone, Copy, Default)]
+pub struct Placed {
+    pub partition: u16,
+    pub hash: KeyHash,
+    pub misplaced: Misplaced,
+    /// Whether the topic had another hash not long ago, so that [`Retries`] has the last word.
+    pub is_new_hash: bool,
+}
+
+/// The first keys of a batch.
+#[derive(Default)]
+pub struct Sample<'a> {
+    keys: [&'a [u8]; SAMPLED_KEYS],
+    count: usize,
+}
+
+impl<'a> Sample<'a> {
+    /// Some clients spread empty keys, and a run of one key says no more than its first.
+    #[inline]
+    pub fn add(&mut self, key: Option<&'a [u8]>) {
+        if self.count < SAMPLED_KEYS
+            && let Some(key) = key.filter(|key| !key.is_empty())
+            && key != self.keys[self.count.saturating_sub(1)]
+        {
+            self.keys[self.count] = key;
+            self.count += 1;
+        }
+    }
+}
+
+impl KeyCache {
+    /// An unknown topic counts as undecided, so that its first key asks the catalog.
+    #[inline]
+    pub fn get(&self, route: &Route) -> Keys {
+        match self.topics.borrow().get(usize::from(route.wire_id)) {
+            Some(&(topic, keys)) if topic == route.topic => keys,
+            _ => Keys::default(),
+        }
+    }
+
+    pub fn insert(&self, topic: TopicId, wire_id: u16, keys: Keys) {
+        let (mut topics, at) = (self.topics.borrow_mut(), usize::from(wire_id));
+        if topics.len() <= at {
+            topics.resize(at + 1, Default::default());
+        }
+        topics[at] = (topic, keys);
+    }
+
+    /// Places a native or SQS message by its key, which is not empty.
+    #[inline]
+    pub fn place(&self, route: &Route, key: &[u8]) -> Result<Placed, KeyEvent> {
+        let (keys, partitions) = (self.get(route), route.shards.len() as u16);
+        if partitions == 1 {
+            return Ok(Placed::default());
+        } else if !(keys.has_native && keys.hashes.is_single()) {
+            let event = KeyEvent::Native(KeyHash::ALL.map(|hash| hash.partition(key, partitions)));
+            if keys.is_unread || keys.after(event) != keys {
+                return Err(event);
+            }
+        }
+        let (hash, came_second) = (likeliest(keys.hashes), keys.second == Some(Side::Native));
+        let misplaced = Misplaced { count: came_second.into(), came_second };
+        let (partition, is_new_hash) = (hash.partition(key, partitions), !keys.former.is_empty());
+        Ok(Placed { partition, hash, misplaced, is_new_hash })
+    }
+
+    /// Those that a retry may have been placed by. It forgets them once that is too long ago.
+    fn former_hashes(&self, route: &Route) -> Hashes {
+        let mut keys = self.get(route);
+        if keys.former_until_ms <= Timestamp::now().as_millisecond() as u64 {
+            keys.former = Hashes::default();
+            self.insert(route.topic, route.wire_id, keys);
+        }
+        keys.former
+    }
+
+    /// Checks where a Kafka client has put a batch. `all` walks its keys. None is left out if a
+    /// stray one would have to be refused, which takes a topic that `is_ordered` by key.
+    pub fn check<'a, I: Iterator<Item = &'a [u8]>>(
+        &self,
+        (route, is_ordered): (&Route, bool),
+        partition: u16,
+        sample: &Sample<'_>,
+        all: impl Fn() -> I,
+    ) -> Result<Misplaced, KeyEvent> {
+        let (keys, partitions) = (self.get(route), route.shards.len() as u16);
+        let is_given_up = keys.second == Some(Side::Native) && !keys.is_set;
+        if sample.count == 0 || partitions == 1 || route.topic.is_dlq() || is_given_up {
+            return Ok(Misplaced::default());
+        }
+        let fits = |hash: usize, key| KeyHash::ALL[hash].partition(key, partitions) == partition;
+        let sampled = &sample.keys[..sample.count];
+        let is_usual = !keys.hashes.is_empty()
+            && keys.hashes.filter(|hash| sampled.iter().all(|key| fits(hash, key))) == keys.hashes;
+        if is_usual && !(is_ordered && keys.has_native) {
+            return Ok(Misplaced::default());
+        }
+        let all = || all().filter(|key| !key.is_empty());
+        let explaining = |among: Hashes| among.filter(|hash| all().all(|key| fits(hash, key)));
+        let left = explaining(keys.open());
+        if keys.is_unread || keys.after(KeyEvent::Kafka(left)) != keys {
+            // The catalog may have hashes that this copy lacks, since an operator can set any.
+            return Err(KeyEvent::Kafka(explaining(Hashes::ALL)));
+        } else if !left.is_empty() {
+            return Ok(Misplaced::default());
+        }
+        let count = all().filter(|key| !fits(likeliest(keys.hashes) as usize, key)).count() as u32;
+        Ok(Misplaced { count, came_second: keys.second == Some(Side::Kafka) })
+    }
+}
+
+#[inline]
+fn likeliest(hashes: Hashes) -> KeyHash {
+    KeyHash::ALL[hashes.likeliest().unwrap_or_default()]
+}

@@ -1,0 +1,63 @@
+//! Finds out who placed the keys of a topic that is older than the catalog's record of them, from the
+//! oldest and the newest messages of its longest partitions.
+
+use std::cmp::Reverse;
+
+use mortarmq::protocol::KeyHash;
+use mortarmq_shards::content::message::Messages;
+use mortarmq_shards::mail::{AdminRequest, Page, Query, QueryAnswer};
+use mortarmq_shards::model::{Hashes, KeyEvent, Route, Side};
+
+const PARTITIONS_MAX: usize = 8;
+const NEWEST_MESSAGES: u64 = 64;
+
+fn pages(answers: &[QueryAnswer]) -> impl Iterator<Item = &Page> {
+    answers.iter().filter_map(|answer| match answer {
+        QueryAnswer::Page(page) => Some(page),
+        _ => None,
+    })
+}
+
+pub fn ask_for_ends(route: &Route) -> AdminRequest {
+    let end = |number| (route.topic.partition(number), Query::Read(u64::MAX));
+    AdminRequest::Query((0..route.shards.len() as u16).map(end).collect())
+}
+
+/// Also returns the partition of each page.
+pub fn ask_for_pages(route: &Route, ends: &[QueryAnswer]) -> (AdminRequest, Vec<u16>) {
+    let mut lasts: Vec<_> = (0..).zip(pages(ends).map(|page| page.last)).collect();
+    lasts.sort_unstable_by_key(|(_, last)| Reverse(*last));
+    let reads = lasts.into_iter().take(PARTITIONS_MAX).flat_map(|(number, last)| {
+        [0, last.saturating_sub(NEWEST_MESSAGES)]
+            .map(|from| (route.topic.partition(number), Query::Read(from)))
+    });
+    let numbers = reads.clone().map(|(partition, _)| partition.number()).collect();
+    (AdminRequest::Query(reads.collect()), numbers)
+}
+
+pub fn judge(route: &Route, numbers: &[u16], answers: &[QueryAnswer]) -> KeyEvent {
+    let mut batches: Vec<_> = (pages(answers).zip(numbers))
+        .flat_map(|(page, number)| page.batches.iter().map(|batch| (batch, *number)))
+        .collect();
+    batches.sort_by_key(|(batch, _)| batch.header.appended_us);
+    let (mut first, mut has_native, mut kafka) = (None, false, Hashes::ALL);
+    for (batch, partition) in batches {
+        let fits = |hash: KeyHash, key| hash.partition(key, route.shards.len() as u16) == partition;
+        for content in Messages::of(batch).map(|message| message.content) {
+            match content.kafka_key() {
+                _ if content.key.is_empty() => {}
+                Some(key) => {
+                    first.get_or_insert(Side::Kafka);
+                    kafka = kafka.filter(|hash| fits(KeyHash::ALL[hash], key));
+                }
+                None if fits(KeyHash::Fnv1a32, content.key) => {
+                    first.get_or_insert(Side::Native);
+                    has_native = true;
+                }
+                // Its publisher chose the partition.
+                None => {}
+            }
+        }
+    }
+    KeyEvent::Read { first, has_native, kafka }
+}
