@@ -3,7 +3,7 @@
 use mortarmq_storage::record::Batch;
 
 use crate::content::kafka::Lens;
-use crate::model::{ConnectionId, PartitionId, Refusal};
+use crate::model::{ConnectionId, Forks, PartitionId, Refusal};
 
 /// A read of some of one shard's partitions.
 #[derive(Debug)]
@@ -31,6 +31,8 @@ pub struct Slice {
     pub batches: Vec<Batch>,
     /// How those are shown.
     pub lens: Lens,
+    /// Where its timelines begin.
+    pub forks: Forks,
 }
 
 /// One for each partition of a fetch.

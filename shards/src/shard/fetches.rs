@@ -59,6 +59,7 @@ impl Fetches {
                 time_lead_ms: known.time_lead_ms.saturating_add_signed(on.ahead_us / 1000 + 1),
                 batches: Vec::new(),
                 lens: Lens::default(),
+                forks: on.state.timelines.forks(id),
             });
             if let Ok(Slice { batches, lens, .. }) = &mut slice
                 && max_bytes > 0

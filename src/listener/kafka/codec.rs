@@ -159,6 +159,8 @@ pub struct Writer {
     is_flexible: bool,
     out: Vec<u8>,
     start: usize,
+    /// Whether the struct that is being written has its tagged fields already.
+    is_tagged: bool,
 }
 
 impl Writer {
@@ -167,7 +169,7 @@ impl Writer {
         let start = out.len();
         out.put_i32(0);
         out.put_i32(correlation);
-        Self { version, is_flexible, out, start }
+        Self { version, is_flexible, out, start, is_tagged: false }
     }
 
     fn length(&mut self, length: Option<usize>, classic_bytes: usize) {
@@ -265,8 +267,19 @@ impl Writer {
         })
     }
 
+    /// Ends a struct of a flexible version with one tagged field. Its tag and length must be under 128.
+    pub fn tag(&mut self, tag: u8, write: impl FnOnce(&mut Self) -> &mut Self) -> &mut Self {
+        self.out.extend([1, tag, 0]);
+        let start = self.out.len();
+        write(self);
+        self.out[start - 1] = (self.out.len() - start) as u8;
+        self.is_tagged = true;
+        self
+    }
+
     pub fn tags(&mut self) -> &mut Self {
-        self.out.extend(self.is_flexible.then_some(0));
+        let is_tagged = std::mem::take(&mut self.is_tagged);
+        self.out.extend((self.is_flexible && !is_tagged).then_some(0));
         self
     }
 

@@ -6,6 +6,7 @@
 
 mod apis;
 mod codec;
+mod epochs;
 mod fault;
 #[cfg(any(test, fuzzing))]
 pub mod fixtures;

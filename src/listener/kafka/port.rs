@@ -174,11 +174,6 @@ impl Port {
         self.inbox.take();
         self.wait(deadline_ms, || !self.inbox.borrow().is_empty()).await
     }
-
-    /// The epoch that this node gives out for every partition.
-    pub fn leader_epoch(&self) -> i32 {
-        self.health.get().leader_epoch.try_into().unwrap_or(i32::MAX)
-    }
 }
 
 /// What was found of a request's partitions.

@@ -174,6 +174,16 @@ impl<'a> RecordBatch<'a> {
     }
 }
 
+/// Sets the leader epoch of whole batches that lie end to end. Their CRCs do not cover it.
+#[inline]
+pub fn set_leader_epoch(mut batches: &mut [u8], epoch: u32) {
+    while !batches.is_empty() {
+        set(batches, LEADER_EPOCH, &epoch.to_be_bytes());
+        let length = u32::from_be_bytes(RecordBatch(batches).field(LENGTH)) as usize;
+        batches = &mut batches[LEADER_EPOCH + length..];
+    }
+}
+
 fn set(batch: &mut [u8], at: usize, field: &[u8]) {
     batch[at..at + field.len()].copy_from_slice(field);
 }

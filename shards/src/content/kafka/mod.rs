@@ -13,7 +13,9 @@ mod view;
 
 use mortarmq_storage::record::Batch;
 
-pub use self::batch::{BATCH_MAX_BYTES, BadBatch, BatchWriter, Producer, RecordBatch};
+pub use self::batch::{
+    BATCH_MAX_BYTES, BadBatch, BatchWriter, Producer, RecordBatch, set_leader_epoch,
+};
 pub use self::lens::Lens;
 pub use self::record::{Record, Records};
 pub(super) use self::record::{put_signed, take_signed};

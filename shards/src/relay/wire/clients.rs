@@ -14,8 +14,8 @@ use crate::mail::{
     ToController, ToShard, Verdict,
 };
 use crate::model::{
-    ConnectionId, DedupId, GroupId, Limit, MemberId, Misplaced, Origin, PartitionId, Refusal,
-    ShardId, TopicId, Window,
+    ConnectionId, DedupId, Forks, GroupId, Limit, MemberId, Misplaced, Origin, PartitionId,
+    Refusal, ShardId, TopicId, Window,
 };
 
 layout! { struct MemberId(u64) }
@@ -154,8 +154,10 @@ layout! {
         time_lead_ms: u64,
         batches: Vec<Batch> as Batches,
         lens: Lens,
+        forks: Forks,
     }
 }
+layout! { struct Forks(Vec<(u32, u64)>) }
 layout! { struct Lens { is_compacted: bool, hidden: Vec<u64> } }
 layout! {
     struct Take {

@@ -11,6 +11,7 @@ use mortarmq_shards::model::{Refusal, Role, Route};
 use super::NO_OPERATIONS;
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{Malformed, Parsed, Reader, Writer};
+use crate::listener::kafka::epochs::leader_epoch;
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
 use crate::listener::kafka::port::Port;
 
@@ -108,11 +109,12 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
                     |w, (number, &shard)| {
                         let (leader, holders) =
                             (leader_of(shard), Vec::from_iter(members.holders(shard)));
+                        let timeline = directory.timelines.get(&shard).copied().unwrap_or(0);
                         let in_sync: Vec<_> = holders.iter().copied().filter(is_listed).collect();
                         w.i16(leader.map_or(Code::LeaderNotAvailable as i16, |_| 0))
                             .i32(number as i32)
                             .i32(leader.unwrap_or(-1))
-                            .since(7, |w| w.i32(port.leader_epoch()))
+                            .since(7, |w| w.i32(leader_epoch(port, timeline)))
                             .array(holders, |w, own| w.i32(own as i32))
                             .array(in_sync, |w, own| w.i32(own as i32))
                             .since(5, Writer::empty_array)

@@ -7,6 +7,7 @@ use mortarmq_shards::model::{PartitionId, Refusal};
 
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{ByTopic, Parsed, Reader, Writer};
+use crate::listener::kafka::epochs;
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
 use crate::listener::kafka::port::{Place, Port, placed};
 
@@ -15,13 +16,23 @@ const RESPONSE_MAX_BYTES: usize = 4 << 20;
 /// A wait that brings nothing ends up to a twentieth late, and at most this late, so that idle consumers
 /// wake the executor together.
 const GRAIN_MAX_MS: u64 = 25;
+const DIVERGING_EPOCH_TAG: u8 = 0;
 /// Some clients that ask with an older version hand control records to the application.
 const MARKERS_SINCE: i16 = 5;
 
 struct Wanted {
     leader_epoch: i32,
     offset: i64,
+    /// That of the record before the offset, or -1.
+    fetched_epoch: i32,
     max_bytes: usize,
+}
+
+impl Wanted {
+    /// Where the consumer's last epoch ends, if it has read beyond that.
+    fn divergence(&self, slice: &Slice) -> Option<(i32, i64)> {
+        epochs::end_of(self.fetched_epoch, slice).filter(|(_, end)| *end < self.offset)
+    }
 }
 
 type Topics<'a> = ByTopic<'a, Outcome<(Place, Wanted)>>;
@@ -37,8 +48,9 @@ pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let (session, _epoch) = r.since(7, |r| (r.i32(), r.i32())).unwrap_or_default();
     let mut topics = r.topics(|r| {
         let (leader_epoch, offset) = (r.since(9, Reader::i32).unwrap_or(-1), r.i64());
-        let (_fetched_epoch, _start) = (r.since(12, Reader::i32), r.since(5, Reader::i64));
-        Wanted { leader_epoch, offset, max_bytes: size(r) }
+        let (fetched_epoch, _start) =
+            (r.since(12, Reader::i32).unwrap_or(-1), r.since(5, Reader::i64));
+        Wanted { leader_epoch, offset, fetched_epoch, max_bytes: size(r) }
     });
     let _forgotten = r.since(7, |r| r.structs(|r| (r.string(), r.array(Reader::i32))));
     let _rack = r.since(11, Reader::string);
@@ -70,8 +82,9 @@ pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
             .since(5, |w| w.i64(start))
             .empty_array()
             .since(11, |w| w.i32(-1));
+        let divergence = found.as_ref().ok().and_then(|(wanted, slice)| wanted.divergence(slice));
         written += w.bytes_with(|out| {
-            let Ok((wanted, slice)) = found else { return };
+            let (Ok((wanted, slice)), None) = (found, divergence) else { return };
             let (start, room) =
                 (out.len(), wanted.max_bytes.min(max_bytes.saturating_sub(written)));
             out.reserve(slice.batches.iter().map(|batch| batch.record().len()).sum());
@@ -79,6 +92,7 @@ pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
             for batch in slice.batches.iter().filter(|_| room > 0 || written == 0) {
                 let before = out.len();
                 let ends_in_gap = slice.lens.as_kafka(batch, out);
+                epochs::stamp(&mut out[before..], batch.header.last(), &slice.forks);
                 // The response's first batch goes whatever its size, or its consumer would be stuck.
                 if out.len() - start > room && written + before - start > 0 {
                     out.truncate(before);
@@ -89,9 +103,13 @@ pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
             if let Some((batch, before)) = last_gap.filter(|_| takes_markers) {
                 out.truncate(before);
                 slice.lens.as_kafka_with_marker(batch, out);
+                epochs::stamp(&mut out[before..], batch.header.last(), &slice.forks);
             }
         });
-        w
+        match divergence {
+            Some((epoch, end)) => w.tag(DIVERGING_EPOCH_TAG, |w| w.i32(epoch).i64(end).tags()),
+            None => w,
+        }
     });
     Ok(())
 }
@@ -133,7 +151,8 @@ async fn gather(
         let has_error = topics
             .iter()
             .flat_map(|(_, all)| all)
-            .any(|(_, own)| find(port, own, &slices).is_err());
+            .any(|(_, own)| find(port, own, &slices).is_err())
+            || ends().any(|(_, wanted, slice)| wanted.divergence(slice).is_some());
         let is_cut_short = ends().any(|(.., slice)| {
             slice.batches.last().is_some_and(|own| own.header.last() < slice.last)
         });
@@ -155,9 +174,9 @@ fn find<'a>(
 ) -> Outcome<(&'a Wanted, &'a Slice)> {
     let ((_, id), wanted) = own.as_ref().map_err(Fault::clone)?;
     let slice = slices[id].as_ref().map_err(|refusal| Fault::of_partition(*refusal))?;
-    if wanted.leader_epoch > port.leader_epoch() {
-        return Err(Code::UnknownLeaderEpoch.into());
-    } else if !(slice.trimmed as i64..=slice.last as i64).contains(&wanted.offset) {
+    epochs::check(port, wanted.leader_epoch, &slice.forks)?;
+    let is_in_range = (slice.trimmed as i64..=slice.last as i64).contains(&wanted.offset);
+    if !is_in_range && wanted.divergence(slice).is_none() {
         return Err(Code::OffsetOutOfRange.into());
     }
     Ok((wanted, slice))

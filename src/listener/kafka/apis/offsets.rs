@@ -5,6 +5,7 @@ use mortarmq_shards::mail::{AdminRequest, Query, QueryAnswer, Slice};
 
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{ByTopic, Parsed, Reader, Writer};
+use crate::listener::kafka::epochs;
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
 use crate::listener::kafka::port::{Place, Port, placed};
 
@@ -21,7 +22,8 @@ async fn with_ends<'a, T>(
     let slices = port.read(placed(&topics).map(|(place, _)| (*place, 0, 0)), 0, 0).await;
     let add = |(place, own): (Place, T)| {
         let slice = slices[&place.1].as_ref().map_err(|refusal| Fault::of_partition(*refusal))?;
-        Ok((place, own, Slice { batches: Vec::new(), lens: Default::default(), ..*slice }))
+        let (batches, lens, forks) = (Vec::new(), Default::default(), slice.forks.clone());
+        Ok((place, own, Slice { batches, lens, forks, ..*slice }))
     };
     let each = |all: Vec<(i32, Outcome<_>)>| {
         all.into_iter().map(|(number, own)| (number, own.and_then(add))).collect()
@@ -50,18 +52,21 @@ pub async fn list(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let topics = r.topics(|r| (r.since(4, Reader::i32).unwrap_or(-1), r.i64()));
     r.finish()?;
     let topics = with_ends(port, port.place(topics, Grant::See).await).await;
-    let found = each(topics, async |(place, (leader_epoch, time_ms), ends)| match time_ms {
-        _ if leader_epoch > port.leader_epoch() => Err(Code::UnknownLeaderEpoch.into()),
-        LATEST => Ok(Some((-1, ends.last as i64))),
-        EARLIEST => Ok(Some((-1, ends.trimmed as i64))),
-        MAX_TIMESTAMP => search(port, place, ends, None).await,
-        0.. => search(port, place, ends, Some(time_ms)).await,
-        _ => Err(Code::UnsupportedVersion.into()),
+    let found = each(topics, async |(place, (known_epoch, time_ms), ends)| {
+        epochs::check(port, known_epoch, &ends.forks)?;
+        let found = match time_ms {
+            LATEST => Some((-1, ends.last as i64)),
+            EARLIEST => Some((-1, ends.trimmed as i64)),
+            MAX_TIMESTAMP => search(port, place, &ends, None).await?,
+            0.. => search(port, place, &ends, Some(time_ms)).await?,
+            _ => return Err(Code::UnsupportedVersion.into()),
+        };
+        Ok(found.map(|(time_ms, offset)| (time_ms, offset, epochs::at_offset(&ends.forks, offset))))
     });
-    w.throttle(2).topics(found.await, |w, own| {
-        let found = own.as_ref().ok().copied().flatten();
-        let (time_ms, offset) = found.unwrap_or((-1, -1));
-        w.code(&own).i64(time_ms).i64(offset).since(4, |w| w.i32(found.map_or(-1, |_| 0)))
+    w.throttle(2).topics(found.await, |w, found| {
+        let (time_ms, offset, epoch) =
+            found.as_ref().ok().copied().flatten().unwrap_or((-1, -1, -1));
+        w.code(&found).i64(time_ms).i64(offset).since(4, |w| w.i32(epoch))
     });
     Ok(())
 }
@@ -71,7 +76,7 @@ pub async fn list(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
 async fn search(
     port: &Port,
     place: Place,
-    ends: Slice,
+    ends: &Slice,
     time_ms: Option<i64>,
 ) -> Outcome<Option<(i64, i64)>> {
     let appended_us =
@@ -123,7 +128,7 @@ async fn search(
     Ok(found)
 }
 
-/// Nothing that was committed is ever taken back, so every epoch ends where the partition does.
+/// An answer from a leader that is out of date would move a consumer back, so the leader is confirmed.
 pub async fn for_leader_epoch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let (_replica, topics) = (r.since(3, Reader::i32), r.topics(|r| (r.i32(), r.i32())));
     r.finish()?;
@@ -132,11 +137,13 @@ pub async fn for_leader_epoch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -
         port.confirm(placed(&topics).map(|(place, _)| *place)).await.map_err(Fault::of_partition);
     w.throttle(0).structs(with_ends(port, topics).await, |w, (name, partitions)| {
         w.string(name).structs(partitions, |w, (number, own)| {
-            let own = own.and_then(|own| confirmed.clone().map(|()| own));
-            let (epoch, end) = own
-                .as_ref()
-                .map_or((-1, -1), |(_, (_, epoch), ends)| (*epoch.max(&0), ends.last as i64));
-            w.code(&own).i32(number).i32(epoch).i64(end)
+            let found = own.and_then(|(_, (known_epoch, epoch), ends)| {
+                confirmed.clone()?;
+                epochs::check(port, known_epoch, &ends.forks)?;
+                Ok(epochs::end_of(epoch, &ends))
+            });
+            let (epoch, end) = found.as_ref().ok().copied().flatten().unwrap_or((-1, -1));
+            w.code(&found).i32(number).i32(epoch).i64(end)
         })
     });
     Ok(())
