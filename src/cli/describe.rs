@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::failure::Outcome;
 use super::json::items;
-use super::output::{Style, Table, printable};
+use super::output::{Style, Table, printable, tell};
 
 const LIMITS: &[&str] =
     &["retention_ms", "max_age_ms", "max_bytes", "when_full", "dedup_window_ms", "cleanup"];
@@ -40,14 +40,19 @@ pub async fn run(client: &Client, topic: &str, style: Style) -> Outcome {
     } else {
         &[]
     };
+    // A pipe keeps the columns that scripts know.
+    let owner: &[&str] = if style == Style::Aligned { &["owner"] } else { &[] };
     for (columns, rows) in [
         (&[LIMITS, lags].concat()[..], std::slice::from_ref(&topic["limits"])),
         (PARTITIONS, items(&topic["partitions"])),
-        (GROUPS, items(&answer["groups"])),
+        (&[GROUPS, owner].concat(), items(&answer["groups"])),
         (KEYS, std::slice::from_ref(topic)),
     ] {
         writeln!(out)?;
         Table::new(style, columns).write(&mut out, rows)?;
+    }
+    if answer["withheld"] == true {
+        tell("notice: the topic also has groups that this token has no grant on");
     }
     if let Some(notice) = answer["notice"].as_str() {
         writeln!(out, "\n{}", printable(notice.as_bytes()))?;

@@ -59,7 +59,8 @@ pub async fn new_group(client: &Client, topic: &str, group: &str, from: From) ->
         shell_word(topic),
     );
     let depth = number(&described["topic"]["depth"]);
-    let skips = (matches!(from, From::Latest) && others.is_empty() && depth > 0).then(|| {
+    let is_first = others.is_empty() && described["withheld"] != true;
+    let skips = (matches!(from, From::Latest) && is_first && depth > 0).then(|| {
         format!(
             "warning: the topic's first group starts at latest, so {depth} unread messages go on \
              waiting for their first reader; {}",

@@ -60,7 +60,7 @@ impl View {
 
     /// Whether a group that it leaves out is in a topic that it shows, or has a name that is taken
     /// in every topic, as Kafka's are.
-    fn withholds_group(&self) -> bool {
+    pub fn withholds_group(&self) -> bool {
         let is_near =
             |group: &GroupReport| group.rules.kafka || self.token.allows(Grant::See, &group.topic);
         self.report.groups.iter().any(|group| is_near(group) && !self.shows(group))

@@ -144,7 +144,10 @@ pub async fn topic(view: &View) -> Outcome {
     let topic = view.topics().next().ok_or(Refusal::UnknownTopic)?;
     let object = JsonObject::up_to(REPLY_MAX_BYTES).field("topic", stats::topic(topic));
     // In a topic that has no group, waiting is nothing unusual.
-    let object = object.field("notice", view.groups().next().and(super::unread::notice(topic)));
+    let withheld = view.withholds_group();
+    let has_group = withheld || view.groups().next().is_some();
+    let object = object.field("notice", super::unread::notice(topic).filter(|_| has_group));
+    let object = object.field("withheld", withheld);
     sized(object.list("groups", view.groups().map(stats::group)).await.finish().into_vec().await)
 }
 

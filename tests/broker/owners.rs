@@ -82,6 +82,36 @@ fn a_native_group_is_closed_to_others_across_a_restart_until_it_is_deleted() {
 }
 
 #[test]
+fn a_topic_that_is_made_again_has_none_of_the_former_ones_owners() {
+    let (teams, node) = start();
+    subscribe(&teams, &node, "billing", "worker").unwrap();
+    // Its dead-letter topic now outlives it, and takes in the next topic of its name.
+    teams.kafka(&node, "root").produce("orders.dlq", 0, &["letter"]).unwrap();
+    teams.root(&node, "topics delete orders");
+    teams.root(&node, "topics create orders --partitions 1");
+    subscribe(&teams, &node, "other", "worker").unwrap();
+    assert_eq!(owner(&teams, &node, "worker").unwrap(), "other");
+}
+
+#[test]
+fn a_group_with_no_owner_can_be_joined_without_a_majority() {
+    let teams = teams();
+    let mut cluster = Cluster::start(&teams.settings());
+    let leader = cluster.leader();
+    fill(&teams, &cluster.nodes[leader]);
+    teams.root(&cluster.nodes[leader], "groups create open --topic orders");
+    subscribe(&teams, &cluster.nodes[leader], "billing", "worker").unwrap();
+    for follower in (0..3).filter(|at| *at != leader) {
+        cluster.nodes[follower].kill();
+    }
+    let node = &cluster.nodes[leader];
+    until("the node is read-only", || node.json("/healthz")["quorum_state"] == 2);
+    until("the group is joined", || subscribe(&teams, node, "other", "open").is_ok());
+    subscribe(&teams, node, "billing", "worker").unwrap();
+    assert_eq!(subscribe(&teams, node, "other", "worker"), Err(NOT_PERMITTED));
+}
+
+#[test]
 fn no_listing_shows_a_group_or_its_members_to_a_token_with_no_grant_on_it() {
     let (teams, node) = start();
     let mut wire = teams.wire(&node, "billing");
@@ -111,6 +141,7 @@ fn no_listing_shows_a_group_or_its_members_to_a_token_with_no_grant_on_it() {
         }
     }
     assert!(teams.cli(&node, "other", "explain orders --sequence 1").ok().contains("withheld"));
+    teams.cli(&node, "other", "topics describe orders").warns("also has groups");
 }
 
 #[test]

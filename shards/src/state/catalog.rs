@@ -305,7 +305,10 @@ impl Catalog {
     }
 
     fn unlist(&mut self, id: TopicId) -> Option<Route> {
-        let Topic { route, .. } = self.topics.remove(&id)?;
+        let Topic { route, groups, .. } = self.topics.remove(&id)?;
+        for name in groups.keys() {
+            self.owners.remove(&GroupKey::native(id, name));
+        }
         self.names.remove(&route.name);
         self.wire_ids.remove(&route.wire_id);
         self.exclusive.remove(&id);
