@@ -22,7 +22,8 @@ shift
 ip link set lo up
 logs=$target/librdkafka-logs
 rm -rf "$logs" && mkdir -p "$logs"
-"$MORTARMQ_BIN" serve --set "data_dir=$logs/data" --set listen_kafka=127.0.0.1:19092 2>"$logs/broker" &
+"$MORTARMQ_BIN" serve --set "data_dir=$logs/data" --set listen_kafka=127.0.0.1:19092 \
+    --set partition_default_count=4 2>"$logs/broker" &
 broker=$!
 trap 'kill $broker; wait $broker; rm -r "$logs/data"' EXIT
 curl -sf --noproxy '*' --retry 30 --retry-all-errors --retry-delay 1 -o /dev/null 127.0.0.1:7190/healthz

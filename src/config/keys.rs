@@ -66,7 +66,7 @@ keys! { v;
     policy.topic_max_bytes as "topic_max_bytes" = Some(size(v, 1..=1 << 62)?),
     policy.disk_max_bytes as "disk_max_bytes" = Some(size(v, 4 << 20..=u64::MAX)?),
     policy.memory_max_bytes as "memory_max_bytes" = size(v, 64 << 20..=u64::MAX)?,
-    policy.partition_default_count as "partition_default_count" = number(v, 1..=MAX_PARTITIONS.into())?,
+    policy.partition_default_count as "partition_default_count" = Some(number(v, 1..=MAX_PARTITIONS.into())?),
     policy.delivery_lease_ms as "delivery_lease_ms" = millis(v, 1..=DURATION_MAX_MS)?,
     policy.delivery_max_attempts as "delivery_max_attempts" = number(v, 1..=65_535)?,
     policy.delivery_backoff_ms as "delivery_backoff_ms" = millis(v, 0..=DURATION_MAX_MS)?,

@@ -210,7 +210,7 @@ fn a_dead_letter_topic_comes_before_its_topics_and_outlives_each() {
 
     client.delete_topic("orders").unwrap();
     client.delete_topic("orders.dlq").unwrap();
-    assert_eq!((listed(&mut client).len(), &node.json("/stats")["topics"]), (0, &json!([])));
+    assert_eq!((listed(&mut client).len(), node.ok("topics list")), (0, String::new()));
 }
 
 #[test]
@@ -236,19 +236,22 @@ fn a_dead_letter_topic_that_is_deleted_before_its_topic_goes_on_taking_its_lette
 }
 
 #[test]
-fn a_native_reader_gets_the_partitions_that_a_dead_letter_topic_gains() {
+fn a_native_reader_is_told_to_join_again_when_a_dead_letter_topic_gains_partitions() {
     let (node, mut client) = start();
     node.ok("topics create orders --partitions 1");
     client.produce("orders.dlq", 0, &["before"]).unwrap();
     client.delete_topic("orders").unwrap();
     block_on(async {
         let native = Client::connect(&node.address("client")).await.unwrap();
-        let mut reader =
-            native.consumer("orders.dlq", "g", ConsumerOptions::default()).await.unwrap();
+        let join =
+            async || native.consumer("orders.dlq", "g", ConsumerOptions::default()).await.unwrap();
+        let mut reader = join().await;
         reader.next().await.unwrap().ack();
+        reader.flush().await.unwrap();
         client.create_topic("orders", 6, &[]).unwrap();
         client.produce("orders.dlq", 5, &["after"]).unwrap();
-        while reader.next().await.unwrap().value() != b"after" {}
+        assert!(reader.next().await.unwrap_err().to_string().contains("subscribe again"));
+        assert_eq!(join().await.next().await.unwrap().value(), b"after");
     });
 }
 

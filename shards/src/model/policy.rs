@@ -21,8 +21,8 @@ pub struct Policy {
     pub disk_max_bytes: Option<u64>,
     /// The budget for the node's buffers and caches.
     pub memory_max_bytes: u64,
-    /// The partitions of a topic declared with none.
-    pub partition_default_count: u16,
+    /// The partitions of a topic created with none, if that is set.
+    pub partition_default_count: Option<u16>,
     /// How long a delivery may stay unsettled.
     pub delivery_lease_ms: u64,
     /// The attempt whose failure dead-letters a message.
@@ -45,7 +45,7 @@ impl Default for Policy {
             topic_max_bytes: None,
             disk_max_bytes: None,
             memory_max_bytes: 512 << 20,
-            partition_default_count: 4,
+            partition_default_count: None,
             delivery_lease_ms: 30_000,
             delivery_max_attempts: 5,
             delivery_backoff_ms: 1000,
@@ -57,6 +57,16 @@ impl Default for Policy {
 }
 
 impl Policy {
+    /// The partitions of a topic that is declared with none, or made for a queue.
+    pub fn native_partitions(&self) -> u16 {
+        self.partition_default_count.unwrap_or(4)
+    }
+
+    /// The same for Kafka's clients, who count on a new topic to keep all its records in order.
+    pub fn kafka_partitions(&self) -> u16 {
+        self.partition_default_count.unwrap_or(1)
+    }
+
     /// A group's rules, with the node's own where it sets none.
     pub fn rules(&self, own: GroupRules) -> GroupRules {
         GroupRules {

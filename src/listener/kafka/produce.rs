@@ -115,10 +115,7 @@ impl Checked {
         let batch = RecordBatch::parse(bytes)?;
         let plain = batch.decompress().await?;
         let mut sample = Sample::default();
-        let max_time_ms = batch.check_records(&plain)?;
-        for record in batch.records(&plain) {
-            sample.add(record.key);
-        }
+        let max_time_ms = batch.check_records(&plain, |key| sample.add(key))?;
         if is_compacted {
             let keyless = (0..).zip(batch.records(&plain)).filter(|(_, own)| own.key.is_none());
             let records: Vec<_> = keyless.map(|(at, _)| at).take(NAMED_RECORDS_MAX).collect();

@@ -15,7 +15,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     sent[17..21].copy_from_slice(&crc.to_be_bytes());
     let batch = RecordBatch::parse(&sent).expect("its frame is right");
     let Ok(plain) = block_on(batch.decompress()) else { return };
-    let Ok(max_time_ms) = batch.check_records(&plain) else { return };
+    let Ok(max_time_ms) = batch.check_records(&plain, drop) else { return };
 
     let mut payload = PayloadWriter::default();
     let header =

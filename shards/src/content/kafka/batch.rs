@@ -142,10 +142,17 @@ impl<'a> RecordBatch<'a> {
         Records::new(plain, i64::from_be_bytes(self.field(FIRST_TIME)))
     }
 
-    /// Checks its records, given their bytes, and returns their latest timestamp.
-    pub fn check_records(self, plain: &[u8]) -> Result<i64, BadBatch> {
+    /// Checks its records, given their bytes, and returns their latest timestamp. `each_key` sees
+    /// their keys on the way.
+    #[inline]
+    pub fn check_records<'b>(
+        self,
+        plain: &'b [u8],
+        mut each_key: impl FnMut(Option<&'b [u8]>),
+    ) -> Result<i64, BadBatch> {
         let mut records = self.records(plain);
         let (count, max_time_ms) = (records.by_ref())
+            .inspect(|record| each_key(record.key))
             .fold((0, i64::MIN), |(count, latest), record| (count + 1, latest.max(record.time_ms)));
         match records.is_exhausted() && count == self.count() {
             true => Ok(max_time_ms),

@@ -27,7 +27,7 @@ fn repacked(batch: &[u8], codec: u8, records: &[u8]) -> Vec<u8> {
 
 fn check(bytes: &[u8]) -> Result<i64, BadBatch> {
     let batch = RecordBatch::parse(bytes)?;
-    batch.check_records(&block_on(batch.decompress())?)
+    batch.check_records(&block_on(batch.decompress())?, drop)
 }
 
 fn packings(plain: &[u8]) -> [(u8, Vec<u8>); 5] {

@@ -99,7 +99,7 @@ impl Controller {
     pub(super) fn want(&mut self, topic: String) {
         match self.log.replica().leader() {
             Some(leader) if leader == self.node_id && self.may_edit() => {
-                let partitions = self.policy.partition_default_count;
+                let partitions = self.policy.kafka_partitions();
                 self.ask(NOBODY, AdminRequest::CreateDefined(Definition::usual(topic), partitions));
             }
             Some(leader) if leader != self.node_id => {

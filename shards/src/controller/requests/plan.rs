@@ -102,8 +102,7 @@ fn plan_as_asked(
         &AdminRequest::Declare { ref name, partitions } => match catalog.named(name) {
             Ok(topic) if partitions <= crate::model::MAX_PARTITIONS => existing(topic, partitions)?,
             _ => {
-                let count =
-                    if partitions == 0 { policy.partition_default_count } else { partitions };
+                let count = if partitions == 0 { policy.native_partitions() } else { partitions };
                 let route = catalog.place(name, count, shards)?;
                 let answer = AdminAnswer::Topic { route: route.clone(), existed: false };
                 let edit = creation(route.clone(), policy, epoch);

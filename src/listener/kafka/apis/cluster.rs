@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use mortarmq::protocol::{validate_lookup, validate_topic};
+use mortarmq::protocol::is_kafka_name;
 use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Definition, Directory, ToController};
+use mortarmq_shards::model::names::{OFFSETS_TOPIC, is_internal, is_reserved};
 use mortarmq_shards::model::{Refusal, Role, Route};
 
 use super::NO_OPERATIONS;
+use super::internal::offsets_topic;
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{Malformed, Parsed, Reader, Writer};
 use crate::listener::kafka::epochs::leader_epoch;
@@ -58,7 +60,9 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
     let asked: Option<BTreeSet<Result<&str, u128>>> =
         asked.map(|all| all.into_iter().map(by_name).collect());
     let names = asked.as_ref().and_then(|all| all.iter().map(|own| own.ok()).collect());
-    let (directory, token) = (directory(port, names).await?, port.token());
+    let (mut directory, token) = (directory(port, names).await?, port.token());
+    directory.topics.retain(|topic| *topic.route.name != *OFFSETS_TOPIC);
+    directory.topics.push(offsets_topic());
 
     let routes = || directory.topics.iter().map(|topic| &topic.route);
     let visible = || routes().filter(|route| token.allows(Grant::See, &route.name));
@@ -66,8 +70,10 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
     let numbered: BTreeMap<_, _> =
         visible().map(|route| (topic_id(&directory, route), route)).collect();
     let (mut topics, mut budget) = (Vec::new(), if may_create { CREATED_MAX } else { 0 });
-    // A subscription to a pattern must not take in dead letters, so those are only found by name.
-    let listed = named.iter().filter(|(_, route)| !route.topic.is_dlq()).map(|(name, _)| Ok(*name));
+    // A subscription to a pattern must not take in a dead-letter topic that its user never made.
+    let listed = directory.topics.iter().filter(|topic| topic.stands_alone);
+    let listed =
+        listed.map(|topic| &*topic.route.name).filter(|name| named.contains_key(name)).map(Ok);
     for topic in asked.unwrap_or_else(|| listed.collect()) {
         let route = match topic {
             Ok(name) if let Some(route) = named.get(name) => Ok((*route).clone()),
@@ -103,7 +109,7 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
                 .since(10, |w| {
                     w.u128(found.map_or(asked.err().unwrap_or(0), |own| topic_id(&directory, own)))
                 })
-                .since(1, |w| w.bool(false))
+                .since(1, |w| w.bool(name.is_some_and(is_internal)))
                 .structs(
                     found.map_or(&[][..], |own| &own.shards).iter().enumerate(),
                     |w, (number, &shard)| {
@@ -132,9 +138,9 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
 async fn missing(port: &Port, name: &str, budget: &mut usize) -> Outcome<Route> {
     let token = port.token();
     token.check(Grant::See, name)?;
-    validate_lookup(name.as_bytes()).map_err(|_| Code::InvalidTopic)?;
-    if *budget == 0 || !token.allows(Grant::Admin, name) || validate_topic(name.as_bytes()).is_err()
-    {
+    if !is_kafka_name(name.as_bytes()) {
+        return Err(Code::InvalidTopic.into());
+    } else if *budget == 0 || !token.allows(Grant::Admin, name) || is_reserved(name) {
         return Err(Code::UnknownTopicOrPartition.into());
     }
     *budget -= 1;
@@ -142,13 +148,14 @@ async fn missing(port: &Port, name: &str, budget: &mut usize) -> Outcome<Route> 
         port.tell_controller(ToController::Wanted(name.to_owned()));
         return Err(Code::LeaderNotAvailable.into());
     }
-    let partitions = port.shared.policy.partition_default_count;
+    let partitions = port.shared.policy.kafka_partitions();
     match port
         .ask(AdminRequest::CreateDefined(Definition::usual(name.to_owned()), partitions))
         .await
     {
         Ok(AdminAnswer::Topic { route, .. }) => Ok(route),
         Err(refusal @ Refusal::Quota(_)) => Err(Fault::of_topic(refusal)),
+        Err(Refusal::NameCollides) => Err(Code::UnknownTopicOrPartition.into()),
         _ => Err(Code::LeaderNotAvailable.into()),
     }
 }

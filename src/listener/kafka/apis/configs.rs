@@ -53,7 +53,7 @@ fn of_node(port: &Port) -> Vec<Shown> {
         ("log.retention.ms", DEFAULT_AGE_MS.to_string()),
         ("message.max.bytes", MESSAGE_DEFAULT_BYTES.to_string()),
         ("min.insync.replicas", (nodes / 2 + 1).to_string()),
-        ("num.partitions", shared.policy.partition_default_count.to_string()),
+        ("num.partitions", shared.policy.kafka_partitions().to_string()),
         (
             "offsets.retention.minutes",
             (shared.policy.kafka_group_retention_ms / 60_000).to_string(),

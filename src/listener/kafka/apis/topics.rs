@@ -107,7 +107,7 @@ fn partitions(
     let nodes = &port.shared.addresses.get().nodes;
     let is_node = |id: &i32| nodes.contains_key(&(*id as u64));
     let count = match (*partitions, assignments.len()) {
-        (-1, 0) => port.shared.policy.partition_default_count.into(),
+        (-1, 0) => port.shared.policy.kafka_partitions().into(),
         (count, 0) => count,
         (-1, count) if *replicas == -1 => count as i32,
         _ => return Err(Code::InvalidRequest.because("give either counts or assignments")),

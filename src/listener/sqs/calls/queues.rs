@@ -124,7 +124,7 @@ async fn make(call: &Call<'_>, name: &QueueName, mut settings: Settings) -> Outc
 
     if partitions.is_none() {
         let notes = vec![(MADE_FOR_QUEUE.to_owned(), Some(String::new()))];
-        let count = if is_fifo(name) { 1 } else { port.shared.policy.partition_default_count };
+        let count = if is_fifo(name) { 1 } else { port.shared.policy.native_partitions() };
         port.ask(AdminRequest::CreateDefined(
             Definition { name: topic.to_owned(), limits: Default::default(), notes },
             count,
