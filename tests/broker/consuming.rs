@@ -76,7 +76,7 @@ fn a_held_pull_ends_with_a_message_another_request_or_its_time() {
     assert!(wire.try_answer().unwrap().is_ok());
     assert_eq!(wire.messages.drain(..).map(|got| got.value).collect::<Vec<_>>(), [b"new"]);
     assert_eq!(wire.pull(member, 1, 0).unwrap().len(), 1);
-    assert_eq!(node.metrics().tally("t"), [5, 0, 2, 0, 3]);
+    assert_eq!(node.metrics().tally("t"), [5, 0, 0, 0, 5]);
 }
 
 #[test]

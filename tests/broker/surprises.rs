@@ -63,7 +63,7 @@ fn pub_keeps_empty_lines_with_a_warning_unless_it_is_told_otherwise() {
 fn a_new_or_unknown_group_is_pointed_out() {
     let node = with_messages(7);
     let sub = |flags| node.cli(&format!("sub t --idle-exit 10ms {flags}"), b"");
-    sub("--group billing --from latest").warns("7 unread messages count as dropped");
+    sub("--group billing --from latest").warns("7 unread messages go on waiting");
     sub("--group biling").warns("new group biling beside billing");
     assert_eq!(sub("--group billing").stderr, "");
     node.cli("dlq list t --group nosuch", b"").warns("has no group nosuch");

@@ -43,8 +43,9 @@ struct Run {
 
 impl Readers {
     pub fn start_serving(&mut self, state: &ShardState) {
-        let read = state.partitions.iter().filter(|(_, partition)| !partition.groups.is_empty());
-        let inherited = read.map(|(id, partition)| (*id, partition.last)).collect();
+        let filled =
+            state.partitions.iter().filter(|(_, partition)| partition.last > partition.trimmed);
+        let inherited = filled.map(|(id, partition)| (*id, partition.last)).collect();
         *self = Self { inherited, ..Self::default() };
     }
 

@@ -307,6 +307,9 @@ impl Oracle {
                 self.plans.check_not_early(id.number(), partition, now_ms)
             }
             Some(CAPPED) => assert_eq!(partition.trimmed, 0, "a full topic dropped a message"),
+            Some(STREAMED) => {
+                assert_eq!(counters.dropped, 0, "what a consumer read counts as skipped")
+            }
             _ => {}
         }
     }

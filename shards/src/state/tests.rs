@@ -33,17 +33,39 @@ impl Model {
         let fates = self.fates.remove(&self.floor).unwrap_or_default();
         let bucket = match () {
             () if fates.contains(&Fate::DeadLettered) => 2,
-            () if fates.is_empty() || fates.contains(&Fate::Dropped) => 1,
+            () if fates.contains(&Fate::Dropped) => 1,
             () => 0,
         };
         self.counts[bucket] += 1;
+    }
+
+    /// Whether no group has settled a message, or is going to.
+    fn is_unread(&self, sequence: u64) -> bool {
+        !self.fates.contains_key(&sequence)
+            && self.groups.values().all(|(start, _)| *start >= sequence)
+    }
+
+    fn unread(&self, through: u64) -> Vec<u64> {
+        (self.floor + 1..=through).filter(|sequence| self.is_unread(*sequence)).collect()
+    }
+
+    fn drop_unread(&mut self, through: u64) {
+        for sequence in self.unread(through) {
+            self.fates.insert(sequence, vec![Fate::Dropped]);
+        }
+        while self.groups.is_empty() && self.floor < through {
+            self.count_next();
+        }
     }
 
     fn advance(&mut self) {
         let passed = |(start, settled): &(u64, BTreeSet<u64>), next| {
             (start + 1..=next).all(|at| settled.contains(&at))
         };
-        while !self.groups.is_empty() && self.groups.values().all(|g| passed(g, self.floor + 1)) {
+        while !self.groups.is_empty()
+            && !self.is_unread(self.floor + 1)
+            && self.groups.values().all(|g| passed(g, self.floor + 1))
+        {
             self.count_next();
         }
     }
@@ -78,10 +100,12 @@ fn agrees_with_the_model(seed: u64) {
                 {
                     model.settle(group, sequence, Fate::Dropped);
                 }
-                while model.groups.is_empty() && model.floor < last {
-                    model.count_next();
-                }
+                model.drop_unread(last);
                 real.give_up(last);
+            }
+            12 if rng.bool() => {
+                assert_eq!(real.purge_unread(|_| false), model.unread(model.last).len() as u64);
+                model.drop_unread(model.last);
             }
             _ if first <= last => {
                 let fate =
@@ -97,6 +121,7 @@ fn agrees_with_the_model(seed: u64) {
         let counters = real.counters;
         assert_eq!((real.ack_floor, counters.produced), (model.floor, model.last));
         assert_eq!([counters.delivered, counters.dropped, counters.dlq], model.counts);
+        assert_eq!(real.count_unread(|_| false), model.unread(model.last).len() as u64);
         for (group, (start, settled)) in &model.groups {
             let unsettled = real.groups[group].count_unsettled(0, model.last);
             assert_eq!(unsettled, model.last - start - settled.len() as u64);
@@ -108,4 +133,23 @@ fn agrees_with_the_model(seed: u64) {
 fn each_message_ends_in_the_right_bucket() {
     let mut check = QuickCheck::new().rng(Gen::from_size_and_seed(100, 1)).tests(300);
     check.quickcheck(agrees_with_the_model as fn(u64));
+}
+
+#[test]
+fn a_start_in_a_log_of_an_earlier_format_still_drops_what_it_passes_over() {
+    use crate::model::TopicId;
+
+    let (topic, mut state) = (TopicId(1), ShardState::default());
+    let start_late = |state: &mut ShardState, group: u64| {
+        let partition = state.partitions.get_mut(&topic.partition(0)).unwrap();
+        partition.reach(partition.last + 5);
+        partition.remove_group(GroupId(group - 1));
+        partition.add_group(GroupId(group), Start::Latest);
+        (partition.counters.dropped, partition.ack_floor)
+    };
+    let create = Command::CreateTopic { topic, numbers: vec![0], total: 1 };
+    state.apply(ControlRecord::Command(1, create), &mut Vec::new());
+    assert_eq!(start_late(&mut state, 1), (5, 5));
+    state.apply(ControlRecord::KeepUnread, &mut Vec::new());
+    assert_eq!(start_late(&mut state, 2), (5, 5));
 }

@@ -70,3 +70,50 @@ impl IdleClocks {
         self.uses.retain(|group, _| exists(*group));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Route, ShardId, Start, TopicId};
+    use crate::state::catalog::Catalog;
+
+    const DAY_MS: u64 = 86_400_000;
+    const TOPIC: TopicId = TopicId(1);
+    const GROUP: GroupId = GroupId(1);
+
+    fn catalog() -> Catalog {
+        let mut catalog = Catalog::default();
+        let route =
+            Route { topic: TOPIC, wire_id: 1, name: "t".into(), shards: [ShardId(0)].into() };
+        let (name, start) = ("g".to_owned(), Start::Earliest);
+        catalog.edit(Edit::Create { route, epoch: 1 });
+        catalog.edit(Edit::Command(
+            TOPIC,
+            Command::CreateGroup { topic: TOPIC, group: GROUP, name, start },
+        ));
+        catalog
+    }
+
+    fn stays(clocks: &mut IdleClocks, catalog: &mut Catalog, now_ms: u64) -> bool {
+        let now = Now { uptime_us: now_ms * 1000, unix_us: now_ms * 1000 };
+        if let Some(edit) = clocks.review(&catalog.topics[&TOPIC], GROUP, 7 * DAY_MS, now) {
+            catalog.edit(edit);
+        }
+        !catalog.topics[&TOPIC].groups.is_empty()
+    }
+
+    #[test]
+    fn a_new_leader_goes_on_counting_once_members_have_had_time_to_find_it() {
+        for comes_back in [false, true] {
+            let (mut catalog, mut first, mut second) =
+                (catalog(), IdleClocks::default(), IdleClocks::default());
+            first.used(GROUP, 0);
+            assert!(stays(&mut first, &mut catalog, DAY_MS));
+            assert!(stays(&mut second, &mut catalog, 8 * DAY_MS));
+            if comes_back {
+                second.used(GROUP, 8 * DAY_MS);
+            }
+            assert_eq!(stays(&mut second, &mut catalog, 8 * DAY_MS + GRACE_MS), comes_back);
+        }
+    }
+}

@@ -115,3 +115,27 @@ pub fn configure_group((group, head): (GroupId, Rules)) -> Command {
 pub fn rule_group((group, head, tail): (GroupId, Rules, RulesTail)) -> Command {
     Command::ConfigureGroup(group, rules(head, tail))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exactly_seven_days_from_kafkas_listener_is_the_default() {
+        let (day, week, year) = (Some(86_400_000), Some(DEFAULT_AGE_MS), Some(31_536_000_000));
+        for (is_kafkas, retention_ms, max_age_ms, expected) in [
+            (true, week, week, (week, week, true)),
+            (true, year, week, (year, None, false)),
+            (true, week, day, (day, day, false)),
+            (true, day, day, (day, day, false)),
+            (false, None, week, (None, week, false)),
+        ] {
+            let tail = LimitsTail { firm_retention: is_kafkas, ..LimitsTail::default() };
+            let read = limits(Limits { retention_ms, max_age_ms, max_bytes: None }, tail);
+            assert_eq!(
+                (read.firm_retention_ms(), read.age_limit_ms(), read.has_default_limit()),
+                expected
+            );
+        }
+    }
+}
