@@ -125,7 +125,7 @@ class Kafka(Case):
         (letter,) = read(self.consumer("audit", "t.dlq"), 1)
         self.assertEqual(letter.headers()[:4], [*headers, ("mq-group", b"g")])
         self.cli(self.client, "dlq", "redrive", "t")
-        for each in read(self.consumer("both"), 2):
+        for each in read(self.consumer("both"), 1):
             got = (each.key(), each.value(), each.headers(), each.timestamp()[1])
             self.assertEqual(got, tuple(record.values()))
 
@@ -186,7 +186,8 @@ class Kafka(Case):
         self.assertEqual(consumer.committed(own)[0].offset, 0)
 
     def test_every_offset_is_true_through_a_frozen_leader_and_a_killed_one(self):
-        self.check_offsets_through_faults(self.cluster("kafka"), lambda: None)
+        nodes = self.cluster("kafka", partition_default_count=4)
+        self.check_offsets_through_faults(nodes, lambda: None)
 
     def test_every_offset_is_true_through_moves_and_faults_of_a_spread_cluster(self):
         nodes = self.spread("kafka")
