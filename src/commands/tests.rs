@@ -71,7 +71,8 @@ fn a_group_is_described_by_partition() {
     let command = json!({"command": "groups describe", "group": "g"});
     let row = |member: Value, ownership_epoch, lag, partition, in_flight| {
         json!({"member": member, "assignment_epoch": 4, "ownership_epoch": ownership_epoch,
-               "lag": lag, "topic": "a", "partition": partition, "in_flight": in_flight})
+               "lag": lag, "topic": "a", "partition": partition, "in_flight": in_flight,
+               "owner": null})
     };
     assert_eq!(
         json_of(listed(command.clone(), report(vec![], vec![group("a", "g", 5)]))),
