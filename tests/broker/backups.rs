@@ -16,7 +16,7 @@ pub fn create(servers: &str, dir: &Path) -> Value {
     serde_json::from_str(&backup("create", dir, &["--server", servers, "--json"]).ok()).unwrap()
 }
 
-fn restore_into(dir: &Path, node: &Node) -> Ran {
+pub fn restore_into(dir: &Path, node: &Node) -> Ran {
     backup("restore", dir, &["--data-dir", node.data_dir().to_str().unwrap()])
 }
 

@@ -48,6 +48,7 @@ mod scraping;
 mod sickness;
 mod spread;
 mod surprises;
+mod truncation;
 mod tutorial;
 mod unread;
 mod websocket;

@@ -4,8 +4,9 @@
 use super::membership::Memberships;
 use super::outgoing::{Audience, Outgoing};
 use crate::mail::internal::{ShardMail, ShardStatus};
-use crate::model::{Seating, ShardId, TICK_MS};
+use crate::model::{Now, Seating, ShardId, TICK_MS};
 use crate::replica::STALLED_MS;
+use crate::state::Timelines;
 use crate::state::catalog::{Catalog, Edit};
 
 #[derive(Debug)]
@@ -101,11 +102,12 @@ impl ShardViews {
     }
 
     /// The edits for the timelines that shards serve in, and that the catalog does not have yet.
-    pub fn new_timelines(&self, catalog: &Catalog) -> Vec<Edit> {
+    pub fn new_timelines(&self, catalog: &Catalog, now: Now) -> Vec<Edit> {
         let edit = |(shard, status): (ShardId, Option<ShardStatus>)| {
             let timeline = status.filter(|status| status.serving.is_some())?.timeline;
             let listed = catalog.timelines.get(&shard).copied().unwrap_or(0);
-            (timeline != listed).then_some(Edit::Timeline(shard, timeline))
+            (timeline != listed && !Timelines::may_recur(timeline, now))
+                .then_some(Edit::Timeline(shard, timeline))
         };
         self.ids().zip(self.statuses()).filter_map(edit).collect()
     }

@@ -31,8 +31,12 @@ impl Timelines {
     /// The number for a new one. It follows the clock, since a count would give the same number to two
     /// restores of one backup.
     pub fn next_number(&self, term: u64, now: Now) -> u32 {
-        let seconds = (now.unix_ms() / 1000).saturating_sub(ZERO_UNIX_S);
-        seconds.max(term).max(u64::from(self.current()) + 1).min(i32::MAX as u64) as u32
+        seconds(now).max(term).max(u64::from(self.current()) + 1).min(i32::MAX as u64) as u32
+    }
+
+    /// Whether a timeline that began now would get this number too. Until then no client may hear of it.
+    pub fn may_recur(number: u32, now: Now) -> bool {
+        u64::from(number) == seconds(now)
     }
 
     pub fn begin(&mut self, number: u32, partitions: &mut FnvHashMap<PartitionId, Partition>) {
@@ -58,4 +62,8 @@ impl Timelines {
         let fork = |Timeline { number, ends }: &Timeline| (*number, *ends.get(&id).unwrap_or(&0));
         Forks(self.0.iter().map(fork).collect())
     }
+}
+
+fn seconds(now: Now) -> u64 {
+    (now.unix_ms() / 1000).saturating_sub(ZERO_UNIX_S)
 }

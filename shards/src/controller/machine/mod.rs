@@ -242,7 +242,7 @@ impl Controller {
     /// Kafka's consumers cannot read a shard until they have heard of its new timeline. So this does not wait
     /// for the reconciler, which needs every shard.
     fn list_timelines(&mut self) {
-        let edits = self.shards.new_timelines(self.log.catalog());
+        let edits = self.shards.new_timelines(self.log.catalog(), self.now);
         if !edits.is_empty() && self.log.takes_edits() {
             self.log.propose(&edits);
         }

@@ -31,6 +31,7 @@ impl Shard {
             }
             Query::Commit(group, Some(bookmark), committer) => {
                 let lane = LaneKey { partition: id, group };
+                let bookmark = self.state.timelines.forks(id).correct(bookmark, partition.last);
                 let reading =
                     self.fetches.readers.reading(lane, (committer, &bookmark), &self.state);
                 Some(ControlRecord::CommittedReading(lane, bookmark, reading))
