@@ -126,6 +126,20 @@ fn a_time_that_a_limit_would_defeat_is_refused_in_either_order() {
     node.cli("topics configure jobs --max-age 7d", b"").fails(4, both);
     assert_eq!(client.set_config("jobs", "retention.ms", Some("604800000")), Err(INVALID_CONFIG));
     assert!(client.reason.contains(both), "{}", client.reason);
+    for (age_ms, code) in [("604800000", INVALID_CONFIG), ("2592000000", 0)] {
+        let (set, only_validates) = (0, 1);
+        let mut r = client.call(44, 0, |w| {
+            w.i32(1)
+                .i8(2)
+                .string("jobs")
+                .i32(1)
+                .string("retention.ms")
+                .i8(set)
+                .string(age_ms)
+                .i8(only_validates)
+        });
+        assert_eq!((r.skip(8).i16(), ages(&node, "jobs")), (code, [None; 2]));
+    }
     sqs.create("source", sqs::policy("jobs"));
     node.cli("topics configure source.dlq --max-age 7d", b"").fails(4, both);
 

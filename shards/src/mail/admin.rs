@@ -110,6 +110,8 @@ pub enum AdminRequest {
     KeepDlq(TopicId),
     /// Change a topic's settings. Answered with [`AdminAnswer::Done`].
     Redefine(Definition),
+    /// Answer or refuse as [`AdminRequest::Redefine`] would, and change nothing.
+    TryRedefine(Definition),
     /// Ask the coordinator of Kafka's groups. Answered with [`AdminAnswer::Coordinator`].
     Coordinator(GroupRequest),
     /// Make a topic's Kafka group, unless it exists. Answered with [`AdminAnswer::Done`].

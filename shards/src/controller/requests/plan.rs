@@ -226,6 +226,10 @@ fn plan_as_asked(
         AdminRequest::Keys(topic, event) => keys::plan(*topic, *event, catalog, policy)?,
         AdminRequest::KeepDlq(topic) => dlqs::keep(*topic, catalog)?,
         AdminRequest::Redefine(definition) => kafka::redefine(definition, catalog)?,
+        AdminRequest::TryRedefine(definition) => {
+            super::ages::complete(request, kafka::redefine(definition, catalog)?, catalog)?;
+            Plan::Answer(AdminAnswer::Done)
+        }
         AdminRequest::Enrol(topic, name) => kafka::enrol(*topic, name, catalog)?,
         AdminRequest::Commit(claim, offsets) => kafka::commit(claim, offsets, catalog)?,
         AdminRequest::Committed(name, partitions) => kafka::committed(name, partitions, catalog)?,

@@ -51,6 +51,7 @@ layout! {
         30 => PurgeUnread(topic: String),
         50 => Keys(topic: TopicId, event: KeyEvent),
         51 => KeepDlq(topic: TopicId),
+        52 => TryRedefine(definition: Definition),
     } skip { Probed, Localize, Directory }
 }
 layout! {

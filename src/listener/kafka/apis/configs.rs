@@ -189,7 +189,9 @@ async fn alter_topic(
             }
         }
     }
-    if !is_trial {
+    if is_trial {
+        port.ask(AdminRequest::TryRedefine(editor.definition)).await.map_err(Fault::of_topic)?;
+    } else {
         port.ask(AdminRequest::Redefine(editor.definition)).await.map_err(Fault::of_topic)?;
         port.topics.remove(route.topic);
     }
