@@ -77,3 +77,58 @@ impl ShardState {
         self.topics.insert(id, Topic { numbers, total, limits });
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::ControlRecord;
+    use super::super::catalog::Edit;
+    use super::*;
+    use crate::model::ShardId;
+
+    const SHARDS: u16 = 3;
+
+    /// Creates `t` or `t.dlq` with so many partitions, or deletes it if it is there.
+    fn toggle(catalog: &mut Catalog, is_dlq: bool, partitions: u16) {
+        let name = if is_dlq { "t.dlq" } else { "t" };
+        let known = catalog.named(name).ok().filter(|topic| topic.stands_alone);
+        let edit = match known.map(|topic| topic.route.topic) {
+            Some(id) if is_dlq && catalog.source_of(id).is_some() => Edit::StandAlone(id, false),
+            Some(id) => Edit::Command(id, Command::DeleteTopic(id)),
+            None => {
+                let route = catalog.place(name, partitions, SHARDS).unwrap();
+                let alone = Edit::StandAlone(route.topic, true);
+                Edit::All(vec![Edit::Create { route, epoch: 1 }, alone])
+            }
+        };
+        catalog.edit(edit);
+    }
+
+    fn has_what_is_listed(catalog: &Catalog, shard: ShardId) -> bool {
+        let mut state = ShardState::default();
+        let queue = catalog.queues.get(&shard).cloned().unwrap_or_default();
+        for (serial, command) in queue.pending {
+            state.apply(ControlRecord::Command(serial, command), &mut Vec::new());
+        }
+        let routes = catalog.topics.values().map(|topic| &topic.route);
+        let listed: Vec<_> = routes
+            .flat_map(|route| route.numbers_on(shard).map(|number| route.topic.partition(number)))
+            .collect();
+        listed.len() == state.partitions.len()
+            && queue.partitions == listed.iter().filter(|id| id.topic().is_dlq()).count()
+            && listed.iter().all(|id| {
+                state.partitions_of(id.topic()).contains(id)
+                    && (id.topic().is_dlq() || state.source_of(id.dlq()) == *id)
+                    && state.partitions.contains_key(&id.dlq())
+            })
+    }
+
+    quickcheck::quickcheck! {
+        fn each_partition_lies_with_its_dead_letters_in_any_order_of_creation(steps: Vec<(bool, u8)>) -> bool {
+            let mut catalog = Catalog::default();
+            steps.into_iter().take(12).all(|(is_dlq, partitions)| {
+                toggle(&mut catalog, is_dlq, u16::from(partitions % 7) + 1);
+                (0..SHARDS).all(|shard| has_what_is_listed(&catalog, ShardId(shard)))
+            })
+        }
+    }
+}
