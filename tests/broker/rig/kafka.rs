@@ -76,13 +76,11 @@ pub struct Member {
 
 #[derive(Debug)]
 pub struct Group {
-    pub state: String,
     pub members: Vec<DescribedMember>,
 }
 
 #[derive(Debug)]
 pub struct DescribedMember {
-    pub host: String,
     pub subscription: Vec<u8>,
     pub assignment: Vec<u8>,
 }
@@ -447,12 +445,12 @@ impl Kafka {
     pub fn describe_group(&mut self, group: &str) -> Outcome<Group> {
         let mut r = self.call(15, 0, |w| w.strings(&[group]));
         check(r.skip(4).i16())?;
-        let (_name, state, _type, _protocol) = (r.string(), r.string(), r.string(), r.string());
+        let (_name, _state, _type, _protocol) = (r.string(), r.string(), r.string(), r.string());
         let members = r.array(|r| {
-            let (_id, _client_id) = (r.string(), r.string());
-            DescribedMember { host: r.string(), subscription: r.bytes(), assignment: r.bytes() }
+            let (_id, _client_id, _host) = (r.string(), r.string(), r.string());
+            DescribedMember { subscription: r.bytes(), assignment: r.bytes() }
         });
-        Ok(Group { state, members })
+        Ok(Group { members })
     }
 
     pub fn list_groups(&mut self) -> Outcome<Vec<String>> {

@@ -1,16 +1,12 @@
 //! Brokers to test, and ways to talk to them.
 
-#[allow(dead_code)]
 mod clock;
 mod cluster;
 pub mod disk;
-#[allow(dead_code)]
 mod fields;
-#[allow(dead_code)]
 pub mod kafka;
 mod node;
 mod secrets;
-#[allow(dead_code)]
 pub mod sqs;
 mod teams;
 mod traffic;
@@ -18,7 +14,6 @@ mod wire;
 
 use std::time::{Duration, Instant};
 
-#[allow(unused_imports)]
 pub use clock::{DAY_S, pass_time, set_clock, with_clock};
 pub use cluster::{Cluster, free_port};
 pub use kafka::Kafka;
