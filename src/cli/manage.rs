@@ -123,7 +123,6 @@ pub async fn topics(client: &Client, command: Topics, style: Style) -> Outcome {
             tombstone_retention,
         } => {
             let mut command = named("configure", name);
-            // An older broker does not know the field.
             when_full
                 .into_iter()
                 .for_each(|word| command["when_full"] = json!(word.to_lowercase()));

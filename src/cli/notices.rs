@@ -1,6 +1,6 @@
 //! Tells the user, on standard error, when a valid command is likely to surprise.
 //!
-//! A notice never makes its command fail: an older broker, or a narrow token, only leaves it out.
+//! A notice never makes its command fail: a narrow token only leaves it out.
 
 use std::io::{self, IsTerminal, Write};
 

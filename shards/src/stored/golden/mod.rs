@@ -2,6 +2,7 @@
 
 mod current;
 mod old;
+mod states;
 
 use bytes::Bytes;
 use mortarmq_storage::Range;

@@ -1,0 +1,103 @@
+//! The bytes that format 3 has changed or added: the states, some records, and what nodes send.
+
+use super::{BOOTSTRAPPED, GROUP, LANE, TOPIC, catalog, commands, frames, packets, pins, state};
+use crate::model::{Bookmark, Keys, ShardId};
+use crate::state::catalog::{Edit, GroupKey};
+use crate::state::{Command, ControlRecord, GroupReading};
+use crate::stored::encode;
+use crate::stored::hello::{Hello, Lineage, Process, Release};
+use crate::stored::peer::{PeerMessage, Want};
+
+#[test]
+fn the_bytes_of_the_states_are_pinned() {
+    pins(
+        &state().encode(),
+        "800003ac020a02010100ac020101010201030000000000000000020100ac0200000000000000000000000102
+         016701010401ac020106010000000000000280201e02031e0300003501000107af021d030101000000090102
+         000304090a0c0c0e0e1011220100000000000000000000003a3000000100000000000200100000000e001000
+         11001e0100000000000000000000003a3000000100000000000000100000000c000614ac02c8070015ac02c8
+         07010016ac02c807010117ac02c807010218ac02c807010319ac02c80701040000001e010000000000000000
+         0000003a3000000100000000000000100000000c00220100000000000000000000003a300000010000000000
+         0200100000000e00100011000001101101021e0100000000000000000000003a300000010000000000000010
+         0000001300080000000000000000000000080000000000000000010180400000000000000000000000000800
+         000000000000000800000000000000000000001e0100000000000000000000003a3000000100000000000000
+         1000000006000000000800000000000000000001a8460000000000000000000000000000",
+    );
+    pins(
+        &catalog().encode(),
+        "800003020101ad02017401c801050101010201030000000000000000000000000000000001000001000202ae
+         0205742e646c7101c801050000000000000000000000000000000000000001000000010201740105742e646c
+         710202ad0201ae020202ae02030001c801090208070201ac02050908010100000000",
+    );
+}
+
+#[test]
+fn the_bytes_of_the_records_are_pinned() {
+    pins(
+        &encode(&commands()),
+        "0a00010100ac020107020102016700020103016701030304090d0101010102010300000000000000000e0201
+         0401ac02010601000000000000070201ac02050801",
+    );
+    let commands = [
+        Command::Noop,
+        Command::SetExclusive(TOPIC, true),
+        Command::BuryQueue(GROUP),
+        Command::ForgetQueueIds(GROUP),
+        Command::PurgeUnread(TOPIC),
+        Command::DeleteSource(TOPIC),
+        Command::ExtendDlq { topic: TOPIC, numbers: vec![3], total: 4 },
+    ];
+    pins(&encode(&commands), "0f10010111021202130114011501010304");
+    let bookmark = Bookmark { offset: 3, epoch: 4, metadata: "m".into() };
+    let reading = GroupReading { start: Some(5), skipped: vec![(6, 7)] };
+    let records = [
+        ControlRecord::Used(TOPIC),
+        ControlRecord::Lettered(LANE, 3, 4),
+        ControlRecord::LetterWithdrawn(LANE, 3),
+        ControlRecord::ForgetProducers(3),
+        ControlRecord::ForgetSeries(3),
+        ControlRecord::NewTimeline(3),
+        ControlRecord::CommittedReading(LANE, bookmark, reading),
+        ControlRecord::KeepUnread,
+        ControlRecord::Misplaced(LANE.partition, 3),
+    ];
+    pins(
+        &encode(&records),
+        "18011980200203041a802002031b031c031d031e8020020608016d01050106071f20802003",
+    );
+    let edits = [
+        Edit::Owner(GroupKey::native(TOPIC, "g"), Some("o".into())),
+        Edit::Timeline(ShardId(3), 4),
+        Edit::Keys(TOPIC, Keys { version: 3, is_set: true, ..Keys::default() }),
+        Edit::StandAlone(TOPIC.dlq(), true),
+    ];
+    pins(&encode(&edits), "090101016701016f0a03040b0103000100000000000c0201");
+}
+
+#[test]
+fn the_bytes_between_nodes_are_pinned() {
+    pins(
+        &frames(&packets()),
+        "16000000ceea4cef000001020304050106016301080109010165160000008d21ea6800010102030405010601
+         630108010901016516000000097a703b000201020304050106016301080109010165160000004ab1d6bc0003
+         010203040501060163010801090101651600000001cd449c0004010203040501060163010801090101651600
+         00004206e21b00050102030405010601630108010901016516000000c65d7848000601020304050106016301
+         080109010165160000008596decf0007010203040501060163010801090101651600000050a55c0900080102
+         030405010601630108010901016508000000ff7eac7b01ac020009000000b544f72c02010203000e00000046
+         4afdcc030102030180200405000d000000e166ea3804010001028020030009000000bd178a8505010102000a
+         0000002a40ef0207d70402010007000000a0a5ccfb06000007000000e194d7e206010008000000ae54ab0706
+         02000008000000ef65b01e06020100080000002c369d3506020200080000006d07862c06020300",
+    );
+    let wants = [Want::Holdings { term: 3 }, Want::Entry { index: 4, term: 3 }, Want::Snapshot];
+    pins(&encode(&(wants, PeerMessage::Receiving { term: 3 })), "0103020403030803");
+    let hello = Hello {
+        from: 1,
+        to: 2,
+        voters: vec![1, 2],
+        phase: BOOTSTRAPPED,
+        release: Release { version: "v".to_owned() },
+        process: Process { id: 300, sees_duplicate: true },
+        lineage: Lineage::default(),
+    };
+    pins(&encode(&hello), "010202010202bc05ac020176ac02010000");
+}
