@@ -76,8 +76,12 @@ class Case(unittest.TestCase):
             bound = {f"listen_{name}": f"127.0.0.1:{port}" for name, port in node.items()}
             own = {"node_id": n, "data_dir": self.dir / str(n), "peers": f"[{','.join(peers)}]"}
             node["process"] = self.serve(peer_secret="between-nodes", **own, **bound, **settings)
-        for node in nodes:
-            until("it is healthy", lambda: '"healthy"' in (get(node["admin"], "/healthz") or ""))
+        try:
+            for node in nodes:
+                until("it is healthy", lambda: '"healthy"' in (get(node["admin"], "/healthz") or ""))
+        except AssertionError as error:
+            error.add_note((self.dir / "log").read_text()[-6000:])
+            raise
         return nodes
 
     def spread(self, *listeners, **settings):
