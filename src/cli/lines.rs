@@ -62,6 +62,10 @@ impl Lines {
         while let (Some(_), [rest @ .., b'\r']) = (&self.decoder, line) {
             line = rest;
         }
+        if self.decoder.is_some() {
+            // Each of several files that `cat` has joined brings its own mark.
+            line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
+        }
         if line.is_empty() && self.skip_empty {
             return None;
         }

@@ -54,7 +54,7 @@ fn lines_come_back_byte_for_byte_after_a_kill() {
     let text = [include_bytes!("../../README.md").repeat(100_000 / 40), b"\r\n\n\xff\0\n".to_vec()]
         .concat();
     node.ok("topics create t --partitions 1");
-    let count = node.cli("pub t", &text).ok();
+    let count = node.cli("pub t --raw", &text).ok();
     node.restart();
     assert!(node.cli(&format!("sub t --group g --count {}", count.trim()), b"").stdout == text);
 }

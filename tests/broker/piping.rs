@@ -119,6 +119,7 @@ fn pub_reads_the_same_lines_however_the_text_was_saved() {
         "é\n上 🙂\n".into(),
         "é\r\n上 🙂".into(),
         "\u{feff}é\r\n上 🙂\r\n".into(),
+        "\u{feff}é\r\n\u{feff}上 🙂\r\n".into(),
         "é\r上 🙂\r".into(),
         utf16("\u{feff}é\r\n上 🙂\r\n", u16::to_le_bytes),
         utf16("\u{feff}é\n上 🙂", u16::to_be_bytes),
