@@ -81,7 +81,7 @@ impl Shared {
         let mut changed = own.clone();
         change(&mut changed);
         // With the list in its stamp, a node can do without `peers`.
-        if changed.voters.len() > 1 {
+        if matches!(changed.phase, Phase::Bootstrapped(_)) && changed.voters.len() > 1 {
             changed.lineage.members = Some(self.settings.members.of(&changed));
         }
         if changed != *own && !changed.is_old() {

@@ -27,6 +27,7 @@ pub use self::secrets::{Secret, Secrets};
 use super::driver_task::Links;
 use super::{Cluster, Core, GroupName, Settings, Stamp, Stream};
 use crate::model::Members;
+use crate::model::bootstrap::Phase;
 use crate::runtime::sleep;
 use crate::stored::hello::{Hello, Lineage, Process, Release};
 
@@ -76,7 +77,10 @@ fn cluster(core: &Core) -> &Cluster {
 fn handshake(core: &Core, preamble: Preamble, to: u64) -> Handshake<'_> {
     let shared = &core.0.shared;
     let (stamp, process) = (shared.stamp(), Process { id: shared.process, sees_duplicate: false });
-    let members = Some(shared.settings.members.of(&stamp));
+    // A list says that its cluster runs. A founder that took one too early would forget the identity
+    // that it has recorded, and could then only rejoin. If two do, nobody can be elected.
+    let is_formed = matches!(stamp.phase, Phase::Bootstrapped(_));
+    let members = is_formed.then(|| shared.settings.members.of(&stamp));
     let Stamp { node_id, voters, phase, lineage, .. } = stamp;
     let lineage = Lineage { members, ..lineage };
     let own = Hello { from: node_id, to, voters, phase, release: Release::own(), process, lineage };
