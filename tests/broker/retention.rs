@@ -1,11 +1,14 @@
 //! When a message is removed, whichever protocol made or reads its topic.
 
+use std::time::Instant;
+
 use serde_json::{Value, json};
 
 use crate::rig::kafka::{self, INVALID_CONFIG, INVALID_REQUEST, Kafka, POLICY_VIOLATION};
 use crate::rig::sqs::{self, Sqs};
 use crate::rig::{Cluster, DAY_S, Node, message, pass_time, until, with_clock};
 
+const DAY_MS: u64 = 86_400_000;
 const WEEK_MS: u64 = 604_800_000;
 const ENDED: &str = "7 days ends as a limit";
 
@@ -62,7 +65,7 @@ fn kafkas_default_removes_unsettled_messages_only_while_the_topic_is_kafkas_alon
     until("each end is logged", || node.log().matches(ENDED).count() == shared.len());
     assert_eq!(ages(&node, "published"), [Some(WEEK_MS), None]);
     assert_eq!(ages(&node, "watched"), [Some(WEEK_MS); 2]);
-    assert_eq!(retention_of(&mut client, "retained"), "31536000000");
+    assert_eq!(ages(&node, "retained"), [Some(365 * DAY_MS), None]);
 
     pass_time(&mut node, 8 * DAY_S);
     for topic in ["watched", "set"] {
@@ -173,6 +176,86 @@ fn a_null_or_missing_value_resets_no_limit() {
 }
 
 #[test]
+fn a_set_of_retention_ms_holds_whatever_the_topic_showed() {
+    let mut node = start();
+    let mut client = Kafka::connect(&node);
+    for topic in ["plain", "kept", "endless"] {
+        node.ok(&format!("topics create {topic}"));
+        node.ok(&format!("pub {topic} m"));
+    }
+    node.ok("topics configure kept --retention 3d");
+    node.ok("sub endless --group g --count 1");
+    for (topic, value) in [("plain", "86400000"), ("kept", "259200000"), ("endless", "-1")] {
+        client.set_config(topic, "retention.ms", Some(value)).unwrap();
+        assert_eq!(retention_of(&mut client, topic), value);
+    }
+    Sqs::new(&node).create("jobs", days(14));
+    assert_eq!(client.set_config("jobs", "retention.ms", Some("86400000")), Err(INVALID_CONFIG));
+    pass_time(&mut node, 8 * DAY_S);
+    for topic in ["plain", "kept"] {
+        until("the limit acts", || node.metrics().tally(topic) == [1, 0, 1, 0, 0]);
+    }
+    assert_ne!(stats(&node, "endless")["disk_bytes"], 0);
+}
+
+#[test]
+fn retention_ms_shows_only_a_limit_and_writing_it_back_changes_nothing() {
+    let node = start();
+    let mut client = Kafka::connect(&node);
+    for topic in ["plain", "kept", "limited"] {
+        node.ok(&format!("topics create {topic}"));
+    }
+    node.ok("topics configure kept --retention 365d");
+    node.ok("topics configure limited --max-age 30d --retention 2d");
+    Sqs::new(&node).create("jobs", days(14));
+    client.create_topic("default", 1, &[]).unwrap();
+    client.create_topic("shared", 1, &[]).unwrap();
+    node.ok("groups create g --topic shared");
+    client.create_topic("endless", 1, &[("retention.ms", "-1")]).unwrap();
+    let (of_topic, of_default) = (1, 5);
+    for (topic, value, source) in [
+        ("plain", "-1", of_default),
+        ("kept", "-1", of_default),
+        ("jobs", "-1", of_default),
+        ("shared", "-1", of_default),
+        ("default", "604800000", of_default),
+        ("limited", "2592000000", of_topic),
+        ("endless", "-1", of_topic),
+    ] {
+        let mut r =
+            client.call(32, 1, |w| w.i32(1).i8(2).string(topic).strings(&["retention.ms"]).i8(0));
+        let _resource = (r.skip(8).i16(), r.string(), r.i8(), r.string(), r.i32(), r.string());
+        assert_eq!((r.string().as_str(), r.skip(1).i8()), (value, source), "{topic}");
+
+        let before = stats(&node, topic)["limits"].take();
+        let all = Vec::from_iter(client.describe_configs(topic).unwrap());
+        let alone = [("retention.ms".to_owned(), value.to_owned())];
+        let (alter, incremental, set) = (33, 44, 0);
+        let repeated = (value != "-1" || source == of_topic).then_some((alter, &alone[..]));
+        for (key, settings) in [(alter, &all[..]), (incremental, &all)].into_iter().chain(repeated)
+        {
+            let mut r = client.call(key, 0, |w| {
+                w.i32(1).i8(2).string(topic).i32(settings.len() as i32);
+                for (name, value) in settings {
+                    w.string(name);
+                    if key == incremental {
+                        w.i8(set);
+                    }
+                    w.string(value);
+                }
+                w.i8(0)
+            });
+            assert_eq!((r.skip(8).i16(), &stats(&node, topic)["limits"]), (0, &before), "{topic}");
+        }
+    }
+    node.ok("topics configure shared --retention 365d");
+    for (topic, days) in [("limited", 2), ("shared", 365)] {
+        client.delete_config(topic, "retention.ms").unwrap();
+        assert_eq!(ages(&node, topic), [Some(days * DAY_MS), None]);
+    }
+}
+
+#[test]
 fn retention_bytes_keeps_at_least_that_much() {
     let node = start();
     let mut client = Kafka::connect(&node);
@@ -226,6 +309,52 @@ fn a_kafka_group_lets_go_of_a_topic_that_it_no_longer_subscribes_to() {
     until("it lets go", || client.committed("g", "old", 0) == Ok(-1));
     assert_eq!(client.committed("g", "new", 0), Ok(0));
     assert_eq!(client.heartbeat(&member), Ok(()));
+}
+
+/// Joins a group that reads the topic `t`, and commits there.
+fn consume(client: &mut Kafka, group: &str) -> kafka::Member {
+    let member = client.join_group(group, &["t"]).unwrap();
+    client.sync_group(&member, &[]).unwrap();
+    client.commit_as(&member, "t", 0, 0).unwrap();
+    member
+}
+
+#[test]
+fn days_of_a_stop_count_against_a_group_that_had_left_but_not_one_that_was_active() {
+    let mut node = start();
+    let mut client = Kafka::connect(&node);
+    client.create_topic("t", 1, &[]).unwrap();
+    consume(&mut client, "active");
+    client.commit("assigned", "t", 0, 0).unwrap();
+    let member = consume(&mut client, "left");
+    client.leave_group(&member).unwrap();
+    for stays in [true, false] {
+        pass_time(&mut node, 4 * DAY_S);
+        let mut client = Kafka::connect(&node);
+        let offset = if stays { 0 } else { -1 };
+        until("only a week is too long", || client.committed("left", "t", 0) == Ok(offset));
+    }
+    let mut client = Kafka::connect(&node);
+    for group in ["active", "assigned"] {
+        assert_eq!(client.committed(group, "t", 0), Ok(0));
+    }
+}
+
+#[test]
+fn failovers_do_not_keep_an_unused_group() {
+    let cluster = Cluster::start(&[kafka::LISTEN, "kafka_group_retention_ms=5000"]);
+    let mut client = Kafka::connect(&cluster.nodes[cluster.leader()]);
+    client.create_topic("t", 1, &[]).unwrap();
+    let member = consume(&mut client, "g");
+    client.leave_group(&member).unwrap();
+    let mut led_since = Instant::now();
+    until("it lets go", || {
+        if led_since.elapsed().as_secs() >= 2 {
+            cluster.ok("leader transfer");
+            led_since = Instant::now();
+        }
+        cluster.ok("groups list").is_empty()
+    });
 }
 
 #[test]

@@ -2,37 +2,90 @@
 //! topic stops keeping messages for it.
 //!
 //! A group uses a topic while a member subscribes to it, and whenever it commits there. The catalog has
-//! a note of when that ended, or a cluster that changes its leader often enough would never get there.
+//! a note of when that ended, or every restart and failover would begin the count again.
 
 use std::collections::BTreeMap;
 
-use crate::model::{GroupId, Now};
+use crate::model::{GroupId, Notes};
 use crate::state::Command;
 use crate::state::catalog::{Edit, Topic};
 
-/// The note that says from which Unix time, in milliseconds, the group has not used the topic.
+/// The note that says since when, by the catalog's clock, the group has not used the topic.
 const IDLE_SINCE: &str = "idle.since";
-/// A shorter pause is not worth a write to the catalog.
-const NOTED_AFTER_MS: u64 = 60_000;
-/// Whatever the note and the wall clock say, members get this long to find a new leader.
-const GRACE_MS: u64 = 600_000;
+/// The note that says how far that clock was ahead of the leader's wall clock.
+const CLOCK_AHEAD: &str = "idle.clock.ahead";
+/// The note that says that the group may only have been cut off. See [`Phase::Awaited`].
+const IS_AWAITED: &str = "idle.is.awaited";
+/// How long a group that has not left must be silent to count as idle: twice the longest session.
+const PATIENCE_MS: u64 = 3_600_000;
+
+/// The time by the catalog's clock, which passes from leader to leader.
+#[derive(Clone, Copy, Debug)]
+pub struct CatalogTime {
+    pub now_ms: u64,
+    /// How far that is ahead of this node's wall clock.
+    pub ahead_ms: i64,
+}
 
 #[derive(Debug, Default)]
 pub struct IdleClocks {
     uses: BTreeMap<GroupId, Use>,
+    has_news: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Use {
-    /// When the group last used the topic, or else when this leader first looked.
-    at_ms: u64,
-    /// Whether it has used it since the note was written.
-    outdates_note: bool,
+    /// When the group last used the topic. `None` stands for after the last review.
+    at_ms: Option<u64>,
+    phase: Phase,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Phase {
+    /// It has no note, so that commits cost the catalog nothing.
+    Active,
+    /// It was active when an earlier leader stopped, and no leader has waited for it long enough since.
+    /// This one has from the given time. However old its note is, it loses nothing yet.
+    Awaited { from_ms: u64 },
+    /// Its last member has left, or it has been silent for long.
+    Idle,
+}
+
+impl Use {
+    /// What a new leader makes of a group's notes.
+    fn load(notes: Option<&Notes>, time: CatalogTime) -> Self {
+        let note = |name: &str| notes?.get(name);
+        let awaited = Phase::Awaited { from_ms: time.now_ms };
+        let Some(since_ms) = note(IDLE_SINCE).and_then(|text| text.parse::<u64>().ok()) else {
+            return Self { at_ms: None, phase: awaited };
+        };
+        // After a stop of all nodes the clock starts from the wall clock. An earlier step of that
+        // would otherwise count as time.
+        let ahead_ms = note(CLOCK_AHEAD).and_then(|text| text.parse::<i64>().ok()).unwrap_or(0);
+        let step_ms = time.ahead_ms.saturating_sub(ahead_ms).max(0);
+        Self {
+            at_ms: Some(since_ms.saturating_add_signed(step_ms).min(time.now_ms)),
+            phase: if note(IS_AWAITED).is_some() { awaited } else { Phase::Idle },
+        }
+    }
 }
 
 impl IdleClocks {
-    pub fn used(&mut self, group: GroupId, now_ms: u64) {
-        self.uses.insert(group, Use { at_ms: now_ms, outdates_note: true });
+    pub fn used(&mut self, group: GroupId) {
+        let before = self.uses.insert(group, Use { at_ms: None, phase: Phase::Active });
+        self.has_news |= before.is_none_or(|last| last.phase == Phase::Idle);
+    }
+
+    /// The group's last member has left it.
+    pub fn left(&mut self, group: GroupId) {
+        if let Some(last) = self.uses.get_mut(&group).filter(|last| last.phase == Phase::Active) {
+            (last.phase, self.has_news) = (Phase::Idle, true);
+        }
+    }
+
+    /// Whether a group has left or come back since the last round of reviews.
+    pub fn has_news(&self) -> bool {
+        self.has_news
     }
 
     /// The edit that is due for one of a topic's groups, if any is.
@@ -41,33 +94,45 @@ impl IdleClocks {
         topic: &Topic,
         group: GroupId,
         retention_ms: u64,
-        now: Now,
+        time: CatalogTime,
     ) -> Option<Edit> {
-        let last = self.uses.entry(group).or_insert(Use { at_ms: now.ms(), outdates_note: false });
-        let (id, notes) = (topic.route.topic, topic.group_notes.get(&group));
-        let idle_ms = now.ms() - last.at_ms;
-        let noted = notes.and_then(|notes| notes.get(IDLE_SINCE)?.parse::<u64>().ok());
-        let since_ms = noted.filter(|_| !last.outdates_note);
-        let is_past_note =
-            since_ms.is_some_and(|since_ms| now.unix_ms().saturating_sub(since_ms) >= retention_ms);
-        if idle_ms >= retention_ms || (is_past_note && idle_ms >= GRACE_MS) {
+        let (id, noted) = (topic.route.topic, topic.group_notes.get(&group));
+        let last = self.uses.entry(group).or_insert_with(|| Use::load(noted, time));
+        let since_ms = *last.at_ms.get_or_insert(time.now_ms);
+        let silent_from_ms = match last.phase {
+            Phase::Awaited { from_ms } => from_ms,
+            Phase::Active | Phase::Idle => since_ms,
+        };
+        if time.now_ms.saturating_sub(silent_from_ms) > PATIENCE_MS.min(retention_ms / 2) {
+            last.phase = Phase::Idle;
+        }
+        if last.phase == Phase::Idle && time.now_ms.saturating_sub(since_ms) >= retention_ms {
             return Some(Edit::Command(id, Command::DeleteGroup(group)));
         }
-        let paused_ms = (idle_ms >= NOTED_AFTER_MS).then(|| now.unix_ms().saturating_sub(idle_ms));
-        let due = since_ms.or(paused_ms);
-        last.outdates_note = false;
-        (due != noted).then(|| {
-            let mut notes = notes.cloned().unwrap_or_default();
-            match due {
-                Some(since_ms) => notes.insert(IDLE_SINCE.to_owned(), since_ms.to_string()),
-                None => notes.remove(IDLE_SINCE),
+        let is_noted = last.phase != Phase::Active;
+        let due = [
+            (IDLE_SINCE, is_noted.then(|| since_ms.to_string())),
+            (CLOCK_AHEAD, (is_noted && time.ahead_ms != 0).then(|| time.ahead_ms.to_string())),
+            (IS_AWAITED, matches!(last.phase, Phase::Awaited { .. }).then(String::new)),
+        ];
+        if due.iter().all(|(name, text)| noted.and_then(|notes| notes.get(*name)) == text.as_ref())
+        {
+            return None;
+        }
+        let mut notes = noted.cloned().unwrap_or_default();
+        for (name, text) in due {
+            match text {
+                Some(text) => notes.insert(name.to_owned(), text),
+                None => notes.remove(name),
             };
-            Edit::GroupNotes(id, group, notes)
-        })
+        }
+        Some(Edit::GroupNotes(id, group, notes))
     }
 
-    pub fn retain(&mut self, exists: impl Fn(GroupId) -> bool) {
+    /// Ends a round of reviews, and forgets the groups that are gone.
+    pub fn end_round(&mut self, exists: impl Fn(GroupId) -> bool) {
         self.uses.retain(|group, _| exists(*group));
+        self.has_news = false;
     }
 }
 
@@ -81,39 +146,80 @@ mod tests {
     const TOPIC: TopicId = TopicId(1);
     const GROUP: GroupId = GroupId(1);
 
-    fn catalog() -> Catalog {
-        let mut catalog = Catalog::default();
-        let route =
-            Route { topic: TOPIC, wire_id: 1, name: "t".into(), shards: [ShardId(0)].into() };
-        let (name, start) = ("g".to_owned(), Start::Earliest);
-        catalog.edit(Edit::Create { route, epoch: 1 });
-        catalog.edit(Edit::Command(
-            TOPIC,
-            Command::CreateGroup { topic: TOPIC, group: GROUP, name, start },
-        ));
-        catalog
+    /// A catalog with one group, which was in use at time 0, and its leader.
+    #[derive(Default)]
+    struct Leader {
+        catalog: Catalog,
+        clocks: IdleClocks,
+        ahead_ms: i64,
+        writes: usize,
     }
 
-    fn stays(clocks: &mut IdleClocks, catalog: &mut Catalog, now_ms: u64) -> bool {
-        let now = Now { uptime_us: now_ms * 1000, unix_us: now_ms * 1000 };
-        if let Some(edit) = clocks.review(&catalog.topics[&TOPIC], GROUP, 7 * DAY_MS, now) {
-            catalog.edit(edit);
+    impl Leader {
+        fn new() -> Self {
+            let mut leader = Self::default();
+            let route =
+                Route { topic: TOPIC, wire_id: 1, name: "t".into(), shards: [ShardId(0)].into() };
+            let (name, start) = ("g".to_owned(), Start::Earliest);
+            let create = Command::CreateGroup { topic: TOPIC, group: GROUP, name, start };
+            leader.catalog.edit(Edit::Create { route, epoch: 1 });
+            leader.catalog.edit(Edit::Command(TOPIC, create));
+            leader.clocks.used(GROUP);
+            assert!(leader.keeps(0));
+            leader
         }
-        !catalog.topics[&TOPIC].groups.is_empty()
+
+        fn successor(self) -> Self {
+            Self { catalog: self.catalog, ..Self::default() }
+        }
+
+        fn keeps(&mut self, now_ms: u64) -> bool {
+            let (topic, time) =
+                (&self.catalog.topics[&TOPIC], CatalogTime { now_ms, ahead_ms: self.ahead_ms });
+            if let Some(edit) = self.clocks.review(topic, GROUP, 7 * DAY_MS, time) {
+                self.catalog.edit(edit);
+                self.writes += 1;
+            }
+            !self.catalog.topics[&TOPIC].groups.is_empty()
+        }
     }
 
     #[test]
-    fn a_new_leader_goes_on_counting_once_members_have_had_time_to_find_it() {
-        for comes_back in [false, true] {
-            let (mut catalog, mut first, mut second) =
-                (catalog(), IdleClocks::default(), IdleClocks::default());
-            first.used(GROUP, 0);
-            assert!(stays(&mut first, &mut catalog, DAY_MS));
-            assert!(stays(&mut second, &mut catalog, 8 * DAY_MS));
-            if comes_back {
-                second.used(GROUP, 8 * DAY_MS);
-            }
-            assert_eq!(stays(&mut second, &mut catalog, 8 * DAY_MS + GRACE_MS), comes_back);
+    fn commits_write_nothing_and_a_long_silence_is_written_once() {
+        let mut leader = Leader::new();
+        for now_ms in (0..=DAY_MS).step_by(600_000) {
+            leader.clocks.used(GROUP);
+            assert!(leader.keeps(now_ms) && leader.keeps(now_ms + 599_000));
         }
+        assert!(leader.keeps(2 * DAY_MS) && leader.keeps(8 * DAY_MS - 1));
+        assert_eq!(leader.writes, 1);
+        assert!(!leader.successor().keeps(8 * DAY_MS));
+    }
+
+    #[test]
+    fn a_group_that_was_cut_off_is_awaited_however_old_its_note_is() {
+        for comes_back in [false, true] {
+            // The nodes stop one after another, so the last of them leads for a moment.
+            let mut last = Leader::new().successor();
+            assert!(last.keeps(1000));
+            let mut next = last.successor();
+            assert!(next.keeps(8 * DAY_MS) && next.keeps(8 * DAY_MS + PATIENCE_MS));
+            if comes_back {
+                next.clocks.used(GROUP);
+            }
+            assert_eq!(next.keeps(8 * DAY_MS + PATIENCE_MS + 1), comes_back);
+        }
+    }
+
+    #[test]
+    fn a_step_of_the_wall_clock_before_a_stop_is_not_idle_time() {
+        let mut leader = Leader::new();
+        leader.clocks.left(GROUP);
+        assert!(leader.keeps(1000));
+        leader.ahead_ms = -30 * DAY_MS as i64;
+        assert!(leader.keeps(2000));
+        let mut next = leader.successor();
+        assert!(next.keeps(36 * DAY_MS));
+        assert!(!next.successor().keeps(37 * DAY_MS));
     }
 }

@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::group::Turn;
 use self::group::{Group, MEMBER_BYTES, Reply, weight};
+pub use self::idle::CatalogTime;
 use self::idle::IdleClocks;
 use crate::mail::{AdminAnswer, Claim, GroupAnswer, GroupError, GroupRequest, GroupView};
 use crate::model::report::MemberReport;
@@ -76,7 +77,7 @@ impl Coordinator {
                 self.make_room(weight(&profile))?;
                 let topics =
                     profile.topics.iter().filter_map(|name| catalog.names.get(name.as_str()));
-                self.used(&claim.group, topics.copied(), catalog, on.now_ms);
+                self.used(&claim.group, topics.copied(), catalog);
                 self.last_member += 1;
                 let name: String = claim
                     .instance
@@ -97,7 +98,7 @@ impl Coordinator {
                 return self.known(&claim)?.sync((connection, &claim), assignments, on);
             }
             GroupRequest::Heartbeat(claim) => self.known(&claim)?.heartbeat(&claim, on.now_ms)?,
-            GroupRequest::Leave(claim) => self.known(&claim)?.leave(claim, on)?,
+            GroupRequest::Leave(claim) => self.leave(claim, catalog, on)?,
             GroupRequest::Forget(name) if self.groups.get(&name).is_none_or(Group::is_empty) => {
                 self.groups.remove(&name);
             }
@@ -107,6 +108,22 @@ impl Coordinator {
             }
         }
         Ok(Some(GroupAnswer::Done))
+    }
+
+    fn leave(
+        &mut self,
+        claim: Claim,
+        catalog: &Catalog,
+        on: &mut Turn<'_>,
+    ) -> Result<(), GroupError> {
+        let name = claim.group.clone();
+        self.known(&claim)?.leave(claim, on)?;
+        if !self.has_members(&name) {
+            for group in catalog.topics.values().filter_map(|topic| topic.groups.get(&name)) {
+                self.idle.left(group.id);
+            }
+        }
+        Ok(())
     }
 
     fn known(&mut self, claim: &Claim) -> Result<&mut Group, GroupError> {
@@ -137,16 +154,10 @@ impl Coordinator {
     }
 
     /// A member of a group subscribes to these topics, or the group commits in them.
-    pub fn used(
-        &mut self,
-        name: &str,
-        topics: impl Iterator<Item = TopicId>,
-        catalog: &Catalog,
-        now_ms: u64,
-    ) {
+    pub fn used(&mut self, name: &str, topics: impl Iterator<Item = TopicId>, catalog: &Catalog) {
         let groups = topics.filter_map(|id| catalog.topics.get(&id)?.groups.get(name));
         for group in groups.filter(|group| group.rules.kafka) {
-            self.idle.used(group.id, now_ms);
+            self.idle.used(group.id);
         }
     }
 
@@ -193,9 +204,20 @@ impl Coordinator {
         self.groups.values_mut().filter(|group| !group.is_empty()).for_each(|group| group.tick(on));
     }
 
+    /// Whether [`Self::expire`] has something to note that a stop must not lose.
+    pub fn has_news(&self) -> bool {
+        self.idle.has_news()
+    }
+
     /// The edits that take groups off the topics which they have not used for `retention_ms`, and that
     /// note since when.
-    pub fn expire(&mut self, catalog: &Catalog, retention_ms: u64, now: Now) -> Vec<Edit> {
+    pub fn expire(
+        &mut self,
+        catalog: &Catalog,
+        retention_ms: u64,
+        now: Now,
+        time: CatalogTime,
+    ) -> Vec<Edit> {
         let with_members = self.groups.iter().filter(|(_, group)| !group.is_empty());
         let subscriptions: BTreeMap<_, _> =
             with_members.map(|(name, group)| (name, group.subscriptions())).collect();
@@ -205,13 +227,13 @@ impl Coordinator {
             let reads_it =
                 |topics: &BTreeSet<&str>| topics.is_empty() || topics.contains(&*topic.route.name);
             if subscriptions.get(name).is_some_and(reads_it) {
-                self.idle.used(group.id, now.ms());
+                self.idle.used(group.id);
             }
-            edits.extend(self.idle.review(topic, group.id, retention_ms, now));
+            edits.extend(self.idle.review(topic, group.id, retention_ms, time));
             names.insert(name);
             ids.insert(group.id);
         }
-        self.idle.retain(|id| ids.contains(&id));
+        self.idle.end_round(|id| ids.contains(&id));
         let unused_ms = UNUSED_MS.min(retention_ms);
         self.groups.retain(|name, group| {
             !group.is_empty() || now.ms() - group.active_ms < unused_ms || names.contains(name)

@@ -82,12 +82,7 @@ impl Controller {
             (request, _) => {
                 if let AdminRequest::Commit(claim, offsets) = &request {
                     let commits = offsets.iter().filter(|(_, bookmark)| bookmark.is_some());
-                    self.coordinator.used(
-                        &claim.group,
-                        commits.map(|(id, _)| id.topic()),
-                        catalog,
-                        now_ms,
-                    );
+                    self.coordinator.used(&claim.group, commits.map(|(id, _)| id.topic()), catalog);
                 }
                 return self.with_requests(|requests, on| requests.ask(connection, request, on));
             }

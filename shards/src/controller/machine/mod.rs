@@ -448,6 +448,10 @@ impl Driver for Controller {
             for (connection, request) in self.requests.take_again() {
                 self.ask(connection, request);
             }
+            // A stop can come before the next tick.
+            if self.coordinator.has_news() && self.may_edit() {
+                self.expire_groups();
+            }
             self.with_hearsay(Hearsay::advance);
             if self.collect_reports() {
                 context.waker().wake_by_ref();

@@ -1,6 +1,7 @@
 //! What the controller does about when messages are removed, without being asked by a client.
 
 use super::Controller;
+use crate::controller::coordinator::CatalogTime;
 use crate::controller::requests::ages;
 use crate::model::TopicId;
 use crate::state::catalog::Edit;
@@ -25,8 +26,15 @@ impl Controller {
     }
 
     pub(super) fn expire_groups(&mut self) {
+        // By its own wall clock, a new leader whose clock is fast would take groups off too early.
+        let clock = &mut self.log.replica_mut().clock;
+        clock.lead(0, 0, self.now);
+        let time = CatalogTime {
+            now_ms: clock.read(self.now).unix_ms(),
+            ahead_ms: clock.ahead_us() / 1000,
+        };
         let (catalog, retention_ms) = (self.log.catalog(), self.policy.kafka_group_retention_ms);
-        let edits = self.coordinator.expire(catalog, retention_ms, self.now);
+        let edits = self.coordinator.expire(catalog, retention_ms, self.now, time);
         let count = edits.iter().filter(|edit| matches!(edit, Edit::Command(..))).count();
         if count > 0 {
             tracing::info!(

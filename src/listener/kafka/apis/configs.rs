@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use mortarmq::protocol::is_kafka_name;
 use mortarmq_shards::mail::{AdminRequest, Definition, Listed};
 use mortarmq_shards::model::names::OFFSETS_TOPIC;
-use mortarmq_shards::model::{Cleanup, DEFAULT_AGE_MS, DefaultAge, LimitsChange};
+use mortarmq_shards::model::{Cleanup, DEFAULT_AGE_MS, LimitsChange};
 
 use super::internal;
 use super::settings::{self, Editor, MESSAGE_DEFAULT_BYTES, Shown, Takes};
@@ -40,7 +40,7 @@ pub async fn listed(port: &Port, name: &str, grant: Grant) -> Outcome<Listed> {
 }
 
 pub fn show(port: &Port, topic: &Listed) -> Vec<Shown> {
-    settings::show(topic, &port.shared.policy, port.shared.addresses.get().nodes.len())
+    settings::show(topic, port.shared.addresses.get().nodes.len())
 }
 
 fn of_node(port: &Port) -> Vec<Shown> {
@@ -147,9 +147,7 @@ async fn alter_topic(
     is_trial: bool,
 ) -> Outcome {
     let Listed { route, limits, .. } = listed(port, name, Grant::Admin).await?;
-    // One setting that is named by itself is meant, even if it equals the default.
-    let pins_default =
-        is_incremental && limits.default_age != DefaultAge::None && limits.retention_ms.is_none();
+    let count = changes.len();
     let deletes = Some(limits.cleanup == Cleanup::Both);
     let mut editor = Editor {
         definition: Definition {
@@ -162,8 +160,6 @@ async fn alter_topic(
         has_quota: limits.quota_bytes().is_some(),
         cleanup: limits.cleanup,
         before: limits,
-        shown_retention_ms: (!pins_default)
-            .then(|| settings::kept_ms(&limits, &port.shared.policy)),
     };
     for name in settings::reset_unless_given().filter(|_| !is_incremental) {
         editor.set(name, None)?;
@@ -172,6 +168,10 @@ async fn alter_topic(
         match (operation, name) {
             (SET | APPEND | SUBTRACT, _) if value.is_none() => {
                 return Err(Code::InvalidRequest.because(settings::null_value(name)));
+            }
+            (SET, _)
+                if let Some(value) = value
+                    && settings::is_written_back((name, value), count, is_incremental, &limits) => {
             }
             (SET, _) => editor.set(name, value)?,
             (APPEND | SUBTRACT, settings::CLEANUP) => {

@@ -2,7 +2,7 @@
 
 use mortarmq_shards::content::kafka::BATCH_MAX_BYTES;
 use mortarmq_shards::mail::{Definition, Listed};
-use mortarmq_shards::model::{Cleanup, DefaultAge, Policy, TopicLimits, WhenFull};
+use mortarmq_shards::model::{Cleanup, DefaultAge, TopicLimits, WhenFull};
 
 use crate::config::DURATION_MAX_MS;
 use crate::listener::kafka::fault::{Code, Outcome};
@@ -96,18 +96,29 @@ pub fn message_max_bytes(topic: &Listed) -> usize {
         .unwrap_or(MESSAGE_DEFAULT_BYTES)
 }
 
-/// The least time for which a topic keeps a record.
-pub fn kept_ms(limits: &TopicLimits, policy: &Policy) -> u64 {
-    let retention_ms = limits.firm_retention_ms().unwrap_or(policy.retention_ms);
-    retention_ms.min(limits.max_age_ms.unwrap_or(u64::MAX))
+/// What `retention.ms` shows: the age at which a record goes, read or not, while the policy deletes.
+/// A mere retention must not show, or a tool that writes it back would make a limit of it.
+fn age_limit_ms(limits: &TopicLimits) -> Option<u64> {
+    TopicLimits { cleanup: Cleanup::Both, ..*limits }.age_limit_ms()
 }
 
-pub fn show(
-    Listed { route, limits, notes, .. }: &Listed,
-    policy: &Policy,
-    nodes: usize,
-) -> Vec<Shown> {
-    let kept_ms = kept_ms(limits, policy);
+/// Whether one of a request's `count` settings only gives back the `retention.ms` that was shown. To set
+/// that would lengthen the topic's retention, or make Kafka's default a limit that never ends.
+pub fn is_written_back(
+    (name, value): (&str, &str),
+    count: usize,
+    is_incremental: bool,
+    limits: &TopicLimits,
+) -> bool {
+    let shown_ms = age_limit_ms(limits);
+    // AlterConfigs has to repeat the settings that are to stay. But -1 asks to keep settled records too.
+    let repeats = count > SETTINGS.len() / 2 || (!is_incremental && shown_ms.is_some());
+    repeats
+        && name == RETENTION_MS
+        && value.trim().parse() == Ok(shown_ms.map_or(-1, |ms| ms as i64))
+}
+
+pub fn show(Listed { route, limits, notes, .. }: &Listed, nodes: usize) -> Vec<Shown> {
     let share = limits
         .max_bytes
         .filter(|_| limits.when_full == WhenFull::Drop)
@@ -118,18 +129,19 @@ pub fn show(
             TOMBSTONE_MS => limits.lags.tombstone_ms().to_string(),
             MIN_LAG_MS => limits.lags.min_ms.to_string(),
             MAX_LAG_MS if let Some(ms) = limits.lags.max_ms => ms.to_string(),
-            RETENTION_MS if kept_ms >= DURATION_MAX_MS => "-1".to_owned(),
-            RETENTION_MS => kept_ms.to_string(),
+            RETENTION_MS => age_limit_ms(limits).map_or("-1".to_owned(), |ms| ms.to_string()),
             RETENTION_BYTES => share.map_or(default.to_owned(), |bytes| bytes.to_string()),
             _ if let Some(own) = notes.get(name) => own.clone(),
             IN_SYNC => (nodes / 2 + 1).to_string(),
             _ => default.to_owned(),
         };
-        let is_set = match name {
-            RETENTION_MS => limits.retention_ms.or(limits.max_age_ms).is_some(),
-            _ => notes.contains_key(name),
+        let is_default = match name {
+            RETENTION_MS => {
+                limits.max_age_ms.is_none() && limits.retention_ms != Some(DURATION_MAX_MS)
+            }
+            _ => !notes.contains_key(name) && (value == default || name == IN_SYNC),
         };
-        Shown { name, is_default: !is_set && (value == default || name == IN_SYNC), value, takes }
+        Shown { name, is_default, value, takes }
     };
     SETTINGS.iter().map(show).collect()
 }
@@ -145,9 +157,6 @@ pub struct Editor {
     pub has_quota: bool,
     /// Its limits before the changes.
     pub before: TopicLimits,
-    /// The `retention.ms` that would only be written back. A topic must not start to drop unsettled
-    /// messages because a tool gives it every value that it showed.
-    pub shown_retention_ms: Option<u64>,
 }
 
 impl Editor {
@@ -199,21 +208,19 @@ impl Editor {
             (IN_SYNC, _, _, Some(count)) if count > self.nodes as i64 / 2 + 1 => {
                 return refuse("a write waits for a majority of the nodes, and for no more");
             }
-            (RETENTION_MS, _, _, Some(ms))
-                if self.shown_retention_ms.is_some_and(|shown| shown as i64 == ms) => {}
             (RETENTION_MS, _, _, Some(ms)) => {
                 let age_ms = u64::try_from(ms).ok().filter(|age_ms| *age_ms < DURATION_MAX_MS);
                 limits.max_age_ms = Some(age_ms);
                 limits.retention_ms = Some(age_ms.or(Some(DURATION_MAX_MS)));
             }
-            (RETENTION_MS, ..) if self.before.default_age != DefaultAge::None => {
-                (limits.max_age_ms, limits.retention_ms) = (Some(None), Some(None));
-            }
-            // Of a topic that was made natively, only what this setting could have set is undone.
             (RETENTION_MS, ..) => {
+                limits.max_age_ms = Some(None);
+                // A `--retention` that this setting cannot have made is not its to undo.
                 if self.before.retention_ms == self.before.max_age_ms.or(Some(DURATION_MAX_MS)) {
-                    (limits.max_age_ms, limits.retention_ms) = (Some(None), Some(None));
-                    limits.default_age = Some(DefaultAge::Retention);
+                    limits.retention_ms = Some(None);
+                    if self.before.default_age == DefaultAge::None {
+                        limits.default_age = Some(DefaultAge::Retention);
+                    }
                 }
             }
             (RETENTION_BYTES, _, _, Some(bytes @ 0..)) => {

@@ -141,7 +141,6 @@ async fn create_one(port: &Port, creation: Creation<'_>, is_trial: bool) -> Outc
         has_quota: true,
         cleanup: Default::default(),
         before: Default::default(),
-        shown_retention_ms: None,
     };
     for (name, value) in creation.settings {
         let value = value.ok_or_else(|| Code::InvalidConfig.because(null_value(name)))?;
