@@ -160,7 +160,9 @@ fn a_queue_that_is_made_again_starts_empty_whoever_made_its_topic() {
         sqs.send(topic, "new");
         assert_eq!(bodies(&sqs.receive(topic, 30)), "new", "{topic}");
         kafka.commit("dashboard", topic, 0, 6).unwrap();
-        assert_eq!(node.metrics().tally(topic), [6, 2, 3, 0, 1], "{topic}");
+        // Deleting a queue purges it, if the topic was made for it.
+        let purged = u64::from(topic == "sqs");
+        assert_eq!(node.metrics().tally(topic), [6, 5 - purged, purged, 0, 1], "{topic}");
     }
 }
 

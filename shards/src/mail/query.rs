@@ -34,8 +34,10 @@ pub enum Query {
     Cancel(Vec<u8>),
     /// Proves by a commit that the shard still leads, so that what is asked next is up to date.
     Confirm,
-    /// Commits a Kafka group's offset, or deletes it.
+    /// Commits a Kafka group's offset, or deletes it. May be answered with [`QueryAnswer::BeganLate`].
     Commit(GroupId, Option<Bookmark>, Committer),
+    /// Has a Kafka group with no commit here begin where this client did, if that was at the end.
+    Begin(GroupId, u64),
     /// What a Kafka group has committed. Answered with [`QueryAnswer::Bookmark`].
     Committed(GroupId),
     /// Removes the messages up to this sequence, settled or not.
@@ -80,6 +82,8 @@ pub enum QueryAnswer {
     Cancelled(u64),
     /// What was committed, if anything was.
     Bookmark(PartitionId, Option<Bookmark>),
+    /// The commit is the group's first in the partition, which it did not read from the start.
+    BeganLate(PartitionId, GroupId),
     /// What the partition knows of a publish.
     Repeat {
         /// Whether it has its seq or its dedup id.

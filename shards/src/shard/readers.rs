@@ -3,6 +3,9 @@
 //! A commit names an offset, and says nothing of where its group began or what it jumped over. A fetch
 //! names no group. So a commit is matched with the reading of a connection of the same client, and
 //! where there is none, the group is taken to have read nothing. That keeps the messages.
+//!
+//! Some clients commit only where they were sent a message. So a first commit that shows a group to
+//! have begun late is followed by a look at what its client fetches in the topic's other partitions.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -33,6 +36,8 @@ struct Run {
     /// It began after this sequence, and has been sent everything up to `end`.
     start: u64,
     end: u64,
+    /// Whether the partition had nothing after `start` when it began.
+    began_at_end: bool,
     /// Whether its fetch is under way. The connection's other reads send it no messages.
     is_fetching: bool,
     /// The group that the connection last read for.
@@ -57,8 +62,15 @@ impl Readers {
                 continue;
             }
             let (start, end) = (from - 1, from - 1);
-            let fresh =
-                Run { client, start, end, is_fetching: true, group: None, is_matched: false };
+            let fresh = Run {
+                client,
+                start,
+                end,
+                began_at_end: start == partition.last,
+                is_fetching: true,
+                group: None,
+                is_matched: false,
+            };
             let run = self.runs.entry((id, fetch.connection)).or_insert_with(|| {
                 self.partitions.insert((fetch.connection, id));
                 fresh
@@ -123,6 +135,32 @@ impl Readers {
         let known = ledger.floor.max(start.unwrap_or(0)).max(inherited.unwrap_or(0));
         let skipped = self.sent.entry(id).or_default().gaps(known + 1, offset).collect();
         GroupReading { start, skipped }
+    }
+
+    fn runs_in(&self, id: PartitionId) -> impl Iterator<Item = &Run> {
+        let from_here = self.runs.range((id, FIRST_CONNECTION)..);
+        from_here.take_while(move |(key, _)| key.0 == id).map(|(_, run)| run)
+    }
+
+    /// After [`Readers::reading`], whether that was for the first commit of a group that began late.
+    /// In a partition that was empty, the start is the end too.
+    pub fn began_late(&self, lane: LaneKey, state: &ShardState) -> bool {
+        let partition = &state.partitions[&lane.partition];
+        partition.groups.get(&lane.group).is_some_and(|ledger| ledger.bookmark.is_none())
+            && self.runs_in(lane.partition).any(|run| {
+                (run.is_matched && run.group == Some(lane.group))
+                    && (run.began_at_end || run.start > partition.trimmed)
+            })
+    }
+
+    /// Where a client began, if each of its connections that could be the group's began at the end.
+    /// Many consumers share a `client.id`, and one that reads from the start must keep its hold.
+    pub fn start_at_end(&self, lane: LaneKey, client: u64) -> Option<u64> {
+        let could_be_its =
+            |run: &&Run| run.client == client && (!run.is_matched || run.group == Some(lane.group));
+        let runs = self.runs_in(lane.partition).filter(could_be_its);
+        // `None` is the least.
+        runs.map(|run| run.began_at_end.then_some(run.start)).min()?
     }
 
     pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {

@@ -29,6 +29,8 @@ pub struct Ledger {
     pub bookmark: Option<Bookmark>,
     /// Whether the group is an inlet, which passes over the dead letters that are not for it.
     pub is_inlet: bool,
+    /// What it has passed over after its start. That looks settled to the group, but to nobody else.
+    pub passed_over: Ranges,
 }
 
 impl Ledger {
@@ -36,9 +38,20 @@ impl Ledger {
         Self { start, floor: start, ..Self::default() }
     }
 
-    /// The messages from its start to its floor.
-    pub fn passed(&self) -> Option<(u64, u64)> {
-        (self.floor > self.start).then_some((self.start + 1, self.floor))
+    /// The messages from its start to its floor, but for those that it has passed over.
+    pub fn passed(&self) -> impl Iterator<Item = (u64, u64)> {
+        self.passed_over.gaps(self.start + 1, self.floor)
+    }
+
+    /// The messages that the group itself has settled, above its floor too.
+    pub fn handled(&self) -> impl Iterator<Item = (u64, u64)> {
+        let above =
+            self.settled.iter().flat_map(|(first, last)| self.passed_over.gaps(first, last));
+        self.passed().chain(above)
+    }
+
+    pub fn passes_over(&self, sequence: u64) -> bool {
+        sequence <= self.start || self.passed_over.contains(sequence)
     }
 
     #[inline]

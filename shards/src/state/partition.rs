@@ -93,11 +93,7 @@ impl Partition {
         let Some(ledger) = self.groups.get_mut(&group) else { return };
         match reading.start.map(|start| start.clamp(self.trimmed, self.last)) {
             Some(start) if ledger.bookmark.is_none() && start > ledger.floor => {
-                if let Some((first, last)) = ledger.passed() {
-                    self.orphaned.insert(first, last);
-                }
-                ledger.start = start;
-                ledger.settle(0, start);
+                self.start_after(group, start)
             }
             Some(start) => ledger.start = ledger.start.min(start),
             None => {}
@@ -176,7 +172,7 @@ impl Partition {
                 self.orphaned.insert(letter, letter);
             }
         } else {
-            for (first, last) in ledger.passed().into_iter().chain(ledger.settled.iter()) {
+            for (first, last) in ledger.handled() {
                 self.orphaned.insert(first, last);
             }
         }
@@ -274,8 +270,10 @@ impl Partition {
         let fresh = self.ledger_after(group, floor);
         if let Some(ledger) = self.groups.get_mut(&group) {
             ledger.forget_fates(floor + 1..=u64::MAX);
+            let passed_over = Ranges(ledger.passed_over.within(0, floor).collect());
             let Ledger { start, dropped, dead_lettered, is_inlet, .. } = std::mem::take(ledger);
-            *ledger = Ledger { start: start.min(floor), dropped, dead_lettered, is_inlet, ..fresh };
+            let start = start.min(floor);
+            *ledger = Ledger { start, dropped, dead_lettered, is_inlet, passed_over, ..fresh };
         }
         self.advance_floor();
     }
@@ -289,8 +287,8 @@ impl Partition {
     /// Marks the removed messages that no group has read, to be counted as dropped.
     pub fn compact(&mut self, step: &Step) {
         let mut read = self.orphaned.clone();
-        for ledger in self.groups.values().filter(|own| own.floor > own.start) {
-            read.insert(ledger.start + 1, ledger.floor);
+        for (first, last) in self.groups.values().flat_map(Ledger::passed) {
+            read.insert(first, last);
         }
         self.reach(step.layer.last);
         for &(first, more) in &step.removed {
@@ -328,7 +326,10 @@ impl Partition {
     pub fn trim(&mut self, through: u64) {
         self.trimmed = self.trimmed.max(through.min(self.trim_limit()));
         self.redriven.remove_range(..=self.trimmed);
-        self.groups.values_mut().for_each(|ledger| ledger.forget_fates(0..=self.trimmed));
+        for ledger in self.groups.values_mut() {
+            ledger.forget_fates(0..=self.trimmed);
+            ledger.passed_over.0.retain(|_, last| *last > self.trimmed);
+        }
         self.forget_addresses(self.trimmed);
         if self.abandoned.iter().all(|(_, last)| last <= self.trimmed) {
             self.abandoned = Ranges::default();

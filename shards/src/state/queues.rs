@@ -17,6 +17,9 @@ pub struct Queues {
     pub(crate) tombstones: BTreeMap<GroupId, Tombstone>,
     /// The serial of the last command that emptied each queue.
     pub(crate) emptied: BTreeMap<GroupId, u64>,
+    /// The queues that have not been purged since they took over a deleted queue's purge of delayed
+    /// messages. They pass over those messages, where a purge of their own would drop them.
+    pub(crate) heirs: BTreeSet<GroupId>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -37,7 +40,7 @@ impl Queues {
     }
 
     /// A message that was delayed when its queue was deleted has come due.
-    pub(super) fn discard_late(&mut self, lane: LaneKey, sequence: u64) {
+    fn discard_late(&mut self, lane: LaneKey, sequence: u64) {
         if let Some(tombstone) = self.tombstones.get_mut(&lane.group) {
             tombstone.discarded.entry(lane.partition).or_default().insert(sequence, sequence);
         }
@@ -45,6 +48,7 @@ impl Queues {
 
     pub(super) fn forget_group(&mut self, group: GroupId) {
         self.emptied.remove(&group);
+        self.heirs.remove(&group);
         self.letters.forget_group(group);
     }
 }
@@ -112,19 +116,32 @@ impl ShardState {
             && let Some(purge) = purges.remove(&deleted)
         {
             purges.insert(group, purge);
+            self.queues.heirs.insert(group);
         }
         for (id, discarded) in tombstone.discarded {
             let Some(partition) = self.partitions.get_mut(&id) else { continue };
             for (first, last) in discarded.iter() {
-                // What the deleted queue had handled still counts as delivered.
-                for (first, last) in partition.orphaned.gaps(first, last).collect::<Vec<_>>() {
-                    partition.settle(group, first, last, Fate::Dropped);
+                match first {
+                    1 => partition.start_after(group, last),
+                    _ => partition.pass_over(group, first, last),
                 }
-                partition.settle(group, first, last, Fate::Acked);
             }
             partition.advance_floor();
             changes.push(Change::Ledger(LaneKey { partition: id, group }));
         }
+    }
+
+    /// A delayed message has come due that a group is not to get.
+    pub(super) fn withhold(&mut self, lane: LaneKey, sequence: u64, changes: &mut Vec<Change>) {
+        self.queues.discard_late(lane, sequence);
+        self.schedule.pass_unwanted(lane.partition.topic(), lane.group);
+        let Some(partition) = self.partitions.get_mut(&lane.partition) else { return };
+        match self.queues.heirs.contains(&lane.group) {
+            true => partition.pass_over(lane.group, sequence, sequence),
+            false => partition.settle(lane.group, sequence, sequence, Fate::Dropped),
+        }
+        partition.advance_floor();
+        changes.push(Change::Withdrawn(lane, sequence, sequence));
     }
 
     /// Follows the deletion of a topic and of its groups.
@@ -132,6 +149,7 @@ impl ShardState {
         self.queues.exclusive.remove(&topic);
         self.queues.tombstones.retain(|_, tombstone| tombstone.topic != topic);
         self.queues.emptied.retain(|group, _| self.groups.contains_key(group));
+        self.queues.heirs.retain(|group| self.groups.contains_key(group));
         self.queues.letters.forget_topic(topic);
     }
 }

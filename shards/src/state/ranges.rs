@@ -54,6 +54,16 @@ impl Ranges {
         floor
     }
 
+    /// The parts of the set within `first..=last`.
+    pub fn within(&self, mut first: u64, last: u64) -> impl Iterator<Item = (u64, u64)> {
+        std::iter::from_fn(move || {
+            let (start, end) = self.at_or_after(first)?;
+            let part = (start.max(first), end.min(last));
+            first = end + 1;
+            (part.0 <= part.1).then_some(part)
+        })
+    }
+
     /// The ranges within `first..=last` that are not in the set.
     pub fn gaps(&self, mut first: u64, last: u64) -> impl Iterator<Item = (u64, u64)> {
         std::iter::from_fn(move || {

@@ -78,6 +78,8 @@ pub enum ControlRecord {
     Committed(LaneKey, Option<Bookmark>),
     /// It commits an offset, after reading so. Only a deletion is written as `Committed`.
     CommittedReading(LaneKey, Bookmark, GroupReading),
+    /// A Kafka group has begun after this sequence, in a partition where it has no commit.
+    Began(LaneKey, u64),
     /// From here on, where a group starts settles nothing. The entries before it are of an earlier
     /// format, and have to keep their effect, or replicas that replay them would differ from the others.
     KeepUnread,
@@ -108,6 +110,7 @@ impl ControlRecord {
             Self::Acked(lane, _)
             | Self::Committed(lane, _)
             | Self::CommittedReading(lane, ..)
+            | Self::Began(lane, _)
             | Self::DeadLettered(lane, _)
             | Self::Discarded(lane, _)
             | Self::Outlived(lane, _)

@@ -286,17 +286,14 @@ impl ShardState {
             ControlRecord::LetterWithdrawn(lane, sequence) => {
                 self.withdraw_letter(lane, sequence, changes)
             }
-            ControlRecord::Unwanted(lane, sequence) => {
-                self.queues.discard_late(lane, sequence);
-                self.schedule.pass_unwanted(lane.partition.topic(), lane.group);
-                self.apply_in(lane.partition, record, changes);
-            }
+            ControlRecord::Unwanted(lane, sequence) => self.withhold(lane, sequence, changes),
             ControlRecord::Outlived(lane, _)
             | ControlRecord::Acked(lane, _)
             | ControlRecord::Tried(lane, ..)
             | ControlRecord::Detail(lane, ..)
             | ControlRecord::Committed(lane, _)
             | ControlRecord::CommittedReading(lane, ..)
+            | ControlRecord::Began(lane, _)
             | ControlRecord::DeadLettered(lane, _)
             | ControlRecord::Discarded(lane, _) => self.apply_in(lane.partition, record, changes),
             ControlRecord::Trim(id, _)
@@ -431,6 +428,7 @@ impl ShardState {
                 });
             }
             Command::PurgeGroup(group) => {
+                self.queues.heirs.remove(&group);
                 if let Some(known) = self.groups.get(&group) {
                     self.schedule.purge(known.topic, group, self.serial);
                 }
@@ -508,11 +506,11 @@ fn apply_to_partition(
             partition.settle(lane.group, at, at, Fate::DeadLettered)
         }
         ControlRecord::Discarded(lane, at) => partition.settle(lane.group, at, at, Fate::Dropped),
-        ControlRecord::Outlived(lane, last) | ControlRecord::Unwanted(lane, last) => {
-            let first = if matches!(record, ControlRecord::Unwanted(..)) { last } else { 0 };
-            partition.settle(lane.group, first, last, Fate::Dropped);
-            changes.push(Change::Withdrawn(lane, first, last));
+        ControlRecord::Outlived(lane, last) => {
+            partition.settle(lane.group, 0, last, Fate::Dropped);
+            changes.push(Change::Withdrawn(lane, 0, last));
         }
+        ControlRecord::Began(lane, start) => partition.begin(lane.group, start),
         ControlRecord::Offered(_, letter, to) => partition.offer(id, letter, to, changes),
         ControlRecord::Committed(lane, bookmark) => partition.commit(lane.group, bookmark),
         ControlRecord::CommittedReading(lane, bookmark, reading) => {

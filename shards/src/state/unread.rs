@@ -2,10 +2,11 @@
 //!
 //! A group that starts after a message has not settled it. If no group starts before it, and no deleted
 //! one has settled it, it is *unread*, and the floor stops there as it does when there is no group.
+//! The same holds for what a queue passes over because a deleted queue of its name discarded it.
 
 use roaring::RoaringTreemap;
 
-use super::{Fate, Partition};
+use super::{Fate, Ledger, Partition};
 use crate::model::GroupId;
 
 fn count_within(set: &RoaringTreemap, (first, last): (u64, u64)) -> u64 {
@@ -13,19 +14,58 @@ fn count_within(set: &RoaringTreemap, (first, last): (u64, u64)) -> u64 {
 }
 
 impl Partition {
+    /// Moves a group's start forward, which settles nothing.
+    pub(super) fn start_after(&mut self, group: GroupId, start: u64) {
+        let Some(ledger) = self.groups.get_mut(&group).filter(|ledger| start > ledger.floor) else {
+            return;
+        };
+        for (first, last) in ledger.handled().take_while(|(first, _)| *first <= start) {
+            self.orphaned.insert(first, last.min(start));
+        }
+        ledger.start = start;
+        ledger.settle(0, start);
+    }
+
+    /// Says where a Kafka group has begun, unless a commit has said so.
+    pub(super) fn begin(&mut self, group: GroupId, start: u64) {
+        if self.groups.get(&group).is_some_and(|ledger| ledger.bookmark.is_none()) {
+            self.start_after(group, start.min(self.last));
+        }
+    }
+
+    /// Keeps some messages from a group, and leaves them for others.
+    pub(super) fn pass_over(&mut self, group: GroupId, first: u64, last: u64) {
+        self.reach(last);
+        let Some(ledger) = self.groups.get_mut(&group) else { return };
+        for (first, last) in ledger.unsettled(first, last).collect::<Vec<_>>() {
+            ledger.passed_over.insert(first, last);
+        }
+        ledger.settle(first, last);
+    }
+
     /// How far the floor may go, once every group has reached `floor`.
     #[inline]
     pub(super) fn before_unread(&self, floor: u64) -> u64 {
-        let starts =
-            self.groups.values().filter(|ledger| !ledger.is_inlet).map(|ledger| ledger.start);
-        let Some(start) =
-            starts.min().filter(|start| *start > self.ack_floor && !self.drops_unread)
+        let readers = || self.groups.values().filter(|ledger| !ledger.is_inlet);
+        let Some(earliest) = readers()
+            .min_by_key(|ledger| ledger.start)
+            .filter(|ledger| self.may_leave_unread(ledger) && !self.drops_unread)
         else {
             return floor;
         };
-        let passed_over = self.orphaned.gaps(self.ack_floor + 1, start.min(floor));
-        let mut sequences = passed_over.flat_map(|(first, last)| first..=last);
-        sequences.find(|sequence| self.still_waits(*sequence)).map_or(floor, |unread| unread - 1)
+        let next = self.ack_floor + 1;
+        std::iter::once((next, earliest.start.min(floor)))
+            .chain(earliest.passed_over.within(next, floor))
+            .flat_map(|(first, last)| self.orphaned.gaps(first, last))
+            .flat_map(|(first, last)| first..=last)
+            .filter(|sequence| self.still_waits(*sequence))
+            .find(|sequence| readers().all(|ledger| ledger.passes_over(*sequence)))
+            .map_or(floor, |unread| unread - 1)
+    }
+
+    #[inline]
+    fn may_leave_unread(&self, ledger: &Ledger) -> bool {
+        ledger.start > self.ack_floor || !ledger.passed_over.is_empty()
     }
 
     /// Whether a message that every group passes over has met no other end.
@@ -36,21 +76,21 @@ impl Partition {
     /// The ranges above the floor that no group has settled or is going to. Where a Kafka group has no
     /// commit, nobody knows yet where it will start.
     fn passed_over(&self, is_kafka: impl Fn(GroupId) -> bool) -> Vec<(u64, u64)> {
-        let (mut end, mut settled) = (self.last, Vec::new());
+        let mut taken = Vec::new();
         for (&group, ledger) in self.groups.iter().filter(|(_, ledger)| !ledger.is_inlet) {
-            match ledger.bookmark.is_none() && is_kafka(group) {
-                true => settled.extend(ledger.passed()),
-                false => end = end.min(ledger.start),
+            if ledger.bookmark.is_none() && is_kafka(group) {
+                taken.extend(ledger.passed());
+            } else if self.may_leave_unread(ledger) {
+                taken.extend(ledger.passed_over.gaps(ledger.start + 1, self.last));
+            } else {
+                return Vec::new();
             }
         }
-        if end <= self.ack_floor {
-            return Vec::new();
-        }
         let mut read = self.orphaned.clone();
-        for (first, last) in settled {
+        for (first, last) in taken {
             read.insert(first, last);
         }
-        read.gaps(self.ack_floor + 1, end).collect()
+        read.gaps(self.ack_floor + 1, self.last).collect()
     }
 
     pub fn is_unread(&self, sequence: u64, is_kafka: impl Fn(GroupId) -> bool) -> bool {
@@ -88,7 +128,7 @@ impl Partition {
         count
     }
 
-    /// Gives up those of some messages that are before the start of every group.
+    /// Gives up those of some messages that every group passes over.
     pub(super) fn drop_unread(&mut self, first: u64, last: u64) {
         if self.drops_unread || self.groups.values().all(|ledger| ledger.is_inlet) {
             return;

@@ -13,6 +13,7 @@ layout! {
         letters: Letters,
         tombstones: BTreeMap<GroupId, Tombstone>,
         emptied: BTreeMap<GroupId, u64>,
+        heirs: BTreeSet<GroupId>,
     }
 }
 layout! { struct Letters(BTreeMap<LaneKey, BTreeMap<u64, u64>>) }

@@ -59,6 +59,7 @@ layout! { enum ControlRecord {
     30 => CommittedReading(lane: LaneKey, bookmark: Bookmark, reading: GroupReading),
     31 => KeepUnread,
     32 => Misplaced(partition: PartitionId, count: u32),
+    40 => Began(lane: LaneKey, start: u64),
     64 => Seats(seats: Seats),
 } }
 layout! { enum Command {
@@ -199,6 +200,7 @@ layout! {
         details: BTreeMap<u64, Bytes>,
         bookmark: Option<Bookmark>,
         is_inlet: bool,
+        passed_over: Ranges,
     }
 }
 layout! { struct Series { epoch: i16, written_ms: u64, batches: Vec<(i32, u32, u64)> } }

@@ -73,6 +73,8 @@ pub struct Topic {
     pub queue_days: u32,
     /// Where each partition ended when its queue was last deleted.
     pub discarded: Option<Vec<usize>>,
+    /// CreateQueue made it, so deleting its queue is a purge too.
+    pub is_made_for_queue: bool,
     /// Nothing but its queue's own calls has written, read or configured it.
     pub is_only_a_queue: bool,
     /// The partition that a native publish of each key must get.

@@ -173,7 +173,8 @@ impl Run {
             return;
         }
         let partitions = self.partition_figures(name, "last_seq").len();
-        let new = Topic { is_only_a_queue: true, ..Topic::new(partitions) };
+        let new =
+            Topic { is_made_for_queue: true, is_only_a_queue: true, ..Topic::new(partitions) };
         let topic = self.topics.entry(name).or_insert(new);
         topic.queue_days = days;
         let starts = self.queue_starts(name);
@@ -193,7 +194,9 @@ impl Run {
         Sqs::new(&self.node).delete_queue(name).unwrap();
         let is_gone = self.stats(name)["topics"][0].is_null();
         let topic = self.topic(name);
-        topic.skip(Reader::Queue, |_| true);
+        if topic.is_made_for_queue {
+            topic.skip(Reader::Queue, |_| true);
+        }
         topic.remove_reader(Reader::Queue);
         topic.discarded = Some(topic.ends());
         if is_gone {

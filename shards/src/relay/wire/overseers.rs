@@ -117,6 +117,7 @@ layout! {
         11 => Census(group: GroupId),
         50 => Repeat(origin: Origin, extras: Extras),
         12 => Abandoned { closes: bool },
+        13 => Begin(group: GroupId, client: u64),
     }
 }
 layout! {
@@ -133,6 +134,7 @@ layout! {
         9 => Done,
         50 => Repeat { is_known: bool, highest_seq: Option<u64> },
         10 => Abandoned(is_abandoned: bool),
+        11 => BeganLate(partition: PartitionId, group: GroupId),
     }
 }
 layout! {

@@ -51,7 +51,7 @@ impl Dispatcher {
             !groups.any(|(&group, ledger)| ledger.is_inlet && waits(group, ledger))
         } else {
             groups.any(|(&group, ledger)| {
-                !ledger.is_inlet && ledger.start < letter && !waits(group, ledger)
+                !ledger.is_inlet && !ledger.passes_over(letter) && !waits(group, ledger)
             })
         }
     }

@@ -46,6 +46,7 @@ impl Shard {
                 partition,
                 query @ (Query::Confirm
                 | Query::Commit(..)
+                | Query::Begin(..)
                 | Query::Committed(_)
                 | Query::Truncate(_)),
             ) => self.query_offsets(ticket, partition, query),

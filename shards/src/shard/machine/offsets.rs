@@ -20,6 +20,7 @@ impl Shard {
                 return self.out.tell_controller(FromShard::QueryResult(ticket, Err(refusal)));
             }
         };
+        let mut answer = QueryAnswer::Done;
         self.proposal.record(match query {
             Query::Committed(group) => {
                 let bookmark = partition.groups.get(&group).and_then(|own| own.bookmark.clone());
@@ -34,7 +35,15 @@ impl Shard {
                 let bookmark = self.state.timelines.forks(id).correct(bookmark, partition.last);
                 let reading =
                     self.fetches.readers.reading(lane, (committer, &bookmark), &self.state);
+                if self.fetches.readers.began_late(lane, &self.state) {
+                    answer = QueryAnswer::BeganLate(id, group);
+                }
                 Some(ControlRecord::CommittedReading(lane, bookmark, reading))
+            }
+            Query::Begin(group, client) => {
+                let lane = LaneKey { partition: id, group };
+                let start = self.fetches.readers.start_at_end(lane, client);
+                start.map(|start| ControlRecord::Began(lane, start))
             }
             Query::Truncate(through) => {
                 Some(ControlRecord::Expire(id, through.min(partition.last)))
@@ -42,6 +51,6 @@ impl Shard {
             // Any entry will do, and this record changes nothing.
             _ => (!self.has_staged()).then_some(ControlRecord::Era(self.state.era)),
         });
-        self.await_commit(Waiter::Query(ticket, QueryAnswer::Done));
+        self.await_commit(Waiter::Query(ticket, answer));
     }
 }

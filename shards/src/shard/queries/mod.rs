@@ -83,6 +83,7 @@ impl Queries {
             }
             Query::Confirm
             | Query::Commit(..)
+            | Query::Begin(..)
             | Query::Committed(_)
             | Query::Truncate(_)
             | Query::Abandoned { .. } => {
@@ -194,12 +195,12 @@ fn standing(key: LaneKey, sequence: u64, context: &QueryContext<'_>) -> Standing
             && sequence > partition.ack_floor
             && !partition.claimed.contains(sequence));
     let stage = match context.dispatcher.lane(key) {
-        _ if sequence <= ledger.start
+        _ if ledger.passes_over(sequence)
             && partition.is_unread(sequence, |group| context.state.is_kafka_group(group)) =>
         {
             Stage::Unread
         }
-        _ if sequence <= ledger.start || elsewhere => Stage::NotAddressed,
+        _ if ledger.passes_over(sequence) || elsewhere => Stage::NotAddressed,
         _ if ledger.dropped.contains(sequence) => Stage::Dropped,
         _ if ledger.dead_lettered.contains(sequence) => Stage::DeadLettered,
         _ if ledger.is_settled(sequence) => Stage::Acknowledged,

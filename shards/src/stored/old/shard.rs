@@ -132,6 +132,7 @@ impl Tail {
             details: self.details.remove(&lane).unwrap_or_default(),
             bookmark: self.bookmarks.remove(&lane),
             is_inlet: self.inlets.contains(&lane),
+            passed_over: Ranges::default(),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use mortarmq_shards::mail::{
-    AdminAnswer, AdminRequest, Claim, GroupAnswer, GroupView, QueryAnswer,
+    AdminAnswer, AdminRequest, Claim, GroupAnswer, GroupView, Query, QueryAnswer,
 };
 use mortarmq_shards::model::{Bookmark, PartitionId, Refusal};
 
@@ -34,8 +34,43 @@ pub async fn commit(port: &Port, client: u64, r: &mut Reader<'_>, w: &mut Writer
     let offsets =
         placed(&topics).map(|((_, id), bookmark)| (*id, Some(bookmark.clone()))).collect();
     let outcome = store(port, claim, offsets).await;
+    if let Ok(answers) = &outcome {
+        begin_elsewhere(port, client, &topics, answers).await;
+    }
+    let outcome = outcome.map(drop);
     w.throttle(3).topics(topics, |w, own| w.code(&own.and(outcome.clone())));
     Ok(())
+}
+
+/// A group that began at the end may never commit in a quiet partition, and would hold all of it.
+async fn begin_elsewhere<T>(
+    port: &Port,
+    client: u64,
+    topics: &ByTopic<'_, T>,
+    answers: &[QueryAnswer],
+) {
+    let (mut groups, mut begun) = (BTreeMap::new(), BTreeSet::new());
+    for answer in answers {
+        if let QueryAnswer::BeganLate(id, group) = answer {
+            groups.insert(id.topic(), *group);
+            begun.insert(*id);
+        }
+    }
+    if groups.is_empty() {
+        return;
+    }
+    let (found, mut queries) = (port.find(topics).await, Vec::new());
+    for topic in topics.iter().flat_map(|(name, _)| found.topic(name, Grant::Consume)) {
+        let route = &topic.route;
+        let Some(group) = groups.remove(&route.topic) else { continue };
+        let all = (0..route.shards.len() as u16).map(|number| route.topic.partition(number));
+        let others = all.filter(|id| !begun.contains(id));
+        queries.extend(others.map(|id| (id, Query::Begin(group, client))));
+    }
+    if !queries.is_empty() {
+        // The commit stands if this fails, and the group only holds more than it needs.
+        _ = port.query(AdminRequest::Query(queries)).await;
+    }
 }
 
 /// A topic gets the group with its first commit.
@@ -43,7 +78,7 @@ async fn store(
     port: &Port,
     claim: Claim,
     offsets: Vec<(PartitionId, Option<Bookmark>)>,
-) -> Outcome {
+) -> Outcome<Vec<QueryAnswer>> {
     check_name(&claim.group)?;
     let mut answer = port.ask(AdminRequest::Commit(claim.clone(), offsets.clone())).await;
     if matches!(answer, Err(Refusal::UnknownGroup)) {
@@ -56,7 +91,8 @@ async fn store(
     }
     match answer.map_err(Fault::of_group)? {
         AdminAnswer::Coordinator(GroupAnswer::Failed(error)) => Err(error.into()),
-        _ => Ok(()),
+        AdminAnswer::QueryAnswers(answers) => Ok(answers),
+        _ => Ok(Vec::new()),
     }
 }
 
