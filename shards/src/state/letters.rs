@@ -116,7 +116,7 @@ mod tests {
         }
         assert_eq!([1, 2].map(|sequence| letters.get(lane, sequence)), [None, Some(102)]);
         assert_eq!([1, 2].map(|sequence| letters.may_have_lost(lane, sequence)), [true, false]);
-        letters.trim(lane.partition.dlq(), 102);
+        letters.trim(lane.partition, 102);
         assert_eq!([2, 3].map(|sequence| letters.get(lane, sequence)), [None, Some(103)]);
     }
 }
