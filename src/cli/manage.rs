@@ -69,6 +69,9 @@ impl Call {
         if let Some(count) = answer.get("purged").and(answer.get("cancelled")) {
             super::output::tell(&format!("scheduled messages that were cancelled too: {count}"));
         }
+        for warning in items(&answer["warnings"]).iter().filter_map(Value::as_str) {
+            tell(&format!("warning: {warning}"));
+        }
         let rows = self.list.map_or(std::slice::from_ref(&answer), |list| items(&answer[list]));
         let extra = if style == Style::Aligned { self.extra } else { &[] };
         Ok(style.print(&answer, rows, &[self.columns, extra].concat())?)

@@ -121,10 +121,13 @@ impl Client {
 
     /// Starts publishing to a topic that exists.
     pub async fn producer(&self, topic: &str) -> Result<Producer, Error> {
-        if topic.ends_with(".dlq") {
-            checked(Err(NameError::Twin))?;
-        }
-        sender::start(self.dialer.clone(), topic.to_owned(), self.lookup(topic).await?)
+        // Declaring creates no dead-letter topic, and fails for one that only the broker writes.
+        let found = if topic.ends_with(".dlq") {
+            self.declare(topic, 0).await
+        } else {
+            self.lookup(topic).await
+        };
+        sender::start(self.dialer.clone(), topic.to_owned(), found?)
     }
 
     /// Joins a group of a topic or a dead-letter topic, creating the group if need be.

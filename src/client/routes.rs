@@ -24,8 +24,6 @@ const SPACING: Duration = Duration::from_millis(50);
 pub(super) struct Routes {
     /// By partition.
     pub shards: Vec<u16>,
-    /// Replaces `shards`, which is for a client that knows only the default key hash.
-    hashed_shards: Option<Vec<u16>>,
     /// By shard.
     leaders: Vec<Option<String>>,
     /// `None` while it is not known, or later keys can still change it.
@@ -36,11 +34,7 @@ impl Routes {
     pub async fn ask(connection: &mut Connection, topic: &str) -> Result<Self, Error> {
         let command = json!({ "command": "topics routes", "topic": topic }).to_string();
         match connection.admin(command.as_bytes()).await {
-            Ok(answer) => {
-                let mut routes = Self::deserialize(answer).map_err(|_| Error::unexpected())?;
-                routes.shards = routes.hashed_shards.take().unwrap_or(routes.shards);
-                Ok(routes)
-            }
+            Ok(answer) => Self::deserialize(answer).map_err(|_| Error::unexpected()),
             // The node answers from its own catalog, which can be a moment behind.
             Err(error) if error.code() == Some(ErrorCode::UNKNOWN_TOPIC) => {
                 Err(error.unless_stale(None))

@@ -3,7 +3,7 @@
 use mortarmq::protocol::ErrorCode;
 use mortarmq::protocol::KeyHash;
 use mortarmq_shards::mail::{AdminAnswer, AdminRequest, ClusterStatus, Listed, MemberStatus};
-use mortarmq_shards::model::{Hashes, Lead, MemberPhase, Order, Refusal, ScaleChange};
+use mortarmq_shards::model::{Lead, MemberPhase, Order, Refusal, ScaleChange};
 use mortarmq_shards::runtime::JOIN_NOTICE;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -89,19 +89,12 @@ pub fn routes(topic: String, addresses: Addresses) -> Outcome {
         };
         let shards: Vec<_> = route.shards.iter().map(|shard| shard.0).collect();
         let settled = keys.hashes.likeliest().filter(|_| keys.hashes.is_single());
-        let mut answer = json!({
+        reply(&json!({
             "topic_id": route.wire_id,
             "shards": shards,
             "key_hash": settled.map(|number| KeyHash::ALL[number]),
             "leaders": directory.map.shards.iter().map(address).collect::<Vec<_>>(),
-        });
-        // A client that takes the default hash for granted would send one partition's messages by
-        // several ways, and they would overtake each other. This way it sends them all by one.
-        if !keys.hashes.is_empty() && keys.hashes != Hashes::NATIVE {
-            answer["shards"] = json!(vec![shards[0]; shards.len()]);
-            answer["hashed_shards"] = json!(shards);
-        }
-        reply(&answer)
+        }))
     })
 }
 

@@ -3,11 +3,12 @@
 use mortarmq::protocol::ErrorCode;
 use mortarmq_shards::mail::{AdminAnswer, AdminRequest, OwnerRequest};
 use mortarmq_shards::model::{GroupRules, Refusal, RulesChange, Start};
+use serde_json::Value;
 
 use super::grammar::{ConfigureGroup, CreateGroup, End};
 use super::rejected::Rejected;
-use super::replies;
 use super::step::{Outcome, Pending, Step, ask, mismatch};
+use super::{keys, replies};
 use crate::auth::check_name;
 use crate::observe::stats;
 
@@ -39,18 +40,34 @@ pub fn change_rules(topic: String, group: String, change: RulesChange) -> Outcom
     ask!(request, AdminAnswer::Rules(rules) => replies::reply(&stats::rules(&rules)))
 }
 
-/// The owner changes last, since whoever gives a group away may be unable to change it afterwards.
 pub fn configure(command: ConfigureGroup) -> Outcome {
-    let (change, sets_rules) = (command.change()?, command.sets_rules());
+    let change = command.change()?;
+    if change.ordered != Some(true) {
+        return apply(command, change, |reply| replies::reply(&reply));
+    }
+    keys::inspect(command.topic.clone(), move |inspected| {
+        apply(command, change, |reply| inspected.finish(None, reply))
+    })
+}
+
+/// The owner changes last, since whoever gives a group away may be unable to change it afterwards.
+fn apply(
+    command: ConfigureGroup,
+    change: RulesChange,
+    answer: impl FnOnce(Value) -> Outcome + 'static,
+) -> Outcome {
+    let sets_rules = command.sets_rules();
     let ConfigureGroup { topic, group, owner: given, .. } = command;
-    let Some(name) = given else { return change_rules(topic, group, change) };
-    let name = owner(name)?;
     let request = AdminRequest::ConfigureGroup(topic.clone(), group.clone(), change);
+    let Some(name) = given else {
+        return ask!(request, AdminAnswer::Rules(rules) => answer(stats::rules(&rules)));
+    };
+    let name = owner(name)?;
     let hand_over = move |rules: GroupRules| {
         let mut reply = stats::rules(&rules);
         reply["owner"] = name.clone().into();
         let request = AdminRequest::Owner(OwnerRequest::Set(topic, group, name));
-        ask!(request, AdminAnswer::Done => replies::reply(&reply))
+        ask!(request, AdminAnswer::Done => answer(reply))
     };
     Ok(Step::Ask(
         request,

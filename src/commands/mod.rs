@@ -10,6 +10,7 @@ mod dispatch;
 mod explain;
 mod grammar;
 mod groups;
+mod keys;
 mod listing;
 pub mod message_json;
 mod peek;

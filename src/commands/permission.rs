@@ -6,7 +6,11 @@ use mortarmq_shards::model::{Denied, Grant, Principal};
 use super::grammar::{Command, Peek, SeekGroup};
 
 pub fn check(command: &Command, principal: &Principal) -> Result<(), Denied> {
-    let on_topic = |grant| match command.topic() {
+    let dlq = match command {
+        Command::DlqList(Peek { topic, .. }) => Some(format!("{topic}.dlq")),
+        _ => None,
+    };
+    let on_topic = |grant| match dlq.as_deref().or(command.topic()) {
         Some(topic) => principal.check(grant, topic),
         None => principal.check_all(grant),
     };

@@ -1,15 +1,11 @@
 //! `topics create` and `topics configure`, which can take more than one request.
 
-use jiff::Timestamp;
 use mortarmq::protocol::{NameError, validate_topic};
 use mortarmq_shards::mail::{AdminAnswer, AdminRequest};
-use mortarmq_shards::model::{Hashes, KeyEvent};
-use serde_json::json;
 
 use super::grammar::ConfigureTopic;
-use super::query::outline;
-use super::replies;
 use super::step::{Outcome, ask};
+use super::{keys, replies};
 use crate::observe::stats;
 
 pub fn create(name: String, partitions: u16) -> Outcome {
@@ -27,16 +23,17 @@ pub fn create(name: String, partitions: u16) -> Outcome {
 }
 
 pub fn configure(settings: ConfigureTopic) -> Outcome {
-    let request = AdminRequest::ConfigureTopic(settings.topic.clone(), settings.change()?);
-    ask!(request, AdminAnswer::Limits(limits) => {
-        let mut reply = stats::limits(&limits);
-        let Some(hash) = settings.key_hash else { return replies::reply(&reply) };
-        reply["key_hash"] = json!(hash);
-        outline(settings.topic, move |outline| {
-            let event = KeyEvent::Set(Hashes::only(hash as usize), Timestamp::now().as_millisecond() as u64);
-            ask!(AdminRequest::Keys(outline.route.topic, event), AdminAnswer::Keys { .. } => {
-                replies::reply(&reply)
-            })
-        })
+    let (change, hash) = (settings.change()?, settings.key_hash);
+    let request = AdminRequest::ConfigureTopic(settings.topic.clone(), change);
+    if hash.is_none() && change.compacts != Some(true) {
+        return ask!(request, AdminAnswer::Limits(limits) => replies::reply(&stats::limits(&limits)));
+    }
+    keys::inspect(settings.topic, move |inspected| {
+        if let Some(hash) = hash
+            && change.compacts.unwrap_or(inspected.topic.limits.cleanup.compacts())
+        {
+            inspected.check_compacted(hash)?;
+        }
+        ask!(request, AdminAnswer::Limits(limits) => inspected.finish(hash, stats::limits(&limits)))
     })
 }

@@ -19,6 +19,7 @@ pub use self::kafka::Kafka;
 #[cfg(fuzzing)]
 pub use self::kafka::fixtures::exchange as exchange_kafka;
 pub use self::native::Native;
+pub use self::session::keys::stored as stored_keys;
 pub use self::session::shared::Shared;
 pub use self::session::table::ConnectionTable;
 #[cfg(fuzzing)]

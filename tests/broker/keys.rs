@@ -1,6 +1,6 @@
 //! One key has one partition, whichever protocol writes it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Barrier;
 
 use mortarmq::client::{Client, Message};
@@ -9,10 +9,11 @@ use mortarmq::protocol::{KeyHash, Publish, PublishOptions};
 use serde_json::{Value, json};
 
 use crate::rig::kafka::{self, INVALID_RECORD, Outcome, Producer, batch};
-use crate::rig::{Cluster, Kafka, Node, Sqs, block_on, lines, message, sqs, until};
+use crate::rig::{Cluster, Kafka, Node, Sqs, block_on, lines, message, sqs, until, until_some};
 
 const PARTITIONS: u16 = 4;
 const DISAGREE: &str = "do not put keys where the topic's key hash does";
+const SPLIT: &str = "may hold one key in two partitions";
 
 fn start() -> Node {
     Node::start(&[kafka::LISTEN, sqs::LISTEN, "shards=2"])
@@ -218,7 +219,7 @@ fn kafkas_keys_are_refused_if_they_come_second_where_order_is_relied_on() {
         assert!(client.reason.contains("--key-hash"), "{}", client.reason);
         produce(&mut client, topic, Fnv1a32, &stray).unwrap();
         assert_placed_by(&node, topic, Fnv1a32, 2);
-        node.ok(&format!("topics configure {topic} --key-hash murmur2"));
+        node.cli(&format!("topics configure {topic} --key-hash murmur2"), b"").warns(SPLIT);
         produce(&mut client, topic, Murmur2, &stray).unwrap();
     }
 }
@@ -244,6 +245,77 @@ fn a_topic_that_only_kafka_writes_refuses_nothing_and_native_keys_then_come_seco
         node.ok(&format!("topics configure {topic} --key-hash murmur2"));
         publish_all(&node, topic, "v").ok();
     }
+}
+
+#[test]
+fn kafka_is_never_refused_once_it_has_come_first() {
+    let mut node = start();
+    let in_doubt = key_where(|[.., crc, murmur]| crc == murmur);
+    let telling = key_where(|[.., crc, murmur]| crc != murmur);
+    for (topic, setting) in [("guessed", ""), ("set", " --key-hash murmur2")] {
+        create(&node, topic);
+        node.ok(&format!("topics configure {topic} --compact{setting}"));
+        produce(&mut Kafka::connect(&node), topic, Crc32, &in_doubt).unwrap();
+        node.ok(&format!("pub {topic} v --key {telling}"));
+        node.restart();
+        produce_all(&node, topic, Crc32);
+        publish_all(&node, topic, "v").fails(4, "--key-hash");
+        node.cli(&format!("topics configure {topic} --key-hash crc32"), b"").warns(SPLIT);
+        publish_all(&node, topic, "v").ok();
+        produce_all(&node, topic, Sarama);
+    }
+}
+
+#[test]
+fn whoever_begins_to_rely_on_order_by_key_is_warned_of_split_keys() {
+    let node = start();
+    for topic in ["strayed", "rehashed", "jobs.fifo", "sound"] {
+        create(&node, topic);
+        publish_all(&node, topic, "v").ok();
+    }
+    produce_all(&node, "strayed", Crc32);
+    produce_all(&node, "jobs.fifo", Crc32);
+    node.cli("topics configure rehashed --key-hash crc32", b"").warns(SPLIT);
+    assert!(!node.log().contains(SPLIT));
+    Sqs::new(&node)
+        .create("jobs.fifo", json!({"FifoQueue": "true", "DeduplicationScope": "messageGroup"}));
+    node.logs(SPLIT);
+
+    let warnings = |topic: &str| {
+        node.ok(&format!("groups create g --topic {topic}"));
+        [
+            format!("topics configure {topic} --compact"),
+            format!("groups configure g --topic {topic} --ordered"),
+        ]
+        .map(|command| {
+            let ran = node.cli(&command, b"");
+            let warns = ran.stderr.contains(SPLIT);
+            ran.ok();
+            warns
+        })
+    };
+    assert_eq!(["strayed", "rehashed", "sound"].map(warnings), [[true; 2], [true; 2], [false; 2]]);
+
+    node.ok("topics purge strayed --yes");
+    node.ok("topics configure strayed --key-hash crc32");
+    produce_all(&node, "strayed", Crc32);
+    assert_eq!(warnings("strayed"), [false; 2]);
+}
+
+#[test]
+fn a_compacted_topic_keeps_the_hash_of_its_keys_until_it_is_emptied() {
+    let node = start();
+    create(&node, "t");
+    produce_all(&node, "t", Crc32);
+    node.cli("topics configure t --compact --key-hash murmur2", b"").fails(4, "topics purge");
+    node.ok("pub t keyless");
+    node.ok("topics configure t --compact");
+    node.cli("topics configure t --key-hash murmur2", b"").fails(4, "topics purge");
+    assert!(!node.ok("topics configure t --key-hash crc32 --json").contains(SPLIT));
+    node.ok("topics purge t --yes");
+    assert!(!node.ok("topics configure t --key-hash murmur2 --json").contains(SPLIT));
+    publish_all(&node, "t", "v").ok();
+    assert_placed_by(&node, "t", Murmur2, 20);
 }
 
 #[test]
@@ -325,6 +397,65 @@ fn of_two_first_writers_on_two_nodes_one_decides() {
     }
 }
 
+/// Such a client keeps the routes that it began with, and orders only each shard's messages.
+#[test]
+fn a_client_that_routes_by_the_default_hash_has_all_stored_once_and_each_key_in_order() {
+    let mut cluster = spread();
+    cluster.ok(&format!("topics create t --partitions {PARTITIONS}"));
+    let topic = cluster.nodes[0].wire().declare("t", 0);
+    let routes = block_on(async {
+        let client = Client::connect(&cluster.servers).await.unwrap();
+        client.admin(&json!({"command": "topics routes", "topic": "t"})).await.unwrap()
+    });
+    let keys: Vec<_> = keys().collect();
+    let key_of = |seq: u64| &keys[seq as usize % 20];
+    let repeats = |cluster: &Cluster, hash: KeyHash, seqs: std::ops::Range<u64>| {
+        let mut count = 0;
+        for (shard, node) in cluster.nodes.iter().enumerate().rev() {
+            until("it knows the hash", || describe(node, "t")["key_hash"] == json!(hash));
+            let mut wire = node.wire();
+            let way = |seq: &u64| &routes["shards"][usize::from(place(Fnv1a32, key_of(*seq)))];
+            for seq in seqs.clone().filter(|seq| way(seq) == shard) {
+                let publish =
+                    Publish { key: key_of(seq).as_bytes(), ..message(topic, 7, seq, b"v") };
+                let published = until_some("it is taken", || match wire.publish(publish) {
+                    Err(0x4001 | 0x6000..) => None,
+                    answer => Some(answer.unwrap()),
+                });
+                count += usize::from(published.options.deduplicated);
+            }
+        }
+        count
+    };
+    until("Kafka's node knows it", || {
+        Kafka::connect(&cluster.nodes[0]).metadata("t", false).is_ok()
+    });
+    produce_all(&cluster.nodes[0], "t", Crc32);
+    assert_eq!(repeats(&cluster, Crc32, 1..41), 0);
+    cluster.nodes.iter_mut().for_each(Node::kill);
+    cluster.heal();
+    cluster.settle();
+    assert_eq!(repeats(&cluster, Crc32, 1..61), 40);
+    assert_placed_by(&cluster.nodes[0], "t", Crc32, 80);
+    cluster.ok("topics configure t --key-hash murmur2");
+    assert_eq!(repeats(&cluster, Murmur2, 1..81), 60);
+
+    cluster.ok("groups create g --topic t");
+    let mut wire = cluster.nodes[0].wire();
+    wire.stream("g", topic);
+    let (mut latest, mut seqs) = (BTreeMap::new(), Vec::new());
+    for got in wire.drain(100) {
+        if got.producer_id == 7 {
+            let seq = got.producer_seq;
+            assert_eq!(got.key, key_of(seq).as_bytes());
+            assert!(latest.insert((key_of(seq), seq > 60), seq) < Some(seq));
+            seqs.push(seq);
+        }
+    }
+    seqs.sort_unstable();
+    assert_eq!(seqs, Vec::from_iter(1..81));
+}
+
 /// Its producer is older than the decision.
 async fn publish_through_a_decision(servers: &str, kafka: &Node, count: usize) {
     let client = Client::connect(servers).await.unwrap();
@@ -354,18 +485,6 @@ fn the_clients_receipts_name_the_partition_and_keep_its_order() {
 
     let mut cluster = spread();
     block_on(publish_through_a_decision(&cluster.servers, &cluster.nodes[0], 10_000));
-    let routes = block_on(async {
-        let client = Client::connect(&cluster.servers).await.unwrap();
-        client.admin(&json!({"command": "topics routes", "topic": "t"})).await.unwrap()
-    });
-    let distinct = |list: &str| {
-        BTreeSet::from_iter(routes[list].as_array().unwrap().iter().map(Value::as_u64)).len()
-    };
-    assert_eq!(
-        (distinct("shards"), distinct("hashed_shards"), &routes["key_hash"]),
-        (1, 3, &json!("murmur2"))
-    );
-
     cluster.nodes[0].kill();
     let input = lines(2000, |number| format!("key-{}:v", number % 20));
     cluster.cli("pub t --key-separator :", input.as_bytes()).ok();
@@ -385,6 +504,7 @@ fn the_keys_that_the_last_release_stored_decide() {
     for topic in ["native", "both", "empty"] {
         produce_all(&node, topic, Murmur2);
     }
+    node.cli("topics configure librdkafka --key-hash murmur2", b"").fails(4, "topics purge");
     publish_all(&node, "librdkafka", "").ok();
     until("only tombstones are left", || {
         messages(&node, "librdkafka").iter().all(|message| message["value"] == "")

@@ -1,7 +1,7 @@
 //! Which names each protocol creates and uses. The codes are those that Apache Kafka 4.4 gives.
 
 use mortarmq::client::{Client, ConsumerOptions};
-use mortarmq::protocol::DeclareOptions;
+use mortarmq::protocol::{DeclareOptions, Publish};
 use serde_json::{Value, json};
 
 use crate::backups::{create, restored};
@@ -10,7 +10,7 @@ use crate::rig::kafka::{
     TOPIC_AUTHORIZATION_FAILED, UNKNOWN_TOPIC_OR_PARTITION, batch,
 };
 use crate::rig::sqs::{self, bodies, policy};
-use crate::rig::{Cluster, Kafka, Node, Sqs, block_on, lines, scratch, until};
+use crate::rig::{Cluster, Kafka, Node, Sqs, Teams, block_on, lines, message, scratch, until};
 
 fn start() -> (Node, Kafka) {
     let node = Node::start(&[kafka::LISTEN, sqs::LISTEN, "shards=3"]);
@@ -143,7 +143,6 @@ fn an_applications_own_dead_letters_lie_beside_the_brokers() {
     let (mut node, mut client) = start();
     node.ok("topics create orders --partitions 2");
     fail_one_in_each(&node, "orders", 2, "broker");
-    assert_eq!(client.delete_topic("orders.dlq"), Err(UNKNOWN_TOPIC_OR_PARTITION));
     node.cli("topics delete orders.dlq --yes", b"").fails(4, "0x000B");
     assert_eq!(listed(&mut client), ["orders"]);
     let own = batch(&[(Some("k"), Some("own"))], Some(Producer { id: 7, epoch: 0, sequence: 0 }));
@@ -159,6 +158,58 @@ fn an_applications_own_dead_letters_lie_beside_the_brokers() {
     assert_eq!(listed(&mut Kafka::connect(&node)), ["orders.dlq"]);
     assert!(node.ok("topics list").starts_with("orders.dlq\t2\t"));
     assert_eq!(letters(&node, "orders").len(), 3);
+}
+
+#[test]
+fn kafka_empties_a_dead_letter_topic_that_only_the_broker_has_written() {
+    let (node, mut client) = start();
+    node.ok("topics create orders --partitions 2");
+    fail_one_in_each(&node, "orders", 2, "before");
+    client.delete_topic("orders.dlq").unwrap();
+    fail_one_in_each(&node, "orders", 2, "after");
+    assert_eq!(letters(&node, "orders"), ["after", "after"]);
+    assert_eq!(listed(&mut client), ["orders"]);
+    assert_eq!(client.delete_topic("other.dlq"), Err(UNKNOWN_TOPIC_OR_PARTITION));
+}
+
+#[test]
+fn a_native_client_writes_a_dead_letter_topic_once_it_is_an_applications() {
+    let (mut node, mut client) = start();
+    node.ok("topics create orders --partitions 2");
+    node.cli("pub orders.dlq early", b"").fails(4, "0x000B");
+    let id = node
+        .wire()
+        .declare_as("orders.dlq", 0, DeclareOptions::NONE.lookup(true))
+        .unwrap()
+        .topic_id;
+    let publish = Publish { key: b"k", ..message(id, 7, 1, b"retried") };
+    assert_eq!(node.wire().publish(publish), Err(0x000B));
+
+    client.produce("orders.dlq", 0, &["kafka"]).unwrap();
+    for is_repeat in [false, true] {
+        assert_eq!(node.wire().publish(publish).unwrap().options.deduplicated, is_repeat);
+        node.restart();
+    }
+    node.cli("pub orders.dlq later --delay 1s", b"").fails(4, "leave out the delay");
+    let headers = ["group", "sequence", "attempts", "reason", "failed-unix-ms"];
+    let headers = headers.map(|name| format!(" --header mq-{name}=1")).concat();
+    node.cli(&format!("pub orders.dlq forged{headers}"), b"").fails(4, "the broker's own");
+    assert_eq!(letters(&node, "orders"), ["kafka", "retried"]);
+
+    Kafka::connect(&node).create_topic("app.dlq", 3, &[]).unwrap();
+    node.cli("pub app.dlq", lines(50, |number| number.to_string()).as_bytes()).ok();
+    assert_eq!(node.ok("sub app.dlq --group g --count 50").lines().count(), 50);
+}
+
+#[test]
+fn a_grant_on_a_dead_letter_topic_is_enough_to_list_it() {
+    let teams = Teams::new(&["auditor --consume orders.dlq", "sender --publish orders"]);
+    let node = Node::start(&teams.settings());
+    teams.root(&node, "topics create orders");
+    teams.kafka(&node, "root").produce("orders.dlq", 0, &["letter"]).unwrap();
+    assert!(teams.cli(&node, "auditor", "dlq list orders").ok().ends_with("letter\n"));
+    teams.cli(&node, "auditor", "peek orders").fails(4, "0x000C");
+    teams.cli(&node, "sender", "dlq list orders").fails(4, "0x000C");
 }
 
 #[test]

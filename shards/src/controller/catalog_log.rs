@@ -120,6 +120,7 @@ impl CatalogLog {
     pub fn propose(&mut self, edits: &[Edit]) -> u64 {
         assert!(self.takes_edits(), "an edit rests on the state just before it");
         super::requests::ages::log_ended_default_limits(&self.catalog, edits);
+        super::requests::keys::log_split_keys(&self.catalog, edits);
         let mut payload = PayloadWriter::default();
         for edit in edits {
             payload.control(|out| edit.append(out));

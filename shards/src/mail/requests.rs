@@ -78,7 +78,7 @@ impl Extras {
 /// A message to append.
 #[derive(Clone, Copy, Debug)]
 pub struct Publish {
-    /// Where to. Only a batch of Kafka's can go to a dead-letter topic.
+    /// Where to. A dead-letter topic takes no [`Op::Publish`], and no delay.
     pub partition: PartitionId,
     /// Who from. A producer of 0 has a seq of 0.
     pub origin: Origin,
@@ -87,9 +87,9 @@ pub struct Publish {
 }
 
 impl Publish {
-    /// What a fence knows it by.
+    /// What a fence knows it by. A detour must not let it pass a refused seq of its producer.
     pub(crate) fn name(&self) -> (PartitionId, Origin) {
-        (self.partition, self.origin)
+        (self.partition, self.origin.shown())
     }
 }
 

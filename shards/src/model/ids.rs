@@ -189,10 +189,45 @@ impl Origin {
     /// window has had its seq already.
     pub(crate) const SCHEDULED: Self = Self { producer: 0, seq: 1 };
 
-    /// The origin that a consumer is told.
+    /// A detoured seq has this mark in its top 16 bits, then its shard in 8, and then itself.
+    const DETOUR_MARK: u64 = 0xD7A5;
+    const DETOUR_SEQ_BITS: u32 = 40;
+
+    /// The origin to store for a message that its producer may have routed to another shard, `via`.
+    ///
+    /// Messages that travel by different ways overtake each other. So each way counts as a producer
+    /// of its own, whose seqs do rise. [`Origin::shown`] undoes this.
+    #[inline]
+    pub fn detoured(self, via: ShardId) -> Self {
+        if self.producer == 0 || self.seq >> Self::DETOUR_SEQ_BITS != 0 {
+            return self;
+        }
+        let via = u64::from(via.0);
+        let seq = (Self::DETOUR_MARK << 8 | via) << Self::DETOUR_SEQ_BITS | self.seq;
+        match self.producer ^ Self::detour_mask(via) {
+            0 => self,
+            producer => Self { producer, seq },
+        }
+    }
+
+    /// It changes bits all over an id, so that ids which count up do not become each other.
+    #[inline]
+    fn detour_mask(via: u64) -> u64 {
+        (via + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15)
+    }
+
+    /// The origin as it was published, which is what a consumer is told.
     #[inline]
     pub fn shown(self) -> Self {
-        if self.producer == 0 { Self::default() } else { self }
+        let way = self.seq >> Self::DETOUR_SEQ_BITS;
+        if self.producer == 0 {
+            Self::default()
+        } else if way >> 8 == Self::DETOUR_MARK {
+            let seq = self.seq ^ way << Self::DETOUR_SEQ_BITS;
+            Self { producer: self.producer ^ Self::detour_mask(way & 0xFF), seq }
+        } else {
+            self
+        }
     }
 }
 

@@ -78,6 +78,10 @@ pub struct Keys {
     pub is_set: bool,
     /// The broker has placed keys, so the last hash stays whatever Kafka's clients do.
     pub has_native: bool,
+    /// Kafka's clients wrote keys before the broker placed any, and so never have to yield.
+    pub is_kafka_first: bool,
+    /// Stored keys may lie elsewhere than the hash that an operator has set since would put them.
+    pub has_moved: bool,
     /// Once Kafka's clients have put keys where none of `hashes` would: the side that has to yield.
     pub second: Option<Side>,
     /// The topic may hold keys from before any of this was recorded. Those decide, once read.
@@ -95,8 +99,15 @@ pub enum KeyEvent {
     Native([u16; Hashes::COUNT]),
     /// A client is about to write keys where these hashes would put them.
     Kafka(Hashes),
-    /// An operator chooses this hash, at this Unix time.
-    Set(Hashes, u64),
+    /// An operator chooses a hash.
+    Set {
+        /// That one alone.
+        hash: Hashes,
+        /// The Unix time.
+        now_ms: u64,
+        /// Whether the topic holds no key that another partition could get next.
+        is_harmless: bool,
+    },
     /// An unread topic was read.
     Read {
         /// The side whose keys are the oldest, if there are any.
@@ -109,6 +120,11 @@ pub enum KeyEvent {
 }
 
 impl Keys {
+    /// What to tell whoever relies on order by key in a topic whose keys [may be split](Self::may_be_split).
+    pub const SPLIT_WARNING: &str = "the topic may hold one key in two partitions, so its messages can \
+        be read out of order, and a value can outlive its tombstone; to be rid of that, move to a new \
+        topic with the right `--key-hash`, or purge this one and then set its `--key-hash`";
+
     /// Those of a topic that is older than its record in the catalog.
     pub fn unread() -> Self {
         Self { is_unread: true, ..Self::default() }
@@ -118,8 +134,10 @@ impl Keys {
     #[must_use]
     pub fn after(self, event: KeyEvent) -> Self {
         match event {
-            KeyEvent::Set(hashes, _) => Self {
-                hashes,
+            KeyEvent::Set { hash, is_harmless, .. } => Self {
+                hashes: hash,
+                has_moved: !is_harmless
+                    && (self.has_moved || self.second.is_some() || self.are_moved_by(hash)),
                 is_set: true,
                 // Keys that came second may all have been refused, and so give no claim.
                 has_native: self.has_native && self.second != Some(Side::Native),
@@ -128,15 +146,15 @@ impl Keys {
                 ..self
             },
             KeyEvent::Read { first, has_native, kafka } if self.is_unread => {
-                let read = Self { is_unread: false, ..self };
+                let is_kafka_first = first == Some(Side::Kafka);
+                let read = Self { is_unread: false, is_kafka_first, ..self };
                 let disagree = kafka.common(Hashes::NATIVE).is_empty();
-                let second = if first == Some(Side::Kafka) { Side::Native } else { Side::Kafka };
                 match first {
                     None => read,
                     Some(_) if !has_native => read.after(KeyEvent::Kafka(kafka)),
                     // Native keys stay where they are, or later ones would overtake them.
                     Some(_) => {
-                        let second = disagree.then_some(second);
+                        let second = disagree.then_some(read.later_side());
                         Self { hashes: Hashes::NATIVE, has_native, second, ..read }
                     }
                 }
@@ -150,12 +168,34 @@ impl Keys {
                 Self { hashes, has_native: true, ..self }
             }
             KeyEvent::Kafka(_) if self.second == Some(Side::Native) => self,
-            KeyEvent::Kafka(explaining) => match self.open().common(explaining) {
-                hashes if !hashes.is_empty() => Self { hashes, ..self },
-                _ if self.has_native => Self { second: Some(Side::Kafka), ..self },
-                _ => Self { second: Some(Side::Native), ..self },
-            },
+            KeyEvent::Kafka(explaining) => {
+                let keys = Self { is_kafka_first: self.is_kafka_first || !self.has_native, ..self };
+                match keys.open().common(explaining) {
+                    hashes if !hashes.is_empty() => Self { hashes, ..keys },
+                    _ => Self { second: Some(keys.later_side()), ..keys },
+                }
+            }
         }
+    }
+
+    fn later_side(&self) -> Side {
+        if self.is_kafka_first { Side::Native } else { Side::Kafka }
+    }
+
+    /// Whether a key is known to have been written.
+    #[inline]
+    pub fn has_any(&self) -> bool {
+        self.has_native || self.is_kafka_first
+    }
+
+    /// Whether `hash` may put a key elsewhere than it was put so far.
+    pub fn are_moved_by(&self, hash: Hashes) -> bool {
+        self.is_unread || (self.has_any() && self.open().common(hash).is_empty())
+    }
+
+    /// Whether one key may lie in two partitions, other than by the choice of Kafka's clients alone.
+    pub fn may_be_split(&self) -> bool {
+        self.has_moved || (self.second.is_some() && self.has_native)
     }
 
     /// The same, remembering for `window_ms` the hash that the broker used `before`, if it differs.
@@ -226,11 +266,15 @@ mod tests {
             })
         }
 
-        fn kafka_never_comes_second_while_it_writes_alone(writes: Vec<(u8, bool)>, set: bool) -> bool {
+        fn kafka_never_yields_once_it_has_come_first(writes: Vec<(u8, Option<bool>)>, set: bool) -> bool {
             let first = Keys::default();
-            let first = if set { first.after(KeyEvent::Set(Hashes::only(2), 0)) } else { first };
-            let write = |keys: Keys, (key, at): (u8, bool)| keys.after(kafka(key, at.into()));
-            writes.into_iter().fold(first, write).second != Some(Side::Kafka)
+            let setting = KeyEvent::Set { hash: Hashes::only(2), now_ms: 0, is_harmless: true };
+            let first = if set { first.after(setting) } else { first };
+            let write = |keys: Keys, (key, chosen): (u8, Option<bool>)| match chosen {
+                Some(partition) => keys.after(kafka(key, partition.into())),
+                None => keys.after(KeyEvent::Native(partitions(key))),
+            };
+            writes.into_iter().fold(first.after(kafka(0, 0)), write).second != Some(Side::Kafka)
         }
     }
 

@@ -70,6 +70,8 @@ layout! {
         hashes: Hashes,
         is_set: bool,
         has_native: bool,
+        is_kafka_first: bool,
+        has_moved: bool,
         second: Option<Side>,
         is_unread: bool,
         former: Hashes,

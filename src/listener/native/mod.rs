@@ -5,6 +5,7 @@
 mod call;
 mod consumer;
 mod credit;
+mod dlq;
 #[cfg(any(test, fuzzing))]
 pub(super) mod fixtures;
 mod notices;

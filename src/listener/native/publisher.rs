@@ -2,9 +2,10 @@
 
 use mortarmq::protocol::{self, ANY_PARTITION, ErrorCode, Op, Publish, PublishOptions};
 use mortarmq_shards::content::message::Content;
-use mortarmq_shards::mail::{AdminRequest, Extras, Fence};
+use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Extras, Fence};
 use mortarmq_shards::model::{DedupId, KeyEvent, Origin, Refusal, Route, TopicId};
 
+use super::dlq;
 use super::replies::Replies;
 use crate::auth::{Grant, Token};
 use crate::commands::Rejected;
@@ -18,7 +19,7 @@ const FENCE_MAX: usize = 65_536;
 pub enum Lacks {
     Route,
     Decision(KeyEvent),
-    /// The answer to this, which goes to [`Publisher::retries`].
+    /// The answer to this, which goes to [`Publisher::searched`].
     Search(Box<AdminRequest>),
 }
 
@@ -29,7 +30,9 @@ pub struct Publisher {
     /// The publishes that were refused before they reached a shard, by topic. No shard knows of
     /// them, so it is here that their producers' later seqs are kept from overtaking them.
     fence: Fence<u16>,
-    pub retries: Retries,
+    retries: Retries,
+    /// The last dead-letter topic that was found to be an application's too.
+    open_dlq: TopicId,
 }
 
 impl Publisher {
@@ -51,8 +54,15 @@ impl Publisher {
             && publish.partition == ANY_PARTITION
             && publish.options.delay_ms <= Extras::DELAY_MAX_MS;
         let PublishOptions { delay_ms, dedup_id, .. } = publish.options;
-        let id = (!dedup_id.is_empty()).then(|| DedupId::of(dedup_id));
+        let mut id = (!dedup_id.is_empty()).then(|| DedupId::of(dedup_id));
         let checked = if is_usual { Ok(()) } else { self.check(publish, route, token) };
+        let is_letter = !is_usual && checked.is_ok() && route.topic.is_dlq();
+        if is_letter {
+            if route.topic != self.open_dlq {
+                return Err(Lacks::Search(dlq::ask_if_open(route).into()));
+            }
+            id = id.or_else(|| dlq::id_of(origin));
+        }
         let placed = match publish.partition {
             // A publish that is refused here must not decide the topic's key hash.
             _ if checked.is_err() => Placed::default(),
@@ -83,17 +93,22 @@ impl Publisher {
         }
         let Placed { partition: number, hash, misplaced, .. } = placed;
         let shard = route.shards[usize::from(number)];
+        let origin = placed.origin(origin, publish.key, route);
         let headers = publish.options.headers.as_bytes();
         let content = Content::new(publish.key, headers, publish.value);
-        let extras = (delay_ms > 0 || id.is_some() || misplaced.count > 0).then_some(Extras {
-            delay_ms,
-            id,
-            misplaced,
-            ..Extras::default()
-        });
+        let extras = (delay_ms > 0 || id.is_some() || misplaced.count > 0 || is_letter)
+            .then_some(Extras { delay_ms, id, misplaced, ..Extras::default() });
         context.outbox.publish(shard, route.topic.partition(number), origin, content, extras);
         replies.expect_placed(shard, Op::Publish, hash);
         Ok(())
+    }
+
+    /// Takes the answer to a [`Lacks::Search`], or `None` if that was refused.
+    pub fn searched(&mut self, answer: Option<AdminAnswer>) {
+        match answer {
+            Some(AdminAnswer::Topic { route, .. }) => self.open_dlq = route.topic,
+            answer => self.retries.searched(answer),
+        }
     }
 
     /// Refuses the producer's later seqs until this refused publish has been sent again.
@@ -109,12 +124,12 @@ impl Publisher {
         token: &Token,
     ) -> Result<(), Rejected> {
         if route.topic != self.permitted {
-            if route.topic.is_dlq() {
-                let message = "only the broker and Kafka's clients write to a dead-letter topic; publish to its topic";
-                return Err(Rejected::invalid(ErrorCode::INVALID_TOPIC, message));
-            }
             token.check(Grant::Publish, &route.name)?;
-            self.permitted = route.topic;
+            if route.topic.is_dlq() {
+                dlq::check(publish)?;
+            } else {
+                self.permitted = route.topic;
+            }
         }
         let &Publish { partition, producer_id, producer_seq, .. } = publish;
         if partition != ANY_PARTITION && usize::from(partition) >= route.shards.len() {
@@ -156,7 +171,7 @@ mod tests {
         for (publish, route, token, expected) in [
             (publish(1), route(), &*anyone, None),
             (publish(1), route(), &nobody, Some(ErrorCode::NOT_PERMITTED)),
-            (publish(1), dlq, &anyone, Some(ErrorCode::INVALID_TOPIC)),
+            (publish(1), dlq, &nobody, Some(ErrorCode::NOT_PERMITTED)),
             (no_partition, route(), &anyone, Some(ErrorCode::UNKNOWN_PARTITION)),
             (no_producer, route(), &anyone, Some(ErrorCode::PRODUCER_SEQ_INVALID)),
         ] {

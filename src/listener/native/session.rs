@@ -428,7 +428,7 @@ impl NativeSession {
             Progress::Waiting(call) => self.wait = Some(Wait::Controller(call)),
             Progress::Searched(answer) => {
                 self.unresolved = answer.as_ref().err().copied();
-                self.publisher.retries.searched(answer.ok());
+                self.publisher.searched(answer.ok());
             }
             Progress::Resolved(refusal) => self.unresolved = refusal,
         }

@@ -11,6 +11,7 @@ use super::PATIENCE;
 pub struct Got {
     pub at: DeliveryRef,
     pub attempt: u16,
+    pub producer_id: u64,
     pub producer_seq: u64,
     pub key: Vec<u8>,
     pub value: Vec<u8>,
@@ -107,11 +108,21 @@ impl Wire {
     fn pump(&mut self) -> Option<Option<Answer>> {
         let frame = self.frame()?;
         match Response::decode(Op::from_u8(frame[4]).unwrap(), &frame[5..]).unwrap() {
-            Response::Msg(Msg { delivery, attempt, producer_seq, key, value, options, .. }) => {
+            Response::Msg(Msg {
+                delivery,
+                attempt,
+                producer_id,
+                producer_seq,
+                key,
+                value,
+                options,
+                ..
+            }) => {
                 let (key, value, headers) = (key.to_vec(), value.to_vec(), options.headers.into());
                 self.messages.push_back(Got {
                     at: delivery,
                     attempt,
+                    producer_id,
                     producer_seq,
                     key,
                     value,

@@ -3,6 +3,7 @@
 use super::plan::{Plan, Then};
 use crate::mail::AdminAnswer;
 use crate::model::{KeyEvent, Keys, Policy, Refusal, Route, TopicId};
+use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit};
 
 /// The catalog takes one edit at a time, so of two first writers, one sees what the other decided.
@@ -14,7 +15,7 @@ pub fn plan(
 ) -> Result<Plan, Refusal> {
     let topic = catalog.topics.get(&id).ok_or(Refusal::UnknownTopic)?;
     let (before, mut after) = (topic.keys, topic.keys.after(event));
-    if let KeyEvent::Set(_, now_ms) = event {
+    if let KeyEvent::Set { now_ms, .. } = event {
         after =
             after.replacing(before, now_ms, policy.dedup_retention_ms.max(topic.limits.dedup_ms()));
     }
@@ -27,4 +28,32 @@ pub fn plan(
     // No shard has to know, so none that lacks a leader holds the writer up.
     let route = Route { shards: [].into(), ..topic.route.clone() };
     Ok(Plan::Shards(route, Some(Edit::Keys(id, keys)), Then::Answer(answer)))
+}
+
+/// Warns of each topic that begins to rely on order by key while its keys are split. Kafka's and
+/// SQS's answers have no place for a warning.
+pub fn log_split_keys(catalog: &Catalog, edits: &[Edit]) {
+    for edit in edits {
+        if let Edit::All(edits) = edit {
+            log_split_keys(catalog, edits);
+        } else if let Edit::Command(id, command) = edit
+            && let Some(topic) = catalog.topics.get(id)
+            && topic.keys.may_be_split()
+            && match command {
+                Command::ConfigureTopic(_, limits) => {
+                    limits.cleanup.compacts() && !topic.limits.cleanup.compacts()
+                }
+                Command::ConfigureGroup(id, rules) => {
+                    rules.ordered
+                        && !topic
+                            .groups
+                            .values()
+                            .any(|group| group.id == *id && group.rules.ordered)
+                }
+                _ => false,
+            }
+        {
+            tracing::warn!(topic = &*topic.route.name, "{}", Keys::SPLIT_WARNING);
+        }
+    }
 }

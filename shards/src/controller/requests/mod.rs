@@ -5,7 +5,7 @@ pub(super) mod ages;
 mod context;
 mod dlqs;
 mod kafka;
-mod keys;
+pub(super) mod keys;
 mod owners;
 mod plan;
 mod queues;

@@ -83,7 +83,7 @@ layout! {
     enum KeyEvent {
         0 => Native(partitions: [u16; Hashes::COUNT]),
         1 => Kafka(explaining: Hashes),
-        2 => Set(hash: Hashes, unix_ms: u64),
+        2 => Set { hash: Hashes, now_ms: u64, is_harmless: bool },
         3 => Read { first: Option<Side>, has_native: bool, kafka: Hashes },
     }
 }

@@ -1,4 +1,4 @@
-//! Takes in the publishes that have a delay or a dedup id.
+//! Takes in the publishes that have a delay or a dedup id, or go to a dead-letter topic.
 
 use bytes::Bytes;
 
@@ -8,7 +8,7 @@ use crate::content::message::Content;
 use crate::content::sqs::Annex;
 use crate::mail::{Extras, Outcome, Publish};
 use crate::model::{PartitionId, Refusal};
-use crate::state::Receipt;
+use crate::state::{ControlRecord, Partition, Receipt};
 
 /// About what a bucket adds to a message.
 const ENVELOPE_BYTES: usize = 14;
@@ -55,6 +55,13 @@ impl Intake {
             Outcome::Scheduled { deduplicated: false } => Some(0),
             _ => None,
         };
+        if let Some(letter) = sequence
+            && partition.topic().is_dlq()
+            && state.partitions.get(&partition).is_some_and(Partition::has_inlets)
+        {
+            // No queue has failed it, so no queue's dead-letter queue gets it.
+            to.proposal.record([ControlRecord::Offered(partition, letter, None)]);
+        }
         if let Some((id, sequence)) = id.zip(sequence) {
             self.pending_ids.insert((partition, id), sequence);
             to.proposal.remember(partition, now_ms, (id, sequence));

@@ -170,7 +170,8 @@ impl Proposal {
         self.tips.retain(|id, (tip, _)| {
             let Some(partition) = state.partitions.get(id) else { return id.is_bucket() };
             tip.prune(|producer| partition.highest_seq(producer));
-            tip.last() > partition.last || !tip.has_no_producers()
+            // The state has no seqs of a dead-letter topic, so its producers would stay for ever.
+            tip.last() > partition.last || !(tip.has_no_producers() || id.topic().is_dlq())
         });
     }
 

@@ -186,7 +186,7 @@ pub async fn delete(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
             if name == OFFSETS_TOPIC {
                 return Err(internal::unchangeable());
             }
-            port.ask(AdminRequest::DeleteTopic(name.to_owned())).await.map_err(Fault::of_topic)
+            delete_one(port, name).await.map_err(Fault::of_topic)
         };
         results.push((name, id, deleted.await));
     }
@@ -194,6 +194,19 @@ pub async fn delete(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
         w.nullable_string(name).since(6, |w| w.u128(id)).code(&own).since(5, |w| w.reason(&own))
     });
     Ok(())
+}
+
+/// The catalog deletes only a dead-letter topic that is an application's too, so it is made one first.
+async fn delete_one(port: &Port, name: &str) -> Result<AdminAnswer, Refusal> {
+    let delete = || port.ask(AdminRequest::DeleteTopic(name.to_owned()));
+    let answer = delete().await;
+    if matches!(answer, Err(Refusal::DeadLetterTopic))
+        && let AdminAnswer::Outline(dlq) = port.ask(AdminRequest::Outline(name.to_owned())).await?
+    {
+        port.ask(AdminRequest::KeepDlq(dlq.route.topic)).await?;
+        return delete().await;
+    }
+    answer
 }
 
 pub fn create_partitions(r: &mut Reader<'_>, w: &mut Writer) -> Parsed {

@@ -6,14 +6,14 @@
 
 mod decision;
 mod retries;
-mod stored;
+pub mod stored;
 
 use std::cell::RefCell;
 use std::rc::Rc;
 
 use jiff::Timestamp;
 use mortarmq::protocol::KeyHash;
-use mortarmq_shards::model::{Hashes, KeyEvent, Keys, Misplaced, Route, Side, TopicId};
+use mortarmq_shards::model::{Hashes, KeyEvent, Keys, Misplaced, Origin, Route, Side, TopicId};
 
 pub use self::decision::{Decision, for_writer};
 pub use self::retries::Retries;
@@ -39,6 +39,22 @@ pub struct Placed {
     pub misplaced: Misplaced,
     /// Whether the topic had another hash not long ago, so that [`Retries`] has the last word.
     pub is_new_hash: bool,
+}
+
+impl Placed {
+    /// The origin to store. A client that takes the default hash for granted, or has not heard of
+    /// the topic's yet, sends this key's messages along with those of the shard that it expects.
+    #[inline]
+    pub fn origin(&self, published: Origin, key: &[u8], route: &Route) -> Origin {
+        if self.hash == KeyHash::default() {
+            return published;
+        }
+        let expected = KeyHash::default().partition(key, route.shards.len() as u16);
+        match route.shards[usize::from(expected)] {
+            via if via == route.shards[usize::from(self.partition)] => published,
+            via => published.detoured(via),
+        }
+    }
 }
 
 /// The first keys of a batch.
@@ -92,7 +108,9 @@ impl KeyCache {
                 return Err(event);
             }
         }
-        let (hash, came_second) = (likeliest(keys.hashes), keys.second == Some(Side::Native));
+        // Dead letters lie where their messages did, so nobody can rely on their keys' places.
+        let came_second = keys.second == Some(Side::Native) && !route.topic.is_dlq();
+        let hash = likeliest(keys.hashes);
         let misplaced = Misplaced { count: came_second.into(), came_second };
         let (partition, is_new_hash) = (hash.partition(key, partitions), !keys.former.is_empty());
         Ok(Placed { partition, hash, misplaced, is_new_hash })
@@ -124,7 +142,7 @@ impl KeyCache {
         }
         let fits = |hash: usize, key| KeyHash::ALL[hash].partition(key, partitions) == partition;
         let sampled = &sample.keys[..sample.count];
-        let is_usual = !keys.hashes.is_empty()
+        let is_usual = keys.has_any()
             && keys.hashes.filter(|hash| sampled.iter().all(|key| fits(hash, key))) == keys.hashes;
         if is_usual && !(is_ordered && keys.has_native) {
             return Ok(Misplaced::default());

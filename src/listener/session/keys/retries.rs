@@ -47,8 +47,10 @@ impl Retries {
                 ..placed
             }));
         }
-        let name =
-            |place: &Placed| (version, route.topic.partition(place.partition), origin.producer);
+        let stored = |place: &Placed| place.origin(origin, key, route);
+        let name = |place: &Placed| {
+            (version, route.topic.partition(place.partition), stored(place).producer)
+        };
         let search = (version, origin, extras.id);
         if let Some((_, answers)) = self.search.take().filter(|(last, _)| *last == search) {
             if self.highest_seqs.len() >= REMEMBERED_MAX {
@@ -60,19 +62,20 @@ impl Retries {
                 self.highest_seqs.insert(name(place), highest_seq);
                 known = known.or(is_known.then_some(*place));
                 // A partition refuses a seq that its producer's later ones have passed.
-                open = open.or((highest_seq < Some(origin.seq)).then_some(*place));
+                open = open.or((highest_seq < Some(stored(place).seq)).then_some(*place));
             }
             return Ok(known.or(open).unwrap_or(placed));
         }
         let is_new_to = |place| {
             let highest_seq = self.highest_seqs.get(&name(place));
-            origin.producer == 0 || highest_seq.is_some_and(|highest| *highest < Some(origin.seq))
+            origin.producer == 0
+                || highest_seq.is_some_and(|highest| *highest < Some(stored(place).seq))
         };
         if places.len() == 1 || (extras.id.is_none() && places.iter().all(is_new_to)) {
             return Ok(placed);
         }
         self.search = Some((search, Vec::new()));
-        let ask = |place| (name(place).1, Query::Repeat(origin, extras));
+        let ask = |place| (name(place).1, Query::Repeat(stored(place), extras));
         Err(AdminRequest::Query(places.iter().map(ask).collect()).into())
     }
 

@@ -11,7 +11,8 @@ use mortarmq_shards::model::{Hashes, KeyEvent, Route, Side};
 const PARTITIONS_MAX: usize = 8;
 const NEWEST_MESSAGES: u64 = 64;
 
-fn pages(answers: &[QueryAnswer]) -> impl Iterator<Item = &Page> {
+/// The pages among some answers.
+pub fn pages(answers: &[QueryAnswer]) -> impl Iterator<Item = &Page> {
     answers.iter().filter_map(|answer| match answer {
         QueryAnswer::Page(page) => Some(page),
         _ => None,

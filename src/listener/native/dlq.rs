@@ -1,0 +1,35 @@
+//! What differs for a publish to a dead-letter topic, which a Kafka client has made an application's.
+
+use mortarmq::protocol::{ErrorCode, Publish};
+use mortarmq_shards::content::letter::original;
+use mortarmq_shards::content::message::Content;
+use mortarmq_shards::mail::AdminRequest;
+use mortarmq_shards::model::{DedupId, Origin, Route};
+
+use crate::commands::Rejected;
+
+/// This creates nothing, and is refused for a dead-letter topic that is only the broker's.
+pub fn ask_if_open(route: &Route) -> AdminRequest {
+    AdminRequest::Declare { name: route.name.to_string(), partitions: 0 }
+}
+
+pub fn check(publish: &Publish<'_>) -> Result<(), Rejected> {
+    let content = Content::new(publish.key, publish.options.headers.as_bytes(), publish.value);
+    let (_, group) = original(&content);
+    let problem = if publish.options.delay_ms > 0 {
+        "a dead-letter topic takes no scheduled messages; leave out the delay"
+    } else if !group.is_empty() {
+        // A redrive would copy it into a topic on which its publisher may have no grant.
+        "these `mq-` headers mark the broker's own dead letters; rename or remove them"
+    } else {
+        return Ok(());
+    };
+    Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, problem))
+}
+
+/// A dead-letter topic remembers no seqs, since the broker's letters bear their messages' in any
+/// order. So a retry is known by this id.
+#[cold]
+pub fn id_of(Origin { producer, seq }: Origin) -> Option<DedupId> {
+    (producer != 0).then(|| DedupId::of([producer, seq].map(u64::to_be_bytes).as_flattened()))
+}
