@@ -65,7 +65,7 @@ fn kafkas_default_removes_unsettled_messages_only_while_the_topic_is_kafkas_alon
     until("each end is logged", || node.log().matches(ENDED).count() == shared.len());
     assert_eq!(ages(&node, "published"), [Some(WEEK_MS), None]);
     assert_eq!(ages(&node, "watched"), [Some(WEEK_MS); 2]);
-    assert_eq!(ages(&node, "retained"), [Some(365 * DAY_MS), None]);
+    assert_eq!(retention_of(&mut client, "retained"), "31536000000");
 
     pass_time(&mut node, 8 * DAY_S);
     for topic in ["watched", "set"] {
@@ -199,14 +199,15 @@ fn a_set_of_retention_ms_holds_whatever_the_topic_showed() {
 }
 
 #[test]
-fn retention_ms_shows_only_a_limit_and_writing_it_back_changes_nothing() {
+fn retention_ms_shows_what_holds_and_writing_it_back_changes_nothing() {
     let node = start();
     let mut client = Kafka::connect(&node);
-    for topic in ["plain", "kept", "limited"] {
+    for topic in ["plain", "kept", "limited", "capped"] {
         node.ok(&format!("topics create {topic}"));
     }
     node.ok("topics configure kept --retention 365d");
     node.ok("topics configure limited --max-age 30d --retention 2d");
+    node.ok("topics configure capped --max-age 30d");
     Sqs::new(&node).create("jobs", days(14));
     client.create_topic("default", 1, &[]).unwrap();
     client.create_topic("shared", 1, &[]).unwrap();
@@ -214,12 +215,13 @@ fn retention_ms_shows_only_a_limit_and_writing_it_back_changes_nothing() {
     client.create_topic("endless", 1, &[("retention.ms", "-1")]).unwrap();
     let (of_topic, of_default) = (1, 5);
     for (topic, value, source) in [
-        ("plain", "-1", of_default),
-        ("kept", "-1", of_default),
-        ("jobs", "-1", of_default),
-        ("shared", "-1", of_default),
+        ("plain", "86400000", of_default),
+        ("kept", "31536000000", of_topic),
+        ("jobs", "86400000", of_default),
+        ("shared", "604800000", of_default),
         ("default", "604800000", of_default),
-        ("limited", "2592000000", of_topic),
+        ("limited", "172800000", of_topic),
+        ("capped", "2592000000", of_topic),
         ("endless", "-1", of_topic),
     ] {
         let mut r =
@@ -231,7 +233,7 @@ fn retention_ms_shows_only_a_limit_and_writing_it_back_changes_nothing() {
         let all = Vec::from_iter(client.describe_configs(topic).unwrap());
         let alone = [("retention.ms".to_owned(), value.to_owned())];
         let (alter, incremental, set) = (33, 44, 0);
-        let repeated = (value != "-1" || source == of_topic).then_some((alter, &alone[..]));
+        let repeated = (value != "86400000").then_some((alter, &alone[..]));
         for (key, settings) in [(alter, &all[..]), (incremental, &all)].into_iter().chain(repeated)
         {
             let mut r = client.call(key, 0, |w| {

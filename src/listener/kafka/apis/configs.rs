@@ -40,7 +40,7 @@ pub async fn listed(port: &Port, name: &str, grant: Grant) -> Outcome<Listed> {
 }
 
 pub fn show(port: &Port, topic: &Listed) -> Vec<Shown> {
-    settings::show(topic, port.shared.addresses.get().nodes.len())
+    settings::show(topic, &port.shared.policy, port.shared.addresses.get().nodes.len())
 }
 
 fn of_node(port: &Port) -> Vec<Shown> {
@@ -171,8 +171,13 @@ async fn alter_topic(
             }
             (SET, _)
                 if let Some(value) = value
-                    && settings::is_written_back((name, value), count, is_incremental, &limits) => {
-            }
+                    && settings::is_written_back(
+                        (name, value),
+                        count,
+                        is_incremental,
+                        &limits,
+                        &port.shared.policy,
+                    ) => {}
             (SET, _) => editor.set(name, value)?,
             (APPEND | SUBTRACT, settings::CLEANUP) => {
                 let given: Vec<_> = value.unwrap_or_default().split(',').map(str::trim).collect();

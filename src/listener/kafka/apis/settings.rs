@@ -2,7 +2,7 @@
 
 use mortarmq_shards::content::kafka::BATCH_MAX_BYTES;
 use mortarmq_shards::mail::{Definition, Listed};
-use mortarmq_shards::model::{Cleanup, DefaultAge, TopicLimits, WhenFull};
+use mortarmq_shards::model::{Cleanup, DefaultAge, Policy, TopicLimits, WhenFull};
 
 use crate::config::DURATION_MAX_MS;
 use crate::listener::kafka::fault::{Code, Outcome};
@@ -96,29 +96,39 @@ pub fn message_max_bytes(topic: &Listed) -> usize {
         .unwrap_or(MESSAGE_DEFAULT_BYTES)
 }
 
-/// What `retention.ms` shows: the age at which a record goes, read or not, while the policy deletes.
-/// A mere retention must not show, or a tool that writes it back would make a limit of it.
-fn age_limit_ms(limits: &TopicLimits) -> Option<u64> {
-    TopicLimits { cleanup: Cleanup::Both, ..*limits }.age_limit_ms()
+/// What `retention.ms` shows while the policy deletes, unless it is the node's default: the topic's
+/// retention, or else its limit.
+fn own_age_ms(limits: &TopicLimits) -> Option<u64> {
+    let deleting = TopicLimits { cleanup: Cleanup::Both, ..*limits };
+    deleting.firm_retention_ms().or(deleting.age_limit_ms())
+}
+
+fn shown_age(limits: &TopicLimits, policy: &Policy) -> String {
+    match own_age_ms(limits).unwrap_or(policy.retention_ms) {
+        DURATION_MAX_MS.. => "-1".to_owned(),
+        age_ms => age_ms.to_string(),
+    }
 }
 
 /// Whether one of a request's `count` settings only gives back the `retention.ms` that was shown. To set
-/// that would lengthen the topic's retention, or make Kafka's default a limit that never ends.
+/// that would make a limit of a mere retention, or of Kafka's default.
 pub fn is_written_back(
     (name, value): (&str, &str),
     count: usize,
     is_incremental: bool,
     limits: &TopicLimits,
+    policy: &Policy,
 ) -> bool {
-    let shown_ms = age_limit_ms(limits);
-    // AlterConfigs has to repeat the settings that are to stay. But -1 asks to keep settled records too.
-    let repeats = count > SETTINGS.len() / 2 || (!is_incremental && shown_ms.is_some());
-    repeats
-        && name == RETENTION_MS
-        && value.trim().parse() == Ok(shown_ms.map_or(-1, |ms| ms as i64))
+    // AlterConfigs has to repeat those of the topic's own settings that are to stay.
+    let repeats = count > SETTINGS.len() / 2 || (!is_incremental && own_age_ms(limits).is_some());
+    repeats && name == RETENTION_MS && value.trim() == shown_age(limits, policy)
 }
 
-pub fn show(Listed { route, limits, notes, .. }: &Listed, nodes: usize) -> Vec<Shown> {
+pub fn show(
+    Listed { route, limits, notes, .. }: &Listed,
+    policy: &Policy,
+    nodes: usize,
+) -> Vec<Shown> {
     let share = limits
         .max_bytes
         .filter(|_| limits.when_full == WhenFull::Drop)
@@ -129,16 +139,14 @@ pub fn show(Listed { route, limits, notes, .. }: &Listed, nodes: usize) -> Vec<S
             TOMBSTONE_MS => limits.lags.tombstone_ms().to_string(),
             MIN_LAG_MS => limits.lags.min_ms.to_string(),
             MAX_LAG_MS if let Some(ms) = limits.lags.max_ms => ms.to_string(),
-            RETENTION_MS => age_limit_ms(limits).map_or("-1".to_owned(), |ms| ms.to_string()),
+            RETENTION_MS => shown_age(limits, policy),
             RETENTION_BYTES => share.map_or(default.to_owned(), |bytes| bytes.to_string()),
             _ if let Some(own) = notes.get(name) => own.clone(),
             IN_SYNC => (nodes / 2 + 1).to_string(),
             _ => default.to_owned(),
         };
         let is_default = match name {
-            RETENTION_MS => {
-                limits.max_age_ms.is_none() && limits.retention_ms != Some(DURATION_MAX_MS)
-            }
+            RETENTION_MS => limits.retention_ms.or(limits.max_age_ms).is_none(),
             _ => !notes.contains_key(name) && (value == default || name == IN_SYNC),
         };
         Shown { name, is_default, value, takes }
