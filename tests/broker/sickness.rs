@@ -45,7 +45,11 @@ fn a_node_stops_when_its_files_change_beneath_it() {
         let older = std::fs::read(&segment).unwrap();
         node.ok("pub t one");
         // Once it has a checkpoint of that, it writes nothing more by itself.
-        until("the log is at rest", || !node.files(LOG, ".idx").is_empty());
+        let written = |ending| node.files(LOG, ending).first()?.metadata().ok()?.modified().ok();
+        until("the log is at rest", || {
+            let index = written(".idx");
+            index.is_some() && written("checkpoint.a").min(written("checkpoint.b")) >= index
+        });
         change(&node, &segment, &older);
         assert_eq!(node.exit_code(), 1, "{how}");
         node.logs(&format!("was {how} while this node was using it"));

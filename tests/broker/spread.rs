@@ -187,6 +187,7 @@ fn a_move_goes_on_after_both_of_its_ends_are_killed() {
     assert!(cluster.nodes[..3].iter().all(|node| shard_dirs(node) == 4));
     cluster.nodes.iter_mut().for_each(Node::kill);
     cluster.nodes.iter_mut().for_each(Node::launch);
+    cluster.leader();
     cluster.ok("cluster configure --move-rate none");
     cluster.settle();
     assert_eq!(shares(&cluster, "shards"), [3; 4]);
