@@ -13,7 +13,7 @@ pub mod stored;
 
 pub use mortarmq_storage::FORMAT;
 
-pub mod mail;
+pub mod messages;
 
 mod replica;
 
@@ -21,9 +21,9 @@ mod shard;
 
 mod controller;
 
-mod relay;
+mod rpc;
 
-mod founding;
+mod new_cluster;
 
 pub mod runtime;
 
@@ -31,4 +31,4 @@ pub mod runtime;
 pub mod sim;
 
 #[doc(hidden)]
-pub use self::relay::parse_untrusted as parse_untrusted_mail;
+pub use self::rpc::parse_untrusted as parse_untrusted_message;

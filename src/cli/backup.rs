@@ -20,7 +20,7 @@ use super::output::{Style, progress, tell};
 use super::times::show_time;
 
 /// How many connections fetch at once.
-const LANES: usize = 8;
+const CURSORS: usize = 8;
 
 impl From<BackupError> for Failure {
     fn from(error: BackupError) -> Self {
@@ -74,37 +74,37 @@ fn print(
 }
 
 async fn create(dir: PathBuf, global: &Global, style: Style) -> Outcome {
-    let lane = |client| Lane { client, runtime: Handle::current(), patience: global.retry_for };
-    let mut lanes = vec![lane(connect(&global.server, global).await?)];
-    for _ in 1..LANES {
+    let cursor = |client| Cursor { client, runtime: Handle::current(), patience: global.retry_for };
+    let mut cursors = vec![cursor(connect(&global.server, global).await?)];
+    for _ in 1..CURSORS {
         // Its token may allow fewer connections.
-        lanes.extend(connect(&global.server, global).await.ok().map(lane));
+        cursors.extend(connect(&global.server, global).await.ok().map(cursor));
     }
     let created =
-        tokio::task::spawn_blocking(move || backup::create(&dir, &mut lanes, &follow(bar())));
+        tokio::task::spawn_blocking(move || backup::create(&dir, &mut cursors, &follow(bar())));
     match created.await.expect("a panic ends the process") {
         Ok((summary, fetched)) => print(summary, ("fetched_bytes", fetched), style),
         Err(Failed::Source(error)) => Err(error.into()),
         Err(Failed::Backup(error)) => Err(error.into()),
-        Err(Failed::CutEnded | Failed::Damaged) => Err(Failure::Refused(
+        Err(Failed::SnapshotEnded | Failed::Damaged) => Err(Failure::Refused(
             "the broker keeps ending the backup's cut; see that its leader is steady and its disk has room".to_owned(),
         )),
     }
 }
 
 /// A connection, for a thread that blocks.
-struct Lane {
+struct Cursor {
     client: Client,
     runtime: Handle,
     /// How long to wait for other backups to end.
     patience: Duration,
 }
 
-impl Lane {
+impl Cursor {
     fn bytes(&self, command: &Value) -> Result<Vec<u8>, Failed<client::Error>> {
         self.runtime.block_on(self.client.admin_bytes(command)).map_err(|error| {
             match error.code() {
-                Some(ErrorCode::INVALID_REQUEST) => Failed::CutEnded,
+                Some(ErrorCode::INVALID_REQUEST) => Failed::SnapshotEnded,
                 Some(ErrorCode::INTERNAL) => Failed::Damaged,
                 _ => Failed::Source(error),
             }
@@ -112,7 +112,7 @@ impl Lane {
     }
 }
 
-impl Source for Lane {
+impl Source for Cursor {
     type Error = client::Error;
 
     fn begin(&mut self) -> Result<(u64, Vec<u8>), Failed<client::Error>> {

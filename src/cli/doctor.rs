@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use mortarmq_shards::FORMAT;
-use mortarmq_shards::runtime::{JOIN_NOTICE, NodeError, Stamp, host, inspect};
+use mortarmq_shards::runtime::{JOIN_NOTICE, NodeError, Superblock, host, inspect};
 use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, TMPFS_MAGIC, statfs};
 use serde_json::json;
 
@@ -42,7 +42,7 @@ pub fn run(args: &ConfigArgs, style: Style) -> Outcome {
     let grants = grants(&config, credentials.as_ref().ok());
     let checks = [
         ("config", ok_or_fail(credentials.as_ref().map(|_| "valid".to_owned()))),
-        ("data_dir", ok_or_fail(stamp(&config))),
+        ("data_dir", ok_or_fail(superblock(&config))),
         ("ports", ports(&config)),
         ("kernel", kernel()),
         ("io_uring", ok_or_fail(host::check_io_uring().map(|()| "available".to_owned()))),
@@ -81,12 +81,12 @@ pub fn run(args: &ConfigArgs, style: Style) -> Outcome {
 }
 
 fn level(config: &Config) -> Check {
-    match Stamp::read(&config.data_dir) {
-        Ok(Some((stamp, _))) if stamp.is_old() => (
+    match Superblock::read(&config.data_dir) {
+        Ok(Some((superblock, _))) if superblock.is_old() => (
             "warn",
             format!(
                 "data_dir has format {}. This release raises it to {FORMAT} once a majority of the members run it, and there is no way back",
-                stamp.format
+                superblock.format
             ),
         ),
         Ok(_) => ("ok", format!("format {FORMAT}")),
@@ -95,10 +95,10 @@ fn level(config: &Config) -> Check {
 }
 
 fn join(config: &Config) -> Check {
-    let has_peers = Stamp::read(&config.data_dir)
+    let has_peers = Superblock::read(&config.data_dir)
         .ok()
         .flatten()
-        .is_some_and(|(stamp, _)| stamp.member_count() > 1);
+        .is_some_and(|(superblock, _)| superblock.member_count() > 1);
     match has_peers && config.peers.is_empty() && config.join.is_empty() {
         true => ("warn", format!("this node {JOIN_NOTICE}")),
         false => ("ok", "an empty data_dir would not split a cluster".to_owned()),
@@ -161,17 +161,17 @@ fn file_system(directory: &Path) -> Check {
     }
 }
 
-fn stamp(config: &Config) -> Result<String, NodeError> {
-    let Some((stamp, _)) = Stamp::read(&config.data_dir)? else { return Ok("new".to_owned()) };
+fn superblock(config: &Config) -> Result<String, NodeError> {
+    let Some((superblock, _)) = Superblock::read(&config.data_dir)? else { return Ok("new".to_owned()) };
     let listed: Vec<_> = config.peers.iter().map(|peer| peer.node_id).collect();
-    stamp.check(
+    superblock.check(
         &config.data_dir,
         config.node_id,
         &listed,
         config.peer_listener().is_some(),
         config.shards,
     )?;
-    Ok(format!("belongs to node {}", stamp.node_id))
+    Ok(format!("belongs to node {}", superblock.node_id))
 }
 
 fn ports(config: &Config) -> Check {

@@ -145,7 +145,7 @@ async fn standings(client: &Client, args: &Explain, mut message: Value) -> Outco
     Ok(rows)
 }
 
-/// Finds the dead letters of a message. The group's ledger knows that a message was dead-lettered.
+/// Finds the dead letters of a message. The group's ack state knows that a message was dead-lettered.
 /// Only the dead letter says why.
 async fn letters_of(client: &Client, topic: &str, message: &Value) -> Outcome<Vec<Value>> {
     let request = json!({

@@ -144,7 +144,7 @@ impl Publisher<'_> {
         loop {
             chunk.clear();
             let read = loop {
-                // A refusal must end the command even while the input is silent.
+                // An error must end the command even while the input is silent.
                 tokio::select! {
                     read = input.read_buf(&mut chunk) => break read,
                     receipt = async { (&mut self.pending.front_mut()?.1).await.into() }, if !self.pending.is_empty() => {

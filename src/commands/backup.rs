@@ -1,6 +1,6 @@
 //! The steps of `backup create`. Those that carry its contents answer with bare bytes.
 
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest, BackupRequest};
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest, BackupRequest};
 use mortarmq_shards::model::ShardId;
 use mortarmq_shards::runtime::backup::{Range, StreamId};
 use serde_json::json;
@@ -15,7 +15,7 @@ pub fn read(cut: u64, shard: u16, ranges: Vec<[u64; 3]>, bytes: usize) -> Outcom
 
 pub fn step(request: BackupRequest) -> Outcome {
     let then = Pending::new(|answer| match answer {
-        AdminAnswer::Cut(cut, image_bytes) => {
+        AdminAnswer::PinnedSnapshot(cut, image_bytes) => {
             reply(&json!({ "cut": cut, "image_bytes": image_bytes }))
         }
         AdminAnswer::Bytes(pieces) => Ok(Step::Reply(pieces.concat())),

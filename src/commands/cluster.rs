@@ -2,8 +2,8 @@
 
 use mortarmq::protocol::ErrorCode;
 use mortarmq::protocol::KeyHash;
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest, ClusterStatus, Listed, MemberStatus};
-use mortarmq_shards::model::{Lead, MemberPhase, Order, Refusal, ScaleChange};
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest, ClusterStatus, Listed, MemberStatus};
+use mortarmq_shards::model::{Lead, MemberPhase, Order, RequestError, ScaleChange};
 use mortarmq_shards::runtime::JOIN_NOTICE;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -81,7 +81,7 @@ fn settings(ClusterStatus { scale, members, .. }: &ClusterStatus) -> Value {
 /// The shard of each partition, and where each shard's leader takes clients if the cluster is spread.
 pub fn routes(topic: String, addresses: Addresses) -> Outcome {
     ask!(AdminRequest::Directory(Some(vec![topic])), AdminAnswer::Directory(directory) => {
-        let Listed { route, keys, .. } = directory.topics.first().ok_or(Refusal::UnknownTopic)?;
+        let Listed { route, keys, .. } = directory.topics.first().ok_or(RequestError::UnknownTopic)?;
         let known = addresses.get();
         let address = |lead: &Option<Lead>| {
             let address = &known.nodes.get(&lead.as_ref()?.node_id)?.client;
@@ -143,7 +143,7 @@ pub fn order(node_id: u64, order: Order, addresses: Addresses) -> Outcome {
 
 pub fn safe_to_stop(node_id: u64) -> Outcome {
     ask!(AdminRequest::ClusterStatus, AdminAnswer::Cluster(status) => {
-        let member = status.members.iter().find(|own| own.node_id == node_id).ok_or(Refusal::UnknownMember(node_id))?;
+        let member = status.members.iter().find(|own| own.node_id == node_id).ok_or(RequestError::UnknownMember(node_id))?;
         let cause = match status.waits.first() {
             _ if member.may_stop => return reply(&json!({ "safe": true })),
             Some(wait) => wait.to_string(),

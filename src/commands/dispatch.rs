@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use mortarmq_shards::FORMAT;
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest, BackupRequest};
-use mortarmq_shards::model::{Limit, Order, Refusal, RulesChange};
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest, BackupRequest};
+use mortarmq_shards::model::{Limit, Order, RequestError, RulesChange};
 
 use super::grammar::{self, Command};
 use super::listing::{View, list};
@@ -34,7 +34,7 @@ pub fn begin(json: &[u8], node: &NodeFacts, addresses: &Addresses, token: Arc<To
             | Command::BackupEnd { cut },
             ..,
         ) if cut >> 32 < node.health.leader_epoch => {}
-        (_, Some(leader)) => return Err(Refusal::NotLeader(leader).into()),
+        (_, Some(leader)) => return Err(RequestError::NotLeader(leader).into()),
         _ => {}
     }
     permission::check(&command, &token.principal)?;
@@ -64,7 +64,7 @@ fn dispatch(command: Command, node: NodeFacts, addresses: Addresses, token: Arc<
         Command::TopicsRoutes { topic } => cluster::routes(topic, addresses),
         Command::ClusterSafeToStop { node_id } => cluster::safe_to_stop(node_id),
         Command::BackupBegin {} => backup::step(BackupRequest::Begin),
-        Command::BackupImage { cut, from } => backup::step(BackupRequest::Image(cut, from)),
+        Command::BackupImage { cut, from } => backup::step(BackupRequest::ClusterSnapshot(cut, from)),
         Command::BackupRead { cut, shard, ranges, bytes } => {
             backup::read(cut, shard, ranges, bytes)
         }
@@ -72,7 +72,7 @@ fn dispatch(command: Command, node: NodeFacts, addresses: Addresses, token: Arc<
         Command::BackupEnd { cut } => backup::step(BackupRequest::End(cut)),
         Command::TopicsCreate { topic, partitions } => {
             let partitions = u16::try_from(partitions.unwrap_or(0))
-                .map_err(|_| Refusal::Quota(Limit::TopicPartitions))?;
+                .map_err(|_| RequestError::Quota(Limit::TopicPartitions))?;
             topics::create(topic, partitions)
         }
         Command::TopicsDelete { topic } => {

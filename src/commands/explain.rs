@@ -1,8 +1,8 @@
 //! `explain`: where a message stands with each group, and what holds a group back.
 
-use mortarmq_shards::mail::{Outline, Query, QueryAnswer, Stage, Standing};
+use mortarmq_shards::messages::{Outline, Query, QueryAnswer, Stage, Standing};
 use mortarmq_shards::model::report::{GroupReport, Holding, MemberReport, ProgressReport};
-use mortarmq_shards::model::{Reason, Refusal, Tier};
+use mortarmq_shards::model::{Reason, RequestError, Tier};
 use serde_json::{Value, json};
 
 use super::listing::View;
@@ -53,7 +53,7 @@ fn stage(stage: Stage) -> Value {
 }
 
 pub async fn groups(view: &View) -> Outcome {
-    let topic = view.topics().next().ok_or(Refusal::UnknownGroup)?;
+    let topic = view.topics().next().ok_or(RequestError::UnknownGroup)?;
     let row = |group: &GroupReport| {
         let full =
             "publishes are refused until more of the backlog is settled; see `topics describe`";

@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use mortarmq::protocol::{ErrorCode, KeyHash, validate_existing, validate_group};
-use mortarmq_shards::mail::Rank;
+use mortarmq_shards::messages::Rank;
 use mortarmq_shards::model::{LimitsChange, RulesChange, WhenFull};
 use serde::{Deserialize, Deserializer};
 

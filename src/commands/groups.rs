@@ -1,8 +1,8 @@
 //! `groups create`, and the commands that show or change a group's rules and its owner.
 
 use mortarmq::protocol::ErrorCode;
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest, OwnerRequest};
-use mortarmq_shards::model::{GroupRules, Refusal, RulesChange, Start};
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest, OwnerRequest};
+use mortarmq_shards::model::{GroupRules, RequestError, RulesChange, Start};
 use serde_json::Value;
 
 use super::grammar::{ConfigureGroup, CreateGroup, End};
@@ -74,10 +74,10 @@ fn apply(
         Pending::on_any(move |answer| match answer {
             Ok(AdminAnswer::Rules(rules)) => hand_over(rules),
             // A Kafka group that has not committed yet has an owner, though no topic has it.
-            Err(Refusal::UnknownGroup) if !sets_rules => {
+            Err(RequestError::UnknownGroup) if !sets_rules => {
                 hand_over(GroupRules { kafka: true, ..GroupRules::default() })
             }
-            Err(refusal) => Err(refusal.into()),
+            Err(error) => Err(error.into()),
             Ok(_) => Err(mismatch()),
         }),
     ))

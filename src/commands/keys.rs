@@ -2,8 +2,8 @@
 
 use jiff::Timestamp;
 use mortarmq::protocol::{ErrorCode, KeyHash};
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Listed, Query};
-use mortarmq_shards::model::{Hashes, KeyEvent, Keys, Refusal, Route};
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Listed, Query};
+use mortarmq_shards::model::{Hashes, KeyEvent, Keys, RequestError, Route};
 use serde_json::{Value, json};
 
 use super::rejected::Rejected;
@@ -21,7 +21,7 @@ pub struct Inspected {
 /// The keys of an unread topic are read first.
 pub fn inspect(name: String, then: impl FnOnce(Inspected) -> Outcome + 'static) -> Outcome {
     ask!(AdminRequest::Directory(Some(vec![name])), AdminAnswer::Directory(found) => {
-        let topic = found.topics.first().ok_or(Refusal::UnknownTopic)?.clone();
+        let topic = found.topics.first().ok_or(RequestError::UnknownTopic)?.clone();
         if topic.route.shards.len() == 1 || topic.route.topic.is_dlq() {
             return then(Inspected { topic, is_harmless: true });
         }
@@ -55,8 +55,8 @@ fn find_message(
         {
             find_message(route, number + 1, then)
         }
-        Ok(_) | Err(Refusal::Damaged(..)) => then(true),
-        Err(refusal) => Err(refusal.into()),
+        Ok(_) | Err(RequestError::Damaged(..)) => then(true),
+        Err(error) => Err(error.into()),
     };
     Ok(Step::Ask(request, Pending::on_any(go_on)))
 }

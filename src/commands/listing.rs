@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use mortarmq::protocol::ErrorCode;
 use mortarmq_shards::model::report::{Filter, GroupReport, Report, ShardReport, TopicReport};
-use mortarmq_shards::model::{Health, Ownership, QueueName, Refusal};
+use mortarmq_shards::model::{Health, Ownership, QueueName, RequestError};
 
 use super::rejected::Rejected;
 use super::step::{Outcome, Step};
@@ -41,9 +41,9 @@ impl View {
     }
 
     fn shows(&self, group: &GroupReport) -> bool {
-        // An inlet is named after the queue that it leads to, so it shows only where that would.
-        let inlet = QueueName::of_inlet(&group.name);
-        let (topic, name) = inlet
+        // A dead-letter subscription is named after the queue that it leads to, so it shows only where that would.
+        let dlq_subscription = QueueName::of_dlq_subscription(&group.name);
+        let (topic, name) = dlq_subscription
             .as_ref()
             .map_or((&group.topic, &group.name), |queue| (&queue.topic, &queue.group));
         let ownership = || Ownership {
@@ -91,11 +91,11 @@ pub fn list(
             let message = "this node is still recovering; retry shortly";
             return Err(Rejected::invalid(ErrorCode::BACKPRESSURE, message));
         } else if whole_topic && report.topics.is_empty() {
-            return Err(Refusal::UnknownTopic.into());
+            return Err(RequestError::UnknownTopic.into());
         }
         let view = View::new(report, token);
         if names_group && view.groups().next().is_none() && view.withholds_group() {
-            return Err(Refusal::NotOwner.into());
+            return Err(RequestError::NotOwner.into());
         }
         then(&view).await
     };

@@ -3,7 +3,7 @@
 use mortarmq::protocol::Headers;
 use mortarmq_shards::content::letter::{DEAD_LETTER_HEADERS, labels};
 use mortarmq_shards::content::message::{Content, Message, Messages};
-use mortarmq_shards::mail::{Outline, Page, Query, QueryAnswer};
+use mortarmq_shards::messages::{Outline, Page, Query, QueryAnswer};
 use mortarmq_shards::model::Route;
 use serde_json::{Value, json};
 

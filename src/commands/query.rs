@@ -1,8 +1,8 @@
 //! The two steps of a command that reads a topic's partitions: look the topic up, and then query
 //! them.
 
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Outline, Query, QueryAnswer};
-use mortarmq_shards::model::Refusal;
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Outline, Query, QueryAnswer};
+use mortarmq_shards::model::RequestError;
 
 use super::step::{Outcome, ask};
 
@@ -20,7 +20,7 @@ pub fn query(
     let address = |(number, query): (u16, _)| match usize::from(number) < outline.route.shards.len()
     {
         true => Ok((outline.route.topic.partition(number), query)),
-        false => Err(Refusal::UnknownPartition),
+        false => Err(RequestError::UnknownPartition),
     };
     let queries = queries.into_iter().map(address).collect::<Result<_, _>>()?;
     ask!(AdminRequest::Query(queries), AdminAnswer::QueryAnswers(answers) => then(answers))

@@ -1,14 +1,14 @@
 //! Why a request gets an ERR.
 
 use mortarmq::protocol::{ErrorCode, NameError};
-use mortarmq_shards::model::Refusal;
+use mortarmq_shards::model::RequestError;
 
 use crate::auth::Denied;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Rejected {
-    /// A refusal of the kind that a shard or the controller gives.
-    Refused(Refusal),
+    /// An error of the kind that a shard or the controller gives.
+    Refused(RequestError),
     /// The request cannot be carried out as it stands. The message says what to do next.
     Invalid { code: ErrorCode, message: String },
 }
@@ -21,15 +21,15 @@ impl Rejected {
     #[cfg(test)]
     pub fn code(&self) -> ErrorCode {
         match self {
-            Self::Refused(refusal) => crate::observe::error_code(*refusal),
+            Self::Refused(error) => crate::observe::error_code(*error),
             Self::Invalid { code, .. } => *code,
         }
     }
 }
 
-impl From<Refusal> for Rejected {
-    fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
+impl From<RequestError> for Rejected {
+    fn from(error: RequestError) -> Self {
+        Self::Refused(error)
     }
 }
 

@@ -2,8 +2,8 @@
 
 use jiff::Timestamp;
 use mortarmq::protocol::ErrorCode;
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Outline, Query, QueryAnswer};
-use mortarmq_shards::model::{Refusal, Seek};
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Outline, Query, QueryAnswer};
+use mortarmq_shards::model::{RequestError, Seek};
 use serde_json::json;
 
 use super::grammar::{Point, Redrive, SeekGroup};
@@ -19,7 +19,7 @@ pub fn seek(seek: SeekGroup, outline: Outline) -> Outcome {
     let all = 0..outline.route.shards.len() as u16;
     let numbers: Vec<_> = seek.partition.map_or_else(|| all.clone().collect(), |only| vec![only]);
     if !numbers.iter().all(|number| all.contains(number)) {
-        return Err(Refusal::UnknownPartition.into());
+        return Err(RequestError::UnknownPartition.into());
     }
     let now = Timestamp::now();
     let next = match seek.to {
@@ -77,7 +77,7 @@ fn move_group(seek: SeekGroup, outline: &Outline, nexts: Vec<(u16, u64)>) -> Out
     }
     let known =
         outline.groups.iter().find(|(_, of, name)| *of == outline.route.topic && *name == group);
-    let &(id, ..) = known.ok_or(Refusal::UnknownGroup)?;
+    let &(id, ..) = known.ok_or(RequestError::UnknownGroup)?;
     query(
         outline,
         nexts.into_iter().map(|(number, next)| (number, Query::SeekEffect(id, next))),

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use mortarmq::protocol::{ErrorCode, MAX_FRAME_BYTES};
 
-use mortarmq_shards::model::{Health, Refusal, Route};
+use mortarmq_shards::model::{Health, RequestError, Route};
 use serde::Serialize;
 use serde_json::json;
 
@@ -141,7 +141,7 @@ pub async fn topics(view: &View) -> Outcome {
 
 /// The one topic of a view, as `/stats` has it, with its groups.
 pub async fn topic(view: &View) -> Outcome {
-    let topic = view.topics().next().ok_or(Refusal::UnknownTopic)?;
+    let topic = view.topics().next().ok_or(RequestError::UnknownTopic)?;
     let object = JsonObject::up_to(REPLY_MAX_BYTES).field("topic", stats::topic(topic));
     // In a topic that has no group, waiting is nothing unusual.
     let withheld = view.withholds_group();
@@ -164,7 +164,7 @@ pub async fn groups(view: &View) -> Outcome {
 
 pub async fn assignment(view: &View) -> Outcome {
     if view.groups().next().is_none() {
-        return Err(Refusal::UnknownGroup.into());
+        return Err(RequestError::UnknownGroup.into());
     }
     let rows = view.groups().flat_map(|group| {
         group.partitions.iter().flat_map(move |partition| {

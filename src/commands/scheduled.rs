@@ -1,7 +1,7 @@
 //! `scheduled list` and `scheduled cancel`.
 
 use mortarmq::protocol::ErrorCode;
-use mortarmq_shards::mail::{Outline, Query, QueryAnswer, Scheduled};
+use mortarmq_shards::messages::{Outline, Query, QueryAnswer, Scheduled};
 use serde_json::{Value, json};
 
 use super::message_json::field;

@@ -4,9 +4,9 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use mortarmq::protocol::ErrorCode;
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest};
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest};
 use mortarmq_shards::model::report::{Filter, Report};
-use mortarmq_shards::model::{Principal, Refusal};
+use mortarmq_shards::model::{Principal, RequestError};
 
 use super::rejected::Rejected;
 
@@ -36,20 +36,20 @@ impl Step {
 pub type Listing = Box<dyn FnOnce(Arc<Report>) -> Pin<Box<dyn Future<Output = Outcome>>>>;
 
 /// A command that waits for the controller.
-pub struct Pending(Box<dyn FnOnce(Result<AdminAnswer, Refusal>) -> Outcome>);
+pub struct Pending(Box<dyn FnOnce(Result<AdminAnswer, RequestError>) -> Outcome>);
 
 impl Pending {
     pub fn new(then: impl FnOnce(AdminAnswer) -> Outcome + 'static) -> Self {
         Self::on_any(|answer| then(answer?))
     }
 
-    /// As [`Pending::new`], for a command that can go on after a refusal.
-    pub fn on_any(then: impl FnOnce(Result<AdminAnswer, Refusal>) -> Outcome + 'static) -> Self {
+    /// As [`Pending::new`], for a command that can go on after an error.
+    pub fn on_any(then: impl FnOnce(Result<AdminAnswer, RequestError>) -> Outcome + 'static) -> Self {
         Self(Box::new(then))
     }
 
     /// Goes on with the controller's answer.
-    pub fn resume(self, answer: Result<AdminAnswer, Refusal>) -> Outcome {
+    pub fn resume(self, answer: Result<AdminAnswer, RequestError>) -> Outcome {
         self.0(answer)
     }
 }

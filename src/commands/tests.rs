@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest};
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest};
 use mortarmq_shards::model::report::Report;
-use mortarmq_shards::model::{Health, Refusal, Role, Route, ShardId, TopicId};
+use mortarmq_shards::model::{Health, RequestError, Role, Route, ShardId, TopicId};
 use serde_json::{Value, json};
 
 use super::*;
@@ -27,7 +27,7 @@ fn json_of(step: Result<Step, Rejected>) -> Value {
 
 fn code_of(step: Result<Step, Rejected>) -> u16 {
     match step.err().unwrap() {
-        Rejected::Refused(refusal) => error_code(refusal).0,
+        Rejected::Refused(error) => error_code(error).0,
         Rejected::Invalid { code, message } => {
             assert!(message.len() <= 512, "an ERR has no room for {message}");
             code.0
@@ -117,7 +117,7 @@ fn a_follower_answers_only_about_itself() {
     )
     .err()
     .unwrap();
-    assert_eq!(refused, Rejected::Refused(Refusal::NotLeader(2)));
+    assert_eq!(refused, Rejected::Refused(RequestError::NotLeader(2)));
 }
 
 #[test]

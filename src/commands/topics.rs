@@ -1,7 +1,7 @@
 //! `topics create` and `topics configure`, which can take more than one request.
 
 use mortarmq::protocol::{NameError, validate_topic};
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest};
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest};
 
 use super::grammar::ConfigureTopic;
 use super::step::{Outcome, ask};

@@ -1,7 +1,7 @@
 //! Works out how many file descriptors the node has.
 
 use mortarmq_shards::runtime::descriptors::Descriptors;
-use mortarmq_shards::runtime::{NodeError, Stamp, host};
+use mortarmq_shards::runtime::{NodeError, Superblock, host};
 use nix::sys::resource::Resource;
 
 use crate::config::Config;
@@ -10,11 +10,11 @@ use crate::config::Config;
 /// that must fit in it.
 pub fn descriptors(config: &Config) -> Result<(Descriptors, u16), NodeError> {
     let (cores, admin_core) = config.cpus();
-    let stamp = Stamp::read(&config.data_dir)?.map(|(stamp, _)| stamp);
-    let stamped = stamp.as_ref().and_then(|stamp| stamp.phase.identity());
+    let superblock = Superblock::read(&config.data_dir)?.map(|(superblock, _)| superblock);
+    let stamped = superblock.as_ref().and_then(|superblock| superblock.phase.identity());
     // A node that takes peers is likely to have two soon.
     let least = if config.peer_listener().is_some() { 3 } else { 1 };
-    let members = stamp.map_or(config.peers.len(), |stamp| stamp.member_count()).max(least);
+    let members = superblock.map_or(config.peers.len(), |superblock| superblock.member_count()).max(least);
     let shards = stamped.map(|own| own.shards).or(config.shards).unwrap_or(cores.len() as u16);
     let descriptors = Descriptors {
         limit: host::raise_limit(Resource::RLIMIT_NOFILE),

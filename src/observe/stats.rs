@@ -191,8 +191,8 @@ pub fn shard(shard: &ShardReport) -> Value {
 /// The count for each error code.
 pub(super) fn refusals(shard: &ShardReport) -> BTreeMap<String, u64> {
     let mut refusals = BTreeMap::new();
-    for &(refusal, count) in &shard.refusals {
-        *refusals.entry(format!("{:#06x}", error_code(refusal).0)).or_default() += count;
+    for &(error, count) in &shard.refusals {
+        *refusals.entry(format!("{:#06x}", error_code(error).0)).or_default() += count;
     }
     refusals
 }

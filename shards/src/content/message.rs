@@ -9,7 +9,7 @@
 //! (0 at the start of a batch) and its seq is `step - 1` higher. `shape` is the value's length
 //! times four, plus 1 with a key and 2 with headers. A 100-byte value costs three more bytes.
 //!
-//! A `key_len` of 0 is followed by `annex_len:var annex`, and then by the true `key_len`.
+//! A `key_len` of 0 is followed by `extension_len:var extension`, and then by the true `key_len`.
 
 use mortarmq_storage::record::{Batch, put_varint, take_varint};
 
@@ -28,7 +28,7 @@ pub struct Content<'a> {
     /// The payload.
     pub value: &'a [u8],
     /// What the fields above cannot say of a Kafka record that it is a copy of, or of an SQS message.
-    pub annex: &'a [u8],
+    pub extension: &'a [u8],
 }
 
 /// The names and values in [`Content::headers`].
@@ -50,24 +50,24 @@ pub fn put_header(headers: &mut Vec<u8>, name: &[u8], value: &[u8]) {
 }
 
 impl<'a> Content<'a> {
-    /// One with no annex.
+    /// One with no extension.
     #[inline]
     pub fn new(key: &'a [u8], headers: &'a [u8], value: &'a [u8]) -> Self {
-        Self { key, headers, value, annex: &[] }
+        Self { key, headers, value, extension: &[] }
     }
 
     /// Appends the stored form, and returns its length.
     #[inline(always)]
     pub fn encode(&self, out: &mut Vec<u8>) -> u32 {
         let start = out.len();
-        let has_key = if self.key.is_empty() && self.annex.is_empty() { 0 } else { HAS_KEY };
+        let has_key = if self.key.is_empty() && self.extension.is_empty() { 0 } else { HAS_KEY };
         let has_headers = if self.headers.is_empty() { 0 } else { HAS_HEADERS };
         put_varint(out, (self.value.len() as u64) << 2 | has_key | has_headers);
         if has_key != 0 {
-            if !self.annex.is_empty() {
+            if !self.extension.is_empty() {
                 out.push(0);
-                put_varint(out, self.annex.len() as u64);
-                out.extend_from_slice(self.annex);
+                put_varint(out, self.extension.len() as u64);
+                out.extend_from_slice(self.extension);
             }
             out.push(u8::try_from(self.key.len()).expect("a key is at most 255 bytes"));
             out.extend_from_slice(self.key);
@@ -88,7 +88,7 @@ impl<'a> Content<'a> {
             let mut length = *input.split_off_first()?;
             if length == 0 {
                 let bytes = take_varint(input)?;
-                content.annex = input.split_off(..bytes as usize)?;
+                content.extension = input.split_off(..bytes as usize)?;
                 length = *input.split_off_first()?;
             }
             content.key = input.split_off(..usize::from(length))?;

@@ -7,7 +7,7 @@
 //!
 //! `skipped` counts the sequences left out before it. `later_us` is how much later it was appended than the
 //! one before, or for the first than the batch says, which is the time of its last. `kept_ms` is when a
-//! tombstone was first kept, and otherwise 0. One of Kafka's records is a message with an annex.
+//! tombstone was first kept, and otherwise 0. One of Kafka's records is a message with an extension.
 
 use std::borrow::Cow;
 

@@ -1,14 +1,14 @@
-//! What a native message cannot say of one that came through SQS. It lies in the message's annex.
+//! What a native message cannot say of one that came through SQS. It lies in the message's extension.
 
 use bytes::Bytes;
 use mortarmq_storage::layout;
 
-/// The annex of a Kafka record never starts like this.
+/// The extension of a Kafka record never starts like this.
 pub(super) const MARKER: [u8; 2] = [0, 2];
 
 /// Most messages need none.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Annex {
+pub struct Extension {
     /// When it was sent, as a Unix time in nanoseconds, if it was delayed and so had no sequence yet.
     pub sent_ns: Option<u64>,
     /// Its dedup id, as it was given.
@@ -21,7 +21,7 @@ pub struct Annex {
 }
 
 layout! {
-    struct Annex {
+    struct Extension {
         sent_ns: Option<u64>,
         dedup_id: Option<String>,
         trace: Option<String>,
@@ -29,13 +29,13 @@ layout! {
     }
 }
 
-impl Annex {
+impl Extension {
     /// The stored form, which is empty if there is nothing to say.
     pub fn encode(&self) -> Vec<u8> {
         if *self == Self::default() { Vec::new() } else { layout::encode(self, MARKER.into()) }
     }
 
-    /// Any other annex says nothing.
+    /// Any other extension says nothing.
     pub fn decode(bytes: &[u8]) -> Self {
         bytes.strip_prefix(&MARKER).and_then(layout::decode).unwrap_or_default()
     }

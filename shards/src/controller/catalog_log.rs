@@ -9,7 +9,7 @@ use mortarmq_storage::disk::Disk;
 use mortarmq_storage::record::PayloadWriter;
 use mortarmq_storage::{Entry, Log, Range, Result};
 
-use crate::model::{Keys, Now, Seats, TopicId};
+use crate::model::{Keys, Now, Configuration, TopicId};
 use crate::replica::{Machine, Replica, ReplicaOptions};
 use crate::state::catalog::{Catalog, Edit};
 use crate::stored::{Control, Decoded, decode_entry, unknown_record};
@@ -161,8 +161,8 @@ impl Machine for Catalog {
         Some(())
     }
 
-    fn seats(&self) -> Option<&Seats> {
-        self.seats.as_ref()
+    fn configuration(&self) -> Option<&Configuration> {
+        self.configuration.as_ref()
     }
 
     fn misses(&self, _: &Range) -> bool {

@@ -8,9 +8,9 @@ use super::nodes::Nodes;
 use super::releases::Releases;
 use super::replicas::Replicas;
 use super::shard_views::ShardViews;
-use super::steward::Outlook;
-use super::survey::Survey;
-use crate::model::{GroupName, MemberPhase, Members, Order, Refusal, Role, ScaleChange, Seating};
+use super::balancer::Outlook;
+use super::leader_table::LeaderTable;
+use crate::model::{GroupName, MemberPhase, Members, Order, RequestError, Role, ScaleChange, GroupStatus};
 use crate::stored::peer::Progress;
 
 /// A view of the parts that know something of the members.
@@ -22,7 +22,7 @@ pub struct Cluster<'a> {
     pub shards: &'a ShardViews,
     pub nodes: &'a Nodes,
     pub replicas: &'a Replicas,
-    pub survey: &'a Survey,
+    pub leader_table: &'a LeaderTable,
     pub disk: &'a DiskSpace,
     pub outlook: Outlook,
 }
@@ -35,14 +35,14 @@ impl Cluster<'_> {
     }
 
     /// Whether it knows how every Raft group stands, and none is in the middle of a change of seats.
-    pub fn is_seated(&self) -> bool {
-        self.seatings().is_some()
+    pub fn is_configured(&self) -> bool {
+        self.group_statuses().is_some()
     }
 
     /// Whether each member that counts as in sync has shown after some time that it is there. One that
     /// has just stopped would count for another second.
     pub fn is_confirmed(&self, since_ms: u64) -> bool {
-        let mut in_sync = self.seatings().into_iter().flatten().flat_map(|own| own.in_sync);
+        let mut in_sync = self.group_statuses().into_iter().flatten().flat_map(|own| own.in_sync);
         in_sync.all(|id| id == self.node_id || self.log.replica().has_heard_since(id, since_ms))
     }
 
@@ -50,18 +50,18 @@ impl Cluster<'_> {
         self.nodes.newest(self.log.catalog())
     }
 
-    pub fn seating(&self, group: GroupName) -> Option<Seating> {
+    pub fn group_status(&self, group: GroupName) -> Option<GroupStatus> {
         match group {
-            GroupName::Catalog => self.log.replica().seating(),
-            GroupName::Shard(shard) => self.shards.seating(shard).cloned(),
+            GroupName::Catalog => self.log.replica().group_status(),
+            GroupName::Shard(shard) => self.shards.group_status(shard).cloned(),
         }
     }
 
-    pub fn seatings(&self) -> Option<Vec<Seating>> {
+    pub fn group_statuses(&self) -> Option<Vec<GroupStatus>> {
         self.shards
-            .seatings()
+            .group_statuses()
             .map(|own| own.cloned())
-            .chain([self.log.replica().seating()])
+            .chain([self.log.replica().group_status()])
             .collect()
     }
 
@@ -73,7 +73,7 @@ impl Cluster<'_> {
     }
 
     /// The list after an order, or `None` if that has been carried out already.
-    pub fn after(&self, id: u64, order: &Order) -> Result<Option<Members>, Refusal> {
+    pub fn after(&self, id: u64, order: &Order) -> Result<Option<Members>, RequestError> {
         let members = self.members();
         let Some(mut next) = members.after(id, order, &self.nodes.options.configured)? else {
             return Ok(None);
@@ -81,7 +81,7 @@ impl Cluster<'_> {
         let goes = |other| next.phase(other) != Some(MemberPhase::Active);
         match order {
             Order::Add { .. } if self.nodes.options.own_peer.is_none() => {
-                return Err(Refusal::NotJoinable);
+                return Err(RequestError::NotJoinable);
             }
             // It may have had no peer listener when the list was first written.
             Order::Add { .. } => {
@@ -91,14 +91,14 @@ impl Cluster<'_> {
                     .and_modify(|own| own.peer = own.peer.take().or(listening.cloned()));
             }
             Order::Remove => {
-                let seatings = self.seatings().ok_or(Refusal::Busy)?;
+                let group_statuses = self.group_statuses().ok_or(RequestError::Busy)?;
                 let is_needed =
-                    |own: &Seating| own.seats.voters.contains(&id) && own.margin_without(goes) < 0;
+                    |own: &GroupStatus| own.configuration.voters.contains(&id) && own.margin_without(goes) < 0;
                 let is_lost = |voters: &BTreeSet<u64>| {
                     voters.iter().filter(|own| !goes(**own)).count() <= voters.len() / 2
                 };
-                if seatings.iter().any(is_needed) || members.planned.iter().any(is_lost) {
-                    return Err(Refusal::NeededVote(id));
+                if group_statuses.iter().any(is_needed) || members.planned.iter().any(is_lost) {
+                    return Err(RequestError::NeededVote(id));
                 }
             }
             Order::SetAddress { .. } => {}
@@ -107,7 +107,7 @@ impl Cluster<'_> {
     }
 
     /// The list with other settings, or `None` if it has those.
-    pub fn configured(&self, change: ScaleChange) -> Result<Option<Members>, Refusal> {
+    pub fn configured(&self, change: ScaleChange) -> Result<Option<Members>, RequestError> {
         self.members().configured(change, self.shards.count())
     }
 
@@ -115,19 +115,19 @@ impl Cluster<'_> {
     pub fn next_step(&self) -> Option<Members> {
         let members = self.members();
         members.nodes.values().find(|own| own.phase != MemberPhase::Active)?;
-        let seatings = self
-            .seatings()
-            .filter(|all| all.iter().all(|own| own.seats.revision >= members.revision))?;
+        let group_statuses = self
+            .group_statuses()
+            .filter(|all| all.iter().all(|own| own.configuration.revision >= members.revision))?;
         let is_repairing = |id| self.report(id).is_some_and(|own| own.is_repairing);
         members.nodes.iter().find_map(|(&id, member)| match member.phase {
             MemberPhase::Joining => {
                 let is_ready = self.report(id)?.is_whole
-                    && seatings.iter().all(|own| own.in_sync.contains(&id));
+                    && group_statuses.iter().all(|own| own.in_sync.contains(&id));
                 is_ready.then(|| members.with_phase(id, MemberPhase::Active))
             }
             MemberPhase::Leaving
                 if members.is_planned_on(id)
-                    || seatings.iter().any(|own| own.seats.voters.contains(&id)) =>
+                    || group_statuses.iter().any(|own| own.configuration.voters.contains(&id)) =>
             {
                 None
             }
@@ -150,13 +150,13 @@ impl Cluster<'_> {
         phase(self.node_id).filter(|own| *own == MemberPhase::Leaving)?;
         let is_fit = |id: &u64| {
             let can_lead =
-                |own: &Seating| own.in_sync.contains(id) && own.seats.voters.contains(id);
+                |own: &GroupStatus| own.in_sync.contains(id) && own.configuration.voters.contains(id);
             phase(*id) == Some(MemberPhase::Active)
                 && match members.is_spread() {
-                    true => self.survey.is_ready(*id, GroupName::Catalog),
+                    true => self.leader_table.is_ready(*id, GroupName::Catalog),
                     false => {
                         self.report(*id).is_some_and(|own| own.is_whole)
-                            && self.shards.seatings().flatten().all(can_lead)
+                            && self.shards.group_statuses().flatten().all(can_lead)
                     }
                 }
         };

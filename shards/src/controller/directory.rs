@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::mail::{Directory, Listed};
+use crate::messages::{Directory, Listed};
 use crate::model::Map;
 use crate::state::catalog::{Catalog, Topic};
 use crate::stored::peer::{Packet, PeerMessage};
@@ -30,7 +30,7 @@ impl Adverts {
         let listed = |topic: &Topic| Listed {
             route: topic.route.clone(),
             limits: topic.limits,
-            notes: topic.notes.clone(),
+            properties: topic.properties.clone(),
             keys: topic.keys,
             stands_alone: topic.stands_alone,
             has_ordered_group: topic.groups.values().any(|group| group.rules.ordered),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::mail::internal::ShardStatus;
+use crate::messages::internal::ShardStatus;
 use crate::model::GroupName;
 use crate::stored::peer::Room;
 

@@ -1,6 +1,6 @@
 //! What the unit tests of the controller's parts share.
 
-use crate::mail::internal::ShardStatus;
+use crate::messages::internal::ShardStatus;
 use crate::model::Role;
 
 /// A shard that leads, with nothing wrong.

@@ -1,9 +1,9 @@
 //! Works out the node's health from the state of its catalog and its shards, and whether it should
 //! lead.
 
-use super::survey::Survey;
+use super::leader_table::LeaderTable;
 use super::tier::{Signs, tier};
-use crate::mail::internal::ShardStatus;
+use crate::messages::internal::ShardStatus;
 use crate::model::{ElectionPolicy, Health, Reach, Reason, Role, Tier};
 use crate::replica::{Replica, STALLED_MS};
 
@@ -50,7 +50,7 @@ pub struct Observation<'a> {
     pub reconciled: bool,
     pub storage_full: bool,
     /// In a spread cluster, this takes the place of `shards` and of `storage_full`.
-    pub survey: Option<&'a Survey>,
+    pub leader_table: Option<&'a LeaderTable>,
     pub now_ms: u64,
 }
 
@@ -135,7 +135,7 @@ impl HealthMonitor {
         let &Observation { catalog, shards, recovered, now_ms, .. } = seen;
         let role = match catalog.leader_id {
             _ if catalog.leading => Role::Leader,
-            _ if seen.survey.is_some_and(Survey::is_cut_off) => Role::Candidate,
+            _ if seen.leader_table.is_some_and(LeaderTable::is_cut_off) => Role::Candidate,
             Some(leader) if leader != self.node_id => Role::Follower,
             _ => Role::Candidate,
         };
@@ -166,7 +166,7 @@ impl HealthMonitor {
             catalog_stalled: catalog.stalled,
             storage_full: seen.storage_full,
         });
-        let tier = seen.survey.filter(|_| self.started).map_or(tier, Survey::tier);
+        let tier = seen.leader_table.filter(|_| self.started).map_or(tier, LeaderTable::tier);
         let tier = if self.is_claimed { tier.max(Tier::ReadOnly(Reason::NoQuorum)) } else { tier };
         let leader_id = catalog.leader_id.filter(|_| role != Role::Candidate);
         let leader_epoch = catalog.term;
@@ -175,8 +175,8 @@ impl HealthMonitor {
             tracing::info!(%state, reason, %role, leader_id, leader_epoch, "health changed");
         }
         let writes =
-            |own: &Survey| own.map().shards.iter().flatten().any(|lead| lead.tier.takes_writes());
-        let reach = match seen.survey.map(writes) {
+            |own: &LeaderTable| own.map().shards.iter().flatten().any(|lead| lead.tier.takes_writes());
+        let reach = match seen.leader_table.map(writes) {
             None => Reach::Local,
             Some(true) if self.started => Reach::Writable,
             Some(_) => Reach::Unwritable,
@@ -196,7 +196,7 @@ impl HealthMonitor {
         // A stall has already lasted a while by the time that it shows.
         let patience_ms = if unfit { UNFIT_MS - STALLED_MS } else { UNFIT_MS };
         let abstains = match self.health.role {
-            _ if let Some(survey) = seen.survey => unfit || survey.is_cut_off(),
+            _ if let Some(leader_table) = seen.leader_table => unfit || leader_table.is_cut_off(),
             Role::Leader => failing_ms >= patience_ms,
             Role::Follower | Role::Candidate => unfit,
         };
@@ -238,7 +238,7 @@ mod tests {
             reconciled,
             storage_full,
             now_ms,
-            survey: None,
+            leader_table: None,
         };
         monitor.update(&seen);
         monitor.election_policy(&seen, None)

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::outgoing::Outgoing;
-use crate::mail::Joined;
-use crate::mail::internal::{Assignment, ShardMail, Subscriber};
+use crate::messages::Joined;
+use crate::messages::internal::{Assignment, ShardMessage, Subscriber};
 use crate::model::report::MemberReport;
-use crate::model::{ConnectionId, GroupId, MemberId, Principal, Refusal, Route, ShardId, Window};
+use crate::model::{ConnectionId, GroupId, MemberId, Principal, RequestError, Route, ShardId, Window};
 use crate::state::catalog::GroupKey;
 
 const MEMBERS_MAX: usize = 1024;
@@ -43,16 +43,16 @@ pub struct Memberships {
 
 impl Memberships {
     /// Adds a member, with the catalog's `term` in its id. Each of the topic's shards will answer
-    /// the `ticket` once it has the member's partitions.
+    /// the `correlation_id` once it has the member's partitions.
     pub fn join(
         &mut self,
         connection: ConnectionId,
         Applicant { group, address, window, principal }: Applicant,
         route: Route,
         term: u64,
-        ticket: u64,
+        correlation_id: u64,
         out: &mut Outgoing,
-    ) -> Result<Joined, Refusal> {
+    ) -> Result<Joined, RequestError> {
         let membership = self.groups.entry(group).or_insert_with(|| Membership {
             route: route.clone(),
             members: Vec::new(),
@@ -60,7 +60,7 @@ impl Memberships {
             epochs: (0, 0),
         });
         if membership.members.len() >= MEMBERS_MAX {
-            return Err(Refusal::GroupFull);
+            return Err(RequestError::GroupFull);
         }
         self.last_member = self.last_member.max(term << 32) + 1;
         let member = MemberId(self.last_member);
@@ -69,7 +69,7 @@ impl Memberships {
         assert!(self.members.insert(member, (group, connection)).is_none(), "ids are not reused");
         self.connections.entry(connection).or_default().push(member);
         self.principals.extend(principal.map(|principal| (member, principal)));
-        membership.rebalance(group, member, ticket, out);
+        membership.rebalance(group, member, correlation_id, out);
         let (membership_epoch, assignment_epoch) = membership.epochs;
         let group_wire_id = ((group.0 - 1) % u64::from(u16::MAX)) as u16 + 1;
         Ok(Joined { member, group, group_wire_id, route, membership_epoch, assignment_epoch })
@@ -155,7 +155,7 @@ impl Memberships {
         active.map(move |(&group, Membership { route, members, owners, epochs })| {
             let subscriber = |number| (route.topic.partition(number), owners[usize::from(number)]);
             Assignment {
-                ticket: 0,
+                correlation_id: 0,
                 group,
                 epochs: *epochs,
                 subscribers: route.numbers_on(shard).map(subscriber).collect(),
@@ -168,7 +168,7 @@ impl Memberships {
 
 impl Membership {
     /// Divides the partitions afresh after `member` has joined or left.
-    fn rebalance(&mut self, group: GroupId, member: MemberId, ticket: u64, out: &mut Outgoing) {
+    fn rebalance(&mut self, group: GroupId, member: MemberId, correlation_id: u64, out: &mut Outgoing) {
         let subscribers: Vec<_> = self.members.iter().map(|(subscriber, _)| *subscriber).collect();
         let moved = balance(&mut self.owners, &subscribers);
         self.epochs.0 = self.epochs.0.wrapping_add(1);
@@ -184,8 +184,8 @@ impl Membership {
         for (shard, subscribers) in by_shard {
             let (joined, left) = (Vec::from_iter(joined), joined.is_none().then_some(member));
             let assignment =
-                Assignment { ticket, group, epochs: self.epochs, subscribers, joined, left };
-            out.tell_shard(shard, ShardMail::Assign(assignment));
+                Assignment { correlation_id, group, epochs: self.epochs, subscribers, joined, left };
+            out.tell_shard(shard, ShardMessage::Assign(assignment));
         }
     }
 }
@@ -212,10 +212,10 @@ fn balance(owners: &mut [Option<Subscriber>], subscribers: &[Subscriber]) -> Vec
     };
     let moved: Vec<_> =
         (0..owners.len()).filter(|at| !owners[*at].as_ref().is_some_and(&mut take)).collect();
-    let mut takers = subscribers.iter().peekable();
+    let mut pollers = subscribers.iter().peekable();
     for &number in &moved {
-        while takers.next_if(|subscriber| !take(subscriber)).is_some() {}
-        owners[number] = takers.peek().map(|subscriber| **subscriber);
+        while pollers.next_if(|subscriber| !take(subscriber)).is_some() {}
+        owners[number] = pollers.peek().map(|subscriber| **subscriber);
     }
     moved
 }

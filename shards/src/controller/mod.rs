@@ -9,10 +9,10 @@
 //! | `directory` | Where Kafka's clients reach each node |
 //! | `nodes` | The cluster's members, and how far each has come |
 //! | `cluster`, `status` | What follows from those: which changes are safe, and how the members stand |
-//! | `steward` | Adds shards, and moves replicas and leaders to where they belong |
-//! | `survey` | Who leads what in a spread cluster |
+//! | `balancer` | Adds shards, and moves replicas and leaders to where they belong |
+//! | `leader_table` | Who leads what in a spread cluster |
 //! | `replicas` | The replicas that this node runs |
-//! | `cuts` | Chooses the moment of a backup, and serves it |
+//! | `snapshots` | Chooses the moment of a backup, and serves it |
 //! | `shard_views` | What each shard has reported, and the commands that it has been sent |
 //! | `health` | The node's role and tier, and whether it should lead |
 //! | `disk_space` | The high watermark |
@@ -20,19 +20,19 @@
 //! | `releases` | Which peers are linked, and which release each runs |
 //! | `reconcile` | Makes the catalog and the shards agree after a salvage |
 //! | `collector` | Gathers the shards' figures into reports |
-//! | `hearsay` | Makes the leader's report of a spread cluster this node's own |
+//! | `remote_stats` | Makes the leader's report of a spread cluster this node's own |
 
 mod catalog_log;
 mod cluster;
 mod collector;
 mod coordinator;
-mod cuts;
+mod snapshots;
 mod directory;
 mod disk_space;
 #[cfg(test)]
 mod fixtures;
 mod health;
-mod hearsay;
+mod remote_stats;
 mod machine;
 mod membership;
 mod nodes;
@@ -45,8 +45,8 @@ mod replicas;
 mod requests;
 mod shard_views;
 mod status;
-mod steward;
-mod survey;
+mod balancer;
+mod leader_table;
 mod tier;
 
 pub use self::disk_space::DiskLimits;

@@ -1,17 +1,17 @@
-//! The cluster's members, as this node's stamp has them, and what each has said of itself.
+//! The cluster's members, as this node's superblock has them, and what each has said of itself.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::outgoing::Outgoing;
 use super::replicas::Replicas;
-use crate::mail::internal::Envelope;
+use crate::messages::internal::Envelope;
 use crate::model::Members;
 use crate::replica::Replica;
 use crate::state::catalog::Catalog;
 use crate::stored::peer::Progress;
 
-/// What a node's configuration and stamp say of its place in the cluster.
+/// What a node's configuration and superblock say of its place in the cluster.
 #[derive(Clone, Debug, Default)]
 pub struct NodeOptions {
     /// The nodes in `peers`.
@@ -26,7 +26,7 @@ pub struct NodeOptions {
 pub struct Nodes {
     pub options: NodeOptions,
     known: Arc<Members>,
-    /// The last revision that it has asked the stamp to take.
+    /// The last revision that it has asked the superblock to take.
     asked: u64,
     reports: BTreeMap<u64, Progress>,
 }
@@ -49,7 +49,7 @@ impl Nodes {
             .unwrap_or(&self.known)
     }
 
-    /// Has the stamp take the catalog's list. No Raft group acts on a list before that.
+    /// Has the superblock take the catalog's list. No Raft group acts on a list before that.
     pub fn follow(&mut self, catalog: &Catalog, out: &mut Outgoing) {
         if let Some(members) = catalog.members.as_ref().filter(|own| own.revision > self.asked) {
             self.asked = members.revision;
@@ -58,7 +58,7 @@ impl Nodes {
     }
 
     /// Says whether the list is a newer one.
-    pub fn on_stamped(&mut self, members: Arc<Members>) -> bool {
+    pub fn on_recorded(&mut self, members: Arc<Members>) -> bool {
         let is_newer = members.revision > self.known.revision;
         if is_newer {
             self.reports.retain(|id, _| members.nodes.contains_key(id));
@@ -84,7 +84,7 @@ impl Nodes {
             is_repairing: shards.statuses().flatten().any(|own| own.repairing),
             held_bytes: shards.statuses().flatten().map(|own| own.held_bytes).sum(),
             lacks_join: self.options.lacks_join,
-            founded: shards.founded(),
+            bootstrapped: shards.bootstrapped(),
         }
     }
 }

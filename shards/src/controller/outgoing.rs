@@ -1,13 +1,13 @@
-//! The mail that the controller has yet to send, and the tickets that tie answers to it.
+//! The mail that the controller has yet to send, and the correlation ids that tie answers to it.
 
-use crate::mail::internal::{Envelope, ShardMail};
-use crate::mail::{AdminAnswer, ToConnection};
-use crate::model::{ConnectionId, Refusal, ShardId};
+use crate::messages::internal::{Envelope, ShardMessage};
+use crate::messages::{AdminAnswer, ToConnection};
+use crate::model::{ConnectionId, RequestError, ShardId};
 
 #[derive(Debug, Default)]
 pub struct Outgoing {
-    mail: Vec<Envelope>,
-    last_ticket: u64,
+    message: Vec<Envelope>,
+    last_correlation_id: u64,
     audience: Audience,
 }
 
@@ -23,20 +23,20 @@ pub enum Audience {
 }
 
 impl Outgoing {
-    /// The first of `count` new tickets. None is 0.
-    pub fn tickets(&mut self, count: u64) -> u64 {
-        self.last_ticket += count;
-        self.last_ticket - count + 1
+    /// The first of `count` new correlation ids. None is 0.
+    pub fn correlation_ids(&mut self, count: u64) -> u64 {
+        self.last_correlation_id += count;
+        self.last_correlation_id - count + 1
     }
 
     pub fn push(&mut self, envelope: Envelope) {
-        self.mail.push(envelope);
+        self.message.push(envelope);
     }
 
-    pub fn tell_shard(&mut self, shard: ShardId, mail: ShardMail) {
+    pub fn tell_shard(&mut self, shard: ShardId, message: ShardMessage) {
         match self.audience {
-            Audience::Local => self.push(Envelope::Shard(shard, mail)),
-            Audience::Leader(term) => self.push(Envelope::Order(shard, term, mail)),
+            Audience::Local => self.push(Envelope::Shard(shard, message)),
+            Audience::Leader(term) => self.push(Envelope::Order(shard, term, message)),
             Audience::Nobody => {}
         }
     }
@@ -47,21 +47,21 @@ impl Outgoing {
 
     pub fn set_audience(&mut self, audience: Audience) {
         self.audience = audience;
-        // A shard's answer to one overseer can reach the next.
+        // A shard's answer to one catalog leader can reach the next.
         if let Audience::Leader(term) = audience {
-            self.last_ticket = self.last_ticket.max(term << 32);
+            self.last_correlation_id = self.last_correlation_id.max(term << 32);
         }
     }
 
-    pub fn send(&mut self, connection: ConnectionId, mail: ToConnection) {
-        self.push(Envelope::for_connection(connection, mail));
+    pub fn send(&mut self, connection: ConnectionId, message: ToConnection) {
+        self.push(Envelope::for_connection(connection, message));
     }
 
-    pub fn answer(&mut self, connection: ConnectionId, answer: Result<AdminAnswer, Refusal>) {
+    pub fn answer(&mut self, connection: ConnectionId, answer: Result<AdminAnswer, RequestError>) {
         self.send(connection, ToConnection::Answer(answer));
     }
 
     pub fn drain(&mut self) -> impl Iterator<Item = Envelope> {
-        self.mail.drain(..)
+        self.message.drain(..)
     }
 }

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::coordinator::{Coordinator, UNUSED_MS, enrolled};
-use crate::mail::{AdminRequest, GroupRequest, OwnerRequest};
-use crate::model::{Ownership, Principal, QueueName, Refusal, TopicId};
+use crate::messages::{AdminRequest, GroupRequest, OwnerRequest};
+use crate::model::{Ownership, Principal, QueueName, RequestError, TopicId};
 use crate::state::catalog::{Catalog, Edit, GroupKey, Topic};
 
 #[derive(Clone, Copy)]
@@ -30,9 +30,9 @@ impl<'a> Owners<'a> {
         self.catalog.owners.get(key).map(String::as_str)
     }
 
-    /// The owner that reports show. An inlet has that of the queue that it leads to.
+    /// The owner that reports show. A dead-letter subscription has that of the queue that it leads to.
     pub fn shown_owner(self, topic: &Topic, name: &str) -> Option<&'a str> {
-        let key = match QueueName::of_inlet(name) {
+        let key = match QueueName::of_dlq_subscription(name) {
             Some(queue) => self.find(self.catalog.named(&queue.topic).ok()?, &queue.group),
             None => self.find(topic, name),
         };
@@ -61,14 +61,14 @@ impl<'a> Owners<'a> {
         all.into_iter().map(|(name, topics)| (name, Vec::from_iter(topics))).collect()
     }
 
-    pub fn check(self, principal: &Principal, key: &GroupKey) -> Result<(), Refusal> {
+    pub fn check(self, principal: &Principal, key: &GroupKey) -> Result<(), RequestError> {
         let owner = self.owner(key);
         if principal.has_group(&key.name, owner) {
             return Ok(());
         }
         let topics = match key.topic {
             Some(id) => {
-                vec![self.catalog.topics.get(&id).ok_or(Refusal::UnknownTopic)?.route.name.clone()]
+                vec![self.catalog.topics.get(&id).ok_or(RequestError::UnknownTopic)?.route.name.clone()]
             }
             None => self.kafka_topics([&*key.name]).into_values().flatten().collect(),
         };
@@ -81,13 +81,13 @@ impl<'a> Owners<'a> {
         self,
         principal: &Principal,
         request: &AdminRequest,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RequestError> {
         self.concerned(request).iter().try_for_each(|key| self.check(principal, key))
     }
 
     fn concerned(self, request: &AdminRequest) -> Vec<GroupKey> {
         use {AdminRequest as R, GroupRequest as G, OwnerRequest as O};
-        let in_topic = |topic: Result<&Topic, Refusal>, name: &str| {
+        let in_topic = |topic: Result<&Topic, RequestError>, name: &str| {
             Vec::from_iter(topic.ok().and_then(|topic| self.find(topic, name)))
         };
         // A Kafka group also meets any native group of its name in the topics that it reads.
@@ -136,11 +136,11 @@ impl<'a> Owners<'a> {
     }
 
     /// As [`Owners::find`], or else a Kafka group whose members have left without a commit.
-    pub fn ownable(self, topic: &str, name: &str) -> Result<GroupKey, Refusal> {
+    pub fn ownable(self, topic: &str, name: &str) -> Result<GroupKey, RequestError> {
         let uncommitted = || Some(GroupKey::kafka(name)).filter(|key| self.owner(key).is_some());
         self.find(self.catalog.named(topic)?, name)
             .or_else(uncommitted)
-            .ok_or(Refusal::UnknownGroup)
+            .ok_or(RequestError::UnknownGroup)
     }
 
     /// The Kafka group that a join or a commit makes its principal's own, if it has no owner yet.
@@ -148,7 +148,7 @@ impl<'a> Owners<'a> {
         let claim = match request {
             AdminRequest::Coordinator(GroupRequest::Join(claim, _)) => claim,
             AdminRequest::Commit(claim, offsets)
-                if offsets.iter().any(|(_, bookmark)| bookmark.is_some()) =>
+                if offsets.iter().any(|(_, committed_offset)| committed_offset.is_some()) =>
             {
                 claim
             }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::outgoing::Outgoing;
-use crate::mail::internal::ShardMail;
+use crate::messages::internal::ShardMessage;
 use crate::model::{ShardId, TopicId};
 
 #[derive(Debug, Default)]
@@ -21,7 +21,7 @@ struct Share {
 
 impl QuotaUsage {
     /// Takes a shard's report. `None` says that the topic no longer has a quota there.
-    /// An overseer answers each one.
+    /// A catalog leader answers each one.
     pub fn on_usage(
         &mut self,
         shard: ShardId,
@@ -50,7 +50,7 @@ impl QuotaUsage {
         awaited: impl Fn(TopicId) -> &'a [ShardId],
         out: &mut Outgoing,
     ) {
-        let mut mail: BTreeMap<ShardId, Vec<_>> = BTreeMap::new();
+        let mut message: BTreeMap<ShardId, Vec<_>> = BTreeMap::new();
         for topic in std::mem::take(&mut self.changed) {
             let Some(shares) = self.topics.get_mut(&topic) else { continue };
             if !awaited(topic).iter().all(|shard| shares.contains_key(shard)) {
@@ -60,12 +60,12 @@ impl QuotaUsage {
             for (shard, share) in shares {
                 let elsewhere = total - share.bytes;
                 if share.told.replace(elsewhere) != Some(elsewhere) {
-                    mail.entry(*shard).or_default().push((topic, elsewhere));
+                    message.entry(*shard).or_default().push((topic, elsewhere));
                 }
             }
         }
-        for (shard, usage) in mail {
-            out.tell_shard(shard, ShardMail::UsageElsewhere(usage));
+        for (shard, usage) in message {
+            out.tell_shard(shard, ShardMessage::UsageElsewhere(usage));
         }
     }
 }
@@ -73,7 +73,7 @@ impl QuotaUsage {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::mail::internal::Envelope;
+    use crate::messages::internal::Envelope;
 
     /// Takes a shard's report, and returns what each shard is told.
     fn controller(awaited: &[ShardId]) -> impl FnMut(u16, Option<u64>) -> Vec<(u16, u64)> {
@@ -82,8 +82,8 @@ mod tests {
             let mut out = Outgoing::default();
             usage.on_usage(ShardId(shard), vec![(TopicId(1), bytes)], false);
             usage.send_changes(|_| awaited, &mut out);
-            let told = out.drain().map(|mail| match mail {
-                Envelope::Shard(shard, ShardMail::UsageElsewhere(usage)) => (shard.0, usage[0].1),
+            let told = out.drain().map(|message| match message {
+                Envelope::Shard(shard, ShardMessage::UsageElsewhere(usage)) => (shard.0, usage[0].1),
                 other => panic!("{other:?}"),
             });
             told.collect()

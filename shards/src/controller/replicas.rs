@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::outgoing::Outgoing;
-use crate::mail::internal::{Custody, Envelope, NodeStatus, ShardMail, ShardStatus};
-use crate::model::{GroupName, Members, Seating, ShardId, TICK_MS};
+use crate::messages::internal::{LifecycleCommand, Envelope, NodeStatus, ShardMessage, ShardStatus};
+use crate::model::{GroupName, Members, GroupStatus, ShardId, TICK_MS};
 use crate::replica::STALLED_MS;
 
 #[derive(Debug)]
@@ -75,9 +75,9 @@ impl Replicas {
         (own.status, own.silent_ticks) = (Some(status), 0);
     }
 
-    pub fn on_seating(&mut self, shard: ShardId, seating: Option<&Seating>) {
-        if let Some(seating) = seating {
-            self.all[usize::from(shard.0)].in_sync.clone_from(&seating.in_sync);
+    pub fn on_group_status(&mut self, shard: ShardId, group_status: Option<&GroupStatus>) {
+        if let Some(group_status) = group_status {
+            self.all[usize::from(shard.0)].in_sync.clone_from(&group_status.in_sync);
         }
     }
 
@@ -89,7 +89,7 @@ impl Replicas {
         self.is_stale = true;
     }
 
-    /// Starts, stops and deletes replicas, as the stamp's list has it.
+    /// Starts, stops and deletes replicas, as the superblock's list has it.
     pub fn follow(&mut self, members: &Arc<Members>, out: &mut Outgoing) {
         if !std::mem::take(&mut self.is_stale) {
             return;
@@ -97,26 +97,26 @@ impl Replicas {
         self.all.resize_with(self.all.len().max(members.shards.into()), Local::default);
         for (shard, own) in (0..).map(ShardId).zip(&mut self.all) {
             let group = GroupName::Shard(shard);
-            let place = members.places.as_ref().and_then(|places| places.get(group));
-            let is_seated = place.is_none_or(|own| own.seats.contains_key(&self.node_id));
-            let is_retired = place.is_some_and(|own| own.retired.contains(&self.node_id));
-            let order = |custody| Envelope::Custody(shard, custody);
-            let (life, mail) = match own.life {
+            let assignment = members.assignments.as_ref().and_then(|assignments| assignments.get(group));
+            let is_configured = assignment.is_none_or(|own| own.phases.contains_key(&self.node_id));
+            let is_retired = assignment.is_some_and(|own| own.retired.contains(&self.node_id));
+            let order = |lifecycle_command| Envelope::LifecycleCommand(shard, lifecycle_command);
+            let (life, message) = match own.life {
                 Life::Stopping => continue,
-                Life::Running if is_seated => (
+                Life::Running if is_configured => (
                     Life::Running,
-                    Envelope::Shard(shard, ShardMail::Members(members.of_group(group).into())),
+                    Envelope::Shard(shard, ShardMessage::Members(members.of_group(group).into())),
                 ),
-                Life::Running => (Life::Stopping, Envelope::Shard(shard, ShardMail::Stop)),
-                _ if is_seated => (Life::Running, order(Custody::Open(members.clone()))),
-                Life::Stopped if is_retired => (Life::Resting, order(Custody::Rest)),
+                Life::Running => (Life::Stopping, Envelope::Shard(shard, ShardMessage::Stop)),
+                _ if is_configured => (Life::Running, order(LifecycleCommand::Open(members.clone()))),
+                Life::Stopped if is_retired => (Life::Resting, order(LifecycleCommand::Rest)),
                 Life::Stopped | Life::Resting if !is_retired => {
-                    (Life::Deleted, order(Custody::Delete))
+                    (Life::Deleted, order(LifecycleCommand::Delete))
                 }
                 _ => continue,
             };
             own.life = life;
-            out.push(mail);
+            out.push(message);
         }
     }
 
@@ -129,17 +129,17 @@ impl Replicas {
                 && voters.contains(&self.node_id)
             {
                 self.unmade.insert(shard);
-                out.push(Envelope::Custody(shard, Custody::Found(voters.clone())));
+                out.push(Envelope::LifecycleCommand(shard, LifecycleCommand::Found(voters.clone())));
             }
         }
     }
 
-    pub fn on_founded(&mut self, shard: ShardId) {
+    pub fn on_bootstrapped(&mut self, shard: ShardId) {
         self.unmade.remove(&shard);
     }
 
     /// It has made its logs of the planned shards below this number.
-    pub fn founded(&self) -> u16 {
+    pub fn bootstrapped(&self) -> u16 {
         self.unmade
             .first()
             .map(|first| first.0)
@@ -150,12 +150,12 @@ impl Replicas {
     /// Tells a replica how its node stands, if that has changed.
     pub fn tell(&mut self, shard: ShardId, node: NodeStatus, out: &mut Outgoing) {
         if self.all[usize::from(shard.0)].told.replace(node) != Some(node) {
-            out.push(Envelope::Shard(shard, ShardMail::NodeStatus(node)));
+            out.push(Envelope::Shard(shard, ShardMessage::NodeStatus(node)));
         }
     }
 
     pub fn stop_all(&mut self, out: &mut Outgoing) {
-        self.running().for_each(|(shard, _)| out.push(Envelope::Shard(shard, ShardMail::Stop)));
+        self.running().for_each(|(shard, _)| out.push(Envelope::Shard(shard, ShardMessage::Stop)));
     }
 
     pub fn are_stopped(&self) -> bool {

@@ -3,8 +3,8 @@
 
 use super::membership::Memberships;
 use super::outgoing::{Audience, Outgoing};
-use crate::mail::internal::{ShardMail, ShardStatus};
-use crate::model::{Now, Seating, ShardId, TICK_MS};
+use crate::messages::internal::{ShardMessage, ShardStatus};
+use crate::model::{Now, GroupStatus, ShardId, TICK_MS};
 use crate::replica::STALLED_MS;
 use crate::state::Timelines;
 use crate::state::catalog::{Catalog, Edit};
@@ -17,12 +17,12 @@ pub struct ShardViews {
 #[derive(Debug, Default)]
 struct View {
     status: Option<ShardStatus>,
-    seating: Option<Seating>,
+    group_status: Option<GroupStatus>,
     /// Counted in ticks, so that a pause of the whole process makes no shard look silent.
     silent_ticks: u64,
     /// The serial of the last command that it is known to have applied.
     applied: u64,
-    /// The era that commands were last sent to, and the serial of the last of them.
+    /// The leader epoch that commands were last sent to, and the serial of the last of them.
     sent: (u64, u64),
 }
 
@@ -57,17 +57,17 @@ impl ShardViews {
         view.applied = view.applied.max(serial);
     }
 
-    pub fn on_seating(&mut self, shard: ShardId, seating: Option<Seating>) {
-        self.views[usize::from(shard.0)].seating = seating;
+    pub fn on_group_status(&mut self, shard: ShardId, group_status: Option<GroupStatus>) {
+        self.views[usize::from(shard.0)].group_status = group_status;
     }
 
-    pub fn seating(&self, shard: ShardId) -> Option<&Seating> {
-        self.views.get(usize::from(shard.0))?.seating.as_ref()
+    pub fn group_status(&self, shard: ShardId) -> Option<&GroupStatus> {
+        self.views.get(usize::from(shard.0))?.group_status.as_ref()
     }
 
     /// How each shard's Raft group stands, if its leader has said.
-    pub fn seatings(&self) -> impl Iterator<Item = Option<&Seating>> {
-        self.views.iter().map(|view| view.seating.as_ref())
+    pub fn group_statuses(&self) -> impl Iterator<Item = Option<&GroupStatus>> {
+        self.views.iter().map(|view| view.group_status.as_ref())
     }
 
     /// There are at least so many shards now.
@@ -79,7 +79,7 @@ impl ShardViews {
     pub fn reroute(&mut self, shard: ShardId, out: &mut Outgoing) {
         if let Some(view) = self.views.get_mut(usize::from(shard.0)) {
             *view = View { applied: view.applied, ..View::default() };
-            out.tell_shard(shard, ShardMail::Attend);
+            out.tell_shard(shard, ShardMessage::Attend);
         }
     }
 
@@ -120,26 +120,26 @@ impl ShardViews {
         serials.iter().all(|(shard, serial)| self.has_applied(*shard, *serial))
     }
 
-    /// Sends each shard the commands that it has not applied, once for each of its eras.
+    /// Sends each shard the commands that it has not applied, once for each of its leader epochs.
     pub fn send_commands(&mut self, catalog: &Catalog, groups: &Memberships, out: &mut Outgoing) {
         for (&shard, queue) in &catalog.queues {
             let Some(view) = self.views.get_mut(usize::from(shard.0)) else { continue };
-            let Some(era) = view.status.and_then(|status| status.serving) else { continue };
-            let is_new = view.sent.0 != era;
+            let Some(leader_epoch) = view.status.and_then(|status| status.serving) else { continue };
+            let is_new = view.sent.0 != leader_epoch;
             let after = view.applied.max(if is_new { 0 } else { view.sent.1 });
             let commands: Vec<_> =
                 queue.pending.iter().filter(|(serial, _)| *serial > after).cloned().collect();
-            view.sent = (era, commands.last().map_or(after, |(last, _)| *last));
+            view.sent = (leader_epoch, commands.last().map_or(after, |(last, _)| *last));
             if !commands.is_empty() {
-                out.tell_shard(shard, ShardMail::Commands(era, commands));
+                out.tell_shard(shard, ShardMessage::Commands(leader_epoch, commands));
             }
             // While the node was cut off, a member could join a group that the shard did not have.
             if is_new {
                 if out.audience() != Audience::Local {
-                    out.tell_shard(shard, ShardMail::Roll(groups.roll(shard)));
+                    out.tell_shard(shard, ShardMessage::Roll(groups.roll(shard)));
                 }
                 for assignment in groups.assignments(shard) {
-                    out.tell_shard(shard, ShardMail::Assign(assignment));
+                    out.tell_shard(shard, ShardMessage::Assign(assignment));
                 }
             }
         }
@@ -159,14 +159,14 @@ impl ShardViews {
 mod tests {
     use super::*;
     use crate::controller::fixtures::WELL;
-    use crate::mail::internal::Envelope;
+    use crate::messages::internal::Envelope;
     use crate::state::Command;
     use crate::state::catalog::Edit;
 
     const SHARD: ShardId = ShardId(0);
 
     #[test]
-    fn a_command_goes_once_to_each_era_until_it_is_applied() {
+    fn a_command_goes_once_to_each_leader_epoch_until_it_is_applied() {
         let (mut views, mut catalog) = (ShardViews::new(1), Catalog::default());
         let route = catalog.place("orders", 1, 1).unwrap();
         let topic = route.topic;
@@ -177,14 +177,14 @@ mod tests {
             views.on_status(SHARD, ShardStatus { serving, serial, ..WELL });
             views.send_commands(&catalog, &Memberships::default(), &mut out);
             let serials = out.drain().flat_map(|envelope| match envelope {
-                Envelope::Shard(_, ShardMail::Commands(_, commands)) => commands,
+                Envelope::Shard(_, ShardMessage::Commands(_, commands)) => commands,
                 other => panic!("{other:?}"),
             });
             serials.map(|(serial, _)| serial).collect::<Vec<_>>()
         };
         let rounds = [(None, 0), (Some(1), 0), (Some(1), 0), (Some(2), 1), (Some(3), 2)];
         let expected: [&[u64]; 5] = [&[], &[1, 2], &[], &[2], &[]];
-        assert_eq!(rounds.map(|(era, serial)| sent(era, serial)), expected);
+        assert_eq!(rounds.map(|(leader_epoch, serial)| sent(leader_epoch, serial)), expected);
         assert_eq!(views.progress_beyond(&catalog), [(SHARD, 2)]);
     }
 

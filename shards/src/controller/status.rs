@@ -1,27 +1,27 @@
 //! What `cluster status` says, and what `cluster wait` waits for.
 
 use super::cluster::Cluster;
-use crate::mail::{ClusterStatus, MemberStatus, Wait};
-use crate::model::{GroupName, MemberPhase, Members, Role, Scale, Seating};
+use crate::messages::{ClusterStatus, MemberStatus, Wait};
+use crate::model::{GroupName, MemberPhase, Members, Role, Scale, GroupStatus};
 use crate::stored::hello::Release;
 
 /// Each Raft group, and how it stands if that is known.
-type Standings = [(GroupName, Option<Seating>)];
+type Standings = [(GroupName, Option<GroupStatus>)];
 
 impl Cluster<'_> {
     pub fn status(&self) -> ClusterStatus {
         let list = self.members();
         let groups = self.shards.ids().map(GroupName::Shard).chain([GroupName::Catalog]);
-        let standings: Vec<_> = groups.map(|group| (group, self.seating(group))).collect();
-        let seatings = self.seatings();
-        let is_led = if list.is_spread() { self.role == Role::Leader } else { seatings.is_some() };
+        let standings: Vec<_> = groups.map(|group| (group, self.group_status(group))).collect();
+        let group_statuses = self.group_statuses();
+        let is_led = if list.is_spread() { self.role == Role::Leader } else { group_statuses.is_some() };
         let mut waits = Vec::from_iter((!is_led).then_some(Wait::Leader));
         let member = |id: &u64| self.member(*id, list, &standings, is_led, &mut waits);
         let members: Vec<_> = list.nodes.keys().map(member).collect();
         if is_led {
             waits.extend(self.unplaced(list));
         }
-        let margins = seatings.iter().flatten().map(|seating| seating.margin_without(|_| false));
+        let margins = group_statuses.iter().flatten().map(|group_status| group_status.margin_without(|_| false));
         let may_fail = margins.min().unwrap_or(0).max(0) as usize;
         ClusterStatus {
             scale: Scale { shards: list.scale.shards.max(self.shards.count()), ..list.scale },
@@ -44,12 +44,12 @@ impl Cluster<'_> {
         is_led: bool,
         waits: &mut Vec<Wait>,
     ) -> MemberStatus {
-        let seated = || standings.iter().filter(|(group, _)| list.seats(*group, node_id));
-        let everywhere = |holds: &dyn Fn(&Seating) -> bool| {
+        let seated = || standings.iter().filter(|(group, _)| list.hosts(*group, node_id));
+        let everywhere = |holds: &dyn Fn(&GroupStatus) -> bool| {
             seated().all(|(_, own)| own.as_ref().is_some_and(holds))
         };
         let (up, report) = (self.is_up(node_id), self.report(node_id));
-        let votes = |own: &Seating| own.seats.voters.contains(&node_id);
+        let votes = |own: &GroupStatus| own.configuration.voters.contains(&node_id);
         let phase = match list.nodes[&node_id].phase {
             MemberPhase::Active if is_led && !list.is_spread() && !everywhere(&votes) => {
                 MemberPhase::Joining
@@ -57,7 +57,7 @@ impl Cluster<'_> {
             phase => phase,
         };
         // Of a spread cluster's shard with no leader, nobody is known to be behind.
-        let keeps_up = |own: &Option<Seating>| {
+        let keeps_up = |own: &Option<GroupStatus>| {
             own.as_ref().map_or(is_led && list.is_spread(), |own| own.in_sync.contains(&node_id))
         };
         let in_sync =
@@ -71,13 +71,13 @@ impl Cluster<'_> {
             }
             _ => report.filter(|own| own.is_repairing).map(|_| Wait::Repairing(node_id)),
         });
-        let is_spare = |own: &Seating| {
+        let is_spare = |own: &GroupStatus| {
             !votes(own)
                 || own.margin_without(|_| false) >= i64::from(own.in_sync.contains(&node_id))
         };
         let leads = match list.is_spread() {
             true => self
-                .survey
+                .leader_table
                 .map()
                 .shards
                 .iter()
@@ -112,12 +112,12 @@ impl Cluster<'_> {
     /// What is not where the settings would have it.
     fn unplaced(&self, list: &Members) -> Vec<Wait> {
         let mut waits =
-            Vec::from_iter((list.scale.shards > self.shards.count()).then_some(Wait::Founding));
-        let Some(places) = &list.places else { return waits };
+            Vec::from_iter((list.scale.shards > self.shards.count()).then_some(Wait::NewShards));
+        let Some(assignments) = &list.assignments else { return waits };
         let leaders = self
             .shards
             .ids()
-            .map(|shard| (shard, self.survey.map().lead(shard).map(|own| own.node_id)));
+            .map(|shard| (shard, self.leader_table.map().lead(shard).map(|own| own.node_id)));
         let leaders: Vec<_> = leaders.collect();
         waits.extend(
             leaders
@@ -128,8 +128,8 @@ impl Cluster<'_> {
         let moves = self.outlook.moves.max((self.outlook.revision != list.revision).into());
         let strays = leaders
             .iter()
-            .zip(&places.shards)
-            .filter(|((_, own), place)| *own != place.leader)
+            .zip(&assignments.shards)
+            .filter(|((_, own), assignment)| *own != assignment.leader)
             .count();
         if leaders.iter().any(|(_, own)| own.is_none()) {
             return waits;

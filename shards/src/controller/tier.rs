@@ -1,6 +1,6 @@
 //! The one place where the health tier is computed.
 
-use crate::mail::internal::ShardStatus;
+use crate::messages::internal::ShardStatus;
 use crate::model::{Reason, Role, Tier};
 
 /// What the tier depends on.

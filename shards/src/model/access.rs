@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::Refusal;
+use super::RequestError;
 
 /// What a principal may do with a topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -145,8 +145,8 @@ impl Principal {
     }
 
     /// As [`Principal::allows_group`], with an error to show to the client.
-    pub fn check_group(&self, ownership: &Ownership) -> Result<(), Refusal> {
-        if self.allows_group(ownership) { Ok(()) } else { Err(Refusal::NotOwner) }
+    pub fn check_group(&self, ownership: &Ownership) -> Result<(), RequestError> {
+        if self.allows_group(ownership) { Ok(()) } else { Err(RequestError::NotOwner) }
     }
 
     /// Whether it is the same principal as `other`, and may do all that `other` may.

@@ -3,7 +3,7 @@
 //! A restore, a forced cluster or a salvage can lose a partition's last messages, and others then get
 //! their sequences. Each of those begins a new *timeline*. The first is 0, and later ones are higher.
 
-use super::Bookmark;
+use super::CommittedOffset;
 
 /// Each later timeline of one partition, oldest first, with the last sequence that came before it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -30,18 +30,18 @@ impl Forks {
 
     /// Moves a commit back if it counts messages that are gone, or its group would skip those that took
     /// their place. One that names no timeline shows that only by lying past the `last` message.
-    pub fn correct(&self, bookmark: Bookmark, last: u64) -> Bookmark {
-        let end = match u32::try_from(bookmark.epoch) {
+    pub fn correct(&self, committed_offset: CommittedOffset, last: u64) -> CommittedOffset {
+        let end = match u32::try_from(committed_offset.epoch) {
             Ok(timeline) => self.end_of(timeline).map(|(_, end)| end),
-            Err(_) if bookmark.offset > last as i64 => self.0.last().map(|(_, end)| *end),
+            Err(_) if committed_offset.offset > last as i64 => self.0.last().map(|(_, end)| *end),
             Err(_) => None,
         };
-        match end.filter(|end| (*end as i64) < bookmark.offset) {
+        match end.filter(|end| (*end as i64) < committed_offset.offset) {
             Some(end) => {
                 let epoch = self.timeline_of(end + 1) as i32;
-                Bookmark { offset: end as i64, epoch, ..bookmark }
+                CommittedOffset { offset: end as i64, epoch, ..committed_offset }
             }
-            None => bookmark,
+            None => committed_offset,
         }
     }
 }
@@ -64,7 +64,7 @@ mod tests {
     #[test]
     fn only_a_commit_of_lost_messages_is_moved_back() {
         let correct = |forks: &Forks, (offset, epoch)| {
-            let stored = forks.correct(Bookmark { offset, epoch, metadata: String::new() }, 40);
+            let stored = forks.correct(CommittedOffset { offset, epoch, metadata: String::new() }, 40);
             (stored.offset, stored.epoch)
         };
         for (sent, stored) in [((15, 0), (10, 70)), ((35, 70), (30, 90)), ((41, -1), (30, 90))] {

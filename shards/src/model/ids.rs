@@ -153,19 +153,19 @@ pub struct ConnectionId {
     pub core: u16,
     /// Its generation-tagged key in the connection table.
     pub key: usize,
-    /// The node that has it, if its mail has come through a relay, and otherwise 0.
+    /// The node that has it, if its mail has come through an RPC client, and otherwise 0.
     pub node_id: u64,
-    /// That relay's circuit.
-    pub circuit: u32,
+    /// That RPC client's session.
+    pub session: u32,
 }
 
 impl ConnectionId {
     /// One of this node's, as its own executor knows it.
     pub const fn new(core: u16, key: usize) -> Self {
-        Self { core, key, node_id: 0, circuit: 0 }
+        Self { core, key, node_id: 0, session: 0 }
     }
 
-    pub(crate) fn is_relayed(self) -> bool {
+    pub(crate) fn is_remote(self) -> bool {
         self.node_id != 0
     }
 
@@ -231,8 +231,8 @@ impl Origin {
     }
 }
 
-/// Delivery ids and ownership epochs have their era above this many bits of counter.
-pub const ERA_SHIFT: u32 = 40;
+/// Delivery ids and ownership epochs have their leader epoch above this many bits of counter.
+pub const LEADER_EPOCH_SHIFT: u32 = 40;
 
 /// The first 128 bits of the SHA-256 digest of a dedup id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -18,15 +18,15 @@ pub struct Map {
 pub struct Lead {
     /// Its node.
     pub node_id: u64,
-    /// A shard's era, or the catalog's term. Of two leaders, the later has the higher.
-    pub era: u64,
+    /// A shard's leader epoch, or the catalog's term. Of two leaders, the later has the higher.
+    pub leader_epoch: u64,
     /// How well this group's writes are protected.
     pub tier: Tier,
 }
 
 /// What each node of a spread cluster tells every other of itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Digest {
+pub struct Heartbeat {
     /// The groups that it leads.
     pub leads: Vec<(GroupName, Lead)>,
     /// Those that it could lead, and vote in after a restart.

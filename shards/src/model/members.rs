@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Places, Refusal, Scale};
+use super::{ReplicaAssignments, RequestError, Scale};
 
 /// The most ids that a cluster can retire.
 const REMOVED_MAX: usize = 4096;
@@ -24,7 +24,7 @@ pub struct Members {
     /// The first voters of each further shard, while they make its log.
     pub planned: Vec<BTreeSet<u64>>,
     /// Where each Raft group is, unless every member holds everything and one leads it all.
-    pub places: Option<Places>,
+    pub assignments: Option<ReplicaAssignments>,
 }
 
 /// One node.
@@ -116,14 +116,14 @@ impl Members {
     pub(crate) fn revised(&self, change: impl FnOnce(&mut Self)) -> Self {
         let mut next = Self { revision: self.revision + 1, ..self.clone() };
         change(&mut next);
-        if next.places.is_none() && next.wants_spread() {
+        if next.assignments.is_none() && next.wants_spread() {
             // A member that comes with this very change holds nothing yet.
-            next.places = Some(self.everywhere(next.shards));
+            next.assignments = Some(self.everywhere(next.shards));
         }
-        if let Some(places) = &mut next.places {
-            places.revise(self.places.as_ref(), next.revision);
+        if let Some(assignments) = &mut next.assignments {
+            assignments.revise(self.assignments.as_ref(), next.revision);
             if !next.nodes.keys().eq(self.nodes.keys()) {
-                places.catalog.revision = next.revision;
+                assignments.catalog.revision = next.revision;
             }
         }
         next
@@ -144,23 +144,23 @@ impl Members {
         id: u64,
         order: &Order,
         configured: &Self,
-    ) -> Result<Option<Self>, Refusal> {
+    ) -> Result<Option<Self>, RequestError> {
         let (own, given) = (self.nodes.get(&id), configured.nodes.get(&id));
         let member = match (order.clone(), own) {
             (Order::Remove, None) if self.removed.contains(&id) => return Ok(None),
-            (_, None) if self.removed.contains(&id) => return Err(Refusal::IdRetired(id)),
+            (_, None) if self.removed.contains(&id) => return Err(RequestError::IdRetired(id)),
             (Order::Remove | Order::SetAddress { .. }, None) => {
-                return Err(Refusal::UnknownMember(id));
+                return Err(RequestError::UnknownMember(id));
             }
             (Order::Remove, Some(_)) if self.nodes.len() == 1 => {
-                return Err(Refusal::LastMember(id));
+                return Err(RequestError::LastMember(id));
             }
             (Order::Remove, Some(own)) => Member { phase: MemberPhase::Leaving, ..own.clone() },
             (Order::Add { peer, client, zone }, Some(own)) => {
                 if (&own.peer, &own.client) != (&Some(peer), &client)
                     || own.phase == MemberPhase::Leaving
                 {
-                    return Err(Refusal::IdInUse(id));
+                    return Err(RequestError::IdInUse(id));
                 }
                 Member { zone: zone.or(own.zone.clone()), ..own.clone() }
             }
@@ -168,7 +168,7 @@ impl Members {
                 if self.nodes.len() >= self.scale.members_max()
                     || self.removed.len() >= REMOVED_MAX =>
             {
-                return Err(Refusal::TooManyMembers);
+                return Err(RequestError::TooManyMembers);
             }
             (Order::Add { peer, client, zone }, None) => {
                 let (peer, phase) = (Some(peer), MemberPhase::Joining);
@@ -203,7 +203,7 @@ impl Members {
         let shares =
             |other: &Member| other.addresses().any(|own| Some(own) == member.peer.as_ref());
         match self.nodes.iter().find(|(other_id, other)| **other_id != id && shares(other)) {
-            Some((other_id, _)) => Err(Refusal::AddressInUse(*other_id)),
+            Some((other_id, _)) => Err(RequestError::AddressInUse(*other_id)),
             None if own == Some(&member) => Ok(None),
             None => Ok(Some(self.revised(|next| _ = next.nodes.insert(id, member)))),
         }
@@ -238,10 +238,10 @@ mod tests {
             (2, add("p2", "c2"), Ok(None)),
             (9, Order::Remove, Ok(None)),
             (2, Order::SetAddress { peer: Some("p2".into()), client: None }, Ok(None)),
-            (2, add("p5", "c2"), Err(Refusal::IdInUse(2))),
-            (9, add("p9", "c9"), Err(Refusal::IdRetired(9))),
-            (3, add("p1", "c3"), Err(Refusal::AddressInUse(1))),
-            (3, Order::Remove, Err(Refusal::UnknownMember(3))),
+            (2, add("p5", "c2"), Err(RequestError::IdInUse(2))),
+            (9, add("p9", "c9"), Err(RequestError::IdRetired(9))),
+            (3, add("p1", "c3"), Err(RequestError::AddressInUse(1))),
+            (3, Order::Remove, Err(RequestError::UnknownMember(3))),
         ] {
             assert_eq!(pair().after(id, &order, &pair()), expected, "{id}: {order:?}");
         }

@@ -17,12 +17,12 @@ pub mod names;
 pub(crate) mod placement;
 mod policy;
 mod queue;
-mod refusal;
+mod error;
 pub mod report;
 mod route;
 mod rules;
 mod scale;
-mod seats;
+mod configuration;
 mod time;
 
 pub use self::access::{Denied, Grant, Ownership, Principal};
@@ -32,7 +32,7 @@ pub(crate) use self::election::ElectionPolicy;
 pub use self::forks::Forks;
 pub use self::health::{Health, Reach, Reason, Role, Tier};
 pub use self::ids::{
-    ConnectionId, DedupId, ERA_SHIFT, GroupId, GroupName, MAX_PARTITIONS, MemberId, Origin,
+    ConnectionId, DedupId, LEADER_EPOCH_SHIFT, GroupId, GroupName, MAX_PARTITIONS, MemberId, Origin,
     PartitionId, ShardId, TopicId,
 };
 pub use self::keys::{Hashes, KeyEvent, Keys, Misplaced, Side};
@@ -41,14 +41,14 @@ pub use self::members::{Member, MemberPhase, Members, Order};
 pub(crate) use self::policy::BACKOFF_MAX_MS;
 pub use self::policy::{MAX_SHARDS, Policy};
 pub use self::queue::QueueName;
-pub use self::refusal::{Limit, Refusal};
+pub use self::error::{Limit, RequestError};
 pub use self::route::Route;
 pub use self::rules::{
-    Bookmark, Failure, GroupRules, LimitsChange, Notes, RulesChange, Seek, Start, TopicLimits,
+    CommittedOffset, Failure, GroupRules, LimitsChange, Properties, RulesChange, Seek, Start, TopicLimits,
     Tries, WhenFull, Window,
 };
-pub(crate) use self::seats::{Seating, Seats};
+pub(crate) use self::configuration::{GroupStatus, Configuration};
 pub use self::time::{Now, TICK_MS};
 
-pub use self::map::{Digest, Lead, Map};
-pub use self::scale::{Place, Places, Scale, ScaleChange};
+pub use self::map::{Heartbeat, Lead, Map};
+pub use self::scale::{ReplicaAssignment, ReplicaAssignments, Scale, ScaleChange};

@@ -1,12 +1,12 @@
 //! A queue is a shared group whose leases belong to no connection.
 //!
 //! It can also take other queues' dead letters. Those stay in their own dead-letter topic, and reach it
-//! through an *inlet*: a group of that topic, which is named after the queue.
+//! through an *dead-letter subscription*: a group of that topic, which is named after the queue.
 
 use super::Start;
 
 /// No client can give a group a name that starts with `$`, or that holds `>`.
-const INLET: &str = "$for>";
+const DLQ_SUBSCRIPTION: &str = "$for>";
 
 /// Names a queue.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -21,14 +21,14 @@ impl QueueName {
     /// The group of a topic's default queue. It never has an owner.
     pub const DEFAULT_GROUP: &str = "000000000000";
 
-    /// The name of its inlets.
-    pub(crate) fn inlet(&self) -> String {
-        format!("{INLET}{}>{}", self.group, self.topic)
+    /// The name of its dead-letter subscriptions.
+    pub(crate) fn dlq_subscription(&self) -> String {
+        format!("{DLQ_SUBSCRIPTION}{}>{}", self.group, self.topic)
     }
 
-    /// The queue that a group of this name leads to, if it is an inlet.
-    pub fn of_inlet(name: &str) -> Option<Self> {
-        let (group, topic) = name.strip_prefix(INLET)?.split_once('>')?;
+    /// The queue that a group of this name leads to, if it is a dead-letter subscription.
+    pub fn of_dlq_subscription(name: &str) -> Option<Self> {
+        let (group, topic) = name.strip_prefix(DLQ_SUBSCRIPTION)?.split_once('>')?;
         Some(Self { topic: topic.to_owned(), group: group.to_owned() })
     }
 }
@@ -36,6 +36,6 @@ impl QueueName {
 impl Start {
     /// Where a group starts again that a salvage has lost.
     pub(crate) fn after_loss(name: &str) -> Self {
-        if name.starts_with(INLET) { Self::Offered } else { Self::Earliest }
+        if name.starts_with(DLQ_SUBSCRIPTION) { Self::Offered } else { Self::Earliest }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::model::{
-    GroupRules, Health, Keys, MemberId, Refusal, Role, ShardId, TopicLimits, Window,
+    GroupRules, Health, Keys, MemberId, RequestError, Role, ShardId, TopicLimits, Window,
 };
 
 /// Which topics and groups a report covers. The default is all of them.
@@ -313,8 +313,8 @@ pub struct ShardReport {
     /// The free space of their file system.
     pub disk_free_bytes: u64,
     /// Requests that it refused since the node started, by kind. Each kind is given
-    /// by the first refusal of it.
-    pub refusals: Vec<(Refusal, u64)>,
+    /// by the first error of it.
+    pub refusals: Vec<(RequestError, u64)>,
     /// What it takes to recognise retries.
     pub dedup: DedupReport,
 }

@@ -87,7 +87,7 @@ pub struct GroupRules {
     pub kafka: bool,
     /// Older messages are dropped, for this group alone.
     pub max_age_ms: Option<u64>,
-    /// The inlet that is offered its dead letters.
+    /// The dead-letter subscription that is offered its dead letters.
     pub letters_to: Option<GroupId>,
 }
 
@@ -200,7 +200,7 @@ impl Seek {
 
 /// What a Kafka consumer has committed for a partition, to be given back as it is.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Bookmark {
+pub struct CommittedOffset {
     /// The offset to go on from, which is the sequence of the last message that was handled.
     pub offset: i64,
     /// The leader epoch of that message, or -1.
@@ -209,7 +209,7 @@ pub struct Bookmark {
     pub metadata: String,
 }
 
-impl Bookmark {
+impl CommittedOffset {
     /// The floor that it stands for, in a partition that ends at `last`.
     pub(crate) fn floor(&self, last: u64) -> u64 {
         (self.offset.max(0) as u64).min(last)
@@ -217,7 +217,7 @@ impl Bookmark {
 }
 
 /// The settings of a topic or a queue that only a listener reads, by name.
-pub type Notes = std::collections::BTreeMap<String, String>;
+pub type Properties = std::collections::BTreeMap<String, String>;
 
 /// Where a new group starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -228,7 +228,7 @@ pub enum Start {
     Latest,
     /// At the oldest message that is not counted yet.
     Floor,
-    /// It is an inlet, and gets only the dead letters that are offered to it.
+    /// It is a dead-letter subscription, and gets only the dead letters that are offered to it.
     Offered,
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{GroupName, MAX_SHARDS, Member, MemberPhase, Members, Refusal, ShardId};
+use super::{GroupName, MAX_SHARDS, Member, MemberPhase, Members, RequestError, ShardId};
 
 /// The most members of a cluster in which each holds everything.
 const FULL_MEMBERS_MAX: usize = 7;
@@ -33,20 +33,20 @@ pub struct ScaleChange {
 
 /// Where the Raft groups of a spread cluster are.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Places {
+pub struct ReplicaAssignments {
     /// The catalog's voters. Every other member follows it as a learner.
-    pub catalog: Place,
+    pub catalog: ReplicaAssignment,
     /// By shard.
-    pub shards: Vec<Place>,
+    pub shards: Vec<ReplicaAssignment>,
 }
 
 /// Where one Raft group is.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Place {
+pub struct ReplicaAssignment {
     /// The revision of the members in which its seats last changed.
     pub revision: u64,
     /// The nodes that run a replica, which go through the same phases as a cluster's members.
-    pub seats: BTreeMap<u64, MemberPhase>,
+    pub phases: BTreeMap<u64, MemberPhase>,
     /// Those that keep their files until the group has committed that they have no seat.
     pub retired: BTreeSet<u64>,
     /// The node that is to lead whenever it can.
@@ -69,44 +69,44 @@ impl Scale {
     }
 }
 
-impl Places {
-    pub(crate) fn get(&self, group: GroupName) -> Option<&Place> {
+impl ReplicaAssignments {
+    pub(crate) fn get(&self, group: GroupName) -> Option<&ReplicaAssignment> {
         match group {
             GroupName::Catalog => Some(&self.catalog),
             GroupName::Shard(shard) => self.shards.get(usize::from(shard.0)),
         }
     }
 
-    pub(crate) fn all(&self) -> impl Iterator<Item = &Place> + Clone {
+    pub(crate) fn all(&self) -> impl Iterator<Item = &ReplicaAssignment> + Clone {
         [&self.catalog].into_iter().chain(&self.shards)
     }
 
     /// Marks the places whose seats are not those of `before`.
     pub(super) fn revise(&mut self, before: Option<&Self>, revision: u64) {
         let mut earlier = before.into_iter().flat_map(Self::all);
-        for place in [&mut self.catalog].into_iter().chain(&mut self.shards) {
-            if earlier.next().is_none_or(|own| own.seats != place.seats) {
-                place.revision = revision;
+        for assignment in [&mut self.catalog].into_iter().chain(&mut self.shards) {
+            if earlier.next().is_none_or(|own| own.phases != assignment.phases) {
+                assignment.revision = revision;
             }
         }
     }
 }
 
-impl Place {
+impl ReplicaAssignment {
     pub(crate) fn in_phase(&self, phase: MemberPhase) -> impl Iterator<Item = u64> + Clone {
-        self.seats.iter().filter(move |(_, own)| **own == phase).map(|(id, _)| *id)
+        self.phases.iter().filter(move |(_, own)| **own == phase).map(|(id, _)| *id)
     }
 
     /// Whether a node may have files of it.
     pub(crate) fn lists(&self, id: u64) -> bool {
-        self.seats.contains_key(&id) || self.retired.contains(&id)
+        self.phases.contains_key(&id) || self.retired.contains(&id)
     }
 }
 
 impl Members {
     /// Whether shards and their leaders are spread over the nodes.
     pub fn is_spread(&self) -> bool {
-        self.places.is_some()
+        self.assignments.is_some()
     }
 
     /// Whether the settings call for that.
@@ -115,10 +115,10 @@ impl Members {
     }
 
     /// Whether a node runs a replica of a Raft group.
-    pub fn seats(&self, group: GroupName, id: u64) -> bool {
-        match (&self.places, group) {
-            (Some(places), GroupName::Shard(_)) => {
-                places.get(group).is_some_and(|place| place.seats.contains_key(&id))
+    pub fn hosts(&self, group: GroupName, id: u64) -> bool {
+        match (&self.assignments, group) {
+            (Some(assignments), GroupName::Shard(_)) => {
+                assignments.get(group).is_some_and(|assignment| assignment.phases.contains_key(&id))
             }
             _ => self.nodes.contains_key(&id),
         }
@@ -126,15 +126,15 @@ impl Members {
 
     /// The phase of a node's seat in a Raft group. A mere learner of the catalog has none.
     pub(crate) fn phase_in(&self, group: GroupName, id: u64) -> Option<MemberPhase> {
-        match &self.places {
-            Some(places) => places.get(group)?.seats.get(&id).copied(),
+        match &self.assignments {
+            Some(assignments) => assignments.get(group)?.phases.get(&id).copied(),
             None => self.phase(id),
         }
     }
 
     /// The nodes that run a replica of a shard.
     pub fn holders(&self, shard: ShardId) -> impl Iterator<Item = u64> {
-        self.nodes.keys().copied().filter(move |id| self.seats(GroupName::Shard(shard), *id))
+        self.nodes.keys().copied().filter(move |id| self.hosts(GroupName::Shard(shard), *id))
     }
 
     /// The members as one Raft group knows them: those that have a seat in it, in the phase of that
@@ -142,21 +142,21 @@ impl Members {
     pub(crate) fn of_group(&self, group: GroupName) -> Self {
         let rate = self.scale.move_rate.map(|rate| rate / self.arrivals().max(1) as u64);
         let scale = Scale { move_rate: rate, ..self.scale };
-        let Some(place) = self.places.as_ref().and_then(|places| places.get(group)) else {
+        let Some(assignment) = self.assignments.as_ref().and_then(|assignments| assignments.get(group)) else {
             return Self { scale, ..self.clone() };
         };
-        let seated = self.nodes.keys().filter(|id| self.seats(group, **id));
-        let phase = |id| place.seats.get(id).copied().unwrap_or(MemberPhase::Joining);
+        let seated = self.nodes.keys().filter(|id| self.hosts(group, **id));
+        let phase = |id| assignment.phases.get(id).copied().unwrap_or(MemberPhase::Joining);
         let nodes = seated.map(|id| (*id, Member { phase: phase(id), ..Member::default() }));
-        let (revision, removed) = (place.revision, self.removed.clone());
+        let (revision, removed) = (assignment.revision, self.removed.clone());
         Self { revision, nodes: nodes.collect(), removed, scale, ..Self::default() }
     }
 
     /// How many replicas of shards are being copied.
     fn arrivals(&self) -> usize {
-        let joining = |place: &Place| place.in_phase(MemberPhase::Joining).count();
-        match &self.places {
-            Some(places) => places.shards.iter().map(joining).sum(),
+        let joining = |assignment: &ReplicaAssignment| assignment.in_phase(MemberPhase::Joining).count();
+        match &self.assignments {
+            Some(assignments) => assignments.shards.iter().map(joining).sum(),
             None => (self.nodes.len() - self.voters().len()) * usize::from(self.shards),
         }
     }
@@ -166,7 +166,7 @@ impl Members {
         &self,
         change: ScaleChange,
         shards: u16,
-    ) -> Result<Option<Self>, Refusal> {
+    ) -> Result<Option<Self>, RequestError> {
         let (before, least) = (self.scale, self.scale.shards.max(shards));
         let scale = Scale {
             replicas: change.replicas.unwrap_or(before.replicas),
@@ -175,9 +175,9 @@ impl Members {
             move_rate: change.move_rate.unwrap_or(before.move_rate),
         };
         if !(least..=MAX_SHARDS).contains(&scale.shards) {
-            return Err(Refusal::FewerShards(least));
+            return Err(RequestError::FewerShards(least));
         } else if self.nodes.len() > scale.members_max() {
-            return Err(Refusal::TooManyForAll);
+            return Err(RequestError::TooManyForAll);
         }
         let is_new = scale != Scale { shards: least, ..before };
         let shards = shards.max(self.shards);
@@ -185,9 +185,9 @@ impl Members {
     }
 
     /// The places of a cluster in which every member holds everything.
-    pub(super) fn everywhere(&self, shards: u16) -> Places {
-        let seats = self.nodes.iter().map(|(id, own)| (*id, own.phase)).collect();
-        let place = Place { seats, ..Place::default() };
-        Places { shards: vec![place.clone(); shards.into()], catalog: place }
+    pub(super) fn everywhere(&self, shards: u16) -> ReplicaAssignments {
+        let phases = self.nodes.iter().map(|(id, own)| (*id, own.phase)).collect();
+        let assignment = ReplicaAssignment { phases, ..ReplicaAssignment::default() };
+        ReplicaAssignments { shards: vec![assignment.clone(); shards.into()], catalog: assignment }
     }
 }

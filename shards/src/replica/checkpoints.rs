@@ -19,7 +19,7 @@ pub(super) struct Checkpoints {
     /// The hard state of the last append.
     written: HardState,
     /// Whether the last append held entries, which nothing vouches for yet.
-    unvouched: bool,
+    unconfirmed: bool,
     appended_ms: u64,
     requested: bool,
     not_before_ms: u64,
@@ -34,7 +34,7 @@ impl Checkpoints {
     pub fn new(written: HardState, requested: bool) -> Self {
         Self {
             written,
-            unvouched: false,
+            unconfirmed: false,
             appended_ms: 0,
             requested,
             not_before_ms: 0,
@@ -47,7 +47,7 @@ impl Checkpoints {
     }
 
     pub fn appended(&mut self, entries: bool, hard_state: HardState, now: Now) {
-        (self.unvouched, self.written, self.appended_ms) = (entries, hard_state, now.ms());
+        (self.unconfirmed, self.written, self.appended_ms) = (entries, hard_state, now.ms());
     }
 
     pub fn is_saving(&self) -> bool {
@@ -99,14 +99,14 @@ impl Replica {
     }
 
     fn needs_closing(&self) -> bool {
-        let is_due = self.checkpoints.unvouched || self.checkpoints.written != self.hard_state();
-        self.unsynced.is_empty() && self.mending.is_none() && is_due
+        let is_due = self.checkpoints.unconfirmed || self.checkpoints.written != self.hard_state();
+        self.unsynced.is_empty() && self.log_repair.is_none() && is_due
     }
 
     pub(super) fn tick_checkpoints(&mut self) {
         let idle_ms = self.now.ms() - self.checkpoints.appended_ms;
         let moves_on =
-            self.log.is_oversized() && self.unsynced.is_empty() && self.mending.is_none();
+            self.log.is_oversized() && self.unsynced.is_empty() && self.log_repair.is_none();
         if idle_ms >= TICK_MS && (self.needs_closing() || moves_on) {
             self.append_hard_state();
         }

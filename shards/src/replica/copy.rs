@@ -9,11 +9,11 @@ use mortarmq_storage::{Error, Log, Pack, Range, Result};
 use super::fetcher::{Fetcher, Piece, add_through};
 use super::transfer::FETCH_BYTES;
 
-/// Each lane has a fetch under way, so that the peer's disk, the link and this disk all have work.
-const LANES: std::ops::RangeInclusive<usize> = 2..=8;
-const LANE_BYTES: usize = 4 * FETCH_BYTES;
-const SHARES_PER_LANE: usize = 4;
-/// A lane gives up only after this many fetches in a row get no answer.
+/// Each cursor has a fetch under way, so that the peer's disk, the link and this disk all have work.
+const CURSORS: std::ops::RangeInclusive<usize> = 2..=8;
+const CURSOR_BYTES: usize = 4 * FETCH_BYTES;
+const SHARES_PER_CURSOR: usize = 4;
+/// A cursor gives up only after this many fetches in a row get no answer.
 const SILENCES_MAX: u32 = 3;
 
 /// Batches that are here already are preferred, since the peer's may be damaged and these are about to go.
@@ -30,10 +30,10 @@ pub(super) struct Copy {
 impl Copy {
     /// Says whether the peer went on answering to the end. The log keeps what has come either way.
     pub async fn all(&self, ranges: Vec<Range>, new_pack: impl Fn() -> Pack) -> Result<bool> {
-        let lanes = (self.budget_bytes / LANE_BYTES).clamp(*LANES.start(), *LANES.end());
+        let cursors = (self.budget_bytes / CURSOR_BYTES).clamp(*CURSORS.start(), *CURSORS.end());
         let shares =
-            RefCell::new(Range::share_out(ranges, (lanes * SHARES_PER_LANE) as u64).into_iter());
-        let lane = async |_| {
+            RefCell::new(Range::share_out(ranges, (cursors * SHARES_PER_CURSOR) as u64).into_iter());
+        let cursor = async |_| {
             let (mut pack, mut is_whole) = (new_pack(), true);
             let next = || shares.borrow_mut().next();
             while is_whole && let Some(share) = next() {
@@ -41,7 +41,7 @@ impl Copy {
             }
             pack.finish().await.map(|_| is_whole)
         };
-        join_all((0..lanes).map(lane))
+        join_all((0..cursors).map(cursor))
             .await
             .into_iter()
             .try_fold(true, |all, own: Result<bool>| Ok(own? && all))

@@ -55,20 +55,20 @@ impl Replica {
         // A sole voter would win at once, and raft-rs requires a new leader's entries to be on disk.
         let log = &self.node.raft.raft_log;
         self.is_voter(self.options.node_id)
-            && (self.seats.voters.len() > 1 || log.persisted == log.last_index())
+            && (self.configuration.voters.len() > 1 || log.persisted == log.last_index())
             && self.rejoin.is_none()
-            && self.mending.is_none()
+            && self.log_repair.is_none()
             && self.election_policy != ElectionPolicy::Abstain
     }
 
     /// Its place among the voters. A fixed timeout for each splits no vote, and lets a seed replay exactly.
     pub(super) fn rank(&self) -> usize {
-        self.seats.voters.range(..self.options.node_id).count()
+        self.configuration.voters.range(..self.options.node_id).count()
     }
 
     pub(super) fn tick_election(&mut self) {
         let timeout =
-            if self.seats.voters.len() == 1 { 0 } else { ELECTION_TICKS + 1 + 2 * self.rank() };
+            if self.configuration.voters.len() == 1 { 0 } else { ELECTION_TICKS + 1 + 2 * self.rank() };
         let (may_stand, raft) = (self.may_stand(), &mut self.node.raft);
         if raft.state == StateRole::Leader {
             raft.tick();

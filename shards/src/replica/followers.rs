@@ -107,17 +107,17 @@ impl Replica {
         let term = if self.node.raft.state == StateRole::Leader { self.term() } else { 0 };
         if std::mem::replace(&mut self.leader_term, term) != term {
             self.followers.clear();
-            self.reseated_at = Some(0);
-            self.track_seats();
+            self.reconfigured_at = Some(0);
+            self.track_configuration();
         }
     }
 
     /// Keeps track of exactly the others that have a seat, if it leads.
-    pub(super) fn track_seats(&mut self) {
+    pub(super) fn track_configuration(&mut self) {
         let (heard_ms, mark) = (self.now.ms(), (self.last_index(), self.now.ms()));
         let new = || Follower { heard_ms, synced_ms: None, mark, admission: None, offered: None };
         let others =
-            self.seats.all().filter(|id| *id != self.options.node_id && self.leader_term != 0);
+            self.configuration.all().filter(|id| *id != self.options.node_id && self.leader_term != 0);
         self.followers =
             others.map(|id| (id, self.followers.remove(&id).unwrap_or_else(new))).collect();
     }
@@ -143,7 +143,7 @@ impl Replica {
         for follower in self.followers.values_mut() {
             follower.offered.take_if(|offered| offered.is_abandoned(now));
         }
-        self.lent.retain(|_, lent| !lent.is_abandoned(now));
+        self.pinned.retain(|_, pinned| !pinned.is_abandoned(now));
     }
 
     /// Acts on what Raft asked of the store, and on admissions that are due.

@@ -8,12 +8,12 @@ mod election;
 mod fetcher;
 mod followers;
 mod liveness;
-mod mending;
+mod log_repair;
 mod open;
 mod pace;
 mod rejoin;
 mod repair;
-mod seats;
+mod configuration;
 mod snapshot;
 mod store;
 mod tasks;
@@ -30,7 +30,7 @@ use raft::{RawNode, StateRole};
 use self::checkpoints::Checkpoints;
 use self::fetcher::Answer;
 use self::followers::Follower;
-use self::mending::Mending;
+use self::log_repair::LogRepair;
 pub use self::open::{ReplicaOptions, SALVAGE_TERMS, open_or_set_aside, restore};
 use self::pace::Pace;
 use self::rejoin::Rejoin;
@@ -42,7 +42,7 @@ pub(crate) use self::tasks::Task;
 pub(crate) use self::tasks::Tasks;
 use self::transfer::Transfers;
 use crate::model::clock::Clock;
-use crate::model::{ElectionPolicy, Estimator, Now, Seats};
+use crate::model::{ElectionPolicy, Estimator, Now, Configuration};
 use crate::stored::entry::{from_raft, to_raft};
 use crate::stored::peer::{Packet, PeerMessage, RaftMessage, Want};
 
@@ -59,7 +59,7 @@ pub trait Machine {
     /// state before the first entry.
     fn restore(&mut self, state: &[u8]) -> Option<()>;
     /// Those of the last entry that changed them.
-    fn seats(&self) -> Option<&Seats>;
+    fn configuration(&self) -> Option<&Configuration>;
     /// Whether some of these items are still wanted.
     fn misses(&self, range: &Range) -> bool;
 }
@@ -85,7 +85,7 @@ pub struct Replica {
     /// Figures are lower than ones shown before the restart until this entry is applied.
     current_at: u64,
     rejoin: Option<Rejoin>,
-    mending: Option<Mending>,
+    log_repair: Option<LogRepair>,
     /// Whether it gave up entries when it was opened.
     salvaged: bool,
     /// Its term when it was opened.
@@ -93,11 +93,11 @@ pub struct Replica {
     /// Empty unless it leads.
     followers: BTreeMap<u64, Follower>,
     leader_term: u64,
-    seats: Seats,
+    configuration: Configuration,
     /// The entry that completes its last change of seats, or `None` if that is yet to be proposed.
-    reseated_at: Option<u64>,
+    reconfigured_at: Option<u64>,
     /// Set at each tick, so that a busy leader does not look at every poll.
-    may_reseat: bool,
+    may_reconfigure: bool,
     pace: Pace,
     election_policy: ElectionPolicy,
     /// The followers that it has asked to take over.
@@ -108,8 +108,8 @@ pub struct Replica {
     repairs: Repairs,
     /// What peers have asked for since the last poll, each with the peer and its serial.
     fetches: Vec<(u64, u64, Want)>,
-    /// The snapshots that mending peers are fetching.
-    lent: BTreeMap<u64, Offered>,
+    /// The snapshots that repairing peers are fetching.
+    pinned: BTreeMap<u64, Offered>,
     /// The peers that have sent anything since a rejoiner last said whom it waits for.
     heard: BTreeSet<u64>,
     now: Now,
@@ -162,7 +162,7 @@ impl Replica {
     /// Whether its state is at least as new as any that this node showed before.
     pub fn is_current(&self) -> bool {
         self.rejoin.is_none()
-            && self.mending.is_none()
+            && self.log_repair.is_none()
             && self.applied >= self.current_at.min(self.last_index())
     }
 
@@ -249,8 +249,8 @@ impl Replica {
                 self.transfers.fetcher.answered(from, serial, Answer { lost, blobs });
             }
             PeerMessage::Queued { serial } => self.transfers.fetcher.queued(from, serial),
-            PeerMessage::Digest(_)
-            | PeerMessage::Mail
+            PeerMessage::Heartbeat(_)
+            | PeerMessage::Message
             | PeerMessage::Tier(_)
             | PeerMessage::Room(_)
             | PeerMessage::Advertised(_)
@@ -266,7 +266,7 @@ impl Replica {
     }
 
     fn step(&mut self, message: Message) {
-        if self.mending.is_some() {
+        if self.log_repair.is_some() {
             return self.overhear(&message);
         }
         if self.transfers.is_installing() || !self.screen(&message) {
@@ -283,7 +283,7 @@ impl Replica {
     pub fn tick(&mut self, now: Now) {
         self.now = now;
         self.ticks += 1;
-        self.may_reseat = true;
+        self.may_reconfigure = true;
         self.pace.tick(self.ticks, self.options.members.scale.move_rate);
         self.transfers.fetcher.tick();
         if !self.transfers.is_installing() {
@@ -293,7 +293,7 @@ impl Replica {
         self.tick_followers();
         self.tick_transfers();
         self.tick_rejoin();
-        self.tick_mending();
+        self.tick_log_repair();
         self.tick_repairs();
     }
 
@@ -306,11 +306,11 @@ impl Replica {
     ) -> Result<()> {
         self.now = now;
         loop {
-            self.finish_mending();
+            self.finish_log_repair();
             self.poll_log(context)?;
             if !self.transfers.is_installing() {
                 self.lead_followers(machine);
-                self.reseat();
+                self.reconfigure();
                 self.finish_rejoin();
             }
             self.poll_transfers(context, machine)?;
@@ -360,8 +360,8 @@ impl Replica {
             self.log.apply(entry.index);
             machine.apply(&entry, &self.log, entry.index <= self.suspect_through)?;
             self.applied = entry.index;
-            if let Some(seats) = Seats::of(&entry.payload) {
-                self.take_seats(seats);
+            if let Some(configuration) = Configuration::of(&entry.payload) {
+                self.take_configuration(configuration);
             }
         }
         self.node.advance_apply_to(self.applied);
@@ -407,7 +407,7 @@ impl Replica {
         format!(
             "{:?}, damaged {damage:?}, checkpointing: {checkpointing}, {:?}",
             self.holdings(),
-            self.seats
+            self.configuration
         )
     }
 }

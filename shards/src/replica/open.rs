@@ -15,10 +15,10 @@ use raft::{Config, RaftState, RawNode};
 
 use super::election::{ELECTION_TICKS, HEARTBEAT_TICKS};
 use super::{
-    Checkpoints, ElectionPolicy, Machine, Mending, Rejoin, Repairs, Replica, Store, Transfers,
+    Checkpoints, ElectionPolicy, Machine, LogRepair, Rejoin, Repairs, Replica, Store, Transfers,
 };
 use crate::model::clock::Clock;
-use crate::model::{Estimator, GroupName, Members, Now, Seats};
+use crate::model::{Estimator, GroupName, Members, Now, Configuration};
 use crate::replica::Background;
 
 /// A salvage raises the term by this much, which is more than all the elections that the lost
@@ -32,7 +32,7 @@ pub struct ReplicaOptions {
     pub node_id: u64,
     /// The voters, unless the log has seats of its own.
     pub voters: Vec<u64>,
-    /// The cluster's nodes, as the stamp has them.
+    /// The cluster's nodes, as the superblock has them.
     pub members: Arc<Members>,
     /// The size of the log's segments.
     pub segment_bytes: u64,
@@ -82,7 +82,7 @@ impl Replica {
     ) -> Result<()> {
         let (log, _) = Log::open(disk, options.log(OnDamage::Refuse)).await?;
         let entry =
-            Entry { index: 1, term: 1, payload: Seats { voters, ..Seats::default() }.payload() };
+            Entry { index: 1, term: 1, payload: Configuration { voters, ..Configuration::default() }.payload() };
         log.append(vec![entry.clone()], HardState { term: 1, commit: 1, ..HardState::default() });
         while log.pending_appends() > 0 {
             std::future::poll_fn(|context| match log.poll_durable(context) {
@@ -108,28 +108,28 @@ impl Replica {
         } else {
             recover_alone(disk, &options, machine).await?
         };
-        let mending = recovered
+        let log_repair = recovered
             .remains
             .take()
-            .map(|remains| Mending::new(remains, recovered.hard_state, options.seed));
+            .map(|remains| LogRepair::new(remains, recovered.hard_state, options.seed));
         let Recovered { applied, terms, hard_state, entries, damage, stale_copy, .. } = recovered;
         let last = entries.last().map_or(applied, |entry| entry.index);
-        let seats = options.seats(machine);
+        let configuration = options.configuration(machine);
         let mut replica = Self {
-            node: raft_node(&options, &seats, &log, hard_state, terms, applied, entries),
+            node: raft_node(&options, &configuration, &log, hard_state, terms, applied, entries),
             unsynced: VecDeque::new(),
             applied,
             suspect_through: if damage.is_empty() { 0 } else { last },
             current_at: last,
             rejoin: hard_state.rejoining.then(|| Rejoin::new(options.seed)),
-            mending,
+            log_repair,
             salvaged,
             opened_term: hard_state.term,
             followers: BTreeMap::new(),
             leader_term: 0,
-            seats,
-            reseated_at: Some(0),
-            may_reseat: false,
+            configuration,
+            reconfigured_at: Some(0),
+            may_reconfigure: false,
             pace: Default::default(),
             election_policy: ElectionPolicy::Any,
             tried_successors: Vec::new(),
@@ -138,7 +138,7 @@ impl Replica {
             transfers: Transfers::new(options.seed),
             repairs: Repairs::default(),
             fetches: Vec::new(),
-            lent: BTreeMap::new(),
+            pinned: BTreeMap::new(),
             heard: BTreeSet::new(),
             now: Now::default(),
             clock: Clock::default(),
@@ -149,7 +149,7 @@ impl Replica {
         };
         damage.into_iter().for_each(|damage| replica.damaged(damage));
         replica.report_missing(machine);
-        if replica.seats.voters.len() == 1 && replica.may_stand() {
+        if replica.configuration.voters.len() == 1 && replica.may_stand() {
             replica.campaign();
         }
         Ok(replica)
@@ -264,7 +264,7 @@ async fn recover_among_peers(
 
 pub(super) fn raft_node(
     options: &ReplicaOptions,
-    seats: &Seats,
+    configuration: &Configuration,
     log: &Log,
     hard_state: HardState,
     terms: Terms,
@@ -279,7 +279,7 @@ pub(super) fn raft_node(
         commit: commit.clamp(applied, last),
         ..Default::default()
     };
-    let voters = ConfState::from((seats.voters.iter().copied(), seats.learners.iter().copied()));
+    let voters = ConfState::from((configuration.voters.iter().copied(), configuration.learners.iter().copied()));
     let mut store = Store::new(log.clone(), RaftState::new(hard, voters), terms, applied);
     entries.into_iter().for_each(|entry| store.push(entry));
 

@@ -9,7 +9,7 @@ use raft::eraftpb::{Message, MessageType};
 
 use super::Replica;
 use super::followers::Admission;
-use super::mending::{Mending, complain};
+use super::log_repair::{LogRepair, complain};
 use super::snapshot::Offer;
 use super::transfer::Phase;
 use crate::model::{MemberPhase, TICK_MS};
@@ -45,7 +45,7 @@ impl Rejoin {
 impl Replica {
     /// Whether it has yet to win back its vote, or would lose it again by a restart.
     pub fn is_rejoining(&self) -> bool {
-        self.rejoin.is_some() || self.mending.is_some() || self.log.hard_state().rejoining
+        self.rejoin.is_some() || self.log_repair.is_some() || self.log.hard_state().rejoining
     }
 
     /// Whether a leader's messages may reach Raft. If not, asks that leader for admission.
@@ -103,7 +103,7 @@ impl Replica {
     }
 
     pub(super) fn tick_rejoin(&mut self) {
-        let is_alone = self.rejoin.is_some() && self.mending.is_none() && self.leader().is_none();
+        let is_alone = self.rejoin.is_some() && self.log_repair.is_none() && self.leader().is_none();
         if is_alone && self.ticks % COMPLAINT_TICKS == COMPLAINT_TICKS / 2 {
             let silent: Vec<_> = self.peers().filter(|peer| !self.heard.remove(peer)).collect();
             let log = self.log.disk().path("");
@@ -164,7 +164,7 @@ impl Replica {
     }
 
     pub(super) fn on_admit(&mut self, leader: u64, nonce: u64, term: u64, index: u64) {
-        let own = self.mending.as_mut().map(Mending::admission).or(self.rejoin.as_mut());
+        let own = self.log_repair.as_mut().map(LogRepair::admission).or(self.rejoin.as_mut());
         if let Some(rejoin) = own.filter(|rejoin| rejoin.nonce == nonce)
             && rejoin.admitted.is_none_or(|earlier| earlier.term <= term)
         {
@@ -178,7 +178,7 @@ impl Replica {
         };
         // An applied entry is committed, so it is the one that the leader named and not a rival at
         // the same index.
-        if self.applied >= admitted.index && self.mending.is_none() {
+        if self.applied >= admitted.index && self.log_repair.is_none() {
             let raft = &mut self.node.raft;
             if raft.term == admitted.term {
                 // It may have voted in this term before the loss.

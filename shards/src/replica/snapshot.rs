@@ -14,9 +14,9 @@ use super::open::{SALVAGE_TERMS, raft_node, restore};
 use super::transfer::{Done, Phase};
 use super::{Machine, Replica};
 use crate::model::Now;
-use crate::stored::backup::LogImage;
+use crate::stored::backup::LogSnapshot;
 use crate::stored::decode;
-use crate::stored::peer::{Holdings, Lent, Packet, PeerMessage, Want};
+use crate::stored::peer::{Holdings, PinnedHead, Packet, PeerMessage, Want};
 
 /// An offer is repeated after this long without a fetch, and withdrawn after much longer.
 const REPEAT_MS: u64 = 1000;
@@ -67,20 +67,20 @@ impl Replica {
         }
     }
 
-    /// Pins a snapshot for a peer that is mending its log. What is applied is committed, so a
+    /// Pins a snapshot for a peer that is repairing its log. What is applied is committed, so a
     /// replica need not lead for that.
-    pub(super) fn lend_snapshot(&mut self, peer: u64, machine: &impl Machine) -> Vec<Bytes> {
+    pub(super) fn pin_snapshot(&mut self, peer: u64, machine: &impl Machine) -> Vec<Bytes> {
         let (index, view) = (self.applied, self.log.view());
-        let lent = Lent { index, index_term: self.applied_term(), ranges: view.ranges() };
+        let pinned = PinnedHead { index, index_term: self.applied_term(), ranges: view.ranges() };
         let fetched_ms = self.now.ms();
-        self.lent.insert(peer, Offered { index, view, packet: None, fetched_ms, sent_ms: None });
-        vec![crate::stored::encode(&lent), machine.save()]
+        self.pinned.insert(peer, Offered { index, view, packet: None, fetched_ms, sent_ms: None });
+        vec![crate::stored::encode(&pinned), machine.save()]
     }
 
     /// What is applied, for a backup.
-    pub fn image(&self, machine: &impl Machine) -> LogImage {
+    pub fn snapshot(&self, machine: &impl Machine) -> LogSnapshot {
         let (index, term, log) = (self.applied, self.applied_term(), &self.log);
-        LogImage {
+        LogSnapshot {
             index,
             term,
             ranges: log.ranges(),
@@ -92,7 +92,7 @@ impl Replica {
     /// The messages of the snapshot that a peer is fetching.
     pub(super) fn pinned(&mut self, peer: u64, index: u64) -> Option<&View> {
         let offered = self.followers.get_mut(&peer).and_then(|follower| follower.offered.as_mut());
-        let both = offered.into_iter().chain(self.lent.get_mut(&peer));
+        let both = offered.into_iter().chain(self.pinned.get_mut(&peer));
         let offered = both.into_iter().find(|offered| offered.index == index)?;
         offered.fetched_ms = self.now.ms();
         Some(&offered.view)
@@ -100,7 +100,7 @@ impl Replica {
 
     pub(super) fn on_offer(&mut self, offer: Offer, term: u64) {
         if self.transfers.snapshot.is_none()
-            && self.mending.is_none()
+            && self.log_repair.is_none()
             && self.is_admitted_by(offer.from, term)
             && !(term >= self.term() && self.gives_way_to([(offer.index, offer.index_term)]))
             && self.needs(&offer)
@@ -185,10 +185,10 @@ impl Replica {
         self.log.install(offer.index, offer.index_term, &offer.ranges, packs, hard_state);
         let mut terms = Terms::default();
         terms.push(offer.index, offer.index_term);
-        self.seats = self.options.seats(machine);
+        self.configuration = self.options.configuration(machine);
         self.node = raft_node(
             &self.options,
-            &self.seats,
+            &self.configuration,
             &self.log,
             hard_state,
             terms,

@@ -8,7 +8,7 @@ use mortarmq_storage::record::{Batch, StreamId};
 use mortarmq_storage::{Entry, Error, Packs, Range, Result};
 
 use super::fetcher::Fetcher;
-use super::mending::Progress;
+use super::log_repair::Progress;
 use super::repair::Repaired;
 use super::snapshot::Offer;
 use super::tasks::Task;
@@ -46,7 +46,7 @@ pub(super) enum Done {
     Snapshot(Offer, Result<bool>),
     Installed(Offer, Result<()>),
     Repair(Vec<Range>, Result<Repaired>),
-    Mending(Progress),
+    LogRepair(Progress),
     Tidied(Result<()>),
 }
 
@@ -104,7 +104,7 @@ impl Replica {
     /// Whether no voter waits for this entry.
     fn is_moving_from(&self, index: u64) -> bool {
         let next = |id: &u64| Some(self.node.raft.prs().get(*id)?.next_idx);
-        self.seats.voters.iter().all(|id| next(id) != Some(index))
+        self.configuration.voters.iter().all(|id| next(id) != Some(index))
     }
 
     /// Tells the peers whose fetches wait under the rate for moves that those are not lost.
@@ -138,7 +138,7 @@ impl Replica {
                     Some(entry) => ready(vec![entry.payload]),
                     None => self.read_entry(index, term),
                 },
-                Want::Snapshot => ready(self.lend_snapshot(peer, machine)),
+                Want::Snapshot => ready(self.pin_snapshot(peer, machine)),
             };
             let serve = async move { Done::Served(peer, serial, blobs.await) };
             self.transfers.tasks.push(self.options.background.run(serve));
@@ -228,7 +228,7 @@ impl Replica {
             // Memory already holds the snapshot, so there is no way back from a failure here.
             Done::Installed(offer, saved) => saved.map(|()| self.installed(&offer))?,
             Done::Repair(ranges, round) => self.repaired(&ranges, round)?,
-            Done::Mending(progress) => self.on_progress(progress),
+            Done::LogRepair(progress) => self.on_progress(progress),
             Done::Tidied(removed) => _ = self.tolerate(removed)?,
         }
         Ok(())

@@ -1,32 +1,32 @@
-//! Takes a node from whatever its stamp says to bootstrapped.
+//! Takes a node from whatever its superblock says to bootstrapped.
 
 use std::time::Duration;
 
 use super::data_dir::DataDir;
 use super::member_list::{JOIN_NOTICE, removed};
-use super::stamp::{Stamp, check_shards};
+use super::superblock::{Superblock, check_shards};
 use super::{Core, GroupName, NodeError, peers, raising, random, sleep};
 use crate::model::ShardId;
 use crate::model::bootstrap::{Identity, Phase, next};
 use crate::replica::Replica;
 use crate::runtime::Settings;
 use crate::stored::hello::{Hello, Lineage};
-use crate::stored::stamp::Fate;
-use crate::{FORMAT, founding};
+use crate::stored::superblock::Fate;
+use crate::{FORMAT, new_cluster};
 
 const PAUSE: Duration = Duration::from_millis(50);
 
-/// Checks that a directory is this node's, and returns its stamp.
-pub(super) fn check_stamp(data_dir: &DataDir, settings: &Settings) -> Result<Stamp, NodeError> {
+/// Checks that a directory is this node's, and returns its superblock.
+pub(super) fn check_superblock(data_dir: &DataDir, settings: &Settings) -> Result<Superblock, NodeError> {
     let (path, is_forcing) = (settings.data_dir.display(), settings.force_new_cluster);
     let refuse = |problem: &str| Err(NodeError::Mismatch(format!("data_dir {path} {problem}")));
-    let (mut stamp, both_copies) = match data_dir.stamp()? {
+    let (mut superblock, both_copies) = match data_dir.superblock()? {
         _ if data_dir.is_restoring() => {
             return refuse("holds half of a restore; run `mortarmq backup restore` again");
         }
         Some(found) => found,
-        None if !data_dir.has_logs() => (stamp(settings, Phase::Blank), true),
-        None if settings.lacks_join() || is_forcing => (restamp(data_dir, settings)?, true),
+        None if !data_dir.has_logs() => (superblock(settings, Phase::Blank), true),
+        None if settings.lacks_join() || is_forcing => (rebuild_superblock(data_dir, settings)?, true),
         None => {
             return refuse(
                 "holds logs but no stamp, so they may be another node's; empty it, \
@@ -34,15 +34,15 @@ pub(super) fn check_stamp(data_dir: &DataDir, settings: &Settings) -> Result<Sta
             );
         }
     };
-    let before = stamp.clone();
-    match (is_forcing, stamp.phase) {
-        (false, _) => stamp.is_forced = false,
-        (true, _) if stamp.is_forced => {
+    let before = superblock.clone();
+    match (is_forcing, superblock.phase) {
+        (false, _) => superblock.is_forced = false,
+        (true, _) if superblock.is_forced => {
             tracing::warn!("--force-new-cluster has done its work, and is ignored; remove it")
         }
         (true, Phase::Bootstrapped(identity)) => {
-            stamp.check_owner(&settings.data_dir, settings.node_id)?;
-            stamp = forced(stamp, identity);
+            superblock.check_owner(&settings.data_dir, settings.node_id)?;
+            superblock = forced(superblock, identity);
         }
         (true, _) => {
             return refuse(
@@ -51,7 +51,7 @@ pub(super) fn check_stamp(data_dir: &DataDir, settings: &Settings) -> Result<Sta
         }
     }
     let listed = settings.members.configured.voters();
-    stamp.check(
+    superblock.check(
         &settings.data_dir,
         settings.node_id,
         &listed,
@@ -59,30 +59,30 @@ pub(super) fn check_stamp(data_dir: &DataDir, settings: &Settings) -> Result<Sta
         settings.shards,
     )?;
     // A node that has never voted has nothing for an earlier release to go on with.
-    if !matches!(stamp.phase, Phase::Bootstrapped(_)) {
-        stamp.format = FORMAT;
+    if !matches!(superblock.phase, Phase::Bootstrapped(_)) {
+        superblock.format = FORMAT;
     }
-    if (!both_copies || stamp != before) && !stamp.is_old() {
-        data_dir.set_stamp(&stamp)?;
+    if (!both_copies || superblock != before) && !superblock.is_old() {
+        data_dir.set_superblock(&superblock)?;
     }
-    if settings.lacks_join() && stamp.member_count() > 1 {
+    if settings.lacks_join() && superblock.member_count() > 1 {
         tracing::warn!("this node {JOIN_NOTICE}");
     }
-    Ok(stamp)
+    Ok(superblock)
 }
 
-fn stamp(settings: &Settings, phase: Phase) -> Stamp {
-    Stamp::new(settings.node_id, settings.members.founders(), phase)
+fn superblock(settings: &Settings, phase: Phase) -> Superblock {
+    Superblock::new(settings.node_id, settings.members.founders(), phase)
 }
 
 /// It is written before the logs are changed, so that the old cluster never meets those.
-fn forced(old: Stamp, identity: Identity) -> Stamp {
+fn forced(old: Superblock, identity: Identity) -> Superblock {
     let mut former_clusters = old.lineage.former_clusters;
     former_clusters.push(identity.cluster_id);
     let lineage = Lineage { members: None, former_clusters };
     let phase = Phase::Bootstrapped(Identity { cluster_id: random(), ..identity });
-    let alone = Stamp::new(old.node_id, vec![old.node_id], phase);
-    Stamp { lineage, is_forced: true, fate: Some(Fate::Forcing), ..alone }
+    let alone = Superblock::new(old.node_id, vec![old.node_id], phase);
+    Superblock { lineage, is_forced: true, fate: Some(Fate::Forcing), ..alone }
 }
 
 async fn force(core: &Core, Identity { shards, .. }: Identity) -> Result<(), NodeError> {
@@ -90,29 +90,29 @@ async fn force(core: &Core, Identity { shards, .. }: Identity) -> Result<(), Nod
     for group in groups(shards) {
         disks.push(core.disk(group)? as _);
     }
-    founding::force(disks, &core.replica_options(GroupName::Catalog, shards)).await?;
+    new_cluster::force(disks, &core.replica_options(GroupName::Catalog, shards)).await?;
     tracing::warn!(
         "forced a new cluster of this node alone. Whatever only the others had is lost, acknowledged or not, and \
          its sequences are used again, so restart every client. Terms and epochs jump by {}. Wipe or fence the old \
          nodes now: a majority of them that cannot reach this one would still take writes",
-        founding::TERM_MARGIN
+        new_cluster::TERM_MARGIN
     );
-    core.0.shared.change_stamp(|own| own.fate = None)
+    core.0.shared.change_superblock(|own| own.fate = None)
 }
 
 fn groups(shards: u16) -> impl Iterator<Item = GroupName> {
     (0..shards).map(|shard| GroupName::Shard(ShardId(shard))).chain([GroupName::Catalog])
 }
 
-/// A single node's stamp says nothing that its directories do not.
-fn restamp(data_dir: &DataDir, settings: &Settings) -> Result<Stamp, NodeError> {
+/// A single node's superblock says nothing that its directories do not.
+fn rebuild_superblock(data_dir: &DataDir, settings: &Settings) -> Result<Superblock, NodeError> {
     let exists = |shard: &u16| data_dir.group(GroupName::Shard(ShardId(*shard))).exists();
     let shards = (0..crate::model::MAX_SHARDS).rfind(exists).map_or(1, |last| last + 1);
     tracing::warn!(shards, "the stamp of data_dir is missing or corrupt; rebuilding it");
     let phase = Phase::Bootstrapped(Identity { cluster_id: random(), shards });
-    let stamp = Stamp::new(settings.node_id, vec![settings.node_id], phase);
-    data_dir.set_stamp(&stamp)?;
-    Ok(stamp)
+    let superblock = Superblock::new(settings.node_id, vec![settings.node_id], phase);
+    data_dir.set_superblock(&superblock)?;
+    Ok(superblock)
 }
 
 pub(super) async fn run(core: &Core) -> Result<Identity, NodeError> {
@@ -123,12 +123,12 @@ pub(super) async fn run(core: &Core) -> Result<Identity, NodeError> {
     };
     let proposal = (settings.members.founders()[0] == settings.node_id).then_some(own);
     for round in 0u64.. {
-        let phase = shared.stamp().phase;
-        check_shards(phase, shared.stamp().lineage.members.as_ref(), settings.shards)?;
+        let phase = shared.superblock().phase;
+        check_shards(phase, shared.superblock().lineage.members.as_ref(), settings.shards)?;
         if let Phase::Bootstrapped(identity) = phase {
             raising::run(core).await?;
             shared.data_dir.sweep();
-            if shared.stamp().fate == Some(Fate::Forcing) {
+            if shared.superblock().fate == Some(Fate::Forcing) {
                 force(core, identity).await?;
             }
             tracing::info!(
@@ -151,7 +151,7 @@ pub(super) async fn run(core: &Core) -> Result<Identity, NodeError> {
             continue;
         }
         let peers: Vec<_> = hellos.iter().map(|hello| Some(hello.as_ref()?.phase)).collect();
-        let record = |phase| shared.change_stamp(|own| *own = stamp(settings, phase));
+        let record = |phase| shared.change_superblock(|own| *own = superblock(settings, phase));
         match (phase, next(phase, &peers, proposal)) {
             (before, after) if before == after => {
                 if is_due {
@@ -197,11 +197,11 @@ fn join(core: &Core, newest: Option<&Hello>, is_due: bool) -> Result<bool, NodeE
         }
         Some((hello, members)) if members.nodes.contains_key(&node_id) => {
             let (phase, lineage) = (hello.phase, hello.lineage.clone());
-            let stamp = Stamp { lineage, ..Stamp::new(node_id, members.voters(), phase) };
+            let superblock = Superblock { lineage, ..Superblock::new(node_id, members.voters(), phase) };
             check_shards(phase, Some(members), shared.settings.shards)?;
             // It has no logs, so each replica has to rejoin.
             shared.data_dir.clear()?;
-            return shared.change_stamp(|own| *own = stamp).map(|()| true);
+            return shared.change_superblock(|own| *own = superblock).map(|()| true);
         }
         Some(_) => format!(
             "the cluster to admit it; run `mortarmq cluster add {node_id} --peer HOST:PORT --client HOST:PORT`"

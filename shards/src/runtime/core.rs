@@ -10,13 +10,13 @@ use glommio::channels::shared_channel::{SharedReceiver, SharedSender};
 use glommio::net::AcceptedTcpStream;
 use glommio::{Latency, Shares, TaskQueueHandle};
 
-use super::berth::Berth;
+use super::replica_slot::ReplicaSlot;
 use super::driver_task::{DriverTask, Inbox};
 use super::peers::{self, Preamble, Subject};
 use super::{GroupName, Shared};
-use crate::mail::internal::{ControllerMail, Custody, Envelope, ShardMail};
-use crate::mail::relayed::{RelayMail, Reply};
-use crate::mail::{AdminAnswer, AdminRequest, Event, ToConnection, ToController, ToShard};
+use crate::messages::internal::{ControllerMessage, LifecycleCommand, Envelope, ShardMessage};
+use crate::messages::remote::{RpcClientMessage, Reply};
+use crate::messages::{AdminAnswer, AdminRequest, Event, ToConnection, ToController, ToShard};
 use crate::model::bootstrap::Phase;
 use crate::model::report::{Filter, Report};
 use crate::model::{ConnectionId, Health, Map, Now, ShardId};
@@ -29,12 +29,12 @@ const REPORT_KEYS: usize = usize::MAX - (1 << 32);
 /// What crosses from one executor to another.
 pub(super) enum Parcel {
     Event(Event),
-    Shard(ShardId, ShardMail),
-    Controller(ControllerMail),
-    Relay(RelayMail),
-    /// For the gate to the relays of this number.
-    Gate(u16, ConnectionId, Reply),
-    Custody(ShardId, Custody),
+    Shard(ShardId, ShardMessage),
+    Controller(ControllerMessage),
+    RpcClient(RpcClientMessage),
+    /// For the RPC server to the RPC clients of this number.
+    RpcServer(u16, ConnectionId, Reply),
+    LifecycleCommand(ShardId, LifecycleCommand),
     HangUp(u64),
     /// A peer has called.
     Peer(Subject, Preamble, AcceptedTcpStream),
@@ -46,7 +46,7 @@ pub(super) enum Parcel {
 }
 
 type ReportInbox = Inbox<Option<Arc<Report>>>;
-pub(super) type GateTask = DriverTask<(ConnectionId, Reply)>;
+pub(super) type RpcServerTask = DriverTask<(ConnectionId, Reply)>;
 
 /// The channels between one executor and each other one.
 pub(super) type Channels = Vec<Option<(SharedSender<Vec<Parcel>>, SharedReceiver<Vec<Parcel>>)>>;
@@ -59,10 +59,10 @@ pub(super) struct Inner {
     pub index: u16,
     pub shared: Arc<Shared>,
     outlets: Vec<Rc<Inbox<Parcel>>>,
-    pub berths: RefCell<BTreeMap<ShardId, Rc<Berth>>>,
-    pub relay: DriverTask<RelayMail>,
-    pub gates: RefCell<BTreeMap<u16, Rc<GateTask>>>,
-    pub controller: DriverTask<ControllerMail>,
+    pub replica_slots: RefCell<BTreeMap<ShardId, Rc<ReplicaSlot>>>,
+    pub rpc_client: DriverTask<RpcClientMessage>,
+    pub rpc_servers: RefCell<BTreeMap<u16, Rc<RpcServerTask>>>,
+    pub controller: DriverTask<ControllerMessage>,
     /// What is open here and has links, each with the peers that it calls.
     pub dialled: RefCell<BTreeMap<Subject, BTreeSet<u64>>>,
     /// What the executor's own main task acts on.
@@ -87,9 +87,9 @@ impl Core {
             index,
             shared,
             outlets: channels.iter().map(|_| Rc::default()).collect(),
-            berths: RefCell::default(),
-            relay: DriverTask::default(),
-            gates: RefCell::default(),
+            replica_slots: RefCell::default(),
+            rpc_client: DriverTask::default(),
+            rpc_servers: RefCell::default(),
             controller: DriverTask::default(),
             dialled: RefCell::default(),
             control: Inbox::default(),
@@ -136,7 +136,7 @@ impl Core {
     /// How many shards the node has, or is likely to get.
     pub(super) fn shard_count(&self) -> u16 {
         let proposed = self.0.shared.settings.shards.unwrap_or(self.shard_executors());
-        self.0.shared.stamp().phase.identity().map_or(proposed, |identity| identity.shards)
+        self.0.shared.superblock().phase.identity().map_or(proposed, |identity| identity.shards)
     }
 
     /// Whether this executor is the admin core.
@@ -154,14 +154,14 @@ impl Core {
         self.0.map.borrow().clone()
     }
 
-    /// Sends mail to a shard. A connection that began while the cluster was spread gives itself as `relayed`.
-    pub fn send(&self, relayed: Option<ConnectionId>, shard: ShardId, mail: ToShard) {
-        self.route(Envelope::for_shard(relayed, shard, mail));
+    /// Sends mail to a shard. A connection that began while the cluster was spread gives itself as `remote`.
+    pub fn send(&self, remote: Option<ConnectionId>, shard: ShardId, message: ToShard) {
+        self.route(Envelope::for_shard(remote, shard, message));
     }
 
     /// Sends mail to the controller, likewise.
-    pub fn tell(&self, relayed: Option<ConnectionId>, mail: ToController) {
-        self.route(Envelope::for_controller(relayed, mail));
+    pub fn tell(&self, remote: Option<ConnectionId>, message: ToController) {
+        self.route(Envelope::for_controller(remote, message));
     }
 
     /// Sets what receives this executor's events. It must not wait, nor set another.
@@ -186,13 +186,13 @@ impl Core {
         report.unwrap_or_else(|| Arc::new(Report::empty(self.health())))
     }
 
-    async fn ask(&self, is_relayed: bool, request: AdminRequest) -> Option<Arc<Report>> {
+    async fn ask(&self, is_remote: bool, request: AdminRequest) -> Option<Arc<Report>> {
         self.0.last_report.update(|last| (last + 1) % (1 << 31));
         let (key, inbox) =
             (REPORT_KEYS + self.0.last_report.get() as usize, Rc::new(Inbox::default()));
         self.0.reports.borrow_mut().insert(key, inbox.clone());
         let asker = ConnectionId::new(self.0.index, key);
-        self.tell(is_relayed.then_some(asker), ToController::Ask(asker, request));
+        self.tell(is_remote.then_some(asker), ToController::Ask(asker, request));
         inbox.take().await.pop().flatten()
     }
 
@@ -214,7 +214,7 @@ impl Core {
     pub fn is_clustered(&self) -> bool {
         let shared = &self.0.shared;
         shared.settings.members.get().nodes.len() > 1
-            || (shared.stamp().phase == Phase::Blank && !shared.settings.join().is_empty())
+            || (shared.superblock().phase == Phase::Blank && !shared.settings.join().is_empty())
     }
 
     /// Whether it waits for its peers in order to bootstrap, and so has no catalog to ask.
@@ -238,7 +238,7 @@ impl Core {
     pub(super) fn executor_of(&self, subject: Subject) -> u16 {
         match subject {
             Subject::Group(GroupName::Catalog) => self.0.shared.admin,
-            Subject::Group(GroupName::Shard(ShardId(number))) | Subject::Mail(number) => {
+            Subject::Group(GroupName::Shard(ShardId(number))) | Subject::Message(number) => {
                 number % self.shard_executors()
             }
         }
@@ -254,27 +254,27 @@ impl Core {
             Envelope::Cores(broadcast) => {
                 self.broadcast(|| Parcel::Event(broadcast.clone().into()))
             }
-            Envelope::Relay(core, mail) => self.post(core, Parcel::Relay(mail)),
-            Envelope::Order(shard, term, mail) => {
-                self.post(self.0.shared.admin, Parcel::Relay(RelayMail::Order(shard, term, mail)))
+            Envelope::RpcClient(core, message) => self.post(core, Parcel::RpcClient(message)),
+            Envelope::Order(shard, term, message) => {
+                self.post(self.0.shared.admin, Parcel::RpcClient(RpcClientMessage::Order(shard, term, message)))
             }
             Envelope::Reply(to, reply) if to.node_id == self.0.shared.settings.node_id => {
-                self.post(to.core, Parcel::Relay(RelayMail::Reply(to, reply)))
+                self.post(to.core, Parcel::RpcClient(RpcClientMessage::Reply(to, reply)))
             }
             Envelope::Reply(to, reply) => self
-                .post(self.executor_of(Subject::Mail(to.core)), Parcel::Gate(to.core, to, reply)),
+                .post(self.executor_of(Subject::Message(to.core)), Parcel::RpcServer(to.core, to, reply)),
             Envelope::HangUp(peer) => self.broadcast(|| Parcel::HangUp(peer)),
-            Envelope::Custody(shard, custody) => {
-                self.post_for(shard, Parcel::Custody(shard, custody))
+            Envelope::LifecycleCommand(shard, lifecycle_command) => {
+                self.post_for(shard, Parcel::LifecycleCommand(shard, lifecycle_command))
             }
-            Envelope::Shard(shard, mail) => self.post_for(shard, Parcel::Shard(shard, mail)),
-            Envelope::Controller(mail) => self.post(self.0.shared.admin, Parcel::Controller(mail)),
+            Envelope::Shard(shard, message) => self.post_for(shard, Parcel::Shard(shard, message)),
+            Envelope::Controller(message) => self.post(self.0.shared.admin, Parcel::Controller(message)),
             Envelope::Members(members) => self.learn_members(&members),
-            Envelope::Probe(ticket, node_id, address) => {
+            Envelope::Probe(correlation_id, node_id, address) => {
                 let core = self.clone();
                 glommio::spawn_local(async move {
                     let found = peers::probe(&core, node_id, address).await;
-                    core.route(Envelope::Controller(ControllerMail::Probed(ticket, found)));
+                    core.route(Envelope::Controller(ControllerMessage::Probed(correlation_id, found)));
                 })
                 .detach();
             }
@@ -299,7 +299,7 @@ impl Core {
 
     fn open(&self, parcel: Parcel) {
         match parcel {
-            Parcel::Event(Event::Mail(asker, ToConnection::Answer(answer)))
+            Parcel::Event(Event::Message(asker, ToConnection::Answer(answer)))
                 if asker.key >= REPORT_KEYS
                     && let Some(inbox) = self.0.reports.borrow_mut().remove(&asker.key) =>
             {
@@ -314,22 +314,22 @@ impl Core {
                     Event::Health(health) => self.0.health.set(*health),
                     Event::Map(map) => {
                         self.0.map.replace(map.clone());
-                        self.0.relay.inbox.push(RelayMail::Map(map.clone()));
+                        self.0.rpc_client.inbox.push(RpcClientMessage::Map(map.clone()));
                     }
                     _ => {}
                 }
                 self.0.listener.borrow_mut()(event);
             }
-            Parcel::Shard(shard, mail) => self.berth(shard).deliver(mail),
-            Parcel::Custody(shard, custody) => self.berth(shard).order(custody),
+            Parcel::Shard(shard, message) => self.replica_slot(shard).deliver(message),
+            Parcel::LifecycleCommand(shard, lifecycle_command) => self.replica_slot(shard).order(lifecycle_command),
             Parcel::HangUp(peer) => {
-                for gate in self.0.gates.borrow().values() {
-                    gate.links.open.borrow().get(&peer).into_iter().for_each(|link| link.end());
+                for rpc_server in self.0.rpc_servers.borrow().values() {
+                    rpc_server.links.open.borrow().get(&peer).into_iter().for_each(|link| link.end());
                 }
             }
-            Parcel::Relay(mail) => self.0.relay.inbox.push(mail),
-            Parcel::Gate(core, to, reply) => self.gate(core).inbox.push((to, reply)),
-            Parcel::Controller(mail) => self.0.controller.inbox.push(mail),
+            Parcel::RpcClient(message) => self.0.rpc_client.inbox.push(message),
+            Parcel::RpcServer(core, to, reply) => self.rpc_server(core).inbox.push((to, reply)),
+            Parcel::Controller(message) => self.0.controller.inbox.push(message),
             control => self.0.control.push(control),
         }
     }

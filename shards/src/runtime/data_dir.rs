@@ -1,4 +1,4 @@
-//! The data directory: its lock, its stamp, and a directory for each Raft group.
+//! The data directory: its lock, its superblock, and a directory for each Raft group.
 
 use std::fs::{self, File, TryLockError};
 use std::io::Write;
@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::stamp::{COPIES, Stamp};
+use super::superblock::{COPIES, Superblock};
 use super::{GroupName, NodeError};
 
 /// The file that is there while a backup is being restored.
@@ -140,13 +140,13 @@ impl DataDir {
         Ok(())
     }
 
-    /// The stamp, and whether both copies hold it.
-    pub fn stamp(&self) -> Result<Option<(Stamp, bool)>, NodeError> {
-        Stamp::read(&self.path)
+    /// The superblock, and whether both copies hold it.
+    pub fn superblock(&self) -> Result<Option<(Superblock, bool)>, NodeError> {
+        Superblock::read(&self.path)
     }
 
-    pub(super) fn set_stamp(&self, stamp: &Stamp) -> Result<(), NodeError> {
-        let text = stamp.encode();
+    pub(super) fn set_superblock(&self, superblock: &Superblock) -> Result<(), NodeError> {
+        let text = superblock.encode();
         let scratch = self.path.join("node.new");
         for name in COPIES {
             let write = || {

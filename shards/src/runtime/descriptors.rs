@@ -32,11 +32,11 @@ impl Descriptors {
 
     fn fixed(self, shards: u16) -> u64 {
         // Beyond so many peers a shard has only some of them, and each executor has mail links both ways.
-        let (links, mail) = match self.peers {
+        let (links, message) = match self.peers {
             ..=FULL_PEERS_MAX => (self.peers, 0),
             peers => (FULL_PEERS_MAX, peers * (1 + 2 * self.executors)),
         };
-        PROCESS + EXECUTOR * self.executors + mail + (LOG + OPEN_FILES_MIN + links) * logs(shards)
+        PROCESS + EXECUTOR * self.executors + message + (LOG + OPEN_FILES_MIN + links) * logs(shards)
     }
 
     /// The lowest limit that such a node can run with.

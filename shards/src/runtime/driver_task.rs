@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::peers::Link;
 use super::{Core, Sleep, sleep};
-use crate::mail::driver::{Driver, Outbox};
+use crate::messages::driver::{Driver, Outbox};
 use crate::stored::hello::Release;
 use crate::stored::peer::Packet;
 
@@ -94,9 +94,9 @@ impl<M> DriverTask<M> {
     pub async fn run(
         &self,
         core: &Core,
-        mut driver: impl Driver<Mail = M>,
+        mut driver: impl Driver<Message = M>,
     ) -> mortarmq_storage::Result<()> {
-        let (mut mail, mut arrivals, mut outbox) = (Vec::new(), Vec::new(), Outbox::default());
+        let (mut message, mut arrivals, mut outbox) = (Vec::new(), Vec::new(), Outbox::default());
         let mut timer: Option<(u64, Sleep)> = None;
         let watchdog = &core.0.shared.watchdogs[usize::from(core.index())];
         std::future::poll_fn(|context| {
@@ -111,8 +111,8 @@ impl<M> DriverTask<M> {
                     Arrival::Linked(peer, release) => driver.linked(peer, release, now),
                 }
             }
-            self.inbox.swap(&mut mail, context.waker());
-            mail.drain(..).for_each(|mail| driver.handle(mail, now));
+            self.inbox.swap(&mut message, context.waker());
+            message.drain(..).for_each(|message| driver.handle(message, now));
             driver.poll(context, now, &mut outbox)?;
 
             for (peer, packet) in outbox.packets.drain(..) {
@@ -120,7 +120,7 @@ impl<M> DriverTask<M> {
                     driver.link_lost(peer);
                 }
             }
-            outbox.mail.drain(..).for_each(|envelope| core.route(envelope));
+            outbox.message.drain(..).for_each(|envelope| core.route(envelope));
             if driver.is_stopped() {
                 return Poll::Ready(Ok(()));
             }

@@ -7,15 +7,15 @@ use std::time::Duration;
 
 use mortarmq_storage::disk::{BLOCK_BYTES, DirectDisk};
 
-use super::core::{GateTask, Parcel};
+use super::core::{RpcServerTask, Parcel};
 use super::driver_task::Links;
 use super::peers::Subject;
 use super::{Core, GroupName, NodeError, bootstrap, peers, random, sleep};
 use crate::controller::{Controller, DiskLimits, NodeOptions};
-use crate::mail::internal::{ControllerMail, Envelope};
-use crate::relay::{Gate, Relay};
+use crate::messages::internal::{ControllerMessage, Envelope};
+use crate::rpc::{RpcServer, RpcClient};
 use crate::replica::ReplicaOptions;
-use crate::stored::stamp::Fate;
+use crate::stored::superblock::Fate;
 
 /// How long a stopping leader goes on for the requests in flight, before it hands over.
 const ANSWERING: Duration = Duration::from_millis(50);
@@ -36,12 +36,12 @@ impl Core {
         glommio::spawn_local(serve).detach();
         let core = self.clone();
         self.spawn(async move {
-            let relay = Relay::new(
+            let rpc_client = RpcClient::new(
                 core.0.shared.settings.node_id,
                 (core.index(), core.is_admin()),
                 random(),
             );
-            Ok(core.0.relay.run(&core, relay).await?)
+            Ok(core.0.rpc_client.run(&core, rpc_client).await?)
         });
         if self.is_admin() {
             self.spawn(self.clone().run_controller());
@@ -51,7 +51,7 @@ impl Core {
                 core.broadcast(|| Parcel::Stopping);
                 // Clients that are slow to take their answers must not keep the others waiting.
                 sleep(ANSWERING).await;
-                core.route(Envelope::Controller(ControllerMail::HandOver));
+                core.route(Envelope::Controller(ControllerMessage::HandOver));
                 Ok(())
             });
         }
@@ -63,13 +63,13 @@ impl Core {
                         peers::answer(&self, group, preamble, stream)
                     }
                     Parcel::Stopping => self.0.stopping.push(()),
-                    Parcel::Members => peers::dial_all(&self, Subject::Mail(self.index())),
+                    Parcel::Members => peers::dial_all(&self, Subject::Message(self.index())),
                     Parcel::Drained => drained += 1,
                     _ => unreachable!("other parcels go straight to their receivers"),
                 }
             }
             if drained == self.executors() && self.0.shared.controller_is_open() {
-                self.route(Envelope::Controller(ControllerMail::Stop));
+                self.route(Envelope::Controller(ControllerMessage::Stop));
             } else if drained == self.executors() {
                 self.0.shared.end(Ok(()));
             }
@@ -110,7 +110,7 @@ impl Core {
             lacks_join: shared.settings.lacks_join(),
         };
         let mut controller = Controller::open(disk, options, shards, policy, limits, own).await?;
-        if let Some(Fate::Claimed(by)) = shared.stamp().fate {
+        if let Some(Fate::Claimed(by)) = shared.superblock().fate {
             peers::stop_writes(&self, by);
         }
         controller.advertise(identity.cluster_id, shared.settings.kafka_address.clone());
@@ -121,15 +121,15 @@ impl Core {
         Ok(())
     }
 
-    /// The gate to the relays of a number, which starts with the first use.
-    pub(super) fn gate(&self, number: u16) -> Rc<GateTask> {
-        if let Some(task) = self.0.gates.borrow().get(&number) {
+    /// The RPC server to the RPC clients of a number, which starts with the first use.
+    pub(super) fn rpc_server(&self, number: u16) -> Rc<RpcServerTask> {
+        if let Some(task) = self.0.rpc_servers.borrow().get(&number) {
             return task.clone();
         }
         let (core, task) =
-            (self.clone(), self.0.gates.borrow_mut().entry(number).or_default().clone());
-        let (own, gate) = (task.clone(), Gate::new(self.0.shared.settings.node_id, number));
-        self.spawn(async move { Ok(own.run(&core, gate).await?) });
+            (self.clone(), self.0.rpc_servers.borrow_mut().entry(number).or_default().clone());
+        let (own, rpc_server) = (task.clone(), RpcServer::new(self.0.shared.settings.node_id, number));
+        self.spawn(async move { Ok(own.run(&core, rpc_server).await?) });
         task
     }
 
@@ -142,8 +142,8 @@ impl Core {
     pub(super) fn links(&self, subject: Subject) -> Rc<Links> {
         match subject {
             Subject::Group(GroupName::Catalog) => self.0.controller.links.clone(),
-            Subject::Group(GroupName::Shard(shard)) => self.berth(shard).task.links.clone(),
-            Subject::Mail(_) => self.0.relay.links.clone(),
+            Subject::Group(GroupName::Shard(shard)) => self.replica_slot(shard).task.links.clone(),
+            Subject::Message(_) => self.0.rpc_client.links.clone(),
         }
     }
 
@@ -167,11 +167,11 @@ impl Core {
                 (self.segment_bytes(shards), settings.policy.shard_bytes(shards) as usize)
             }
         };
-        let stamp = self.0.shared.stamp();
+        let superblock = self.0.shared.superblock();
         ReplicaOptions {
             node_id: settings.node_id,
-            members: settings.members.of(&stamp).into(),
-            voters: stamp.voters,
+            members: settings.members.of(&superblock).into(),
+            voters: superblock.voters,
             segment_bytes,
             cache_bytes,
             open_files: settings.descriptors.open_files(shards),

@@ -33,15 +33,15 @@ pub type Visitor<'a> = &'a mut dyn FnMut(Seen<'_>) -> bool;
 pub fn walk(path: &Path, visit: Visitor<'_>) -> Result<(), NodeError> {
     let executor = executor()?;
     let data_dir = DataDir::lock(path)?;
-    let stamp = data_dir.stamp()?;
-    let own = stamp.as_ref().and_then(|(own, _)| Some((own.node_id, own.lineage.members.clone()?)));
+    let superblock = data_dir.superblock()?;
+    let own = superblock.as_ref().and_then(|(own, _)| Some((own.node_id, own.lineage.members.clone()?)));
     let holds = |shard| {
         own.as_ref().is_none_or(|(id, members)| {
-            !members.is_spread() || members.seats(GroupName::Shard(shard), *id)
+            !members.is_spread() || members.hosts(GroupName::Shard(shard), *id)
         })
     };
     let Some((Phase::Bootstrapped(identity), both_copies)) =
-        stamp.map(|(stamp, both)| (stamp.phase, both))
+        superblock.map(|(superblock, both)| (superblock.phase, both))
     else {
         return Err(NodeError::Host(format!(
             "{} has no stamp of a formed node; give the path of a data_dir",

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError, RwLock};
 
 use super::core::Parcel;
-use super::{Core, NodeError, Stamp};
-use crate::mail::internal::{ControllerMail, Envelope};
+use super::{Core, NodeError, Superblock};
+use crate::messages::internal::{ControllerMessage, Envelope};
 use crate::model::{Health, MemberPhase, Members};
 
 /// What a founder is told for as long as it could form a second cluster.
@@ -50,22 +50,22 @@ impl MemberList {
         self.founders.voters()
     }
 
-    /// The members that a stamp has or implies.
-    pub(super) fn of(&self, stamp: &Stamp) -> Members {
-        match &stamp.lineage.members {
+    /// The members that a superblock has or implies.
+    pub(super) fn of(&self, superblock: &Superblock) -> Members {
+        match &superblock.lineage.members {
             Some(members) if members.revision == 0 => members.overridden(&self.configured),
             Some(members) => members.clone(),
             None => {
                 let mut members = self.founders.clone();
-                members.nodes.retain(|id, _| stamp.voters.contains(id));
+                members.nodes.retain(|id, _| superblock.voters.contains(id));
                 members
             }
         }
     }
 
-    pub(super) fn follow(&self, stamp: &Stamp) -> Arc<Members> {
-        self.cluster_id.store(stamp.phase.identity().map_or(0, |own| own.cluster_id), Relaxed);
-        let members = Arc::new(self.of(stamp).overridden(&self.configured));
+    pub(super) fn follow(&self, superblock: &Superblock) -> Arc<Members> {
+        self.cluster_id.store(superblock.phase.identity().map_or(0, |own| own.cluster_id), Relaxed);
+        let members = Arc::new(self.of(superblock).overridden(&self.configured));
         *self.current.write().unwrap_or_else(PoisonError::into_inner) = members.clone();
         members
     }
@@ -79,19 +79,19 @@ pub(super) fn removed(node_id: u64) -> NodeError {
 }
 
 impl Core {
-    /// Takes a list from the catalog or from a peer, if it is newer than the stamp's.
+    /// Takes a list from the catalog or from a peer, if it is newer than the superblock's.
     pub(super) fn learn_members(&self, members: &Members) {
         let (shared, node_id) = (&self.0.shared, self.0.shared.settings.node_id);
         let before = shared.settings.members.get();
         if members.revision <= before.revision {
             return;
         }
-        let stamped = shared.change_stamp(|stamp| {
-            if members.revision > stamp.lineage.members.as_ref().map_or(0, |own| own.revision) {
-                stamp.take_members(members);
+        let recorded = shared.change_superblock(|superblock| {
+            if members.revision > superblock.lineage.members.as_ref().map_or(0, |own| own.revision) {
+                superblock.take_members(members);
             }
         });
-        if let Err(error) = stamped {
+        if let Err(error) = recorded {
             return shared.end(Err(error));
         }
         let phases: Vec<_> = members.nodes.iter().map(|(id, own)| (id, own.phase)).collect();
@@ -102,7 +102,7 @@ impl Core {
             tracing::warn!("this node {JOIN_NOTICE}");
         }
         self.broadcast(|| Parcel::Members);
-        self.route(Envelope::Controller(ControllerMail::Members(Arc::new(members.clone()))));
+        self.route(Envelope::Controller(ControllerMessage::Members(Arc::new(members.clone()))));
         match (members.removed.contains(&node_id), before.phase(node_id)) {
             (false, _) => {}
             (true, Some(MemberPhase::Leaving)) if self.health() != Health::STARTING => {

@@ -1,7 +1,7 @@
 //! Runs a node on pinned glommio executors. This is the only part of the crate that does I/O.
 
 pub mod backup;
-mod berth;
+mod replica_slot;
 mod bootstrap;
 mod core;
 mod data_dir;
@@ -16,7 +16,7 @@ mod peers;
 mod raising;
 mod settings;
 pub mod sockets;
-mod stamp;
+mod superblock;
 mod timer;
 mod watchdog;
 
@@ -38,7 +38,7 @@ pub use self::member_list::{JOIN_NOTICE, MemberList};
 use self::peers::{Contact, Contacts};
 pub use self::peers::{Secret, Secrets};
 pub use self::settings::{Cluster, Duplex, Settings, Stream, Tls};
-pub use self::stamp::Stamp;
+pub use self::superblock::Superblock;
 pub use self::timer::{Sleep, sleep};
 use self::watchdog::Watchdog;
 use crate::model::GroupName;
@@ -64,39 +64,39 @@ struct Shared {
     admin: u16,
     started: Instant,
     watchdogs: Vec<Arc<Watchdog>>,
-    stamp: Mutex<Stamp>,
+    superblock: Mutex<Superblock>,
     controller_open: AtomicBool,
     stop: (AtomicBool, AtomicWaker),
     ended: mpsc::Sender<Result<(), NodeError>>,
 }
 
 impl Shared {
-    fn stamp(&self) -> Stamp {
-        self.stamp.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    fn superblock(&self) -> Superblock {
+        self.superblock.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// Changes the stamp, on disk first. One of an earlier format changes only in memory, until it is raised.
-    fn change_stamp(&self, change: impl FnOnce(&mut Stamp)) -> Result<(), NodeError> {
-        let mut own = self.stamp.lock().unwrap_or_else(PoisonError::into_inner);
+    /// Changes the superblock, on disk first. One of an earlier format changes only in memory, until it is raised.
+    fn change_superblock(&self, change: impl FnOnce(&mut Superblock)) -> Result<(), NodeError> {
+        let mut own = self.superblock.lock().unwrap_or_else(PoisonError::into_inner);
         let mut changed = own.clone();
         change(&mut changed);
-        // With the list in its stamp, a node can do without `peers`.
+        // With the list in its superblock, a node can do without `peers`.
         if matches!(changed.phase, Phase::Bootstrapped(_)) && changed.voters.len() > 1 {
             changed.lineage.members = Some(self.settings.members.of(&changed));
         }
         if changed != *own && !changed.is_old() {
-            self.data_dir.set_stamp(&changed)?;
+            self.data_dir.set_superblock(&changed)?;
         }
         self.contacts.follow(&self.settings.members.follow(&changed), changed.node_id);
         *own = changed;
         Ok(())
     }
 
-    /// Checks that the data directory is still the one that was locked, and mends a lost stamp.
+    /// Checks that the data directory is still the one that was locked, and repairs a lost superblock.
     fn watch_data_dir(&self) -> Result<(), NodeError> {
         self.data_dir.check_in_place()?;
-        let own = self.stamp.lock().unwrap_or_else(PoisonError::into_inner);
-        match self.data_dir.stamp() {
+        let own = self.superblock.lock().unwrap_or_else(PoisonError::into_inner);
+        match self.data_dir.superblock() {
             _ if own.is_old() => Ok(()),
             // Descriptors may be short for a moment, and the logs notice a disk that fails.
             Err(NodeError::Host(_)) => Ok(()),
@@ -104,7 +104,7 @@ impl Shared {
             Ok(None) if own.phase == Phase::Blank => Ok(()),
             Ok(found) if found.as_ref().is_none_or(|(found, _)| *found == *own) => {
                 tracing::warn!("the stamp of data_dir was removed or damaged; writing it again");
-                self.data_dir.set_stamp(&own)
+                self.data_dir.set_superblock(&own)
             }
             _ => Err(self.data_dir.changed("given another stamp")),
         }
@@ -147,7 +147,7 @@ impl Node {
         frontend: impl Fn(Core) -> F + Send + Sync + 'static,
     ) -> Result<Self, NodeError> {
         let memlock_bytes = host::check_memlock()?;
-        let stamp = bootstrap::check_stamp(&data_dir, &settings)?;
+        let superblock = bootstrap::check_superblock(&data_dir, &settings)?;
         let file_system = nix::sys::statvfs::statvfs(&settings.data_dir)
             .map_err(|error| NodeError::io("measure", &settings.data_dir)(error.into()))?;
 
@@ -164,12 +164,12 @@ impl Node {
             admin: admin as u16,
             started: Instant::now(),
             watchdogs: cpus.iter().map(|_| Arc::default()).collect(),
-            stamp: Mutex::new(stamp),
+            superblock: Mutex::new(superblock),
             controller_open: AtomicBool::new(false),
             stop: Default::default(),
             ended: sender,
         });
-        shared.change_stamp(|_| ())?;
+        shared.change_superblock(|_| ())?;
         let (io_bytes, ring_depth) = ring_sizes(memlock_bytes / cpus.len() as u64);
         let frontend = Arc::new(frontend);
         for ((index, cpu), channels) in (0..).zip(cpus.clone()).zip(mesh(cpus.len())) {

@@ -1,6 +1,6 @@
 //! Raises a data directory of an earlier format, once a majority of the members run this release.
 //!
-//! Only the stamp changes here. From then on older releases refuse the directory. The logs are read as
+//! Only the superblock changes here. From then on older releases refuse the directory. The logs are read as
 //! they are, and whatever is added to them is of the new format.
 
 use std::time::Duration;
@@ -16,16 +16,16 @@ const QUIET_ROUNDS: u64 = 400;
 
 pub(super) async fn run(core: &Core) -> Result<(), NodeError> {
     let shared = &core.0.shared;
-    let from = shared.stamp().format;
+    let from = shared.superblock().format;
     if from == FORMAT {
         return Ok(());
     }
     for round in 0u64.. {
         // Only a node of this format answers.
         let hellos = peers::inquire(core).await;
-        let (stamp, members) = (shared.stamp(), shared.settings.members.get());
+        let (superblock, members) = (shared.superblock(), shared.settings.members.get());
         let runs_this = |id: &u64| {
-            *id == stamp.node_id || hellos.iter().flatten().any(|hello| hello.from == *id)
+            *id == superblock.node_id || hellos.iter().flatten().any(|hello| hello.from == *id)
         };
         // A node that is still joining has no vote, so the others could go on without it.
         let voters = members.nodes.iter().filter(|(_, node)| node.phase != MemberPhase::Joining);
@@ -43,7 +43,7 @@ pub(super) async fn run(core: &Core) -> Result<(), NodeError> {
         }
         sleep(PAUSE).await;
     }
-    shared.change_stamp(|stamp| stamp.format = FORMAT)?;
+    shared.change_superblock(|superblock| superblock.format = FORMAT)?;
     tracing::info!(
         "raised data_dir from format {from} to {FORMAT}; earlier releases now refuse it"
     );

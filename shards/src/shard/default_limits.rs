@@ -3,7 +3,7 @@
 //! The catalog ends it, for all shards. Until its command comes, a shard that knows better drops nothing.
 
 use super::outgoing::Outgoing;
-use crate::mail::internal::FromShard;
+use crate::messages::internal::FromShard;
 use crate::model::{DefaultAge, TopicId};
 use crate::state::{Partition, ShardState};
 

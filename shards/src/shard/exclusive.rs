@@ -6,8 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::proposal::Proposal;
-use crate::mail::internal::ShardMail;
-use crate::mail::{Op, Query, ToShard};
+use crate::messages::internal::ShardMessage;
+use crate::messages::{Op, Query, ToShard};
 use crate::model::{PartitionId, TopicId};
 use crate::state::{ControlRecord, Partition, ShardState};
 
@@ -22,7 +22,7 @@ pub struct Exclusive {
     /// Those that are about to be deleted, each with when it opens again if it is not.
     closed: BTreeMap<TopicId, u64>,
     /// The reads that wait for either.
-    held: Vec<ShardMail>,
+    held: Vec<ShardMessage>,
 }
 
 impl Exclusive {
@@ -56,11 +56,11 @@ impl Exclusive {
     /// Gives mail back unless it is a read that has to wait for the record of its use.
     pub fn admit_read(
         &mut self,
-        mail: ShardMail,
+        message: ShardMessage,
         state: &ShardState,
         proposal: &mut Proposal,
         now_ms: u64,
-    ) -> Option<ShardMail> {
+    ) -> Option<ShardMessage> {
         let mut waits = false;
         let mut uses = |topic: TopicId| {
             if state.queues.exclusive.contains(&topic.declared()) {
@@ -68,14 +68,14 @@ impl Exclusive {
                 waits = true;
             }
         };
-        match &mail {
+        match &message {
             // A fetch of no bytes only asks where the partition ends, as lag monitors do of every topic.
-            ShardMail::Client(ToShard::Fetch(fetch)) => {
+            ShardMessage::Client(ToShard::Fetch(fetch)) => {
                 for (id, ..) in fetch.partitions.iter().filter(|(.., bytes)| *bytes > 0) {
                     uses(id.topic());
                 }
             }
-            ShardMail::Query(
+            ShardMessage::Query(
                 _,
                 id,
                 Query::Read(_)
@@ -87,9 +87,9 @@ impl Exclusive {
             _ => {}
         }
         if !waits {
-            return Some(mail);
+            return Some(message);
         }
-        self.held.push(mail);
+        self.held.push(message);
         None
     }
 
@@ -103,7 +103,7 @@ impl Exclusive {
     }
 
     /// The reads that were held, to be admitted again.
-    pub fn take_held(&mut self) -> Vec<ShardMail> {
+    pub fn take_held(&mut self) -> Vec<ShardMessage> {
         std::mem::take(&mut self.held)
     }
 
@@ -142,13 +142,13 @@ fn is_spent(topic: TopicId, state: &ShardState) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::shard::fixtures::{LANE, PARTITION, TOPIC, commit, publishes, state};
+    use crate::shard::fixtures::{CURSOR, PARTITION, TOPIC, commit, publishes, state};
     use crate::state::Command;
 
     /// A topic whose queue has been deleted.
     fn abandoned() -> ShardState {
         let mut state = state();
-        for command in [Command::SetExclusive(TOPIC, true), Command::DeleteGroup(LANE.group)] {
+        for command in [Command::SetExclusive(TOPIC, true), Command::DeleteGroup(CURSOR.group)] {
             state.apply(ControlRecord::Command(state.serial + 1, command), &mut Vec::new());
         }
         state
@@ -157,7 +157,7 @@ mod tests {
     #[test]
     fn a_first_read_keeps_the_topic_at_once_and_is_served_when_that_is_committed() {
         let (mut exclusive, mut proposal) = (Exclusive::default(), Proposal::default());
-        let (mut state, peek) = (abandoned(), ShardMail::Query(1, PARTITION, Query::Read(0)));
+        let (mut state, peek) = (abandoned(), ShardMessage::Query(1, PARTITION, Query::Read(0)));
         assert!(exclusive.is_abandoned(TOPIC, &state));
         assert!(exclusive.admit_read(peek, &state, &mut proposal, 0).is_none());
         assert!(!exclusive.is_abandoned(TOPIC, &state));

@@ -7,9 +7,9 @@ use fnv::FnvHashMap;
 use super::cache::{BatchCache, Purpose, Read, ReadResult};
 use super::outgoing::Outgoing;
 use super::readers::Readers;
-use crate::content::kafka::Lens;
-use crate::mail::{Fetch, Slice, Slices, ToConnection};
-use crate::model::{ConnectionId, PartitionId, Refusal};
+use crate::content::kafka::Converter;
+use crate::messages::{Fetch, Slice, Slices, ToConnection};
+use crate::model::{ConnectionId, PartitionId, RequestError};
 use crate::state::ShardState;
 
 /// However many partitions have data, a read from disk gets this much.
@@ -34,7 +34,7 @@ pub struct FetchContext<'a> {
     pub state: &'a ShardState,
     pub cache: &'a BatchCache,
     /// A shard that does not serve may know less than its clients have been told.
-    pub refusal: Option<Refusal>,
+    pub error: Option<RequestError>,
     /// How far the shard's clock is past the wall clock.
     pub ahead_us: i64,
 }
@@ -52,22 +52,22 @@ impl Fetches {
         let (mut slices, reads) = (Vec::with_capacity(partitions.len()), self.reads.len());
         for (id, from, max_bytes) in partitions {
             let known =
-                on.refusal.map_or(on.state.partitions.get(&id).ok_or(Refusal::UnknownTopic), Err);
+                on.error.map_or(on.state.partitions.get(&id).ok_or(RequestError::UnknownTopic), Err);
             let mut slice = known.map(|known| Slice {
                 trimmed: known.trimmed,
                 last: known.last,
                 time_lead_ms: known.time_lead_ms.saturating_add_signed(on.ahead_us / 1000 + 1),
                 batches: Vec::new(),
-                lens: Lens::default(),
+                converter: Converter::default(),
                 forks: on.state.timelines.forks(id),
             });
-            if let Ok(Slice { batches, lens, .. }) = &mut slice
+            if let Ok(Slice { batches, converter, .. }) = &mut slice
                 && max_bytes > 0
             {
                 self.followed.insert(id, FOLLOWED_TICKS);
                 // While the disk is read, a pass may remove a copy, and the state then forgets it.
                 if on.state.is_compacted(id.topic()) {
-                    lens.hidden = on.state.partitions[&id].copies(from, u64::MAX);
+                    converter.hidden = on.state.partitions[&id].copies(from, u64::MAX);
                 }
                 let (max_bytes, mut bytes) = (max_bytes.min(share).min(room), 0);
                 let mut wanted = next(id, from);
@@ -112,8 +112,8 @@ impl Fetches {
             (Ok(batches), Ok(slice), Some(known)) => {
                 (slice.trimmed, slice.last, slice.batches) = (known.trimmed, known.last, batches);
             }
-            (Err(Some((first, last))), ..) => *slice = Err(Refusal::Damaged(first, last)),
-            _ => *slice = Err(Refusal::Busy),
+            (Err(Some((first, last))), ..) => *slice = Err(RequestError::Damaged(first, last)),
+            _ => *slice = Err(RequestError::Busy),
         }
         *reads -= 1;
         if *reads == 0
@@ -207,7 +207,7 @@ fn fetched(mut slices: Slices, state: &ShardState) -> ToConnection {
         let (first, last) = (first.header.first, last.header.last());
         // A copy that was trimmed during the read is forgotten too, and must be out of range.
         slice.trimmed = partition.trimmed;
-        let Lens { is_compacted, hidden } = &mut slice.lens;
+        let Converter { is_compacted, hidden } = &mut slice.converter;
         *is_compacted = state.is_compacted(id.topic());
         hidden.retain(|sequence| *sequence <= last);
         hidden.extend(partition.copies(first, last));

@@ -1,16 +1,16 @@
-//! A shard's figures for its partitions and lanes.
+//! A shard's figures for its partitions and cursors.
 
 use super::dispatch::Dispatcher;
 use super::intake::Intake;
 use super::quota::Quotas;
-use crate::mail::internal::{Scope, TopicFigures};
+use crate::messages::internal::{Scope, TopicFigures};
 use crate::model::report::{PartitionReport, ProgressReport};
 use crate::model::{GroupId, PartitionId, ShardId};
-use crate::state::{LaneKey, Ledger, Partition, ShardState};
+use crate::state::{CursorKey, AckState, Partition, ShardState};
 
-/// How many partitions and lanes a slice holds. The shard does nothing else while it reads them.
+/// How many partitions and cursors a slice holds. The shard does nothing else while it reads them.
 const SLICE: usize = 2048;
-/// How many of those a lane counts for if its age has to be read from the disk.
+/// How many of those a cursor counts for if its age has to be read from the disk.
 const AGE_WEIGHT: usize = 32;
 
 /// A view of the parts that have figures.
@@ -54,9 +54,9 @@ impl FigureSource<'_> {
             {
                 self.add_partition(&mut figures, id, partition);
                 weight += 1;
-                for (&group, ledger) in partition.groups.range(groups.clone()) {
-                    let key = LaneKey { partition: id, group };
-                    let progress = self.progress(key, ledger, partition.last);
+                for (&group, ack_state) in partition.groups.range(groups.clone()) {
+                    let key = CursorKey { partition: id, group };
+                    let progress = self.progress(key, ack_state, partition.last);
                     weight += if scope.ages && progress.lag > 0 { AGE_WEIGHT } else { 1 };
                     figures.groups.push((group, progress));
                 }
@@ -75,8 +75,8 @@ impl FigureSource<'_> {
     #[cfg(any(test, feature = "sim"))]
     pub fn all_progress(&self) -> impl Iterator<Item = (GroupId, ProgressReport)> {
         self.state.partitions.iter().flat_map(move |(&id, partition)| {
-            partition.groups.iter().map(move |(&group, ledger)| {
-                (group, self.progress(LaneKey { partition: id, group }, ledger, partition.last))
+            partition.groups.iter().map(move |(&group, ack_state)| {
+                (group, self.progress(CursorKey { partition: id, group }, ack_state, partition.last))
             })
         })
     }
@@ -99,18 +99,18 @@ impl FigureSource<'_> {
         });
     }
 
-    fn progress(&self, key: LaneKey, ledger: &Ledger, last: u64) -> ProgressReport {
+    fn progress(&self, key: CursorKey, ack_state: &AckState, last: u64) -> ProgressReport {
         let report = ProgressReport {
             number: key.partition.number(),
-            floor: ledger.floor,
-            lag: last - ledger.floor,
-            backlog: ledger.count_unsettled(0, last),
-            waiting_retries: ledger.tries.len() as u64,
+            floor: ack_state.floor,
+            lag: last - ack_state.floor,
+            backlog: ack_state.count_unsettled(0, last),
+            waiting_retries: ack_state.tries.len() as u64,
             polled: self.dispatcher.is_polled(key.group),
             ..ProgressReport::default()
         };
-        match self.dispatcher.lane(key) {
-            Some(lane) => lane.complete(report),
+        match self.dispatcher.cursor(key) {
+            Some(cursor) => cursor.complete(report),
             None => report,
         }
     }

@@ -12,17 +12,17 @@ use mortarmq_storage::{Entry, HardState, Log, OnDamage, Options};
 use super::leadership::Leadership;
 use super::proposal::Proposal;
 use crate::content::message::{Content, origins};
-use crate::mail::internal::{Envelope, Subscriber};
-use crate::mail::{Event, Loan, Op, Outcome, Publish, Requests, ToConnection};
+use crate::messages::internal::{Envelope, Subscriber};
+use crate::messages::{Event, CreditGrant, Op, Outcome, Publish, Requests, ToConnection};
 use crate::model::{
     ConnectionId, GroupId, Health, MemberId, Now, Origin, PartitionId, Role, Start, Tier, TopicId,
 };
-use crate::state::{Command, ControlRecord, LaneKey, ShardState};
+use crate::state::{Command, ControlRecord, CursorKey, ShardState};
 use crate::stored::decode;
 
 pub const TOPIC: TopicId = TopicId(1);
 pub const PARTITION: PartitionId = PartitionId(4096);
-pub const LANE: LaneKey = LaneKey { partition: PARTITION, group: GroupId(1) };
+pub const CURSOR: CursorKey = CursorKey { partition: PARTITION, group: GroupId(1) };
 pub const CONNECTION: ConnectionId = ConnectionId::new(0, 1);
 pub const LEADER: Health = Health {
     tier: Tier::Healthy,
@@ -39,7 +39,7 @@ pub fn at(ms: u64) -> Now {
 }
 
 pub fn commands() -> Vec<(u64, Command)> {
-    let (topic, group, name) = (TOPIC, LANE.group, "billing".to_owned());
+    let (topic, group, name) = (TOPIC, CURSOR.group, "billing".to_owned());
     vec![
         (1, Command::CreateTopic { topic, numbers: vec![0], total: 1 }),
         (2, Command::CreateGroup { topic, group, name, start: Start::Earliest }),
@@ -58,7 +58,7 @@ pub fn serving() -> Leadership {
     let mut leadership = Leadership::default();
     leadership.set_health(LEADER);
     leadership.lead();
-    leadership.era_committed();
+    leadership.leader_epoch_committed();
     leadership
 }
 
@@ -108,21 +108,21 @@ pub fn subscriber(member: u64) -> Subscriber {
     Subscriber { member: MemberId(member), connection: CONNECTION }
 }
 
-pub fn loan(member: u64, count: u32) -> Loan {
+pub fn credit_grant(member: u64, count: u32) -> CreditGrant {
     let Subscriber { member, connection } = subscriber(member);
     let (value_bytes, first_bytes, stored_bytes, idle) = (1 << 20, 1 << 20, 1 << 20, true);
-    Loan { connection, member, count, value_bytes, first_bytes, idle, stored_bytes }
+    CreditGrant { connection, member, count, value_bytes, first_bytes, idle, stored_bytes }
 }
 
-pub fn to_connections(mail: impl Iterator<Item = Envelope>) -> impl Iterator<Item = ToConnection> {
-    mail.filter_map(|envelope| match envelope {
-        Envelope::Core(_, Event::Mail(_, mail)) => Some(mail),
+pub fn to_connections(message: impl Iterator<Item = Envelope>) -> impl Iterator<Item = ToConnection> {
+    message.filter_map(|envelope| match envelope {
+        Envelope::Core(_, Event::Message(_, message)) => Some(message),
         _ => None,
     })
 }
 
-pub fn outcomes(mail: impl Iterator<Item = Envelope>) -> Vec<Outcome> {
-    let outcomes = to_connections(mail).flat_map(|mail| match mail {
+pub fn outcomes(message: impl Iterator<Item = Envelope>) -> Vec<Outcome> {
+    let outcomes = to_connections(message).flat_map(|message| match message {
         ToConnection::Answers { outcomes, .. } => outcomes,
         _ => Vec::new(),
     });

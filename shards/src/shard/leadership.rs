@@ -1,11 +1,11 @@
-//! Whether a shard can commit, and if not, which refusal says why.
+//! Whether a shard can commit, and if not, which error says why.
 
-use crate::model::{Health, Reason, Refusal, Role, Tier};
+use crate::model::{Health, Reason, RequestError, Role, Tier};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Phase {
     NotLeading,
-    /// Its replica leads, and the record that opens its era is not committed yet.
+    /// Its replica leads, and the record that opens its leader epoch is not committed yet.
     Opening,
     Serving,
 }
@@ -39,8 +39,8 @@ impl Leadership {
         self.phase = Phase::Opening;
     }
 
-    /// An era has been committed. Says whether that makes the shard start to serve.
-    pub fn era_committed(&mut self) -> bool {
+    /// A leader epoch has been committed. Says whether that makes the shard start to serve.
+    pub fn leader_epoch_committed(&mut self) -> bool {
         let opens = self.phase == Phase::Opening;
         if opens {
             self.phase = Phase::Serving;
@@ -75,23 +75,23 @@ impl Leadership {
     }
 
     /// Why nothing can be committed now, if so.
-    pub fn commit_refusal(&self) -> Option<Refusal> {
-        let redirection = self.health.redirection().map(Refusal::NotLeader);
-        redirection.or((!self.is_serving()).then_some(Refusal::ReadOnly))
+    pub fn commit_error(&self) -> Option<RequestError> {
+        let redirection = self.health.redirection().map(RequestError::NotLeader);
+        redirection.or((!self.is_serving()).then_some(RequestError::ReadOnly))
     }
 
     /// Why publishes are refused now, if so.
-    pub fn write_refusal(&self) -> Option<Refusal> {
-        self.commit_refusal().or(match self.health.tier {
-            Tier::ReadOnly(Reason::StorageFull) => Some(Refusal::StorageFull),
-            Tier::ReadOnly(_) => Some(Refusal::ReadOnly),
+    pub fn write_error(&self) -> Option<RequestError> {
+        self.commit_error().or(match self.health.tier {
+            Tier::ReadOnly(Reason::StorageFull) => Some(RequestError::StorageFull),
+            Tier::ReadOnly(_) => Some(RequestError::ReadOnly),
             Tier::Healthy | Tier::Soft => None,
         })
     }
 
     /// Whether publishes wait: the disk is at its watermark, but space may yet be reclaimed.
     pub fn pauses_publishes(&self) -> bool {
-        self.at_watermark && self.write_refusal().is_none()
+        self.at_watermark && self.write_error().is_none()
     }
 }
 
@@ -101,30 +101,30 @@ mod tests {
     use crate::shard::fixtures::{FOLLOWER, LEADER, serving};
 
     #[test]
-    fn a_leader_serves_only_from_the_commit_of_its_own_era() {
+    fn a_leader_serves_only_from_the_commit_of_its_own_leader_epoch() {
         let mut leadership = Leadership::default();
         leadership.set_health(LEADER);
-        assert!(!leadership.era_committed(), "another leader's era");
+        assert!(!leadership.leader_epoch_committed(), "another leader's era");
         leadership.lead();
-        assert_eq!(leadership.commit_refusal(), Some(Refusal::ReadOnly));
-        assert!(leadership.era_committed());
-        assert_eq!(leadership.write_refusal(), None);
-        assert!(!leadership.era_committed(), "a later era of the same term");
+        assert_eq!(leadership.commit_error(), Some(RequestError::ReadOnly));
+        assert!(leadership.leader_epoch_committed());
+        assert_eq!(leadership.write_error(), None);
+        assert!(!leadership.leader_epoch_committed(), "a later era of the same term");
     }
 
     #[test]
     fn a_full_disk_refuses_publishes_and_still_commits_acks() {
         let full = Health { tier: Tier::ReadOnly(Reason::StorageFull), ..LEADER };
-        let elsewhere = Some(Refusal::NotLeader(2));
+        let elsewhere = Some(RequestError::NotLeader(2));
         for (health, commit, write, pauses) in [
             (LEADER, None, None, true),
-            (full, None, Some(Refusal::StorageFull), false),
+            (full, None, Some(RequestError::StorageFull), false),
             (FOLLOWER, elsewhere, elsewhere, false),
         ] {
             let mut own = serving();
             own.set_health(health);
             own.set_at_watermark(true);
-            let got = (own.commit_refusal(), own.write_refusal(), own.pauses_publishes());
+            let got = (own.commit_error(), own.write_error(), own.pauses_publishes());
             assert_eq!(got, (commit, write, pauses), "{health:?}");
         }
     }

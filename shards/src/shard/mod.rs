@@ -5,14 +5,14 @@
 //!
 //! | Part | Job |
 //! |---|---|
-//! | `leadership` | Whether the shard can commit, and if not, which refusal says why |
+//! | `leadership` | Whether the shard can commit, and if not, which error says why |
 //! | `waitlist` | Mail that has to wait for a command or for disk space |
 //! | `intake` | Takes publishes in, and answers requests once they are committed |
 //! | `quota` | Whether a topic that refuses when it is full has room |
 //! | `proposal` | The next log entry, while it is being filled |
 //! | `scheduler` | Keeps scheduled messages in buckets, and moves them on in time |
 //! | `dispatch` | Hands messages to the members of groups |
-//! | `lane` | One group's leases and retries in one partition. Only `dispatch` and `cache` change it |
+//! | `cursor` | One group's leases and retries in one partition. Only `dispatch` and `cache` change it |
 //! | `fetches` | Reads with no group, and who waits for more |
 //! | `cache` | Batches in memory, and the reads that fetch the others |
 //! | `queries` | An operator's questions about a partition, and redrives |
@@ -28,7 +28,7 @@ mod figures;
 #[cfg(test)]
 mod fixtures;
 mod intake;
-mod lane;
+mod cursor;
 mod leadership;
 mod machine;
 mod outgoing;

@@ -1,21 +1,21 @@
 //! The mail that a shard has yet to send, in order.
 
-use crate::mail::ToConnection;
-use crate::mail::internal::{ControllerMail, Envelope, FromShard};
-use crate::mail::relayed::Reply;
+use crate::messages::ToConnection;
+use crate::messages::internal::{ControllerMessage, Envelope, FromShard};
+use crate::messages::remote::Reply;
 use crate::model::{ConnectionId, ShardId};
 
 #[derive(Debug)]
 pub struct Outgoing {
     shard: ShardId,
-    mail: Vec<Envelope>,
+    message: Vec<Envelope>,
     /// The controller that it answers to, if that is not simply its own node's.
-    pub overseer: Option<ConnectionId>,
+    pub catalog_leader: Option<ConnectionId>,
 }
 
 impl Outgoing {
     pub fn new(shard: ShardId) -> Self {
-        Self { shard, mail: Vec::new(), overseer: None }
+        Self { shard, message: Vec::new(), catalog_leader: None }
     }
 
     /// The sender.
@@ -23,27 +23,27 @@ impl Outgoing {
         self.shard
     }
 
-    pub fn send(&mut self, connection: ConnectionId, mail: ToConnection) {
-        self.mail.push(Envelope::for_connection(connection, mail));
+    pub fn send(&mut self, connection: ConnectionId, message: ToConnection) {
+        self.message.push(Envelope::for_connection(connection, message));
     }
 
-    pub fn tell_controller(&mut self, mail: FromShard) {
-        self.mail.push(self.for_controller(mail));
+    pub fn tell_controller(&mut self, message: FromShard) {
+        self.message.push(self.for_controller(message));
     }
 
-    pub fn for_controller(&self, mail: FromShard) -> Envelope {
-        match self.overseer {
-            Some(overseer) => Envelope::Reply(overseer, Reply::Overseer(mail)),
-            None => Envelope::Controller(ControllerMail::Shard(self.shard, mail)),
+    pub fn for_controller(&self, message: FromShard) -> Envelope {
+        match self.catalog_leader {
+            Some(catalog_leader) => Envelope::Reply(catalog_leader, Reply::CatalogLeader(message)),
+            None => Envelope::Controller(ControllerMessage::Shard(self.shard, message)),
         }
     }
 
     /// Tells its own node's controller, whoever oversees it.
-    pub fn tell_node(&mut self, mail: FromShard) {
-        self.mail.push(Envelope::Controller(ControllerMail::Shard(self.shard, mail)));
+    pub fn tell_node(&mut self, message: FromShard) {
+        self.message.push(Envelope::Controller(ControllerMessage::Shard(self.shard, message)));
     }
 
     pub fn drain(&mut self) -> impl Iterator<Item = Envelope> {
-        self.mail.drain(..)
+        self.message.drain(..)
     }
 }

@@ -11,9 +11,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use fnv::FnvHashMap;
 
-use crate::mail::{Committer, Fetch, Slices};
-use crate::model::{Bookmark, ConnectionId, GroupId, PartitionId};
-use crate::state::{GroupReading, LaneKey, Ranges, ShardState};
+use crate::messages::{Committer, Fetch, Slices};
+use crate::model::{CommittedOffset, ConnectionId, GroupId, PartitionId};
+use crate::state::{GroupReading, CursorKey, Ranges, ShardState};
 
 /// Beyond this many ranges of a partition, the oldest gap between them counts as sent.
 const SENT_RANGES_MAX: usize = 64;
@@ -101,16 +101,16 @@ impl Readers {
     /// What a group has read on its way to a commit.
     pub fn reading(
         &mut self,
-        LaneKey { partition: id, group }: LaneKey,
-        (committer, bookmark): (Committer, &Bookmark),
+        CursorKey { partition: id, group }: CursorKey,
+        (committer, committed_offset): (Committer, &CommittedOffset),
         state: &ShardState,
     ) -> GroupReading {
         let partition = &state.partitions[&id];
-        let Some(ledger) = partition.groups.get(&group) else { return GroupReading::default() };
-        let offset = bookmark.floor(partition.last);
-        let is_first = ledger.bookmark.is_none();
+        let Some(ack_state) = partition.groups.get(&group) else { return GroupReading::default() };
+        let offset = committed_offset.floor(partition.last);
+        let is_first = ack_state.committed_offset.is_none();
         let could_be_its = |run: &&mut Run| {
-            let is_free = !run.is_matched && (is_first || run.start == ledger.floor);
+            let is_free = !run.is_matched && (is_first || run.start == ack_state.floor);
             run.client == committer.client
                 && (run.start..=run.end).contains(&offset)
                 && (is_free || run.group == Some(group))
@@ -123,16 +123,16 @@ impl Readers {
             Some(run) if is_first => Some(run.start),
             None if is_first => Some(offset),
             // Its consumer has gone back to before where the group began.
-            Some(run) if run.group == Some(group) && run.start < ledger.start => Some(run.start),
+            Some(run) if run.group == Some(group) && run.start < ack_state.start => Some(run.start),
             _ => None,
         };
         // A tool that moves a group is no member, has no record's epoch, and fetches nothing.
-        let is_consumer = committer.is_member || bookmark.epoch >= 0 || run.is_some();
+        let is_consumer = committer.is_member || committed_offset.epoch >= 0 || run.is_some();
         if let Some(run) = run {
             (run.group, run.is_matched) = (Some(group), true);
         }
         let inherited = self.inherited.get(&id).copied().filter(|_| is_consumer);
-        let known = ledger.floor.max(start.unwrap_or(0)).max(inherited.unwrap_or(0));
+        let known = ack_state.floor.max(start.unwrap_or(0)).max(inherited.unwrap_or(0));
         let skipped = self.sent.entry(id).or_default().gaps(known + 1, offset).collect();
         GroupReading { start, skipped }
     }
@@ -144,21 +144,21 @@ impl Readers {
 
     /// After [`Readers::reading`], whether that was for the first commit of a group that began late.
     /// In a partition that was empty, the start is the end too.
-    pub fn began_late(&self, lane: LaneKey, state: &ShardState) -> bool {
-        let partition = &state.partitions[&lane.partition];
-        partition.groups.get(&lane.group).is_some_and(|ledger| ledger.bookmark.is_none())
-            && self.runs_in(lane.partition).any(|run| {
-                (run.is_matched && run.group == Some(lane.group))
+    pub fn began_late(&self, cursor: CursorKey, state: &ShardState) -> bool {
+        let partition = &state.partitions[&cursor.partition];
+        partition.groups.get(&cursor.group).is_some_and(|ack_state| ack_state.committed_offset.is_none())
+            && self.runs_in(cursor.partition).any(|run| {
+                (run.is_matched && run.group == Some(cursor.group))
                     && (run.began_at_end || run.start > partition.trimmed)
             })
     }
 
     /// Where a client began, if each of its connections that could be the group's began at the end.
     /// Many consumers share a `client.id`, and one that reads from the start must keep its hold.
-    pub fn start_at_end(&self, lane: LaneKey, client: u64) -> Option<u64> {
+    pub fn start_at_end(&self, cursor: CursorKey, client: u64) -> Option<u64> {
         let could_be_its =
-            |run: &&Run| run.client == client && (!run.is_matched || run.group == Some(lane.group));
-        let runs = self.runs_in(lane.partition).filter(could_be_its);
+            |run: &&Run| run.client == client && (!run.is_matched || run.group == Some(cursor.group));
+        let runs = self.runs_in(cursor.partition).filter(could_be_its);
         // `None` is the least.
         runs.map(|run| run.began_at_end.then_some(run.start)).min()?
     }

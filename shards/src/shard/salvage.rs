@@ -6,10 +6,10 @@ use crate::model::{PartitionId, TopicId};
 use crate::replica::SALVAGE_TERMS;
 use crate::state::{ControlRecord, ShardState};
 
-/// Whether a salvage, a restore or a forced cluster lies between an era and a later term. Each makes the
-/// term jump. Half of that is enough, since an era can be a little ahead of its own term.
-pub fn lies_between(era: u64, term: u64) -> bool {
-    term >= era + SALVAGE_TERMS / 2
+/// Whether a salvage, a restore or a forced cluster lies between a leader epoch and a later term. Each makes the
+/// term jump. Half of that is enough, since a leader epoch can be a little ahead of its own term.
+pub fn lies_between(leader_epoch: u64, term: u64) -> bool {
+    term >= leader_epoch + SALVAGE_TERMS / 2
 }
 
 /// Whether some of these messages are neither trimmed nor given up.

@@ -9,10 +9,10 @@ use super::Shard;
 use super::fixtures::{
     FOLLOWER, LEADER, PARTITION, TOPIC, append, commands, empty_log, outcomes, publishes,
 };
-use crate::founding::TERM_MARGIN;
-use crate::mail::internal::ShardMail;
-use crate::mail::{Outcome, ToShard};
-use crate::model::{Policy, Refusal, ShardId, TopicLimits, WhenFull};
+use crate::new_cluster::TERM_MARGIN;
+use crate::messages::internal::ShardMessage;
+use crate::messages::{Outcome, ToShard};
+use crate::model::{Policy, RequestError, ShardId, TopicLimits, WhenFull};
 use crate::replica::Machine;
 use crate::state::Command;
 
@@ -33,13 +33,13 @@ impl Rig {
         rig.shard.set_health(LEADER);
         rig.shard.lead(1);
         rig.commit();
-        rig.shard.handle(ShardMail::Commands(1, commands()));
+        rig.shard.handle(ShardMessage::Commands(1, commands()));
         rig.commit();
         rig
     }
 
     fn publish(&mut self, seq: u64) -> Vec<Outcome> {
-        self.shard.handle(ShardMail::Client(ToShard::Requests(publishes(7, &[seq]))));
+        self.shard.handle(ShardMessage::Client(ToShard::Requests(publishes(7, &[seq]))));
         outcomes(self.shard.outgoing().drain())
     }
 
@@ -59,9 +59,9 @@ const FIRST: Outcome = Outcome::Stored { sequence: 1, commit_sequence: 1, dedupl
 fn a_publish_behind_a_command_sees_its_effect() {
     let mut rig = Rig::serving();
     rig.publish(1);
-    rig.shard.handle(ShardMail::Commands(1, vec![(3, Command::DeleteTopic(TOPIC))]));
+    rig.shard.handle(ShardMessage::Commands(1, vec![(3, Command::DeleteTopic(TOPIC))]));
     assert_eq!(rig.publish(2), []);
-    assert_eq!(rig.commit(), [FIRST, Outcome::Refused(Refusal::UnknownTopic)]);
+    assert_eq!(rig.commit(), [FIRST, Outcome::Refused(RequestError::UnknownTopic)]);
 }
 
 #[test]
@@ -82,7 +82,7 @@ fn a_deposed_leader_names_its_successor_and_forgets_the_sequences_that_it_gave_o
     rig.publish(1);
     rig.shard.set_health(FOLLOWER);
     rig.shard.step_down();
-    assert_eq!(outcomes(rig.shard.outgoing().drain()), [Outcome::Refused(Refusal::NotLeader(2))]);
+    assert_eq!(outcomes(rig.shard.outgoing().drain()), [Outcome::Refused(RequestError::NotLeader(2))]);
     rig.shard.set_health(LEADER);
     rig.shard.lead(3);
     rig.commit();
@@ -112,16 +112,16 @@ fn a_full_topic_answers_repeats_and_takes_more_once_there_is_room() {
     let (mut rig, when_full) = (Rig::serving(), WhenFull::Refuse);
     let limits = TopicLimits { max_bytes: Some(1000), when_full, ..TopicLimits::default() };
     let commands = [Command::ConfigureTopic(TOPIC, limits)];
-    rig.shard.handle(ShardMail::Commands(1, (3..).zip(commands).collect()));
+    rig.shard.handle(ShardMessage::Commands(1, (3..).zip(commands).collect()));
     rig.commit();
     rig.shard.quotas().on_usage_elsewhere(vec![(TOPIC, 999)]);
     rig.publish(1);
     rig.publish(2);
-    assert_eq!(rig.commit(), [FIRST, Outcome::Refused(Refusal::TopicFull)]);
+    assert_eq!(rig.commit(), [FIRST, Outcome::Refused(RequestError::TopicFull)]);
     assert!(matches!(rig.publish(1)[..], [Outcome::Stored { deduplicated: true, .. }]));
-    rig.shard.handle(ShardMail::Commands(1, vec![(5, Command::Purge(TOPIC))]));
+    rig.shard.handle(ShardMessage::Commands(1, vec![(5, Command::Purge(TOPIC))]));
     rig.commit();
-    assert_eq!(rig.publish(3), [Outcome::Refused(Refusal::Overtaking)]);
+    assert_eq!(rig.publish(3), [Outcome::Refused(RequestError::Overtaking)]);
     rig.publish(2);
     assert!(matches!(rig.commit()[..], [Outcome::Stored { sequence: 2, .. }]));
 }

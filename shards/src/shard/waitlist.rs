@@ -7,8 +7,8 @@ use std::collections::VecDeque;
 
 use fnv::{FnvHashMap, FnvHashSet};
 
-use crate::mail::internal::ShardMail;
-use crate::mail::{Requests, Severance, ToShard};
+use crate::messages::internal::ShardMessage;
+use crate::messages::{Requests, Disconnect, ToShard};
 use crate::model::{ConnectionId, MemberId, TopicId};
 
 /// Its methods take `applied`, the serial of the last command that the shard has applied.
@@ -21,13 +21,13 @@ pub struct Waitlist {
     unsettled: FnvHashMap<TopicId, u64>,
     /// The highest of those serials.
     barrier: u64,
-    behind_command: VecDeque<ShardMail>,
+    behind_command: VecDeque<ShardMessage>,
     /// The connections that have mail among that, which their later mail must not overtake.
     queued: FnvHashSet<ConnectionId>,
     /// Publishes that wait for disk space, and whatever their connections sent after them.
     paused: VecDeque<Requests>,
     /// Leaves and hand-overs that must not overtake the ACKs among those.
-    behind_paused: Vec<ShardMail>,
+    behind_paused: Vec<ShardMessage>,
 }
 
 impl Waitlist {
@@ -66,46 +66,46 @@ impl Waitlist {
     /// Gives the mail back if it can be acted on now. `topic_of` knows the shard's members.
     pub fn admit(
         &mut self,
-        mail: ShardMail,
+        message: ShardMessage,
         applied: u64,
         topic_of: impl FnOnce(MemberId) -> Option<TopicId>,
-    ) -> Option<ShardMail> {
+    ) -> Option<ShardMessage> {
         if !self.awaits_command(applied) && self.behind_command.is_empty() {
-            return Some(mail);
+            return Some(message);
         }
         let is_settled = |topic| !self.is_unsettled(topic, applied);
-        let elsewhere = match &mail {
-            ShardMail::Client(ToShard::Requests(Requests { connection, ops, .. })) => {
+        let elsewhere = match &message {
+            ShardMessage::Client(ToShard::Requests(Requests { connection, ops, .. })) => {
                 Some((*connection, ops.iter().all(|op| is_settled(op.partition().topic()))))
             }
-            ShardMail::Client(ToShard::Lend(loan)) => {
-                Some((loan.connection, topic_of(loan.member).is_some_and(is_settled)))
+            ShardMessage::Client(ToShard::GrantCredit(credit_grant)) => {
+                Some((credit_grant.connection, topic_of(credit_grant.member).is_some_and(is_settled)))
             }
-            ShardMail::Client(ToShard::Take(take)) => {
+            ShardMessage::Client(ToShard::Take(take)) => {
                 Some((take.connection, is_settled(take.topic)))
             }
-            ShardMail::Client(ToShard::StopWaiting(connection)) => Some((*connection, true)),
+            ShardMessage::Client(ToShard::StopWaiting(connection)) => Some((*connection, true)),
             // These change nothing that a command could rest on.
-            ShardMail::Client(
+            ShardMessage::Client(
                 ToShard::Pass(_) | ToShard::Fetch(_) | ToShard::Watch(..) | ToShard::Fenced(..),
             )
-            | ShardMail::Severed(_) => {
-                return Some(mail);
+            | ShardMessage::Disconnected(_) => {
+                return Some(message);
             }
             _ => None,
         };
         if let Some((connection, is_elsewhere)) = elsewhere {
             if is_elsewhere && !self.queued.contains(&connection) {
-                return Some(mail);
+                return Some(message);
             }
             self.queued.insert(connection);
         }
-        self.behind_command.push_back(mail);
+        self.behind_command.push_back(message);
         None
     }
 
     /// The next mail that waited for a command, once that is applied.
-    pub fn poll_mail(&mut self, applied: u64) -> Option<ShardMail> {
+    pub fn poll_message(&mut self, applied: u64) -> Option<ShardMessage> {
         if self.behind_command.is_empty() {
             self.queued.clear();
         }
@@ -130,20 +130,20 @@ impl Waitlist {
         self.paused.pop_front()
     }
 
-    pub fn put_behind_paused(&mut self, mail: ShardMail) {
-        self.behind_paused.push(mail);
+    pub fn put_behind_paused(&mut self, message: ShardMessage) {
+        self.behind_paused.push(message);
     }
 
-    pub fn take_behind_paused(&mut self) -> Vec<ShardMail> {
+    pub fn take_behind_paused(&mut self) -> Vec<ShardMessage> {
         std::mem::take(&mut self.behind_paused)
     }
 
-    /// Drops what came over a circuit that has ended. Its fences are going, so it could overtake.
-    pub fn sever(&mut self, severance: Severance) {
-        self.paused.retain(|requests| !severance.covers(requests.connection));
-        self.behind_command.retain_mut(|mail| match mail {
-            ShardMail::Client(mail) => {
-                mail.connection_mut().is_none_or(|own| !severance.covers(*own))
+    /// Drops what came over a session that has ended. Its fences are going, so it could overtake.
+    pub fn sever(&mut self, disconnect: Disconnect) {
+        self.paused.retain(|requests| !disconnect.covers(requests.connection));
+        self.behind_command.retain_mut(|message| match message {
+            ShardMessage::Client(message) => {
+                message.connection_mut().is_none_or(|own| !disconnect.covers(*own))
             }
             _ => true,
         });
@@ -162,19 +162,19 @@ mod tests {
     use crate::shard::fixtures::{CONNECTION, TOPIC, publishes};
 
     #[test]
-    fn mail_keeps_its_order_across_a_command() {
+    fn message_keeps_its_order_across_a_command() {
         let mut waitlist = Waitlist::default();
         assert!(waitlist.propose(4, 3, Some(TOPIC)) && !waitlist.propose(4, 3, None));
-        assert!(waitlist.admit(ShardMail::Inventory(1), 3, |_| None).is_none());
-        assert!(waitlist.poll_mail(3).is_none());
+        assert!(waitlist.admit(ShardMessage::Inventory(1), 3, |_| None).is_none());
+        assert!(waitlist.poll_message(3).is_none());
         assert!(
-            waitlist.admit(ShardMail::Inventory(2), 4, |_| None).is_none(),
+            waitlist.admit(ShardMessage::Inventory(2), 4, |_| None).is_none(),
             "it would overtake"
         );
-        let mail = [(); 3].map(|()| waitlist.poll_mail(4));
+        let message = [(); 3].map(|()| waitlist.poll_message(4));
         assert!(matches!(
-            mail,
-            [Some(ShardMail::Inventory(1)), Some(ShardMail::Inventory(2)), None]
+            message,
+            [Some(ShardMessage::Inventory(1)), Some(ShardMessage::Inventory(2)), None]
         ));
     }
 
@@ -184,7 +184,7 @@ mod tests {
         let passes = |waitlist: &mut Waitlist, seqs, key| {
             let requests =
                 Requests { connection: ConnectionId { key, ..CONNECTION }, ..publishes(7, seqs) };
-            waitlist.admit(ShardMail::Client(ToShard::Requests(requests)), 3, |_| None).is_some()
+            waitlist.admit(ShardMessage::Client(ToShard::Requests(requests)), 3, |_| None).is_some()
         };
         waitlist.propose(4, 3, Some(TopicId(TOPIC.0 + 2)));
         assert!(passes(&mut waitlist, &[1], 1));

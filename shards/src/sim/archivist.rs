@@ -12,15 +12,15 @@ use super::network::Network;
 use super::node::{Node, groups};
 use super::oracle::Promises;
 use super::{STEP_MS, World};
-use crate::founding::{TERM_MARGIN, restore_log};
-use crate::mail::{AdminAnswer, AdminRequest, BackupRequest, ToConnection};
+use crate::new_cluster::{TERM_MARGIN, restore_log};
+use crate::messages::{AdminAnswer, AdminRequest, BackupRequest, ToConnection};
 use crate::model::ShardId;
 use crate::model::bootstrap::{Identity, Phase};
 use crate::state::ShardState;
 use crate::state::catalog::Catalog;
-use crate::stored::backup::Image;
+use crate::stored::backup::ClusterSnapshot;
 use crate::stored::decode;
-use crate::stored::stamp::Stamp;
+use crate::stored::superblock::Superblock;
 
 #[derive(Default)]
 pub struct Archivist {
@@ -32,7 +32,7 @@ struct Backup {
     /// What clients had been told when it began.
     before: Promises,
     cut: u64,
-    image: Option<Image>,
+    snapshot: Option<ClusterSnapshot>,
     left: VecDeque<(ShardId, Range)>,
     batches: Vec<(ShardId, Batch)>,
 }
@@ -41,9 +41,9 @@ impl Backup {
     /// Takes an answer, and returns the next request.
     fn advance(&mut self, answer: AdminAnswer) -> Option<BackupRequest> {
         match (answer, self.left.front_mut()) {
-            (AdminAnswer::Cut(cut, _), _) => {
+            (AdminAnswer::PinnedSnapshot(cut, _), _) => {
                 self.cut = cut;
-                return Some(BackupRequest::Image(cut, 0));
+                return Some(BackupRequest::ClusterSnapshot(cut, 0));
             }
             (AdminAnswer::Bytes(records), Some((shard, range))) => {
                 assert!(!records.is_empty(), "a cut lacks {range:?}");
@@ -53,8 +53,8 @@ impl Backup {
                 }
             }
             (AdminAnswer::Bytes(page), None) => {
-                let image: &Image = self.image.insert(decode(&page[0]).expect("it fits one page"));
-                let shards = (0..).map(ShardId).zip(&image.shards);
+                let snapshot: &ClusterSnapshot = self.snapshot.insert(decode(&page[0]).expect("it fits one page"));
+                let shards = (0..).map(ShardId).zip(&snapshot.shards);
                 self.left = shards
                     .flat_map(|(id, shard)| shard.ranges.iter().map(move |range| (id, *range)))
                     .collect();
@@ -68,10 +68,10 @@ impl Backup {
     }
 
     fn restore(self, world: &mut World) {
-        let image = self.image.expect("it is complete");
-        let shards = image.shards.len() as u16;
-        let stamp = Stamp::new(1, vec![1], Phase::Bootstrapped(Identity { cluster_id: 1, shards }));
-        let mut node = Node::blank(stamp);
+        let snapshot = self.snapshot.expect("it is complete");
+        let shards = snapshot.shards.len() as u16;
+        let superblock = Superblock::new(1, vec![1], Phase::Bootstrapped(Identity { cluster_id: 1, shards }));
+        let mut node = Node::blank(superblock);
         let options = node.options(&mut world.rng).log(OnDamage::Refuse);
         let written = block_on(async {
             for (id, group) in
@@ -83,11 +83,11 @@ impl Backup {
                 for (_, batch) in self.batches.iter().filter(|(shard, _)| *shard == id) {
                     pack.add(batch).await?;
                 }
-                match image.shards.get(usize::from(id.0)) {
+                match snapshot.shards.get(usize::from(id.0)) {
                     Some(shard) => {
                         restore_log::<ShardState>(&log, shard, pack.finish().await?).await?
                     }
-                    None => restore_log::<Catalog>(&log, &image.catalog, log.no_packs()).await?,
+                    None => restore_log::<Catalog>(&log, &snapshot.catalog, log.no_packs()).await?,
                 }
             }
             Ok::<_, mortarmq_storage::Error>(())
@@ -95,8 +95,8 @@ impl Backup {
         written.expect("a new disk is sound");
         if !world.oracle.is_ruined {
             let (catalog, states) = (
-                Catalog::decode(&image.catalog.state),
-                image.shards.iter().map(|own| ShardState::decode(&own.state)),
+                Catalog::decode(&snapshot.catalog.state),
+                snapshot.shards.iter().map(|own| ShardState::decode(&own.state)),
             );
             let states: Vec<_> = states.flatten().collect();
             let serial = |id| {
@@ -135,8 +135,8 @@ impl Client for Archivist {
         self.backup = None;
     }
 
-    fn on_mail(&mut self, mail: ToConnection, link: &mut Link<'_>) {
-        let (ToConnection::Answer(Ok(answer)), Some(mut backup)) = (mail, self.backup.take())
+    fn on_message(&mut self, message: ToConnection, link: &mut Link<'_>) {
+        let (ToConnection::Answer(Ok(answer)), Some(mut backup)) = (message, self.backup.take())
         else {
             return;
         };

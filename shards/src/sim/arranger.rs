@@ -3,7 +3,7 @@
 use super::clients::{Client, Link};
 use super::node::{Node, groups};
 use super::{SHARDS, World};
-use crate::mail::{AdminRequest, ToConnection};
+use crate::messages::{AdminRequest, ToConnection};
 use crate::model::placement::{self, Site};
 use crate::model::{GroupName, Members, ScaleChange};
 
@@ -24,9 +24,9 @@ impl Client for Arranger {
         self.asking = false;
     }
 
-    fn on_mail(&mut self, mail: ToConnection, _: &mut Link<'_>) {
+    fn on_message(&mut self, message: ToConnection, _: &mut Link<'_>) {
         self.asking = false;
-        self.has_spread |= matches!(mail, ToConnection::Answer(Ok(_)));
+        self.has_spread |= matches!(message, ToConnection::Answer(Ok(_)));
     }
 
     fn act(&mut self, link: &mut Link<'_>) {
@@ -65,7 +65,7 @@ pub fn is_arranged(world: &World, members: &Members) -> bool {
     if members.shards < members.scale.shards || members.is_spread() != members.wants_spread() {
         return false;
     }
-    let Some(places) = &members.places else { return true };
+    let Some(assignments) = &members.assignments else { return true };
     let site = |(&node_id, own): (&u64, &crate::model::Member)| Site {
         node_id,
         zone: own.zone.clone(),
@@ -73,13 +73,13 @@ pub fn is_arranged(world: &World, members: &Members) -> bool {
     };
     let sites: Vec<_> = members.nodes.iter().map(site).collect();
     let is_in_place = |node: &Node| {
-        groups(members.shards).skip(1).zip(&places.shards).all(|(group, place)| {
+        groups(members.shards).skip(1).zip(&assignments.shards).all(|(group, assignment)| {
             let leads = node.replica(group).is_some_and(|own| own.leader() == Some(node.id));
-            node.disks.contains_key(&group) == members.seats(group, node.id)
-                && leads == (place.leader == Some(node.id))
+            node.disks.contains_key(&group) == members.hosts(group, node.id)
+                && leads == (assignment.leader == Some(node.id))
         })
     };
-    placement::moves(&sites, &places.shards, members.scale.replicas_among(sites.len())).is_empty()
+    placement::moves(&sites, &assignments.shards, members.scale.replicas_among(sites.len())).is_empty()
         && world.nodes.iter().all(is_in_place)
 }
 

@@ -1,4 +1,4 @@
-//! The links from relays to gates. They stall and end, but never lose a packet and go on.
+//! The links from RPC clients to RPC servers. They stall and end, but never lose a packet and go on.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -7,8 +7,8 @@ use crate::stored::peer::Packet;
 /// One end of the link between a node and a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum End {
-    Relay,
-    Gate,
+    RpcClient,
+    RpcServer,
 }
 
 pub struct Call {
@@ -20,14 +20,14 @@ pub struct Call {
 
 #[derive(Default)]
 pub struct Calls {
-    /// By the relay's node, and the gate's.
+    /// By the RPC client's node, and the RPC server's.
     open: BTreeMap<(u64, u64), Call>,
     last_number: u64,
 }
 
 impl End {
     fn key(self, own: u64, peer: u64) -> (u64, u64) {
-        if self == Self::Relay { (own, peer) } else { (peer, own) }
+        if self == Self::RpcClient { (own, peer) } else { (peer, own) }
     }
 }
 

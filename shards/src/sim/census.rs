@@ -3,7 +3,7 @@
 use super::clients::{Client, Line, Link};
 use super::recruiter::newest;
 use super::{Phase, STEP_MS, Tally, World};
-use crate::mail::{AdminRequest, ToConnection};
+use crate::messages::{AdminRequest, ToConnection};
 use crate::model::{MemberPhase, Order, ScaleChange};
 use crate::stored::encode;
 
@@ -21,7 +21,7 @@ impl Client for Builder {
         self.asking = false;
     }
 
-    fn on_mail(&mut self, _: ToConnection, _: &mut Link<'_>) {
+    fn on_message(&mut self, _: ToConnection, _: &mut Link<'_>) {
         self.asking = false;
     }
 

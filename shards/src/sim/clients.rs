@@ -2,8 +2,8 @@
 
 use super::node::Node;
 use super::{PARTITIONS, TOPIC, World};
-use crate::mail::internal::Envelope;
-use crate::mail::{AdminAnswer, AdminRequest, ToConnection, ToController, ToShard};
+use crate::messages::internal::Envelope;
+use crate::messages::{AdminAnswer, AdminRequest, ToConnection, ToController, ToShard};
 use crate::model::{ConnectionId, Health, Role, Route, ShardId};
 
 /// A connection that is owed an answer for this long is given up.
@@ -16,7 +16,7 @@ pub trait Client {
     /// Starts afresh on a new connection.
     fn connected(&mut self, link: &mut Link<'_>);
 
-    fn on_mail(&mut self, mail: ToConnection, link: &mut Link<'_>);
+    fn on_message(&mut self, message: ToConnection, link: &mut Link<'_>);
     fn act(&mut self, link: &mut Link<'_>);
     fn is_waiting(&self) -> bool;
     fn is_done(&self) -> bool;
@@ -34,27 +34,27 @@ pub struct Link<'a> {
     node: usize,
     /// Set to drop the connection.
     pub hang_up: bool,
-    relayed: Option<ConnectionId>,
+    remote: Option<ConnectionId>,
 }
 
 impl Link<'_> {
-    pub fn send(&mut self, shard: ShardId, mail: ToShard) {
-        self.world.nodes[self.node].post(Envelope::for_shard(self.relayed, shard, mail));
+    pub fn send(&mut self, shard: ShardId, message: ToShard) {
+        self.world.nodes[self.node].post(Envelope::for_shard(self.remote, shard, message));
     }
 
     /// The latest of a shard, or one above any if a node that has it may have stopped.
-    pub fn era(&self, shard: ShardId) -> u64 {
-        let era = |node: &Node| node.shard(shard).map(|(_, own)| own.state().era);
-        let known = match self.relayed {
-            Some(_) => self.world.nodes.iter().map(era).max().flatten(),
-            None => era(&self.world.nodes[self.node]),
+    pub fn leader_epoch(&self, shard: ShardId) -> u64 {
+        let leader_epoch = |node: &Node| node.shard(shard).map(|(_, own)| own.state().leader_epoch);
+        let known = match self.remote {
+            Some(_) => self.world.nodes.iter().map(leader_epoch).max().flatten(),
+            None => leader_epoch(&self.world.nodes[self.node]),
         };
         known.unwrap_or(u64::MAX)
     }
 
     pub fn ask(&mut self, request: AdminRequest) {
-        let mail = ToController::Ask(self.id, request);
-        self.world.nodes[self.node].post(Envelope::for_controller(self.relayed, mail));
+        let message = ToController::Ask(self.id, request);
+        self.world.nodes[self.node].post(Envelope::for_controller(self.remote, message));
     }
 }
 
@@ -64,7 +64,7 @@ pub struct Line {
     peer: Option<u64>,
     route: Option<Route>,
     /// Whether its node was spread when it began.
-    is_relayed: bool,
+    is_remote: bool,
     heard_ms: u64,
 }
 
@@ -74,7 +74,7 @@ impl Line {
             id: ConnectionId::new(0, number << 32),
             peer: None,
             route: None,
-            is_relayed: false,
+            is_remote: false,
             heard_ms: 0,
         }
     }
@@ -85,31 +85,31 @@ impl Line {
         else {
             return self.dial(client.topic(), world);
         };
-        let (health, relayed) = (world.nodes[node].health, self.relayed());
+        let (health, remote) = (world.nodes[node].health, self.remote());
         let mut hang_up = !serves(health)
-            || health.is_spread() != self.is_relayed
+            || health.is_spread() != self.is_remote
             || (world.is_stormy() && world.one_in(400));
-        for mail in world.nodes[node].mail.remove(&self.id.key).unwrap_or_default() {
+        for message in world.nodes[node].message.remove(&self.id.key).unwrap_or_default() {
             self.heard_ms = world.ms;
             let is_first = self.route.is_none();
             if let (true, ToConnection::Answer(Ok(AdminAnswer::Topic { route, .. }))) =
-                (is_first, &mail)
+                (is_first, &message)
             {
                 world.oracle.declared(route);
                 self.route = Some(route.clone());
             }
             let Some(route) = &self.route else { return self.close(client, world, node) };
-            let mut link = Link { world, id: self.id, route, node, hang_up, relayed };
+            let mut link = Link { world, id: self.id, route, node, hang_up, remote };
             if is_first {
                 client.connected(&mut link)
             } else {
-                client.on_mail(mail, &mut link)
+                client.on_message(message, &mut link)
             }
             hang_up |= link.hang_up;
         }
         if let Some(route) = self.route.as_ref().filter(|_| !hang_up) {
             self.heard_ms = if client.is_waiting() { self.heard_ms } else { world.ms };
-            let mut link = Link { world, id: self.id, route, node, hang_up: false, relayed };
+            let mut link = Link { world, id: self.id, route, node, hang_up: false, remote };
             client.act(&mut link);
             hang_up = link.hang_up;
         }
@@ -119,8 +119,8 @@ impl Line {
         }
     }
 
-    fn relayed(&self) -> Option<ConnectionId> {
-        self.is_relayed.then_some(self.id)
+    fn remote(&self) -> Option<ConnectionId> {
+        self.is_remote.then_some(self.id)
     }
 
     fn dial(&mut self, name: String, world: &mut World) {
@@ -130,10 +130,10 @@ impl Line {
         if node.running().is_some() && serves(node.health) {
             (self.id.key, self.peer, self.heard_ms) =
                 (self.id.key + 1, Some(node.incarnation), world.ms);
-            self.is_relayed = node.health.is_spread();
+            self.is_remote = node.health.is_spread();
             let request = AdminRequest::Declare { name, partitions: PARTITIONS };
             node.post(Envelope::for_controller(
-                self.relayed(),
+                self.remote(),
                 ToController::Ask(self.id, request),
             ));
         }
@@ -141,12 +141,12 @@ impl Line {
 
     fn close(&mut self, client: &mut dyn Client, world: &mut World, node: usize) {
         for shard in self.route.iter().flat_map(Route::distinct_shards) {
-            for mail in client.farewell().into_iter().chain([ToShard::Closed(self.id)]) {
-                world.nodes[node].post(Envelope::for_shard(self.relayed(), shard, mail));
+            for message in client.farewell().into_iter().chain([ToShard::Closed(self.id)]) {
+                world.nodes[node].post(Envelope::for_shard(self.remote(), shard, message));
             }
         }
         world.nodes[node]
-            .post(Envelope::for_controller(self.relayed(), ToController::Closed(self.id)));
+            .post(Envelope::for_controller(self.remote(), ToController::Closed(self.id)));
         self.peer = None;
     }
 }

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::clients::{Client, Link};
-use crate::mail::{
-    AdminAnswer, AdminRequest, Disposition, Joined, Loan, Next, Op, Outcome, Requests,
-    ToConnection, ToShard, Verdict,
+use crate::messages::{
+    AdminAnswer, AdminRequest, Disposition, Joined, CreditGrant, Next, Op, Outcome, Requests,
+    ToConnection, ToShard, AckKind,
 };
 use crate::model::{Origin, ShardId, Start, Window};
 
@@ -17,7 +17,7 @@ pub struct Consumer {
     group: &'static str,
     joined: Option<Joined>,
     ready: BTreeSet<ShardId>,
-    loans: usize,
+    credit_grants: usize,
     holding: Vec<(Disposition, Origin)>,
     /// What a cumulative ACK may still settle.
     unsettled: Vec<(Disposition, Origin)>,
@@ -30,20 +30,20 @@ impl Consumer {
             group,
             joined: None,
             ready: BTreeSet::new(),
-            loans: 0,
+            credit_grants: 0,
             holding: Vec::new(),
             unsettled: Vec::new(),
             sent: BTreeMap::new(),
         }
     }
 
-    fn verdict(&self, link: &mut Link<'_>) -> Option<Verdict> {
+    fn ack_kind(&self, link: &mut Link<'_>) -> Option<AckKind> {
         Some(match link.world.rng.u8(..if link.world.is_stormy() { 16 } else { 10 }) {
-            0 => Verdict::Ack { cumulative: true },
-            1..10 => Verdict::Ack { cumulative: false },
-            10 | 11 => Verdict::Retry { delay_ms: None },
-            12 => Verdict::Release,
-            13 | 14 if self.group == GROUPS[2] => Verdict::Reject { poison: false },
+            0 => AckKind::Ack { cumulative: true },
+            1..10 => AckKind::Ack { cumulative: false },
+            10 | 11 => AckKind::Retry { delay_ms: None },
+            12 => AckKind::Release,
+            13 | 14 if self.group == GROUPS[2] => AckKind::Reject { poison: false },
             _ => return None,
         })
     }
@@ -63,8 +63,8 @@ impl Client for Consumer {
         });
     }
 
-    fn on_mail(&mut self, mail: ToConnection, link: &mut Link<'_>) {
-        match mail {
+    fn on_message(&mut self, message: ToConnection, link: &mut Link<'_>) {
+        match message {
             ToConnection::Answer(Ok(AdminAnswer::Joined(joined))) => self.joined = Some(joined),
             ToConnection::Answer(_) => link.hang_up = true,
             ToConnection::Ready { shard, .. } => _ = self.ready.insert(shard),
@@ -76,7 +76,7 @@ impl Client for Consumer {
                 }
             }
             ToConnection::Delivered { member, shard, runs, next, .. } => {
-                self.loans -= 1;
+                self.credit_grants -= 1;
                 self.ready.extend((!matches!(next, Next::Idle | Next::Loading)).then_some(shard));
                 let group = self.joined.as_ref().expect("only a member lends").group;
                 for run in &runs {
@@ -90,7 +90,7 @@ impl Client for Consumer {
                             sequence,
                             delivery_id,
                             ownership_epoch,
-                            verdict: Verdict::Release,
+                            ack_kind: AckKind::Release,
                         };
                         link.world.oracle.delivered(self.group, &settle, &message);
                         link.world.count(if self.group == GROUPS[1] {
@@ -110,7 +110,7 @@ impl Client for Consumer {
                     .or_default()
                     .pop_front()
                     .expect("every answer has its request");
-                if outcomes == [Outcome::Recorded] && matches!(settle.verdict, Verdict::Ack { .. })
+                if outcomes == [Outcome::Recorded] && matches!(settle.ack_kind, AckKind::Ack { .. })
                 {
                     link.world.oracle.acknowledged(self.group, &settle);
                 }
@@ -129,23 +129,23 @@ impl Client for Consumer {
         let Some(member) = self.joined.as_ref().map(|joined| joined.member) else { return };
         link.world.rng.shuffle(&mut self.holding);
         for (settle, origin) in self.holding.split_off(self.holding.len() / 2) {
-            let Some(verdict) = self.verdict(link) else { continue };
-            let cumulative = verdict == Verdict::Ack { cumulative: true };
+            let Some(ack_kind) = self.ack_kind(link) else { continue };
+            let cumulative = ack_kind == AckKind::Ack { cumulative: true };
             let ended = self.unsettled.extract_if(.., |(other, _)| {
                 let is_earlier = cumulative && other.delivery_id < settle.delivery_id;
                 other.partition == settle.partition
                     && (is_earlier || other.delivery_id == settle.delivery_id)
             });
             let ended: Vec<_> = ended.map(|(_, origin)| origin).chain([origin]).collect();
-            if matches!(verdict, Verdict::Ack { .. }) {
+            if matches!(ack_kind, AckKind::Ack { .. }) {
                 link.world.count(if cumulative { "cumulative ACK" } else { "ACK" });
                 ended.into_iter().for_each(|origin| link.world.oracle.handled(self.group, origin));
             }
             let (settle, shard) = (
-                Disposition { verdict, ..settle },
+                Disposition { ack_kind, ..settle },
                 link.route.shards[usize::from(settle.partition.number())],
             );
-            let fails = matches!(verdict, Verdict::Retry { .. } | Verdict::Reject { .. });
+            let fails = matches!(ack_kind, AckKind::Retry { .. } | AckKind::Reject { .. });
             let detail = if fails { b"why".to_vec() } else { Vec::new() };
             self.sent.entry(shard).or_default().push_back(settle);
             link.send(
@@ -163,7 +163,7 @@ impl Client for Consumer {
         }
         for shard in std::mem::take(&mut self.ready) {
             let (count, value_bytes) = (link.world.rng.u32(1..20), 1 << 20);
-            let loan = Loan {
+            let credit_grant = CreditGrant {
                 connection: link.id,
                 member,
                 count,
@@ -172,13 +172,13 @@ impl Client for Consumer {
                 idle: true,
                 stored_bytes: 4000,
             };
-            self.loans += 1;
-            link.send(shard, ToShard::Lend(loan));
+            self.credit_grants += 1;
+            link.send(shard, ToShard::GrantCredit(credit_grant));
         }
     }
 
     fn is_waiting(&self) -> bool {
-        self.joined.is_none() || self.loans > 0 || self.sent.values().any(|sent| !sent.is_empty())
+        self.joined.is_none() || self.credit_grants > 0 || self.sent.values().any(|sent| !sent.is_empty())
     }
 
     fn is_done(&self) -> bool {

@@ -105,7 +105,7 @@ impl Faults {
                 "reads held, and all isolated"
             }
             29 if world.nodes[at].is_spread() => {
-                world.network.calls.hang_up(End::Relay, id, other);
+                world.network.calls.hang_up(End::RpcClient, id, other);
                 "mail link lost"
             }
             17..22 if let Some(what) = self.damage.strike(world, at) => what,

@@ -8,7 +8,7 @@ use mortarmq_storage::Log;
 use super::clients::{Client, Link};
 use crate::content::kafka::as_native;
 use crate::content::message::{Content, Messages};
-use crate::mail::{
+use crate::messages::{
     AdminAnswer, AdminRequest, Op, Outcome, Publish, Requests, ToConnection, ToShard,
 };
 use crate::model::{LimitsChange, Origin, PartitionId};
@@ -84,9 +84,9 @@ impl Client for Keeper {
         self.waiting = false;
     }
 
-    fn on_mail(&mut self, mail: ToConnection, link: &mut Link<'_>) {
+    fn on_message(&mut self, message: ToConnection, link: &mut Link<'_>) {
         self.waiting = false;
-        match mail {
+        match message {
             ToConnection::Answer(answer) => {
                 self.is_configured = matches!(answer, Ok(AdminAnswer::Limits(_)))
             }
@@ -95,7 +95,7 @@ impl Client for Keeper {
                     let partition = u16::from(write.0) % super::PARTITIONS;
                     link.world.oracle.writes.0.insert((partition, sequence), write);
                 }
-                (Outcome::Refused(refusal), write) if refusal.is_fencing() => {
+                (Outcome::Refused(error), write) if error.is_fencing() => {
                     self.unanswered = write
                 }
                 (other, _) => assert!(link.world.oracle.is_ruined, "{other:?}"),

@@ -3,7 +3,7 @@
 
 mod archivist;
 mod arranger;
-mod berth;
+mod replica_slot;
 mod calls;
 mod census;
 mod clients;
@@ -22,7 +22,7 @@ mod producer;
 mod recruiter;
 mod slot;
 mod streamer;
-mod taker;
+mod poller;
 mod tenant;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -46,7 +46,7 @@ use self::planner::Planner;
 use self::producer::Producer;
 use self::recruiter::Recruiter;
 use self::streamer::Streamer;
-use self::taker::Taker;
+use self::poller::Poller;
 use self::tenant::Tenant;
 use crate::model::{GroupName, PartitionId, Tier};
 use crate::replica::Replica;
@@ -229,7 +229,7 @@ impl World {
             && recruiter::is_at_rest(self)
     }
 
-    /// Does what the runbook says about a loss that the cluster cannot mend.
+    /// Does what the runbook says about a loss that the cluster cannot repair.
     fn salvage(&mut self) {
         let is_stuck = |node: &Node| node.replicas().any(|(_, own)| own.is_rejoining());
         let stuck: Vec<_> = (0..self.nodes.len()).filter(|at| is_stuck(&self.nodes[*at])).collect();
@@ -308,8 +308,8 @@ pub fn run(seed: u64) -> Tally {
         Box::new(Arranger::new(spreads)),
         Box::new(Archivist::default()),
         Box::new(Keeper::default()),
-        Box::new(Taker::default()),
-        Box::new(Taker::default()),
+        Box::new(Poller::default()),
+        Box::new(Poller::default()),
     ];
     let consumers = GROUPS.iter().chain(&GROUPS[1..]).map(|group| Consumer::new(group));
     clients.extend(consumers.map(|consumer| Box::new(consumer) as Box<dyn Client>));

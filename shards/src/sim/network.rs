@@ -72,7 +72,7 @@ impl Network {
     }
 
     /// Sends mail over the call with this number, unless that has ended.
-    pub fn send_mail(
+    pub fn send_message(
         &mut self,
         (end, own, peer): (End, u64, u64),
         number: u64,

@@ -1,4 +1,4 @@
-//! One simulated node: its disks and its stamp, and the mail between its drivers.
+//! One simulated node: its disks and its superblock, and the mail between its drivers.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
@@ -13,17 +13,17 @@ use super::network::Network;
 use super::process::{Process, Turn};
 use super::slot::nudge;
 use crate::controller::{Controller, DiskLimits, NodeOptions};
-use crate::founding;
-use crate::mail::internal::{Broadcast, ControllerMail, Custody, Envelope};
-use crate::mail::relayed::{RelayMail, Reply};
-use crate::mail::{Event, ToConnection};
+use crate::new_cluster;
+use crate::messages::internal::{Broadcast, ControllerMessage, LifecycleCommand, Envelope};
+use crate::messages::remote::{RpcClientMessage, Reply};
+use crate::messages::{Event, ToConnection};
 use crate::model::bootstrap::{Identity, Phase};
 use crate::model::{GroupName, Health, Member, Members, Now, PartitionId, Policy, ShardId};
 use crate::replica::{Background, Replica, ReplicaOptions, Task};
 use crate::shard::Shard;
 use crate::state::catalog::Catalog;
 use crate::stored::hello::Release;
-use crate::stored::stamp::Stamp;
+use crate::stored::superblock::Superblock;
 
 /// Small enough that a short run rotates, reclaims and repacks, and reads from the disk.
 const SEGMENT_BYTES: u64 = 48 << 10;
@@ -64,7 +64,7 @@ pub struct Node {
     now: Now,
     /// How far its wall clock is ahead.
     pub skew_ms: i64,
-    pub stamp: Stamp,
+    pub superblock: Superblock,
     /// Whether its next start makes it a cluster of one.
     pub force: bool,
     /// Whether its next start may give up what is damaged.
@@ -72,7 +72,7 @@ pub struct Node {
     /// The incarnation of each peer that it is linked to.
     links: BTreeMap<u64, u64>,
     /// By connection.
-    pub mail: BTreeMap<usize, Vec<ToConnection>>,
+    pub message: BTreeMap<usize, Vec<ToConnection>>,
     /// The deliveries that it has made while it could not commit, until the oracle takes them.
     pub doubtful: Vec<(PartitionId, u64)>,
     /// Likewise, the replicas that it has deleted.
@@ -83,7 +83,7 @@ impl Node {
     /// One of the nodes that form a cluster.
     pub fn found(id: u64, voters: Vec<u64>, rng: &mut fastrand::Rng) -> Self {
         let phase = Phase::Bootstrapped(Identity { cluster_id: 1, shards: SHARDS });
-        let mut node = Self::blank(Stamp::new(id, voters, phase));
+        let mut node = Self::blank(Superblock::new(id, voters, phase));
         for group in groups(SHARDS) {
             block_on(Replica::create(Rc::new(node.disk(group, rng)), &node.options(rng)))
                 .expect("a new disk is sound");
@@ -92,22 +92,22 @@ impl Node {
     }
 
     /// A node that has no logs yet.
-    pub fn blank(stamp: Stamp) -> Self {
+    pub fn blank(superblock: Superblock) -> Self {
         Self {
-            id: stamp.node_id,
+            id: superblock.node_id,
             disks: BTreeMap::new(),
             life: Life::Down,
             paused_until_ms: 0,
-            incarnation: stamp.node_id << 32,
+            incarnation: superblock.node_id << 32,
             health: Health::STARTING,
             started_ms: 0,
             now: Now { uptime_us: 0, unix_us: 0 },
             skew_ms: 0,
-            stamp,
+            superblock,
             force: false,
             salvage: false,
             links: BTreeMap::new(),
-            mail: BTreeMap::new(),
+            message: BTreeMap::new(),
             doubtful: Vec::new(),
             deleted: Vec::new(),
         }
@@ -117,50 +117,50 @@ impl Node {
         self.disks.entry(group).or_insert_with(|| SimDisk::new(rng.u64(..))).clone()
     }
 
-    /// How many shards its stamp has.
+    /// How many shards its superblock has.
     pub fn shard_count(&self) -> u16 {
-        let Phase::Bootstrapped(identity) = self.stamp.phase else {
+        let Phase::Bootstrapped(identity) = self.superblock.phase else {
             unreachable!("it starts formed")
         };
         identity.shards
     }
 
     pub fn is_spread(&self) -> bool {
-        self.stamp.lineage.members.as_ref().is_some_and(Members::is_spread)
+        self.superblock.lineage.members.as_ref().is_some_and(Members::is_spread)
     }
 
-    /// The members, as its stamp has them.
+    /// The members, as its superblock has them.
     pub fn members(&self) -> Members {
         let founder = |id: &u64| (*id, Member { peer: Some(id.to_string()), ..Member::default() });
         let founders = || Members {
-            nodes: self.stamp.voters.iter().map(founder).collect(),
+            nodes: self.superblock.voters.iter().map(founder).collect(),
             ..Members::default()
         };
-        self.stamp.lineage.members.clone().unwrap_or_else(founders)
+        self.superblock.lineage.members.clone().unwrap_or_else(founders)
     }
 
     pub fn revision(&self) -> u64 {
-        self.stamp.lineage.members.as_ref().map_or(0, |own| own.revision)
+        self.superblock.lineage.members.as_ref().map_or(0, |own| own.revision)
     }
 
     pub fn has_removed(&self, id: u64) -> bool {
-        self.stamp.lineage.members.as_ref().is_some_and(|own| own.removed.contains(&id))
+        self.superblock.lineage.members.as_ref().is_some_and(|own| own.removed.contains(&id))
     }
 
     /// Takes a list from its catalog, or from a peer's handshake.
     pub fn learn(&mut self, members: Members) {
         if let Life::Up(running) = &mut self.life
-            && members.revision > self.stamp.lineage.members.as_ref().map_or(0, |own| own.revision)
+            && members.revision > self.superblock.lineage.members.as_ref().map_or(0, |own| own.revision)
         {
-            self.stamp.take_members(&members);
-            running.controller.inbox.push_back(ControllerMail::Members(members.into()));
+            self.superblock.take_members(&members);
+            running.controller.inbox.push_back(ControllerMessage::Members(members.into()));
         }
     }
 
     pub fn options(&self, rng: &mut fastrand::Rng) -> ReplicaOptions {
         ReplicaOptions {
             node_id: self.id,
-            voters: self.stamp.voters.clone(),
+            voters: self.superblock.voters.clone(),
             members: self.members().into(),
             segment_bytes: SEGMENT_BYTES,
             cache_bytes: 4096,
@@ -188,7 +188,7 @@ impl Node {
         };
         Box::pin(async move {
             if !forced.is_empty() {
-                founding::force(forced, &options).await?;
+                new_cluster::force(forced, &options).await?;
             }
             Controller::open(disk, options, shards, policy(), limits, own).await
         })
@@ -203,14 +203,14 @@ impl Node {
     }
 
     pub fn shard(&self, id: ShardId) -> Option<(&Replica, &Shard)> {
-        Some(self.running()?.berths.get(&id)?.shard()?.parts())
+        Some(self.running()?.replica_slots.get(&id)?.shard()?.parts())
     }
 
     /// Those that run.
     pub fn shards(&self) -> impl Iterator<Item = (ShardId, &Replica, &Shard)> + Clone {
-        let berths = self.running().into_iter().flat_map(|up| &up.berths);
-        berths
-            .filter_map(|(id, berth)| berth.shard().map(|own| (*id, own.parts().0, own.parts().1)))
+        let replica_slots = self.running().into_iter().flat_map(|up| &up.replica_slots);
+        replica_slots
+            .filter_map(|(id, replica_slot)| replica_slot.shard().map(|own| (*id, own.parts().0, own.parts().1)))
     }
 
     pub fn replica(&self, group: GroupName) -> Option<&Replica> {
@@ -228,9 +228,9 @@ impl Node {
 
     /// Whether it runs every replica that it has a seat for.
     fn is_open(&self) -> bool {
-        let members = self.stamp.lineage.members.as_ref().filter(|own| own.is_spread());
+        let members = self.superblock.lineage.members.as_ref().filter(|own| own.is_spread());
         let mut seated = groups(self.shard_count())
-            .filter(|group| members.is_none_or(|own| own.seats(*group, self.id)));
+            .filter(|group| members.is_none_or(|own| own.hosts(*group, self.id)));
         self.running().is_some() && seated.all(|group| self.replica(group).is_some())
     }
 
@@ -258,7 +258,7 @@ impl Node {
     pub fn power_cut(&mut self, until_ms: u64) {
         (self.life, self.health, self.paused_until_ms) = (Life::Down, Health::STARTING, until_ms);
         self.incarnation += 1;
-        self.mail.clear();
+        self.message.clear();
         self.links.clear();
         self.disks.values().for_each(SimDisk::power_cut);
     }
@@ -266,7 +266,7 @@ impl Node {
     /// Repairs what a read of the simulator's own has found.
     pub fn report(&mut self, shard: ShardId, damage: mortarmq_storage::Damage) {
         if let Life::Up(running) = &mut self.life
-            && let Some(slot) = running.berths.get_mut(&shard).and_then(|own| own.slot())
+            && let Some(slot) = running.replica_slots.get_mut(&shard).and_then(|own| own.slot())
         {
             slot.driver.replica_mut().damaged(damage);
         }
@@ -274,30 +274,30 @@ impl Node {
 
     pub fn post(&mut self, envelope: Envelope) {
         let Life::Up(running) = &mut self.life else { return };
-        let (relay, controller) = (&mut running.relay.inbox, &mut running.controller.inbox);
+        let (rpc_client, controller) = (&mut running.rpc_client.inbox, &mut running.controller.inbox);
         match envelope {
-            Envelope::Shard(shard, mail) => running.berths.entry(shard).or_default().deliver(mail),
-            Envelope::Custody(shard, order) => {
-                running.berths.entry(shard).or_default().order(order)
+            Envelope::Shard(shard, message) => running.replica_slots.entry(shard).or_default().deliver(message),
+            Envelope::LifecycleCommand(shard, order) => {
+                running.replica_slots.entry(shard).or_default().order(order)
             }
-            Envelope::Controller(mail) => controller.push_back(mail),
-            Envelope::Relay(_, mail) => relay.push_back(mail),
-            Envelope::Order(shard, term, mail) => {
-                relay.push_back(RelayMail::Order(shard, term, mail))
+            Envelope::Controller(message) => controller.push_back(message),
+            Envelope::RpcClient(_, message) => rpc_client.push_back(message),
+            Envelope::Order(shard, term, message) => {
+                rpc_client.push_back(RpcClientMessage::Order(shard, term, message))
             }
             Envelope::Reply(to, reply) if to.node_id == self.id => {
-                relay.push_back(RelayMail::Reply(to, reply))
+                rpc_client.push_back(RpcClientMessage::Reply(to, reply))
             }
-            Envelope::Reply(to, reply) => running.gate.inbox.push_back((to, reply)),
-            Envelope::HangUp(peer) => running.set_call(End::Gate, peer, None, self.now),
-            Envelope::Core(_, Event::Mail(to, mail)) => {
-                self.mail.entry(to.key).or_default().push(mail)
+            Envelope::Reply(to, reply) => running.rpc_server.inbox.push_back((to, reply)),
+            Envelope::HangUp(peer) => running.set_call(End::RpcServer, peer, None, self.now),
+            Envelope::Core(_, Event::Message(to, message)) => {
+                self.message.entry(to.key).or_default().push(message)
             }
             Envelope::Cores(Broadcast::Health(health)) => self.health = health,
-            Envelope::Cores(Broadcast::Map(map)) => relay.push_back(RelayMail::Map(map)),
+            Envelope::Cores(Broadcast::Map(map)) => rpc_client.push_back(RpcClientMessage::Map(map)),
             Envelope::Members(members) => self.learn(members),
-            Envelope::Probe(ticket, ..) => {
-                controller.push_back(ControllerMail::Probed(ticket, Ok(())))
+            Envelope::Probe(correlation_id, ..) => {
+                controller.push_back(ControllerMessage::Probed(correlation_id, Ok(())))
             }
             Envelope::Core(..) | Envelope::Cores(_) => {}
         }
@@ -339,41 +339,41 @@ impl Node {
     fn carry_out_orders(&mut self, rng: &mut fastrand::Rng) {
         let Life::Up(running) = &mut self.life else { return };
         let orders: Vec<_> = running
-            .berths
+            .replica_slots
             .iter_mut()
             .filter_map(|(id, own)| Some((*id, own.next_order()?)))
             .collect();
         for (id, order) in orders {
             let group = GroupName::Shard(id);
             match order {
-                Custody::Delete => self.deleted.extend(self.disks.remove(&group).map(|_| group)),
-                Custody::Found(_) => _ = self.disks.remove(&group),
-                Custody::Open(_) | Custody::Rest => {}
+                LifecycleCommand::Delete => self.deleted.extend(self.disks.remove(&group).map(|_| group)),
+                LifecycleCommand::Found(_) => _ = self.disks.remove(&group),
+                LifecycleCommand::Open(_) | LifecycleCommand::Rest => {}
             }
-            if matches!(order, Custody::Open(_) | Custody::Found(_)) {
+            if matches!(order, LifecycleCommand::Open(_) | LifecycleCommand::Found(_)) {
                 let (disk, options, shards) =
                     (self.disk(group, rng), self.options(rng), self.shard_count());
                 let Life::Up(running) = &mut self.life else { return };
-                running.berths.entry(id).or_default().begin(order, (id, shards), disk, options);
+                running.replica_slots.entry(id).or_default().begin(order, (id, shards), disk, options);
             }
         }
     }
 
     fn run(&mut self, peers: &BTreeSet<u64>, turn: &mut Turn<'_>) -> Result<()> {
         let Life::Up(running) = &mut self.life else { return Ok(()) };
-        let removed = self.stamp.lineage.members.as_ref().map(|own| &own.removed);
+        let removed = self.superblock.lineage.members.as_ref().map(|own| &own.removed);
         for (from, group, arrival) in turn.network.arrivals(self.id, turn.ms) {
             if removed.is_none_or(|all| !all.contains(&from)) {
                 running.receive(from, group, arrival, turn);
             }
         }
         for &peer in peers {
-            [End::Relay, End::Gate].into_iter().for_each(|end| running.attend(end, peer, turn));
+            [End::RpcClient, End::RpcServer].into_iter().for_each(|end| running.attend(end, peer, turn));
         }
         for (envelope, committing) in running.step(turn)? {
             match &envelope {
-                Envelope::HangUp(peer) => turn.network.calls.hang_up(End::Gate, self.id, *peer),
-                Envelope::Core(_, Event::Mail(_, ToConnection::Delivered { runs, .. }))
+                Envelope::HangUp(peer) => turn.network.calls.hang_up(End::RpcServer, self.id, *peer),
+                Envelope::Core(_, Event::Message(_, ToConnection::Delivered { runs, .. }))
                 | Envelope::Reply(_, Reply::Client(ToConnection::Delivered { runs, .. }))
                     if !committing =>
                 {

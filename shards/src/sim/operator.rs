@@ -3,7 +3,7 @@
 use super::clients::{Client, Link};
 use super::consumer::GROUPS;
 use super::{PARTITIONS, TOPIC};
-use crate::mail::{AdminAnswer, AdminRequest, Query, QueryAnswer, ToConnection};
+use crate::messages::{AdminAnswer, AdminRequest, Query, QueryAnswer, ToConnection};
 use crate::model::{RulesChange, Seek};
 
 #[derive(Default)]
@@ -58,9 +58,9 @@ impl Client for Operator {
         self.asking = false;
     }
 
-    fn on_mail(&mut self, mail: ToConnection, link: &mut Link<'_>) {
+    fn on_message(&mut self, message: ToConnection, link: &mut Link<'_>) {
         self.asking = false;
-        match mail {
+        match message {
             ToConnection::Answer(Ok(AdminAnswer::Rules(rules))) => {
                 self.configured += 1;
                 self.resumed =

@@ -11,10 +11,10 @@ use super::node::Node;
 use super::planner::{Plans, TIMED};
 use super::producer::{KEYS, value};
 use super::streamer::{STREAMED, Streams};
-use super::taker::{Handles, QUEUED};
+use super::poller::{Handles, QUEUED};
 use super::tenant::{AGED, CAPPED, QUOTA_BYTES};
 use super::{PARTITIONS, TOPIC};
-use crate::mail::Disposition;
+use crate::messages::Disposition;
 use crate::model::{Origin, PartitionId, Route, TopicId};
 
 use crate::content::kafka::as_native;
@@ -22,13 +22,13 @@ use crate::content::message::{Message, Messages};
 use crate::state::{Bucket, Partition, ShardState, Slot};
 
 /// A partition's number, and a sequence.
-type Place = (u16, u64);
+type ReplicaAssignment = (u16, u64);
 
 /// What clients have been told, up to some moment.
 #[derive(Default)]
 pub struct Promises {
     stored: [u64; PARTITIONS as usize],
-    acknowledged: Vec<(&'static str, Place)>,
+    acknowledged: Vec<(&'static str, ReplicaAssignment)>,
 }
 
 #[derive(Default)]
@@ -42,13 +42,13 @@ pub struct Oracle {
     /// The name that each topic was declared with.
     names: BTreeMap<TopicId, String>,
     /// What each place was said to hold, by a receipt or a delivery. A redriven copy has no origin.
-    places: BTreeMap<Place, Origin>,
+    assignments: BTreeMap<ReplicaAssignment, Origin>,
     /// For each ACK that was sent, the last sequence that any client had been told of in each partition by then.
-    causes: BTreeMap<(&'static str, Place), [u64; PARTITIONS as usize]>,
+    causes: BTreeMap<(&'static str, ReplicaAssignment), [u64; PARTITIONS as usize]>,
     told: [u64; PARTITIONS as usize],
-    origins: BTreeMap<(u64, u64), Place>,
+    origins: BTreeMap<(u64, u64), ReplicaAssignment>,
     /// Each ACK that was answered OK, with the id of its delivery.
-    acknowledged: BTreeMap<(&'static str, Place), u64>,
+    acknowledged: BTreeMap<(&'static str, ReplicaAssignment), u64>,
     /// The messages whose ACK has been sent.
     handled: BTreeSet<(&'static str, u64, u64)>,
     delivery_ids: BTreeSet<(u16, u64)>,
@@ -70,15 +70,15 @@ impl Oracle {
         if self.is_ruined {
             return;
         }
-        let place = (partition, sequence);
+        let assignment = (partition, sequence);
         assert_eq!(
-            *self.places.entry(place).or_insert(origin),
+            *self.assignments.entry(assignment).or_insert(origin),
             origin,
-            "two messages were said to be at {place:?}"
+            "two messages were said to be at {assignment:?}"
         );
         if origin.producer != 0 {
-            let first = *self.origins.entry((origin.producer, origin.seq)).or_insert(place);
-            assert_eq!(first, place, "{origin:?} is stored twice");
+            let first = *self.origins.entry((origin.producer, origin.seq)).or_insert(assignment);
+            assert_eq!(first, assignment, "{origin:?} is stored twice");
         }
     }
 
@@ -88,8 +88,8 @@ impl Oracle {
         delivery: &Disposition,
         message: &Message<'_>,
     ) {
-        let (place, origin) = ((delivery.partition.number(), message.sequence), message.origin);
-        self.stored(place.0, place.1, origin);
+        let (assignment, origin) = ((delivery.partition.number(), message.sequence), message.origin);
+        self.stored(assignment.0, assignment.1, origin);
         if origin.producer == 0 {
             assert!(message.content.key.len() == 2, "another topic's message was delivered");
             return assert!(
@@ -106,13 +106,13 @@ impl Oracle {
             return;
         }
         assert!(
-            self.delivery_ids.insert((place.0, delivery.delivery_id)),
+            self.delivery_ids.insert((assignment.0, delivery.delivery_id)),
             "{delivery:?} repeats an id"
         );
-        let settled = self.acknowledged.get(&(group, place));
+        let settled = self.acknowledged.get(&(group, assignment));
         assert!(
             settled.is_none_or(|id| *id > delivery.delivery_id),
-            "{group} got {place:?} again after its ACK"
+            "{group} got {assignment:?} again after its ACK"
         );
         if let Some(before) =
             origin.seq.checked_sub(KEYS).filter(|before| *before > 0 && group == GROUPS[1])
@@ -126,8 +126,8 @@ impl Oracle {
 
     pub fn handled(&mut self, group: &'static str, origin: Origin) {
         self.handled.insert((group, origin.producer, origin.seq));
-        if let Some(place) = self.origins.get(&(origin.producer, origin.seq)) {
-            self.causes.entry((group, *place)).or_insert(self.told);
+        if let Some(assignment) = self.origins.get(&(origin.producer, origin.seq)) {
+            self.causes.entry((group, *assignment)).or_insert(self.told);
         }
     }
 
@@ -152,16 +152,16 @@ impl Oracle {
                 .zip(told)
                 .all(|(number, last)| *last <= partition(number).map_or(0, |(_, own)| own.last))
         };
-        let is_settled = |&(name, (number, sequence)): &(&str, Place)| {
+        let is_settled = |&(name, (number, sequence)): &(&str, ReplicaAssignment)| {
             partition(number).is_some_and(|(state, own)| {
-                let mut ledgers =
+                let mut ack_states =
                     own.groups.iter().filter(|(id, _)| state.groups[*id].name == name);
-                ledgers.any(|(_, ledger)| {
-                    sequence <= ledger.floor || ledger.settled.contains(sequence)
+                ack_states.any(|(_, ack_state)| {
+                    sequence <= ack_state.floor || ack_state.settled.contains(sequence)
                 })
             })
         };
-        let is_steady = |(name, _): &&(&str, Place)| *name != GROUPS[2];
+        let is_steady = |(name, _): &&(&str, ReplicaAssignment)| *name != GROUPS[2];
         assert!(has(&before.stored), "a backup lacks a message from before it began");
         assert!(
             before.acknowledged.iter().filter(is_steady).all(is_settled),
@@ -363,7 +363,7 @@ impl Oracle {
         let is_distant = |bucket: &Bucket| bucket.slot.depth == Slot::DEPTHS - 1;
         let is_due = own.values().any(|state| !state.schedule.buckets().values().all(is_distant));
         let is_settled =
-            consumed.all(|(_, own)| own.groups.values().all(|ledger| ledger.floor == own.last));
+            consumed.all(|(_, own)| own.groups.values().all(|ack_state| ack_state.floor == own.last));
         let lacks =
             [(!is_served, "not served"), (is_due, "still scheduled"), (!is_settled, "not settled")];
         lacks.into_iter().find_map(|(is_so, what)| is_so.then_some(what))

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::clients::{Client, Link};
 use crate::content::message::Content;
-use crate::mail::{
+use crate::messages::{
     AdminAnswer, AdminRequest, Extras, Op, Outcome, Publish, Query, QueryAnswer, Requests,
     ToConnection, ToShard,
 };
@@ -106,7 +106,7 @@ impl Planner {
     fn on_outcome(&mut self, number: u64, outcome: Outcome, link: &mut Link<'_>) {
         let oracle = &mut link.world.oracle;
         match outcome {
-            Outcome::Refused(refusal) if refusal.is_fencing() => return link.hang_up = true,
+            Outcome::Refused(error) if error.is_fencing() => return link.hang_up = true,
             Outcome::Stored { deduplicated, .. } | Outcome::Scheduled { deduplicated } => {
                 let job = oracle.plans.0.get_mut(&number);
                 let is_repeat =
@@ -139,9 +139,9 @@ impl Client for Planner {
         self.is_cancelling = false;
     }
 
-    fn on_mail(&mut self, mail: ToConnection, link: &mut Link<'_>) {
+    fn on_message(&mut self, message: ToConnection, link: &mut Link<'_>) {
         self.is_cancelling = false;
-        match mail {
+        match message {
             ToConnection::Answers { shard, outcomes } => {
                 let numbers = self.sent.remove(&shard).expect("every answer has its request");
                 for (number, outcome) in numbers.into_iter().zip(outcomes) {

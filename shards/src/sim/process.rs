@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use mortarmq_storage::Result;
 
-use super::berth::Berth;
+use super::replica_slot::ReplicaSlot;
 use super::calls::End;
 use super::network::{Arrival, Network};
 use super::slot::Slot;
 use crate::controller::Controller;
-use crate::mail::internal::Envelope;
+use crate::messages::internal::Envelope;
 use crate::model::{GroupName, Now, ShardId};
-use crate::relay::{Gate, Relay};
+use crate::rpc::{RpcServer, RpcClient};
 use crate::stored::hello::Release;
 
 /// The node, the moment, and the outside world.
@@ -25,9 +25,9 @@ pub struct Turn<'a> {
 
 pub struct Process {
     pub controller: Slot<Controller>,
-    pub berths: BTreeMap<ShardId, Berth>,
-    pub relay: Slot<Relay>,
-    pub gate: Slot<Gate>,
+    pub replica_slots: BTreeMap<ShardId, ReplicaSlot>,
+    pub rpc_client: Slot<RpcClient>,
+    pub rpc_server: Slot<RpcServer>,
     /// The number of each call that it takes to be open.
     calls: BTreeMap<(End, u64), u64>,
 }
@@ -36,9 +36,9 @@ impl Process {
     pub fn new(controller: Controller, id: u64, seed: u64) -> Self {
         Self {
             controller: Slot::new(controller),
-            berths: BTreeMap::new(),
-            relay: Slot::new(Relay::new(id, (0, true), seed)),
-            gate: Slot::new(Gate::new(id, 0)),
+            replica_slots: BTreeMap::new(),
+            rpc_client: Slot::new(RpcClient::new(id, (0, true), seed)),
+            rpc_server: Slot::new(RpcServer::new(id, 0)),
             calls: BTreeMap::new(),
         }
     }
@@ -47,7 +47,7 @@ impl Process {
         let GroupName::Shard(shard) = group else {
             return self.controller.receive(from, arrival, turn.now);
         };
-        match (self.berths.get_mut(&shard).and_then(Berth::slot), arrival) {
+        match (self.replica_slots.get_mut(&shard).and_then(ReplicaSlot::slot), arrival) {
             (Some(slot), arrival) => slot.receive(from, arrival, turn.now),
             (None, Arrival::Packet(_)) => turn.network.lose((from, turn.id, group), turn.ms),
             (None, _) => {}
@@ -63,8 +63,8 @@ impl Process {
         self.set_call(end, peer, call.as_ref().map(|call| call.number), turn.now);
         while let Some(packet) = call.as_mut().and_then(|call| call.arrival(end, turn.ms)) {
             match end {
-                End::Relay => self.relay.receive(peer, Arrival::Packet(packet), turn.now),
-                End::Gate => self.gate.receive(peer, Arrival::Packet(packet), turn.now),
+                End::RpcClient => self.rpc_client.receive(peer, Arrival::Packet(packet), turn.now),
+                End::RpcServer => self.rpc_server.receive(peer, Arrival::Packet(packet), turn.now),
             }
         }
     }
@@ -77,8 +77,8 @@ impl Process {
         self.calls.extend(number.map(|number| ((end, peer), number)));
         let release = number.map(|_| Release::own());
         match end {
-            End::Relay => self.relay.link(peer, release, now),
-            End::Gate => self.gate.link(peer, release, now),
+            End::RpcClient => self.rpc_client.link(peer, release, now),
+            End::RpcServer => self.rpc_server.link(peer, release, now),
         }
     }
 
@@ -86,32 +86,32 @@ impl Process {
     pub fn step(&mut self, turn: &mut Turn<'_>) -> Result<Vec<(Envelope, bool)>> {
         let mut outboxes = Vec::new();
         // Cores do not run in step.
-        for (&id, berth) in self.berths.iter_mut().filter(|_| turn.rng.u8(..8) > 0) {
-            let era = |berth: &Berth| berth.shard()?.parts().1.serving();
+        for (&id, replica_slot) in self.replica_slots.iter_mut().filter(|_| turn.rng.u8(..8) > 0) {
+            let leader_epoch = |replica_slot: &ReplicaSlot| replica_slot.shard()?.parts().1.serving();
             // What it held back for a backup can be from any time since.
-            let before = era(berth).filter(|_| berth.shard().is_some_and(|own| !own.is_frozen()));
-            let outbox = berth.step(id, turn.now)?;
-            outboxes.push((GroupName::Shard(id), outbox, before.is_some() && before == era(berth)));
+            let before = leader_epoch(replica_slot).filter(|_| replica_slot.shard().is_some_and(|own| !own.is_frozen()));
+            let outbox = replica_slot.step(id, turn.now)?;
+            outboxes.push((GroupName::Shard(id), outbox, before.is_some() && before == leader_epoch(replica_slot)));
         }
         if turn.rng.u8(..8) > 0 {
             outboxes.push((GroupName::Catalog, self.controller.step(turn.now)?, true));
         }
-        let mut mail = Vec::new();
+        let mut message = Vec::new();
         for (group, outbox, committing) in outboxes {
             for (to, packet) in outbox.packets {
                 turn.network.send((turn.id, to, group), packet, turn.ms, turn.rng);
             }
-            mail.extend(outbox.mail.into_iter().map(|envelope| (envelope, committing)));
+            message.extend(outbox.message.into_iter().map(|envelope| (envelope, committing)));
         }
         for (end, outbox) in
-            [(End::Relay, self.relay.step(turn.now)?), (End::Gate, self.gate.step(turn.now)?)]
+            [(End::RpcClient, self.rpc_client.step(turn.now)?), (End::RpcServer, self.rpc_server.step(turn.now)?)]
         {
             for (to, packet) in outbox.packets {
                 let number = self.calls[&(end, to)];
-                turn.network.send_mail((end, turn.id, to), number, &packet, turn.ms, turn.rng);
+                turn.network.send_message((end, turn.id, to), number, &packet, turn.ms, turn.rng);
             }
-            mail.extend(outbox.mail.into_iter().map(|envelope| (envelope, true)));
+            message.extend(outbox.message.into_iter().map(|envelope| (envelope, true)));
         }
-        Ok(mail)
+        Ok(message)
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use super::PARTITIONS;
 use super::clients::{Client, Link};
 use crate::content::message::Content;
-use crate::mail::{Op, Outcome, Publish, Requests, ToConnection, ToShard};
+use crate::messages::{Op, Outcome, Publish, Requests, ToConnection, ToShard};
 use crate::model::{Origin, ShardId};
 
 /// Each producer has this many keys, which its seqs take in turn.
@@ -69,9 +69,9 @@ impl Client for Producer {
         self.resend = true;
     }
 
-    fn on_mail(&mut self, mail: ToConnection, link: &mut Link<'_>) {
-        let ToConnection::Answers { shard, outcomes } = mail else {
-            panic!("a producer got {mail:?}")
+    fn on_message(&mut self, message: ToConnection, link: &mut Link<'_>) {
+        let ToConnection::Answers { shard, outcomes } = message else {
+            panic!("a producer got {message:?}")
         };
         let seqs =
             self.sent.entry(shard).or_default().pop_front().expect("every answer has its request");
@@ -91,7 +91,7 @@ impl Client for Producer {
                     link.world.count(if deduplicated { "deduplicated" } else { "receipt" });
                     self.unanswered.remove(&seq);
                 }
-                Outcome::Refused(refusal) if refusal.is_fencing() => self.resend = true,
+                Outcome::Refused(error) if error.is_fencing() => self.resend = true,
                 Outcome::Refused(_) if link.world.oracle.is_ruined => {
                     _ = self.unanswered.remove(&seq)
                 }

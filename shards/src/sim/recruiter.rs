@@ -3,10 +3,10 @@
 use super::clients::{Client, Link};
 use super::node::Node;
 use super::{FAULTS_MS, RECOVERY_MS, World};
-use crate::mail::{AdminAnswer, AdminRequest, ToConnection};
+use crate::messages::{AdminAnswer, AdminRequest, ToConnection};
 use crate::model::{GroupName, MemberPhase, Members, Order, Role};
 use crate::replica::Replica;
-use crate::stored::stamp::Stamp;
+use crate::stored::superblock::Superblock;
 
 const NODES_MAX: usize = 9;
 
@@ -31,9 +31,9 @@ impl Client for Recruiter {
         self.asking = false;
     }
 
-    fn on_mail(&mut self, mail: ToConnection, link: &mut Link<'_>) {
+    fn on_message(&mut self, message: ToConnection, link: &mut Link<'_>) {
         self.asking = false;
-        if let ToConnection::Answer(Ok(AdminAnswer::Cluster(_))) = mail {
+        if let ToConnection::Answer(Ok(AdminAnswer::Cluster(_))) = message {
             link.world.count("order taken");
         }
     }
@@ -104,10 +104,10 @@ pub fn start_and_stop_nodes(world: &mut World) {
     let members = newest(world);
     for &node_id in members.nodes.keys() {
         if world.nodes.iter().all(|node| node.id != node_id) && world.one_in(20) {
-            let mut stamp = Stamp::new(node_id, members.voters(), world.nodes[0].stamp.phase);
-            stamp.lineage.members = Some(members.clone());
-            stamp.take_members(&members);
-            world.nodes.push(Node::blank(stamp));
+            let mut superblock = Superblock::new(node_id, members.voters(), world.nodes[0].superblock.phase);
+            superblock.lineage.members = Some(members.clone());
+            superblock.take_members(&members);
+            world.nodes.push(Node::blank(superblock));
             world.count("node added");
         }
     }
@@ -158,7 +158,7 @@ pub fn force_if_stuck(world: &mut World) {
     let at = leader.unwrap_or_else(|| world.rng.usize(..world.nodes.len()));
     (0..world.nodes.len()).for_each(|at| world.crash(at));
     let mut node = world.nodes.swap_remove(at);
-    node.stamp = Stamp::new(node.id, vec![node.id], node.stamp.phase);
+    node.superblock = Superblock::new(node.id, vec![node.id], node.superblock.phase);
     (node.force, world.network) = (true, Default::default());
     tracing::info!(ms = world.ms, node = node.id, "forced");
     world.nodes = vec![node];

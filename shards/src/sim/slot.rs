@@ -9,7 +9,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use mortarmq_storage::Result;
 
 use super::network::Arrival;
-use crate::mail::driver::{Driver, Outbox};
+use crate::messages::driver::{Driver, Outbox};
 use crate::model::Now;
 use crate::replica::Task;
 use crate::stored::hello::Release;
@@ -24,7 +24,7 @@ impl Wake for Flag {
 
 pub struct Slot<D: Driver> {
     pub driver: D,
-    pub inbox: VecDeque<D::Mail>,
+    pub inbox: VecDeque<D::Message>,
     woken: Arc<Flag>,
 }
 
@@ -53,7 +53,7 @@ impl<D: Driver> Slot<D> {
             || !self.inbox.is_empty()
             || self.driver.due_ms() <= now.ms()
         {
-            self.inbox.drain(..).for_each(|mail| self.driver.handle(mail, now));
+            self.inbox.drain(..).for_each(|message| self.driver.handle(message, now));
             let waker = Waker::from(self.woken.clone());
             self.driver.poll(&mut Context::from_waker(&waker), now, &mut outbox)?;
         }

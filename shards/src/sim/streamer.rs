@@ -9,11 +9,11 @@ use mortarmq_storage::record::Batch;
 use super::clients::{Client, Link};
 use crate::content::kafka::{BatchWriter, Producer, Record, RecordBatch, as_native};
 use crate::content::message::Messages;
-use crate::mail::{
+use crate::messages::{
     AdminAnswer, AdminRequest, Claim, Fetch, GroupAnswer, GroupError, GroupRequest, Op, Outcome,
     Profile, Publish, Query, QueryAnswer, Requests, ToConnection, ToShard,
 };
-use crate::model::{Bookmark, Origin, Refusal};
+use crate::model::{CommittedOffset, Origin, RequestError};
 
 pub const STREAMED: &str = "streamed";
 const RECORDS: i32 = 3;
@@ -103,7 +103,7 @@ impl Streamer {
                 self.number += RECORDS;
                 link.world.count("record batches");
             }
-            Outcome::Refused(refusal) if refusal.is_fencing() => return,
+            Outcome::Refused(error) if error.is_fencing() => return,
             other => assert!(oracle.is_ruined, "{other:?}"),
         }
         self.is_unanswered = false;
@@ -152,9 +152,9 @@ impl Client for Streamer {
         (self.waiting, self.step) = (false, Step::Produce);
     }
 
-    fn on_mail(&mut self, mail: ToConnection, link: &mut Link<'_>) {
+    fn on_message(&mut self, message: ToConnection, link: &mut Link<'_>) {
         self.waiting = false;
-        self.step = match (self.step, mail) {
+        self.step = match (self.step, message) {
             (_, ToConnection::Answers { outcomes, .. }) => {
                 self.on_outcome(outcomes[0], link);
                 if link.world.one_in(3) { Step::Sync } else { Step::Produce }
@@ -174,11 +174,11 @@ impl Client for Streamer {
             (Step::Confirm, ToConnection::Answer(Ok(_))) => Step::Resume,
             (Step::Resume, ToConnection::Answer(Ok(AdminAnswer::QueryAnswers(answers)))) => {
                 Step::Fetch(match &answers[..] {
-                    [QueryAnswer::Bookmark(_, Some(bookmark))] => bookmark.offset as u64 + 1,
+                    [QueryAnswer::CommittedOffset(_, Some(committed_offset))] => committed_offset.offset as u64 + 1,
                     _ => 1,
                 })
             }
-            (Step::Commit(_), ToConnection::Answer(Err(Refusal::UnknownGroup))) => Step::Enrol,
+            (Step::Commit(_), ToConnection::Answer(Err(RequestError::UnknownGroup))) => Step::Enrol,
             (Step::Commit(offset), ToConnection::Answer(Ok(_))) => {
                 let streams = &mut link.world.oracle.streams;
                 streams.committed = streams.committed.max(offset);
@@ -255,7 +255,7 @@ impl Client for Streamer {
             Step::Enrol => AdminRequest::Enrol(id.topic(), claim.group),
             Step::Commit(offset) => AdminRequest::Commit(
                 claim,
-                vec![(id, Some(Bookmark { offset, epoch: 0, metadata: String::new() }))],
+                vec![(id, Some(CommittedOffset { offset, epoch: 0, metadata: String::new() }))],
             ),
         };
         link.ask(request);

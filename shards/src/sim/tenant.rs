@@ -2,10 +2,10 @@
 
 use super::clients::{Client, Link};
 use crate::content::message::Content;
-use crate::mail::{
+use crate::messages::{
     AdminAnswer, AdminRequest, Op, Outcome, Publish, Requests, ToConnection, ToShard,
 };
-use crate::model::{LimitsChange, Origin, Refusal, WhenFull};
+use crate::model::{LimitsChange, Origin, RequestError, WhenFull};
 
 /// Its limits are beyond what any run reaches, so it must never drop a message.
 pub const AGED: &str = "aged";
@@ -61,13 +61,13 @@ impl Client for Tenant {
         link.ask(AdminRequest::ConfigureTopic(self.topic(), self.limits()));
     }
 
-    fn on_mail(&mut self, mail: ToConnection, link: &mut Link<'_>) {
+    fn on_message(&mut self, message: ToConnection, link: &mut Link<'_>) {
         self.waiting = false;
-        if let ToConnection::Answers { outcomes, .. } = &mail
-            && matches!(outcomes[..], [Outcome::Refused(Refusal::TopicFull)])
+        if let ToConnection::Answers { outcomes, .. } = &message
+            && matches!(outcomes[..], [Outcome::Refused(RequestError::TopicFull)])
         {
             link.world.count("refused at its quota");
-        } else if let ToConnection::Answer(answer) = mail {
+        } else if let ToConnection::Answer(answer) = message {
             self.configured = matches!(answer, Ok(AdminAnswer::Limits(_)));
             link.hang_up = !self.configured;
             if matches!(answer, Ok(AdminAnswer::Topic { .. })) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::model::names::{DLQ_SUFFIX, is_reserved};
 use crate::model::{
-    GroupId, GroupRules, Keys, Limit, MAX_PARTITIONS, Members, Notes, Refusal, Route, Seats,
+    GroupId, GroupRules, Keys, Limit, MAX_PARTITIONS, Members, Properties, RequestError, Route, Configuration,
     ShardId, Start, TopicId, TopicLimits,
 };
 use crate::state::Command;
@@ -21,9 +21,9 @@ pub struct Topic {
     pub route: Route,
     pub created_epoch: u64,
     pub limits: TopicLimits,
-    pub notes: Notes,
+    pub properties: Properties,
     pub groups: BTreeMap<String, Group>,
-    pub group_notes: BTreeMap<GroupId, Notes>,
+    pub group_properties: BTreeMap<GroupId, Properties>,
     pub keys: Keys,
     /// False for a dead-letter topic that comes and goes with its source.
     pub stands_alone: bool,
@@ -39,9 +39,9 @@ impl Topic {
             route,
             created_epoch,
             limits: TopicLimits::default(),
-            notes: Notes::new(),
+            properties: Properties::new(),
             groups: BTreeMap::new(),
-            group_notes: BTreeMap::new(),
+            group_properties: BTreeMap::new(),
             keys: Keys::unread(),
             sources: 0,
         }
@@ -81,9 +81,9 @@ pub enum Edit {
     /// A command for every shard of a topic.
     Command(TopicId, Command),
     /// A topic's notes are these from now on.
-    Notes(TopicId, Notes),
+    Properties(TopicId, Properties),
     /// Likewise, those of one of its groups.
-    GroupNotes(TopicId, GroupId, Notes),
+    GroupProperties(TopicId, GroupId, Properties),
     /// A group belongs to this principal from now on, or to none.
     Owner(GroupKey, Option<String>),
     /// What is known of a topic's keys from now on.
@@ -101,7 +101,7 @@ pub enum Edit {
     /// The cluster's nodes from now on.
     Members(Members),
     /// The configuration of the catalog's own Raft group from now on. It is alone in its entry.
-    Seats(Seats),
+    Configuration(Configuration),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -130,7 +130,7 @@ pub struct Catalog {
     pub exclusive: BTreeSet<TopicId>,
     /// Both are `None` while they are those that the cluster was formed with.
     pub members: Option<Members>,
-    pub seats: Option<Seats>,
+    pub configuration: Option<Configuration>,
     /// What was deleted since the controller last looked, or changed so that routes to it are void.
     pub deleted: Vec<TopicId>,
     /// The topics whose keys have changed since then.
@@ -138,17 +138,17 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub fn named(&self, name: &str) -> Result<&Topic, Refusal> {
-        self.names.get(name).map(|id| &self.topics[id]).ok_or(Refusal::UnknownTopic)
+    pub fn named(&self, name: &str) -> Result<&Topic, RequestError> {
+        self.names.get(name).map(|id| &self.topics[id]).ok_or(RequestError::UnknownTopic)
     }
 
-    pub fn numbered(&self, wire_id: u16) -> Result<&Topic, Refusal> {
-        self.wire_ids.get(&wire_id).map(|id| &self.topics[id]).ok_or(Refusal::UnknownTopic)
+    pub fn numbered(&self, wire_id: u16) -> Result<&Topic, RequestError> {
+        self.wire_ids.get(&wire_id).map(|id| &self.topics[id]).ok_or(RequestError::UnknownTopic)
     }
 
     /// Gives a new topic its ids, and puts each partition on the shard that has the fewest. Those
     /// that its dead-letter topic has already go with that.
-    pub fn place(&self, name: &str, partitions: u16, shards: u16) -> Result<Route, Refusal> {
+    pub fn place(&self, name: &str, partitions: u16, shards: u16) -> Result<Route, RequestError> {
         let is_dlq = name.ends_with(DLQ_SUFFIX);
         let dlq =
             self.named(&if is_dlq { name.to_owned() } else { format!("{name}{DLQ_SUFFIX}") }).ok();
@@ -158,18 +158,18 @@ impl Catalog {
             .map(|shard| self.queues.get(&ShardId(shard)).map_or(0, |o| o.partitions))
             .collect();
         if is_reserved(name) {
-            return Err(Refusal::ReservedName);
+            return Err(RequestError::ReservedName);
         } else if partitions > MAX_PARTITIONS {
-            return Err(Refusal::Quota(Limit::TopicPartitions));
+            return Err(RequestError::Quota(Limit::TopicPartitions));
         } else if loads.iter().sum::<usize>() + added > PARTITIONS_MAX {
-            return Err(Refusal::Quota(Limit::Partitions));
+            return Err(RequestError::Quota(Limit::Partitions));
         }
         let source = match dlq {
             Some(dlq) if dlq.sources == u16::MAX => None,
             Some(dlq) => Some((dlq.route.topic.source(dlq.sources), dlq.route.wire_id - 1)),
             None => self.free_wire_ids().next().map(|id| (TopicId(self.last_dlq.0.0 + 1), id)),
         };
-        let (source, wire_id) = source.ok_or(Refusal::Quota(Limit::Topics))?;
+        let (source, wire_id) = source.ok_or(RequestError::Quota(Limit::Topics))?;
         let place = |_| {
             let least = (0..shards).min_by_key(|shard| loads[usize::from(*shard)]).unwrap_or(0);
             loads[usize::from(least)] += 1;
@@ -198,16 +198,16 @@ impl Catalog {
         topic: &Topic,
         name: &str,
         start: Start,
-    ) -> Result<(GroupId, Command), Refusal> {
-        let (mut groups, mut lanes) = (1, topic.route.shards.len());
+    ) -> Result<(GroupId, Command), RequestError> {
+        let (mut groups, mut cursors) = (1, topic.route.shards.len());
         for other in self.topics.values() {
             groups += other.groups.len();
-            lanes += other.groups.len() * other.route.shards.len();
+            cursors += other.groups.len() * other.route.shards.len();
         }
         if groups > GROUPS_MAX || topic.groups.len() >= TOPIC_GROUPS_MAX {
-            return Err(Refusal::Quota(Limit::Groups));
-        } else if lanes > GROUP_PARTITIONS_MAX {
-            return Err(Refusal::Quota(Limit::GroupPartitions));
+            return Err(RequestError::Quota(Limit::Groups));
+        } else if cursors > GROUP_PARTITIONS_MAX {
+            return Err(RequestError::Quota(Limit::GroupPartitions));
         }
         let (topic, group) = (topic.route.topic, GroupId(self.last_group.0 + 1));
         Ok((group, Command::CreateGroup { topic, group, name: name.to_owned(), start }))
@@ -233,21 +233,21 @@ impl Catalog {
             }
             Edit::Command(id, Command::DeleteTopic(_)) => self.delete(id),
             Edit::Command(topic, command) => self.command(topic, command),
-            Edit::Notes(topic, notes) => {
-                _ = self.topics.entry(topic).and_modify(|own| own.notes = notes)
+            Edit::Properties(topic, properties) => {
+                _ = self.topics.entry(topic).and_modify(|own| own.properties = properties)
             }
-            Edit::GroupNotes(topic, group, notes) => {
+            Edit::GroupProperties(topic, group, properties) => {
                 _ = self
                     .topics
                     .entry(topic)
-                    .and_modify(|own| _ = own.group_notes.insert(group, notes))
+                    .and_modify(|own| _ = own.group_properties.insert(group, properties))
             }
             Edit::Owner(key, Some(owner)) => _ = self.owners.insert(key, owner),
             Edit::Owner(key, None) => _ = self.owners.remove(&key),
             Edit::All(edits) => edits.into_iter().for_each(|edit| self.edit(edit)),
             Edit::Timeline(shard, timeline) => _ = self.timelines.insert(shard, timeline),
             Edit::Members(members) => self.members = Some(members),
-            Edit::Seats(seats) => self.seats = Some(seats),
+            Edit::Configuration(configuration) => self.configuration = Some(configuration),
             Edit::Applied(serials) => {
                 for (shard, applied) in serials {
                     let queue = self.queues.entry(shard).or_default();
@@ -348,7 +348,7 @@ impl Catalog {
                 for (name, _) in topic.groups.extract_if(.., |_, group| group.id == id) {
                     self.owners.remove(&GroupKey::native(route.topic, &name));
                 }
-                topic.group_notes.remove(&id);
+                topic.group_properties.remove(&id);
             }
             Command::ConfigureTopic(_, limits) => topic.limits = limits,
             Command::ConfigureGroup(id, rules) => {

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use super::catalog::{self, Catalog};
-use super::{Change, Command, LaneKey, ShardState, Topic};
+use super::{Change, Command, CursorKey, ShardState, Topic};
 use crate::model::{PartitionId, Route, Start, TopicId};
 
 /// The topic among these whose letters a dead-letter topic takes.
@@ -69,7 +69,7 @@ impl ShardState {
             for (&group, described) in self.groups.iter().filter(|(_, group)| group.topic == id) {
                 if !known.groups.contains_key(&group) {
                     known.add_group(group, Start::after_loss(&described.name));
-                    changes.push(Change::Ledger(LaneKey { partition, group }));
+                    changes.push(Change::AckState(CursorKey { partition, group }));
                 }
             }
         }

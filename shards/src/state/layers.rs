@@ -80,8 +80,8 @@ impl Layers {
     }
 
     /// Old files can still hold any earlier layer, so no id comes twice, even if a salvage has lost the last.
-    pub fn next_id(&self, era: u64) -> PartitionId {
-        PartitionId::of_layer(era << 32).max(PartitionId(self.last_id.0 + 1))
+    pub fn next_id(&self, leader_epoch: u64) -> PartitionId {
+        PartitionId::of_layer(leader_epoch << 32).max(PartitionId(self.last_id.0 + 1))
     }
 
     /// The streams of a partition in order, each with the sequences that belong there.

@@ -2,32 +2,32 @@
 
 use std::collections::BTreeMap;
 
-use super::{Change, Fate, LaneKey, Partition, ShardState};
+use super::{Change, Fate, CursorKey, Partition, ShardState};
 use crate::model::{GroupId, PartitionId, TopicId};
 
-/// A lane remembers the letters of so many messages, those with the highest sequences.
+/// A cursor remembers the letters of so many messages, those with the highest sequences.
 const LETTERS_MAX: usize = 16_384;
 /// A withdrawn letter is addressed to this group, which never exists.
 const NOBODY: GroupId = GroupId(0);
 
-/// For each lane, the sequences of some messages, each with that of its letter.
+/// For each cursor, the sequences of some messages, each with that of its letter.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Letters(pub(crate) BTreeMap<LaneKey, BTreeMap<u64, u64>>);
+pub struct Letters(pub(crate) BTreeMap<CursorKey, BTreeMap<u64, u64>>);
 
 impl Letters {
-    pub fn get(&self, lane: LaneKey, sequence: u64) -> Option<u64> {
-        self.0.get(&lane)?.get(&sequence).copied()
+    pub fn get(&self, cursor: CursorKey, sequence: u64) -> Option<u64> {
+        self.0.get(&cursor)?.get(&sequence).copied()
     }
 
     /// Whether the limit may have pushed a message's letter out.
-    pub fn may_have_lost(&self, lane: LaneKey, sequence: u64) -> bool {
-        self.0.get(&lane).is_some_and(|letters| {
+    pub fn may_have_lost(&self, cursor: CursorKey, sequence: u64) -> bool {
+        self.0.get(&cursor).is_some_and(|letters| {
             letters.len() >= LETTERS_MAX && letters.range(..=sequence).next().is_none()
         })
     }
 
-    pub(super) fn insert(&mut self, lane: LaneKey, sequence: u64, letter: u64) {
-        let letters = self.0.entry(lane).or_default();
+    pub(super) fn insert(&mut self, cursor: CursorKey, sequence: u64, letter: u64) {
+        let letters = self.0.entry(cursor).or_default();
         letters.insert(sequence, letter);
         if letters.len() > LETTERS_MAX {
             letters.pop_first();
@@ -36,18 +36,18 @@ impl Letters {
 
     /// Forgets the letters that have left a partition's dead-letter topic.
     pub(super) fn trim(&mut self, partition: PartitionId, through: u64) {
-        let lane = |group| LaneKey { partition, group: GroupId(group) };
-        for (_, letters) in self.0.range_mut(lane(0)..=lane(u64::MAX)) {
+        let cursor = |group| CursorKey { partition, group: GroupId(group) };
+        for (_, letters) in self.0.range_mut(cursor(0)..=cursor(u64::MAX)) {
             letters.retain(|_, letter| *letter > through);
         }
     }
 
     pub(super) fn forget_group(&mut self, group: GroupId) {
-        self.0.retain(|lane, _| lane.group != group);
+        self.0.retain(|cursor, _| cursor.group != group);
     }
 
     pub(super) fn forget_topic(&mut self, topic: TopicId) {
-        self.0.retain(|lane, _| lane.partition.topic() != topic);
+        self.0.retain(|cursor, _| cursor.partition.topic() != topic);
     }
 }
 
@@ -67,7 +67,7 @@ impl Partition {
             self.dropped.insert(letter);
         }
         self.address(letter, NOBODY);
-        // This keeps a redrive from copying it, and lets the floor pass it with no inlet.
+        // This keeps a redrive from copying it, and lets the floor pass it with no dead-letter subscription.
         self.redriven.insert(letter);
         self.advance_floor();
         while self.groups.is_empty() && self.addressee(self.ack_floor + 1) == Some(NOBODY) {
@@ -82,11 +82,11 @@ impl ShardState {
     /// Takes back the letter of a message that was handled after all, unless it has been redriven.
     pub(super) fn withdraw_letter(
         &mut self,
-        lane: LaneKey,
+        cursor: CursorKey,
         sequence: u64,
         changes: &mut Vec<Change>,
     ) {
-        let (Some(letter), id) = (self.queues.letters.get(lane, sequence), lane.partition.dlq())
+        let (Some(letter), id) = (self.queues.letters.get(cursor, sequence), cursor.partition.dlq())
         else {
             return;
         };
@@ -96,9 +96,9 @@ impl ShardState {
         }
         dlq.withdraw(letter);
         changes.push(Change::Settled { partition: id, first: letter, last: letter, except: None });
-        let source = self.partitions.get_mut(&lane.partition);
-        if let Some(ledger) = source.and_then(|source| source.groups.get_mut(&lane.group)) {
-            ledger.dead_lettered.remove(sequence);
+        let source = self.partitions.get_mut(&cursor.partition);
+        if let Some(ack_state) = source.and_then(|source| source.groups.get_mut(&cursor.group)) {
+            ack_state.dead_lettered.remove(sequence);
         }
     }
 }
@@ -108,15 +108,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_lane_remembers_a_bounded_number_of_letters_and_knows_which_it_may_have_lost() {
-        let lane = LaneKey { partition: TopicId(1).partition(0), group: GroupId(1) };
+    fn a_cursor_remembers_a_bounded_number_of_letters_and_knows_which_it_may_have_lost() {
+        let cursor = CursorKey { partition: TopicId(1).partition(0), group: GroupId(1) };
         let mut letters = Letters::default();
         for sequence in 1..=LETTERS_MAX as u64 + 1 {
-            letters.insert(lane, sequence, sequence + 100);
+            letters.insert(cursor, sequence, sequence + 100);
         }
-        assert_eq!([1, 2].map(|sequence| letters.get(lane, sequence)), [None, Some(102)]);
-        assert_eq!([1, 2].map(|sequence| letters.may_have_lost(lane, sequence)), [true, false]);
-        letters.trim(lane.partition, 102);
-        assert_eq!([2, 3].map(|sequence| letters.get(lane, sequence)), [None, Some(103)]);
+        assert_eq!([1, 2].map(|sequence| letters.get(cursor, sequence)), [None, Some(102)]);
+        assert_eq!([1, 2].map(|sequence| letters.may_have_lost(cursor, sequence)), [true, false]);
+        letters.trim(cursor.partition, 102);
+        assert_eq!([2, 3].map(|sequence| letters.get(cursor, sequence)), [None, Some(103)]);
     }
 }

@@ -1,14 +1,14 @@
-//! A partition's replicated state: its sequences, producers, ledgers and counters.
+//! A partition's replicated state: its sequences, producers, ack states and counters.
 
 use std::collections::BTreeMap;
 
 use mortarmq_storage::record::{Batch, BatchHeader};
 use roaring::RoaringTreemap;
 
-use super::{Footprint, GroupReading, Ledger, Producers, Ranges, Series, Step};
+use super::{Footprint, GroupReading, AckState, Producers, Ranges, ProducerState, Step};
 use crate::content::kafka::RecordBatch;
 use crate::model::report::Counters;
-use crate::model::{Bookmark, GroupId, Origin, Start};
+use crate::model::{CommittedOffset, GroupId, Origin, Start};
 
 /// How a message was settled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,10 +30,10 @@ pub struct Partition {
     /// The windows of their scheduled messages, which have no sequence and so are only counted.
     pub scheduling: Producers,
     /// Kafka's producers, by id.
-    pub series: BTreeMap<i64, Series>,
+    pub producer_states: BTreeMap<i64, ProducerState>,
     /// The most that a record's own timestamp has been past the time of its appending.
     pub time_lead_ms: u64,
-    pub groups: BTreeMap<GroupId, Ledger>,
+    pub groups: BTreeMap<GroupId, AckState>,
     // How messages above the floor were settled, until the floor passes and counts them. They are
     // bitmaps, so that a stalled group cannot fill memory.
     pub(crate) dead_lettered: RoaringTreemap,
@@ -46,7 +46,7 @@ pub struct Partition {
     pub(crate) addressed: BTreeMap<GroupId, RoaringTreemap>,
     /// In a dead-letter topic, the messages that have been redriven.
     pub redriven: RoaringTreemap,
-    /// Those above the floor that some inlet has been offered.
+    /// Those above the floor that some dead-letter subscription has been offered.
     pub(crate) claimed: RoaringTreemap,
     /// Whether it has had a message that is not Kafka's. Only a leader's decisions rest on this.
     pub has_native: bool,
@@ -72,43 +72,43 @@ impl Partition {
         let Some(producer) = records.producer() else {
             return self.counters.non_idempotent += u64::from(header.count);
         };
-        let series = self.series.entry(producer.id).or_default();
-        series.push(producer, header.count, header.first);
-        series.written_ms = appended_ms;
+        let producer_states = self.producer_states.entry(producer.id).or_default();
+        producer_states.push(producer, header.count, header.first);
+        producer_states.written_ms = appended_ms;
     }
 
-    /// Moves a Kafka group to what it has committed. With no bookmark it stays where it is.
-    pub fn commit(&mut self, group: GroupId, bookmark: Option<Bookmark>) {
-        let Some(before) = self.groups.get(&group).map(|ledger| ledger.floor) else { return };
-        match bookmark.as_ref().map(|bookmark| bookmark.floor(self.last)) {
+    /// Moves a Kafka group to what it has committed. With no committed offset it stays where it is.
+    pub fn commit(&mut self, group: GroupId, committed_offset: Option<CommittedOffset>) {
+        let Some(before) = self.groups.get(&group).map(|ack_state| ack_state.floor) else { return };
+        match committed_offset.as_ref().map(|committed_offset| committed_offset.floor(self.last)) {
             Some(floor) if floor < before => self.seek(group, floor + 1),
             Some(floor) => self.settle(group, 0, floor, Fate::Acked),
             None => {}
         }
-        self.groups.entry(group).and_modify(|ledger| ledger.bookmark = bookmark);
+        self.groups.entry(group).and_modify(|ack_state| ack_state.committed_offset = committed_offset);
     }
 
     /// The same, for a group that may not have read all that it commits.
-    pub fn commit_reading(&mut self, group: GroupId, bookmark: Bookmark, reading: GroupReading) {
-        let Some(ledger) = self.groups.get_mut(&group) else { return };
+    pub fn commit_reading(&mut self, group: GroupId, committed_offset: CommittedOffset, reading: GroupReading) {
+        let Some(ack_state) = self.groups.get_mut(&group) else { return };
         match reading.start.map(|start| start.clamp(self.trimmed, self.last)) {
-            Some(start) if ledger.bookmark.is_none() && start > ledger.floor => {
+            Some(start) if ack_state.committed_offset.is_none() && start > ack_state.floor => {
                 self.start_after(group, start)
             }
-            Some(start) => ledger.start = ledger.start.min(start),
+            Some(start) => ack_state.start = ack_state.start.min(start),
             None => {}
         }
         for (first, last) in reading.skipped {
             self.settle(group, first, last, Fate::Dropped);
         }
-        self.commit(group, Some(bookmark));
+        self.commit(group, Some(committed_offset));
     }
 
     /// Makes a Kafka group go on from its floor, after a seek.
-    pub fn bookmark_floor(&mut self, group: GroupId) {
-        if let Some(ledger) = self.groups.get_mut(&group) {
-            ledger.bookmark =
-                Some(Bookmark { offset: ledger.floor as i64, epoch: -1, metadata: String::new() });
+    pub fn committed_offset_floor(&mut self, group: GroupId) {
+        if let Some(ack_state) = self.groups.get_mut(&group) {
+            ack_state.committed_offset =
+                Some(CommittedOffset { offset: ack_state.floor as i64, epoch: -1, metadata: String::new() });
         }
     }
 
@@ -130,7 +130,7 @@ impl Partition {
     pub fn footprint(&self) -> Footprint {
         let mut all = self.producers.footprint();
         all.replace(Footprint::default(), self.scheduling.footprint());
-        all.windows += self.series.len() as u64;
+        all.windows += self.producer_states.len() as u64;
         all
     }
 
@@ -146,39 +146,39 @@ impl Partition {
             Start::Floor => self.ack_floor,
             Start::Latest | Start::Offered => self.last,
         };
-        let is_inlet = start == Start::Offered;
-        self.groups.insert(group, Ledger { is_inlet, ..self.ledger_after(group, floor) });
+        let is_dlq_subscription = start == Start::Offered;
+        self.groups.insert(group, AckState { is_dlq_subscription, ..self.ack_state_after(group, floor) });
         self.advance_floor();
     }
 
-    /// A ledger that has everything after `floor` still to come, if that is there for the group.
-    fn ledger_after(&self, group: GroupId, floor: u64) -> Ledger {
-        let mut ledger = Ledger::starting_after(floor);
-        self.abandoned.iter().for_each(|(first, last)| ledger.settle(first, last));
+    /// An ack state that has everything after `floor` still to come, if that is there for the group.
+    fn ack_state_after(&self, group: GroupId, floor: u64) -> AckState {
+        let mut ack_state = AckState::starting_after(floor);
+        self.abandoned.iter().for_each(|(first, last)| ack_state.settle(first, last));
         let others = self.addressed.iter().filter(|(addressee, _)| **addressee != group);
-        others.flat_map(|(_, sequences)| sequences).for_each(|other| ledger.settle(other, other));
-        ledger
+        others.flat_map(|(_, sequences)| sequences).for_each(|other| ack_state.settle(other, other));
+        ack_state
     }
 
     pub fn remove_group(&mut self, group: GroupId) {
-        let Some(ledger) = self.groups.remove(&group) else { return };
-        if ledger.is_inlet && !self.drops_unread {
+        let Some(ack_state) = self.groups.remove(&group) else { return };
+        if ack_state.is_dlq_subscription && !self.drops_unread {
             // It has only passed over the letters that were not for it.
             for letter in self
                 .claimed
                 .iter()
-                .filter(|letter| *letter > ledger.start && ledger.is_settled(*letter))
+                .filter(|letter| *letter > ack_state.start && ack_state.is_settled(*letter))
             {
                 self.orphaned.insert(letter, letter);
             }
         } else {
-            for (first, last) in ledger.handled() {
+            for (first, last) in ack_state.handled() {
                 self.orphaned.insert(first, last);
             }
         }
         // No other group can see what was redriven for this one, so that is given up.
         let own = self.addressed.get(&group).into_iter().flatten();
-        let unseen = own.filter(|own| *own > self.ack_floor && !ledger.is_settled(*own));
+        let unseen = own.filter(|own| *own > self.ack_floor && !ack_state.is_settled(*own));
         self.dropped.extend(unseen);
         self.advance_floor();
     }
@@ -191,21 +191,21 @@ impl Partition {
 
     pub fn settle(&mut self, group: GroupId, first: u64, last: u64, fate: Fate) {
         self.reach(last);
-        let Some(ledger) = self.groups.get_mut(&group) else { return };
+        let Some(ack_state) = self.groups.get_mut(&group) else { return };
         let marks = match fate {
             Fate::Acked => None,
-            Fate::DeadLettered => Some((&mut self.dead_lettered, &mut ledger.dead_lettered)),
-            Fate::Dropped => Some((&mut self.dropped, &mut ledger.dropped)),
+            Fate::DeadLettered => Some((&mut self.dead_lettered, &mut ack_state.dead_lettered)),
+            Fate::Dropped => Some((&mut self.dropped, &mut ack_state.dropped)),
         };
         if let Some((uncounted, own)) = marks {
-            for (first, last) in ledger.settled.gaps(first.max(ledger.floor + 1), last) {
+            for (first, last) in ack_state.settled.gaps(first.max(ack_state.floor + 1), last) {
                 own.insert_range(first..=last);
                 if last > self.ack_floor {
                     uncounted.insert_range(first.max(self.ack_floor + 1)..=last);
                 }
             }
         }
-        ledger.settle(first, last);
+        ack_state.settle(first, last);
     }
 
     /// Drops what is unsettled up to `through` for every group, and returns how many that counts.
@@ -247,7 +247,7 @@ impl Partition {
     pub fn address(&mut self, sequence: u64, group: GroupId) {
         self.addressed.entry(group).or_default().insert(sequence);
         let others = self.groups.iter_mut().filter(|(other, _)| **other != group);
-        others.for_each(|(_, ledger)| ledger.settle(sequence, sequence));
+        others.for_each(|(_, ack_state)| ack_state.settle(sequence, sequence));
     }
 
     /// The group that a message was redriven for.
@@ -257,23 +257,23 @@ impl Partition {
 
     /// How many messages would come again, and how many be skipped, if a group went on from `next`.
     pub fn seek_effect(&self, group: GroupId, next: u64) -> (u64, u64) {
-        let Some(ledger) = self.groups.get(&group) else { return (0, 0) };
+        let Some(ack_state) = self.groups.get(&group) else { return (0, 0) };
         let floor = next.saturating_sub(1).clamp(self.trimmed, self.last);
-        let ahead = |ledger: &Ledger| ledger.count_unsettled(floor + 1, self.last);
-        let again = ahead(&self.ledger_after(group, floor)).saturating_sub(ahead(ledger));
-        (again, ledger.count_unsettled(0, floor))
+        let ahead = |ack_state: &AckState| ack_state.count_unsettled(floor + 1, self.last);
+        let again = ahead(&self.ack_state_after(group, floor)).saturating_sub(ahead(ack_state));
+        (again, ack_state.count_unsettled(0, floor))
     }
 
     pub fn seek(&mut self, group: GroupId, next: u64) {
         let floor = next.saturating_sub(1).clamp(self.trimmed, self.last);
         self.settle(group, 0, floor, Fate::Dropped);
-        let fresh = self.ledger_after(group, floor);
-        if let Some(ledger) = self.groups.get_mut(&group) {
-            ledger.forget_fates(floor + 1..=u64::MAX);
-            let passed_over = Ranges(ledger.passed_over.within(0, floor).collect());
-            let Ledger { start, dropped, dead_lettered, is_inlet, .. } = std::mem::take(ledger);
+        let fresh = self.ack_state_after(group, floor);
+        if let Some(ack_state) = self.groups.get_mut(&group) {
+            ack_state.forget_fates(floor + 1..=u64::MAX);
+            let passed_over = Ranges(ack_state.passed_over.within(0, floor).collect());
+            let AckState { start, dropped, dead_lettered, is_dlq_subscription, .. } = std::mem::take(ack_state);
             let start = start.min(floor);
-            *ledger = Ledger { start, dropped, dead_lettered, is_inlet, passed_over, ..fresh };
+            *ack_state = AckState { start, dropped, dead_lettered, is_dlq_subscription, passed_over, ..fresh };
         }
         self.advance_floor();
     }
@@ -281,13 +281,13 @@ impl Partition {
     /// The last message that no group with leases needs. Kafka's groups hold nothing up.
     pub fn compaction_limit(&self, is_kafka: impl Fn(GroupId) -> bool) -> u64 {
         let native = self.groups.iter().filter(|(id, _)| !is_kafka(**id));
-        native.map(|(_, ledger)| ledger.floor).fold(self.last, u64::min)
+        native.map(|(_, ack_state)| ack_state.floor).fold(self.last, u64::min)
     }
 
     /// Marks the removed messages that no group has read, to be counted as dropped.
     pub fn compact(&mut self, step: &Step) {
         let mut read = self.orphaned.clone();
-        for (first, last) in self.groups.values().flat_map(Ledger::passed) {
+        for (first, last) in self.groups.values().flat_map(AckState::passed) {
             read.insert(first, last);
         }
         self.reach(step.layer.last);
@@ -320,15 +320,15 @@ impl Partition {
 
     /// The last message that no group needs.
     pub fn trim_limit(&self) -> u64 {
-        self.groups.values().map(|ledger| ledger.floor).fold(self.ack_floor, u64::min)
+        self.groups.values().map(|ack_state| ack_state.floor).fold(self.ack_floor, u64::min)
     }
 
     pub fn trim(&mut self, through: u64) {
         self.trimmed = self.trimmed.max(through.min(self.trim_limit()));
         self.redriven.remove_range(..=self.trimmed);
-        for ledger in self.groups.values_mut() {
-            ledger.forget_fates(0..=self.trimmed);
-            ledger.passed_over.0.retain(|_, last| *last > self.trimmed);
+        for ack_state in self.groups.values_mut() {
+            ack_state.forget_fates(0..=self.trimmed);
+            ack_state.passed_over.0.retain(|_, last| *last > self.trimmed);
         }
         self.forget_addresses(self.trimmed);
         if self.abandoned.iter().all(|(_, last)| last <= self.trimmed) {
@@ -337,7 +337,7 @@ impl Partition {
     }
 
     pub fn advance_floor(&mut self) {
-        if let Some(floor) = self.groups.values().map(|ledger| ledger.floor).min() {
+        if let Some(floor) = self.groups.values().map(|ack_state| ack_state.floor).min() {
             self.count_through(self.before_unread(self.before_unclaimed(floor)));
         }
     }
@@ -347,7 +347,7 @@ impl Partition {
         if floor <= self.ack_floor {
             return;
         }
-        let earliest_start = self.groups.values().map(|ledger| ledger.start).min().unwrap_or(floor);
+        let earliest_start = self.groups.values().map(|ack_state| ack_state.start).min().unwrap_or(floor);
         let mut next = self.ack_floor + 1;
         let unseen: Vec<_> = self.orphaned.gaps(next, earliest_start.min(floor)).collect();
         for (first, last) in unseen {

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Change, Fate, LaneKey, Letters, Ranges, ShardState};
+use super::{Change, Fate, CursorKey, Letters, Ranges, ShardState};
 use crate::model::{DedupId, GroupId, PartitionId, TopicId};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -40,9 +40,9 @@ impl Queues {
     }
 
     /// A message that was delayed when its queue was deleted has come due.
-    fn discard_late(&mut self, lane: LaneKey, sequence: u64) {
-        if let Some(tombstone) = self.tombstones.get_mut(&lane.group) {
-            tombstone.discarded.entry(lane.partition).or_default().insert(sequence, sequence);
+    fn discard_late(&mut self, cursor: CursorKey, sequence: u64) {
+        if let Some(tombstone) = self.tombstones.get_mut(&cursor.group) {
+            tombstone.discarded.entry(cursor.partition).or_default().insert(sequence, sequence);
         }
     }
 
@@ -127,21 +127,21 @@ impl ShardState {
                 }
             }
             partition.advance_floor();
-            changes.push(Change::Ledger(LaneKey { partition: id, group }));
+            changes.push(Change::AckState(CursorKey { partition: id, group }));
         }
     }
 
     /// A delayed message has come due that a group is not to get.
-    pub(super) fn withhold(&mut self, lane: LaneKey, sequence: u64, changes: &mut Vec<Change>) {
-        self.queues.discard_late(lane, sequence);
-        self.schedule.pass_unwanted(lane.partition.topic(), lane.group);
-        let Some(partition) = self.partitions.get_mut(&lane.partition) else { return };
-        match self.queues.heirs.contains(&lane.group) {
-            true => partition.pass_over(lane.group, sequence, sequence),
-            false => partition.settle(lane.group, sequence, sequence, Fate::Dropped),
+    pub(super) fn withhold(&mut self, cursor: CursorKey, sequence: u64, changes: &mut Vec<Change>) {
+        self.queues.discard_late(cursor, sequence);
+        self.schedule.pass_unwanted(cursor.partition.topic(), cursor.group);
+        let Some(partition) = self.partitions.get_mut(&cursor.partition) else { return };
+        match self.queues.heirs.contains(&cursor.group) {
+            true => partition.pass_over(cursor.group, sequence, sequence),
+            false => partition.settle(cursor.group, sequence, sequence, Fate::Dropped),
         }
         partition.advance_floor();
-        changes.push(Change::Withdrawn(lane, sequence, sequence));
+        changes.push(Change::Withdrawn(cursor, sequence, sequence));
     }
 
     /// Follows the deletion of a topic and of its groups.

@@ -5,12 +5,12 @@ use bytes::Bytes;
 use super::{Receipt, ShardState, Slot, Step};
 use crate::model::clock::Reading;
 use crate::model::{
-    Bookmark, GroupId, GroupRules, PartitionId, Seats, Seek, Start, TopicId, TopicLimits, Tries,
+    CommittedOffset, GroupId, GroupRules, PartitionId, Configuration, Seek, Start, TopicId, TopicLimits, Tries,
 };
 
 /// One group in one partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct LaneKey {
+pub struct CursorKey {
     pub partition: PartitionId,
     pub group: GroupId,
 }
@@ -28,16 +28,16 @@ pub struct GroupReading {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ControlRecord {
     /// Ids are given out with this number in their high bits from now on.
-    Era(u64),
+    LeaderEpoch(u64),
     /// The catalog's command with this serial.
     Command(u64, Command),
     /// Ranges of acknowledged messages, each as its first and how many more follow.
-    Acked(LaneKey, Vec<(u64, u64)>),
-    Tried(LaneKey, u64, Tries),
+    Acked(CursorKey, Vec<(u64, u64)>),
+    Tried(CursorKey, u64, Tries),
     /// The message's copy is in the dead-letter topic, by a batch of the same entry.
-    DeadLettered(LaneKey, u64),
+    DeadLettered(CursorKey, u64),
     /// A dead letter is given up.
-    Discarded(LaneKey, u64),
+    Discarded(CursorKey, u64),
     /// The settled messages up to here may leave the disk.
     Trim(PartitionId, u64),
     /// The messages up to here go, settled or not.
@@ -47,7 +47,7 @@ pub enum ControlRecord {
     /// Producers that have been silent since before this time are forgotten.
     ForgetProducers(u64),
     /// The same for Kafka's producers, which are remembered for longer.
-    ForgetSeries(u64),
+    ForgetProducerStates(u64),
     /// Only older formats have this. Each window or series that is this old goes, by itself.
     ForgetWindows(u64),
     /// Entries may have been lost, so the sequences from here on may have been used before.
@@ -55,7 +55,7 @@ pub enum ControlRecord {
     /// A dead letter is copied back to `sequence`, by a batch of the same entry, for one group.
     Redriven {
         letter: u64,
-        lane: LaneKey,
+        cursor: CursorKey,
         sequence: u64,
     },
     /// What the shard's clock said on this node.
@@ -73,54 +73,54 @@ pub enum ControlRecord {
     /// A topic's dedup ids that came before this time are forgotten.
     ForgetIds(TopicId, u64),
     /// Why a message last failed. No text removes the one before.
-    Detail(LaneKey, u64, Bytes),
+    Detail(CursorKey, u64, Bytes),
     /// A Kafka group commits an offset, or deletes the one that it had.
-    Committed(LaneKey, Option<Bookmark>),
+    Committed(CursorKey, Option<CommittedOffset>),
     /// It commits an offset, after reading so. Only a deletion is written as `Committed`.
-    CommittedReading(LaneKey, Bookmark, GroupReading),
+    CommittedReading(CursorKey, CommittedOffset, GroupReading),
     /// A Kafka group has begun after this sequence, in a partition where it has no commit.
-    Began(LaneKey, u64),
+    Began(CursorKey, u64),
     /// From here on, where a group starts settles nothing. The entries before it are of an earlier
     /// format, and have to keep their effect, or replicas that replay them would differ from the others.
     KeepUnread,
-    /// The dead letter at this sequence, in a batch of the same entry, is for one inlet or for none.
+    /// The dead letter at this sequence, in a batch of the same entry, is for one dead-letter subscription or for none.
     Offered(PartitionId, u64, Option<GroupId>),
     /// The messages up to here are past the group's own maximum age.
-    Outlived(LaneKey, u64),
+    Outlived(CursorKey, u64),
     /// The group was purged while this message, in a batch of the same entry, was scheduled.
-    Unwanted(LaneKey, u64),
+    Unwanted(CursorKey, u64),
     /// Some more of a partition is compacted, into batches of the same entry.
     Compacted(Step),
     /// Something other than its queue has used a topic that was made for that.
     Used(TopicId),
     /// A queue's message has its dead letter at the second sequence, in a batch of the same entry.
-    Lettered(LaneKey, u64, u64),
+    Lettered(CursorKey, u64, u64),
     /// A queue's message was deleted after all, so its dead letter is taken back.
-    LetterWithdrawn(LaneKey, u64),
+    LetterWithdrawn(CursorKey, u64),
     /// So many keys, in a batch of the same entry, may have been written to another partition too.
     Misplaced(PartitionId, u32),
     /// The Raft group's configuration from now on. It is alone in its entry.
-    Seats(Seats),
+    Configuration(Configuration),
 }
 
 impl ControlRecord {
     /// The one partition whose floor it can move, if it is not a command.
     pub fn settles_in(&self) -> Option<PartitionId> {
         match *self {
-            Self::Acked(lane, _)
-            | Self::Committed(lane, _)
-            | Self::CommittedReading(lane, ..)
-            | Self::Began(lane, _)
-            | Self::DeadLettered(lane, _)
-            | Self::Discarded(lane, _)
-            | Self::Outlived(lane, _)
-            | Self::Unwanted(lane, _)
-            | Self::Redriven { lane, .. } => Some(lane.partition),
+            Self::Acked(cursor, _)
+            | Self::Committed(cursor, _)
+            | Self::CommittedReading(cursor, ..)
+            | Self::Began(cursor, _)
+            | Self::DeadLettered(cursor, _)
+            | Self::Discarded(cursor, _)
+            | Self::Outlived(cursor, _)
+            | Self::Unwanted(cursor, _)
+            | Self::Redriven { cursor, .. } => Some(cursor.partition),
             Self::Expire(partition, _)
             | Self::Offered(partition, ..)
             | Self::Abandon(partition, ..) => Some(partition),
-            Self::LetterWithdrawn(lane, _) => Some(lane.partition.dlq()),
-            Self::Era(_)
+            Self::LetterWithdrawn(cursor, _) => Some(cursor.partition.dlq()),
+            Self::LeaderEpoch(_)
             | Self::Command(..)
             | Self::Used(_)
             | Self::Lettered(..)
@@ -128,7 +128,7 @@ impl ControlRecord {
             | Self::Tried(..)
             | Self::Trim(..)
             | Self::ForgetProducers(_)
-            | Self::ForgetSeries(_)
+            | Self::ForgetProducerStates(_)
             | Self::ForgetWindows(_)
             | Self::NewTimeline(_)
             | Self::ShortenWindows(..)
@@ -140,7 +140,7 @@ impl ControlRecord {
             | Self::Detail(..)
             | Self::Compacted(_)
             | Self::KeepUnread
-            | Self::Seats(_)
+            | Self::Configuration(_)
             | Self::Clock(..) => None,
         }
     }

@@ -6,13 +6,13 @@ use fnv::FnvHashMap;
 use mortarmq_storage::record::Batch;
 
 use super::{
-    Bucket, Command, ControlRecord, DedupIds, Fate, Footprint, LaneKey, Layers, Partition, Queues,
+    Bucket, Command, ControlRecord, DedupIds, Fate, Footprint, CursorKey, Layers, Partition, Queues,
     Schedule, Step, Timelines,
 };
 use crate::content::kafka::{RecordBatch, record_batch};
 use crate::model::clock::Readings;
 use crate::model::{
-    GroupId, GroupRules, Origin, PartitionId, Seats, TopicId, TopicLimits, WhenFull,
+    GroupId, GroupRules, Origin, PartitionId, Configuration, TopicId, TopicLimits, WhenFull,
 };
 
 /// A topic or a dead-letter topic, as far as it lies on this shard.
@@ -57,9 +57,9 @@ pub enum Change {
         except: Option<GroupId>,
     },
     /// The same, for one group.
-    Withdrawn(LaneKey, u64, u64),
-    /// The ledger is new, or gone.
-    Ledger(LaneKey),
+    Withdrawn(CursorKey, u64, u64),
+    /// The ack state is new, or gone.
+    AckState(CursorKey),
     /// The topic has fewer scheduled messages.
     Scheduled(TopicId),
     /// All of them are gone, by a command.
@@ -71,7 +71,7 @@ pub type Tally = [u64; 2];
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ShardState {
-    pub era: u64,
+    pub leader_epoch: u64,
     /// The serial of the catalog's last command.
     pub serial: u64,
     pub topics: BTreeMap<TopicId, Topic>,
@@ -88,7 +88,7 @@ pub struct ShardState {
     pub timelines: Timelines,
     pub queues: Queues,
     /// `None` while they are those that the cluster was formed with.
-    pub seats: Option<Seats>,
+    pub configuration: Option<Configuration>,
 }
 
 impl ShardState {
@@ -214,16 +214,16 @@ impl ShardState {
 
     pub fn apply(&mut self, record: ControlRecord, changes: &mut Vec<Change>) -> Tally {
         match record {
-            ControlRecord::Era(era) => self.era = self.era.max(era),
+            ControlRecord::LeaderEpoch(leader_epoch) => self.leader_epoch = self.leader_epoch.max(leader_epoch),
             ControlRecord::Command(serial, command) if serial > self.serial => {
                 self.serial = serial;
                 return self.apply_command(command, changes);
             }
             ControlRecord::Command(..) => {}
-            ControlRecord::Seats(seats) => self.seats = Some(seats),
+            ControlRecord::Configuration(configuration) => self.configuration = Some(configuration),
             ControlRecord::ForgetProducers(before_ms) => self.forget_producers(before_ms),
             ControlRecord::ForgetWindows(before_ms) => self.forget_windows(before_ms),
-            ControlRecord::ForgetSeries(before_ms) => self.forget_series(before_ms),
+            ControlRecord::ForgetProducerStates(before_ms) => self.forget_producer_states(before_ms),
             ControlRecord::NewTimeline(number) => {
                 self.timelines.begin(number, &mut self.partitions)
             }
@@ -264,15 +264,15 @@ impl ShardState {
                 receipts.into_iter().for_each(|receipt| self.ids.insert(id, at_ms, receipt));
             }
             ControlRecord::ForgetIds(topic, before_ms) => self.ids.forget(topic, before_ms),
-            ControlRecord::Redriven { letter, lane, .. } => {
-                if let Some(dlq) = self.partitions.get_mut(&lane.partition.dlq()) {
+            ControlRecord::Redriven { letter, cursor, .. } => {
+                if let Some(dlq) = self.partitions.get_mut(&cursor.partition.dlq()) {
                     dlq.redriven.insert(letter);
-                    dlq.offer(lane.partition.dlq(), letter, None, changes);
-                    if dlq.has_inlets() {
+                    dlq.offer(cursor.partition.dlq(), letter, None, changes);
+                    if dlq.has_dlq_subscriptions() {
                         dlq.advance_floor();
                     }
                 }
-                self.apply_in(lane.partition, record, changes);
+                self.apply_in(cursor.partition, record, changes);
             }
             ControlRecord::Misplaced(id, count) => {
                 if let Some(partition) = self.partitions.get_mut(&id) {
@@ -280,22 +280,22 @@ impl ShardState {
                 }
             }
             ControlRecord::Used(topic) => self.set_exclusive(topic, false),
-            ControlRecord::Lettered(lane, sequence, letter) => {
-                self.queues.letters.insert(lane, sequence, letter)
+            ControlRecord::Lettered(cursor, sequence, letter) => {
+                self.queues.letters.insert(cursor, sequence, letter)
             }
-            ControlRecord::LetterWithdrawn(lane, sequence) => {
-                self.withdraw_letter(lane, sequence, changes)
+            ControlRecord::LetterWithdrawn(cursor, sequence) => {
+                self.withdraw_letter(cursor, sequence, changes)
             }
-            ControlRecord::Unwanted(lane, sequence) => self.withhold(lane, sequence, changes),
-            ControlRecord::Outlived(lane, _)
-            | ControlRecord::Acked(lane, _)
-            | ControlRecord::Tried(lane, ..)
-            | ControlRecord::Detail(lane, ..)
-            | ControlRecord::Committed(lane, _)
-            | ControlRecord::CommittedReading(lane, ..)
-            | ControlRecord::Began(lane, _)
-            | ControlRecord::DeadLettered(lane, _)
-            | ControlRecord::Discarded(lane, _) => self.apply_in(lane.partition, record, changes),
+            ControlRecord::Unwanted(cursor, sequence) => self.withhold(cursor, sequence, changes),
+            ControlRecord::Outlived(cursor, _)
+            | ControlRecord::Acked(cursor, _)
+            | ControlRecord::Tried(cursor, ..)
+            | ControlRecord::Detail(cursor, ..)
+            | ControlRecord::Committed(cursor, _)
+            | ControlRecord::CommittedReading(cursor, ..)
+            | ControlRecord::Began(cursor, _)
+            | ControlRecord::DeadLettered(cursor, _)
+            | ControlRecord::Discarded(cursor, _) => self.apply_in(cursor.partition, record, changes),
             ControlRecord::Trim(id, _)
             | ControlRecord::Offered(id, ..)
             | ControlRecord::Expire(id, _)
@@ -319,9 +319,9 @@ impl ShardState {
 
     /// Applies an `Acked` record, but leaves the partition's floor for [`ShardState::advance_floor`].
     /// That looks at every group, so the records of many groups share one call.
-    pub fn acknowledge(&mut self, lane: LaneKey, ranges: &[(u64, u64)]) {
-        if let Some(partition) = self.partitions.get_mut(&lane.partition) {
-            partition.acknowledge(lane.group, ranges);
+    pub fn acknowledge(&mut self, cursor: CursorKey, ranges: &[(u64, u64)]) {
+        if let Some(partition) = self.partitions.get_mut(&cursor.partition) {
+            partition.acknowledge(cursor.group, ranges);
         }
     }
 
@@ -345,13 +345,13 @@ impl ShardState {
             partition.scheduling.forget(before_ms, &Default::default());
             self.producers.replace(before, partition.footprint());
         }
-        self.forget_series(before_ms);
+        self.forget_producer_states(before_ms);
     }
 
-    fn forget_series(&mut self, before_ms: u64) {
+    fn forget_producer_states(&mut self, before_ms: u64) {
         for partition in self.partitions.values_mut() {
             let before = partition.footprint();
-            partition.series.retain(|_, series| series.written_ms >= before_ms);
+            partition.producer_states.retain(|_, producer_states| producer_states.written_ms >= before_ms);
             self.producers.replace(before, partition.footprint());
         }
     }
@@ -384,7 +384,7 @@ impl ShardState {
                 self.each_partition(topic, |_, partition| partition.add_group(group, start));
             }
             Command::DeleteGroup(group) => {
-                self.change_ledgers(group, changes, |_, partition| {
+                self.change_ack_states(group, changes, |_, partition| {
                     partition.remove_group(group);
                     true
                 });
@@ -416,13 +416,13 @@ impl ShardState {
             }
             Command::Seek(group, to) => {
                 let is_kafka = self.groups.get(&group).is_some_and(|own| own.rules.kafka);
-                self.change_ledgers(group, changes, |id, partition| {
+                self.change_ack_states(group, changes, |id, partition| {
                     let Some(next) = to.next(id.number()) else { return false };
                     let (again, skipped) = partition.seek_effect(group, next);
                     tally = [tally[0] + again, tally[1] + skipped];
                     partition.seek(group, next);
                     if is_kafka {
-                        partition.bookmark_floor(group);
+                        partition.committed_offset_floor(group);
                     }
                     true
                 });
@@ -432,7 +432,7 @@ impl ShardState {
                 if let Some(known) = self.groups.get(&group) {
                     self.schedule.purge(known.topic, group, self.serial);
                 }
-                self.change_ledgers(group, changes, |_, partition| {
+                self.change_ack_states(group, changes, |_, partition| {
                     partition.settle(group, 0, partition.last, Fate::Dropped);
                     partition.advance_floor();
                     true
@@ -456,8 +456,8 @@ impl ShardState {
         }
         for id in ids {
             let gone = self.partitions.remove(&id).unwrap_or_default();
-            let lanes = gone.groups.keys().map(|&group| LaneKey { partition: id, group });
-            changes.extend(lanes.map(Change::Ledger));
+            let cursors = gone.groups.keys().map(|&group| CursorKey { partition: id, group });
+            changes.extend(cursors.map(Change::AckState));
             self.producers.replace(gone.footprint(), Footprint::default());
             changes.extend(self.layers.remove(id).into_iter().chain([id]).map(Change::Removed));
         }
@@ -465,8 +465,8 @@ impl ShardState {
         self.forget_queues(topic);
     }
 
-    /// `change` says whether it replaced or removed the group's ledger in a partition.
-    fn change_ledgers(
+    /// `change` says whether it replaced or removed the group's ack state in a partition.
+    fn change_ack_states(
         &mut self,
         group: GroupId,
         changes: &mut Vec<Change>,
@@ -475,7 +475,7 @@ impl ShardState {
         let Some(&Group { topic, .. }) = self.groups.get(&group) else { return };
         self.each_partition(topic, |id, partition| {
             if change(id, partition) {
-                changes.push(Change::Ledger(LaneKey { partition: id, group }));
+                changes.push(Change::AckState(CursorKey { partition: id, group }));
             }
         });
     }
@@ -498,23 +498,23 @@ fn apply_to_partition(
     changes: &mut Vec<Change>,
 ) {
     match record {
-        ControlRecord::Acked(lane, ranges) => partition.acknowledge(lane.group, &ranges),
-        ControlRecord::Tried(lane, sequence, tries) => {
-            partition.groups.entry(lane.group).and_modify(|ledger| ledger.record(sequence, tries));
+        ControlRecord::Acked(cursor, ranges) => partition.acknowledge(cursor.group, &ranges),
+        ControlRecord::Tried(cursor, sequence, tries) => {
+            partition.groups.entry(cursor.group).and_modify(|ack_state| ack_state.record(sequence, tries));
         }
-        ControlRecord::DeadLettered(lane, at) => {
-            partition.settle(lane.group, at, at, Fate::DeadLettered)
+        ControlRecord::DeadLettered(cursor, at) => {
+            partition.settle(cursor.group, at, at, Fate::DeadLettered)
         }
-        ControlRecord::Discarded(lane, at) => partition.settle(lane.group, at, at, Fate::Dropped),
-        ControlRecord::Outlived(lane, last) => {
-            partition.settle(lane.group, 0, last, Fate::Dropped);
-            changes.push(Change::Withdrawn(lane, 0, last));
+        ControlRecord::Discarded(cursor, at) => partition.settle(cursor.group, at, at, Fate::Dropped),
+        ControlRecord::Outlived(cursor, last) => {
+            partition.settle(cursor.group, 0, last, Fate::Dropped);
+            changes.push(Change::Withdrawn(cursor, 0, last));
         }
-        ControlRecord::Began(lane, start) => partition.begin(lane.group, start),
+        ControlRecord::Began(cursor, start) => partition.begin(cursor.group, start),
         ControlRecord::Offered(_, letter, to) => partition.offer(id, letter, to, changes),
-        ControlRecord::Committed(lane, bookmark) => partition.commit(lane.group, bookmark),
-        ControlRecord::CommittedReading(lane, bookmark, reading) => {
-            partition.commit_reading(lane.group, bookmark, reading)
+        ControlRecord::Committed(cursor, committed_offset) => partition.commit(cursor.group, committed_offset),
+        ControlRecord::CommittedReading(cursor, committed_offset, reading) => {
+            partition.commit_reading(cursor.group, committed_offset, reading)
         }
         ControlRecord::Trim(_, through) => trim(id, partition, through, changes),
         ControlRecord::Expire(_, through) => _ = expire(id, partition, through, changes),
@@ -523,9 +523,9 @@ fn apply_to_partition(
             changes.push(Change::Abandoned(id, first, last));
             changes.push(Change::Settled { partition: id, first, last, except: None });
         }
-        ControlRecord::Redriven { lane, sequence, .. } => {
-            partition.address(sequence, lane.group);
-            let except = Some(lane.group);
+        ControlRecord::Redriven { cursor, sequence, .. } => {
+            partition.address(sequence, cursor.group);
+            let except = Some(cursor.group);
             changes.push(Change::Settled {
                 partition: id,
                 first: sequence,
@@ -533,11 +533,11 @@ fn apply_to_partition(
                 except,
             });
         }
-        ControlRecord::Detail(lane, sequence, detail) => {
+        ControlRecord::Detail(cursor, sequence, detail) => {
             partition
                 .groups
-                .entry(lane.group)
-                .and_modify(|ledger| ledger.explain(sequence, detail));
+                .entry(cursor.group)
+                .and_modify(|ack_state| ack_state.explain(sequence, detail));
         }
         other => unreachable!("{other:?} concerns no partition"),
     }

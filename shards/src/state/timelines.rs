@@ -50,8 +50,8 @@ impl Timelines {
         for (id, partition) in partitions {
             ends.extend((partition.last > 0).then_some((*id, partition.last)));
             // A salvage can keep a commit, and lose the messages that it counts.
-            for bookmark in partition.groups.values_mut().flat_map(|ledger| &mut ledger.bookmark) {
-                bookmark.offset = bookmark.offset.min(partition.last as i64);
+            for committed_offset in partition.groups.values_mut().flat_map(|ack_state| &mut ack_state.committed_offset) {
+                committed_offset.offset = committed_offset.offset.min(partition.last as i64);
             }
         }
         self.0.push(Timeline { number, ends });

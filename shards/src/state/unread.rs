@@ -6,7 +6,7 @@
 
 use roaring::RoaringTreemap;
 
-use super::{Fate, Ledger, Partition};
+use super::{Fate, AckState, Partition};
 use crate::model::GroupId;
 
 fn count_within(set: &RoaringTreemap, (first, last): (u64, u64)) -> u64 {
@@ -16,19 +16,19 @@ fn count_within(set: &RoaringTreemap, (first, last): (u64, u64)) -> u64 {
 impl Partition {
     /// Moves a group's start forward, which settles nothing.
     pub(super) fn start_after(&mut self, group: GroupId, start: u64) {
-        let Some(ledger) = self.groups.get_mut(&group).filter(|ledger| start > ledger.floor) else {
+        let Some(ack_state) = self.groups.get_mut(&group).filter(|ack_state| start > ack_state.floor) else {
             return;
         };
-        for (first, last) in ledger.handled().take_while(|(first, _)| *first <= start) {
+        for (first, last) in ack_state.handled().take_while(|(first, _)| *first <= start) {
             self.orphaned.insert(first, last.min(start));
         }
-        ledger.start = start;
-        ledger.settle(0, start);
+        ack_state.start = start;
+        ack_state.settle(0, start);
     }
 
     /// Says where a Kafka group has begun, unless a commit has said so.
     pub(super) fn begin(&mut self, group: GroupId, start: u64) {
-        if self.groups.get(&group).is_some_and(|ledger| ledger.bookmark.is_none()) {
+        if self.groups.get(&group).is_some_and(|ack_state| ack_state.committed_offset.is_none()) {
             self.start_after(group, start.min(self.last));
         }
     }
@@ -36,20 +36,20 @@ impl Partition {
     /// Keeps some messages from a group, and leaves them for others.
     pub(super) fn pass_over(&mut self, group: GroupId, first: u64, last: u64) {
         self.reach(last);
-        let Some(ledger) = self.groups.get_mut(&group) else { return };
-        for (first, last) in ledger.unsettled(first, last).collect::<Vec<_>>() {
-            ledger.passed_over.insert(first, last);
+        let Some(ack_state) = self.groups.get_mut(&group) else { return };
+        for (first, last) in ack_state.unsettled(first, last).collect::<Vec<_>>() {
+            ack_state.passed_over.insert(first, last);
         }
-        ledger.settle(first, last);
+        ack_state.settle(first, last);
     }
 
     /// How far the floor may go, once every group has reached `floor`.
     #[inline]
     pub(super) fn before_unread(&self, floor: u64) -> u64 {
-        let readers = || self.groups.values().filter(|ledger| !ledger.is_inlet);
+        let readers = || self.groups.values().filter(|ack_state| !ack_state.is_dlq_subscription);
         let Some(earliest) = readers()
-            .min_by_key(|ledger| ledger.start)
-            .filter(|ledger| self.may_leave_unread(ledger) && !self.drops_unread)
+            .min_by_key(|ack_state| ack_state.start)
+            .filter(|ack_state| self.may_leave_unread(ack_state) && !self.drops_unread)
         else {
             return floor;
         };
@@ -59,13 +59,13 @@ impl Partition {
             .flat_map(|(first, last)| self.orphaned.gaps(first, last))
             .flat_map(|(first, last)| first..=last)
             .filter(|sequence| self.still_waits(*sequence))
-            .find(|sequence| readers().all(|ledger| ledger.passes_over(*sequence)))
+            .find(|sequence| readers().all(|ack_state| ack_state.passes_over(*sequence)))
             .map_or(floor, |unread| unread - 1)
     }
 
     #[inline]
-    fn may_leave_unread(&self, ledger: &Ledger) -> bool {
-        ledger.start > self.ack_floor || !ledger.passed_over.is_empty()
+    fn may_leave_unread(&self, ack_state: &AckState) -> bool {
+        ack_state.start > self.ack_floor || !ack_state.passed_over.is_empty()
     }
 
     /// Whether a message that every group passes over has met no other end.
@@ -77,11 +77,11 @@ impl Partition {
     /// commit, nobody knows yet where it will start.
     fn passed_over(&self, is_kafka: impl Fn(GroupId) -> bool) -> Vec<(u64, u64)> {
         let mut taken = Vec::new();
-        for (&group, ledger) in self.groups.iter().filter(|(_, ledger)| !ledger.is_inlet) {
-            if ledger.bookmark.is_none() && is_kafka(group) {
-                taken.extend(ledger.passed());
-            } else if self.may_leave_unread(ledger) {
-                taken.extend(ledger.passed_over.gaps(ledger.start + 1, self.last));
+        for (&group, ack_state) in self.groups.iter().filter(|(_, ack_state)| !ack_state.is_dlq_subscription) {
+            if ack_state.committed_offset.is_none() && is_kafka(group) {
+                taken.extend(ack_state.passed());
+            } else if self.may_leave_unread(ack_state) {
+                taken.extend(ack_state.passed_over.gaps(ack_state.start + 1, self.last));
             } else {
                 return Vec::new();
             }
@@ -130,7 +130,7 @@ impl Partition {
 
     /// Gives up those of some messages that every group passes over.
     pub(super) fn drop_unread(&mut self, first: u64, last: u64) {
-        if self.drops_unread || self.groups.values().all(|ledger| ledger.is_inlet) {
+        if self.drops_unread || self.groups.values().all(|ack_state| ack_state.is_dlq_subscription) {
             return;
         }
         for range in self.passed_over(|_| false) {

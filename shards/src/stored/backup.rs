@@ -16,20 +16,20 @@ const MAGIC: &[u8; 8] = b"MORTBAK\n";
 
 /// A cluster at one moment, but for its messages.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Image {
+pub struct ClusterSnapshot {
     /// Whose it is.
     pub cluster_id: u64,
     /// The moment, by the leader's wall clock.
     pub unix_ms: u64,
     /// The catalog.
-    pub catalog: LogImage,
+    pub catalog: LogSnapshot,
     /// The shards, in order.
-    pub shards: Vec<LogImage>,
+    pub shards: Vec<LogSnapshot>,
 }
 
 /// A log after one of its entries.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct LogImage {
+pub struct LogSnapshot {
     /// That entry.
     pub index: u64,
     /// Its term.
@@ -46,7 +46,7 @@ pub struct LogImage {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Manifest {
     /// The cut.
-    pub image: Image,
+    pub snapshot: ClusterSnapshot,
     /// The files that hold its messages, and maybe some that it no longer retains.
     pub parts: Vec<Part>,
 }
@@ -75,9 +75,9 @@ pub struct Stretch {
     pub last_crc: u32,
 }
 
-layout! { struct Image { cluster_id: u64, unix_ms: u64, catalog: LogImage, shards: Vec<LogImage> } }
-layout! { struct LogImage { index: u64, term: u64, ranges: Vec<Range>, bytes: u64, state: Bytes } }
-layout! { struct Manifest { image: Image, parts: Vec<Part> } }
+layout! { struct ClusterSnapshot { cluster_id: u64, unix_ms: u64, catalog: LogSnapshot, shards: Vec<LogSnapshot> } }
+layout! { struct LogSnapshot { index: u64, term: u64, ranges: Vec<Range>, bytes: u64, state: Bytes } }
+layout! { struct Manifest { snapshot: ClusterSnapshot, parts: Vec<Part> } }
 layout! { struct Part { number: u64, shard: ShardId, bytes: u64, stretches: Vec<Stretch> } }
 layout! { struct Stretch { range: Range, last_us: u64, last_crc: u32 } }
 

@@ -8,7 +8,7 @@ use mortarmq_storage::layout;
 
 use super::{Control, decode_state, encode_state, old};
 use crate::model::{
-    GroupId, GroupRules, Hashes, Keys, Members, Notes, Route, Seats, ShardId, Side, TopicId,
+    GroupId, GroupRules, Hashes, Keys, Members, Properties, Route, Configuration, ShardId, Side, TopicId,
     TopicLimits,
 };
 use crate::state::Command;
@@ -19,14 +19,14 @@ layout! { enum Edit {
     1 => Command(topic: TopicId, command: Command),
     2 => Applied(serials: Vec<(ShardId, u64)>),
     5 => All(edits: Vec<Edit>),
-    6 => Notes(topic: TopicId, notes: Notes),
+    6 => Properties(topic: TopicId, properties: Properties),
     7 => Members(members: Members),
-    8 => GroupNotes(topic: TopicId, group: GroupId, notes: Notes),
+    8 => GroupProperties(topic: TopicId, group: GroupId, properties: Properties),
     9 => Owner(group: GroupKey, owner: Option<String>),
     10 => Timeline(shard: ShardId, timeline: u32),
     11 => Keys(topic: TopicId, keys: Keys),
     12 => StandAlone(dlq: TopicId, stands_alone: bool),
-    64 => Seats(seats: Seats),
+    64 => Configuration(configuration: Configuration),
 } skip { Noop } old {
     3 => old::level_edit,
     4 => old::create_with_quota,
@@ -46,7 +46,7 @@ layout! {
         queues: BTreeMap<ShardId, CommandQueue>,
         timelines: BTreeMap<ShardId, u32>,
         members: Option<Members>,
-        seats: Option<Seats>,
+        configuration: Option<Configuration>,
         exclusive: BTreeSet<TopicId>,
     } skip { changed_keys, deleted }
 }
@@ -55,9 +55,9 @@ layout! {
         route: Route,
         created_epoch: u64,
         limits: TopicLimits,
-        notes: Notes,
+        properties: Properties,
         groups: BTreeMap<String, Group>,
-        group_notes: BTreeMap<GroupId, Notes>,
+        group_properties: BTreeMap<GroupId, Properties>,
         keys: Keys,
         stands_alone: bool,
         sources: u16,

@@ -6,11 +6,11 @@
 use mortarmq_storage::Entry;
 use raft::eraftpb::{self, EntryType};
 
-use crate::model::Seats;
+use crate::model::Configuration;
 
 pub(crate) fn to_raft(Entry { index, term, payload }: Entry) -> eraftpb::Entry {
     let blank = eraftpb::Entry { index, term, ..Default::default() };
-    match Seats::of(&payload) {
+    match Configuration::of(&payload) {
         Some(_) => {
             eraftpb::Entry { entry_type: EntryType::EntryConfChange, context: payload, ..blank }
         }

@@ -7,11 +7,11 @@ use mortarmq_storage::layout;
 use mortarmq_storage::record::{PayloadWriter, Record, records};
 
 use super::decode;
-use crate::model::{Member, MemberPhase, Members, Place, Places, Scale, Seats};
+use crate::model::{Member, MemberPhase, Members, ReplicaAssignment, ReplicaAssignments, Scale, Configuration};
 
-/// The number of `Seats` among a shard's control records and among the catalog's edits alike, so that
+/// The number of `Configuration` among a shard's control records and among the catalog's edits alike, so that
 /// a replica can tell it in either log.
-const SEATS: u8 = 64;
+const CONFIGURATION: u8 = 64;
 
 layout! {
     struct Members {
@@ -21,13 +21,13 @@ layout! {
         scale: Scale,
         shards: u16,
         planned: Vec<BTreeSet<u64>>,
-        places: Option<Places>,
+        assignments: Option<ReplicaAssignments>,
     }
 }
 layout! { struct Scale { replicas: Option<u8>, spreads_leaders: bool, shards: u16, move_rate: Option<u64> } }
-layout! { struct Places { catalog: Place, shards: Vec<Place> } }
+layout! { struct ReplicaAssignments { catalog: ReplicaAssignment, shards: Vec<ReplicaAssignment> } }
 layout! {
-    struct Place { revision: u64, seats: BTreeMap<u64, MemberPhase>, retired: BTreeSet<u64>, leader: Option<u64> }
+    struct ReplicaAssignment { revision: u64, phases: BTreeMap<u64, MemberPhase>, retired: BTreeSet<u64>, leader: Option<u64> }
 }
 layout! {
     struct Member {
@@ -39,19 +39,19 @@ layout! {
     }
 }
 layout! { enum MemberPhase { 0 => Joining, 1 => Active, 2 => Leaving } }
-layout! { struct Seats { revision: u64, voters: BTreeSet<u64>, learners: BTreeSet<u64> } }
+layout! { struct Configuration { revision: u64, voters: BTreeSet<u64>, learners: BTreeSet<u64> } }
 
-impl Seats {
+impl Configuration {
     /// The entry that puts them in force.
     pub fn payload(&self) -> Bytes {
         let mut payload = PayloadWriter::default();
-        payload.control(|out| *out = layout::encode(&(SEATS, self), std::mem::take(out)));
+        payload.control(|out| *out = layout::encode(&(CONFIGURATION, self), std::mem::take(out)));
         payload.finish()
     }
 
     /// The seats that an entry puts in force, if it is of that kind.
     pub fn of(payload: &Bytes) -> Option<Self> {
         let Record::Control(record) = records(payload).next()?.ok()? else { return None };
-        decode(record.strip_prefix(&[SEATS])?)
+        decode(record.strip_prefix(&[CONFIGURATION])?)
     }
 }

@@ -15,7 +15,7 @@ mod old;
 pub mod peer;
 mod queues;
 mod shard;
-pub(crate) mod stamp;
+pub(crate) mod superblock;
 mod tables;
 mod window;
 

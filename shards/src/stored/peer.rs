@@ -15,7 +15,7 @@ use mortarmq_storage::{Entry, Range, Run, layout};
 use raft::eraftpb::{Message, MessageType};
 
 use super::entry::{from_raft, to_raft};
-use crate::model::{Digest, GroupName, Lead, Reason, ShardId, Tier};
+use crate::model::{Heartbeat, GroupName, Lead, Reason, ShardId, Tier};
 
 /// The cap on a frame. The largest is a snapshot's offer, which holds a shard's state.
 pub const MAX_FRAME_BYTES: usize = 1 << 30;
@@ -61,11 +61,11 @@ pub enum PeerMessage {
     /// How far a follower is, for its leader.
     Progress(Progress),
     /// What the sender leads and holds, in a spread cluster.
-    Digest(Digest),
+    Heartbeat(Heartbeat),
     /// The fetch with this serial waits for its turn, under the rate for moves.
     Queued { serial: u64 },
-    /// Mail between a relay and a gate, a blob each.
-    Mail,
+    /// Mail between an RPC client and an RPC server, a blob each.
+    Message,
 }
 
 layout! { enum PeerMessage {
@@ -81,9 +81,9 @@ layout! { enum PeerMessage {
     9 => Advertised(address: String),
     10 => Wanted(topic: String),
     11 => Progress(progress: Progress),
-    12 => Digest(digest: Digest),
+    12 => Heartbeat(heartbeat: Heartbeat),
     13 => Queued { serial: u64 },
-    14 => Mail,
+    14 => Message,
 } }
 layout! { enum Tier { 0 => Healthy, 1 => Soft, 2 => ReadOnly(reason: Reason) } }
 layout! { enum Reason { 0 => StorageFull, 1 => ShardStalled, 2 => NoQuorum, 3 => Starting } }
@@ -109,23 +109,23 @@ layout! {
         applied: u64,
         runs: Vec<Run>,
         written: (u64, u64),
-        mending: bool,
+        log_repair: bool,
         forgetful: bool,
         voters: Vec<BTreeSet<u64>>,
     }
 }
-layout! { struct Progress { is_whole: bool, is_repairing: bool, held_bytes: u64, lacks_join: bool, founded: u16 } }
+layout! { struct Progress { is_whole: bool, is_repairing: bool, held_bytes: u64, lacks_join: bool, bootstrapped: u16 } }
 layout! {
-    struct Digest {
+    struct Heartbeat {
         leads: Vec<(GroupName, Lead)>,
         ready: BTreeSet<GroupName>,
         repairing: BTreeSet<GroupName>,
         sees_all: bool,
     }
 }
-layout! { struct Lead { node_id: u64, era: u64, tier: Tier } }
+layout! { struct Lead { node_id: u64, leader_epoch: u64, tier: Tier } }
 layout! { enum GroupName { 0 => Catalog, 1 => Shard(shard: ShardId) } }
-layout! { struct Lent { index: u64, index_term: u64, ranges: Vec<Range> } }
+layout! { struct PinnedHead { index: u64, index_term: u64, ranges: Vec<Range> } }
 
 layout! { enum Want {
     0 => Batches { offer: Option<u64>, stream: StreamId, from: u64 },
@@ -144,11 +144,11 @@ pub enum Want {
     Holdings { term: u64 },
     /// That entry's payload, as a blob, even if some of its batches are damaged.
     Entry { index: u64, term: u64 },
-    /// A snapshot of what is applied: a [`Lent`] and the state, as two blobs.
+    /// A snapshot of what is applied: a [`PinnedHead`] and the state, as two blobs.
     Snapshot,
 }
 
-/// What a replica has, as it tells one that is mending its log.
+/// What a replica has, as it tells one that is repairing its log.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Holdings {
     /// Its term on disk. It will take no entry from the leader of an earlier one.
@@ -161,17 +161,17 @@ pub struct Holdings {
     pub runs: Vec<Run>,
     /// The term and index of the last entry that it is sure to have written whole.
     pub written: (u64, u64),
-    /// Whether it is mending its own log.
-    pub mending: bool,
+    /// Whether it is repairing its own log.
+    pub log_repair: bool,
     /// Whether it may have had more than `runs`, and so cannot say that it never had something.
     pub forgetful: bool,
     /// The voters as of its last applied entry, and then those of each later entry that changes them.
     pub voters: Vec<BTreeSet<u64>>,
 }
 
-/// A snapshot that a replica keeps for a while, for one that is mending its log.
+/// A snapshot that a replica keeps for a while, for one that is repairing its log.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Lent {
+pub struct PinnedHead {
     /// The last entry that it includes.
     pub index: u64,
     /// That entry's term.
@@ -192,7 +192,7 @@ pub struct Progress {
     /// With an empty disk, it would form a cluster of its own.
     pub lacks_join: bool,
     /// It has made its logs of the planned shards below this number.
-    pub founded: u16,
+    pub bootstrapped: u16,
 }
 
 /// How much more a node may store.

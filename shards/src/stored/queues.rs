@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use mortarmq_storage::layout;
 
 use crate::model::{GroupId, PartitionId, TopicId};
-use crate::state::{LaneKey, Letters, Queues, Ranges, Tombstone};
+use crate::state::{CursorKey, Letters, Queues, Ranges, Tombstone};
 
 layout! {
     struct Queues {
@@ -16,7 +16,7 @@ layout! {
         heirs: BTreeSet<GroupId>,
     }
 }
-layout! { struct Letters(BTreeMap<LaneKey, BTreeMap<u64, u64>>) }
+layout! { struct Letters(BTreeMap<CursorKey, BTreeMap<u64, u64>>) }
 layout! {
     struct Tombstone { topic: TopicId, name: String, discarded: BTreeMap<PartitionId, Ranges> }
 }

@@ -11,12 +11,12 @@ use super::{Control, decode_state, encode_state, old};
 use crate::model::clock::{Reading, Readings};
 use crate::model::report::Counters;
 use crate::model::{
-    Bookmark, Cleanup, DedupId, DefaultAge, Failure, GroupId, GroupRules, Lags, PartitionId, Seats,
+    CommittedOffset, Cleanup, DedupId, DefaultAge, Failure, GroupId, GroupRules, Lags, PartitionId, Configuration,
     Seek, ShardId, Start, TopicId, TopicLimits, Tries, WhenFull,
 };
 use crate::state::{
-    Command, ControlRecord, DedupIds, Group, GroupReading, LaneKey, Layer, Layers, Ledger,
-    Partition, Producers, Queues, Ranges, Schedule, Series, ShardState, Slot, Step, Timeline,
+    Command, ControlRecord, DedupIds, Group, GroupReading, CursorKey, Layer, Layers, AckState,
+    Partition, Producers, Queues, Ranges, Schedule, ProducerState, ShardState, Slot, Step, Timeline,
     Timelines, Topic,
 };
 
@@ -26,17 +26,17 @@ layout! { struct GroupId(u64) }
 layout! { struct ShardId(u16) }
 
 layout! { enum ControlRecord {
-    0 => Era(era: u64),
+    0 => LeaderEpoch(leader_epoch: u64),
     1 => Command(serial: u64, command: Command),
-    2 => Acked(lane: LaneKey, ranges: Vec<(u64, u64)>),
-    3 => Tried(lane: LaneKey, sequence: u64, tries: Tries),
-    4 => DeadLettered(lane: LaneKey, sequence: u64),
-    5 => Discarded(lane: LaneKey, sequence: u64),
+    2 => Acked(cursor: CursorKey, ranges: Vec<(u64, u64)>),
+    3 => Tried(cursor: CursorKey, sequence: u64, tries: Tries),
+    4 => DeadLettered(cursor: CursorKey, sequence: u64),
+    5 => Discarded(cursor: CursorKey, sequence: u64),
     6 => Trim(partition: PartitionId, through: u64),
     7 => Expire(partition: PartitionId, through: u64),
     8 => Abandon(partition: PartitionId, first: u64, last: u64),
     9 => ForgetWindows(before_ms: u64),
-    10 => Redriven { letter: u64, lane: LaneKey, sequence: u64 },
+    10 => Redriven { letter: u64, cursor: CursorKey, sequence: u64 },
     11 => Clock(node_id: u64, reading: Reading),
     12 => ShortenWindows(partition: PartitionId, kept_runs: u32),
     13 => OpenBucket(bucket: PartitionId, topic: TopicId, slot: Slot),
@@ -44,23 +44,23 @@ layout! { enum ControlRecord {
     15 => Cancelled(bucket: PartitionId, sequences: Vec<u64>),
     16 => Remembered(partition: PartitionId, at_ms: u64, receipts: Vec<(DedupId, u64)>),
     17 => ForgetIds(topic: TopicId, before_ms: u64),
-    18 => Detail(lane: LaneKey, sequence: u64, detail: Bytes),
-    19 => Committed(lane: LaneKey, bookmark: Option<Bookmark>),
-    20 => Offered(partition: PartitionId, letter: u64, inlet: Option<GroupId>),
-    21 => Outlived(lane: LaneKey, through: u64),
-    22 => Unwanted(lane: LaneKey, sequence: u64),
+    18 => Detail(cursor: CursorKey, sequence: u64, detail: Bytes),
+    19 => Committed(cursor: CursorKey, committed_offset: Option<CommittedOffset>),
+    20 => Offered(partition: PartitionId, letter: u64, dlq_subscription: Option<GroupId>),
+    21 => Outlived(cursor: CursorKey, through: u64),
+    22 => Unwanted(cursor: CursorKey, sequence: u64),
     23 => Compacted(step: Step),
     24 => Used(topic: TopicId),
-    25 => Lettered(lane: LaneKey, sequence: u64, letter: u64),
-    26 => LetterWithdrawn(lane: LaneKey, sequence: u64),
+    25 => Lettered(cursor: CursorKey, sequence: u64, letter: u64),
+    26 => LetterWithdrawn(cursor: CursorKey, sequence: u64),
     27 => ForgetProducers(before_ms: u64),
-    28 => ForgetSeries(before_ms: u64),
+    28 => ForgetProducerStates(before_ms: u64),
     29 => NewTimeline(number: u32),
-    30 => CommittedReading(lane: LaneKey, bookmark: Bookmark, reading: GroupReading),
+    30 => CommittedReading(cursor: CursorKey, committed_offset: CommittedOffset, reading: GroupReading),
     31 => KeepUnread,
     32 => Misplaced(partition: PartitionId, count: u32),
-    40 => Began(lane: LaneKey, start: u64),
-    64 => Seats(seats: Seats),
+    40 => Began(cursor: CursorKey, start: u64),
+    64 => Configuration(configuration: Configuration),
 } }
 layout! { enum Command {
     0 => CreateTopic { topic: TopicId, numbers: Vec<u16>, total: u16 },
@@ -87,7 +87,7 @@ layout! { enum Command {
     10 => old::limit_topic,
     11 => old::rule_group,
 } }
-layout! { struct LaneKey { partition: PartitionId, group: GroupId } }
+layout! { struct CursorKey { partition: PartitionId, group: GroupId } }
 layout! { struct Tries { attempts: u16, losses: u8, at_ms: u64, dead_letter: Option<Failure> } }
 layout! { enum Failure { 0 => Nack, 1 => Terminal, 2 => Poison, 3 => Lease, 4 => Disconnect } }
 layout! { enum Start { 0 => Earliest, 1 => Latest, 2 => Floor, 3 => Offered } }
@@ -128,7 +128,7 @@ layout! {
 }
 layout! { struct Layer { id: PartitionId, last: u64, tombstone_ms: Option<u64> } }
 layout! { struct GroupReading { start: Option<u64>, skipped: Vec<(u64, u64)> } }
-layout! { struct Bookmark { offset: i64, epoch: i32, metadata: String } }
+layout! { struct CommittedOffset { offset: i64, epoch: i32, metadata: String } }
 layout! { struct DedupId([u8; 16]) }
 layout! { struct Slot { depth: u8, number: u64 } }
 layout! { struct Timelines(Vec<Timeline>) }
@@ -139,7 +139,7 @@ impl Control for ControlRecord {}
 
 layout! {
     struct ShardState {
-        era: u64,
+        leader_epoch: u64,
         serial: u64,
         topics: BTreeMap<TopicId, Topic>,
         groups: BTreeMap<GroupId, Group>,
@@ -151,7 +151,7 @@ layout! {
         keeps_unread: bool,
         timelines: Timelines,
         queues: Queues,
-        seats: Option<Seats>,
+        configuration: Option<Configuration>,
     } skip { producers }
 }
 layout! { struct Topic { numbers: Vec<u16>, total: u16, limits: TopicLimits } }
@@ -163,7 +163,7 @@ layout! {
         ack_floor: u64,
         counters: Counters,
         producers: Producers,
-        groups: BTreeMap<GroupId, Ledger>,
+        groups: BTreeMap<GroupId, AckState>,
         dead_lettered: RoaringTreemap,
         dropped: RoaringTreemap,
         orphaned: Ranges,
@@ -171,7 +171,7 @@ layout! {
         addressed: BTreeMap<GroupId, RoaringTreemap>,
         redriven: RoaringTreemap,
         scheduling: Producers,
-        series: BTreeMap<i64, Series>,
+        producer_states: BTreeMap<i64, ProducerState>,
         time_lead_ms: u64,
         claimed: RoaringTreemap,
         has_native: bool,
@@ -190,7 +190,7 @@ layout! {
     }
 }
 layout! {
-    struct Ledger {
+    struct AckState {
         start: u64,
         floor: u64,
         settled: Ranges,
@@ -198,12 +198,12 @@ layout! {
         dead_lettered: RoaringTreemap,
         tries: BTreeMap<u64, Tries>,
         details: BTreeMap<u64, Bytes>,
-        bookmark: Option<Bookmark>,
-        is_inlet: bool,
+        committed_offset: Option<CommittedOffset>,
+        is_dlq_subscription: bool,
         passed_over: Ranges,
     }
 }
-layout! { struct Series { epoch: i16, written_ms: u64, batches: Vec<(i32, u32, u64)> } }
+layout! { struct ProducerState { epoch: i16, written_ms: u64, batches: Vec<(i32, u32, u64)> } }
 layout! { struct Ranges(BTreeMap<u64, u64>) }
 layout! { struct Readings { last: Reading, ahead_us: BTreeMap<u64, i64> } }
 

@@ -4,7 +4,7 @@
 //! that sees a new epoch in the metadata asks where that of its last record ends, and goes back if need be.
 
 use mortarmq_shards::content::kafka::set_leader_epoch;
-use mortarmq_shards::mail::Slice;
+use mortarmq_shards::messages::Slice;
 use mortarmq_shards::model::Forks;
 
 use super::fault::{Code, Outcome};
@@ -30,7 +30,7 @@ pub fn check(port: &Port, known_epoch: i32, forks: &Forks) -> Outcome {
 /// Gives the record batches that show a stored batch the epoch of its `last` sequence. A compacted one
 /// can span a fork, and a consumer that has read it is past that.
 #[inline]
-pub fn stamp(batches: &mut [u8], last: u64, forks: &Forks) {
+pub fn superblock(batches: &mut [u8], last: u64, forks: &Forks) {
     set_leader_epoch(batches, forks.timeline_of(last));
 }
 

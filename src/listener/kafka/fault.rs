@@ -1,8 +1,8 @@
-//! Kafka's error codes, and which of them each refusal is.
+//! Kafka's error codes, and which of them each error is.
 
 use mortarmq_shards::content::kafka::BadBatch;
-use mortarmq_shards::mail::GroupError;
-use mortarmq_shards::model::{Limit, Refusal};
+use mortarmq_shards::messages::GroupError;
+use mortarmq_shards::model::{Limit, RequestError};
 
 use super::codec::Writer;
 use crate::auth::Denied;
@@ -98,53 +98,53 @@ impl Fault {
     }
 
     /// For a request about a partition. A write whose outcome is unknown gets a code that clients retry.
-    pub fn of_partition(refusal: Refusal) -> Self {
-        let code = match refusal {
-            Refusal::UnknownTopic | Refusal::UnknownPartition => Code::UnknownTopicOrPartition,
-            Refusal::NotLeader(_)
-            | Refusal::ReadOnly
-            | Refusal::MetadataReadOnly
-            | Refusal::Claimed => Code::NotLeaderOrFollower,
-            Refusal::SeqGap => return Code::OutOfOrderSequenceNumber.into(),
-            Refusal::KeysDisagree => Code::InvalidRecord,
-            Refusal::StaleEpoch => Code::InvalidProducerEpoch,
+    pub fn of_partition(error: RequestError) -> Self {
+        let code = match error {
+            RequestError::UnknownTopic | RequestError::UnknownPartition => Code::UnknownTopicOrPartition,
+            RequestError::NotLeader(_)
+            | RequestError::ReadOnly
+            | RequestError::MetadataReadOnly
+            | RequestError::Claimed => Code::NotLeaderOrFollower,
+            RequestError::SeqGap => return Code::OutOfOrderSequenceNumber.into(),
+            RequestError::KeysDisagree => Code::InvalidRecord,
+            RequestError::StaleEpoch => Code::InvalidProducerEpoch,
             _ => Code::KafkaStorageError,
         };
-        code.because(refusal)
+        code.because(error)
     }
 
     /// For a request about a group.
-    pub fn of_group(refusal: Refusal) -> Self {
-        let code = match refusal {
-            Refusal::UnknownTopic | Refusal::UnknownPartition => Code::UnknownTopicOrPartition,
-            Refusal::NotLeader(_)
-            | Refusal::ReadOnly
-            | Refusal::MetadataReadOnly
-            | Refusal::Claimed => Code::NotCoordinator,
-            Refusal::NotOwner => Code::GroupAuthorizationFailed,
-            Refusal::OtherProtocol => Code::InconsistentGroupProtocol,
-            Refusal::Quota(_) => Code::PolicyViolation,
+    pub fn of_group(error: RequestError) -> Self {
+        let code = match error {
+            RequestError::UnknownTopic | RequestError::UnknownPartition => Code::UnknownTopicOrPartition,
+            RequestError::NotLeader(_)
+            | RequestError::ReadOnly
+            | RequestError::MetadataReadOnly
+            | RequestError::Claimed => Code::NotCoordinator,
+            RequestError::NotOwner => Code::GroupAuthorizationFailed,
+            RequestError::OtherProtocol => Code::InconsistentGroupProtocol,
+            RequestError::Quota(_) => Code::PolicyViolation,
             _ => Code::CoordinatorLoadInProgress,
         };
-        code.because(refusal)
+        code.because(error)
     }
 
     /// For a change to a topic.
-    pub fn of_topic(refusal: Refusal) -> Self {
-        let code = match refusal {
-            Refusal::UnknownTopic | Refusal::DeadLetterTopic => Code::UnknownTopicOrPartition,
-            Refusal::NameCollides => Code::InvalidTopic,
-            Refusal::ReservedName => Code::InvalidRequest,
-            Refusal::NotLeader(_)
-            | Refusal::ReadOnly
-            | Refusal::MetadataReadOnly
-            | Refusal::Claimed => Code::NotController,
-            Refusal::RetentionOverLimit(..) | Refusal::QueueOverLimit(..) => Code::InvalidConfig,
-            Refusal::Quota(Limit::TopicPartitions) => Code::InvalidPartitions,
-            Refusal::Quota(_) => Code::PolicyViolation,
+    pub fn of_topic(error: RequestError) -> Self {
+        let code = match error {
+            RequestError::UnknownTopic | RequestError::DeadLetterTopic => Code::UnknownTopicOrPartition,
+            RequestError::NameCollides => Code::InvalidTopic,
+            RequestError::ReservedName => Code::InvalidRequest,
+            RequestError::NotLeader(_)
+            | RequestError::ReadOnly
+            | RequestError::MetadataReadOnly
+            | RequestError::Claimed => Code::NotController,
+            RequestError::RetentionOverLimit(..) | RequestError::QueueOverLimit(..) => Code::InvalidConfig,
+            RequestError::Quota(Limit::TopicPartitions) => Code::InvalidPartitions,
+            RequestError::Quota(_) => Code::PolicyViolation,
             _ => Code::RequestTimedOut,
         };
-        code.because(refusal)
+        code.because(error)
     }
 }
 

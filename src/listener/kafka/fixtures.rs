@@ -1,9 +1,9 @@
 //! Runs one request through a session, for the tests and the fuzzer.
 
-use mortarmq_shards::mail::{
+use mortarmq_shards::messages::{
     AdminAnswer, AdminRequest, Directory, Listed, ToConnection, ToController,
 };
-use mortarmq_shards::model::{ConnectionId, Refusal};
+use mortarmq_shards::model::{ConnectionId, RequestError};
 
 use super::session::KafkaSession;
 use crate::listener::native::fixtures::{context, route};
@@ -24,7 +24,7 @@ pub fn exchange(key: i16, version: i16, body: &[u8]) -> (Vec<u8>, bool) {
     );
     loop {
         session.advance(context);
-        let asked = context.outbox.drain().find_map(|mail| match mail {
+        let asked = context.outbox.drain().find_map(|message| match message {
             Outgoing::Controller(ToController::Ask(_, request)) => Some(request),
             _ => None,
         });
@@ -36,13 +36,13 @@ pub fn exchange(key: i16, version: i16, body: &[u8]) -> (Vec<u8>, bool) {
                     has_ordered_group: false,
                     route: route(),
                     limits: Default::default(),
-                    notes: Default::default(),
+                    properties: Default::default(),
                 }];
                 Ok(AdminAnswer::Directory(Directory { topics, ..Directory::default() }))
             }
-            Some(_) => Err(Refusal::NotLeader(2)),
+            Some(_) => Err(RequestError::NotLeader(2)),
             None => return (session.unsent().to_vec(), session.is_over(0)),
         };
-        session.handle_mail(ToConnection::Answer(answer), context);
+        session.handle_message(ToConnection::Answer(answer), context);
     }
 }

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use mortarmq_shards::mail::{
+use mortarmq_shards::messages::{
     AdminRequest, Directory, Fetch, Listed, Query, Slice, ToConnection, ToShard,
 };
 use mortarmq_shards::model::names::OFFSETS_TOPIC;
-use mortarmq_shards::model::{PartitionId, Refusal, ShardId};
+use mortarmq_shards::model::{PartitionId, RequestError, ShardId};
 
 use super::apis::internal;
 use super::codec::ByTopic;
@@ -22,7 +22,7 @@ pub type Place = (ShardId, PartitionId);
 
 /// The topics that a request names, as far as they exist.
 pub struct Found<'a> {
-    topics: Result<BTreeMap<&'a str, Rc<Listed>>, Refusal>,
+    topics: Result<BTreeMap<&'a str, Rc<Listed>>, RequestError>,
     token: Arc<Token>,
 }
 
@@ -33,8 +33,8 @@ impl Found<'_> {
             let writes = matches!(grant, Grant::Publish | Grant::Admin);
             return Err(if writes { internal::unchangeable() } else { internal::unreadable() });
         }
-        let topics = self.topics.as_ref().map_err(|refusal| Fault::of_partition(*refusal))?;
-        topics.get(name).map(Rc::as_ref).ok_or_else(|| Fault::of_partition(Refusal::UnknownTopic))
+        let topics = self.topics.as_ref().map_err(|error| Fault::of_partition(*error))?;
+        topics.get(name).map(Rc::as_ref).ok_or_else(|| Fault::of_partition(RequestError::UnknownTopic))
     }
 
     pub fn place(&self, name: &str, number: i32, grant: Grant) -> Outcome<Place> {
@@ -60,7 +60,7 @@ fn keep_within<'a>(slices: impl Iterator<Item = &'a mut Slice>, room: usize) -> 
 
 impl Port {
     /// Proves that these partitions' shards still lead. One that was frozen may not know otherwise.
-    pub async fn confirm(&self, places: impl IntoIterator<Item = Place>) -> Result<(), Refusal> {
+    pub async fn confirm(&self, places: impl IntoIterator<Item = Place>) -> Result<(), RequestError> {
         let one_each: BTreeMap<_, _> = places.into_iter().collect();
         self.query(AdminRequest::Query(
             one_each.into_values().map(|id| (id, Query::Confirm)).collect(),
@@ -116,7 +116,7 @@ impl Port {
         wanted: impl IntoIterator<Item = (Place, u64, usize)>,
         max_bytes: usize,
         deadline_ms: u64,
-    ) -> BTreeMap<PartitionId, Result<Slice, Refusal>> {
+    ) -> BTreeMap<PartitionId, Result<Slice, RequestError>> {
         let mut by_shard: BTreeMap<_, Vec<_>> = BTreeMap::new();
         wanted.into_iter().for_each(|((shard, id), from, bytes)| {
             by_shard.entry(shard).or_default().push((id, from, bytes))
@@ -139,7 +139,7 @@ impl Port {
             let mut slices = BTreeMap::new();
             for _ in &by_shard {
                 if let ToConnection::Fetched(own) =
-                    self.next_mail(|mail| matches!(mail, ToConnection::Fetched(_))).await
+                    self.next_message(|message| matches!(message, ToConnection::Fetched(_))).await
                 {
                     slices.extend(own);
                 }

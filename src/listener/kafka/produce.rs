@@ -4,8 +4,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use futures_util::FutureExt;
 use mortarmq_shards::content::kafka::{Producer, RecordBatch};
-use mortarmq_shards::mail::{AdminRequest, Op, Publish, Requests};
-use mortarmq_shards::model::{Origin, Refusal, ShardId};
+use mortarmq_shards::messages::{AdminRequest, Op, Publish, Requests};
+use mortarmq_shards::model::{Origin, RequestError, ShardId};
 
 use super::apis::message_max_bytes;
 use super::codec::{ByName, ByTopic, Parsed, Reader};
@@ -14,13 +14,13 @@ use super::port::{Found, Port};
 use crate::auth::Grant;
 use crate::listener::session::keys::{Decision, Sample};
 
-/// A refusal names at most so many of a batch's records.
+/// An error names at most so many of a batch's records.
 const NAMED_RECORDS_MAX: usize = 100;
 
 pub struct Produce<'a> {
     acks: i16,
     /// Why every partition is refused, if so.
-    verdict: Outcome,
+    ack_kind: Outcome,
     topics: ByTopic<'a, &'a [u8]>,
 }
 
@@ -31,7 +31,7 @@ pub struct Checked {
     pub leaves_gap: bool,
     /// The shard that each partition's batch goes to.
     pub topics: ByName<Outcome<ShardId>>,
-    pub mail: Vec<(ShardId, Requests)>,
+    pub message: Vec<(ShardId, Requests)>,
     /// `Some` if the controller must not be asked, with whether a batch has needed that.
     needs_controller: Option<bool>,
 }
@@ -41,13 +41,13 @@ impl<'a> Produce<'a> {
         let is_transactional = r.since(3, Reader::nullable_string).flatten().is_some();
         let (acks, _timeout_ms, topics) = (r.i16(), r.i32(), r.topics(Reader::bytes));
         r.finish()?;
-        let verdict = match acks {
+        let ack_kind = match acks {
             _ if r.version < 3 => Err(Code::UnsupportedVersion.into()),
             _ if is_transactional => Err(Fault::transactional()),
             -1..=1 => Ok(()),
             _ => Err(Code::InvalidRequiredAcks.into()),
         };
-        Ok(Self { acks, verdict, topics })
+        Ok(Self { acks, ack_kind, topics })
     }
 
     /// As [`Produce::check`], unless that would have to wait.
@@ -70,13 +70,13 @@ impl<'a> Produce<'a> {
             is_answered: self.acks != 0,
             leaves_gap: false,
             topics: Vec::new(),
-            mail: Vec::new(),
+            message: Vec::new(),
             needs_controller: (!may_ask).then_some(false),
         };
         for (name, partitions) in self.topics {
             let mut shards = Vec::with_capacity(partitions.len());
             for (number, bytes) in partitions {
-                let added = match &self.verdict {
+                let added = match &self.ack_kind {
                     Ok(()) => checked.add((name, number), bytes, &found, port).await,
                     Err(fault) => Err(fault.clone()),
                 };
@@ -95,7 +95,7 @@ impl Checked {
     fn allow_asking(&mut self) -> Outcome {
         let Some(needs_controller) = &mut self.needs_controller else { return Ok(()) };
         *needs_controller = true;
-        Err(Fault::of_partition(Refusal::Busy))
+        Err(Fault::of_partition(RequestError::Busy))
     }
 
     async fn add(
@@ -120,7 +120,7 @@ impl Checked {
             let keyless = (0..).zip(batch.records(&plain)).filter(|(_, own)| own.key.is_none());
             let records: Vec<_> = keyless.map(|(at, _)| at).take(NAMED_RECORDS_MAX).collect();
             if !records.is_empty() {
-                return Err(Fault { records, ..Code::InvalidRecord.because(Refusal::KeyMissing) });
+                return Err(Fault { records, ..Code::InvalidRecord.because(RequestError::KeyMissing) });
             }
         }
         let keys = || batch.records(&plain).filter_map(|record| record.key);
@@ -146,14 +146,14 @@ impl Checked {
             futures_lite::future::yield_now().await;
         }
 
-        let at = self.mail.iter().position(|(own, _)| *own == shard).unwrap_or_else(|| {
-            self.mail.push((
+        let at = self.message.iter().position(|(own, _)| *own == shard).unwrap_or_else(|| {
+            self.message.push((
                 shard,
                 Requests { connection: port.id, ops: Vec::new(), contents: Vec::new() },
             ));
-            self.mail.len() - 1
+            self.message.len() - 1
         });
-        let Requests { ops, contents, .. } = &mut self.mail[at].1;
+        let Requests { ops, contents, .. } = &mut self.message[at].1;
         let start = contents.len();
         batch.store(max_time_ms, contents);
         let (origin, content_bytes) =

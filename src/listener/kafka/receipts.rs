@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use mortarmq_shards::mail::{self, ToShard};
+use mortarmq_shards::messages::{self, ToShard};
 use mortarmq_shards::model::ShardId;
 
 use super::codec::ByName;
@@ -55,7 +55,7 @@ impl Receipts {
     pub fn send(
         &mut self,
         header: Header,
-        Checked { is_answered, topics, mail, .. }: Checked,
+        Checked { is_answered, topics, message, .. }: Checked,
         port: &Port,
     ) {
         let awaited = |all: Vec<(i32, Outcome<ShardId>)>| {
@@ -63,8 +63,8 @@ impl Receipts {
         };
         let mut bytes = topics.iter().map(|(name, all)| 256 + name.len() + 160 * all.len()).sum();
         let topics = topics.into_iter().map(|(name, all)| (name, awaited(all))).collect();
-        let shards = mail.iter().map(|(shard, _)| *shard).collect();
-        for (shard, requests) in mail {
+        let shards = message.iter().map(|(shard, _)| *shard).collect();
+        for (shard, requests) in message {
             bytes += requests.contents.len();
             port.tell_shard(shard, ToShard::Requests(requests));
         }
@@ -72,7 +72,7 @@ impl Receipts {
         self.pending.push_back(Pending { header, is_answered, topics, shards, bytes });
     }
 
-    pub fn receive(&mut self, shard: ShardId, outcomes: Vec<mail::Outcome>) {
+    pub fn receive(&mut self, shard: ShardId, outcomes: Vec<messages::Outcome>) {
         let pending = self.pending.iter_mut().find(|own| own.shards.contains(&shard));
         let pending = pending.expect("a shard answers each request once");
         pending.shards.retain(|own| *own != shard);
@@ -81,10 +81,10 @@ impl Receipts {
             all.filter(|(_, own)| matches!(own, Ok(Receipt::Awaited(own)) if *own == shard));
         for ((_, receipt), outcome) in awaited.zip(outcomes) {
             *receipt = match outcome {
-                mail::Outcome::Appended { first, trimmed } => {
+                messages::Outcome::Appended { first, trimmed } => {
                     Ok(Receipt::Stored(first as i64 - 1, trimmed as i64))
                 }
-                mail::Outcome::Refused(refusal) => Err(Fault::of_partition(refusal)),
+                messages::Outcome::Refused(error) => Err(Fault::of_partition(error)),
                 other => unreachable!("{other:?} does not answer a batch"),
             };
         }

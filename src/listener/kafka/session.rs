@@ -5,8 +5,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mortarmq_shards::mail::{Outcome, ToConnection};
-use mortarmq_shards::model::{ConnectionId, Refusal};
+use mortarmq_shards::messages::{Outcome, ToConnection};
+use mortarmq_shards::model::{ConnectionId, RequestError};
 
 use super::apis;
 use super::codec::{Malformed, Parsed};
@@ -271,17 +271,17 @@ impl Session for KafkaSession {
         Vec::new()
     }
 
-    fn handle_mail(&mut self, mail: ToConnection, context: &mut Context) {
-        match mail {
+    fn handle_message(&mut self, message: ToConnection, context: &mut Context) {
+        match message {
             ToConnection::Answers { shard, outcomes } => {
                 // The batch that the fence waits for may have gone to another leader, and never come here.
-                let fences = [Refusal::Overtaking, Refusal::TooManyRefused].map(Outcome::Refused);
+                let fences = [RequestError::Overtaking, RequestError::TooManyRefused].map(Outcome::Refused);
                 if outcomes.iter().any(|outcome| fences.contains(outcome)) {
                     self.close("a batch would have overtaken a refused one");
                 }
                 self.receipts.receive(shard, outcomes);
             }
-            mail => self.port(context).receive(mail),
+            message => self.port(context).receive(message),
         }
     }
 

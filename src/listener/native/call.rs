@@ -5,8 +5,8 @@ use mortarmq::protocol::{
     Declare, Declared, ErrorCode, NameError, Op, Reply, validate_existing, validate_lookup,
     validate_topic,
 };
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest, ToController};
-use mortarmq_shards::model::{ConnectionId, Refusal};
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest, ToController};
+use mortarmq_shards::model::{ConnectionId, RequestError};
 
 use super::consumer::Consumer;
 use super::replies::Replies;
@@ -43,9 +43,9 @@ pub enum Progress {
     Replied,
     Waiting(Call),
     /// The route or the key hash is cached now, or this is why not. The request that needed it is parsed again.
-    Resolved(Option<Refusal>),
+    Resolved(Option<RequestError>),
     /// Likewise, for a publish that may have had its first try in another partition.
-    Searched(Result<AdminAnswer, Refusal>),
+    Searched(Result<AdminAnswer, RequestError>),
 }
 
 impl Call {
@@ -112,7 +112,7 @@ impl Call {
     pub fn finish(
         self,
         id: ConnectionId,
-        answer: Result<AdminAnswer, Refusal>,
+        answer: Result<AdminAnswer, RequestError>,
         consumer: &mut Consumer,
         replies: &mut Replies,
         context: &mut Context,
@@ -135,29 +135,29 @@ impl Call {
                 let step = slot.take().expect("the slot is filled before the answer is mailed");
                 return Self::step(id, step, replies, context);
             }
-            (Purpose::Listing(_), Err(refusal)) => {
-                replies.reject(Op::Admin, refusal.into(), context);
+            (Purpose::Listing(_), Err(error)) => {
+                replies.reject(Op::Admin, error.into(), context);
             }
             (Purpose::Declare { .. }, Ok(AdminAnswer::Topic { route, existed })) => {
                 let (topic_id, partitions) = (route.wire_id, route.shards.len() as u16);
                 replies.ok(Reply::Declared(Declared { topic_id, partitions, existed }));
             }
-            (Purpose::Declare { misnamed: Some(why), .. }, Err(Refusal::UnknownTopic)) => {
+            (Purpose::Declare { misnamed: Some(why), .. }, Err(RequestError::UnknownTopic)) => {
                 replies.reject(Op::Declare, why.into(), context);
             }
-            (Purpose::Declare { denied_create: true, .. }, Err(Refusal::UnknownTopic)) => {
+            (Purpose::Declare { denied_create: true, .. }, Err(RequestError::UnknownTopic)) => {
                 let message = "the topic does not exist, and this token lacks the admin grant to \
                                create it; ask an operator";
                 let rejected = Rejected::invalid(ErrorCode::NOT_PERMITTED, message);
                 replies.reject(Op::Declare, rejected, context);
             }
-            (Purpose::Declare { .. }, Err(refusal)) => {
-                replies.reject(Op::Declare, refusal.into(), context);
+            (Purpose::Declare { .. }, Err(error)) => {
+                replies.reject(Op::Declare, error.into(), context);
             }
             (Purpose::Join, Ok(AdminAnswer::Joined(joined))) => {
                 consumer.finish_join(Ok(joined), replies, context);
             }
-            (Purpose::Join, Err(refusal)) => consumer.finish_join(Err(refusal), replies, context),
+            (Purpose::Join, Err(error)) => consumer.finish_join(Err(error), replies, context),
             (_, Ok(answer)) => unreachable!("{answer:?} does not answer the request"),
         }
         Progress::Replied

@@ -9,15 +9,15 @@ use mortarmq::protocol::{
     self, Ack, DeliveryRef, ErrorCode, MemberState, Nack, NackReason, Op, Reply, Request,
     Subscribe, Subscribed, validate_group,
 };
-use mortarmq_shards::mail::{AdminRequest, Joined, Notice, ToConnection, ToController, Verdict};
-use mortarmq_shards::model::{ConnectionId, MemberId, Refusal, Route, Start};
+use mortarmq_shards::messages::{AdminRequest, Joined, Notice, ToConnection, ToController, AckKind};
+use mortarmq_shards::model::{ConnectionId, MemberId, RequestError, Route, Start};
 
 use super::credit::window;
 use super::notices::Notices;
 use super::pull::HeldPull;
 use super::read_pause::ReadPause;
 use super::replies::Replies;
-use super::subscription::{LOAN_BYTES, LendState, Options, PullState, Subscription};
+use super::subscription::{CREDIT_GRANT_BYTES, GrantState, Options, PullState, Subscription};
 use crate::auth::Grant;
 use crate::commands::Rejected;
 use crate::listener::session::budget::Account;
@@ -49,7 +49,7 @@ pub struct Consumer {
 struct Joining {
     options: Options,
     /// Mail from shards for the new member, which can overtake the controller's answer.
-    early_mail: Vec<ToConnection>,
+    early_message: Vec<ToConnection>,
 }
 
 impl Consumer {
@@ -93,7 +93,7 @@ impl Consumer {
         let window = window(subscribe.credit_count, subscribe.credit_bytes, default_count);
         let options =
             Options { window, stream: subscribe.options.stream, extended: login.is_extended() };
-        self.joining = Some(Joining { options, early_mail: Vec::new() });
+        self.joining = Some(Joining { options, early_message: Vec::new() });
         let is_latest = subscribe.start == protocol::Start::Latest;
         Ok(AdminRequest::Join {
             group: group.to_owned(),
@@ -108,14 +108,14 @@ impl Consumer {
     /// Takes the controller's answer to a SUB, and replies.
     pub fn finish_join(
         &mut self,
-        answer: Result<Joined, Refusal>,
+        answer: Result<Joined, RequestError>,
         replies: &mut Replies,
         context: &mut Context,
     ) {
-        let Joining { options, early_mail } = self.joining.take().expect("a SUB is waiting");
+        let Joining { options, early_message } = self.joining.take().expect("a SUB is waiting");
         let joined = match answer {
             Ok(joined) => joined,
-            Err(refusal) => return replies.reject(Op::Subscribe, refusal.into(), context),
+            Err(error) => return replies.reject(Op::Subscribe, error.into(), context),
         };
         // Ids are reused as late as possible, so that a stale ACK finds no subscription.
         let mut ids = (self.last_id..=u16::MAX).skip(1).chain(1..);
@@ -130,7 +130,7 @@ impl Consumer {
         self.members.insert(joined.member, id);
         self.subscriptions.insert(id, Subscription::new(self.connection, id, joined, options));
         debug_assert_eq!(self.members.len(), self.subscriptions.len(), "a member joins once");
-        early_mail.into_iter().for_each(|mail| self.handle_mail(mail, replies, context));
+        early_message.into_iter().for_each(|message| self.handle_message(message, replies, context));
     }
 
     /// Handles ACK, NACK, PULL, HEARTBEAT, CREDIT or CONTROL_ACK. A PULL that has to wait is
@@ -145,14 +145,14 @@ impl Consumer {
         let op = request.op();
         let handled = match request {
             Request::Ack(ack) => {
-                self.verdict(op, &ack.delivery, (of_ack(&ack), None), replies, context)
+                self.ack_kind(op, &ack.delivery, (of_ack(&ack), None), replies, context)
             }
             Request::Nack(nack) => {
-                self.verdict(op, &nack.delivery, (of_nack(&nack), None), replies, context)
+                self.ack_kind(op, &nack.delivery, (of_nack(&nack), None), replies, context)
             }
             Request::NackWithDetail(nack, text) => {
                 let detail = (!nack.options.release).then_some(text);
-                self.verdict(op, &nack.delivery, (of_nack(&nack), detail), replies, context)
+                self.ack_kind(op, &nack.delivery, (of_nack(&nack), detail), replies, context)
             }
             Request::Pull(pull) => match self.get(pull.member.subscription_id) {
                 Ok(subscription) if subscription.is_stream() => {
@@ -181,9 +181,9 @@ impl Consumer {
     }
 
     /// Handles mail that is addressed to a member. Mail for one that has left is dropped.
-    pub fn handle_mail(
+    pub fn handle_message(
         &mut self,
-        mail: ToConnection,
+        message: ToConnection,
         replies: &mut Replies,
         context: &mut Context,
     ) {
@@ -192,18 +192,18 @@ impl Consumer {
         | ToConnection::Delivered { member, .. }
         | ToConnection::Ended { member, .. }
         | ToConnection::Notice(Notice { member, .. })
-        | ToConnection::Expelled(member)) = mail
+        | ToConnection::Expelled(member)) = message
         else {
-            return self.handle_news(mail, replies, context.now_ms);
+            return self.handle_news(message, replies, context.now_ms);
         };
         let Some(&id) = self.members.get(&member) else {
             if let Some(joining) = &mut self.joining {
-                joining.early_mail.push(mail);
+                joining.early_message.push(message);
             }
             return;
         };
         let subscription = self.subscriptions.get_mut(&id).expect("a member has a subscription");
-        match mail {
+        match message {
             ToConnection::Ready { shard, .. } => subscription.handle_ready(shard),
             ToConnection::Called { shard, .. } => subscription.handle_called(shard),
             ToConnection::Delivered { shard, runs, alone, next, .. } => {
@@ -226,12 +226,12 @@ impl Consumer {
         }
     }
 
-    /// Handles what the relay says of a leader, which concerns every subscription that it serves.
-    fn handle_news(&mut self, mail: ToConnection, replies: &mut Replies, now_ms: u64) {
+    /// Handles what the RPC client says of a leader, which concerns every subscription that it serves.
+    fn handle_news(&mut self, message: ToConnection, replies: &mut Replies, now_ms: u64) {
         for (&id, subscription) in &mut self.subscriptions {
-            match mail {
-                ToConnection::Lost(shard, era) => {
-                    for notice in subscription.handle_lost(shard, era, now_ms) {
+            match message {
+                ToConnection::Lost(shard, leader_epoch) => {
+                    for notice in subscription.handle_lost(shard, leader_epoch, now_ms) {
                         subscription.handle_notice(
                             self.notices.open(id, notice),
                             &notice,
@@ -252,31 +252,31 @@ impl Consumer {
         if let (
             Some(joining),
             ToConnection::Reached(shard) | ToConnection::Forgotten(Some(shard)),
-        ) = (&mut self.joining, mail)
+        ) = (&mut self.joining, message)
         {
-            joining.early_mail.push(ToConnection::Reached(shard));
+            joining.early_message.push(ToConnection::Reached(shard));
         }
     }
 
     /// Lends credit to the shards, as long as the client keeps up with its output. Returns the
     /// state of the subscription that has a PULL, if one has.
-    pub fn lend(
+    pub fn grant_credit(
         &mut self,
         unsent_bytes: usize,
         account: &mut Account,
         context: &mut Context,
     ) -> Option<PullState> {
-        // With the budget spent, a loan goes out only when nothing else is on its way.
-        let limit = if context.budget.has_room() { 2 * LOAN_BYTES as usize } else { 1 };
-        let (mut promised, mut pull) = (self.lent_bytes() + unsent_bytes, None);
+        // With the budget spent, a credit grant goes out only when nothing else is on its way.
+        let limit = if context.budget.has_room() { 2 * CREDIT_GRANT_BYTES as usize } else { 1 };
+        let (mut promised, mut pull) = (self.granted_bytes() + unsent_bytes, None);
         // Starting after the last lender keeps one subscription from starving the others.
         let last = self.last_lender;
         for ids in [(Excluded(last), Unbounded), (Unbounded, Included(last))] {
             for (&id, subscription) in self.subscriptions.range_mut(ids) {
-                let mut state = LendState::Lent;
-                if promised < limit && subscription.lent_bytes().is_none() {
-                    state = subscription.lend(account, context);
-                    if let Some(bytes) = subscription.lent_bytes() {
+                let mut state = GrantState::Granted;
+                if promised < limit && subscription.granted_bytes().is_none() {
+                    state = subscription.grant_credit(account, context);
+                    if let Some(bytes) = subscription.granted_bytes() {
                         (promised, self.last_lender) = (promised + bytes, id);
                     }
                 }
@@ -306,9 +306,9 @@ impl Consumer {
         self.read_pause.is_paused()
     }
 
-    /// The memory that is set aside for what the outstanding loans may bring.
-    pub fn lent_bytes(&self) -> usize {
-        self.subscriptions.values().filter_map(Subscription::lent_bytes).sum()
+    /// The memory that is set aside for what the outstanding credit grants may bring.
+    pub fn granted_bytes(&self) -> usize {
+        self.subscriptions.values().filter_map(Subscription::granted_bytes).sum()
     }
 
     /// The times at which a read pause must be reported, or credit returned.
@@ -317,10 +317,10 @@ impl Consumer {
         self.subscriptions.values().filter_map(Subscription::due_ms).chain(pause)
     }
 
-    /// The refusal to close with, if the subscriptions ended with a change of leader.
-    pub fn lost_leadership(&self, leadership: &Leadership) -> Option<Refusal> {
+    /// The error to close with, if the subscriptions ended with a change of leader.
+    pub fn lost_leadership(&self, leadership: &Leadership) -> Option<RequestError> {
         let tenure = self.tenure.filter(|_| !self.subscriptions.is_empty())?;
-        leadership.demoted_since(tenure).or(self.is_forgotten.then_some(Refusal::ReadOnly))
+        leadership.demoted_since(tenure).or(self.is_forgotten.then_some(RequestError::ReadOnly))
     }
 
     /// Whether the controller has ever been sent a SUB of this connection.
@@ -351,16 +351,16 @@ impl Consumer {
     }
 
     #[inline]
-    fn verdict(
+    fn ack_kind(
         &mut self,
         op: Op,
         delivery: &DeliveryRef,
-        (verdict, detail): (Verdict, Option<&[u8]>),
+        (ack_kind, detail): (AckKind, Option<&[u8]>),
         replies: &mut Replies,
         context: &mut Context,
     ) -> Result<(), Rejected> {
         let subscription = self.get(delivery.subscription_id)?;
-        let shard = subscription.send_verdict(delivery, verdict, detail, &mut context.outbox)?;
+        let shard = subscription.send_ack_kind(delivery, ack_kind, detail, &mut context.outbox)?;
         replies.expect(shard, op);
         Ok(())
     }
@@ -388,10 +388,10 @@ impl Consumer {
         let message = "no such notice is open; answer each notice at most once";
         let stale = || Rejected::invalid(ErrorCode::STALE_GENERATION, message);
         let (id, notice) = self.notices.answer(notice_id).ok_or_else(stale)?;
-        if let Some((shard, mail)) = self.get(id)?.give_back(&notice) {
+        if let Some((shard, message)) = self.get(id)?.give_back(&notice) {
             // Earlier ACKs must reach the shard first, or their messages would be delivered again.
             replies.seal_batches(&mut context.outbox);
-            context.outbox.tell_shard(shard, mail);
+            context.outbox.tell_shard(shard, message);
         }
         replies.ok(Reply::Empty(Op::ControlAck));
         Ok(())
@@ -408,18 +408,18 @@ impl Consumer {
 }
 
 #[inline]
-fn of_ack(&Ack { options, .. }: &Ack) -> Verdict {
+fn of_ack(&Ack { options, .. }: &Ack) -> AckKind {
     match options.earlier {
-        0 if options.progress => Verdict::Progress { cumulative: options.cumulative },
-        0 => Verdict::Ack { cumulative: options.cumulative },
-        earlier => Verdict::AckSpan(earlier),
+        0 if options.progress => AckKind::Progress { cumulative: options.cumulative },
+        0 => AckKind::Ack { cumulative: options.cumulative },
+        earlier => AckKind::AckSpan(earlier),
     }
 }
 
-fn of_nack(nack: &Nack) -> Verdict {
+fn of_nack(nack: &Nack) -> AckKind {
     match nack.reason {
-        _ if nack.options.release => Verdict::Release,
-        NackReason::Retry => Verdict::Retry { delay_ms: nack.options.delay_ms },
-        reason => Verdict::Reject { poison: reason == NackReason::Poison },
+        _ if nack.options.release => AckKind::Release,
+        NackReason::Retry => AckKind::Retry { delay_ms: nack.options.delay_ms },
+        reason => AckKind::Reject { poison: reason == NackReason::Poison },
     }
 }

@@ -3,7 +3,7 @@
 use mortarmq::protocol::{ErrorCode, Publish};
 use mortarmq_shards::content::letter::original;
 use mortarmq_shards::content::message::Content;
-use mortarmq_shards::mail::AdminRequest;
+use mortarmq_shards::messages::AdminRequest;
 use mortarmq_shards::model::{DedupId, Origin, Route};
 
 use crate::commands::Rejected;

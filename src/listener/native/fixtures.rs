@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use mortarmq::protocol::{ANY_PARTITION, Frame, Publish, PublishOptions, Reply, Response};
-use mortarmq_shards::mail::{Joined, Notice, NoticeKind, Outcome};
+use mortarmq_shards::messages::{Joined, Notice, NoticeKind, Outcome};
 use mortarmq_shards::model::{
     ConnectionId, GroupId, Health, MemberId, Role, Route, ShardId, Tier, TopicId,
 };
@@ -93,7 +93,7 @@ pub fn describe(mut frames: &[u8]) -> Vec<String> {
         all.push(match Response::decode(frame.op, frame.payload).unwrap() {
             Response::Ok(Reply::Published(published)) => format!("stored {}", published.sequence),
             Response::Ok(reply) => format!("{:?}", reply.request_op()),
-            Response::Err(refusal) => refusal.code.name().unwrap().to_owned(),
+            Response::Err(error) => error.code.name().unwrap().to_owned(),
             _ => format!("{:?}", frame.op),
         });
         frames = &frames[frame.wire_bytes()..];

@@ -2,8 +2,8 @@
 
 use mortarmq::protocol::{self, ANY_PARTITION, ErrorCode, Op, Publish, PublishOptions};
 use mortarmq_shards::content::message::Content;
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Extras, Fence};
-use mortarmq_shards::model::{DedupId, KeyEvent, Origin, Refusal, Route, TopicId};
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Extras, Fence};
+use mortarmq_shards::model::{DedupId, KeyEvent, Origin, RequestError, Route, TopicId};
 
 use super::dlq;
 use super::replies::Replies;
@@ -133,7 +133,7 @@ impl Publisher {
         }
         let &Publish { partition, producer_id, producer_seq, .. } = publish;
         if partition != ANY_PARTITION && usize::from(partition) >= route.shards.len() {
-            return Err(Refusal::UnknownPartition.into());
+            return Err(RequestError::UnknownPartition.into());
         } else if producer_id == 0 && producer_seq > 0 {
             let message = "a producer_seq needs a producer_id; set both, or neither";
             return Err(Rejected::invalid(ErrorCode::PRODUCER_SEQ_INVALID, message));

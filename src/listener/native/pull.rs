@@ -3,7 +3,7 @@
 
 use mortarmq::protocol::ErrorCode;
 
-use super::subscription::{LendState, PullState};
+use super::subscription::{GrantState, PullState};
 use crate::commands::Rejected;
 
 /// How long a PULL waits for messages that exist but need a disk read or memory, whatever its own
@@ -33,19 +33,19 @@ impl HeldPull {
         hurried: bool,
         now_ms: u64,
     ) -> Option<Result<(), Rejected>> {
-        let Some(PullState { lending, served, loading }) = state else {
+        let Some(PullState { granting, served, loading }) = state else {
             let message = "the subscription ended meanwhile; subscribe again";
             return Some(Err(Rejected::invalid(ErrorCode::UNKNOWN_MEMBER, message)));
         };
         let waited_ms = now_ms - self.since_ms;
-        match (lending, served) {
-            (LendState::Lent, _) => None,
-            (LendState::NoCredit, false) => {
+        match (granting, served) {
+            (GrantState::Granted, _) => None,
+            (GrantState::NoCredit, false) => {
                 let message = "the window is full; settle some deliveries, then pull again";
                 Some(Err(Rejected::invalid(ErrorCode::NO_CREDIT, message)))
             }
-            (LendState::NoMessages, _) if loading && waited_ms < LOAD_WAIT_MS => None,
-            (LendState::NoMemory, false) if waited_ms < LOAD_WAIT_MS => None,
+            (GrantState::NoMessages, _) if loading && waited_ms < LOAD_WAIT_MS => None,
+            (GrantState::NoMemory, false) if waited_ms < LOAD_WAIT_MS => None,
             (_, false) if !hurried && waited_ms < self.wait_ms => None,
             _ => Some(Ok(())),
         }
@@ -58,15 +58,15 @@ impl HeldPull {
 
 #[cfg(test)]
 mod tests {
-    use LendState::{Lent, NoCredit, NoDemand, NoMemory, NoMessages};
+    use GrantState::{Granted, NoCredit, NoDemand, NoMemory, NoMessages};
 
     use super::*;
 
     #[test]
     fn a_pull_is_held_only_while_something_may_still_come() {
         let (held, ok, full) = (None, Some(None), Some(Some(ErrorCode::NO_CREDIT)));
-        for (lending, served, loading, hurried, now_ms, expected) in [
-            (Lent, true, false, true, 9999, held),
+        for (granting, served, loading, hurried, now_ms, expected) in [
+            (Granted, true, false, true, 9999, held),
             (NoCredit, false, false, false, 0, full),
             (NoCredit, true, false, false, 0, ok),
             (NoDemand, true, false, false, 0, ok),
@@ -80,7 +80,7 @@ mod tests {
             (NoMemory, false, false, true, 2000, ok),
             (NoMemory, true, false, false, 0, ok),
         ] {
-            let state = PullState { lending, served, loading };
+            let state = PullState { granting, served, loading };
             let result = HeldPull::new(1, 500, 0).poll(Some(state), hurried, now_ms);
             let code = result.map(|result| result.err().map(|rejected| rejected.code()));
             assert_eq!(code, expected, "{state:?} at {now_ms}");

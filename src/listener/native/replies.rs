@@ -6,8 +6,8 @@ use std::collections::VecDeque;
 use mortarmq::protocol::{
     self, DURABILITY_QUORUM, ErrorCode, KeyHash, Op, Published, PublishedOptions, Reply,
 };
-use mortarmq_shards::mail::Outcome;
-use mortarmq_shards::model::{ConnectionId, Refusal, ShardId, Tier};
+use mortarmq_shards::messages::Outcome;
+use mortarmq_shards::model::{ConnectionId, RequestError, ShardId, Tier};
 
 use crate::commands::Rejected;
 use crate::listener::session::context::Context;
@@ -65,7 +65,7 @@ impl Replies {
     #[cold]
     pub fn reject(&mut self, op: Op, rejected: Rejected, context: &Context) {
         self.push(|output| match rejected {
-            Rejected::Refused(refusal) => encode_refusal(output, op, refusal, context),
+            Rejected::Refused(error) => encode_rejection(output, op, error, context),
             Rejected::Invalid { code, message } => encode_error(output, code, op, &message),
         });
     }
@@ -147,9 +147,9 @@ impl Replies {
                         unreachable!("a native client sends no record batch")
                     }
                     Outcome::Recorded => Reply::Empty(op).encode(output),
-                    Outcome::Refused(refusal) => {
-                        encode_refusal(output, op, refusal, context);
-                        if refusal.is_fencing() && !self.refusers.contains(&shard) {
+                    Outcome::Refused(error) => {
+                        encode_rejection(output, op, error, context);
+                        if error.is_fencing() && !self.refusers.contains(&shard) {
                             self.refusers.push(shard);
                         }
                     }
@@ -227,17 +227,17 @@ pub fn encode_error(output: &mut Vec<u8>, code: ErrorCode, request_op: Op, messa
     protocol::Refusal { code, request_op, message }.encode(output);
 }
 
-/// Encodes the ERR for a refusal by a shard or the controller. A redirection names the leader.
-pub fn encode_refusal(output: &mut Vec<u8>, op: Op, refusal: Refusal, context: &Context) {
-    let message = match refusal {
-        Refusal::NotLeader(leader) => {
+/// Encodes the ERR for an error by a shard or the controller. A redirection names the leader.
+pub fn encode_rejection(output: &mut Vec<u8>, op: Op, error: RequestError, context: &Context) {
+    let message = match error {
+        RequestError::NotLeader(leader) => {
             let members = context.shared.addresses.get();
             let address = members.nodes.get(&leader);
-            format!("leader={} {refusal}", address.map_or("unknown", |address| &address.client))
+            format!("leader={} {error}", address.map_or("unknown", |address| &address.client))
         }
-        _ => refusal.to_string(),
+        _ => error.to_string(),
     };
-    encode_error(output, error_code(refusal), op, &message);
+    encode_error(output, error_code(error), op, &message);
 }
 
 #[cfg(test)]
@@ -278,7 +278,7 @@ mod tests {
         let (replies, context) = (&mut Replies::new(ID), &mut context());
         (0..3).for_each(|shard| publish_to(shard, replies, context));
         replies.seal_batches(&mut context.outbox);
-        replies.handle_outcomes(ShardId(0), vec![Outcome::Refused(Refusal::Busy)]);
+        replies.handle_outcomes(ShardId(0), vec![Outcome::Refused(RequestError::Busy)]);
         replies.handle_outcomes(ShardId(1), vec![stored(1)]);
         replies.write_ready(context);
         assert_eq!(replies.fencing_shards().collect::<Vec<_>>(), [ShardId(0), ShardId(2)]);

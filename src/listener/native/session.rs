@@ -7,14 +7,14 @@ use mortarmq::protocol::{
     Connect, ErrorCode, Fault, Frame, MAX_FRAME_BYTES, MAX_FRAME_BYTES_BEFORE_CONNECT, Op, Publish,
     Reply, Request,
 };
-use mortarmq_shards::mail::{ToConnection, ToShard};
-use mortarmq_shards::model::{ConnectionId, Refusal};
+use mortarmq_shards::messages::{ToConnection, ToShard};
+use mortarmq_shards::model::{ConnectionId, RequestError};
 
 use super::call::{Call, Progress};
 use super::consumer::Consumer;
 use super::publisher::{Lacks, Publisher};
 use super::pull::HeldPull;
-use super::replies::{Replies, encode_error, encode_refusal};
+use super::replies::{Replies, encode_error, encode_rejection};
 use crate::listener::session::budget::Account;
 use crate::listener::session::context::Context;
 use crate::listener::session::keys::Decision;
@@ -43,7 +43,7 @@ pub struct NativeSession {
     consumer: Consumer,
     wait: Option<Wait>,
     /// Why the controller gave no route for the topic of the next request, or no key hash.
-    unresolved: Option<Refusal>,
+    unresolved: Option<RequestError>,
     closing: Option<Closing>,
 }
 
@@ -89,8 +89,8 @@ impl Session for NativeSession {
         frame
     }
 
-    fn handle_mail(&mut self, mail: ToConnection, context: &mut Context) {
-        match mail {
+    fn handle_message(&mut self, message: ToConnection, context: &mut Context) {
+        match message {
             ToConnection::Answers { shard, outcomes } => {
                 self.replies.handle_outcomes(shard, outcomes)
             }
@@ -103,7 +103,7 @@ impl Session for NativeSession {
                 self.follow(progress);
                 self.resume_parsing(context);
             }
-            mail => self.consumer.handle_mail(mail, &mut self.replies, context),
+            message => self.consumer.handle_message(message, &mut self.replies, context),
         }
     }
 
@@ -117,12 +117,12 @@ impl Session for NativeSession {
             self.timeouts.restart_output(context.now_ms);
         }
         self.follow_reload(context);
-        if let Some(refusal) = self.consumer.lost_leadership(&context.leadership) {
+        if let Some(error) = self.consumer.lost_leadership(&context.leadership) {
             let mut last_frame = Vec::new();
-            encode_refusal(&mut last_frame, Op::Err, refusal, context);
+            encode_rejection(&mut last_frame, Op::Err, error, context);
             self.close(last_frame, 0, false, context);
         }
-        while self.reply_and_lend(context) {
+        while self.reply_and_grant(context) {
             self.resume_parsing(context);
         }
         if self.input.has_ended() && self.wait.is_none() {
@@ -135,7 +135,7 @@ impl Session for NativeSession {
         {
             self.replies.output().append(&mut closing.last_frame);
         }
-        let bytes = self.input.shrink() + self.replies.shrink() + self.consumer.lent_bytes();
+        let bytes = self.input.shrink() + self.replies.shrink() + self.consumer.granted_bytes();
         context.budget.charge(&mut self.account, bytes);
     }
 
@@ -310,9 +310,9 @@ impl NativeSession {
                 let progress = Call::command(self.id, json, login, &mut self.replies, context);
                 self.follow(progress);
             }
-            _ if let Some(refusal) = context.leadership.redirection() => {
+            _ if let Some(error) = context.leadership.redirection() => {
                 self.unresolved = None;
-                self.replies.reject(op, refusal.into(), context);
+                self.replies.reject(op, error.into(), context);
             }
             (Request::Declare(declare), Some(login)) => {
                 match Call::declare(self.id, &declare, login, &mut context.outbox) {
@@ -396,29 +396,29 @@ impl NativeSession {
             self.wait = Some(Wait::Controller(call));
             return false;
         }
-        let refusal = self.resolve(Op::Publish, publish.topic_id, context);
-        if refusal.is_some_and(Refusal::is_fencing) {
+        let error = self.resolve(Op::Publish, publish.topic_id, context);
+        if error.is_some_and(RequestError::is_fencing) {
             self.publisher.fence(publish);
         }
-        refusal.is_some()
+        error.is_some()
     }
 
     /// The first time that a request needs a route, asks the controller for it and returns `None`.
     /// If the request comes back because that failed, refuses it and returns why.
     #[cold]
-    fn resolve(&mut self, op: Op, topic_id: u16, context: &mut Context) -> Option<Refusal> {
-        let refusal = self.unresolved.take();
-        match refusal {
-            Some(Refusal::ReadOnly) if op == Op::Subscribe => {
-                self.replies.reject(op, Refusal::MetadataReadOnly.into(), context);
+    fn resolve(&mut self, op: Op, topic_id: u16, context: &mut Context) -> Option<RequestError> {
+        let error = self.unresolved.take();
+        match error {
+            Some(RequestError::ReadOnly) if op == Op::Subscribe => {
+                self.replies.reject(op, RequestError::MetadataReadOnly.into(), context);
             }
-            Some(refusal) => self.replies.reject(op, refusal.into(), context),
+            Some(error) => self.replies.reject(op, error.into(), context),
             None => {
                 let call = Call::resolve(self.id, topic_id, &mut context.outbox);
                 self.wait = Some(Wait::Controller(call));
             }
         }
-        refusal
+        error
     }
 
     fn follow(&mut self, progress: Progress) {
@@ -430,14 +430,14 @@ impl NativeSession {
                 self.unresolved = answer.as_ref().err().copied();
                 self.publisher.searched(answer.ok());
             }
-            Progress::Resolved(refusal) => self.unresolved = refusal,
+            Progress::Resolved(error) => self.unresolved = error,
         }
     }
 
     /// Writes the replies that are ready, and lends credit. Returns whether that ended a wait.
-    fn reply_and_lend(&mut self, context: &mut Context) -> bool {
+    fn reply_and_grant(&mut self, context: &mut Context) -> bool {
         self.replies.write_ready(context);
-        let served = self.consumer.lend(self.replies.unsent().len(), &mut self.account, context);
+        let served = self.consumer.grant_credit(self.replies.unsent().len(), &mut self.account, context);
         match &self.wait {
             Some(Wait::EarlierReplies) if self.has_room_for_large_reply() => {}
             Some(Wait::Rate)

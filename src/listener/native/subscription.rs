@@ -2,7 +2,7 @@
 //! deliver as MSG frames.
 //!
 //! A shard says that it is ready, is lent credit, and answers at once with deliveries. Only one
-//! loan is out at a time, so the window cannot be overspent.
+//! credit grant is out at a time, so the window cannot be overspent.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -10,11 +10,11 @@ use fnv::FnvHashMap;
 use mortarmq::protocol::{
     self, CreditMode, CreditWindow, DeliveryRef, Headers, Msg, MsgOptions, Response,
 };
-use mortarmq_shards::mail::{
-    Disposition, Joined, Loan, Next, Notice, NoticeKind, Run, ToController, ToShard, Verdict,
+use mortarmq_shards::messages::{
+    Disposition, Joined, CreditGrant, Next, Notice, NoticeKind, Run, ToController, ToShard, AckKind,
 };
 use mortarmq_shards::model::{
-    ConnectionId, MemberId, Origin, PartitionId, Refusal, ShardId, Window,
+    ConnectionId, MemberId, Origin, PartitionId, RequestError, ShardId, Window,
 };
 
 use super::credit::{Credit, window};
@@ -22,14 +22,14 @@ use crate::listener::session::budget::Account;
 use crate::listener::session::context::Context;
 use crate::listener::session::outbox::Outbox;
 
-/// The usual size of a loan. A larger value is delivered only after its shard has announced it.
+/// The usual size of a credit grant. A larger value is delivered only after its shard has announced it.
 /// This is several socket reads' worth, so that a consumer outruns its producers and is served from
 /// the cache.
-pub const LOAN_BYTES: u64 = 1 << 20;
-/// The size of a loan while the memory budget is spent.
-const SMALL_LOAN_BYTES: u64 = 16 << 10;
-/// The free credit is split among the ready shards, but into loans of at least this many messages.
-const LOAN_MIN_COUNT: u32 = 8;
+pub const CREDIT_GRANT_BYTES: u64 = 1 << 20;
+/// The size of a credit grant while the memory budget is spent.
+const SMALL_CREDIT_GRANT_BYTES: u64 = 16 << 10;
+/// The free credit is split among the ready shards, but into credit grants of at least this many messages.
+const CREDIT_GRANT_MIN_COUNT: u32 = 8;
 
 /// What the client asked for.
 #[derive(Clone, Copy, Debug)]
@@ -51,7 +51,7 @@ pub struct Subscription {
     stream: bool,
     extended: bool,
     credit: Credit,
-    /// The shards that have messages, in the order in which they get loans.
+    /// The shards that have messages, in the order in which they get credit grants.
     ready: VecDeque<ShardId>,
     /// Those of them that wait to hear whether it can lend now.
     calling: Vec<ShardId>,
@@ -59,8 +59,8 @@ pub struct Subscription {
     blocked: Option<Next>,
     /// The shards that are reading messages from disk.
     loading: Vec<ShardId>,
-    /// The memory that is set aside for the outstanding loan, if there is one.
-    lent_bytes: Option<usize>,
+    /// The memory that is set aside for the outstanding credit grant, if there is one.
+    granted_bytes: Option<usize>,
     /// A message that may crash its consumer is in flight, so nothing else is delivered.
     alone: bool,
     /// Set while a PULL is held.
@@ -80,10 +80,10 @@ struct Demand {
     served: bool,
 }
 
-/// Whether a loan is out, or why not.
+/// Whether a credit grant is out, or why not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LendState {
-    Lent,
+pub enum GrantState {
+    Granted,
     NoMessages,
     NoCredit,
     NoDemand,
@@ -93,7 +93,7 @@ pub enum LendState {
 /// How a held PULL is doing.
 #[derive(Clone, Copy, Debug)]
 pub struct PullState {
-    pub lending: LendState,
+    pub granting: GrantState,
     /// Whether it has been given any message.
     pub served: bool,
     /// Whether a shard is reading messages from disk for it.
@@ -114,7 +114,7 @@ impl Subscription {
             calling: Vec::new(),
             blocked: None,
             loading: Vec::new(),
-            lent_bytes: None,
+            granted_bytes: None,
             alone: false,
             demand: None,
             out: FnvHashMap::default(),
@@ -130,8 +130,8 @@ impl Subscription {
         self.stream
     }
 
-    pub fn lent_bytes(&self) -> Option<usize> {
-        self.lent_bytes
+    pub fn granted_bytes(&self) -> Option<usize> {
+        self.granted_bytes
     }
 
     /// When the credit of ended deliveries must be returned.
@@ -149,9 +149,9 @@ impl Subscription {
         (0..self.shards.len()).for_each(|at| self.handle_ready(self.shards[at]));
     }
 
-    pub fn pull_state(&self, lending: LendState) -> Option<PullState> {
+    pub fn pull_state(&self, granting: GrantState) -> Option<PullState> {
         let loading = !self.loading.is_empty();
-        self.demand.map(|demand| PullState { lending, served: demand.served, loading })
+        self.demand.map(|demand| PullState { granting, served: demand.served, loading })
     }
 
     pub fn end_pull(&mut self) {
@@ -159,8 +159,8 @@ impl Subscription {
     }
 
     /// Lends credit to the first ready shard, if there is credit, demand and memory.
-    pub fn lend(&mut self, account: &mut Account, context: &mut Context) -> LendState {
-        assert!(self.lent_bytes.is_none(), "two loans could spend the same credit");
+    pub fn grant_credit(&mut self, account: &mut Account, context: &mut Context) -> GrantState {
+        assert!(self.granted_bytes.is_none(), "two loans could spend the same credit");
         self.credit.return_if_due(context.now_ms);
         let idle = self.credit.is_idle();
         if (idle && (self.alone || self.blocked.is_some())) || self.demand.is_some() {
@@ -175,23 +175,23 @@ impl Subscription {
         // With nothing in flight any message may go, even one that is larger than the window.
         let covered = idle || (self.blocked != Some(Next::Alone) && wanted <= bytes);
         if self.alone || count == 0 || bytes == 0 || !covered {
-            return LendState::NoCredit;
+            return GrantState::NoCredit;
         }
         let whole_window = Demand { count, value_bytes: bytes, served: false };
         let is_unmet = |demand: &Demand| {
             demand.count > 0 && !(demand.served && demand.value_bytes < wanted.max(1))
         };
         let demand = self.demand.or(self.stream.then_some(whole_window));
-        let Some(demand) = demand.filter(is_unmet) else { return LendState::NoDemand };
-        let Some(&shard) = self.ready.front() else { return LendState::NoMessages };
-        let usual = if context.budget.has_room() { LOAN_BYTES } else { SMALL_LOAN_BYTES };
+        let Some(demand) = demand.filter(is_unmet) else { return GrantState::NoDemand };
+        let Some(&shard) = self.ready.front() else { return GrantState::NoMessages };
+        let usual = if context.budget.has_room() { CREDIT_GRANT_BYTES } else { SMALL_CREDIT_GRANT_BYTES };
         if wanted > usual && !context.budget.grant(account) {
-            return LendState::NoMemory;
+            return GrantState::NoMemory;
         }
         let most = wanted.max(usual);
         let value_bytes = bytes.min(demand.value_bytes).min(most);
-        let share = count.div_ceil(self.ready.len() as u32).max(LOAN_MIN_COUNT);
-        let loan = Loan {
+        let share = count.div_ceil(self.ready.len() as u32).max(CREDIT_GRANT_MIN_COUNT);
+        let credit_grant = CreditGrant {
             connection: self.connection,
             member: self.joined.member,
             count: share.min(count).min(demand.count),
@@ -202,9 +202,9 @@ impl Subscription {
         };
         self.ready.pop_front();
         self.calling.retain(|calling| *calling != shard);
-        (self.lent_bytes, self.blocked) = (Some(most as usize), None);
-        context.outbox.tell_shard(shard, ToShard::Lend(loan));
-        LendState::Lent
+        (self.granted_bytes, self.blocked) = (Some(most as usize), None);
+        context.outbox.tell_shard(shard, ToShard::GrantCredit(credit_grant));
+        GrantState::Granted
     }
 
     /// A shard has messages for this member.
@@ -221,7 +221,7 @@ impl Subscription {
         self.calling.push(shard);
     }
 
-    /// Tells the shards that called, and got no loan, to try another member.
+    /// Tells the shards that called, and got no credit grant, to try another member.
     #[inline]
     pub fn pass(&mut self, outbox: &mut Outbox) {
         for shard in self.calling.drain(..) {
@@ -229,7 +229,7 @@ impl Subscription {
         }
     }
 
-    /// Ends the loan: spends credit on its deliveries, and appends their MSG frames to `output`.
+    /// Ends the credit grant: spends credit on its deliveries, and appends their MSG frames to `output`.
     pub fn handle_delivered(
         &mut self,
         shard: ShardId,
@@ -238,8 +238,8 @@ impl Subscription {
         next: Next,
         output: &mut Vec<u8>,
     ) {
-        debug_assert!(self.lent_bytes.is_some(), "a shard delivers only against a loan");
-        (self.lent_bytes, self.alone) = (None, self.alone || alone);
+        debug_assert!(self.granted_bytes.is_some(), "a shard delivers only against a loan");
+        (self.granted_bytes, self.alone) = (None, self.alone || alone);
         for run in runs {
             self.credit.spend(run.count, run.value_bytes);
             let out = self.out.entry(shard).or_default();
@@ -255,7 +255,7 @@ impl Subscription {
             Next::Idle => {}
             Next::Loading => self.loading.push(shard),
             Next::More => self.handle_ready(shard),
-            // It has just delivered, so the other shards go first. Its next loan will tell us again
+            // It has just delivered, so the other shards go first. Its next credit grant will tell us again
             // what it needs.
             Next::Wants(_) | Next::Alone if !runs.is_empty() && !self.ready.is_empty() => {
                 self.handle_ready(shard)
@@ -283,7 +283,7 @@ impl Subscription {
     }
 
     /// A shard's leader is gone, with its deliveries. Returns the notices that it can no longer send.
-    pub fn handle_lost(&mut self, shard: ShardId, era: u64, now_ms: u64) -> Vec<Notice> {
+    pub fn handle_lost(&mut self, shard: ShardId, leader_epoch: u64, now_ms: u64) -> Vec<Notice> {
         if let Some(&(count, value_bytes)) = self.out.get(&shard) {
             self.handle_ended(shard, count, value_bytes, now_ms);
         }
@@ -292,7 +292,7 @@ impl Subscription {
         let void = self
             .owned
             .values()
-            .filter(|own| shards[usize::from(own.partition.number())] == shard && own.era() <= era);
+            .filter(|own| shards[usize::from(own.partition.number())] == shard && own.leader_epoch() <= leader_epoch);
         void.map(|own| own.revoked()).collect()
     }
 
@@ -340,20 +340,20 @@ impl Subscription {
 
     /// Adds an ACK or NACK to a shard's batch, and returns that shard.
     #[inline]
-    pub fn send_verdict(
+    pub fn send_ack_kind(
         &self,
         delivery: &DeliveryRef,
-        verdict: Verdict,
+        ack_kind: AckKind,
         detail: Option<&[u8]>,
         outbox: &mut Outbox,
-    ) -> Result<ShardId, Refusal> {
+    ) -> Result<ShardId, RequestError> {
         let Joined { member, group, ref route, .. } = self.joined;
         let DeliveryRef { topic_id, partition, sequence, delivery_id, ownership_epoch, .. } =
             *delivery;
         if topic_id != route.wire_id {
-            return Err(Refusal::UnknownDelivery);
+            return Err(RequestError::UnknownDelivery);
         }
-        let shard = *route.shards.get(usize::from(partition)).ok_or(Refusal::UnknownPartition)?;
+        let shard = *route.shards.get(usize::from(partition)).ok_or(RequestError::UnknownPartition)?;
         let partition = route.topic.partition(partition);
         let disposition = Disposition {
             member,
@@ -362,9 +362,9 @@ impl Subscription {
             sequence,
             delivery_id,
             ownership_epoch,
-            verdict,
+            ack_kind,
         };
-        outbox.verdict(shard, disposition, detail);
+        outbox.ack_kind(shard, disposition, detail);
         Ok(shard)
     }
 
@@ -439,11 +439,11 @@ mod tests {
         subscription
     }
 
-    fn lend(subscription: &mut Subscription) -> Result<(u16, Loan), LendState> {
+    fn grant_credit(subscription: &mut Subscription) -> Result<(u16, CreditGrant), GrantState> {
         let mut context = context();
-        let state = subscription.lend(&mut Account::new(ID), &mut context);
+        let state = subscription.grant_credit(&mut Account::new(ID), &mut context);
         match context.outbox.drain().next() {
-            Some(Outgoing::Shard(shard, ToShard::Lend(loan))) => Ok((shard.0, loan)),
+            Some(Outgoing::Shard(shard, ToShard::GrantCredit(credit_grant))) => Ok((shard.0, credit_grant)),
             _ => Err(state),
         }
     }
@@ -458,20 +458,20 @@ mod tests {
         for (expected, next) in
             [((0, 50), Next::More), ((1, 50), Next::Idle), ((0, 100), Next::Idle)]
         {
-            let (shard, loan) = lend(subscription).unwrap();
-            assert_eq!((shard, loan.count), expected);
+            let (shard, credit_grant) = grant_credit(subscription).unwrap();
+            assert_eq!((shard, credit_grant.count), expected);
             deliver_nothing(subscription, shard, next);
         }
-        assert_eq!(lend(subscription).err(), Some(LendState::NoMessages));
+        assert_eq!(grant_credit(subscription).err(), Some(GrantState::NoMessages));
     }
 
     #[test]
     fn without_stream_only_a_pull_lends_and_within_its_limits() {
         let subscription = &mut ready(false);
-        assert_eq!(lend(subscription).err(), Some(LendState::NoDemand));
+        assert_eq!(grant_credit(subscription).err(), Some(GrantState::NoDemand));
         subscription.begin_pull(3, 10);
-        let (_, loan) = lend(subscription).unwrap();
-        assert_eq!((loan.count, loan.value_bytes, loan.first_bytes), (3, 10, 1000));
+        let (_, credit_grant) = grant_credit(subscription).unwrap();
+        assert_eq!((credit_grant.count, credit_grant.value_bytes, credit_grant.first_bytes), (3, 10, 1000));
     }
 
     #[test]
@@ -479,13 +479,13 @@ mod tests {
         let subscription = &mut ready(true);
         subscription.credit.spend(1, 10);
         subscription.out.insert(ShardId(0), (1, 10));
-        lend(subscription).unwrap();
+        grant_credit(subscription).unwrap();
         deliver_nothing(subscription, 0, Next::Wants(5000));
-        assert_eq!(lend(subscription).err(), Some(LendState::NoCredit));
+        assert_eq!(grant_credit(subscription).err(), Some(GrantState::NoCredit));
 
         subscription.handle_ended(ShardId(0), 1, 10, 0);
-        lend(subscription).unwrap();
+        grant_credit(subscription).unwrap();
         deliver_nothing(subscription, 0, Next::Wants(5000));
-        assert!(matches!(lend(subscription), Ok((0, Loan { idle: true, .. }))));
+        assert!(matches!(grant_credit(subscription), Ok((0, CreditGrant { idle: true, .. }))));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use mortarmq_shards::model::{Health, Map, Refusal, ShardId, Tier};
+use mortarmq_shards::model::{Health, Map, RequestError, ShardId, Tier};
 
 pub struct Leadership {
     health: Health,
@@ -44,9 +44,9 @@ impl Leadership {
         self.map.lead(shard).map_or(self.health.tier, |lead| lead.tier)
     }
 
-    /// The refusal that sends a client to the leader, if this node follows one.
-    pub fn redirection(&self) -> Option<Refusal> {
-        self.health.redirection().map(Refusal::NotLeader)
+    /// The error that sends a client to the leader, if this node follows one.
+    pub fn redirection(&self) -> Option<RequestError> {
+        self.health.redirection().map(RequestError::NotLeader)
     }
 
     pub fn tenure(&self) -> Tenure {
@@ -55,9 +55,9 @@ impl Leadership {
 
     /// The redirection to send if the node has been a follower since `tenure`, even if it no longer
     /// is one. Becoming a follower ends every group membership.
-    pub fn demoted_since(&self, tenure: Tenure) -> Option<Refusal> {
+    pub fn demoted_since(&self, tenure: Tenure) -> Option<RequestError> {
         debug_assert!(tenure.0 <= self.demotions);
-        (tenure.0 != self.demotions).then_some(Refusal::NotLeader(self.demoted_by))
+        (tenure.0 != self.demotions).then_some(RequestError::NotLeader(self.demoted_by))
     }
 }
 
@@ -74,10 +74,10 @@ mod tests {
         let before = leadership.tenure();
         assert!(leadership.update(health(Role::Follower, 2)));
         assert!(!leadership.update(health(Role::Follower, 3)));
-        assert_eq!(leadership.redirection(), Some(Refusal::NotLeader(3)));
+        assert_eq!(leadership.redirection(), Some(RequestError::NotLeader(3)));
         assert!(!leadership.update(health(Role::Leader, 1)));
         assert_eq!(leadership.redirection(), None);
-        assert_eq!(leadership.demoted_since(before), Some(Refusal::NotLeader(2)));
+        assert_eq!(leadership.demoted_since(before), Some(RequestError::NotLeader(2)));
         assert_eq!(leadership.demoted_since(leadership.tenure()), None);
     }
 }

@@ -6,7 +6,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use mortarmq_shards::content::message::Content;
-use mortarmq_shards::mail::{
+use mortarmq_shards::messages::{
     self, Disposition, Extras, Op, Outcome, Requests, ToController, ToShard,
 };
 use mortarmq_shards::model::report::Filter;
@@ -38,7 +38,7 @@ struct Batch {
 
 #[derive(Default)]
 pub struct Outbox {
-    mail: Vec<Outgoing>,
+    message: Vec<Outgoing>,
     /// Indexed by shard. They belong to the connection that is being read.
     batches: Vec<Batch>,
     /// The shards whose batches are not empty.
@@ -68,13 +68,13 @@ impl Outbox {
             batch.contents.reserve(share_bytes);
         }
         let content_bytes = content.encode(&mut batch.contents);
-        let publish = mail::Publish { partition, origin, content_bytes };
+        let publish = messages::Publish { partition, origin, content_bytes };
         batch.ops.push(extras.map_or(Op::Publish(publish), |extras| Op::Job(publish, extras)));
     }
 
     /// Adds a verdict to its shard's batch.
     #[inline]
-    pub fn verdict(&mut self, shard: ShardId, disposition: Disposition, detail: Option<&[u8]>) {
+    pub fn ack_kind(&mut self, shard: ShardId, disposition: Disposition, detail: Option<&[u8]>) {
         let batch = self.batch(shard);
         let Some(detail) = detail else { return batch.ops.push(Op::Disposition(disposition)) };
         batch.contents.extend_from_slice(detail);
@@ -88,27 +88,27 @@ impl Outbox {
             let ops_bytes = ops.len() * (size_of::<Op>() + size_of::<Outcome>());
             sealed(shard, 256 + contents.len() + ops_bytes);
             let requests = Requests { connection, ops, contents };
-            self.mail.push(Outgoing::Shard(shard, ToShard::Requests(requests)));
+            self.message.push(Outgoing::Shard(shard, ToShard::Requests(requests)));
         }
     }
 
     /// Queues mail for a shard. It overtakes batches that are not sealed yet.
-    pub fn tell_shard(&mut self, shard: ShardId, mail: ToShard) {
-        self.mail.push(Outgoing::Shard(shard, mail));
+    pub fn tell_shard(&mut self, shard: ShardId, message: ToShard) {
+        self.message.push(Outgoing::Shard(shard, message));
     }
 
-    pub fn tell_controller(&mut self, mail: ToController) {
-        self.mail.push(Outgoing::Controller(mail));
+    pub fn tell_controller(&mut self, message: ToController) {
+        self.message.push(Outgoing::Controller(message));
     }
 
     pub fn request_listing(&mut self, filter: Filter, request: ListingRequest) {
-        self.mail.push(Outgoing::Listing(filter, request));
+        self.message.push(Outgoing::Listing(filter, request));
     }
 
     /// Takes the mail, in the order in which it must be sent.
     pub fn drain(&mut self) -> impl Iterator<Item = Outgoing> {
         assert!(self.open.is_empty(), "an unsealed batch would go out as the next connection's");
-        self.mail.drain(..)
+        self.message.drain(..)
     }
 
     #[inline(always)]
@@ -151,7 +151,7 @@ mod tests {
     fn one_read_makes_one_batch_for_each_shard() {
         let (mut outbox, mut sealed) = (outbox_with_publishes(&[2, 0, 2]), Vec::new());
         outbox.seal(ConnectionId::new(0, 0), |shard, _| sealed.push(shard.0));
-        let batches = outbox.drain().map(|mail| match mail {
+        let batches = outbox.drain().map(|message| match message {
             Outgoing::Shard(shard, ToShard::Requests(batch)) => (shard.0, batch.ops.len()),
             _ => panic!("only batches were queued"),
         });

@@ -12,10 +12,10 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{self, Poll, Wake, Waker};
 
-use mortarmq_shards::mail::{
+use mortarmq_shards::messages::{
     AdminAnswer, AdminRequest, Directory, QueryAnswer, ToConnection, ToController, ToShard,
 };
-use mortarmq_shards::model::{ConnectionId, Health, Refusal, ShardId};
+use mortarmq_shards::model::{ConnectionId, Health, RequestError, ShardId};
 
 use super::budget::{Account, Budget};
 use super::context::Context;
@@ -54,7 +54,7 @@ pub struct Port {
     to_controller: RefCell<Vec<ToController>>,
     /// The shards that have to hear of the connection's end.
     told: RefCell<BTreeSet<ShardId>>,
-    answer: Cell<Option<Result<AdminAnswer, Refusal>>>,
+    answer: Cell<Option<Result<AdminAnswer, RequestError>>>,
 }
 
 /// Set by a handler that has yielded.
@@ -105,8 +105,8 @@ impl Port {
         self.health.set(context.leadership.health());
     }
 
-    pub fn receive(&self, mail: ToConnection) {
-        match mail {
+    pub fn receive(&self, message: ToConnection) {
+        match message {
             ToConnection::Answer(answer) => self.answer.set(Some(answer)),
             other => self.inbox.borrow_mut().push(other),
         }
@@ -147,8 +147,8 @@ impl Port {
         self.to_shards
             .borrow_mut()
             .drain(..)
-            .for_each(|(shard, mail)| outbox.tell_shard(shard, mail));
-        self.to_controller.borrow_mut().drain(..).for_each(|mail| outbox.tell_controller(mail));
+            .for_each(|(shard, message)| outbox.tell_shard(shard, message));
+        self.to_controller.borrow_mut().drain(..).for_each(|message| outbox.tell_controller(message));
     }
 
     pub fn close(&self, outbox: &mut Outbox) {
@@ -166,18 +166,18 @@ impl Port {
         self.token.borrow().clone()
     }
 
-    pub fn tell_shard(&self, shard: ShardId, mail: ToShard) {
+    pub fn tell_shard(&self, shard: ShardId, message: ToShard) {
         self.told.borrow_mut().insert(shard);
-        self.to_shards.borrow_mut().push((shard, mail));
+        self.to_shards.borrow_mut().push((shard, message));
     }
 
-    pub fn tell_controller(&self, mail: ToController) {
-        self.to_controller.borrow_mut().push(mail);
+    pub fn tell_controller(&self, message: ToController) {
+        self.to_controller.borrow_mut().push(message);
     }
 
     /// Waits for the oldest mail of a kind. The rest stays in the inbox.
-    pub async fn next_mail(&self, is_wanted: impl Fn(&ToConnection) -> bool) -> ToConnection {
-        until(|| self.inbox.borrow_mut().extract_if(.., |mail| is_wanted(mail)).next()).await
+    pub async fn next_message(&self, is_wanted: impl Fn(&ToConnection) -> bool) -> ToConnection {
+        until(|| self.inbox.borrow_mut().extract_if(.., |message| is_wanted(message)).next()).await
     }
 
     /// Waits until something holds, and says whether that was by the deadline.
@@ -188,19 +188,19 @@ impl Port {
         holds()
     }
 
-    pub async fn ask(&self, request: AdminRequest) -> Result<AdminAnswer, Refusal> {
+    pub async fn ask(&self, request: AdminRequest) -> Result<AdminAnswer, RequestError> {
         self.tell_controller(ToController::Ask(self.id, request.by(&self.token().principal)));
         until(|| self.answer.take()).await
     }
 
-    pub async fn query(&self, request: AdminRequest) -> Result<Vec<QueryAnswer>, Refusal> {
+    pub async fn query(&self, request: AdminRequest) -> Result<Vec<QueryAnswer>, RequestError> {
         match self.ask(request).await? {
             AdminAnswer::QueryAnswers(answers) => Ok(answers),
             other => unreachable!("{other:?} does not answer a query"),
         }
     }
 
-    pub async fn directory(&self, names: Option<BTreeSet<&str>>) -> Result<Directory, Refusal> {
+    pub async fn directory(&self, names: Option<BTreeSet<&str>>) -> Result<Directory, RequestError> {
         let names = names.map(|names| names.into_iter().map(str::to_owned).collect());
         match self.ask(AdminRequest::Directory(names)).await? {
             AdminAnswer::Directory(directory) => Ok(directory),

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use mortarmq_shards::mail::Queue;
+use mortarmq_shards::messages::Queue;
 use mortarmq_shards::model::QueueName;
 
 /// A queue, with the id of the cluster that has it.

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use mortarmq_shards::mail::Listed;
+use mortarmq_shards::messages::Listed;
 use mortarmq_shards::model::TopicId;
 
 /// A change to a topic's settings reaches every executor within this time.

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use mortarmq_shards::mail::ToConnection;
+use mortarmq_shards::messages::ToConnection;
 use mortarmq_shards::model::ConnectionId;
 use mortarmq_shards::runtime::Stream;
 
@@ -64,7 +64,7 @@ pub trait Session {
     fn too_many_connections() -> Vec<u8>;
 
     /// Takes mail from a shard or the controller.
-    fn handle_mail(&mut self, mail: ToConnection, context: &mut Context);
+    fn handle_message(&mut self, message: ToConnection, context: &mut Context);
 
     /// The node is stopping: answer what has been read, and then close.
     fn handle_stop(&mut self, context: &mut Context);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use mortarmq_shards::mail::QueueChange;
+use mortarmq_shards::messages::QueueChange;
 use mortarmq_shards::model::{AGE_IS_DEFAULT, QueueName};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -194,7 +194,7 @@ impl Settings {
     }
 
     pub fn note(&mut self, name: &str, value: Option<String>) {
-        self.change.notes.push((name.to_owned(), value));
+        self.change.properties.push((name.to_owned(), value));
     }
 
     fn set_number(&mut self, name: &str, number: u64) {

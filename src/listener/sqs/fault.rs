@@ -1,7 +1,7 @@
 //! SQS's errors.
 
 use hyper::StatusCode;
-use mortarmq_shards::model::Refusal;
+use mortarmq_shards::model::RequestError;
 
 use crate::auth::Denied;
 
@@ -86,22 +86,22 @@ impl Code {
     }
 }
 
-impl From<Refusal> for Fault {
-    fn from(refusal: Refusal) -> Self {
-        match refusal {
-            Refusal::UnknownTopic | Refusal::UnknownGroup => Code::QueueDoesNotExist
+impl From<RequestError> for Fault {
+    fn from(error: RequestError) -> Self {
+        match error {
+            RequestError::UnknownTopic | RequestError::UnknownGroup => Code::QueueDoesNotExist
                 .because("the queue does not exist; create it, or make its group shared"),
-            Refusal::UnknownDelivery => Code::MessageNotInflight
+            RequestError::UnknownDelivery => Code::MessageNotInflight
                 .because("that receipt is not in flight any more; receive the message again"),
-            Refusal::DeadLettered => Code::ReceiptHandleIsInvalid.because(refusal),
-            Refusal::NotOwner => Code::AccessDenied.because(refusal),
-            Refusal::Quota(_) | Refusal::TopicFull => Code::OverLimit.because(refusal),
-            Refusal::QueueOverLimit(..) => Code::InvalidAttributeValue.because(refusal),
-            Refusal::KeysDisagree | Refusal::ReservedName => invalid(refusal),
-            Refusal::KeyMissing => {
-                Code::MissingParameter.because(format!("{refusal}; give it as MessageGroupId"))
+            RequestError::DeadLettered => Code::ReceiptHandleIsInvalid.because(error),
+            RequestError::NotOwner => Code::AccessDenied.because(error),
+            RequestError::Quota(_) | RequestError::TopicFull => Code::OverLimit.because(error),
+            RequestError::QueueOverLimit(..) => Code::InvalidAttributeValue.because(error),
+            RequestError::KeysDisagree | RequestError::ReservedName => invalid(error),
+            RequestError::KeyMissing => {
+                Code::MissingParameter.because(format!("{error}; give it as MessageGroupId"))
             }
-            _ => Code::ServiceUnavailable.because(refusal),
+            _ => Code::ServiceUnavailable.because(error),
         }
     }
 }

@@ -1,10 +1,10 @@
 //! Runs bytes through a session, for the tests and the fuzzer.
 
-use mortarmq_shards::mail::{
+use mortarmq_shards::messages::{
     AdminAnswer, AdminRequest, Directory, Next, Outcome, Queue, QueueRequest, Taken, ToConnection,
     ToController, ToShard,
 };
-use mortarmq_shards::model::{GroupId, Refusal};
+use mortarmq_shards::model::{GroupId, RequestError};
 
 use super::session::SqsSession;
 use crate::listener::native::fixtures::{ID, context, route, stored};
@@ -21,8 +21,8 @@ pub(super) fn settle(session: &mut SqsSession, context: &mut Context) -> usize {
         if sent.is_empty() {
             return count;
         }
-        for mail in sent {
-            let answer = match mail {
+        for message in sent {
+            let answer = match message {
                 Outgoing::Controller(ToController::Ask(_, request)) => {
                     ToConnection::Answer(answer(request))
                 }
@@ -41,24 +41,24 @@ pub(super) fn settle(session: &mut SqsSession, context: &mut Context) -> usize {
                 }
                 _ => continue,
             };
-            session.handle_mail(answer, context);
+            session.handle_message(answer, context);
         }
     }
 }
 
-fn answer(request: AdminRequest) -> Result<AdminAnswer, Refusal> {
+fn answer(request: AdminRequest) -> Result<AdminAnswer, RequestError> {
     match request {
         AdminRequest::Directory(_) => Ok(AdminAnswer::Directory(Directory::default())),
         AdminRequest::Queue(QueueRequest::List(_)) => Ok(AdminAnswer::Queues(Vec::new())),
         AdminRequest::Queue(QueueRequest::Find(_)) => {
-            let notes = [("secret".to_owned(), "s".to_owned())].into();
+            let properties = [("secret".to_owned(), "s".to_owned())].into();
             let sources = vec![(route(), GroupId(1)), (route(), GroupId(2))];
             Ok(AdminAnswer::Queue(
-                Queue { owner: None, sources, rules: Default::default(), target: None, notes }
+                Queue { owner: None, sources, rules: Default::default(), target: None, properties }
                     .into(),
             ))
         }
-        _ => Err(Refusal::Busy),
+        _ => Err(RequestError::Busy),
     }
 }
 

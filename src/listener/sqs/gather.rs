@@ -3,8 +3,8 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use mortarmq_shards::content::message::Message;
-use mortarmq_shards::mail::{Next, Run, Take, Taken, ToConnection, ToShard, Verdict};
-use mortarmq_shards::model::{DedupId, GroupId, Refusal, Route, ShardId};
+use mortarmq_shards::messages::{Next, Run, Take, Taken, ToConnection, ToShard, AckKind};
+use mortarmq_shards::model::{DedupId, GroupId, RequestError, Route, ShardId};
 
 use super::handle::Handle;
 use super::message::unix_ms;
@@ -88,16 +88,16 @@ impl Harvest {
     }
 
     /// Ends every lease in one way.
-    pub async fn judge(&self, port: &Port, verdict: Verdict) {
+    pub async fn judge(&self, port: &Port, ack_kind: AckKind) {
         let mut writes = Writes::default();
-        self.deliveries().iter().for_each(|own| own.handle.judge(own.shard, verdict, &mut writes));
+        self.deliveries().iter().for_each(|own| own.handle.judge(own.shard, ack_kind, &mut writes));
         writes.commit(port).await;
     }
 }
 
-async fn take(port: &Port, shard: ShardId, take: Take) -> Result<Taken, Refusal> {
+async fn take(port: &Port, shard: ShardId, take: Take) -> Result<Taken, RequestError> {
     port.tell_shard(shard, ToShard::Take(take));
-    match port.next_mail(|mail| matches!(mail, ToConnection::Taken(_))).await {
+    match port.next_message(|message| matches!(message, ToConnection::Taken(_))).await {
         ToConnection::Taken(taken) => taken,
         other => unreachable!("{other:?} answers no take"),
     }
@@ -108,7 +108,7 @@ pub async fn gather(
     port: &Port,
     sources: &[(Route, GroupId)],
     wish: Wish<'_>,
-) -> Result<Harvest, Refusal> {
+) -> Result<Harvest, RequestError> {
     let mut places = Vec::new();
     for (route, group) in sources {
         places.extend(
@@ -117,7 +117,7 @@ pub async fn gather(
     }
     fastrand::shuffle(&mut places);
     port.inbox.take();
-    let (started_ms, mut harvest, mut refusal) = (port.now_ms.get(), Harvest::default(), None);
+    let (started_ms, mut harvest, mut error) = (port.now_ms.get(), Harvest::default(), None);
     let (mut awake, mut loading, mut waited) =
         (VecDeque::from(places.clone()), BTreeSet::new(), BTreeSet::new());
     let (mut room, mut asked, mut was_called) = (RESERVE_BYTES as u64, BTreeSet::new(), false);
@@ -147,8 +147,8 @@ pub async fn gather(
             if is_in_vain || port.now_ms.get() >= end_ms || !port.wait(end_ms, has_news).await {
                 break;
             }
-            for mail in port.inbox.take() {
-                let ToConnection::Available(shard, group) = mail else { continue };
+            for message in port.inbox.take() {
+                let ToConnection::Available(shard, group) = message else { continue };
                 awake.extend(places.iter().find(|(place, _)| *place == (shard, group)));
             }
             continue;
@@ -167,7 +167,7 @@ pub async fn gather(
         let taken = match take(port, shard, own).await {
             Ok(taken) => taken,
             Err(own) => {
-                refusal = Some(own);
+                error = Some(own);
                 break;
             }
         };
@@ -186,7 +186,7 @@ pub async fn gather(
         let end_ms = port.now_ms.get() + PATIENCE_MS[usize::from(harvest.count() > 0)];
         if wants_room && room < MAX_BYTES {
             if !port.reserve(MAX_BYTES as usize, end_ms).await {
-                refusal = Some(Refusal::Busy);
+                error = Some(RequestError::Busy);
                 break;
             }
             room = MAX_BYTES;
@@ -194,5 +194,5 @@ pub async fn gather(
         }
     }
     waited.into_iter().for_each(|shard| port.tell_shard(shard, ToShard::StopWaiting(port.id)));
-    refusal.filter(|_| harvest.count() == 0).map_or(Ok(harvest), Err)
+    error.filter(|_| harvest.count() == 0).map_or(Ok(harvest), Err)
 }

@@ -3,8 +3,8 @@
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use hmac::{Hmac, KeyInit, Mac};
-use mortarmq_shards::mail::{Disposition, Op, Verdict};
-use mortarmq_shards::model::{GroupId, MemberId, Notes, PartitionId, ShardId};
+use mortarmq_shards::messages::{Disposition, Op, AckKind};
+use mortarmq_shards::model::{GroupId, MemberId, Properties, PartitionId, ShardId};
 use sha2::Sha256;
 
 use super::fault::{Code, Outcome};
@@ -25,7 +25,7 @@ pub struct Handle {
 }
 
 /// The note that a queue needs before it can give out handles.
-pub fn new_secret() -> Outcome<Notes> {
+pub fn new_secret() -> Outcome<Properties> {
     let mut random = [0; 32];
     getrandom::fill(&mut random)
         .map_err(|error| Code::ServiceUnavailable.because(format!("no random bytes: {error}")))?;
@@ -75,13 +75,13 @@ impl Seal {
 }
 
 impl Handle {
-    /// `None` if its inlet has gone.
+    /// `None` if its dead-letter subscription has gone.
     pub fn shard(&self, queue: &Queue) -> Option<ShardId> {
         let (route, _) = queue.sources().iter().find(|(_, group)| *group == self.group)?;
         route.shards.get(usize::from(self.partition.number())).copied()
     }
 
-    pub fn judge(&self, shard: ShardId, verdict: Verdict, writes: &mut Writes) {
+    pub fn judge(&self, shard: ShardId, ack_kind: AckKind, writes: &mut Writes) {
         let &Self { group, partition, sequence, delivery_id, .. } = self;
         let member = MemberId::NOBODY;
         writes.push(shard, |_| {
@@ -92,7 +92,7 @@ impl Handle {
                 sequence,
                 delivery_id,
                 ownership_epoch: 0,
-                verdict,
+                ack_kind,
             })
         });
     }

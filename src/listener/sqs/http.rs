@@ -7,7 +7,7 @@ use hyper::body::{Body, Incoming};
 use hyper::header::{CONNECTION, CONTENT_TYPE, HOST, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Method, Request, Response, StatusCode};
-use mortarmq_shards::model::Refusal;
+use mortarmq_shards::model::RequestError;
 use serde_json::json;
 
 use super::access::{Access, Claim, header};
@@ -20,7 +20,7 @@ use crate::listener::session::port::{Port, until};
 const BODY_MAX_BYTES: usize = 8 << 20;
 /// The next request waits while this much output does.
 pub const UNSENT_MAX_BYTES: usize = 64 << 10;
-const XML_REFUSAL: &str = "<ErrorResponse><Error><Type>Sender</Type><Code>InvalidAction</Code><Message>\
+const XML_ERROR: &str = "<ErrorResponse><Error><Type>Sender</Type><Code>InvalidAction</Code><Message>\
     This server speaks only SQS's JSON protocol: a POST with an X-Amz-Target header such as \
     AmazonSQS.ListQueues. Use an AWS SDK from 2024 or later.</Message></Error></ErrorResponse>\n";
 
@@ -74,9 +74,9 @@ impl Client {
                 .await
                 .map_or_else(|fault| refuse(&fault), |json| reply(StatusCode::OK, json)),
             None => {
-                let mut refusal = reply(StatusCode::BAD_REQUEST, XML_REFUSAL.to_owned());
-                refusal.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/xml"));
-                refusal
+                let mut error = reply(StatusCode::BAD_REQUEST, XML_ERROR.to_owned());
+                error.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/xml"));
+                error
             }
         };
         // Behind a load balancer, the retry's new connection can reach a node that serves.
@@ -102,7 +102,7 @@ impl Client {
         self.body_bytes.set(3 * body.len());
         self.access.admit(claim.prove(head, &body)?, &self.port)?;
         if let Some(leader) = self.port.health.get().redirection() {
-            return Err(Refusal::NotLeader(leader).into());
+            return Err(RequestError::NotLeader(leader).into());
         }
         let is_secure = header(head, "x-forwarded-proto")
             .map_or(self.port.shared.tls.is_some(), |own| own == "https");

@@ -1,4 +1,4 @@
-//! A dead letter that has come through an inlet, as the message that it once was.
+//! A dead letter that has come through a dead-letter subscription, as the message that it once was.
 
 use mortarmq_shards::content::letter::original;
 use mortarmq_shards::content::message::{Content, each_header};

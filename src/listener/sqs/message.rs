@@ -9,7 +9,7 @@ use bytes::Bytes;
 use md5::{Digest, Md5};
 use mortarmq::protocol::MAX_HEADERS_BYTES;
 use mortarmq_shards::content::message::{each_header, put_header};
-use mortarmq_shards::content::sqs::Annex;
+use mortarmq_shards::content::sqs::Extension;
 use mortarmq_shards::model::PartitionId;
 use serde::{Deserialize, Serialize};
 
@@ -162,8 +162,8 @@ impl Attributes {
         (!self.0.is_empty()).then(|| hex::encode(digest.finalize()))
     }
 
-    /// Makes headers of them, and leaves in the annex what those cannot hold.
-    pub fn store(self, annex: &mut Annex) -> Vec<u8> {
+    /// Makes headers of them, and leaves in the extension what those cannot hold.
+    pub fn store(self, extension: &mut Extension) -> Vec<u8> {
         let mut headers = Vec::new();
         for (name, (kind, value)) in self.0 {
             let fits = name.len() <= 255
@@ -172,14 +172,14 @@ impl Attributes {
                 put_header(&mut headers, name.as_bytes(), &value);
             }
             if !fits || kind != PLAIN {
-                annex.attributes.push((name, kind, (!fits).then(|| Bytes::from(value))));
+                extension.attributes.push((name, kind, (!fits).then(|| Bytes::from(value))));
             }
         }
         headers
     }
 
     /// Of headers with one name, the last counts.
-    pub fn load(headers: &[u8], annex: &Annex) -> Self {
+    pub fn load(headers: &[u8], extension: &Extension) -> Self {
         let mut all = BTreeMap::new();
         for (name, value) in each_header(headers) {
             let kind = if text(value).is_some() { PLAIN } else { "Binary" };
@@ -188,7 +188,7 @@ impl Attributes {
                 (kind.to_owned(), value.to_vec()),
             );
         }
-        for (name, kind, value) in &annex.attributes {
+        for (name, kind, value) in &extension.attributes {
             let own = all.entry(name.clone()).or_default();
             own.0.clone_from(kind);
             value.iter().for_each(|value| own.1 = value.to_vec());

@@ -6,8 +6,8 @@
 
 use std::collections::BTreeMap;
 
-use mortarmq_shards::mail::{AdminRequest, Extras, Op, Publish, Query, QueryAnswer, Verdict};
-use mortarmq_shards::model::{DedupId, Origin, QueueName, Refusal, Role};
+use mortarmq_shards::messages::{AdminRequest, Extras, Op, Publish, Query, QueryAnswer, AckKind};
+use mortarmq_shards::model::{DedupId, Origin, QueueName, RequestError, Role};
 use serde::{Deserialize, Serialize};
 
 use super::gather::{Delivery, Wish, gather};
@@ -96,7 +96,7 @@ async fn step(
     port: &Port,
     name: &QueueName,
     running: &mut Option<Running>,
-) -> Result<bool, Refusal> {
+) -> Result<bool, RequestError> {
     let (queue, now_ms) = (Queue::find(port, name.clone()).await?, port.now_ms.get());
     let Some((id, task)) = queue.note(MOVING).and_then(|id| Some((id, Task::of(&queue, id)?)))
     else {
@@ -124,16 +124,16 @@ async fn step(
     }
     if task.end.is_some() || now_ms >= running.noted_ms + NOTED_MS {
         let ended = task.end.as_ref().map(|_| (MOVING.to_owned(), None));
-        queue.change_notes(port, ended.into_iter().chain([task.note(id)]).collect()).await?;
+        queue.change_properties(port, ended.into_iter().chain([task.note(id)]).collect()).await?;
         running.noted_ms = now_ms;
     }
     Ok(task.moved > moved)
 }
 
-async fn move_some(port: &Port, queue: &Queue, task: &mut Task, count: u32) -> Result<(), Refusal> {
+async fn move_some(port: &Port, queue: &Queue, task: &mut Task, count: u32) -> Result<(), RequestError> {
     let destination = match task.destination.as_deref().and_then(names::of_arn) {
         Some(name) => match Queue::find(port, name).await {
-            Err(Refusal::UnknownTopic | Refusal::UnknownGroup) => {
+            Err(RequestError::UnknownTopic | RequestError::UnknownGroup) => {
                 task.fail("AWS.SimpleQueueService.NonExistentQueue");
                 return Ok(());
             }
@@ -164,13 +164,13 @@ async fn move_some(port: &Port, queue: &Queue, task: &mut Task, count: u32) -> R
         outcome = forward(port, queue, &onward, to, task).await;
     }
     if outcome.is_err() || task.end.is_some() {
-        harvest.judge(port, Verdict::Release).await;
+        harvest.judge(port, AckKind::Release).await;
     }
     outcome
 }
 
-/// A redrive also settles the letter for its inlet.
-async fn redrive(port: &Port, letters: &[&Delivery<'_>], task: &mut Task) -> Result<(), Refusal> {
+/// A redrive also settles the letter for its dead-letter subscription.
+async fn redrive(port: &Port, letters: &[&Delivery<'_>], task: &mut Task) -> Result<(), RequestError> {
     let mut by_partition: BTreeMap<_, Vec<_>> = BTreeMap::new();
     letters.iter().for_each(|own| {
         by_partition.entry(own.handle.partition).or_default().push(own.handle.sequence)
@@ -195,7 +195,7 @@ async fn forward(
     deliveries: &[&Delivery<'_>],
     to: &Queue,
     task: &mut Task,
-) -> Result<(), Refusal> {
+) -> Result<(), RequestError> {
     let (mut sends, mut deletions, shards) =
         (Writes::default(), Writes::default(), &to.route().shards);
     for delivery in deliveries {
@@ -223,7 +223,7 @@ async fn forward(
     }
     let outcomes = sends.commit(port).await;
     for (delivery, _) in deliveries.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok()) {
-        delivery.handle.judge(delivery.shard, Verdict::Ack { cumulative: false }, &mut deletions);
+        delivery.handle.judge(delivery.shard, AckKind::Ack { cumulative: false }, &mut deletions);
     }
     let deleted = deletions.commit(port).await;
     task.moved += deleted.iter().flatten().count() as u64;

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use mortarmq_shards::mail::{
+use mortarmq_shards::messages::{
     self, AdminAnswer, AdminRequest, Census, Op, Query, QueryAnswer, QueueChange, QueueRequest,
     Requests, ToConnection, ToShard,
 };
 use mortarmq_shards::model::{
-    GroupId, GroupRules, Notes, PartitionId, QueueName, Refusal, Route, ShardId,
+    GroupId, GroupRules, Properties, PartitionId, QueueName, RequestError, Route, ShardId,
 };
 
 use crate::listener::session::port::Port;
@@ -20,7 +20,7 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub async fn find(port: &Port, name: QueueName) -> Result<Self, Refusal> {
+    pub async fn find(port: &Port, name: QueueName) -> Result<Self, RequestError> {
         if let Some(cached) = port.queues.get(&name) {
             return Ok(Self { name, cached });
         }
@@ -46,7 +46,7 @@ impl Queue {
         self.sources()[0].1
     }
 
-    /// Its own topic and group, and then its inlets.
+    /// Its own topic and group, and then its dead-letter subscriptions.
     pub fn sources(&self) -> &[(Route, GroupId)] {
         &self.cached.0.sources
     }
@@ -63,20 +63,20 @@ impl Queue {
         self.cached.0.owner.as_deref()
     }
 
-    pub fn notes(&self) -> &Notes {
-        &self.cached.0.notes
+    pub fn properties(&self) -> &Properties {
+        &self.cached.0.properties
     }
 
     pub fn note(&self, name: &str) -> Option<&str> {
-        self.notes().get(name).map(String::as_str)
+        self.properties().get(name).map(String::as_str)
     }
 
     /// The notes whose names have a prefix, less that.
-    pub fn notes_under(
+    pub fn properties_under(
         &self,
         prefix: &'static str,
     ) -> impl DoubleEndedIterator<Item = (&str, &str)> {
-        self.notes()
+        self.properties()
             .iter()
             .filter_map(move |(name, value)| Some((name.strip_prefix(prefix)?, value.as_str())))
     }
@@ -85,20 +85,20 @@ impl Queue {
         self.cached.1
     }
 
-    pub async fn change(&self, port: &Port, change: QueueChange) -> Result<(), Refusal> {
+    pub async fn change(&self, port: &Port, change: QueueChange) -> Result<(), RequestError> {
         ask(port, QueueRequest::Change(self.name.clone(), change.into())).await.map(drop)
     }
 
-    pub async fn change_notes(
+    pub async fn change_properties(
         &self,
         port: &Port,
-        notes: Vec<(String, Option<String>)>,
-    ) -> Result<(), Refusal> {
-        self.change(port, QueueChange { notes, ..QueueChange::default() }).await
+        properties: Vec<(String, Option<String>)>,
+    ) -> Result<(), RequestError> {
+        self.change(port, QueueChange { properties, ..QueueChange::default() }).await
     }
 }
 
-pub async fn ask(port: &Port, request: QueueRequest) -> Result<AdminAnswer, Refusal> {
+pub async fn ask(port: &Port, request: QueueRequest) -> Result<AdminAnswer, RequestError> {
     port.ask(AdminRequest::Queue(request)).await
 }
 
@@ -106,7 +106,7 @@ pub async fn ask(port: &Port, request: QueueRequest) -> Result<AdminAnswer, Refu
 pub async fn list(
     port: &Port,
     note: Option<&'static str>,
-) -> Result<Vec<(QueueName, Option<QueueName>)>, Refusal> {
+) -> Result<Vec<(QueueName, Option<QueueName>)>, RequestError> {
     match ask(port, QueueRequest::List(note.map(str::to_owned))).await? {
         AdminAnswer::Queues(all) => Ok(all),
         other => unreachable!("{other:?} is no list of queues"),
@@ -120,7 +120,7 @@ fn for_each_shard(route: &Route, query: Query) -> Vec<(PartitionId, Query)> {
 }
 
 /// Deletes a topic if only a deleted queue has used it, and none of its dead letters waits.
-pub async fn retire(port: &Port, route: &Route) -> Result<(), Refusal> {
+pub async fn retire(port: &Port, route: &Route) -> Result<(), RequestError> {
     // No shard is closed until all have agreed, or it would hold up a topic that is in use elsewhere.
     for closes in [false, true] {
         let queries = for_each_shard(route, Query::Abandoned { closes });
@@ -133,7 +133,7 @@ pub async fn retire(port: &Port, route: &Route) -> Result<(), Refusal> {
 }
 
 /// The sum over some groups, on all their shards.
-pub async fn census(port: &Port, sources: &[(Route, GroupId)]) -> Result<Census, Refusal> {
+pub async fn census(port: &Port, sources: &[(Route, GroupId)]) -> Result<Census, RequestError> {
     let mut queries = Vec::new();
     for (route, group) in sources {
         queries.extend(for_each_shard(route, Query::Census(*group)));
@@ -166,7 +166,7 @@ impl Writes {
     }
 
     /// The outcomes in order, once each is durable or refused.
-    pub async fn commit(self, port: &Port) -> Vec<Result<mail::Outcome, Refusal>> {
+    pub async fn commit(self, port: &Port) -> Vec<Result<messages::Outcome, RequestError>> {
         let (count, mut answers) = (self.by_shard.len(), BTreeMap::new());
         for (shard, (ops, contents)) in self.by_shard {
             port.tell_shard(
@@ -176,7 +176,7 @@ impl Writes {
         }
         while answers.len() < count {
             if let ToConnection::Answers { shard, outcomes } =
-                port.next_mail(|mail| matches!(mail, ToConnection::Answers { .. })).await
+                port.next_message(|message| matches!(message, ToConnection::Answers { .. })).await
             {
                 answers.insert(shard, outcomes.into_iter());
             }
@@ -186,7 +186,7 @@ impl Writes {
             .and_then(Iterator::next)
             .expect("each op has an outcome")
         {
-            mail::Outcome::Refused(refusal) => Err(refusal),
+            messages::Outcome::Refused(error) => Err(error),
             outcome => Ok(outcome),
         };
         self.order.into_iter().map(next).collect()

@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::time::Duration;
 
-use mortarmq_shards::mail::ToConnection;
+use mortarmq_shards::messages::ToConnection;
 use mortarmq_shards::model::ConnectionId;
 
 use super::http::{Client, Stage, UNSENT_MAX_BYTES};
@@ -141,9 +141,9 @@ impl Session for SqsSession {
         format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).into()
     }
 
-    fn handle_mail(&mut self, mail: ToConnection, context: &mut Context) {
+    fn handle_message(&mut self, message: ToConnection, context: &mut Context) {
         self.is_stirred = true;
-        self.client(context).port.receive(mail);
+        self.client(context).port.receive(message);
     }
 
     fn handle_stop(&mut self, context: &mut Context) {

@@ -23,7 +23,7 @@ use crate::observe::ConnectionFacts;
 
 /// How long the TLS handshake and the protocol's own may take together.
 const HANDSHAKE: Duration = Duration::from_secs(10);
-/// How many clients over `max_connections` one executor keeps open while they read their refusal.
+/// How many clients over `max_connections` one executor keeps open while they read their error.
 /// More would use up the file descriptors that the shards need.
 const REFUSING_MAX: usize = 16;
 

@@ -25,7 +25,7 @@ struct Connection<'a, S> {
     executor: &'a Executor,
     id: ConnectionId,
     /// The way that its mail goes. It ends if that would change, since its fences and members cannot follow.
-    relayed: Option<ConnectionId>,
+    remote: Option<ConnectionId>,
     mailbox: Rc<Mailbox>,
     stream: Stream,
     framing: Option<Rc<Framing>>,
@@ -44,11 +44,11 @@ pub async fn serve<S: Session>(
     facts: &ConnectionFacts,
     Transport { stream, framing }: Transport,
 ) {
-    let relayed = executor.relayed(id);
+    let remote = executor.remote(id);
     let mut connection = Connection {
         executor,
         id,
-        relayed,
+        remote,
         mailbox: executor.mailboxes().open(id),
         stream,
         ping_ms: if framing.is_some() { executor.now_ms() + PING_MS } else { u64::MAX },
@@ -59,7 +59,7 @@ pub async fn serve<S: Session>(
         unflushed: false,
     };
     let ended = std::future::poll_fn(|task| {
-        executor.with_context(relayed, |context| connection.poll(task, context))
+        executor.with_context(remote, |context| connection.poll(task, context))
     })
     .await;
     connection.clear_alarm();
@@ -72,7 +72,7 @@ pub async fn serve<S: Session>(
         });
     }
     executor.mailboxes().close(id);
-    let limit = executor.with_context(relayed, |context| session.end(context));
+    let limit = executor.with_context(remote, |context| session.end(context));
     if ended.is_ok() {
         linger(stream, limit).await;
     }
@@ -99,10 +99,10 @@ impl<S: Session> Connection<'_, S> {
         task: &mut task::Context<'_>,
         context: &mut Context,
     ) -> Poll<io::Result<()>> {
-        for mail in self.mailbox.take(task.waker()) {
-            self.session.handle_mail(mail, context);
+        for message in self.mailbox.take(task.waker()) {
+            self.session.handle_message(message, context);
         }
-        if self.executor.is_stopping() || self.executor.relayed(self.id) != self.relayed {
+        if self.executor.is_stopping() || self.executor.remote(self.id) != self.remote {
             self.session.handle_stop(context);
         }
         self.session.advance(context);

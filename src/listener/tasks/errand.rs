@@ -20,8 +20,8 @@ pub async fn run_errand(executor: Rc<Executor>, work: impl AsyncFnOnce(&Port)) {
     let (mailbox, mut account, mut alarm_ms) = (executor.mailboxes().open(id), Account::new(id), 0);
     let mut work = pin!(work(&port));
     std::future::poll_fn(|task| {
-        executor.with_context(executor.relayed(id), |context| {
-            mailbox.take(task.waker()).into_iter().for_each(|mail| port.receive(mail));
+        executor.with_context(executor.remote(id), |context| {
+            mailbox.take(task.waker()).into_iter().for_each(|message| port.receive(message));
             port.follow(context);
             account.forget_denial();
             if executor.is_stopping()

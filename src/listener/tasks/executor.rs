@@ -5,8 +5,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Event, ToConnection, ToController};
-use mortarmq_shards::model::{ConnectionId, Refusal};
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Event, ToConnection, ToController};
+use mortarmq_shards::model::{ConnectionId, RequestError};
 use mortarmq_shards::runtime::{Core, sleep};
 use tokio::sync::watch;
 
@@ -95,22 +95,22 @@ impl Executor {
         self.scratch.borrow_mut()
     }
 
-    /// A connection's id, if mail that it sends from now on has to go through the relay.
-    pub fn relayed(&self, id: ConnectionId) -> Option<ConnectionId> {
+    /// A connection's id, if mail that it sends from now on has to go through the RPC client.
+    pub fn remote(&self, id: ConnectionId) -> Option<ConnectionId> {
         self.core.health().is_spread().then_some(id)
     }
 
     /// Runs one step of a session at the current time, and then sends the mail that it produced.
-    /// `relayed` is from [`Executor::relayed`].
+    /// `remote` is from [`Executor::remote`].
     pub fn with_context<T>(
         &self,
-        relayed: Option<ConnectionId>,
+        remote: Option<ConnectionId>,
         step: impl FnOnce(&mut Context) -> T,
     ) -> T {
         let context = &mut *self.context.borrow_mut();
         context.now_ms = self.now_ms();
         let result = step(context);
-        context.outbox.drain().for_each(|mail| self.send(relayed, mail));
+        context.outbox.drain().for_each(|message| self.send(remote, message));
         result
     }
 
@@ -125,40 +125,40 @@ impl Executor {
     }
 
     /// A node that has not bootstrapped has no controller, so requests for it are refused here.
-    fn send(&self, relayed: Option<ConnectionId>, mail: Outgoing) {
-        let (id, refusal) = match mail {
-            Outgoing::Shard(shard, mail) => return self.core.send(relayed, shard, mail),
+    fn send(&self, remote: Option<ConnectionId>, message: Outgoing) {
+        let (id, error) = match message {
+            Outgoing::Shard(shard, message) => return self.core.send(remote, shard, message),
             Outgoing::Controller(ToController::Ask(id, request))
                 if self.core.is_bootstrapping() =>
             {
                 match request {
-                    AdminRequest::Resolve(_) => (id, Refusal::ReadOnly),
-                    _ => (id, Refusal::MetadataReadOnly),
+                    AdminRequest::Resolve(_) => (id, RequestError::ReadOnly),
+                    _ => (id, RequestError::MetadataReadOnly),
                 }
             }
-            Outgoing::Controller(mail) => return self.core.tell(relayed, mail),
+            Outgoing::Controller(message) => return self.core.tell(remote, message),
             Outgoing::Listing(_, request) if self.core.is_bootstrapping() => {
-                (request.connection, Refusal::MetadataReadOnly)
+                (request.connection, RequestError::MetadataReadOnly)
             }
             Outgoing::Listing(filter, request) => {
                 let id = request.connection;
-                let Err(refusal) = self.listings.push(filter, request) else { return };
-                (id, refusal)
+                let Err(error) = self.listings.push(filter, request) else { return };
+                (id, error)
             }
         };
-        self.mailboxes.deliver(id, ToConnection::Answer(Err(refusal)));
+        self.mailboxes.deliver(id, ToConnection::Answer(Err(error)));
     }
 
     fn handle_event(&self, event: Event) {
         let context = &mut *self.context.borrow_mut();
         match event {
-            Event::Mail(id, mail) => {
+            Event::Message(id, message) => {
                 // Cache a route now, not when the session takes its mail: by then the topic's
                 // deletion may have been handled, and the stale route would stay for good.
-                if let ToConnection::Answer(Ok(AdminAnswer::Route(route))) = &mail {
+                if let ToConnection::Answer(Ok(AdminAnswer::Route(route))) = &message {
                     context.routes.insert(route.clone());
                 }
-                self.mailboxes.deliver(id, mail);
+                self.mailboxes.deliver(id, message);
             }
             Event::TopicDeleted(topic) => {
                 context.routes.remove(topic);

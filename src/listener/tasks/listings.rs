@@ -3,8 +3,8 @@
 
 use std::rc::Rc;
 
-use mortarmq_shards::mail::{AdminAnswer, ToConnection};
-use mortarmq_shards::model::Refusal;
+use mortarmq_shards::messages::{AdminAnswer, ToConnection};
+use mortarmq_shards::model::RequestError;
 use mortarmq_shards::model::report::Filter;
 use mortarmq_shards::runtime::Core;
 
@@ -32,9 +32,9 @@ impl Listings {
         }))
     }
 
-    pub fn push(&self, filter: Filter, request: ListingRequest) -> Result<(), Refusal> {
+    pub fn push(&self, filter: Filter, request: ListingRequest) -> Result<(), RequestError> {
         if self.0.waiting() >= WAITING_MAX {
-            return Err(Refusal::Busy);
+            return Err(RequestError::Busy);
         }
         self.0.push(filter, request);
         Ok(())
@@ -57,7 +57,7 @@ async fn serve(
             let is_long =
                 matches!(&outcome, Ok(Step::Reply(json)) if json.len() > SHORT_REPLY_BYTES);
             let fits = !is_long || has_memory();
-            slot.set(Some(if fits { outcome } else { Err(Refusal::Busy.into()) }));
+            slot.set(Some(if fits { outcome } else { Err(RequestError::Busy.into()) }));
             mailboxes.deliver(connection, ToConnection::Answer(Ok(AdminAnswer::Done)));
             glommio::yield_if_needed().await;
         }

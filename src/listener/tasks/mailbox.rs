@@ -5,12 +5,12 @@ use std::rc::Rc;
 use std::task::Waker;
 
 use fnv::FnvHashMap;
-use mortarmq_shards::mail::ToConnection;
+use mortarmq_shards::messages::ToConnection;
 use mortarmq_shards::model::ConnectionId;
 
 #[derive(Default)]
 pub struct Mailbox {
-    mail: RefCell<Vec<ToConnection>>,
+    message: RefCell<Vec<ToConnection>>,
     waker: Cell<Option<Waker>>,
 }
 
@@ -18,7 +18,7 @@ impl Mailbox {
     /// Takes all the mail, and has `waker` woken when more comes.
     pub fn take(&self, waker: &Waker) -> Vec<ToConnection> {
         self.waker.set(Some(waker.clone()));
-        self.mail.take()
+        self.message.take()
     }
 
     fn wake(&self) {
@@ -51,9 +51,9 @@ impl Mailboxes {
     }
 
     /// Mail for a connection that has closed is dropped.
-    pub fn deliver(&self, id: ConnectionId, mail: ToConnection) {
+    pub fn deliver(&self, id: ConnectionId, message: ToConnection) {
         if let Some(mailbox) = self.0.borrow().get(&id.key) {
-            mailbox.mail.borrow_mut().push(mail);
+            mailbox.message.borrow_mut().push(message);
             mailbox.wake();
         }
     }

@@ -44,9 +44,9 @@ impl Protocol for WebSocket {
                 return Ok(response);
             }
             let text = "this Origin is not allowed; add it to ws_origins\n";
-            let mut refusal = ErrorResponse::new(Some(text.to_owned()));
-            *refusal.status_mut() = StatusCode::FORBIDDEN;
-            Err(refusal)
+            let mut error = ErrorResponse::new(Some(text.to_owned()));
+            *error.status_mut() = StatusCode::FORBIDDEN;
+            Err(error)
         };
         let config = framed::config();
         // Boxed, or its state would take up room in the connection's task for as long as that runs.
@@ -54,7 +54,7 @@ impl Protocol for WebSocket {
         match Box::pin(accept).await.map(drop) {
             Ok(()) => return Some(framed::transport(stream)),
             Err(Error::Io(_)) => return None,
-            // The refusal of `check` has been sent.
+            // The error of `check` has been sent.
             Err(Error::Http(_)) => {}
             Err(error) => stream.write_all(bad_request(&error).as_bytes()).await.ok()?,
         }

@@ -56,7 +56,7 @@ impl Log {
             terms: state.terms.clone(),
             hard_state: writer.hard_state,
             replay: writer.replay(),
-            durable: writer.vouched(),
+            durable: writer.confirmed(),
             files: state.segments.values().map(|segment| segment.listing.get()).collect(),
             streams: state.streams.ranges(),
             state: machine,

@@ -25,8 +25,8 @@ enum Verdict {
     Corrupt,
 }
 
-fn judge(intact: bool, vouched_for: bool, begun: bool) -> Verdict {
-    match (intact, vouched_for, begun) {
+fn judge(intact: bool, confirmed_for: bool, begun: bool) -> Verdict {
+    match (intact, confirmed_for, begun) {
         (true, ..) => Verdict::Keep,
         (false, true, _) => Verdict::Corrupt,
         (false, false, true) => Verdict::Doubtful,
@@ -45,7 +45,7 @@ pub(crate) struct Replay<'a> {
     /// False after a lost commit, whose CRC the next one cannot be checked against.
     chained: bool,
     /// Everything before this was once durable.
-    vouched: Position,
+    confirmed: Position,
     /// The last commit of which there is any sign.
     last_begun: Option<Position>,
     searched: bool,
@@ -82,7 +82,7 @@ impl<'a> Replay<'a> {
             applied: checkpoint.applied,
             at: checkpoint.replay,
             chained: true,
-            vouched: checkpoint.durable,
+            confirmed: checkpoint.durable,
             last_begun: None,
             searched: false,
             hard_state: checkpoint.hard_state,
@@ -135,7 +135,7 @@ impl<'a> Replay<'a> {
                 }
             }
             let begun = self.last_begun >= Some(position);
-            match (judge(intact, self.vouched > position, begun), scanned, &mut scanner) {
+            match (judge(intact, self.confirmed > position, begun), scanned, &mut scanner) {
                 (Verdict::End, ..) => return Ok(()),
                 (Verdict::Doubtful, ..) if !self.options.on_damage.keeps() => {
                     let (file, offset) =
@@ -273,7 +273,7 @@ impl<'a> Replay<'a> {
         let next = Scanner::open(self.files, file.next()).await?;
         let next_is_lost = self.is_cut_off(file.next(), next.as_ref(), u64::MAX).await?;
         if cut_off || (next_is_lost && self.later.last() > Some(&file.next())) {
-            self.vouched = self.vouched.max(Position { file, offset: offset + 1 });
+            self.confirmed = self.confirmed.max(Position { file, offset: offset + 1 });
         } else if next_is_lost && next.is_some() {
             self.last_begun = self.last_begun.max(Some(self.at.position));
         }
@@ -282,7 +282,7 @@ impl<'a> Replay<'a> {
                 let Some(mut scanner) = Scanner::open(self.files, id).await? else { continue };
                 let mut from = if id == file { offset } else { BLOCK_BYTES };
                 while let Some((at, head)) = scanner.next_head(from).await? {
-                    self.vouched = self.vouched.max(head.durable);
+                    self.confirmed = self.confirmed.max(head.durable);
                     self.last_begun = self.last_begun.max(Some(Position { file: id, offset: at }));
                     from = at + BLOCK_BYTES;
                 }
@@ -359,20 +359,20 @@ impl<'a> Replay<'a> {
         self.unapplied.truncate(sound.count());
         let applied = self.applied + self.unapplied.len() as u64;
         let mut remains = std::mem::take(&mut self.remains);
-        let vouched = self.places.iter().filter(|(link, _)| link.position < self.vouched);
-        remains.written = vouched.map(|(_, mark)| *mark).max().unwrap_or_default();
+        let confirmed = self.places.iter().filter(|(link, _)| link.position < self.confirmed);
+        remains.written = confirmed.map(|(_, mark)| *mark).max().unwrap_or_default();
         // Entries that later ones seem to supersede may be the only intact copies.
         let after = self.unapplied.back().map(|last| last.commit.position);
         let kept = self.places.iter().filter(|(_, (_, index))| *index > applied);
         let starts = kept.map(|(link, _)| *link).filter(|link| Some(link.position) >= after);
         let replay = starts.chain([hole]).min_by_key(|link| link.position).unwrap_or(hole);
-        (Hold { replay, vouched: self.vouched }, remains)
+        (Hold { replay, confirmed: self.confirmed }, remains)
     }
 
     /// Moves to an empty segment after all that show any use, so that nothing is written over.
     async fn start_beyond(&mut self) -> Result<Open> {
         let bytes = self.options.segment_bytes;
-        let used = self.at.position.max(self.vouched).max(self.last_begun.unwrap_or(self.vouched));
+        let used = self.at.position.max(self.confirmed).max(self.last_begun.unwrap_or(self.confirmed));
         let last = self.later.last().map_or(used.file, |last| used.file.max(*last));
         let spare = if last > used.file { self.reopen(last).await? } else { None };
         let active = match spare.filter(|spare| spare.bytes == bytes) {
@@ -401,7 +401,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_log_ends_only_where_nothing_was_begun_or_vouched_for() {
+    fn the_log_ends_only_where_nothing_was_begun_or_confirmed_for() {
         assert_eq!(judge(true, false, true), Verdict::Keep);
         assert_eq!(judge(false, true, false), Verdict::Corrupt);
         assert_eq!(judge(false, false, true), Verdict::Doubtful);

@@ -74,7 +74,7 @@ pub(crate) struct Hold {
     /// Where replay has to start.
     pub replay: Link,
     /// New commits vouch for no more than this, or a torn write would come to look corrupt.
-    pub vouched: Position,
+    pub confirmed: Position,
 }
 
 struct InFlight {
@@ -154,8 +154,8 @@ impl Writer {
     }
 
     /// How far the log is known to have been written whole.
-    pub fn vouched(&self) -> Position {
-        self.hold.map_or(self.durable.position, |hold| hold.vouched)
+    pub fn confirmed(&self) -> Position {
+        self.hold.map_or(self.durable.position, |hold| hold.confirmed)
     }
 
     pub fn retry(&mut self) {
@@ -278,7 +278,7 @@ impl Writer {
         let Some(commit) = self.queued.pop_front() else { return false };
         let (place, mut crc) = (self.files.place(file, offset), 0);
         let write = self.active.file.clone().write(offset, length as usize, &mut |out| {
-            crc = commit.encode(out, place, link.previous, self.vouched());
+            crc = commit.encode(out, place, link.previous, self.confirmed());
         });
         self.tail = Link { position: end, previous: crc };
         self.written_bytes += length;

@@ -3,7 +3,7 @@
 #![no_main]
 
 use futures_lite::future::block_on;
-use mortarmq_shards::content::kafka::{Lens, RecordBatch, as_native};
+use mortarmq_shards::content::kafka::{Converter, RecordBatch, as_native};
 use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId, batches};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -25,7 +25,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut originals = batch.records(&plain);
     for native in block_on(as_native(stored, 1, usize::MAX)) {
         let mut bytes = Vec::new();
-        Lens::default().as_kafka(&native, &mut bytes);
+        Converter::default().as_kafka(&native, &mut bytes);
         let again = RecordBatch::parse(&bytes).expect("the broker wrote it");
         for record in again.records(again.plain().expect("it is not compressed")) {
             let own = originals.next().expect("there are no more than were sent");

@@ -5,5 +5,5 @@
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let frame = [&crc32fast::hash(input).to_le_bytes(), input].concat();
     mortarmq_shards::stored::peer::parse_untrusted(&frame);
-    mortarmq_shards::parse_untrusted_mail(input);
+    mortarmq_shards::parse_untrusted_message(input);
 });

@@ -5,7 +5,7 @@
 
 mod batch;
 mod compression;
-mod lens;
+mod converter;
 mod record;
 #[cfg(test)]
 mod tests;
@@ -16,7 +16,7 @@ use mortarmq_storage::record::Batch;
 pub use self::batch::{
     BATCH_MAX_BYTES, BadBatch, BatchWriter, Producer, RecordBatch, set_leader_epoch,
 };
-pub use self::lens::Lens;
+pub use self::converter::Converter;
 pub use self::record::{Record, Records};
 pub(super) use self::record::{put_signed, take_signed};
 pub use self::view::as_native;

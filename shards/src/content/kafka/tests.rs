@@ -72,7 +72,7 @@ fn a_record_that_native_readers_get_altered_is_whole_again_to_kafka() {
     assert_eq!(each_header(messages[0].headers).collect::<Vec<_>>(), shown);
     assert!(messages[1..].iter().all(|message| message.headers.is_empty()));
     let mut again = Vec::new();
-    Lens::default().as_kafka(&native[0], &mut again);
+    Converter::default().as_kafka(&native[0], &mut again);
     assert_eq!(again, sent);
 }
 
@@ -87,10 +87,10 @@ fn every_codec_is_read_and_held_to_the_cap() {
         assert_eq!(check(&repacked(&batch, codec, &packed)), Err(BadBatch::TooLarge));
     }
     // 32 GiB of one byte, in a zstd frame that claims a window of 128 MiB, or of 2 TiB.
-    for (window, refusal) in [(0x88, "decompresses to over"), (0xf8, "cannot be decompressed")] {
+    for (window, error) in [(0x88, "decompresses to over"), (0xf8, "cannot be decompressed")] {
         let frame =
             [&[0x28, 0xb5, 0x2f, 0xfd, 0, window], &[2, 0, 0x10, 7].repeat(1 << 18)[..]].concat();
-        assert!(check(&repacked(&batch, 4, &frame)).unwrap_err().to_string().contains(refusal));
+        assert!(check(&repacked(&batch, 4, &frame)).unwrap_err().to_string().contains(error));
     }
     assert_eq!(check(&repacked(&batch, 5, b"")), Err(BadBatch::UnknownCodec));
 }

@@ -1,10 +1,10 @@
 //! Shows batches of the other kinds as native ones, and their messages as records again.
 //!
-//! What a native message cannot say of a record goes into its annex, so that a dead letter or a
+//! What a native message cannot say of a record goes into its extension, so that a dead letter or a
 //! redriven copy is whole again to Kafka's readers:
 //!
 //! ```text
-//! annex  time:var null_value:u8 key [shown_bytes:var header_count:var headers]
+//! extension  time:var null_value:u8 key [shown_bytes:var header_count:var headers]
 //! ```
 //!
 //! `key` is Kafka's nullable field, and null unless the native key differs. The rest is there if the
@@ -101,7 +101,7 @@ fn show_runs(sparse: &Sparse<'_>, whole: BatchHeader, from: u64, payload: &mut P
 }
 
 /// Appends a record as a native message.
-fn show(record: &Record<'_>, [headers, annex]: &mut [Vec<u8>; 2], out: &mut Vec<u8>) {
+fn show(record: &Record<'_>, [headers, extension]: &mut [Vec<u8>; 2], out: &mut Vec<u8>) {
     let (whole_key, mut are_whole) = (record.key.unwrap_or_default(), true);
     let key = &whole_key[..whole_key.len().min(KEY_MAX_BYTES)];
     headers.clear();
@@ -119,18 +119,18 @@ fn show(record: &Record<'_>, [headers, annex]: &mut [Vec<u8>; 2], out: &mut Vec<
         [("key", key != whole_key), ("value", record.value.is_none()), ("headers", !are_whole)];
     let altered: Vec<_> = parts.into_iter().filter_map(|(name, is)| is.then_some(name)).collect();
 
-    annex.clear();
-    put_signed(annex, record.time_ms);
-    annex.push(record.value.is_none().into());
-    put_field(annex, record.key.filter(|own| own.is_empty() || own.len() > KEY_MAX_BYTES));
+    extension.clear();
+    put_signed(extension, record.time_ms);
+    extension.push(record.value.is_none().into());
+    put_field(extension, record.key.filter(|own| own.is_empty() || own.len() > KEY_MAX_BYTES));
     if !altered.is_empty() {
         put_header(headers, ALTERED, altered.join(",").as_bytes());
-        put_varint(annex, headers.len() as u64);
-        put_varint(annex, record.header_count.into());
-        annex.extend_from_slice(record.headers);
+        put_varint(extension, headers.len() as u64);
+        put_varint(extension, record.header_count.into());
+        extension.extend_from_slice(record.headers);
     }
     Origin::default().encode(Origin::default(), out);
-    Content { key, headers, value: record.value.unwrap_or_default(), annex }.encode(out);
+    Content { key, headers, value: record.value.unwrap_or_default(), extension }.encode(out);
 }
 
 /// A message's whole key and its value, as a compacted topic takes them: an empty native one is null.
@@ -148,7 +148,7 @@ impl<'a> Content<'a> {
 
 #[inline]
 fn was_record(content: &Content<'_>) -> bool {
-    !content.annex.is_empty() && !content.annex.starts_with(&crate::content::sqs::MARKER)
+    !content.extension.is_empty() && !content.extension.starts_with(&crate::content::sqs::MARKER)
 }
 
 /// Also returns how much of the native headers the record has already.
@@ -166,18 +166,18 @@ pub(super) fn as_record<'a>(
             0,
         );
     }
-    let shown_bytes = restore(&mut record, content.annex).unwrap_or(0);
+    let shown_bytes = restore(&mut record, content.extension).unwrap_or(0);
     (record, shown_bytes)
 }
 
-/// Applies an annex, and returns how much of the native headers it stands for.
+/// Applies an extension, and returns how much of the native headers it stands for.
 #[inline]
-fn restore<'a>(record: &mut Record<'a>, mut annex: &'a [u8]) -> Option<usize> {
-    record.time_ms = take_signed(&mut annex)?;
-    record.value = record.value.filter(|_| annex.first() == Some(&0));
-    annex = annex.get(1..)?;
-    record.key = take_field(&mut annex)?.or(record.key);
-    let shown_bytes = take_varint(&mut annex)? as usize;
-    (record.header_count, record.headers) = (take_varint(&mut annex)? as u32, annex);
+fn restore<'a>(record: &mut Record<'a>, mut extension: &'a [u8]) -> Option<usize> {
+    record.time_ms = take_signed(&mut extension)?;
+    record.value = record.value.filter(|_| extension.first() == Some(&0));
+    extension = extension.get(1..)?;
+    record.key = take_field(&mut extension)?.or(record.key);
+    let shown_bytes = take_varint(&mut extension)? as usize;
+    (record.header_count, record.headers) = (take_varint(&mut extension)? as u32, extension);
     Some(shown_bytes)
 }

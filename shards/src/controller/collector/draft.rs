@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::ReportContext;
 use super::part::Part;
 use crate::controller::owners::Owners;
-use crate::mail::internal::TopicFigures;
+use crate::messages::internal::TopicFigures;
 use crate::model::report::{
     Filter, GroupReport, MemberReport, PartitionReport, ProgressReport, Report, ShardReport,
     TopicReport,
@@ -17,7 +17,7 @@ use crate::model::report::{
 use crate::model::{Estimator, Health, MemberId, TopicId, Window};
 use crate::state::catalog::{Group, Topic};
 
-/// How many partitions and lanes a slice holds. The controller does nothing else meanwhile.
+/// How many partitions and cursors a slice holds. The controller does nothing else meanwhile.
 const SLICE: usize = 8192;
 /// How many of those it costs to look a topic or a group up, and to copy its name.
 const NAME_WEIGHT: usize = 16;

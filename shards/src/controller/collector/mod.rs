@@ -18,8 +18,8 @@ use super::membership::Memberships;
 use super::outgoing::Outgoing;
 use super::replicas::Replicas;
 use super::shard_views::ShardViews;
-use crate::mail::AdminAnswer;
-use crate::mail::internal::{Figures, Scope, ShardMail};
+use crate::messages::AdminAnswer;
+use crate::messages::internal::{Figures, Scope, ShardMessage};
 use crate::model::report::Filter;
 use crate::model::{ConnectionId, Health, Policy, ShardId, TopicId};
 use crate::state::catalog::Catalog;
@@ -31,7 +31,7 @@ const PATIENCE_MS: u64 = 1000;
 pub struct Collector {
     /// A report that has begun may have missed an OK that these have seen, so they cannot join it.
     waiting: BTreeMap<Filter, Vec<ConnectionId>>,
-    /// By ticket. No two have the same filter.
+    /// By correlation id. No two have the same filter.
     running: BTreeMap<u64, Collection>,
     /// Each shard's last unfiltered figures.
     last: BTreeMap<ShardId, Rc<Part>>,
@@ -74,16 +74,16 @@ impl Collector {
     pub fn on_figures(
         &mut self,
         shard: ShardId,
-        ticket: u64,
+        correlation_id: u64,
         figures: Figures,
         now_ms: u64,
         out: &mut Outgoing,
     ) {
-        let Some(collection) = self.running.get_mut(&ticket) else { return };
+        let Some(collection) = self.running.get_mut(&correlation_id) else { return };
         let Some((mut part, _)) = collection.awaited.remove(&shard) else { return };
         if let Some(rest) = part.add(figures) {
             collection.awaited.insert(shard, (part, now_ms + PATIENCE_MS));
-            return out.tell_shard(shard, ShardMail::Collect(ticket, rest));
+            return out.tell_shard(shard, ShardMessage::Collect(correlation_id, rest));
         }
         let part = Rc::new(part);
         if collection.filter.is_all() {
@@ -98,8 +98,8 @@ impl Collector {
         let is_free =
             |filter: &Filter, _: &mut _| self.running.values().all(|own| own.filter != *filter);
         for (filter, askers) in self.waiting.extract_if(.., is_free).collect::<Vec<_>>() {
-            let ticket = out.tickets(1);
-            self.running.insert(ticket, Collection::begin(ticket, filter, askers, node, out));
+            let correlation_id = out.correlation_ids(1);
+            self.running.insert(correlation_id, Collection::begin(correlation_id, filter, askers, node, out));
         }
         self.running.values().any(|collection| collection.awaited.is_empty())
     }
@@ -107,7 +107,7 @@ impl Collector {
 
 impl Collection {
     fn begin(
-        ticket: u64,
+        correlation_id: u64,
         filter: Filter,
         askers: Vec<ConnectionId>,
         node: &ReportContext<'_>,
@@ -123,7 +123,7 @@ impl Collection {
         for (shard, status) in node.shards.ids().zip(node.shards.fresh_statuses()) {
             // A replica that has ceased to lead may be behind what its successor has shown.
             if status.is_some_and(|own| own.serving.is_some() || !node.health.is_spread()) {
-                out.tell_shard(shard, ShardMail::Collect(ticket, scope.clone()));
+                out.tell_shard(shard, ShardMessage::Collect(correlation_id, scope.clone()));
                 awaited.insert(shard, (Part::default(), node.now_ms + PATIENCE_MS));
             }
         }

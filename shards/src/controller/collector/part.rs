@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::mail::internal::{Figures, Rest, Scope, TopicFigures};
+use crate::messages::internal::{Figures, Rest, Scope, TopicFigures};
 use crate::model::report::ShardReport;
 use crate::model::{MAX_PARTITIONS, PartitionId, TopicId};
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 
 use crate::controller::outgoing::Outgoing;
-use crate::mail::{
+use crate::messages::{
     AdminAnswer, Claim, Generation, GroupAnswer, GroupError, GroupView, MemberView, Profile,
 };
 use crate::model::report::MemberReport;

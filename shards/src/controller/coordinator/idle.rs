@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::{GroupId, Notes};
+use crate::model::{GroupId, Properties};
 use crate::state::Command;
 use crate::state::catalog::{Edit, Topic};
 
@@ -53,8 +53,8 @@ enum Phase {
 
 impl Use {
     /// What a new leader makes of a group's notes.
-    fn load(notes: Option<&Notes>, time: CatalogTime) -> Self {
-        let note = |name: &str| notes?.get(name);
+    fn load(properties: Option<&Properties>, time: CatalogTime) -> Self {
+        let note = |name: &str| properties?.get(name);
         let awaited = Phase::Awaited { from_ms: time.now_ms };
         let Some(since_ms) = note(IDLE_SINCE).and_then(|text| text.parse::<u64>().ok()) else {
             return Self { at_ms: None, phase: awaited };
@@ -96,7 +96,7 @@ impl IdleClocks {
         retention_ms: u64,
         time: CatalogTime,
     ) -> Option<Edit> {
-        let (id, noted) = (topic.route.topic, topic.group_notes.get(&group));
+        let (id, noted) = (topic.route.topic, topic.group_properties.get(&group));
         let last = self.uses.entry(group).or_insert_with(|| Use::load(noted, time));
         let since_ms = *last.at_ms.get_or_insert(time.now_ms);
         let silent_from_ms = match last.phase {
@@ -115,18 +115,18 @@ impl IdleClocks {
             (CLOCK_AHEAD, (is_noted && time.ahead_ms != 0).then(|| time.ahead_ms.to_string())),
             (IS_AWAITED, matches!(last.phase, Phase::Awaited { .. }).then(String::new)),
         ];
-        if due.iter().all(|(name, text)| noted.and_then(|notes| notes.get(*name)) == text.as_ref())
+        if due.iter().all(|(name, text)| noted.and_then(|properties| properties.get(*name)) == text.as_ref())
         {
             return None;
         }
-        let mut notes = noted.cloned().unwrap_or_default();
+        let mut properties = noted.cloned().unwrap_or_default();
         for (name, text) in due {
             match text {
-                Some(text) => notes.insert(name.to_owned(), text),
-                None => notes.remove(name),
+                Some(text) => properties.insert(name.to_owned(), text),
+                None => properties.remove(name),
             };
         }
-        Some(Edit::GroupNotes(id, group, notes))
+        Some(Edit::GroupProperties(id, group, properties))
     }
 
     /// Ends a round of reviews, and forgets the groups that are gone.

@@ -12,9 +12,9 @@ pub use self::group::Turn;
 use self::group::{Group, MEMBER_BYTES, Reply, weight};
 pub use self::idle::CatalogTime;
 use self::idle::IdleClocks;
-use crate::mail::{AdminAnswer, Claim, GroupAnswer, GroupError, GroupRequest, GroupView};
+use crate::messages::{AdminAnswer, Claim, GroupAnswer, GroupError, GroupRequest, GroupView};
 use crate::model::report::MemberReport;
-use crate::model::{ConnectionId, MemberId, Now, Ownership, Refusal, TopicId};
+use crate::model::{ConnectionId, MemberId, Now, Ownership, RequestError, TopicId};
 
 use crate::state::catalog::{self, Catalog, Edit, GroupKey, Topic};
 
@@ -247,7 +247,7 @@ impl Coordinator {
         for connection in
             std::mem::take(&mut self.groups).into_values().flat_map(Group::into_waiting)
         {
-            on.out.answer(connection, Err(Refusal::MetadataReadOnly));
+            on.out.answer(connection, Err(RequestError::MetadataReadOnly));
         }
     }
 

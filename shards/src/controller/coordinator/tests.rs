@@ -2,8 +2,8 @@ use bytes::Bytes;
 
 use super::*;
 use crate::controller::outgoing::Outgoing;
-use crate::mail::internal::Envelope;
-use crate::mail::{Event, Generation, Profile, ToConnection};
+use crate::messages::internal::Envelope;
+use crate::messages::{Event, Generation, Profile, ToConnection};
 
 struct Rig(Coordinator, u64);
 
@@ -15,10 +15,10 @@ impl Rig {
     fn turn(&mut self, work: impl FnOnce(&mut Coordinator, &mut Turn<'_>)) -> Vec<GroupAnswer> {
         let mut out = Outgoing::default();
         work(&mut self.0, &mut Turn { now_ms: self.1, out: &mut out });
-        let answer = |mail| match mail {
+        let answer = |message| match message {
             Envelope::Core(
                 _,
-                Event::Mail(_, ToConnection::Answer(Ok(AdminAnswer::Coordinator(own)))),
+                Event::Message(_, ToConnection::Answer(Ok(AdminAnswer::Coordinator(own)))),
             ) => own,
             other => panic!("{other:?}"),
         };

@@ -3,17 +3,17 @@
 use super::Controller;
 use crate::controller::coordinator::Turn;
 use crate::controller::owners::Owners;
-use crate::mail::{AdminAnswer, AdminRequest, Definition, GroupAnswer, ToController};
-use crate::model::{ConnectionId, Refusal};
+use crate::messages::{AdminAnswer, AdminRequest, Definition, GroupAnswer, ToController};
+use crate::model::{ConnectionId, RequestError};
 use crate::stored::peer::PeerMessage;
 
 /// Who asks for a topic that was wanted. Its answers are dropped.
 const NOBODY: ConnectionId = ConnectionId::new(0, usize::MAX);
 
 impl Controller {
-    pub(super) fn on_client(&mut self, mail: ToController) {
+    pub(super) fn on_client(&mut self, message: ToController) {
         self.follow_leadership();
-        match mail {
+        match message {
             ToController::Ask(connection, request) => self.ask(connection, request),
             ToController::Wanted(topic) => self.want(topic),
             ToController::Resized(member, window) => self.memberships.set_window(member, window),
@@ -22,10 +22,10 @@ impl Controller {
                 self.requests.close(|own| own == connection);
                 self.memberships.close(connection, &mut self.out);
             }
-            ToController::Severed(severance) => {
-                self.requests.close(|own| severance.covers(own));
+            ToController::Disconnected(disconnect) => {
+                self.requests.close(|own| disconnect.covers(own));
                 let ended: Vec<_> =
-                    self.memberships.connections().filter(|own| severance.covers(*own)).collect();
+                    self.memberships.connections().filter(|own| disconnect.covers(*own)).collect();
                 ended.into_iter().for_each(|own| self.memberships.close(own, &mut self.out));
             }
         }
@@ -40,8 +40,8 @@ impl Controller {
             {
                 let owners = Owners { catalog, coordinator: &self.coordinator };
                 match term.map(|_| owners.check_request(&principal, &bare)) {
-                    None => Err(Refusal::MetadataReadOnly),
-                    Some(Err(refusal)) => Err(refusal),
+                    None => Err(RequestError::MetadataReadOnly),
+                    Some(Err(error)) => Err(error),
                     Some(Ok(())) if owners.claimed_by(&bare).is_none() => {
                         return self.ask(connection, *bare);
                     }
@@ -52,17 +52,17 @@ impl Controller {
                     }
                 }
             }
-            (AdminRequest::Backup(_), _) if self.monitor.is_claimed() => Err(Refusal::Claimed),
+            (AdminRequest::Backup(_), _) if self.monitor.is_claimed() => Err(RequestError::Claimed),
             (AdminRequest::Backup(request), _) => {
-                return self.with_cuts(|cuts, on| cuts.ask(connection, request, on));
+                return self.with_snapshots(|snapshots, on| snapshots.ask(connection, request, on));
             }
             (AdminRequest::Localize(filter, heard), _) => {
-                return self.with_hearsay(|own, here, out| {
+                return self.with_remote_stats(|own, here, out| {
                     own.ask(connection, (filter, heard), here, out)
                 });
             }
             (AdminRequest::Directory(names), _) if self.monitor.is_current() => Ok(
-                AdminAnswer::Directory(self.adverts.directory(names, catalog, self.survey.map())),
+                AdminAnswer::Directory(self.adverts.directory(names, catalog, self.leader_table.map())),
             ),
             (AdminRequest::Coordinator(request), Some(term)) => {
                 let turn = &mut Turn { now_ms, out: &mut self.out };
@@ -70,18 +70,18 @@ impl Controller {
             }
             (AdminRequest::Directory(_), _)
             | (AdminRequest::Coordinator(_) | AdminRequest::Commit(..), None) => {
-                Err(Refusal::MetadataReadOnly)
+                Err(RequestError::MetadataReadOnly)
             }
             // To delete offsets takes no member.
             (AdminRequest::Commit(claim, offsets), _)
-                if offsets.iter().any(|(_, bookmark)| bookmark.is_some())
+                if offsets.iter().any(|(_, committed_offset)| committed_offset.is_some())
                     && let Err(error) = self.coordinator.admit_commit(&claim, now_ms) =>
             {
                 Ok(AdminAnswer::Coordinator(GroupAnswer::Failed(error)))
             }
             (request, _) => {
                 if let AdminRequest::Commit(claim, offsets) = &request {
-                    let commits = offsets.iter().filter(|(_, bookmark)| bookmark.is_some());
+                    let commits = offsets.iter().filter(|(_, committed_offset)| committed_offset.is_some());
                     self.coordinator.used(&claim.group, commits.map(|(id, _)| id.topic()), catalog);
                 }
                 return self.with_requests(|requests, on| requests.ask(connection, request, on));

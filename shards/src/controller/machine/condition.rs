@@ -3,9 +3,9 @@
 use super::{Controller, Life};
 use crate::controller::health::{CatalogStatus, Observation};
 use crate::controller::tier::shard_tier;
-use crate::mail::internal::{Broadcast, Envelope, NodeStatus, ShardStatus};
+use crate::messages::internal::{Broadcast, Envelope, NodeStatus, ShardStatus};
 use crate::model::{
-    Digest, ElectionPolicy, GroupName, Health, Lead, MemberPhase, Reason, Role, ShardId, Tier,
+    Heartbeat, ElectionPolicy, GroupName, Health, Lead, MemberPhase, Reason, Role, ShardId, Tier,
 };
 use crate::stored::peer::{PeerMessage, Room};
 
@@ -21,9 +21,9 @@ impl Controller {
         let (own, catalog) = (self.own_room(), CatalogStatus::of(self.log.replica()));
         let is_in_sync = |peer| !is_spread && self.log.replica().is_in_sync(peer);
         let room = self.disk.update(GroupName::Catalog, own, is_in_sync, now_ms);
-        let has_news = is_spread && self.survey.hear(self.node_id, self.digest(catalog), now_ms);
-        if self.survey.update(self.nodes.known().places.as_ref(), now_ms) {
-            self.out.push(Envelope::Cores(Broadcast::Map(self.survey.map().clone())));
+        let has_news = is_spread && self.leader_table.hear(self.node_id, self.heartbeat(catalog), now_ms);
+        if self.leader_table.update(self.nodes.known().assignments.as_ref(), now_ms) {
+            self.out.push(Envelope::Cores(Broadcast::Map(self.leader_table.map().clone())));
         }
         let seen = Observation {
             catalog,
@@ -36,7 +36,7 @@ impl Controller {
             recovered: self.replicas.statuses().all(|status| status.is_some()),
             reconciled: self.reconciler.is_done(),
             storage_full: self.disk.is_full(GroupName::Catalog),
-            survey: is_spread.then_some(&self.survey),
+            leader_table: is_spread.then_some(&self.leader_table),
             now_ms,
         };
         self.monitor.update(&seen);
@@ -71,43 +71,43 @@ impl Controller {
         full.into_iter().chain(claimed).fold(own, Tier::max)
     }
 
-    fn digest(&self, catalog: CatalogStatus) -> Digest {
+    fn heartbeat(&self, catalog: CatalogStatus) -> Heartbeat {
         let (node_id, stays) = (self.node_id, self.life == Life::Running);
-        let mut digest = Digest { sees_all: self.survey.sees_all(), ..Digest::default() };
+        let mut heartbeat = Heartbeat { sees_all: self.leader_table.sees_all(), ..Heartbeat::default() };
         let tier = match (catalog.stalled, catalog.lagging) {
             (true, _) => Tier::ReadOnly(Reason::ShardStalled),
             (_, true) => Tier::Soft,
             _ => Tier::Healthy,
         };
-        digest.leads.extend(
+        heartbeat.leads.extend(
             catalog
                 .leading
-                .then_some((GroupName::Catalog, Lead { node_id, era: catalog.term, tier })),
+                .then_some((GroupName::Catalog, Lead { node_id, leader_epoch: catalog.term, tier })),
         );
-        digest.ready.extend(
+        heartbeat.ready.extend(
             (stays && !catalog.rejoining && !catalog.stalled).then_some(GroupName::Catalog),
         );
         for (shard, own) in
             self.replicas.running().filter_map(|(shard, own)| Some((shard, own.fresh()?)))
         {
             let group = GroupName::Shard(shard);
-            digest.leads.extend(
+            heartbeat.leads.extend(
                 own.serving
-                    .map(|era| (group, Lead { node_id, era, tier: self.tier_of(shard, own) })),
+                    .map(|leader_epoch| (group, Lead { node_id, leader_epoch, tier: self.tier_of(shard, own) })),
             );
-            digest.ready.extend((stays && !own.rejoining && !own.stalled).then_some(group));
-            digest.repairing.extend(own.repairing.then_some(group));
+            heartbeat.ready.extend((stays && !own.rejoining && !own.stalled).then_some(group));
+            heartbeat.repairing.extend(own.repairing.then_some(group));
         }
-        digest
+        heartbeat
     }
 
     /// What a replica of a spread cluster should do about leadership.
     fn election_policy(&self, shard: ShardId, status: ShardStatus) -> ElectionPolicy {
         let (members, group) = (self.nodes.known(), GroupName::Shard(shard));
         let is_fit =
-            |id| self.survey.is_ready(id, group) && self.survey.is_steady(id, self.now.ms());
+            |id| self.leader_table.is_ready(id, group) && self.leader_table.is_steady(id, self.now.ms());
         let is_leaving = members.phase_in(group, self.node_id) != Some(MemberPhase::Active);
-        match members.places.as_ref().and_then(|places| places.get(group)?.leader) {
+        match members.assignments.as_ref().and_then(|assignments| assignments.get(group)?.leader) {
             _ if self.life != Life::Running || status.stalled => ElectionPolicy::Abstain,
             Some(leader) if leader == self.node_id => ElectionPolicy::Lead,
             Some(leader) if is_fit(leader) => ElectionPolicy::Favour(leader),
@@ -168,9 +168,9 @@ impl Controller {
         let replica = self.log.replica_mut();
         let adverts = self.adverts.tell_peers(self.node_id, replica.peers());
         replica.outbox.extend(adverts);
-        let for_all = match (self.survey.digest(self.node_id), health.role) {
+        let for_all = match (self.leader_table.heartbeat(self.node_id), health.role) {
             (Some(own), _) if health.is_spread() => {
-                vec![PeerMessage::Digest(own.clone()), PeerMessage::Room(room)]
+                vec![PeerMessage::Heartbeat(own.clone()), PeerMessage::Room(room)]
             }
             (_, Role::Leader) => vec![PeerMessage::Tier(health.tier)],
             _ => Vec::new(),

@@ -3,8 +3,8 @@
 use super::Controller;
 use crate::controller::cluster::Cluster;
 use crate::controller::collector::ReportContext;
-use crate::controller::cuts::{CutContext, Cuts};
-use crate::controller::hearsay::{Hearsay, Here};
+use crate::controller::snapshots::{SnapshotContext, PinnedSnapshots};
+use crate::controller::remote_stats::{RemoteStats, Here};
 use crate::controller::outgoing::Outgoing;
 use crate::controller::requests::{RequestContext, Requests};
 
@@ -20,10 +20,10 @@ impl Controller {
             shards: &self.shards,
             nodes: &self.nodes,
             replicas: &self.replicas,
-            survey: &self.survey,
+            leader_table: &self.leader_table,
             coordinator: &self.coordinator,
             disk: &self.disk,
-            outlook: self.steward.outlook,
+            outlook: self.balancer.outlook,
             reconciled: self.reconciler.is_done(),
             log: &mut self.log,
             releases: &self.releases,
@@ -35,8 +35,8 @@ impl Controller {
         work(&mut self.requests, &mut context);
     }
 
-    pub(super) fn with_cuts(&mut self, work: impl FnOnce(&mut Cuts, &mut CutContext<'_>)) {
-        let mut context = CutContext {
+    pub(super) fn with_snapshots(&mut self, work: impl FnOnce(&mut PinnedSnapshots, &mut SnapshotContext<'_>)) {
+        let mut context = SnapshotContext {
             log: &mut self.log,
             shards: &self.shards,
             out: &mut self.out,
@@ -44,12 +44,12 @@ impl Controller {
             is_ready: self.monitor.can_commit() && self.reconciler.is_done(),
             now: self.now,
         };
-        work(&mut self.cuts, &mut context);
+        work(&mut self.snapshots, &mut context);
     }
 
     pub(super) fn cluster(&self) -> Cluster<'_> {
-        let Self { node_id, log, releases, shards, nodes, replicas, survey, disk, .. } = self;
-        let (role, outlook) = (self.monitor.health().role, self.steward.outlook);
+        let Self { node_id, log, releases, shards, nodes, replicas, leader_table, disk, .. } = self;
+        let (role, outlook) = (self.monitor.health().role, self.balancer.outlook);
         Cluster {
             node_id: *node_id,
             role,
@@ -58,15 +58,15 @@ impl Controller {
             shards,
             nodes,
             replicas,
-            survey,
+            leader_table,
             disk,
             outlook,
         }
     }
 
-    pub(super) fn with_hearsay(
+    pub(super) fn with_remote_stats(
         &mut self,
-        work: impl FnOnce(&mut Hearsay, &Here<'_>, &mut Outgoing),
+        work: impl FnOnce(&mut RemoteStats, &Here<'_>, &mut Outgoing),
     ) {
         let catalog_log = self.log.replica().log();
         let here = Here {
@@ -77,7 +77,7 @@ impl Controller {
             },
             now_ms: self.now.ms(),
         };
-        work(&mut self.hearsay, &here, &mut self.out);
+        work(&mut self.remote_stats, &here, &mut self.out);
     }
 
     /// Says whether there is more to do at once.

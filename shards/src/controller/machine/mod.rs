@@ -16,11 +16,11 @@ use mortarmq_storage::disk::Disk;
 use super::catalog_log::CatalogLog;
 use super::collector::Collector;
 use super::coordinator::{Coordinator, Turn};
-use super::cuts::Cuts;
+use super::snapshots::PinnedSnapshots;
 use super::directory::Adverts;
 use super::disk_space::{DiskLimits, DiskSpace};
 use super::health::HealthMonitor;
-use super::hearsay::Hearsay;
+use super::remote_stats::RemoteStats;
 use super::membership::Memberships;
 use super::nodes::{NodeOptions, Nodes};
 use super::outgoing::{Audience, Outgoing};
@@ -31,11 +31,11 @@ use super::releases::Releases;
 use super::replicas::Replicas;
 use super::requests::Requests;
 use super::shard_views::ShardViews;
-use super::steward::Steward;
-use super::survey::Survey;
-use crate::mail::ToConnection;
-use crate::mail::driver::{Driver, Outbox};
-use crate::mail::internal::{Broadcast, ControllerMail, Envelope, FromShard};
+use super::balancer::Balancer;
+use super::leader_table::LeaderTable;
+use crate::messages::ToConnection;
+use crate::messages::driver::{Driver, Outbox};
+use crate::messages::internal::{Broadcast, ControllerMessage, Envelope, FromShard};
 use crate::model::clock::Clock;
 use crate::model::{GroupName, MemberPhase, Members, Now, Policy, Role, ShardId, TICK_MS};
 use crate::replica::ReplicaOptions;
@@ -69,12 +69,12 @@ pub struct Controller {
     unused_names: UnusedNames,
     adverts: Adverts,
     nodes: Nodes,
-    cuts: Cuts,
+    snapshots: PinnedSnapshots,
     shards: ShardViews,
     replicas: Replicas,
-    survey: Survey,
-    steward: Steward,
-    hearsay: Hearsay,
+    leader_table: LeaderTable,
+    balancer: Balancer,
+    remote_stats: RemoteStats,
     monitor: HealthMonitor,
     disk: DiskSpace,
     quotas: QuotaUsage,
@@ -114,15 +114,15 @@ impl Controller {
             adverts: Adverts::default(),
             shards: ShardViews::new(shards.max(members.shards)),
             replicas: Replicas::new(node_id, shards),
-            survey: Survey::new(node_id),
-            steward: Steward::default(),
-            hearsay: Hearsay::default(),
+            leader_table: LeaderTable::new(node_id),
+            balancer: Balancer::default(),
+            remote_stats: RemoteStats::default(),
             monitor: HealthMonitor::new(node_id, members.nodes.len() == 1),
             disk: DiskSpace::new(node_id, limits),
             quotas: QuotaUsage::default(),
             releases: Releases::default(),
             nodes: Nodes::new(own, members),
-            cuts: Cuts::default(),
+            snapshots: PinnedSnapshots::default(),
             reconciler: Reconciler::default(),
             collector: Collector::default(),
             out: Outgoing::default(),
@@ -156,20 +156,20 @@ impl Controller {
     }
 
     /// Takes mail from the node's own replica.
-    fn on_replica(&mut self, shard: ShardId, mail: FromShard) {
-        match &mail {
+    fn on_replica(&mut self, shard: ShardId, message: FromShard) {
+        match &message {
             FromShard::ShardStatus(status) => self.replicas.on_status(shard, *status),
-            FromShard::Seating(seating) => self.replicas.on_seating(shard, seating.as_ref()),
+            FromShard::GroupStatus(group_status) => self.replicas.on_group_status(shard, group_status.as_ref()),
             _ => {}
         }
-        self.on_shard(shard, mail, self.out.audience() == Audience::Local);
+        self.on_shard(shard, message, self.out.audience() == Audience::Local);
     }
 
     /// `speaks` says whether the sender is the replica that speaks for its shard.
-    fn on_shard(&mut self, shard: ShardId, mail: FromShard, speaks: bool) {
-        match mail {
+    fn on_shard(&mut self, shard: ShardId, message: FromShard, speaks: bool) {
+        match message {
             FromShard::ShardStatus(_)
-            | FromShard::Seating(_)
+            | FromShard::GroupStatus(_)
             | FromShard::Usage(_)
             | FromShard::CommandApplied(..)
                 if !speaks => {}
@@ -178,26 +178,26 @@ impl Controller {
                 self.shards.on_applied(shard, serial);
                 self.requests.on_applied(shard, serial, tally);
             }
-            FromShard::Usage(usage) => self.quotas.on_usage(shard, usage, self.oversees()),
+            FromShard::Usage(usage) => self.quotas.on_usage(shard, usage, self.leads_catalog()),
             FromShard::WrittenNatively(topic) => self.end_default_limit(topic),
             FromShard::TrimmedEarly(topics) => self.log_early_trims(&topics),
-            FromShard::Assigned(ticket) => self.requests.on_assigned(shard, ticket),
-            FromShard::Figures(ticket, figures) => {
-                self.collector.on_figures(shard, ticket, *figures, self.now.ms(), &mut self.out);
+            FromShard::Assigned(correlation_id) => self.requests.on_assigned(shard, correlation_id),
+            FromShard::Figures(correlation_id, figures) => {
+                self.collector.on_figures(shard, correlation_id, *figures, self.now.ms(), &mut self.out);
             }
-            FromShard::QueryResult(ticket, result) => {
-                self.requests.on_query_result(ticket, result, &mut self.out);
+            FromShard::QueryResult(correlation_id, result) => {
+                self.requests.on_query_result(correlation_id, result, &mut self.out);
             }
-            FromShard::Inventory(ticket, inventory) => {
-                self.reconciler.on_inventory(shard, ticket, *inventory);
+            FromShard::Inventory(correlation_id, inventory) => {
+                self.reconciler.on_inventory(shard, correlation_id, *inventory);
             }
-            FromShard::Seating(seating) => self.shards.on_seating(shard, seating),
-            FromShard::Frozen(id, image) => self.cuts.on_frozen(shard, id, image),
-            FromShard::Confirmed(id, holds) => self.cuts.on_confirmed(id, holds),
-            FromShard::Batches(ticket, batches) => {
-                self.cuts.on_batches(ticket, batches, &mut self.out)
+            FromShard::GroupStatus(group_status) => self.shards.on_group_status(shard, group_status),
+            FromShard::Frozen(id, snapshot) => self.snapshots.on_frozen(shard, id, snapshot),
+            FromShard::Confirmed(id, holds) => self.snapshots.on_confirmed(id, holds),
+            FromShard::Batches(correlation_id, batches) => {
+                self.snapshots.on_batches(correlation_id, batches, &mut self.out)
             }
-            FromShard::Described(ticket, report) => self.hearsay.on_described(ticket, *report),
+            FromShard::Described(correlation_id, report) => self.remote_stats.on_described(correlation_id, *report),
             FromShard::Stopped => self.replicas.on_stopped(shard),
         }
     }
@@ -208,7 +208,7 @@ impl Controller {
         self.notice_clock_step();
         self.shards.tick();
         self.replicas.tick();
-        self.survey.tick().into_iter().for_each(|peer| self.out.push(Envelope::HangUp(peer)));
+        self.leader_table.tick().into_iter().for_each(|peer| self.out.push(Envelope::HangUp(peer)));
         self.log.replica_mut().set_announcing(self.nodes.known().is_spread());
         self.coordinator.tick(&mut Turn { now_ms: self.now.ms(), out: &mut self.out });
         // A disk that is short cannot wait for the next of these, and a new member need not.
@@ -219,7 +219,7 @@ impl Controller {
         self.follow_leadership();
         self.list_timelines();
         self.steer();
-        if self.oversees() && self.ticks.is_multiple_of(REMIND_TICKS) {
+        if self.leads_catalog() && self.ticks.is_multiple_of(REMIND_TICKS) {
             self.shards.remind(&mut self.out);
         }
         if self.ticks.is_multiple_of(1000 / TICK_MS) {
@@ -248,16 +248,16 @@ impl Controller {
         }
     }
 
-    /// Takes the members and their replicas one step further. Every node writes each step to its stamp.
+    /// Takes the members and their replicas one step further. Every node writes each step to its superblock.
     fn steer(&mut self) {
         let is_due = match self.nodes.known().is_spread() {
             true => self.log.takes_edits() && self.ticks.is_multiple_of(STEER_TICKS),
             false => self.may_edit(),
         };
         if is_due {
-            let mut steward = std::mem::take(&mut self.steward);
-            let next = steward.next(&self.cluster());
-            self.steward = steward;
+            let mut balancer = std::mem::take(&mut self.balancer);
+            let next = balancer.next(&self.cluster());
+            self.balancer = balancer;
             next.into_iter().for_each(|members| _ = self.log.propose(&[Edit::Members(members)]));
         }
     }
@@ -284,30 +284,30 @@ impl Controller {
             _ if !self.nodes.known().is_spread() => Audience::Local,
             term => term.map_or(Audience::Nobody, Audience::Leader),
         };
-        // What it knew of shards and of members is void. The members' connections hear so from their relays.
+        // What it knew of shards and of members is void. The members' connections hear so from their RPC clients.
         if self.out.audience() != audience {
             self.out.set_audience(audience);
-            (self.quotas, self.steward, self.reconciler) =
-                (QuotaUsage::default(), Steward::default(), self.reconciler.restarted());
+            (self.quotas, self.balancer, self.reconciler) =
+                (QuotaUsage::default(), Balancer::default(), self.reconciler.restarted());
             self.memberships.clear();
             self.shards.ids().for_each(|shard| self.shards.reroute(shard, &mut self.out));
         }
     }
 
     fn share_usage(&mut self) {
-        let topics = self.oversees().then_some(&self.log.catalog().topics);
+        let topics = self.leads_catalog().then_some(&self.log.catalog().topics);
         let awaited =
             |id| topics.and_then(|all| all.get(&id)).map_or(&[][..], |own| &own.route.shards);
         self.quotas.send_changes(awaited, &mut self.out);
     }
 
     /// Whether it leads the catalog of a spread cluster.
-    fn oversees(&self) -> bool {
+    fn leads_catalog(&self) -> bool {
         matches!(self.out.audience(), Audience::Leader(_))
     }
 
     fn on_members(&mut self, members: Arc<Members>) {
-        if self.nodes.on_stamped(members.clone()) {
+        if self.nodes.on_recorded(members.clone()) {
             self.log.replica_mut().set_members(members.of_group(GroupName::Catalog).into());
             self.monitor.set_alone(self.log.replica().is_alone());
             self.shards.grow(members.shards);
@@ -370,27 +370,27 @@ impl Controller {
 }
 
 impl Driver for Controller {
-    type Mail = ControllerMail;
+    type Message = ControllerMessage;
 
-    fn handle(&mut self, mail: ControllerMail, now: Now) {
+    fn handle(&mut self, message: ControllerMessage, now: Now) {
         self.now = now;
-        match mail {
-            ControllerMail::Client(_) if self.life == Life::Closing => {}
-            ControllerMail::Client(mail) => self.on_client(mail),
-            ControllerMail::Shard(shard, mail) => self.on_replica(shard, mail),
-            ControllerMail::Overseen(shard, mail) => self.on_shard(shard, mail, self.oversees()),
-            ControllerMail::Rerouted(shard) if self.oversees() => {
+        match message {
+            ControllerMessage::Client(_) if self.life == Life::Closing => {}
+            ControllerMessage::Client(message) => self.on_client(message),
+            ControllerMessage::Shard(shard, message) => self.on_replica(shard, message),
+            ControllerMessage::FromCatalogLeader(shard, message) => self.on_shard(shard, message, self.leads_catalog()),
+            ControllerMessage::Rerouted(shard) if self.leads_catalog() => {
                 self.shards.reroute(shard, &mut self.out)
             }
-            ControllerMail::Rerouted(_) => {}
-            ControllerMail::Founded(shard) => self.replicas.on_founded(shard),
-            ControllerMail::Members(members) => self.on_members(members),
-            ControllerMail::Probed(ticket, found) => {
-                self.requests.on_probed(ticket, found, &mut self.out)
+            ControllerMessage::Rerouted(_) => {}
+            ControllerMessage::Bootstrapped(shard) => self.replicas.on_bootstrapped(shard),
+            ControllerMessage::Members(members) => self.on_members(members),
+            ControllerMessage::Probed(correlation_id, found) => {
+                self.requests.on_probed(correlation_id, found, &mut self.out)
             }
-            ControllerMail::Claimed => self.monitor.claim(),
-            ControllerMail::HandOver => self.begin_stop(false),
-            ControllerMail::Stop => self.begin_stop(true),
+            ControllerMessage::Claimed => self.monitor.claim(),
+            ControllerMessage::HandOver => self.begin_stop(false),
+            ControllerMessage::Stop => self.begin_stop(true),
         }
     }
 
@@ -401,7 +401,7 @@ impl Driver for Controller {
             PeerMessage::Room(room) => self.disk.on_peer_room(from, room),
             PeerMessage::Advertised(address) => _ = self.adverts.addresses.insert(from, address),
             PeerMessage::Progress(progress) => self.nodes.set_report(from, Some(progress)),
-            PeerMessage::Digest(digest) => _ = self.survey.hear(from, digest, now.ms()),
+            PeerMessage::Heartbeat(heartbeat) => _ = self.leader_table.hear(from, heartbeat, now.ms()),
             PeerMessage::Wanted(topic) if self.may_edit() => self.want(topic),
             PeerMessage::Wanted(_) => {}
             _ => self.log.replica_mut().receive(from, packet, now),
@@ -416,7 +416,7 @@ impl Driver for Controller {
 
     fn linked(&mut self, peer: u64, release: Option<Release>, _: Now) {
         if release.is_none() {
-            self.survey.forget(peer);
+            self.leader_table.forget(peer);
             self.adverts.addresses.remove(&peer);
         }
         self.nodes.set_report(peer, None);
@@ -443,7 +443,7 @@ impl Driver for Controller {
             self.reconciler.advance(&mut self.log, &self.shards, &mut self.out);
             self.expel();
             self.nodes.follow(self.log.catalog(), &mut self.out);
-            self.with_cuts(Cuts::advance);
+            self.with_snapshots(PinnedSnapshots::advance);
             self.with_requests(Requests::advance);
             for (connection, request) in self.requests.take_again() {
                 self.ask(connection, request);
@@ -452,7 +452,7 @@ impl Driver for Controller {
             if self.coordinator.has_news() && self.may_edit() {
                 self.expire_groups();
             }
-            self.with_hearsay(Hearsay::advance);
+            self.with_remote_stats(RemoteStats::advance);
             if self.collect_reports() {
                 context.waker().wake_by_ref();
             }
@@ -463,7 +463,7 @@ impl Driver for Controller {
         if self.reviewed != self.log.replica().applied() && self.life != Life::Closing {
             context.waker().wake_by_ref();
         }
-        outbox.mail.extend(self.out.drain());
+        outbox.message.extend(self.out.drain());
         outbox.packets.append(&mut self.log.replica_mut().outbox);
         Ok(())
     }

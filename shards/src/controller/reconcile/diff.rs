@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::mail::internal::Inventory;
+use crate::messages::internal::Inventory;
 use crate::model::names::DLQ_SUFFIX;
 use crate::model::{GroupId, Route, ShardId, Start, TopicId};
 use crate::state::Command;
@@ -94,17 +94,17 @@ pub fn catalog_edits(
         // A shard that has the rest of the topic would never be told to make the other partitions.
         let lacking = shards.iter().find(|(_, own)| !own.topics.contains_key(&topic));
         let lacking = lacking.map_or(all[0], |(id, _)| *id);
-        let mut places =
+        let mut assignments =
             vec![lacking; parts().map(|(_, part)| part.total.into()).max().unwrap_or(1)];
         for (shard, part) in parts() {
-            part.numbers.iter().for_each(|number| places[usize::from(*number)] = shard);
+            part.numbers.iter().for_each(|number| assignments[usize::from(*number)] = shard);
         }
         let suffix = if topic.is_dlq() { DLQ_SUFFIX } else { "" };
         let mut names =
             (0..).map(|more| format!("_salvaged.{}{}{suffix}", topic.0, "_".repeat(more)));
         let name = names.find(|name| catalog.named(name).is_err()).unwrap_or_default();
         tracing::error!(topic = name, "the catalog lost this topic's name; its messages are kept");
-        draft.create(topic, &name, places, 0);
+        draft.create(topic, &name, assignments, 0);
         for id in [topic, topic.dlq()] {
             let limits = shards.values().find_map(|own| own.topics.get(&id)).map(|own| own.limits);
             let command = Command::ConfigureTopic(id, limits.unwrap_or_default());

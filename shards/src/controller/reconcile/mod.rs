@@ -11,13 +11,13 @@ use self::diff::{catalog_edits, shard_commands};
 use super::catalog_log::CatalogLog;
 use super::outgoing::Outgoing;
 use super::shard_views::ShardViews;
-use crate::mail::internal::{Inventory, ShardMail};
+use crate::messages::internal::{Inventory, ShardMessage};
 use crate::model::ShardId;
 use crate::replica::SALVAGE_TERMS;
 
 #[derive(Default)]
 pub struct Reconciler {
-    /// The catalog's term and each shard's era, as of which `stage` holds.
+    /// The catalog's term and each shard's leader epoch, as of which `stage` holds.
     epochs: Vec<u64>,
     stage: Stage,
     /// How many salvages ids have been skipped for.
@@ -30,7 +30,7 @@ enum Stage {
     Due,
     /// Until these shards have committed the commands with these serials.
     Waiting(Vec<(ShardId, u64)>),
-    /// The inventories with this ticket.
+    /// The inventories with this correlation id.
     Gathering(u64, BTreeMap<ShardId, Inventory>),
     Done,
 }
@@ -45,15 +45,15 @@ impl Reconciler {
         Self { salvages: self.salvages, ..Self::default() }
     }
 
-    pub fn on_inventory(&mut self, shard: ShardId, ticket: u64, inventory: Inventory) {
+    pub fn on_inventory(&mut self, shard: ShardId, correlation_id: u64, inventory: Inventory) {
         if let Stage::Gathering(wanted, all) = &mut self.stage
-            && *wanted == ticket
+            && *wanted == correlation_id
         {
             all.insert(shard, inventory);
         }
     }
 
-    /// Goes as far as it can. Any new term or era makes it start again.
+    /// Goes as far as it can. Any new term or leader epoch makes it start again.
     pub fn advance(&mut self, log: &mut CatalogLog, shards: &ShardViews, out: &mut Outgoing) {
         let eras = shards.statuses().map(|status| status?.serving);
         let epochs = [log.replica().leading()].into_iter().chain(eras).map(|own| own.unwrap_or(0));
@@ -67,9 +67,9 @@ impl Reconciler {
                     Stage::Waiting(shards.ids().filter_map(last).collect())
                 }
                 Stage::Waiting(serials) if shards.have_applied(&serials) => {
-                    let ticket = out.tickets(1);
-                    shards.ids().for_each(|id| out.tell_shard(id, ShardMail::Inventory(ticket)));
-                    Stage::Gathering(ticket, BTreeMap::new())
+                    let correlation_id = out.correlation_ids(1);
+                    shards.ids().for_each(|id| out.tell_shard(id, ShardMessage::Inventory(correlation_id)));
+                    Stage::Gathering(correlation_id, BTreeMap::new())
                 }
                 Stage::Gathering(_, all) if all.len() == usize::from(shards.count()) => {
                     self.compare(&all, log, out)
@@ -103,9 +103,9 @@ impl Reconciler {
                     "this shard lost some of the catalog's commands; repeating them"
                 );
                 serials.push((shard, inventory.serial + commands.len() as u64));
-                let era = self.epochs[usize::from(shard.0) + 1];
+                let leader_epoch = self.epochs[usize::from(shard.0) + 1];
                 let commands = (inventory.serial + 1..).zip(commands).collect();
-                out.tell_shard(shard, ShardMail::Commands(era, commands));
+                out.tell_shard(shard, ShardMessage::Commands(leader_epoch, commands));
             }
         }
         if serials.is_empty() { Stage::Done } else { Stage::Waiting(serials) }

@@ -1,6 +1,6 @@
 //! Whether a request can be served now, has to wait, or is refused, given the state of the node.
 
-use crate::model::Refusal;
+use crate::model::RequestError;
 
 /// What a request needs of the node.
 #[derive(Clone, Copy, Debug)]
@@ -42,7 +42,7 @@ pub enum NodeState {
         /// No edit is under way.
         takes_edits: bool,
         /// A Raft group is changing its seats.
-        reseating: bool,
+        reconfiguring: bool,
     },
     Following {
         leader: u64,
@@ -56,7 +56,7 @@ pub enum NodeState {
 pub enum Admission {
     Serve,
     Wait,
-    Refuse(Refusal),
+    Refuse(RequestError),
 }
 
 pub fn admit(need: Need, node: NodeState, has_started: bool) -> Admission {
@@ -64,14 +64,14 @@ pub fn admit(need: Need, node: NodeState, has_started: bool) -> Admission {
     match (need, node) {
         (Need::Nothing, _) => Admission::Serve,
         (Need::KnownRoute, _) if has_started => Admission::Serve,
-        (_, Following { leader }) => Admission::Refuse(Refusal::NotLeader(leader)),
+        (_, Following { leader }) => Admission::Refuse(RequestError::NotLeader(leader)),
         (_, Electing | Leading { reconciled: false, .. })
-        | (Need::Order, Leading { reseating: true, .. })
+        | (Need::Order, Leading { reconfiguring: true, .. })
         | (Need::Edit | Need::Order, Leading { takes_edits: false, .. }) => Admission::Wait,
         (_, Leading { .. }) | (Need::Status, CutOff) => Admission::Serve,
-        (Need::KnownRoute | Need::UnknownRoute, CutOff) => Admission::Refuse(Refusal::ReadOnly),
+        (Need::KnownRoute | Need::UnknownRoute, CutOff) => Admission::Refuse(RequestError::ReadOnly),
         (Need::Read, CutOff) if has_started => Admission::Serve,
-        (_, CutOff) => Admission::Refuse(Refusal::MetadataReadOnly),
+        (_, CutOff) => Admission::Refuse(RequestError::MetadataReadOnly),
     }
 }
 
@@ -83,11 +83,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_request_goes_as_far_as_the_node_can_vouch_for() {
+    fn each_request_goes_as_far_as_the_node_can_confirm_for() {
         let leading =
-            |reconciled, takes_edits| Leading { reconciled, takes_edits, reseating: false };
+            |reconciled, takes_edits| Leading { reconciled, takes_edits, reconfiguring: false };
         let following = Following { leader: 2 };
-        let (elsewhere, frozen) = (Refusal::NotLeader(2), Refusal::MetadataReadOnly);
+        let (elsewhere, frozen) = (RequestError::NotLeader(2), RequestError::MetadataReadOnly);
         for (need, node, started, expected) in [
             (Need::Nothing, Electing, false, Serve),
             (Need::Edit, leading(true, true), true, Serve),
@@ -100,7 +100,7 @@ mod tests {
             (Need::UnknownRoute, following, true, Refuse(elsewhere)),
             (Need::Status, following, true, Refuse(elsewhere)),
             (Need::Status, CutOff, false, Serve),
-            (Need::UnknownRoute, CutOff, true, Refuse(Refusal::ReadOnly)),
+            (Need::UnknownRoute, CutOff, true, Refuse(RequestError::ReadOnly)),
             (Need::Read, CutOff, true, Serve),
             (Need::Read, CutOff, false, Refuse(frozen)),
             (Need::Edit, CutOff, true, Refuse(frozen)),

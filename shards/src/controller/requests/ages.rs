@@ -2,8 +2,8 @@
 //! that an unsettled message stays.
 
 use super::plan::{Plan, Then};
-use crate::mail::{AdminAnswer, AdminRequest, QueueChange, QueueRequest};
-use crate::model::{AGE_IS_DEFAULT, DefaultAge, QueueName, Refusal, TopicLimits};
+use crate::messages::{AdminAnswer, AdminRequest, QueueChange, QueueRequest};
+use crate::model::{AGE_IS_DEFAULT, DefaultAge, QueueName, RequestError, TopicLimits};
 use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit, Group, Topic};
 
@@ -22,7 +22,7 @@ pub fn end_default_limits_over_groups(catalog: &Catalog) -> Vec<Edit> {
 }
 
 /// Adds to a request's plan what the request means for its topic's ages, or refuses it.
-pub fn complete(request: &AdminRequest, plan: Plan, catalog: &Catalog) -> Result<Plan, Refusal> {
+pub fn complete(request: &AdminRequest, plan: Plan, catalog: &Catalog) -> Result<Plan, RequestError> {
     let Plan::Shards(route, edit, mut then) = plan else { return Ok(plan) };
     let Some(topic) = catalog.topics.get(&route.topic) else {
         return Ok(Plan::Shards(route, edit, then));
@@ -85,16 +85,16 @@ fn new_limits<'a>(catalog: &'a Catalog, edits: &[Edit]) -> Vec<(&'a Topic, Topic
 }
 
 /// Refuses new limits under which a time that was asked for would not hold.
-fn check_limits(catalog: &Catalog, topic: &Topic, new: &TopicLimits) -> Result<(), Refusal> {
+fn check_limits(catalog: &Catalog, topic: &Topic, new: &TopicLimits) -> Result<(), RequestError> {
     let Some(limit_ms) = new.acting().max_age_ms else { return Ok(()) };
     // A conflict that is there already must not stand in the way of other changes.
     let is_new_limit = topic.limits.acting().max_age_ms != Some(limit_ms);
     if let Some(retention_ms) = new.retention_ms.filter(|retention_ms| *retention_ms > limit_ms)
         && (is_new_limit || new.retention_ms != topic.limits.retention_ms)
     {
-        return Err(Refusal::RetentionOverLimit(retention_ms, limit_ms));
+        return Err(RequestError::RetentionOverLimit(retention_ms, limit_ms));
     }
-    let asked = topic.groups.iter().filter_map(|(name, group)| match QueueName::of_inlet(name) {
+    let asked = topic.groups.iter().filter_map(|(name, group)| match QueueName::of_dlq_subscription(name) {
         Some(queue) => asked_of(catalog, &queue),
         None => asked_ms(topic, group),
     });
@@ -106,14 +106,14 @@ fn check_queue(
     topic: &Topic,
     name: &QueueName,
     change: &QueueChange,
-) -> Result<(), Refusal> {
-    let note = change.notes.iter().rfind(|(note, _)| note == AGE_IS_DEFAULT);
+) -> Result<(), RequestError> {
+    let note = change.properties.iter().rfind(|(note, _)| note == AGE_IS_DEFAULT);
     if let Some(age_ms) =
         change.max_age_ms.filter(|_| note.is_none_or(|(_, value)| value.is_none()))
     {
         // A queue's dead letters lie in the dead-letter topics of their sources.
-        let inlet = name.inlet();
-        let sources = catalog.topics.values().filter(|source| source.groups.contains_key(&inlet));
+        let dlq_subscription = name.dlq_subscription();
+        let sources = catalog.topics.values().filter(|source| source.groups.contains_key(&dlq_subscription));
         for source in sources.chain([topic]) {
             check_age(Some(age_ms), &source.limits)?;
         }
@@ -124,10 +124,10 @@ fn check_queue(
     }
 }
 
-fn check_age(asked_ms: Option<u64>, limits: &TopicLimits) -> Result<(), Refusal> {
+fn check_age(asked_ms: Option<u64>, limits: &TopicLimits) -> Result<(), RequestError> {
     match asked_ms.zip(limits.acting().max_age_ms) {
         Some((asked_ms, limit_ms)) if asked_ms > limit_ms => {
-            Err(Refusal::QueueOverLimit(asked_ms, limit_ms))
+            Err(RequestError::QueueOverLimit(asked_ms, limit_ms))
         }
         _ => Ok(()),
     }
@@ -140,9 +140,9 @@ fn asked_of(catalog: &Catalog, queue: &QueueName) -> Option<u64> {
 }
 
 fn asked_ms(topic: &Topic, group: &Group) -> Option<u64> {
-    let notes = topic.group_notes.get(&group.id);
+    let properties = topic.group_properties.get(&group.id);
     group
         .rules
         .max_age_ms
-        .filter(|_| !notes.is_some_and(|notes| notes.contains_key(AGE_IS_DEFAULT)))
+        .filter(|_| !properties.is_some_and(|properties| properties.contains_key(AGE_IS_DEFAULT)))
 }

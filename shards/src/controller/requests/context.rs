@@ -16,12 +16,12 @@ use crate::controller::owners::Owners;
 use crate::controller::releases::Releases;
 use crate::controller::replicas::Replicas;
 use crate::controller::shard_views::ShardViews;
-use crate::controller::steward::Outlook;
-use crate::controller::survey::Survey;
-use crate::mail::internal::{Envelope, ShardMail};
-use crate::mail::{AdminAnswer, AdminRequest, Joined, Query};
+use crate::controller::balancer::Outlook;
+use crate::controller::leader_table::LeaderTable;
+use crate::messages::internal::{Envelope, ShardMessage};
+use crate::messages::{AdminAnswer, AdminRequest, Joined, Query};
 use crate::model::{
-    ConnectionId, GroupName, MemberPhase, Members, Order, PartitionId, Policy, Refusal, Route,
+    ConnectionId, GroupName, MemberPhase, Members, Order, PartitionId, Policy, RequestError, Route,
     ScaleChange, ShardId,
 };
 use crate::state::Command;
@@ -40,7 +40,7 @@ pub struct RequestContext<'a> {
     pub shards: &'a ShardViews,
     pub nodes: &'a Nodes,
     pub replicas: &'a Replicas,
-    pub survey: &'a Survey,
+    pub leader_table: &'a LeaderTable,
     pub coordinator: &'a Coordinator,
     pub disk: &'a DiskSpace,
     pub outlook: Outlook,
@@ -65,7 +65,7 @@ impl RequestContext<'_> {
             shards: self.shards,
             nodes: self.nodes,
             replicas: self.replicas,
-            survey: self.survey,
+            leader_table: self.leader_table,
             disk: self.disk,
             outlook: self.outlook,
         }
@@ -84,20 +84,20 @@ impl RequestContext<'_> {
         self.nodes.known().is_spread()
     }
 
-    /// The refusal for a request with this deadline, if it has waited in vain for a shard's leader.
+    /// The error for a request with this deadline, if it has waited in vain for a shard's leader.
     pub(super) fn leaderless(
         &self,
         deadline_ms: u64,
         is_needed: impl Fn(ShardId) -> bool,
-    ) -> Option<Refusal> {
+    ) -> Option<RequestError> {
         let has_waited = self.is_spread() && self.now_ms + PATIENCE_MS >= deadline_ms + ELECTION_MS;
         let mut needed = self.shards.ids().filter(|id| has_waited && is_needed(*id));
-        needed.find(|id| self.survey.map().lead(*id).is_none()).map(|id| Refusal::Leaderless(id.0))
+        needed.find(|id| self.leader_table.map().lead(*id).is_none()).map(|id| RequestError::Leaderless(id.0))
     }
 
     pub(super) fn node_state(&self, need: Need, request: &AdminRequest) -> NodeState {
         // In a spread cluster, a shard that has no leader holds up only what has to know of every shard.
-        let needs_seats = match self.is_spread() {
+        let needs_configuration = match self.is_spread() {
             true => matches!(request, AdminRequest::Order(_, Order::Remove)),
             false => matches!(need, Need::Order),
         };
@@ -106,7 +106,7 @@ impl RequestContext<'_> {
             None if self.monitor.can_commit() => NodeState::Leading {
                 reconciled: self.reconciled || (self.is_spread() && !matches!(need, Need::Edit)),
                 takes_edits: self.log.takes_edits(),
-                reseating: needs_seats && !self.cluster().is_seated(),
+                reconfiguring: needs_configuration && !self.cluster().is_configured(),
             },
             None if self.monitor.is_electing(self.now_ms) => NodeState::Electing,
             None => NodeState::CutOff,
@@ -140,33 +140,33 @@ impl RequestContext<'_> {
         &mut self,
         first: u64,
         queries: Vec<(PartitionId, Query)>,
-    ) -> Result<Stage, Refusal> {
+    ) -> Result<Stage, RequestError> {
         let shard_of = |(id, _): &(PartitionId, Query)| {
-            let topic = self.log.catalog().topics.get(&id.topic()).ok_or(Refusal::UnknownTopic)?;
+            let topic = self.log.catalog().topics.get(&id.topic()).ok_or(RequestError::UnknownTopic)?;
             let shard = topic.route.shards.get(usize::from(id.number()));
-            shard.copied().ok_or(Refusal::UnknownPartition)
+            shard.copied().ok_or(RequestError::UnknownPartition)
         };
         let shards = queries.iter().map(shard_of).collect::<Result<Vec<_>, _>>()?;
         let stage = Stage::Querying(queries.iter().map(|_| None).collect());
-        for ((ticket, shard), (partition, query)) in (first..).zip(shards).zip(queries) {
-            self.out.tell_shard(shard, ShardMail::Query(ticket, partition, query));
+        for ((correlation_id, shard), (partition, query)) in (first..).zip(shards).zip(queries) {
+            self.out.tell_shard(shard, ShardMessage::Query(correlation_id, partition, query));
         }
         Ok(stage)
     }
 
     pub(super) fn order(
         &mut self,
-        ticket: u64,
+        correlation_id: u64,
         id: u64,
         order: Order,
         is_probed: bool,
-    ) -> Result<Stage, Refusal> {
+    ) -> Result<Stage, RequestError> {
         Ok(match (self.cluster().after(id, &order)?, &order) {
             (None, _) => Stage::Done(AdminAnswer::Cluster(self.cluster().status())),
             (Some(_), Order::Add { peer, .. })
                 if !is_probed && !self.cluster().members().nodes.contains_key(&id) =>
             {
-                self.out.push(Envelope::Probe(ticket, id, peer.clone()));
+                self.out.push(Envelope::Probe(correlation_id, id, peer.clone()));
                 Stage::Probing(id, order)
             }
             (Some(members), _) => {
@@ -176,7 +176,7 @@ impl RequestContext<'_> {
         })
     }
 
-    pub(super) fn configure(&mut self, change: ScaleChange) -> Result<Stage, Refusal> {
+    pub(super) fn configure(&mut self, change: ScaleChange) -> Result<Stage, RequestError> {
         let Some(members) = self.cluster().configured(change)? else {
             return Ok(Stage::Done(AdminAnswer::Cluster(self.cluster().status())));
         };
@@ -190,7 +190,7 @@ impl RequestContext<'_> {
         Stage::Ordering(revision)
     }
 
-    pub(super) fn transfer(&self, to: Option<u64>) -> Result<Stage, Refusal> {
+    pub(super) fn transfer(&self, to: Option<u64>) -> Result<Stage, RequestError> {
         let replica = self.log.replica();
         let stays = |to: &u64| {
             self.nodes.known().phase_in(GroupName::Catalog, *to) == Some(MemberPhase::Active)
@@ -200,32 +200,32 @@ impl RequestContext<'_> {
         };
         let to = to.map(|id| if id == AdminRequest::WHOEVER_LEADS { self.node_id } else { id });
         let successor = to.or_else(|| replica.successor()).filter(is_fit);
-        successor.map(Stage::Transferring).ok_or(Refusal::NoSuccessor)
+        successor.map(Stage::Transferring).ok_or(RequestError::NoSuccessor)
     }
 
     /// The group may have been deleted or handed over, or the leadership lost, since the request was planned.
     pub(super) fn join(
         &mut self,
-        ticket: u64,
+        correlation_id: u64,
         connection: ConnectionId,
         applicant: Applicant,
         route: Route,
-    ) -> Result<Joined, Refusal> {
+    ) -> Result<Joined, RequestError> {
         if let Some(leader) = self.followed() {
-            return Err(Refusal::NotLeader(leader));
-        } else if connection.is_relayed() != self.is_spread()
+            return Err(RequestError::NotLeader(leader));
+        } else if connection.is_remote() != self.is_spread()
             || self.out.audience() == Audience::Nobody
         {
-            return Err(Refusal::MetadataReadOnly);
+            return Err(RequestError::MetadataReadOnly);
         }
-        let topic = self.log.catalog().topics.get(&route.topic).ok_or(Refusal::UnknownTopic)?;
+        let topic = self.log.catalog().topics.get(&route.topic).ok_or(RequestError::UnknownTopic)?;
         if topic.groups.values().all(|known| known.id != applicant.group) {
-            return Err(Refusal::UnknownGroup);
+            return Err(RequestError::UnknownGroup);
         }
         if let Some((principal, key)) = &applicant.principal {
             self.owners().check(principal, key)?;
         }
         let term = self.log.replica().term();
-        self.memberships.join(connection, applicant, route, term, ticket, self.out)
+        self.memberships.join(connection, applicant, route, term, correlation_id, self.out)
     }
 }

@@ -1,8 +1,8 @@
 //! What the requests about a dead-letter topic that stands alone come to.
 
 use super::plan::{Plan, Then};
-use crate::mail::AdminAnswer;
-use crate::model::{DefaultAge, Notes, QueueName, Refusal, TopicId, TopicLimits};
+use crate::messages::AdminAnswer;
+use crate::model::{DefaultAge, Properties, QueueName, RequestError, TopicId, TopicLimits};
 use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit, Topic};
 
@@ -11,8 +11,8 @@ pub fn kept_limits(limits: TopicLimits) -> TopicLimits {
     TopicLimits { default_age: DefaultAge::Retention, ..limits }
 }
 
-pub fn keep(id: TopicId, catalog: &Catalog) -> Result<Plan, Refusal> {
-    let dlq = catalog.topics.get(&id.dlq()).ok_or(Refusal::UnknownTopic)?;
+pub fn keep(id: TopicId, catalog: &Catalog) -> Result<Plan, RequestError> {
+    let dlq = catalog.topics.get(&id.dlq()).ok_or(RequestError::UnknownTopic)?;
     let limits =
         Edit::Command(id.dlq(), Command::ConfigureTopic(id.dlq(), kept_limits(dlq.limits)));
     let edit =
@@ -21,20 +21,20 @@ pub fn keep(id: TopicId, catalog: &Catalog) -> Result<Plan, Refusal> {
 }
 
 /// While its source needs it, it goes back to being that one's empty dead-letter topic.
-pub fn deletion(dlq: &Topic, catalog: &Catalog) -> Result<Edit, Refusal> {
+pub fn deletion(dlq: &Topic, catalog: &Catalog) -> Result<Edit, RequestError> {
     let id = dlq.route.topic;
     if !dlq.stands_alone {
-        return Err(Refusal::DeadLetterTopic);
+        return Err(RequestError::DeadLetterTopic);
     } else if catalog.source_of(id).is_none() {
         return Ok(Edit::Command(id, Command::DeleteTopic(id)));
     }
-    // An inlet belongs to a queue of the source, which goes on sending letters through it.
-    let readers = dlq.groups.iter().filter(|(name, _)| QueueName::of_inlet(name).is_none());
+    // A dead-letter subscription belongs to a queue of the source, which goes on sending letters through it.
+    let readers = dlq.groups.iter().filter(|(name, _)| QueueName::of_dlq_subscription(name).is_none());
     let commands = readers
         .map(|(_, group)| Command::DeleteGroup(group.id))
         .chain([Command::ConfigureTopic(id, TopicLimits::default()), Command::Purge(id)]);
     let edits = commands.map(|command| Edit::Command(id, command));
     Ok(Edit::All(
-        edits.chain([Edit::Notes(id, Notes::new()), Edit::StandAlone(id, false)]).collect(),
+        edits.chain([Edit::Properties(id, Properties::new()), Edit::StandAlone(id, false)]).collect(),
     ))
 }

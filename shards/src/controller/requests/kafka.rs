@@ -1,10 +1,10 @@
 //! What the requests that only Kafka's clients make come to.
 
 use super::plan::{Plan, Then, first_limits};
-use crate::mail::{AdminAnswer, Claim, Committer, Definition, Query};
+use crate::messages::{AdminAnswer, Claim, Committer, Definition, Query};
 use crate::model::names::collides;
 use crate::model::{
-    Bookmark, GroupId, GroupRules, Keys, Notes, PartitionId, Policy, Refusal, Route, Start,
+    CommittedOffset, GroupId, GroupRules, Keys, Properties, PartitionId, Policy, RequestError, Route, Start,
     TopicId, TopicLimits,
 };
 use crate::state::Command;
@@ -14,11 +14,11 @@ fn edit(route: &Route, edits: Vec<Edit>, answer: AdminAnswer) -> Plan {
     Plan::Shards(route.clone(), Some(Edit::All(edits)), Then::Answer(answer))
 }
 
-pub fn change_notes(notes: &mut Notes, changes: &[(String, Option<String>)]) {
+pub fn change_properties(properties: &mut Properties, changes: &[(String, Option<String>)]) {
     for (name, value) in changes.iter().cloned() {
         match value {
-            Some(value) => notes.insert(name, value),
-            None => notes.remove(&name),
+            Some(value) => properties.insert(name, value),
+            None => properties.remove(&name),
         };
     }
 }
@@ -27,12 +27,12 @@ fn settings(
     id: TopicId,
     definition: &Definition,
     limits: TopicLimits,
-    mut notes: Notes,
+    mut properties: Properties,
 ) -> [Edit; 2] {
-    change_notes(&mut notes, &definition.notes);
+    change_properties(&mut properties, &definition.properties);
     [
         Edit::Command(id, Command::ConfigureTopic(id, definition.limits.applied_to(limits))),
-        Edit::Notes(id, notes),
+        Edit::Properties(id, properties),
     ]
 }
 
@@ -43,21 +43,21 @@ pub fn create(
     catalog: &Catalog,
     policy: &Policy,
     epoch: u64,
-) -> Result<Plan, Refusal> {
+) -> Result<Plan, RequestError> {
     let (id, is_for_queue) = (route.topic, super::queues::is_for_queue(definition));
     let listed = catalog.topics.values().filter(|topic| topic.stands_alone);
     if !is_for_queue && collides(&route.name, listed.map(|topic| &*topic.route.name)) {
-        return Err(Refusal::NameCollides);
+        return Err(RequestError::NameCollides);
     }
     let dlq = catalog.topics.get(&id.dlq());
     let mut edits = vec![Edit::Create { route: route.clone(), epoch }];
     if id.is_dlq() {
-        let (limits, notes) = dlq.map(|dlq| (dlq.limits, dlq.notes.clone())).unwrap_or_default();
+        let (limits, properties) = dlq.map(|dlq| (dlq.limits, dlq.properties.clone())).unwrap_or_default();
         edits.push(Edit::StandAlone(id, true));
-        edits.extend(settings(id, definition, super::dlqs::kept_limits(limits), notes));
+        edits.extend(settings(id, definition, super::dlqs::kept_limits(limits), properties));
     } else {
         edits.push(Edit::Keys(id, Keys::default()));
-        edits.extend(settings(id, definition, first_limits(policy), Notes::new()));
+        edits.extend(settings(id, definition, first_limits(policy), Properties::new()));
     }
     if is_for_queue && dlq.is_none() {
         edits.push(Edit::Command(route.topic, Command::SetExclusive(route.topic, true)));
@@ -65,24 +65,24 @@ pub fn create(
     Ok(edit(&route, edits, AdminAnswer::Topic { route: route.clone(), existed: false }))
 }
 
-pub fn redefine(definition: &Definition, catalog: &Catalog) -> Result<Plan, Refusal> {
-    let Topic { route, limits, notes, .. } = catalog.named(&definition.name)?;
-    let edits = settings(route.topic, definition, *limits, notes.clone());
+pub fn redefine(definition: &Definition, catalog: &Catalog) -> Result<Plan, RequestError> {
+    let Topic { route, limits, properties, .. } = catalog.named(&definition.name)?;
+    let edits = settings(route.topic, definition, *limits, properties.clone());
     Ok(edit(route, edits.into(), AdminAnswer::Done))
 }
 
-fn group(catalog: &Catalog, topic: TopicId, name: &str) -> Result<GroupId, Refusal> {
-    match catalog.topics.get(&topic).ok_or(Refusal::UnknownTopic)?.groups.get(name) {
+fn group(catalog: &Catalog, topic: TopicId, name: &str) -> Result<GroupId, RequestError> {
+    match catalog.topics.get(&topic).ok_or(RequestError::UnknownTopic)?.groups.get(name) {
         Some(group) if group.rules.kafka => Ok(group.id),
-        Some(_) => Err(Refusal::OtherProtocol),
-        None => Err(Refusal::UnknownGroup),
+        Some(_) => Err(RequestError::OtherProtocol),
+        None => Err(RequestError::UnknownGroup),
     }
 }
 
-pub fn enrol(id: TopicId, name: &str, catalog: &Catalog) -> Result<Plan, Refusal> {
-    let topic = catalog.topics.get(&id).ok_or(Refusal::UnknownTopic)?;
+pub fn enrol(id: TopicId, name: &str, catalog: &Catalog) -> Result<Plan, RequestError> {
+    let topic = catalog.topics.get(&id).ok_or(RequestError::UnknownTopic)?;
     match group(catalog, id, name) {
-        Err(Refusal::UnknownGroup) => {
+        Err(RequestError::UnknownGroup) => {
             let (group, create) = catalog.new_group(topic, name, Start::Earliest)?;
             let rules =
                 Command::ConfigureGroup(group, GroupRules { kafka: true, ..GroupRules::default() });
@@ -97,15 +97,15 @@ pub fn enrol(id: TopicId, name: &str, catalog: &Catalog) -> Result<Plan, Refusal
 
 pub fn commit(
     claim: &Claim,
-    offsets: &[(PartitionId, Option<Bookmark>)],
+    offsets: &[(PartitionId, Option<CommittedOffset>)],
     catalog: &Catalog,
-) -> Result<Plan, Refusal> {
+) -> Result<Plan, RequestError> {
     let mut queries = Vec::new();
     let committer = Committer { client: claim.client, is_member: claim.generation >= 0 };
-    for (id, bookmark) in offsets {
+    for (id, committed_offset) in offsets {
         match group(catalog, id.topic(), &claim.group) {
-            Err(Refusal::UnknownGroup) if bookmark.is_none() => {}
-            known => queries.push((*id, Query::Commit(known?, bookmark.clone(), committer))),
+            Err(RequestError::UnknownGroup) if committed_offset.is_none() => {}
+            known => queries.push((*id, Query::Commit(known?, committed_offset.clone(), committer))),
         }
     }
     Ok(Plan::Query(queries))
@@ -115,11 +115,11 @@ pub fn committed(
     name: &str,
     partitions: &[PartitionId],
     catalog: &Catalog,
-) -> Result<Plan, Refusal> {
+) -> Result<Plan, RequestError> {
     let mut queries = Vec::new();
     for id in partitions {
         match group(catalog, id.topic(), name) {
-            Err(Refusal::UnknownGroup | Refusal::UnknownTopic) => {}
+            Err(RequestError::UnknownGroup | RequestError::UnknownTopic) => {}
             known => queries.push((*id, Query::Committed(known?))),
         }
     }

@@ -1,8 +1,8 @@
 //! What a writer's keys, or an operator's choice of a key hash, come to.
 
 use super::plan::{Plan, Then};
-use crate::mail::AdminAnswer;
-use crate::model::{KeyEvent, Keys, Policy, Refusal, Route, TopicId};
+use crate::messages::AdminAnswer;
+use crate::model::{KeyEvent, Keys, Policy, RequestError, Route, TopicId};
 use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit};
 
@@ -12,8 +12,8 @@ pub fn plan(
     event: KeyEvent,
     catalog: &Catalog,
     policy: &Policy,
-) -> Result<Plan, Refusal> {
-    let topic = catalog.topics.get(&id).ok_or(Refusal::UnknownTopic)?;
+) -> Result<Plan, RequestError> {
+    let topic = catalog.topics.get(&id).ok_or(RequestError::UnknownTopic)?;
     let (before, mut after) = (topic.keys, topic.keys.after(event));
     if let KeyEvent::Set { now_ms, .. } = event {
         after =

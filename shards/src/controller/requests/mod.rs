@@ -17,10 +17,10 @@ pub use self::context::RequestContext;
 use self::owners::Planner;
 use self::plan::{Plan, Then, plan};
 use super::outgoing::Outgoing;
-use crate::mail::internal::Envelope;
-use crate::mail::relayed::RelayMail;
-use crate::mail::{AdminAnswer, AdminRequest, Joined, QueryAnswer, ToController};
-use crate::model::{ConnectionId, Order, Refusal, Route, ShardId};
+use crate::messages::internal::Envelope;
+use crate::messages::remote::RpcClientMessage;
+use crate::messages::{AdminAnswer, AdminRequest, Joined, QueryAnswer, ToController};
+use crate::model::{ConnectionId, Order, RequestError, Route, ShardId};
 use crate::state::Tally;
 
 /// The longest wait for a commit, or for a shard to read from its disk.
@@ -34,7 +34,7 @@ const SPACING_MS: u64 = 3;
 pub struct Requests {
     /// Waiting for the edit before them or for an election, each with its deadline.
     waiting: VecDeque<(ConnectionId, AdminRequest, u64)>,
-    /// Under way, by ticket.
+    /// Under way, by correlation id.
     jobs: BTreeMap<u64, Job>,
     /// Those that have claimed a group, and are to be asked again.
     again: Vec<(ConnectionId, AdminRequest)>,
@@ -61,12 +61,12 @@ enum Stage {
     },
     /// These shards have yet to take a new member in. Two replicas of one may both say that they have.
     Assigning(Vec<ShardId>, Joined),
-    /// One answer for each ticket from the job's own on.
+    /// One answer for each correlation id from the job's own on.
     Querying(Vec<Option<QueryAnswer>>),
     Transferring(u64),
     /// A new member's address is being called.
     Probing(u64, Order),
-    /// The stamp has to take this revision of the members.
+    /// The superblock has to take this revision of the members.
     Ordering(u64),
     Done(AdminAnswer),
 }
@@ -101,28 +101,28 @@ impl Requests {
             .jobs
             .extract_if(.., |_, job| matches!(job.stage, Stage::Editing(..) | Stage::Ordering(_)))
         {
-            out.answer(job.connection, Err(Refusal::MetadataReadOnly));
+            out.answer(job.connection, Err(RequestError::MetadataReadOnly));
         }
     }
 
     /// Goes on with every request that can.
     pub fn advance(&mut self, on: &mut RequestContext<'_>) {
-        for (ticket, job) in std::mem::take(&mut self.jobs) {
-            self.advance_job(ticket, job, on);
+        for (correlation_id, job) in std::mem::take(&mut self.jobs) {
+            self.advance_job(correlation_id, job, on);
         }
         // A node that is still recovering is worth waiting for, however long it takes.
         while on.monitor.has_started()
             && let Some((asker, ..)) = self.waiting.pop_front_if(|(.., ms)| *ms <= on.now_ms)
         {
-            on.out.answer(asker, Err(Refusal::Busy));
+            on.out.answer(asker, Err(RequestError::Busy));
         }
-        while let Some(refusal) =
+        while let Some(error) =
             self.waiting.front().and_then(|(.., ms)| on.leaderless(*ms, |_| true))
         {
             self.waiting
                 .pop_front()
                 .into_iter()
-                .for_each(|(asker, ..)| on.out.answer(asker, Err(refusal)));
+                .for_each(|(asker, ..)| on.out.answer(asker, Err(error)));
         }
         for _ in 0..self.waiting.len() {
             if on.monitor.can_commit()
@@ -135,15 +135,15 @@ impl Requests {
         }
     }
 
-    pub fn on_assigned(&mut self, shard: ShardId, ticket: u64) {
-        if let Some(Job { stage: Stage::Assigning(shards, _), .. }) = self.jobs.get_mut(&ticket) {
+    pub fn on_assigned(&mut self, shard: ShardId, correlation_id: u64) {
+        if let Some(Job { stage: Stage::Assigning(shards, _), .. }) = self.jobs.get_mut(&correlation_id) {
             shards.retain(|own| *own != shard);
         }
     }
 
-    pub fn on_probed(&mut self, ticket: u64, found: Result<(), Refusal>, out: &mut Outgoing) {
+    pub fn on_probed(&mut self, correlation_id: u64, found: Result<(), RequestError>, out: &mut Outgoing) {
         let Some(Job { connection, deadline_ms, stage: Stage::Probing(id, order) }) =
-            self.jobs.remove(&ticket)
+            self.jobs.remove(&correlation_id)
         else {
             return;
         };
@@ -151,7 +151,7 @@ impl Requests {
             Ok(()) => {
                 self.waiting.push_front((connection, AdminRequest::Probed(id, order), deadline_ms))
             }
-            Err(refusal) => out.answer(connection, Err(refusal)),
+            Err(error) => out.answer(connection, Err(error)),
         }
     }
 
@@ -167,17 +167,17 @@ impl Requests {
 
     pub fn on_query_result(
         &mut self,
-        ticket: u64,
-        result: Result<QueryAnswer, Refusal>,
+        correlation_id: u64,
+        result: Result<QueryAnswer, RequestError>,
         out: &mut Outgoing,
     ) {
-        let Some((&first, job)) = self.jobs.range_mut(..=ticket).next_back() else { return };
+        let Some((&first, job)) = self.jobs.range_mut(..=correlation_id).next_back() else { return };
         let Stage::Querying(answers) = &mut job.stage else { return };
-        match (answers.get_mut((ticket - first) as usize), result) {
+        match (answers.get_mut((correlation_id - first) as usize), result) {
             (None, _) => {}
             (Some(slot), Ok(answer)) => *slot = Some(answer),
-            (Some(_), Err(refusal)) => {
-                out.answer(job.connection, Err(refusal));
+            (Some(_), Err(error)) => {
+                out.answer(job.connection, Err(error));
                 self.jobs.remove(&first);
             }
         }
@@ -200,10 +200,10 @@ impl Requests {
         let planned = Planner { owners: on.owners(), can_commit, plain }.plan(&request);
         if on.is_spread() && !on.monitor.can_commit() {
             match (&request, &planned) {
-                (AdminRequest::Resolve(_), Err(_)) if !connection.is_relayed() => {
-                    let mail =
-                        RelayMail::Controller(connection, ToController::Ask(connection, request));
-                    return on.out.push(Envelope::Relay(connection.core, mail));
+                (AdminRequest::Resolve(_), Err(_)) if !connection.is_remote() => {
+                    let message =
+                        RpcClientMessage::Controller(connection, ToController::Ask(connection, request));
+                    return on.out.push(Envelope::RpcClient(connection.core, message));
                 }
                 (
                     AdminRequest::Resolve(_)
@@ -211,7 +211,7 @@ impl Requests {
                     | AdminRequest::ClusterStatus,
                     Ok(_),
                 ) => {}
-                _ => return on.out.answer(connection, Err(Refusal::MetadataReadOnly)),
+                _ => return on.out.answer(connection, Err(RequestError::MetadataReadOnly)),
             }
         }
         let need = match (&request, &planned) {
@@ -225,17 +225,17 @@ impl Requests {
         };
         let planned = match admit(need, on.node_state(need, &request), on.monitor.has_started()) {
             Admission::Serve if on.monitor.is_claimed() && !need.is_met_alone(planned.is_ok()) => {
-                Err(Refusal::Claimed)
+                Err(RequestError::Claimed)
             }
             Admission::Serve if !on.awaits_members(need, deadline_ms - PATIENCE_MS) => planned,
             Admission::Serve | Admission::Wait => {
                 return self.waiting.push_back((connection, request, deadline_ms));
             }
-            Admission::Refuse(refusal) => Err(refusal),
+            Admission::Refuse(error) => Err(error),
         };
-        // A query takes one ticket for each partition.
+        // A query takes one correlation id for each partition.
         let queries = if let Ok(Plan::Query(queries)) = &planned { queries.len() } else { 0 };
-        let ticket = on.out.tickets(queries as u64 + 1);
+        let correlation_id = on.out.correlation_ids(queries as u64 + 1);
         let stage = match planned {
             Ok(Plan::Report(filter)) => return on.collector.request(connection, filter),
             Ok(Plan::Answer(answer)) => Ok(Stage::Done(answer)),
@@ -248,22 +248,22 @@ impl Requests {
                 Ok(Stage::Editing(index, route, then))
             }
             Ok(Plan::Shards(route, None, then)) => Ok(on.applying(route, false, then)),
-            Ok(Plan::Query(queries)) => on.query(ticket, queries),
-            Ok(Plan::Order(id, order, is_probed)) => on.order(ticket, id, order, is_probed),
+            Ok(Plan::Query(queries)) => on.query(correlation_id, queries),
+            Ok(Plan::Order(id, order, is_probed)) => on.order(correlation_id, id, order, is_probed),
             Ok(Plan::Configure(change)) => on.configure(change),
             Ok(Plan::Transfer(to)) => on.transfer(to),
-            Err(refusal) => Err(refusal),
+            Err(error) => Err(error),
         };
         match stage {
             Ok(stage) => {
                 let job = Job { connection, deadline_ms: on.now_ms + PATIENCE_MS, stage };
-                self.advance_job(ticket, job, on);
+                self.advance_job(correlation_id, job, on);
             }
-            Err(refusal) => on.out.answer(connection, Err(refusal)),
+            Err(error) => on.out.answer(connection, Err(error)),
         }
     }
 
-    fn advance_job(&mut self, ticket: u64, mut job: Job, on: &mut RequestContext<'_>) {
+    fn advance_job(&mut self, correlation_id: u64, mut job: Job, on: &mut RequestContext<'_>) {
         let cut_off = !on.monitor.can_commit() && !on.monitor.is_electing(on.now_ms);
         let is_late = on.now_ms >= job.deadline_ms;
         let answer = loop {
@@ -282,9 +282,9 @@ impl Requests {
                         Then::Count => break Ok(AdminAnswer::Count(tally[0])),
                         Then::Moved => break Ok(AdminAnswer::Moved(tally[0], tally[1])),
                         Then::Purged => break Ok(AdminAnswer::Purged(tally[0], tally[1])),
-                        Then::Join(who) => match on.join(ticket, job.connection, who, route) {
+                        Then::Join(who) => match on.join(correlation_id, job.connection, who, route) {
                             Ok(joined) => Stage::Assigning(joined.route.distinct_shards(), joined),
-                            Err(refusal) => break Err(refusal),
+                            Err(error) => break Err(error),
                         },
                     }
                 }
@@ -301,17 +301,17 @@ impl Requests {
                     break Ok(AdminAnswer::Cluster(on.cluster().status()));
                 }
                 Stage::Editing(..) | Stage::Applying { .. } | Stage::Ordering(_) if cut_off => {
-                    break Err(Refusal::MetadataReadOnly);
+                    break Err(RequestError::MetadataReadOnly);
                 }
                 Stage::Applying { ref serials, .. }
-                    if let Some(refusal) = on.leaderless(job.deadline_ms, |id| {
+                    if let Some(error) = on.leaderless(job.deadline_ms, |id| {
                         serials.iter().any(|own| own.0 == id)
                     }) =>
                 {
-                    break Err(refusal);
+                    break Err(error);
                 }
-                _ if is_late => break Err(Refusal::Busy),
-                _ => return drop(self.jobs.insert(ticket, job)),
+                _ if is_late => break Err(RequestError::Busy),
+                _ => return drop(self.jobs.insert(correlation_id, job)),
             };
         };
         on.out.answer(job.connection, answer);

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::plan::{Plan, Then};
 use crate::controller::coordinator::enrolled;
 use crate::controller::owners::Owners;
-use crate::mail::{AdminAnswer, AdminRequest, OwnerRequest};
-use crate::model::{Grant, Limit, Principal, QueueName, Refusal, Route, TopicId};
+use crate::messages::{AdminAnswer, AdminRequest, OwnerRequest};
+use crate::model::{Grant, Limit, Principal, QueueName, RequestError, Route, TopicId};
 use crate::state::catalog::{Edit, GroupKey};
 
 /// As many as there can be groups, and as many again for Kafka's that have not committed yet.
@@ -17,11 +17,11 @@ pub struct Planner<'a> {
     /// Whether the catalog can change now.
     pub can_commit: bool,
     /// Plans a request whoever makes it.
-    pub plain: &'a dyn Fn(&AdminRequest) -> Result<Plan, Refusal>,
+    pub plain: &'a dyn Fn(&AdminRequest) -> Result<Plan, RequestError>,
 }
 
 impl Planner<'_> {
-    pub fn plan(&self, request: &AdminRequest) -> Result<Plan, Refusal> {
+    pub fn plan(&self, request: &AdminRequest) -> Result<Plan, RequestError> {
         match request {
             AdminRequest::By(principal, bare) => {
                 self.owners.check_request(principal, bare)?;
@@ -36,7 +36,7 @@ impl Planner<'_> {
         &self,
         principal: &Arc<Principal>,
         request: &AdminRequest,
-    ) -> Result<Plan, Refusal> {
+    ) -> Result<Plan, RequestError> {
         let (owners, catalog) = (self.owners, self.owners.catalog);
         let mut edit = None;
         let mut plan = match request {
@@ -48,7 +48,7 @@ impl Planner<'_> {
                 catalog_only(Then::Again(request.clone().by(principal)))
             }
             AdminRequest::Owner(OwnerRequest::Claim(topic, group)) => {
-                let key = owners.find(catalog.named(topic)?, group).ok_or(Refusal::UnknownGroup)?;
+                let key = owners.find(catalog.named(topic)?, group).ok_or(RequestError::UnknownGroup)?;
                 edit = self.claim(key, principal)?;
                 catalog_only(Then::Answer(AdminAnswer::Done))
             }
@@ -77,10 +77,10 @@ impl Planner<'_> {
         Ok(with_edit(plan, edit))
     }
 
-    /// An inlet is named after the queue that it leads to, so it shows only where that would.
+    /// A dead-letter subscription is named after the queue that it leads to, so it shows only where that would.
     fn is_visible(&self, principal: &Principal, topic: TopicId, name: &str) -> bool {
         let catalog = self.owners.catalog;
-        let (topic, name) = match QueueName::of_inlet(name) {
+        let (topic, name) = match QueueName::of_dlq_subscription(name) {
             Some(queue) => (catalog.named(&queue.topic).ok(), queue.group),
             None => (catalog.topics.get(&topic), name.to_owned()),
         };
@@ -89,7 +89,7 @@ impl Planner<'_> {
         key.is_some_and(|key| self.owners.check(principal, &key).is_ok())
     }
 
-    fn change(&self, request: &OwnerRequest) -> Result<Plan, Refusal> {
+    fn change(&self, request: &OwnerRequest) -> Result<Plan, RequestError> {
         let done = || catalog_only(Then::Answer(AdminAnswer::Done));
         Ok(match request {
             // Only a principal can own a group.
@@ -120,19 +120,19 @@ impl Planner<'_> {
         })
     }
 
-    fn claim(&self, key: GroupKey, principal: &Principal) -> Result<Option<Edit>, Refusal> {
+    fn claim(&self, key: GroupKey, principal: &Principal) -> Result<Option<Edit>, RequestError> {
         match self.owners.owner(&key).is_some() || is_default_queue(&key) {
             true => Ok(None),
             false => self.set(key, principal.name.as_deref()),
         }
     }
 
-    fn set(&self, key: GroupKey, owner: Option<&str>) -> Result<Option<Edit>, Refusal> {
+    fn set(&self, key: GroupKey, owner: Option<&str>) -> Result<Option<Edit>, RequestError> {
         match self.owners.owner(&key) {
             current if current == owner => Ok(None),
-            _ if is_default_queue(&key) => Err(Refusal::OpenGroup),
+            _ if is_default_queue(&key) => Err(RequestError::OpenGroup),
             None if self.owners.catalog.owners.len() >= OWNERS_MAX => {
-                Err(Refusal::Quota(Limit::Groups))
+                Err(RequestError::Quota(Limit::Groups))
             }
             _ => Ok(Some(Edit::Owner(key, owner.map(str::to_owned)))),
         }

@@ -2,11 +2,11 @@
 
 use super::{dlqs, kafka, keys, queues};
 use crate::controller::membership::Applicant;
-use crate::mail::{AdminAnswer, AdminRequest, Outline, Query};
+use crate::messages::{AdminAnswer, AdminRequest, Outline, Query};
 use crate::model::names::DLQ_SUFFIX;
 use crate::model::report::Filter;
 use crate::model::{
-    GroupRules, Keys, Order, PartitionId, Policy, Refusal, Route, ScaleChange, TopicLimits,
+    GroupRules, Keys, Order, PartitionId, Policy, RequestError, Route, ScaleChange, TopicLimits,
     WhenFull,
 };
 use crate::state::Command;
@@ -40,14 +40,14 @@ pub enum Then {
     Again(AdminRequest),
 }
 
-fn group(topic: &Topic, name: &str) -> Result<Group, Refusal> {
-    topic.groups.get(name).copied().ok_or(Refusal::UnknownGroup)
+fn group(topic: &Topic, name: &str) -> Result<Group, RequestError> {
+    topic.groups.get(name).copied().ok_or(RequestError::UnknownGroup)
 }
 
-fn existing(topic: &Topic, partitions: u16) -> Result<Plan, Refusal> {
+fn existing(topic: &Topic, partitions: u16) -> Result<Plan, RequestError> {
     let (route, actual) = (topic.route.clone(), topic.route.shards.len() as u16);
     if partitions != 0 && partitions != actual {
-        return Err(Refusal::PartitionsMismatch(actual));
+        return Err(RequestError::PartitionsMismatch(actual));
     }
     Ok(Plan::Shards(route.clone(), None, Then::Answer(AdminAnswer::Topic { route, existed: true })))
 }
@@ -81,7 +81,7 @@ pub fn plan(
     policy: &Policy,
     shards: u16,
     epoch: u64,
-) -> Result<Plan, Refusal> {
+) -> Result<Plan, RequestError> {
     super::ages::complete(request, plan_as_asked(request, catalog, policy, shards, epoch)?, catalog)
 }
 
@@ -91,13 +91,13 @@ fn plan_as_asked(
     policy: &Policy,
     shards: u16,
     epoch: u64,
-) -> Result<Plan, Refusal> {
+) -> Result<Plan, RequestError> {
     Ok(match request {
         AdminRequest::Declare { name, .. }
             if name.ends_with(DLQ_SUFFIX)
                 && !catalog.named(name).is_ok_and(|dlq| dlq.stands_alone) =>
         {
-            return Err(Refusal::DeadLetterTopic);
+            return Err(RequestError::DeadLetterTopic);
         }
         &AdminRequest::Declare { ref name, partitions } => match catalog.named(name) {
             Ok(topic) if partitions <= crate::model::MAX_PARTITIONS => existing(topic, partitions)?,
@@ -153,7 +153,7 @@ fn plan_as_asked(
                 })
             };
             match topic.groups.get(name) {
-                Some(group) if group.rules.kafka => return Err(Refusal::OtherProtocol),
+                Some(group) if group.rules.kafka => return Err(RequestError::OtherProtocol),
                 Some(group) => Plan::Shards(topic.route.clone(), None, join(group.id)),
                 None if *shared => {
                     let (group, create) = catalog.new_group(topic, name, *start)?;
@@ -191,7 +191,7 @@ fn plan_as_asked(
             let group = group(topic, name)?;
             let rules = change.applied_to(group.rules);
             if rules.kafka && rules != group.rules {
-                return Err(Refusal::KafkaGroup);
+                return Err(RequestError::KafkaGroup);
             }
             let command = Command::ConfigureGroup(group.id, rules);
             let edit = Edit::Command(topic.route.topic, command);

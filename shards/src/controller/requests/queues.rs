@@ -1,11 +1,11 @@
 //! What the requests about queues come to.
 
 use super::plan::{Plan, Then};
-use crate::mail::{
+use crate::messages::{
     AdminAnswer, AdminRequest, Definition, MADE_FOR_QUEUE, Queue, QueueChange, QueueRequest,
 };
 use crate::model::{
-    GroupId, GroupRules, Policy, QueueName, Refusal, Route, ShardId, Start, TopicId,
+    GroupId, GroupRules, Policy, QueueName, RequestError, Route, ShardId, Start, TopicId,
 };
 use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit, Group, GroupKey, Topic};
@@ -22,7 +22,7 @@ pub fn plan(
     catalog: &Catalog,
     policy: &Policy,
     shards: u16,
-) -> Result<Plan, Refusal> {
+) -> Result<Plan, RequestError> {
     let mut draft = Draft { catalog, edits: Vec::new(), last_group: catalog.last_group };
     let (topic, answer) = match request {
         QueueRequest::Find(name) => return describe(catalog, name, policy),
@@ -44,7 +44,7 @@ pub fn plan(
         }
         QueueRequest::Purge(name) => {
             let own = find(catalog, name)?;
-            inlets(catalog, name)
+            dlq_subscriptions(catalog, name)
                 .chain([own])
                 .for_each(|(topic, group)| draft.command(topic, Command::PurgeGroup(group.id)));
             draft.command(own.0, Command::ForgetQueueIds(own.1.id));
@@ -53,7 +53,7 @@ pub fn plan(
         QueueRequest::Delete(name) => (draft.delete(name)?, AdminAnswer::Done),
         QueueRequest::Retire(id) => (draft.retire(*id)?, AdminAnswer::Done),
     };
-    // Inlets lie in other topics, so the answer waits for every shard.
+    // Dead-letter subscriptions lie in other topics, so the answer waits for every shard.
     let route = Route { shards: (0..shards).map(ShardId).collect(), ..topic.route.clone() };
     let edit = (!draft.edits.is_empty()).then_some(Edit::All(draft.edits));
     Ok(Plan::Shards(route, edit, Then::Answer(answer)))
@@ -81,7 +81,7 @@ pub fn keep_topic(request: &AdminRequest, plan: Plan, catalog: &Catalog) -> Plan
 }
 
 pub fn is_for_queue(definition: &Definition) -> bool {
-    definition.notes.iter().any(|(name, _)| name == MADE_FOR_QUEUE)
+    definition.properties.iter().any(|(name, _)| name == MADE_FOR_QUEUE)
 }
 
 /// Purges a topic, and so each of its queues, which forget their dedup ids.
@@ -94,39 +94,39 @@ pub fn purge_topic(topic: &Topic) -> Edit {
 }
 
 fn is_queue(name: &str, group: &Group) -> bool {
-    group.rules.shared && QueueName::of_inlet(name).is_none()
+    group.rules.shared && QueueName::of_dlq_subscription(name).is_none()
 }
 
-fn find<'a>(catalog: &'a Catalog, name: &QueueName) -> Result<(&'a Topic, Group), Refusal> {
+fn find<'a>(catalog: &'a Catalog, name: &QueueName) -> Result<(&'a Topic, Group), RequestError> {
     let topic = catalog.named(&name.topic)?;
     let group = topic.groups.get(&name.group).filter(|group| is_queue(&name.group, group));
-    Ok((topic, *group.ok_or(Refusal::UnknownGroup)?))
+    Ok((topic, *group.ok_or(RequestError::UnknownGroup)?))
 }
 
-fn inlets<'a>(
+fn dlq_subscriptions<'a>(
     catalog: &'a Catalog,
     name: &QueueName,
 ) -> impl Iterator<Item = (&'a Topic, Group)> + use<'a> {
-    let inlet = name.inlet();
+    let dlq_subscription = name.dlq_subscription();
     let dlqs = catalog.topics.values().filter(|topic| topic.route.topic.is_dlq());
-    dlqs.filter_map(move |topic| Some((topic, *topic.groups.get(&inlet)?)))
+    dlqs.filter_map(move |topic| Some((topic, *topic.groups.get(&dlq_subscription)?)))
 }
 
 fn target(catalog: &Catalog, topic: &Topic, group: &Group) -> Option<QueueName> {
-    let inlet = group.rules.letters_to?;
+    let dlq_subscription = group.rules.letters_to?;
     let mut groups = catalog.topics[&topic.route.topic.dlq()].groups.iter();
-    QueueName::of_inlet(groups.find(|(_, own)| own.id == inlet)?.0)
+    QueueName::of_dlq_subscription(groups.find(|(_, own)| own.id == dlq_subscription)?.0)
 }
 
-fn describe(catalog: &Catalog, name: &QueueName, policy: &Policy) -> Result<Plan, Refusal> {
+fn describe(catalog: &Catalog, name: &QueueName, policy: &Policy) -> Result<Plan, RequestError> {
     let (topic, group) = find(catalog, name)?;
-    let sources = [(topic, group)].into_iter().chain(inlets(catalog, name));
+    let sources = [(topic, group)].into_iter().chain(dlq_subscriptions(catalog, name));
     let queue = Queue {
         sources: sources.map(|(topic, group)| (topic.route.clone(), group.id)).collect(),
         rules: policy.rules(group.rules),
         target: target(catalog, topic, &group),
         owner: catalog.owners.get(&GroupKey::native(topic.route.topic, &name.group)).cloned(),
-        notes: topic.group_notes.get(&group.id).cloned().unwrap_or_default(),
+        properties: topic.group_properties.get(&group.id).cloned().unwrap_or_default(),
     };
     Ok(Plan::Shards(topic.route.clone(), None, Then::Answer(AdminAnswer::Queue(queue.into()))))
 }
@@ -136,7 +136,7 @@ fn list(catalog: &Catalog, note: Option<&str>) -> Plan {
     for topic in catalog.topics.values() {
         for (name, group) in topic.groups.iter().filter(|(name, group)| is_queue(name, group)) {
             let has = |note| {
-                topic.group_notes.get(&group.id).is_some_and(|notes| notes.contains_key(note))
+                topic.group_properties.get(&group.id).is_some_and(|properties| properties.contains_key(note))
             };
             if note.is_none_or(has) {
                 let name = QueueName { topic: topic.route.name.to_string(), group: name.clone() };
@@ -148,8 +148,8 @@ fn list(catalog: &Catalog, note: Option<&str>) -> Plan {
     Plan::Answer(AdminAnswer::Queues(all))
 }
 
-/// An inlet keeps its letters, and their order, as its queue keeps its own messages.
-fn inlet_rules(GroupRules { max_age_ms, ordered, .. }: GroupRules) -> GroupRules {
+/// A dead-letter subscription keeps its letters, and their order, as its queue keeps its own messages.
+fn dlq_subscription_rules(GroupRules { max_age_ms, ordered, .. }: GroupRules) -> GroupRules {
     GroupRules { shared: true, max_attempts: Some(0), max_age_ms, ordered, ..GroupRules::default() }
 }
 
@@ -164,7 +164,7 @@ impl<'a> Draft<'a> {
         }
     }
 
-    fn create(&mut self, topic: &Topic, name: &str, start: Start) -> Result<GroupId, Refusal> {
+    fn create(&mut self, topic: &Topic, name: &str, start: Start) -> Result<GroupId, RequestError> {
         self.catalog.new_group(topic, name, start)?;
         self.last_group.0 += 1;
         let (group, name) = (self.last_group, name.to_owned());
@@ -172,16 +172,16 @@ impl<'a> Draft<'a> {
         Ok(group)
     }
 
-    /// The inlet from a topic to a queue, which is made if need be.
-    fn inlet(&mut self, from: &Topic, to: &QueueName) -> Result<GroupId, Refusal> {
-        let (dlq, name) = (&self.catalog.topics[&from.route.topic.dlq()], to.inlet());
+    /// The dead-letter subscription from a topic to a queue, which is made if need be.
+    fn dlq_subscription(&mut self, from: &Topic, to: &QueueName) -> Result<GroupId, RequestError> {
+        let (dlq, name) = (&self.catalog.topics[&from.route.topic.dlq()], to.dlq_subscription());
         let (topic, group) = find(self.catalog, to)?;
         if let Some(known) = dlq.groups.get(&name) {
             return Ok(known.id);
         }
         let id = self.create(dlq, &name, Start::Offered)?;
-        self.command(dlq, Command::ConfigureGroup(id, inlet_rules(group.rules)));
-        // It changes nothing, but calls those that wait for the queue, who then find the inlet.
+        self.command(dlq, Command::ConfigureGroup(id, dlq_subscription_rules(group.rules)));
+        // It changes nothing, but calls those that wait for the queue, who then find the dead-letter subscription.
         self.command(topic, Command::ConfigureGroup(group.id, group.rules));
         Ok(id)
     }
@@ -192,56 +192,56 @@ impl<'a> Draft<'a> {
         topic: &Topic,
         group: Group,
         change: &QueueChange,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RequestError> {
         let mut rules = change.rules.applied_to(group.rules);
         rules.max_age_ms = change.max_age_ms.or(rules.max_age_ms);
         if let Some(target) = &change.target {
             rules.letters_to =
-                target.as_ref().map(|target| self.inlet(topic, target)).transpose()?;
+                target.as_ref().map(|target| self.dlq_subscription(topic, target)).transpose()?;
         }
         // A new group is not shared until it is told so.
         let known = topic.groups.get(&name.group).map_or_else(GroupRules::default, |own| own.rules);
         self.rule(topic, Group { rules: known, ..group }, rules);
-        inlets(self.catalog, name)
-            .for_each(|(dlq, inlet)| self.rule(dlq, inlet, inlet_rules(rules)));
+        dlq_subscriptions(self.catalog, name)
+            .for_each(|(dlq, dlq_subscription)| self.rule(dlq, dlq_subscription, dlq_subscription_rules(rules)));
 
-        let before = topic.group_notes.get(&group.id);
-        let mut notes = change.first_notes.clone();
-        notes.extend(before.cloned().unwrap_or_default());
-        super::kafka::change_notes(&mut notes, &change.notes);
-        if before != Some(&notes) {
-            self.edits.push(Edit::GroupNotes(topic.route.topic, group.id, notes));
+        let before = topic.group_properties.get(&group.id);
+        let mut properties = change.first_properties.clone();
+        properties.extend(before.cloned().unwrap_or_default());
+        super::kafka::change_properties(&mut properties, &change.properties);
+        if before != Some(&properties) {
+            self.edits.push(Edit::GroupProperties(topic.route.topic, group.id, properties));
         }
         Ok(())
     }
 
-    fn delete(&mut self, name: &QueueName) -> Result<&'a Topic, Refusal> {
+    fn delete(&mut self, name: &QueueName) -> Result<&'a Topic, RequestError> {
         let (topic, group) = find(self.catalog, name)?;
         self.command(topic, Command::BuryQueue(group.id));
         // A topic that was there before the queue keeps its messages for another group to come.
-        if topic.notes.contains_key(MADE_FOR_QUEUE) {
+        if topic.properties.contains_key(MADE_FOR_QUEUE) {
             self.command(topic, Command::PurgeGroup(group.id));
         }
         self.command(topic, Command::DeleteGroup(group.id));
-        for (dlq, inlet) in inlets(self.catalog, name) {
-            self.command(dlq, Command::PurgeGroup(inlet.id));
+        for (dlq, dlq_subscription) in dlq_subscriptions(self.catalog, name) {
+            self.command(dlq, Command::PurgeGroup(dlq_subscription.id));
             let source = self.catalog.source_of(dlq.route.topic);
             let mut sources = source.into_iter().flat_map(|source| source.groups.values());
             // Later letters wait for a new queue of this name.
-            match sources.any(|source| source.rules.letters_to == Some(inlet.id)) {
-                true => self.rule(dlq, inlet, GroupRules { max_age_ms: None, ..inlet.rules }),
-                false => self.command(dlq, Command::DeleteGroup(inlet.id)),
+            match sources.any(|source| source.rules.letters_to == Some(dlq_subscription.id)) {
+                true => self.rule(dlq, dlq_subscription, GroupRules { max_age_ms: None, ..dlq_subscription.rules }),
+                false => self.command(dlq, Command::DeleteGroup(dlq_subscription.id)),
             }
         }
         Ok(topic)
     }
 
-    fn retire(&mut self, id: TopicId) -> Result<&'a Topic, Refusal> {
-        let topic = self.catalog.topics.get(&id).ok_or(Refusal::UnknownTopic)?;
+    fn retire(&mut self, id: TopicId) -> Result<&'a Topic, RequestError> {
+        let topic = self.catalog.topics.get(&id).ok_or(RequestError::UnknownTopic)?;
         let mut readers = self.catalog.topics[&id.dlq()].groups.keys();
         if self.catalog.exclusive.contains(&id)
             && topic.groups.is_empty()
-            && readers.all(|name| QueueName::of_inlet(name).is_some())
+            && readers.all(|name| QueueName::of_dlq_subscription(name).is_some())
         {
             self.command(topic, Command::DeleteTopic(id));
         }

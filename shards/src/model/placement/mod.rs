@@ -12,7 +12,7 @@ use std::collections::BTreeSet;
 
 use self::flow::Problem;
 pub use self::steps::Conditions;
-use super::{MemberPhase, Place};
+use super::{MemberPhase, ReplicaAssignment};
 
 /// What it costs to have a replica where one is being copied to, where one is, and anywhere else.
 const ARRIVING: i64 = 0;
@@ -39,31 +39,31 @@ pub struct Move {
 }
 
 /// The nodes that have a group, or are about to.
-fn holders(place: &Place) -> BTreeSet<u64> {
-    place.in_phase(MemberPhase::Active).chain(place.in_phase(MemberPhase::Joining)).collect()
+fn holders(assignment: &ReplicaAssignment) -> BTreeSet<u64> {
+    assignment.in_phase(MemberPhase::Active).chain(assignment.in_phase(MemberPhase::Joining)).collect()
 }
 
 /// The fewest moves that give each group so many replicas, on these nodes alone.
-pub fn moves(sites: &[Site], places: &[Place], replicas: usize) -> Vec<Move> {
+pub fn moves(sites: &[Site], assignments: &[ReplicaAssignment], replicas: usize) -> Vec<Move> {
     let zone = |(at, site): (usize, &Site)| {
         sites.iter().position(|own| own.zone.is_some() && own.zone == site.zone).unwrap_or(at)
     };
-    let cost = |place: &Place, site: &Site| match place.seats.get(&site.node_id) {
+    let cost = |assignment: &ReplicaAssignment, site: &Site| match assignment.phases.get(&site.node_id) {
         Some(MemberPhase::Joining) => Some(ARRIVING),
         Some(MemberPhase::Active) => Some(HELD),
         Some(MemberPhase::Leaving) | None => site.is_up.then_some(COPIED),
     };
     let problem = Problem {
         zones: sites.iter().enumerate().map(zone).collect(),
-        costs: places
+        costs: assignments
             .iter()
             .map(|own| sites.iter().map(|site| cost(own, site)).collect())
             .collect(),
     };
     let mut moves = Vec::new();
-    for (group, (place, chosen)) in places.iter().zip(problem.solve(replicas)).enumerate() {
+    for (group, (assignment, chosen)) in assignments.iter().zip(problem.solve(replicas)).enumerate() {
         let (before, after) =
-            (holders(place), chosen.iter().map(|at| sites[*at].node_id).collect());
+            (holders(assignment), chosen.iter().map(|at| sites[*at].node_id).collect());
         let (mut from, mut to) = (before.difference(&after), after.difference(&before));
         let all = std::iter::repeat_with(|| Move {
             group,
@@ -76,8 +76,8 @@ pub fn moves(sites: &[Site], places: &[Place], replicas: usize) -> Vec<Move> {
 }
 
 /// Each group's holders after the moves.
-pub fn after(places: &[Place], moves: &[Move]) -> Vec<BTreeSet<u64>> {
-    let mut all: Vec<_> = places.iter().map(holders).collect();
+pub fn after(assignments: &[ReplicaAssignment], moves: &[Move]) -> Vec<BTreeSet<u64>> {
+    let mut all: Vec<_> = assignments.iter().map(holders).collect();
     for &Move { group, from, to } in moves {
         all[group].retain(|id| Some(*id) != from);
         all[group].extend(to);

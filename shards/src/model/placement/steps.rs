@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 
 use crate::model::MemberPhase::{Active, Joining, Leaving};
-use crate::model::{Place, Seating};
+use crate::model::{ReplicaAssignment, GroupStatus};
 
 /// What a step has to know.
 pub struct Conditions<'a> {
@@ -13,7 +13,7 @@ pub struct Conditions<'a> {
     pub target: &'a BTreeSet<u64>,
     pub replicas: usize,
     /// How the group stands, having followed the place so far.
-    pub seating: &'a Seating,
+    pub group_status: &'a GroupStatus,
     /// Whether a node could vote in it, even after a restart.
     pub is_ready: &'a dyn Fn(u64) -> bool,
     /// Whether the operator has told a node to leave the cluster.
@@ -24,26 +24,26 @@ pub struct Conditions<'a> {
     pub has_room: &'a dyn Fn(u64) -> bool,
 }
 
-impl Place {
+impl ReplicaAssignment {
     /// Takes the next step, if the group is ready for one. Returns the node that is to start a copy.
     pub(crate) fn step(&mut self, on: &Conditions<'_>) -> Option<u64> {
-        let Conditions { target, replicas, seating, .. } = *on;
-        let (before, votes) = (self.seats.clone(), |id| seating.seats.voters.contains(&id));
-        let is_sound = |id| seating.in_sync.contains(&id) && (on.is_ready)(id);
-        self.retired.retain(|id| seating.seats.all().any(|own| own == *id));
+        let Conditions { target, replicas, group_status, .. } = *on;
+        let (before, votes) = (self.phases.clone(), |id| group_status.configuration.voters.contains(&id));
+        let is_sound = |id| group_status.in_sync.contains(&id) && (on.is_ready)(id);
+        self.retired.retain(|id| group_status.configuration.all().any(|own| own == *id));
         for (&id, phase) in &before {
             match phase {
                 Joining if !target.contains(&id) => self.retire(id),
-                Joining if is_sound(id) => _ = self.seats.insert(id, Active),
-                Active if !target.contains(&id) && !votes(id) => _ = self.seats.insert(id, Leaving),
+                Joining if is_sound(id) => _ = self.phases.insert(id, Active),
+                Active if !target.contains(&id) && !votes(id) => _ = self.phases.insert(id, Leaving),
                 Leaving if !votes(id) && !(on.is_needed)(id) => self.retire(id),
                 _ => {}
             }
         }
         // One that cannot give up its vote yet may be waiting for the very replica that comes next.
-        let is_going = |id| votes(id) && seating.margin_without(|own| own == id) >= 0;
+        let is_going = |id| votes(id) && group_status.margin_without(|own| own == id) >= 0;
         let active: Vec<_> = self.in_phase(Active).collect();
-        if self.seats != before
+        if self.phases != before
             || self.in_phase(Joining).next().is_some()
             || self.in_phase(Leaving).any(is_going)
             || !active.iter().all(|id| votes(*id))
@@ -56,7 +56,7 @@ impl Place {
             let is_spare = active.iter().filter(|id| is_sound(**id)).count() > replicas;
             let may_go = |id: &u64| is_spare || !is_sound(*id) || (on.is_dismissed)(*id);
             let going = surplus.into_iter().filter(may_go).min_by_key(|id| is_sound(*id));
-            self.seats.extend(going.map(|id| (id, Leaving)));
+            self.phases.extend(going.map(|id| (id, Leaving)));
             return None;
         }
         // A group that is short of a sound replica is not moved merely to even things out.
@@ -64,19 +64,19 @@ impl Place {
         let is_fit = is_urgent || kept.into_iter().all(is_sound);
         let next =
             target.iter().copied().find(|id| is_fit && !self.lists(*id) && (on.has_room)(*id))?;
-        self.seats.insert(next, Joining);
+        self.phases.insert(next, Joining);
         Some(next)
     }
 
     /// Prefers a leader as soon as it has its seat, and meanwhile any that keeps its own.
     pub(crate) fn prefer(&mut self, leader: Option<u64>) {
-        let mut all = leader.into_iter().chain(self.leader).chain(self.seats.keys().copied());
-        let preferred = all.find(|id| self.seats.get(id) == Some(&Active));
+        let mut all = leader.into_iter().chain(self.leader).chain(self.phases.keys().copied());
+        let preferred = all.find(|id| self.phases.get(id) == Some(&Active));
         self.leader = preferred;
     }
 
     fn retire(&mut self, id: u64) {
-        self.seats.remove(&id);
+        self.phases.remove(&id);
         self.retired.insert(id);
     }
 }

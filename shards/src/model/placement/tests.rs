@@ -1,21 +1,21 @@
 use std::collections::BTreeMap;
 
 use super::*;
-use crate::model::{Seating, Seats};
+use crate::model::{GroupStatus, Configuration};
 
 fn sites(count: u64, zones: u64) -> Vec<Site> {
     let zone = |id: u64| (zones > 0).then(|| (id % zones).to_string());
     (1..=count).map(|node_id| Site { node_id, zone: zone(node_id), is_up: true }).collect()
 }
 
-fn places(holders: &[BTreeSet<u64>]) -> Vec<Place> {
-    let seats = |own: &BTreeSet<u64>| own.iter().map(|id| (*id, MemberPhase::Active)).collect();
-    holders.iter().map(|own| Place { seats: seats(own), ..Place::default() }).collect()
+fn assignments(holders: &[BTreeSet<u64>]) -> Vec<ReplicaAssignment> {
+    let phases = |own: &BTreeSet<u64>| own.iter().map(|id| (*id, MemberPhase::Active)).collect();
+    holders.iter().map(|own| ReplicaAssignment { phases: phases(own), ..ReplicaAssignment::default() }).collect()
 }
 
-fn scattered(rng: &mut fastrand::Rng, groups: usize, nodes: u64) -> Vec<Place> {
+fn scattered(rng: &mut fastrand::Rng, groups: usize, nodes: u64) -> Vec<ReplicaAssignment> {
     let own = |_| (0..rng.usize(1..6)).map(|_| rng.u64(1..=nodes)).collect();
-    places(&(0..groups).map(own).collect::<Vec<_>>())
+    assignments(&(0..groups).map(own).collect::<Vec<_>>())
 }
 
 fn spread_of(sites: &[Site], ids: impl Iterator<Item = u64> + Clone) -> usize {
@@ -24,7 +24,7 @@ fn spread_of(sites: &[Site], ids: impl Iterator<Item = u64> + Clone) -> usize {
 }
 
 /// Pairs that share a zone, pairs that share a node, and copies.
-fn score(sites: &[Site], before: &[Place], after: &[BTreeSet<u64>]) -> (usize, usize, usize) {
+fn score(sites: &[Site], before: &[ReplicaAssignment], after: &[BTreeSet<u64>]) -> (usize, usize, usize) {
     fn pairs<K: Ord>(keys: impl Iterator<Item = K>) -> usize {
         let mut counts = BTreeMap::<K, usize>::new();
         keys.for_each(|key| *counts.entry(key).or_default() += 1);
@@ -56,7 +56,7 @@ fn any_cluster_ends_even_and_then_stays_as_it_is() {
         assert!(spread_of(&sites, after.iter().flatten().copied()) <= 1, "seed {seed}");
         let crowded = if (zones, replicas) == (3, 5) { 2 * groups } else { 0 };
         assert_eq!(score(&sites, &before, &after).0, crowded, "seed {seed}");
-        assert_eq!(moves(&sites, &places(&after), replicas), [], "seed {seed}");
+        assert_eq!(moves(&sites, &assignments(&after), replicas), [], "seed {seed}");
 
         let leading = leaders(&after, &vec![None; groups]);
         assert!(leading.iter().zip(&after).all(|(leader, own)| own.contains(&leader.unwrap())));
@@ -86,10 +86,10 @@ fn no_other_placement_is_better_or_takes_fewer_moves() {
 
 #[test]
 fn the_largest_cluster_moves_only_what_a_change_calls_for() {
-    let three = places(&vec![[1, 2, 3].into(); 256]);
+    let three = assignments(&vec![[1, 2, 3].into(); 256]);
     let grown = moves(&sites(64, 0), &three, 3);
     assert_eq!(grown.len(), 61 * 12);
-    let (even, mut sites) = (places(&after(&three, &grown)), sites(64, 0));
+    let (even, mut sites) = (assignments(&after(&three, &grown)), sites(64, 0));
     sites[63].is_up = false;
     assert_eq!(moves(&sites, &even, 3), []);
     let evacuated = moves(&sites[..63], &even, 3);
@@ -98,20 +98,20 @@ fn the_largest_cluster_moves_only_what_a_change_calls_for() {
 
 #[test]
 fn a_replica_goes_only_once_its_successor_votes_and_keeps_its_files_until_that_is_committed() {
-    let mut place = places(&[[1, 2, 3].into()]).remove(0);
+    let mut assignment = assignments(&[[1, 2, 3].into()]).remove(0);
     let mut step = |voters: &[u64], learners: &[u64], in_sync: &[u64]| {
         let set = |ids: &[u64]| ids.iter().copied().collect();
-        let seats = Seats { revision: 0, voters: set(voters), learners: set(learners) };
-        place.step(&Conditions {
+        let configuration = Configuration { revision: 0, voters: set(voters), learners: set(learners) };
+        assignment.step(&Conditions {
             target: &[1, 2, 4].into(),
             replicas: 3,
-            seating: &Seating { seats, in_sync: set(in_sync) },
+            group_status: &GroupStatus { configuration, in_sync: set(in_sync) },
             is_ready: &|_| true,
             is_dismissed: &|_| false,
             is_needed: &|_| false,
             has_room: &|_| true,
         });
-        (place.seats.get(&3).copied(), place.seats.get(&4).copied(), place.retired.len())
+        (assignment.phases.get(&3).copied(), assignment.phases.get(&4).copied(), assignment.retired.len())
     };
     let [joining, active, leaving] =
         [MemberPhase::Joining, MemberPhase::Active, MemberPhase::Leaving].map(Some);

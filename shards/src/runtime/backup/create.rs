@@ -15,7 +15,7 @@ use super::folder::{Folder, PartWriter, held, stretch_of};
 use super::{BackupError, Progress, States, Summary};
 use crate::model::ShardId;
 use crate::replica::SALVAGE_TERMS;
-use crate::stored::backup::{Image, Manifest, Part};
+use crate::stored::backup::{ClusterSnapshot, Manifest, Part};
 use crate::stored::decode;
 
 const PART_BYTES: u64 = 32 << 20;
@@ -49,7 +49,7 @@ pub trait Source: Send {
 #[derive(Debug)]
 pub enum Failed<E> {
     /// The cluster has given the cut up, so another has to be chosen.
-    CutEnded,
+    SnapshotEnded,
     /// It cannot read the first message that was asked for.
     Damaged,
     /// It cannot be asked.
@@ -80,8 +80,8 @@ pub fn create<S: Source>(
     let mut fruitless = 0;
     loop {
         let before = fetched.load(Relaxed);
-        let copied = sources[0].begin().map_err(Stop::from).and_then(|(cut, image)| {
-            let copied = adopt(&mut manifest, &image, path).and_then(|states| {
+        let copied = sources[0].begin().map_err(Stop::from).and_then(|(cut, snapshot)| {
+            let copied = adopt(&mut manifest, &snapshot, path).and_then(|states| {
                 let job = Job {
                     folder: &folder,
                     cut,
@@ -99,7 +99,7 @@ pub fn create<S: Source>(
         match copied {
             Ok(()) => break,
             // A peer may have repaired it by the next cut, or an election ended.
-            Err(Stop::Unreadable(_) | Stop::Failed(Failed::CutEnded))
+            Err(Stop::Unreadable(_) | Stop::Failed(Failed::SnapshotEnded))
                 if fruitless < FRUITLESS_MAX =>
             {
                 std::thread::sleep(PAUSE * fruitless)
@@ -135,11 +135,11 @@ impl<E> From<BackupError> for Stop<E> {
 }
 
 /// Moves the manifest on to a new cut, and keeps the parts that are still of use.
-fn adopt<E>(manifest: &mut Manifest, image: &[u8], path: &Path) -> Result<States, Stop<E>> {
+fn adopt<E>(manifest: &mut Manifest, snapshot: &[u8], path: &Path) -> Result<States, Stop<E>> {
     let newer =
         || BackupError("the broker runs a newer release than this; use that release".to_owned());
-    let (image, old): (Image, _) = (decode(image).ok_or_else(newer)?, &manifest.image);
-    if !old.shards.is_empty() && old.cluster_id != image.cluster_id {
+    let (snapshot, old): (ClusterSnapshot, _) = (decode(snapshot).ok_or_else(newer)?, &manifest.snapshot);
+    if !old.shards.is_empty() && old.cluster_id != snapshot.cluster_id {
         return Err(BackupError(format!(
             "{} holds a backup of another cluster; give this one a folder of its own",
             path.display()
@@ -148,7 +148,7 @@ fn adopt<E>(manifest: &mut Manifest, image: &[u8], path: &Path) -> Result<States
     }
     manifest.parts.retain(|part| {
         let at = usize::from(part.shard.0);
-        let Some((before, now)) = old.shards.get(at).zip(image.shards.get(at)) else {
+        let Some((before, now)) = old.shards.get(at).zip(snapshot.shards.get(at)) else {
             return false;
         };
         // After a salvage, or with an old copy of its data put back, sequences can stand for other messages.
@@ -156,8 +156,8 @@ fn adopt<E>(manifest: &mut Manifest, image: &[u8], path: &Path) -> Result<States
             && (before.term..before.term + SALVAGE_TERMS).contains(&now.term);
         continues && part.stretches.iter().any(|stretch| stretch.range.meets(&now.ranges))
     });
-    manifest.image = image;
-    Ok(States::of(&manifest.image)?)
+    manifest.snapshot = snapshot;
+    Ok(States::of(&manifest.snapshot)?)
 }
 
 /// The copying of one cut.
@@ -175,11 +175,11 @@ type Shares = Mutex<VecDeque<(usize, Vec<Range>)>>;
 impl Job<'_> {
     fn run<S: Source>(
         &self,
-        Manifest { image, parts }: &mut Manifest,
+        Manifest { snapshot, parts }: &mut Manifest,
         sources: &mut [S],
     ) -> Result<(), Stop<S::Error>> {
         let (mut shares, mut total) = (VecDeque::new(), self.fetched.load(Relaxed));
-        for (at, shard) in image.shards.iter().enumerate() {
+        for (at, shard) in snapshot.shards.iter().enumerate() {
             if !self.has_same_history(at, &shard.ranges, parts, &mut sources[0])? {
                 parts.retain(|part| usize::from(part.shard.0) != at);
             }
@@ -194,12 +194,12 @@ impl Job<'_> {
             );
         }
         let shares = &Mutex::new(shares);
-        let lanes: Vec<_> = std::thread::scope(|scope| {
-            let lane = |source| scope.spawn(move || self.lane(source, shares, total));
-            let running: Vec<_> = sources.iter_mut().map(lane).collect();
-            running.into_iter().map(|lane| lane.join().expect("a lane does not panic")).collect()
+        let cursors: Vec<_> = std::thread::scope(|scope| {
+            let cursor = |source| scope.spawn(move || self.cursor(source, shares, total));
+            let running: Vec<_> = sources.iter_mut().map(cursor).collect();
+            running.into_iter().map(|cursor| cursor.join().expect("a lane does not panic")).collect()
         });
-        let (written, outcomes): (Vec<_>, Vec<_>) = lanes.into_iter().unzip();
+        let (written, outcomes): (Vec<_>, Vec<_>) = cursors.into_iter().unzip();
         parts.extend(written.into_iter().flatten());
         outcomes.into_iter().collect()
     }
@@ -233,7 +233,7 @@ impl Job<'_> {
     }
 
     /// Takes shares until none is left. The parts that it returns are durable, even if it has failed.
-    fn lane<S: Source>(
+    fn cursor<S: Source>(
         &self,
         source: &mut S,
         shares: &Shares,

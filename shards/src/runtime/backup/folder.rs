@@ -107,8 +107,8 @@ impl Folder {
             ))
         };
         let manifest = self.manifest()?.ok_or_else(missing)?;
-        let states = States::of(&manifest.image)?;
-        for (at, shard) in manifest.image.shards.iter().enumerate() {
+        let states = States::of(&manifest.snapshot)?;
+        for (at, shard) in manifest.snapshot.shards.iter().enumerate() {
             let gaps = Range::uncovered(&shard.ranges, held(&manifest.parts, at));
             if let Some(gap) = gaps.into_iter().find_map(|gap| states.wanted(at, gap)) {
                 return Err(BackupError(format!(

@@ -13,7 +13,7 @@ pub use self::restore::restore;
 use crate::model::PartitionId;
 use crate::state::ShardState;
 use crate::state::catalog::Catalog;
-use crate::stored::backup::{Image, Manifest};
+use crate::stored::backup::{ClusterSnapshot, Manifest};
 
 /// Why a backup cannot be made or used. Its text names the cause and the fix.
 #[derive(Debug, thiserror::Error)]
@@ -35,9 +35,9 @@ pub struct Summary {
 }
 
 impl Summary {
-    fn of(Manifest { image, parts }: &Manifest) -> Self {
-        let messages = image.shards.iter().flat_map(|shard| &shard.ranges).map(Range::count).sum();
-        Self { unix_ms: image.unix_ms, messages, bytes: parts.iter().map(|part| part.bytes).sum() }
+    fn of(Manifest { snapshot, parts }: &Manifest) -> Self {
+        let messages = snapshot.shards.iter().flat_map(|shard| &shard.ranges).map(Range::count).sum();
+        Self { unix_ms: snapshot.unix_ms, messages, bytes: parts.iter().map(|part| part.bytes).sum() }
     }
 }
 
@@ -48,13 +48,13 @@ struct States {
 }
 
 impl States {
-    fn of(image: &Image) -> Result<Self, BackupError> {
-        let shards = image
+    fn of(snapshot: &ClusterSnapshot) -> Result<Self, BackupError> {
+        let shards = snapshot
             .shards
             .iter()
             .map(|shard| ShardState::decode(&shard.state))
             .collect::<Option<_>>();
-        let both = Catalog::decode(&image.catalog.state).zip(shards);
+        let both = Catalog::decode(&snapshot.catalog.state).zip(shards);
         let newer = || {
             BackupError("the backup is of a newer release than this; use that release".to_owned())
         };

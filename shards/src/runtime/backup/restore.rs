@@ -8,11 +8,11 @@ use mortarmq_storage::{Log, OnDamage, Options};
 
 use super::folder::{Folder, names, stretch_of};
 use super::{BackupError, Progress, Summary};
-use crate::founding::restore_log;
+use crate::new_cluster::restore_log;
 use crate::model::ShardId;
 use crate::model::bootstrap::{Identity, Phase};
 use crate::runtime::data_dir::RESTORING;
-use crate::runtime::{DataDir, GroupName, NodeError, Stamp, host, random};
+use crate::runtime::{DataDir, GroupName, NodeError, Superblock, host, random};
 use crate::state::ShardState;
 use crate::state::catalog::Catalog;
 use crate::stored::backup::Manifest;
@@ -86,8 +86,8 @@ async fn write(
         };
         Ok(Log::open(Rc::new(DirectDisk::new(target.create_group(group)?)), options).await?.0)
     };
-    let (image, total, mut done) = (&manifest.image, Summary::of(manifest).bytes, 0);
-    for (id, shard) in (0..).map(ShardId).zip(&image.shards) {
+    let (snapshot, total, mut done) = (&manifest.snapshot, Summary::of(manifest).bytes, 0);
+    for (id, shard) in (0..).map(ShardId).zip(&snapshot.shards) {
         let log = open(GroupName::Shard(id)).await?;
         let mut packs = log.no_packs();
         for part in manifest.parts.iter().filter(|part| part.shard == id) {
@@ -104,8 +104,8 @@ async fn write(
         restore_log::<ShardState>(&log, shard, packs).await?;
     }
     let log = open(GroupName::Catalog).await?;
-    restore_log::<Catalog>(&log, &image.catalog, log.no_packs()).await?;
+    restore_log::<Catalog>(&log, &snapshot.catalog, log.no_packs()).await?;
     let phase =
-        Phase::Bootstrapped(Identity { cluster_id: random(), shards: image.shards.len() as u16 });
-    Ok(target.set_stamp(&Stamp::new(1, vec![1], phase))?)
+        Phase::Bootstrapped(Identity { cluster_id: random(), shards: snapshot.shards.len() as u16 });
+    Ok(target.set_superblock(&Superblock::new(1, vec![1], phase))?)
 }

@@ -107,13 +107,13 @@ async fn is_duplicate(core: &Core, theirs: &Hello, caller: &str) -> bool {
     false
 }
 
-/// Answers a call about one of this executor's groups or gates.
+/// Answers a call about one of this executor's groups or RPC servers.
 pub fn answer(core: &Core, subject: Subject, preamble: Preamble, socket: AcceptedTcpStream) {
     let (core, socket) = (core.clone(), socket.bind_to_executor());
     let answer = async move {
         if let Some(greeted) = greet(&core, preamble, socket).await {
             let links = match subject {
-                Subject::Mail(number) => core.gate(number).links.clone(),
+                Subject::Message(number) => core.rpc_server(number).links.clone(),
                 group => core.links(group),
             };
             carry(&core, (subject, &links), greeted).await;

@@ -10,7 +10,7 @@ use super::{
     Contact, Greeted, HANDSHAKE, Secret, Subject, carry, cluster, complain, handshake, within,
 };
 use crate::model::bootstrap::Phase;
-use crate::model::{Refusal, Role};
+use crate::model::{RequestError, Role};
 use crate::runtime::{Core, GroupName, NodeError, Settings, Stream, sleep, sockets};
 use crate::stored::hello::Hello;
 
@@ -131,17 +131,17 @@ pub async fn keep_in_touch(core: Core) {
 }
 
 /// Checks that whatever answers at an address could become this node. It need not run yet.
-pub async fn probe(core: &Core, node_id: u64, address: String) -> Result<(), Refusal> {
+pub async fn probe(core: &Core, node_id: u64, address: String) -> Result<(), RequestError> {
     match within(PROBE, call(core, &Contact::new(0, address), None)).await {
         Ok(Greeted { theirs, .. }) if theirs.from != node_id => {
-            Err(Refusal::OtherNode(theirs.from))
+            Err(RequestError::OtherNode(theirs.from))
         }
-        Ok(Greeted { theirs, .. }) if theirs.phase != Phase::Blank => Err(Refusal::ForeignData),
+        Ok(Greeted { theirs, .. }) if theirs.phase != Phase::Blank => Err(RequestError::ForeignData),
         Ok(_) => Ok(()),
-        Err(Refused::Cluster(_) | Refused::Removed(_)) => Err(Refusal::ForeignData),
+        Err(Refused::Cluster(_) | Refused::Removed(_)) => Err(RequestError::ForeignData),
         // A proxy takes a call for a node that is not there, and then hangs up.
         Err(Refused::Io(error)) if error.kind() != std::io::ErrorKind::InvalidData => Ok(()),
-        Err(_) => Err(Refusal::NoPeer),
+        Err(_) => Err(RequestError::NoPeer),
     }
 }
 
@@ -160,7 +160,7 @@ pub fn dial_all(core: &Core, subject: Subject) {
             .filter(|(peer, _)| !is_needed(**peer))
             .for_each(|(_, link)| link.end());
         let calls = |peer: &u64| {
-            is_needed(*peer) && (peer > node_id || matches!(subject, Subject::Mail(_)))
+            is_needed(*peer) && (peer > node_id || matches!(subject, Subject::Message(_)))
         };
         let peers = contacts.iter().map(|own| own.node_id).filter(calls);
         new.extend(peers.filter(|peer| dialled.insert(*peer)).map(|peer| (peer, subject)));

@@ -28,7 +28,7 @@ const MAGIC: &[u8; 8] = b"MORTPEER";
 const FORMAT: u16 = crate::FORMAT as u16;
 const CATALOG: u16 = 0xFFFF;
 /// Added to the number of the executor whose mail a link carries.
-const MAIL: u16 = 0x8000;
+const MESSAGE: u16 = 0x8000;
 const HELLO_MAX_BYTES: usize = 1 << 20;
 /// A call that only asks for the other node's phase.
 const INQUIRY: u16 = 0xFFFE;
@@ -71,7 +71,7 @@ pub(super) fn preamble(group: Option<Subject>) -> Preamble {
         None => INQUIRY,
         Some(Subject::Group(GroupName::Catalog)) => CATALOG,
         Some(Subject::Group(GroupName::Shard(shard))) => shard.0,
-        Some(Subject::Mail(core)) => MAIL + core,
+        Some(Subject::Message(core)) => MESSAGE + core,
     };
     let mut preamble = [0; 12];
     preamble[..8].copy_from_slice(MAGIC);
@@ -86,7 +86,7 @@ pub(super) fn parse_preamble(preamble: &Preamble) -> Result<Option<Subject>, Ref
         (true, format, _) if format < FORMAT => Err(Refused::Older(format)),
         (true, _, INQUIRY) => Ok(None),
         (true, _, CATALOG) => Ok(Some(Subject::Group(GroupName::Catalog))),
-        (true, _, number @ MAIL..) => Ok(Some(Subject::Mail(number - MAIL))),
+        (true, _, number @ MESSAGE..) => Ok(Some(Subject::Message(number - MESSAGE))),
         (true, _, shard) if shard < crate::model::MAX_SHARDS => {
             Ok(Some(Subject::Group(GroupName::Shard(ShardId(shard)))))
         }

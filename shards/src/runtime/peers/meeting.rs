@@ -1,27 +1,27 @@
 //! What a node learns of its own standing from any peer that knows the secret.
 
-use crate::mail::internal::{ControllerMail, Envelope};
+use crate::messages::internal::{ControllerMessage, Envelope};
 use crate::model::bootstrap::Phase;
-use crate::runtime::stamp::superseded;
+use crate::runtime::superblock::superseded;
 use crate::runtime::{Core, NodeError};
 use crate::stored::hello::Hello;
-use crate::stored::stamp::Fate;
+use crate::stored::superblock::Fate;
 
 pub(super) fn learn(core: &Core, theirs: &Hello) {
-    let (shared, stamp) = (&core.0.shared, core.0.shared.stamp());
-    let (Phase::Bootstrapped(own), Phase::Bootstrapped(other)) = (stamp.phase, theirs.phase) else {
+    let (shared, superblock) = (&core.0.shared, core.0.shared.superblock());
+    let (Phase::Bootstrapped(own), Phase::Bootstrapped(other)) = (superblock.phase, theirs.phase) else {
         return;
     };
     let (by, members) = (other.cluster_id, theirs.lineage.members.as_ref());
     if own.cluster_id == by {
         return members.into_iter().for_each(|members| core.learn_members(members));
     }
-    let record = |fate| shared.change_stamp(|stamp| stamp.fate = Some(fate));
+    let record = |fate| shared.change_superblock(|superblock| superblock.fate = Some(fate));
     // Only a call that is meant for this node claims it, and not one from the cluster that it was forced out of.
-    let is_claimed = theirs.to == stamp.node_id
-        && members.is_some_and(|members| members.nodes.contains_key(&stamp.node_id))
-        && stamp.member_count() == 1
-        && !stamp.lineage.former_clusters.contains(&by);
+    let is_claimed = theirs.to == superblock.node_id
+        && members.is_some_and(|members| members.nodes.contains_key(&superblock.node_id))
+        && superblock.member_count() == 1
+        && !superblock.lineage.former_clusters.contains(&by);
     if theirs.lineage.former_clusters.contains(&own.cluster_id) {
         shared.end(record(Fate::Superseded(by)).and(Err(superseded(by))));
     } else if is_claimed && !shared.settings.join().is_empty() {
@@ -29,7 +29,7 @@ pub(super) fn learn(core: &Core, theirs: &Hello) {
             "data_dir holds another cluster's data than that of {by:016x}, which has this node as a member; \
              give it an empty data_dir"
         ))));
-    } else if is_claimed && stamp.fate.is_none() {
+    } else if is_claimed && superblock.fate.is_none() {
         record(Fate::Claimed(by)).unwrap_or_else(|error| shared.end(Err(error)));
         stop_writes(core, by);
     }
@@ -41,5 +41,5 @@ pub fn stop_writes(core: &Core, by: u64) {
         "another cluster, {by:016x}, has this node as a member, so it takes no more writes. Consume what it \
          holds, stop it, empty data_dir, and start it with `join`; or keep it apart with --force-new-cluster"
     );
-    core.route(Envelope::Controller(ControllerMail::Claimed));
+    core.route(Envelope::Controller(ControllerMessage::Claimed));
 }

@@ -25,7 +25,7 @@ pub use self::link::Link;
 pub use self::meeting::stop_writes;
 pub use self::secrets::{Secret, Secrets};
 use super::driver_task::Links;
-use super::{Cluster, Core, GroupName, Settings, Stamp, Stream};
+use super::{Cluster, Core, GroupName, Settings, Superblock, Stream};
 use crate::model::Members;
 use crate::model::bootstrap::Phase;
 use crate::runtime::sleep;
@@ -38,7 +38,7 @@ const HANDSHAKE: Duration = Duration::from_secs(3);
 pub enum Subject {
     Group(GroupName),
     /// The mail of the caller's executor with this number.
-    Mail(u16),
+    Message(u16),
 }
 
 impl Subject {
@@ -47,8 +47,8 @@ impl Subject {
         match self {
             // The catalog's links are how a node hears that it has been removed.
             Self::Group(GroupName::Catalog) => true,
-            Self::Group(group) => nodes.iter().all(|id| members.seats(group, *id)),
-            Self::Mail(_) => members.is_spread(),
+            Self::Group(group) => nodes.iter().all(|id| members.hosts(group, *id)),
+            Self::Message(_) => members.is_spread(),
         }
     }
 }
@@ -57,7 +57,7 @@ impl fmt::Display for Subject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Group(group) => group.fmt(f),
-            Self::Mail(core) => write!(f, "mail-{core}"),
+            Self::Message(core) => write!(f, "mail-{core}"),
         }
     }
 }
@@ -76,12 +76,12 @@ fn cluster(core: &Core) -> &Cluster {
 /// `to` is the node that is called, if that is known, and 0 from an answerer.
 fn handshake(core: &Core, preamble: Preamble, to: u64) -> Handshake<'_> {
     let shared = &core.0.shared;
-    let (stamp, process) = (shared.stamp(), Process { id: shared.process, sees_duplicate: false });
+    let (superblock, process) = (shared.superblock(), Process { id: shared.process, sees_duplicate: false });
     // A list says that its cluster runs. A founder that took one too early would forget the identity
     // that it has recorded, and could then only rejoin. If two do, nobody can be elected.
-    let is_formed = matches!(stamp.phase, Phase::Bootstrapped(_));
-    let members = is_formed.then(|| shared.settings.members.of(&stamp));
-    let Stamp { node_id, voters, phase, lineage, .. } = stamp;
+    let is_formed = matches!(superblock.phase, Phase::Bootstrapped(_));
+    let members = is_formed.then(|| shared.settings.members.of(&superblock));
+    let Superblock { node_id, voters, phase, lineage, .. } = superblock;
     let lineage = Lineage { members, ..lineage };
     let own = Hello { from: node_id, to, voters, phase, release: Release::own(), process, lineage };
     Handshake { preamble, own, learn: Box::new(|theirs| meeting::learn(core, theirs)) }
@@ -134,7 +134,7 @@ async fn carry(
     };
     match link::run(
         links,
-        (peer, matches!(group, Subject::Mail(_))),
+        (peer, matches!(group, Subject::Message(_))),
         theirs.release,
         stream,
         is_allowed,

@@ -1,6 +1,6 @@
 //! The batches that a shard has in memory for delivery, and the reads that fetch the others.
 //!
-//! A lane that keeps up is served from the tail, which all lanes share. One that is behind has its
+//! A cursor that keeps up is served from the tail, which all cursors share. One that is behind has its
 //! own read-ahead. The tail has one budget, and all read-ahead together has another.
 
 mod tail;
@@ -10,13 +10,13 @@ use std::collections::VecDeque;
 use mortarmq_storage::record::Batch;
 
 use self::tail::Tail;
-use super::lane::Lane;
+use super::cursor::Cursor;
 use crate::content::kafka::record_batch;
 use crate::model::{ConnectionId, PartitionId, TopicId};
-use crate::state::LaneKey;
+use crate::state::CursorKey;
 
 const READ_BYTES: std::ops::RangeInclusive<u64> = 16 << 10..=512 << 10;
-/// When the budget is spent, what a lane has not used for this long is evicted.
+/// When the budget is spent, what a cursor has not used for this long is evicted.
 const UNUSED_MS: u64 = 100;
 /// A read that failed is tried again after this long.
 const RETRY_MS: u64 = 250;
@@ -32,12 +32,12 @@ pub struct Read {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Purpose {
-    Lane(LaneKey),
-    /// The query with this ticket.
+    Cursor(CursorKey),
+    /// The query with this correlation id.
     Query(u64),
     /// The scheduler moves a bucket of this topic on, after so many step-downs.
     Drain(TopicId, u64),
-    /// It searches for the query with this ticket.
+    /// It searches for the query with this correlation id.
     Search(u64),
     /// This partition of a connection's fetch. It alone takes batches as they are stored.
     Fetch(ConnectionId, usize),
@@ -50,8 +50,8 @@ pub type ReadResult = Result<Vec<Batch>, Option<(u64, u64)>>;
 pub struct BatchCache {
     budget_bytes: u64,
     tail: Tail,
-    /// The lanes that wait for a read, each with the sequence that it needs.
-    wanted: VecDeque<(LaneKey, u64)>,
+    /// The cursors that wait for a read, each with the sequence that it needs.
+    wanted: VecDeque<(CursorKey, u64)>,
     in_flight: usize,
     read_ahead_bytes: u64,
     evicted_ms: u64,
@@ -98,32 +98,32 @@ impl BatchCache {
         self.tail.find(partition, sequence)
     }
 
-    /// Asks for a read, unless the lane already waits for one.
-    pub fn request(&mut self, lane: &mut Lane, from: u64) {
-        if lane.status.blocked_until_ms.is_none()
-            && !std::mem::replace(&mut lane.status.loading, true)
+    /// Asks for a read, unless the cursor already waits for one.
+    pub fn request(&mut self, cursor: &mut Cursor, from: u64) {
+        if cursor.status.blocked_until_ms.is_none()
+            && !std::mem::replace(&mut cursor.status.loading, true)
         {
-            self.wanted.push_back((lane.key, from));
+            self.wanted.push_back((cursor.key, from));
         }
     }
 
-    /// Whether any lane waits for a read.
+    /// Whether any cursor waits for a read.
     pub fn is_reading(&self) -> bool {
         self.in_flight > 0 || !self.wanted.is_empty()
     }
 
-    /// Drops the read-ahead that a lane is done with, and counts the rest.
-    pub fn account(&mut self, lane: &mut Lane) {
-        let done = if lane.is_attended() { lane.ledger.floor } else { lane.passed() };
-        lane.read_ahead.release(done);
-        self.forget(lane);
-        lane.status.counted_bytes = lane.read_ahead.bytes();
-        self.read_ahead_bytes += lane.status.counted_bytes;
+    /// Drops the read-ahead that a cursor is done with, and counts the rest.
+    pub fn account(&mut self, cursor: &mut Cursor) {
+        let done = if cursor.is_attended() { cursor.ack_state.floor } else { cursor.passed() };
+        cursor.read_ahead.release(done);
+        self.forget(cursor);
+        cursor.status.counted_bytes = cursor.read_ahead.bytes();
+        self.read_ahead_bytes += cursor.status.counted_bytes;
     }
 
-    /// Stops counting a lane.
-    pub fn forget(&mut self, lane: &mut Lane) {
-        let counted = std::mem::take(&mut lane.status.counted_bytes);
+    /// Stops counting a cursor.
+    pub fn forget(&mut self, cursor: &mut Cursor) {
+        let counted = std::mem::take(&mut cursor.status.counted_bytes);
         assert!(counted <= self.read_ahead_bytes, "a lane's read-ahead is counted once");
         self.read_ahead_bytes -= counted;
     }
@@ -131,48 +131,48 @@ impl BatchCache {
     /// The next read to start, if there is room for it beside the `taken_bytes` of other uses.
     pub fn poll_read<'a>(
         &mut self,
-        lanes: impl ExactSizeIterator<Item = &'a mut Lane>,
+        cursors: impl ExactSizeIterator<Item = &'a mut Cursor>,
         taken_bytes: u64,
         now_ms: u64,
     ) -> Option<Read> {
         self.wanted.front()?;
         let budget_bytes = self.budget_bytes - taken_bytes;
-        let share = budget_bytes / 2 / lanes.len().max(1) as u64;
+        let share = budget_bytes / 2 / cursors.len().max(1) as u64;
         if self.read_ahead_bytes >= budget_bytes {
-            self.evict(lanes, now_ms);
+            self.evict(cursors, now_ms);
         }
         let (key, from) = self.wanted.pop_front_if(|_| self.read_ahead_bytes < budget_bytes)?;
         self.in_flight += 1;
         let max_bytes = share.clamp(*READ_BYTES.start(), *READ_BYTES.end()) as usize;
-        Some(Read { partition: key.partition, from, max_bytes, purpose: Purpose::Lane(key) })
+        Some(Read { partition: key.partition, from, max_bytes, purpose: Purpose::Cursor(key) })
     }
 
-    /// It walks every lane, so it runs once in a millisecond at most.
-    fn evict<'a>(&mut self, lanes: impl Iterator<Item = &'a mut Lane>, now_ms: u64) {
+    /// It walks every cursor, so it runs once in a millisecond at most.
+    fn evict<'a>(&mut self, cursors: impl Iterator<Item = &'a mut Cursor>, now_ms: u64) {
         if std::mem::replace(&mut self.evicted_ms, now_ms) == now_ms {
             return;
         }
-        for lane in lanes.filter(|lane| lane.read_ahead.bytes() > 0) {
-            let unused = now_ms - lane.status.used_ms >= UNUSED_MS || lane.status.loading;
-            lane.read_ahead.release(if unused { u64::MAX } else { lane.passed() });
-            self.account(lane);
+        for cursor in cursors.filter(|cursor| cursor.read_ahead.bytes() > 0) {
+            let unused = now_ms - cursor.status.used_ms >= UNUSED_MS || cursor.status.loading;
+            cursor.read_ahead.release(if unused { u64::MAX } else { cursor.passed() });
+            self.account(cursor);
         }
     }
 
-    /// Takes the result of a read, whose lane may have been closed meanwhile.
-    pub fn loaded(&mut self, lane: Option<&mut Lane>, from: u64, result: ReadResult, now_ms: u64) {
+    /// Takes the result of a read, whose cursor may have been closed meanwhile.
+    pub fn loaded(&mut self, cursor: Option<&mut Cursor>, from: u64, result: ReadResult, now_ms: u64) {
         assert!(self.in_flight > 0, "every result has a read");
         self.in_flight -= 1;
-        let Some(lane) = lane else { return };
-        (lane.status.loading, lane.status.loaded, lane.status.used_ms) = (false, true, now_ms);
-        lane.damaged = matches!(result, Err(Some(_)));
+        let Some(cursor) = cursor else { return };
+        (cursor.status.loading, cursor.status.loaded, cursor.status.used_ms) = (false, true, now_ms);
+        cursor.damaged = matches!(result, Err(Some(_)));
         match result {
             Ok(batches) if batches.first().is_some_and(|batch| batch.header.first <= from) => {
-                lane.read_ahead.insert(batches);
+                cursor.read_ahead.insert(batches);
             }
             // What it already holds may still be delivered.
-            _ if lane.read_ahead.find(lane.passed() + 1).is_some() => {}
-            _ => lane.status.blocked_until_ms = Some(now_ms + RETRY_MS),
+            _ if cursor.read_ahead.find(cursor.passed() + 1).is_some() => {}
+            _ => cursor.status.blocked_until_ms = Some(now_ms + RETRY_MS),
         }
     }
 }
@@ -181,10 +181,10 @@ impl BatchCache {
 mod tests {
     use super::*;
     use crate::model::GroupId;
-    use crate::shard::fixtures::{LANE, PARTITION, batch};
+    use crate::shard::fixtures::{CURSOR, PARTITION, batch};
 
-    fn lane(group: u64) -> Lane {
-        Lane::new(LaneKey { group: GroupId(group), ..LANE }, Default::default(), Default::default())
+    fn cursor(group: u64) -> Cursor {
+        Cursor::new(CursorKey { group: GroupId(group), ..CURSOR }, Default::default(), Default::default())
     }
 
     #[test]
@@ -199,26 +199,26 @@ mod tests {
     }
 
     #[test]
-    fn a_lane_waits_for_room_until_another_has_left_its_read_ahead_unused() {
-        let (mut cache, mut lanes) = (BatchCache::new(1000), [lane(1), lane(2)]);
-        cache.request(&mut lanes[0], 1);
-        cache.request(&mut lanes[1], 1);
-        assert!(cache.poll_read(lanes.iter_mut(), 0, 10).is_some());
-        cache.loaded(Some(&mut lanes[0]), 1, Ok(vec![batch(1, &[&[0; 1000]])]), 10);
-        cache.account(&mut lanes[0]);
-        assert!(cache.poll_read(lanes.iter_mut(), 0, 9 + UNUSED_MS).is_none());
-        assert!(cache.poll_read(lanes.iter_mut(), 0, 10 + UNUSED_MS).is_some());
+    fn a_cursor_waits_for_room_until_another_has_left_its_read_ahead_unused() {
+        let (mut cache, mut cursors) = (BatchCache::new(1000), [cursor(1), cursor(2)]);
+        cache.request(&mut cursors[0], 1);
+        cache.request(&mut cursors[1], 1);
+        assert!(cache.poll_read(cursors.iter_mut(), 0, 10).is_some());
+        cache.loaded(Some(&mut cursors[0]), 1, Ok(vec![batch(1, &[&[0; 1000]])]), 10);
+        cache.account(&mut cursors[0]);
+        assert!(cache.poll_read(cursors.iter_mut(), 0, 9 + UNUSED_MS).is_none());
+        assert!(cache.poll_read(cursors.iter_mut(), 0, 10 + UNUSED_MS).is_some());
         assert_eq!(cache.read_ahead_bytes, 0);
     }
 
     #[test]
     fn a_read_that_met_damage_is_not_repeated_at_once() {
-        let (mut cache, mut lanes) = (BatchCache::new(1000), [lane(1)]);
-        cache.request(&mut lanes[0], 1);
-        cache.poll_read(lanes.iter_mut(), 0, 10).unwrap();
-        cache.loaded(Some(&mut lanes[0]), 1, Err(Some((1, 1))), 10);
-        cache.request(&mut lanes[0], 1);
-        assert!(lanes[0].damaged && !cache.is_reading());
-        assert_eq!(lanes[0].due_ms(), Some(10 + RETRY_MS));
+        let (mut cache, mut cursors) = (BatchCache::new(1000), [cursor(1)]);
+        cache.request(&mut cursors[0], 1);
+        cache.poll_read(cursors.iter_mut(), 0, 10).unwrap();
+        cache.loaded(Some(&mut cursors[0]), 1, Err(Some((1, 1))), 10);
+        cache.request(&mut cursors[0], 1);
+        assert!(cursors[0].damaged && !cache.is_reading());
+        assert_eq!(cursors[0].due_ms(), Some(10 + RETRY_MS));
     }
 }

@@ -3,17 +3,17 @@
 //! The worker was slow, but it did the job. If its dead letter stayed, a redrive would do it again.
 
 use super::Dispatcher;
-use crate::model::{GroupId, PartitionId, Refusal};
-use crate::state::{ControlRecord, LaneKey, Ledger, ShardState};
+use crate::model::{GroupId, PartitionId, RequestError};
+use crate::state::{ControlRecord, CursorKey, AckState, ShardState};
 
 impl Dispatcher {
-    /// Withdraws the letter, if there is one, of a message that its lane has settled already.
+    /// Withdraws the letter, if there is one, of a message that its cursor has settled already.
     pub(super) fn delete_late(
         &mut self,
-        key: LaneKey,
+        key: CursorKey,
         sequence: u64,
         state: &ShardState,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RequestError> {
         let Some(partition) = state.partitions.get(&key.partition) else { return Ok(()) };
         let Some(committed) = partition.groups.get(&key.group) else { return Ok(()) };
         let letters = &state.queues.letters;
@@ -25,7 +25,7 @@ impl Dispatcher {
             None if committed.dead_lettered.contains(sequence)
                 || (sequence <= partition.trimmed && letters.may_have_lost(key, sequence)) =>
             {
-                return Err(Refusal::DeadLettered);
+                return Err(RequestError::DeadLettered);
             }
             None => false,
         };
@@ -36,22 +36,22 @@ impl Dispatcher {
     }
 
     /// Whether a letter has gone out to someone who is to deal with it. One that was offered to an
-    /// inlet still waits in that queue, whoever else has looked at it.
+    /// dead-letter subscription still waits in that queue, whoever else has looked at it.
     fn is_received(&self, dlq: PartitionId, letter: u64, state: &ShardState) -> bool {
         let Some(partition) = state.partitions.get(&dlq) else { return false };
         let waits =
-            |group: GroupId, ledger: &Ledger| match self.lane(LaneKey { partition: dlq, group }) {
-                Some(lane) => lane.is_untried(letter),
-                None => !ledger.is_settled(letter) && ledger.tries(letter).attempts == 0,
+            |group: GroupId, ack_state: &AckState| match self.cursor(CursorKey { partition: dlq, group }) {
+                Some(cursor) => cursor.is_untried(letter),
+                None => !ack_state.is_settled(letter) && ack_state.tries(letter).attempts == 0,
             };
         let mut groups = partition.groups.iter();
         if partition.claimed.contains(letter)
-            || (letter <= partition.ack_floor && partition.has_inlets())
+            || (letter <= partition.ack_floor && partition.has_dlq_subscriptions())
         {
-            !groups.any(|(&group, ledger)| ledger.is_inlet && waits(group, ledger))
+            !groups.any(|(&group, ack_state)| ack_state.is_dlq_subscription && waits(group, ack_state))
         } else {
-            groups.any(|(&group, ledger)| {
-                !ledger.is_inlet && !ledger.passes_over(letter) && !waits(group, ledger)
+            groups.any(|(&group, ack_state)| {
+                !ack_state.is_dlq_subscription && !ack_state.passes_over(letter) && !waits(group, ack_state)
             })
         }
     }

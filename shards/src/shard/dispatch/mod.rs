@@ -1,18 +1,18 @@
 //! Hands a shard's messages to the members of its groups, and acts on their ACKs and NACKs.
 //!
-//! Each event only changes lanes and marks them as touched. [`Dispatcher::review`] then draws the
+//! Each event only changes cursors and marks them as touched. [`Dispatcher::review`] then draws the
 //! consequences once for each: credit, dead letters, hand-overs, timers and new work.
 
 mod dead_lettering;
 mod held_budget;
-mod lanes;
+mod cursors;
 mod late_deletes;
-mod lending;
+mod granting;
 mod members;
 mod pool;
 mod requests;
 mod roster;
-mod takers;
+mod pollers;
 mod taking;
 #[cfg(test)]
 mod tests;
@@ -24,49 +24,49 @@ use mortarmq_storage::record::Batch;
 
 use self::dead_lettering::move_dead_letters;
 use self::held_budget::HeldBudget;
-use self::lanes::Lanes;
+use self::cursors::Cursors;
 use self::members::Members;
 use self::pool::Pool;
 use self::roster::Roster;
 use super::cache::{BatchCache, Read, ReadResult};
-use super::lane::{Ended, Lane, LaneContext};
+use super::cursor::{Ended, Cursor, CursorContext};
 use super::leadership::Leadership;
 use super::outgoing::Outgoing;
 use super::proposal::Proposal;
 use crate::model::{
-    ConnectionId, ERA_SHIFT, GroupId, GroupRules, Now, PartitionId, Policy, TopicId,
+    ConnectionId, LEADER_EPOCH_SHIFT, GroupId, GroupRules, Now, PartitionId, Policy, TopicId,
 };
-use crate::state::{LaneKey, ShardState};
+use crate::state::{CursorKey, ShardState};
 
 pub struct Dispatcher {
     policy: Policy,
-    lanes: Lanes,
+    cursors: Cursors,
     roster: Roster,
-    /// Those that own lanes.
+    /// Those that own cursors.
     members: Members,
-    /// Every group that has members or takers has one, which rests unless the group is shared.
+    /// Every group that has members or pollers has one, which rests unless the group is shared.
     pools: FnvHashMap<GroupId, Pool>,
     /// The pools in which each connection may be waiting to take.
     waiting: BTreeSet<(ConnectionId, GroupId)>,
     cache: BatchCache,
     held: HeldBudget,
-    context: LaneContext,
+    context: CursorContext,
     /// Empty between reviews. It is kept for its memory.
-    reviewing: Vec<LaneKey>,
+    reviewing: Vec<CursorKey>,
 }
 
 impl Dispatcher {
     pub fn new(policy: Policy, budget_bytes: u64, seed: u64) -> Self {
         Self {
             policy,
-            lanes: Lanes::default(),
+            cursors: Cursors::default(),
             roster: Roster::default(),
             members: Members::default(),
             pools: FnvHashMap::default(),
             waiting: BTreeSet::new(),
             cache: BatchCache::new(budget_bytes),
             held: HeldBudget::new(budget_bytes),
-            context: LaneContext::new(seed, policy.e2e_latency_enabled),
+            context: CursorContext::new(seed, policy.e2e_latency_enabled),
             reviewing: Vec::new(),
         }
     }
@@ -76,8 +76,8 @@ impl Dispatcher {
         (self.context.now, self.context.ahead_us) = (now, ahead_us);
     }
 
-    pub fn lane(&self, key: LaneKey) -> Option<&Lane> {
-        self.lanes.get(key)
+    pub fn cursor(&self, key: CursorKey) -> Option<&Cursor> {
+        self.cursors.get(key)
     }
 
     pub fn cache(&self) -> &BatchCache {
@@ -96,7 +96,7 @@ impl Dispatcher {
 
 /// Reviews, and what they add to the log.
 impl Dispatcher {
-    /// Draws the consequences of what happened to lanes since the last review. Those of a topic that
+    /// Draws the consequences of what happened to cursors since the last review. Those of a topic that
     /// `is_unsettled` are left for a later one.
     pub fn review(
         &mut self,
@@ -107,16 +107,16 @@ impl Dispatcher {
         out: &mut Outgoing,
     ) {
         assert_eq!(self.context.durable, leadership.is_serving(), "lanes follow the leadership");
-        // One member's credit goes back in one mail, however many of its lanes have some.
+        // One member's credit goes back in one mail, however many of its cursors have some.
         let mut ended: Option<Ended> = None;
-        let mut touched = self.lanes.take_touched(std::mem::take(&mut self.reviewing));
+        let mut touched = self.cursors.take_touched(std::mem::take(&mut self.reviewing));
         for key in touched.drain(..) {
             if is_unsettled(key.partition.topic()) {
-                self.lanes.put_off(key);
+                self.cursors.put_off(key);
                 continue;
             }
-            let Some(lane) = self.lanes.get_mut(key) else { continue };
-            for own in lane.leases.drain_ended() {
+            let Some(cursor) = self.cursors.get_mut(key) else { continue };
+            for own in cursor.leases.drain_ended() {
                 match &mut ended {
                     Some(sum) if sum.holder == own.holder => {
                         sum.count += own.count;
@@ -125,10 +125,10 @@ impl Dispatcher {
                     other => self.roster.return_credit(other.replace(own), out),
                 }
             }
-            if lane.next_dead_letter().is_some() && leadership.commit_refusal().is_none() {
-                move_dead_letters(lane, &mut self.cache, &mut self.context, state, proposal);
+            if cursor.next_dead_letter().is_some() && leadership.commit_error().is_none() {
+                move_dead_letters(cursor, &mut self.cache, &mut self.context, state, proposal);
             }
-            self.members.hand_over(lane, &mut self.context, out);
+            self.members.hand_over(cursor, &mut self.context, out);
             self.requeue(key, state, out);
         }
         self.reviewing = touched;
@@ -139,32 +139,32 @@ impl Dispatcher {
         } else {
             // ACKs that were refused must not commit, or a key's later message could be settled
             // before its earlier one.
-            self.lanes.drain_acks().for_each(drop);
+            self.cursors.drain_acks().for_each(drop);
             self.context.records.clear();
         }
     }
 
-    fn requeue(&mut self, key: LaneKey, state: &ShardState, out: &mut Outgoing) {
-        let Some(lane) = self.lanes.reviewed(key) else { return };
-        let pool = self.pools.get_mut(&key.group).filter(|_| lane.rules.shared);
+    fn requeue(&mut self, key: CursorKey, state: &ShardState, out: &mut Outgoing) {
+        let Some(cursor) = self.cursors.reviewed(key) else { return };
+        let pool = self.pools.get_mut(&key.group).filter(|_| cursor.rules.shared);
         if pool.is_some() {
-            lane.shared_epoch.get_or_insert_with(|| self.context.next_id());
+            cursor.shared_epoch.get_or_insert_with(|| self.context.next_id());
         }
-        self.held.account(lane);
-        self.cache.account(lane);
+        self.held.account(cursor);
+        self.cache.account(cursor);
         let last = state.partitions.get(&key.partition).map_or(0, |partition| partition.last);
-        let Some(pool) = pool else { return self.members.offer(lane, last, out) };
-        if !lane.status.loading && (!lane.status.queued || lane.status.loaded) {
+        let Some(pool) = pool else { return self.members.offer(cursor, last, out) };
+        if !cursor.status.loading && (!cursor.status.queued || cursor.status.loaded) {
             pool.wake_loaders(&self.roster, out);
         }
-        pool.turns.offer(lane, last);
-        pool.call(&self.lanes, state, &self.roster, out);
+        pool.turns.offer(cursor, last);
+        pool.call(&self.cursors, state, &self.roster, out);
     }
 
-    /// Takes memory from the ordered lanes that have too much, and wakes those that now have room.
+    /// Takes memory from the ordered cursors that have too much, and wakes those that now have room.
     fn balance_held(&mut self, state: &ShardState, out: &mut Outgoing) {
-        for key in self.held.take_oversized(&self.lanes) {
-            if !self.lanes.get_mut(key).is_some_and(|lane| self.held.shrink(lane)) {
+        for key in self.held.take_oversized(&self.cursors) {
+            if !self.cursors.get_mut(key).is_some_and(|cursor| self.held.shrink(cursor)) {
                 break;
             }
             self.requeue(key, state, out);
@@ -176,7 +176,7 @@ impl Dispatcher {
     }
 
     pub fn forget_retries(&mut self) {
-        self.lanes.iter_mut().for_each(|lane| lane.retries = 0);
+        self.cursors.iter_mut().for_each(|cursor| cursor.retries = 0);
     }
 
     /// No reader may be given what a partition had up to here.
@@ -186,23 +186,23 @@ impl Dispatcher {
 
     /// Whether [`Dispatcher::collect`] has anything to add.
     pub fn has_records(&self) -> bool {
-        self.lanes.has_acks() || !self.context.records.is_empty()
+        self.cursors.has_acks() || !self.context.records.is_empty()
     }
 
-    /// Adds all that lanes have decided to the proposal. ACKs wait for this, so that they merge.
+    /// Adds all that cursors have decided to the proposal. ACKs wait for this, so that they merge.
     pub fn collect(&mut self, proposal: &mut Proposal) {
-        proposal.record(self.context.records.drain(..).chain(self.lanes.drain_acks()));
+        proposal.record(self.context.records.drain(..).chain(self.cursors.drain_acks()));
     }
 
-    /// Whether half of the era's delivery ids are used.
-    pub fn needs_new_era(&self) -> bool {
-        self.context.last_id >> (ERA_SHIFT - 1) & 1 == 1
+    /// Whether half of the leader epoch's delivery ids are used.
+    pub fn needs_new_leader_epoch(&self) -> bool {
+        self.context.last_id >> (LEADER_EPOCH_SHIFT - 1) & 1 == 1
     }
 }
 
 /// Following the log and the leadership.
 impl Dispatcher {
-    /// Wakes the lanes of a batch's partition, and caches it if any has a member or it is `followed`.
+    /// Wakes the cursors of a batch's partition, and caches it if any has a member or it is `followed`.
     pub fn batch_committed(
         &mut self,
         batch: Batch,
@@ -212,16 +212,16 @@ impl Dispatcher {
     ) {
         let (id, mut consumed) = (PartitionId(batch.header.stream.0), followed);
         let Some(partition) =
-            state.partitions.get(&id).filter(|_| followed || !self.lanes.is_empty())
+            state.partitions.get(&id).filter(|_| followed || !self.cursors.is_empty())
         else {
             return;
         };
         for &group in partition.groups.keys() {
             // In a shared group, more messages may be work for more members.
             let sleeps =
-                |lane: &Lane| lane.is_attended() && (!lane.status.queued || lane.rules.shared);
-            let lane = self.lanes.touch_if(LaneKey { partition: id, group }, sleeps);
-            consumed |= lane.is_some_and(|lane| lane.is_attended());
+                |cursor: &Cursor| cursor.is_attended() && (!cursor.status.queued || cursor.rules.shared);
+            let cursor = self.cursors.touch_if(CursorKey { partition: id, group }, sleeps);
+            consumed |= cursor.is_some_and(|cursor| cursor.is_attended());
         }
         if consumed && readable {
             self.cache.insert(id, batch);
@@ -232,47 +232,47 @@ impl Dispatcher {
         self.cache.seal(payload_bytes);
     }
 
-    /// A lane's replicated ledger has settled more, which may free some of its keys.
-    pub fn settling_committed(&mut self, key: LaneKey, state: &ShardState) {
-        let ledger = state.partitions.get(&key.partition).and_then(|p| p.groups.get(&key.group));
-        if let Some(committed) = ledger
-            && let Some(lane) = self.lanes.touch_if(key, Lane::is_settling)
+    /// A cursor's replicated ack state has settled more, which may free some of its keys.
+    pub fn settling_committed(&mut self, key: CursorKey, state: &ShardState) {
+        let ack_state = state.partitions.get(&key.partition).and_then(|p| p.groups.get(&key.group));
+        if let Some(committed) = ack_state
+            && let Some(cursor) = self.cursors.touch_if(key, Cursor::is_settling)
         {
-            lane.free_keys(committed);
+            cursor.free_keys(committed);
         }
     }
 
-    /// Takes messages out of a lane, because an entry has settled them without its doing.
-    pub fn withdraw(&mut self, key: LaneKey, first: u64, last: u64) {
-        if let Some(lane) = self.lanes.touch(key) {
-            lane.withdraw(first, last);
+    /// Takes messages out of a cursor, because an entry has settled them without its doing.
+    pub fn withdraw(&mut self, key: CursorKey, first: u64, last: u64) {
+        if let Some(cursor) = self.cursors.touch(key) {
+            cursor.withdraw(first, last);
         }
     }
 
-    pub fn era_committed(&mut self, era: u64) {
-        self.context.last_id = self.context.last_id.max(era << ERA_SHIFT);
+    pub fn leader_epoch_committed(&mut self, leader_epoch: u64) {
+        self.context.last_id = self.context.last_id.max(leader_epoch << LEADER_EPOCH_SHIFT);
     }
 
-    /// The shard can commit from now on, so what lanes did meanwhile is thrown away.
+    /// The shard can commit from now on, so what cursors did meanwhile is thrown away.
     pub fn start_serving(&mut self, state: &ShardState, out: &mut Outgoing) {
         self.context.durable = true;
         self.rebuild_where(|_| true, state, out);
         // Dead letters must move even if their group has no member.
         for (&partition, known) in &state.partitions {
-            for (&group, ledger) in &known.groups {
-                if ledger.tries.values().any(|tries| tries.dead_letter.is_some()) {
-                    self.open(LaneKey { partition, group }, state);
+            for (&group, ack_state) in &known.groups {
+                if ack_state.tries.values().any(|tries| tries.dead_letter.is_some()) {
+                    self.open(CursorKey { partition, group }, state);
                 }
             }
         }
     }
 
-    /// The shard can commit again, in the same era, so the dead letters that had to wait can move.
+    /// The shard can commit again, in the same leader epoch, so the dead letters that had to wait can move.
     pub fn resume_dead_letters(&mut self) {
-        let waiting = self.lanes.iter().filter(|lane| lane.next_dead_letter().is_some());
-        let mut keys: Vec<_> = waiting.map(|lane| lane.key).collect();
+        let waiting = self.cursors.iter().filter(|cursor| cursor.next_dead_letter().is_some());
+        let mut keys: Vec<_> = waiting.map(|cursor| cursor.key).collect();
         keys.sort_unstable();
-        keys.into_iter().for_each(|key| _ = self.lanes.touch(key));
+        keys.into_iter().for_each(|key| _ = self.cursors.touch(key));
     }
 
     pub fn step_down(&mut self, out: &mut Outgoing) {
@@ -282,13 +282,13 @@ impl Dispatcher {
         self.context.records.clear();
     }
 
-    /// The node follows another, and so delivers nothing. While the shard still `leads`, its lanes
-    /// stay: they know more than the ledgers do, until its own entries have committed.
+    /// The node follows another, and so delivers nothing. While the shard still `leads`, its cursors
+    /// stay: they know more than the ack states do, until its own entries have committed.
     pub fn stop_delivering(&mut self, leads: bool, out: &mut Outgoing) {
         self.roster.ids().into_iter().for_each(|member| self.detach(member, false));
-        self.lanes.iter_mut().for_each(|lane| lane.target.subscriber = None);
+        self.cursors.iter_mut().for_each(|cursor| cursor.target.subscriber = None);
         if !leads {
-            let keys: Vec<_> = self.lanes.iter().map(|lane| lane.key).collect();
+            let keys: Vec<_> = self.cursors.iter().map(|cursor| cursor.key).collect();
             keys.into_iter().for_each(|key| drop(self.close(key, out)));
             self.cache.clear_tail();
         }
@@ -305,9 +305,9 @@ impl Dispatcher {
         let rules = self.policy.rules(known.rules);
         let (mode, mut changes_mode) = (|rules: GroupRules| (rules.ordered, rules.shared), false);
         for partition in state.partitions_of(known.topic) {
-            let key = LaneKey { partition, group };
-            match self.lanes.touch(key) {
-                Some(lane) if mode(lane.rules) == mode(rules) => lane.rules = rules,
+            let key = CursorKey { partition, group };
+            match self.cursors.touch(key) {
+                Some(cursor) if mode(cursor.rules) == mode(rules) => cursor.rules = rules,
                 Some(_) => {
                     self.rebuild(key, state, out);
                     changes_mode = true;
@@ -316,21 +316,21 @@ impl Dispatcher {
             }
         }
         self.pools.get_mut(&group).filter(|_| changes_mode).into_iter().for_each(Pool::reset);
-        if let Some(takers) = self.pools.get_mut(&group).and_then(|pool| pool.takers.as_mut()) {
-            takers.call(u64::MAX, group, out);
+        if let Some(pollers) = self.pools.get_mut(&group).and_then(|pool| pool.pollers.as_mut()) {
+            pollers.call(u64::MAX, group, out);
         }
     }
 
-    /// Starts a lane afresh from its replicated ledger. Its member stays, under a new epoch.
-    pub fn rebuild(&mut self, key: LaneKey, state: &ShardState, out: &mut Outgoing) {
+    /// Starts a cursor afresh from its replicated ack state. Its member stays, under a new epoch.
+    pub fn rebuild(&mut self, key: CursorKey, state: &ShardState, out: &mut Outgoing) {
         let old = self.close(key, out);
-        // A pool has a lane for each partition that there was, so a new one takes a new pool.
+        // A pool has a cursor for each partition that there was, so a new one takes a new pool.
         let is_new = old.is_none()
-            && self.pools.get(&key.group).is_some_and(|pool| pool.lanes().all(|lane| lane != key));
+            && self.pools.get(&key.group).is_some_and(|pool| pool.cursors().all(|cursor| cursor != key));
         if let Some(old) = old
-            && let Some(lane) = self.open(key, state)
+            && let Some(cursor) = self.open(key, state)
         {
-            (lane.target, lane.retries) = (old.target, old.retries);
+            (cursor.target, cursor.retries) = (old.target, old.retries);
         }
         if is_new || state.groups.get(&key.group).is_none_or(|group| !group.rules.shared) {
             self.close_queue(key.group, out);
@@ -339,46 +339,46 @@ impl Dispatcher {
 
     fn rebuild_where(
         &mut self,
-        which: impl Fn(&LaneKey) -> bool,
+        which: impl Fn(&CursorKey) -> bool,
         state: &ShardState,
         out: &mut Outgoing,
     ) {
-        let mut keys: Vec<_> = self.lanes.iter().map(|lane| lane.key).filter(which).collect();
+        let mut keys: Vec<_> = self.cursors.iter().map(|cursor| cursor.key).filter(which).collect();
         keys.sort_unstable();
         keys.into_iter().for_each(|key| self.rebuild(key, state, out));
     }
 
-    /// Touches a lane, and first makes it if the state has its ledger.
-    fn open(&mut self, key: LaneKey, state: &ShardState) -> Option<&mut Lane> {
-        if self.lanes.get(key).is_none() {
-            let ledger = state.partitions.get(&key.partition)?.groups.get(&key.group)?;
+    /// Touches a cursor, and first makes it if the state has its ack state.
+    fn open(&mut self, key: CursorKey, state: &ShardState) -> Option<&mut Cursor> {
+        if self.cursors.get(key).is_none() {
+            let ack_state = state.partitions.get(&key.partition)?.groups.get(&key.group)?;
             let rules = self.policy.rules(state.groups.get(&key.group)?.rules);
-            self.lanes.insert(Lane::new(key, ledger.clone(), rules));
-            self.era_committed(state.era);
+            self.cursors.insert(Cursor::new(key, ack_state.clone(), rules));
+            self.leader_epoch_committed(state.leader_epoch);
         }
-        self.lanes.touch(key)
+        self.cursors.touch(key)
     }
 
-    fn close(&mut self, key: LaneKey, out: &mut Outgoing) -> Option<Lane> {
-        let mut lane = self.lanes.remove(key)?;
-        lane.leases.end_if(|_| true);
-        self.roster.return_credit(lane.leases.drain_ended(), out);
-        self.members.close(&mut lane, out);
-        if let Some(pool) = self.pools.get_mut(&key.group).filter(|_| lane.rules.shared) {
-            pool.turns.withdraw(&mut lane);
+    fn close(&mut self, key: CursorKey, out: &mut Outgoing) -> Option<Cursor> {
+        let mut cursor = self.cursors.remove(key)?;
+        cursor.leases.end_if(|_| true);
+        self.roster.return_credit(cursor.leases.drain_ended(), out);
+        self.members.close(&mut cursor, out);
+        if let Some(pool) = self.pools.get_mut(&key.group).filter(|_| cursor.rules.shared) {
+            pool.turns.withdraw(&mut cursor);
             pool.wake_loaders(&self.roster, out);
         }
-        self.cache.forget(&mut lane);
-        self.held.forget(&mut lane);
-        Some(lane)
+        self.cache.forget(&mut cursor);
+        self.held.forget(&mut cursor);
+        Some(cursor)
     }
 
-    /// The next read for a lane that is behind, if there is room for it.
+    /// The next read for a cursor that is behind, if there is room for it.
     pub fn poll_read(&mut self) -> Option<Read> {
-        self.cache.poll_read(self.lanes.iter_mut(), self.held.taken_bytes(), self.context.now.ms())
+        self.cache.poll_read(self.cursors.iter_mut(), self.held.taken_bytes(), self.context.now.ms())
     }
 
-    pub fn loaded(&mut self, key: LaneKey, from: u64, result: ReadResult) {
-        self.cache.loaded(self.lanes.touch(key), from, result, self.context.now.ms());
+    pub fn loaded(&mut self, key: CursorKey, from: u64, result: ReadResult) {
+        self.cache.loaded(self.cursors.touch(key), from, result, self.context.now.ms());
     }
 }

@@ -2,21 +2,21 @@
 //!
 //! A shard does not know who has credit. So it calls idle members, no more than it has messages for,
 //! and each either lends or passes. One that has passed, or was told of more work, lends again by
-//! itself when it can, and is not called until a loan of its has found nothing.
+//! itself when it can, and is not called until a credit grant of its has found nothing.
 
 use std::collections::{BTreeSet, VecDeque};
 
-use super::lanes::Lanes;
+use super::cursors::Cursors;
 use super::members::Turns;
 use super::roster::Roster;
-use super::takers::Takers;
-use crate::mail::{Next, ToConnection};
+use super::pollers::Pollers;
+use crate::messages::{Next, ToConnection};
 use crate::model::{GroupId, MemberId, PartitionId};
 use crate::shard::outgoing::Outgoing;
-use crate::state::{LaneKey, ShardState};
+use crate::state::{CursorKey, ShardState};
 
-/// Only so many lanes are asked what they have, which is enough to share it out.
-const LANES_ASKED: usize = 16;
+/// Only so many cursors are asked what they have, which is enough to share it out.
+const CURSORS_ASKED: usize = 16;
 
 #[derive(Debug)]
 pub struct Pool {
@@ -33,7 +33,7 @@ pub struct Pool {
     /// Those that were promised a `Ready` once a read has ended.
     loaders: Vec<MemberId>,
     /// It has these once it has been used as a queue.
-    pub takers: Option<Takers>,
+    pub pollers: Option<Pollers>,
 }
 
 impl Pool {
@@ -47,16 +47,16 @@ impl Pool {
             idle,
             called,
             loaders,
-            takers: None,
+            pollers: None,
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.members.is_empty() && self.takers.is_none()
+        self.members.is_empty() && self.pollers.is_none()
     }
 
-    pub fn lanes(&self) -> impl Iterator<Item = LaneKey> {
-        self.partitions.iter().map(|partition| self.turns.lane(*partition))
+    pub fn cursors(&self) -> impl Iterator<Item = CursorKey> {
+        self.partitions.iter().map(|partition| self.turns.cursor(*partition))
     }
 
     pub fn join(&mut self, member: MemberId) {
@@ -82,7 +82,7 @@ impl Pool {
         self.called.remove(&member);
     }
 
-    /// Remembers what a member was told at the end of a loan.
+    /// Remembers what a member was told at the end of a credit grant.
     pub fn told(&mut self, member: MemberId, next: Next) {
         match next {
             Next::Idle => self.rest(member),
@@ -103,42 +103,42 @@ impl Pool {
         self.members.clone().into_iter().for_each(|member| self.rest(member));
     }
 
-    /// A lane reads nothing now, so those that waited for a read may lend again.
+    /// A cursor reads nothing now, so those that waited for a read may lend again.
     pub fn wake_loaders(&mut self, roster: &Roster, out: &mut Outgoing) {
-        self.takers.iter_mut().for_each(|takers| takers.wake_loaders(self.turns.group(), out));
+        self.pollers.iter_mut().for_each(|pollers| pollers.wake_loaders(self.turns.group(), out));
         for member in self.loaders.drain(..) {
             roster.send(member, ToConnection::Ready { member, shard: out.shard() }, out);
         }
     }
 
-    fn offered(&self, lanes: &Lanes, state: &ShardState) -> u64 {
-        let offered = |key: LaneKey| Some(lanes.get(key)?.offered(state.last_of(key.partition)?));
-        let asked = self.turns.iter().take(LANES_ASKED).map(|key| offered(key).unwrap_or(0).max(1));
-        asked.sum::<u64>() * self.turns.len().div_ceil(LANES_ASKED) as u64
+    fn offered(&self, cursors: &Cursors, state: &ShardState) -> u64 {
+        let offered = |key: CursorKey| Some(cursors.get(key)?.offered(state.last_of(key.partition)?));
+        let asked = self.turns.iter().take(CURSORS_ASKED).map(|key| offered(key).unwrap_or(0).max(1));
+        asked.sum::<u64>() * self.turns.len().div_ceil(CURSORS_ASKED) as u64
     }
 
-    /// The most that one loan may take, so that the other members that were called get some too.
-    pub fn share(&self, lanes: &Lanes, state: &ShardState) -> u32 {
+    /// The most that one credit grant may take, so that the other members that were called get some too.
+    pub fn share(&self, cursors: &Cursors, state: &ShardState) -> u32 {
         match self.called.len() as u64 {
             0 => u32::MAX,
             others => {
-                self.offered(lanes, state).div_ceil(others + 1).clamp(1, u32::MAX.into()) as u32
+                self.offered(cursors, state).div_ceil(others + 1).clamp(1, u32::MAX.into()) as u32
             }
         }
     }
 
-    /// Calls as many idle members, and then takers, as there may be messages for.
-    pub fn call(&mut self, lanes: &Lanes, state: &ShardState, roster: &Roster, out: &mut Outgoing) {
+    /// Calls as many idle members, and then pollers, as there may be messages for.
+    pub fn call(&mut self, cursors: &Cursors, state: &ShardState, roster: &Roster, out: &mut Outgoing) {
         let is_awaited =
-            !self.queue.is_empty() || self.takers.as_ref().is_some_and(Takers::is_waiting);
-        let wanted = if is_awaited { self.offered(lanes, state) } else { 0 };
+            !self.queue.is_empty() || self.pollers.as_ref().is_some_and(Pollers::is_waiting);
+        let wanted = if is_awaited { self.offered(cursors, state) } else { 0 };
         while let Some(member) = self.queue.pop_front_if(|_| (self.called.len() as u64) < wanted) {
             self.idle.remove(&member);
             self.called.insert(member);
             roster.send(member, ToConnection::Called { member, shard: out.shard() }, out);
         }
-        if let Some(takers) = &mut self.takers {
-            takers.call(wanted.saturating_sub(self.called.len() as u64), self.turns.group(), out);
+        if let Some(pollers) = &mut self.pollers {
+            pollers.call(wanted.saturating_sub(self.called.len() as u64), self.turns.group(), out);
         }
     }
 }

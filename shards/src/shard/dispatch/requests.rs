@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 
 use super::pool::Pool;
-use super::{Dispatcher, lending};
-use crate::mail::internal::{Assignment, Subscriber};
-use crate::mail::{Disposition, Loan, Next, Severance, ToConnection};
-use crate::model::{ConnectionId, GroupId, MemberId, PartitionId, Refusal};
-use crate::shard::lane::{Lane, Owner, Round, Target};
+use super::{Dispatcher, granting};
+use crate::messages::internal::{Assignment, Subscriber};
+use crate::messages::{Disposition, CreditGrant, Next, Disconnect, ToConnection};
+use crate::model::{ConnectionId, GroupId, MemberId, PartitionId, RequestError};
+use crate::shard::cursor::{Cursor, Owner, Round, Target};
 use crate::shard::outgoing::Outgoing;
-use crate::state::{LaneKey, ShardState};
+use crate::state::{CursorKey, ShardState};
 
 impl Dispatcher {
     /// Takes the members and the owners that the controller wants.
@@ -18,8 +18,8 @@ impl Dispatcher {
         let owners = subscribers.iter().filter_map(|(_, owner)| *owner);
         joined.into_iter().chain(owners).for_each(|subscriber| self.join(subscriber, group, state));
         for (partition, subscriber) in subscribers {
-            if let Some(lane) = self.open(LaneKey { partition, group }, state) {
-                lane.target = Target { subscriber, epochs };
+            if let Some(cursor) = self.open(CursorKey { partition, group }, state) {
+                cursor.target = Target { subscriber, epochs };
             }
         }
         left.into_iter().for_each(|member| self.dismiss(member));
@@ -28,7 +28,7 @@ impl Dispatcher {
 
     /// The controller no longer has a member.
     fn dismiss(&mut self, member: MemberId) {
-        match self.roster.get(member).map(|listed| (listed.group, listed.has_lent)) {
+        match self.roster.get(member).map(|listed| (listed.group, listed.has_granted)) {
             // Its connection's last verdicts may still be on their way, and then its farewell.
             Some((group, true)) => {
                 self.pools.get_mut(&group).into_iter().for_each(|pool| pool.stop_calling(member))
@@ -53,24 +53,24 @@ impl Dispatcher {
         self.call_all(state, out);
     }
 
-    /// Gives back what was delivered over a circuit that has ended, and forgets who waited there.
-    pub fn sever(&mut self, severance: Severance, state: &ShardState, out: &mut Outgoing) {
+    /// Gives back what was delivered over a session that has ended, and forgets who waited there.
+    pub fn sever(&mut self, disconnect: Disconnect, state: &ShardState, out: &mut Outgoing) {
         for member in self.roster.ids() {
             if self
                 .roster
                 .get(member)
-                .is_some_and(|own| own.has_lent && severance.covers(own.connection))
+                .is_some_and(|own| own.has_granted && disconnect.covers(own.connection))
             {
                 self.detach(member, false);
             }
         }
-        let takers = self.waiting.iter().map(|(own, _)| *own).filter(|own| severance.covers(*own));
-        takers.collect::<Vec<_>>().into_iter().for_each(|own| self.stop_waiting(own, state, out));
+        let pollers = self.waiting.iter().map(|(own, _)| *own).filter(|own| disconnect.covers(*own));
+        pollers.collect::<Vec<_>>().into_iter().for_each(|own| self.stop_waiting(own, state, out));
         self.call_all(state, out);
     }
 
     fn call_all(&mut self, state: &ShardState, out: &mut Outgoing) {
-        self.pools.values_mut().for_each(|pool| pool.call(&self.lanes, state, &self.roster, out));
+        self.pools.values_mut().for_each(|pool| pool.call(&self.cursors, state, &self.roster, out));
     }
 
     fn join(&mut self, subscriber: Subscriber, group: GroupId, state: &ShardState) {
@@ -79,11 +79,11 @@ impl Dispatcher {
         }
     }
 
-    /// The pool of a group that exists. A new one has its lanes opened.
+    /// The pool of a group that exists. A new one has its cursors opened.
     pub(super) fn attend(&mut self, group: GroupId, state: &ShardState) -> &mut Pool {
         if !self.pools.contains_key(&group) {
             let pool = Pool::new(group, state.partitions_of(state.groups[&group].topic));
-            pool.lanes().for_each(|key| _ = self.open(key, state));
+            pool.cursors().for_each(|key| _ = self.open(key, state));
             self.pools.insert(group, pool);
         }
         self.pools.get_mut(&group).expect("it is there now")
@@ -94,45 +94,45 @@ impl Dispatcher {
         if self.pools[&group].is_empty()
             && let Some(pool) = self.pools.remove(&group)
         {
-            for key in pool.lanes() {
-                let is_shared = |lane: &Lane| lane.shared_epoch.is_some();
-                if let Some(lane) =
-                    self.lanes.touch_if(key, is_shared).filter(|lane| is_shared(lane))
+            for key in pool.cursors() {
+                let is_shared = |cursor: &Cursor| cursor.shared_epoch.is_some();
+                if let Some(cursor) =
+                    self.cursors.touch_if(key, is_shared).filter(|cursor| is_shared(cursor))
                 {
-                    (lane.shared_epoch, lane.status.queued) = (None, false);
+                    (cursor.shared_epoch, cursor.status.queued) = (None, false);
                 }
             }
         }
     }
 
-    /// Spends a loan, and sends the deliveries.
-    pub fn lend(&mut self, loan: Loan, state: &ShardState, out: &mut Outgoing) {
-        let (member, mut round) = (loan.member, Round { loan, runs: Vec::new(), alone: false });
+    /// Spends a credit grant, and sends the deliveries.
+    pub fn grant_credit(&mut self, credit_grant: CreditGrant, state: &ShardState, out: &mut Outgoing) {
+        let (member, mut round) = (credit_grant.member, Round { credit_grant, runs: Vec::new(), alone: false });
         let group = self.roster.get_mut(member).map(|listed| {
-            // Its credit goes back over the circuit that it came by.
-            (listed.has_lent, listed.connection) = (true, loan.connection);
+            // Its credit goes back over the session that it came by.
+            (listed.has_granted, listed.connection) = (true, credit_grant.connection);
             listed.group
         });
         let is_shared = |group: &_| state.groups.get(group).is_some_and(|own| own.rules.shared);
-        let Self { lanes, members, pools, cache, held, context, .. } = self;
+        let Self { cursors, members, pools, cache, held, context, .. } = self;
         let mut next = Next::Idle;
         if let Some(group) = group.filter(is_shared)
             && let Some(pool) = pools.get_mut(&group)
         {
             pool.answered(member);
-            round.loan.count = round.loan.count.min(pool.share(lanes, state));
+            round.credit_grant.count = round.credit_grant.count.min(pool.share(cursors, state));
             next = self.spend_shared(group, &mut round, state);
             self.pools.entry(group).and_modify(|pool| pool.told(member, next));
             self.call(group, state, out);
         } else if let Some(owner) = members.get_mut(member) {
-            next = lending::spend(&mut round, &mut owner.turns, lanes, cache, held, context, state);
-            if next == Next::Idle && cache.is_reading() && lanes.any_loads(owner.lanes()) {
+            next = granting::spend(&mut round, &mut owner.turns, cursors, cache, held, context, state);
+            if next == Next::Idle && cache.is_reading() && cursors.any_loads(owner.cursors()) {
                 next = Next::Loading;
             }
             owner.told(next);
         }
         let (shard, Round { runs, alone, .. }) = (out.shard(), round);
-        out.send(loan.connection, ToConnection::Delivered { member, shard, runs, alone, next });
+        out.send(credit_grant.connection, ToConnection::Delivered { member, shard, runs, alone, next });
     }
 
     pub(super) fn spend_shared(
@@ -141,10 +141,10 @@ impl Dispatcher {
         round: &mut Round,
         state: &ShardState,
     ) -> Next {
-        let Self { lanes, pools, cache, held, context, .. } = self;
+        let Self { cursors, pools, cache, held, context, .. } = self;
         let pool = pools.get_mut(&group).expect("the group is attended");
-        match lending::spend(round, &mut pool.turns, lanes, cache, held, context, state) {
-            Next::Idle if cache.is_reading() && lanes.any_loads(pool.lanes()) => Next::Loading,
+        match granting::spend(round, &mut pool.turns, cursors, cache, held, context, state) {
+            Next::Idle if cache.is_reading() && cursors.any_loads(pool.cursors()) => Next::Loading,
             next => next,
         }
     }
@@ -158,39 +158,39 @@ impl Dispatcher {
 
     pub(super) fn call(&mut self, group: GroupId, state: &ShardState, out: &mut Outgoing) {
         if let Some(pool) = self.pools.get_mut(&group) {
-            pool.call(&self.lanes, state, &self.roster, out);
+            pool.call(&self.cursors, state, &self.roster, out);
         }
     }
 
     /// Acts on an ACK or a NACK. If nothing can be committed, it still ends the delivery, and the
-    /// member gets the `refusal`.
+    /// member gets the `error`.
     #[inline]
     pub fn settle(
         &mut self,
         disposition: &Disposition,
         detail: Option<&[u8]>,
-        refusal: Option<Refusal>,
+        error: Option<RequestError>,
         state: &ShardState,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RequestError> {
         if disposition.member == MemberId::NOBODY {
-            return refusal.map_or_else(|| self.settle_loose(disposition, state), Err);
+            return error.map_or_else(|| self.settle_hidden(disposition, state), Err);
         }
-        let key = LaneKey { partition: disposition.partition, group: disposition.group };
-        let lane = self.lanes.touch(key).ok_or(refusal.unwrap_or(Refusal::StaleOwner))?;
-        lane.judge(disposition, &mut self.context)?;
+        let key = CursorKey { partition: disposition.partition, group: disposition.group };
+        let cursor = self.cursors.touch(key).ok_or(error.unwrap_or(RequestError::StaleOwner))?;
+        cursor.judge(disposition, &mut self.context)?;
         if let Some(detail) = detail {
-            lane.explain(disposition.sequence, detail, &mut self.context);
+            cursor.explain(disposition.sequence, detail, &mut self.context);
         }
-        refusal.map_or(Ok(()), Err)
+        error.map_or(Ok(()), Err)
     }
 
     /// A member gives back what it holds of a partition that is being taken from it.
     pub fn give_back(&mut self, member: MemberId, partition: PartitionId, epoch: u64) {
         let Some(group) = self.group_of(member) else { return };
-        let key = LaneKey { partition, group };
-        let is_revoked = |lane: &Lane| lane.owner.is_some_and(|o| o.revoked && o.epoch == epoch);
-        if let Some(lane) = self.lanes.touch_if(key, is_revoked).filter(|lane| is_revoked(lane)) {
-            lane.recall(member, false, &mut self.context);
+        let key = CursorKey { partition, group };
+        let is_revoked = |cursor: &Cursor| cursor.owner.is_some_and(|o| o.revoked && o.epoch == epoch);
+        if let Some(cursor) = self.cursors.touch_if(key, is_revoked).filter(|cursor| is_revoked(cursor)) {
+            cursor.recall(member, false, &mut self.context);
         }
     }
 
@@ -199,14 +199,14 @@ impl Dispatcher {
         let Some(group) = self.roster.remove(member).map(|listed| listed.group) else { return };
         let pool = self.pools.get_mut(&group).expect("a member's group has a pool");
         pool.leave(member);
-        for key in pool.lanes() {
+        for key in pool.cursors() {
             let is_own = |owner: &Owner| owner.subscriber.member == member;
             let concerns =
-                |lane: &Lane| lane.rules.shared || lane.owner.as_ref().is_some_and(is_own);
-            let Some(lane) = self.lanes.touch_if(key, concerns) else { continue };
-            lane.recall(member, lost, &mut self.context);
-            lane.target.subscriber.take_if(|subscriber| subscriber.member == member);
-            lane.owner
+                |cursor: &Cursor| cursor.rules.shared || cursor.owner.as_ref().is_some_and(is_own);
+            let Some(cursor) = self.cursors.touch_if(key, concerns) else { continue };
+            cursor.recall(member, lost, &mut self.context);
+            cursor.target.subscriber.take_if(|subscriber| subscriber.member == member);
+            cursor.owner
                 .iter_mut()
                 .filter(|owner| is_own(owner))
                 .for_each(|owner| owner.revoked = true);
@@ -225,19 +225,19 @@ impl Dispatcher {
     /// so.
     pub fn expire(&mut self, is_paused: impl Fn(ConnectionId) -> bool) {
         let now_ms = self.context.now.ms();
-        while let Some(lane) = self.lanes.poll_due(now_ms) {
+        while let Some(cursor) = self.cursors.poll_due(now_ms) {
             let is_excused = |holder| {
                 self.roster
                     .get(holder)
                     .is_some_and(|own| own.is_unread(now_ms) || is_paused(own.connection))
             };
-            lane.expire(is_excused, &mut self.context);
+            cursor.expire(is_excused, &mut self.context);
         }
     }
 
     /// When [`Dispatcher::expire`] next has something to do.
     pub fn due_ms(&self) -> Option<u64> {
-        self.lanes.due_ms()
+        self.cursors.due_ms()
     }
 
     pub fn connection_of(&self, member: MemberId) -> Option<ConnectionId> {

@@ -2,10 +2,10 @@
 
 use fnv::FnvHashMap;
 
-use crate::mail::ToConnection;
-use crate::mail::internal::Subscriber;
+use crate::messages::ToConnection;
+use crate::messages::internal::Subscriber;
 use crate::model::{ConnectionId, GroupId, MemberId};
-use crate::shard::lane::Ended;
+use crate::shard::cursor::Ended;
 use crate::shard::outgoing::Outgoing;
 
 /// Once the broker reads a connection again, its ACKs get this long to arrive.
@@ -16,7 +16,7 @@ pub struct Listed {
     pub connection: ConnectionId,
     pub group: GroupId,
     /// If so, it may hold leases, and its connection will say when it is gone.
-    pub has_lent: bool,
+    pub has_granted: bool,
 
     /// Its ACKs may be waiting unread until this time.
     unread_until_ms: u64,
@@ -55,7 +55,7 @@ impl Roster {
         self.0.entry(member).or_insert(Listed {
             connection,
             group,
-            has_lent: false,
+            has_granted: false,
             unread_until_ms: 0,
         });
         is_new
@@ -66,9 +66,9 @@ impl Roster {
     }
 
     /// Sends mail to a member's connection, if it has one.
-    pub fn send(&self, member: MemberId, mail: ToConnection, out: &mut Outgoing) {
+    pub fn send(&self, member: MemberId, message: ToConnection, out: &mut Outgoing) {
         if let Some(listed) = self.0.get(&member) {
-            out.send(listed.connection, mail);
+            out.send(listed.connection, message);
         }
     }
 

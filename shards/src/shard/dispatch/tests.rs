@@ -1,14 +1,14 @@
 use super::*;
-use crate::mail::internal::Assignment;
-use crate::mail::{Disposition, NoticeKind, ToConnection, Verdict};
-use crate::model::{MemberId, Refusal, ShardId};
+use crate::messages::internal::Assignment;
+use crate::messages::{Disposition, NoticeKind, ToConnection, AckKind};
+use crate::model::{MemberId, RequestError, ShardId};
 use crate::shard::fixtures::{
-    CONNECTION, FOLLOWER, LANE, LEADER, PARTITION, at, batch, commit, loan, serving, state,
+    CONNECTION, FOLLOWER, CURSOR, LEADER, PARTITION, at, batch, commit, credit_grant, serving, state,
     subscriber, to_connections,
 };
 
 const LEASE_MS: u64 = 1000;
-const ACK: Verdict = Verdict::Ack { cumulative: false };
+const ACK: AckKind = AckKind::Ack { cumulative: false };
 
 /// A dispatcher with two messages, whose partition belongs to member 1.
 struct Rig {
@@ -55,8 +55,8 @@ impl Rig {
     fn assign(&mut self, member: u64) -> Vec<(u64, NoticeKind)> {
         let subscribers = vec![(PARTITION, Some(subscriber(member)))];
         let assignment = Assignment {
-            ticket: 0,
-            group: LANE.group,
+            correlation_id: 0,
+            group: CURSOR.group,
             epochs: (1, 1),
             subscribers,
             joined: Vec::new(),
@@ -67,8 +67,8 @@ impl Rig {
     }
 
     /// Returns an ACK for each delivery, with the attempt that it is.
-    fn lend(&mut self, member: u64, count: u32) -> Vec<(Disposition, u16)> {
-        self.dispatcher.lend(loan(member, count), &self.state, &mut self.out);
+    fn grant_credit(&mut self, member: u64, count: u32) -> Vec<(Disposition, u16)> {
+        self.dispatcher.grant_credit(credit_grant(member, count), &self.state, &mut self.out);
         let ToConnection::Delivered { member, runs, .. } = self.review().remove(0) else {
             panic!("a loan is answered first");
         };
@@ -77,12 +77,12 @@ impl Rig {
             for (delivery_id, message) in (run.first_delivery_id..).zip(run.messages()) {
                 let ack = Disposition {
                     member,
-                    group: LANE.group,
+                    group: CURSOR.group,
                     partition: PARTITION,
                     sequence: message.sequence,
                     delivery_id,
                     ownership_epoch: run.ownership_epoch,
-                    verdict: ACK,
+                    ack_kind: ACK,
                 };
                 deliveries.push((ack, run.attempt));
             }
@@ -92,7 +92,7 @@ impl Rig {
 
     /// The sequence and the attempt of the next delivery to member 1.
     fn next(&mut self) -> Option<(u64, u16)> {
-        self.lend(1, 1).pop().map(|(ack, attempt)| (ack.sequence, attempt))
+        self.grant_credit(1, 1).pop().map(|(ack, attempt)| (ack.sequence, attempt))
     }
 
     fn advance_to(&mut self, ms: u64, is_paused: bool) {
@@ -107,12 +107,12 @@ impl Rig {
     }
 }
 
-fn notices(mail: Vec<ToConnection>) -> Vec<(u64, NoticeKind)> {
-    let notice = |mail| match mail {
+fn notices(message: Vec<ToConnection>) -> Vec<(u64, NoticeKind)> {
+    let notice = |message| match message {
         ToConnection::Notice(notice) => Some((notice.member.0, notice.kind)),
         _ => None,
     };
-    mail.into_iter().filter_map(notice).collect()
+    message.into_iter().filter_map(notice).collect()
 }
 
 #[test]
@@ -122,7 +122,7 @@ fn a_lease_ends_on_time_and_the_last_one_makes_a_dead_letter() {
     assert_eq!(rig.dispatcher.due_ms(), Some(LEASE_MS));
     rig.advance_to(LEASE_MS - 1, false);
     assert_eq!(
-        rig.dispatcher.lane(LANE).unwrap().leases.iter().map(|(_, own)| own.len()).sum::<usize>(),
+        rig.dispatcher.cursor(CURSOR).unwrap().leases.iter().map(|(_, own)| own.len()).sum::<usize>(),
         1
     );
     rig.advance_to(LEASE_MS, false);
@@ -142,7 +142,7 @@ fn a_dead_letter_that_falls_due_while_another_node_leads_moves_afterwards() {
     rig.next();
     rig.leadership.set_health(FOLLOWER);
     rig.advance_to(2 * LEASE_MS, false);
-    assert!(rig.dispatcher.lane(LANE).unwrap().next_dead_letter().is_some());
+    assert!(rig.dispatcher.cursor(CURSOR).unwrap().next_dead_letter().is_some());
     rig.leadership.set_health(LEADER);
     rig.dispatcher.resume_dead_letters();
     rig.review();
@@ -164,8 +164,8 @@ fn a_lease_costs_no_attempt_while_the_broker_keeps_the_ack_waiting() {
 #[test]
 fn a_nack_waits_for_its_delay_and_lets_later_messages_pass() {
     let mut rig = Rig::new();
-    let (ack, _) = rig.lend(1, 1)[0];
-    let nack = Disposition { verdict: Verdict::Retry { delay_ms: Some(300) }, ..ack };
+    let (ack, _) = rig.grant_credit(1, 1)[0];
+    let nack = Disposition { ack_kind: AckKind::Retry { delay_ms: Some(300) }, ..ack };
     rig.dispatcher.settle(&nack, None, None, &rig.state).unwrap();
     rig.advance_to(299, false);
     assert_eq!((rig.next(), rig.next()), (Some((2, 1)), None));
@@ -176,38 +176,38 @@ fn a_nack_waits_for_its_delay_and_lets_later_messages_pass() {
 #[test]
 fn a_partition_moves_only_once_its_old_owner_holds_nothing() {
     let mut rig = Rig::new();
-    let (ack, _) = rig.lend(1, 1)[0];
+    let (ack, _) = rig.grant_credit(1, 1)[0];
     assert_eq!(rig.assign(2), [(1, NoticeKind::Revoke)]);
-    assert!(rig.lend(1, 9).is_empty() && rig.lend(2, 9).is_empty());
+    assert!(rig.grant_credit(1, 9).is_empty() && rig.grant_credit(2, 9).is_empty());
     rig.dispatcher.settle(&ack, None, None, &rig.state).unwrap();
     assert_eq!(notices(rig.review()), [(2, NoticeKind::Assign)]);
-    let (second, _) = rig.lend(2, 9)[0];
+    let (second, _) = rig.grant_credit(2, 9)[0];
     let by_old_owner = Disposition { member: ack.member, ..second };
     assert_eq!(
         rig.dispatcher.settle(&by_old_owner, None, None, &rig.state),
-        Err(Refusal::StaleOwner)
+        Err(RequestError::StaleOwner)
     );
 }
 
 #[test]
 fn a_lost_connection_costs_its_oldest_delivery_an_attempt() {
     let mut rig = Rig::new();
-    rig.lend(1, 2);
+    rig.grant_credit(1, 2);
     rig.dispatcher.detach(MemberId(1), true);
     rig.assign(2);
-    let attempts: Vec<_> = rig.lend(2, 2).iter().map(|(_, attempt)| *attempt).collect();
+    let attempts: Vec<_> = rig.grant_credit(2, 2).iter().map(|(_, attempt)| *attempt).collect();
     assert_eq!(attempts, [2, 1]);
 }
 
 #[test]
 fn an_ack_that_was_refused_is_never_committed() {
     let mut rig = Rig::new();
-    let (ack, _) = rig.lend(1, 1)[0];
+    let (ack, _) = rig.grant_credit(1, 1)[0];
     rig.leadership.step_down();
     rig.dispatcher.step_down(&mut rig.out);
     assert_eq!(
-        rig.dispatcher.settle(&ack, None, Some(Refusal::ReadOnly), &rig.state),
-        Err(Refusal::ReadOnly)
+        rig.dispatcher.settle(&ack, None, Some(RequestError::ReadOnly), &rig.state),
+        Err(RequestError::ReadOnly)
     );
     rig.review();
     assert!(!rig.dispatcher.has_records() && rig.proposal.is_empty());

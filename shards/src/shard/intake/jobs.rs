@@ -5,9 +5,9 @@ use bytes::Bytes;
 use super::{Destination, Intake, repeat_of};
 use crate::content::envelope::Envelope;
 use crate::content::message::Content;
-use crate::content::sqs::Annex;
-use crate::mail::{Extras, Outcome, Publish};
-use crate::model::{PartitionId, Refusal};
+use crate::content::sqs::Extension;
+use crate::messages::{Extras, Outcome, Publish};
+use crate::model::{PartitionId, RequestError};
 use crate::state::{ControlRecord, Partition, Receipt};
 
 /// About what a bucket adds to a message.
@@ -22,15 +22,15 @@ impl Intake {
         &Extras { delay_ms, id, queue, .. }: &Extras,
         content: (&Bytes, &[u8]),
         to: &mut Destination<'_>,
-    ) -> Result<Outcome, Refusal> {
+    ) -> Result<Outcome, RequestError> {
         let (partition, state, now_ms) = (publish.partition, to.state, to.now.unix_ms());
         if queue.is_some_and(|queue| !state.groups.contains_key(&queue)) {
-            return Err(Refusal::UnknownGroup);
+            return Err(RequestError::UnknownGroup);
         }
         let id = id.map(|id| queue.map_or(id, |queue| state.queues.stored_id(queue, id)));
         // The id comes before the seq, which a repeat by id has left out of its producer's window.
         if let Some(id) = id {
-            let topic = state.topics.get(&partition.topic()).ok_or(Refusal::UnknownTopic)?;
+            let topic = state.topics.get(&partition.topic()).ok_or(RequestError::UnknownTopic)?;
             let committed =
                 || state.ids.get(partition, id, now_ms.saturating_sub(topic.limits.dedup_ms()));
             match self.pending_ids.get(&(partition, id)).copied().or_else(committed) {
@@ -40,7 +40,7 @@ impl Intake {
                 }
                 Some(sequence) => return Ok(repeat_of(sequence)),
                 None if state.ids.has_room(self.pending_ids.len(), self.producer_budget_bytes) => {}
-                None => return Err(Refusal::TooManyIds),
+                None => return Err(RequestError::TooManyIds),
             }
         }
         let outcome = match delay_ms {
@@ -57,7 +57,7 @@ impl Intake {
         };
         if let Some(letter) = sequence
             && partition.topic().is_dlq()
-            && state.partitions.get(&partition).is_some_and(Partition::has_inlets)
+            && state.partitions.get(&partition).is_some_and(Partition::has_dlq_subscriptions)
         {
             // No queue has failed it, so no queue's dead-letter queue gets it.
             to.proposal.record([ControlRecord::Offered(partition, letter, None)]);
@@ -75,9 +75,9 @@ impl Intake {
         delay_ms: u64,
         content: &[u8],
         to: &mut Destination<'_>,
-    ) -> Result<Outcome, Refusal> {
+    ) -> Result<Outcome, RequestError> {
         let mut appender =
-            to.proposal.appender(partition, to.state).ok_or(Refusal::UnknownTopic)?;
+            to.proposal.appender(partition, to.state).ok_or(RequestError::UnknownTopic)?;
         if let Some(repeat) = self.check_seq(partition, origin, &mut appender, to.state)? {
             return Ok(repeat);
         }
@@ -104,6 +104,6 @@ impl Intake {
 /// answered with that time, so that its sender gets the first message's id.
 fn sent_ns(mut content: &[u8]) -> u64 {
     let sent_ns =
-        Content::take(&mut content).and_then(|content| Annex::decode(content.annex).sent_ns);
+        Content::take(&mut content).and_then(|content| Extension::decode(content.extension).sent_ns);
     sent_ns.filter(|sent_ns| *sent_ns >= TIMES_FROM).unwrap_or(0)
 }

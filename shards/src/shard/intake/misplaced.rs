@@ -1,8 +1,8 @@
 //! Takes in the writes whose keys may lie in another partition than the other side's.
 
 use super::{Destination, Intake};
-use crate::mail::Outcome;
-use crate::model::{Misplaced, PartitionId, Refusal};
+use crate::messages::Outcome;
+use crate::model::{Misplaced, PartitionId, RequestError};
 use crate::state::{ControlRecord, ShardState};
 
 impl Intake {
@@ -13,10 +13,10 @@ impl Intake {
         partition: PartitionId,
         misplaced: Misplaced,
         to: &mut Destination<'_>,
-        store: impl FnOnce(&mut Self, &mut Destination<'_>) -> Result<Outcome, Refusal>,
-    ) -> Result<Outcome, Refusal> {
+        store: impl FnOnce(&mut Self, &mut Destination<'_>) -> Result<Outcome, RequestError>,
+    ) -> Result<Outcome, RequestError> {
         if misplaced.came_second && relies_on_key_order(partition, to.state) {
-            return Err(Refusal::KeysDisagree);
+            return Err(RequestError::KeysDisagree);
         }
         let repeats = self.deduplicated(partition);
         let outcome = store(self, to)?;

@@ -21,11 +21,11 @@ use super::quota::Quotas;
 use super::scheduler::Scheduler;
 use crate::content::kafka::key_and_value;
 use crate::content::message::Content;
-use crate::mail::fence_table::FenceTable;
-use crate::mail::internal::FromShard;
-use crate::mail::{Disposition, Op, Outcome, Publish, Requests, ToConnection};
-use crate::model::{ConnectionId, DedupId, Now, Origin, PartitionId, Refusal, TopicId};
-use crate::state::{Lookup, Partition, Producers, Series, ShardState};
+use crate::messages::fence_table::FenceTable;
+use crate::messages::internal::FromShard;
+use crate::messages::{Disposition, Op, Outcome, Publish, Requests, ToConnection};
+use crate::model::{ConnectionId, DedupId, Now, Origin, PartitionId, RequestError, TopicId};
+use crate::state::{Lookup, Partition, Producers, ProducerState, ShardState};
 
 #[derive(Debug)]
 pub struct Intake {
@@ -37,10 +37,10 @@ pub struct Intake {
     /// The dedup ids that are staged or proposed, each with its sequence.
     pending_ids: foldhash::HashMap<(PartitionId, DedupId), u64>,
     /// Kafka's producers that have batches staged or proposed, as they will be after those.
-    pending_series: foldhash::HashMap<(PartitionId, i64), Series>,
+    pending_producer_state: foldhash::HashMap<(PartitionId, i64), ProducerState>,
     deduplicated: FnvHashMap<PartitionId, u64>,
-    /// How many requests were refused, with the first refusal of each kind.
-    refusals: Vec<(Refusal, u64)>,
+    /// How many requests were refused, with the first error of each kind.
+    refusals: Vec<(RequestError, u64)>,
 }
 
 /// What publishes are added to, and judged by.
@@ -54,7 +54,7 @@ pub struct Destination<'a> {
 
 impl Intake {
     pub fn new(producer_budget_bytes: u64) -> Self {
-        let (fences, waiters, recalls, pending_ids, pending_series, deduplicated, refusals) =
+        let (fences, waiters, recalls, pending_ids, pending_producer_state, deduplicated, refusals) =
             Default::default();
         Self {
             producer_budget_bytes,
@@ -62,20 +62,20 @@ impl Intake {
             waiters,
             recalls,
             pending_ids,
-            pending_series,
+            pending_producer_state,
             deduplicated,
             refusals,
         }
     }
 
-    /// Adds the publishes to the proposal, unless there is a `refusal` for them, and has `settle`
+    /// Adds the publishes to the proposal, unless there is a `error` for them, and has `settle`
     /// act on the ACKs and NACKs. The result goes to [`Intake::await_commit`].
     pub fn execute(
         &mut self,
         requests: Requests,
-        refusal: Option<Refusal>,
+        error: Option<RequestError>,
         to: &mut Destination<'_>,
-        mut settle: impl FnMut(&Disposition, Option<&[u8]>) -> Result<(), Refusal>,
+        mut settle: impl FnMut(&Disposition, Option<&[u8]>) -> Result<(), RequestError>,
     ) -> Waiter {
         let Requests { connection, ops, contents } = requests;
         let owner = Bytes::from(contents);
@@ -97,8 +97,8 @@ impl Intake {
                 | Op::MisplacedRecords(publish, _) => {
                     let content;
                     (content, contents) = contents.split_at(publish.content_bytes as usize);
-                    let passed = match refusal {
-                        Some(refusal) => Err(refusal),
+                    let passed = match error {
+                        Some(error) => Err(error),
                         None if fenced => self.fences.pass(connection, publish.name()),
                         None => Ok(()),
                     };
@@ -114,7 +114,7 @@ impl Intake {
                     };
                     let stored = passed.and_then(|()| match op {
                         Op::Publish(_) | Op::Job(..) if keyed.1 && lacks_key() => {
-                            Err(Refusal::KeyMissing)
+                            Err(RequestError::KeyMissing)
                         }
                         Op::Job(_, extras) if extras.misplaced.count > 0 => {
                             self.misplaced(publish.partition, extras.misplaced, to, |intake, to| {
@@ -132,7 +132,7 @@ impl Intake {
                         }
                         _ => self.publish(publish, (&owner, content), to),
                     });
-                    if stored.is_err_and(Refusal::is_fencing) {
+                    if stored.is_err_and(RequestError::is_fencing) {
                         self.fences.raise(connection, publish.name());
                         fenced = true;
                     }
@@ -159,9 +159,9 @@ impl Intake {
         &Publish { partition, origin, .. }: &Publish,
         (owner, content): (&Bytes, &[u8]),
         to: &mut Destination<'_>,
-    ) -> Result<Outcome, Refusal> {
+    ) -> Result<Outcome, RequestError> {
         let mut appender =
-            to.proposal.appender(partition, to.state).ok_or(Refusal::UnknownTopic)?;
+            to.proposal.appender(partition, to.state).ok_or(RequestError::UnknownTopic)?;
         if let Some(repeat) = self.check_seq(partition, origin, &mut appender, to.state)? {
             return Ok(repeat);
         }
@@ -178,7 +178,7 @@ impl Intake {
         origin: Origin,
         appender: &mut Appender<'_>,
         state: &ShardState,
-    ) -> Result<Option<Outcome>, Refusal> {
+    ) -> Result<Option<Outcome>, RequestError> {
         if origin.producer == 0 {
             return Ok(None);
         }
@@ -190,7 +190,7 @@ impl Intake {
             }
             Some(_) => Ok(Some(repeat_of(0))),
             None if state.producers.is_over(self.producer_budget_bytes) => {
-                Err(Refusal::TooManyProducers)
+                Err(RequestError::TooManyProducers)
             }
             None => Ok(None),
         }
@@ -234,20 +234,20 @@ impl Intake {
     }
 
     /// Refuses all that is unanswered, since it may yet commit or may not.
-    pub fn step_down(&mut self, refusal: Refusal, out: &mut Outgoing) {
+    pub fn step_down(&mut self, error: RequestError, out: &mut Outgoing) {
         self.pending_ids.clear();
-        self.pending_series.clear();
+        self.pending_producer_state.clear();
         for waiter in std::mem::take(&mut self.waiters).into_all() {
             let Unanswered { connection, ops, mut outcomes, .. } = match waiter {
                 Waiter::Connection(unanswered) => unanswered,
-                Waiter::Query(ticket, _) => {
-                    out.tell_controller(FromShard::QueryResult(ticket, Err(refusal)));
+                Waiter::Query(correlation_id, _) => {
+                    out.tell_controller(FromShard::QueryResult(correlation_id, Err(error)));
                     continue;
                 }
             };
             for (op, outcome) in ops.iter().zip(&mut outcomes) {
                 if !matches!(outcome, Outcome::Refused(refused) if refused.is_fencing()) {
-                    *outcome = Outcome::Refused(refusal);
+                    *outcome = Outcome::Refused(error);
                     if let Some(publish) = op.publish() {
                         self.fences.raise(connection, publish.name());
                     }
@@ -310,15 +310,15 @@ impl Intake {
         self.recalls.count()
     }
 
-    pub fn refusals(&self) -> &[(Refusal, u64)] {
+    pub fn refusals(&self) -> &[(RequestError, u64)] {
         &self.refusals
     }
 
     fn answer(&mut self, waiter: Waiter, state: &ShardState, out: &mut Outgoing) {
         let Unanswered { connection, ops, mut outcomes, repeats } = match waiter {
             Waiter::Connection(unanswered) => unanswered,
-            Waiter::Query(ticket, answer) => {
-                return out.tell_controller(FromShard::QueryResult(ticket, Ok(answer)));
+            Waiter::Query(correlation_id, answer) => {
+                return out.tell_controller(FromShard::QueryResult(correlation_id, Ok(answer)));
             }
         };
         for (op, outcome) in ops.iter().zip(&mut outcomes).filter(|_| repeats) {
@@ -340,8 +340,8 @@ impl Intake {
         &Publish { partition: id, origin, .. }: &Publish,
         known: Outcome,
         state: &ShardState,
-    ) -> Result<Outcome, Refusal> {
-        let partition = state.partitions.get(&id).ok_or(Refusal::UnknownTopic)?;
+    ) -> Result<Outcome, RequestError> {
+        let partition = state.partitions.get(&id).ok_or(RequestError::UnknownTopic)?;
         let mut outcome =
             if known == repeat_of(0) { first_outcome(partition, origin)? } else { known };
         if let Outcome::Stored { commit_sequence, .. } = &mut outcome {
@@ -359,11 +359,11 @@ impl Intake {
 
     fn send_now(&mut self, connection: ConnectionId, outcomes: Vec<Outcome>, out: &mut Outgoing) {
         for outcome in &outcomes {
-            if let Outcome::Refused(refusal) = outcome {
+            if let Outcome::Refused(error) = outcome {
                 let kind = std::mem::discriminant;
-                match self.refusals.iter_mut().find(|(first, _)| kind(first) == kind(refusal)) {
+                match self.refusals.iter_mut().find(|(first, _)| kind(first) == kind(error)) {
                     Some((_, count)) => *count += 1,
-                    None => self.refusals.push((*refusal, 1)),
+                    None => self.refusals.push((*error, 1)),
                 }
             }
         }
@@ -372,12 +372,12 @@ impl Intake {
 }
 
 /// 0 stands for a sequence that is not known yet.
-fn stored_at(lookup: Lookup) -> Result<u64, Refusal> {
+fn stored_at(lookup: Lookup) -> Result<u64, RequestError> {
     match lookup {
         Lookup::Stored(sequence) => Ok(sequence),
         Lookup::OnDisk => Ok(0),
-        Lookup::Gap => Err(Refusal::SeqGap),
-        Lookup::Expired => Err(Refusal::SeqExpired),
+        Lookup::Gap => Err(RequestError::SeqGap),
+        Lookup::Expired => Err(RequestError::SeqExpired),
     }
 }
 
@@ -389,7 +389,7 @@ fn repeat_of(sequence: u64) -> Outcome {
 pub fn first_outcome(
     partition: &Partition,
     Origin { producer, seq }: Origin,
-) -> Result<Outcome, Refusal> {
+) -> Result<Outcome, RequestError> {
     let lookup = |producers: &Producers| {
         let window = producers.get(producer)?;
         Some(if window.highest() < Some(seq) { Lookup::Gap } else { window.lookup(seq) })
@@ -397,7 +397,7 @@ pub fn first_outcome(
     match (lookup(&partition.scheduling), lookup(&partition.producers)) {
         (Some(Lookup::Stored(_)), _) => Ok(Outcome::Scheduled { deduplicated: true }),
         (Some(Lookup::Expired), None | Some(Lookup::Gap)) | (None, None) => {
-            Err(Refusal::SeqExpired)
+            Err(RequestError::SeqExpired)
         }
         (_, plain) => stored_at(plain.unwrap_or(Lookup::Gap)).map(repeat_of),
     }

@@ -8,8 +8,8 @@ use mortarmq_storage::{Log, Result};
 use super::stored_at;
 use super::waiters::Unanswered;
 use crate::content::message::Messages;
-use crate::mail::{Outcome, Publish};
-use crate::model::{ConnectionId, Origin, PartitionId, Refusal};
+use crate::messages::{Outcome, Publish};
+use crate::model::{ConnectionId, Origin, PartitionId, RequestError};
 use crate::state::{DedupWindow, Lookup, ShardState};
 
 /// A search goes back this many messages at first, and then twice as many each time.
@@ -66,7 +66,7 @@ impl Recall {
     }
 
     /// The sequence of a publish, or 0 if this search says nothing of it.
-    fn answer(&self, publish: &Publish) -> std::result::Result<u64, Refusal> {
+    fn answer(&self, publish: &Publish) -> std::result::Result<u64, RequestError> {
         let Origin { producer, seq } = publish.origin;
         let is_covered = (publish.partition, producer) == (self.partition, self.origin.producer)
             && seq >= self.origin.seq;
@@ -77,13 +77,13 @@ impl Recall {
         match &self.window {
             Some(window) if !is_covered || window.highest() < Some(seq) => Ok(0),
             Some(window) => match window.lookup(seq) {
-                Lookup::OnDisk if self.failed => Err(Refusal::Busy),
-                Lookup::OnDisk => Err(Refusal::SeqExpired),
-                Lookup::Gap if may_be_scheduled() => Err(Refusal::SeqExpired),
+                Lookup::OnDisk if self.failed => Err(RequestError::Busy),
+                Lookup::OnDisk => Err(RequestError::SeqExpired),
+                Lookup::Gap if may_be_scheduled() => Err(RequestError::SeqExpired),
                 known => stored_at(known),
             },
-            None if is_covered && self.failed => Err(Refusal::Busy),
-            None if is_covered => Err(Refusal::SeqExpired),
+            None if is_covered && self.failed => Err(RequestError::Busy),
+            None if is_covered => Err(RequestError::SeqExpired),
             None => Ok(0),
         }
     }
@@ -151,9 +151,9 @@ impl Recalls {
                     };
                     match recall.answer(publish) {
                         Ok(sequence) => *open = sequence,
-                        Err(refusal) => {
-                            refusal.is_fencing().then(|| fence(*connection, publish));
-                            *outcome = Outcome::Refused(refusal);
+                        Err(error) => {
+                            error.is_fencing().then(|| fence(*connection, publish));
+                            *outcome = Outcome::Refused(error);
                         }
                     }
                 }

@@ -4,8 +4,8 @@ use bytes::Bytes;
 
 use super::{Destination, Intake};
 use crate::content::kafka::RecordBatch;
-use crate::mail::Outcome;
-use crate::model::{PartitionId, Refusal};
+use crate::messages::Outcome;
+use crate::model::{PartitionId, RequestError};
 use crate::state::ControlRecord;
 
 impl Intake {
@@ -14,37 +14,37 @@ impl Intake {
         id: PartitionId,
         body: Bytes,
         to: &mut Destination<'_>,
-    ) -> Result<Outcome, Refusal> {
+    ) -> Result<Outcome, RequestError> {
         let state = to.state;
-        let partition = state.partitions.get(&id).ok_or(Refusal::UnknownTopic)?;
+        let partition = state.partitions.get(&id).ok_or(RequestError::UnknownTopic)?;
         let records = RecordBatch::stored(&body).expect("the listener has checked it");
         let (producer, count, trimmed) = (records.producer(), records.count(), partition.trimmed);
         if let Some(producer) = producer {
-            match self.pending_series.get(&(id, producer.id)).or(partition.series.get(&producer.id))
+            match self.pending_producer_state.get(&(id, producer.id)).or(partition.producer_states.get(&producer.id))
             {
-                Some(series) => {
-                    if let Some(first) = series.check(producer, count)? {
+                Some(producer_states) => {
+                    if let Some(first) = producer_states.check(producer, count)? {
                         *self.deduplicated.entry(id).or_default() += u64::from(count);
                         return Ok(Outcome::Appended { first, trimmed });
                     }
                 }
                 None if state.producers.is_over(self.producer_budget_bytes) => {
-                    return Err(Refusal::TooManyProducers);
+                    return Err(RequestError::TooManyProducers);
                 }
                 None => {}
             }
         }
         to.quotas.admit(id.topic(), body.len())?;
         let first =
-            to.proposal.appender(id, state).ok_or(Refusal::UnknownTopic)?.push_whole(count, body);
-        if id.topic().is_dlq() && partition.has_inlets() {
+            to.proposal.appender(id, state).ok_or(RequestError::UnknownTopic)?.push_whole(count, body);
+        if id.topic().is_dlq() && partition.has_dlq_subscriptions() {
             // No queue has failed these, so no queue's dead-letter queue gets them.
             let letters = first..first + u64::from(count);
             to.proposal.record(letters.map(|letter| ControlRecord::Offered(id, letter, None)));
         }
         if let Some(producer) = producer {
-            let committed = || partition.series.get(&producer.id).cloned().unwrap_or_default();
-            self.pending_series
+            let committed = || partition.producer_states.get(&producer.id).cloned().unwrap_or_default();
+            self.pending_producer_state
                 .entry((id, producer.id))
                 .or_insert_with(committed)
                 .push(producer, count, first);
@@ -55,9 +55,9 @@ impl Intake {
     /// The state has a producer's batches from now on, up to the one that starts at `first`.
     pub fn records_committed(&mut self, id: PartitionId, producer: i64, first: u64) {
         let newest =
-            self.pending_series.get(&(id, producer)).and_then(|series| series.batches.last());
+            self.pending_producer_state.get(&(id, producer)).and_then(|producer_states| producer_states.batches.last());
         if newest.is_some_and(|(.., own)| *own == first) {
-            self.pending_series.remove(&(id, producer));
+            self.pending_producer_state.remove(&(id, producer));
         }
     }
 }

@@ -61,20 +61,20 @@ fn a_seq_that_was_skipped_is_refused_whether_or_not_its_neighbours_are_committed
     let mut rig = Rig::new(1 << 20);
     rig.publish(7, &[1, 3, 2]);
     rig.propose();
-    assert_eq!(rig.apply(1)[2], Outcome::Refused(Refusal::SeqGap));
+    assert_eq!(rig.apply(1)[2], Outcome::Refused(RequestError::SeqGap));
     rig.publish(7, &[2]);
-    assert_eq!(outcomes(rig.out.drain()), [Outcome::Refused(Refusal::SeqGap)]);
-    assert_eq!(rig.intake.refusals(), [(Refusal::SeqGap, 2)]);
+    assert_eq!(outcomes(rig.out.drain()), [Outcome::Refused(RequestError::SeqGap)]);
+    assert_eq!(rig.intake.refusals(), [(RequestError::SeqGap, 2)]);
 }
 
 #[test]
 fn what_a_step_down_refused_cannot_be_overtaken() {
     let mut rig = Rig::new(1 << 20);
     rig.publish(7, &[1]);
-    rig.intake.step_down(Refusal::ReadOnly, &mut rig.out);
+    rig.intake.step_down(RequestError::ReadOnly, &mut rig.out);
     rig.proposal = Proposal::default();
     rig.publish(7, &[2]);
-    let refused = [Refusal::ReadOnly, Refusal::Overtaking].map(Outcome::Refused);
+    let refused = [RequestError::ReadOnly, RequestError::Overtaking].map(Outcome::Refused);
     assert_eq!(outcomes(rig.out.drain()), refused);
     rig.publish(7, &[1, 2]);
     rig.propose();
@@ -88,7 +88,7 @@ fn a_spent_budget_refuses_new_producers_only() {
     rig.propose();
     rig.apply(1);
     rig.publish(8, &[1]);
-    assert_eq!(outcomes(rig.out.drain()), [Outcome::Refused(Refusal::TooManyProducers)]);
+    assert_eq!(outcomes(rig.out.drain()), [Outcome::Refused(RequestError::TooManyProducers)]);
     rig.publish(7, &[2]);
     rig.propose();
     assert_eq!(rig.apply(2), [stored(2, 2, false)]);

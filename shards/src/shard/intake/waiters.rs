@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::mail::{Op, Outcome, QueryAnswer};
+use crate::messages::{Op, Outcome, QueryAnswer};
 use crate::model::ConnectionId;
 
 /// Requests that have been carried out.
@@ -18,7 +18,7 @@ pub struct Unanswered {
 #[derive(Debug)]
 pub enum Waiter {
     Connection(Unanswered),
-    /// The controller's query with this ticket.
+    /// The controller's query with this correlation id.
     Query(u64, QueryAnswer),
 }
 

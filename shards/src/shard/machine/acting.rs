@@ -1,9 +1,9 @@
 //! Passes each piece of mail to the part that deals with it.
 
 use super::Shard;
-use crate::mail::internal::{FromShard, ShardMail};
-use crate::mail::{Query, Requests, Severance, Take, Taken, ToConnection, ToShard};
-use crate::model::Refusal;
+use crate::messages::internal::{FromShard, ShardMessage};
+use crate::messages::{Query, Requests, Disconnect, Take, Taken, ToConnection, ToShard};
+use crate::model::RequestError;
 use crate::shard::fetches::FetchContext;
 use crate::shard::intake::Destination;
 use crate::shard::salvage;
@@ -11,86 +11,86 @@ use crate::state::{Command, ControlRecord};
 use std::collections::BTreeSet;
 
 impl Shard {
-    pub(super) fn act_on(&mut self, mail: ShardMail) {
-        let Some(mail) = self.admit_read(mail) else { return };
-        match mail {
-            ShardMail::Client(mail) => self.act_for_client(mail),
-            ShardMail::Commands(era, commands) => self.propose_commands(era, commands),
-            ShardMail::Assign(assignment) => {
-                let ticket = assignment.ticket;
+    pub(super) fn act_on(&mut self, message: ShardMessage) {
+        let Some(message) = self.admit_read(message) else { return };
+        match message {
+            ShardMessage::Client(message) => self.act_for_client(message),
+            ShardMessage::Commands(leader_epoch, commands) => self.propose_commands(leader_epoch, commands),
+            ShardMessage::Assign(assignment) => {
+                let correlation_id = assignment.correlation_id;
                 if !self.leadership.is_on_follower() {
                     self.dispatcher.assign(assignment, &self.state, &mut self.out);
                 }
                 // A new member hears of its partitions before it hears that it has joined.
                 self.review();
-                self.out.tell_controller(FromShard::Assigned(ticket));
+                self.out.tell_controller(FromShard::Assigned(correlation_id));
             }
-            ShardMail::Query(
-                ticket,
+            ShardMessage::Query(
+                correlation_id,
                 partition,
                 query @ (Query::Scheduled { .. } | Query::Cancel(_)),
-            ) => match self.leadership.commit_refusal() {
-                Some(refusal) => {
-                    self.out.tell_controller(FromShard::QueryResult(ticket, Err(refusal)))
+            ) => match self.leadership.commit_error() {
+                Some(error) => {
+                    self.out.tell_controller(FromShard::QueryResult(correlation_id, Err(error)))
                 }
                 None => self.scheduler.search(
-                    ticket,
+                    correlation_id,
                     partition.topic(),
                     query,
                     self.out.shard(),
                     self.ahead_us,
                 ),
             },
-            ShardMail::Query(
-                ticket,
+            ShardMessage::Query(
+                correlation_id,
                 partition,
                 query @ (Query::Confirm
                 | Query::Commit(..)
                 | Query::Begin(..)
                 | Query::Committed(_)
                 | Query::Truncate(_)),
-            ) => self.query_offsets(ticket, partition, query),
-            ShardMail::Query(ticket, partition, Query::Abandoned { closes }) => {
-                self.query_abandoned(ticket, partition.topic(), closes)
+            ) => self.query_offsets(correlation_id, partition, query),
+            ShardMessage::Query(correlation_id, partition, Query::Abandoned { closes }) => {
+                self.query_abandoned(correlation_id, partition.topic(), closes)
             }
-            ShardMail::Query(ticket, partition, query) => {
-                self.query(ticket, partition, |queries, shard| {
-                    queries.begin(ticket, partition, query, shard)
+            ShardMessage::Query(correlation_id, partition, query) => {
+                self.query(correlation_id, partition, |queries, shard| {
+                    queries.begin(correlation_id, partition, query, shard)
                 });
             }
-            ShardMail::Roll(members) => {
+            ShardMessage::Roll(members) => {
                 self.dispatcher.call_roll(&members, &self.state, &mut self.out)
             }
-            ShardMail::Severed(severance) => self.sever(severance),
-            ShardMail::Describe(_)
-            | ShardMail::Overseen(..)
-            | ShardMail::Attend
-            | ShardMail::NodeStatus(_)
-            | ShardMail::UsageElsewhere(_)
-            | ShardMail::Collect(..)
-            | ShardMail::Inventory(_)
-            | ShardMail::Members(_)
-            | ShardMail::Cut(..)
-            | ShardMail::Stop => unreachable!("the driver deals with these"),
+            ShardMessage::Disconnected(disconnect) => self.sever(disconnect),
+            ShardMessage::Describe(_)
+            | ShardMessage::FromCatalogLeader(..)
+            | ShardMessage::Attend
+            | ShardMessage::NodeStatus(_)
+            | ShardMessage::UsageElsewhere(_)
+            | ShardMessage::Collect(..)
+            | ShardMessage::Inventory(_)
+            | ShardMessage::Members(_)
+            | ShardMessage::PinnedSnapshot(..)
+            | ShardMessage::Stop => unreachable!("the driver deals with these"),
         }
         self.review();
     }
 
-    fn act_for_client(&mut self, mail: ToShard) {
-        match mail {
+    fn act_for_client(&mut self, message: ToShard) {
+        match message {
             ToShard::Requests(requests) => {
                 let pausing = self.leadership.pauses_publishes();
                 if let Some(requests) = self.waitlist.admit_requests(requests, pausing) {
                     self.execute(requests);
                 }
             }
-            ToShard::Lend(loan) => self.dispatcher.lend(loan, &self.state, &mut self.out),
+            ToShard::GrantCredit(credit_grant) => self.dispatcher.grant_credit(credit_grant, &self.state, &mut self.out),
             ToShard::Pass(member) => self.dispatcher.pass(member, &self.state, &mut self.out),
             ToShard::Yield { member, .. } | ToShard::Detach { member, .. }
                 if (self.dispatcher.connection_of(member))
                     .is_some_and(|connection| self.waitlist.is_paused(connection)) =>
             {
-                self.waitlist.put_behind_paused(ShardMail::Client(mail));
+                self.waitlist.put_behind_paused(ShardMessage::Client(message));
             }
             ToShard::Yield { member, partition, ownership_epoch } => {
                 self.dispatcher.give_back(member, partition, ownership_epoch);
@@ -98,9 +98,9 @@ impl Shard {
             ToShard::Detach { member, lost } => self.dispatcher.detach(member, lost),
             ToShard::Unread { member, stopped } => self.dispatcher.set_unread(member, stopped),
             ToShard::Fetch(fetch) => {
-                let (cache, refusal) = (self.dispatcher.cache(), self.leadership.commit_refusal());
+                let (cache, error) = (self.dispatcher.cache(), self.leadership.commit_error());
                 let context =
-                    FetchContext { state: &self.state, cache, refusal, ahead_us: self.ahead_us };
+                    FetchContext { state: &self.state, cache, error, ahead_us: self.ahead_us };
                 self.fetches.begin(fetch, context, &mut self.out);
             }
             ToShard::Watch(connection, seen) => {
@@ -125,18 +125,18 @@ impl Shard {
         }
     }
 
-    fn sever(&mut self, severance: Severance) {
-        self.waitlist.sever(severance);
-        self.dispatcher.sever(severance, &self.state, &mut self.out);
+    fn sever(&mut self, disconnect: Disconnect) {
+        self.waitlist.sever(disconnect);
+        self.dispatcher.sever(disconnect, &self.state, &mut self.out);
         let all = self.intake.connections().chain(self.fetches.connections());
-        for connection in all.filter(|own| severance.covers(*own)).collect::<BTreeSet<_>>() {
+        for connection in all.filter(|own| disconnect.covers(*own)).collect::<BTreeSet<_>>() {
             self.fetches.close(connection);
             self.intake.close(connection);
         }
     }
 
-    fn take(&mut self, take: &Take) -> Result<Taken, Refusal> {
-        self.leadership.commit_refusal().map_or(Ok(()), Err)?;
+    fn take(&mut self, take: &Take) -> Result<Taken, RequestError> {
+        self.leadership.commit_error().map_or(Ok(()), Err)?;
         self.dispatcher.prepare_take(take, &self.state)?;
         self.review();
         Ok(self.dispatcher.take(take, &self.state, &mut self.out))
@@ -144,8 +144,8 @@ impl Shard {
 
     pub(super) fn execute(&mut self, requests: Requests) {
         let write =
-            self.leadership.write_refusal().or_else(|| self.admit_publishes(&requests.ops).err());
-        let commit = self.leadership.commit_refusal();
+            self.leadership.write_error().or_else(|| self.admit_publishes(&requests.ops).err());
+        let commit = self.leadership.commit_error();
         let Self { state, proposal, quotas, scheduler, dispatcher, now, .. } = self;
         let state = &*state;
         let to = &mut Destination { state, proposal, quotas, scheduler, now: *now };
@@ -157,12 +157,12 @@ impl Shard {
         self.await_commit(waiter);
     }
 
-    fn propose_commands(&mut self, era: u64, commands: Vec<(u64, Command)>) {
+    fn propose_commands(&mut self, leader_epoch: u64, commands: Vec<(u64, Command)>) {
         for (serial, command) in commands {
-            // The controller sends them again to each new era.
+            // The controller sends them again to each new leader epoch.
             let (applied, topic) = (self.state.serial, command.unsettles(&self.state));
-            if self.serving() == Some(era) && self.waitlist.propose(serial, applied, topic) {
-                // Lanes have acted on these already, so they precede the command in the log too.
+            if self.serving() == Some(leader_epoch) && self.waitlist.propose(serial, applied, topic) {
+                // Cursors have acted on these already, so they precede the command in the log too.
                 self.dispatcher.collect(&mut self.proposal);
                 if let Command::Salvage(topic) = command {
                     let damaged = &self.beyond_repair;

@@ -6,12 +6,12 @@ use mortarmq_storage::{Entry, Log, Range, Result};
 use super::Shard;
 use crate::content::kafka::record_batch;
 use crate::content::message::origins;
-use crate::mail::internal::FromShard;
-use crate::model::{PartitionId, Seats};
+use crate::messages::internal::FromShard;
+use crate::model::{PartitionId, Configuration};
 use crate::replica::Machine;
 use crate::shard::pieces::Pieces;
 use crate::shard::{default_limits, salvage};
-use crate::state::{Change, Command, ControlRecord, LaneKey, ScheduledSeqs, ShardState};
+use crate::state::{Change, Command, ControlRecord, CursorKey, ScheduledSeqs, ShardState};
 use crate::stored::{Decoded, decode_entry};
 
 impl Shard {
@@ -26,13 +26,13 @@ impl Shard {
         let Self { state, dispatcher, out, .. } = self;
         let mut changes = Vec::new();
         match record {
-            ControlRecord::Era(era) => {
-                if salvage::lies_between(state.era, era) {
+            ControlRecord::LeaderEpoch(leader_epoch) => {
+                if salvage::lies_between(state.leader_epoch, leader_epoch) {
                     salvage::untrim(state, log);
                 }
                 state.apply(record, &mut changes);
-                dispatcher.era_committed(era);
-                if self.leadership.era_committed() {
+                dispatcher.leader_epoch_committed(leader_epoch);
+                if self.leadership.leader_epoch_committed() {
                     dispatcher.start_serving(state, out);
                     self.scheduler.start_serving(state);
                     self.fetches.readers.start_serving(state);
@@ -58,8 +58,8 @@ impl Shard {
                 *abandoned += last - first + 1;
                 state.apply(record, &mut changes);
             }
-            ControlRecord::Redriven { letter, lane, .. } => {
-                self.queries.redrive_committed(lane.partition.dlq(), letter);
+            ControlRecord::Redriven { letter, cursor, .. } => {
+                self.queries.redrive_committed(cursor.partition.dlq(), letter);
                 state.apply(record, &mut changes);
             }
             ControlRecord::Remembered(partition, _, ref receipts) => {
@@ -90,19 +90,19 @@ impl Shard {
         }
     }
 
-    /// Brings the lanes and the log into line with a change of the state.
+    /// Brings the cursors and the log into line with a change of the state.
     fn follow(&mut self, change: Change, log: &Log) {
         match change {
             Change::Settled { partition, first, last, except } => {
                 let known = self.state.partitions.get(&partition).into_iter();
                 for &group in known.flat_map(|own| own.groups.keys()) {
                     if Some(group) != except {
-                        self.dispatcher.withdraw(LaneKey { partition, group }, first, last);
+                        self.dispatcher.withdraw(CursorKey { partition, group }, first, last);
                     }
                 }
             }
             Change::Withdrawn(key, first, last) => self.dispatcher.withdraw(key, first, last),
-            Change::Ledger(key) => self.dispatcher.rebuild(key, &self.state, &mut self.out),
+            Change::AckState(key) => self.dispatcher.rebuild(key, &self.state, &mut self.out),
             Change::Removed(partition) => {
                 self.proposal.forget_partition(partition);
                 self.intake.forget_partition(partition);
@@ -215,8 +215,8 @@ impl Machine for Shard {
         Some(())
     }
 
-    fn seats(&self) -> Option<&Seats> {
-        self.state.seats.as_ref()
+    fn configuration(&self) -> Option<&Configuration> {
+        self.state.configuration.as_ref()
     }
 
     fn misses(&self, range: &Range) -> bool {

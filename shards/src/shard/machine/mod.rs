@@ -23,8 +23,8 @@ use super::quota::Quotas;
 use super::salvage;
 use super::scheduler::Scheduler;
 use super::waitlist::Waitlist;
-use crate::mail::internal::{FromShard, ShardMail};
-use crate::model::{Health, Now, PartitionId, Policy, Refusal, ShardId, TopicId};
+use crate::messages::internal::{FromShard, ShardMessage};
+use crate::model::{Health, Now, PartitionId, Policy, RequestError, ShardId, TopicId};
 use crate::state::{ControlRecord, ShardState, Step};
 
 /// Publishes that were paused go on until the next entry is this large.
@@ -121,9 +121,9 @@ impl Shard {
             self.dispatcher.stop_delivering(self.leadership.leads(), &mut self.out);
             self.quotas.start_over(health.is_spread());
         }
-        let was_refusing = self.leadership.commit_refusal().is_some();
+        let was_refusing = self.leadership.commit_error().is_some();
         self.leadership.set_health(health);
-        if was_refusing && self.leadership.commit_refusal().is_none() {
+        if was_refusing && self.leadership.commit_error().is_none() {
             self.dispatcher.resume_dead_letters();
         }
         self.stop_delivering_on_follower();
@@ -138,9 +138,9 @@ impl Shard {
         self.beyond_repair = damaged;
     }
 
-    /// Its era, while it takes writes.
+    /// Its leader epoch, while it takes writes.
     pub fn serving(&self) -> Option<u64> {
-        self.leadership.is_serving().then_some(self.state.era)
+        self.leadership.is_serving().then_some(self.state.leader_epoch)
     }
 
     /// The shard's replica leads in `term`, and has applied all that came before.
@@ -148,12 +148,12 @@ impl Shard {
         self.leadership.lead();
         self.quotas.lead();
         assert!(self.proposal.is_empty(), "only a leader proposes");
-        if salvage::lies_between(self.state.era, term) {
+        if salvage::lies_between(self.state.leader_epoch, term) {
             let number = self.state.timelines.next_number(term, self.now);
             self.proposal.record([ControlRecord::NewTimeline(number)]);
         }
         self.proposal.record((!self.state.keeps_unread).then_some(ControlRecord::KeepUnread));
-        self.proposal.record([ControlRecord::Era(term.max(self.state.era + 1))]);
+        self.proposal.record([ControlRecord::LeaderEpoch(term.max(self.state.leader_epoch + 1))]);
     }
 
     /// The shard's replica no longer leads, so what was assumed about its entries is void.
@@ -162,8 +162,8 @@ impl Shard {
         self.waitlist.step_down();
         self.proposal = Proposal::default();
         self.quotas.step_down();
-        let refusal = self.leadership.commit_refusal().unwrap_or(Refusal::ReadOnly);
-        self.intake.step_down(refusal, &mut self.out);
+        let error = self.leadership.commit_error().unwrap_or(RequestError::ReadOnly);
+        self.intake.step_down(error, &mut self.out);
         if self.leadership.is_spread() {
             self.intake.forget_repeats();
             self.dispatcher.forget_retries();
@@ -171,7 +171,7 @@ impl Shard {
         self.queries.step_down();
         self.exclusive.step_down();
         self.fetches.step_down(&mut self.out);
-        self.scheduler.step_down(refusal);
+        self.scheduler.step_down(error);
         self.dispatcher.step_down(&mut self.out);
         self.stop_delivering_on_follower();
     }
@@ -183,11 +183,11 @@ impl Shard {
     }
 
     /// Takes mail, other than the kinds that [`super::ReplicatedShard`] deals with.
-    pub fn handle(&mut self, mail: ShardMail) {
+    pub fn handle(&mut self, message: ShardMessage) {
         let topic_of =
             |member| Some(self.state.groups.get(&self.dispatcher.group_of(member)?)?.topic);
-        if let Some(mail) = self.waitlist.admit(mail, self.state.serial, topic_of) {
-            self.act_on(mail);
+        if let Some(message) = self.waitlist.admit(message, self.state.serial, topic_of) {
+            self.act_on(message);
         }
     }
 
@@ -195,13 +195,13 @@ impl Shard {
     pub fn resume(&mut self, log: &Log) {
         self.quotas.follow(&self.state, log);
         self.resume_reads();
-        self.resume_mail();
+        self.resume_message();
         self.quotas.report(&mut self.out);
     }
 
-    fn resume_mail(&mut self) {
-        while let Some(mail) = self.waitlist.poll_mail(self.state.serial) {
-            self.act_on(mail);
+    fn resume_message(&mut self) {
+        while let Some(message) = self.waitlist.poll_message(self.state.serial) {
+            self.act_on(message);
         }
         if self.awaits_command() {
             return self.review();
@@ -212,15 +212,15 @@ impl Shard {
         {
             self.execute(requests);
         }
-        self.waitlist.take_behind_paused().into_iter().for_each(|mail| self.act_on(mail));
+        self.waitlist.take_behind_paused().into_iter().for_each(|message| self.act_on(message));
         self.dispatcher.expire(|connection| self.waitlist.is_paused(connection));
         self.review();
     }
 
     /// When [`Shard::resume`] next has something to do by the clock.
     pub fn due_ms(&self) -> Option<u64> {
-        let lanes_ms = self.dispatcher.due_ms().filter(|_| !self.awaits_command());
-        lanes_ms.into_iter().chain(self.scheduler.due_ms(self.now)).min()
+        let cursors_ms = self.dispatcher.due_ms().filter(|_| !self.awaits_command());
+        cursors_ms.into_iter().chain(self.scheduler.due_ms(self.now)).min()
     }
 
     fn awaits_command(&self) -> bool {
@@ -240,25 +240,25 @@ impl Shard {
 
     fn query(
         &mut self,
-        ticket: u64,
+        correlation_id: u64,
         partition: PartitionId,
-        step: impl FnOnce(&mut Queries, QueryContext<'_>) -> Result<Reply, Refusal>,
+        step: impl FnOnce(&mut Queries, QueryContext<'_>) -> Result<Reply, RequestError>,
     ) {
         // A redrive cannot be staged behind a command. That could delete the partition, or create a
         // group that would see the copy before it is addressed to another.
         let is_busy = self.awaits_command() || self.leadership.is_at_watermark();
-        let refusal = self.leadership.write_refusal().or(is_busy.then_some(Refusal::Busy));
-        let refusal = refusal.or(self.quotas.check(self.state.source_of(partition).topic()).err());
+        let error = self.leadership.write_error().or(is_busy.then_some(RequestError::Busy));
+        let error = error.or(self.quotas.check(self.state.source_of(partition).topic()).err());
         let (state, dispatcher) = (&self.state, &self.dispatcher);
-        let proposal = refusal.map_or(Ok(&mut self.proposal), Err);
+        let proposal = error.map_or(Ok(&mut self.proposal), Err);
         let context = QueryContext { state, dispatcher, proposal, now: self.now };
         let result = match step(&mut self.queries, context) {
             Ok(Reply::Reading) => return,
-            Ok(Reply::OnCommit(answer)) => return self.await_commit(Waiter::Query(ticket, answer)),
+            Ok(Reply::OnCommit(answer)) => return self.await_commit(Waiter::Query(correlation_id, answer)),
             Ok(Reply::Now(answer)) => Ok(answer),
-            Err(refusal) => Err(refusal),
+            Err(error) => Err(error),
         };
-        self.out.tell_controller(FromShard::QueryResult(ticket, result));
+        self.out.tell_controller(FromShard::QueryResult(correlation_id, result));
     }
 
     /// The next read from the log that it needs. Its result goes to [`Shard::loaded`].
@@ -266,10 +266,10 @@ impl Shard {
         // What it reads goes into the next entry, so it waits while that is large.
         let has_room = self.proposal.bytes() < SCHEDULED_BYTES;
         let scheduled = has_room.then(|| self.scheduler.poll_read(&self.state, self.now)).flatten();
-        while let Some((ticket, result)) = self.scheduler.poll_ended() {
+        while let Some((correlation_id, result)) = self.scheduler.poll_ended() {
             match result {
-                Ok(answer) => self.await_commit(Waiter::Query(ticket, answer)),
-                refused => self.out.tell_controller(FromShard::QueryResult(ticket, refused)),
+                Ok(answer) => self.await_commit(Waiter::Query(correlation_id, answer)),
+                refused => self.out.tell_controller(FromShard::QueryResult(correlation_id, refused)),
             }
         }
         let urgent = scheduled.or_else(|| self.queries.poll_read());
@@ -296,7 +296,7 @@ impl Shard {
 
     pub fn loaded(&mut self, read: Read, result: ReadResult) {
         match read.purpose {
-            Purpose::Lane(key) => self.dispatcher.loaded(key, read.from, result),
+            Purpose::Cursor(key) => self.dispatcher.loaded(key, read.from, result),
             Purpose::Fetch(connection, at) => {
                 self.fetches.loaded((connection, at), result, &self.state, &mut self.out)
             }
@@ -305,18 +305,18 @@ impl Shard {
                 let drain = (topic, step_downs, read);
                 self.scheduler.drain(drain, result, &self.state, proposal, self.now);
             }
-            Purpose::Search(ticket) => {
+            Purpose::Search(correlation_id) => {
                 let may_move =
-                    self.scheduler.topic_searched(ticket).is_some_and(|own| self.may_move(own));
+                    self.scheduler.topic_searched(correlation_id).is_some_and(|own| self.may_move(own));
                 self.scheduler.searched(
-                    (ticket, read),
+                    (correlation_id, read),
                     result,
                     may_move.then_some(&mut self.proposal),
                 );
             }
-            Purpose::Query(ticket) => {
-                self.query(ticket, read.partition, |queries, shard| {
-                    queries.loaded(ticket, read, result, shard)
+            Purpose::Query(correlation_id) => {
+                self.query(correlation_id, read.partition, |queries, shard| {
+                    queries.loaded(correlation_id, read, result, shard)
                 });
             }
         }
@@ -329,8 +329,8 @@ impl Shard {
         if self.leadership.is_serving() {
             super::default_limits::report_all(&self.state, &mut self.out);
         }
-        if self.leadership.is_serving() && self.dispatcher.needs_new_era() {
-            self.proposal.record([ControlRecord::Era(self.state.era + 1)]);
+        if self.leadership.is_serving() && self.dispatcher.needs_new_leader_epoch() {
+            self.proposal.record([ControlRecord::LeaderEpoch(self.state.leader_epoch + 1)]);
         }
     }
 

@@ -1,56 +1,56 @@
 //! The queries behind Kafka's offsets, most of which are answered once an entry is committed.
 
 use super::Shard;
-use crate::mail::internal::FromShard;
-use crate::mail::{Query, QueryAnswer};
-use crate::model::{PartitionId, Refusal};
+use crate::messages::internal::FromShard;
+use crate::messages::{Query, QueryAnswer};
+use crate::model::{PartitionId, RequestError};
 use crate::shard::intake::Waiter;
-use crate::state::{ControlRecord, LaneKey};
+use crate::state::{ControlRecord, CursorKey};
 
 impl Shard {
-    pub(super) fn query_offsets(&mut self, ticket: u64, id: PartitionId, query: Query) {
-        let known = self.state.partitions.get(&id).ok_or(Refusal::UnknownTopic);
+    pub(super) fn query_offsets(&mut self, correlation_id: u64, id: PartitionId, query: Query) {
+        let known = self.state.partitions.get(&id).ok_or(RequestError::UnknownTopic);
         // The catalog has a new group before its shards do.
         let is_early =
             matches!(query, Query::Commit(group, ..) if !self.state.is_kafka_group(group));
-        let known = if is_early { Err(Refusal::UnknownGroup) } else { known };
-        let partition = match self.leadership.commit_refusal().map_or(known, Err) {
+        let known = if is_early { Err(RequestError::UnknownGroup) } else { known };
+        let partition = match self.leadership.commit_error().map_or(known, Err) {
             Ok(partition) => partition,
-            Err(refusal) => {
-                return self.out.tell_controller(FromShard::QueryResult(ticket, Err(refusal)));
+            Err(error) => {
+                return self.out.tell_controller(FromShard::QueryResult(correlation_id, Err(error)));
             }
         };
         let mut answer = QueryAnswer::Done;
         self.proposal.record(match query {
             Query::Committed(group) => {
-                let bookmark = partition.groups.get(&group).and_then(|own| own.bookmark.clone());
-                let answer = QueryAnswer::Bookmark(id, bookmark);
-                return self.out.tell_controller(FromShard::QueryResult(ticket, Ok(answer)));
+                let committed_offset = partition.groups.get(&group).and_then(|own| own.committed_offset.clone());
+                let answer = QueryAnswer::CommittedOffset(id, committed_offset);
+                return self.out.tell_controller(FromShard::QueryResult(correlation_id, Ok(answer)));
             }
             Query::Commit(group, None, _) => {
-                Some(ControlRecord::Committed(LaneKey { partition: id, group }, None))
+                Some(ControlRecord::Committed(CursorKey { partition: id, group }, None))
             }
-            Query::Commit(group, Some(bookmark), committer) => {
-                let lane = LaneKey { partition: id, group };
-                let bookmark = self.state.timelines.forks(id).correct(bookmark, partition.last);
+            Query::Commit(group, Some(committed_offset), committer) => {
+                let cursor = CursorKey { partition: id, group };
+                let committed_offset = self.state.timelines.forks(id).correct(committed_offset, partition.last);
                 let reading =
-                    self.fetches.readers.reading(lane, (committer, &bookmark), &self.state);
-                if self.fetches.readers.began_late(lane, &self.state) {
+                    self.fetches.readers.reading(cursor, (committer, &committed_offset), &self.state);
+                if self.fetches.readers.began_late(cursor, &self.state) {
                     answer = QueryAnswer::BeganLate(id, group);
                 }
-                Some(ControlRecord::CommittedReading(lane, bookmark, reading))
+                Some(ControlRecord::CommittedReading(cursor, committed_offset, reading))
             }
             Query::Begin(group, client) => {
-                let lane = LaneKey { partition: id, group };
-                let start = self.fetches.readers.start_at_end(lane, client);
-                start.map(|start| ControlRecord::Began(lane, start))
+                let cursor = CursorKey { partition: id, group };
+                let start = self.fetches.readers.start_at_end(cursor, client);
+                start.map(|start| ControlRecord::Began(cursor, start))
             }
             Query::Truncate(through) => {
                 Some(ControlRecord::Expire(id, through.min(partition.last)))
             }
             // Any entry will do, and this record changes nothing.
-            _ => (!self.has_staged()).then_some(ControlRecord::Era(self.state.era)),
+            _ => (!self.has_staged()).then_some(ControlRecord::LeaderEpoch(self.state.leader_epoch)),
         });
-        self.await_commit(Waiter::Query(ticket, answer));
+        self.await_commit(Waiter::Query(correlation_id, answer));
     }
 }

@@ -4,7 +4,7 @@
 //! stops leading throws all of this away.
 
 mod slots;
-mod tip;
+mod pending_state;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -14,7 +14,7 @@ use foldhash::fast::FixedState;
 use mortarmq_storage::record::PayloadWriter;
 
 use self::slots::Slots;
-use self::tip::Tip;
+use self::pending_state::PendingState;
 use crate::model::{Origin, PartitionId};
 use crate::state::{ControlRecord, Receipt, ShardState, Step};
 use crate::stored::Control;
@@ -22,7 +22,7 @@ use crate::stored::Control;
 #[derive(Debug, Default)]
 pub struct Proposal {
     /// Each with the number of its slot, if it has messages in this entry.
-    tips: HashMap<PartitionId, (Tip, Option<u32>), FixedState>,
+    pending_states: HashMap<PartitionId, (PendingState, Option<u32>), FixedState>,
     slots: Slots,
     /// The records that must precede the batches, and those that follow them.
     preface: Vec<ControlRecord>,
@@ -34,7 +34,7 @@ pub struct Proposal {
 /// Adds messages to one partition.
 pub struct Appender<'a> {
     partition: PartitionId,
-    tip: &'a mut Tip,
+    pending_state: &'a mut PendingState,
     slot: &'a mut Option<u32>,
     slots: &'a mut Slots,
 }
@@ -47,13 +47,13 @@ impl Appender<'_> {
         producer: u64,
         committed: impl FnOnce() -> Option<u64>,
     ) -> Option<u64> {
-        self.tip.highest(producer, committed)
+        self.pending_state.highest(producer, committed)
     }
 
     /// Takes a producer's seq for a message that goes to a bucket first.
     pub fn take_seq(&mut self, origin: Origin) {
         if origin.producer != 0 {
-            self.tip.raise(origin);
+            self.pending_state.raise(origin);
         }
     }
 
@@ -65,7 +65,7 @@ impl Appender<'_> {
 
     /// Adds the body of a batch of `count` messages, and returns their first sequence.
     pub fn push_whole(&mut self, count: u32, body: Bytes) -> u64 {
-        let first = self.tip.push_many(count);
+        let first = self.pending_state.push_many(count);
         let slot = *self.slot.get_or_insert_with(|| self.slots.open(self.partition, first));
         self.slots.push_whole(slot, count, body);
         first
@@ -79,7 +79,7 @@ impl Appender<'_> {
         origin: Origin,
         content: &[u8],
     ) -> (u64, u32) {
-        let sequence = self.tip.push(origin);
+        let sequence = self.pending_state.push(origin);
         let slot = *self.slot.get_or_insert_with(|| self.slots.open(self.partition, sequence));
         self.slots.push(slot, origin, content, owner);
         (sequence, slot)
@@ -90,20 +90,20 @@ impl Proposal {
     /// `None` if the shard has no such partition.
     #[inline(always)]
     pub fn appender(&mut self, partition: PartitionId, state: &ShardState) -> Option<Appender<'_>> {
-        let (tip, slot) = match self.tips.entry(partition) {
+        let (pending_state, slot) = match self.pending_states.entry(partition) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                new.insert((Tip::after(state.partitions.get(&partition)?.last), None))
+                new.insert((PendingState::after(state.partitions.get(&partition)?.last), None))
             }
         };
-        Some(Appender { partition, tip, slot, slots: &mut self.slots })
+        Some(Appender { partition, pending_state, slot, slots: &mut self.slots })
     }
 
     /// For a bucket of scheduled messages, whose last sequence so far is `last`.
     #[inline]
     pub fn bucket_appender(&mut self, bucket: PartitionId, last: u64) -> Appender<'_> {
-        let (tip, slot) = self.tips.entry(bucket).or_insert_with(|| (Tip::after(last), None));
-        Appender { partition: bucket, tip, slot, slots: &mut self.slots }
+        let (pending_state, slot) = self.pending_states.entry(bucket).or_insert_with(|| (PendingState::after(last), None));
+        Appender { partition: bucket, pending_state, slot, slots: &mut self.slots }
     }
 
     pub fn compact(&mut self, step: Step, batches: Bytes) {
@@ -153,8 +153,8 @@ impl Proposal {
     pub fn seal(&mut self, appended_us: u64) -> Bytes {
         for partition in self.slots.partitions() {
             match partition.is_bucket() {
-                true => _ = self.tips.remove(&partition),
-                false => _ = self.tips.entry(partition).and_modify(|(_, slot)| *slot = None),
+                true => _ = self.pending_states.remove(&partition),
+                false => _ = self.pending_states.entry(partition).and_modify(|(_, slot)| *slot = None),
             }
         }
         let mut payload = PayloadWriter::default();
@@ -167,16 +167,16 @@ impl Proposal {
 
     /// Drops what is assumed about partitions and producers, where the state now says the same.
     pub fn prune(&mut self, state: &ShardState) {
-        self.tips.retain(|id, (tip, _)| {
+        self.pending_states.retain(|id, (pending_state, _)| {
             let Some(partition) = state.partitions.get(id) else { return id.is_bucket() };
-            tip.prune(|producer| partition.highest_seq(producer));
+            pending_state.prune(|producer| partition.highest_seq(producer));
             // The state has no seqs of a dead-letter topic, so its producers would stay for ever.
-            tip.last() > partition.last || !(tip.has_no_producers() || id.topic().is_dlq())
+            pending_state.last() > partition.last || !(pending_state.has_no_producers() || id.topic().is_dlq())
         });
     }
 
     pub fn forget_partition(&mut self, partition: PartitionId) {
-        self.tips.remove(&partition);
+        self.pending_states.remove(&partition);
     }
 }
 
@@ -207,7 +207,7 @@ mod tests {
 
         commit(&mut state, &second);
         proposal.prune(&state);
-        assert!(proposal.tips.is_empty() && proposal.is_empty());
+        assert!(proposal.pending_states.is_empty() && proposal.is_empty());
         assert!(proposal.appender(PartitionId(99), &state).is_none());
     }
 
@@ -216,7 +216,7 @@ mod tests {
         let (mut proposal, state) = (Proposal::default(), state());
         (1..=5).for_each(|seq| _ = push(&mut proposal, &state, seq, &[0; 30_000]));
         let payload = proposal.seal(0);
-        let cuts = batches(&payload).map(|(_, batch)| (batch.header.first, batch.header.count));
-        assert_eq!(cuts.collect::<Vec<_>>(), [(1, 2), (3, 2), (5, 1)]);
+        let snapshots = batches(&payload).map(|(_, batch)| (batch.header.first, batch.header.count));
+        assert_eq!(snapshots.collect::<Vec<_>>(), [(1, 2), (3, 2), (5, 1)]);
     }
 }

@@ -32,14 +32,14 @@ struct Slot {
     /// The size of the last batch so far.
     open_bytes: usize,
     /// Where each full batch ends, as bytes of `body` and messages.
-    cuts: Vec<(usize, u32)>,
+    snapshots: Vec<(usize, u32)>,
 }
 
 impl Slots {
     /// Starts a partition's slot at the sequence `first`, and returns its number.
     pub fn open(&mut self, partition: PartitionId, first: u64) -> u32 {
         let (body, previous) = (self.pool.pop().unwrap_or_default(), Origin::default());
-        let (count, borrowed, open_bytes, cuts) = Default::default();
+        let (count, borrowed, open_bytes, snapshots) = Default::default();
         self.slots.push(Slot {
             partition,
             first,
@@ -48,7 +48,7 @@ impl Slots {
             body,
             borrowed,
             open_bytes,
-            cuts,
+            snapshots,
         });
         self.slots.len() as u32 - 1
     }
@@ -58,7 +58,7 @@ impl Slots {
     pub fn push(&mut self, number: u32, origin: Origin, content: &[u8], owner: Option<&Bytes>) {
         let slot = &mut self.slots[number as usize];
         if slot.open_bytes > 0 && slot.open_bytes + content.len() > BATCH_BYTES {
-            slot.cuts.push((slot.body.len(), slot.count));
+            slot.snapshots.push((slot.body.len(), slot.count));
             (slot.previous, slot.open_bytes) = (Origin::default(), 0);
         }
         let before = slot.body.len();
@@ -76,7 +76,7 @@ impl Slots {
     pub fn push_whole(&mut self, number: u32, count: u32, body: Bytes) {
         let slot = &mut self.slots[number as usize];
         if slot.count > 0 {
-            slot.cuts.push((slot.body.len(), slot.count));
+            slot.snapshots.push((slot.body.len(), slot.count));
         }
         // One byte is in `body`, so that what is borrowed lies after the cut and not at it.
         slot.body.push(body[0]);
@@ -110,13 +110,13 @@ impl Slots {
 
     /// Writes the messages out as batches, and starts afresh.
     pub fn seal(&mut self, appended_us: u64, payload: &mut PayloadWriter) {
-        let batches = self.slots.iter().map(|slot| slot.cuts.len() + 1).sum::<usize>();
+        let batches = self.slots.iter().map(|slot| slot.snapshots.len() + 1).sum::<usize>();
         payload.reserve(self.bytes + 28 * batches + self.bytes / 64);
         let mut pooled: usize = self.pool.iter().map(Vec::capacity).sum();
         for mut slot in self.slots.drain(..).rev() {
             let (stream, mut from) = (slot.partition.stream(), (0, 0));
             let mut borrowed = slot.borrowed.iter().peekable();
-            for to in slot.cuts.iter().copied().chain([(slot.body.len(), slot.count)]) {
+            for to in slot.snapshots.iter().copied().chain([(slot.body.len(), slot.count)]) {
                 let (first, count) = (slot.first + u64::from(from.1), to.1 - from.1);
                 let header = BatchHeader { stream, first, count, appended_us };
                 payload.batch(header, |out| {

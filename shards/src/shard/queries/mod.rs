@@ -10,20 +10,20 @@ use mortarmq_storage::record::Batch;
 use self::redrive::{Redrive, Redriver};
 use super::cache::{Purpose, Read, ReadResult};
 use super::dispatch::Dispatcher;
-use super::lane::Lane;
+use super::cursor::Cursor;
 use super::proposal::Proposal;
-use crate::mail::{Census, Page, Query, QueryAnswer, Stage, Standing};
-use crate::model::{GroupId, Now, PartitionId, Refusal, TopicId};
-use crate::state::{LaneKey, Partition, ShardState};
+use crate::messages::{Census, Page, Query, QueryAnswer, Stage, Standing};
+use crate::model::{GroupId, Now, PartitionId, RequestError, TopicId};
+use crate::state::{CursorKey, Partition, ShardState};
 
 const PAGE_BYTES: usize = 256 << 10;
 
 #[derive(Debug, Default)]
 pub struct Queries {
     reads: VecDeque<Read>,
-    /// Those that wait for a read, by ticket.
+    /// Those that wait for a read, by correlation id.
     redrives: BTreeMap<u64, Redrive>,
-    /// The tickets of those that a step-down has ended.
+    /// The correlation ids of those that a step-down has ended.
     interrupted: BTreeSet<u64>,
     redriver: Redriver,
 }
@@ -33,7 +33,7 @@ pub struct QueryContext<'a> {
     pub state: &'a ShardState,
     pub dispatcher: &'a Dispatcher,
     /// Where a redrive's copies go, or why there can be none now.
-    pub proposal: Result<&'a mut Proposal, Refusal>,
+    pub proposal: Result<&'a mut Proposal, RequestError>,
     pub now: Now,
 }
 
@@ -49,21 +49,21 @@ pub enum Reply {
 impl Queries {
     pub fn begin(
         &mut self,
-        ticket: u64,
+        correlation_id: u64,
         id: PartitionId,
         query: Query,
         context: QueryContext<'_>,
-    ) -> Result<Reply, Refusal> {
-        let partition = context.state.partitions.get(&id).ok_or(Refusal::UnknownTopic)?;
+    ) -> Result<Reply, RequestError> {
+        let partition = context.state.partitions.get(&id).ok_or(RequestError::UnknownTopic)?;
         Ok(Reply::Now(match query {
             Query::Read(from) => match partition.readable_from(from) {
-                Some(from) => return Ok(self.read(ticket, id, from)),
+                Some(from) => return Ok(self.read(correlation_id, id, from)),
                 None => page(Some(partition), from, Vec::new()),
             },
             Query::Explain(sequence) => {
                 let exists = (1..=partition.last).contains(&sequence);
                 let standings = partition.groups.keys().map(|&group| {
-                    (group, standing(LaneKey { partition: id, group }, sequence, &context))
+                    (group, standing(CursorKey { partition: id, group }, sequence, &context))
                 });
                 QueryAnswer::Standings(exists.then(|| standings.collect()))
             }
@@ -76,7 +76,7 @@ impl Queries {
             }
             Query::Census(group) => QueryAnswer::Census(census(id.topic(), group, &context)),
             Query::Redrive(letters) => {
-                return self.redrive(ticket, Redrive::new(id, letters), &[], context);
+                return self.redrive(correlation_id, Redrive::new(id, letters), &[], context);
             }
             Query::Scheduled { .. } | Query::Cancel(_) => {
                 unreachable!("the scheduler answers these")
@@ -99,24 +99,24 @@ impl Queries {
 
     pub fn loaded(
         &mut self,
-        ticket: u64,
+        correlation_id: u64,
         read: Read,
         result: ReadResult,
         context: QueryContext<'_>,
-    ) -> Result<Reply, Refusal> {
-        if self.interrupted.remove(&ticket) {
-            return Err(context.proposal.err().unwrap_or(Refusal::Busy));
+    ) -> Result<Reply, RequestError> {
+        if self.interrupted.remove(&correlation_id) {
+            return Err(context.proposal.err().unwrap_or(RequestError::Busy));
         }
-        match (result, self.redrives.remove(&ticket)) {
+        match (result, self.redrives.remove(&correlation_id)) {
             (Ok(batches), None) => {
                 let partition = context.state.partitions.get(&read.partition);
                 Ok(Reply::Now(page(partition, read.from, batches)))
             }
             (Ok(batches), Some(redrive)) if !batches.is_empty() => {
-                self.redrive(ticket, redrive, &batches, context)
+                self.redrive(correlation_id, redrive, &batches, context)
             }
-            (Err(Some((first, last))), _) => Err(Refusal::Damaged(first, last)),
-            _ => Err(Refusal::Busy),
+            (Err(Some((first, last))), _) => Err(RequestError::Damaged(first, last)),
+            _ => Err(RequestError::Busy),
         }
     }
 
@@ -130,24 +130,24 @@ impl Queries {
         self.redriver = Redriver::default();
     }
 
-    fn read(&mut self, ticket: u64, partition: PartitionId, from: u64) -> Reply {
-        let purpose = Purpose::Query(ticket);
+    fn read(&mut self, correlation_id: u64, partition: PartitionId, from: u64) -> Reply {
+        let purpose = Purpose::Query(correlation_id);
         self.reads.push_back(Read { partition, from, max_bytes: PAGE_BYTES, purpose });
         Reply::Reading
     }
 
     fn redrive(
         &mut self,
-        ticket: u64,
+        correlation_id: u64,
         mut redrive: Redrive,
         batches: &[Batch],
         context: QueryContext<'_>,
-    ) -> Result<Reply, Refusal> {
+    ) -> Result<Reply, RequestError> {
         match self.redriver.copy(&mut redrive, batches, context.state, context.proposal?) {
             None => Ok(Reply::OnCommit(redrive.answer())),
             Some((dlq, letter)) => {
-                self.redrives.insert(ticket, redrive);
-                Ok(self.read(ticket, dlq, letter))
+                self.redrives.insert(correlation_id, redrive);
+                Ok(self.read(correlation_id, dlq, letter))
             }
         }
     }
@@ -176,38 +176,38 @@ fn census(
     let mut census =
         Census { scheduled: state.schedule.count_for(topic, group), ..Census::default() };
     for id in state.partitions_of(topic) {
-        let (partition, lane) =
-            (&state.partitions[&id], dispatcher.lane(LaneKey { partition: id, group }));
-        let ledger = lane.map(|lane| &lane.ledger).or(partition.groups.get(&group));
-        let hidden = lane.map_or(0, Lane::hidden);
+        let (partition, cursor) =
+            (&state.partitions[&id], dispatcher.cursor(CursorKey { partition: id, group }));
+        let ack_state = cursor.map(|cursor| &cursor.ack_state).or(partition.groups.get(&group));
+        let hidden = cursor.map_or(0, Cursor::hidden);
         census.visible +=
-            ledger.map_or(0, |own| own.count_unsettled(0, partition.last)).saturating_sub(hidden);
+            ack_state.map_or(0, |own| own.count_unsettled(0, partition.last)).saturating_sub(hidden);
         census.hidden += hidden;
     }
     census
 }
 
-fn standing(key: LaneKey, sequence: u64, context: &QueryContext<'_>) -> Standing {
+fn standing(key: CursorKey, sequence: u64, context: &QueryContext<'_>) -> Standing {
     let partition = &context.state.partitions[&key.partition];
-    let ledger = &partition.groups[&key.group];
+    let ack_state = &partition.groups[&key.group];
     let elsewhere = partition.addressee(sequence).is_some_and(|group| group != key.group)
-        || (ledger.is_inlet
+        || (ack_state.is_dlq_subscription
             && sequence > partition.ack_floor
             && !partition.claimed.contains(sequence));
-    let stage = match context.dispatcher.lane(key) {
-        _ if ledger.passes_over(sequence)
+    let stage = match context.dispatcher.cursor(key) {
+        _ if ack_state.passes_over(sequence)
             && partition.is_unread(sequence, |group| context.state.is_kafka_group(group)) =>
         {
             Stage::Unread
         }
-        _ if ledger.passes_over(sequence) || elsewhere => Stage::NotAddressed,
-        _ if ledger.dropped.contains(sequence) => Stage::Dropped,
-        _ if ledger.dead_lettered.contains(sequence) => Stage::DeadLettered,
-        _ if ledger.is_settled(sequence) => Stage::Acknowledged,
-        Some(lane) => return lane.standing(sequence, context.now),
+        _ if ack_state.passes_over(sequence) || elsewhere => Stage::NotAddressed,
+        _ if ack_state.dropped.contains(sequence) => Stage::Dropped,
+        _ if ack_state.dead_lettered.contains(sequence) => Stage::DeadLettered,
+        _ if ack_state.is_settled(sequence) => Stage::Acknowledged,
+        Some(cursor) => return cursor.standing(sequence, context.now),
         None => {
-            let lane = Lane::new(key, ledger.clone(), Default::default());
-            return lane.standing(sequence, context.now);
+            let cursor = Cursor::new(key, ack_state.clone(), Default::default());
+            return cursor.standing(sequence, context.now);
         }
     };
     Standing { stage, attempts: 0, detail: None }

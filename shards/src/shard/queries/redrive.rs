@@ -6,10 +6,10 @@ use mortarmq_storage::record::Batch;
 
 use crate::content::letter::original;
 use crate::content::message::Messages;
-use crate::mail::QueryAnswer;
+use crate::messages::QueryAnswer;
 use crate::model::{Origin, PartitionId};
 use crate::shard::proposal::Proposal;
-use crate::state::{ControlRecord, LaneKey, ShardState};
+use crate::state::{ControlRecord, CursorKey, ShardState};
 
 /// One request to redrive.
 #[derive(Debug)]
@@ -68,8 +68,8 @@ impl Redriver {
                     && let Some(mut appender) = proposal.appender(source, state)
                 {
                     let (sequence, _) = appender.push(Origin::default(), &content);
-                    let lane = LaneKey { partition: source, group };
-                    proposal.record([ControlRecord::Redriven { letter, lane, sequence }]);
+                    let cursor = CursorKey { partition: source, group };
+                    proposal.record([ControlRecord::Redriven { letter, cursor, sequence }]);
                     self.uncommitted.insert((dlq, letter));
                     redrive.copied += 1;
                 }

@@ -1,6 +1,6 @@
 //! Tells whether a partition would answer a publish as a repeat.
 
-use crate::mail::{Extras, QueryAnswer};
+use crate::messages::{Extras, QueryAnswer};
 use crate::model::{Origin, PartitionId};
 use crate::shard::intake::first_outcome;
 use crate::state::ShardState;

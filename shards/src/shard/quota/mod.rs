@@ -17,8 +17,8 @@ use mortarmq_storage::{Log, Range, Result};
 pub use self::backlog::Backlog;
 use super::outgoing::Outgoing;
 use super::pieces::Pieces;
-use crate::mail::internal::FromShard;
-use crate::model::{MAX_SHARDS, PartitionId, Refusal, TopicId};
+use crate::messages::internal::FromShard;
+use crate::model::{MAX_SHARDS, PartitionId, RequestError, TopicId};
 use crate::state::ShardState;
 
 /// A partition's share of its quota is tracked in about this many runs.
@@ -80,14 +80,14 @@ impl Quota {
         bytes.div_ceil(self.partitions) * self.backlogs.len() as u64
     }
 
-    fn check(&self) -> std::result::Result<(), Refusal> {
+    fn check(&self) -> std::result::Result<(), RequestError> {
         let granted_bytes = || self.granted_bytes.unwrap_or_else(|| self.part_of(self.max_bytes));
         match self.room_bytes() {
-            0 => Err(Refusal::TopicFull),
+            0 => Err(RequestError::TopicFull),
             _ if self.unanswered_ticks >= Some(OVERDUE_TICKS)
                 && self.own_bytes() >= granted_bytes() =>
             {
-                Err(Refusal::Busy)
+                Err(RequestError::Busy)
             }
             _ => Ok(()),
         }
@@ -124,13 +124,13 @@ impl Quota {
 
 impl Quotas {
     /// Refuses if the topic is full.
-    pub fn check(&self, topic: TopicId) -> std::result::Result<(), Refusal> {
+    pub fn check(&self, topic: TopicId) -> std::result::Result<(), RequestError> {
         self.topics.get(&topic).map_or(Ok(()), Quota::check)
     }
 
     /// Counts a message of the next entry, unless its topic is full.
     #[inline]
-    pub fn admit(&mut self, topic: TopicId, bytes: usize) -> std::result::Result<(), Refusal> {
+    pub fn admit(&mut self, topic: TopicId, bytes: usize) -> std::result::Result<(), RequestError> {
         let Some(quota) = self.topics.get_mut(&topic) else { return Ok(()) };
         quota.check()?;
         if quota.staged_bytes == 0 {

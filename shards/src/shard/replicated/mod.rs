@@ -1,6 +1,6 @@
 //! Joins a shard to its Raft replica and its disk. The runtime and the simulator both drive this.
 
-mod cuts;
+mod snapshots;
 mod disk_use;
 mod reads;
 mod reporting;
@@ -14,16 +14,16 @@ use std::task::Context;
 use mortarmq_storage::Result;
 use mortarmq_storage::disk::Disk;
 
-use self::cuts::Cuts;
+use self::snapshots::PinnedSnapshots;
 use self::disk_use::DiskUse;
 use self::reads::Done;
 use self::status::Bulletins;
 use self::timekeeper::{Timekeeper, to_wall_time};
 use super::machine::Shard;
 use super::upkeep::Upkeep;
-use crate::mail::Query;
-use crate::mail::driver::{Driver, Outbox};
-use crate::mail::internal::{FromShard, NodeStatus, ShardMail};
+use crate::messages::Query;
+use crate::messages::driver::{Driver, Outbox};
+use crate::messages::internal::{FromShard, NodeStatus, ShardMessage};
 use crate::model::{ConnectionId, ElectionPolicy, GroupName, Health, Now, Policy, ShardId};
 use crate::replica::{Background, Replica, ReplicaOptions, Tasks};
 use crate::stored::peer::Packet;
@@ -48,7 +48,7 @@ pub struct ReplicatedShard {
     timekeeper: Timekeeper,
     upkeep: Upkeep,
     disk: DiskUse,
-    cuts: Cuts,
+    snapshots: PinnedSnapshots,
     node_id: u64,
     /// The CPU that runs it.
     core: usize,
@@ -81,7 +81,7 @@ impl ReplicatedShard {
             Replica::open(disk, options.of_group(GroupName::Shard(id)), &mut shard).await?;
         Ok(Self {
             disk: DiskUse::new(replica.log())?,
-            cuts: Cuts::default(),
+            snapshots: PinnedSnapshots::default(),
             shard,
             replica,
             timekeeper: Timekeeper::new(node_id),
@@ -120,7 +120,7 @@ impl ReplicatedShard {
 
     #[cfg(any(test, feature = "sim"))]
     pub fn is_frozen(&self) -> bool {
-        self.cuts.is_frozen()
+        self.snapshots.is_frozen()
     }
 
     fn tick(&mut self, node_now: Now, now: Now) -> Result<()> {
@@ -131,7 +131,7 @@ impl ReplicatedShard {
         self.upkeep.tick(shard, replica, self.node.early_trim_bytes, now);
         replica.review_damage(shard);
         shard.quotas().tick();
-        self.cuts.make_room(replica, self.node.disk_limit_bytes.saturating_sub(self.disk.bytes()));
+        self.snapshots.make_room(replica, self.node.disk_limit_bytes.saturating_sub(self.disk.bytes()));
         self.disk.measure(replica, now.ms())
     }
 
@@ -195,75 +195,75 @@ impl ReplicatedShard {
     }
 
     /// Another controller knows nothing of the shard, nor of the cuts that it keeps.
-    fn answer_to(&mut self, overseer: Option<ConnectionId>) {
-        self.shard.outgoing().overseer = overseer;
+    fn answer_to(&mut self, catalog_leader: Option<ConnectionId>) {
+        self.shard.outgoing().catalog_leader = catalog_leader;
         self.shard.quotas().start_over(self.node.health.is_spread());
         self.bulletins.start_over();
-        self.cuts.release_all();
+        self.snapshots.release_all();
     }
 }
 
 impl Driver for ReplicatedShard {
-    type Mail = ShardMail;
+    type Message = ShardMessage;
 
-    fn handle(&mut self, mail: ShardMail, node_now: Now) {
+    fn handle(&mut self, message: ShardMessage, node_now: Now) {
         let now = self.timekeeper.set(node_now, &mut self.shard, &mut self.replica);
         self.follow_leadership();
-        match mail {
-            ShardMail::NodeStatus(node) => self.on_node_status(node),
-            ShardMail::Overseen(from, term, mail) => {
+        match message {
+            ShardMessage::NodeStatus(node) => self.on_node_status(node),
+            ShardMessage::FromCatalogLeader(from, term, message) => {
                 if self.node.health.is_spread()
                     && self.bulletins.obeys((from, term), self.shard.outgoing())
                 {
-                    if self.shard.outgoing().overseer != Some(from) {
+                    if self.shard.outgoing().catalog_leader != Some(from) {
                         self.answer_to(Some(from));
                     }
-                    self.handle(*mail, node_now);
+                    self.handle(*message, node_now);
                 }
             }
-            ShardMail::Attend => {
-                let overseer = self.shard.outgoing().overseer;
-                self.answer_to(overseer);
+            ShardMessage::Attend => {
+                let catalog_leader = self.shard.outgoing().catalog_leader;
+                self.answer_to(catalog_leader);
             }
-            ShardMail::Describe(ticket) => {
+            ShardMessage::Describe(correlation_id) => {
                 let report = Box::new(self.report(now));
-                self.shard.outgoing().tell_node(FromShard::Described(ticket, report));
+                self.shard.outgoing().tell_node(FromShard::Described(correlation_id, report));
             }
-            ShardMail::Members(members) => self.replica.set_members(members),
-            ShardMail::Cut(id, mail) if self.life == Life::Running => {
-                self.cuts.handle(
-                    (id, mail),
+            ShardMessage::Members(members) => self.replica.set_members(members),
+            ShardMessage::PinnedSnapshot(id, message) if self.life == Life::Running => {
+                self.snapshots.handle(
+                    (id, message),
                     &mut self.replica,
                     &self.shard,
                     &self.background,
                     node_now.ms(),
                 );
             }
-            ShardMail::Cut(..) => {}
-            ShardMail::UsageElsewhere(usage) => self.shard.quotas().on_usage_elsewhere(usage),
-            ShardMail::Collect(ticket, scope) => self.collect(ticket, scope, now),
-            ShardMail::Query(ticket, partition, Query::Locate(wall_us)) => {
-                self.locate(ticket, partition, wall_us, now);
+            ShardMessage::PinnedSnapshot(..) => {}
+            ShardMessage::UsageElsewhere(usage) => self.shard.quotas().on_usage_elsewhere(usage),
+            ShardMessage::Collect(correlation_id, scope) => self.collect(correlation_id, scope, now),
+            ShardMessage::Query(correlation_id, partition, Query::Locate(wall_us)) => {
+                self.locate(correlation_id, partition, wall_us, now);
             }
-            ShardMail::Inventory(ticket) => {
-                self.tell(FromShard::Inventory(ticket, Box::new(self.inventory())));
+            ShardMessage::Inventory(correlation_id) => {
+                self.tell(FromShard::Inventory(correlation_id, Box::new(self.inventory())));
             }
-            ShardMail::Stop => {
+            ShardMessage::Stop => {
                 self.propose(true);
                 self.life = Life::Stopping;
                 self.replica.stop();
             }
-            mail => {
-                if matches!(mail, ShardMail::Commands(..)) {
+            message => {
+                if matches!(message, ShardMessage::Commands(..)) {
                     self.shard.set_beyond_repair(self.replica.damage_beyond_repair());
                 }
-                if let ShardMail::Severed(severance) = mail
-                    && self.shard.outgoing().overseer.is_some_and(|own| severance.covers(own))
+                if let ShardMessage::Disconnected(disconnect) = message
+                    && self.shard.outgoing().catalog_leader.is_some_and(|own| disconnect.covers(own))
                 {
                     self.answer_to(None);
                 }
                 self.follow_watermark();
-                self.shard.handle(mail);
+                self.shard.handle(message);
                 if self.shard.staged_bytes() >= ENTRY_BYTES {
                     self.propose(self.shard.staged_bytes() >= ENTRY_MAX_BYTES);
                 }
@@ -316,14 +316,14 @@ impl Driver for ReplicatedShard {
             self.life = Life::Stopped;
             self.shard.outgoing().tell_node(FromShard::Stopped);
         }
-        let (sent, ahead_us) = (outbox.mail.len(), self.replica.clock.ahead_us());
-        let about_cuts = self.cuts.poll(task, &mut self.replica, node_now.ms())?.into_iter();
-        outbox.mail.extend(about_cuts.map(|mail| self.shard.outgoing().for_controller(mail)));
-        if !self.cuts.is_frozen() || self.life != Life::Running {
-            outbox.mail.extend(self.shard.outgoing().drain());
+        let (sent, ahead_us) = (outbox.message.len(), self.replica.clock.ahead_us());
+        let about_snapshots = self.snapshots.poll(task, &mut self.replica, node_now.ms())?.into_iter();
+        outbox.message.extend(about_snapshots.map(|message| self.shard.outgoing().for_controller(message)));
+        if !self.snapshots.is_frozen() || self.life != Life::Running {
+            outbox.message.extend(self.shard.outgoing().drain());
         }
         if ahead_us != 0 {
-            outbox.mail[sent..].iter_mut().for_each(|mail| to_wall_time(mail, ahead_us));
+            outbox.message[sent..].iter_mut().for_each(|message| to_wall_time(message, ahead_us));
         }
         outbox.packets.append(&mut self.replica.outbox);
         Ok(())

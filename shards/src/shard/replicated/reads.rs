@@ -2,9 +2,9 @@
 
 use super::ReplicatedShard;
 use crate::content::kafka::as_native;
-use crate::mail::QueryAnswer;
-use crate::mail::internal::{Figures, FromShard};
-use crate::model::{Now, PartitionId, Refusal};
+use crate::messages::QueryAnswer;
+use crate::messages::internal::{Figures, FromShard};
+use crate::model::{Now, PartitionId, RequestError};
 use crate::replica::Machine;
 use crate::shard::cache::{Purpose, Read};
 use crate::shard::intake::Recall;
@@ -64,12 +64,12 @@ impl ReplicatedShard {
     }
 
     /// Starts to find the first message that was appended at or after a wall time.
-    pub(super) fn locate(&mut self, ticket: u64, partition: PartitionId, wall_us: u64, now: Now) {
+    pub(super) fn locate(&mut self, correlation_id: u64, partition: PartitionId, wall_us: u64, now: Now) {
         let time_us = wall_us.saturating_add_signed(self.replica.clock.ahead_us());
         let pieces = Pieces::of(partition, self.shard.state(), self.replica.log());
         // The clock may have stepped back a little since the last message.
         let before = pieces.locate(time_us, now.unix_us + 60_000_000);
-        self.start(async move { Done::Located(ticket, before.await) });
+        self.start(async move { Done::Located(correlation_id, before.await) });
     }
 
     pub(super) fn finish(&mut self, (resets, done): (u64, Done)) -> Result<()> {
@@ -81,8 +81,8 @@ impl ReplicatedShard {
                 self.shard.loaded(read, Err(None));
             }
             Done::Recalled(recall, _) if is_stale => self.shard.recalled(recall.discarded()),
-            Done::Located(ticket, _) if is_stale => {
-                self.tell(FromShard::QueryResult(ticket, Err(Refusal::Busy)))
+            Done::Located(correlation_id, _) if is_stale => {
+                self.tell(FromShard::QueryResult(correlation_id, Err(RequestError::Busy)))
             }
             Done::Read(read, batches) => {
                 self.reads_in_flight -= 1;
@@ -98,23 +98,23 @@ impl ReplicatedShard {
                 recall.failed = self.replica.tolerate(searched)?.is_none();
                 self.shard.recalled(recall);
             }
-            Done::Located(ticket, boundary) => {
+            Done::Located(correlation_id, boundary) => {
                 let next = match self.replica.tolerate(boundary)? {
                     Some(Boundary { unknown: Some(gap), .. }) if self.shard.misses(&gap) => {
                         self.replica.damaged(self.replica.log().gap(gap));
-                        Err(Refusal::Damaged(gap.first, gap.last))
+                        Err(RequestError::Damaged(gap.first, gap.last))
                     }
                     Some(Boundary { last, .. }) => Ok(QueryAnswer::Next(last + 1)),
-                    None => Err(Refusal::Busy),
+                    None => Err(RequestError::Busy),
                 };
-                self.tell(FromShard::QueryResult(ticket, next));
+                self.tell(FromShard::QueryResult(correlation_id, next));
             }
-            Done::Collected(ticket, figures) => self.tell(FromShard::Figures(ticket, figures)),
+            Done::Collected(correlation_id, figures) => self.tell(FromShard::Figures(correlation_id, figures)),
         }
         Ok(())
     }
 
-    /// After a salvage, the ledgers can know of last messages that the log never saw.
+    /// After a salvage, the ack states can know of last messages that the log never saw.
     fn check_end(&self, read: Read, batches: Vec<Batch>) -> Result<Vec<Batch>> {
         let (stream, log) = (read.partition.stream(), self.replica.log());
         let last = self.shard.state().last_of(read.partition).unwrap_or(0);

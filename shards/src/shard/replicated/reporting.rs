@@ -2,7 +2,7 @@
 
 use mortarmq_storage::Log;
 
-use crate::mail::internal::TopicFigures;
+use crate::messages::internal::TopicFigures;
 use crate::model::{Now, PartitionId};
 use crate::replica::Replica;
 use crate::shard::figures::FigureSource;

@@ -1,20 +1,20 @@
-//! Decides when a shard's status is news, to its own node and to its overseer.
+//! Decides when a shard's status is news, to its own node and to its catalog leader.
 
-use crate::mail::internal::{FromShard, ShardStatus};
-use crate::model::{ConnectionId, Seating, TICK_MS};
+use crate::messages::internal::{FromShard, ShardStatus};
+use crate::model::{ConnectionId, GroupStatus, TICK_MS};
 use crate::shard::outgoing::Outgoing;
 
-/// Its own node hears at least this often, and its overseer, who may have hundreds of shards, less so.
+/// Its own node hears at least this often, and its catalog leader, who may have hundreds of shards, less so.
 const NODE_MS: u64 = 4 * TICK_MS;
-const OVERSEER_MS: u64 = 16 * TICK_MS;
+const CATALOG_LEADER_MS: u64 = 16 * TICK_MS;
 
 #[derive(Default)]
 pub struct Bulletins {
     /// What each was last told, and when.
     node: Option<(ShardStatus, u64)>,
-    overseer: Option<(ShardStatus, u64)>,
-    seating: Option<Option<Seating>>,
-    /// The term of the last overseer.
+    catalog_leader: Option<(ShardStatus, u64)>,
+    group_status: Option<Option<GroupStatus>>,
+    /// The term of the last catalog leader.
     term: u64,
 }
 
@@ -32,10 +32,10 @@ fn is_news(
 }
 
 impl Bulletins {
-    /// Whether a controller that leads the catalog in this term is, or may become, the overseer.
+    /// Whether a controller that leads the catalog in this term is, or may become, the catalog leader.
     pub fn obeys(&mut self, (from, term): (ConnectionId, u64), out: &Outgoing) -> bool {
-        // A salvage can take a term back, so a later one counts only while its circuit lasts.
-        let obeys = term >= self.term || out.overseer.is_none_or(|own| own == from);
+        // A salvage can take a term back, so a later one counts only while its session lasts.
+        let obeys = term >= self.term || out.catalog_leader.is_none_or(|own| own == from);
         if obeys {
             self.term = term;
         }
@@ -50,25 +50,25 @@ impl Bulletins {
     pub fn send(
         &mut self,
         status: ShardStatus,
-        seating: impl FnOnce() -> Option<Seating>,
+        group_status: impl FnOnce() -> Option<GroupStatus>,
         now_ms: u64,
         out: &mut Outgoing,
     ) {
         if !is_news(&mut self.node, ShardStatus { disk_free_bytes: 0, ..status }, now_ms, NODE_MS) {
             return;
         }
-        let seating = Some(seating());
-        if self.seating != seating {
-            self.seating.clone_from(&seating);
-            out.tell_node(FromShard::Seating(seating.clone().flatten()));
-            if out.overseer.is_some() {
-                out.tell_controller(FromShard::Seating(seating.flatten()));
+        let group_status = Some(group_status());
+        if self.group_status != group_status {
+            self.group_status.clone_from(&group_status);
+            out.tell_node(FromShard::GroupStatus(group_status.clone().flatten()));
+            if out.catalog_leader.is_some() {
+                out.tell_controller(FromShard::GroupStatus(group_status.flatten()));
             }
         }
         out.tell_node(FromShard::ShardStatus(status));
         let lasting =
             ShardStatus { held_bytes: 0, disk_bytes: 0, disk_free_bytes: 0, busy: false, ..status };
-        if out.overseer.is_some() && is_news(&mut self.overseer, lasting, now_ms, OVERSEER_MS) {
+        if out.catalog_leader.is_some() && is_news(&mut self.catalog_leader, lasting, now_ms, CATALOG_LEADER_MS) {
             out.tell_controller(FromShard::ShardStatus(ShardStatus {
                 held_bytes: status.held_bytes,
                 ..lasting

@@ -2,19 +2,19 @@
 
 use super::reads::Done;
 use super::{ReplicatedShard, reporting};
-use crate::mail::internal::{Figures, FromShard, Inventory, Rest, Scope, ShardStatus};
+use crate::messages::internal::{Figures, FromShard, Inventory, Rest, Scope, ShardStatus};
 use crate::model::report::{DedupReport, ShardReport};
 use crate::model::{Now, Role};
 use crate::replica::STALLED_MS;
 use crate::state::ShardState;
 
 impl ReplicatedShard {
-    pub(super) fn tell(&mut self, mail: FromShard) {
-        self.shard.outgoing().tell_controller(mail);
+    pub(super) fn tell(&mut self, message: FromShard) {
+        self.shard.outgoing().tell_controller(message);
     }
 
     /// Answers with one slice. The controller asks for the next, so other work goes on in between.
-    pub(super) fn collect(&mut self, ticket: u64, scope: Scope, now: Now) {
+    pub(super) fn collect(&mut self, correlation_id: u64, scope: Scope, now: Now) {
         let (mut topics, next) = self.shard.figures().slice(&scope);
         reporting::add_storage(&mut topics, &self.shard.figures(), &self.replica);
         let ages = scope.ages && !self.is_stalled();
@@ -24,12 +24,12 @@ impl ReplicatedShard {
         };
         let mut figures = Box::new(Figures { topics, rest });
         if !ages {
-            return self.tell(FromShard::Figures(ticket, figures));
+            return self.tell(FromShard::Figures(correlation_id, figures));
         }
         let log = self.replica.log().clone();
         self.start(async move {
             reporting::add_ages(&mut figures.topics, &log, now).await;
-            Done::Collected(ticket, figures)
+            Done::Collected(correlation_id, figures)
         });
     }
 
@@ -97,6 +97,6 @@ impl ReplicatedShard {
             held_bytes: self.disk.held_bytes(),
             disk_free_bytes: self.disk.free_bytes(),
         };
-        self.bulletins.send(status, || self.replica.seating(), now.ms(), self.shard.outgoing());
+        self.bulletins.send(status, || self.replica.group_status(), now.ms(), self.shard.outgoing());
     }
 }

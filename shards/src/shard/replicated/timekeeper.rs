@@ -2,9 +2,9 @@
 
 use mortarmq_storage::record::Batch;
 
-use crate::mail::internal::{ControllerMail, Envelope, FromShard};
-use crate::mail::relayed::Reply;
-use crate::mail::{Event, QueryAnswer, Stage, Taken, ToConnection};
+use crate::messages::internal::{ControllerMessage, Envelope, FromShard};
+use crate::messages::remote::Reply;
+use crate::messages::{Event, QueryAnswer, Stage, Taken, ToConnection};
 use crate::model::Now;
 use crate::model::clock::Reading;
 use crate::replica::Replica;
@@ -68,8 +68,8 @@ pub fn to_wall_time(envelope: &mut Envelope, ahead_us: i64) {
         batch.header.appended_us = batch.header.appended_us.saturating_add_signed(-ahead_us);
     };
     let answer = match envelope {
-        Envelope::Core(_, Event::Mail(_, mail)) | Envelope::Reply(_, Reply::Client(mail)) => {
-            return match mail {
+        Envelope::Core(_, Event::Message(_, message)) | Envelope::Reply(_, Reply::Client(message)) => {
+            return match message {
                 ToConnection::Delivered { runs, .. }
                 | ToConnection::Taken(Ok(Taken { runs, .. })) => {
                     runs.iter_mut().for_each(|run| shift(&mut run.batch))
@@ -81,8 +81,8 @@ pub fn to_wall_time(envelope: &mut Envelope, ahead_us: i64) {
                 _ => {}
             };
         }
-        Envelope::Controller(ControllerMail::Shard(_, FromShard::QueryResult(_, Ok(own))))
-        | Envelope::Reply(_, Reply::Overseer(FromShard::QueryResult(_, Ok(own)))) => own,
+        Envelope::Controller(ControllerMessage::Shard(_, FromShard::QueryResult(_, Ok(own))))
+        | Envelope::Reply(_, Reply::CatalogLeader(FromShard::QueryResult(_, Ok(own)))) => own,
         _ => return,
     };
     match answer {

@@ -1,6 +1,6 @@
 //! Puts scheduled messages in their buckets, and moves them on in time. Only a leader has any.
 //!
-//! Like a lane, it runs ahead of the log. A message's next copy and the record that drains its bucket
+//! Like a cursor, it runs ahead of the log. A message's next copy and the record that drains its bucket
 //! are in one entry, so that a crash can neither lose nor repeat it.
 
 mod fingerprints;
@@ -19,12 +19,12 @@ use super::cache::{Purpose, Read, ReadResult};
 use super::proposal::Proposal;
 use crate::content::envelope::Envelope;
 use crate::content::message::Messages;
-use crate::mail::QueryAnswer;
-use crate::model::{Now, Origin, PartitionId, Refusal, TopicId};
-use crate::state::{Bucket, ControlRecord, LaneKey, ShardState, Slot};
+use crate::messages::QueryAnswer;
+use crate::model::{Now, Origin, PartitionId, RequestError, TopicId};
+use crate::state::{Bucket, ControlRecord, CursorKey, ShardState, Slot};
 
 const READ_BYTES: usize = 256 << 10;
-/// How many topics move messages at once. They leave a read to the lanes.
+/// How many topics move messages at once. They leave a read to the cursors.
 const DRAINS_MAX: usize = 3;
 /// After a read that failed, the next waits this long.
 const RETRY_MS: u64 = 250;
@@ -34,13 +34,13 @@ pub struct Scheduler {
     wheels: FnvHashMap<TopicId, Wheel>,
     /// When each wheel has something to move, by the shard's clock.
     agenda: BTreeSet<(u64, TopicId)>,
-    /// The number of the last bucket, which has the era in its high bits.
+    /// The number of the last bucket, which has the leader epoch in its high bits.
     last_bucket: u64,
     drains: usize,
     step_downs: u64,
     searches: BTreeMap<u64, Search>,
-    /// The results of the searches that have ended, by ticket.
-    ended: Vec<(u64, Result<QueryAnswer, Refusal>)>,
+    /// The results of the searches that have ended, by correlation id.
+    ended: Vec<(u64, Result<QueryAnswer, RequestError>)>,
     fingerprints: Fingerprints,
     /// Empty between calls. It is kept for its memory.
     scratch: Vec<u8>,
@@ -66,7 +66,7 @@ impl Scheduler {
 
     /// The shard can commit from now on.
     pub fn start_serving(&mut self, state: &ShardState) {
-        self.last_bucket = self.last_bucket.max(state.era << 32);
+        self.last_bucket = self.last_bucket.max(state.leader_epoch << 32);
         for (&id, bucket) in state.schedule.buckets() {
             self.last_bucket = self.last_bucket.max(id.0 - PartitionId::of_bucket(0).0);
             self.wheels
@@ -78,12 +78,12 @@ impl Scheduler {
         }
     }
 
-    pub fn step_down(&mut self, refusal: Refusal) {
+    pub fn step_down(&mut self, error: RequestError) {
         (self.wheels, self.agenda) = Default::default();
         self.step_downs += 1;
         self.fingerprints.clear();
         let searches = std::mem::take(&mut self.searches);
-        self.ended.extend(searches.into_keys().map(|ticket| (ticket, Err(refusal))));
+        self.ended.extend(searches.into_keys().map(|correlation_id| (correlation_id, Err(error))));
     }
 
     /// Adds a message that a client has scheduled to the next entry.
@@ -223,7 +223,7 @@ impl Scheduler {
                 );
                 proposal.record(
                     purged.map(|group| {
-                        ControlRecord::Unwanted(LaneKey { partition, group }, sequence)
+                        ControlRecord::Unwanted(CursorKey { partition, group }, sequence)
                     }),
                 );
             }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BinaryHeap};
 
 use super::wheel::Wheel;
 use crate::content::envelope::Envelope;
-use crate::mail::{Query, QueryAnswer, Rank, Scheduled};
+use crate::messages::{Query, QueryAnswer, Rank, Scheduled};
 use crate::model::{PartitionId, ShardId, TopicId};
 use crate::state::Slot;
 

@@ -4,8 +4,8 @@ use super::search::Search;
 use super::{READ_BYTES, Scheduler};
 use crate::content::envelope::Envelope;
 use crate::content::message::Messages;
-use crate::mail::{Query, QueryAnswer};
-use crate::model::{Refusal, ShardId, TopicId};
+use crate::messages::{Query, QueryAnswer};
+use crate::model::{RequestError, ShardId, TopicId};
 use crate::shard::cache::{Purpose, Read, ReadResult};
 use crate::shard::proposal::Proposal;
 use crate::state::{ControlRecord, ShardState};
@@ -18,43 +18,43 @@ impl Scheduler {
     /// Begins to answer a query. The shard's clock is `ahead_us` past the wall clock.
     pub fn search(
         &mut self,
-        ticket: u64,
+        correlation_id: u64,
         topic: TopicId,
         query: Query,
         shard: ShardId,
         ahead_us: i64,
     ) {
         if self.searches.len() >= SEARCHES_MAX {
-            return self.ended.push((ticket, Err(Refusal::Busy)));
+            return self.ended.push((correlation_id, Err(RequestError::Busy)));
         }
         self.searches.insert(
-            ticket,
+            correlation_id,
             Search::new(topic, query, self.wheels.get(&topic), shard, ahead_us / 1000),
         );
     }
 
     /// The result of a search that has ended. It holds once all that is staged is committed.
-    pub fn poll_ended(&mut self) -> Option<(u64, Result<QueryAnswer, Refusal>)> {
+    pub fn poll_ended(&mut self) -> Option<(u64, Result<QueryAnswer, RequestError>)> {
         self.ended.pop()
     }
 
     pub(super) fn poll_search(&mut self, state: &ShardState) -> Option<Read> {
-        let tickets: Vec<_> = self.searches.keys().copied().take(READERS_MAX).collect();
+        let correlation_ids: Vec<_> = self.searches.keys().copied().take(READERS_MAX).collect();
         let mut has_ended = false;
-        for ticket in tickets {
-            if let Some(read) = self.next_read(ticket, state) {
+        for correlation_id in correlation_ids {
+            if let Some(read) = self.next_read(correlation_id, state) {
                 return Some(read);
-            } else if self.searches[&ticket].rests.is_empty() {
-                let search = self.searches.remove(&ticket).expect("it was just there");
-                self.ended.push((ticket, Ok(search.answer())));
+            } else if self.searches[&correlation_id].rests.is_empty() {
+                let search = self.searches.remove(&correlation_id).expect("it was just there");
+                self.ended.push((correlation_id, Ok(search.answer())));
                 has_ended = true;
             }
         }
         if has_ended { self.poll_search(state) } else { None }
     }
 
-    fn next_read(&mut self, ticket: u64, state: &ShardState) -> Option<Read> {
-        let search = self.searches.get_mut(&ticket).filter(|search| !search.is_reading)?;
+    fn next_read(&mut self, correlation_id: u64, state: &ShardState) -> Option<Read> {
+        let search = self.searches.get_mut(&correlation_id).filter(|search| !search.is_reading)?;
         while let Some((&(start_ms, id), &rest)) = search.rests.first_key_value() {
             let own =
                 self.wheels.get(&search.topic).and_then(|wheel| wheel.buckets.get(&rest.slot));
@@ -77,33 +77,33 @@ impl Scheduler {
             // Only what is committed can be read, and the commit brings it here again.
             search.is_reading = state.last_of(id) >= Some(from);
             let max_bytes = if is_known { 1 } else { 2 * READ_BYTES };
-            let read = Read { partition: id, from, max_bytes, purpose: Purpose::Search(ticket) };
+            let read = Read { partition: id, from, max_bytes, purpose: Purpose::Search(correlation_id) };
             return search.is_reading.then_some(read);
         }
         None
     }
 
     /// The topic of a search that is under way.
-    pub fn topic_searched(&self, ticket: u64) -> Option<TopicId> {
-        self.searches.get(&ticket).map(|search| search.topic)
+    pub fn topic_searched(&self, correlation_id: u64) -> Option<TopicId> {
+        self.searches.get(&correlation_id).map(|search| search.topic)
     }
 
     /// Takes what was read for a search. Without a proposal, one that cancels reads it again.
     pub fn searched(
         &mut self,
-        (ticket, read): (u64, Read),
+        (correlation_id, read): (u64, Read),
         result: ReadResult,
         proposal: Option<&mut Proposal>,
     ) {
-        let Some(search) = self.searches.get_mut(&ticket) else { return };
+        let Some(search) = self.searches.get_mut(&correlation_id) else { return };
         search.is_reading = false;
         let batches = match result {
             Ok(batches) => batches,
             Err(lost) => {
-                self.searches.remove(&ticket);
-                let refusal =
-                    lost.map_or(Refusal::Busy, |(first, last)| Refusal::Damaged(first, last));
-                return self.ended.push((ticket, Err(refusal)));
+                self.searches.remove(&correlation_id);
+                let error =
+                    lost.map_or(RequestError::Busy, |(first, last)| RequestError::Damaged(first, last));
+                return self.ended.push((correlation_id, Err(error)));
             }
         };
         let Some((&place, &rest)) = search.rests.first_key_value() else { return };

@@ -5,7 +5,7 @@ use mortarmq_storage::disk::SimDisk;
 
 use super::*;
 use crate::content::message::Messages;
-use crate::mail::{Extras, Op, Publish, Requests};
+use crate::messages::{Extras, Op, Publish, Requests};
 use crate::model::Origin;
 use crate::shard::fixtures::{CONNECTION, at, content, log_on};
 use crate::state::ControlRecord;
@@ -24,7 +24,7 @@ impl Rig {
             requests.ops.push(Op::Job(publish, Extras { delay_ms, id: None, ..Extras::default() }));
             requests.contents.extend(content);
         }
-        self.shard.handle(ShardMail::Client(ToShard::Requests(requests)));
+        self.shard.handle(ShardMessage::Client(ToShard::Requests(requests)));
         self.commit()
     }
 

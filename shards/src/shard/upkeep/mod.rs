@@ -15,7 +15,7 @@ use self::scrub::{Scrub, Step};
 use self::windows::WindowKeeper;
 use super::machine::Shard;
 use super::quota::Refinement;
-use crate::mail::internal::FromShard;
+use crate::messages::internal::FromShard;
 use crate::model::{Now, Policy, TICK_MS, TopicId};
 use crate::replica::{Background, Replica, Tasks};
 use crate::state::ControlRecord;
@@ -119,9 +119,9 @@ impl Upkeep {
         }
         if is_round
             && serves
-            && let Some(survey) = self.compactor.survey(shard, &log, &self.policy, now)
+            && let Some(leader_table) = self.compactor.leader_table(shard, &log, &self.policy, now)
         {
-            self.tasks.push(self.background.run(async { Done::Compacted(survey.await) }));
+            self.tasks.push(self.background.run(async { Done::Compacted(leader_table.await) }));
         }
         if is_round
             && !self.refining
@@ -230,7 +230,7 @@ impl Upkeep {
     }
 }
 
-/// The shard's era and its last command. If either changes during a read, the limits that the read went
+/// The shard's leader epoch and its last command. If either changes during a read, the limits that the read went
 /// by may have been lifted, so its result must drop no message.
 fn basis(shard: &Shard) -> (Option<u64>, u64) {
     (shard.serving(), shard.state().serial)

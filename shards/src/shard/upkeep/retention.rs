@@ -6,7 +6,7 @@ use mortarmq_storage::{Log, Result};
 use crate::model::{Now, PartitionId, Policy};
 use crate::shard::default_limits;
 use crate::shard::pieces::Pieces;
-use crate::state::{ControlRecord, LaneKey, ShardState};
+use crate::state::{ControlRecord, CursorKey, ShardState};
 
 /// Trims the settled messages that are past their retention.
 pub fn trims(state: &ShardState, log: &Log, policy: &Policy, now: Now) -> Vec<ControlRecord> {
@@ -72,10 +72,10 @@ pub fn expiries(
         for partition in state.partitions_of(known.topic) {
             let own = &state.partitions[&partition];
             let floor =
-                own.groups.get(&group).map(|ledger| ledger.floor).filter(|floor| *floor < own.last);
+                own.groups.get(&group).map(|ack_state| ack_state.floor).filter(|floor| *floor < own.last);
             aging.extend(floor.map(|floor| {
                 (
-                    LaneKey { partition, group },
+                    CursorKey { partition, group },
                     floor,
                     Pieces::of(partition, state, log).before(before(now, age_ms), now.unix_us),
                 )
@@ -94,9 +94,9 @@ pub fn expiries(
             }
             records.extend((through > trimmed).then_some(ControlRecord::Expire(id, through)));
         }
-        for (lane, floor, old) in aging {
+        for (cursor, floor, old) in aging {
             let through = old.await?.last;
-            records.extend((through > floor).then_some(ControlRecord::Outlived(lane, through)));
+            records.extend((through > floor).then_some(ControlRecord::Outlived(cursor, through)));
         }
         Ok(records)
     })
@@ -124,7 +124,7 @@ mod tests {
     use futures_lite::future::block_on;
 
     use super::*;
-    use crate::shard::fixtures::{LANE, PARTITION, TOPIC, at, log_of, state};
+    use crate::shard::fixtures::{CURSOR, PARTITION, TOPIC, at, log_of, state};
 
     const POLICY_MS: u64 = 60_000;
 
@@ -132,7 +132,7 @@ mod tests {
     fn stored() -> (ShardState, Log, Policy) {
         let mut state = state();
         let log = log_of(&mut state, &[0, 100_000, 200_000]);
-        state.apply(ControlRecord::Acked(LANE, vec![(1, 1)]), &mut Vec::new());
+        state.apply(ControlRecord::Acked(CURSOR, vec![(1, 1)]), &mut Vec::new());
         let (retention_ms, dedup_retention_ms) = (POLICY_MS, POLICY_MS);
         (state, log, Policy { retention_ms, dedup_retention_ms, ..Policy::default() })
     }

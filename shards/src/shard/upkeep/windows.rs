@@ -14,7 +14,7 @@ const WINDOWS_MAX: u64 = 32 << 10;
 const BYTES_MAX: u64 = 4 << 20;
 const WARNING_MS: u64 = 600_000;
 /// Kafka remembers a producer for a day, and its clients' retries rely on that.
-const SERIES_RETENTION_MS: u64 = 86_400_000;
+const PRODUCER_STATE_RETENTION_MS: u64 = 86_400_000;
 
 pub struct WindowKeeper {
     pub budget_bytes: u64,
@@ -79,7 +79,7 @@ impl WindowKeeper {
                     || scheduling.has_silent(before_ms, producers)
             });
         let native = has_silent.then_some(ControlRecord::ForgetProducers(before_ms));
-        let kafka = self.series_cutoff(state, before_ms, now).map(ControlRecord::ForgetSeries);
+        let kafka = self.series_cutoff(state, before_ms, now).map(ControlRecord::ForgetProducerStates);
         native.into_iter().chain(kafka).collect()
     }
 
@@ -87,10 +87,10 @@ impl WindowKeeper {
     /// since `silent_ms` make way for new ones, oldest first, before the budget is spent.
     fn series_cutoff(&mut self, state: &ShardState, silent_ms: u64, now: Now) -> Option<u64> {
         let written = || {
-            let all = state.partitions.values().flat_map(|partition| partition.series.values());
-            all.map(|series| series.written_ms).filter(|ms| *ms < silent_ms)
+            let all = state.partitions.values().flat_map(|partition| partition.producer_states.values());
+            all.map(|producer_states| producer_states.written_ms).filter(|ms| *ms < silent_ms)
         };
-        let expired_ms = silent_ms.min(now.unix_ms().saturating_sub(SERIES_RETENTION_MS));
+        let expired_ms = silent_ms.min(now.unix_ms().saturating_sub(PRODUCER_STATE_RETENTION_MS));
         let expired = written().filter(|ms| *ms < expired_ms).count();
         let excess = state.producers.excess(self.budget_bytes / 4 * 3) as usize;
         let mut silent: Vec<_> = if excess > expired { written().collect() } else { Vec::new() };
@@ -122,24 +122,24 @@ impl WindowKeeper {
 mod tests {
     use super::*;
     use crate::shard::fixtures::{PARTITION, at, log_of, state};
-    use crate::state::Series;
+    use crate::state::ProducerState;
 
     const MINUTE_MS: u64 = 60_000;
 
     /// How many of Kafka's producers are left at a time, of 100 that wrote a minute apart.
-    fn series_left(room: u64, now_ms: u64) -> usize {
+    fn producer_states_left(room: u64, now_ms: u64) -> usize {
         let mut state = state();
         let partition = state.partitions.get_mut(&PARTITION).unwrap();
         for id in 0..100 {
             let written_ms = at(id * MINUTE_MS).unix_ms();
-            partition.series.insert(id as i64, Series { written_ms, ..Series::default() });
+            partition.producer_states.insert(id as i64, ProducerState { written_ms, ..ProducerState::default() });
         }
         state.producers = partition.footprint();
         let mut keeper = WindowKeeper::new(room * 184);
         for record in keeper.forget_silent(&state, &Policy::default(), at(now_ms)) {
             state.apply(record, &mut Vec::new());
         }
-        let left = &state.partitions[&PARTITION].series;
+        let left = &state.partitions[&PARTITION].producer_states;
         assert!(left.keys().copied().eq(100 - left.len() as i64..100), "the oldest go first");
         left.len()
     }
@@ -157,13 +157,13 @@ mod tests {
 
     #[test]
     fn kafkas_producers_are_remembered_for_a_day() {
-        assert_eq!(series_left(1000, SERIES_RETENTION_MS), 100);
-        assert_eq!(series_left(1000, SERIES_RETENTION_MS + 10 * MINUTE_MS), 90);
+        assert_eq!(producer_states_left(1000, PRODUCER_STATE_RETENTION_MS), 100);
+        assert_eq!(producer_states_left(1000, PRODUCER_STATE_RETENTION_MS + 10 * MINUTE_MS), 90);
     }
 
     #[test]
     fn they_make_way_when_memory_is_short_but_not_within_the_dedup_retention() {
-        assert_eq!(series_left(100, 100 * MINUTE_MS), 75);
-        assert_eq!(series_left(4, 100 * MINUTE_MS), 15);
+        assert_eq!(producer_states_left(100, 100 * MINUTE_MS), 75);
+        assert_eq!(producer_states_left(4, 100 * MINUTE_MS), 15);
     }
 }

@@ -1,23 +1,23 @@
 //! The bytes of format 3. Most records have those that they had in format 2.
 
-use super::{BOOTSTRAPPED, LANE, READING, TOPIC, catalog, pins, state};
+use super::{BOOTSTRAPPED, CURSOR, READING, TOPIC, catalog, pins, state};
 use crate::content::envelope::Envelope;
 use crate::content::message::Content;
 use crate::content::sparse::{SparseWriter, Survivor};
-use crate::content::sqs::Annex;
+use crate::content::sqs::Extension;
 use crate::model::{
-    Bookmark, DedupId, Digest, GroupId, GroupName, Lead, Member, MemberPhase, Members, Origin,
-    PartitionId, Place, Scale, Seats, ShardId, Start, Tier,
+    CommittedOffset, DedupId, Heartbeat, GroupId, GroupName, Lead, Member, MemberPhase, Members, Origin,
+    PartitionId, ReplicaAssignment, Scale, Configuration, ShardId, Start, Tier,
 };
 use crate::state::catalog::{Catalog, Edit};
 use crate::state::{
-    Bucket, Command, ControlRecord, Layer, ScheduledSeqs, Series, ShardState, Slot, Step,
+    Bucket, Command, ControlRecord, Layer, ScheduledSeqs, ProducerState, ShardState, Slot, Step,
 };
-use crate::stored::backup::{Image, LogImage, Manifest, Part, Stretch};
+use crate::stored::backup::{ClusterSnapshot, LogSnapshot, Manifest, Part, Stretch};
 use crate::stored::encode;
 use crate::stored::hello::Lineage;
 use crate::stored::peer::{PeerMessage, Progress};
-use crate::stored::stamp::{Fate, Stamp};
+use crate::stored::superblock::{Fate, Superblock};
 use mortarmq_storage::Range;
 use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId, batches};
 
@@ -27,10 +27,10 @@ fn the_bytes_of_jobs_and_clocks_are_pinned() {
     pins(&encode(&clock), "0b03 8080808080808002 d704");
     let (bucket, slot) = (PartitionId::of_bucket(5), Slot { depth: 1, number: 300 });
     let records = [
-        ControlRecord::Detail(LANE, 20, "d".into()),
-        ControlRecord::ShortenWindows(LANE.partition, 0),
+        ControlRecord::Detail(CURSOR, 20, "d".into()),
+        ControlRecord::ShortenWindows(CURSOR.partition, 0),
         ControlRecord::OpenBucket(bucket, TOPIC, slot),
-        ControlRecord::Remembered(LANE.partition, 300, vec![(DedupId([7; 16]), 2)]),
+        ControlRecord::Remembered(CURSOR.partition, 300, vec![(DedupId([7; 16]), 2)]),
         ControlRecord::ForgetIds(TOPIC, 3),
         ControlRecord::Drained(bucket, 1),
         ControlRecord::Cancelled(bucket, vec![2]),
@@ -43,7 +43,7 @@ fn the_bytes_of_jobs_and_clocks_are_pinned() {
     );
     let (mut sample, mut payload) =
         (ShardState { partitions: Default::default(), ..state() }, PayloadWriter::default());
-    sample.partitions.insert(LANE.partition, state().partitions[&LANE.partition].clone());
+    sample.partitions.insert(CURSOR.partition, state().partitions[&CURSOR.partition].clone());
     let (first, last) = records.split_at(5);
     for record in [clock].iter().chain(first) {
         sample.apply(record.clone(), &mut Vec::new());
@@ -83,26 +83,26 @@ fn the_bytes_of_jobs_and_clocks_are_pinned() {
 
 #[test]
 fn the_bytes_of_queues_are_pinned() {
-    let (inlet, dlq) = (GroupId(9), LANE.partition.dlq());
+    let (dlq_subscription, dlq) = (GroupId(9), CURSOR.partition.dlq());
     let create = Command::CreateGroup {
         topic: dlq.topic(),
-        group: inlet,
+        group: dlq_subscription,
         name: "i".into(),
         start: Start::Offered,
     };
     let records = [
         ControlRecord::Command(101, create),
-        ControlRecord::Offered(dlq, 1, Some(inlet)),
-        ControlRecord::Outlived(LANE, 3),
-        ControlRecord::Unwanted(LANE, 4),
-        ControlRecord::Command(103, Command::PurgeGroup(LANE.group)),
+        ControlRecord::Offered(dlq, 1, Some(dlq_subscription)),
+        ControlRecord::Outlived(CURSOR, 3),
+        ControlRecord::Unwanted(CURSOR, 4),
+        ControlRecord::Command(103, Command::PurgeGroup(CURSOR.group)),
     ];
     pins(&encode(&records), "0165020209016903 148040010109 1580200203 1680200204 01670c02");
-    let notes = Edit::GroupNotes(TOPIC, LANE.group, [("a".into(), "b".into())].into());
-    pins(&encode(&(&notes, Start::Floor)), "08 01 02 01 0161 0162 02");
+    let properties = Edit::GroupProperties(TOPIC, CURSOR.group, [("a".into(), "b".into())].into());
+    pins(&encode(&(&properties, Start::Floor)), "08 01 02 01 0161 0162 02");
     let attributes = vec![("n".into(), "t".into(), Some("v".into()))];
-    let annex = Annex { sent_ns: Some(300), dedup_id: Some("d".into()), trace: None, attributes };
-    pins(&annex.encode(), "0002 01ac02 010164 00 01 016e 0174 010176");
+    let extension = Extension { sent_ns: Some(300), dedup_id: Some("d".into()), trace: None, attributes };
+    pins(&extension.encode(), "0002 01ac02 010164 00 01 016e 0174 010176");
     let mut envelope = Vec::new();
     Envelope { partition: 0, due_ms: 1, is_idempotent: false, serial: 300, content: b"" }
         .encode(&mut envelope);
@@ -114,50 +114,50 @@ fn the_bytes_of_queues_are_pinned() {
     sample.schedule.insert(PartitionId::of_bucket(1), bucket);
     records.into_iter().for_each(|record| _ = sample.apply(record, &mut Vec::new()));
     assert!(
-        sample.partitions[&dlq].has_inlets() && sample.schedule.count_for(TOPIC, LANE.group) == 0
+        sample.partitions[&dlq].has_dlq_subscriptions() && sample.schedule.count_for(TOPIC, CURSOR.group) == 0
     );
     assert_eq!(ShardState::decode(&sample.encode()), Some(sample));
     let mut sample = catalog();
-    sample.edit(notes);
+    sample.edit(properties);
     assert_eq!(Catalog::decode(&sample.encode()), Some(sample));
 }
 
 #[test]
 fn the_bytes_of_kafka_are_pinned() {
-    let bookmark = Bookmark { offset: 300, epoch: -1, metadata: "m".into() };
-    let commit = ControlRecord::Committed(LANE, Some(bookmark));
+    let committed_offset = CommittedOffset { offset: 300, epoch: -1, metadata: "m".into() };
+    let commit = ControlRecord::Committed(CURSOR, Some(committed_offset));
     pins(&encode(&commit), "13 802002 01 d804 01 016d");
-    let notes = Edit::Notes(TOPIC, [("a".into(), "b".into())].into());
-    pins(&encode(&Edit::All(vec![notes.clone()])), "05 01 06 01 01 0161 0162");
+    let properties = Edit::Properties(TOPIC, [("a".into(), "b".into())].into());
+    pins(&encode(&Edit::All(vec![properties.clone()])), "05 01 06 01 01 0161 0162");
     pins(
         &encode(&[PeerMessage::Advertised("a".into()), PeerMessage::Wanted("t".into())]),
         "090161 0a0174",
     );
-    let series = Series { epoch: 1, written_ms: 300, batches: vec![(2, 3, 4)] };
-    pins(&encode(&series), "02 ac02 01 040304");
+    let producer_states = ProducerState { epoch: 1, written_ms: 300, batches: vec![(2, 3, 4)] };
+    pins(&encode(&producer_states), "02 ac02 01 040304");
     let mut content = Vec::new();
-    Content { annex: b"a", ..Content::new(b"k", b"", b"v") }.encode(&mut content);
+    Content { extension: b"a", ..Content::new(b"k", b"", b"v") }.encode(&mut content);
     pins(&content, "05 00 0161 016b 76");
 
     let mut sample = state();
     sample.apply(commit, &mut Vec::new());
-    let partition = sample.partitions.get_mut(&LANE.partition).unwrap();
-    (partition.series, partition.time_lead_ms) = ([(5, series)].into(), 6);
+    let partition = sample.partitions.get_mut(&CURSOR.partition).unwrap();
+    (partition.producer_states, partition.time_lead_ms) = ([(5, producer_states)].into(), 6);
     sample.producers.windows += 1;
     assert_eq!(ShardState::decode(&sample.encode()), Some(sample));
     let mut sample = catalog();
-    sample.edit(notes);
+    sample.edit(properties);
     assert_eq!(Catalog::decode(&sample.encode()), Some(sample));
 }
 
 #[test]
 fn the_bytes_of_members_and_backups_are_pinned() {
-    let seats = Seats { revision: 3, voters: [1, 2].into(), learners: [4].into() };
-    pins(&seats.payload(), "01 07000000 40 03 020102 0104");
+    let configuration = Configuration { revision: 3, voters: [1, 2].into(), learners: [4].into() };
+    pins(&configuration.payload(), "01 07000000 40 03 020102 0104");
     for record in
-        [encode(&Edit::Seats(seats.clone())), encode(&ControlRecord::Seats(seats.clone()))]
+        [encode(&Edit::Configuration(configuration.clone())), encode(&ControlRecord::Configuration(configuration.clone()))]
     {
-        assert_eq!(record, seats.payload()[5..]);
+        assert_eq!(record, configuration.payload()[5..]);
     }
     let (peer, client, zone) = (Some("p".into()), "c".into(), Some("z".into()));
     let member =
@@ -177,29 +177,29 @@ fn the_bytes_of_members_and_backups_are_pinned() {
         is_repairing: false,
         held_bytes: 300,
         lacks_join: true,
-        founded: 4,
+        bootstrapped: 4,
     };
     pins(&encode(&PeerMessage::Progress(progress)), "0b 01 00 ac02 01 04");
 
     let lineage = Lineage { members: Some(Members::default()), former_clusters: vec![7] };
     let (is_forced, fate) = (true, Some(Fate::Superseded(5)));
-    let stamp = Stamp { lineage, is_forced, fate, ..Stamp::new(2, vec![2], BOOTSTRAPPED) };
-    assert!(stamp.encode().ends_with(",\"later\":\"0100000000000000000000010701010205\"}\n"));
-    assert_eq!(Stamp::decode(stamp.encode().as_bytes()), Ok(Some(stamp)));
-    let sample = Catalog { members: Some(members), seats: Some(seats), ..catalog() };
+    let superblock = Superblock { lineage, is_forced, fate, ..Superblock::new(2, vec![2], BOOTSTRAPPED) };
+    assert!(superblock.encode().ends_with(",\"later\":\"0100000000000000000000010701010205\"}\n"));
+    assert_eq!(Superblock::decode(superblock.encode().as_bytes()), Ok(Some(superblock)));
+    let sample = Catalog { members: Some(members), configuration: Some(configuration), ..catalog() };
     assert_eq!(Catalog::decode(&sample.encode()), Some(sample));
 
     let range = Range { stream: StreamId(3), first: 4, last: 5 };
-    let log = LogImage { index: 1, term: 2, ranges: vec![range], bytes: 6, state: "s".into() };
-    let image =
-        Image { cluster_id: 7, unix_ms: 8, catalog: LogImage::default(), shards: vec![log] };
+    let log = LogSnapshot { index: 1, term: 2, ranges: vec![range], bytes: 6, state: "s".into() };
+    let snapshot =
+        ClusterSnapshot { cluster_id: 7, unix_ms: 8, catalog: LogSnapshot::default(), shards: vec![log] };
     let part = Part {
         number: 9,
         shard: ShardId(0),
         bytes: 10,
         stretches: vec![Stretch { range, last_us: 11, last_crc: 12 }],
     };
-    let manifest = Manifest { image, parts: vec![part] };
+    let manifest = Manifest { snapshot, parts: vec![part] };
     pins(
         &manifest.encode()[12..],
         "03000000 0708 0000000000 01 0102 01030405 06 0173 01 09000a 01 030405 0b0c",
@@ -210,7 +210,7 @@ fn the_bytes_of_members_and_backups_are_pinned() {
 #[test]
 fn the_bytes_of_compaction_are_pinned() {
     let layer = Layer { id: PartitionId::of_layer(1), last: 1, tombstone_ms: Some(300) };
-    let step = Step { partition: LANE.partition, layer, end: 2, removed: vec![(1, 0)] };
+    let step = Step { partition: CURSOR.partition, layer, end: 2, removed: vec![(1, 0)] };
     let record = ControlRecord::Compacted(step);
     pins(&encode(&record), "17 8020 818080808080808040 01 01ac02 02 01 0100");
 
@@ -233,16 +233,16 @@ fn the_bytes_of_compaction_are_pinned() {
 fn the_bytes_of_spread_clusters_are_pinned() {
     let scale = Scale { replicas: Some(3), spreads_leaders: true, shards: 4, move_rate: Some(5) };
     pins(&encode(&scale), "0103 01 04 0105");
-    let place = Place {
+    let assignment = ReplicaAssignment {
         revision: 2,
-        seats: [(1, MemberPhase::Leaving)].into(),
+        phases: [(1, MemberPhase::Leaving)].into(),
         retired: [3].into(),
         leader: Some(1),
     };
-    pins(&encode(&place), "02 010102 0103 0101");
-    pins(&encode(&[PeerMessage::Queued { serial: 7 }, PeerMessage::Mail]), "0d07 0e");
-    let leads = vec![(GroupName::Shard(ShardId(4)), Lead { node_id: 1, era: 2, tier: Tier::Soft })];
-    let digest =
-        Digest { leads, ready: [GroupName::Catalog].into(), sees_all: true, ..Digest::default() };
-    pins(&encode(&PeerMessage::Digest(digest)), "0c 01 0104 010201 0100 00 01");
+    pins(&encode(&assignment), "02 010102 0103 0101");
+    pins(&encode(&[PeerMessage::Queued { serial: 7 }, PeerMessage::Message]), "0d07 0e");
+    let leads = vec![(GroupName::Shard(ShardId(4)), Lead { node_id: 1, leader_epoch: 2, tier: Tier::Soft })];
+    let heartbeat =
+        Heartbeat { leads, ready: [GroupName::Catalog].into(), sees_all: true, ..Heartbeat::default() };
+    pins(&encode(&PeerMessage::Heartbeat(heartbeat)), "0c 01 0104 010201 0100 00 01");
 }

@@ -10,7 +10,7 @@ use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId, batches};
 use raft::eraftpb::{Entry, Message, MessageType};
 
 use super::peer::{Packet, PeerMessage, RaftMessage, Room, Want};
-use super::stamp::Stamp;
+use super::superblock::Superblock;
 use super::{decode, encode};
 use crate::content::message::Content;
 use crate::model::bootstrap::{Identity, Phase};
@@ -20,11 +20,11 @@ use crate::model::{
     TopicId, TopicLimits, Tries,
 };
 use crate::state::catalog::{Catalog, Edit};
-use crate::state::{Command, ControlRecord, LaneKey, ShardState};
+use crate::state::{Command, ControlRecord, CursorKey, ShardState};
 
 const TOPIC: TopicId = TopicId(1);
 const GROUP: GroupId = GroupId(2);
-const LANE: LaneKey = LaneKey { partition: PartitionId(4096), group: GROUP };
+const CURSOR: CursorKey = CursorKey { partition: PartitionId(4096), group: GROUP };
 const BOOTSTRAPPED: Phase = Phase::Bootstrapped(Identity { cluster_id: 700, shards: 300 });
 const READING: Reading = Reading { time_us: 1 << 50, ahead_us: -300 };
 
@@ -70,22 +70,22 @@ fn records() -> Vec<ControlRecord> {
     use Failure::{Disconnect, Lease, Nack, Poison, Terminal};
     let tried = |(sequence, dead_letter)| {
         ControlRecord::Tried(
-            LANE,
+            CURSOR,
             sequence,
             Tries { attempts: 300, losses: 200, at_ms: 7, dead_letter },
         )
     };
     let failures = [None, Some(Nack), Some(Terminal), Some(Poison), Some(Lease), Some(Disconnect)];
     let mut records = vec![
-        ControlRecord::Era(300),
-        ControlRecord::Acked(LANE, vec![(1, 2), (9, 1)]),
-        ControlRecord::DeadLettered(LANE, 12),
-        ControlRecord::Discarded(LANE, 14),
-        ControlRecord::Expire(LANE.partition, 1),
-        ControlRecord::Trim(LANE.partition, 2),
-        ControlRecord::Abandon(LANE.partition, 16, 17),
+        ControlRecord::LeaderEpoch(300),
+        ControlRecord::Acked(CURSOR, vec![(1, 2), (9, 1)]),
+        ControlRecord::DeadLettered(CURSOR, 12),
+        ControlRecord::Discarded(CURSOR, 14),
+        ControlRecord::Expire(CURSOR.partition, 1),
+        ControlRecord::Trim(CURSOR.partition, 2),
+        ControlRecord::Abandon(CURSOR.partition, 16, 17),
         ControlRecord::ForgetWindows(5),
-        ControlRecord::Redriven { letter: 6, lane: LANE, sequence: 19 },
+        ControlRecord::Redriven { letter: 6, cursor: CURSOR, sequence: 19 },
     ];
     records.extend((20..).zip(failures).map(tried));
     records
@@ -193,13 +193,13 @@ fn everything_is_read_as_it_was_written() {
 fn an_unknown_variant_field_or_format_is_refused() {
     assert_eq!(decode::<ControlRecord>(&[99, 0]), None);
     assert_eq!(
-        decode::<ControlRecord>(&[&encode(&ControlRecord::Era(1))[..], &[0]].concat()),
+        decode::<ControlRecord>(&[&encode(&ControlRecord::LeaderEpoch(1))[..], &[0]].concat()),
         None
     );
     let mut newer = state().encode().to_vec();
     newer[2] += 1;
     assert_eq!(ShardState::decode(&newer), None);
     assert_eq!(Catalog::decode(&[&catalog().encode()[..], &[0]].concat()), None);
-    let stamp = Stamp { format: 99, ..Stamp::new(2, vec![2], BOOTSTRAPPED) };
-    assert_eq!(Stamp::decode(stamp.encode().as_bytes()), Err(99));
+    let superblock = Superblock { format: 99, ..Superblock::new(2, vec![2], BOOTSTRAPPED) };
+    assert_eq!(Superblock::decode(superblock.encode().as_bytes()), Err(99));
 }

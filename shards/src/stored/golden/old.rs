@@ -1,13 +1,13 @@
 //! What formats 1 and 2 stored is read as the same values. These bytes must never change.
 
-use super::{BOOTSTRAPPED, LANE, TOPIC, batch, catalog, commands, edits, pins, records, state};
+use super::{BOOTSTRAPPED, CURSOR, TOPIC, batch, catalog, commands, edits, pins, records, state};
 use crate::model::{
     Cleanup, GroupId, GroupRules, Lags, PartitionId, ShardId, TopicLimits, WhenFull,
 };
 use crate::state::catalog::{Catalog, Edit};
 use crate::state::{Command, ShardState};
 use crate::stored::decode;
-use crate::stored::stamp::Stamp;
+use crate::stored::superblock::Superblock;
 
 const CATALOG_1: &str =
     "020101ad02017401c80105010101020103000202ae0205742e646c7101c80105000000000201740105742e64
@@ -61,9 +61,9 @@ fn format_1_is_read() {
     );
     assert_eq!(decode(&stored).map(replayed), Some(replayed(edits())));
     assert_eq!(Catalog::decode(&bytes(CATALOG_1)), Some(catalog()));
-    let stamp = br#"MORTNODE 1 5eab5d0e {"node_id":2,"voters":[1,2],"phase":{"Formed":{"cluster_id":700,"shards":300}}}"#;
-    let expected = Stamp { format: 1, ..Stamp::new(2, vec![1, 2], BOOTSTRAPPED) };
-    assert_eq!(Stamp::decode(stamp), Ok(Some(expected)));
+    let superblock = br#"MORTNODE 1 5eab5d0e {"node_id":2,"voters":[1,2],"phase":{"Formed":{"cluster_id":700,"shards":300}}}"#;
+    let expected = Superblock { format: 1, ..Superblock::new(2, vec![1, 2], BOOTSTRAPPED) };
+    assert_eq!(Superblock::decode(superblock), Ok(Some(expected)));
 }
 
 #[test]
@@ -75,7 +75,7 @@ fn the_commands_of_format_2_are_read() {
     for (stored, command) in [
         ("09 02", Command::Noop),
         ("0a 01 000000 000000 02 01 0102 00", Command::ConfigureTopic(TOPIC, limits)),
-        ("0b 02 0000000000 000000 01ac02 0109", Command::ConfigureGroup(LANE.group, rules)),
+        ("0b 02 0000000000 000000 01ac02 0109", Command::ConfigureGroup(CURSOR.group, rules)),
     ] {
         assert_eq!(decode(&bytes(stored)), Some(command));
     }
@@ -109,13 +109,13 @@ fn a_shard_of_format_2_is_read() {
          02070707070707070707070707070707070201802002011401640000000000000000",
     );
     let state = ShardState::decode(&stored).unwrap();
-    let partition = &state.partitions[&LANE.partition];
+    let partition = &state.partitions[&CURSOR.partition];
     assert_eq!(state.topics[&TOPIC].limits.when_full, WhenFull::Refuse);
-    assert_eq!(state.groups[&LANE.group].rules.max_backoff_ms, Some(300));
+    assert_eq!(state.groups[&CURSOR.group].rules.max_backoff_ms, Some(300));
     assert_eq!(state.clock.last, super::READING);
     assert_eq!(state.schedule.get(PartitionId::of_bucket(5)).unwrap().count(), 1);
     assert_eq!(state.ids.count(), 1);
     assert_eq!((partition.last, partition.highest_seq(7)), (30, Some(405)));
-    assert_eq!(partition.groups[&LANE.group].details[&20], "d");
+    assert_eq!(partition.groups[&CURSOR.group].details[&20], "d");
     assert_eq!(ShardState::decode(&state.encode()), Some(state));
 }

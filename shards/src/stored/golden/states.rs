@@ -1,7 +1,7 @@
 //! The bytes that format 3 has changed or added: the states, some records, and what nodes send.
 
-use super::{BOOTSTRAPPED, GROUP, LANE, TOPIC, catalog, commands, frames, packets, pins, state};
-use crate::model::{Bookmark, Keys, ShardId};
+use super::{BOOTSTRAPPED, GROUP, CURSOR, TOPIC, catalog, commands, frames, packets, pins, state};
+use crate::model::{CommittedOffset, Keys, ShardId};
 use crate::state::catalog::{Edit, GroupKey};
 use crate::state::{Command, ControlRecord, GroupReading};
 use crate::stored::encode;
@@ -48,19 +48,19 @@ fn the_bytes_of_the_records_are_pinned() {
         Command::ExtendDlq { topic: TOPIC, numbers: vec![3], total: 4 },
     ];
     pins(&encode(&commands), "0f10010111021202130114011501010304");
-    let bookmark = Bookmark { offset: 3, epoch: 4, metadata: "m".into() };
+    let committed_offset = CommittedOffset { offset: 3, epoch: 4, metadata: "m".into() };
     let reading = GroupReading { start: Some(5), skipped: vec![(6, 7)] };
     let records = [
         ControlRecord::Used(TOPIC),
-        ControlRecord::Lettered(LANE, 3, 4),
-        ControlRecord::LetterWithdrawn(LANE, 3),
+        ControlRecord::Lettered(CURSOR, 3, 4),
+        ControlRecord::LetterWithdrawn(CURSOR, 3),
         ControlRecord::ForgetProducers(3),
-        ControlRecord::ForgetSeries(3),
+        ControlRecord::ForgetProducerStates(3),
         ControlRecord::NewTimeline(3),
-        ControlRecord::CommittedReading(LANE, bookmark, reading),
+        ControlRecord::CommittedReading(CURSOR, committed_offset, reading),
         ControlRecord::KeepUnread,
-        ControlRecord::Misplaced(LANE.partition, 3),
-        ControlRecord::Began(LANE, 3),
+        ControlRecord::Misplaced(CURSOR.partition, 3),
+        ControlRecord::Began(CURSOR, 3),
     ];
     pins(
         &encode(&records),

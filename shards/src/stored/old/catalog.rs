@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::head_and_tail;
 use super::settings::{Limits, Rules, Tails};
 use crate::model::{
-    GroupId, Members, Notes, Route, Seats, ShardId, TopicId, TopicLimits, WhenFull,
+    GroupId, Members, Properties, Route, Configuration, ShardId, TopicId, TopicLimits, WhenFull,
 };
 use crate::state::Command;
 use crate::state::catalog::{self, Catalog, CommandQueue, Edit, Group};
@@ -35,26 +35,26 @@ struct Topic {
 struct Tail {
     settings: Tails,
     /// Those of a topic, and those of its groups.
-    notes: BTreeMap<TopicId, (Notes, BTreeMap<GroupId, Notes>)>,
+    properties: BTreeMap<TopicId, (Properties, BTreeMap<GroupId, Properties>)>,
     members: Option<Members>,
-    seats: Option<Seats>,
+    configuration: Option<Configuration>,
 }
 
 pub fn catalog(bytes: &[u8]) -> Option<Catalog> {
-    let (head, Tail { settings, mut notes, members, seats }) = head_and_tail(bytes)?;
+    let (head, Tail { settings, mut properties, members, configuration }) = head_and_tail(bytes)?;
     let Head { topics, names, wire_ids, last_dlq, last_group, queues } = head;
     let topics = topics.into_iter().map(|(id, Topic { route, created_epoch, limits, groups })| {
         let group = |(name, (id, rules))| (name, Group { id, rules: settings.rules(id, rules) });
         let (limits, groups) =
             (settings.limits(id, limits), groups.into_iter().map(group).collect());
-        let (notes, group_notes) = notes.remove(&id).unwrap_or_default();
+        let (properties, group_properties) = properties.remove(&id).unwrap_or_default();
         (
             id,
             catalog::Topic {
                 limits,
-                notes,
+                properties,
                 groups,
-                group_notes,
+                group_properties,
                 sources: id.is_dlq().into(),
                 ..catalog::Topic::new(route, created_epoch)
             },
@@ -77,7 +77,7 @@ pub fn catalog(bytes: &[u8]) -> Option<Catalog> {
         queues,
         timelines: Default::default(),
         members,
-        seats,
+        configuration,
         deleted,
     })
 }

@@ -11,14 +11,14 @@ use super::settings::{Limits, Rules, Tails};
 use super::window::Producers;
 use crate::model::clock::Readings;
 use crate::model::report::Counters;
-use crate::model::{Bookmark, GroupId, PartitionId, Seats, TopicId, Tries};
+use crate::model::{CommittedOffset, GroupId, PartitionId, Configuration, TopicId, Tries};
 use crate::state::{
-    self, Bucket, Command, DedupIds, LaneKey, Layers, Purge, Ranges, Schedule, Series, ShardState,
+    self, Bucket, Command, DedupIds, CursorKey, Layers, Purge, Ranges, Schedule, ProducerState, ShardState,
 };
 
 #[derive(Deserialize)]
 struct Head {
-    era: u64,
+    leader_epoch: u64,
     serial: u64,
     topics: BTreeMap<TopicId, Topic>,
     groups: BTreeMap<GroupId, Group>,
@@ -47,7 +47,7 @@ struct Partition {
     ack_floor: u64,
     counters: [u64; 6],
     producers: Producers,
-    groups: BTreeMap<GroupId, Ledger>,
+    groups: BTreeMap<GroupId, AckState>,
     dead_lettered: RoaringTreemap,
     dropped: RoaringTreemap,
     orphaned: Ranges,
@@ -57,7 +57,7 @@ struct Partition {
 }
 
 #[derive(Deserialize)]
-struct Ledger {
+struct AckState {
     start: u64,
     floor: u64,
     settled: Ranges,
@@ -73,12 +73,12 @@ struct Tail {
     buckets: BTreeMap<PartitionId, Bucket>,
     scheduling: BTreeMap<PartitionId, Producers>,
     ids: DedupIds,
-    details: BTreeMap<LaneKey, BTreeMap<u64, Bytes>>,
+    details: BTreeMap<CursorKey, BTreeMap<u64, Bytes>>,
     /// Each with the partition's `time_lead_ms`.
-    series: BTreeMap<PartitionId, (BTreeMap<i64, Series>, u64)>,
-    bookmarks: BTreeMap<LaneKey, Bookmark>,
-    seats: Option<Seats>,
-    inlets: BTreeSet<LaneKey>,
+    producer_states: BTreeMap<PartitionId, (BTreeMap<i64, ProducerState>, u64)>,
+    committed_offsets: BTreeMap<CursorKey, CommittedOffset>,
+    configuration: Option<Configuration>,
+    dlq_subscriptions: BTreeSet<CursorKey>,
     claimed: BTreeMap<PartitionId, RoaringTreemap>,
     purges: BTreeMap<TopicId, BTreeMap<GroupId, Purge>>,
     layers: Layers,
@@ -87,11 +87,11 @@ struct Tail {
 impl Tail {
     fn partition(&mut self, id: PartitionId, head: Partition) -> state::Partition {
         let [produced, delivered, dropped, dlq, bytes, non_idempotent] = head.counters;
-        let (series, time_lead_ms) = self.series.remove(&id).unwrap_or_default();
-        let ledger = |(group, head)| (group, self.ledger(LaneKey { partition: id, group }, head));
+        let (producer_states, time_lead_ms) = self.producer_states.remove(&id).unwrap_or_default();
+        let ack_state = |(group, head)| (group, self.ack_state(CursorKey { partition: id, group }, head));
         let producers: state::Producers = head.producers.into();
         state::Partition {
-            groups: head.groups.into_iter().map(ledger).collect(),
+            groups: head.groups.into_iter().map(ack_state).collect(),
             last: head.last,
             trimmed: head.trimmed,
             ack_floor: head.ack_floor,
@@ -109,7 +109,7 @@ impl Tail {
             has_native: !producers.windows().is_empty() || self.scheduling.contains_key(&id),
             producers,
             scheduling: self.scheduling.remove(&id).map(Into::into).unwrap_or_default(),
-            series,
+            producer_states,
             time_lead_ms,
             dead_lettered: head.dead_lettered,
             dropped: head.dropped,
@@ -121,17 +121,17 @@ impl Tail {
         }
     }
 
-    fn ledger(&mut self, lane: LaneKey, head: Ledger) -> state::Ledger {
-        state::Ledger {
+    fn ack_state(&mut self, cursor: CursorKey, head: AckState) -> state::AckState {
+        state::AckState {
             start: head.start,
             floor: head.floor,
             settled: head.settled,
             dropped: head.dropped,
             dead_lettered: head.dead_lettered,
             tries: head.tries,
-            details: self.details.remove(&lane).unwrap_or_default(),
-            bookmark: self.bookmarks.remove(&lane),
-            is_inlet: self.inlets.contains(&lane),
+            details: self.details.remove(&cursor).unwrap_or_default(),
+            committed_offset: self.committed_offsets.remove(&cursor),
+            is_dlq_subscription: self.dlq_subscriptions.contains(&cursor),
             passed_over: Ranges::default(),
         }
     }
@@ -148,7 +148,7 @@ pub fn shard_state(bytes: &[u8]) -> Option<ShardState> {
     let (topics, groups) = (topics.collect(), groups.collect());
     let partitions = head.partitions.into_iter().map(|(id, head)| (id, tail.partition(id, head)));
     Some(ShardState {
-        era: head.era,
+        leader_epoch: head.leader_epoch,
         serial: head.serial,
         topics,
         groups,
@@ -161,7 +161,7 @@ pub fn shard_state(bytes: &[u8]) -> Option<ShardState> {
         keeps_unread: false,
         timelines: Default::default(),
         queues: Default::default(),
-        seats: tail.seats,
+        configuration: tail.configuration,
     })
 }
 

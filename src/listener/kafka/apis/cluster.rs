@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use mortarmq::protocol::is_kafka_name;
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Definition, Directory, ToController};
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Definition, Directory, ToController};
 use mortarmq_shards::model::names::{OFFSETS_TOPIC, is_internal, is_reserved};
-use mortarmq_shards::model::{Refusal, Role, Route};
+use mortarmq_shards::model::{RequestError, Role, Route};
 
 use super::NO_OPERATIONS;
 use super::internal::offsets_topic;
@@ -154,8 +154,8 @@ async fn missing(port: &Port, name: &str, budget: &mut usize) -> Outcome<Route> 
         .await
     {
         Ok(AdminAnswer::Topic { route, .. }) => Ok(route),
-        Err(refusal @ Refusal::Quota(_)) => Err(Fault::of_topic(refusal)),
-        Err(Refusal::NameCollides) => Err(Code::UnknownTopicOrPartition.into()),
+        Err(error @ RequestError::Quota(_)) => Err(Fault::of_topic(error)),
+        Err(RequestError::NameCollides) => Err(Code::UnknownTopicOrPartition.into()),
         _ => Err(Code::LeaderNotAvailable.into()),
     }
 }

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use mortarmq_shards::mail::{
+use mortarmq_shards::messages::{
     AdminAnswer, AdminRequest, Claim, GroupAnswer, GroupView, Query, QueryAnswer,
 };
-use mortarmq_shards::model::{Bookmark, PartitionId, Refusal};
+use mortarmq_shards::model::{CommittedOffset, PartitionId, RequestError};
 
 use super::group_admin::view;
 use super::members::{check_name, claim, subscription};
@@ -19,7 +19,7 @@ const METADATA_MAX_BYTES: usize = 4096;
 pub async fn commit(port: &Port, client: u64, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let (claim, _retention_ms) =
         (Claim { client, ..claim(r, 7) }, (r.version <= 4).then(|| r.i64()));
-    let topics = r.topics(|r| Bookmark {
+    let topics = r.topics(|r| CommittedOffset {
         offset: r.i64(),
         epoch: r.since(6, Reader::i32).unwrap_or(-1),
         metadata: r.string().to_owned(),
@@ -27,12 +27,12 @@ pub async fn commit(port: &Port, client: u64, r: &mut Reader<'_>, w: &mut Writer
     r.finish()?;
     let mut topics = port.place(topics, Grant::Consume).await;
     for (_, own) in topics.iter_mut().flat_map(|(_, all)| all) {
-        if own.as_ref().is_ok_and(|(_, bookmark)| bookmark.metadata.len() > METADATA_MAX_BYTES) {
+        if own.as_ref().is_ok_and(|(_, committed_offset)| committed_offset.metadata.len() > METADATA_MAX_BYTES) {
             *own = Err(Code::OffsetMetadataTooLarge.into());
         }
     }
     let offsets =
-        placed(&topics).map(|((_, id), bookmark)| (*id, Some(bookmark.clone()))).collect();
+        placed(&topics).map(|((_, id), committed_offset)| (*id, Some(committed_offset.clone()))).collect();
     let outcome = store(port, claim, offsets).await;
     if let Ok(answers) = &outcome {
         begin_elsewhere(port, client, &topics, answers).await;
@@ -77,11 +77,11 @@ async fn begin_elsewhere<T>(
 async fn store(
     port: &Port,
     claim: Claim,
-    offsets: Vec<(PartitionId, Option<Bookmark>)>,
+    offsets: Vec<(PartitionId, Option<CommittedOffset>)>,
 ) -> Outcome<Vec<QueryAnswer>> {
     check_name(&claim.group)?;
     let mut answer = port.ask(AdminRequest::Commit(claim.clone(), offsets.clone())).await;
-    if matches!(answer, Err(Refusal::UnknownGroup)) {
+    if matches!(answer, Err(RequestError::UnknownGroup)) {
         for topic in offsets.iter().map(|(id, _)| id.topic()).collect::<BTreeSet<_>>() {
             port.ask(AdminRequest::Enrol(topic, claim.group.clone()))
                 .await
@@ -97,7 +97,7 @@ async fn store(
 }
 
 type Asked<'a> = Option<ByTopic<'a, ()>>;
-type Committed = ByName<Outcome<Option<Bookmark>>>;
+type Committed = ByName<Outcome<Option<CommittedOffset>>>;
 
 fn asked<'a>(r: &mut Reader<'a>) -> Asked<'a> {
     r.nullable_structs(|r| (r.string(), r.array(|r| (r.i32(), ()))))
@@ -137,9 +137,9 @@ pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
 
 fn write_committed(w: &mut Writer, (topics, outcome): (Committed, Outcome)) -> &mut Writer {
     w.topics(topics, |w, own| {
-        let bookmark = own.as_ref().ok().and_then(Option::as_ref);
+        let committed_offset = own.as_ref().ok().and_then(Option::as_ref);
         let (offset, epoch, text) =
-            bookmark.map_or((-1, -1, ""), |own| (own.offset, own.epoch, &own.metadata));
+            committed_offset.map_or((-1, -1, ""), |own| (own.offset, own.epoch, &own.metadata));
         w.i64(offset).since(5, |w| w.i32(epoch)).string(text).code(&own)
     })
     .since(2, |w| w.code(&outcome))
@@ -156,16 +156,16 @@ async fn committed(port: &Port, group: &str, asked: Asked<'_>) -> Outcome<Commit
         group.to_owned(),
         placed(&topics).map(|((_, id), ())| *id).collect(),
     );
-    let mut bookmarks = BTreeMap::new();
+    let mut committed_offsets = BTreeMap::new();
     for answer in port.query(request).await.map_err(Fault::of_group)? {
-        if let QueryAnswer::Bookmark(id, Some(bookmark)) = answer {
-            bookmarks.insert(id, bookmark);
+        if let QueryAnswer::CommittedOffset(id, Some(committed_offset)) = answer {
+            committed_offsets.insert(id, committed_offset);
         }
     }
     let mut found = Vec::new();
     for (name, partitions) in topics {
         let partitions = partitions.into_iter().map(|(number, own)| match own {
-            Ok(((_, id), ())) => (number, Ok(bookmarks.remove(&id))),
+            Ok(((_, id), ())) => (number, Ok(committed_offsets.remove(&id))),
             Err(fault) if fault.code == Code::UnknownTopicOrPartition => (number, Ok(None)),
             Err(fault) => (number, Err(fault)),
         });

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use mortarmq::protocol::is_kafka_name;
-use mortarmq_shards::mail::{AdminRequest, Definition, Listed};
+use mortarmq_shards::messages::{AdminRequest, Definition, Listed};
 use mortarmq_shards::model::names::OFFSETS_TOPIC;
 use mortarmq_shards::model::{Cleanup, DEFAULT_AGE_MS, LimitsChange};
 
@@ -153,7 +153,7 @@ async fn alter_topic(
         definition: Definition {
             name: name.to_owned(),
             limits: LimitsChange { deletes, ..LimitsChange::default() },
-            notes: Vec::new(),
+            properties: Vec::new(),
         },
         partitions: route.shards.len() as u64,
         nodes: port.shared.addresses.get().nodes.len(),

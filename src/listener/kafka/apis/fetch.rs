@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use mortarmq_shards::mail::Slice;
-use mortarmq_shards::model::{PartitionId, Refusal};
+use mortarmq_shards::messages::Slice;
+use mortarmq_shards::model::{PartitionId, RequestError};
 
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{ByTopic, Parsed, Reader, Writer};
@@ -36,7 +36,7 @@ impl Wanted {
 }
 
 type Topics<'a> = ByTopic<'a, Outcome<(Place, Wanted)>>;
-type Slices = BTreeMap<PartitionId, Result<Slice, Refusal>>;
+type Slices = BTreeMap<PartitionId, Result<Slice, RequestError>>;
 
 fn size(r: &mut Reader<'_>) -> usize {
     (r.i32().max(0) as usize).min(RESPONSE_MAX_BYTES)
@@ -91,8 +91,8 @@ pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
             let mut last_gap = None;
             for batch in slice.batches.iter().filter(|_| room > 0 || written == 0) {
                 let before = out.len();
-                let ends_in_gap = slice.lens.as_kafka(batch, out);
-                epochs::stamp(&mut out[before..], batch.header.last(), &slice.forks);
+                let ends_in_gap = slice.converter.as_kafka(batch, out);
+                epochs::superblock(&mut out[before..], batch.header.last(), &slice.forks);
                 // The response's first batch goes whatever its size, or its consumer would be stuck.
                 if out.len() - start > room && written + before - start > 0 {
                     out.truncate(before);
@@ -102,8 +102,8 @@ pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
             }
             if let Some((batch, before)) = last_gap.filter(|_| takes_markers) {
                 out.truncate(before);
-                slice.lens.as_kafka_with_marker(batch, out);
-                epochs::stamp(&mut out[before..], batch.header.last(), &slice.forks);
+                slice.converter.as_kafka_with_marker(batch, out);
+                epochs::superblock(&mut out[before..], batch.header.last(), &slice.forks);
             }
         });
         match divergence {
@@ -144,8 +144,8 @@ async fn gather(
             .map(|own| own.0)
             .collect();
         if !beyond.is_empty() && !std::mem::replace(&mut is_confirmed, true) {
-            let Err(refusal) = port.confirm(beyond.clone()).await else { continue };
-            slices.extend(beyond.into_iter().map(|(_, id)| (id, Err(refusal))));
+            let Err(error) = port.confirm(beyond.clone()).await else { continue };
+            slices.extend(beyond.into_iter().map(|(_, id)| (id, Err(error))));
             return slices;
         }
         let has_error = topics
@@ -173,7 +173,7 @@ fn find<'a>(
     slices: &'a Slices,
 ) -> Outcome<(&'a Wanted, &'a Slice)> {
     let ((_, id), wanted) = own.as_ref().map_err(Fault::clone)?;
-    let slice = slices[id].as_ref().map_err(|refusal| Fault::of_partition(*refusal))?;
+    let slice = slices[id].as_ref().map_err(|error| Fault::of_partition(*error))?;
     epochs::check(port, wanted.leader_epoch, &slice.forks)?;
     let is_in_range = (slice.trimmed as i64..=slice.last as i64).contains(&wanted.offset);
     if !is_in_range && wanted.divergence(slice).is_none() {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use mortarmq_shards::mail::{AdminRequest, GroupAnswer, GroupRequest, GroupView, OwnerRequest};
-use mortarmq_shards::model::{Refusal, Role};
+use mortarmq_shards::messages::{AdminRequest, GroupAnswer, GroupRequest, GroupView, OwnerRequest};
+use mortarmq_shards::model::{RequestError, Role};
 
 use super::NO_OPERATIONS;
 use super::hidden_topics::hide_topics;
@@ -118,15 +118,15 @@ async fn delete_one(port: &Port, name: &str) -> Outcome {
             })
             .await
         {
-            Ok(_) | Err(Refusal::UnknownTopic | Refusal::UnknownGroup) => {}
-            Err(refusal) => return Err(Fault::of_group(refusal)),
+            Ok(_) | Err(RequestError::UnknownTopic | RequestError::UnknownGroup) => {}
+            Err(error) => return Err(Fault::of_group(error)),
         }
     }
     // The sweep for unused groups may have listed it again meanwhile.
     _ = coordinate(port, GroupRequest::Forget(name.to_owned())).await;
     match port.ask(AdminRequest::Owner(OwnerRequest::Release(name.to_owned()))).await {
         // Another principal has taken the name already.
-        Ok(_) | Err(Refusal::NotOwner) => Ok(()),
-        Err(refusal) => Err(Fault::of_group(refusal)),
+        Ok(_) | Err(RequestError::NotOwner) => Ok(()),
+        Err(error) => Err(Fault::of_group(error)),
     }
 }

@@ -2,7 +2,7 @@
 //! none on the topics that its members name in their subscriptions and assignments.
 
 use bytes::{BufMut, Bytes};
-use mortarmq_shards::mail::GroupView;
+use mortarmq_shards::messages::GroupView;
 
 use crate::auth::{Grant, Token};
 use crate::listener::kafka::codec::Reader;

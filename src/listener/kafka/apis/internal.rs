@@ -1,7 +1,7 @@
 //! `__consumer_offsets`, which clients expect to see listed. Commits are kept with their partitions
 //! here, so there is nothing behind the name, and to read it is an error.
 
-use mortarmq_shards::mail::Listed;
+use mortarmq_shards::messages::Listed;
 use mortarmq_shards::model::names::OFFSETS_TOPIC;
 use mortarmq_shards::model::{Cleanup, Route, ShardId, TopicId, TopicLimits};
 
@@ -12,7 +12,7 @@ pub fn offsets_topic() -> Listed {
     Listed {
         route: Route { topic, wire_id: 0, name: OFFSETS_TOPIC.into(), shards },
         limits: TopicLimits { cleanup: Cleanup::Compact, ..TopicLimits::default() },
-        notes: Default::default(),
+        properties: Default::default(),
         keys: Default::default(),
         stands_alone: true,
         has_ordered_group: false,

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use mortarmq::protocol::MAX_NAME_BYTES;
-use mortarmq_shards::mail::{
+use mortarmq_shards::messages::{
     AdminAnswer, AdminRequest, Claim, Generation, GroupAnswer, GroupRequest, Profile,
 };
 use mortarmq_shards::model::QueueName;
@@ -20,7 +20,7 @@ const PROTOCOLS_MAX: usize = 32;
 pub fn check_name(group: &str) -> Outcome {
     let is_valid = (1..=MAX_NAME_BYTES).contains(&group.len())
         && !group.contains(char::is_control)
-        && QueueName::of_inlet(group).is_none();
+        && QueueName::of_dlq_subscription(group).is_none();
     if is_valid { Ok(()) } else { Err(Code::InvalidGroupId.into()) }
 }
 

@@ -1,7 +1,7 @@
 //! The ends of a partition, the offset for a time, and deleting up to an offset.
 
 use mortarmq_shards::content::kafka::{Record, record_batch};
-use mortarmq_shards::mail::{AdminRequest, Query, QueryAnswer, Slice};
+use mortarmq_shards::messages::{AdminRequest, Query, QueryAnswer, Slice};
 
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{ByTopic, Parsed, Reader, Writer};
@@ -21,9 +21,9 @@ async fn with_ends<'a, T>(
 ) -> ByTopic<'a, Outcome<(Place, T, Slice)>> {
     let slices = port.read(placed(&topics).map(|(place, _)| (*place, 0, 0)), 0, 0).await;
     let add = |(place, own): (Place, T)| {
-        let slice = slices[&place.1].as_ref().map_err(|refusal| Fault::of_partition(*refusal))?;
-        let (batches, lens, forks) = (Vec::new(), Default::default(), slice.forks.clone());
-        Ok((place, own, Slice { batches, lens, forks, ..*slice }))
+        let slice = slices[&place.1].as_ref().map_err(|error| Fault::of_partition(*error))?;
+        let (batches, converter, forks) = (Vec::new(), Default::default(), slice.forks.clone());
+        Ok((place, own, Slice { batches, converter, forks, ..*slice }))
     };
     let each = |all: Vec<(i32, Outcome<_>)>| {
         all.into_iter().map(|(number, own)| (number, own.and_then(add))).collect()
@@ -118,7 +118,7 @@ async fn search(
                 Some(own) => (batch.header.first..)
                     .zip(own.records(&own.decompress().await?))
                     .for_each(|(at, record)| consider(at, &record)),
-                None => slice.lens.each_record(batch, consider),
+                None => slice.converter.each_record(batch, consider),
             }
             if time_ms.and(found).is_some() {
                 return Ok(found);

@@ -1,7 +1,7 @@
 //! Kafka's topic settings: which ones act, which are only stored, and which are refused.
 
 use mortarmq_shards::content::kafka::BATCH_MAX_BYTES;
-use mortarmq_shards::mail::{Definition, Listed};
+use mortarmq_shards::messages::{Definition, Listed};
 use mortarmq_shards::model::{Cleanup, DefaultAge, Policy, TopicLimits, WhenFull};
 
 use crate::config::DURATION_MAX_MS;
@@ -90,7 +90,7 @@ pub fn null_value(name: &str) -> String {
 
 pub fn message_max_bytes(topic: &Listed) -> usize {
     topic
-        .notes
+        .properties
         .get(MESSAGE_BYTES)
         .and_then(|text| text.parse().ok())
         .unwrap_or(MESSAGE_DEFAULT_BYTES)
@@ -125,7 +125,7 @@ pub fn is_written_back(
 }
 
 pub fn show(
-    Listed { route, limits, notes, .. }: &Listed,
+    Listed { route, limits, properties, .. }: &Listed,
     policy: &Policy,
     nodes: usize,
 ) -> Vec<Shown> {
@@ -141,13 +141,13 @@ pub fn show(
             MAX_LAG_MS if let Some(ms) = limits.lags.max_ms => ms.to_string(),
             RETENTION_MS => shown_age(limits, policy),
             RETENTION_BYTES => share.map_or(default.to_owned(), |bytes| bytes.to_string()),
-            _ if let Some(own) = notes.get(name) => own.clone(),
+            _ if let Some(own) = properties.get(name) => own.clone(),
             IN_SYNC => (nodes / 2 + 1).to_string(),
             _ => default.to_owned(),
         };
         let is_default = match name {
             RETENTION_MS => limits.retention_ms.or(limits.max_age_ms).is_none(),
-            _ => !notes.contains_key(name) && (value == default || name == IN_SYNC),
+            _ => !properties.contains_key(name) && (value == default || name == IN_SYNC),
         };
         Shown { name, is_default, value, takes }
     };
@@ -237,7 +237,7 @@ impl Editor {
                 (limits.when_full, limits.keeps_max_bytes) = (Some(WhenFull::Drop), true);
             }
             (RETENTION_BYTES, ..) => limits.max_bytes = (!self.has_quota).then_some(None),
-            _ => self.definition.notes.push((name.to_owned(), value.map(str::to_owned))),
+            _ => self.definition.properties.push((name.to_owned(), value.map(str::to_owned))),
         }
         match self.definition.limits.has_crossed_lags() {
             true => refuse(&format!("{MIN_LAG_MS} cannot be above {MAX_LAG_MS}")),

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use mortarmq::protocol::{MAX_PARTITIONS, is_kafka_name};
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Definition};
-use mortarmq_shards::model::Refusal;
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Definition};
+use mortarmq_shards::model::RequestError;
 use mortarmq_shards::model::names::{OFFSETS_TOPIC, collides, is_reserved};
 
 use super::cluster::topic_id;
@@ -43,9 +43,9 @@ async fn check_name(port: &Port, name: &str) -> Outcome {
     if names.clone().any(|other| other == name) {
         Err(exists(name))
     } else if collides(name, names) {
-        Err(Fault::of_topic(Refusal::NameCollides))
+        Err(Fault::of_topic(RequestError::NameCollides))
     } else if is_reserved(name) {
-        Err(Fault::of_topic(Refusal::ReservedName))
+        Err(Fault::of_topic(RequestError::ReservedName))
     } else if !is_kafka_name(name.as_bytes()) {
         Err(Fault::misnamed())
     } else {
@@ -197,10 +197,10 @@ pub async fn delete(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
 }
 
 /// The catalog deletes only a dead-letter topic that is an application's too, so it is made one first.
-async fn delete_one(port: &Port, name: &str) -> Result<AdminAnswer, Refusal> {
+async fn delete_one(port: &Port, name: &str) -> Result<AdminAnswer, RequestError> {
     let delete = || port.ask(AdminRequest::DeleteTopic(name.to_owned()));
     let answer = delete().await;
-    if matches!(answer, Err(Refusal::DeadLetterTopic))
+    if matches!(answer, Err(RequestError::DeadLetterTopic))
         && let AdminAnswer::Outline(dlq) = port.ask(AdminRequest::Outline(name.to_owned())).await?
     {
         port.ask(AdminRequest::KeepDlq(dlq.route.topic)).await?;

@@ -2,8 +2,8 @@
 
 use std::rc::Rc;
 
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Extras};
-use mortarmq_shards::model::{KeyEvent, Origin, Refusal, Route};
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Extras};
+use mortarmq_shards::model::{KeyEvent, Origin, RequestError, Route};
 
 use super::{KeyCache, Placed, Retries, stored};
 use crate::listener::session::port::Port;
@@ -30,7 +30,7 @@ impl Decision {
     }
 
     /// The same from start to end, for an async handler.
-    pub async fn run(port: &Port, route: &Route, event: KeyEvent) -> Result<(), Refusal> {
+    pub async fn run(port: &Port, route: &Route, event: KeyEvent) -> Result<(), RequestError> {
         let (mut decision, mut request) = Self::begin(route, event);
         while let Some(next) = decision.resume(port.ask(request).await, &port.keys)? {
             request = next;
@@ -44,7 +44,7 @@ impl Decision {
         route: &Route,
         key: &[u8],
         extras: Extras,
-    ) -> Result<Placed, Refusal> {
+    ) -> Result<Placed, RequestError> {
         let mut retries = Retries::default();
         loop {
             match port.keys.place(route, key) {
@@ -68,9 +68,9 @@ impl Decision {
     /// Takes an answer, and gives the next request, until the cache is up to date.
     pub fn resume(
         &mut self,
-        answer: Result<AdminAnswer, Refusal>,
+        answer: Result<AdminAnswer, RequestError>,
         cache: &KeyCache,
-    ) -> Result<Option<AdminRequest>, Refusal> {
+    ) -> Result<Option<AdminRequest>, RequestError> {
         let route = &self.route;
         let pages = match answer {
             Ok(AdminAnswer::Keys { keys, .. }) if keys.is_unread => {
@@ -92,9 +92,9 @@ impl Decision {
                 return Ok(None);
             }
             Ok(AdminAnswer::QueryAnswers(pages)) => pages,
-            // Waiting would not mend these, and no key could be written meanwhile.
-            Err(Refusal::Damaged(..)) => Vec::new(),
-            Err(refusal) => return Err(for_writer(refusal)),
+            // Waiting would not repair these, and no key could be written meanwhile.
+            Err(RequestError::Damaged(..)) => Vec::new(),
+            Err(error) => return Err(for_writer(error)),
             Ok(other) => unreachable!("{other:?} says nothing of keys"),
         };
         Ok(Some(match self.reading.take() {
@@ -110,10 +110,10 @@ impl Decision {
         }))
     }
 
-    fn read(&mut self, cache: &KeyCache) -> Result<AdminRequest, Refusal> {
+    fn read(&mut self, cache: &KeyCache) -> Result<AdminRequest, RequestError> {
         self.turns += 1;
         if self.turns > TURNS_MAX {
-            Err(Refusal::Busy)
+            Err(RequestError::Busy)
         } else if Rc::strong_count(&cache.readers) > READERS_MAX {
             Ok(AdminRequest::Keys(self.route.topic, self.event))
         } else {
@@ -124,9 +124,9 @@ impl Decision {
 }
 
 /// To a writer, a catalog that cannot be asked is one more reason to come again.
-pub fn for_writer(refusal: Refusal) -> Refusal {
-    match refusal {
-        Refusal::MetadataReadOnly | Refusal::Leaderless(_) | Refusal::Claimed => Refusal::ReadOnly,
+pub fn for_writer(error: RequestError) -> RequestError {
+    match error {
+        RequestError::MetadataReadOnly | RequestError::Leaderless(_) | RequestError::Claimed => RequestError::ReadOnly,
         other => other,
     }
 }

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use mortarmq::protocol::KeyHash;
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Extras, Query, QueryAnswer};
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Extras, Query, QueryAnswer};
 use mortarmq_shards::model::{DedupId, Origin, PartitionId, Route};
 
 use super::{KeyCache, Placed};

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 
 use mortarmq::protocol::KeyHash;
 use mortarmq_shards::content::message::Messages;
-use mortarmq_shards::mail::{AdminRequest, Page, Query, QueryAnswer};
+use mortarmq_shards::messages::{AdminRequest, Page, Query, QueryAnswer};
 use mortarmq_shards::model::{Hashes, KeyEvent, Route, Side};
 
 const PARTITIONS_MAX: usize = 8;

@@ -9,7 +9,7 @@ mod send;
 mod settle;
 mod tags;
 
-use mortarmq_shards::model::{Ownership, QueueName, Refusal};
+use mortarmq_shards::model::{Ownership, QueueName, RequestError};
 use serde::{Deserialize, Serialize};
 
 use super::access::Access;
@@ -66,8 +66,8 @@ impl Call<'_> {
         match Queue::find(self.port, name.clone()).await {
             Ok(queue) => Ok(self.check_owner(&queue).is_ok()),
             // A queue that is gone has no owner.
-            Err(Refusal::UnknownTopic | Refusal::UnknownGroup) => Ok(true),
-            Err(refusal) => Err(refusal.into()),
+            Err(RequestError::UnknownTopic | RequestError::UnknownGroup) => Ok(true),
+            Err(error) => Err(error.into()),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use mortarmq_shards::mail::QueueChange;
+use mortarmq_shards::messages::QueueChange;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -45,9 +45,9 @@ pub async fn start(call: &Call<'_>, request: Moving) -> Outcome<Value> {
     let source = queue(call, "SourceArn", &arn, Grant::Consume).await?;
     let rate =
         within("MaxNumberOfMessagesPerSecond", request.max_number_of_messages_per_second, 1, 500)?;
-    let (destination, inlets) =
+    let (destination, dlq_subscriptions) =
         (request.destination_arn.filter(|own| !own.is_empty()), &source.sources()[1..]);
-    if inlets.is_empty() {
+    if dlq_subscriptions.is_empty() {
         return Err(invalid("the source must be the dead-letter queue of some RedrivePolicy"));
     } else if let Some(arn) = &destination {
         let to = queue(call, "DestinationArn", arn, Grant::Publish).await?;
@@ -60,7 +60,7 @@ pub async fn start(call: &Call<'_>, request: Moving) -> Outcome<Value> {
             ));
         }
     } else {
-        inlets.iter().try_for_each(|(route, _)| {
+        dlq_subscriptions.iter().try_for_each(|(route, _)| {
             call.port
                 .token()
                 .check(Grant::Publish, route.name.strip_suffix(".dlq").unwrap_or_default())
@@ -75,17 +75,17 @@ pub async fn start(call: &Call<'_>, request: Moving) -> Outcome<Value> {
     let (id, to_move) = (unix_ns().to_string(), census(call.port, source.sources()).await?.visible);
     let task = Task { destination, rate, to_move, ..Task::default() };
     let old = source
-        .notes_under(TASK)
+        .properties_under(TASK)
         .rev()
         .skip(TASKS_MAX - 1)
         .map(|(id, _)| (format!("{TASK}{id}"), None));
-    let (notes, first_notes) =
+    let (properties, first_properties) =
         (old.chain([task.note(&id)]).collect(), [(MOVING.to_owned(), id.clone())].into());
-    source.change(call.port, QueueChange { notes, first_notes, ..QueueChange::default() }).await?;
+    source.change(call.port, QueueChange { properties, first_properties, ..QueueChange::default() }).await?;
     // Of two that start at once, one has set the note.
     if Queue::find(call.port, source.name.clone()).await?.note(MOVING).is_some_and(|own| own != id)
     {
-        source.change_notes(call.port, vec![(format!("{TASK}{id}"), None)]).await?;
+        source.change_properties(call.port, vec![(format!("{TASK}{id}"), None)]).await?;
         return Err(busy());
     }
     Ok(json!({ "TaskHandle": handle(&id, &arn) }))
@@ -104,7 +104,7 @@ pub async fn cancel(call: &Call<'_>, request: Moving) -> Outcome<Value> {
     let source = queue(call, "TaskHandle", arn, Grant::Consume).await?;
     let task =
         Task::of(&source, id).filter(|_| source.note(MOVING) == Some(id)).ok_or_else(unknown)?;
-    source.change_notes(call.port, vec![(CANCELLING.to_owned(), Some(id.to_owned()))]).await?;
+    source.change_properties(call.port, vec![(CANCELLING.to_owned(), Some(id.to_owned()))]).await?;
     Ok(json!({ "ApproximateNumberOfMessagesMoved": task.moved }))
 }
 
@@ -113,7 +113,7 @@ pub async fn list(call: &Call<'_>, request: Moving) -> Outcome<Value> {
     let source = queue(call, "SourceArn", &arn, Grant::See).await?;
     let limit = within("MaxResults", request.max_results, 1, TASKS_MAX as u64)?.unwrap_or(1);
     let mut tasks = Vec::new();
-    for (id, _) in source.notes_under(TASK).rev().take(limit as usize) {
+    for (id, _) in source.properties_under(TASK).rev().take(limit as usize) {
         let Some(mut task) = Task::of(&source, id) else { continue };
         if let Some(destination) = task.destination.as_deref().and_then(names::of_arn)
             && !call.may_see(&destination).await?

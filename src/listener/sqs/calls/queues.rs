@@ -1,8 +1,8 @@
 //! Making, changing, emptying and deleting queues.
 
 use mortarmq::protocol::validate_existing;
-use mortarmq_shards::mail::{AdminAnswer, AdminRequest, Definition, MADE_FOR_QUEUE, QueueRequest};
-use mortarmq_shards::model::{QueueName, Refusal, Route};
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Definition, MADE_FOR_QUEUE, QueueRequest};
+use mortarmq_shards::model::{QueueName, RequestError, Route};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -77,17 +77,17 @@ pub async fn create(call: &Call<'_>, request: Create) -> Outcome<Value> {
     };
     call.check(Grant::See, &name)?;
     let mut settings = Settings::of_new(&name).read(&name, pairs(request.attributes))?;
-    let (given, tags) = (settings.given.clone(), tags::notes(pairs(request.tags), 0)?);
+    let (given, tags) = (settings.given.clone(), tags::properties(pairs(request.tags), 0)?);
     if Queue::find(call.port, name.clone())
         .await
-        .is_err_and(|own| matches!(own, Refusal::UnknownTopic | Refusal::UnknownGroup))
+        .is_err_and(|own| matches!(own, RequestError::UnknownTopic | RequestError::UnknownGroup))
     {
         call.check(Grant::Admin, &name)?;
-        settings.change.notes.extend(tags);
+        settings.change.properties.extend(tags);
         make(call, &name, settings).await?;
     }
-    let queue = Queue::find(call.port, name).await.map_err(|refusal| match refusal {
-        Refusal::UnknownGroup => Code::QueueNameExists.because(
+    let queue = Queue::find(call.port, name).await.map_err(|error| match error {
+        RequestError::UnknownGroup => Code::QueueNameExists.because(
             "the topic's group 000000000000 is not shared; make it so with `groups configure`",
         ),
         other => other.into(),
@@ -120,21 +120,21 @@ async fn make(call: &Call<'_>, name: &QueueName, mut settings: Settings) -> Outc
     [CREATED, MODIFIED]
         .into_iter()
         .for_each(|own| settings.note(own, Some((unix_ms() / 1000).to_string())));
-    settings.change.first_notes = new_secret()?;
+    settings.change.first_properties = new_secret()?;
 
     if partitions.is_none() {
-        let notes = vec![(MADE_FOR_QUEUE.to_owned(), Some(String::new()))];
+        let properties = vec![(MADE_FOR_QUEUE.to_owned(), Some(String::new()))];
         let count = if is_fifo(name) { 1 } else { port.shared.policy.native_partitions() };
         port.ask(AdminRequest::CreateDefined(
-            Definition { name: topic.to_owned(), limits: Default::default(), notes },
+            Definition { name: topic.to_owned(), limits: Default::default(), properties },
             count,
         ))
         .await?;
     }
     let made = ask(port, QueueRequest::Create(name.clone(), settings.change.into())).await;
-    // A DeleteQueue may have removed the topic in between, which a retry mends.
+    // A DeleteQueue may have removed the topic in between, which a retry repairs.
     if let AdminAnswer::Group { existed: false } =
-        made.map_err(|own| if own == Refusal::UnknownTopic { Refusal::Busy } else { own })?
+        made.map_err(|own| if own == RequestError::UnknownTopic { RequestError::Busy } else { own })?
     {
         let wish = Wish::at_once(0, 0);
         gather(port, Queue::find(port, name.clone()).await?.sources(), wish).await?;

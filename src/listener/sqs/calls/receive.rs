@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use mortarmq_shards::content::sqs::Annex;
-use mortarmq_shards::mail::{AdminRequest, OwnerRequest, QueueChange, Verdict};
+use mortarmq_shards::content::sqs::Extension;
+use mortarmq_shards::messages::{AdminRequest, OwnerRequest, QueueChange, AckKind};
 use mortarmq_shards::model::{DedupId, QueueName, RulesChange};
 use serde::{Deserialize, Serialize};
 
@@ -84,18 +84,18 @@ impl View<'_> {
     fn show(&self, delivery: &Delivery<'_>) -> Shown {
         let Delivery { handle, run, message, first_ms, .. } = delivery;
         let letter = Letter::of(self.queue, delivery);
-        let (content, annex) = (
+        let (content, extension) = (
             letter.as_ref().map_or(message.content, |own| own.content),
-            Annex::decode(message.content.annex),
+            Extension::decode(message.content.extension),
         );
         let (partition, sequence) =
             letter.as_ref().map_or((handle.partition, handle.sequence), |own| own.place);
-        let number = annex.sent_ns.unwrap_or(sequence);
+        let number = extension.sent_ns.unwrap_or(sequence);
 
         let mut own = if self.own.is_empty() {
             Attributes::default()
         } else {
-            Attributes::load(content.headers, &annex)
+            Attributes::load(content.headers, &extension)
         };
         own.0.retain(|name, _| self.wants(name));
         // It is shown unasked, or the client could not know.
@@ -111,7 +111,7 @@ impl View<'_> {
         if !self.system.is_empty() {
             let count = u64::from(run.attempt) + letter.as_ref().map_or(0, |own| own.attempts);
             let sent_ms =
-                annex.sent_ns.map_or(run.batch.header.appended_us / 1000, |ns| ns / 1_000_000);
+                extension.sent_ns.map_or(run.batch.header.appended_us / 1000, |ns| ns / 1_000_000);
             let key = Some(content.key).filter(|own| !own.is_empty());
             let all = [
                 ("SenderId", Some(self.queue.name.group.clone())),
@@ -119,12 +119,12 @@ impl View<'_> {
                 ("ApproximateReceiveCount", Some(count.to_string())),
                 ("ApproximateFirstReceiveTimestamp", Some(first_ms.to_string())),
                 ("SequenceNumber", is_fifo(&self.queue.name).then(|| number.to_string())),
-                ("MessageDeduplicationId", annex.dedup_id),
+                ("MessageDeduplicationId", extension.dedup_id),
                 (
                     "MessageGroupId",
                     key.map(|own| text(own).map_or_else(|| STANDARD.encode(own), str::to_owned)),
                 ),
-                ("AWSTraceHeader", annex.trace),
+                ("AWSTraceHeader", extension.trace),
                 (
                     "DeadLetterQueueSourceArn",
                     letter
@@ -154,7 +154,7 @@ async fn adopt(queue: &Queue, port: &Port) -> Outcome {
     let rules =
         RulesChange { ordered: is_fifo(&queue.name).then_some(true), ..RulesChange::default() };
     Ok(queue
-        .change(port, QueueChange { rules, first_notes: new_secret()?, ..QueueChange::default() })
+        .change(port, QueueChange { rules, first_properties: new_secret()?, ..QueueChange::default() })
         .await?)
 }
 
@@ -204,10 +204,10 @@ pub async fn receive(call: &Call<'_>, request: Receive) -> Outcome<Received> {
         queue = call.named(queue.name, Grant::Consume).await?;
     };
     if wait_ms > 0 && (call.is_abandoned)() {
-        harvest.judge(call.port, Verdict::Release).await;
+        harvest.judge(call.port, AckKind::Release).await;
         return Ok(Received { messages: Vec::new() });
     } else if hidden_ms == 0 {
-        harvest.judge(call.port, Verdict::Hold(0)).await;
+        harvest.judge(call.port, AckKind::Hold(0)).await;
     }
     let system = [request.attribute_names, request.message_system_attribute_names]
         .into_iter()

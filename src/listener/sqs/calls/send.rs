@@ -1,8 +1,8 @@
 //! SendMessage, and its batch form.
 
 use mortarmq_shards::content::message::Content;
-use mortarmq_shards::content::sqs::Annex;
-use mortarmq_shards::mail::{self, Extras, Op, Publish};
+use mortarmq_shards::content::sqs::Extension;
+use mortarmq_shards::messages::{self, Extras, Op, Publish};
 use mortarmq_shards::model::{DedupId, Origin, PartitionId};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -172,13 +172,13 @@ impl Sending<'_> {
             system_md5,
             number: None,
         };
-        let mut annex = Annex { sent_ns, dedup_id, trace, attributes: Vec::new() };
-        let (headers, annex) = (attributes.store(&mut annex), annex.encode());
+        let mut extension = Extension { sent_ns, dedup_id, trace, attributes: Vec::new() };
+        let (headers, extension) = (attributes.store(&mut extension), extension.encode());
 
         let partition = queue.route().topic.partition(number);
         self.writes.push(shards[usize::from(number)], |contents| {
             let content_bytes =
-                Content { key: key.as_bytes(), headers: &headers, value: &body, annex: &annex }
+                Content { key: key.as_bytes(), headers: &headers, value: &body, extension: &extension }
                     .encode(contents);
             let publish = Publish { partition, origin: Origin::default(), content_bytes };
             Op::Job(publish, Extras { misplaced, ..extras })
@@ -228,7 +228,7 @@ async fn send(
     let finish = |staged: Outcome<Staged>| {
         let Staged { partition, sent_ns, sent } = staged?;
         let number = match outcomes.next().expect("each has an outcome")? {
-            mail::Outcome::Stored { sequence, .. } => sequence,
+            messages::Outcome::Stored { sequence, .. } => sequence,
             _ => sent_ns.unwrap_or_else(unix_ns),
         };
         Ok(Sent {

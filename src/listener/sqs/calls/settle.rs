@@ -1,6 +1,6 @@
 //! DeleteMessage and ChangeMessageVisibility, and their batch forms.
 
-use mortarmq_shards::mail::Verdict;
+use mortarmq_shards::messages::AckKind;
 use serde::Deserialize;
 
 use super::batch::{Batch, Results, entries, results};
@@ -22,13 +22,13 @@ pub struct Settle {
     visibility_timeout: Option<i64>,
 }
 
-type Judge = fn(&Settle, &Handle) -> Outcome<Verdict>;
+type Judge = fn(&Settle, &Handle) -> Outcome<AckKind>;
 
-fn deletion(_: &Settle, _: &Handle) -> Outcome<Verdict> {
-    Ok(Verdict::Ack { cumulative: false })
+fn deletion(_: &Settle, _: &Handle) -> Outcome<AckKind> {
+    Ok(AckKind::Ack { cumulative: false })
 }
 
-fn hiding(settle: &Settle, handle: &Handle) -> Outcome<Verdict> {
+fn hiding(settle: &Settle, handle: &Handle) -> Outcome<AckKind> {
     let seconds = required(
         "VisibilityTimeout",
         within("VisibilityTimeout", settle.visibility_timeout, 0, VISIBILITY_MAX_S)?,
@@ -36,7 +36,7 @@ fn hiding(settle: &Settle, handle: &Handle) -> Outcome<Verdict> {
     match seconds == 0
         || unix_ms().saturating_sub(handle.received_ms) / 1000 + seconds <= VISIBILITY_MAX_S
     {
-        true => Ok(Verdict::Hold(seconds as u32 * 1000)),
+        true => Ok(AckKind::Hold(seconds as u32 * 1000)),
         false => Err(invalid(
             "VisibilityTimeout would hide the message for over 12 hours since it was received",
         )),
@@ -62,7 +62,7 @@ async fn settle(
             )
         };
         let (handle, shard) = found.ok_or_else(unknown)?;
-        judge(settle, &handle).map(|verdict| handle.judge(shard, verdict, &mut writes))
+        judge(settle, &handle).map(|ack_kind| handle.judge(shard, ack_kind, &mut writes))
     };
     let staged: Vec<Outcome> = all.iter().map(stage).collect();
     let mut outcomes = writes.commit(call.port).await.into_iter();

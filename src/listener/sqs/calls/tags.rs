@@ -22,7 +22,7 @@ pub struct Tagging {
 }
 
 /// The notes for some tags, on a queue that has so many others.
-pub fn notes(tags: Vec<(String, String)>, others: usize) -> Outcome<Vec<(String, Option<String>)>> {
+pub fn properties(tags: Vec<(String, String)>, others: usize) -> Outcome<Vec<(String, Option<String>)>> {
     if tags.len() + others > TAGS_MAX {
         return Err(invalid("a queue can have up to 50 tags; remove some first"));
     } else if tags.iter().any(|(key, value)| {
@@ -37,8 +37,8 @@ pub async fn tag(call: &Call<'_>, request: Tagging) -> Outcome<Done> {
     let queue = call.queue(request.queue_url, Grant::Admin).await?;
     let tags = required("Tags", request.tags.filter(|own| !own.0.is_empty()))?.0;
     let others =
-        queue.notes_under(PREFIX).filter(|(key, _)| tags.iter().all(|(own, _)| own != key)).count();
-    queue.change_notes(call.port, notes(tags, others)?).await?;
+        queue.properties_under(PREFIX).filter(|(key, _)| tags.iter().all(|(own, _)| own != key)).count();
+    queue.change_properties(call.port, properties(tags, others)?).await?;
     Ok(Done {})
 }
 
@@ -49,13 +49,13 @@ pub async fn untag(call: &Call<'_>, request: Tagging) -> Outcome<Done> {
         return Err(invalid("TagKeys names too many; a queue has up to 50 tags"));
     }
     queue
-        .change_notes(call.port, keys.iter().map(|key| (format!("{PREFIX}{key}"), None)).collect())
+        .change_properties(call.port, keys.iter().map(|key| (format!("{PREFIX}{key}"), None)).collect())
         .await?;
     Ok(Done {})
 }
 
 pub async fn list(call: &Call<'_>, request: Named) -> Outcome<Value> {
     let queue = call.queue(request.queue_url, Grant::See).await?;
-    let tags: BTreeMap<_, _> = queue.notes_under(PREFIX).collect();
+    let tags: BTreeMap<_, _> = queue.properties_under(PREFIX).collect();
     Ok(if tags.is_empty() { json!({}) } else { json!({ "Tags": tags }) })
 }

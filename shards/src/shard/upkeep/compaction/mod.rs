@@ -44,9 +44,9 @@ pub struct Compactor {
     pub(super) allowance: Allowance,
     stage: Stage,
     due: VecDeque<(PartitionId, u64)>,
-    /// The era in which that work began. It means nothing in another.
-    era: Option<u64>,
-    /// Whether the survey has ended.
+    /// The leader epoch in which that work began. It means nothing in another.
+    leader_epoch: Option<u64>,
+    /// Whether the leader table has ended.
     has_found: bool,
 }
 
@@ -122,7 +122,7 @@ impl Compactor {
     }
 
     /// The work of finding what is due, unless there is other work.
-    pub fn survey(
+    pub fn leader_table(
         &mut self,
         shard: &Shard,
         log: &Log,
@@ -137,7 +137,7 @@ impl Compactor {
         if reviews.is_empty() {
             return None;
         }
-        (self.stage, self.era, self.has_found) = (Stage::Waiting, shard.serving(), false);
+        (self.stage, self.leader_epoch, self.has_found) = (Stage::Waiting, shard.serving(), false);
         Some(Box::pin(async move {
             let mut due = Vec::new();
             for (id, review) in reviews {
@@ -172,7 +172,7 @@ impl Compactor {
             let state = shard.state();
             let is_allowed = |id, end| limit(id, state).is_some_and(|limit| end <= limit);
             self.stage = match std::mem::take(&mut self.stage) {
-                _ if shard.serving().is_none() || shard.serving() != self.era => {
+                _ if shard.serving().is_none() || shard.serving() != self.leader_epoch => {
                     self.due.clear();
                     Stage::Idle
                 }

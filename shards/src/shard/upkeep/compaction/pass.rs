@@ -54,7 +54,7 @@ impl Pass {
     pub fn new(partition: PartitionId, end: u64, state: &ShardState, budget_bytes: u64) -> Self {
         let (stack, trimmed) = (state.layers.of(partition), state.partitions[&partition].trimmed);
         let learning = stack.last().max(trimmed) + 1;
-        let blank = Layer { id: state.layers.next_id(state.era), ..Layer::default() };
+        let blank = Layer { id: state.layers.next_id(state.leader_epoch), ..Layer::default() };
         let (layer, end) =
             stack.new.unwrap_or((blank, end.clamp(stack.last(), learning + u64::from(u32::MAX))));
         Self {

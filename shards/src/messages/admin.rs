@@ -1,0 +1,277 @@
+//! The requests that the controller answers. Names in them are already validated.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::{
+    BackupRequest, Claim, ClusterStatus, GroupAnswer, GroupRequest, OwnerRequest, Query,
+    QueryAnswer, Queue, QueueRequest,
+};
+use crate::model::report::{Filter, Report};
+use crate::model::{
+    CommittedOffset, DefaultAge, GroupId, GroupRules, KeyEvent, Keys, LimitsChange, Map, MemberId, Properties,
+    Order, PartitionId, Principal, QueueName, Route, RulesChange, ScaleChange, Seek, ShardId,
+    Start, TopicId, TopicLimits, Window,
+};
+
+/// A request about topics, groups or the node.
+#[derive(Clone, Debug)]
+pub enum AdminRequest {
+    /// Create a topic unless it exists. Answered with [`AdminAnswer::Topic`].
+    Declare {
+        /// Its name.
+        name: String,
+        /// Its partitions, or 0 for the default or whatever it has.
+        partitions: u16,
+    },
+    /// Find a topic or a dead-letter topic by name. Answered with [`AdminAnswer::Topic`].
+    Lookup {
+        /// Its name.
+        name: String,
+        /// The partitions that it must have, or 0.
+        partitions: u16,
+    },
+    /// Find a topic or a dead-letter topic by the id that clients use. A follower answers too, if
+    /// it knows the topic, so that its shards refuse the publishes and fence their retries.
+    /// Answered with [`AdminAnswer::Route`].
+    Resolve(u16),
+    /// Delete a topic with its groups, and its dead-letter topic unless that stands alone. Answered with
+    /// [`AdminAnswer::Topic`].
+    DeleteTopic(String),
+    /// Remove every message of a topic. Answered with [`AdminAnswer::Purged`].
+    Purge(String),
+    /// Drop those that wait for their first reader. Answered with [`AdminAnswer::Count`].
+    PurgeUnread(String),
+    /// Join a group, creating it if need be. Answered with [`AdminAnswer::Joined`].
+    Join {
+        /// The group's name.
+        group: String,
+        /// The id that clients use for the topic.
+        topic: u16,
+        /// Where a new group starts.
+        start: Start,
+        /// The client's address, for reports.
+        address: String,
+        /// The member's window, for reports.
+        window: Window,
+        /// Whether the group is shared, if it is new.
+        shared: bool,
+    },
+    /// Create a topic's group unless it exists. Answered with [`AdminAnswer::Group`].
+    CreateGroup(String, String, Start),
+    /// Delete a group. Answered with [`AdminAnswer::Done`].
+    DeleteGroup {
+        /// The topic's name.
+        topic: String,
+        /// The group's name.
+        group: String,
+    },
+    /// Change a topic's limits. Answered with [`AdminAnswer::Limits`].
+    ConfigureTopic(String, LimitsChange),
+    /// Give up a topic's damaged messages. Answered with [`AdminAnswer::Count`].
+    Salvage(String),
+    /// Change the rules of a topic's group. Answered with [`AdminAnswer::Rules`].
+    ConfigureGroup(String, String, RulesChange),
+    /// Move a topic's group. Answered with [`AdminAnswer::Moved`].
+    Seek(String, String, Seek),
+    /// Find a topic or a dead-letter topic, with the groups of both. Answered with
+    /// [`AdminAnswer::Outline`].
+    Outline(String),
+    /// Put queries to the partitions' shards. Answered with [`AdminAnswer::QueryAnswers`].
+    Query(Vec<(PartitionId, Query)>),
+    /// Hand leadership to this node, or to any. Answered with [`AdminAnswer::Leader`].
+    Transfer(Option<u64>),
+    /// Describe the members. Answered with [`AdminAnswer::Cluster`].
+    ClusterStatus,
+    /// Change a member. Answered with [`AdminAnswer::Cluster`], once the order is on record.
+    Order(u64, Order),
+    /// The same, once nothing wrong has been found at a new member's address.
+    Probed(u64, Order),
+    /// Change how the cluster is laid out. Answered likewise.
+    Configure(ScaleChange),
+    /// Ask about queues, or change one.
+    Queue(QueueRequest),
+    /// Go on with a backup.
+    Backup(BackupRequest),
+    /// Gather figures from the shards. Any node answers, with [`AdminAnswer::Report`].
+    Report(Filter),
+    /// Make the report of a spread cluster's leader, if it gave one, this node's own. Answered likewise.
+    Localize(Filter, Option<Arc<Report>>),
+    /// List the nodes and these topics, or all. Any node answers, with [`AdminAnswer::Directory`].
+    Directory(Option<Vec<String>>),
+    /// Create a topic with its settings, unless it exists. Answered with [`AdminAnswer::Topic`].
+    CreateDefined(Definition, u16),
+    /// Record what an event changes about a topic's keys. Answered with [`AdminAnswer::Keys`].
+    Keys(TopicId, KeyEvent),
+    /// Have a dead-letter topic stand alone, and so outlive its source. Answered with
+    /// [`AdminAnswer::Done`].
+    KeepDlq(TopicId),
+    /// Change a topic's settings. Answered with [`AdminAnswer::Done`].
+    Redefine(Definition),
+    /// Answer or refuse as [`AdminRequest::Redefine`] would, and change nothing.
+    TryRedefine(Definition),
+    /// Ask the coordinator of Kafka's groups. Answered with [`AdminAnswer::Coordinator`].
+    Coordinator(GroupRequest),
+    /// Make a topic's Kafka group, unless it exists. Answered with [`AdminAnswer::Done`].
+    Enrol(TopicId, String),
+    /// Read a Kafka group's offsets. Answered with [`AdminAnswer::QueryAnswers`], one for each
+    /// partition whose topic has the group.
+    Committed(String, Vec<PartitionId>),
+    /// Commit offsets of a Kafka group that every topic concerned has, or delete them if there is no
+    /// committed offset. Answered with [`AdminAnswer::QueryAnswers`], or with the coordinator's error.
+    Commit(Claim, Vec<(PartitionId, Option<CommittedOffset>)>),
+    /// Change who owns a group.
+    Owner(OwnerRequest),
+    /// Carry out a request if this principal may use its group. See [`AdminRequest::by`].
+    By(Arc<Principal>, Box<AdminRequest>),
+}
+
+/// The result of an [`AdminRequest`].
+#[derive(Debug)]
+pub enum AdminAnswer {
+    /// The request took effect.
+    Done,
+    /// The request took effect on this many messages.
+    Count(u64),
+    /// The topic that the request named.
+    Topic {
+        /// How to reach it.
+        route: Route,
+        /// Whether it was there before the request.
+        existed: bool,
+    },
+    /// The group that the request named exists.
+    Group {
+        /// Whether it did before the request.
+        existed: bool,
+    },
+    /// This node leads now.
+    Leader(u64),
+    /// A topic that exists now. Word of its deletion can only come after this.
+    Route(Route),
+    /// The connection has a new member.
+    Joined(Joined),
+    /// What is known of the topic's keys now.
+    Keys {
+        /// With the request's event.
+        keys: Keys,
+        /// Whether it was this request that set the two sides at odds.
+        begin_to_disagree: bool,
+    },
+    /// The topic's limits now.
+    Limits(TopicLimits),
+    /// The group's rules now, with none left unset.
+    Rules(GroupRules),
+    /// How many messages come again, and how many were skipped.
+    Moved(u64, u64),
+    /// How many messages count as dropped, and how many scheduled ones are gone besides.
+    Purged(u64, u64),
+    /// The topic that the request named.
+    Outline(Outline),
+    /// One for each query, in order.
+    QueryAnswers(Vec<QueryAnswer>),
+    /// The figures asked for.
+    Report(Arc<Report>),
+    /// The members.
+    Cluster(ClusterStatus),
+    /// The nodes and the topics.
+    Directory(Directory),
+    /// The queue that the request named.
+    Queue(Box<Queue>),
+    /// Queues by topic and group, each with the one that gets its dead letters.
+    Queues(Vec<(QueueName, Option<QueueName>)>),
+    /// What the coordinator says.
+    Coordinator(GroupAnswer),
+    /// The id of a cut, and the length of its image.
+    PinnedSnapshot(u64, usize),
+    /// Some of a backup, in pieces.
+    Bytes(Vec<Bytes>),
+}
+
+/// A topic's settings, as a Kafka client gives them.
+#[derive(Clone, Debug)]
+pub struct Definition {
+    /// The topic's name.
+    pub name: String,
+    /// The change to its limits.
+    pub limits: LimitsChange,
+    /// The notes to set, or to remove.
+    pub properties: Vec<(String, Option<String>)>,
+}
+
+impl Definition {
+    /// That of a topic for which a client asks nothing.
+    pub fn usual(name: String) -> Self {
+        if name.ends_with(crate::model::names::DLQ_SUFFIX) {
+            return Self { name, limits: LimitsChange::default(), properties: Vec::new() };
+        }
+        let limits =
+            LimitsChange { default_age: Some(DefaultAge::Limit), ..LimitsChange::default() };
+        Self { name, limits, properties: Vec::new() }
+    }
+}
+
+/// What one node knows of the cluster. On a follower it can be a little behind.
+#[derive(Clone, Debug, Default)]
+pub struct Directory {
+    /// The cluster's id.
+    pub cluster_id: u64,
+    /// The nodes that are in touch and take Kafka's clients, each with its address.
+    pub nodes: Vec<(u64, String)>,
+    /// Those of the topics asked for that exist.
+    pub topics: Vec<Listed>,
+    /// Who leads what, if the cluster is spread.
+    pub map: Arc<Map>,
+    /// The timeline of each shard that has left its first.
+    pub timelines: BTreeMap<ShardId, u32>,
+}
+
+/// A topic in a [`Directory`].
+#[derive(Clone, Debug)]
+pub struct Listed {
+    /// How to reach it.
+    pub route: Route,
+    /// Its limits.
+    pub limits: TopicLimits,
+    /// Its other settings.
+    pub properties: Properties,
+    /// What decides where its keys go.
+    pub keys: Keys,
+    /// False for a dead-letter topic that comes and goes with its source.
+    pub stands_alone: bool,
+    /// Whether any of its groups takes each key's messages in order.
+    pub has_ordered_group: bool,
+}
+
+/// A topic or a dead-letter topic, and the groups of the pair.
+#[derive(Clone, Debug)]
+pub struct Outline {
+    /// How to reach it.
+    pub route: Route,
+    /// Each group's topic and name.
+    pub groups: Vec<(GroupId, TopicId, String)>,
+}
+
+/// A new member.
+#[derive(Clone, Debug)]
+pub struct Joined {
+    /// The member.
+    pub member: MemberId,
+    /// Its group.
+    pub group: GroupId,
+    /// The id that clients see for the group.
+    pub group_wire_id: u16,
+    /// Its topic.
+    pub route: Route,
+    /// Rises with each join and leave.
+    pub membership_epoch: u32,
+    /// Rises with each change that moves a partition.
+    pub assignment_epoch: u32,
+}
+
+impl AdminRequest {
+    /// A hand-over to this node id changes nothing, and is answered with the leader's.
+    pub(crate) const WHOEVER_LEADS: u64 = u64::MAX;
+}

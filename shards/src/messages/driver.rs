@@ -1,0 +1,44 @@
+//! What the runtime and the simulator need of a shard, the controller, an RPC client or an RPC server in order to run it.
+
+use std::task::Context;
+
+use mortarmq_storage::Result;
+
+use crate::messages::internal::Envelope;
+use crate::model::Now;
+use crate::stored::hello::Release;
+use crate::stored::peer::Packet;
+
+/// What a driver has to say.
+#[derive(Debug, Default)]
+pub struct Outbox {
+    /// To its own node.
+    pub message: Vec<Envelope>,
+    /// To its counterparts on other nodes.
+    pub packets: Vec<(u64, Packet)>,
+}
+
+/// A state machine that has links to other nodes. Poll it after any input.
+pub trait Driver {
+    /// What its own node sends it.
+    type Message;
+
+    /// Takes mail.
+    fn handle(&mut self, message: Self::Message, now: Now);
+    /// Takes a packet from a peer.
+    fn receive(&mut self, from: u64, packet: Packet, now: Now);
+    /// Part of a long packet has come from a peer.
+    fn receiving(&mut self, _from: u64, _now: Now) {}
+    /// What was sent to a peer may be lost.
+    fn link_lost(&mut self, _peer: u64) {}
+    /// There is a new link to a peer that runs this release; or there is none any more.
+    fn linked(&mut self, _peer: u64, _release: Option<Release>, _now: Now) {}
+    /// Does all that can be done without waiting. An error is a failed disk, and ends the node.
+    fn poll(&mut self, context: &mut Context<'_>, now: Now, outbox: &mut Outbox) -> Result<()>;
+    /// When to poll it again, at the latest.
+    fn due_ms(&self) -> u64;
+    /// Whether it has ended cleanly.
+    fn is_stopped(&self) -> bool {
+        false
+    }
+}

@@ -1,0 +1,338 @@
+//! What the controller and the shards say to each other, and how all mail is addressed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use mortarmq_storage::Range;
+
+use super::remote::{RpcClientMessage, Reply, Disconnect};
+use super::{Event, Query, QueryAnswer, ToController, ToShard};
+use crate::model::report::{Counters, PartitionReport, ProgressReport, ShardReport};
+use crate::model::{
+    ConnectionId, ElectionPolicy, GroupId, Health, Keys, Map, MemberId, Members, PartitionId,
+    RequestError, Role, GroupStatus, ShardId, TopicId,
+};
+use crate::state::{Command, Group, Tally, Topic};
+use crate::stored::backup::LogSnapshot;
+
+/// Mail with its address.
+#[derive(Debug)]
+pub enum Envelope {
+    /// For the connections of one executor.
+    Core(u16, Event),
+    /// For the connections of every executor.
+    Cores(Broadcast),
+    /// For a shard.
+    Shard(ShardId, ShardMessage),
+    /// For the controller.
+    Controller(ControllerMessage),
+    /// For whatever keeps the node's superblock: record a newer list. Answered with [`ControllerMessage::Members`].
+    Members(Members),
+    /// For whatever calls peers: see who answers at this node's address. Answered with [`ControllerMessage::Probed`].
+    Probe(u64, u64, String),
+    /// For an executor's RPC client.
+    RpcClient(u16, RpcClientMessage),
+    /// For a shard's leader, from the controller that leads the catalog in this term.
+    Order(ShardId, u64, ShardMessage),
+    /// For the RPC client that a connection's mail came through, on this node or another.
+    Reply(ConnectionId, Reply),
+    /// For whatever runs the node's replicas.
+    LifecycleCommand(ShardId, LifecycleCommand),
+    /// For every RPC server: end the links from this node, which has fallen silent with its clients' leases.
+    HangUp(u64),
+}
+
+/// What is to become of the node's replica of a shard. Each order waits for the one before.
+#[derive(Debug)]
+pub enum LifecycleCommand {
+    /// Run it, among these members, until [`ShardMessage::Stop`].
+    Open(Arc<Members>),
+    /// Make a new log with these voters. Answered with [`ControllerMessage::Bootstrapped`].
+    Found(BTreeSet<u64>),
+    /// Keep any files, and drop its mail.
+    Rest,
+    /// The same, but delete the files.
+    Delete,
+}
+
+/// An [`Event`] that every executor gets.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "see `Event`")]
+pub enum Broadcast {
+    Health(Health),
+    TopicDeleted(TopicId),
+    CatalogChanged,
+    Keys(Arc<[(TopicId, u16, Keys)]>),
+    Map(Arc<Map>),
+}
+
+impl From<Broadcast> for Event {
+    fn from(broadcast: Broadcast) -> Self {
+        match broadcast {
+            Broadcast::Health(health) => Self::Health(health),
+            Broadcast::TopicDeleted(topic) => Self::TopicDeleted(topic),
+            Broadcast::CatalogChanged => Self::CatalogChanged,
+            Broadcast::Keys(changed) => Self::Keys(changed),
+            Broadcast::Map(map) => Self::Map(map),
+        }
+    }
+}
+
+/// Anything that a shard gets, but for the packets of its Raft group.
+#[derive(Debug)]
+pub enum ShardMessage {
+    /// From a connection.
+    Client(ToShard),
+    /// The node's state, whenever it changes.
+    NodeStatus(NodeStatus),
+    /// The unsettled bytes that the other shards hold, of topics that have a quota.
+    UsageElsewhere(Vec<(TopicId, u64)>),
+    /// Commands with their serials, in order, which continue those sent to the same leader epoch.
+    Commands(u64, Vec<(u64, Command)>),
+    /// New owners for some of a group's partitions. Answered with [`FromShard::Assigned`].
+    Assign(Assignment),
+    /// Answered with [`FromShard::Figures`], for the first slice of the scope.
+    Collect(u64, Scope),
+    /// Answered with [`FromShard::QueryResult`].
+    Query(u64, PartitionId, Query),
+    /// Answered with [`FromShard::Inventory`].
+    Inventory(u64),
+    /// Checkpoint, and end.
+    Stop,
+    /// The cluster's nodes, whenever they change.
+    Members(Arc<Members>),
+    /// About the cut with this id.
+    PinnedSnapshot(u64, SnapshotMessage),
+    /// Answered with [`FromShard::Described`].
+    Describe(u64),
+    /// Mail from the controller that leads the catalog of a spread cluster in this term. From its first
+    /// on, that controller is the shard's *catalog leader*, and hears all that the node's own otherwise would.
+    FromCatalogLeader(ConnectionId, u64, Box<ShardMessage>),
+    /// Has it say again how it stands.
+    Attend,
+    /// All the members that there are. Any other has left.
+    Roll(BTreeSet<MemberId>),
+    /// Nothing more comes over a session.
+    Disconnected(Disconnect),
+}
+
+/// What a shard is to do for a backup.
+#[derive(Debug)]
+pub enum SnapshotMessage {
+    /// Keep what is applied now, and tell no client anything more. Answered with [`FromShard::Frozen`].
+    Freeze,
+    /// Go on, and commit an entry. Answered with [`FromShard::Confirmed`].
+    Thaw,
+    /// With its correlation id and size. Answered with [`FromShard::Batches`].
+    Read(u64, Vec<Range>, usize),
+    /// The cut is over.
+    Release,
+}
+
+/// Anything that the controller gets from its own node.
+#[derive(Debug)]
+pub enum ControllerMessage {
+    /// From a connection.
+    Client(ToController),
+    /// From a shard.
+    Shard(ShardId, FromShard),
+    /// From the leader of a shard that it oversees.
+    FromCatalogLeader(ShardId, FromShard),
+    /// The node's superblock has this list, durably.
+    Members(Arc<Members>),
+    /// What the probe with this correlation id found.
+    Probed(u64, Result<(), RequestError>),
+    /// The log of a planned shard is made.
+    Bootstrapped(ShardId),
+    /// The session to a shard's leader has ended, or another has begun.
+    Rerouted(ShardId),
+    /// Another cluster has this node, which formed alone, as a member.
+    Claimed,
+    /// The node is about to stop, so another should lead.
+    HandOver,
+    /// No connection is left: hand over, stop the shards, and end.
+    Stop,
+}
+
+/// What the controller tells each shard of their node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NodeStatus {
+    /// The tier and the leader. In a spread cluster, the tier is the shard's own.
+    pub health: Health,
+    /// What the shard's replica does about leadership.
+    pub election_policy: ElectionPolicy,
+    /// Publishes wait once the shard's files reach this size.
+    pub disk_limit_bytes: u64,
+    /// How many bytes of settled messages to give up before their time.
+    pub early_trim_bytes: u64,
+    /// Whether clients keep any of its shards busy.
+    pub busy: bool,
+    /// How many shards share its memory.
+    pub shards: u16,
+}
+
+/// A member's place, as a shard knows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Subscriber {
+    /// The member.
+    pub member: MemberId,
+    /// Its connection.
+    pub connection: ConnectionId,
+}
+
+/// New owners.
+#[derive(Debug)]
+pub struct Assignment {
+    /// Names it in the answer.
+    pub correlation_id: u64,
+    /// The group.
+    pub group: GroupId,
+    /// The group's membership epoch and assignment epoch.
+    pub epochs: (u32, u32),
+    /// Partitions, each with its new owner.
+    pub subscribers: Vec<(PartitionId, Option<Subscriber>)>,
+    /// Members that the shard may not know yet. In a shared group they need own nothing.
+    pub joined: Vec<Subscriber>,
+    /// A member that has left.
+    pub left: Option<MemberId>,
+}
+
+/// From a shard to the controller.
+#[derive(Debug)]
+pub enum FromShard {
+    /// Its state, when that changes and a few times a second.
+    ShardStatus(ShardStatus),
+    /// The command with this serial is committed.
+    CommandApplied(u64, Tally),
+    /// The unsettled bytes that it holds, of topics that have a quota. `None` if one has no longer.
+    Usage(Vec<(TopicId, Option<u64>)>),
+    /// A topic whose default age is a limit has messages that are not Kafka's. It is repeated until that ends.
+    WrittenNatively(TopicId),
+    /// Settled messages of these topics go before the node's `retention_ms`, for its own node's log.
+    TrimmedEarly(Vec<TopicId>),
+    /// The assignment with this correlation id is in effect.
+    Assigned(u64),
+    /// The answer to a report.
+    Figures(u64, Box<Figures>),
+    /// The answer to a query.
+    QueryResult(u64, Result<QueryAnswer, RequestError>),
+    /// What it holds.
+    Inventory(u64, Box<Inventory>),
+    /// How its Raft group stands, whenever that changes.
+    GroupStatus(Option<GroupStatus>),
+    /// Its part of a cut, if it leads.
+    Frozen(u64, Option<LogSnapshot>),
+    /// Whether it led, and was silent, until it was told to go on.
+    Confirmed(u64, bool),
+    /// The answer to a read from a cut.
+    Batches(u64, Result<Vec<Bytes>, RequestError>),
+    /// The replica itself, for its own node.
+    Described(u64, Box<ShardReport>),
+    /// It has ended.
+    Stopped,
+}
+
+/// What the catalog's commands have made of a shard.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs, reason = "see `State`")]
+pub struct Inventory {
+    pub serial: u64,
+    pub topics: BTreeMap<TopicId, Topic>,
+    /// The topics that it has messages of, though a salvage lost the command that created them.
+    pub strays: BTreeMap<TopicId, Topic>,
+    pub groups: BTreeMap<GroupId, Group>,
+    /// How many times its log has been salvaged since this node started.
+    pub salvages: u64,
+}
+
+/// What a shard tells the controller of itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ShardStatus {
+    /// Its part in its own Raft group.
+    pub role: Role,
+    /// The node that leads it, if one is known.
+    pub leader_id: Option<u64>,
+    /// Its leader epoch, while it takes writes.
+    pub serving: Option<u64>,
+    /// The serial of the last command that it applied.
+    pub serial: u64,
+    /// The timeline that its new messages belong to.
+    pub timeline: u32,
+    /// Whether its figures are as new as any that it showed before.
+    pub current: bool,
+    /// Whether it has yet to win back its vote.
+    pub rejoining: bool,
+    /// Whether a follower is away or behind.
+    pub lagging: bool,
+    /// Whether its disk does not answer.
+    pub stalled: bool,
+    /// Whether it is freeing space.
+    pub reclaiming: bool,
+    /// Whether it knows of messages that it cannot read.
+    pub repairing: bool,
+    /// Whether clients keep it busy.
+    pub busy: bool,
+    /// The size of its messages, up to a second ago.
+    pub held_bytes: u64,
+    /// The size of its files.
+    pub disk_bytes: u64,
+    /// The free space of their file system.
+    pub disk_free_bytes: u64,
+}
+
+/// What a report still needs of a shard.
+#[derive(Clone, Debug)]
+pub struct Scope {
+    /// The first partition.
+    pub from: PartitionId,
+    /// The topic at which to stop, which is left out.
+    pub until: TopicId,
+    /// Only groups of this name, and their topics.
+    pub group: Option<String>,
+    /// Whether to find the ages of the oldest unsettled messages, which can take the disk.
+    pub ages: bool,
+}
+
+impl Scope {
+    /// Every topic and group, without ages.
+    pub const ALL: Self =
+        Self { from: PartitionId(0), until: TopicId(u64::MAX), group: None, ages: false };
+}
+
+/// One slice of a shard's part of a report.
+#[derive(Debug)]
+pub struct Figures {
+    /// Its partitions, in order.
+    pub topics: Vec<TopicFigures>,
+    /// What follows them.
+    pub rest: Rest,
+}
+
+/// What follows a slice of figures.
+#[derive(Debug)]
+pub enum Rest {
+    /// More, which has to be asked for.
+    More(Scope),
+    /// Only the shard itself, and its samples of end-to-end latency, each with its count.
+    End(Box<ShardReport>, Vec<(u64, u64)>),
+}
+
+/// Some of a topic's partitions on one shard, as they were at one moment.
+#[derive(Debug, Default)]
+#[allow(missing_docs, reason = "see `TopicReport` and `GroupReport`")]
+pub struct TopicFigures {
+    /// The first of the partitions.
+    pub first: PartitionId,
+    pub counters: Counters,
+    pub deduplicated: u64,
+    pub disk_bytes: u64,
+    pub unsettled_bytes: u64,
+    /// The messages that are not due yet.
+    pub scheduled: u64,
+    pub unread: u64,
+    pub damaged: Vec<(u16, u64, u64)>,
+    pub partitions: Vec<PartitionReport>,
+    /// In the order of the groups.
+    pub groups: Vec<(GroupId, ProgressReport)>,
+}

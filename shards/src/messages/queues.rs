@@ -1,0 +1,104 @@
+//! How queues are kept, and how messages are taken from them.
+
+use super::{Next, Run};
+use crate::model::{
+    ConnectionId, DedupId, GroupId, GroupRules, Properties, QueueName, Route, RulesChange, TopicId,
+};
+
+/// The note on a topic that was made for a queue, and may go with it.
+pub const MADE_FOR_QUEUE: &str = "made.for.queue";
+
+/// A request about queues. Those that change one are answered with [`super::AdminAnswer::Done`].
+#[derive(Clone, Debug)]
+pub enum QueueRequest {
+    /// Answered with [`super::AdminAnswer::Queue`].
+    Find(QueueName),
+    /// All queues, or those that have this note. Answered with [`super::AdminAnswer::Queues`].
+    List(Option<String>),
+    /// Makes one of a topic that exists, unless it has that group. Answered with [`super::AdminAnswer::Group`].
+    Create(QueueName, Box<QueueChange>),
+    /// Changes one.
+    Change(QueueName, Box<QueueChange>),
+    /// Drops its messages, and forgets its dedup ids.
+    Purge(QueueName),
+    /// Deletes it and discards its messages, but leaves its topic.
+    Delete(QueueName),
+    /// Deletes a topic that only a deleted queue has used. Its shards must have been closed with
+    /// [`super::Query::Abandoned`].
+    Retire(TopicId),
+}
+
+/// What is to change about a queue.
+#[derive(Clone, Debug, Default)]
+pub struct QueueChange {
+    /// The rules that any group has.
+    pub rules: RulesChange,
+    /// How long it keeps a message.
+    pub max_age_ms: Option<u64>,
+    /// The queue that gets its dead letters.
+    pub target: Option<Option<QueueName>>,
+    /// The notes to set, or to remove.
+    pub properties: Vec<(String, Option<String>)>,
+    /// The notes to set only if it lacks them.
+    pub first_properties: Properties,
+}
+
+/// A queue.
+#[derive(Clone, Debug)]
+pub struct Queue {
+    /// Its own topic and group, and then each of its dead-letter subscriptions.
+    pub sources: Vec<(Route, GroupId)>,
+    /// With none left unset that the node has a default for.
+    pub rules: GroupRules,
+    /// The queue that gets its dead letters.
+    pub target: Option<QueueName>,
+    /// Its other settings.
+    pub properties: Properties,
+    /// The principal that it belongs to.
+    pub owner: Option<String>,
+}
+
+/// Asks a shard for a queue's next messages. Their leases are [`crate::model::MemberId::NOBODY`]'s.
+#[derive(Clone, Copy, Debug)]
+pub struct Take {
+    /// Where the answer goes.
+    pub connection: ConnectionId,
+    /// The group's topic.
+    pub topic: TopicId,
+    /// The queue's group, or a dead-letter subscription.
+    pub group: GroupId,
+    /// The most messages.
+    pub count: u32,
+    /// About the most bytes.
+    pub bytes: u64,
+    /// Whether the first message goes however large it is.
+    pub takes_any: bool,
+    /// How long the leases last.
+    pub lease_ms: u64,
+    /// Whether, if there is nothing, it is to be told when there is.
+    pub waits: bool,
+    /// What an earlier take with this id still holds is given back first, since its answer was lost.
+    pub retry_id: Option<DedupId>,
+}
+
+/// What a [`Take`] got.
+#[derive(Debug)]
+pub struct Taken {
+    /// The deliveries.
+    pub runs: Vec<Run>,
+    /// For each of their messages, the Unix time at which this leader first handed it out.
+    pub firsts_ms: Vec<u64>,
+    /// What else the shard has. After [`Next::Loading`], it says when to come again.
+    pub next: Next,
+}
+
+/// How many messages a group has on one shard.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Census {
+    /// Unsettled, and not hidden.
+    pub visible: u64,
+    /// Leased, or waiting for the time of a retry.
+    pub hidden: u64,
+    /// Not due yet.
+    pub scheduled: u64,
+}

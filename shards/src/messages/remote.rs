@@ -1,0 +1,93 @@
+//! Mail on its way between a connection or the controller, and a leader on any node.
+
+use std::sync::Arc;
+
+use super::internal::{ControllerMessage, Envelope, FromShard, ShardMessage};
+use super::{AdminRequest, Event, ToConnection, ToController, ToShard};
+use crate::model::{ConnectionId, Map, ShardId};
+
+/// Anything that an executor's RPC client gets from its own node.
+#[derive(Debug)]
+pub enum RpcClientMessage {
+    /// From a connection, for a shard's leader.
+    Shard(ConnectionId, ShardId, ToShard),
+    /// From a connection, for the catalog's leader.
+    Controller(ConnectionId, ToController),
+    /// From the controller, which leads the catalog in this term, for a shard's leader.
+    Order(ShardId, u64, ShardMessage),
+    /// From a leader on this node.
+    Reply(ConnectionId, Reply),
+    /// The leaders, whenever they change.
+    Map(Arc<Map>),
+}
+
+/// From an RPC client to a leader.
+#[derive(Debug)]
+pub enum RpcRequest {
+    Shard(ShardId, ShardMessage),
+    Controller(ToController),
+}
+
+/// From a leader to an RPC client.
+#[derive(Debug)]
+pub enum Reply {
+    Client(ToConnection),
+    CatalogLeader(FromShard),
+}
+
+/// The end of one of an RPC client's sessions, or of all that it had to this node.
+#[derive(Clone, Copy, Debug)]
+pub struct Disconnect {
+    pub(crate) node_id: u64,
+    pub(crate) core: u16,
+    pub(crate) session: Option<u32>,
+}
+
+impl Disconnect {
+    pub(crate) fn covers(&self, connection: ConnectionId) -> bool {
+        (self.node_id, self.core) == (connection.node_id, connection.core)
+            && self.session.is_none_or(|own| own == connection.session)
+    }
+}
+
+impl From<RpcRequest> for Envelope {
+    fn from(request: RpcRequest) -> Self {
+        match request {
+            RpcRequest::Shard(shard, message) => Self::Shard(shard, message),
+            RpcRequest::Controller(message) => Self::Controller(ControllerMessage::Client(message)),
+        }
+    }
+}
+
+impl Envelope {
+    /// For a connection, wherever that is.
+    pub fn for_connection(to: ConnectionId, message: ToConnection) -> Self {
+        match to.is_remote() {
+            true => Self::Reply(to, Reply::Client(message)),
+            false => Self::Core(to.core, Event::Message(to, message)),
+        }
+    }
+
+    /// From a connection to a shard. One that began while the cluster was spread gives itself as `remote`.
+    pub fn for_shard(remote: Option<ConnectionId>, shard: ShardId, message: ToShard) -> Self {
+        match remote {
+            Some(from) => Self::RpcClient(from.core, RpcClientMessage::Shard(from, shard, message)),
+            None => Self::Shard(shard, ShardMessage::Client(message)),
+        }
+    }
+
+    /// Likewise, to the controller. What a publish needs is asked of the node's own, so that writes
+    /// go on while the catalog has no leader.
+    pub fn for_controller(remote: Option<ConnectionId>, message: ToController) -> Self {
+        use AdminRequest::{Directory, Localize, Resolve};
+        let is_local = matches!(
+            message,
+            ToController::Ask(_, Resolve(_) | Directory(_) | Localize(..))
+                | ToController::Wanted(_)
+        );
+        match remote.filter(|_| !is_local) {
+            Some(from) => Self::RpcClient(from.core, RpcClientMessage::Controller(from, message)),
+            None => RpcRequest::Controller(message).into(),
+        }
+    }
+}

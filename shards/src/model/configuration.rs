@@ -1,0 +1,85 @@
+//! Who votes in one Raft group, and how that follows the cluster's members one step at a time.
+
+use std::collections::BTreeSet;
+
+use super::{MemberPhase, Members};
+
+/// A Raft group's configuration.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Configuration {
+    /// That of the members that it followed. A leader that knows only an older list changes nothing.
+    pub revision: u64,
+    pub voters: BTreeSet<u64>,
+    pub learners: BTreeSet<u64>,
+}
+
+/// What a Raft group's leader says of it, once its last change of seats is safe.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GroupStatus {
+    pub configuration: Configuration,
+    /// It includes the leader.
+    pub in_sync: BTreeSet<u64>,
+}
+
+impl Configuration {
+    pub fn all(&self) -> impl Iterator<Item = u64> {
+        self.voters.union(&self.learners).copied()
+    }
+}
+
+impl GroupStatus {
+    /// How many voters are in sync beyond a majority, if those that `leave` had no seat.
+    pub fn margin_without(&self, leave: impl Fn(u64) -> bool) -> i64 {
+        let rest = || self.configuration.voters.iter().filter(|id| !leave(**id));
+        rest().filter(|id| self.in_sync.contains(id)).count() as i64
+            - (rest().count() / 2 + 1) as i64
+    }
+
+    /// The next seats on the way to `members`, unless it has to wait. They differ by one voter at most,
+    /// and a leader never takes its own vote away.
+    pub fn next(&self, members: &Members, leader: u64) -> Option<Configuration> {
+        let mut next = Configuration { revision: members.revision, ..self.configuration.clone() };
+        let is_active = |id: &u64| members.phase(*id) == Some(MemberPhase::Active);
+        let promoted =
+            self.configuration.learners.iter().find(|id| is_active(id) && self.in_sync.contains(id));
+        let may_go = |id: u64| id != leader && self.margin_without(|other| other == id) >= 0;
+        if let Some(id) = promoted {
+            next.voters.insert(*id);
+        } else if let Some(id) = self.configuration.voters.iter().find(|id| !is_active(id) && may_go(**id))
+        {
+            next.voters.remove(id);
+        }
+        next.learners =
+            members.nodes.keys().copied().filter(|id| !next.voters.contains(id)).collect();
+        (members.revision >= self.configuration.revision.max(1) && next != self.configuration).then_some(next)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Member;
+    use MemberPhase::{Active, Joining, Leaving};
+
+    /// The voters at which a group of three comes to rest, with node 1 leading.
+    fn settle(phases: &[MemberPhase], in_sync: &[u64]) -> Vec<u64> {
+        let nodes =
+            (1..).zip(phases).map(|(id, &phase)| (id, Member { phase, ..Member::default() }));
+        let members = Members { revision: 1, nodes: nodes.collect(), ..Members::default() };
+        let configuration = Configuration { voters: [1, 2, 3].into(), ..Configuration::default() };
+        let mut group_status = GroupStatus { configuration, in_sync: in_sync.iter().copied().collect() };
+        while let Some(next) = group_status.next(&members, 1) {
+            assert!(next.voters.symmetric_difference(&group_status.configuration.voters).count() <= 1);
+            group_status.configuration = next;
+        }
+        group_status.configuration.voters.into_iter().collect()
+    }
+
+    #[test]
+    fn a_vote_is_given_only_in_sync_and_taken_only_if_a_majority_is_left() {
+        assert_eq!(settle(&[Active, Active, Leaving, Active, Joining], &[1, 2, 4, 5]), [1, 2, 4]);
+        assert_eq!(settle(&[Active, Active, Active, Active], &[1, 2, 3]), [1, 2, 3]);
+        assert_eq!(settle(&[Active, Active, Leaving], &[1, 3]), [1, 2, 3]);
+        assert_eq!(settle(&[Leaving, Leaving, Active], &[1, 2, 3]), [1, 3]);
+    }
+}

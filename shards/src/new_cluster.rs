@@ -1,0 +1,122 @@
+//! Makes the logs of a new cluster of one: from a survivor's own, or from a backup.
+//!
+//! Nobody knows what the old cluster gave out last, so terms and ids jump.
+
+use std::rc::Rc;
+
+use mortarmq_storage::disk::Disk;
+use mortarmq_storage::{HardState, Log, OnDamage, Packs, Result};
+
+use crate::model::{Policy, ShardId};
+use crate::replica::{Machine, ReplicaOptions, open_or_set_aside, restore};
+use crate::shard::Shard;
+use crate::state::ShardState;
+use crate::state::catalog::Catalog;
+use crate::stored::backup::LogSnapshot;
+
+/// How far terms jump, and with them every epoch and the ids of deliveries and members.
+pub const TERM_MARGIN: u64 = 16_384;
+/// How many ids of topics and of groups are passed over.
+const ID_MARGIN: u64 = 1024;
+
+/// A log's state, as far as a new cluster changes it.
+pub trait Bootstrapped: Sized {
+    fn decode(bytes: &[u8]) -> Option<Self>;
+    /// Forgets the old members. Returns the state's bytes, and the last leader epoch that it has seen.
+    fn found(self) -> (bytes::Bytes, u64);
+}
+
+impl Bootstrapped for Catalog {
+    fn decode(bytes: &[u8]) -> Option<Self> {
+        Self::decode(bytes)
+    }
+
+    fn found(mut self) -> (bytes::Bytes, u64) {
+        (self.members, self.configuration) = (None, None);
+        // A lost catalog has to stay the state before the first entry. Its shards show the ids then.
+        if self.last_dlq.0.0 > 0 {
+            let wire_id = self.free_wire_ids().take(ID_MARGIN as usize).last();
+            self.last_dlq.0.0 += 2 * ID_MARGIN;
+            self.last_dlq.1 = wire_id.map_or(self.last_dlq.1, |id| id + 1);
+            self.last_group.0 += ID_MARGIN;
+        }
+        (self.encode(), 0)
+    }
+}
+
+impl Bootstrapped for ShardState {
+    fn decode(bytes: &[u8]) -> Option<Self> {
+        Self::decode(bytes)
+    }
+
+    fn found(mut self) -> (bytes::Bytes, u64) {
+        self.configuration = None;
+        (self.encode(), self.leader_epoch)
+    }
+}
+
+/// Saves an applied state as that of a new cluster, whose terms start well after `term`.
+async fn found<S: Bootstrapped>(log: &Log, state: &[u8], term: u64) -> Result<()> {
+    let unknown = || mortarmq_storage::Error::Unknown {
+        path: log.disk().path(""),
+        what: "a state".to_owned(),
+    };
+    let (state, leader_epoch) = S::decode(state).ok_or_else(unknown)?.found();
+    // A node that joins must not be fed the entries that named the old members.
+    log.forget_entries();
+    log.set_hard_state(HardState { term: term.max(leader_epoch) + TERM_MARGIN, ..HardState::default() });
+    log.checkpoint(state).await
+}
+
+/// Keeps every entry of a node's logs, committed or not. The catalog's directory comes last.
+pub async fn force(mut disks: Vec<Rc<dyn Disk>>, options: &ReplicaOptions) -> Result<()> {
+    let catalog = disks.pop().expect("there is a catalog");
+    let term = force_log::<Catalog>(catalog, options, &mut Catalog::default(), 0).await?;
+    for (id, disk) in (0..).map(ShardId).zip(disks) {
+        force_log::<ShardState>(disk, options, &mut Shard::new(id, Policy::default(), 0, 0), term)
+            .await?;
+    }
+    Ok(())
+}
+
+/// Returns the term that the log had. If it is lost, it is taken to have been `least_term`.
+async fn force_log<S: Bootstrapped>(
+    disk: Rc<dyn Disk>,
+    options: &ReplicaOptions,
+    machine: &mut impl Machine,
+    least_term: u64,
+) -> Result<u64> {
+    let (log, recovered) = open_or_set_aside(&disk, options.log(OnDamage::Skip)).await?;
+    restore(machine, &recovered.state, &log)?;
+    for entry in &recovered.entries {
+        log.apply(entry.index);
+        machine.apply(entry, &log, true)?;
+    }
+    for damage in &recovered.damage {
+        tracing::error!("corrupt: {damage}; keeping what surrounds it");
+    }
+    let (path, last) =
+        (disk.path(""), recovered.entries.last().map_or(recovered.applied, |own| own.index));
+    match (last, recovered.hard_state.rejoining) {
+        (0, _) => {
+            tracing::error!(log = path, "this node lacks this log, so all that it held is lost")
+        }
+        (_, true) => tracing::error!(
+            log = path,
+            last,
+            "this node had not caught up, so the rest of this log is lost"
+        ),
+        (_, false) => {
+            tracing::warn!(log = path, last, "kept this log; later entries on other nodes are lost")
+        }
+    }
+    drop(log.take_fetched());
+    let term = recovered.hard_state.term.max(least_term);
+    found::<S>(&log, &machine.save(), term).await.map(|()| term)
+}
+
+/// Completes a new log, whose batches are in `packs`.
+pub async fn restore_log<S: Bootstrapped>(log: &Log, snapshot: &LogSnapshot, packs: Packs) -> Result<()> {
+    log.install(snapshot.index, snapshot.term, &snapshot.ranges, packs, HardState::default());
+    found::<S>(log, &snapshot.state, snapshot.term).await
+}

@@ -1,0 +1,18 @@
+//! The bytes of mail between nodes, which are part of a format like any other peer message.
+//!
+//! An RPC client sends a [`RpcRequest`] in each blob, and an RPC server an address and a [`Reply`].
+
+mod admin;
+mod clients;
+mod forms;
+mod catalog_leaders;
+mod reports;
+
+use crate::messages::remote::{RpcRequest, Reply};
+use crate::model::ConnectionId;
+use crate::stored::decode;
+
+/// Reads a blob as either end would. For fuzzing.
+pub fn parse_untrusted(blob: &[u8]) {
+    _ = (decode::<RpcRequest>(blob), decode::<(ConnectionId, Reply)>(blob));
+}

@@ -1,0 +1,113 @@
+//! The file that says whose data directory it is.
+
+use std::fs;
+use std::path::Path;
+
+use mortarmq_storage::{Error, FORMAT};
+
+use super::NodeError;
+use super::member_list::removed;
+use crate::model::Members;
+use crate::model::bootstrap::Phase;
+use crate::stored::superblock::Fate;
+pub use crate::stored::superblock::Superblock;
+
+pub(super) const COPIES: [&str; 2] = ["node.a", "node.b"];
+
+impl Superblock {
+    /// A directory's superblock, and whether both copies hold it.
+    pub fn read(data_dir: &Path) -> Result<Option<(Self, bool)>, NodeError> {
+        let [a, b] = COPIES.map(|name| read(&data_dir.join(name)));
+        let (a, b) = (a?, b?);
+        let agree = a == b;
+        Ok(a.or(b).map(|superblock| (superblock, agree)))
+    }
+
+    /// How many nodes its cluster has.
+    pub fn member_count(&self) -> usize {
+        self.lineage.members.as_ref().map_or(self.voters.len(), |own| own.nodes.len())
+    }
+
+    /// Checks that a node with this configuration may use the directory. `listed` are the ids in `peers`, in order.
+    pub fn check(
+        &self,
+        data_dir: &Path,
+        node_id: u64,
+        listed: &[u64],
+        takes_peers: bool,
+        shards: Option<u16>,
+    ) -> Result<(), NodeError> {
+        let (path, voters, lineage) = (data_dir.display(), &self.voters, &self.lineage);
+        self.check_owner(data_dir, node_id)?;
+        let given = if listed.is_empty() { &[node_id] } else { listed };
+        // Once the members have changed, `peers` gives only addresses.
+        let has_changed = !lineage.former_clusters.is_empty()
+            || lineage.members.as_ref().is_some_and(|own| own.revision > 0 || listed.is_empty());
+        let problem = match self.fate {
+            Some(Fate::Superseded(by)) => return Err(superseded(by)),
+            _ if lineage.members.as_ref().is_some_and(|own| own.removed.contains(&node_id)) => {
+                return Err(removed(node_id));
+            }
+            _ if !has_changed && voters != given => format!(
+                "belongs to a cluster of nodes {voters:?}, but `peers` makes it {given:?}; restore `peers`, and change the members with `mortarmq cluster add` and `remove`"
+            ),
+            _ if self.member_count() > 1 && !takes_peers => {
+                "belongs to a cluster of several nodes; set peer_secret, listen_peer and `join`"
+                    .to_owned()
+            }
+            _ => return check_shards(self.phase, lineage.members.as_ref(), shards),
+        };
+        Err(NodeError::Mismatch(format!("data_dir {path} {problem}")))
+    }
+
+    pub(super) fn check_owner(&self, data_dir: &Path, node_id: u64) -> Result<(), NodeError> {
+        match self.node_id {
+            owner if owner == node_id => Ok(()),
+            owner => Err(NodeError::Mismatch(format!(
+                "data_dir {} belongs to node {owner}, but node_id is {node_id}; give each node its \
+                 own data_dir",
+                data_dir.display()
+            ))),
+        }
+    }
+}
+
+pub(super) fn superseded(by: u64) -> NodeError {
+    NodeError::Mismatch(format!(
+        "this node's cluster was replaced by {by:016x}, with --force-new-cluster; copy data_dir away \
+         if you need it, empty it, and `mortarmq cluster add` this node there"
+    ))
+}
+
+/// Once `cluster configure` has the count, the configuration's no longer matters.
+pub(super) fn check_shards(
+    phase: Phase,
+    members: Option<&Members>,
+    wanted: Option<u16>,
+) -> Result<(), NodeError> {
+    match (phase, wanted.filter(|_| members.is_none_or(|own| own.shards == 0))) {
+        (Phase::Bootstrapped(identity) | Phase::Proposed(identity), Some(wanted))
+            if wanted != identity.shards =>
+        {
+            Err(NodeError::Mismatch(format!(
+                "shards is {wanted}, but this data was formed with {}; remove the key, as any \
+                 number of cores can open it, and raise the count with `mortarmq cluster configure --shards`",
+                identity.shards
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// `None` if the file is missing or damaged.
+fn read(path: &Path) -> Result<Option<Superblock>, NodeError> {
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
+        other => other.map_err(NodeError::io("read", path))?,
+    };
+    let path = path.display().to_string();
+    Superblock::decode(&bytes).map_err(|version| match version > FORMAT {
+        true => Error::Version { path, version }.into(),
+        false => Error::Unknown { path, what: "a field".to_owned() }.into(),
+    })
+}

@@ -1,0 +1,303 @@
+//! How deliveries end: by a member's verdict, a lease, a lost connection or an operator.
+
+use bytes::Bytes;
+
+use super::leases::Lease;
+use super::{Cursor, CursorContext};
+use crate::messages::{Disposition, AckKind};
+use crate::model::{BACKOFF_MAX_MS, Failure, MemberId, Now, RequestError, Tries};
+use crate::state::ControlRecord;
+
+const DETAILS_MAX: usize = 1024;
+
+impl Cursor {
+    /// Acts on a member's verdict.
+    #[inline]
+    pub fn judge(
+        &mut self,
+        disposition: &Disposition,
+        context: &mut CursorContext,
+    ) -> Result<(), RequestError> {
+        let AckKind::AckSpan(earlier) = disposition.ack_kind else {
+            return self.judge_one(disposition, context);
+        };
+        (0..=u64::from(earlier)).rev().try_for_each(|back| {
+            let sequence = disposition.sequence.saturating_sub(back);
+            let delivery_id = disposition.delivery_id.saturating_sub(back);
+            let ack_kind = AckKind::Ack { cumulative: false };
+            self.judge_one(&Disposition { sequence, delivery_id, ack_kind, ..*disposition }, context)
+        })
+    }
+
+    #[inline]
+    fn judge_one(
+        &mut self,
+        disposition: &Disposition,
+        context: &mut CursorContext,
+    ) -> Result<(), RequestError> {
+        let &Disposition { sequence, delivery_id, ack_kind, .. } = disposition;
+        let owns = self.is_attended()
+            && self.epoch() == disposition.ownership_epoch
+            && self.owner.is_none_or(|owner| owner.subscriber.member == disposition.member);
+        self.leases.select(disposition.member);
+        let lease = self.leases.own().find(delivery_id, sequence);
+        let settled = lease.is_none() && self.is_decided(sequence);
+        match (ack_kind, lease) {
+            (AckKind::Ack { cumulative: false }, _) if settled => {}
+            _ if !owns => return Err(RequestError::StaleOwner),
+            (AckKind::Ack { cumulative }, _) => {
+                let earlier =
+                    || settled || (delivery_id <= context.last_id && self.was_delivered(sequence));
+                if lease.is_none() && !earlier() {
+                    return Err(RequestError::UnknownDelivery);
+                }
+                self.acknowledge(disposition, lease, cumulative, context);
+            }
+            (AckKind::Progress { cumulative }, _) if lease.is_some() || (cumulative && settled) => {
+                let deadline_ms = self.lease_end_ms(context.now);
+                lease.into_iter().for_each(|at| self.leases.own().renew(at, deadline_ms));
+                if cumulative {
+                    self.leases.own().renew_before(delivery_id, deadline_ms);
+                }
+            }
+            (AckKind::Progress { .. } | AckKind::Hold(_), _) | (_, None) => {
+                return Err(RequestError::UnknownDelivery);
+            }
+            (ack_kind, Some(at)) => {
+                self.leases.own().end(at);
+                match ack_kind {
+                    AckKind::Retry { delay_ms } => {
+                        self.fail(sequence, Failure::Nack, delay_ms, context)
+                    }
+                    AckKind::Reject { poison: true } => {
+                        self.fail(sequence, Failure::Poison, None, context)
+                    }
+                    AckKind::Reject { .. } => self.fail(sequence, Failure::Terminal, None, context),
+                    _ => self.take_back(sequence),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A message that is out of attempts counts, or a late ACK's effect would depend on how soon
+    /// its dead letter is made.
+    fn is_decided(&self, sequence: u64) -> bool {
+        sequence > 0 && (self.ack_state.is_settled(sequence) || self.dead_letters.contains(&sequence))
+    }
+
+    fn was_delivered(&self, sequence: u64) -> bool {
+        let passed = match &self.keys {
+            Some(keys) => keys.is_admitted(sequence) && keys.blocker(sequence).is_none(),
+            None => (1..self.next).contains(&sequence),
+        };
+        passed && !self.untried.contains(&sequence)
+    }
+
+    #[inline]
+    pub(super) fn acknowledge(
+        &mut self,
+        disposition: &Disposition,
+        lease: Option<usize>,
+        cumulative: bool,
+        context: &mut CursorContext,
+    ) {
+        if cumulative {
+            let through = disposition.delivery_id.saturating_add(lease.is_some().into());
+            while let Some(earlier) = self.leases.own().end_before(through) {
+                self.handled(&earlier, context);
+            }
+        } else if let Some(at) = lease {
+            let lease = self.leases.own().end(at);
+            self.handled(&lease, context);
+        }
+        if lease.is_none() && !self.is_decided(disposition.sequence) {
+            self.stage_ack(disposition.sequence);
+            self.unqueue(disposition.sequence, disposition.sequence);
+            self.settle(disposition.sequence, context);
+        }
+    }
+
+    #[inline]
+    fn handled(&mut self, lease: &Lease, context: &mut CursorContext) {
+        if let Some(e2e) = &mut context.e2e {
+            e2e.insert(context.now.unix_us.saturating_sub(lease.appended_us), 1, context.now.ms());
+        }
+        self.stage_ack(lease.sequence);
+        self.settle(lease.sequence, context);
+    }
+
+    #[inline]
+    fn stage_ack(&mut self, sequence: u64) {
+        match self.acked.last_mut() {
+            Some((first, more)) if *first + *more + 1 == sequence => *more += 1,
+            _ => self.acked.push((sequence, 0)),
+        }
+    }
+
+    /// Settles a message that is in no queue. Its key stays busy until that is committed.
+    #[inline]
+    fn settle(&mut self, sequence: u64, context: &CursorContext) {
+        self.ack_state.settle(sequence, sequence);
+        if !self.first_taken_ms.is_empty() {
+            self.first_taken_ms.remove(&sequence);
+        }
+        if let Some(keys) = &mut self.keys {
+            keys.settle(sequence, context.durable);
+        }
+    }
+
+    /// Settles messages, wherever they are, because a committed entry has.
+    pub fn withdraw(&mut self, first: u64, last: u64) {
+        if self.ack_state.unsettled(first, last).next().is_some() {
+            self.unqueue(first, last);
+            self.ack_state.settle(first, last);
+            self.first_taken_ms.extract_if(first..=last, |_, _| true).for_each(drop);
+        }
+        self.release(first, last);
+    }
+
+    fn unqueue(&mut self, first: u64, last: u64) {
+        let reached = self.keys.as_ref().map_or(self.next - 1, |keys| keys.reached());
+        let queued = [&mut self.ready, &mut self.untried, &mut self.dead_letters]
+            .map(|set| set.extract_if(first..=last, |_| true).count());
+        self.given_back.extract_if(first..=last, |_| true).for_each(drop);
+        if first == last && queued == [0; 3] && self.leases.end_carrying(first) {
+            return;
+        }
+        if first <= reached && (first < last || queued == [0; 3]) {
+            self.leases.end_if(|lease| (first..=last).contains(&lease.sequence));
+            self.waiting.retain(|(_, sequence)| !(first..=last).contains(sequence));
+        }
+    }
+
+    pub(super) fn take_back(&mut self, sequence: u64) {
+        self.ready.insert(sequence);
+        self.given_back.insert(sequence);
+    }
+
+    /// Keeps why a message has just failed. Of those that will be tried again, only so many have that.
+    pub fn explain(&mut self, sequence: u64, detail: &[u8], context: &mut CursorContext) {
+        let details = &self.ack_state.details;
+        let is_kept = details.len() < DETAILS_MAX
+            || details.contains_key(&sequence)
+            || self.dead_letters.contains(&sequence);
+        if is_kept && self.ack_state.tries.contains_key(&sequence) {
+            let detail = Bytes::copy_from_slice(detail);
+            self.ack_state.explain(sequence, detail.clone());
+            context.records.push(ControlRecord::Detail(self.key, sequence, detail));
+        }
+    }
+
+    /// Makes a message ready, or has it wait for the retry time in the ack state.
+    pub(super) fn schedule(&mut self, sequence: u64, now: Now) {
+        self.wait(sequence, self.ack_state.tries(sequence).at_ms.saturating_sub(now.unix_ms()), now);
+    }
+
+    fn wait(&mut self, sequence: u64, delay_ms: u64, now: Now) {
+        match delay_ms {
+            0 => self.ready.insert(sequence),
+            _ => self.waiting.insert((now.uptime_us.div_ceil(1000) + delay_ms, sequence)),
+        };
+    }
+
+    /// Spends an attempt on a message whose delivery has ended.
+    pub(super) fn fail(
+        &mut self,
+        sequence: u64,
+        failure: Failure,
+        delay_ms: Option<u32>,
+        context: &mut CursorContext,
+    ) {
+        let (before, now) = (self.ack_state.tries(sequence), context.now);
+        let for_good = matches!(failure, Failure::Terminal | Failure::Poison);
+        let in_dlq = self.key.partition.topic().is_dlq();
+        let spends = context.durable && (for_good || !self.rules.paused);
+        if spends && for_good && in_dlq {
+            context.records.push(ControlRecord::Discarded(self.key, sequence));
+            return self.settle(sequence, context);
+        }
+        let attempts = before.attempts.saturating_add(spends.into());
+        let exhausted = self.rules.max_attempts.is_some_and(|most| (1..=attempts).contains(&most));
+        let dead_letter = (spends && !in_dlq && (for_good || exhausted)).then_some(failure);
+        let delay_ms = match (failure, delay_ms) {
+            _ if dead_letter.is_some() => 0,
+            (Failure::Lease | Failure::Disconnect, _) => 0,
+            (_, Some(delay_ms)) => delay_ms.into(),
+            (_, None) => self.backoff_ms(attempts, &mut context.rng),
+        };
+        let losses =
+            if failure == Failure::Disconnect { before.losses.saturating_add(1) } else { 0 };
+        // A retry that is due at once is stored as 0, so that no clock can put it off.
+        let at_ms =
+            if delay_ms == 0 && dead_letter.is_none() { 0 } else { now.unix_ms() + delay_ms };
+        self.record(sequence, Tries { attempts, losses, at_ms, dead_letter }, context);
+        match dead_letter {
+            Some(_) => _ = self.dead_letters.insert(sequence),
+            None => self.wait(sequence, delay_ms, now),
+        }
+    }
+
+    fn backoff_ms(&self, attempt: u16, rng: &mut fastrand::Rng) -> u64 {
+        let doubled = 1 << attempt.saturating_sub(1).min(32);
+        let first_ms = self.rules.backoff_ms.unwrap_or(0);
+        let backoff_ms = first_ms
+            .saturating_mul(doubled)
+            .min(self.rules.max_backoff_ms.unwrap_or(BACKOFF_MAX_MS.max(first_ms)));
+        backoff_ms + rng.u64(..=backoff_ms / 4)
+    }
+
+    fn record(&mut self, sequence: u64, tries: Tries, context: &mut CursorContext) {
+        self.ack_state.record(sequence, tries);
+        context.records.push(ControlRecord::Tried(self.key, sequence, tries));
+    }
+
+    /// Ends the leases that are over, and readies the retries that are due. `is_excused` says that a
+    /// holder's verdicts may be waiting unread.
+    pub fn expire(&mut self, is_excused: impl Fn(MemberId) -> bool, context: &mut CursorContext) {
+        let now_ms = context.now.ms();
+        if self.leases.earliest_ms().is_some_and(|earliest_ms| earliest_ms <= now_ms) {
+            for (holder, lease) in self.leases.end_if(|lease| lease.deadline_ms <= now_ms) {
+                match is_excused(holder) {
+                    true => _ = self.ready.insert(lease.sequence),
+                    false => self.fail(lease.sequence, Failure::Lease, None, context),
+                }
+            }
+        }
+        while let Some(&(_, sequence)) =
+            self.waiting.first().filter(|(due_ms, _)| *due_ms <= now_ms)
+        {
+            self.waiting.pop_first();
+            self.ready.insert(sequence);
+        }
+        self.status.blocked_until_ms.take_if(|until_ms| *until_ms <= now_ms);
+    }
+
+    /// Takes back all that a holder has in flight. If its connection was `lost`, the oldest spends an attempt.
+    pub fn recall(&mut self, holder: MemberId, lost: bool, context: &mut CursorContext) {
+        self.leases.select(holder);
+        for (place, lease) in self.leases.own().end_if(|_| true).into_iter().enumerate() {
+            if lost && place == 0 {
+                self.fail(lease.sequence, Failure::Disconnect, None, context);
+                continue;
+            }
+            if lost {
+                let tries = self.ack_state.tries(lease.sequence);
+                self.record(
+                    lease.sequence,
+                    Tries { losses: tries.losses.saturating_add(1), ..tries },
+                    context,
+                );
+            }
+            self.ready.insert(lease.sequence);
+            self.given_back.extend((!lost).then_some(lease.sequence));
+        }
+    }
+
+    /// Settles a message whose dead letter is in the next entry.
+    pub fn dead_lettered(&mut self, sequence: u64, context: &mut CursorContext) {
+        assert!(self.dead_letters.remove(&sequence), "a message is dead-lettered once");
+        context.records.push(ControlRecord::DeadLettered(self.key, sequence));
+        self.settle(sequence, context);
+    }
+}

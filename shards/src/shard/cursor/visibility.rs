@@ -1,0 +1,82 @@
+//! The leases of a queue, which belong to no connection.
+//!
+//! Whoever shows a delivery's handle may settle it. The listener has checked the handle, so an ACK
+//! holds under any leader, and whatever has become of the lease.
+
+use super::{Cursor, CursorContext};
+use crate::messages::{Disposition, Run, AckKind};
+use crate::model::{Failure, MemberId, RequestError};
+
+impl Cursor {
+    /// Gives a run's leases their length, and says when each message was first taken.
+    pub fn loosen(
+        &mut self,
+        run: &Run,
+        lease_ms: u64,
+        context: &CursorContext,
+        firsts_ms: &mut Vec<u64>,
+    ) {
+        let now = context.now;
+        let wall_ms = now.unix_us.saturating_add_signed(-context.ahead_us) / 1000;
+        self.leases.select(MemberId::NOBODY);
+        for (id, sequence) in run.deliveries() {
+            let at = self.leases.own().find(id, sequence).expect("it has just been leased");
+            self.leases.own().renew(at, now.ms() + lease_ms);
+            firsts_ms.push(*self.first_taken_ms.entry(sequence).or_insert(wall_ms));
+        }
+    }
+
+    /// Gives a delivery back untried, and says whether it was in flight.
+    pub fn release_hidden(&mut self, id: u64, sequence: u64) -> bool {
+        let was_leased = self.end_hidden(id, sequence);
+        if was_leased {
+            self.take_back(sequence);
+        }
+        was_leased
+    }
+
+    fn end_hidden(&mut self, id: u64, sequence: u64) -> bool {
+        self.leases.select(MemberId::NOBODY);
+        let leases = self.leases.own();
+        leases.find(id, sequence).map(|at| leases.end(at)).is_some()
+    }
+
+    pub fn settle_by_handle(
+        &mut self,
+        disposition: &Disposition,
+        context: &mut CursorContext,
+    ) -> Result<(), RequestError> {
+        let &Disposition { sequence, delivery_id, ack_kind, .. } = disposition;
+        self.leases.select(MemberId::NOBODY);
+        match (ack_kind, self.leases.own().find(delivery_id, sequence)) {
+            (AckKind::Ack { .. }, lease) => {
+                // Its job is done, so a letter that is not written yet never is.
+                self.dead_letters.remove(&sequence);
+                self.acknowledge(disposition, lease, false, context)
+            }
+            (AckKind::Hold(0), Some(_)) => {
+                self.end_hidden(delivery_id, sequence);
+                self.fail(sequence, Failure::Lease, None, context);
+            }
+            (AckKind::Hold(ms), Some(at)) => {
+                self.leases.own().renew(at, context.now.ms() + u64::from(ms))
+            }
+            (AckKind::Release, Some(_)) => _ = self.release_hidden(delivery_id, sequence),
+            _ => return Err(RequestError::UnknownDelivery),
+        }
+        Ok(())
+    }
+
+    /// Whether a message is unsettled, and nobody has had it.
+    pub fn is_untried(&self, sequence: u64) -> bool {
+        !self.ack_state.is_settled(sequence)
+            && self.ack_state.tries(sequence).attempts == 0
+            && self.leases.iter().all(|(_, leases)| leases.carrying(sequence).is_none())
+    }
+
+    /// How many unsettled messages nobody can be given now.
+    pub fn hidden(&self) -> u64 {
+        let leased: usize = self.leases.iter().map(|(_, leases)| leases.len()).sum();
+        (leased + self.waiting.len() + self.dead_letters.len()) as u64
+    }
+}

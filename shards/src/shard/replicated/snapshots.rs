@@ -1,0 +1,136 @@
+//! A shard's part in backups: it keeps its messages as they were at each cut, and reads them out.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::task::Context;
+
+use bytes::Bytes;
+use mortarmq_storage::{Error, Range, Result, View};
+
+use crate::messages::internal::{SnapshotMessage, FromShard};
+use crate::model::RequestError;
+use crate::replica::{Background, Machine, Replica, Tasks};
+
+/// Answers are held back no longer than this, which is less than a failover takes.
+const FROZEN_MAX_MS: u64 = 500;
+
+#[derive(Default)]
+pub struct PinnedSnapshots {
+    views: BTreeMap<u64, Rc<View>>,
+    /// The cut that answers are held back for, its term, and until when.
+    frozen: Option<(u64, u64, u64)>,
+    /// The cut that waits for an entry, with that entry's term and index.
+    confirming: Option<(u64, u64, u64)>,
+    reads: Tasks<(u64, Result<Vec<Bytes>>)>,
+    /// For the controller. It passes the shard's other mail while that is held back.
+    message: Vec<FromShard>,
+}
+
+impl PinnedSnapshots {
+    pub fn is_frozen(&self) -> bool {
+        self.frozen.is_some()
+    }
+
+    pub fn handle(
+        &mut self,
+        (id, message): (u64, SnapshotMessage),
+        replica: &mut Replica,
+        machine: &impl Machine,
+        background: &Background,
+        now_ms: u64,
+    ) {
+        match message {
+            SnapshotMessage::Freeze => {
+                self.frozen = replica.leading().map(|term| (id, term, now_ms + FROZEN_MAX_MS));
+                let snapshot = self.frozen.map(|_| {
+                    self.views.insert(id, Rc::new(replica.log().view()));
+                    replica.snapshot(machine)
+                });
+                self.message.push(FromShard::Frozen(id, snapshot));
+            }
+            SnapshotMessage::Thaw => match self.frozen.take() {
+                Some((own, term, _))
+                    if own == id
+                        && replica.leading() == Some(term)
+                        && replica.takes_proposals() =>
+                {
+                    self.confirming = Some((id, term, replica.propose(Bytes::new())));
+                }
+                _ => self.message.push(FromShard::Confirmed(id, false)),
+            },
+            SnapshotMessage::Read(correlation_id, ranges, bytes) => match self.views.get(&id).cloned() {
+                Some(view) => self.reads.push(
+                    background.run(async move { (correlation_id, read(&view, ranges, bytes).await) }),
+                ),
+                None => self.message.push(FromShard::Batches(correlation_id, Err(RequestError::SnapshotEnded))),
+            },
+            SnapshotMessage::Release => {
+                self.views.remove(&id);
+                self.frozen.take_if(|(own, ..)| *own == id);
+            }
+        }
+    }
+
+    pub fn release_all(&mut self) {
+        self.views.clear();
+        self.frozen = None;
+    }
+
+    /// Ends every cut if the files that they keep are more than the `room` that is left for writes. A backup
+    /// then goes on from a new one.
+    pub fn make_room(&mut self, replica: &Replica, room_bytes: u64) {
+        if !self.views.is_empty() && replica.log().dead_bytes() > room_bytes {
+            self.views.clear();
+        }
+    }
+
+    /// Returns the mail for the controller.
+    pub fn poll(
+        &mut self,
+        context: &mut Context<'_>,
+        replica: &mut Replica,
+        now_ms: u64,
+    ) -> Result<Vec<FromShard>> {
+        self.frozen.take_if(|(.., until_ms)| *until_ms <= now_ms);
+        let leads_in = |term| replica.leading() == Some(term);
+        if let Some((id, term, _)) = self
+            .confirming
+            .take_if(|(_, term, index)| !leads_in(*term) || *index <= replica.applied())
+        {
+            self.message.push(FromShard::Confirmed(id, leads_in(term)));
+        }
+        for (correlation_id, read) in self.reads.poll(context) {
+            let lost = match &read {
+                Err(Error::Corrupt(damage)) => damage.items,
+                _ => None,
+            };
+            let error =
+                lost.map_or(RequestError::Busy, |lost| RequestError::Damaged(lost.first, lost.last));
+            self.message.push(FromShard::Batches(correlation_id, replica.tolerate(read)?.ok_or(error)));
+        }
+        Ok(std::mem::take(&mut self.message))
+    }
+}
+
+/// A failure is an error only if it comes first.
+async fn read(view: &View, ranges: Vec<Range>, max_bytes: usize) -> Result<Vec<Bytes>> {
+    let (mut records, mut bytes) = (Vec::new(), 0);
+    for Range { stream, mut first, last } in ranges {
+        while first <= last {
+            let batches = match view.read(stream, first, max_bytes - bytes).await {
+                Err(_) if bytes > 0 => return Ok(records),
+                batches => batches?,
+            };
+            let (before, wanted) =
+                (bytes, batches.iter().take_while(|batch| batch.header.first <= last));
+            for batch in wanted {
+                (first, bytes) = (batch.header.last() + 1, bytes + batch.record().len());
+                records.push(batch.record().clone());
+            }
+            if bytes == before || bytes >= max_bytes / 2 {
+                return Ok(records);
+            }
+        }
+    }
+    Ok(records)
+}

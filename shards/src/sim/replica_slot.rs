@@ -1,0 +1,104 @@
+//! Where a simulated node runs, rests and deletes its replica of one shard.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use mortarmq_storage::Result;
+use mortarmq_storage::disk::SimDisk;
+
+use super::node::policy;
+use super::slot::{Slot, nudge};
+use crate::messages::driver::{Driver, Outbox};
+use crate::messages::internal::{ControllerMessage, LifecycleCommand, Envelope, ShardMessage};
+use crate::model::{Now, ShardId};
+use crate::replica::{Replica, ReplicaOptions, Task};
+use crate::shard::{ReplicatedShard, Shard};
+
+#[derive(Default)]
+enum Work {
+    #[default]
+    None,
+    NewShards(Task<Result<()>>),
+    Opening(Task<Result<ReplicatedShard>>),
+    Running(Box<Slot<ReplicatedShard>>),
+}
+
+#[derive(Default)]
+pub struct ReplicaSlot {
+    work: Work,
+    orders: VecDeque<LifecycleCommand>,
+    message: Vec<ShardMessage>,
+    is_vacant: bool,
+}
+
+impl ReplicaSlot {
+    pub fn deliver(&mut self, message: ShardMessage) {
+        self.message.extend((!self.is_vacant).then_some(message));
+    }
+
+    pub fn order(&mut self, lifecycle_command: LifecycleCommand) {
+        self.is_vacant = matches!(lifecycle_command, LifecycleCommand::Rest | LifecycleCommand::Delete);
+        self.message.retain(|_| !self.is_vacant);
+        self.orders.push_back(lifecycle_command);
+    }
+
+    pub fn shard(&self) -> Option<&ReplicatedShard> {
+        if let Work::Running(slot) = &self.work { Some(&slot.driver) } else { None }
+    }
+
+    pub fn slot(&mut self) -> Option<&mut Slot<ReplicatedShard>> {
+        if let Work::Running(slot) = &mut self.work { Some(slot) } else { None }
+    }
+
+    /// The next order, once the last has been carried out.
+    pub fn next_order(&mut self) -> Option<LifecycleCommand> {
+        self.orders.pop_front_if(|_| matches!(self.work, Work::None))
+    }
+
+    /// Starts what an order takes besides the deletion of files.
+    pub fn begin(
+        &mut self,
+        order: LifecycleCommand,
+        id: (ShardId, u16),
+        disk: SimDisk,
+        options: ReplicaOptions,
+    ) {
+        let disk = Rc::new(disk);
+        self.work = match order {
+            LifecycleCommand::Open(members) => {
+                let options = ReplicaOptions { members, ..options };
+                Work::Opening(Box::pin(ReplicatedShard::open(disk, options, id, policy(), 0)))
+            }
+            LifecycleCommand::Found(voters) => Work::NewShards(Box::pin(async move {
+                Replica::found(disk, &options, voters, &mut Shard::new(id.0, policy(), 0, 0)).await
+            })),
+            LifecycleCommand::Rest | LifecycleCommand::Delete => Work::None,
+        };
+    }
+
+    pub fn step(&mut self, id: ShardId, now: Now) -> Result<Outbox> {
+        let mut outbox = Outbox::default();
+        match &mut self.work {
+            Work::None => {}
+            Work::NewShards(task) => {
+                if nudge(task)?.is_some() {
+                    self.work = Work::None;
+                    outbox.message.push(Envelope::Controller(ControllerMessage::Bootstrapped(id)));
+                }
+            }
+            Work::Opening(task) => {
+                if let Some(shard) = nudge(task)? {
+                    self.work = Work::Running(Box::new(Slot::new(shard)));
+                }
+            }
+            Work::Running(slot) => {
+                slot.inbox.extend(self.message.drain(..));
+                outbox = slot.step(now)?;
+                if slot.driver.is_stopped() {
+                    self.work = Work::None;
+                }
+            }
+        }
+        Ok(outbox)
+    }
+}

@@ -1,0 +1,139 @@
+//! The bytes of the superblock: one line of text.
+//!
+//! ```text
+//! MORTNODE format crc json
+//! ```
+
+use mortarmq_storage::{FORMAT, layout};
+use serde::{Deserialize, Serialize};
+
+use super::hello::Lineage;
+use super::{decode, encode};
+
+use crate::model::Members;
+use crate::model::bootstrap::{Identity, Phase};
+
+const MAGIC: &str = "MORTNODE";
+
+/// Whose data directory it is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Superblock {
+    /// The node.
+    pub node_id: u64,
+    /// The voters of a Raft group whose log has no seats of its own.
+    pub voters: Vec<u64>,
+    /// How far it has come.
+    pub phase: Phase,
+    /// The format of the directory. A release that does not know it refuses to open that.
+    pub format: u32,
+    /// The members, unless the configuration says all about them, and the clusters before this one.
+    pub lineage: Lineage,
+    /// It was forced, and has not started without the flag since.
+    pub is_forced: bool,
+    /// What keeps it from working as usual.
+    pub fate: Option<Fate>,
+}
+
+/// What keeps a node from working as usual.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    /// Its logs are yet to be made those of a cluster of one.
+    Forcing,
+    /// It formed alone, and this other cluster has it as a member.
+    Claimed(u64),
+    /// This cluster was forced out of its own.
+    Superseded(u64),
+}
+
+layout! { enum Fate { 0 => Forcing, 1 => Claimed(by: u64), 2 => Superseded(by: u64) } }
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Json {
+    node_id: u64,
+    voters: Vec<u64>,
+    phase: JsonPhase,
+    /// The lineage, `is_forced` and the fate, as postcard in hexadecimal.
+    #[serde(default)]
+    later: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+enum JsonPhase {
+    Blank,
+    Proposed { cluster_id: u64, shards: u16 },
+    Formed { cluster_id: u64, shards: u16 },
+}
+
+impl Superblock {
+    /// That of a node that has no list of members but its voters.
+    pub(crate) fn new(node_id: u64, voters: Vec<u64>, phase: Phase) -> Self {
+        let (format, lineage) = (FORMAT, Lineage::default());
+        Self { node_id, voters, phase, format, lineage, is_forced: false, fate: None }
+    }
+
+    /// Whether an earlier release wrote the directory, and can still open it.
+    pub fn is_old(&self) -> bool {
+        self.format < FORMAT
+    }
+
+    /// Once a member has been removed, every log has had seats, and a blank one is best guessed from the list.
+    pub(crate) fn take_members(&mut self, members: &Members) {
+        if let Phase::Bootstrapped(identity) = &mut self.phase {
+            identity.shards = identity.shards.max(members.shards);
+        }
+        let before = self.lineage.members.replace(members.clone());
+        if before.map_or(0, |own| own.removed.len()) < members.removed.len() {
+            self.voters = members.voters();
+        }
+    }
+
+    pub(crate) fn encode(&self) -> String {
+        let Self { node_id, ref voters, phase, format, ref lineage, is_forced, fate } = *self;
+        assert!(!self.is_old(), "only the newest format is written");
+        let later = Some(hex::encode(encode(&(lineage, is_forced, fate))));
+        let phase = match phase {
+            Phase::Blank => JsonPhase::Blank,
+            Phase::Proposed(Identity { cluster_id, shards }) => {
+                JsonPhase::Proposed { cluster_id, shards }
+            }
+            Phase::Bootstrapped(Identity { cluster_id, shards }) => {
+                JsonPhase::Formed { cluster_id, shards }
+            }
+        };
+        let json = serde_json::to_string(&Json { node_id, voters: voters.clone(), phase, later });
+        let json = json.expect("plain data always encodes");
+        format!("{MAGIC} {format} {:08x} {json}\n", checksum(format, &json))
+    }
+
+    /// `Ok(None)` is damage, and `Err` an intact superblock, of this format, that cannot be read.
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Option<Self>, u32> {
+        let fields = || {
+            let mut fields = str::from_utf8(bytes).ok()?.strip_prefix(MAGIC)?.trim().splitn(3, ' ');
+            let format = fields.next()?.parse().ok()?;
+            let crc = u32::from_str_radix(fields.next()?, 16).ok()?;
+            Some((format, fields.next().filter(|json| checksum(format, json) == crc)?))
+        };
+        let Some((format, json)) = fields() else { return Ok(None) };
+        let known = serde_json::from_str(json).ok().filter(|_| format <= FORMAT);
+        let Json { node_id, voters, phase, later } = known.ok_or(format)?;
+        let (lineage, is_forced, fate) = later
+            .map_or(Some(Default::default()), |text| decode(&hex::decode(text).ok()?))
+            .ok_or(format)?;
+        let phase = match phase {
+            JsonPhase::Blank => Phase::Blank,
+            JsonPhase::Proposed { cluster_id, shards } => {
+                Phase::Proposed(Identity { cluster_id, shards })
+            }
+            JsonPhase::Formed { cluster_id, shards } => {
+                Phase::Bootstrapped(Identity { cluster_id, shards })
+            }
+        };
+        Ok(Some(Self { node_id, voters, phase, format, lineage, is_forced, fate }))
+    }
+}
+
+fn checksum(format: u32, json: &str) -> u32 {
+    crc32fast::hash(format!("{format} {json}").as_bytes())
+}
