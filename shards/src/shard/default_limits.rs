@@ -1,6 +1,7 @@
-//! Sees to it that Kafka's default age stops being a limit once others use a topic.
+//! Lifts Kafka's default age limit from a topic once other protocols use it.
 //!
-//! The catalog ends it, for all shards. Until its command comes, a shard that knows better drops nothing.
+//! The catalog lifts it for all shards. Until its command arrives, a shard that has seen such use
+//! drops no message by that limit.
 
 use super::outgoing::Outgoing;
 use crate::messages::internal::FromShard;

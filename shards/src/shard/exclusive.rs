@@ -1,7 +1,7 @@
 //! Notices when a topic that was made for a queue is first used in some other way.
 //!
-//! Such a topic no longer goes with its queue. The first use is answered only once its record is
-//! committed, or a failover could forget a reader who has already been served.
+//! Such a topic is no longer deleted with its queue. The first use is answered only once its record
+//! is committed, or a failover could forget a reader who has already been served.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -53,7 +53,7 @@ impl Exclusive {
         is_open
     }
 
-    /// Gives mail back unless it is a read that has to wait for the record of its use.
+    /// Returns the message unless it is a read that has to wait for the record of its use.
     pub fn admit_read(
         &mut self,
         message: ShardMessage,
@@ -69,7 +69,8 @@ impl Exclusive {
             }
         };
         match &message {
-            // A fetch of no bytes only asks where the partition ends, as lag monitors do of every topic.
+            // A fetch of no bytes only asks where the partition ends, as lag monitors do of every
+            // topic.
             ShardMessage::Client(ToShard::Fetch(fetch)) => {
                 for (id, ..) in fetch.partitions.iter().filter(|(.., bytes)| *bytes > 0) {
                     uses(id.topic());

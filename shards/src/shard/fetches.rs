@@ -19,7 +19,8 @@ const FOLLOWED_TICKS: u8 = 10;
 
 #[derive(Debug, Default)]
 pub struct Fetches {
-    /// Those that wait for the disk, each with the number of its reads. A connection has one at most.
+    /// Those that wait for the disk, each with the number of its reads. A connection has one at
+    /// most.
     reading: BTreeMap<ConnectionId, (Slices, usize)>,
     reads: VecDeque<Read>,
     watchers: BTreeSet<(PartitionId, ConnectionId)>,
@@ -33,7 +34,8 @@ pub struct Fetches {
 pub struct FetchContext<'a> {
     pub state: &'a ShardState,
     pub cache: &'a BatchCache,
-    /// A shard that does not serve may know less than its clients have been told.
+    /// Why fetches are refused, if they are. A shard that is not serving may be behind what its
+    /// clients have already seen.
     pub error: Option<RequestError>,
     /// How far the shard's clock is past the wall clock.
     pub ahead_us: i64,
@@ -44,15 +46,20 @@ impl Fetches {
         self.readers.asked(&fetch, on.state);
         let Fetch { connection, partitions, max_bytes: mut room, .. } = fetch;
         let next = |id, from: u64| {
-            on.state.partitions.get(&id).filter(|own| from > own.trimmed)?.readable_from(from)
+            on.state
+                .partitions
+                .get(&id)
+                .filter(|partition| from > partition.trimmed)?
+                .readable_from(from)
         };
         let with_data =
             partitions.iter().filter(|(id, from, _)| next(*id, *from).is_some()).count();
         let share = (room / with_data.max(1)).max(READ_MIN_BYTES);
         let (mut slices, reads) = (Vec::with_capacity(partitions.len()), self.reads.len());
         for (id, from, max_bytes) in partitions {
-            let known =
-                on.error.map_or(on.state.partitions.get(&id).ok_or(RequestError::UnknownTopic), Err);
+            let known = on
+                .error
+                .map_or(on.state.partitions.get(&id).ok_or(RequestError::UnknownTopic), Err);
             let mut slice = known.map(|known| Slice {
                 trimmed: known.trimmed,
                 last: known.last,
@@ -160,7 +167,7 @@ impl Fetches {
     pub fn changed(&mut self, id: PartitionId, out: &mut Outgoing) {
         let first = (id, ConnectionId::new(0, 0));
         while let Some(&(_, connection)) =
-            self.watchers.range(first..).next().filter(|own| own.0 == id)
+            self.watchers.range(first..).next().filter(|watcher| watcher.0 == id)
         {
             self.unwatch(connection);
             out.send(connection, ToConnection::Appended);

@@ -6,7 +6,7 @@ use super::quota::Quotas;
 use crate::messages::internal::{Scope, TopicFigures};
 use crate::model::report::{PartitionReport, ProgressReport};
 use crate::model::{GroupId, PartitionId, ShardId};
-use crate::state::{CursorKey, AckState, Partition, ShardState};
+use crate::state::{AckState, CursorKey, Partition, ShardState};
 
 /// How many partitions and cursors a slice holds. The shard does nothing else while it reads them.
 const SLICE: usize = 2048;
@@ -31,7 +31,8 @@ impl FigureSource<'_> {
     pub fn slice(&self, scope: &Scope) -> (Vec<TopicFigures>, Option<PartitionId>) {
         let (mut slice, mut weight) = (Vec::new(), 0);
         for (&topic, known) in self.state.topics.range(scope.from.topic()..scope.until) {
-            let done = known.numbers.partition_point(|own| topic.partition(*own) < scope.from);
+            let done =
+                known.numbers.partition_point(|number| topic.partition(*number) < scope.from);
             let ids = known.numbers[done..].iter().map(|number| topic.partition(*number));
             let mut partitions =
                 ids.filter_map(|id| Some((id, self.state.partitions.get(&id)?))).peekable();
@@ -76,7 +77,10 @@ impl FigureSource<'_> {
     pub fn all_progress(&self) -> impl Iterator<Item = (GroupId, ProgressReport)> {
         self.state.partitions.iter().flat_map(move |(&id, partition)| {
             partition.groups.iter().map(move |(&group, ack_state)| {
-                (group, self.progress(CursorKey { partition: id, group }, ack_state, partition.last))
+                (
+                    group,
+                    self.progress(CursorKey { partition: id, group }, ack_state, partition.last),
+                )
             })
         })
     }

@@ -13,7 +13,7 @@ use super::leadership::Leadership;
 use super::proposal::Proposal;
 use crate::content::message::{Content, origins};
 use crate::messages::internal::{Envelope, Subscriber};
-use crate::messages::{Event, CreditGrant, Op, Outcome, Publish, Requests, ToConnection};
+use crate::messages::{CreditGrant, Event, Op, Outcome, Publish, Requests, ToConnection};
 use crate::model::{
     ConnectionId, GroupId, Health, MemberId, Now, Origin, PartitionId, Role, Start, Tier, TopicId,
 };
@@ -114,15 +114,17 @@ pub fn credit_grant(member: u64, count: u32) -> CreditGrant {
     CreditGrant { connection, member, count, value_bytes, first_bytes, idle, stored_bytes }
 }
 
-pub fn to_connections(message: impl Iterator<Item = Envelope>) -> impl Iterator<Item = ToConnection> {
-    message.filter_map(|envelope| match envelope {
+pub fn to_connections(
+    envelopes: impl Iterator<Item = Envelope>,
+) -> impl Iterator<Item = ToConnection> {
+    envelopes.filter_map(|envelope| match envelope {
         Envelope::Core(_, Event::Message(_, message)) => Some(message),
         _ => None,
     })
 }
 
-pub fn outcomes(message: impl Iterator<Item = Envelope>) -> Vec<Outcome> {
-    let outcomes = to_connections(message).flat_map(|message| match message {
+pub fn outcomes(envelopes: impl Iterator<Item = Envelope>) -> Vec<Outcome> {
+    let outcomes = to_connections(envelopes).flat_map(|message| match message {
         ToConnection::Answers { outcomes, .. } => outcomes,
         _ => Vec::new(),
     });

@@ -10,7 +10,7 @@ enum Phase {
     Serving,
 }
 
-/// The shard's place in its own Raft group, together with the health of its node.
+/// The shard's role in its own Raft group, together with the health of its node.
 #[derive(Debug)]
 pub struct Leadership {
     phase: Phase,
@@ -104,12 +104,12 @@ mod tests {
     fn a_leader_serves_only_from_the_commit_of_its_own_leader_epoch() {
         let mut leadership = Leadership::default();
         leadership.set_health(LEADER);
-        assert!(!leadership.leader_epoch_committed(), "another leader's era");
+        assert!(!leadership.leader_epoch_committed(), "another leader's epoch");
         leadership.lead();
         assert_eq!(leadership.commit_error(), Some(RequestError::ReadOnly));
         assert!(leadership.leader_epoch_committed());
         assert_eq!(leadership.write_error(), None);
-        assert!(!leadership.leader_epoch_committed(), "a later era of the same term");
+        assert!(!leadership.leader_epoch_committed(), "a later epoch of the same term");
     }
 
     #[test]
@@ -121,10 +121,14 @@ mod tests {
             (full, None, Some(RequestError::StorageFull), false),
             (FOLLOWER, elsewhere, elsewhere, false),
         ] {
-            let mut own = serving();
-            own.set_health(health);
-            own.set_at_watermark(true);
-            let got = (own.commit_error(), own.write_error(), own.pauses_publishes());
+            let mut leadership = serving();
+            leadership.set_health(health);
+            leadership.set_at_watermark(true);
+            let got = (
+                leadership.commit_error(),
+                leadership.write_error(),
+                leadership.pauses_publishes(),
+            );
             assert_eq!(got, (commit, write, pauses), "{health:?}");
         }
     }

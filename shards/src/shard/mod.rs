@@ -6,7 +6,7 @@
 //! | Part | Job |
 //! |---|---|
 //! | `leadership` | Whether the shard can commit, and if not, which error says why |
-//! | `waitlist` | Mail that has to wait for a command or for disk space |
+//! | `waitlist` | Messages that have to wait for a command or for disk space |
 //! | `intake` | Takes publishes in, and answers requests once they are committed |
 //! | `quota` | Whether a topic that refuses when it is full has room |
 //! | `proposal` | The next log entry, while it is being filled |
@@ -20,6 +20,7 @@
 //! | `upkeep` | Retention, repacking and scrubbing |
 
 mod cache;
+mod cursor;
 mod default_limits;
 mod dispatch;
 mod exclusive;
@@ -28,7 +29,6 @@ mod figures;
 #[cfg(test)]
 mod fixtures;
 mod intake;
-mod cursor;
 mod leadership;
 mod machine;
 mod outgoing;

@@ -1,4 +1,4 @@
-//! The mail that a shard has yet to send, in order.
+//! The messages that a shard has yet to send, in order.
 
 use crate::messages::ToConnection;
 use crate::messages::internal::{ControllerMessage, Envelope, FromShard};
@@ -8,14 +8,14 @@ use crate::model::{ConnectionId, ShardId};
 #[derive(Debug)]
 pub struct Outgoing {
     shard: ShardId,
-    message: Vec<Envelope>,
-    /// The controller that it answers to, if that is not simply its own node's.
+    messages: Vec<Envelope>,
+    /// The catalog leader that it reports to. `None` stands for its own node's controller.
     pub catalog_leader: Option<ConnectionId>,
 }
 
 impl Outgoing {
     pub fn new(shard: ShardId) -> Self {
-        Self { shard, message: Vec::new(), catalog_leader: None }
+        Self { shard, messages: Vec::new(), catalog_leader: None }
     }
 
     /// The sender.
@@ -24,11 +24,11 @@ impl Outgoing {
     }
 
     pub fn send(&mut self, connection: ConnectionId, message: ToConnection) {
-        self.message.push(Envelope::for_connection(connection, message));
+        self.messages.push(Envelope::for_connection(connection, message));
     }
 
     pub fn tell_controller(&mut self, message: FromShard) {
-        self.message.push(self.for_controller(message));
+        self.messages.push(self.for_controller(message));
     }
 
     pub fn for_controller(&self, message: FromShard) -> Envelope {
@@ -38,12 +38,12 @@ impl Outgoing {
         }
     }
 
-    /// Tells its own node's controller, whoever oversees it.
+    /// Tells its own node's controller, even if the shard reports to a catalog leader.
     pub fn tell_node(&mut self, message: FromShard) {
-        self.message.push(Envelope::Controller(ControllerMessage::Shard(self.shard, message)));
+        self.messages.push(Envelope::Controller(ControllerMessage::Shard(self.shard, message)));
     }
 
     pub fn drain(&mut self) -> impl Iterator<Item = Envelope> {
-        self.message.drain(..)
+        self.messages.drain(..)
     }
 }

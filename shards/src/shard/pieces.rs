@@ -21,11 +21,11 @@ impl<'a> Pieces<'a> {
 
     /// The stream that has a sequence, or else the next that is retained.
     pub fn stream_at(&self, sequence: u64) -> StreamId {
-        let (own, layers) = self.all.split_last().expect("a partition has its own stream");
+        let (newest, layers) = self.all.split_last().expect("a partition has its own stream");
         let reaches = |piece: &&Range| {
             self.log.retained(Range { first: sequence, ..**piece }).first <= piece.last
         };
-        layers.iter().find(reaches).unwrap_or(own).stream
+        layers.iter().find(reaches).unwrap_or(newest).stream
     }
 
     /// Gives up the messages up to `through`, and whatever lies in an earlier piece by now.
@@ -78,14 +78,17 @@ impl<'a> Pieces<'a> {
         let view = (!layers.is_empty()).then(|| self.log.view());
         async move {
             let mut boundary = before.await?;
-            let layer =
-                layers.iter().find(|own| own.last > boundary.last && boundary.unknown.is_none());
+            let layer = layers
+                .iter()
+                .find(|layer| layer.last > boundary.last && boundary.unknown.is_none());
             if let Some((view, layer)) = view.zip(layer) {
                 let batches = view.read(layer.stream, boundary.last + 1, 0).await?;
                 for sparse in batches.iter().filter_map(Sparse::of) {
-                    let earlier = sparse.survivors().take_while(|own| own.appended_us < time_us);
-                    boundary.last =
-                        earlier.map(|own| own.message.sequence).fold(boundary.last, u64::max);
+                    let earlier =
+                        sparse.survivors().take_while(|survivor| survivor.appended_us < time_us);
+                    boundary.last = earlier
+                        .map(|survivor| survivor.message.sequence)
+                        .fold(boundary.last, u64::max);
                 }
             }
             Ok(boundary)
@@ -116,8 +119,8 @@ impl<'a> Pieces<'a> {
     }
 }
 
-/// The last sequence that can go and still leave `bytes` of a stream. It counts back from the end, since
-/// the size of a file's part that has been trimmed is only an estimate.
+/// The last sequence that can go and still leave `bytes` of a stream. It counts back from the end,
+/// since the size of a file's part that has been trimmed is only an estimate.
 async fn last_spare(log: &Log, stream: StreamId, mut bytes: u64) -> Result<u64> {
     if log.stream_bytes(stream) <= bytes {
         return Ok(0);

@@ -1,11 +1,13 @@
 //! Remembers what this leader has sent to those who fetch.
 //!
-//! A commit names an offset, and says nothing of where its group began or what it jumped over. A fetch
-//! names no group. So a commit is matched with the reading of a connection of the same client, and
-//! where there is none, the group is taken to have read nothing. That keeps the messages.
+//! A commit names an offset, and says nothing of where its group began or what it jumped over. A
+//! fetch names no group. So a commit is matched with the reading of a connection of the same
+//! client, and where there is none, the group is taken to have read nothing. That keeps the
+//! messages.
 //!
 //! Some clients commit only where they were sent a message. So a first commit that shows a group to
-//! have begun late is followed by a look at what its client fetches in the topic's other partitions.
+//! have begun late is followed by a look at what its client fetches in the topic's other
+//! partitions.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,7 +15,7 @@ use fnv::FnvHashMap;
 
 use crate::messages::{Committer, Fetch, Slices};
 use crate::model::{CommittedOffset, ConnectionId, GroupId, PartitionId};
-use crate::state::{GroupReading, CursorKey, Ranges, ShardState};
+use crate::state::{CursorKey, GroupReading, Ranges, ShardState};
 
 /// Beyond this many ranges of a partition, the oldest gap between them counts as sent.
 const SENT_RANGES_MAX: usize = 64;
@@ -142,11 +144,14 @@ impl Readers {
         from_here.take_while(move |(key, _)| key.0 == id).map(|(_, run)| run)
     }
 
-    /// After [`Readers::reading`], whether that was for the first commit of a group that began late.
-    /// In a partition that was empty, the start is the end too.
+    /// After [`Readers::reading`], whether that was for the first commit of a group that began
+    /// late. In a partition that was empty, the start is the end too.
     pub fn began_late(&self, cursor: CursorKey, state: &ShardState) -> bool {
         let partition = &state.partitions[&cursor.partition];
-        partition.groups.get(&cursor.group).is_some_and(|ack_state| ack_state.committed_offset.is_none())
+        partition
+            .groups
+            .get(&cursor.group)
+            .is_some_and(|ack_state| ack_state.committed_offset.is_none())
             && self.runs_in(cursor.partition).any(|run| {
                 (run.is_matched && run.group == Some(cursor.group))
                     && (run.began_at_end || run.start > partition.trimmed)
@@ -156,8 +161,9 @@ impl Readers {
     /// Where a client began, if each of its connections that could be the group's began at the end.
     /// Many consumers share a `client.id`, and one that reads from the start must keep its hold.
     pub fn start_at_end(&self, cursor: CursorKey, client: u64) -> Option<u64> {
-        let could_be_its =
-            |run: &&Run| run.client == client && (!run.is_matched || run.group == Some(cursor.group));
+        let could_be_its = |run: &&Run| {
+            run.client == client && (!run.is_matched || run.group == Some(cursor.group))
+        };
         let runs = self.runs_in(cursor.partition).filter(could_be_its);
         // `None` is the least.
         runs.map(|run| run.began_at_end.then_some(run.start)).min()?

@@ -6,8 +6,9 @@ use crate::model::{PartitionId, TopicId};
 use crate::replica::SALVAGE_TERMS;
 use crate::state::{ControlRecord, ShardState};
 
-/// Whether a salvage, a restore or a forced cluster lies between a leader epoch and a later term. Each makes the
-/// term jump. Half of that is enough, since a leader epoch can be a little ahead of its own term.
+/// Whether a salvage, a restore or a forced cluster lies between a leader epoch and a later term.
+/// Each makes the term jump. Half of that is enough, since a leader epoch can be a little ahead of
+/// its own term.
 pub fn lies_between(leader_epoch: u64, term: u64) -> bool {
     term >= leader_epoch + SALVAGE_TERMS / 2
 }
@@ -18,8 +19,9 @@ pub fn is_wanted(state: &ShardState, range: &Range) -> bool {
     next.is_some_and(|next| next <= range.last)
 }
 
-/// A replica trims its log to a snapshot before it has fetched that. If a salvage or a forced cluster
-/// then goes on from its old state, the log must own to the gap, and take those sequences again.
+/// A replica trims its log to a snapshot before it has fetched that. If a salvage or a forced
+/// cluster then goes on from its old state, the log must report the gap, and accept those sequences
+/// again.
 pub fn untrim(state: &ShardState, log: &Log) {
     for held in log.ranges() {
         let id = PartitionId(held.stream.0);

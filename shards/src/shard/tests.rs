@@ -9,10 +9,10 @@ use super::Shard;
 use super::fixtures::{
     FOLLOWER, LEADER, PARTITION, TOPIC, append, commands, empty_log, outcomes, publishes,
 };
-use crate::new_cluster::TERM_MARGIN;
 use crate::messages::internal::ShardMessage;
 use crate::messages::{Outcome, ToShard};
 use crate::model::{Policy, RequestError, ShardId, TopicLimits, WhenFull};
+use crate::new_cluster::TERM_MARGIN;
 use crate::replica::Machine;
 use crate::state::Command;
 
@@ -82,7 +82,10 @@ fn a_deposed_leader_names_its_successor_and_forgets_the_sequences_that_it_gave_o
     rig.publish(1);
     rig.shard.set_health(FOLLOWER);
     rig.shard.step_down();
-    assert_eq!(outcomes(rig.shard.outgoing().drain()), [Outcome::Refused(RequestError::NotLeader(2))]);
+    assert_eq!(
+        outcomes(rig.shard.outgoing().drain()),
+        [Outcome::Refused(RequestError::NotLeader(2))]
+    );
     rig.shard.set_health(LEADER);
     rig.shard.lead(3);
     rig.commit();
@@ -102,7 +105,7 @@ fn a_cluster_that_is_forced_in_the_middle_of_a_snapshot_keeps_what_it_stores_nex
     rig.commit();
     rig.publish(2);
     rig.commit();
-    let missing: Vec<_> = rig.log.missing().into_iter().filter_map(|own| own.items).collect();
+    let missing: Vec<_> = rig.log.missing().into_iter().filter_map(|damage| damage.items).collect();
     assert_eq!(missing, [Range { stream, first: 1, last: 1 }]);
     assert!(rig.log.ranges().contains(&Range { stream, first: 1, last: 2 }));
 }

@@ -1,14 +1,15 @@
-//! Mail that a shard cannot act on yet, kept in the order in which it came.
+//! Messages that a shard cannot act on yet, kept in the order in which they came.
 //!
-//! While a command of the catalog is being committed, nothing may be assumed about its topic, so mail
-//! that may concern that topic waits. Publishes also wait while disk space is being reclaimed.
+//! While a command of the catalog is being committed, nothing may be assumed about its topic, so
+//! messages that may concern that topic wait. Publishes also wait while disk space is being
+//! reclaimed.
 
 use std::collections::VecDeque;
 
 use fnv::{FnvHashMap, FnvHashSet};
 
 use crate::messages::internal::ShardMessage;
-use crate::messages::{Requests, Disconnect, ToShard};
+use crate::messages::{Disconnect, Requests, ToShard};
 use crate::model::{ConnectionId, MemberId, TopicId};
 
 /// Its methods take `applied`, the serial of the last command that the shard has applied.
@@ -22,7 +23,7 @@ pub struct Waitlist {
     /// The highest of those serials.
     barrier: u64,
     behind_command: VecDeque<ShardMessage>,
-    /// The connections that have mail among that, which their later mail must not overtake.
+    /// The connections with messages in `behind_command`, which their later ones must not overtake.
     queued: FnvHashSet<ConnectionId>,
     /// Publishes that wait for disk space, and whatever their connections sent after them.
     paused: VecDeque<Requests>,
@@ -63,7 +64,7 @@ impl Waitlist {
             && self.unsettled.get(&topic.dlq()).is_some_and(|serial| *serial > applied)
     }
 
-    /// Gives the mail back if it can be acted on now. `topic_of` knows the shard's members.
+    /// Returns the message if it can be acted on now. `topic_of` knows the shard's members.
     pub fn admit(
         &mut self,
         message: ShardMessage,
@@ -78,9 +79,10 @@ impl Waitlist {
             ShardMessage::Client(ToShard::Requests(Requests { connection, ops, .. })) => {
                 Some((*connection, ops.iter().all(|op| is_settled(op.partition().topic()))))
             }
-            ShardMessage::Client(ToShard::GrantCredit(credit_grant)) => {
-                Some((credit_grant.connection, topic_of(credit_grant.member).is_some_and(is_settled)))
-            }
+            ShardMessage::Client(ToShard::GrantCredit(credit_grant)) => Some((
+                credit_grant.connection,
+                topic_of(credit_grant.member).is_some_and(is_settled),
+            )),
             ShardMessage::Client(ToShard::Take(take)) => {
                 Some((take.connection, is_settled(take.topic)))
             }
@@ -104,7 +106,7 @@ impl Waitlist {
         None
     }
 
-    /// The next mail that waited for a command, once that is applied.
+    /// The next message that waited for a command, once that is applied.
     pub fn poll_message(&mut self, applied: u64) -> Option<ShardMessage> {
         if self.behind_command.is_empty() {
             self.queued.clear();
@@ -138,12 +140,13 @@ impl Waitlist {
         std::mem::take(&mut self.behind_paused)
     }
 
-    /// Drops what came over a session that has ended. Its fences are going, so it could overtake.
-    pub fn sever(&mut self, disconnect: Disconnect) {
+    /// Drops what came over a session that has ended. Its fences are being removed, so such a
+    /// publish could overtake one that was refused.
+    pub fn handle_disconnect(&mut self, disconnect: Disconnect) {
         self.paused.retain(|requests| !disconnect.covers(requests.connection));
         self.behind_command.retain_mut(|message| match message {
             ShardMessage::Client(message) => {
-                message.connection_mut().is_none_or(|own| !disconnect.covers(*own))
+                message.connection_mut().is_none_or(|connection| !disconnect.covers(*connection))
             }
             _ => true,
         });
@@ -162,7 +165,7 @@ mod tests {
     use crate::shard::fixtures::{CONNECTION, TOPIC, publishes};
 
     #[test]
-    fn message_keeps_its_order_across_a_command() {
+    fn messages_keep_their_order_across_a_command() {
         let mut waitlist = Waitlist::default();
         assert!(waitlist.propose(4, 3, Some(TOPIC)) && !waitlist.propose(4, 3, None));
         assert!(waitlist.admit(ShardMessage::Inventory(1), 3, |_| None).is_none());
@@ -171,9 +174,9 @@ mod tests {
             waitlist.admit(ShardMessage::Inventory(2), 4, |_| None).is_none(),
             "it would overtake"
         );
-        let message = [(); 3].map(|()| waitlist.poll_message(4));
+        let polled = [(); 3].map(|()| waitlist.poll_message(4));
         assert!(matches!(
-            message,
+            polled,
             [Some(ShardMessage::Inventory(1)), Some(ShardMessage::Inventory(2)), None]
         ));
     }

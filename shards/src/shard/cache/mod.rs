@@ -1,7 +1,7 @@
 //! The batches that a shard has in memory for delivery, and the reads that fetch the others.
 //!
-//! A cursor that keeps up is served from the tail, which all cursors share. One that is behind has its
-//! own read-ahead. The tail has one budget, and all read-ahead together has another.
+//! A cursor that keeps up is served from the tail, which all cursors share. One that is behind has
+//! its own read-ahead. The tail has one budget, and all read-ahead together has another.
 
 mod tail;
 
@@ -35,11 +35,12 @@ pub enum Purpose {
     Cursor(CursorKey),
     /// The query with this correlation id.
     Query(u64),
-    /// The scheduler moves a bucket of this topic on, after so many step-downs.
+    /// The scheduler drains a bucket of this topic. The number is its count of step-downs when the
+    /// read began.
     Drain(TopicId, u64),
-    /// It searches for the query with this correlation id.
+    /// The scheduler's search for the query with this correlation id.
     Search(u64),
-    /// This partition of a connection's fetch. It alone takes batches as they are stored.
+    /// This partition of a connection's fetch. Only this kind of read gets batches unconverted.
     Fetch(ConnectionId, usize),
 }
 
@@ -72,7 +73,7 @@ impl BatchCache {
         self.tail.insert(partition, batch);
     }
 
-    /// Ends that entry.
+    /// Marks the end of the entry that is being applied.
     pub fn seal(&mut self, payload_bytes: usize) {
         self.tail.seal(payload_bytes, self.budget_bytes);
     }
@@ -87,7 +88,8 @@ impl BatchCache {
         self.tail = Tail::default();
     }
 
-    /// A native batch. One of Kafka's has to be read, which converts it off the message path.
+    /// The cached batch, if it is native. A Kafka batch has to go through a read, which converts it
+    /// in the background.
     #[inline]
     pub fn in_tail(&self, partition: PartitionId, sequence: u64) -> Option<&Batch> {
         self.stored_in_tail(partition, sequence).filter(|batch| record_batch(batch).is_none())
@@ -124,7 +126,7 @@ impl BatchCache {
     /// Stops counting a cursor.
     pub fn forget(&mut self, cursor: &mut Cursor) {
         let counted = std::mem::take(&mut cursor.status.counted_bytes);
-        assert!(counted <= self.read_ahead_bytes, "a lane's read-ahead is counted once");
+        assert!(counted <= self.read_ahead_bytes, "a cursor's read-ahead is counted once");
         self.read_ahead_bytes -= counted;
     }
 
@@ -160,11 +162,18 @@ impl BatchCache {
     }
 
     /// Takes the result of a read, whose cursor may have been closed meanwhile.
-    pub fn loaded(&mut self, cursor: Option<&mut Cursor>, from: u64, result: ReadResult, now_ms: u64) {
+    pub fn loaded(
+        &mut self,
+        cursor: Option<&mut Cursor>,
+        from: u64,
+        result: ReadResult,
+        now_ms: u64,
+    ) {
         assert!(self.in_flight > 0, "every result has a read");
         self.in_flight -= 1;
         let Some(cursor) = cursor else { return };
-        (cursor.status.loading, cursor.status.loaded, cursor.status.used_ms) = (false, true, now_ms);
+        (cursor.status.loading, cursor.status.loaded, cursor.status.used_ms) =
+            (false, true, now_ms);
         cursor.damaged = matches!(result, Err(Some(_)));
         match result {
             Ok(batches) if batches.first().is_some_and(|batch| batch.header.first <= from) => {
@@ -184,7 +193,11 @@ mod tests {
     use crate::shard::fixtures::{CURSOR, PARTITION, batch};
 
     fn cursor(group: u64) -> Cursor {
-        Cursor::new(CursorKey { group: GroupId(group), ..CURSOR }, Default::default(), Default::default())
+        Cursor::new(
+            CursorKey { group: GroupId(group), ..CURSOR },
+            Default::default(),
+            Default::default(),
+        )
     }
 
     #[test]

@@ -1,36 +1,40 @@
-//! How deliveries end: by a member's verdict, a lease, a lost connection or an operator.
+//! How deliveries end: by a member's ACK or NACK, an expired lease, a lost connection or an
+//! operator.
 
 use bytes::Bytes;
 
 use super::leases::Lease;
 use super::{Cursor, CursorContext};
-use crate::messages::{Disposition, AckKind};
+use crate::messages::{AckKind, Disposition};
 use crate::model::{BACKOFF_MAX_MS, Failure, MemberId, Now, RequestError, Tries};
 use crate::state::ControlRecord;
 
 const DETAILS_MAX: usize = 1024;
 
 impl Cursor {
-    /// Acts on a member's verdict.
+    /// Acts on a member's ACK, NACK or lease renewal.
     #[inline]
-    pub fn judge(
+    pub fn handle_disposition(
         &mut self,
         disposition: &Disposition,
         context: &mut CursorContext,
     ) -> Result<(), RequestError> {
         let AckKind::AckSpan(earlier) = disposition.ack_kind else {
-            return self.judge_one(disposition, context);
+            return self.handle_one(disposition, context);
         };
         (0..=u64::from(earlier)).rev().try_for_each(|back| {
             let sequence = disposition.sequence.saturating_sub(back);
             let delivery_id = disposition.delivery_id.saturating_sub(back);
             let ack_kind = AckKind::Ack { cumulative: false };
-            self.judge_one(&Disposition { sequence, delivery_id, ack_kind, ..*disposition }, context)
+            self.handle_one(
+                &Disposition { sequence, delivery_id, ack_kind, ..*disposition },
+                context,
+            )
         })
     }
 
     #[inline]
-    fn judge_one(
+    fn handle_one(
         &mut self,
         disposition: &Disposition,
         context: &mut CursorContext,
@@ -40,7 +44,7 @@ impl Cursor {
             && self.epoch() == disposition.ownership_epoch
             && self.owner.is_none_or(|owner| owner.subscriber.member == disposition.member);
         self.leases.select(disposition.member);
-        let lease = self.leases.own().find(delivery_id, sequence);
+        let lease = self.leases.selected().find(delivery_id, sequence);
         let settled = lease.is_none() && self.is_decided(sequence);
         match (ack_kind, lease) {
             (AckKind::Ack { cumulative: false }, _) if settled => {}
@@ -55,16 +59,18 @@ impl Cursor {
             }
             (AckKind::Progress { cumulative }, _) if lease.is_some() || (cumulative && settled) => {
                 let deadline_ms = self.lease_end_ms(context.now);
-                lease.into_iter().for_each(|at| self.leases.own().renew(at, deadline_ms));
+                if let Some(at) = lease {
+                    self.leases.selected().renew(at, deadline_ms);
+                }
                 if cumulative {
-                    self.leases.own().renew_before(delivery_id, deadline_ms);
+                    self.leases.selected().renew_before(delivery_id, deadline_ms);
                 }
             }
             (AckKind::Progress { .. } | AckKind::Hold(_), _) | (_, None) => {
                 return Err(RequestError::UnknownDelivery);
             }
             (ack_kind, Some(at)) => {
-                self.leases.own().end(at);
+                self.leases.selected().end(at);
                 match ack_kind {
                     AckKind::Retry { delay_ms } => {
                         self.fail(sequence, Failure::Nack, delay_ms, context)
@@ -80,10 +86,11 @@ impl Cursor {
         Ok(())
     }
 
-    /// A message that is out of attempts counts, or a late ACK's effect would depend on how soon
-    /// its dead letter is made.
+    /// Whether a message is settled. One that is out of attempts counts as settled too, or a late
+    /// ACK's effect would depend on how soon its dead letter is made.
     fn is_decided(&self, sequence: u64) -> bool {
-        sequence > 0 && (self.ack_state.is_settled(sequence) || self.dead_letters.contains(&sequence))
+        sequence > 0
+            && (self.ack_state.is_settled(sequence) || self.dead_letters.contains(&sequence))
     }
 
     fn was_delivered(&self, sequence: u64) -> bool {
@@ -104,11 +111,11 @@ impl Cursor {
     ) {
         if cumulative {
             let through = disposition.delivery_id.saturating_add(lease.is_some().into());
-            while let Some(earlier) = self.leases.own().end_before(through) {
+            while let Some(earlier) = self.leases.selected().end_before(through) {
                 self.handled(&earlier, context);
             }
         } else if let Some(at) = lease {
-            let lease = self.leases.own().end(at);
+            let lease = self.leases.selected().end(at);
             self.handled(&lease, context);
         }
         if lease.is_none() && !self.is_decided(disposition.sequence) {
@@ -176,7 +183,8 @@ impl Cursor {
         self.given_back.insert(sequence);
     }
 
-    /// Keeps why a message has just failed. Of those that will be tried again, only so many have that.
+    /// Stores the reason why a message has just failed. The number of reasons kept for messages
+    /// that will be retried is limited by `DETAILS_MAX`.
     pub fn explain(&mut self, sequence: u64, detail: &[u8], context: &mut CursorContext) {
         let details = &self.ack_state.details;
         let is_kept = details.len() < DETAILS_MAX
@@ -191,7 +199,11 @@ impl Cursor {
 
     /// Makes a message ready, or has it wait for the retry time in the ack state.
     pub(super) fn schedule(&mut self, sequence: u64, now: Now) {
-        self.wait(sequence, self.ack_state.tries(sequence).at_ms.saturating_sub(now.unix_ms()), now);
+        self.wait(
+            sequence,
+            self.ack_state.tries(sequence).at_ms.saturating_sub(now.unix_ms()),
+            now,
+        );
     }
 
     fn wait(&mut self, sequence: u64, delay_ms: u64, now: Now) {
@@ -252,8 +264,8 @@ impl Cursor {
         context.records.push(ControlRecord::Tried(self.key, sequence, tries));
     }
 
-    /// Ends the leases that are over, and readies the retries that are due. `is_excused` says that a
-    /// holder's verdicts may be waiting unread.
+    /// Ends the leases that are over, and readies the retries that are due. `is_excused` says that
+    /// a holder's ACKs and NACKs may be waiting unread.
     pub fn expire(&mut self, is_excused: impl Fn(MemberId) -> bool, context: &mut CursorContext) {
         let now_ms = context.now.ms();
         if self.leases.earliest_ms().is_some_and(|earliest_ms| earliest_ms <= now_ms) {
@@ -273,11 +285,12 @@ impl Cursor {
         self.status.blocked_until_ms.take_if(|until_ms| *until_ms <= now_ms);
     }
 
-    /// Takes back all that a holder has in flight. If its connection was `lost`, the oldest spends an attempt.
+    /// Takes back all that a holder has in flight. If its connection was `lost`, the oldest spends
+    /// an attempt.
     pub fn recall(&mut self, holder: MemberId, lost: bool, context: &mut CursorContext) {
         self.leases.select(holder);
-        for (place, lease) in self.leases.own().end_if(|_| true).into_iter().enumerate() {
-            if lost && place == 0 {
+        for (index, lease) in self.leases.selected().end_if(|_| true).into_iter().enumerate() {
+            if lost && index == 0 {
                 self.fail(lease.sequence, Failure::Disconnect, None, context);
                 continue;
             }

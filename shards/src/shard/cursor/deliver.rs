@@ -1,4 +1,4 @@
-//! Spends a credit grant of credit on a cursor's messages: retries first, then new ones in order.
+//! Spends a credit grant on a cursor's messages: retries first, then new ones in order.
 
 use mortarmq_storage::record::Batch;
 
@@ -39,7 +39,8 @@ pub enum Stop {
 
 impl Round {
     pub fn is_spent(&self) -> bool {
-        self.credit_grant.count == 0 || (self.credit_grant.stored_bytes == 0 && !self.runs.is_empty())
+        self.credit_grant.count == 0
+            || (self.credit_grant.stored_bytes == 0 && !self.runs.is_empty())
     }
 
     /// Takes the credit for a message.
@@ -134,7 +135,7 @@ impl Cursor {
         batch: &Batch,
         context: &mut CursorContext,
     ) -> Result<(), Stop> {
-        let (first, position) = self.cursor;
+        let (first, position) = self.next_position;
         let known = first == batch.header.first && position.sequence(batch) <= self.next;
         let mut messages =
             seek(batch, if known { position } else { Position::default() }, self.next);
@@ -144,7 +145,7 @@ impl Cursor {
             self.ack_state.tries.range(self.next..).next().map_or(u64::MAX, |(first, _)| *first);
         let mut run = self.start_run(batch, messages.cursor(), 1, context);
         let mut outcome = Ok(());
-        self.cursor = (batch.header.first, messages.cursor());
+        self.next_position = (batch.header.first, messages.cursor());
         while self.next < settled
             && round.credit_grant.count > until
             && (run.count == 0 || round.credit_grant.stored_bytes > 0)
@@ -156,7 +157,7 @@ impl Cursor {
                 });
             if special {
                 if run.count == 0 && self.set_aside(&message, batch, context.now) {
-                    (self.next, self.cursor.1) = (self.next + 1, messages.cursor());
+                    (self.next, self.next_position.1) = (self.next + 1, messages.cursor());
                 }
                 break;
             }
@@ -168,7 +169,7 @@ impl Cursor {
             if let Some(keys) = &mut self.keys {
                 keys.admit(&message);
             }
-            (self.next, self.cursor.1) = (self.next + 1, messages.cursor());
+            (self.next, self.next_position.1) = (self.next + 1, messages.cursor());
         }
         round.runs.extend((run.count > 0).then_some(run));
         outcome
@@ -236,7 +237,7 @@ impl Cursor {
         let value_bytes = message.content.value.len() as u32;
         (run.count, run.value_bytes) = (run.count + 1, run.value_bytes + u64::from(value_bytes));
         let deadline_ms = self.lease_end_ms(context.now);
-        self.leases.own().push(Lease {
+        self.leases.selected().push(Lease {
             id: context.next_id(),
             sequence: message.sequence,
             deadline_ms,

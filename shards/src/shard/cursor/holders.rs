@@ -27,7 +27,7 @@ pub struct Holders {
 }
 
 impl Holders {
-    /// Makes `holder` the one that [`Holders::own`] stands for.
+    /// Selects the holder whose leases [`Holders::selected`] returns.
     #[inline]
     pub fn select(&mut self, holder: MemberId) {
         if self.latest.0 != holder {
@@ -36,7 +36,7 @@ impl Holders {
     }
 
     #[inline]
-    pub fn own(&mut self) -> &mut Leases {
+    pub fn selected(&mut self) -> &mut Leases {
         &mut self.latest.1
     }
 
@@ -73,7 +73,7 @@ impl Holders {
         self.latest.1.is_empty() && self.others.is_empty()
     }
 
-    /// Those that hold any.
+    /// The holders that have leases.
     pub fn iter(&self) -> impl Iterator<Item = (MemberId, &Leases)> {
         let latest = (!self.latest.1.is_empty()).then_some((self.latest.0, &self.latest.1));
         self.others.iter().map(|(holder, leases)| (*holder, leases)).chain(latest)
@@ -87,10 +87,11 @@ impl Holders {
 
     /// Ends whichever lease carries this message, and says whether one did.
     pub fn end_carrying(&mut self, sequence: u64) -> bool {
-        let found = self.iter().find_map(|(holder, own)| Some((holder, own.carrying(sequence)?)));
+        let found =
+            self.iter().find_map(|(holder, leases)| Some((holder, leases.carrying(sequence)?)));
         let Some((holder, at)) = found else { return false };
         self.select(holder);
-        self.own().end(at);
+        self.selected().end(at);
         true
     }
 
@@ -98,7 +99,7 @@ impl Holders {
     pub fn end_if(&mut self, mut ends: impl FnMut(&Lease) -> bool) -> Vec<(MemberId, Lease)> {
         let latest = self.latest.0;
         let mut all: Vec<_> =
-            self.own().end_if(&mut ends).into_iter().map(|own| (latest, own)).collect();
+            self.selected().end_if(&mut ends).into_iter().map(|lease| (latest, lease)).collect();
         self.others.retain(|&holder, leases| {
             all.extend(leases.end_if(&mut ends).into_iter().map(|lease| (holder, lease)));
             let (count, value_bytes) = leases.take_ended();

@@ -10,9 +10,9 @@ use super::held_copy::HeldCopy;
 use crate::content::message::Message;
 use crate::state::AckState;
 
-/// What a held message takes besides its copy: its places in the trees here, which may be half
+/// What a held message takes besides its copy: its entries in the trees here, which may be half
 /// empty, and the gap that it leaves in the cursor's ack state and in the replicated one.
-const PLACE_BYTES: u64 = 192;
+const OVERHEAD_BYTES: u64 = 192;
 /// The hash of the empty key, which is never busy, and of no other.
 const KEYLESS: u64 = 0;
 
@@ -49,7 +49,7 @@ pub struct Keys {
     /// The highest sequence that was ever admitted.
     reached: u64,
     copy_bytes: u64,
-    /// What the keys take whose ACK was refused. They stay busy until the cursor is rebuilt.
+    /// The memory of the keys whose ACK was refused. They stay busy until the cursor is rebuilt.
     refused_bytes: u64,
     room_bytes: u64,
     unheld: Option<Unheld>,
@@ -84,7 +84,7 @@ impl Keys {
     /// Puts a message behind the others of its key, or pauses if there is no room for it.
     pub fn hold(&mut self, message: &Message<'_>, appended_us: u64) -> bool {
         let (sequence, hash) = (message.sequence, self.hash(message.content.key));
-        let bytes = PLACE_BYTES + HeldCopy::bytes_for(message);
+        let bytes = OVERHEAD_BYTES + HeldCopy::bytes_for(message);
         if bytes > self.room_bytes {
             self.unheld = Some(Unheld { sequence, hash, bytes });
             return false;
@@ -116,7 +116,7 @@ impl Keys {
                     self.out_of_turn = Some(sequence);
                 }
             }
-            Some(_) => self.refused_bytes += PLACE_BYTES,
+            Some(_) => self.refused_bytes += OVERHEAD_BYTES,
             None => {}
         }
     }
@@ -216,5 +216,5 @@ impl Keys {
 }
 
 fn weight(copy: &HeldCopy) -> u64 {
-    PLACE_BYTES + copy.bytes()
+    OVERHEAD_BYTES + copy.bytes()
 }

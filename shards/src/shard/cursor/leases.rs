@@ -62,7 +62,7 @@ impl Leases {
         self.all.iter().filter(|lease| lease.sequence != 0)
     }
 
-    /// The place of the live lease with this id and sequence.
+    /// The index of the live lease with this id and sequence.
     #[inline]
     pub fn find(&self, id: u64, sequence: u64) -> Option<usize> {
         let at = match self.all.front()? {
@@ -72,7 +72,7 @@ impl Leases {
         (self.all[at].sequence == sequence && sequence != 0).then_some(at)
     }
 
-    /// The place of whichever lease carries this message.
+    /// The index of whichever lease carries this message.
     pub fn carrying(&self, sequence: u64) -> Option<usize> {
         self.all.iter().rposition(|lease| lease.sequence == sequence)
     }

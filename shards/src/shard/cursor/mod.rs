@@ -1,19 +1,19 @@
-//! A cursor: one group's way through one partition, on the node that delivers.
+//! A cursor: one group's progress through one partition, on the node that delivers.
 //!
 //! A cursor runs ahead of the log. It acts on an ACK or a NACK at once, and leaves a control record
 //! to be committed; only the next message of an ordered key waits for that commit. It is rebuilt
 //! from the replicated ack state whenever the shard starts to lead.
 
+mod acks;
 mod context;
 mod deliver;
 mod held_copy;
 mod holders;
 mod keys;
 mod leases;
-mod visibility;
 mod order;
 mod read_ahead;
-mod acks;
+mod visibility;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -28,9 +28,10 @@ use crate::messages::internal::Subscriber;
 use crate::messages::{Stage, Standing};
 use crate::model::report::ProgressReport;
 use crate::model::{GroupRules, Now};
-use crate::state::{ControlRecord, CursorKey, AckState};
+use crate::state::{AckState, ControlRecord, CursorKey};
 
-/// First deliveries pause while this many tried messages of a cursor are unsettled and not in flight.
+/// First deliveries pause while this many tried messages of a cursor are unsettled and not in
+/// flight.
 pub const UNSETTLED_MAX: usize = 100_000;
 /// They also pause while this many that were taken from a queue are unsettled.
 const TAKEN_MAX: usize = 120_000;
@@ -56,12 +57,12 @@ pub struct Target {
 pub struct Cursor {
     pub key: CursorKey,
     pub ack_state: AckState,
-    /// With none left unset.
+    /// The group's rules, with the defaults filled in.
     pub rules: GroupRules,
     /// Every unsettled message before this one is leased, held behind its key, or in a set below.
     next: u64,
     /// Where `next` lies in its batch, with that batch's first sequence.
-    cursor: (u64, Position),
+    next_position: (u64, Position),
     pub leases: Holders,
     /// To be delivered as soon as there is credit.
     ready: BTreeSet<u64>,
@@ -91,7 +92,7 @@ pub struct Cursor {
     pub status: Status,
 }
 
-/// Where a cursor stands in its shard's queues.
+/// A cursor's state in its shard's work lists, timers and memory budgets.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Status {
     /// It is on the list of cursors to review.
@@ -131,7 +132,7 @@ impl Cursor {
             key,
             rules,
             next: ack_state.floor + 1,
-            cursor: Default::default(),
+            next_position: Default::default(),
             leases: Holders::default(),
             ready: BTreeSet::new(),
             untried: BTreeSet::new(),
@@ -171,8 +172,9 @@ impl Cursor {
 
     /// Whether a credit grant might yield a delivery, given the partition's last sequence.
     pub fn has_work(&self, last: u64) -> bool {
-        let open =
-            self.is_attended() && !self.owner.is_some_and(|own| own.revoked) && !self.rules.paused;
+        let open = self.is_attended()
+            && !self.owner.is_some_and(|owner| owner.revoked)
+            && !self.rules.paused;
         open && (!self.ready.is_empty() || (self.next <= last && !self.holds_back()))
     }
 
@@ -227,7 +229,7 @@ impl Cursor {
         !self.acked.is_empty()
     }
 
-    /// Where an unsettled message stands.
+    /// The delivery status of an unsettled message.
     pub fn standing(&self, sequence: u64, now: Now) -> Standing {
         let tries = self.ack_state.tries(sequence);
         let lease = self.leases.iter().find_map(|(holder, leases)| {
@@ -256,8 +258,10 @@ impl Cursor {
 
     /// Adds what only the cursor knows to a report from the replicated ack state.
     pub fn complete(&self, report: ProgressReport) -> ProgressReport {
-        let held =
-            self.leases.iter().map(|(holder, own)| (holder, own.len() as u64, own.value_bytes()));
+        let held = self
+            .leases
+            .iter()
+            .map(|(holder, leases)| (holder, leases.len() as u64, leases.value_bytes()));
         let holders: Vec<_> = held.collect();
         ProgressReport {
             owner: self.owner.map(|owner| owner.subscriber.member),

@@ -1,4 +1,5 @@
-//! What a cursor of an ordered group does with its keys. In any other cursor, all of this does nothing.
+//! What a cursor of an ordered group does with its keys. In any other cursor, all of this does
+//! nothing.
 
 use mortarmq_storage::record::Batch;
 
@@ -8,7 +9,8 @@ use crate::model::Now;
 use crate::state::AckState;
 
 impl Cursor {
-    /// Passes a message that cannot go out as a first delivery now. It says whether it could.
+    /// Passes a message that cannot go out as a first delivery now. Returns false if there is no
+    /// room to hold it.
     pub(super) fn set_aside(&mut self, message: &Message<'_>, batch: &Batch, now: Now) -> bool {
         match &mut self.keys {
             Some(keys) if keys.is_admitted(message.sequence) => return true,
@@ -47,8 +49,8 @@ impl Cursor {
             if self.ack_state.is_settled(freed) {
                 return;
             }
-            // It may have a retry time from before a failover. That is ignored: it has already waited
-            // for its key.
+            // It may have a retry time from before a failover. That is ignored: it has already
+            // waited for its key.
             self.ready.insert(freed);
             self.untried.extend((self.ack_state.tries(freed).attempts == 0).then_some(freed));
         });
@@ -66,7 +68,9 @@ impl Cursor {
 
     /// Sets how much more it may hold.
     pub fn allow(&mut self, room_bytes: u64) {
-        self.keys.iter_mut().for_each(|keys| keys.allow(room_bytes));
+        if let Some(keys) = &mut self.keys {
+            keys.allow(room_bytes);
+        }
     }
 
     /// Holds no more than `bytes`, and goes back to the first message that it gave up.
@@ -84,7 +88,7 @@ mod tests {
     use super::*;
     use crate::content::message::Content;
     use crate::messages::internal::Subscriber;
-    use crate::messages::{Disposition, CreditGrant, AckKind};
+    use crate::messages::{AckKind, CreditGrant, Disposition};
     use crate::model::{ConnectionId, GroupId, GroupRules, MemberId, Origin, PartitionId};
     use crate::shard::cursor::{CursorContext, Owner, Round};
     use crate::state::{ControlRecord, CursorKey};
@@ -109,7 +113,8 @@ mod tests {
     fn round(count: u32) -> Round {
         let Subscriber { member, connection } = SUBSCRIBER;
         let (value_bytes, first_bytes, stored_bytes, idle) = (1 << 20, 1 << 20, 1 << 20, true);
-        let credit_grant = CreditGrant { connection, member, count, value_bytes, first_bytes, idle, stored_bytes };
+        let credit_grant =
+            CreditGrant { connection, member, count, value_bytes, first_bytes, idle, stored_bytes };
         Round { credit_grant, runs: Vec::new(), alone: false }
     }
 
@@ -165,14 +170,14 @@ mod tests {
                             ownership_epoch: 1,
                             ack_kind,
                         };
-                        cursor.judge(&disposition, &mut context).unwrap();
+                        cursor.handle_disposition(&disposition, &mut context).unwrap();
                     }
                 }
                 75..95 => {
                     let Some(ControlRecord::Acked(_, acked)) = cursor.take_acks() else { continue };
-                    acked
-                        .into_iter()
-                        .for_each(|(first, more)| committed.settle(first, first + more));
+                    for (first, more) in acked {
+                        committed.settle(first, first + more);
+                    }
                     cursor.free_keys(&committed);
                 }
                 95..99 => cursor.shrink_held(rng.u64(..2000)),

@@ -1,15 +1,16 @@
-//! The leases of a queue, which belong to no connection.
+//! Visibility timeouts: the leases of a queue, which belong to no connection.
 //!
 //! Whoever shows a delivery's handle may settle it. The listener has checked the handle, so an ACK
 //! holds under any leader, and whatever has become of the lease.
 
 use super::{Cursor, CursorContext};
-use crate::messages::{Disposition, Run, AckKind};
+use crate::messages::{AckKind, Disposition, Run};
 use crate::model::{Failure, MemberId, RequestError};
 
 impl Cursor {
-    /// Gives a run's leases their length, and says when each message was first taken.
-    pub fn loosen(
+    /// Sets the visibility timeout of a run's messages, and adds to `firsts_ms` when each was first
+    /// received.
+    pub fn set_visibility_timeout(
         &mut self,
         run: &Run,
         lease_ms: u64,
@@ -20,8 +21,8 @@ impl Cursor {
         let wall_ms = now.unix_us.saturating_add_signed(-context.ahead_us) / 1000;
         self.leases.select(MemberId::NOBODY);
         for (id, sequence) in run.deliveries() {
-            let at = self.leases.own().find(id, sequence).expect("it has just been leased");
-            self.leases.own().renew(at, now.ms() + lease_ms);
+            let at = self.leases.selected().find(id, sequence).expect("it has just been leased");
+            self.leases.selected().renew(at, now.ms() + lease_ms);
             firsts_ms.push(*self.first_taken_ms.entry(sequence).or_insert(wall_ms));
         }
     }
@@ -37,7 +38,7 @@ impl Cursor {
 
     fn end_hidden(&mut self, id: u64, sequence: u64) -> bool {
         self.leases.select(MemberId::NOBODY);
-        let leases = self.leases.own();
+        let leases = self.leases.selected();
         leases.find(id, sequence).map(|at| leases.end(at)).is_some()
     }
 
@@ -48,9 +49,10 @@ impl Cursor {
     ) -> Result<(), RequestError> {
         let &Disposition { sequence, delivery_id, ack_kind, .. } = disposition;
         self.leases.select(MemberId::NOBODY);
-        match (ack_kind, self.leases.own().find(delivery_id, sequence)) {
+        match (ack_kind, self.leases.selected().find(delivery_id, sequence)) {
             (AckKind::Ack { .. }, lease) => {
-                // Its job is done, so a letter that is not written yet never is.
+                // The message has been processed, so cancel its dead letter if that is not written
+                // yet.
                 self.dead_letters.remove(&sequence);
                 self.acknowledge(disposition, lease, false, context)
             }
@@ -59,7 +61,7 @@ impl Cursor {
                 self.fail(sequence, Failure::Lease, None, context);
             }
             (AckKind::Hold(ms), Some(at)) => {
-                self.leases.own().renew(at, context.now.ms() + u64::from(ms))
+                self.leases.selected().renew(at, context.now.ms() + u64::from(ms))
             }
             (AckKind::Release, Some(_)) => _ = self.release_hidden(delivery_id, sequence),
             _ => return Err(RequestError::UnknownDelivery),

@@ -66,7 +66,7 @@ impl Cursors {
     }
 
     pub fn insert(&mut self, cursor: Cursor) {
-        assert!(self.cursors.insert(cursor.key, cursor).is_none(), "a lane is opened once");
+        assert!(self.cursors.insert(cursor.key, cursor).is_none(), "a cursor is opened once");
     }
 
     pub fn remove(&mut self, key: CursorKey) -> Option<Cursor> {
@@ -121,8 +121,8 @@ impl Cursors {
     pub fn poll_due(&mut self, now_ms: u64) -> Option<&mut Cursor> {
         let &(due_ms, key) = self.timers.first().filter(|(due_ms, _)| *due_ms <= now_ms)?;
         self.timers.pop_first();
-        let cursor = self.touch(key).expect("a lane's timer goes with it");
-        assert_eq!(cursor.status.armed_ms.take(), Some(due_ms), "a lane has one timer");
+        let cursor = self.touch(key).expect("a cursor's timer goes with it");
+        assert_eq!(cursor.status.armed_ms.take(), Some(due_ms), "a cursor has one timer");
         Some(cursor)
     }
 }

@@ -20,7 +20,8 @@ pub fn move_dead_letters(
     proposal: &mut Proposal,
 ) {
     let key = cursor.key;
-    let has_dlq_subscriptions = state.partitions.get(&key.partition.dlq()).is_some_and(Partition::has_dlq_subscriptions);
+    let has_dlq_subscriptions =
+        state.partitions.get(&key.partition.dlq()).is_some_and(Partition::has_dlq_subscriptions);
     while let Some(first) = cursor.next_dead_letter() {
         if proposal.bytes() >= PROPOSAL_MAX_BYTES {
             cursor.status.blocked_until_ms.get_or_insert(context.now.ms() + 1);
@@ -32,13 +33,20 @@ pub fn move_dead_letters(
         for message in Messages::of(&batch) {
             if cursor.next_dead_letter() == Some(message.sequence) {
                 let tries = cursor.ack_state.tries(message.sequence);
-                let detail = cursor.ack_state.details.get(&message.sequence).map_or(&[][..], |own| own);
+                let detail = cursor
+                    .ack_state
+                    .details
+                    .get(&message.sequence)
+                    .map_or(&[][..], |detail| detail);
                 let content = letter(&message, group, (tries, detail), context.ahead_us);
                 cursor.dead_lettered(message.sequence, context);
                 if let Some(mut appender) = proposal.appender(key.partition.dlq(), state) {
                     let (letter, _) = appender.push(message.origin, &content);
-                    let offer =
-                        ControlRecord::Offered(key.partition.dlq(), letter, cursor.rules.letters_to);
+                    let offer = ControlRecord::Offered(
+                        key.partition.dlq(),
+                        letter,
+                        cursor.rules.letters_to,
+                    );
                     proposal.record(has_dlq_subscriptions.then_some(offer));
                     // Any shared group can be a queue, whose worker may yet delete the message.
                     let lettered = ControlRecord::Lettered(key, message.sequence, letter);

@@ -1,7 +1,7 @@
-//! Spends one credit grant of a member's credit, fairly among the cursors that it may take from.
+//! Spends one of a member's credit grants, fairly among the cursors that it may take from.
 
-use super::held_budget::HeldBudget;
 use super::cursors::Cursors;
+use super::held_budget::HeldBudget;
 use super::members::Turns;
 use crate::messages::Next;
 use crate::shard::cache::BatchCache;
@@ -10,10 +10,12 @@ use crate::state::ShardState;
 
 /// A cursor's turn is at least this many messages, so that its ACKs can be cumulative.
 const SHARE_MIN: u32 = 8;
-/// A credit grant starts no more reads than this, so that what they bring is used before it is evicted.
-const READS_PER_CREDIT_GRANT: usize = 8;
+/// A credit grant starts no more reads than this, so that what they bring is used before it is
+/// evicted.
+const READS_PER_GRANT: usize = 8;
 
-/// Gives cursors their turns, and says what is left. `Idle` leaves out reads that earlier credit grants began.
+/// Gives cursors their turns, and says what is left. `Idle` leaves out reads that earlier credit
+/// grants began.
 pub fn spend(
     round: &mut Round,
     turns: &mut Turns,
@@ -24,7 +26,7 @@ pub fn spend(
     state: &ShardState,
 ) -> Next {
     let (mut reads, mut blocked) = (0, None);
-    while !round.is_spent() && reads < READS_PER_CREDIT_GRANT && blocked.is_none() {
+    while !round.is_spent() && reads < READS_PER_GRANT && blocked.is_none() {
         let share = round.credit_grant.count.div_ceil(turns.len().max(1) as u32).max(SHARE_MIN);
         let Some(key) = turns.pop() else { break };
         let Some(partition) = state.partitions.get(&key.partition) else { continue };
@@ -59,7 +61,7 @@ pub fn spend(
     }
     match blocked {
         Some(blocked) => blocked,
-        None if turns.len() > 0 && reads < READS_PER_CREDIT_GRANT => Next::More,
+        None if turns.len() > 0 && reads < READS_PER_GRANT => Next::More,
         None if reads > 0 => Next::Loading,
         None => Next::Idle,
     }

@@ -72,7 +72,7 @@ impl HeldBudget {
     /// Stops counting a cursor.
     pub fn forget(&mut self, cursor: &mut Cursor) {
         let Claim { bytes, owned, wanted_bytes } = std::mem::take(&mut cursor.status.claim);
-        assert!(bytes <= self.bytes, "a lane's held messages are counted once");
+        assert!(bytes <= self.bytes, "a cursor's held messages are counted once");
         (self.bytes, self.cursors) = (self.bytes - bytes, self.cursors - u64::from(owned));
         wanted_bytes.map(|wanted| self.paused.remove(&(wanted, cursor.key)));
     }
@@ -84,12 +84,13 @@ impl HeldBudget {
             return Vec::new();
         }
         let claims = cursors.iter().map(|cursor| (Reverse(cursor.status.claim.bytes), cursor.key));
-        let mut large: Vec<_> = claims.filter(|(own, _)| own.0 > self.assured_bytes()).collect();
+        let mut large: Vec<_> =
+            claims.filter(|(bytes, _)| bytes.0 > self.assured_bytes()).collect();
         large.sort_unstable();
         large.into_iter().map(|(_, key)| key).collect()
     }
 
-    /// Has such a cursor give up what is too much. Says whether anything was.
+    /// Makes such a cursor release its excess. Returns whether there was any.
     pub fn shrink(&self, cursor: &mut Cursor) -> bool {
         let excess = self.bytes.saturating_sub(self.common_bytes());
         if excess > 0 {
@@ -99,7 +100,8 @@ impl HeldBudget {
         excess > 0
     }
 
-    /// The next paused cursor whose wish fits in `room_bytes`, which it then takes from.
+    /// The next paused cursor whose wanted bytes fit in `room_bytes`, from which they are
+    /// subtracted.
     pub fn poll_resumable(&mut self, room_bytes: &mut u64) -> Option<CursorKey> {
         let &(wanted, key) = self.paused.first().filter(|(wanted, _)| wanted <= room_bytes)?;
         self.paused.pop_first();

@@ -4,10 +4,11 @@
 
 use super::Dispatcher;
 use crate::model::{GroupId, PartitionId, RequestError};
-use crate::state::{ControlRecord, CursorKey, AckState, ShardState};
+use crate::state::{AckState, ControlRecord, CursorKey, ShardState};
 
 impl Dispatcher {
-    /// Withdraws the letter, if there is one, of a message that its cursor has settled already.
+    /// Withdraws the dead letter, if there is one, of a message that its cursor has settled
+    /// already.
     pub(super) fn delete_late(
         &mut self,
         key: CursorKey,
@@ -35,23 +36,28 @@ impl Dispatcher {
         Ok(())
     }
 
-    /// Whether a letter has gone out to someone who is to deal with it. One that was offered to an
-    /// dead-letter subscription still waits in that queue, whoever else has looked at it.
+    /// Whether a dead letter has been delivered to a consumer that is to process it. One that was
+    /// offered to a dead-letter subscription still waits in that queue, whoever else has looked at
+    /// it.
     fn is_received(&self, dlq: PartitionId, letter: u64, state: &ShardState) -> bool {
         let Some(partition) = state.partitions.get(&dlq) else { return false };
-        let waits =
-            |group: GroupId, ack_state: &AckState| match self.cursor(CursorKey { partition: dlq, group }) {
-                Some(cursor) => cursor.is_untried(letter),
-                None => !ack_state.is_settled(letter) && ack_state.tries(letter).attempts == 0,
-            };
+        let waits = |group: GroupId, ack_state: &AckState| match self
+            .cursor(CursorKey { partition: dlq, group })
+        {
+            Some(cursor) => cursor.is_untried(letter),
+            None => !ack_state.is_settled(letter) && ack_state.tries(letter).attempts == 0,
+        };
         let mut groups = partition.groups.iter();
         if partition.claimed.contains(letter)
             || (letter <= partition.ack_floor && partition.has_dlq_subscriptions())
         {
-            !groups.any(|(&group, ack_state)| ack_state.is_dlq_subscription && waits(group, ack_state))
+            !groups
+                .any(|(&group, ack_state)| ack_state.is_dlq_subscription && waits(group, ack_state))
         } else {
             groups.any(|(&group, ack_state)| {
-                !ack_state.is_dlq_subscription && !ack_state.passes_over(letter) && !waits(group, ack_state)
+                !ack_state.is_dlq_subscription
+                    && !ack_state.passes_over(letter)
+                    && !waits(group, ack_state)
             })
         }
     }

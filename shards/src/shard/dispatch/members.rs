@@ -1,4 +1,5 @@
-//! The members that own a shard's cursors: which they own, whose turn it is, and what they are told.
+//! The members that own a shard's cursors: which they own, whose turn it is, and what they are
+//! told.
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -93,7 +94,12 @@ impl Members {
 
     /// Moves a cursor towards the owner that the controller wants. The old owner is told first, and
     /// keeps the cursor until its leases have ended.
-    pub fn hand_over(&mut self, cursor: &mut Cursor, context: &mut CursorContext, out: &mut Outgoing) {
+    pub fn hand_over(
+        &mut self,
+        cursor: &mut Cursor,
+        context: &mut CursorContext,
+        out: &mut Outgoing,
+    ) {
         if cursor.owner.is_some_and(|owner| Some(owner.subscriber) != cursor.target.subscriber) {
             revoke(cursor, out);
         }
@@ -121,12 +127,12 @@ impl Members {
 
     fn remove_owner(&mut self, cursor: &mut Cursor, out: &mut Outgoing) {
         let Some(Owner { subscriber, .. }) = cursor.owner.take() else { return };
-        assert!(cursor.leases.is_empty(), "a lane with no owner has nothing in flight");
+        assert!(cursor.leases.is_empty(), "a cursor with no owner has nothing in flight");
         let member = self.members.get_mut(&subscriber.member).expect("an owner is listed");
         member.partitions.remove(&cursor.key.partition);
         member.turns.withdraw(cursor);
-        // Its connection waits for a `Ready` after a read. If that read is for this cursor, none would
-        // come now, so send one.
+        // Its connection waits for a `Ready` after a read. If that read is for this cursor, none
+        // would come now, so send one.
         if member.awaits_ready {
             member.announce(out);
         }
@@ -135,7 +141,7 @@ impl Members {
         }
     }
 
-    /// Gives a cursor a turn if it has new work, and tells its owner's connection to lend credit.
+    /// Gives a cursor a turn if it has new work, and tells its owner's connection to grant credit.
     pub fn offer(&mut self, cursor: &mut Cursor, last_sequence: u64, out: &mut Outgoing) {
         let Some(owner) = cursor.owner else { return };
         let member = self.members.get_mut(&owner.subscriber.member).expect("an owner is listed");

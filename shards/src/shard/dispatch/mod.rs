@@ -1,18 +1,18 @@
 //! Hands a shard's messages to the members of its groups, and acts on their ACKs and NACKs.
 //!
-//! Each event only changes cursors and marks them as touched. [`Dispatcher::review`] then draws the
-//! consequences once for each: credit, dead letters, hand-overs, timers and new work.
+//! Each event only changes cursors and marks them as touched. [`Dispatcher::review`] then does the
+//! follow-up work once for each cursor: credit, dead letters, hand-overs, timers and new work.
 
-mod dead_lettering;
-mod held_budget;
 mod cursors;
-mod late_deletes;
+mod dead_lettering;
 mod granting;
+mod held_budget;
+mod late_deletes;
 mod members;
+mod pollers;
 mod pool;
 mod requests;
 mod roster;
-mod pollers;
 mod taking;
 #[cfg(test)]
 mod tests;
@@ -22,19 +22,19 @@ use std::collections::BTreeSet;
 use fnv::FnvHashMap;
 use mortarmq_storage::record::Batch;
 
+use self::cursors::Cursors;
 use self::dead_lettering::move_dead_letters;
 use self::held_budget::HeldBudget;
-use self::cursors::Cursors;
 use self::members::Members;
 use self::pool::Pool;
 use self::roster::Roster;
 use super::cache::{BatchCache, Read, ReadResult};
-use super::cursor::{Ended, Cursor, CursorContext};
+use super::cursor::{Cursor, CursorContext, Ended};
 use super::leadership::Leadership;
 use super::outgoing::Outgoing;
 use super::proposal::Proposal;
 use crate::model::{
-    ConnectionId, LEADER_EPOCH_SHIFT, GroupId, GroupRules, Now, PartitionId, Policy, TopicId,
+    ConnectionId, GroupId, GroupRules, LEADER_EPOCH_SHIFT, Now, PartitionId, Policy, TopicId,
 };
 use crate::state::{CursorKey, ShardState};
 
@@ -44,7 +44,7 @@ pub struct Dispatcher {
     roster: Roster,
     /// Those that own cursors.
     members: Members,
-    /// Every group that has members or pollers has one, which rests unless the group is shared.
+    /// Every group that has members or pollers has one, which is unused unless the group is shared.
     pools: FnvHashMap<GroupId, Pool>,
     /// The pools in which each connection may be waiting to take.
     waiting: BTreeSet<(ConnectionId, GroupId)>,
@@ -85,7 +85,7 @@ impl Dispatcher {
     }
 
     pub fn e2e_samples(&mut self) -> Vec<(u64, u64)> {
-        self.context.e2e.as_mut().map(|own| own.samples(self.context.now.ms())).unwrap_or_default()
+        self.context.e2e.as_mut().map(|e2e| e2e.samples(self.context.now.ms())).unwrap_or_default()
     }
 
     pub fn set_budget(&mut self, bytes: u64) {
@@ -96,8 +96,8 @@ impl Dispatcher {
 
 /// Reviews, and what they add to the log.
 impl Dispatcher {
-    /// Draws the consequences of what happened to cursors since the last review. Those of a topic that
-    /// `is_unsettled` are left for a later one.
+    /// Does the follow-up work for the cursors that have changed since the last review. Those of a
+    /// topic that `is_unsettled` are left for a later one.
     pub fn review(
         &mut self,
         state: &ShardState,
@@ -106,8 +106,8 @@ impl Dispatcher {
         proposal: &mut Proposal,
         out: &mut Outgoing,
     ) {
-        assert_eq!(self.context.durable, leadership.is_serving(), "lanes follow the leadership");
-        // One member's credit goes back in one mail, however many of its cursors have some.
+        assert_eq!(self.context.durable, leadership.is_serving(), "cursors follow the leadership");
+        // One member's credit goes back in one message, however many of its cursors have some.
         let mut ended: Option<Ended> = None;
         let mut touched = self.cursors.take_touched(std::mem::take(&mut self.reviewing));
         for key in touched.drain(..) {
@@ -116,13 +116,13 @@ impl Dispatcher {
                 continue;
             }
             let Some(cursor) = self.cursors.get_mut(key) else { continue };
-            for own in cursor.leases.drain_ended() {
+            for credit in cursor.leases.drain_ended() {
                 match &mut ended {
-                    Some(sum) if sum.holder == own.holder => {
-                        sum.count += own.count;
-                        sum.value_bytes += own.value_bytes;
+                    Some(sum) if sum.holder == credit.holder => {
+                        sum.count += credit.count;
+                        sum.value_bytes += credit.value_bytes;
                     }
-                    other => self.roster.return_credit(other.replace(own), out),
+                    other => self.roster.return_credit(other.replace(credit), out),
                 }
             }
             if cursor.next_dead_letter().is_some() && leadership.commit_error().is_none() {
@@ -161,7 +161,8 @@ impl Dispatcher {
         pool.call(&self.cursors, state, &self.roster, out);
     }
 
-    /// Takes memory from the ordered cursors that have too much, and wakes those that now have room.
+    /// Takes memory from the ordered cursors that have too much, and wakes those that now have
+    /// room.
     fn balance_held(&mut self, state: &ShardState, out: &mut Outgoing) {
         for key in self.held.take_oversized(&self.cursors) {
             if !self.cursors.get_mut(key).is_some_and(|cursor| self.held.shrink(cursor)) {
@@ -202,7 +203,8 @@ impl Dispatcher {
 
 /// Following the log and the leadership.
 impl Dispatcher {
-    /// Wakes the cursors of a batch's partition, and caches it if any has a member or it is `followed`.
+    /// Wakes the cursors of a batch's partition, and caches it if any has a member or it is
+    /// `followed`.
     pub fn batch_committed(
         &mut self,
         batch: Batch,
@@ -218,8 +220,9 @@ impl Dispatcher {
         };
         for &group in partition.groups.keys() {
             // In a shared group, more messages may be work for more members.
-            let sleeps =
-                |cursor: &Cursor| cursor.is_attended() && (!cursor.status.queued || cursor.rules.shared);
+            let sleeps = |cursor: &Cursor| {
+                cursor.is_attended() && (!cursor.status.queued || cursor.rules.shared)
+            };
             let cursor = self.cursors.touch_if(CursorKey { partition: id, group }, sleeps);
             consumed |= cursor.is_some_and(|cursor| cursor.is_attended());
         }
@@ -242,7 +245,8 @@ impl Dispatcher {
         }
     }
 
-    /// Takes messages out of a cursor, because an entry has settled them without its doing.
+    /// Takes messages out of a cursor, because a committed entry has settled them, not the cursor
+    /// itself.
     pub fn withdraw(&mut self, key: CursorKey, first: u64, last: u64) {
         if let Some(cursor) = self.cursors.touch(key) {
             cursor.withdraw(first, last);
@@ -267,7 +271,8 @@ impl Dispatcher {
         }
     }
 
-    /// The shard can commit again, in the same leader epoch, so the dead letters that had to wait can move.
+    /// The shard can commit again, in the same leader epoch, so the dead letters that had to wait
+    /// can move.
     pub fn resume_dead_letters(&mut self) {
         let waiting = self.cursors.iter().filter(|cursor| cursor.next_dead_letter().is_some());
         let mut keys: Vec<_> = waiting.map(|cursor| cursor.key).collect();
@@ -282,8 +287,8 @@ impl Dispatcher {
         self.context.records.clear();
     }
 
-    /// The node follows another, and so delivers nothing. While the shard still `leads`, its cursors
-    /// stay: they know more than the ack states do, until its own entries have committed.
+    /// The node follows another, and so delivers nothing. While the shard still `leads`, its
+    /// cursors stay: they know more than the ack states do, until its own entries have committed.
     pub fn stop_delivering(&mut self, leads: bool, out: &mut Outgoing) {
         self.roster.ids().into_iter().for_each(|member| self.detach(member, false));
         self.cursors.iter_mut().for_each(|cursor| cursor.target.subscriber = None);
@@ -315,7 +320,9 @@ impl Dispatcher {
                 None => {}
             }
         }
-        self.pools.get_mut(&group).filter(|_| changes_mode).into_iter().for_each(Pool::reset);
+        if changes_mode && let Some(pool) = self.pools.get_mut(&group) {
+            pool.reset();
+        }
         if let Some(pollers) = self.pools.get_mut(&group).and_then(|pool| pool.pollers.as_mut()) {
             pollers.call(u64::MAX, group, out);
         }
@@ -326,7 +333,10 @@ impl Dispatcher {
         let old = self.close(key, out);
         // A pool has a cursor for each partition that there was, so a new one takes a new pool.
         let is_new = old.is_none()
-            && self.pools.get(&key.group).is_some_and(|pool| pool.cursors().all(|cursor| cursor != key));
+            && self
+                .pools
+                .get(&key.group)
+                .is_some_and(|pool| pool.cursors().all(|cursor| cursor != key));
         if let Some(old) = old
             && let Some(cursor) = self.open(key, state)
         {
@@ -375,7 +385,11 @@ impl Dispatcher {
 
     /// The next read for a cursor that is behind, if there is room for it.
     pub fn poll_read(&mut self) -> Option<Read> {
-        self.cache.poll_read(self.cursors.iter_mut(), self.held.taken_bytes(), self.context.now.ms())
+        self.cache.poll_read(
+            self.cursors.iter_mut(),
+            self.held.taken_bytes(),
+            self.context.now.ms(),
+        )
     }
 
     pub fn loaded(&mut self, key: CursorKey, from: u64, result: ReadResult) {

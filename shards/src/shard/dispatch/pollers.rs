@@ -6,7 +6,7 @@ use crate::messages::{Run, ToConnection};
 use crate::model::{ConnectionId, DedupId, GroupId, PartitionId};
 use crate::shard::outgoing::Outgoing;
 
-/// So many takes that have an id are remembered.
+/// How many takes with a retry id are remembered.
 const RETRIES_MAX: usize = 1024;
 
 /// A partition, a delivery id and a sequence.
@@ -48,7 +48,7 @@ impl Pollers {
         self.loaders.remove(&connection);
     }
 
-    /// Calls on those that wait, until `wanted` are on their way.
+    /// Wakes waiting pollers until `wanted` have been woken and are yet to answer.
     pub fn call(&mut self, wanted: u64, group: GroupId, out: &mut Outgoing) {
         while (self.called.len() as u64) < wanted
             && let Some((_, connection)) = self.queue.pop_first()

@@ -1,15 +1,16 @@
 //! The members of one group, as they take turns while the group is shared.
 //!
-//! A shard does not know who has credit. So it calls idle members, no more than it has messages for,
-//! and each either lends or passes. One that has passed, or was told of more work, lends again by
-//! itself when it can, and is not called until a credit grant of its has found nothing.
+//! A shard does not know who has credit. So it calls idle members, no more than it has messages
+//! for, and each either grants credit or passes. One that has passed, or was told of more work,
+//! grants credit again by itself when it can, and is not called until one of its grants has found
+//! nothing.
 
 use std::collections::{BTreeSet, VecDeque};
 
 use super::cursors::Cursors;
 use super::members::Turns;
-use super::roster::Roster;
 use super::pollers::Pollers;
+use super::roster::Roster;
 use crate::messages::{Next, ToConnection};
 use crate::model::{GroupId, MemberId, PartitionId};
 use crate::shard::outgoing::Outgoing;
@@ -28,7 +29,7 @@ pub struct Pool {
     queue: VecDeque<MemberId>,
     /// The same, as a set.
     idle: BTreeSet<MemberId>,
-    /// Those that have yet to lend or pass.
+    /// Those that have been called, and have yet to grant credit or pass.
     called: BTreeSet<MemberId>,
     /// Those that were promised a `Ready` once a read has ended.
     loaders: Vec<MemberId>,
@@ -77,7 +78,7 @@ impl Pool {
         }
     }
 
-    /// A member has lent or passed.
+    /// A member has granted credit or passed.
     pub fn answered(&mut self, member: MemberId) {
         self.called.remove(&member);
     }
@@ -103,21 +104,26 @@ impl Pool {
         self.members.clone().into_iter().for_each(|member| self.rest(member));
     }
 
-    /// A cursor reads nothing now, so those that waited for a read may lend again.
+    /// A cursor reads nothing now, so those that waited for a read may grant credit again.
     pub fn wake_loaders(&mut self, roster: &Roster, out: &mut Outgoing) {
-        self.pollers.iter_mut().for_each(|pollers| pollers.wake_loaders(self.turns.group(), out));
+        if let Some(pollers) = &mut self.pollers {
+            pollers.wake_loaders(self.turns.group(), out);
+        }
         for member in self.loaders.drain(..) {
             roster.send(member, ToConnection::Ready { member, shard: out.shard() }, out);
         }
     }
 
     fn offered(&self, cursors: &Cursors, state: &ShardState) -> u64 {
-        let offered = |key: CursorKey| Some(cursors.get(key)?.offered(state.last_of(key.partition)?));
-        let asked = self.turns.iter().take(CURSORS_ASKED).map(|key| offered(key).unwrap_or(0).max(1));
+        let offered =
+            |key: CursorKey| Some(cursors.get(key)?.offered(state.last_of(key.partition)?));
+        let asked =
+            self.turns.iter().take(CURSORS_ASKED).map(|key| offered(key).unwrap_or(0).max(1));
         asked.sum::<u64>() * self.turns.len().div_ceil(CURSORS_ASKED) as u64
     }
 
-    /// The most that one credit grant may take, so that the other members that were called get some too.
+    /// The most that one credit grant may take, so that the other members that were called get some
+    /// too.
     pub fn share(&self, cursors: &Cursors, state: &ShardState) -> u32 {
         match self.called.len() as u64 {
             0 => u32::MAX,
@@ -128,7 +134,13 @@ impl Pool {
     }
 
     /// Calls as many idle members, and then pollers, as there may be messages for.
-    pub fn call(&mut self, cursors: &Cursors, state: &ShardState, roster: &Roster, out: &mut Outgoing) {
+    pub fn call(
+        &mut self,
+        cursors: &Cursors,
+        state: &ShardState,
+        roster: &Roster,
+        out: &mut Outgoing,
+    ) {
         let is_awaited =
             !self.queue.is_empty() || self.pollers.as_ref().is_some_and(Pollers::is_waiting);
         let wanted = if is_awaited { self.offered(cursors, state) } else { 0 };

@@ -1,11 +1,11 @@
-//! What the dispatcher does for members: joining, lending, verdicts and leaving.
+//! What the dispatcher does for members: joining, credit grants, ACKs, NACKs and leaving.
 
 use std::collections::BTreeSet;
 
 use super::pool::Pool;
 use super::{Dispatcher, granting};
 use crate::messages::internal::{Assignment, Subscriber};
-use crate::messages::{Disposition, CreditGrant, Next, Disconnect, ToConnection};
+use crate::messages::{CreditGrant, Disconnect, Disposition, Next, ToConnection};
 use crate::model::{ConnectionId, GroupId, MemberId, PartitionId, RequestError};
 use crate::shard::cursor::{Cursor, Owner, Round, Target};
 use crate::shard::outgoing::Outgoing;
@@ -29,43 +29,56 @@ impl Dispatcher {
     /// The controller no longer has a member.
     fn dismiss(&mut self, member: MemberId) {
         match self.roster.get(member).map(|listed| (listed.group, listed.has_granted)) {
-            // Its connection's last verdicts may still be on their way, and then its farewell.
+            // Its last ACKs and NACKs may still be on their way, followed by its `Detach`.
             Some((group, true)) => {
-                self.pools.get_mut(&group).into_iter().for_each(|pool| pool.stop_calling(member))
+                if let Some(pool) = self.pools.get_mut(&group) {
+                    pool.stop_calling(member);
+                }
             }
             Some((_, false)) => self.detach(member, false),
             None => {}
         }
     }
 
-    /// Takes the list of all members that the controller has.
-    pub fn call_roll(
+    /// Dismisses every member that is not in the controller's list.
+    pub fn retain_members(
         &mut self,
         members: &BTreeSet<MemberId>,
         state: &ShardState,
         out: &mut Outgoing,
     ) {
-        self.roster
-            .ids()
-            .into_iter()
-            .filter(|id| !members.contains(id))
-            .for_each(|id| self.dismiss(id));
+        for member in self.roster.ids() {
+            if !members.contains(&member) {
+                self.dismiss(member);
+            }
+        }
         self.call_all(state, out);
     }
 
     /// Gives back what was delivered over a session that has ended, and forgets who waited there.
-    pub fn sever(&mut self, disconnect: Disconnect, state: &ShardState, out: &mut Outgoing) {
+    pub fn handle_disconnect(
+        &mut self,
+        disconnect: Disconnect,
+        state: &ShardState,
+        out: &mut Outgoing,
+    ) {
         for member in self.roster.ids() {
             if self
                 .roster
                 .get(member)
-                .is_some_and(|own| own.has_granted && disconnect.covers(own.connection))
+                .is_some_and(|listed| listed.has_granted && disconnect.covers(listed.connection))
             {
                 self.detach(member, false);
             }
         }
-        let pollers = self.waiting.iter().map(|(own, _)| *own).filter(|own| disconnect.covers(*own));
-        pollers.collect::<Vec<_>>().into_iter().for_each(|own| self.stop_waiting(own, state, out));
+        let pollers = self
+            .waiting
+            .iter()
+            .map(|(connection, _)| *connection)
+            .filter(|connection| disconnect.covers(*connection));
+        for connection in pollers.collect::<Vec<_>>() {
+            self.stop_waiting(connection, state, out);
+        }
         self.call_all(state, out);
     }
 
@@ -106,14 +119,20 @@ impl Dispatcher {
     }
 
     /// Spends a credit grant, and sends the deliveries.
-    pub fn grant_credit(&mut self, credit_grant: CreditGrant, state: &ShardState, out: &mut Outgoing) {
-        let (member, mut round) = (credit_grant.member, Round { credit_grant, runs: Vec::new(), alone: false });
+    pub fn grant_credit(
+        &mut self,
+        credit_grant: CreditGrant,
+        state: &ShardState,
+        out: &mut Outgoing,
+    ) {
+        let (member, mut round) =
+            (credit_grant.member, Round { credit_grant, runs: Vec::new(), alone: false });
         let group = self.roster.get_mut(member).map(|listed| {
             // Its credit goes back over the session that it came by.
             (listed.has_granted, listed.connection) = (true, credit_grant.connection);
             listed.group
         });
-        let is_shared = |group: &_| state.groups.get(group).is_some_and(|own| own.rules.shared);
+        let is_shared = |group: &_| state.groups.get(group).is_some_and(|known| known.rules.shared);
         let Self { cursors, members, pools, cache, held, context, .. } = self;
         let mut next = Next::Idle;
         if let Some(group) = group.filter(is_shared)
@@ -125,14 +144,18 @@ impl Dispatcher {
             self.pools.entry(group).and_modify(|pool| pool.told(member, next));
             self.call(group, state, out);
         } else if let Some(owner) = members.get_mut(member) {
-            next = granting::spend(&mut round, &mut owner.turns, cursors, cache, held, context, state);
+            next =
+                granting::spend(&mut round, &mut owner.turns, cursors, cache, held, context, state);
             if next == Next::Idle && cache.is_reading() && cursors.any_loads(owner.cursors()) {
                 next = Next::Loading;
             }
             owner.told(next);
         }
         let (shard, Round { runs, alone, .. }) = (out.shard(), round);
-        out.send(credit_grant.connection, ToConnection::Delivered { member, shard, runs, alone, next });
+        out.send(
+            credit_grant.connection,
+            ToConnection::Delivered { member, shard, runs, alone, next },
+        );
     }
 
     pub(super) fn spend_shared(
@@ -149,10 +172,12 @@ impl Dispatcher {
         }
     }
 
-    /// A member that was called cannot lend now.
+    /// A member that was called cannot grant credit now.
     pub fn pass(&mut self, member: MemberId, state: &ShardState, out: &mut Outgoing) {
         let Some(group) = self.group_of(member) else { return };
-        self.pools.get_mut(&group).into_iter().for_each(|pool| pool.answered(member));
+        if let Some(pool) = self.pools.get_mut(&group) {
+            pool.answered(member);
+        }
         self.call(group, state, out);
     }
 
@@ -177,7 +202,7 @@ impl Dispatcher {
         }
         let key = CursorKey { partition: disposition.partition, group: disposition.group };
         let cursor = self.cursors.touch(key).ok_or(error.unwrap_or(RequestError::StaleOwner))?;
-        cursor.judge(disposition, &mut self.context)?;
+        cursor.handle_disposition(disposition, &mut self.context)?;
         if let Some(detail) = detail {
             cursor.explain(disposition.sequence, detail, &mut self.context);
         }
@@ -188,8 +213,11 @@ impl Dispatcher {
     pub fn give_back(&mut self, member: MemberId, partition: PartitionId, epoch: u64) {
         let Some(group) = self.group_of(member) else { return };
         let key = CursorKey { partition, group };
-        let is_revoked = |cursor: &Cursor| cursor.owner.is_some_and(|o| o.revoked && o.epoch == epoch);
-        if let Some(cursor) = self.cursors.touch_if(key, is_revoked).filter(|cursor| is_revoked(cursor)) {
+        let is_revoked =
+            |cursor: &Cursor| cursor.owner.is_some_and(|o| o.revoked && o.epoch == epoch);
+        if let Some(cursor) =
+            self.cursors.touch_if(key, is_revoked).filter(|cursor| is_revoked(cursor))
+        {
             cursor.recall(member, false, &mut self.context);
         }
     }
@@ -200,16 +228,18 @@ impl Dispatcher {
         let pool = self.pools.get_mut(&group).expect("a member's group has a pool");
         pool.leave(member);
         for key in pool.cursors() {
-            let is_own = |owner: &Owner| owner.subscriber.member == member;
-            let concerns =
-                |cursor: &Cursor| cursor.rules.shared || cursor.owner.as_ref().is_some_and(is_own);
+            let is_member = |owner: &Owner| owner.subscriber.member == member;
+            let concerns = |cursor: &Cursor| {
+                cursor.rules.shared || cursor.owner.as_ref().is_some_and(is_member)
+            };
             let Some(cursor) = self.cursors.touch_if(key, concerns) else { continue };
             cursor.recall(member, lost, &mut self.context);
             cursor.target.subscriber.take_if(|subscriber| subscriber.member == member);
-            cursor.owner
-                .iter_mut()
-                .filter(|owner| is_own(owner))
-                .for_each(|owner| owner.revoked = true);
+            if let Some(owner) = &mut cursor.owner
+                && is_member(owner)
+            {
+                owner.revoked = true;
+            }
         }
         self.leave_if_unattended(group);
     }
@@ -229,7 +259,7 @@ impl Dispatcher {
             let is_excused = |holder| {
                 self.roster
                     .get(holder)
-                    .is_some_and(|own| own.is_unread(now_ms) || is_paused(own.connection))
+                    .is_some_and(|listed| listed.is_unread(now_ms) || is_paused(listed.connection))
             };
             cursor.expire(is_excused, &mut self.context);
         }

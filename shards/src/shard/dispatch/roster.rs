@@ -23,7 +23,7 @@ pub struct Listed {
 }
 
 impl Listed {
-    /// The broker has `stopped` reading its connection, or has gone on.
+    /// The broker has `stopped` reading its connection, or has resumed.
     pub fn set_unread(&mut self, stopped: bool, now_ms: u64) {
         self.unread_until_ms = if stopped { u64::MAX } else { now_ms + UNREAD_GRACE_MS };
     }
@@ -65,7 +65,7 @@ impl Roster {
         self.0.remove(&member)
     }
 
-    /// Sends mail to a member's connection, if it has one.
+    /// Sends a message to a member's connection, if it has one.
     pub fn send(&self, member: MemberId, message: ToConnection, out: &mut Outgoing) {
         if let Some(listed) = self.0.get(&member) {
             out.send(listed.connection, message);

@@ -1,7 +1,8 @@
-//! What the dispatcher does for queues, whose messages are taken by connections that are no members.
+//! What the dispatcher does for queues, whose messages are taken by connections that are not
+//! members.
 
 use super::Dispatcher;
-use crate::messages::{Disposition, CreditGrant, Next, Take, Taken, AckKind};
+use crate::messages::{AckKind, CreditGrant, Disposition, Next, Take, Taken};
 use crate::model::{ConnectionId, GroupId, MemberId, RequestError};
 use crate::shard::cursor::Round;
 use crate::shard::outgoing::Outgoing;
@@ -13,7 +14,11 @@ const POLLED_MS: u64 = 60_000;
 impl Dispatcher {
     /// Keeps a shared group's cursors attended, for as long as the shard leads.
     fn open_queue(&mut self, group: GroupId, state: &ShardState) -> Result<(), RequestError> {
-        state.groups.get(&group).filter(|known| known.rules.shared).ok_or(RequestError::UnknownGroup)?;
+        state
+            .groups
+            .get(&group)
+            .filter(|known| known.rules.shared)
+            .ok_or(RequestError::UnknownGroup)?;
         self.attend(group, state).pollers.get_or_insert_default();
         Ok(())
     }
@@ -51,7 +56,7 @@ impl Dispatcher {
             (self.spend_shared(group, &mut round, state), round.runs, Vec::new());
         for run in &runs {
             let cursor = self.cursors.get_mut(CursorKey { partition: run.partition, group });
-            cursor.expect("it has just delivered").loosen(
+            cursor.expect("it has just delivered").set_visibility_timeout(
                 run,
                 take.lease_ms,
                 &self.context,
@@ -73,10 +78,11 @@ impl Dispatcher {
             true => self.waiting.insert((connection, group)),
             false => self.waiting.remove(&(connection, group)),
         };
-        take.retry_id
-            .filter(|_| !runs.is_empty())
-            .into_iter()
-            .for_each(|id| pollers.remember(id, &runs));
+        if let Some(id) = take.retry_id
+            && !runs.is_empty()
+        {
+            pollers.remember(id, &runs);
+        }
         self.call(group, state, out);
         Taken { runs, firsts_ms, next }
     }
@@ -87,9 +93,10 @@ impl Dispatcher {
         state: &ShardState,
         out: &mut Outgoing,
     ) {
-        let own = (connection, GroupId(0))..=(connection, GroupId(u64::MAX));
-        for (_, group) in self.waiting.extract_if(own, |_| true).collect::<Vec<_>>() {
-            if let Some(pollers) = self.pools.get_mut(&group).and_then(|pool| pool.pollers.as_mut()) {
+        let range = (connection, GroupId(0))..=(connection, GroupId(u64::MAX));
+        for (_, group) in self.waiting.extract_if(range, |_| true).collect::<Vec<_>>() {
+            if let Some(pollers) = self.pools.get_mut(&group).and_then(|pool| pool.pollers.as_mut())
+            {
                 pollers.leave(connection);
                 self.call(group, state, out);
             }
@@ -106,7 +113,8 @@ impl Dispatcher {
         // A salvage can take back sequences that were given out.
         let exists = state.last_of(partition) >= Some(sequence);
         let key = CursorKey { partition, group };
-        let cursor = self.cursors.touch(key).filter(|_| exists).ok_or(RequestError::UnknownDelivery)?;
+        let cursor =
+            self.cursors.touch(key).filter(|_| exists).ok_or(RequestError::UnknownDelivery)?;
         match disposition.ack_kind {
             AckKind::Ack { .. } if cursor.ack_state.is_settled(sequence) => {
                 self.delete_late(key, sequence, state)
@@ -115,7 +123,8 @@ impl Dispatcher {
         }
     }
 
-    /// Has all that wait for a queue come again, to hear why it is closed.
+    /// Wakes all of a queue's pollers, so that they retry and get the error that says why it is
+    /// closed.
     pub(super) fn close_queue(&mut self, group: GroupId, out: &mut Outgoing) {
         if let Some(mut pollers) = self.pools.get_mut(&group).and_then(|pool| pool.pollers.take()) {
             pollers.call(u64::MAX, group, out);

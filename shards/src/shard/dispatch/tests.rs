@@ -1,10 +1,10 @@
 use super::*;
 use crate::messages::internal::Assignment;
-use crate::messages::{Disposition, NoticeKind, ToConnection, AckKind};
+use crate::messages::{AckKind, Disposition, NoticeKind, ToConnection};
 use crate::model::{MemberId, RequestError, ShardId};
 use crate::shard::fixtures::{
-    CONNECTION, FOLLOWER, CURSOR, LEADER, PARTITION, at, batch, commit, credit_grant, serving, state,
-    subscriber, to_connections,
+    CONNECTION, CURSOR, FOLLOWER, LEADER, PARTITION, at, batch, commit, credit_grant, serving,
+    state, subscriber, to_connections,
 };
 
 const LEASE_MS: u64 = 1000;
@@ -51,7 +51,7 @@ impl Rig {
         to_connections(self.out.drain()).collect()
     }
 
-    /// Returns whom that makes the shard tell what.
+    /// Assigns the partition to a member, and returns the resulting notices with their recipients.
     fn assign(&mut self, member: u64) -> Vec<(u64, NoticeKind)> {
         let subscribers = vec![(PARTITION, Some(subscriber(member)))];
         let assignment = Assignment {
@@ -70,7 +70,7 @@ impl Rig {
     fn grant_credit(&mut self, member: u64, count: u32) -> Vec<(Disposition, u16)> {
         self.dispatcher.grant_credit(credit_grant(member, count), &self.state, &mut self.out);
         let ToConnection::Delivered { member, runs, .. } = self.review().remove(0) else {
-            panic!("a loan is answered first");
+            panic!("a credit grant is answered first");
         };
         let mut deliveries = Vec::new();
         for run in runs {
@@ -107,12 +107,12 @@ impl Rig {
     }
 }
 
-fn notices(message: Vec<ToConnection>) -> Vec<(u64, NoticeKind)> {
+fn notices(messages: Vec<ToConnection>) -> Vec<(u64, NoticeKind)> {
     let notice = |message| match message {
         ToConnection::Notice(notice) => Some((notice.member.0, notice.kind)),
         _ => None,
     };
-    message.into_iter().filter_map(notice).collect()
+    messages.into_iter().filter_map(notice).collect()
 }
 
 #[test]
@@ -122,7 +122,13 @@ fn a_lease_ends_on_time_and_the_last_one_makes_a_dead_letter() {
     assert_eq!(rig.dispatcher.due_ms(), Some(LEASE_MS));
     rig.advance_to(LEASE_MS - 1, false);
     assert_eq!(
-        rig.dispatcher.cursor(CURSOR).unwrap().leases.iter().map(|(_, own)| own.len()).sum::<usize>(),
+        rig.dispatcher
+            .cursor(CURSOR)
+            .unwrap()
+            .leases
+            .iter()
+            .map(|(_, leases)| leases.len())
+            .sum::<usize>(),
         1
     );
     rig.advance_to(LEASE_MS, false);

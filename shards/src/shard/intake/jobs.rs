@@ -103,7 +103,7 @@ impl Intake {
 /// A queue's delayed message has no sequence yet, and is known by when it was sent. A repeat is
 /// answered with that time, so that its sender gets the first message's id.
 fn sent_ns(mut content: &[u8]) -> u64 {
-    let sent_ns =
-        Content::take(&mut content).and_then(|content| Extension::decode(content.extension).sent_ns);
+    let sent_ns = Content::take(&mut content)
+        .and_then(|content| Extension::decode(content.extension).sent_ns);
     sent_ns.filter(|sent_ns| *sent_ns >= TIMES_FROM).unwrap_or(0)
 }

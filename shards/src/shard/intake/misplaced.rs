@@ -1,4 +1,5 @@
-//! Takes in the writes whose keys may lie in another partition than the other side's.
+//! Takes in the writes whose keys the client's partitioner and the broker's may put in different
+//! partitions.
 
 use super::{Destination, Intake};
 use crate::messages::Outcome;
@@ -6,7 +7,7 @@ use crate::model::{Misplaced, PartitionId, RequestError};
 use crate::state::{ControlRecord, ShardState};
 
 impl Intake {
-    /// Refuses one, or has `store` store it and counts its keys.
+    /// Refuses such a write, or stores it with `store` and counts its misplaced keys.
     #[cold]
     pub(super) fn misplaced(
         &mut self,

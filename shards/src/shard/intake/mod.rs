@@ -25,7 +25,7 @@ use crate::messages::fence_table::FenceTable;
 use crate::messages::internal::FromShard;
 use crate::messages::{Disposition, Op, Outcome, Publish, Requests, ToConnection};
 use crate::model::{ConnectionId, DedupId, Now, Origin, PartitionId, RequestError, TopicId};
-use crate::state::{Lookup, Partition, Producers, ProducerState, ShardState};
+use crate::state::{Lookup, Partition, ProducerState, Producers, ShardState};
 
 #[derive(Debug)]
 pub struct Intake {
@@ -37,13 +37,13 @@ pub struct Intake {
     /// The dedup ids that are staged or proposed, each with its sequence.
     pending_ids: foldhash::HashMap<(PartitionId, DedupId), u64>,
     /// Kafka's producers that have batches staged or proposed, as they will be after those.
-    pending_producer_state: foldhash::HashMap<(PartitionId, i64), ProducerState>,
+    pending_producer_states: foldhash::HashMap<(PartitionId, i64), ProducerState>,
     deduplicated: FnvHashMap<PartitionId, u64>,
     /// How many requests were refused, with the first error of each kind.
-    refusals: Vec<(RequestError, u64)>,
+    error_counts: Vec<(RequestError, u64)>,
 }
 
-/// What publishes are added to, and judged by.
+/// What publishes are added to, and checked against.
 pub struct Destination<'a> {
     pub state: &'a ShardState,
     pub proposal: &'a mut Proposal,
@@ -54,21 +54,28 @@ pub struct Destination<'a> {
 
 impl Intake {
     pub fn new(producer_budget_bytes: u64) -> Self {
-        let (fences, waiters, recalls, pending_ids, pending_producer_state, deduplicated, refusals) =
-            Default::default();
+        let (
+            fences,
+            waiters,
+            recalls,
+            pending_ids,
+            pending_producer_states,
+            deduplicated,
+            error_counts,
+        ) = Default::default();
         Self {
             producer_budget_bytes,
             fences,
             waiters,
             recalls,
             pending_ids,
-            pending_producer_state,
+            pending_producer_states,
             deduplicated,
-            refusals,
+            error_counts,
         }
     }
 
-    /// Adds the publishes to the proposal, unless there is a `error` for them, and has `settle`
+    /// Adds the publishes to the proposal, unless there is an `error` for them, and has `settle`
     /// act on the ACKs and NACKs. The result goes to [`Intake::await_commit`].
     pub fn execute(
         &mut self,
@@ -110,7 +117,7 @@ impl Intake {
                     }
                     let lacks_key = || {
                         Content::take(&mut &*content)
-                            .is_some_and(|own| key_and_value(&own).0.is_none())
+                            .is_some_and(|decoded| key_and_value(&decoded).0.is_none())
                     };
                     let stored = passed.and_then(|()| match op {
                         Op::Publish(_) | Op::Job(..) if keyed.1 && lacks_key() => {
@@ -236,7 +243,7 @@ impl Intake {
     /// Refuses all that is unanswered, since it may yet commit or may not.
     pub fn step_down(&mut self, error: RequestError, out: &mut Outgoing) {
         self.pending_ids.clear();
-        self.pending_producer_state.clear();
+        self.pending_producer_states.clear();
         for waiter in std::mem::take(&mut self.waiters).into_all() {
             let Unanswered { connection, ops, mut outcomes, .. } = match waiter {
                 Waiter::Connection(unanswered) => unanswered,
@@ -262,7 +269,7 @@ impl Intake {
         self.recalls.poll(state)
     }
 
-    /// Takes a recall with its window lengthened.
+    /// Takes a finished search, and sends the answers that waited for it.
     pub fn recalled(&mut self, recall: Recall, out: &mut Outgoing) {
         let refuse = |connection, publish: &Publish| self.fences.raise(connection, publish.name());
         for Unanswered { connection, outcomes, .. } in self.recalls.finish(recall, refuse) {
@@ -280,7 +287,7 @@ impl Intake {
         &mut self.fences
     }
 
-    /// Those that it keeps anything for.
+    /// The connections that it keeps any state for.
     pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
         self.fences
             .connections()
@@ -310,8 +317,8 @@ impl Intake {
         self.recalls.count()
     }
 
-    pub fn refusals(&self) -> &[(RequestError, u64)] {
-        &self.refusals
+    pub fn error_counts(&self) -> &[(RequestError, u64)] {
+        &self.error_counts
     }
 
     fn answer(&mut self, waiter: Waiter, state: &ShardState, out: &mut Outgoing) {
@@ -361,9 +368,9 @@ impl Intake {
         for outcome in &outcomes {
             if let Outcome::Refused(error) = outcome {
                 let kind = std::mem::discriminant;
-                match self.refusals.iter_mut().find(|(first, _)| kind(first) == kind(error)) {
+                match self.error_counts.iter_mut().find(|(first, _)| kind(first) == kind(error)) {
                     Some((_, count)) => *count += 1,
-                    None => self.refusals.push((*error, 1)),
+                    None => self.error_counts.push((*error, 1)),
                 }
             }
         }

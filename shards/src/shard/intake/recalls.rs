@@ -47,11 +47,11 @@ impl Recall {
                     // They were trimmed meanwhile.
                     return Ok(());
                 }
-                let own = batches.iter().flat_map(Messages::of).filter(|message| {
+                let produced = batches.iter().flat_map(Messages::of).filter(|message| {
                     message.origin.producer == self.origin.producer
                         && (next..before).contains(&message.sequence)
                 });
-                older.extend(own.map(|message| (message.origin.seq, message.sequence)));
+                older.extend(produced.map(|message| (message.origin.seq, message.sequence)));
                 next = batches[batches.len() - 1].header.last() + 1;
             }
             *window = window.with_older(&older, from == rest_from);
@@ -133,7 +133,8 @@ impl Recalls {
         Some(Recall { partition, origin, trimmed, window, scheduled, failed: false })
     }
 
-    /// Returns the answers that can be sent now, in order. `fence` gets the publishes to send again.
+    /// Returns the answers that can be sent now, in order. `fence` gets the publishes to send
+    /// again.
     pub fn finish(
         &mut self,
         recall: Recall,

@@ -20,10 +20,13 @@ impl Intake {
         let records = RecordBatch::stored(&body).expect("the listener has checked it");
         let (producer, count, trimmed) = (records.producer(), records.count(), partition.trimmed);
         if let Some(producer) = producer {
-            match self.pending_producer_state.get(&(id, producer.id)).or(partition.producer_states.get(&producer.id))
+            match self
+                .pending_producer_states
+                .get(&(id, producer.id))
+                .or(partition.producer_states.get(&producer.id))
             {
-                Some(producer_states) => {
-                    if let Some(first) = producer_states.check(producer, count)? {
+                Some(producer_state) => {
+                    if let Some(first) = producer_state.check(producer, count)? {
                         *self.deduplicated.entry(id).or_default() += u64::from(count);
                         return Ok(Outcome::Appended { first, trimmed });
                     }
@@ -35,16 +38,20 @@ impl Intake {
             }
         }
         to.quotas.admit(id.topic(), body.len())?;
-        let first =
-            to.proposal.appender(id, state).ok_or(RequestError::UnknownTopic)?.push_whole(count, body);
+        let first = to
+            .proposal
+            .appender(id, state)
+            .ok_or(RequestError::UnknownTopic)?
+            .push_whole(count, body);
         if id.topic().is_dlq() && partition.has_dlq_subscriptions() {
             // No queue has failed these, so no queue's dead-letter queue gets them.
             let letters = first..first + u64::from(count);
             to.proposal.record(letters.map(|letter| ControlRecord::Offered(id, letter, None)));
         }
         if let Some(producer) = producer {
-            let committed = || partition.producer_states.get(&producer.id).cloned().unwrap_or_default();
-            self.pending_producer_state
+            let committed =
+                || partition.producer_states.get(&producer.id).cloned().unwrap_or_default();
+            self.pending_producer_states
                 .entry((id, producer.id))
                 .or_insert_with(committed)
                 .push(producer, count, first);
@@ -54,10 +61,12 @@ impl Intake {
 
     /// The state has a producer's batches from now on, up to the one that starts at `first`.
     pub fn records_committed(&mut self, id: PartitionId, producer: i64, first: u64) {
-        let newest =
-            self.pending_producer_state.get(&(id, producer)).and_then(|producer_states| producer_states.batches.last());
-        if newest.is_some_and(|(.., own)| *own == first) {
-            self.pending_producer_state.remove(&(id, producer));
+        let newest = self
+            .pending_producer_states
+            .get(&(id, producer))
+            .and_then(|producer_state| producer_state.batches.last());
+        if newest.is_some_and(|(.., newest_first)| *newest_first == first) {
+            self.pending_producer_states.remove(&(id, producer));
         }
     }
 }

@@ -64,7 +64,7 @@ fn a_seq_that_was_skipped_is_refused_whether_or_not_its_neighbours_are_committed
     assert_eq!(rig.apply(1)[2], Outcome::Refused(RequestError::SeqGap));
     rig.publish(7, &[2]);
     assert_eq!(outcomes(rig.out.drain()), [Outcome::Refused(RequestError::SeqGap)]);
-    assert_eq!(rig.intake.refusals(), [(RequestError::SeqGap, 2)]);
+    assert_eq!(rig.intake.error_counts(), [(RequestError::SeqGap, 2)]);
 }
 
 #[test]

@@ -68,17 +68,17 @@ impl Waiters {
     }
 
     pub fn close(&mut self, gone: ConnectionId) {
-        let stays =
-            |waiter: &Waiter| !matches!(waiter, Waiter::Connection(own) if own.connection == gone);
+        let stays = |waiter: &Waiter| !matches!(waiter, Waiter::Connection(unanswered) if unanswered.connection == gone);
         self.proposed.retain(|(_, waiter)| stays(waiter));
         self.staged.retain(stays);
     }
 
     pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
         let all = self.proposed.iter().map(|(_, waiter)| waiter).chain(&self.staged);
-        all.filter_map(
-            |own| if let Waiter::Connection(own) = own { Some(own.connection) } else { None },
-        )
+        all.filter_map(|waiter| match waiter {
+            Waiter::Connection(unanswered) => Some(unanswered.connection),
+            Waiter::Query(..) => None,
+        })
     }
 
     /// All of them, oldest first.

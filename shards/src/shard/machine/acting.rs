@@ -1,8 +1,8 @@
-//! Passes each piece of mail to the part that deals with it.
+//! Passes each incoming message to the part that deals with it.
 
 use super::Shard;
 use crate::messages::internal::{FromShard, ShardMessage};
-use crate::messages::{Query, Requests, Disconnect, Take, Taken, ToConnection, ToShard};
+use crate::messages::{Disconnect, Query, Requests, Take, Taken, ToConnection, ToShard};
 use crate::model::RequestError;
 use crate::shard::fetches::FetchContext;
 use crate::shard::intake::Destination;
@@ -15,7 +15,9 @@ impl Shard {
         let Some(message) = self.admit_read(message) else { return };
         match message {
             ShardMessage::Client(message) => self.act_for_client(message),
-            ShardMessage::Commands(leader_epoch, commands) => self.propose_commands(leader_epoch, commands),
+            ShardMessage::Commands(leader_epoch, commands) => {
+                self.propose_commands(leader_epoch, commands)
+            }
             ShardMessage::Assign(assignment) => {
                 let correlation_id = assignment.correlation_id;
                 if !self.leadership.is_on_follower() {
@@ -59,9 +61,9 @@ impl Shard {
                 });
             }
             ShardMessage::Roll(members) => {
-                self.dispatcher.call_roll(&members, &self.state, &mut self.out)
+                self.dispatcher.retain_members(&members, &self.state, &mut self.out)
             }
-            ShardMessage::Disconnected(disconnect) => self.sever(disconnect),
+            ShardMessage::Disconnected(disconnect) => self.handle_disconnect(disconnect),
             ShardMessage::Describe(_)
             | ShardMessage::FromCatalogLeader(..)
             | ShardMessage::Attend
@@ -84,7 +86,9 @@ impl Shard {
                     self.execute(requests);
                 }
             }
-            ToShard::GrantCredit(credit_grant) => self.dispatcher.grant_credit(credit_grant, &self.state, &mut self.out),
+            ToShard::GrantCredit(credit_grant) => {
+                self.dispatcher.grant_credit(credit_grant, &self.state, &mut self.out)
+            }
             ToShard::Pass(member) => self.dispatcher.pass(member, &self.state, &mut self.out),
             ToShard::Yield { member, .. } | ToShard::Detach { member, .. }
                 if (self.dispatcher.connection_of(member))
@@ -125,11 +129,13 @@ impl Shard {
         }
     }
 
-    fn sever(&mut self, disconnect: Disconnect) {
-        self.waitlist.sever(disconnect);
-        self.dispatcher.sever(disconnect, &self.state, &mut self.out);
+    fn handle_disconnect(&mut self, disconnect: Disconnect) {
+        self.waitlist.handle_disconnect(disconnect);
+        self.dispatcher.handle_disconnect(disconnect, &self.state, &mut self.out);
         let all = self.intake.connections().chain(self.fetches.connections());
-        for connection in all.filter(|own| disconnect.covers(*own)).collect::<BTreeSet<_>>() {
+        for connection in
+            all.filter(|connection| disconnect.covers(*connection)).collect::<BTreeSet<_>>()
+        {
             self.fetches.close(connection);
             self.intake.close(connection);
         }
@@ -161,7 +167,8 @@ impl Shard {
         for (serial, command) in commands {
             // The controller sends them again to each new leader epoch.
             let (applied, topic) = (self.state.serial, command.unsettles(&self.state));
-            if self.serving() == Some(leader_epoch) && self.waitlist.propose(serial, applied, topic) {
+            if self.serving() == Some(leader_epoch) && self.waitlist.propose(serial, applied, topic)
+            {
                 // Cursors have acted on these already, so they precede the command in the log too.
                 self.dispatcher.collect(&mut self.proposal);
                 if let Command::Salvage(topic) = command {

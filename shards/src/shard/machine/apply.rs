@@ -7,7 +7,7 @@ use super::Shard;
 use crate::content::kafka::record_batch;
 use crate::content::message::origins;
 use crate::messages::internal::FromShard;
-use crate::model::{PartitionId, Configuration};
+use crate::model::{Configuration, PartitionId};
 use crate::replica::Machine;
 use crate::shard::pieces::Pieces;
 use crate::shard::{default_limits, salvage};
@@ -95,7 +95,7 @@ impl Shard {
         match change {
             Change::Settled { partition, first, last, except } => {
                 let known = self.state.partitions.get(&partition).into_iter();
-                for &group in known.flat_map(|own| own.groups.keys()) {
+                for &group in known.flat_map(|known| known.groups.keys()) {
                     if Some(group) != except {
                         self.dispatcher.withdraw(CursorKey { partition, group }, first, last);
                     }

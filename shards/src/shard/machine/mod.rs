@@ -1,5 +1,5 @@
-//! A shard as a state machine: mail, committed entries and the time go in; mail, proposals and
-//! reads come out. It only routes each of these to its parts, in the right order.
+//! A shard as a state machine: messages, committed entries and the time go in; messages, proposals
+//! and reads come out. It only routes each of these to its parts, in the right order.
 
 mod acting;
 mod apply;
@@ -182,7 +182,7 @@ impl Shard {
         }
     }
 
-    /// Takes mail, other than the kinds that [`super::ReplicatedShard`] deals with.
+    /// Handles a message, other than the kinds that [`super::ReplicatedShard`] deals with.
     pub fn handle(&mut self, message: ShardMessage) {
         let topic_of =
             |member| Some(self.state.groups.get(&self.dispatcher.group_of(member)?)?.topic);
@@ -195,11 +195,11 @@ impl Shard {
     pub fn resume(&mut self, log: &Log) {
         self.quotas.follow(&self.state, log);
         self.resume_reads();
-        self.resume_message();
+        self.resume_messages();
         self.quotas.report(&mut self.out);
     }
 
-    fn resume_message(&mut self) {
+    fn resume_messages(&mut self) {
         while let Some(message) = self.waitlist.poll_message(self.state.serial) {
             self.act_on(message);
         }
@@ -254,7 +254,9 @@ impl Shard {
         let context = QueryContext { state, dispatcher, proposal, now: self.now };
         let result = match step(&mut self.queries, context) {
             Ok(Reply::Reading) => return,
-            Ok(Reply::OnCommit(answer)) => return self.await_commit(Waiter::Query(correlation_id, answer)),
+            Ok(Reply::OnCommit(answer)) => {
+                return self.await_commit(Waiter::Query(correlation_id, answer));
+            }
             Ok(Reply::Now(answer)) => Ok(answer),
             Err(error) => Err(error),
         };
@@ -269,7 +271,9 @@ impl Shard {
         while let Some((correlation_id, result)) = self.scheduler.poll_ended() {
             match result {
                 Ok(answer) => self.await_commit(Waiter::Query(correlation_id, answer)),
-                refused => self.out.tell_controller(FromShard::QueryResult(correlation_id, refused)),
+                refused => {
+                    self.out.tell_controller(FromShard::QueryResult(correlation_id, refused))
+                }
             }
         }
         let urgent = scheduled.or_else(|| self.queries.poll_read());
@@ -306,8 +310,10 @@ impl Shard {
                 self.scheduler.drain(drain, result, &self.state, proposal, self.now);
             }
             Purpose::Search(correlation_id) => {
-                let may_move =
-                    self.scheduler.topic_searched(correlation_id).is_some_and(|own| self.may_move(own));
+                let may_move = self
+                    .scheduler
+                    .topic_searched(correlation_id)
+                    .is_some_and(|topic| self.may_move(topic));
                 self.scheduler.searched(
                     (correlation_id, read),
                     result,

@@ -17,24 +17,35 @@ impl Shard {
         let partition = match self.leadership.commit_error().map_or(known, Err) {
             Ok(partition) => partition,
             Err(error) => {
-                return self.out.tell_controller(FromShard::QueryResult(correlation_id, Err(error)));
+                return self
+                    .out
+                    .tell_controller(FromShard::QueryResult(correlation_id, Err(error)));
             }
         };
         let mut answer = QueryAnswer::Done;
         self.proposal.record(match query {
             Query::Committed(group) => {
-                let committed_offset = partition.groups.get(&group).and_then(|own| own.committed_offset.clone());
+                let committed_offset = partition
+                    .groups
+                    .get(&group)
+                    .and_then(|ack_state| ack_state.committed_offset.clone());
                 let answer = QueryAnswer::CommittedOffset(id, committed_offset);
-                return self.out.tell_controller(FromShard::QueryResult(correlation_id, Ok(answer)));
+                return self
+                    .out
+                    .tell_controller(FromShard::QueryResult(correlation_id, Ok(answer)));
             }
             Query::Commit(group, None, _) => {
                 Some(ControlRecord::Committed(CursorKey { partition: id, group }, None))
             }
             Query::Commit(group, Some(committed_offset), committer) => {
                 let cursor = CursorKey { partition: id, group };
-                let committed_offset = self.state.timelines.forks(id).correct(committed_offset, partition.last);
-                let reading =
-                    self.fetches.readers.reading(cursor, (committer, &committed_offset), &self.state);
+                let committed_offset =
+                    self.state.timelines.forks(id).correct(committed_offset, partition.last);
+                let reading = self.fetches.readers.reading(
+                    cursor,
+                    (committer, &committed_offset),
+                    &self.state,
+                );
                 if self.fetches.readers.began_late(cursor, &self.state) {
                     answer = QueryAnswer::BeganLate(id, group);
                 }
@@ -49,7 +60,9 @@ impl Shard {
                 Some(ControlRecord::Expire(id, through.min(partition.last)))
             }
             // Any entry will do, and this record changes nothing.
-            _ => (!self.has_staged()).then_some(ControlRecord::LeaderEpoch(self.state.leader_epoch)),
+            _ => {
+                (!self.has_staged()).then_some(ControlRecord::LeaderEpoch(self.state.leader_epoch))
+            }
         });
         self.await_commit(Waiter::Query(correlation_id, answer));
     }

@@ -1,4 +1,4 @@
-//! What a shard does so that a topic goes with its queue only if nothing else has used it.
+//! What a shard does so that a topic is deleted with its queue only if nothing else has used it.
 
 use super::Shard;
 use crate::messages::internal::{FromShard, ShardMessage};
@@ -17,7 +17,7 @@ impl Shard {
         if is_open { Ok(()) } else { Err(RequestError::Busy) }
     }
 
-    /// Gives the mail back if it can be acted on now. Reads go on when nothing can be committed.
+    /// Returns the message if it can be acted on now. Reads go on when nothing can be committed.
     #[inline]
     pub(super) fn admit_read(&mut self, message: ShardMessage) -> Option<ShardMessage> {
         if self.state.queues.exclusive.is_empty() || self.leadership.commit_error().is_some() {
@@ -40,7 +40,8 @@ impl Shard {
         let is_abandoned = self.exclusive.is_abandoned(topic, &self.state);
         if is_abandoned && closes {
             self.exclusive.close(topic, self.now.ms());
-            // A commit proves that no other leader has served the topic since. This record changes nothing.
+            // A commit proves that no other leader has served the topic since. This record changes
+            // nothing.
             self.proposal.record([ControlRecord::LeaderEpoch(self.state.leader_epoch)]);
         }
         self.await_commit(Waiter::Query(correlation_id, QueryAnswer::Abandoned(is_abandoned)));

@@ -3,8 +3,8 @@
 //! It also remembers the sequences that earlier entries took, until those commit. A shard that
 //! stops leading throws all of this away.
 
-mod slots;
 mod pending_state;
+mod slots;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -13,8 +13,8 @@ use bytes::Bytes;
 use foldhash::fast::FixedState;
 use mortarmq_storage::record::PayloadWriter;
 
-use self::slots::Slots;
 use self::pending_state::PendingState;
+use self::slots::Slots;
 use crate::model::{Origin, PartitionId};
 use crate::state::{ControlRecord, Receipt, ShardState, Step};
 use crate::stored::Control;
@@ -102,7 +102,8 @@ impl Proposal {
     /// For a bucket of scheduled messages, whose last sequence so far is `last`.
     #[inline]
     pub fn bucket_appender(&mut self, bucket: PartitionId, last: u64) -> Appender<'_> {
-        let (pending_state, slot) = self.pending_states.entry(bucket).or_insert_with(|| (PendingState::after(last), None));
+        let (pending_state, slot) =
+            self.pending_states.entry(bucket).or_insert_with(|| (PendingState::after(last), None));
         Appender { partition: bucket, pending_state, slot, slots: &mut self.slots }
     }
 
@@ -154,7 +155,9 @@ impl Proposal {
         for partition in self.slots.partitions() {
             match partition.is_bucket() {
                 true => _ = self.pending_states.remove(&partition),
-                false => _ = self.pending_states.entry(partition).and_modify(|(_, slot)| *slot = None),
+                false => {
+                    _ = self.pending_states.entry(partition).and_modify(|(_, slot)| *slot = None)
+                }
             }
         }
         let mut payload = PayloadWriter::default();
@@ -171,7 +174,8 @@ impl Proposal {
             let Some(partition) = state.partitions.get(id) else { return id.is_bucket() };
             pending_state.prune(|producer| partition.highest_seq(producer));
             // The state has no seqs of a dead-letter topic, so its producers would stay for ever.
-            pending_state.last() > partition.last || !(pending_state.has_no_producers() || id.topic().is_dlq())
+            pending_state.last() > partition.last
+                || !(pending_state.has_no_producers() || id.topic().is_dlq())
         });
     }
 
@@ -216,7 +220,7 @@ mod tests {
         let (mut proposal, state) = (Proposal::default(), state());
         (1..=5).for_each(|seq| _ = push(&mut proposal, &state, seq, &[0; 30_000]));
         let payload = proposal.seal(0);
-        let snapshots = batches(&payload).map(|(_, batch)| (batch.header.first, batch.header.count));
-        assert_eq!(snapshots.collect::<Vec<_>>(), [(1, 2), (3, 2), (5, 1)]);
+        let ranges = batches(&payload).map(|(_, batch)| (batch.header.first, batch.header.count));
+        assert_eq!(ranges.collect::<Vec<_>>(), [(1, 2), (3, 2), (5, 1)]);
     }
 }

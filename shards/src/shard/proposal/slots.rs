@@ -27,19 +27,19 @@ struct Slot {
     count: u32,
     previous: Origin,
     body: Vec<u8>,
-    /// The contents that are not in `body`, each with the place there at which it belongs.
+    /// The contents that are not in `body`, each with the offset in `body` at which it belongs.
     borrowed: Vec<(usize, Bytes)>,
     /// The size of the last batch so far.
     open_bytes: usize,
     /// Where each full batch ends, as bytes of `body` and messages.
-    snapshots: Vec<(usize, u32)>,
+    batch_ends: Vec<(usize, u32)>,
 }
 
 impl Slots {
     /// Starts a partition's slot at the sequence `first`, and returns its number.
     pub fn open(&mut self, partition: PartitionId, first: u64) -> u32 {
         let (body, previous) = (self.pool.pop().unwrap_or_default(), Origin::default());
-        let (count, borrowed, open_bytes, snapshots) = Default::default();
+        let (count, borrowed, open_bytes, batch_ends) = Default::default();
         self.slots.push(Slot {
             partition,
             first,
@@ -48,7 +48,7 @@ impl Slots {
             body,
             borrowed,
             open_bytes,
-            snapshots,
+            batch_ends,
         });
         self.slots.len() as u32 - 1
     }
@@ -58,7 +58,7 @@ impl Slots {
     pub fn push(&mut self, number: u32, origin: Origin, content: &[u8], owner: Option<&Bytes>) {
         let slot = &mut self.slots[number as usize];
         if slot.open_bytes > 0 && slot.open_bytes + content.len() > BATCH_BYTES {
-            slot.snapshots.push((slot.body.len(), slot.count));
+            slot.batch_ends.push((slot.body.len(), slot.count));
             (slot.previous, slot.open_bytes) = (Origin::default(), 0);
         }
         let before = slot.body.len();
@@ -76,9 +76,10 @@ impl Slots {
     pub fn push_whole(&mut self, number: u32, count: u32, body: Bytes) {
         let slot = &mut self.slots[number as usize];
         if slot.count > 0 {
-            slot.snapshots.push((slot.body.len(), slot.count));
+            slot.batch_ends.push((slot.body.len(), slot.count));
         }
-        // One byte is in `body`, so that what is borrowed lies after the cut and not at it.
+        // One byte is in `body`, so that what is borrowed lies after the previous batch's end and
+        // not at it.
         slot.body.push(body[0]);
         slot.borrowed.push((slot.body.len(), body.slice(1..)));
         (slot.count, slot.open_bytes) = (slot.count + count, BATCH_BYTES);
@@ -110,13 +111,13 @@ impl Slots {
 
     /// Writes the messages out as batches, and starts afresh.
     pub fn seal(&mut self, appended_us: u64, payload: &mut PayloadWriter) {
-        let batches = self.slots.iter().map(|slot| slot.snapshots.len() + 1).sum::<usize>();
+        let batches = self.slots.iter().map(|slot| slot.batch_ends.len() + 1).sum::<usize>();
         payload.reserve(self.bytes + 28 * batches + self.bytes / 64);
         let mut pooled: usize = self.pool.iter().map(Vec::capacity).sum();
         for mut slot in self.slots.drain(..).rev() {
             let (stream, mut from) = (slot.partition.stream(), (0, 0));
             let mut borrowed = slot.borrowed.iter().peekable();
-            for to in slot.snapshots.iter().copied().chain([(slot.body.len(), slot.count)]) {
+            for to in slot.batch_ends.iter().copied().chain([(slot.body.len(), slot.count)]) {
                 let (first, count) = (slot.first + u64::from(from.1), to.1 - from.1);
                 let header = BatchHeader { stream, first, count, appended_us };
                 payload.batch(header, |out| {

@@ -1,4 +1,5 @@
-//! Answers an operator's queries about a partition: its messages, their standing, and redrives.
+//! Answers an operator's queries about a partition: its messages, their delivery status, and
+//! redrives.
 
 mod redrive;
 mod repeat;
@@ -9,8 +10,8 @@ use mortarmq_storage::record::Batch;
 
 use self::redrive::{Redrive, Redriver};
 use super::cache::{Purpose, Read, ReadResult};
-use super::dispatch::Dispatcher;
 use super::cursor::Cursor;
+use super::dispatch::Dispatcher;
 use super::proposal::Proposal;
 use crate::messages::{Census, Page, Query, QueryAnswer, Stage, Standing};
 use crate::model::{GroupId, Now, PartitionId, RequestError, TopicId};
@@ -155,8 +156,10 @@ impl Queries {
 
 fn page(partition: Option<&Partition>, first: u64, batches: Vec<Batch>) -> QueryAnswer {
     let sequences = first..=batches.last().map_or(0, |batch| batch.header.last());
-    let redriven =
-        partition.into_iter().flat_map(|own| &own.redriven).filter(|at| sequences.contains(at));
+    let redriven = partition
+        .into_iter()
+        .flat_map(|partition| &partition.redriven)
+        .filter(|at| sequences.contains(at));
     let last = partition.map_or(0, |partition| partition.last);
     let withdrawn = partition.map(|partition| partition.withdrawn(first, *sequences.end()));
     QueryAnswer::Page(Page {
@@ -180,8 +183,9 @@ fn census(
             (&state.partitions[&id], dispatcher.cursor(CursorKey { partition: id, group }));
         let ack_state = cursor.map(|cursor| &cursor.ack_state).or(partition.groups.get(&group));
         let hidden = cursor.map_or(0, Cursor::hidden);
-        census.visible +=
-            ack_state.map_or(0, |own| own.count_unsettled(0, partition.last)).saturating_sub(hidden);
+        census.visible += ack_state
+            .map_or(0, |ack_state| ack_state.count_unsettled(0, partition.last))
+            .saturating_sub(hidden);
         census.hidden += hidden;
     }
     census

@@ -1,10 +1,10 @@
 //! Knows when a topic that has a quota is full.
 //!
 //! A quota is for the whole topic, whose partitions lie on several shards. Each shard tells the
-//! controller what it holds, and hears what the others do. It speaks up only when its figure has
-//! moved by a good part of the room that is left, so a topic far from its quota costs little mail,
-//! and one near it is reported before each write. In a spread cluster each report is answered, and a
-//! shard that waits for an answer keeps to its own part of the room.
+//! controller what it holds, and hears what the others do. It reports only when its figure has
+//! moved by a good part of the room that is left, so a topic far from its quota causes few reports,
+//! and one near it is reported before each write. In a spread cluster each report is answered, and
+//! a shard that waits for an answer keeps to its own part of the room.
 
 mod backlog;
 
@@ -64,7 +64,7 @@ struct Quota {
     granted_bytes: Option<u64>,
 }
 
-/// A closer look at the coarse run that ends at this sequence.
+/// The exact sizes for the coarse run that ends at this sequence.
 pub type Refinement = (PartitionId, u64, Backlog);
 
 impl Quota {
@@ -97,8 +97,9 @@ impl Quota {
         self.max_bytes / self.partitions / RUNS
     }
 
-    /// What all shards have not reported stays below half of the room that is left.
-    fn is_news(&self) -> bool {
+    /// Whether usage has moved enough to report. This keeps the unreported usage of all shards
+    /// below half of the room that is left.
+    fn should_report(&self) -> bool {
         let slack_bytes = self.room_bytes() / 2 / self.partitions.min(MAX_SHARDS.into());
         self.reported_bytes.is_none_or(|reported| reported.abs_diff(self.own_bytes()) > slack_bytes)
     }
@@ -112,7 +113,7 @@ impl Quota {
 
     fn follow_floor(&mut self, id: PartitionId, state: &ShardState, log: &Log) {
         let floor = state.partitions.get(&id).map_or(0, |partition| partition.trim_limit());
-        let is_known = self.backlogs.get(&id).is_some_and(|own| own.floor() <= floor);
+        let is_known = self.backlogs.get(&id).is_some_and(|backlog| backlog.floor() <= floor);
         self.change(id, |backlog| match is_known {
             true => backlog.settle(floor),
             false => {
@@ -195,7 +196,9 @@ impl Quotas {
     }
 
     pub fn entry_committed(&mut self, index: u64) {
-        while let Some((_, topic, bytes)) = self.proposed.pop_front_if(|(own, ..)| *own <= index) {
+        while let Some((_, topic, bytes)) =
+            self.proposed.pop_front_if(|(proposed, ..)| *proposed <= index)
+        {
             if let Some(quota) = self.topics.get_mut(&topic) {
                 quota.uncommitted_bytes = quota.uncommitted_bytes.saturating_sub(bytes);
             }
@@ -245,7 +248,7 @@ impl Quotas {
         }
     }
 
-    /// Has every figure reported again, to a controller that may know none of them.
+    /// Reports every figure again, to a controller that may know none of them.
     pub fn start_over(&mut self, is_spread: bool) {
         self.is_spread = is_spread;
         self.changed.extend(self.topics.keys());
@@ -278,7 +281,7 @@ impl Quotas {
             std::mem::take(&mut self.changed).into_iter().chain(self.staged.iter().copied())
         {
             match self.topics.get_mut(&topic) {
-                Some(quota) if quota.is_news() => {
+                Some(quota) if quota.should_report() => {
                     quota.reported_bytes = Some(quota.own_bytes());
                     quota.unanswered_ticks = quota.unanswered_ticks.or(self.is_spread.then_some(0));
                     usage.push((topic, quota.reported_bytes));
@@ -303,14 +306,16 @@ impl Quotas {
         log: &Log,
     ) -> Option<impl Future<Output = Result<Vec<Refinement>>> + use<>> {
         let backlogs = self.topics.values().flat_map(|quota| {
-            let coarse =
-                quota.backlogs.iter().filter_map(|(id, own)| Some((*id, own.coarse_front()?)));
+            let coarse = quota
+                .backlogs
+                .iter()
+                .filter_map(|(id, backlog)| Some((*id, backlog.coarse_front()?)));
             // What lies in a compacted layer stays coarse.
-            let is_own = |(id, (floor, last)): &(PartitionId, (u64, u64))| {
+            let is_uncompacted = |(id, (floor, last)): &(PartitionId, (u64, u64))| {
                 log.retained(Range { stream: id.stream(), first: floor + 1, last: *last }).first
                     == floor + 1
             };
-            coarse.filter(is_own).map(|(id, range)| (id, range, quota.grain_bytes()))
+            coarse.filter(is_uncompacted).map(|(id, range)| (id, range, quota.grain_bytes()))
         });
         let (wanted, log) = (backlogs.take(REFINED_MAX).collect::<Vec<_>>(), log.clone());
         (!wanted.is_empty()).then_some(async move {

@@ -1,9 +1,9 @@
 //! Joins a shard to its Raft replica and its disk. The runtime and the simulator both drive this.
 
-mod snapshots;
 mod disk_use;
 mod reads;
 mod reporting;
+mod snapshots;
 mod status;
 mod telling;
 mod timekeeper;
@@ -14,10 +14,10 @@ use std::task::Context;
 use mortarmq_storage::Result;
 use mortarmq_storage::disk::Disk;
 
-use self::snapshots::PinnedSnapshots;
 use self::disk_use::DiskUse;
 use self::reads::Done;
-use self::status::Bulletins;
+use self::snapshots::PinnedSnapshots;
+use self::status::StatusReporter;
 use self::timekeeper::{Timekeeper, to_wall_time};
 use super::machine::Shard;
 use super::upkeep::Upkeep;
@@ -62,7 +62,7 @@ pub struct ReplicatedShard {
     tick_ms: u64,
     /// A small entry is not proposed before this.
     next_commit_ms: u64,
-    bulletins: Bulletins,
+    status_reporter: StatusReporter,
     life: Life,
 }
 
@@ -103,7 +103,7 @@ impl ReplicatedShard {
             reads_in_flight: 0,
             tick_ms: 0,
             next_commit_ms: 0,
-            bulletins: Bulletins::default(),
+            status_reporter: StatusReporter::default(),
             life: Life::Running,
         })
     }
@@ -131,7 +131,8 @@ impl ReplicatedShard {
         self.upkeep.tick(shard, replica, self.node.early_trim_bytes, now);
         replica.review_damage(shard);
         shard.quotas().tick();
-        self.snapshots.make_room(replica, self.node.disk_limit_bytes.saturating_sub(self.disk.bytes()));
+        self.snapshots
+            .make_room(replica, self.node.disk_limit_bytes.saturating_sub(self.disk.bytes()));
         self.disk.measure(replica, now.ms())
     }
 
@@ -194,11 +195,12 @@ impl ReplicatedShard {
         self.replica.set_node_busy(node.busy);
     }
 
-    /// Another controller knows nothing of the shard, nor of the cuts that it keeps.
+    /// Reports to another controller from now on. That one knows nothing of the shard or of its
+    /// pinned snapshots, so all is reported again and the snapshots are released.
     fn answer_to(&mut self, catalog_leader: Option<ConnectionId>) {
         self.shard.outgoing().catalog_leader = catalog_leader;
         self.shard.quotas().start_over(self.node.health.is_spread());
-        self.bulletins.start_over();
+        self.status_reporter.start_over();
         self.snapshots.release_all();
     }
 }
@@ -213,7 +215,7 @@ impl Driver for ReplicatedShard {
             ShardMessage::NodeStatus(node) => self.on_node_status(node),
             ShardMessage::FromCatalogLeader(from, term, message) => {
                 if self.node.health.is_spread()
-                    && self.bulletins.obeys((from, term), self.shard.outgoing())
+                    && self.status_reporter.obeys((from, term), self.shard.outgoing())
                 {
                     if self.shard.outgoing().catalog_leader != Some(from) {
                         self.answer_to(Some(from));
@@ -241,7 +243,9 @@ impl Driver for ReplicatedShard {
             }
             ShardMessage::PinnedSnapshot(..) => {}
             ShardMessage::UsageElsewhere(usage) => self.shard.quotas().on_usage_elsewhere(usage),
-            ShardMessage::Collect(correlation_id, scope) => self.collect(correlation_id, scope, now),
+            ShardMessage::Collect(correlation_id, scope) => {
+                self.collect(correlation_id, scope, now)
+            }
             ShardMessage::Query(correlation_id, partition, Query::Locate(wall_us)) => {
                 self.locate(correlation_id, partition, wall_us, now);
             }
@@ -258,7 +262,11 @@ impl Driver for ReplicatedShard {
                     self.shard.set_beyond_repair(self.replica.damage_beyond_repair());
                 }
                 if let ShardMessage::Disconnected(disconnect) = message
-                    && self.shard.outgoing().catalog_leader.is_some_and(|own| disconnect.covers(own))
+                    && self
+                        .shard
+                        .outgoing()
+                        .catalog_leader
+                        .is_some_and(|leader| disconnect.covers(leader))
                 {
                     self.answer_to(None);
                 }
@@ -317,8 +325,11 @@ impl Driver for ReplicatedShard {
             self.shard.outgoing().tell_node(FromShard::Stopped);
         }
         let (sent, ahead_us) = (outbox.message.len(), self.replica.clock.ahead_us());
-        let about_snapshots = self.snapshots.poll(task, &mut self.replica, node_now.ms())?.into_iter();
-        outbox.message.extend(about_snapshots.map(|message| self.shard.outgoing().for_controller(message)));
+        let about_snapshots =
+            self.snapshots.poll(task, &mut self.replica, node_now.ms())?.into_iter();
+        outbox
+            .message
+            .extend(about_snapshots.map(|message| self.shard.outgoing().for_controller(message)));
         if !self.snapshots.is_frozen() || self.life != Life::Running {
             outbox.message.extend(self.shard.outgoing().drain());
         }

@@ -23,7 +23,8 @@ pub(super) enum Done {
 }
 
 impl ReplicatedShard {
-    /// Runs some disk work. Its result goes to [`ReplicatedShard::finish`], with the log's resets so far.
+    /// Runs some disk work. Its result goes to [`ReplicatedShard::finish`], with the log's resets
+    /// so far.
     pub(super) fn start(&mut self, work: impl Future<Output = Done> + 'static) {
         let resets = self.replica.log().resets();
         self.tasks.push(self.background.run(async move { (resets, work.await) }));
@@ -64,7 +65,13 @@ impl ReplicatedShard {
     }
 
     /// Starts to find the first message that was appended at or after a wall time.
-    pub(super) fn locate(&mut self, correlation_id: u64, partition: PartitionId, wall_us: u64, now: Now) {
+    pub(super) fn locate(
+        &mut self,
+        correlation_id: u64,
+        partition: PartitionId,
+        wall_us: u64,
+        now: Now,
+    ) {
         let time_us = wall_us.saturating_add_signed(self.replica.clock.ahead_us());
         let pieces = Pieces::of(partition, self.shard.state(), self.replica.log());
         // The clock may have stepped back a little since the last message.
@@ -73,7 +80,8 @@ impl ReplicatedShard {
     }
 
     pub(super) fn finish(&mut self, (resets, done): (u64, Done)) -> Result<()> {
-        // After a snapshot from beyond a salvage, other messages may have the sequences that were read.
+        // After a snapshot from beyond a salvage, other messages may have the sequences that were
+        // read.
         let is_stale = resets != self.replica.log().resets();
         match done {
             Done::Read(read, _) if is_stale => {
@@ -109,7 +117,9 @@ impl ReplicatedShard {
                 };
                 self.tell(FromShard::QueryResult(correlation_id, next));
             }
-            Done::Collected(correlation_id, figures) => self.tell(FromShard::Figures(correlation_id, figures)),
+            Done::Collected(correlation_id, figures) => {
+                self.tell(FromShard::Figures(correlation_id, figures))
+            }
         }
         Ok(())
     }

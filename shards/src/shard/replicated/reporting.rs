@@ -13,15 +13,18 @@ pub fn add_storage(topics: &mut [TopicFigures], shard: &FigureSource<'_>, replic
     for figures in topics.iter_mut() {
         let topic = figures.first.topic();
         let pieces = |id| Pieces::of(id, shard.state, replica.log());
-        figures.disk_bytes =
-            figures.partitions.iter().map(|own| pieces(topic.partition(own.number)).bytes()).sum();
+        figures.disk_bytes = figures
+            .partitions
+            .iter()
+            .map(|report| pieces(topic.partition(report.number)).bytes())
+            .sum();
         let unsettled = |id: PartitionId| {
             shard.quotas.backlog_bytes(id).or_else(|| {
                 let files = pieces(id).file_sizes(shard.state.partitions.get(&id)?.trim_limit());
                 Some(files.into_iter().map(|(_, bytes)| bytes).sum())
             })
         };
-        let ids = figures.partitions.iter().map(|own| topic.partition(own.number));
+        let ids = figures.partitions.iter().map(|report| topic.partition(report.number));
         figures.unsettled_bytes = ids.filter_map(unsettled).sum();
         // A topic can take several slices, of which the first has what is scheduled.
         let first = shard.state.topics.get(&topic).and_then(|known| known.numbers.first());
@@ -35,13 +38,16 @@ pub fn add_storage(topics: &mut [TopicFigures], shard: &FigureSource<'_>, replic
     for range in replica.damage() {
         let id = shard.state.layers.owner(PartitionId(range.stream.0));
         let Ok(at) =
-            topics.binary_search_by_key(&shard.state.topic_of(id), |own| own.first.topic())
+            topics.binary_search_by_key(&shard.state.topic_of(id), |figures| figures.first.topic())
         else {
             continue;
         };
         if id.is_bucket() {
             topics[at].damaged.push((u16::MAX, range.first, range.last));
-        } else if topics[at].partitions.binary_search_by_key(&id.number(), |own| own.number).is_ok()
+        } else if topics[at]
+            .partitions
+            .binary_search_by_key(&id.number(), |report| report.number)
+            .is_ok()
         {
             topics[at].damaged.push((id.number(), range.first, range.last));
         }
@@ -50,9 +56,9 @@ pub fn add_storage(topics: &mut [TopicFigures], shard: &FigureSource<'_>, replic
 
 /// Adds the age of each group's oldest unsettled message, which can take a read from disk.
 pub async fn add_ages(topics: &mut [TopicFigures], log: &Log, now: Now) {
-    for own in topics {
-        for (_, progress) in own.groups.iter_mut().filter(|(_, progress)| progress.lag > 0) {
-            let stream = own.first.topic().partition(progress.number).stream();
+    for figures in topics {
+        for (_, progress) in figures.groups.iter_mut().filter(|(_, progress)| progress.lag > 0) {
+            let stream = figures.first.topic().partition(progress.number).stream();
             let appended = log.appended_us(stream, progress.floor + 1).await;
             let age = |appended_us| now.unix_us.saturating_sub(appended_us) / 1000;
             progress.oldest_unsettled_ms = appended.ok().flatten().map(age);

@@ -1,4 +1,4 @@
-//! A shard's part in backups: it keeps its messages as they were at each cut, and reads them out.
+//! A shard's part in backups: it pins snapshots of its messages, and reads from them.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -7,7 +7,7 @@ use std::task::Context;
 use bytes::Bytes;
 use mortarmq_storage::{Error, Range, Result, View};
 
-use crate::messages::internal::{SnapshotMessage, FromShard};
+use crate::messages::internal::{FromShard, SnapshotMessage};
 use crate::model::RequestError;
 use crate::replica::{Background, Machine, Replica, Tasks};
 
@@ -17,13 +17,13 @@ const FROZEN_MAX_MS: u64 = 500;
 #[derive(Default)]
 pub struct PinnedSnapshots {
     views: BTreeMap<u64, Rc<View>>,
-    /// The cut that answers are held back for, its term, and until when.
+    /// The snapshot that answers are held back for, its term, and until when.
     frozen: Option<(u64, u64, u64)>,
-    /// The cut that waits for an entry, with that entry's term and index.
+    /// The snapshot that waits for an entry, with that entry's term and index.
     confirming: Option<(u64, u64, u64)>,
     reads: Tasks<(u64, Result<Vec<Bytes>>)>,
-    /// For the controller. It passes the shard's other mail while that is held back.
-    message: Vec<FromShard>,
+    /// For the controller. These are sent even while the shard's other messages are held back.
+    messages: Vec<FromShard>,
 }
 
 impl PinnedSnapshots {
@@ -46,27 +46,33 @@ impl PinnedSnapshots {
                     self.views.insert(id, Rc::new(replica.log().view()));
                     replica.snapshot(machine)
                 });
-                self.message.push(FromShard::Frozen(id, snapshot));
+                self.messages.push(FromShard::Frozen(id, snapshot));
             }
             SnapshotMessage::Thaw => match self.frozen.take() {
-                Some((own, term, _))
-                    if own == id
+                Some((frozen_id, term, _))
+                    if frozen_id == id
                         && replica.leading() == Some(term)
                         && replica.takes_proposals() =>
                 {
                     self.confirming = Some((id, term, replica.propose(Bytes::new())));
                 }
-                _ => self.message.push(FromShard::Confirmed(id, false)),
+                _ => self.messages.push(FromShard::Confirmed(id, false)),
             },
-            SnapshotMessage::Read(correlation_id, ranges, bytes) => match self.views.get(&id).cloned() {
-                Some(view) => self.reads.push(
-                    background.run(async move { (correlation_id, read(&view, ranges, bytes).await) }),
-                ),
-                None => self.message.push(FromShard::Batches(correlation_id, Err(RequestError::SnapshotEnded))),
-            },
+            SnapshotMessage::Read(correlation_id, ranges, bytes) => {
+                match self.views.get(&id).cloned() {
+                    Some(view) => self
+                        .reads
+                        .push(background.run(async move {
+                            (correlation_id, read(&view, ranges, bytes).await)
+                        })),
+                    None => self
+                        .messages
+                        .push(FromShard::Batches(correlation_id, Err(RequestError::SnapshotEnded))),
+                }
+            }
             SnapshotMessage::Release => {
                 self.views.remove(&id);
-                self.frozen.take_if(|(own, ..)| *own == id);
+                self.frozen.take_if(|(frozen_id, ..)| *frozen_id == id);
             }
         }
     }
@@ -76,15 +82,15 @@ impl PinnedSnapshots {
         self.frozen = None;
     }
 
-    /// Ends every cut if the files that they keep are more than the `room` that is left for writes. A backup
-    /// then goes on from a new one.
+    /// Releases all snapshots if the files that they keep are more than the `room` that is left for
+    /// writes. A backup then goes on from a new one.
     pub fn make_room(&mut self, replica: &Replica, room_bytes: u64) {
         if !self.views.is_empty() && replica.log().dead_bytes() > room_bytes {
             self.views.clear();
         }
     }
 
-    /// Returns the mail for the controller.
+    /// Returns the messages for the controller.
     pub fn poll(
         &mut self,
         context: &mut Context<'_>,
@@ -97,22 +103,23 @@ impl PinnedSnapshots {
             .confirming
             .take_if(|(_, term, index)| !leads_in(*term) || *index <= replica.applied())
         {
-            self.message.push(FromShard::Confirmed(id, leads_in(term)));
+            self.messages.push(FromShard::Confirmed(id, leads_in(term)));
         }
         for (correlation_id, read) in self.reads.poll(context) {
             let lost = match &read {
                 Err(Error::Corrupt(damage)) => damage.items,
                 _ => None,
             };
-            let error =
-                lost.map_or(RequestError::Busy, |lost| RequestError::Damaged(lost.first, lost.last));
-            self.message.push(FromShard::Batches(correlation_id, replica.tolerate(read)?.ok_or(error)));
+            let error = lost
+                .map_or(RequestError::Busy, |lost| RequestError::Damaged(lost.first, lost.last));
+            self.messages
+                .push(FromShard::Batches(correlation_id, replica.tolerate(read)?.ok_or(error)));
         }
-        Ok(std::mem::take(&mut self.message))
+        Ok(std::mem::take(&mut self.messages))
     }
 }
 
-/// A failure is an error only if it comes first.
+/// Reads batches from a snapshot. If a read fails after some have succeeded, it returns those.
 async fn read(view: &View, ranges: Vec<Range>, max_bytes: usize) -> Result<Vec<Bytes>> {
     let (mut records, mut bytes) = (Vec::new(), 0);
     for Range { stream, mut first, last } in ranges {

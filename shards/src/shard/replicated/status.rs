@@ -1,15 +1,16 @@
-//! Decides when a shard's status is news, to its own node and to its catalog leader.
+//! Decides when to send a shard's status to its own node and to its catalog leader.
 
 use crate::messages::internal::{FromShard, ShardStatus};
 use crate::model::{ConnectionId, GroupStatus, TICK_MS};
 use crate::shard::outgoing::Outgoing;
 
-/// Its own node hears at least this often, and its catalog leader, who may have hundreds of shards, less so.
+/// The longest time between reports to its own node. That for the catalog leader, which may have
+/// hundreds of shards, is longer.
 const NODE_MS: u64 = 4 * TICK_MS;
 const CATALOG_LEADER_MS: u64 = 16 * TICK_MS;
 
 #[derive(Default)]
-pub struct Bulletins {
+pub struct StatusReporter {
     /// What each was last told, and when.
     node: Option<(ShardStatus, u64)>,
     catalog_leader: Option<(ShardStatus, u64)>,
@@ -18,31 +19,33 @@ pub struct Bulletins {
     term: u64,
 }
 
-fn is_news(
+fn should_report(
     last: &mut Option<(ShardStatus, u64)>,
     status: ShardStatus,
     now_ms: u64,
     every_ms: u64,
 ) -> bool {
-    let is_news = last.is_none_or(|(own, sent_ms)| own != status || now_ms - sent_ms >= every_ms);
-    if is_news {
+    let should_report =
+        last.is_none_or(|(sent, sent_ms)| sent != status || now_ms - sent_ms >= every_ms);
+    if should_report {
         *last = Some((status, now_ms));
     }
-    is_news
+    should_report
 }
 
-impl Bulletins {
-    /// Whether a controller that leads the catalog in this term is, or may become, the catalog leader.
+impl StatusReporter {
+    /// Whether to accept messages from `from`, which claims to lead the catalog in `term`.
     pub fn obeys(&mut self, (from, term): (ConnectionId, u64), out: &Outgoing) -> bool {
-        // A salvage can take a term back, so a later one counts only while its session lasts.
-        let obeys = term >= self.term || out.catalog_leader.is_none_or(|own| own == from);
+        // A salvage can lower the catalog's term. So a lower term is refused only while another
+        // catalog leader's session is still open.
+        let obeys = term >= self.term || out.catalog_leader.is_none_or(|leader| leader == from);
         if obeys {
             self.term = term;
         }
         obeys
     }
 
-    /// Has everything said again.
+    /// Forgets what was sent, so that everything is reported again.
     pub fn start_over(&mut self) {
         *self = Self { term: self.term, ..Self::default() };
     }
@@ -54,7 +57,12 @@ impl Bulletins {
         now_ms: u64,
         out: &mut Outgoing,
     ) {
-        if !is_news(&mut self.node, ShardStatus { disk_free_bytes: 0, ..status }, now_ms, NODE_MS) {
+        if !should_report(
+            &mut self.node,
+            ShardStatus { disk_free_bytes: 0, ..status },
+            now_ms,
+            NODE_MS,
+        ) {
             return;
         }
         let group_status = Some(group_status());
@@ -68,7 +76,9 @@ impl Bulletins {
         out.tell_node(FromShard::ShardStatus(status));
         let lasting =
             ShardStatus { held_bytes: 0, disk_bytes: 0, disk_free_bytes: 0, busy: false, ..status };
-        if out.catalog_leader.is_some() && is_news(&mut self.catalog_leader, lasting, now_ms, CATALOG_LEADER_MS) {
+        if out.catalog_leader.is_some()
+            && should_report(&mut self.catalog_leader, lasting, now_ms, CATALOG_LEADER_MS)
+        {
             out.tell_controller(FromShard::ShardStatus(ShardStatus {
                 held_bytes: status.held_bytes,
                 ..lasting

@@ -1,4 +1,4 @@
-//! Tells the controller how the shard stands.
+//! Reports the shard's status, figures and inventory to the controller.
 
 use super::reads::Done;
 use super::{ReplicatedShard, reporting};
@@ -55,7 +55,7 @@ impl ReplicatedShard {
                 ids: figures.state.ids.count(),
                 disk_searches: figures.intake.recalls(),
             },
-            refusals: figures.intake.refusals().to_vec(),
+            refusals: figures.intake.error_counts().to_vec(),
         }
     }
 
@@ -97,6 +97,11 @@ impl ReplicatedShard {
             held_bytes: self.disk.held_bytes(),
             disk_free_bytes: self.disk.free_bytes(),
         };
-        self.bulletins.send(status, || self.replica.group_status(), now.ms(), self.shard.outgoing());
+        self.status_reporter.send(
+            status,
+            || self.replica.group_status(),
+            now.ms(),
+            self.shard.outgoing(),
+        );
     }
 }

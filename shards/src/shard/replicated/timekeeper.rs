@@ -29,10 +29,10 @@ impl Timekeeper {
 
     /// Takes the time by the node's clocks, and gives the shard its own, which it returns.
     pub fn set(&mut self, node_now: Now, shard: &mut Shard, replica: &mut Replica) -> Now {
-        let own = replica.clock.read(node_now);
+        let shard_now = replica.clock.read(node_now);
         self.node_now = node_now;
-        shard.set_time(own, replica.clock.ahead_us());
-        own
+        shard.set_time(shard_now, replica.clock.ahead_us());
+        shard_now
     }
 
     /// Makes this node's clock the group's. All that earlier leaders wrote must be applied.
@@ -62,13 +62,15 @@ impl Timekeeper {
     }
 }
 
-/// Turns the times in a shard's mail, which are `ahead_us` past the wall clock, into wall times.
+/// Turns the times in a shard's outgoing message, which are `ahead_us` past the wall clock, into
+/// wall times.
 pub fn to_wall_time(envelope: &mut Envelope, ahead_us: i64) {
     let shift = |batch: &mut Batch| {
         batch.header.appended_us = batch.header.appended_us.saturating_add_signed(-ahead_us);
     };
     let answer = match envelope {
-        Envelope::Core(_, Event::Message(_, message)) | Envelope::Reply(_, Reply::Client(message)) => {
+        Envelope::Core(_, Event::Message(_, message))
+        | Envelope::Reply(_, Reply::Client(message)) => {
             return match message {
                 ToConnection::Delivered { runs, .. }
                 | ToConnection::Taken(Ok(Taken { runs, .. })) => {
@@ -81,8 +83,11 @@ pub fn to_wall_time(envelope: &mut Envelope, ahead_us: i64) {
                 _ => {}
             };
         }
-        Envelope::Controller(ControllerMessage::Shard(_, FromShard::QueryResult(_, Ok(own))))
-        | Envelope::Reply(_, Reply::CatalogLeader(FromShard::QueryResult(_, Ok(own)))) => own,
+        Envelope::Controller(ControllerMessage::Shard(
+            _,
+            FromShard::QueryResult(_, Ok(answer)),
+        ))
+        | Envelope::Reply(_, Reply::CatalogLeader(FromShard::QueryResult(_, Ok(answer)))) => answer,
         _ => return,
     };
     match answer {

@@ -1,6 +1,6 @@
 //! Two bytes of each scheduled message's key, so that a search by key reads little.
 //!
-//! It is only a cache. Searches fill it as they read, and it goes with the leadership.
+//! It is only a cache. Searches fill it as they read, and a step-down clears it.
 
 use std::hash::BuildHasher;
 
@@ -51,7 +51,7 @@ impl Fingerprints {
         // `contains` compares many at once.
         let passed: usize =
             prints.chunks(256).take_while(|chunk| !chunk.contains(&print)).map(<[_]>::len).sum();
-        match prints[passed..].iter().position(|own| *own == print) {
+        match prints[passed..].iter().position(|other| *other == print) {
             Some(at) => (from + (passed + at) as u64, true),
             None => (from + passed as u64, false),
         }

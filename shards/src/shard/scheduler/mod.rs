@@ -1,7 +1,7 @@
 //! Puts scheduled messages in their buckets, and moves them on in time. Only a leader has any.
 //!
-//! Like a cursor, it runs ahead of the log. A message's next copy and the record that drains its bucket
-//! are in one entry, so that a crash can neither lose nor repeat it.
+//! Like a cursor, it runs ahead of the log. A message's next copy and the record that drains its
+//! bucket are in one entry, so that a crash can neither lose nor repeat it.
 
 mod fingerprints;
 mod search;
@@ -123,7 +123,7 @@ impl Scheduler {
         }
     }
 
-    /// Gives a wheel its place in the agenda, not before a time.
+    /// Puts a wheel on the agenda at the time when it is due, but not before `not_before_ms`.
     fn list(&mut self, topic: TopicId, not_before_ms: u64) {
         let Some(wheel) = self.wheels.get_mut(&topic) else { return };
         let due_ms =
@@ -143,7 +143,8 @@ impl Scheduler {
         Some(now.ms() + due_ms.saturating_sub(now.unix_ms()).max(1))
     }
 
-    /// The next read that it needs. The result goes to [`Scheduler::drain`] or [`Scheduler::searched`].
+    /// The next read that it needs. The result goes to [`Scheduler::drain`] or
+    /// [`Scheduler::searched`].
     pub fn poll_read(&mut self, state: &ShardState, now: Now) -> Option<Read> {
         let now_ms = now.unix_ms();
         while let Some(&(_, topic)) =
@@ -186,9 +187,10 @@ impl Scheduler {
         let Some(wheel) = self.wheels.get_mut(&topic) else { return };
         wheel.is_draining = false;
         let slot = state.schedule.get(read.partition).map(|bucket| bucket.slot);
-        let own =
-            slot.and_then(|slot| wheel.buckets.get(&slot)).filter(|own| own.0 == read.partition);
-        let (Ok(batches), Some(proposal), Some((id, bucket))) = (&result, proposal, own.cloned())
+        let entry = slot
+            .and_then(|slot| wheel.buckets.get(&slot))
+            .filter(|entry| entry.0 == read.partition);
+        let (Ok(batches), Some(proposal), Some((id, bucket))) = (&result, proposal, entry.cloned())
         else {
             return self.list(topic, now.unix_ms() + if result.is_err() { RETRY_MS } else { 1 });
         };
@@ -221,11 +223,9 @@ impl Scheduler {
                     topic.partition(envelope.partition),
                     state.schedule.purged_since(topic, envelope.serial),
                 );
-                proposal.record(
-                    purged.map(|group| {
-                        ControlRecord::Unwanted(CursorKey { partition, group }, sequence)
-                    }),
-                );
+                proposal.record(purged.map(|group| {
+                    ControlRecord::Unwanted(CursorKey { partition, group }, sequence)
+                }));
             }
         }
         proposal.record([ControlRecord::Drained(id, through)]);
@@ -246,7 +246,7 @@ impl Scheduler {
     pub fn abandon(&mut self, id: PartitionId, first: u64, last: u64) {
         let mut buckets = self.wheels.values().flat_map(|wheel| wheel.buckets.values());
         if let Some((topic, slot)) =
-            buckets.find(|own| own.0 == id).map(|(_, own)| (own.topic, own.slot))
+            buckets.find(|entry| entry.0 == id).map(|(_, bucket)| (bucket.topic, bucket.slot))
         {
             self.change(topic, slot, |bucket| bucket.cancel(first..=last));
         }

@@ -56,9 +56,11 @@ impl Scheduler {
     fn next_read(&mut self, correlation_id: u64, state: &ShardState) -> Option<Read> {
         let search = self.searches.get_mut(&correlation_id).filter(|search| !search.is_reading)?;
         while let Some((&(start_ms, id), &rest)) = search.rests.first_key_value() {
-            let own =
+            let entry =
                 self.wheels.get(&search.topic).and_then(|wheel| wheel.buckets.get(&rest.slot));
-            let bucket = own.filter(|own| own.0 == id && search.needs(rest.slot)).map(|own| &own.1);
+            let bucket = entry
+                .filter(|entry| entry.0 == id && search.needs(rest.slot))
+                .map(|entry| &entry.1);
             let (mut from, mut is_known) = (Some(rest.next), false);
             loop {
                 from = from.and_then(|from| bucket?.next_from(from));
@@ -77,7 +79,8 @@ impl Scheduler {
             // Only what is committed can be read, and the commit brings it here again.
             search.is_reading = state.last_of(id) >= Some(from);
             let max_bytes = if is_known { 1 } else { 2 * READ_BYTES };
-            let read = Read { partition: id, from, max_bytes, purpose: Purpose::Search(correlation_id) };
+            let read =
+                Read { partition: id, from, max_bytes, purpose: Purpose::Search(correlation_id) };
             return search.is_reading.then_some(read);
         }
         None
@@ -101,17 +104,17 @@ impl Scheduler {
             Ok(batches) => batches,
             Err(lost) => {
                 self.searches.remove(&correlation_id);
-                let error =
-                    lost.map_or(RequestError::Busy, |(first, last)| RequestError::Damaged(first, last));
+                let error = lost
+                    .map_or(RequestError::Busy, |(first, last)| RequestError::Damaged(first, last));
                 return self.ended.push((correlation_id, Err(error)));
             }
         };
-        let Some((&place, &rest)) = search.rests.first_key_value() else { return };
+        let Some((&rest_key, &rest)) = search.rests.first_key_value() else { return };
         let (id, topic, mut cancelled, mut next) =
             (read.partition, search.topic, Vec::new(), rest.next);
-        let own = self.wheels.get(&topic).and_then(|wheel| wheel.buckets.get(&rest.slot));
+        let entry = self.wheels.get(&topic).and_then(|wheel| wheel.buckets.get(&rest.slot));
         let Some((_, bucket)) =
-            own.filter(|own| own.0 == id && (proposal.is_some() || !search.cancels()))
+            entry.filter(|entry| entry.0 == id && (proposal.is_some() || !search.cancels()))
         else {
             return;
         };
@@ -127,7 +130,7 @@ impl Scheduler {
                 cancelled.push(message.sequence);
             }
         }
-        search.rests.entry(place).and_modify(|rest| rest.next = next);
+        search.rests.entry(rest_key).and_modify(|rest| rest.next = next);
         if let Some(proposal) = proposal.filter(|_| !cancelled.is_empty()) {
             proposal.record([ControlRecord::Cancelled(id, cancelled.clone())]);
             self.change(topic, rest.slot, |bucket| bucket.cancel(cancelled));

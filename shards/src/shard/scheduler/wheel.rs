@@ -10,7 +10,7 @@ pub struct Wheel {
     pub buckets: BTreeMap<Slot, (PartitionId, Bucket)>,
     /// Whether one of them is being read, to be moved on.
     pub is_draining: bool,
-    /// Its place in the scheduler's agenda.
+    /// The time under which the scheduler's agenda lists it.
     pub listed_ms: Option<u64>,
 }
 
@@ -29,7 +29,8 @@ impl Wheel {
         self.first(0).into_iter().chain(self.wide()).map(Slot::ready_ms).min()
     }
 
-    /// The bucket to move on now. Due messages go first, unless earlier ones may lie in a wider slot.
+    /// The bucket to move on now. Due messages go first, unless earlier ones may lie in a wider
+    /// slot.
     pub fn next(&self, now_ms: u64) -> Option<Slot> {
         let is_ready = |slot: &Slot| slot.ready_ms() <= now_ms;
         let wide = self.wide().filter(is_ready).min_by_key(|slot| slot.start_ms());

@@ -28,7 +28,7 @@ const EARLY_LOG_TICKS: u64 = 60_000 / TICK_MS;
 const REPACK_RETRY_MS: u64 = 2000;
 
 enum Done {
-    /// With the [`basis`] on which they were sought.
+    /// With the [`basis`] at the time when the search began.
     Expiries((Option<u64>, u64), Result<Vec<ControlRecord>>),
     Refined(Result<Vec<Refinement>>),
     Repacked(Result<()>),
@@ -77,7 +77,7 @@ impl Upkeep {
         self.windows.budget_bytes = bytes;
     }
 
-    /// Notes the size of an entry, so that compaction keeps up.
+    /// Counts the size of an entry, so that compaction keeps up.
     pub fn proposed(&mut self, bytes: usize) {
         self.compactor.allowance.proposed(bytes);
     }
@@ -119,9 +119,9 @@ impl Upkeep {
         }
         if is_round
             && serves
-            && let Some(leader_table) = self.compactor.leader_table(shard, &log, &self.policy, now)
+            && let Some(due) = self.compactor.find_due(shard, &log, &self.policy, now)
         {
-            self.tasks.push(self.background.run(async { Done::Compacted(leader_table.await) }));
+            self.tasks.push(self.background.run(async { Done::Compacted(due.await) }));
         }
         if is_round
             && !self.refining
@@ -230,8 +230,8 @@ impl Upkeep {
     }
 }
 
-/// The shard's leader epoch and its last command. If either changes during a read, the limits that the read went
-/// by may have been lifted, so its result must drop no message.
+/// The shard's leader epoch and its last command. If either changes during a read, the limits that
+/// the read went by may have been lifted, so its result must drop no message.
 fn basis(shard: &Shard) -> (Option<u64>, u64) {
     (shard.serving(), shard.state().serial)
 }

@@ -30,15 +30,19 @@ pub fn trims(state: &ShardState, log: &Log, policy: &Policy, now: Now) -> Vec<Co
     records
 }
 
-/// Trims settled messages before the node's `retention_ms`, oldest first, to free `bytes` of a disk that
-/// is short. A topic that has a retention of its own loses none.
+/// Trims settled messages before the node's `retention_ms`, oldest first, to free `bytes` of a disk
+/// that is short. A topic that has a retention of its own loses none.
 pub fn early_trims(state: &ShardState, log: &Log, bytes: u64) -> Vec<ControlRecord> {
     let id = |stream: StreamId| state.layers.owner(PartitionId(stream.0));
     let limit = |stream| {
         let is_firm = state.topics.get(&id(stream).topic()).is_some_and(|topic| {
             topic.limits.firm_retention_ms().is_some() || topic.limits.cleanup.compacts()
         });
-        state.partitions.get(&id(stream)).filter(|_| !is_firm).map_or(0, |own| own.trim_limit())
+        state
+            .partitions
+            .get(&id(stream))
+            .filter(|_| !is_firm)
+            .map_or(0, |partition| partition.trim_limit())
     };
     let oldest = log.oldest(bytes.saturating_sub(log.dead_bytes()), limit);
     oldest.into_iter().map(|(stream, through)| ControlRecord::Trim(id(stream), through)).collect()
@@ -51,7 +55,7 @@ pub fn expiries(
     now: Now,
 ) -> Option<impl Future<Output = Result<Vec<ControlRecord>>> + use<>> {
     let mut limited = Vec::new();
-    for (&topic, known) in state.topics.iter().filter(|(_, own)| own.limits.cleanup.deletes()) {
+    for (&topic, known) in state.topics.iter().filter(|(_, topic)| topic.limits.cleanup.deletes()) {
         let is_ending = known.limits.has_default_limit() && !default_limits::may_act(topic, state);
         let age_ms = known.limits.age_limit_ms().filter(|_| !is_ending);
         let cutoff_us = age_ms.map(|age_ms| before(now, age_ms));
@@ -70,9 +74,12 @@ pub fn expiries(
     for (&group, known) in &state.groups {
         let Some(age_ms) = known.rules.max_age_ms else { continue };
         for partition in state.partitions_of(known.topic) {
-            let own = &state.partitions[&partition];
-            let floor =
-                own.groups.get(&group).map(|ack_state| ack_state.floor).filter(|floor| *floor < own.last);
+            let stored = &state.partitions[&partition];
+            let floor = stored
+                .groups
+                .get(&group)
+                .map(|ack_state| ack_state.floor)
+                .filter(|floor| *floor < stored.last);
             aging.extend(floor.map(|floor| {
                 (
                     CursorKey { partition, group },

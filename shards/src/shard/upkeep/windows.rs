@@ -41,16 +41,18 @@ impl WindowKeeper {
         }
         let room_bytes = (limit_bytes + all.heap_bytes).saturating_sub(all.bytes());
         let kept_runs = (room_bytes / all.windows / 2 / RUN_BYTES).max(RUNS_MIN);
-        let footprints = state.partitions.iter().map(|(id, own)| (*id, own.producers.footprint()));
+        let footprints =
+            state.partitions.iter().map(|(id, partition)| (*id, partition.producers.footprint()));
         // A window that is short already may have twice as much room as it uses.
         let worth_bytes = (2 * kept_runs * RUN_BYTES).max(24);
-        let mut heavy: Vec<_> =
-            footprints.filter(|(_, own)| own.heap_bytes > own.windows * worth_bytes).collect();
-        heavy.sort_unstable_by_key(|(id, own)| (Reverse(own.heap_bytes), *id));
+        let mut heavy: Vec<_> = footprints
+            .filter(|(_, footprint)| footprint.heap_bytes > footprint.windows * worth_bytes)
+            .collect();
+        heavy.sort_unstable_by_key(|(id, footprint)| (Reverse(footprint.heap_bytes), *id));
         let (mut windows, mut bytes, mut records) = (0, 0, Vec::new());
-        for (id, own) in heavy {
+        for (id, footprint) in heavy {
             records.push(ControlRecord::ShortenWindows(id, kept_runs.min(u32::MAX.into()) as u32));
-            (windows, bytes) = (windows + own.windows, bytes + own.heap_bytes);
+            (windows, bytes) = (windows + footprint.windows, bytes + footprint.heap_bytes);
             if windows >= WINDOWS_MAX || bytes >= BYTES_MAX {
                 break;
             }
@@ -79,16 +81,24 @@ impl WindowKeeper {
                     || scheduling.has_silent(before_ms, producers)
             });
         let native = has_silent.then_some(ControlRecord::ForgetProducers(before_ms));
-        let kafka = self.series_cutoff(state, before_ms, now).map(ControlRecord::ForgetProducerStates);
+        let kafka = self
+            .producer_state_cutoff(state, before_ms, now)
+            .map(ControlRecord::ForgetProducerStates);
         native.into_iter().chain(kafka).collect()
     }
 
-    /// The time before which Kafka's producers are to be forgotten, if any are. Those that are silent
-    /// since `silent_ms` make way for new ones, oldest first, before the budget is spent.
-    fn series_cutoff(&mut self, state: &ShardState, silent_ms: u64, now: Now) -> Option<u64> {
+    /// The time before which Kafka's producers are to be forgotten, if any are. Those that are
+    /// silent since `silent_ms` make way for new ones, oldest first, before the budget is spent.
+    fn producer_state_cutoff(
+        &mut self,
+        state: &ShardState,
+        silent_ms: u64,
+        now: Now,
+    ) -> Option<u64> {
         let written = || {
-            let all = state.partitions.values().flat_map(|partition| partition.producer_states.values());
-            all.map(|producer_states| producer_states.written_ms).filter(|ms| *ms < silent_ms)
+            let all =
+                state.partitions.values().flat_map(|partition| partition.producer_states.values());
+            all.map(|producer| producer.written_ms).filter(|ms| *ms < silent_ms)
         };
         let expired_ms = silent_ms.min(now.unix_ms().saturating_sub(PRODUCER_STATE_RETENTION_MS));
         let expired = written().filter(|ms| *ms < expired_ms).count();
@@ -132,7 +142,9 @@ mod tests {
         let partition = state.partitions.get_mut(&PARTITION).unwrap();
         for id in 0..100 {
             let written_ms = at(id * MINUTE_MS).unix_ms();
-            partition.producer_states.insert(id as i64, ProducerState { written_ms, ..ProducerState::default() });
+            partition
+                .producer_states
+                .insert(id as i64, ProducerState { written_ms, ..ProducerState::default() });
         }
         state.producers = partition.footprint();
         let mut keeper = WindowKeeper::new(room * 184);

@@ -1,4 +1,5 @@
-//! How much compaction may read in a tick: enough to keep up, and little enough to leave the disk to clients.
+//! How much compaction may read in a tick: enough to keep up, and little enough to leave the disk
+//! to clients.
 
 /// What it reads in any tick.
 const TICK_BYTES: usize = 4 << 20;
@@ -11,13 +12,13 @@ const READ_BYTES: std::ops::RangeInclusive<usize> = 64 << 10..=256 << 10;
 pub struct Allowance {
     /// What clients have added to the log in this tick. Compaction's own writes are taken off.
     appended_bytes: isize,
-    /// This tick's, and what is left of that. A large batch leaves it in debt.
+    /// This tick's allowance, and what is left of it. A large batch can make that negative.
     tick_bytes: usize,
     left_bytes: isize,
 }
 
 impl Allowance {
-    /// A disk that is short lifts the limit.
+    /// Starts a tick. `is_urgent` means that disk space is short, which lifts the limit.
     pub fn tick(&mut self, is_urgent: bool) {
         let appended_bytes = std::mem::take(&mut self.appended_bytes).max(0) as usize;
         self.tick_bytes =

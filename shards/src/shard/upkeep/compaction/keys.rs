@@ -4,7 +4,8 @@ use std::hash::{BuildHasher, RandomState};
 
 use fnv::FnvHashMap;
 
-/// A key stands in as 96 bits of a hash of all its bytes. The hash is secret, so nobody can make two collide.
+/// A key stands in as 96 bits of a hash of all its bytes. The hash is secret, so nobody can make
+/// two collide.
 pub struct Keys {
     hashers: [RandomState; 2],
     /// Counted from `start`.
@@ -16,7 +17,7 @@ pub struct Keys {
 impl Keys {
     /// For the messages from `start` to `end`.
     pub fn new(start: u64, end: u64, budget_bytes: u64) -> Self {
-        // A table has a power of two of places, and fills seven eighths of them.
+        // A table has a power of two of slots, and fills seven eighths of them.
         let most = (1 << (budget_bytes / 16).max(16).ilog2()) / 8 * 7;
         let room = most.min((end + 1).saturating_sub(start) as usize);
         let lasts = FnvHashMap::with_capacity_and_hasher(room, Default::default());
@@ -37,7 +38,7 @@ impl Keys {
     }
 
     fn hash(&self, key: &[u8]) -> (u32, u32, u32) {
-        let [first, second] = self.hashers.each_ref().map(|own| own.hash_one(key));
+        let [first, second] = self.hashers.each_ref().map(|hasher| hasher.hash_one(key));
         (first as u32, (first >> 32) as u32, second as u32)
     }
 }

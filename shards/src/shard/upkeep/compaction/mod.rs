@@ -18,7 +18,8 @@ use crate::shard::Shard;
 use crate::shard::pieces::Pieces;
 use crate::state::{ShardState, Step};
 
-/// A pass is worth its writes once what is new is one part in this many of what it has to copy besides.
+/// A pass is due once there is one new byte for every this many compacted bytes, which it has to
+/// copy too.
 const CLEAN_PER_DIRTY: u64 = 2;
 
 /// The result of some disk work.
@@ -46,16 +47,17 @@ pub struct Compactor {
     due: VecDeque<(PartitionId, u64)>,
     /// The leader epoch in which that work began. It means nothing in another.
     leader_epoch: Option<u64>,
-    /// Whether the leader table has ended.
+    /// Whether the search for partitions that are due has ended.
     has_found: bool,
 }
 
-/// The last message of a compacted topic's partition that may be removed for all that its groups care.
+/// The last message of a compacted topic's partition that its groups allow to be removed.
 fn limit(id: PartitionId, state: &ShardState) -> Option<u64> {
     let partition = state.partitions.get(&id).filter(|_| state.is_compacted(id.topic()))?;
     Some(
-        partition
-            .compaction_limit(|group| state.groups.get(&group).is_some_and(|own| own.rules.kafka)),
+        partition.compaction_limit(|group| {
+            state.groups.get(&group).is_some_and(|known| known.rules.kafka)
+        }),
     )
 }
 
@@ -74,8 +76,10 @@ fn review(
     }
     let (lags, clean) =
         (state.topics[&id.topic()].limits.lags, stack.last().max(partition.trimmed));
-    let tombstone_ms =
-        stack.old.filter(|own| own.last > partition.trimmed).and_then(|own| own.tombstone_ms);
+    let tombstone_ms = stack
+        .old
+        .filter(|layer| layer.last > partition.trimmed)
+        .and_then(|layer| layer.tombstone_ms);
     // A little late, so that one pass takes many.
     let kept_ms = lags.tombstone_ms().saturating_add(lags.tombstone_ms() / 4);
     let has_spent = tombstone_ms.is_some_and(|ms| ms.saturating_add(kept_ms) <= now.unix_ms());
@@ -91,7 +95,7 @@ fn review(
                     + ((last - passed) as f64 * lacking as f64 / bytes as f64).max(1.0) as u64),
             }
         });
-    let enough = enough.err().filter(|own| *own <= limit);
+    let enough = enough.err().filter(|sequence| *sequence <= limit);
     if limit < clean || !(has_spent || enough.is_some() || (lags.max_ms.is_some() && limit > clean))
     {
         return None;
@@ -107,7 +111,7 @@ fn review(
             Some(late) => late.await?.last.min(end) > clean,
             None => false,
         };
-        Ok((has_spent || is_late || enough.is_some_and(|own| own <= end)).then_some(end))
+        Ok((has_spent || is_late || enough.is_some_and(|sequence| sequence <= end)).then_some(end))
     }))
 }
 
@@ -122,7 +126,7 @@ impl Compactor {
     }
 
     /// The work of finding what is due, unless there is other work.
-    pub fn leader_table(
+    pub fn find_due(
         &mut self,
         shard: &Shard,
         log: &Log,
@@ -130,7 +134,7 @@ impl Compactor {
         now: Now,
     ) -> Option<Task<Result<Found>>> {
         let state = Some(shard.state()).filter(|_| !self.is_busy())?;
-        let topics = state.topics.iter().filter(|(_, own)| own.limits.cleanup.compacts());
+        let topics = state.topics.iter().filter(|(_, topic)| topic.limits.cleanup.compacts());
         let ids = topics.flat_map(|(topic, _)| state.partitions_of(*topic));
         let reviews: Vec<_> =
             ids.filter_map(|id| Some((id, review(id, state, log, policy, now)?))).collect();

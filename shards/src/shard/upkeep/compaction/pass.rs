@@ -1,7 +1,8 @@
-//! One pass over a partition: it learns the keys of what is new, and then copies all that is to stay.
+//! One pass over a partition: it learns the keys of what is new, and then copies all that is to
+//! stay.
 //!
-//! After a pass no key is in the layer twice. So a tombstone that a later pass meets there has no earlier
-//! message left, and can go once it is old enough.
+//! After a pass no key is in the layer twice. So a tombstone that a later pass meets there has no
+//! earlier message left, and can go once it is old enough.
 
 use bytes::Bytes;
 use futures_lite::future::yield_now;
@@ -73,14 +74,14 @@ impl Pass {
     /// The step and its batches, if it is complete.
     pub fn take_step(&mut self) -> Option<(Step, Bytes)> {
         let is_large =
-            self.writer.as_ref().is_some_and(|own| own.bytes() >= self.read_max_bytes / 2)
+            self.writer.as_ref().is_some_and(|writer| writer.bytes() >= self.read_max_bytes / 2)
                 || self.read_bytes >= STEP_READ_BYTES
                 || self.step.removed.len() >= STEP_RANGES;
         if !is_large && self.copying <= self.step.end {
             return None;
         }
         (self.step.layer.last, self.read_bytes) = (self.step.end.min(self.copying - 1), 0);
-        let batches = self.writer.take().map(|own| own.finish(self.step.layer.last));
+        let batches = self.writer.take().map(|writer| writer.finish(self.step.layer.last));
         let removed = std::mem::take(&mut self.step.removed);
         Some((Step { removed, ..self.step }, batches.unwrap_or_default()))
     }
@@ -153,12 +154,12 @@ impl Pass {
         self.read_bytes += self.last_read_bytes;
         self.copying = stretch.range.last + 1;
         stretch
-            .each(batches, |mut own, is_packed| {
+            .each(batches, |mut survivor, is_packed| {
                 let (sequence, (key, value)) =
-                    (own.message.sequence, key_and_value(&own.message.content));
-                let is_spent = own.kept_ms > 0
+                    (survivor.message.sequence, key_and_value(&survivor.message.content));
+                let is_spent = survivor.kept_ms > 0
                     && stretch.now_ms
-                        >= own.kept_ms.saturating_add(stretch.limits.lags.tombstone_ms());
+                        >= survivor.kept_ms.saturating_add(stretch.limits.lags.tombstone_ms());
                 if is_spent
                     || stretch.is_copy(sequence)
                     || key.is_some_and(|key| keys.supersedes(key, sequence))
@@ -171,12 +172,13 @@ impl Pass {
                     };
                 }
                 if key.is_some() && value.is_none() {
-                    own.kept_ms = if own.kept_ms > 0 { own.kept_ms } else { stretch.now_ms };
+                    survivor.kept_ms =
+                        if survivor.kept_ms > 0 { survivor.kept_ms } else { stretch.now_ms };
                     step.layer.tombstone_ms =
-                        Some(own.kept_ms.min(step.layer.tombstone_ms.unwrap_or(u64::MAX)));
+                        Some(survivor.kept_ms.min(step.layer.tombstone_ms.unwrap_or(u64::MAX)));
                 }
                 writer.packs |= is_packed;
-                writer.keep(&own);
+                writer.keep(&survivor);
             })
             .await;
     }
@@ -189,18 +191,21 @@ impl Stretch {
 
     /// Shows `visit` each message, and whether it was stored compressed.
     async fn each(&self, batches: Vec<Batch>, mut visit: impl FnMut(Survivor<'_>, bool)) {
-        let counts = |own: &Survivor<'_>| {
-            (self.range.first..=self.range.last).contains(&own.message.sequence)
+        let counts = |survivor: &Survivor<'_>| {
+            (self.range.first..=self.range.last).contains(&survivor.message.sequence)
         };
         for batch in batches.into_iter().take_while(|batch| batch.header.first <= self.range.last) {
             if let Some(sparse) = Sparse::of(&batch) {
-                sparse.survivors().filter(counts).for_each(|own| visit(own, sparse.is_packed()));
+                sparse
+                    .survivors()
+                    .filter(counts)
+                    .for_each(|survivor| visit(survivor, sparse.is_packed()));
                 yield_now().await;
                 continue;
             }
             let (appended_us, is_packed) = (
                 batch.header.appended_us,
-                record_batch(&batch).is_some_and(|own| own.plain().is_none()),
+                record_batch(&batch).is_some_and(|records| records.plain().is_none()),
             );
             for piece in as_native(vec![batch], self.range.first, usize::MAX).await {
                 let all = Messages::of(&piece).map(|message| Survivor {
@@ -208,8 +213,8 @@ impl Stretch {
                     appended_us,
                     kept_ms: 0,
                 });
-                for (own, number) in all.filter(counts).zip(1u32..) {
-                    visit(own, is_packed);
+                for (survivor, number) in all.filter(counts).zip(1u32..) {
+                    visit(survivor, is_packed);
                     if number.is_multiple_of(256) {
                         yield_now().await;
                     }
