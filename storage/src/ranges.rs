@@ -10,9 +10,10 @@ impl Range {
 
     /// Whether it shares an item with any of `others`, which are in order and apart.
     pub fn meets(&self, others: &[Self]) -> bool {
-        let at = others.partition_point(|own| (own.stream, own.last) < (self.stream, self.first));
-        let shared = |own: &Self| own.first.max(self.first) <= own.last.min(self.last);
-        others.get(at).is_some_and(|own| own.stream == self.stream && shared(own))
+        let at =
+            others.partition_point(|other| (other.stream, other.last) < (self.stream, self.first));
+        let shared = |other: &Self| other.first.max(self.first) <= other.last.min(self.last);
+        others.get(at).is_some_and(|other| other.stream == self.stream && shared(other))
     }
 
     /// The parts of `wanted` that `held` leaves out, in the order of `wanted`.
@@ -20,12 +21,13 @@ impl Range {
         let (mut held, mut gaps) = (Vec::from_iter(held), Vec::new());
         held.sort_unstable();
         for &(mut rest) in wanted {
-            let own = &held[held.partition_point(|own| own.stream < rest.stream)..];
-            for own in
-                own.iter().take_while(|own| (own.stream, own.first) <= (rest.stream, rest.last))
+            let of_stream = &held[held.partition_point(|part| part.stream < rest.stream)..];
+            for part in of_stream
+                .iter()
+                .take_while(|part| (part.stream, part.first) <= (rest.stream, rest.last))
             {
-                gaps.push(Self { last: own.first.saturating_sub(1), ..rest });
-                rest.first = rest.first.max(own.last + 1);
+                gaps.push(Self { last: part.first.saturating_sub(1), ..rest });
+                rest.first = rest.first.max(part.last + 1);
             }
             gaps.push(rest);
         }
@@ -33,7 +35,8 @@ impl Range {
         gaps
     }
 
-    /// Cuts `ranges` into at most so many shares of as many items each, in order.
+    /// Splits `ranges` into at most `shares` shares of equal size (the last may be smaller), in
+    /// order.
     pub fn share_out(ranges: Vec<Self>, shares: u64) -> Vec<Vec<Self>> {
         let each = ranges.iter().map(Self::count).sum::<u64>().div_ceil(shares);
         let (mut all, mut room) = (Vec::new(), 0);
@@ -72,7 +75,7 @@ mod tests {
             ranges(&[(1, 7, 7), (1, 13, 18), (2, 1, 3)])
         );
         assert_eq!(
-            held.iter().map(|own| own.meets(&wanted)).collect::<Vec<_>>(),
+            held.iter().map(|range| range.meets(&wanted)).collect::<Vec<_>>(),
             [true, true, true, true, false]
         );
     }

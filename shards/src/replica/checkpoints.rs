@@ -1,4 +1,4 @@
-//! Decides when a replica writes a checkpoint or a closing commit, and gives up dead files.
+//! Decides when a replica writes a checkpoint or a closing commit, and retires dead files.
 
 use std::task::Context;
 
@@ -18,7 +18,7 @@ const WATCH_TICKS: u64 = 2000 / TICK_MS;
 pub(super) struct Checkpoints {
     /// The hard state of the last append.
     written: HardState,
-    /// Whether the last append held entries, which nothing vouches for yet.
+    /// Whether the last append held entries, which no later write has confirmed as durable yet.
     unconfirmed: bool,
     appended_ms: u64,
     requested: bool,
@@ -75,19 +75,19 @@ impl Replica {
             || (self.checkpoints.requested && self.now.ms() >= self.checkpoints.not_before_ms)
     }
 
-    /// What to weigh when reclaiming. A disk that is short waits for no follower.
+    /// The policy for reclaiming space. If it is `urgent`, no entries are kept for followers.
     pub fn reclaim(&self, urgent: bool) -> Reclaim {
         let keep_index = if urgent { u64::MAX } else { self.needed_from() };
         Reclaim { keep_index, urgent, keep_incomplete: self.damage().next().is_some() }
     }
 
-    /// Gives up the files that retain nothing.
+    /// Retires the files that hold no retained data. The next checkpoint removes them.
     pub fn retire_dead(&mut self, urgent: bool) {
         self.log.retire_dead(self.reclaim(urgent));
         self.checkpoints.requested |= self.log.checkpoint_frees_room();
     }
 
-    /// Begins a clean stop: a closing commit, then a checkpoint. Feed it nothing further.
+    /// Begins a clean stop: a closing commit, then a checkpoint. Pass it no input after this.
     pub fn stop(&mut self) {
         (self.checkpoints.stopping, self.checkpoints.requested, self.checkpoints.not_before_ms) =
             (true, true, 0);

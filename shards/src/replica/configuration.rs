@@ -1,8 +1,8 @@
 //! Makes a Raft group's voters and learners follow the cluster's members.
 //!
-//! Each change is an entry that names all the seats, and takes effect when it is applied. The leader
-//! then commits one more entry. That puts the change's commit on a majority's disks, so that no restart
-//! waits for a node that has since gone.
+//! Each change is an entry that holds the whole configuration, and takes effect when it is applied.
+//! The leader then commits one more entry. That puts the change's commit on a majority's disks, so
+//! that no restart waits for a node that has since gone.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -12,17 +12,20 @@ use raft::StateRole;
 use raft::eraftpb::{ConfChangeSingle, ConfChangeType, ConfChangeV2};
 
 use super::{Machine, Replica, ReplicaOptions};
-use crate::model::{Members, GroupStatus, Configuration};
+use crate::model::{Configuration, GroupStatus, Members};
 
 impl ReplicaOptions {
     pub(super) fn configuration(&self, machine: &impl Machine) -> Configuration {
-        let first = || Configuration { voters: self.voters.iter().copied().collect(), ..Configuration::default() };
+        let first = || Configuration {
+            voters: self.voters.iter().copied().collect(),
+            ..Configuration::default()
+        };
         machine.configuration().cloned().unwrap_or_else(first)
     }
 }
 
 impl Replica {
-    /// Takes a newer list of the members, which the node's superblock has already.
+    /// Sets a newer member list, which must already be in the node's superblock.
     pub fn set_members(&mut self, members: Arc<Members>) {
         self.options.members = members;
     }
@@ -44,11 +47,14 @@ impl Replica {
         self.configuration.voters.contains(&id)
     }
 
-    /// How its group stands, if it leads and no change is under way.
+    /// The group's status, if this replica leads and no configuration change is under way.
     pub fn group_status(&self) -> Option<GroupStatus> {
-        self.leading().filter(|_| self.reconfigured_at.is_some_and(|index| index <= self.applied))?;
-        let in_sync =
-            self.configuration.all().filter(|id| *id == self.options.node_id || self.is_in_sync(*id));
+        self.leading()
+            .filter(|_| self.reconfigured_at.is_some_and(|index| index <= self.applied))?;
+        let in_sync = self
+            .configuration
+            .all()
+            .filter(|id| *id == self.options.node_id || self.is_in_sync(*id));
         Some(GroupStatus { configuration: self.configuration.clone(), in_sync: in_sync.collect() })
     }
 
@@ -57,11 +63,12 @@ impl Replica {
         &self,
         payloads: impl Iterator<Item = &'a Bytes>,
     ) -> Vec<BTreeSet<u64>> {
-        let later = payloads.filter_map(Configuration::of).map(|configuration| configuration.voters);
+        let later =
+            payloads.filter_map(Configuration::of).map(|configuration| configuration.voters);
         [self.configuration.voters.clone()].into_iter().chain(later).collect()
     }
 
-    /// Proposes the next change of seats, or the entry that follows one.
+    /// Proposes the next configuration change, or the empty entry that completes one.
     pub(super) fn reconfigure(&mut self) {
         if !self.takes_proposals() {
             return;
@@ -70,17 +77,19 @@ impl Replica {
             self.reconfigured_at = Some(self.propose(Bytes::new()));
         } else if std::mem::take(&mut self.may_reconfigure)
             && !self.node.raft.has_pending_conf()
-            && let Some(next) =
-                self.group_status().and_then(|now| now.next(&self.options.members, self.options.node_id))
+            && let Some(next) = self
+                .group_status()
+                .and_then(|now| now.next(&self.options.members, self.options.node_id))
         {
             self.reconfigured_at = Some(self.propose(next.payload()));
         }
     }
 
-    /// Puts committed seats in force.
+    /// Applies a committed configuration.
     pub(super) fn take_configuration(&mut self, configuration: Configuration) {
         // A replica that began blank can be several changes away, and raft-rs takes one at a time.
-        let gone = self.configuration.all().filter(|id| !configuration.all().any(|own| own == *id));
+        let gone =
+            self.configuration.all().filter(|id| !configuration.all().any(|kept| kept == *id));
         let changes = (configuration.voters.iter().map(|id| (*id, ConfChangeType::AddNode)))
             .chain(configuration.learners.iter().map(|id| (*id, ConfChangeType::AddLearnerNode)))
             .chain(gone.map(|id| (id, ConfChangeType::RemoveNode)));
@@ -94,10 +103,14 @@ impl Replica {
         }
         let raft = &mut self.node.raft;
         if raft.state == StateRole::Leader {
-            tracing::debug!(log = self.log.disk().path(""), ?configuration, "changed the seats");
+            tracing::debug!(
+                log = self.log.disk().path(""),
+                ?configuration,
+                "changed the configuration"
+            );
             self.reconfigured_at = None;
         }
-        // It was elected with the entry that takes its vote away already in its log.
+        // A node can be elected while the entry that demotes it is already in its log.
         if raft.state != StateRole::Follower && !configuration.voters.contains(&raft.id) {
             raft.become_follower(raft.term, raft::INVALID_ID);
         }

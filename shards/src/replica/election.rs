@@ -5,12 +5,12 @@ use raft::StateRole;
 use super::Replica;
 use crate::model::{ElectionPolicy, MemberPhase};
 
-/// How long a leader may be silent, or without a majority, before it is given up.
+/// How long a leader may be silent, or without a majority, before it loses leadership.
 pub(super) const ELECTION_TICKS: usize = 12;
 pub(super) const HEARTBEAT_TICKS: usize = 3;
 
 impl Replica {
-    /// Changes what it does about leadership.
+    /// Sets whether this replica seeks, avoids or hands over leadership.
     pub fn set_election_policy(&mut self, election_policy: ElectionPolicy) {
         if std::mem::replace(&mut self.election_policy, election_policy) != election_policy {
             self.tried_successors.clear();
@@ -52,7 +52,8 @@ impl Replica {
     }
 
     pub(super) fn may_stand(&self) -> bool {
-        // A sole voter would win at once, and raft-rs requires a new leader's entries to be on disk.
+        // A sole voter would win at once, and raft-rs requires a new leader's entries to be on
+        // disk.
         let log = &self.node.raft.raft_log;
         self.is_voter(self.options.node_id)
             && (self.configuration.voters.len() > 1 || log.persisted == log.last_index())
@@ -61,14 +62,18 @@ impl Replica {
             && self.election_policy != ElectionPolicy::Abstain
     }
 
-    /// Its place among the voters. A fixed timeout for each splits no vote, and lets a seed replay exactly.
+    /// This node's position among the voters, which sets its election timeout. Fixed, distinct
+    /// timeouts avoid split votes, and let a simulator seed replay exactly.
     pub(super) fn rank(&self) -> usize {
         self.configuration.voters.range(..self.options.node_id).count()
     }
 
     pub(super) fn tick_election(&mut self) {
-        let timeout =
-            if self.configuration.voters.len() == 1 { 0 } else { ELECTION_TICKS + 1 + 2 * self.rank() };
+        let timeout = if self.configuration.voters.len() == 1 {
+            0
+        } else {
+            ELECTION_TICKS + 1 + 2 * self.rank()
+        };
         let (may_stand, raft) = (self.may_stand(), &mut self.node.raft);
         if raft.state == StateRole::Leader {
             raft.tick();

@@ -17,7 +17,8 @@ const TIMEOUT_TICKS: u64 = 3000 / TICK_MS;
 /// The same for a fetch that the peer can answer from memory.
 const QUICK_TIMEOUT_TICKS: u64 = 600 / TICK_MS;
 
-/// A handle. The replica polls its tasks after every packet and tick, so they need no waker.
+/// A shared handle to the fetches in flight. The replica polls its tasks after every packet and
+/// tick, so they need no waker.
 #[derive(Clone, Default)]
 pub(super) struct Fetcher(Rc<RefCell<Fetches>>);
 
@@ -43,7 +44,7 @@ struct Open {
     answer: Option<Answer>,
 }
 
-/// What a peer gave of a stream, from some item on.
+/// A peer's answer to a fetch of a stream's batches, from some item on.
 pub(super) enum Piece {
     /// Intact, consecutive, and starting with that item.
     Batches(Vec<Batch>),
@@ -74,10 +75,10 @@ impl Fetcher {
         }
     }
 
-    /// Extends the wait for a fetch that the peer has yet to come to.
+    /// Extends the wait for a fetch that the peer has queued.
     pub fn queued(&self, peer: u64, serial: u64) {
         let fetches = &mut *self.0.borrow_mut();
-        if let Some(open) = fetches.open.get_mut(&serial).filter(|own| own.peer == peer) {
+        if let Some(open) = fetches.open.get_mut(&serial).filter(|open| open.peer == peer) {
             open.deadline_tick = fetches.ticks + TIMEOUT_TICKS;
         }
     }

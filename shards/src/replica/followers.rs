@@ -16,9 +16,10 @@ const SNAPSHOT_STREAMS_MAX: usize = 64;
 
 pub(super) struct Follower {
     pub heard_ms: u64,
-    /// The latest time by which it is known to have had everything.
+    /// The latest time by which it is known to have had all of the leader's entries.
     synced_ms: Option<u64>,
-    /// The leader's last index at some time, which the follower has yet to confirm.
+    /// The leader's last index, and when that was sampled. Once the follower has that entry, it
+    /// counts as in sync as of that time.
     mark: (u64, u64),
     pub admission: Option<Admission>,
     pub offered: Option<Offered>,
@@ -112,12 +113,15 @@ impl Replica {
         }
     }
 
-    /// Keeps track of exactly the others that have a seat, if it leads.
+    /// Makes `followers` match the other voters and learners, or empties it if this replica does
+    /// not lead.
     pub(super) fn track_configuration(&mut self) {
         let (heard_ms, mark) = (self.now.ms(), (self.last_index(), self.now.ms()));
         let new = || Follower { heard_ms, synced_ms: None, mark, admission: None, offered: None };
-        let others =
-            self.configuration.all().filter(|id| *id != self.options.node_id && self.leader_term != 0);
+        let others = self
+            .configuration
+            .all()
+            .filter(|id| *id != self.options.node_id && self.leader_term != 0);
         self.followers =
             others.map(|id| (id, self.followers.remove(&id).unwrap_or_else(new))).collect();
     }
@@ -153,8 +157,9 @@ impl Replica {
 
         if self.node.store().wanted.borrow().contains(&1) && self.prefers_snapshot() {
             let store = self.node.store();
-            let is_blank =
-                |id: &u64| self.node.raft.prs().get(*id).is_some_and(|own| own.next_idx == 1);
+            let is_blank = |id: &u64| {
+                self.node.raft.prs().get(*id).is_some_and(|progress| progress.next_idx == 1)
+            };
             store.wanted.borrow_mut().remove(&1);
             store.stranded.borrow_mut().extend(self.followers.keys().copied().filter(is_blank));
         }
@@ -163,11 +168,12 @@ impl Replica {
         }
     }
 
-    /// Whether a follower that has nothing is better fed a snapshot than every entry. That leaves out what has
-    /// been trimmed, and comes in smaller pieces. But it is read a partition at a time, which is slow for many.
+    /// Whether an empty follower should get a snapshot rather than every entry. A snapshot leaves
+    /// out what has been trimmed, and comes in smaller pieces. But it is read a partition at a
+    /// time, which is slow if there are many.
     fn prefers_snapshot(&self) -> bool {
         self.log.held_bytes() >= SNAPSHOT_MIN_BYTES
-            && self.log.ranges().iter().filter(|own| own.count() > 0).count()
+            && self.log.ranges().iter().filter(|range| range.count() > 0).count()
                 <= SNAPSHOT_STREAMS_MAX
     }
 

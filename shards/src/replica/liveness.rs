@@ -1,4 +1,5 @@
-//! What replicas tell each other beside Raft's messages: the group's time, and signs of life on a slow link.
+//! What replicas tell each other beside Raft's messages: the group's time, and signs of life on a
+//! slow link.
 
 use raft::StateRole;
 use raft::eraftpb::{Message, MessageType};
@@ -22,7 +23,7 @@ impl Replica {
         self.is_alive(peer);
         if self.node.raft.state == StateRole::Follower && self.leader() == Some(peer) {
             self.node.raft.election_elapsed = 0;
-            // It promises nothing, so it need not wait for a write.
+            // This acknowledges nothing, so it need not wait for a write.
             self.outbox.push((peer, PeerMessage::Receiving { term: self.term() }.into()));
         }
     }
@@ -30,11 +31,14 @@ impl Replica {
     fn is_alive(&mut self, peer: u64) {
         if let Some(follower) = self.followers.get_mut(&peer).filter(|f| !f.awaits_admission()) {
             follower.heard_ms = self.now.ms();
-            self.node.raft.mut_prs().get_mut(peer).into_iter().for_each(|p| p.recent_active = true);
+            if let Some(progress) = self.node.raft.mut_prs().get_mut(peer) {
+                progress.recent_active = true;
+            }
         }
     }
 
-    /// A follower says that a long frame is still arriving. Raft is not told, or it would send that again.
+    /// A follower says that a long frame is still arriving. Raft is not told, or it would send that
+    /// again.
     pub(super) fn on_receiving(&mut self, peer: u64, term: u64) {
         if term == self.term() {
             self.is_alive(peer);

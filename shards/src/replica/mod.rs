@@ -3,6 +3,7 @@
 //! It owns no socket, clock or task. Its driver feeds it packets and ticks, then polls it.
 
 mod checkpoints;
+mod configuration;
 mod copy;
 mod election;
 mod fetcher;
@@ -13,7 +14,6 @@ mod open;
 mod pace;
 mod rejoin;
 mod repair;
-mod configuration;
 mod snapshot;
 mod store;
 mod tasks;
@@ -42,29 +42,29 @@ pub(crate) use self::tasks::Task;
 pub(crate) use self::tasks::Tasks;
 use self::transfer::Transfers;
 use crate::model::clock::Clock;
-use crate::model::{ElectionPolicy, Estimator, Now, Configuration};
+use crate::model::{Configuration, ElectionPolicy, Estimator, Now};
 use crate::stored::entry::{from_raft, to_raft};
 use crate::stored::peer::{Packet, PeerMessage, RaftMessage, Want};
 
 /// A write that takes this long marks its disk as stalled.
 pub const STALLED_MS: u64 = 2000;
 
-/// What the entries of a group change.
+/// The state machine that a Raft group replicates.
 pub trait Machine {
     /// Applies a committed entry. `suspect` says that its batches' checksums have to be verified.
     fn apply(&mut self, entry: &Entry, log: &Log, suspect: bool) -> Result<()>;
     /// The state after the entries applied so far.
     fn save(&self) -> Bytes;
-    /// Replaces the state, unless it is one that this release does not know. No bytes stand for the
+    /// Replaces the state, unless it is one that this release does not know. An empty slice is the
     /// state before the first entry.
     fn restore(&mut self, state: &[u8]) -> Option<()>;
-    /// Those of the last entry that changed them.
+    /// The Raft configuration from the last applied entry that changed it, if any.
     fn configuration(&self) -> Option<&Configuration>;
     /// Whether some of these items are still wanted.
     fn misses(&self, range: &Range) -> bool;
 }
 
-/// What waits for the log's appends, in order.
+/// Messages, and Raft's `Ready`, that wait until an append and all before it are durable.
 struct Unsynced {
     /// The number of Raft's `Ready`, if it is one.
     ready: Option<u64>,
@@ -73,7 +73,7 @@ struct Unsynced {
     messages: Vec<Message>,
 }
 
-/// A replica.
+/// One node's replica of a Raft group.
 pub struct Replica {
     options: ReplicaOptions,
     node: RawNode<Store>,
@@ -82,7 +82,7 @@ pub struct Replica {
     applied: u64,
     /// The last entry that may have damaged batches.
     suspect_through: u64,
-    /// Figures are lower than ones shown before the restart until this entry is applied.
+    /// Until this entry is applied, stats may be lower than those shown before the restart.
     current_at: u64,
     rejoin: Option<Rejoin>,
     log_repair: Option<LogRepair>,
@@ -94,9 +94,11 @@ pub struct Replica {
     followers: BTreeMap<u64, Follower>,
     leader_term: u64,
     configuration: Configuration,
-    /// The entry that completes its last change of seats, or `None` if that is yet to be proposed.
+    /// The entry that completes its last configuration change, or `None` if that is yet to be
+    /// proposed.
     reconfigured_at: Option<u64>,
-    /// Set at each tick, so that a busy leader does not look at every poll.
+    /// Set at each tick, so that a busy leader does not check for a configuration change at every
+    /// poll.
     may_reconfigure: bool,
     pace: Pace,
     election_policy: ElectionPolicy,
@@ -171,7 +173,7 @@ impl Replica {
         self.pace.is_busy()
     }
 
-    /// Says whether they keep any log of its node busy.
+    /// Sets whether clients keep any log of its node busy.
     pub fn set_node_busy(&mut self, is_busy: bool) {
         self.pace.node_is_busy = is_busy;
     }
@@ -181,7 +183,8 @@ impl Replica {
         self.options.cache_bytes = bytes;
     }
 
-    /// Says whether followers hear of each commit at once, rather than with the next entry or heartbeat.
+    /// Sets whether followers hear of each commit at once, rather than with the next entry or
+    /// heartbeat.
     pub fn set_announcing(&mut self, announces: bool) {
         self.node.skip_bcast_commit(!announces);
     }
@@ -377,7 +380,7 @@ impl Replica {
         self.now.uptime_us
     }
 
-    /// Writes the hard state alone. That also vouches for the commit before it.
+    /// Writes the hard state alone. That also confirms that the previous write was durable.
     fn append_hard_state(&mut self) {
         // With a `Ready` pending, the hard state could name a commit index past the stored entries.
         if !self.node.has_ready() {

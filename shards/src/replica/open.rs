@@ -15,10 +15,10 @@ use raft::{Config, RaftState, RawNode};
 
 use super::election::{ELECTION_TICKS, HEARTBEAT_TICKS};
 use super::{
-    Checkpoints, ElectionPolicy, Machine, LogRepair, Rejoin, Repairs, Replica, Store, Transfers,
+    Checkpoints, ElectionPolicy, LogRepair, Machine, Rejoin, Repairs, Replica, Store, Transfers,
 };
 use crate::model::clock::Clock;
-use crate::model::{Estimator, GroupName, Members, Now, Configuration};
+use crate::model::{Configuration, Estimator, GroupName, Members, Now};
 use crate::replica::Background;
 
 /// A salvage raises the term by this much, which is more than all the elections that the lost
@@ -30,7 +30,7 @@ pub const SALVAGE_TERMS: u64 = 1024;
 pub struct ReplicaOptions {
     /// This node.
     pub node_id: u64,
-    /// The voters, unless the log has seats of its own.
+    /// The initial voters, used until the log holds a configuration.
     pub voters: Vec<u64>,
     /// The cluster's nodes, as the superblock has them.
     pub members: Arc<Members>,
@@ -40,7 +40,7 @@ pub struct ReplicaOptions {
     pub cache_bytes: usize,
     /// How many files stay open for reading.
     pub open_files: usize,
-    /// It may give up the entries that it can neither read nor get from a peer.
+    /// Whether it may give up the entries that it can neither read nor get from a peer.
     pub salvage: bool,
     /// A term that a single node's log cannot have reached, for one that is lost altogether.
     pub unused_term: u64,
@@ -51,10 +51,11 @@ pub struct ReplicaOptions {
 }
 
 impl ReplicaOptions {
-    /// Those of one Raft group, given those of its node.
+    /// Narrows a node's options to those of one Raft group.
     pub fn of_group(self, group: GroupName) -> Self {
         let members = Arc::new(self.members.of_group(group));
-        // A place changes only after its log has seats of its own.
+        // A replica assignment changes only after its log holds a configuration, so until then it
+        // names the initial voters.
         let voters = if self.members.is_spread() { members.voters() } else { self.voters };
         Self { members, voters, ..self }
     }
@@ -81,8 +82,11 @@ impl Replica {
         machine: &mut impl Machine,
     ) -> Result<()> {
         let (log, _) = Log::open(disk, options.log(OnDamage::Refuse)).await?;
-        let entry =
-            Entry { index: 1, term: 1, payload: Configuration { voters, ..Configuration::default() }.payload() };
+        let entry = Entry {
+            index: 1,
+            term: 1,
+            payload: Configuration { voters, ..Configuration::default() }.payload(),
+        };
         log.append(vec![entry.clone()], HardState { term: 1, commit: 1, ..HardState::default() });
         while log.pending_appends() > 0 {
             std::future::poll_fn(|context| match log.poll_durable(context) {
@@ -279,7 +283,10 @@ pub(super) fn raft_node(
         commit: commit.clamp(applied, last),
         ..Default::default()
     };
-    let voters = ConfState::from((configuration.voters.iter().copied(), configuration.learners.iter().copied()));
+    let voters = ConfState::from((
+        configuration.voters.iter().copied(),
+        configuration.learners.iter().copied(),
+    ));
     let mut store = Store::new(log.clone(), RaftState::new(hard, voters), terms, applied);
     entries.into_iter().for_each(|entry| store.push(entry));
 

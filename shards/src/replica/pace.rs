@@ -3,7 +3,7 @@
 use super::transfer::FETCH_BYTES;
 use crate::model::TICK_MS;
 
-/// A log is busy if it takes so many writes within so many ticks.
+/// A log is busy if it takes this many writes within `WINDOW_TICKS`.
 const BUSY_WRITES: u32 = 5;
 const WINDOW_TICKS: u64 = 500 / TICK_MS;
 /// What a busy node reads in a tick, besides twice what it appends. So the follower always gains.
@@ -18,13 +18,14 @@ pub(super) struct Pace {
     is_busy: bool,
     writes: u32,
     appended_bytes: usize,
-    /// This tick's, and what is left of that.
+    /// This tick's read budget. `left_bytes` is what remains of it.
     budget_bytes: usize,
     left_bytes: usize,
     reads: usize,
-    /// What it may still read for a replica that is being moved in. A large batch leaves it in debt.
+    /// What it may still read for a replica that is being moved in. A large batch makes it
+    /// negative.
     move_bytes: i64,
-    /// The most that it saves up of that, or 0 if moves have no limit.
+    /// The cap on `move_bytes`, or 0 if moves have no limit.
     move_tick_bytes: usize,
 }
 
@@ -66,7 +67,8 @@ impl Pace {
         }
     }
 
-    /// The size of a read that may start now, which is `most` on an idle node. Call [`Pace::finished`] after it.
+    /// The size of a read that may start now, which is `most` on an idle node. Call
+    /// [`Pace::finished`] after it.
     pub fn start(&mut self, most: usize) -> Option<usize> {
         let bytes = match self.node_is_busy {
             false => most,

@@ -15,7 +15,7 @@ use super::transfer::Phase;
 use crate::model::{MemberPhase, TICK_MS};
 use crate::stored::peer::PeerMessage;
 
-/// How often a replica that no leader admits says so.
+/// How often a replica that no leader admits logs that.
 const COMPLAINT_TICKS: u64 = 10_000 / TICK_MS;
 
 #[derive(Clone)]
@@ -84,11 +84,11 @@ impl Replica {
     /// that.
     pub(super) fn gives_way_to(&mut self, entries: impl IntoIterator<Item = (u64, u64)>) -> bool {
         let log = &self.node.raft.raft_log;
-        let own = |index| log.term(index).unwrap_or(0);
-        let contradicts = |(index, term): (u64, u64)| match own(index) {
+        let term_at = |index| log.term(index).unwrap_or(0);
+        let contradicts = |(index, term): (u64, u64)| match term_at(index) {
             _ if index > log.committed || term == 0 => false,
-            0 => term > own(log.committed),
-            own => own != term,
+            0 => term > term_at(log.committed),
+            stored => stored != term,
         };
         let contradicted = entries.into_iter().any(contradicts);
         if contradicted && self.transfers.snapshot.is_none() {
@@ -103,7 +103,8 @@ impl Replica {
     }
 
     pub(super) fn tick_rejoin(&mut self) {
-        let is_alone = self.rejoin.is_some() && self.log_repair.is_none() && self.leader().is_none();
+        let is_alone =
+            self.rejoin.is_some() && self.log_repair.is_none() && self.leader().is_none();
         if is_alone && self.ticks % COMPLAINT_TICKS == COMPLAINT_TICKS / 2 {
             let silent: Vec<_> = self.peers().filter(|peer| !self.heard.remove(peer)).collect();
             let log = self.log.disk().path("");
@@ -164,8 +165,8 @@ impl Replica {
     }
 
     pub(super) fn on_admit(&mut self, leader: u64, nonce: u64, term: u64, index: u64) {
-        let own = self.log_repair.as_mut().map(LogRepair::admission).or(self.rejoin.as_mut());
-        if let Some(rejoin) = own.filter(|rejoin| rejoin.nonce == nonce)
+        let pending = self.log_repair.as_mut().map(LogRepair::admission).or(self.rejoin.as_mut());
+        if let Some(rejoin) = pending.filter(|rejoin| rejoin.nonce == nonce)
             && rejoin.admitted.is_none_or(|earlier| earlier.term <= term)
         {
             rejoin.admitted = Some(Admitted { leader, term, index });

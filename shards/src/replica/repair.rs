@@ -30,7 +30,7 @@ pub(super) struct Repairs {
 pub(super) struct Repaired {
     packs: Packs,
     missing: Vec<Range>,
-    /// Those of the log when the round began.
+    /// The log's reset count when the round began.
     resets: u64,
 }
 
@@ -64,13 +64,13 @@ impl Replica {
         self.repairs.damaged.iter().copied()
     }
 
-    /// Those of them that no peer could give.
+    /// The damaged items that no peer could give.
     pub fn damage_beyond_repair(&self) -> Vec<Range> {
         let is_refused = |range: &Range| {
             let mut earlier = self.repairs.refused.range(..=Range { last: u64::MAX, ..*range });
             earlier
                 .next_back()
-                .is_some_and(|own| own.stream == range.stream && range.last <= own.last)
+                .is_some_and(|known| known.stream == range.stream && range.last <= known.last)
         };
         self.damage().filter(|range| self.is_alone() || is_refused(range)).collect()
     }
@@ -85,7 +85,8 @@ impl Replica {
         }
     }
 
-    /// Deals with the failure of a read, or of a write that nothing depends on yet.
+    /// Handles the result of a read, or of a write that nothing depends on yet. Damage, a full disk
+    /// and transient errors give `None`.
     pub fn tolerate<T>(&mut self, result: Result<T>) -> Result<Option<T>> {
         match result {
             Ok(value) => return Ok(Some(value)),

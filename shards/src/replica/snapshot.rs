@@ -16,12 +16,12 @@ use super::{Machine, Replica};
 use crate::model::Now;
 use crate::stored::backup::LogSnapshot;
 use crate::stored::decode;
-use crate::stored::peer::{Holdings, PinnedHead, Packet, PeerMessage, Want};
+use crate::stored::peer::{Holdings, Packet, PeerMessage, PinnedHead, Want};
 
 /// An offer is repeated after this long without a fetch, and withdrawn after much longer.
 const REPEAT_MS: u64 = 1000;
 const ABANDON_MS: u64 = 20_000;
-/// A snapshot, at the node that gives it.
+/// A snapshot, at the node that sends it.
 pub(super) struct Offered {
     pub index: u64,
     view: View,
@@ -36,7 +36,7 @@ impl Offered {
     }
 }
 
-/// A snapshot, at the node that takes it.
+/// A snapshot, at the node that receives it.
 #[derive(Default)]
 pub(super) struct Offer {
     pub from: u64,
@@ -71,10 +71,10 @@ impl Replica {
     /// replica need not lead for that.
     pub(super) fn pin_snapshot(&mut self, peer: u64, machine: &impl Machine) -> Vec<Bytes> {
         let (index, view) = (self.applied, self.log.view());
-        let pinned = PinnedHead { index, index_term: self.applied_term(), ranges: view.ranges() };
+        let head = PinnedHead { index, index_term: self.applied_term(), ranges: view.ranges() };
         let fetched_ms = self.now.ms();
         self.pinned.insert(peer, Offered { index, view, packet: None, fetched_ms, sent_ms: None });
-        vec![crate::stored::encode(&pinned), machine.save()]
+        vec![crate::stored::encode(&head), machine.save()]
     }
 
     /// What is applied, for a backup.
@@ -118,7 +118,7 @@ impl Replica {
     /// `spares` are batches of the snapshot that lie here unapplied.
     pub(super) fn fetch_snapshot(&mut self, offer: Offer, mut spares: Vec<Batch>) {
         self.transfers.snapshot = Some(Phase::Fetching);
-        let (missing, own) = match self.may_differ(&offer) {
+        let (missing, local_log) = match self.may_differ(&offer) {
             true => (offer.ranges.clone(), None),
             false => (self.log.prepare_snapshot(&offer.ranges), Some(self.log.clone())),
         };
@@ -142,7 +142,8 @@ impl Replica {
         self.transfers.tasks.push(async move {
             spares.extend(shared_batches(&fetcher, &offer, &unapplied).await);
             spares.sort_by_key(|batch| (batch.header.stream, batch.header.first));
-            let copy = Copy { fetcher, own, spares, from: (offer.from, offer.index), budget_bytes };
+            let copy =
+                Copy { fetcher, local_log, spares, from: (offer.from, offer.index), budget_bytes };
             Done::Snapshot(offer, copy.all(left, || log.pack_fetched(term)).await)
         });
     }

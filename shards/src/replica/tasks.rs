@@ -24,7 +24,7 @@ impl<T> Tasks<T> {
         self.0.is_empty()
     }
 
-    /// Moves them all on, and returns the results of those that finished.
+    /// Polls them all, and returns the results of those that finished.
     pub fn poll(&mut self, context: &mut Context<'_>) -> Vec<T> {
         let mut finished = Vec::new();
         self.0.retain_mut(|task| match task.as_mut().poll(context) {

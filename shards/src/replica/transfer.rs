@@ -42,7 +42,7 @@ pub(super) enum Done {
     Served(u64, u64, Result<Vec<Bytes>>),
     /// The same, for a read that was paced.
     Copied(u64, u64, Result<Vec<Bytes>>),
-    /// With whether all of it was fetched.
+    /// A snapshot's fetch has ended. The flag says whether all of it arrived.
     Snapshot(Offer, Result<bool>),
     Installed(Offer, Result<()>),
     Repair(Vec<Range>, Result<Repaired>),
@@ -107,7 +107,8 @@ impl Replica {
         self.configuration.voters.iter().all(|id| next(id) != Some(index))
     }
 
-    /// Tells the peers whose fetches wait under the rate for moves that those are not lost.
+    /// Tells peers that their fetches are queued behind the move rate limit, so that they do not
+    /// time out.
     pub(super) fn tick_transfers(&mut self) {
         let is_limited = self.options.members.scale.move_rate.is_some();
         if is_limited && self.ticks.is_multiple_of(1000 / TICK_MS) {

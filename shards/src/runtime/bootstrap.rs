@@ -1,4 +1,4 @@
-//! Takes a node from whatever its superblock says to bootstrapped.
+//! Bootstraps a node: from the phase in its superblock, it forms or joins a cluster.
 
 use std::time::Duration;
 
@@ -17,7 +17,10 @@ use crate::{FORMAT, new_cluster};
 const PAUSE: Duration = Duration::from_millis(50);
 
 /// Checks that a directory is this node's, and returns its superblock.
-pub(super) fn check_superblock(data_dir: &DataDir, settings: &Settings) -> Result<Superblock, NodeError> {
+pub(super) fn check_superblock(
+    data_dir: &DataDir,
+    settings: &Settings,
+) -> Result<Superblock, NodeError> {
     let (path, is_forcing) = (settings.data_dir.display(), settings.force_new_cluster);
     let refuse = |problem: &str| Err(NodeError::Mismatch(format!("data_dir {path} {problem}")));
     let (mut superblock, both_copies) = match data_dir.superblock()? {
@@ -26,7 +29,9 @@ pub(super) fn check_superblock(data_dir: &DataDir, settings: &Settings) -> Resul
         }
         Some(found) => found,
         None if !data_dir.has_logs() => (superblock(settings, Phase::Blank), true),
-        None if settings.lacks_join() || is_forcing => (rebuild_superblock(data_dir, settings)?, true),
+        None if settings.lacks_join() || is_forcing => {
+            (rebuild_superblock(data_dir, settings)?, true)
+        }
         None => {
             return refuse(
                 "holds logs but no stamp, so they may be another node's; empty it, \
@@ -75,7 +80,8 @@ fn superblock(settings: &Settings, phase: Phase) -> Superblock {
     Superblock::new(settings.node_id, settings.members.founders(), phase)
 }
 
-/// It is written before the logs are changed, so that the old cluster never meets those.
+/// The superblock for `--force-new-cluster`. It is written before the logs are changed, so that the
+/// old cluster never sees the changed logs.
 fn forced(old: Superblock, identity: Identity) -> Superblock {
     let mut former_clusters = old.lineage.former_clusters;
     former_clusters.push(identity.cluster_id);
@@ -97,7 +103,7 @@ async fn force(core: &Core, Identity { shards, .. }: Identity) -> Result<(), Nod
          nodes now: a majority of them that cannot reach this one would still take writes",
         new_cluster::TERM_MARGIN
     );
-    core.0.shared.change_superblock(|own| own.fate = None)
+    core.0.shared.change_superblock(|superblock| superblock.fate = None)
 }
 
 fn groups(shards: u16) -> impl Iterator<Item = GroupName> {
@@ -117,11 +123,11 @@ fn rebuild_superblock(data_dir: &DataDir, settings: &Settings) -> Result<Superbl
 
 pub(super) async fn run(core: &Core) -> Result<Identity, NodeError> {
     let (shared, settings) = (&core.0.shared, &core.0.shared.settings);
-    let own = Identity {
+    let new_identity = Identity {
         cluster_id: random(),
         shards: settings.shards.unwrap_or(core.shard_executors()),
     };
-    let proposal = (settings.members.founders()[0] == settings.node_id).then_some(own);
+    let proposal = (settings.members.founders()[0] == settings.node_id).then_some(new_identity);
     for round in 0u64.. {
         let phase = shared.superblock().phase;
         check_shards(phase, shared.superblock().lineage.members.as_ref(), settings.shards)?;
@@ -140,9 +146,10 @@ pub(super) async fn run(core: &Core) -> Result<Identity, NodeError> {
         }
         let (hellos, is_due) = (peers::inquire(core).await, round % 200 == 20);
         let listing = hellos.iter().flatten().filter(|hello| hello.lineage.members.is_some());
-        let newest =
-            listing.max_by_key(|hello| hello.lineage.members.as_ref().map(|own| own.revision));
-        // A founder that has recorded the identity has never voted, so it starts with logs of its own.
+        let newest = listing
+            .max_by_key(|hello| hello.lineage.members.as_ref().map(|members| members.revision));
+        // A founder that has recorded the identity has never voted, so it starts with logs of its
+        // own.
         let is_founder = newest.is_some_and(|hello| phase.identity() == hello.phase.identity());
         if (newest.is_some() && !is_founder) || !settings.join().is_empty() {
             if !join(core, newest, is_due)? {
@@ -151,7 +158,8 @@ pub(super) async fn run(core: &Core) -> Result<Identity, NodeError> {
             continue;
         }
         let peers: Vec<_> = hellos.iter().map(|hello| Some(hello.as_ref()?.phase)).collect();
-        let record = |phase| shared.change_superblock(|own| *own = superblock(settings, phase));
+        let record =
+            |phase| shared.change_superblock(|stored| *stored = superblock(settings, phase));
         match (phase, next(phase, &peers, proposal)) {
             (before, after) if before == after => {
                 if is_due {
@@ -187,7 +195,7 @@ pub(super) async fn run(core: &Core) -> Result<Identity, NodeError> {
     unreachable!("the rounds never run out")
 }
 
-/// Takes its place in a running cluster, once that lists it. Says whether it has.
+/// Joins a running cluster, once that lists this node as a member. Returns whether it has joined.
 fn join(core: &Core, newest: Option<&Hello>, is_due: bool) -> Result<bool, NodeError> {
     let (shared, node_id) = (&core.0.shared, core.0.shared.settings.node_id);
     let listed = newest.and_then(|hello| Some((hello, hello.lineage.members.as_ref()?)));
@@ -197,11 +205,12 @@ fn join(core: &Core, newest: Option<&Hello>, is_due: bool) -> Result<bool, NodeE
         }
         Some((hello, members)) if members.nodes.contains_key(&node_id) => {
             let (phase, lineage) = (hello.phase, hello.lineage.clone());
-            let superblock = Superblock { lineage, ..Superblock::new(node_id, members.voters(), phase) };
+            let superblock =
+                Superblock { lineage, ..Superblock::new(node_id, members.voters(), phase) };
             check_shards(phase, Some(members), shared.settings.shards)?;
             // It has no logs, so each replica has to rejoin.
             shared.data_dir.clear()?;
-            return shared.change_superblock(|own| *own = superblock).map(|()| true);
+            return shared.change_superblock(|stored| *stored = superblock).map(|()| true);
         }
         Some(_) => format!(
             "the cluster to admit it; run `mortarmq cluster add {node_id} --peer HOST:PORT --client HOST:PORT`"

@@ -1,4 +1,4 @@
-//! One executor's view of the node, and the routing of mail within and between executors.
+//! One executor's view of the node, and the routing of messages within and between executors.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,20 +10,20 @@ use glommio::channels::shared_channel::{SharedReceiver, SharedSender};
 use glommio::net::AcceptedTcpStream;
 use glommio::{Latency, Shares, TaskQueueHandle};
 
-use super::replica_slot::ReplicaSlot;
 use super::driver_task::{DriverTask, Inbox};
 use super::peers::{self, Preamble, Subject};
+use super::replica_slot::ReplicaSlot;
 use super::{GroupName, Shared};
-use crate::messages::internal::{ControllerMessage, LifecycleCommand, Envelope, ShardMessage};
-use crate::messages::remote::{RpcClientMessage, Reply};
+use crate::messages::internal::{ControllerMessage, Envelope, LifecycleCommand, ShardMessage};
+use crate::messages::remote::{Reply, RpcClientMessage};
 use crate::messages::{AdminAnswer, AdminRequest, Event, ToConnection, ToController, ToShard};
 use crate::model::bootstrap::Phase;
 use crate::model::report::{Filter, Report};
 use crate::model::{ConnectionId, Health, Map, Now, ShardId};
 use crate::replica::Background;
 
-/// The keys from here on are those of the reports that an executor itself waits for. No connection's
-/// comes near.
+/// Connection keys from this one up identify the reports that an executor itself waits for. No real
+/// connection's key comes near.
 const REPORT_KEYS: usize = usize::MAX - (1 << 32);
 
 /// What crosses from one executor to another.
@@ -32,7 +32,7 @@ pub(super) enum Parcel {
     Shard(ShardId, ShardMessage),
     Controller(ControllerMessage),
     RpcClient(RpcClientMessage),
-    /// For the RPC server to the RPC clients of this number.
+    /// A reply for the RPC server that serves the peers' executors with this number.
     RpcServer(u16, ConnectionId, Reply),
     LifecycleCommand(ShardId, LifecycleCommand),
     HangUp(u64),
@@ -104,8 +104,9 @@ impl Core {
         for (outlet, (sender, receiver)) in
             core.0.outlets.iter().zip(channels).filter_map(|(o, c)| Some((o.clone(), c?)))
         {
-            // No sender waits for room: its mail stays in the outlet. That is bounded because each
-            // connection limits what it has unanswered, and so two full channels cannot deadlock.
+            // No sender waits for room: its messages stay in the outlet. That is bounded because
+            // each connection limits what it has unanswered, and so two full channels cannot
+            // deadlock.
             let send = async move {
                 let sender = sender.connect().await;
                 while sender.send(outlet.take().await).await.is_ok() {}
@@ -149,17 +150,18 @@ impl Core {
         self.0.health.get()
     }
 
-    /// The leaders of a spread cluster, likewise.
+    /// The leaders of a spread cluster, as this executor last heard them.
     pub fn map(&self) -> Arc<Map> {
         self.0.map.borrow().clone()
     }
 
-    /// Sends mail to a shard. A connection that began while the cluster was spread gives itself as `remote`.
+    /// Sends a message to a shard. A connection that began while the cluster was spread gives
+    /// itself as `remote`.
     pub fn send(&self, remote: Option<ConnectionId>, shard: ShardId, message: ToShard) {
         self.route(Envelope::for_shard(remote, shard, message));
     }
 
-    /// Sends mail to the controller, likewise.
+    /// Sends a message to the controller. `remote` is as in [`Core::send`].
     pub fn tell(&self, remote: Option<ConnectionId>, message: ToController) {
         self.route(Envelope::for_controller(remote, message));
     }
@@ -174,7 +176,7 @@ impl Core {
         self.0.stopping.take().await;
     }
 
-    /// Gathers figures. A node that is not bootstrapped or recovered yet has none.
+    /// Gathers stats. A node that is not bootstrapped or recovered yet has none.
     pub async fn report(&self, filter: Filter) -> Arc<Report> {
         let (is_spread, mut report) = (self.health().is_spread(), None);
         if self.0.shared.controller_is_open() {
@@ -255,26 +257,34 @@ impl Core {
                 self.broadcast(|| Parcel::Event(broadcast.clone().into()))
             }
             Envelope::RpcClient(core, message) => self.post(core, Parcel::RpcClient(message)),
-            Envelope::Order(shard, term, message) => {
-                self.post(self.0.shared.admin, Parcel::RpcClient(RpcClientMessage::Order(shard, term, message)))
-            }
+            Envelope::Order(shard, term, message) => self.post(
+                self.0.shared.admin,
+                Parcel::RpcClient(RpcClientMessage::Order(shard, term, message)),
+            ),
             Envelope::Reply(to, reply) if to.node_id == self.0.shared.settings.node_id => {
                 self.post(to.core, Parcel::RpcClient(RpcClientMessage::Reply(to, reply)))
             }
-            Envelope::Reply(to, reply) => self
-                .post(self.executor_of(Subject::Message(to.core)), Parcel::RpcServer(to.core, to, reply)),
+            Envelope::Reply(to, reply) => self.post(
+                self.executor_of(Subject::Message(to.core)),
+                Parcel::RpcServer(to.core, to, reply),
+            ),
             Envelope::HangUp(peer) => self.broadcast(|| Parcel::HangUp(peer)),
-            Envelope::LifecycleCommand(shard, lifecycle_command) => {
-                self.post_for(shard, Parcel::LifecycleCommand(shard, lifecycle_command))
+            Envelope::LifecycleCommand(shard, command) => {
+                self.post_for(shard, Parcel::LifecycleCommand(shard, command))
             }
             Envelope::Shard(shard, message) => self.post_for(shard, Parcel::Shard(shard, message)),
-            Envelope::Controller(message) => self.post(self.0.shared.admin, Parcel::Controller(message)),
+            Envelope::Controller(message) => {
+                self.post(self.0.shared.admin, Parcel::Controller(message))
+            }
             Envelope::Members(members) => self.learn_members(&members),
             Envelope::Probe(correlation_id, node_id, address) => {
                 let core = self.clone();
                 glommio::spawn_local(async move {
                     let found = peers::probe(&core, node_id, address).await;
-                    core.route(Envelope::Controller(ControllerMessage::Probed(correlation_id, found)));
+                    core.route(Envelope::Controller(ControllerMessage::Probed(
+                        correlation_id,
+                        found,
+                    )));
                 })
                 .detach();
             }
@@ -321,10 +331,12 @@ impl Core {
                 self.0.listener.borrow_mut()(event);
             }
             Parcel::Shard(shard, message) => self.replica_slot(shard).deliver(message),
-            Parcel::LifecycleCommand(shard, lifecycle_command) => self.replica_slot(shard).order(lifecycle_command),
+            Parcel::LifecycleCommand(shard, command) => self.replica_slot(shard).order(command),
             Parcel::HangUp(peer) => {
                 for rpc_server in self.0.rpc_servers.borrow().values() {
-                    rpc_server.links.open.borrow().get(&peer).into_iter().for_each(|link| link.end());
+                    if let Some(link) = rpc_server.links.open.borrow().get(&peer) {
+                        link.end();
+                    }
                 }
             }
             Parcel::RpcClient(message) => self.0.rpc_client.inbox.push(message),

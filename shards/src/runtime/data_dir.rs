@@ -15,7 +15,7 @@ pub(super) const RESTORING: &str = "restoring";
 /// How the name of a directory starts while it is being deleted.
 const DISCARDED: &str = "discarded-";
 
-/// Makes a directory and any above it, so that their names last.
+/// Makes a directory and any above it, and syncs their parents so that they survive a crash.
 pub(super) fn create_durably(path: &Path) -> std::io::Result<()> {
     let new: Vec<_> = path.ancestors().take_while(|path| !path.exists()).collect();
     fs::create_dir_all(path)?;
@@ -81,12 +81,13 @@ impl DataDir {
         Ok(true)
     }
 
-    /// Frees what was discarded, on a thread of its own. What that leaves goes the next time.
+    /// Deletes the discarded directories, on a separate thread. Whatever is left is deleted by the
+    /// next sweep.
     pub(super) fn sweep(&self) {
         let entries = fs::read_dir(&self.path).into_iter().flatten().flatten();
         let discarded =
-            entries.filter(|own| own.file_name().to_string_lossy().starts_with(DISCARDED));
-        let paths: Vec<_> = discarded.map(|own| own.path()).collect();
+            entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(DISCARDED));
+        let paths: Vec<_> = discarded.map(|entry| entry.path()).collect();
         if !paths.is_empty() {
             _ = std::thread::Builder::new()
                 .spawn(|| paths.into_iter().for_each(|path| _ = fs::remove_dir_all(path)));

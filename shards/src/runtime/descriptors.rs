@@ -13,7 +13,7 @@ const FULL_PEERS_MAX: u64 = 6;
 /// Fewer connections than this are not worth starting for.
 const CONNECTIONS_MIN: u64 = 8;
 
-/// The shares of a limit.
+/// Divides the descriptor limit among logs, peers and clients.
 #[derive(Clone, Copy, Debug)]
 pub struct Descriptors {
     /// The limit.
@@ -31,12 +31,16 @@ impl Descriptors {
     }
 
     fn fixed(self, shards: u16) -> u64 {
-        // Beyond so many peers a shard has only some of them, and each executor has mail links both ways.
-        let (links, message) = match self.peers {
+        // With more peers than this, a shard links to only some of them, and each executor has RPC
+        // links in both directions.
+        let (links, rpc_links) = match self.peers {
             ..=FULL_PEERS_MAX => (self.peers, 0),
             peers => (FULL_PEERS_MAX, peers * (1 + 2 * self.executors)),
         };
-        PROCESS + EXECUTOR * self.executors + message + (LOG + OPEN_FILES_MIN + links) * logs(shards)
+        PROCESS
+            + EXECUTOR * self.executors
+            + rpc_links
+            + (LOG + OPEN_FILES_MIN + links) * logs(shards)
     }
 
     /// The lowest limit that such a node can run with.

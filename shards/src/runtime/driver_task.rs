@@ -13,7 +13,8 @@ use crate::messages::driver::{Driver, Outbox};
 use crate::stored::hello::Release;
 use crate::stored::peer::Packet;
 
-/// Once glommio has made 2^32 timers it can no longer cancel one, so none is set for longer than this.
+/// Once glommio has made 2^32 timers it can no longer cancel one, so none is set for longer than
+/// this.
 const LONGEST_WAIT_MS: u64 = 1000;
 
 /// A queue with one reader on the same executor.
@@ -96,7 +97,7 @@ impl<M> DriverTask<M> {
         core: &Core,
         mut driver: impl Driver<Message = M>,
     ) -> mortarmq_storage::Result<()> {
-        let (mut message, mut arrivals, mut outbox) = (Vec::new(), Vec::new(), Outbox::default());
+        let (mut messages, mut arrivals, mut outbox) = (Vec::new(), Vec::new(), Outbox::default());
         let mut timer: Option<(u64, Sleep)> = None;
         let watchdog = &core.0.shared.watchdogs[usize::from(core.index())];
         std::future::poll_fn(|context| {
@@ -111,8 +112,8 @@ impl<M> DriverTask<M> {
                     Arrival::Linked(peer, release) => driver.linked(peer, release, now),
                 }
             }
-            self.inbox.swap(&mut message, context.waker());
-            message.drain(..).for_each(|message| driver.handle(message, now));
+            self.inbox.swap(&mut messages, context.waker());
+            messages.drain(..).for_each(|message| driver.handle(message, now));
             driver.poll(context, now, &mut outbox)?;
 
             for (peer, packet) in outbox.packets.drain(..) {

@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use mortarmq_storage::disk::{BLOCK_BYTES, DirectDisk};
 
-use super::core::{RpcServerTask, Parcel};
+use super::core::{Parcel, RpcServerTask};
 use super::driver_task::Links;
 use super::peers::Subject;
 use super::{Core, GroupName, NodeError, bootstrap, peers, random, sleep};
 use crate::controller::{Controller, DiskLimits, NodeOptions};
 use crate::messages::internal::{ControllerMessage, Envelope};
-use crate::rpc::{RpcServer, RpcClient};
 use crate::replica::ReplicaOptions;
+use crate::rpc::{RpcClient, RpcServer};
 use crate::stored::superblock::Fate;
 
 /// How long a stopping leader goes on for the requests in flight, before it hands over.
@@ -100,16 +100,17 @@ impl Core {
             file_system_bytes: shared.file_system_bytes,
         };
         let disk = self.disk(GroupName::Catalog)?;
-        let own = NodeOptions {
+        let node_options = NodeOptions {
             configured: shared.settings.members.configured.clone(),
             own_peer: shared
                 .settings
                 .cluster
                 .as_ref()
-                .and_then(|own| Some(own.listener.local_addr().ok()?.to_string())),
+                .and_then(|cluster| Some(cluster.listener.local_addr().ok()?.to_string())),
             lacks_join: shared.settings.lacks_join(),
         };
-        let mut controller = Controller::open(disk, options, shards, policy, limits, own).await?;
+        let mut controller =
+            Controller::open(disk, options, shards, policy, limits, node_options).await?;
         if let Some(Fate::Claimed(by)) = shared.superblock().fate {
             peers::stop_writes(&self, by);
         }
@@ -121,15 +122,16 @@ impl Core {
         Ok(())
     }
 
-    /// The RPC server to the RPC clients of a number, which starts with the first use.
+    /// The RPC server for the peers' executors with this number. It starts on first use.
     pub(super) fn rpc_server(&self, number: u16) -> Rc<RpcServerTask> {
         if let Some(task) = self.0.rpc_servers.borrow().get(&number) {
             return task.clone();
         }
         let (core, task) =
             (self.clone(), self.0.rpc_servers.borrow_mut().entry(number).or_default().clone());
-        let (own, rpc_server) = (task.clone(), RpcServer::new(self.0.shared.settings.node_id, number));
-        self.spawn(async move { Ok(own.run(&core, rpc_server).await?) });
+        let (running, rpc_server) =
+            (task.clone(), RpcServer::new(self.0.shared.settings.node_id, number));
+        self.spawn(async move { Ok(running.run(&core, rpc_server).await?) });
         task
     }
 
@@ -138,7 +140,8 @@ impl Core {
         Ok(Rc::new(DirectDisk::new(path)))
     }
 
-    /// Those of the end that calls. Of a Raft group, either end may.
+    /// The links of a subject. For RPC they are the client's; a Raft group uses the same ones
+    /// whichever end called.
     pub(super) fn links(&self, subject: Subject) -> Rc<Links> {
         match subject {
             Subject::Group(GroupName::Catalog) => self.0.controller.links.clone(),

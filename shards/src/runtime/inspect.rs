@@ -26,7 +26,7 @@ pub enum Seen<'a> {
     Damage(String),
 }
 
-/// Says whether to go on.
+/// Receives each thing that a walk finds, and returns whether to go on.
 pub type Visitor<'a> = &'a mut dyn FnMut(Seen<'_>) -> bool;
 
 /// Shows `visit` every retained batch, and all damage.
@@ -34,9 +34,11 @@ pub fn walk(path: &Path, visit: Visitor<'_>) -> Result<(), NodeError> {
     let executor = executor()?;
     let data_dir = DataDir::lock(path)?;
     let superblock = data_dir.superblock()?;
-    let own = superblock.as_ref().and_then(|(own, _)| Some((own.node_id, own.lineage.members.clone()?)));
+    let membership = superblock
+        .as_ref()
+        .and_then(|(found, _)| Some((found.node_id, found.lineage.members.clone()?)));
     let holds = |shard| {
-        own.as_ref().is_none_or(|(id, members)| {
+        membership.as_ref().is_none_or(|(id, members)| {
             !members.is_spread() || members.hosts(GroupName::Shard(shard), *id)
         })
     };
@@ -70,8 +72,8 @@ pub fn walk(path: &Path, visit: Visitor<'_>) -> Result<(), NodeError> {
         }
         for (log, shard) in &shards {
             let mut ranges = log.ranges();
-            ranges.sort_by_key(|own| {
-                (shard.state().layers.owner(PartitionId(own.stream.0)), own.first)
+            ranges.sort_by_key(|range| {
+                (shard.state().layers.owner(PartitionId(range.stream.0)), range.first)
             });
             for range in ranges {
                 if !read_stream(log, shard, &catalog, range, visit).await? {

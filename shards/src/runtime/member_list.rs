@@ -9,7 +9,7 @@ use super::{Core, NodeError, Superblock};
 use crate::messages::internal::{ControllerMessage, Envelope};
 use crate::model::{Health, MemberPhase, Members};
 
-/// What a founder is told for as long as it could form a second cluster.
+/// The warning for a node that would bootstrap a second cluster if it lost its data.
 pub const JOIN_NOTICE: &str = "has neither `peers` nor `join`, so with an empty data_dir it would form a \
     second cluster; set `join` to the other members' peer addresses";
 
@@ -25,9 +25,9 @@ pub struct MemberList {
 }
 
 impl MemberList {
-    /// `own` lists this node at the addresses that it listens on.
-    pub fn new(configured: Members, own: Members) -> Self {
-        let founders = if configured.nodes.is_empty() { own } else { configured.clone() };
+    /// `alone` lists this node at the addresses that it listens on.
+    pub fn new(configured: Members, alone: Members) -> Self {
+        let founders = if configured.nodes.is_empty() { alone } else { configured.clone() };
         Self {
             configured,
             current: Arc::new(founders.clone()).into(),
@@ -64,7 +64,8 @@ impl MemberList {
     }
 
     pub(super) fn follow(&self, superblock: &Superblock) -> Arc<Members> {
-        self.cluster_id.store(superblock.phase.identity().map_or(0, |own| own.cluster_id), Relaxed);
+        self.cluster_id
+            .store(superblock.phase.identity().map_or(0, |identity| identity.cluster_id), Relaxed);
         let members = Arc::new(self.of(superblock).overridden(&self.configured));
         *self.current.write().unwrap_or_else(PoisonError::into_inner) = members.clone();
         members
@@ -79,7 +80,7 @@ pub(super) fn removed(node_id: u64) -> NodeError {
 }
 
 impl Core {
-    /// Takes a list from the catalog or from a peer, if it is newer than the superblock's.
+    /// Adopts a member list from the catalog or from a peer, if it is newer than the superblock's.
     pub(super) fn learn_members(&self, members: &Members) {
         let (shared, node_id) = (&self.0.shared, self.0.shared.settings.node_id);
         let before = shared.settings.members.get();
@@ -87,15 +88,17 @@ impl Core {
             return;
         }
         let recorded = shared.change_superblock(|superblock| {
-            if members.revision > superblock.lineage.members.as_ref().map_or(0, |own| own.revision) {
+            if members.revision
+                > superblock.lineage.members.as_ref().map_or(0, |known| known.revision)
+            {
                 superblock.take_members(members);
             }
         });
         if let Err(error) = recorded {
             return shared.end(Err(error));
         }
-        let phases: Vec<_> = members.nodes.iter().map(|(id, own)| (id, own.phase)).collect();
-        if phases.iter().copied().ne(before.nodes.iter().map(|(id, own)| (id, own.phase))) {
+        let phases: Vec<_> = members.nodes.iter().map(|(id, node)| (id, node.phase)).collect();
+        if phases.iter().copied().ne(before.nodes.iter().map(|(id, node)| (id, node.phase))) {
             tracing::info!(revision = members.revision, ?phases, "the members have changed");
         }
         if shared.settings.lacks_join() && members.nodes.len() > before.nodes.len() {

@@ -1,7 +1,6 @@
 //! Runs a node on pinned glommio executors. This is the only part of the crate that does I/O.
 
 pub mod backup;
-mod replica_slot;
 mod bootstrap;
 mod core;
 mod data_dir;
@@ -14,6 +13,7 @@ pub mod inspect;
 mod member_list;
 mod peers;
 mod raising;
+mod replica_slot;
 mod settings;
 pub mod sockets;
 mod superblock;
@@ -44,7 +44,7 @@ use self::watchdog::Watchdog;
 use crate::model::GroupName;
 use crate::model::bootstrap::Phase;
 
-/// How many batches of mail a channel between two executors holds.
+/// How many batches of messages a channel between two executors holds.
 const CHANNEL_BATCHES: usize = 64;
 /// How long one task may keep an executor from its I/O.
 const PREEMPT: Duration = Duration::from_micros(500);
@@ -75,36 +75,38 @@ impl Shared {
         self.superblock.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// Changes the superblock, on disk first. One of an earlier format changes only in memory, until it is raised.
+    /// Changes the superblock, on disk first. One of an earlier format changes only in memory,
+    /// until it is raised.
     fn change_superblock(&self, change: impl FnOnce(&mut Superblock)) -> Result<(), NodeError> {
-        let mut own = self.superblock.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut changed = own.clone();
+        let mut current = self.superblock.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut changed = current.clone();
         change(&mut changed);
         // With the list in its superblock, a node can do without `peers`.
         if matches!(changed.phase, Phase::Bootstrapped(_)) && changed.voters.len() > 1 {
             changed.lineage.members = Some(self.settings.members.of(&changed));
         }
-        if changed != *own && !changed.is_old() {
+        if changed != *current && !changed.is_old() {
             self.data_dir.set_superblock(&changed)?;
         }
         self.contacts.follow(&self.settings.members.follow(&changed), changed.node_id);
-        *own = changed;
+        *current = changed;
         Ok(())
     }
 
-    /// Checks that the data directory is still the one that was locked, and repairs a lost superblock.
+    /// Checks that the data directory is still the one that was locked, and repairs a lost
+    /// superblock.
     fn watch_data_dir(&self) -> Result<(), NodeError> {
         self.data_dir.check_in_place()?;
-        let own = self.superblock.lock().unwrap_or_else(PoisonError::into_inner);
+        let current = self.superblock.lock().unwrap_or_else(PoisonError::into_inner);
         match self.data_dir.superblock() {
-            _ if own.is_old() => Ok(()),
+            _ if current.is_old() => Ok(()),
             // Descriptors may be short for a moment, and the logs notice a disk that fails.
             Err(NodeError::Host(_)) => Ok(()),
-            Ok(Some((found, true))) if found == *own => Ok(()),
-            Ok(None) if own.phase == Phase::Blank => Ok(()),
-            Ok(found) if found.as_ref().is_none_or(|(found, _)| *found == *own) => {
+            Ok(Some((found, true))) if found == *current => Ok(()),
+            Ok(None) if current.phase == Phase::Blank => Ok(()),
+            Ok(found) if found.as_ref().is_none_or(|(found, _)| *found == *current) => {
                 tracing::warn!("the stamp of data_dir was removed or damaged; writing it again");
-                self.data_dir.set_superblock(&own)
+                self.data_dir.set_superblock(&current)
             }
             _ => Err(self.data_dir.changed("given another stamp")),
         }

@@ -1,7 +1,7 @@
 //! Raises a data directory of an earlier format, once a majority of the members run this release.
 //!
-//! Only the superblock changes here. From then on older releases refuse the directory. The logs are read as
-//! they are, and whatever is added to them is of the new format.
+//! Only the superblock changes here. From then on older releases refuse the directory. The logs are
+//! read as they are, and whatever is added to them is of the new format.
 
 use std::time::Duration;
 

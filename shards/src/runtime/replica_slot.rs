@@ -1,4 +1,5 @@
-//! The place of one shard on its executor, where a replica may run, rest or be deleted.
+//! One shard's slot on its executor, which runs the lifecycle commands that create, open, rest or
+//! delete its replica.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -9,7 +10,7 @@ use std::time::Duration;
 use super::driver_task::{DriverTask, Inbox};
 use super::peers::{self, Subject};
 use super::{Core, NodeError, sleep};
-use crate::messages::internal::{ControllerMessage, LifecycleCommand, Envelope, ShardMessage};
+use crate::messages::internal::{ControllerMessage, Envelope, LifecycleCommand, ShardMessage};
 use crate::model::{GroupName, Members, Policy, ShardId};
 use crate::replica::Replica;
 use crate::shard::{ReplicatedShard, Shard};
@@ -17,8 +18,9 @@ use crate::shard::{ReplicatedShard, Shard};
 #[derive(Default)]
 pub(super) struct ReplicaSlot {
     pub task: DriverTask<ShardMessage>,
-    orders: Inbox<LifecycleCommand>,
-    /// No replica is going to read its mail. RPC clients refuse that themselves, once they hear of the leader.
+    commands: Inbox<LifecycleCommand>,
+    /// No replica will read the inbox, so messages are dropped. RPC clients fail those requests
+    /// themselves, once they learn of the leader.
     is_vacant: Cell<bool>,
 }
 
@@ -29,13 +31,13 @@ impl ReplicaSlot {
         }
     }
 
-    pub fn order(&self, lifecycle_command: LifecycleCommand) {
-        self.is_vacant.set(matches!(lifecycle_command, LifecycleCommand::Rest | LifecycleCommand::Delete));
+    pub fn order(&self, command: LifecycleCommand) {
+        self.is_vacant.set(matches!(command, LifecycleCommand::Rest | LifecycleCommand::Delete));
         if self.is_vacant.get() {
             self.task.inbox.clear();
             self.task.links.arrivals.clear();
         }
-        self.orders.push(lifecycle_command);
+        self.commands.push(command);
     }
 }
 
@@ -43,19 +45,25 @@ impl Core {
     pub(super) fn replica_slot(&self, shard: ShardId) -> Rc<ReplicaSlot> {
         let new = || {
             let replica_slot = Rc::<ReplicaSlot>::default();
-            self.spawn(self.clone().keep(shard, replica_slot.clone()));
+            self.spawn(self.clone().run_commands(shard, replica_slot.clone()));
             replica_slot
         };
         self.0.replica_slots.borrow_mut().entry(shard).or_insert_with(new).clone()
     }
 
-    async fn keep(self, shard: ShardId, replica_slot: Rc<ReplicaSlot>) -> Result<(), NodeError> {
-        // A new task may run at once, while the berths are still borrowed.
+    async fn run_commands(
+        self,
+        shard: ShardId,
+        replica_slot: Rc<ReplicaSlot>,
+    ) -> Result<(), NodeError> {
+        // A new task may run at once, while `replica_slots` is still borrowed.
         futures_lite::future::yield_now().await;
         loop {
-            for lifecycle_command in replica_slot.orders.take().await {
-                match lifecycle_command {
-                    LifecycleCommand::Open(members) => self.run_replica(shard, &replica_slot, members).await?,
+            for command in replica_slot.commands.take().await {
+                match command {
+                    LifecycleCommand::Open(members) => {
+                        self.run_replica(shard, &replica_slot, members).await?
+                    }
                     LifecycleCommand::Found(voters) => self.found(shard, voters).await?,
                     LifecycleCommand::Rest => {}
                     LifecycleCommand::Delete
@@ -88,14 +96,15 @@ impl Core {
                 .await?;
         peers::dial_all(self, Subject::Group(group));
         replica_slot.task.run(self, driver).await?;
-        // Its slow work must not meet the next log in the same directory.
+        // Wait for its background work, which must not touch the next log in the same directory.
         while Rc::strong_count(&disk) > 1 {
             sleep(Duration::from_millis(10)).await;
         }
         Ok(())
     }
 
-    /// Anything that is there is from an earlier try, and has never run.
+    /// Creates the log of a new shard. Any existing directory is from an earlier try, and has never
+    /// run.
     async fn found(&self, shard: ShardId, voters: BTreeSet<u64>) -> Result<(), NodeError> {
         let group = GroupName::Shard(shard);
         self.0.shared.data_dir.discard(group)?;

@@ -78,8 +78,8 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Duplex for T {}
 
 /// Encrypts links.
 pub trait Tls: Send + Sync {
-    /// As the caller of `address`.
+    /// Starts TLS as the client of `address`.
     fn connect(&self, address: &str, stream: Stream) -> BoxedLocal<io::Result<Stream>>;
-    /// As the answerer.
+    /// Starts TLS as the server.
     fn accept(&self, stream: Stream) -> BoxedLocal<io::Result<Stream>>;
 }

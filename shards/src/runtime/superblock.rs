@@ -25,10 +25,11 @@ impl Superblock {
 
     /// How many nodes its cluster has.
     pub fn member_count(&self) -> usize {
-        self.lineage.members.as_ref().map_or(self.voters.len(), |own| own.nodes.len())
+        self.lineage.members.as_ref().map_or(self.voters.len(), |members| members.nodes.len())
     }
 
-    /// Checks that a node with this configuration may use the directory. `listed` are the ids in `peers`, in order.
+    /// Checks that a node with this configuration may use the directory. `listed` are the ids in
+    /// `peers`, in order.
     pub fn check(
         &self,
         data_dir: &Path,
@@ -42,10 +43,17 @@ impl Superblock {
         let given = if listed.is_empty() { &[node_id] } else { listed };
         // Once the members have changed, `peers` gives only addresses.
         let has_changed = !lineage.former_clusters.is_empty()
-            || lineage.members.as_ref().is_some_and(|own| own.revision > 0 || listed.is_empty());
+            || lineage
+                .members
+                .as_ref()
+                .is_some_and(|members| members.revision > 0 || listed.is_empty());
         let problem = match self.fate {
             Some(Fate::Superseded(by)) => return Err(superseded(by)),
-            _ if lineage.members.as_ref().is_some_and(|own| own.removed.contains(&node_id)) => {
+            _ if lineage
+                .members
+                .as_ref()
+                .is_some_and(|members| members.removed.contains(&node_id)) =>
+            {
                 return Err(removed(node_id));
             }
             _ if !has_changed && voters != given => format!(
@@ -79,13 +87,13 @@ pub(super) fn superseded(by: u64) -> NodeError {
     ))
 }
 
-/// Once `cluster configure` has the count, the configuration's no longer matters.
+/// Once `cluster configure` has the count, the `shards` setting no longer matters.
 pub(super) fn check_shards(
     phase: Phase,
     members: Option<&Members>,
     wanted: Option<u16>,
 ) -> Result<(), NodeError> {
-    match (phase, wanted.filter(|_| members.is_none_or(|own| own.shards == 0))) {
+    match (phase, wanted.filter(|_| members.is_none_or(|members| members.shards == 0))) {
         (Phase::Bootstrapped(identity) | Phase::Proposed(identity), Some(wanted))
             if wanted != identity.shards =>
         {

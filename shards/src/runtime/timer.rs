@@ -1,7 +1,7 @@
 //! A wait that can be polled any number of times.
 //!
-//! Glommio 0.12 registers its timer anew at every poll, and keeps each registration until it is due.
-//! It looks at all of them on every turn. So each of its timers is polled only once here.
+//! Glommio 0.12 registers its timer anew at every poll, and keeps each registration until it is
+//! due. It looks at all of them on every turn. So each of its timers is polled only once here.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
@@ -15,7 +15,8 @@ const RESOLUTION: Duration = Duration::from_millis(1);
 pub struct Sleep {
     deadline: Instant,
     waker: Option<Waker>,
-    /// One for the deadline, and near that a later one, in case the first has been early.
+    /// One for the deadline, and a later one that is set near the deadline, in case the first fires
+    /// early.
     timers: [Option<glommio::timer::Timer>; 2],
 }
 
@@ -33,7 +34,7 @@ impl Future for Sleep {
         if left.is_zero() {
             return Poll::Ready(());
         }
-        if !self.waker.as_ref().is_some_and(|own| own.will_wake(context.waker())) {
+        if !self.waker.as_ref().is_some_and(|waker| waker.will_wake(context.waker())) {
             (self.waker, self.timers) = (Some(context.waker().clone()), [None, None]);
         }
         let waits = [Some(left), (left <= RESOLUTION).then_some(left + RESOLUTION)];

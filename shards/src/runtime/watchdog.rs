@@ -1,4 +1,4 @@
-//! Wakes an executor that has gone to sleep on its work.
+//! Wakes an executor that has parked although it has tasks to run.
 //!
 //! Glommio 0.12 arms its preemption timer and then looks for tasks. If the thread loses its CPU in
 //! between, until that timer has fired, it runs none and parks, although some are ready. Any event
@@ -14,8 +14,8 @@ use glommio::LocalExecutor;
 
 use crate::model::TICK_MS;
 
-/// How often to [`Watchdog::check`]. It is longer than a tick, so it wakes no executor that is
-/// well, and two of it are well short of an election.
+/// How often to [`Watchdog::check`]. It is longer than a tick, so it wakes no healthy executor, and
+/// two periods are well short of an election timeout.
 pub(super) const PERIOD: Duration = Duration::from_millis(3 * TICK_MS);
 
 /// Watches one executor. It has cache lines of its own, since that executor writes to it often.

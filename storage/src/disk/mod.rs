@@ -22,7 +22,7 @@ pub type Pending<T> = Pin<Box<dyn Future<Output = Result<T>>>>;
 /// What a read returns.
 pub type Blocks = Box<dyn Deref<Target = [u8]>>;
 
-/// A directory. Changes to its names last only after [`Disk::sync`].
+/// A directory. Creations, renames and removals are durable only after [`Disk::sync`].
 pub trait Disk {
     /// How to name a file to a person.
     fn path(&self, name: &str) -> String;
@@ -61,7 +61,7 @@ pub trait File {
     fn size(self: Rc<Self>) -> Pending<u64>;
     /// Reserves room for its first `bytes`, and makes it at least that long.
     fn allocate(self: Rc<Self>, bytes: u64) -> Pending<()>;
-    /// Cuts it to this length.
+    /// Truncates it to this length.
     fn truncate(self: Rc<Self>, bytes: u64) -> Pending<()>;
     /// Makes whatever can be read from it durable.
     fn sync(self: Rc<Self>) -> Pending<()>;

@@ -1,8 +1,8 @@
 //! Decides when a small write may use `O_DSYNC`, in place of a write and an `fdatasync`.
 //!
-//! That saves a wake-up, a quarter of a small commit's time. But it finishes in a kernel worker on the
-//! CPU that takes the disk's interrupts, and there it waits a scheduler tick behind any busy thread. So
-//! it is used only for as long as it is quick.
+//! That saves a wake-up, a quarter of a small commit's time. But it finishes in a kernel worker on
+//! the CPU that takes the disk's interrupts, and there it waits a scheduler tick behind any busy
+//! thread. So it is used only for as long as it is quick.
 
 use std::cell::{Cell, RefCell};
 use std::os::fd::{AsRawFd, RawFd};
@@ -12,10 +12,11 @@ use std::time::Duration;
 use glommio::io::{DmaFile, OpenOptions};
 
 const SMALL_BYTES: usize = 64 << 10;
-/// A file gets a second descriptor after this many small writes in a row, which only a log's end has.
+/// A file gets a second descriptor after this many small writes in a row, which only a log's end
+/// has.
 const STREAK: u32 = 8;
 const SLOW: Duration = Duration::from_millis(2);
-/// After two slow writes in a row, so many go the other way.
+/// After two slow writes in a row, this many use a write and an `fdatasync` instead.
 const REST_WRITES: u32 = 2000;
 
 #[derive(Debug, Default)]
@@ -35,7 +36,7 @@ impl Shortcut {
         if self.resting.replace(self.resting.get().saturating_sub(1)) > 0 || bytes > SMALL_BYTES {
             return None;
         } else if let Some((_, reopened)) =
-            self.reopened.borrow().as_ref().filter(|own| own.0 == descriptor)
+            self.reopened.borrow().as_ref().filter(|reopened| reopened.0 == descriptor)
         {
             return Some(reopened.clone());
         }

@@ -80,7 +80,7 @@ impl Terms {
 
     /// The first entry that is known to be of `term`.
     pub fn first_of(&self, term: u64) -> Option<u64> {
-        self.0.iter().find(|(_, own)| *own == term).map(|(first, _)| *first)
+        self.0.iter().find(|(_, started)| *started == term).map(|(first, _)| *first)
     }
 
     /// Records an entry, which supersedes those at or above its index.

@@ -25,7 +25,7 @@ pub(crate) const ENTRY_HEAD_BYTES: usize = 24;
 /// One entry of the replicated log.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
-    /// Its place, from 1. It supersedes any earlier entry at or above that place.
+    /// Its index, from 1. It supersedes any earlier entry at or above that index.
     pub index: u64,
     /// The term in which it was proposed.
     pub term: u64,
@@ -75,7 +75,8 @@ pub(crate) struct Position {
     pub offset: u64,
 }
 
-/// What a CRC is bound to. The salt is secret from clients, so no message can pose as a commit.
+/// The log, file and offset that a CRC is bound to. The salt is secret from clients, so no message
+/// can pose as a commit.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Place {
     pub salt: u64,
@@ -102,7 +103,7 @@ pub(crate) struct Head {
     /// The commit's size without padding.
     pub length: u32,
     /// The `crc` of the commit before. It keeps a commit that outlived a torn predecessor from
-    /// joining the log once that predecessor's place is written again.
+    /// joining the log once that predecessor's position is written again.
     pub previous: u32,
     pub entries_crc: u32,
     /// How far the log was durable when this commit was issued.
@@ -138,9 +139,9 @@ impl Head {
     pub fn resembles(bytes: &[u8], previous: u32, durable: RangeInclusive<Position>) -> bool {
         let Some(mut input) = bytes.get(8..HEAD_BYTES) else { return false };
         let (own_previous, _) = (input.get_u32_le(), input.get_u32_le());
-        let own = Position { file: FileId(input.get_u64_le()), offset: input.get_u64_le() };
+        let claimed = Position { file: FileId(input.get_u64_le()), offset: input.get_u64_le() };
         (previous != 0 && own_previous == previous)
-            || (durable.contains(&own) && own.offset.is_multiple_of(BLOCK_BYTES))
+            || (durable.contains(&claimed) && claimed.offset.is_multiple_of(BLOCK_BYTES))
     }
 
     /// Whether this head follows a commit of that length, whose own head fails its check. The

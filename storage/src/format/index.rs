@@ -76,7 +76,7 @@ impl Enveloped for Directory {
     const MAGIC: &[u8; 8] = b"MORTIDX\n";
 }
 
-/// Cuts extents into rows, and returns those with the bytes that follow the directory.
+/// Splits extents into rows, and returns those with the bytes that follow the directory.
 pub(crate) fn rows(extents: &Extents) -> (Vec<Row>, Vec<u8>) {
     let (mut rows, mut out) = (Vec::new(), Vec::new());
     for (&stream, extents) in extents {

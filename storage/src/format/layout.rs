@@ -18,10 +18,10 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
 
 /// Gives a type its stored layout.
 ///
-/// A struct's fields after `skip` live only in memory, and so do an enum's variants. Each other variant
-/// has its number. A number after `old` is only read: its function turns the fields that an earlier
-/// format stored under it into today's value. A field that is given `as` another type is converted to
-/// that and back.
+/// A struct's fields after `skip` live only in memory, and so do an enum's variants. Each other
+/// variant has its number. A number after `old` is only read: its function turns the fields that an
+/// earlier format stored under it into today's value. A field that is given `as` another type is
+/// converted to that and back.
 #[macro_export]
 macro_rules! layout {
     (@type $type:ty) => { $type };

@@ -77,7 +77,7 @@ impl Log {
             }
             copies.push((copy, file, size.max(room)));
         }
-        // The checkpoint names packs, so their names must last first.
+        // The checkpoint names packs, so their names must be durable first.
         disk.sync().await?;
         let mut total = 0;
         for (copy, file, size) in copies {

@@ -1,7 +1,8 @@
-//! Keeps the packs of a snapshot that is being fetched, so that a restart or a new leader loses none.
+//! Keeps the packs of a snapshot that is being fetched, so that a restart or a new leader loses
+//! none.
 //!
-//! No checkpoint lists them yet. Each has an empty file beside it, whose name says where the pack ends
-//! and the term of the snapshot.
+//! No checkpoint lists them yet. Each has an empty file beside it, whose name says where the pack
+//! ends and the term of the snapshot.
 
 use std::rc::Rc;
 
@@ -16,7 +17,7 @@ const MARKER: &str = "fetched-";
 
 #[derive(Default)]
 pub(crate) struct Fetched {
-    /// Each with its snapshot's term.
+    /// Each pack with its index rows and its snapshot's term.
     packs: Vec<(Rc<Segment>, Vec<Row>, u64)>,
     markers: Vec<(FileId, String)>,
 }
@@ -84,8 +85,8 @@ impl Log {
         Ok(())
     }
 
-    /// Gives up the fetched packs, but for those that hold some of `wanted` and whose snapshot's term
-    /// `fits`. Returns what is left to fetch.
+    /// Gives up the fetched packs, but for those that hold some of `wanted` and whose snapshot's
+    /// term `fits`. Returns what is left to fetch.
     pub fn resume_fetching(&self, wanted: &[Range], fits: impl Fn(u64) -> bool) -> Vec<Range> {
         let state = &mut *self.state.borrow_mut();
         let useless = state.fetched.packs.extract_if(.., |(_, rows, term)| {

@@ -64,7 +64,7 @@ pub enum OnDamage {
     Skip,
     /// Trim nothing, and report [`crate::Remains`] for peers to complete.
     Keep,
-    /// Likewise, and take its end to be lost even if nothing shows that.
+    /// As `Keep`, and assume that the log's tail is lost even if nothing shows that.
     Distrust,
 }
 
@@ -160,8 +160,8 @@ impl Log {
         assert!(state.applied >= index, "entry {index} is applied before it is durable");
     }
 
-    /// Gives up the [`crate::Remains`], once what replaces them is durable. It lasts once a
-    /// checkpoint follows.
+    /// Gives up the [`crate::Remains`], once what replaces them is durable. The next checkpoint
+    /// makes this durable.
     pub fn give_up_remains(&self) {
         self.state.borrow_mut().writer.hold = None;
     }
@@ -221,7 +221,8 @@ impl Log {
         state.streams.spans().map(|(_, span)| span.bytes).sum::<u64>() + state.fetched.disk_bytes()
     }
 
-    /// Gives up the applied entries, and keeps their batches. It lasts once a checkpoint follows.
+    /// Gives up the applied entries, and keeps their batches. The next checkpoint makes this
+    /// durable.
     pub fn forget_entries(&self) {
         let applied = self.state.borrow().applied;
         self.trim(ENTRIES, applied);

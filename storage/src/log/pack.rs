@@ -25,7 +25,7 @@ impl Packs {
         Self { log, files }
     }
 
-    /// Takes over some more of the same log's.
+    /// Takes over more packs of the same log.
     pub fn append(&mut self, mut more: Self) {
         self.files.append(&mut more.files);
     }
@@ -38,7 +38,7 @@ impl Drop for Packs {
     }
 }
 
-/// Takes batches, each stream's in order.
+/// Writes batches into pack files. Each stream's batches must come in order.
 pub struct Pack {
     packs: Packs,
     open: Option<(Rc<Segment>, Rc<dyn File>)>,
@@ -153,8 +153,8 @@ impl Log {
         Packs { log: self.clone(), files: Vec::new() }
     }
 
-    /// Reads the retained items that `packs` hold from them from now on. It lasts once a
-    /// checkpoint follows.
+    /// Reads the retained items that `packs` hold from them from now on. The next checkpoint makes
+    /// this durable.
     pub fn adopt(&self, mut packs: Packs) {
         let files = std::mem::take(&mut packs.files);
         drop(packs);

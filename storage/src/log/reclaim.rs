@@ -9,10 +9,11 @@ use crate::ids::FileId;
 use crate::record::StreamId;
 use crate::{Log, Range, Result};
 
-/// Small packs are merged once there are this many, so that a trickle cannot breed files.
+/// Small packs are merged once there are this many, so that a trickle of writes cannot pile up
+/// files.
 const SMALL_PACKS: usize = 8;
 
-/// What to weigh when reclaiming.
+/// The policy for reclaiming space.
 #[derive(Clone, Copy, Debug)]
 pub struct Reclaim {
     /// Entries from this one on stay readable, because a follower still needs them.
@@ -41,7 +42,7 @@ impl State {
 }
 
 impl Log {
-    /// Gives up the files that retain nothing. They go once a checkpoint follows.
+    /// Retires the files that hold no retained data. The next checkpoint removes them.
     pub fn retire_dead(&self, reclaim: Reclaim) {
         let state = &mut *self.state.borrow_mut();
         let candidates = state.candidates(reclaim).into_iter();
@@ -128,7 +129,8 @@ impl Log {
 
     /// The part of a range that has not been trimmed, which may be empty.
     pub fn retained(&self, range: Range) -> Range {
-        let trimmed = self.state.borrow().streams.0.get(&range.stream).map_or(0, |own| own.trimmed);
+        let trimmed =
+            self.state.borrow().streams.0.get(&range.stream).map_or(0, |held| held.trimmed);
         Range { first: range.first.max(trimmed + 1), ..range }
     }
 

@@ -43,7 +43,8 @@ pub struct Recovered {
     pub remains: Option<Remains>,
     /// Whether there was a checkpoint. If not, replay started at the very beginning.
     pub checkpointed: bool,
-    /// Whether a copy of the checkpoint is missing, damaged or old. The next checkpoint mends it.
+    /// Whether a copy of the checkpoint is missing, damaged or old. The next checkpoint rewrites
+    /// it.
     pub stale_copy: bool,
 }
 

@@ -6,14 +6,15 @@ use crate::{Entry, Run};
 /// A stretch of a log.
 #[derive(Debug)]
 pub(crate) enum Scrap {
-    /// With its offset.
+    /// An entry, with its offset.
     Entry(u64, Entry),
     Failed(Failed),
-    /// Any number of entries.
+    /// Any number of lost entries.
     Gap,
 }
 
-/// Bytes where an entry starts, but fails its check. They can still tell its true copy.
+/// Bytes where an entry starts, but fails its check. They can still identify its intact copy on a
+/// peer.
 #[derive(Debug)]
 pub(crate) struct Failed {
     pub place: Place,
@@ -24,10 +25,10 @@ pub(crate) struct Failed {
     pub claimed: Option<Entry>,
 }
 
-/// The remains.
+/// What can still be read of a log that is damaged after its checkpoint.
 #[derive(Debug, Default)]
 pub struct Remains {
-    /// Up to the checkpoint.
+    /// The entries up to the checkpoint.
     pub(crate) base: Run,
     /// In the order written.
     pub(crate) scraps: Vec<Scrap>,
@@ -38,7 +39,7 @@ pub struct Remains {
 }
 
 impl Remains {
-    /// Every entry that could be told, in the order written. Some have damaged batches.
+    /// Every entry that could be identified, in the order written. Some have damaged batches.
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
         self.scraps.iter().filter_map(|scrap| match scrap {
             Scrap::Entry(_, entry) => Some(entry),
@@ -101,14 +102,14 @@ impl Remains {
         indexes
     }
 
-    /// Puts an entry in the place of the failed one that it is the true copy of, if there is one.
+    /// Replaces a failed entry with `entry`, if that is its intact copy.
     pub fn identify(&mut self, entry: &Entry) {
         let found = self.scraps.iter().enumerate().find_map(|(at, scrap)| match scrap {
-            Scrap::Failed(own)
-                if own.crc == entry_crc(entry, own.place)
-                    || own.claimed.as_ref() == Some(entry) =>
+            Scrap::Failed(failed)
+                if failed.crc == entry_crc(entry, failed.place)
+                    || failed.claimed.as_ref() == Some(entry) =>
             {
-                Some((at, own.place, own.place.offset + own.bytes))
+                Some((at, failed.place, failed.place.offset + failed.bytes))
             }
             _ => None,
         });

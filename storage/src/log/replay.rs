@@ -16,7 +16,7 @@ use crate::{Damage, Entry, Error, HardState, OnDamage, Options, Result, Run};
 
 /// What to do about the bytes at one position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Verdict {
+enum Recovery {
     Keep,
     /// The log ends here.
     End,
@@ -25,12 +25,12 @@ enum Verdict {
     Corrupt,
 }
 
-fn judge(intact: bool, confirmed_for: bool, begun: bool) -> Verdict {
-    match (intact, confirmed_for, begun) {
-        (true, ..) => Verdict::Keep,
-        (false, true, _) => Verdict::Corrupt,
-        (false, false, true) => Verdict::Doubtful,
-        (false, false, false) => Verdict::End,
+fn classify(intact: bool, confirmed: bool, begun: bool) -> Recovery {
+    match (intact, confirmed, begun) {
+        (true, ..) => Recovery::Keep,
+        (false, true, _) => Recovery::Corrupt,
+        (false, false, true) => Recovery::Doubtful,
+        (false, false, false) => Recovery::End,
     }
 }
 
@@ -55,7 +55,7 @@ pub(crate) struct Replay<'a> {
     bytes: u64,
     remains: Remains,
     /// The commit of each entry, with its term and index. A hole counts as the entry that ends it.
-    places: Vec<(Link, (u64, u64))>,
+    entry_commits: Vec<(Link, (u64, u64))>,
     /// Where the hole starts that no entry has followed yet.
     hole: Option<Link>,
     /// Where the first hole starts, and the commit index before it.
@@ -90,7 +90,7 @@ impl<'a> Replay<'a> {
             damage: Vec::new(),
             bytes: 0,
             remains: Remains { base, ..Remains::default() },
-            places: Vec::new(),
+            entry_commits: Vec::new(),
             hole: None,
             first_hole: None,
         }
@@ -129,15 +129,15 @@ impl<'a> Replay<'a> {
                 }
             }
             if !intact {
-                self.find_vouchers(scanner.as_ref(), scanned.as_ref()).await?;
+                self.find_confirmations(scanner.as_ref(), scanned.as_ref()).await?;
                 if scanned.is_some() || self.is_begun(&mut scanner, position).await? {
                     self.last_begun = self.last_begun.max(Some(position));
                 }
             }
             let begun = self.last_begun >= Some(position);
-            match (judge(intact, self.confirmed > position, begun), scanned, &mut scanner) {
-                (Verdict::End, ..) => return Ok(()),
-                (Verdict::Doubtful, ..) if !self.options.on_damage.keeps() => {
+            match (classify(intact, self.confirmed > position, begun), scanned, &mut scanner) {
+                (Recovery::End, ..) => return Ok(()),
+                (Recovery::Doubtful, ..) if !self.options.on_damage.keeps() => {
                     let (file, offset) =
                         (self.files.disk.path(&position.file.name()), position.offset);
                     tracing::warn!(file, offset, "the last write is torn or damaged; dropping it");
@@ -201,7 +201,7 @@ impl<'a> Replay<'a> {
         (self.at, self.chained) = (Link { position, previous: scanned.head.crc }, true);
     }
 
-    /// Takes what can be had of a commit that is lost, and returns where the next one may start.
+    /// Recovers what it can from a damaged commit, and returns where the next one may start.
     async fn scavenge(
         &mut self,
         here: Option<&mut Scanner>,
@@ -248,8 +248,8 @@ impl<'a> Replay<'a> {
     fn add(&mut self, (offset, entry): (u64, Entry), file_bytes: u64) {
         let (commit, file) = (self.at, self.at.position.file);
         let hole = self.hole.take();
-        self.places.extend(hole.map(|hole| (hole, (entry.term, entry.index - 1))));
-        self.places.push((commit, (entry.term, entry.index)));
+        self.entry_commits.extend(hole.map(|hole| (hole, (entry.term, entry.index - 1))));
+        self.entry_commits.push((commit, (entry.term, entry.index)));
         let segment = self.segments.entry(file).or_insert_with(|| Segment::new(file, file_bytes));
         self.remains.scraps.push(Scrap::Entry(offset, entry.clone()));
         if entry.index > self.applied {
@@ -260,7 +260,7 @@ impl<'a> Replay<'a> {
     }
 
     /// Gathers the evidence that the log once reached past the current position.
-    async fn find_vouchers(
+    async fn find_confirmations(
         &mut self,
         here: Option<&Scanner>,
         scanned: Option<&ScannedCommit>,
@@ -359,11 +359,12 @@ impl<'a> Replay<'a> {
         self.unapplied.truncate(sound.count());
         let applied = self.applied + self.unapplied.len() as u64;
         let mut remains = std::mem::take(&mut self.remains);
-        let confirmed = self.places.iter().filter(|(link, _)| link.position < self.confirmed);
+        let confirmed =
+            self.entry_commits.iter().filter(|(link, _)| link.position < self.confirmed);
         remains.written = confirmed.map(|(_, mark)| *mark).max().unwrap_or_default();
         // Entries that later ones seem to supersede may be the only intact copies.
         let after = self.unapplied.back().map(|last| last.commit.position);
-        let kept = self.places.iter().filter(|(_, (_, index))| *index > applied);
+        let kept = self.entry_commits.iter().filter(|(_, (_, index))| *index > applied);
         let starts = kept.map(|(link, _)| *link).filter(|link| Some(link.position) >= after);
         let replay = starts.chain([hole]).min_by_key(|link| link.position).unwrap_or(hole);
         (Hold { replay, confirmed: self.confirmed }, remains)
@@ -372,7 +373,8 @@ impl<'a> Replay<'a> {
     /// Moves to an empty segment after all that show any use, so that nothing is written over.
     async fn start_beyond(&mut self) -> Result<Open> {
         let bytes = self.options.segment_bytes;
-        let used = self.at.position.max(self.confirmed).max(self.last_begun.unwrap_or(self.confirmed));
+        let used =
+            self.at.position.max(self.confirmed).max(self.last_begun.unwrap_or(self.confirmed));
         let last = self.later.last().map_or(used.file, |last| used.file.max(*last));
         let spare = if last > used.file { self.reopen(last).await? } else { None };
         let active = match spare.filter(|spare| spare.bytes == bytes) {
@@ -401,10 +403,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_log_ends_only_where_nothing_was_begun_or_confirmed_for() {
-        assert_eq!(judge(true, false, true), Verdict::Keep);
-        assert_eq!(judge(false, true, false), Verdict::Corrupt);
-        assert_eq!(judge(false, false, true), Verdict::Doubtful);
-        assert_eq!(judge(false, false, false), Verdict::End);
+    fn the_log_ends_only_where_nothing_was_begun_or_confirmed() {
+        assert_eq!(classify(true, false, true), Recovery::Keep);
+        assert_eq!(classify(false, true, false), Recovery::Corrupt);
+        assert_eq!(classify(false, false, true), Recovery::Doubtful);
+        assert_eq!(classify(false, false, false), Recovery::End);
     }
 }

@@ -209,13 +209,15 @@ pub(crate) async fn extents(files: &Files, listing: Listing) -> Result<(Extents,
         }
     }
     let (first, last) = listing.entries.unwrap_or((0, u64::MAX));
-    let reaches_end = indexed.last().is_some_and(|(.., own)| {
-        own.first().is_some_and(|(_, whole)| u64::from(whole.offset + whole.bytes) == listing.end)
+    let reaches_end = indexed.last().is_some_and(|(.., of_entry)| {
+        of_entry
+            .first()
+            .is_some_and(|(_, whole)| u64::from(whole.offset + whole.bytes) == listing.end)
     });
     let last = last.min(certain_through.filter(|_| !reaches_end).unwrap_or(u64::MAX));
     let mut extents = Extents::new();
     let applied = indexed.into_iter().filter(|(index, ..)| (first..=last).contains(index));
-    for (stream, extent) in applied.flat_map(|(.., own)| own) {
+    for (stream, extent) in applied.flat_map(|(.., of_entry)| of_entry) {
         extents.entry(stream).or_default().push(extent);
     }
     Ok((extents, complete && offset >= listing.end))

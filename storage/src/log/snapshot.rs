@@ -1,5 +1,5 @@
-//! Takes on a peer's snapshot. Committed batches are the same on every replica, so those that
-//! are here already stay where they are.
+//! Installs a peer's snapshot. Committed batches are the same on every replica, so those that are
+//! here already stay where they are.
 
 use super::State;
 use super::streams::{ENTRIES, Streams};
@@ -33,16 +33,16 @@ impl Log {
         wanted.uncovered()
     }
 
-    /// Has a stream retain this range again, after a snapshot that was prepared for and will never
-    /// come. What was given up for it is then missing, and its next item follows the range.
+    /// Makes a stream retain this range again, when a snapshot that was prepared for will never
+    /// arrive. What was given up for it is then missing, and its next item follows the range.
     pub fn untrim(&self, Range { stream, first, last }: Range) {
         let mut state = self.state.borrow_mut();
         let stream = state.streams.entry(stream);
         (stream.trimmed, stream.last) = (first - 1, last);
     }
 
-    /// Gives up everything, as a step towards another history. No append may be pending. It lasts
-    /// once a checkpoint follows.
+    /// Gives up everything, as a step towards another history. No append may be pending. The next
+    /// checkpoint makes this durable.
     pub fn forget_all(&self) {
         let state = &mut *self.state.borrow_mut();
         state.streams = Streams::default();
@@ -61,7 +61,7 @@ impl Log {
     }
 
     /// Moves to a peer's snapshot as of entry `index`: its streams' `ranges`, whose missing batches
-    /// are in `packs`. No append may be pending. It lasts once a checkpoint follows.
+    /// are in `packs`. No append may be pending. The next checkpoint makes this durable.
     pub fn install(
         &self,
         index: u64,

@@ -20,7 +20,7 @@ pub(crate) struct Span {
     pub file: Rc<Segment>,
     pub first: u64,
     pub last: u64,
-    /// Exact until the span is cut, and then in proportion.
+    /// Exact until the span is shortened, and then estimated in proportion to its items.
     pub bytes: u64,
     pub newest_us: u64,
 }

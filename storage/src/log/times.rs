@@ -1,4 +1,4 @@
-//! Finds the place in a stream that a time or a size stands for, from the indexes alone.
+//! Finds the position in a stream that a time or a size stands for, from the indexes alone.
 //!
 //! A lost item counts as before the boundary only if a later item is, so no answer depends on what
 //! cannot be read.
@@ -11,7 +11,7 @@ use crate::format::index::Extent;
 use crate::record::StreamId;
 use crate::{Log, Range, Result};
 
-/// A place between two items.
+/// A position between two items.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Boundary {
     /// The last item that is known to lie before it.
@@ -29,8 +29,8 @@ enum Side {
 }
 
 impl Log {
-    /// Where the batches that were appended before `time_us` end. A batch from after `now_us` was
-    /// stamped by a wrong clock, and counts as no later than the one that follows it.
+    /// Where the batches that were appended before `time_us` end. A batch from after `now_us` got
+    /// its time from a wrong clock, and counts as no later than the one that follows it.
     pub fn before(
         &self,
         stream: StreamId,
@@ -38,8 +38,8 @@ impl Log {
         now_us: u64,
     ) -> impl Future<Output = Result<Boundary>> + use<> {
         let side = move |extent: &Extent| match extent.appended_us {
-            own if own < time_us => Side::Before,
-            own if own > now_us => Side::Unclear,
+            appended_us if appended_us < time_us => Side::Before,
+            appended_us if appended_us > now_us => Side::Unclear,
             _ => Side::After,
         };
         self.walker(stream).walk(self.surely_before(stream, time_us), side)

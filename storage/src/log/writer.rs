@@ -68,12 +68,12 @@ pub(crate) struct Placed {
     pub commit: Link,
 }
 
-/// Set while there is damage that is not mended, so that the next start meets it again.
+/// Set while there is damage that is not repaired, so that the next start meets it again.
 #[derive(Clone, Copy)]
 pub(crate) struct Hold {
     /// Where replay has to start.
     pub replay: Link,
-    /// New commits vouch for no more than this, or a torn write would come to look corrupt.
+    /// New commits claim no more than this as durable, or a torn write would come to look corrupt.
     pub confirmed: Position,
 }
 

@@ -140,7 +140,7 @@ fn a_batch_from_the_future_hides_none_behind_it() {
 }
 
 #[test]
-fn a_log_that_has_peers_keeps_any_damage_in_sight_until_it_is_mended() {
+fn a_log_that_has_peers_keeps_any_damage_in_sight_until_it_is_repaired() {
     let (disk, last) = (written(), entry(41, 1, &[(1, 100)]));
     commit(&open(&disk).unwrap().0, vec![last.clone()]);
     flip_at(&disk, "note 41 ", 0);

@@ -12,10 +12,10 @@ use crate::stored::peer::Holdings;
 /// An entry's term and index. They compare as Raft compares the ends of logs.
 pub type Mark = (u64, u64);
 
-/// What was heard in one round.
+/// What this replica and its peers reported in one round of log repair.
 pub struct Evidence {
     pub node_id: u64,
-    pub own: Holdings,
+    pub local: Holdings,
     pub peers: BTreeMap<u64, Holdings>,
 
     /// A term above any in which this replica can have acknowledged or voted, if one is known.
@@ -25,7 +25,7 @@ pub struct Evidence {
 /// The entries of one log that follow a replica's last applied one.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Chain {
-    /// Their marks, in order.
+    /// Their terms and indexes, in order.
     Known(Vec<Mark>),
     /// Nobody can tell which entry lies at this index. These follow it.
     Broken(u64, Vec<Mark>),
@@ -44,20 +44,23 @@ pub enum Loss {
     Await,
 }
 
-/// The sets of voters that may have committed something: the newest that anyone has applied, and each that
-/// a log would bring. If the first gave way to another, any majority of it shows that one.
+/// The sets of voters that may have committed something: the newest that anyone has applied, and
+/// each that a log would bring. If the first set was replaced, any majority of it has the entry
+/// that names its successor.
 pub fn quorums<'a>(
     everyone: impl Iterator<Item = &'a Holdings> + Clone,
 ) -> BTreeSet<BTreeSet<u64>> {
-    let furthest =
-        everyone.clone().max_by_key(|own| own.applied).and_then(|own| own.voters.first());
-    let current = everyone.flat_map(|own| own.voters.iter().skip(1));
+    let furthest = everyone
+        .clone()
+        .max_by_key(|holdings| holdings.applied)
+        .and_then(|holdings| holdings.voters.first());
+    let current = everyone.flat_map(|holdings| holdings.voters.iter().skip(1));
     furthest.into_iter().chain(current).cloned().collect()
 }
 
 impl Evidence {
     fn everyone(&self) -> impl Iterator<Item = &Holdings> + Clone {
-        self.peers.values().chain([&self.own])
+        self.peers.values().chain([&self.local])
     }
 
     fn runs(&self) -> impl Iterator<Item = &Run> {
@@ -92,8 +95,9 @@ impl Evidence {
             };
             term = match self.runs().find_map(before) {
                 Some(before) => before,
-                // If they did not follow the applied entry, that was committed by an entry of a later
-                // term, and no log that ends in these can win an election. So keeping them is safe.
+                // If they did not follow the applied entry, that was committed by an entry of a
+                // later term, and no log that ends in these can win an election. So keeping them is
+                // safe.
                 None if index == base.1 || term == base.0 => base.0,
                 None => return Chain::Broken(index, marks.into_iter().rev().collect()),
             };
@@ -105,12 +109,12 @@ impl Evidence {
     /// The peers that hold an entry, intact or not.
     pub fn holders(&self, (term, index): Mark) -> impl Iterator<Item = u64> {
         let holds = move |run: &Run| run.last >= index && run.terms.at(index) == term;
-        self.peers.iter().filter(move |(_, own)| own.runs.iter().any(holds)).map(|(id, _)| *id)
+        self.peers.iter().filter(move |(_, peer)| peer.runs.iter().any(holds)).map(|(id, _)| *id)
     }
 
     /// The peer that has applied most, and how much.
     pub fn furthest(&self) -> Option<(u64, u64)> {
-        self.peers.iter().map(|(id, own)| (*id, own.applied)).max_by_key(|(_, applied)| *applied)
+        self.peers.iter().map(|(id, peer)| (*id, peer.applied)).max_by_key(|(_, applied)| *applied)
     }
 
     /// Whether a peer can no longer help to commit what this replica once acknowledged.
@@ -121,8 +125,9 @@ impl Evidence {
     /// Whether every member answered, and none can still lead by a vote or an acknowledgement that
     /// this replica has lost. A peer that is repairing has restarted, and so does not lead.
     fn all_are_present(&self) -> bool {
-        let is_present =
-            |id: &u64| self.peers.get(id).is_some_and(|peer| peer.log_repair || self.is_fenced(peer));
+        let is_present = |id: &u64| {
+            self.peers.get(id).is_some_and(|peer| peer.log_repair || self.is_fenced(peer))
+        };
         self.fence.is_some()
             && quorums(self.everyone())
                 .iter()
@@ -130,7 +135,8 @@ impl Evidence {
                 .all(|id| *id == self.node_id || is_present(id))
     }
 
-    /// Whether a majority of the members, each sure of all that it ever had, passes a test.
+    /// Whether a majority of the members, each fenced and sure that it has forgotten no entry,
+    /// satisfies `says`.
     fn majority_says(&self, says: impl Fn(&Holdings) -> bool) -> bool {
         let witnesses = |id: &&u64| {
             self.peers
@@ -148,17 +154,17 @@ impl Evidence {
         self.all_are_present() || self.majority_says(|_| true)
     }
 
-    /// Judges the entry at `index`, whose term may be unknown.
+    /// Decides what to do about the missing entry at `index`, whose term may be unknown.
     pub fn loss(&self, term: Option<u64>, index: u64) -> Loss {
         let reaches = |(own_term, own_index): Mark| {
             own_index >= index && term.is_none_or(|term| own_term >= term)
         };
-        // If another entry has taken its place, it was never committed either.
+        // If another entry has replaced it, it was never committed either.
         let has_other =
             |run: &Run| term.is_some_and(|term| ![0, term].contains(&run.terms.at(index)));
         let never_had =
             |peer: &Holdings| peer.runs.iter().all(|run| !reaches(run.end()) || has_other(run));
-        let was_written = self.everyone().any(|own| reaches(own.written));
+        let was_written = self.everyone().any(|holdings| reaches(holdings.written));
         match (self.majority_says(never_had), self.all_are_present(), was_written) {
             (true, ..) | (_, true, false) => Loss::Drop,
             (_, true, true) => Loss::Certain,
@@ -168,7 +174,7 @@ impl Evidence {
 
     /// Whether anyone is sure that an entry was once written whole.
     pub fn was_written(&self, mark: Mark) -> bool {
-        self.everyone().any(|own| own.written >= mark)
+        self.everyone().any(|holdings| holdings.written >= mark)
     }
 }
 
@@ -185,18 +191,18 @@ mod tests {
         Holdings { term: 9, runs: runs.iter().map(run).collect(), ..Holdings::default() }
     }
 
-    fn evidence(voters: u64, own: Holdings, peers: Vec<Holdings>) -> Evidence {
-        let own = Holdings { voters: vec![(1..=voters).collect()], ..own };
-        Evidence { node_id: 1, own, peers: (2..).zip(peers).collect(), fence: Some(9) }
+    fn evidence(voters: u64, local: Holdings, peers: Vec<Holdings>) -> Evidence {
+        let local = Holdings { voters: vec![(1..=voters).collect()], ..local };
+        Evidence { node_id: 1, local, peers: (2..).zip(peers).collect(), fence: Some(9) }
     }
 
     #[test]
     fn a_hole_is_bridged_by_its_term_or_by_a_peer() {
-        let own = || holding(&[&[(1, 1), (1, 2)], &[(1, 4)], &[(3, 6)]]);
-        let alone = evidence(3, own(), vec![]);
+        let local = || holding(&[&[(1, 1), (1, 2)], &[(1, 4)], &[(3, 6)]]);
+        let alone = evidence(3, local(), vec![]);
         assert_eq!(alone.chain((1, 1), (1, 4)), Chain::Known(vec![(1, 2), (1, 3), (1, 4)]));
         assert_eq!(alone.chain((1, 1), (3, 6)), Chain::Broken(5, vec![(3, 6)]));
-        let helped = evidence(3, own(), vec![holding(&[&[(1, 3), (2, 4), (3, 5)]])]);
+        let helped = evidence(3, local(), vec![holding(&[&[(1, 3), (2, 4), (3, 5)]])]);
         assert_eq!(
             helped.chain((1, 2), (3, 6)),
             Chain::Known(vec![(1, 3), (2, 4), (3, 5), (3, 6)])

@@ -57,17 +57,17 @@ pub(super) struct LogRepair {
 }
 
 enum Stage {
-    /// Until this tick.
+    /// Waiting until this tick to start the next round.
     Resting(u64),
     Asking,
-    /// This is to replace the log's end, once no write is under way.
+    /// These will replace the log's tail, once no write is under way.
     Decided(Vec<Entry>, HardState),
     Writing,
-    /// Until a checkpoint leaves the damage behind.
+    /// Waiting for a checkpoint, after which replay starts past the damage.
     Saving,
 }
 
-/// The end of a round.
+/// The outcome of a round, and what each peer reported in it.
 pub(super) struct Progress(Outcome, BTreeMap<u64, Holdings>);
 
 impl LogRepair {
@@ -100,7 +100,7 @@ impl LogRepair {
 }
 
 impl Replica {
-    /// What it has, for a peer that is repairing.
+    /// Describes this replica's log, for a round of log repair.
     pub(super) fn holdings(&self) -> Holdings {
         let (hard_state, run) = (self.log.hard_state(), self.node.store().run());
         let unapplied = (self.applied + 1..).map_while(|index| self.node.store().recent(index));
@@ -142,7 +142,7 @@ impl Replica {
         if message.term >= log_repair.stored_term {
             (log_repair.leader, log_repair.leader_tick) = (Some(message.from), self.ticks);
         } else {
-            // That leader can admit nobody from a later term, so it has to make way, as in Raft.
+            // That leader can admit nobody from a later term, so it has to step down, as in Raft.
             let (msg_type, to, term) =
                 (MessageType::MsgAppendResponse, message.from, log_repair.stored_term);
             self.send(vec![Message { msg_type, to, term, ..Message::new() }]);
@@ -164,7 +164,8 @@ impl Replica {
     pub(super) fn fence(&mut self, term: u64) {
         // No hard state is written, or the next start could not tell that the last one is lost.
         let may_write = self.log_repair.as_ref().is_none_or(|log_repair| {
-            !log_repair.hard_state_lost && matches!(log_repair.stage, Stage::Resting(_) | Stage::Asking)
+            !log_repair.hard_state_lost
+                && matches!(log_repair.stage, Stage::Resting(_) | Stage::Asking)
         });
         if term > self.term()
             && may_write
@@ -180,7 +181,7 @@ impl Replica {
         if !self.log_repair.as_ref().is_some_and(is_due) || self.transfers.snapshot.is_some() {
             return;
         }
-        let (own, base) = (self.holdings(), (self.applied_term(), self.applied));
+        let (local, base) = (self.holdings(), (self.applied_term(), self.applied));
         let (peers, node_id) = (self.peers().collect(), self.options.node_id);
         let Some(log_repair) = &mut self.log_repair else { return };
         let leaderless_ticks = self.ticks - log_repair.leader_tick;
@@ -190,7 +191,7 @@ impl Replica {
             remains: log_repair.remains.clone(),
             peers,
             node_id,
-            own,
+            local,
             base,
             fence: log_repair
                 .last_term
@@ -206,9 +207,9 @@ impl Replica {
     }
 
     pub(super) fn on_progress(&mut self, Progress(outcome, peers): Progress) {
-        let own = self.holdings();
+        let local = self.holdings();
         let voters: BTreeSet<_> =
-            quorums(peers.values().chain([&own])).into_iter().flatten().collect();
+            quorums(peers.values().chain([&local])).into_iter().flatten().collect();
         let (hard_state, awaited) = (
             self.hard_state(),
             voters.into_iter().filter(|id| *id != self.options.node_id && !peers.contains_key(id)),
@@ -219,7 +220,8 @@ impl Replica {
         for peer in peers.values() {
             let terms = peer.runs.iter().map(|run| run.end().0);
             log_repair.highest_term = terms.fold(log_repair.highest_term.max(peer.term), u64::max);
-            log_repair.leader_tick = if peer.has_leader { self.ticks } else { log_repair.leader_tick };
+            log_repair.leader_tick =
+                if peer.has_leader { self.ticks } else { log_repair.leader_tick };
         }
         // A lost vote for a peer was in a term that the peer has stored. A lost vote for itself can
         // be one term later.
@@ -256,7 +258,8 @@ impl Replica {
                 // The entries after a gap move down to close it, and so need a new term. No
                 // election reaches this one, and no other node picks it.
                 let rank = self.options.members.nodes.range(..self.options.node_id).count();
-                let term = log_repair.highest_term.max(hard_state.term) + SALVAGE_TERMS + rank as u64;
+                let term =
+                    log_repair.highest_term.max(hard_state.term) + SALVAGE_TERMS + rank as u64;
                 let first = self.applied + entries.len() as u64 + 1;
                 let moved = (first..).zip(stranded);
                 entries.extend(moved.map(|(index, payload)| Entry { index, term, payload }));
@@ -289,7 +292,8 @@ impl Replica {
         }
     }
 
-    /// Puts what was decided in place of the damage, in one commit and one checkpoint.
+    /// Replaces the damaged tail with the entries that a round decided on, in one commit and one
+    /// checkpoint.
     pub(super) fn finish_log_repair(&mut self) {
         let quiet = self.is_quiet() && !self.checkpoints.is_stopping();
         let Some(log_repair) = self.log_repair.as_mut().filter(|_| quiet) else { return };

@@ -27,7 +27,7 @@ pub struct Round {
     pub remains: Rc<RefCell<Remains>>,
     pub peers: Vec<u64>,
     pub node_id: u64,
-    pub own: Holdings,
+    pub local: Holdings,
     /// The last applied entry.
     pub base: Mark,
     /// The term that the peers are asked to move on to.
@@ -36,14 +36,15 @@ pub struct Round {
     pub salvage: bool,
 }
 
-/// What a round came to.
+/// The result of a round.
 pub enum Outcome {
     /// These are exactly the entries that the log had.
     Restored(Vec<Entry>),
     /// These include every entry that it can have helped to commit, apart from those given up.
     /// `stranded` are intact, but followed one of those.
     Replaced { entries: Vec<Entry>, stranded: Vec<Bytes>, gave_up: bool },
-    /// The entries are gone, but a peer has their result. With those of its batches that are here.
+    /// The entries are gone, but a peer has their result. The batches are those of that snapshot
+    /// which are intact locally.
     Snapshot(Offer, Vec<Batch>),
     /// These are the first of its entries. The rest, if any, cannot be had or given up yet.
     Stuck(Vec<Entry>),
@@ -64,7 +65,7 @@ struct Assembly {
 struct Silence;
 
 impl Round {
-    /// Also returns what the peers said.
+    /// Runs the round, and returns its outcome and each peer's holdings.
     pub async fn run(self) -> (Outcome, BTreeMap<u64, Holdings>) {
         let want = Want::Holdings { term: self.fence.unwrap_or(0) };
         let asked: Vec<_> =
@@ -72,11 +73,13 @@ impl Round {
         let (mut peers, mut present) = (BTreeMap::new(), Vec::new());
         for (peer, answer) in asked {
             let Some(answer) = answer.await else { continue };
-            peers.extend(answer.blobs.first().and_then(|blob| decode(blob)).map(|own| (peer, own)));
+            peers.extend(
+                answer.blobs.first().and_then(|blob| decode(blob)).map(|holdings| (peer, holdings)),
+            );
             present.push(peer);
         }
         let mut evidence =
-            Evidence { node_id: self.node_id, own: self.own.clone(), peers, fence: self.fence };
+            Evidence { node_id: self.node_id, local: self.local.clone(), peers, fence: self.fence };
         let outcome = Self { peers: present, ..self }.conclude(&mut evidence).await;
         (outcome.unwrap_or(Outcome::Stuck(Vec::new())), evidence.peers)
     }
@@ -88,20 +91,22 @@ impl Round {
             (remains.runs(), remains.is_open_ended())
         };
         let own_end = runs.last().map_or(self.base, Run::end);
-        evidence.own.runs.extend(runs);
+        evidence.local.runs.extend(runs);
         let evidence = &*evidence;
-        let own = self.assemble(evidence, own_end).await?;
+        let own_log = self.assemble(evidence, own_end).await?;
         let applied = |index: u64| evidence.furthest().filter(|(_, applied)| *applied >= index);
-        match own.missing {
-            None if !is_open_ended => return Ok(Outcome::Restored(own.entries)),
+        match own_log.missing {
+            None if !is_open_ended => return Ok(Outcome::Restored(own_log.entries)),
             Some((_, index)) if let Some((peer, _)) = applied(index) => {
-                return self.borrow(evidence, peer).await;
+                return self.request_snapshot(evidence, peer).await;
             }
-            _ if !evidence.is_enough() && !self.salvage => return Ok(Outcome::Stuck(own.entries)),
+            _ if !evidence.is_enough() && !self.salvage => {
+                return Ok(Outcome::Stuck(own_log.entries));
+            }
             _ => {}
         }
         if let Some((peer, _)) = applied(own_end.1.max(self.base.1) + FAR_AHEAD) {
-            return self.borrow(evidence, peer).await;
+            return self.request_snapshot(evidence, peer).await;
         }
         // Take the newest log that can be had, as an election among all who answered would.
         let (mut ends, mut stranded, mut gave_up) = (evidence.ends(), BTreeMap::new(), false);
@@ -113,18 +118,19 @@ impl Round {
                 break;
             };
             if let Some((peer, _)) = applied(index) {
-                return self.borrow(evidence, peer).await;
+                return self.request_snapshot(evidence, peer).await;
             }
             match evidence.loss(term, index) {
                 Loss::Drop => {}
-                _ if !self.salvage => return Ok(Outcome::Stuck(own.entries)),
+                _ if !self.salvage => return Ok(Outcome::Stuck(own_log.entries)),
                 _ => {
                     gave_up = true;
                     for mark in log.later {
                         let entry = self.obtain(evidence, mark).await?;
                         let kept = entry.filter(|e| e.is_intact() || evidence.was_written(mark));
-                        kept.into_iter()
-                            .for_each(|e| _ = stranded.entry(e.index).or_insert(e.payload));
+                        if let Some(entry) = kept {
+                            stranded.entry(entry.index).or_insert(entry.payload);
+                        }
                     }
                 }
             }
@@ -210,19 +216,19 @@ impl Round {
         Ok(Some(entry))
     }
 
-    async fn borrow(&self, evidence: &Evidence, from: u64) -> Result<Outcome, Silence> {
+    async fn request_snapshot(&self, evidence: &Evidence, from: u64) -> Result<Outcome, Silence> {
         let answer = self.fetcher.ask(from, Want::Snapshot).await.ok_or(Silence)?;
-        let [pinned, state] = <[Bytes; 2]>::try_from(answer.blobs).map_err(|_| Silence)?;
+        let [head, state] = <[Bytes; 2]>::try_from(answer.blobs).map_err(|_| Silence)?;
         let PinnedHead { index, index_term, ranges } =
-            decode(&pinned).filter(|pinned: &PinnedHead| pinned.index > self.base.1).ok_or(Silence)?;
+            decode(&head).filter(|head: &PinnedHead| head.index > self.base.1).ok_or(Silence)?;
         let (Chain::Known(marks) | Chain::Broken(_, marks)) =
             evidence.chain(self.base, (index_term, index))
         else {
             return Err(Silence);
         };
         let pool = self.pool.borrow();
-        let own = marks.iter().filter_map(|mark| pool.get(mark));
-        let spares = own.flat_map(|entry| batches(&entry.payload)).map(|(_, batch)| batch);
+        let pooled = marks.iter().filter_map(|mark| pool.get(mark));
+        let spares = pooled.flat_map(|entry| batches(&entry.payload)).map(|(_, batch)| batch);
         let offer = Offer { from, term: None, index, index_term, ranges, state };
         Ok(Outcome::Snapshot(offer, spares.filter(Batch::is_intact).collect()))
     }

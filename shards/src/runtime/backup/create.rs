@@ -1,4 +1,5 @@
-//! Brings a folder up to a cut of a running cluster, fetching only the batches that it lacks.
+//! Updates a backup folder to a snapshot of a running cluster, fetching only the batches that it
+//! lacks.
 
 use std::collections::VecDeque;
 use std::path::Path;
@@ -23,7 +24,7 @@ const READ_BYTES: usize = 1 << 20;
 const READ_RANGES: usize = 512;
 /// A batch on the edge of two shares is fetched twice, so they are not small.
 const SHARE_BYTES: u64 = 64 << 20;
-/// It gives up after this many cuts in a row that have ended before they brought anything.
+/// A backup gives up after this many snapshots in a row have ended before anything was fetched.
 const FRUITLESS_MAX: u32 = 5;
 const PAUSE: Duration = Duration::from_millis(400);
 
@@ -31,28 +32,28 @@ const PAUSE: Duration = Duration::from_millis(400);
 pub trait Source: Send {
     /// Why the cluster cannot be asked.
     type Error: Send;
-    /// Has a cut chosen. Returns its id and its image.
+    /// Asks the cluster to pin a snapshot. Returns its id and its encoded description.
     fn begin(&mut self) -> Result<(u64, Vec<u8>), Failed<Self::Error>>;
-    /// About so many bytes of batches, from the start of these ranges on.
+    /// Reads about `bytes` of batches, from the start of these ranges on.
     fn read(
         &mut self,
-        cut: u64,
+        snapshot_id: u64,
         shard: ShardId,
         ranges: &[Range],
         bytes: usize,
     ) -> Result<Bytes, Failed<Self::Error>>;
-    /// Lets the cluster forget a cut.
-    fn end(&mut self, cut: u64);
+    /// Releases a pinned snapshot.
+    fn end(&mut self, snapshot_id: u64);
 }
 
 /// Why a backup has stopped.
 #[derive(Debug)]
 pub enum Failed<E> {
-    /// The cluster has given the cut up, so another has to be chosen.
+    /// The cluster has released the snapshot, so another has to be pinned.
     SnapshotEnded,
-    /// It cannot read the first message that was asked for.
+    /// The cluster cannot read the first message that was asked for.
     Damaged,
-    /// It cannot be asked.
+    /// The request to the cluster failed.
     Source(E),
     /// Anything else.
     Backup(BackupError),
@@ -64,7 +65,8 @@ impl<E> From<BackupError> for Failed<E> {
     }
 }
 
-/// Copies from all the `sources` at once. Returns what the backup holds, and how many bytes were fetched.
+/// Copies from all the `sources` at once. Returns what the backup holds, and how many bytes were
+/// fetched.
 pub fn create<S: Source>(
     path: &Path,
     sources: &mut [S],
@@ -80,11 +82,11 @@ pub fn create<S: Source>(
     let mut fruitless = 0;
     loop {
         let before = fetched.load(Relaxed);
-        let copied = sources[0].begin().map_err(Stop::from).and_then(|(cut, snapshot)| {
+        let copied = sources[0].begin().map_err(Stop::from).and_then(|(snapshot_id, snapshot)| {
             let copied = adopt(&mut manifest, &snapshot, path).and_then(|states| {
                 let job = Job {
                     folder: &folder,
-                    cut,
+                    snapshot_id,
                     states,
                     numbers: &numbers,
                     fetched: &fetched,
@@ -92,13 +94,13 @@ pub fn create<S: Source>(
                 };
                 job.run(&mut manifest, sources)
             });
-            sources[0].end(cut);
+            sources[0].end(snapshot_id);
             copied
         });
         fruitless = if fetched.load(Relaxed) > before { 0 } else { fruitless + 1 };
         match copied {
             Ok(()) => break,
-            // A peer may have repaired it by the next cut, or an election ended.
+            // A peer may have repaired it by the next snapshot, or an election may have ended.
             Err(Stop::Unreadable(_) | Stop::Failed(Failed::SnapshotEnded))
                 if fruitless < FRUITLESS_MAX =>
             {
@@ -134,11 +136,12 @@ impl<E> From<BackupError> for Stop<E> {
     }
 }
 
-/// Moves the manifest on to a new cut, and keeps the parts that are still of use.
+/// Moves the manifest on to a new snapshot, and keeps the parts that are still of use.
 fn adopt<E>(manifest: &mut Manifest, snapshot: &[u8], path: &Path) -> Result<States, Stop<E>> {
     let newer =
         || BackupError("the broker runs a newer release than this; use that release".to_owned());
-    let (snapshot, old): (ClusterSnapshot, _) = (decode(snapshot).ok_or_else(newer)?, &manifest.snapshot);
+    let (snapshot, old): (ClusterSnapshot, _) =
+        (decode(snapshot).ok_or_else(newer)?, &manifest.snapshot);
     if !old.shards.is_empty() && old.cluster_id != snapshot.cluster_id {
         return Err(BackupError(format!(
             "{} holds a backup of another cluster; give this one a folder of its own",
@@ -151,7 +154,8 @@ fn adopt<E>(manifest: &mut Manifest, snapshot: &[u8], path: &Path) -> Result<Sta
         let Some((before, now)) = old.shards.get(at).zip(snapshot.shards.get(at)) else {
             return false;
         };
-        // After a salvage, or with an old copy of its data put back, sequences can stand for other messages.
+        // After a salvage, or with an old copy of its data put back, sequences can stand for other
+        // messages.
         let continues = before.index <= now.index
             && (before.term..before.term + SALVAGE_TERMS).contains(&now.term);
         continues && part.stretches.iter().any(|stretch| stretch.range.meets(&now.ranges))
@@ -160,10 +164,10 @@ fn adopt<E>(manifest: &mut Manifest, snapshot: &[u8], path: &Path) -> Result<Sta
     Ok(States::of(&manifest.snapshot)?)
 }
 
-/// The copying of one cut.
+/// The copying of one pinned snapshot.
 struct Job<'a> {
     folder: &'a Folder,
-    cut: u64,
+    snapshot_id: u64,
     states: States,
     numbers: &'a AtomicU64,
     fetched: &'a AtomicU64,
@@ -194,12 +198,15 @@ impl Job<'_> {
             );
         }
         let shares = &Mutex::new(shares);
-        let cursors: Vec<_> = std::thread::scope(|scope| {
-            let cursor = |source| scope.spawn(move || self.cursor(source, shares, total));
-            let running: Vec<_> = sources.iter_mut().map(cursor).collect();
-            running.into_iter().map(|cursor| cursor.join().expect("a lane does not panic")).collect()
+        let workers: Vec<_> = std::thread::scope(|scope| {
+            let worker = |source| scope.spawn(move || self.worker(source, shares, total));
+            let running: Vec<_> = sources.iter_mut().map(worker).collect();
+            running
+                .into_iter()
+                .map(|worker| worker.join().expect("a worker does not panic"))
+                .collect()
         });
-        let (written, outcomes): (Vec<_>, Vec<_>) = cursors.into_iter().unzip();
+        let (written, outcomes): (Vec<_>, Vec<_>) = workers.into_iter().unzip();
         parts.extend(written.into_iter().flatten());
         outcomes.into_iter().collect()
     }
@@ -216,24 +223,26 @@ impl Job<'_> {
             .iter()
             .filter(|part| usize::from(part.shard.0) == shard)
             .flat_map(|part| &part.stretches);
-        let ends = stretches.map(|own| (own, Range { first: own.range.last, ..own.range }));
-        let Some((own, end)) = ends
+        let ends = stretches
+            .map(|stretch| (stretch, Range { first: stretch.range.last, ..stretch.range }));
+        let Some((newest, end)) = ends
             .filter(|(_, end)| self.states.wanted(shard, *end) == Some(*end) && end.meets(ranges))
-            .max_by_key(|(own, _)| own.last_us)
+            .max_by_key(|(stretch, _)| stretch.last_us)
         else {
             return Ok(true);
         };
-        Ok(match source.read(self.cut, ShardId(shard as u16), &[end], 0) {
+        Ok(match source.read(self.snapshot_id, ShardId(shard as u16), &[end], 0) {
             Ok(records) => batches(&records)
                 .next()
-                .is_some_and(|(_, batch)| stretch_of(&batch).last_crc == own.last_crc),
+                .is_some_and(|(_, batch)| stretch_of(&batch).last_crc == newest.last_crc),
             Err(Failed::Damaged) => true,
             Err(failed) => return Err(failed.into()),
         })
     }
 
-    /// Takes shares until none is left. The parts that it returns are durable, even if it has failed.
-    fn cursor<S: Source>(
+    /// Takes shares until none is left. The parts that it returns are durable, even if it has
+    /// failed.
+    fn worker<S: Source>(
         &self,
         source: &mut S,
         shares: &Shares,
@@ -245,8 +254,8 @@ impl Job<'_> {
             && let Some((shard, ranges)) = next()
         {
             outcome = self.copy(source, shard, ranges.into(), |records, batches| {
-                let is_over = |own: &mut PartWriter| {
-                    usize::from(own.part.shard.0) != shard || own.part.bytes >= PART_BYTES
+                let is_over = |writer: &mut PartWriter| {
+                    usize::from(writer.part.shard.0) != shard || writer.part.bytes >= PART_BYTES
                 };
                 parts.extend(open.take_if(is_over).map(PartWriter::finish).transpose()?);
                 let mut writer = open.take().map_or_else(
@@ -280,23 +289,24 @@ impl Job<'_> {
             let Some(next) = self.states.wanted(shard, next) else { continue };
             ranges.push_front(next);
             let asked: Vec<_> = ranges.iter().take(READ_RANGES).copied().collect();
-            let records = match source.read(self.cut, ShardId(shard as u16), &asked, READ_BYTES) {
-                Err(Failed::Damaged) => Bytes::new(),
-                read => read?,
-            };
+            let records =
+                match source.read(self.snapshot_id, ShardId(shard as u16), &asked, READ_BYTES) {
+                    Err(Failed::Damaged) => Bytes::new(),
+                    read => read?,
+                };
             let mut sound = Vec::new();
             for (_, batch) in batches(&records) {
-                let is_next = |own: &Range| {
-                    own.stream == batch.header.stream
-                        && (batch.header.first..=batch.header.last()).contains(&own.first)
+                let is_next = |range: &Range| {
+                    range.stream == batch.header.stream
+                        && (batch.header.first..=batch.header.last()).contains(&range.first)
                 };
                 let Some(front) =
-                    ranges.front_mut().filter(|own| is_next(own) && batch.is_intact())
+                    ranges.front_mut().filter(|front| is_next(front) && batch.is_intact())
                 else {
                     break;
                 };
                 front.first = batch.header.last() + 1;
-                ranges.pop_front_if(|own| own.count() == 0);
+                ranges.pop_front_if(|front| front.count() == 0);
                 sound.push(batch);
             }
             if sound.is_empty() {

@@ -1,5 +1,5 @@
-//! The files of a backup. The manifest is replaced in one step, and only after the parts that it names
-//! are durable, so the folder always holds a whole backup or none.
+//! The files of a backup. The manifest is replaced in one step, and only after the parts that it
+//! names are durable, so the folder always holds a whole backup or none.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
@@ -31,7 +31,7 @@ fn number_of(name: &str) -> Option<u64> {
     name.strip_suffix(PART)?.parse().ok()
 }
 
-/// The names in a folder, but for the one that a new file system comes with.
+/// The names in a folder, except `lost+found`.
 pub fn names(path: &Path) -> Result<Vec<String>, BackupError> {
     let name =
         |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
@@ -41,12 +41,12 @@ pub fn names(path: &Path) -> Result<Vec<String>, BackupError> {
 }
 
 impl Folder {
-    /// To read.
+    /// Opens a folder for reading.
     pub fn open(path: &Path) -> Result<Self, BackupError> {
         Self::locked(path, File::try_lock_shared)
     }
 
-    /// To write. It is made if it is missing.
+    /// Opens a folder for writing, and creates it if it is missing.
     pub fn create(path: &Path) -> Result<Self, BackupError> {
         crate::runtime::data_dir::create_durably(path).map_err(failed("create", path))?;
         let (folder, names) = (Self::locked(path, File::try_lock)?, names(path)?);
@@ -97,7 +97,7 @@ impl Folder {
         Err(BackupError(format!("{} {problem}", path.display())))
     }
 
-    /// The manifest, once it is known to name a part for every message of its cut.
+    /// The manifest, once it is known to name a part for every message of its snapshot.
     pub fn whole_manifest(&self) -> Result<Manifest, BackupError> {
         let path = self.path.join(MANIFEST);
         let missing = || {
@@ -144,7 +144,7 @@ impl Folder {
         let sound: Vec<_> =
             batches(&bytes).map(|(_, batch)| batch).take_while(Batch::is_intact).collect();
         let mut found = Part { number: part.number, shard: part.shard, ..Part::default() };
-        sound.iter().for_each(|batch| note(&mut found, batch));
+        sound.iter().for_each(|batch| record_batch(&mut found, batch));
         match bytes.len() as u64 {
             length if length < part.bytes => {
                 Err(fault(format!("cut short, to {length} of {} bytes", part.bytes)))
@@ -186,7 +186,7 @@ impl Folder {
         let kept: std::collections::BTreeSet<_> = kept.iter().map(|part| part.number).collect();
         for name in names(&self.path)?
             .iter()
-            .filter(|name| number_of(name).is_some_and(|own| !kept.contains(&own)))
+            .filter(|name| number_of(name).is_some_and(|number| !kept.contains(&number)))
         {
             let path = self.path.join(name);
             fs::remove_file(&path).map_err(failed("remove", &path))?;
@@ -197,8 +197,8 @@ impl Folder {
 
 /// What these parts have of a shard.
 pub fn held(parts: &[Part], shard: usize) -> impl Iterator<Item = Range> {
-    let own = parts.iter().filter(move |part| usize::from(part.shard.0) == shard);
-    own.flat_map(|part| &part.stretches).map(|stretch| stretch.range)
+    let of_shard = parts.iter().filter(move |part| usize::from(part.shard.0) == shard);
+    of_shard.flat_map(|part| &part.stretches).map(|stretch| stretch.range)
 }
 
 pub fn stretch_of(batch: &Batch) -> Stretch {
@@ -207,7 +207,7 @@ pub fn stretch_of(batch: &Batch) -> Stretch {
     Stretch { range, last_us: header.appended_us, last_crc: crc32fast::hash(batch.head()) }
 }
 
-fn note(part: &mut Part, batch: &Batch) {
+fn record_batch(part: &mut Part, batch: &Batch) {
     let mut new = stretch_of(batch);
     let follows = |old: &mut Stretch| {
         (old.range.stream, old.range.last + 1) == (new.range.stream, new.range.first)
@@ -226,7 +226,7 @@ pub struct PartWriter {
 impl PartWriter {
     /// Appends `records`, which are these batches.
     pub fn append(&mut self, records: &[u8], batches: &[Batch]) -> Result<(), BackupError> {
-        batches.iter().for_each(|batch| note(&mut self.part, batch));
+        batches.iter().for_each(|batch| record_batch(&mut self.part, batch));
         self.file.write_all(records).map_err(failed("write", &self.path))
     }
 

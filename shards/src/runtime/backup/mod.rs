@@ -20,13 +20,13 @@ use crate::stored::backup::{ClusterSnapshot, Manifest};
 #[error("{0}")]
 pub struct BackupError(pub String);
 
-/// Hears of each step: how many bytes are done, and of about how many.
+/// A progress callback: how many bytes are done, and of about how many.
 pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 
 /// What a backup holds.
 #[derive(Clone, Copy, Debug)]
 pub struct Summary {
-    /// The time of its cut.
+    /// The time of its snapshot.
     pub unix_ms: u64,
     /// Its messages, scheduled ones too, and the sequences that compaction has emptied.
     pub messages: u64,
@@ -36,12 +36,17 @@ pub struct Summary {
 
 impl Summary {
     fn of(Manifest { snapshot, parts }: &Manifest) -> Self {
-        let messages = snapshot.shards.iter().flat_map(|shard| &shard.ranges).map(Range::count).sum();
-        Self { unix_ms: snapshot.unix_ms, messages, bytes: parts.iter().map(|part| part.bytes).sum() }
+        let messages =
+            snapshot.shards.iter().flat_map(|shard| &shard.ranges).map(Range::count).sum();
+        Self {
+            unix_ms: snapshot.unix_ms,
+            messages,
+            bytes: parts.iter().map(|part| part.bytes).sum(),
+        }
     }
 }
 
-/// The states that an image holds.
+/// The decoded catalog and shard states of a snapshot.
 struct States {
     catalog: Catalog,
     shards: Vec<ShardState>,
@@ -73,7 +78,7 @@ impl States {
             .catalog
             .topics
             .get(&self.shards[shard].topic_of(id))
-            .map_or("", |own| &own.route.name);
+            .map_or("", |topic| &topic.route.name);
         match id.is_bucket() {
             true => format!("scheduled messages of topic {topic}"),
             false => {

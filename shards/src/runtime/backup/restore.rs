@@ -8,16 +8,17 @@ use mortarmq_storage::{Log, OnDamage, Options};
 
 use super::folder::{Folder, names, stretch_of};
 use super::{BackupError, Progress, Summary};
-use crate::new_cluster::restore_log;
 use crate::model::ShardId;
 use crate::model::bootstrap::{Identity, Phase};
+use crate::new_cluster::restore_log;
 use crate::runtime::data_dir::RESTORING;
 use crate::runtime::{DataDir, GroupName, NodeError, Superblock, host, random};
 use crate::state::ShardState;
 use crate::state::catalog::Catalog;
 use crate::stored::backup::Manifest;
 
-/// The size of the packs, and of a log's first segment. The node's own size applies from the second.
+/// The size of the packs, and of a log's first segment. The node's own size applies from the
+/// second.
 const PACK_BYTES: u64 = 16 << 20;
 const SEGMENT_BYTES: u64 = 256 << 10;
 
@@ -105,7 +106,9 @@ async fn write(
     }
     let log = open(GroupName::Catalog).await?;
     restore_log::<Catalog>(&log, &snapshot.catalog, log.no_packs()).await?;
-    let phase =
-        Phase::Bootstrapped(Identity { cluster_id: random(), shards: snapshot.shards.len() as u16 });
+    let phase = Phase::Bootstrapped(Identity {
+        cluster_id: random(),
+        shards: snapshot.shards.len() as u16,
+    });
     Ok(target.set_superblock(&Superblock::new(1, vec![1], phase))?)
 }

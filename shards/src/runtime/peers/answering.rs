@@ -27,9 +27,9 @@ pub fn listen(core: &Core) {
             let (socket, callers, core) = (listener.accept().await, callers.clone(), core.clone());
             // The peers' own calls can all come at once, and have their share of descriptors.
             let (settings, shards) = (&core.0.shared.settings, core.shard_count());
-            let own =
+            let peer_calls =
                 settings.members.get().nodes.len().saturating_sub(1) * (usize::from(shards) + 1);
-            if callers.get() < own + settings.descriptors.per_listener(shards) {
+            if callers.get() < peer_calls + settings.descriptors.per_listener(shards) {
                 callers.update(|count| count + 1);
                 let route = async move {
                     route(&core, socket).await;

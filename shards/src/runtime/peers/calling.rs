@@ -72,11 +72,13 @@ async fn call_with(
 fn duplicate(core: &Core, witness: &Contact) -> NodeError {
     let Settings { node_id, members, .. } = &core.0.shared.settings;
     let address =
-        members.get().nodes.get(node_id).and_then(|own| own.peer.clone()).unwrap_or_default();
-    let own =
-        cluster(core).listener.local_addr().map_or_else(|_| address.clone(), |own| own.to_string());
+        members.get().nodes.get(node_id).and_then(|node| node.peer.clone()).unwrap_or_default();
+    let listening = cluster(core)
+        .listener
+        .local_addr()
+        .map_or_else(|_| address.clone(), |bound| bound.to_string());
     NodeError::Mismatch(format!(
-        "duplicate node_id: this process listens on {own}, and {} reaches another as node \
+        "duplicate node_id: this process listens on {listening}, and {} reaches another as node \
          {node_id}, which `peers` puts at {address}; stop one of the two, or correct node_id",
         witness.address()
     ))
@@ -85,14 +87,14 @@ fn duplicate(core: &Core, witness: &Contact) -> NodeError {
 /// The other members, and then the addresses in `join`.
 fn everyone(core: &Core) -> Vec<Arc<Contact>> {
     let shared = &core.0.shared;
-    let own = shared
+    let own_address = shared
         .settings
         .members
         .get()
         .nodes
         .get(&shared.settings.node_id)
-        .and_then(|own| own.peer.clone());
-    let seeds = shared.settings.join().iter().filter(|seed| Some(*seed) != own.as_ref());
+        .and_then(|node| node.peer.clone());
+    let seeds = shared.settings.join().iter().filter(|seed| Some(*seed) != own_address.as_ref());
     shared
         .contacts
         .all()
@@ -111,8 +113,8 @@ pub async fn inquire(core: &Core) -> Vec<Option<Hello>> {
     ask(core, &everyone(core)).await
 }
 
-/// Calls those who would not call this node, for as long as it runs. That is how it hears that it has been
-/// removed, and how a member that has been away hears of new ones.
+/// Calls those who would not call this node, for as long as it runs. That is how it hears that it
+/// has been removed, and how a member that has been away hears of new ones.
 pub async fn keep_in_touch(core: Core) {
     // This tells the lower nodes to call at once, and shows whether the node id is taken.
     inquire(&core).await;
@@ -136,7 +138,9 @@ pub async fn probe(core: &Core, node_id: u64, address: String) -> Result<(), Req
         Ok(Greeted { theirs, .. }) if theirs.from != node_id => {
             Err(RequestError::OtherNode(theirs.from))
         }
-        Ok(Greeted { theirs, .. }) if theirs.phase != Phase::Blank => Err(RequestError::ForeignData),
+        Ok(Greeted { theirs, .. }) if theirs.phase != Phase::Blank => {
+            Err(RequestError::ForeignData)
+        }
         Ok(_) => Ok(()),
         Err(Refused::Cluster(_) | Refused::Removed(_)) => Err(RequestError::ForeignData),
         // A proxy takes a call for a node that is not there, and then hangs up.
@@ -162,12 +166,12 @@ pub fn dial_all(core: &Core, subject: Subject) {
         let calls = |peer: &u64| {
             is_needed(*peer) && (peer > node_id || matches!(subject, Subject::Message(_)))
         };
-        let peers = contacts.iter().map(|own| own.node_id).filter(calls);
+        let peers = contacts.iter().map(|contact| contact.node_id).filter(calls);
         new.extend(peers.filter(|peer| dialled.insert(*peer)).map(|peer| (peer, subject)));
     }
-    new.into_iter().for_each(|(peer, subject)| {
-        _ = glommio::spawn_local(dial(core.clone(), peer, subject)).detach()
-    });
+    for (peer, subject) in new {
+        glommio::spawn_local(dial(core.clone(), peer, subject)).detach();
+    }
 }
 
 async fn dial(core: Core, peer: u64, subject: Subject) {

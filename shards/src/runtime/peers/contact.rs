@@ -38,7 +38,8 @@ impl Contacts {
         self.lock().values().cloned().collect()
     }
 
-    /// A link outlives a change of its peer's address, and ends with the first frame after its removal.
+    /// A link outlives a change of its peer's address, and ends with the first frame after its
+    /// removal.
     pub fn follow(&self, members: &Members, own_id: u64) {
         let mut all = self.lock();
         all.extract_if(.., |id, _| !members.nodes.contains_key(id))
@@ -104,12 +105,12 @@ impl Contact {
     pub async fn connect(&self) -> io::Result<TcpStream> {
         let mut addresses = self.resolve().await.map_err(io::Error::other)?;
         let failed = self.reach().failed.clone();
-        addresses.sort_by_key(|address| failed.iter().position(|own| own == address));
+        addresses.sort_by_key(|address| failed.iter().position(|other| other == address));
         self.reach().failed.retain(|address| addresses.contains(address));
         let mut causes = Vec::new();
         for address in addresses {
             let connected = TcpStream::connect_timeout(address, CONNECT).await;
-            self.reach().failed.retain(|own| *own != address);
+            self.reach().failed.retain(|other| *other != address);
             match connected {
                 Ok(socket) => return Ok(socket),
                 Err(error) => causes.push(format!("{address}: {}", io::Error::from(error).kind())),
@@ -151,8 +152,9 @@ impl Contact {
             return Ok(vec![address]);
         }
         let mut last = self.lookup.lock().await;
-        if let Some((.., lookup)) =
-            last.as_ref().filter(|(own, at, _)| *own == name && at.elapsed() < LOOKUP)
+        if let Some((.., lookup)) = last
+            .as_ref()
+            .filter(|(cached_name, at, _)| *cached_name == name && at.elapsed() < LOOKUP)
         {
             return lookup.clone();
         }

@@ -27,8 +27,8 @@ use crate::stored::{decode, encode};
 const MAGIC: &[u8; 8] = b"MORTPEER";
 const FORMAT: u16 = crate::FORMAT as u16;
 const CATALOG: u16 = 0xFFFF;
-/// Added to the number of the executor whose mail a link carries.
-const MESSAGE: u16 = 0x8000;
+/// Added to the number of the executor whose RPC messages a link carries.
+const RPC: u16 = 0x8000;
 const HELLO_MAX_BYTES: usize = 1 << 20;
 /// A call that only asks for the other node's phase.
 const INQUIRY: u16 = 0xFFFE;
@@ -71,7 +71,7 @@ pub(super) fn preamble(group: Option<Subject>) -> Preamble {
         None => INQUIRY,
         Some(Subject::Group(GroupName::Catalog)) => CATALOG,
         Some(Subject::Group(GroupName::Shard(shard))) => shard.0,
-        Some(Subject::Message(core)) => MESSAGE + core,
+        Some(Subject::Message(core)) => RPC + core,
     };
     let mut preamble = [0; 12];
     preamble[..8].copy_from_slice(MAGIC);
@@ -86,7 +86,7 @@ pub(super) fn parse_preamble(preamble: &Preamble) -> Result<Option<Subject>, Ref
         (true, format, _) if format < FORMAT => Err(Refused::Older(format)),
         (true, _, INQUIRY) => Ok(None),
         (true, _, CATALOG) => Ok(Some(Subject::Group(GroupName::Catalog))),
-        (true, _, number @ MESSAGE..) => Ok(Some(Subject::Message(number - MESSAGE))),
+        (true, _, number @ RPC..) => Ok(Some(Subject::Message(number - RPC))),
         (true, _, shard) if shard < crate::model::MAX_SHARDS => {
             Ok(Some(Subject::Group(GroupName::Shard(ShardId(shard)))))
         }
@@ -97,7 +97,7 @@ pub(super) fn parse_preamble(preamble: &Preamble) -> Result<Option<Subject>, Ref
 /// One side of a handshake.
 pub(super) struct Handshake<'a> {
     pub preamble: Preamble,
-    pub own: Hello,
+    pub ours: Hello,
     /// Sees the hello of anyone who knows the secret, even if that is then refused.
     pub learn: Box<dyn Fn(&Hello) + 'a>,
 }
@@ -110,7 +110,7 @@ impl Handshake<'_> {
         let secrets = std::slice::from_ref(secret);
         let (theirs, ..) = self.verify(stream, secrets, b"answerer", own_nonce).await?;
         (self.learn)(&theirs);
-        self.check(&theirs, self.own.to == 0 || theirs.from == self.own.to)?;
+        self.check(&theirs, self.ours.to == 0 || theirs.from == self.ours.to)?;
         Ok(theirs)
     }
 
@@ -129,15 +129,15 @@ impl Handshake<'_> {
             Ok((theirs, their_nonce, secret)) => {
                 let checked = self.check(
                     &theirs,
-                    [0, self.own.from].contains(&theirs.to) && theirs.from != self.own.from,
+                    [0, self.ours.from].contains(&theirs.to) && theirs.from != self.ours.from,
                 );
-                self.own.process.sees_duplicate = checked.is_ok() && is_duplicate(&theirs).await;
+                self.ours.process.sees_duplicate = checked.is_ok() && is_duplicate(&theirs).await;
                 let proven =
                     self.prove(stream, &secret, b"answerer", [challenge, their_nonce]).await;
                 // Only now, since what it learns may end this process.
                 (self.learn)(&theirs);
                 proven?;
-                if self.own.process.sees_duplicate {
+                if self.ours.process.sees_duplicate {
                     return Err(Refused::Duplicate);
                 }
                 checked.map(|()| (theirs, secret))
@@ -168,7 +168,7 @@ impl Handshake<'_> {
         part: &[u8],
         nonces: [[u8; 16]; 2],
     ) -> io::Result<()> {
-        let hello = encode(&self.own);
+        let hello = encode(&self.ours);
         let proof = self.mac(secret, part, nonces, &hello).finalize().into_bytes();
         let length = (hello.len() as u32).to_le_bytes();
         stream.write_all(&[&nonces[0][..], &length, &hello, &proof].concat()).await?;
@@ -186,7 +186,7 @@ impl Handshake<'_> {
         stream.read_exact(&mut their_nonce).await?;
         stream.read_exact(&mut length).await?;
         let length = Some(u32::from_le_bytes(length) as usize)
-            .filter(|own| *own <= HELLO_MAX_BYTES)
+            .filter(|length| *length <= HELLO_MAX_BYTES)
             .ok_or(Refused::NotAPeer)?;
         let mut rest = vec![0; length + 32];
         stream.read_exact(&mut rest).await?;
@@ -200,15 +200,15 @@ impl Handshake<'_> {
     }
 
     fn check(&self, theirs: &Hello, is_expected: bool) -> Result<(), Refused> {
-        let (own, is_inquiry) = (&self.own, matches!(parse_preamble(&self.preamble), Ok(None)));
-        let lists = [own, theirs].into_iter().filter_map(|hello| hello.lineage.members.as_ref());
+        let (ours, is_inquiry) = (&self.ours, matches!(parse_preamble(&self.preamble), Ok(None)));
+        let lists = [ours, theirs].into_iter().filter_map(|hello| hello.lineage.members.as_ref());
         let members = lists.max_by_key(|members| members.revision);
-        match (own.phase, theirs.phase, members) {
+        match (ours.phase, theirs.phase, members) {
             (Phase::Bootstrapped(a), Phase::Bootstrapped(b), _) if a.cluster_id != b.cluster_id => {
                 Err(Refused::Cluster(b.cluster_id))
             }
             // A call to an address in `join` is from a node that has no list to compare.
-            (.., None) if theirs.voters != own.voters && (own.to, theirs.to) != (0, 0) => {
+            (.., None) if theirs.voters != ours.voters && (ours.to, theirs.to) != (0, 0) => {
                 Err(Refused::Voters(theirs.voters.clone()))
             }
             _ if !is_expected => Err(Refused::Node(theirs.from, theirs.to)),

@@ -16,8 +16,9 @@ use crate::stored::peer::{BadFrame, MAX_FRAME_BYTES, Packet};
 /// Past either of these, packets for a slow peer are dropped, and Raft sends them again.
 const QUEUED_MAX_BYTES: usize = 48 << 20;
 const QUEUED_MAX: usize = 4096;
-/// Mail cannot be dropped, so past this its link ends, which refuses all that it carried.
-const MESSAGE_MAX_BYTES: usize = 256 << 20;
+/// RPC messages cannot be dropped, so past this their link is closed, which fails every request in
+/// flight on it.
+const RPC_MAX_BYTES: usize = 256 << 20;
 /// A smaller blob is copied, to share a write with its neighbours.
 const COPY_BYTES: usize = 32 << 10;
 /// How often to say that a long frame is still arriving.
@@ -25,7 +26,7 @@ const PROGRESS: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub struct Link {
-    is_for_message: bool,
+    is_rpc: bool,
     queue: Inbox<Packet>,
     queued_bytes: Cell<usize>,
     /// Whether a packet was dropped, and those before it are still on their way.
@@ -36,13 +37,12 @@ pub struct Link {
 impl Link {
     /// Queues a packet, if there is room.
     pub fn send(&self, packet: Packet) -> bool {
-        if self.is_for_message && (self.overflowed.get() || self.queued_bytes.get() >= MESSAGE_MAX_BYTES)
-        {
+        if self.is_rpc && (self.overflowed.get() || self.queued_bytes.get() >= RPC_MAX_BYTES) {
             self.overflowed.set(true);
             self.end();
             return false;
         }
-        let is_full = !self.is_for_message
+        let is_full = !self.is_rpc
             && (self.queued_bytes.get() >= QUEUED_MAX_BYTES || self.queue.len() >= QUEUED_MAX);
         // After a drop Raft starts again from what is confirmed, which would queue all of it twice.
         self.overflowed.set(is_full || (self.overflowed.get() && self.queued_bytes.get() > 0));
@@ -122,12 +122,12 @@ async fn read(
 /// Makes `stream` the link to `peer`, until it breaks, is replaced, or is no longer allowed.
 pub(super) async fn run(
     links: &Links,
-    (peer, is_for_message): (u64, bool),
+    (peer, is_rpc): (u64, bool),
     release: Release,
     stream: Stream,
     is_allowed: impl Fn() -> bool,
 ) -> io::Result<()> {
-    let link = Rc::new(Link { is_for_message, ..Link::default() });
+    let link = Rc::new(Link { is_rpc, ..Link::default() });
     if let Some(old) = links.open.borrow_mut().insert(peer, link.clone()) {
         old.end();
     }

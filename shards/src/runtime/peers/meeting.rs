@@ -1,4 +1,5 @@
-//! What a node learns of its own standing from any peer that knows the secret.
+//! Acts on an authenticated peer's hello: a newer member list, or another cluster that claims or
+//! replaces this node.
 
 use crate::messages::internal::{ControllerMessage, Envelope};
 use crate::model::bootstrap::Phase;
@@ -9,20 +10,25 @@ use crate::stored::superblock::Fate;
 
 pub(super) fn learn(core: &Core, theirs: &Hello) {
     let (shared, superblock) = (&core.0.shared, core.0.shared.superblock());
-    let (Phase::Bootstrapped(own), Phase::Bootstrapped(other)) = (superblock.phase, theirs.phase) else {
+    let (Phase::Bootstrapped(ours), Phase::Bootstrapped(other)) = (superblock.phase, theirs.phase)
+    else {
         return;
     };
     let (by, members) = (other.cluster_id, theirs.lineage.members.as_ref());
-    if own.cluster_id == by {
-        return members.into_iter().for_each(|members| core.learn_members(members));
+    if ours.cluster_id == by {
+        if let Some(members) = members {
+            core.learn_members(members);
+        }
+        return;
     }
     let record = |fate| shared.change_superblock(|superblock| superblock.fate = Some(fate));
-    // Only a call that is meant for this node claims it, and not one from the cluster that it was forced out of.
+    // Only a call that is meant for this node claims it, and not one from the cluster that it was
+    // forced out of.
     let is_claimed = theirs.to == superblock.node_id
         && members.is_some_and(|members| members.nodes.contains_key(&superblock.node_id))
         && superblock.member_count() == 1
         && !superblock.lineage.former_clusters.contains(&by);
-    if theirs.lineage.former_clusters.contains(&own.cluster_id) {
+    if theirs.lineage.former_clusters.contains(&ours.cluster_id) {
         shared.end(record(Fate::Superseded(by)).and(Err(superseded(by))));
     } else if is_claimed && !shared.settings.join().is_empty() {
         shared.end(Err(NodeError::Mismatch(format!(
@@ -35,7 +41,7 @@ pub(super) fn learn(core: &Core, theirs: &Hello) {
     }
 }
 
-/// Has a node that formed alone refuse publishes. Its consumers can still take what it has.
+/// Makes a node that bootstrapped alone refuse publishes. Its consumers can still take what it has.
 pub fn stop_writes(core: &Core, by: u64) {
     tracing::error!(
         "another cluster, {by:016x}, has this node as a member, so it takes no more writes. Consume what it \

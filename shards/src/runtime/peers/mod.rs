@@ -1,5 +1,5 @@
 //! The connections between nodes. Each Raft group has its own link to each peer, and the lower node
-//! of a pair calls the higher. In a spread cluster, each executor also calls every peer for its mail.
+//! of a pair calls the higher. In a spread cluster, each executor also calls every peer for RPC.
 
 mod answering;
 mod calling;
@@ -25,7 +25,7 @@ pub use self::link::Link;
 pub use self::meeting::stop_writes;
 pub use self::secrets::{Secret, Secrets};
 use super::driver_task::Links;
-use super::{Cluster, Core, GroupName, Settings, Superblock, Stream};
+use super::{Cluster, Core, GroupName, Settings, Stream, Superblock};
 use crate::model::Members;
 use crate::model::bootstrap::Phase;
 use crate::runtime::sleep;
@@ -37,7 +37,7 @@ const HANDSHAKE: Duration = Duration::from_secs(3);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Subject {
     Group(GroupName),
-    /// The mail of the caller's executor with this number.
+    /// The RPC messages of the caller's executor with this number.
     Message(u16),
 }
 
@@ -76,15 +76,18 @@ fn cluster(core: &Core) -> &Cluster {
 /// `to` is the node that is called, if that is known, and 0 from an answerer.
 fn handshake(core: &Core, preamble: Preamble, to: u64) -> Handshake<'_> {
     let shared = &core.0.shared;
-    let (superblock, process) = (shared.superblock(), Process { id: shared.process, sees_duplicate: false });
-    // A list says that its cluster runs. A founder that took one too early would forget the identity
-    // that it has recorded, and could then only rejoin. If two do, nobody can be elected.
+    let (superblock, process) =
+        (shared.superblock(), Process { id: shared.process, sees_duplicate: false });
+    // Sending a member list implies that the cluster is running. A bootstrapping node that adopted
+    // one too early would forget the identity that it has recorded, and could then only rejoin. If
+    // two do, nobody can be elected.
     let is_formed = matches!(superblock.phase, Phase::Bootstrapped(_));
     let members = is_formed.then(|| shared.settings.members.of(&superblock));
     let Superblock { node_id, voters, phase, lineage, .. } = superblock;
     let lineage = Lineage { members, ..lineage };
-    let own = Hello { from: node_id, to, voters, phase, release: Release::own(), process, lineage };
-    Handshake { preamble, own, learn: Box::new(|theirs| meeting::learn(core, theirs)) }
+    let ours =
+        Hello { from: node_id, to, voters, phase, release: Release::own(), process, lineage };
+    Handshake { preamble, ours, learn: Box::new(|theirs| meeting::learn(core, theirs)) }
 }
 
 async fn within<T>(
