@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::cluster::Cluster;
 use crate::model::placement::{self, Conditions, Site};
-use crate::model::{GroupName, MemberPhase, Members, ReplicaAssignment, ReplicaAssignments, ShardId};
+use crate::model::{
+    GroupName, MemberPhase, Members, ReplicaAssignment, ReplicaAssignments, ShardId,
+};
 
 /// How many replicas a node copies at once.
 const ARRIVALS_MAX: usize = 4;
 
-/// What was left to do when the list had some revision.
+/// The work that was left at one revision of the member list.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Outlook {
     pub revision: u64,
@@ -20,7 +22,7 @@ pub struct Outlook {
 
 #[derive(Default)]
 pub struct Balancer {
-    /// It stands for as long as what it was made for does, so that moves are seen through.
+    /// Kept until the sites or the number of replicas or shards change, so that moves get finished.
     plan: Option<Plan>,
     pub outlook: Outlook,
 }
@@ -35,37 +37,52 @@ struct Plan {
 
 /// The nodes that may hold replicas.
 fn sites(cluster: &Cluster<'_>, members: &Members, assignments: &ReplicaAssignments) -> Vec<Site> {
-    // Mostly a move can wait for a node that is down. Not so if the operator waits for it.
-    let is_urgent = members.nodes.values().any(|own| own.phase == MemberPhase::Leaving);
-    let eligible = members.nodes.iter().filter(|(id, own)| match own.phase {
-        MemberPhase::Joining => assignments.all().any(|assignment| assignment.phases.contains_key(id)),
+    // A move can usually wait for a node that is down, but not while the operator waits for a
+    // member to leave.
+    let is_urgent = members.nodes.values().any(|member| member.phase == MemberPhase::Leaving);
+    let eligible = members.nodes.iter().filter(|(id, member)| match member.phase {
+        MemberPhase::Joining => {
+            assignments.all().any(|assignment| assignment.phases.contains_key(id))
+        }
         phase => phase == MemberPhase::Active,
     });
     let is_up = |id| !is_urgent || cluster.is_up(id);
     eligible
-        .map(|(&node_id, own)| Site { node_id, zone: own.zone.clone(), is_up: is_up(node_id) })
+        .map(|(&node_id, member)| Site {
+            node_id,
+            zone: member.zone.clone(),
+            is_up: is_up(node_id),
+        })
         .collect()
 }
 
-fn targets(sites: &[Site], assignments: &[ReplicaAssignment], replicas: usize) -> Vec<BTreeSet<u64>> {
+fn targets(
+    sites: &[Site],
+    assignments: &[ReplicaAssignment],
+    replicas: usize,
+) -> Vec<BTreeSet<u64>> {
     placement::after(assignments, &placement::moves(sites, assignments, replicas))
 }
 
 impl Plan {
     fn new(sites: Vec<Site>, replicas: usize, assignments: &ReplicaAssignments) -> Self {
-        let catalog = targets(&sites, std::slice::from_ref(&assignments.catalog), replicas).remove(0);
+        let catalog =
+            targets(&sites, std::slice::from_ref(&assignments.catalog), replicas).remove(0);
         let shards = targets(&sites, &assignments.shards, replicas);
-        let before: Vec<_> = assignments.shards.iter().map(|own| own.leader).collect();
+        let before: Vec<_> =
+            assignments.shards.iter().map(|assignment| assignment.leader).collect();
         Self { leaders: placement::leaders(&shards, &before), sites, replicas, catalog, shards }
     }
 }
 
 impl Balancer {
-    /// The next list, if anything is ready to change.
+    /// The next member list, if anything is ready to change.
     pub fn next(&mut self, cluster: &Cluster<'_>) -> Option<Members> {
         let members = cluster.members();
-        if members.revision > cluster.log.catalog().members.as_ref().map_or(0, |own| own.revision) {
-            // A salvage has lost it.
+        if members.revision
+            > cluster.log.catalog().members.as_ref().map_or(0, |stored| stored.revision)
+        {
+            // A salvage has lost the catalog's newest member list, so write it again.
             return Some(members.clone());
         }
         add_shards(cluster, members).or_else(|| match &members.assignments {
@@ -82,33 +99,44 @@ impl Balancer {
     ) -> Option<Members> {
         let sites = sites(cluster, members, before);
         let replicas = members.scale.replicas_among(sites.len());
-        self.plan.take_if(|own| {
-            (&own.sites, own.replicas, own.shards.len()) != (&sites, replicas, before.shards.len())
+        self.plan.take_if(|plan| {
+            (&plan.sites, plan.replicas, plan.shards.len())
+                != (&sites, replicas, before.shards.len())
         });
         let plan = self.plan.get_or_insert_with(|| Plan::new(sites, replicas, before));
 
         let (mut assignments, mut arrivals, mut moves) =
             (before.clone(), BTreeMap::<u64, usize>::new(), 0);
         let cramped = std::cell::Cell::new(None);
-        for id in before.shards.iter().flat_map(|own| own.in_phase(MemberPhase::Joining)) {
+        for id in
+            before.shards.iter().flat_map(|assignment| assignment.in_phase(MemberPhase::Joining))
+        {
             *arrivals.entry(id).or_default() += 1;
         }
         let shards = (0..)
             .map(|id| GroupName::Shard(ShardId(id)))
             .zip(assignments.shards.iter_mut().zip(&plan.shards));
         for (group, (assignment, target)) in
-            [(GroupName::Catalog, (&mut assignments.catalog, &plan.catalog))].into_iter().chain(shards)
+            [(GroupName::Catalog, (&mut assignments.catalog, &plan.catalog))]
+                .into_iter()
+                .chain(shards)
         {
-            let group_status = cluster.group_status(group).filter(|own| own.configuration.revision >= assignment.revision);
-            let is_there = group_status.as_ref().is_some_and(|own| own.configuration.voters == *target)
-                && assignment.phases.keys().eq(target)
-                && assignment.retired.is_empty();
+            let group_status = cluster
+                .group_status(group)
+                .filter(|status| status.configuration.revision >= assignment.revision);
+            let is_on_target =
+                group_status.as_ref().is_some_and(|status| status.configuration.voters == *target)
+                    && assignment.phases.keys().eq(target)
+                    && assignment.retired.is_empty();
             let missing =
                 target.iter().filter(|id| assignment.phases.get(id) != Some(&MemberPhase::Active));
-            moves += missing.count().max((!is_there).into());
+            moves += missing.count().max((!is_on_target).into());
             let Some(group_status) = &group_status else { continue };
             let repairs = |id: &u64| {
-                cluster.leader_table.heartbeat(*id).is_some_and(|own| own.repairing.contains(&group))
+                cluster
+                    .leader_table
+                    .heartbeat(*id)
+                    .is_some_and(|heartbeat| heartbeat.repairing.contains(&group))
             };
             let bytes = match group {
                 GroupName::Shard(id) => cluster
@@ -116,7 +144,7 @@ impl Balancer {
                     .statuses()
                     .nth(id.0.into())
                     .flatten()
-                    .map_or(0, |own| own.held_bytes),
+                    .map_or(0, |status| status.held_bytes),
                 GroupName::Catalog => 0,
             };
             let holders: Vec<_> = assignment.phases.keys().copied().collect();
@@ -130,8 +158,8 @@ impl Balancer {
                     cluster.is_up(id) && holders.iter().any(|other| *other != id && repairs(other))
                 },
                 has_room: &|id| {
-                    let count = arrivals.get(&id).map_or(1, |own| own + 1);
-                    // Those that are on their way are taken to be of the same size.
+                    let count = arrivals.get(&id).map_or(1, |arriving| arriving + 1);
+                    // Assumes that the replicas already moving to the node are of the same size.
                     let fits = cluster.disk.has_room(id, bytes * count as u64);
                     if !fits {
                         cramped.set(Some(id));
@@ -139,9 +167,11 @@ impl Balancer {
                     cluster.is_up(id) && count <= ARRIVALS_MAX && fits
                 },
             });
-            arrival.into_iter().for_each(|id| *arrivals.entry(id).or_default() += 1);
+            if let Some(id) = arrival {
+                *arrivals.entry(id).or_default() += 1;
+            }
         }
-        // A voter of the catalog goes on as its learner.
+        // A former voter of the catalog stays on as a learner, so it is never retired.
         assignments.catalog.retired.clear();
         assignments
             .shards
@@ -150,17 +180,23 @@ impl Balancer {
             .for_each(|(assignment, leader)| assignment.prefer(*leader));
 
         let mut next = members.clone();
-        let in_sync =
-            cluster.group_status(GroupName::Catalog).map(|own| own.in_sync).unwrap_or_default();
+        let in_sync = cluster
+            .group_status(GroupName::Catalog)
+            .map(|status| status.in_sync)
+            .unwrap_or_default();
         for (&id, member) in &members.nodes {
             match member.phase {
                 MemberPhase::Joining
-                    if in_sync.contains(&id) && cluster.leader_table.is_ready(id, GroupName::Catalog) =>
+                    if in_sync.contains(&id)
+                        && cluster.leader_table.is_ready(id, GroupName::Catalog) =>
                 {
-                    next.nodes.entry(id).and_modify(|own| own.phase = MemberPhase::Active);
+                    next.nodes.entry(id).and_modify(|member| member.phase = MemberPhase::Active);
                 }
                 MemberPhase::Leaving
-                    if !before.all().chain(assignments.all()).any(|own| own.lists(id))
+                    if !before
+                        .all()
+                        .chain(assignments.all())
+                        .any(|assignment| assignment.lists(id))
                         && !members.is_planned_on(id) =>
                 {
                     next.retire(id)
@@ -169,7 +205,7 @@ impl Balancer {
             }
         }
         let is_whole =
-            moves == 0 && members.nodes.values().all(|own| own.phase == MemberPhase::Active);
+            moves == 0 && members.nodes.values().all(|member| member.phase == MemberPhase::Active);
         next.assignments = Some(assignments).filter(|_| members.wants_spread() || !is_whole);
         let has_changed = next != *members;
         self.outlook = Outlook {
@@ -178,7 +214,7 @@ impl Balancer {
             cramped: cramped.get(),
         };
         has_changed
-            .then(|| members.revised(|own| *own = Members { revision: own.revision, ..next }))
+            .then(|| members.revised(|list| *list = Members { revision: list.revision, ..next }))
     }
 }
 
@@ -187,15 +223,16 @@ impl Balancer {
 fn add_shards(cluster: &Cluster<'_>, members: &Members) -> Option<Members> {
     let (count, wanted) = (members.shards, members.scale.shards);
     if members.planned.is_empty() {
-        let is_fit = |(id, own): (&u64, &crate::model::Member)| {
-            own.phase == MemberPhase::Active && cluster.is_up(*id)
+        let is_fit = |(id, member): (&u64, &crate::model::Member)| {
+            member.phase == MemberPhase::Active && cluster.is_up(*id)
         };
         if wanted <= count || !members.nodes.iter().all(is_fit) {
             return None;
         }
         let planned = match &members.assignments {
             Some(assignments) => {
-                let (sites, mut all) = (sites(cluster, members, assignments), assignments.shards.clone());
+                let (sites, mut all) =
+                    (sites(cluster, members, assignments), assignments.shards.clone());
                 all.resize(wanted.into(), ReplicaAssignment::default());
                 targets(&sites, &all, members.scale.replicas_among(sites.len()))
                     .split_off(count.into())
@@ -209,20 +246,22 @@ fn add_shards(cluster: &Cluster<'_>, members: &Members) -> Option<Members> {
         Some(MemberPhase::Leaving) => cluster.is_up(**id),
         phase => phase == Some(MemberPhase::Active),
     });
-    awaited.all(|id| cluster.report(*id).is_some_and(|own| own.bootstrapped >= total)).then(|| {
-        members.revised(|next| {
-            let assignment = |voters: BTreeSet<u64>| {
-                let phases = voters.into_iter().filter(|id| members.nodes.contains_key(id));
-                ReplicaAssignment {
-                    phases: phases.map(|id| (id, MemberPhase::Active)).collect(),
-                    ..ReplicaAssignment::default()
+    awaited.all(|id| cluster.report(*id).is_some_and(|report| report.bootstrapped >= total)).then(
+        || {
+            members.revised(|next| {
+                let assignment = |voters: BTreeSet<u64>| {
+                    let phases = voters.into_iter().filter(|id| members.nodes.contains_key(id));
+                    ReplicaAssignment {
+                        phases: phases.map(|id| (id, MemberPhase::Active)).collect(),
+                        ..ReplicaAssignment::default()
+                    }
+                };
+                let new = std::mem::take(&mut next.planned).into_iter().map(assignment);
+                if let Some(assignments) = &mut next.assignments {
+                    assignments.shards.extend(new);
                 }
-            };
-            let new = std::mem::take(&mut next.planned).into_iter().map(assignment);
-            if let Some(assignments) = &mut next.assignments {
-                assignments.shards.extend(new);
-            }
-            next.shards = total;
-        })
-    })
+                next.shards = total;
+            })
+        },
+    )
 }

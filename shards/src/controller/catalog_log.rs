@@ -9,7 +9,7 @@ use mortarmq_storage::disk::Disk;
 use mortarmq_storage::record::PayloadWriter;
 use mortarmq_storage::{Entry, Log, Range, Result};
 
-use crate::model::{Keys, Now, Configuration, TopicId};
+use crate::model::{Configuration, Keys, Now, TopicId};
 use crate::replica::{Machine, Replica, ReplicaOptions};
 use crate::state::catalog::{Catalog, Edit};
 use crate::stored::{Control, Decoded, decode_entry, unknown_record};
@@ -24,9 +24,9 @@ pub struct CatalogLog {
     proposed: u64,
     /// It takes no edit before this time.
     rest_until_ms: Option<u64>,
-    /// It takes no edit while a backup's cut is being chosen.
+    /// It takes no edit while a backup's snapshot is being taken.
     is_held: bool,
-    /// The entry that shows that it still led when that was done.
+    /// The index of the entry whose commit proves that it still led after the snapshot.
     confirmed_at: u64,
 }
 
@@ -111,7 +111,7 @@ impl CatalogLog {
         self.rest_until_ms = Some(time_ms);
     }
 
-    /// When its rest ends.
+    /// When it takes edits again, after [`Self::rest_until`].
     pub fn due_ms(&self) -> Option<u64> {
         self.rest_until_ms
     }

@@ -2,15 +2,17 @@
 
 use std::collections::BTreeSet;
 
+use super::balancer::Outlook;
 use super::catalog_log::CatalogLog;
 use super::disk_space::DiskSpace;
+use super::leader_table::LeaderTable;
 use super::nodes::Nodes;
 use super::releases::Releases;
 use super::replicas::Replicas;
 use super::shard_views::ShardViews;
-use super::balancer::Outlook;
-use super::leader_table::LeaderTable;
-use crate::model::{GroupName, MemberPhase, Members, Order, RequestError, Role, ScaleChange, GroupStatus};
+use crate::model::{
+    GroupName, GroupStatus, MemberPhase, Members, Order, RequestError, Role, ScaleChange,
+};
 use crate::stored::peer::Progress;
 
 /// A view of the parts that know something of the members.
@@ -28,21 +30,23 @@ pub struct Cluster<'a> {
 }
 
 impl Cluster<'_> {
-    /// Whether a peer is linked; and, since only a leader expects answers, whether it gives them.
+    /// Whether a peer is connected. On the leader, which alone expects answers, it must also
+    /// answer.
     pub fn is_up(&self, id: u64) -> bool {
         let answers = self.role != Role::Leader || self.log.replica().hears(id);
         id == self.node_id || (self.releases.is_linked(id) && answers)
     }
 
-    /// Whether it knows how every Raft group stands, and none is in the middle of a change of seats.
+    /// Whether every Raft group's status is known, and none is changing its configuration.
     pub fn is_configured(&self) -> bool {
         self.group_statuses().is_some()
     }
 
-    /// Whether each member that counts as in sync has shown after some time that it is there. One that
-    /// has just stopped would count for another second.
+    /// Whether each member that counts as in sync has been heard from since `since_ms`. One that
+    /// has just stopped would otherwise count for another second.
     pub fn is_confirmed(&self, since_ms: u64) -> bool {
-        let mut in_sync = self.group_statuses().into_iter().flatten().flat_map(|own| own.in_sync);
+        let mut in_sync =
+            self.group_statuses().into_iter().flatten().flat_map(|status| status.in_sync);
         in_sync.all(|id| id == self.node_id || self.log.replica().has_heard_since(id, since_ms))
     }
 
@@ -60,7 +64,7 @@ impl Cluster<'_> {
     pub fn group_statuses(&self) -> Option<Vec<GroupStatus>> {
         self.shards
             .group_statuses()
-            .map(|own| own.cloned())
+            .map(|status| status.cloned())
             .chain([self.log.replica().group_status()])
             .collect()
     }
@@ -72,7 +76,7 @@ impl Cluster<'_> {
         }
     }
 
-    /// The list after an order, or `None` if that has been carried out already.
+    /// The member list after an order, or `None` if the order has been carried out already.
     pub fn after(&self, id: u64, order: &Order) -> Result<Option<Members>, RequestError> {
         let members = self.members();
         let Some(mut next) = members.after(id, order, &self.nodes.options.configured)? else {
@@ -83,19 +87,20 @@ impl Cluster<'_> {
             Order::Add { .. } if self.nodes.options.own_peer.is_none() => {
                 return Err(RequestError::NotJoinable);
             }
-            // It may have had no peer listener when the list was first written.
+            // This node may have had no peer listener when the list was first written.
             Order::Add { .. } => {
                 let listening = self.nodes.options.own_peer.as_ref();
                 next.nodes
                     .entry(self.node_id)
-                    .and_modify(|own| own.peer = own.peer.take().or(listening.cloned()));
+                    .and_modify(|member| member.peer = member.peer.take().or(listening.cloned()));
             }
             Order::Remove => {
                 let group_statuses = self.group_statuses().ok_or(RequestError::Busy)?;
-                let is_needed =
-                    |own: &GroupStatus| own.configuration.voters.contains(&id) && own.margin_without(goes) < 0;
+                let is_needed = |status: &GroupStatus| {
+                    status.configuration.voters.contains(&id) && status.margin_without(goes) < 0
+                };
                 let is_lost = |voters: &BTreeSet<u64>| {
-                    voters.iter().filter(|own| !goes(**own)).count() <= voters.len() / 2
+                    voters.iter().filter(|voter| !goes(**voter)).count() <= voters.len() / 2
                 };
                 if group_statuses.iter().any(is_needed) || members.planned.iter().any(is_lost) {
                     return Err(RequestError::NeededVote(id));
@@ -106,32 +111,35 @@ impl Cluster<'_> {
         Ok(Some(next))
     }
 
-    /// The list with other settings, or `None` if it has those.
+    /// The member list with the changed settings, or `None` if nothing changes.
     pub fn configured(&self, change: ScaleChange) -> Result<Option<Members>, RequestError> {
         self.members().configured(change, self.shards.count())
     }
 
-    /// The list that takes a joining or a leaving member one step further, in a cluster that is not spread.
+    /// The member list that takes a joining or a leaving member one step further, in a cluster that
+    /// is not spread.
     pub fn next_step(&self) -> Option<Members> {
         let members = self.members();
-        members.nodes.values().find(|own| own.phase != MemberPhase::Active)?;
-        let group_statuses = self
-            .group_statuses()
-            .filter(|all| all.iter().all(|own| own.configuration.revision >= members.revision))?;
-        let is_repairing = |id| self.report(id).is_some_and(|own| own.is_repairing);
+        members.nodes.values().find(|member| member.phase != MemberPhase::Active)?;
+        let group_statuses = self.group_statuses().filter(|all| {
+            all.iter().all(|status| status.configuration.revision >= members.revision)
+        })?;
+        let is_repairing = |id| self.report(id).is_some_and(|report| report.is_repairing);
         members.nodes.iter().find_map(|(&id, member)| match member.phase {
             MemberPhase::Joining => {
                 let is_ready = self.report(id)?.is_whole
-                    && group_statuses.iter().all(|own| own.in_sync.contains(&id));
+                    && group_statuses.iter().all(|status| status.in_sync.contains(&id));
                 is_ready.then(|| members.with_phase(id, MemberPhase::Active))
             }
             MemberPhase::Leaving
                 if members.is_planned_on(id)
-                    || group_statuses.iter().any(|own| own.configuration.voters.contains(&id)) =>
+                    || group_statuses
+                        .iter()
+                        .any(|status| status.configuration.voters.contains(&id)) =>
             {
                 None
             }
-            // It may have the last good copy.
+            // The leaving node may have the last good copy of what another is repairing.
             MemberPhase::Leaving
                 if self.is_up(id)
                     && members.nodes.keys().any(|other| *other != id && is_repairing(*other)) =>
@@ -147,15 +155,16 @@ impl Cluster<'_> {
     pub fn heir(&self) -> Option<u64> {
         let members = self.nodes.known();
         let phase = |id| members.phase_in(GroupName::Catalog, id);
-        phase(self.node_id).filter(|own| *own == MemberPhase::Leaving)?;
+        phase(self.node_id).filter(|phase| *phase == MemberPhase::Leaving)?;
         let is_fit = |id: &u64| {
-            let can_lead =
-                |own: &GroupStatus| own.in_sync.contains(id) && own.configuration.voters.contains(id);
+            let can_lead = |status: &GroupStatus| {
+                status.in_sync.contains(id) && status.configuration.voters.contains(id)
+            };
             phase(*id) == Some(MemberPhase::Active)
                 && match members.is_spread() {
                     true => self.leader_table.is_ready(*id, GroupName::Catalog),
                     false => {
-                        self.report(*id).is_some_and(|own| own.is_whole)
+                        self.report(*id).is_some_and(|report| report.is_whole)
                             && self.shards.group_statuses().flatten().all(can_lead)
                     }
                 }

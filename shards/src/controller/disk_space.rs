@@ -75,8 +75,8 @@ pub struct DiskSpace {
     least_reserve_bytes: u64,
     /// What each node last reported, this one too.
     peers: BTreeMap<u64, Room>,
-    /// Those that have reached the watermark. A spread cluster has one for each shard, and any other
-    /// has the catalog's stand for all.
+    /// The Raft groups that have reached the watermark. A spread cluster tracks each shard; in any
+    /// other, the catalog's entry stands for all.
     gauges: BTreeMap<GroupName, Gauge>,
 }
 
@@ -102,12 +102,12 @@ impl DiskSpace {
 
     /// Whether publishes are refused.
     pub fn is_full(&self, group: GroupName) -> bool {
-        self.gauges.get(&group).is_some_and(|own| own.is_full)
+        self.gauges.get(&group).is_some_and(|gauge| gauge.is_full)
     }
 
     /// Whether a node could take so many more bytes, as far as it has said.
     pub fn has_room(&self, node_id: u64, bytes: u64) -> bool {
-        self.peers.get(&node_id).is_none_or(|own| own.headroom_bytes > bytes as i64)
+        self.peers.get(&node_id).is_none_or(|room| room.headroom_bytes > bytes as i64)
     }
 
     pub fn on_peer_room(&mut self, peer: u64, room: Room) {
@@ -130,16 +130,16 @@ impl DiskSpace {
     pub fn update(
         &mut self,
         group: GroupName,
-        own: Room,
+        local_room: Room,
         is_in_sync: impl Fn(u64) -> bool,
         now_ms: u64,
     ) -> Room {
-        self.peers.insert(self.node_id, own);
+        self.peers.insert(self.node_id, local_room);
         let peers = self.peers.iter().map(|(id, room)| (*id, *room));
         let rooms = peers
             .filter(|(id, _)| *id != self.node_id && is_in_sync(*id))
-            .chain([(self.node_id, own)]);
-        let room = rooms.clone().fold(own, |tightest, (_, room)| Room {
+            .chain([(self.node_id, local_room)]);
+        let room = rooms.clone().fold(local_room, |tightest, (_, room)| Room {
             headroom_bytes: tightest.headroom_bytes.min(room.headroom_bytes),
             early_trim_bytes: tightest.early_trim_bytes.max(room.early_trim_bytes),
             reclaiming: tightest.reclaiming || room.reclaiming,
@@ -148,7 +148,7 @@ impl DiskSpace {
             self.gauges.remove(&group);
             return room;
         }
-        let has_warned = self.gauges.values().any(|own| own.is_full);
+        let has_warned = self.gauges.values().any(|gauge| gauge.is_full);
         let gauge = self.gauges.entry(group).or_insert(Gauge {
             reached_ms: now_ms,
             reclaimed_ms: 0,
@@ -214,10 +214,10 @@ mod tests {
 
     #[test]
     fn a_full_follower_counts_only_while_it_is_in_sync() {
-        let (mut space, own) = (DiskSpace::new(1, LIMITS), LIMITS.room(0, 9000, false));
+        let (mut space, local_room) = (DiskSpace::new(1, LIMITS), LIMITS.room(0, 9000, false));
         space.on_peer_room(2, LIMITS.room(1700, 9000, false));
         let headroom = [true, false]
-            .map(|sync| space.update(GroupName::Catalog, own, |_| sync, 0).headroom_bytes);
+            .map(|sync| space.update(GroupName::Catalog, local_room, |_| sync, 0).headroom_bytes);
         assert_eq!(headroom, [0, 1700]);
     }
 }

@@ -49,7 +49,7 @@ pub struct Observation<'a> {
     /// Whether the catalog and the shards are known to agree.
     pub reconciled: bool,
     pub storage_full: bool,
-    /// In a spread cluster, this takes the place of `shards` and of `storage_full`.
+    /// In a spread cluster, this is used instead of `shards` and `storage_full`.
     pub leader_table: Option<&'a LeaderTable>,
     pub now_ms: u64,
 }
@@ -106,7 +106,7 @@ impl HealthMonitor {
         (self.announced.replace(self.health) != Some(self.health)).then_some(self.health)
     }
 
-    /// Whether the node has recovered, and found its place in the cluster.
+    /// Whether the node has recovered, and found its role in the cluster.
     pub fn has_started(&self) -> bool {
         self.started
     }
@@ -142,19 +142,20 @@ impl HealthMonitor {
         let all = |test: fn(&ShardStatus) -> bool| {
             shards.iter().all(|shard| shard.as_ref().is_some_and(test))
         };
-        let commits = role == Role::Leader && all(|own| own.serving.is_some() && !own.stalled);
+        let commits =
+            role == Role::Leader && all(|shard| shard.serving.is_some() && !shard.stalled);
         let waits_afresh = !recovered
             || role == Role::Follower
             || (role, self.health.role) == (Role::Leader, Role::Candidate);
         let since_ms = self.cannot_commit_since_ms.filter(|_| !waits_afresh).unwrap_or(now_ms);
         self.cannot_commit_since_ms = (!commits).then_some(since_ms);
 
-        let votes = !catalog.rejoining && all(|own| !own.rejoining);
+        let votes = !catalog.rejoining && all(|shard| !shard.rejoining);
         // A node that was current stays so, unless a shard finds that it has lost entries.
-        self.current = (votes && catalog.current && all(|own| own.current))
-            || (self.current && shards.iter().flatten().all(|own| !own.rejoining));
-        let has_place = role == Role::Follower || (votes && !self.is_electing(now_ms));
-        self.started |= (commits && seen.reconciled) || (recovered && !self.alone && has_place);
+        self.current = (votes && catalog.current && all(|shard| shard.current))
+            || (self.current && shards.iter().flatten().all(|shard| !shard.rejoining));
+        let has_role = role == Role::Follower || (votes && !self.is_electing(now_ms));
+        self.started |= (commits && seen.reconciled) || (recovered && !self.alone && has_role);
 
         let leaders_tier = self.leaders_tier.filter(|(from, _)| Some(*from) == catalog.leader_id);
         let tier = tier(&Signs {
@@ -174,8 +175,9 @@ impl HealthMonitor {
             let (state, reason, role) = (tier.name(), tier.reason(), role.name());
             tracing::info!(%state, reason, %role, leader_id, leader_epoch, "health changed");
         }
-        let writes =
-            |own: &LeaderTable| own.map().shards.iter().flatten().any(|lead| lead.tier.takes_writes());
+        let writes = |table: &LeaderTable| {
+            table.map().shards.iter().flatten().any(|lead| lead.tier.takes_writes())
+        };
         let reach = match seen.leader_table.map(writes) {
             None => Reach::Local,
             Some(true) if self.started => Reach::Writable,
@@ -190,7 +192,7 @@ impl HealthMonitor {
         seen: &Observation<'_>,
         wanted: Option<ElectionPolicy>,
     ) -> ElectionPolicy {
-        let is_unfit = |own: &Option<ShardStatus>| own.is_none_or(|s| s.stalled || s.rejoining);
+        let is_unfit = |shard: &Option<ShardStatus>| shard.is_none_or(|s| s.stalled || s.rejoining);
         let unfit = seen.shards.iter().any(is_unfit) || seen.catalog.stalled;
         let failing_ms = self.cannot_commit_since_ms.map_or(0, |since_ms| seen.now_ms - since_ms);
         // A stall has already lasted a while by the time that it shows.

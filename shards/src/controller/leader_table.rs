@@ -1,18 +1,19 @@
 //! Who leads what in a spread cluster, and which nodes can be trusted to.
 //!
-//! Each node tells every other what it leads. So writes find their leaders without the catalog's.
+//! Each node tells every other what it leads. So writes find their shards' leaders even while the
+//! catalog has none.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::model::{Heartbeat, GroupName, Lead, Map, ReplicaAssignments, Reason, TICK_MS, Tier};
+use crate::model::{GroupName, Heartbeat, Lead, Map, Reason, ReplicaAssignments, TICK_MS, Tier};
 
 /// A node that has said nothing for this long is taken to lead nothing.
 const SILENT_TICKS: u64 = 3000 / TICK_MS;
 /// A node is cut off once it has lacked a leader for this long while another has had them all.
 const CUT_OFF_MS: u64 = 2000;
-/// A node gets its shards once it has been steady for this long, doubled for each recent time that it
-/// has lost one.
+/// A node gets its shards once it has been steady for this long, doubled for each recent time that
+/// it has lost one.
 const STEADY_MS: u64 = 500;
 const DOUBLINGS_MAX: u32 = 5;
 const RECENT_MS: u64 = 120_000;
@@ -22,7 +23,7 @@ const SAME_LOSS_MS: u64 = 2000;
 #[derive(Debug)]
 pub struct LeaderTable {
     node_id: u64,
-    /// Its own is among them. Each has its age in ticks.
+    /// Each node's last heartbeat, this node's included, with its age in ticks.
     heartbeats: BTreeMap<u64, (Heartbeat, u64)>,
     records: BTreeMap<u64, Record>,
     /// The last node that was seen to lead each shard as its preferred leader.
@@ -76,7 +77,7 @@ impl LeaderTable {
         self.is_cut_off
     }
 
-    /// Says whether it is news.
+    /// Records a heartbeat, and says whether it differs from that node's last.
     pub fn hear(&mut self, from: u64, heartbeat: Heartbeat, now_ms: u64) -> bool {
         let is_news = self.heartbeat(from) != Some(&heartbeat);
         if self.heartbeats.insert(from, (heartbeat, 0)).is_none() {
@@ -100,74 +101,80 @@ impl LeaderTable {
     }
 
     pub fn is_ready(&self, node_id: u64, group: GroupName) -> bool {
-        self.heartbeat(node_id).is_some_and(|own| own.ready.contains(&group))
+        self.heartbeat(node_id).is_some_and(|heartbeat| heartbeat.ready.contains(&group))
     }
 
     /// Whether a node should be handed the shards that are meant for it.
     pub fn is_steady(&self, node_id: u64, now_ms: u64) -> bool {
         self.records
             .get(&node_id)
-            .is_some_and(|own| now_ms >= own.steady_since_ms + (STEADY_MS << own.losses))
+            .is_some_and(|record| now_ms >= record.steady_since_ms + (STEADY_MS << record.losses))
     }
 
-    /// The worst over the Raft groups.
+    /// The worst tier of all Raft groups.
     pub fn tier(&self) -> Tier {
         let tier =
-            |group| self.map.get(group).map_or(Tier::ReadOnly(Reason::NoQuorum), |own| own.tier);
+            |group| self.map.get(group).map_or(Tier::ReadOnly(Reason::NoQuorum), |lead| lead.tier);
         self.map.groups().map(tier).fold(Tier::Healthy, Tier::max)
     }
 
     /// Works the map out again, if need be. Says whether it has changed.
     pub fn update(&mut self, assignments: Option<&ReplicaAssignments>, now_ms: u64) -> bool {
-        let count = assignments.map_or(0, |own| own.shards.len());
+        let count = assignments.map_or(0, |assignments| assignments.shards.len());
         if !std::mem::take(&mut self.is_stale) && self.map.shards.len() == count {
             return false;
         }
         let mut map = Map { catalog: None, shards: vec![None; count] };
-        for &(group, lead) in
-            self.heartbeats.values().flat_map(|(own, _)| &own.leads).filter(|_| count > 0)
+        for &(group, lead) in self
+            .heartbeats
+            .values()
+            .flat_map(|(heartbeat, _)| &heartbeat.leads)
+            .filter(|_| count > 0)
         {
             let known = match group {
                 GroupName::Catalog => Some(&mut map.catalog),
                 GroupName::Shard(shard) => map.shards.get_mut(usize::from(shard.0)),
             };
-            known
-                .filter(|own| own.is_none_or(|own| own.leader_epoch < lead.leader_epoch))
-                .into_iter()
-                .for_each(|own| *own = Some(lead));
+            if let Some(slot) = known
+                && slot.is_none_or(|known| known.leader_epoch < lead.leader_epoch)
+            {
+                *slot = Some(lead);
+            }
         }
         for group in map.groups() {
-            let preferred = assignments.and_then(|own| own.get(group)?.leader);
-            map.get(group)
-                .into_iter()
-                .for_each(|lead| self.note_leader(group, lead, preferred, now_ms));
+            let preferred = assignments.and_then(|assignments| assignments.get(group)?.leader);
+            if let Some(lead) = map.get(group) {
+                self.record_leader(group, lead, preferred, now_ms);
+            }
         }
         self.sees_all = map.is_complete();
-        let others_do =
-            self.heartbeats.iter().any(|(id, (own, _))| *id != self.node_id && own.sees_all);
+        let others_do = self
+            .heartbeats
+            .iter()
+            .any(|(id, (heartbeat, _))| *id != self.node_id && heartbeat.sees_all);
         let is_lacking = count > 0 && !self.sees_all && others_do;
         self.lacking_since_ms = is_lacking.then(|| self.lacking_since_ms.unwrap_or(now_ms));
         self.is_cut_off =
             self.lacking_since_ms.is_some_and(|since_ms| now_ms - since_ms >= CUT_OFF_MS);
-        map.catalog.take_if(|own| self.is_cut_off && own.node_id != self.node_id);
+        map.catalog.take_if(|lead| self.is_cut_off && lead.node_id != self.node_id);
         let has_changed = *self.map != map;
         self.map = Arc::new(map);
         has_changed
     }
 
-    fn note_leader(&mut self, group: GroupName, lead: Lead, preferred: Option<u64>, now_ms: u64) {
+    fn record_leader(&mut self, group: GroupName, lead: Lead, preferred: Option<u64>, now_ms: u64) {
         if preferred == Some(lead.node_id) {
             self.incumbents.insert(group, lead.node_id);
         } else if let Some(loser) =
             self.incumbents.remove(&group).filter(|id| Some(*id) == preferred)
         {
-            let own = self.records.entry(loser).or_default();
-            own.losses = match now_ms - own.lost_ms {
-                ..SAME_LOSS_MS => own.losses.max(1),
-                SAME_LOSS_MS..RECENT_MS => DOUBLINGS_MAX.min(own.losses + 1),
+            let record = self.records.entry(loser).or_default();
+            record.losses = match now_ms - record.lost_ms {
+                ..SAME_LOSS_MS => record.losses.max(1),
+                SAME_LOSS_MS..RECENT_MS => DOUBLINGS_MAX.min(record.losses + 1),
                 _ => 1,
             };
-            (own.lost_ms, own.steady_since_ms) = (now_ms, now_ms);
+            (record.lost_ms, record.steady_since_ms) = (now_ms, now_ms);
         }
     }
 }

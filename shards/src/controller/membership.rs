@@ -7,7 +7,9 @@ use super::outgoing::Outgoing;
 use crate::messages::Joined;
 use crate::messages::internal::{Assignment, ShardMessage, Subscriber};
 use crate::model::report::MemberReport;
-use crate::model::{ConnectionId, GroupId, MemberId, Principal, RequestError, Route, ShardId, Window};
+use crate::model::{
+    ConnectionId, GroupId, MemberId, Principal, RequestError, Route, ShardId, Window,
+};
 use crate::state::catalog::GroupKey;
 
 const MEMBERS_MAX: usize = 1024;
@@ -43,7 +45,7 @@ pub struct Memberships {
 
 impl Memberships {
     /// Adds a member, with the catalog's `term` in its id. Each of the topic's shards will answer
-    /// the `correlation_id` once it has the member's partitions.
+    /// with `correlation_id` once it has the member's partitions.
     pub fn join(
         &mut self,
         connection: ConnectionId,
@@ -89,9 +91,10 @@ impl Memberships {
     fn remove(&mut self, member: MemberId) -> Option<(GroupId, &mut Membership)> {
         let (group, connection) = self.members.remove(&member)?;
         self.principals.remove(&member);
-        let own = self.connections.get_mut(&connection).expect("a member's connection is listed");
-        own.retain(|other| *other != member);
-        if own.is_empty() {
+        let members =
+            self.connections.get_mut(&connection).expect("a member's connection is listed");
+        members.retain(|other| *other != member);
+        if members.is_empty() {
             self.connections.remove(&connection);
         }
         let membership = self.groups.get_mut(&group).expect("a member's group is listed");
@@ -107,24 +110,25 @@ impl Memberships {
     pub fn set_window(&mut self, member: MemberId, window: Window) {
         let group = self.members.get(&member).and_then(|(group, _)| self.groups.get_mut(group));
         let mut members = group.into_iter().flat_map(|membership| &mut membership.members);
-        if let Some((_, report)) = members.find(|(own, _)| own.member == member) {
+        if let Some((_, report)) = members.find(|(subscriber, _)| subscriber.member == member) {
             report.window = window;
         }
     }
 
     /// A group's assignment epoch, and its members, oldest first.
     pub fn report(&self, group: GroupId) -> (u32, Vec<MemberReport>) {
-        let Some(own) = self.groups.get(&group) else { return Default::default() };
-        (own.epochs.1, own.members.iter().map(|(_, report)| report.clone()).collect())
+        let Some(membership) = self.groups.get(&group) else { return Default::default() };
+        (membership.epochs.1, membership.members.iter().map(|(_, report)| report.clone()).collect())
     }
 
     /// Removes the groups that `gone` picks, and returns their members.
     pub fn dissolve(&mut self, gone: impl Fn(GroupId, &Route) -> bool) -> Vec<Subscriber> {
-        let memberships = self.groups.iter().filter(|(id, own)| gone(**id, &own.route));
-        let members = memberships.flat_map(|(_, own)| &own.members);
+        let memberships =
+            self.groups.iter().filter(|(id, membership)| gone(**id, &membership.route));
+        let members = memberships.flat_map(|(_, membership)| &membership.members);
         let subscribers: Vec<_> = members.map(|(subscriber, _)| *subscriber).collect();
         subscribers.iter().for_each(|subscriber| _ = self.remove(subscriber.member));
-        self.groups.retain(|id, own| !gone(*id, &own.route));
+        self.groups.retain(|id, membership| !gone(*id, &membership.route));
         subscribers
     }
 
@@ -145,8 +149,12 @@ impl Memberships {
 
     /// The members whose topics have partitions on a shard.
     pub fn roll(&self, shard: ShardId) -> BTreeSet<MemberId> {
-        let concerned = self.groups.values().filter(|own| own.route.shards.contains(&shard));
-        concerned.flat_map(|own| &own.members).map(|(subscriber, _)| subscriber.member).collect()
+        let concerned =
+            self.groups.values().filter(|membership| membership.route.shards.contains(&shard));
+        concerned
+            .flat_map(|membership| &membership.members)
+            .map(|(subscriber, _)| subscriber.member)
+            .collect()
     }
 
     /// Who owns each of a shard's partitions, in every group that has members.
@@ -168,13 +176,20 @@ impl Memberships {
 
 impl Membership {
     /// Divides the partitions afresh after `member` has joined or left.
-    fn rebalance(&mut self, group: GroupId, member: MemberId, correlation_id: u64, out: &mut Outgoing) {
+    fn rebalance(
+        &mut self,
+        group: GroupId,
+        member: MemberId,
+        correlation_id: u64,
+        out: &mut Outgoing,
+    ) {
         let subscribers: Vec<_> = self.members.iter().map(|(subscriber, _)| *subscriber).collect();
         let moved = balance(&mut self.owners, &subscribers);
         self.epochs.0 = self.epochs.0.wrapping_add(1);
         self.epochs.1 = self.epochs.1.wrapping_add((!moved.is_empty()).into());
         let joined = subscribers.last().filter(|last| last.member == member).copied();
-        // Every shard hears of it, since in a shared group a member is served without owning anything.
+        // Every shard hears of it, since in a shared group a member is served without owning
+        // anything.
         let shards = self.route.distinct_shards().into_iter();
         let mut by_shard: BTreeMap<_, _> = shards.map(|shard| (shard, Vec::new())).collect();
         for number in moved {
@@ -183,8 +198,14 @@ impl Membership {
         }
         for (shard, subscribers) in by_shard {
             let (joined, left) = (Vec::from_iter(joined), joined.is_none().then_some(member));
-            let assignment =
-                Assignment { correlation_id, group, epochs: self.epochs, subscribers, joined, left };
+            let assignment = Assignment {
+                correlation_id,
+                group,
+                epochs: self.epochs,
+                subscribers,
+                joined,
+                left,
+            };
             out.tell_shard(shard, ShardMessage::Assign(assignment));
         }
     }
@@ -212,10 +233,10 @@ fn balance(owners: &mut [Option<Subscriber>], subscribers: &[Subscriber]) -> Vec
     };
     let moved: Vec<_> =
         (0..owners.len()).filter(|at| !owners[*at].as_ref().is_some_and(&mut take)).collect();
-    let mut pollers = subscribers.iter().peekable();
+    let mut candidates = subscribers.iter().peekable();
     for &number in &moved {
-        while pollers.next_if(|subscriber| !take(subscriber)).is_some() {}
-        owners[number] = pollers.peek().map(|subscriber| **subscriber);
+        while candidates.next_if(|subscriber| !take(subscriber)).is_some() {}
+        owners[number] = candidates.peek().map(|subscriber| **subscriber);
     }
     moved
 }

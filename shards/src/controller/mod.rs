@@ -8,11 +8,11 @@
 //! | `coordinator` | The members of Kafka's groups, and their rebalances |
 //! | `directory` | Where Kafka's clients reach each node |
 //! | `nodes` | The cluster's members, and how far each has come |
-//! | `cluster`, `status` | What follows from those: which changes are safe, and how the members stand |
+//! | `cluster`, `status` | What follows from those: which changes are safe, and each member's status |
 //! | `balancer` | Adds shards, and moves replicas and leaders to where they belong |
 //! | `leader_table` | Who leads what in a spread cluster |
 //! | `replicas` | The replicas that this node runs |
-//! | `snapshots` | Chooses the moment of a backup, and serves it |
+//! | `snapshots` | Takes the snapshot for a backup, and serves it |
 //! | `shard_views` | What each shard has reported, and the commands that it has been sent |
 //! | `health` | The node's role and tier, and whether it should lead |
 //! | `disk_space` | The high watermark |
@@ -20,19 +20,19 @@
 //! | `releases` | Which peers are linked, and which release each runs |
 //! | `reconcile` | Makes the catalog and the shards agree after a salvage |
 //! | `collector` | Gathers the shards' figures into reports |
-//! | `remote_stats` | Makes the leader's report of a spread cluster this node's own |
+//! | `remote_stats` | Adapts the catalog leader's report to this node, in a spread cluster |
 
+mod balancer;
 mod catalog_log;
 mod cluster;
 mod collector;
 mod coordinator;
-mod snapshots;
 mod directory;
 mod disk_space;
 #[cfg(test)]
 mod fixtures;
 mod health;
-mod remote_stats;
+mod leader_table;
 mod machine;
 mod membership;
 mod nodes;
@@ -41,12 +41,12 @@ mod owners;
 mod quota_usage;
 mod reconcile;
 mod releases;
+mod remote_stats;
 mod replicas;
 mod requests;
 mod shard_views;
+mod snapshots;
 mod status;
-mod balancer;
-mod leader_table;
 mod tier;
 
 pub use self::disk_space::DiskLimits;

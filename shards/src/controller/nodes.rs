@@ -11,7 +11,7 @@ use crate::replica::Replica;
 use crate::state::catalog::Catalog;
 use crate::stored::peer::Progress;
 
-/// What a node's configuration and superblock say of its place in the cluster.
+/// What a node's configuration and superblock say of its membership of the cluster.
 #[derive(Clone, Debug, Default)]
 pub struct NodeOptions {
     /// The nodes in `peers`.
@@ -26,7 +26,7 @@ pub struct NodeOptions {
 pub struct Nodes {
     pub options: NodeOptions,
     known: Arc<Members>,
-    /// The last revision that it has asked the superblock to take.
+    /// The last revision that it has asked to have written to the superblock.
     asked: u64,
     reports: BTreeMap<u64, Progress>,
 }
@@ -40,24 +40,27 @@ impl Nodes {
         &self.known
     }
 
-    /// The list that the next change starts from.
+    /// The member list that the next change starts from.
     pub fn newest<'a>(&'a self, catalog: &'a Catalog) -> &'a Members {
         catalog
             .members
             .as_ref()
-            .filter(|own| own.revision >= self.known.revision)
+            .filter(|members| members.revision >= self.known.revision)
             .unwrap_or(&self.known)
     }
 
-    /// Has the superblock take the catalog's list. No Raft group acts on a list before that.
+    /// Has the catalog's member list written to the superblock. No Raft group acts on a list before
+    /// that.
     pub fn follow(&mut self, catalog: &Catalog, out: &mut Outgoing) {
-        if let Some(members) = catalog.members.as_ref().filter(|own| own.revision > self.asked) {
+        if let Some(members) =
+            catalog.members.as_ref().filter(|members| members.revision > self.asked)
+        {
             self.asked = members.revision;
             out.push(Envelope::Members(members.clone()));
         }
     }
 
-    /// Says whether the list is a newer one.
+    /// Takes a member list that the superblock now has, and says whether it is newer.
     pub fn on_recorded(&mut self, members: Arc<Members>) -> bool {
         let is_newer = members.revision > self.known.revision;
         if is_newer {
@@ -80,9 +83,9 @@ impl Nodes {
     pub fn own_report(&self, catalog: &Replica, shards: &Replicas) -> Progress {
         Progress {
             is_whole: !catalog.is_rejoining()
-                && shards.statuses().all(|own| own.is_some_and(|own| !own.rejoining)),
-            is_repairing: shards.statuses().flatten().any(|own| own.repairing),
-            held_bytes: shards.statuses().flatten().map(|own| own.held_bytes).sum(),
+                && shards.statuses().all(|status| status.is_some_and(|status| !status.rejoining)),
+            is_repairing: shards.statuses().flatten().any(|status| status.repairing),
+            held_bytes: shards.statuses().flatten().map(|status| status.held_bytes).sum(),
             lacks_join: self.options.lacks_join,
             bootstrapped: shards.bootstrapped(),
         }

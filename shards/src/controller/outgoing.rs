@@ -1,4 +1,5 @@
-//! The mail that the controller has yet to send, and the correlation ids that tie answers to it.
+//! The messages that the controller has yet to send, and the correlation ids that tie answers to
+//! them.
 
 use crate::messages::internal::{Envelope, ShardMessage};
 use crate::messages::{AdminAnswer, ToConnection};
@@ -6,7 +7,7 @@ use crate::model::{ConnectionId, RequestError, ShardId};
 
 #[derive(Debug, Default)]
 pub struct Outgoing {
-    message: Vec<Envelope>,
+    envelopes: Vec<Envelope>,
     last_correlation_id: u64,
     audience: Audience,
 }
@@ -23,14 +24,14 @@ pub enum Audience {
 }
 
 impl Outgoing {
-    /// The first of `count` new correlation ids. None is 0.
+    /// Reserves `count` correlation ids, and returns the first. An id is never 0.
     pub fn correlation_ids(&mut self, count: u64) -> u64 {
         self.last_correlation_id += count;
         self.last_correlation_id - count + 1
     }
 
     pub fn push(&mut self, envelope: Envelope) {
-        self.message.push(envelope);
+        self.envelopes.push(envelope);
     }
 
     pub fn tell_shard(&mut self, shard: ShardId, message: ShardMessage) {
@@ -47,7 +48,7 @@ impl Outgoing {
 
     pub fn set_audience(&mut self, audience: Audience) {
         self.audience = audience;
-        // A shard's answer to one catalog leader can reach the next.
+        // Ids include the term, since a shard's answer to one catalog leader can reach the next.
         if let Audience::Leader(term) = audience {
             self.last_correlation_id = self.last_correlation_id.max(term << 32);
         }
@@ -62,6 +63,6 @@ impl Outgoing {
     }
 
     pub fn drain(&mut self) -> impl Iterator<Item = Envelope> {
-        self.message.drain(..)
+        self.envelopes.drain(..)
     }
 }

@@ -16,7 +16,7 @@ pub struct Owners<'a> {
 
 impl<'a> Owners<'a> {
     /// The group that a name means in a topic. A Kafka group is there from when it subscribes, or a
-    /// native one could take its place before its first commit.
+    /// native one could take its name before its first commit.
     pub fn find(self, topic: &Topic, name: &str) -> Option<GroupKey> {
         let subscribes = || self.coordinator.subscriptions(name).contains(&*topic.route.name);
         match topic.groups.get(name) {
@@ -30,7 +30,8 @@ impl<'a> Owners<'a> {
         self.catalog.owners.get(key).map(String::as_str)
     }
 
-    /// The owner that reports show. A dead-letter subscription has that of the queue that it leads to.
+    /// The owner that reports show. A dead-letter subscription has the owner of the queue that it
+    /// leads to.
     pub fn shown_owner(self, topic: &Topic, name: &str) -> Option<&'a str> {
         let key = match QueueName::of_dlq_subscription(name) {
             Some(queue) => self.find(self.catalog.named(&queue.topic).ok()?, &queue.group),
@@ -68,7 +69,15 @@ impl<'a> Owners<'a> {
         }
         let topics = match key.topic {
             Some(id) => {
-                vec![self.catalog.topics.get(&id).ok_or(RequestError::UnknownTopic)?.route.name.clone()]
+                vec![
+                    self.catalog
+                        .topics
+                        .get(&id)
+                        .ok_or(RequestError::UnknownTopic)?
+                        .route
+                        .name
+                        .clone(),
+                ]
             }
             None => self.kafka_topics([&*key.name]).into_values().flatten().collect(),
         };
@@ -143,7 +152,7 @@ impl<'a> Owners<'a> {
             .ok_or(RequestError::UnknownGroup)
     }
 
-    /// The Kafka group that a join or a commit makes its principal's own, if it has no owner yet.
+    /// The Kafka group that a join or a commit gives to its principal, if it has no owner yet.
     pub fn claimed_by(self, request: &AdminRequest) -> Option<GroupKey> {
         let claim = match request {
             AdminRequest::Coordinator(GroupRequest::Join(claim, _)) => claim,

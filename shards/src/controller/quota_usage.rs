@@ -20,8 +20,8 @@ struct Share {
 }
 
 impl QuotaUsage {
-    /// Takes a shard's report. `None` says that the topic no longer has a quota there.
-    /// A catalog leader answers each one.
+    /// Takes a shard's report. `None` says that the topic no longer has a quota there. With
+    /// `is_answered`, as on a catalog leader, the shard is answered even if nothing has changed.
     pub fn on_usage(
         &mut self,
         shard: ShardId,
@@ -44,13 +44,14 @@ impl QuotaUsage {
         }
     }
 
-    /// It says nothing of a topic until each shard that is `awaited` has reported, since one could hold it all.
+    /// It says nothing of a topic until each shard that is `awaited` has reported, since one could
+    /// hold it all.
     pub fn send_changes<'a>(
         &mut self,
         awaited: impl Fn(TopicId) -> &'a [ShardId],
         out: &mut Outgoing,
     ) {
-        let mut message: BTreeMap<ShardId, Vec<_>> = BTreeMap::new();
+        let mut by_shard: BTreeMap<ShardId, Vec<_>> = BTreeMap::new();
         for topic in std::mem::take(&mut self.changed) {
             let Some(shares) = self.topics.get_mut(&topic) else { continue };
             if !awaited(topic).iter().all(|shard| shares.contains_key(shard)) {
@@ -60,11 +61,11 @@ impl QuotaUsage {
             for (shard, share) in shares {
                 let elsewhere = total - share.bytes;
                 if share.told.replace(elsewhere) != Some(elsewhere) {
-                    message.entry(*shard).or_default().push((topic, elsewhere));
+                    by_shard.entry(*shard).or_default().push((topic, elsewhere));
                 }
             }
         }
-        for (shard, usage) in message {
+        for (shard, usage) in by_shard {
             out.tell_shard(shard, ShardMessage::UsageElsewhere(usage));
         }
     }
@@ -83,7 +84,9 @@ mod tests {
             usage.on_usage(ShardId(shard), vec![(TopicId(1), bytes)], false);
             usage.send_changes(|_| awaited, &mut out);
             let told = out.drain().map(|message| match message {
-                Envelope::Shard(shard, ShardMessage::UsageElsewhere(usage)) => (shard.0, usage[0].1),
+                Envelope::Shard(shard, ShardMessage::UsageElsewhere(usage)) => {
+                    (shard.0, usage[0].1)
+                }
                 other => panic!("{other:?}"),
             });
             told.collect()

@@ -1,11 +1,14 @@
-//! The replicas of shards on this node: which it runs, what they have said, and what they were told.
+//! The replicas of shards on this node: which it runs, what they have said, and what they were
+//! told.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::outgoing::Outgoing;
-use crate::messages::internal::{LifecycleCommand, Envelope, NodeStatus, ShardMessage, ShardStatus};
-use crate::model::{GroupName, Members, GroupStatus, ShardId, TICK_MS};
+use crate::messages::internal::{
+    Envelope, LifecycleCommand, NodeStatus, ShardMessage, ShardStatus,
+};
+use crate::model::{GroupName, GroupStatus, Members, ShardId, TICK_MS};
 use crate::replica::STALLED_MS;
 
 #[derive(Debug)]
@@ -13,7 +16,8 @@ pub struct Replicas {
     node_id: u64,
     /// One for each of the cluster's shards.
     all: Vec<Local>,
-    /// The planned shards whose logs have been ordered, and those of them that are not made yet.
+    /// The planned shards that have been handled, and those of them whose logs are still being
+    /// created.
     ordered: BTreeSet<ShardId>,
     unmade: BTreeSet<ShardId>,
     /// Whether the members have changed, or a replica has stopped, since it last looked.
@@ -35,9 +39,9 @@ enum Life {
 #[derive(Debug, Default)]
 pub struct Local {
     life: Life,
-    /// Its last, however old. One that is still recovering has none.
+    /// Its last status, however old. A replica that is still recovering has none.
     pub status: Option<ShardStatus>,
-    /// Itself and the followers that were in sync when it last said, as a leader.
+    /// The replicas that were in sync, itself included, when it last reported as a leader.
     pub in_sync: BTreeSet<u64>,
     /// Counted in ticks, so that a pause of the whole process makes no shard look silent.
     silent_ticks: u64,
@@ -59,20 +63,20 @@ impl Replicas {
     }
 
     pub fn running(&self) -> impl Iterator<Item = (ShardId, &Local)> + Clone {
-        (0..).map(ShardId).zip(&self.all).filter(|(_, own)| own.life == Life::Running)
+        (0..).map(ShardId).zip(&self.all).filter(|(_, local)| local.life == Life::Running)
     }
 
     pub fn statuses(&self) -> impl Iterator<Item = Option<ShardStatus>> + Clone {
-        self.running().map(|(_, own)| own.status)
+        self.running().map(|(_, local)| local.status)
     }
 
     pub fn tick(&mut self) {
-        self.all.iter_mut().for_each(|own| own.silent_ticks += 1);
+        self.all.iter_mut().for_each(|local| local.silent_ticks += 1);
     }
 
     pub fn on_status(&mut self, shard: ShardId, status: ShardStatus) {
-        let own = &mut self.all[usize::from(shard.0)];
-        (own.status, own.silent_ticks) = (Some(status), 0);
+        let local = &mut self.all[usize::from(shard.0)];
+        (local.status, local.silent_ticks) = (Some(status), 0);
     }
 
     pub fn on_group_status(&mut self, shard: ShardId, group_status: Option<&GroupStatus>) {
@@ -89,39 +93,44 @@ impl Replicas {
         self.is_stale = true;
     }
 
-    /// Starts, stops and deletes replicas, as the superblock's list has it.
+    /// Starts, stops and deletes replicas, to match the superblock's member list.
     pub fn follow(&mut self, members: &Arc<Members>, out: &mut Outgoing) {
         if !std::mem::take(&mut self.is_stale) {
             return;
         }
         self.all.resize_with(self.all.len().max(members.shards.into()), Local::default);
-        for (shard, own) in (0..).map(ShardId).zip(&mut self.all) {
+        for (shard, local) in (0..).map(ShardId).zip(&mut self.all) {
             let group = GroupName::Shard(shard);
-            let assignment = members.assignments.as_ref().and_then(|assignments| assignments.get(group));
-            let is_configured = assignment.is_none_or(|own| own.phases.contains_key(&self.node_id));
-            let is_retired = assignment.is_some_and(|own| own.retired.contains(&self.node_id));
+            let assignment =
+                members.assignments.as_ref().and_then(|assignments| assignments.get(group));
+            let is_configured =
+                assignment.is_none_or(|assignment| assignment.phases.contains_key(&self.node_id));
+            let is_retired =
+                assignment.is_some_and(|assignment| assignment.retired.contains(&self.node_id));
             let order = |lifecycle_command| Envelope::LifecycleCommand(shard, lifecycle_command);
-            let (life, message) = match own.life {
+            let (life, message) = match local.life {
                 Life::Stopping => continue,
                 Life::Running if is_configured => (
                     Life::Running,
                     Envelope::Shard(shard, ShardMessage::Members(members.of_group(group).into())),
                 ),
                 Life::Running => (Life::Stopping, Envelope::Shard(shard, ShardMessage::Stop)),
-                _ if is_configured => (Life::Running, order(LifecycleCommand::Open(members.clone()))),
+                _ if is_configured => {
+                    (Life::Running, order(LifecycleCommand::Open(members.clone())))
+                }
                 Life::Stopped if is_retired => (Life::Resting, order(LifecycleCommand::Rest)),
                 Life::Stopped | Life::Resting if !is_retired => {
                     (Life::Deleted, order(LifecycleCommand::Delete))
                 }
                 _ => continue,
             };
-            own.life = life;
+            local.life = life;
             out.push(message);
         }
     }
 
-    /// Makes this node's logs of the planned shards. The list must be no older than any that the node has
-    /// ever acted on, or it could replace a log that has voted.
+    /// Makes this node's logs of the planned shards. The list must be no older than any that the
+    /// node has ever acted on, or it could replace a log that has voted.
     pub fn found(&mut self, members: &Members, out: &mut Outgoing) {
         for (shard, voters) in (members.shards..).map(ShardId).zip(&members.planned) {
             if usize::from(shard.0) >= self.all.len()
@@ -129,7 +138,10 @@ impl Replicas {
                 && voters.contains(&self.node_id)
             {
                 self.unmade.insert(shard);
-                out.push(Envelope::LifecycleCommand(shard, LifecycleCommand::Found(voters.clone())));
+                out.push(Envelope::LifecycleCommand(
+                    shard,
+                    LifecycleCommand::Found(voters.clone()),
+                ));
             }
         }
     }
@@ -147,7 +159,7 @@ impl Replicas {
             .unwrap_or(0)
     }
 
-    /// Tells a replica how its node stands, if that has changed.
+    /// Tells a replica its node's status, if that has changed.
     pub fn tell(&mut self, shard: ShardId, node: NodeStatus, out: &mut Outgoing) {
         if self.all[usize::from(shard.0)].told.replace(node) != Some(node) {
             out.push(Envelope::Shard(shard, ShardMessage::NodeStatus(node)));
@@ -159,6 +171,6 @@ impl Replicas {
     }
 
     pub fn are_stopped(&self) -> bool {
-        self.all.iter().all(|own| !matches!(own.life, Life::Running | Life::Stopping))
+        self.all.iter().all(|local| !matches!(local.life, Life::Running | Life::Stopping))
     }
 }

@@ -1,10 +1,11 @@
-//! What the controller knows of each shard, and what it has told it. In a spread cluster that is the
-//! shard's leader, and only the catalog's leader knows anything; otherwise it is the node's own replica.
+//! What the controller knows of each shard, and what it has told it. In a spread cluster that is
+//! the shard's leader, and only the catalog's leader knows anything; otherwise it is the node's own
+//! replica.
 
 use super::membership::Memberships;
 use super::outgoing::{Audience, Outgoing};
 use crate::messages::internal::{ShardMessage, ShardStatus};
-use crate::model::{Now, GroupStatus, ShardId, TICK_MS};
+use crate::model::{GroupStatus, Now, ShardId, TICK_MS};
 use crate::replica::STALLED_MS;
 use crate::state::Timelines;
 use crate::state::catalog::{Catalog, Edit};
@@ -65,7 +66,7 @@ impl ShardViews {
         self.views.get(usize::from(shard.0))?.group_status.as_ref()
     }
 
-    /// How each shard's Raft group stands, if its leader has said.
+    /// The status of each shard's Raft group, if its leader has reported it.
     pub fn group_statuses(&self) -> impl Iterator<Item = Option<&GroupStatus>> {
         self.views.iter().map(|view| view.group_status.as_ref())
     }
@@ -75,7 +76,7 @@ impl ShardViews {
         self.views.resize_with(self.views.len().max(count.into()), View::default);
     }
 
-    /// Another replica speaks for a shard from now on, so it asks that to.
+    /// Forgets a shard's status, since another replica may lead it now, and asks for a new one.
     pub fn reroute(&mut self, shard: ShardId, out: &mut Outgoing) {
         if let Some(view) = self.views.get_mut(usize::from(shard.0)) {
             *view = View { applied: view.applied, ..View::default() };
@@ -83,10 +84,11 @@ impl ShardViews {
         }
     }
 
-    /// Asks those that are silent again. One may not have known yet that the cluster is spread.
+    /// Asks the silent shards for their status again. One may not have known yet that the cluster
+    /// is spread.
     pub fn remind(&mut self, out: &mut Outgoing) {
         let silent: Vec<_> =
-            self.ids().zip(self.fresh_statuses()).filter(|(_, own)| own.is_none()).collect();
+            self.ids().zip(self.fresh_statuses()).filter(|(_, status)| status.is_none()).collect();
         silent.into_iter().for_each(|(shard, _)| self.reroute(shard, out));
     }
 
@@ -113,7 +115,7 @@ impl ShardViews {
     }
 
     pub fn has_applied(&self, shard: ShardId, serial: u64) -> bool {
-        self.views.get(usize::from(shard.0)).is_some_and(|own| own.applied >= serial)
+        self.views.get(usize::from(shard.0)).is_some_and(|view| view.applied >= serial)
     }
 
     pub fn have_applied(&self, serials: &[(ShardId, u64)]) -> bool {
@@ -124,7 +126,9 @@ impl ShardViews {
     pub fn send_commands(&mut self, catalog: &Catalog, groups: &Memberships, out: &mut Outgoing) {
         for (&shard, queue) in &catalog.queues {
             let Some(view) = self.views.get_mut(usize::from(shard.0)) else { continue };
-            let Some(leader_epoch) = view.status.and_then(|status| status.serving) else { continue };
+            let Some(leader_epoch) = view.status.and_then(|status| status.serving) else {
+                continue;
+            };
             let is_new = view.sent.0 != leader_epoch;
             let after = view.applied.max(if is_new { 0 } else { view.sent.1 });
             let commands: Vec<_> =
@@ -145,7 +149,8 @@ impl ShardViews {
         }
     }
 
-    /// How far each shard has come that has applied commands which the catalog still keeps.
+    /// The last applied serial of each shard that has applied commands which the catalog still
+    /// keeps.
     pub fn progress_beyond(&self, catalog: &Catalog) -> Vec<(ShardId, u64)> {
         let progress = catalog.queues.iter().filter_map(|(&shard, queue)| {
             let applied = self.views.get(usize::from(shard.0))?.applied;

@@ -1,9 +1,9 @@
-//! Chooses the moment of each backup, and passes the backup's reads on to the shards.
+//! Takes the snapshot for each backup, and passes the backup's reads on to the shards.
 //!
-//! The catalog stops changing until every shard has applied its commands. Then each shard notes what it has
-//! applied, and tells its clients nothing more until all have. So whatever a client did because of an
-//! answer is in the cut only if that answer is. Last, each log commits an entry, which shows that no other
-//! node led it meanwhile.
+//! The catalog stops changing until every shard has applied its commands. Then each shard records
+//! what it has applied, and tells its clients nothing more until all have. So whatever a client did
+//! because of an answer is in the snapshot only if that answer is. Last, each log commits an entry,
+//! which shows that no other node led it meanwhile.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -12,16 +12,16 @@ use bytes::Bytes;
 use super::catalog_log::CatalogLog;
 use super::outgoing::Outgoing;
 use super::shard_views::ShardViews;
-use crate::messages::internal::{SnapshotMessage, ShardMessage};
+use crate::messages::internal::{ShardMessage, SnapshotMessage};
 use crate::messages::{AdminAnswer, BackupRequest};
 use crate::model::{ConnectionId, Now, RequestError, ShardId};
 use crate::stored::backup::{ClusterSnapshot, LogSnapshot};
 use crate::stored::encode;
 
 const SNAPSHOTS_MAX: usize = 4;
-/// A cut that nobody has used for this long ends, so that it keeps no file.
+/// A snapshot that nobody has used for this long is released, so that it pins no files.
 const UNUSED_MS: u64 = 20_000;
-/// After this long, it gives way to another that has no room.
+/// A snapshot that is unused for this long is released if a new one needs its slot.
 const YIELDING_MS: u64 = 2000;
 const CHOOSING_MS: u64 = 5000;
 const PAGE_BYTES: usize = 4 << 20;
@@ -31,7 +31,7 @@ pub struct PinnedSnapshots {
     /// Each with its deadline. The first is being served, if any is.
     waiting: VecDeque<(ConnectionId, u64)>,
     choosing: Option<Choosing>,
-    /// Each with its image, and when it was last used.
+    /// By id: each encoded snapshot, and when it was last used.
     open: BTreeMap<u64, (Bytes, u64)>,
     reads: BTreeMap<u64, ConnectionId>,
 }
@@ -46,11 +46,11 @@ struct Choosing {
 enum Stage {
     Settling,
     Freezing(BTreeMap<ShardId, LogSnapshot>),
-    /// With how many shards have yet to.
+    /// With the number of shards that have yet to confirm.
     Confirming(ClusterSnapshot, usize),
 }
 
-/// What a cut may use of the controller.
+/// What taking a snapshot may use of the controller.
 pub struct SnapshotContext<'a> {
     pub log: &'a mut CatalogLog,
     pub shards: &'a ShardViews,
@@ -63,12 +63,19 @@ pub struct SnapshotContext<'a> {
 
 impl SnapshotContext<'_> {
     fn tell_shards(&mut self, id: u64, message: fn() -> SnapshotMessage) {
-        self.shards.ids().for_each(|shard| self.out.tell_shard(shard, ShardMessage::PinnedSnapshot(id, message())));
+        self.shards.ids().for_each(|shard| {
+            self.out.tell_shard(shard, ShardMessage::PinnedSnapshot(id, message()))
+        });
     }
 }
 
 impl PinnedSnapshots {
-    pub fn ask(&mut self, asker: ConnectionId, request: BackupRequest, on: &mut SnapshotContext<'_>) {
+    pub fn ask(
+        &mut self,
+        asker: ConnectionId,
+        request: BackupRequest,
+        on: &mut SnapshotContext<'_>,
+    ) {
         let now_ms = on.now.ms();
         if matches!(request, BackupRequest::Begin)
             && self.open.len() + self.waiting.len() >= SNAPSHOTS_MAX
@@ -94,10 +101,9 @@ impl PinnedSnapshots {
                 known => known.and(Err(RequestError::UnknownPartition)),
             },
             BackupRequest::End(id) => {
-                self.open
-                    .remove(&id)
-                    .into_iter()
-                    .for_each(|_| on.tell_shards(id, || SnapshotMessage::Release));
+                if self.open.remove(&id).is_some() {
+                    on.tell_shards(id, || SnapshotMessage::Release);
+                }
                 Ok(AdminAnswer::Done)
             }
         };
@@ -123,7 +129,7 @@ impl PinnedSnapshots {
 
     pub fn on_frozen(&mut self, shard: ShardId, id: u64, snapshot: Option<LogSnapshot>) {
         if let Some(Choosing { stage: Stage::Freezing(all), has_failed, .. }) =
-            self.choosing.as_mut().filter(|own| own.id == id)
+            self.choosing.as_mut().filter(|choosing| choosing.id == id)
         {
             *has_failed |= snapshot.is_none();
             all.extend(snapshot.map(|snapshot| (shard, snapshot)));
@@ -132,7 +138,7 @@ impl PinnedSnapshots {
 
     pub fn on_confirmed(&mut self, id: u64, holds: bool) {
         if let Some(Choosing { stage: Stage::Confirming(_, left), has_failed, .. }) =
-            self.choosing.as_mut().filter(|own| own.id == id)
+            self.choosing.as_mut().filter(|choosing| choosing.id == id)
         {
             (*left, *has_failed) = (*left - 1, *has_failed || !holds);
         }
@@ -154,7 +160,7 @@ impl PinnedSnapshots {
         self.end_unused(UNUSED_MS, on);
         while let Some(&(asker, deadline_ms)) = self.waiting.front() {
             let term = on.log.replica().leading().filter(|_| on.is_ready && now_ms < deadline_ms);
-            let mut cut = self.choosing.take().unwrap_or_else(|| {
+            let mut choosing = self.choosing.take().unwrap_or_else(|| {
                 let term = term.unwrap_or(0);
                 Choosing {
                     id: term << 32 | on.out.correlation_ids(1) as u32 as u64,
@@ -163,16 +169,16 @@ impl PinnedSnapshots {
                     has_failed: false,
                 }
             });
-            let answer = if cut.has_failed || term != Some(cut.term) {
+            let answer = if choosing.has_failed || term != Some(choosing.term) {
                 on.log.hold(false);
-                on.tell_shards(cut.id, || SnapshotMessage::Release);
+                on.tell_shards(choosing.id, || SnapshotMessage::Release);
                 Err(if on.is_ready { RequestError::Busy } else { RequestError::MetadataReadOnly })
-            } else if let Some(snapshot) = cut.advance(on) {
+            } else if let Some(snapshot) = choosing.advance(on) {
                 let length = snapshot.len();
-                self.open.insert(cut.id, (snapshot, now_ms));
-                Ok(AdminAnswer::PinnedSnapshot(cut.id, length))
+                self.open.insert(choosing.id, (snapshot, now_ms));
+                Ok(AdminAnswer::PinnedSnapshot(choosing.id, length))
             } else {
-                return self.choosing = Some(cut);
+                return self.choosing = Some(choosing);
             };
             self.waiting.pop_front();
             on.out.answer(asker, answer);
@@ -181,7 +187,7 @@ impl PinnedSnapshots {
 }
 
 impl Choosing {
-    /// Returns the image once it stands.
+    /// Returns the encoded snapshot once every log has confirmed it.
     fn advance(&mut self, on: &mut SnapshotContext<'_>) -> Option<Bytes> {
         match &mut self.stage {
             Stage::Settling => {
@@ -191,7 +197,7 @@ impl Choosing {
                     .catalog()
                     .queues
                     .iter()
-                    .filter_map(|(id, own)| Some((*id, own.pending.back()?.0)));
+                    .filter_map(|(id, queue)| Some((*id, queue.pending.back()?.0)));
                 if on.log.is_idle() && on.shards.have_applied(&last.collect::<Vec<_>>()) {
                     on.tell_shards(self.id, || SnapshotMessage::Freeze);
                     self.stage = Stage::Freezing(BTreeMap::new());
@@ -211,7 +217,9 @@ impl Choosing {
                 on.log.confirm();
                 self.stage = Stage::Confirming(snapshot, on.shards.count().into());
             }
-            Stage::Confirming(snapshot, 0) if on.log.is_confirmed() => return Some(encode(snapshot)),
+            Stage::Confirming(snapshot, 0) if on.log.is_confirmed() => {
+                return Some(encode(snapshot));
+            }
             Stage::Freezing(_) | Stage::Confirming(..) => {}
         }
         None

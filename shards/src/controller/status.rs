@@ -2,26 +2,30 @@
 
 use super::cluster::Cluster;
 use crate::messages::{ClusterStatus, MemberStatus, Wait};
-use crate::model::{GroupName, MemberPhase, Members, Role, Scale, GroupStatus};
+use crate::model::{GroupName, GroupStatus, MemberPhase, Members, Role, Scale};
 use crate::stored::hello::Release;
 
-/// Each Raft group, and how it stands if that is known.
-type Standings = [(GroupName, Option<GroupStatus>)];
+/// Each Raft group, and its status if that is known.
+type GroupStatuses = [(GroupName, Option<GroupStatus>)];
 
 impl Cluster<'_> {
     pub fn status(&self) -> ClusterStatus {
         let list = self.members();
         let groups = self.shards.ids().map(GroupName::Shard).chain([GroupName::Catalog]);
-        let standings: Vec<_> = groups.map(|group| (group, self.group_status(group))).collect();
+        let statuses: Vec<_> = groups.map(|group| (group, self.group_status(group))).collect();
         let group_statuses = self.group_statuses();
-        let is_led = if list.is_spread() { self.role == Role::Leader } else { group_statuses.is_some() };
+        let is_led =
+            if list.is_spread() { self.role == Role::Leader } else { group_statuses.is_some() };
         let mut waits = Vec::from_iter((!is_led).then_some(Wait::Leader));
-        let member = |id: &u64| self.member(*id, list, &standings, is_led, &mut waits);
+        let member = |id: &u64| self.member(*id, list, &statuses, is_led, &mut waits);
         let members: Vec<_> = list.nodes.keys().map(member).collect();
         if is_led {
-            waits.extend(self.unplaced(list));
+            waits.extend(self.layout_waits(list));
         }
-        let margins = group_statuses.iter().flatten().map(|group_status| group_status.margin_without(|_| false));
+        let margins = group_statuses
+            .iter()
+            .flatten()
+            .map(|group_status| group_status.margin_without(|_| false));
         let may_fail = margins.min().unwrap_or(0).max(0) as usize;
         ClusterStatus {
             scale: Scale { shards: list.scale.shards.max(self.shards.count()), ..list.scale },
@@ -30,7 +34,7 @@ impl Cluster<'_> {
             held_bytes: self
                 .report(self.node_id)
                 .filter(|_| !list.is_spread())
-                .map_or(0, |own| own.held_bytes),
+                .map_or(0, |report| report.held_bytes),
             members,
             waits,
         }
@@ -40,28 +44,31 @@ impl Cluster<'_> {
         &self,
         node_id: u64,
         list: &Members,
-        standings: &Standings,
+        statuses: &GroupStatuses,
         is_led: bool,
         waits: &mut Vec<Wait>,
     ) -> MemberStatus {
-        let seated = || standings.iter().filter(|(group, _)| list.hosts(*group, node_id));
+        let hosted = || statuses.iter().filter(|(group, _)| list.hosts(*group, node_id));
         let everywhere = |holds: &dyn Fn(&GroupStatus) -> bool| {
-            seated().all(|(_, own)| own.as_ref().is_some_and(holds))
+            hosted().all(|(_, status)| status.as_ref().is_some_and(holds))
         };
         let (up, report) = (self.is_up(node_id), self.report(node_id));
-        let votes = |own: &GroupStatus| own.configuration.voters.contains(&node_id);
+        let votes = |status: &GroupStatus| status.configuration.voters.contains(&node_id);
         let phase = match list.nodes[&node_id].phase {
             MemberPhase::Active if is_led && !list.is_spread() && !everywhere(&votes) => {
                 MemberPhase::Joining
             }
             phase => phase,
         };
-        // Of a spread cluster's shard with no leader, nobody is known to be behind.
-        let keeps_up = |own: &Option<GroupStatus>| {
-            own.as_ref().map_or(is_led && list.is_spread(), |own| own.in_sync.contains(&node_id))
+        // If a spread cluster's shard has no leader, no replica of it is known to be behind.
+        let keeps_up = |status: &Option<GroupStatus>| {
+            status
+                .as_ref()
+                .map_or(is_led && list.is_spread(), |status| status.in_sync.contains(&node_id))
         };
-        let in_sync =
-            up && seated().all(|(_, own)| keeps_up(own)) && report.is_none_or(|own| own.is_whole);
+        let in_sync = up
+            && hosted().all(|(_, status)| keeps_up(status))
+            && report.is_none_or(|report| report.is_whole);
         waits.extend(match phase {
             MemberPhase::Leaving => Some(Wait::Leaving(node_id)),
             MemberPhase::Joining if !up => Some(Wait::Absent(node_id)),
@@ -69,11 +76,11 @@ impl Cluster<'_> {
             _ if phase == MemberPhase::Joining || (is_led && !in_sync) => {
                 Some(Wait::Behind(node_id))
             }
-            _ => report.filter(|own| own.is_repairing).map(|_| Wait::Repairing(node_id)),
+            _ => report.filter(|report| report.is_repairing).map(|_| Wait::Repairing(node_id)),
         });
-        let is_spare = |own: &GroupStatus| {
-            !votes(own)
-                || own.margin_without(|_| false) >= i64::from(own.in_sync.contains(&node_id))
+        let is_spare = |status: &GroupStatus| {
+            !votes(status)
+                || status.margin_without(|_| false) >= i64::from(status.in_sync.contains(&node_id))
         };
         let leads = match list.is_spread() {
             true => self
@@ -82,13 +89,13 @@ impl Cluster<'_> {
                 .shards
                 .iter()
                 .flatten()
-                .filter(|own| own.node_id == node_id)
+                .filter(|lead| lead.node_id == node_id)
                 .count(),
             false => self
                 .shards
                 .statuses()
                 .flatten()
-                .filter(|own| up && own.leader_id == Some(node_id))
+                .filter(|status| up && status.leader_id == Some(node_id))
                 .count(),
         };
         let release = match node_id == self.node_id {
@@ -101,37 +108,37 @@ impl Cluster<'_> {
             up,
             in_sync,
             may_stop: everywhere(&is_spare),
-            lacks_join: report.is_some_and(|own| own.lacks_join),
-            held_bytes: report.map(|own| own.held_bytes),
+            lacks_join: report.is_some_and(|report| report.lacks_join),
+            held_bytes: report.map(|report| report.held_bytes),
             version: release.map(|release| release.version),
-            shards: seated().filter(|(group, _)| *group != GroupName::Catalog).count(),
+            shards: hosted().filter(|(group, _)| *group != GroupName::Catalog).count(),
             leads,
         }
     }
 
-    /// What is not where the settings would have it.
-    fn unplaced(&self, list: &Members) -> Vec<Wait> {
+    /// The shards, replicas and leaders that do not match the settings yet.
+    fn layout_waits(&self, list: &Members) -> Vec<Wait> {
         let mut waits =
             Vec::from_iter((list.scale.shards > self.shards.count()).then_some(Wait::NewShards));
         let Some(assignments) = &list.assignments else { return waits };
         let leaders = self
             .shards
             .ids()
-            .map(|shard| (shard, self.leader_table.map().lead(shard).map(|own| own.node_id)));
+            .map(|shard| (shard, self.leader_table.map().lead(shard).map(|lead| lead.node_id)));
         let leaders: Vec<_> = leaders.collect();
         waits.extend(
             leaders
                 .iter()
-                .find(|(_, own)| own.is_none())
+                .find(|(_, leader)| leader.is_none())
                 .map(|(shard, _)| Wait::Leaderless(shard.0)),
         );
         let moves = self.outlook.moves.max((self.outlook.revision != list.revision).into());
         let strays = leaders
             .iter()
             .zip(&assignments.shards)
-            .filter(|((_, own), assignment)| *own != assignment.leader)
+            .filter(|((_, leader), assignment)| *leader != assignment.leader)
             .count();
-        if leaders.iter().any(|(_, own)| own.is_none()) {
+        if leaders.iter().any(|(_, leader)| leader.is_none()) {
             return waits;
         }
         waits.extend(self.outlook.cramped.map(Wait::Cramped));

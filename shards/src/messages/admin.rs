@@ -11,9 +11,9 @@ use super::{
 };
 use crate::model::report::{Filter, Report};
 use crate::model::{
-    CommittedOffset, DefaultAge, GroupId, GroupRules, KeyEvent, Keys, LimitsChange, Map, MemberId, Properties,
-    Order, PartitionId, Principal, QueueName, Route, RulesChange, ScaleChange, Seek, ShardId,
-    Start, TopicId, TopicLimits, Window,
+    CommittedOffset, DefaultAge, GroupId, GroupRules, KeyEvent, Keys, LimitsChange, Map, MemberId,
+    Order, PartitionId, Principal, Properties, QueueName, Route, RulesChange, ScaleChange, Seek,
+    ShardId, Start, TopicId, TopicLimits, Window,
 };
 
 /// A request about topics, groups or the node.
@@ -37,12 +37,13 @@ pub enum AdminRequest {
     /// it knows the topic, so that its shards refuse the publishes and fence their retries.
     /// Answered with [`AdminAnswer::Route`].
     Resolve(u16),
-    /// Delete a topic with its groups, and its dead-letter topic unless that stands alone. Answered with
-    /// [`AdminAnswer::Topic`].
+    /// Delete a topic with its groups, and its dead-letter topic unless that stands alone. Answered
+    /// with [`AdminAnswer::Topic`].
     DeleteTopic(String),
     /// Remove every message of a topic. Answered with [`AdminAnswer::Purged`].
     Purge(String),
-    /// Drop those that wait for their first reader. Answered with [`AdminAnswer::Count`].
+    /// Drop a topic's messages that wait for their first reader. Answered with
+    /// [`AdminAnswer::Count`].
     PurgeUnread(String),
     /// Join a group, creating it if need be. Answered with [`AdminAnswer::Joined`].
     Join {
@@ -97,7 +98,8 @@ pub enum AdminRequest {
     Backup(BackupRequest),
     /// Gather figures from the shards. Any node answers, with [`AdminAnswer::Report`].
     Report(Filter),
-    /// Make the report of a spread cluster's leader, if it gave one, this node's own. Answered likewise.
+    /// Adapt the catalog leader's report, if it gave one, to this node of a spread cluster.
+    /// Answered likewise.
     Localize(Filter, Option<Arc<Report>>),
     /// List the nodes and these topics, or all. Any node answers, with [`AdminAnswer::Directory`].
     Directory(Option<Vec<String>>),
@@ -119,8 +121,9 @@ pub enum AdminRequest {
     /// Read a Kafka group's offsets. Answered with [`AdminAnswer::QueryAnswers`], one for each
     /// partition whose topic has the group.
     Committed(String, Vec<PartitionId>),
-    /// Commit offsets of a Kafka group that every topic concerned has, or delete them if there is no
-    /// committed offset. Answered with [`AdminAnswer::QueryAnswers`], or with the coordinator's error.
+    /// Commit offsets of a Kafka group that every topic concerned has, or delete them if there is
+    /// no committed offset. Answered with [`AdminAnswer::QueryAnswers`], or with the coordinator's
+    /// error.
     Commit(Claim, Vec<(PartitionId, Option<CommittedOffset>)>),
     /// Change who owns a group.
     Owner(OwnerRequest),
@@ -157,7 +160,8 @@ pub enum AdminAnswer {
     Keys {
         /// With the request's event.
         keys: Keys,
-        /// Whether it was this request that set the two sides at odds.
+        /// Whether it was this request that made native and Kafka writers disagree on where keys
+        /// go.
         begin_to_disagree: bool,
     },
     /// The topic's limits now.
@@ -184,7 +188,7 @@ pub enum AdminAnswer {
     Queues(Vec<(QueueName, Option<QueueName>)>),
     /// What the coordinator says.
     Coordinator(GroupAnswer),
-    /// The id of a cut, and the length of its image.
+    /// The id of a pinned snapshot, and its encoded length.
     PinnedSnapshot(u64, usize),
     /// Some of a backup, in pieces.
     Bytes(Vec<Bytes>),
@@ -197,12 +201,12 @@ pub struct Definition {
     pub name: String,
     /// The change to its limits.
     pub limits: LimitsChange,
-    /// The notes to set, or to remove.
+    /// The properties to set, or to remove.
     pub properties: Vec<(String, Option<String>)>,
 }
 
 impl Definition {
-    /// That of a topic for which a client asks nothing.
+    /// The definition of a topic for which a client gives no settings.
     pub fn usual(name: String) -> Self {
         if name.ends_with(crate::model::names::DLQ_SUFFIX) {
             return Self { name, limits: LimitsChange::default(), properties: Vec::new() };
@@ -272,6 +276,6 @@ pub struct Joined {
 }
 
 impl AdminRequest {
-    /// A hand-over to this node id changes nothing, and is answered with the leader's.
+    /// A hand-over to this node id changes nothing, and is answered with the leader's id.
     pub(crate) const WHOEVER_LEADS: u64 = u64::MAX;
 }

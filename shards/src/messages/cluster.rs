@@ -15,7 +15,7 @@ pub struct ClusterStatus {
     pub held_bytes: u64,
     /// By id.
     pub members: Vec<MemberStatus>,
-    /// Empty once every member is up, in sync and in its place.
+    /// Empty once every member is up, in sync and has its assigned replicas.
     pub waits: Vec<Wait>,
 }
 
@@ -72,12 +72,13 @@ pub enum Wait {
     Cramped(u64),
 }
 
-/// A step of a backup. All but the first name a cut.
+/// A step of a backup. All but the first name a pinned snapshot by its id.
 #[derive(Clone, Debug)]
 pub enum BackupRequest {
-    /// Choose a cut, and keep its messages for as long as it is used. Answered with `PinnedSnapshot`.
+    /// Take a snapshot, and keep its messages for as long as it is used. Answered with
+    /// `PinnedSnapshot`.
     Begin,
-    /// A page of the cut's image, from this offset. Answered with `Bytes`.
+    /// A page of the encoded snapshot, from this offset. Answered with `Bytes`.
     ClusterSnapshot(u64, usize),
     /// A shard's batches, from the start of these ranges on: at least one, and about so many bytes.
     /// Answered with `Bytes`.

@@ -1,6 +1,6 @@
 //! How messages reach a member.
 //!
-//! The connection owns the member's credit. A shard says that it is ready, the connection lends it
+//! The connection owns the member's credit. A shard says that it is ready, the connection grants it
 //! credit, and the shard at once returns deliveries and what is left. No credit rests at a shard,
 //! so none has to be recalled.
 
@@ -71,7 +71,7 @@ pub enum Next {
     Idle,
     /// Messages that are being read from disk. It will say that it is ready, whatever the result.
     Loading,
-    /// More messages: lend again.
+    /// More messages: grant credit again.
     More,
     /// A message whose value has this many bytes, which the credit grant did not cover.
     Wants(u32),
@@ -97,7 +97,7 @@ pub struct Notice {
 }
 
 impl Notice {
-    /// The leader epoch of the leader that gave it.
+    /// The epoch of the leader that sent it.
     pub fn leader_epoch(&self) -> u64 {
         self.ownership_epoch >> LEADER_EPOCH_SHIFT
     }

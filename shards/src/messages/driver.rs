@@ -1,4 +1,5 @@
-//! What the runtime and the simulator need of a shard, the controller, an RPC client or an RPC server in order to run it.
+//! What the runtime and the simulator need of a shard, the controller, an RPC client or an RPC
+//! server in order to run it.
 
 use std::task::Context;
 
@@ -9,7 +10,7 @@ use crate::model::Now;
 use crate::stored::hello::Release;
 use crate::stored::peer::Packet;
 
-/// What a driver has to say.
+/// What a driver has to send.
 #[derive(Debug, Default)]
 pub struct Outbox {
     /// To its own node.
@@ -23,7 +24,7 @@ pub trait Driver {
     /// What its own node sends it.
     type Message;
 
-    /// Takes mail.
+    /// Handles a message from its own node.
     fn handle(&mut self, message: Self::Message, now: Now);
     /// Takes a packet from a peer.
     fn receive(&mut self, from: u64, packet: Packet, now: Now);

@@ -35,21 +35,22 @@ impl<K: Eq + Hash> Fence<K> {
         self.weight
     }
 
-    /// The refused seqs, each with its place and producer; or `None` if it refuses everything.
+    /// The refused seqs, each with its destination and producer; or `None` if it refuses
+    /// everything.
     pub(super) fn refused(&self) -> Option<impl Iterator<Item = (&K, u64, u64)>> {
-        let all = self.refused.iter().flat_map(|((place, producer), seqs)| {
-            seqs.iter().map(move |seq| (place, *producer, *seq))
+        let all = self.refused.iter().flat_map(|((destination, producer), seqs)| {
+            seqs.iter().map(move |seq| (destination, *producer, *seq))
         });
         (!self.overflowed).then_some(all)
     }
 
     /// Remembers a refused seq. If there is no `room` for it, the fence refuses every producer from
     /// then on.
-    pub fn raise(&mut self, place: K, producer: u64, seq: u64, room: bool) {
+    pub fn raise(&mut self, destination: K, producer: u64, seq: u64, room: bool) {
         if producer == 0 || self.overflowed {
             return;
         }
-        let seqs = self.refused.entry((place, producer)).or_default();
+        let seqs = self.refused.entry((destination, producer)).or_default();
         let Err(at) = seqs.binary_search(&seq) else { return };
         self.weight += 1 + if seqs.is_empty() { PRODUCER_WEIGHT } else { 0 };
         seqs.insert(at, seq);
@@ -59,11 +60,11 @@ impl<K: Eq + Hash> Fence<K> {
     }
 
     /// Lets a publish through, unless an earlier seq of its producer has yet to come again.
-    pub fn pass(&mut self, place: K, producer: u64, seq: u64) -> Result<(), RequestError> {
+    pub fn pass(&mut self, destination: K, producer: u64, seq: u64) -> Result<(), RequestError> {
         if self.overflowed && producer != 0 {
             return Err(RequestError::TooManyRefused);
         }
-        let key = (place, producer);
+        let key = (destination, producer);
         let Some(seqs) = self.refused.get_mut(&key) else { return Ok(()) };
         if seqs.front().is_some_and(|lowest| *lowest < seq) {
             return Err(RequestError::Overtaking);
@@ -90,7 +91,7 @@ mod tests {
     }
 
     #[test]
-    fn a_error_that_cannot_be_noted_stops_every_producer() {
+    fn a_refused_seq_that_cannot_be_remembered_stops_every_producer() {
         let mut fence = Fence::default();
         fence.raise((), 7, 1, false);
         assert_eq!(

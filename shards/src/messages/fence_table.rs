@@ -40,7 +40,7 @@ impl FenceTable {
         self.connections.keys().copied()
     }
 
-    /// Each fence, as mail for another leader of the shard.
+    /// Each fence, as a message for another leader of the shard.
     pub fn hand_over(&self) -> impl Iterator<Item = (ConnectionId, ToShard)> {
         let publish = |(partition, producer, seq): (&PartitionId, _, _)| {
             (*partition, Origin { producer, seq })
@@ -60,7 +60,7 @@ impl FenceTable {
         refused: Option<Vec<(PartitionId, Origin)>>,
     ) {
         match refused {
-            Some(all) => all.into_iter().for_each(|own| self.raise(connection, own)),
+            Some(all) => all.into_iter().for_each(|publish| self.raise(connection, publish)),
             None => self.change(connection, |fence| fence.raise(PartitionId(0), 1, 0, false)),
         }
     }

@@ -1,4 +1,4 @@
-//! What the controller and the shards say to each other, and how all mail is addressed.
+//! What the controller and the shards say to each other, and how all messages are addressed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -6,17 +6,17 @@ use std::sync::Arc;
 use bytes::Bytes;
 use mortarmq_storage::Range;
 
-use super::remote::{RpcClientMessage, Reply, Disconnect};
+use super::remote::{Disconnect, Reply, RpcClientMessage};
 use super::{Event, Query, QueryAnswer, ToController, ToShard};
 use crate::model::report::{Counters, PartitionReport, ProgressReport, ShardReport};
 use crate::model::{
-    ConnectionId, ElectionPolicy, GroupId, Health, Keys, Map, MemberId, Members, PartitionId,
-    RequestError, Role, GroupStatus, ShardId, TopicId,
+    ConnectionId, ElectionPolicy, GroupId, GroupStatus, Health, Keys, Map, MemberId, Members,
+    PartitionId, RequestError, Role, ShardId, TopicId,
 };
 use crate::state::{Command, Group, Tally, Topic};
 use crate::stored::backup::LogSnapshot;
 
-/// Mail with its address.
+/// A message with its address.
 #[derive(Debug)]
 pub enum Envelope {
     /// For the connections of one executor.
@@ -27,30 +27,33 @@ pub enum Envelope {
     Shard(ShardId, ShardMessage),
     /// For the controller.
     Controller(ControllerMessage),
-    /// For whatever keeps the node's superblock: record a newer list. Answered with [`ControllerMessage::Members`].
+    /// For whatever keeps the node's superblock: record a newer list. Answered with
+    /// [`ControllerMessage::Members`].
     Members(Members),
-    /// For whatever calls peers: see who answers at this node's address. Answered with [`ControllerMessage::Probed`].
+    /// For whatever calls peers: see who answers at this node's address. Answered with
+    /// [`ControllerMessage::Probed`].
     Probe(u64, u64, String),
     /// For an executor's RPC client.
     RpcClient(u16, RpcClientMessage),
     /// For a shard's leader, from the controller that leads the catalog in this term.
     Order(ShardId, u64, ShardMessage),
-    /// For the RPC client that a connection's mail came through, on this node or another.
+    /// For the RPC client that a connection's messages came through, on this node or another.
     Reply(ConnectionId, Reply),
     /// For whatever runs the node's replicas.
     LifecycleCommand(ShardId, LifecycleCommand),
-    /// For every RPC server: end the links from this node, which has fallen silent with its clients' leases.
+    /// For every RPC server: end the links from this node, which has fallen silent while its
+    /// clients hold leases.
     HangUp(u64),
 }
 
-/// What is to become of the node's replica of a shard. Each order waits for the one before.
+/// What is to become of the node's replica of a shard. Each command waits for the one before.
 #[derive(Debug)]
 pub enum LifecycleCommand {
     /// Run it, among these members, until [`ShardMessage::Stop`].
     Open(Arc<Members>),
     /// Make a new log with these voters. Answered with [`ControllerMessage::Bootstrapped`].
     Found(BTreeSet<u64>),
-    /// Keep any files, and drop its mail.
+    /// Keep any files, and drop the messages sent to it.
     Rest,
     /// The same, but delete the files.
     Delete,
@@ -102,14 +105,14 @@ pub enum ShardMessage {
     Stop,
     /// The cluster's nodes, whenever they change.
     Members(Arc<Members>),
-    /// About the cut with this id.
+    /// About the pinned snapshot with this id.
     PinnedSnapshot(u64, SnapshotMessage),
     /// Answered with [`FromShard::Described`].
     Describe(u64),
-    /// Mail from the controller that leads the catalog of a spread cluster in this term. From its first
-    /// on, that controller is the shard's *catalog leader*, and hears all that the node's own otherwise would.
+    /// A message from the controller that leads the catalog of a spread cluster in this term. From
+    /// the first such message on, the shard reports to that controller instead of its own node's.
     FromCatalogLeader(ConnectionId, u64, Box<ShardMessage>),
-    /// Has it say again how it stands.
+    /// Asks the shard to report its status again.
     Attend,
     /// All the members that there are. Any other has left.
     Roll(BTreeSet<MemberId>),
@@ -120,13 +123,14 @@ pub enum ShardMessage {
 /// What a shard is to do for a backup.
 #[derive(Debug)]
 pub enum SnapshotMessage {
-    /// Keep what is applied now, and tell no client anything more. Answered with [`FromShard::Frozen`].
+    /// Keep what is applied now, and tell no client anything more. Answered with
+    /// [`FromShard::Frozen`].
     Freeze,
     /// Go on, and commit an entry. Answered with [`FromShard::Confirmed`].
     Thaw,
     /// With its correlation id and size. Answered with [`FromShard::Batches`].
     Read(u64, Vec<Range>, usize),
-    /// The cut is over.
+    /// The snapshot is no longer needed.
     Release,
 }
 
@@ -137,9 +141,9 @@ pub enum ControllerMessage {
     Client(ToController),
     /// From a shard.
     Shard(ShardId, FromShard),
-    /// From the leader of a shard that it oversees.
+    /// From a shard's leader, to the controller that leads the catalog.
     FromCatalogLeader(ShardId, FromShard),
-    /// The node's superblock has this list, durably.
+    /// The node's superblock has this member list, durably.
     Members(Arc<Members>),
     /// What the probe with this correlation id found.
     Probed(u64, Result<(), RequestError>),
@@ -172,7 +176,7 @@ pub struct NodeStatus {
     pub shards: u16,
 }
 
-/// A member's place, as a shard knows it.
+/// A group member and its connection, as a shard knows them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Subscriber {
     /// The member.
@@ -207,9 +211,11 @@ pub enum FromShard {
     CommandApplied(u64, Tally),
     /// The unsettled bytes that it holds, of topics that have a quota. `None` if one has no longer.
     Usage(Vec<(TopicId, Option<u64>)>),
-    /// A topic whose default age is a limit has messages that are not Kafka's. It is repeated until that ends.
+    /// A topic whose default age is a limit has messages that are not Kafka's. It is repeated until
+    /// that ends.
     WrittenNatively(TopicId),
-    /// Settled messages of these topics go before the node's `retention_ms`, for its own node's log.
+    /// Settled messages of these topics go before the node's `retention_ms`, for its own node's
+    /// log.
     TrimmedEarly(Vec<TopicId>),
     /// The assignment with this correlation id is in effect.
     Assigned(u64),
@@ -219,15 +225,15 @@ pub enum FromShard {
     QueryResult(u64, Result<QueryAnswer, RequestError>),
     /// What it holds.
     Inventory(u64, Box<Inventory>),
-    /// How its Raft group stands, whenever that changes.
+    /// The status of its Raft group, whenever that changes.
     GroupStatus(Option<GroupStatus>),
-    /// Its part of a cut, if it leads.
+    /// Its part of a snapshot, if it leads.
     Frozen(u64, Option<LogSnapshot>),
-    /// Whether it led, and was silent, until it was told to go on.
+    /// Whether it stayed leader, and told clients nothing, until [`SnapshotMessage::Thaw`].
     Confirmed(u64, bool),
-    /// The answer to a read from a cut.
+    /// The answer to a read from a pinned snapshot.
     Batches(u64, Result<Vec<Bytes>, RequestError>),
-    /// The replica itself, for its own node.
+    /// A report on the replica itself, for its own node.
     Described(u64, Box<ShardReport>),
     /// It has ended.
     Stopped,
@@ -249,7 +255,7 @@ pub struct Inventory {
 /// What a shard tells the controller of itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ShardStatus {
-    /// Its part in its own Raft group.
+    /// Its role in its Raft group.
     pub role: Role,
     /// The node that leads it, if one is known.
     pub leader_id: Option<u64>,

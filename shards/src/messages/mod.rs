@@ -1,7 +1,8 @@
 //! What connections, shards and the controller say to each other.
 //!
-//! Mail from one sender to one receiver arrives in the order sent, and is never dropped.
-//! Across nodes it can be, and an RPC client then gives each answer that is owed.
+//! Messages from one sender to one receiver arrive in the order sent. Within a node none is
+//! dropped. Across nodes they can be, and the RPC client then answers each in-flight request
+//! itself.
 
 mod admin;
 mod cluster;
@@ -30,7 +31,7 @@ pub use owners::OwnerRequest;
 pub use query::{Committer, Page, Query, QueryAnswer, Rank, Scheduled, Stage, Standing};
 pub use queues::{Census, MADE_FOR_QUEUE, Queue, QueueChange, QueueRequest, Take, Taken};
 pub use remote::Disconnect;
-pub use requests::{Disposition, Extras, Op, Outcome, Publish, Requests, AckKind};
+pub use requests::{AckKind, Disposition, Extras, Op, Outcome, Publish, Requests};
 
 use std::sync::Arc;
 
@@ -46,7 +47,8 @@ pub enum ToShard {
     Requests(Requests),
     /// Credit for one round of deliveries. Each gets one [`ToConnection::Delivered`], at once.
     GrantCredit(CreditGrant),
-    /// A member that was called cannot lend now, so another should be. It lends when it can.
+    /// A member that was called cannot grant credit now, so another should be called. It grants
+    /// credit when it can.
     Pass(MemberId),
     /// The member gives back what it holds of a revoked partition.
     Yield {
@@ -80,12 +82,12 @@ pub enum ToShard {
     Watch(ConnectionId, Vec<(PartitionId, u64)>),
     /// Each gets one [`ToConnection::Taken`], at once.
     Take(Take),
-    /// The connection no longer waits to take, so another may have to be told in its place.
+    /// The connection no longer waits to take, so another may have to be told instead.
     StopWaiting(ConnectionId),
     /// A connection has closed, so its retry fences and its watch can go.
     Closed(ConnectionId),
-    /// From an RPC client: the publishes that a connection has to send again before any later ones, since
-    /// they were refused elsewhere. `None` says that they are too many to remember.
+    /// From an RPC client: the publishes that a connection has to send again before any later ones,
+    /// since they were refused elsewhere. `None` says that they are too many to remember.
     Fenced(ConnectionId, Option<Vec<(PartitionId, Origin)>>),
 }
 
@@ -125,7 +127,7 @@ pub enum ToController {
 
 /// From a shard or the controller to a connection.
 ///
-/// Mail for a member can arrive before the [`AdminAnswer::Joined`] that names it.
+/// A message for a member can arrive before the [`AdminAnswer::Joined`] that names it.
 #[derive(Debug)]
 pub enum ToConnection {
     /// The outcomes of the oldest unanswered [`Requests`] to `shard`, one for each op.
@@ -140,10 +142,10 @@ pub enum ToConnection {
     Ready {
         /// The member.
         member: MemberId,
-        /// The shard to lend credit to.
+        /// The shard to grant credit to.
         shard: ShardId,
     },
-    /// The same in a shared group, where others wait their turn: lend at once, or pass.
+    /// The same in a shared group, where others wait their turn: grant credit at once, or pass.
     Called {
         /// The member.
         member: MemberId,
@@ -184,11 +186,13 @@ pub enum ToConnection {
     Appended,
     /// The answer to [`ToShard::Take`].
     Taken(Result<Taken, RequestError>),
-    /// This shard may have messages of this group now. Others wait their turn: take, or stop waiting.
+    /// This shard may have messages of this group now. Others wait their turn: take, or stop
+    /// waiting.
     Available(ShardId, GroupId),
     /// The answer to [`ToController::Ask`].
     Answer(Result<AdminAnswer, RequestError>),
-    /// From an RPC client, to one that has asked to join: what this shard gave out up to this leader epoch is void.
+    /// From an RPC client, to one that has asked to join: what this shard gave out up to this
+    /// leader epoch is void.
     Lost(ShardId, u64),
     /// Likewise: this shard is within reach now, and may have messages.
     Reached(ShardId),
@@ -199,7 +203,7 @@ pub enum ToConnection {
 /// What an executor's connections are told.
 #[derive(Debug)]
 pub enum Event {
-    /// Mail for one connection, which may have closed since.
+    /// A message for one connection, which may have closed since.
     Message(ConnectionId, ToConnection),
     /// The node's health changed.
     Health(Health),

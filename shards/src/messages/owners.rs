@@ -31,7 +31,8 @@ pub enum OwnerRequest {
 }
 
 impl AdminRequest {
-    /// The request as a client makes it. If it concerns a group, the controller has to know who asks.
+    /// The request as a client makes it. If it concerns a group, the controller has to know who
+    /// asks.
     pub fn by(self, principal: &Arc<Principal>) -> Self {
         let concerns_group = matches!(
             self,

@@ -34,7 +34,8 @@ pub enum Query {
     Cancel(Vec<u8>),
     /// Proves by a commit that the shard still leads, so that what is asked next is up to date.
     Confirm,
-    /// Commits a Kafka group's offset, or deletes it. May be answered with [`QueryAnswer::BeganLate`].
+    /// Commits a Kafka group's offset, or deletes it. May be answered with
+    /// [`QueryAnswer::BeganLate`].
     Commit(GroupId, Option<CommittedOffset>, Committer),
     /// Has a Kafka group with no commit here begin where this client did, if that was at the end.
     Begin(GroupId, u64),
@@ -138,7 +139,7 @@ pub enum Stage {
     Retrying(u64),
     /// It is on its way to the dead-letter topic.
     DeadLettering,
-    /// The group's verdict on it is not committed yet.
+    /// The group's ack or nack of it is not committed yet.
     Settling,
     /// The group acknowledged it.
     Acknowledged,
@@ -159,7 +160,7 @@ pub type Rank = [u64; 4];
 /// A message that is not due yet.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Scheduled {
-    /// Its place in a listing.
+    /// Its position in a listing.
     pub rank: Rank,
     /// The number of the partition that it will join.
     pub partition: u16,

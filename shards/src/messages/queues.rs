@@ -5,7 +5,7 @@ use crate::model::{
     ConnectionId, DedupId, GroupId, GroupRules, Properties, QueueName, Route, RulesChange, TopicId,
 };
 
-/// The note on a topic that was made for a queue, and may go with it.
+/// The property of a topic that was made for a queue, and may be deleted with it.
 pub const MADE_FOR_QUEUE: &str = "made.for.queue";
 
 /// A request about queues. Those that change one are answered with [`super::AdminAnswer::Done`].
@@ -13,9 +13,10 @@ pub const MADE_FOR_QUEUE: &str = "made.for.queue";
 pub enum QueueRequest {
     /// Answered with [`super::AdminAnswer::Queue`].
     Find(QueueName),
-    /// All queues, or those that have this note. Answered with [`super::AdminAnswer::Queues`].
+    /// All queues, or those that have this property. Answered with [`super::AdminAnswer::Queues`].
     List(Option<String>),
-    /// Makes one of a topic that exists, unless it has that group. Answered with [`super::AdminAnswer::Group`].
+    /// Creates a queue on an existing topic, unless the topic has that group. Answered with
+    /// [`super::AdminAnswer::Group`].
     Create(QueueName, Box<QueueChange>),
     /// Changes one.
     Change(QueueName, Box<QueueChange>),
@@ -37,9 +38,9 @@ pub struct QueueChange {
     pub max_age_ms: Option<u64>,
     /// The queue that gets its dead letters.
     pub target: Option<Option<QueueName>>,
-    /// The notes to set, or to remove.
+    /// The properties to set, or to remove.
     pub properties: Vec<(String, Option<String>)>,
-    /// The notes to set only if it lacks them.
+    /// The properties to set only if it lacks them.
     pub first_properties: Properties,
 }
 
@@ -77,7 +78,8 @@ pub struct Take {
     pub lease_ms: u64,
     /// Whether, if there is nothing, it is to be told when there is.
     pub waits: bool,
-    /// What an earlier take with this id still holds is given back first, since its answer was lost.
+    /// What an earlier take with this id still holds is given back first, since its answer was
+    /// lost.
     pub retry_id: Option<DedupId>,
 }
 

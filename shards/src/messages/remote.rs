@@ -1,4 +1,4 @@
-//! Mail on its way between a connection or the controller, and a leader on any node.
+//! Messages on their way between a connection or the controller, and a leader on any node.
 
 use std::sync::Arc;
 
@@ -46,7 +46,7 @@ pub struct Disconnect {
 impl Disconnect {
     pub(crate) fn covers(&self, connection: ConnectionId) -> bool {
         (self.node_id, self.core) == (connection.node_id, connection.core)
-            && self.session.is_none_or(|own| own == connection.session)
+            && self.session.is_none_or(|session| session == connection.session)
     }
 }
 
@@ -68,7 +68,8 @@ impl Envelope {
         }
     }
 
-    /// From a connection to a shard. One that began while the cluster was spread gives itself as `remote`.
+    /// From a connection to a shard. One that began while the cluster was spread gives itself as
+    /// `remote`.
     pub fn for_shard(remote: Option<ConnectionId>, shard: ShardId, message: ToShard) -> Self {
         match remote {
             Some(from) => Self::RpcClient(from.core, RpcClientMessage::Shard(from, shard, message)),

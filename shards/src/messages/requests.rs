@@ -40,7 +40,7 @@ impl Op {
             | Self::Job(publish, _)
             | Self::Records(publish)
             | Self::MisplacedRecords(publish, _) => publish.partition,
-            Self::Disposition(own) | Self::Failure(own, _) => own.partition,
+            Self::Disposition(disposition) | Self::Failure(disposition, _) => disposition.partition,
         }
     }
 
@@ -148,7 +148,7 @@ pub enum AckKind {
 pub enum Outcome {
     /// The message is on stable storage on a majority.
     Stored {
-        /// Its place in the partition.
+        /// Its position in the partition.
         sequence: u64,
         /// The partition's committed ceiling.
         commit_sequence: u64,
@@ -167,7 +167,7 @@ pub enum Outcome {
         /// The partition's last sequence that has left the disk.
         trimmed: u64,
     },
-    /// The verdict is as durable as a publish.
+    /// The ack or nack is as durable as a publish.
     Recorded,
     /// The request was refused.
     Refused(RequestError),

@@ -1,4 +1,5 @@
-//! The answers that a leader owes over one session, and what to say instead if that ends.
+//! The requests that a leader has yet to answer over one session, and the replies to give instead
+//! if the session ends.
 
 use std::collections::VecDeque;
 
@@ -6,14 +7,18 @@ use fnv::FnvHashMap;
 
 use super::queued::{Queued, SendBuffer};
 use crate::messages::fence_table::FenceTable;
-use crate::messages::internal::{Broadcast, ControllerMessage, SnapshotMessage, Envelope, FromShard, ShardMessage};
+use crate::messages::internal::{
+    Broadcast, ControllerMessage, Envelope, FromShard, ShardMessage, SnapshotMessage,
+};
 use crate::messages::remote::Reply;
-use crate::messages::{AdminRequest, Next, Outcome, QueueRequest, ToConnection, ToController, ToShard};
+use crate::messages::{
+    AdminRequest, Next, Outcome, QueueRequest, ToConnection, ToController, ToShard,
+};
 use crate::model::{
     ConnectionId, GroupId, GroupName, MemberId, Origin, PartitionId, RequestError, ShardId,
 };
 
-/// Each is named after the mail that pays it.
+/// A reply that is awaited. Each variant is named after the message that completes it.
 #[derive(PartialEq)]
 enum PendingReply {
     /// For ops, of which some are publishes, and their size.
@@ -43,39 +48,63 @@ pub struct InFlight {
 }
 
 impl PendingReply {
-    fn by(queued: &Queued) -> Option<Self> {
+    fn of(queued: &Queued) -> Option<Self> {
         Some(match queued {
-            Queued::Shard(ToShard::Requests(own)) => {
-                let publishes = own.ops.iter().map(|op| op.publish().map(|own| own.name()));
-                Self::Answers(publishes.collect(), own.contents.len() + size_of_val(&own.ops[..]))
+            Queued::Shard(ToShard::Requests(requests)) => {
+                let publishes =
+                    requests.ops.iter().map(|op| op.publish().map(|publish| publish.name()));
+                Self::Answers(
+                    publishes.collect(),
+                    requests.contents.len() + size_of_val(&requests.ops[..]),
+                )
             }
-            Queued::Shard(ToShard::GrantCredit(credit_grant)) => Self::Delivered(credit_grant.member),
-            Queued::Shard(ToShard::Fetch(own)) => {
-                Self::Fetched(own.partitions.iter().map(|own| own.0).collect())
+            Queued::Shard(ToShard::GrantCredit(credit_grant)) => {
+                Self::Delivered(credit_grant.member)
+            }
+            Queued::Shard(ToShard::Fetch(fetch)) => {
+                Self::Fetched(fetch.partitions.iter().map(|partition| partition.0).collect())
             }
             Queued::Shard(ToShard::Watch(..)) => Self::Appended,
             Queued::Shard(ToShard::Take(take)) => Self::Taken(take.group),
             Queued::Controller(ToController::Ask(_, AdminRequest::Queue(request))) => {
                 Self::Answer(!matches!(request, QueueRequest::Find(_) | QueueRequest::List(_)))
             }
-            Queued::Controller(ToController::Ask(_, AdminRequest::Transfer(to))) => Self::Leader(*to),
+            Queued::Controller(ToController::Ask(_, AdminRequest::Transfer(to))) => {
+                Self::Leader(*to)
+            }
             Queued::Controller(ToController::Ask(..)) => Self::Answer(false),
-            Queued::Order(_, ShardMessage::Query(correlation_id, ..)) => Self::QueryResult(*correlation_id),
-            Queued::Order(_, ShardMessage::Assign(own)) if own.correlation_id != 0 => Self::Assigned(own.correlation_id),
-            Queued::Order(_, ShardMessage::PinnedSnapshot(_, SnapshotMessage::Read(correlation_id, ..))) => Self::Batches(*correlation_id),
+            Queued::Order(_, ShardMessage::Query(correlation_id, ..)) => {
+                Self::QueryResult(*correlation_id)
+            }
+            Queued::Order(_, ShardMessage::Assign(assignment))
+                if assignment.correlation_id != 0 =>
+            {
+                Self::Assigned(assignment.correlation_id)
+            }
+            Queued::Order(
+                _,
+                ShardMessage::PinnedSnapshot(_, SnapshotMessage::Read(correlation_id, ..)),
+            ) => Self::Batches(*correlation_id),
             _ => return None,
         })
     }
 
-    fn is_paid_by(&self, reply: &Reply) -> bool {
+    fn is_completed_by(&self, reply: &Reply) -> bool {
         use FromShard as F;
         use ToConnection as C;
         match (self, reply) {
-            (Self::Delivered(own), Reply::Client(C::Delivered { member, .. })) => own == member,
-            (Self::Available(own), Reply::Client(C::Available(_, group))) => own == group,
-            (Self::QueryResult(own), Reply::CatalogLeader(F::QueryResult(correlation_id, _)))
-            | (Self::Assigned(own), Reply::CatalogLeader(F::Assigned(correlation_id)))
-            | (Self::Batches(own), Reply::CatalogLeader(F::Batches(correlation_id, _))) => own == correlation_id,
+            (Self::Delivered(expected), Reply::Client(C::Delivered { member, .. })) => {
+                expected == member
+            }
+            (Self::Available(expected), Reply::Client(C::Available(_, group))) => expected == group,
+            (
+                Self::QueryResult(expected),
+                Reply::CatalogLeader(F::QueryResult(correlation_id, _)),
+            )
+            | (Self::Assigned(expected), Reply::CatalogLeader(F::Assigned(correlation_id)))
+            | (Self::Batches(expected), Reply::CatalogLeader(F::Batches(correlation_id, _))) => {
+                expected == correlation_id
+            }
             (Self::Answers(..), Reply::Client(C::Answers { .. }))
             | (Self::Fetched(_), Reply::Client(C::Fetched(_)))
             | (Self::Appended, Reply::Client(C::Appended))
@@ -85,14 +114,13 @@ impl PendingReply {
         }
     }
 
-    /// What a failover would have led to.
-    fn error(&self, shard: ShardId) -> Reply {
+    /// The reply to give if the session ends, which is what a failover would have led to.
+    fn failure_reply(&self, shard: ShardId) -> Reply {
         let error = RequestError::ReadOnly;
         Reply::Client(match *self {
-            Self::Answers(ref ops, _) => ToConnection::Answers {
-                shard,
-                outcomes: vec![Outcome::Refused(error); ops.len()],
-            },
+            Self::Answers(ref ops, _) => {
+                ToConnection::Answers { shard, outcomes: vec![Outcome::Refused(error); ops.len()] }
+            }
             Self::Delivered(member) => ToConnection::Delivered {
                 member,
                 shard,
@@ -113,9 +141,14 @@ impl PendingReply {
                 return Reply::CatalogLeader(FromShard::QueryResult(correlation_id, Err(error)));
             }
             // The next leader is told of every member.
-            Self::Assigned(correlation_id) => return Reply::CatalogLeader(FromShard::Assigned(correlation_id)),
+            Self::Assigned(correlation_id) => {
+                return Reply::CatalogLeader(FromShard::Assigned(correlation_id));
+            }
             Self::Batches(correlation_id) => {
-                return Reply::CatalogLeader(FromShard::Batches(correlation_id, Err(RequestError::SnapshotEnded)));
+                return Reply::CatalogLeader(FromShard::Batches(
+                    correlation_id,
+                    Err(RequestError::SnapshotEnded),
+                ));
             }
         })
     }
@@ -136,34 +169,42 @@ impl InFlight {
         &self.fences
     }
 
-    /// Takes note of mail that is being sent.
-    pub fn note(&mut self, from: ConnectionId, queued: &Queued) {
+    /// Records a message that is being sent, and the reply that it awaits.
+    pub fn track(&mut self, from: ConnectionId, queued: &Queued) {
         match queued {
             Queued::Shard(ToShard::Closed(_)) | Queued::Controller(ToController::Closed(_)) => {
                 self.fences.close(from);
                 while self.take(from, |_| true).is_some() {}
             }
             Queued::Shard(ToShard::StopWaiting(_)) => {
-                while self.take(from, |own| matches!(own, PendingReply::Available(_))).is_some() {}
+                while self
+                    .take(from, |pending| matches!(pending, PendingReply::Available(_)))
+                    .is_some()
+                {}
             }
-            Queued::Shard(ToShard::Watch(..)) => _ = self.take(from, |own| *own == PendingReply::Appended),
+            Queued::Shard(ToShard::Watch(..)) => {
+                _ = self.take(from, |pending| *pending == PendingReply::Appended)
+            }
             Queued::Shard(ToShard::Take(take)) => {
-                _ = self.take(from, |own| *own == PendingReply::Available(take.group))
+                _ = self.take(from, |pending| *pending == PendingReply::Available(take.group))
             }
             _ => {}
         }
-        PendingReply::by(queued).into_iter().for_each(|pending| self.add(from, pending));
+        if let Some(pending) = PendingReply::of(queued) {
+            self.add(from, pending);
+        }
     }
 
-    /// Passes a reply on.
-    pub fn pay(&mut self, to: ConnectionId, mut reply: Reply, send_buffer: &mut SendBuffer) {
-        // Nobody is redirected in a spread cluster, though a node may not know yet that it is in one.
+    /// Completes the request that a reply answers, and passes the reply on.
+    pub fn complete(&mut self, to: ConnectionId, mut reply: Reply, send_buffer: &mut SendBuffer) {
+        // Nobody is redirected in a spread cluster, though a node may not know yet that it is in
+        // one.
         let hide = |error: &mut RequestError, instead| {
             if matches!(error, RequestError::NotLeader(_)) {
                 *error = instead
             }
         };
-        match (self.take(to, |own| own.is_paid_by(&reply)), &mut reply) {
+        match (self.take(to, |pending| pending.is_completed_by(&reply)), &mut reply) {
             (
                 Some(PendingReply::Answers(ops, _)),
                 Reply::Client(ToConnection::Answers { outcomes, .. }),
@@ -173,11 +214,15 @@ impl InFlight {
                     match outcome {
                         Outcome::Refused(error) if error.is_fencing() => {
                             hide(error, RequestError::ReadOnly);
-                            publish.into_iter().for_each(|own| self.fences.raise(to, own));
+                            if let Some(publish) = publish {
+                                self.fences.raise(to, publish);
+                            }
                             is_fenced = true;
                         }
                         _ if is_fenced => {
-                            publish.into_iter().for_each(|own| _ = self.fences.pass(to, own))
+                            if let Some(publish) = publish {
+                                _ = self.fences.pass(to, publish);
+                            }
                         }
                         _ => {}
                     }
@@ -188,13 +233,15 @@ impl InFlight {
             {
                 self.add(to, PendingReply::Available(group))
             }
-            (Some(PendingReply::Answer(changes_queue)), Reply::Client(ToConnection::Answer(answer))) => {
-                answer
-                    .as_mut()
-                    .err()
-                    .into_iter()
-                    .for_each(|own| hide(own, RequestError::MetadataReadOnly));
-                // This node's own catalog may hear of the change only after the client's next request.
+            (
+                Some(PendingReply::Answer(changes_queue)),
+                Reply::Client(ToConnection::Answer(answer)),
+            ) => {
+                if let Err(error) = answer {
+                    hide(error, RequestError::MetadataReadOnly);
+                }
+                // This node's own catalog may hear of the change only after the client's next
+                // request.
                 if changes_queue {
                     send_buffer.push(Envelope::Cores(Broadcast::CatalogChanged));
                 }
@@ -203,9 +250,9 @@ impl InFlight {
         }
         match reply {
             Reply::Client(message) => send_buffer.deliver(to, message),
-            Reply::CatalogLeader(message) => {
-                send_buffer.push(Envelope::Controller(ControllerMessage::FromCatalogLeader(self.shard, message)))
-            }
+            Reply::CatalogLeader(message) => send_buffer.push(Envelope::Controller(
+                ControllerMessage::FromCatalogLeader(self.shard, message),
+            )),
         }
     }
 
@@ -213,7 +260,9 @@ impl InFlight {
     pub fn take_transfers(&mut self) -> Vec<(ConnectionId, Queued)> {
         let askers: Vec<_> = self.pending.keys().copied().collect();
         let again = |from| {
-            let PendingReply::Leader(to) = self.take(from, |own| matches!(own, PendingReply::Leader(_)))? else {
+            let PendingReply::Leader(to) =
+                self.take(from, |pending| matches!(pending, PendingReply::Leader(_)))?
+            else {
                 return None;
             };
             let request = AdminRequest::Transfer(to.or(Some(AdminRequest::WHOEVER_LEADS)));
@@ -225,9 +274,9 @@ impl InFlight {
     pub fn refuse_all(&mut self, send_buffer: &mut SendBuffer) {
         for to in self.pending.keys().copied().collect::<Vec<_>>() {
             while let Some(reply) =
-                self.pending.get(&to).and_then(|all| Some(all.front()?.error(self.shard)))
+                self.pending.get(&to).and_then(|all| Some(all.front()?.failure_reply(self.shard)))
             {
-                self.pay(to, reply, send_buffer);
+                self.complete(to, reply, send_buffer);
             }
         }
     }
@@ -238,7 +287,11 @@ impl InFlight {
     }
 
     /// Removes the oldest of a kind.
-    fn take(&mut self, to: ConnectionId, is_kind: impl Fn(&PendingReply) -> bool) -> Option<PendingReply> {
+    fn take(
+        &mut self,
+        to: ConnectionId,
+        is_kind: impl Fn(&PendingReply) -> bool,
+    ) -> Option<PendingReply> {
         let all = self.pending.get_mut(&to)?;
         let pending = all.remove(all.iter().position(is_kind)?)?;
         if all.is_empty() {

@@ -1,16 +1,17 @@
-//! Carries mail to the leaders of a spread cluster, on whichever node they are.
+//! Carries messages to the leaders of a spread cluster, on whichever node they are.
 //!
-//! Each executor has a [`RpcClient`], with a link of its own to a [`RpcServer`] on each other node. So mail
-//! never shares a link with Raft's heartbeats. An RPC client keeps one *session* to each Raft group's leader,
-//! which ends when that leader or its link does. It then gives every answer that was owed, so that
-//! nobody waits for ever, and tells the old leader to forget its connections.
+//! Each executor has an [`RpcClient`], with a link of its own to an [`RpcServer`] on each other
+//! node. So these messages never share a link with Raft's heartbeats. An RPC client keeps one
+//! *session* to each Raft group's leader, which ends when that leader or its link does. It then
+//! answers every in-flight request itself, so that nobody waits for ever, and tells the old leader
+//! to forget its connections.
 //!
 //! Neither end ever waits for the other before it reads, so two nodes cannot deadlock.
 
-mod session;
 mod in_flight;
-mod rpc_server;
 mod queued;
+mod rpc_server;
+mod session;
 #[cfg(test)]
 mod tests;
 mod wire;
@@ -22,21 +23,21 @@ use std::task::Context;
 use fnv::FnvHashMap;
 use mortarmq_storage::Result;
 
-use self::session::{Session, Link};
-pub use self::rpc_server::RpcServer;
 use self::queued::{Queued, SendBuffer};
+pub use self::rpc_server::RpcServer;
+use self::session::{Link, Session};
 pub use self::wire::parse_untrusted;
 use crate::messages::driver::{Driver, Outbox};
 use crate::messages::internal::{ControllerMessage, Envelope};
-use crate::messages::remote::{RpcClientMessage, Reply};
+use crate::messages::remote::{Reply, RpcClientMessage};
 use crate::messages::{AdminRequest, ToConnection, ToController};
 use crate::model::{ConnectionId, GroupName, Map, Now};
 use crate::stored::hello::Release;
 use crate::stored::peer::Packet;
 
-/// The key under which the controller's own mail travels. No connection has it.
+/// The key under which the controller's own messages travel. No connection has it.
 const CATALOG_LEADER: usize = usize::MAX - 2;
-/// The time of a driver that has nothing to do.
+/// The due time of a driver that has nothing to do.
 const NEVER_MS: u64 = u64::MAX / 1000;
 
 pub struct RpcClient {
@@ -46,14 +47,14 @@ pub struct RpcClient {
     /// The nodes that it has a link to.
     linked: BTreeSet<u64>,
     sessions: BTreeMap<GroupName, Session>,
-    /// Those that are open, by their numbers.
+    /// The sessions that are open, by their numbers.
     numbers: FnvHashMap<u32, GroupName>,
     last_number: u32,
-    /// Those that hold mail back.
+    /// The sessions that hold messages back.
     holding: BTreeSet<GroupName>,
     /// The connections that have asked to join a group.
     subscribers: BTreeSet<ConnectionId>,
-    /// Whether the controller sends its mail through this RPC client.
+    /// Whether the controller sends its messages through this RPC client.
     is_admin: bool,
     send_buffer: SendBuffer,
     now_ms: u64,
@@ -101,7 +102,7 @@ impl RpcClient {
                 ),
             ) => self.send_buffer.deliver(to.at_home(), message),
             (Some(group), reply) => {
-                let session = self.sessions.get_mut(group).expect("an open circuit is listed");
+                let session = self.sessions.get_mut(group).expect("an open session is listed");
                 session.on_reply(to.at_home(), reply, &mut self.send_buffer);
             }
             (None, _) => {}
@@ -116,32 +117,45 @@ impl RpcClient {
         for (&group, session) in &mut self.sessions {
             let is_reached = |node_id| node_id == self.node_id || self.linked.contains(&node_id);
             let lead = self.map.get(group).filter(|lead| is_reached(lead.node_id));
-            if session.link().map(|own| (own.node_id, own.leader_epoch))
-                == lead.map(|own| (own.node_id, own.leader_epoch))
+            if session.link().map(|link| (link.node_id, link.leader_epoch))
+                == lead.map(|lead| (lead.node_id, lead.leader_epoch))
             {
                 continue;
             }
             let shard = if let GroupName::Shard(shard) = group { Some(shard) } else { None };
             let tell = |send_buffer: &mut SendBuffer, news: &dyn Fn() -> ToConnection| {
-                self.subscribers.iter().for_each(|own| send_buffer.deliver(*own, news()));
+                self.subscribers
+                    .iter()
+                    .for_each(|subscriber| send_buffer.deliver(*subscriber, news()));
             };
-            if let Some(link) = session.close(self.core, is_reached, self.now_ms, &mut self.send_buffer) {
+            if let Some(link) =
+                session.close(self.core, is_reached, self.now_ms, &mut self.send_buffer)
+            {
                 self.numbers.remove(&link.number);
                 self.holding.insert(group);
                 tell(&mut self.send_buffer, &|| {
-                    shard.map_or(ToConnection::Forgotten(None), |own| {
-                        ToConnection::Lost(own, link.leader_epoch)
+                    shard.map_or(ToConnection::Forgotten(None), |shard| {
+                        ToConnection::Lost(shard, link.leader_epoch)
                     })
                 });
             }
             if let Some(lead) = lead {
                 self.last_number = self.last_number.wrapping_add(1);
                 self.numbers.insert(self.last_number, group);
-                let link = Link { node_id: lead.node_id, leader_epoch: lead.leader_epoch, number: self.last_number };
-                // A new leader is told of every member. The same one has dropped those that it served.
+                let link = Link {
+                    node_id: lead.node_id,
+                    leader_epoch: lead.leader_epoch,
+                    number: self.last_number,
+                };
+                // A new leader is told of every member. The same one has dropped those that it
+                // served.
                 match (shard, session.open(link, &mut self.send_buffer) == Some(lead.node_id)) {
-                    (Some(_), true) => tell(&mut self.send_buffer, &|| ToConnection::Forgotten(shard)),
-                    (Some(shard), false) => tell(&mut self.send_buffer, &|| ToConnection::Reached(shard)),
+                    (Some(_), true) => {
+                        tell(&mut self.send_buffer, &|| ToConnection::Forgotten(shard))
+                    }
+                    (Some(shard), false) => {
+                        tell(&mut self.send_buffer, &|| ToConnection::Reached(shard))
+                    }
                     (None, _) => {}
                 }
             }

@@ -1,4 +1,4 @@
-//! The mail that an RPC client or an RPC server has been given, and what it has yet to pass on.
+//! The messages that an RPC client or server has been given, and those that it has yet to send.
 
 use std::collections::BTreeMap;
 
@@ -15,10 +15,10 @@ use crate::model::ConnectionId;
 use crate::stored::peer::{Packet, PeerMessage};
 use crate::stored::{decode, encode};
 
-/// A packet takes no more mail once it is this large.
+/// A packet takes no more messages once it is this large.
 const PACKET_BYTES: usize = 64 << 10;
 
-/// Mail for a leader, before it is known where that is.
+/// A message for a leader, before it is known which node that is.
 #[derive(Debug)]
 pub enum Queued {
     Shard(ToShard),
@@ -29,19 +29,19 @@ pub enum Queued {
 
 pub struct SendBuffer {
     pub node_id: u64,
-    message: Vec<Envelope>,
+    envelopes: Vec<Envelope>,
     blobs: BTreeMap<u64, Vec<Bytes>>,
     /// A node that has sent what this release does not know.
-    stranger: Option<u64>,
+    unreadable_from: Option<u64>,
 }
 
 impl SendBuffer {
     pub fn new(node_id: u64) -> Self {
-        Self { node_id, message: Vec::new(), blobs: BTreeMap::new(), stranger: None }
+        Self { node_id, envelopes: Vec::new(), blobs: BTreeMap::new(), unreadable_from: None }
     }
 
     pub fn push(&mut self, envelope: Envelope) {
-        self.message.push(envelope);
+        self.envelopes.push(envelope);
     }
 
     pub fn deliver(&mut self, to: ConnectionId, message: ToConnection) {
@@ -49,7 +49,11 @@ impl SendBuffer {
     }
 
     pub fn send(&mut self, node_id: u64, request: RpcRequest) {
-        if node_id == self.node_id { self.push(request.into()) } else { self.pack(node_id, &request) }
+        if node_id == self.node_id {
+            self.push(request.into())
+        } else {
+            self.pack(node_id, &request)
+        }
     }
 
     pub fn pack(&mut self, node_id: u64, message: &impl Serialize) {
@@ -64,26 +68,28 @@ impl SendBuffer {
     pub fn unpack<T: DeserializeOwned>(&mut self, from: u64, packet: Packet) -> Vec<T> {
         let all = packet.blobs.iter().map(|blob| decode(blob)).collect::<Option<Vec<_>>>();
         let all = all.filter(|_| packet.message == PeerMessage::Message);
-        self.stranger = self.stranger.or(all.is_none().then_some(from));
+        self.unreadable_from = self.unreadable_from.or(all.is_none().then_some(from));
         all.unwrap_or_default()
     }
 
-    /// Fails once any mail could not be read, since to skip that would break its order.
+    /// Fails once any message could not be read, since skipping it would break the order of
+    /// messages.
     pub fn empty_into(&mut self, outbox: &mut Outbox) -> Result<()> {
-        if let Some(node_id) = self.stranger {
+        if let Some(node_id) = self.unreadable_from {
             let path = format!("the link with node {node_id}");
             return Err(Error::Unknown { path, what: "mail".to_owned() });
         }
-        outbox.message.append(&mut self.message);
+        outbox.message.append(&mut self.envelopes);
         for (node_id, all) in std::mem::take(&mut self.blobs) {
             let (mut all, mut bytes) = (all.into_iter().peekable(), 0);
             while all.peek().is_some() {
                 let blobs = std::iter::from_fn(|| {
-                    all.next_if(|_| bytes < PACKET_BYTES).inspect(|own| bytes += own.len())
+                    all.next_if(|_| bytes < PACKET_BYTES).inspect(|blob| bytes += blob.len())
                 });
-                outbox
-                    .packets
-                    .push((node_id, Packet { message: PeerMessage::Message, blobs: blobs.collect() }));
+                outbox.packets.push((
+                    node_id,
+                    Packet { message: PeerMessage::Message, blobs: blobs.collect() },
+                ));
                 bytes = 0;
             }
         }

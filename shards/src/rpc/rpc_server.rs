@@ -9,7 +9,7 @@ use super::NEVER_MS;
 use super::queued::SendBuffer;
 use crate::messages::driver::{Driver, Outbox};
 use crate::messages::internal::ShardMessage;
-use crate::messages::remote::{RpcRequest, Reply};
+use crate::messages::remote::{Reply, RpcRequest};
 use crate::messages::{Disconnect, ToController};
 use crate::model::{ConnectionId, Now, ShardId};
 use crate::stored::hello::Release;
@@ -18,7 +18,7 @@ use crate::stored::peer::Packet;
 pub struct RpcServer {
     /// The number that those executors have on their nodes.
     core: u16,
-    /// The nodes that are linked, each with the shards that it has sent mail to.
+    /// The nodes that are linked, each with the shards that it has sent messages to.
     callers: BTreeMap<u64, BTreeSet<ShardId>>,
     send_buffer: SendBuffer,
 }
@@ -52,8 +52,9 @@ impl Driver for RpcServer {
     fn linked(&mut self, peer: u64, release: Option<Release>, _: Now) {
         if let Some(shards) = self.callers.remove(&peer) {
             let disconnect = Disconnect { node_id: peer, core: self.core, session: None };
-            let requests =
-                shards.into_iter().map(|own| RpcRequest::Shard(own, ShardMessage::Disconnected(disconnect)));
+            let requests = shards
+                .into_iter()
+                .map(|shard| RpcRequest::Shard(shard, ShardMessage::Disconnected(disconnect)));
             let last = RpcRequest::Controller(ToController::Disconnected(disconnect));
             requests.chain([last]).for_each(|request| self.send_buffer.push(request.into()));
             self.send_buffer.discard(peer);

@@ -1,4 +1,4 @@
-//! One RPC client's way to one Raft group's leader, and the mail that waits for it.
+//! One RPC client's session with one Raft group's leader, and the messages that wait for it.
 
 use std::collections::VecDeque;
 
@@ -7,11 +7,12 @@ use fnv::FnvHashMap;
 use super::in_flight::InFlight;
 use super::queued::{Queued, SendBuffer};
 use crate::messages::internal::ShardMessage;
-use crate::messages::remote::{RpcRequest, Reply};
+use crate::messages::remote::{Reply, RpcRequest};
 use crate::messages::{AdminRequest, Disconnect, ToController, ToShard};
 use crate::model::{ConnectionId, GroupName};
 
-/// Mail waits this long for a new leader, which is enough for an election. After that it is refused.
+/// A message waits this long for a new leader, which is enough for an election. After that it is
+/// refused.
 const HOLD_MS: u64 = 1500;
 /// Publishes wait while this much of them is unanswered, which bounds what the leader's node holds.
 pub(super) const WINDOW_BYTES: usize = 4 << 20;
@@ -28,18 +29,18 @@ pub struct Link {
 pub struct Session {
     group: GroupName,
     link: Option<Link>,
-    /// The node that the last one went to.
+    /// The node that the last link went to.
     last_node: Option<u64>,
     closed_ms: u64,
-    /// It is bounded by what each connection may have unanswered.
+    /// The messages that wait. They are bounded by what each connection may have unanswered.
     held: VecDeque<(ConnectionId, Queued)>,
-    /// How much of that is from each connection, whose later mail must not overtake it.
+    /// How many of those are from each connection, whose later messages must not overtake them.
     holders: FnvHashMap<ConnectionId, usize>,
     in_flight: InFlight,
 }
 
 fn publishes(queued: &Queued) -> bool {
-    matches!(queued, Queued::Shard(ToShard::Requests(own)) if own.ops.iter().any(|op| op.publish().is_some()))
+    matches!(queued, Queued::Shard(ToShard::Requests(requests)) if requests.ops.iter().any(|op| op.publish().is_some()))
 }
 
 impl Session {
@@ -60,7 +61,7 @@ impl Session {
         self.link
     }
 
-    /// Has mail wait as it does for an election.
+    /// Makes messages wait for a leader, as they do during an election.
     pub fn expect_leader(&mut self, now_ms: u64) {
         (self.closed_ms, self.last_node) = (now_ms, None);
     }
@@ -69,12 +70,16 @@ impl Session {
     pub fn open(&mut self, link: Link, send_buffer: &mut SendBuffer) -> Option<u64> {
         self.link = Some(link);
         for (from, fence) in self.in_flight.fences().hand_over() {
-            send_buffer.send(link.node_id, self.request(link, from, Queued::Shard(fence), send_buffer.node_id));
+            send_buffer.send(
+                link.node_id,
+                self.request(link, from, Queued::Shard(fence), send_buffer.node_id),
+            );
         }
         self.last_node.replace(link.node_id)
     }
 
-    /// Gives the answers that are owed, if it was open.
+    /// Ends the session, if it was open. In-flight requests are refused, except for leadership
+    /// transfers, which wait for the next leader.
     pub fn close(
         &mut self,
         core: u16,
@@ -83,13 +88,18 @@ impl Session {
         send_buffer: &mut SendBuffer,
     ) -> Option<Link> {
         let link = self.link.take()?;
-        let disconnect = Disconnect { node_id: send_buffer.node_id, core, session: Some(link.number) };
+        let disconnect =
+            Disconnect { node_id: send_buffer.node_id, core, session: Some(link.number) };
         if is_reached(link.node_id) {
             send_buffer.send(
                 link.node_id,
                 match self.group {
-                    GroupName::Catalog => RpcRequest::Controller(ToController::Disconnected(disconnect)),
-                    GroupName::Shard(shard) => RpcRequest::Shard(shard, ShardMessage::Disconnected(disconnect)),
+                    GroupName::Catalog => {
+                        RpcRequest::Controller(ToController::Disconnected(disconnect))
+                    }
+                    GroupName::Shard(shard) => {
+                        RpcRequest::Shard(shard, ShardMessage::Disconnected(disconnect))
+                    }
                 },
             );
         }
@@ -101,8 +111,14 @@ impl Session {
         Some(link)
     }
 
-    /// Says whether the mail has to wait.
-    pub fn send(&mut self, from: ConnectionId, queued: Queued, now_ms: u64, send_buffer: &mut SendBuffer) -> bool {
+    /// Says whether the message has to wait.
+    pub fn send(
+        &mut self,
+        from: ConnectionId,
+        queued: Queued,
+        now_ms: u64,
+        send_buffer: &mut SendBuffer,
+    ) -> bool {
         let waits = match (&queued, self.link) {
             // A member has one credit grant out at a time, which its other shards are waiting for.
             (Queued::Shard(ToShard::GrantCredit(_)), None) => false,
@@ -136,7 +152,7 @@ impl Session {
     }
 
     pub fn on_reply(&mut self, to: ConnectionId, reply: Reply, send_buffer: &mut SendBuffer) {
-        self.in_flight.pay(to, reply, send_buffer);
+        self.in_flight.complete(to, reply, send_buffer);
     }
 
     fn must_wait(&self, queued: &Queued, now_ms: u64) -> bool {
@@ -150,8 +166,9 @@ impl Session {
         use AdminRequest::{ClusterStatus, Lookup};
         match (self.link, queued) {
             (Some(link), queued) => {
-                self.in_flight.note(from, &queued);
-                send_buffer.send(link.node_id, self.request(link, from, queued, send_buffer.node_id));
+                self.in_flight.track(from, &queued);
+                send_buffer
+                    .send(link.node_id, self.request(link, from, queued, send_buffer.node_id));
             }
             // The node's own controller can say what it last knew.
             (
@@ -161,7 +178,7 @@ impl Session {
                 send_buffer.push(RpcRequest::Controller(message).into());
             }
             (None, queued) => {
-                self.in_flight.note(from, &queued);
+                self.in_flight.track(from, &queued);
                 self.in_flight.refuse_all(send_buffer);
             }
         }
@@ -171,15 +188,20 @@ impl Session {
         let from = ConnectionId { node_id, session: link.number, ..from };
         match (self.group, queued) {
             (GroupName::Shard(shard), Queued::Shard(mut message)) => {
-                message.connection_mut().into_iter().for_each(|own| *own = from);
+                if let Some(connection) = message.connection_mut() {
+                    *connection = from;
+                }
                 RpcRequest::Shard(shard, ShardMessage::Client(message))
             }
-            (GroupName::Shard(shard), Queued::Order(term, message)) => {
-                RpcRequest::Shard(shard, ShardMessage::FromCatalogLeader(from, term, Box::new(message)))
-            }
+            (GroupName::Shard(shard), Queued::Order(term, message)) => RpcRequest::Shard(
+                shard,
+                ShardMessage::FromCatalogLeader(from, term, Box::new(message)),
+            ),
             (_, Queued::Controller(mut message)) => {
-                if let ToController::Ask(own, _) | ToController::Closed(own) = &mut message {
-                    *own = from;
+                if let ToController::Ask(connection, _) | ToController::Closed(connection) =
+                    &mut message
+                {
+                    *connection = from;
                 }
                 RpcRequest::Controller(message)
             }

@@ -47,13 +47,18 @@ fn publish(rpc_client: &mut RpcClient, seq: u64, bytes: usize) {
 
 /// What reaches the shard on node 2.
 fn carry(rpc_client: &mut RpcClient, rpc_server: &mut RpcServer) -> Vec<Envelope> {
-    poll(rpc_client, 0).packets.into_iter().for_each(|(_, packet)| rpc_server.receive(1, packet, at(0)));
+    poll(rpc_client, 0)
+        .packets
+        .into_iter()
+        .for_each(|(_, packet)| rpc_server.receive(1, packet, at(0)));
     poll(rpc_server, 0).message
 }
 
 fn sender(envelope: &Envelope) -> ConnectionId {
     match envelope {
-        Envelope::Shard(SHARD, ShardMessage::Client(ToShard::Requests(own))) => own.connection,
+        Envelope::Shard(SHARD, ShardMessage::Client(ToShard::Requests(requests))) => {
+            requests.connection
+        }
         other => panic!("{other:?}"),
     }
 }
@@ -61,12 +66,17 @@ fn sender(envelope: &Envelope) -> ConnectionId {
 fn answer(rpc_client: &mut RpcClient, rpc_server: &mut RpcServer, to: ConnectionId) {
     let outcomes = vec![Outcome::Stored { sequence: 1, commit_sequence: 1, deduplicated: false }];
     rpc_server.handle((to, Reply::Client(ToConnection::Answers { shard: SHARD, outcomes })), at(0));
-    poll(rpc_server, 0).packets.into_iter().for_each(|(_, packet)| rpc_client.receive(2, packet, at(0)));
+    poll(rpc_server, 0)
+        .packets
+        .into_iter()
+        .for_each(|(_, packet)| rpc_client.receive(2, packet, at(0)));
 }
 
 fn outcomes(outbox: Outbox) -> Vec<Outcome> {
     let of = |envelope| match envelope {
-        Envelope::Core(0, Event::Message(CLIENT, ToConnection::Answers { outcomes, .. })) => outcomes,
+        Envelope::Core(0, Event::Message(CLIENT, ToConnection::Answers { outcomes, .. })) => {
+            outcomes
+        }
         _ => Vec::new(),
     };
     outbox.message.into_iter().flat_map(of).collect()
@@ -83,18 +93,18 @@ fn a_lost_link_refuses_once_what_it_carried_and_the_next_leader_gets_the_fence()
 
     publish(&mut rpc_client, 2, 10);
     lead(&mut rpc_client, Some(1), 2);
-    let message = poll(&mut rpc_client, 0).message;
+    let envelopes = poll(&mut rpc_client, 0).message;
     let [Envelope::Shard(_, ShardMessage::Client(ToShard::Fenced(_, Some(refused)))), next] =
-        &message[..]
+        &envelopes[..]
     else {
-        panic!("{message:?}")
+        panic!("{envelopes:?}")
     };
     assert_eq!(refused[..], [(PARTITION, Origin { producer: 9, seq: 1 })]);
     assert_eq!(sender(next).at_home(), CLIENT);
 }
 
 #[test]
-fn message_waits_for_an_election_and_no_longer() {
+fn a_message_waits_for_an_election_and_no_longer() {
     let (mut rpc_client, _) = pair();
     lead(&mut rpc_client, None, 0);
     publish(&mut rpc_client, 1, 10);
@@ -113,11 +123,13 @@ fn no_more_than_the_window_is_unanswered() {
 }
 
 #[test]
-fn a_rpc_server_has_the_leaders_forget_a_node_whose_link_has_ended() {
+fn an_rpc_server_has_the_leaders_forget_a_node_whose_link_has_ended() {
     let (mut rpc_client, mut rpc_server) = pair();
     publish(&mut rpc_client, 1, 10);
     let from = sender(&carry(&mut rpc_client, &mut rpc_server)[0]);
     rpc_server.linked(1, None, at(0));
-    let message = poll(&mut rpc_server, 0).message;
-    assert!(matches!(message[0], Envelope::Shard(SHARD, ShardMessage::Disconnected(own)) if own.covers(from)));
+    let envelopes = poll(&mut rpc_server, 0).message;
+    assert!(
+        matches!(envelopes[0], Envelope::Shard(SHARD, ShardMessage::Disconnected(disconnect)) if disconnect.covers(from))
+    );
 }

@@ -1,5 +1,5 @@
 //! Joins the shards' figures to the catalog's names, a slice at a time. The catalog can change
-//! between two slices, so the draft keeps its place by name.
+//! between two slices, so the draft remembers its position by name.
 
 use std::ops::Bound;
 use std::ops::Bound::{Excluded, Included, Unbounded};
@@ -112,11 +112,11 @@ impl Draft {
             false => node.memberships.report(group.id),
         };
         let partitions = progress(topic, group, self.figures(topic.route.topic));
-        // All who take from a queue show as one member, which has no window.
-        let is_taken = |own: &ProgressReport| {
-            own.polled || own.holders.iter().any(|(id, ..)| *id == MemberId::NOBODY)
+        // All pollers of a queue show as one member, which has no window.
+        let is_polled = |progress: &ProgressReport| {
+            progress.polled || progress.holders.iter().any(|(id, ..)| *id == MemberId::NOBODY)
         };
-        if partitions.iter().any(is_taken) {
+        if partitions.iter().any(is_polled) {
             let window = Window { count: u16::MAX, bytes: u32::MAX };
             members.push(MemberReport { id: MemberId::NOBODY, address: "sqs".to_owned(), window });
         }
@@ -207,8 +207,8 @@ fn progress<'a>(
     let blank = |number| ProgressReport { number, ..Default::default() };
     let mut partitions: Vec<_> = (0..topic.route.shards.len() as u16).map(blank).collect();
     for TopicFigures { groups, .. } in all {
-        let own = &groups[groups.partition_point(|(id, _)| *id < group.id)..];
-        for (_, progress) in own.iter().take_while(|(id, _)| *id == group.id) {
+        let from_group = &groups[groups.partition_point(|(id, _)| *id < group.id)..];
+        for (_, progress) in from_group.iter().take_while(|(id, _)| *id == group.id) {
             partitions[usize::from(progress.number)] = progress.clone();
         }
     }

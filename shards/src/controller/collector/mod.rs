@@ -24,12 +24,13 @@ use crate::model::report::Filter;
 use crate::model::{ConnectionId, Health, Policy, ShardId, TopicId};
 use crate::state::catalog::Catalog;
 
-/// A shard that takes longer over one slice yields its last figures.
+/// If a shard takes longer over one slice, the report uses its last figures.
 const PATIENCE_MS: u64 = 1000;
 
 #[derive(Default)]
 pub struct Collector {
-    /// A report that has begun may have missed an OK that these have seen, so they cannot join it.
+    /// Askers that wait for the next report. One that has begun may miss a write that they have
+    /// seen acknowledged.
     waiting: BTreeMap<Filter, Vec<ConnectionId>>,
     /// By correlation id. No two have the same filter.
     running: BTreeMap<u64, Collection>,
@@ -59,7 +60,7 @@ struct Collection {
     askers: Vec<ConnectionId>,
     /// Whether the node was current when it began.
     current: bool,
-    /// The shards that owe a slice, each with its deadline.
+    /// The shards that have yet to send a slice, each with its deadline.
     awaited: BTreeMap<ShardId, (Part, u64)>,
     complete: BTreeMap<ShardId, Rc<Part>>,
     /// Begun once no shard is awaited.
@@ -95,11 +96,15 @@ impl Collector {
     /// Does a slice of work on each report. Says whether there is more to do at once.
     pub fn advance(&mut self, node: &ReportContext<'_>, out: &mut Outgoing) -> bool {
         self.running.retain(|_, collection| !collection.advance(&self.last, node, out));
-        let is_free =
-            |filter: &Filter, _: &mut _| self.running.values().all(|own| own.filter != *filter);
+        let is_free = |filter: &Filter, _: &mut _| {
+            self.running.values().all(|running| running.filter != *filter)
+        };
         for (filter, askers) in self.waiting.extract_if(.., is_free).collect::<Vec<_>>() {
             let correlation_id = out.correlation_ids(1);
-            self.running.insert(correlation_id, Collection::begin(correlation_id, filter, askers, node, out));
+            self.running.insert(
+                correlation_id,
+                Collection::begin(correlation_id, filter, askers, node, out),
+            );
         }
         self.running.values().any(|collection| collection.awaited.is_empty())
     }
@@ -122,7 +127,7 @@ impl Collection {
         let mut awaited = BTreeMap::new();
         for (shard, status) in node.shards.ids().zip(node.shards.fresh_statuses()) {
             // A replica that has ceased to lead may be behind what its successor has shown.
-            if status.is_some_and(|own| own.serving.is_some() || !node.health.is_spread()) {
+            if status.is_some_and(|status| status.serving.is_some() || !node.health.is_spread()) {
                 out.tell_shard(shard, ShardMessage::Collect(correlation_id, scope.clone()));
                 awaited.insert(shard, (Part::default(), node.now_ms + PATIENCE_MS));
             }

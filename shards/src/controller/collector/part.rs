@@ -18,8 +18,8 @@ pub(super) struct Part {
 impl Part {
     /// Takes a slice, and returns what is still to be asked for.
     pub fn add(&mut self, figures: Figures) -> Option<Scope> {
-        self.produced += figures.topics.iter().map(|own| own.counters.produced).sum::<u64>();
-        self.topics.extend(figures.topics.into_iter().map(|own| (own.first, own)));
+        self.produced += figures.topics.iter().map(|topic| topic.counters.produced).sum::<u64>();
+        self.topics.extend(figures.topics.into_iter().map(|topic| (topic.first, topic)));
         match figures.rest {
             Rest::More(scope) => return Some(scope),
             Rest::End(end, e2e) => (self.end, self.e2e) = (Some(end), e2e),

@@ -14,7 +14,7 @@ use crate::model::{ConnectionId, MemberId, Window};
 const MEMBERS_MAX: usize = 4096;
 /// An empty group waits this long for more members, since those mostly start together.
 const GATHER_MS: u64 = 500;
-/// What a member takes besides its texts.
+/// The memory that a member takes besides its strings.
 pub const MEMBER_BYTES: usize = 512;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -58,7 +58,7 @@ pub struct Turn<'a> {
     pub out: &'a mut Outgoing,
 }
 
-/// An answer for now, or `None` if the connection gets its answer by mail.
+/// An immediate answer, or `None` if the connection is answered through [`Turn::out`].
 pub type Reply = Result<Option<GroupAnswer>, GroupError>;
 
 #[derive(Debug, Default)]
@@ -98,12 +98,13 @@ impl Group {
     }
 
     pub fn bytes(&self) -> usize {
-        let own = |member: &Member| {
+        let member_bytes = |member: &Member| {
             weight(&member.profile)
                 + member.assignment.len()
                 + member.instance.as_ref().map_or(0, String::len)
         };
-        MEMBER_BYTES * (1 + self.invited.len()) + self.members.values().map(own).sum::<usize>()
+        MEMBER_BYTES * (1 + self.invited.len())
+            + self.members.values().map(member_bytes).sum::<usize>()
     }
 
     /// The id of the member that has the instance id in a claim.
@@ -167,9 +168,9 @@ impl Group {
             let error = if former.is_some() { GroupError::Fenced } else { GroupError::Rebalancing };
             before.answer(GroupAnswer::Failed(error), on);
         }
-        let is_same = before.as_ref().is_some_and(|own| own.profile.protocols == profile.protocols);
+        let is_same = before.as_ref().is_some_and(|old| old.profile.protocols == profile.protocols);
         let (number, assignment) =
-            before.map_or((number, Bytes::new()), |own| (own.number, own.assignment));
+            before.map_or((number, Bytes::new()), |old| (old.number, old.assignment));
         let can_skip = profile.can_skip_assignment;
         self.protocol_type.clone_from(&profile.protocol_type);
         let member = Member {
@@ -183,8 +184,8 @@ impl Group {
         self.members.insert(id.clone(), member);
 
         let joined = match self.phase {
-            // A static member that comes back takes over what it had. Were it told that it leads, an
-            // older client would assign again.
+            // A static member that comes back takes over what it had. Were it told that it leads,
+            // an older client would assign again.
             Phase::Stable if former.is_some() && self.elect_protocol() == self.protocol => {
                 let as_follower = self.generation_for(&id);
                 let leads = former.as_ref() == Some(&self.leader);
@@ -196,7 +197,7 @@ impl Group {
                     false => as_follower,
                 }
             }
-            // It has only missed its answer.
+            // The member only missed the answer to its last join.
             Phase::Syncing(_) if is_same && former.is_none() => self.generation_for(&id),
             Phase::Stable if is_same && id != self.leader => self.generation_for(&id),
             _ => {
@@ -217,8 +218,8 @@ impl Group {
     ) -> Reply {
         let (phase, kind, protocol) =
             (self.phase, self.protocol_type.clone(), self.protocol.clone());
-        let assigned = |own: &Member| {
-            GroupAnswer::Assigned(kind.clone(), protocol.clone(), own.assignment.clone())
+        let assigned = |member: &Member| {
+            GroupAnswer::Assigned(kind.clone(), protocol.clone(), member.assignment.clone())
         };
         let member = self.hear(claim, on.now_ms)?;
         match phase {
@@ -243,7 +244,8 @@ impl Group {
         if matches!(self.phase, Phase::Joining(..)) { Err(GroupError::Rebalancing) } else { Ok(()) }
     }
 
-    /// Whether a commit may be made. One from no member may, while the group has none.
+    /// Checks that a commit is allowed. A non-member may commit only while the group has no
+    /// members.
     pub fn admit_commit(&mut self, claim: &Claim, now_ms: u64) -> Result<(), GroupError> {
         if claim.generation >= 0 || !self.members.is_empty() {
             self.hear(claim, now_ms)?;
@@ -273,8 +275,9 @@ impl Group {
         }
         let is_late = matches!(self.phase, Phase::Syncing(until_ms) if until_ms <= now_ms);
         self.invited.retain(|_, until_ms| *until_ms > now_ms);
-        self.members.retain(|_, own| {
-            own.waiting.is_some() || !is_late && now_ms < own.heard_ms + own.profile.session_ms
+        self.members.retain(|_, member| {
+            member.waiting.is_some()
+                || !is_late && now_ms < member.heard_ms + member.profile.session_ms
         });
         if self.members.len() < before {
             self.rebalance(on);
@@ -299,19 +302,20 @@ impl Group {
         };
         self.members
             .values_mut()
-            .for_each(|own| own.answer(GroupAnswer::Failed(GroupError::Rebalancing), on));
+            .for_each(|member| member.answer(GroupAnswer::Failed(GroupError::Rebalancing), on));
         self.phase = Phase::Joining(on.now_ms + gather_ms, self.deadline_ms(on.now_ms));
     }
 
     /// Starts the next generation, if all have joined or the time is up.
     fn advance(&mut self, on: &mut Turn<'_>) {
         let Phase::Joining(from_ms, until_ms) = self.phase else { return };
-        let are_in =
-            || self.invited.is_empty() && self.members.values().all(|own| own.waiting.is_some());
+        let are_in = || {
+            self.invited.is_empty() && self.members.values().all(|member| member.waiting.is_some())
+        };
         if on.now_ms < until_ms && !self.members.is_empty() && (on.now_ms < from_ms || !are_in()) {
             return;
         }
-        // A static member keeps its place for as long as its session lasts.
+        // A static member stays in the group for as long as its session lasts.
         self.members.retain(|_, member| member.waiting.is_some() || member.instance.is_some());
         let joined = self.members.iter().filter(|(_, member)| member.waiting.is_some());
         let leader = joined.min_by_key(|(id, member)| (**id != self.leader, member.number));
@@ -333,13 +337,16 @@ impl Group {
 
     /// Of the protocols that all know, the one that most put first.
     fn elect_protocol(&self) -> String {
-        let known = self.members.values().next().into_iter().flat_map(|own| &own.profile.protocols);
-        let common =
-            known.filter(|(name, _)| self.members.values().all(|own| own.metadata(name).is_some()));
+        let known =
+            self.members.values().next().into_iter().flat_map(|member| &member.profile.protocols);
+        let common = known.filter(|(name, _)| {
+            self.members.values().all(|member| member.metadata(name).is_some())
+        });
         let mut votes: Vec<_> = common.map(|(name, _)| (name, 0)).collect();
         for member in self.members.values() {
-            let mut own = member.profile.protocols.iter();
-            if let Some(at) = own.find_map(|(name, _)| votes.iter().position(|vote| vote.0 == name))
+            let mut preferred = member.profile.protocols.iter();
+            if let Some(at) =
+                preferred.find_map(|(name, _)| votes.iter().position(|vote| vote.0 == name))
             {
                 votes[at].1 += 1;
             }
@@ -376,7 +383,7 @@ impl Group {
         self.members.iter().map(view).collect()
     }
 
-    /// With no topics.
+    /// Describes the group. The caller fills in its topics.
     pub fn view(&self, name: &str) -> GroupView {
         GroupView {
             name: name.to_owned(),
@@ -396,9 +403,9 @@ impl Group {
 
     /// Its generation, and its members, oldest first.
     pub fn report(&self) -> (u32, Vec<MemberReport>) {
-        let report = |own: &Member| MemberReport {
-            id: own.number,
-            address: own.profile.address.clone(),
+        let report = |member: &Member| MemberReport {
+            id: member.number,
+            address: member.profile.address.clone(),
             window: Window::default(),
         };
         let mut members: Vec<_> = self.members.values().map(report).collect();

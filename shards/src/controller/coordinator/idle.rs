@@ -1,8 +1,8 @@
-//! Takes a Kafka group off each topic that it has not used for `kafka_group_retention_ms`, so that the
-//! topic stops keeping messages for it.
+//! Takes a Kafka group off each topic that it has not used for `kafka_group_retention_ms`, so that
+//! the topic stops keeping messages for it.
 //!
-//! A group uses a topic while a member subscribes to it, and whenever it commits there. The catalog has
-//! a note of when that ended, or every restart and failover would begin the count again.
+//! A group uses a topic while a member subscribes to it, and whenever it commits there. The catalog
+//! records when that ended; otherwise every restart and failover would begin the count again.
 
 use std::collections::BTreeMap;
 
@@ -10,11 +10,11 @@ use crate::model::{GroupId, Properties};
 use crate::state::Command;
 use crate::state::catalog::{Edit, Topic};
 
-/// The note that says since when, by the catalog's clock, the group has not used the topic.
+/// The property that says since when, by the catalog's clock, the group has not used the topic.
 const IDLE_SINCE: &str = "idle.since";
-/// The note that says how far that clock was ahead of the leader's wall clock.
+/// The property that says how far that clock was ahead of the leader's wall clock.
 const CLOCK_AHEAD: &str = "idle.clock.ahead";
-/// The note that says that the group may only have been cut off. See [`Phase::Awaited`].
+/// The property that says that the group may only have been cut off. See [`Phase::Awaited`].
 const IS_AWAITED: &str = "idle.is.awaited";
 /// How long a group that has not left must be silent to count as idle: twice the longest session.
 const PATIENCE_MS: u64 = 3_600_000;
@@ -42,30 +42,31 @@ struct Use {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Phase {
-    /// It has no note, so that commits cost the catalog nothing.
+    /// Nothing is recorded for it, so that commits cost the catalog nothing.
     Active,
-    /// It was active when an earlier leader stopped, and no leader has waited for it long enough since.
-    /// This one has from the given time. However old its note is, it loses nothing yet.
+    /// It was active when an earlier leader stopped, and no leader has waited for it long enough
+    /// since. This leader has waited since `from_ms`. The group is not removed yet, however old its
+    /// `idle.since` is.
     Awaited { from_ms: u64 },
     /// Its last member has left, or it has been silent for long.
     Idle,
 }
 
 impl Use {
-    /// What a new leader makes of a group's notes.
+    /// Restores the state from a group's properties, on a new leader.
     fn load(properties: Option<&Properties>, time: CatalogTime) -> Self {
-        let note = |name: &str| properties?.get(name);
+        let property = |name: &str| properties?.get(name);
         let awaited = Phase::Awaited { from_ms: time.now_ms };
-        let Some(since_ms) = note(IDLE_SINCE).and_then(|text| text.parse::<u64>().ok()) else {
+        let Some(since_ms) = property(IDLE_SINCE).and_then(|text| text.parse::<u64>().ok()) else {
             return Self { at_ms: None, phase: awaited };
         };
-        // After a stop of all nodes the clock starts from the wall clock. An earlier step of that
-        // would otherwise count as time.
-        let ahead_ms = note(CLOCK_AHEAD).and_then(|text| text.parse::<i64>().ok()).unwrap_or(0);
+        // After a stop of all nodes the clock starts from the wall clock. An earlier step of the
+        // wall clock would otherwise count as idle time.
+        let ahead_ms = property(CLOCK_AHEAD).and_then(|text| text.parse::<i64>().ok()).unwrap_or(0);
         let step_ms = time.ahead_ms.saturating_sub(ahead_ms).max(0);
         Self {
             at_ms: Some(since_ms.saturating_add_signed(step_ms).min(time.now_ms)),
-            phase: if note(IS_AWAITED).is_some() { awaited } else { Phase::Idle },
+            phase: if property(IS_AWAITED).is_some() { awaited } else { Phase::Idle },
         }
     }
 }
@@ -96,8 +97,8 @@ impl IdleClocks {
         retention_ms: u64,
         time: CatalogTime,
     ) -> Option<Edit> {
-        let (id, noted) = (topic.route.topic, topic.group_properties.get(&group));
-        let last = self.uses.entry(group).or_insert_with(|| Use::load(noted, time));
+        let (id, recorded) = (topic.route.topic, topic.group_properties.get(&group));
+        let last = self.uses.entry(group).or_insert_with(|| Use::load(recorded, time));
         let since_ms = *last.at_ms.get_or_insert(time.now_ms);
         let silent_from_ms = match last.phase {
             Phase::Awaited { from_ms } => from_ms,
@@ -109,17 +110,18 @@ impl IdleClocks {
         if last.phase == Phase::Idle && time.now_ms.saturating_sub(since_ms) >= retention_ms {
             return Some(Edit::Command(id, Command::DeleteGroup(group)));
         }
-        let is_noted = last.phase != Phase::Active;
+        let is_recorded = last.phase != Phase::Active;
         let due = [
-            (IDLE_SINCE, is_noted.then(|| since_ms.to_string())),
-            (CLOCK_AHEAD, (is_noted && time.ahead_ms != 0).then(|| time.ahead_ms.to_string())),
+            (IDLE_SINCE, is_recorded.then(|| since_ms.to_string())),
+            (CLOCK_AHEAD, (is_recorded && time.ahead_ms != 0).then(|| time.ahead_ms.to_string())),
             (IS_AWAITED, matches!(last.phase, Phase::Awaited { .. }).then(String::new)),
         ];
-        if due.iter().all(|(name, text)| noted.and_then(|properties| properties.get(*name)) == text.as_ref())
-        {
+        if due.iter().all(|(name, text)| {
+            recorded.and_then(|properties| properties.get(*name)) == text.as_ref()
+        }) {
             return None;
         }
-        let mut properties = noted.cloned().unwrap_or_default();
+        let mut properties = recorded.cloned().unwrap_or_default();
         for (name, text) in due {
             match text {
                 Some(text) => properties.insert(name.to_owned(), text),
@@ -197,7 +199,7 @@ mod tests {
     }
 
     #[test]
-    fn a_group_that_was_cut_off_is_awaited_however_old_its_note_is() {
+    fn a_group_that_was_cut_off_is_awaited_however_long_it_was_idle() {
         for comes_back in [false, true] {
             // The nodes stop one after another, so the last of them leads for a moment.
             let mut last = Leader::new().successor();

@@ -26,7 +26,7 @@ pub struct Coordinator {
     groups: BTreeMap<String, Group>,
     idle: IdleClocks,
     last_member: u64,
-    /// What the groups took at the last sweep, and all that was added since.
+    /// The groups' memory when it was last counted, plus all that was added since.
     bytes: usize,
     budget_bytes: usize,
 }
@@ -36,7 +36,7 @@ pub fn enrolled(catalog: &Catalog) -> impl Iterator<Item = (&String, &Topic, &ca
     let all = catalog
         .topics
         .values()
-        .flat_map(|topic| topic.groups.iter().map(move |(name, own)| (name, topic, own)));
+        .flat_map(|topic| topic.groups.iter().map(move |(name, group)| (name, topic, group)));
     all.filter(|(.., group)| group.rules.kafka)
 }
 
@@ -51,7 +51,8 @@ impl Coordinator {
         }
     }
 
-    /// Answers a request, now or later. `term` is the catalog's, which keeps member ids from repeating.
+    /// Answers a request, now or later. `term` is the catalog's, which keeps member ids from
+    /// repeating.
     pub fn ask(
         &mut self,
         (connection, request): (ConnectionId, GroupRequest),
@@ -94,7 +95,7 @@ impl Coordinator {
                 );
             }
             GroupRequest::Sync(claim, assignments) => {
-                self.make_room(assignments.iter().map(|(_, own)| own.len()).sum())?;
+                self.make_room(assignments.iter().map(|(_, assignment)| assignment.len()).sum())?;
                 return self.known(&claim)?.sync((connection, &claim), assignments, on);
             }
             GroupRequest::Heartbeat(claim) => self.known(&claim)?.heartbeat(&claim, on.now_ms)?,
@@ -204,13 +205,13 @@ impl Coordinator {
         self.groups.values_mut().filter(|group| !group.is_empty()).for_each(|group| group.tick(on));
     }
 
-    /// Whether [`Self::expire`] has something to note that a stop must not lose.
+    /// Whether [`Self::expire`] has something to record that a stop must not lose.
     pub fn has_news(&self) -> bool {
         self.idle.has_news()
     }
 
-    /// The edits that take groups off the topics which they have not used for `retention_ms`, and that
-    /// note since when.
+    /// The edits that take groups off the topics which they have not used for `retention_ms`, and
+    /// that record since when a group is idle.
     pub fn expire(
         &mut self,
         catalog: &Catalog,

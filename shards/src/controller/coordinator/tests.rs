@@ -18,16 +18,16 @@ impl Rig {
         let answer = |message| match message {
             Envelope::Core(
                 _,
-                Event::Message(_, ToConnection::Answer(Ok(AdminAnswer::Coordinator(own)))),
-            ) => own,
+                Event::Message(_, ToConnection::Answer(Ok(AdminAnswer::Coordinator(answer)))),
+            ) => answer,
             other => panic!("{other:?}"),
         };
         out.drain().map(answer).collect()
     }
 
     fn ask(&mut self, request: GroupRequest) -> Vec<GroupAnswer> {
-        self.turn(|own, on| {
-            own.ask((ConnectionId::new(0, 1), request), (&Catalog::default(), 1), on)
+        self.turn(|coordinator, on| {
+            coordinator.ask((ConnectionId::new(0, 1), request), (&Catalog::default(), 1), on)
         })
     }
 
@@ -50,7 +50,7 @@ impl Rig {
     }
 
     /// The one member of a stable group.
-    fn found(&mut self, instance: Option<&str>) -> Claim {
+    fn sole_member(&mut self, instance: Option<&str>) -> Claim {
         let fresh = Claim { instance: instance.map(str::to_owned), ..Claim::default() };
         assert_eq!(self.join(fresh.clone(), "range"), []);
         let claim = claim_of(&self.wait(500)[0], fresh);
@@ -74,7 +74,7 @@ fn claim_of(answer: &GroupAnswer, before: Claim) -> Claim {
 #[test]
 fn a_member_that_does_not_join_again_is_left_out_and_can_no_longer_commit() {
     let mut rig = Rig::new();
-    let slow = rig.found(None);
+    let slow = rig.sole_member(None);
     assert_eq!(
         rig.join(Claim::default(), "other"),
         [GroupAnswer::Failed(GroupError::InconsistentProtocol)]
@@ -93,12 +93,12 @@ fn a_member_that_does_not_join_again_is_left_out_and_can_no_longer_commit() {
 #[test]
 fn a_static_member_takes_over_with_no_rebalance_and_fences_its_former_self() {
     let mut rig = Rig::new();
-    let old = rig.found(Some("a"));
+    let old = rig.sole_member(Some("a"));
     let fresh = Claim { member: String::new(), ..old.clone() };
     let new = claim_of(&rig.join(fresh.clone(), "range")[0], fresh);
     assert_eq!(new.generation, old.generation);
     assert!(
-        matches!(&rig.ask(GroupRequest::Sync(new, vec![]))[0], GroupAnswer::Assigned(.., own) if own == "all")
+        matches!(&rig.ask(GroupRequest::Sync(new, vec![]))[0], GroupAnswer::Assigned(.., assignment) if assignment == "all")
     );
     assert_eq!(rig.ask(GroupRequest::Heartbeat(old)), [GroupAnswer::Failed(GroupError::Fenced)]);
 }
@@ -106,7 +106,7 @@ fn a_static_member_takes_over_with_no_rebalance_and_fences_its_former_self() {
 #[test]
 fn a_commit_from_no_member_is_taken_only_once_the_silent_ones_are_gone() {
     let (mut rig, manual) = (Rig::new(), Claim { generation: -1, ..Claim::default() });
-    rig.found(None);
+    rig.sole_member(None);
     rig.wait(5999);
     assert_eq!(rig.0.admit_commit(&manual, rig.1), Err(GroupError::UnknownMember));
     rig.wait(1);

@@ -7,7 +7,7 @@ use crate::messages::{AdminAnswer, AdminRequest, Definition, GroupAnswer, ToCont
 use crate::model::{ConnectionId, RequestError};
 use crate::stored::peer::PeerMessage;
 
-/// Who asks for a topic that was wanted. Its answers are dropped.
+/// The sender of requests that create a topic automatically. Its answers are dropped.
 const NOBODY: ConnectionId = ConnectionId::new(0, usize::MAX);
 
 impl Controller {
@@ -19,14 +19,19 @@ impl Controller {
             ToController::Resized(member, window) => self.memberships.set_window(member, window),
             ToController::Leave(member) => self.memberships.leave(member, &mut self.out),
             ToController::Closed(connection) => {
-                self.requests.close(|own| own == connection);
+                self.requests.close(|asker| asker == connection);
                 self.memberships.close(connection, &mut self.out);
             }
             ToController::Disconnected(disconnect) => {
-                self.requests.close(|own| disconnect.covers(own));
-                let ended: Vec<_> =
-                    self.memberships.connections().filter(|own| disconnect.covers(*own)).collect();
-                ended.into_iter().for_each(|own| self.memberships.close(own, &mut self.out));
+                self.requests.close(|asker| disconnect.covers(asker));
+                let ended: Vec<_> = self
+                    .memberships
+                    .connections()
+                    .filter(|connection| disconnect.covers(*connection))
+                    .collect();
+                ended
+                    .into_iter()
+                    .for_each(|connection| self.memberships.close(connection, &mut self.out));
             }
         }
     }
@@ -57,13 +62,17 @@ impl Controller {
                 return self.with_snapshots(|snapshots, on| snapshots.ask(connection, request, on));
             }
             (AdminRequest::Localize(filter, heard), _) => {
-                return self.with_remote_stats(|own, here, out| {
-                    own.ask(connection, (filter, heard), here, out)
+                return self.with_remote_stats(|stats, here, out| {
+                    stats.ask(connection, (filter, heard), here, out)
                 });
             }
-            (AdminRequest::Directory(names), _) if self.monitor.is_current() => Ok(
-                AdminAnswer::Directory(self.adverts.directory(names, catalog, self.leader_table.map())),
-            ),
+            (AdminRequest::Directory(names), _) if self.monitor.is_current() => {
+                Ok(AdminAnswer::Directory(self.adverts.directory(
+                    names,
+                    catalog,
+                    self.leader_table.map(),
+                )))
+            }
             (AdminRequest::Coordinator(request), Some(term)) => {
                 let turn = &mut Turn { now_ms, out: &mut self.out };
                 return self.coordinator.ask((connection, request), (catalog, term), turn);
@@ -72,7 +81,7 @@ impl Controller {
             | (AdminRequest::Coordinator(_) | AdminRequest::Commit(..), None) => {
                 Err(RequestError::MetadataReadOnly)
             }
-            // To delete offsets takes no member.
+            // Deleting offsets needs no membership.
             (AdminRequest::Commit(claim, offsets), _)
                 if offsets.iter().any(|(_, committed_offset)| committed_offset.is_some())
                     && let Err(error) = self.coordinator.admit_commit(&claim, now_ms) =>
@@ -81,7 +90,8 @@ impl Controller {
             }
             (request, _) => {
                 if let AdminRequest::Commit(claim, offsets) = &request {
-                    let commits = offsets.iter().filter(|(_, committed_offset)| committed_offset.is_some());
+                    let commits =
+                        offsets.iter().filter(|(_, committed_offset)| committed_offset.is_some());
                     self.coordinator.used(&claim.group, commits.map(|(id, _)| id.topic()), catalog);
                 }
                 return self.with_requests(|requests, on| requests.ask(connection, request, on));
@@ -90,7 +100,8 @@ impl Controller {
         self.out.answer(connection, answer);
     }
 
-    /// The client asks again, so a wish may be lost.
+    /// Has the leader create a topic automatically. The request may be dropped, since the client
+    /// asks again.
     pub(super) fn want(&mut self, topic: String) {
         match self.log.replica().leader() {
             Some(leader) if leader == self.node_id && self.may_edit() => {

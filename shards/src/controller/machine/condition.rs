@@ -1,11 +1,11 @@
-//! Works out how the node stands, and tells its replicas, its connections and its peers.
+//! Works out the node's health, and tells its replicas, its connections and its peers.
 
 use super::{Controller, Life};
 use crate::controller::health::{CatalogStatus, Observation};
 use crate::controller::tier::shard_tier;
 use crate::messages::internal::{Broadcast, Envelope, NodeStatus, ShardStatus};
 use crate::model::{
-    Heartbeat, ElectionPolicy, GroupName, Health, Lead, MemberPhase, Reason, Role, ShardId, Tier,
+    ElectionPolicy, GroupName, Health, Heartbeat, Lead, MemberPhase, Reason, Role, ShardId, Tier,
 };
 use crate::stored::peer::{PeerMessage, Room};
 
@@ -18,10 +18,11 @@ impl Controller {
     pub(super) fn update_health(&mut self) {
         let (now_ms, is_spread) = (self.now.ms(), self.nodes.known().is_spread());
         self.disk.set_replicas(self.replicas.running().count() as u16);
-        let (own, catalog) = (self.own_room(), CatalogStatus::of(self.log.replica()));
+        let (local_room, catalog) = (self.own_room(), CatalogStatus::of(self.log.replica()));
         let is_in_sync = |peer| !is_spread && self.log.replica().is_in_sync(peer);
-        let room = self.disk.update(GroupName::Catalog, own, is_in_sync, now_ms);
-        let has_news = is_spread && self.leader_table.hear(self.node_id, self.heartbeat(catalog), now_ms);
+        let room = self.disk.update(GroupName::Catalog, local_room, is_in_sync, now_ms);
+        let has_news =
+            is_spread && self.leader_table.hear(self.node_id, self.heartbeat(catalog), now_ms);
         if self.leader_table.update(self.nodes.known().assignments.as_ref(), now_ms) {
             self.out.push(Envelope::Cores(Broadcast::Map(self.leader_table.map().clone())));
         }
@@ -31,7 +32,7 @@ impl Controller {
                 .replicas
                 .running()
                 .filter(|_| !is_spread)
-                .map(|(_, own)| own.fresh())
+                .map(|(_, local)| local.fresh())
                 .collect::<Vec<_>>(),
             recovered: self.replicas.statuses().all(|status| status.is_some()),
             reconciled: self.reconciler.is_done(),
@@ -49,17 +50,17 @@ impl Controller {
             Life::HandingOver { .. } | Life::Closing => Some(ElectionPolicy::Abstain),
         };
         self.log.replica_mut().set_election_policy(self.monitor.election_policy(&seen, wanted));
-        self.tell_replicas(own, room);
+        self.tell_replicas(local_room, room);
         let changed = self.monitor.poll_change();
-        changed
-            .into_iter()
-            .for_each(|health| self.out.push(Envelope::Cores(Broadcast::Health(health))));
+        if let Some(health) = changed {
+            self.out.push(Envelope::Cores(Broadcast::Health(health)));
+        }
         if changed.is_some() || has_news {
             self.tell_peers();
         }
     }
 
-    /// That of a shard that this node leads, in a spread cluster.
+    /// The tier of a shard that this node leads, in a spread cluster.
     fn tier_of(&self, shard: ShardId, status: ShardStatus) -> Tier {
         let full = self
             .disk
@@ -67,36 +68,39 @@ impl Controller {
             .then_some(Tier::ReadOnly(Reason::StorageFull));
         let claimed = self.monitor.is_claimed().then_some(Tier::ReadOnly(Reason::NoQuorum));
         // The shard knows best whether it serves.
-        let own = shard_tier(&Some(ShardStatus { serving: Some(0), ..status }));
-        full.into_iter().chain(claimed).fold(own, Tier::max)
+        let tier = shard_tier(&Some(ShardStatus { serving: Some(0), ..status }));
+        full.into_iter().chain(claimed).fold(tier, Tier::max)
     }
 
     fn heartbeat(&self, catalog: CatalogStatus) -> Heartbeat {
         let (node_id, stays) = (self.node_id, self.life == Life::Running);
-        let mut heartbeat = Heartbeat { sees_all: self.leader_table.sees_all(), ..Heartbeat::default() };
+        let mut heartbeat =
+            Heartbeat { sees_all: self.leader_table.sees_all(), ..Heartbeat::default() };
         let tier = match (catalog.stalled, catalog.lagging) {
             (true, _) => Tier::ReadOnly(Reason::ShardStalled),
             (_, true) => Tier::Soft,
             _ => Tier::Healthy,
         };
         heartbeat.leads.extend(
-            catalog
-                .leading
-                .then_some((GroupName::Catalog, Lead { node_id, leader_epoch: catalog.term, tier })),
+            catalog.leading.then_some((
+                GroupName::Catalog,
+                Lead { node_id, leader_epoch: catalog.term, tier },
+            )),
         );
         heartbeat.ready.extend(
             (stays && !catalog.rejoining && !catalog.stalled).then_some(GroupName::Catalog),
         );
-        for (shard, own) in
-            self.replicas.running().filter_map(|(shard, own)| Some((shard, own.fresh()?)))
+        for (shard, status) in
+            self.replicas.running().filter_map(|(shard, local)| Some((shard, local.fresh()?)))
         {
             let group = GroupName::Shard(shard);
-            heartbeat.leads.extend(
-                own.serving
-                    .map(|leader_epoch| (group, Lead { node_id, leader_epoch, tier: self.tier_of(shard, own) })),
-            );
-            heartbeat.ready.extend((stays && !own.rejoining && !own.stalled).then_some(group));
-            heartbeat.repairing.extend(own.repairing.then_some(group));
+            heartbeat.leads.extend(status.serving.map(|leader_epoch| {
+                (group, Lead { node_id, leader_epoch, tier: self.tier_of(shard, status) })
+            }));
+            heartbeat
+                .ready
+                .extend((stays && !status.rejoining && !status.stalled).then_some(group));
+            heartbeat.repairing.extend(status.repairing.then_some(group));
         }
         heartbeat
     }
@@ -104,8 +108,9 @@ impl Controller {
     /// What a replica of a spread cluster should do about leadership.
     fn election_policy(&self, shard: ShardId, status: ShardStatus) -> ElectionPolicy {
         let (members, group) = (self.nodes.known(), GroupName::Shard(shard));
-        let is_fit =
-            |id| self.leader_table.is_ready(id, group) && self.leader_table.is_steady(id, self.now.ms());
+        let is_fit = |id| {
+            self.leader_table.is_ready(id, group) && self.leader_table.is_steady(id, self.now.ms())
+        };
         let is_leaving = members.phase_in(group, self.node_id) != Some(MemberPhase::Active);
         match members.assignments.as_ref().and_then(|assignments| assignments.get(group)?.leader) {
             _ if self.life != Life::Running || status.stalled => ElectionPolicy::Abstain,
@@ -116,9 +121,10 @@ impl Controller {
         }
     }
 
-    /// Tells each replica whom to follow, and how much of the room is its own. `own` is that on this
-    /// node, and `common` that on the tightest of all, if they all hold everything.
-    fn tell_replicas(&mut self, own: Room, common: Room) {
+    /// Tells each replica whom to follow, and its share of the disk space. `local_room` is the room
+    /// on this node. `common` is the room on the fullest node, which applies if the cluster is not
+    /// spread.
+    fn tell_replicas(&mut self, local_room: Room, common: Room) {
         let (health, shards) = (self.monitor.health(), self.replicas.running().count() as u16);
         let busy = self.replicas.statuses().flatten().any(|status| status.busy);
         let mut all = Vec::new();
@@ -128,8 +134,12 @@ impl Controller {
                 _ if health.is_spread() => {
                     let is_in_sync =
                         |peer| status.role == Role::Leader && local.in_sync.contains(&peer);
-                    let room =
-                        self.disk.update(GroupName::Shard(shard), own, is_in_sync, self.now.ms());
+                    let room = self.disk.update(
+                        GroupName::Shard(shard),
+                        local_room,
+                        is_in_sync,
+                        self.now.ms(),
+                    );
                     (
                         room,
                         Health { tier: self.tier_of(shard, status), ..health },
@@ -160,8 +170,8 @@ impl Controller {
         all.into_iter().for_each(|(shard, node)| self.replicas.tell(shard, node, &mut self.out));
     }
 
-    /// A leader tells its followers its tier, and a follower tells its leader its room and its progress.
-    /// In a spread cluster any node may lead something, so each tells every other.
+    /// A leader tells its followers its tier, and a follower tells its leader its room and its
+    /// progress. In a spread cluster any node may lead something, so each tells every other.
     pub(super) fn tell_peers(&mut self) {
         let (health, room) = (self.monitor.health(), self.own_room());
         let progress = self.nodes.own_report(self.log.replica(), &self.replicas);
@@ -169,14 +179,14 @@ impl Controller {
         let adverts = self.adverts.tell_peers(self.node_id, replica.peers());
         replica.outbox.extend(adverts);
         let for_all = match (self.leader_table.heartbeat(self.node_id), health.role) {
-            (Some(own), _) if health.is_spread() => {
-                vec![PeerMessage::Heartbeat(own.clone()), PeerMessage::Room(room)]
+            (Some(heartbeat), _) if health.is_spread() => {
+                vec![PeerMessage::Heartbeat(heartbeat.clone()), PeerMessage::Room(room)]
             }
             (_, Role::Leader) => vec![PeerMessage::Tier(health.tier)],
             _ => Vec::new(),
         };
         for peer in replica.peers() {
-            replica.outbox.extend(for_all.iter().map(|own| (peer, own.clone().into())));
+            replica.outbox.extend(for_all.iter().map(|message| (peer, message.clone().into())));
         }
         if let Some(leader) = health.leader_id.filter(|_| health.role != Role::Leader) {
             replica

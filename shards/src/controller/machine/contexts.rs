@@ -1,12 +1,12 @@
-//! Lends each part the others that it needs.
+//! Builds the contexts through which each part borrows the others that it needs.
 
 use super::Controller;
 use crate::controller::cluster::Cluster;
 use crate::controller::collector::ReportContext;
-use crate::controller::snapshots::{SnapshotContext, PinnedSnapshots};
-use crate::controller::remote_stats::{RemoteStats, Here};
 use crate::controller::outgoing::Outgoing;
+use crate::controller::remote_stats::{Here, RemoteStats};
 use crate::controller::requests::{RequestContext, Requests};
+use crate::controller::snapshots::{PinnedSnapshots, SnapshotContext};
 
 impl Controller {
     pub(super) fn with_requests(
@@ -35,7 +35,10 @@ impl Controller {
         work(&mut self.requests, &mut context);
     }
 
-    pub(super) fn with_snapshots(&mut self, work: impl FnOnce(&mut PinnedSnapshots, &mut SnapshotContext<'_>)) {
+    pub(super) fn with_snapshots(
+        &mut self,
+        work: impl FnOnce(&mut PinnedSnapshots, &mut SnapshotContext<'_>),
+    ) {
         let mut context = SnapshotContext {
             log: &mut self.log,
             shards: &self.shards,

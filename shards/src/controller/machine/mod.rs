@@ -1,4 +1,4 @@
-//! Routes the controller's mail, packets and ticks to its parts, in the right order.
+//! Routes the controller's messages, packets and ticks to its parts, in the right order.
 
 mod asking;
 mod condition;
@@ -13,14 +13,14 @@ use std::task::Context;
 use mortarmq_storage::Result;
 use mortarmq_storage::disk::Disk;
 
+use super::balancer::Balancer;
 use super::catalog_log::CatalogLog;
 use super::collector::Collector;
 use super::coordinator::{Coordinator, Turn};
-use super::snapshots::PinnedSnapshots;
 use super::directory::Adverts;
 use super::disk_space::{DiskLimits, DiskSpace};
 use super::health::HealthMonitor;
-use super::remote_stats::RemoteStats;
+use super::leader_table::LeaderTable;
 use super::membership::Memberships;
 use super::nodes::{NodeOptions, Nodes};
 use super::outgoing::{Audience, Outgoing};
@@ -28,11 +28,11 @@ use super::owners::{Owners, UnusedNames};
 use super::quota_usage::QuotaUsage;
 use super::reconcile::Reconciler;
 use super::releases::Releases;
+use super::remote_stats::RemoteStats;
 use super::replicas::Replicas;
 use super::requests::Requests;
 use super::shard_views::ShardViews;
-use super::balancer::Balancer;
-use super::leader_table::LeaderTable;
+use super::snapshots::PinnedSnapshots;
 use crate::messages::ToConnection;
 use crate::messages::driver::{Driver, Outbox};
 use crate::messages::internal::{Broadcast, ControllerMessage, Envelope, FromShard};
@@ -100,7 +100,7 @@ impl Controller {
         shards: u16,
         policy: Policy,
         limits: DiskLimits,
-        own: NodeOptions,
+        node_options: NodeOptions,
     ) -> Result<Self> {
         let (node_id, members) = (options.node_id, options.members.clone());
         Ok(Self {
@@ -121,7 +121,7 @@ impl Controller {
             disk: DiskSpace::new(node_id, limits),
             quotas: QuotaUsage::default(),
             releases: Releases::default(),
-            nodes: Nodes::new(own, members),
+            nodes: Nodes::new(node_options, members),
             snapshots: PinnedSnapshots::default(),
             reconciler: Reconciler::default(),
             collector: Collector::default(),
@@ -138,7 +138,7 @@ impl Controller {
     /// Says which cluster this is, and where Kafka's clients reach this node.
     pub fn advertise(&mut self, cluster_id: u64, address: Option<String>) {
         self.adverts.cluster_id = cluster_id;
-        self.adverts.addresses.extend(address.map(|own| (self.node_id, own)));
+        self.adverts.addresses.extend(address.map(|address| (self.node_id, address)));
     }
 
     #[cfg(any(test, feature = "sim"))]
@@ -155,11 +155,13 @@ impl Controller {
         }
     }
 
-    /// Takes mail from the node's own replica.
+    /// Handles a message from the node's own replica.
     fn on_replica(&mut self, shard: ShardId, message: FromShard) {
         match &message {
             FromShard::ShardStatus(status) => self.replicas.on_status(shard, *status),
-            FromShard::GroupStatus(group_status) => self.replicas.on_group_status(shard, group_status.as_ref()),
+            FromShard::GroupStatus(group_status) => {
+                self.replicas.on_group_status(shard, group_status.as_ref())
+            }
             _ => {}
         }
         self.on_shard(shard, message, self.out.audience() == Audience::Local);
@@ -183,7 +185,13 @@ impl Controller {
             FromShard::TrimmedEarly(topics) => self.log_early_trims(&topics),
             FromShard::Assigned(correlation_id) => self.requests.on_assigned(shard, correlation_id),
             FromShard::Figures(correlation_id, figures) => {
-                self.collector.on_figures(shard, correlation_id, *figures, self.now.ms(), &mut self.out);
+                self.collector.on_figures(
+                    shard,
+                    correlation_id,
+                    *figures,
+                    self.now.ms(),
+                    &mut self.out,
+                );
             }
             FromShard::QueryResult(correlation_id, result) => {
                 self.requests.on_query_result(correlation_id, result, &mut self.out);
@@ -191,13 +199,17 @@ impl Controller {
             FromShard::Inventory(correlation_id, inventory) => {
                 self.reconciler.on_inventory(shard, correlation_id, *inventory);
             }
-            FromShard::GroupStatus(group_status) => self.shards.on_group_status(shard, group_status),
+            FromShard::GroupStatus(group_status) => {
+                self.shards.on_group_status(shard, group_status)
+            }
             FromShard::Frozen(id, snapshot) => self.snapshots.on_frozen(shard, id, snapshot),
             FromShard::Confirmed(id, holds) => self.snapshots.on_confirmed(id, holds),
             FromShard::Batches(correlation_id, batches) => {
                 self.snapshots.on_batches(correlation_id, batches, &mut self.out)
             }
-            FromShard::Described(correlation_id, report) => self.remote_stats.on_described(correlation_id, *report),
+            FromShard::Described(correlation_id, report) => {
+                self.remote_stats.on_described(correlation_id, *report)
+            }
             FromShard::Stopped => self.replicas.on_stopped(shard),
         }
     }
@@ -211,7 +223,7 @@ impl Controller {
         self.leader_table.tick().into_iter().for_each(|peer| self.out.push(Envelope::HangUp(peer)));
         self.log.replica_mut().set_announcing(self.nodes.known().is_spread());
         self.coordinator.tick(&mut Turn { now_ms: self.now.ms(), out: &mut self.out });
-        // A disk that is short cannot wait for the next of these, and a new member need not.
+        // A nearly full disk is reported at every tick, and so is a joining member's progress.
         let is_joining = self.nodes.known().phase(self.node_id) == Some(MemberPhase::Joining);
         if self.ticks.is_multiple_of(10) || is_joining || self.own_room().headroom_bytes < 1 << 30 {
             self.tell_peers();
@@ -239,8 +251,8 @@ impl Controller {
         }
     }
 
-    /// Kafka's consumers cannot read a shard until they have heard of its new timeline. So this does not wait
-    /// for the reconciler, which needs every shard.
+    /// Kafka's consumers cannot read a shard until they have heard of its new timeline. So this
+    /// does not wait for the reconciler, which needs every shard.
     fn list_timelines(&mut self) {
         let edits = self.shards.new_timelines(self.log.catalog(), self.now);
         if !edits.is_empty() && self.log.takes_edits() {
@@ -248,7 +260,8 @@ impl Controller {
         }
     }
 
-    /// Takes the members and their replicas one step further. Every node writes each step to its superblock.
+    /// Takes the members and their replicas one step further. Every node writes each step to its
+    /// superblock.
     fn steer(&mut self) {
         let is_due = match self.nodes.known().is_spread() {
             true => self.log.takes_edits() && self.ticks.is_multiple_of(STEER_TICKS),
@@ -258,7 +271,9 @@ impl Controller {
             let mut balancer = std::mem::take(&mut self.balancer);
             let next = balancer.next(&self.cluster());
             self.balancer = balancer;
-            next.into_iter().for_each(|members| _ = self.log.propose(&[Edit::Members(members)]));
+            if let Some(members) = next {
+                self.log.propose(&[Edit::Members(members)]);
+            }
         }
     }
 
@@ -284,7 +299,8 @@ impl Controller {
             _ if !self.nodes.known().is_spread() => Audience::Local,
             term => term.map_or(Audience::Nobody, Audience::Leader),
         };
-        // What it knew of shards and of members is void. The members' connections hear so from their RPC clients.
+        // What it knew of shards and group members is now out of date. The members' connections
+        // learn that from their RPC clients.
         if self.out.audience() != audience {
             self.out.set_audience(audience);
             (self.quotas, self.balancer, self.reconciler) =
@@ -297,7 +313,7 @@ impl Controller {
     fn share_usage(&mut self) {
         let topics = self.leads_catalog().then_some(&self.log.catalog().topics);
         let awaited =
-            |id| topics.and_then(|all| all.get(&id)).map_or(&[][..], |own| &own.route.shards);
+            |id| topics.and_then(|all| all.get(&id)).map_or(&[][..], |topic| &topic.route.shards);
         self.quotas.send_changes(awaited, &mut self.out);
     }
 
@@ -316,7 +332,8 @@ impl Controller {
         }
     }
 
-    /// Only a catalog that has caught up since any loss of its log can say that shards are still planned.
+    /// Only a catalog that has caught up since any loss of its log can say that shards are still
+    /// planned.
     fn keep_replicas(&mut self) {
         self.replicas.follow(self.nodes.known(), &mut self.out);
         if let Some(members) =
@@ -330,7 +347,8 @@ impl Controller {
         self.log.takes_edits() && self.reconciler.is_done()
     }
 
-    /// Ends the subscriptions whose topic or group is gone or now another's, or all of them on a follower.
+    /// Ends the subscriptions whose topic or group is gone or has another owner, or all of them on
+    /// a follower.
     fn expel(&mut self) {
         for topic in self.log.take_deleted() {
             self.out.push(Envelope::Cores(Broadcast::TopicDeleted(topic)));
@@ -378,7 +396,9 @@ impl Driver for Controller {
             ControllerMessage::Client(_) if self.life == Life::Closing => {}
             ControllerMessage::Client(message) => self.on_client(message),
             ControllerMessage::Shard(shard, message) => self.on_replica(shard, message),
-            ControllerMessage::FromCatalogLeader(shard, message) => self.on_shard(shard, message, self.leads_catalog()),
+            ControllerMessage::FromCatalogLeader(shard, message) => {
+                self.on_shard(shard, message, self.leads_catalog())
+            }
             ControllerMessage::Rerouted(shard) if self.leads_catalog() => {
                 self.shards.reroute(shard, &mut self.out)
             }
@@ -401,7 +421,9 @@ impl Driver for Controller {
             PeerMessage::Room(room) => self.disk.on_peer_room(from, room),
             PeerMessage::Advertised(address) => _ = self.adverts.addresses.insert(from, address),
             PeerMessage::Progress(progress) => self.nodes.set_report(from, Some(progress)),
-            PeerMessage::Heartbeat(heartbeat) => _ = self.leader_table.hear(from, heartbeat, now.ms()),
+            PeerMessage::Heartbeat(heartbeat) => {
+                _ = self.leader_table.hear(from, heartbeat, now.ms())
+            }
             PeerMessage::Wanted(topic) if self.may_edit() => self.want(topic),
             PeerMessage::Wanted(_) => {}
             _ => self.log.replica_mut().receive(from, packet, now),

@@ -1,4 +1,4 @@
-//! What the controller does about when messages are removed, without being asked by a client.
+//! The retention work that the controller does without being asked by a client.
 
 use super::Controller;
 use crate::controller::coordinator::CatalogTime;
@@ -7,7 +7,8 @@ use crate::model::TopicId;
 use crate::state::catalog::Edit;
 
 impl Controller {
-    /// The shard says so again if the catalog takes no edit now.
+    /// Stops a topic's default age from acting as a limit. If the catalog takes no edit now, the
+    /// shard asks again.
     pub(super) fn end_default_limit(&mut self, topic: TopicId) {
         let topic = self.log.catalog().topics.get(&topic).filter(|_| self.may_edit());
         if let Some(edit) = topic.and_then(ages::end_default_limit) {
@@ -15,7 +16,8 @@ impl Controller {
         }
     }
 
-    /// Data of an earlier format, or a salvage, can have such a group under such a limit.
+    /// Data of an earlier format, or a salvage, can have a group other than Kafka's on a topic
+    /// whose default age is still a limit.
     pub(super) fn end_default_limits_over_groups(&mut self) {
         if self.may_edit() {
             let edits = ages::end_default_limits_over_groups(self.log.catalog());

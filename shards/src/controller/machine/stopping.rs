@@ -19,8 +19,9 @@ impl Controller {
 
     pub(super) fn close_when_handed_over(&mut self) {
         let Life::HandingOver { since_ms, drained: true } = self.life else { return };
-        let leads =
-            |(_, own): (_, &Local)| own.status.is_some_and(|status| status.role == Role::Leader);
+        let leads = |(_, local): (_, &Local)| {
+            local.status.is_some_and(|status| status.role == Role::Leader)
+        };
         let hands_over = match self.monitor.health().role {
             Role::Leader if self.log.replica().successor().is_some() => true,
             Role::Leader if !self.nodes.known().is_spread() || self.log.replica().is_alone() => {

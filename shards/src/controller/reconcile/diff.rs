@@ -65,8 +65,12 @@ pub fn catalog_edits(
 ) -> Vec<Edit> {
     let last_serial =
         |catalog: &Catalog, shard| catalog.queues.get(shard).map_or(0, |o| o.last_serial);
-    let leads = shards.iter().map(|(id, own)| own.serial.saturating_sub(last_serial(catalog, id)));
-    let topics = shards.values().flat_map(|own| own.topics.keys().chain(own.strays.keys()));
+    let leads = shards
+        .iter()
+        .map(|(id, inventory)| inventory.serial.saturating_sub(last_serial(catalog, id)));
+    let topics = shards
+        .values()
+        .flat_map(|inventory| inventory.topics.keys().chain(inventory.strays.keys()));
     let unlisted: BTreeSet<_> = topics.filter(|id| !catalog.topics.contains_key(id)).collect();
     // A dead-letter topic is listed along with its source, if it has one.
     let orphans: BTreeSet<_> = (unlisted.iter().copied())
@@ -78,7 +82,7 @@ pub fn catalog_edits(
     }
     let all: Vec<_> = shards.keys().copied().collect();
     let last_topic = orphans.iter().map(|id| id.dlq().0).fold(catalog.last_dlq.0.0, u64::max);
-    let groups = || shards.values().flat_map(|own| &own.groups);
+    let groups = || shards.values().flat_map(|inventory| &inventory.groups);
     let last_group = groups().map(|(id, _)| id.0).fold(catalog.last_group.0, u64::max);
     let unused =
         (TopicId(last_topic + 2 * (lost + MARGIN) + 1), GroupId(last_group + lost + MARGIN));
@@ -87,26 +91,29 @@ pub fn catalog_edits(
     draft.skip(unused, lost + MARGIN, leads.max().unwrap_or(0), &all);
     for &topic in orphans {
         let parts = || {
-            shards.iter().filter_map(|(id, own)| {
-                Some((*id, own.topics.get(&topic).or(own.strays.get(&topic))?))
+            shards.iter().filter_map(|(id, inventory)| {
+                Some((*id, inventory.topics.get(&topic).or(inventory.strays.get(&topic))?))
             })
         };
         // A shard that has the rest of the topic would never be told to make the other partitions.
-        let lacking = shards.iter().find(|(_, own)| !own.topics.contains_key(&topic));
+        let lacking = shards.iter().find(|(_, inventory)| !inventory.topics.contains_key(&topic));
         let lacking = lacking.map_or(all[0], |(id, _)| *id);
-        let mut assignments =
+        let mut partition_shards =
             vec![lacking; parts().map(|(_, part)| part.total.into()).max().unwrap_or(1)];
         for (shard, part) in parts() {
-            part.numbers.iter().for_each(|number| assignments[usize::from(*number)] = shard);
+            part.numbers.iter().for_each(|number| partition_shards[usize::from(*number)] = shard);
         }
         let suffix = if topic.is_dlq() { DLQ_SUFFIX } else { "" };
         let mut names =
             (0..).map(|more| format!("_salvaged.{}{}{suffix}", topic.0, "_".repeat(more)));
         let name = names.find(|name| catalog.named(name).is_err()).unwrap_or_default();
         tracing::error!(topic = name, "the catalog lost this topic's name; its messages are kept");
-        draft.create(topic, &name, assignments, 0);
+        draft.create(topic, &name, partition_shards, 0);
         for id in [topic, topic.dlq()] {
-            let limits = shards.values().find_map(|own| own.topics.get(&id)).map(|own| own.limits);
+            let limits = shards
+                .values()
+                .find_map(|inventory| inventory.topics.get(&id))
+                .map(|known| known.limits);
             let command = Command::ConfigureTopic(id, limits.unwrap_or_default());
             draft.edit(Edit::Command(id, command));
         }
@@ -114,7 +121,8 @@ pub fn catalog_edits(
     for (&group, known) in groups() {
         let (topic, name) = (known.topic, known.name.clone());
         let start = Start::after_loss(&name);
-        if draft.catalog.topics.get(&topic).is_some_and(|own| !own.groups.contains_key(&name)) {
+        if draft.catalog.topics.get(&topic).is_some_and(|listed| !listed.groups.contains_key(&name))
+        {
             draft.edit(Edit::Command(topic, Command::CreateGroup { topic, group, name, start }));
             draft.edit(Edit::Command(topic, Command::ConfigureGroup(group, known.rules)));
         }
@@ -132,7 +140,7 @@ pub fn shard_commands(catalog: &Catalog, shard: ShardId, has: &Inventory) -> Vec
     let mut commands = Vec::new();
     let mut listed = BTreeSet::new();
     for (&topic, wanted) in
-        catalog.topics.iter().filter(|(_, own)| own.route.shards.contains(&shard))
+        catalog.topics.iter().filter(|(_, topic)| topic.route.shards.contains(&shard))
     {
         let known = has.topics.get(&topic);
         let numbers: Vec<_> = wanted.route.numbers_on(shard).collect();

@@ -1,4 +1,4 @@
-//! Makes the catalog and the shards agree again after a salvage has cost either some entries.
+//! Makes the catalog and the shards agree again after a salvage has lost entries of either.
 //!
 //! A leader compares them before it takes any change, since it cannot know what other nodes have
 //! salvaged.
@@ -20,7 +20,7 @@ pub struct Reconciler {
     /// The catalog's term and each shard's leader epoch, as of which `stage` holds.
     epochs: Vec<u64>,
     stage: Stage,
-    /// How many salvages ids have been skipped for.
+    /// The number of salvages for which ids have already been skipped.
     salvages: u64,
 }
 
@@ -40,7 +40,7 @@ impl Reconciler {
         matches!(self.stage, Stage::Done)
     }
 
-    /// One that compares everything again.
+    /// A reconciler that compares everything again.
     pub fn restarted(&self) -> Self {
         Self { salvages: self.salvages, ..Self::default() }
     }
@@ -55,8 +55,11 @@ impl Reconciler {
 
     /// Goes as far as it can. Any new term or leader epoch makes it start again.
     pub fn advance(&mut self, log: &mut CatalogLog, shards: &ShardViews, out: &mut Outgoing) {
-        let eras = shards.statuses().map(|status| status?.serving);
-        let epochs = [log.replica().leading()].into_iter().chain(eras).map(|own| own.unwrap_or(0));
+        let leader_epochs = shards.statuses().map(|status| status?.serving);
+        let epochs = [log.replica().leading()]
+            .into_iter()
+            .chain(leader_epochs)
+            .map(|epoch| epoch.unwrap_or(0));
         if !epochs.clone().eq(self.epochs.iter().copied()) {
             (self.epochs, self.stage) = (epochs.collect(), Stage::Due);
         }
@@ -68,7 +71,9 @@ impl Reconciler {
                 }
                 Stage::Waiting(serials) if shards.have_applied(&serials) => {
                     let correlation_id = out.correlation_ids(1);
-                    shards.ids().for_each(|id| out.tell_shard(id, ShardMessage::Inventory(correlation_id)));
+                    shards
+                        .ids()
+                        .for_each(|id| out.tell_shard(id, ShardMessage::Inventory(correlation_id)));
                     Stage::Gathering(correlation_id, BTreeMap::new())
                 }
                 Stage::Gathering(_, all) if all.len() == usize::from(shards.count()) => {

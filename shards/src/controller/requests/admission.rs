@@ -41,7 +41,7 @@ pub enum NodeState {
         reconciled: bool,
         /// No edit is under way.
         takes_edits: bool,
-        /// A Raft group is changing its seats.
+        /// A Raft group is changing its configuration.
         reconfiguring: bool,
     },
     Following {
@@ -69,7 +69,9 @@ pub fn admit(need: Need, node: NodeState, has_started: bool) -> Admission {
         | (Need::Order, Leading { reconfiguring: true, .. })
         | (Need::Edit | Need::Order, Leading { takes_edits: false, .. }) => Admission::Wait,
         (_, Leading { .. }) | (Need::Status, CutOff) => Admission::Serve,
-        (Need::KnownRoute | Need::UnknownRoute, CutOff) => Admission::Refuse(RequestError::ReadOnly),
+        (Need::KnownRoute | Need::UnknownRoute, CutOff) => {
+            Admission::Refuse(RequestError::ReadOnly)
+        }
         (Need::Read, CutOff) if has_started => Admission::Serve,
         (_, CutOff) => Admission::Refuse(RequestError::MetadataReadOnly),
     }

@@ -1,5 +1,5 @@
-//! Keeps a topic's age limit from defeating what its users count on: a time that one has asked for, or
-//! that an unsettled message stays.
+//! Keeps a topic's age limit from defeating what its users count on: a time that one has asked for,
+//! or that an unsettled message stays.
 
 use super::plan::{Plan, Then};
 use crate::messages::{AdminAnswer, AdminRequest, QueueChange, QueueRequest};
@@ -22,7 +22,11 @@ pub fn end_default_limits_over_groups(catalog: &Catalog) -> Vec<Edit> {
 }
 
 /// Adds to a request's plan what the request means for its topic's ages, or refuses it.
-pub fn complete(request: &AdminRequest, plan: Plan, catalog: &Catalog) -> Result<Plan, RequestError> {
+pub fn complete(
+    request: &AdminRequest,
+    plan: Plan,
+    catalog: &Catalog,
+) -> Result<Plan, RequestError> {
     let Plan::Shards(route, edit, mut then) = plan else { return Ok(plan) };
     let Some(topic) = catalog.topics.get(&route.topic) else {
         return Ok(Plan::Shards(route, edit, then));
@@ -94,10 +98,13 @@ fn check_limits(catalog: &Catalog, topic: &Topic, new: &TopicLimits) -> Result<(
     {
         return Err(RequestError::RetentionOverLimit(retention_ms, limit_ms));
     }
-    let asked = topic.groups.iter().filter_map(|(name, group)| match QueueName::of_dlq_subscription(name) {
-        Some(queue) => asked_of(catalog, &queue),
-        None => asked_ms(topic, group),
-    });
+    let asked =
+        topic.groups.iter().filter_map(|(name, group)| {
+            match QueueName::of_dlq_subscription(name) {
+                Some(queue) => asked_of(catalog, &queue),
+                None => asked_ms(topic, group),
+            }
+        });
     check_age(asked.max().filter(|_| is_new_limit), new)
 }
 
@@ -107,13 +114,14 @@ fn check_queue(
     name: &QueueName,
     change: &QueueChange,
 ) -> Result<(), RequestError> {
-    let note = change.properties.iter().rfind(|(note, _)| note == AGE_IS_DEFAULT);
+    let property = change.properties.iter().rfind(|(property, _)| property == AGE_IS_DEFAULT);
     if let Some(age_ms) =
-        change.max_age_ms.filter(|_| note.is_none_or(|(_, value)| value.is_none()))
+        change.max_age_ms.filter(|_| property.is_none_or(|(_, value)| value.is_none()))
     {
         // A queue's dead letters lie in the dead-letter topics of their sources.
         let dlq_subscription = name.dlq_subscription();
-        let sources = catalog.topics.values().filter(|source| source.groups.contains_key(&dlq_subscription));
+        let sources =
+            catalog.topics.values().filter(|source| source.groups.contains_key(&dlq_subscription));
         for source in sources.chain([topic]) {
             check_age(Some(age_ms), &source.limits)?;
         }

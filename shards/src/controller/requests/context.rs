@@ -3,12 +3,14 @@
 use super::admission::{Need, NodeState};
 use super::plan::Then;
 use super::{PATIENCE_MS, Stage};
+use crate::controller::balancer::Outlook;
 use crate::controller::catalog_log::CatalogLog;
 use crate::controller::cluster::Cluster;
 use crate::controller::collector::Collector;
 use crate::controller::coordinator::Coordinator;
 use crate::controller::disk_space::DiskSpace;
 use crate::controller::health::HealthMonitor;
+use crate::controller::leader_table::LeaderTable;
 use crate::controller::membership::{Applicant, Memberships};
 use crate::controller::nodes::Nodes;
 use crate::controller::outgoing::{Audience, Outgoing};
@@ -16,8 +18,6 @@ use crate::controller::owners::Owners;
 use crate::controller::releases::Releases;
 use crate::controller::replicas::Replicas;
 use crate::controller::shard_views::ShardViews;
-use crate::controller::balancer::Outlook;
-use crate::controller::leader_table::LeaderTable;
 use crate::messages::internal::{Envelope, ShardMessage};
 use crate::messages::{AdminAnswer, AdminRequest, Joined, Query};
 use crate::model::{
@@ -92,11 +92,14 @@ impl RequestContext<'_> {
     ) -> Option<RequestError> {
         let has_waited = self.is_spread() && self.now_ms + PATIENCE_MS >= deadline_ms + ELECTION_MS;
         let mut needed = self.shards.ids().filter(|id| has_waited && is_needed(*id));
-        needed.find(|id| self.leader_table.map().lead(*id).is_none()).map(|id| RequestError::Leaderless(id.0))
+        needed
+            .find(|id| self.leader_table.map().lead(*id).is_none())
+            .map(|id| RequestError::Leaderless(id.0))
     }
 
     pub(super) fn node_state(&self, need: Need, request: &AdminRequest) -> NodeState {
-        // In a spread cluster, a shard that has no leader holds up only what has to know of every shard.
+        // In a spread cluster, a shard that has no leader holds up only what has to know of every
+        // shard.
         let needs_configuration = match self.is_spread() {
             true => matches!(request, AdminRequest::Order(_, Order::Remove)),
             false => matches!(need, Need::Order),
@@ -142,7 +145,8 @@ impl RequestContext<'_> {
         queries: Vec<(PartitionId, Query)>,
     ) -> Result<Stage, RequestError> {
         let shard_of = |(id, _): &(PartitionId, Query)| {
-            let topic = self.log.catalog().topics.get(&id.topic()).ok_or(RequestError::UnknownTopic)?;
+            let topic =
+                self.log.catalog().topics.get(&id.topic()).ok_or(RequestError::UnknownTopic)?;
             let shard = topic.route.shards.get(usize::from(id.number()));
             shard.copied().ok_or(RequestError::UnknownPartition)
         };
@@ -196,14 +200,16 @@ impl RequestContext<'_> {
             self.nodes.known().phase_in(GroupName::Catalog, *to) == Some(MemberPhase::Active)
         };
         let is_fit = |to: &u64| {
-            *to == self.node_id || (stays(to) && replica.successors().any(|own| own == *to))
+            *to == self.node_id
+                || (stays(to) && replica.successors().any(|successor| successor == *to))
         };
         let to = to.map(|id| if id == AdminRequest::WHOEVER_LEADS { self.node_id } else { id });
         let successor = to.or_else(|| replica.successor()).filter(is_fit);
         successor.map(Stage::Transferring).ok_or(RequestError::NoSuccessor)
     }
 
-    /// The group may have been deleted or handed over, or the leadership lost, since the request was planned.
+    /// The group may have been deleted or handed over, or the leadership lost, since the request
+    /// was planned.
     pub(super) fn join(
         &mut self,
         correlation_id: u64,
@@ -218,7 +224,8 @@ impl RequestContext<'_> {
         {
             return Err(RequestError::MetadataReadOnly);
         }
-        let topic = self.log.catalog().topics.get(&route.topic).ok_or(RequestError::UnknownTopic)?;
+        let topic =
+            self.log.catalog().topics.get(&route.topic).ok_or(RequestError::UnknownTopic)?;
         if topic.groups.values().all(|known| known.id != applicant.group) {
             return Err(RequestError::UnknownGroup);
         }

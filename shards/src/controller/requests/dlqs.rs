@@ -1,4 +1,4 @@
-//! What the requests about a dead-letter topic that stands alone come to.
+//! Plans the requests about a dead-letter topic that stands alone.
 
 use super::plan::{Plan, Then};
 use crate::messages::AdminAnswer;
@@ -6,7 +6,8 @@ use crate::model::{DefaultAge, Properties, QueueName, RequestError, TopicId, Top
 use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit, Topic};
 
-/// Kafka's default age is only a retention here. As a limit it would drop the broker's own letters.
+/// Kafka's default age is only a retention here. As a limit it would drop the broker's own dead
+/// letters.
 pub fn kept_limits(limits: TopicLimits) -> TopicLimits {
     TopicLimits { default_age: DefaultAge::Retention, ..limits }
 }
@@ -20,7 +21,8 @@ pub fn keep(id: TopicId, catalog: &Catalog) -> Result<Plan, RequestError> {
     Ok(Plan::Shards(dlq.route.clone(), edit, Then::Answer(AdminAnswer::Done)))
 }
 
-/// While its source needs it, it goes back to being that one's empty dead-letter topic.
+/// The edit that deletes a dead-letter topic. While its source exists, it is emptied instead, and
+/// no longer stands alone.
 pub fn deletion(dlq: &Topic, catalog: &Catalog) -> Result<Edit, RequestError> {
     let id = dlq.route.topic;
     if !dlq.stands_alone {
@@ -28,13 +30,17 @@ pub fn deletion(dlq: &Topic, catalog: &Catalog) -> Result<Edit, RequestError> {
     } else if catalog.source_of(id).is_none() {
         return Ok(Edit::Command(id, Command::DeleteTopic(id)));
     }
-    // A dead-letter subscription belongs to a queue of the source, which goes on sending letters through it.
-    let readers = dlq.groups.iter().filter(|(name, _)| QueueName::of_dlq_subscription(name).is_none());
+    // A dead-letter subscription belongs to a queue of the source, which goes on sending dead
+    // letters through it.
+    let readers =
+        dlq.groups.iter().filter(|(name, _)| QueueName::of_dlq_subscription(name).is_none());
     let commands = readers
         .map(|(_, group)| Command::DeleteGroup(group.id))
         .chain([Command::ConfigureTopic(id, TopicLimits::default()), Command::Purge(id)]);
     let edits = commands.map(|command| Edit::Command(id, command));
     Ok(Edit::All(
-        edits.chain([Edit::Properties(id, Properties::new()), Edit::StandAlone(id, false)]).collect(),
+        edits
+            .chain([Edit::Properties(id, Properties::new()), Edit::StandAlone(id, false)])
+            .collect(),
     ))
 }

@@ -1,11 +1,11 @@
-//! What the requests that only Kafka's clients make come to.
+//! Plans the requests that only Kafka's clients make.
 
 use super::plan::{Plan, Then, first_limits};
 use crate::messages::{AdminAnswer, Claim, Committer, Definition, Query};
 use crate::model::names::collides;
 use crate::model::{
-    CommittedOffset, GroupId, GroupRules, Keys, Properties, PartitionId, Policy, RequestError, Route, Start,
-    TopicId, TopicLimits,
+    CommittedOffset, GroupId, GroupRules, Keys, PartitionId, Policy, Properties, RequestError,
+    Route, Start, TopicId, TopicLimits,
 };
 use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit, Topic};
@@ -36,7 +36,8 @@ fn settings(
     ]
 }
 
-/// A dead-letter topic may be there already, for its source. It then keeps its letters and settings.
+/// A dead-letter topic may be there already, for its source. It then keeps its dead letters and
+/// settings.
 pub fn create(
     definition: &Definition,
     route: Route,
@@ -52,7 +53,8 @@ pub fn create(
     let dlq = catalog.topics.get(&id.dlq());
     let mut edits = vec![Edit::Create { route: route.clone(), epoch }];
     if id.is_dlq() {
-        let (limits, properties) = dlq.map(|dlq| (dlq.limits, dlq.properties.clone())).unwrap_or_default();
+        let (limits, properties) =
+            dlq.map(|dlq| (dlq.limits, dlq.properties.clone())).unwrap_or_default();
         edits.push(Edit::StandAlone(id, true));
         edits.extend(settings(id, definition, super::dlqs::kept_limits(limits), properties));
     } else {
@@ -105,7 +107,9 @@ pub fn commit(
     for (id, committed_offset) in offsets {
         match group(catalog, id.topic(), &claim.group) {
             Err(RequestError::UnknownGroup) if committed_offset.is_none() => {}
-            known => queries.push((*id, Query::Commit(known?, committed_offset.clone(), committer))),
+            known => {
+                queries.push((*id, Query::Commit(known?, committed_offset.clone(), committer)))
+            }
         }
     }
     Ok(Plan::Query(queries))

@@ -1,4 +1,4 @@
-//! What a writer's keys, or an operator's choice of a key hash, come to.
+//! Plans the change that follows from a writer's keys, or from an operator's choice of a key hash.
 
 use super::plan::{Plan, Then};
 use crate::messages::AdminAnswer;
@@ -31,7 +31,7 @@ pub fn plan(
 }
 
 /// Warns of each topic that begins to rely on order by key while its keys are split. Kafka's and
-/// SQS's answers have no place for a warning.
+/// SQS's answers have no field for a warning.
 pub fn log_split_keys(catalog: &Catalog, edits: &[Edit]) {
     for edit in edits {
         if let Edit::All(edits) = edit {

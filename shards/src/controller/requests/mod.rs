@@ -25,8 +25,8 @@ use crate::state::Tally;
 
 /// The longest wait for a commit, or for a shard to read from its disk.
 const PATIENCE_MS: u64 = 10_000;
-/// While so many requests wait, edits are spaced out, or their syncs would crowd out the messages'.
-/// A longer queue is worked off at once, to stay within the patience.
+/// While so many requests wait, edits are spaced out, or their syncs would delay those of messages.
+/// A longer queue is worked off at once, to stay within `PATIENCE_MS`.
 const SPACED_QUEUE: std::ops::Range<usize> = 8..1000;
 const SPACING_MS: u64 = 3;
 
@@ -59,14 +59,14 @@ enum Stage {
         tally: Tally,
         then: Then,
     },
-    /// These shards have yet to take a new member in. Two replicas of one may both say that they have.
+    /// These shards have yet to confirm a new member. Two replicas of one shard may both confirm.
     Assigning(Vec<ShardId>, Joined),
-    /// One answer for each correlation id from the job's own on.
+    /// One answer for each correlation id starting at the job's own.
     Querying(Vec<Option<QueryAnswer>>),
     Transferring(u64),
-    /// A new member's address is being called.
+    /// A new member's address is being probed.
     Probing(u64, Order),
-    /// The superblock has to take this revision of the members.
+    /// This revision of the member list has to be written to the superblock.
     Ordering(u64),
     Done(AdminAnswer),
 }
@@ -119,10 +119,9 @@ impl Requests {
         while let Some(error) =
             self.waiting.front().and_then(|(.., ms)| on.leaderless(*ms, |_| true))
         {
-            self.waiting
-                .pop_front()
-                .into_iter()
-                .for_each(|(asker, ..)| on.out.answer(asker, Err(error)));
+            if let Some((asker, ..)) = self.waiting.pop_front() {
+                on.out.answer(asker, Err(error));
+            }
         }
         for _ in 0..self.waiting.len() {
             if on.monitor.can_commit()
@@ -136,12 +135,19 @@ impl Requests {
     }
 
     pub fn on_assigned(&mut self, shard: ShardId, correlation_id: u64) {
-        if let Some(Job { stage: Stage::Assigning(shards, _), .. }) = self.jobs.get_mut(&correlation_id) {
-            shards.retain(|own| *own != shard);
+        if let Some(Job { stage: Stage::Assigning(shards, _), .. }) =
+            self.jobs.get_mut(&correlation_id)
+        {
+            shards.retain(|awaited| *awaited != shard);
         }
     }
 
-    pub fn on_probed(&mut self, correlation_id: u64, found: Result<(), RequestError>, out: &mut Outgoing) {
+    pub fn on_probed(
+        &mut self,
+        correlation_id: u64,
+        found: Result<(), RequestError>,
+        out: &mut Outgoing,
+    ) {
         let Some(Job { connection, deadline_ms, stage: Stage::Probing(id, order) }) =
             self.jobs.remove(&correlation_id)
         else {
@@ -171,7 +177,9 @@ impl Requests {
         result: Result<QueryAnswer, RequestError>,
         out: &mut Outgoing,
     ) {
-        let Some((&first, job)) = self.jobs.range_mut(..=correlation_id).next_back() else { return };
+        let Some((&first, job)) = self.jobs.range_mut(..=correlation_id).next_back() else {
+            return;
+        };
         let Stage::Querying(answers) = &mut job.stage else { return };
         match (answers.get_mut((correlation_id - first) as usize), result) {
             (None, _) => {}
@@ -201,8 +209,10 @@ impl Requests {
         if on.is_spread() && !on.monitor.can_commit() {
             match (&request, &planned) {
                 (AdminRequest::Resolve(_), Err(_)) if !connection.is_remote() => {
-                    let message =
-                        RpcClientMessage::Controller(connection, ToController::Ask(connection, request));
+                    let message = RpcClientMessage::Controller(
+                        connection,
+                        ToController::Ask(connection, request),
+                    );
                     return on.out.push(Envelope::RpcClient(connection.core, message));
                 }
                 (
@@ -282,10 +292,14 @@ impl Requests {
                         Then::Count => break Ok(AdminAnswer::Count(tally[0])),
                         Then::Moved => break Ok(AdminAnswer::Moved(tally[0], tally[1])),
                         Then::Purged => break Ok(AdminAnswer::Purged(tally[0], tally[1])),
-                        Then::Join(who) => match on.join(correlation_id, job.connection, who, route) {
-                            Ok(joined) => Stage::Assigning(joined.route.distinct_shards(), joined),
-                            Err(error) => break Err(error),
-                        },
+                        Then::Join(who) => {
+                            match on.join(correlation_id, job.connection, who, route) {
+                                Ok(joined) => {
+                                    Stage::Assigning(joined.route.distinct_shards(), joined)
+                                }
+                                Err(error) => break Err(error),
+                            }
+                        }
                     }
                 }
                 Stage::Assigning(shards, joined) if shards.is_empty() || is_late => {
@@ -305,7 +319,7 @@ impl Requests {
                 }
                 Stage::Applying { ref serials, .. }
                     if let Some(error) = on.leaderless(job.deadline_ms, |id| {
-                        serials.iter().any(|own| own.0 == id)
+                        serials.iter().any(|awaited| awaited.0 == id)
                     }) =>
                 {
                     break Err(error);

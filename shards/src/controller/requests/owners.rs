@@ -1,4 +1,4 @@
-//! What a request comes to once its principal, and the owners of groups, are taken into account.
+//! Plans a request, taking its principal and the owners of groups into account.
 
 use std::sync::Arc;
 
@@ -48,7 +48,8 @@ impl Planner<'_> {
                 catalog_only(Then::Again(request.clone().by(principal)))
             }
             AdminRequest::Owner(OwnerRequest::Claim(topic, group)) => {
-                let key = owners.find(catalog.named(topic)?, group).ok_or(RequestError::UnknownGroup)?;
+                let key =
+                    owners.find(catalog.named(topic)?, group).ok_or(RequestError::UnknownGroup)?;
                 edit = self.claim(key, principal)?;
                 catalog_only(Then::Answer(AdminAnswer::Done))
             }
@@ -77,7 +78,8 @@ impl Planner<'_> {
         Ok(with_edit(plan, edit))
     }
 
-    /// A dead-letter subscription is named after the queue that it leads to, so it shows only where that would.
+    /// A dead-letter subscription is named after the queue that it leads to, so it is visible only
+    /// to those who may see that queue.
     fn is_visible(&self, principal: &Principal, topic: TopicId, name: &str) -> bool {
         let catalog = self.owners.catalog;
         let (topic, name) = match QueueName::of_dlq_subscription(name) {

@@ -1,4 +1,4 @@
-//! What a request comes to, given the catalog as it is.
+//! Turns a request into a plan, given the current catalog.
 
 use super::{dlqs, kafka, keys, queues};
 use crate::controller::membership::Applicant;
@@ -159,8 +159,9 @@ fn plan_as_asked(
                     let (group, create) = catalog.new_group(topic, name, *start)?;
                     let rules = GroupRules { shared: true, ..GroupRules::default() };
                     let commands = [create, Command::ConfigureGroup(group, rules)];
-                    let edit =
-                        Edit::All(commands.map(|own| Edit::Command(topic.route.topic, own)).into());
+                    let edit = Edit::All(
+                        commands.map(|command| Edit::Command(topic.route.topic, command)).into(),
+                    );
                     Plan::Shards(topic.route.clone(), Some(edit), join(group))
                 }
                 None => {

@@ -1,4 +1,4 @@
-//! What the requests about queues come to.
+//! Plans the requests about queues.
 
 use super::plan::{Plan, Then};
 use crate::messages::{
@@ -26,7 +26,7 @@ pub fn plan(
     let mut draft = Draft { catalog, edits: Vec::new(), last_group: catalog.last_group };
     let (topic, answer) = match request {
         QueueRequest::Find(name) => return describe(catalog, name, policy),
-        QueueRequest::List(note) => return Ok(list(catalog, note.as_deref())),
+        QueueRequest::List(property) => return Ok(list(catalog, property.as_deref())),
         QueueRequest::Create(name, change) => {
             let topic = catalog.named(&name.topic)?;
             let existed = topic.groups.contains_key(&name.group);
@@ -43,12 +43,12 @@ pub fn plan(
             (topic, AdminAnswer::Done)
         }
         QueueRequest::Purge(name) => {
-            let own = find(catalog, name)?;
+            let queue = find(catalog, name)?;
             dlq_subscriptions(catalog, name)
-                .chain([own])
+                .chain([queue])
                 .for_each(|(topic, group)| draft.command(topic, Command::PurgeGroup(group.id)));
-            draft.command(own.0, Command::ForgetQueueIds(own.1.id));
-            (own.0, AdminAnswer::Done)
+            draft.command(queue.0, Command::ForgetQueueIds(queue.1.id));
+            (queue.0, AdminAnswer::Done)
         }
         QueueRequest::Delete(name) => (draft.delete(name)?, AdminAnswer::Done),
         QueueRequest::Retire(id) => (draft.retire(*id)?, AdminAnswer::Done),
@@ -60,7 +60,7 @@ pub fn plan(
 }
 
 /// Any request but a queue's own that makes or changes something about a topic is a use of it. The
-/// topic then no longer goes with its queue.
+/// topic is then no longer deleted with its queue.
 pub fn keep_topic(request: &AdminRequest, plan: Plan, catalog: &Catalog) -> Plan {
     let is_use = match request {
         AdminRequest::Queue(_) | AdminRequest::Lookup { .. } | AdminRequest::Keys(..) => false,
@@ -115,7 +115,7 @@ fn dlq_subscriptions<'a>(
 fn target(catalog: &Catalog, topic: &Topic, group: &Group) -> Option<QueueName> {
     let dlq_subscription = group.rules.letters_to?;
     let mut groups = catalog.topics[&topic.route.topic.dlq()].groups.iter();
-    QueueName::of_dlq_subscription(groups.find(|(_, own)| own.id == dlq_subscription)?.0)
+    QueueName::of_dlq_subscription(groups.find(|(_, group)| group.id == dlq_subscription)?.0)
 }
 
 fn describe(catalog: &Catalog, name: &QueueName, policy: &Policy) -> Result<Plan, RequestError> {
@@ -131,14 +131,17 @@ fn describe(catalog: &Catalog, name: &QueueName, policy: &Policy) -> Result<Plan
     Ok(Plan::Shards(topic.route.clone(), None, Then::Answer(AdminAnswer::Queue(queue.into()))))
 }
 
-fn list(catalog: &Catalog, note: Option<&str>) -> Plan {
+fn list(catalog: &Catalog, property: Option<&str>) -> Plan {
     let mut all = Vec::new();
     for topic in catalog.topics.values() {
         for (name, group) in topic.groups.iter().filter(|(name, group)| is_queue(name, group)) {
-            let has = |note| {
-                topic.group_properties.get(&group.id).is_some_and(|properties| properties.contains_key(note))
+            let has = |property| {
+                topic
+                    .group_properties
+                    .get(&group.id)
+                    .is_some_and(|properties| properties.contains_key(property))
             };
-            if note.is_none_or(has) {
+            if property.is_none_or(has) {
                 let name = QueueName { topic: topic.route.name.to_string(), group: name.clone() };
                 all.push((name, target(catalog, topic, group)));
             }
@@ -148,7 +151,7 @@ fn list(catalog: &Catalog, note: Option<&str>) -> Plan {
     Plan::Answer(AdminAnswer::Queues(all))
 }
 
-/// A dead-letter subscription keeps its letters, and their order, as its queue keeps its own messages.
+/// A dead-letter subscription has the same age limit and ordering as its queue.
 fn dlq_subscription_rules(GroupRules { max_age_ms, ordered, .. }: GroupRules) -> GroupRules {
     GroupRules { shared: true, max_attempts: Some(0), max_age_ms, ordered, ..GroupRules::default() }
 }
@@ -181,7 +184,8 @@ impl<'a> Draft<'a> {
         }
         let id = self.create(dlq, &name, Start::Offered)?;
         self.command(dlq, Command::ConfigureGroup(id, dlq_subscription_rules(group.rules)));
-        // It changes nothing, but calls those that wait for the queue, who then find the dead-letter subscription.
+        // Changes no rule, but wakes the queue's long polls, so that they also look at its
+        // dead-letter subscription.
         self.command(topic, Command::ConfigureGroup(group.id, group.rules));
         Ok(id)
     }
@@ -200,10 +204,12 @@ impl<'a> Draft<'a> {
                 target.as_ref().map(|target| self.dlq_subscription(topic, target)).transpose()?;
         }
         // A new group is not shared until it is told so.
-        let known = topic.groups.get(&name.group).map_or_else(GroupRules::default, |own| own.rules);
+        let known =
+            topic.groups.get(&name.group).map_or_else(GroupRules::default, |known| known.rules);
         self.rule(topic, Group { rules: known, ..group }, rules);
-        dlq_subscriptions(self.catalog, name)
-            .for_each(|(dlq, dlq_subscription)| self.rule(dlq, dlq_subscription, dlq_subscription_rules(rules)));
+        dlq_subscriptions(self.catalog, name).for_each(|(dlq, dlq_subscription)| {
+            self.rule(dlq, dlq_subscription, dlq_subscription_rules(rules))
+        });
 
         let before = topic.group_properties.get(&group.id);
         let mut properties = change.first_properties.clone();
@@ -227,9 +233,13 @@ impl<'a> Draft<'a> {
             self.command(dlq, Command::PurgeGroup(dlq_subscription.id));
             let source = self.catalog.source_of(dlq.route.topic);
             let mut sources = source.into_iter().flat_map(|source| source.groups.values());
-            // Later letters wait for a new queue of this name.
+            // Later dead letters wait for a new queue of this name.
             match sources.any(|source| source.rules.letters_to == Some(dlq_subscription.id)) {
-                true => self.rule(dlq, dlq_subscription, GroupRules { max_age_ms: None, ..dlq_subscription.rules }),
+                true => self.rule(
+                    dlq,
+                    dlq_subscription,
+                    GroupRules { max_age_ms: None, ..dlq_subscription.rules },
+                ),
                 false => self.command(dlq, Command::DeleteGroup(dlq_subscription.id)),
             }
         }

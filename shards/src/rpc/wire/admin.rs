@@ -12,9 +12,10 @@ use crate::messages::{
 };
 use crate::model::report::{Filter, Report};
 use crate::model::{
-    CommittedOffset, DefaultAge, GroupId, GroupRules, Hashes, KeyEvent, Keys, LimitsChange, MemberId,
-    MemberPhase, Properties, Order, Ownership, PartitionId, Principal, QueueName, Route, RulesChange,
-    Scale, ScaleChange, Seek, ShardId, Side, Start, TopicId, TopicLimits, WhenFull, Window,
+    CommittedOffset, DefaultAge, GroupId, GroupRules, Hashes, KeyEvent, Keys, LimitsChange,
+    MemberId, MemberPhase, Order, Ownership, PartitionId, Principal, Properties, QueueName, Route,
+    RulesChange, Scale, ScaleChange, Seek, ShardId, Side, Start, TopicId, TopicLimits, WhenFull,
+    Window,
 };
 
 layout! {
@@ -74,7 +75,7 @@ layout! {
         16 => Queue(queue: Box<Queue>),
         17 => Queues(queues: Vec<(QueueName, Option<QueueName>)>),
         18 => Coordinator(answer: GroupAnswer),
-        19 => PinnedSnapshot(cut: u64, bytes: usize),
+        19 => PinnedSnapshot(id: u64, bytes: usize),
         20 => Bytes(pieces: Vec<Bytes>),
         50 => Keys { keys: Keys, begin_to_disagree: bool },
     } skip { Directory }
@@ -184,15 +185,15 @@ layout! {
 layout! {
     enum BackupRequest {
         0 => Begin,
-        1 => ClusterSnapshot(cut: u64, from: usize),
-        2 => Read(cut: u64, shard: ShardId, ranges: Vec<Range>, bytes: usize),
-        3 => End(cut: u64),
+        1 => ClusterSnapshot(id: u64, from: usize),
+        2 => Read(id: u64, shard: ShardId, ranges: Vec<Range>, bytes: usize),
+        3 => End(id: u64),
     }
 }
 layout! {
     enum QueueRequest {
         0 => Find(name: QueueName),
-        1 => List(note: Option<String>),
+        1 => List(property: Option<String>),
         2 => Create(name: QueueName, change: Box<QueueChange>),
         3 => Change(name: QueueName, change: Box<QueueChange>),
         4 => Purge(name: QueueName),

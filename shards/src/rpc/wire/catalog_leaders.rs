@@ -8,15 +8,16 @@ use mortarmq_storage::{Range, layout};
 
 use super::forms::Batches;
 use crate::messages::internal::{
-    Assignment, SnapshotMessage, Figures, FromShard, Inventory, Scope, ShardMessage, ShardStatus, Subscriber,
+    Assignment, Figures, FromShard, Inventory, Scope, ShardMessage, ShardStatus, SnapshotMessage,
+    Subscriber,
 };
 use crate::messages::{
-    Census, Committer, Extras, Page, Query, QueryAnswer, Rank, Scheduled, Disconnect, Stage,
+    Census, Committer, Disconnect, Extras, Page, Query, QueryAnswer, Rank, Scheduled, Stage,
     Standing, ToShard,
 };
 use crate::model::{
-    CommittedOffset, ConnectionId, GroupId, MemberId, Origin, PartitionId, RequestError, Role, GroupStatus, Configuration,
-    TopicId,
+    CommittedOffset, Configuration, ConnectionId, GroupId, GroupStatus, MemberId, Origin,
+    PartitionId, RequestError, Role, TopicId,
 };
 use crate::state::{Command, Group, Tally, Topic};
 use crate::stored::backup::LogSnapshot;
@@ -30,7 +31,7 @@ layout! {
         4 => Collect(correlation_id: u64, scope: Scope),
         5 => Query(correlation_id: u64, partition: PartitionId, query: Query),
         6 => Inventory(correlation_id: u64),
-        7 => PinnedSnapshot(cut: u64, message: SnapshotMessage),
+        7 => PinnedSnapshot(id: u64, message: SnapshotMessage),
         8 => FromCatalogLeader(from: ConnectionId, term: u64, message: Box<ShardMessage>),
         9 => Attend,
         10 => Roll(members: BTreeSet<MemberId>),
@@ -47,8 +48,8 @@ layout! {
         5 => QueryResult(correlation_id: u64, answer: Result<QueryAnswer, RequestError>),
         6 => Inventory(correlation_id: u64, inventory: Box<Inventory>),
         7 => GroupStatus(group_status: Option<GroupStatus>),
-        8 => Frozen(cut: u64, snapshot: Option<LogSnapshot>),
-        9 => Confirmed(cut: u64, holds: bool),
+        8 => Frozen(id: u64, snapshot: Option<LogSnapshot>),
+        9 => Confirmed(id: u64, holds: bool),
         10 => Batches(correlation_id: u64, batches: Result<Vec<Bytes>, RequestError>),
         11 => WrittenNatively(topic: TopicId),
     } skip { Described, TrimmedEarly, Stopped }
@@ -107,7 +108,7 @@ layout! {
         1 => Locate(unix_us: u64),
         2 => Explain(sequence: u64),
         3 => SeekEffect(group: GroupId, next: u64),
-        4 => Redrive(requests: Vec<u64>),
+        4 => Redrive(sequences: Vec<u64>),
         5 => Scheduled { key: Option<Vec<u8>>, after: Rank, limit: usize },
         6 => Cancel(key: Vec<u8>),
         7 => Confirm,

@@ -7,11 +7,11 @@ use mortarmq_storage::record::Batch;
 use super::forms::Batches;
 use crate::content::kafka::Converter;
 use crate::messages::internal::{FromShard, ShardMessage};
-use crate::messages::remote::{RpcRequest, Reply};
+use crate::messages::remote::{Reply, RpcRequest};
 use crate::messages::{
-    AdminAnswer, AdminRequest, Disposition, Extras, Fetch, CreditGrant, Next, Notice, NoticeKind, Op,
-    Outcome, Publish, Requests, Run, Disconnect, Slice, Slices, Take, Taken, ToConnection,
-    ToController, ToShard, AckKind,
+    AckKind, AdminAnswer, AdminRequest, CreditGrant, Disconnect, Disposition, Extras, Fetch, Next,
+    Notice, NoticeKind, Op, Outcome, Publish, Requests, Run, Slice, Slices, Take, Taken,
+    ToConnection, ToController, ToShard,
 };
 use crate::model::{
     ConnectionId, DedupId, Forks, GroupId, Limit, MemberId, Misplaced, Origin, PartitionId,

@@ -1,4 +1,4 @@
-//! The values whose bytes in mail are not simply those of their fields.
+//! The values whose bytes on the wire are not simply those of their fields.
 
 use bytes::Bytes;
 use mortarmq_storage::layout;
@@ -27,7 +27,7 @@ impl From<Batches> for Vec<Batch> {
 
 impl Serialize for Batches {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        out.collect_seq(self.0.iter().map(|own| (own.record(), own.header.appended_us)))
+        out.collect_seq(self.0.iter().map(|batch| (batch.record(), batch.header.appended_us)))
     }
 }
 
@@ -38,9 +38,9 @@ fn batch<E: Error>(record: &Bytes) -> Result<Batch, E> {
 impl<'de> Deserialize<'de> for Batches {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
         let timed = |(record, appended_us): (Bytes, u64)| {
-            let mut own = batch::<D::Error>(&record)?;
-            own.header.appended_us = appended_us;
-            Ok(own)
+            let mut decoded = batch::<D::Error>(&record)?;
+            decoded.header.appended_us = appended_us;
+            Ok(decoded)
         };
         Vec::deserialize(input)?.into_iter().map(timed).collect::<Result<_, _>>().map(Self)
     }

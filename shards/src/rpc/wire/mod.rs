@@ -1,14 +1,15 @@
-//! The bytes of mail between nodes, which are part of a format like any other peer message.
+//! The bytes of messages between nodes, which are part of a format like any other peer message.
 //!
-//! An RPC client sends a [`RpcRequest`] in each blob, and an RPC server an address and a [`Reply`].
+//! An RPC client sends an [`RpcRequest`] in each blob, and an RPC server an address and a
+//! [`Reply`].
 
 mod admin;
+mod catalog_leaders;
 mod clients;
 mod forms;
-mod catalog_leaders;
 mod reports;
 
-use crate::messages::remote::{RpcRequest, Reply};
+use crate::messages::remote::{Reply, RpcRequest};
 use crate::model::ConnectionId;
 use crate::stored::decode;
 

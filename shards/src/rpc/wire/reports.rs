@@ -11,8 +11,8 @@ use crate::model::report::{
     ProgressReport, Quantiles, Report, ShardReport, TopicReport, Totals,
 };
 use crate::model::{
-    GroupId, GroupRules, Health, Keys, MemberId, PartitionId, Reach, RequestError, Role, ShardId, Tier,
-    TopicId, TopicLimits, Window,
+    GroupId, GroupRules, Health, Keys, MemberId, PartitionId, Reach, RequestError, Role, ShardId,
+    Tier, TopicId, TopicLimits, Window,
 };
 
 layout! { struct Filter { topic: Option<String>, group: Option<String>, ages: bool } }
