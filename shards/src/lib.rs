@@ -1,7 +1,7 @@
 //! Partitions, delivery, the catalog and their replication, and the executors that run them.
 //!
 //! The modules are listed from the bottom up, and each imports only those before it. Everything
-//! below [`runtime`] is a state machine: mail and the time go in, effects come out.
+//! below [`runtime`] is a state machine: messages and the time go in, effects come out.
 
 pub mod model;
 

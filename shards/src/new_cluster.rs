@@ -1,6 +1,6 @@
-//! Makes the logs of a new cluster of one: from a survivor's own, or from a backup.
+//! Makes the logs of a new one-node cluster, from a surviving node's logs or from a backup.
 //!
-//! Nobody knows what the old cluster gave out last, so terms and ids jump.
+//! The last terms and ids that the old cluster used are unknown, so both jump ahead to avoid reuse.
 
 use std::rc::Rc;
 
@@ -16,14 +16,15 @@ use crate::stored::backup::LogSnapshot;
 
 /// How far terms jump, and with them every epoch and the ids of deliveries and members.
 pub const TERM_MARGIN: u64 = 16_384;
-/// How many ids of topics and of groups are passed over.
+/// How many ids of topics and of groups are skipped.
 const ID_MARGIN: u64 = 1024;
 
-/// A log's state, as far as a new cluster changes it.
+/// A replicated state from which a new cluster can be bootstrapped.
 pub trait Bootstrapped: Sized {
     fn decode(bytes: &[u8]) -> Option<Self>;
-    /// Forgets the old members. Returns the state's bytes, and the last leader epoch that it has seen.
-    fn found(self) -> (bytes::Bytes, u64);
+    /// Forgets the old members. Returns the state's bytes, and the last leader epoch that it has
+    /// seen.
+    fn reset_for_new_cluster(self) -> (bytes::Bytes, u64);
 }
 
 impl Bootstrapped for Catalog {
@@ -31,9 +32,10 @@ impl Bootstrapped for Catalog {
         Self::decode(bytes)
     }
 
-    fn found(mut self) -> (bytes::Bytes, u64) {
+    fn reset_for_new_cluster(mut self) -> (bytes::Bytes, u64) {
         (self.members, self.configuration) = (None, None);
-        // A lost catalog has to stay the state before the first entry. Its shards show the ids then.
+        // A lost catalog must stay in its initial state. The ids are then recovered from the
+        // shards.
         if self.last_dlq.0.0 > 0 {
             let wire_id = self.free_wire_ids().take(ID_MARGIN as usize).last();
             self.last_dlq.0.0 += 2 * ID_MARGIN;
@@ -49,22 +51,25 @@ impl Bootstrapped for ShardState {
         Self::decode(bytes)
     }
 
-    fn found(mut self) -> (bytes::Bytes, u64) {
+    fn reset_for_new_cluster(mut self) -> (bytes::Bytes, u64) {
         self.configuration = None;
         (self.encode(), self.leader_epoch)
     }
 }
 
 /// Saves an applied state as that of a new cluster, whose terms start well after `term`.
-async fn found<S: Bootstrapped>(log: &Log, state: &[u8], term: u64) -> Result<()> {
+async fn bootstrap<S: Bootstrapped>(log: &Log, state: &[u8], term: u64) -> Result<()> {
     let unknown = || mortarmq_storage::Error::Unknown {
         path: log.disk().path(""),
         what: "a state".to_owned(),
     };
-    let (state, leader_epoch) = S::decode(state).ok_or_else(unknown)?.found();
+    let (state, leader_epoch) = S::decode(state).ok_or_else(unknown)?.reset_for_new_cluster();
     // A node that joins must not be fed the entries that named the old members.
     log.forget_entries();
-    log.set_hard_state(HardState { term: term.max(leader_epoch) + TERM_MARGIN, ..HardState::default() });
+    log.set_hard_state(HardState {
+        term: term.max(leader_epoch) + TERM_MARGIN,
+        ..HardState::default()
+    });
     log.checkpoint(state).await
 }
 
@@ -96,7 +101,7 @@ async fn force_log<S: Bootstrapped>(
         tracing::error!("corrupt: {damage}; keeping what surrounds it");
     }
     let (path, last) =
-        (disk.path(""), recovered.entries.last().map_or(recovered.applied, |own| own.index));
+        (disk.path(""), recovered.entries.last().map_or(recovered.applied, |entry| entry.index));
     match (last, recovered.hard_state.rejoining) {
         (0, _) => {
             tracing::error!(log = path, "this node lacks this log, so all that it held is lost")
@@ -112,11 +117,15 @@ async fn force_log<S: Bootstrapped>(
     }
     drop(log.take_fetched());
     let term = recovered.hard_state.term.max(least_term);
-    found::<S>(&log, &machine.save(), term).await.map(|()| term)
+    bootstrap::<S>(&log, &machine.save(), term).await.map(|()| term)
 }
 
 /// Completes a new log, whose batches are in `packs`.
-pub async fn restore_log<S: Bootstrapped>(log: &Log, snapshot: &LogSnapshot, packs: Packs) -> Result<()> {
+pub async fn restore_log<S: Bootstrapped>(
+    log: &Log,
+    snapshot: &LogSnapshot,
+    packs: Packs,
+) -> Result<()> {
     log.install(snapshot.index, snapshot.term, &snapshot.ranges, packs, HardState::default());
-    found::<S>(log, &snapshot.state, snapshot.term).await
+    bootstrap::<S>(log, &snapshot.state, snapshot.term).await
 }

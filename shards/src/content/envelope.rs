@@ -1,19 +1,19 @@
-//! How a scheduled message lies in a bucket.
+//! How a scheduled message is stored in a bucket.
 //!
 //! It is a message with no key, whose value is the content that will join the partition, and whose
-//! headers are `partition:u16 due_ms:u64 idempotent:u8 serial`, where `serial` is a `u64` less its high
-//! bytes that are zero. Its origin is its producer's in the first bucket that it lies in, and none
-//! after that.
+//! headers are `partition:u16 due_ms:u64 idempotent:u8 serial`, where `serial` is a `u64` less its
+//! high bytes that are zero. It carries its producer's origin in its first bucket, and no origin in
+//! later ones.
 
 use super::message::{Content, Message};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Envelope<'a> {
     pub partition: u16,
-    /// By the shard's clock.
+    /// When it is due, by the shard's clock.
     pub due_ms: u64,
     pub is_idempotent: bool,
-    /// That of the shard's last command when it was scheduled.
+    /// The serial of the shard's last command when the message was scheduled.
     pub serial: u64,
     /// From [`Content::encode`].
     pub content: &'a [u8],

@@ -7,9 +7,10 @@ use crate::model::Tries;
 pub const DEAD_LETTER_HEADERS: [&str; 5] =
     ["mq-group", "mq-sequence", "mq-attempts", "mq-reason", "mq-failed-unix-ms"];
 
-/// The one that follows them, if the consumer said why it failed.
+/// The header that follows them, if the consumer said why it failed.
 const DETAIL: &str = "mq-detail";
-/// A detail is cut so that the letter's value and own headers stay within what may be published.
+/// A detail is truncated so that the dead letter's value and own headers stay within what may be
+/// published.
 const CONTENT_MAX_BYTES: usize = (16 << 20) - 1024;
 
 /// The stored content of the dead letter for a message. The shard's clock is `ahead_us` past the
@@ -29,7 +30,8 @@ pub(crate) fn letter(
     ];
     let mut headers = message.content.headers.to_vec();
     let room = CONTENT_MAX_BYTES.saturating_sub(headers.len() + message.content.value.len());
-    let detail = Some((DETAIL, &detail[..detail.len().min(room)])).filter(|own| !own.1.is_empty());
+    let detail =
+        Some((DETAIL, &detail[..detail.len().min(room)])).filter(|header| !header.1.is_empty());
     for (name, value) in
         DEAD_LETTER_HEADERS.into_iter().zip(values.iter().map(String::as_bytes)).chain(detail)
     {
@@ -53,7 +55,7 @@ pub fn original<'a>(letter: &Content<'a>) -> (Content<'a>, &'a [u8]) {
     starts.pop_if(|last| letter.headers[*last + 1..].starts_with(DETAIL.as_bytes()));
     let start = starts.iter().nth_back(DEAD_LETTER_HEADERS.len() - 1).copied().unwrap_or(0);
     let added = || each_header(&letter.headers[start..]).take(DEAD_LETTER_HEADERS.len());
-    // An application's own dead letter has other headers in these places.
+    // An application's own dead letter has other headers at these positions.
     if !added().map(|(name, _)| name).eq(DEAD_LETTER_HEADERS.map(str::as_bytes)) {
         return (*letter, &[]);
     }

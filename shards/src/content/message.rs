@@ -27,7 +27,7 @@ pub struct Content<'a> {
     pub headers: &'a [u8],
     /// The payload.
     pub value: &'a [u8],
-    /// What the fields above cannot say of a Kafka record that it is a copy of, or of an SQS message.
+    /// The parts of a copied Kafka record, or of an SQS message, that the fields above cannot hold.
     pub extension: &'a [u8],
 }
 
@@ -41,7 +41,7 @@ pub fn each_header(mut rest: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
     })
 }
 
-/// Adds one to those. Its lengths must fit their fields.
+/// Appends a header in the layout of [`Content::headers`]. Its lengths must fit their fields.
 pub fn put_header(headers: &mut Vec<u8>, name: &[u8], value: &[u8]) {
     headers.push(name.len() as u8);
     headers.extend_from_slice(name);
@@ -50,7 +50,7 @@ pub fn put_header(headers: &mut Vec<u8>, name: &[u8], value: &[u8]) {
 }
 
 impl<'a> Content<'a> {
-    /// One with no extension.
+    /// Content with no extension.
     #[inline]
     pub fn new(key: &'a [u8], headers: &'a [u8], value: &'a [u8]) -> Self {
         Self { key, headers, value, extension: &[] }
@@ -132,7 +132,7 @@ impl Origin {
 /// A stored message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Message<'a> {
-    /// Its place in the partition.
+    /// Its position in the partition.
     pub sequence: u64,
     /// Who published it.
     pub origin: Origin,
@@ -209,7 +209,7 @@ pub(crate) fn origins(batch: &Batch) -> impl Iterator<Item = Origin> {
     Messages::of(batch).map(|message| message.origin)
 }
 
-/// The other kinds start with a varint that has a needless byte.
+/// Whether a batch is native. The other kinds start with a varint that has a redundant byte.
 #[inline]
 pub(crate) fn is_native(batch: &Batch) -> bool {
     !matches!(batch.body(), [0x80..=0xff, 0, ..])

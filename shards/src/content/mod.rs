@@ -1,4 +1,5 @@
-//! The bytes of messages, inside the log's batches. Like those of [`crate::stored`], they belong to a format.
+//! The bytes of messages, inside the log's batches. Like those of [`crate::stored`], they belong to
+//! a format.
 
 pub(crate) mod envelope;
 pub mod kafka;

@@ -1,13 +1,15 @@
-//! The batches of a compacted layer. Each covers a range of sequences, and holds some of them or none.
+//! The batches of a compacted layer. Each covers a range of sequences, and holds some of them or
+//! none.
 //!
 //! ```text
 //! body      0x81 0x00 zstd:u8 survivor...
 //! survivor  skipped:var later_us:zigzag kept_ms:var message
 //! ```
 //!
-//! `skipped` counts the sequences left out before it. `later_us` is how much later it was appended than the
-//! one before, or for the first than the batch says, which is the time of its last. `kept_ms` is when a
-//! tombstone was first kept, and otherwise 0. One of Kafka's records is a message with an extension.
+//! `skipped` counts the sequences left out before it. `later_us` is how much later it was appended
+//! than the one before, or for the first than the batch says, which is the time of its last.
+//! `kept_ms` is when a tombstone was first kept, and otherwise 0. One of Kafka's records is a
+//! message with an extension.
 
 use std::borrow::Cow;
 
@@ -24,7 +26,7 @@ const MARKER: [u8; 2] = [0x81, 0];
 const BATCH_BYTES: usize = 64 << 10;
 const SEQUENCES_MAX: u64 = 1 << 30;
 
-/// A message with what compaction knows of it.
+/// A message that compaction has kept, with its times.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Survivor<'a> {
     /// The message.
@@ -35,7 +37,7 @@ pub struct Survivor<'a> {
     pub kept_ms: u64,
 }
 
-/// The contents of such a batch.
+/// The contents of a compacted batch.
 pub struct Sparse<'a> {
     header: BatchHeader,
     bytes: Cow<'a, [u8]>,
@@ -61,8 +63,8 @@ impl<'a> Sparse<'a> {
         let (mut rest, mut origin) = (&self.bytes[..], Origin::default());
         let (mut sequence, mut appended_us) = (self.header.first - 1, self.header.appended_us);
         std::iter::from_fn(move || {
-            let skipped =
-                take_varint(&mut rest).filter(|own| *own < self.header.last() - sequence)?;
+            let skipped = take_varint(&mut rest)
+                .filter(|skipped| *skipped < self.header.last() - sequence)?;
             sequence += skipped + 1;
             appended_us = appended_us.wrapping_add_signed(take_signed(&mut rest)?);
             let kept_ms = take_varint(&mut rest)?;
@@ -77,9 +79,11 @@ impl<'a> Sparse<'a> {
 pub(crate) struct SparseWriter {
     /// Whether to compress, because what is being copied was compressed.
     pub packs: bool,
-    /// The messages of one batch are at most this far apart in time, so that they can expire together.
+    /// The messages of one batch are at most this far apart in time, so that they can expire
+    /// together.
     pub spread_us: u64,
-    /// A batch takes no more messages once it is this large, since a limit on size drops whole ones.
+    /// A batch takes no more messages once it is this large, since a limit on size drops whole
+    /// ones.
     pub batch_bytes: usize,
     stream: StreamId,
     payload: PayloadWriter,
@@ -138,7 +142,7 @@ impl SparseWriter {
         message.content.encode(&mut self.body);
     }
 
-    /// Takes note of the time of what it is to cover.
+    /// Records the append time of a message that the batch covers, whether it is kept or not.
     pub fn pass(&mut self, appended_us: u64) {
         self.newest_us = self.newest_us.max(appended_us);
     }
@@ -205,20 +209,20 @@ mod tests {
             let all: Vec<_> = (0..200).map(survivor).collect();
             let mut writer =
                 SparseWriter { packs, spread_us: 1000, ..SparseWriter::new(StreamId(1), 5) };
-            all.iter().for_each(|own| writer.keep(own));
+            all.iter().for_each(|survivor| writer.keep(survivor));
             let stored: Vec<_> =
                 batches(&writer.finish(sequence + 9)).map(|(_, batch)| batch).collect();
             let opened: Vec<_> = stored.iter().map(|batch| Sparse::of(batch).unwrap()).collect();
             assert!(opened.iter().flat_map(Sparse::survivors).eq(all.iter().copied()));
 
             let native = block_on(as_native(stored.clone(), 5, usize::MAX));
-            let timed = native
-                .iter()
-                .flat_map(|own| Messages::of(own).map(|message| (message, own.header.appended_us)));
-            assert!(timed.eq(all.iter().map(|own| (own.message, own.appended_us))));
+            let timed = native.iter().flat_map(|batch| {
+                Messages::of(batch).map(|message| (message, batch.header.appended_us))
+            });
+            assert!(timed.eq(all.iter().map(|kept| (kept.message, kept.appended_us))));
             for each in [&stored, &native] {
-                let end = each.iter().try_fold(4, |last, own| {
-                    (own.header.first == last + 1).then(|| own.header.last())
+                let end = each.iter().try_fold(4, |last, batch| {
+                    (batch.header.first == last + 1).then(|| batch.header.last())
                 });
                 assert_eq!(end, Some(sequence + 9));
             }

@@ -26,9 +26,9 @@ pub struct Principal {
     pub name: Option<String>,
     /// The topics that it has [`Grant::Publish`] on.
     pub publish: Vec<String>,
-    /// Those that it has [`Grant::Consume`] on.
+    /// The topics that it has [`Grant::Consume`] on.
     pub consume: Vec<String>,
-    /// Those that it has [`Grant::Admin`] on.
+    /// The topics that it has [`Grant::Admin`] on.
     pub admin: Vec<String>,
     /// The groups that it may use, whoever owns them.
     pub groups: Vec<String>,
@@ -41,7 +41,8 @@ pub struct Ownership {
     pub group: String,
     /// The principal that it belongs to.
     pub owner: Option<String>,
-    /// Its topic. A Kafka group has those that it has committed in or subscribes to, which may be none.
+    /// Its topic. A Kafka group has those that it has committed in or subscribes to, which may be
+    /// none.
     pub topics: Vec<Arc<str>>,
 }
 
@@ -50,7 +51,7 @@ pub struct Ownership {
 #[error("this token lacks {0}; add it in tokens_file, or use another token")]
 pub struct Denied(&'static str);
 
-/// How the names start that a grant covers, if it says that it is a prefix.
+/// The prefix that a grant covers, or `None` if the grant is an exact name.
 fn prefix_of(grant: &str) -> Option<&str> {
     let is_open_ended = grant.is_empty() || grant.ends_with(['.', '-', '_']);
     grant.strip_suffix('*').or(is_open_ended.then_some(grant))
@@ -66,7 +67,7 @@ fn covers_topic(grants: &[String], topic: &str) -> bool {
     covers(grants, topic) || topic.strip_suffix(".dlq").is_some_and(|base| covers(grants, base))
 }
 
-/// Whether they cover every name that starts like this.
+/// Whether the grants cover every name that begins with `start`.
 fn covers_prefix(grants: &[String], start: &str) -> bool {
     grants.iter().filter_map(|grant| prefix_of(grant)).any(|wider| start.starts_with(wider))
 }

@@ -1,4 +1,5 @@
-//! How long a topic keeps a message, given what was set on it and the default that it was made with.
+//! How long a topic keeps a message, given what was set on it and the default that it was made
+//! with.
 
 use std::fmt;
 
@@ -7,23 +8,24 @@ use super::TopicLimits;
 /// Kafka's default for how long a topic keeps its records.
 pub const DEFAULT_AGE_MS: u64 = 7 * 86_400_000;
 
-/// The note on a queue whose maximum age nobody asked for, so that a topic's limit may be shorter.
+/// The property that marks a queue's maximum age as a default, so that the topic's limit may be
+/// shorter.
 pub const AGE_IS_DEFAULT: &str = "age.is.default";
 
-/// What [`DEFAULT_AGE_MS`] means for a topic. Nobody asked for it, so whatever is set goes first.
+/// What [`DEFAULT_AGE_MS`] means for a topic. An explicit setting takes precedence over it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum DefaultAge {
-    /// Nothing.
+    /// It does not apply.
     #[default]
     None,
-    /// Older messages go, settled or not. That is what Kafka's clients expect, and nobody else.
+    /// Older messages are deleted, settled or not. Only Kafka's clients expect that.
     Limit,
-    /// Older messages go once they are settled.
+    /// Older messages are deleted once they are settled.
     Retention,
 }
 
 impl TopicLimits {
-    /// Whether unsettled messages go at an age that nobody has set.
+    /// Whether unsettled messages are deleted at the default age, since no limit is set.
     pub fn has_default_limit(&self) -> bool {
         self.default_age == DefaultAge::Limit
             && self.cleanup.deletes()
@@ -31,7 +33,7 @@ impl TopicLimits {
             && self.retention_ms.is_none_or(|retention_ms| retention_ms <= DEFAULT_AGE_MS)
     }
 
-    /// The same, with the default as no more than a retention from now on.
+    /// These limits, with the default age deleting only settled messages.
     pub fn without_default_limit(self) -> Self {
         match self.default_age {
             DefaultAge::Limit => Self { default_age: DefaultAge::Retention, ..self },
@@ -39,12 +41,13 @@ impl TopicLimits {
         }
     }
 
-    /// The age at which a message goes, settled or not.
+    /// The age at which a message is deleted, settled or not.
     pub fn age_limit_ms(&self) -> Option<u64> {
         self.acting().max_age_ms.or(self.has_default_limit().then_some(DEFAULT_AGE_MS))
     }
 
-    /// How long a settled message stays however short the disk is, unless the node's default holds.
+    /// How long a settled message stays even when disk space is low, unless the node's default
+    /// holds.
     pub fn firm_retention_ms(&self) -> Option<u64> {
         let default_ms = (self.default_age != DefaultAge::None).then_some(DEFAULT_AGE_MS);
         Some(self.retention_ms.or(default_ms)?.min(self.age_limit_ms().unwrap_or(u64::MAX)))

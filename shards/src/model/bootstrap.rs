@@ -13,14 +13,14 @@ pub struct Identity {
     pub shards: u16,
 }
 
-/// How far a node has come.
+/// How far a node is through bootstrap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     /// It has recorded nothing.
     Blank,
     /// It has recorded an identity, but has not voted.
     Proposed(Identity),
-    /// It takes part.
+    /// It takes part in Raft.
     Bootstrapped(Identity),
 }
 
@@ -36,18 +36,18 @@ impl Phase {
 
 /// The phase to record next. `peers` has the phase of each other node that answered, lowest node
 /// first, and `own_proposal` is set on the lowest node of all.
-pub fn next(own: Phase, peers: &[Option<Phase>], own_proposal: Option<Identity>) -> Phase {
+pub fn next(current: Phase, peers: &[Option<Phase>], own_proposal: Option<Identity>) -> Phase {
     let bootstrapped = peers.iter().find(|peer| matches!(peer, Some(Phase::Bootstrapped(_))));
-    match (own, bootstrapped, own_proposal, peers.first()) {
-        (Phase::Bootstrapped(_), ..) => own,
+    match (current, bootstrapped, own_proposal, peers.first()) {
+        (Phase::Bootstrapped(_), ..) => current,
         (_, Some(&Some(bootstrapped)), ..) => bootstrapped,
-        _ if peers.contains(&None) => own,
-        (Phase::Proposed(identity), ..) if peers.iter().all(|peer| *peer == Some(own)) => {
+        _ if peers.contains(&None) => current,
+        (Phase::Proposed(identity), ..) if peers.iter().all(|peer| *peer == Some(current)) => {
             Phase::Bootstrapped(identity)
         }
         (Phase::Blank, _, Some(identity), _) => Phase::Proposed(identity),
         (_, _, None, Some(&Some(lowest @ Phase::Proposed(_)))) => lowest,
-        _ => own,
+        _ => current,
     }
 }
 

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use crate::model::Now;
 
-/// Clocks that differ by less than this are taken to agree, which keeps shown times still.
+/// Clocks that differ by less than this are taken to agree, so that displayed times do not jitter.
 pub const TOLERANCE_US: u64 = 250_000;
 
 /// What the clock said on one node, as a log records it.
@@ -22,7 +22,7 @@ pub struct Reading {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Readings {
     pub last: Reading,
-    /// By the nodes that have led.
+    /// The last `ahead_us` of each node that has led, by node id.
     pub ahead_us: BTreeMap<u64, i64>,
 }
 
@@ -32,8 +32,8 @@ impl Readings {
         self.ahead_us.insert(node_id, reading.ahead_us);
     }
 
-    /// Takes the time of a batch. The clock must not start again from before that, or later messages
-    /// would overtake the scheduled ones.
+    /// Records the time of a batch. The clock must not start again from before that, or later
+    /// messages would overtake the scheduled ones.
     #[inline]
     pub fn reach(&mut self, appended_us: u64) {
         self.last.time_us = appended_us;
@@ -92,7 +92,8 @@ impl Clock {
             self.set(time_us, now);
         } else if own_us < time_us.min(now.unix_us) && time_us.abs_diff(now.unix_us) < TOLERANCE_US
         {
-            // A late word had set it back. Left so, what it schedules would come early under the next leader.
+            // A delayed message from a peer had set the clock back. If it stayed behind, the
+            // messages that it schedules would be delivered early under the next leader.
             self.set(now.unix_us, now);
         }
     }
@@ -122,16 +123,16 @@ mod tests {
     }
 
     #[test]
-    fn a_late_word_of_the_time_leaves_no_lag_behind() {
+    fn a_delayed_peer_time_leaves_no_lasting_lag() {
         let (mut clock, now) = (Clock::default(), at(0, 100));
-        [900_000, 200_000, 1000]
-            .into_iter()
-            .for_each(|late_us| clock.hear(now.unix_us - late_us, now));
+        for late_us in [900_000, 200_000, 1000] {
+            clock.hear(now.unix_us - late_us, now);
+        }
         assert_eq!(clock.read(now).unix_us, now.unix_us);
     }
 
     #[test]
-    fn a_step_moves_only_the_labels() {
+    fn a_wall_clock_step_changes_only_displayed_times() {
         let mut clock = Clock::default();
         clock.lead(0, 0, at(0, 100));
         for (uptime, wall, ahead) in [(1, 101, 0), (2, 104, -2), (3, 50, 53), (4, 104, 0)] {

@@ -9,13 +9,13 @@ pub enum Cleanup {
     /// By their age or the topic's size, or once they are settled.
     #[default]
     Delete,
-    /// Only once they are superseded.
+    /// Only once a later message has the same key.
     Compact,
     /// Also by their age or the topic's size.
     Both,
 }
 
-/// When compaction may act. It is kept while the topic is not compacted, too.
+/// When compaction may act. These settings are kept even while the topic is not compacted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Lags {
     /// No younger message is removed.

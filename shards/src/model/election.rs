@@ -3,12 +3,12 @@
 /// What a replica does about leadership.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ElectionPolicy {
-    /// Stand when the leader falls silent.
+    /// Campaign when the leader falls silent.
     Any,
-    /// Stand as soon as there is no leader.
+    /// Campaign as soon as there is no leader.
     Lead,
-    /// Hand over to this node. Stand only because that node may be too far behind to win.
+    /// Hand over to this node. Campaign only because that node may be too far behind to win.
     Favour(u64),
-    /// Hand over to whoever is furthest on, and never stand.
+    /// Hand over to the most up-to-date follower, and never campaign.
     Abstain,
 }

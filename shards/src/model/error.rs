@@ -1,4 +1,4 @@
-//! Why a shard or the controller says no.
+//! Why a shard or the controller refuses a request.
 
 use super::ages::Age;
 

@@ -1,7 +1,8 @@
 //! Where a partition's sequences may have been used twice.
 //!
-//! A restore, a forced cluster or a salvage can lose a partition's last messages, and others then get
-//! their sequences. Each of those begins a new *timeline*. The first is 0, and later ones are higher.
+//! A restore, a forced cluster or a salvage can lose a partition's last messages, and others then
+//! get their sequences. Each of those begins a new *timeline*. The first is 0, and later ones are
+//! higher.
 
 use super::CommittedOffset;
 
@@ -21,15 +22,16 @@ impl Forks {
         self.0.iter().rfind(|(_, end)| *end < sequence).map_or(0, |(timeline, _)| *timeline)
     }
 
-    /// If a timeline has ended: the latest that is not after it and is known here, and that one's last
-    /// sequence. Whoever has read beyond that has read messages that are gone.
+    /// If a timeline has ended: the latest that is not after it and is known here, and that one's
+    /// last sequence. Whoever has read beyond that has read messages that are gone.
     pub fn end_of(&self, timeline: u32) -> Option<(u32, u64)> {
         let next = self.0.iter().position(|(later, _)| *later > timeline)?;
         Some((next.checked_sub(1).map_or(0, |before| self.0[before].0), self.0[next].1))
     }
 
-    /// Moves a commit back if it counts messages that are gone, or its group would skip those that took
-    /// their place. One that names no timeline shows that only by lying past the `last` message.
+    /// Moves a commit back if it counts messages that are gone, or its group would skip those that
+    /// reused their sequences. A commit that names no timeline is moved only if it is past the
+    /// `last` message.
     pub fn correct(&self, committed_offset: CommittedOffset, last: u64) -> CommittedOffset {
         let end = match u32::try_from(committed_offset.epoch) {
             Ok(timeline) => self.end_of(timeline).map(|(_, end)| end),
@@ -64,7 +66,8 @@ mod tests {
     #[test]
     fn only_a_commit_of_lost_messages_is_moved_back() {
         let correct = |forks: &Forks, (offset, epoch)| {
-            let stored = forks.correct(CommittedOffset { offset, epoch, metadata: String::new() }, 40);
+            let stored =
+                forks.correct(CommittedOffset { offset, epoch, metadata: String::new() }, 40);
             (stored.offset, stored.epoch)
         };
         for (sent, stored) in [((15, 0), (10, 70)), ((35, 70), (30, 90)), ((41, -1), (30, 90))] {

@@ -60,7 +60,7 @@ impl Tier {
     }
 }
 
-/// The node's part in the cluster.
+/// The node's role in the cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     /// It leads the catalog. A single node always leads, once it has started.
@@ -87,9 +87,9 @@ impl Role {
 pub enum Reach {
     /// Only those on the node itself, since one node leads everything.
     Local,
-    /// The cluster is spread, so those on any node; and some shard takes writes.
+    /// The leaders on any node, since the cluster is spread. Some shard takes writes.
     Writable,
-    /// The same, but no shard within reach does.
+    /// The leaders on any node, but no reachable shard takes writes.
     Unwritable,
 }
 
@@ -98,7 +98,7 @@ pub enum Reach {
 pub struct Health {
     /// The worst tier over the shards. A follower has its leader's.
     pub tier: Tier,
-    /// The node's part.
+    /// The node's role.
     pub role: Role,
     /// The leader's node id, if one is known.
     pub leader_id: Option<u64>,

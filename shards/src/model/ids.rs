@@ -69,7 +69,7 @@ impl TopicId {
         Self(self.declared().0 % Self::LATER_SOURCES.0 + 1)
     }
 
-    /// The source that a dead-letter topic gets after it has had so many.
+    /// The source that a dead-letter topic gets after `earlier` previous ones.
     pub(crate) fn source(self, earlier: u16) -> Self {
         Self(self.declared().0 | u64::from(earlier) << SOURCE_SHIFT)
     }
@@ -153,14 +153,14 @@ pub struct ConnectionId {
     pub core: u16,
     /// Its generation-tagged key in the connection table.
     pub key: usize,
-    /// The node that has it, if its mail has come through an RPC client, and otherwise 0.
+    /// The node that has it, if its requests came through an RPC client, and otherwise 0.
     pub node_id: u64,
     /// That RPC client's session.
     pub session: u32,
 }
 
 impl ConnectionId {
-    /// One of this node's, as its own executor knows it.
+    /// A connection on this node.
     pub const fn new(core: u16, key: usize) -> Self {
         Self { core, key, node_id: 0, session: 0 }
     }
@@ -169,7 +169,7 @@ impl ConnectionId {
         self.node_id != 0
     }
 
-    /// As its own executor knows it.
+    /// The id that the connection has on its own node, without the RPC fields.
     pub(crate) fn at_home(self) -> Self {
         Self::new(self.core, self.key)
     }
@@ -185,18 +185,19 @@ pub struct Origin {
 }
 
 impl Origin {
-    /// That of a scheduled message in its partition, if it was published idempotently. Its producer's
-    /// window has had its seq already.
+    /// The origin that an idempotently published scheduled message gets in its partition. Its seq
+    /// is already in its producer's dedup window.
     pub(crate) const SCHEDULED: Self = Self { producer: 0, seq: 1 };
 
-    /// A detoured seq has this mark in its top 16 bits, then its shard in 8, and then itself.
+    /// A detoured seq has this mark in its top 16 bits, then its shard in 8, and then the original
+    /// seq.
     const DETOUR_MARK: u64 = 0xD7A5;
     const DETOUR_SEQ_BITS: u32 = 40;
 
     /// The origin to store for a message that its producer may have routed to another shard, `via`.
     ///
-    /// Messages that travel by different ways overtake each other. So each way counts as a producer
-    /// of its own, whose seqs do rise. [`Origin::shown`] undoes this.
+    /// Messages that travel by different routes can overtake each other. So each route counts as a
+    /// producer of its own, whose seqs do rise. [`Origin::shown`] undoes this.
     #[inline]
     pub fn detoured(self, via: ShardId) -> Self {
         if self.producer == 0 || self.seq >> Self::DETOUR_SEQ_BITS != 0 {
@@ -210,7 +211,7 @@ impl Origin {
         }
     }
 
-    /// It changes bits all over an id, so that ids which count up do not become each other.
+    /// The mask flips bits all over an id, so that consecutive producer ids do not collide.
     #[inline]
     fn detour_mask(via: u64) -> u64 {
         (via + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15)
@@ -239,7 +240,7 @@ pub const LEADER_EPOCH_SHIFT: u32 = 40;
 pub struct DedupId(pub(crate) [u8; 16]);
 
 impl DedupId {
-    /// That of the id that a client gave.
+    /// Hashes the id that a client gave.
     pub fn of(id: &[u8]) -> Self {
         Self(*Sha256::digest(id).first_chunk().expect("a digest has 32 bytes"))
     }

@@ -5,16 +5,16 @@
 //! older copy places a key where one with a newer copy would, and a retry lands where its first
 //! try did.
 
-/// Some of the key hashes, by their numbers. Where several remain, the highest is the likeliest.
+/// A set of key hashes, by their numbers. Where several remain, the highest is the likeliest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Hashes(pub(crate) u8);
 
 impl Hashes {
     /// How many key hashes there are.
     pub const COUNT: usize = 4;
-    /// Every one.
+    /// All the hashes.
     pub const ALL: Self = Self((1 << Self::COUNT) - 1);
-    /// The one that native keys get if they come first.
+    /// The hash that native keys get if they come first.
     pub const NATIVE: Self = Self::only(0);
 
     /// The hash of this number alone.
@@ -34,19 +34,19 @@ impl Hashes {
         self.0.is_power_of_two()
     }
 
-    /// The number of the likeliest.
+    /// The number of the likeliest hash.
     #[inline]
     pub fn likeliest(self) -> Option<usize> {
         self.0.checked_ilog2().map(|number| number as usize)
     }
 
-    /// Whether the hash of this number is one.
+    /// Whether the hash of this number is in the set.
     #[inline]
     pub fn contains(self, number: usize) -> bool {
         self.0 >> number & 1 == 1
     }
 
-    /// Those whose numbers pass a test.
+    /// The hashes whose numbers pass a test.
     #[inline]
     pub fn filter(self, mut test: impl FnMut(usize) -> bool) -> Self {
         let kept = (0..Self::COUNT).filter(|number| self.contains(*number) && test(*number));
@@ -88,7 +88,7 @@ pub struct Keys {
     pub is_unread: bool,
     /// The hashes by which the broker placed keys before an operator set another.
     pub former: Hashes,
-    /// The Unix time until which partitions may remember repeats from then.
+    /// The Unix time until which partitions may remember dedup state for keys placed by `former`.
     pub former_until_ms: u64,
 }
 
@@ -101,14 +101,14 @@ pub enum KeyEvent {
     Kafka(Hashes),
     /// An operator chooses a hash.
     Set {
-        /// That one alone.
+        /// A set of just that hash.
         hash: Hashes,
         /// The Unix time.
         now_ms: u64,
         /// Whether the topic holds no key that another partition could get next.
         is_harmless: bool,
     },
-    /// An unread topic was read.
+    /// The stored keys of a topic with `is_unread` set were scanned.
     Read {
         /// The side whose keys are the oldest, if there are any.
         first: Option<Side>,
@@ -120,17 +120,18 @@ pub enum KeyEvent {
 }
 
 impl Keys {
-    /// What to tell whoever relies on order by key in a topic whose keys [may be split](Self::may_be_split).
+    /// What to tell whoever relies on order by key in a topic whose keys [may be
+    /// split](Self::may_be_split).
     pub const SPLIT_WARNING: &str = "the topic may hold one key in two partitions, so its messages can \
         be read out of order, and a value can outlive its tombstone; to be rid of that, move to a new \
         topic with the right `--key-hash`, or purge this one and then set its `--key-hash`";
 
-    /// Those of a topic that is older than its record in the catalog.
+    /// The state of a topic that is older than its record in the catalog.
     pub fn unread() -> Self {
         Self { is_unread: true, ..Self::default() }
     }
 
-    /// What they are after an event. The version stays.
+    /// The state after an event. The version does not change.
     #[must_use]
     pub fn after(self, event: KeyEvent) -> Self {
         match event {
@@ -193,12 +194,14 @@ impl Keys {
         self.is_unread || (self.has_any() && self.open().common(hash).is_empty())
     }
 
-    /// Whether one key may lie in two partitions, other than by the choice of Kafka's clients alone.
+    /// Whether one key may lie in two partitions, other than by the choice of Kafka's clients
+    /// alone.
     pub fn may_be_split(&self) -> bool {
         self.has_moved || (self.second.is_some() && self.has_native)
     }
 
-    /// The same, remembering for `window_ms` the hash that the broker used `before`, if it differs.
+    /// This state, remembering for `window_ms` the hash that the broker used `before`, if it
+    /// differs.
     #[must_use]
     pub fn replacing(self, before: Self, now_ms: u64, window_ms: u64) -> Self {
         // An unread topic may hold native keys.

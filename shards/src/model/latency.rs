@@ -7,7 +7,7 @@ use crate::model::report::{Quantiles, Totals};
 const BUFFER_MS: u64 = 30_000;
 const MAX_US: u64 = 30 * 86_400 * 1_000_000;
 
-/// An estimator. Each of its three operations first drops what has aged out.
+/// Estimates latency quantiles. Inserting or reading samples first drops those that have aged out.
 #[derive(Clone, Debug)]
 pub struct Estimator {
     /// The current buffer, and the one before it.
@@ -32,7 +32,7 @@ impl Estimator {
         self.totals.sum_us = self.totals.sum_us.saturating_add(latency_us.saturating_mul(count));
     }
 
-    /// Of all that was ever inserted.
+    /// The count and sum of all samples ever inserted.
     pub fn totals(&self) -> Totals {
         self.totals
     }
@@ -41,7 +41,7 @@ impl Estimator {
     pub fn samples(&mut self, now_ms: u64) -> Vec<(u64, u64)> {
         self.rotate(now_ms);
         let all = self.buffers.iter().flat_map(Histogram::iter_recorded);
-        all.map(|own| (own.value_iterated_to(), own.count_at_value())).collect()
+        all.map(|bucket| (bucket.value_iterated_to(), bucket.count_at_value())).collect()
     }
 
     /// The quantiles, unless there are no samples.

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use super::{GroupName, ShardId, Tier};
 
-/// It is empty unless the cluster is spread.
+/// The leader of each Raft group. It is empty unless the cluster is spread.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Map {
     /// The catalog's leader, if it is within reach.
     pub catalog: Option<Lead>,
-    /// Each shard's, likewise.
+    /// Each shard's leader, if it is within reach.
     pub shards: Vec<Option<Lead>>,
 }
 
@@ -29,9 +29,9 @@ pub struct Lead {
 pub struct Heartbeat {
     /// The groups that it leads.
     pub leads: Vec<(GroupName, Lead)>,
-    /// Those that it could lead, and vote in after a restart.
+    /// The groups that it could lead, and vote in after a restart.
     pub ready: BTreeSet<GroupName>,
-    /// Those of which it cannot read some messages.
+    /// The groups in which it cannot read some messages.
     pub repairing: BTreeSet<GroupName>,
     /// Whether it hears a leader of every group.
     pub sees_all: bool,

@@ -13,7 +13,7 @@ const FORMER_MAX: usize = 8;
 pub struct Members {
     /// Rises with each change. At 0 it is the list that the cluster was formed with.
     pub revision: u64,
-    /// By id.
+    /// The members, by node id.
     pub nodes: BTreeMap<u64, Member>,
     /// The ids that are never used again.
     pub removed: BTreeSet<u64>,
@@ -36,13 +36,13 @@ pub struct Member {
     pub client: String,
     /// The operator's name for what fails together with it.
     pub zone: Option<String>,
-    /// How far it has come.
+    /// Whether it is joining, active or leaving.
     pub phase: MemberPhase,
-    /// The addresses that an order has replaced. A configuration that still has one is out of date.
+    /// The addresses that an order has replaced. A config file that still has one is out of date.
     pub former: Vec<String>,
 }
 
-/// A member only ever moves down this list.
+/// A member's phase. It only ever advances, in this order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum MemberPhase {
     /// It is catching up, and has no vote.
@@ -71,7 +71,7 @@ impl Member {
     /// Remembers that these are no longer its addresses.
     fn leave_behind<'a>(&mut self, addresses: impl IntoIterator<Item = &'a String>) {
         for address in addresses {
-            self.former.retain(|own| own != address);
+            self.former.retain(|former| former != address);
             self.former.push(address.clone());
         }
         self.former.drain(..self.former.len().saturating_sub(FORMER_MAX));
@@ -79,34 +79,35 @@ impl Member {
 }
 
 impl Members {
-    /// Those that vote, or did when they were told to leave.
+    /// The nodes that vote, or did when they were told to leave.
     pub fn voters(&self) -> Vec<u64> {
         self.nodes
             .iter()
-            .filter(|(_, own)| own.phase != MemberPhase::Joining)
+            .filter(|(_, member)| member.phase != MemberPhase::Joining)
             .map(|(id, _)| *id)
             .collect()
     }
 
-    /// Whether a node is to be a first voter of a new shard, and so cannot leave until it is replaced there.
+    /// Whether a node is to be a first voter of a new shard, and so cannot leave until it is
+    /// replaced there.
     pub fn is_planned_on(&self, node_id: u64) -> bool {
         self.planned.iter().any(|voters| voters.contains(&node_id))
     }
 
     /// A node's phase, if it is a member.
     pub fn phase(&self, id: u64) -> Option<MemberPhase> {
-        self.nodes.get(&id).map(|own| own.phase)
+        self.nodes.get(&id).map(|member| member.phase)
     }
 
     /// The list with the addresses that a node's `peers` gives, unless an order has replaced those.
     pub fn overridden(&self, configured: &Self) -> Self {
         let mut members = self.clone();
-        for (id, own) in &mut members.nodes {
+        for (id, member) in &mut members.nodes {
             let Some(given) = configured.nodes.get(id) else { continue };
-            let holds = |address: &String| !own.former.contains(address);
-            own.peer = given.peer.clone().filter(holds).or(own.peer.take());
+            let holds = |address: &String| !member.former.contains(address);
+            member.peer = given.peer.clone().filter(holds).or(member.peer.take());
             if holds(&given.client) {
-                own.client.clone_from(&given.client);
+                member.client.clone_from(&given.client);
             }
         }
         members
@@ -135,7 +136,7 @@ impl Members {
     }
 
     pub(crate) fn with_phase(&self, id: u64, phase: MemberPhase) -> Self {
-        self.revised(|next| _ = next.nodes.entry(id).and_modify(|own| own.phase = phase))
+        self.revised(|next| _ = next.nodes.entry(id).and_modify(|member| member.phase = phase))
     }
 
     /// The list after an order for node `id`, or `None` if that has been carried out already.
@@ -145,8 +146,8 @@ impl Members {
         order: &Order,
         configured: &Self,
     ) -> Result<Option<Self>, RequestError> {
-        let (own, given) = (self.nodes.get(&id), configured.nodes.get(&id));
-        let member = match (order.clone(), own) {
+        let (existing, given) = (self.nodes.get(&id), configured.nodes.get(&id));
+        let member = match (order.clone(), existing) {
             (Order::Remove, None) if self.removed.contains(&id) => return Ok(None),
             (_, None) if self.removed.contains(&id) => return Err(RequestError::IdRetired(id)),
             (Order::Remove | Order::SetAddress { .. }, None) => {
@@ -155,14 +156,16 @@ impl Members {
             (Order::Remove, Some(_)) if self.nodes.len() == 1 => {
                 return Err(RequestError::LastMember(id));
             }
-            (Order::Remove, Some(own)) => Member { phase: MemberPhase::Leaving, ..own.clone() },
-            (Order::Add { peer, client, zone }, Some(own)) => {
-                if (&own.peer, &own.client) != (&Some(peer), &client)
-                    || own.phase == MemberPhase::Leaving
+            (Order::Remove, Some(existing)) => {
+                Member { phase: MemberPhase::Leaving, ..existing.clone() }
+            }
+            (Order::Add { peer, client, zone }, Some(existing)) => {
+                if (&existing.peer, &existing.client) != (&Some(peer), &client)
+                    || existing.phase == MemberPhase::Leaving
                 {
                     return Err(RequestError::IdInUse(id));
                 }
-                Member { zone: zone.or(own.zone.clone()), ..own.clone() }
+                Member { zone: zone.or(existing.zone.clone()), ..existing.clone() }
             }
             (Order::Add { .. }, None)
                 if self.nodes.len() >= self.scale.members_max()
@@ -176,13 +179,13 @@ impl Members {
                 // After a forced cluster, `peers` can list an old node that had this id.
                 let stale = given.into_iter().flat_map(Member::addresses);
                 let stale: Vec<_> =
-                    stale.filter(|old| new.addresses().all(|own| own != *old)).collect();
+                    stale.filter(|old| new.addresses().all(|address| address != *old)).collect();
                 new.leave_behind(stale);
                 new
             }
-            (Order::SetAddress { peer, client }, Some(own)) => {
-                let mut moved = own.clone();
-                for before in given.into_iter().chain([own]) {
+            (Order::SetAddress { peer, client }, Some(existing)) => {
+                let mut moved = existing.clone();
+                for before in given.into_iter().chain([existing]) {
                     moved.leave_behind(
                         before.peer.iter().filter(|old| peer.iter().any(|new| new != *old)),
                     );
@@ -201,10 +204,10 @@ impl Members {
             }
         };
         let shares =
-            |other: &Member| other.addresses().any(|own| Some(own) == member.peer.as_ref());
+            |other: &Member| other.addresses().any(|address| Some(address) == member.peer.as_ref());
         match self.nodes.iter().find(|(other_id, other)| **other_id != id && shares(other)) {
             Some((other_id, _)) => Err(RequestError::AddressInUse(*other_id)),
-            None if own == Some(&member) => Ok(None),
+            None if existing == Some(&member) => Ok(None),
             None => Ok(Some(self.revised(|next| _ = next.nodes.insert(id, member)))),
         }
     }

@@ -62,18 +62,19 @@ impl Policy {
         self.partition_default_count.unwrap_or(4)
     }
 
-    /// The same for Kafka's clients, who count on a new topic to keep all its records in order.
+    /// The default partition count for Kafka's clients, who count on a new topic to keep all its
+    /// records in order.
     pub fn kafka_partitions(&self) -> u16 {
         self.partition_default_count.unwrap_or(1)
     }
 
-    /// A group's rules, with the node's own where it sets none.
-    pub fn rules(&self, own: GroupRules) -> GroupRules {
+    /// A group's rules, with the node's defaults where it sets none.
+    pub fn rules(&self, rules: GroupRules) -> GroupRules {
         GroupRules {
-            lease_ms: own.lease_ms.or(Some(self.delivery_lease_ms)),
-            max_attempts: own.max_attempts.or(Some(self.delivery_max_attempts)),
-            backoff_ms: own.backoff_ms.or(Some(self.delivery_backoff_ms.min(BACKOFF_MAX_MS))),
-            ..own
+            lease_ms: rules.lease_ms.or(Some(self.delivery_lease_ms)),
+            max_attempts: rules.max_attempts.or(Some(self.delivery_max_attempts)),
+            backoff_ms: rules.backoff_ms.or(Some(self.delivery_backoff_ms.min(BACKOFF_MAX_MS))),
+            ..rules
         }
     }
 

@@ -1,7 +1,8 @@
 //! A queue is a shared group whose leases belong to no connection.
 //!
-//! It can also take other queues' dead letters. Those stay in their own dead-letter topic, and reach it
-//! through an *dead-letter subscription*: a group of that topic, which is named after the queue.
+//! It can also take other queues' dead letters. Those stay in their own dead-letter topic, and
+//! reach it through a *dead-letter subscription*: a group of that topic, which is named after the
+//! queue.
 
 use super::Start;
 
@@ -34,7 +35,7 @@ impl QueueName {
 }
 
 impl Start {
-    /// Where a group starts again that a salvage has lost.
+    /// Where a group restarts after a salvage has lost it.
     pub(crate) fn after_loss(name: &str) -> Self {
         if name.starts_with(DLQ_SUBSCRIPTION) { Self::Offered } else { Self::Earliest }
     }

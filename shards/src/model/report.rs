@@ -14,7 +14,7 @@ pub struct Filter {
     pub topic: Option<String>,
     /// Only groups of this name, and their topics.
     pub group: Option<String>,
-    /// Whether to find the ages of the oldest unsettled messages, which can take the disk.
+    /// Whether to find the ages of the oldest unsettled messages, which may need disk reads.
     pub ages: bool,
 }
 
@@ -57,7 +57,7 @@ pub struct Report {
 }
 
 impl Report {
-    /// That of a node which has no figures yet.
+    /// The report of a node that has no figures yet.
     pub fn empty(health: Health) -> Self {
         let (topics, groups, shards, leaders, disk_used_ratio, e2e_latency) = Default::default();
         Self {
@@ -208,7 +208,7 @@ impl GroupReport {
         for partition in &self.partitions {
             let idle_owner = partition.owner.filter(|_| partition.holders.is_empty());
             for (member, count, bytes) in
-                partition.holders.iter().copied().chain(idle_owner.map(|own| (own, 0, 0)))
+                partition.holders.iter().copied().chain(idle_owner.map(|owner| (owner, 0, 0)))
             {
                 let holding = holdings.entry(member).or_default();
                 holding.partitions.push(partition.number);
@@ -216,8 +216,9 @@ impl GroupReport {
                 holding.in_flight_bytes += bytes;
             }
         }
-        let own = move |member: &'_ MemberReport| holdings.remove(&member.id).unwrap_or_default();
-        self.members.iter().zip(self.members.iter().map(own))
+        let take_holding =
+            move |member: &'_ MemberReport| holdings.remove(&member.id).unwrap_or_default();
+        self.members.iter().zip(self.members.iter().map(take_holding))
     }
 
     /// Its deliveries in flight.
@@ -294,7 +295,7 @@ pub struct ShardReport {
     pub node_id: u64,
     /// The CPU that runs it.
     pub core: usize,
-    /// Its part in its own Raft group.
+    /// Its role in its Raft group.
     pub role: Role,
     /// Whether these are old figures, because it did not answer in time.
     pub stalled: bool,
@@ -312,14 +313,14 @@ pub struct ShardReport {
     pub disk_bytes: u64,
     /// The free space of their file system.
     pub disk_free_bytes: u64,
-    /// Requests that it refused since the node started, by kind. Each kind is given
-    /// by the first error of it.
+    /// Requests that it refused since the node started, by kind. Each kind is represented by its
+    /// first error.
     pub refusals: Vec<(RequestError, u64)>,
-    /// What it takes to recognise retries.
+    /// The resources that it spends on deduplication.
     pub dedup: DedupReport,
 }
 
-/// What it takes a shard to recognise retries.
+/// The resources that a shard spends on deduplication.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct DedupReport {
     /// Its producers, counted once for each partition that they have written to.

@@ -28,7 +28,7 @@ impl Route {
     pub fn numbers_on(&self, shard: ShardId) -> impl Iterator<Item = u16> {
         (0..)
             .zip(self.shards.iter())
-            .filter(move |(_, own)| **own == shard)
+            .filter(move |(_, host)| **host == shard)
             .map(|(number, _)| number)
     }
 }

@@ -5,13 +5,13 @@ use super::{Cleanup, DEFAULT_AGE_MS, DefaultAge, GroupId, Lags};
 /// A topic's own limits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TopicLimits {
-    /// Replaces the node's `retention_ms`, and holds however short the disk is.
+    /// Replaces the node's `retention_ms`, and holds even when disk space is low.
     pub retention_ms: Option<u64>,
-    /// Older messages go, settled or not.
+    /// Older messages are deleted, settled or not.
     pub max_age_ms: Option<u64>,
     /// The size at which the topic is full.
     pub max_bytes: Option<u64>,
-    /// What happens then.
+    /// What happens when it is full.
     pub when_full: WhenFull,
     /// How long a dedup id is remembered.
     pub dedup_window_ms: Option<u64>,
@@ -21,7 +21,7 @@ pub struct TopicLimits {
     pub keeps_max_bytes: bool,
     /// Whether it is compacted.
     pub cleanup: Cleanup,
-    /// When that acts.
+    /// When compaction may act.
     pub lags: Lags,
 }
 
@@ -31,7 +31,7 @@ impl TopicLimits {
         self.dedup_window_ms.unwrap_or(300_000)
     }
 
-    /// Without those that lie idle because the topic is only compacted.
+    /// The limits in effect. A topic that only compacts ignores those that would delete messages.
     pub fn acting(self) -> Self {
         match self.cleanup.deletes() {
             true => self,
@@ -49,7 +49,7 @@ impl TopicLimits {
 /// What a topic does at its `max_bytes`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum WhenFull {
-    /// The oldest messages go, settled or not, when a partition exceeds its share.
+    /// The oldest messages are deleted, settled or not, when a partition exceeds its share.
     #[default]
     Drop,
     /// Publishes are refused while the unsettled messages of all partitions take that much.
@@ -101,10 +101,10 @@ pub struct LimitsChange {
     pub when_full: Option<WhenFull>,
     pub dedup_window_ms: Option<Option<u64>>,
     pub default_age: Option<DefaultAge>,
-    /// It goes with a new `max_bytes`.
+    /// Applies only if `max_bytes` changes too.
     pub keeps_max_bytes: bool,
     pub compacts: Option<bool>,
-    /// If it is left open, a compacted topic deletes for as long as it has a limit that drops.
+    /// If it is `None`, a compacted topic deletes for as long as it has a limit that drops.
     pub deletes: Option<bool>,
     pub min_lag_ms: Option<u64>,
     pub max_lag_ms: Option<Option<u64>>,
@@ -112,7 +112,7 @@ pub struct LimitsChange {
 }
 
 impl LimitsChange {
-    /// Whether it asks for compaction both no sooner and no later than is possible.
+    /// Whether it sets a minimum lag above the maximum lag.
     pub fn has_crossed_lags(&self) -> bool {
         self.min_lag_ms.zip(self.max_lag_ms.flatten()).is_some_and(|(min, max)| min > max)
     }
@@ -122,7 +122,8 @@ impl LimitsChange {
         if let Some(deletes) = self.deletes {
             return self.set(old, Cleanup::new(compacts, deletes));
         }
-        // Limits end as compaction starts. One that has lain idle must never start to act unasked.
+        // Turning compaction on clears the limits that delete. A limit that has been inactive must
+        // never start deleting unless the change asks for it.
         let is_new = compacts && !old.cleanup.compacts();
         let acting =
             TopicLimits { cleanup: if is_new { Cleanup::Compact } else { old.cleanup }, ..old }
@@ -158,7 +159,7 @@ impl LimitsChange {
     }
 }
 
-/// A change to some of a group's rules. The inner `None` goes back to the node's.
+/// A change to some of a group's rules. The inner `None` restores the node's default.
 #[derive(Clone, Copy, Debug, Default)]
 #[allow(missing_docs, reason = "the fields are those of `GroupRules`")]
 pub struct RulesChange {

@@ -8,14 +8,14 @@ use super::{GroupName, MAX_SHARDS, Member, MemberPhase, Members, RequestError, S
 const FULL_MEMBERS_MAX: usize = 7;
 const MEMBERS_MAX: usize = 64;
 
-/// The settings of `cluster configure`.  By default every node holds everything, and one leads.
+/// The settings of `cluster configure`. By default every node holds everything, and one leads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Scale {
     /// How many nodes hold each shard, unless all do.
     pub replicas: Option<u8>,
     /// Whether leaders are spread even while every node holds everything.
     pub spreads_leaders: bool,
-    /// How many shards there are to be, or 0 if that was never said.
+    /// How many shards there are to be, or 0 if that was never set.
     pub shards: u16,
     /// The bytes a second that all moves together may copy.
     pub move_rate: Option<u64>,
@@ -36,18 +36,19 @@ pub struct ScaleChange {
 pub struct ReplicaAssignments {
     /// The catalog's voters. Every other member follows it as a learner.
     pub catalog: ReplicaAssignment,
-    /// By shard.
+    /// Each shard's assignment.
     pub shards: Vec<ReplicaAssignment>,
 }
 
-/// Where one Raft group is.
+/// The nodes that hold one Raft group's replicas.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ReplicaAssignment {
-    /// The revision of the members in which its seats last changed.
+    /// The revision of the member list in which `phases` last changed.
     pub revision: u64,
     /// The nodes that run a replica, which go through the same phases as a cluster's members.
     pub phases: BTreeMap<u64, MemberPhase>,
-    /// Those that keep their files until the group has committed that they have no seat.
+    /// Former replicas, which keep their files until the group has committed a configuration
+    /// without them.
     pub retired: BTreeSet<u64>,
     /// The node that is to lead whenever it can.
     pub leader: Option<u64>,
@@ -81,11 +82,11 @@ impl ReplicaAssignments {
         [&self.catalog].into_iter().chain(&self.shards)
     }
 
-    /// Marks the places whose seats are not those of `before`.
+    /// Sets `revision` on each assignment whose phases differ from those in `before`.
     pub(super) fn revise(&mut self, before: Option<&Self>, revision: u64) {
         let mut earlier = before.into_iter().flat_map(Self::all);
         for assignment in [&mut self.catalog].into_iter().chain(&mut self.shards) {
-            if earlier.next().is_none_or(|own| own.phases != assignment.phases) {
+            if earlier.next().is_none_or(|previous| previous.phases != assignment.phases) {
                 assignment.revision = revision;
             }
         }
@@ -94,7 +95,7 @@ impl ReplicaAssignments {
 
 impl ReplicaAssignment {
     pub(crate) fn in_phase(&self, phase: MemberPhase) -> impl Iterator<Item = u64> + Clone {
-        self.phases.iter().filter(move |(_, own)| **own == phase).map(|(id, _)| *id)
+        self.phases.iter().filter(move |(_, current)| **current == phase).map(|(id, _)| *id)
     }
 
     /// Whether a node may have files of it.
@@ -109,7 +110,7 @@ impl Members {
         self.assignments.is_some()
     }
 
-    /// Whether the settings call for that.
+    /// Whether the settings call for a spread cluster.
     pub(crate) fn wants_spread(&self) -> bool {
         self.scale.spreads(self.nodes.len())
     }
@@ -124,7 +125,7 @@ impl Members {
         }
     }
 
-    /// The phase of a node's seat in a Raft group. A mere learner of the catalog has none.
+    /// The phase of a node's replica in a Raft group. A mere learner of the catalog has none.
     pub(crate) fn phase_in(&self, group: GroupName, id: u64) -> Option<MemberPhase> {
         match &self.assignments {
             Some(assignments) => assignments.get(group)?.phases.get(&id).copied(),
@@ -137,24 +138,27 @@ impl Members {
         self.nodes.keys().copied().filter(move |id| self.hosts(GroupName::Shard(shard), *id))
     }
 
-    /// The members as one Raft group knows them: those that have a seat in it, in the phase of that
-    /// seat, and with the group's share of the rate for moves.
+    /// The members as one Raft group knows them: those that have a replica of it, each in that
+    /// replica's phase, and with the group's share of the rate for moves.
     pub(crate) fn of_group(&self, group: GroupName) -> Self {
         let rate = self.scale.move_rate.map(|rate| rate / self.arrivals().max(1) as u64);
         let scale = Scale { move_rate: rate, ..self.scale };
-        let Some(assignment) = self.assignments.as_ref().and_then(|assignments| assignments.get(group)) else {
+        let Some(assignment) =
+            self.assignments.as_ref().and_then(|assignments| assignments.get(group))
+        else {
             return Self { scale, ..self.clone() };
         };
-        let seated = self.nodes.keys().filter(|id| self.hosts(group, **id));
+        let hosts = self.nodes.keys().filter(|id| self.hosts(group, **id));
         let phase = |id| assignment.phases.get(id).copied().unwrap_or(MemberPhase::Joining);
-        let nodes = seated.map(|id| (*id, Member { phase: phase(id), ..Member::default() }));
+        let nodes = hosts.map(|id| (*id, Member { phase: phase(id), ..Member::default() }));
         let (revision, removed) = (assignment.revision, self.removed.clone());
         Self { revision, nodes: nodes.collect(), removed, scale, ..Self::default() }
     }
 
     /// How many replicas of shards are being copied.
     fn arrivals(&self) -> usize {
-        let joining = |assignment: &ReplicaAssignment| assignment.in_phase(MemberPhase::Joining).count();
+        let joining =
+            |assignment: &ReplicaAssignment| assignment.in_phase(MemberPhase::Joining).count();
         match &self.assignments {
             Some(assignments) => assignments.shards.iter().map(joining).sum(),
             None => (self.nodes.len() - self.voters().len()) * usize::from(self.shards),
@@ -184,9 +188,9 @@ impl Members {
         Ok(is_new.then(|| self.revised(|next| (next.scale, next.shards) = (scale, shards))))
     }
 
-    /// The places of a cluster in which every member holds everything.
+    /// The replica assignments of a cluster in which every member holds everything.
     pub(super) fn everywhere(&self, shards: u16) -> ReplicaAssignments {
-        let phases = self.nodes.iter().map(|(id, own)| (*id, own.phase)).collect();
+        let phases = self.nodes.iter().map(|(id, member)| (*id, member.phase)).collect();
         let assignment = ReplicaAssignment { phases, ..ReplicaAssignment::default() };
         ReplicaAssignments { shards: vec![assignment.clone(); shards.into()], catalog: assignment }
     }

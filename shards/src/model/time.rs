@@ -1,4 +1,4 @@
-//! The time, as the state machines are told it.
+//! The time, as it is passed to the state machines.
 
 /// How often the replicas and the controller do their periodic work.
 pub const TICK_MS: u64 = 50;
@@ -18,7 +18,7 @@ impl Now {
         self.uptime_us / 1000
     }
 
-    /// When the next tick is due. All of a node's fall together, so an idle core wakes once for
+    /// When the next tick is due. All of a node's ticks coincide, so an idle core wakes once for
     /// them.
     pub fn next_tick_ms(self) -> u64 {
         (self.ms() + TICK_MS / 2).next_multiple_of(TICK_MS)

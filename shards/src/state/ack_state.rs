@@ -8,7 +8,7 @@ use roaring::RoaringTreemap;
 use super::Ranges;
 use crate::model::{CommittedOffset, Tries};
 
-/// An ack state.
+/// Which of a partition's messages a group has settled, and the retry state of the rest.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct AckState {
     /// The group passed over everything up to here when it was made.
@@ -17,9 +17,9 @@ pub struct AckState {
     pub floor: u64,
     /// What is settled above the floor.
     pub settled: Ranges,
-    /// The retained messages that were given up for the group. Only `explain` asks.
+    /// The retained messages that were given up for the group. Only `explain` reads this.
     pub dropped: RoaringTreemap,
-    /// Likewise, those that it dead-lettered.
+    /// The retained messages that the group dead-lettered.
     pub dead_lettered: RoaringTreemap,
     /// The unsettled messages that have failed, or were in flight when a connection was lost.
     pub tries: BTreeMap<u64, Tries>,
@@ -27,9 +27,10 @@ pub struct AckState {
     pub details: BTreeMap<u64, Bytes>,
     /// In a Kafka group, the last commit.
     pub committed_offset: Option<CommittedOffset>,
-    /// Whether the group is a dead-letter subscription, which passes over the dead letters that are not for it.
+    /// Whether the group is a dead-letter subscription, which passes over the dead letters that are
+    /// not for it.
     pub is_dlq_subscription: bool,
-    /// What it has passed over after its start. That looks settled to the group, but to nobody else.
+    /// What it has passed over after its start. These count as settled for this group only.
     pub passed_over: Ranges,
 }
 
@@ -38,7 +39,7 @@ impl AckState {
         Self { start, floor: start, ..Self::default() }
     }
 
-    /// The messages from its start to its floor, but for those that it has passed over.
+    /// The messages from its start to its floor, except those that it has passed over.
     pub fn passed(&self) -> impl Iterator<Item = (u64, u64)> {
         self.passed_over.gaps(self.start + 1, self.floor)
     }
@@ -87,7 +88,7 @@ impl AckState {
         }
     }
 
-    /// Says why a message failed, after its `record`.
+    /// Stores why a message failed. Call it after `record`.
     pub fn explain(&mut self, sequence: u64, detail: Bytes) {
         match detail.is_empty() || !self.tries.contains_key(&sequence) {
             true => self.details.remove(&sequence),

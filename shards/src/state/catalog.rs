@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use crate::model::names::{DLQ_SUFFIX, is_reserved};
 use crate::model::{
-    GroupId, GroupRules, Keys, Limit, MAX_PARTITIONS, Members, Properties, RequestError, Route, Configuration,
-    ShardId, Start, TopicId, TopicLimits,
+    Configuration, GroupId, GroupRules, Keys, Limit, MAX_PARTITIONS, Members, Properties,
+    RequestError, Route, ShardId, Start, TopicId, TopicLimits,
 };
 use crate::state::Command;
 
@@ -32,7 +32,8 @@ pub struct Topic {
 }
 
 impl Topic {
-    /// It may be one that an older format or a salvage lists, and so may hold keys already.
+    /// A topic with default settings. It may come from an older format or a salvage, and so may
+    /// hold keys already.
     pub fn new(route: Route, created_epoch: u64) -> Self {
         Self {
             stands_alone: !route.topic.is_dlq(),
@@ -75,14 +76,14 @@ impl GroupKey {
 /// An entry of the catalog's log. The leader has checked it against the state before it.
 #[derive(Clone, Debug)]
 pub enum Edit {
-    /// A topic is made, with its dead-letter topic if there is none. The route of a dead-letter topic
-    /// makes that alone, or adds partitions to it.
+    /// A topic is made, with its dead-letter topic if there is none. The route of a dead-letter
+    /// topic makes that alone, or adds partitions to it.
     Create { route: Route, epoch: u64 },
     /// A command for every shard of a topic.
     Command(TopicId, Command),
-    /// A topic's notes are these from now on.
+    /// Replaces a topic's properties.
     Properties(TopicId, Properties),
-    /// Likewise, those of one of its groups.
+    /// Replaces the properties of one of a topic's groups.
     GroupProperties(TopicId, GroupId, Properties),
     /// A group belongs to this principal from now on, or to none.
     Owner(GroupKey, Option<String>),
@@ -90,7 +91,7 @@ pub enum Edit {
     Keys(TopicId, Keys),
     /// Whether a dead-letter topic stands alone from now on.
     StandAlone(TopicId, bool),
-    /// Several edits, with nothing in between.
+    /// Several edits, applied atomically.
     All(Vec<Edit>),
     /// These shards have committed their commands up to these serials.
     Applied(Vec<(ShardId, u64)>),
@@ -108,7 +109,8 @@ pub enum Edit {
 pub struct CommandQueue {
     pub last_serial: u64,
     pub pending: VecDeque<(u64, Command)>,
-    /// How many partitions the shard has, counting one and its dead-letter partition once.
+    /// How many partitions the shard has, counting a partition and its dead-letter partition as
+    /// one.
     pub partitions: usize,
 }
 
@@ -123,15 +125,18 @@ pub struct Catalog {
     /// The principal that each group belongs to, if any.
     pub owners: BTreeMap<GroupKey, String>,
     pub queues: BTreeMap<ShardId, CommandQueue>,
-    /// That of each shard that has left its first, so that any node can tell clients.
+    /// The current timeline of each shard that is past its first, so that any node can tell
+    /// clients.
     pub timelines: BTreeMap<ShardId, u32>,
     /// The topics that were made for a queue, and that no other request has named. Their shards
     /// know whether anything else has written or read them.
     pub exclusive: BTreeSet<TopicId>,
-    /// Both are `None` while they are those that the cluster was formed with.
+    /// This and `configuration` are `None` until they change from what the cluster was bootstrapped
+    /// with.
     pub members: Option<Members>,
     pub configuration: Option<Configuration>,
-    /// What was deleted since the controller last looked, or changed so that routes to it are void.
+    /// The topics that were deleted, or whose routes became invalid, since the controller last
+    /// looked.
     pub deleted: Vec<TopicId>,
     /// The topics whose keys have changed since then.
     pub changed_keys: Vec<TopicId>,
@@ -146,8 +151,8 @@ impl Catalog {
         self.wire_ids.get(&wire_id).map(|id| &self.topics[id]).ok_or(RequestError::UnknownTopic)
     }
 
-    /// Gives a new topic its ids, and puts each partition on the shard that has the fewest. Those
-    /// that its dead-letter topic has already go with that.
+    /// Gives a new topic its ids, and puts each partition on the shard that has the fewest. A
+    /// partition that its dead-letter topic already has goes on the same shard as that one.
     pub fn place(&self, name: &str, partitions: u16, shards: u16) -> Result<Route, RequestError> {
         let is_dlq = name.ends_with(DLQ_SUFFIX);
         let dlq =
@@ -183,7 +188,7 @@ impl Catalog {
         Ok(Route { topic, wire_id, name: name.into(), shards })
     }
 
-    /// The ids that clients can be given for new topics, in their turn.
+    /// The ids that clients can be given for new topics, in the order in which they are used.
     pub fn free_wire_ids(&self) -> impl Iterator<Item = u16> {
         let (later, earlier) = (self.last_dlq.1 + 1..u16::MAX, 1..self.last_dlq.1);
         later
@@ -234,13 +239,13 @@ impl Catalog {
             Edit::Command(id, Command::DeleteTopic(_)) => self.delete(id),
             Edit::Command(topic, command) => self.command(topic, command),
             Edit::Properties(topic, properties) => {
-                _ = self.topics.entry(topic).and_modify(|own| own.properties = properties)
+                _ = self.topics.entry(topic).and_modify(|known| known.properties = properties)
             }
             Edit::GroupProperties(topic, group, properties) => {
                 _ = self
                     .topics
                     .entry(topic)
-                    .and_modify(|own| _ = own.group_properties.insert(group, properties))
+                    .and_modify(|known| _ = known.group_properties.insert(group, properties))
             }
             Edit::Owner(key, Some(owner)) => _ = self.owners.insert(key, owner),
             Edit::Owner(key, None) => _ = self.owners.remove(&key),
@@ -315,7 +320,7 @@ impl Catalog {
         Some(route)
     }
 
-    /// A topic takes its dead-letter topic along, unless that stands alone.
+    /// Deletes a topic, and also its dead-letter topic unless that stands alone.
     fn delete(&mut self, id: TopicId) {
         let Some(route) = self.unlist(id) else { return };
         self.deleted.push(id);
@@ -371,6 +376,8 @@ impl Catalog {
             | Command::Salvage(_)
             | Command::Noop => {}
         }
-        route.distinct_shards().into_iter().for_each(|shard| self.enqueue(shard, command.clone()));
+        for shard in route.distinct_shards() {
+            self.enqueue(shard, command.clone());
+        }
     }
 }

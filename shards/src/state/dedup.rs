@@ -1,7 +1,7 @@
 //! Which of a producer's seqs a partition has stored, and at which sequences.
 //!
-//! A window is its newest message, and the steps that lead back from there. Adding a message touches
-//! only the end; what has fallen out of the window is cut off when the buffer is full.
+//! A window is its newest message, and the steps that lead back from there. Adding a message
+//! touches only the end; what has fallen out of the window is discarded when the buffer is full.
 
 use std::num::NonZeroU64;
 
@@ -36,7 +36,7 @@ pub struct DedupWindow {
     /// The steps to the newest message, which may yet grow.
     pub(crate) open: Run,
     pub(crate) closed: RunStack,
-    /// Whether a seq that is older than the window has been cut off.
+    /// Whether a seq that is older than the window has been discarded.
     pub(crate) dropped: bool,
     /// If it was shortened, the sequence from which the rest of it may lie on disk.
     pub(crate) rest_from: Option<NonZeroU64>,
@@ -44,7 +44,7 @@ pub struct DedupWindow {
     pub written_ms: u64,
 }
 
-/// What a window holds, whatever has yet to be cut off.
+/// What a window holds, without the entries that are yet to be discarded.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Contents {
     pub oldest: Placed,
@@ -130,13 +130,14 @@ impl DedupWindow {
         (self.open.count > 0).then_some(self.open).into_iter().chain(self.closed.newest_first())
     }
 
-    /// Cuts off the runs that lie wholly outside the window, and leaves as much room as is used.
+    /// Discards the runs that lie wholly outside the window, and leaves as much room as is used.
     #[cold]
     fn make_room(&mut self) {
         let mut walk = self.walk();
         walk.back(self.open);
-        let is_cut = self.closed.keep_newest(|run| !walk.overran && walk.back(run).count > 0);
-        if is_cut {
+        let has_discarded =
+            self.closed.keep_newest(|run| !walk.overran && walk.back(run).count > 0);
+        if has_discarded {
             (self.dropped, self.rest_from) = (true, None);
         }
         self.closed.leave_room(self.open);
@@ -172,7 +173,7 @@ impl DedupWindow {
         Contents { oldest: walk.at, runs, dropped: self.dropped || walk.overran, rest_from }
     }
 
-    /// Keeps only so many closed runs in memory.
+    /// Keeps only `kept` closed runs in memory.
     pub fn shorten(&mut self, kept: usize) {
         if self.closed.newest_first().nth(kept).is_none() {
             return self.closed.shrink();
@@ -192,13 +193,14 @@ impl DedupWindow {
         self.closed.shrink();
     }
 
-    /// The sequences, from one and before another, in which the rest of it may lie.
+    /// The half-open range of sequences in which the rest of the window may lie on disk.
     pub fn on_disk(&self) -> Option<(u64, u64)> {
         let Contents { oldest, rest_from, .. } = self.contents();
         Some((rest_from?.get(), oldest.1))
     }
 
-    /// The window with the messages that directly precede it, which may be all of the `rest`.
+    /// The window with the messages that directly precede it added. `is_rest` says that no more of
+    /// it is on disk.
     pub fn with_older(&self, older: &[Placed], is_rest: bool) -> Self {
         let Contents { oldest: mut at, runs, dropped, rest_from } = self.contents();
         let mut longer =

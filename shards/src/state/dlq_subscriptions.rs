@@ -1,7 +1,7 @@
 //! What dead-letter subscriptions change about a partition of a dead-letter topic.
 //!
-//! A dead letter that no group reads is kept. A dead-letter subscription reads only its own, so it must not let the
-//! floor pass the others.
+//! A dead letter that no group reads is kept. A dead-letter subscription reads only its own, so it
+//! must not let the floor pass the others.
 
 use roaring::RoaringTreemap;
 
@@ -14,10 +14,11 @@ impl Partition {
     }
 
     fn has_only_dlq_subscriptions(&self) -> bool {
-        !self.groups.is_empty() && self.groups.values().all(|ack_state| ack_state.is_dlq_subscription)
+        !self.groups.is_empty()
+            && self.groups.values().all(|ack_state| ack_state.is_dlq_subscription)
     }
 
-    /// Has every dead-letter subscription but `to` pass over a letter.
+    /// Makes every dead-letter subscription except `to` skip a dead letter.
     pub(super) fn offer(
         &mut self,
         id: PartitionId,
@@ -25,7 +26,9 @@ impl Partition {
         to: Option<GroupId>,
         changes: &mut Vec<Change>,
     ) {
-        for (&group, ack_state) in self.groups.iter_mut().filter(|(_, ack_state)| ack_state.is_dlq_subscription) {
+        for (&group, ack_state) in
+            self.groups.iter_mut().filter(|(_, ack_state)| ack_state.is_dlq_subscription)
+        {
             if to == Some(group) {
                 self.claimed.insert(letter);
             } else {
@@ -56,14 +59,16 @@ impl Partition {
         all - &self.claimed - &self.redriven
     }
 
-    /// How many of its letters nobody has dealt with.
+    /// How many of its dead letters are still unhandled.
     pub fn waiting_letters(&self) -> u64 {
-        let dlq_subscriptions = self.groups.values().filter(|ack_state| ack_state.is_dlq_subscription);
-        let offered: u64 = dlq_subscriptions.map(|ack_state| ack_state.count_unsettled(0, self.last)).sum();
+        let dlq_subscriptions =
+            self.groups.values().filter(|ack_state| ack_state.is_dlq_subscription);
+        let offered: u64 =
+            dlq_subscriptions.map(|ack_state| ack_state.count_unsettled(0, self.last)).sum();
         offered + self.unclaimed(0, self.last).len()
     }
 
-    /// Gives up those of some letters that no group will settle.
+    /// Drops the dead letters in `first..=last` that no group will settle.
     pub(super) fn drop_unclaimed(&mut self, first: u64, last: u64) {
         if self.has_only_dlq_subscriptions() {
             let unclaimed = self.unclaimed(first, last);

@@ -1,7 +1,8 @@
-//! Lets a dead-letter topic come before its *source*, the topic whose letters it takes, and outlive it.
+//! Lets a dead-letter topic come before its *source*, the topic whose dead letters it takes, and
+//! outlive it.
 //!
-//! A letter is written in the same entry that settles its message. So a dead-letter topic has at
-//! least its source's partitions, on the same shards, and a later source is placed to match.
+//! A dead letter is written in the same entry that settles its message. So a dead-letter topic has
+//! at least its source's partitions, on the same shards, and a later source is placed to match.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +10,7 @@ use super::catalog::{self, Catalog};
 use super::{Change, Command, CursorKey, ShardState, Topic};
 use crate::model::{PartitionId, Route, Start, TopicId};
 
-/// The topic among these whose letters a dead-letter topic takes.
+/// The topic among these whose dead letters a dead-letter topic takes.
 fn source_among<T>(topics: &BTreeMap<TopicId, T>, dlq: TopicId) -> Option<(&TopicId, &T)> {
     let mut later = topics.range(TopicId::LATER_SOURCES..);
     topics.get_key_value(&dlq.declared()).or_else(|| later.find(|(id, _)| id.dlq() == dlq.dlq()))
@@ -52,7 +53,7 @@ impl Catalog {
 }
 
 impl ShardState {
-    /// The partition whose letters one of a dead-letter topic takes. It need not exist.
+    /// The source partition of a dead-letter partition. It need not exist.
     pub fn source_of(&self, dlq: PartitionId) -> PartitionId {
         let source = source_among(&self.topics, dlq.topic()).map(|(id, _)| *id);
         source.unwrap_or(dlq.topic().declared()).partition(dlq.number())

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use crate::model::{DedupId, PartitionId, TopicId};
 
-/// An id's place in a map that is partly empty, and in a queue.
+/// The memory for one id: its slot in a partly empty hash map, and in a queue.
 const ID_BYTES: u64 = 96;
 
 /// An id, with the sequence of its message, or 0 if that was scheduled.
@@ -13,9 +13,10 @@ pub type Receipt = (DedupId, u64);
 /// The ids of one partition.
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Window {
-    /// Each with when it came, and its sequence. Clients choose these keys, so the hasher is seeded.
+    /// Each id with its arrival time, and its sequence. Clients choose these keys, so the hasher is
+    /// seeded.
     known: foldhash::HashMap<DedupId, (u64, u64)>,
-    /// Oldest first. An id that came again after its time is here twice.
+    /// Oldest first. An id that came again after it expired is here twice.
     order: VecDeque<(u64, DedupId)>,
 }
 
@@ -30,7 +31,7 @@ impl DedupIds {
         self.count
     }
 
-    /// Whether it has room for more, after so many that are on their way.
+    /// Whether it has room for more, counting `pending` ids that are not applied yet.
     pub fn has_room(&self, pending: usize, budget_bytes: u64) -> bool {
         (self.count + pending as u64) * ID_BYTES < budget_bytes
     }
@@ -54,8 +55,8 @@ impl DedupIds {
     }
 
     pub fn forget(&mut self, topic: TopicId, before_ms: u64) {
-        let own = topic.partition(0)..TopicId(topic.0 + 1).partition(0);
-        let emptied = self.partitions.extract_if(own, |_, Window { known, order }| {
+        let topic_range = topic.partition(0)..TopicId(topic.0 + 1).partition(0);
+        let emptied = self.partitions.extract_if(topic_range, |_, Window { known, order }| {
             while let Some((at_ms, id)) = order.pop_front_if(|(at_ms, _)| *at_ms < before_ms) {
                 self.count -= 1;
                 if known.get(&id).is_some_and(|(latest_ms, _)| *latest_ms == at_ms) {

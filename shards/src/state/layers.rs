@@ -1,9 +1,9 @@
 //! Where the compacted part of each partition lies.
 //!
-//! No batch is ever changed. A *pass* copies the messages that are to stay into a new stream, a *layer*,
-//! and each of its steps gives up as much of what it has read. So a partition is its new layer, the rest
-//! of its old one, and then its own stream. A layer's batches cover every sequence, the removed ones too,
-//! so the log has no gaps but damage.
+//! No batch is ever changed. A *pass* copies the messages that are to stay into a new stream, a
+//! *layer*, and each of its steps releases the part that it has copied. So a partition is its new
+//! layer, the rest of its old one, and then its own stream. A layer's batches cover every sequence,
+//! the removed ones too, so the log has no gaps but damage.
 
 use std::collections::BTreeMap;
 
@@ -19,8 +19,8 @@ pub struct Step {
     pub layer: Layer,
     /// The sequence at which the pass ends.
     pub end: u64,
-    /// The messages that it leaves out, each range as its first and how many more follow. Those below the
-    /// floor need not be named.
+    /// The messages that it leaves out, each range as its first and how many more follow. Those
+    /// below the floor need not be named.
     pub removed: Vec<(u64, u64)>,
 }
 
@@ -32,10 +32,10 @@ pub struct Layer {
     pub tombstone_ms: Option<u64>,
 }
 
-/// One partition's.
+/// One partition's layers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stack {
-    /// That of the pass under way, with the sequence at which that ends.
+    /// The layer that the current pass is writing, with the sequence at which the pass ends.
     pub new: Option<(Layer, u64)>,
     pub old: Option<Layer>,
 }
@@ -79,7 +79,8 @@ impl Layers {
         self.owners.get(&id).copied().unwrap_or(id)
     }
 
-    /// Old files can still hold any earlier layer, so no id comes twice, even if a salvage has lost the last.
+    /// Old files can still hold any earlier layer, so no id comes twice, even if a salvage has lost
+    /// the last.
     pub fn next_id(&self, leader_epoch: u64) -> PartitionId {
         PartitionId::of_layer(leader_epoch << 32).max(PartitionId(self.last_id.0 + 1))
     }
@@ -93,7 +94,7 @@ impl Layers {
         })
     }
 
-    /// Returns the layers that are spent.
+    /// Applies a step, and returns the layers that are no longer needed.
     pub fn advance(&mut self, &Step { partition, layer, end, .. }: &Step) -> Vec<PartitionId> {
         let before = self.of(partition);
         let after = match layer.last < end {
@@ -104,17 +105,22 @@ impl Layers {
             false => Stack { new: None, old: Some(layer) },
         };
         let mut spent = self.remove(partition);
-        spent.retain(|id| after.layers().all(|own| own.id != *id));
-        self.owners.extend(after.layers().map(|own| (own.id, partition)));
+        spent.retain(|id| after.layers().all(|kept| kept.id != *id));
+        self.owners.extend(after.layers().map(|kept| (kept.id, partition)));
         self.stacks.insert(partition, after);
         self.last_id = self.last_id.max(layer.id);
         spent
     }
 
-    /// Returns its layers.
+    /// Forgets a partition, and returns its layers.
     pub fn remove(&mut self, partition: PartitionId) -> Vec<PartitionId> {
-        let ids: Vec<_> =
-            self.stacks.remove(&partition).unwrap_or_default().layers().map(|own| own.id).collect();
+        let ids: Vec<_> = self
+            .stacks
+            .remove(&partition)
+            .unwrap_or_default()
+            .layers()
+            .map(|layer| layer.id)
+            .collect();
         ids.iter().for_each(|id| _ = self.owners.remove(id));
         ids
     }

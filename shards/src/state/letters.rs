@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use super::{Change, Fate, CursorKey, Partition, ShardState};
+use super::{Change, CursorKey, Fate, Partition, ShardState};
 use crate::model::{GroupId, PartitionId, TopicId};
 
-/// A cursor remembers the letters of so many messages, those with the highest sequences.
+/// A cursor remembers the dead letters of this many messages, those with the highest sequences.
 const LETTERS_MAX: usize = 16_384;
-/// A withdrawn letter is addressed to this group, which never exists.
+/// A withdrawn dead letter is addressed to this group, which never exists.
 const NOBODY: GroupId = GroupId(0);
 
-/// For each cursor, the sequences of some messages, each with that of its letter.
+/// For each cursor, the sequences of some messages, each with the sequence of its dead letter.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Letters(pub(crate) BTreeMap<CursorKey, BTreeMap<u64, u64>>);
 
@@ -19,7 +19,7 @@ impl Letters {
         self.0.get(&cursor)?.get(&sequence).copied()
     }
 
-    /// Whether the limit may have pushed a message's letter out.
+    /// Whether the limit may have evicted the entry for a message's dead letter.
     pub fn may_have_lost(&self, cursor: CursorKey, sequence: u64) -> bool {
         self.0.get(&cursor).is_some_and(|letters| {
             letters.len() >= LETTERS_MAX && letters.range(..=sequence).next().is_none()
@@ -34,7 +34,7 @@ impl Letters {
         }
     }
 
-    /// Forgets the letters that have left a partition's dead-letter topic.
+    /// Forgets the dead letters that have left a partition's dead-letter topic.
     pub(super) fn trim(&mut self, partition: PartitionId, through: u64) {
         let cursor = |group| CursorKey { partition, group: GroupId(group) };
         for (_, letters) in self.0.range_mut(cursor(0)..=cursor(u64::MAX)) {
@@ -52,13 +52,13 @@ impl Letters {
 }
 
 impl Partition {
-    /// The withdrawn letters among some, in order.
+    /// The withdrawn dead letters in `first..=last`, in order.
     pub fn withdrawn(&self, first: u64, last: u64) -> Vec<u64> {
         let all = self.addressed.get(&NOBODY).into_iter();
         all.flat_map(|letters| super::partition::within(letters, first, last)).collect()
     }
 
-    /// Drops a letter for every reader, present and to come.
+    /// Drops a dead letter for all current and future groups.
     fn withdraw(&mut self, letter: u64) {
         for group in self.groups.keys().copied().collect::<Vec<_>>() {
             self.settle(group, letter, letter, Fate::Dropped);
@@ -67,7 +67,8 @@ impl Partition {
             self.dropped.insert(letter);
         }
         self.address(letter, NOBODY);
-        // This keeps a redrive from copying it, and lets the floor pass it with no dead-letter subscription.
+        // This keeps a redrive from copying it, and lets the floor pass it with no dead-letter
+        // subscription.
         self.redriven.insert(letter);
         self.advance_floor();
         while self.groups.is_empty() && self.addressee(self.ack_floor + 1) == Some(NOBODY) {
@@ -79,14 +80,16 @@ impl Partition {
 }
 
 impl ShardState {
-    /// Takes back the letter of a message that was handled after all, unless it has been redriven.
+    /// Withdraws the dead letter of a message that was handled after all, unless it has been
+    /// redriven.
     pub(super) fn withdraw_letter(
         &mut self,
         cursor: CursorKey,
         sequence: u64,
         changes: &mut Vec<Change>,
     ) {
-        let (Some(letter), id) = (self.queues.letters.get(cursor, sequence), cursor.partition.dlq())
+        let (Some(letter), id) =
+            (self.queues.letters.get(cursor, sequence), cursor.partition.dlq())
         else {
             return;
         };

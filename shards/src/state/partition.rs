@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use mortarmq_storage::record::{Batch, BatchHeader};
 use roaring::RoaringTreemap;
 
-use super::{Footprint, GroupReading, AckState, Producers, Ranges, ProducerState, Step};
+use super::{AckState, Footprint, GroupReading, ProducerState, Producers, Ranges, Step};
 use crate::content::kafka::RecordBatch;
 use crate::model::report::Counters;
 use crate::model::{CommittedOffset, GroupId, Origin, Start};
@@ -27,7 +27,8 @@ pub struct Partition {
     pub ack_floor: u64,
     pub counters: Counters,
     pub producers: Producers,
-    /// The windows of their scheduled messages, which have no sequence and so are only counted.
+    /// The dedup windows of the producers' scheduled messages, which have no sequence and so are
+    /// only counted.
     pub scheduling: Producers,
     /// Kafka's producers, by id.
     pub producer_states: BTreeMap<i64, ProducerState>,
@@ -46,11 +47,12 @@ pub struct Partition {
     pub(crate) addressed: BTreeMap<GroupId, RoaringTreemap>,
     /// In a dead-letter topic, the messages that have been redriven.
     pub redriven: RoaringTreemap,
-    /// Those above the floor that some dead-letter subscription has been offered.
+    /// The dead letters above the floor that some dead-letter subscription has been offered.
     pub(crate) claimed: RoaringTreemap,
     /// Whether it has had a message that is not Kafka's. Only a leader's decisions rest on this.
     pub has_native: bool,
-    /// Whether the floor drops what every group has started after. See [`super::ControlRecord::KeepUnread`].
+    /// Whether the floor drops what every group has started after. See
+    /// [`super::ControlRecord::KeepUnread`].
     pub(crate) drops_unread: bool,
 }
 
@@ -64,7 +66,7 @@ impl Partition {
             self.producers.append((batch.header.first, batch.header.appended_us), origins);
     }
 
-    /// Takes note of who sent a record batch that has been appended, and of its times.
+    /// Records the producer and the timestamps of a record batch that has been appended.
     pub fn note_records(&mut self, header: BatchHeader, records: RecordBatch<'_>) {
         let appended_ms = header.appended_us / 1000;
         let lead_ms = records.max_time_ms().saturating_sub_unsigned(appended_ms);
@@ -72,24 +74,31 @@ impl Partition {
         let Some(producer) = records.producer() else {
             return self.counters.non_idempotent += u64::from(header.count);
         };
-        let producer_states = self.producer_states.entry(producer.id).or_default();
-        producer_states.push(producer, header.count, header.first);
-        producer_states.written_ms = appended_ms;
+        let state = self.producer_states.entry(producer.id).or_default();
+        state.push(producer, header.count, header.first);
+        state.written_ms = appended_ms;
     }
 
     /// Moves a Kafka group to what it has committed. With no committed offset it stays where it is.
     pub fn commit(&mut self, group: GroupId, committed_offset: Option<CommittedOffset>) {
         let Some(before) = self.groups.get(&group).map(|ack_state| ack_state.floor) else { return };
-        match committed_offset.as_ref().map(|committed_offset| committed_offset.floor(self.last)) {
+        match committed_offset.as_ref().map(|committed| committed.floor(self.last)) {
             Some(floor) if floor < before => self.seek(group, floor + 1),
             Some(floor) => self.settle(group, 0, floor, Fate::Acked),
             None => {}
         }
-        self.groups.entry(group).and_modify(|ack_state| ack_state.committed_offset = committed_offset);
+        self.groups
+            .entry(group)
+            .and_modify(|ack_state| ack_state.committed_offset = committed_offset);
     }
 
-    /// The same, for a group that may not have read all that it commits.
-    pub fn commit_reading(&mut self, group: GroupId, committed_offset: CommittedOffset, reading: GroupReading) {
+    /// Like [`Self::commit`], for a group that may not have read all that it commits.
+    pub fn commit_reading(
+        &mut self,
+        group: GroupId,
+        committed_offset: CommittedOffset,
+        reading: GroupReading,
+    ) {
         let Some(ack_state) = self.groups.get_mut(&group) else { return };
         match reading.start.map(|start| start.clamp(self.trimmed, self.last)) {
             Some(start) if ack_state.committed_offset.is_none() && start > ack_state.floor => {
@@ -104,11 +113,14 @@ impl Partition {
         self.commit(group, Some(committed_offset));
     }
 
-    /// Makes a Kafka group go on from its floor, after a seek.
-    pub fn committed_offset_floor(&mut self, group: GroupId) {
+    /// Sets a Kafka group's committed offset to its floor, after a seek.
+    pub fn commit_at_floor(&mut self, group: GroupId) {
         if let Some(ack_state) = self.groups.get_mut(&group) {
-            ack_state.committed_offset =
-                Some(CommittedOffset { offset: ack_state.floor as i64, epoch: -1, metadata: String::new() });
+            ack_state.committed_offset = Some(CommittedOffset {
+                offset: ack_state.floor as i64,
+                epoch: -1,
+                metadata: String::new(),
+            });
         }
     }
 
@@ -125,7 +137,7 @@ impl Partition {
         highest(&self.producers).max(highest(&self.scheduling))
     }
 
-    /// That of all its dedup windows.
+    /// The memory of all its dedup windows.
     #[inline]
     pub fn footprint(&self) -> Footprint {
         let mut all = self.producers.footprint();
@@ -147,23 +159,27 @@ impl Partition {
             Start::Latest | Start::Offered => self.last,
         };
         let is_dlq_subscription = start == Start::Offered;
-        self.groups.insert(group, AckState { is_dlq_subscription, ..self.ack_state_after(group, floor) });
+        self.groups
+            .insert(group, AckState { is_dlq_subscription, ..self.ack_state_after(group, floor) });
         self.advance_floor();
     }
 
-    /// An ack state that has everything after `floor` still to come, if that is there for the group.
+    /// An ack state in which everything after `floor` is unsettled, except messages that are
+    /// abandoned or addressed to another group.
     fn ack_state_after(&self, group: GroupId, floor: u64) -> AckState {
         let mut ack_state = AckState::starting_after(floor);
         self.abandoned.iter().for_each(|(first, last)| ack_state.settle(first, last));
         let others = self.addressed.iter().filter(|(addressee, _)| **addressee != group);
-        others.flat_map(|(_, sequences)| sequences).for_each(|other| ack_state.settle(other, other));
+        others
+            .flat_map(|(_, sequences)| sequences)
+            .for_each(|other| ack_state.settle(other, other));
         ack_state
     }
 
     pub fn remove_group(&mut self, group: GroupId) {
         let Some(ack_state) = self.groups.remove(&group) else { return };
         if ack_state.is_dlq_subscription && !self.drops_unread {
-            // It has only passed over the letters that were not for it.
+            // It has only passed over the dead letters that were not for it.
             for letter in self
                 .claimed
                 .iter()
@@ -177,16 +193,17 @@ impl Partition {
             }
         }
         // No other group can see what was redriven for this one, so that is given up.
-        let own = self.addressed.get(&group).into_iter().flatten();
-        let unseen = own.filter(|own| *own > self.ack_floor && !ack_state.is_settled(*own));
+        let addressed = self.addressed.get(&group).into_iter().flatten();
+        let unseen = addressed
+            .filter(|addressed| *addressed > self.ack_floor && !ack_state.is_settled(*addressed));
         self.dropped.extend(unseen);
         self.advance_floor();
     }
 
     pub fn acknowledge(&mut self, group: GroupId, ranges: &[(u64, u64)]) {
-        ranges
-            .iter()
-            .for_each(|&(first, more)| self.settle(group, first, first + more, Fate::Acked));
+        for &(first, more) in ranges {
+            self.settle(group, first, first + more, Fate::Acked);
+        }
     }
 
     pub fn settle(&mut self, group: GroupId, first: u64, last: u64, fate: Fate) {
@@ -197,9 +214,9 @@ impl Partition {
             Fate::DeadLettered => Some((&mut self.dead_lettered, &mut ack_state.dead_lettered)),
             Fate::Dropped => Some((&mut self.dropped, &mut ack_state.dropped)),
         };
-        if let Some((uncounted, own)) = marks {
+        if let Some((uncounted, group_marks)) = marks {
             for (first, last) in ack_state.settled.gaps(first.max(ack_state.floor + 1), last) {
-                own.insert_range(first..=last);
+                group_marks.insert_range(first..=last);
                 if last > self.ack_floor {
                     uncounted.insert_range(first.max(self.ack_floor + 1)..=last);
                 }
@@ -224,7 +241,7 @@ impl Partition {
         (self.counters.dropped + self.dropped.len()).saturating_sub(before)
     }
 
-    /// Gives up damaged messages, for groups present and to come.
+    /// Gives up damaged messages, for all current and future groups.
     pub fn abandon(&mut self, first: u64, last: u64) {
         self.abandoned.insert(first, last);
         self.drop_unclaimed(first, last);
@@ -252,7 +269,10 @@ impl Partition {
 
     /// The group that a message was redriven for.
     pub fn addressee(&self, sequence: u64) -> Option<GroupId> {
-        self.addressed.iter().find(|(_, own)| own.contains(sequence)).map(|(group, _)| *group)
+        self.addressed
+            .iter()
+            .find(|(_, sequences)| sequences.contains(sequence))
+            .map(|(group, _)| *group)
     }
 
     /// How many messages would come again, and how many be skipped, if a group went on from `next`.
@@ -271,9 +291,17 @@ impl Partition {
         if let Some(ack_state) = self.groups.get_mut(&group) {
             ack_state.forget_fates(floor + 1..=u64::MAX);
             let passed_over = Ranges(ack_state.passed_over.within(0, floor).collect());
-            let AckState { start, dropped, dead_lettered, is_dlq_subscription, .. } = std::mem::take(ack_state);
+            let AckState { start, dropped, dead_lettered, is_dlq_subscription, .. } =
+                std::mem::take(ack_state);
             let start = start.min(floor);
-            *ack_state = AckState { start, dropped, dead_lettered, is_dlq_subscription, passed_over, ..fresh };
+            *ack_state = AckState {
+                start,
+                dropped,
+                dead_lettered,
+                is_dlq_subscription,
+                passed_over,
+                ..fresh
+            };
         }
         self.advance_floor();
     }
@@ -302,7 +330,7 @@ impl Partition {
         self.forget_addresses(step.layer.last);
     }
 
-    /// Those of some messages that are not for every reader, in order: redriven copies, and
+    /// The messages in `first..=last` that are not for every reader, in order: redriven copies, and
     /// withdrawn dead letters.
     pub fn copies(&self, first: u64, last: u64) -> Vec<u64> {
         let all = self.addressed.values();
@@ -312,9 +340,9 @@ impl Partition {
     }
 
     fn forget_addresses(&mut self, through: u64) {
-        self.addressed.retain(|_, own| {
-            own.remove_range(..=through);
-            !own.is_empty()
+        self.addressed.retain(|_, sequences| {
+            sequences.remove_range(..=through);
+            !sequences.is_empty()
         });
     }
 
@@ -342,12 +370,14 @@ impl Partition {
         }
     }
 
-    /// Moves the floor, and puts each message that it passes in one bucket.
+    /// Moves the floor, and counts each message that it passes as delivered, dropped or
+    /// dead-lettered.
     pub(super) fn count_through(&mut self, floor: u64) {
         if floor <= self.ack_floor {
             return;
         }
-        let earliest_start = self.groups.values().map(|ack_state| ack_state.start).min().unwrap_or(floor);
+        let earliest_start =
+            self.groups.values().map(|ack_state| ack_state.start).min().unwrap_or(floor);
         let mut next = self.ack_floor + 1;
         let unseen: Vec<_> = self.orphaned.gaps(next, earliest_start.min(floor)).collect();
         for (first, last) in unseen {

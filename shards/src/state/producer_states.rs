@@ -25,8 +25,8 @@ impl ProducerState {
             }
             _ => 0,
         };
-        let same = |own: &&(i32, u32, u64)| {
-            (self.epoch, own.0, own.1) == (producer.epoch, producer.sequence, count)
+        let same = |batch: &&(i32, u32, u64)| {
+            (self.epoch, batch.0, batch.1) == (producer.epoch, producer.sequence, count)
         };
         match self.batches.iter().find(same) {
             Some(&(.., first)) => Ok(Some(first)),
@@ -52,17 +52,17 @@ mod tests {
 
     #[test]
     fn numbers_wrap_repeats_are_known_and_epochs_start_at_0() {
-        let (mut producer_states, at) =
+        let (mut state, at) =
             (ProducerState::default(), |epoch, sequence| Producer { id: 1, epoch, sequence });
-        producer_states.push(at(1, i32::MAX - 1), 3, 10);
-        assert_eq!(producer_states.check(at(1, 1), 1), Ok(None));
-        assert_eq!(producer_states.check(at(1, i32::MAX - 1), 3), Ok(Some(10)));
-        assert_eq!(producer_states.check(at(1, 2), 1), Err(RequestError::SeqGap));
-        assert_eq!(producer_states.check(at(0, 1), 1), Err(RequestError::StaleEpoch));
-        assert_eq!(producer_states.check(at(2, 1), 1), Err(RequestError::SeqGap));
-        assert_eq!(producer_states.check(at(2, 0), 1), Ok(None));
-        (1..=5).for_each(|number| producer_states.push(at(1, number), 1, 12 + number as u64));
-        assert_eq!(producer_states.check(at(1, 1), 1), Ok(Some(13)));
-        assert_eq!(producer_states.check(at(1, i32::MAX - 1), 3), Err(RequestError::SeqGap));
+        state.push(at(1, i32::MAX - 1), 3, 10);
+        assert_eq!(state.check(at(1, 1), 1), Ok(None));
+        assert_eq!(state.check(at(1, i32::MAX - 1), 3), Ok(Some(10)));
+        assert_eq!(state.check(at(1, 2), 1), Err(RequestError::SeqGap));
+        assert_eq!(state.check(at(0, 1), 1), Err(RequestError::StaleEpoch));
+        assert_eq!(state.check(at(2, 1), 1), Err(RequestError::SeqGap));
+        assert_eq!(state.check(at(2, 0), 1), Ok(None));
+        (1..=5).for_each(|number| state.push(at(1, number), 1, 12 + number as u64));
+        assert_eq!(state.check(at(1, 1), 1), Ok(Some(13)));
+        assert_eq!(state.check(at(1, i32::MAX - 1), 3), Err(RequestError::SeqGap));
     }
 }

@@ -3,9 +3,9 @@
 use super::DedupWindow;
 use crate::model::Origin;
 
-/// A window's own fields, with its place in a map that is partly empty.
+/// A window's own fields, with its slot in a partly empty hash map.
 const WINDOW_BYTES: u64 = 160;
-/// What a shortened window still takes besides.
+/// The heap memory that a shortened window still takes.
 const SHORT_BYTES: u64 = 24;
 
 /// The memory of some windows. Replicas can differ in it, so it is left out when they are compared.
@@ -31,13 +31,13 @@ impl Footprint {
         self.windows.saturating_sub(budget_bytes / (WINDOW_BYTES + SHORT_BYTES))
     }
 
-    /// Whether there is no room for another producer, even with all left to the disk that can be.
+    /// Whether there is no room for another producer, even if all windows are shortened.
     pub fn is_over(self, budget_bytes: u64) -> bool {
         // The windows of scheduled messages cannot be shortened, which shows in the total.
         budget_bytes <= (self.windows * (WINDOW_BYTES + SHORT_BYTES)).max(self.bytes() / 2)
     }
 
-    /// Follows a change of one of its parts.
+    /// Updates this total after one of its parts has changed.
     #[inline]
     pub fn replace(&mut self, before: Self, after: Self) {
         self.windows = self.windows + after.windows - before.windows;
@@ -105,7 +105,9 @@ impl Producers {
             if window.highest().is_some_and(|highest| highest >= seq) {
                 *window = DedupWindow::default();
             }
-            while let Some((sequence, origin)) = next.filter(|(_, own)| own.producer == producer) {
+            while let Some((sequence, origin)) =
+                next.filter(|(_, origin)| origin.producer == producer)
+            {
                 window.push(origin.seq, sequence);
                 next = messages.next();
             }
@@ -126,8 +128,8 @@ impl Producers {
         })
     }
 
-    /// Forgets those who are silent both here and in the partition's `other` windows. With only one
-    /// of a producer's two windows left, a retry would be told that it was never stored.
+    /// Forgets the producers that are silent both here and in the partition's `other` windows. With
+    /// only one of a producer's two windows left, a retry would be told that it was never stored.
     pub fn forget(&mut self, before_ms: u64, other: &Self) {
         self.windows.retain(|producer, window| {
             window.written_ms >= before_ms || other.has_written_since(*producer, before_ms)

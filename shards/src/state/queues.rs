@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Change, Fate, CursorKey, Letters, Ranges, ShardState};
+use super::{Change, CursorKey, Fate, Letters, Ranges, ShardState};
 use crate::model::{DedupId, GroupId, PartitionId, TopicId};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -13,7 +13,7 @@ pub struct Queues {
     /// The topics that were made for a queue, and that nothing else has used on this shard.
     pub exclusive: BTreeSet<TopicId>,
     pub letters: Letters,
-    /// By the group that each deleted queue had.
+    /// The deleted queues, by their former group ids.
     pub(crate) tombstones: BTreeMap<GroupId, Tombstone>,
     /// The serial of the last command that emptied each queue.
     pub(crate) emptied: BTreeMap<GroupId, u64>,
@@ -39,7 +39,8 @@ impl Queues {
         }
     }
 
-    /// A message that was delayed when its queue was deleted has come due.
+    /// Adds to a deleted queue's tombstone a message that was delayed at the deletion and is now
+    /// due.
     fn discard_late(&mut self, cursor: CursorKey, sequence: u64) {
         if let Some(tombstone) = self.tombstones.get_mut(&cursor.group) {
             tombstone.discarded.entry(cursor.partition).or_default().insert(sequence, sequence);
@@ -99,7 +100,7 @@ impl ShardState {
         });
     }
 
-    /// Has a group that has become a queue pass over what a deleted queue of its name discarded.
+    /// Makes a group that has become a queue pass over what a deleted queue of its name discarded.
     pub(super) fn inherit_tombstone(&mut self, group: GroupId, changes: &mut Vec<Change>) {
         let Some(known) = self.groups.get(&group).filter(|known| known.rules.shared) else {
             return;
@@ -131,7 +132,7 @@ impl ShardState {
         }
     }
 
-    /// A delayed message has come due that a group is not to get.
+    /// Keeps a delayed message that is now due from a group that must not get it.
     pub(super) fn withhold(&mut self, cursor: CursorKey, sequence: u64, changes: &mut Vec<Change>) {
         self.queues.discard_late(cursor, sequence);
         self.schedule.pass_unwanted(cursor.partition.topic(), cursor.group);
@@ -144,7 +145,7 @@ impl ShardState {
         changes.push(Change::Withdrawn(cursor, sequence, sequence));
     }
 
-    /// Follows the deletion of a topic and of its groups.
+    /// Cleans up after the deletion of a topic and of its groups.
     pub(super) fn forget_queues(&mut self, topic: TopicId) {
         self.queues.exclusive.remove(&topic);
         self.queues.tombstones.retain(|_, tombstone| tombstone.topic != topic);

@@ -5,7 +5,8 @@ use bytes::Bytes;
 use super::{Receipt, ShardState, Slot, Step};
 use crate::model::clock::Reading;
 use crate::model::{
-    CommittedOffset, GroupId, GroupRules, PartitionId, Configuration, Seek, Start, TopicId, TopicLimits, Tries,
+    CommittedOffset, Configuration, GroupId, GroupRules, PartitionId, Seek, Start, TopicId,
+    TopicLimits, Tries,
 };
 
 /// One group in one partition.
@@ -18,7 +19,7 @@ pub struct CursorKey {
 /// What a Kafka group was sent on its way to a commit.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct GroupReading {
-    /// It began after this sequence, if that is news.
+    /// It began after this sequence, if that is not recorded yet.
     pub start: Option<u64>,
     /// The ranges after its start that it has jumped over.
     pub skipped: Vec<(u64, u64)>,
@@ -40,7 +41,7 @@ pub enum ControlRecord {
     Discarded(CursorKey, u64),
     /// The settled messages up to here may leave the disk.
     Trim(PartitionId, u64),
-    /// The messages up to here go, settled or not.
+    /// The messages up to here are deleted, settled or not.
     Expire(PartitionId, u64),
     /// The messages from one sequence to another are damaged, and given up.
     Abandon(PartitionId, u64, u64),
@@ -48,7 +49,8 @@ pub enum ControlRecord {
     ForgetProducers(u64),
     /// The same for Kafka's producers, which are remembered for longer.
     ForgetProducerStates(u64),
-    /// Only older formats have this. Each window or series that is this old goes, by itself.
+    /// Only older formats have this. Each dedup window or producer state that is this old is
+    /// forgotten, regardless of the producer's others.
     ForgetWindows(u64),
     /// Entries may have been lost, so the sequences from here on may have been used before.
     NewTimeline(u32),
@@ -72,18 +74,21 @@ pub enum ControlRecord {
     Remembered(PartitionId, u64, Vec<Receipt>),
     /// A topic's dedup ids that came before this time are forgotten.
     ForgetIds(TopicId, u64),
-    /// Why a message last failed. No text removes the one before.
+    /// Why a message last failed. An empty text removes the previous one.
     Detail(CursorKey, u64, Bytes),
     /// A Kafka group commits an offset, or deletes the one that it had.
     Committed(CursorKey, Option<CommittedOffset>),
-    /// It commits an offset, after reading so. Only a deletion is written as `Committed`.
+    /// A Kafka group commits an offset, with what it read on the way. Only a deletion is written as
+    /// `Committed`.
     CommittedReading(CursorKey, CommittedOffset, GroupReading),
     /// A Kafka group has begun after this sequence, in a partition where it has no commit.
     Began(CursorKey, u64),
     /// From here on, where a group starts settles nothing. The entries before it are of an earlier
-    /// format, and have to keep their effect, or replicas that replay them would differ from the others.
+    /// format, and have to keep their effect, or replicas that replay them would differ from the
+    /// others.
     KeepUnread,
-    /// The dead letter at this sequence, in a batch of the same entry, is for one dead-letter subscription or for none.
+    /// The dead letter at this sequence, in a batch of the same entry, is for one dead-letter
+    /// subscription or for none.
     Offered(PartitionId, u64, Option<GroupId>),
     /// The messages up to here are past the group's own maximum age.
     Outlived(CursorKey, u64),
@@ -97,7 +102,8 @@ pub enum ControlRecord {
     Lettered(CursorKey, u64, u64),
     /// A queue's message was deleted after all, so its dead letter is taken back.
     LetterWithdrawn(CursorKey, u64),
-    /// So many keys, in a batch of the same entry, may have been written to another partition too.
+    /// This many keys, in a batch of the same entry, may have been written to another partition
+    /// too.
     Misplaced(PartitionId, u32),
     /// The Raft group's configuration from now on. It is alone in its entry.
     Configuration(Configuration),
@@ -181,7 +187,7 @@ pub enum Command {
     Seek(GroupId, Seek),
     /// Give up what the leader knows to be damaged. Its `Abandon` records come first.
     Salvage(TopicId),
-    /// Only takes up its serial.
+    /// Does nothing but use up a serial.
     Noop,
     /// Drop all messages for one group, those that are scheduled too.
     PurgeGroup(GroupId),

@@ -1,6 +1,6 @@
 //! The steps between a producer's messages in a partition, packed into two or three bytes each.
 
-/// So many equal steps.
+/// A run of `count` equal steps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Run {
     pub seq_step: u64,
@@ -60,14 +60,14 @@ impl RunStack {
         std::iter::from_fn(move || pop(&mut rest))
     }
 
-    /// Cuts off the first run that it is not to `keep`, with all older ones. Says whether there was one.
+    /// Discards the newest run that `keep` rejects, and all older ones. Says whether there was one.
     pub fn keep_newest(&mut self, mut keep: impl FnMut(Run) -> bool) -> bool {
-        let (mut rest, mut cut) = (&self.0[..], self.0.len());
+        let (mut rest, mut discarded) = (&self.0[..], self.0.len());
         while pop(&mut rest).is_some_and(&mut keep) {
-            cut = rest.len();
+            discarded = rest.len();
         }
-        self.0.drain(..cut);
-        cut > 0
+        self.0.drain(..discarded);
+        discarded > 0
     }
 
     /// Makes room for this run, and for as much again as it holds.

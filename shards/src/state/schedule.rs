@@ -1,9 +1,9 @@
 //! The messages that are not due yet.
 //!
-//! They wait on disk, in buckets. A bucket is a stream of the log that holds one topic's messages for
-//! one slot of time, in the order in which they came. A long delay goes to a wide slot. As that draws
-//! near, the leader moves its messages to narrower ones, and from the narrowest to their partitions.
-//! So memory holds a few hundred buckets, however many messages there are.
+//! They wait on disk, in buckets. A bucket is a stream of the log that holds one topic's messages
+//! for one slot of time, in the order in which they came. A long delay goes to a wide slot. As that
+//! draws near, the leader moves its messages to narrower ones, and from the narrowest to their
+//! partitions. So memory holds a few hundred buckets, however many messages there are.
 
 use std::collections::BTreeMap;
 
@@ -30,8 +30,8 @@ impl Slot {
         Self { depth, number: due_ms / Self::width_ms(depth) }
     }
 
-    /// The depth follows from the delay alone, and a message goes down one depth at a time. So those
-    /// with the same delay take the same way, and stay in order.
+    /// The depth follows from the delay alone, and a message goes down one depth at a time. So
+    /// those with the same delay pass through the same depths, and stay in order.
     pub fn first(delay_ms: u64, due_ms: u64) -> Self {
         let depth = (1..Self::DEPTHS).filter(|depth| delay_ms >= Self::width_ms(*depth)).count();
         Self::at(depth as u8, due_ms)
@@ -57,7 +57,7 @@ pub struct Bucket {
     pub last: u64,
     /// The messages up to here have moved on.
     pub drained: u64,
-    /// Those after that which were cancelled, or given up as damaged.
+    /// The later messages that were cancelled, or given up as damaged.
     pub cancelled: RoaringTreemap,
     /// About the size of the rest.
     pub bytes: u64,
@@ -92,8 +92,8 @@ impl Bucket {
 
     pub fn cancel(&mut self, sequences: impl IntoIterator<Item = u64>) {
         let waiting = self.drained + 1..=self.last;
-        self.shrink(|own| {
-            own.cancelled.extend(sequences.into_iter().filter(|at| waiting.contains(at)))
+        self.shrink(|bucket| {
+            bucket.cancelled.extend(sequences.into_iter().filter(|at| waiting.contains(at)))
         });
     }
 
@@ -111,7 +111,7 @@ pub type Totals = (u64, u64);
 /// A group was purged while its topic had scheduled messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Purge {
-    /// That of the command. It is above the serial in each of their envelopes.
+    /// The purge command's serial. It is above the serial in each purged message's envelope.
     pub serial: u64,
     /// About how many of them are still to come.
     pub left: u64,
@@ -121,7 +121,7 @@ pub struct Purge {
 pub struct Schedule {
     buckets: BTreeMap<PartitionId, Bucket>,
     totals: BTreeMap<TopicId, Totals>,
-    /// A topic's are forgotten once it has nothing scheduled.
+    /// A topic's purges are forgotten once it has nothing scheduled.
     pub(crate) purges: BTreeMap<TopicId, BTreeMap<GroupId, Purge>>,
 }
 
@@ -164,7 +164,7 @@ impl Schedule {
         after.0 == 0 && self.buckets.remove(&id).is_some()
     }
 
-    /// One group is to get nothing of what is scheduled now.
+    /// Records that a group must not get any message that is scheduled now.
     pub fn purge(&mut self, topic: TopicId, group: GroupId, serial: u64) {
         if let (left @ 1.., _) = self.totals(topic) {
             self.purges.entry(topic).or_default().insert(group, Purge { serial, left });
@@ -177,7 +177,7 @@ impl Schedule {
         purges.filter(move |(_, purge)| purge.serial > serial).map(|(group, _)| *group)
     }
 
-    /// A message that a group was purged of has come due.
+    /// Counts off a message that was purged for a group and is now due.
     pub fn pass_unwanted(&mut self, topic: TopicId, group: GroupId) {
         if let Some(purge) = self.purges.get_mut(&topic).and_then(|all| all.get_mut(&group)) {
             purge.left = purge.left.saturating_sub(1);

@@ -1,7 +1,7 @@
 //! Puts the seqs of one entry's scheduled messages back in order, for their dedup windows.
 //!
 //! An entry has a batch for each bucket, so a producer's messages are not in the order in which it
-//! sent them. A window would take each step back for a producer that has started afresh.
+//! sent them. A window would mistake each lower seq for a producer that has restarted.
 
 use mortarmq_storage::record::Batch;
 

@@ -6,13 +6,13 @@ use fnv::FnvHashMap;
 use mortarmq_storage::record::Batch;
 
 use super::{
-    Bucket, Command, ControlRecord, DedupIds, Fate, Footprint, CursorKey, Layers, Partition, Queues,
-    Schedule, Step, Timelines,
+    Bucket, Command, ControlRecord, CursorKey, DedupIds, Fate, Footprint, Layers, Partition,
+    Queues, Schedule, Step, Timelines,
 };
 use crate::content::kafka::{RecordBatch, record_batch};
 use crate::model::clock::Readings;
 use crate::model::{
-    GroupId, GroupRules, Origin, PartitionId, Configuration, TopicId, TopicLimits, WhenFull,
+    Configuration, GroupId, GroupRules, Origin, PartitionId, TopicId, TopicLimits, WhenFull,
 };
 
 /// A topic or a dead-letter topic, as far as it lies on this shard.
@@ -49,7 +49,7 @@ pub enum Change {
     /// More of the partition lies in a layer.
     Compacted(PartitionId),
     Abandoned(PartitionId, u64, u64),
-    /// These messages are settled for all groups but the one named, by nothing that they did.
+    /// These messages are settled for all groups but the one named, without any action of theirs.
     Settled {
         partition: PartitionId,
         first: u64,
@@ -62,7 +62,7 @@ pub enum Change {
     AckState(CursorKey),
     /// The topic has fewer scheduled messages.
     Scheduled(TopicId),
-    /// All of them are gone, by a command.
+    /// A command has removed all of the topic's scheduled messages.
     Unscheduled(TopicId),
 }
 
@@ -77,7 +77,7 @@ pub struct ShardState {
     pub topics: BTreeMap<TopicId, Topic>,
     pub groups: BTreeMap<GroupId, Group>,
     pub partitions: FnvHashMap<PartitionId, Partition>,
-    /// That of all dedup windows.
+    /// The memory of all dedup windows.
     pub producers: Footprint,
     pub clock: Readings,
     pub schedule: Schedule,
@@ -87,7 +87,8 @@ pub struct ShardState {
     pub keeps_unread: bool,
     pub timelines: Timelines,
     pub queues: Queues,
-    /// `None` while they are those that the cluster was formed with.
+    /// The Raft configuration, or `None` while it is the one that the cluster was bootstrapped
+    /// with.
     pub configuration: Option<Configuration>,
 }
 
@@ -98,7 +99,8 @@ impl ShardState {
         numbers.map(|number| topic.partition(*number)).collect()
     }
 
-    /// The declared topics that only their messages are left of, as far as those show them.
+    /// The declared topics of which only messages remain, reconstructed from those messages'
+    /// partitions.
     pub fn strays(&self) -> BTreeMap<TopicId, Topic> {
         let mut strays = BTreeMap::new();
         for id in self.partitions.keys().filter(|id| !self.topics.contains_key(&id.topic())) {
@@ -134,7 +136,8 @@ impl ShardState {
         }
     }
 
-    /// Adds a batch to its bucket, and returns their topic. Only a salvage leaves one with no bucket.
+    /// Adds a batch to its bucket, and returns their topic. Only a salvage leaves one with no
+    /// bucket.
     pub fn append_scheduled(&mut self, batch: &Batch) -> Option<TopicId> {
         let id = PartitionId(batch.header.stream.0);
         let topic = self.schedule.get(id)?.topic;
@@ -182,7 +185,7 @@ impl ShardState {
     }
 
     pub fn is_compacted(&self, topic: TopicId) -> bool {
-        self.topics.get(&topic).is_some_and(|own| own.limits.cleanup.compacts())
+        self.topics.get(&topic).is_some_and(|known| known.limits.cleanup.compacts())
     }
 
     fn compact(&mut self, step: &Step, changes: &mut Vec<Change>) {
@@ -214,7 +217,9 @@ impl ShardState {
 
     pub fn apply(&mut self, record: ControlRecord, changes: &mut Vec<Change>) -> Tally {
         match record {
-            ControlRecord::LeaderEpoch(leader_epoch) => self.leader_epoch = self.leader_epoch.max(leader_epoch),
+            ControlRecord::LeaderEpoch(leader_epoch) => {
+                self.leader_epoch = self.leader_epoch.max(leader_epoch)
+            }
             ControlRecord::Command(serial, command) if serial > self.serial => {
                 self.serial = serial;
                 return self.apply_command(command, changes);
@@ -223,7 +228,9 @@ impl ShardState {
             ControlRecord::Configuration(configuration) => self.configuration = Some(configuration),
             ControlRecord::ForgetProducers(before_ms) => self.forget_producers(before_ms),
             ControlRecord::ForgetWindows(before_ms) => self.forget_windows(before_ms),
-            ControlRecord::ForgetProducerStates(before_ms) => self.forget_producer_states(before_ms),
+            ControlRecord::ForgetProducerStates(before_ms) => {
+                self.forget_producer_states(before_ms)
+            }
             ControlRecord::NewTimeline(number) => {
                 self.timelines.begin(number, &mut self.partitions)
             }
@@ -239,14 +246,14 @@ impl ShardState {
                 self.schedule.insert(id, Bucket::new(topic, slot))
             }
             ControlRecord::Drained(id, through) => {
-                self.change_bucket(id, changes, |own| own.drain(through))
+                self.change_bucket(id, changes, |bucket| bucket.drain(through))
             }
             ControlRecord::Cancelled(id, which) => {
-                self.change_bucket(id, changes, |own| own.cancel(which))
+                self.change_bucket(id, changes, |bucket| bucket.cancel(which))
             }
             ControlRecord::Abandon(id, first, last) if id.is_bucket() => {
                 changes.push(Change::Abandoned(id, first, last));
-                self.change_bucket(id, changes, |own| own.cancel(first..=last));
+                self.change_bucket(id, changes, |bucket| bucket.cancel(first..=last));
             }
             ControlRecord::Abandon(id, first, last) if id.is_layer() => {
                 changes.push(Change::Abandoned(id, first, last));
@@ -261,7 +268,9 @@ impl ShardState {
             }
             ControlRecord::Compacted(step) => self.compact(&step, changes),
             ControlRecord::Remembered(id, at_ms, receipts) => {
-                receipts.into_iter().for_each(|receipt| self.ids.insert(id, at_ms, receipt));
+                for receipt in receipts {
+                    self.ids.insert(id, at_ms, receipt);
+                }
             }
             ControlRecord::ForgetIds(topic, before_ms) => self.ids.forget(topic, before_ms),
             ControlRecord::Redriven { letter, cursor, .. } => {
@@ -295,7 +304,9 @@ impl ShardState {
             | ControlRecord::CommittedReading(cursor, ..)
             | ControlRecord::Began(cursor, _)
             | ControlRecord::DeadLettered(cursor, _)
-            | ControlRecord::Discarded(cursor, _) => self.apply_in(cursor.partition, record, changes),
+            | ControlRecord::Discarded(cursor, _) => {
+                self.apply_in(cursor.partition, record, changes)
+            }
             ControlRecord::Trim(id, _)
             | ControlRecord::Offered(id, ..)
             | ControlRecord::Expire(id, _)
@@ -317,8 +328,9 @@ impl ShardState {
         }
     }
 
-    /// Applies an `Acked` record, but leaves the partition's floor for [`ShardState::advance_floor`].
-    /// That looks at every group, so the records of many groups share one call.
+    /// Applies an `Acked` record, but leaves the partition's floor for
+    /// [`ShardState::advance_floor`]. That looks at every group, so the records of many groups
+    /// share one call.
     pub fn acknowledge(&mut self, cursor: CursorKey, ranges: &[(u64, u64)]) {
         if let Some(partition) = self.partitions.get_mut(&cursor.partition) {
             partition.acknowledge(cursor.group, ranges);
@@ -351,7 +363,7 @@ impl ShardState {
     fn forget_producer_states(&mut self, before_ms: u64) {
         for partition in self.partitions.values_mut() {
             let before = partition.footprint();
-            partition.producer_states.retain(|_, producer_states| producer_states.written_ms >= before_ms);
+            partition.producer_states.retain(|_, state| state.written_ms >= before_ms);
             self.producers.replace(before, partition.footprint());
         }
     }
@@ -415,14 +427,14 @@ impl ShardState {
                 self.inherit_tombstone(group, changes);
             }
             Command::Seek(group, to) => {
-                let is_kafka = self.groups.get(&group).is_some_and(|own| own.rules.kafka);
+                let is_kafka = self.groups.get(&group).is_some_and(|known| known.rules.kafka);
                 self.change_ack_states(group, changes, |id, partition| {
                     let Some(next) = to.next(id.number()) else { return false };
                     let (again, skipped) = partition.seek_effect(group, next);
                     tally = [tally[0] + again, tally[1] + skipped];
                     partition.seek(group, next);
                     if is_kafka {
-                        partition.committed_offset_floor(group);
+                        partition.commit_at_floor(group);
                     }
                     true
                 });
@@ -500,19 +512,26 @@ fn apply_to_partition(
     match record {
         ControlRecord::Acked(cursor, ranges) => partition.acknowledge(cursor.group, &ranges),
         ControlRecord::Tried(cursor, sequence, tries) => {
-            partition.groups.entry(cursor.group).and_modify(|ack_state| ack_state.record(sequence, tries));
+            partition
+                .groups
+                .entry(cursor.group)
+                .and_modify(|ack_state| ack_state.record(sequence, tries));
         }
         ControlRecord::DeadLettered(cursor, at) => {
             partition.settle(cursor.group, at, at, Fate::DeadLettered)
         }
-        ControlRecord::Discarded(cursor, at) => partition.settle(cursor.group, at, at, Fate::Dropped),
+        ControlRecord::Discarded(cursor, at) => {
+            partition.settle(cursor.group, at, at, Fate::Dropped)
+        }
         ControlRecord::Outlived(cursor, last) => {
             partition.settle(cursor.group, 0, last, Fate::Dropped);
             changes.push(Change::Withdrawn(cursor, 0, last));
         }
         ControlRecord::Began(cursor, start) => partition.begin(cursor.group, start),
         ControlRecord::Offered(_, letter, to) => partition.offer(id, letter, to, changes),
-        ControlRecord::Committed(cursor, committed_offset) => partition.commit(cursor.group, committed_offset),
+        ControlRecord::Committed(cursor, committed_offset) => {
+            partition.commit(cursor.group, committed_offset)
+        }
         ControlRecord::CommittedReading(cursor, committed_offset, reading) => {
             partition.commit_reading(cursor.group, committed_offset, reading)
         }

@@ -7,7 +7,7 @@ use fnv::FnvHashMap;
 use super::Partition;
 use crate::model::{Forks, Now, PartitionId};
 
-/// Older ones are taken for part of the first.
+/// How many timelines are kept. Older ones count as part of the first.
 const TIMELINES_MAX: usize = 16;
 /// The start of 2020. The seconds since then are above any Raft term, and fit 31 bits until 2088.
 const ZERO_UNIX_S: u64 = 1_577_836_800;
@@ -19,7 +19,7 @@ pub struct Timeline {
     pub ends: BTreeMap<PartitionId, u64>,
 }
 
-/// Those after the first, oldest first.
+/// The timelines after the first, oldest first.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Timelines(pub(crate) Vec<Timeline>);
 
@@ -28,13 +28,14 @@ impl Timelines {
         self.0.last().map_or(0, |timeline| timeline.number)
     }
 
-    /// The number for a new one. It follows the clock, since a count would give the same number to two
-    /// restores of one backup.
+    /// The number for a new timeline. It follows the clock, since a count would give the same
+    /// number to two restores of one backup.
     pub fn next_number(&self, term: u64, now: Now) -> u32 {
         seconds(now).max(term).max(u64::from(self.current()) + 1).min(i32::MAX as u64) as u32
     }
 
-    /// Whether a timeline that began now would get this number too. Until then no client may hear of it.
+    /// Whether a timeline that began now would get this number too. Until then no client may hear
+    /// of it.
     pub fn may_recur(number: u32, now: Now) -> bool {
         u64::from(number) == seconds(now)
     }
@@ -50,7 +51,9 @@ impl Timelines {
         for (id, partition) in partitions {
             ends.extend((partition.last > 0).then_some((*id, partition.last)));
             // A salvage can keep a commit, and lose the messages that it counts.
-            for committed_offset in partition.groups.values_mut().flat_map(|ack_state| &mut ack_state.committed_offset) {
+            for committed_offset in
+                partition.groups.values_mut().flat_map(|ack_state| &mut ack_state.committed_offset)
+            {
                 committed_offset.offset = committed_offset.offset.min(partition.last as i64);
             }
         }

@@ -1,12 +1,13 @@
 //! The messages of a partition that wait for their first reader.
 //!
-//! A group that starts after a message has not settled it. If no group starts before it, and no deleted
-//! one has settled it, it is *unread*, and the floor stops there as it does when there is no group.
-//! The same holds for what a queue passes over because a deleted queue of its name discarded it.
+//! A group that starts after a message has not settled it. If no group starts before it, and no
+//! deleted one has settled it, it is *unread*, and the floor stops there as it does when there is
+//! no group. The same holds for what a queue passes over because a deleted queue of its name
+//! discarded it.
 
 use roaring::RoaringTreemap;
 
-use super::{Fate, AckState, Partition};
+use super::{AckState, Fate, Partition};
 use crate::model::GroupId;
 
 fn count_within(set: &RoaringTreemap, (first, last): (u64, u64)) -> u64 {
@@ -16,7 +17,9 @@ fn count_within(set: &RoaringTreemap, (first, last): (u64, u64)) -> u64 {
 impl Partition {
     /// Moves a group's start forward, which settles nothing.
     pub(super) fn start_after(&mut self, group: GroupId, start: u64) {
-        let Some(ack_state) = self.groups.get_mut(&group).filter(|ack_state| start > ack_state.floor) else {
+        let Some(ack_state) =
+            self.groups.get_mut(&group).filter(|ack_state| start > ack_state.floor)
+        else {
             return;
         };
         for (first, last) in ack_state.handled().take_while(|(first, _)| *first <= start) {
@@ -26,7 +29,7 @@ impl Partition {
         ack_state.settle(0, start);
     }
 
-    /// Says where a Kafka group has begun, unless a commit has said so.
+    /// Records where a Kafka group has started, unless it has a committed offset.
     pub(super) fn begin(&mut self, group: GroupId, start: u64) {
         if self.groups.get(&group).is_some_and(|ack_state| ack_state.committed_offset.is_none()) {
             self.start_after(group, start.min(self.last));
@@ -68,16 +71,18 @@ impl Partition {
         ack_state.start > self.ack_floor || !ack_state.passed_over.is_empty()
     }
 
-    /// Whether a message that every group passes over has met no other end.
+    /// Whether a message that every group passes over has not been dropped, claimed or redriven.
     fn still_waits(&self, sequence: u64) -> bool {
         !self.dropped.contains(sequence) && self.is_unclaimed(sequence)
     }
 
-    /// The ranges above the floor that no group has settled or is going to. Where a Kafka group has no
-    /// commit, nobody knows yet where it will start.
+    /// The ranges above the floor that no group has settled or is going to. Where a Kafka group has
+    /// no commit, nobody knows yet where it will start.
     fn passed_over(&self, is_kafka: impl Fn(GroupId) -> bool) -> Vec<(u64, u64)> {
         let mut taken = Vec::new();
-        for (&group, ack_state) in self.groups.iter().filter(|(_, ack_state)| !ack_state.is_dlq_subscription) {
+        for (&group, ack_state) in
+            self.groups.iter().filter(|(_, ack_state)| !ack_state.is_dlq_subscription)
+        {
             if ack_state.committed_offset.is_none() && is_kafka(group) {
                 taken.extend(ack_state.passed());
             } else if self.may_leave_unread(ack_state) {
@@ -128,9 +133,10 @@ impl Partition {
         count
     }
 
-    /// Gives up those of some messages that every group passes over.
+    /// Drops the messages in `first..=last` that every group passes over.
     pub(super) fn drop_unread(&mut self, first: u64, last: u64) {
-        if self.drops_unread || self.groups.values().all(|ack_state| ack_state.is_dlq_subscription) {
+        if self.drops_unread || self.groups.values().all(|ack_state| ack_state.is_dlq_subscription)
+        {
             return;
         }
         for range in self.passed_over(|_| false) {

@@ -14,12 +14,12 @@ use crate::model::ShardId;
 
 const MAGIC: &[u8; 8] = b"MORTBAK\n";
 
-/// A cluster at one moment, but for its messages.
+/// A snapshot of a cluster's state, without its messages.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ClusterSnapshot {
-    /// Whose it is.
+    /// The cluster's id.
     pub cluster_id: u64,
-    /// The moment, by the leader's wall clock.
+    /// When it was taken, by the leader's wall clock.
     pub unix_ms: u64,
     /// The catalog.
     pub catalog: LogSnapshot,
@@ -30,7 +30,7 @@ pub struct ClusterSnapshot {
 /// A log after one of its entries.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LogSnapshot {
-    /// That entry.
+    /// That entry's index.
     pub index: u64,
     /// Its term.
     pub term: u64,
@@ -42,10 +42,10 @@ pub struct LogSnapshot {
     pub state: Bytes,
 }
 
-/// What makes a folder a backup.
+/// Describes a backup's contents. A folder is a backup only if it has one.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Manifest {
-    /// The cut.
+    /// The snapshot that was backed up.
     pub snapshot: ClusterSnapshot,
     /// The files that hold its messages, and maybe some that it no longer retains.
     pub parts: Vec<Part>,
@@ -54,9 +54,9 @@ pub struct Manifest {
 /// A file of one shard's batches.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Part {
-    /// Gives it its name.
+    /// The number in its file name.
     pub number: u64,
-    /// Whose batches it has.
+    /// The shard whose batches it holds.
     pub shard: ShardId,
     /// Its length.
     pub bytes: u64,

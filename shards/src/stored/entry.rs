@@ -1,7 +1,8 @@
 //! An entry as raft-rs takes it, and as it is stored and sent.
 //!
-//! Only the payload is stored. One that holds seats is a configuration change to raft-rs, which wants
-//! bytes of its own as such an entry's data, so there the payload rides in the context.
+//! Only the payload is stored. An entry that holds a configuration is a conf change to raft-rs,
+//! which expects its own encoding in such an entry's data, so the payload goes in the context
+//! instead.
 
 use mortarmq_storage::Entry;
 use raft::eraftpb::{self, EntryType};

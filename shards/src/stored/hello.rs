@@ -9,7 +9,7 @@ use crate::model::bootstrap::{Identity, Phase};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hello {
     pub from: u64,
-    /// 0 from an answerer.
+    /// The node that is being called, or 0 in a reply.
     pub to: u64,
     pub voters: Vec<u64>,
     pub phase: Phase,
@@ -21,7 +21,7 @@ pub struct Hello {
 /// What a node knows of its cluster's nodes, now and before.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Lineage {
-    /// The newest list that it has heard of.
+    /// The newest member list that it has heard of.
     pub members: Option<Members>,
     /// The clusters that this one was forced out of.
     pub former_clusters: Vec<u64>,
@@ -32,7 +32,7 @@ pub struct Lineage {
 pub struct Process {
     /// Chosen at random at each start.
     pub id: u64,
-    /// From an answerer: another process than the caller answers at the caller's address.
+    /// In a reply: a process other than the caller answers at the caller's address.
     pub sees_duplicate: bool,
 }
 
@@ -43,7 +43,7 @@ pub struct Release {
 }
 
 impl Release {
-    /// This one.
+    /// This node's release.
     pub fn own() -> Self {
         Self { version: env!("CARGO_PKG_VERSION").to_owned() }
     }

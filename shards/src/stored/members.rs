@@ -1,4 +1,4 @@
-//! The bytes of the member list, and of the entry that changes a Raft group's seats.
+//! The bytes of the member list, and of the entry that changes a Raft group's configuration.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,10 +7,12 @@ use mortarmq_storage::layout;
 use mortarmq_storage::record::{PayloadWriter, Record, records};
 
 use super::decode;
-use crate::model::{Member, MemberPhase, Members, ReplicaAssignment, ReplicaAssignments, Scale, Configuration};
+use crate::model::{
+    Configuration, Member, MemberPhase, Members, ReplicaAssignment, ReplicaAssignments, Scale,
+};
 
-/// The number of `Configuration` among a shard's control records and among the catalog's edits alike, so that
-/// a replica can tell it in either log.
+/// The number of `Configuration` among a shard's control records and among the catalog's edits
+/// alike, so that a replica can recognise it in either log.
 const CONFIGURATION: u8 = 64;
 
 layout! {
@@ -42,14 +44,14 @@ layout! { enum MemberPhase { 0 => Joining, 1 => Active, 2 => Leaving } }
 layout! { struct Configuration { revision: u64, voters: BTreeSet<u64>, learners: BTreeSet<u64> } }
 
 impl Configuration {
-    /// The entry that puts them in force.
+    /// The payload of the entry that switches to this configuration.
     pub fn payload(&self) -> Bytes {
         let mut payload = PayloadWriter::default();
         payload.control(|out| *out = layout::encode(&(CONFIGURATION, self), std::mem::take(out)));
         payload.finish()
     }
 
-    /// The seats that an entry puts in force, if it is of that kind.
+    /// The configuration that an entry switches to, if it is a configuration change.
     pub fn of(payload: &Bytes) -> Option<Self> {
         let Record::Control(record) = records(payload).next()?.ok()? else { return None };
         decode(record.strip_prefix(&[CONFIGURATION])?)

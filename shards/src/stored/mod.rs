@@ -1,8 +1,10 @@
-//! Every byte that a node stores or sends to another, apart from messages and the log's own framing.
+//! Every byte that a node stores or sends to another, apart from messages and the log's own
+//! framing.
 //!
-//! Only the newest format is written. `old` reads what earlier ones wrote, and `golden` pins the bytes of
-//! each. A record that a release has stored keeps its number, its fields and its effect, since replicas
-//! replay such records from different checkpoints. To change one, give the new record a new number.
+//! Only the newest format is written. `old` reads what earlier ones wrote, and `golden` pins the
+//! bytes of each. A record that a release has stored keeps its number, its fields and its effect,
+//! since replicas replay such records from different checkpoints. To change one, give the new
+//! record a new number.
 
 pub mod backup;
 mod catalog;

@@ -15,7 +15,7 @@ use mortarmq_storage::{Entry, Range, Run, layout};
 use raft::eraftpb::{Message, MessageType};
 
 use super::entry::{from_raft, to_raft};
-use crate::model::{Heartbeat, GroupName, Lead, Reason, ShardId, Tier};
+use crate::model::{GroupName, Heartbeat, Lead, Reason, ShardId, Tier};
 
 /// The cap on a frame. The largest is a snapshot's offer, which holds a shard's state.
 pub const MAX_FRAME_BYTES: usize = 1 << 30;
@@ -33,12 +33,13 @@ pub struct Packet {
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs, reason = "the variants' comments describe their fields")]
 pub enum PeerMessage {
-    /// Raft's own, with the time by the group's clock if it is a heartbeat or a vote. Each entry has a blob.
+    /// A Raft message, with the time by the group's clock if it is a heartbeat or a vote. Each
+    /// entry has a blob.
     Raft(RaftMessage, Option<u64>),
     /// A long frame of this term's leader is still arriving, with its heartbeats behind it.
     Receiving { term: u64 },
-    /// The sender may have lost entries, and takes no part until it is admitted. `nonce` names its
-    /// present life.
+    /// The sender may have lost entries, and takes no part until it is admitted. `nonce` identifies
+    /// its current incarnation.
     Rejoin { nonce: u64 },
     /// The leader of `term` has committed entry `index` without the rejoining node.
     Admit { nonce: u64, term: u64, index: u64 },
@@ -64,7 +65,7 @@ pub enum PeerMessage {
     Heartbeat(Heartbeat),
     /// The fetch with this serial waits for its turn, under the rate for moves.
     Queued { serial: u64 },
-    /// Mail between an RPC client and an RPC server, a blob each.
+    /// Messages between an RPC client and an RPC server, one in each blob.
     Message,
 }
 
@@ -165,7 +166,8 @@ pub struct Holdings {
     pub log_repair: bool,
     /// Whether it may have had more than `runs`, and so cannot say that it never had something.
     pub forgetful: bool,
-    /// The voters as of its last applied entry, and then those of each later entry that changes them.
+    /// The voters as of its last applied entry, and then those of each later entry that changes
+    /// them.
     pub voters: Vec<BTreeSet<u64>>,
 }
 
@@ -336,7 +338,7 @@ pub enum BadFrame {
     Unknown,
 }
 
-/// Takes a frame as far as Raft's door. For fuzzing.
+/// Decodes a frame up to the point where Raft would take it. For fuzzing.
 #[doc(hidden)]
 pub fn parse_untrusted(frame: &[u8]) {
     let Ok(packet) = Packet::decode(Bytes::copy_from_slice(frame)) else { return };

@@ -15,18 +15,18 @@ use crate::model::bootstrap::{Identity, Phase};
 
 const MAGIC: &str = "MORTNODE";
 
-/// Whose data directory it is.
+/// Identifies the node and the cluster that a data directory belongs to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Superblock {
     /// The node.
     pub node_id: u64,
-    /// The voters of a Raft group whose log has no seats of its own.
+    /// The voters of a Raft group whose log has no configuration entry.
     pub voters: Vec<u64>,
-    /// How far it has come.
+    /// How far the node is through bootstrap.
     pub phase: Phase,
     /// The format of the directory. A release that does not know it refuses to open that.
     pub format: u32,
-    /// The members, unless the configuration says all about them, and the clusters before this one.
+    /// The members, unless the config file says all about them, and the clusters before this one.
     pub lineage: Lineage,
     /// It was forced, and has not started without the flag since.
     pub is_forced: bool,
@@ -37,11 +37,11 @@ pub struct Superblock {
 /// What keeps a node from working as usual.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
-    /// Its logs are yet to be made those of a cluster of one.
+    /// Its logs have yet to be converted to those of a one-node cluster.
     Forcing,
-    /// It formed alone, and this other cluster has it as a member.
+    /// It bootstrapped alone, and this other cluster has it as a member.
     Claimed(u64),
-    /// This cluster was forced out of its own.
+    /// The cluster with this id was forced out of the node's cluster, and replaces it.
     Superseded(u64),
 }
 
@@ -67,7 +67,7 @@ enum JsonPhase {
 }
 
 impl Superblock {
-    /// That of a node that has no list of members but its voters.
+    /// The superblock of a node that has no list of members but its voters.
     pub(crate) fn new(node_id: u64, voters: Vec<u64>, phase: Phase) -> Self {
         let (format, lineage) = (FORMAT, Lineage::default());
         Self { node_id, voters, phase, format, lineage, is_forced: false, fate: None }
@@ -78,13 +78,14 @@ impl Superblock {
         self.format < FORMAT
     }
 
-    /// Once a member has been removed, every log has had seats, and a blank one is best guessed from the list.
+    /// Stores a member list. Once a member has been removed, every log has had a configuration
+    /// entry, so the list is the best guess at a blank log's voters.
     pub(crate) fn take_members(&mut self, members: &Members) {
         if let Phase::Bootstrapped(identity) = &mut self.phase {
             identity.shards = identity.shards.max(members.shards);
         }
         let before = self.lineage.members.replace(members.clone());
-        if before.map_or(0, |own| own.removed.len()) < members.removed.len() {
+        if before.map_or(0, |previous| previous.removed.len()) < members.removed.len() {
             self.voters = members.voters();
         }
     }

@@ -5,8 +5,8 @@ use std::borrow::Cow;
 use super::record::{Record, Records};
 use super::{MARKER, compression};
 
-/// The cap on a batch, and on its records once they are decompressed. Any one of them then fits in a
-/// native frame.
+/// The cap on a batch, and on its records once they are decompressed. Any one of them then fits in
+/// a native frame.
 pub const BATCH_MAX_BYTES: usize = (16 << 20) - (64 << 10);
 
 // Where the header's fields start.
@@ -26,7 +26,7 @@ const RECORDS: usize = 61;
 
 /// The attributes that only a broker or a transaction sets.
 const RESERVED: i16 = 0x78;
-/// Those of a batch that ends a transaction.
+/// The attributes of a batch that ends a transaction.
 const TRANSACTIONAL_CONTROL: i16 = 0x30;
 
 /// Why a record batch is refused.
@@ -56,7 +56,7 @@ pub struct Producer {
     pub sequence: i32,
 }
 
-/// A record batch, of which at least the header is there.
+/// A record batch whose header, at least, is complete.
 #[derive(Clone, Copy, Debug)]
 pub struct RecordBatch<'a>(&'a [u8]);
 
@@ -66,7 +66,8 @@ impl<'a> RecordBatch<'a> {
         if bytes.get(MAGIC).is_some_and(|magic| *magic < 2) {
             return Err(BadBatch::OldFormat);
         }
-        let batch = Self(Some(bytes).filter(|own| own.len() >= RECORDS).ok_or(BadBatch::Corrupt)?);
+        let batch =
+            Self(Some(bytes).filter(|bytes| bytes.len() >= RECORDS).ok_or(BadBatch::Corrupt)?);
         let length = u32::from_be_bytes(batch.field(LENGTH)) as usize + LEADER_EPOCH;
         let covered = bytes.get(ATTRIBUTES..length).ok_or(BadBatch::Corrupt)?;
         let count = i32::from_be_bytes(batch.field(COUNT));
@@ -79,7 +80,10 @@ impl<'a> RecordBatch<'a> {
             invalid("transactions are not supported, and a producer sets no append time")
         } else if count < 1 || i32::from_be_bytes(batch.field(LAST_DELTA)) != count - 1 {
             invalid("its count and its last offset delta differ")
-        } else if batch.producer().is_some_and(|own| own.epoch < 0 || own.sequence < 0) {
+        } else if batch
+            .producer()
+            .is_some_and(|producer| producer.epoch < 0 || producer.sequence < 0)
+        {
             invalid("it has a producer id, but no epoch or no sequence")
         } else {
             Ok(batch)
@@ -211,16 +215,17 @@ pub struct BatchWriter<'a> {
 }
 
 impl<'a> BatchWriter<'a> {
-    /// Starts one.
+    /// Starts a batch at the end of `out`.
     pub fn new(out: &'a mut Vec<u8>) -> Self {
         let start = out.len();
         out.resize(start + RECORDS, 0);
         Self { out, start, count: 0, span: 0, times_ms: None }
     }
 
-    /// Appends a control batch that commits nobody's transaction. Every consumer passes over it.
+    /// Appends a control batch that commits no real transaction. Every consumer skips it.
     pub(super) fn marker(offset: u64, time_ms: i64, out: &'a mut Vec<u8>) {
-        // The key is a version and the type COMMIT. The value is a version and a coordinator's epoch.
+        // The key is a version and the type COMMIT. The value is a version and a coordinator's
+        // epoch.
         let (key, value) = (Some(&[0, 0, 0, 1][..]), Some(&[0; 6][..]));
         let mut writer = Self::new(out);
         set(&mut writer.out[writer.start..], ATTRIBUTES, &TRANSACTIONAL_CONTROL.to_be_bytes());
@@ -242,7 +247,7 @@ impl<'a> BatchWriter<'a> {
         (self.count, self.span) = (self.count + 1, self.span + 1);
     }
 
-    /// Leaves offsets out, until it covers so many.
+    /// Skips offsets until the batch covers `span` of them.
     #[inline]
     pub fn skip_to(&mut self, span: u32) {
         self.span = span as i32;

@@ -1,4 +1,4 @@
-//! Shows stored batches to Kafka's readers.
+//! Converts stored batches to record batches for Kafka's consumers.
 
 use mortarmq_storage::record::Batch;
 
@@ -8,7 +8,7 @@ use super::{BatchWriter, Record, record_batch};
 use crate::content::message::{Message, Messages, each_header};
 use crate::content::sparse::Sparse;
 
-/// How a partition's batches are shown.
+/// The settings for converting one partition's batches.
 #[derive(Clone, Debug, Default)]
 pub struct Converter {
     /// An empty native value is a tombstone, and so null.
@@ -20,8 +20,8 @@ pub struct Converter {
 impl Converter {
     /// Appends a batch as a record batch. Says whether its last offset has no record.
     pub fn as_kafka(&self, batch: &Batch, out: &mut Vec<u8>) -> bool {
-        if let Some(foreign) = record_batch(batch) {
-            foreign.copy(batch.header.first - 1, out);
+        if let Some(kafka_batch) = record_batch(batch) {
+            kafka_batch.copy(batch.header.first - 1, out);
             return false;
         }
         let mut writer = self.write_records(batch, out);
@@ -54,7 +54,7 @@ impl Converter {
         writer
     }
 
-    /// Gives `each` the records of a batch that is not Kafka's own, with their sequences.
+    /// Gives `each` the records of a batch that is not in Kafka's format, with their sequences.
     #[inline]
     pub fn each_record(&self, batch: &Batch, mut each: impl FnMut(u64, &Record<'_>)) {
         let mut headers = Vec::new();
@@ -76,8 +76,10 @@ impl Converter {
             }
         };
         match Sparse::of(batch) {
-            Some(sparse) => sparse.survivors().for_each(|own| show(own.message, own.appended_us)),
-            None => Messages::of(batch).for_each(|own| show(own, batch.header.appended_us)),
+            Some(sparse) => {
+                sparse.survivors().for_each(|survivor| show(survivor.message, survivor.appended_us))
+            }
+            None => Messages::of(batch).for_each(|message| show(message, batch.header.appended_us)),
         }
     }
 }

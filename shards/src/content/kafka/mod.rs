@@ -1,7 +1,7 @@
 //! Kafka's record batches, which are stored as their producers sent them.
 //!
-//! The body of such a batch is `0x80 0x00` and then the record batch. No native body starts that way,
-//! since it is a varint with a needless byte.
+//! The body of such a batch is `0x80 0x00` and then the record batch. No native body starts that
+//! way, since it is a varint with a needless byte.
 
 mod batch;
 mod compression;

@@ -2,7 +2,7 @@
 
 use mortarmq_storage::record::{put_varint, take_varint};
 
-/// One record. Null is not empty.
+/// One record. A null key or value differs from an empty one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Record<'a> {
     /// Its timestamp.
@@ -26,7 +26,7 @@ impl<'a> Record<'a> {
 
     #[inline]
     pub(super) fn encode(&self, first_ms: i64, index: i32, out: &mut Vec<u8>) {
-        let length = |field: Option<&[u8]>| field.map_or(-1, |own| own.len() as i64);
+        let length = |field: Option<&[u8]>| field.map_or(-1, |bytes| bytes.len() as i64);
         let since_ms = self.time_ms.wrapping_sub(first_ms);
         let numbers = [
             since_ms,
@@ -72,13 +72,13 @@ impl<'a> Iterator for Records<'a> {
     #[inline]
     fn next(&mut self) -> Option<Record<'a>> {
         let mut rest = self.rest;
-        let mut own = take_field(&mut rest)??.get(1..)?;
-        let time_ms = self.first_ms.wrapping_add(take_signed(&mut own)?);
-        take_signed(&mut own).filter(|delta| *delta == self.index)?;
-        let (key, value) = (take_field(&mut own)?, take_field(&mut own)?);
-        let (header_count, headers) = (u32::try_from(take_signed(&mut own)?).ok()?, own);
-        (0..header_count).try_for_each(|_| take_header(&mut own).map(drop))?;
-        own.is_empty().then(|| {
+        let mut body = take_field(&mut rest)??.get(1..)?;
+        let time_ms = self.first_ms.wrapping_add(take_signed(&mut body)?);
+        take_signed(&mut body).filter(|delta| *delta == self.index)?;
+        let (key, value) = (take_field(&mut body)?, take_field(&mut body)?);
+        let (header_count, headers) = (u32::try_from(take_signed(&mut body)?).ok()?, body);
+        (0..header_count).try_for_each(|_| take_header(&mut body).map(drop))?;
+        body.is_empty().then(|| {
             (self.rest, self.index) = (rest, self.index + 1);
             Record { time_ms, key, value, header_count, headers }
         })
@@ -107,7 +107,7 @@ pub(crate) fn take_signed(input: &mut &[u8]) -> Option<i64> {
 
 #[inline]
 pub(super) fn put_field(out: &mut Vec<u8>, field: Option<&[u8]>) {
-    put_signed(out, field.map_or(-1, |own| own.len() as i64));
+    put_signed(out, field.map_or(-1, |bytes| bytes.len() as i64));
     out.extend_from_slice(field.unwrap_or_default());
 }
 

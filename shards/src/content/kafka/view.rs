@@ -1,14 +1,14 @@
-//! Shows batches of the other kinds as native ones, and their messages as records again.
+//! Converts Kafka and compacted batches to native ones, and native messages back to Kafka records.
 //!
-//! What a native message cannot say of a record goes into its extension, so that a dead letter or a
-//! redriven copy is whole again to Kafka's readers:
+//! The parts of a record that a native message cannot hold go into its extension, so that Kafka's
+//! consumers get a dead letter or a redriven copy with nothing lost:
 //!
 //! ```text
 //! extension  time:var null_value:u8 key [shown_bytes:var header_count:var headers]
 //! ```
 //!
-//! `key` is Kafka's nullable field, and null unless the native key differs. The rest is there if the
-//! native headers differ. It stands for their first `shown_bytes`.
+//! `key` is Kafka's nullable field, and null unless the native key differs. The rest is there if
+//! the native headers differ. It stands for their first `shown_bytes`.
 
 use mortarmq_storage::record::{
     Batch, BatchHeader, PayloadWriter, batches, put_varint, take_varint,
@@ -21,15 +21,15 @@ use crate::content::sparse::{Sparse, Survivor};
 use crate::model::Origin;
 
 const KEY_MAX_BYTES: usize = 255;
-/// That of a native publish, less the room for [`ALTERED`].
+/// The limit on a native publish's headers, less the room for [`ALTERED`].
 const HEADERS_MAX_BYTES: usize = (32 << 10) - 32;
 const ALTERED: &[u8] = b"mq-altered";
 /// A large record batch becomes several native ones of about this size.
 const PIECE_BYTES: usize = 64 << 10;
 
 /// Consecutive batches as native ones, from the one that holds `from`. Decompressing can make them
-/// much larger, so it ends once they have reached `max_bytes`. One with no body stands for messages that
-/// compaction has removed.
+/// much larger, so it ends once they have reached `max_bytes`. A batch with no body stands for
+/// messages that compaction has removed.
 pub async fn as_native(stored: Vec<Batch>, from: u64, max_bytes: usize) -> Vec<Batch> {
     if stored.iter().all(is_native) {
         return stored;
@@ -40,24 +40,24 @@ pub async fn as_native(stored: Vec<Batch>, from: u64, max_bytes: usize) -> Vec<B
             break;
         }
         if let Some(sparse) = Sparse::of(batch) {
-            show_runs(&sparse, batch.header, from, &mut payload);
+            append_runs(&sparse, batch.header, from, &mut payload);
             continue;
         }
-        let Some(foreign) = record_batch(batch) else {
+        let Some(kafka_batch) = record_batch(batch) else {
             payload.batch(batch.header, |out| out.extend_from_slice(batch.body()));
             continue;
         };
-        // These were checked before they were stored. Were any unreadable even so, it would show as
-        // a null.
-        let plain = foreign.decompress().await.unwrap_or_default();
-        let records = foreign.records(&plain).chain(std::iter::repeat(Record::default()));
+        // These were checked before they were stored. A record that is unreadable anyway is shown
+        // as null.
+        let plain = kafka_batch.decompress().await.unwrap_or_default();
+        let records = kafka_batch.records(&plain).chain(std::iter::repeat(Record::default()));
         let mut first = from.max(batch.header.first);
         let (mut body, mut spare) = Default::default();
         for (sequence, record) in (batch.header.first..=batch.header.last()).zip(records) {
             if sequence < first {
                 continue;
             }
-            show(&record, &mut spare, &mut body);
+            append_native(&record, &mut spare, &mut body);
             if body.len() >= PIECE_BYTES || sequence == batch.header.last() {
                 let header =
                     BatchHeader { first, count: (sequence + 1 - first) as u32, ..batch.header };
@@ -70,8 +70,9 @@ pub async fn as_native(stored: Vec<Batch>, from: u64, max_bytes: usize) -> Vec<B
 }
 
 /// Appends a batch for each run of survivors that were appended together, and for each gap.
-fn show_runs(sparse: &Sparse<'_>, whole: BatchHeader, from: u64, payload: &mut PayloadWriter) {
-    let survivors: Vec<_> = sparse.survivors().filter(|own| own.message.sequence >= from).collect();
+fn append_runs(sparse: &Sparse<'_>, whole: BatchHeader, from: u64, payload: &mut PayloadWriter) {
+    let survivors: Vec<_> =
+        sparse.survivors().filter(|survivor| survivor.message.sequence >= from).collect();
     let header = |first: u64, end: u64, appended_us| BatchHeader {
         first,
         count: (end - first) as u32,
@@ -101,17 +102,17 @@ fn show_runs(sparse: &Sparse<'_>, whole: BatchHeader, from: u64, payload: &mut P
 }
 
 /// Appends a record as a native message.
-fn show(record: &Record<'_>, [headers, extension]: &mut [Vec<u8>; 2], out: &mut Vec<u8>) {
+fn append_native(record: &Record<'_>, [headers, extension]: &mut [Vec<u8>; 2], out: &mut Vec<u8>) {
     let (whole_key, mut are_whole) = (record.key.unwrap_or_default(), true);
     let key = &whole_key[..whole_key.len().min(KEY_MAX_BYTES)];
     headers.clear();
     for (name, value) in record.each_header() {
-        let own = value.unwrap_or_default();
+        let bytes = value.unwrap_or_default();
         let fits = (1..=255).contains(&name.len())
             && str::from_utf8(name).is_ok()
-            && headers.len() + 3 + name.len() + own.len() <= HEADERS_MAX_BYTES;
+            && headers.len() + 3 + name.len() + bytes.len() <= HEADERS_MAX_BYTES;
         if fits {
-            put_header(headers, name, own);
+            put_header(headers, name, bytes);
         }
         are_whole &= fits && value.is_some();
     }
@@ -122,7 +123,7 @@ fn show(record: &Record<'_>, [headers, extension]: &mut [Vec<u8>; 2], out: &mut 
     extension.clear();
     put_signed(extension, record.time_ms);
     extension.push(record.value.is_none().into());
-    put_field(extension, record.key.filter(|own| own.is_empty() || own.len() > KEY_MAX_BYTES));
+    put_field(extension, record.key.filter(|key| key.is_empty() || key.len() > KEY_MAX_BYTES));
     if !altered.is_empty() {
         put_header(headers, ALTERED, altered.join(",").as_bytes());
         put_varint(extension, headers.len() as u64);
@@ -133,7 +134,8 @@ fn show(record: &Record<'_>, [headers, extension]: &mut [Vec<u8>; 2], out: &mut 
     Content { key, headers, value: record.value.unwrap_or_default(), extension }.encode(out);
 }
 
-/// A message's whole key and its value, as a compacted topic takes them: an empty native one is null.
+/// A message's whole key and its value, as a compacted topic takes them: an empty native one is
+/// null.
 pub fn key_and_value<'a>(content: &Content<'a>) -> (Option<&'a [u8]>, Option<&'a [u8]>) {
     let (record, _) = as_record(content, 0, true);
     (record.key, record.value)
@@ -151,18 +153,22 @@ fn was_record(content: &Content<'_>) -> bool {
     !content.extension.is_empty() && !content.extension.starts_with(&crate::content::sqs::MARKER)
 }
 
-/// Also returns how much of the native headers the record has already.
+/// Converts a message to a record. Also returns how many bytes of the native headers the record
+/// already includes.
 #[inline]
 pub(super) fn as_record<'a>(
     content: &Content<'a>,
     time_ms: i64,
     is_compacted: bool,
 ) -> (Record<'a>, usize) {
-    let key = Some(content.key).filter(|own| !own.is_empty());
+    let key = Some(content.key).filter(|key| !key.is_empty());
     let mut record = Record { time_ms, key, value: Some(content.value), ..Record::default() };
     if !was_record(content) {
         return (
-            Record { value: record.value.filter(|own| !is_compacted || !own.is_empty()), ..record },
+            Record {
+                value: record.value.filter(|value| !is_compacted || !value.is_empty()),
+                ..record
+            },
             0,
         );
     }

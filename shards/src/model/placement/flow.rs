@@ -1,18 +1,21 @@
 //! Chooses nodes for each group at the least cost. It is a minimum-cost flow from groups through
-//! their zones to nodes, found by cancelling negative cycles, so a good start costs a single look.
+//! their zones to nodes, found by cancelling negative cycles, so a start that is already optimal
+//! needs only one search.
 
 use std::collections::BTreeSet;
 
-/// For each other replica on the same node. It outweighs all the costs that a caller gives.
+/// The cost for each other replica on the same node. It outweighs all the costs that a caller
+/// gives.
 const LOAD: i64 = 1 << 24;
-/// For each other replica of the same group in the same zone. It outweighs all loads.
+/// The cost for each other replica of the same group in the same zone. It outweighs all loads.
 const CROWDING: i64 = 1 << 44;
 
 /// Nodes are numbered from 0.
 pub struct Problem {
     /// Each node's zone.
     pub zones: Vec<usize>,
-    /// By group and node, what that choice costs, if it is allowed. One below [`super::COPIED`] is a start.
+    /// By group and node, what that choice costs, if it is allowed. Choices that cost less than
+    /// [`super::COPIED`] form the starting solution.
     pub costs: Vec<Vec<Option<i64>>>,
 }
 
@@ -25,7 +28,7 @@ struct Edge {
 }
 
 impl Problem {
-    /// So many nodes for each group, or as many as it allows.
+    /// Chooses `count` nodes for each group, or as many as it allows.
     pub fn solve(&self, count: usize) -> Vec<BTreeSet<usize>> {
         let mut chosen = self.start(count);
         loop {
@@ -45,42 +48,42 @@ impl Problem {
         loads
     }
 
-    fn neighbours(&self, own: &BTreeSet<usize>, node: usize) -> i64 {
-        own.iter().filter(|other| self.zones[**other] == self.zones[node]).count() as i64
+    fn neighbours(&self, nodes: &BTreeSet<usize>, node: usize) -> i64 {
+        nodes.iter().filter(|other| self.zones[**other] == self.zones[node]).count() as i64
     }
 
     /// A greedy choice, which leaves few cycles to be found.
     fn start(&self, count: usize) -> Vec<BTreeSet<usize>> {
         let held = |costs: &Vec<Option<i64>>| {
             (0..costs.len())
-                .filter(|at| costs[*at].is_some_and(|own| own < super::COPIED))
+                .filter(|at| costs[*at].is_some_and(|cost| cost < super::COPIED))
                 .collect()
         };
         let mut chosen: Vec<BTreeSet<usize>> = self.costs.iter().map(held).collect();
         let mut loads = self.loads(&chosen);
         // Each round lets each group change one of its nodes.
         for _ in 0..count.max(1) {
-            for (own, costs) in chosen.iter_mut().zip(&self.costs) {
-                let price = |own: &BTreeSet<usize>, loads: &[i64], node: usize| {
+            for (nodes, costs) in chosen.iter_mut().zip(&self.costs) {
+                let price = |nodes: &BTreeSet<usize>, loads: &[i64], node: usize| {
                     Some((
-                        CROWDING * self.neighbours(own, node) + LOAD * loads[node] + costs[node]?,
+                        CROWDING * self.neighbours(nodes, node) + LOAD * loads[node] + costs[node]?,
                         node,
                     ))
                 };
-                while own.len() >= count
+                while nodes.len() >= count
                     && let Some((_, node)) =
-                        own.iter().filter_map(|at| price(own, &loads, *at)).max()
+                        nodes.iter().filter_map(|at| price(nodes, &loads, *at)).max()
                 {
-                    own.remove(&node);
+                    nodes.remove(&node);
                     loads[node] -= 1;
                 }
-                while own.len() < count
+                while nodes.len() < count
                     && let Some((_, node)) = (0..loads.len())
-                        .filter(|at| !own.contains(at))
-                        .filter_map(|at| price(own, &loads, at))
+                        .filter(|at| !nodes.contains(at))
+                        .filter_map(|at| price(nodes, &loads, at))
                         .min()
                 {
-                    own.insert(node);
+                    nodes.insert(node);
                     loads[node] += 1;
                 }
             }
@@ -97,33 +100,36 @@ impl Problem {
             link(node, sink, LOAD * load, None);
         }
         let mut vertices = sink + 1;
-        for (group, (own, costs)) in chosen.iter().zip(&self.costs).enumerate() {
+        for (group, (nodes, costs)) in chosen.iter().zip(&self.costs).enumerate() {
             // The group has a vertex, and after it one for each zone that it is in.
             let zone_of = |node: usize| {
-                own.iter()
+                nodes
+                    .iter()
                     .position(|other| self.zones[*other] == self.zones[node])
                     .map(|at| vertices + 1 + at)
             };
-            for (at, &node) in own.iter().enumerate() {
-                let (zone, crowd) = (zone_of(node).unwrap_or(vertices), self.neighbours(own, node));
+            for (at, &node) in nodes.iter().enumerate() {
+                let (zone, crowd) =
+                    (zone_of(node).unwrap_or(vertices), self.neighbours(nodes, node));
                 link(node, zone, -costs[node].unwrap_or(0), Some((group, node)));
                 if zone == vertices + 1 + at {
                     link(zone, vertices, -CROWDING * (crowd - 1), None);
                     link(vertices, zone, CROWDING * crowd, None);
                 }
             }
-            for (node, cost) in costs.iter().enumerate().filter(|(node, _)| !own.contains(node)) {
+            for (node, cost) in costs.iter().enumerate().filter(|(node, _)| !nodes.contains(node)) {
                 if let Some(cost) = *cost {
                     link(zone_of(node).unwrap_or(vertices), node, cost, Some((group, node)));
                 }
             }
-            vertices += 1 + own.len();
+            vertices += 1 + nodes.len();
         }
         (vertices, edges)
     }
 }
 
-/// The edges of one, by Bellman and Ford. It stops as soon as the best ways so far close a loop.
+/// The edges of a negative cycle, found by Bellman-Ford. It stops as soon as the shortest paths so
+/// far form a loop.
 fn negative_cycle(vertices: usize, edges: &[Edge]) -> Option<Vec<usize>> {
     let (mut distances, mut reached_by) = (vec![0; vertices], vec![None; vertices]);
     loop {
@@ -140,11 +146,11 @@ fn negative_cycle(vertices: usize, edges: &[Edge]) -> Option<Vec<usize>> {
         let mut walks = vec![usize::MAX; vertices];
         for start in 0..vertices {
             let mut vertex = Some(start);
-            while let Some(own) = vertex.filter(|own| walks[*own] == usize::MAX) {
-                walks[own] = start;
-                vertex = reached_by[own].map(|at| edges[at].from);
+            while let Some(current) = vertex.filter(|current| walks[*current] == usize::MAX) {
+                walks[current] = start;
+                vertex = reached_by[current].map(|at| edges[at].from);
             }
-            if let Some(first) = vertex.filter(|own| walks[*own] == start) {
+            if let Some(first) = vertex.filter(|current| walks[*current] == start) {
                 let back =
                     |at: &usize| reached_by[edges[*at].from].filter(|_| edges[*at].from != first);
                 return Some(std::iter::successors(reached_by[first], back).collect());

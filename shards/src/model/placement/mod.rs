@@ -32,7 +32,7 @@ pub struct Site {
 /// A change to one group. With only one of its ends, it changes the number of replicas.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Move {
-    /// The group's place in the list that was given.
+    /// The group's index in the list that was given.
     pub group: usize,
     pub from: Option<u64>,
     pub to: Option<u64>,
@@ -40,28 +40,33 @@ pub struct Move {
 
 /// The nodes that have a group, or are about to.
 fn holders(assignment: &ReplicaAssignment) -> BTreeSet<u64> {
-    assignment.in_phase(MemberPhase::Active).chain(assignment.in_phase(MemberPhase::Joining)).collect()
+    assignment
+        .in_phase(MemberPhase::Active)
+        .chain(assignment.in_phase(MemberPhase::Joining))
+        .collect()
 }
 
-/// The fewest moves that give each group so many replicas, on these nodes alone.
+/// The fewest moves that give each group `replicas` replicas, on these nodes alone.
 pub fn moves(sites: &[Site], assignments: &[ReplicaAssignment], replicas: usize) -> Vec<Move> {
     let zone = |(at, site): (usize, &Site)| {
-        sites.iter().position(|own| own.zone.is_some() && own.zone == site.zone).unwrap_or(at)
+        sites.iter().position(|other| other.zone.is_some() && other.zone == site.zone).unwrap_or(at)
     };
-    let cost = |assignment: &ReplicaAssignment, site: &Site| match assignment.phases.get(&site.node_id) {
-        Some(MemberPhase::Joining) => Some(ARRIVING),
-        Some(MemberPhase::Active) => Some(HELD),
-        Some(MemberPhase::Leaving) | None => site.is_up.then_some(COPIED),
-    };
+    let cost =
+        |assignment: &ReplicaAssignment, site: &Site| match assignment.phases.get(&site.node_id) {
+            Some(MemberPhase::Joining) => Some(ARRIVING),
+            Some(MemberPhase::Active) => Some(HELD),
+            Some(MemberPhase::Leaving) | None => site.is_up.then_some(COPIED),
+        };
     let problem = Problem {
         zones: sites.iter().enumerate().map(zone).collect(),
         costs: assignments
             .iter()
-            .map(|own| sites.iter().map(|site| cost(own, site)).collect())
+            .map(|assignment| sites.iter().map(|site| cost(assignment, site)).collect())
             .collect(),
     };
     let mut moves = Vec::new();
-    for (group, (assignment, chosen)) in assignments.iter().zip(problem.solve(replicas)).enumerate() {
+    for (group, (assignment, chosen)) in assignments.iter().zip(problem.solve(replicas)).enumerate()
+    {
         let (before, after) =
             (holders(assignment), chosen.iter().map(|at| sites[*at].node_id).collect());
         let (mut from, mut to) = (before.difference(&after), after.difference(&before));
@@ -70,7 +75,7 @@ pub fn moves(sites: &[Site], assignments: &[ReplicaAssignment], replicas: usize)
             from: from.next().copied(),
             to: to.next().copied(),
         });
-        moves.extend(all.take_while(|own| own.from.or(own.to).is_some()));
+        moves.extend(all.take_while(|next| next.from.or(next.to).is_some()));
     }
     moves
 }
@@ -88,9 +93,10 @@ pub fn after(assignments: &[ReplicaAssignment], moves: &[Move]) -> Vec<BTreeSet<
 /// One of each group's holders to lead it, with equal shares and the fewest changes.
 pub fn leaders(holders: &[BTreeSet<u64>], before: &[Option<u64>]) -> Vec<Option<u64>> {
     let nodes = Vec::from_iter(BTreeSet::from_iter(holders.iter().flatten().copied()));
-    let costs = |(own, leader): (&BTreeSet<u64>, &Option<u64>)| {
-        let cost =
-            |id: &u64| own.contains(id).then_some(if Some(*id) == *leader { HELD } else { COPIED });
+    let costs = |(group_nodes, leader): (&BTreeSet<u64>, &Option<u64>)| {
+        let cost = |id: &u64| {
+            group_nodes.contains(id).then_some(if Some(*id) == *leader { HELD } else { COPIED })
+        };
         nodes.iter().map(cost).collect()
     };
     let problem = Problem {

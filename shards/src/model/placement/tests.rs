@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use super::*;
-use crate::model::{GroupStatus, Configuration};
+use crate::model::{Configuration, GroupStatus};
 
 fn sites(count: u64, zones: u64) -> Vec<Site> {
     let zone = |id: u64| (zones > 0).then(|| (id % zones).to_string());
@@ -9,13 +9,17 @@ fn sites(count: u64, zones: u64) -> Vec<Site> {
 }
 
 fn assignments(holders: &[BTreeSet<u64>]) -> Vec<ReplicaAssignment> {
-    let phases = |own: &BTreeSet<u64>| own.iter().map(|id| (*id, MemberPhase::Active)).collect();
-    holders.iter().map(|own| ReplicaAssignment { phases: phases(own), ..ReplicaAssignment::default() }).collect()
+    let phases =
+        |nodes: &BTreeSet<u64>| nodes.iter().map(|id| (*id, MemberPhase::Active)).collect();
+    holders
+        .iter()
+        .map(|nodes| ReplicaAssignment { phases: phases(nodes), ..ReplicaAssignment::default() })
+        .collect()
 }
 
 fn scattered(rng: &mut fastrand::Rng, groups: usize, nodes: u64) -> Vec<ReplicaAssignment> {
-    let own = |_| (0..rng.usize(1..6)).map(|_| rng.u64(1..=nodes)).collect();
-    assignments(&(0..groups).map(own).collect::<Vec<_>>())
+    let random_nodes = |_| (0..rng.usize(1..6)).map(|_| rng.u64(1..=nodes)).collect();
+    assignments(&(0..groups).map(random_nodes).collect::<Vec<_>>())
 }
 
 fn spread_of(sites: &[Site], ids: impl Iterator<Item = u64> + Clone) -> usize {
@@ -24,16 +28,23 @@ fn spread_of(sites: &[Site], ids: impl Iterator<Item = u64> + Clone) -> usize {
 }
 
 /// Pairs that share a zone, pairs that share a node, and copies.
-fn score(sites: &[Site], before: &[ReplicaAssignment], after: &[BTreeSet<u64>]) -> (usize, usize, usize) {
+fn score(
+    sites: &[Site],
+    before: &[ReplicaAssignment],
+    after: &[BTreeSet<u64>],
+) -> (usize, usize, usize) {
     fn pairs<K: Ord>(keys: impl Iterator<Item = K>) -> usize {
         let mut counts = BTreeMap::<K, usize>::new();
         keys.for_each(|key| *counts.entry(key).or_default() += 1);
         counts.values().map(|count| count * (count - 1) / 2).sum()
     }
     let zone = |id: &u64| sites[*id as usize - 1].zone.clone().ok_or(*id);
-    let copies = before.iter().zip(after).map(|(own, all)| all.difference(&holders(own)).count());
+    let copies = before
+        .iter()
+        .zip(after)
+        .map(|(assignment, all)| all.difference(&holders(assignment)).count());
     (
-        after.iter().map(|own| pairs(own.iter().map(zone))).sum(),
+        after.iter().map(|nodes| pairs(nodes.iter().map(zone))).sum(),
         pairs(after.iter().flatten()),
         copies.sum(),
     )
@@ -49,9 +60,9 @@ fn any_cluster_ends_even_and_then_stays_as_it_is() {
         let before = scattered(rng, groups, 16);
         let after = after(&before, &moves(&sites, &before, replicas));
         assert!(
-            after
-                .iter()
-                .all(|own| own.len() == replicas && *own.last().unwrap() <= sites.len() as u64)
+            after.iter().all(
+                |nodes| nodes.len() == replicas && *nodes.last().unwrap() <= sites.len() as u64
+            )
         );
         assert!(spread_of(&sites, after.iter().flatten().copied()) <= 1, "seed {seed}");
         let crowded = if (zones, replicas) == (3, 5) { 2 * groups } else { 0 };
@@ -59,7 +70,7 @@ fn any_cluster_ends_even_and_then_stays_as_it_is() {
         assert_eq!(moves(&sites, &assignments(&after), replicas), [], "seed {seed}");
 
         let leading = leaders(&after, &vec![None; groups]);
-        assert!(leading.iter().zip(&after).all(|(leader, own)| own.contains(&leader.unwrap())));
+        assert!(leading.iter().zip(&after).all(|(leader, nodes)| nodes.contains(&leader.unwrap())));
         assert!(spread_of(&sites, leading.iter().flatten().copied()) <= 1, "seed {seed}");
         assert_eq!(leaders(&after, &leading), leading, "seed {seed}");
     }
@@ -73,8 +84,8 @@ fn no_other_placement_is_better_or_takes_fewer_moves() {
     for seed in 0..100 {
         let rng = &mut fastrand::Rng::with_seed(seed);
         let (sites, before) = (sites(5, rng.u64(..5)), scattered(rng, 3, 6));
-        let all =
-            (0..1000).map(|at| [at % 10, at / 10 % 10, at / 100].map(|own| choices[own].clone()));
+        let all = (0..1000)
+            .map(|at| [at % 10, at / 10 % 10, at / 100].map(|choice| choices[choice].clone()));
         let best = all.map(|after| score(&sites, &before, &after)).min().unwrap();
         assert_eq!(
             score(&sites, &before, &after(&before, &moves(&sites, &before, 3))),
@@ -93,7 +104,7 @@ fn the_largest_cluster_moves_only_what_a_change_calls_for() {
     sites[63].is_up = false;
     assert_eq!(moves(&sites, &even, 3), []);
     let evacuated = moves(&sites[..63], &even, 3);
-    assert!(evacuated.len() == 12 && evacuated.iter().all(|own| own.from == Some(64)));
+    assert!(evacuated.len() == 12 && evacuated.iter().all(|moved| moved.from == Some(64)));
 }
 
 #[test]
@@ -101,7 +112,8 @@ fn a_replica_goes_only_once_its_successor_votes_and_keeps_its_files_until_that_i
     let mut assignment = assignments(&[[1, 2, 3].into()]).remove(0);
     let mut step = |voters: &[u64], learners: &[u64], in_sync: &[u64]| {
         let set = |ids: &[u64]| ids.iter().copied().collect();
-        let configuration = Configuration { revision: 0, voters: set(voters), learners: set(learners) };
+        let configuration =
+            Configuration { revision: 0, voters: set(voters), learners: set(learners) };
         assignment.step(&Conditions {
             target: &[1, 2, 4].into(),
             replicas: 3,
@@ -111,7 +123,11 @@ fn a_replica_goes_only_once_its_successor_votes_and_keeps_its_files_until_that_i
             is_needed: &|_| false,
             has_room: &|_| true,
         });
-        (assignment.phases.get(&3).copied(), assignment.phases.get(&4).copied(), assignment.retired.len())
+        (
+            assignment.phases.get(&3).copied(),
+            assignment.phases.get(&4).copied(),
+            assignment.retired.len(),
+        )
     };
     let [joining, active, leaving] =
         [MemberPhase::Joining, MemberPhase::Active, MemberPhase::Leaving].map(Some);

@@ -6,12 +6,12 @@ use crate::content::message::Content;
 use crate::content::sparse::{SparseWriter, Survivor};
 use crate::content::sqs::Extension;
 use crate::model::{
-    CommittedOffset, DedupId, Heartbeat, GroupId, GroupName, Lead, Member, MemberPhase, Members, Origin,
-    PartitionId, ReplicaAssignment, Scale, Configuration, ShardId, Start, Tier,
+    CommittedOffset, Configuration, DedupId, GroupId, GroupName, Heartbeat, Lead, Member,
+    MemberPhase, Members, Origin, PartitionId, ReplicaAssignment, Scale, ShardId, Start, Tier,
 };
 use crate::state::catalog::{Catalog, Edit};
 use crate::state::{
-    Bucket, Command, ControlRecord, Layer, ScheduledSeqs, ProducerState, ShardState, Slot, Step,
+    Bucket, Command, ControlRecord, Layer, ProducerState, ScheduledSeqs, ShardState, Slot, Step,
 };
 use crate::stored::backup::{ClusterSnapshot, LogSnapshot, Manifest, Part, Stretch};
 use crate::stored::encode;
@@ -101,7 +101,8 @@ fn the_bytes_of_queues_are_pinned() {
     let properties = Edit::GroupProperties(TOPIC, CURSOR.group, [("a".into(), "b".into())].into());
     pins(&encode(&(&properties, Start::Floor)), "08 01 02 01 0161 0162 02");
     let attributes = vec![("n".into(), "t".into(), Some("v".into()))];
-    let extension = Extension { sent_ns: Some(300), dedup_id: Some("d".into()), trace: None, attributes };
+    let extension =
+        Extension { sent_ns: Some(300), dedup_id: Some("d".into()), trace: None, attributes };
     pins(&extension.encode(), "0002 01ac02 010164 00 01 016e 0174 010176");
     let mut envelope = Vec::new();
     Envelope { partition: 0, due_ms: 1, is_idempotent: false, serial: 300, content: b"" }
@@ -114,7 +115,8 @@ fn the_bytes_of_queues_are_pinned() {
     sample.schedule.insert(PartitionId::of_bucket(1), bucket);
     records.into_iter().for_each(|record| _ = sample.apply(record, &mut Vec::new()));
     assert!(
-        sample.partitions[&dlq].has_dlq_subscriptions() && sample.schedule.count_for(TOPIC, CURSOR.group) == 0
+        sample.partitions[&dlq].has_dlq_subscriptions()
+            && sample.schedule.count_for(TOPIC, CURSOR.group) == 0
     );
     assert_eq!(ShardState::decode(&sample.encode()), Some(sample));
     let mut sample = catalog();
@@ -133,8 +135,8 @@ fn the_bytes_of_kafka_are_pinned() {
         &encode(&[PeerMessage::Advertised("a".into()), PeerMessage::Wanted("t".into())]),
         "090161 0a0174",
     );
-    let producer_states = ProducerState { epoch: 1, written_ms: 300, batches: vec![(2, 3, 4)] };
-    pins(&encode(&producer_states), "02 ac02 01 040304");
+    let producer_state = ProducerState { epoch: 1, written_ms: 300, batches: vec![(2, 3, 4)] };
+    pins(&encode(&producer_state), "02 ac02 01 040304");
     let mut content = Vec::new();
     Content { extension: b"a", ..Content::new(b"k", b"", b"v") }.encode(&mut content);
     pins(&content, "05 00 0161 016b 76");
@@ -142,7 +144,7 @@ fn the_bytes_of_kafka_are_pinned() {
     let mut sample = state();
     sample.apply(commit, &mut Vec::new());
     let partition = sample.partitions.get_mut(&CURSOR.partition).unwrap();
-    (partition.producer_states, partition.time_lead_ms) = ([(5, producer_states)].into(), 6);
+    (partition.producer_states, partition.time_lead_ms) = ([(5, producer_state)].into(), 6);
     sample.producers.windows += 1;
     assert_eq!(ShardState::decode(&sample.encode()), Some(sample));
     let mut sample = catalog();
@@ -154,9 +156,10 @@ fn the_bytes_of_kafka_are_pinned() {
 fn the_bytes_of_members_and_backups_are_pinned() {
     let configuration = Configuration { revision: 3, voters: [1, 2].into(), learners: [4].into() };
     pins(&configuration.payload(), "01 07000000 40 03 020102 0104");
-    for record in
-        [encode(&Edit::Configuration(configuration.clone())), encode(&ControlRecord::Configuration(configuration.clone()))]
-    {
+    for record in [
+        encode(&Edit::Configuration(configuration.clone())),
+        encode(&ControlRecord::Configuration(configuration.clone())),
+    ] {
         assert_eq!(record, configuration.payload()[5..]);
     }
     let (peer, client, zone) = (Some("p".into()), "c".into(), Some("z".into()));
@@ -183,16 +186,22 @@ fn the_bytes_of_members_and_backups_are_pinned() {
 
     let lineage = Lineage { members: Some(Members::default()), former_clusters: vec![7] };
     let (is_forced, fate) = (true, Some(Fate::Superseded(5)));
-    let superblock = Superblock { lineage, is_forced, fate, ..Superblock::new(2, vec![2], BOOTSTRAPPED) };
+    let superblock =
+        Superblock { lineage, is_forced, fate, ..Superblock::new(2, vec![2], BOOTSTRAPPED) };
     assert!(superblock.encode().ends_with(",\"later\":\"0100000000000000000000010701010205\"}\n"));
     assert_eq!(Superblock::decode(superblock.encode().as_bytes()), Ok(Some(superblock)));
-    let sample = Catalog { members: Some(members), configuration: Some(configuration), ..catalog() };
+    let sample =
+        Catalog { members: Some(members), configuration: Some(configuration), ..catalog() };
     assert_eq!(Catalog::decode(&sample.encode()), Some(sample));
 
     let range = Range { stream: StreamId(3), first: 4, last: 5 };
     let log = LogSnapshot { index: 1, term: 2, ranges: vec![range], bytes: 6, state: "s".into() };
-    let snapshot =
-        ClusterSnapshot { cluster_id: 7, unix_ms: 8, catalog: LogSnapshot::default(), shards: vec![log] };
+    let snapshot = ClusterSnapshot {
+        cluster_id: 7,
+        unix_ms: 8,
+        catalog: LogSnapshot::default(),
+        shards: vec![log],
+    };
     let part = Part {
         number: 9,
         shard: ShardId(0),
@@ -241,8 +250,15 @@ fn the_bytes_of_spread_clusters_are_pinned() {
     };
     pins(&encode(&assignment), "02 010102 0103 0101");
     pins(&encode(&[PeerMessage::Queued { serial: 7 }, PeerMessage::Message]), "0d07 0e");
-    let leads = vec![(GroupName::Shard(ShardId(4)), Lead { node_id: 1, leader_epoch: 2, tier: Tier::Soft })];
-    let heartbeat =
-        Heartbeat { leads, ready: [GroupName::Catalog].into(), sees_all: true, ..Heartbeat::default() };
+    let leads = vec![(
+        GroupName::Shard(ShardId(4)),
+        Lead { node_id: 1, leader_epoch: 2, tier: Tier::Soft },
+    )];
+    let heartbeat = Heartbeat {
+        leads,
+        ready: [GroupName::Catalog].into(),
+        sees_all: true,
+        ..Heartbeat::default()
+    };
     pins(&encode(&PeerMessage::Heartbeat(heartbeat)), "0c 01 0104 010201 0100 00 01");
 }

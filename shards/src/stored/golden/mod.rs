@@ -1,4 +1,5 @@
-//! Sample values, and their bytes in each format. Those of a format that is released must never change.
+//! Sample values, and their bytes in each format. Those of a format that is released must never
+//! change.
 
 mod current;
 mod old;

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::head_and_tail;
 use super::settings::{Limits, Rules, Tails};
 use crate::model::{
-    GroupId, Members, Properties, Route, Configuration, ShardId, TopicId, TopicLimits, WhenFull,
+    Configuration, GroupId, Members, Properties, Route, ShardId, TopicId, TopicLimits, WhenFull,
 };
 use crate::state::Command;
 use crate::state::catalog::{self, Catalog, CommandQueue, Edit, Group};
@@ -34,7 +34,7 @@ struct Topic {
 #[derive(Default, Deserialize)]
 struct Tail {
     settings: Tails,
-    /// Those of a topic, and those of its groups.
+    /// Each topic's properties, and those of its groups.
     properties: BTreeMap<TopicId, (Properties, BTreeMap<GroupId, Properties>)>,
     members: Option<Members>,
     configuration: Option<Configuration>,

@@ -1,6 +1,7 @@
 //! Reads what formats 1 and 2 stored, as today's values. The types here never change.
 //!
-//! A state of format 2 is that of format 1, the number 2, and a *tail* with all that format 2 added.
+//! A state of format 2 is that of format 1, the number 2, and a *tail* with all that format 2
+//! added.
 
 mod catalog;
 mod settings;

@@ -63,7 +63,8 @@ impl Tails {
 fn limits(head: Limits, tail: LimitsTail) -> TopicLimits {
     let Limits { retention_ms, max_age_ms, max_bytes } = head;
     let LimitsTail { when_full, dedup_window_ms, firm_retention, cleanup, lags } = tail;
-    // Only Kafka's listener made a retention firm, and it stored its default as if that had been set.
+    // Only Kafka's listener made a retention firm, and it stored its default as if that had been
+    // set.
     let is_default = |age_ms| firm_retention && age_ms == Some(DEFAULT_AGE_MS);
     let default_age = match (is_default(max_age_ms), is_default(retention_ms)) {
         (true, _) if retention_ms <= max_age_ms => DefaultAge::Limit,
