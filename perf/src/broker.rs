@@ -27,7 +27,7 @@ pub struct Rig {
 
 impl Rig {
     pub fn binary(&self) -> Result<PathBuf> {
-        let beside = || std::env::current_exe().map(|own| own.with_file_name("mortarmq"));
+        let beside = || std::env::current_exe().map(|exe| exe.with_file_name("mortarmq"));
         let binary = self.binary.clone().map_or_else(beside, Ok)?;
         ensure!(binary.exists(), "{} is not there; build it, or give --binary", binary.display());
         Ok(binary)
@@ -85,14 +85,14 @@ impl Broker {
         };
         let peers: Vec<_> = (0..cpus.len()).filter(|_| cpus.len() > 1).map(peer).collect();
         let command = |(at, cpus): (usize, &Vec<usize>)| {
-            let own = [
+            let fixed = [
                 format!("node_id={}", at + 1),
                 format!("data_dir={}", dir.path().join(at.to_string()).display()),
                 format!("listen_client=127.0.0.1:{}", ports[at]),
                 format!("peers=[{}]", peers.join(",")),
                 format!("peer_secret=s{}", ports[0]),
             ];
-            serve(&binary, cpus, settings.iter().copied().chain(own.iter().map(String::as_str)))
+            serve(&binary, cpus, settings.iter().copied().chain(fixed.iter().map(String::as_str)))
         };
         let commands = cpus.iter().enumerate().map(command).collect();
         let target = Target {

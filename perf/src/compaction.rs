@@ -13,7 +13,8 @@ use crate::measure::median;
 use crate::publish::{self, Load};
 use crate::report::Row;
 
-/// It has settled once so many of the foreground's runs in a row have read no more than the scrub does.
+/// It has settled once so many of the foreground's runs in a row have read no more than the scrub
+/// does.
 const QUIET_RUNS: usize = 5;
 const QUIET_BYTES: u64 = 24 << 20;
 const PATIENCE: Duration = Duration::from_secs(900);

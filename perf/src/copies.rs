@@ -1,4 +1,5 @@
-//! How fast a node's data is copied, to a new member or to a backup, and what that costs its clients.
+//! How fast a node's data is copied, to a new member or to a backup, and what that costs its
+//! clients.
 
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -86,7 +87,8 @@ impl Copies {
         (self.gib << 30) as f64 / 1e6 / seconds
     }
 
-    /// Runs a command to its end. Returns how long it took, and the last peak of its memory that was seen.
+    /// Runs a command to its end. Returns how long it took, and the last peak of its memory that
+    /// was seen.
     fn watch(mut command: Command) -> Result<(f64, f64)> {
         let (started, mut child, mut peak) =
             (Instant::now(), command.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?, 0.0);

@@ -23,14 +23,14 @@ pub trait Client {
     fn is_answered(&mut self, input: &[u8]) -> Result<bool>;
 }
 
-struct Seat<C> {
+struct Connection<C> {
     socket: TcpStream,
     client: C,
     input: Vec<u8>,
     asked_ns: u64,
 }
 
-impl<C: Client> Seat<C> {
+impl<C: Client> Connection<C> {
     fn ask(&mut self, output: &mut Vec<u8>, now_ns: u64) -> Result<()> {
         output.clear();
         self.client.ask(output);
@@ -46,31 +46,31 @@ pub fn run<C: Client>(
     pids: &[u32],
     seconds: f64,
 ) -> Result<Measurement> {
-    let (epoll, mut seats) = (Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?, Vec::new());
+    let (epoll, mut connections) = (Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?, Vec::new());
     for (number, (socket, client)) in (0..).zip(clients) {
         socket.set_nonblocking(true)?;
         epoll.add(&socket, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, number))?;
-        seats.push(Seat { socket, client, input: Vec::new(), asked_ns: 0 });
+        connections.push(Connection { socket, client, input: Vec::new(), asked_ns: 0 });
     }
     let (mut output, mut scratch) = (Vec::new(), vec![0; 256 << 10]);
     let (mut events, mut latencies) = (vec![EpollEvent::empty(); 256], Latencies::default());
     let (watch, mut answers) = (Stopwatch::start(pids), 0);
-    seats.iter_mut().try_for_each(|seat| seat.ask(&mut output, watch.ns()))?;
+    connections.iter_mut().try_for_each(|connection| connection.ask(&mut output, watch.ns()))?;
     while (watch.ns() as f64) < seconds * 1e9 {
         let ready = epoll.wait(&mut events, PATIENCE.as_millis() as u16)?;
         ensure!(ready > 0, "the server stopped answering");
         for event in &events[..ready] {
-            let seat = &mut seats[event.data() as usize];
-            match seat.socket.read(&mut scratch) {
+            let connection = &mut connections[event.data() as usize];
+            match connection.socket.read(&mut scratch) {
                 Ok(0) => bail!("the server closed a connection"),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => continue,
-                read => seat.input.extend_from_slice(&scratch[..read?]),
+                read => connection.input.extend_from_slice(&scratch[..read?]),
             }
-            if seat.client.is_answered(&seat.input)? {
+            if connection.client.is_answered(&connection.input)? {
                 let now_ns = watch.ns();
-                latencies.record(now_ns - seat.asked_ns, 1);
+                latencies.record(now_ns - connection.asked_ns, 1);
                 answers += 1;
-                seat.ask(&mut output, now_ns)?;
+                connection.ask(&mut output, now_ns)?;
             }
         }
     }

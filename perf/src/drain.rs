@@ -118,10 +118,10 @@ impl Reader {
                         self.touched.push(delivery.partition);
                     }
                     self.value_bytes += msg.value.len() as u64;
-                    if let (Some(latencies), Some(stamp)) =
+                    if let (Some(latencies), Some(timestamp)) =
                         (&mut end_to_end, msg.value.first_chunk())
                     {
-                        latencies.record(now_ns.saturating_sub(u64::from_le_bytes(*stamp)), 1);
+                        latencies.record(now_ns.saturating_sub(u64::from_le_bytes(*timestamp)), 1);
                     }
                 }
                 Response::Ok(_) => {

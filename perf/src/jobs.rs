@@ -27,11 +27,12 @@ struct Worker {
 
 impl crowd::Client for Worker {
     fn ask(&mut self, output: &mut Vec<u8>) {
-        self.subscribe.take().into_iter().for_each(|own| Request::Subscribe(own).encode(output));
-        self.job
-            .take()
-            .into_iter()
-            .for_each(|delivery| Ack { delivery, options: AckOptions::NONE }.encode(output));
+        if let Some(subscribe) = self.subscribe.take() {
+            Request::Subscribe(subscribe).encode(output);
+        }
+        if let Some(delivery) = self.job.take() {
+            Ack { delivery, options: AckOptions::NONE }.encode(output);
+        }
     }
 
     fn is_answered(&mut self, mut input: &[u8]) -> Result<bool> {
@@ -81,8 +82,8 @@ pub fn drain_shared(target: &Target, members: usize) -> Result<Measurement> {
     Ok(watch.stop(total, total * 100, &Default::default()))
 }
 
-/// How long 50 workers take for the short jobs of one partition, while three jobs take 40 s, and the
-/// least time in which they could.
+/// How long 50 workers take for the short jobs of one partition, while three jobs take 40 s, and
+/// the least time in which they could.
 async fn mixed(server: &str) -> Result<(f64, f64)> {
     const SHORT: usize = 10_000;
     let client = client::Client::connect(server).await?;

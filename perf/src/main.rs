@@ -124,7 +124,8 @@ enum Command {
     Backup(copies::Copies),
     /// Measure how a new member catches up, beside fio, and what that does to the p99
     CatchUp(copies::Copies),
-    /// Watch memory, descriptors and disk use under all three protocols, while space is being reclaimed
+    /// Watch memory, descriptors and disk use under all three protocols, while space is being
+    /// reclaimed
     Soak {
         #[command(flatten)]
         rig: broker::Rig,

@@ -62,7 +62,7 @@ pub struct Stopwatch<'a> {
     pids: &'a [u32],
     pub started: Instant,
     broker: Duration,
-    own: Duration,
+    generator_cpu: Duration,
 }
 
 impl<'a> Stopwatch<'a> {
@@ -70,7 +70,7 @@ impl<'a> Stopwatch<'a> {
         Self {
             pids,
             broker: host::cpu_time(pids),
-            own: host::thread_cpu_time(),
+            generator_cpu: host::thread_cpu_time(),
             started: Instant::now(),
         }
     }
@@ -82,7 +82,7 @@ impl<'a> Stopwatch<'a> {
     pub fn stop(&self, messages: u64, value_bytes: u64, latencies: &Latencies) -> Measurement {
         let seconds = self.started.elapsed().as_secs_f64();
         let broker_ns = host::cpu_time(self.pids).saturating_sub(self.broker).as_nanos() as f64;
-        let generator_busy = (host::thread_cpu_time() - self.own).as_secs_f64() / seconds;
+        let generator_busy = (host::thread_cpu_time() - self.generator_cpu).as_secs_f64() / seconds;
         Measurement {
             messages,
             seconds,

@@ -94,13 +94,13 @@ struct Writer {
     sent: u64,
     answered: u64,
     /// For each write, its last seq and the time from which its latency counts.
-    stamps: VecDeque<(u64, u64)>,
+    timestamps: VecDeque<(u64, u64)>,
 }
 
 impl Writer {
     fn send(&mut self, load: &Load, topic_id: u16, value: &mut [u8], count: u64, due_ns: u64) {
-        if let Some(stamp) = value.first_chunk_mut() {
-            *stamp = due_ns.to_le_bytes();
+        if let Some(timestamp) = value.first_chunk_mut() {
+            *timestamp = due_ns.to_le_bytes();
         }
         let (partition, producer_id) = (ANY_PARTITION, self.id);
         for producer_seq in self.sent + 1..=self.sent + count {
@@ -117,7 +117,7 @@ impl Writer {
                 .encode(&mut self.link.output);
         }
         self.sent += count;
-        self.stamps.push_back((self.sent, due_ns));
+        self.timestamps.push_back((self.sent, due_ns));
     }
 
     fn receive(&mut self, watch: &Stopwatch<'_>, latencies: &mut Latencies) -> Result<bool> {
@@ -132,10 +132,12 @@ impl Writer {
             );
             answered += 1;
         }
-        while let Some(&(last, due_ns)) = self.stamps.front().filter(|_| self.answered < answered) {
+        while let Some(&(last, due_ns)) =
+            self.timestamps.front().filter(|_| self.answered < answered)
+        {
             latencies.record(now_ns.saturating_sub(due_ns), last.min(answered) - self.answered);
             self.answered = last.min(answered);
-            self.stamps.pop_front_if(|_| last <= answered);
+            self.timestamps.pop_front_if(|_| last <= answered);
         }
         Ok(true)
     }
@@ -177,7 +179,7 @@ fn generate(target: &Target, load: &Load, topic_id: u16) -> Result<Measurement> 
             keys: load.keys.then(fastrand::Rng::new),
             sent: 0,
             answered: 0,
-            stamps: VecDeque::new(),
+            timestamps: VecDeque::new(),
         })
     };
     let mut writers = (0..load.connections).map(writer).collect::<Result<Vec<_>>>()?;

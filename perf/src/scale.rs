@@ -59,9 +59,9 @@ fn together(target: &Target, load: &Load, cpus: &[usize]) -> Result<(f64, f64)> 
             |&cpu| scope.spawn(move || host::pin(cpu).and_then(|()| publish::run(target, load)));
         let threads: Vec<_> = cpus.iter().map(start).collect();
         threads.into_iter().try_fold((0.0, 0.0), |(rate, p99_us), thread| {
-            let own = thread.join().ok().context("a generator panicked")??;
-            let own_p99_us = own.latency.map_or(0.0, |latency| latency.p99_us as f64);
-            Ok((rate + own.rate, own_p99_us.max(p99_us)))
+            let measured = thread.join().ok().context("a generator panicked")??;
+            let own_p99_us = measured.latency.map_or(0.0, |latency| latency.p99_us as f64);
+            Ok((rate + measured.rate, own_p99_us.max(p99_us)))
         })
     })
 }

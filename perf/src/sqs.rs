@@ -241,7 +241,8 @@ impl Sqs {
         Ok((deleted.get(), run.seconds))
     }
 
-    /// Each second, new workers come for a moment and leave in mid-job. Returns how much they deleted.
+    /// Each second, new workers come for a moment and leave in mid-job. Returns how much they
+    /// deleted.
     pub fn flow(&self, seconds: f64) -> Result<u64> {
         let (started, mut deleted) = (Instant::now(), 0);
         while started.elapsed().as_secs_f64() < seconds {

@@ -122,9 +122,9 @@ fn check(
                  tls_ca_file, put any intermediates after it, and issue it with CA:FALSE"
             )
         });
-    if let Some(own) = config.peers.iter().find(|peer| peer.node_id == config.node_id) {
-        trusted.and(is_for(&own.peer))?;
-        return Ok((expires, is_for(&own.client).err()));
+    if let Some(this_node) = config.peers.iter().find(|peer| peer.node_id == config.node_id) {
+        trusted.and(is_for(&this_node.peer))?;
+        return Ok((expires, is_for(&this_node.client).err()));
     }
     // A single node knows neither whom its clients trust nor, mostly, by what name they call it.
     let untrusted = trusted.err().filter(|_| config.tls_ca_file.is_some());

@@ -15,7 +15,8 @@ pub struct Token {
     pub publish_rate: Option<u64>,
     /// On each node.
     pub max_connections: Option<NonZeroU32>,
-    /// The key pair that signs its SQS requests. A signature can be checked only with the secret itself.
+    /// The key pair that signs its SQS requests. A signature can be checked only with the secret
+    /// itself.
     pub sqs_access_key_id: Option<String>,
     pub sqs_secret_access_key: Option<String>,
     pub usage: Arc<Usage>,

@@ -43,16 +43,17 @@ impl Tokens {
         })?;
         let mut tokens: Vec<([u8; 32], Arc<Token>)> = Vec::new();
         for token in file.tokens {
-            let (place, token, mut digest) = (at(token.span().start), token.into_inner(), [0; 32]);
-            check_name(&token.name).map_err(|problem| format!("{place}: {problem}"))?;
+            let (location, token, mut digest) =
+                (at(token.span().start), token.into_inner(), [0; 32]);
+            check_name(&token.name).map_err(|problem| format!("{location}: {problem}"))?;
             if hex::decode_to_slice(token.sha256.trim(), &mut digest).is_err() {
                 return Err(format!(
-                    "{place}: sha256 must be the 64 hex digits of the token's digest, not the token"
+                    "{location}: sha256 must be the 64 hex digits of the token's digest, not the token"
                 ));
             }
             if let Some((_, other)) = tokens.iter().find(|(other, _)| *other == digest) {
                 return Err(format!(
-                    "{place}: this is the same token as {:?}; merge the two entries",
+                    "{location}: this is the same token as {:?}; merge the two entries",
                     other.name()
                 ));
             }
@@ -61,14 +62,14 @@ impl Tokens {
                 != token.sqs_secret_access_key.as_ref().is_some_and(|secret| !secret.is_empty())
             {
                 return Err(format!(
-                    "{place}: give both sqs_access_key_id and sqs_secret_access_key, or neither"
+                    "{location}: give both sqs_access_key_id and sqs_secret_access_key, or neither"
                 ));
             } else if key_id.is_some()
                 && let Some((_, other)) =
                     tokens.iter().find(|(_, other)| other.sqs_access_key_id == *key_id)
             {
                 return Err(format!(
-                    "{place}: {:?} has this sqs_access_key_id too; give each token its own",
+                    "{location}: {:?} has this sqs_access_key_id too; give each token its own",
                     other.name()
                 ));
             }

@@ -20,7 +20,7 @@ use super::output::{Style, progress, tell};
 use super::times::show_time;
 
 /// How many connections fetch at once.
-const CURSORS: usize = 8;
+const CONNECTIONS: usize = 8;
 
 impl From<BackupError> for Failure {
     fn from(error: BackupError) -> Self {
@@ -74,14 +74,15 @@ fn print(
 }
 
 async fn create(dir: PathBuf, global: &Global, style: Style) -> Outcome {
-    let cursor = |client| Cursor { client, runtime: Handle::current(), patience: global.retry_for };
-    let mut cursors = vec![cursor(connect(&global.server, global).await?)];
-    for _ in 1..CURSORS {
+    let blocking =
+        |client| BlockingClient { client, runtime: Handle::current(), patience: global.retry_for };
+    let mut clients = vec![blocking(connect(&global.server, global).await?)];
+    for _ in 1..CONNECTIONS {
         // Its token may allow fewer connections.
-        cursors.extend(connect(&global.server, global).await.ok().map(cursor));
+        clients.extend(connect(&global.server, global).await.ok().map(blocking));
     }
     let created =
-        tokio::task::spawn_blocking(move || backup::create(&dir, &mut cursors, &follow(bar())));
+        tokio::task::spawn_blocking(move || backup::create(&dir, &mut clients, &follow(bar())));
     match created.await.expect("a panic ends the process") {
         Ok((summary, fetched)) => print(summary, ("fetched_bytes", fetched), style),
         Err(Failed::Source(error)) => Err(error.into()),
@@ -93,14 +94,14 @@ async fn create(dir: PathBuf, global: &Global, style: Style) -> Outcome {
 }
 
 /// A connection, for a thread that blocks.
-struct Cursor {
+struct BlockingClient {
     client: Client,
     runtime: Handle,
     /// How long to wait for other backups to end.
     patience: Duration,
 }
 
-impl Cursor {
+impl BlockingClient {
     fn bytes(&self, command: &Value) -> Result<Vec<u8>, Failed<client::Error>> {
         self.runtime.block_on(self.client.admin_bytes(command)).map_err(|error| {
             match error.code() {
@@ -112,7 +113,7 @@ impl Cursor {
     }
 }
 
-impl Source for Cursor {
+impl Source for BlockingClient {
     type Error = client::Error;
 
     fn begin(&mut self) -> Result<(u64, Vec<u8>), Failed<client::Error>> {
@@ -131,31 +132,32 @@ impl Source for Cursor {
                 _ => break begun,
             }
         };
-        let (begun, mut image) = (begun.map_err(Failed::Source)?, Vec::new());
-        while (image.len() as u64) < number(&begun["image_bytes"]) {
-            image.extend(self.bytes(
-                &json!({ "command": "backup image", "cut": begun["cut"], "from": image.len() }),
+        let (begun, mut snapshot) = (begun.map_err(Failed::Source)?, Vec::new());
+        while (snapshot.len() as u64) < number(&begun["image_bytes"]) {
+            snapshot.extend(self.bytes(
+                &json!({ "command": "backup image", "cut": begun["cut"], "from": snapshot.len() }),
             )?);
         }
-        Ok((number(&begun["cut"]), image))
+        Ok((number(&begun["cut"]), snapshot))
     }
 
     fn read(
         &mut self,
-        cut: u64,
+        snapshot_id: u64,
         shard: ShardId,
         ranges: &[Range],
         bytes: usize,
     ) -> Result<Bytes, Failed<client::Error>> {
-        let ranges: Vec<_> = ranges.iter().map(|own| [own.stream.0, own.first, own.last]).collect();
-        let read = json!({ "command": "backup read", "cut": cut, "shard": shard.0, "ranges": ranges, "bytes": bytes });
+        let ranges: Vec<_> =
+            ranges.iter().map(|range| [range.stream.0, range.first, range.last]).collect();
+        let read = json!({ "command": "backup read", "cut": snapshot_id, "shard": shard.0, "ranges": ranges, "bytes": bytes });
         self.bytes(&read).map(Bytes::from)
     }
 
-    fn end(&mut self, cut: u64) {
+    fn end(&mut self, snapshot_id: u64) {
         // The broker ends it by itself soon.
         _ = self
             .runtime
-            .block_on(self.client.admin(&json!({ "command": "backup end", "cut": cut })));
+            .block_on(self.client.admin(&json!({ "command": "backup end", "cut": snapshot_id })));
     }
 }

@@ -39,9 +39,11 @@ pub async fn run(client: &Client, command: Cluster, style: Style) -> Outcome {
         }
         Cluster::Configure { replicas, leaders, shards, move_rate } => {
             let [replicas, leaders] =
-                [replicas, leaders].map(|word| word.map(|own| own.to_lowercase()));
+                [replicas, leaders].map(|word| word.map(|word| word.to_lowercase()));
             let mut command = json!({ "command": "cluster configure", "replicas": replicas, "leaders": leaders, "shards": shards });
-            move_rate.into_iter().for_each(|rate| command["move_rate"] = json!(rate.0));
+            if let Some(rate) = move_rate {
+                command["move_rate"] = json!(rate.0);
+            }
             let answer = ask(command).await?;
             texts(&answer["warnings"]).for_each(|text| tell(&format!("mortarmq: {text}")));
             style.print(&answer, std::slice::from_ref(&answer), SETTINGS)?;
@@ -49,7 +51,7 @@ pub async fn run(client: &Client, command: Cluster, style: Style) -> Outcome {
         Cluster::Remove { node_id } => {
             ask(json!({ "command": "cluster remove", "node_id": node_id })).await?;
             let is_gone = |status: &Value| {
-                items(&status["members"]).iter().all(|own| own["node_id"] != node_id)
+                items(&status["members"]).iter().all(|member| member["node_id"] != node_id)
             };
             wait(client, is_gone, None).await?;
             print(&json!({ "result": "removed" }), "result")?;
@@ -104,10 +106,10 @@ fn show(status: &Value, style: Style) -> std::io::Result<()> {
 fn waits(status: &Value) -> Vec<String> {
     let total = number(&status["held_bytes"]);
     let behind =
-        items(&status["members"]).iter().filter(|own| own["in_sync"] == false && total > 0);
-    let progress = behind.filter_map(|own| {
-        let held = own["held_bytes"].as_u64()?.min(total);
-        Some(format!("node {} has {} of {}", own["node_id"], ByteSize(held), ByteSize(total)))
+        items(&status["members"]).iter().filter(|member| member["in_sync"] == false && total > 0);
+    let progress = behind.filter_map(|member| {
+        let held = member["held_bytes"].as_u64()?.min(total);
+        Some(format!("node {} has {} of {}", member["node_id"], ByteSize(held), ByteSize(total)))
     });
     texts(&status["waits"]).map(str::to_owned).chain(progress).collect()
 }

@@ -35,7 +35,7 @@ pub async fn run(client: &Client, topic: &str, style: Style) -> Outcome {
     }
     let topic = &answer["topic"];
     Table::new(style, &[SIZES, COUNTS].concat()).write(&mut out, std::slice::from_ref(topic))?;
-    let lags = if topic["limits"]["cleanup"].as_str().is_some_and(|own| own != "delete") {
+    let lags = if topic["limits"]["cleanup"].as_str().is_some_and(|cleanup| cleanup != "delete") {
         LAGS
     } else {
         &[]

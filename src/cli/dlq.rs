@@ -94,8 +94,9 @@ pub fn describe(letter: &mut Value) {
         };
     }
     let detail = items(&letter["headers"]).last().filter(|last| last["name"] == "mq-detail");
-    letter["detail"] =
-        json!(detail.map(|own| String::from_utf8_lossy(&bytes_of(own, "value")).into_owned()));
+    letter["detail"] = json!(
+        detail.map(|header| String::from_utf8_lossy(&bytes_of(header, "value")).into_owned())
+    );
 }
 
 async fn redrive(

@@ -127,11 +127,13 @@ fn certificate(credentials: Option<Credentials>) -> Check {
     };
     match &credentials.certificate {
         None => ("ok", "none, so nothing is encrypted".to_owned()),
-        Some(own) if let Some(objection) = &own.objection => ("fail", objection.clone()),
-        Some(own) if own.expires_soon() => {
-            ("warn", format!("it expires at {}; renew it, and reload", own.expires))
+        Some(certificate) if let Some(objection) = &certificate.objection => {
+            ("fail", objection.clone())
         }
-        Some(own) => ("ok", format!("valid until {}", own.expires)),
+        Some(certificate) if certificate.expires_soon() => {
+            ("warn", format!("it expires at {}; renew it, and reload", certificate.expires))
+        }
+        Some(certificate) => ("ok", format!("valid until {}", certificate.expires)),
     }
 }
 
@@ -162,7 +164,9 @@ fn file_system(directory: &Path) -> Check {
 }
 
 fn superblock(config: &Config) -> Result<String, NodeError> {
-    let Some((superblock, _)) = Superblock::read(&config.data_dir)? else { return Ok("new".to_owned()) };
+    let Some((superblock, _)) = Superblock::read(&config.data_dir)? else {
+        return Ok("new".to_owned());
+    };
     let listed: Vec<_> = config.peers.iter().map(|peer| peer.node_id).collect();
     superblock.check(
         &config.data_dir,

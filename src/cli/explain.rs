@@ -137,16 +137,16 @@ async fn standings(client: &Client, args: &Explain, mut message: Value) -> Outco
             Some(failure) => format!("{}; failed with: {failure}", detail(row)).into(),
             None => detail(row).into(),
         };
-        let own = ["partition", "sequence", "time", "key", "key_base64"]
+        let message_fields = ["partition", "sequence", "time", "key", "key_base64"]
             .into_iter()
             .filter_map(|field| Some((field, message.get(field)?)));
-        own.for_each(|(field, value)| row[field] = value.clone());
+        message_fields.for_each(|(field, value)| row[field] = value.clone());
     }
     Ok(rows)
 }
 
-/// Finds the dead letters of a message. The group's ack state knows that a message was dead-lettered.
-/// Only the dead letter says why.
+/// Finds the dead letters of a message. The group's ack state knows that a message was
+/// dead-lettered. Only the dead letter says why.
 async fn letters_of(client: &Client, topic: &str, message: &Value) -> Outcome<Vec<Value>> {
     let request = json!({
         "command": "peek", "topic": format!("{topic}.dlq"), "omit_values": true,

@@ -32,7 +32,7 @@ pub fn run(command: Inspect, style: Style) -> Outcome {
             Seen::Batch { topic, partition, batch } => {
                 bar.inc(batch.record().len() as u64);
                 messages += Sparse::of(batch)
-                    .map_or(batch.header.count.into(), |own| own.survivors().count() as u64);
+                    .map_or(batch.header.count.into(), |sparse| sparse.survivors().count() as u64);
                 if dumps && only.as_deref().is_none_or(|only| only == topic) {
                     let native = futures_lite::future::block_on(as_native(
                         vec![batch.clone()],
@@ -41,9 +41,9 @@ pub fn run(command: Inspect, style: Style) -> Outcome {
                     ));
                     let rows: Vec<_> = native
                         .iter()
-                        .flat_map(|own| {
-                            Messages::of(own).map(|message| {
-                                row(topic, partition, own.header.appended_us, &message)
+                        .flat_map(|batch| {
+                            Messages::of(batch).map(|message| {
+                                row(topic, partition, batch.header.appended_us, &message)
                             })
                         })
                         .collect();

@@ -44,7 +44,9 @@ impl Call {
 
     fn setting<const N: usize>(mut self, settings: [(&str, Option<Setting>); N]) -> Self {
         for (name, setting) in settings {
-            setting.into_iter().for_each(|Setting(value)| self.command[name] = json!(value));
+            if let Some(Setting(value)) = setting {
+                self.command[name] = json!(value);
+            }
         }
         self
     }
@@ -126,13 +128,15 @@ pub async fn topics(client: &Client, command: Topics, style: Style) -> Outcome {
             tombstone_retention,
         } => {
             let mut command = named("configure", name);
-            when_full
-                .into_iter()
-                .for_each(|word| command["when_full"] = json!(word.to_lowercase()));
+            if let Some(word) = when_full {
+                command["when_full"] = json!(word.to_lowercase());
+            }
             if let Some(word) = key_hash {
                 command["key_hash"] = json!(word.to_lowercase());
             }
-            compact.into_iter().for_each(|is_on| command["compact"] = json!(is_on));
+            if let Some(is_on) = compact {
+                command["compact"] = json!(is_on);
+            }
             let call = Call::new(command, &["retention_ms", "max_age_ms", "max_bytes"]);
             Call { extra: &["when_full", "dedup_window_ms", "cleanup"], ..call }.setting([
                 ("retention_ms", retention),
@@ -224,7 +228,9 @@ pub async fn groups(client: &Client, command: Groups, style: Style) -> Outcome {
             if let Some(owner) = owner {
                 command["owner"] = json!(owner);
             }
-            shared.into_iter().for_each(|shared| command["shared"] = json!(shared));
+            if let Some(shared) = shared {
+                command["shared"] = json!(shared);
+            }
             Call::rules(command).setting([
                 ("max_backoff_ms", max_backoff),
                 ("lease_ms", lease),
@@ -234,7 +240,9 @@ pub async fn groups(client: &Client, command: Groups, style: Style) -> Outcome {
         }
     };
     call.run(client, style).await?;
-    warning.as_deref().into_iter().for_each(tell);
+    if let Some(warning) = warning.as_deref() {
+        tell(warning);
+    }
     if let Some(topic) = sought {
         notices::now_full(client, &topic).await;
     }

@@ -1,7 +1,8 @@
 //! Prints messages, and acknowledges each once the reader of standard output has taken it.
 //!
 //! A program such as `head` reads all that is in its pipe, and throws away what it does not need.
-//! So a pipe gets one message at a time, and more only once its reader has shown that it wants many.
+//! So a pipe gets one message at a time, and more only once its reader has shown that it wants
+//! many.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};

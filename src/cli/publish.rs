@@ -65,7 +65,8 @@ pub async fn run(client: &Client, args: Publish, style: Style) -> Outcome {
         }
     };
     let sent = unless_stopped(&mut signals, sending).await;
-    // Wait for the lines before a bad one or a signal too, so that the count of stored lines is right.
+    // Wait for the lines before a bad one or a signal too, so that the count of stored lines is
+    // right.
     if let Err(failure) = unless_stopped(&mut signals, publisher.collect(true)).await.and(sent) {
         if single.is_none() {
             let Publisher { stored_line: stored, sent_line: sent, .. } = publisher;

@@ -1,4 +1,4 @@
-//! The times and places in a partition that flags take.
+//! The times and the positions in a partition that flags take.
 
 use jiff::civil::{self, Time};
 use jiff::fmt::temporal::Pieces;
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::config::{is_ambiguous_duration, parse_duration};
 
-/// A place in a partition.
+/// A position in a partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Point {
     Earliest,

@@ -140,11 +140,13 @@ fn revoke(name: &str, path: &Path, style: Style) -> Outcome {
             heading += comments.unwrap_or_default();
             tables.retain(|entry| entry["name"].as_str() != Some(name));
         }
-        inline => inline.as_array_mut().into_iter().for_each(|entries| {
-            entries.retain(|entry| {
-                entry.as_inline_table().and_then(|it| it["name"].as_str()) != Some(name)
-            });
-        }),
+        inline => {
+            if let Some(entries) = inline.as_array_mut() {
+                entries.retain(|entry| {
+                    entry.as_inline_table().and_then(|it| it["name"].as_str()) != Some(name)
+                });
+            }
+        }
     }
     replace(path, &format!("{heading}{document}")).map_err(|error| {
         Failure::Failed(format!("cannot rewrite {}: {error}; run this as root", path.display()))

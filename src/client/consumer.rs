@@ -89,13 +89,13 @@ impl Consumer {
     /// Changes the most unsettled messages that the broker sends ahead, before any later ACK.
     pub fn set_window(&self, window: u16) {
         lock(&self.shared.state).window = Some(window);
-        self.shared.judged.notify_one();
+        self.shared.wake_receiver.notify_one();
     }
 
     /// Waits until every ACK and NACK so far is answered. It fails if any since the last flush was
     /// not made durable.
     pub async fn flush(&self) -> Result<(), Error> {
-        self.wait(|state| state.verdicts.is_empty() && !state.busy).await
+        self.wait(|state| state.acks.is_empty() && !state.busy).await
     }
 
     /// Flushes, and leaves the group. What it still holds goes to the other members at once.
@@ -106,7 +106,7 @@ impl Consumer {
 
     fn leave(&self) {
         lock(&self.shared.state).closing = true;
-        self.shared.judged.notify_one();
+        self.shared.wake_receiver.notify_one();
     }
 
     async fn wait(&self, is_done: impl Fn(&State) -> bool) -> Result<(), Error> {
@@ -115,7 +115,7 @@ impl Consumer {
             if let mut state = lock(&self.shared.state)
                 && (is_done(&state) || state.ended.is_some())
             {
-                let unsent = state.verdicts.drain(..).filter(|(.., verdict)| verdict.is_owed());
+                let unsent = state.acks.drain(..).filter(|(.., kind)| kind.needs_confirmation());
                 let unconfirmed = unsent.count() as u64 + std::mem::take(&mut state.unconfirmed);
                 return if unconfirmed == 0 {
                     Ok(())

@@ -1,4 +1,5 @@
-//! What a consumer shares with its task: the messages that have come, and the verdicts to send.
+//! What a consumer shares with its task: the messages received, and the ACKs, NACKs and lease
+//! renewals to send.
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
@@ -9,9 +10,9 @@ use bytes::Bytes;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use super::acks::AckKind;
 use super::error::Error;
 use super::lock::lock;
-use super::verdicts::Verdict;
 use crate::protocol::{DeliveryRef, Msg};
 
 #[derive(Debug, Default)]
@@ -20,14 +21,14 @@ pub(super) struct State {
     pub buffer: VecDeque<Received>,
     pub waker: Option<Waker>,
     /// Not yet taken by the receiver, each with the generation of its connection.
-    pub verdicts: Vec<(DeliveryRef, u32, Verdict)>,
+    pub acks: Vec<(DeliveryRef, u32, AckKind)>,
     /// Why some of those deliveries failed.
     pub details: HashMap<DeliveryRef, String>,
     /// The window that the application wants from now on, if it has changed that.
     pub window: Option<u16>,
-    /// Whether the receiver has taken verdicts that are not answered yet.
+    /// Whether the receiver has taken ACKs or NACKs that are not answered yet.
     pub busy: bool,
-    /// How many verdicts have failed or been lost since the last flush.
+    /// How many ACKs and NACKs have failed or been lost since the last flush.
     pub unconfirmed: u64,
     /// The latest period during which the consumer is known to have been subscribed throughout.
     pub subscribed: Option<Range<Instant>>,
@@ -43,27 +44,27 @@ pub(super) struct State {
 pub(super) struct Shared {
     pub state: Mutex<State>,
     /// Wakes the receiver.
-    pub judged: Notify,
+    pub wake_receiver: Notify,
     /// Wakes the calls that wait for the receiver.
     pub answered: Notify,
 }
 
 impl Shared {
-    pub fn judge(&self, received: &Received, verdict: Verdict, detail: Option<Box<str>>) {
+    pub fn queue_ack(&self, received: &Received, kind: AckKind, detail: Option<Box<str>>) {
         let mut state = lock(&self.state);
         if let Some(text) = detail {
             state.details.insert(received.reference, text.into());
         }
-        state.verdicts.push((received.reference, received.generation, verdict));
-        if state.verdicts.len() == 1 {
-            self.judged.notify_one();
+        state.acks.push((received.reference, received.generation, kind));
+        if state.acks.len() == 1 {
+            self.wake_receiver.notify_one();
         }
     }
 
     /// Waits until a broker confirms the subscription after `asked`, and returns when it began.
     pub async fn subscribed_since(&self, asked: Instant) -> Instant {
         lock(&self.state).probe = true;
-        self.judged.notify_one();
+        self.wake_receiver.notify_one();
         loop {
             let answered = self.answered.notified();
             if let Some(known) =

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use super::acks::AckKind;
 use super::consumer_state::{Received, Shared};
-use super::verdicts::Verdict;
 use crate::protocol::{Headers, MAX_DETAIL_BYTES};
 
 /// A message that is leased to this consumer until it is settled.
@@ -49,7 +49,7 @@ impl Delivery {
         self.received.reference.partition
     }
 
-    /// Its place in the partition.
+    /// Its position in the partition.
     pub fn sequence(&self) -> u64 {
         self.received.reference.sequence
     }
@@ -67,11 +67,11 @@ impl Delivery {
     /// Says that it is handled. [`Consumer::flush`](super::Consumer::flush) waits until that is
     /// durable.
     pub fn ack(mut self) {
-        self.settle(Verdict::Ack);
+        self.settle(AckKind::Ack);
     }
 
-    /// Says why it failed, for the `nack` or `reject` that follows. `explain` and the dead letter show
-    /// the first KiB.
+    /// Says why it failed, for the `nack` or `reject` that follows. `explain` and the dead letter
+    /// show the first KiB.
     pub fn detail(mut self, text: &str) -> Self {
         self.detail = Some(text[..text.floor_char_boundary(MAX_DETAIL_BYTES)].into());
         self
@@ -79,28 +79,30 @@ impl Delivery {
 
     /// Spends an attempt. It comes again after the group's backoff, or is dead-lettered.
     pub fn nack(mut self) {
-        self.settle(Verdict::Retry(None));
+        self.settle(AckKind::Retry(None));
     }
 
     /// As [`Delivery::nack`], with a delay in place of the backoff.
     pub fn nack_after(mut self, delay: Duration) {
-        self.settle(Verdict::Retry(Some(delay.as_millis().try_into().unwrap_or(u32::MAX))));
+        self.settle(AckKind::Retry(Some(delay.as_millis().try_into().unwrap_or(u32::MAX))));
     }
 
     /// Dead-letters it now.
     pub fn reject(mut self) {
-        self.settle(Verdict::Reject);
+        self.settle(AckKind::Reject);
     }
 
     /// Renews its lease, for a handler that takes longer than one.
     pub fn progress(&self) {
-        self.shared.iter().for_each(|shared| shared.judge(&self.received, Verdict::Progress, None));
+        self.shared
+            .iter()
+            .for_each(|shared| shared.queue_ack(&self.received, AckKind::Progress, None));
     }
 
-    fn settle(&mut self, verdict: Verdict) {
+    fn settle(&mut self, kind: AckKind) {
         if let Some(shared) = self.shared.take() {
-            let fails = matches!(verdict, Verdict::Retry(_) | Verdict::Reject);
-            shared.judge(&self.received, verdict, self.detail.take().filter(|_| fails));
+            let fails = matches!(kind, AckKind::Retry(_) | AckKind::Reject);
+            shared.queue_ack(&self.received, kind, self.detail.take().filter(|_| fails));
         }
     }
 }
@@ -109,9 +111,9 @@ impl Drop for Delivery {
     fn drop(&mut self) {
         if self.shared.is_some() {
             self.settle(if std::thread::panicking() {
-                Verdict::Retry(None)
+                AckKind::Retry(None)
             } else {
-                Verdict::Release
+                AckKind::Release
             });
         }
     }

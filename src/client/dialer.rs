@@ -53,7 +53,7 @@ impl Dialer {
         Retry::new(self.options.retry_for, self.redirect.clone())
     }
 
-    /// Remembers where a refusal says that the leader is.
+    /// Remembers the leader's address, if the error names one.
     pub fn learn(&self, error: &Error) {
         if let Some(leader) = error.leader() {
             lock(&self.redirect).point_to(leader);
@@ -65,7 +65,7 @@ impl Dialer {
         let (given, members) = (&self.options.servers, lock(&self.members));
         given
             .iter()
-            .chain(members.servers().iter().filter(|own| !given.contains(own)))
+            .chain(members.servers().iter().filter(|server| !given.contains(server)))
             .cloned()
             .collect()
     }

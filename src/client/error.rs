@@ -73,7 +73,7 @@ impl Error {
         }
     }
 
-    /// Where the refusal says that the leader is.
+    /// The leader's address, if the broker's error names one.
     pub(super) fn leader(&self) -> Option<&str> {
         let Self::Refused { code, message, .. } = self else { return None };
         Refusal { code: *code, request_op: Op::Err, message }.leader()

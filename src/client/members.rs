@@ -1,4 +1,5 @@
-//! Remembers the members that a cluster has named, so that a client outlives those that it was given.
+//! Remembers the members that a cluster has named, so that a client outlives those that it was
+//! given.
 
 use std::time::Duration;
 
@@ -30,17 +31,19 @@ impl Members {
         }
     }
 
-    /// Whether an answer is from the same cluster. A former member's address may serve another by now.
+    /// Whether an answer is from the same cluster. A former member's address may serve another by
+    /// now.
     pub fn is_from_member(&self, answer: &Value) -> bool {
         answer["cluster_id"].as_str() == self.cluster_id.as_deref()
     }
 
-    /// Whether the broker has named members, and nobody has asked it for so long. The caller then does.
+    /// Whether the broker has named members, and nobody has asked it for so long. The caller then
+    /// does.
     pub fn take_turn(&mut self, interval: Duration) -> bool {
         self.asked
             .as_mut()
-            .filter(|own| own.elapsed() >= interval)
-            .map(|own| *own = Instant::now())
+            .filter(|asked| asked.elapsed() >= interval)
+            .map(|asked| *asked = Instant::now())
             .is_some()
     }
 }

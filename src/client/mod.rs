@@ -3,16 +3,17 @@
 //! Each [`Producer`] and [`Consumer`] has a connection and a task of its own. In a spread cluster a
 //! producer has a connection to each leader that it writes to.
 
+mod acks;
 mod connection;
 mod consumer;
 mod consumer_state;
 mod delivery;
 mod dialer;
 mod error;
-mod lane;
 mod lock;
 mod members;
 mod options;
+mod pipeline;
 mod producer;
 mod receiver;
 mod redirect;
@@ -24,7 +25,6 @@ mod socket;
 #[cfg(feature = "tls")]
 mod tls;
 mod topic;
-mod verdicts;
 mod watchdog;
 
 use std::sync::{Arc, Mutex};

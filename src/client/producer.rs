@@ -78,7 +78,7 @@ impl<'a> Message<'a> {
 pub struct Receipt {
     /// The partition that holds it.
     pub partition: u16,
-    /// Its place there, or 0 if it is scheduled.
+    /// Its position there, or 0 if it is scheduled.
     pub sequence: u64,
     /// An earlier try had stored it already.
     pub deduplicated: bool,

@@ -1,4 +1,4 @@
-//! A consumer's task: fills its buffer, sends its verdicts, and keeps its subscription alive.
+//! A consumer's task: fills its buffer, sends its ACKs and NACKs, and keeps its subscription alive.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::acks::{AckKind, Folder};
 use super::connection::{Connection, json_of, responses};
 use super::consumer_state::{Received, Shared, State};
 use super::dialer::{Dialer, LEADER_GET, epoch_of};
@@ -13,7 +14,6 @@ use super::error::Error;
 use super::lock::lock;
 use super::options::ConsumerOptions;
 use super::topic::reach;
-use super::verdicts::{Folder, Verdict};
 use super::watchdog::{Watchdog, watched};
 use crate::protocol::{
     Credit, CreditMode, DeliveryRef, ErrorCode, Heartbeat, MemberState, NoticeKind, Op, Reply,
@@ -39,8 +39,8 @@ pub(super) struct Receiver {
 /// The request that an expected answer belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Awaited {
-    /// A request that stands for this many verdicts.
-    Verdicts(u64),
+    /// A request whose answer confirms this many ACKs or NACKs.
+    Acks(u64),
     Resize,
     /// A heartbeat that was sent at this time.
     Heartbeat(Instant),
@@ -55,13 +55,13 @@ pub(super) struct Session {
     member: Subscribed,
     since: Instant,
     awaited: VecDeque<Awaited>,
-    /// How many verdicts those stand for.
-    owed: u64,
+    /// How many ACKs and NACKs the awaited answers will confirm.
+    acks_in_flight: u64,
     lease: Option<Duration>,
     renewed: Instant,
     checks: u32,
     left: bool,
-    /// Why the deliveries failed whose verdicts are being sent.
+    /// Why each delivery failed whose NACK is being sent.
     details: HashMap<DeliveryRef, String>,
 }
 
@@ -71,7 +71,7 @@ impl Session {
         self.awaited.push_back(awaited);
     }
 
-    fn judge(&mut self, verdicts: impl IntoIterator<Item = (DeliveryRef, Verdict)>) {
+    fn send_acks(&mut self, acks: impl IntoIterator<Item = (DeliveryRef, AckKind)>) {
         let mut send = |request: Request<'_>, count| {
             if let Request::Nack(nack) = request
                 && let Some(text) = self.details.remove(&nack.delivery)
@@ -80,13 +80,13 @@ impl Session {
             } else {
                 request.encode(&mut self.connection.output);
             }
-            self.awaited.push_back(Awaited::Verdicts(count));
-            self.owed += count;
+            self.awaited.push_back(Awaited::Acks(count));
+            self.acks_in_flight += count;
         };
         let mut folder = Folder::default();
-        verdicts
-            .into_iter()
-            .for_each(|(delivery, verdict)| folder.judge(delivery, verdict, &mut send));
+        for (delivery, kind) in acks {
+            folder.push(delivery, kind, &mut send);
+        }
         folder.flush(&mut send);
     }
 
@@ -141,7 +141,7 @@ impl Receiver {
             member,
             since: Instant::now(),
             awaited: VecDeque::new(),
-            owed: 0,
+            acks_in_flight: 0,
             lease: None,
             renewed: Instant::now(),
             checks: 0,
@@ -159,7 +159,8 @@ impl Receiver {
             {
                 let mut state = lock(&self.shared.state);
                 state.buffer.clear();
-                (state.unconfirmed, state.busy) = (state.unconfirmed + session.owed, false);
+                (state.unconfirmed, state.busy) =
+                    (state.unconfirmed + session.acks_in_flight, false);
             }
             drop(session);
             self.shared.answered.notify_waiters();
@@ -179,13 +180,13 @@ impl Receiver {
         let (mut watchdog, shared) = (Watchdog::new(self.dialer.clone()), self.shared.clone());
         let mut check = tokio::time::interval(CHECK);
         check.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-        let (mut closing, mut verdicts) = (false, Vec::new());
+        let (mut closing, mut acks) = (false, Vec::new());
         self.read(session)?;
         while !session.left {
             if session.awaited.is_empty() {
                 watchdog.reset(session.connection.epoch);
             }
-            self.send_verdicts(session, &mut verdicts, &mut closing);
+            self.send_queued_acks(session, &mut acks, &mut closing);
             let (epoch, renews) = (session.connection.epoch, session.lease.is_some() && !closing);
             let renew_at = session.renewed + session.lease.unwrap_or_default() / 4;
             tokio::select! {
@@ -205,7 +206,7 @@ impl Receiver {
                     self.read(session)?;
                     watchdog.reset(session.connection.epoch);
                 }
-                () = shared.judged.notified() => {}
+                () = shared.wake_receiver.notified() => {}
             }
         }
         Ok(())
@@ -220,16 +221,16 @@ impl Receiver {
         Ok(())
     }
 
-    fn send_verdicts(
+    fn send_queued_acks(
         &mut self,
         session: &mut Session,
-        verdicts: &mut Vec<(DeliveryRef, u32, Verdict)>,
+        acks: &mut Vec<(DeliveryRef, u32, AckKind)>,
         closing: &mut bool,
     ) {
         let leaves = {
             let mut state = lock(&self.shared.state);
             if !*closing {
-                std::mem::swap(&mut state.verdicts, verdicts);
+                std::mem::swap(&mut state.acks, acks);
                 session.details = std::mem::take(&mut state.details);
             }
             if let Some(count) = state.window.take() {
@@ -244,25 +245,24 @@ impl Receiver {
                 };
                 session.send(Request::Credit(credit), Awaited::Resize);
             }
-            let stale = |(_, generation, verdict): &&(_, u32, Verdict)| {
-                *generation != self.generation && verdict.is_owed()
+            let stale = |(_, generation, kind): &&(_, u32, AckKind)| {
+                *generation != self.generation && kind.needs_confirmation()
             };
-            state.unconfirmed += verdicts.iter().filter(stale).count() as u64;
-            state.busy |= !verdicts.is_empty();
+            state.unconfirmed += acks.iter().filter(stale).count() as u64;
+            state.busy |= !acks.is_empty();
             if std::mem::take(&mut state.probe) && !*closing {
                 session.heartbeat(MemberState::Active, Awaited::Heartbeat(Instant::now()));
             }
             let may_leave = session.details.is_empty();
             state.closing && may_leave && !std::mem::replace(closing, true)
         };
-        let current =
-            verdicts.drain(..).filter(|(_, generation, _)| *generation == self.generation);
-        session.judge(current.map(|(delivery, _, verdict)| (delivery, verdict)));
+        let current = acks.drain(..).filter(|(_, generation, _)| *generation == self.generation);
+        session.send_acks(current.map(|(delivery, _, kind)| (delivery, kind)));
         session.details.clear();
         if leaves {
             session.heartbeat(MemberState::Leave, Awaited::Leave);
         }
-        if session.owed == 0 {
+        if session.acks_in_flight == 0 {
             lock(&self.shared.state).busy = false;
             self.shared.answered.notify_waiters();
         }
@@ -288,11 +288,11 @@ impl Receiver {
     /// lease.
     fn renew(&self, session: &mut Session) {
         session.renewed = Instant::now();
-        session.judge(
+        session.send_acks(
             lock(&self.shared.state)
                 .buffer
                 .iter()
-                .map(|received| (received.reference, Verdict::Progress)),
+                .map(|received| (received.reference, AckKind::Progress)),
         );
     }
 
@@ -309,12 +309,12 @@ impl Receiver {
                 Response::Notice(notice) if notice.kind == NoticeKind::Revoke => {
                     let is_revoked =
                         |received: &Received| received.reference.partition == notice.partition;
-                    session.judge(
+                    session.send_acks(
                         state
                             .buffer
                             .iter()
                             .filter(|r| is_revoked(r))
-                            .map(|r| (r.reference, Verdict::Release)),
+                            .map(|r| (r.reference, AckKind::Release)),
                     );
                     state.buffer.retain(|received| !is_revoked(received));
                 }
@@ -337,7 +337,9 @@ impl Receiver {
         }
         let waker = if state.buffer.is_empty() { None } else { state.waker.take() };
         drop(state);
-        waker.into_iter().for_each(std::task::Waker::wake);
+        if let Some(waker) = waker {
+            waker.wake();
+        }
         Ok(())
     }
 }
@@ -357,8 +359,8 @@ fn answered(
         {
             return Err(error);
         }
-        (Awaited::Verdicts(count), answer) => {
-            session.owed -= count;
+        (Awaited::Acks(count), answer) => {
+            session.acks_in_flight -= count;
             state.unconfirmed += if answer.is_ok() { 0 } else { count };
         }
         (Awaited::Heartbeat(sent), Ok(_)) => state.subscribed = Some(session.since..sent),
@@ -380,7 +382,9 @@ impl Drop for Receiver {
         let mut state = lock(&self.shared.state);
         state.ended.get_or_insert_with(Error::runtime_gone);
         state.buffer.clear();
-        state.waker.take().into_iter().for_each(std::task::Waker::wake);
+        if let Some(waker) = state.waker.take() {
+            waker.wake();
+        }
         self.shared.answered.notify_waiters();
     }
 }

@@ -10,9 +10,9 @@ use tokio::time::{sleep, timeout};
 
 use super::connection::Connection;
 use super::dialer::{Dialer, LEADER_GET};
-use super::lane::Event;
 use super::lock::lock;
 use super::members::REFRESH;
+use super::pipeline::Event;
 use super::{Error, ErrorCode};
 use crate::protocol::KeyHash;
 
@@ -48,7 +48,8 @@ impl Routes {
     }
 }
 
-/// Sends the routes whenever they are `wanted`, and now and then besides, to keep up with the members.
+/// Sends the routes whenever they are `wanted`, and now and then besides, to keep up with the
+/// members.
 pub(super) async fn follow(
     dialer: Arc<Dialer>,
     topic: String,
@@ -74,7 +75,7 @@ pub(super) async fn follow(
         };
         if let Ok(Ok(routes)) = timeout(REFRESH, ask).await {
             _ = events.send(Event::Routes(routes));
-            kept = Some(connection).filter(|own| own.epoch.is_some());
+            kept = Some(connection).filter(|connection| connection.epoch.is_some());
         }
     }
 }

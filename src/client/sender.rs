@@ -120,7 +120,8 @@ impl Sender {
         count
     }
 
-    /// Waits for a message, with no connection. Meanwhile it keeps up with the members, if there are any.
+    /// Waits for a message, with no connection. Meanwhile it keeps up with the members, if there
+    /// are any.
     async fn rest(&self) {
         let refresh = async {
             tokio::time::sleep(5 * REFRESH).await;
@@ -134,7 +135,8 @@ impl Sender {
         }
     }
 
-    /// Uses one connection until it is idle or fails. In a spread cluster, a router takes over for good.
+    /// Uses one connection until it is idle or fails. In a spread cluster, a router takes over for
+    /// good.
     async fn run_connection(&mut self) -> Result<(), Error> {
         let (mut connection, _) = reach(&self.dialer, &self.name, Some(self.topic_id)).await?;
         if connection.is_spread {

@@ -26,8 +26,8 @@ impl Watchdog {
         Self { dialer, heard: Instant::now(), trusted: Instant::now(), probes: None }
     }
 
-    /// Call it when the node has answered, or owes no answer. If the node knows of no leader, the
-    /// other servers are still asked for one.
+    /// Call it when the node has answered, or no answer is awaited. If the node knows of no leader,
+    /// the other servers are still asked for one.
     pub fn reset(&mut self, epoch: Option<u64>) {
         self.heard = Instant::now();
         if epoch.is_some() {

@@ -8,15 +8,20 @@ use serde_json::json;
 use super::replies::reply;
 use super::step::{Outcome, Pending, Step, mismatch};
 
-pub fn read(cut: u64, shard: u16, ranges: Vec<[u64; 3]>, bytes: usize) -> Outcome {
+pub fn read(snapshot_id: u64, shard: u16, ranges: Vec<[u64; 3]>, bytes: usize) -> Outcome {
     let range = |[stream, first, last]: [u64; 3]| Range { stream: StreamId(stream), first, last };
-    step(BackupRequest::Read(cut, ShardId(shard), ranges.into_iter().map(range).collect(), bytes))
+    step(BackupRequest::Read(
+        snapshot_id,
+        ShardId(shard),
+        ranges.into_iter().map(range).collect(),
+        bytes,
+    ))
 }
 
 pub fn step(request: BackupRequest) -> Outcome {
     let then = Pending::new(|answer| match answer {
-        AdminAnswer::PinnedSnapshot(cut, image_bytes) => {
-            reply(&json!({ "cut": cut, "image_bytes": image_bytes }))
+        AdminAnswer::PinnedSnapshot(snapshot_id, snapshot_bytes) => {
+            reply(&json!({ "cut": snapshot_id, "image_bytes": snapshot_bytes }))
         }
         AdminAnswer::Bytes(pieces) => Ok(Step::Reply(pieces.concat())),
         AdminAnswer::Done => reply(&json!({})),

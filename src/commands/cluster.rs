@@ -52,8 +52,8 @@ impl ConfigureCluster {
         };
         Ok(ScaleChange {
             replicas: self.replicas.as_ref().map(replicas).transpose()?,
-            spreads_leaders: self.leaders.map(|own| own == Leaders::Spread),
-            shards: self.shards.map(|own| own.try_into().unwrap_or(u16::MAX)),
+            spreads_leaders: self.leaders.map(|leaders| leaders == Leaders::Spread),
+            shards: self.shards.map(|count| count.try_into().unwrap_or(u16::MAX)),
             move_rate: bounded("move_rate", self.move_rate, MOVE_RATE_MIN, 1 << 62)?,
         })
     }
@@ -78,14 +78,15 @@ fn settings(ClusterStatus { scale, members, .. }: &ClusterStatus) -> Value {
     })
 }
 
-/// The shard of each partition, and where each shard's leader takes clients if the cluster is spread.
+/// The shard of each partition, and where each shard's leader takes clients if the cluster is
+/// spread.
 pub fn routes(topic: String, addresses: Addresses) -> Outcome {
     ask!(AdminRequest::Directory(Some(vec![topic])), AdminAnswer::Directory(directory) => {
         let Listed { route, keys, .. } = directory.topics.first().ok_or(RequestError::UnknownTopic)?;
         let known = addresses.get();
         let address = |lead: &Option<Lead>| {
             let address = &known.nodes.get(&lead.as_ref()?.node_id)?.client;
-            Some(address).filter(|own| !host_of(own).is_some_and(is_unspecified))
+            Some(address).filter(|address| !host_of(address).is_some_and(is_unspecified))
         };
         let shards: Vec<_> = route.shards.iter().map(|shard| shard.0).collect();
         let settled = keys.hashes.likeliest().filter(|_| keys.hashes.is_single());
@@ -111,7 +112,7 @@ pub fn add(
     // Kafka's protocol has no room for a larger id.
     if !(1..=i32::MAX as u64).contains(&node_id) {
         return Err(invalid("node_id is out of range; give 1 to 2147483647"));
-    } else if zone.as_ref().is_some_and(|own| !(1..=ZONE_MAX_BYTES).contains(&own.len())) {
+    } else if zone.as_ref().is_some_and(|zone| !(1..=ZONE_MAX_BYTES).contains(&zone.len())) {
         return Err(invalid("zone is empty or too long; give 1 to 255 bytes, or none"));
     } else if peer == client {
         return Err(invalid(
@@ -132,8 +133,8 @@ pub fn set_address(
     addresses: Addresses,
 ) -> Outcome {
     peer.or(client).ok_or_else(|| invalid("there is nothing to set; give peer, client or both"))?;
-    let peer = peer.map(|own| address("peer", own)).transpose()?;
-    let client = client.map(|own| address("client", own)).transpose()?;
+    let peer = peer.map(|text| address("peer", text)).transpose()?;
+    let client = client.map(|text| address("client", text)).transpose()?;
     order(node_id, Order::SetAddress { peer, client }, addresses)
 }
 
@@ -143,7 +144,7 @@ pub fn order(node_id: u64, order: Order, addresses: Addresses) -> Outcome {
 
 pub fn safe_to_stop(node_id: u64) -> Outcome {
     ask!(AdminRequest::ClusterStatus, AdminAnswer::Cluster(status) => {
-        let member = status.members.iter().find(|own| own.node_id == node_id).ok_or(RequestError::UnknownMember(node_id))?;
+        let member = status.members.iter().find(|member| member.node_id == node_id).ok_or(RequestError::UnknownMember(node_id))?;
         let cause = match status.waits.first() {
             _ if member.may_stop => return reply(&json!({ "safe": true })),
             Some(wait) => wait.to_string(),
@@ -156,7 +157,7 @@ pub fn safe_to_stop(node_id: u64) -> Outcome {
 fn describe(status: &ClusterStatus, addresses: &Addresses) -> Outcome {
     let known = addresses.get();
     let row = |member: &MemberStatus| {
-        let own = known.nodes.get(&member.node_id);
+        let listed = known.nodes.get(&member.node_id);
         let state = match member.phase {
             MemberPhase::Joining => "joining",
             MemberPhase::Leaving => "leaving",
@@ -165,14 +166,14 @@ fn describe(status: &ClusterStatus, addresses: &Addresses) -> Outcome {
         };
         json!({
             "node_id": member.node_id,
-            "client": own.map(|own| &own.client),
-            "peer": own.and_then(|own| own.peer.as_ref()),
+            "client": listed.map(|listed| &listed.client),
+            "peer": listed.and_then(|listed| listed.peer.as_ref()),
             "state": state,
             "version": member.version,
             "level": mortarmq_shards::FORMAT,
             "shards": member.shards,
             "leads": member.leads,
-            "zone": own.and_then(|own| own.zone.as_ref()),
+            "zone": listed.and_then(|listed| listed.zone.as_ref()),
             "in_sync": member.in_sync,
             "held_bytes": member.held_bytes,
         })
@@ -180,10 +181,10 @@ fn describe(status: &ClusterStatus, addresses: &Addresses) -> Outcome {
     let founders = status
         .members
         .iter()
-        .filter(|own| own.lacks_join)
-        .map(|own| format!("node {} {JOIN_NOTICE}", own.node_id));
-    let unreachable = known.nodes.iter().filter_map(|(id, own)| {
-        let address = own.peer.iter().chain([&own.client]).find(|own| host_of(own).is_some_and(is_unspecified))?;
+        .filter(|member| member.lacks_join)
+        .map(|member| format!("node {} {JOIN_NOTICE}", member.node_id));
+    let unreachable = known.nodes.iter().filter_map(|(id, member)| {
+        let address = member.peer.iter().chain([&member.client]).find(|address| host_of(address).is_some_and(is_unspecified))?;
         Some(format!("node {id} is listed at {address}, which other hosts cannot reach; use `cluster set-address`"))
     });
     reply(&json!({

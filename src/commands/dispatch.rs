@@ -27,7 +27,8 @@ pub fn begin(json: &[u8], node: &NodeFacts, addresses: &Addresses, token: Arc<To
         (Command::ClusterUpgrade {}, ..) => {}
         // Each node has connections of its own.
         (Command::ConnectionsList {}, ..) => {}
-        // A cut stays on the node that chose it. Its upper half is the epoch in which that node led.
+        // A pinned snapshot stays on the node that pinned it. The upper half of its id, `cut`, is
+        // the epoch in which that node led.
         (
             Command::BackupImage { cut, .. }
             | Command::BackupRead { cut, .. }
@@ -64,7 +65,9 @@ fn dispatch(command: Command, node: NodeFacts, addresses: Addresses, token: Arc<
         Command::TopicsRoutes { topic } => cluster::routes(topic, addresses),
         Command::ClusterSafeToStop { node_id } => cluster::safe_to_stop(node_id),
         Command::BackupBegin {} => backup::step(BackupRequest::Begin),
-        Command::BackupImage { cut, from } => backup::step(BackupRequest::ClusterSnapshot(cut, from)),
+        Command::BackupImage { cut, from } => {
+            backup::step(BackupRequest::ClusterSnapshot(cut, from))
+        }
         Command::BackupRead { cut, shard, ranges, bytes } => {
             backup::read(cut, shard, ranges, bytes)
         }

@@ -67,7 +67,7 @@ fn read(
     numbers: Vec<u16>,
     then: impl FnOnce(Inspected) -> Outcome + 'static,
 ) -> Outcome {
-    let judge = move |answer| {
+    let on_pages = move |answer| {
         // Damage must not stand in the way of a setting. The topic then stays unread.
         let Ok(AdminAnswer::QueryAnswers(pages)) = answer else { return then(inspected) };
         let route = &inspected.topic.route;
@@ -77,7 +77,7 @@ fn read(
             then(inspected)
         })
     };
-    Ok(Step::Ask(request, Pending::on_any(judge)))
+    Ok(Step::Ask(request, Pending::on_any(on_pages)))
 }
 
 impl Inspected {

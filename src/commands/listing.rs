@@ -41,7 +41,8 @@ impl View {
     }
 
     fn shows(&self, group: &GroupReport) -> bool {
-        // A dead-letter subscription is named after the queue that it leads to, so it shows only where that would.
+        // A dead-letter subscription is named after the queue that it leads to, so it shows only
+        // where that would.
         let dlq_subscription = QueueName::of_dlq_subscription(&group.name);
         let (topic, name) = dlq_subscription
             .as_ref()

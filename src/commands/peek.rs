@@ -15,7 +15,7 @@ use super::step::{Outcome, mismatch};
 use crate::auth::{Grant, Token};
 
 const LIMIT_MAX: usize = 5000;
-/// A longer value is cut, so that it fits a frame however it has to be escaped.
+/// A longer value is truncated, so that it fits a frame however it has to be escaped.
 const VALUE_MAX_BYTES: usize = 2 << 20;
 
 /// Without the consume grant, it shows only where each message is, and a dead letter's labels.
@@ -30,10 +30,10 @@ pub fn start(topic: String, peek: Peek, token: &Token) -> Outcome {
 }
 
 fn page(peek: Peek, outline: &Outline, shows_content: bool) -> Outcome {
-    let (partition, from, own) = (peek.partition, peek.from, outline.clone());
+    let (partition, from, queried) = (peek.partition, peek.from, outline.clone());
     let route = outline.route.clone();
     let read = move |from| {
-        query(&own, [(partition, Query::Read(from))], move |mut answers| match answers.pop() {
+        query(&queried, [(partition, Query::Read(from))], move |mut answers| match answers.pop() {
             Some(QueryAnswer::Page(page)) => render(&peek, &route, &page, shows_content),
             _ => Err(mismatch()),
         })

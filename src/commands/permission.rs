@@ -1,5 +1,5 @@
-//! The grant that each command takes on its topic. Who may use a group is checked where its owner is
-//! known: by the controller, or in a listing.
+//! The grant that each command takes on its topic. Who may use a group is checked where its owner
+//! is known: by the controller, or in a listing.
 
 use mortarmq_shards::model::{Denied, Grant, Principal};
 

@@ -82,10 +82,10 @@ pub fn leader(health: &Health, addresses: &Addresses) -> Outcome {
         answer["spread"] = json!(true);
     }
     let (members, cluster_id) = (addresses.get(), addresses.cluster_id());
-    if cluster_id != 0 && members.nodes.values().any(|own| own.peer.is_some()) {
-        let servers = members.nodes.values().map(|own| &*own.client);
+    if cluster_id != 0 && members.nodes.values().any(|member| member.peer.is_some()) {
+        let servers = members.nodes.values().map(|member| &*member.client);
         answer["servers"] =
-            servers.filter(|own| !host_of(own).is_some_and(is_unspecified)).collect();
+            servers.filter(|server| !host_of(server).is_some_and(is_unspecified)).collect();
         answer["cluster_id"] = json!(format!("{cluster_id:016x}"));
     }
     reply(&answer)

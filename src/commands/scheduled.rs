@@ -46,9 +46,11 @@ fn row(message: &Scheduled) -> Value {
         "value_bytes": message.value_bytes,
         "value_cut": message.value.len() < message.value_bytes,
     });
-    // A cut through a character must not turn text into base64.
+    // Truncating in the middle of a character must not turn text into base64.
     let whole = match str::from_utf8(&message.value) {
-        Err(cut) if cut.error_len().is_none() && row["value_cut"] == true => cut.valid_up_to(),
+        Err(error) if error.error_len().is_none() && row["value_cut"] == true => {
+            error.valid_up_to()
+        }
         _ => message.value.len(),
     };
     for (name, value) in [field("key", &message.key), field("value", &message.value[..whole])] {

@@ -44,7 +44,9 @@ impl Pending {
     }
 
     /// As [`Pending::new`], for a command that can go on after an error.
-    pub fn on_any(then: impl FnOnce(Result<AdminAnswer, RequestError>) -> Outcome + 'static) -> Self {
+    pub fn on_any(
+        then: impl FnOnce(Result<AdminAnswer, RequestError>) -> Outcome + 'static,
+    ) -> Self {
         Self(Box::new(then))
     }
 

@@ -17,17 +17,18 @@ pub fn addresses(config: &Config, client: SocketAddr, peer: Option<SocketAddr>) 
     let listed = config
         .peers
         .iter()
-        .map(|own| (own.node_id, member(Some(own.peer.clone()), own.client.clone())));
-    let own = [(config.node_id, member(peer.map(|own| own.to_string()), client.to_string()))];
-    let [listed, own] =
-        [listed.collect(), own.into()].map(|nodes| Members { nodes, ..Members::default() });
-    Arc::new(MemberList::new(listed, own))
+        .map(|entry| (entry.node_id, member(Some(entry.peer.clone()), entry.client.clone())));
+    let bound =
+        [(config.node_id, member(peer.map(|address| address.to_string()), client.to_string()))];
+    let [listed, bound] =
+        [listed.collect(), bound.into()].map(|nodes| Members { nodes, ..Members::default() });
+    Arc::new(MemberList::new(listed, bound))
 }
 
 /// Where Kafka's clients are told to connect, given the address that the listener has `bound`.
 pub fn kafka_address(config: &Config, bound: SocketAddr) -> String {
-    let own = config.peers.iter().find(|entry| entry.node_id == config.node_id);
-    let listed = own.and_then(|entry| Some(entry.client.rsplit_once(':')?.0));
+    let this_node = config.peers.iter().find(|entry| entry.node_id == config.node_id);
+    let listed = this_node.and_then(|entry| Some(entry.client.rsplit_once(':')?.0));
     let ip = [bound.ip(), config.listen_client.ip()].into_iter().find(|ip| !ip.is_unspecified());
     config.advertise_kafka.clone().unwrap_or_else(|| match (listed, ip) {
         (Some(host), _) => format!("{host}:{}", bound.port()),

@@ -98,15 +98,17 @@ fn check_cluster(config: &mut Config) -> Result<(), Problem> {
         "peers",
         "needs peer_secret or peer_secret_file, the same on every node",
     )?;
-    let own = config.peers.iter().find(|peer| peer.node_id == config.node_id);
-    let own = own.ok_or((
+    let this_node = config.peers.iter().find(|peer| peer.node_id == config.node_id);
+    let this_node = this_node.ok_or((
         "node_id",
         format!("peers has no entry for node {}; list this node too", config.node_id),
     ))?;
     if config.listen_peer.is_none() {
-        let unresolved =
-            |_| ("peers", format!("cannot resolve {:?}; fix it, or set listen_peer", own.peer));
-        config.listen_peer = Some(value::address(&own.peer.as_str().into()).map_err(unresolved)?);
+        let unresolved = |_| {
+            ("peers", format!("cannot resolve {:?}; fix it, or set listen_peer", this_node.peer))
+        };
+        config.listen_peer =
+            Some(value::address(&this_node.peer.as_str().into()).map_err(unresolved)?);
     }
     Ok(())
 }

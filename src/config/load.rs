@@ -11,9 +11,9 @@ use super::{checks, text};
 
 /// Reads the file, if any, and then each `KEY=VALUE`. The error is ready to be shown.
 pub fn load(file: Option<&Path>, overrides: &[String]) -> Result<Config, String> {
-    let Loader { mut config, places } = Loader::new(file, overrides)?;
-    checks::check(&mut config).map_err(|(key, problem)| match places.get(key) {
-        Some(place) => format!("{place}: {key}: {problem}"),
+    let Loader { mut config, locations } = Loader::new(file, overrides)?;
+    checks::check(&mut config).map_err(|(key, problem)| match locations.get(key) {
+        Some(location) => format!("{location}: {key}: {problem}"),
         None => format!("{key}: {problem}"),
     })?;
     Ok(config)
@@ -28,7 +28,7 @@ pub fn tokens_file(file: Option<&Path>, overrides: &[String]) -> Result<Option<P
 struct Loader {
     config: Config,
     /// Where each key was set: a line of the file, or `--set`.
-    places: BTreeMap<&'static str, String>,
+    locations: BTreeMap<&'static str, String>,
 }
 
 impl Loader {
@@ -44,13 +44,13 @@ impl Loader {
     fn set_override(&mut self, pair: &str) -> Result<(), String> {
         let (key, text) =
             pair.split_once('=').ok_or("--set takes KEY=VALUE, such as --set data_dir=/srv/mq")?;
-        let (key, place) = (key.trim(), "--set".to_owned());
+        let (key, location) = (key.trim(), "--set".to_owned());
         // A shell removes quotes, so a value that does not work as TOML is tried as a string.
-        let as_toml = text.trim().parse().map(|value| self.set(key, &value, place.clone()));
+        let as_toml = text.trim().parse().map(|value| self.set(key, &value, location.clone()));
         if matches!(as_toml, Ok(Ok(()))) {
             return Ok(());
         }
-        let as_text = self.set(key, &Value::from(text), place);
+        let as_text = self.set(key, &Value::from(text), location);
         as_text.map_err(|error| as_toml.ok().and_then(Result::err).unwrap_or(error))
     }
 
@@ -77,7 +77,7 @@ impl Loader {
             .try_for_each(|(key, value)| self.set(key.get_ref(), value, at(key.span().start)))
     }
 
-    fn set(&mut self, key: &str, value: &Value, place: String) -> Result<(), String> {
+    fn set(&mut self, key: &str, value: &Value, location: String) -> Result<(), String> {
         let Some(&(key, set)) = KEYS.iter().find(|(known, _)| *known == key) else {
             let likeness = |known: &&str| strsim::jaro_winkler(known, &key.to_lowercase());
             let nearest = KEYS
@@ -86,12 +86,13 @@ impl Loader {
                 .max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
             let sections = if value.is_table() { ", and there are no [sections]" } else { "" };
             return Err(format!(
-                "{place}: unknown key {key:?}; the nearest valid key is {}{sections}",
+                "{location}: unknown key {key:?}; the nearest valid key is {}{sections}",
                 nearest.unwrap_or_default()
             ));
         };
-        set(&mut self.config, value).map_err(|expected| format!("{place}: {key}: {expected}"))?;
-        self.places.insert(key, place);
+        set(&mut self.config, value)
+            .map_err(|expected| format!("{location}: {key}: {expected}"))?;
+        self.locations.insert(key, location);
         Ok(())
     }
 }

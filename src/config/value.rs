@@ -67,8 +67,8 @@ pub fn string(value: &Value) -> Parsed<&str> {
         .ok_or_else(|| "expected some text, in quotes".to_owned())
 }
 
-/// Expands `~`, and refuses what else only a shell would expand. A path that exists as it is written
-/// is kept, since it may hold a node's data.
+/// Expands `~`, and refuses what else only a shell would expand. A path that exists as it is
+/// written is kept, since it may hold a node's data.
 pub fn path(value: &Value) -> Parsed<PathBuf> {
     let text = string(value)?;
     let path = PathBuf::from(text);
@@ -127,7 +127,8 @@ pub fn host_of(address: &str) -> Option<&str> {
         .then_some(host)
 }
 
-/// Whether it is `0.0.0.0` or `[::]`, which can be listened on, but not connected to from elsewhere.
+/// Whether it is `0.0.0.0` or `[::]`, which can be listened on, but not connected to from
+/// elsewhere.
 pub fn is_unspecified(host: &str) -> bool {
     host.trim_matches(['[', ']']).parse().is_ok_and(|ip: std::net::IpAddr| ip.is_unspecified())
 }

@@ -11,11 +11,13 @@ use crate::config::Config;
 pub fn descriptors(config: &Config) -> Result<(Descriptors, u16), NodeError> {
     let (cores, admin_core) = config.cpus();
     let superblock = Superblock::read(&config.data_dir)?.map(|(superblock, _)| superblock);
-    let stamped = superblock.as_ref().and_then(|superblock| superblock.phase.identity());
+    let identity = superblock.as_ref().and_then(|superblock| superblock.phase.identity());
     // A node that takes peers is likely to have two soon.
     let least = if config.peer_listener().is_some() { 3 } else { 1 };
-    let members = superblock.map_or(config.peers.len(), |superblock| superblock.member_count()).max(least);
-    let shards = stamped.map(|own| own.shards).or(config.shards).unwrap_or(cores.len() as u16);
+    let members =
+        superblock.map_or(config.peers.len(), |superblock| superblock.member_count()).max(least);
+    let shards =
+        identity.map(|identity| identity.shards).or(config.shards).unwrap_or(cores.len() as u16);
     let descriptors = Descriptors {
         limit: host::raise_limit(Resource::RLIMIT_NOFILE),
         executors: cores.len() as u64 + u64::from(!cores.contains(&admin_core)),

@@ -5,12 +5,13 @@ use tracing_subscriber::prelude::*;
 use crate::config::{Config, LogFormat};
 
 pub fn start(config: &Config) {
-    let own = tracing_subscriber::filter::Targets::new().with_target("mortarmq", config.log_level);
+    let filter =
+        tracing_subscriber::filter::Targets::new().with_target("mortarmq", config.log_level);
     let layer = tracing_subscriber::fmt::layer()
         .with_target(false)
         .log_internal_errors(false)
         .with_writer(std::io::stderr);
-    let registry = tracing_subscriber::registry().with(own);
+    let registry = tracing_subscriber::registry().with(filter);
     match config.log_format {
         LogFormat::Text => registry.with(layer).init(),
         LogFormat::Json => registry.with(layer.json().flatten_event(true)).init(),

@@ -59,7 +59,7 @@ pub fn start(
 
     let listeners = Arc::new(Listeners::bind(config)?);
     let cluster = cluster(config, peer_secrets.clone(), tls.clone())?;
-    let peer = cluster.as_ref().and_then(|own| own.listener.local_addr().ok());
+    let peer = cluster.as_ref().and_then(|cluster| cluster.listener.local_addr().ok());
     let shared = Arc::new(Shared {
         node_id: config.node_id,
         started: Instant::now(),

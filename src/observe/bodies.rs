@@ -30,7 +30,7 @@ struct Shared {
     taken: Cell<Instant>,
 }
 
-/// One reader's place in a body.
+/// One reader's position in a body.
 #[derive(Clone)]
 pub struct Body {
     shared: Rc<Shared>,
@@ -64,7 +64,7 @@ impl hyper::body::Body for Body {
             return Poll::Ready(None);
         }
         // The body was dropped. Closing short of the Content-Length tells the client that it is
-        // cut.
+        // truncated.
         let Some(chunk) = self.shared.chunks.borrow().get(self.next).cloned() else {
             return Poll::Ready(Some(Err(io::ErrorKind::TimedOut.into())));
         };

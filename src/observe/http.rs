@@ -81,7 +81,7 @@ impl Endpoints {
         open: Rc<Cell<usize>>,
     ) {
         _ = socket.set_nodelay(true);
-        // It is not idle while the node owes it an answer.
+        // The connection is not idle while it waits for the node's answer.
         let idle_since = Cell::new(Some(Instant::now()));
         let service = hyper::service::service_fn(|request| async {
             idle_since.set(None);

@@ -94,9 +94,11 @@ pub async fn render(report: &Report, node: &NodeFacts) -> Chunks {
     for (name, kind, help, source) in &REGISTRY {
         describe(&mut text, &format!("mortarmq_{name}"), kind, help);
         match source {
-            Node(value) => value(node, report)
-                .into_iter()
-                .for_each(|value| _ = writeln!(text, "mortarmq_{name} {value}")),
+            Node(value) => {
+                if let Some(value) = value(node, report) {
+                    _ = writeln!(text, "mortarmq_{name} {value}");
+                }
+            }
             Topic(value) => {
                 for (labels, topics) in &topics {
                     let value = topics.iter().map(|topic| value(topic)).fold(0, SUM);

@@ -62,7 +62,7 @@ impl<T> ReportQueue<T> {
     pub async fn next(&self, core: &Core) -> (Vec<T>, Arc<Report>) {
         let filter = self.arrival().await;
         let (taken, rest): (VecDeque<_>, _) =
-            self.waiting.take().into_iter().partition(|(own, _)| *own == filter);
+            self.waiting.take().into_iter().partition(|(wanted, _)| *wanted == filter);
         self.waiting.replace(rest);
         (taken.into_iter().map(|(_, request)| request).collect(), core.report(filter).await)
     }

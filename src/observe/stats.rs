@@ -203,9 +203,9 @@ async fn pinned(report: &Report) -> Vec<Value> {
     let mut pins = BTreeSet::new();
     for topic in report.topics.iter().filter(|topic| topic.disk_bytes > 0) {
         let sum = |of: fn(&PartitionReport) -> u64| topic.partitions.iter().map(of).sum::<u64>();
-        let own = report.groups.partition_point(|group| group.topic < topic.name);
+        let first = report.groups.partition_point(|group| group.topic < topic.name);
         let mut slowest = None;
-        for group in report.groups[own..].iter().take_while(|group| group.topic == topic.name) {
+        for group in report.groups[first..].iter().take_while(|group| group.topic == topic.name) {
             let lag = group.partitions.iter().map(|p| p.lag).sum::<u64>();
             slowest = slowest.max(Some((lag, &group.name)));
             glommio::yield_if_needed().await;

@@ -130,7 +130,9 @@ impl Page {
         for (name, help, value) in families {
             self.open(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help);
             for each in all {
-                value(each).into_iter().for_each(|value| self.sample(&labels(each), value));
+                if let Some(value) = value(each) {
+                    self.sample(&labels(each), value);
+                }
                 yield_if_needed().await;
             }
         }
@@ -152,7 +154,9 @@ impl Page {
             ),
         ] {
             self.open(name, "gauge", help);
-            value.into_iter().for_each(|value| _ = writeln!(self.text, "{} {value}", self.family));
+            if let Some(value) = value {
+                _ = writeln!(self.text, "{} {value}", self.family);
+            }
         }
     }
 

@@ -117,7 +117,7 @@ impl<'a> Publish<'a> {
 /// The result of PUB: the message is on stable storage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Published {
-    /// The message's place in its partition, from 1.
+    /// The message's position in its partition, from 1.
     pub sequence: u64,
     /// Always [`DURABILITY_QUORUM`](super::DURABILITY_QUORUM).
     pub durability: u8,

@@ -157,7 +157,7 @@ impl<'a> Refusal<'a> {
         });
     }
 
-    /// The `HOST:PORT` that a `STALE_LEADER_EPOCH` refusal points to.
+    /// The `HOST:PORT` that a `STALE_LEADER_EPOCH` error points to.
     pub fn leader(&self) -> Option<&'a str> {
         let rest = self.message.strip_prefix("leader=")?;
         let address = rest.split([' ', ';', ',']).next()?.trim_end_matches([':', '.']);

@@ -20,7 +20,7 @@ pub struct DeliveryRef {
     pub topic_id: u16,
     /// The message's partition.
     pub partition: u16,
-    /// The message's place in its partition.
+    /// The message's position in its partition.
     pub sequence: u64,
     /// Rises with each delivery in the partition, and never repeats.
     pub delivery_id: u64,
@@ -127,6 +127,8 @@ impl Nack {
         if let Some(delay_ms) = delay_ms {
             out.put_u32(delay_ms);
         }
-        detail.into_iter().for_each(|text| put_str16(out, text));
+        if let Some(text) = detail {
+            put_str16(out, text);
+        }
     }
 }

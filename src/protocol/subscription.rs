@@ -6,7 +6,7 @@ use super::limits::{ANY_PARTITION, MAX_NAME_BYTES};
 use super::options::SubscribeOptions;
 
 byte_enum! {
-    /// Where a new group starts. An existing group keeps its place.
+    /// Where a new group starts. An existing group keeps its position.
     Start {
         /// At the oldest retained message.
         Earliest = 0,

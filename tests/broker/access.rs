@@ -73,7 +73,7 @@ fn a_cluster_and_its_clients_speak_tls() {
 
 #[test]
 fn serve_and_doctor_object_to_a_certificate_that_nobody_would_accept() {
-    let (own, other) = (scratch(), scratch());
+    let (own_dir, other) = (scratch(), scratch());
     new_certificate(other.path(), "127.0.0.1", 2099);
     let stranger = format!("tls_ca_file={}/cert.pem", other.path().display());
     for (host, year, extra, saying) in [
@@ -81,7 +81,7 @@ fn serve_and_doctor_object_to_a_certificate_that_nobody_would_accept() {
         ("elsewhere.example", 2099, "log_level=info", "is not for 127.0.0.1"),
         ("127.0.0.1", 2099, &stranger, "trusted authority"),
     ] {
-        let [cert, key] = new_certificate(own.path(), host, year);
+        let [cert, key] = new_certificate(own_dir.path(), host, year);
         let node = &mut Cluster::new(3, &[&cert, &key, extra]).nodes[0];
         node.refuses(2, saying);
         let settings = node.settings.iter().flat_map(|setting| ["--set", setting]);

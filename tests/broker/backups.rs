@@ -29,7 +29,7 @@ pub fn restored(dir: &Path, settings: &[&str]) -> Node {
 
 fn parts(dir: &Path) -> Vec<PathBuf> {
     let all = dir.read_dir().unwrap().map(|entry| entry.unwrap().path());
-    all.filter(|path| path.extension().is_some_and(|own| own == "batches")).collect()
+    all.filter(|path| path.extension().is_some_and(|extension| extension == "batches")).collect()
 }
 
 /// `tests/fixtures/write-level-2.sh` made the archive, from the data of format 1.
@@ -97,8 +97,9 @@ fn a_backup_through_a_follower_reads_from_the_leader_at_once() {
     };
     let begun = ask(&cluster.nodes[leader], json!({ "command": "backup begin" })).unwrap();
     let begun: Value = serde_json::from_slice(&begun).unwrap();
-    let image = ask(follower, json!({ "command": "backup image", "cut": begun["cut"], "from": 0 }));
-    assert_eq!(begun["image_bytes"], image.unwrap().len());
+    let snapshot =
+        ask(follower, json!({ "command": "backup image", "cut": begun["cut"], "from": 0 }));
+    assert_eq!(begun["image_bytes"], snapshot.unwrap().len());
     assert_eq!(create(&follower.address("client"), dir.path())["messages"], 1);
 }
 
@@ -135,7 +136,7 @@ fn of_two_restores_into_one_folder_only_one_succeeds() {
     let mut codes = std::thread::scope(|scope| {
         [(); 2]
             .map(|()| scope.spawn(|| restore_into(&dir, &target).code))
-            .map(|own| own.join().unwrap())
+            .map(|thread| thread.join().unwrap())
     });
     codes.sort_unstable();
     assert_eq!(codes, [0, 1]);
@@ -167,14 +168,14 @@ fn a_backup_notices_that_the_same_sequences_hold_other_messages() {
 }
 
 #[test]
-fn a_cut_damaged_or_newer_backup_is_refused_by_name() {
+fn a_truncated_damaged_or_newer_backup_is_refused_by_name() {
     let (node, dir, target) = (Node::start(&["shards=1"]), scratch(), Node::new(&[]));
     node.ok("topics create t --partitions 1");
     node.ok("pub t message");
     create(&node.address("client"), dir.path());
     let (part, manifest) = (parts(dir.path()).remove(0), dir.path().join("manifest"));
     let flip = |bytes: &mut Vec<u8>| *bytes.last_mut().unwrap() ^= 1;
-    let cut = |bytes: &mut Vec<u8>| _ = bytes.pop();
+    let truncate = |bytes: &mut Vec<u8>| _ = bytes.pop();
     let renumber = |bytes: &mut Vec<u8>| {
         bytes[12] = 99;
         let crc = crc32fast::hash(&bytes[12..]);
@@ -183,9 +184,9 @@ fn a_cut_damaged_or_newer_backup_is_refused_by_name() {
     type Harm = fn(&mut Vec<u8>);
     let harms: [(_, Harm, _); 5] = [
         (&part, flip, "is damaged"),
-        (&part, cut, "is cut short"),
+        (&part, truncate, "is cut short"),
         (&manifest, flip, "is damaged"),
-        (&manifest, cut, "is damaged or cut short"),
+        (&manifest, truncate, "is damaged or cut short"),
         (&manifest, renumber, "is of a newer release"),
     ];
     for (path, harm, saying) in harms {
@@ -206,7 +207,7 @@ fn a_cut_damaged_or_newer_backup_is_refused_by_name() {
 }
 
 #[test]
-fn a_backup_takes_the_admin_grant_and_its_cut_gives_way_to_writes() {
+fn a_backup_takes_the_admin_grant_and_its_snapshot_gives_way_to_writes() {
     let dir = scratch();
     let tokens = dir.path().join("tokens.toml");
     let narrow = new_token(&tokens, &["narrow", "--admin", "t", "--consume", ""]);
@@ -221,11 +222,10 @@ fn a_backup_takes_the_admin_grant_and_its_cut_gives_way_to_writes() {
     let admin = |command: Value| {
         block_on(async { Client::connect(&node.address("client")).await?.admin(&command).await })
     };
-    let cut = admin(json!({ "command": "backup begin" })).unwrap()["cut"].clone();
+    let snapshot_id = admin(json!({ "command": "backup begin" })).unwrap()["cut"].clone();
     node.ok("topics purge t");
     until("the files go", || node.disk_bytes() < 10 << 20);
     wire.fill(topic, 200, &[2; 100_000]);
-    let read =
-        json!({ "command": "backup read", "cut": cut, "shard": 0, "ranges": [], "bytes": 0 });
+    let read = json!({ "command": "backup read", "cut": snapshot_id, "shard": 0, "ranges": [], "bytes": 0 });
     assert!(admin(read).unwrap_err().to_string().contains("has ended"));
 }

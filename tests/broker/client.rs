@@ -176,7 +176,7 @@ fn a_majority_that_comes_back_costs_no_attempt() {
 }
 
 #[test]
-fn a_node_that_is_cut_off_or_unformed_is_no_judge_of_what_exists() {
+fn an_isolated_or_unformed_node_does_not_say_what_exists() {
     let mut cluster = Cluster::new(3, &[]);
     cluster.nodes[0].launch();
     let mut wire = cluster.nodes[0].wire();

@@ -78,7 +78,7 @@ fn a_clock_that_is_corrected_delays_no_retry_and_misleads_no_seek() {
         let now_us = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_micros() as u64;
         let times = [1, 2, 3].map(|sequence| shown_us(&node, sequence));
         assert!(
-            times.is_sorted() && times.iter().all(|own| own.abs_diff(now_us) < 60_000_000),
+            times.is_sorted() && times.iter().all(|time_us| time_us.abs_diff(now_us) < 60_000_000),
             "{times:?}"
         );
         let since = humantime::format_rfc3339_micros(

@@ -26,19 +26,19 @@ fn write(node: &Node, first: u64, all: impl IntoIterator<Item = (String, String)
 
 fn pairs(text: &str) -> Vec<(String, String)> {
     text.split(' ')
-        .map(|own| own.split_once('=').map(|(key, value)| (key.into(), value.into())).unwrap())
+        .map(|pair| pair.split_once('=').map(|(key, value)| (key.into(), value.into())).unwrap())
         .collect()
 }
 
 /// Each retained message, as `sequence:key=value`.
 fn held(node: &Node) -> String {
     let show = |row: &str| {
-        let own: Value = serde_json::from_str(row).unwrap();
+        let message: Value = serde_json::from_str(row).unwrap();
         format!(
             "{}:{}={}",
-            own["sequence"],
-            own["key"].as_str().unwrap(),
-            own["value"].as_str().unwrap()
+            message["sequence"],
+            message["key"].as_str().unwrap(),
+            message["value"].as_str().unwrap()
         )
     };
     node.ok("peek t --count 100000 --json").lines().map(show).collect::<Vec<_>>().join(" ")
@@ -125,11 +125,11 @@ fn the_limits_that_are_shown_are_those_that_act() {
         ("--dedup-window 1s", "compact,delete 2000 null"),
         ("--max-age none", "compact null null"),
     ] {
-        let own: Value =
+        let limits: Value =
             serde_json::from_str(&node.ok(&format!("topics configure t --json {flags}"))).unwrap();
-        let cleanup = own["cleanup"].as_str().unwrap();
+        let cleanup = limits["cleanup"].as_str().unwrap();
         assert_eq!(
-            format!("{cleanup} {} {}", own["max_age_ms"], own["max_bytes"]),
+            format!("{cleanup} {} {}", limits["max_age_ms"], limits["max_bytes"]),
             expected,
             "{flags}"
         );

@@ -45,7 +45,7 @@ const KINDS: [(&str, Damage, bool); 10] = [
         false,
     ),
     (
-        "a missing stamp",
+        "a missing superblock",
         |node| std::fs::remove_file(node.data_dir().join("node.a")).unwrap(),
         false,
     ),

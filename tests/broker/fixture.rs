@@ -68,7 +68,8 @@ pub fn has_the_work_of_format_2(node: &Node) {
     has_the_work_of_format_1(node);
 }
 
-/// The stopped nodes that `tests/fixtures/write-cluster-2.sh` wrote, with their clocks at that time.
+/// The stopped nodes that `tests/fixtures/write-cluster-2.sh` wrote, with their clocks at that
+/// time.
 pub fn cluster_of_format_2() -> Cluster {
     let (mut cluster, dir) = (Cluster::new(3, &[kafka::LISTEN, sqs::LISTEN]), scratch());
     extract("cluster-2", dir.path());

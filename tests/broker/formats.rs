@@ -1,4 +1,5 @@
-//! Raising old data to this release's format. `scripts/check-upgrade.sh` adds the last release itself.
+//! Raising old data to this release's format. `scripts/check-upgrade.sh` adds the last release
+//! itself.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -8,11 +9,11 @@ use serde_json::Value;
 use crate::fixture::{cluster_of_format_2, has_the_work_of_cluster_2};
 use crate::rig::{Cluster, Node, run, until};
 
-fn stamp(node: &Node) -> String {
+fn superblock(node: &Node) -> String {
     std::fs::read_to_string(node.data_dir().join("node.a")).unwrap()
 }
 
-fn set_stamp(node: &Node, format: u32, json: &str) {
+fn set_superblock(node: &Node, format: u32, json: &str) {
     let crc = crc32fast::hash(format!("{format} {json}").as_bytes());
     for name in ["node.a", "node.b"] {
         let line = format!("MORTNODE {format} {crc:08x} {json}\n");
@@ -20,12 +21,12 @@ fn set_stamp(node: &Node, format: u32, json: &str) {
     }
 }
 
-fn stamp_json(node: &Node) -> String {
-    stamp(node).trim().splitn(4, ' ').last().unwrap().to_owned()
+fn superblock_json(node: &Node) -> String {
+    superblock(node).trim().splitn(4, ' ').last().unwrap().to_owned()
 }
 
 fn is_raised(node: &Node) -> bool {
-    stamp(node).starts_with("MORTNODE 3 ")
+    superblock(node).starts_with("MORTNODE 3 ")
 }
 
 /// The checksum of every file in a folder and below it.
@@ -43,7 +44,7 @@ pub fn cluster_of_format_1() -> Cluster {
     for (id, node) in (1..).zip(&mut cluster.nodes) {
         node.unpack("format-1");
         let phase = r#"{"Formed":{"cluster_id":7,"shards":1}}"#;
-        set_stamp(node, 1, &format!(r#"{{"node_id":{id},"voters":[1,2,3],"phase":{phase}}}"#));
+        set_superblock(node, 1, &format!(r#"{{"node_id":{id},"voters":[1,2,3],"phase":{phase}}}"#));
     }
     cluster.heal();
     cluster
@@ -92,10 +93,10 @@ fn a_single_node_raises_its_data_at_once_and_refuses_what_it_does_not_know() {
     assert_eq!(node.metrics().tally("orders"), [12, 2, 0, 1, 9]);
 
     node.stop();
-    let json = stamp_json(&node);
-    set_stamp(&node, 3, &json.replacen('{', r#"{"new_field":1,"#, 1));
+    let json = superblock_json(&node);
+    set_superblock(&node, 3, &json.replacen('{', r#"{"new_field":1,"#, 1));
     node.refuses(1, "that this release does not know");
-    set_stamp(&node, 4, &json);
+    set_superblock(&node, 4, &json);
     node.refuses(1, "format version 4");
 }
 
@@ -103,7 +104,7 @@ fn a_single_node_raises_its_data_at_once_and_refuses_what_it_does_not_know() {
 fn old_data_is_left_alone_until_a_majority_runs_the_new_binary() {
     let mut cluster = cluster_of_format_2();
     let first = &mut cluster.nodes[0];
-    // Not even a lost copy of the stamp is written again.
+    // Not even a lost copy of the superblock is written again.
     std::fs::remove_file(first.data_dir().join("node.b")).unwrap();
     let before = checksums(&first.data_dir());
     first.launch();
@@ -126,10 +127,11 @@ fn old_data_is_left_alone_until_a_majority_runs_the_new_binary() {
 #[test]
 fn raising_survives_a_crash_at_any_point() {
     let mut cluster = cluster_of_format_2();
-    // Node 1 stopped between the two copies of its stamp, and node 2 in the middle of the first.
+    // Node 1 stopped between the two copies of its superblock, and node 2 in the middle of the
+    // first.
     let [first, second, _] = &cluster.nodes[..] else { unreachable!() };
-    let old = stamp(first);
-    set_stamp(first, 3, &stamp_json(first));
+    let old = superblock(first);
+    set_superblock(first, 3, &superblock_json(first));
     std::fs::write(first.data_dir().join("node.b"), old).unwrap();
     std::fs::write(second.data_dir().join("node.a"), "MORTNODE 3 0").unwrap();
     for line in ["listener=client", "formed", "state="] {

@@ -54,9 +54,9 @@ fn a_whole_conversation_has_the_published_layout() {
         ),
     ] {
         wire.socket.write_all(&framed(&request)).unwrap();
-        responses.iter().for_each(|response| {
-            assert_eq!(wire.frame(), Some(framed(response)), "after {request}")
-        });
+        for response in responses.iter() {
+            assert_eq!(wire.frame(), Some(framed(response)), "after {request}");
+        }
     }
 }
 

@@ -79,8 +79,8 @@ fn no_command_shows_content_a_key_or_a_failure_without_the_consume_grant() {
     let topic = wire.declare("jobs", 0);
     wire.stream("workers", topic);
     let retry_later = NackOptions::NONE.delay_ms(Some(600_000));
-    let verdicts = [(NackReason::Retry, retry_later), (NackReason::Poison, NackOptions::NONE)];
-    for (got, (reason, options)) in wire.take(2).iter().zip(verdicts) {
+    let nacks = [(NackReason::Retry, retry_later), (NackReason::Poison, NackOptions::NONE)];
+    for (got, (reason, options)) in wire.take(2).iter().zip(nacks) {
         let Request::Nack(nack) = got.nack(reason, options) else { unreachable!() };
         wire.all_ok([Request::NackWithDetail(nack, b"secret-failure")]);
     }

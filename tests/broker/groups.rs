@@ -122,7 +122,7 @@ fn the_identity_holds_on_every_scrape_and_matches_the_members_own_tally() {
             for _ in 0..rng.usize(1..8) {
                 let mut batch = wire.pull(member, 100, 20).unwrap();
                 rng.shuffle(&mut batch);
-                let verdicts = batch.iter().map(|got| match rng.u8(..50) {
+                let acks = batch.iter().map(|got| match rng.u8(..50) {
                     0 => {
                         rejected.lock().unwrap().entry(got.producer_seq).or_default().insert(group);
                         got.nack(NackReason::Terminal, NackOptions::NONE)
@@ -130,7 +130,7 @@ fn the_identity_holds_on_every_scrape_and_matches_the_members_own_tally() {
                     1..6 => got.nack(NackReason::Retry, NackOptions::NONE),
                     _ => got.ack(AckOptions::NONE),
                 });
-                wire.all_ok(verdicts.collect::<Vec<_>>());
+                wire.all_ok(acks.collect::<Vec<_>>());
             }
             wire.pull(member, 5, 0).unwrap();
             wire.leave(member);
@@ -140,11 +140,11 @@ fn the_identity_holds_on_every_scrape_and_matches_the_members_own_tally() {
         (0..4)
             .for_each(|seed| _ = scope.spawn(move || member(["a", "b"][seed as usize % 2], seed)));
         scope.spawn(|| {
-            (0..TOTAL / 100).for_each(|n| {
+            for n in 0..TOTAL / 100 {
                 producer.all_ok(
                     (1..=100).map(|m| Request::Publish(message(topic, 7, n * 100 + m, b"v"))),
-                )
-            })
+                );
+            }
         });
         until("everything is settled", || matches!(node.metrics().tally("t"), [TOTAL, .., 0]));
         done.store(true, Relaxed);

@@ -25,9 +25,9 @@ fn start(settings: &[&str]) -> (Node, Kafka) {
 fn a_batch_is_stored_once_through_a_crash_and_a_bad_one_not_at_all() {
     let (mut node, mut client) = start(&[]);
     node.ok("pub t native");
-    [0, 2, 0]
-        .into_iter()
-        .for_each(|sequence| client.send_produce("t", 0, 1, &batch(1, sequence, "v")));
+    for sequence in [0, 2, 0] {
+        client.send_produce("t", 0, 1, &batch(1, sequence, "v"));
+    }
     assert_eq!([(); 3].map(|()| client.receive_produce()), [Ok(1), Ok(3), Ok(1)]);
     node.kill();
     node.restart();

@@ -27,19 +27,19 @@ fn keys() -> impl Iterator<Item = String> + Clone {
     (0..20).map(|number| format!("key-{number}"))
 }
 
-fn place(hash: KeyHash, key: &str) -> u16 {
+fn partition_for(hash: KeyHash, key: &str) -> u16 {
     hash.partition(key.as_bytes(), PARTITIONS)
 }
 
 /// A key whose partitions under the hashes, in the order of [`KeyHash::ALL`], pass a test.
 fn key_where(test: impl Fn([u16; 4]) -> bool) -> String {
     let mut all = (0..10_000).map(|number| format!("key-{number}"));
-    all.find(|key| test(KeyHash::ALL.map(|hash| place(hash, key)))).unwrap()
+    all.find(|key| test(KeyHash::ALL.map(|hash| partition_for(hash, key)))).unwrap()
 }
 
 /// Writes a key as a Kafka client with this hash does.
 fn produce(client: &mut Kafka, topic: &str, hash: KeyHash, key: &str) -> Outcome<i64> {
-    client.produce_keyed(topic, place(hash, key).into(), key, Some("kafka"))
+    client.produce_keyed(topic, partition_for(hash, key).into(), key, Some("kafka"))
 }
 
 fn produce_all(node: &Node, topic: &str, hash: KeyHash) {
@@ -65,7 +65,7 @@ fn assert_placed_by(node: &Node, topic: &str, hash: KeyHash, count: usize) {
     for message in &messages {
         assert_eq!(
             message["partition"],
-            place(hash, message["key"].as_str().unwrap()),
+            partition_for(hash, message["key"].as_str().unwrap()),
             "{message}"
         );
     }
@@ -133,7 +133,7 @@ fn queues_and_scheduled_messages_follow_the_key_hash() {
     let partitions = node.ok("explain t --key key-3");
     let partitions: Vec<_> =
         partitions.lines().map(|row| row[..1].parse::<u16>().unwrap()).collect();
-    assert_eq!(partitions, [place(Crc32, "key-3"); 2]);
+    assert_eq!(partitions, [partition_for(Crc32, "key-3"); 2]);
     node.cli("topics configure t.dlq --key-hash crc32", b"").fails(4, "key hash of its topic");
 }
 
@@ -180,9 +180,11 @@ fn a_retry_lands_where_its_first_try_did_after_an_operator_has_changed_the_hash(
     assert_eq!(repeats(&node, 60), 40);
     node.restart();
     assert_eq!(repeats(&node, 60), 80);
-    let moved =
-        |message: &&Value| message["partition"] != place(Fnv1a32, message["key"].as_str().unwrap());
-    let moving = keys.iter().filter(|key| place(Fnv1a32, key) != place(Murmur2, key));
+    let moved = |message: &&Value| {
+        message["partition"] != partition_for(Fnv1a32, message["key"].as_str().unwrap())
+    };
+    let moving =
+        keys.iter().filter(|key| partition_for(Fnv1a32, key) != partition_for(Murmur2, key));
     assert_eq!(messages(&node, "t").iter().filter(moved).count(), 2 * moving.count());
 }
 
@@ -204,10 +206,10 @@ fn kafkas_keys_are_refused_if_they_come_second_where_order_is_relied_on() {
         .unwrap();
 
     let (mut client, stray) = (Kafka::connect(&node), key_where(|[fnv, .., murmur]| fnv != murmur));
-    let partition = place(Murmur2, &stray);
+    let partition = partition_for(Murmur2, &stray);
     let fitting: Vec<_> = (0..200)
         .map(|number| format!("key-{number}"))
-        .filter(|key| place(Fnv1a32, key) == partition)
+        .filter(|key| partition_for(Fnv1a32, key) == partition)
         .collect();
     let records: Vec<_> =
         fitting.iter().chain([&stray]).map(|key| (Some(&**key), Some("v"))).collect();
@@ -324,15 +326,16 @@ fn elsewhere_a_stray_key_is_stored_where_it_was_put_and_counted_and_logged_once(
     create(&node, "t");
     publish_all(&node, "t", "v").ok();
     produce_all(&node, "t", Murmur2);
-    let strays: Vec<_> = keys().filter(|key| place(Fnv1a32, key) != place(Murmur2, key)).collect();
+    let strays: Vec<_> =
+        keys().filter(|key| partition_for(Fnv1a32, key) != partition_for(Murmur2, key)).collect();
     let (mut client, producer) = (Kafka::connect(&node), Producer { id: 7, epoch: 0, sequence: 0 });
     let retried = batch(&[(Some(&strays[0]), Some("kafka"))], Some(producer));
     for _ in 0..2 {
-        client.produce_batch("t", place(Murmur2, &strays[0]).into(), &retried).unwrap();
+        client.produce_batch("t", partition_for(Murmur2, &strays[0]).into(), &retried).unwrap();
     }
     for message in messages(&node, "t") {
         let hash = if message["value"] == "kafka" { Murmur2 } else { Fnv1a32 };
-        assert_eq!(message["partition"], place(hash, message["key"].as_str().unwrap()));
+        assert_eq!(message["partition"], partition_for(hash, message["key"].as_str().unwrap()));
     }
     node.logs(DISAGREE);
     assert_eq!(node.log().matches(DISAGREE).count(), 1);
@@ -414,7 +417,8 @@ fn a_client_that_routes_by_the_default_hash_has_all_stored_once_and_each_key_in_
         for (shard, node) in cluster.nodes.iter().enumerate().rev() {
             until("it knows the hash", || describe(node, "t")["key_hash"] == json!(hash));
             let mut wire = node.wire();
-            let way = |seq: &u64| &routes["shards"][usize::from(place(Fnv1a32, key_of(*seq)))];
+            let way =
+                |seq: &u64| &routes["shards"][usize::from(partition_for(Fnv1a32, key_of(*seq)))];
             for seq in seqs.clone().filter(|seq| way(seq) == shard) {
                 let publish =
                     Publish { key: key_of(seq).as_bytes(), ..message(topic, 7, seq, b"v") };
@@ -472,7 +476,7 @@ async fn publish_through_a_decision(servers: &str, kafka: &Node, count: usize) {
         }
         for (receipt, key) in pending {
             let receipt = receipt.await.unwrap();
-            assert_eq!(receipt.partition, place(Murmur2, &key));
+            assert_eq!(receipt.partition, partition_for(Murmur2, &key));
             assert!(sequences.insert(receipt.partition, receipt.sequence) < Some(receipt.sequence));
         }
     }
@@ -492,7 +496,10 @@ fn the_clients_receipts_name_the_partition_and_keep_its_order() {
         .into_iter()
         .filter(|message| message["key"] != "")
         .collect();
-    assert!(keyed.iter().all(|message| message["partition"] == place(Murmur2, message["key"].as_str().unwrap())));
+    assert!(
+        keyed.iter().all(|message| message["partition"]
+            == partition_for(Murmur2, message["key"].as_str().unwrap()))
+    );
     assert_eq!(keyed.len(), 12_020);
 }
 

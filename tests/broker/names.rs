@@ -145,9 +145,10 @@ fn an_applications_own_dead_letters_lie_beside_the_brokers() {
     fail_one_in_each(&node, "orders", 2, "broker");
     node.cli("topics delete orders.dlq --yes", b"").fails(4, "0x000B");
     assert_eq!(listed(&mut client), ["orders"]);
-    let own = batch(&[(Some("k"), Some("own"))], Some(Producer { id: 7, epoch: 0, sequence: 0 }));
+    let from_client =
+        batch(&[(Some("k"), Some("own"))], Some(Producer { id: 7, epoch: 0, sequence: 0 }));
     for _ in 0..2 {
-        assert_eq!(client.produce_batch("orders.dlq", 1, &own), Ok(1));
+        assert_eq!(client.produce_batch("orders.dlq", 1, &from_client), Ok(1));
     }
     assert_eq!(listed(&mut client), ["orders", "orders.dlq"]);
     assert_eq!(letters(&node, "orders"), ["broker", "broker", "own"]);

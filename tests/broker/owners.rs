@@ -180,7 +180,7 @@ fn a_kafka_group_is_closed_to_others_from_its_first_join() {
         let offset_delete = |stranger: &mut Kafka| -> Outcome {
             Err(stranger.call(47, 0, |w| w.string("worker").partition("orders", 0)).i16())
         };
-        let refusals = [
+        let errors = [
             stranger.join_group("worker", &["orders"]).err(),
             stranger.sync_group(&member, &[]).err(),
             stranger.heartbeat(&member).err(),
@@ -190,7 +190,7 @@ fn a_kafka_group_is_closed_to_others_from_its_first_join() {
             stranger.delete_group("worker").err(),
             offset_delete(&mut stranger).err(),
         ];
-        assert_eq!(refusals, [REFUSED; 8], "{name}");
+        assert_eq!(errors, [REFUSED; 8], "{name}");
         assert_eq!(stranger.list_groups(), Ok(vec![]));
     }
     assert_eq!(teams.kafka(&node, "other").commit_as(&member, "orders", 0, 1).err(), REFUSED);
@@ -360,12 +360,12 @@ fn owners_hold_on_every_node_of_a_spread_cluster_and_outlive_its_leader() {
             let joined = teams.kafka(node, "other").join_group("streams", &["orders"]);
             joined.expect_err("a stranger has joined") == GROUP_AUTHORIZATION_FAILED
         });
-        let refusal = until_some("the node has the catalog", || {
+        let error = until_some("the node has the catalog", || {
             let received =
                 teams.sqs(node, "other").call("ReceiveMessage", "queue/orders", json!({}));
             Some(received.unwrap_err()).filter(|error| error != "ServiceUnavailable")
         });
-        assert_eq!(refusal, "AccessDenied");
+        assert_eq!(error, "AccessDenied");
         assert_eq!(teams.cli(node, "other", "groups list").ok(), "");
     };
     cluster.nodes.iter().for_each(are_closed);

@@ -15,9 +15,9 @@ fn a_purge_and_a_deletion_touch_only_their_own_group() {
     let sqs = Sqs::new(&node);
     sqs.create("q", json!({}));
     share(&node, "q", "other");
-    [("a", 0), ("b", 2)]
-        .into_iter()
-        .for_each(|(body, delay_s)| sqs.send_delayed("q", body, delay_s));
+    for (body, delay_s) in [("a", 0), ("b", 2)] {
+        sqs.send_delayed("q", body, delay_s);
+    }
     sqs.purge("q").unwrap();
     sqs.send_delayed("q", "c", 2);
     assert_eq!((sqs.counts("q"), sqs.counts("other/q")), ([0, 0, 1], [1, 0, 2]));

@@ -283,8 +283,8 @@ fn a_short_disk_takes_only_what_the_nodes_default_keeps_and_says_so() {
         wire.fill(topic, 1000, &[b'x'; 1000]);
         node.ok(&format!("sub {name} --group g --count 1000"));
     }
-    let refusal = (1..1000).find_map(|seq| wire.publish(message(filler, 7, seq, &value)).err());
-    assert_eq!(refusal, Some(0x4004));
+    let error = (1..1000).find_map(|seq| wire.publish(message(filler, 7, seq, &value)).err());
+    assert_eq!(error, Some(0x4004));
     let first = |topic| stats(&node, topic)["partitions"][0]["first_seq"].as_u64().unwrap();
     assert_eq!(first("kept"), 1);
     assert!(first("usual") > 1);

@@ -16,7 +16,7 @@ fn node() -> (Node, String) {
     node.ok("groups create readers --topic secret");
     node.cli("pub secret", b"hidden-1\nhidden-2\n").ok();
     node.stop();
-    checkpoints.iter().for_each(|own| own.put_back());
+    checkpoints.iter().for_each(|checkpoint| checkpoint.put_back());
     (node, id)
 }
 

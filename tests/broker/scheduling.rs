@@ -109,7 +109,7 @@ fn an_id_is_stored_once_within_its_window_whoever_sends_it() {
             .as_array()
             .unwrap()
             .iter()
-            .all(|own| own["dedup"]["ids"] == 0)
+            .all(|shard| shard["dedup"]["ids"] == 0)
     });
     assert_eq!(node.wire().publish(with_id(0, &[7; 129])), Err(0x0003));
 }

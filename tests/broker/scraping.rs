@@ -73,7 +73,9 @@ fn a_crowd_of_scrapes_and_listings_causes_no_election_and_shares_its_memory() {
             3 => {
                 let stats = node.json("/stats?shard=all");
                 let shards = stats["shards"].as_array().unwrap().iter();
-                assert!(shards.map(|own| own["produced"].as_u64().unwrap()).sum::<u64>() >= least);
+                assert!(
+                    shards.map(|shard| shard["produced"].as_u64().unwrap()).sum::<u64>() >= least
+                );
             }
             4 => assert!(
                 node.json("/stats?topic=busy")["topics"][0]["produced"].as_u64() >= Some(least)
@@ -128,7 +130,10 @@ fn a_topic_of_many_slices_is_reported_whole() {
     for (filter, groups) in [("topic=wide", 3), ("group=b", 1)] {
         let stats = node.json(&format!("/stats?{filter}"));
         let partitions = stats["topics"][0]["partitions"].as_array().unwrap();
-        assert!(partitions.len() == 4096 && partitions.iter().all(|own| own["last_seq"] == 2));
+        assert!(
+            partitions.len() == 4096
+                && partitions.iter().all(|partition| partition["last_seq"] == 2)
+        );
         let rows = stats["groups"].as_array().unwrap();
         assert_eq!(rows.len(), groups);
         assert!(

@@ -57,7 +57,7 @@ fn a_node_stops_when_its_files_change_beneath_it() {
 }
 
 #[test]
-fn a_checkpoint_or_a_stamp_that_is_removed_is_written_again() {
+fn a_checkpoint_or_a_superblock_that_is_removed_is_written_again() {
     let mut node = Node::start(&["shards=1"]);
     node.ok("topics create t --partitions 1");
     let names = ["node.a", "node.b", "catalog/checkpoint.a", "catalog/checkpoint.b"];
@@ -129,8 +129,8 @@ fn the_largest_messages_cross_a_slow_link_with_no_election() {
         let slow = slow_link(peer.clone());
         let settings = cluster.nodes.iter_mut().flat_map(|node| &mut node.settings);
         settings
-            .filter(|own| own.starts_with("peers="))
-            .for_each(|own| *own = own.replace(&peer, &slow));
+            .filter(|setting| setting.starts_with("peers="))
+            .for_each(|setting| *setting = setting.replace(&peer, &slow));
         cluster.nodes[at].settings.push(format!("listen_peer={peer}"));
     }
     let leader = cluster.heal();
@@ -175,10 +175,10 @@ fn the_logs_keep_within_a_low_limit_on_descriptors() {
     node.restart();
     let mut wire = node.wire();
     wire.stream("g", topic);
-    (0..60 * 64).for_each(|_| {
+    for _ in 0..60 * 64 {
         let got = wire.next();
         wire.ack([&got]);
-    });
+    }
     node.ok("pub t usable");
     assert!(!node.log().contains("cannot"), "{}", node.log());
 }

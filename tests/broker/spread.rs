@@ -26,7 +26,7 @@ fn shares(cluster: &Cluster, figure: &str) -> Vec<u64> {
         .as_array()
         .unwrap()
         .iter()
-        .map(|own| own[figure].as_u64().unwrap_or(0))
+        .map(|member| member[figure].as_u64().unwrap_or(0))
         .collect()
 }
 
@@ -77,8 +77,9 @@ fn a_death_elects_only_the_dead_nodes_shards_and_they_return() {
     let traffic = Traffic::start(&cluster.servers);
     let led = |node: &Node| -> BTreeSet<_> {
         let stats = node.json("/stats?shard=all");
-        let own = stats["shards"].as_array().unwrap().iter().filter(|own| own["role"] == "leader");
-        own.map(|own| own["shard"].as_u64().unwrap()).collect()
+        let led =
+            stats["shards"].as_array().unwrap().iter().filter(|shard| shard["role"] == "leader");
+        led.map(|shard| shard["shard"].as_u64().unwrap()).collect()
     };
     for (victim, is_frozen) in [(0, false), (1, true), (2, false)] {
         let other = (victim + 1) % 3;
@@ -137,9 +138,9 @@ fn a_consumer_keeps_its_connection_and_its_credit_when_a_shards_leader_dies() {
     let home = cluster.nodes[0].json("/healthz")["leader_id"].as_u64().unwrap() as usize - 1;
     let mut wire = cluster.nodes[home].wire();
     let topic = wire.declare("t", 3);
-    (0..3).for_each(|partition| {
-        _ = wire.publish(Publish { partition, ..message(topic, 0, 0, b"v") }).unwrap()
-    });
+    for partition in 0..3 {
+        _ = wire.publish(Publish { partition, ..message(topic, 0, 0, b"v") }).unwrap();
+    }
     wire.try_join("g", topic, (3, 0), true, Start::Earliest).unwrap();
     let first = wire.take(3);
     cluster.nodes[(home + 1) % 3].kill();

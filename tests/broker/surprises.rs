@@ -94,9 +94,9 @@ fn sub_ends_with_its_pipe_and_an_interrupted_pub_counts_its_lines() {
 fn a_second_process_with_a_running_nodes_id_gets_one_warning_and_harms_nothing() {
     let cluster = Cluster::start(&["shards=2"]);
     for at in 0..3 {
-        let own = ["data_dir=", "listen_client="];
+        let per_node = ["data_dir=", "listen_client="];
         let shared = cluster.nodes[at].settings.iter().map(String::as_str);
-        let shared = shared.filter(|setting| !own.iter().any(|key| setting.starts_with(key)));
+        let shared = shared.filter(|setting| !per_node.iter().any(|key| setting.starts_with(key)));
         let settings: Vec<_> = shared.chain(["listen_peer=127.0.0.1:0"]).collect();
         Node::new(&settings).refuses(2, "duplicate node_id");
     }

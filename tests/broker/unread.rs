@@ -94,7 +94,7 @@ fn an_operator_or_a_limit_drops_what_a_native_group_starts_after() {
     assert_eq!(node.ok("topics purge t --unread"), "100\n");
     assert_eq!(node.metrics().tally("t"), [102, 1, 100, 0, 1]);
 
-    // What only a deleted group was owed waits too.
+    // Messages that only a deleted group had yet to read wait too.
     node.ok("groups create h --topic t --from latest");
     node.ok("groups delete g --topic t");
     assert_eq!((node.metrics().tally("t"), unread(&node)), ([102, 1, 100, 0, 1], 1));

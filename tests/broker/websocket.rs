@@ -17,7 +17,7 @@ const SETTINGS: [&str; 3] =
 struct Page(WebSocket<TcpStream>);
 
 impl Page {
-    /// A refusal is its HTTP status.
+    /// The error is the HTTP status with which the handshake was refused.
     fn open(node: &Node, origin: Option<&str>) -> Result<Self, u16> {
         let socket = TcpStream::connect(node.address("ws")).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
@@ -26,7 +26,7 @@ impl Page {
         let config = WebSocketConfig::default().max_frame_size(None);
         match client_with_config(request, socket, Some(config)) {
             Ok((socket, _)) => Ok(Self(socket)),
-            Err(HandshakeError::Failure(Error::Http(refusal))) => Err(refusal.status().as_u16()),
+            Err(HandshakeError::Failure(Error::Http(response))) => Err(response.status().as_u16()),
             Err(error) => panic!("{error}"),
         }
     }
@@ -116,7 +116,7 @@ fn large_messages_pass_between_pongs_and_leave_no_buffers_behind() {
 }
 
 #[test]
-fn a_refusal_has_an_http_status_or_a_close_status_after_the_answers() {
+fn an_error_has_an_http_status_or_a_close_status_after_the_answers() {
     let node = Node::start(&SETTINGS);
     assert_eq!(node.request("ws", "GET / HTTP/1.1").0, 400);
     let (topic_id, mut page) = (node.wire().declare("t", 1), Page::connected(&node));

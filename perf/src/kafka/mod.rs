@@ -110,7 +110,8 @@ impl Kafka {
         Ok(produced)
     }
 
-    /// Consumers that each wait on a partition of their own, for the 500 ms that clients default to.
+    /// Consumers that each wait on a partition of their own, for the 500 ms that clients default
+    /// to.
     pub fn wait(&self, seconds: f64) -> Result<Measurement> {
         self.crowd(CROWD, |number| Fetcher::new(self.topic(), vec![number], 500), seconds)
     }

@@ -105,7 +105,7 @@ impl Client for Writer {
 
     fn is_answered(&mut self, input: &[u8]) -> Result<bool> {
         let Some(rest) = body(input, 14 + self.topic.len()) else { return Ok(false) };
-        ensure!(rest.chunks_exact(22).all(|own| own[4..6] == [0, 0]), "a batch was refused");
+        ensure!(rest.chunks_exact(22).all(|result| result[4..6] == [0, 0]), "a batch was refused");
         Ok(true)
     }
 }
@@ -148,7 +148,7 @@ impl Client for Fetcher {
             let at = self
                 .partitions
                 .iter()
-                .position(|own| u64::from(*own) == partition)
+                .position(|number| u64::from(*number) == partition)
                 .context("a stray partition")?;
             rest = &rest[20..];
             let length = number(&mut rest, 4)? as usize;

@@ -60,7 +60,8 @@ impl<'a> Fio<'a> {
         Ok(bytes.context("fio gave no bandwidth")? / 1e6)
     }
 
-    /// Of synced writes to a new file, while another is read from the same disk. That is what a copy can reach.
+    /// Of synced writes to a new file, while another is read from the same disk. That is what a
+    /// copy can reach.
     pub fn copy_mb_per_s(&self) -> Result<f64> {
         let mut command = host::pinned(&self.rig.broker_cpus, "fio");
         command.args(
@@ -75,7 +76,8 @@ impl<'a> Fio<'a> {
         Ok(report["jobs"][1]["write"]["bw_bytes"].as_f64().context("fio gave no bandwidth")? / 1e6)
     }
 
-    /// The p99 and p99.9 of one write at a time, at the pace that so many 100-byte messages a second need.
+    /// The p99 and p99.9 of one write at a time, at the pace that so many 100-byte messages a
+    /// second need.
     pub fn tail_us(&self, rate: u64, seconds: f64) -> Result<[f64; 2]> {
         let block = (rate * 103 / 2000).next_multiple_of(4096);
         let options = format!("--ioengine=psync --bs={block} --rate={}", rate * 103);

@@ -1,4 +1,4 @@
-//! A producer for each partition, which notes every receipt so that all can be checked afterwards.
+//! A producer for each partition, which records every receipt so that all can be checked later.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -94,10 +94,12 @@ impl Receipts {
         let mut expected = HashMap::new();
         for (partition, all) in (0..).zip(&self.0) {
             ensure!(
-                all.iter().map(|own| own.0).eq(1..=all.len() as u64),
+                all.iter().map(|receipt| receipt.0).eq(1..=all.len() as u64),
                 "partition {partition} has a gap or a double"
             );
-            expected.extend((0u64..).zip(all).map(|(number, own)| ((partition, own.0), number)));
+            expected.extend(
+                (0u64..).zip(all).map(|(number, receipt)| ((partition, receipt.0), number)),
+            );
         }
         let total = expected.len();
         with_client(target, async |client| {
@@ -107,9 +109,9 @@ impl Receipts {
                 let next = tokio::time::timeout(PATIENCE, consumer.next()).await;
                 let delivery =
                     next.with_context(|| format!("{} messages are missing", expected.len()))??;
-                let place = (delivery.partition(), delivery.sequence());
+                let position = (delivery.partition(), delivery.sequence());
                 let number = delivery.value().first_chunk().copied().map(u64::from_le_bytes);
-                ensure!(expected.remove(&place) == number, "{place:?} is not what was sent");
+                ensure!(expected.remove(&position) == number, "{position:?} is not what was sent");
                 delivery.ack();
             }
             consumer.close().await?;

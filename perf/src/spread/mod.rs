@@ -21,7 +21,8 @@ use crate::{host, plot};
 /// The shards, and each topic's partitions. It divides among 3, 6 and 9 leaders.
 const SHARDS: u16 = 18;
 const TOPIC: &str = "perf";
-/// Unanswered messages of each partition, for each leader. They fill a link for a tenth of a second.
+/// Unanswered messages of each partition, for each leader. They fill a link for a tenth of a
+/// second.
 const WINDOW: usize = 32;
 const IDLE_SHARDS: u16 = 64;
 
@@ -163,7 +164,7 @@ impl Spread {
         // The new shards first write their spare segments.
         std::thread::sleep(Duration::from_secs(15));
         let percents: Vec<_> =
-            cores_used(nodes, Duration::from_secs(5)).iter().map(|own| own * 100.0).collect();
+            cores_used(nodes, Duration::from_secs(5)).iter().map(|cores| cores * 100.0).collect();
         Ok(vec![
             ("idle shards", IDLE_SHARDS.into()),
             ("% of a core, busiest node", percents.iter().copied().fold(0.0, f64::max)),

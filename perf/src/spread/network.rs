@@ -45,11 +45,11 @@ impl Namespace {
         })?;
         ip(&format!("link add name node{number} type veth peer name wire netns {pid}"))?;
         ip(&format!("link set dev node{number} master hub up"))?;
-        let own = Self { holder, address };
-        own.run(&format!("ip address add {}/24 dev wire", own.address))?;
-        own.run("ip link set dev wire up")?;
-        own.run("ip link set dev lo up")?;
-        Ok(own)
+        let namespace = Self { holder, address };
+        namespace.run(&format!("ip address add {}/24 dev wire", namespace.address))?;
+        namespace.run("ip link set dev wire up")?;
+        namespace.run("ip link set dev lo up")?;
+        Ok(namespace)
     }
 
     /// The same command, inside.

@@ -136,7 +136,7 @@ impl Nodes {
                 .as_array()
                 .into_iter()
                 .flatten()
-                .filter_map(|own| own[figure].as_u64());
+                .filter_map(|member| member[figure].as_u64());
             ensure!(
                 all.clone().max().zip(all.min()).is_some_and(|(most, least)| most - least <= 1),
                 "uneven: {status}"

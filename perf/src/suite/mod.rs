@@ -69,7 +69,9 @@ impl Figures {
             ("generator_busy", Some(measurement.generator_busy)),
         ];
         for (part, value) in parts {
-            value.into_iter().for_each(|value| self.add(&format!("{name}.{part}"), value));
+            if let Some(value) = value {
+                self.add(&format!("{name}.{part}"), value);
+            }
         }
     }
 

@@ -12,10 +12,10 @@ use super::network::Network;
 use super::node::{Node, groups};
 use super::oracle::Promises;
 use super::{STEP_MS, World};
-use crate::new_cluster::{TERM_MARGIN, restore_log};
 use crate::messages::{AdminAnswer, AdminRequest, BackupRequest, ToConnection};
 use crate::model::ShardId;
 use crate::model::bootstrap::{Identity, Phase};
+use crate::new_cluster::{TERM_MARGIN, restore_log};
 use crate::state::ShardState;
 use crate::state::catalog::Catalog;
 use crate::stored::backup::ClusterSnapshot;
@@ -29,9 +29,9 @@ pub struct Archivist {
 
 #[derive(Default)]
 struct Backup {
-    /// What clients had been told when it began.
+    /// What clients had been told when the backup began.
     before: Promises,
-    cut: u64,
+    snapshot_id: u64,
     snapshot: Option<ClusterSnapshot>,
     left: VecDeque<(ShardId, Range)>,
     batches: Vec<(ShardId, Batch)>,
@@ -41,19 +41,20 @@ impl Backup {
     /// Takes an answer, and returns the next request.
     fn advance(&mut self, answer: AdminAnswer) -> Option<BackupRequest> {
         match (answer, self.left.front_mut()) {
-            (AdminAnswer::PinnedSnapshot(cut, _), _) => {
-                self.cut = cut;
-                return Some(BackupRequest::ClusterSnapshot(cut, 0));
+            (AdminAnswer::PinnedSnapshot(snapshot_id, _), _) => {
+                self.snapshot_id = snapshot_id;
+                return Some(BackupRequest::ClusterSnapshot(snapshot_id, 0));
             }
             (AdminAnswer::Bytes(records), Some((shard, range))) => {
-                assert!(!records.is_empty(), "a cut lacks {range:?}");
+                assert!(!records.is_empty(), "a snapshot lacks {range:?}");
                 for (_, batch) in records.iter().flat_map(batches) {
                     range.first = batch.header.last() + 1;
                     self.batches.push((*shard, batch));
                 }
             }
             (AdminAnswer::Bytes(page), None) => {
-                let snapshot: &ClusterSnapshot = self.snapshot.insert(decode(&page[0]).expect("it fits one page"));
+                let snapshot: &ClusterSnapshot =
+                    self.snapshot.insert(decode(&page[0]).expect("it fits one page"));
                 let shards = (0..).map(ShardId).zip(&snapshot.shards);
                 self.left = shards
                     .flat_map(|(id, shard)| shard.ranges.iter().map(move |range| (id, *range)))
@@ -62,15 +63,16 @@ impl Backup {
             (other, _) => panic!("a backup got {other:?}"),
         }
         self.left.retain(|(_, range)| range.count() > 0);
-        self.left
-            .front()
-            .map(|(shard, range)| BackupRequest::Read(self.cut, *shard, vec![*range], 1 << 20))
+        self.left.front().map(|(shard, range)| {
+            BackupRequest::Read(self.snapshot_id, *shard, vec![*range], 1 << 20)
+        })
     }
 
     fn restore(self, world: &mut World) {
         let snapshot = self.snapshot.expect("it is complete");
         let shards = snapshot.shards.len() as u16;
-        let superblock = Superblock::new(1, vec![1], Phase::Bootstrapped(Identity { cluster_id: 1, shards }));
+        let superblock =
+            Superblock::new(1, vec![1], Phase::Bootstrapped(Identity { cluster_id: 1, shards }));
         let mut node = Node::blank(superblock);
         let options = node.options(&mut world.rng).log(OnDamage::Refuse);
         let written = block_on(async {
@@ -96,20 +98,20 @@ impl Backup {
         if !world.oracle.is_ruined {
             let (catalog, states) = (
                 Catalog::decode(&snapshot.catalog.state),
-                snapshot.shards.iter().map(|own| ShardState::decode(&own.state)),
+                snapshot.shards.iter().map(|shard| ShardState::decode(&shard.state)),
             );
             let states: Vec<_> = states.flatten().collect();
             let serial = |id| {
                 catalog
                     .as_ref()
-                    .and_then(|own| own.queues.get(&id))
-                    .map_or(0, |own| own.last_serial)
+                    .and_then(|catalog| catalog.queues.get(&id))
+                    .map_or(0, |queues| queues.last_serial)
             };
             assert!(
-                (0..).zip(&states).all(|(id, own)| own.serial == serial(ShardId(id))),
+                (0..).zip(&states).all(|(id, state)| state.serial == serial(ShardId(id))),
                 "a shard and the catalog differ"
             );
-            world.oracle.check_cut(&self.before, &states);
+            world.oracle.check_snapshot(&self.before, &states);
         }
         let mut network = Network::default();
         let starts = (0..200).any(|step| {
@@ -146,7 +148,7 @@ impl Client for Archivist {
                 self.backup = Some(backup);
             }
             None => {
-                link.ask(AdminRequest::Backup(BackupRequest::End(backup.cut)));
+                link.ask(AdminRequest::Backup(BackupRequest::End(backup.snapshot_id)));
                 link.hang_up = true;
                 backup.restore(link.world);
             }

@@ -60,35 +60,40 @@ impl Client for Arranger {
     }
 }
 
-/// Whether the cluster is laid out as its settings say, with no copy left over and every leader at home.
+/// Whether the cluster is laid out as its settings say: no replica is left over, and every shard is
+/// led by its assigned leader.
 pub fn is_arranged(world: &World, members: &Members) -> bool {
     if members.shards < members.scale.shards || members.is_spread() != members.wants_spread() {
         return false;
     }
     let Some(assignments) = &members.assignments else { return true };
-    let site = |(&node_id, own): (&u64, &crate::model::Member)| Site {
+    let site = |(&node_id, member): (&u64, &crate::model::Member)| Site {
         node_id,
-        zone: own.zone.clone(),
+        zone: member.zone.clone(),
         is_up: true,
     };
     let sites: Vec<_> = members.nodes.iter().map(site).collect();
-    let is_in_place = |node: &Node| {
+    let is_as_assigned = |node: &Node| {
         groups(members.shards).skip(1).zip(&assignments.shards).all(|(group, assignment)| {
-            let leads = node.replica(group).is_some_and(|own| own.leader() == Some(node.id));
+            let leads =
+                node.replica(group).is_some_and(|replica| replica.leader() == Some(node.id));
             node.disks.contains_key(&group) == members.hosts(group, node.id)
                 && leads == (assignment.leader == Some(node.id))
         })
     };
-    placement::moves(&sites, &assignments.shards, members.scale.replicas_among(sites.len())).is_empty()
-        && world.nodes.iter().all(is_in_place)
+    placement::moves(&sites, &assignments.shards, members.scale.replicas_among(sites.len()))
+        .is_empty()
+        && world.nodes.iter().all(is_as_assigned)
 }
 
-/// A node deletes its copy only once the shard has committed that it has no vote.
+/// A node may delete its replica only once the shard has committed a configuration in which that
+/// node is not a voter.
 pub fn check_deletion(world: &World, id: u64, group: GroupName) {
     let replicas = world.nodes.iter().filter_map(|node| node.replica(group));
-    let mut newest = replicas.filter(|own| Some(&own.applied()) == world.applied.get(&group));
+    let mut newest =
+        replicas.filter(|replica| Some(&replica.applied()) == world.applied.get(&group));
     assert!(
-        world.oracle.is_ruined || newest.all(|own| !own.is_voter(id)),
+        world.oracle.is_ruined || newest.all(|replica| !replica.is_voter(id)),
         "node {id} deleted {group}, where it votes"
     );
 }

@@ -1,4 +1,5 @@
-//! The links from RPC clients to RPC servers. They stall and end, but never lose a packet and go on.
+//! The links from RPC clients to RPC servers. Like a TCP connection, a link can stall or end, but
+//! never skips a packet.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -12,22 +13,22 @@ pub enum End {
 }
 
 pub struct Call {
-    /// No two have the same.
+    /// Unique to this call.
     pub number: u64,
-    /// What is on its way to each end, with its time.
+    /// The packets on their way to each end, each with its arrival time.
     queues: [VecDeque<(u64, Packet)>; 2],
 }
 
 #[derive(Default)]
 pub struct Calls {
-    /// By the RPC client's node, and the RPC server's.
+    /// Keyed by the RPC client's node id and the RPC server's.
     open: BTreeMap<(u64, u64), Call>,
     last_number: u64,
 }
 
 impl End {
-    fn key(self, own: u64, peer: u64) -> (u64, u64) {
-        if self == Self::RpcClient { (own, peer) } else { (peer, own) }
+    fn key(self, node: u64, peer: u64) -> (u64, u64) {
+        if self == Self::RpcClient { (node, peer) } else { (peer, node) }
     }
 }
 
@@ -49,12 +50,12 @@ impl Calls {
         });
     }
 
-    pub fn get(&mut self, end: End, own: u64, peer: u64) -> Option<&mut Call> {
-        self.open.get_mut(&end.key(own, peer))
+    pub fn get(&mut self, end: End, node: u64, peer: u64) -> Option<&mut Call> {
+        self.open.get_mut(&end.key(node, peer))
     }
 
-    pub fn hang_up(&mut self, end: End, own: u64, peer: u64) {
-        self.open.remove(&end.key(own, peer));
+    pub fn hang_up(&mut self, end: End, node: u64, peer: u64) {
+        self.open.remove(&end.key(node, peer));
     }
 
     pub fn reset(&mut self, node: u64) {

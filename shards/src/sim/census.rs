@@ -30,7 +30,7 @@ impl Client for Builder {
         let (id, unchanged) = (members.nodes.len() as u64 + 1, ScaleChange::default());
         let request = match () {
             () if self.asking
-                || members.nodes.values().any(|own| own.phase != MemberPhase::Active) =>
+                || members.nodes.values().any(|member| member.phase != MemberPhase::Active) =>
             {
                 return;
             }
@@ -88,10 +88,10 @@ pub fn census(nodes: u64, shards: u16) -> Tally {
     let (_, catalog) = world.nodes[0].catalog().expect("it is healthy");
     Tally::from([
         ("Raft links", world.network.group_links() as u64),
-        ("mail links, with one executor on each node", world.network.calls.len() as u64),
+        ("RPC links, with one executor on each node", world.network.calls.len() as u64),
         ("messages a second", world.network.sent.0 / IDLE_S),
         ("bytes a second", world.network.sent.1 / IDLE_S),
         ("catalog bytes", catalog.encode().len() as u64),
-        ("bytes of the members and their places", encode(&newest(&world)).len() as u64),
+        ("bytes of the members and their assignments", encode(&newest(&world)).len() as u64),
     ])
 }

@@ -6,7 +6,7 @@ use crate::messages::internal::Envelope;
 use crate::messages::{AdminAnswer, AdminRequest, ToConnection, ToController, ToShard};
 use crate::model::{ConnectionId, Health, Role, Route, ShardId};
 
-/// A connection that is owed an answer for this long is given up.
+/// A client gives up a connection on which it has waited this long for an answer.
 const PATIENCE_MS: u64 = 1500;
 
 pub trait Client {
@@ -20,7 +20,7 @@ pub trait Client {
     fn act(&mut self, link: &mut Link<'_>);
     fn is_waiting(&self) -> bool;
     fn is_done(&self) -> bool;
-    /// What its connection tells the shards on closing.
+    /// What the client's connection tells the shards when it closes.
     fn farewell(&mut self) -> Option<ToShard> {
         None
     }
@@ -42,9 +42,10 @@ impl Link<'_> {
         self.world.nodes[self.node].post(Envelope::for_shard(self.remote, shard, message));
     }
 
-    /// The latest of a shard, or one above any if a node that has it may have stopped.
+    /// The shard's latest leader epoch, or `u64::MAX` if no node that the client can reach runs it.
     pub fn leader_epoch(&self, shard: ShardId) -> u64 {
-        let leader_epoch = |node: &Node| node.shard(shard).map(|(_, own)| own.state().leader_epoch);
+        let leader_epoch =
+            |node: &Node| node.shard(shard).map(|(_, shard)| shard.state().leader_epoch);
         let known = match self.remote {
             Some(_) => self.world.nodes.iter().map(leader_epoch).max().flatten(),
             None => leader_epoch(&self.world.nodes[self.node]),
@@ -60,10 +61,10 @@ impl Link<'_> {
 
 pub struct Line {
     id: ConnectionId,
-    /// The node's incarnation.
+    /// The incarnation of the node that it is connected to.
     peer: Option<u64>,
     route: Option<Route>,
-    /// Whether its node was spread when it began.
+    /// Whether the node was spread when the connection began.
     is_remote: bool,
     heard_ms: u64,
 }
@@ -89,7 +90,7 @@ impl Line {
         let mut hang_up = !serves(health)
             || health.is_spread() != self.is_remote
             || (world.is_stormy() && world.one_in(400));
-        for message in world.nodes[node].message.remove(&self.id.key).unwrap_or_default() {
+        for message in world.nodes[node].to_clients.remove(&self.id.key).unwrap_or_default() {
             self.heard_ms = world.ms;
             let is_first = self.route.is_none();
             if let (true, ToConnection::Answer(Ok(AdminAnswer::Topic { route, .. }))) =
@@ -132,10 +133,7 @@ impl Line {
                 (self.id.key + 1, Some(node.incarnation), world.ms);
             self.is_remote = node.health.is_spread();
             let request = AdminRequest::Declare { name, partitions: PARTITIONS };
-            node.post(Envelope::for_controller(
-                self.remote(),
-                ToController::Ask(self.id, request),
-            ));
+            node.post(Envelope::for_controller(self.remote(), ToController::Ask(self.id, request)));
         }
     }
 

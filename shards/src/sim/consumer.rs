@@ -1,11 +1,11 @@
-//! A member that acknowledges, fails, releases and sits on what it is given.
+//! A group member that acknowledges, fails, releases or just holds its deliveries.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::clients::{Client, Link};
 use crate::messages::{
-    AdminAnswer, AdminRequest, Disposition, Joined, CreditGrant, Next, Op, Outcome, Requests,
-    ToConnection, ToShard, AckKind,
+    AckKind, AdminAnswer, AdminRequest, CreditGrant, Disposition, Joined, Next, Op, Outcome,
+    Requests, ToConnection, ToShard,
 };
 use crate::model::{Origin, ShardId, Start, Window};
 
@@ -78,7 +78,7 @@ impl Client for Consumer {
             ToConnection::Delivered { member, shard, runs, next, .. } => {
                 self.credit_grants -= 1;
                 self.ready.extend((!matches!(next, Next::Idle | Next::Loading)).then_some(shard));
-                let group = self.joined.as_ref().expect("only a member lends").group;
+                let group = self.joined.as_ref().expect("only a member grants credit").group;
                 for run in &runs {
                     for (delivery_id, message) in (run.first_delivery_id..).zip(run.messages()) {
                         let (partition, sequence, ownership_epoch) =
@@ -139,7 +139,9 @@ impl Client for Consumer {
             let ended: Vec<_> = ended.map(|(_, origin)| origin).chain([origin]).collect();
             if matches!(ack_kind, AckKind::Ack { .. }) {
                 link.world.count(if cumulative { "cumulative ACK" } else { "ACK" });
-                ended.into_iter().for_each(|origin| link.world.oracle.handled(self.group, origin));
+                for origin in ended {
+                    link.world.oracle.handled(self.group, origin);
+                }
             }
             let (settle, shard) = (
                 Disposition { ack_kind, ..settle },
@@ -178,7 +180,9 @@ impl Client for Consumer {
     }
 
     fn is_waiting(&self) -> bool {
-        self.joined.is_none() || self.credit_grants > 0 || self.sent.values().any(|sent| !sent.is_empty())
+        self.joined.is_none()
+            || self.credit_grants > 0
+            || self.sent.values().any(|sent| !sent.is_empty())
     }
 
     fn is_done(&self) -> bool {

@@ -1,4 +1,4 @@
-//! Damage to what is stored. Each run keeps to one kind, which says whether a copy must survive.
+//! Damage to stored files. Each run uses one kind, which decides whether an intact copy survives.
 
 use bytes::Bytes;
 use mortarmq_storage::disk::SimDisk;
@@ -12,15 +12,16 @@ const ENTRY_HEAD: usize = 24;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Damage {
-    /// So any number of members will do.
+    /// No damage, so the cluster may have any number of members.
     None,
-    /// Whole nodes, one at a time.
+    /// Wipes whole nodes, one at a time.
     Wipes(Option<u64>),
-    /// Anything at all, on as many founders as are a minority of any shard, from this one on.
+    /// Any damage, but only to so few founding nodes that they are a minority of every shard. The
+    /// value is the index of the first of them.
     Victims(usize),
-    /// Message bodies on every founder, but never the same batch on two.
+    /// Message bodies on every founding node, but never the same batch on two.
     Bodies,
-    /// Any part of an entry on every founder, but never the same entry on two.
+    /// Any part of an entry on every founding node, but never the same entry on two.
     Entries,
     /// Anything anywhere, so that messages are lost and the operator has to salvage.
     Ruin,
@@ -30,7 +31,7 @@ pub enum Damage {
 struct Spot {
     file: String,
     bytes: std::ops::Range<usize>,
-    /// Of the entry that it belongs to. It is 0 in a pack, and in a commit with no entry.
+    /// The index of its log entry. It is 0 in a pack, and in a commit with no entry.
     index: u64,
     class: u64,
 }
@@ -83,13 +84,13 @@ impl Damage {
             Self::Bodies | Self::Entries => {
                 let flipped = struck.iter().filter(|&&at| {
                     let Some(disk) = world.nodes[at].disks.get(&log) else { return false };
-                    let mut own = spots(disk, matches!(self, Self::Entries));
+                    let mut targets = spots(disk, matches!(self, Self::Entries));
                     // What was never committed may be on one node only.
-                    own.retain(|spot| {
+                    targets.retain(|spot| {
                         spot.class % founders as u64 + 1 == world.nodes[at].id
                             && spot.index <= applied
                     });
-                    flip_one(disk, own, &mut world.rng)
+                    flip_one(disk, targets, &mut world.rng)
                 });
                 (flipped.count() > 1).then_some("damaged on several nodes")
             }
@@ -97,7 +98,7 @@ impl Damage {
     }
 }
 
-/// Flips bits, or removes or cuts a file.
+/// Flips bits, or removes or truncates a file.
 fn maul(disk: &SimDisk, rng: &mut fastrand::Rng) -> Option<&'static str> {
     let names = disk.names();
     let name = rng.choice(&names)?;
@@ -126,7 +127,7 @@ fn maul(disk: &SimDisk, rng: &mut fastrand::Rng) -> Option<&'static str> {
     }
 }
 
-/// Half the time it is one of the newest.
+/// Flips a bit in one of the spots. Half the time it picks one of the two newest.
 fn flip_one(disk: &SimDisk, mut spots: Vec<Spot>, rng: &mut fastrand::Rng) -> bool {
     spots.sort_by_key(|spot| std::cmp::Reverse(spot.index));
     spots.truncate(if rng.bool() { 2 } else { usize::MAX });
@@ -135,7 +136,8 @@ fn flip_one(disk: &SimDisk, mut spots: Vec<Spot>, rng: &mut fastrand::Rng) -> bo
     true
 }
 
-/// The batches' bodies; or else the entries, with the head of each commit that has only one.
+/// The spots that may be damaged: the bodies of batches or, with `whole_entries`, the entries and
+/// the header of each commit that has only one entry.
 fn spots(disk: &SimDisk, whole_entries: bool) -> Vec<Spot> {
     let mut spots = Vec::new();
     let holds =

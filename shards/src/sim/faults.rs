@@ -81,7 +81,7 @@ impl Faults {
                 let skew_ms = [0, 0, 400, -HOUR_MS, HOUR_MS, 2 * HOUR_MS][world.rng.usize(..6)];
                 let all = world.rng.bool();
                 let stepped =
-                    world.nodes.iter_mut().enumerate().filter(|(own, _)| all || *own == at);
+                    world.nodes.iter_mut().enumerate().filter(|(index, _)| all || *index == at);
                 stepped.for_each(|(_, node)| node.skew_ms = skew_ms);
                 world.clocks_differed |= skew_ms != 0;
                 "clock stepped"
@@ -106,7 +106,7 @@ impl Faults {
             }
             29 if world.nodes[at].is_spread() => {
                 world.network.calls.hang_up(End::RpcClient, id, other);
-                "mail link lost"
+                "RPC link lost"
             }
             17..22 if let Some(what) = self.damage.strike(world, at) => what,
             _ => {

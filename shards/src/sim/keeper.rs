@@ -1,4 +1,5 @@
-//! A writer to a compacted topic, which every replica and every backup must hold as a plain map would.
+//! A writer to a compacted topic. Every replica and every backup must hold the same keys and values
+//! as a plain map would.
 
 use std::collections::BTreeMap;
 
@@ -17,10 +18,10 @@ use crate::state::ShardState;
 pub const COMPACTED: &str = "compacted";
 const KEYS: u8 = 24;
 
-/// A key and its value. An empty one deletes it.
+/// A key and its value. An empty value deletes the key.
 type Write = (u8, Vec<u8>);
 
-/// What has a receipt, by partition and sequence.
+/// The writes that have a receipt, by partition and sequence.
 #[derive(Default)]
 pub struct Writes(BTreeMap<(u16, u64), Write>);
 
@@ -95,9 +96,7 @@ impl Client for Keeper {
                     let partition = u16::from(write.0) % super::PARTITIONS;
                     link.world.oracle.writes.0.insert((partition, sequence), write);
                 }
-                (Outcome::Refused(error), write) if error.is_fencing() => {
-                    self.unanswered = write
-                }
+                (Outcome::Refused(error), write) if error.is_fencing() => self.unanswered = write,
                 (other, _) => assert!(link.world.oracle.is_ruined, "{other:?}"),
             },
             other => unreachable!("it has asked for no {other:?}"),

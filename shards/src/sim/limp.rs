@@ -17,10 +17,10 @@ const RECEIPTS: u64 = 8;
 enum Ailment {
     Dead,
     Isolated,
-    /// One of its logs, on the leader and on as many followers as may fail.
+    /// One of the node's disks stalls, on the leader and on as many followers as may fail.
     Stalled,
     FilesVanish,
-    /// Every link takes longer over some entries than an election waits.
+    /// Every link is so slow that some entries take longer to arrive than the election timeout.
     SlowLinks,
 }
 
@@ -49,7 +49,7 @@ impl Limp {
             [Dead, Isolated, Stalled, Stalled, FilesVanish, SlowLinks][world.rng.usize(..6)];
         for &at in &broken {
             let logs: Vec<_> = world.nodes[at].disks.values().collect();
-            // The catalog's comes first, and may be the only one.
+            // The catalog's disk comes first, and may be the only one.
             let disk = logs[world.rng.usize(usize::from(logs.len() > 1)..logs.len())].clone();
             match ailment {
                 Dead => {
@@ -69,7 +69,7 @@ impl Limp {
         Self { ailment, broken, since_ms: world.ms, receipts: 0, terms: terms(world) }
     }
 
-    /// Whether the cluster has shown that it goes on.
+    /// Whether the cluster has shown that it still makes progress.
     pub fn is_over(&mut self, world: &mut World) -> bool {
         let receipts = world.tally.get("receipt").copied().unwrap_or(0);
         if world.ms - self.since_ms < NOTICE_MS {
@@ -93,9 +93,13 @@ impl Limp {
     }
 }
 
-/// Each group's highest, since the nodes that hold it can change.
+/// Each Raft group's highest term on any node, since the nodes that hold a group can change.
 fn terms(world: &World) -> BTreeMap<GroupName, u64> {
-    let all: BTreeSet<_> =
-        world.nodes.iter().flat_map(Node::replicas).map(|(id, own)| (id, own.term())).collect();
+    let all: BTreeSet<_> = world
+        .nodes
+        .iter()
+        .flat_map(Node::replicas)
+        .map(|(id, replica)| (id, replica.term()))
+        .collect();
     all.into_iter().collect()
 }

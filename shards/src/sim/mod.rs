@@ -3,7 +3,6 @@
 
 mod archivist;
 mod arranger;
-mod replica_slot;
 mod calls;
 mod census;
 mod clients;
@@ -17,12 +16,13 @@ mod node;
 mod operator;
 mod oracle;
 mod planner;
+mod poller;
 mod process;
 mod producer;
 mod recruiter;
+mod replica_slot;
 mod slot;
 mod streamer;
-mod poller;
 mod tenant;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -43,10 +43,10 @@ use self::node::Node;
 use self::operator::Operator;
 use self::oracle::Oracle;
 use self::planner::Planner;
+use self::poller::Poller;
 use self::producer::Producer;
 use self::recruiter::Recruiter;
 use self::streamer::Streamer;
-use self::poller::Poller;
 use self::tenant::Tenant;
 use crate::model::{GroupName, PartitionId, Tier};
 use crate::replica::Replica;
@@ -59,7 +59,7 @@ const RECOVERY_MS: u64 = 90_000;
 const SALVAGE_MS: u64 = 7000;
 /// How long a node may take to notice that its files were changed.
 const NOTICING_MS: u64 = 2200;
-/// How many a cluster starts with.
+/// How many shards a cluster starts with.
 const SHARDS: u16 = 2;
 const PARTITIONS: u16 = 3;
 const TOPIC: &str = "t";
@@ -88,18 +88,18 @@ struct World {
     last_id: u64,
     /// The members never become fewer than this.
     fewest: usize,
-    /// Nor does `--replicas` than this.
+    /// `--replicas` never falls below this.
     copies: usize,
-    /// The nodes that have been spread, and so may have mail links.
+    /// The nodes that have been spread, and so may have RPC links.
     callers: BTreeSet<u64>,
     /// The last node that was told to leave.
     leaver: Option<u64>,
     network: Network,
     oracle: Oracle,
     phase: Phase,
-    /// The most that any node has applied of each log.
+    /// The highest index that any node has applied, for each Raft group.
     applied: BTreeMap<GroupName, u64>,
-    /// Whether no copy of anything is damaged, so that a node's files can all go.
+    /// Whether no copy of anything is damaged, so that a node can safely lose all its files.
     may_wipe: bool,
     clocks_differed: bool,
     /// The topics that the operator is to salvage.
@@ -183,33 +183,33 @@ impl World {
         let keeps_time = |shard| {
             let replicas =
                 || self.nodes.iter().filter_map(|node| Some((node.id, node.replica(shard)?)));
-            let is_covered = |(_, own): (u64, &Replica)| {
-                let keepers =
-                    replicas().filter(|(id, other)| own.is_voter(*id) && other.clock.is_shared());
-                keepers.count() > (1..=self.last_id).filter(|id| own.is_voter(*id)).count() / 2
+            let is_covered = |(_, replica): (u64, &Replica)| {
+                let keepers = replicas()
+                    .filter(|(id, other)| replica.is_voter(*id) && other.clock.is_shared());
+                keepers.count() > (1..=self.last_id).filter(|id| replica.is_voter(*id)).count() / 2
             };
             replicas().next().is_some() && replicas().all(is_covered)
         };
         let mut shards =
-            self.applied.keys().copied().filter(|own| *own != GroupName::Catalog).peekable();
+            self.applied.keys().copied().filter(|group| *group != GroupName::Catalog).peekable();
         self.oracle.time_is_lost =
             self.oracle.time_is_lost || shards.peek().is_none() || !shards.all(keeps_time);
     }
 
     fn link(&mut self, at: usize) {
         for peer in (0..self.nodes.len()).filter(|peer| *peer != at) {
-            let [own, other] = self.nodes.get_disjoint_mut([at, peer]).expect("they differ");
+            let [node, other] = self.nodes.get_disjoint_mut([at, peer]).expect("they differ");
             let is_heard =
-                other.running().is_some() && !self.network.cut.contains(&(other.id, own.id));
-            if is_heard && other.revision() > own.revision() {
-                own.learn(other.members());
+                other.running().is_some() && !self.network.cut.contains(&(other.id, node.id));
+            if is_heard && other.revision() > node.revision() {
+                node.learn(other.members());
             }
-            let is_linked = is_heard && !own.has_removed(other.id);
-            own.link(other.id, is_linked.then_some(other.incarnation));
-            let is_open = is_linked && !self.network.cut.contains(&(own.id, other.id));
-            if is_open && own.is_spread() && own.running().is_some() && self.rng.u8(..8) == 0 {
-                self.network.calls.dial(own.id, other.id);
-                self.callers.extend([own.id, other.id]);
+            let is_linked = is_heard && !node.has_removed(other.id);
+            node.link(other.id, is_linked.then_some(other.incarnation));
+            let is_open = is_linked && !self.network.cut.contains(&(node.id, other.id));
+            if is_open && node.is_spread() && node.running().is_some() && self.rng.u8(..8) == 0 {
+                self.network.calls.dial(node.id, other.id);
+                self.callers.extend([node.id, other.id]);
             }
         }
     }
@@ -231,7 +231,7 @@ impl World {
 
     /// Does what the runbook says about a loss that the cluster cannot repair.
     fn salvage(&mut self) {
-        let is_stuck = |node: &Node| node.replicas().any(|(_, own)| own.is_rejoining());
+        let is_stuck = |node: &Node| node.replicas().any(|(_, replica)| replica.is_rejoining());
         let stuck: Vec<_> = (0..self.nodes.len()).filter(|at| is_stuck(&self.nodes[*at])).collect();
         if let Some(at) = self.rng.choice(stuck) {
             self.count("salvaged");
@@ -246,8 +246,8 @@ impl World {
         for (node, (_, catalog)) in
             self.nodes.iter().filter_map(|node| Some((node, node.catalog()?)))
         {
-            let damaged = node.replicas().flat_map(|(_, own)| own.damage_beyond_repair());
-            let states = || node.shards().map(|(.., own)| own.state());
+            let damaged = node.replicas().flat_map(|(_, replica)| replica.damage_beyond_repair());
+            let states = || node.shards().map(|(.., shard)| shard.state());
             let topic =
                 |id: PartitionId| states().map(move |state| state.topic_of(id)).chain([id.topic()]);
             let named = damaged
@@ -366,7 +366,7 @@ pub fn run(seed: u64) -> Tally {
         );
     }
     let (first, count) = (&world.nodes[0], world.nodes.len());
-    let is_compacted = first.shards().any(|(.., own)| !own.state().layers.parts().0.is_empty());
+    let is_compacted = first.shards().any(|(.., shard)| !shard.state().layers.parts().0.is_empty());
     let ends = [
         ("ended compacted", is_compacted),
         ("ended spread", first.is_spread()),
@@ -390,7 +390,9 @@ mod tests {
         {
             let tally = std::panic::catch_unwind(|| run(seed))
                 .unwrap_or_else(|_| panic!("seed {seed} failed"));
-            tally.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count);
+            for (what, count) in tally {
+                *total.entry(what).or_default() += count;
+            }
         }
         for what in [
             "power cut",
@@ -426,7 +428,7 @@ mod tests {
             "deleted by its handle",
             "replica deleted",
             "ended compacted",
-            "mail link lost",
+            "RPC link lost",
             "lost a shard's leader",
             "ended spread",
             "ended with more shards",

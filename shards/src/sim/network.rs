@@ -21,14 +21,14 @@ pub enum Arrival {
 
 #[derive(Default)]
 pub struct Network {
-    /// By receiver, each with its time.
+    /// Keyed by receiver first. Each arrival has its due time.
     queues: BTreeMap<Link, VecDeque<(u64, Arrival)>>,
-    /// One direction each.
+    /// The broken links, as (from, to). An entry blocks one direction only.
     pub cut: BTreeSet<(u64, u64)>,
     pub max_delay_ms: u64,
     /// One packet in this many is lost; 0 is none.
     pub loss: u64,
-    /// What each link carries, if that is limited.
+    /// The bandwidth of each link, if that is limited.
     pub bytes_per_ms: Option<u64>,
     pub calls: Calls,
     /// How many packets have been sent, and their bytes.
@@ -71,20 +71,20 @@ impl Network {
         self.queues.entry(link).or_default().push_back((ms, Arrival::Lost));
     }
 
-    /// Sends mail over the call with this number, unless that has ended.
+    /// Sends an RPC packet over the call with this number, unless that call has ended.
     pub fn send_message(
         &mut self,
-        (end, own, peer): (End, u64, u64),
+        (end, node, peer): (End, u64, u64),
         number: u64,
         packet: &Packet,
         ms: u64,
         rng: &mut fastrand::Rng,
     ) {
         if self.loss > 0 && rng.u64(..10 * self.loss) == 0 {
-            return self.calls.hang_up(end, own, peer);
+            return self.calls.hang_up(end, node, peer);
         }
         let packet = self.carry(packet);
-        if let Some(call) = self.calls.get(end, own, peer).filter(|call| call.number == number) {
+        if let Some(call) = self.calls.get(end, node, peer).filter(|call| call.number == number) {
             call.send(end, packet, ms + rng.u64(..=self.max_delay_ms));
         }
     }

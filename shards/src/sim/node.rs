@@ -1,4 +1,4 @@
-//! One simulated node: its disks and its superblock, and the mail between its drivers.
+//! One simulated node: its disks, its superblock, and the messages between its drivers.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
@@ -13,12 +13,12 @@ use super::network::Network;
 use super::process::{Process, Turn};
 use super::slot::nudge;
 use crate::controller::{Controller, DiskLimits, NodeOptions};
-use crate::new_cluster;
-use crate::messages::internal::{Broadcast, ControllerMessage, LifecycleCommand, Envelope};
-use crate::messages::remote::{RpcClientMessage, Reply};
+use crate::messages::internal::{Broadcast, ControllerMessage, Envelope, LifecycleCommand};
+use crate::messages::remote::{Reply, RpcClientMessage};
 use crate::messages::{Event, ToConnection};
 use crate::model::bootstrap::{Identity, Phase};
 use crate::model::{GroupName, Health, Member, Members, Now, PartitionId, Policy, ShardId};
+use crate::new_cluster;
 use crate::replica::{Background, Replica, ReplicaOptions, Task};
 use crate::shard::Shard;
 use crate::state::catalog::Catalog;
@@ -39,7 +39,7 @@ pub fn policy() -> Policy {
     }
 }
 
-/// The catalog, and so many shards.
+/// The Raft groups of a cluster with this many shards, the catalog first.
 pub fn groups(shards: u16) -> impl Iterator<Item = GroupName> + Clone {
     [GroupName::Catalog].into_iter().chain((0..shards).map(ShardId).map(GroupName::Shard))
 }
@@ -52,12 +52,12 @@ enum Life {
 
 pub struct Node {
     pub id: u64,
-    /// The directories that it has.
+    /// One disk for each Raft group of which it has a directory.
     pub disks: BTreeMap<GroupName, SimDisk>,
     life: Life,
     /// It is down, or frozen, until this time.
     pub paused_until_ms: u64,
-    /// Rises at each crash, which ends every connection. No two nodes have the same.
+    /// Rises at each crash, which ends every connection. It is unique across nodes.
     pub incarnation: u64,
     pub health: Health,
     started_ms: u64,
@@ -71,11 +71,11 @@ pub struct Node {
     pub salvage: bool,
     /// The incarnation of each peer that it is linked to.
     links: BTreeMap<u64, u64>,
-    /// By connection.
-    pub message: BTreeMap<usize, Vec<ToConnection>>,
+    /// The messages that clients have yet to read, by connection.
+    pub to_clients: BTreeMap<usize, Vec<ToConnection>>,
     /// The deliveries that it has made while it could not commit, until the oracle takes them.
     pub doubtful: Vec<(PartitionId, u64)>,
-    /// Likewise, the replicas that it has deleted.
+    /// The replicas that it has deleted, until the world takes them to check.
     pub deleted: Vec<GroupName>,
 }
 
@@ -107,7 +107,7 @@ impl Node {
             force: false,
             salvage: false,
             links: BTreeMap::new(),
-            message: BTreeMap::new(),
+            to_clients: BTreeMap::new(),
             doubtful: Vec::new(),
             deleted: Vec::new(),
         }
@@ -140,17 +140,18 @@ impl Node {
     }
 
     pub fn revision(&self) -> u64 {
-        self.superblock.lineage.members.as_ref().map_or(0, |own| own.revision)
+        self.superblock.lineage.members.as_ref().map_or(0, |known| known.revision)
     }
 
     pub fn has_removed(&self, id: u64) -> bool {
-        self.superblock.lineage.members.as_ref().is_some_and(|own| own.removed.contains(&id))
+        self.superblock.lineage.members.as_ref().is_some_and(|known| known.removed.contains(&id))
     }
 
-    /// Takes a list from its catalog, or from a peer's handshake.
+    /// Adopts a newer member list, from its catalog or from a peer's handshake.
     pub fn learn(&mut self, members: Members) {
         if let Life::Up(running) = &mut self.life
-            && members.revision > self.superblock.lineage.members.as_ref().map_or(0, |own| own.revision)
+            && members.revision
+                > self.superblock.lineage.members.as_ref().map_or(0, |known| known.revision)
         {
             self.superblock.take_members(&members);
             running.controller.inbox.push_back(ControllerMessage::Members(members.into()));
@@ -179,7 +180,8 @@ impl Node {
         let forced: Vec<_> = forced.collect();
         let forced: Vec<_> =
             forced.into_iter().map(|group| Rc::new(self.disk(group, rng)) as _).collect();
-        let own = NodeOptions { own_peer: Some(self.id.to_string()), ..NodeOptions::default() };
+        let node_options =
+            NodeOptions { own_peer: Some(self.id.to_string()), ..NodeOptions::default() };
         let limits = DiskLimits {
             max_bytes: None,
             reserve_bytes: 0,
@@ -190,7 +192,7 @@ impl Node {
             if !forced.is_empty() {
                 new_cluster::force(forced, &options).await?;
             }
-            Controller::open(disk, options, shards, policy(), limits, own).await
+            Controller::open(disk, options, shards, policy(), limits, node_options).await
         })
     }
 
@@ -206,11 +208,12 @@ impl Node {
         Some(self.running()?.replica_slots.get(&id)?.shard()?.parts())
     }
 
-    /// Those that run.
+    /// The shards that are running on this node.
     pub fn shards(&self) -> impl Iterator<Item = (ShardId, &Replica, &Shard)> + Clone {
         let replica_slots = self.running().into_iter().flat_map(|up| &up.replica_slots);
-        replica_slots
-            .filter_map(|(id, replica_slot)| replica_slot.shard().map(|own| (*id, own.parts().0, own.parts().1)))
+        replica_slots.filter_map(|(id, replica_slot)| {
+            replica_slot.shard().map(|shard| (*id, shard.parts().0, shard.parts().1))
+        })
     }
 
     pub fn replica(&self, group: GroupName) -> Option<&Replica> {
@@ -220,18 +223,19 @@ impl Node {
         }
     }
 
-    /// Those that run.
+    /// The replicas that are running on this node, the catalog's included.
     pub fn replicas(&self) -> impl Iterator<Item = (GroupName, &Replica)> {
         let shards = self.shards().map(|(id, replica, _)| (GroupName::Shard(id), replica));
         self.catalog().map(|(replica, _)| (GroupName::Catalog, replica)).into_iter().chain(shards)
     }
 
-    /// Whether it runs every replica that it has a seat for.
+    /// Whether it runs every replica that is assigned to it.
     fn is_open(&self) -> bool {
-        let members = self.superblock.lineage.members.as_ref().filter(|own| own.is_spread());
-        let mut seated = groups(self.shard_count())
-            .filter(|group| members.is_none_or(|own| own.hosts(*group, self.id)));
-        self.running().is_some() && seated.all(|group| self.replica(group).is_some())
+        let members =
+            self.superblock.lineage.members.as_ref().filter(|members| members.is_spread());
+        let mut assigned = groups(self.shard_count())
+            .filter(|group| members.is_none_or(|members| members.hosts(*group, self.id)));
+        self.running().is_some() && assigned.all(|group| self.replica(group).is_some())
     }
 
     /// Tells it which incarnation of a peer it has a link to, if any.
@@ -245,7 +249,7 @@ impl Node {
         }
     }
 
-    /// Whether it is up, with every vote and no known damage.
+    /// Whether it is up, with no replica that is rejoining, checkpointing or known to be damaged.
     pub fn is_whole(&self) -> bool {
         let is_whole = |replica: &Replica| {
             !replica.is_rejoining()
@@ -258,15 +262,16 @@ impl Node {
     pub fn power_cut(&mut self, until_ms: u64) {
         (self.life, self.health, self.paused_until_ms) = (Life::Down, Health::STARTING, until_ms);
         self.incarnation += 1;
-        self.message.clear();
+        self.to_clients.clear();
         self.links.clear();
         self.disks.values().for_each(SimDisk::power_cut);
     }
 
-    /// Repairs what a read of the simulator's own has found.
+    /// Reports damage that one of the simulator's reads has found, so that the replica repairs it.
     pub fn report(&mut self, shard: ShardId, damage: mortarmq_storage::Damage) {
         if let Life::Up(running) = &mut self.life
-            && let Some(slot) = running.replica_slots.get_mut(&shard).and_then(|own| own.slot())
+            && let Some(slot) =
+                running.replica_slots.get_mut(&shard).and_then(|replica_slot| replica_slot.slot())
         {
             slot.driver.replica_mut().damaged(damage);
         }
@@ -274,9 +279,12 @@ impl Node {
 
     pub fn post(&mut self, envelope: Envelope) {
         let Life::Up(running) = &mut self.life else { return };
-        let (rpc_client, controller) = (&mut running.rpc_client.inbox, &mut running.controller.inbox);
+        let (rpc_client, controller) =
+            (&mut running.rpc_client.inbox, &mut running.controller.inbox);
         match envelope {
-            Envelope::Shard(shard, message) => running.replica_slots.entry(shard).or_default().deliver(message),
+            Envelope::Shard(shard, message) => {
+                running.replica_slots.entry(shard).or_default().deliver(message)
+            }
             Envelope::LifecycleCommand(shard, order) => {
                 running.replica_slots.entry(shard).or_default().order(order)
             }
@@ -291,10 +299,12 @@ impl Node {
             Envelope::Reply(to, reply) => running.rpc_server.inbox.push_back((to, reply)),
             Envelope::HangUp(peer) => running.set_call(End::RpcServer, peer, None, self.now),
             Envelope::Core(_, Event::Message(to, message)) => {
-                self.message.entry(to.key).or_default().push(message)
+                self.to_clients.entry(to.key).or_default().push(message)
             }
             Envelope::Cores(Broadcast::Health(health)) => self.health = health,
-            Envelope::Cores(Broadcast::Map(map)) => rpc_client.push_back(RpcClientMessage::Map(map)),
+            Envelope::Cores(Broadcast::Map(map)) => {
+                rpc_client.push_back(RpcClientMessage::Map(map))
+            }
             Envelope::Members(members) => self.learn(members),
             Envelope::Probe(correlation_id, ..) => {
                 controller.push_back(ControllerMessage::Probed(correlation_id, Ok(())))
@@ -303,7 +313,7 @@ impl Node {
         }
     }
 
-    /// `peers` has every node that has had a call.
+    /// Advances the node to `ms`. `peers` has every node that has ever had an RPC link.
     pub fn step(
         &mut self,
         ms: u64,
@@ -341,12 +351,14 @@ impl Node {
         let orders: Vec<_> = running
             .replica_slots
             .iter_mut()
-            .filter_map(|(id, own)| Some((*id, own.next_order()?)))
+            .filter_map(|(id, replica_slot)| Some((*id, replica_slot.next_order()?)))
             .collect();
         for (id, order) in orders {
             let group = GroupName::Shard(id);
             match order {
-                LifecycleCommand::Delete => self.deleted.extend(self.disks.remove(&group).map(|_| group)),
+                LifecycleCommand::Delete => {
+                    self.deleted.extend(self.disks.remove(&group).map(|_| group))
+                }
                 LifecycleCommand::Found(_) => _ = self.disks.remove(&group),
                 LifecycleCommand::Open(_) | LifecycleCommand::Rest => {}
             }
@@ -354,25 +366,34 @@ impl Node {
                 let (disk, options, shards) =
                     (self.disk(group, rng), self.options(rng), self.shard_count());
                 let Life::Up(running) = &mut self.life else { return };
-                running.replica_slots.entry(id).or_default().begin(order, (id, shards), disk, options);
+                running.replica_slots.entry(id).or_default().begin(
+                    order,
+                    (id, shards),
+                    disk,
+                    options,
+                );
             }
         }
     }
 
     fn run(&mut self, peers: &BTreeSet<u64>, turn: &mut Turn<'_>) -> Result<()> {
         let Life::Up(running) = &mut self.life else { return Ok(()) };
-        let removed = self.superblock.lineage.members.as_ref().map(|own| &own.removed);
+        let removed = self.superblock.lineage.members.as_ref().map(|members| &members.removed);
         for (from, group, arrival) in turn.network.arrivals(self.id, turn.ms) {
             if removed.is_none_or(|all| !all.contains(&from)) {
                 running.receive(from, group, arrival, turn);
             }
         }
         for &peer in peers {
-            [End::RpcClient, End::RpcServer].into_iter().for_each(|end| running.attend(end, peer, turn));
+            for end in [End::RpcClient, End::RpcServer] {
+                running.attend(end, peer, turn);
+            }
         }
         for (envelope, committing) in running.step(turn)? {
             match &envelope {
-                Envelope::HangUp(peer) => turn.network.calls.hang_up(End::RpcServer, self.id, *peer),
+                Envelope::HangUp(peer) => {
+                    turn.network.calls.hang_up(End::RpcServer, self.id, *peer)
+                }
                 Envelope::Core(_, Event::Message(_, ToConnection::Delivered { runs, .. }))
                 | Envelope::Reply(_, Reply::Client(ToConnection::Delivered { runs, .. }))
                     if !committing =>

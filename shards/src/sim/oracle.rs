@@ -1,4 +1,4 @@
-//! Remembers all that clients were told, and holds the cluster to it.
+//! Remembers everything that clients were told, and checks the cluster against it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,9 +9,9 @@ use super::consumer::GROUPS;
 use super::keeper::{COMPACTED, Writes};
 use super::node::Node;
 use super::planner::{Plans, TIMED};
+use super::poller::{Handles, QUEUED};
 use super::producer::{KEYS, value};
 use super::streamer::{STREAMED, Streams};
-use super::poller::{Handles, QUEUED};
 use super::tenant::{AGED, CAPPED, QUOTA_BYTES};
 use super::{PARTITIONS, TOPIC};
 use crate::messages::Disposition;
@@ -22,13 +22,13 @@ use crate::content::message::{Message, Messages};
 use crate::state::{Bucket, Partition, ShardState, Slot};
 
 /// A partition's number, and a sequence.
-type ReplicaAssignment = (u16, u64);
+type Position = (u16, u64);
 
 /// What clients have been told, up to some moment.
 #[derive(Default)]
 pub struct Promises {
     stored: [u64; PARTITIONS as usize],
-    acknowledged: Vec<(&'static str, ReplicaAssignment)>,
+    acknowledged: Vec<(&'static str, Position)>,
 }
 
 #[derive(Default)]
@@ -41,14 +41,16 @@ pub struct Oracle {
     pub time_is_lost: bool,
     /// The name that each topic was declared with.
     names: BTreeMap<TopicId, String>,
-    /// What each place was said to hold, by a receipt or a delivery. A redriven copy has no origin.
-    assignments: BTreeMap<ReplicaAssignment, Origin>,
-    /// For each ACK that was sent, the last sequence that any client had been told of in each partition by then.
-    causes: BTreeMap<(&'static str, ReplicaAssignment), [u64; PARTITIONS as usize]>,
+    /// The message at each position, according to a receipt or a delivery. A redriven copy has no
+    /// origin.
+    positions: BTreeMap<Position, Origin>,
+    /// For each ACK that was sent, the last sequence that any client had been told of in each
+    /// partition by then.
+    causes: BTreeMap<(&'static str, Position), [u64; PARTITIONS as usize]>,
     told: [u64; PARTITIONS as usize],
-    origins: BTreeMap<(u64, u64), ReplicaAssignment>,
+    origins: BTreeMap<(u64, u64), Position>,
     /// Each ACK that was answered OK, with the id of its delivery.
-    acknowledged: BTreeMap<(&'static str, ReplicaAssignment), u64>,
+    acknowledged: BTreeMap<(&'static str, Position), u64>,
     /// The messages whose ACK has been sent.
     handled: BTreeSet<(&'static str, u64, u64)>,
     delivery_ids: BTreeSet<(u16, u64)>,
@@ -70,15 +72,15 @@ impl Oracle {
         if self.is_ruined {
             return;
         }
-        let assignment = (partition, sequence);
+        let position = (partition, sequence);
         assert_eq!(
-            *self.assignments.entry(assignment).or_insert(origin),
+            *self.positions.entry(position).or_insert(origin),
             origin,
-            "two messages were said to be at {assignment:?}"
+            "two messages were said to be at {position:?}"
         );
         if origin.producer != 0 {
-            let first = *self.origins.entry((origin.producer, origin.seq)).or_insert(assignment);
-            assert_eq!(first, assignment, "{origin:?} is stored twice");
+            let first = *self.origins.entry((origin.producer, origin.seq)).or_insert(position);
+            assert_eq!(first, position, "{origin:?} is stored twice");
         }
     }
 
@@ -88,8 +90,8 @@ impl Oracle {
         delivery: &Disposition,
         message: &Message<'_>,
     ) {
-        let (assignment, origin) = ((delivery.partition.number(), message.sequence), message.origin);
-        self.stored(assignment.0, assignment.1, origin);
+        let (position, origin) = ((delivery.partition.number(), message.sequence), message.origin);
+        self.stored(position.0, position.1, origin);
         if origin.producer == 0 {
             assert!(message.content.key.len() == 2, "another topic's message was delivered");
             return assert!(
@@ -106,13 +108,13 @@ impl Oracle {
             return;
         }
         assert!(
-            self.delivery_ids.insert((assignment.0, delivery.delivery_id)),
+            self.delivery_ids.insert((position.0, delivery.delivery_id)),
             "{delivery:?} repeats an id"
         );
-        let settled = self.acknowledged.get(&(group, assignment));
+        let settled = self.acknowledged.get(&(group, position));
         assert!(
             settled.is_none_or(|id| *id > delivery.delivery_id),
-            "{group} got {assignment:?} again after its ACK"
+            "{group} got {position:?} again after its ACK"
         );
         if let Some(before) =
             origin.seq.checked_sub(KEYS).filter(|before| *before > 0 && group == GROUPS[1])
@@ -126,8 +128,8 @@ impl Oracle {
 
     pub fn handled(&mut self, group: &'static str, origin: Origin) {
         self.handled.insert((group, origin.producer, origin.seq));
-        if let Some(assignment) = self.origins.get(&(origin.producer, origin.seq)) {
-            self.causes.entry((group, *assignment)).or_insert(self.told);
+        if let Some(position) = self.origins.get(&(origin.producer, origin.seq)) {
+            self.causes.entry((group, *position)).or_insert(self.told);
         }
     }
 
@@ -141,27 +143,30 @@ impl Oracle {
         Promises { stored: self.told, acknowledged: self.acknowledged.keys().copied().collect() }
     }
 
-    /// A cut has all that was promised before it began, and no ACK without the receipts that came before that.
-    pub fn check_cut(&self, before: &Promises, states: &[ShardState]) {
+    /// Checks that a backup's snapshot has all that was promised before it began, and has no ACK
+    /// without the messages whose receipts came before that ACK.
+    pub fn check_snapshot(&self, before: &Promises, states: &[ShardState]) {
         let Some((topic, _)) = self.names.iter().find(|(_, name)| *name == TOPIC) else { return };
         let partition = |number| {
-            states.iter().find_map(|own| Some((own, own.partitions.get(&topic.partition(number))?)))
+            states
+                .iter()
+                .find_map(|state| Some((state, state.partitions.get(&topic.partition(number))?)))
         };
         let has = |told: &[u64]| {
-            (0..)
-                .zip(told)
-                .all(|(number, last)| *last <= partition(number).map_or(0, |(_, own)| own.last))
+            (0..).zip(told).all(|(number, last)| {
+                *last <= partition(number).map_or(0, |(_, partition)| partition.last)
+            })
         };
-        let is_settled = |&(name, (number, sequence)): &(&str, ReplicaAssignment)| {
-            partition(number).is_some_and(|(state, own)| {
+        let is_settled = |&(name, (number, sequence)): &(&str, Position)| {
+            partition(number).is_some_and(|(state, partition)| {
                 let mut ack_states =
-                    own.groups.iter().filter(|(id, _)| state.groups[*id].name == name);
+                    partition.groups.iter().filter(|(id, _)| state.groups[*id].name == name);
                 ack_states.any(|(_, ack_state)| {
                     sequence <= ack_state.floor || ack_state.settled.contains(sequence)
                 })
             })
         };
-        let is_steady = |(name, _): &&(&str, ReplicaAssignment)| *name != GROUPS[2];
+        let is_steady = |(name, _): &&(&str, Position)| *name != GROUPS[2];
         assert!(has(&before.stored), "a backup lacks a message from before it began");
         assert!(
             before.acknowledged.iter().filter(is_steady).all(is_settled),
@@ -192,10 +197,10 @@ impl Oracle {
         let held = nodes
             .iter()
             .enumerate()
-            .flat_map(|(at, node)| node.shards().map(move |own| (at, own.0)));
+            .flat_map(|(at, node)| node.shards().map(move |shard| (at, shard.0)));
         for (node, shard) in held.collect::<Vec<_>>() {
-            let (replica, own) = nodes[node].shard(shard).expect("it runs");
-            let (log, state) = (replica.log().clone(), own.state().clone());
+            let (replica, running) = nodes[node].shard(shard).expect("it runs");
+            let (log, state) = (replica.log().clone(), running.state().clone());
             for range in log.ranges() {
                 let (id, mut next) = (PartitionId(range.stream.0), range.first);
                 let name = self.names.get(&id.topic()).cloned();
@@ -208,7 +213,7 @@ impl Oracle {
                         }
                         batches => batches.expect("the disk is sound again"),
                     };
-                    next = batches.last().map_or(u64::MAX, |own| own.header.last() + 1);
+                    next = batches.last().map_or(u64::MAX, |batch| batch.header.last() + 1);
                     for message in
                         block_on(as_native(batches, from, usize::MAX)).iter().flat_map(Messages::of)
                     {
@@ -266,8 +271,8 @@ impl Oracle {
             let first = catalogs.entry(replica.applied()).or_insert(&catalog.topics);
             assert!(self.is_ruined || **first == catalog.topics, "the catalogs differ");
         }
-        for (shard, replica, own) in nodes.iter().flat_map(Node::shards) {
-            let state = own.state();
+        for (shard, replica, running) in nodes.iter().flat_map(Node::shards) {
+            let state = running.state();
             let first = *states.entry((shard, replica.applied())).or_insert(state);
             assert!(self.is_ruined || first == state, "replicas differ");
             for (id, partition) in &state.partitions {
@@ -292,8 +297,8 @@ impl Oracle {
             Some(TOPIC) => {
                 let dlq = &state.partitions[&id.dlq()];
                 assert!(counters.dlq <= dlq.last, "a dead letter is not in its topic");
-                // Each letter comes back at most once, and nothing else is appended without an
-                // origin.
+                // Each dead letter is redriven at most once, and nothing else is appended without
+                // an origin.
                 assert_eq!(
                     counters.non_idempotent,
                     dlq.redriven.len(),
@@ -323,47 +328,54 @@ impl Oracle {
         assert!(bytes <= 2 * QUOTA_BYTES || self.is_ruined, "a topic outgrew its quota: {bytes}");
     }
 
-    /// What is lacking, unless all replicas are level and every group has settled everything.
+    /// Why the cluster has not converged. `None` once all replicas have applied the same entries
+    /// and every group has settled everything.
     pub fn unconverged(&self, nodes: &[Node]) -> Option<&'static str> {
-        let (mut applied, mut own) = (BTreeMap::new(), BTreeMap::new());
+        let (mut applied, mut states) = (BTreeMap::new(), BTreeMap::new());
         let mut replicas = nodes.iter().flat_map(Node::replicas);
-        let is_level = replicas
-            .all(|(group, own)| *applied.entry(group).or_insert(own.applied()) == own.applied());
-        let Some((_, catalog)) = nodes[0].catalog().filter(|_| is_level) else {
+        let is_caught_up = replicas.all(|(group, replica)| {
+            *applied.entry(group).or_insert(replica.applied()) == replica.applied()
+        });
+        let Some((_, catalog)) = nodes[0].catalog().filter(|_| is_caught_up) else {
             return Some("a replica is behind");
         };
         let ends = |state: &ShardState| -> BTreeSet<_> {
             state
                 .partitions
                 .iter()
-                .map(|(id, own)| (*id, own.last, own.trimmed, own.ack_floor))
+                .map(|(id, partition)| {
+                    (*id, partition.last, partition.trimmed, partition.ack_floor)
+                })
                 .collect()
         };
         let mut shards = nodes.iter().flat_map(Node::shards);
         if !shards.all(|(id, _, shard)| {
-            ends(own.entry(id).or_insert(shard.state())) == ends(shard.state())
+            ends(states.entry(id).or_insert(shard.state())) == ends(shard.state())
         }) {
             return Some("the ends differ");
         }
         let topic = catalog.named(TOPIC).map(|topic| topic.route.topic).ok();
         let queued = catalog.named(QUEUED).map(|topic| topic.route.topic).ok();
-        // Whatever is listed has to work.
+        // Every partition and group that the catalog lists must exist on its shard.
         let is_served = catalog.topics.iter().all(|(id, listed)| {
             (0..).zip(listed.route.shards.iter()).all(|(number, shard)| {
                 let partition =
-                    own.get(shard).and_then(|state| state.partitions.get(&id.partition(number)));
+                    states.get(shard).and_then(|state| state.partitions.get(&id.partition(number)));
                 partition
                     .is_some_and(|p| listed.groups.values().all(|g| p.groups.contains_key(&g.id)))
             })
         });
-        let mut consumed = own.values().flat_map(|state| &state.partitions).filter(|(id, _)| {
+        let mut consumed = states.values().flat_map(|state| &state.partitions).filter(|(id, _)| {
             Some(id.topic()) == topic || (Some(id.topic().declared()) == queued && !self.is_ruined)
         });
-        // What is left is for next year. A cancellation misses what a frozen node proposes later.
+        // Only messages due in the far future may still be scheduled: a cancellation misses what a
+        // frozen node proposes later.
         let is_distant = |bucket: &Bucket| bucket.slot.depth == Slot::DEPTHS - 1;
-        let is_due = own.values().any(|state| !state.schedule.buckets().values().all(is_distant));
-        let is_settled =
-            consumed.all(|(_, own)| own.groups.values().all(|ack_state| ack_state.floor == own.last));
+        let is_due =
+            states.values().any(|state| !state.schedule.buckets().values().all(is_distant));
+        let is_settled = consumed.all(|(_, partition)| {
+            partition.groups.values().all(|ack_state| ack_state.floor == partition.last)
+        });
         let lacks =
             [(!is_served, "not served"), (is_due, "still scheduled"), (!is_settled, "not settled")];
         lacks.into_iter().find_map(|(is_so, what)| is_so.then_some(what))
@@ -384,7 +396,8 @@ pub fn describe(nodes: &[Node]) -> String {
             .extend(node.catalog().map(|(catalog, _)| format!("  catalog {}", catalog.describe())));
         for (id, replica, shard) in node.shards() {
             let figures = shard.figures();
-            let behind: Vec<_> = figures.all_progress().filter(|(_, own)| own.lag > 0).collect();
+            let behind: Vec<_> =
+                figures.all_progress().filter(|(_, progress)| progress.lag > 0).collect();
             lines.push(format!("  shard {} {}, behind: {behind:?}", id.0, replica.describe()));
         }
     }

@@ -1,5 +1,5 @@
-//! A client that schedules bursts of messages with mixed delays, repeats itself by seq and by dedup id,
-//! and cancels some.
+//! A client that schedules bursts of messages with mixed delays, repeats itself by seq and by dedup
+//! id, and cancels some.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,7 +12,7 @@ use crate::messages::{
 use crate::model::{DedupId, Origin, ShardId};
 use crate::state::Partition;
 
-/// Nobody reads it, so it keeps all that has come due.
+/// Nobody reads this topic, so it keeps every message that has come due.
 pub const TIMED: &str = "timed";
 /// The messages with this key are due long after any run has ended, or cancelled before that.
 const DOOMED: &[u8] = b"doomed";
@@ -39,15 +39,14 @@ impl Plans {
         assert!(partition.last <= due.count() as u64, "a scheduled message came early, or twice");
     }
 
-    /// Takes the values of a partition, in order, once nothing waits any more.
+    /// Checks the values that a partition holds, in order, once nothing is scheduled any more.
     pub fn check_arrived(&self, number: u16, arrived: &[u64]) {
         for delay_ms in DELAYS_MS {
-            let own = |job: &Job| (job.partition, job.delay_ms) == (number, delay_ms);
-            let sent = self
-                .0
-                .iter()
-                .filter(|(at, job)| own(job) && (job.has_receipt || arrived.contains(at)));
-            let came = arrived.iter().filter(|at| own(&self.0[*at]));
+            let has_this_delay = |job: &Job| (job.partition, job.delay_ms) == (number, delay_ms);
+            let sent = self.0.iter().filter(|(at, job)| {
+                has_this_delay(job) && (job.has_receipt || arrived.contains(at))
+            });
+            let came = arrived.iter().filter(|at| has_this_delay(&self.0[*at]));
             assert!(
                 sent.map(|(at, _)| at).eq(came),
                 "delay {delay_ms} in partition {number}: {arrived:?}"
@@ -56,7 +55,7 @@ impl Plans {
     }
 }
 
-/// Half of the jobs are known again by their seq, and half by their dedup id.
+/// Half of the jobs are deduplicated by their seq, and half by their dedup id.
 fn has_seq(number: u64) -> bool {
     number % 2 == 1
 }

@@ -1,25 +1,27 @@
-//! A client of two queues, the second of which gets the first's dead letters. Its leases belong to no
-//! connection: it settles them later, on any connection and under any leader, or never.
+//! A client of two queues, the second of which gets the first's dead letters. Its leases belong to
+//! no connection: it settles them later, on any connection and under any leader, or never.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::clients::{Client, Link};
 use crate::content::message::Content;
 use crate::messages::{
-    AdminAnswer, AdminRequest, Disposition, Next, Op, Outcome, Publish, Queue, QueueChange,
-    QueueRequest, Requests, Take, Taken, ToConnection, ToShard, AckKind,
+    AckKind, AdminAnswer, AdminRequest, Disposition, Next, Op, Outcome, Publish, Queue,
+    QueueChange, QueueRequest, Requests, Take, Taken, ToConnection, ToShard,
 };
 use crate::model::{
-    LEADER_EPOCH_SHIFT, GroupId, MemberId, Origin, PartitionId, QueueName, RequestError, RulesChange, ShardId,
+    GroupId, LEADER_EPOCH_SHIFT, MemberId, Origin, PartitionId, QueueName, RequestError,
+    RulesChange, ShardId,
 };
 
 pub const QUEUED: &str = "queued";
-/// It is a group of the same topic, so it gets each message, and then the other's dead letters too.
+/// The dead-letter queue. It is a group of the same topic, so it gets each message, and then the
+/// source queue's dead letters too.
 const TARGET: &str = "dead";
 const SOURCE: &str = "live";
 const LEASE_MS: u64 = 300;
 
-type ReplicaAssignment = (GroupId, PartitionId, u64);
+type Position = (GroupId, PartitionId, u64);
 
 /// What all pollers have been told.
 #[derive(Default)]
@@ -27,13 +29,14 @@ pub struct Handles {
     /// The deliveries that nobody has settled yet, each with its shard.
     open: Vec<(ShardId, Disposition)>,
     /// The id of each message's last delivery, and a time before which that lease cannot end.
-    leased: BTreeMap<ReplicaAssignment, (u64, u64)>,
+    leased: BTreeMap<Position, (u64, u64)>,
     /// The leader epoch in which each deletion was confirmed, and when.
-    deleted: BTreeMap<ReplicaAssignment, (u64, u64)>,
-    /// Where each message's dead letter lies.
-    letters: BTreeMap<u64, ReplicaAssignment>,
-    /// The messages that have a receipt, and that the source has neither delivered nor dead-lettered.
-    owed: BTreeSet<u64>,
+    deleted: BTreeMap<Position, (u64, u64)>,
+    /// The position of each message's dead letter.
+    letters: BTreeMap<u64, Position>,
+    /// The messages that have a receipt, and that the source has neither delivered nor
+    /// dead-lettered.
+    undelivered: BTreeSet<u64>,
     seen: BTreeSet<u64>,
     last_number: u64,
 }
@@ -48,7 +51,7 @@ enum Asked {
 
 #[derive(Default)]
 pub struct Poller {
-    /// How many of the four requests that set it up have been answered.
+    /// How many of the four setup requests have been answered.
     steps: usize,
     queues: Vec<Queue>,
     asked: Option<Asked>,
@@ -119,7 +122,8 @@ impl Poller {
         Some(Asked::Settle(settle))
     }
 
-    /// It never asks a shard that has promised to tell it, so a call that is lost leaves work undone.
+    /// Polls a shard. It skips those that have promised a wake-up, so a lost wake-up shows as work
+    /// left undone.
     fn take(&mut self, link: &mut Link<'_>) -> Option<Asked> {
         let sources = self.queues.iter().flat_map(|queue| &queue.sources);
         let all = sources.flat_map(|(route, group)| {
@@ -159,39 +163,43 @@ impl Poller {
                 (link.world.ms, link.world.oracle.is_ruined, &mut link.world.oracle.handles);
             for ((delivery_id, sequence), message) in run.deliveries().zip(run.messages()) {
                 let (partition, leader_epoch) = (run.partition, delivery_id >> LEADER_EPOCH_SHIFT);
-                let (assignment, number) = (
+                let (position, number) = (
                     (group, partition, sequence),
                     u64::from_le_bytes(
                         *message.content.value.first_chunk().expect("it is a number"),
                     ),
                 );
-                let before = handles.leased.get(&assignment).copied();
+                let before = handles.leased.get(&position).copied();
                 // An earlier delivery can take longer on its way.
                 let lease = (delivery_id, asked_ms + LEASE_MS);
-                handles.leased.insert(assignment, before.map_or(lease, |own| own.max(lease)));
+                handles.leased.insert(position, before.map_or(lease, |earlier| earlier.max(lease)));
                 if !is_ruined {
                     assert!(
-                        before.is_none_or(|(own, until_ms)| own >> LEADER_EPOCH_SHIFT != leader_epoch
-                            || own > delivery_id
+                        before.is_none_or(|(earlier_id, until_ms)| earlier_id
+                            >> LEADER_EPOCH_SHIFT
+                            != leader_epoch
+                            || earlier_id > delivery_id
                             || until_ms <= now_ms),
-                        "{assignment:?} was taken during its lease"
+                        "{position:?} was taken during its lease"
                     );
                     // A leader that is cut off may repeat what it does not know to be deleted.
                     assert!(
                         handles
                             .deleted
-                            .get(&assignment)
-                            .is_none_or(|&(own, at_ms)| leader_epoch < own || asked_ms <= at_ms),
-                        "{assignment:?} came after its deletion"
+                            .get(&position)
+                            .is_none_or(|&(deleted_epoch, at_ms)| leader_epoch < deleted_epoch
+                                || asked_ms <= at_ms),
+                        "{position:?} came after its deletion"
                     );
                     let is_letter = partition.topic().is_dlq();
                     assert!(
-                        !is_letter || *handles.letters.entry(number).or_insert(assignment) == assignment,
+                        !is_letter
+                            || *handles.letters.entry(number).or_insert(position) == position,
                         "{number} was dead-lettered twice"
                     );
                     if is_letter || group == self.queues[0].sources[0].1 {
                         assert!(is_letter || run.attempt <= 2, "{number} had too many attempts");
-                        handles.owed.remove(&number);
+                        handles.undelivered.remove(&number);
                         handles.seen.insert(number);
                     }
                 }
@@ -248,17 +256,17 @@ impl Client for Poller {
                 (Asked::Send(number), Outcome::Stored { .. })
                     if !handles.seen.contains(&number) =>
                 {
-                    _ = handles.owed.insert(number)
+                    _ = handles.undelivered.insert(number)
                 }
-                (Asked::Settle(own), Outcome::Recorded)
-                    if matches!(own.ack_kind, AckKind::Ack { .. }) =>
+                (Asked::Settle(disposition), Outcome::Recorded)
+                    if matches!(disposition.ack_kind, AckKind::Ack { .. }) =>
                 {
                     let when = (link.leader_epoch(shard), link.world.ms);
                     link.world
                         .oracle
                         .handles
                         .deleted
-                        .entry((own.group, own.partition, own.sequence))
+                        .entry((disposition.group, disposition.partition, disposition.sequence))
                         .or_insert(when);
                     link.world.count("deleted by its handle");
                 }
@@ -273,8 +281,8 @@ impl Client for Poller {
 
     fn act(&mut self, link: &mut Link<'_>) {
         let oracle = &link.world.oracle;
-        self.is_idle =
-            oracle.is_ruined || (oracle.handles.owed.is_empty() && oracle.handles.open.is_empty());
+        self.is_idle = oracle.is_ruined
+            || (oracle.handles.undelivered.is_empty() && oracle.handles.open.is_empty());
         if self.asked.is_some() {
             return;
         }

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use mortarmq_storage::Result;
 
-use super::replica_slot::ReplicaSlot;
 use super::calls::End;
 use super::network::{Arrival, Network};
+use super::replica_slot::ReplicaSlot;
 use super::slot::Slot;
 use crate::controller::Controller;
 use crate::messages::internal::Envelope;
 use crate::model::{GroupName, Now, ShardId};
-use crate::rpc::{RpcServer, RpcClient};
+use crate::rpc::{RpcClient, RpcServer};
 use crate::stored::hello::Release;
 
 /// The node, the moment, and the outside world.
@@ -28,7 +28,7 @@ pub struct Process {
     pub replica_slots: BTreeMap<ShardId, ReplicaSlot>,
     pub rpc_client: Slot<RpcClient>,
     pub rpc_server: Slot<RpcServer>,
-    /// The number of each call that it takes to be open.
+    /// The number of each call that this node believes to be open.
     calls: BTreeMap<(End, u64), u64>,
 }
 
@@ -54,7 +54,8 @@ impl Process {
         }
     }
 
-    /// Learns of calls that have begun or ended, and takes their mail. Over a cut it learns nothing.
+    /// Notices that a call has begun or ended, and receives its packets. Does nothing while the
+    /// link from the peer is broken.
     pub fn attend(&mut self, end: End, peer: u64, turn: &mut Turn<'_>) {
         if turn.network.cut.contains(&(peer, turn.id)) {
             return;
@@ -82,36 +83,44 @@ impl Process {
         }
     }
 
-    /// Returns the mail for its own node, each with whether its sender could commit at the time.
+    /// Returns the messages for this node, each with whether its sender could commit at the time.
     pub fn step(&mut self, turn: &mut Turn<'_>) -> Result<Vec<(Envelope, bool)>> {
         let mut outboxes = Vec::new();
         // Cores do not run in step.
         for (&id, replica_slot) in self.replica_slots.iter_mut().filter(|_| turn.rng.u8(..8) > 0) {
-            let leader_epoch = |replica_slot: &ReplicaSlot| replica_slot.shard()?.parts().1.serving();
-            // What it held back for a backup can be from any time since.
-            let before = leader_epoch(replica_slot).filter(|_| replica_slot.shard().is_some_and(|own| !own.is_frozen()));
+            let leader_epoch =
+                |replica_slot: &ReplicaSlot| replica_slot.shard()?.parts().1.serving();
+            // What a shard held back while frozen for a backup can date from any time since it
+            // froze.
+            let before = leader_epoch(replica_slot)
+                .filter(|_| replica_slot.shard().is_some_and(|shard| !shard.is_frozen()));
             let outbox = replica_slot.step(id, turn.now)?;
-            outboxes.push((GroupName::Shard(id), outbox, before.is_some() && before == leader_epoch(replica_slot)));
+            outboxes.push((
+                GroupName::Shard(id),
+                outbox,
+                before.is_some() && before == leader_epoch(replica_slot),
+            ));
         }
         if turn.rng.u8(..8) > 0 {
             outboxes.push((GroupName::Catalog, self.controller.step(turn.now)?, true));
         }
-        let mut message = Vec::new();
+        let mut envelopes = Vec::new();
         for (group, outbox, committing) in outboxes {
             for (to, packet) in outbox.packets {
                 turn.network.send((turn.id, to, group), packet, turn.ms, turn.rng);
             }
-            message.extend(outbox.message.into_iter().map(|envelope| (envelope, committing)));
+            envelopes.extend(outbox.message.into_iter().map(|envelope| (envelope, committing)));
         }
-        for (end, outbox) in
-            [(End::RpcClient, self.rpc_client.step(turn.now)?), (End::RpcServer, self.rpc_server.step(turn.now)?)]
-        {
+        for (end, outbox) in [
+            (End::RpcClient, self.rpc_client.step(turn.now)?),
+            (End::RpcServer, self.rpc_server.step(turn.now)?),
+        ] {
             for (to, packet) in outbox.packets {
                 let number = self.calls[&(end, to)];
                 turn.network.send_message((end, turn.id, to), number, &packet, turn.ms, turn.rng);
             }
-            message.extend(outbox.message.into_iter().map(|envelope| (envelope, true)));
+            envelopes.extend(outbox.message.into_iter().map(|envelope| (envelope, true)));
         }
-        Ok(message)
+        Ok(envelopes)
     }
 }

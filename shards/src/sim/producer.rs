@@ -25,7 +25,7 @@ pub struct Producer {
     last_seq: u64,
     unanswered: BTreeSet<u64>,
     sent: BTreeMap<ShardId, VecDeque<Vec<u64>>>,
-    /// Something was refused, so everything unanswered goes again before anything new.
+    /// A publish was refused, so everything unanswered is resent before anything new.
     resend: bool,
 }
 

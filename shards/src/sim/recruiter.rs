@@ -1,4 +1,5 @@
-//! An operator who adds, removes and replaces nodes, and who forces a cluster when nothing else helps.
+//! An operator who adds, removes and replaces nodes, and who forces a cluster when nothing else
+//! helps.
 
 use super::clients::{Client, Link};
 use super::node::Node;
@@ -21,7 +22,7 @@ impl Recruiter {
     }
 }
 
-/// The newest list that any node has.
+/// The newest member list that any node has.
 pub fn newest(world: &World) -> Members {
     world.nodes.iter().max_by_key(|node| node.revision()).expect("a cluster has a node").members()
 }
@@ -50,7 +51,8 @@ impl Client for Recruiter {
             .filter(|id| members.phase(**id) == Some(MemberPhase::Active))
             .collect();
         let id = *world.rng.choice(members.nodes.keys()).expect("a cluster has a node");
-        // An order whose answer was lost may still be carried out, so the same node is named until it has been.
+        // An order whose answer was lost may still be carried out, so the same node is named until
+        // it has been.
         let leaver = world.leaver.filter(|id| {
             matches!(members.phase(*id), Some(MemberPhase::Joining | MemberPhase::Active))
         });
@@ -95,8 +97,8 @@ impl Client for Recruiter {
     }
 }
 
-/// Starts the nodes that have been added, and takes away those that have been removed. A dead one may come
-/// back first, and then runs until a peer tells it.
+/// Starts the nodes that have been added, and takes away those that have been removed. A dead one
+/// may come back first, and then runs until a peer tells it.
 pub fn start_and_stop_nodes(world: &mut World) {
     if world.nodes.iter().all(|node| node.revision() == 0) {
         return;
@@ -104,7 +106,8 @@ pub fn start_and_stop_nodes(world: &mut World) {
     let members = newest(world);
     for &node_id in members.nodes.keys() {
         if world.nodes.iter().all(|node| node.id != node_id) && world.one_in(20) {
-            let mut superblock = Superblock::new(node_id, members.voters(), world.nodes[0].superblock.phase);
+            let mut superblock =
+                Superblock::new(node_id, members.voters(), world.nodes[0].superblock.phase);
             superblock.lineage.members = Some(members.clone());
             superblock.take_members(&members);
             world.nodes.push(Node::blank(superblock));
@@ -126,14 +129,14 @@ pub fn start_and_stop_nodes(world: &mut World) {
     }
 }
 
-/// Whether the nodes that run are exactly the members, and each has every vote.
+/// Whether the running nodes are exactly the members, and each has all its votes.
 pub fn is_at_rest(world: &World) -> bool {
     let members = newest(world);
     let votes = |(group, replica): (GroupName, &Replica)| {
         let mut ids = members.nodes.keys().chain(&members.removed);
         ids.all(|id| replica.is_voter(*id) == members.phase_in(group, *id).is_some())
     };
-    members.nodes.values().all(|own| own.phase == MemberPhase::Active)
+    members.nodes.values().all(|member| member.phase == MemberPhase::Active)
         && members.nodes.len() == world.nodes.len()
         && super::arranger::is_arranged(world, &members)
         && world
@@ -142,8 +145,9 @@ pub fn is_at_rest(world: &World) -> bool {
             .all(|node| node.revision() == members.revision && node.replicas().all(votes))
 }
 
-/// A salvage can lose the entries that changed the seats, and leave a log with voters that are gone. Now and
-/// then the operator also gives up early.
+/// Forces a new cluster if this one is stuck: a salvage can lose the entries that changed the
+/// configuration, and leave a log whose voters are gone. Now and then the operator also gives up
+/// early.
 pub fn force_if_stuck(world: &mut World) {
     let is_late = world.ms > FAULTS_MS + RECOVERY_MS / 2
         && world.nodes.iter().any(|node| node.revision() > 0);

@@ -9,7 +9,7 @@ use mortarmq_storage::disk::SimDisk;
 use super::node::policy;
 use super::slot::{Slot, nudge};
 use crate::messages::driver::{Driver, Outbox};
-use crate::messages::internal::{ControllerMessage, LifecycleCommand, Envelope, ShardMessage};
+use crate::messages::internal::{ControllerMessage, Envelope, LifecycleCommand, ShardMessage};
 use crate::model::{Now, ShardId};
 use crate::replica::{Replica, ReplicaOptions, Task};
 use crate::shard::{ReplicatedShard, Shard};
@@ -18,7 +18,7 @@ use crate::shard::{ReplicatedShard, Shard};
 enum Work {
     #[default]
     None,
-    NewShards(Task<Result<()>>),
+    Bootstrapping(Task<Result<()>>),
     Opening(Task<Result<ReplicatedShard>>),
     Running(Box<Slot<ReplicatedShard>>),
 }
@@ -27,19 +27,19 @@ enum Work {
 pub struct ReplicaSlot {
     work: Work,
     orders: VecDeque<LifecycleCommand>,
-    message: Vec<ShardMessage>,
+    inbox: Vec<ShardMessage>,
     is_vacant: bool,
 }
 
 impl ReplicaSlot {
     pub fn deliver(&mut self, message: ShardMessage) {
-        self.message.extend((!self.is_vacant).then_some(message));
+        self.inbox.extend((!self.is_vacant).then_some(message));
     }
 
-    pub fn order(&mut self, lifecycle_command: LifecycleCommand) {
-        self.is_vacant = matches!(lifecycle_command, LifecycleCommand::Rest | LifecycleCommand::Delete);
-        self.message.retain(|_| !self.is_vacant);
-        self.orders.push_back(lifecycle_command);
+    pub fn order(&mut self, command: LifecycleCommand) {
+        self.is_vacant = matches!(command, LifecycleCommand::Rest | LifecycleCommand::Delete);
+        self.inbox.retain(|_| !self.is_vacant);
+        self.orders.push_back(command);
     }
 
     pub fn shard(&self) -> Option<&ReplicatedShard> {
@@ -50,12 +50,12 @@ impl ReplicaSlot {
         if let Work::Running(slot) = &mut self.work { Some(slot) } else { None }
     }
 
-    /// The next order, once the last has been carried out.
+    /// The next lifecycle command, once the last has been carried out.
     pub fn next_order(&mut self) -> Option<LifecycleCommand> {
         self.orders.pop_front_if(|_| matches!(self.work, Work::None))
     }
 
-    /// Starts what an order takes besides the deletion of files.
+    /// Starts the work for a lifecycle command. The caller deletes any files.
     pub fn begin(
         &mut self,
         order: LifecycleCommand,
@@ -69,7 +69,7 @@ impl ReplicaSlot {
                 let options = ReplicaOptions { members, ..options };
                 Work::Opening(Box::pin(ReplicatedShard::open(disk, options, id, policy(), 0)))
             }
-            LifecycleCommand::Found(voters) => Work::NewShards(Box::pin(async move {
+            LifecycleCommand::Found(voters) => Work::Bootstrapping(Box::pin(async move {
                 Replica::found(disk, &options, voters, &mut Shard::new(id.0, policy(), 0, 0)).await
             })),
             LifecycleCommand::Rest | LifecycleCommand::Delete => Work::None,
@@ -80,7 +80,7 @@ impl ReplicaSlot {
         let mut outbox = Outbox::default();
         match &mut self.work {
             Work::None => {}
-            Work::NewShards(task) => {
+            Work::Bootstrapping(task) => {
                 if nudge(task)?.is_some() {
                     self.work = Work::None;
                     outbox.message.push(Envelope::Controller(ControllerMessage::Bootstrapped(id)));
@@ -92,7 +92,7 @@ impl ReplicaSlot {
                 }
             }
             Work::Running(slot) => {
-                slot.inbox.extend(self.message.drain(..));
+                slot.inbox.extend(self.inbox.drain(..));
                 outbox = slot.step(now)?;
                 if slot.driver.is_stopped() {
                     self.work = Work::None;

@@ -1,4 +1,4 @@
-//! A driver with its inbox, polled when a task of the real runtime would be.
+//! A driver with its inbox, polled whenever the real runtime would poll its task.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

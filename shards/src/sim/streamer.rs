@@ -57,11 +57,11 @@ enum Step {
 #[derive(Default)]
 pub struct Streamer {
     id: i64,
-    /// Its own number for the next record.
+    /// The producer's sequence number for the next record.
     number: i32,
     is_unanswered: bool,
     claim: Claim,
-    /// Who is to read, if this member leads.
+    /// The member that gets the partition, if this member leads the group.
     reader: Option<String>,
     /// The last commit that had been answered when it began to resume.
     known_commit: i64,
@@ -85,9 +85,9 @@ impl Streamer {
     fn batch(&self) -> Vec<u8> {
         let (mut sent, mut stored) = (Vec::new(), Vec::new());
         let mut writer = BatchWriter::new(&mut sent);
-        (0..RECORDS).for_each(|at| {
-            writer.push(&Record { value: Some(&self.value(at)), ..Record::default() })
-        });
+        for at in 0..RECORDS {
+            writer.push(&Record { value: Some(&self.value(at)), ..Record::default() });
+        }
         writer.finish(0, Some(Producer { id: self.id, epoch: 0, sequence: self.number }));
         RecordBatch::parse(&sent).expect("it is well made").store(0, &mut stored);
         stored
@@ -130,7 +130,7 @@ impl Streamer {
                 (self.claim.generation, self.claim.member) = (joined.generation, joined.member);
                 Step::Sync
             }
-            GroupAnswer::Assigned(.., own) if own.is_empty() => Step::Produce,
+            GroupAnswer::Assigned(.., assignment) if assignment.is_empty() => Step::Produce,
             GroupAnswer::Assigned(..) => Step::Confirm,
             GroupAnswer::Failed(error) => {
                 if error == GroupError::UnknownMember {
@@ -174,7 +174,9 @@ impl Client for Streamer {
             (Step::Confirm, ToConnection::Answer(Ok(_))) => Step::Resume,
             (Step::Resume, ToConnection::Answer(Ok(AdminAnswer::QueryAnswers(answers)))) => {
                 Step::Fetch(match &answers[..] {
-                    [QueryAnswer::CommittedOffset(_, Some(committed_offset))] => committed_offset.offset as u64 + 1,
+                    [QueryAnswer::CommittedOffset(_, Some(committed_offset))] => {
+                        committed_offset.offset as u64 + 1
+                    }
                     _ => 1,
                 })
             }

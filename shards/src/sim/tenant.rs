@@ -16,7 +16,7 @@ pub const QUOTA_BYTES: u64 = 4000;
 
 pub struct Tenant {
     has_quota: bool,
-    /// How many topics it has deleted, if it is the one that makes them by the dozen.
+    /// How many topics it has deleted, if it is the tenant that keeps creating and deleting them.
     deleted: Option<u64>,
     configured: bool,
     waiting: bool,

@@ -140,7 +140,10 @@ impl Job<'_> {
     fn describe(&self, delivery: &Delivery, shell: &mut Command) {
         // Those of a worker that started this one describe another message.
         for (name, _) in std::env::vars_os() {
-            if [&b"MQ_KEY"[..], b"MQ_HEADER_"].iter().any(|own| name.as_bytes().starts_with(own)) {
+            if [&b"MQ_KEY"[..], b"MQ_HEADER_"]
+                .iter()
+                .any(|prefix| name.as_bytes().starts_with(prefix))
+            {
                 shell.env_remove(name);
             }
         }
@@ -175,9 +178,9 @@ async fn copy_errors(mut errors: ChildStderr, end: Arc<Mutex<Vec<u8>>>) {
             let excess = end.len().saturating_sub(MAX_DETAIL_BYTES);
             end.drain(..excess);
         }
-        let mut own = tokio::io::stderr();
-        _ = own.write_all(&buffer[..count]).await;
-        _ = own.flush().await;
+        let mut own_stderr = tokio::io::stderr();
+        _ = own_stderr.write_all(&buffer[..count]).await;
+        _ = own_stderr.flush().await;
     }
 }
 

@@ -111,7 +111,7 @@ pub fn add_followers(now: &mut Value) {
 /// Adds how much each node leads. The shards must have their rates.
 pub fn add_leaders(now: &mut Value) {
     let mut nodes = BTreeMap::<u64, (u64, u64, u64)>::new();
-    for shard in items(&now["shards"]).iter().filter(|own| own["role"] == "leader") {
+    for shard in items(&now["shards"]).iter().filter(|shard| shard["role"] == "leader") {
         let (leads, rate, p99_us) = nodes.entry(number(&shard["node_id"])).or_default();
         (*leads, *rate) = (*leads + 1, *rate + number(&shard["produced/s"]));
         *p99_us = number(&shard["sync_p99_us"]).max(*p99_us);

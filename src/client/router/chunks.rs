@@ -60,7 +60,7 @@ impl Chunks {
             end += Frame::split(&frames[start..], usize::MAX)
                 .ok()
                 .flatten()
-                .map_or(0, |own| own.wire_bytes());
+                .map_or(0, |frame| frame.wire_bytes());
             if at >= answered {
                 let partition =
                     hash.map_or(0, |hash| self.shared.partition(&frames[start..end], usual, hash));
@@ -89,7 +89,7 @@ impl Chunks {
         if open.left == 0 {
             open.results.resolve(open.answers.drain(..).flatten().collect());
         }
-        while let Some(done) = self.open.pop_front_if(|own| own.left == 0) {
+        while let Some(done) = self.open.pop_front_if(|chunk| chunk.left == 0) {
             self.shared.finish(&done.results, done.frames.len());
             self.first += 1;
         }
@@ -102,7 +102,8 @@ impl Drop for Chunks {
         lock(&self.shared.queue).ended = true;
         for Open { frames, results, answers, .. } in self.open.drain(..) {
             let gone = || Err(Box::new(Error::runtime_gone()));
-            results.resolve(answers.into_iter().map(|own| own.unwrap_or_else(gone)).collect());
+            results
+                .resolve(answers.into_iter().map(|answer| answer.unwrap_or_else(gone)).collect());
             self.shared.finish(&results, frames.len());
         }
     }

@@ -18,9 +18,9 @@ use self::chunks::{Chunks, Slot};
 use super::Error;
 use super::connection::Connection;
 use super::dialer::{Dialer, SUSPICION};
-use super::lane::{self, Event, Frames};
 use super::lock::lock;
 use super::members::REFRESH;
+use super::pipeline::{self, Event, Frames};
 use super::producer::Shared;
 use super::retry::Retry;
 use super::routes::{self, Routes};
@@ -33,8 +33,8 @@ const TICK: Duration = Duration::from_millis(20);
 /// The messages of one shard.
 struct Stream {
     waiting: VecDeque<Slot>,
-    /// The lane that has some, and how many.
-    lane: u64,
+    /// The pipeline that has some of them in flight, and how many.
+    pipeline: u64,
     in_flight: usize,
     /// Those to send again before the others, once none is in flight, and why.
     again: Vec<Slot>,
@@ -43,7 +43,7 @@ struct Stream {
     not_before: Instant,
 }
 
-struct Lane {
+struct Pipeline {
     /// Without one, it goes to any node.
     address: Option<String>,
     is_connected: bool,
@@ -66,8 +66,8 @@ pub(super) struct Router {
     wanted: Arc<Notify>,
     /// By shard.
     streams: BTreeMap<u16, Stream>,
-    lanes: BTreeMap<u64, Lane>,
-    last_lane: u64,
+    pipelines: BTreeMap<u64, Pipeline>,
+    last_pipeline: u64,
     /// The leaders whose connections have failed, each with when to call it again.
     shunned: BTreeMap<String, Instant>,
     events: (mpsc::UnboundedSender<Event>, mpsc::UnboundedReceiver<Event>),
@@ -81,7 +81,7 @@ impl Router {
         routes: Routes,
         first: Connection,
     ) -> Self {
-        let (wanted, streams, lanes, shunned, tasks) = Default::default();
+        let (wanted, streams, pipelines, shunned, tasks) = Default::default();
         let (chunks, asked, events) =
             (Chunks::new(shared), Instant::now(), mpsc::unbounded_channel());
         let mut this = Self {
@@ -92,8 +92,8 @@ impl Router {
             asked,
             wanted,
             streams,
-            lanes,
-            last_lane: 0,
+            pipelines,
+            last_pipeline: 0,
             shunned,
             events,
             tasks,
@@ -152,7 +152,7 @@ impl Router {
         let stream = || {
             let (waiting, again, retry, not_before) =
                 (VecDeque::new(), Vec::new(), self.dialer.retry(), Instant::now());
-            Stream { waiting, lane: 0, in_flight: 0, again, failure: None, retry, not_before }
+            Stream { waiting, pipeline: 0, in_flight: 0, again, failure: None, retry, not_before }
         };
         self.chunks.add(chunk, (&self.routes.shards, self.key_hash), |slot| {
             self.streams.entry(slot.shard).or_insert_with(stream).waiting.push_back(slot);
@@ -165,12 +165,12 @@ impl Router {
         connect: impl Future<Output = Result<Connection, Error>> + Send + 'static,
     ) -> u64 {
         while self.tasks.try_join_next().is_some() {}
-        self.last_lane += 1;
+        self.last_pipeline += 1;
         let ((input, frames), name) =
-            (mpsc::unbounded_channel(), (self.last_lane, self.dialer.clone()));
-        let task = self.tasks.spawn(lane::run(name, connect, frames, self.events.0.clone()));
+            (mpsc::unbounded_channel(), (self.last_pipeline, self.dialer.clone()));
+        let task = self.tasks.spawn(pipeline::run(name, connect, frames, self.events.0.clone()));
         let (sent, unwritten, heard) = (VecDeque::new(), Default::default(), Instant::now());
-        let lane = Lane {
+        let pipeline = Pipeline {
             address,
             is_connected: false,
             is_spent: false,
@@ -180,19 +180,21 @@ impl Router {
             input,
             task,
         };
-        self.lanes.insert(self.last_lane, lane);
-        self.last_lane
+        self.pipelines.insert(self.last_pipeline, pipeline);
+        self.last_pipeline
     }
 
-    /// The lane for a shard's next messages. Its leader is called meanwhile, if that is not it yet.
+    /// The pipeline for a shard's next messages. If that does not go to the shard's leader yet, the
+    /// leader is dialled meanwhile.
     fn choose(&mut self, shard: u16, now: Instant) -> u64 {
-        let find = |lanes: &BTreeMap<u64, Lane>, address: Option<&String>| {
-            let usable =
-                lanes.iter().find(|(_, own)| !own.is_spent && own.address.as_ref() == address);
-            usable.map(|(number, own)| (*number, own.is_connected))
+        let find = |pipelines: &BTreeMap<u64, Pipeline>, address: Option<&String>| {
+            let usable = pipelines
+                .iter()
+                .find(|(_, pipeline)| !pipeline.is_spent && pipeline.address.as_ref() == address);
+            usable.map(|(number, pipeline)| (*number, pipeline.is_connected))
         };
         if let Some(address) = self.routes.leader(shard.into()) {
-            match find(&self.lanes, Some(address)) {
+            match find(&self.pipelines, Some(address)) {
                 Some((number, true)) => return number,
                 None if self.shunned.get(address).is_none_or(|until| *until <= now) => {
                     let (dialer, address) = (self.dialer.clone(), address.clone());
@@ -201,7 +203,7 @@ impl Router {
                 _ => {}
             }
         }
-        match find(&self.lanes, None) {
+        match find(&self.pipelines, None) {
             Some((number, _)) => number,
             None => {
                 let dialer = self.dialer.clone();
@@ -211,55 +213,61 @@ impl Router {
     }
 
     fn dispatch(&mut self, now: Instant) {
-        let is_due = |own: &Stream| {
-            !own.waiting.is_empty() && own.failure.is_none() && own.not_before <= now
+        let is_due = |stream: &Stream| {
+            !stream.waiting.is_empty() && stream.failure.is_none() && stream.not_before <= now
         };
-        let due: Vec<_> =
-            self.streams.iter().filter(|(_, own)| is_due(own)).map(|(shard, _)| *shard).collect();
+        let due: Vec<_> = self
+            .streams
+            .iter()
+            .filter(|(_, stream)| is_due(stream))
+            .map(|(shard, _)| *shard)
+            .collect();
         for shard in due {
             let number = self.choose(shard, now);
-            let (Some(stream), Some(lane)) =
-                (self.streams.get_mut(&shard), self.lanes.get_mut(&number))
+            let (Some(stream), Some(pipeline)) =
+                (self.streams.get_mut(&shard), self.pipelines.get_mut(&number))
             else {
                 continue;
             };
-            if stream.in_flight == 0 || stream.lane == number {
-                (stream.lane, stream.in_flight) = (number, stream.in_flight + stream.waiting.len());
-                stream
-                    .waiting
-                    .iter()
-                    .for_each(|slot| lane.unwritten.0.extend_from_slice(self.chunks.frame(slot)));
-                lane.unwritten.1 += stream.waiting.len();
-                lane.heard = if lane.sent.is_empty() { now } else { lane.heard };
-                lane.sent.append(&mut stream.waiting);
+            if stream.in_flight == 0 || stream.pipeline == number {
+                (stream.pipeline, stream.in_flight) =
+                    (number, stream.in_flight + stream.waiting.len());
+                stream.waiting.iter().for_each(|slot| {
+                    pipeline.unwritten.0.extend_from_slice(self.chunks.frame(slot))
+                });
+                pipeline.unwritten.1 += stream.waiting.len();
+                pipeline.heard = if pipeline.sent.is_empty() { now } else { pipeline.heard };
+                pipeline.sent.append(&mut stream.waiting);
             }
         }
-        for lane in self.lanes.values_mut().filter(|own| own.unwritten.1 > 0) {
-            let (frames, count) = std::mem::take(&mut lane.unwritten);
-            _ = lane.input.send((frames.into(), count));
+        for pipeline in self.pipelines.values_mut().filter(|pipeline| pipeline.unwritten.1 > 0) {
+            let (frames, count) = std::mem::take(&mut pipeline.unwritten);
+            _ = pipeline.input.send((frames.into(), count));
         }
     }
 
-    /// Gives up the nodes that have fallen silent and been replaced, and readies what is to go again.
+    /// Gives up the nodes that have fallen silent and been replaced, and readies what is to go
+    /// again.
     fn review(&mut self, now: Instant) {
         let (mut is_unsure, mut replaced) = (false, Vec::new());
-        for (&shard, stream) in self.streams.iter().filter(|(_, own)| own.in_flight > 0) {
-            let (lane, leader) = (&self.lanes[&stream.lane], self.routes.leader(shard.into()));
+        for (&shard, stream) in self.streams.iter().filter(|(_, stream)| stream.in_flight > 0) {
+            let (pipeline, leader) =
+                (&self.pipelines[&stream.pipeline], self.routes.leader(shard.into()));
             // A node that passes messages on may hold them for as long as an election takes.
-            let patience = if lane.address.is_some() { SUSPICION } else { 5 * SUSPICION };
-            is_unsure |= now - lane.heard >= SUSPICION || leader.is_none();
-            if now - lane.heard >= patience
-                && leader.is_some_and(|own| {
-                    Some(own) != lane.address.as_ref() && !self.shunned.contains_key(own)
+            let patience = if pipeline.address.is_some() { SUSPICION } else { 5 * SUSPICION };
+            is_unsure |= now - pipeline.heard >= SUSPICION || leader.is_none();
+            if now - pipeline.heard >= patience
+                && leader.is_some_and(|leader| {
+                    Some(leader) != pipeline.address.as_ref() && !self.shunned.contains_key(leader)
                 })
             {
-                replaced.push(stream.lane);
+                replaced.push(stream.pipeline);
             }
         }
-        replaced.into_iter().for_each(|lane| {
-            self.fail(lane, Error::Unreachable("another node has taken over".to_owned()))
-        });
-        for stream in self.streams.values_mut().filter(|own| own.in_flight == 0) {
+        for pipeline in replaced {
+            self.fail(pipeline, Error::Unreachable("another node has taken over".to_owned()));
+        }
+        for stream in self.streams.values_mut().filter(|stream| stream.in_flight == 0) {
             let Some(error) = stream.failure.take() else { continue };
             stream.again.drain(..).rev().for_each(|slot| stream.waiting.push_front(slot));
             is_unsure = true;
@@ -274,7 +282,7 @@ impl Router {
                 }
             }
         }
-        self.lanes.retain(|_, own| !own.is_spent || !own.sent.is_empty());
+        self.pipelines.retain(|_, pipeline| !pipeline.is_spent || !pipeline.sent.is_empty());
         if is_unsure || (now - self.asked >= REFRESH && !self.chunks.is_empty()) {
             self.asked = now;
             self.wanted.notify_one();
@@ -287,16 +295,16 @@ impl Router {
             Event::Routes(routes) if routes.shards != self.routes.shards => {}
             Event::Routes(routes) => self.routes = routes,
             Event::Connected(number) => {
-                if let Some(lane) = self.lanes.get_mut(&number) {
-                    lane.is_connected = true;
-                    lane.address.as_ref().map(|address| self.shunned.remove(address));
+                if let Some(pipeline) = self.pipelines.get_mut(&number) {
+                    pipeline.is_connected = true;
+                    pipeline.address.as_ref().map(|address| self.shunned.remove(address));
                 }
             }
             Event::Failed(number, error) => self.fail(number, error),
             Event::Answers(number, answers) => {
-                let Some(lane) = self.lanes.get_mut(&number) else { return };
-                lane.heard = Instant::now();
-                for (slot, answer) in lane.sent.drain(..answers.len()).zip(answers) {
+                let Some(pipeline) = self.pipelines.get_mut(&number) else { return };
+                pipeline.heard = Instant::now();
+                for (slot, answer) in pipeline.sent.drain(..answers.len()).zip(answers) {
                     let Some(stream) = self.streams.get_mut(&slot.shard) else {
                         continue;
                     };
@@ -308,7 +316,7 @@ impl Router {
                                 stream.failure = Some(*error);
                             }
                             stream.again.push(slot);
-                            lane.is_spent = true;
+                            pipeline.is_spent = true;
                         }
                         answer => {
                             stream.retry.succeeded();
@@ -321,11 +329,11 @@ impl Router {
     }
 
     fn fail(&mut self, number: u64, error: Error) {
-        let Some(lane) = self.lanes.remove(&number) else { return };
-        lane.task.abort();
+        let Some(pipeline) = self.pipelines.remove(&number) else { return };
+        pipeline.task.abort();
         self.dialer.learn(&error);
-        self.shunned.extend(lane.address.map(|address| (address, Instant::now() + REFRESH)));
-        for slot in lane.sent {
+        self.shunned.extend(pipeline.address.map(|address| (address, Instant::now() + REFRESH)));
+        for slot in pipeline.sent {
             let Some(stream) = self.streams.get_mut(&slot.shard) else {
                 continue;
             };

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
+use super::backlog::Topic;
 use super::operation::Name;
-use super::owed::Topic;
 use super::run::Run;
 
 /// Limits act about once a second.
@@ -33,14 +33,16 @@ fn difference(topic: &Topic, stats: &Value) -> Option<String> {
         return Some(format!("{message:?} is not removed"));
     }
     let groups = stats["groups"].as_array().unwrap();
-    if groups.len() != topic.owed.len() {
-        return Some(format!("the readers should be {:?}", topic.owed.keys()));
+    if groups.len() != topic.backlogs.len() {
+        return Some(format!("the readers should be {:?}", topic.backlogs.keys()));
     }
-    for (reader, owed) in &topic.owed {
+    for (reader, expected) in &topic.backlogs {
         let group = groups.iter().find(|group| group["name"] == reader.group());
         let backlog = number(&group.expect("the group exists")["backlog"]);
-        if backlog != owed.len() {
-            return Some(format!("{reader:?} has a backlog of {backlog}, and is owed {owed:?}"));
+        if backlog != expected.len() {
+            return Some(format!(
+                "{reader:?} has a backlog of {backlog}, and should have {expected:?}"
+            ));
         }
     }
     None

@@ -1,9 +1,9 @@
-//! Random operations through all three protocols on the same few topics, checked against a plain map
-//! of what each reader is owed. `MODEL_SEEDS=100..200` runs those seeds, and `MODEL_SEEDS=7` one.
+//! Random operations through all three protocols on the same few topics, checked against a plain
+//! map of each reader's backlog. `MODEL_SEEDS=100..200` runs those seeds, and `MODEL_SEEDS=7` one.
 
+mod backlog;
 mod check;
 mod operation;
-mod owed;
 mod readers;
 mod run;
 
@@ -53,7 +53,7 @@ fn passes(seed: u64) -> bool {
 }
 
 #[test]
-fn every_reader_gets_what_it_is_owed_and_nothing_else() {
+fn every_reader_gets_its_backlog_and_nothing_else() {
     let seeds = Mutex::new(seeds());
     let work = || {
         let share = std::iter::from_fn(|| seeds.lock().unwrap().next());

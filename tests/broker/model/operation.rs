@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 
-use super::owed::{End, FOR_EVER, Reader, Topic};
+use super::backlog::{End, FOR_EVER, Reader, Topic};
 
 const TOPICS: [Name; 2] = ["a", "b"];
 const KEYS: [&str; 5] = ["k1", "k2", "k3", "k4", "k5"];
@@ -56,7 +56,8 @@ pub enum Action {
     },
     /// A Kafka group joins, fetches, and commits where it starts.
     CreateGroup(Reader, End),
-    /// A new Kafka group joins, and commits only after it has read one more record of each partition.
+    /// A new Kafka group joins, and commits only after it has read one more record of each
+    /// partition.
     Follow(Reader, End),
     /// Commits for a Kafka group from outside it, as a tool that resets offsets does.
     ResetOffsets(Reader, End),
@@ -102,11 +103,11 @@ impl Operation {
         }
     }
 
-    /// Every reader takes what it is owed, and then a new one all that is left.
+    /// Every reader reads its backlog, and then a new reader all that is left.
     pub fn read_everything(topics: &Topics) -> Vec<Self> {
         let (last, mut operations) = (Reader::Native("last"), Vec::new());
         for (name, topic) in topics {
-            let reads = topic.owed.keys().map(|reader| Action::Read(*reader, EVERYTHING));
+            let reads = topic.backlogs.keys().map(|reader| Action::Read(*reader, EVERYTHING));
             let rest = [Action::CreateGroup(last, End::Earliest), Action::Read(last, EVERYTHING)];
             operations.extend(reads.chain(rest).map(|action| Self::On(name, action)));
         }
@@ -155,7 +156,7 @@ impl Action {
     }
 
     fn is_possible(self, topic: Option<&Topic>) -> bool {
-        let has = |reader| topic.is_some_and(|topic| topic.owed.contains_key(&reader));
+        let has = |reader| topic.is_some_and(|topic| topic.backlogs.contains_key(&reader));
         let Some(topic) = topic else {
             return matches!(
                 self,
@@ -177,7 +178,7 @@ impl Action {
             Self::Read(reader, _) | Self::Seek(reader, _) | Self::DeleteReader(reader) => {
                 has(reader)
             }
-            Self::DeadLetter(reader) => has(reader) && !topic.owed[&reader].is_empty(),
+            Self::DeadLetter(reader) => has(reader) && !topic.backlogs[&reader].is_empty(),
             Self::Redrive(reader) => {
                 has(reader) && topic.letters.iter().any(|(failed_by, _)| *failed_by == reader)
             }

@@ -1,18 +1,18 @@
-//! Reads as each protocol's consumers do, and compares what comes with what is owed.
+//! Reads as each protocol's consumers do, and compares what comes with the model's backlog.
 
 use mortarmq::protocol::{NackOptions, NackReason};
 use serde_json::{Value, json};
 
+use super::backlog::{End, Position, Reader, Topic};
 use super::operation::Name;
-use super::owed::{End, Position, Reader, Topic};
 use super::run::{Run, dead_letter_queue, point};
 use crate::rig::kafka::{EARLIEST, LATEST, Message, OFFSET_OUT_OF_RANGE};
 use crate::rig::{Kafka, Sqs, sqs, until, until_some};
 
-/// Checks that a message is the next that a reader is owed in its partition.
+/// Checks that a message is the next of its partition in the reader's backlog.
 #[track_caller]
 fn expect_next(topic: &Topic, reader: Reader, position: Position, value: &str) {
-    let next = topic.owed[&reader].range((position.0, 0)..).next();
+    let next = topic.backlogs[&reader].range((position.0, 0)..).next();
     assert_eq!(Some(&position), next, "{reader:?} got {value}");
     assert_eq!(value, topic.messages[&position].value);
 }
@@ -27,12 +27,13 @@ fn receive(client: &Sqs, queue: &str, most: usize) -> Vec<Value> {
 
 /// SQS does not say where a message is.
 fn position_in_queue(topic: &Topic, message: &Value) -> Position {
-    let mut owed = topic.owed[&Reader::Queue].iter();
-    let found = owed.find(|position| message["Body"] == topic.messages[position].value);
+    let mut backlog = topic.backlogs[&Reader::Queue].iter();
+    let found = backlog.find(|position| message["Body"] == topic.messages[position].value);
     *found.unwrap_or_else(|| panic!("the queue is not owed {}", message["Body"]))
 }
 
-/// Fetches to the end, from `offset` or else from the partition's start. Also returns where it began.
+/// Fetches to the end, from `offset` or else from the partition's start. Also returns where it
+/// began.
 fn fetch(client: &mut Kafka, name: Name, partition: usize, mut offset: i64) -> (i64, Vec<Message>) {
     until_some("a fetch is in range", || match client.read(name, partition as i32, offset) {
         Err(OFFSET_OUT_OF_RANGE) => {
@@ -64,7 +65,7 @@ impl Run {
             Reader::Kafka(_) => self.read_as_kafka(name, reader, None, most),
             Reader::Queue => {
                 let (client, topic) = (Sqs::new(&self.node), self.topic(name));
-                let mut left = most.min(topic.owed[&reader].len());
+                let mut left = most.min(topic.backlogs[&reader].len());
                 while left > 0 {
                     for message in receive(&client, name, left) {
                         client.delete(name, &message).unwrap();
@@ -72,7 +73,7 @@ impl Run {
                         left -= 1;
                     }
                 }
-                if topic.owed[&reader].is_empty() {
+                if topic.backlogs[&reader].is_empty() {
                     assert_eq!(
                         sqs::bodies(&client.receive(name, 30)),
                         "",
@@ -87,13 +88,14 @@ impl Run {
         let (mut wire, topic) = (self.node.wire(), self.topic(name));
         let topic_id = wire.declare(name, topic.offsets.len() as u16);
         let member = wire.stream(reader.group(), topic_id);
-        let mut left = most.min(topic.owed[&reader].len());
-        // Partitions take turns in no fixed order, and a seed must repeat. So it settles the lowest.
-        let wanted: Vec<_> = topic.owed[&reader].iter().take(left).copied().collect();
+        let mut left = most.min(topic.backlogs[&reader].len());
+        // Partitions take turns in no fixed order, and a seed must repeat. So it settles the
+        // lowest.
+        let wanted: Vec<_> = topic.backlogs[&reader].iter().take(left).copied().collect();
         while left > 0 {
             let got = wire.next();
             let position = (got.at.partition.into(), got.at.sequence as usize - 1);
-            if !wanted.contains(&position) && topic.owed[&reader].contains(&position) {
+            if !wanted.contains(&position) && topic.backlogs[&reader].contains(&position) {
                 continue;
             }
             expect_next(topic, reader, position, str::from_utf8(&got.value).unwrap());
@@ -141,8 +143,8 @@ impl Run {
             }
             let next = messages.get(most).map(|unread| unread.offset);
             if next.is_none() {
-                let owed = topic.owed[&reader].range((partition, 0)..(partition + 1, 0));
-                assert_eq!(owed.count(), 0, "{reader:?} is owed more of partition {partition}");
+                let backlog = topic.backlogs[&reader].range((partition, 0)..(partition + 1, 0));
+                assert_eq!(backlog.count(), 0, "{reader:?} is owed more of partition {partition}");
             }
             let end = topic.offsets[partition].end as i64;
             client.commit_as(&member, name, number, next.unwrap_or(end)).unwrap();

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
+use super::backlog::{End, FOR_EVER, KAFKA_DEFAULT_DAYS, Reader, Topic};
 use super::operation::{Action, Name, Operation, Topics};
-use super::owed::{End, FOR_EVER, KAFKA_DEFAULT_DAYS, Reader, Topic};
 use crate::rig::kafka::{self, TOPIC_ALREADY_EXISTS};
 use crate::rig::{DAY_S, Kafka, Node, Sqs, pass_time, sqs, with_clock};
 
@@ -33,7 +33,7 @@ fn retention_ms(days: u32) -> String {
 
 impl Run {
     pub fn start() -> Self {
-        // Kafka's groups never expire here, so that each stays owed its messages.
+        // Kafka's groups never expire here, so that each keeps its backlog.
         let groups_stay = "kafka_group_retention_ms=3650d";
         let mut node = Node::new(&[kafka::LISTEN, sqs::LISTEN, "shards=2", groups_stay]);
         with_clock(&mut node);
@@ -50,7 +50,7 @@ impl Run {
             Operation::On(name, action) => self.act(name, action),
             Operation::DeleteKafkaGroup(group) => {
                 let reader = Reader::Kafka(group);
-                let exists = self.topics.values().any(|topic| topic.owed.contains_key(&reader));
+                let exists = self.topics.values().any(|topic| topic.backlogs.contains_key(&reader));
                 let deleted = Kafka::connect(&self.node).delete_group(group);
                 assert!(deleted.is_ok() || !exists, "{deleted:?}");
                 for topic in self.topics.values_mut() {
@@ -225,7 +225,7 @@ impl Run {
         topic.append(partition, value, today, None);
     }
 
-    /// Places keys as librdkafka does.
+    /// Assigns keys to partitions as librdkafka does.
     fn produce(&mut self, name: Name, key: Option<&'static str>, count: usize) {
         let values: Vec<_> = (0..count).map(|_| self.next_value()).collect();
         let hash = crc32fast::hash(key.unwrap_or(&values[0]).as_bytes());

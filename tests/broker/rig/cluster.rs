@@ -33,13 +33,13 @@ impl Cluster {
         let peers =
             format!("peers=[{}]", (1..).zip(&addresses).map(entry).collect::<Vec<_>>().join(","));
         let node = |(id, [client, _]): (usize, &[String; 2])| {
-            let own = [
+            let node_settings = [
                 &format!("node_id={id}"),
                 &format!("listen_client={client}"),
                 &peers,
                 "peer_secret=between-nodes",
             ];
-            Node::new(&[&own, settings].concat())
+            Node::new(&[&node_settings, settings].concat())
         };
         let servers =
             addresses.iter().map(|[client, _]| client.as_str()).collect::<Vec<_>>().join(",");
@@ -55,18 +55,20 @@ impl Cluster {
         cluster
     }
 
-    /// Makes a node with the next id, which is to join the others, and returns the command that admits it.
+    /// Makes a node with the next id, which is to join the others, and returns the command that
+    /// admits it.
     pub fn recruit(&mut self, settings: &[&str]) -> String {
         let ([client, peer], id) =
             ([(); 2].map(|()| format!("127.0.0.1:{}", free_port())), self.nodes.len() + 1);
-        let own = [
+        let node_settings = [
             format!("node_id={id}"),
             format!("listen_client={client}"),
             format!("listen_peer={peer}"),
             format!("join={:?}", self.peers),
             "peer_secret=between-nodes".to_owned(),
         ];
-        self.nodes.push(Node::new(&[&own.each_ref().map(String::as_str), settings].concat()));
+        self.nodes
+            .push(Node::new(&[&node_settings.each_ref().map(String::as_str), settings].concat()));
         self.servers = [&self.servers, &*client].join(",").trim_start_matches(',').to_owned();
         self.peers.push(peer.clone());
         format!("cluster add {id} --peer {peer} --client {client}")

@@ -380,7 +380,8 @@ fn topics(mut r: Reader) -> Vec<Outcome<Topic>> {
 
 /// Groups.
 impl Kafka {
-    /// Joins as a new consumer of these topics. It waits for the group's other members to join again.
+    /// Joins as a new consumer of these topics. It waits for the group's other members to join
+    /// again.
     pub fn join_group(&mut self, group: &str, topics: &[&str]) -> Outcome<Member> {
         let new = Member { group: group.to_owned(), generation: -1, id: String::new() };
         self.rejoin_group(&new, topics)

@@ -13,7 +13,8 @@ pub const LISTEN: &str = "listen_sqs=127.0.0.1:0";
 /// The answer, or the name of the error.
 pub type Outcome = Result<Value, String>;
 
-/// Each call has a connection of its own. A node that restarts has a new port, so make a new client.
+/// Each call has a connection of its own. A node that restarts has a new port, so make a new
+/// client.
 pub struct Sqs {
     address: String,
     authorization: String,

@@ -19,10 +19,12 @@ pub struct Traffic {
 impl Traffic {
     pub fn start(servers: &str) -> Self {
         let (shared, servers) = (Arc::<(AtomicU64, AtomicBool)>::default(), servers.to_owned());
-        let own = shared.clone();
+        let for_thread = shared.clone();
         let traffic = Self {
             shared,
-            clients: std::thread::spawn(move || block_on(run(&servers, &own.0, &own.1))),
+            clients: std::thread::spawn(move || {
+                block_on(run(&servers, &for_thread.0, &for_thread.1))
+            }),
         };
         traffic.goes_on();
         traffic

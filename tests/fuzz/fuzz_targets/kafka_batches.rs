@@ -21,19 +21,19 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let header =
         BatchHeader { stream: StreamId(1), first: 1, count: batch.count(), appended_us: 0 };
     payload.batch(header, |out| batch.store(max_time_ms, out));
-    let stored = batches(&payload.finish()).map(|(_, own)| own).collect();
+    let stored = batches(&payload.finish()).map(|(_, batch)| batch).collect();
     let mut originals = batch.records(&plain);
     for native in block_on(as_native(stored, 1, usize::MAX)) {
         let mut bytes = Vec::new();
         Converter::default().as_kafka(&native, &mut bytes);
         let again = RecordBatch::parse(&bytes).expect("the broker wrote it");
         for record in again.records(again.plain().expect("it is not compressed")) {
-            let own = originals.next().expect("there are no more than were sent");
+            let original = originals.next().expect("there are no more than were sent");
             assert_eq!(
                 (record.time_ms, record.key, record.value),
-                (own.time_ms, own.key, own.value)
+                (original.time_ms, original.key, original.value)
             );
-            assert!(record.each_header().eq(own.each_header()));
+            assert!(record.each_header().eq(original.each_header()));
         }
     }
     assert!(originals.next().is_none());

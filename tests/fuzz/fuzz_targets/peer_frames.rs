@@ -1,4 +1,4 @@
-//! Any bytes with a right checksum are a packet or are refused, and likewise mail.
+//! Any bytes with a right checksum are a packet or are refused, and likewise for RPC messages.
 
 #![no_main]
 

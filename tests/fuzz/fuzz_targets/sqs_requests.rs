@@ -1,4 +1,5 @@
-//! Any bytes get HTTP or nothing, a call that is refused stores nothing, and there is never a panic.
+//! Any bytes get HTTP or nothing, a call that is refused stores nothing, and there is never a
+//! panic.
 
 #![no_main]
 

@@ -56,7 +56,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             let at = usize::from(block % 4) * 4096 + usize::from(offset);
             match bytes.get_mut(at) {
                 Some(_) if block > 250 => bytes.truncate(at),
-                old => old.into_iter().for_each(|old| *old = byte),
+                Some(old) => *old = byte,
+                None => {}
             }
         });
     }

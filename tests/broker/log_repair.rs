@@ -23,7 +23,7 @@ fn has(node: &Node, count: u64) {
 }
 
 #[test]
-fn different_damage_on_every_node_mends_itself() {
+fn different_damage_on_every_node_is_repaired() {
     let text = |part: usize| lines(1000, |n| format!("<{part}:{n}>"));
     // Which nodes, from the leader on, are damaged, and how far from their part's first message.
     let cases = [[Some(2); 3], [None, Some(2), Some(2)], HEADS.map(Some)];
@@ -36,7 +36,9 @@ fn different_damage_on_every_node_mends_itself() {
         checkpoints.iter().for_each(Checkpoints::put_back);
         for (part, shift) in shifts.into_iter().enumerate() {
             let node = &cluster.nodes[(leader + part) % 3];
-            shift.into_iter().for_each(|shift| node.flip_near(LOG, &format!("<{part}:0>"), shift));
+            if let Some(shift) = shift {
+                node.flip_near(LOG, &format!("<{part}:0>"), shift);
+            }
         }
         cluster.heal();
         assert!(

@@ -1,9 +1,9 @@
-//! Turns the application's verdicts (ACKs, NACKs and lease renewals) into as few frames as is safe.
+//! Turns the application's ACKs, NACKs and lease renewals into as few frames as is safe.
 
 use crate::protocol::{Ack, AckOptions, DeliveryRef, Nack, NackOptions, NackReason, Request};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Verdict {
+pub(super) enum AckKind {
     Ack,
     Retry(Option<u32>),
     Reject,
@@ -11,9 +11,9 @@ pub(super) enum Verdict {
     Progress,
 }
 
-impl Verdict {
+impl AckKind {
     /// Whether the application must be told if the broker does not confirm it.
-    pub fn is_owed(self) -> bool {
+    pub fn needs_confirmation(self) -> bool {
         !matches!(self, Self::Release | Self::Progress)
     }
 
@@ -40,27 +40,27 @@ pub(super) struct Folder {
 }
 
 impl Folder {
-    /// Takes a verdict, and gives `send` each request that has to go now, with how many verdicts
-    /// it has to confirm.
-    pub fn judge(
+    /// Adds an ACK, NACK or renewal. Gives `send` each request that has to go now, with how many
+    /// ACKs and NACKs its answer confirms.
+    pub fn push(
         &mut self,
         delivery: DeliveryRef,
-        verdict: Verdict,
+        kind: AckKind,
         send: &mut impl FnMut(Request<'_>, u64),
     ) {
         let follows = |last: &DeliveryRef| {
             let (sequence, delivery_id) = (last.sequence + 1, last.delivery_id + 1);
             delivery == DeliveryRef { sequence, delivery_id, ..*last }
         };
-        match (verdict, self.span) {
-            (Verdict::Ack, Some((last, earlier))) if earlier < u8::MAX && follows(&last) => {
+        match (kind, self.span) {
+            (AckKind::Ack, Some((last, earlier))) if earlier < u8::MAX && follows(&last) => {
                 self.span = Some((delivery, earlier + 1));
             }
-            (Verdict::Ack, _) => {
+            (AckKind::Ack, _) => {
                 self.flush(send);
                 self.span = Some((delivery, 0));
             }
-            _ => send(verdict.request(delivery), verdict.is_owed().into()),
+            _ => send(kind.request(delivery), kind.needs_confirmation().into()),
         }
     }
 
@@ -96,7 +96,7 @@ mod tests {
                 delivery_id,
                 ownership_epoch,
             };
-            folder.judge(delivery, Verdict::Ack, &mut send);
+            folder.push(delivery, AckKind::Ack, &mut send);
         }
         folder.flush(&mut send);
         assert_eq!(sent, [(2, 1, 2), (4, 0, 1), (260, 255, 256), (304, 43, 44)]);

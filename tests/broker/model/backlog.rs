@@ -1,4 +1,4 @@
-//! The model: a topic's messages, what each reader is owed, and when the manual lets a message go.
+//! The model: a topic's messages, each reader's backlog, and when the manual lets a message go.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -42,7 +42,7 @@ pub struct Message {
     pub is_acknowledged: bool,
     /// It was dead-lettered, skipped, purged or expired, for some reader or for all.
     pub is_given_up: bool,
-    /// At some moment it was settled, and no reader was owed it.
+    /// At some moment it was settled, and in no reader's backlog.
     pub was_done: bool,
     /// It has outlived its retention, and nobody needed it at the last check.
     pub may_go: bool,
@@ -63,7 +63,7 @@ pub struct Topic {
     pub offsets: Vec<std::ops::Range<usize>>,
     /// How many messages of each partition the broker had counted at the last check.
     pub floors: Vec<usize>,
-    pub owed: BTreeMap<Reader, BTreeSet<Position>>,
+    pub backlogs: BTreeMap<Reader, BTreeSet<Position>>,
     /// The dead letters that are not redriven yet, oldest first.
     pub letters: Vec<(Reader, Position)>,
     /// A limit that someone has set.
@@ -109,9 +109,9 @@ impl Topic {
         self.offsets[partition].end += 1;
         let copy_for = only_for.map(|reader| (reader, false));
         self.messages.insert(position, Message { value, day, copy_for, ..Message::default() });
-        for (reader, owed) in &mut self.owed {
+        for (reader, backlog) in &mut self.backlogs {
             if only_for.is_none_or(|only| only == *reader) {
-                owed.insert(position);
+                backlog.insert(position);
             }
         }
     }
@@ -128,20 +128,21 @@ impl Topic {
     /// Where a reader starts settles nothing.
     pub fn add_reader(&mut self, reader: Reader, starts: &[usize]) {
         self.has_kafka_default &= matches!(reader, Reader::Kafka(_));
-        self.owed.insert(reader, self.readable(reader, starts));
+        self.backlogs.insert(reader, self.readable(reader, starts));
     }
 
-    /// Going forward gives up what the reader was owed, and going back owes it everything again.
+    /// Going forward gives up the reader's backlog, and going back puts everything in it again.
     pub fn seek(&mut self, reader: Reader, to: End) {
-        if to == End::Latest && self.owed.contains_key(&reader) {
+        if to == End::Latest && self.backlogs.contains_key(&reader) {
             self.skip(reader, |_| true);
         }
         self.add_reader(reader, &self.starts(to));
     }
 
-    /// What it leaves unread waits for the next reader, except for the copies that only it could see.
+    /// What it leaves unread waits for the next reader, except for the copies that only it could
+    /// see.
     pub fn remove_reader(&mut self, reader: Reader) {
-        self.owed.remove(&reader);
+        self.backlogs.remove(&reader);
         for message in self.messages.values_mut() {
             if message.copy_for == Some((reader, false)) {
                 message.is_given_up |= !message.is_acknowledged;
@@ -160,14 +161,14 @@ impl Topic {
     }
 
     fn settle(&mut self, reader: Reader, position: Position) -> &mut Message {
-        let was_owed = self.owed.get_mut(&reader).unwrap().remove(&position);
-        assert!(was_owed, "{reader:?} got {position:?}, which it is not owed");
+        let was_in_backlog = self.backlogs.get_mut(&reader).unwrap().remove(&position);
+        assert!(was_in_backlog, "{reader:?} got {position:?}, which it is not owed");
         self.messages.get_mut(&position).unwrap()
     }
 
-    /// Gives up some of what one reader is owed.
+    /// Gives up part of one reader's backlog.
     pub fn skip(&mut self, reader: Reader, is_skipped: impl Fn(&Message) -> bool) {
-        for position in self.owed[&reader].clone() {
+        for position in self.backlogs[&reader].clone() {
             if is_skipped(&self.messages[&position]) {
                 self.settle(reader, position).is_given_up = true;
             }
@@ -178,7 +179,8 @@ impl Topic {
     pub fn drop_for_all(&mut self, is_dropped: impl Fn(Position, &Message) -> bool) {
         for (position, message) in &mut self.messages {
             if is_dropped(*position, message) {
-                let holders = self.owed.values_mut().filter_map(|owed| owed.take(position)).count();
+                let holders =
+                    self.backlogs.values_mut().filter_map(|backlog| backlog.take(position)).count();
                 message.is_given_up |= holders > 0 || message.is_waiting();
                 message.must_go = true;
             }
@@ -190,7 +192,7 @@ impl Topic {
         let default_days = self.has_kafka_default.then_some(KAFKA_DEFAULT_DAYS);
         let limit_days = self.max_age_days.or(default_days).unwrap_or(FOR_EVER);
         self.drop_for_all(|_, message| today - message.day >= limit_days);
-        if self.owed.contains_key(&Reader::Queue) {
+        if self.backlogs.contains_key(&Reader::Queue) {
             let queue_days = self.queue_days;
             self.skip(Reader::Queue, |message| today - message.day >= queue_days);
         }
@@ -199,7 +201,7 @@ impl Topic {
     /// Whether the broker has to keep a message for somebody.
     pub fn is_needed(&self, position: Position) -> bool {
         self.messages[&position].is_waiting()
-            || self.owed.values().any(|owed| owed.contains(&position))
+            || self.backlogs.values().any(|backlog| backlog.contains(&position))
     }
 
     /// Marks what its retention lets go. With `again`, earlier marks count no more.
@@ -218,8 +220,8 @@ impl Topic {
         for position in (self.offsets[partition].start..start).map(|offset| (partition, offset)) {
             let message = &self.messages[&position];
             assert!(message.may_go || message.must_go, "{position:?} is lost: {message:?}");
-            for owed in self.owed.values_mut() {
-                owed.remove(&position);
+            for backlog in self.backlogs.values_mut() {
+                backlog.remove(&position);
             }
         }
         self.offsets[partition].start = start;

@@ -12,7 +12,7 @@ use super::routes::Routes;
 use super::watchdog::Watchdog;
 use crate::protocol::{Op, Published, Reply, Response};
 
-/// What a router hears from its tasks. A lane gives its number.
+/// What a router hears from its tasks. A pipeline's events carry its number.
 pub(super) enum Event {
     Routes(Routes),
     Connected(u64),
@@ -31,7 +31,7 @@ pub(super) async fn run(
     events: mpsc::UnboundedSender<Event>,
 ) {
     let carry = async {
-        let (mut connection, mut owed) = (connect.await?, 0);
+        let (mut connection, mut in_flight) = (connect.await?, 0);
         let (mut watchdog, epoch) = (Watchdog::new(dialer), connection.epoch);
         _ = events.send(Event::Connected(number));
         loop {
@@ -39,21 +39,21 @@ pub(super) async fn run(
                 biased;
                 frames = input.recv() => {
                     let Some((frames, count)) = frames else { return Ok(()) };
-                    if owed == 0 {
+                    if in_flight == 0 {
                         watchdog.reset(epoch);
                     }
                     connection.bulk.push_back(frames);
-                    owed += count;
+                    in_flight += count;
                 }
                 exchanged = connection.exchange() => {
                     let mut answers = Vec::new();
                     let read = exchanged.and_then(|()| read(&mut connection, &mut answers));
-                    owed = owed.checked_sub(answers.len()).ok_or_else(Error::unexpected)?;
+                    in_flight = in_flight.checked_sub(answers.len()).ok_or_else(Error::unexpected)?;
                     _ = events.send(Event::Answers(number, answers));
                     read?;
                     watchdog.reset(epoch);
                 }
-                error = watchdog.expired(epoch), if owed > 0 => return Err(error),
+                error = watchdog.expired(epoch), if in_flight > 0 => return Err(error),
             }
         }
     };
