@@ -11,8 +11,8 @@ pub struct Malformed;
 
 pub type Parsed<T = ()> = Result<T, Malformed>;
 
-/// Once it has failed it yields zeros, and [`Reader::finish`] says so. Nothing is allocated for a
-/// count or a length until the bytes for it have been read.
+/// Reads one request. After a failure it yields zeros, and [`Reader::finish`] returns the error.
+/// Nothing is allocated for a count or a length until the bytes for it have been read.
 #[derive(Clone)]
 pub struct Reader<'a> {
     pub version: i16,
@@ -74,7 +74,7 @@ impl<'a> Reader<'a> {
         if self.is_flexible { self.varint().checked_sub(1) } else { classic(self).try_into().ok() }
     }
 
-    /// A field that came with this version.
+    /// Reads a field that was added in `version`.
     pub fn since<T>(&mut self, version: i16, read: impl FnOnce(&mut Self) -> T) -> Option<T> {
         (self.version >= version).then(|| read(self))
     }
@@ -140,7 +140,7 @@ impl<'a> Reader<'a> {
         if self.has_failed { Err(Malformed) } else { Ok(()) }
     }
 
-    /// Ends a request. Nothing may be done for it before this.
+    /// Ends a request. A handler must not act on the request until this has succeeded.
     pub fn finish(&mut self) -> Parsed {
         self.tags();
         self.check()
@@ -150,7 +150,7 @@ impl<'a> Reader<'a> {
 /// Topics by name, each with something for some of its partitions by number.
 pub type ByTopic<'a, T> = Vec<(&'a str, Vec<(i32, T)>)>;
 
-/// The same, for when the request is gone.
+/// Like [`ByTopic`], with owned names so that it can outlive the request.
 pub type ByName<T> = Vec<(String, Vec<(i32, T)>)>;
 
 /// Writes one response.
@@ -164,7 +164,7 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// It adds to `out`. The header's tagged fields are left to the caller.
+    /// Appends to `out`. The header's tagged fields are left to the caller.
     pub fn new(mut out: Vec<u8>, correlation: i32, version: i16, is_flexible: bool) -> Self {
         let start = out.len();
         out.put_i32(0);
@@ -174,9 +174,9 @@ impl Writer {
 
     fn length(&mut self, length: Option<usize>, classic_bytes: usize) {
         if !self.is_flexible {
-            return self.out.put_int(length.map_or(-1, |own| own as i64), classic_bytes);
+            return self.out.put_int(length.map_or(-1, |length| length as i64), classic_bytes);
         }
-        let mut number = length.map_or(0, |own| own + 1);
+        let mut number = length.map_or(0, |length| length + 1);
         while number >= 0x80 {
             self.out.push(number as u8 | 0x80);
             number >>= 7;
@@ -184,7 +184,7 @@ impl Writer {
         self.out.push(number as u8);
     }
 
-    /// A field that came with this version.
+    /// Writes a field that was added in `version`.
     pub fn since(&mut self, version: i16, write: impl FnOnce(&mut Self) -> &mut Self) -> &mut Self {
         if self.version >= version { write(self) } else { self }
     }
@@ -204,7 +204,7 @@ impl Writer {
         self
     }
 
-    /// Bytes that `write` appends in place, and returns how many.
+    /// Writes a bytes field that `write` appends in place, and returns its length.
     pub fn bytes_with(&mut self, write: impl FnOnce(&mut Vec<u8>)) -> usize {
         let start = self.out.len() + 4;
         self.out.put_i32(0);
@@ -222,7 +222,7 @@ impl Writer {
     }
 
     pub fn nullable_string(&mut self, text: Option<&str>) -> &mut Self {
-        let text = text.map(|own| &own[..own.floor_char_boundary(i16::MAX as usize)]);
+        let text = text.map(|text| &text[..text.floor_char_boundary(i16::MAX as usize)]);
         self.length(text.map(str::len), 2);
         self.out.put_slice(text.unwrap_or_default().as_bytes());
         self
@@ -263,11 +263,12 @@ impl Writer {
     ) -> &mut Self {
         self.structs(topics, |w, (name, partitions)| {
             w.string(name.as_ref())
-                .structs(partitions, |w, (number, own)| write(w.i32(number), own))
+                .structs(partitions, |w, (number, fields)| write(w.i32(number), fields))
         })
     }
 
-    /// Ends a struct of a flexible version with one tagged field. Its tag and length must be under 128.
+    /// Ends a struct of a flexible version with one tagged field. Its tag and length must be under
+    /// 128.
     pub fn tag(&mut self, tag: u8, write: impl FnOnce(&mut Self) -> &mut Self) -> &mut Self {
         self.out.extend([1, tag, 0]);
         let start = self.out.len();

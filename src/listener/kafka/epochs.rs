@@ -1,7 +1,8 @@
 //! Shows a partition's timelines as leader epochs, by which consumers detect truncation (KIP-320).
 //!
-//! An election takes back nothing that was committed, so a record's epoch is its timeline. A consumer
-//! that sees a new epoch in the metadata asks where that of its last record ends, and goes back if need be.
+//! An election takes back nothing that was committed, so a record's epoch is its timeline. A
+//! consumer that sees a new epoch in the metadata asks where that of its last record ends, and goes
+//! back if need be.
 
 use mortarmq_shards::content::kafka::set_leader_epoch;
 use mortarmq_shards::messages::Slice;
@@ -10,13 +11,14 @@ use mortarmq_shards::model::Forks;
 use super::fault::{Code, Outcome};
 use super::port::Port;
 
-/// A partition's epoch in the metadata. Until it leaves its first timeline, it rises with each election.
+/// A partition's epoch in the metadata. Until it leaves its first timeline, it rises with each
+/// election.
 pub fn leader_epoch(port: &Port, timeline: u32) -> i32 {
     port.health.get().leader_epoch.max(timeline.into()).try_into().unwrap_or(i32::MAX)
 }
 
-/// Checks the epoch that a client has from the metadata, or -1. One that has not heard of the current
-/// timeline is fenced, or it would read on from an offset that means another record now.
+/// Checks the epoch that a client has from the metadata, or -1. One that has not heard of the
+/// current timeline is fenced, or it would read on from an offset that means another record now.
 pub fn check(port: &Port, known_epoch: i32, forks: &Forks) -> Outcome {
     if known_epoch > leader_epoch(port, forks.current()) {
         Err(Code::UnknownLeaderEpoch.into())
@@ -27,10 +29,10 @@ pub fn check(port: &Port, known_epoch: i32, forks: &Forks) -> Outcome {
     }
 }
 
-/// Gives the record batches that show a stored batch the epoch of its `last` sequence. A compacted one
-/// can span a fork, and a consumer that has read it is past that.
+/// Sets the leader epoch in the Kafka batches made from one stored batch to the epoch of its `last`
+/// sequence. A compacted batch can span a fork, and a consumer that has read it is past the fork.
 #[inline]
-pub fn superblock(batches: &mut [u8], last: u64, forks: &Forks) {
+pub fn set_batch_epochs(batches: &mut [u8], last: u64, forks: &Forks) {
     set_leader_epoch(batches, forks.timeline_of(last));
 }
 

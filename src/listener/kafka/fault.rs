@@ -1,4 +1,4 @@
-//! Kafka's error codes, and which of them each error is.
+//! Kafka's error codes, and how the broker's errors map to them.
 
 use mortarmq_shards::content::kafka::BadBatch;
 use mortarmq_shards::messages::GroupError;
@@ -65,7 +65,7 @@ pub enum Code {
 pub struct Fault {
     pub code: Code,
     pub reason: Option<String>,
-    /// The records that are at fault, by their places in a batch.
+    /// The records that are at fault, by their indexes in the batch.
     pub records: Vec<i32>,
 }
 
@@ -97,10 +97,13 @@ impl Fault {
         )
     }
 
-    /// For a request about a partition. A write whose outcome is unknown gets a code that clients retry.
+    /// For a request about a partition. A write whose outcome is unknown gets a code that clients
+    /// retry.
     pub fn of_partition(error: RequestError) -> Self {
         let code = match error {
-            RequestError::UnknownTopic | RequestError::UnknownPartition => Code::UnknownTopicOrPartition,
+            RequestError::UnknownTopic | RequestError::UnknownPartition => {
+                Code::UnknownTopicOrPartition
+            }
             RequestError::NotLeader(_)
             | RequestError::ReadOnly
             | RequestError::MetadataReadOnly
@@ -116,7 +119,9 @@ impl Fault {
     /// For a request about a group.
     pub fn of_group(error: RequestError) -> Self {
         let code = match error {
-            RequestError::UnknownTopic | RequestError::UnknownPartition => Code::UnknownTopicOrPartition,
+            RequestError::UnknownTopic | RequestError::UnknownPartition => {
+                Code::UnknownTopicOrPartition
+            }
             RequestError::NotLeader(_)
             | RequestError::ReadOnly
             | RequestError::MetadataReadOnly
@@ -132,14 +137,18 @@ impl Fault {
     /// For a change to a topic.
     pub fn of_topic(error: RequestError) -> Self {
         let code = match error {
-            RequestError::UnknownTopic | RequestError::DeadLetterTopic => Code::UnknownTopicOrPartition,
+            RequestError::UnknownTopic | RequestError::DeadLetterTopic => {
+                Code::UnknownTopicOrPartition
+            }
             RequestError::NameCollides => Code::InvalidTopic,
             RequestError::ReservedName => Code::InvalidRequest,
             RequestError::NotLeader(_)
             | RequestError::ReadOnly
             | RequestError::MetadataReadOnly
             | RequestError::Claimed => Code::NotController,
-            RequestError::RetentionOverLimit(..) | RequestError::QueueOverLimit(..) => Code::InvalidConfig,
+            RequestError::RetentionOverLimit(..) | RequestError::QueueOverLimit(..) => {
+                Code::InvalidConfig
+            }
             RequestError::Quota(Limit::TopicPartitions) => Code::InvalidPartitions,
             RequestError::Quota(_) => Code::PolicyViolation,
             _ => Code::RequestTimedOut,

@@ -10,8 +10,8 @@ use crate::listener::native::fixtures::{context, route};
 use crate::listener::session::outbox::Outgoing;
 use crate::listener::session::traits::Session;
 
-/// What a session says to one request, and whether it then closes. The node has one topic, `t`, whose
-/// shards never answer.
+/// What a session says to one request, and whether it then closes. The node has one topic, `t`,
+/// whose shards never answer.
 pub fn exchange(key: i16, version: i16, body: &[u8]) -> (Vec<u8>, bool) {
     let (context, id) = (&mut context(), ConnectionId::new(0, 1));
     let request =

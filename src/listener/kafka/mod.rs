@@ -1,8 +1,8 @@
 //! The broker's side of Kafka's protocol.
 //!
-//! [`KafkaSession`] cuts the input into requests. Produce requests overlap, and `receipts` keeps their
-//! answers in order. Any other request runs alone, as an async function in `apis` that reaches the
-//! shards and the controller through a `port`.
+//! [`KafkaSession`] splits the input into requests. Produce requests overlap, and `receipts` keeps
+//! their answers in order. Any other request runs alone, as an async function in `apis` that
+//! reaches the shards and the controller through a `port`.
 
 mod apis;
 mod codec;

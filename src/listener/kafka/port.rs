@@ -18,7 +18,7 @@ use crate::listener::session::budget::RESERVE_BYTES;
 pub use crate::listener::session::port::Port;
 
 /// A partition, and the shard that has it.
-pub type Place = (ShardId, PartitionId);
+pub type Location = (ShardId, PartitionId);
 
 /// The topics that a request names, as far as they exist.
 pub struct Found<'a> {
@@ -34,10 +34,13 @@ impl Found<'_> {
             return Err(if writes { internal::unchangeable() } else { internal::unreadable() });
         }
         let topics = self.topics.as_ref().map_err(|error| Fault::of_partition(*error))?;
-        topics.get(name).map(Rc::as_ref).ok_or_else(|| Fault::of_partition(RequestError::UnknownTopic))
+        topics
+            .get(name)
+            .map(Rc::as_ref)
+            .ok_or_else(|| Fault::of_partition(RequestError::UnknownTopic))
     }
 
-    pub fn place(&self, name: &str, number: i32, grant: Grant) -> Outcome<Place> {
+    pub fn locate(&self, name: &str, number: i32, grant: Grant) -> Outcome<Location> {
         let route = &self.topic(name, grant)?.route;
         let shard = usize::try_from(number).ok().and_then(|at| route.shards.get(at));
         Ok((*shard.ok_or(Code::UnknownTopicOrPartition)?, route.topic.partition(number as u16)))
@@ -59,9 +62,13 @@ fn keep_within<'a>(slices: impl Iterator<Item = &'a mut Slice>, room: usize) -> 
 }
 
 impl Port {
-    /// Proves that these partitions' shards still lead. One that was frozen may not know otherwise.
-    pub async fn confirm(&self, places: impl IntoIterator<Item = Place>) -> Result<(), RequestError> {
-        let one_each: BTreeMap<_, _> = places.into_iter().collect();
+    /// Confirms that these partitions' leaders still lead. A leader that was frozen may not know
+    /// that it has been replaced.
+    pub async fn confirm(
+        &self,
+        locations: impl IntoIterator<Item = Location>,
+    ) -> Result<(), RequestError> {
+        let one_each: BTreeMap<_, _> = locations.into_iter().collect();
         self.query(AdminRequest::Query(
             one_each.into_values().map(|id| (id, Query::Confirm)).collect(),
         ))
@@ -69,7 +76,7 @@ impl Port {
         .map(drop)
     }
 
-    /// It does not wait if all are cached.
+    /// Looks up topics by name. It does not wait if all are cached.
     pub async fn find<'a, T>(&self, topics: &[(&'a str, T)]) -> Found<'a> {
         let (mut known, mut missing) = (BTreeMap::new(), BTreeSet::new());
         for (name, _) in topics {
@@ -94,18 +101,20 @@ impl Port {
     }
 
     /// Finds each partition that a request names.
-    pub async fn place<'a, T>(
+    pub async fn locate<'a, T>(
         &self,
         topics: ByTopic<'a, T>,
         grant: Grant,
-    ) -> ByTopic<'a, Outcome<(Place, T)>> {
+    ) -> ByTopic<'a, Outcome<(Location, T)>> {
         let found = self.find(&topics).await;
-        let place = |name, (number, own)| {
-            (number, found.place(name, number, grant).map(|place| (place, own)))
+        let locate = |name, (number, fields)| {
+            (number, found.locate(name, number, grant).map(|location| (location, fields)))
         };
         topics
             .into_iter()
-            .map(|(name, all)| (name, all.into_iter().map(|own| place(name, own)).collect()))
+            .map(|(name, all)| {
+                (name, all.into_iter().map(|partition| locate(name, partition)).collect())
+            })
             .collect()
     }
 
@@ -113,14 +122,14 @@ impl Port {
     /// reads little, and a batch that is larger than that waits for room until the deadline.
     pub async fn read(
         &self,
-        wanted: impl IntoIterator<Item = (Place, u64, usize)>,
+        wanted: impl IntoIterator<Item = (Location, u64, usize)>,
         max_bytes: usize,
         deadline_ms: u64,
     ) -> BTreeMap<PartitionId, Result<Slice, RequestError>> {
         let mut by_shard: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        wanted.into_iter().for_each(|((shard, id), from, bytes)| {
-            by_shard.entry(shard).or_default().push((id, from, bytes))
-        });
+        for ((shard, id), from, bytes) in wanted {
+            by_shard.entry(shard).or_default().push((id, from, bytes));
+        }
         let mut room = if self.reserve(max_bytes, 0).await { max_bytes } else { RESERVE_BYTES };
         loop {
             for (&shard, partitions) in &by_shard {
@@ -138,10 +147,10 @@ impl Port {
             }
             let mut slices = BTreeMap::new();
             for _ in &by_shard {
-                if let ToConnection::Fetched(own) =
+                if let ToConnection::Fetched(fetched) =
                     self.next_message(|message| matches!(message, ToConnection::Fetched(_))).await
                 {
-                    slices.extend(own);
+                    slices.extend(fetched);
                 }
             }
             let batches = slices.values().flatten().flat_map(|slice| &slice.batches);
@@ -159,24 +168,25 @@ impl Port {
         }
     }
 
-    /// Says whether any partition has passed its sequence before the deadline.
+    /// Waits until any partition grows past the given sequence. Returns `false` at the deadline.
     pub async fn watch(
         &self,
-        seen: impl IntoIterator<Item = (Place, u64)>,
+        seen: impl IntoIterator<Item = (Location, u64)>,
         deadline_ms: u64,
     ) -> bool {
         let mut by_shard: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        seen.into_iter()
-            .for_each(|((shard, id), last)| by_shard.entry(shard).or_default().push((id, last)));
-        by_shard
-            .into_iter()
-            .for_each(|(shard, own)| self.tell_shard(shard, ToShard::Watch(self.id, own)));
+        for ((shard, id), last) in seen {
+            by_shard.entry(shard).or_default().push((id, last));
+        }
+        for (shard, partitions) in by_shard {
+            self.tell_shard(shard, ToShard::Watch(self.id, partitions));
+        }
         self.inbox.take();
         self.wait(deadline_ms, || !self.inbox.borrow().is_empty()).await
     }
 }
 
-/// What was found of a request's partitions.
-pub fn placed<'a, T>(topics: &'a ByTopic<'_, Outcome<T>>) -> impl Iterator<Item = &'a T> {
-    topics.iter().flat_map(|(_, partitions)| partitions).flat_map(|(_, own)| own)
+/// The request's partitions that were found, skipping those with errors.
+pub fn located<'a, T>(topics: &'a ByTopic<'_, Outcome<T>>) -> impl Iterator<Item = &'a T> {
+    topics.iter().flat_map(|(_, partitions)| partitions).flat_map(|(_, found)| found)
 }

@@ -1,4 +1,4 @@
-//! Checks a Produce request's batches, and makes mail of them for their shards.
+//! Checks a Produce request's batches, and groups them into one request for each shard.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -14,13 +14,13 @@ use super::port::{Found, Port};
 use crate::auth::Grant;
 use crate::listener::session::keys::{Decision, Sample};
 
-/// An error names at most so many of a batch's records.
+/// An error names at most this many of a batch's records.
 const NAMED_RECORDS_MAX: usize = 100;
 
 pub struct Produce<'a> {
     acks: i16,
-    /// Why every partition is refused, if so.
-    ack_kind: Outcome,
+    /// An error here applies to every partition of the request.
+    validity: Outcome,
     topics: ByTopic<'a, &'a [u8]>,
 }
 
@@ -31,8 +31,8 @@ pub struct Checked {
     pub leaves_gap: bool,
     /// The shard that each partition's batch goes to.
     pub topics: ByName<Outcome<ShardId>>,
-    pub message: Vec<(ShardId, Requests)>,
-    /// `Some` if the controller must not be asked, with whether a batch has needed that.
+    pub by_shard: Vec<(ShardId, Requests)>,
+    /// `Some` if the controller must not be asked. It becomes `true` once a batch needs to ask.
     needs_controller: Option<bool>,
 }
 
@@ -41,13 +41,13 @@ impl<'a> Produce<'a> {
         let is_transactional = r.since(3, Reader::nullable_string).flatten().is_some();
         let (acks, _timeout_ms, topics) = (r.i16(), r.i32(), r.topics(Reader::bytes));
         r.finish()?;
-        let ack_kind = match acks {
+        let validity = match acks {
             _ if r.version < 3 => Err(Code::UnsupportedVersion.into()),
             _ if is_transactional => Err(Fault::transactional()),
             -1..=1 => Ok(()),
             _ => Err(Code::InvalidRequiredAcks.into()),
         };
-        Ok(Self { acks, ack_kind, topics })
+        Ok(Self { acks, validity, topics })
     }
 
     /// As [`Produce::check`], unless that would have to wait.
@@ -70,13 +70,13 @@ impl<'a> Produce<'a> {
             is_answered: self.acks != 0,
             leaves_gap: false,
             topics: Vec::new(),
-            message: Vec::new(),
+            by_shard: Vec::new(),
             needs_controller: (!may_ask).then_some(false),
         };
         for (name, partitions) in self.topics {
             let mut shards = Vec::with_capacity(partitions.len());
             for (number, bytes) in partitions {
-                let added = match &self.ack_kind {
+                let added = match &self.validity {
                     Ok(()) => checked.add((name, number), bytes, &found, port).await,
                     Err(fault) => Err(fault.clone()),
                 };
@@ -105,7 +105,7 @@ impl Checked {
         found: &Found<'_>,
         port: &Port,
     ) -> Outcome<ShardId> {
-        let (shard, partition) = found.place(name, number, Grant::Publish)?;
+        let (shard, partition) = found.locate(name, number, Grant::Publish)?;
         let topic = found.topic(name, Grant::Publish)?;
         let (max_bytes, is_compacted) = (message_max_bytes(topic), topic.limits.cleanup.compacts());
         if bytes.len() > max_bytes {
@@ -117,10 +117,14 @@ impl Checked {
         let mut sample = Sample::default();
         let max_time_ms = batch.check_records(&plain, |key| sample.add(key))?;
         if is_compacted {
-            let keyless = (0..).zip(batch.records(&plain)).filter(|(_, own)| own.key.is_none());
+            let keyless =
+                (0..).zip(batch.records(&plain)).filter(|(_, record)| record.key.is_none());
             let records: Vec<_> = keyless.map(|(at, _)| at).take(NAMED_RECORDS_MAX).collect();
             if !records.is_empty() {
-                return Err(Fault { records, ..Code::InvalidRecord.because(RequestError::KeyMissing) });
+                return Err(Fault {
+                    records,
+                    ..Code::InvalidRecord.because(RequestError::KeyMissing)
+                });
             }
         }
         let keys = || batch.records(&plain).filter_map(|record| record.key);
@@ -135,7 +139,7 @@ impl Checked {
             }
         };
         drop(plain);
-        // From its first write, a dead-letter topic is the application's too, and outlives its source.
+        // From its first write, a dead-letter topic stands alone, and so outlives its source.
         if !topic.stands_alone {
             self.allow_asking()?;
             port.ask(AdminRequest::KeepDlq(partition.topic()))
@@ -146,14 +150,14 @@ impl Checked {
             futures_lite::future::yield_now().await;
         }
 
-        let at = self.message.iter().position(|(own, _)| *own == shard).unwrap_or_else(|| {
-            self.message.push((
+        let at = self.by_shard.iter().position(|(other, _)| *other == shard).unwrap_or_else(|| {
+            self.by_shard.push((
                 shard,
                 Requests { connection: port.id, ops: Vec::new(), contents: Vec::new() },
             ));
-            self.message.len() - 1
+            self.by_shard.len() - 1
         });
-        let Requests { ops, contents, .. } = &mut self.message[at].1;
+        let Requests { ops, contents, .. } = &mut self.by_shard[at].1;
         let start = contents.len();
         batch.store(max_time_ms, contents);
         let (origin, content_bytes) =
@@ -167,8 +171,9 @@ impl Checked {
     }
 }
 
-/// A producer that the shard does not know may start anywhere, so only its fence keeps a later batch
-/// from overtaking a refused first one. Sequences start again with each epoch.
+/// Maps a Kafka producer to an origin. The epoch is part of the id, since sequences restart with
+/// each epoch. A producer that the shard does not know may start at any sequence, so only the retry
+/// fence keeps a later batch from overtaking a refused first one.
 fn origin(Producer { id, epoch, sequence }: Producer) -> Origin {
     let mut hasher = DefaultHasher::new();
     (id, epoch).hash(&mut hasher);

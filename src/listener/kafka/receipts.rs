@@ -25,7 +25,7 @@ struct Pending {
     header: Header,
     is_answered: bool,
     topics: ByName<Outcome<Receipt>>,
-    /// Those that have yet to answer.
+    /// The shards that have not answered yet.
     shards: Vec<ShardId>,
     bytes: usize,
 }
@@ -36,7 +36,7 @@ pub struct Receipts {
     bytes: usize,
 }
 
-/// A request that gets no answer was refused, which only closing the connection can say.
+/// A request with `acks=0` failed. Only closing the connection can tell the client.
 pub struct Unreported;
 
 impl Receipts {
@@ -55,16 +55,16 @@ impl Receipts {
     pub fn send(
         &mut self,
         header: Header,
-        Checked { is_answered, topics, message, .. }: Checked,
+        Checked { is_answered, topics, by_shard, .. }: Checked,
         port: &Port,
     ) {
         let awaited = |all: Vec<(i32, Outcome<ShardId>)>| {
-            all.into_iter().map(|(number, own)| (number, own.map(Receipt::Awaited))).collect()
+            all.into_iter().map(|(number, shard)| (number, shard.map(Receipt::Awaited))).collect()
         };
         let mut bytes = topics.iter().map(|(name, all)| 256 + name.len() + 160 * all.len()).sum();
         let topics = topics.into_iter().map(|(name, all)| (name, awaited(all))).collect();
-        let shards = message.iter().map(|(shard, _)| *shard).collect();
-        for (shard, requests) in message {
+        let shards = by_shard.iter().map(|(shard, _)| *shard).collect();
+        for (shard, requests) in by_shard {
             bytes += requests.contents.len();
             port.tell_shard(shard, ToShard::Requests(requests));
         }
@@ -73,12 +73,12 @@ impl Receipts {
     }
 
     pub fn receive(&mut self, shard: ShardId, outcomes: Vec<messages::Outcome>) {
-        let pending = self.pending.iter_mut().find(|own| own.shards.contains(&shard));
+        let pending = self.pending.iter_mut().find(|request| request.shards.contains(&shard));
         let pending = pending.expect("a shard answers each request once");
-        pending.shards.retain(|own| *own != shard);
+        pending.shards.retain(|other| *other != shard);
         let all = pending.topics.iter_mut().flat_map(|(_, partitions)| partitions);
-        let awaited =
-            all.filter(|(_, own)| matches!(own, Ok(Receipt::Awaited(own)) if *own == shard));
+        let awaited = all
+            .filter(|(_, receipt)| matches!(receipt, Ok(Receipt::Awaited(from)) if *from == shard));
         for ((_, receipt), outcome) in awaited.zip(outcomes) {
             *receipt = match outcome {
                 messages::Outcome::Appended { first, trimmed } => {
@@ -91,7 +91,7 @@ impl Receipts {
     }
 
     pub fn write_ready(&mut self, out: &mut Vec<u8>) -> Result<(), Unreported> {
-        while let Some(pending) = self.pending.pop_front_if(|own| own.shards.is_empty()) {
+        while let Some(pending) = self.pending.pop_front_if(|request| request.shards.is_empty()) {
             self.bytes -= pending.bytes;
             if pending.is_answered {
                 let mut w = pending.header.respond(std::mem::take(out));
@@ -112,7 +112,12 @@ impl Receipts {
                 })
                 .throttle(1);
                 *out = w.finish();
-            } else if pending.topics.iter().flat_map(|(_, all)| all).any(|(_, own)| own.is_err()) {
+            } else if pending
+                .topics
+                .iter()
+                .flat_map(|(_, all)| all)
+                .any(|(_, receipt)| receipt.is_err())
+            {
                 return Err(Unreported);
             }
         }

@@ -12,12 +12,13 @@ macro_rules! apis {
             $($name = $key,)+
         }
 
-        /// Each with its versions, and the first that is flexible.
+        /// Each API with its versions, and its first flexible version.
         pub const APIS: &[(Api, RangeInclusive<i16>, i16)] = &[$((Api::$name, $versions, $flexible),)+];
     };
 }
 
-// Produce is served from 3. Listed from 3, it would turn off older librdkafka's compression.
+// Produce is served from version 3, but listed from 0. Otherwise older librdkafka would turn off
+// compression.
 apis! {
     Produce = 0, 0..=11, 9;
     Fetch = 1, 4..=12, 12;

@@ -1,4 +1,4 @@
-//! One Kafka client's connection: cuts its input into requests, and runs them in order.
+//! One Kafka client's connection: splits its input into requests, and runs them in order.
 
 use std::pin::Pin;
 use std::rc::Rc;
@@ -28,9 +28,10 @@ const REQUEST_MAX_BYTES_BEFORE_LOGIN: usize = 4 << 10;
 const LOGIN_MS: u64 = 10_000;
 /// Kafka's clients close a connection themselves after nine minutes of silence.
 const SILENT_MS: u64 = 600_000;
-/// The next request waits while this much output does.
+/// The next request waits while this much output is unsent.
 const UNSENT_MAX_BYTES: usize = 256 << 10;
-/// While requests wait, only this much more is read, which is enough to notice that the client has gone.
+/// While requests wait, only this much more is read, which is enough to notice that the client has
+/// gone.
 const READ_AHEAD_BYTES: usize = 64 << 10;
 
 enum Done {
@@ -41,7 +42,7 @@ enum Done {
 /// The request that is being worked on.
 struct Task {
     work: Pin<Box<dyn Future<Output = Parsed<Done>>>>,
-    /// Whether it has to end even if its client has gone.
+    /// Whether it is a Produce, which must finish even if its client has gone.
     writes: bool,
     bytes: usize,
 }
@@ -179,7 +180,8 @@ impl KafkaSession {
         Ok(true)
     }
 
-    /// A producer that reconnects sends its batches again in order, so none overtakes a refused one.
+    /// A producer that reconnects sends its batches again in order, so none overtakes a refused
+    /// one.
     fn send(&mut self, header: Header, checked: Checked, port: &Port) {
         if checked.leaves_gap {
             self.close("an idempotent batch found no partition");
@@ -201,7 +203,7 @@ impl KafkaSession {
         self.task = Some(Task { work, writes, bytes });
     }
 
-    /// Takes the task as far as it goes, and says whether it has ended.
+    /// Polls the task until it has to wait, and returns whether it has ended.
     fn run_task(&mut self, port: &Port, context: &mut Context) -> bool {
         let Some(task) = &mut self.task else { return false };
         let Some(done) = port.run(task.work.as_mut(), &mut context.budget, &mut self.account)
@@ -266,7 +268,7 @@ impl Session for KafkaSession {
         }
     }
 
-    /// The protocol has no way to speak first.
+    /// Empty, because a Kafka broker can send nothing before the client's first request.
     fn too_many_connections() -> Vec<u8> {
         Vec::new()
     }
@@ -274,8 +276,10 @@ impl Session for KafkaSession {
     fn handle_message(&mut self, message: ToConnection, context: &mut Context) {
         match message {
             ToConnection::Answers { shard, outcomes } => {
-                // The batch that the fence waits for may have gone to another leader, and never come here.
-                let fences = [RequestError::Overtaking, RequestError::TooManyRefused].map(Outcome::Refused);
+                // The batch that the fence waits for may have gone to another leader, and never
+                // come here.
+                let fences =
+                    [RequestError::Overtaking, RequestError::TooManyRefused].map(Outcome::Refused);
                 if outcomes.iter().any(|outcome| fences.contains(outcome)) {
                     self.close("a batch would have overtaken a refused one");
                 }
@@ -390,7 +394,9 @@ impl Session for KafkaSession {
     }
 
     fn end(mut self, context: &mut Context) -> Duration {
-        self.port.iter().for_each(|port| port.close(&mut context.outbox));
+        if let Some(port) = &self.port {
+            port.close(&mut context.outbox);
+        }
         context.budget.charge(&mut self.account, 0);
         LINGER
     }

@@ -1,5 +1,5 @@
-//! A request that waits for the controller: DECLARE, SUB, ADMIN, or the lookup of a topic's route or
-//! key hash.
+//! A request that waits for the controller: DECLARE, SUB, ADMIN, or the lookup of a topic's route
+//! or key hash.
 
 use mortarmq::protocol::{
     Declare, Declared, ErrorCode, NameError, Op, Reply, validate_existing, validate_lookup,
@@ -42,9 +42,11 @@ pub enum Progress {
     /// The request has its reply.
     Replied,
     Waiting(Call),
-    /// The route or the key hash is cached now, or this is why not. The request that needed it is parsed again.
+    /// The route or the key hash is cached now, or this is why not. The request that needed it is
+    /// parsed again.
     Resolved(Option<RequestError>),
-    /// Likewise, for a publish that may have had its first try in another partition.
+    /// The answer to the search for an earlier try of a publish in another partition. The publish
+    /// is parsed again.
     Searched(Result<AdminAnswer, RequestError>),
 }
 
@@ -132,7 +134,7 @@ impl Call {
                 return Self::step(id, pending.resume(answer), replies, context);
             }
             (Purpose::Listing(slot), Ok(_)) => {
-                let step = slot.take().expect("the slot is filled before the answer is mailed");
+                let step = slot.take().expect("the slot is filled before the answer is sent");
                 return Self::step(id, step, replies, context);
             }
             (Purpose::Listing(_), Err(error)) => {

@@ -1,5 +1,5 @@
-//! The subscriptions of one connection. It routes requests and mail to the right one, and shares
-//! the connection's output fairly among them.
+//! The subscriptions of one connection. It routes requests and the shards' messages to the right
+//! one, and shares the connection's output fairly among them.
 
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Included, Unbounded};
@@ -9,7 +9,9 @@ use mortarmq::protocol::{
     self, Ack, DeliveryRef, ErrorCode, MemberState, Nack, NackReason, Op, Reply, Request,
     Subscribe, Subscribed, validate_group,
 };
-use mortarmq_shards::messages::{AdminRequest, Joined, Notice, ToConnection, ToController, AckKind};
+use mortarmq_shards::messages::{
+    AckKind, AdminRequest, Joined, Notice, ToConnection, ToController,
+};
 use mortarmq_shards::model::{ConnectionId, MemberId, RequestError, Route, Start};
 
 use super::credit::window;
@@ -34,8 +36,8 @@ pub struct Consumer {
     /// The id of each member's subscription.
     members: FnvHashMap<MemberId, u16>,
     last_id: u16,
-    /// The subscription that last lent credit.
-    last_lender: u16,
+    /// The subscription that last granted credit.
+    last_granter: u16,
     joining: Option<Joining>,
     /// When the oldest subscription was asked for. `None` until the first SUB.
     tenure: Option<Tenure>,
@@ -48,8 +50,8 @@ pub struct Consumer {
 /// A SUB that the controller has not answered yet.
 struct Joining {
     options: Options,
-    /// Mail from shards for the new member, which can overtake the controller's answer.
-    early_message: Vec<ToConnection>,
+    /// Messages from shards for the new member, which can overtake the controller's answer.
+    early_messages: Vec<ToConnection>,
 }
 
 impl Consumer {
@@ -59,7 +61,7 @@ impl Consumer {
             subscriptions: BTreeMap::new(),
             members: FnvHashMap::default(),
             last_id: 0,
-            last_lender: 0,
+            last_granter: 0,
             joining: None,
             tenure: None,
             notices: Notices::default(),
@@ -93,7 +95,7 @@ impl Consumer {
         let window = window(subscribe.credit_count, subscribe.credit_bytes, default_count);
         let options =
             Options { window, stream: subscribe.options.stream, extended: login.is_extended() };
-        self.joining = Some(Joining { options, early_message: Vec::new() });
+        self.joining = Some(Joining { options, early_messages: Vec::new() });
         let is_latest = subscribe.start == protocol::Start::Latest;
         Ok(AdminRequest::Join {
             group: group.to_owned(),
@@ -112,7 +114,7 @@ impl Consumer {
         replies: &mut Replies,
         context: &mut Context,
     ) {
-        let Joining { options, early_message } = self.joining.take().expect("a SUB is waiting");
+        let Joining { options, early_messages } = self.joining.take().expect("a SUB is waiting");
         let joined = match answer {
             Ok(joined) => joined,
             Err(error) => return replies.reject(Op::Subscribe, error.into(), context),
@@ -130,7 +132,9 @@ impl Consumer {
         self.members.insert(joined.member, id);
         self.subscriptions.insert(id, Subscription::new(self.connection, id, joined, options));
         debug_assert_eq!(self.members.len(), self.subscriptions.len(), "a member joins once");
-        early_message.into_iter().for_each(|message| self.handle_message(message, replies, context));
+        for message in early_messages {
+            self.handle_message(message, replies, context);
+        }
     }
 
     /// Handles ACK, NACK, PULL, HEARTBEAT, CREDIT or CONTROL_ACK. A PULL that has to wait is
@@ -145,14 +149,14 @@ impl Consumer {
         let op = request.op();
         let handled = match request {
             Request::Ack(ack) => {
-                self.ack_kind(op, &ack.delivery, (of_ack(&ack), None), replies, context)
+                self.settle(op, &ack.delivery, (of_ack(&ack), None), replies, context)
             }
             Request::Nack(nack) => {
-                self.ack_kind(op, &nack.delivery, (of_nack(&nack), None), replies, context)
+                self.settle(op, &nack.delivery, (of_nack(&nack), None), replies, context)
             }
             Request::NackWithDetail(nack, text) => {
                 let detail = (!nack.options.release).then_some(text);
-                self.ack_kind(op, &nack.delivery, (of_nack(&nack), detail), replies, context)
+                self.settle(op, &nack.delivery, (of_nack(&nack), detail), replies, context)
             }
             Request::Pull(pull) => match self.get(pull.member.subscription_id) {
                 Ok(subscription) if subscription.is_stream() => {
@@ -180,7 +184,7 @@ impl Consumer {
         None
     }
 
-    /// Handles mail that is addressed to a member. Mail for one that has left is dropped.
+    /// Handles a message that is addressed to a member. One for a member that has left is dropped.
     pub fn handle_message(
         &mut self,
         message: ToConnection,
@@ -198,7 +202,7 @@ impl Consumer {
         };
         let Some(&id) = self.members.get(&member) else {
             if let Some(joining) = &mut self.joining {
-                joining.early_message.push(message);
+                joining.early_messages.push(message);
             }
             return;
         };
@@ -226,7 +230,7 @@ impl Consumer {
         }
     }
 
-    /// Handles what the RPC client says of a leader, which concerns every subscription that it serves.
+    /// Handles the RPC client's news of a leader, which concerns every subscription that it serves.
     fn handle_news(&mut self, message: ToConnection, replies: &mut Replies, now_ms: u64) {
         for (&id, subscription) in &mut self.subscriptions {
             match message {
@@ -243,23 +247,24 @@ impl Consumer {
                     subscription.handle_ready(shard)
                 }
                 ToConnection::Forgotten(shard) => {
-                    self.is_forgotten |= shard.is_none_or(|own| subscription.reads(own))
+                    self.is_forgotten |= shard.is_none_or(|shard| subscription.reads(shard))
                 }
                 _ => {}
             }
         }
-        // A member that is still joining has been lent nothing, but may have missed that a shard is ready.
+        // A member that is still joining has granted no credit, but may have missed that a shard is
+        // ready.
         if let (
             Some(joining),
             ToConnection::Reached(shard) | ToConnection::Forgotten(Some(shard)),
         ) = (&mut self.joining, message)
         {
-            joining.early_message.push(ToConnection::Reached(shard));
+            joining.early_messages.push(ToConnection::Reached(shard));
         }
     }
 
-    /// Lends credit to the shards, as long as the client keeps up with its output. Returns the
-    /// state of the subscription that has a PULL, if one has.
+    /// Grants credit to the shards, as long as the client keeps up with its output. Returns the
+    /// state of the subscription that has a PULL, if any.
     pub fn grant_credit(
         &mut self,
         unsent_bytes: usize,
@@ -269,15 +274,15 @@ impl Consumer {
         // With the budget spent, a credit grant goes out only when nothing else is on its way.
         let limit = if context.budget.has_room() { 2 * CREDIT_GRANT_BYTES as usize } else { 1 };
         let (mut promised, mut pull) = (self.granted_bytes() + unsent_bytes, None);
-        // Starting after the last lender keeps one subscription from starving the others.
-        let last = self.last_lender;
+        // Starting after the last one that granted keeps a subscription from starving the others.
+        let last = self.last_granter;
         for ids in [(Excluded(last), Unbounded), (Unbounded, Included(last))] {
             for (&id, subscription) in self.subscriptions.range_mut(ids) {
                 let mut state = GrantState::Granted;
                 if promised < limit && subscription.granted_bytes().is_none() {
                     state = subscription.grant_credit(account, context);
                     if let Some(bytes) = subscription.granted_bytes() {
-                        (promised, self.last_lender) = (promised + bytes, id);
+                        (promised, self.last_granter) = (promised + bytes, id);
                     }
                 }
                 subscription.pass(&mut context.outbox);
@@ -351,7 +356,7 @@ impl Consumer {
     }
 
     #[inline]
-    fn ack_kind(
+    fn settle(
         &mut self,
         op: Op,
         delivery: &DeliveryRef,
@@ -360,7 +365,7 @@ impl Consumer {
         context: &mut Context,
     ) -> Result<(), Rejected> {
         let subscription = self.get(delivery.subscription_id)?;
-        let shard = subscription.send_ack_kind(delivery, ack_kind, detail, &mut context.outbox)?;
+        let shard = subscription.settle(delivery, ack_kind, detail, &mut context.outbox)?;
         replies.expect(shard, op);
         Ok(())
     }

@@ -3,8 +3,8 @@
 use mortarmq::protocol::CreditWindow;
 use mortarmq_shards::model::Window;
 
-// The credit of ended deliveries is returned in batches, so that credit grants are not tiny: at this many
-// messages, this many bytes or this age, or sooner if the window is nearly used up.
+// The credit of ended deliveries is returned in batches, so that credit grants are not tiny: at
+// this many messages, this many bytes or this age, or sooner if the window is nearly used up.
 const RETURN_COUNT: u32 = 32;
 const RETURN_BYTES: u64 = 1 << 20;
 const RETURN_MS: u64 = 20;

@@ -1,4 +1,5 @@
-//! What differs for a publish to a dead-letter topic, which a Kafka client has made an application's.
+//! The extra rules for publishing to a dead-letter topic, which is allowed once a Kafka client has
+//! made it stand alone.
 
 use mortarmq::protocol::{ErrorCode, Publish};
 use mortarmq_shards::content::letter::original;
@@ -8,7 +9,8 @@ use mortarmq_shards::model::{DedupId, Origin, Route};
 
 use crate::commands::Rejected;
 
-/// This creates nothing, and is refused for a dead-letter topic that is only the broker's.
+/// Asks whether the topic accepts publishes. The request creates nothing, and is refused for a
+/// dead-letter topic that does not stand alone.
 pub fn ask_if_open(route: &Route) -> AdminRequest {
     AdminRequest::Declare { name: route.name.to_string(), partitions: 0 }
 }
@@ -27,8 +29,8 @@ pub fn check(publish: &Publish<'_>) -> Result<(), Rejected> {
     Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, problem))
 }
 
-/// A dead-letter topic remembers no seqs, since the broker's letters bear their messages' in any
-/// order. So a retry is known by this id.
+/// The dedup id by which a retry is recognized. A dead-letter topic keeps no producer state,
+/// because dead letters carry their original seqs in any order.
 #[cold]
 pub fn id_of(Origin { producer, seq }: Origin) -> Option<DedupId> {
     (producer != 0).then(|| DedupId::of([producer, seq].map(u64::to_be_bytes).as_flattened()))

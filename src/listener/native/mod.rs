@@ -1,6 +1,7 @@
 //! The broker's side of the native protocol. The frames themselves are in `mortarmq::protocol`.
 //!
-//! [`NativeSession`] cuts the input into requests, and hands each to the part that owns its state.
+//! [`NativeSession`] splits the input into requests, and hands each to the part that owns its
+//! state.
 
 mod call;
 mod consumer;

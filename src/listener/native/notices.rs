@@ -30,7 +30,7 @@ impl Notices {
     }
 
     pub fn forget_subscription(&mut self, subscription_id: u16) {
-        self.open.retain(|_, (own, _)| *own != subscription_id);
+        self.open.retain(|_, (id, _)| *id != subscription_id);
     }
 }
 

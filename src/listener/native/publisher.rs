@@ -15,11 +15,11 @@ use crate::listener::session::keys::{Placed, Retries};
 /// The cap on the fence's memory, in the units of [`Fence::weight`].
 const FENCE_MAX: usize = 65_536;
 
-/// What the controller has to give before a publish can go on.
+/// What a publish needs from the controller before it can go on.
 pub enum Lacks {
     Route,
     Decision(KeyEvent),
-    /// The answer to this, which goes to [`Publisher::searched`].
+    /// The answer to this request, which goes to [`Publisher::searched`].
     Search(Box<AdminRequest>),
 }
 
@@ -31,7 +31,7 @@ pub struct Publisher {
     /// them, so it is here that their producers' later seqs are kept from overtaking them.
     fence: Fence<u16>,
     retries: Retries,
-    /// The last dead-letter topic that was found to be an application's too.
+    /// The last dead-letter topic that was found to accept publishes.
     open_dlq: TopicId,
 }
 
@@ -56,8 +56,8 @@ impl Publisher {
         let PublishOptions { delay_ms, dedup_id, .. } = publish.options;
         let mut id = (!dedup_id.is_empty()).then(|| DedupId::of(dedup_id));
         let checked = if is_usual { Ok(()) } else { self.check(publish, route, token) };
-        let is_letter = !is_usual && checked.is_ok() && route.topic.is_dlq();
-        if is_letter {
+        let is_dead_letter = !is_usual && checked.is_ok() && route.topic.is_dlq();
+        if is_dead_letter {
             if route.topic != self.open_dlq {
                 return Err(Lacks::Search(dlq::ask_if_open(route).into()));
             }
@@ -96,7 +96,7 @@ impl Publisher {
         let origin = placed.origin(origin, publish.key, route);
         let headers = publish.options.headers.as_bytes();
         let content = Content::new(publish.key, headers, publish.value);
-        let extras = (delay_ms > 0 || id.is_some() || misplaced.count > 0 || is_letter)
+        let extras = (delay_ms > 0 || id.is_some() || misplaced.count > 0 || is_dead_letter)
             .then_some(Extras { delay_ms, id, misplaced, ..Extras::default() });
         context.outbox.publish(shard, route.topic.partition(number), origin, content, extras);
         replies.expect_placed(shard, Op::Publish, hash);

@@ -70,13 +70,13 @@ impl Replies {
         });
     }
 
-    /// Keeps a place for the latest request, which has been added to this shard's batch.
+    /// Reserves a reply slot for the latest request, which has been added to this shard's batch.
     #[inline]
     pub fn expect(&mut self, shard: ShardId, op: Op) {
         self.expect_placed(shard, op, KeyHash::default());
     }
 
-    /// The same, for a publish that this hash has placed.
+    /// Like [`Replies::expect`], for a publish whose partition was chosen by `hash`.
     #[inline]
     pub fn expect_placed(&mut self, shard: ShardId, op: Op, hash: KeyHash) {
         match self.order.back_mut() {
@@ -227,7 +227,7 @@ pub fn encode_error(output: &mut Vec<u8>, code: ErrorCode, request_op: Op, messa
     protocol::Refusal { code, request_op, message }.encode(output);
 }
 
-/// Encodes the ERR for an error by a shard or the controller. A redirection names the leader.
+/// Encodes the ERR for an error from a shard or the controller. A redirection names the leader.
 pub fn encode_rejection(output: &mut Vec<u8>, op: Op, error: RequestError, context: &Context) {
     let message = match error {
         RequestError::NotLeader(leader) => {

@@ -191,7 +191,7 @@ impl Session for NativeSession {
     }
 
     fn handle_sign_of_life(&mut self, now_ms: u64) {
-        // It is no progress for a frame that has been started.
+        // A sign of life does not count as progress on a partly received frame.
         if self.input.unparsed_bytes() == 0 {
             self.timeouts.restart_input(now_ms);
         }
@@ -288,7 +288,9 @@ impl NativeSession {
             };
             let used =
                 published.err().is_none_or(|lacks| self.publish_lacking(&publish, lacks, context));
-            self.login.iter_mut().filter(|_| used).for_each(Login::published);
+            if used && let Some(login) = &mut self.login {
+                login.published();
+            }
             return Ok(used);
         }
         match (Request::decode(op, frame.payload)?, &self.login) {
@@ -434,14 +436,15 @@ impl NativeSession {
         }
     }
 
-    /// Writes the replies that are ready, and lends credit. Returns whether that ended a wait.
+    /// Writes the replies that are ready, and grants credit. Returns whether that ended a wait.
     fn reply_and_grant(&mut self, context: &mut Context) -> bool {
         self.replies.write_ready(context);
-        let served = self.consumer.grant_credit(self.replies.unsent().len(), &mut self.account, context);
+        let served =
+            self.consumer.grant_credit(self.replies.unsent().len(), &mut self.account, context);
         match &self.wait {
             Some(Wait::EarlierReplies) if self.has_room_for_large_reply() => {}
             Some(Wait::Rate)
-                if self.login.iter().all(|it| it.publish_due_ms() <= context.now_ms) => {}
+                if self.login.iter().all(|login| login.publish_due_ms() <= context.now_ms) => {}
             Some(Wait::Pull(pull)) => {
                 let closing = self.closing.is_some();
                 let hurried = !self.input.is_empty() || self.input.has_ended() || closing;

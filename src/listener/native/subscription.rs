@@ -1,7 +1,7 @@
-//! One subscription: lends its credit to the shards that have messages, and encodes what they
+//! One subscription: grants its credit to the shards that have messages, and encodes what they
 //! deliver as MSG frames.
 //!
-//! A shard says that it is ready, is lent credit, and answers at once with deliveries. Only one
+//! A shard says that it is ready, is granted credit, and answers at once with deliveries. Only one
 //! credit grant is out at a time, so the window cannot be overspent.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -11,7 +11,7 @@ use mortarmq::protocol::{
     self, CreditMode, CreditWindow, DeliveryRef, Headers, Msg, MsgOptions, Response,
 };
 use mortarmq_shards::messages::{
-    Disposition, Joined, CreditGrant, Next, Notice, NoticeKind, Run, ToController, ToShard, AckKind,
+    AckKind, CreditGrant, Disposition, Joined, Next, Notice, NoticeKind, Run, ToController, ToShard,
 };
 use mortarmq_shards::model::{
     ConnectionId, MemberId, Origin, PartitionId, RequestError, ShardId, Window,
@@ -22,13 +22,14 @@ use crate::listener::session::budget::Account;
 use crate::listener::session::context::Context;
 use crate::listener::session::outbox::Outbox;
 
-/// The usual size of a credit grant. A larger value is delivered only after its shard has announced it.
-/// This is several socket reads' worth, so that a consumer outruns its producers and is served from
-/// the cache.
+/// The usual size of a credit grant. A larger value is delivered only after its shard has announced
+/// it. This is several socket reads' worth, so that a consumer outruns its producers and is served
+/// from the cache.
 pub const CREDIT_GRANT_BYTES: u64 = 1 << 20;
 /// The size of a credit grant while the memory budget is spent.
 const SMALL_CREDIT_GRANT_BYTES: u64 = 16 << 10;
-/// The free credit is split among the ready shards, but into credit grants of at least this many messages.
+/// The free credit is split among the ready shards, but into credit grants of at least this many
+/// messages.
 const CREDIT_GRANT_MIN_COUNT: u32 = 8;
 
 /// What the client asked for.
@@ -53,7 +54,7 @@ pub struct Subscription {
     credit: Credit,
     /// The shards that have messages, in the order in which they get credit grants.
     ready: VecDeque<ShardId>,
-    /// Those of them that wait to hear whether it can lend now.
+    /// The ready shards that wait to hear whether this member can grant credit now.
     calling: Vec<ShardId>,
     /// What the first ready shard needs before it can deliver.
     blocked: Option<Next>,
@@ -67,7 +68,7 @@ pub struct Subscription {
     demand: Option<Demand>,
     /// The messages and bytes that each shard has in flight, for when its leader is lost.
     out: FnvHashMap<ShardId, (u32, u64)>,
-    /// The notice that gave it each partition that it owns.
+    /// The partitions that it owns, each with the notice that assigned it.
     owned: BTreeMap<PartitionId, Notice>,
 }
 
@@ -145,7 +146,7 @@ impl Subscription {
         let limit = |limit: u32| if limit == 0 { u32::MAX } else { limit };
         let (count, value_bytes) = (limit(max_msgs.into()), limit(max_bytes).into());
         self.demand = Some(Demand { count, value_bytes, served: false });
-        // Try every shard, since its mail that it is ready may still be on its way.
+        // Try every shard, since a shard's `Ready` may still be on its way.
         (0..self.shards.len()).for_each(|at| self.handle_ready(self.shards[at]));
     }
 
@@ -158,9 +159,9 @@ impl Subscription {
         self.demand = None;
     }
 
-    /// Lends credit to the first ready shard, if there is credit, demand and memory.
+    /// Grants credit to the first ready shard, if there is credit, demand and memory.
     pub fn grant_credit(&mut self, account: &mut Account, context: &mut Context) -> GrantState {
-        assert!(self.granted_bytes.is_none(), "two loans could spend the same credit");
+        assert!(self.granted_bytes.is_none(), "two grants could spend the same credit");
         self.credit.return_if_due(context.now_ms);
         let idle = self.credit.is_idle();
         if (idle && (self.alone || self.blocked.is_some())) || self.demand.is_some() {
@@ -184,7 +185,8 @@ impl Subscription {
         let demand = self.demand.or(self.stream.then_some(whole_window));
         let Some(demand) = demand.filter(is_unmet) else { return GrantState::NoDemand };
         let Some(&shard) = self.ready.front() else { return GrantState::NoMessages };
-        let usual = if context.budget.has_room() { CREDIT_GRANT_BYTES } else { SMALL_CREDIT_GRANT_BYTES };
+        let usual =
+            if context.budget.has_room() { CREDIT_GRANT_BYTES } else { SMALL_CREDIT_GRANT_BYTES };
         if wanted > usual && !context.budget.grant(account) {
             return GrantState::NoMemory;
         }
@@ -229,7 +231,8 @@ impl Subscription {
         }
     }
 
-    /// Ends the credit grant: spends credit on its deliveries, and appends their MSG frames to `output`.
+    /// Ends the credit grant: spends credit on its deliveries, and appends their MSG frames to
+    /// `output`.
     pub fn handle_delivered(
         &mut self,
         shard: ShardId,
@@ -238,7 +241,7 @@ impl Subscription {
         next: Next,
         output: &mut Vec<u8>,
     ) {
-        debug_assert!(self.granted_bytes.is_some(), "a shard delivers only against a loan");
+        debug_assert!(self.granted_bytes.is_some(), "a shard delivers only against a credit grant");
         (self.granted_bytes, self.alone) = (None, self.alone || alone);
         for run in runs {
             self.credit.spend(run.count, run.value_bytes);
@@ -255,12 +258,12 @@ impl Subscription {
             Next::Idle => {}
             Next::Loading => self.loading.push(shard),
             Next::More => self.handle_ready(shard),
-            // It has just delivered, so the other shards go first. Its next credit grant will tell us again
-            // what it needs.
+            // It has just delivered, so the other shards go first. Its next credit grant will tell
+            // us again what it needs.
             Next::Wants(_) | Next::Alone if !runs.is_empty() && !self.ready.is_empty() => {
                 self.handle_ready(shard)
             }
-            // It keeps the first place, or small messages elsewhere could starve it of credit.
+            // It stays first in line, or small messages elsewhere could starve it of credit.
             Next::Wants(_) | Next::Alone => {
                 self.ready.retain(|ready| *ready != shard);
                 self.ready.push_front(shard);
@@ -282,29 +285,30 @@ impl Subscription {
         self.shards.contains(&shard)
     }
 
-    /// A shard's leader is gone, with its deliveries. Returns the notices that it can no longer send.
+    /// A shard's leader is gone, with its deliveries. Returns the notices that it can no longer
+    /// send.
     pub fn handle_lost(&mut self, shard: ShardId, leader_epoch: u64, now_ms: u64) -> Vec<Notice> {
         if let Some(&(count, value_bytes)) = self.out.get(&shard) {
             self.handle_ended(shard, count, value_bytes, now_ms);
         }
         self.loading.retain(|loading| *loading != shard);
         let shards = &self.joined.route.shards;
-        let void = self
-            .owned
-            .values()
-            .filter(|own| shards[usize::from(own.partition.number())] == shard && own.leader_epoch() <= leader_epoch);
-        void.map(|own| own.revoked()).collect()
+        let void = self.owned.values().filter(|notice| {
+            shards[usize::from(notice.partition.number())] == shard
+                && notice.leader_epoch() <= leader_epoch
+        });
+        void.map(|notice| notice.revoked()).collect()
     }
 
-    /// The notice that has to precede this one, if the last leader never took the partition away.
+    /// The revocation that must precede this assignment, if the previous leader never sent one.
     pub fn overdue(&self, notice: &Notice) -> Option<Notice> {
         self.owned
             .get(&notice.partition)
             .filter(|_| notice.kind == NoticeKind::Assign)
-            .map(|own| own.revoked())
+            .map(|assigned| assigned.revoked())
     }
 
-    /// A partition has come or is going. Appends the NOTICE frame to `output`.
+    /// Records that a partition is assigned or revoked, and appends the NOTICE frame to `output`.
     pub fn handle_notice(&mut self, notice_id: u64, notice: &Notice, output: &mut Vec<u8>) {
         // The message that blocked a shard may be in the partition that is going.
         self.blocked = None;
@@ -329,7 +333,7 @@ impl Subscription {
         .encode(output);
     }
 
-    /// If the notice revokes a partition, the mail that gives its deliveries back to its shard.
+    /// If the notice revokes a partition, the request that returns its deliveries to its shard.
     pub fn give_back(&self, notice: &Notice) -> Option<(ShardId, ToShard)> {
         let &Notice { member, kind, partition, ownership_epoch, .. } = notice;
         (kind == NoticeKind::Revoke).then(|| {
@@ -340,7 +344,7 @@ impl Subscription {
 
     /// Adds an ACK or NACK to a shard's batch, and returns that shard.
     #[inline]
-    pub fn send_ack_kind(
+    pub fn settle(
         &self,
         delivery: &DeliveryRef,
         ack_kind: AckKind,
@@ -353,7 +357,8 @@ impl Subscription {
         if topic_id != route.wire_id {
             return Err(RequestError::UnknownDelivery);
         }
-        let shard = *route.shards.get(usize::from(partition)).ok_or(RequestError::UnknownPartition)?;
+        let shard =
+            *route.shards.get(usize::from(partition)).ok_or(RequestError::UnknownPartition)?;
         let partition = route.topic.partition(partition);
         let disposition = Disposition {
             member,
@@ -364,7 +369,7 @@ impl Subscription {
             ownership_epoch,
             ack_kind,
         };
-        outbox.ack_kind(shard, disposition, detail);
+        outbox.settle(shard, disposition, detail);
         Ok(shard)
     }
 
@@ -384,7 +389,7 @@ impl Subscription {
         self.credit.resize(new)
     }
 
-    /// Tells the shards that the broker has paused reading this member's verdicts, or resumed.
+    /// Tells the shards that the broker has paused or resumed reading this member's acks and nacks.
     pub fn report_reading(&self, reading: bool, outbox: &mut Outbox) {
         for &shard in &self.shards {
             outbox.tell_shard(shard, ToShard::Unread { member: self.member(), stopped: !reading });
@@ -443,7 +448,9 @@ mod tests {
         let mut context = context();
         let state = subscription.grant_credit(&mut Account::new(ID), &mut context);
         match context.outbox.drain().next() {
-            Some(Outgoing::Shard(shard, ToShard::GrantCredit(credit_grant))) => Ok((shard.0, credit_grant)),
+            Some(Outgoing::Shard(shard, ToShard::GrantCredit(credit_grant))) => {
+                Ok((shard.0, credit_grant))
+            }
             _ => Err(state),
         }
     }
@@ -466,12 +473,15 @@ mod tests {
     }
 
     #[test]
-    fn without_stream_only_a_pull_lends_and_within_its_limits() {
+    fn without_stream_only_a_pull_grants_credit_and_within_its_limits() {
         let subscription = &mut ready(false);
         assert_eq!(grant_credit(subscription).err(), Some(GrantState::NoDemand));
         subscription.begin_pull(3, 10);
         let (_, credit_grant) = grant_credit(subscription).unwrap();
-        assert_eq!((credit_grant.count, credit_grant.value_bytes, credit_grant.first_bytes), (3, 10, 1000));
+        assert_eq!(
+            (credit_grant.count, credit_grant.value_bytes, credit_grant.first_bytes),
+            (3, 10, 1000)
+        );
     }
 
     #[test]

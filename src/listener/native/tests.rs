@@ -1,4 +1,4 @@
-//! Drives a whole session with bytes and mail, in virtual time.
+//! Drives a whole session with bytes and messages, in virtual time.
 
 use mortarmq::protocol::{
     Ack, AckOptions, Connect, ConnectOptions, ControlAck, ControlResult, Declare, DeclareOptions,
@@ -67,7 +67,7 @@ impl Rig {
 
     fn subscribed(stream: bool) -> Self {
         let mut rig = Self::joining(stream);
-        rig.message(ToConnection::Answer(Ok(AdminAnswer::Joined(joined()))));
+        rig.deliver(ToConnection::Answer(Ok(AdminAnswer::Joined(joined()))));
         assert_eq!(rig.frames(), ["Subscribe"]);
         rig
     }
@@ -83,7 +83,7 @@ impl Rig {
         self.session.advance(&mut self.context);
     }
 
-    fn message(&mut self, message: ToConnection) {
+    fn deliver(&mut self, message: ToConnection) {
         self.session.handle_message(message, &mut self.context);
         self.session.advance(&mut self.context);
     }
@@ -140,11 +140,11 @@ fn the_first_publish_waits_for_its_route_and_later_requests_wait_behind_it() {
     assert_eq!(rig.session.read_limit(&mut rig.context), 0);
 
     rig.context.routes.insert(route());
-    rig.message(ToConnection::Answer(Ok(AdminAnswer::Route(route()))));
+    rig.deliver(ToConnection::Answer(Ok(AdminAnswer::Route(route()))));
     assert_eq!(rig.outgoing(), ["batch 0"]);
     assert_eq!(rig.frames(), NOTHING);
 
-    rig.message(ToConnection::Answers { shard: ShardId(0), outcomes: vec![stored(1)] });
+    rig.deliver(ToConnection::Answers { shard: ShardId(0), outcomes: vec![stored(1)] });
     assert_eq!(rig.frames(), ["stored 1", "Ping"]);
 }
 
@@ -153,7 +153,7 @@ fn a_publish_refused_for_want_of_a_route_cannot_be_overtaken() {
     let mut rig = Rig::connected();
     rig.send(&[Request::Publish(publish(1)), Request::Publish(publish(2))]);
     rig.context.routes.insert(route());
-    rig.message(ToConnection::Answer(Err(RequestError::ReadOnly)));
+    rig.deliver(ToConnection::Answer(Err(RequestError::ReadOnly)));
     assert_eq!(rig.frames(), ["READ_ONLY_DEGRADED", "BACKPRESSURE"]);
     assert_eq!(rig.outgoing(), ["ask"]);
 }
@@ -165,18 +165,18 @@ fn a_declare_goes_to_the_controller_only_after_earlier_publishes_are_answered() 
     let delete = Declare { topic: b"t", partitions: 0, options: DeclareOptions::NONE.delete(true) };
     rig.send(&[Request::Publish(publish(1)), Request::Declare(delete)]);
     assert_eq!(rig.outgoing(), ["batch 1"]);
-    rig.message(ToConnection::Answers { shard: ShardId(1), outcomes: vec![stored(1)] });
+    rig.deliver(ToConnection::Answers { shard: ShardId(1), outcomes: vec![stored(1)] });
     assert_eq!(rig.outgoing(), ["ask"]);
-    rig.message(ToConnection::Answer(Ok(AdminAnswer::Topic { route: route(), existed: true })));
+    rig.deliver(ToConnection::Answer(Ok(AdminAnswer::Topic { route: route(), existed: true })));
     assert_eq!(rig.frames(), ["stored 1", "Declare"]);
 }
 
 #[test]
-fn message_that_overtakes_the_answer_to_sub_is_not_lost() {
+fn a_message_that_overtakes_the_answer_to_sub_is_not_lost() {
     let mut rig = Rig::joining(true);
-    rig.message(ToConnection::Notice(revoke()));
-    rig.message(ToConnection::Ready { member: MEMBER, shard: ShardId(1) });
-    rig.message(ToConnection::Answer(Ok(AdminAnswer::Joined(joined()))));
+    rig.deliver(ToConnection::Notice(revoke()));
+    rig.deliver(ToConnection::Ready { member: MEMBER, shard: ShardId(1) });
+    rig.deliver(ToConnection::Answer(Ok(AdminAnswer::Joined(joined()))));
     assert_eq!(rig.frames(), ["Subscribe", "Notice"]);
     assert_eq!(rig.outgoing(), ["lend 1"]);
 }
@@ -195,7 +195,7 @@ fn an_empty_pull_asks_every_shard_and_then_waits_its_time() {
     for shard in [0, 1] {
         assert_eq!(rig.outgoing(), [format!("lend {shard}")]);
         let (shard, runs, next) = (ShardId(shard), Vec::new(), Next::Idle);
-        rig.message(ToConnection::Delivered { member: MEMBER, shard, runs, alone: false, next });
+        rig.deliver(ToConnection::Delivered { member: MEMBER, shard, runs, alone: false, next });
     }
     assert_eq!(rig.frames(), NOTHING);
     assert_eq!(rig.sleep(), 300);
@@ -205,7 +205,7 @@ fn an_empty_pull_asks_every_shard_and_then_waits_its_time() {
 #[test]
 fn acks_reach_the_shard_before_the_member_yields_or_leaves() {
     let mut rig = Rig::subscribed(true);
-    rig.message(ToConnection::Notice(revoke()));
+    rig.deliver(ToConnection::Notice(revoke()));
     let answer = Request::ControlAck(ControlAck {
         notice_id: 1,
         kind: NoticeKind::Revoke,
@@ -245,7 +245,7 @@ fn a_stopping_node_answers_what_it_has_read_first() {
     rig.send(&[Request::Publish(publish(2))]);
     rig.session.handle_stop(&mut rig.context);
     assert!(!rig.session.is_over(0));
-    rig.message(ToConnection::Answers { shard: ShardId(0), outcomes: vec![stored(1)] });
+    rig.deliver(ToConnection::Answers { shard: ShardId(0), outcomes: vec![stored(1)] });
     assert_eq!(rig.frames(), ["stored 1"]);
     assert!(rig.session.is_over(0));
 }

@@ -18,7 +18,7 @@ pub struct Context {
     /// Milliseconds since the node started.
     pub now_ms: u64,
     pub shared: Arc<Shared>,
-    /// How many reloads of the tokens this executor has heard of.
+    /// How many reloads of the tokens this executor has seen.
     pub reloads: u64,
     pub leadership: Leadership,
     pub routes: Routes,

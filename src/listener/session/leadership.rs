@@ -9,7 +9,7 @@ pub struct Leadership {
     pub map: Arc<Map>,
     /// How many times this node has become a follower.
     demotions: u64,
-    /// Who led when it last did.
+    /// The leader at the time of the last demotion.
     demoted_by: u64,
 }
 
@@ -26,8 +26,8 @@ impl Leadership {
         self.health
     }
 
-    /// Takes the node's new health, and returns whether that ends any connections: it has just become a
-    /// follower, or the cluster has started or ceased to be spread.
+    /// Takes the node's new health, and returns whether that ends any connections: it has just
+    /// become a follower, or the cluster has started or ceased to be spread.
     pub fn update(&mut self, health: Health) -> bool {
         let before = std::mem::replace(&mut self.health, health);
         let demoted = health.redirection().is_some() && before.redirection().is_none();

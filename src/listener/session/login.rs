@@ -16,7 +16,7 @@ pub struct Login {
     reservation: Option<Reservation>,
 }
 
-/// What a reload has done to a login that cannot go on.
+/// Why a reload of the tokens has ended a login.
 pub enum Withdrawn {
     Revoked,
     /// The token has lost a grant, which the connection may be using.
@@ -94,6 +94,8 @@ impl Login {
 
 impl Drop for Login {
     fn drop(&mut self) {
-        self.reservation.into_iter().for_each(|unused| self.holder.refund(unused));
+        if let Some(unused) = self.reservation {
+            self.holder.refund(unused);
+        }
     }
 }

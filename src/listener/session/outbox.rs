@@ -1,6 +1,7 @@
-//! The mail that a session produces, held until its executor sends it.
+//! The messages that a session produces, held until its executor sends them.
 //!
-//! The publishes and verdicts from one read of a socket are gathered into one batch for each shard.
+//! The publishes, acks and nacks from one read of a socket are gathered into one batch for each
+//! shard.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -20,7 +21,7 @@ pub enum Outgoing {
     Listing(Filter, ListingRequest),
 }
 
-/// Where a listing's outcome is left. The connection is then mailed `AdminAnswer::Done`.
+/// Where a listing's outcome is left. The connection is then sent `AdminAnswer::Done`.
 pub type OutcomeSlot = Rc<Cell<Option<commands::Outcome>>>;
 
 /// An ADMIN command that waits for a report.
@@ -38,7 +39,7 @@ struct Batch {
 
 #[derive(Default)]
 pub struct Outbox {
-    message: Vec<Outgoing>,
+    messages: Vec<Outgoing>,
     /// Indexed by shard. They belong to the connection that is being read.
     batches: Vec<Batch>,
     /// The shards whose batches are not empty.
@@ -72,43 +73,44 @@ impl Outbox {
         batch.ops.push(extras.map_or(Op::Publish(publish), |extras| Op::Job(publish, extras)));
     }
 
-    /// Adds a verdict to its shard's batch.
+    /// Adds an ack or nack to its shard's batch.
     #[inline]
-    pub fn ack_kind(&mut self, shard: ShardId, disposition: Disposition, detail: Option<&[u8]>) {
+    pub fn settle(&mut self, shard: ShardId, disposition: Disposition, detail: Option<&[u8]>) {
         let batch = self.batch(shard);
         let Some(detail) = detail else { return batch.ops.push(Op::Disposition(disposition)) };
         batch.contents.extend_from_slice(detail);
         batch.ops.push(Op::Failure(disposition, detail.len() as u16));
     }
 
-    /// Turns the batches into mail, and tells `sealed` how much memory each takes until answered.
+    /// Queues the batches for sending, and tells `sealed` how much memory each takes until
+    /// answered.
     pub fn seal(&mut self, connection: ConnectionId, mut sealed: impl FnMut(ShardId, usize)) {
         for shard in self.open.drain(..) {
             let Batch { ops, contents } = std::mem::take(&mut self.batches[usize::from(shard.0)]);
             let ops_bytes = ops.len() * (size_of::<Op>() + size_of::<Outcome>());
             sealed(shard, 256 + contents.len() + ops_bytes);
             let requests = Requests { connection, ops, contents };
-            self.message.push(Outgoing::Shard(shard, ToShard::Requests(requests)));
+            self.messages.push(Outgoing::Shard(shard, ToShard::Requests(requests)));
         }
     }
 
-    /// Queues mail for a shard. It overtakes batches that are not sealed yet.
+    /// Queues a message for a shard. It overtakes batches that are not sealed yet.
     pub fn tell_shard(&mut self, shard: ShardId, message: ToShard) {
-        self.message.push(Outgoing::Shard(shard, message));
+        self.messages.push(Outgoing::Shard(shard, message));
     }
 
     pub fn tell_controller(&mut self, message: ToController) {
-        self.message.push(Outgoing::Controller(message));
+        self.messages.push(Outgoing::Controller(message));
     }
 
     pub fn request_listing(&mut self, filter: Filter, request: ListingRequest) {
-        self.message.push(Outgoing::Listing(filter, request));
+        self.messages.push(Outgoing::Listing(filter, request));
     }
 
-    /// Takes the mail, in the order in which it must be sent.
+    /// Takes the queued messages, in the order in which they must be sent.
     pub fn drain(&mut self) -> impl Iterator<Item = Outgoing> {
         assert!(self.open.is_empty(), "an unsealed batch would go out as the next connection's");
-        self.message.drain(..)
+        self.messages.drain(..)
     }
 
     #[inline(always)]

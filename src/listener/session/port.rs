@@ -1,7 +1,7 @@
 //! What an async handler uses to reach the shards, the controller and the clock.
 //!
-//! Its session polls a handler after every event, so nothing here needs a waker. The session carries
-//! the mail in and out.
+//! Its session polls a handler after every event, so nothing here needs a waker. The session
+//! carries the messages in and out.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
@@ -40,13 +40,13 @@ pub struct Port {
     pub held_bytes: Cell<usize>,
     /// Picks the partition to begin with. It starts at random.
     pub turn: Cell<usize>,
-    /// The client that is sent what the handler reads, unless only the handler looks at that.
+    /// The client that fetched records are sent to, or `None` if the handler reads for itself.
     pub reader: Cell<Option<u64>>,
-    /// The shards' mail that the handler has not taken yet.
+    /// The shards' messages that the handler has not taken yet.
     pub inbox: RefCell<Vec<ToConnection>>,
-    /// When the handler has to be polled, if no mail comes first.
+    /// When the handler has to be polled, if no message comes first.
     due_ms: Cell<u64>,
-    /// The memory that it waits for, and whether the budget has been asked for that, in vain.
+    /// The memory that the handler waits for, and whether the budget has already denied it.
     wanted_bytes: Cell<usize>,
     is_denied: Cell<bool>,
     woken: Arc<Woken>,
@@ -112,7 +112,8 @@ impl Port {
         }
     }
 
-    /// Takes a handler as far as it goes, with the memory that it asks for if there is any.
+    /// Polls a handler until it ends or has to wait, granting the memory that it asks for if the
+    /// budget allows.
     pub fn run<T>(
         &self,
         mut work: Pin<&mut dyn Future<Output = T>>,
@@ -144,19 +145,19 @@ impl Port {
     }
 
     pub fn flush(&self, outbox: &mut Outbox) {
-        self.to_shards
-            .borrow_mut()
-            .drain(..)
-            .for_each(|(shard, message)| outbox.tell_shard(shard, message));
-        self.to_controller.borrow_mut().drain(..).for_each(|message| outbox.tell_controller(message));
+        for (shard, message) in self.to_shards.borrow_mut().drain(..) {
+            outbox.tell_shard(shard, message);
+        }
+        for message in self.to_controller.borrow_mut().drain(..) {
+            outbox.tell_controller(message);
+        }
     }
 
     pub fn close(&self, outbox: &mut Outbox) {
         self.flush(outbox);
-        self.told
-            .take()
-            .into_iter()
-            .for_each(|shard| outbox.tell_shard(shard, ToShard::Closed(self.id)));
+        for shard in self.told.take() {
+            outbox.tell_shard(shard, ToShard::Closed(self.id));
+        }
     }
 }
 
@@ -175,12 +176,12 @@ impl Port {
         self.to_controller.borrow_mut().push(message);
     }
 
-    /// Waits for the oldest mail of a kind. The rest stays in the inbox.
+    /// Waits for the oldest message that `is_wanted`. The others stay in the inbox.
     pub async fn next_message(&self, is_wanted: impl Fn(&ToConnection) -> bool) -> ToConnection {
         until(|| self.inbox.borrow_mut().extract_if(.., |message| is_wanted(message)).next()).await
     }
 
-    /// Waits until something holds, and says whether that was by the deadline.
+    /// Waits until `holds` is true. Returns `false` if the deadline comes first.
     pub async fn wait(&self, deadline_ms: u64, holds: impl Fn() -> bool) -> bool {
         self.due_ms.set(deadline_ms);
         until(|| (holds() || self.now_ms.get() >= deadline_ms).then_some(())).await;
@@ -200,7 +201,10 @@ impl Port {
         }
     }
 
-    pub async fn directory(&self, names: Option<BTreeSet<&str>>) -> Result<Directory, RequestError> {
+    pub async fn directory(
+        &self,
+        names: Option<BTreeSet<&str>>,
+    ) -> Result<Directory, RequestError> {
         let names = names.map(|names| names.into_iter().map(str::to_owned).collect());
         match self.ask(AdminRequest::Directory(names)).await? {
             AdminAnswer::Directory(directory) => Ok(directory),
@@ -208,7 +212,7 @@ impl Port {
         }
     }
 
-    /// Says whether the memory budget had room by the deadline.
+    /// Waits for the memory budget to grant `bytes`. Returns `false` if the deadline comes first.
     pub async fn reserve(&self, bytes: usize, deadline_ms: u64) -> bool {
         self.wanted_bytes.set(bytes);
         self.is_denied.set(false);

@@ -14,10 +14,11 @@ pub type Cached = Rc<(Queue, u64)>;
 
 pub struct QueueCache {
     known: RefCell<HashMap<QueueName, Cached>>,
-    /// The count of changes at which `known` was true.
+    /// The value of `changes` for which `known` is valid.
     known_at: Cell<u64>,
-    /// All executors share this count. A client that was answered by one can reach another before
-    /// word of its change does, and would be served by the old settings.
+    /// Counts catalog changes, and is shared by all executors. A client that made a change through
+    /// one executor can reach another before the change's event does, and would otherwise be served
+    /// with the old settings.
     changes: Arc<AtomicU64>,
 }
 
@@ -31,7 +32,7 @@ impl QueueCache {
         self.known.borrow().get(name).cloned()
     }
 
-    /// How often the node has heard of a change. What was cached before the last is dropped.
+    /// How many catalog changes the node has seen. Empties the cache if that has risen.
     pub fn changes(&self) -> u64 {
         let changes = self.changes.load(Ordering::Acquire);
         if self.known_at.replace(changes) != changes {
@@ -40,7 +41,7 @@ impl QueueCache {
         changes
     }
 
-    /// Keeps a queue that was asked for after so many changes, unless there has been another.
+    /// Caches a queue that was requested when the count was `changes`, unless it has risen since.
     pub fn insert(&self, name: &QueueName, queue: &Cached, changes: u64) {
         if changes == self.changes() {
             self.known.borrow_mut().insert(name.clone(), queue.clone());

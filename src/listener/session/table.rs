@@ -1,4 +1,5 @@
-//! The node's open client connections: gives each an id, enforces `max_connections`, and lists them.
+//! The node's open client connections: gives each an id, enforces `max_connections`, and lists
+//! them.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicUsize;
@@ -13,7 +14,8 @@ use crate::observe::ConnectionFacts;
 type Facts = BTreeMap<usize, Arc<ConnectionFacts>>;
 
 pub struct ConnectionTable {
-    /// A key includes a generation, so late mail cannot reach a connection that reuses its slot.
+    /// A key includes a generation, so a late message cannot reach a connection that reuses its
+    /// slot.
     keys: Slab<()>,
     limit: usize,
     total: AtomicUsize,
@@ -38,7 +40,7 @@ impl ConnectionTable {
         Some(ConnectionId::new(core, key))
     }
 
-    /// Has an open connection listed.
+    /// Adds an open connection to the listing.
     pub fn describe(&self, id: ConnectionId, facts: Arc<ConnectionFacts>) {
         self.facts_of(id.core.into()).insert(id.key, facts);
     }
@@ -76,8 +78,8 @@ impl ConnectionTable {
 
     /// Whether some other executor has over an eighth fewer connections than this one.
     pub fn is_ahead(&self, core: u16) -> bool {
-        let own = self.by_executor[usize::from(core)].load(Relaxed);
-        self.by_executor.iter().any(|other| other.load(Relaxed) + own / 8 < own)
+        let count = self.by_executor[usize::from(core)].load(Relaxed);
+        self.by_executor.iter().any(|other| other.load(Relaxed) + count / 8 < count)
     }
 }
 

@@ -36,9 +36,9 @@ pub struct Transport {
 pub struct Framing {
     /// How many bytes the stream has received but holds back until their frame is complete.
     pub withheld: Cell<usize>,
-    /// The next flush is to ask the client for a sign of life.
+    /// Whether the next flush should ping the client.
     pub wants_ping: Cell<bool>,
-    /// The client has given one.
+    /// Whether a ping or pong has come from the client.
     pub heard: Cell<bool>,
     /// The reason to give when the stream is closed.
     pub ending: Cell<Ending>,
@@ -55,15 +55,15 @@ pub enum Ending {
     TooManyConnections,
 }
 
-/// One connection's protocol state. Bytes, mail and the time go in; bytes come out of
-/// [`Session::unsent`], and mail goes into the context's outbox. It has no socket and no clock.
+/// One connection's protocol state. Bytes, messages and the time go in; bytes come out of
+/// [`Session::unsent`], and messages go into the context's outbox. It has no socket and no clock.
 pub trait Session {
     fn new(id: ConnectionId, address: String, now_ms: u64) -> Self;
 
     /// What to send to a client that is refused because `max_connections` is reached.
     fn too_many_connections() -> Vec<u8>;
 
-    /// Takes mail from a shard or the controller.
+    /// Takes a message from a shard or the controller.
     fn handle_message(&mut self, message: ToConnection, context: &mut Context);
 
     /// The node is stopping: answer what has been read, and then close.

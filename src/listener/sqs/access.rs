@@ -1,4 +1,5 @@
-//! Whose request it is, by a bearer token or a Signature Version 4, and that token's quotas.
+//! Authenticates a request by a bearer token or a Signature Version 4, and applies the token's
+//! quotas.
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -21,7 +22,8 @@ use crate::listener::session::shared::Shared;
 
 /// How far a signature's time may be from this node's.
 const SKEW: SignedDuration = SignedDuration::from_mins(15);
-/// A send that the token's rate would hold up for longer is refused, so that its client does not time out.
+/// A send that the token's rate would hold up for longer is refused, so that its client does not
+/// time out.
 const THROTTLE_MS: u64 = 10_000;
 
 pub fn header<'a>(head: &'a Parts, name: &str) -> Option<&'a str> {
@@ -55,10 +57,10 @@ impl<'a> Signature<'a> {
     }
 
     fn covers(&self, name: &str) -> bool {
-        self.headers.split(';').any(|own| own == name)
+        self.headers.split(';').any(|header| header == name)
     }
 
-    /// What it would be, had this secret made it.
+    /// The signature that this secret would give the request.
     fn expected(
         &self,
         secret: &str,
@@ -92,23 +94,23 @@ impl<'a> Signature<'a> {
 }
 
 impl<'a> Claim<'a> {
-    /// It needs only the headers, so that no stranger's body is read.
+    /// Uses only the headers, so that the body of an unknown client is never read.
     pub fn of(head: &'a Parts, shared: &Shared) -> Outcome<Self> {
         let authorization = header(head, "authorization");
         let signature = authorization.and_then(Signature::parse);
         let region = signature
             .as_ref()
-            .map(|own| own.region)
-            .filter(|own| is_plain(own, 64))
+            .map(|signature| signature.region)
+            .filter(|region| is_plain(region, 64))
             .unwrap_or(DEFAULT_REGION);
         let Some(tokens) = &shared.tokens else {
             return Ok(Self { region, token: None, signature: None });
         };
-        let token = match (&signature, authorization.and_then(|own| own.split_once(' '))) {
-            (Some(own), _) => tokens
+        let token = match (&signature, authorization.and_then(|value| value.split_once(' '))) {
+            (Some(signature), _) => tokens
                 .borrow()
                 .iter()
-                .find(|token| token.sqs_access_key_id.as_deref() == Some(own.key_id))
+                .find(|token| token.sqs_access_key_id.as_deref() == Some(signature.key_id))
                 .cloned(),
             (None, Some((scheme, secret))) if scheme.eq_ignore_ascii_case("bearer") => {
                 tokens.borrow().find(secret.trim().as_bytes())
@@ -129,7 +131,7 @@ impl<'a> Claim<'a> {
         Ok(Self { region, token: Some(token.ok_or_else(unknown)?), signature })
     }
 
-    /// The token, once any signature has been found to be its own.
+    /// Verifies the signature, if there is one, and returns the token.
     pub fn prove(&self, head: &Parts, body: &[u8]) -> Outcome<Option<&Arc<Token>>> {
         let Some((token, signature)) = self.token.as_ref().zip(self.signature.as_ref()) else {
             return Ok(self.token.as_ref());
@@ -159,7 +161,7 @@ impl<'a> Claim<'a> {
                 body,
             )
         });
-        match expected.is_some_and(|own| own.as_bytes().ct_eq(signature.hex.as_bytes()).into()) {
+        match expected.is_some_and(|hex| hex.as_bytes().ct_eq(signature.hex.as_bytes()).into()) {
             true => Ok(Some(token)),
             false => Err(Code::SignatureDoesNotMatch.because("the signature is wrong; check the secret access key, and that no proxy changes the request")),
         }
@@ -174,7 +176,7 @@ impl Access {
     pub fn admit(&self, token: Option<&Arc<Token>>, port: &Port) -> Outcome {
         let holder = &mut *self.0.borrow_mut();
         if holder
-            .take_if(|own| token.is_some_and(|token| !Arc::ptr_eq(token, own.token())))
+            .take_if(|holder| token.is_some_and(|token| !Arc::ptr_eq(token, holder.token())))
             .is_none()
             && holder.is_some()
         {
@@ -191,7 +193,7 @@ impl Access {
         Ok(())
     }
 
-    /// Whether the last reload has left the token all that it had.
+    /// Whether the token has kept its grants and its secret through the last reload.
     pub fn is_in_force(&self, port: &Port) -> bool {
         let is_kept = |old: &Arc<Token>| {
             port.shared.renewed(old).is_some_and(|new| {
@@ -204,11 +206,14 @@ impl Access {
     /// Waits until the token's rate allows a send.
     pub async fn pay(&self, bytes: usize, port: &Port) -> Outcome {
         let now_ms = port.now_ms.get();
-        let Some(turn) = self.0.borrow().as_ref().and_then(|own| own.reserve(bytes, now_ms)) else {
+        let Some(turn) = self.0.borrow().as_ref().and_then(|holder| holder.reserve(bytes, now_ms))
+        else {
             return Ok(());
         };
         if turn.due_ms > now_ms + THROTTLE_MS {
-            self.0.borrow().iter().for_each(|own| own.refund(turn));
+            if let Some(holder) = &*self.0.borrow() {
+                holder.refund(turn);
+            }
             return Err(Code::RequestThrottled.because(
                 "this token is over its publish_rate; send less, or raise it in tokens_file",
             ));

@@ -1,4 +1,4 @@
-//! A queue's attributes: their limits, and which rule or note of its group each one is.
+//! A queue's attributes: their limits, and which rule or property of its group each one maps to.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +19,7 @@ pub const BY_CONTENT: &str = "ContentBasedDeduplication";
 pub const SCOPE: &str = "DeduplicationScope";
 pub const CREATED: &str = "CreatedTimestamp";
 pub const MODIFIED: &str = "LastModifiedTimestamp";
-/// A queue from format 2 may have this note, which is part of each dedup id that it has stored.
+/// A queue from format 2 may have this property, which is part of each dedup id that it has stored.
 pub const SALT: &str = "salt";
 const VISIBILITY: &str = "VisibilityTimeout";
 const RETENTION: &str = "MessageRetentionPeriod";
@@ -61,7 +61,7 @@ const SETTABLE: [(&str, Takes); 15] = [
 ];
 
 pub fn is_settable(name: &str) -> bool {
-    SETTABLE.iter().any(|(own, _)| *own == name)
+    SETTABLE.iter().any(|(known, _)| *known == name)
 }
 
 pub fn unknown(name: &str) -> Fault {
@@ -69,28 +69,28 @@ pub fn unknown(name: &str) -> Fault {
         .because(format!("this queue has no attribute {name:?} that can be used here"))
 }
 
-/// One of the numbers that are notes.
+/// A numeric attribute that is stored as a property, or its default.
 pub fn number(queue: &Queue, name: &str) -> u64 {
     let default = || {
-        SETTABLE.iter().find_map(|own| match *own {
-            (own, Takes::Number(.., default)) if own == name => Some(default),
+        SETTABLE.iter().find_map(|entry| match *entry {
+            (known, Takes::Number(.., default)) if known == name => Some(default),
             _ => None,
         })
     };
-    queue.note(name).and_then(|text| text.parse().ok()).or_else(default).unwrap_or(0)
+    queue.property(name).and_then(|text| text.parse().ok()).or_else(default).unwrap_or(0)
 }
 
 pub fn visibility_ms(queue: &Queue) -> u64 {
     let lease_ms = queue.rules().lease_ms.unwrap_or(0).min(VISIBILITY_MAX_S * 1000);
-    if lease_ms == LEAST_LEASE_MS && queue.note(VISIBILITY) == Some("0") { 0 } else { lease_ms }
+    if lease_ms == LEAST_LEASE_MS && queue.property(VISIBILITY) == Some("0") { 0 } else { lease_ms }
 }
 
 /// Whether a dedup id counts only within its message group.
 pub fn is_scoped_to_group(queue: &Queue) -> bool {
-    queue.note(SCOPE) == Some("messageGroup") || queue.route().shards.len() > 1
+    queue.property(SCOPE) == Some("messageGroup") || queue.route().shards.len() > 1
 }
 
-/// Those that can be set, and the times, as they are now.
+/// The current values of the settable attributes and of the timestamps.
 pub fn show(queue: &Queue) -> BTreeMap<&'static str, String> {
     let mut all = BTreeMap::from(
         [DELAY, SIZE, WAIT, CREATED, MODIFIED].map(|name| (name, number(queue, name).to_string())),
@@ -100,13 +100,13 @@ pub fn show(queue: &Queue) -> BTreeMap<&'static str, String> {
         (ENCRYPTED, false.to_string()),
     ]);
     all.extend(queue.rules().max_age_ms.map(|age_ms| (RETENTION, (age_ms / 1000).to_string())));
-    if let Some(arn) = queue.target().and(queue.note(REDRIVE)) {
+    if let Some(arn) = queue.target().and(queue.property(REDRIVE)) {
         all.insert(REDRIVE, policy_text(arn, queue.rules().max_attempts.unwrap_or(0)));
     }
     for (name, takes) in SETTABLE.into_iter().filter(|_| is_fifo(&queue.name)) {
         if let Takes::Choice([default, _]) = takes {
             let scope = (name == SCOPE && is_scoped_to_group(queue)).then_some("messageGroup");
-            all.insert(name, scope.or(queue.note(name)).unwrap_or(default).to_owned());
+            all.insert(name, scope.or(queue.property(name)).unwrap_or(default).to_owned());
         }
     }
     all
@@ -125,7 +125,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Those of a new queue, before its request's own.
+    /// A new queue's defaults, before its request's attributes are applied.
     pub fn of_new(queue: &QueueName) -> Self {
         let mut settings = Self::default();
         for (name, takes) in SETTABLE {
@@ -133,7 +133,7 @@ impl Settings {
                 settings.set_number(name, default);
             }
         }
-        settings.note(AGE_IS_DEFAULT, Some(String::new()));
+        settings.set_property(AGE_IS_DEFAULT, Some(String::new()));
         (settings.change.rules.max_attempts, settings.change.rules.ordered) =
             (Some(Some(0)), Some(is_fifo(queue)));
         settings
@@ -141,15 +141,17 @@ impl Settings {
 
     pub fn read(mut self, queue: &QueueName, attributes: Vec<(String, String)>) -> Outcome<Self> {
         for (name, value) in attributes {
-            let (name, takes) =
-                SETTABLE.into_iter().find(|(own, _)| *own == name).ok_or_else(|| unknown(&name))?;
+            let (name, takes) = SETTABLE
+                .into_iter()
+                .find(|(known, _)| *known == name)
+                .ok_or_else(|| unknown(&name))?;
             let wrong = |fix: String| {
                 Code::InvalidAttributeValue.because(format!("{name} {fix}, but is {value:?}"))
             };
             let shown = match takes {
                 Takes::Number(least, most, _) => {
                     let number =
-                        value.trim().parse().ok().filter(|own| (least..=most).contains(own));
+                        value.trim().parse().ok().filter(|number| (least..=most).contains(number));
                     let number = number.ok_or_else(|| {
                         wrong(format!("must be a whole number from {least} to {most}"))
                     })?;
@@ -157,8 +159,9 @@ impl Settings {
                     number.to_string()
                 }
                 Takes::Choice(choices) => {
-                    let choice =
-                        choices.into_iter().find(|own| own.eq_ignore_ascii_case(value.trim()));
+                    let choice = choices
+                        .into_iter()
+                        .find(|choice| choice.eq_ignore_ascii_case(value.trim()));
                     let choice = choice.ok_or_else(|| {
                         wrong(format!("must be {} or {}", choices[0], choices[1]))
                     })?;
@@ -170,7 +173,7 @@ impl Settings {
                         }
                         (_, false) if choice == "false" => continue,
                         (_, false) => return Err(unknown(name)),
-                        _ => self.note(name, Some(choice.to_owned())),
+                        _ => self.set_property(name, Some(choice.to_owned())),
                     }
                     choice.to_owned()
                 }
@@ -193,7 +196,7 @@ impl Settings {
         Ok(self)
     }
 
-    pub fn note(&mut self, name: &str, value: Option<String>) {
+    pub fn set_property(&mut self, name: &str, value: Option<String>) {
         self.change.properties.push((name.to_owned(), value));
     }
 
@@ -201,14 +204,14 @@ impl Settings {
         match name {
             RETENTION => {
                 self.change.max_age_ms = Some(number * 1000);
-                return self.note(AGE_IS_DEFAULT, None);
+                return self.set_property(AGE_IS_DEFAULT, None);
             }
             VISIBILITY => {
                 self.change.rules.lease_ms = Some(Some((number * 1000).max(LEAST_LEASE_MS)))
             }
             _ => {}
         }
-        self.note(name, Some(number.to_string()));
+        self.set_property(name, Some(number.to_string()));
     }
 
     fn set_redrive(&mut self, queue: &QueueName, text: &str) -> Outcome<String> {
@@ -220,19 +223,20 @@ impl Settings {
         }
         if matches!(text.trim(), "" | "{}") {
             (self.change.target, self.change.rules.max_attempts) = (Some(None), Some(Some(0)));
-            self.note(REDRIVE, None);
+            self.set_property(REDRIVE, None);
             return Ok(String::new());
         }
         let wrong = |cause: &str| invalid(format!("RedrivePolicy is invalid: {cause}"));
-        let text =
-            Some(text).filter(|own| own.len() <= 4096).ok_or_else(|| wrong("it is over 4 KiB"))?;
+        let text = Some(text)
+            .filter(|text| text.len() <= 4096)
+            .ok_or_else(|| wrong("it is over 4 KiB"))?;
         let policy: Policy =
             serde_json::from_str(text).map_err(|error| wrong(&error.to_string()))?;
-        let attempts = policy
-            .max_receive_count
-            .map_or(Some(10), |own| own.as_u64().or_else(|| own.as_str()?.trim().parse().ok()));
+        let attempts = policy.max_receive_count.map_or(Some(10), |count| {
+            count.as_u64().or_else(|| count.as_str()?.trim().parse().ok())
+        });
         let attempts = attempts
-            .filter(|own| (1..=1000).contains(own))
+            .filter(|count| (1..=1000).contains(count))
             .ok_or_else(|| wrong("maxReceiveCount must be from 1 to 1000"))?
             as u16;
         let target = names::of_arn(&policy.dead_letter_target_arn)
@@ -249,7 +253,7 @@ impl Settings {
         (self.change.target, self.change.rules.max_attempts) =
             (Some(Some(target)), Some(Some(attempts)));
         let shown = policy_text(&policy.dead_letter_target_arn, attempts);
-        self.note(REDRIVE, Some(policy.dead_letter_target_arn));
+        self.set_property(REDRIVE, Some(policy.dead_letter_target_arn));
         Ok(shown)
     }
 }

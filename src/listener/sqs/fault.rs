@@ -5,7 +5,7 @@ use mortarmq_shards::model::RequestError;
 
 use crate::auth::Denied;
 
-/// A message may quote the request, and is cut at this length.
+/// A message may quote the request, and is truncated to this length.
 const MESSAGE_MAX_BYTES: usize = 512;
 
 /// Each has the name that SDKs know it by.
@@ -124,7 +124,8 @@ pub fn required<T>(name: &str, value: Option<T>) -> Outcome<T> {
 
 /// Checks a number that may be left out.
 pub fn within(name: &str, value: Option<i64>, least: u64, most: u64) -> Outcome<Option<u64>> {
-    let check = |value: i64| u64::try_from(value).ok().filter(|own| (least..=most).contains(own));
+    let check =
+        |value: i64| u64::try_from(value).ok().filter(|number| (least..=most).contains(number));
     value
         .map(|value| {
             check(value).ok_or_else(|| {

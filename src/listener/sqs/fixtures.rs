@@ -12,7 +12,8 @@ use crate::listener::session::context::Context;
 use crate::listener::session::outbox::Outgoing;
 use crate::listener::session::traits::Session;
 
-/// Lets a session run, on a node where every queue exists and is empty. Returns how many ops it sent.
+/// Lets a session run, on a node where every queue exists and is empty. Returns how many ops it
+/// sent.
 pub(super) fn settle(session: &mut SqsSession, context: &mut Context) -> usize {
     let mut count = 0;
     loop {

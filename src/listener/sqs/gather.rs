@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use mortarmq_shards::content::message::Message;
-use mortarmq_shards::messages::{Next, Run, Take, Taken, ToConnection, ToShard, AckKind};
+use mortarmq_shards::messages::{AckKind, Next, Run, Take, Taken, ToConnection, ToShard};
 use mortarmq_shards::model::{DedupId, GroupId, RequestError, Route, ShardId};
 
 use super::handle::Handle;
@@ -12,22 +12,24 @@ use super::queue::Writes;
 use crate::listener::session::budget::RESERVE_BYTES;
 use crate::listener::session::port::Port;
 
-/// About the most that is gathered, unless one message is larger. Over a little, the budget has to agree.
+/// About the most that is gathered, unless one message is larger. More than `RESERVE_BYTES` must
+/// first be reserved from the memory budget.
 const MAX_BYTES: u64 = 3 << 20;
-/// How long to wait for the disk or for memory: with nothing in hand, and with something.
+/// How long to wait for the disk or for memory: before any message is gathered, and after.
 const PATIENCE_MS: [u64; 2] = [5000, 100];
 
-pub struct Wish<'a> {
+pub struct GatherOptions<'a> {
     pub count: u32,
     pub lease_ms: u64,
     pub wait_ms: u64,
     pub retry_id: Option<DedupId>,
     pub is_abandoned: &'a dyn Fn() -> bool,
-    /// Whether the queue may have other sources by now. If so, a wait ends when it is called in vain.
+    /// Whether the queue's sources may have changed. If so, a wake-up that brings no message ends
+    /// the wait.
     pub is_stale: &'a dyn Fn() -> bool,
 }
 
-impl Wish<'_> {
+impl GatherOptions<'_> {
     pub fn at_once(count: u32, lease_ms: u64) -> Self {
         Self {
             count,
@@ -42,7 +44,7 @@ impl Wish<'_> {
 
 /// What the shards have handed out.
 #[derive(Default)]
-pub struct Harvest(Vec<(ShardId, GroupId, Taken)>);
+pub struct Gathered(Vec<(ShardId, GroupId, Taken)>);
 
 pub struct Delivery<'a> {
     pub shard: ShardId,
@@ -53,7 +55,7 @@ pub struct Delivery<'a> {
     pub first_ms: u64,
 }
 
-impl Harvest {
+impl Gathered {
     fn runs(&self) -> impl Iterator<Item = &Run> {
         self.0.iter().flat_map(|(.., taken)| &taken.runs)
     }
@@ -69,7 +71,7 @@ impl Harvest {
             let messages = taken
                 .runs
                 .iter()
-                .flat_map(|run| run.deliveries().zip(run.messages()).map(move |own| (run, own)));
+                .flat_map(|run| run.deliveries().zip(run.messages()).map(move |pair| (run, pair)));
             all.extend(messages.zip(&taken.firsts_ms).map(
                 |((run, ((delivery_id, sequence), message)), &first_ms)| {
                     let handle = Handle {
@@ -83,14 +85,18 @@ impl Harvest {
                 },
             ));
         }
-        all.sort_by_key(|own| (own.run.batch.header.appended_us, own.handle.sequence));
+        all.sort_by_key(|delivery| {
+            (delivery.run.batch.header.appended_us, delivery.handle.sequence)
+        });
         all
     }
 
-    /// Ends every lease in one way.
-    pub async fn judge(&self, port: &Port, ack_kind: AckKind) {
+    /// Settles every delivery with the same ack or nack.
+    pub async fn settle_all(&self, port: &Port, ack_kind: AckKind) {
         let mut writes = Writes::default();
-        self.deliveries().iter().for_each(|own| own.handle.judge(own.shard, ack_kind, &mut writes));
+        for delivery in self.deliveries() {
+            delivery.handle.settle(delivery.shard, ack_kind, &mut writes);
+        }
         writes.commit(port).await;
     }
 }
@@ -103,34 +109,37 @@ async fn take(port: &Port, shard: ShardId, take: Take) -> Result<Taken, RequestE
     }
 }
 
-/// A wish for no message readies the shards, so that they keep the next ones in memory.
+/// Leases up to `options.count` messages. A count of 0 only prepares the shards, so that they keep
+/// the next messages in memory.
 pub async fn gather(
     port: &Port,
     sources: &[(Route, GroupId)],
-    wish: Wish<'_>,
-) -> Result<Harvest, RequestError> {
-    let mut places = Vec::new();
+    options: GatherOptions<'_>,
+) -> Result<Gathered, RequestError> {
+    let mut targets = Vec::new();
     for (route, group) in sources {
-        places.extend(
+        targets.extend(
             route.distinct_shards().into_iter().map(|shard| ((shard, *group), route.topic)),
         );
     }
-    fastrand::shuffle(&mut places);
+    fastrand::shuffle(&mut targets);
     port.inbox.take();
-    let (started_ms, mut harvest, mut error) = (port.now_ms.get(), Harvest::default(), None);
+    let (started_ms, mut gathered, mut error) = (port.now_ms.get(), Gathered::default(), None);
     let (mut awake, mut loading, mut waited) =
-        (VecDeque::from(places.clone()), BTreeSet::new(), BTreeSet::new());
+        (VecDeque::from(targets.clone()), BTreeSet::new(), BTreeSet::new());
     let (mut room, mut asked, mut was_called) = (RESERVE_BYTES as u64, BTreeSet::new(), false);
     loop {
         let (count, bytes) =
-            (harvest.count(), harvest.runs().map(|run| run.value_bytes).sum::<u64>());
-        if (count > 0 && count == wish.count) || (wish.wait_ms > 0 && (wish.is_abandoned)()) {
+            (gathered.count(), gathered.runs().map(|run| run.value_bytes).sum::<u64>());
+        if (count > 0 && count == options.count)
+            || (options.wait_ms > 0 && (options.is_abandoned)())
+        {
             break;
         }
         let patience_ms = PATIENCE_MS[usize::from(count > 0)];
-        let wait_end_ms = if count == 0 { started_ms + wish.wait_ms } else { 0 };
-        let Some((place @ (shard, group), topic)) = awake.pop_front() else {
-            // What was reserved for a message that another took is not kept while it waits.
+        let wait_end_ms = if count == 0 { started_ms + options.wait_ms } else { 0 };
+        let Some((target @ (shard, group), topic)) = awake.pop_front() else {
+            // Do not keep memory during the wait for a message that another poller took.
             if count == 0 {
                 room = RESERVE_BYTES as u64;
                 port.held_bytes.set(0);
@@ -140,59 +149,63 @@ pub async fn gather(
             } else {
                 wait_end_ms.max(port.now_ms.get() + patience_ms)
             };
-            let has_news =
-                || !port.inbox.borrow().is_empty() || (wish.wait_ms > 0 && (wish.is_abandoned)());
-            let is_in_vain =
-                std::mem::replace(&mut was_called, true) && loading.is_empty() && (wish.is_stale)();
+            let has_news = || {
+                !port.inbox.borrow().is_empty() || (options.wait_ms > 0 && (options.is_abandoned)())
+            };
+            let is_in_vain = std::mem::replace(&mut was_called, true)
+                && loading.is_empty()
+                && (options.is_stale)();
             if is_in_vain || port.now_ms.get() >= end_ms || !port.wait(end_ms, has_news).await {
                 break;
             }
             for message in port.inbox.take() {
                 let ToConnection::Available(shard, group) = message else { continue };
-                awake.extend(places.iter().find(|(place, _)| *place == (shard, group)));
+                awake.extend(targets.iter().find(|(target, _)| *target == (shard, group)));
             }
             continue;
         };
-        let own = Take {
+        let request = Take {
             connection: port.id,
             topic,
             group,
-            count: wish.count - count,
+            count: options.count - count,
             bytes: room.saturating_sub(bytes),
             takes_any: count == 0 && room == MAX_BYTES,
-            lease_ms: wish.lease_ms,
+            lease_ms: options.lease_ms,
             waits: port.now_ms.get() < wait_end_ms,
-            retry_id: wish.retry_id.filter(|_| asked.insert(place) || count == 0),
+            retry_id: options.retry_id.filter(|_| asked.insert(target) || count == 0),
         };
-        let taken = match take(port, shard, own).await {
+        let taken = match take(port, shard, request).await {
             Ok(taken) => taken,
-            Err(own) => {
-                error = Some(own);
+            Err(cause) => {
+                error = Some(cause);
                 break;
             }
         };
         let wants_room = match taken.next {
             Next::Wants(_) | Next::Alone => true,
-            Next::More => taken.firsts_ms.len() < own.count as usize,
+            Next::More => taken.firsts_ms.len() < request.count as usize,
             Next::Idle | Next::Loading => false,
         };
         if taken.next == Next::Loading {
-            loading.insert(place)
+            loading.insert(target)
         } else {
-            loading.remove(&place)
+            loading.remove(&target)
         };
-        waited.extend((own.waits || taken.next == Next::Loading).then_some(shard));
-        harvest.0.extend((!taken.runs.is_empty()).then_some((shard, group, taken)));
-        let end_ms = port.now_ms.get() + PATIENCE_MS[usize::from(harvest.count() > 0)];
+        waited.extend((request.waits || taken.next == Next::Loading).then_some(shard));
+        gathered.0.extend((!taken.runs.is_empty()).then_some((shard, group, taken)));
+        let end_ms = port.now_ms.get() + PATIENCE_MS[usize::from(gathered.count() > 0)];
         if wants_room && room < MAX_BYTES {
             if !port.reserve(MAX_BYTES as usize, end_ms).await {
                 error = Some(RequestError::Busy);
                 break;
             }
             room = MAX_BYTES;
-            awake.push_front((place, topic));
+            awake.push_front((target, topic));
         }
     }
-    waited.into_iter().for_each(|shard| port.tell_shard(shard, ToShard::StopWaiting(port.id)));
-    error.filter(|_| harvest.count() == 0).map_or(Ok(harvest), Err)
+    for shard in waited {
+        port.tell_shard(shard, ToShard::StopWaiting(port.id));
+    }
+    error.filter(|_| gathered.count() == 0).map_or(Ok(gathered), Err)
 }

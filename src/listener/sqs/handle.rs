@@ -1,10 +1,11 @@
-//! Receipt handles. Each names a delivery, under a code that only its queue in its cluster can make.
+//! Receipt handles. Each names a delivery, and is signed with an HMAC that is specific to its queue
+//! and its cluster.
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use hmac::{Hmac, KeyInit, Mac};
-use mortarmq_shards::messages::{Disposition, Op, AckKind};
-use mortarmq_shards::model::{GroupId, MemberId, Properties, PartitionId, ShardId};
+use mortarmq_shards::messages::{AckKind, Disposition, Op};
+use mortarmq_shards::model::{GroupId, MemberId, PartitionId, Properties, ShardId};
 use sha2::Sha256;
 
 use super::fault::{Code, Outcome};
@@ -24,7 +25,7 @@ pub struct Handle {
     pub received_ms: u64,
 }
 
-/// The note that a queue needs before it can give out handles.
+/// The property that a queue needs before it can give out handles.
 pub fn new_secret() -> Outcome<Properties> {
     let mut random = [0; 32];
     getrandom::fill(&mut random)
@@ -38,7 +39,7 @@ impl Seal {
     /// A restored or forced cluster has a new id, and so refuses the handles of the old one.
     pub fn of(queue: &Queue) -> Option<Self> {
         let code =
-            Hmac::new_from_slice(queue.note(SECRET)?.as_bytes()).expect("any length will do");
+            Hmac::new_from_slice(queue.property(SECRET)?.as_bytes()).expect("any length will do");
         Some(Self(Mac::chain_update(code, queue.cluster_id().to_le_bytes())))
     }
 
@@ -59,7 +60,7 @@ impl Seal {
         let bytes = URL_SAFE_NO_PAD
             .decode(text)
             .ok()
-            .filter(|own| own.len() == FIELD_BYTES + CODE_BYTES)?;
+            .filter(|bytes| bytes.len() == FIELD_BYTES + CODE_BYTES)?;
         let (fields, code) = bytes.split_at(FIELD_BYTES);
         self.0.clone().chain_update(fields).verify_truncated_left(code).ok()?;
         let [group, partition, sequence, delivery_id, received_ms] =
@@ -75,13 +76,13 @@ impl Seal {
 }
 
 impl Handle {
-    /// `None` if its dead-letter subscription has gone.
+    /// The shard that has the delivery, or `None` if its dead-letter subscription is gone.
     pub fn shard(&self, queue: &Queue) -> Option<ShardId> {
         let (route, _) = queue.sources().iter().find(|(_, group)| *group == self.group)?;
         route.shards.get(usize::from(self.partition.number())).copied()
     }
 
-    pub fn judge(&self, shard: ShardId, ack_kind: AckKind, writes: &mut Writes) {
+    pub fn settle(&self, shard: ShardId, ack_kind: AckKind, writes: &mut Writes) {
         let &Self { group, partition, sequence, delivery_id, .. } = self;
         let member = MemberId::NOBODY;
         writes.push(shard, |_| {

@@ -18,7 +18,7 @@ use crate::listener::session::port::{Port, until};
 
 /// JSON's escapes can make the largest message six times as long.
 const BODY_MAX_BYTES: usize = 8 << 20;
-/// The next request waits while this much output does.
+/// The next request waits while this much output is unsent.
 pub const UNSENT_MAX_BYTES: usize = 64 << 10;
 const XML_ERROR: &str = "<ErrorResponse><Error><Type>Sender</Type><Code>InvalidAction</Code><Message>\
     This server speaks only SQS's JSON protocol: a POST with an X-Amz-Target header such as \
@@ -74,9 +74,9 @@ impl Client {
                 .await
                 .map_or_else(|fault| refuse(&fault), |json| reply(StatusCode::OK, json)),
             None => {
-                let mut error = reply(StatusCode::BAD_REQUEST, XML_ERROR.to_owned());
-                error.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/xml"));
-                error
+                let mut response = reply(StatusCode::BAD_REQUEST, XML_ERROR.to_owned());
+                response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/xml"));
+                response
             }
         };
         // Behind a load balancer, the retry's new connection can reach a node that serves.
@@ -105,7 +105,7 @@ impl Client {
             return Err(RequestError::NotLeader(leader).into());
         }
         let is_secure = header(head, "x-forwarded-proto")
-            .map_or(self.port.shared.tls.is_some(), |own| own == "https");
+            .map_or(self.port.shared.tls.is_some(), |scheme| scheme == "https");
         let call = Call {
             port: &self.port,
             access: &self.access,

@@ -9,7 +9,8 @@ use serde::de::{
 
 use super::fault::{Code, Outcome};
 
-/// No list or map of a valid request is as long. The rest of a longer one is passed over.
+/// How many items of a list or map are kept. No valid request has as many, and the rest are
+/// skipped.
 pub const KEPT: usize = 128;
 const DEPTH_MAX: usize = 32;
 
@@ -51,11 +52,11 @@ pub struct Pairs<V>(pub Vec<(String, V)>);
 pub struct RawText(pub Vec<u8>);
 
 pub fn items<T>(list: Option<Few<T>>) -> Vec<T> {
-    list.map(|own| own.0).unwrap_or_default()
+    list.map(|list| list.0).unwrap_or_default()
 }
 
 pub fn pairs<V>(map: Option<Pairs<V>>) -> Vec<(String, V)> {
-    map.map(|own| own.0).unwrap_or_default()
+    map.map(|map| map.0).unwrap_or_default()
 }
 
 struct Reader<T>(PhantomData<T>);

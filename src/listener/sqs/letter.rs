@@ -1,4 +1,4 @@
-//! A dead letter that has come through a dead-letter subscription, as the message that it once was.
+//! Recovers the original message from a dead letter that came through a dead-letter subscription.
 
 use mortarmq_shards::content::letter::original;
 use mortarmq_shards::content::message::{Content, each_header};
@@ -7,23 +7,23 @@ use mortarmq_shards::model::{PartitionId, QueueName};
 use super::gather::Delivery;
 use super::queue::Queue;
 
-pub struct Letter<'a> {
+pub struct DeadLetter<'a> {
     pub content: Content<'a>,
-    /// The queue that failed it, and how often.
+    /// The queue in which it failed, and after how many attempts.
     pub source: QueueName,
     pub attempts: u64,
-    /// Its partition and its sequence there.
-    pub place: (PartitionId, u64),
+    /// Its partition and sequence in the source topic.
+    pub position: (PartitionId, u64),
 }
 
-impl<'a> Letter<'a> {
+impl<'a> DeadLetter<'a> {
     /// `None` for one of the queue's own messages.
     pub fn of(queue: &Queue, Delivery { handle, message, .. }: &Delivery<'a>) -> Option<Self> {
         let (route, _) = queue.sources()[1..].iter().find(|(_, group)| *group == handle.group)?;
         let (content, group) = original(&message.content);
         let number = |name: &str| {
             let (_, value) = each_header(&message.content.headers[content.headers.len()..])
-                .find(|(own, _)| *own == name.as_bytes())?;
+                .find(|(header, _)| *header == name.as_bytes())?;
             str::from_utf8(value).ok()?.parse().ok()
         };
         Some(Self {
@@ -33,7 +33,7 @@ impl<'a> Letter<'a> {
                 group: String::from_utf8_lossy(group).into_owned(),
             },
             attempts: number("mq-attempts")?,
-            place: (
+            position: (
                 route.topic.declared().partition(handle.partition.number()),
                 number("mq-sequence")?,
             ),

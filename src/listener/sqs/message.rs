@@ -1,4 +1,4 @@
-//! A message's attributes, their checks and their digest, and how they lie in a stored message.
+//! A message's attributes: their checks, their MD5, and how they are stored.
 
 use std::collections::BTreeMap;
 use std::time::SystemTime;
@@ -20,7 +20,7 @@ pub const MAX_BYTES: u64 = 1 << 20;
 const ATTRIBUTES_MAX: usize = 10;
 const PLAIN: &str = "String";
 
-/// An attribute, as it travels.
+/// An attribute as it appears in JSON.
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct WireAttribute {
@@ -67,7 +67,7 @@ pub fn uuid(mut bytes: [u8; 16]) -> String {
         .expect("it is ASCII")
 }
 
-/// The id follows from where the message lies, or for a delayed one from when it was sent.
+/// Derives the id from the partition and `number`: the sequence, or a delayed message's send time.
 pub fn message_id(cluster_id: u64, partition: PartitionId, number: u64) -> String {
     uuid(Md5::digest([cluster_id, partition.0, number].map(u64::to_le_bytes).as_flattened()).into())
 }
@@ -79,14 +79,14 @@ fn is_binary(kind: &str) -> bool {
 fn is_name(name: &str) -> bool {
     let is_word = |word: &str| super::names::is_plain(word, 256);
     let is_reserved = name.split_once('.').is_some_and(|(first, _)| {
-        ["aws", "amazon"].iter().any(|own| first.eq_ignore_ascii_case(own))
+        ["aws", "amazon"].iter().any(|reserved| first.eq_ignore_ascii_case(reserved))
     });
     name.len() <= 256 && name.split('.').all(is_word) && !is_reserved
 }
 
 fn is_number(text: &str) -> bool {
     let digits = text.split(['e', 'E']).next().unwrap_or_default().replace(['+', '-', '.'], "");
-    let is_in_range = |own: f64| own == 0.0 || (1e-128..=1e126).contains(&own.abs());
+    let is_in_range = |number: f64| number == 0.0 || (1e-128..=1e126).contains(&number.abs());
     text.parse().is_ok_and(is_in_range) && digits.trim_matches('0').len() <= 38
 }
 
@@ -95,7 +95,7 @@ impl WireAttribute {
         let fault = |cause: &str| invalid(format!("the message attribute {name:?} {cause}"));
         let kind = self
             .data_type
-            .filter(|own| own.len() <= 256 && text(own.as_bytes()).is_some())
+            .filter(|kind| kind.len() <= 256 && text(kind.as_bytes()).is_some())
             .unwrap_or_default();
         let value = match (
             kind.split('.').next().unwrap_or_default(),
@@ -131,8 +131,8 @@ impl Attributes {
         if given.len() > ATTRIBUTES_MAX {
             return Err(invalid("a message can have up to 10 attributes"));
         }
-        let check = |(name, own): (String, WireAttribute)| match is_name(&name) {
-            true => own.check(&name).map(|own| (name, own)),
+        let check = |(name, attribute): (String, WireAttribute)| match is_name(&name) {
+            true => attribute.check(&name).map(|checked| (name, checked)),
             false => Err(invalid(format!(
                 "an attribute's name has up to 256 letters, digits, -, _ and single inner dots, and does not start with AWS. or Amazon.: {name:?}"
             ))),
@@ -162,7 +162,7 @@ impl Attributes {
         (!self.0.is_empty()).then(|| hex::encode(digest.finalize()))
     }
 
-    /// Makes headers of them, and leaves in the extension what those cannot hold.
+    /// Encodes the attributes as headers, and puts what headers cannot hold in the extension.
     pub fn store(self, extension: &mut Extension) -> Vec<u8> {
         let mut headers = Vec::new();
         for (name, (kind, value)) in self.0 {
@@ -178,7 +178,7 @@ impl Attributes {
         headers
     }
 
-    /// Of headers with one name, the last counts.
+    /// Reverses [`Attributes::store`]. If several headers have the same name, the last one counts.
     pub fn load(headers: &[u8], extension: &Extension) -> Self {
         let mut all = BTreeMap::new();
         for (name, value) in each_header(headers) {
@@ -189,9 +189,11 @@ impl Attributes {
             );
         }
         for (name, kind, value) in &extension.attributes {
-            let own = all.entry(name.clone()).or_default();
-            own.0.clone_from(kind);
-            value.iter().for_each(|value| own.1 = value.to_vec());
+            let entry = all.entry(name.clone()).or_default();
+            entry.0.clone_from(kind);
+            if let Some(value) = value {
+                entry.1 = value.to_vec();
+            }
         }
         Self(all)
     }
@@ -204,6 +206,6 @@ impl Attributes {
             };
             WireAttribute { data_type: Some(kind), string_value, binary_value }
         };
-        self.0.into_iter().map(|(name, own)| (name, wire(own))).collect()
+        self.0.into_iter().map(|(name, attribute)| (name, wire(attribute))).collect()
     }
 }

@@ -1,7 +1,7 @@
 //! The broker's side of Amazon SQS's JSON protocol.
 //!
-//! [`SqsSession`] gives hyper the connection's bytes. `http` checks who sent each request and reads it,
-//! and a function in `calls` answers it. Those reach the shards through a port.
+//! [`SqsSession`] gives hyper the connection's bytes. `http` checks who sent each request and reads
+//! it, and a function in `calls` answers it. Those reach the shards through a port.
 
 mod access;
 mod attributes;

@@ -1,31 +1,31 @@
 //! Carries out the tasks that move a dead-letter queue's messages.
 //!
-//! A task lies in its queue's notes, so whichever node leads goes on with it. A letter goes back to
-//! the queue that failed it by a redrive, which happens once. To any other queue a message is sent
-//! with a dedup id, and then deleted.
+//! A task is stored in its queue's properties, so whichever node leads continues it. A dead letter
+//! returns to its source queue by a redrive, which happens only once. A message for any other queue
+//! is sent with a dedup id, and then deleted.
 
 use std::collections::BTreeMap;
 
-use mortarmq_shards::messages::{AdminRequest, Extras, Op, Publish, Query, QueryAnswer, AckKind};
+use mortarmq_shards::messages::{AckKind, AdminRequest, Extras, Op, Publish, Query, QueryAnswer};
 use mortarmq_shards::model::{DedupId, Origin, QueueName, RequestError, Role};
 use serde::{Deserialize, Serialize};
 
-use super::gather::{Delivery, Wish, gather};
-use super::letter::Letter;
+use super::gather::{Delivery, GatherOptions, gather};
+use super::letter::DeadLetter;
 use super::names;
 use super::queue::{Queue, Writes, census, list};
 use crate::listener::session::keys::{Decision, Placed};
 use crate::listener::session::port::Port;
 
-/// The notes that hold the id of the running task, and of the last that was cancelled.
+/// The properties that hold the id of the running task, and of the last that was cancelled.
 pub const MOVING: &str = "moving";
 pub const CANCELLING: &str = "cancelling";
-/// With a task's id, which is when it started, the note that holds it.
+/// The prefix of the property that holds a task. The task's id, which is its start time, follows.
 pub const TASK: &str = "task ";
 
 const STEP: u64 = 200;
 const REST_MS: u64 = 100;
-const NOTED_MS: u64 = 1000;
+const SAVE_INTERVAL_MS: u64 = 1000;
 const LEASE_MS: u64 = 30_000;
 
 /// It is stored as JSON.
@@ -42,10 +42,10 @@ pub struct Task {
 
 impl Task {
     pub fn of(queue: &Queue, id: &str) -> Option<Self> {
-        serde_json::from_str(queue.note(&format!("{TASK}{id}"))?).ok()
+        serde_json::from_str(queue.property(&format!("{TASK}{id}"))?).ok()
     }
 
-    pub fn note(&self, id: &str) -> (String, Option<String>) {
+    pub fn to_property(&self, id: &str) -> (String, Option<String>) {
         (format!("{TASK}{id}"), serde_json::to_string(self).ok())
     }
 
@@ -54,16 +54,16 @@ impl Task {
     }
 }
 
-/// A task, as this node has taken it further.
+/// A task with this node's progress on it, which may not be saved yet.
 struct Running {
     id: String,
     task: Task,
     /// When this node took it on, and how many it had moved by then.
     began: (u64, u64),
-    noted_ms: u64,
+    saved_ms: u64,
 }
 
-/// It never returns.
+/// Runs the queues' move tasks while this node leads. It never returns.
 pub async fn move_messages(port: &Port) {
     let (mut listed, mut all) = (None, BTreeMap::<QueueName, Option<Running>>::new());
     loop {
@@ -91,30 +91,30 @@ pub async fn move_messages(port: &Port) {
     }
 }
 
-/// Says whether it has moved any.
+/// Advances a queue's task, and returns whether it moved any message.
 async fn step(
     port: &Port,
     name: &QueueName,
     running: &mut Option<Running>,
 ) -> Result<bool, RequestError> {
     let (queue, now_ms) = (Queue::find(port, name.clone()).await?, port.now_ms.get());
-    let Some((id, task)) = queue.note(MOVING).and_then(|id| Some((id, Task::of(&queue, id)?)))
+    let Some((id, task)) = queue.property(MOVING).and_then(|id| Some((id, Task::of(&queue, id)?)))
     else {
         return Ok(false);
     };
-    running.take_if(|own| own.id != id);
+    running.take_if(|running| running.id != id);
     let running = running.get_or_insert_with(|| Running {
         id: id.to_owned(),
         began: (now_ms, task.moved),
         task,
-        noted_ms: now_ms,
+        saved_ms: now_ms,
     });
     let (task, before) = (&mut running.task, running.began);
     let allowed = task.rate.map_or(STEP, |rate| {
         (before.1 + 1 + rate * (now_ms - before.0) / 1000).saturating_sub(task.moved).min(rate)
     });
     let moved = task.moved;
-    if queue.note(CANCELLING) == Some(id) {
+    if queue.property(CANCELLING) == Some(id) {
         task.end.get_or_insert_with(|| "CANCELLED".to_owned());
     } else if task.moved >= task.to_move {
         task.end.get_or_insert_with(|| "COMPLETED".to_owned());
@@ -122,15 +122,22 @@ async fn step(
         move_some(port, &queue, task, allowed.min(STEP).min(task.to_move - task.moved) as u32)
             .await?;
     }
-    if task.end.is_some() || now_ms >= running.noted_ms + NOTED_MS {
+    if task.end.is_some() || now_ms >= running.saved_ms + SAVE_INTERVAL_MS {
         let ended = task.end.as_ref().map(|_| (MOVING.to_owned(), None));
-        queue.change_properties(port, ended.into_iter().chain([task.note(id)]).collect()).await?;
-        running.noted_ms = now_ms;
+        queue
+            .change_properties(port, ended.into_iter().chain([task.to_property(id)]).collect())
+            .await?;
+        running.saved_ms = now_ms;
     }
     Ok(task.moved > moved)
 }
 
-async fn move_some(port: &Port, queue: &Queue, task: &mut Task, count: u32) -> Result<(), RequestError> {
+async fn move_some(
+    port: &Port,
+    queue: &Queue,
+    task: &mut Task,
+    count: u32,
+) -> Result<(), RequestError> {
     let destination = match task.destination.as_deref().and_then(names::of_arn) {
         Some(name) => match Queue::find(port, name).await {
             Err(RequestError::UnknownTopic | RequestError::UnknownGroup) => {
@@ -141,22 +148,22 @@ async fn move_some(port: &Port, queue: &Queue, task: &mut Task, count: u32) -> R
         },
         None => None,
     };
-    // What was sent straight to the queue has nowhere to go back to.
-    let (homeless, sources) = queue.sources().split_at(destination.is_none().into());
-    let wish = Wish::at_once(count, LEASE_MS);
-    let harvest = gather(port, sources, wish).await?;
-    let deliveries = harvest.deliveries();
+    // A message that was sent straight to this queue has no source queue to return to.
+    let (sent_directly, sources) = queue.sources().split_at(destination.is_none().into());
+    let options = GatherOptions::at_once(count, LEASE_MS);
+    let gathered = gather(port, sources, options).await?;
+    let deliveries = gathered.deliveries();
     if deliveries.is_empty() {
-        match census(port, homeless).await?.visible {
+        match census(port, sent_directly).await?.visible {
             0 => task.end = Some("COMPLETED".to_owned()),
             _ => task.fail("CouldNotDetermineMessageSource"),
         }
         return Ok(());
     }
-    let goes_back = |own: &&Delivery<'_>| {
-        destination
-            .as_ref()
-            .is_none_or(|to| Letter::of(queue, own).is_some_and(|letter| letter.source == to.name))
+    let goes_back = |delivery: &&Delivery<'_>| {
+        destination.as_ref().is_none_or(|to| {
+            DeadLetter::of(queue, delivery).is_some_and(|letter| letter.source == to.name)
+        })
     };
     let (back, onward): (Vec<_>, Vec<_>) = deliveries.iter().partition(goes_back);
     let mut outcome = redrive(port, &back, task).await;
@@ -164,17 +171,21 @@ async fn move_some(port: &Port, queue: &Queue, task: &mut Task, count: u32) -> R
         outcome = forward(port, queue, &onward, to, task).await;
     }
     if outcome.is_err() || task.end.is_some() {
-        harvest.judge(port, AckKind::Release).await;
+        gathered.settle_all(port, AckKind::Release).await;
     }
     outcome
 }
 
-/// A redrive also settles the letter for its dead-letter subscription.
-async fn redrive(port: &Port, letters: &[&Delivery<'_>], task: &mut Task) -> Result<(), RequestError> {
+/// A redrive also settles the dead letter in its dead-letter subscription.
+async fn redrive(
+    port: &Port,
+    letters: &[&Delivery<'_>],
+    task: &mut Task,
+) -> Result<(), RequestError> {
     let mut by_partition: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    letters.iter().for_each(|own| {
-        by_partition.entry(own.handle.partition).or_default().push(own.handle.sequence)
-    });
+    for letter in letters {
+        by_partition.entry(letter.handle.partition).or_default().push(letter.handle.sequence);
+    }
     let queries = by_partition
         .into_iter()
         .map(|(partition, sequences)| (partition, Query::Redrive(sequences)));
@@ -200,8 +211,8 @@ async fn forward(
         (Writes::default(), Writes::default(), &to.route().shards);
     for delivery in deliveries {
         let (handle, count) = (delivery.handle, shards.len() as u16);
-        let content =
-            Letter::of(from, delivery).map_or(delivery.message.content, |own| own.content);
+        let content = DeadLetter::of(from, delivery)
+            .map_or(delivery.message.content, |letter| letter.content);
         let id = DedupId::of(
             [from.cluster_id(), handle.group.0, handle.partition.0, handle.sequence]
                 .map(u64::to_le_bytes)
@@ -223,7 +234,7 @@ async fn forward(
     }
     let outcomes = sends.commit(port).await;
     for (delivery, _) in deliveries.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok()) {
-        delivery.handle.judge(delivery.shard, AckKind::Ack { cumulative: false }, &mut deletions);
+        delivery.handle.settle(delivery.shard, AckKind::Ack { cumulative: false }, &mut deletions);
     }
     let deleted = deletions.commit(port).await;
     task.moved += deleted.iter().flatten().count() as u64;

@@ -1,4 +1,4 @@
-//! A queue's URL and its ARN. The place of the account in each names the group.
+//! A queue's URL and its ARN. In each, the account id field holds the group's name.
 
 use mortarmq_shards::model::QueueName;
 

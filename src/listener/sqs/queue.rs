@@ -8,7 +8,7 @@ use mortarmq_shards::messages::{
     Requests, ToConnection, ToShard,
 };
 use mortarmq_shards::model::{
-    GroupId, GroupRules, Properties, PartitionId, QueueName, RequestError, Route, ShardId,
+    GroupId, GroupRules, PartitionId, Properties, QueueName, RequestError, Route, ShardId,
 };
 
 use crate::listener::session::port::Port;
@@ -35,7 +35,7 @@ impl Queue {
 
     /// Whether the catalog has changed since it was found.
     pub fn is_stale(&self, port: &Port) -> bool {
-        port.queues.get(&self.name).is_none_or(|own| !Rc::ptr_eq(&own, &self.cached))
+        port.queues.get(&self.name).is_none_or(|cached| !Rc::ptr_eq(&cached, &self.cached))
     }
 
     pub fn route(&self) -> &Route {
@@ -67,11 +67,11 @@ impl Queue {
         &self.cached.0.properties
     }
 
-    pub fn note(&self, name: &str) -> Option<&str> {
+    pub fn property(&self, name: &str) -> Option<&str> {
         self.properties().get(name).map(String::as_str)
     }
 
-    /// The notes whose names have a prefix, less that.
+    /// The properties whose names start with `prefix`, with the prefix removed.
     pub fn properties_under(
         &self,
         prefix: &'static str,
@@ -102,12 +102,12 @@ pub async fn ask(port: &Port, request: QueueRequest) -> Result<AdminAnswer, Requ
     port.ask(AdminRequest::Queue(request)).await
 }
 
-/// All queues or those with a note, each with the one that gets its dead letters.
+/// All queues, or those that have `property`, each with its dead-letter queue.
 pub async fn list(
     port: &Port,
-    note: Option<&'static str>,
+    property: Option<&'static str>,
 ) -> Result<Vec<(QueueName, Option<QueueName>)>, RequestError> {
-    match ask(port, QueueRequest::List(note.map(str::to_owned))).await? {
+    match ask(port, QueueRequest::List(property.map(str::to_owned))).await? {
         AdminAnswer::Queues(all) => Ok(all),
         other => unreachable!("{other:?} is no list of queues"),
     }
@@ -121,7 +121,8 @@ fn for_each_shard(route: &Route, query: Query) -> Vec<(PartitionId, Query)> {
 
 /// Deletes a topic if only a deleted queue has used it, and none of its dead letters waits.
 pub async fn retire(port: &Port, route: &Route) -> Result<(), RequestError> {
-    // No shard is closed until all have agreed, or it would hold up a topic that is in use elsewhere.
+    // No shard is closed until all have agreed, or it would hold up a topic that is in use
+    // elsewhere.
     for closes in [false, true] {
         let queries = for_each_shard(route, Query::Abandoned { closes });
         let answers = port.query(AdminRequest::Query(queries)).await?;
@@ -140,17 +141,17 @@ pub async fn census(port: &Port, sources: &[(Route, GroupId)]) -> Result<Census,
     }
     let mut sum = Census::default();
     for answer in port.query(AdminRequest::Query(queries)).await? {
-        let QueryAnswer::Census(own) = answer else { unreachable!("it asked for a census") };
+        let QueryAnswer::Census(counts) = answer else { unreachable!("it asked for a census") };
         sum = Census {
-            visible: sum.visible + own.visible,
-            hidden: sum.hidden + own.hidden,
-            scheduled: sum.scheduled + own.scheduled,
+            visible: sum.visible + counts.visible,
+            hidden: sum.hidden + counts.hidden,
+            scheduled: sum.scheduled + counts.scheduled,
         };
     }
     Ok(sum)
 }
 
-/// Publishes and verdicts that are sent together.
+/// Publishes, acks and nacks that are sent together.
 #[derive(Default)]
 pub struct Writes {
     by_shard: BTreeMap<ShardId, (Vec<Op>, Vec<u8>)>,

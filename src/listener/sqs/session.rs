@@ -1,4 +1,5 @@
-//! One SQS client's connection: runs hyper on its bytes, and holds it to the limits of time and memory.
+//! One SQS client's connection: runs hyper on its bytes, and holds it to the limits of time and
+//! memory.
 
 use std::cell::RefCell;
 use std::convert::Infallible;
@@ -22,7 +23,7 @@ use crate::listener::session::write_buffer::WriteBuffer;
 const HEAD_MAX_BYTES: usize = 16 << 10;
 /// About what hyper and a handler take for a connection.
 const STANDING_BYTES: usize = 24 << 10;
-/// A request has this long to arrive, and a millisecond more for so many of its bytes.
+/// A request has `REQUEST_MS` to arrive, plus a millisecond for every `BYTES_PER_MS` received.
 const REQUEST_MS: u64 = 10_000;
 const BYTES_PER_MS: u64 = 32;
 /// The longest that a client may read nothing of its answer.
@@ -48,7 +49,7 @@ pub struct SqsSession {
     reloads: u64,
     is_paused: bool,
     /// Whether anything has happened that hyper or a handler may be waiting for.
-    is_stirred: bool,
+    has_event: bool,
 }
 
 impl SqsSession {
@@ -59,10 +60,10 @@ impl SqsSession {
                 std::mem::take(&mut self.address),
                 context,
             )));
-            let (own, pipe) = (client.clone(), Pipe(self.buffers.clone()));
+            let (served_client, pipe) = (client.clone(), Pipe(self.buffers.clone()));
             self.server = Some(Box::pin(async move {
                 let service = hyper::service::service_fn(|request| async {
-                    Ok::<_, Infallible>(own.respond(request).await)
+                    Ok::<_, Infallible>(served_client.respond(request).await)
                 });
                 // A handler has to end even if its client has gone, to give back what it has taken.
                 let mut builder = hyper::server::conn::http1::Builder::new();
@@ -72,7 +73,7 @@ impl SqsSession {
                     .serve_connection(pipe, service);
                 if let Err(error) = served.await {
                     tracing::debug!(
-                        client = own.port.address,
+                        client = served_client.port.address,
                         "closing an SQS connection: {error}"
                     );
                 }
@@ -130,7 +131,7 @@ impl Session for SqsSession {
             active_ms: now_ms,
             reloads: 0,
             is_paused: false,
-            is_stirred: true,
+            has_event: true,
         }
     }
 
@@ -142,15 +143,16 @@ impl Session for SqsSession {
     }
 
     fn handle_message(&mut self, message: ToConnection, context: &mut Context) {
-        self.is_stirred = true;
+        self.has_event = true;
         self.client(context).port.receive(message);
     }
 
     fn handle_stop(&mut self, context: &mut Context) {
-        self.is_stirred = true;
+        self.has_event = true;
         self.client(context).is_closing.set(true);
-        self.server
-            .take_if(|_| self.client.as_ref().is_some_and(|own| own.stage.get() != Stage::Serving));
+        self.server.take_if(|_| {
+            self.client.as_ref().is_some_and(|client| client.stage.get() != Stage::Serving)
+        });
     }
 
     fn advance(&mut self, context: &mut Context) {
@@ -159,7 +161,7 @@ impl Session for SqsSession {
             && !client.access.is_in_force(&client.port)
         {
             client.is_closing.set(true);
-            self.is_stirred = true;
+            self.has_event = true;
         }
         if self.is_paused {
             self.request_due_ms = self.request_due_ms.map(|due_ms| due_ms.max(now_ms + REQUEST_MS));
@@ -169,7 +171,7 @@ impl Session for SqsSession {
         }
         let is_due =
             client.port.due_ms(now_ms) <= now_ms || self.account.retry_ms(now_ms).is_some();
-        if std::mem::take(&mut self.is_stirred) || is_due {
+        if std::mem::take(&mut self.has_event) || is_due {
             self.account.forget_denial();
             self.run_server(&client, context);
         }
@@ -212,18 +214,18 @@ impl Session for SqsSession {
     }
 
     fn handle_bytes(&mut self, bytes: &[u8], _: usize, context: &mut Context) {
-        self.is_stirred = true;
+        self.has_event = true;
         if bytes.is_empty() {
             self.buffers.borrow_mut().has_ended = true;
             return self.client(context).has_left.set(true);
         }
         self.buffers.borrow_mut().input.extend(bytes);
         if self.stage() != Stage::Serving {
-            // A fast start earns no long silence.
+            // Cap the deadline, or a client could send quickly at first and then stall for long.
             let latest_ms = context.now_ms + REQUEST_MS;
             let earned_ms =
                 self.request_due_ms.map(|due_ms| due_ms + bytes.len() as u64 / BYTES_PER_MS);
-            self.request_due_ms = Some(earned_ms.map_or(latest_ms, |own| own.min(latest_ms)));
+            self.request_due_ms = Some(earned_ms.map_or(latest_ms, |due_ms| due_ms.min(latest_ms)));
         }
     }
 
@@ -236,7 +238,7 @@ impl Session for SqsSession {
     }
 
     fn handle_sent(&mut self, bytes: usize, now_ms: u64) {
-        self.is_stirred |= self.output.unsent().len() >= UNSENT_MAX_BYTES;
+        self.has_event |= self.output.unsent().len() >= UNSENT_MAX_BYTES;
         self.output.mark_sent(bytes);
         self.active_ms = now_ms;
     }
@@ -258,7 +260,9 @@ impl Session for SqsSession {
     }
 
     fn end(mut self, context: &mut Context) -> Duration {
-        self.client.iter().for_each(|client| client.port.close(&mut context.outbox));
+        if let Some(client) = &self.client {
+            client.port.close(&mut context.outbox);
+        }
         context.budget.charge(&mut self.account, 0);
         // A client that is idle reads nothing, and so would never close its side.
         if self.client.is_some_and(|client| client.is_closing.get())

@@ -48,7 +48,7 @@ fn an_oversized_body_is_refused_before_it_is_sent() {
     );
 }
 
-/// When a session ends that gets so many bytes of a body each second.
+/// How many seconds a session lasts if it receives `bytes` of a body each second.
 fn seconds_until_closed(bytes: usize) -> u64 {
     let (context, mut session) = (&mut context(), SqsSession::new(ID, String::new(), 0));
     session.handle_bytes(head("ListQueues", 6_400_000).as_bytes(), 0, context);

@@ -19,8 +19,10 @@ pub struct Alarms {
 impl Alarms {
     pub fn set(&self, due_ms: u64, key: usize, waker: &Waker) {
         let due = &mut *self.due.borrow_mut();
-        if due.first_key_value().is_none_or(|((first_ms, _), _)| due_ms < *first_ms) {
-            self.runner.take().into_iter().for_each(Waker::wake);
+        if due.first_key_value().is_none_or(|((first_ms, _), _)| due_ms < *first_ms)
+            && let Some(runner) = self.runner.take()
+        {
+            runner.wake();
         }
         due.insert((due_ms, key), waker.clone());
     }

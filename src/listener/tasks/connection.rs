@@ -1,4 +1,4 @@
-//! The task of one connection: moves bytes, mail and time between its socket and its session.
+//! The task of one connection: moves bytes, messages and time between its socket and its session.
 
 use std::io;
 use std::pin::Pin;
@@ -17,14 +17,16 @@ use crate::listener::session::context::Context;
 use crate::listener::session::traits::{Ending, Framing, Session, Transport};
 use crate::observe::ConnectionFacts;
 
-/// How often a framed stream is pinged. A browser answers even while it runs none of a page's timers.
+/// How often a framed stream is pinged. A browser answers even while it runs none of a page's
+/// timers.
 const PING_MS: u64 = 15_000;
 const SMALL_READ_BYTES: usize = 4 << 10;
 
 struct Connection<'a, S> {
     executor: &'a Executor,
     id: ConnectionId,
-    /// The way that its mail goes. It ends if that would change, since its fences and members cannot follow.
+    /// Set if its messages go through the RPC client. The connection ends if that changes, since
+    /// its fences and group members cannot move to the other route.
     remote: Option<ConnectionId>,
     mailbox: Rc<Mailbox>,
     stream: Stream,
@@ -93,7 +95,8 @@ pub async fn linger(mut stream: Stream, limit: Duration) {
 }
 
 impl<S: Session> Connection<'_, S> {
-    /// Does at most one large read and one write, so that the shards and other connections get to run.
+    /// Does at most one large read and one write, so that the shards and other connections get to
+    /// run.
     fn poll(
         &mut self,
         task: &mut task::Context<'_>,
@@ -108,7 +111,7 @@ impl<S: Session> Connection<'_, S> {
         self.session.advance(context);
         let mut read = self.read(task, context)?;
         if matches!(read, Poll::Ready(..SMALL_READ_BYTES)) {
-            // Mostly the socket is known to be drained, and this saves a turn to find that out.
+            // The socket is usually known to be drained, and reading again now saves a turn.
             self.session.advance(context);
             read = self.read(task, context)?;
         }

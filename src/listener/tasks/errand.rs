@@ -13,7 +13,7 @@ use crate::listener::session::port::Port;
 /// No connection has this key.
 const KEY: usize = usize::MAX - 1;
 
-/// It ends when the node stops. An executor can have one.
+/// Runs `work` until it ends or the node stops. An executor can have only one errand.
 pub async fn run_errand(executor: Rc<Executor>, work: impl AsyncFnOnce(&Port)) {
     let id = ConnectionId::new(executor.index(), KEY);
     let port = executor.with_context(None, |context| Port::new(id, String::new(), context));
@@ -21,7 +21,9 @@ pub async fn run_errand(executor: Rc<Executor>, work: impl AsyncFnOnce(&Port)) {
     let mut work = pin!(work(&port));
     std::future::poll_fn(|task| {
         executor.with_context(executor.remote(id), |context| {
-            mailbox.take(task.waker()).into_iter().for_each(|message| port.receive(message));
+            for message in mailbox.take(task.waker()) {
+                port.receive(message);
+            }
             port.follow(context);
             account.forget_denial();
             if executor.is_stopping()

@@ -1,4 +1,5 @@
-//! Joins the sessions of one executor to the shards: sends their mail, and routes what comes back.
+//! Connects one executor's sessions to the shards: sends their messages, and routes what comes
+//! back.
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::rc::Rc;
@@ -95,13 +96,13 @@ impl Executor {
         self.scratch.borrow_mut()
     }
 
-    /// A connection's id, if mail that it sends from now on has to go through the RPC client.
+    /// A connection's id, if the messages that it sends from now on must go through the RPC client.
     pub fn remote(&self, id: ConnectionId) -> Option<ConnectionId> {
         self.core.health().is_spread().then_some(id)
     }
 
-    /// Runs one step of a session at the current time, and then sends the mail that it produced.
-    /// `remote` is from [`Executor::remote`].
+    /// Runs one step of a session at the current time, and then sends the messages that it
+    /// produced. `remote` is from [`Executor::remote`].
     pub fn with_context<T>(
         &self,
         remote: Option<ConnectionId>,
@@ -153,7 +154,7 @@ impl Executor {
         let context = &mut *self.context.borrow_mut();
         match event {
             Event::Message(id, message) => {
-                // Cache a route now, not when the session takes its mail: by then the topic's
+                // Cache a route now, not when the session takes the message: by then the topic's
                 // deletion may have been handled, and the stale route would stay for good.
                 if let ToConnection::Answer(Ok(AdminAnswer::Route(route))) = &message {
                     context.routes.insert(route.clone());

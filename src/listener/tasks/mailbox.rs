@@ -1,4 +1,4 @@
-//! Holds the mail from the shards and the controller until a connection's task takes it.
+//! Holds messages from the shards and the controller until a connection's task takes them.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -10,19 +10,21 @@ use mortarmq_shards::model::ConnectionId;
 
 #[derive(Default)]
 pub struct Mailbox {
-    message: RefCell<Vec<ToConnection>>,
+    messages: RefCell<Vec<ToConnection>>,
     waker: Cell<Option<Waker>>,
 }
 
 impl Mailbox {
-    /// Takes all the mail, and has `waker` woken when more comes.
+    /// Takes all the messages, and has `waker` woken when more come.
     pub fn take(&self, waker: &Waker) -> Vec<ToConnection> {
         self.waker.set(Some(waker.clone()));
-        self.message.take()
+        self.messages.take()
     }
 
     fn wake(&self) {
-        self.waker.take().into_iter().for_each(Waker::wake);
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
     }
 }
 
@@ -50,10 +52,10 @@ impl Mailboxes {
         self.0.borrow().is_empty()
     }
 
-    /// Mail for a connection that has closed is dropped.
+    /// A message for a connection that has closed is dropped.
     pub fn deliver(&self, id: ConnectionId, message: ToConnection) {
         if let Some(mailbox) = self.0.borrow().get(&id.key) {
-            mailbox.message.borrow_mut().push(message);
+            mailbox.messages.borrow_mut().push(message);
             mailbox.wake();
         }
     }

@@ -1,4 +1,4 @@
-//! The glommio tasks that accept clients, and move bytes, mail and time in and out of their
+//! The glommio tasks that accept clients, and move bytes, messages and time in and out of their
 //! sessions. They are the same for every protocol.
 
 mod accept;

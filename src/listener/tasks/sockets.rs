@@ -33,7 +33,7 @@ pub struct Sockets {
 struct Side {
     /// It has been drained, and nothing has happened since.
     is_blocked: Cell<bool>,
-    /// It has ended or failed, of which no further edge will tell.
+    /// It has ended or failed, which epoll will not report again.
     is_closed: Cell<bool>,
     waker: Cell<Option<Waker>>,
 }
@@ -42,10 +42,12 @@ impl Side {
     fn wake(&self, is_closed: bool) {
         self.is_blocked.set(false);
         self.is_closed.update(|before| before || is_closed);
-        self.waker.take().into_iter().for_each(Waker::wake);
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
     }
 
-    /// Makes a system call for so many bytes, unless it is known to be in vain.
+    /// Makes a system call for up to `bytes`, unless it is known that it would block.
     fn poll(
         &self,
         context: &Context<'_>,

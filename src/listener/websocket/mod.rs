@@ -44,9 +44,9 @@ impl Protocol for WebSocket {
                 return Ok(response);
             }
             let text = "this Origin is not allowed; add it to ws_origins\n";
-            let mut error = ErrorResponse::new(Some(text.to_owned()));
-            *error.status_mut() = StatusCode::FORBIDDEN;
-            Err(error)
+            let mut forbidden = ErrorResponse::new(Some(text.to_owned()));
+            *forbidden.status_mut() = StatusCode::FORBIDDEN;
+            Err(forbidden)
         };
         let config = framed::config();
         // Boxed, or its state would take up room in the connection's task for as long as that runs.
@@ -54,7 +54,7 @@ impl Protocol for WebSocket {
         match Box::pin(accept).await.map(drop) {
             Ok(()) => return Some(framed::transport(stream)),
             Err(Error::Io(_)) => return None,
-            // The error of `check` has been sent.
+            // The rejection from `check` has already been sent.
             Err(Error::Http(_)) => {}
             Err(error) => stream.write_all(bad_request(&error).as_bytes()).await.ok()?,
         }

@@ -20,7 +20,7 @@ use crate::listener::kafka::port::Port;
 /// One request creates no more topics than this. The client asks again for the rest.
 const CREATED_MAX: usize = 64;
 
-/// It is never 0, and differs when a topic is made again.
+/// A topic's Kafka UUID. It is never 0, and differs when a topic is created again.
 pub fn topic_id(directory: &Directory, route: &Route) -> u128 {
     u128::from(directory.cluster_id | 1) << 64 | u128::from(route.topic.0)
 }
@@ -41,7 +41,8 @@ fn node<'w>(w: &'w mut Writer, node: Option<&(u64, String)>) -> &'w mut Writer {
         .i32(port.parse().unwrap_or(-1))
 }
 
-/// A node that is still starting knows nothing. It closes the connection, so that the client asks another.
+/// Fails on a node that is still starting. That closes the connection, so that the client asks
+/// another node.
 async fn directory(port: &Port, names: Option<BTreeSet<&str>>) -> Parsed<Directory> {
     port.directory(names).await.map_err(|_| Malformed)
 }
@@ -55,11 +56,11 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
     r.finish()?;
     let asked = asked.filter(|all| r.version > 0 || !all.is_empty());
     let by_name = |(id, name): (u128, Option<_>)| {
-        name.filter(|own: &&str| !own.is_empty() || id == 0).ok_or(id)
+        name.filter(|name: &&str| !name.is_empty() || id == 0).ok_or(id)
     };
     let asked: Option<BTreeSet<Result<&str, u128>>> =
         asked.map(|all| all.into_iter().map(by_name).collect());
-    let names = asked.as_ref().and_then(|all| all.iter().map(|own| own.ok()).collect());
+    let names = asked.as_ref().and_then(|all| all.iter().map(|topic| topic.ok()).collect());
     let (mut directory, token) = (directory(port, names).await?, port.token());
     directory.topics.retain(|topic| *topic.route.name != *OFFSETS_TOPIC);
     directory.topics.push(offsets_topic());
@@ -70,7 +71,7 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
     let numbered: BTreeMap<_, _> =
         visible().map(|route| (topic_id(&directory, route), route)).collect();
     let (mut topics, mut budget) = (Vec::new(), if may_create { CREATED_MAX } else { 0 });
-    // A subscription to a pattern must not take in a dead-letter topic that its user never made.
+    // A pattern subscription must not match a dead-letter topic that its user never created.
     let listed = directory.topics.iter().filter(|topic| topic.stands_alone);
     let listed =
         listed.map(|topic| &*topic.route.name).filter(|name| named.contains_key(name)).map(Ok);
@@ -87,31 +88,33 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
 
     let (leader, members) =
         (leader(port, &directory).map(|(id, _)| *id as i32), port.shared.addresses.get());
-    let is_listed = |id: &u64| directory.nodes.iter().any(|(own, _)| own == id);
+    let is_listed = |id: &u64| directory.nodes.iter().any(|(node_id, _)| node_id == id);
     let leader_of = |shard| match port.health.get().is_spread() {
         true => {
-            directory.map.lead(shard).map(|own| own.node_id).filter(is_listed).map(|id| id as i32)
+            directory.map.lead(shard).map(|lead| lead.node_id).filter(is_listed).map(|id| id as i32)
         }
         false => leader,
     };
     w.throttle(3)
-        .structs(&directory.nodes, |w, own| {
-            node(w, Some(own)).since(1, |w| w.nullable_string(None))
+        .structs(&directory.nodes, |w, broker| {
+            node(w, Some(broker)).since(1, |w| w.nullable_string(None))
         })
         .since(2, |w| w.string(&cluster_id(&directory)))
         .since(1, |w| w.i32(leader.unwrap_or(-1)))
         .structs(topics, |w, (asked, route)| {
             let found = route.as_ref().ok();
             let name =
-                found.map(|own| &*own.name).or(asked.ok()).or((w.version < 12).then_some(""));
+                found.map(|route| &*route.name).or(asked.ok()).or((w.version < 12).then_some(""));
             w.code(&route)
                 .nullable_string(name)
                 .since(10, |w| {
-                    w.u128(found.map_or(asked.err().unwrap_or(0), |own| topic_id(&directory, own)))
+                    w.u128(
+                        found.map_or(asked.err().unwrap_or(0), |route| topic_id(&directory, route)),
+                    )
                 })
                 .since(1, |w| w.bool(name.is_some_and(is_internal)))
                 .structs(
-                    found.map_or(&[][..], |own| &own.shards).iter().enumerate(),
+                    found.map_or(&[][..], |route| &route.shards).iter().enumerate(),
                     |w, (number, &shard)| {
                         let (leader, holders) =
                             (leader_of(shard), Vec::from_iter(members.holders(shard)));
@@ -121,8 +124,8 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
                             .i32(number as i32)
                             .i32(leader.unwrap_or(-1))
                             .since(7, |w| w.i32(leader_epoch(port, timeline)))
-                            .array(holders, |w, own| w.i32(own as i32))
-                            .array(in_sync, |w, own| w.i32(own as i32))
+                            .array(holders, |w, id| w.i32(id as i32))
+                            .array(in_sync, |w, id| w.i32(id as i32))
                             .since(5, Writer::empty_array)
                     },
                 )
@@ -175,7 +178,7 @@ pub async fn describe(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
         .since(1, |w| w.i8(1))
         .string(&cluster_id(&directory))
         .i32(leader(port, &directory).map_or(-1, |(id, _)| *id as i32))
-        .structs(&directory.nodes, |w, own| node(w, Some(own)).nullable_string(None))
+        .structs(&directory.nodes, |w, broker| node(w, Some(broker)).nullable_string(None))
         .i32(NO_OPERATIONS);
     Ok(())
 }
@@ -191,12 +194,12 @@ pub async fn find_coordinator(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -
         1 => Err(Fault::transactional()),
         _ => Err(Code::InvalidRequest.because("only classic consumer groups have a coordinator")),
     };
-    let own = found.as_ref().ok().copied();
+    let coordinator = found.as_ref().ok().copied();
     match keys {
-        None => node(w.throttle(1).code(&found).since(1, |w| w.reason(&found)), own),
+        None => node(w.throttle(1).code(&found).since(1, |w| w.reason(&found)), coordinator),
         Some(keys) => w
             .throttle(1)
-            .structs(keys, |w, key| node(w.string(key), own).code(&found).reason(&found)),
+            .structs(keys, |w, key| node(w.string(key), coordinator).code(&found).reason(&found)),
     };
     Ok(())
 }

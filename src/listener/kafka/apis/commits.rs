@@ -12,7 +12,7 @@ use super::members::{check_name, claim, subscription};
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{ByName, ByTopic, Parsed, Reader, Writer};
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
-use crate::listener::kafka::port::{Port, placed};
+use crate::listener::kafka::port::{Port, located};
 
 const METADATA_MAX_BYTES: usize = 4096;
 
@@ -25,24 +25,30 @@ pub async fn commit(port: &Port, client: u64, r: &mut Reader<'_>, w: &mut Writer
         metadata: r.string().to_owned(),
     });
     r.finish()?;
-    let mut topics = port.place(topics, Grant::Consume).await;
-    for (_, own) in topics.iter_mut().flat_map(|(_, all)| all) {
-        if own.as_ref().is_ok_and(|(_, committed_offset)| committed_offset.metadata.len() > METADATA_MAX_BYTES) {
-            *own = Err(Code::OffsetMetadataTooLarge.into());
+    let mut topics = port.locate(topics, Grant::Consume).await;
+    for (_, partition) in topics.iter_mut().flat_map(|(_, all)| all) {
+        if partition
+            .as_ref()
+            .is_ok_and(|(_, committed_offset)| committed_offset.metadata.len() > METADATA_MAX_BYTES)
+        {
+            *partition = Err(Code::OffsetMetadataTooLarge.into());
         }
     }
-    let offsets =
-        placed(&topics).map(|((_, id), committed_offset)| (*id, Some(committed_offset.clone()))).collect();
+    let offsets = located(&topics)
+        .map(|((_, id), committed_offset)| (*id, Some(committed_offset.clone())))
+        .collect();
     let outcome = store(port, claim, offsets).await;
     if let Ok(answers) = &outcome {
         begin_elsewhere(port, client, &topics, answers).await;
     }
     let outcome = outcome.map(drop);
-    w.throttle(3).topics(topics, |w, own| w.code(&own.and(outcome.clone())));
+    w.throttle(3).topics(topics, |w, partition| w.code(&partition.and(outcome.clone())));
     Ok(())
 }
 
-/// A group that began at the end may never commit in a quiet partition, and would hold all of it.
+/// After a group's first commit in a partition that it did not read from the start, records where
+/// it began in the topic's other partitions. It may never commit in a quiet partition, and would
+/// otherwise retain all of that partition's messages.
 async fn begin_elsewhere<T>(
     port: &Port,
     client: u64,
@@ -68,12 +74,13 @@ async fn begin_elsewhere<T>(
         queries.extend(others.map(|id| (id, Query::Begin(group, client))));
     }
     if !queries.is_empty() {
-        // The commit stands if this fails, and the group only holds more than it needs.
+        // If this fails the commit still stands, and the group only retains more than it needs.
         _ = port.query(AdminRequest::Query(queries)).await;
     }
 }
 
-/// A topic gets the group with its first commit.
+/// Stores offsets, or deletes those that are `None`. A group's first commit to a topic adds the
+/// group to that topic.
 async fn store(
     port: &Port,
     claim: Claim,
@@ -116,7 +123,7 @@ pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
             group,
             match committed(port, group, asked.clone()).await {
                 Ok(topics) => (topics, Ok(())),
-                // The oldest version has no place for an error but the partitions.
+                // The oldest version has no top-level error, so each partition carries it.
                 Err(fault) => {
                     let failed = |all: Vec<(i32, ())>| {
                         all.into_iter().map(|(number, ())| (number, Err(fault.clone()))).collect()
@@ -129,18 +136,18 @@ pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     }
     w.throttle(3);
     match w.version {
-        ..8 => answers.into_iter().fold(w, |w, (_, own)| write_committed(w, own)),
-        _ => w.structs(answers, |w, (group, own)| write_committed(w.string(group), own)),
+        ..8 => answers.into_iter().fold(w, |w, (_, answer)| write_committed(w, answer)),
+        _ => w.structs(answers, |w, (group, answer)| write_committed(w.string(group), answer)),
     };
     Ok(())
 }
 
 fn write_committed(w: &mut Writer, (topics, outcome): (Committed, Outcome)) -> &mut Writer {
-    w.topics(topics, |w, own| {
-        let committed_offset = own.as_ref().ok().and_then(Option::as_ref);
-        let (offset, epoch, text) =
-            committed_offset.map_or((-1, -1, ""), |own| (own.offset, own.epoch, &own.metadata));
-        w.i64(offset).since(5, |w| w.i32(epoch)).string(text).code(&own)
+    w.topics(topics, |w, partition| {
+        let committed_offset = partition.as_ref().ok().and_then(Option::as_ref);
+        let (offset, epoch, text) = committed_offset
+            .map_or((-1, -1, ""), |stored| (stored.offset, stored.epoch, &stored.metadata));
+        w.i64(offset).since(5, |w| w.i32(epoch)).string(text).code(&partition)
     })
     .since(2, |w| w.code(&outcome))
 }
@@ -150,11 +157,13 @@ async fn committed(port: &Port, group: &str, asked: Asked<'_>) -> Outcome<Commit
     let all = known.topics.iter().map(|route| {
         (&*route.name, (0..route.shards.len() as i32).map(|number| (number, ())).collect())
     });
-    let topics = port.place(asked.unwrap_or_else(|| all.collect()), Grant::See).await;
-    port.confirm(placed(&topics).map(|(place, ())| *place)).await.map_err(Fault::of_group)?;
+    let topics = port.locate(asked.unwrap_or_else(|| all.collect()), Grant::See).await;
+    port.confirm(located(&topics).map(|(location, ())| *location))
+        .await
+        .map_err(Fault::of_group)?;
     let request = AdminRequest::Committed(
         group.to_owned(),
-        placed(&topics).map(|((_, id), ())| *id).collect(),
+        located(&topics).map(|((_, id), ())| *id).collect(),
     );
     let mut committed_offsets = BTreeMap::new();
     for answer in port.query(request).await.map_err(Fault::of_group)? {
@@ -164,13 +173,13 @@ async fn committed(port: &Port, group: &str, asked: Asked<'_>) -> Outcome<Commit
     }
     let mut found = Vec::new();
     for (name, partitions) in topics {
-        let partitions = partitions.into_iter().map(|(number, own)| match own {
+        let partitions = partitions.into_iter().map(|(number, partition)| match partition {
             Ok(((_, id), ())) => (number, Ok(committed_offsets.remove(&id))),
             Err(fault) if fault.code == Code::UnknownTopicOrPartition => (number, Ok(None)),
             Err(fault) => (number, Err(fault)),
         });
         let partitions: Vec<_> =
-            partitions.filter(|(_, own)| !is_all || matches!(own, Ok(Some(_)))).collect();
+            partitions.filter(|(_, offset)| !is_all || matches!(offset, Ok(Some(_)))).collect();
         found.extend((!is_all || !partitions.is_empty()).then(|| (name.to_owned(), partitions)));
     }
     Ok(found)
@@ -182,17 +191,19 @@ pub async fn delete(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let deleted = async {
         let known = view(port, group).await?.ok_or(Code::GroupIdNotFound)?;
         let subscribed = subscribed(&known).ok_or(Code::NonEmptyGroup)?;
-        let mut topics = port.place(topics, Grant::Admin).await;
+        let mut topics = port.locate(topics, Grant::Admin).await;
         let in_use = topics.iter_mut().filter(|(name, _)| subscribed.contains(name));
         in_use
             .flat_map(|(_, all)| all)
-            .for_each(|(_, own)| *own = Err(Code::GroupSubscribedToTopic.into()));
+            .for_each(|(_, partition)| *partition = Err(Code::GroupSubscribedToTopic.into()));
         let claim = Claim { group: group.to_owned(), ..Claim::default() };
-        store(port, claim, placed(&topics).map(|((_, id), ())| (*id, None)).collect()).await?;
+        store(port, claim, located(&topics).map(|((_, id), ())| (*id, None)).collect()).await?;
         Ok(topics)
     };
     let deleted: Outcome<_> = deleted.await;
-    w.code(&deleted).throttle(0).topics(deleted.unwrap_or_default(), |w, own| w.code(&own));
+    w.code(&deleted)
+        .throttle(0)
+        .topics(deleted.unwrap_or_default(), |w, partition| w.code(&partition));
     Ok(())
 }
 

@@ -24,7 +24,7 @@ impl Shown {
     }
 }
 
-/// Not from the cache, so that a change shows at once.
+/// Looks up a topic, bypassing the cache so that a change shows at once.
 pub async fn listed(port: &Port, name: &str, grant: Grant) -> Outcome<Listed> {
     port.token().check(grant, name)?;
     if name == OFFSETS_TOPIC {
@@ -76,25 +76,25 @@ pub async fn describe(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
             BROKER if name == port.shared.node_id.to_string() => Ok(of_node(port)),
             _ => Err(Code::InvalidRequest.because("only topics and this node have settings here")),
         };
-        shown
-            .iter_mut()
-            .for_each(|all| all.retain(|own| keys.is_empty() || keys.contains(&own.name)));
+        if let Ok(all) = &mut shown {
+            all.retain(|setting| keys.is_empty() || keys.contains(&setting.name));
+        }
         results.push((kind, name, shown));
     }
     w.throttle(0).structs(results, |w, (kind, name, shown)| {
         w.code(&shown).reason(&shown).i8(kind).string(name).structs(
             shown.unwrap_or_default(),
-            |w, own| {
-                w.string(own.name)
-                    .string(&own.value)
+            |w, setting| {
+                w.string(setting.name)
+                    .string(&setting.value)
                     .bool(kind == BROKER)
-                    .i8(own.source())
+                    .i8(setting.source())
                     .bool(false)
-                    .structs(wants_synonyms.then_some(&own), |w, own| {
-                        w.string(own.name).string(&own.value).i8(own.source())
+                    .structs(wants_synonyms.then_some(&setting), |w, setting| {
+                        w.string(setting.name).string(&setting.value).i8(setting.source())
                     })
                     .since(3, |w| {
-                        w.i8(if matches!(own.takes, Takes::Number) { 5 } else { 2 })
+                        w.i8(if matches!(setting.takes, Takes::Number) { 5 } else { 2 })
                             .nullable_string(None)
                     })
             },
@@ -134,8 +134,9 @@ pub async fn alter(
         };
         results.push((kind, name, outcome));
     }
-    w.throttle(0)
-        .structs(results, |w, (kind, name, own)| w.code(&own).reason(&own).i8(kind).string(name));
+    w.throttle(0).structs(results, |w, (kind, name, outcome)| {
+        w.code(&outcome).reason(&outcome).i8(kind).string(name)
+    });
     Ok(())
 }
 
@@ -181,7 +182,7 @@ async fn alter_topic(
             (SET, _) => editor.set(name, value)?,
             (APPEND | SUBTRACT, settings::CLEANUP) => {
                 let given: Vec<_> = value.unwrap_or_default().split(',').map(str::trim).collect();
-                let others = editor.cleanup.name().split(',').filter(|own| !given.contains(own));
+                let others = editor.cleanup.name().split(',').filter(|word| !given.contains(word));
                 let words: Vec<_> =
                     others.chain(given.iter().copied().filter(|_| operation == APPEND)).collect();
                 editor.set(name, Some(&words.join(",")))?

@@ -9,21 +9,22 @@ use crate::auth::Grant;
 use crate::listener::kafka::codec::{ByTopic, Parsed, Reader, Writer};
 use crate::listener::kafka::epochs;
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
-use crate::listener::kafka::port::{Place, Port, placed};
+use crate::listener::kafka::port::{Location, Port, located};
 
 /// The cap on a response, whatever the client asks for. Only its first batch can be larger.
 const RESPONSE_MAX_BYTES: usize = 4 << 20;
-/// A wait that brings nothing ends up to a twentieth late, and at most this late, so that idle consumers
-/// wake the executor together.
+/// A wait that brings nothing ends up to a twentieth late, and at most this late, so that idle
+/// consumers wake the executor together.
 const GRAIN_MAX_MS: u64 = 25;
 const DIVERGING_EPOCH_TAG: u8 = 0;
-/// Some clients that ask with an older version hand control records to the application.
+/// The first version that is sent control records. Some clients that use an older one would hand
+/// them to the application.
 const MARKERS_SINCE: i16 = 5;
 
 struct Wanted {
     leader_epoch: i32,
     offset: i64,
-    /// That of the record before the offset, or -1.
+    /// The epoch of the record before `offset`, or -1.
     fetched_epoch: i32,
     max_bytes: usize,
 }
@@ -35,7 +36,7 @@ impl Wanted {
     }
 }
 
-type Topics<'a> = ByTopic<'a, Outcome<(Place, Wanted)>>;
+type Topics<'a> = ByTopic<'a, Outcome<(Location, Wanted)>>;
 type Slices = BTreeMap<PartitionId, Result<Slice, RequestError>>;
 
 fn size(r: &mut Reader<'_>) -> usize {
@@ -60,20 +61,20 @@ pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
         return Ok(());
     }
 
-    // Those that come first can use up the response, so they take turns.
+    // The first partitions can fill the response, so their order is rotated on every fetch.
     let turn = port.turn.replace(port.turn.get().wrapping_add(1));
     let rounds = turn / rotate(&mut topics, turn);
     topics.iter_mut().for_each(|(_, partitions)| _ = rotate(partitions, rounds));
     let wait_ms = wait_ms.max(0) as u64;
     let grain_ms = (wait_ms / 20).clamp(1, GRAIN_MAX_MS);
     let deadline_ms = (port.now_ms.get() + wait_ms).next_multiple_of(grain_ms);
-    let topics = port.place(topics, Grant::Consume).await;
+    let topics = port.locate(topics, Grant::Consume).await;
     let slices = gather(port, &topics, (min_bytes, max_bytes), deadline_ms).await;
 
     let (mut written, takes_markers) = (0, r.version >= MARKERS_SINCE);
-    w.throttle(0).since(7, |w| w.i16(0).i32(0)).topics(topics, |w, own| {
-        let found = find(port, &own, &slices);
-        let known = own.as_ref().ok().and_then(|((_, id), _)| slices[id].as_ref().ok());
+    w.throttle(0).since(7, |w| w.i16(0).i32(0)).topics(topics, |w, partition| {
+        let found = find(port, &partition, &slices);
+        let known = partition.as_ref().ok().and_then(|((_, id), _)| slices[id].as_ref().ok());
         let (start, end) =
             known.map_or((-1, -1), |slice| (slice.trimmed as i64, slice.last as i64));
         w.code(&found)
@@ -92,8 +93,9 @@ pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
             for batch in slice.batches.iter().filter(|_| room > 0 || written == 0) {
                 let before = out.len();
                 let ends_in_gap = slice.converter.as_kafka(batch, out);
-                epochs::superblock(&mut out[before..], batch.header.last(), &slice.forks);
-                // The response's first batch goes whatever its size, or its consumer would be stuck.
+                epochs::set_batch_epochs(&mut out[before..], batch.header.last(), &slice.forks);
+                // The response's first batch goes whatever its size, or its consumer would be
+                // stuck.
                 if out.len() - start > room && written + before - start > 0 {
                     out.truncate(before);
                     break;
@@ -103,7 +105,7 @@ pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
             if let Some((batch, before)) = last_gap.filter(|_| takes_markers) {
                 out.truncate(before);
                 slice.converter.as_kafka_with_marker(batch, out);
-                epochs::superblock(&mut out[before..], batch.header.last(), &slice.forks);
+                epochs::set_batch_epochs(&mut out[before..], batch.header.last(), &slice.forks);
             }
         });
         match divergence {
@@ -114,7 +116,7 @@ pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     Ok(())
 }
 
-/// Returns the number of items, or 1.
+/// Rotates the items left by `turn`. Returns their number, or 1 if there are none.
 fn rotate<T>(items: &mut [T], turn: usize) -> usize {
     let count = items.len().max(1);
     items.rotate_left(turn % count);
@@ -128,20 +130,22 @@ async fn gather(
     deadline_ms: u64,
 ) -> Slices {
     let mut is_confirmed = false;
-    let max_bytes = max_bytes.min(placed(topics).map(|(_, own)| own.max_bytes).sum());
+    let max_bytes = max_bytes.min(located(topics).map(|(_, wanted)| wanted.max_bytes).sum());
     loop {
-        let wanted = placed(topics).map(|(place, own)| {
-            (*place, own.offset.max(-1).wrapping_add(1) as u64, own.max_bytes.max(1))
+        let wanted = located(topics).map(|(location, wanted)| {
+            (*location, wanted.offset.max(-1).wrapping_add(1) as u64, wanted.max_bytes.max(1))
         });
         let mut slices = port.read(wanted, max_bytes.max(1), deadline_ms).await;
         let ends = || {
-            placed(topics)
-                .filter_map(|(place, own)| Some((*place, own, slices[&place.1].as_ref().ok()?)))
+            located(topics).filter_map(|(location, wanted)| {
+                Some((*location, wanted, slices[&location.1].as_ref().ok()?))
+            })
         };
-        // OFFSET_OUT_OF_RANGE resets a consumer, so it must not come from a leader that is out of date.
+        // OFFSET_OUT_OF_RANGE resets a consumer, so it must not come from a leader that is out of
+        // date.
         let beyond: Vec<_> = ends()
-            .filter(|(_, own, slice)| own.offset > slice.last as i64)
-            .map(|own| own.0)
+            .filter(|(_, wanted, slice)| wanted.offset > slice.last as i64)
+            .map(|(location, ..)| location)
             .collect();
         if !beyond.is_empty() && !std::mem::replace(&mut is_confirmed, true) {
             let Err(error) = port.confirm(beyond.clone()).await else { continue };
@@ -151,16 +155,18 @@ async fn gather(
         let has_error = topics
             .iter()
             .flat_map(|(_, all)| all)
-            .any(|(_, own)| find(port, own, &slices).is_err())
+            .any(|(_, partition)| find(port, partition, &slices).is_err())
             || ends().any(|(_, wanted, slice)| wanted.divergence(slice).is_some());
         let is_cut_short = ends().any(|(.., slice)| {
-            slice.batches.last().is_some_and(|own| own.header.last() < slice.last)
+            slice.batches.last().is_some_and(|batch| batch.header.last() < slice.last)
         });
         let is_enough = port.held_bytes.get() >= min_bytes || is_cut_short || slices.is_empty();
         if has_error
             || is_enough
             || port.now_ms.get() >= deadline_ms
-            || !port.watch(ends().map(|(place, _, slice)| (place, slice.last)), deadline_ms).await
+            || !port
+                .watch(ends().map(|(location, _, slice)| (location, slice.last)), deadline_ms)
+                .await
         {
             return slices;
         }
@@ -169,10 +175,10 @@ async fn gather(
 
 fn find<'a>(
     port: &Port,
-    own: &'a Outcome<(Place, Wanted)>,
+    partition: &'a Outcome<(Location, Wanted)>,
     slices: &'a Slices,
 ) -> Outcome<(&'a Wanted, &'a Slice)> {
-    let ((_, id), wanted) = own.as_ref().map_err(Fault::clone)?;
+    let ((_, id), wanted) = partition.as_ref().map_err(Fault::clone)?;
     let slice = slices[id].as_ref().map_err(|error| Fault::of_partition(*error))?;
     epochs::check(port, wanted.leader_epoch, &slice.forks)?;
     let is_in_range = (slice.trimmed as i64..=slice.last as i64).contains(&wanted.offset);

@@ -29,32 +29,32 @@ pub async fn list(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let [states, kinds] =
         [4, 5].map(|version| r.since(version, |r| r.array(Reader::string)).unwrap_or_default());
     r.finish()?;
-    let passes = |filter: &[&str], own: &str| {
-        filter.is_empty() || filter.iter().any(|each| each.eq_ignore_ascii_case(own))
+    let passes = |filter: &[&str], value: &str| {
+        filter.is_empty() || filter.iter().any(|each| each.eq_ignore_ascii_case(value))
     };
     // Clients ask every node, and put the answers together.
     let groups = match port.health.get().role {
         Role::Follower => Ok(Vec::new()),
         _ => views(port, None).await.map_err(|_| Code::CoordinatorLoadInProgress.into()),
     };
-    let is_listed = |own: &&GroupView| {
-        port.token().principal.allows_group(&own.ownership)
-            && passes(&states, &own.state)
+    let is_listed = |group: &&GroupView| {
+        port.token().principal.allows_group(&group.ownership)
+            && passes(&states, &group.state)
             && passes(&kinds, "classic")
     };
     w.throttle(1).code(&groups).structs(
         groups.iter().flatten().filter(is_listed).collect::<Vec<_>>(),
-        |w, own| {
-            w.string(&own.name)
-                .string(&own.protocol_type)
-                .since(4, |w| w.string(&own.state))
+        |w, group| {
+            w.string(&group.name)
+                .string(&group.protocol_type)
+                .since(4, |w| w.string(&group.state))
                 .since(5, |w| w.string("classic"))
         },
     );
     Ok(())
 }
 
-/// Each once, in the order given.
+/// Reads group names in the order given, without duplicates.
 fn names<'a>(r: &mut Reader<'a>) -> Vec<&'a str> {
     let mut seen = BTreeSet::new();
     r.array(Reader::string).into_iter().filter(|name| seen.insert(*name)).collect()
@@ -79,14 +79,14 @@ pub async fn describe(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
         w.string(&group.state)
             .string(&group.protocol_type)
             .string(&group.protocol)
-            .structs(group.members, |w, own| {
-                let host = own.address.rsplit_once(':').unwrap_or_default().0;
-                w.string(&own.id)
-                    .since(4, |w| w.nullable_string(own.instance.as_deref()))
-                    .string(&own.client_id)
+            .structs(group.members, |w, member| {
+                let host = member.address.rsplit_once(':').unwrap_or_default().0;
+                w.string(&member.id)
+                    .since(4, |w| w.nullable_string(member.instance.as_deref()))
+                    .string(&member.client_id)
                     .string(&format!("/{host}"))
-                    .bytes(&own.metadata)
-                    .bytes(&own.assignment)
+                    .bytes(&member.metadata)
+                    .bytes(&member.assignment)
             })
             .since(3, |w| w.i32(NO_OPERATIONS))
     });

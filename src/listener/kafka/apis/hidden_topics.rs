@@ -1,5 +1,5 @@
-//! Takes the topics that a token may not see out of a group's description. A grant on a group is
-//! none on the topics that its members name in their subscriptions and assignments.
+//! Removes the topics that a token may not see from a group's description. Permission to see a
+//! group does not extend to the topics in its members' subscriptions and assignments.
 
 use bytes::{BufMut, Bytes};
 use mortarmq_shards::messages::GroupView;
@@ -18,8 +18,9 @@ pub fn hide_topics(mut group: GroupView, token: &Token) -> GroupView {
     group
 }
 
-/// Each is a version, an array of topics, and then more. What follows the array can name topics
-/// too, in an assignor's own format, so only the owner gets it. The rest get version 0, without it.
+/// Filters a subscription or an assignment. Each is a version, an array of topics, and further
+/// fields. Those can name topics too, in an assignor's own format, so only the group's owner gets
+/// them, and only if no topic is hidden. Otherwise the result is version 0, without them.
 fn visible_part(bytes: &Bytes, has_partitions: bool, token: &Token, is_owner: bool) -> Bytes {
     let mut r = Reader::new(bytes);
     let _version = r.i16();

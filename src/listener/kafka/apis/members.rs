@@ -32,7 +32,8 @@ pub async fn coordinate(port: &Port, request: GroupRequest) -> Outcome<GroupAnsw
     }
 }
 
-/// The controller checks who owns the group. A token that can read nothing must not take one.
+/// Sends a member's request to the coordinator. The controller checks who owns the group. A token
+/// that can consume nothing may not join, or it could become a group's owner.
 async fn as_member(
     port: &Port,
     claim: Claim,
@@ -46,7 +47,7 @@ async fn as_member(
     coordinate(port, request).await
 }
 
-/// `instances` is the version that brought static members.
+/// Reads the fields that identify a member. `instances` is the version that added static members.
 pub fn claim(r: &mut Reader<'_>, instances: i16) -> Claim {
     let (group, generation, member) = (r.string().to_owned(), r.i32(), r.string().to_owned());
     Claim { group, generation, member, instance: instance(r, instances), client: 0 }
@@ -124,10 +125,10 @@ pub async fn join(port: &Port, client_id: &str, r: &mut Reader<'_>, w: &mut Writ
         .string(&joined.leader)
         .since(9, |w| w.bool(joined.skips_assignment))
         .string(&joined.member)
-        .structs(joined.members, |w, own| {
-            w.string(&own.id)
-                .since(5, |w| w.nullable_string(own.instance.as_deref()))
-                .bytes(&own.metadata)
+        .structs(joined.members, |w, member| {
+            w.string(&member.id)
+                .since(5, |w| w.nullable_string(member.instance.as_deref()))
+                .bytes(&member.metadata)
         });
     Ok(())
 }
@@ -138,8 +139,8 @@ pub async fn sync(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     r.finish()?;
     let answer = as_member(port, claim, |claim| GroupRequest::Sync(claim, assignments)).await;
     let (kind, protocol, assignment) = match &answer {
-        Ok(GroupAnswer::Assigned(kind, protocol, own)) => {
-            (Some(&**kind), Some(&**protocol), &own[..])
+        Ok(GroupAnswer::Assigned(kind, protocol, assignment)) => {
+            (Some(&**kind), Some(&**protocol), &assignment[..])
         }
         _ => Default::default(),
     };
@@ -175,18 +176,18 @@ pub async fn leave(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
             member: member.clone(),
             instance: instance.clone(),
         };
-        let own = as_member(port, claim, GroupRequest::Leave).await.map(drop);
-        if own.as_ref().is_err_and(|fault| {
+        let result = as_member(port, claim, GroupRequest::Leave).await.map(drop);
+        if result.as_ref().is_err_and(|fault| {
             r.version < 3 || !matches!(fault.code, Code::UnknownMemberId | Code::FencedInstanceId)
         }) {
-            outcome = own;
+            outcome = result;
             break;
         }
-        left.push((member, instance, own));
+        left.push((member, instance, result));
     }
     w.throttle(1).code(&outcome).since(3, |w| {
-        w.structs(left, |w, (member, instance, own)| {
-            w.string(&member).nullable_string(instance.as_deref()).code(&own)
+        w.structs(left, |w, (member, instance, result)| {
+            w.string(&member).nullable_string(instance.as_deref()).code(&result)
         })
     });
     Ok(())

@@ -23,7 +23,8 @@ use super::request::Api;
 /// What a response says of authorized operations when they are not known.
 const NO_OPERATIONS: i32 = i32::MIN;
 
-/// What ties a client's commits to its fetches, which come over other connections and to other nodes.
+/// Hashes a client id. The hash ties a client's commits to its fetches, which use other connections
+/// and other nodes.
 fn client(client_id: &str) -> u64 {
     fnv::FnvBuildHasher::default().hash_one(client_id)
 }

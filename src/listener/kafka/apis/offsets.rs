@@ -7,31 +7,31 @@ use crate::auth::Grant;
 use crate::listener::kafka::codec::{ByTopic, Parsed, Reader, Writer};
 use crate::listener::kafka::epochs;
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
-use crate::listener::kafka::port::{Place, Port, placed};
+use crate::listener::kafka::port::{Location, Port, located};
 
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
 const MAX_TIMESTAMP: i64 = -3;
 const SEARCH_BYTES: usize = 512 << 10;
 
-/// Adds its ends to each partition.
+/// Adds each partition's start and end, as a slice with no batches.
 async fn with_ends<'a, T>(
     port: &Port,
-    topics: ByTopic<'a, Outcome<(Place, T)>>,
-) -> ByTopic<'a, Outcome<(Place, T, Slice)>> {
-    let slices = port.read(placed(&topics).map(|(place, _)| (*place, 0, 0)), 0, 0).await;
-    let add = |(place, own): (Place, T)| {
-        let slice = slices[&place.1].as_ref().map_err(|error| Fault::of_partition(*error))?;
+    topics: ByTopic<'a, Outcome<(Location, T)>>,
+) -> ByTopic<'a, Outcome<(Location, T, Slice)>> {
+    let slices = port.read(located(&topics).map(|(location, _)| (*location, 0, 0)), 0, 0).await;
+    let add = |(location, fields): (Location, T)| {
+        let slice = slices[&location.1].as_ref().map_err(|error| Fault::of_partition(*error))?;
         let (batches, converter, forks) = (Vec::new(), Default::default(), slice.forks.clone());
-        Ok((place, own, Slice { batches, converter, forks, ..*slice }))
+        Ok((location, fields, Slice { batches, converter, forks, ..*slice }))
     };
     let each = |all: Vec<(i32, Outcome<_>)>| {
-        all.into_iter().map(|(number, own)| (number, own.and_then(add))).collect()
+        all.into_iter().map(|(number, partition)| (number, partition.and_then(add))).collect()
     };
     topics.into_iter().map(|(name, all)| (name, each(all))).collect()
 }
 
-/// Works something out for each partition in turn.
+/// Runs `work` on each partition in turn, keeping the errors that are already there.
 async fn each<'a, T, U>(
     topics: ByTopic<'a, Outcome<T>>,
     work: impl AsyncFn(T) -> Outcome<U>,
@@ -39,8 +39,8 @@ async fn each<'a, T, U>(
     let mut done = Vec::new();
     for (name, partitions) in topics {
         let mut results = Vec::new();
-        for (number, own) in partitions {
-            results.push((number, async { work(own?).await }.await));
+        for (number, partition) in partitions {
+            results.push((number, async { work(partition?).await }.await));
         }
         done.push((name, results));
     }
@@ -51,14 +51,14 @@ pub async fn list(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let (_replica, _isolation) = (r.i32(), r.since(2, Reader::i8));
     let topics = r.topics(|r| (r.since(4, Reader::i32).unwrap_or(-1), r.i64()));
     r.finish()?;
-    let topics = with_ends(port, port.place(topics, Grant::See).await).await;
-    let found = each(topics, async |(place, (known_epoch, time_ms), ends)| {
+    let topics = with_ends(port, port.locate(topics, Grant::See).await).await;
+    let found = each(topics, async |(location, (known_epoch, time_ms), ends)| {
         epochs::check(port, known_epoch, &ends.forks)?;
         let found = match time_ms {
             LATEST => Some((-1, ends.last as i64)),
             EARLIEST => Some((-1, ends.trimmed as i64)),
-            MAX_TIMESTAMP => search(port, place, &ends, None).await?,
-            0.. => search(port, place, &ends, Some(time_ms)).await?,
+            MAX_TIMESTAMP => search(port, location, &ends, None).await?,
+            0.. => search(port, location, &ends, Some(time_ms)).await?,
             _ => return Err(Code::UnsupportedVersion.into()),
         };
         Ok(found.map(|(time_ms, offset)| (time_ms, offset, epochs::at_offset(&ends.forks, offset))))
@@ -71,26 +71,27 @@ pub async fn list(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     Ok(())
 }
 
-/// The timestamp and offset of the first record at or after a time, or else of the latest record.
-/// Timestamps are in no order, so it reads on from the first batch that can hold one so late.
+/// The timestamp and offset of the first record at or after `time_ms`, or with `None`, of the
+/// record with the highest timestamp. Timestamps are not sorted, so it scans from the first batch
+/// that can hold a match.
 async fn search(
     port: &Port,
-    place: Place,
+    location: Location,
     ends: &Slice,
     time_ms: Option<i64>,
 ) -> Outcome<Option<(i64, i64)>> {
     let appended_us =
         (time_ms.unwrap_or(0) as u64).saturating_sub(ends.time_lead_ms).saturating_mul(1000);
-    let located =
-        port.query(AdminRequest::Query(vec![(place.1, Query::Locate(appended_us))])).await;
-    let mut next = match located.map_err(Fault::of_partition)?[..] {
+    let answers =
+        port.query(AdminRequest::Query(vec![(location.1, Query::Locate(appended_us))])).await;
+    let mut next = match answers.map_err(Fault::of_partition)?[..] {
         [QueryAnswer::Next(next)] => next.max(ends.trimmed + 1),
         _ => ends.trimmed + 1,
     };
     let (mut found, mut least_ms) = (None, time_ms.unwrap_or(i64::MIN));
     while next <= ends.last {
         let read = port
-            .read([(place, next, SEARCH_BYTES)], SEARCH_BYTES, u64::MAX)
+            .read([(location, next, SEARCH_BYTES)], SEARCH_BYTES, u64::MAX)
             .await
             .into_values()
             .next();
@@ -103,7 +104,7 @@ async fn search(
         };
         for batch in &slice.batches {
             let foreign = record_batch(batch);
-            if foreign.is_some_and(|own| own.max_time_ms() < least_ms) {
+            if foreign.is_some_and(|kafka_batch| kafka_batch.max_time_ms() < least_ms) {
                 continue;
             }
             let mut consider = |sequence: u64, record: &Record<'_>| {
@@ -115,8 +116,8 @@ async fn search(
                 }
             };
             match foreign {
-                Some(own) => (batch.header.first..)
-                    .zip(own.records(&own.decompress().await?))
+                Some(kafka_batch) => (batch.header.first..)
+                    .zip(kafka_batch.records(&kafka_batch.decompress().await?))
                     .for_each(|(at, record)| consider(at, &record)),
                 None => slice.converter.each_record(batch, consider),
             }
@@ -128,16 +129,19 @@ async fn search(
     Ok(found)
 }
 
-/// An answer from a leader that is out of date would move a consumer back, so the leader is confirmed.
+/// An answer from a leader that is out of date would move a consumer back, so the leader is
+/// confirmed.
 pub async fn for_leader_epoch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let (_replica, topics) = (r.since(3, Reader::i32), r.topics(|r| (r.i32(), r.i32())));
     r.finish()?;
-    let topics = port.place(topics, Grant::See).await;
-    let confirmed =
-        port.confirm(placed(&topics).map(|(place, _)| *place)).await.map_err(Fault::of_partition);
+    let topics = port.locate(topics, Grant::See).await;
+    let confirmed = port
+        .confirm(located(&topics).map(|(location, _)| *location))
+        .await
+        .map_err(Fault::of_partition);
     w.throttle(0).structs(with_ends(port, topics).await, |w, (name, partitions)| {
-        w.string(name).structs(partitions, |w, (number, own)| {
-            let found = own.and_then(|(_, (known_epoch, epoch), ends)| {
+        w.string(name).structs(partitions, |w, (number, partition)| {
+            let found = partition.and_then(|(_, (known_epoch, epoch), ends)| {
                 confirmed.clone()?;
                 epochs::check(port, known_epoch, &ends.forks)?;
                 Ok(epochs::end_of(epoch, &ends))
@@ -152,17 +156,18 @@ pub async fn for_leader_epoch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -
 pub async fn delete_records(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let (topics, _timeout_ms) = (r.topics(Reader::i64), r.i32());
     r.finish()?;
-    let mut topics = port.place(topics, Grant::Admin).await;
+    let mut topics = port.locate(topics, Grant::Admin).await;
     for (name, partitions) in &mut topics {
         let allowed = check_deletes(port, name).await;
-        for (_, place) in partitions {
-            *place = place.clone().and_then(|place| allowed.clone().map(|()| place));
+        for (_, location) in partitions {
+            *location = location.clone().and_then(|location| allowed.clone().map(|()| location));
         }
     }
     let topics = with_ends(port, topics).await;
     let starts = each(topics, async |((_, id), offset, ends)| {
         let through = if offset == LATEST { Some(ends.last) } else { u64::try_from(offset).ok() };
-        let through = through.filter(|own| *own <= ends.last).ok_or(Code::OffsetOutOfRange)?;
+        let through =
+            through.filter(|sequence| *sequence <= ends.last).ok_or(Code::OffsetOutOfRange)?;
         port.query(AdminRequest::Query(vec![(id, Query::Truncate(through))]))
             .await
             .map_err(Fault::of_partition)?;

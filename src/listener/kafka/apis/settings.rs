@@ -23,14 +23,15 @@ pub const MESSAGE_DEFAULT_BYTES: usize = 1_048_588;
 pub enum Takes {
     Number,
     Words(&'static [&'static str]),
-    /// Its default alone, for this reason.
+    /// Only its default. The text says why.
     Only(&'static str),
     Text,
 }
 
 use Takes::{Number, Only, Text, Words};
 
-/// Each with its default. All but those that are named above are only stored.
+/// Each setting with its default. Those that have no constant above have no effect, and are only
+/// stored.
 const SETTINGS: &[(&str, &str, Takes)] = &[
     (CLEANUP, "delete", Text),
     (
@@ -77,8 +78,8 @@ pub struct Shown {
     pub takes: Takes,
 }
 
-/// The settings that AlterConfigs resets unless it names them. Those that say when records are removed are
-/// not among them, or a tool that changes one setting could remove a topic's records.
+/// The settings that AlterConfigs resets unless it names them. Those that say when records are
+/// removed are not among them, or a tool that changes one setting could remove a topic's records.
 pub fn reset_unless_given() -> impl Iterator<Item = &'static str> {
     let kept = [CLEANUP, TOMBSTONE_MS, MIN_LAG_MS, MAX_LAG_MS, RETENTION_MS, RETENTION_BYTES];
     SETTINGS.iter().map(|(name, ..)| *name).filter(move |name| !kept.contains(name))
@@ -98,20 +99,20 @@ pub fn message_max_bytes(topic: &Listed) -> usize {
 
 /// What `retention.ms` shows while the policy deletes, unless it is the node's default: the topic's
 /// retention, or else its limit.
-fn own_age_ms(limits: &TopicLimits) -> Option<u64> {
+fn topic_age_ms(limits: &TopicLimits) -> Option<u64> {
     let deleting = TopicLimits { cleanup: Cleanup::Both, ..*limits };
     deleting.firm_retention_ms().or(deleting.age_limit_ms())
 }
 
 fn shown_age(limits: &TopicLimits, policy: &Policy) -> String {
-    match own_age_ms(limits).unwrap_or(policy.retention_ms) {
+    match topic_age_ms(limits).unwrap_or(policy.retention_ms) {
         DURATION_MAX_MS.. => "-1".to_owned(),
         age_ms => age_ms.to_string(),
     }
 }
 
-/// Whether one of a request's `count` settings only gives back the `retention.ms` that was shown. To set
-/// that would make a limit of a mere retention, or of Kafka's default.
+/// Whether one of a request's `count` settings merely repeats the `retention.ms` that was shown.
+/// Applying it would turn a plain retention, or Kafka's default, into an age limit.
 pub fn is_written_back(
     (name, value): (&str, &str),
     count: usize,
@@ -120,7 +121,7 @@ pub fn is_written_back(
     policy: &Policy,
 ) -> bool {
     // AlterConfigs has to repeat those of the topic's own settings that are to stay.
-    let repeats = count > SETTINGS.len() / 2 || (!is_incremental && own_age_ms(limits).is_some());
+    let repeats = count > SETTINGS.len() / 2 || (!is_incremental && topic_age_ms(limits).is_some());
     repeats && name == RETENTION_MS && value.trim() == shown_age(limits, policy)
 }
 
@@ -141,7 +142,7 @@ pub fn show(
             MAX_LAG_MS if let Some(ms) = limits.lags.max_ms => ms.to_string(),
             RETENTION_MS => shown_age(limits, policy),
             RETENTION_BYTES => share.map_or(default.to_owned(), |bytes| bytes.to_string()),
-            _ if let Some(own) = properties.get(name) => own.clone(),
+            _ if let Some(stored) = properties.get(name) => stored.clone(),
             IN_SYNC => (nodes / 2 + 1).to_string(),
             _ => default.to_owned(),
         };
@@ -161,7 +162,7 @@ pub struct Editor {
     pub nodes: usize,
     /// Its policy, with the changes so far.
     pub cleanup: Cleanup,
-    /// Its `max_bytes` is a quota, which is no setting of Kafka's.
+    /// Whether the topic's `max_bytes` is a quota, which Kafka's settings do not cover.
     pub has_quota: bool,
     /// Its limits before the changes.
     pub before: TopicLimits,
@@ -171,7 +172,8 @@ impl Editor {
     /// With no value, the setting goes back to its default.
     pub fn set(&mut self, name: &str, value: Option<&str>) -> Outcome {
         let refuse = |why: &str| Err(Code::InvalidConfig.because(format!("{name}: {why}")));
-        let Some(&(name, default, takes)) = SETTINGS.iter().find(|(own, ..)| *own == name) else {
+        let Some(&(name, default, takes)) = SETTINGS.iter().find(|(known, ..)| *known == name)
+        else {
             return refuse("MortarMQ has no such topic setting");
         };
         let value = value.map(str::trim);
@@ -180,13 +182,13 @@ impl Editor {
         limits.deletes = Some(self.cleanup == Cleanup::Both);
         match (name, takes, value, number) {
             (_, Number, Some(_), None | Some(..-1)) => return refuse("expected a whole number"),
-            (_, Words(words), Some(own), _) if !words.contains(&own) => {
+            (_, Words(words), Some(given), _) if !words.contains(&given) => {
                 return refuse(&format!("expected one of {}", words.join(", ")));
             }
-            (_, Only(why), Some(own), _) if own != default => {
+            (_, Only(why), Some(given), _) if given != default => {
                 return refuse(&format!("{why}, so it can only be {default}"));
             }
-            (_, Text, Some(own), _) if own.len() > 1024 => {
+            (_, Text, Some(given), _) if given.len() > 1024 => {
                 return refuse("the value is over 1024 bytes");
             }
             (MESSAGE_BYTES, _, _, Some(bytes))
@@ -196,7 +198,7 @@ impl Editor {
             }
             (CLEANUP, ..) => {
                 let words: Vec<_> = value.unwrap_or(default).split(',').map(str::trim).collect();
-                if words.iter().any(|own| !["compact", "delete"].contains(own)) {
+                if words.iter().any(|word| !["compact", "delete"].contains(word)) {
                     return refuse("expected compact, delete or both");
                 } else if words.contains(&"compact") && self.definition.name.ends_with(".dlq") {
                     return refuse("a dead-letter topic cannot be compacted");
@@ -223,7 +225,7 @@ impl Editor {
             }
             (RETENTION_MS, ..) => {
                 limits.max_age_ms = Some(None);
-                // A `--retention` that this setting cannot have made is not its to undo.
+                // Keep a `--retention` that cannot have come from `retention.ms`.
                 if self.before.retention_ms == self.before.max_age_ms.or(Some(DURATION_MAX_MS)) {
                     limits.retention_ms = Some(None);
                     if self.before.default_age == DefaultAge::None {

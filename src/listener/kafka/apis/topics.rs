@@ -64,7 +64,7 @@ pub async fn create(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let (_timeout_ms, is_trial) = (r.i32(), r.bool());
     r.finish()?;
     let (mut results, mut counts) = (Vec::new(), BTreeMap::<_, u32>::new());
-    creations.iter().for_each(|own| *counts.entry(own.name).or_default() += 1);
+    creations.iter().for_each(|creation| *counts.entry(creation.name).or_default() += 1);
     for creation in creations {
         match counts.remove(creation.name) {
             Some(1) => results.push((creation.name, create_one(port, creation, is_trial).await)),
@@ -80,17 +80,17 @@ pub async fn create(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
             if outcome.is_ok() { port.shared.addresses.get().nodes.len() as i16 } else { -1 };
         let found = outcome.as_ref().ok();
         w.string(name)
-            .since(7, |w| w.u128(found.map_or(0, |own| own.id)))
+            .since(7, |w| w.u128(found.map_or(0, |created| created.id)))
             .code(&outcome)
             .reason(&outcome)
             .since(5, |w| {
-                w.i32(found.map_or(-1, |own| own.partitions.into())).i16(replicas).structs(
-                    found.map_or(&[][..], |own| &own.settings),
-                    |w, own| {
-                        w.string(own.name)
-                            .string(&own.value)
+                w.i32(found.map_or(-1, |created| created.partitions.into())).i16(replicas).structs(
+                    found.map_or(&[][..], |created| &created.settings),
+                    |w, setting| {
+                        w.string(setting.name)
+                            .string(&setting.value)
                             .bool(false)
-                            .i8(own.source())
+                            .i8(setting.source())
                             .bool(false)
                     },
                 )
@@ -123,7 +123,7 @@ fn partitions(
         return Err(Code::InvalidReplicaAssignment
             .because("number the partitions from 0, and name only nodes of this cluster"));
     }
-    let count = u16::try_from(count).ok().filter(|own| (1..=MAX_PARTITIONS).contains(own));
+    let count = u16::try_from(count).ok().filter(|count| (1..=MAX_PARTITIONS).contains(count));
     count.ok_or_else(|| Code::InvalidPartitions.because("a topic has from 1 to 4096 partitions"))
 }
 
@@ -174,9 +174,9 @@ pub async fn delete(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let directory =
         if has_ids { port.directory(None).await.unwrap_or_default() } else { Default::default() };
     let visible =
-        directory.topics.iter().filter(|own| port.token().allows(Grant::See, &own.route.name));
+        directory.topics.iter().filter(|topic| port.token().allows(Grant::See, &topic.route.name));
     let names: BTreeMap<_, _> =
-        visible.map(|own| (topic_id(&directory, &own.route), &*own.route.name)).collect();
+        visible.map(|topic| (topic_id(&directory, &topic.route), &*topic.route.name)).collect();
     let mut results = Vec::new();
     for (name, id) in topics {
         let name = name.or(names.get(&id).copied());
@@ -190,13 +190,17 @@ pub async fn delete(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
         };
         results.push((name, id, deleted.await));
     }
-    w.throttle(1).structs(results, |w, (name, id, own)| {
-        w.nullable_string(name).since(6, |w| w.u128(id)).code(&own).since(5, |w| w.reason(&own))
+    w.throttle(1).structs(results, |w, (name, id, outcome)| {
+        w.nullable_string(name)
+            .since(6, |w| w.u128(id))
+            .code(&outcome)
+            .since(5, |w| w.reason(&outcome))
     });
     Ok(())
 }
 
-/// The catalog deletes only a dead-letter topic that is an application's too, so it is made one first.
+/// The catalog deletes a dead-letter topic only if it stands alone, so such a topic is first made
+/// to stand alone.
 async fn delete_one(port: &Port, name: &str) -> Result<AdminAnswer, RequestError> {
     let delete = || port.ask(AdminRequest::DeleteTopic(name.to_owned()));
     let answer = delete().await;

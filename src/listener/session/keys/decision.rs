@@ -1,4 +1,5 @@
-//! Has the catalog record what a writer's keys change, before they are written.
+//! Records in the catalog what a writer's keys show about a topic's key hash, before they are
+//! written.
 
 use std::rc::Rc;
 
@@ -13,12 +14,13 @@ const READERS_MAX: usize = 8;
 /// How often a writer asks again while others read, before it is told to come back later.
 const TURNS_MAX: u32 = 1000;
 
-/// One conversation with the controller.
+/// The sequence of requests to the controller that records one [`KeyEvent`].
 pub struct Decision {
     route: Route,
     event: KeyEvent,
     turns: u32,
-    /// While it reads an unread topic: its turn to, and then the partitions of the pages it asked for.
+    /// Set while it samples a topic's stored keys: a clone of `KeyCache::readers`, and once it has
+    /// asked for pages, the partition of each.
     reading: Option<(Rc<()>, Option<Vec<u16>>)>,
 }
 
@@ -29,7 +31,7 @@ impl Decision {
         (Self { route: route.clone(), event, turns: 0, reading: None }, request)
     }
 
-    /// The same from start to end, for an async handler.
+    /// Runs a decision from start to end, for an async handler.
     pub async fn run(port: &Port, route: &Route, event: KeyEvent) -> Result<(), RequestError> {
         let (mut decision, mut request) = Self::begin(route, event);
         while let Some(next) = decision.resume(port.ask(request).await, &port.keys)? {
@@ -38,7 +40,7 @@ impl Decision {
         Ok(())
     }
 
-    /// Places a message by its key, which is not empty, for an async handler.
+    /// Chooses the partition for a non-empty key, for an async handler.
     pub async fn place(
         port: &Port,
         route: &Route,
@@ -77,7 +79,7 @@ impl Decision {
                 return self.read(cache).map(Some);
             }
             Ok(AdminAnswer::Keys { keys, begin_to_disagree }) => {
-                // The answer may have been overtaken by word of a later change.
+                // The cache may already hold a later change, which overtook this answer.
                 if keys.version >= cache.get(route).version {
                     cache.insert(route.topic, route.wire_id, keys);
                 }
@@ -123,10 +125,12 @@ impl Decision {
     }
 }
 
-/// To a writer, a catalog that cannot be asked is one more reason to come again.
+/// Maps the errors of an unavailable catalog to one that a writer retries.
 pub fn for_writer(error: RequestError) -> RequestError {
     match error {
-        RequestError::MetadataReadOnly | RequestError::Leaderless(_) | RequestError::Claimed => RequestError::ReadOnly,
+        RequestError::MetadataReadOnly | RequestError::Leaderless(_) | RequestError::Claimed => {
+            RequestError::ReadOnly
+        }
         other => other,
     }
 }

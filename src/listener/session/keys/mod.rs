@@ -1,8 +1,8 @@
 //! Keeps each key in one partition, whichever protocol writes it.
 //!
 //! A listener asks its executor's [`KeyCache`] where a key goes, or whether a client has put keys
-//! where they belong. If the keys would change what the catalog knows, it gets the event back, has a
-//! [`Decision`] record that, and asks again.
+//! where they belong. If the keys would change what the catalog knows, it gets the event back, has
+//! a [`Decision`] record that, and asks again.
 
 mod decision;
 mod retries;
@@ -18,8 +18,8 @@ use mortarmq_shards::model::{Hashes, KeyEvent, Keys, Misplaced, Origin, Route, S
 pub use self::decision::{Decision, for_writer};
 pub use self::retries::Retries;
 
-/// A client places all keys of a batch in one way, so a few show which. Hashing them all would
-/// take a tenth of the time that a record costs.
+/// A client partitions all keys of a batch in the same way, so a few keys show how. Hashing them
+/// all would take a tenth of the time that a record costs.
 const SAMPLED_KEYS: usize = 8;
 
 /// What the catalog knows of each topic's keys. The controller sends every change.
@@ -37,13 +37,14 @@ pub struct Placed {
     pub partition: u16,
     pub hash: KeyHash,
     pub misplaced: Misplaced,
-    /// Whether the topic had another hash not long ago, so that [`Retries`] has the last word.
+    /// Whether the topic's hash changed recently, so that [`Retries`] must confirm the partition.
     pub is_new_hash: bool,
 }
 
 impl Placed {
-    /// The origin to store. A client that takes the default hash for granted, or has not heard of
-    /// the topic's yet, sends this key's messages along with those of the shard that it expects.
+    /// The origin to store. A client that assumes the default hash, or has not learned the topic's
+    /// yet, sends this key's messages along with those of the shard that it expects. If that is
+    /// another shard, the origin records the detour.
     #[inline]
     pub fn origin(&self, published: Origin, key: &[u8], route: &Route) -> Origin {
         if self.hash == KeyHash::default() {
@@ -65,7 +66,7 @@ pub struct Sample<'a> {
 }
 
 impl<'a> Sample<'a> {
-    /// Some clients spread empty keys, and a run of one key says no more than its first.
+    /// Skips empty keys, which some clients spread over partitions, and a repeat of the last key.
     #[inline]
     pub fn add(&mut self, key: Option<&'a [u8]>) {
         if self.count < SAMPLED_KEYS
@@ -96,7 +97,7 @@ impl KeyCache {
         topics[at] = (topic, keys);
     }
 
-    /// Places a native or SQS message by its key, which is not empty.
+    /// Chooses the partition for the non-empty key of a native or SQS message.
     #[inline]
     pub fn place(&self, route: &Route, key: &[u8]) -> Result<Placed, KeyEvent> {
         let (keys, partitions) = (self.get(route), route.shards.len() as u16);
@@ -108,7 +109,8 @@ impl KeyCache {
                 return Err(event);
             }
         }
-        // Dead letters lie where their messages did, so nobody can rely on their keys' places.
+        // A dead letter stays in its original partition, so keys in a dead-letter topic never count
+        // as misplaced.
         let came_second = keys.second == Some(Side::Native) && !route.topic.is_dlq();
         let hash = likeliest(keys.hashes);
         let misplaced = Misplaced { count: came_second.into(), came_second };
@@ -116,7 +118,8 @@ impl KeyCache {
         Ok(Placed { partition, hash, misplaced, is_new_hash })
     }
 
-    /// Those that a retry may have been placed by. It forgets them once that is too long ago.
+    /// The earlier hashes that a retry's first try may have used. They are dropped once they
+    /// expire.
     fn former_hashes(&self, route: &Route) -> Hashes {
         let mut keys = self.get(route);
         if keys.former_until_ms <= Timestamp::now().as_millisecond() as u64 {
@@ -126,8 +129,9 @@ impl KeyCache {
         keys.former
     }
 
-    /// Checks where a Kafka client has put a batch. `all` walks its keys. None is left out if a
-    /// stray one would have to be refused, which takes a topic that `is_ordered` by key.
+    /// Checks that a Kafka client has put a batch in the right partition. `all` iterates over its
+    /// keys. The sample is usually enough, but every key is checked if a misplaced one would have
+    /// to be refused, which happens only in a topic that `is_ordered` by key.
     pub fn check<'a, I: Iterator<Item = &'a [u8]>>(
         &self,
         (route, is_ordered): (&Route, bool),

@@ -1,7 +1,8 @@
 //! Sends a retry to where its first try went, although an operator has changed the key hash since.
 //!
-//! Each partition knows only its own repeats. So for as long as they remember any, a message whose
-//! key has moved is first looked for where the key was.
+//! A partition detects only duplicates of its own messages. So while the partitions may still
+//! remember a first try, a message whose key has moved is first looked for in its former
+//! partitions.
 
 use std::collections::HashMap;
 
@@ -14,7 +15,7 @@ use super::{KeyCache, Placed};
 /// The cap on the producers and partitions that one connection remembers.
 const REMEMBERED_MAX: usize = 4096;
 
-/// What one connection has found out.
+/// The results of one connection's searches.
 #[derive(Default)]
 pub struct Retries {
     /// The highest seq that a producer had in a partition, by the version of the topic's keys. No
@@ -27,8 +28,8 @@ pub struct Retries {
 type Search = (u32, Origin, Option<DedupId>);
 
 impl Retries {
-    /// Where a message goes that the topic's hash has `placed`; or the request that will tell, whose
-    /// answer goes to [`Retries::searched`].
+    /// The partition for a message, where `placed` is the choice of the topic's current hash. If a
+    /// search is needed first, returns its request, whose answer goes to [`Retries::searched`].
     #[cold]
     pub fn place(
         &mut self,
@@ -38,18 +39,18 @@ impl Retries {
         extras: Extras,
     ) -> Result<Placed, Box<AdminRequest>> {
         let (former, version) = (cache.former_hashes(route), cache.get(route).version);
-        let mut places = vec![placed];
+        let mut candidates = vec![placed];
         for hash in KeyHash::ALL.into_iter().filter(|hash| former.contains(*hash as usize)) {
             let partition = hash.partition(key, route.shards.len() as u16);
-            places.extend((partition != placed.partition).then_some(Placed {
+            candidates.extend((partition != placed.partition).then_some(Placed {
                 partition,
                 hash,
                 ..placed
             }));
         }
-        let stored = |place: &Placed| place.origin(origin, key, route);
-        let name = |place: &Placed| {
-            (version, route.topic.partition(place.partition), stored(place).producer)
+        let stored = |candidate: &Placed| candidate.origin(origin, key, route);
+        let name = |candidate: &Placed| {
+            (version, route.topic.partition(candidate.partition), stored(candidate).producer)
         };
         let search = (version, origin, extras.id);
         if let Some((_, answers)) = self.search.take().filter(|(last, _)| *last == search) {
@@ -57,29 +58,29 @@ impl Retries {
                 self.highest_seqs.clear();
             }
             let (mut known, mut open) = (None, None);
-            for (place, answer) in places.iter().zip(answers) {
+            for (candidate, answer) in candidates.iter().zip(answers) {
                 let QueryAnswer::Repeat { is_known, highest_seq } = answer else { continue };
-                self.highest_seqs.insert(name(place), highest_seq);
-                known = known.or(is_known.then_some(*place));
+                self.highest_seqs.insert(name(candidate), highest_seq);
+                known = known.or(is_known.then_some(*candidate));
                 // A partition refuses a seq that its producer's later ones have passed.
-                open = open.or((highest_seq < Some(stored(place).seq)).then_some(*place));
+                open = open.or((highest_seq < Some(stored(candidate).seq)).then_some(*candidate));
             }
             return Ok(known.or(open).unwrap_or(placed));
         }
-        let is_new_to = |place| {
-            let highest_seq = self.highest_seqs.get(&name(place));
+        let is_new_to = |candidate| {
+            let highest_seq = self.highest_seqs.get(&name(candidate));
             origin.producer == 0
-                || highest_seq.is_some_and(|highest| *highest < Some(stored(place).seq))
+                || highest_seq.is_some_and(|highest| *highest < Some(stored(candidate).seq))
         };
-        if places.len() == 1 || (extras.id.is_none() && places.iter().all(is_new_to)) {
+        if candidates.len() == 1 || (extras.id.is_none() && candidates.iter().all(is_new_to)) {
             return Ok(placed);
         }
         self.search = Some((search, Vec::new()));
-        let ask = |place| (name(place).1, Query::Repeat(stored(place), extras));
-        Err(AdminRequest::Query(places.iter().map(ask).collect()).into())
+        let ask = |candidate| (name(candidate).1, Query::Repeat(stored(candidate), extras));
+        Err(AdminRequest::Query(candidates.iter().map(ask).collect()).into())
     }
 
-    /// `None` if the request was refused.
+    /// Takes the answer to a search, or `None` if the request was refused.
     pub fn searched(&mut self, answer: Option<AdminAnswer>) {
         match (&mut self.search, answer) {
             (Some((_, answers)), Some(AdminAnswer::QueryAnswers(given))) => *answers = given,

@@ -1,5 +1,5 @@
-//! Finds out who placed the keys of a topic that is older than the catalog's record of them, from the
-//! oldest and the newest messages of its longest partitions.
+//! Infers how the keys were partitioned in a topic that predates the catalog's record of that, from
+//! the oldest and the newest messages of its longest partitions.
 
 use std::cmp::Reverse;
 

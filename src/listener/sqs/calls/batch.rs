@@ -15,7 +15,7 @@ pub struct Batch<T> {
     pub entries: Option<Few<T>>,
 }
 
-/// The entries, with their ids apart.
+/// Checks a batch's entries, and returns their ids and the entries.
 pub fn entries<T>(
     entries: Option<Few<T>>,
     id_of: impl Fn(&mut T) -> Option<String>,
@@ -67,8 +67,8 @@ struct Failure {
 
 /// If the node could serve no entry, the whole call fails: SDKs retry that, but not an entry.
 pub fn results<T>(ids: Vec<String>, outcomes: Vec<Outcome<T>>) -> Outcome<Results<T>> {
-    let is_unserved = |own: &Outcome<T>| {
-        own.as_ref().is_err_and(|fault| {
+    let is_unserved = |outcome: &Outcome<T>| {
+        outcome.as_ref().is_err_and(|fault| {
             matches!(fault.code, Code::ServiceUnavailable | Code::QueueDoesNotExist)
         })
     };

@@ -33,7 +33,7 @@ pub struct Listing {
 
 pub async fn url(call: &Call<'_>, request: Lookup) -> Outcome<Value> {
     let group =
-        request.group.filter(|own| !own.is_empty()).unwrap_or_else(|| DEFAULT_GROUP.to_owned());
+        request.group.filter(|group| !group.is_empty()).unwrap_or_else(|| DEFAULT_GROUP.to_owned());
     let name = QueueName { topic: required("QueueName", request.topic)?, group };
     // A sender needs the URL, whoever owns the queue.
     let grant = if call.check(Grant::Publish, &name).is_ok() { Grant::Publish } else { Grant::See };
@@ -76,7 +76,8 @@ async fn page(
     Ok((urls, next.map_or_else(|| json!({}), |token| json!({ "NextToken": token }))))
 }
 
-/// Only the default group's, since job frameworks tell the queues of a list apart by their last part.
+/// Lists only the default group's queues, since job frameworks tell queues apart by the last part
+/// of the URL.
 pub async fn queues(call: &Call<'_>, request: Listing) -> Outcome<Value> {
     let prefix = request.queue_name_prefix.as_deref().unwrap_or_default();
     let (urls, mut answer) = page(call, &request, |name, _| {

@@ -24,7 +24,7 @@ use crate::listener::session::port::Port;
 pub struct Call<'a> {
     pub port: &'a Port,
     pub access: &'a Access,
-    /// Whether nobody is to get the answer to a long poll.
+    /// Whether a long poll should end, because the client has left or the connection is closing.
     pub is_abandoned: &'a dyn Fn() -> bool,
     pub scheme: &'a str,
     pub host: &'a str,
@@ -46,7 +46,7 @@ impl Call<'_> {
         Ok(queue)
     }
 
-    /// The default queue stands for its topic, so the topic's grants are all that it takes.
+    /// The default queue stands for its topic, so it needs only the topic's grants.
     fn check_owner(&self, queue: &Queue) -> Outcome {
         if queue.name.group == names::DEFAULT_GROUP {
             return Ok(());

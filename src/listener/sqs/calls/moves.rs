@@ -46,7 +46,7 @@ pub async fn start(call: &Call<'_>, request: Moving) -> Outcome<Value> {
     let rate =
         within("MaxNumberOfMessagesPerSecond", request.max_number_of_messages_per_second, 1, 500)?;
     let (destination, dlq_subscriptions) =
-        (request.destination_arn.filter(|own| !own.is_empty()), &source.sources()[1..]);
+        (request.destination_arn.filter(|arn| !arn.is_empty()), &source.sources()[1..]);
     if dlq_subscriptions.is_empty() {
         return Err(invalid("the source must be the dead-letter queue of some RedrivePolicy"));
     } else if let Some(arn) = &destination {
@@ -71,7 +71,7 @@ pub async fn start(call: &Call<'_>, request: Moving) -> Outcome<Value> {
         Code::UnsupportedOperation
             .because("the queue has a task running already; wait for it, or cancel it")
     };
-    source.note(MOVING).map_or(Ok(()), |_| Err(busy()))?;
+    source.property(MOVING).map_or(Ok(()), |_| Err(busy()))?;
     let (id, to_move) = (unix_ns().to_string(), census(call.port, source.sources()).await?.visible);
     let task = Task { destination, rate, to_move, ..Task::default() };
     let old = source
@@ -80,10 +80,15 @@ pub async fn start(call: &Call<'_>, request: Moving) -> Outcome<Value> {
         .skip(TASKS_MAX - 1)
         .map(|(id, _)| (format!("{TASK}{id}"), None));
     let (properties, first_properties) =
-        (old.chain([task.note(&id)]).collect(), [(MOVING.to_owned(), id.clone())].into());
-    source.change(call.port, QueueChange { properties, first_properties, ..QueueChange::default() }).await?;
-    // Of two that start at once, one has set the note.
-    if Queue::find(call.port, source.name.clone()).await?.note(MOVING).is_some_and(|own| own != id)
+        (old.chain([task.to_property(&id)]).collect(), [(MOVING.to_owned(), id.clone())].into());
+    source
+        .change(call.port, QueueChange { properties, first_properties, ..QueueChange::default() })
+        .await?;
+    // If two tasks start at once, only one has set the property. The other removes itself.
+    if Queue::find(call.port, source.name.clone())
+        .await?
+        .property(MOVING)
+        .is_some_and(|running| running != id)
     {
         source.change_properties(call.port, vec![(format!("{TASK}{id}"), None)]).await?;
         return Err(busy());
@@ -99,11 +104,12 @@ pub async fn cancel(call: &Call<'_>, request: Moving) -> Outcome<Value> {
     let text = URL_SAFE_NO_PAD
         .decode(required("TaskHandle", request.task_handle)?)
         .ok()
-        .and_then(|own| String::from_utf8(own).ok());
-    let (id, arn) = text.as_ref().and_then(|own| own.split_once(' ')).ok_or_else(unknown)?;
+        .and_then(|bytes| String::from_utf8(bytes).ok());
+    let (id, arn) = text.as_ref().and_then(|text| text.split_once(' ')).ok_or_else(unknown)?;
     let source = queue(call, "TaskHandle", arn, Grant::Consume).await?;
-    let task =
-        Task::of(&source, id).filter(|_| source.note(MOVING) == Some(id)).ok_or_else(unknown)?;
+    let task = Task::of(&source, id)
+        .filter(|_| source.property(MOVING) == Some(id))
+        .ok_or_else(unknown)?;
     source.change_properties(call.port, vec![(CANCELLING.to_owned(), Some(id.to_owned()))]).await?;
     Ok(json!({ "ApproximateNumberOfMessagesMoved": task.moved }))
 }
@@ -123,7 +129,8 @@ pub async fn list(call: &Call<'_>, request: Moving) -> Outcome<Value> {
         tasks.push((id, task));
     }
     let show = |(id, task): (&str, Task)| {
-        let running = if source.note(CANCELLING) == Some(id) { "CANCELLING" } else { "RUNNING" };
+        let running =
+            if source.property(CANCELLING) == Some(id) { "CANCELLING" } else { "RUNNING" };
         let status = task.end.as_deref().unwrap_or(running);
         let mut row = json!({
             "TaskHandle": (status == "RUNNING").then(|| handle(id, &arn)),

@@ -1,7 +1,9 @@
 //! Making, changing, emptying and deleting queues.
 
 use mortarmq::protocol::validate_existing;
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Definition, MADE_FOR_QUEUE, QueueRequest};
+use mortarmq_shards::messages::{
+    AdminAnswer, AdminRequest, Definition, MADE_FOR_QUEUE, QueueRequest,
+};
 use mortarmq_shards::model::{QueueName, RequestError, Route};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -12,7 +14,7 @@ use crate::listener::sqs::attributes::{
     self, CREATED, DELAY, FIFO, MODIFIED, SCOPE, Settings, THROUGHPUT,
 };
 use crate::listener::sqs::fault::{Code, Outcome, invalid, required};
-use crate::listener::sqs::gather::{Wish, gather};
+use crate::listener::sqs::gather::{GatherOptions, gather};
 use crate::listener::sqs::handle::new_secret;
 use crate::listener::sqs::json::{Few, Pairs, items, pairs};
 use crate::listener::sqs::message::unix_ms;
@@ -43,14 +45,14 @@ pub struct Attributed {
     attribute_names: Option<Few<String>>,
 }
 
-/// The checks of a queue's settings that take more than the request.
+/// The checks of a queue's settings that need more than the request itself.
 async fn check(
     call: &Call<'_>,
     name: &QueueName,
     partitions: usize,
     settings: &Settings,
 ) -> Outcome {
-    let is = |name, value| settings.given.get(name).is_some_and(|own| own == value);
+    let is = |name, value| settings.given.get(name).is_some_and(|given| given == value);
     if partitions > 1 && is(SCOPE, "queue") {
         let message = "the topic has several partitions, so an id cannot count for the whole queue; set DeduplicationScope to messageGroup";
         return Err(Code::InvalidAttributeValue.because(message));
@@ -78,10 +80,9 @@ pub async fn create(call: &Call<'_>, request: Create) -> Outcome<Value> {
     call.check(Grant::See, &name)?;
     let mut settings = Settings::of_new(&name).read(&name, pairs(request.attributes))?;
     let (given, tags) = (settings.given.clone(), tags::properties(pairs(request.tags), 0)?);
-    if Queue::find(call.port, name.clone())
-        .await
-        .is_err_and(|own| matches!(own, RequestError::UnknownTopic | RequestError::UnknownGroup))
-    {
+    if Queue::find(call.port, name.clone()).await.is_err_and(|error| {
+        matches!(error, RequestError::UnknownTopic | RequestError::UnknownGroup)
+    }) {
         call.check(Grant::Admin, &name)?;
         settings.change.properties.extend(tags);
         make(call, &name, settings).await?;
@@ -103,7 +104,7 @@ pub async fn create(call: &Call<'_>, request: Create) -> Outcome<Value> {
 async fn make(call: &Call<'_>, name: &QueueName, mut settings: Settings) -> Outcome {
     let (port, topic) = (call.port, name.topic.as_str());
     let known = port.directory(Some([topic].into())).await?.topics.pop();
-    let partitions = known.as_ref().map(|own| own.route.shards.len());
+    let partitions = known.as_ref().map(|listed| listed.route.shards.len());
     // A topic that exists keeps whatever name it has.
     let is_named_well =
         topic.len() <= 80 && is_plain(topic.strip_suffix(".fifo").unwrap_or(topic), 80);
@@ -117,9 +118,9 @@ async fn make(call: &Call<'_>, name: &QueueName, mut settings: Settings) -> Outc
         settings.given.entry(SCOPE).or_insert_with(|| "queue".to_owned());
     }
     check(call, name, partitions.unwrap_or(1), &settings).await?;
-    [CREATED, MODIFIED]
-        .into_iter()
-        .for_each(|own| settings.note(own, Some((unix_ms() / 1000).to_string())));
+    for timestamp in [CREATED, MODIFIED] {
+        settings.set_property(timestamp, Some((unix_ms() / 1000).to_string()));
+    }
     settings.change.first_properties = new_secret()?;
 
     if partitions.is_none() {
@@ -134,10 +135,12 @@ async fn make(call: &Call<'_>, name: &QueueName, mut settings: Settings) -> Outc
     let made = ask(port, QueueRequest::Create(name.clone(), settings.change.into())).await;
     // A DeleteQueue may have removed the topic in between, which a retry repairs.
     if let AdminAnswer::Group { existed: false } =
-        made.map_err(|own| if own == RequestError::UnknownTopic { RequestError::Busy } else { own })?
+        made.map_err(
+            |error| if error == RequestError::UnknownTopic { RequestError::Busy } else { error },
+        )?
     {
-        let wish = Wish::at_once(0, 0);
-        gather(port, Queue::find(port, name.clone()).await?.sources(), wish).await?;
+        let options = GatherOptions::at_once(0, 0);
+        gather(port, Queue::find(port, name.clone()).await?.sources(), options).await?;
     }
     Ok(())
 }
@@ -153,24 +156,24 @@ pub async fn set_attributes(call: &Call<'_>, request: Attributed) -> Outcome<Don
         );
     }
     let mut settings = Settings::default().read(&queue.name, attributes)?;
-    let delay_s = settings.given.get(DELAY).and_then(|own| own.parse().ok());
+    let delay_s = settings.given.get(DELAY).and_then(|text| text.parse().ok());
     let is_sooner = is_fifo(&queue.name)
-        && delay_s.is_some_and(|own: u64| own < attributes::number(&queue, DELAY));
+        && delay_s.is_some_and(|seconds: u64| seconds < attributes::number(&queue, DELAY));
     if is_sooner && census(call.port, &queue.sources()[..1]).await?.scheduled > 0 {
         let message = "with a shorter DelaySeconds, new messages would overtake the delayed ones; stop sending until those are due";
         return Err(Code::InvalidAttributeValue.because(message));
     }
-    // The two that depend on each other are checked as they will be.
+    // These two depend on each other, so the one that is not given is checked at its current value.
     let shown = attributes::show(&queue);
     settings.given.extend(
         [SCOPE, THROUGHPUT]
             .into_iter()
-            .filter(|own| !settings.given.contains_key(own))
-            .filter_map(|own| Some((own, shown.get(own)?.clone())))
+            .filter(|name| !settings.given.contains_key(name))
+            .filter_map(|name| Some((name, shown.get(name)?.clone())))
             .collect::<Vec<_>>(),
     );
     check(call, &queue.name, queue.route().shards.len(), &settings).await?;
-    settings.note(MODIFIED, Some((unix_ms() / 1000).to_string()));
+    settings.set_property(MODIFIED, Some((unix_ms() / 1000).to_string()));
     queue.change(call.port, settings.change).await?;
     Ok(Done {})
 }
@@ -187,7 +190,7 @@ pub async fn get_attributes(call: &Call<'_>, request: Attributed) -> Outcome<Val
         .iter()
         .find(|name| !is_known(name))
         .map_or(Ok(()), |name| Err(attributes::unknown(name)))?;
-    let is_wanted = |name: &str| names.iter().any(|own| own == name || own == "All");
+    let is_wanted = |name: &str| names.iter().any(|asked| asked == name || asked == "All");
     let mut all = attributes::show(&queue);
     if let Some(target) = queue.target()
         && !call.may_see(target).await?
@@ -198,9 +201,9 @@ pub async fn get_attributes(call: &Call<'_>, request: Attributed) -> Outcome<Val
     if COUNTS.into_iter().any(is_wanted) {
         let counts = census(call.port, queue.sources()).await?;
         all.extend(
-            COUNTS
-                .into_iter()
-                .zip([counts.visible, counts.hidden, counts.scheduled].map(|own| own.to_string())),
+            COUNTS.into_iter().zip(
+                [counts.visible, counts.hidden, counts.scheduled].map(|count| count.to_string()),
+            ),
         );
     }
     all.retain(|name, _| is_wanted(name));
@@ -216,7 +219,7 @@ pub async fn purge(call: &Call<'_>, request: Named) -> Outcome<Done> {
 pub async fn delete(call: &Call<'_>, request: Named) -> Outcome<Done> {
     let queue = call.queue(request.queue_url, Grant::Admin).await?;
     ask(call.port, QueueRequest::Delete(queue.name.clone())).await?;
-    // The topics of deleted queues that it had letters of may be needed no longer either.
+    // Also retire the topics of deleted queues whose dead letters this queue held, if unused now.
     for (route, _) in queue.sources() {
         let name = if route.topic.is_dlq() { route.name.strip_suffix(".dlq") } else { None };
         if call.port.token().check(Grant::Admin, name.unwrap_or(&route.name)).is_ok() {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use mortarmq_shards::content::sqs::Extension;
-use mortarmq_shards::messages::{AdminRequest, OwnerRequest, QueueChange, AckKind};
+use mortarmq_shards::messages::{AckKind, AdminRequest, OwnerRequest, QueueChange};
 use mortarmq_shards::model::{DedupId, QueueName, RulesChange};
 use serde::{Deserialize, Serialize};
 
@@ -15,10 +15,10 @@ use crate::auth::Grant;
 use crate::listener::session::port::Port;
 use crate::listener::sqs::attributes::{self, VISIBILITY_MAX_S, WAIT};
 use crate::listener::sqs::fault::{Outcome, within};
-use crate::listener::sqs::gather::{Delivery, Wish, gather};
+use crate::listener::sqs::gather::{Delivery, GatherOptions, gather};
 use crate::listener::sqs::handle::{Seal, new_secret};
 use crate::listener::sqs::json::{Few, items};
-use crate::listener::sqs::letter::Letter;
+use crate::listener::sqs::letter::DeadLetter;
 use crate::listener::sqs::message::{Attributes, WireAttribute, md5, message_id, text};
 use crate::listener::sqs::names::{self, DEFAULT_GROUP, is_fifo};
 use crate::listener::sqs::queue::Queue;
@@ -70,12 +70,12 @@ struct View<'a> {
     sources: BTreeSet<QueueName>,
     seal: Seal,
     system: Vec<String>,
-    own: Vec<String>,
+    attribute_patterns: Vec<String>,
 }
 
 impl View<'_> {
     fn wants(&self, name: &str) -> bool {
-        self.own.iter().any(|pattern| match pattern.strip_suffix(".*") {
+        self.attribute_patterns.iter().any(|pattern| match pattern.strip_suffix(".*") {
             Some(prefix) => name.starts_with(prefix),
             None => ["All", "*", name].contains(&pattern.as_str()),
         })
@@ -83,25 +83,27 @@ impl View<'_> {
 
     fn show(&self, delivery: &Delivery<'_>) -> Shown {
         let Delivery { handle, run, message, first_ms, .. } = delivery;
-        let letter = Letter::of(self.queue, delivery);
+        let letter = DeadLetter::of(self.queue, delivery);
         let (content, extension) = (
-            letter.as_ref().map_or(message.content, |own| own.content),
+            letter.as_ref().map_or(message.content, |letter| letter.content),
             Extension::decode(message.content.extension),
         );
         let (partition, sequence) =
-            letter.as_ref().map_or((handle.partition, handle.sequence), |own| own.place);
+            letter.as_ref().map_or((handle.partition, handle.sequence), |letter| letter.position);
         let number = extension.sent_ns.unwrap_or(sequence);
 
-        let mut own = if self.own.is_empty() {
+        let mut message_attributes = if self.attribute_patterns.is_empty() {
             Attributes::default()
         } else {
             Attributes::load(content.headers, &extension)
         };
-        own.0.retain(|name, _| self.wants(name));
-        // It is shown unasked, or the client could not know.
-        let body = text(content.value).filter(|own| !own.is_empty()).map_or_else(
+        message_attributes.0.retain(|name, _| self.wants(name));
+        // `mq-encoding` is always shown, or the client could not tell that the body is base64.
+        let body = text(content.value).filter(|body| !body.is_empty()).map_or_else(
             || {
-                own.0.insert("mq-encoding".to_owned(), ("String".to_owned(), b"base64".to_vec()));
+                message_attributes
+                    .0
+                    .insert("mq-encoding".to_owned(), ("String".to_owned(), b"base64".to_vec()));
                 STANDARD.encode(content.value)
             },
             str::to_owned,
@@ -109,10 +111,11 @@ impl View<'_> {
 
         let mut attributes = BTreeMap::new();
         if !self.system.is_empty() {
-            let count = u64::from(run.attempt) + letter.as_ref().map_or(0, |own| own.attempts);
+            let count =
+                u64::from(run.attempt) + letter.as_ref().map_or(0, |letter| letter.attempts);
             let sent_ms =
                 extension.sent_ns.map_or(run.batch.header.appended_us / 1000, |ns| ns / 1_000_000);
-            let key = Some(content.key).filter(|own| !own.is_empty());
+            let key = Some(content.key).filter(|key| !key.is_empty());
             let all = [
                 ("SenderId", Some(self.queue.name.group.clone())),
                 ("SentTimestamp", Some(sent_ms.to_string())),
@@ -122,7 +125,7 @@ impl View<'_> {
                 ("MessageDeduplicationId", extension.dedup_id),
                 (
                     "MessageGroupId",
-                    key.map(|own| text(own).map_or_else(|| STANDARD.encode(own), str::to_owned)),
+                    key.map(|key| text(key).map_or_else(|| STANDARD.encode(key), str::to_owned)),
                 ),
                 ("AWSTraceHeader", extension.trace),
                 (
@@ -132,9 +135,9 @@ impl View<'_> {
                         .map(|letter| names::arn(self.region, &letter.source)),
                 ),
             ];
-            let wanted = all
-                .into_iter()
-                .filter(|(name, _)| self.system.iter().any(|own| own == name || own == "All"));
+            let wanted = all.into_iter().filter(|(name, _)| {
+                self.system.iter().any(|asked| asked == name || asked == "All")
+            });
             attributes.extend(wanted.filter_map(|(name, value)| Some((name, value?))));
         }
         Shown {
@@ -143,18 +146,21 @@ impl View<'_> {
             body_md5: md5(body.as_bytes()),
             body,
             attributes,
-            attributes_md5: own.md5(),
-            message_attributes: own.into_wire(),
+            attributes_md5: message_attributes.md5(),
+            message_attributes: message_attributes.into_wire(),
         }
     }
 }
 
-/// Readies a group that another protocol has made for its first receive.
+/// Prepares a group that another protocol created for its first receive.
 async fn adopt(queue: &Queue, port: &Port) -> Outcome {
     let rules =
         RulesChange { ordered: is_fifo(&queue.name).then_some(true), ..RulesChange::default() };
     Ok(queue
-        .change(port, QueueChange { rules, first_properties: new_secret()?, ..QueueChange::default() })
+        .change(
+            port,
+            QueueChange { rules, first_properties: new_secret()?, ..QueueChange::default() },
+        )
         .await?)
 }
 
@@ -177,17 +183,18 @@ pub async fn receive(call: &Call<'_>, request: Receive) -> Outcome<Received> {
             .unwrap_or_else(|| attributes::number(&queue, WAIT));
     let retry_id = check_id("ReceiveRequestAttemptId", request.receive_request_attempt_id)?;
     let retry_id = retry_id.filter(|_| is_fifo(&queue.name)).map(|id| DedupId::of(id.as_bytes()));
-    let hidden_ms = hidden_s.map_or_else(|| attributes::visibility_ms(&queue), |own| own * 1000);
+    let hidden_ms =
+        hidden_s.map_or_else(|| attributes::visibility_ms(&queue), |seconds| seconds * 1000);
     let lease_ms = if hidden_ms == 0 { GATHERING_MS } else { hidden_ms };
     let (port, end_ms) = (call.port, call.port.now_ms.get() + wait_ms);
-    let (seal, harvest) = loop {
+    let (seal, gathered) = loop {
         claim(&queue, port).await?;
         match Seal::of(&queue) {
             None => adopt(&queue, port).await?,
             Some(seal) => {
                 let (wait_ms, is_stale) =
                     (end_ms.saturating_sub(port.now_ms.get()), &|| queue.is_stale(port));
-                let wish = Wish {
+                let options = GatherOptions {
                     count,
                     lease_ms,
                     wait_ms,
@@ -195,26 +202,26 @@ pub async fn receive(call: &Call<'_>, request: Receive) -> Outcome<Received> {
                     is_abandoned: call.is_abandoned,
                     is_stale,
                 };
-                let harvest = gather(port, queue.sources(), wish).await?;
-                if harvest.count() > 0 || port.now_ms.get() >= end_ms || (call.is_abandoned)() {
-                    break (seal, harvest);
+                let gathered = gather(port, queue.sources(), options).await?;
+                if gathered.count() > 0 || port.now_ms.get() >= end_ms || (call.is_abandoned)() {
+                    break (seal, gathered);
                 }
             }
         }
         queue = call.named(queue.name, Grant::Consume).await?;
     };
     if wait_ms > 0 && (call.is_abandoned)() {
-        harvest.judge(call.port, AckKind::Release).await;
+        gathered.settle_all(call.port, AckKind::Release).await;
         return Ok(Received { messages: Vec::new() });
     } else if hidden_ms == 0 {
-        harvest.judge(call.port, AckKind::Hold(0)).await;
+        gathered.settle_all(call.port, AckKind::Hold(0)).await;
     }
     let system = [request.attribute_names, request.message_system_attribute_names]
         .into_iter()
         .flat_map(items)
         .collect();
-    let (deliveries, mut sources) = (harvest.deliveries(), BTreeSet::new());
-    for letter in deliveries.iter().filter_map(|delivery| Letter::of(&queue, delivery)) {
+    let (deliveries, mut sources) = (gathered.deliveries(), BTreeSet::new());
+    for letter in deliveries.iter().filter_map(|delivery| DeadLetter::of(&queue, delivery)) {
         // The messages are leased already, so a failure here must not fail the call.
         if call.may_see(&letter.source).await.unwrap_or(false) {
             sources.insert(letter.source);
@@ -226,7 +233,7 @@ pub async fn receive(call: &Call<'_>, request: Receive) -> Outcome<Received> {
         region: call.region,
         seal,
         system,
-        own: items(request.message_attribute_names),
+        attribute_patterns: items(request.message_attribute_names),
     };
-    Ok(Received { messages: deliveries.iter().map(|own| view.show(own)).collect() })
+    Ok(Received { messages: deliveries.iter().map(|delivery| view.show(delivery)).collect() })
 }

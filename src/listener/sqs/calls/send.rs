@@ -62,7 +62,7 @@ struct Staged {
 /// One call's messages.
 struct Sending<'a> {
     queue: &'a Queue,
-    /// Those with no key all go to one partition, so that they stay in order.
+    /// Picks one partition for all messages that have no key, so that they stay in order.
     turn: usize,
     writes: Writes,
     bytes: u64,
@@ -70,8 +70,8 @@ struct Sending<'a> {
 }
 
 pub fn check_id(name: &str, id: Option<String>) -> Outcome<Option<String>> {
-    match id.as_ref().is_none_or(|own| {
-        (1..=128).contains(&own.len()) && own.bytes().all(|byte| byte.is_ascii_graphic())
+    match id.as_ref().is_none_or(|id| {
+        (1..=128).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_graphic())
     }) {
         true => Ok(id),
         false => Err(invalid(format!(
@@ -84,12 +84,12 @@ pub fn check_id(name: &str, id: Option<String>) -> Outcome<Option<String>> {
 fn check_fifo(queue: &Queue, send: &Send) -> Outcome {
     required("MessageGroupId", check_id("MessageGroupId", send.message_group_id.clone())?)?;
     let dedup_id = check_id("MessageDeduplicationId", send.message_deduplication_id.clone())?;
-    if send.delay_seconds.is_some_and(|own| own != 0) {
+    if send.delay_seconds.is_some_and(|seconds| seconds != 0) {
         return Err(invalid(
             "a FIFO queue's messages have no DelaySeconds of their own; set the queue's",
         ));
     }
-    if dedup_id.is_none() && queue.note(BY_CONTENT) != Some("true") {
+    if dedup_id.is_none() && queue.property(BY_CONTENT) != Some("true") {
         return Err(invalid(
             "give a MessageDeduplicationId, or turn on the queue's ContentBasedDeduplication",
         ));
@@ -97,7 +97,8 @@ fn check_fifo(queue: &Queue, send: &Send) -> Outcome {
     Ok(())
 }
 
-/// The dedup id of a message, which only one of a FIFO queue has. That has passed [`check_fifo`].
+/// A message's dedup id. Only messages of a FIFO queue have one, and they must have passed
+/// [`check_fifo`].
 fn dedup_id(queue: &Queue, given: Option<String>, body: &[u8]) -> Outcome<Option<String>> {
     match (is_fifo(&queue.name), given) {
         (true, given) => Ok(given.or_else(|| Some(hex::encode(Sha256::digest(body))))),
@@ -125,7 +126,7 @@ impl Sending<'_> {
     async fn stage(&mut self, port: &Port, mut send: Send) -> Outcome<Staged> {
         let body = required(
             "MessageBody",
-            send.message_body.take().map(|own| own.0).filter(|own| !own.is_empty()),
+            send.message_body.take().map(|body| body.0).filter(|body| !body.is_empty()),
         )?;
         let attributes = Attributes::check(pairs(send.message_attributes.take()))?;
         let (queue, bytes) = (self.queue, (body.len() + attributes.bytes()) as u64);
@@ -140,16 +141,18 @@ impl Sending<'_> {
         }
         let dedup_id = dedup_id(queue, send.message_deduplication_id, &body)?;
         let key = check_id("MessageGroupId", send.message_group_id)?.unwrap_or_default();
-        let own_delay =
+        let message_delay_s =
             within("DelaySeconds", send.delay_seconds, 0, 900)?.filter(|_| dedup_id.is_none());
-        let delay_ms = 1000 * own_delay.unwrap_or_else(|| attributes::number(queue, DELAY));
+        let delay_ms = 1000 * message_delay_s.unwrap_or_else(|| attributes::number(queue, DELAY));
         let (trace, system_md5) = trace(send.message_system_attributes)?;
 
-        // No id holds a space.
+        // An id cannot contain a space, so this separator is unambiguous.
         let scope = if attributes::is_scoped_to_group(queue) { [&key, " "] } else { [""; 2] };
         let scoped = |id: &String| {
             DedupId::of(
-                [queue.note(SALT).unwrap_or_default(), scope[0], scope[1], id].concat().as_bytes(),
+                [queue.property(SALT).unwrap_or_default(), scope[0], scope[1], id]
+                    .concat()
+                    .as_bytes(),
             )
         };
         let extras = Extras {
@@ -177,9 +180,13 @@ impl Sending<'_> {
 
         let partition = queue.route().topic.partition(number);
         self.writes.push(shards[usize::from(number)], |contents| {
-            let content_bytes =
-                Content { key: key.as_bytes(), headers: &headers, value: &body, extension: &extension }
-                    .encode(contents);
+            let content_bytes = Content {
+                key: key.as_bytes(),
+                headers: &headers,
+                value: &body,
+                extension: &extension,
+            }
+            .encode(contents);
             let publish = Publish { partition, origin: Origin::default(), content_bytes };
             Op::Job(publish, Extras { misplaced, ..extras })
         });
@@ -247,6 +254,6 @@ pub async fn one(call: &Call<'_>, mut request: Send) -> Outcome<Sent> {
 
 pub async fn batch(call: &Call<'_>, request: Batch<Send>) -> Outcome<Results<Sent>> {
     let queue = call.queue(request.queue_url, Grant::Publish).await?;
-    let (ids, all) = entries(request.entries, |own| own.id.take())?;
+    let (ids, all) = entries(request.entries, |entry| entry.id.take())?;
     results(ids, send(call, &queue, all, true).await?)
 }

@@ -22,7 +22,7 @@ pub struct Settle {
     visibility_timeout: Option<i64>,
 }
 
-type Judge = fn(&Settle, &Handle) -> Outcome<AckKind>;
+type AckKindOf = fn(&Settle, &Handle) -> Outcome<AckKind>;
 
 fn deletion(_: &Settle, _: &Handle) -> Outcome<AckKind> {
     Ok(AckKind::Ack { cumulative: false })
@@ -47,7 +47,7 @@ async fn settle(
     call: &Call<'_>,
     queue: &Queue,
     all: &[Settle],
-    judge: Judge,
+    ack_kind_of: AckKindOf,
 ) -> Vec<Outcome<Done>> {
     let (seal, mut writes) = (Seal::of(queue), Writes::default());
     let stage = |settle: &Settle| {
@@ -62,7 +62,7 @@ async fn settle(
             )
         };
         let (handle, shard) = found.ok_or_else(unknown)?;
-        judge(settle, &handle).map(|ack_kind| handle.judge(shard, ack_kind, &mut writes))
+        ack_kind_of(settle, &handle).map(|ack_kind| handle.settle(shard, ack_kind, &mut writes))
     };
     let staged: Vec<Outcome> = all.iter().map(stage).collect();
     let mut outcomes = writes.commit(call.port).await.into_iter();
@@ -74,15 +74,19 @@ async fn settle(
     staged.into_iter().map(finish).collect()
 }
 
-async fn one(call: &Call<'_>, mut request: Settle, judge: Judge) -> Outcome<Done> {
+async fn one(call: &Call<'_>, mut request: Settle, ack_kind_of: AckKindOf) -> Outcome<Done> {
     let queue = call.queue(request.queue_url.take(), Grant::Consume).await?;
-    settle(call, &queue, &[request], judge).await.remove(0)
+    settle(call, &queue, &[request], ack_kind_of).await.remove(0)
 }
 
-async fn batch(call: &Call<'_>, request: Batch<Settle>, judge: Judge) -> Outcome<Results<Done>> {
+async fn batch(
+    call: &Call<'_>,
+    request: Batch<Settle>,
+    ack_kind_of: AckKindOf,
+) -> Outcome<Results<Done>> {
     let queue = call.queue(request.queue_url, Grant::Consume).await?;
-    let (ids, all) = entries(request.entries, |own| own.id.take())?;
-    results(ids, settle(call, &queue, &all, judge).await)
+    let (ids, all) = entries(request.entries, |entry| entry.id.take())?;
+    results(ids, settle(call, &queue, &all, ack_kind_of).await)
 }
 
 pub async fn delete(call: &Call<'_>, request: Settle) -> Outcome<Done> {

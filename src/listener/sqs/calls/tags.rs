@@ -1,4 +1,4 @@
-//! A queue's tags, which are notes of its group.
+//! A queue's tags, which are properties of its group.
 
 use std::collections::BTreeMap;
 
@@ -21,8 +21,11 @@ pub struct Tagging {
     tag_keys: Option<Few<String>>,
 }
 
-/// The notes for some tags, on a queue that has so many others.
-pub fn properties(tags: Vec<(String, String)>, others: usize) -> Outcome<Vec<(String, Option<String>)>> {
+/// Checks tags and turns them into properties. `others` counts the queue's other tags.
+pub fn properties(
+    tags: Vec<(String, String)>,
+    others: usize,
+) -> Outcome<Vec<(String, Option<String>)>> {
     if tags.len() + others > TAGS_MAX {
         return Err(invalid("a queue can have up to 50 tags; remove some first"));
     } else if tags.iter().any(|(key, value)| {
@@ -35,21 +38,26 @@ pub fn properties(tags: Vec<(String, String)>, others: usize) -> Outcome<Vec<(St
 
 pub async fn tag(call: &Call<'_>, request: Tagging) -> Outcome<Done> {
     let queue = call.queue(request.queue_url, Grant::Admin).await?;
-    let tags = required("Tags", request.tags.filter(|own| !own.0.is_empty()))?.0;
-    let others =
-        queue.properties_under(PREFIX).filter(|(key, _)| tags.iter().all(|(own, _)| own != key)).count();
+    let tags = required("Tags", request.tags.filter(|tags| !tags.0.is_empty()))?.0;
+    let others = queue
+        .properties_under(PREFIX)
+        .filter(|(key, _)| tags.iter().all(|(given, _)| given != key))
+        .count();
     queue.change_properties(call.port, properties(tags, others)?).await?;
     Ok(Done {})
 }
 
 pub async fn untag(call: &Call<'_>, request: Tagging) -> Outcome<Done> {
     let queue = call.queue(request.queue_url, Grant::Admin).await?;
-    let keys = required("TagKeys", request.tag_keys.filter(|own| !own.0.is_empty()))?.0;
+    let keys = required("TagKeys", request.tag_keys.filter(|keys| !keys.0.is_empty()))?.0;
     if keys.len() >= KEPT {
         return Err(invalid("TagKeys names too many; a queue has up to 50 tags"));
     }
     queue
-        .change_properties(call.port, keys.iter().map(|key| (format!("{PREFIX}{key}"), None)).collect())
+        .change_properties(
+            call.port,
+            keys.iter().map(|key| (format!("{PREFIX}{key}"), None)).collect(),
+        )
         .await?;
     Ok(Done {})
 }
