@@ -40,6 +40,10 @@ pub struct Message {
     copy_for: Option<(Reader, bool)>,
     /// Some reader has acknowledged it.
     pub is_acknowledged: bool,
+    /// A Kafka client has fetched it for no group.
+    pub is_browsed: bool,
+    /// A Kafka group then committed past it. A fetch names no group, so that may count as a delivery.
+    pub is_browsed_and_committed: bool,
     /// It was dead-lettered, skipped, purged or expired, for some reader or for all.
     pub is_given_up: bool,
     /// At some moment it was settled, and in no reader's backlog.
@@ -137,6 +141,14 @@ impl Topic {
             self.skip(reader, |_| true);
         }
         self.add_reader(reader, &self.starts(to));
+    }
+
+    /// As [`Self::seek`], by a commit through Kafka.
+    pub fn reset_offsets(&mut self, reader: Reader, to: End) {
+        for message in self.messages.values_mut().filter(|_| to == End::Latest) {
+            message.is_browsed_and_committed = message.is_browsed;
+        }
+        self.seek(reader, to);
     }
 
     /// What it leaves unread waits for the next reader, except for the copies that only it could

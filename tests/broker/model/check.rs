@@ -59,7 +59,7 @@ fn check_counters(topic: &Topic, stats: &Value) {
     for (&(partition, offset), message) in &topic.messages {
         if offset < topic.floors[partition] {
             assert!(message.was_done, "{message:?} has left the depth: {stats}");
-            at_most += usize::from(message.is_acknowledged);
+            at_most += usize::from(message.is_acknowledged || message.is_browsed_and_committed);
             at_least += usize::from(!message.is_given_up);
         }
     }

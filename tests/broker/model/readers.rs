@@ -163,6 +163,9 @@ impl Run {
         let readable = topic.readable(Reader::Kafka(""), &starts);
         let values = readable.iter().map(|position| topic.messages[position].value.clone());
         assert_eq!(got, Vec::from_iter(values));
+        for position in &readable {
+            topic.messages.get_mut(position).unwrap().is_browsed = true;
+        }
     }
 
     pub fn dead_letter(&mut self, name: Name, reader: Reader) {

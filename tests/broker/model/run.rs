@@ -108,7 +108,7 @@ impl Run {
                 for (partition, offset) in topic.starts(to).into_iter().enumerate() {
                     client.commit(reader.group(), name, partition as i32, offset as i64).unwrap();
                 }
-                topic.seek(reader, to);
+                topic.reset_offsets(reader, to);
             }
             Action::DeleteRecords => {
                 Kafka::connect(&self.node).delete_records(name, 0, kafka::LATEST).unwrap();
