@@ -1,6 +1,7 @@
 //! Kafka's primitive types, in their classic and their flexible forms.
 
 use bytes::BufMut;
+use mortarmq_shards::content::kafka::{put_varint, take_varint};
 
 /// The most array elements in one request. Each takes more memory than it does on the wire.
 const ELEMENTS_MAX: usize = 262_144;
@@ -59,15 +60,8 @@ impl<'a> Reader<'a> {
     }
 
     fn varint(&mut self) -> usize {
-        let mut number = 0;
-        for shift in (0..35).step_by(7) {
-            let [byte] = self.fixed();
-            number |= usize::from(byte & 0x7f) << shift;
-            if byte < 0x80 {
-                return number;
-            }
-        }
-        self.fail()
+        let number = take_varint(&mut self.rest).and_then(|number| u32::try_from(number).ok());
+        number.map_or_else(|| self.fail(), |number| number as usize)
     }
 
     fn length(&mut self, classic: fn(&mut Self) -> i32) -> Option<usize> {
@@ -176,12 +170,7 @@ impl Writer {
         if !self.is_flexible {
             return self.out.put_int(length.map_or(-1, |length| length as i64), classic_bytes);
         }
-        let mut number = length.map_or(0, |length| length + 1);
-        while number >= 0x80 {
-            self.out.push(number as u8 | 0x80);
-            number >>= 7;
-        }
-        self.out.push(number as u8);
+        put_varint(&mut self.out, length.map_or(0, |length| length as u64 + 1));
     }
 
     /// Writes a field that was added in `version`.

@@ -21,6 +21,7 @@ pub use self::record::{Record, Records};
 pub(super) use self::record::{put_signed, take_signed};
 pub use self::view::as_native;
 pub(crate) use self::view::key_and_value;
+pub use mortarmq_storage::record::{put_varint, take_varint};
 
 const MARKER: [u8; 2] = [0x80, 0];
 
