@@ -25,6 +25,7 @@ mod rpc;
 
 mod new_cluster;
 
+#[expect(clippy::disallowed_types, reason = "it gives the state machines the time")]
 pub mod runtime;
 
 #[cfg(any(test, feature = "sim"))]

@@ -250,6 +250,7 @@ fn mesh(executors: usize) -> Vec<core::Channels> {
     all
 }
 
+#[expect(clippy::disallowed_methods, reason = "it gives the state machines their seeds")]
 fn random() -> u64 {
     getrandom::u64().expect("Linux has a random source")
 }

@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 const RESOLUTION: Duration = Duration::from_millis(1);
 
 /// The future that [`sleep`] returns.
-#[expect(clippy::disallowed_types, reason = "this is the one place for it")]
 pub struct Sleep {
     deadline: Instant,
     waker: Option<Waker>,
@@ -28,7 +27,7 @@ pub fn sleep(wait: Duration) -> Sleep {
 impl Future for Sleep {
     type Output = ();
 
-    #[expect(clippy::disallowed_types, reason = "this is the one place for it")]
+    #[expect(clippy::disallowed_methods, reason = "this is the one place for it")]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
         let left = self.deadline.saturating_duration_since(Instant::now());
         if left.is_zero() {

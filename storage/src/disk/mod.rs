@@ -1,5 +1,6 @@
 //! The one directory that a log lives in, as much of it as the log needs.
 
+#[expect(clippy::disallowed_types, reason = "it times real writes")]
 mod direct;
 mod shortcut;
 mod sim;
