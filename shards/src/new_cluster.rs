@@ -20,14 +20,14 @@ pub const TERM_MARGIN: u64 = 16_384;
 const ID_MARGIN: u64 = 1024;
 
 /// A replicated state from which a new cluster can be bootstrapped.
-pub trait Bootstrapped: Sized {
+pub trait LogState: Sized {
     fn decode(bytes: &[u8]) -> Option<Self>;
     /// Forgets the old members. Returns the state's bytes, and the last leader epoch that it has
     /// seen.
     fn reset_for_new_cluster(self) -> (bytes::Bytes, u64);
 }
 
-impl Bootstrapped for Catalog {
+impl LogState for Catalog {
     fn decode(bytes: &[u8]) -> Option<Self> {
         Self::decode(bytes)
     }
@@ -46,7 +46,7 @@ impl Bootstrapped for Catalog {
     }
 }
 
-impl Bootstrapped for ShardState {
+impl LogState for ShardState {
     fn decode(bytes: &[u8]) -> Option<Self> {
         Self::decode(bytes)
     }
@@ -58,7 +58,7 @@ impl Bootstrapped for ShardState {
 }
 
 /// Saves an applied state as that of a new cluster, whose terms start well after `term`.
-async fn bootstrap<S: Bootstrapped>(log: &Log, state: &[u8], term: u64) -> Result<()> {
+async fn bootstrap<S: LogState>(log: &Log, state: &[u8], term: u64) -> Result<()> {
     let unknown = || mortarmq_storage::Error::Unknown {
         path: log.disk().path(""),
         what: "a state".to_owned(),
@@ -85,7 +85,7 @@ pub async fn force(mut disks: Vec<Rc<dyn Disk>>, options: &ReplicaOptions) -> Re
 }
 
 /// Returns the term that the log had. If it is lost, it is taken to have been `least_term`.
-async fn force_log<S: Bootstrapped>(
+async fn force_log<S: LogState>(
     disk: Rc<dyn Disk>,
     options: &ReplicaOptions,
     machine: &mut impl Machine,
@@ -121,7 +121,7 @@ async fn force_log<S: Bootstrapped>(
 }
 
 /// Completes a new log, whose batches are in `packs`.
-pub async fn restore_log<S: Bootstrapped>(
+pub async fn restore_log<S: LogState>(
     log: &Log,
     snapshot: &LogSnapshot,
     packs: Packs,

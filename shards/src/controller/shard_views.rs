@@ -80,7 +80,7 @@ impl ShardViews {
     pub fn reroute(&mut self, shard: ShardId, out: &mut Outgoing) {
         if let Some(view) = self.views.get_mut(usize::from(shard.0)) {
             *view = View { applied: view.applied, ..View::default() };
-            out.tell_shard(shard, ShardMessage::Attend);
+            out.tell_shard(shard, ShardMessage::ResendStatus);
         }
     }
 
@@ -140,7 +140,7 @@ impl ShardViews {
             // While the node was cut off, a member could join a group that the shard did not have.
             if is_new {
                 if out.audience() != Audience::Local {
-                    out.tell_shard(shard, ShardMessage::Roll(groups.roll(shard)));
+                    out.tell_shard(shard, ShardMessage::AllMembers(groups.roll(shard)));
                 }
                 for assignment in groups.assignments(shard) {
                     out.tell_shard(shard, ShardMessage::Assign(assignment));

@@ -114,7 +114,7 @@ impl PinnedSnapshots {
         let now_ms = on.now.ms();
         for (id, _) in self.open.extract_if(.., |_, (_, used_ms)| now_ms - *used_ms > limit_ms) {
             tracing::warn!(
-                "a backup has asked for nothing for {} s, so its cut ends",
+                "a backup has asked for nothing for {} s, so its snapshot ends",
                 limit_ms / 1000
             );
             on.tell_shards(id, || SnapshotMessage::Release);

@@ -14,7 +14,7 @@ use crate::stored::peer::Packet;
 #[derive(Debug, Default)]
 pub struct Outbox {
     /// To its own node.
-    pub message: Vec<Envelope>,
+    pub envelopes: Vec<Envelope>,
     /// To its counterparts on other nodes.
     pub packets: Vec<(u64, Packet)>,
 }

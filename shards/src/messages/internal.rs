@@ -113,9 +113,9 @@ pub enum ShardMessage {
     /// the first such message on, the shard reports to that controller instead of its own node's.
     FromCatalogLeader(ConnectionId, u64, Box<ShardMessage>),
     /// Asks the shard to report its status again.
-    Attend,
+    ResendStatus,
     /// All the members that there are. Any other has left.
-    Roll(BTreeSet<MemberId>),
+    AllMembers(BTreeSet<MemberId>),
     /// Nothing more comes over a session.
     Disconnected(Disconnect),
 }

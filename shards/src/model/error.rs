@@ -137,7 +137,7 @@ pub enum RequestError {
         "this node has lost its data, and another cluster lists it; ask another node, and see this one's log"
     )]
     Claimed,
-    #[error("that cut of a backup has ended; begin another")]
+    #[error("that snapshot of a backup has ended; begin another")]
     SnapshotEnded,
     #[error("4 backups are under way; wait for one to end")]
     TooManyBackups,

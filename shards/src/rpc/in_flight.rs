@@ -85,7 +85,44 @@ impl PendingReply {
                 _,
                 ShardMessage::PinnedSnapshot(_, SnapshotMessage::Read(correlation_id, ..)),
             ) => Self::Batches(*correlation_id),
-            _ => return None,
+            // With no wildcard, a new request cannot be forgotten here and then hang at a failover.
+            Queued::Shard(
+                ToShard::Pass(_)
+                | ToShard::Yield { .. }
+                | ToShard::Unread { .. }
+                | ToShard::Detach { .. }
+                | ToShard::StopWaiting(_)
+                | ToShard::Closed(_)
+                | ToShard::Fenced(..),
+            )
+            | Queued::Controller(
+                ToController::Resized(..)
+                | ToController::Leave(_)
+                | ToController::Wanted(_)
+                | ToController::Closed(_)
+                | ToController::Disconnected(_),
+            )
+            | Queued::Order(
+                _,
+                ShardMessage::Client(_)
+                | ShardMessage::NodeStatus(_)
+                | ShardMessage::UsageElsewhere(_)
+                | ShardMessage::Commands(..)
+                | ShardMessage::Assign(_)
+                | ShardMessage::Collect(..)
+                | ShardMessage::Inventory(_)
+                | ShardMessage::Stop
+                | ShardMessage::Members(_)
+                | ShardMessage::PinnedSnapshot(
+                    _,
+                    SnapshotMessage::Freeze | SnapshotMessage::Thaw | SnapshotMessage::Release,
+                )
+                | ShardMessage::Describe(_)
+                | ShardMessage::FromCatalogLeader(..)
+                | ShardMessage::ResendStatus
+                | ShardMessage::AllMembers(_)
+                | ShardMessage::Disconnected(_),
+            ) => return None,
         })
     }
 

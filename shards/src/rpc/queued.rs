@@ -77,9 +77,9 @@ impl SendBuffer {
     pub fn empty_into(&mut self, outbox: &mut Outbox) -> Result<()> {
         if let Some(node_id) = self.unreadable_from {
             let path = format!("the link with node {node_id}");
-            return Err(Error::Unknown { path, what: "mail".to_owned() });
+            return Err(Error::Unknown { path, what: "a request".to_owned() });
         }
-        outbox.message.append(&mut self.envelopes);
+        outbox.envelopes.append(&mut self.envelopes);
         for (node_id, all) in std::mem::take(&mut self.blobs) {
             let (mut all, mut bytes) = (all.into_iter().peekable(), 0);
             while all.peek().is_some() {

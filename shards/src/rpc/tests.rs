@@ -51,7 +51,7 @@ fn carry(rpc_client: &mut RpcClient, rpc_server: &mut RpcServer) -> Vec<Envelope
         .packets
         .into_iter()
         .for_each(|(_, packet)| rpc_server.receive(1, packet, at(0)));
-    poll(rpc_server, 0).message
+    poll(rpc_server, 0).envelopes
 }
 
 fn sender(envelope: &Envelope) -> ConnectionId {
@@ -79,7 +79,7 @@ fn outcomes(outbox: Outbox) -> Vec<Outcome> {
         }
         _ => Vec::new(),
     };
-    outbox.message.into_iter().flat_map(of).collect()
+    outbox.envelopes.into_iter().flat_map(of).collect()
 }
 
 #[test]
@@ -93,7 +93,7 @@ fn a_lost_link_refuses_once_what_it_carried_and_the_next_leader_gets_the_fence()
 
     publish(&mut rpc_client, 2, 10);
     lead(&mut rpc_client, Some(1), 2);
-    let envelopes = poll(&mut rpc_client, 0).message;
+    let envelopes = poll(&mut rpc_client, 0).envelopes;
     let [Envelope::Shard(_, ShardMessage::Client(ToShard::Fenced(_, Some(refused)))), next] =
         &envelopes[..]
     else {
@@ -128,7 +128,7 @@ fn an_rpc_server_has_the_leaders_forget_a_node_whose_link_has_ended() {
     publish(&mut rpc_client, 1, 10);
     let from = sender(&carry(&mut rpc_client, &mut rpc_server)[0]);
     rpc_server.linked(1, None, at(0));
-    let envelopes = poll(&mut rpc_server, 0).message;
+    let envelopes = poll(&mut rpc_server, 0).envelopes;
     assert!(
         matches!(envelopes[0], Envelope::Shard(SHARD, ShardMessage::Disconnected(disconnect)) if disconnect.covers(from))
     );

@@ -121,7 +121,7 @@ impl<M> DriverTask<M> {
                     driver.link_lost(peer);
                 }
             }
-            outbox.message.drain(..).for_each(|envelope| core.route(envelope));
+            outbox.envelopes.drain(..).for_each(|envelope| core.route(envelope));
             if driver.is_stopped() {
                 return Poll::Ready(Ok(()));
             }

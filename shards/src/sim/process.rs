@@ -109,7 +109,7 @@ impl Process {
             for (to, packet) in outbox.packets {
                 turn.network.send((turn.id, to, group), packet, turn.ms, turn.rng);
             }
-            envelopes.extend(outbox.message.into_iter().map(|envelope| (envelope, committing)));
+            envelopes.extend(outbox.envelopes.into_iter().map(|envelope| (envelope, committing)));
         }
         for (end, outbox) in [
             (End::RpcClient, self.rpc_client.step(turn.now)?),
@@ -119,7 +119,7 @@ impl Process {
                 let number = self.calls[&(end, to)];
                 turn.network.send_message((end, turn.id, to), number, &packet, turn.ms, turn.rng);
             }
-            envelopes.extend(outbox.message.into_iter().map(|envelope| (envelope, true)));
+            envelopes.extend(outbox.envelopes.into_iter().map(|envelope| (envelope, true)));
         }
         Ok(envelopes)
     }

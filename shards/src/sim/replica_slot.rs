@@ -83,7 +83,9 @@ impl ReplicaSlot {
             Work::Bootstrapping(task) => {
                 if nudge(task)?.is_some() {
                     self.work = Work::None;
-                    outbox.message.push(Envelope::Controller(ControllerMessage::Bootstrapped(id)));
+                    outbox
+                        .envelopes
+                        .push(Envelope::Controller(ControllerMessage::Bootstrapped(id)));
                 }
             }
             Work::Opening(task) => {

@@ -3,15 +3,16 @@
 //! Applying an entry reads no configuration, clock or disk. Every decision is already in the entry,
 //! so replicas cannot differ.
 
+mod ack_state;
 pub mod catalog;
 mod dedup;
+mod dlq_subscriptions;
 mod dlqs;
 mod ids;
-mod dlq_subscriptions;
 mod layers;
-mod ack_state;
 mod letters;
 mod partition;
+mod producer_states;
 mod producers;
 mod queues;
 mod ranges;
@@ -19,26 +20,25 @@ mod record;
 mod runs;
 mod schedule;
 mod scheduled_seqs;
-mod producer_states;
 mod shard;
 #[cfg(test)]
 mod tests;
 mod timelines;
 mod unread;
 
+pub use self::ack_state::AckState;
 pub use self::dedup::{DedupWindow, Lookup};
 pub use self::ids::{DedupIds, Receipt};
 pub use self::layers::{Layer, Layers, Stack, Step};
-pub use self::ack_state::AckState;
 pub use self::letters::Letters;
 pub use self::partition::{Fate, Partition};
+pub use self::producer_states::ProducerState;
 pub use self::producers::{Footprint, Producers};
 pub use self::queues::{Queues, Tombstone};
 pub use self::ranges::Ranges;
-pub use self::record::{Command, ControlRecord, GroupReading, CursorKey};
+pub use self::record::{Command, ControlRecord, CursorKey, GroupReading};
 pub use self::runs::{Run, RunStack};
 pub use self::schedule::{Bucket, Purge, Schedule, Slot};
 pub use self::scheduled_seqs::ScheduledSeqs;
-pub use self::producer_states::ProducerState;
 pub use self::shard::{Change, Group, ShardState, Tally, Topic};
 pub use self::timelines::{Timeline, Timelines};

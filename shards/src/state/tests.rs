@@ -76,7 +76,8 @@ fn agrees_with_the_model(seed: u64) {
     let (mut real, mut model) = (Partition::default(), Model::default());
     for _ in 0..400 {
         let group = GroupId(rng.u64(..3));
-        let lowest = real.groups.get(&group).map_or(0, |ack_state| ack_state.floor.saturating_sub(2));
+        let lowest =
+            real.groups.get(&group).map_or(0, |ack_state| ack_state.floor.saturating_sub(2));
         let first = rng.u64(lowest..=model.last.min(lowest + 12)) + 1;
         let last = model.last.min(first + rng.u64(..4));
         match rng.u8(..40) {

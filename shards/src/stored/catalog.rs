@@ -8,8 +8,8 @@ use mortarmq_storage::layout;
 
 use super::{Control, decode_state, encode_state, old};
 use crate::model::{
-    GroupId, GroupRules, Hashes, Keys, Members, Properties, Route, Configuration, ShardId, Side, TopicId,
-    TopicLimits,
+    Configuration, GroupId, GroupRules, Hashes, Keys, Members, Properties, Route, ShardId, Side,
+    TopicId, TopicLimits,
 };
 use crate::state::Command;
 use crate::state::catalog::{Catalog, CommandQueue, Edit, Group, GroupKey, Topic};

@@ -110,7 +110,7 @@ layout! {
         applied: u64,
         runs: Vec<Run>,
         written: (u64, u64),
-        log_repair: bool,
+        is_repairing: bool,
         forgetful: bool,
         voters: Vec<BTreeSet<u64>>,
     }
@@ -163,7 +163,7 @@ pub struct Holdings {
     /// The term and index of the last entry that it is sure to have written whole.
     pub written: (u64, u64),
     /// Whether it is repairing its own log.
-    pub log_repair: bool,
+    pub is_repairing: bool,
     /// Whether it may have had more than `runs`, and so cannot say that it never had something.
     pub forgetful: bool,
     /// The voters as of its last applied entry, and then those of each later entry that changes

@@ -11,13 +11,13 @@ use super::{Control, decode_state, encode_state, old};
 use crate::model::clock::{Reading, Readings};
 use crate::model::report::Counters;
 use crate::model::{
-    CommittedOffset, Cleanup, DedupId, DefaultAge, Failure, GroupId, GroupRules, Lags, PartitionId, Configuration,
-    Seek, ShardId, Start, TopicId, TopicLimits, Tries, WhenFull,
+    Cleanup, CommittedOffset, Configuration, DedupId, DefaultAge, Failure, GroupId, GroupRules,
+    Lags, PartitionId, Seek, ShardId, Start, TopicId, TopicLimits, Tries, WhenFull,
 };
 use crate::state::{
-    Command, ControlRecord, DedupIds, Group, GroupReading, CursorKey, Layer, Layers, AckState,
-    Partition, Producers, Queues, Ranges, Schedule, ProducerState, ShardState, Slot, Step, Timeline,
-    Timelines, Topic,
+    AckState, Command, ControlRecord, CursorKey, DedupIds, Group, GroupReading, Layer, Layers,
+    Partition, ProducerState, Producers, Queues, Ranges, Schedule, ShardState, Slot, Step,
+    Timeline, Timelines, Topic,
 };
 
 layout! { struct TopicId(u64) }

@@ -485,7 +485,7 @@ impl Driver for Controller {
         if self.reviewed != self.log.replica().applied() && self.life != Life::Closing {
             context.waker().wake_by_ref();
         }
-        outbox.message.extend(self.out.drain());
+        outbox.envelopes.extend(self.out.drain());
         outbox.packets.append(&mut self.log.replica_mut().outbox);
         Ok(())
     }

@@ -126,7 +126,7 @@ impl Evidence {
     /// this replica has lost. A peer that is repairing has restarted, and so does not lead.
     fn all_are_present(&self) -> bool {
         let is_present = |id: &u64| {
-            self.peers.get(id).is_some_and(|peer| peer.log_repair || self.is_fenced(peer))
+            self.peers.get(id).is_some_and(|peer| peer.is_repairing || self.is_fenced(peer))
         };
         self.fence.is_some()
             && quorums(self.everyone())
@@ -213,7 +213,7 @@ mod tests {
     #[test]
     fn an_entry_is_dropped_only_if_nobody_can_have_it() {
         let behind = || holding(&[&[(1, 4)]]);
-        let torn = || Holdings { log_repair: true, ..holding(&[&[(1, 4), (1, 5)]]) };
+        let torn = || Holdings { is_repairing: true, ..holding(&[&[(1, 4), (1, 5)]]) };
         let blank = || Holdings { forgetful: true, ..holding(&[]) };
         for (voters, peers, expected) in [
             (3, vec![behind()], Loss::Await),

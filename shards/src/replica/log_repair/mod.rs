@@ -110,7 +110,7 @@ impl Replica {
             applied: self.applied,
             written: run.end(),
             runs: vec![run],
-            log_repair: false,
+            is_repairing: false,
             forgetful: self.rejoin.is_some() || hard_state.rejoining,
             voters: self.voters_through(unapplied.map(|entry| &entry.payload)),
         };
@@ -119,7 +119,7 @@ impl Replica {
         Holdings {
             runs: whole.runs.iter().cloned().chain(remains.runs()).collect(),
             written: remains.written.max(whole.written),
-            log_repair: true,
+            is_repairing: true,
             forgetful: whole.forgetful || remains.is_open_ended(),
             voters: self.voters_through(
                 log_repair

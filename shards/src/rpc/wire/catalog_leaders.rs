@@ -33,8 +33,8 @@ layout! {
         6 => Inventory(correlation_id: u64),
         7 => PinnedSnapshot(id: u64, message: SnapshotMessage),
         8 => FromCatalogLeader(from: ConnectionId, term: u64, message: Box<ShardMessage>),
-        9 => Attend,
-        10 => Roll(members: BTreeSet<MemberId>),
+        9 => ResendStatus,
+        10 => AllMembers(members: BTreeSet<MemberId>),
         11 => Disconnected(disconnect: Disconnect),
     } skip { NodeStatus, Stop, Members, Describe }
 }

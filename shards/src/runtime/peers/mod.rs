@@ -57,7 +57,7 @@ impl fmt::Display for Subject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Group(group) => group.fmt(f),
-            Self::Message(core) => write!(f, "mail-{core}"),
+            Self::Message(core) => write!(f, "rpc-{core}"),
         }
     }
 }

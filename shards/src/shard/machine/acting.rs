@@ -60,13 +60,13 @@ impl Shard {
                     queries.begin(correlation_id, partition, query, shard)
                 });
             }
-            ShardMessage::Roll(members) => {
+            ShardMessage::AllMembers(members) => {
                 self.dispatcher.retain_members(&members, &self.state, &mut self.out)
             }
             ShardMessage::Disconnected(disconnect) => self.handle_disconnect(disconnect),
             ShardMessage::Describe(_)
             | ShardMessage::FromCatalogLeader(..)
-            | ShardMessage::Attend
+            | ShardMessage::ResendStatus
             | ShardMessage::NodeStatus(_)
             | ShardMessage::UsageElsewhere(_)
             | ShardMessage::Collect(..)

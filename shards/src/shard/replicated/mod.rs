@@ -223,7 +223,7 @@ impl Driver for ReplicatedShard {
                     self.handle(*message, node_now);
                 }
             }
-            ShardMessage::Attend => {
+            ShardMessage::ResendStatus => {
                 let catalog_leader = self.shard.outgoing().catalog_leader;
                 self.answer_to(catalog_leader);
             }
@@ -324,17 +324,17 @@ impl Driver for ReplicatedShard {
             self.life = Life::Stopped;
             self.shard.outgoing().tell_node(FromShard::Stopped);
         }
-        let (sent, ahead_us) = (outbox.message.len(), self.replica.clock.ahead_us());
+        let (sent, ahead_us) = (outbox.envelopes.len(), self.replica.clock.ahead_us());
         let about_snapshots =
             self.snapshots.poll(task, &mut self.replica, node_now.ms())?.into_iter();
         outbox
-            .message
+            .envelopes
             .extend(about_snapshots.map(|message| self.shard.outgoing().for_controller(message)));
         if !self.snapshots.is_frozen() || self.life != Life::Running {
-            outbox.message.extend(self.shard.outgoing().drain());
+            outbox.envelopes.extend(self.shard.outgoing().drain());
         }
         if ahead_us != 0 {
-            outbox.message[sent..].iter_mut().for_each(|message| to_wall_time(message, ahead_us));
+            outbox.envelopes[sent..].iter_mut().for_each(|message| to_wall_time(message, ahead_us));
         }
         outbox.packets.append(&mut self.replica.outbox);
         Ok(())

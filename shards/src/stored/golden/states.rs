@@ -1,6 +1,6 @@
 //! The bytes that format 3 has changed or added: the states, some records, and what nodes send.
 
-use super::{BOOTSTRAPPED, GROUP, CURSOR, TOPIC, catalog, commands, frames, packets, pins, state};
+use super::{BOOTSTRAPPED, CURSOR, GROUP, TOPIC, catalog, commands, frames, packets, pins, state};
 use crate::model::{CommittedOffset, Keys, ShardId};
 use crate::state::catalog::{Edit, GroupKey};
 use crate::state::{Command, ControlRecord, GroupReading};

@@ -11,9 +11,10 @@ use super::settings::{Limits, Rules, Tails};
 use super::window::Producers;
 use crate::model::clock::Readings;
 use crate::model::report::Counters;
-use crate::model::{CommittedOffset, GroupId, PartitionId, Configuration, TopicId, Tries};
+use crate::model::{CommittedOffset, Configuration, GroupId, PartitionId, TopicId, Tries};
 use crate::state::{
-    self, Bucket, Command, DedupIds, CursorKey, Layers, Purge, Ranges, Schedule, ProducerState, ShardState,
+    self, Bucket, Command, CursorKey, DedupIds, Layers, ProducerState, Purge, Ranges, Schedule,
+    ShardState,
 };
 
 #[derive(Deserialize)]
@@ -88,7 +89,8 @@ impl Tail {
     fn partition(&mut self, id: PartitionId, head: Partition) -> state::Partition {
         let [produced, delivered, dropped, dlq, bytes, non_idempotent] = head.counters;
         let (producer_states, time_lead_ms) = self.producer_states.remove(&id).unwrap_or_default();
-        let ack_state = |(group, head)| (group, self.ack_state(CursorKey { partition: id, group }, head));
+        let ack_state =
+            |(group, head)| (group, self.ack_state(CursorKey { partition: id, group }, head));
         let producers: state::Producers = head.producers.into();
         state::Partition {
             groups: head.groups.into_iter().map(ack_state).collect(),
