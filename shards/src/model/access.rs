@@ -18,7 +18,7 @@ pub enum Grant {
     Admin,
 }
 
-/// Who a client is, and what it has been granted. Each grant is a name or a [prefix](prefix_of).
+/// Who a client is, and what it has been granted. Each grant is a name or a prefix.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Principal {
     /// `None` on a node that lets everyone in. Such a client owns no group, or its groups would be
