@@ -288,6 +288,8 @@ class Kafka(Case):
         got = send(1000)
         for number in (2, 3):
             serve(number, join=f"['{at[0]['peer']}']")
+            # Cleanups run last first, and librdkafka's close can hang on a dead coordinator.
+            self.addCleanup(consumer.close)
             own = ("--peer", at[number - 1]["peer"], "--client", at[number - 1]["client"])
             self.cli(nodes[0]["client"], "cluster", "add", str(number), *own)
             got += send(1000)
