@@ -1,4 +1,5 @@
 import json
+import subprocess
 
 import confluent_kafka as confluent
 import kafka
@@ -51,7 +52,9 @@ class Keys(Case):
         self.assertEqual(self.librdkafka(), set())
         self.delete_natively("crc32")
 
-    def test_saramas_hash_is_found_and_a_second_partitioner_is_refused(self):
+    def test_saramas_hash_is_found_and_a_second_partitioner_stops_native_keys(self):
         self.assertEqual(self.librdkafka(partitioner="fnv1a"), set())
         self.delete_natively("sarama")
-        self.assertEqual(self.librdkafka(partitioner="murmur2"), {"INVALID_RECORD"})
+        self.assertEqual(self.librdkafka(partitioner="murmur2"), set())
+        with self.assertRaises(subprocess.CalledProcessError):
+            self.cli(self.client, "pub", "t", "--key-separator", ":", text=f"{KEYS[0]}:v\n")
