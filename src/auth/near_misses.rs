@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::ops::Bound::{Included, Unbounded};
 
 use mortarmq_shards::model::Grant;
+use mortarmq_shards::model::names::DLQ_SUFFIX;
 
 use super::tokens_file::Tokens;
 
@@ -29,7 +30,7 @@ pub fn near_misses(tokens: &Tokens, topics: &BTreeSet<String>) -> Vec<String> {
                 let named: Vec<_> = lost
                     .iter()
                     .filter(|topic| {
-                        topic.strip_suffix(".dlq").is_none_or(|base| !lost.contains(base))
+                        topic.strip_suffix(DLQ_SUFFIX).is_none_or(|base| !lost.contains(base))
                     })
                     .map(|topic| format!("{topic:?}"))
                     .collect();

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use super::RequestError;
+use super::names::DLQ_SUFFIX;
 
 /// What a principal may do with a topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,7 +65,7 @@ fn covers(grants: &[String], name: &str) -> bool {
 }
 
 fn covers_topic(grants: &[String], topic: &str) -> bool {
-    covers(grants, topic) || topic.strip_suffix(".dlq").is_some_and(|base| covers(grants, base))
+    covers(grants, topic) || topic.strip_suffix(DLQ_SUFFIX).is_some_and(|base| covers(grants, base))
 }
 
 /// Whether the grants cover every name that begins with `start`.

@@ -35,15 +35,9 @@ impl Exclusive {
         now_ms: u64,
     ) -> bool {
         let (mut previous, mut is_open) = (TopicId(0), true);
-        for op in ops {
-            let topic = match op {
-                Op::Job(_, extras) if extras.queue.is_some() => continue,
-                Op::Publish(publish)
-                | Op::Job(publish, _)
-                | Op::Records(publish)
-                | Op::MisplacedRecords(publish, _) => publish.partition.topic(),
-                Op::Disposition(_) | Op::Failure(..) => continue,
-            };
+        let is_from_queue = |op: &Op| matches!(op, Op::Job(_, extras) if extras.queue.is_some());
+        for publish in ops.iter().filter(|op| !is_from_queue(op)).filter_map(Op::publish) {
+            let topic = publish.partition.topic();
             if std::mem::replace(&mut previous, topic) != topic
                 && state.queues.exclusive.contains(&topic.declared())
             {

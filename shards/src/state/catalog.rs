@@ -105,6 +105,21 @@ pub enum Edit {
     Configuration(Configuration),
 }
 
+impl Edit {
+    /// The commands among some edits, in order, each with its topic.
+    pub fn commands(edits: &[Self]) -> Vec<(TopicId, &Command)> {
+        let mut commands = Vec::new();
+        for edit in edits {
+            match edit {
+                Self::All(edits) => commands.extend(Self::commands(edits)),
+                Self::Command(topic, command) => commands.push((*topic, command)),
+                _ => {}
+            }
+        }
+        commands
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct CommandQueue {
     pub last_serial: u64,

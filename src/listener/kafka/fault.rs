@@ -104,10 +104,7 @@ impl Fault {
             RequestError::UnknownTopic | RequestError::UnknownPartition => {
                 Code::UnknownTopicOrPartition
             }
-            RequestError::NotLeader(_)
-            | RequestError::ReadOnly
-            | RequestError::MetadataReadOnly
-            | RequestError::Claimed => Code::NotLeaderOrFollower,
+            _ if needs_another_node(error) => Code::NotLeaderOrFollower,
             RequestError::SeqGap => return Code::OutOfOrderSequenceNumber.into(),
             RequestError::KeysDisagree => Code::InvalidRecord,
             RequestError::StaleEpoch => Code::InvalidProducerEpoch,
@@ -122,10 +119,7 @@ impl Fault {
             RequestError::UnknownTopic | RequestError::UnknownPartition => {
                 Code::UnknownTopicOrPartition
             }
-            RequestError::NotLeader(_)
-            | RequestError::ReadOnly
-            | RequestError::MetadataReadOnly
-            | RequestError::Claimed => Code::NotCoordinator,
+            _ if needs_another_node(error) => Code::NotCoordinator,
             RequestError::NotOwner => Code::GroupAuthorizationFailed,
             RequestError::OtherProtocol => Code::InconsistentGroupProtocol,
             RequestError::Quota(_) => Code::PolicyViolation,
@@ -142,10 +136,7 @@ impl Fault {
             }
             RequestError::NameCollides => Code::InvalidTopic,
             RequestError::ReservedName => Code::InvalidRequest,
-            RequestError::NotLeader(_)
-            | RequestError::ReadOnly
-            | RequestError::MetadataReadOnly
-            | RequestError::Claimed => Code::NotController,
+            _ if needs_another_node(error) => Code::NotController,
             RequestError::RetentionOverLimit(..) | RequestError::QueueOverLimit(..) => {
                 Code::InvalidConfig
             }
@@ -155,6 +146,17 @@ impl Fault {
         };
         code.because(error)
     }
+}
+
+/// Whether this node cannot serve as a leader now, so that the client should look for one.
+fn needs_another_node(error: RequestError) -> bool {
+    matches!(
+        error,
+        RequestError::NotLeader(_)
+            | RequestError::ReadOnly
+            | RequestError::MetadataReadOnly
+            | RequestError::Claimed
+    )
 }
 
 impl From<Code> for Fault {

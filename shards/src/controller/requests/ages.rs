@@ -75,17 +75,11 @@ pub fn log_ended_default_limits(catalog: &Catalog, edits: &[Edit]) {
 
 /// The topics that exist and that some edits give limits to, with those.
 fn new_limits<'a>(catalog: &'a Catalog, edits: &[Edit]) -> Vec<(&'a Topic, TopicLimits)> {
-    let mut all = Vec::new();
-    for edit in edits {
-        match edit {
-            Edit::All(edits) => all.extend(new_limits(catalog, edits)),
-            Edit::Command(_, Command::ConfigureTopic(id, limits)) => {
-                all.extend(catalog.topics.get(id).map(|topic| (topic, *limits)));
-            }
-            _ => {}
-        }
-    }
-    all
+    let configured = Edit::commands(edits).into_iter().filter_map(|(_, command)| match command {
+        Command::ConfigureTopic(id, limits) => Some((catalog.topics.get(id)?, *limits)),
+        _ => None,
+    });
+    configured.collect()
 }
 
 /// Refuses new limits under which a time that was asked for would not hold.

@@ -4,7 +4,7 @@ use super::plan::{Plan, Then};
 use crate::messages::AdminAnswer;
 use crate::model::{KeyEvent, Keys, Policy, RequestError, Route, TopicId};
 use crate::state::Command;
-use crate::state::catalog::{Catalog, Edit};
+use crate::state::catalog::{Catalog, Edit, Topic};
 
 /// The catalog takes one edit at a time, so of two first writers, one sees what the other decided.
 pub fn plan(
@@ -33,27 +33,23 @@ pub fn plan(
 /// Warns of each topic that begins to rely on order by key while its keys are split. Kafka's and
 /// SQS's answers have no field for a warning.
 pub fn log_split_keys(catalog: &Catalog, edits: &[Edit]) {
-    for edit in edits {
-        if let Edit::All(edits) = edit {
-            log_split_keys(catalog, edits);
-        } else if let Edit::Command(id, command) = edit
-            && let Some(topic) = catalog.topics.get(id)
-            && topic.keys.may_be_split()
-            && match command {
-                Command::ConfigureTopic(_, limits) => {
-                    limits.cleanup.compacts() && !topic.limits.cleanup.compacts()
-                }
-                Command::ConfigureGroup(id, rules) => {
-                    rules.ordered
-                        && !topic
-                            .groups
-                            .values()
-                            .any(|group| group.id == *id && group.rules.ordered)
-                }
-                _ => false,
-            }
-        {
+    for (id, command) in Edit::commands(edits) {
+        let Some(topic) = catalog.topics.get(&id) else { continue };
+        if topic.keys.may_be_split() && begins_to_rely_on_key_order(topic, command) {
             tracing::warn!(topic = &*topic.route.name, "{}", Keys::SPLIT_WARNING);
         }
+    }
+}
+
+fn begins_to_rely_on_key_order(topic: &Topic, command: &Command) -> bool {
+    match command {
+        Command::ConfigureTopic(_, limits) => {
+            limits.cleanup.compacts() && !topic.limits.cleanup.compacts()
+        }
+        Command::ConfigureGroup(id, rules) => {
+            let mut groups = topic.groups.values();
+            rules.ordered && !groups.any(|group| group.id == *id && group.rules.ordered)
+        }
+        _ => false,
     }
 }

@@ -27,7 +27,7 @@ use crate::messages::{Disposition, Op, Outcome, Publish, Requests, ToConnection}
 use crate::model::{ConnectionId, DedupId, Now, Origin, PartitionId, RequestError, TopicId};
 use crate::state::{Lookup, Partition, ProducerState, Producers, ShardState};
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Intake {
     /// No new producer is taken once the dedup windows weigh this much.
     producer_budget_bytes: u64,
@@ -54,25 +54,7 @@ pub struct Destination<'a> {
 
 impl Intake {
     pub fn new(producer_budget_bytes: u64) -> Self {
-        let (
-            fences,
-            waiters,
-            recalls,
-            pending_ids,
-            pending_producer_states,
-            deduplicated,
-            error_counts,
-        ) = Default::default();
-        Self {
-            producer_budget_bytes,
-            fences,
-            waiters,
-            recalls,
-            pending_ids,
-            pending_producer_states,
-            deduplicated,
-            error_counts,
-        }
+        Self { producer_budget_bytes, ..Self::default() }
     }
 
     /// Adds the publishes to the proposal, unless there is an `error` for them, and has `settle`

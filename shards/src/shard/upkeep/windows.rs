@@ -16,9 +16,16 @@ const WARNING_MS: u64 = 600_000;
 /// Kafka remembers a producer for a day, and its clients' retries rely on that.
 const PRODUCER_STATE_RETENTION_MS: u64 = 86_400_000;
 
+#[derive(Clone, Copy)]
+enum Warning {
+    Shortening,
+    Refusing,
+    ForgettingEarly,
+}
+
 pub struct WindowKeeper {
     pub budget_bytes: u64,
-    /// When it may next warn of shortening, of refusing, and of forgetting early.
+    /// When it may next give each [`Warning`].
     quiet_until_ms: [u64; 3],
 }
 
@@ -30,7 +37,7 @@ impl WindowKeeper {
     /// Shortens the windows of the partitions where they take most, if that is due.
     pub fn tick(&mut self, state: &ShardState, now: Now) -> Vec<ControlRecord> {
         let (all, limit_bytes) = (state.producers, self.budget_bytes / 8 * 7);
-        if all.is_over(self.budget_bytes) && self.may_warn(1, now) {
+        if all.is_over(self.budget_bytes) && self.may_warn(Warning::Refusing, now) {
             tracing::warn!(
                 windows = all.windows,
                 "a shard remembers too many producers, and refuses new ones; reuse producer ids, or raise memory_max_bytes"
@@ -57,7 +64,7 @@ impl WindowKeeper {
                 break;
             }
         }
-        if !records.is_empty() && self.may_warn(0, now) {
+        if !records.is_empty() && self.may_warn(Warning::Shortening, now) {
             tracing::warn!(
                 windows = all.windows,
                 "a shard's dedup windows outgrow their memory, so older retries are answered from \
@@ -109,7 +116,7 @@ impl WindowKeeper {
         }
         let last = excess.min(silent.len()) - 1;
         let last_ms = *silent.select_nth_unstable(last).1;
-        if self.may_warn(2, now) {
+        if self.may_warn(Warning::ForgettingEarly, now) {
             tracing::warn!(
                 silent_s = (now.unix_ms() - last_ms) / 1000,
                 "a shard remembers too many producers, and forgets Kafka's before they have been \
@@ -119,7 +126,8 @@ impl WindowKeeper {
         Some(last_ms + 1)
     }
 
-    fn may_warn(&mut self, kind: usize, now: Now) -> bool {
+    fn may_warn(&mut self, warning: Warning, now: Now) -> bool {
+        let kind = warning as usize;
         let is_due = now.ms() >= self.quiet_until_ms[kind];
         if is_due {
             self.quiet_until_ms[kind] = now.ms() + WARNING_MS;

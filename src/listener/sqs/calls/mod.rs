@@ -60,8 +60,9 @@ impl Call<'_> {
 
     /// Whether an answer may name a queue that the request did not.
     async fn may_see(&self, name: &QueueName) -> Outcome<bool> {
-        if self.check(Grant::See, name).is_err() || name.group == names::DEFAULT_GROUP {
-            return Ok(self.check(Grant::See, name).is_ok());
+        let sees_topic = self.check(Grant::See, name).is_ok();
+        if !sees_topic || name.group == names::DEFAULT_GROUP {
+            return Ok(sees_topic);
         }
         match Queue::find(self.port, name.clone()).await {
             Ok(queue) => Ok(self.check_owner(&queue).is_ok()),

@@ -221,10 +221,11 @@ pub async fn receive(call: &Call<'_>, request: Receive) -> Outcome<Received> {
         .flat_map(items)
         .collect();
     let (deliveries, mut sources) = (gathered.deliveries(), BTreeSet::new());
-    for letter in deliveries.iter().filter_map(|delivery| DeadLetter::of(&queue, delivery)) {
+    let letters = deliveries.iter().filter_map(|delivery| DeadLetter::of(&queue, delivery));
+    for source in BTreeSet::from_iter(letters.map(|letter| letter.source)) {
         // The messages are leased already, so a failure here must not fail the call.
-        if call.may_see(&letter.source).await.unwrap_or(false) {
-            sources.insert(letter.source);
+        if call.may_see(&source).await.unwrap_or(false) {
+            sources.insert(source);
         }
     }
     let view = View {
