@@ -34,7 +34,7 @@ use serde_json::Value;
 use self::connection::{Connection, json_of};
 pub use self::consumer::Consumer;
 pub use self::delivery::Delivery;
-use self::dialer::Dialer;
+use self::dialer::{Dialer, SUSPICION};
 pub use self::error::Error;
 use self::lock::lock;
 pub use self::options::{ClientOptions, ConsumerOptions};
@@ -71,7 +71,13 @@ impl Client {
     /// As [`Client::connect`], with a token, TLS or other options.
     pub async fn connect_with(options: ClientOptions) -> Result<Self, Error> {
         let dialer = Dialer::new(options)?;
-        let connection = dialer.dial().await?;
+        let started = tokio::time::Instant::now();
+        let connection = match dialer.dial().await {
+            // A load balancer cuts the connections to a node that it has just marked down, and
+            // sends the next one elsewhere.
+            Err(Error::Unreachable(_)) if started.elapsed() < SUSPICION => dialer.dial().await,
+            dialled => dialled,
+        }?;
         Ok(Self {
             dialer,
             idle: Arc::new(Mutex::new(Some((connection, tokio::time::Instant::now())))),

@@ -201,3 +201,20 @@ fn a_redirect_is_followed_even_with_no_time_for_retries() {
     assert_eq!(ok("sub t --group g --count 1"), "hello\n");
     assert_eq!(ok("dlq redrive t --group g"), "0\t0\t0\n");
 }
+
+#[test]
+fn a_first_connection_that_a_balancer_cuts_is_made_again() {
+    let node = Node::start(&[]);
+    block_on(async {
+        let balancer = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (front, back) = (balancer.local_addr().unwrap().to_string(), node.address("client"));
+        tokio::spawn(async move {
+            drop(balancer.accept().await);
+            let (mut near, _) = balancer.accept().await.unwrap();
+            let mut far = tokio::net::TcpStream::connect(back).await.unwrap();
+            _ = tokio::io::copy_bidirectional(&mut near, &mut far).await;
+        });
+        let client = Client::connect(&front).await.unwrap();
+        assert_eq!(client.declare("t", 2).await.unwrap().partitions, 2);
+    });
+}
