@@ -48,6 +48,15 @@ class Case(unittest.TestCase):
     def setUp(self):
         self.dir = Path(self.enterContext(tempfile.TemporaryDirectory(dir="/var/tmp")))
 
+    def _callTestMethod(self, method):
+        """Adds the end of the programs' log to a failure."""
+        try:
+            method()
+        except Exception as error:
+            if (self.dir / "log").exists():
+                error.add_note((self.dir / "log").read_text(errors="replace")[-4000:])
+            raise
+
     def ports(self, count):
         """They lie below those that the kernel hands out, which a connection could take first."""
         return list(itertools.islice(filter(is_free, PORTS), count))
@@ -76,12 +85,8 @@ class Case(unittest.TestCase):
             bound = {f"listen_{name}": f"127.0.0.1:{port}" for name, port in node.items()}
             own = {"node_id": n, "data_dir": self.dir / str(n), "peers": f"[{','.join(peers)}]"}
             node["process"] = self.serve(peer_secret="between-nodes", **own, **bound, **settings)
-        try:
-            for node in nodes:
-                until("it is healthy", lambda: '"healthy"' in (get(node["admin"], "/healthz") or ""))
-        except AssertionError as error:
-            error.add_note((self.dir / "log").read_text()[-6000:])
-            raise
+        for node in nodes:
+            until("it is healthy", lambda: '"healthy"' in (get(node["admin"], "/healthz") or ""))
         return nodes
 
     def spread(self, *listeners, **settings):

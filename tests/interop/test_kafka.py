@@ -224,8 +224,11 @@ class Kafka(Case):
                 producer.produce("t", str(next(numbers)), on_delivery=note)
 
         quick = {"bootstrap.servers": self.server, "log_level": 0, "socket.timeout.ms": 2000}
-        quick["topic.metadata.refresh.interval.ms"] = 500
         producer = confluent.Producer({**quick, "enable.idempotence": True, "linger.ms": 0})
+        # Not for the producer. If librdkafka hears of a new leader while a batch is in flight to a
+        # frozen one, it sends a later batch first, and then starts a new epoch, in which no broker
+        # can recognise the first batch as a repeat.
+        quick["topic.metadata.refresh.interval.ms"] = 500
         numbers = iter(range(10**9))
         send(1000)
         self.assertEqual(producer.flush(30), 0)
