@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
 use super::{
     BackupRequest, Claim, ClusterStatus, GroupAnswer, GroupRequest, OwnerRequest, Query,
@@ -17,7 +18,7 @@ use crate::model::{
 };
 
 /// A request about topics, groups or the node.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum AdminRequest {
     /// Create a topic unless it exists. Answered with [`AdminAnswer::Topic`].
     Declare {
@@ -132,7 +133,7 @@ pub enum AdminRequest {
 }
 
 /// The result of an [`AdminRequest`].
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum AdminAnswer {
     /// The request took effect.
     Done,
@@ -195,7 +196,7 @@ pub enum AdminAnswer {
 }
 
 /// A topic's settings, as a Kafka client gives them.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Definition {
     /// The topic's name.
     pub name: String,
@@ -218,7 +219,7 @@ impl Definition {
 }
 
 /// What one node knows of the cluster. On a follower it can be a little behind.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Directory {
     /// The cluster's id.
     pub cluster_id: u64,
@@ -233,7 +234,7 @@ pub struct Directory {
 }
 
 /// A topic in a [`Directory`].
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Listed {
     /// How to reach it.
     pub route: Route,
@@ -250,7 +251,7 @@ pub struct Listed {
 }
 
 /// A topic or a dead-letter topic, and the groups of the pair.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Outline {
     /// How to reach it.
     pub route: Route,
@@ -259,7 +260,7 @@ pub struct Outline {
 }
 
 /// A new member.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Joined {
     /// The member.
     pub member: MemberId,

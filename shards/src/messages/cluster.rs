@@ -1,11 +1,12 @@
 //! What the controller says of the cluster's nodes, and what a backup asks of it.
 
 use mortarmq_storage::Range;
+use serde::{Deserialize, Serialize};
 
 use crate::model::{MemberPhase, Scale, ShardId};
 
 /// The cluster, as one node sees it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ClusterStatus {
     /// The settings in force.
     pub scale: Scale,
@@ -20,7 +21,7 @@ pub struct ClusterStatus {
 }
 
 /// A member of the cluster.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MemberStatus {
     /// Its id.
     pub node_id: u64,
@@ -45,7 +46,7 @@ pub struct MemberStatus {
 }
 
 /// Something that keeps a cluster from being at rest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "each variant's message describes it")]
 pub enum Wait {
     #[error("no node leads every shard")]
@@ -73,7 +74,7 @@ pub enum Wait {
 }
 
 /// A step of a backup. All but the first name a pinned snapshot by its id.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum BackupRequest {
     /// Take a snapshot, and keep its messages for as long as it is used. Answered with
     /// `PinnedSnapshot`.

@@ -4,13 +4,16 @@
 //! credit, and the shard at once returns deliveries and what is left. No credit rests at a shard,
 //! so none has to be recalled.
 
-use mortarmq_storage::record::Batch;
+use bytes::Bytes;
+use mortarmq_storage::record::{Batch, BatchHeader, PayloadWriter};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use super::wire::parse_batch;
 use crate::content::message::{Message, Messages, Position};
-use crate::model::{ConnectionId, LEADER_EPOCH_SHIFT, MemberId, PartitionId};
+use crate::model::{ConnectionId, LEADER_EPOCH_SHIFT, MemberId, Origin, PartitionId};
 
 /// Credit for one round of deliveries.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct CreditGrant {
     /// Where the deliveries go.
     pub connection: ConnectionId,
@@ -64,8 +67,70 @@ impl Run {
     }
 }
 
+/// A run between nodes, with a batch of only its own messages. The one that it lies in can be far
+/// larger.
+#[derive(Serialize, Deserialize)]
+struct Excerpt {
+    ownership_epoch: u64,
+    first_delivery_id: u64,
+    attempt: u16,
+    value_bytes: u64,
+    record: Bytes,
+}
+
+impl Serialize for Run {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        let &Self {
+            partition,
+            ownership_epoch,
+            first_delivery_id,
+            attempt,
+            count,
+            value_bytes,
+            ref batch,
+            position,
+        } = self;
+        let (stream, first, mut payload) =
+            (partition.stream(), position.sequence(batch), PayloadWriter::default());
+        payload.batch(BatchHeader { stream, first, count, ..batch.header }, |body| {
+            self.messages().fold(Origin::default(), |previous, message| {
+                message.origin.encode(previous, body);
+                message.content.encode(body);
+                message.origin
+            });
+        });
+        Excerpt {
+            ownership_epoch,
+            first_delivery_id,
+            attempt,
+            value_bytes,
+            record: payload.finish(),
+        }
+        .serialize(out)
+    }
+}
+
+impl<'de> Deserialize<'de> for Run {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let Excerpt { ownership_epoch, first_delivery_id, attempt, value_bytes, record } =
+            Excerpt::deserialize(input)?;
+        let (batch, position) = (parse_batch(&record)?, Position::default());
+        let (partition, count) = (PartitionId(batch.header.stream.0), batch.header.count);
+        Ok(Self {
+            partition,
+            ownership_epoch,
+            first_delivery_id,
+            attempt,
+            count,
+            value_bytes,
+            batch,
+            position,
+        })
+    }
+}
+
 /// What a shard has left for a member after a credit grant.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Next {
     /// Nothing. It will say when it is ready.
     Idle,
@@ -80,7 +145,7 @@ pub enum Next {
 }
 
 /// A move of a partition.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Notice {
     /// The member that it concerns.
     pub member: MemberId,
@@ -109,7 +174,7 @@ impl Notice {
 }
 
 /// The direction of a move.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum NoticeKind {
     /// To the member.
     Assign,

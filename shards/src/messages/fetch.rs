@@ -1,12 +1,13 @@
 //! Reading a partition's stored batches with no group, as Kafka's consumers do.
 
 use mortarmq_storage::record::Batch;
+use serde::{Deserialize, Serialize};
 
 use crate::content::kafka::Converter;
 use crate::model::{ConnectionId, Forks, PartitionId, RequestError};
 
 /// A read of some of one shard's partitions.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Fetch {
     /// Where the answer goes.
     pub connection: ConnectionId,
@@ -19,7 +20,7 @@ pub struct Fetch {
 }
 
 /// What a fetch found in one partition.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Slice {
     /// The last sequence that has left the disk.
     pub trimmed: u64,
@@ -28,6 +29,7 @@ pub struct Slice {
     /// No record's timestamp is further than this past the wall time of its appending.
     pub time_lead_ms: u64,
     /// From the one that holds the sequence that was wanted, or the next that was not given up.
+    #[serde(with = "super::wire::batches")]
     pub batches: Vec<Batch>,
     /// How those are shown.
     pub converter: Converter,

@@ -1,11 +1,12 @@
 //! What the members of a Kafka group say to its coordinator, and what they are told.
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
 use crate::model::{Ownership, Route};
 
 /// Who a request says that it is from.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Claim {
     /// The group's name.
     pub group: String,
@@ -20,7 +21,7 @@ pub struct Claim {
 }
 
 /// What a member says of itself when it joins.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Profile {
     /// The name that its client gives itself.
     pub client_id: String,
@@ -43,7 +44,7 @@ pub struct Profile {
 }
 
 /// A request to the coordinator.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum GroupRequest {
     /// Answered with [`GroupAnswer::Joined`] once the next generation is complete.
     Join(Claim, Box<Profile>),
@@ -60,7 +61,7 @@ pub enum GroupRequest {
 }
 
 /// An answer of the coordinator's.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum GroupAnswer {
     /// The request took effect.
     Done,
@@ -77,7 +78,7 @@ pub enum GroupAnswer {
 }
 
 /// Why the coordinator says no.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum GroupError {
     /// The group has no such member.
     UnknownMember,
@@ -96,7 +97,7 @@ pub enum GroupError {
 }
 
 /// A generation, as one of its members is told of it.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the fields are those of Kafka's JoinGroup response")]
 pub struct Generation {
     pub generation: i32,
@@ -110,7 +111,7 @@ pub struct Generation {
 }
 
 /// A group.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the fields are those of Kafka's DescribeGroups response")]
 pub struct GroupView {
     pub name: String,
@@ -124,7 +125,7 @@ pub struct GroupView {
 }
 
 /// A member.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "as in `GroupView`")]
 pub struct MemberView {
     pub id: String,

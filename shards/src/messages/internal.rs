@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use mortarmq_storage::Range;
+use serde::{Deserialize, Serialize};
 
 use super::remote::{Disconnect, Reply, RpcClientMessage};
 use super::{Event, Query, QueryAnswer, ToController, ToShard};
@@ -83,7 +84,7 @@ impl From<Broadcast> for Event {
 }
 
 /// Anything that a shard gets, but for the packets of its Raft group.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum ShardMessage {
     /// From a connection.
     Client(ToShard),
@@ -121,7 +122,7 @@ pub enum ShardMessage {
 }
 
 /// What a shard is to do for a backup.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum SnapshotMessage {
     /// Keep what is applied now, and tell no client anything more. Answered with
     /// [`FromShard::Frozen`].
@@ -160,7 +161,7 @@ pub enum ControllerMessage {
 }
 
 /// What the controller tells each shard of their node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeStatus {
     /// The tier and the leader. In a spread cluster, the tier is the shard's own.
     pub health: Health,
@@ -177,7 +178,7 @@ pub struct NodeStatus {
 }
 
 /// A group member and its connection, as a shard knows them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Subscriber {
     /// The member.
     pub member: MemberId,
@@ -186,7 +187,7 @@ pub struct Subscriber {
 }
 
 /// New owners.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Assignment {
     /// Names it in the answer.
     pub correlation_id: u64,
@@ -203,7 +204,7 @@ pub struct Assignment {
 }
 
 /// From a shard to the controller.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum FromShard {
     /// Its state, when that changes and a few times a second.
     ShardStatus(ShardStatus),
@@ -240,7 +241,7 @@ pub enum FromShard {
 }
 
 /// What the catalog's commands have made of a shard.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "see `State`")]
 pub struct Inventory {
     pub serial: u64,
@@ -253,7 +254,7 @@ pub struct Inventory {
 }
 
 /// What a shard tells the controller of itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ShardStatus {
     /// Its role in its Raft group.
     pub role: Role,
@@ -288,7 +289,7 @@ pub struct ShardStatus {
 }
 
 /// What a report still needs of a shard.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Scope {
     /// The first partition.
     pub from: PartitionId,
@@ -307,7 +308,7 @@ impl Scope {
 }
 
 /// One slice of a shard's part of a report.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Figures {
     /// Its partitions, in order.
     pub topics: Vec<TopicFigures>,
@@ -316,7 +317,7 @@ pub struct Figures {
 }
 
 /// What follows a slice of figures.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum Rest {
     /// More, which has to be asked for.
     More(Scope),
@@ -325,7 +326,7 @@ pub enum Rest {
 }
 
 /// Some of a topic's partitions on one shard, as they were at one moment.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "see `TopicReport` and `GroupReport`")]
 pub struct TopicFigures {
     /// The first of the partitions.

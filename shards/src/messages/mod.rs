@@ -3,6 +3,8 @@
 //! Messages from one sender to one receiver arrive in the order sent. Within a node none is
 //! dropped. Across nodes they can be, and the RPC client then answers each in-flight request
 //! itself.
+//!
+//! Their bytes between nodes are derived, and go by position: add a variant last.
 
 mod admin;
 mod cluster;
@@ -18,6 +20,7 @@ mod query;
 mod queues;
 pub(crate) mod remote;
 mod requests;
+mod wire;
 
 pub use admin::{AdminAnswer, AdminRequest, Definition, Directory, Joined, Listed, Outline};
 pub use cluster::{BackupRequest, ClusterStatus, MemberStatus, Wait};
@@ -35,13 +38,15 @@ pub use requests::{AckKind, Disposition, Extras, Op, Outcome, Publish, Requests}
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::model::{
     ConnectionId, GroupId, Health, Keys, Map, MemberId, Origin, PartitionId, RequestError, ShardId,
     TopicId, Window,
 };
 
 /// From a connection to a shard.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum ToShard {
     /// Publishes, ACKs and NACKs. Each gets one [`ToConnection::Answers`], in the order sent.
     Requests(Requests),
@@ -109,7 +114,7 @@ impl ToShard {
 }
 
 /// From a connection to the controller.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum ToController {
     /// Gets one [`ToConnection::Answer`]. A connection has at most one outstanding.
     Ask(ConnectionId, AdminRequest),
@@ -128,7 +133,7 @@ pub enum ToController {
 /// From a shard or the controller to a connection.
 ///
 /// A message for a member can arrive before the [`AdminAnswer::Joined`] that names it.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum ToConnection {
     /// The outcomes of the oldest unanswered [`Requests`] to `shard`, one for each op.
     Answers {

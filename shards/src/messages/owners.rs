@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::AdminRequest;
 use crate::model::{Principal, Start};
 
 /// A change of a group's owner.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum OwnerRequest {
     /// Gives a topic's group to the principal that asks, unless it has an owner. Answered with
     /// [`super::AdminAnswer::Done`].

@@ -2,12 +2,13 @@
 
 use bytes::Bytes;
 use mortarmq_storage::record::Batch;
+use serde::{Deserialize, Serialize};
 
 use super::{Census, Extras};
 use crate::model::{CommittedOffset, GroupId, MemberId, Origin, PartitionId};
 
 /// A question, or a redrive.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Query {
     /// Stored messages from a sequence on. Answered with [`QueryAnswer::Page`].
     Read(u64),
@@ -56,7 +57,7 @@ pub enum Query {
 }
 
 /// Who commits an offset.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Committer {
     /// As in [`super::Claim::client`].
     pub client: u64,
@@ -65,7 +66,7 @@ pub struct Committer {
 }
 
 /// An answer.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum QueryAnswer {
     /// Some consecutive messages.
     Page(Page),
@@ -101,9 +102,10 @@ pub enum QueryAnswer {
 }
 
 /// Stored messages.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Page {
     /// They may start before the sequence asked for. None means that there are no more.
+    #[serde(with = "super::wire::batches")]
     pub batches: Vec<Batch>,
     /// The first sequence that was asked for and is retained.
     pub first: u64,
@@ -116,7 +118,7 @@ pub struct Page {
 }
 
 /// Where a message stands with one group.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Standing {
     /// What is happening to it.
     pub stage: Stage,
@@ -127,7 +129,7 @@ pub struct Standing {
 }
 
 /// What is happening to a message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stage {
     /// It waits for its turn.
     Waiting,
@@ -158,7 +160,7 @@ pub enum Stage {
 pub type Rank = [u64; 4];
 
 /// A message that is not due yet.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Scheduled {
     /// Its position in a listing.
     pub rank: Rank,

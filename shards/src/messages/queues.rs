@@ -1,5 +1,7 @@
 //! How queues are kept, and how messages are taken from them.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Next, Run};
 use crate::model::{
     ConnectionId, DedupId, GroupId, GroupRules, Properties, QueueName, Route, RulesChange, TopicId,
@@ -9,7 +11,7 @@ use crate::model::{
 pub const MADE_FOR_QUEUE: &str = "made.for.queue";
 
 /// A request about queues. Those that change one are answered with [`super::AdminAnswer::Done`].
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum QueueRequest {
     /// Answered with [`super::AdminAnswer::Queue`].
     Find(QueueName),
@@ -30,7 +32,7 @@ pub enum QueueRequest {
 }
 
 /// What is to change about a queue.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct QueueChange {
     /// The rules that any group has.
     pub rules: RulesChange,
@@ -45,7 +47,7 @@ pub struct QueueChange {
 }
 
 /// A queue.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Queue {
     /// Its own topic and group, and then each of its dead-letter subscriptions.
     pub sources: Vec<(Route, GroupId)>,
@@ -60,7 +62,7 @@ pub struct Queue {
 }
 
 /// Asks a shard for a queue's next messages. Their leases are [`crate::model::MemberId::NOBODY`]'s.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Take {
     /// Where the answer goes.
     pub connection: ConnectionId,
@@ -84,7 +86,7 @@ pub struct Take {
 }
 
 /// What a [`Take`] got.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Taken {
     /// The deliveries.
     pub runs: Vec<Run>,
@@ -95,7 +97,7 @@ pub struct Taken {
 }
 
 /// How many messages a group has on one shard.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Census {
     /// Unsettled, and not hidden.
     pub visible: u64,

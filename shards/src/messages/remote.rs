@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::internal::{ControllerMessage, Envelope, FromShard, ShardMessage};
 use super::{AdminRequest, Event, ToConnection, ToController, ToShard};
 use crate::model::{ConnectionId, Map, ShardId};
@@ -22,21 +24,21 @@ pub enum RpcClientMessage {
 }
 
 /// From an RPC client to a leader.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum RpcRequest {
     Shard(ShardId, ShardMessage),
     Controller(ToController),
 }
 
 /// From a leader to an RPC client.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
     Client(ToConnection),
     CatalogLeader(FromShard),
 }
 
 /// The end of one of an RPC client's sessions, or of all that it had to this node.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Disconnect {
     pub(crate) node_id: u64,
     pub(crate) core: u16,

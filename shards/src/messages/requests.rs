@@ -1,22 +1,25 @@
 //! The requests that a shard answers only once they are committed.
 
+use serde::{Deserialize, Serialize};
+
 use crate::model::{
     ConnectionId, DedupId, GroupId, MemberId, Misplaced, Origin, PartitionId, RequestError,
 };
 
 /// What one read of a connection's socket held for one shard.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Requests {
     /// Where the answers go.
     pub connection: ConnectionId,
     /// The requests, in the order sent.
     pub ops: Vec<Op>,
     /// The publishes' contents, end to end, from [`crate::content::message::Content::encode`].
+    #[serde(with = "super::wire::bulk")]
     pub contents: Vec<u8>,
 }
 
 /// One request.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Op {
     /// Append a message.
     Publish(Publish),
@@ -58,7 +61,7 @@ impl Op {
 }
 
 /// What a publish can ask for besides being stored.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Extras {
     /// How long until it joins its partition, at most [`Extras::DELAY_MAX_MS`].
     pub delay_ms: u64,
@@ -76,7 +79,7 @@ impl Extras {
 }
 
 /// A message to append.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Publish {
     /// Where to. A dead-letter topic takes no [`Op::Publish`], and no delay.
     pub partition: PartitionId,
@@ -94,7 +97,7 @@ impl Publish {
 }
 
 /// A member's ACK, NACK or lease renewal for one delivery.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Disposition {
     /// The member.
     pub member: MemberId,
@@ -113,7 +116,7 @@ pub struct Disposition {
 }
 
 /// What became of a delivery.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum AckKind {
     /// Handled.
     Ack {
@@ -144,7 +147,7 @@ pub enum AckKind {
 }
 
 /// The answer to one [`Op`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Outcome {
     /// The message is on stable storage on a majority.
     Stored {

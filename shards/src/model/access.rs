@@ -3,6 +3,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::RequestError;
 use super::names::DLQ_SUFFIX;
 
@@ -20,7 +22,7 @@ pub enum Grant {
 }
 
 /// Who a client is, and what it has been granted. Each grant is a name or a prefix.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Principal {
     /// `None` on a node that lets everyone in. Such a client owns no group, or its groups would be
     /// closed to everybody once the node has tokens.
@@ -36,7 +38,7 @@ pub struct Principal {
 }
 
 /// What decides who may use a group.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ownership {
     /// The group's name.
     pub group: String,

@@ -4,8 +4,10 @@
 //! blank node whose peers are not bootstrapped has never voted. One that finds a bootstrapped peer
 //! may have lost its data, and has to rejoin.
 
+use serde::{Deserialize, Serialize};
+
 /// What the nodes of a cluster share.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     /// Random, chosen when it is bootstrapped.
     pub cluster_id: u64,
@@ -14,7 +16,7 @@ pub struct Identity {
 }
 
 /// How far a node is through bootstrap.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {
     /// It has recorded nothing.
     Blank,

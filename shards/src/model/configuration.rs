@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use serde::{Deserialize, Serialize};
+
 use super::{MemberPhase, Members};
 
 /// A Raft group's configuration.
@@ -15,7 +17,7 @@ pub struct Configuration {
 }
 
 /// A Raft group's status, as its leader reports it once the last configuration change is safe.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GroupStatus {
     pub configuration: Configuration,
     /// The replicas that are in sync, including the leader.

@@ -1,7 +1,9 @@
 //! What a replica is told to do about leadership.
 
+use serde::{Deserialize, Serialize};
+
 /// What a replica does about leadership.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ElectionPolicy {
     /// Campaign when the leader falls silent.
     Any,

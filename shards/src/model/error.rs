@@ -1,9 +1,11 @@
 //! Why a shard or the controller refuses a request.
 
+use serde::{Deserialize, Serialize};
+
 use super::ages::Age;
 
 /// A refused request. Its text names the cause and what to do next.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "each variant's message describes it")]
 pub enum RequestError {
     #[error(
@@ -191,7 +193,7 @@ impl RequestError {
 }
 
 /// A count that is capped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum Limit {
     /// Partitions of one topic.
     #[error("partitions of a topic (4096)")]

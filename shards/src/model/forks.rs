@@ -4,10 +4,12 @@
 //! get their sequences. Each of those begins a new *timeline*. The first is 0, and later ones are
 //! higher.
 
+use serde::{Deserialize, Serialize};
+
 use super::CommittedOffset;
 
 /// Each later timeline of one partition, oldest first, with the last sequence that came before it.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Forks(pub Vec<(u32, u64)>);
 
 impl Forks {

@@ -1,7 +1,9 @@
 //! The node's health tier, which the probe, the gauge, the CLI and the write path all share.
 
+use serde::{Deserialize, Serialize};
+
 /// How well writes are protected.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Tier {
     /// Every node is in sync.
     Healthy,
@@ -12,7 +14,7 @@ pub enum Tier {
 }
 
 /// Why writes are refused, from the mildest reason to the gravest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Reason {
     /// A disk is at its high watermark, with nothing to reclaim.
     StorageFull,
@@ -61,7 +63,7 @@ impl Tier {
 }
 
 /// The node's role in the cluster.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
     /// It leads the catalog. A single node always leads, once it has started.
     Leader,
@@ -83,7 +85,7 @@ impl Role {
 }
 
 /// Which leaders a node's clients reach through it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reach {
     /// Only those on the node itself, since one node leads everything.
     Local,
@@ -94,7 +96,7 @@ pub enum Reach {
 }
 
 /// What the node knows of itself and its leader.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Health {
     /// The worst tier over the shards. A follower has its leader's.
     pub tier: Tier,

@@ -5,6 +5,7 @@ use sha2::{Digest, Sha256};
 use std::fmt;
 
 use mortarmq_storage::record::StreamId;
+use serde::{Deserialize, Serialize};
 
 macro_rules! id {
     ($(#[$doc:meta])* $name:ident($inner:ty)) => {
@@ -29,6 +30,7 @@ id! {
 }
 id! {
     /// One subscription to a group, never reused.
+    #[derive(Serialize, Deserialize)]
     MemberId(u64)
 }
 id! {
@@ -129,7 +131,7 @@ impl PartitionId {
 }
 
 /// A Raft group, which is also the name of its directory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum GroupName {
     /// The catalog.
     Catalog,
@@ -147,7 +149,7 @@ impl fmt::Display for GroupName {
 }
 
 /// A client connection, as an address for answers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ConnectionId {
     /// The executor that serves it.
     pub core: u16,
@@ -176,7 +178,7 @@ impl ConnectionId {
 }
 
 /// Who published a message. All zero for a publish that is not idempotent.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Origin {
     /// The producer's id.
     pub producer: u64,

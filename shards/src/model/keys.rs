@@ -5,6 +5,8 @@
 //! older copy places a key where one with a newer copy would, and a retry lands where its first
 //! try did.
 
+use serde::{Deserialize, Serialize};
+
 /// A set of key hashes, by their numbers. Where several remain, the highest is the likeliest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Hashes(pub(crate) u8);
@@ -93,7 +95,7 @@ pub struct Keys {
 }
 
 /// What can change a topic's [`Keys`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum KeyEvent {
     /// The broker is about to place a key, which has these partitions under the hashes.
     Native([u16; Hashes::COUNT]),
@@ -232,7 +234,7 @@ impl Keys {
 }
 
 /// The keys of a write that may lie in another partition than the other side's.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Misplaced {
     /// How many there are.
     pub count: u32,

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use serde::{Deserialize, Serialize};
+
 use super::{GroupName, ShardId, Tier};
 
 /// The leader of each Raft group. It is empty unless the cluster is spread.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Map {
     /// The catalog's leader, if it is within reach.
     pub catalog: Option<Lead>,
@@ -14,7 +16,7 @@ pub struct Map {
 }
 
 /// The leader of a Raft group.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lead {
     /// Its node.
     pub node_id: u64,
@@ -25,7 +27,7 @@ pub struct Lead {
 }
 
 /// What each node of a spread cluster tells every other of itself.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Heartbeat {
     /// The groups that it leads.
     pub leads: Vec<(GroupName, Lead)>,

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use serde::{Deserialize, Serialize};
+
 use super::{ReplicaAssignments, RequestError, Scale};
 
 /// The most ids that a cluster can retire.
@@ -55,7 +57,7 @@ pub enum MemberPhase {
 }
 
 /// What an operator wants done to a member.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the fields are those of `Member`")]
 pub enum Order {
     Add { peer: String, client: String, zone: Option<String> },

@@ -4,13 +4,15 @@
 //! reach it through a *dead-letter subscription*: a group of that topic, which is named after the
 //! queue.
 
+use serde::{Deserialize, Serialize};
+
 use super::Start;
 
 /// No client can give a group a name that starts with `$`, or that holds `>`.
 const DLQ_SUBSCRIPTION: &str = "$for>";
 
 /// Names a queue.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct QueueName {
     /// Its topic.
     pub topic: String,

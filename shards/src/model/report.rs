@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::model::{
     GroupRules, Health, Keys, MemberId, RequestError, Role, ShardId, TopicLimits, Window,
 };
 
 /// Which topics and groups a report covers. The default is all of them.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Filter {
     /// Only this topic (a dead-letter topic's name ends in `.dlq`) and its groups.
     pub topic: Option<String>,
@@ -33,7 +35,7 @@ impl Filter {
 /// The state of a node. It reflects every answer sent before it was asked for, except that a
 /// stalled shard yields its last figures. Each partition is read at one moment, but not all at the
 /// same one.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
     /// The tier and the leader.
     pub health: Health,
@@ -75,7 +77,7 @@ impl Report {
 }
 
 /// A topic or a dead-letter topic.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TopicReport {
     /// Its name.
     pub name: String,
@@ -148,7 +150,7 @@ impl std::ops::AddAssign for Counters {
 }
 
 /// A partition.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct PartitionReport {
     /// Its number in the topic.
     pub number: u16,
@@ -163,7 +165,7 @@ pub struct PartitionReport {
 }
 
 /// A consumer group.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct GroupReport {
     /// Its name.
     pub name: String,
@@ -228,7 +230,7 @@ impl GroupReport {
 }
 
 /// A member of a group.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MemberReport {
     /// The member.
     pub id: MemberId,
@@ -250,7 +252,7 @@ pub struct Holding {
 }
 
 /// A group's progress in one partition.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ProgressReport {
     /// The partition's number in the topic.
     pub number: u16,
@@ -287,7 +289,7 @@ pub struct ProgressReport {
 }
 
 /// A shard.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ShardReport {
     /// The shard.
     pub shard: ShardId,
@@ -321,7 +323,7 @@ pub struct ShardReport {
 }
 
 /// The resources that a shard spends on deduplication.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct DedupReport {
     /// Its producers, counted once for each partition that they have written to.
     pub windows: u64,
@@ -334,7 +336,7 @@ pub struct DedupReport {
 }
 
 /// A follower, as its leader sees it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct FollowerReport {
     /// The follower.
     pub node_id: u64,
@@ -345,7 +347,7 @@ pub struct FollowerReport {
 }
 
 /// The count and the sum of all samples of a latency.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Totals {
     /// The count.
     pub count: u64,
@@ -354,7 +356,7 @@ pub struct Totals {
 }
 
 /// Three quantiles of a latency, in microseconds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Quantiles {
     /// The median.
     pub p50_us: u64,

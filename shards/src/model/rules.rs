@@ -1,5 +1,7 @@
 //! The rules of one topic or one group, and the terms that delivery is described in.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Cleanup, DEFAULT_AGE_MS, DefaultAge, GroupId, Lags};
 
 /// A topic's own limits.
@@ -92,7 +94,7 @@ pub struct GroupRules {
 }
 
 /// A change to some of a topic's limits. The inner `None` removes a limit.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the fields are those of `TopicLimits`")]
 pub struct LimitsChange {
     pub retention_ms: Option<Option<u64>>,
@@ -160,7 +162,7 @@ impl LimitsChange {
 }
 
 /// A change to some of a group's rules. The inner `None` restores the node's default.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the fields are those of `GroupRules`")]
 pub struct RulesChange {
     pub lease_ms: Option<Option<u64>>,
@@ -234,7 +236,7 @@ pub enum Start {
 }
 
 /// The limits on a member's deliveries in flight.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Window {
     /// Messages.
     pub count: u16,

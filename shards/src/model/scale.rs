@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use serde::{Deserialize, Serialize};
+
 use super::{GroupName, MAX_SHARDS, Member, MemberPhase, Members, RequestError, ShardId};
 
 /// The most members of a cluster in which each holds everything.
@@ -22,7 +24,7 @@ pub struct Scale {
 }
 
 /// A change to some of the settings.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the fields are those of `Scale`")]
 pub struct ScaleChange {
     pub replicas: Option<Option<u8>>,

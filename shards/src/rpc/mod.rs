@@ -14,7 +14,6 @@ mod rpc_server;
 mod session;
 #[cfg(test)]
 mod tests;
-mod wire;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -26,12 +25,12 @@ use mortarmq_storage::Result;
 use self::queued::{Queued, SendBuffer};
 pub use self::rpc_server::RpcServer;
 use self::session::{Link, Session};
-pub use self::wire::parse_untrusted;
 use crate::messages::driver::{Driver, Outbox};
 use crate::messages::internal::{ControllerMessage, Envelope};
-use crate::messages::remote::{Reply, RpcClientMessage};
+use crate::messages::remote::{Reply, RpcClientMessage, RpcRequest};
 use crate::messages::{AdminRequest, ToConnection, ToController};
 use crate::model::{ConnectionId, GroupName, Map, Now};
+use crate::stored::decode;
 use crate::stored::hello::Release;
 use crate::stored::peer::Packet;
 
@@ -233,4 +232,9 @@ impl Driver for RpcClient {
             .filter_map(|group| self.sessions[group].due_ms())
             .fold(NEVER_MS, u64::min)
     }
+}
+
+/// Reads a blob as either end would. For fuzzing.
+pub fn parse_untrusted(blob: &[u8]) {
+    _ = (decode::<RpcRequest>(blob), decode::<(ConnectionId, Reply)>(blob));
 }

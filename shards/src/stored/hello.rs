@@ -1,12 +1,12 @@
 //! The bytes with which one node introduces itself to another.
 
-use mortarmq_storage::layout;
+use serde::{Deserialize, Serialize};
 
 use crate::model::Members;
-use crate::model::bootstrap::{Identity, Phase};
+use crate::model::bootstrap::Phase;
 
 /// What a node says of itself in a handshake.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hello {
     pub from: u64,
     /// The node that is being called, or 0 in a reply.
@@ -19,7 +19,7 @@ pub struct Hello {
 }
 
 /// What a node knows of its cluster's nodes, now and before.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lineage {
     /// The newest member list that it has heard of.
     pub members: Option<Members>,
@@ -28,7 +28,7 @@ pub struct Lineage {
 }
 
 /// Tells two processes that have the same node id apart.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Process {
     /// Chosen at random at each start.
     pub id: u64,
@@ -37,7 +37,7 @@ pub struct Process {
 }
 
 /// What a node runs.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Release {
     pub version: String,
 }
@@ -48,22 +48,3 @@ impl Release {
         Self { version: env!("CARGO_PKG_VERSION").to_owned() }
     }
 }
-
-layout! {
-    struct Hello {
-        from: u64,
-        to: u64,
-        voters: Vec<u64>,
-        phase: Phase,
-        release: Release,
-        process: Process,
-        lineage: Lineage,
-    }
-}
-layout! { struct Lineage { members: Option<Members>, former_clusters: Vec<u64> } }
-layout! { struct Process { id: u64, sees_duplicate: bool } }
-layout! { struct Release { version: String } }
-layout! {
-    enum Phase { 0 => Blank, 1 => Proposed(identity: Identity), 2 => Bootstrapped(identity: Identity) }
-}
-layout! { struct Identity { cluster_id: u64, shards: u16 } }

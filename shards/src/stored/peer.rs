@@ -13,9 +13,10 @@ use bytes::{Buf, Bytes};
 use mortarmq_storage::record::StreamId;
 use mortarmq_storage::{Entry, Range, Run, layout};
 use raft::eraftpb::{Message, MessageType};
+use serde::{Deserialize, Serialize};
 
 use super::entry::{from_raft, to_raft};
-use crate::model::{GroupName, Heartbeat, Lead, Reason, ShardId, Tier};
+use crate::model::{Heartbeat, Tier};
 
 /// The cap on a frame. The largest is a snapshot's offer, which holds a shard's state.
 pub const MAX_FRAME_BYTES: usize = 1 << 30;
@@ -30,14 +31,12 @@ pub struct Packet {
 }
 
 /// A message between two nodes.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the variants' comments describe their fields")]
 pub enum PeerMessage {
     /// A Raft message, with the time by the group's clock if it is a heartbeat or a vote. Each
     /// entry has a blob.
     Raft(RaftMessage, Option<u64>),
-    /// A long frame of this term's leader is still arriving, with its heartbeats behind it.
-    Receiving { term: u64 },
     /// The sender may have lost entries, and takes no part until it is admitted. `nonce` identifies
     /// its current incarnation.
     Rejoin { nonce: u64 },
@@ -55,6 +54,8 @@ pub enum PeerMessage {
     Tier(Tier),
     /// How far a follower's disk is from its high watermark.
     Room(Room),
+    /// A long frame of this term's leader is still arriving, with its heartbeats behind it.
+    Receiving { term: u64 },
     /// Where Kafka's clients reach the sender.
     Advertised(String),
     /// A Kafka client has asked a follower for this topic, which the leader is to create.
@@ -69,74 +70,8 @@ pub enum PeerMessage {
     Message,
 }
 
-layout! { enum PeerMessage {
-    0 => Raft(message: RaftMessage, time_us: Option<u64>),
-    1 => Rejoin { nonce: u64 },
-    2 => Admit { nonce: u64, term: u64, index: u64 },
-    3 => Offer { term: u64, index: u64, index_term: u64, ranges: Vec<Range> },
-    4 => Fetch { serial: u64, want: Want },
-    5 => Fetched { serial: u64, lost: Option<u64> },
-    6 => Tier(tier: Tier),
-    7 => Room(room: Room),
-    8 => Receiving { term: u64 },
-    9 => Advertised(address: String),
-    10 => Wanted(topic: String),
-    11 => Progress(progress: Progress),
-    12 => Heartbeat(heartbeat: Heartbeat),
-    13 => Queued { serial: u64 },
-    14 => Message,
-} }
-layout! { enum Tier { 0 => Healthy, 1 => Soft, 2 => ReadOnly(reason: Reason) } }
-layout! { enum Reason { 0 => StorageFull, 1 => ShardStalled, 2 => NoQuorum, 3 => Starting } }
-layout! { struct Room { headroom_bytes: i64, early_trim_bytes: u64, reclaiming: bool } }
-layout! {
-    struct RaftMessage {
-        kind: u8,
-        term: u64,
-        log_term: u64,
-        index: u64,
-        commit: u64,
-        commit_term: u64,
-        reject: bool,
-        reject_hint: u64,
-        context: Vec<u8>,
-        entries: Vec<u64>,
-    }
-}
-layout! {
-    struct Holdings {
-        term: u64,
-        has_leader: bool,
-        applied: u64,
-        runs: Vec<Run>,
-        written: (u64, u64),
-        is_repairing: bool,
-        forgetful: bool,
-        voters: Vec<BTreeSet<u64>>,
-    }
-}
-layout! { struct Progress { is_whole: bool, is_repairing: bool, held_bytes: u64, lacks_join: bool, bootstrapped: u16 } }
-layout! {
-    struct Heartbeat {
-        leads: Vec<(GroupName, Lead)>,
-        ready: BTreeSet<GroupName>,
-        repairing: BTreeSet<GroupName>,
-        sees_all: bool,
-    }
-}
-layout! { struct Lead { node_id: u64, leader_epoch: u64, tier: Tier } }
-layout! { enum GroupName { 0 => Catalog, 1 => Shard(shard: ShardId) } }
-layout! { struct PinnedHead { index: u64, index_term: u64, ranges: Vec<Range> } }
-
-layout! { enum Want {
-    0 => Batches { offer: Option<u64>, stream: StreamId, from: u64 },
-    1 => Holdings { term: u64 },
-    2 => Entry { index: u64, term: u64 },
-    3 => Snapshot,
-} }
-
 /// What a fetch asks for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the variants' comments describe their fields")]
 pub enum Want {
     /// Batches, a blob each: of the snapshot at `offer`, or else of whatever is applied.
@@ -150,7 +85,7 @@ pub enum Want {
 }
 
 /// What a replica has, as it tells one that is repairing its log.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holdings {
     /// Its term on disk. It will take no entry from the leader of an earlier one.
     pub term: u64,
@@ -172,7 +107,7 @@ pub struct Holdings {
 }
 
 /// A snapshot that a replica keeps for a while, for one that is repairing its log.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PinnedHead {
     /// The last entry that it includes.
     pub index: u64,
@@ -183,7 +118,7 @@ pub struct PinnedHead {
 }
 
 /// What the leader needs to know of a node in order to change the members.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Progress {
     /// Each of its replicas could vote, even after a restart.
     pub is_whole: bool,
@@ -198,7 +133,7 @@ pub struct Progress {
 }
 
 /// How much more a node may store.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Room {
     /// Up to the high watermark; negative beyond it.
     pub headroom_bytes: i64,
@@ -222,7 +157,7 @@ const KINDS: [MessageType; 9] = [
 ];
 
 /// The fields of a Raft message that are in use. The link knows its sender and receiver.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RaftMessage {
     kind: u8,
     term: u64,

@@ -1,6 +1,7 @@
 //! Converts stored batches to record batches for Kafka's consumers.
 
 use mortarmq_storage::record::Batch;
+use serde::{Deserialize, Serialize};
 
 use super::record::put_field;
 use super::view::as_record;
@@ -9,7 +10,7 @@ use crate::content::message::{Message, Messages, each_header};
 use crate::content::sparse::Sparse;
 
 /// The settings for converting one partition's batches.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Converter {
     /// An empty native value is a tombstone, and so null.
     pub is_compacted: bool,
