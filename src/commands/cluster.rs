@@ -9,10 +9,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::grammar::{Setting, bounded, setting};
-use super::rejected::Rejected;
+use super::query::ask;
+use super::rejected::{Outcome, Rejected};
 use super::replies::reply;
-use super::step::{Outcome, ask};
-use crate::config::{Addresses, host_of, is_unspecified, reachable};
+use crate::config::{host_of, is_unspecified, reachable};
+use crate::listener::Port;
 
 const ZONE_MAX_BYTES: usize = 255;
 const MOVE_RATE_MIN: u64 = 1000;
@@ -59,14 +60,19 @@ impl ConfigureCluster {
     }
 }
 
-pub fn configure(change: ScaleChange) -> Outcome {
-    ask!(AdminRequest::Configure(change), AdminAnswer::Cluster(status) => {
-        let mut answer = settings(&status);
-        let is_overruled = change.spreads_leaders == Some(false) && answer["leaders"] == "spread";
-        let overruled = "leaders stay spread while there are fewer replicas than members; add `--replicas all`";
-        answer["warnings"] = json!(Vec::from_iter(is_overruled.then_some(overruled)));
-        reply(&answer)
-    })
+/// Carries out a request that is answered with the cluster's status.
+async fn status_after(port: &Port, request: AdminRequest) -> Outcome<ClusterStatus> {
+    ask!(port, request, AdminAnswer::Cluster(status) => Ok(status))
+}
+
+pub async fn configure(port: &Port, change: ScaleChange) -> Outcome {
+    let status = status_after(port, AdminRequest::Configure(change)).await?;
+    let mut answer = settings(&status);
+    let is_overruled = change.spreads_leaders == Some(false) && answer["leaders"] == "spread";
+    let overruled =
+        "leaders stay spread while there are fewer replicas than members; add `--replicas all`";
+    answer["warnings"] = json!(Vec::from_iter(is_overruled.then_some(overruled)));
+    reply(&answer)
 }
 
 fn settings(ClusterStatus { scale, members, .. }: &ClusterStatus) -> Value {
@@ -80,35 +86,25 @@ fn settings(ClusterStatus { scale, members, .. }: &ClusterStatus) -> Value {
 
 /// The shard of each partition, and where each shard's leader takes clients if the cluster is
 /// spread.
-pub fn routes(topic: String, addresses: Addresses) -> Outcome {
-    ask!(AdminRequest::Directory(Some(vec![topic])), AdminAnswer::Directory(directory) => {
-        let Listed { route, keys, .. } = directory.topics.first().ok_or(RequestError::UnknownTopic)?;
-        let known = addresses.get();
-        let address = |lead: &Option<Lead>| {
-            let address = &known.nodes.get(&lead.as_ref()?.node_id)?.client;
-            Some(address).filter(|address| !host_of(address).is_some_and(is_unspecified))
-        };
-        let shards: Vec<_> = route.shards.iter().map(|shard| shard.0).collect();
-        let settled = keys.hashes.likeliest().filter(|_| keys.hashes.is_single());
-        reply(&json!({
-            "topic_id": route.wire_id,
-            "shards": shards,
-            "key_hash": settled.map(|number| KeyHash::ALL[number]),
-            "leaders": directory.map.shards.iter().map(address).collect::<Vec<_>>(),
-        }))
-    })
+pub async fn routes(port: &Port, topic: String) -> Outcome {
+    let directory = port.directory(Some([&*topic].into())).await?;
+    let Listed { route, keys, .. } = directory.topics.first().ok_or(RequestError::UnknownTopic)?;
+    let known = port.shared.addresses.get();
+    let address = |lead: &Option<Lead>| {
+        let address = &known.nodes.get(&lead.as_ref()?.node_id)?.client;
+        Some(address).filter(|address| !host_of(address).is_some_and(is_unspecified))
+    };
+    let shards: Vec<_> = route.shards.iter().map(|shard| shard.0).collect();
+    let settled = keys.hashes.likeliest().filter(|_| keys.hashes.is_single());
+    reply(&json!({
+        "topic_id": route.wire_id,
+        "shards": shards,
+        "key_hash": settled.map(|number| KeyHash::ALL[number]),
+        "leaders": directory.map.shards.iter().map(address).collect::<Vec<_>>(),
+    }))
 }
 
-pub fn status(addresses: Addresses) -> Outcome {
-    ask!(AdminRequest::ClusterStatus, AdminAnswer::Cluster(status) => describe(&status, &addresses))
-}
-
-pub fn add(
-    node_id: u64,
-    (peer, client): (&str, &str),
-    zone: Option<String>,
-    addresses: Addresses,
-) -> Outcome {
+pub fn addition(node_id: u64, peer: &str, client: &str, zone: Option<String>) -> Outcome<Order> {
     // Kafka's protocol has no room for a larger id.
     if !(1..=i32::MAX as u64).contains(&node_id) {
         return Err(invalid("node_id is out of range; give 1 to 2147483647"));
@@ -119,43 +115,38 @@ pub fn add(
             "peer and client are the same address; give those of listen_peer and listen_client",
         ));
     }
-    order(
-        node_id,
-        Order::Add { peer: address("peer", peer)?, client: address("client", client)?, zone },
-        addresses,
-    )
+    Ok(Order::Add { peer: address("peer", peer)?, client: address("client", client)?, zone })
 }
 
-pub fn set_address(
-    node_id: u64,
-    peer: Option<&str>,
-    client: Option<&str>,
-    addresses: Addresses,
-) -> Outcome {
+pub fn new_addresses(peer: Option<&str>, client: Option<&str>) -> Outcome<Order> {
     peer.or(client).ok_or_else(|| invalid("there is nothing to set; give peer, client or both"))?;
     let peer = peer.map(|text| address("peer", text)).transpose()?;
     let client = client.map(|text| address("client", text)).transpose()?;
-    order(node_id, Order::SetAddress { peer, client }, addresses)
+    Ok(Order::SetAddress { peer, client })
 }
 
-pub fn order(node_id: u64, order: Order, addresses: Addresses) -> Outcome {
-    ask!(AdminRequest::Order(node_id, order), AdminAnswer::Cluster(status) => describe(&status, &addresses))
+pub async fn safe_to_stop(port: &Port, node_id: u64) -> Outcome {
+    let status = status_after(port, AdminRequest::ClusterStatus).await?;
+    let member = status
+        .members
+        .iter()
+        .find(|member| member.node_id == node_id)
+        .ok_or(RequestError::UnknownMember(node_id))?;
+    let cause = match status.waits.first() {
+        _ if member.may_stop => return reply(&json!({ "safe": true })),
+        Some(wait) => wait.to_string(),
+        None => format!(
+            "the cluster has only {}",
+            ["one member", "two members"][usize::from(status.members.len() > 1)]
+        ),
+    };
+    Err(invalid(format!("without node {node_id} there would be no majority, since {cause}")))
 }
 
-pub fn safe_to_stop(node_id: u64) -> Outcome {
-    ask!(AdminRequest::ClusterStatus, AdminAnswer::Cluster(status) => {
-        let member = status.members.iter().find(|member| member.node_id == node_id).ok_or(RequestError::UnknownMember(node_id))?;
-        let cause = match status.waits.first() {
-            _ if member.may_stop => return reply(&json!({ "safe": true })),
-            Some(wait) => wait.to_string(),
-            None => format!("the cluster has only {}", ["one member", "two members"][usize::from(status.members.len() > 1)]),
-        };
-        Err(invalid(format!("without node {node_id} there would be no majority, since {cause}")))
-    })
-}
-
-fn describe(status: &ClusterStatus, addresses: &Addresses) -> Outcome {
-    let known = addresses.get();
+/// Carries out a request about the members, and describes them.
+pub async fn describe(port: &Port, request: AdminRequest) -> Outcome {
+    let status = status_after(port, request).await?;
+    let known = port.shared.addresses.get();
     let row = |member: &MemberStatus| {
         let listed = known.nodes.get(&member.node_id);
         let state = match member.phase {
@@ -190,7 +181,7 @@ fn describe(status: &ClusterStatus, addresses: &Addresses) -> Outcome {
     reply(&json!({
         "members": status.members.iter().map(row).collect::<Vec<_>>(),
         "level": mortarmq_shards::FORMAT,
-        "settings": settings(status),
+        "settings": settings(&status),
         "may_fail": status.may_fail,
         "held_bytes": status.held_bytes,
         "waits": status.waits.iter().map(ToString::to_string).collect::<Vec<_>>(),

@@ -1,6 +1,4 @@
-//! Checks who may run a command and where, and starts it.
-
-use std::sync::Arc;
+//! Checks who may run a command and where, and runs it.
 
 use mortarmq_shards::FORMAT;
 use mortarmq_shards::messages::{AdminAnswer, AdminRequest, BackupRequest};
@@ -8,21 +6,17 @@ use mortarmq_shards::model::{Limit, Order, RequestError, RulesChange};
 
 use super::grammar::{self, Command};
 use super::listing::{View, list};
-use super::query::outline;
-use super::step::{Outcome, Step, ask};
+use super::query::ask;
+use super::rejected::Outcome;
 use super::{
     backup, cluster, explain, groups, peek, permission, replay, replies, scheduled, topics,
 };
-use crate::auth::{Grant, Token};
-use crate::config::Addresses;
-use crate::observe::NodeFacts;
+use crate::listener::Port;
 
-/// Reads a command, and answers it if that takes no other core.
-pub fn begin(json: &[u8], node: &NodeFacts, addresses: &Addresses, token: Arc<Token>) -> Outcome {
-    let command = grammar::parse(json)?;
-    match (&command, node.health.redirection()) {
-        (Command::LeaderGet {}, ..) => return replies::leader(&node.health, addresses),
-        (Command::BrokerStatus {}, ..) => return replies::status(node),
+pub async fn run(port: &Port, json: &[u8]) -> Outcome {
+    let (command, health) = (grammar::parse(json)?, port.health.get());
+    match (&command, health.redirection()) {
+        (Command::LeaderGet {} | Command::BrokerStatus {}, _) => {}
         // Any node that serves has the format in force.
         (Command::ClusterUpgrade {}, ..) => {}
         // Each node has connections of its own.
@@ -34,107 +28,105 @@ pub fn begin(json: &[u8], node: &NodeFacts, addresses: &Addresses, token: Arc<To
             | Command::BackupRead { cut, .. }
             | Command::BackupEnd { cut },
             ..,
-        ) if cut >> 32 < node.health.leader_epoch => {}
+        ) if cut >> 32 < health.leader_epoch => {}
         (_, Some(leader)) => return Err(RequestError::NotLeader(leader).into()),
         _ => {}
     }
-    permission::check(&command, &token.principal)?;
-    dispatch(command, *node, addresses.clone(), token)
+    permission::check(&command, &port.token().principal)?;
+    dispatch(port, command).await
 }
 
-fn dispatch(command: Command, node: NodeFacts, addresses: Addresses, token: Arc<Token>) -> Outcome {
+async fn dispatch(port: &Port, command: Command) -> Outcome {
     use AdminAnswer as A;
     use AdminRequest as R;
+    let node = port.shared.facts(port.health.get());
     let pause = |paused| RulesChange { paused: Some(paused), ..RulesChange::default() };
     match command {
-        Command::LeaderGet {} | Command::BrokerStatus {} => {
-            unreachable!("every node answers these itself")
-        }
+        Command::LeaderGet {} => replies::leader(&node.health, &port.shared.addresses),
+        Command::BrokerStatus {} => replies::status(&node),
+        Command::ConnectionsList {} => replies::connections(&port.shared.connections.list()),
         Command::LeaderTransfer { node_id } => {
-            ask!(R::Transfer(node_id), A::Leader(id) => replies::number("leader_id", id))
+            ask!(port, R::Transfer(node_id), A::Leader(id) => replies::number("leader_id", id))
         }
-        Command::ClusterStatus {} => cluster::status(addresses),
+        Command::ClusterStatus {} => cluster::describe(port, R::ClusterStatus).await,
         Command::ClusterAdd { node_id, peer, client, zone } => {
-            cluster::add(node_id, (&peer, &client), zone, addresses)
+            let order = cluster::addition(node_id, &peer, &client, zone)?;
+            cluster::describe(port, R::Order(node_id, order)).await
         }
-        Command::ClusterRemove { node_id } => cluster::order(node_id, Order::Remove, addresses),
+        Command::ClusterRemove { node_id } => {
+            cluster::describe(port, R::Order(node_id, Order::Remove)).await
+        }
         Command::ClusterSetAddress { node_id, peer, client } => {
-            cluster::set_address(node_id, peer.as_deref(), client.as_deref(), addresses)
+            let order = cluster::new_addresses(peer.as_deref(), client.as_deref())?;
+            cluster::describe(port, R::Order(node_id, order)).await
         }
-        Command::ClusterConfigure(settings) => cluster::configure(settings.change()?),
-        Command::TopicsRoutes { topic } => cluster::routes(topic, addresses),
-        Command::ClusterSafeToStop { node_id } => cluster::safe_to_stop(node_id),
-        Command::BackupBegin {} => backup::step(BackupRequest::Begin),
+        Command::ClusterConfigure(settings) => cluster::configure(port, settings.change()?).await,
+        Command::ClusterSafeToStop { node_id } => cluster::safe_to_stop(port, node_id).await,
+        Command::ClusterUpgrade {} => replies::number("level", FORMAT.into()),
+        Command::BackupBegin {} => backup::step(port, BackupRequest::Begin).await,
         Command::BackupImage { cut, from } => {
-            backup::step(BackupRequest::ClusterSnapshot(cut, from))
+            backup::step(port, BackupRequest::ClusterSnapshot(cut, from)).await
         }
         Command::BackupRead { cut, shard, ranges, bytes } => {
-            backup::read(cut, shard, ranges, bytes)
+            backup::step(port, backup::read(cut, shard, ranges, bytes)).await
         }
-        Command::ClusterUpgrade {} => replies::number("level", FORMAT.into()),
-        Command::BackupEnd { cut } => backup::step(BackupRequest::End(cut)),
+        Command::BackupEnd { cut } => backup::step(port, BackupRequest::End(cut)).await,
+        Command::TopicsRoutes { topic } => cluster::routes(port, topic).await,
         Command::TopicsCreate { topic, partitions } => {
             let partitions = u16::try_from(partitions.unwrap_or(0))
                 .map_err(|_| RequestError::Quota(Limit::TopicPartitions))?;
-            topics::create(topic, partitions)
+            topics::create(port, topic, partitions).await
         }
         Command::TopicsDelete { topic } => {
-            ask!(R::DeleteTopic(topic), A::Topic { .. } => replies::deleted())
+            ask!(port, R::DeleteTopic(topic), A::Topic { .. } => replies::deleted())
         }
         Command::TopicsPurge { topic, unread: true } => {
-            ask!(R::PurgeUnread(topic), A::Count(purged) => replies::purged(purged, 0))
+            ask!(port, R::PurgeUnread(topic), A::Count(purged) => replies::purged(purged, 0))
         }
         Command::TopicsPurge { topic, unread: false } => {
-            ask!(R::Purge(topic), A::Purged(purged, cancelled) => replies::purged(purged, cancelled))
+            ask!(port, R::Purge(topic), A::Purged(purged, cancelled) => replies::purged(purged, cancelled))
         }
         Command::TopicsSalvage { topic } => {
-            ask!(R::Salvage(topic), A::Count(count) => replies::number("given_up", count))
+            ask!(port, R::Salvage(topic), A::Count(count) => replies::number("given_up", count))
         }
-        Command::TopicsConfigure(configure) => topics::configure(configure),
-        Command::TopicsDescribe { topic } => list(Some(topic), None, token, replies::topic),
-        Command::ConnectionsList {} => Ok(Step::ListConnections),
-        Command::TopicsList {} => list(None, None, token, replies::topics),
-        Command::GroupsCreate(create) => groups::create(create),
-        Command::GroupsList { topic } => list(topic, None, token, replies::groups),
+        Command::TopicsConfigure(configure) => topics::configure(port, configure).await,
+        Command::TopicsDescribe { topic } => list(port, Some(topic), None, replies::topic).await,
+        Command::TopicsList {} => list(port, None, None, replies::topics).await,
+        Command::GroupsCreate(create) => groups::create(port, create).await,
+        Command::GroupsList { topic } => list(port, topic, None, replies::groups).await,
         Command::GroupsDescribe { group, topic } => {
-            list(topic, Some(group), token, replies::assignment)
+            list(port, topic, Some(group), replies::assignment).await
         }
         Command::GroupsDelete { group, topic } => {
-            ask!(R::DeleteGroup { topic, group }, A::Done => replies::deleted())
+            ask!(port, R::DeleteGroup { topic, group }, A::Done => replies::deleted())
         }
         Command::GroupsRules { group, topic } => {
-            groups::change_rules(topic, group, RulesChange::default())
+            groups::change_rules(port, topic, group, RulesChange::default()).await
         }
-        Command::GroupsPause { group, topic } => groups::change_rules(topic, group, pause(true)),
-        Command::GroupsResume { group, topic } => groups::change_rules(topic, group, pause(false)),
-        Command::GroupsConfigure(configure) => groups::configure(configure),
-        Command::GroupsSeek(seek) => {
-            // A dry run asks only the shards, which know no owners.
-            let request =
-                R::ConfigureGroup(seek.topic.clone(), seek.group.clone(), RulesChange::default());
-            ask!(request, A::Rules(_) => outline(seek.topic.clone(), |outline| replay::seek(seek, outline)))
+        Command::GroupsPause { group, topic } => {
+            groups::change_rules(port, topic, group, pause(true)).await
         }
+        Command::GroupsResume { group, topic } => {
+            groups::change_rules(port, topic, group, pause(false)).await
+        }
+        Command::GroupsConfigure(configure) => groups::configure(port, configure).await,
+        Command::GroupsSeek(seek) => replay::seek(port, seek).await,
         Command::Top {} => {
-            list(None, None, token, async move |view: &View| replies::top(view, &node).await)
+            list(port, None, None, async move |view: &View| replies::top(view, &node).await).await
         }
-        Command::Peek(peek) => peek::start(peek.topic.clone(), peek, &token),
-        Command::DlqList(peek) => peek::start(format!("{}.dlq", peek.topic), peek, &token),
-        Command::DlqRedrive(redrive) => {
-            outline(format!("{}.dlq", redrive.topic), |outline| replay::redrive(redrive, &outline))
-        }
-        Command::ScheduledList(list) => {
-            outline(list.topic.clone(), |outline| scheduled::list(list, &outline))
-        }
+        Command::Peek(peek) => peek::page(port, &peek.topic, &peek).await,
+        Command::DlqList(peek) => peek::page(port, &format!("{}.dlq", peek.topic), &peek).await,
+        Command::DlqRedrive(redrive) => replay::redrive(port, redrive).await,
+        Command::ScheduledList(list) => scheduled::list(port, list).await,
         Command::ScheduledCancel { topic, key, key_base64 } => {
             let key = grammar::key(key.as_deref(), key_base64.as_deref())?;
-            outline(topic, |outline| scheduled::cancel(key, &outline))
+            scheduled::cancel(port, &topic, key).await
         }
-        Command::ExplainGroup { topic, group } => list(Some(topic), group, token, explain::groups),
+        Command::ExplainGroup { topic, group } => {
+            list(port, Some(topic), group, explain::groups).await
+        }
         Command::ExplainMessage { topic, partition, sequence } => {
-            let shows_failures = token.allows(Grant::Consume, &topic);
-            outline(topic, move |outline| {
-                explain::message(outline, partition, sequence, shows_failures)
-            })
+            explain::message(port, &topic, partition, sequence).await
         }
     }
 }

@@ -1,37 +1,38 @@
 //! `explain`: where a message stands with each group, and what holds a group back.
 
-use mortarmq_shards::messages::{Outline, Query, QueryAnswer, Stage, Standing};
+use mortarmq_shards::messages::{Query, QueryAnswer, Stage, Standing};
 use mortarmq_shards::model::report::{GroupReport, Holding, MemberReport, ProgressReport};
 use mortarmq_shards::model::{Reason, RequestError, Tier};
 use serde_json::{Value, json};
 
 use super::listing::View;
-use super::query::query;
+use super::query::{mismatch, outline, query};
+use super::rejected::Outcome;
 use super::replies;
-use super::step::{Outcome, mismatch};
+use crate::auth::Grant;
+use crate::listener::Port;
 use crate::observe::stats;
 
-pub fn message(outline: Outline, partition: u16, sequence: u64, shows_failures: bool) -> Outcome {
-    query(&outline.clone(), [(partition, Query::Explain(sequence))], move |mut answers| {
-        let Some(QueryAnswer::Standings(standings)) = answers.pop() else {
-            return Err(mismatch());
-        };
-        let row = |(id, standing): &(_, Standing)| {
-            let (.., name) = outline.groups.iter().find(|(known, ..)| known == id)?;
-            let mut row = stage(standing.stage);
-            (row["group"], row["attempts"]) = (json!(name), json!(standing.attempts));
-            if shows_failures && let Some(detail) = &standing.detail {
-                row["failure"] = json!(String::from_utf8_lossy(detail));
-            }
-            Some(row)
-        };
-        let groups: Vec<_> = standings.iter().flatten().filter_map(row).collect();
-        let mut reply = json!({ "exists": standings.is_some(), "groups": groups });
-        if groups.len() < standings.iter().flatten().count() {
-            reply["withheld"] = json!(true);
+pub async fn message(port: &Port, topic: &str, partition: u16, sequence: u64) -> Outcome {
+    let shows_failures = port.token().allows(Grant::Consume, topic);
+    let outline = outline(port, topic).await?;
+    let answer = query(port, &outline.route, partition, Query::Explain(sequence)).await?;
+    let QueryAnswer::Standings(standings) = answer else { return Err(mismatch()) };
+    let row = |(id, standing): &(_, Standing)| {
+        let (.., name) = outline.groups.iter().find(|(known, ..)| known == id)?;
+        let mut row = stage(standing.stage);
+        (row["group"], row["attempts"]) = (json!(name), json!(standing.attempts));
+        if shows_failures && let Some(detail) = &standing.detail {
+            row["failure"] = json!(String::from_utf8_lossy(detail));
         }
-        replies::reply(&reply)
-    })
+        Some(row)
+    };
+    let groups: Vec<_> = standings.iter().flatten().filter_map(row).collect();
+    let mut reply = json!({ "exists": standings.is_some(), "groups": groups });
+    if groups.len() < standings.iter().flatten().count() {
+        reply["withheld"] = json!(true);
+    }
+    replies::reply(&reply)
 }
 
 fn stage(stage: Stage) -> Value {

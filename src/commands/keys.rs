@@ -6,10 +6,10 @@ use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Listed, Query};
 use mortarmq_shards::model::{Hashes, KeyEvent, Keys, RequestError, Route};
 use serde_json::{Value, json};
 
-use super::rejected::Rejected;
+use super::query::ask;
+use super::rejected::{Outcome, Rejected};
 use super::replies;
-use super::step::{Outcome, Pending, Step, ask};
-use crate::listener::stored_keys;
+use crate::listener::{Port, stored_keys};
 
 /// A topic, before a command changes it.
 pub struct Inspected {
@@ -19,65 +19,34 @@ pub struct Inspected {
 }
 
 /// The keys of an unread topic are read first.
-pub fn inspect(name: String, then: impl FnOnce(Inspected) -> Outcome + 'static) -> Outcome {
-    ask!(AdminRequest::Directory(Some(vec![name])), AdminAnswer::Directory(found) => {
-        let topic = found.topics.first().ok_or(RequestError::UnknownTopic)?.clone();
-        if topic.route.shards.len() == 1 || topic.route.topic.is_dlq() {
-            return then(Inspected { topic, is_harmless: true });
-        }
-        ask!(stored_keys::ask_for_ends(&topic.route), AdminAnswer::QueryAnswers(ends) => {
-            let (request, numbers) = stored_keys::ask_for_pages(&topic.route, &ends);
-            find_message(topic.route.clone(), 0, move |is_found| {
-                let inspected = Inspected { topic, is_harmless: !is_found };
-                if inspected.topic.keys.is_unread {
-                    read(inspected, request, numbers, then)
-                } else {
-                    then(inspected)
-                }
-            })
-        })
-    })
-}
-
-/// Says whether a partition from `number` on holds a message. It reads one page at a time.
-fn find_message(
-    route: Route,
-    number: u16,
-    then: impl FnOnce(bool) -> Outcome + 'static,
-) -> Outcome {
-    if usize::from(number) == route.shards.len() {
-        return then(false);
+pub async fn inspect(port: &Port, name: &str) -> Outcome<Inspected> {
+    let found = port.directory(Some([name].into())).await?.topics.pop();
+    let mut topic = found.ok_or(RequestError::UnknownTopic)?;
+    if topic.route.shards.len() == 1 || topic.route.topic.is_dlq() {
+        return Ok(Inspected { topic, is_harmless: true });
     }
-    let request = AdminRequest::Query(vec![(route.topic.partition(number), Query::Read(0))]);
-    let go_on = move |answer| match answer {
-        Ok(AdminAnswer::QueryAnswers(pages))
-            if stored_keys::pages(&pages).all(|page| page.batches.is_empty()) =>
-        {
-            find_message(route, number + 1, then)
-        }
-        Ok(_) | Err(RequestError::Damaged(..)) => then(true),
-        Err(error) => Err(error.into()),
-    };
-    Ok(Step::Ask(request, Pending::on_any(go_on)))
+    let is_harmless = !holds_message(port, &topic.route).await?;
+    // Damage must not stand in the way of a setting. The topic then stays unread.
+    if topic.keys.is_unread
+        && let Ok(event) = stored_keys::sample(port, &topic.route).await
+    {
+        let request = AdminRequest::Keys(topic.route.topic, event);
+        topic.keys = ask!(port, request, AdminAnswer::Keys { keys, .. } => keys);
+    }
+    Ok(Inspected { topic, is_harmless })
 }
 
-fn read(
-    mut inspected: Inspected,
-    request: AdminRequest,
-    numbers: Vec<u16>,
-    then: impl FnOnce(Inspected) -> Outcome + 'static,
-) -> Outcome {
-    let on_pages = move |answer| {
-        // Damage must not stand in the way of a setting. The topic then stays unread.
-        let Ok(AdminAnswer::QueryAnswers(pages)) = answer else { return then(inspected) };
-        let route = &inspected.topic.route;
-        let request = AdminRequest::Keys(route.topic, stored_keys::judge(route, &numbers, &pages));
-        ask!(request, AdminAnswer::Keys { keys, .. } => {
-            inspected.topic.keys = keys;
-            then(inspected)
-        })
-    };
-    Ok(Step::Ask(request, Pending::on_any(on_pages)))
+/// It reads one page at a time.
+async fn holds_message(port: &Port, route: &Route) -> Outcome<bool> {
+    for number in 0..route.shards.len() as u16 {
+        let first_page = vec![(route.topic.partition(number), Query::Read(0))];
+        match port.query(AdminRequest::Query(first_page)).await {
+            Ok(pages) if stored_keys::pages(&pages).all(|page| page.batches.is_empty()) => {}
+            Ok(_) | Err(RequestError::Damaged(..)) => return Ok(true),
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(false)
 }
 
 impl Inspected {
@@ -96,19 +65,18 @@ impl Inspected {
     }
 
     /// Sets the hash, if there is one, and replies, with a warning if the keys may be split.
-    pub fn finish(self, hash: Option<KeyHash>, mut reply: Value) -> Outcome {
-        let is_harmless = self.is_harmless;
-        let answer = move |keys: Keys, mut reply: Value| {
-            if keys.may_be_split() && !is_harmless {
-                reply["warnings"] = json!([Keys::SPLIT_WARNING]);
-            }
-            replies::reply(&reply)
-        };
-        let Some(hash) = hash else { return answer(self.topic.keys, reply) };
-        reply["key_hash"] = json!(hash);
-        let now_ms = Timestamp::now().as_millisecond() as u64;
-        let event = KeyEvent::Set { hash: Hashes::only(hash as usize), now_ms, is_harmless };
-        let request = AdminRequest::Keys(self.topic.route.topic, event);
-        ask!(request, AdminAnswer::Keys { keys, .. } => answer(keys, reply))
+    pub async fn finish(self, port: &Port, hash: Option<KeyHash>, mut reply: Value) -> Outcome {
+        let (mut keys, is_harmless) = (self.topic.keys, self.is_harmless);
+        if let Some(hash) = hash {
+            reply["key_hash"] = json!(hash);
+            let now_ms = Timestamp::now().as_millisecond() as u64;
+            let event = KeyEvent::Set { hash: Hashes::only(hash as usize), now_ms, is_harmless };
+            let request = AdminRequest::Keys(self.topic.route.topic, event);
+            keys = ask!(port, request, AdminAnswer::Keys { keys, .. } => keys);
+        }
+        if keys.may_be_split() && !is_harmless {
+            reply["warnings"] = json!([Keys::SPLIT_WARNING]);
+        }
+        replies::reply(&reply)
     }
 }

@@ -7,9 +7,9 @@ use mortarmq::protocol::ErrorCode;
 use mortarmq_shards::model::report::{Filter, GroupReport, Report, ShardReport, TopicReport};
 use mortarmq_shards::model::{Health, Ownership, QueueName, RequestError};
 
-use super::rejected::Rejected;
-use super::step::{Outcome, Step};
+use super::rejected::{Outcome, Rejected};
 use crate::auth::{Grant, Token};
+use crate::listener::Port;
 
 /// What a token may see of a report.
 pub struct View {
@@ -78,14 +78,14 @@ impl View {
 }
 
 /// Asks for a report, and goes on with what the token may see of it.
-pub fn list(
+pub async fn list(
+    port: &Port,
     topic: Option<String>,
     group: Option<String>,
-    token: Arc<Token>,
     then: impl AsyncFnOnce(&View) -> Outcome + 'static,
 ) -> Outcome {
     let whole_topic = topic.is_some() && group.is_none();
-    let names_group = group.is_some();
+    let (names_group, token) = (group.is_some(), port.token());
     let listing = move |report: Arc<Report>| async move {
         // A recovering node's report is empty, which would read as if everything had been deleted.
         if !report.current {
@@ -100,5 +100,5 @@ pub fn list(
         }
         then(&view).await
     };
-    Ok(Step::List(Filter::new(topic, group), Box::new(move |report| Box::pin(listing(report)))))
+    port.write_listing(Filter::new(topic, group), listing).await?
 }

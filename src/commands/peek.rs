@@ -3,52 +3,43 @@
 use mortarmq::protocol::Headers;
 use mortarmq_shards::content::letter::{DEAD_LETTER_HEADERS, labels};
 use mortarmq_shards::content::message::{Content, Message, Messages};
-use mortarmq_shards::messages::{Outline, Page, Query, QueryAnswer};
+use mortarmq_shards::messages::{Page, Query, QueryAnswer};
 use mortarmq_shards::model::Route;
 use serde_json::{Value, json};
 
 use super::grammar::{self, Peek, Point};
 use super::message_json::Rendered;
-use super::query::{outline, query};
+use super::query::{mismatch, outline, query};
+use super::rejected::Outcome;
 use super::replies;
-use super::step::{Outcome, mismatch};
-use crate::auth::{Grant, Token};
+use crate::auth::Grant;
+use crate::listener::Port;
 
 const LIMIT_MAX: usize = 5000;
 /// A longer value is truncated, so that it fits a frame however it has to be escaped.
 const VALUE_MAX_BYTES: usize = 2 << 20;
 
 /// Without the consume grant, it shows only where each message is, and a dead letter's labels.
-pub fn start(topic: String, peek: Peek, token: &Token) -> Outcome {
+pub async fn page(port: &Port, topic: &str, peek: &Peek) -> Outcome {
+    let token = port.token();
     let is_label = |name: &String| DEAD_LETTER_HEADERS.contains(&name.as_str());
     // A search would tell whether a guess at a key or a header is right.
     if peek.key.is_some() || peek.key_base64.is_some() || !peek.headers.keys().all(is_label) {
-        token.check(Grant::Consume, &topic)?;
+        token.check(Grant::Consume, topic)?;
     }
-    let shows_content = token.allows(Grant::Consume, &topic);
-    outline(topic, move |outline| page(peek, &outline, shows_content))
-}
-
-fn page(peek: Peek, outline: &Outline, shows_content: bool) -> Outcome {
-    let (partition, from, queried) = (peek.partition, peek.from, outline.clone());
-    let route = outline.route.clone();
-    let read = move |from| {
-        query(&queried, [(partition, Query::Read(from))], move |mut answers| match answers.pop() {
-            Some(QueryAnswer::Page(page)) => render(&peek, &route, &page, shows_content),
-            _ => Err(mismatch()),
-        })
+    let route = outline(port, topic).await?.route;
+    let ask = async |question| query(port, &route, peek.partition, question).await;
+    let from = match peek.from.unwrap_or(Point::Earliest) {
+        Point::Earliest => 0,
+        Point::Latest => u64::MAX,
+        Point::Sequence(sequence) => sequence,
+        Point::UnixUs(time_us) => match ask(Query::Locate(time_us)).await? {
+            QueryAnswer::Next(next) => next,
+            _ => return Err(mismatch()),
+        },
     };
-    match from.unwrap_or(Point::Earliest) {
-        Point::Earliest => read(0),
-        Point::Latest => read(u64::MAX),
-        Point::Sequence(sequence) => read(sequence),
-        Point::UnixUs(time_us) => {
-            query(outline, [(partition, Query::Locate(time_us))], |answers| match answers[..] {
-                [QueryAnswer::Next(next)] => read(next),
-                _ => Err(mismatch()),
-            })
-        }
-    }
+    let QueryAnswer::Page(page) = ask(Query::Read(from)).await? else { return Err(mismatch()) };
+    render(peek, &route, &page, token.allows(Grant::Consume, topic))
 }
 
 fn render(peek: &Peek, route: &Route, page: &Page, shows_content: bool) -> Outcome {

@@ -1,27 +1,48 @@
-//! The two steps of a command that reads a topic's partitions: look the topic up, and then query
-//! them.
+//! How a command asks the controller, and a topic's partitions.
 
+use mortarmq::protocol::ErrorCode;
 use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Outline, Query, QueryAnswer};
-use mortarmq_shards::model::RequestError;
+use mortarmq_shards::model::{RequestError, Route};
 
-use super::step::{Outcome, ask};
+use super::rejected::{Outcome, Rejected};
+use crate::listener::Port;
 
-/// Asks the controller for a topic's route and groups.
-pub fn outline(topic: String, then: impl FnOnce(Outline) -> Outcome + 'static) -> Outcome {
-    ask!(AdminRequest::Outline(topic), AdminAnswer::Outline(outline) => then(outline))
+/// Asks the controller, and goes on with its answer, which must match the pattern.
+macro_rules! ask {
+    ($port:expr, $request:expr, $answer:pat => $then:expr) => {
+        match $port.ask($request).await? {
+            $answer => $then,
+            _ => return Err($crate::commands::query::mismatch()),
+        }
+    };
+}
+pub(super) use ask;
+
+/// The error for an answer of the wrong kind.
+pub fn mismatch() -> Rejected {
+    let message = "an answer does not fit its question; report this as a bug";
+    Rejected::invalid(ErrorCode::INTERNAL, message)
+}
+
+/// A topic's route and groups.
+pub async fn outline(port: &Port, topic: &str) -> Outcome<Outline> {
+    ask!(port, AdminRequest::Outline(topic.to_owned()), AdminAnswer::Outline(outline) => Ok(outline))
 }
 
 /// Sends each query to its partition. The answers come in the same order.
-pub fn query(
-    outline: &Outline,
+pub async fn query_each(
+    port: &Port,
+    route: &Route,
     queries: impl IntoIterator<Item = (u16, Query)>,
-    then: impl FnOnce(Vec<QueryAnswer>) -> Outcome + 'static,
-) -> Outcome {
-    let address = |(number, query): (u16, _)| match usize::from(number) < outline.route.shards.len()
-    {
-        true => Ok((outline.route.topic.partition(number), query)),
+) -> Outcome<Vec<QueryAnswer>> {
+    let address = |(number, query): (u16, _)| match usize::from(number) < route.shards.len() {
+        true => Ok((route.topic.partition(number), query)),
         false => Err(RequestError::UnknownPartition),
     };
     let queries = queries.into_iter().map(address).collect::<Result<_, _>>()?;
-    ask!(AdminRequest::Query(queries), AdminAnswer::QueryAnswers(answers) => then(answers))
+    Ok(port.query(AdminRequest::Query(queries)).await?)
+}
+
+pub async fn query(port: &Port, route: &Route, number: u16, query: Query) -> Outcome<QueryAnswer> {
+    query_each(port, route, [(number, query)]).await?.pop().ok_or_else(mismatch)
 }

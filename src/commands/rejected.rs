@@ -5,6 +5,9 @@ use mortarmq_shards::model::RequestError;
 
 use crate::auth::Denied;
 
+/// By default, the bytes of a command's reply.
+pub type Outcome<T = Vec<u8>> = Result<T, Rejected>;
+
 #[derive(Debug, PartialEq, Eq)]
 pub enum Rejected {
     /// An error of the kind that a shard or the controller gives.

@@ -10,8 +10,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::listing::View;
-use super::rejected::Rejected;
-use super::step::{Outcome, Step};
+use super::rejected::{Outcome, Rejected};
 use crate::config::{Addresses, host_of, is_unspecified};
 use crate::observe::{ConnectionFacts, JsonObject, NodeFacts, states, stats};
 
@@ -220,5 +219,5 @@ fn sized(json: Vec<u8>) -> Outcome {
         let message = "the reply is over 16 MiB; name a topic, or read /stats on the admin port";
         return Err(Rejected::invalid(ErrorCode::QUOTA_EXCEEDED, message));
     }
-    Ok(Step::Reply(json))
+    Ok(json)
 }

@@ -1,42 +1,39 @@
 //! `scheduled list` and `scheduled cancel`.
 
 use mortarmq::protocol::ErrorCode;
-use mortarmq_shards::messages::{Outline, Query, QueryAnswer, Scheduled};
+use mortarmq_shards::messages::{Query, QueryAnswer, Scheduled};
 use serde_json::{Value, json};
 
 use super::message_json::field;
-use super::query::query;
-use super::rejected::Rejected;
-use super::step::{Outcome, mismatch};
+use super::query::{mismatch, outline, query_each};
+use super::rejected::{Outcome, Rejected};
 use super::{grammar, replies};
+use crate::listener::Port;
 
 const LIMIT_MAX: usize = 1000;
 
-/// The same query for each shard of the topic.
-fn everywhere(outline: &Outline, each: Query) -> Vec<(u16, Query)> {
-    let shards = outline.route.distinct_shards().into_iter();
-    shards
-        .filter_map(|shard| Some((outline.route.numbers_on(shard).next()?, each.clone())))
-        .collect()
+/// Puts the same query to each shard of a topic.
+async fn ask_each_shard(port: &Port, topic: &str, query: Query) -> Outcome<Vec<QueryAnswer>> {
+    let route = outline(port, topic).await?.route;
+    let firsts = route.distinct_shards().into_iter().filter_map(|id| route.numbers_on(id).next());
+    query_each(port, &route, firsts.map(|number| (number, query.clone()))).await
 }
 
-pub fn list(request: grammar::Scheduled, outline: &Outline) -> Outcome {
+pub async fn list(port: &Port, request: grammar::Scheduled) -> Outcome {
     let key = grammar::key(request.key.as_deref(), request.key_base64.as_deref())?;
     let (after, limit) =
         (request.after.unwrap_or_default(), request.limit.unwrap_or(LIMIT_MAX).clamp(1, LIMIT_MAX));
-    query(outline, everywhere(outline, Query::Scheduled { key, after, limit }), move |answers| {
-        let mut all = Vec::new();
-        for answer in answers {
-            let QueryAnswer::Scheduled(messages) = answer else { return Err(mismatch()) };
-            all.extend(messages);
-        }
-        all.sort_unstable();
-        all.truncate(limit);
-        let next = all.get(limit - 1).map(|last| last.rank);
-        replies::reply(
-            &json!({ "messages": all.iter().map(row).collect::<Vec<_>>(), "next": next }),
-        )
-    })
+    let mut all = Vec::new();
+    for answer in
+        ask_each_shard(port, &request.topic, Query::Scheduled { key, after, limit }).await?
+    {
+        let QueryAnswer::Scheduled(messages) = answer else { return Err(mismatch()) };
+        all.extend(messages);
+    }
+    all.sort_unstable();
+    all.truncate(limit);
+    let next = all.get(limit - 1).map(|last| last.rank);
+    replies::reply(&json!({ "messages": all.iter().map(row).collect::<Vec<_>>(), "next": next }))
 }
 
 fn row(message: &Scheduled) -> Value {
@@ -59,14 +56,14 @@ fn row(message: &Scheduled) -> Value {
     row
 }
 
-pub fn cancel(key: Option<Vec<u8>>, outline: &Outline) -> Outcome {
+pub async fn cancel(port: &Port, topic: &str, key: Option<Vec<u8>>) -> Outcome {
     let message = "name the key of the messages to cancel; `topics purge` removes all";
     let key = key.filter(|key| !key.is_empty());
     let key = key.ok_or_else(|| Rejected::invalid(ErrorCode::INVALID_REQUEST, message))?;
-    query(outline, everywhere(outline, Query::Cancel(key)), |answers| {
-        let count = |answer| {
-            if let QueryAnswer::Cancelled(count) = answer { Ok(count) } else { Err(mismatch()) }
-        };
-        replies::number("cancelled", answers.into_iter().map(count).sum::<Result<_, _>>()?)
-    })
+    let mut cancelled = 0;
+    for answer in ask_each_shard(port, topic, Query::Cancel(key)).await? {
+        let QueryAnswer::Cancelled(count) = answer else { return Err(mismatch()) };
+        cancelled += count;
+    }
+    replies::number("cancelled", cancelled)
 }

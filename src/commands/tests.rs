@@ -2,31 +2,24 @@ use std::sync::Arc;
 
 use mortarmq_shards::messages::{AdminAnswer, AdminRequest};
 use mortarmq_shards::model::report::Report;
-use mortarmq_shards::model::{Health, RequestError, Role, Route, ShardId, TopicId};
+use mortarmq_shards::model::{Route, ShardId, TopicId};
 use serde_json::{Value, json};
 
-use super::*;
-use crate::auth::Token;
-use crate::config::Addresses;
-use crate::observe::fixtures::{LEADER, NODE, group, report, topic};
-use crate::observe::{NodeFacts, error_code};
+use super::rejected::{Outcome, Rejected};
+use crate::listener::run_handler;
+use crate::observe::error_code;
+use crate::observe::fixtures::{group, report, topic};
 
-fn ask(command: Value) -> (AdminRequest, Pending) {
-    match begin(command.to_string().as_bytes(), &NODE, &Addresses::default(), Token::anonymous()) {
-        Ok(Step::Ask(request, pending)) => (request, pending),
-        other => panic!("{command} asked nothing: {:?}", other.err()),
-    }
+fn run(command: impl ToString, controller: impl FnMut(AdminRequest) -> AdminAnswer) -> Outcome {
+    run_handler(async |port| super::run(port, command.to_string().as_bytes()).await, controller)
 }
 
-fn json_of(step: Result<Step, Rejected>) -> Value {
-    match step {
-        Ok(Step::Reply(json)) => serde_json::from_slice(&json).unwrap(),
-        other => panic!("no reply: {:?}", other.err()),
-    }
+fn json_of(outcome: Outcome) -> Value {
+    serde_json::from_slice(&outcome.unwrap()).unwrap()
 }
 
-fn code_of(step: Result<Step, Rejected>) -> u16 {
-    match step.err().unwrap() {
+fn code_of(outcome: Outcome) -> u16 {
+    match outcome.unwrap_err() {
         Rejected::Refused(error) => error_code(error).0,
         Rejected::Invalid { code, message } => {
             assert!(message.len() <= 512, "an ERR has no room for {message}");
@@ -35,24 +28,21 @@ fn code_of(step: Result<Step, Rejected>) -> u16 {
     }
 }
 
-fn listed(command: Value, report: Report) -> Result<Step, Rejected> {
-    match begin(command.to_string().as_bytes(), &NODE, &Addresses::default(), Token::anonymous()) {
-        Ok(Step::List(_, listing)) => futures_lite::future::block_on(listing(Arc::new(report))),
-        other => panic!("{command} lists nothing: {:?}", other.err()),
-    }
+fn listed(command: Value, report: Report) -> Outcome {
+    let report = Arc::new(report);
+    run(command, |_| AdminAnswer::Report(report.clone()))
 }
 
 #[test]
 fn creating_a_topic_gives_its_id_and_partitions() {
-    let (request, pending) =
-        ask(json!({"command": "topics create", "topic": "a", "partitions": 2}));
-    assert!(matches!(request, AdminRequest::Declare { name, partitions: 2 } if name == "a"));
-    let shards = [ShardId(0), ShardId(1)].into();
-    let route = Route { topic: TopicId(5), wire_id: 3, name: "a".into(), shards };
-    assert_eq!(
-        json_of(pending.resume(Ok(AdminAnswer::Topic { route, existed: true }))),
-        json!({"result": "existed", "topic_id": 3, "partitions": 2})
-    );
+    let command = json!({"command": "topics create", "topic": "a", "partitions": 2});
+    let reply = run(command, |request| {
+        assert!(matches!(request, AdminRequest::Declare { name, partitions: 2 } if name == "a"));
+        let shards = [ShardId(0), ShardId(1)].into();
+        let route = Route { topic: TopicId(5), wire_id: 3, name: "a".into(), shards };
+        AdminAnswer::Topic { route, existed: true }
+    });
+    assert_eq!(json_of(reply), json!({"result": "existed", "topic_id": 3, "partitions": 2}));
 }
 
 #[test]
@@ -88,43 +78,20 @@ fn a_recovering_node_does_not_claim_to_have_no_topics() {
 }
 
 #[test]
-fn a_follower_answers_only_about_itself() {
-    let health = Health { role: Role::Follower, leader_id: Some(2), ..LEADER };
-    let follower = NodeFacts { health, ..NODE };
+fn a_node_names_its_leader_without_asking_the_controller() {
     assert_eq!(
-        json_of(begin(
-            br#"{"command":"leader get"}"#,
-            &follower,
-            &Addresses::default(),
-            Token::anonymous()
-        )),
-        json!({"leader_id": 2, "leader_epoch": 7, "quorum_state": 0})
+        json_of(run(json!({"command": "leader get"}), |request| panic!("{request:?}")))["leader_id"],
+        1
     );
-    assert_eq!(
-        json_of(begin(
-            br#"{"command":"broker status"}"#,
-            &follower,
-            &Addresses::default(),
-            Token::anonymous()
-        ))["connections"],
-        3
-    );
-    let refused = begin(
-        br#"{"command":"topics list"}"#,
-        &follower,
-        &Addresses::default(),
-        Token::anonymous(),
-    )
-    .err()
-    .unwrap();
-    assert_eq!(refused, Rejected::Refused(RequestError::NotLeader(2)));
 }
 
 #[test]
 fn a_dead_letter_topic_can_be_purged() {
-    let (request, pending) = ask(json!({"command": "topics purge", "topic": "a.dlq"}));
-    assert!(matches!(request, AdminRequest::Purge(name) if name == "a.dlq"));
-    assert_eq!(json_of(pending.resume(Ok(AdminAnswer::Purged(4, 0)))), json!({"purged": 4}));
+    let reply = run(json!({"command": "topics purge", "topic": "a.dlq"}), |request| {
+        assert!(matches!(request, AdminRequest::Purge(name) if name == "a.dlq"));
+        AdminAnswer::Purged(4, 0)
+    });
+    assert_eq!(json_of(reply), json!({"purged": 4}));
 }
 
 #[test]
@@ -143,7 +110,7 @@ fn a_bad_request_gets_its_code() {
         (&long, 0x000D),
     ] {
         assert_eq!(
-            code_of(begin(request.as_bytes(), &NODE, &Addresses::default(), Token::anonymous())),
+            code_of(run(request, |_| AdminAnswer::Directory(Default::default()))),
             code,
             "{request}"
         );

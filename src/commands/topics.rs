@@ -4,36 +4,36 @@ use mortarmq::protocol::{NameError, validate_topic};
 use mortarmq_shards::messages::{AdminAnswer, AdminRequest};
 
 use super::grammar::ConfigureTopic;
-use super::step::{Outcome, ask};
+use super::query::ask;
+use super::rejected::Outcome;
 use super::{keys, replies};
+use crate::listener::Port;
 use crate::observe::stats;
 
-pub fn create(name: String, partitions: u16) -> Outcome {
-    let send = |request| ask!(request, AdminAnswer::Topic { route, existed } => replies::created(&route, existed));
-    match validate_topic(name.as_bytes()) {
+pub async fn create(port: &Port, name: String, partitions: u16) -> Outcome {
+    let request = match validate_topic(name.as_bytes()) {
         // Only the catalog knows whether a Kafka client has made a dead-letter topic its own.
-        Ok(_) | Err(NameError::Twin) => send(AdminRequest::Declare { name, partitions }),
+        Ok(_) | Err(NameError::Twin) => AdminRequest::Declare { name, partitions },
         Err(misnamed) => {
-            ask!(AdminRequest::Directory(Some(vec![name.clone()])), AdminAnswer::Directory(found) => {
-                found.topics.first().ok_or(misnamed)?;
-                send(AdminRequest::Lookup { name, partitions })
-            })
+            port.directory(Some([&*name].into())).await?.topics.first().ok_or(misnamed)?;
+            AdminRequest::Lookup { name, partitions }
         }
-    }
+    };
+    ask!(port, request, AdminAnswer::Topic { route, existed } => replies::created(&route, existed))
 }
 
-pub fn configure(settings: ConfigureTopic) -> Outcome {
+pub async fn configure(port: &Port, settings: ConfigureTopic) -> Outcome {
     let (change, hash) = (settings.change()?, settings.key_hash);
     let request = AdminRequest::ConfigureTopic(settings.topic.clone(), change);
     if hash.is_none() && change.compacts != Some(true) {
-        return ask!(request, AdminAnswer::Limits(limits) => replies::reply(&stats::limits(&limits)));
+        return ask!(port, request, AdminAnswer::Limits(limits) => replies::reply(&stats::limits(&limits)));
     }
-    keys::inspect(settings.topic, move |inspected| {
-        if let Some(hash) = hash
-            && change.compacts.unwrap_or(inspected.topic.limits.cleanup.compacts())
-        {
-            inspected.check_compacted(hash)?;
-        }
-        ask!(request, AdminAnswer::Limits(limits) => inspected.finish(hash, stats::limits(&limits)))
-    })
+    let inspected = keys::inspect(port, &settings.topic).await?;
+    if let Some(hash) = hash
+        && change.compacts.unwrap_or(inspected.topic.limits.cleanup.compacts())
+    {
+        inspected.check_compacted(hash)?;
+    }
+    let limits = ask!(port, request, AdminAnswer::Limits(limits) => limits);
+    inspected.finish(port, hash, stats::limits(&limits)).await
 }

@@ -19,7 +19,10 @@ pub use self::kafka::Kafka;
 #[cfg(fuzzing)]
 pub use self::kafka::fixtures::exchange as exchange_kafka;
 pub use self::native::Native;
+#[cfg(test)]
+pub use self::native::fixtures::run_handler;
 pub use self::session::keys::stored as stored_keys;
+pub use self::session::port::Port;
 pub use self::session::shared::Shared;
 pub use self::session::table::ConnectionTable;
 #[cfg(fuzzing)]

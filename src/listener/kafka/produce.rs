@@ -12,7 +12,7 @@ use super::codec::{ByName, ByTopic, Parsed, Reader};
 use super::fault::{Code, Fault, Outcome};
 use super::port::{Found, Port};
 use crate::auth::Grant;
-use crate::listener::session::keys::{Decision, Sample};
+use crate::listener::session::keys::{self, Sample};
 
 /// An error names at most this many of a batch's records.
 const NAMED_RECORDS_MAX: usize = 100;
@@ -134,7 +134,7 @@ impl Checked {
                 Ok(misplaced) => break misplaced,
                 Err(event) => {
                     self.allow_asking()?;
-                    Decision::run(port, &topic.route, event).await.map_err(Fault::of_partition)?;
+                    keys::decide(port, &topic.route, event).await.map_err(Fault::of_partition)?;
                 }
             }
         };

@@ -4,13 +4,19 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use mortarmq::protocol::{ANY_PARTITION, Frame, Publish, PublishOptions, Reply, Response};
-use mortarmq_shards::messages::{Joined, Notice, NoticeKind, Outcome};
+use mortarmq_shards::messages::{
+    AdminAnswer, AdminRequest, Joined, Notice, NoticeKind, Outcome, ToConnection, ToController,
+};
 use mortarmq_shards::model::{
     ConnectionId, GroupId, Health, MemberId, Role, Route, ShardId, Tier, TopicId,
 };
 
+use crate::auth::Token;
+use crate::listener::session::budget::Account;
 use crate::listener::session::context::Context;
 use crate::listener::session::leadership::Leadership;
+use crate::listener::session::outbox::Outgoing;
+use crate::listener::session::port::Port;
 use crate::listener::session::shared::Shared;
 use crate::listener::session::table::ConnectionTable;
 
@@ -41,6 +47,35 @@ pub fn context() -> Context {
         catalog_changes: Default::default(),
     };
     Context::new(Arc::new(shared), Leadership::new(LEADER), 1)
+}
+
+/// Runs a handler to its end, with `controller` answering its requests.
+pub fn run_handler<T>(
+    handler: impl AsyncFnOnce(&Port) -> T,
+    mut controller: impl FnMut(AdminRequest) -> AdminAnswer,
+) -> T {
+    let (mut context, mut account) = (context(), Account::new(ID));
+    let port = Port::new(ID, String::new(), &context);
+    port.token.replace(Token::anonymous());
+    let mut work = std::pin::pin!(handler(&port));
+    loop {
+        if let Some(done) = port.run(work.as_mut(), &mut context.budget, &mut account) {
+            return done;
+        }
+        port.flush(&mut context.outbox);
+        let answer = match context.outbox.drain().next() {
+            Some(Outgoing::Controller(ToController::Ask(_, request))) => controller(request),
+            Some(Outgoing::Listing(filter, listing)) => {
+                let AdminAnswer::Report(report) = controller(AdminRequest::Report(filter)) else {
+                    panic!("a listing needs a report");
+                };
+                futures_lite::future::block_on((listing.write)(report));
+                AdminAnswer::Done
+            }
+            _ => panic!("the handler waits for something other than the controller"),
+        };
+        port.receive(ToConnection::Answer(Ok(answer)));
+    }
 }
 
 pub fn route() -> Route {

@@ -4,21 +4,23 @@
 use std::time::Duration;
 
 use mortarmq::protocol::{
-    Connect, ErrorCode, Fault, Frame, MAX_FRAME_BYTES, MAX_FRAME_BYTES_BEFORE_CONNECT, Op, Publish,
-    Reply, Request,
+    Connect, Declare, ErrorCode, Fault, Frame, MAX_FRAME_BYTES, MAX_FRAME_BYTES_BEFORE_CONNECT, Op,
+    Publish, Reply, Request,
 };
-use mortarmq_shards::messages::{ToConnection, ToShard};
+use mortarmq_shards::messages::{AdminRequest, ToConnection, ToShard};
 use mortarmq_shards::model::{ConnectionId, RequestError};
 
-use super::call::{Call, Progress};
+use super::call::{self, Call, Finished};
 use super::consumer::Consumer;
 use super::publisher::{Lacks, Publisher};
 use super::pull::HeldPull;
 use super::replies::{Replies, encode_error, encode_rejection};
+use crate::commands;
 use crate::listener::session::budget::Account;
 use crate::listener::session::context::Context;
-use crate::listener::session::keys::Decision;
+use crate::listener::session::keys::{decide, for_writer};
 use crate::listener::session::login::{Login, Withdrawn};
+use crate::listener::session::port::Port;
 use crate::listener::session::read_buffer::ReadBuffer;
 use crate::listener::session::timeouts::{Activity, IDLE_MS, LINGER, Timeout, Timeouts};
 use crate::listener::session::traits::Session;
@@ -53,7 +55,7 @@ enum Wait {
     EarlierReplies,
     /// The next request is a publish, and its token is over its rate.
     Rate,
-    Controller(Call),
+    Call(Call),
     Pull(HeldPull),
 }
 
@@ -94,14 +96,15 @@ impl Session for NativeSession {
             ToConnection::Answers { shard, outcomes } => {
                 self.replies.handle_outcomes(shard, outcomes)
             }
-            ToConnection::Answer(answer) => {
-                let Some(Wait::Controller(call)) = self.wait.take() else {
-                    return debug_assert!(false, "the controller answers each call once");
+            ToConnection::Answer(_) => {
+                let Some(Wait::Call(call)) = &self.wait else {
+                    return debug_assert!(false, "each request is answered once");
                 };
-                let progress =
-                    call.finish(self.id, answer, &mut self.consumer, &mut self.replies, context);
-                self.follow(progress);
-                self.resume_parsing(context);
+                call.receive(message);
+                // A new member's next message may be right behind the answer to its join.
+                if self.poll_call(context) {
+                    self.resume_parsing(context);
+                }
             }
             message => self.consumer.handle_message(message, &mut self.replies, context),
         }
@@ -122,7 +125,7 @@ impl Session for NativeSession {
             encode_rejection(&mut last_frame, Op::Err, error, context);
             self.close(last_frame, 0, false, context);
         }
-        while self.reply_and_grant(context) {
+        while self.poll_call(context) || self.reply_and_grant(context) {
             self.resume_parsing(context);
         }
         if self.input.has_ended() && self.wait.is_none() {
@@ -207,15 +210,16 @@ impl Session for NativeSession {
     }
 
     fn due_ms(&self, now_ms: u64) -> u64 {
-        let pull = match &self.wait {
-            Some(Wait::Pull(pull)) => Some(pull.deadlines()),
-            _ => None,
+        let (pull, call) = match &self.wait {
+            Some(Wait::Pull(pull)) => (Some(pull.deadlines()), None),
+            Some(Wait::Call(call)) => (None, Some(call.due_ms(now_ms))),
+            _ => (None, None),
         };
         (self.timeouts.deadlines(self.activity()))
             .chain(self.closing.as_ref().map(|closing| closing.at_ms))
             .chain(self.login.as_ref().map(Login::publish_due_ms))
             .chain(self.account.retry_ms(now_ms))
-            .chain(pull.into_iter().flatten())
+            .chain(pull.into_iter().flatten().chain(call))
             .chain(self.consumer.deadlines())
             .filter(|due_ms| *due_ms > now_ms)
             .fold(now_ms + IDLE_MS, u64::min)
@@ -308,19 +312,21 @@ impl NativeSession {
                 return Ok(false);
             }
             // A follower answers some commands itself.
-            (Request::Admin(json), Some(login)) => {
-                let progress = Call::command(self.id, json, login, &mut self.replies, context);
-                self.follow(progress);
+            (Request::Admin(json), _) => {
+                let json = json.to_vec();
+                self.call(context, async move |port| {
+                    Finished::Command(commands::run(port, &json).await)
+                });
             }
             _ if let Some(error) = context.leadership.redirection() => {
                 self.unresolved = None;
                 self.replies.reject(op, error.into(), context);
             }
-            (Request::Declare(declare), Some(login)) => {
-                match Call::declare(self.id, &declare, login, &mut context.outbox) {
-                    Ok(call) => self.wait = Some(Wait::Controller(call)),
-                    Err(rejected) => self.replies.reject(op, rejected, context),
-                }
+            (Request::Declare(Declare { topic, partitions, options }), _) => {
+                let topic = topic.to_vec();
+                self.call(context, async move |port| {
+                    Finished::Declared(call::declare(port, &topic, partitions, options).await)
+                });
             }
             (Request::Subscribe(subscribe), Some(login)) => {
                 let route = context.routes.get(subscribe.topic_id);
@@ -328,11 +334,8 @@ impl NativeSession {
                     return Ok(self.resolve(op, subscribe.topic_id, context).is_some());
                 };
                 match self.consumer.begin_join(&subscribe, route, login, &self.address, context) {
-                    Ok(join) => {
-                        let join = join.by(&login.token().principal);
-                        let call = Call::join(self.id, join, &mut context.outbox);
-                        self.wait = Some(Wait::Controller(call));
-                    }
+                    Ok(join) => self
+                        .call(context, async |port| Finished::Joined(call::join(port, join).await)),
                     Err(rejected) => self.replies.reject(op, rejected, context),
                 }
             }
@@ -385,24 +388,22 @@ impl NativeSession {
         lacks: Lacks,
         context: &mut Context,
     ) -> bool {
-        let call = match (lacks, context.routes.get(publish.topic_id)) {
-            (Lacks::Decision(event), Some(route)) => {
-                Some(Call::decide(self.id, Decision::begin(route, event), &mut context.outbox))
+        match (lacks, context.routes.get(publish.topic_id).cloned()) {
+            (Lacks::Decision(event), Some(route)) => self.call(context, async move |port| {
+                Finished::Resolved(decide(port, &route, event).await.err())
+            }),
+            (Lacks::Search(request), _) => self.call(context, async |port| {
+                Finished::Searched(port.ask(*request).await.map_err(for_writer))
+            }),
+            _ => {
+                let error = self.resolve(Op::Publish, publish.topic_id, context);
+                if error.is_some_and(RequestError::is_fencing) {
+                    self.publisher.fence(publish);
+                }
+                return error.is_some();
             }
-            (Lacks::Search(request), _) => {
-                Some(Call::search(self.id, *request, &mut context.outbox))
-            }
-            _ => None,
-        };
-        if let Some(call) = call {
-            self.wait = Some(Wait::Controller(call));
-            return false;
         }
-        let error = self.resolve(Op::Publish, publish.topic_id, context);
-        if error.is_some_and(RequestError::is_fencing) {
-            self.publisher.fence(publish);
-        }
-        error.is_some()
+        false
     }
 
     /// The first time that a request needs a route, asks the controller for it and returns `None`.
@@ -415,25 +416,45 @@ impl NativeSession {
                 self.replies.reject(op, RequestError::MetadataReadOnly.into(), context);
             }
             Some(error) => self.replies.reject(op, error.into(), context),
-            None => {
-                let call = Call::resolve(self.id, topic_id, &mut context.outbox);
-                self.wait = Some(Wait::Controller(call));
-            }
+            None => self.call(context, async move |port| {
+                let answer = port.ask(AdminRequest::Resolve(topic_id)).await;
+                Finished::Resolved(answer.err().map(for_writer))
+            }),
         }
         error
     }
 
-    fn follow(&mut self, progress: Progress) {
-        debug_assert!(self.wait.is_none(), "a session waits for one thing at a time");
-        match progress {
-            Progress::Replied => {}
-            Progress::Waiting(call) => self.wait = Some(Wait::Controller(call)),
-            Progress::Searched(answer) => {
+    /// Begins a call. It is first polled in [`Session::advance`].
+    fn call(&mut self, context: &Context, work: impl AsyncFnOnce(&Port) -> Finished + 'static) {
+        let port = Port::new(self.id, self.address.clone(), context);
+        if let Some(login) = &self.login {
+            port.token.replace(login.token().clone());
+        }
+        self.wait = Some(Wait::Call(Call::new(port, work)));
+    }
+
+    /// Returns whether a call has ended.
+    fn poll_call(&mut self, context: &mut Context) -> bool {
+        let Some(Wait::Call(call)) = &mut self.wait else { return false };
+        let Some(finished) = call.poll(&mut self.account, context) else { return false };
+        self.wait = None;
+        match finished {
+            Finished::Declared(Ok(declared)) => self.replies.ok(Reply::Declared(declared)),
+            Finished::Declared(Err(rejected)) => {
+                self.replies.reject(Op::Declare, rejected, context)
+            }
+            Finished::Command(Ok(json)) => self.replies.ok(Reply::Admin(&json)),
+            Finished::Command(Err(rejected)) => self.replies.reject(Op::Admin, rejected, context),
+            Finished::Joined(joined) => {
+                self.consumer.finish_join(joined, &mut self.replies, context)
+            }
+            Finished::Resolved(error) => self.unresolved = error,
+            Finished::Searched(answer) => {
                 self.unresolved = answer.as_ref().err().copied();
                 self.publisher.searched(answer.ok());
             }
-            Progress::Resolved(error) => self.unresolved = error,
         }
+        true
     }
 
     /// Writes the replies that are ready, and grants credit. Returns whether that ended a wait.

@@ -3,17 +3,16 @@
 //! The publishes, acks and nacks from one read of a socket are gathered into one batch for each
 //! shard.
 
-use std::cell::Cell;
-use std::rc::Rc;
+use std::sync::Arc;
+
+use futures_util::future::LocalBoxFuture;
 
 use mortarmq_shards::content::message::Content;
 use mortarmq_shards::messages::{
     self, Disposition, Extras, Op, Outcome, Requests, ToController, ToShard,
 };
-use mortarmq_shards::model::report::Filter;
+use mortarmq_shards::model::report::{Filter, Report};
 use mortarmq_shards::model::{ConnectionId, Origin, PartitionId, ShardId};
-
-use crate::commands::{self, Listing};
 
 pub enum Outgoing {
     Shard(ShardId, ToShard),
@@ -21,14 +20,11 @@ pub enum Outgoing {
     Listing(Filter, ListingRequest),
 }
 
-/// Where a listing's outcome is left. The connection is then sent `AdminAnswer::Done`.
-pub type OutcomeSlot = Rc<Cell<Option<commands::Outcome>>>;
-
-/// An ADMIN command that waits for a report.
+/// A reply that waits for a report. Its connection is then sent `AdminAnswer::Done`.
 pub struct ListingRequest {
     pub connection: ConnectionId,
-    pub listing: Listing,
-    pub slot: OutcomeSlot,
+    /// Writes the reply, and says how many bytes it has.
+    pub write: Box<dyn FnOnce(Arc<Report>) -> LocalBoxFuture<'static, usize>>,
 }
 
 #[derive(Default)]
@@ -103,8 +99,8 @@ impl Outbox {
         self.messages.push(Outgoing::Controller(message));
     }
 
-    pub fn request_listing(&mut self, filter: Filter, request: ListingRequest) {
-        self.messages.push(Outgoing::Listing(filter, request));
+    pub fn extend(&mut self, messages: impl IntoIterator<Item = Outgoing>) {
+        self.messages.extend(messages);
     }
 
     /// Takes the queued messages, in the order in which they must be sent.

@@ -12,15 +12,17 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{self, Poll, Wake, Waker};
 
+use futures_util::FutureExt;
 use mortarmq_shards::messages::{
     AdminAnswer, AdminRequest, Directory, QueryAnswer, ToConnection, ToController, ToShard,
 };
+use mortarmq_shards::model::report::{Filter, Report};
 use mortarmq_shards::model::{ConnectionId, Health, RequestError, ShardId};
 
 use super::budget::{Account, Budget};
 use super::context::Context;
 use super::keys::KeyCache;
-use super::outbox::Outbox;
+use super::outbox::{ListingRequest, Outbox, Outgoing};
 use super::queue_cache::QueueCache;
 use super::shared::Shared;
 use super::topic_cache::TopicCache;
@@ -50,8 +52,7 @@ pub struct Port {
     wanted_bytes: Cell<usize>,
     is_denied: Cell<bool>,
     woken: Arc<Woken>,
-    to_shards: RefCell<Vec<(ShardId, ToShard)>>,
-    to_controller: RefCell<Vec<ToController>>,
+    outgoing: RefCell<Vec<Outgoing>>,
     /// The shards that have to hear of the connection's end.
     told: RefCell<BTreeSet<ShardId>>,
     answer: Cell<Option<Result<AdminAnswer, RequestError>>>,
@@ -92,8 +93,7 @@ impl Port {
             wanted_bytes: Cell::default(),
             is_denied: Cell::default(),
             woken: Arc::default(),
-            to_shards: RefCell::default(),
-            to_controller: RefCell::default(),
+            outgoing: RefCell::default(),
             told: RefCell::default(),
             answer: Cell::default(),
         }
@@ -145,12 +145,7 @@ impl Port {
     }
 
     pub fn flush(&self, outbox: &mut Outbox) {
-        for (shard, message) in self.to_shards.borrow_mut().drain(..) {
-            outbox.tell_shard(shard, message);
-        }
-        for message in self.to_controller.borrow_mut().drain(..) {
-            outbox.tell_controller(message);
-        }
+        outbox.extend(self.outgoing.borrow_mut().drain(..));
     }
 
     pub fn close(&self, outbox: &mut Outbox) {
@@ -169,11 +164,11 @@ impl Port {
 
     pub fn tell_shard(&self, shard: ShardId, message: ToShard) {
         self.told.borrow_mut().insert(shard);
-        self.to_shards.borrow_mut().push((shard, message));
+        self.outgoing.borrow_mut().push(Outgoing::Shard(shard, message));
     }
 
     pub fn tell_controller(&self, message: ToController) {
-        self.to_controller.borrow_mut().push(message);
+        self.outgoing.borrow_mut().push(Outgoing::Controller(message));
     }
 
     /// Waits for the oldest message that `is_wanted`. The others stay in the inbox.
@@ -210,6 +205,28 @@ impl Port {
             AdminAnswer::Directory(directory) => Ok(directory),
             other => unreachable!("{other:?} is no directory"),
         }
+    }
+
+    /// Has a report gathered, and a reply written from it. That can be very long, so it is done on
+    /// the background task queue.
+    pub async fn write_listing<E: 'static, F: Future<Output = Result<Vec<u8>, E>>>(
+        &self,
+        filter: Filter,
+        write: impl FnOnce(Arc<Report>) -> F + 'static,
+    ) -> Result<Result<Vec<u8>, E>, RequestError> {
+        let written = Rc::new(Cell::new(None));
+        let slot = written.clone();
+        let write = async move |report| {
+            let reply = write(report).await;
+            let bytes = reply.as_ref().map_or(0, Vec::len);
+            slot.set(Some(reply));
+            bytes
+        };
+        let write = Box::new(|report| write(report).boxed_local());
+        let request = ListingRequest { connection: self.id, write };
+        self.outgoing.borrow_mut().push(Outgoing::Listing(filter, request));
+        until(|| self.answer.take()).await?;
+        Ok(written.take().expect("the reply is written before the answer is sent"))
     }
 
     /// Waits for the memory budget to grant `bytes`. Returns `false` if the deadline comes first.

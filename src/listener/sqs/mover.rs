@@ -14,7 +14,7 @@ use super::gather::{Delivery, GatherOptions, gather};
 use super::letter::DeadLetter;
 use super::names;
 use super::queue::{Queue, Writes, census, list};
-use crate::listener::session::keys::{Decision, Placed};
+use crate::listener::session::keys::{self, Placed};
 use crate::listener::session::port::Port;
 
 /// The properties that hold the id of the running task, and of the last that was cancelled.
@@ -221,7 +221,7 @@ async fn forward(
         let extras = Extras { id: Some(id), queue: Some(to.group()), ..Extras::default() };
         let Placed { partition: number, misplaced, .. } = match content.key {
             [] => Placed { partition: handle.partition.number() % count, ..Placed::default() },
-            key => Decision::place(port, to.route(), key, extras).await?,
+            key => keys::place(port, to.route(), key, extras).await?,
         };
         sends.push(shards[usize::from(number)], |contents| {
             let publish = Publish {

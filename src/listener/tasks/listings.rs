@@ -9,7 +9,6 @@ use mortarmq_shards::model::report::Filter;
 use mortarmq_shards::runtime::Core;
 
 use super::mailbox::Mailboxes;
-use crate::commands::Step;
 use crate::listener::session::outbox::ListingRequest;
 use crate::observe::{ReportQueue, ReportQueues};
 
@@ -49,16 +48,13 @@ async fn serve(
 ) {
     loop {
         let (requests, report) = queue.next(&core).await;
-        for ListingRequest { connection, listing, slot } in requests {
+        for ListingRequest { connection, write } in requests {
             if !mailboxes.is_open(connection) {
                 continue;
             }
-            let outcome = listing(report.clone()).await;
-            let is_long =
-                matches!(&outcome, Ok(Step::Reply(json)) if json.len() > SHORT_REPLY_BYTES);
-            let fits = !is_long || has_memory();
-            slot.set(Some(if fits { outcome } else { Err(RequestError::Busy.into()) }));
-            mailboxes.deliver(connection, ToConnection::Answer(Ok(AdminAnswer::Done)));
+            let fits = write(report.clone()).await <= SHORT_REPLY_BYTES || has_memory();
+            let answer = if fits { Ok(AdminAnswer::Done) } else { Err(RequestError::Busy) };
+            mailboxes.deliver(connection, ToConnection::Answer(answer));
             glommio::yield_if_needed().await;
         }
     }

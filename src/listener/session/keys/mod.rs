@@ -2,7 +2,7 @@
 //!
 //! A listener asks its executor's [`KeyCache`] where a key goes, or whether a client has put keys
 //! where they belong. If the keys would change what the catalog knows, it gets the event back, has
-//! a [`Decision`] record that, and asks again.
+//! [`decide`] record that, and asks again.
 
 mod decision;
 mod retries;
@@ -15,7 +15,7 @@ use jiff::Timestamp;
 use mortarmq::protocol::KeyHash;
 use mortarmq_shards::model::{Hashes, KeyEvent, Keys, Misplaced, Origin, Route, Side, TopicId};
 
-pub use self::decision::{Decision, for_writer};
+pub use self::decision::{decide, for_writer, place};
 pub use self::retries::Retries;
 
 /// A client partitions all keys of a batch in the same way, so a few keys show how. Hashing them

@@ -6,7 +6,9 @@ use std::cmp::Reverse;
 use mortarmq::protocol::KeyHash;
 use mortarmq_shards::content::message::Messages;
 use mortarmq_shards::messages::{AdminRequest, Page, Query, QueryAnswer};
-use mortarmq_shards::model::{Hashes, KeyEvent, Route, Side};
+use mortarmq_shards::model::{Hashes, KeyEvent, RequestError, Route, Side};
+
+use crate::listener::session::port::Port;
 
 const PARTITIONS_MAX: usize = 8;
 const NEWEST_MESSAGES: u64 = 64;
@@ -19,24 +21,23 @@ pub fn pages(answers: &[QueryAnswer]) -> impl Iterator<Item = &Page> {
     })
 }
 
-pub fn ask_for_ends(route: &Route) -> AdminRequest {
-    let end = |number| (route.topic.partition(number), Query::Read(u64::MAX));
-    AdminRequest::Query((0..route.shards.len() as u16).map(end).collect())
-}
-
-/// Also returns the partition of each page.
-pub fn ask_for_pages(route: &Route, ends: &[QueryAnswer]) -> (AdminRequest, Vec<u16>) {
-    let mut lasts: Vec<_> = (0..).zip(pages(ends).map(|page| page.last)).collect();
+pub async fn sample(port: &Port, route: &Route) -> Result<KeyEvent, RequestError> {
+    let read = |number, from| (route.topic.partition(number), Query::Read(from));
+    let ends = (0..route.shards.len() as u16).map(|number| read(number, u64::MAX));
+    let ends = port.query(AdminRequest::Query(ends.collect())).await?;
+    let mut lasts: Vec<_> = (0..).zip(pages(&ends).map(|page| page.last)).collect();
     lasts.sort_unstable_by_key(|(_, last)| Reverse(*last));
-    let reads = lasts.into_iter().take(PARTITIONS_MAX).flat_map(|(number, last)| {
-        [0, last.saturating_sub(NEWEST_MESSAGES)]
-            .map(|from| (route.topic.partition(number), Query::Read(from)))
-    });
-    let numbers = reads.clone().map(|(partition, _)| partition.number()).collect();
-    (AdminRequest::Query(reads.collect()), numbers)
+    lasts.truncate(PARTITIONS_MAX);
+    let (numbers, reads): (Vec<_>, _) = (lasts.into_iter())
+        .flat_map(|(number, last)| {
+            [0, last.saturating_sub(NEWEST_MESSAGES)].map(|from| (number, read(number, from)))
+        })
+        .unzip();
+    Ok(infer(route, &numbers, &port.query(AdminRequest::Query(reads)).await?))
 }
 
-pub fn judge(route: &Route, numbers: &[u16], answers: &[QueryAnswer]) -> KeyEvent {
+/// `numbers` has the partition of each page.
+pub fn infer(route: &Route, numbers: &[u16], answers: &[QueryAnswer]) -> KeyEvent {
     let mut batches: Vec<_> = (pages(answers).zip(numbers))
         .flat_map(|(page, number)| page.batches.iter().map(|batch| (batch, *number)))
         .collect();

@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use super::Call;
 use super::batch::{Batch, Results, entries, results};
 use crate::auth::Grant;
-use crate::listener::session::keys::{Decision, Placed};
+use crate::listener::session::keys::{self, Placed};
 use crate::listener::session::port::Port;
 use crate::listener::sqs::attributes::{self, BY_CONTENT, DELAY, SALT, SIZE};
 use crate::listener::sqs::fault::{Code, Outcome, invalid, required, within};
@@ -164,7 +164,7 @@ impl Sending<'_> {
         let shards = &queue.route().shards;
         let Placed { partition: number, misplaced, .. } = match key.as_bytes() {
             [] => Placed { partition: (self.turn % shards.len()) as u16, ..Placed::default() },
-            key => Decision::place(port, queue.route(), key, extras).await?,
+            key => keys::place(port, queue.route(), key, extras).await?,
         };
         let sent_ns = (delay_ms > 0).then(|| unix_ns().max(self.last_ns + 1));
         self.last_ns = sent_ns.unwrap_or(self.last_ns);
