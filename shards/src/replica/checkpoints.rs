@@ -114,7 +114,7 @@ impl Replica {
             let log = self.log.clone();
             self.checkpoints.watching.push(async move { log.watch().await });
         }
-        self.log.retry_spare();
+        self.log.tick(self.now.ms());
         self.checkpoints.requested |=
             idle_ms >= IDLE_MS && self.checkpoints.saved_applied != self.applied;
     }

@@ -123,7 +123,7 @@ impl Log {
                 let state = self.state.borrow();
                 !segment.id.is_pack()
                     && !segment.incomplete.get()
-                    && segment.listing.get().bytes == state.options.segment_bytes
+                    && segment.listing.get().bytes == state.writer.sizing.next_bytes()
                     && state.writer.recyclable.len() < RECYCLED
             };
             if reusable {

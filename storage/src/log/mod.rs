@@ -11,6 +11,7 @@ mod remains;
 mod replay;
 mod scan;
 mod segment;
+mod sizing;
 mod snapshot;
 mod streams;
 mod times;
@@ -43,7 +44,8 @@ use crate::{Damage, Range, Result};
 /// How to open a log.
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
-    /// The size of a segment: whole blocks, at most 2 GiB. A larger commit gets one to itself.
+    /// The size of a busy log's segments: whole blocks, at most 2 GiB. A quiet log has smaller
+    /// ones. A commit that is larger than a segment gets one to itself.
     pub segment_bytes: u64,
     /// A random number for a new log's checksums.
     pub salt: u64,
@@ -188,11 +190,19 @@ impl Log {
         }
     }
 
-    /// Whether the segment that is being written is larger than new ones are. Each append then
+    /// Whether the segment that is being written is far larger than new ones are. Each append then
     /// helps to leave it behind, so that it can be reclaimed.
     pub fn is_oversized(&self) -> bool {
-        let state = self.state.borrow();
-        state.writer.active.segment.listing.get().bytes > state.options.segment_bytes
+        self.state.borrow().writer.is_oversized()
+    }
+
+    /// Lets time pass, so that a log that has gone quiet gets small segments again.
+    pub fn tick(&self, now_ms: u64) {
+        if self.state.borrow_mut().writer.sizing.is_due(now_ms) {
+            let held_bytes = self.held_bytes();
+            self.state.borrow_mut().writer.sizing.halve(held_bytes, now_ms);
+        }
+        self.retry_spare();
     }
 
     /// The first entry that [`Log::read_entries`] can still give.
@@ -243,13 +253,9 @@ impl Log {
         &*self.files.disk
     }
 
-    /// Whether the last try to make the next segment failed for want of room, and if so tries
-    /// again.
-    pub fn retry_spare(&self) -> bool {
-        let writer = &mut self.state.borrow_mut().writer;
-        let starved = writer.starved;
-        writer.retry();
-        starved
+    /// Tries again to make the next segment, if there was no room for it.
+    pub fn retry_spare(&self) {
+        self.state.borrow_mut().writer.retry();
     }
 
     /// How many bytes a restart would replay, not counting entries that wait to be applied.

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use super::remains::Remains;
 use super::replay::Replay;
 use super::segment::{Files, Segment, if_present};
+use super::sizing::Sizing;
 use super::streams::Streams;
 use super::writer::{Open, SCRATCH};
 use super::{Saved, State};
@@ -58,7 +59,8 @@ impl Log {
         let (checkpoint, good_copies) = load_checkpoint(&*disk, &names, &options).await?;
         let files = Rc::new(Files::new(disk, checkpoint.salt, options.open_files));
         if ids.is_empty() && checkpoint.serial == 0 && !options.read_only {
-            Open::create(files.clone(), START.file, options.segment_bytes, None).await?;
+            let bytes = Sizing::new(options.segment_bytes, 0).next_bytes();
+            Open::create(files.clone(), START.file, bytes, None).await?;
             ids.insert(START.file);
         }
         let (segments, streams) = load_indexes(&files, &checkpoint, &options).await?;

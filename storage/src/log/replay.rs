@@ -7,6 +7,7 @@ use super::recovery::load;
 use super::remains::{Remains, Scrap};
 use super::scan::{ScannedCommit, Scanner};
 use super::segment::{Files, Segment};
+use super::sizing::Sizing;
 use super::writer::{Hold, Open, Placed, Writer, place};
 use crate::disk::BLOCK_BYTES;
 use crate::format::checkpoint::{Checkpoint, Link};
@@ -337,12 +338,9 @@ impl<'a> Replay<'a> {
         let mut active = active.ok_or_else(|| Error::Corrupt(missing()))?;
         let id = active.segment.id;
         active.segment = self.segments.entry(id).or_insert(active.segment).clone();
-        // A segment that was made for a larger disk would hold its room until it is full.
-        if active.bytes > segment_bytes {
-            active.bytes = self.at.position.offset;
-        }
-        let mut writer = Writer::new(self.files.clone(), segment_bytes, active, self.at);
-        writer.spare = self.reopen(id.next()).await?.filter(|spare| spare.bytes == segment_bytes);
+        let sizing = Sizing::new(segment_bytes, active.bytes);
+        let mut writer = Writer::new(self.files.clone(), sizing, active, self.at);
+        writer.spare = self.whole_spare(id.next()).await?;
         writer.unapplied = std::mem::take(&mut self.unapplied);
         (writer.hard_state, writer.written_bytes) = (self.hard_state, self.bytes);
         let (hold, remains) = held.unzip();
@@ -372,20 +370,29 @@ impl<'a> Replay<'a> {
 
     /// Moves to an empty segment after all that show any use, so that nothing is written over.
     async fn start_beyond(&mut self) -> Result<Open> {
-        let bytes = self.options.segment_bytes;
+        let bytes = Sizing::new(self.options.segment_bytes, 0).next_bytes();
         let used =
             self.at.position.max(self.confirmed).max(self.last_begun.unwrap_or(self.confirmed));
         let last = self.later.last().map_or(used.file, |last| used.file.max(*last));
-        let spare = if last > used.file { self.reopen(last).await? } else { None };
-        let active = match spare.filter(|spare| spare.bytes == bytes) {
+        let spare = if last > used.file { self.whole_spare(last).await? } else { None };
+        let active = match spare {
             Some(spare) => spare,
             None => Open::create(self.files.clone(), last.next(), bytes, None).await?,
         };
         for &id in &self.later {
-            self.segments.entry(id).or_insert_with(|| Segment::new(id, bytes));
+            let found = self.reopen(id).await?.map_or(Segment::new(id, 0), |open| open.segment);
+            self.segments.entry(id).or_insert(found);
         }
         self.at.position = Position { file: active.segment.id, offset: BLOCK_BYTES };
         Ok(active)
+    }
+
+    /// An unused segment, unless it was cut short or made for a larger disk.
+    async fn whole_spare(&self, id: FileId) -> Result<Option<Open>> {
+        let head = load::<SegmentHead>(&*self.files.disk, &id.name()).await?;
+        let bytes =
+            head.map(|head| head.bytes).filter(|bytes| *bytes <= self.options.segment_bytes);
+        Ok(self.reopen(id).await?.filter(|spare| Some(spare.bytes) == bytes))
     }
 
     async fn reopen(&self, id: FileId) -> Result<Option<Open>> {

@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
-use super::segment::{Files, Segment};
+use super::segment::{Files, Segment, if_present};
+use super::sizing::Sizing;
 use crate::Result;
 use crate::disk::{BLOCK_BYTES, File, Pending, padded, write_all};
 use crate::format::Enveloped;
@@ -37,8 +38,11 @@ impl Open {
         files: Rc<Files>,
         id: FileId,
         bytes: u64,
-        dead: Option<Rc<Segment>>,
+        mut dead: Option<Rc<Segment>>,
     ) -> Result<Self> {
+        if let Some(large) = dead.take_if(|dead| dead.listing.get().bytes > bytes) {
+            if_present(files.disk.discard(&large.id.name()).await)?;
+        }
         let name = dead.as_ref().map_or(SCRATCH.to_owned(), |dead| dead.id.name());
         let file = files.named(&name, true).await?;
         if let Err(error) = file.clone().allocate(bytes).await {
@@ -87,12 +91,13 @@ struct InFlight {
 
 pub(crate) struct Writer {
     files: Rc<Files>,
-    segment_bytes: u64,
+    pub sizing: Sizing,
     pub active: Open,
     pub spare: Option<Open>,
-    preparing: Option<Pending<Open>>,
+    /// The spare that is being made, and its size.
+    preparing: Option<(u64, Pending<Open>)>,
     /// The file system had no room for a spare. It is tried again after [`Writer::retry`].
-    pub starved: bool,
+    starved: bool,
     /// Dead segments, which become spares.
     pub recyclable: Vec<Rc<Segment>>,
     zeroing: Option<(Position, Pending<()>)>,
@@ -114,10 +119,10 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub fn new(files: Rc<Files>, segment_bytes: u64, active: Open, tail: Link) -> Self {
+    pub fn new(files: Rc<Files>, sizing: Sizing, active: Open, tail: Link) -> Self {
         Self {
             files,
-            segment_bytes,
+            sizing,
             active,
             spare: None,
             preparing: None,
@@ -164,8 +169,16 @@ impl Writer {
 
     /// The size of the files that wait to be written to.
     pub fn reserved_bytes(&self) -> u64 {
-        let spares = usize::from(self.spare.is_some() || self.preparing.is_some());
-        (spares + self.recyclable.len()) as u64 * self.segment_bytes
+        let spare = self.spare.as_ref().map(|spare| spare.bytes);
+        let dead = self.recyclable.iter().map(|dead| dead.listing.get().bytes);
+        dead.chain(spare).chain(self.preparing.as_ref().map(|(bytes, _)| *bytes)).sum()
+    }
+
+    /// Whether to leave the active segment before it is full, so that its room can be reclaimed.
+    pub fn is_oversized(&self) -> bool {
+        let bytes = self.active.segment.listing.get().bytes;
+        // Without a spare the disk may be full, and this segment the only room for ACKs.
+        bytes > self.sizing.max_bytes || (self.spare.is_some() && self.sizing.is_wasteful(bytes))
     }
 
     /// Moves every operation on, and returns how many more commits are durable.
@@ -207,11 +220,12 @@ impl Writer {
     fn poll_spare(&mut self, context: &mut Context<'_>) -> Result<()> {
         if self.spare.is_none() && self.preparing.is_none() && !self.starved {
             let (id, dead) = (self.active.segment.id.next(), self.recyclable.pop());
-            let create = Open::create(self.files.clone(), id, self.segment_bytes, dead);
-            self.preparing = Some(Box::pin(create));
+            let bytes = self.sizing.next_bytes();
+            let create = Open::create(self.files.clone(), id, bytes, dead);
+            self.preparing = Some((bytes, Box::pin(create)));
         }
         if let Some(Poll::Ready(prepared)) =
-            self.preparing.as_mut().map(|p| p.as_mut().poll(context))
+            self.preparing.as_mut().map(|(_, create)| create.as_mut().poll(context))
         {
             self.preparing = None;
             match prepared {
@@ -264,7 +278,7 @@ impl Writer {
         let Some(commit) = self.queued.front() else { return false };
         let length = padded(commit.length() as u64);
         let offset = self.tail.position.offset;
-        if offset > BLOCK_BYTES && offset + length > self.active.bytes {
+        if offset > BLOCK_BYTES && (offset + length > self.active.bytes || self.is_oversized()) {
             let Some(spare) = self.spare.take() else { return false };
             self.tail.position = Position { file: spare.segment.id, offset: BLOCK_BYTES };
             self.started.push(spare.segment.clone());
@@ -282,6 +296,7 @@ impl Writer {
         });
         self.tail = Link { position: end, previous: crc };
         self.written_bytes += length;
+        self.sizing.wrote(length);
         self.mean_commit_bytes = (self.mean_commit_bytes * 15 + length) / 16;
 
         let mut next = offset + HEAD_BYTES as u64;

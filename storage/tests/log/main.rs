@@ -2,6 +2,7 @@
 
 mod crashes;
 mod damage;
+mod growing;
 mod reclaiming;
 
 use std::rc::Rc;
