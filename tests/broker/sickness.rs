@@ -74,7 +74,12 @@ fn segments_from_before_a_smaller_cap_give_their_room_back() {
     let mut node = Node::start(&["shards=2", "segment_max_bytes=64 MiB"]);
     node.ok("topics create t");
     node.cli("pub t", lines(1000, |n| format!("{n:01000}")).as_bytes()).ok();
+    let mut wire = node.wire();
+    let burst = wire.declare("burst", 2);
+    wire.fill(burst, 600, &[7; 64 << 10]);
+    node.ok("topics delete burst");
     node.stop();
+    assert!(node.disk_bytes() > 100 << 20, "the burst has left large segments");
     node.settings.push("disk_max_bytes=100 MiB".to_owned());
     node.restart();
     until("the cap holds", || node.disk_bytes() <= 85 << 20);
