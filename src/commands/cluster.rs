@@ -5,10 +5,8 @@ use mortarmq::protocol::KeyHash;
 use mortarmq_shards::messages::{AdminAnswer, AdminRequest, ClusterStatus, Listed, MemberStatus};
 use mortarmq_shards::model::{Lead, MemberPhase, Order, RequestError, ScaleChange};
 use mortarmq_shards::runtime::JOIN_NOTICE;
-use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::grammar::{Setting, bounded, setting};
 use super::query::ask;
 use super::rejected::{Outcome, Rejected};
 use super::replies::reply;
@@ -16,7 +14,6 @@ use crate::config::{host_of, is_unspecified, reachable};
 use crate::listener::Port;
 
 const ZONE_MAX_BYTES: usize = 255;
-const MOVE_RATE_MIN: u64 = 1000;
 
 fn invalid(message: impl Into<String>) -> Rejected {
     Rejected::invalid(ErrorCode::INVALID_REQUEST, message)
@@ -24,40 +21,6 @@ fn invalid(message: impl Into<String>) -> Rejected {
 
 fn address(field: &str, text: &str) -> Result<String, Rejected> {
     reachable(text).map_err(|expected| invalid(format!("{field}: {expected}")))
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct ConfigureCluster {
-    replicas: Option<Value>,
-    leaders: Option<Leaders>,
-    shards: Option<u64>,
-    #[serde(default, deserialize_with = "setting")]
-    move_rate: Setting<u64>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Leaders {
-    Single,
-    Spread,
-}
-
-impl ConfigureCluster {
-    pub fn change(&self) -> Result<ScaleChange, Rejected> {
-        let replicas = |given: &Value| match given.to_string().trim_matches('"') {
-            "all" => Ok(None),
-            "3" => Ok(Some(3)),
-            "5" => Ok(Some(5)),
-            _ => Err(invalid("replicas is out of range; give \"all\", 3 or 5")),
-        };
-        Ok(ScaleChange {
-            replicas: self.replicas.as_ref().map(replicas).transpose()?,
-            spreads_leaders: self.leaders.map(|leaders| leaders == Leaders::Spread),
-            shards: self.shards.map(|count| count.try_into().unwrap_or(u16::MAX)),
-            move_rate: bounded("move_rate", self.move_rate, MOVE_RATE_MIN, 1 << 62)?,
-        })
-    }
 }
 
 /// Carries out a request that is answered with the cluster's status.

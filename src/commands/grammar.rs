@@ -3,14 +3,15 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use mortarmq::protocol::{ErrorCode, KeyHash, validate_existing, validate_group};
 use mortarmq_shards::messages::Rank;
-use mortarmq_shards::model::{LimitsChange, RulesChange, WhenFull};
+use mortarmq_shards::model::{LimitsChange, RulesChange, ScaleChange, WhenFull};
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
-use super::cluster::ConfigureCluster;
 use super::rejected::Rejected;
 use crate::config::DURATION_MAX_MS;
 
 const REQUEST_MAX_BYTES: usize = 256 << 10;
+const MOVE_RATE_MIN: u64 = 1000;
 
 #[derive(Debug, Deserialize)]
 #[serde(tag = "command", deny_unknown_fields)]
@@ -403,4 +404,41 @@ pub fn parse(json: &[u8]) -> Result<Command, Rejected> {
     topic.map(|name| validate_existing(name.as_bytes())).transpose().map_err(misnamed("topic"))?;
     group.map(|name| validate_group(name.as_bytes())).transpose().map_err(misnamed("group"))?;
     Ok(command)
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ConfigureCluster {
+    replicas: Option<Value>,
+    leaders: Option<Leaders>,
+    shards: Option<u64>,
+    #[serde(default, deserialize_with = "setting")]
+    move_rate: Setting<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Leaders {
+    Single,
+    Spread,
+}
+
+impl ConfigureCluster {
+    pub fn change(&self) -> Result<ScaleChange, Rejected> {
+        let replicas = |given: &Value| match given.to_string().trim_matches('"') {
+            "all" => Ok(None),
+            "3" => Ok(Some(3)),
+            "5" => Ok(Some(5)),
+            _ => Err(Rejected::invalid(
+                ErrorCode::INVALID_REQUEST,
+                "replicas is out of range; give \"all\", 3 or 5",
+            )),
+        };
+        Ok(ScaleChange {
+            replicas: self.replicas.as_ref().map(replicas).transpose()?,
+            spreads_leaders: self.leaders.map(|leaders| leaders == Leaders::Spread),
+            shards: self.shards.map(|count| count.try_into().unwrap_or(u16::MAX)),
+            move_rate: bounded("move_rate", self.move_rate, MOVE_RATE_MIN, 1 << 62)?,
+        })
+    }
 }

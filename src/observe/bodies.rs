@@ -2,9 +2,9 @@
 
 use std::cell::{Cell, RefCell};
 use std::io;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::rc::{Rc, Weak};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -36,13 +36,20 @@ pub struct Body {
     shared: Rc<Shared>,
     next: usize,
     left_bytes: usize,
+    /// When the reader's connection last made progress.
+    progress: Rc<Cell<Option<Instant>>>,
 }
 
 impl Body {
     fn new(chunks: Vec<Bytes>) -> Self {
         let (bytes, made) = (chunks.iter().map(Bytes::len).sum(), Instant::now());
         let shared = Shared { chunks: chunks.into(), bytes, made, taken: made.into() };
-        Self { shared: Rc::new(shared), next: 0, left_bytes: bytes }
+        Self { shared: Rc::new(shared), next: 0, left_bytes: bytes, progress: Rc::default() }
+    }
+
+    /// Has the time noted whenever the reader takes a chunk.
+    pub fn noting(self, progress: Rc<Cell<Option<Instant>>>) -> Self {
+        Self { progress, ..self }
     }
 }
 
@@ -58,17 +65,20 @@ impl hyper::body::Body for Body {
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
-        _: &mut Context<'_>,
+        context: &mut Context<'_>,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         if self.left_bytes == 0 {
             return Poll::Ready(None);
         }
+        // A fast reader never fills the socket, so without this a long body would never yield.
+        ready!(pin!(glommio::yield_if_needed()).poll(context));
         // The body was dropped. Closing short of the Content-Length tells the client that it is
         // truncated.
         let Some(chunk) = self.shared.chunks.borrow().get(self.next).cloned() else {
             return Poll::Ready(Some(Err(io::ErrorKind::TimedOut.into())));
         };
         self.shared.taken.set(Instant::now());
+        self.progress.set(Some(Instant::now()));
         (self.next, self.left_bytes) = (self.next + 1, self.left_bytes - chunk.len());
         Poll::Ready(Some(Ok(Frame::data(chunk))))
     }

@@ -13,10 +13,10 @@ use hyper::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
 use mortarmq_shards::runtime::sockets::Acceptor;
 use mortarmq_shards::runtime::{Core, sleep};
+use smol_hyper::rt::FuturesIo;
 
 use super::bodies::Body;
 use super::facts::ReadFacts;
-use super::hyper_io::Io;
 use super::page::{JSON, Page, error};
 use super::scrapes::{Scrape, Scrapes};
 use super::selection::{Format, Selection};
@@ -82,15 +82,15 @@ impl Endpoints {
     ) {
         _ = socket.set_nodelay(true);
         // The connection is not idle while it waits for the node's answer.
-        let idle_since = Cell::new(Some(Instant::now()));
+        let idle_since = Rc::new(Cell::new(Some(Instant::now())));
         let service = hyper::service::service_fn(|request| async {
             idle_since.set(None);
             let response = self.respond(request, &core, scrapes.as_deref()).await;
             idle_since.set(Some(Instant::now()));
-            Ok::<_, Infallible>(response)
+            Ok::<_, Infallible>(response.map(|body| body.noting(idle_since.clone())))
         });
         let mut builder = hyper::server::conn::http1::Builder::new();
-        let io = Io::new(socket, &idle_since);
+        let io = FuturesIo::new(socket);
         let served = builder.half_close(true).max_buf_size(16 << 10).serve_connection(io, service);
         let idle = async {
             let limit = || if open.get() > self.max_connections / 2 { IDLE / 30 } else { IDLE };

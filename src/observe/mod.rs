@@ -10,7 +10,6 @@ mod facts;
 pub mod fixtures;
 mod healthz;
 mod http;
-mod hyper_io;
 mod json_object;
 mod metrics;
 mod page;
