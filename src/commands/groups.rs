@@ -2,7 +2,7 @@
 
 use mortarmq::protocol::ErrorCode;
 use mortarmq_shards::messages::{AdminAnswer, AdminRequest, OwnerRequest};
-use mortarmq_shards::model::{GroupRules, RequestError, RulesChange, Start};
+use mortarmq_shards::model::{GroupKind, GroupRules, RequestError, RulesChange, Start};
 
 use super::grammar::{ConfigureGroup, CreateGroup, End};
 use super::query::{ask, mismatch};
@@ -60,7 +60,7 @@ pub async fn configure(port: &Port, command: ConfigureGroup) -> Outcome {
         Ok(AdminAnswer::Rules(rules)) => rules,
         // A Kafka group that has not committed yet has an owner, though no topic has it.
         Err(RequestError::UnknownGroup) if new_owner.is_some() && !sets_rules => {
-            GroupRules { kafka: true, ..GroupRules::default() }
+            GroupRules::of(GroupKind::Kafka)
         }
         Err(error) => return Err(error.into()),
         Ok(_) => return Err(mismatch()),

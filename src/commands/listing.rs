@@ -21,7 +21,7 @@ pub struct View {
 
 impl View {
     fn new(report: Arc<Report>, token: Arc<Token>) -> Self {
-        let kafka = report.groups.iter().filter(|group| group.rules.kafka);
+        let kafka = report.groups.iter().filter(|group| group.rules.is_kafka());
         let owners: BTreeMap<_, _> = kafka.map(|group| (&group.name, &group.owner)).collect();
         let ownerships = owners.into_iter().map(|(name, owner)| Ownership {
             group: name.clone(),
@@ -53,7 +53,7 @@ impl View {
             topics: vec![topic.as_str().into()],
         };
         [topic, &group.topic].into_iter().all(|topic| self.token.allows(Grant::See, topic))
-            && match group.rules.kafka {
+            && match group.rules.is_kafka() {
                 true => self.kafka_groups.contains(name),
                 false => self.token.principal.allows_group(&ownership()),
             }
@@ -62,8 +62,9 @@ impl View {
     /// Whether a group that it leaves out is in a topic that it shows, or has a name that is taken
     /// in every topic, as Kafka's are.
     pub fn withholds_group(&self) -> bool {
-        let is_near =
-            |group: &GroupReport| group.rules.kafka || self.token.allows(Grant::See, &group.topic);
+        let is_near = |group: &GroupReport| {
+            group.rules.is_kafka() || self.token.allows(Grant::See, &group.topic)
+        };
         self.report.groups.iter().any(|group| is_near(group) && !self.shows(group))
     }
 

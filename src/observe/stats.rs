@@ -118,8 +118,8 @@ pub fn rules(rules: &GroupRules) -> Value {
         "backoff_ms": rules.backoff_ms,
         "ordered": rules.ordered,
         "paused": rules.paused,
-        "shared": rules.shared,
-        "kafka": rules.kafka,
+        "shared": rules.is_shared(),
+        "kafka": rules.is_kafka(),
         "max_backoff_ms": rules.max_backoff_ms,
     "max_age_ms": rules.max_age_ms,
     })

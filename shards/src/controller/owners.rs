@@ -20,7 +20,7 @@ impl<'a> Owners<'a> {
     pub fn find(self, topic: &Topic, name: &str) -> Option<GroupKey> {
         let subscribes = || self.coordinator.subscriptions(name).contains(&*topic.route.name);
         match topic.groups.get(name) {
-            Some(group) if group.rules.kafka => Some(GroupKey::kafka(name)),
+            Some(group) if group.rules.is_kafka() => Some(GroupKey::kafka(name)),
             Some(_) => Some(GroupKey::native(topic.route.topic, name)),
             None => subscribes().then(|| GroupKey::kafka(name)),
         }
@@ -102,8 +102,9 @@ impl<'a> Owners<'a> {
         // A Kafka group also meets any native group of its name in the topics that it reads.
         let kafka = |name: &str, topics: BTreeSet<TopicId>| {
             let topics = topics.iter().filter_map(|id| self.catalog.topics.get(id));
-            let natives = topics
-                .filter(|topic| topic.groups.get(name).is_some_and(|group| !group.rules.kafka));
+            let natives = topics.filter(|topic| {
+                topic.groups.get(name).is_some_and(|group| !group.rules.is_kafka())
+            });
             let natives = natives.map(|topic| GroupKey::native(topic.route.topic, name));
             natives.chain([GroupKey::kafka(name)]).collect()
         };

@@ -1,9 +1,6 @@
-//! How long a topic keeps a message, given what was set on it and the default that it was made
-//! with.
+//! The age that a topic gets by default, and how ages are shown.
 
 use std::fmt;
-
-use super::TopicLimits;
 
 /// Kafka's default for how long a topic keeps its records.
 pub const DEFAULT_AGE_MS: u64 = 7 * 86_400_000;
@@ -22,41 +19,6 @@ pub enum DefaultAge {
     Limit,
     /// Older messages are deleted once they are settled.
     Retention,
-}
-
-impl TopicLimits {
-    /// Whether unsettled messages are deleted at the default age, since no limit is set.
-    pub fn has_default_limit(&self) -> bool {
-        self.default_age == DefaultAge::Limit
-            && self.cleanup.deletes()
-            && self.max_age_ms.is_none()
-            && self.retention_ms.is_none_or(|retention_ms| retention_ms <= DEFAULT_AGE_MS)
-    }
-
-    /// These limits, with the default age deleting only settled messages.
-    pub fn without_default_limit(self) -> Self {
-        match self.default_age {
-            DefaultAge::Limit => Self { default_age: DefaultAge::Retention, ..self },
-            DefaultAge::None | DefaultAge::Retention => self,
-        }
-    }
-
-    /// The age at which a message is deleted, settled or not.
-    pub fn age_limit_ms(&self) -> Option<u64> {
-        self.acting().max_age_ms.or(self.has_default_limit().then_some(DEFAULT_AGE_MS))
-    }
-
-    /// How long a settled message stays even when disk space is low, unless the node's default
-    /// holds.
-    pub fn firm_retention_ms(&self) -> Option<u64> {
-        let default_ms = (self.default_age != DefaultAge::None).then_some(DEFAULT_AGE_MS);
-        Some(self.retention_ms.or(default_ms)?.min(self.age_limit_ms().unwrap_or(u64::MAX)))
-    }
-
-    /// The age at which a group loses a message, given its own maximum.
-    pub fn group_age_ms(&self, max_age_ms: Option<u64>) -> Option<u64> {
-        max_age_ms.into_iter().chain(self.acting().max_age_ms).min()
-    }
 }
 
 /// Milliseconds, shown as the command line takes them.

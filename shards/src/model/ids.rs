@@ -25,6 +25,14 @@ id! {
     PartitionId(u64)
 }
 id! {
+    /// A bucket of scheduled messages. The number is that of its stream.
+    BucketId(u64)
+}
+id! {
+    /// A compacted layer of a partition. The number is that of its stream.
+    LayerId(u64)
+}
+id! {
     /// A consumer group of one topic, never reused.
     GroupId(u64)
 }
@@ -44,6 +52,7 @@ const PARTITION_BITS: u32 = 12;
 /// A dead-letter topic can outlive its source and get another. An id is never used again, so the
 /// bits from here up count the sources before it.
 const SOURCE_SHIFT: u32 = 34;
+/// The streams of buckets and of layers are numbered from here, above those of all partitions.
 const BUCKETS: u64 = 1 << 63;
 const LAYERS: u64 = 1 << 62;
 
@@ -85,28 +94,6 @@ impl TopicId {
 }
 
 impl PartitionId {
-    /// The stream of a bucket of scheduled messages, which no partition can have.
-    pub(crate) fn of_bucket(number: u64) -> Self {
-        Self(BUCKETS | number)
-    }
-
-    /// Whether it stands for a bucket of scheduled messages, and so for no topic's partition.
-    #[inline]
-    pub fn is_bucket(self) -> bool {
-        self.0 >= BUCKETS
-    }
-
-    /// The stream of a compacted layer, which no partition can have either.
-    pub(crate) fn of_layer(number: u64) -> Self {
-        Self(LAYERS | number)
-    }
-
-    /// Whether it stands for a compacted layer of some partition.
-    #[inline]
-    pub fn is_layer(self) -> bool {
-        (LAYERS..BUCKETS).contains(&self.0)
-    }
-
     /// The topic that it belongs to.
     #[inline]
     pub fn topic(self) -> TopicId {
@@ -127,6 +114,53 @@ impl PartitionId {
     /// The stream that holds its messages in the shard's log.
     pub fn stream(self) -> StreamId {
         StreamId(self.0)
+    }
+}
+
+impl BucketId {
+    pub(crate) fn new(number: u64) -> Self {
+        Self(BUCKETS | number)
+    }
+
+    pub(crate) fn number(self) -> u64 {
+        self.0 - BUCKETS
+    }
+
+    pub(crate) fn stream(self) -> StreamId {
+        StreamId(self.0)
+    }
+}
+
+impl LayerId {
+    pub(crate) fn new(number: u64) -> Self {
+        Self(LAYERS | number)
+    }
+
+    pub(crate) fn stream(self) -> StreamId {
+        StreamId(self.0)
+    }
+}
+
+/// What a stream of a shard's log holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum StreamKind {
+    Partition(PartitionId),
+    Layer(LayerId),
+    Bucket(BucketId),
+}
+
+impl StreamKind {
+    #[inline]
+    pub fn of(StreamId(number): StreamId) -> Self {
+        match number {
+            ..LAYERS => Self::Partition(PartitionId(number)),
+            LAYERS..BUCKETS => Self::Layer(LayerId(number)),
+            BUCKETS.. => Self::Bucket(BucketId(number)),
+        }
+    }
+
+    pub fn partition(self) -> Option<PartitionId> {
+        if let Self::Partition(id) = self { Some(id) } else { None }
     }
 }
 

@@ -34,6 +34,7 @@ pub(crate) use self::election::ElectionPolicy;
 pub use self::error::{Limit, RequestError};
 pub use self::forks::Forks;
 pub use self::health::{Health, Reach, Reason, Role, Tier};
+pub(crate) use self::ids::{BucketId, LayerId, StreamKind};
 pub use self::ids::{
     ConnectionId, DedupId, GroupId, GroupName, LEADER_EPOCH_SHIFT, MAX_PARTITIONS, MemberId,
     Origin, PartitionId, ShardId, TopicId,
@@ -46,8 +47,8 @@ pub use self::policy::{MAX_SHARDS, Policy};
 pub use self::queue::QueueName;
 pub use self::route::Route;
 pub use self::rules::{
-    CommittedOffset, Failure, GroupRules, LimitsChange, Properties, RulesChange, Seek, Start,
-    TopicLimits, Tries, WhenFull, Window,
+    CommittedOffset, Failure, GroupKind, GroupRules, LimitsChange, Properties, RulesChange, Seek,
+    Start, TopicLimits, Tries, WhenFull, Window,
 };
 pub use self::time::{Now, TICK_MS};
 

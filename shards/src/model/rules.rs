@@ -46,6 +46,39 @@ impl TopicLimits {
     pub fn quota_bytes(&self) -> Option<u64> {
         self.max_bytes.filter(|_| self.when_full == WhenFull::Refuse)
     }
+
+    /// Whether unsettled messages are deleted at the default age, since no limit is set.
+    pub fn has_default_limit(&self) -> bool {
+        self.default_age == DefaultAge::Limit
+            && self.cleanup.deletes()
+            && self.max_age_ms.is_none()
+            && self.retention_ms.is_none_or(|retention_ms| retention_ms <= DEFAULT_AGE_MS)
+    }
+
+    /// These limits, with the default age deleting only settled messages.
+    pub fn without_default_limit(self) -> Self {
+        match self.default_age {
+            DefaultAge::Limit => Self { default_age: DefaultAge::Retention, ..self },
+            DefaultAge::None | DefaultAge::Retention => self,
+        }
+    }
+
+    /// The age at which a message is deleted, settled or not.
+    pub fn age_limit_ms(&self) -> Option<u64> {
+        self.acting().max_age_ms.or(self.has_default_limit().then_some(DEFAULT_AGE_MS))
+    }
+
+    /// How long a settled message stays even when disk space is low, unless the node's default
+    /// holds.
+    pub fn firm_retention_ms(&self) -> Option<u64> {
+        let default_ms = (self.default_age != DefaultAge::None).then_some(DEFAULT_AGE_MS);
+        Some(self.retention_ms.or(default_ms)?.min(self.age_limit_ms().unwrap_or(u64::MAX)))
+    }
+
+    /// The age at which a group loses a message, given its own maximum.
+    pub fn group_age_ms(&self, max_age_ms: Option<u64>) -> Option<u64> {
+        max_age_ms.into_iter().chain(self.acting().max_age_ms).min()
+    }
 }
 
 /// What a topic does at its `max_bytes`.
@@ -68,9 +101,23 @@ impl WhenFull {
     }
 }
 
+/// How a group's messages reach its consumers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum GroupKind {
+    /// Each partition is assigned to one member.
+    #[default]
+    Assigned,
+    /// Any member takes the next message. Queues and dead-letter subscriptions are of this kind.
+    Shared,
+    /// Kafka's consumers move it, by committing offsets. It has no native members.
+    Kafka,
+}
+
 /// A group's own rules. What is not set follows the node's configuration.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct GroupRules {
+    /// How it is consumed.
+    pub kind: GroupKind,
     /// Replaces `delivery_lease_ms`.
     pub lease_ms: Option<u64>,
     /// Replaces `delivery_max_attempts`. 0 stands for no limit.
@@ -81,16 +128,27 @@ pub struct GroupRules {
     pub ordered: bool,
     /// The group gets nothing, and spends no attempts.
     pub paused: bool,
-    /// Partitions have no owners: any member takes the next message.
-    pub shared: bool,
     /// The longest that a backoff grows to.
     pub max_backoff_ms: Option<u64>,
-    /// Kafka's consumers move it, by committing offsets. It has no native members.
-    pub kafka: bool,
     /// Older messages are dropped, for this group alone.
     pub max_age_ms: Option<u64>,
     /// The dead-letter subscription that is offered its dead letters.
     pub letters_to: Option<GroupId>,
+}
+
+#[allow(missing_docs, reason = "`GroupKind` describes them")]
+impl GroupRules {
+    pub fn of(kind: GroupKind) -> Self {
+        Self { kind, ..Self::default() }
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.kind == GroupKind::Shared
+    }
+
+    pub fn is_kafka(&self) -> bool {
+        self.kind == GroupKind::Kafka
+    }
 }
 
 /// A change to some of a topic's limits. The inner `None` removes a limit.
@@ -182,7 +240,11 @@ impl RulesChange {
             backoff_ms: self.backoff_ms.unwrap_or(old.backoff_ms),
             ordered: self.ordered.unwrap_or(old.ordered),
             paused: self.paused.unwrap_or(old.paused),
-            shared: self.shared.unwrap_or(old.shared),
+            kind: match self.shared {
+                Some(true) => GroupKind::Shared,
+                Some(false) if old.is_shared() => GroupKind::Assigned,
+                Some(false) | None => old.kind,
+            },
             max_backoff_ms: self.max_backoff_ms.unwrap_or(old.max_backoff_ms),
             ..old
         }

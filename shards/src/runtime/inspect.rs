@@ -72,9 +72,10 @@ pub fn walk(path: &Path, visit: Visitor<'_>) -> Result<(), NodeError> {
         }
         for (log, shard) in &shards {
             let mut ranges = log.ranges();
-            ranges.sort_by_key(|range| {
-                (shard.state().layers.owner(PartitionId(range.stream.0)), range.first)
-            });
+            // Buckets come last, and a partition's layers just before its own stream.
+            let owner =
+                |stream| shard.state().partition_of(stream).map_or(stream, PartitionId::stream);
+            ranges.sort_by_key(|range| (owner(range.stream), range.first));
             for range in ranges {
                 if !read_stream(log, shard, &catalog, range, visit).await? {
                     return Ok(());
@@ -149,16 +150,14 @@ async fn read_stream(
     range: Range,
     visit: Visitor<'_>,
 ) -> Result<bool, NodeError> {
-    let id = PartitionId(range.stream.0);
-    let topic = catalog
-        .topics
-        .get(&shard.state().topic_of(id))
-        .map_or("(deleted)", |topic| &topic.route.name);
-    let (partition, mut next) = (shard.state().layers.owner(id).number(), range.first);
-    while let Some(from) = shard.state().readable_from(id, next) {
+    let (state, mut next) = (shard.state(), range.first);
+    let topic = state.topic_of(range.stream).and_then(|id| catalog.topics.get(&id));
+    let topic = topic.map_or("(deleted)", |topic| &topic.route.name);
+    let number = state.partition_of(range.stream).map(PartitionId::number);
+    while let Some(from) = state.readable_from(range.stream, next) {
         match log.read(range.stream, from, 1 << 20).await {
             Ok(batches)
-                if !id.is_bucket()
+                if let Some(partition) = number
                     && !batches
                         .iter()
                         .all(|batch| visit(Seen::Batch { topic, partition, batch })) =>
@@ -167,7 +166,9 @@ async fn read_stream(
             }
             Ok(batches) => next = batches.last().map_or(u64::MAX, |batch| batch.header.last() + 1),
             Err(Error::Corrupt(damage)) => {
-                visit(Seen::Damage(format!("{damage} of topic {topic}, partition {partition}")));
+                let place =
+                    number.map_or("scheduled".to_owned(), |number| format!("partition {number}"));
+                visit(Seen::Damage(format!("{damage} of topic {topic}, {place}")));
                 next = damage.items.map_or(u64::MAX, |lost| lost.last + 1);
             }
             Err(error) => return Err(error.into()),

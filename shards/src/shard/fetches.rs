@@ -85,7 +85,12 @@ impl Fetches {
                         batches.push(batch.clone());
                     } else if bytes == 0 {
                         let purpose = Purpose::Fetch(connection, slices.len());
-                        self.reads.push_back(Read { partition: id, from, max_bytes, purpose });
+                        self.reads.push_back(Read {
+                            stream: id.stream(),
+                            from,
+                            max_bytes,
+                            purpose,
+                        });
                         bytes = max_bytes;
                     } else {
                         break;

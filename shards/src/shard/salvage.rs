@@ -2,7 +2,7 @@
 
 use mortarmq_storage::{Log, Range};
 
-use crate::model::{PartitionId, TopicId};
+use crate::model::TopicId;
 use crate::replica::SALVAGE_TERMS;
 use crate::state::{ControlRecord, ShardState};
 
@@ -15,8 +15,7 @@ pub fn lies_between(leader_epoch: u64, term: u64) -> bool {
 
 /// Whether some of these messages are neither trimmed nor given up.
 pub fn is_wanted(state: &ShardState, range: &Range) -> bool {
-    let next = state.readable_from(PartitionId(range.stream.0), range.first);
-    next.is_some_and(|next| next <= range.last)
+    state.readable_from(range.stream, range.first).is_some_and(|next| next <= range.last)
 }
 
 /// A replica trims its log to a snapshot before it has fetched that. If a salvage or a forced
@@ -24,9 +23,8 @@ pub fn is_wanted(state: &ShardState, range: &Range) -> bool {
 /// again.
 pub fn untrim(state: &ShardState, log: &Log) {
     for held in log.ranges() {
-        let id = PartitionId(held.stream.0);
-        let last = state.last_of(id);
-        let first = state.readable_from(id, 1).or(last.map(|last| last + 1));
+        let last = state.last_in(held.stream);
+        let first = state.readable_from(held.stream, 1).or(last.map(|last| last + 1));
         if let Some(first) = first.filter(|first| *first < held.first) {
             log.untrim(Range { first, last: last.unwrap_or(held.last), ..held });
         }
@@ -35,13 +33,14 @@ pub fn untrim(state: &ShardState, log: &Log) {
 
 /// The control records that give up a topic's share of the `damaged` messages, each once.
 pub fn abandonments(state: &ShardState, damaged: &[Range], topic: TopicId) -> Vec<ControlRecord> {
-    let (mut records, mut covered) = (Vec::new(), (PartitionId(0), 0));
+    let (mut records, mut covered) = (Vec::new(), (None, 0));
     for range in damaged.iter().filter(|range| is_wanted(state, range)) {
-        let id = PartitionId(range.stream.0);
-        let first = if covered.0 == id { range.first.max(covered.1 + 1) } else { range.first };
-        if state.topic_of(id) == topic && first <= range.last {
+        let id = range.stream;
+        let first =
+            if covered.0 == Some(id) { range.first.max(covered.1 + 1) } else { range.first };
+        if state.topic_of(id) == Some(topic) && first <= range.last {
             records.push(ControlRecord::Abandon(id, first, range.last));
-            covered = (id, range.last);
+            covered = (Some(id), range.last);
         }
     }
     records

@@ -36,7 +36,7 @@ impl Writes {
     pub fn check(&self, id: PartitionId, state: &ShardState, log: &Log) -> bool {
         let (mut found, mut next) = (BTreeMap::new(), 1);
         for piece in state.layers.pieces(id) {
-            while let Some(from) = state.readable_from(PartitionId(piece.stream.0), next) {
+            while let Some(from) = state.readable_from(piece.stream, next) {
                 let batches =
                     block_on(log.read(piece.stream, from, 1 << 20)).expect("it was just read");
                 next = batches.last().expect("it is retained").header.last() + 1;

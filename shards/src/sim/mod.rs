@@ -48,7 +48,7 @@ use self::producer::Producer;
 use self::recruiter::Recruiter;
 use self::streamer::Streamer;
 use self::tenant::Tenant;
-use crate::model::{GroupName, PartitionId, Tier};
+use crate::model::{GroupName, Tier};
 use crate::replica::Replica;
 
 const STEP_MS: u64 = 10;
@@ -248,10 +248,9 @@ impl World {
         {
             let damaged = node.replicas().flat_map(|(_, replica)| replica.damage_beyond_repair());
             let states = || node.shards().map(|(.., shard)| shard.state());
-            let topic =
-                |id: PartitionId| states().map(move |state| state.topic_of(id)).chain([id.topic()]);
+            let topic = |stream| states().filter_map(move |state| state.topic_of(stream));
             let named = damaged
-                .flat_map(|range| topic(PartitionId(range.stream.0)))
+                .flat_map(|range| topic(range.stream))
                 .filter_map(|id| catalog.topics.get(&id));
             self.hopeless.extend(named.map(|topic| topic.route.name.to_string()));
         }

@@ -204,7 +204,8 @@ impl Oracle {
             for range in log.ranges() {
                 let (id, mut next) = (PartitionId(range.stream.0), range.first);
                 let name = self.names.get(&id.topic()).cloned();
-                let (readable, mut timed) = (|next| state.readable_from(id, next), Vec::new());
+                let (readable, mut timed) =
+                    (|next| state.readable_from(range.stream, next), Vec::new());
                 while let Some(from) = readable(next).filter(|from| *from <= range.last) {
                     let batches = match block_on(log.read(range.stream, from, 1 << 20)) {
                         Err(Error::Corrupt(damage)) => {

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use mortarmq_storage::Range;
 
-use crate::model::PartitionId;
+use crate::model::{LayerId, PartitionId};
 
 /// One entry's part of a pass.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -26,7 +26,7 @@ pub struct Step {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Layer {
-    pub id: PartitionId,
+    pub id: LayerId,
     pub last: u64,
     /// When its oldest tombstone was first kept.
     pub tombstone_ms: Option<u64>,
@@ -44,8 +44,8 @@ pub struct Stack {
 pub struct Layers {
     stacks: BTreeMap<PartitionId, Stack>,
     /// The partition of each layer.
-    owners: BTreeMap<PartitionId, PartitionId>,
-    last_id: PartitionId,
+    owners: BTreeMap<LayerId, PartitionId>,
+    last_id: LayerId,
 }
 
 impl Stack {
@@ -60,13 +60,13 @@ impl Stack {
 }
 
 impl Layers {
-    pub fn new(stacks: BTreeMap<PartitionId, Stack>, last_id: PartitionId) -> Self {
+    pub fn new(stacks: BTreeMap<PartitionId, Stack>, last_id: LayerId) -> Self {
         let owners =
             stacks.iter().flat_map(|(id, stack)| stack.layers().map(|layer| (layer.id, *id)));
         Self { owners: owners.collect(), stacks, last_id }
     }
 
-    pub fn parts(&self) -> (BTreeMap<PartitionId, Stack>, PartitionId) {
+    pub fn parts(&self) -> (BTreeMap<PartitionId, Stack>, LayerId) {
         (self.stacks.clone(), self.last_id)
     }
 
@@ -74,28 +74,28 @@ impl Layers {
         self.stacks.get(&partition).copied().unwrap_or_default()
     }
 
-    /// The partition of a layer. Any other id stands for itself.
-    pub fn owner(&self, id: PartitionId) -> PartitionId {
-        self.owners.get(&id).copied().unwrap_or(id)
+    /// The partition of a layer that is still needed.
+    pub fn owner(&self, id: LayerId) -> Option<PartitionId> {
+        self.owners.get(&id).copied()
     }
 
     /// Old files can still hold any earlier layer, so no id comes twice, even if a salvage has lost
     /// the last.
-    pub fn next_id(&self, leader_epoch: u64) -> PartitionId {
-        PartitionId::of_layer(leader_epoch << 32).max(PartitionId(self.last_id.0 + 1))
+    pub fn next_id(&self, leader_epoch: u64) -> LayerId {
+        LayerId::new(leader_epoch << 32).max(LayerId(self.last_id.0 + 1))
     }
 
     /// The streams of a partition in order, each with the sequences that belong there.
     pub fn pieces(&self, partition: PartitionId) -> impl Iterator<Item = Range> + use<> {
-        let layers = self.of(partition).layers().map(|layer| (layer.id, layer.last));
-        layers.chain([(partition, u64::MAX >> 1)]).scan(0, |passed, (id, last)| {
+        let layers = self.of(partition).layers().map(|layer| (layer.id.stream(), layer.last));
+        layers.chain([(partition.stream(), u64::MAX >> 1)]).scan(0, |passed, (stream, last)| {
             let first = std::mem::replace(passed, last.max(*passed)) + 1;
-            Some(Range { stream: id.stream(), first, last })
+            Some(Range { stream, first, last })
         })
     }
 
     /// Applies a step, and returns the layers that are no longer needed.
-    pub fn advance(&mut self, &Step { partition, layer, end, .. }: &Step) -> Vec<PartitionId> {
+    pub fn advance(&mut self, &Step { partition, layer, end, .. }: &Step) -> Vec<LayerId> {
         let before = self.of(partition);
         let after = match layer.last < end {
             true => Stack {
@@ -113,7 +113,7 @@ impl Layers {
     }
 
     /// Forgets a partition, and returns its layers.
-    pub fn remove(&mut self, partition: PartitionId) -> Vec<PartitionId> {
+    pub fn remove(&mut self, partition: PartitionId) -> Vec<LayerId> {
         let ids: Vec<_> = self
             .stacks
             .remove(&partition)

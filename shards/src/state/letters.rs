@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Change, CursorKey, Fate, Partition, ShardState};
+use super::{CursorKey, Fate, Partition};
 use crate::model::{GroupId, PartitionId, TopicId};
 
 /// A cursor remembers the dead letters of this many messages, those with the highest sequences.
@@ -59,7 +59,7 @@ impl Partition {
     }
 
     /// Drops a dead letter for all current and future groups.
-    fn withdraw(&mut self, letter: u64) {
+    pub(super) fn withdraw(&mut self, letter: u64) {
         for group in self.groups.keys().copied().collect::<Vec<_>>() {
             self.settle(group, letter, letter, Fate::Dropped);
         }
@@ -75,33 +75,6 @@ impl Partition {
             let floor = self.ack_floor + 1;
             self.give_up(floor);
             assert_eq!(self.ack_floor, floor, "with no group, nothing holds the floor");
-        }
-    }
-}
-
-impl ShardState {
-    /// Withdraws the dead letter of a message that was handled after all, unless it has been
-    /// redriven.
-    pub(super) fn withdraw_letter(
-        &mut self,
-        cursor: CursorKey,
-        sequence: u64,
-        changes: &mut Vec<Change>,
-    ) {
-        let (Some(letter), id) =
-            (self.queues.letters.get(cursor, sequence), cursor.partition.dlq())
-        else {
-            return;
-        };
-        let Some(dlq) = self.partitions.get_mut(&id) else { return };
-        if dlq.redriven.contains(letter) || letter <= dlq.trimmed {
-            return;
-        }
-        dlq.withdraw(letter);
-        changes.push(Change::Settled { partition: id, first: letter, last: letter, except: None });
-        let source = self.partitions.get_mut(&cursor.partition);
-        if let Some(ack_state) = source.and_then(|source| source.groups.get_mut(&cursor.group)) {
-            ack_state.dead_lettered.remove(sequence);
         }
     }
 }

@@ -14,6 +14,7 @@ mod letters;
 mod partition;
 mod producer_states;
 mod producers;
+mod queue_records;
 mod queues;
 mod ranges;
 mod record;

@@ -1,12 +1,13 @@
 //! The changes that a shard's log records besides messages.
 
 use bytes::Bytes;
+use mortarmq_storage::record::StreamId;
 
-use super::{Receipt, ShardState, Slot, Step};
+use super::{Receipt, Slot, Step};
 use crate::model::clock::Reading;
 use crate::model::{
-    CommittedOffset, Configuration, GroupId, GroupRules, PartitionId, Seek, Start, TopicId,
-    TopicLimits, Tries,
+    BucketId, CommittedOffset, Configuration, GroupId, GroupRules, PartitionId, Seek, Start,
+    StreamKind, TopicId, TopicLimits, Tries,
 };
 
 /// One group in one partition.
@@ -44,7 +45,7 @@ pub enum ControlRecord {
     /// The messages up to here are deleted, settled or not.
     Expire(PartitionId, u64),
     /// The messages from one sequence to another are damaged, and given up.
-    Abandon(PartitionId, u64, u64),
+    Abandon(StreamId, u64, u64),
     /// Producers that have been silent since before this time are forgotten.
     ForgetProducers(u64),
     /// The same for Kafka's producers, which are remembered for longer.
@@ -65,11 +66,11 @@ pub enum ControlRecord {
     /// Each dedup window of the partition keeps only this many runs in memory.
     ShortenWindows(PartitionId, u32),
     /// A bucket of scheduled messages begins. It precedes the batches of its entry.
-    OpenBucket(PartitionId, TopicId, Slot),
+    OpenBucket(BucketId, TopicId, Slot),
     /// A bucket's messages up to here have moved on, by batches of the same entry.
-    Drained(PartitionId, u64),
+    Drained(BucketId, u64),
     /// These messages of a bucket are cancelled.
-    Cancelled(PartitionId, Vec<u64>),
+    Cancelled(BucketId, Vec<u64>),
     /// These dedup ids came to a partition at this time.
     Remembered(PartitionId, u64, Vec<Receipt>),
     /// A topic's dedup ids that came before this time are forgotten.
@@ -122,9 +123,8 @@ impl ControlRecord {
             | Self::Outlived(cursor, _)
             | Self::Unwanted(cursor, _)
             | Self::Redriven { cursor, .. } => Some(cursor.partition),
-            Self::Expire(partition, _)
-            | Self::Offered(partition, ..)
-            | Self::Abandon(partition, ..) => Some(partition),
+            Self::Expire(partition, _) | Self::Offered(partition, ..) => Some(partition),
+            Self::Abandon(stream, ..) => StreamKind::of(stream).partition(),
             Self::LetterWithdrawn(cursor, _) => Some(cursor.partition.dlq()),
             Self::LeaderEpoch(_)
             | Self::Command(..)
@@ -201,7 +201,7 @@ pub enum Command {
 
 impl Command {
     /// The topic for which nothing may be assumed while the command is being committed.
-    pub fn unsettles(&self, state: &ShardState) -> Option<TopicId> {
+    pub fn unsettles(&self, topic_of: impl Fn(GroupId) -> Option<TopicId>) -> Option<TopicId> {
         let topic = match self {
             // Nobody knows of a topic before it exists.
             Self::CreateTopic { .. } | Self::Noop => return None,
@@ -221,7 +221,7 @@ impl Command {
             | Self::BuryQueue(group)
             | Self::ForgetQueueIds(group)
             | Self::ConfigureGroup(group, _)
-            | Self::Seek(group, _) => &state.groups.get(group)?.topic,
+            | Self::Seek(group, _) => &topic_of(*group)?,
         };
         Some(*topic)
     }

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use roaring::RoaringTreemap;
 
-use crate::model::{GroupId, PartitionId, TopicId};
+use crate::model::{BucketId, GroupId, TopicId};
 
 /// A span of the shard's time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -119,7 +119,7 @@ pub struct Purge {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Schedule {
-    buckets: BTreeMap<PartitionId, Bucket>,
+    buckets: BTreeMap<BucketId, Bucket>,
     totals: BTreeMap<TopicId, Totals>,
     /// A topic's purges are forgotten once it has nothing scheduled.
     pub(crate) purges: BTreeMap<TopicId, BTreeMap<GroupId, Purge>>,
@@ -127,7 +127,7 @@ pub struct Schedule {
 
 impl Schedule {
     pub fn new(
-        buckets: BTreeMap<PartitionId, Bucket>,
+        buckets: BTreeMap<BucketId, Bucket>,
         purges: BTreeMap<TopicId, BTreeMap<GroupId, Purge>>,
     ) -> Self {
         let mut schedule = Self::default();
@@ -137,11 +137,11 @@ impl Schedule {
         Self { purges, ..schedule }
     }
 
-    pub fn buckets(&self) -> &BTreeMap<PartitionId, Bucket> {
+    pub fn buckets(&self) -> &BTreeMap<BucketId, Bucket> {
         &self.buckets
     }
 
-    pub fn get(&self, id: PartitionId) -> Option<&Bucket> {
+    pub fn get(&self, id: BucketId) -> Option<&Bucket> {
         self.buckets.get(&id)
     }
 
@@ -149,13 +149,13 @@ impl Schedule {
         self.totals.get(&topic).copied().unwrap_or_default()
     }
 
-    pub fn insert(&mut self, id: PartitionId, bucket: Bucket) {
+    pub fn insert(&mut self, id: BucketId, bucket: Bucket) {
         self.retotal(bucket.topic, (0, 0), (bucket.count(), bucket.bytes));
         self.buckets.insert(id, bucket);
     }
 
     /// Returns whether that left the bucket empty, and so removed it.
-    pub fn change(&mut self, id: PartitionId, change: impl FnOnce(&mut Bucket)) -> bool {
+    pub fn change(&mut self, id: BucketId, change: impl FnOnce(&mut Bucket)) -> bool {
         let Some(bucket) = self.buckets.get_mut(&id) else { return true };
         let (topic, before) = (bucket.topic, (bucket.count(), bucket.bytes));
         change(bucket);
@@ -191,7 +191,7 @@ impl Schedule {
     }
 
     /// Removes a topic's buckets, and returns them.
-    pub fn clear(&mut self, topic: TopicId) -> Vec<PartitionId> {
+    pub fn clear(&mut self, topic: TopicId) -> Vec<BucketId> {
         self.purges.remove(&topic);
         if self.totals.remove(&topic).is_none() {
             return Vec::new();

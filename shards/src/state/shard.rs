@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use fnv::FnvHashMap;
-use mortarmq_storage::record::Batch;
+use mortarmq_storage::record::{Batch, StreamId};
 
 use super::{
     Bucket, Command, ControlRecord, CursorKey, DedupIds, Fate, Footprint, Layers, Partition,
@@ -12,7 +12,8 @@ use super::{
 use crate::content::kafka::{RecordBatch, record_batch};
 use crate::model::clock::Readings;
 use crate::model::{
-    Configuration, GroupId, GroupRules, Origin, PartitionId, TopicId, TopicLimits, WhenFull,
+    BucketId, Configuration, GroupId, GroupRules, Origin, PartitionId, StreamKind, TopicId,
+    TopicLimits, WhenFull,
 };
 
 /// A topic or a dead-letter topic, as far as it lies on this shard.
@@ -45,10 +46,12 @@ pub struct Group {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
     Trimmed(PartitionId, u64),
-    Removed(PartitionId),
+    /// The messages of a bucket have moved on, up to this one.
+    Drained(BucketId, u64),
+    Removed(StreamId),
     /// More of the partition lies in a layer.
     Compacted(PartitionId),
-    Abandoned(PartitionId, u64, u64),
+    Abandoned(StreamId, u64, u64),
     /// These messages are settled for all groups but the one named, without any action of theirs.
     Settled {
         partition: PartitionId,
@@ -138,8 +141,7 @@ impl ShardState {
 
     /// Adds a batch to its bucket, and returns their topic. Only a salvage leaves one with no
     /// bucket.
-    pub fn append_scheduled(&mut self, batch: &Batch) -> Option<TopicId> {
-        let id = PartitionId(batch.header.stream.0);
+    pub fn append_scheduled(&mut self, id: BucketId, batch: &Batch) -> Option<TopicId> {
         let topic = self.schedule.get(id)?.topic;
         if let Some(number) = self.topics.get(&topic).and_then(|known| known.numbers.first()) {
             self.partitions
@@ -154,34 +156,48 @@ impl ShardState {
         Some(topic)
     }
 
-    /// The last sequence of a partition or a bucket.
     pub fn last_of(&self, id: PartitionId) -> Option<u64> {
-        match id.is_bucket() {
-            true => Some(self.schedule.get(id)?.last),
-            false => Some(self.partitions.get(&id)?.last),
+        Some(self.partitions.get(&id)?.last)
+    }
+
+    /// The last sequence of a partition or a bucket.
+    pub fn last_in(&self, stream: StreamId) -> Option<u64> {
+        match StreamKind::of(stream) {
+            StreamKind::Partition(id) => self.last_of(id),
+            StreamKind::Bucket(id) => Some(self.schedule.get(id)?.last),
+            StreamKind::Layer(_) => None,
         }
     }
 
     /// The first message of a stream, at or after `from`, that is still wanted there.
-    pub fn readable_from(&self, id: PartitionId, from: u64) -> Option<u64> {
-        match id.is_bucket() {
-            true => self.schedule.get(id)?.next_from(from),
-            false => {
-                let owner = self.layers.owner(id);
-                let piece = self.layers.pieces(owner).find(|piece| piece.stream == id.stream())?;
-                let next = self.partitions.get(&owner)?.readable_from(from.max(piece.first));
-                next.filter(|next| *next <= piece.last)
-            }
+    pub fn readable_from(&self, stream: StreamId, from: u64) -> Option<u64> {
+        if let StreamKind::Bucket(id) = StreamKind::of(stream) {
+            return self.schedule.get(id)?.next_from(from);
+        }
+        let owner = self.partition_of(stream)?;
+        let piece = self.layers.pieces(owner).find(|piece| piece.stream == stream)?;
+        let next = self.partitions.get(&owner)?.readable_from(from.max(piece.first));
+        next.filter(|next| *next <= piece.last)
+    }
+
+    /// The partition whose messages a stream holds. A bucket's belong to none yet.
+    pub fn partition_of(&self, stream: StreamId) -> Option<PartitionId> {
+        match StreamKind::of(stream) {
+            StreamKind::Partition(id) => Some(id),
+            StreamKind::Layer(id) => self.layers.owner(id),
+            StreamKind::Bucket(_) => None,
         }
     }
 
-    /// The topic of a partition, a bucket or a layer.
-    pub fn topic_of(&self, id: PartitionId) -> TopicId {
-        self.schedule.get(id).map_or(self.layers.owner(id).topic(), |bucket| bucket.topic)
+    pub fn topic_of(&self, stream: StreamId) -> Option<TopicId> {
+        match StreamKind::of(stream) {
+            StreamKind::Bucket(id) => Some(self.schedule.get(id)?.topic),
+            _ => Some(self.partition_of(stream)?.topic()),
+        }
     }
 
     pub fn is_kafka_group(&self, group: GroupId) -> bool {
-        self.groups.get(&group).is_some_and(|known| known.rules.kafka)
+        self.groups.get(&group).is_some_and(|known| known.rules.is_kafka())
     }
 
     pub fn is_compacted(&self, topic: TopicId) -> bool {
@@ -190,28 +206,28 @@ impl ShardState {
 
     fn compact(&mut self, step: &Step, changes: &mut Vec<Change>) {
         let Some(partition) = self.partitions.get_mut(&step.partition) else {
-            return changes.push(Change::Removed(step.layer.id));
+            return changes.push(Change::Removed(step.layer.id.stream()));
         };
         partition.compact(step);
-        changes.extend(self.layers.advance(step).into_iter().map(Change::Removed));
+        changes.extend(self.layers.advance(step).iter().map(|id| Change::Removed(id.stream())));
         changes.push(Change::Compacted(step.partition));
     }
 
     fn change_bucket(
         &mut self,
-        id: PartitionId,
+        id: BucketId,
         changes: &mut Vec<Change>,
         change: impl FnOnce(&mut Bucket),
     ) {
-        changes.push(Change::Scheduled(self.topic_of(id)));
+        changes.extend(self.topic_of(id.stream()).map(Change::Scheduled));
         changes.push(match self.schedule.change(id, change) {
-            true => Change::Removed(id),
-            false => Change::Trimmed(id, self.schedule.get(id).map_or(0, |bucket| bucket.drained)),
+            true => Change::Removed(id.stream()),
+            false => Change::Drained(id, self.schedule.get(id).map_or(0, |bucket| bucket.drained)),
         });
     }
 
     fn clear_schedule(&mut self, topic: TopicId, changes: &mut Vec<Change>) {
-        changes.extend(self.schedule.clear(topic).into_iter().map(Change::Removed));
+        changes.extend(self.schedule.clear(topic).iter().map(|id| Change::Removed(id.stream())));
         changes.push(Change::Unscheduled(topic));
     }
 
@@ -251,15 +267,19 @@ impl ShardState {
             ControlRecord::Cancelled(id, which) => {
                 self.change_bucket(id, changes, |bucket| bucket.cancel(which))
             }
-            ControlRecord::Abandon(id, first, last) if id.is_bucket() => {
-                changes.push(Change::Abandoned(id, first, last));
-                self.change_bucket(id, changes, |bucket| bucket.cancel(first..=last));
-            }
-            ControlRecord::Abandon(id, first, last) if id.is_layer() => {
-                changes.push(Change::Abandoned(id, first, last));
-                let owner = self.layers.owner(id);
-                self.apply_in(owner, ControlRecord::Abandon(owner, first, last), changes);
-            }
+            ControlRecord::Abandon(stream, first, last) => match StreamKind::of(stream) {
+                StreamKind::Partition(id) => self.apply_in(id, record, changes),
+                StreamKind::Layer(id) => {
+                    changes.push(Change::Abandoned(stream, first, last));
+                    if let Some(owner) = self.layers.owner(id) {
+                        self.apply_in(owner, record, changes);
+                    }
+                }
+                StreamKind::Bucket(id) => {
+                    changes.push(Change::Abandoned(stream, first, last));
+                    self.change_bucket(id, changes, |bucket| bucket.cancel(first..=last));
+                }
+            },
             ControlRecord::KeepUnread => {
                 self.keeps_unread = true;
                 for partition in self.partitions.values_mut() {
@@ -309,10 +329,7 @@ impl ShardState {
             }
             ControlRecord::Trim(id, _)
             | ControlRecord::Offered(id, ..)
-            | ControlRecord::Expire(id, _)
-            | ControlRecord::Abandon(id, ..) => {
-                self.apply_in(id, record, changes);
-            }
+            | ControlRecord::Expire(id, _) => self.apply_in(id, record, changes),
         }
         [0; 2]
     }
@@ -412,7 +429,8 @@ impl ShardState {
             }
             Command::PurgeUnread(topic) => {
                 let Self { groups, partitions, topics, .. } = self;
-                let is_kafka = |group| groups.get(&group).is_some_and(|known| known.rules.kafka);
+                let is_kafka =
+                    |group| groups.get(&group).is_some_and(|known| known.rules.is_kafka());
                 for number in topics.get(&topic).into_iter().flat_map(|known| &known.numbers) {
                     if let Some(partition) = partitions.get_mut(&topic.partition(*number)) {
                         tally[0] += partition.purge_unread(is_kafka);
@@ -427,7 +445,7 @@ impl ShardState {
                 self.inherit_tombstone(group, changes);
             }
             Command::Seek(group, to) => {
-                let is_kafka = self.groups.get(&group).is_some_and(|known| known.rules.kafka);
+                let is_kafka = self.groups.get(&group).is_some_and(|known| known.rules.is_kafka());
                 self.change_ack_states(group, changes, |id, partition| {
                     let Some(next) = to.next(id.number()) else { return false };
                     let (again, skipped) = partition.seek_effect(group, next);
@@ -471,7 +489,8 @@ impl ShardState {
             let cursors = gone.groups.keys().map(|&group| CursorKey { partition: id, group });
             changes.extend(cursors.map(Change::AckState));
             self.producers.replace(gone.footprint(), Footprint::default());
-            changes.extend(self.layers.remove(id).into_iter().chain([id]).map(Change::Removed));
+            let layers = self.layers.remove(id).into_iter().map(|layer| layer.stream());
+            changes.extend(layers.chain([id.stream()]).map(Change::Removed));
         }
         self.topics.remove(&topic);
         self.forget_queues(topic);
@@ -539,7 +558,7 @@ fn apply_to_partition(
         ControlRecord::Expire(_, through) => _ = expire(id, partition, through, changes),
         ControlRecord::Abandon(_, first, last) => {
             partition.abandon(first, last);
-            changes.push(Change::Abandoned(id, first, last));
+            changes.push(Change::Abandoned(id.stream(), first, last));
             changes.push(Change::Settled { partition: id, first, last, except: None });
         }
         ControlRecord::Redriven { cursor, sequence, .. } => {

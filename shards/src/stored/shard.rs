@@ -5,14 +5,17 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use fnv::FnvHashMap;
 use mortarmq_storage::layout;
+use mortarmq_storage::record::StreamId;
 use roaring::RoaringTreemap;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Control, decode_state, encode_state, old};
 use crate::model::clock::{Reading, Readings};
 use crate::model::report::Counters;
 use crate::model::{
-    Cleanup, CommittedOffset, Configuration, DedupId, DefaultAge, Failure, GroupId, GroupRules,
-    Lags, PartitionId, Seek, ShardId, Start, TopicId, TopicLimits, Tries, WhenFull,
+    BucketId, Cleanup, CommittedOffset, Configuration, DedupId, DefaultAge, Failure, GroupId,
+    GroupKind, GroupRules, Lags, LayerId, PartitionId, Seek, ShardId, Start, TopicId, TopicLimits,
+    Tries, WhenFull,
 };
 use crate::state::{
     AckState, Command, ControlRecord, CursorKey, DedupIds, Group, GroupReading, Layer, Layers,
@@ -22,6 +25,8 @@ use crate::state::{
 
 layout! { struct TopicId(u64) }
 layout! { struct PartitionId(u64) }
+layout! { struct BucketId(u64) }
+layout! { struct LayerId(u64) }
 layout! { struct GroupId(u64) }
 layout! { struct ShardId(u16) }
 
@@ -34,14 +39,14 @@ layout! { enum ControlRecord {
     5 => Discarded(cursor: CursorKey, sequence: u64),
     6 => Trim(partition: PartitionId, through: u64),
     7 => Expire(partition: PartitionId, through: u64),
-    8 => Abandon(partition: PartitionId, first: u64, last: u64),
+    8 => Abandon(stream: StreamId, first: u64, last: u64),
     9 => ForgetWindows(before_ms: u64),
     10 => Redriven { letter: u64, cursor: CursorKey, sequence: u64 },
     11 => Clock(node_id: u64, reading: Reading),
     12 => ShortenWindows(partition: PartitionId, kept_runs: u32),
-    13 => OpenBucket(bucket: PartitionId, topic: TopicId, slot: Slot),
-    14 => Drained(bucket: PartitionId, through: u64),
-    15 => Cancelled(bucket: PartitionId, sequences: Vec<u64>),
+    13 => OpenBucket(bucket: BucketId, topic: TopicId, slot: Slot),
+    14 => Drained(bucket: BucketId, through: u64),
+    15 => Cancelled(bucket: BucketId, sequences: Vec<u64>),
     16 => Remembered(partition: PartitionId, at_ms: u64, receipts: Vec<(DedupId, u64)>),
     17 => ForgetIds(topic: TopicId, before_ms: u64),
     18 => Detail(cursor: CursorKey, sequence: u64, detail: Bytes),
@@ -107,26 +112,12 @@ layout! {
 }
 layout! { enum DefaultAge { 0 => None, 1 => Limit, 2 => Retention } }
 layout! { enum WhenFull { 0 => Drop, 1 => Refuse } }
-layout! {
-    struct GroupRules {
-        lease_ms: Option<u64>,
-        max_attempts: Option<u16>,
-        backoff_ms: Option<u64>,
-        ordered: bool,
-        paused: bool,
-        shared: bool,
-        max_backoff_ms: Option<u64>,
-        kafka: bool,
-        max_age_ms: Option<u64>,
-        letters_to: Option<GroupId>,
-    }
-}
 layout! { enum Cleanup { 0 => Delete, 1 => Compact, 2 => Both } }
 layout! { struct Lags { min_ms: u64, max_ms: Option<u64>, tombstone_ms: Option<u64> } }
 layout! {
     struct Step { partition: PartitionId, layer: Layer, end: u64, removed: Vec<(u64, u64)> }
 }
-layout! { struct Layer { id: PartitionId, last: u64, tombstone_ms: Option<u64> } }
+layout! { struct Layer { id: LayerId, last: u64, tombstone_ms: Option<u64> } }
 layout! { struct GroupReading { start: Option<u64>, skipped: Vec<(u64, u64)> } }
 layout! { struct CommittedOffset { offset: i64, epoch: i32, metadata: String } }
 layout! { struct DedupId([u8; 16]) }
@@ -206,6 +197,33 @@ layout! {
 layout! { struct ProducerState { epoch: i16, written_ms: u64, batches: Vec<(i32, u32, u64)> } }
 layout! { struct Ranges(BTreeMap<u64, u64>) }
 layout! { struct Readings { last: Reading, ahead_us: BTreeMap<u64, i64> } }
+
+/// The rules are stored as they were in format 2, where two flags stand for the kind.
+impl Serialize for GroupRules {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        let Self {
+            kind,
+            lease_ms,
+            max_attempts,
+            backoff_ms,
+            ordered,
+            paused,
+            max_backoff_ms,
+            max_age_ms,
+            letters_to,
+        } = *self;
+        let (shared, kafka) = (kind == GroupKind::Shared, kind == GroupKind::Kafka);
+        let head = (lease_ms, max_attempts, backoff_ms, ordered, paused);
+        let tail = (shared, max_backoff_ms, kafka, max_age_ms, letters_to);
+        (head, tail).serialize(out)
+    }
+}
+
+impl<'de> Deserialize<'de> for GroupRules {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        Deserialize::deserialize(input).map(|(head, tail)| old::rules(head, tail))
+    }
+}
 
 impl ShardState {
     pub fn encode(&self) -> Bytes {

@@ -2,12 +2,12 @@
 
 use std::borrow::Cow;
 
-use super::record::{Record, Records};
-use super::{MARKER, compression};
+use mortarmq_storage::record::Batch;
 
-/// The cap on a batch, and on its records once they are decompressed. Any one of them then fits in
-/// a native frame.
-pub const BATCH_MAX_BYTES: usize = (16 << 20) - (64 << 10);
+use super::record::{Record, Records};
+use super::{BadBatch, compression};
+
+pub(super) const MARKER: [u8; 2] = [0x80, 0];
 
 // Where the header's fields start.
 const LENGTH: usize = 8;
@@ -29,20 +29,10 @@ const RESERVED: i16 = 0x78;
 /// The attributes of a batch that ends a transaction.
 const TRANSACTIONAL_CONTROL: i16 = 0x30;
 
-/// Why a record batch is refused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[allow(missing_docs, reason = "each variant's message describes it")]
-pub enum BadBatch {
-    #[error("the batch does not match its length or its CRC32C; send it again")]
-    Corrupt,
-    #[error("the batch is in a format older than Kafka 0.11's; use a newer client")]
-    OldFormat,
-    #[error("the batch is invalid: {0}")]
-    Invalid(&'static str),
-    #[error("the batch has an unknown codec; use gzip, snappy, lz4, zstd or none")]
-    UnknownCodec,
-    #[error("the batch decompresses to over 16 MiB less 64 KiB; send smaller batches")]
-    TooLarge,
+/// The record batch that a stored batch holds, unless it is a native one.
+#[inline]
+pub fn record_batch(batch: &Batch) -> Option<RecordBatch<'_>> {
+    RecordBatch::stored(batch.body())
 }
 
 /// Who sent a batch idempotently.

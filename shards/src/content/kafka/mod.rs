@@ -6,27 +6,17 @@
 mod batch;
 mod compression;
 mod converter;
+mod error;
 mod record;
 #[cfg(test)]
 mod tests;
 mod view;
 
-use mortarmq_storage::record::Batch;
-
-pub use self::batch::{
-    BATCH_MAX_BYTES, BadBatch, BatchWriter, Producer, RecordBatch, set_leader_epoch,
-};
+pub use self::batch::{BatchWriter, Producer, RecordBatch, record_batch, set_leader_epoch};
 pub use self::converter::Converter;
+pub use self::error::{BATCH_MAX_BYTES, BadBatch};
 pub use self::record::{Record, Records};
 pub(super) use self::record::{put_signed, take_signed};
 pub use self::view::as_native;
 pub(crate) use self::view::key_and_value;
 pub use mortarmq_storage::record::{put_varint, take_varint};
-
-const MARKER: [u8; 2] = [0x80, 0];
-
-/// The record batch that a stored batch holds, unless it is a native one.
-#[inline]
-pub fn record_batch(batch: &Batch) -> Option<RecordBatch<'_>> {
-    RecordBatch::stored(batch.body())
-}

@@ -71,7 +71,7 @@ impl Draft {
         while weight < SLICE {
             let step = self.add_group(node, filter).or_else(|| self.add_topic(node, filter));
             let Some(rows) = step else {
-                let kafka = self.report.groups.iter().filter(|group| group.rules.kafka);
+                let kafka = self.report.groups.iter().filter(|group| group.rules.is_kafka());
                 self.report.kafka_topics =
                     owners(node).kafka_topics(kafka.map(|group| &*group.name));
                 return true;
@@ -107,7 +107,7 @@ impl Draft {
         let last = self.report.groups.last().filter(|last| *last.topic == *topic.route.name);
         let rest = remaining(filter.group.as_deref(), last.map(|last| last.name.as_str()))?;
         let (name, group) = topic.groups.range::<str, _>(rest).next()?;
-        let (assignment_epoch, mut members) = match group.rules.kafka {
+        let (assignment_epoch, mut members) = match group.rules.is_kafka() {
             true => node.coordinator.report(name),
             false => node.memberships.report(group.id),
         };

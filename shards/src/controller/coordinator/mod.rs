@@ -37,7 +37,7 @@ pub fn enrolled(catalog: &Catalog) -> impl Iterator<Item = (&String, &Topic, &ca
         .topics
         .values()
         .flat_map(|topic| topic.groups.iter().map(move |(name, group)| (name, topic, group)));
-    all.filter(|(.., group)| group.rules.kafka)
+    all.filter(|(.., group)| group.rules.is_kafka())
 }
 
 impl Coordinator {
@@ -157,7 +157,7 @@ impl Coordinator {
     /// A member of a group subscribes to these topics, or the group commits in them.
     pub fn used(&mut self, name: &str, topics: impl Iterator<Item = TopicId>, catalog: &Catalog) {
         let groups = topics.filter_map(|id| catalog.topics.get(&id)?.groups.get(name));
-        for group in groups.filter(|group| group.rules.kafka) {
+        for group in groups.filter(|group| group.rules.is_kafka()) {
             self.idle.used(group.id);
         }
     }

@@ -17,7 +17,7 @@ pub fn end_default_limit(topic: &Topic) -> Option<Edit> {
 pub fn end_default_limits_over_groups(catalog: &Catalog) -> Vec<Edit> {
     let limited =
         catalog.topics.values().filter(|topic| topic.limits.default_age == DefaultAge::Limit);
-    let shared = limited.filter(|topic| topic.groups.values().any(|group| !group.rules.kafka));
+    let shared = limited.filter(|topic| topic.groups.values().any(|group| !group.rules.is_kafka()));
     shared.filter_map(end_default_limit).collect()
 }
 

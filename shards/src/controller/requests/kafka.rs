@@ -4,8 +4,8 @@ use super::plan::{Plan, Then, first_limits};
 use crate::messages::{AdminAnswer, Claim, Committer, Definition, Query};
 use crate::model::names::collides;
 use crate::model::{
-    CommittedOffset, GroupId, GroupRules, Keys, PartitionId, Policy, Properties, RequestError,
-    Route, Start, TopicId, TopicLimits,
+    CommittedOffset, GroupId, GroupKind, GroupRules, Keys, PartitionId, Policy, Properties,
+    RequestError, Route, Start, TopicId, TopicLimits,
 };
 use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit, Topic};
@@ -75,7 +75,7 @@ pub fn redefine(definition: &Definition, catalog: &Catalog) -> Result<Plan, Requ
 
 fn group(catalog: &Catalog, topic: TopicId, name: &str) -> Result<GroupId, RequestError> {
     match catalog.topics.get(&topic).ok_or(RequestError::UnknownTopic)?.groups.get(name) {
-        Some(group) if group.rules.kafka => Ok(group.id),
+        Some(group) if group.rules.is_kafka() => Ok(group.id),
         Some(_) => Err(RequestError::OtherProtocol),
         None => Err(RequestError::UnknownGroup),
     }
@@ -86,8 +86,7 @@ pub fn enrol(id: TopicId, name: &str, catalog: &Catalog) -> Result<Plan, Request
     match group(catalog, id, name) {
         Err(RequestError::UnknownGroup) => {
             let (group, create) = catalog.new_group(topic, name, Start::Earliest)?;
-            let rules =
-                Command::ConfigureGroup(group, GroupRules { kafka: true, ..GroupRules::default() });
+            let rules = Command::ConfigureGroup(group, GroupRules::of(GroupKind::Kafka));
             let edits = [create, rules].map(|command| Edit::Command(id, command));
             Ok(edit(&topic.route, edits.into(), AdminAnswer::Done))
         }

@@ -110,7 +110,7 @@ impl Planner<'_> {
                 if let Plan::Shards(.., then) = &mut plan {
                     *then = Then::Answer(AdminAnswer::Group { existed: known.is_some() });
                 }
-                let key = match known.map_or(start.is_none(), |group| group.rules.kafka) {
+                let key = match known.map_or(start.is_none(), |group| group.rules.is_kafka()) {
                     true => GroupKey::kafka(group),
                     false => GroupKey::native(id, group),
                 };

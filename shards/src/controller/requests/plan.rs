@@ -6,8 +6,8 @@ use crate::messages::{AdminAnswer, AdminRequest, Outline, Query};
 use crate::model::names::DLQ_SUFFIX;
 use crate::model::report::Filter;
 use crate::model::{
-    GroupRules, Keys, Order, PartitionId, Policy, RequestError, Route, ScaleChange, TopicLimits,
-    WhenFull,
+    GroupKind, GroupRules, Keys, Order, PartitionId, Policy, RequestError, Route, ScaleChange,
+    TopicLimits, WhenFull,
 };
 use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit, Group, Topic};
@@ -153,11 +153,11 @@ fn plan_as_asked(
                 })
             };
             match topic.groups.get(name) {
-                Some(group) if group.rules.kafka => return Err(RequestError::OtherProtocol),
+                Some(group) if group.rules.is_kafka() => return Err(RequestError::OtherProtocol),
                 Some(group) => Plan::Shards(topic.route.clone(), None, join(group.id)),
                 None if *shared => {
                     let (group, create) = catalog.new_group(topic, name, *start)?;
-                    let rules = GroupRules { shared: true, ..GroupRules::default() };
+                    let rules = GroupRules::of(GroupKind::Shared);
                     let commands = [create, Command::ConfigureGroup(group, rules)];
                     let edit = Edit::All(
                         commands.map(|command| Edit::Command(topic.route.topic, command)).into(),
@@ -191,7 +191,7 @@ fn plan_as_asked(
             let topic = catalog.named(topic)?;
             let group = group(topic, name)?;
             let rules = change.applied_to(group.rules);
-            if rules.kafka && rules != group.rules {
+            if group.rules.is_kafka() && rules != group.rules {
                 return Err(RequestError::KafkaGroup);
             }
             let command = Command::ConfigureGroup(group.id, rules);

@@ -5,7 +5,7 @@ use crate::messages::{
     AdminAnswer, AdminRequest, Definition, MADE_FOR_QUEUE, Queue, QueueChange, QueueRequest,
 };
 use crate::model::{
-    GroupId, GroupRules, Policy, QueueName, RequestError, Route, ShardId, Start, TopicId,
+    GroupId, GroupKind, GroupRules, Policy, QueueName, RequestError, Route, ShardId, Start, TopicId,
 };
 use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit, Group, GroupKey, Topic};
@@ -32,7 +32,7 @@ pub fn plan(
             let existed = topic.groups.contains_key(&name.group);
             if !existed {
                 let id = draft.create(topic, &name.group, Start::Floor)?;
-                let rules = GroupRules { shared: true, ..GroupRules::default() };
+                let rules = GroupRules::of(GroupKind::Shared);
                 draft.change(name, topic, Group { id, rules }, change)?;
             }
             (topic, AdminAnswer::Group { existed })
@@ -94,7 +94,7 @@ pub fn purge_topic(topic: &Topic) -> Edit {
 }
 
 fn is_queue(name: &str, group: &Group) -> bool {
-    group.rules.shared && QueueName::of_dlq_subscription(name).is_none()
+    group.rules.is_shared() && QueueName::of_dlq_subscription(name).is_none()
 }
 
 fn find<'a>(catalog: &'a Catalog, name: &QueueName) -> Result<(&'a Topic, Group), RequestError> {
@@ -153,7 +153,13 @@ fn list(catalog: &Catalog, property: Option<&str>) -> Plan {
 
 /// A dead-letter subscription has the same age limit and ordering as its queue.
 fn dlq_subscription_rules(GroupRules { max_age_ms, ordered, .. }: GroupRules) -> GroupRules {
-    GroupRules { shared: true, max_attempts: Some(0), max_age_ms, ordered, ..GroupRules::default() }
+    GroupRules {
+        kind: GroupKind::Shared,
+        max_attempts: Some(0),
+        max_age_ms,
+        ordered,
+        ..GroupRules::default()
+    }
 }
 
 impl<'a> Draft<'a> {

@@ -68,21 +68,18 @@ impl States {
 
     /// The part of a range from its first message that has not been given up or cancelled.
     fn wanted(&self, shard: usize, range: Range) -> Option<Range> {
-        let first = self.shards[shard].readable_from(PartitionId(range.stream.0), range.first)?;
+        let first = self.shards[shard].readable_from(range.stream, range.first)?;
         (first <= range.last).then_some(Range { first, ..range })
     }
 
     fn describe(&self, shard: usize, Range { stream, first, last }: Range) -> String {
-        let id = self.shards[shard].layers.owner(PartitionId(stream.0));
-        let topic = self
-            .catalog
-            .topics
-            .get(&self.shards[shard].topic_of(id))
-            .map_or("", |topic| &topic.route.name);
-        match id.is_bucket() {
-            true => format!("scheduled messages of topic {topic}"),
-            false => {
-                format!("sequences {first} to {last} of topic {topic}, partition {}", id.number())
+        let state = &self.shards[shard];
+        let topic = state.topic_of(stream).and_then(|id| self.catalog.topics.get(&id));
+        let topic = topic.map_or("", |topic| &topic.route.name);
+        match state.partition_of(stream).map(PartitionId::number) {
+            None => format!("scheduled messages of topic {topic}"),
+            Some(number) => {
+                format!("sequences {first} to {last} of topic {topic}, partition {number}")
             }
         }
     }

@@ -7,12 +7,12 @@ mod tail;
 
 use std::collections::VecDeque;
 
-use mortarmq_storage::record::Batch;
+use mortarmq_storage::record::{Batch, StreamId};
 
 use self::tail::Tail;
 use super::cursor::Cursor;
 use crate::content::kafka::record_batch;
-use crate::model::{ConnectionId, PartitionId, TopicId};
+use crate::model::{BucketId, ConnectionId, PartitionId, TopicId};
 use crate::state::CursorKey;
 
 const READ_BYTES: std::ops::RangeInclusive<u64> = 16 << 10..=512 << 10;
@@ -24,7 +24,8 @@ const RETRY_MS: u64 = 250;
 /// A read from the log, for the shard's driver to carry out.
 #[derive(Clone, Copy, Debug)]
 pub struct Read {
-    pub partition: PartitionId,
+    /// That of a partition also stands for its layers.
+    pub stream: StreamId,
     pub from: u64,
     pub max_bytes: usize,
     pub purpose: Purpose,
@@ -34,12 +35,12 @@ pub struct Read {
 pub enum Purpose {
     Cursor(CursorKey),
     /// The query with this correlation id.
-    Query(u64),
+    Query(u64, PartitionId),
     /// The scheduler drains a bucket of this topic. The number is its count of step-downs when the
     /// read began.
-    Drain(TopicId, u64),
+    Drain(TopicId, BucketId, u64),
     /// The scheduler's search for the query with this correlation id.
-    Search(u64),
+    Search(u64, BucketId),
     /// This partition of a connection's fetch. Only this kind of read gets batches unconverted.
     Fetch(ConnectionId, usize),
 }
@@ -146,7 +147,12 @@ impl BatchCache {
         let (key, from) = self.wanted.pop_front_if(|_| self.read_ahead_bytes < budget_bytes)?;
         self.in_flight += 1;
         let max_bytes = share.clamp(*READ_BYTES.start(), *READ_BYTES.end()) as usize;
-        Some(Read { partition: key.partition, from, max_bytes, purpose: Purpose::Cursor(key) })
+        Some(Read {
+            stream: key.partition.stream(),
+            from,
+            max_bytes,
+            purpose: Purpose::Cursor(key),
+        })
     }
 
     /// It walks every cursor, so it runs once in a millisecond at most.

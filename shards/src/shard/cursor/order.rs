@@ -89,7 +89,9 @@ mod tests {
     use crate::content::message::Content;
     use crate::messages::internal::Subscriber;
     use crate::messages::{AckKind, CreditGrant, Disposition};
-    use crate::model::{ConnectionId, GroupId, GroupRules, MemberId, Origin, PartitionId};
+    use crate::model::{
+        ConnectionId, GroupId, GroupKind, GroupRules, MemberId, Origin, PartitionId,
+    };
     use crate::shard::cursor::{CursorContext, Owner, Round};
     use crate::state::{ControlRecord, CursorKey};
 
@@ -207,7 +209,8 @@ mod tests {
 
     impl Queue {
         fn new() -> Self {
-            let rules = GroupRules { ordered: true, shared: true, ..GroupRules::default() };
+            let rules =
+                GroupRules { ordered: true, kind: GroupKind::Shared, ..GroupRules::default() };
             let mut cursor = Cursor::new(KEY, AckState::default(), rules);
             cursor.shared_epoch = Some(1);
             let context = CursorContext { durable: true, ..CursorContext::new(0, false) };

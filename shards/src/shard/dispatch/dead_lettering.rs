@@ -41,7 +41,7 @@ pub fn move_dead_letters(
                 let content = letter(&message, group, (tries, detail), context.ahead_us);
                 cursor.dead_lettered(message.sequence, context);
                 if let Some(mut appender) = proposal.appender(key.partition.dlq(), state) {
-                    let (letter, _) = appender.push(message.origin, &content);
+                    let letter = appender.push(message.origin, &content);
                     let offer = ControlRecord::Offered(
                         key.partition.dlq(),
                         letter,
@@ -50,7 +50,7 @@ pub fn move_dead_letters(
                     proposal.record(has_dlq_subscriptions.then_some(offer));
                     // Any shared group can be a queue, whose worker may yet delete the message.
                     let lettered = ControlRecord::Lettered(key, message.sequence, letter);
-                    proposal.record(cursor.rules.shared.then_some(lettered));
+                    proposal.record(cursor.rules.is_shared().then_some(lettered));
                 }
             }
         }

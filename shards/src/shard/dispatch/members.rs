@@ -107,7 +107,7 @@ impl Members {
             self.remove_owner(cursor, out);
         }
         if let (None, Some(subscriber), false) =
-            (cursor.owner, cursor.target.subscriber, cursor.rules.shared)
+            (cursor.owner, cursor.target.subscriber, cursor.rules.is_shared())
         {
             let owner = Owner { subscriber, epoch: context.next_id(), revoked: false };
             cursor.owner = Some(owner);

@@ -146,7 +146,7 @@ impl Dispatcher {
 
     fn requeue(&mut self, key: CursorKey, state: &ShardState, out: &mut Outgoing) {
         let Some(cursor) = self.cursors.reviewed(key) else { return };
-        let pool = self.pools.get_mut(&key.group).filter(|_| cursor.rules.shared);
+        let pool = self.pools.get_mut(&key.group).filter(|_| cursor.rules.is_shared());
         if pool.is_some() {
             cursor.shared_epoch.get_or_insert_with(|| self.context.next_id());
         }
@@ -221,7 +221,7 @@ impl Dispatcher {
         for &group in partition.groups.keys() {
             // In a shared group, more messages may be work for more members.
             let sleeps = |cursor: &Cursor| {
-                cursor.is_attended() && (!cursor.status.queued || cursor.rules.shared)
+                cursor.is_attended() && (!cursor.status.queued || cursor.rules.is_shared())
             };
             let cursor = self.cursors.touch_if(CursorKey { partition: id, group }, sleeps);
             consumed |= cursor.is_some_and(|cursor| cursor.is_attended());
@@ -308,7 +308,8 @@ impl Dispatcher {
     pub fn rules_changed(&mut self, group: GroupId, state: &ShardState, out: &mut Outgoing) {
         let Some(known) = state.groups.get(&group) else { return };
         let rules = self.policy.rules(known.rules);
-        let (mode, mut changes_mode) = (|rules: GroupRules| (rules.ordered, rules.shared), false);
+        let (mode, mut changes_mode) =
+            (|rules: GroupRules| (rules.ordered, rules.is_shared()), false);
         for partition in state.partitions_of(known.topic) {
             let key = CursorKey { partition, group };
             match self.cursors.touch(key) {
@@ -342,7 +343,7 @@ impl Dispatcher {
         {
             (cursor.target, cursor.retries) = (old.target, old.retries);
         }
-        if is_new || state.groups.get(&key.group).is_none_or(|group| !group.rules.shared) {
+        if is_new || state.groups.get(&key.group).is_none_or(|group| !group.rules.is_shared()) {
             self.close_queue(key.group, out);
         }
     }
@@ -374,7 +375,7 @@ impl Dispatcher {
         cursor.leases.end_if(|_| true);
         self.roster.return_credit(cursor.leases.drain_ended(), out);
         self.members.close(&mut cursor, out);
-        if let Some(pool) = self.pools.get_mut(&key.group).filter(|_| cursor.rules.shared) {
+        if let Some(pool) = self.pools.get_mut(&key.group).filter(|_| cursor.rules.is_shared()) {
             pool.turns.withdraw(&mut cursor);
             pool.wake_loaders(&self.roster, out);
         }

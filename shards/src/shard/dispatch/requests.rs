@@ -132,7 +132,8 @@ impl Dispatcher {
             (listed.has_granted, listed.connection) = (true, credit_grant.connection);
             listed.group
         });
-        let is_shared = |group: &_| state.groups.get(group).is_some_and(|known| known.rules.shared);
+        let is_shared =
+            |group: &_| state.groups.get(group).is_some_and(|known| known.rules.is_shared());
         let Self { cursors, members, pools, cache, held, context, .. } = self;
         let mut next = Next::Idle;
         if let Some(group) = group.filter(is_shared)
@@ -230,7 +231,7 @@ impl Dispatcher {
         for key in pool.cursors() {
             let is_member = |owner: &Owner| owner.subscriber.member == member;
             let concerns = |cursor: &Cursor| {
-                cursor.rules.shared || cursor.owner.as_ref().is_some_and(is_member)
+                cursor.rules.is_shared() || cursor.owner.as_ref().is_some_and(is_member)
             };
             let Some(cursor) = self.cursors.touch_if(key, concerns) else { continue };
             cursor.recall(member, lost, &mut self.context);

@@ -17,7 +17,7 @@ impl Dispatcher {
         state
             .groups
             .get(&group)
-            .filter(|known| known.rules.shared)
+            .filter(|known| known.rules.is_shared())
             .ok_or(RequestError::UnknownGroup)?;
         self.attend(group, state).pollers.get_or_insert_default();
         Ok(())

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use fnv::FnvHashMap;
 
 pub use self::recalls::Recall;
-use self::recalls::Recalls;
+use self::recalls::{Recalls, stored_at};
 pub use self::waiters::Waiter;
 use self::waiters::{Unanswered, Waiters};
 use super::outgoing::Outgoing;
@@ -139,8 +139,8 @@ impl Intake {
         Waiter::Connection(Unanswered { connection, ops, outcomes, repeats })
     }
 
-    /// The outcome is not complete yet. A new message's `commit_sequence` is the number of its slot
-    /// until [`Intake::propose`], and a repeated one's `sequence` is 0 while its original is not
+    /// The outcome is not complete yet. A new message's `commit_sequence` rises to the end of its
+    /// entry in [`Intake::propose`], and a repeated one's `sequence` is 0 while its original is not
     /// committed.
     #[inline(always)]
     fn publish(
@@ -155,8 +155,8 @@ impl Intake {
             return Ok(repeat);
         }
         to.quotas.admit(partition.topic(), content.len())?;
-        let (sequence, slot) = appender.push_from(Some(owner), origin, content);
-        Ok(Outcome::Stored { sequence, commit_sequence: slot.into(), deduplicated: false })
+        let sequence = appender.push_from(Some(owner), origin, content);
+        Ok(Outcome::Stored { sequence, commit_sequence: sequence, deduplicated: false })
     }
 
     /// The outcome of a publish whose seq is not new.
@@ -205,10 +205,15 @@ impl Intake {
         appended_us: u64,
         append: impl FnOnce(Bytes) -> u64,
     ) {
-        for outcomes in self.waiters.staged_outcomes() {
-            for outcome in outcomes {
+        for Unanswered { ops, outcomes, .. } in self.waiters.staged() {
+            // Publishes mostly come in runs of one partition, which then share a lookup.
+            let mut last = (None, None);
+            for (op, outcome) in ops.iter().zip(outcomes) {
                 if let Outcome::Stored { commit_sequence, deduplicated: false, .. } = outcome {
-                    *commit_sequence = proposal.last_in_slot(*commit_sequence);
+                    if last.0 != Some(op.partition()) {
+                        last = (Some(op.partition()), proposal.last_of(op.partition()));
+                    }
+                    *commit_sequence = last.1.unwrap_or(*commit_sequence);
                 }
             }
         }
@@ -357,16 +362,6 @@ impl Intake {
             }
         }
         out.send(connection, ToConnection::Answers { shard: out.shard(), outcomes });
-    }
-}
-
-/// 0 stands for a sequence that is not known yet.
-fn stored_at(lookup: Lookup) -> Result<u64, RequestError> {
-    match lookup {
-        Lookup::Stored(sequence) => Ok(sequence),
-        Lookup::OnDisk => Ok(0),
-        Lookup::Gap => Err(RequestError::SeqGap),
-        Lookup::Expired => Err(RequestError::SeqExpired),
     }
 }
 

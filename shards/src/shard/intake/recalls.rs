@@ -5,7 +5,6 @@ use std::collections::VecDeque;
 
 use mortarmq_storage::{Log, Result};
 
-use super::stored_at;
 use super::waiters::Unanswered;
 use crate::content::message::Messages;
 use crate::messages::{Outcome, Publish};
@@ -172,5 +171,15 @@ impl Recalls {
 
     pub fn close(&mut self, gone: ConnectionId) {
         self.parked.retain(|(connection, _)| *connection != gone);
+    }
+}
+
+/// 0 stands for a sequence that is not known yet.
+pub fn stored_at(lookup: Lookup) -> Result<u64, RequestError> {
+    match lookup {
+        Lookup::Stored(sequence) => Ok(sequence),
+        Lookup::OnDisk => Ok(0),
+        Lookup::Gap => Err(RequestError::SeqGap),
+        Lookup::Expired => Err(RequestError::SeqExpired),
     }
 }

@@ -46,10 +46,10 @@ impl Waiters {
         None
     }
 
-    /// The outcomes that wait for the next entry.
-    pub fn staged_outcomes(&mut self) -> impl Iterator<Item = &mut [Outcome]> {
+    /// The requests that wait for the next entry.
+    pub fn staged(&mut self) -> impl Iterator<Item = &mut Unanswered> {
         self.staged.iter_mut().filter_map(|waiter| match waiter {
-            Waiter::Connection(unanswered) => Some(&mut unanswered.outcomes[..]),
+            Waiter::Connection(unanswered) => Some(unanswered),
             Waiter::Query(..) => None,
         })
     }

@@ -166,7 +166,10 @@ impl Shard {
     fn propose_commands(&mut self, leader_epoch: u64, commands: Vec<(u64, Command)>) {
         for (serial, command) in commands {
             // The controller sends them again to each new leader epoch.
-            let (applied, topic) = (self.state.serial, command.unsettles(&self.state));
+            let (applied, topic) = (
+                self.state.serial,
+                command.unsettles(|group| Some(self.state.groups.get(&group)?.topic)),
+            );
             if self.serving() == Some(leader_epoch) && self.waitlist.propose(serial, applied, topic)
             {
                 // Cursors have acted on these already, so they precede the command in the log too.

@@ -7,7 +7,7 @@ use super::Shard;
 use crate::content::kafka::record_batch;
 use crate::content::message::origins;
 use crate::messages::internal::FromShard;
-use crate::model::{Configuration, PartitionId};
+use crate::model::{Configuration, PartitionId, StreamKind};
 use crate::replica::Machine;
 use crate::shard::pieces::Pieces;
 use crate::shard::{default_limits, salvage};
@@ -103,14 +103,20 @@ impl Shard {
             }
             Change::Withdrawn(key, first, last) => self.dispatcher.withdraw(key, first, last),
             Change::AckState(key) => self.dispatcher.rebuild(key, &self.state, &mut self.out),
-            Change::Removed(partition) => {
-                self.proposal.forget_partition(partition);
-                self.intake.forget_partition(partition);
-                self.fetches.readers.forget_partition(partition);
-                self.scheduler.forget_bucket(partition);
-                self.fetches.changed(partition, &mut self.out);
-                log.remove_stream(partition.stream());
+            Change::Removed(stream) => {
+                self.proposal.forget_stream(stream);
+                match StreamKind::of(stream) {
+                    StreamKind::Partition(partition) => {
+                        self.intake.forget_partition(partition);
+                        self.fetches.readers.forget_partition(partition);
+                        self.fetches.changed(partition, &mut self.out);
+                    }
+                    StreamKind::Bucket(bucket) => self.scheduler.forget_bucket(bucket),
+                    StreamKind::Layer(_) => {}
+                }
+                log.remove_stream(stream);
             }
+            Change::Drained(bucket, through) => log.trim(bucket.stream(), through),
             Change::Trimmed(partition, through) => {
                 Pieces::of(partition, &self.state, log).trim(through)
             }
@@ -122,11 +128,11 @@ impl Shard {
             }
             Change::Scheduled(topic) => self.quotas.schedule_changed(topic, &self.state),
             Change::Unscheduled(topic) => self.scheduler.clear(topic),
-            Change::Abandoned(partition, first, last) => {
-                if partition.is_bucket() {
-                    self.scheduler.abandon(partition, first, last);
+            Change::Abandoned(stream, first, last) => {
+                if let StreamKind::Bucket(bucket) = StreamKind::of(stream) {
+                    self.scheduler.abandon(bucket, first, last);
                 }
-                log.abandon(Range { stream: partition.stream(), first, last });
+                log.abandon(Range { stream, first, last });
             }
         }
     }
@@ -139,8 +145,10 @@ impl Machine for Shard {
         let is_whole = !suspect || entry.is_intact();
         for record in decode_entry::<ControlRecord>(entry, log) {
             match record? {
-                Decoded::Batch(batch) if PartitionId(batch.header.stream.0).is_bucket() => {
-                    let Some(topic) = self.state.append_scheduled(&batch) else {
+                Decoded::Batch(batch)
+                    if let StreamKind::Bucket(id) = StreamKind::of(batch.header.stream) =>
+                {
+                    let Some(topic) = self.state.append_scheduled(id, &batch) else {
                         log.remove_stream(batch.header.stream);
                         continue;
                     };
@@ -150,7 +158,8 @@ impl Machine for Shard {
                     }
                 }
                 // The record that follows says all that the state needs of it.
-                Decoded::Batch(batch) if PartitionId(batch.header.stream.0).is_layer() => {}
+                Decoded::Batch(batch)
+                    if let StreamKind::Layer(_) = StreamKind::of(batch.header.stream) => {}
                 Decoded::Batch(batch) => {
                     let readable = !suspect || batch.is_intact();
                     let is_first_native =

@@ -304,25 +304,25 @@ impl Shard {
             Purpose::Fetch(connection, at) => {
                 self.fetches.loaded((connection, at), result, &self.state, &mut self.out)
             }
-            Purpose::Drain(topic, step_downs) => {
+            Purpose::Drain(topic, bucket, step_downs) => {
                 let proposal = self.may_move(topic).then_some(&mut self.proposal);
-                let drain = (topic, step_downs, read);
+                let drain = (topic, bucket, step_downs);
                 self.scheduler.drain(drain, result, &self.state, proposal, self.now);
             }
-            Purpose::Search(correlation_id) => {
+            Purpose::Search(correlation_id, bucket) => {
                 let may_move = self
                     .scheduler
                     .topic_searched(correlation_id)
                     .is_some_and(|topic| self.may_move(topic));
                 self.scheduler.searched(
-                    (correlation_id, read),
+                    (correlation_id, bucket),
                     result,
                     may_move.then_some(&mut self.proposal),
                 );
             }
-            Purpose::Query(correlation_id) => {
-                self.query(correlation_id, read.partition, |queries, shard| {
-                    queries.loaded(correlation_id, read, result, shard)
+            Purpose::Query(correlation_id, partition) => {
+                self.query(correlation_id, partition, |queries, shard| {
+                    queries.loaded(correlation_id, (partition, read.from), result, shard)
                 });
             }
         }

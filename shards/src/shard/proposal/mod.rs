@@ -11,18 +11,18 @@ use std::collections::hash_map::Entry;
 
 use bytes::Bytes;
 use foldhash::fast::FixedState;
-use mortarmq_storage::record::PayloadWriter;
+use mortarmq_storage::record::{PayloadWriter, StreamId};
 
 use self::pending_state::PendingState;
 use self::slots::Slots;
-use crate::model::{Origin, PartitionId};
+use crate::model::{BucketId, Origin, PartitionId, StreamKind};
 use crate::state::{ControlRecord, Receipt, ShardState, Step};
 use crate::stored::Control;
 
 #[derive(Debug, Default)]
 pub struct Proposal {
     /// Each with the number of its slot, if it has messages in this entry.
-    pending_states: HashMap<PartitionId, (PendingState, Option<u32>), FixedState>,
+    pending_states: HashMap<StreamId, (PendingState, Option<u32>), FixedState>,
     slots: Slots,
     /// The records that must precede the batches, and those that follow them.
     preface: Vec<ControlRecord>,
@@ -31,9 +31,9 @@ pub struct Proposal {
     layers: Vec<Bytes>,
 }
 
-/// Adds messages to one partition.
+/// Adds messages to one partition or bucket.
 pub struct Appender<'a> {
-    partition: PartitionId,
+    stream: StreamId,
     pending_state: &'a mut PendingState,
     slot: &'a mut Option<u32>,
     slots: &'a mut Slots,
@@ -57,32 +57,27 @@ impl Appender<'_> {
         }
     }
 
-    /// Adds a message. Returns its sequence, and the number to give to [`Proposal::last_in_slot`].
+    /// Adds a message. Returns its sequence.
     #[inline]
-    pub fn push(&mut self, origin: Origin, content: &[u8]) -> (u64, u32) {
+    pub fn push(&mut self, origin: Origin, content: &[u8]) -> u64 {
         self.push_from(None, origin, content)
     }
 
     /// Adds the body of a batch of `count` messages, and returns their first sequence.
     pub fn push_whole(&mut self, count: u32, body: Bytes) -> u64 {
         let first = self.pending_state.push_many(count);
-        let slot = *self.slot.get_or_insert_with(|| self.slots.open(self.partition, first));
+        let slot = *self.slot.get_or_insert_with(|| self.slots.open(self.stream, first));
         self.slots.push_whole(slot, count, body);
         first
     }
 
     /// As [`Appender::push`], for a content that need not be copied yet if it has an `owner`.
     #[inline(always)]
-    pub fn push_from(
-        &mut self,
-        owner: Option<&Bytes>,
-        origin: Origin,
-        content: &[u8],
-    ) -> (u64, u32) {
+    pub fn push_from(&mut self, owner: Option<&Bytes>, origin: Origin, content: &[u8]) -> u64 {
         let sequence = self.pending_state.push(origin);
-        let slot = *self.slot.get_or_insert_with(|| self.slots.open(self.partition, sequence));
+        let slot = *self.slot.get_or_insert_with(|| self.slots.open(self.stream, sequence));
         self.slots.push(slot, origin, content, owner);
-        (sequence, slot)
+        sequence
     }
 }
 
@@ -90,21 +85,22 @@ impl Proposal {
     /// `None` if the shard has no such partition.
     #[inline(always)]
     pub fn appender(&mut self, partition: PartitionId, state: &ShardState) -> Option<Appender<'_>> {
-        let (pending_state, slot) = match self.pending_states.entry(partition) {
+        let (pending_state, slot) = match self.pending_states.entry(partition.stream()) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
                 new.insert((PendingState::after(state.partitions.get(&partition)?.last), None))
             }
         };
-        Some(Appender { partition, pending_state, slot, slots: &mut self.slots })
+        Some(Appender { stream: partition.stream(), pending_state, slot, slots: &mut self.slots })
     }
 
     /// For a bucket of scheduled messages, whose last sequence so far is `last`.
     #[inline]
-    pub fn bucket_appender(&mut self, bucket: PartitionId, last: u64) -> Appender<'_> {
+    pub fn bucket_appender(&mut self, bucket: BucketId, last: u64) -> Appender<'_> {
+        let stream = bucket.stream();
         let (pending_state, slot) =
-            self.pending_states.entry(bucket).or_insert_with(|| (PendingState::after(last), None));
-        Appender { partition: bucket, pending_state, slot, slots: &mut self.slots }
+            self.pending_states.entry(stream).or_insert_with(|| (PendingState::after(last), None));
+        Appender { stream, pending_state, slot, slots: &mut self.slots }
     }
 
     pub fn compact(&mut self, step: Step, batches: Bytes) {
@@ -130,10 +126,10 @@ impl Proposal {
         self.records.extend(records);
     }
 
-    /// The last sequence that this entry has for a slot's partition.
+    /// The last sequence of a partition that has messages in this entry.
     #[inline]
-    pub fn last_in_slot(&self, slot: u64) -> u64 {
-        self.slots.last(slot)
+    pub fn last_of(&self, partition: PartitionId) -> Option<u64> {
+        Some(self.pending_states.get(&partition.stream())?.0.last())
     }
 
     /// The size of its messages.
@@ -152,12 +148,10 @@ impl Proposal {
 
     /// Makes the entry's payload, messages first, and starts the next one.
     pub fn seal(&mut self, appended_us: u64) -> Bytes {
-        for partition in self.slots.partitions() {
-            match partition.is_bucket() {
-                true => _ = self.pending_states.remove(&partition),
-                false => {
-                    _ = self.pending_states.entry(partition).and_modify(|(_, slot)| *slot = None)
-                }
+        for stream in self.slots.streams() {
+            match StreamKind::of(stream) {
+                StreamKind::Bucket(_) => _ = self.pending_states.remove(&stream),
+                _ => _ = self.pending_states.entry(stream).and_modify(|(_, slot)| *slot = None),
             }
         }
         let mut payload = PayloadWriter::default();
@@ -170,8 +164,9 @@ impl Proposal {
 
     /// Drops what is assumed about partitions and producers, where the state now says the same.
     pub fn prune(&mut self, state: &ShardState) {
-        self.pending_states.retain(|id, (pending_state, _)| {
-            let Some(partition) = state.partitions.get(id) else { return id.is_bucket() };
+        self.pending_states.retain(|stream, (pending_state, _)| {
+            let Some(id) = StreamKind::of(*stream).partition() else { return true };
+            let Some(partition) = state.partitions.get(&id) else { return false };
             pending_state.prune(|producer| partition.highest_seq(producer));
             // The state has no seqs of a dead-letter topic, so its producers would stay for ever.
             pending_state.last() > partition.last
@@ -179,8 +174,8 @@ impl Proposal {
         });
     }
 
-    pub fn forget_partition(&mut self, partition: PartitionId) {
-        self.pending_states.remove(&partition);
+    pub fn forget_stream(&mut self, stream: StreamId) {
+        self.pending_states.remove(&stream);
     }
 }
 
@@ -193,7 +188,7 @@ mod tests {
 
     fn push(proposal: &mut Proposal, state: &ShardState, seq: u64, value: &[u8]) -> u64 {
         let origin = Origin { producer: 7, seq };
-        proposal.appender(PARTITION, state).unwrap().push(origin, &content(value)).0
+        proposal.appender(PARTITION, state).unwrap().push(origin, &content(value))
     }
 
     #[test]

@@ -1,9 +1,9 @@
 //! The messages of the next entry, gathered by partition.
 
 use bytes::Bytes;
-use mortarmq_storage::record::{BatchHeader, PayloadWriter};
+use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId};
 
-use crate::model::{Origin, PartitionId};
+use crate::model::Origin;
 
 /// A batch is read and checked as a whole, so it is cut at about this size.
 const BATCH_BYTES: usize = 64 << 10;
@@ -22,7 +22,7 @@ pub struct Slots {
 
 #[derive(Debug)]
 struct Slot {
-    partition: PartitionId,
+    stream: StreamId,
     first: u64,
     count: u32,
     previous: Origin,
@@ -37,11 +37,11 @@ struct Slot {
 
 impl Slots {
     /// Starts a partition's slot at the sequence `first`, and returns its number.
-    pub fn open(&mut self, partition: PartitionId, first: u64) -> u32 {
+    pub fn open(&mut self, stream: StreamId, first: u64) -> u32 {
         let (body, previous) = (self.pool.pop().unwrap_or_default(), Origin::default());
         let (count, borrowed, open_bytes, batch_ends) = Default::default();
         self.slots.push(Slot {
-            partition,
+            stream,
             first,
             count,
             previous,
@@ -86,13 +86,6 @@ impl Slots {
         self.bytes += body.len();
     }
 
-    /// The last sequence of a slot.
-    #[inline]
-    pub fn last(&self, number: u64) -> u64 {
-        let slot = &self.slots[number as usize];
-        slot.first + u64::from(slot.count) - 1
-    }
-
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -105,8 +98,8 @@ impl Slots {
         self.slots.is_empty()
     }
 
-    pub fn partitions(&self) -> impl Iterator<Item = PartitionId> {
-        self.slots.iter().map(|slot| slot.partition)
+    pub fn streams(&self) -> impl Iterator<Item = StreamId> {
+        self.slots.iter().map(|slot| slot.stream)
     }
 
     /// Writes the messages out as batches, and starts afresh.
@@ -115,7 +108,7 @@ impl Slots {
         payload.reserve(self.bytes + 28 * batches + self.bytes / 64);
         let mut pooled: usize = self.pool.iter().map(Vec::capacity).sum();
         for mut slot in self.slots.drain(..).rev() {
-            let (stream, mut from) = (slot.partition.stream(), (0, 0));
+            let (stream, mut from) = (slot.stream, (0, 0));
             let mut borrowed = slot.borrowed.iter().peekable();
             for to in slot.batch_ends.iter().copied().chain([(slot.body.len(), slot.count)]) {
                 let (first, count) = (slot.first + u64::from(from.1), to.1 - from.1);

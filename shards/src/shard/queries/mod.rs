@@ -101,7 +101,7 @@ impl Queries {
     pub fn loaded(
         &mut self,
         correlation_id: u64,
-        read: Read,
+        (partition, from): (PartitionId, u64),
         result: ReadResult,
         context: QueryContext<'_>,
     ) -> Result<Reply, RequestError> {
@@ -110,8 +110,8 @@ impl Queries {
         }
         match (result, self.redrives.remove(&correlation_id)) {
             (Ok(batches), None) => {
-                let partition = context.state.partitions.get(&read.partition);
-                Ok(Reply::Now(page(partition, read.from, batches)))
+                let partition = context.state.partitions.get(&partition);
+                Ok(Reply::Now(page(partition, from, batches)))
             }
             (Ok(batches), Some(redrive)) if !batches.is_empty() => {
                 self.redrive(correlation_id, redrive, &batches, context)
@@ -132,8 +132,13 @@ impl Queries {
     }
 
     fn read(&mut self, correlation_id: u64, partition: PartitionId, from: u64) -> Reply {
-        let purpose = Purpose::Query(correlation_id);
-        self.reads.push_back(Read { partition, from, max_bytes: PAGE_BYTES, purpose });
+        let purpose = Purpose::Query(correlation_id, partition);
+        self.reads.push_back(Read {
+            stream: partition.stream(),
+            from,
+            max_bytes: PAGE_BYTES,
+            purpose,
+        });
         Reply::Reading
     }
 

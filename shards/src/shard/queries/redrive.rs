@@ -62,12 +62,12 @@ impl Redriver {
                 // A Kafka group that has since taken the name would never be shown the copy.
                 let named = |id: &_| {
                     let group = &state.groups[id];
-                    group.name.as_bytes() == name && !group.rules.kafka
+                    group.name.as_bytes() == name && !group.rules.is_kafka()
                 };
                 if let Some(group) = target.groups.keys().copied().find(named)
                     && let Some(mut appender) = proposal.appender(source, state)
                 {
-                    let (sequence, _) = appender.push(Origin::default(), &content);
+                    let sequence = appender.push(Origin::default(), &content);
                     let cursor = CursorKey { partition: source, group };
                     proposal.record([ControlRecord::Redriven { letter, cursor, sequence }]);
                     self.uncommitted.insert((dlq, letter));

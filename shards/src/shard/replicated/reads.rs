@@ -4,7 +4,7 @@ use super::ReplicatedShard;
 use crate::content::kafka::as_native;
 use crate::messages::QueryAnswer;
 use crate::messages::internal::{Figures, FromShard};
-use crate::model::{Now, PartitionId, RequestError};
+use crate::model::{Now, PartitionId, RequestError, StreamKind};
 use crate::replica::Machine;
 use crate::shard::cache::{Purpose, Read};
 use crate::shard::intake::Recall;
@@ -36,13 +36,10 @@ impl ReplicatedShard {
             && let Some(read) = self.shard.poll_read()
         {
             self.reads_in_flight += 1;
-            let Read { partition, from, max_bytes, .. } = read;
-            let log = self.replica.log();
-            let batches = log.read(
-                Pieces::of(partition, self.shard.state(), log).stream_at(from),
-                from,
-                max_bytes,
-            );
+            let (Read { stream, from, max_bytes, .. }, log) = (read, self.replica.log());
+            let in_piece = |id| Pieces::of(id, self.shard.state(), log).stream_at(from);
+            let stream = StreamKind::of(stream).partition().map_or(stream, in_piece);
+            let batches = log.read(stream, from, max_bytes);
             self.start(async move {
                 let batches = match (batches.await, read.purpose) {
                     (stored, Purpose::Fetch(..)) | (stored @ Err(_), _) => stored,
@@ -126,8 +123,8 @@ impl ReplicatedShard {
 
     /// After a salvage, the ack states can know of last messages that the log never saw.
     fn check_end(&self, read: Read, batches: Vec<Batch>) -> Result<Vec<Batch>> {
-        let (stream, log) = (read.partition.stream(), self.replica.log());
-        let last = self.shard.state().last_of(read.partition).unwrap_or(0);
+        let (stream, log) = (read.stream, self.replica.log());
+        let last = self.shard.state().last_in(stream).unwrap_or(0);
         if batches.is_empty() && log.last(stream) < last {
             let missing = Range { stream, first: log.last(stream) + 1, last };
             return Err(Error::Corrupt(log.gap(missing)));

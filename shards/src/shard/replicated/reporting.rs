@@ -36,20 +36,20 @@ pub fn add_storage(topics: &mut [TopicFigures], shard: &FigureSource<'_>, replic
         }
     }
     for range in replica.damage() {
-        let id = shard.state.layers.owner(PartitionId(range.stream.0));
-        let Ok(at) =
-            topics.binary_search_by_key(&shard.state.topic_of(id), |figures| figures.first.topic())
+        let topic = shard.state.topic_of(range.stream);
+        let Ok(at) = topics.binary_search_by_key(&topic, |figures| Some(figures.first.topic()))
         else {
             continue;
         };
-        if id.is_bucket() {
-            topics[at].damaged.push((u16::MAX, range.first, range.last));
-        } else if topics[at]
-            .partitions
-            .binary_search_by_key(&id.number(), |report| report.number)
-            .is_ok()
-        {
-            topics[at].damaged.push((id.number(), range.first, range.last));
+        let TopicFigures { partitions, damaged, .. } = &mut topics[at];
+        match shard.state.partition_of(range.stream).map(PartitionId::number) {
+            None => damaged.push((u16::MAX, range.first, range.last)),
+            Some(number)
+                if partitions.binary_search_by_key(&number, |report| report.number).is_ok() =>
+            {
+                damaged.push((number, range.first, range.last))
+            }
+            Some(_) => {}
         }
     }
 }

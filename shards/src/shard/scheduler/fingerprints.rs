@@ -7,14 +7,14 @@ use std::hash::BuildHasher;
 use fnv::FnvHashMap;
 use foldhash::fast::FixedState;
 
-use crate::model::PartitionId;
+use crate::model::BucketId;
 use crate::state::Bucket;
 
 #[derive(Debug)]
 pub struct Fingerprints {
     hasher: FixedState,
     /// Those of consecutive messages of each bucket, with the sequence of the first.
-    buckets: FnvHashMap<PartitionId, (u64, Vec<u16>)>,
+    buckets: FnvHashMap<BucketId, (u64, Vec<u16>)>,
     room: usize,
 }
 
@@ -30,7 +30,7 @@ impl Fingerprints {
 
     /// Takes the key of a message, if no earlier one that waits in its `bucket` is lacking.
     #[inline]
-    pub fn learn(&mut self, id: PartitionId, bucket: &Bucket, sequence: u64, key: &[u8]) {
+    pub fn learn(&mut self, id: BucketId, bucket: &Bucket, sequence: u64, key: &[u8]) {
         let print = self.of(key);
         let (first, prints) = self.buckets.entry(id).or_insert((sequence, Vec::new()));
         let end = *first + prints.len() as u64;
@@ -42,7 +42,7 @@ impl Fingerprints {
     }
 
     /// The first message at or after `from` that may have this key, and whether it is a known one.
-    pub fn next_candidate(&self, bucket: PartitionId, from: u64, key: &[u8]) -> (u64, bool) {
+    pub fn next_candidate(&self, bucket: BucketId, from: u64, key: &[u8]) -> (u64, bool) {
         let known = self
             .buckets
             .get(&bucket)
@@ -57,7 +57,7 @@ impl Fingerprints {
         }
     }
 
-    pub fn forget(&mut self, bucket: PartitionId) {
+    pub fn forget(&mut self, bucket: BucketId) {
         self.room += self.buckets.remove(&bucket).map_or(0, |(_, prints)| prints.len());
     }
 

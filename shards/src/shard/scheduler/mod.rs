@@ -20,7 +20,7 @@ use super::proposal::Proposal;
 use crate::content::envelope::Envelope;
 use crate::content::message::Messages;
 use crate::messages::QueryAnswer;
-use crate::model::{Now, Origin, PartitionId, RequestError, TopicId};
+use crate::model::{BucketId, Now, Origin, RequestError, TopicId};
 use crate::state::{Bucket, ControlRecord, CursorKey, ShardState, Slot};
 
 const READ_BYTES: usize = 256 << 10;
@@ -68,7 +68,7 @@ impl Scheduler {
     pub fn start_serving(&mut self, state: &ShardState) {
         self.last_bucket = self.last_bucket.max(state.leader_epoch << 32);
         for (&id, bucket) in state.schedule.buckets() {
-            self.last_bucket = self.last_bucket.max(id.0 - PartitionId::of_bucket(0).0);
+            self.last_bucket = self.last_bucket.max(id.number());
             self.wheels
                 .entry(bucket.topic)
                 .or_default()
@@ -110,12 +110,12 @@ impl Scheduler {
         let (id, bucket) =
             self.wheels.entry(topic).or_default().buckets.entry(slot).or_insert_with(|| {
                 self.last_bucket += 1;
-                let id = PartitionId::of_bucket(self.last_bucket);
+                let id = BucketId::new(self.last_bucket);
                 proposal.record_first(ControlRecord::OpenBucket(id, topic, slot));
                 (id, Bucket::new(topic, slot))
             });
         envelope.encode(&mut self.scratch);
-        bucket.last = proposal.bucket_appender(*id, bucket.last).push(origin, &self.scratch).0;
+        bucket.last = proposal.bucket_appender(*id, bucket.last).push(origin, &self.scratch);
         self.scratch.clear();
         self.scratch.shrink_to(READ_BYTES);
         if bucket.last == 1 {
@@ -154,17 +154,13 @@ impl Scheduler {
             let next = wheel.next(now_ms).map(|slot| &wheel.buckets[&slot]);
             let next = next.and_then(|(id, bucket)| Some((*id, bucket.next_from(0)?)));
             // Only what is committed can be read.
-            let next = next.filter(|(id, from)| state.last_of(*id) >= Some(*from));
+            let next = next.filter(|(id, from)| state.last_in(id.stream()) >= Some(*from));
             wheel.is_draining = next.is_some();
             self.list(topic, now_ms + 1);
-            if let Some((partition, from)) = next {
+            if let Some((id, from)) = next {
                 self.drains += 1;
-                return Some(Read {
-                    partition,
-                    from,
-                    max_bytes: READ_BYTES,
-                    purpose: Purpose::Drain(topic, self.step_downs),
-                });
+                let purpose = Purpose::Drain(topic, id, self.step_downs);
+                return Some(Read { stream: id.stream(), from, max_bytes: READ_BYTES, purpose });
             }
         }
         self.poll_search(state)
@@ -173,7 +169,7 @@ impl Scheduler {
     /// Moves on the messages that were read, unless nothing may be proposed for their topic now.
     pub fn drain(
         &mut self,
-        (topic, step_downs, read): (TopicId, u64, Read),
+        (topic, id, step_downs): (TopicId, BucketId, u64),
         result: ReadResult,
         state: &ShardState,
         proposal: Option<&mut Proposal>,
@@ -186,11 +182,9 @@ impl Scheduler {
         }
         let Some(wheel) = self.wheels.get_mut(&topic) else { return };
         wheel.is_draining = false;
-        let slot = state.schedule.get(read.partition).map(|bucket| bucket.slot);
-        let entry = slot
-            .and_then(|slot| wheel.buckets.get(&slot))
-            .filter(|entry| entry.0 == read.partition);
-        let (Ok(batches), Some(proposal), Some((id, bucket))) = (&result, proposal, entry.cloned())
+        let slot = state.schedule.get(id).map(|bucket| bucket.slot);
+        let entry = slot.and_then(|slot| wheel.buckets.get(&slot)).filter(|entry| entry.0 == id);
+        let (Ok(batches), Some(proposal), Some((_, bucket))) = (&result, proposal, entry.cloned())
         else {
             return self.list(topic, now.unix_ms() + if result.is_err() { RETRY_MS } else { 1 });
         };
@@ -218,7 +212,7 @@ impl Scheduler {
             {
                 let origin =
                     if envelope.is_idempotent { Origin::SCHEDULED } else { Origin::default() };
-                let (sequence, _) = appender.push(origin, envelope.content);
+                let sequence = appender.push(origin, envelope.content);
                 let (partition, purged) = (
                     topic.partition(envelope.partition),
                     state.schedule.purged_since(topic, envelope.serial),
@@ -243,7 +237,7 @@ impl Scheduler {
     }
 
     /// A salvage has given up some messages of a bucket.
-    pub fn abandon(&mut self, id: PartitionId, first: u64, last: u64) {
+    pub fn abandon(&mut self, id: BucketId, first: u64, last: u64) {
         let mut buckets = self.wheels.values().flat_map(|wheel| wheel.buckets.values());
         if let Some((topic, slot)) =
             buckets.find(|entry| entry.0 == id).map(|(_, bucket)| (bucket.topic, bucket.slot))
@@ -260,7 +254,7 @@ impl Scheduler {
         self.list(topic, 0);
     }
 
-    pub fn forget_bucket(&mut self, id: PartitionId) {
+    pub fn forget_bucket(&mut self, id: BucketId) {
         self.fingerprints.forget(id);
     }
 }

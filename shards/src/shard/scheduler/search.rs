@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BinaryHeap};
 use super::wheel::Wheel;
 use crate::content::envelope::Envelope;
 use crate::messages::{Query, QueryAnswer, Rank, Scheduled};
-use crate::model::{PartitionId, ShardId, TopicId};
+use crate::model::{BucketId, ShardId, TopicId};
 use crate::state::Slot;
 
 /// A listing shows no more of a value than this.
@@ -40,7 +40,7 @@ pub struct Search {
     pub topic: TopicId,
     pub key: Option<Vec<u8>>,
     /// By the start of their slots.
-    pub rests: BTreeMap<(u64, PartitionId), Rest>,
+    pub rests: BTreeMap<(u64, BucketId), Rest>,
     pub is_reading: bool,
     goal: Goal,
     shard: ShardId,
@@ -87,7 +87,7 @@ impl Search {
     #[inline]
     pub fn meet(
         &mut self,
-        (id, slot): (PartitionId, Slot),
+        (id, slot): (BucketId, Slot),
         sequence: u64,
         envelope: &Envelope<'_>,
     ) -> bool {
@@ -102,8 +102,7 @@ impl Search {
             Goal::Cancel { count } => *count += 1,
             Goal::List { after, limit, found } => {
                 let due_ms = envelope.due_ms.saturating_add_signed(-self.ahead_ms);
-                let rank =
-                    [due_ms, self.shard.0.into(), id.0 - PartitionId::of_bucket(0).0, sequence];
+                let rank = [due_ms, self.shard.0.into(), id.number(), sequence];
                 if rank > *after
                     && (found.len() < *limit || found.peek().is_some_and(|worst| rank < worst.rank))
                 {

@@ -5,7 +5,7 @@ use super::{READ_BYTES, Scheduler};
 use crate::content::envelope::Envelope;
 use crate::content::message::Messages;
 use crate::messages::{Query, QueryAnswer};
-use crate::model::{RequestError, ShardId, TopicId};
+use crate::model::{BucketId, RequestError, ShardId, TopicId};
 use crate::shard::cache::{Purpose, Read, ReadResult};
 use crate::shard::proposal::Proposal;
 use crate::state::{ControlRecord, ShardState};
@@ -77,11 +77,15 @@ impl Scheduler {
             };
             search.rests.entry((start_ms, id)).and_modify(|rest| rest.next = from);
             // Only what is committed can be read, and the commit brings it here again.
-            search.is_reading = state.last_of(id) >= Some(from);
+            search.is_reading = state.last_in(id.stream()) >= Some(from);
             let max_bytes = if is_known { 1 } else { 2 * READ_BYTES };
-            let read =
-                Read { partition: id, from, max_bytes, purpose: Purpose::Search(correlation_id) };
-            return search.is_reading.then_some(read);
+            let purpose = Purpose::Search(correlation_id, id);
+            return search.is_reading.then_some(Read {
+                stream: id.stream(),
+                from,
+                max_bytes,
+                purpose,
+            });
         }
         None
     }
@@ -94,7 +98,7 @@ impl Scheduler {
     /// Takes what was read for a search. Without a proposal, one that cancels reads it again.
     pub fn searched(
         &mut self,
-        (correlation_id, read): (u64, Read),
+        (correlation_id, id): (u64, BucketId),
         result: ReadResult,
         proposal: Option<&mut Proposal>,
     ) {
@@ -110,8 +114,7 @@ impl Scheduler {
             }
         };
         let Some((&rest_key, &rest)) = search.rests.first_key_value() else { return };
-        let (id, topic, mut cancelled, mut next) =
-            (read.partition, search.topic, Vec::new(), rest.next);
+        let (topic, mut cancelled, mut next) = (search.topic, Vec::new(), rest.next);
         let entry = self.wheels.get(&topic).and_then(|wheel| wheel.buckets.get(&rest.slot));
         let Some((_, bucket)) =
             entry.filter(|entry| entry.0 == id && (proposal.is_some() || !search.cancels()))

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::PartitionId;
+use crate::model::BucketId;
 use crate::state::{Bucket, Slot};
 
 #[derive(Debug, Default)]
 pub struct Wheel {
-    pub buckets: BTreeMap<Slot, (PartitionId, Bucket)>,
+    pub buckets: BTreeMap<Slot, (BucketId, Bucket)>,
     /// Whether one of them is being read, to be moved on.
     pub is_draining: bool,
     /// The time under which the scheduler's agenda lists it.

@@ -1,9 +1,8 @@
 //! The leader's decisions on what to let go: messages past their time or limits, and dedup ids.
 
-use mortarmq_storage::record::StreamId;
 use mortarmq_storage::{Log, Result};
 
-use crate::model::{Now, PartitionId, Policy};
+use crate::model::{Now, Policy};
 use crate::shard::default_limits;
 use crate::shard::pieces::Pieces;
 use crate::state::{ControlRecord, CursorKey, ShardState};
@@ -33,19 +32,15 @@ pub fn trims(state: &ShardState, log: &Log, policy: &Policy, now: Now) -> Vec<Co
 /// Trims settled messages before the node's `retention_ms`, oldest first, to free `bytes` of a disk
 /// that is short. A topic that has a retention of its own loses none.
 pub fn early_trims(state: &ShardState, log: &Log, bytes: u64) -> Vec<ControlRecord> {
-    let id = |stream: StreamId| state.layers.owner(PartitionId(stream.0));
     let limit = |stream| {
-        let is_firm = state.topics.get(&id(stream).topic()).is_some_and(|topic| {
+        let Some(id) = state.partition_of(stream) else { return 0 };
+        let is_firm = state.topics.get(&id.topic()).is_some_and(|topic| {
             topic.limits.firm_retention_ms().is_some() || topic.limits.cleanup.compacts()
         });
-        state
-            .partitions
-            .get(&id(stream))
-            .filter(|_| !is_firm)
-            .map_or(0, |partition| partition.trim_limit())
+        state.partitions.get(&id).filter(|_| !is_firm).map_or(0, |partition| partition.trim_limit())
     };
-    let oldest = log.oldest(bytes.saturating_sub(log.dead_bytes()), limit);
-    oldest.into_iter().map(|(stream, through)| ControlRecord::Trim(id(stream), through)).collect()
+    let trim = |(stream, through)| Some(ControlRecord::Trim(state.partition_of(stream)?, through));
+    log.oldest(bytes.saturating_sub(log.dead_bytes()), limit).into_iter().filter_map(trim).collect()
 }
 
 /// The work of finding what is past the limits of its topic or of a group, if any has some.

@@ -6,8 +6,8 @@ use crate::content::message::Content;
 use crate::content::sparse::{SparseWriter, Survivor};
 use crate::content::sqs::Extension;
 use crate::model::{
-    CommittedOffset, Configuration, DedupId, GroupId, GroupName, Heartbeat, Lead, Member,
-    MemberPhase, Members, Origin, PartitionId, ReplicaAssignment, Scale, ShardId, Start, Tier,
+    BucketId, CommittedOffset, Configuration, DedupId, GroupId, GroupName, Heartbeat, LayerId,
+    Lead, Member, MemberPhase, Members, Origin, ReplicaAssignment, Scale, ShardId, Start, Tier,
 };
 use crate::state::catalog::{Catalog, Edit};
 use crate::state::{
@@ -25,7 +25,7 @@ use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId, batches};
 fn the_bytes_of_jobs_and_clocks_are_pinned() {
     let clock = ControlRecord::Clock(3, READING);
     pins(&encode(&clock), "0b03 8080808080808002 d704");
-    let (bucket, slot) = (PartitionId::of_bucket(5), Slot { depth: 1, number: 300 });
+    let (bucket, slot) = (BucketId::new(5), Slot { depth: 1, number: 300 });
     let records = [
         ControlRecord::Detail(CURSOR, 20, "d".into()),
         ControlRecord::ShortenWindows(CURSOR.partition, 0),
@@ -73,7 +73,7 @@ fn the_bytes_of_jobs_and_clocks_are_pinned() {
     );
     let mut scheduled = ScheduledSeqs::default();
     for (_, batch) in batches(&payload) {
-        scheduled.gather(sample.append_scheduled(&batch).unwrap(), &batch);
+        scheduled.gather(sample.append_scheduled(bucket, &batch).unwrap(), &batch);
     }
     scheduled.flush(&mut sample);
     sample.apply(ControlRecord::NewTimeline(7), &mut Vec::new());
@@ -112,7 +112,7 @@ fn the_bytes_of_queues_are_pinned() {
     let mut sample = state();
     sample.partitions.entry(dlq).or_default();
     let bucket = Bucket { last: 1, ..Bucket::new(TOPIC, Slot { depth: 0, number: 1 }) };
-    sample.schedule.insert(PartitionId::of_bucket(1), bucket);
+    sample.schedule.insert(BucketId::new(1), bucket);
     records.into_iter().for_each(|record| _ = sample.apply(record, &mut Vec::new()));
     assert!(
         sample.partitions[&dlq].has_dlq_subscriptions()
@@ -218,7 +218,7 @@ fn the_bytes_of_members_and_backups_are_pinned() {
 
 #[test]
 fn the_bytes_of_compaction_are_pinned() {
-    let layer = Layer { id: PartitionId::of_layer(1), last: 1, tombstone_ms: Some(300) };
+    let layer = Layer { id: LayerId::new(1), last: 1, tombstone_ms: Some(300) };
     let step = Step { partition: CURSOR.partition, layer, end: 2, removed: vec![(1, 0)] };
     let record = ControlRecord::Compacted(step);
     pins(&encode(&record), "17 8020 818080808080808040 01 01ac02 02 01 0100");

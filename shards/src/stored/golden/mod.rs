@@ -84,7 +84,7 @@ fn records() -> Vec<ControlRecord> {
         ControlRecord::Discarded(CURSOR, 14),
         ControlRecord::Expire(CURSOR.partition, 1),
         ControlRecord::Trim(CURSOR.partition, 2),
-        ControlRecord::Abandon(CURSOR.partition, 16, 17),
+        ControlRecord::Abandon(CURSOR.partition.stream(), 16, 17),
         ControlRecord::ForgetWindows(5),
         ControlRecord::Redriven { letter: 6, cursor: CURSOR, sequence: 19 },
     ];

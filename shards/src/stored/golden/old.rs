@@ -1,9 +1,7 @@
 //! What formats 1 and 2 stored is read as the same values. These bytes must never change.
 
 use super::{BOOTSTRAPPED, CURSOR, TOPIC, batch, catalog, commands, edits, pins, records, state};
-use crate::model::{
-    Cleanup, GroupId, GroupRules, Lags, PartitionId, ShardId, TopicLimits, WhenFull,
-};
+use crate::model::{BucketId, Cleanup, GroupId, GroupRules, Lags, ShardId, TopicLimits, WhenFull};
 use crate::state::catalog::{Catalog, Edit};
 use crate::state::{Command, ShardState};
 use crate::stored::decode;
@@ -113,7 +111,7 @@ fn a_shard_of_format_2_is_read() {
     assert_eq!(state.topics[&TOPIC].limits.when_full, WhenFull::Refuse);
     assert_eq!(state.groups[&CURSOR.group].rules.max_backoff_ms, Some(300));
     assert_eq!(state.clock.last, super::READING);
-    assert_eq!(state.schedule.get(PartitionId::of_bucket(5)).unwrap().count(), 1);
+    assert_eq!(state.schedule.get(BucketId::new(5)).unwrap().count(), 1);
     assert_eq!(state.ids.count(), 1);
     assert_eq!((partition.last, partition.highest_seq(7)), (30, Some(405)));
     assert_eq!(partition.groups[&CURSOR.group].details[&20], "d");

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use crate::model::{
-    Cleanup, DEFAULT_AGE_MS, DefaultAge, GroupId, GroupRules, Lags, TopicId, TopicLimits, WhenFull,
+    Cleanup, DEFAULT_AGE_MS, DefaultAge, GroupId, GroupKind, GroupRules, Lags, TopicId,
+    TopicLimits, WhenFull,
 };
 use crate::state::Command;
 
@@ -84,18 +85,22 @@ fn limits(head: Limits, tail: LimitsTail) -> TopicLimits {
     }
 }
 
-fn rules(head: Rules, tail: RulesTail) -> GroupRules {
+pub fn rules(head: Rules, tail: RulesTail) -> GroupRules {
     let Rules { lease_ms, max_attempts, backoff_ms, ordered, paused } = head;
     let RulesTail { shared, max_backoff_ms, kafka, max_age_ms, letters_to } = tail;
+    let kind = match (kafka, shared) {
+        (true, _) => GroupKind::Kafka,
+        (false, true) => GroupKind::Shared,
+        (false, false) => GroupKind::Assigned,
+    };
     GroupRules {
+        kind,
         lease_ms,
         max_attempts,
         backoff_ms,
         ordered,
         paused,
-        shared,
         max_backoff_ms,
-        kafka,
         max_age_ms,
         letters_to,
     }

@@ -11,7 +11,9 @@ use super::settings::{Limits, Rules, Tails};
 use super::window::Producers;
 use crate::model::clock::Readings;
 use crate::model::report::Counters;
-use crate::model::{CommittedOffset, Configuration, GroupId, PartitionId, TopicId, Tries};
+use crate::model::{
+    BucketId, CommittedOffset, Configuration, GroupId, PartitionId, TopicId, Tries,
+};
 use crate::state::{
     self, Bucket, Command, CursorKey, DedupIds, Layers, ProducerState, Purge, Ranges, Schedule,
     ShardState,
@@ -71,7 +73,7 @@ struct AckState {
 struct Tail {
     clock: Readings,
     settings: Tails,
-    buckets: BTreeMap<PartitionId, Bucket>,
+    buckets: BTreeMap<BucketId, Bucket>,
     scheduling: BTreeMap<PartitionId, Producers>,
     ids: DedupIds,
     details: BTreeMap<CursorKey, BTreeMap<u64, Bytes>>,

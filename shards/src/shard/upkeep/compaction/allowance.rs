@@ -3,8 +3,11 @@
 
 /// What it reads in any tick.
 const TICK_BYTES: usize = 4 << 20;
+/// A pass is due once there is one new byte for every this many compacted bytes, which it has to
+/// copy too.
+pub const CLEAN_PER_DIRTY: u64 = 2;
 /// A new byte is read twice, and brings on the reading of those that were compacted before.
-const READS_PER_BYTE: usize = 2 + super::CLEAN_PER_DIRTY as usize;
+const READS_PER_BYTE: usize = 2 + CLEAN_PER_DIRTY as usize;
 /// A client's write may have to wait for one read, or for the write that follows from it.
 const READ_BYTES: std::ops::RangeInclusive<usize> = 64 << 10..=256 << 10;
 

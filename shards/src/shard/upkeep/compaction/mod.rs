@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 use mortarmq_storage::{Log, Result};
 
-use self::allowance::Allowance;
+use self::allowance::{Allowance, CLEAN_PER_DIRTY};
 use self::pass::Pass;
 use super::retention::before;
 use crate::model::{Now, PartitionId, Policy};
@@ -17,10 +17,6 @@ use crate::replica::Task;
 use crate::shard::Shard;
 use crate::shard::pieces::Pieces;
 use crate::state::{ShardState, Step};
-
-/// A pass is due once there is one new byte for every this many compacted bytes, which it has to
-/// copy too.
-const CLEAN_PER_DIRTY: u64 = 2;
 
 /// The result of some disk work.
 pub enum Found {
@@ -54,11 +50,9 @@ pub struct Compactor {
 /// The last message of a compacted topic's partition that its groups allow to be removed.
 fn limit(id: PartitionId, state: &ShardState) -> Option<u64> {
     let partition = state.partitions.get(&id).filter(|_| state.is_compacted(id.topic()))?;
-    Some(
-        partition.compaction_limit(|group| {
-            state.groups.get(&group).is_some_and(|known| known.rules.kafka)
-        }),
-    )
+    Some(partition.compaction_limit(|group| {
+        state.groups.get(&group).is_some_and(|known| known.rules.is_kafka())
+    }))
 }
 
 /// The work of finding where a pass over a partition would end, if one may be due.
