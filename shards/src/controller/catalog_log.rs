@@ -9,15 +9,24 @@ use mortarmq_storage::disk::Disk;
 use mortarmq_storage::record::PayloadWriter;
 use mortarmq_storage::{Entry, Log, Range, Result};
 
+use super::catalog_feed::{CatalogFeed, NodeFacts};
+use super::leases::Leases;
+use crate::messages::CatalogSnapshot;
 use crate::model::{Configuration, Keys, Now, TopicId};
 use crate::replica::{Machine, Replica, ReplicaOptions};
 use crate::state::catalog::{Catalog, Edit};
+use crate::stored::peer::{Following, Packet, PeerMessage};
 use crate::stored::{Control, Decoded, decode_entry, unknown_record};
 
 /// One edit is under way at a time, since each is checked against the state before it.
 pub struct CatalogLog {
+    node_id: u64,
     replica: Replica,
     catalog: Catalog,
+    feed: CatalogFeed,
+    leases: Leases,
+    /// No entry after this one has changed anything that a request reads.
+    changed_at: u64,
     /// The term in which it believes that it leads.
     term: Option<u64>,
     /// The index of the last edit that it proposed in that term.
@@ -32,11 +41,17 @@ pub struct CatalogLog {
 
 impl CatalogLog {
     pub async fn open(disk: Rc<dyn Disk>, options: ReplicaOptions) -> Result<Self> {
-        let mut catalog = Catalog::default();
-        let replica = Replica::open(disk, options, &mut catalog).await?;
+        let (mut catalog, node_id) = (Catalog::default(), options.node_id);
+        let mut replica = Replica::open(disk, options, &mut catalog).await?;
+        // A change is answered only once the followers have applied it.
+        replica.set_announcing(true);
         Ok(Self {
+            node_id,
+            changed_at: replica.applied(),
             replica,
             catalog,
+            feed: CatalogFeed::default(),
+            leases: Leases::default(),
             term: None,
             proposed: 0,
             rest_until_ms: None,
@@ -69,7 +84,81 @@ impl CatalogLog {
     /// Applies what is committed.
     pub fn poll(&mut self, context: &mut Context<'_>, now: Now) -> Result<()> {
         self.rest_until_ms.take_if(|until_ms| *until_ms <= now.ms());
-        self.replica.poll(context, now, &mut self.catalog)
+        self.replica.poll(context, now, &mut self.catalog)?;
+        if std::mem::take(&mut self.catalog.has_changed) {
+            self.changed_at = self.replica.applied();
+        }
+        self.leases.set_term(self.replica.leading(), now.ms());
+        Ok(())
+    }
+
+    pub fn tick(&mut self, now: Now) {
+        self.replica.tick(now);
+        if self.feed.tick(now.ms()) {
+            self.report(now);
+        }
+    }
+
+    pub fn receive(&mut self, from: u64, packet: Packet, now: Now) {
+        match packet.message {
+            PeerMessage::Following(following) => self.on_following(from, following, now),
+            PeerMessage::Lease { term, sent_ms, lease } => self.feed.on_lease(term, sent_ms, lease),
+            _ => self.replica.receive(from, packet, now),
+        }
+    }
+
+    /// The snapshot to hand to the executors, if there is a new one.
+    pub fn poll_snapshot(&mut self, node: NodeFacts<'_>) -> Option<CatalogSnapshot> {
+        self.feed.poll((&mut self.catalog, self.replica.applied()), self.replica.is_alone(), node)
+    }
+
+    /// Every executor has the snapshot with this index.
+    pub fn on_installed(&mut self, index: u64, now: Now) {
+        if self.feed.on_installed(index) {
+            self.report(now);
+        }
+    }
+
+    /// The index of the last change that a request can see.
+    pub fn changed_at(&self) -> u64 {
+        self.changed_at
+    }
+
+    /// Whether no node can serve a request from a snapshot older than this entry any more.
+    pub fn is_seen_everywhere(&self, index: u64, now_ms: u64) -> bool {
+        let has_seen = |id| self.leases.has_installed(id, index);
+        has_seen(self.node_id)
+            && self.replica.peers().all(|id| has_seen(id) || self.leases.has_run_out(id, now_ms))
+    }
+
+    /// Gives back this node's lease. Its connections must have ended.
+    pub fn stop(&mut self) {
+        self.tell_peers(Following { installed: u64::MAX, ..Following::default() });
+        self.replica.stop();
+    }
+
+    fn report(&mut self, now: Now) {
+        let following = self.feed.following(self.replica.term(), now.ms());
+        self.tell_peers(following);
+        self.on_following(self.node_id, following, now);
+    }
+
+    fn tell_peers(&mut self, following: Following) {
+        let reports =
+            self.replica.peers().map(|peer| (peer, PeerMessage::Following(following).into()));
+        self.replica.outbox.extend(reports);
+    }
+
+    fn on_following(&mut self, from: u64, following: Following, now: Now) {
+        let voters: Vec<_> = self.replica.peers().filter(|id| self.replica.is_voter(*id)).collect();
+        let sent_ms = now.ms();
+        match self.leases.hear(from, following, self.changed_at, &voters, sent_ms) {
+            Some((term, lease)) if from == self.node_id => self.feed.on_lease(term, sent_ms, lease),
+            Some((term, lease)) => {
+                self.replica.outbox.push((from, PeerMessage::Lease { term, sent_ms, lease }.into()))
+            }
+            None => {}
+        }
     }
 
     /// Says whether it has started or ceased to lead since the last call. If so, an edit that was
@@ -158,6 +247,7 @@ impl Machine for Catalog {
         });
         self.deleted = before.deleted.into_iter().chain(outdated.map(|(id, _)| *id)).collect();
         self.changed_keys = self.topics.keys().copied().collect();
+        self.has_changed = true;
         Some(())
     }
 

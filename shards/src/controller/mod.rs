@@ -3,6 +3,8 @@
 //! | Part | Job |
 //! |---|---|
 //! | `catalog_log` | The replicated list of topics and groups |
+//! | `catalog_feed` | Hands snapshots of it to the executors |
+//! | `leases` | Which nodes may still serve from an older snapshot |
 //! | `requests` | Sees each admin request through to its answer |
 //! | `membership` | The members of each group, and which partitions they own |
 //! | `coordinator` | The members of Kafka's groups, and their rebalances |
@@ -23,6 +25,7 @@
 //! | `remote_stats` | Adapts the catalog leader's report to this node, in a spread cluster |
 
 mod balancer;
+mod catalog_feed;
 mod catalog_log;
 mod cluster;
 mod collector;
@@ -33,6 +36,7 @@ mod disk_space;
 mod fixtures;
 mod health;
 mod leader_table;
+mod leases;
 mod machine;
 mod membership;
 mod nodes;

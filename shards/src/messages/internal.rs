@@ -8,7 +8,7 @@ use mortarmq_storage::Range;
 use serde::{Deserialize, Serialize};
 
 use super::remote::{Disconnect, Reply, RpcClientMessage};
-use super::{Event, Query, QueryAnswer, ToController, ToShard};
+use super::{CatalogSnapshot, Event, Query, QueryAnswer, ToController, ToShard};
 use crate::model::report::{Counters, PartitionReport, ProgressReport, ShardReport};
 use crate::model::{
     ConnectionId, ElectionPolicy, GroupId, GroupStatus, Health, Keys, Map, MemberId, Members,
@@ -24,6 +24,8 @@ pub enum Envelope {
     Core(u16, Event),
     /// For the connections of every executor.
     Cores(Broadcast),
+    /// For every executor. Answered with [`ControllerMessage::Installed`].
+    Catalog(Arc<CatalogSnapshot>),
     /// For a shard.
     Shard(ShardId, ShardMessage),
     /// For the controller.
@@ -148,6 +150,8 @@ pub enum ControllerMessage {
     Members(Arc<Members>),
     /// What the probe with this correlation id found.
     Probed(u64, Result<(), RequestError>),
+    /// Every executor has the catalog's snapshot with this index.
+    Installed(u64),
     /// The log of a planned shard is made.
     Bootstrapped(ShardId),
     /// The session to a shard's leader has ended, or another has begun.

@@ -20,6 +20,7 @@ mod query;
 mod queues;
 pub(crate) mod remote;
 mod requests;
+mod snapshot;
 mod wire;
 
 pub use admin::{AdminAnswer, AdminRequest, Definition, Directory, Joined, Listed, Outline};
@@ -35,6 +36,9 @@ pub use query::{Committer, Page, Query, QueryAnswer, Rank, Scheduled, Stage, Sta
 pub use queues::{Census, MADE_FOR_QUEUE, Queue, QueueChange, QueueRequest, Take, Taken};
 pub use remote::Disconnect;
 pub use requests::{AckKind, Disposition, Extras, Op, Outcome, Publish, Requests};
+
+pub use crate::state::catalog::{Catalog, Group, GroupKey, Topic};
+pub use snapshot::CatalogSnapshot;
 
 use std::sync::Arc;
 
@@ -210,6 +214,8 @@ pub enum ToConnection {
 pub enum Event {
     /// A message for one connection, which may have closed since.
     Message(ConnectionId, ToConnection),
+    /// The catalog from now on.
+    Catalog(Arc<CatalogSnapshot>),
     /// The node's health changed.
     Health(Health),
     /// Routes to this topic and its dead-letter topic are no longer valid.

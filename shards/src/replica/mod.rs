@@ -254,6 +254,8 @@ impl Replica {
             PeerMessage::Queued { serial } => self.transfers.fetcher.queued(from, serial),
             PeerMessage::Heartbeat(_)
             | PeerMessage::Message
+            | PeerMessage::Following(_)
+            | PeerMessage::Lease { .. }
             | PeerMessage::Tier(_)
             | PeerMessage::Room(_)
             | PeerMessage::Advertised(_)

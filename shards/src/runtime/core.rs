@@ -14,6 +14,7 @@ use super::driver_task::{DriverTask, Inbox};
 use super::peers::{self, Preamble, Subject};
 use super::replica_slot::ReplicaSlot;
 use super::{GroupName, Shared};
+use crate::messages::CatalogSnapshot;
 use crate::messages::internal::{ControllerMessage, Envelope, LifecycleCommand, ShardMessage};
 use crate::messages::remote::{Reply, RpcClientMessage};
 use crate::messages::{AdminAnswer, AdminRequest, Event, ToConnection, ToController, ToShard};
@@ -29,6 +30,8 @@ const REPORT_KEYS: usize = usize::MAX - (1 << 32);
 /// What crosses from one executor to another.
 pub(super) enum Parcel {
     Event(Event),
+    /// With its index, which whoever installs it last reports to the controller.
+    Catalog(Arc<CatalogSnapshot>, Arc<u64>),
     Shard(ShardId, ShardMessage),
     Controller(ControllerMessage),
     RpcClient(RpcClientMessage),
@@ -70,6 +73,7 @@ pub(super) struct Inner {
     listener: RefCell<Box<dyn FnMut(Event)>>,
     health: Cell<Health>,
     map: RefCell<Arc<Map>>,
+    catalog: RefCell<Option<Arc<CatalogSnapshot>>>,
     pub stopping: Inbox<()>,
     reports: RefCell<BTreeMap<usize, Rc<ReportInbox>>>,
     last_report: Cell<u32>,
@@ -96,6 +100,7 @@ impl Core {
             listener: RefCell::new(Box::new(drop)),
             health: Cell::new(Health::STARTING),
             map: RefCell::default(),
+            catalog: RefCell::default(),
             stopping: Inbox::default(),
             reports: RefCell::default(),
             last_report: Cell::new(0),
@@ -153,6 +158,11 @@ impl Core {
     /// The leaders of a spread cluster, as this executor last heard them.
     pub fn map(&self) -> Arc<Map> {
         self.0.map.borrow().clone()
+    }
+
+    /// The catalog, as this executor last had it.
+    pub fn catalog(&self) -> Option<Arc<CatalogSnapshot>> {
+        self.0.catalog.borrow().clone()
     }
 
     /// Sends a message to a shard. A connection that began while the cluster was spread gives
@@ -256,6 +266,11 @@ impl Core {
             Envelope::Cores(broadcast) => {
                 self.broadcast(|| Parcel::Event(broadcast.clone().into()))
             }
+            Envelope::Catalog(snapshot) => {
+                let index = Arc::new(snapshot.index);
+                self.broadcast(|| Parcel::Catalog(snapshot.clone(), index.clone()));
+                self.report_if_last(index);
+            }
             Envelope::RpcClient(core, message) => self.post(core, Parcel::RpcClient(message)),
             Envelope::Order(shard, term, message) => self.post(
                 self.0.shared.admin,
@@ -288,6 +303,12 @@ impl Core {
                 })
                 .detach();
             }
+        }
+    }
+
+    fn report_if_last(&self, installed: Arc<u64>) {
+        if let Some(index) = Arc::into_inner(installed) {
+            self.route(Envelope::Controller(ControllerMessage::Installed(index)));
         }
     }
 
@@ -329,6 +350,11 @@ impl Core {
                     _ => {}
                 }
                 self.0.listener.borrow_mut()(event);
+            }
+            Parcel::Catalog(snapshot, index) => {
+                self.0.catalog.replace(Some(snapshot.clone()));
+                self.0.listener.borrow_mut()(Event::Catalog(snapshot));
+                self.report_if_last(index);
             }
             Parcel::Shard(shard, message) => self.replica_slot(shard).deliver(message),
             Parcel::LifecycleCommand(shard, command) => self.replica_slot(shard).order(command),

@@ -305,6 +305,9 @@ impl Node {
             Envelope::Cores(Broadcast::Map(map)) => {
                 rpc_client.push_back(RpcClientMessage::Map(map))
             }
+            Envelope::Catalog(snapshot) => {
+                controller.push_back(ControllerMessage::Installed(snapshot.index))
+            }
             Envelope::Members(members) => self.learn(members),
             Envelope::Probe(correlation_id, ..) => {
                 controller.push_back(ControllerMessage::Probed(correlation_id, Ok(())))

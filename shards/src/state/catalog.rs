@@ -1,7 +1,9 @@
 //! The replicated list of topics and groups, and the commands that the shards have yet to apply.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+
+use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
 
 use crate::model::names::{DLQ_SUFFIX, is_reserved};
 use crate::model::{
@@ -15,15 +17,26 @@ const GROUPS_MAX: usize = 65_535;
 const TOPIC_GROUPS_MAX: usize = 1024;
 const GROUP_PARTITIONS_MAX: usize = 262_144;
 
+/// A map whose clones share all that has not changed, so that a snapshot copies no topic.
+pub type SharedMap<K, V> = RedBlackTreeMapSync<K, V>;
+pub type SharedSet<T> = RedBlackTreeSetSync<T>;
+
 /// A topic or a dead-letter topic.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Topic {
+    /// How to reach it.
     pub route: Route,
+    /// The catalog's term when it was created.
     pub created_epoch: u64,
+    /// The settings that its shards act on.
     pub limits: TopicLimits,
+    /// The settings that only a listener reads.
     pub properties: Properties,
+    /// Its groups, by name.
     pub groups: BTreeMap<String, Group>,
+    /// Their settings that only a listener reads.
     pub group_properties: BTreeMap<GroupId, Properties>,
+    /// What decides where its keys go.
     pub keys: Keys,
     /// False for a dead-letter topic that comes and goes with its source.
     pub stands_alone: bool,
@@ -49,9 +62,12 @@ impl Topic {
     }
 }
 
+/// One of a topic's groups.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Group {
+    /// Its id, which no other group has had.
     pub id: GroupId,
+    /// The rules that were set for it.
     pub rules: GroupRules,
 }
 
@@ -60,14 +76,17 @@ pub struct Group {
 pub struct GroupKey {
     /// `None` for a Kafka group, which is one group in all its topics, and may have none yet.
     pub topic: Option<TopicId>,
+    /// The group's name.
     pub name: String,
 }
 
 impl GroupKey {
+    /// A group of one topic.
     pub fn native(topic: TopicId, name: &str) -> Self {
         Self { topic: Some(topic), name: name.to_owned() }
     }
 
+    /// A Kafka group.
     pub fn kafka(name: &str) -> Self {
         Self { topic: None, name: name.to_owned() }
     }
@@ -129,39 +148,49 @@ pub struct CommandQueue {
     pub partitions: usize,
 }
 
+/// It is cloned at each change, so whatever grows with topics or groups must be a shared map.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Catalog {
-    pub topics: BTreeMap<TopicId, Topic>,
-    pub names: BTreeMap<Arc<str>, TopicId>,
-    pub wire_ids: BTreeMap<u16, TopicId>,
+    /// The topics and the dead-letter topics.
+    pub topics: SharedMap<TopicId, Topic>,
+    /// The same, by name.
+    pub names: SharedMap<Arc<str>, TopicId>,
+    /// The same, by the id that clients use.
+    pub wire_ids: SharedMap<u16, TopicId>,
     /// The last dead-letter topic that was made, and its id for clients.
     pub last_dlq: (TopicId, u16),
+    /// The last group that was made.
     pub last_group: GroupId,
     /// The principal that each group belongs to, if any.
-    pub owners: BTreeMap<GroupKey, String>,
+    pub owners: SharedMap<GroupKey, String>,
+    /// What each shard has yet to apply. A snapshot leaves this out.
     pub queues: BTreeMap<ShardId, CommandQueue>,
     /// The current timeline of each shard that is past its first, so that any node can tell
     /// clients.
     pub timelines: BTreeMap<ShardId, u32>,
     /// The topics that were made for a queue, and that no other request has named. Their shards
     /// know whether anything else has written or read them.
-    pub exclusive: BTreeSet<TopicId>,
-    /// This and `configuration` are `None` until they change from what the cluster was bootstrapped
-    /// with.
+    pub exclusive: SharedSet<TopicId>,
+    /// The nodes, once they differ from those that the cluster was bootstrapped with.
     pub members: Option<Members>,
+    /// Likewise, the configuration of the catalog's own Raft group.
     pub configuration: Option<Configuration>,
     /// The topics that were deleted, or whose routes became invalid, since the controller last
     /// looked.
     pub deleted: Vec<TopicId>,
     /// The topics whose keys have changed since then.
     pub changed_keys: Vec<TopicId>,
+    /// Whether anything that a request reads has changed since then.
+    pub has_changed: bool,
 }
 
 impl Catalog {
+    /// Finds a topic by its name.
     pub fn named(&self, name: &str) -> Result<&Topic, RequestError> {
         self.names.get(name).map(|id| &self.topics[id]).ok_or(RequestError::UnknownTopic)
     }
 
+    /// Finds a topic by the id that clients use.
     pub fn numbered(&self, wire_id: u16) -> Result<&Topic, RequestError> {
         self.wire_ids.get(&wire_id).map(|id| &self.topics[id]).ok_or(RequestError::UnknownTopic)
     }
@@ -209,7 +238,7 @@ impl Catalog {
         later
             .step_by(2)
             .chain(earlier.step_by(2))
-            .filter(|id| self.wire_ids.range(*id..=id + 1).next().is_none())
+            .filter(|id| !self.wire_ids.contains_key(id) && !self.wire_ids.contains_key(&(id + 1)))
     }
 
     /// The command that makes a group.
@@ -239,31 +268,31 @@ impl Catalog {
         route.distinct_shards().into_iter().filter_map(last).collect()
     }
 
+    /// Applies an edit.
     pub fn edit(&mut self, edit: Edit) {
+        self.has_changed |=
+            !matches!(edit, Edit::Applied(_) | Edit::Members(_) | Edit::Configuration(_));
         match edit {
             Edit::Create { route, epoch } if route.topic.is_dlq() => self.extend_dlq(route, epoch),
             Edit::Create { route, epoch } => self.create(route, epoch),
             Edit::Keys(id, keys) => {
-                self.topics.entry(id).and_modify(|topic| topic.keys = keys);
+                self.update(id, |topic| topic.keys = keys);
                 self.changed_keys.push(id);
             }
             Edit::StandAlone(id, stands_alone) => {
-                self.topics.entry(id).and_modify(|dlq| dlq.stands_alone = stands_alone);
+                self.update(id, |dlq| dlq.stands_alone = stands_alone);
                 self.deleted.push(id);
             }
             Edit::Command(id, Command::DeleteTopic(_)) => self.delete(id),
             Edit::Command(topic, command) => self.command(topic, command),
-            Edit::Properties(topic, properties) => {
-                _ = self.topics.entry(topic).and_modify(|known| known.properties = properties)
+            Edit::Properties(id, properties) => {
+                self.update(id, |topic| topic.properties = properties)
             }
-            Edit::GroupProperties(topic, group, properties) => {
-                _ = self
-                    .topics
-                    .entry(topic)
-                    .and_modify(|known| _ = known.group_properties.insert(group, properties))
+            Edit::GroupProperties(id, group, properties) => {
+                self.update(id, |topic| _ = topic.group_properties.insert(group, properties))
             }
-            Edit::Owner(key, Some(owner)) => _ = self.owners.insert(key, owner),
-            Edit::Owner(key, None) => _ = self.owners.remove(&key),
+            Edit::Owner(key, Some(owner)) => self.owners.insert_mut(key, owner),
+            Edit::Owner(key, None) => _ = self.owners.remove_mut(&key),
             Edit::All(edits) => edits.into_iter().for_each(|edit| self.edit(edit)),
             Edit::Timeline(shard, timeline) => _ = self.timelines.insert(shard, timeline),
             Edit::Members(members) => self.members = Some(members),
@@ -279,6 +308,12 @@ impl Catalog {
                     self.enqueue(ShardId(shard), Command::Noop);
                 }
             }
+        }
+    }
+
+    fn update(&mut self, id: TopicId, change: impl FnOnce(&mut Topic)) {
+        if let Some(topic) = self.topics.get_mut(&id) {
+            change(topic);
         }
     }
 
@@ -304,7 +339,7 @@ impl Catalog {
             self.count_partitions(&route.shards);
             self.list(dlq, created_epoch);
         }
-        self.topics.entry(id).and_modify(|dlq| dlq.sources = dlq.sources.saturating_add(1));
+        self.update(id, |dlq| dlq.sources = dlq.sources.saturating_add(1));
         for shard in route.distinct_shards() {
             let (numbers, total) = (route.numbers_on(shard).collect(), route.shards.len() as u16);
             self.enqueue(shard, Command::CreateTopic { topic: route.topic, numbers, total });
@@ -319,19 +354,20 @@ impl Catalog {
     }
 
     pub(super) fn list(&mut self, route: Route, created_epoch: u64) {
-        self.names.insert(route.name.clone(), route.topic);
-        self.wire_ids.insert(route.wire_id, route.topic);
-        self.topics.insert(route.topic, Topic::new(route, created_epoch));
+        self.names.insert_mut(route.name.clone(), route.topic);
+        self.wire_ids.insert_mut(route.wire_id, route.topic);
+        self.topics.insert_mut(route.topic, Topic::new(route, created_epoch));
     }
 
     fn unlist(&mut self, id: TopicId) -> Option<Route> {
-        let Topic { route, groups, .. } = self.topics.remove(&id)?;
+        let Topic { route, groups, .. } = self.topics.get(&id)?.clone();
+        self.topics.remove_mut(&id);
         for name in groups.keys() {
-            self.owners.remove(&GroupKey::native(id, name));
+            self.owners.remove_mut(&GroupKey::native(id, name));
         }
-        self.names.remove(&route.name);
-        self.wire_ids.remove(&route.wire_id);
-        self.exclusive.remove(&id);
+        self.names.remove_mut(&route.name);
+        self.wire_ids.remove_mut(&route.wire_id);
+        self.exclusive.remove_mut(&id);
         Some(route)
     }
 
@@ -366,7 +402,7 @@ impl Catalog {
             }
             Command::DeleteGroup(id) => {
                 for (name, _) in topic.groups.extract_if(.., |_, group| group.id == id) {
-                    self.owners.remove(&GroupKey::native(route.topic, &name));
+                    self.owners.remove_mut(&GroupKey::native(route.topic, &name));
                 }
                 topic.group_properties.remove(&id);
             }
@@ -376,8 +412,8 @@ impl Catalog {
                     group.rules = rules;
                 }
             }
-            Command::SetExclusive(topic, true) => _ = self.exclusive.insert(topic),
-            Command::SetExclusive(topic, false) => _ = self.exclusive.remove(&topic),
+            Command::SetExclusive(topic, true) => self.exclusive.insert_mut(topic),
+            Command::SetExclusive(topic, false) => _ = self.exclusive.remove_mut(&topic),
             Command::CreateTopic { .. }
             | Command::ExtendDlq { .. }
             | Command::DeleteTopic(_)

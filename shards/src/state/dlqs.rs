@@ -4,21 +4,16 @@
 //! A dead letter is written in the same entry that settles its message. So a dead-letter topic has
 //! at least its source's partitions, on the same shards, and a later source is placed to match.
 
-use std::collections::BTreeMap;
-
 use super::catalog::{self, Catalog};
 use super::{Change, Command, CursorKey, ShardState, Topic};
 use crate::model::{PartitionId, Route, Start, TopicId};
 
-/// The topic among these whose dead letters a dead-letter topic takes.
-fn source_among<T>(topics: &BTreeMap<TopicId, T>, dlq: TopicId) -> Option<(&TopicId, &T)> {
-    let mut later = topics.range(TopicId::LATER_SOURCES..);
-    topics.get_key_value(&dlq.declared()).or_else(|| later.find(|(id, _)| id.dlq() == dlq.dlq()))
-}
-
 impl Catalog {
+    /// The topic whose dead letters a dead-letter topic takes.
     pub fn source_of(&self, dlq: TopicId) -> Option<&catalog::Topic> {
-        source_among(&self.topics, dlq).map(|(_, source)| source)
+        let later =
+            || self.topics.range(TopicId::LATER_SOURCES..).find(|(id, _)| id.dlq() == dlq.dlq());
+        self.topics.get(&dlq.declared()).or_else(|| Some(later()?.1))
     }
 
     /// Creates a dead-letter topic with no source, or gives one the partitions of `wanted` that it
@@ -55,8 +50,11 @@ impl Catalog {
 impl ShardState {
     /// The source partition of a dead-letter partition. It need not exist.
     pub fn source_of(&self, dlq: PartitionId) -> PartitionId {
-        let source = source_among(&self.topics, dlq.topic()).map(|(id, _)| *id);
-        source.unwrap_or(dlq.topic().declared()).partition(dlq.number())
+        let first = dlq.topic().declared();
+        let mut sources =
+            self.topics.range(first..=first).chain(self.topics.range(TopicId::LATER_SOURCES..));
+        let source = sources.find(|(id, _)| id.dlq() == dlq.topic().dlq());
+        source.map_or(first, |(id, _)| *id).partition(dlq.number())
     }
 
     pub(super) fn extend_dlq(

@@ -1,6 +1,6 @@
 //! The bytes of the catalog's entries and of its state.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -12,7 +12,9 @@ use crate::model::{
     TopicId, TopicLimits,
 };
 use crate::state::Command;
-use crate::state::catalog::{Catalog, CommandQueue, Edit, Group, GroupKey, Topic};
+use crate::state::catalog::{
+    Catalog, CommandQueue, Edit, Group, GroupKey, SharedMap, SharedSet, Topic,
+};
 
 layout! { enum Edit {
     0 => Create { route: Route, epoch: u64 },
@@ -37,18 +39,18 @@ impl Control for Edit {}
 
 layout! {
     struct Catalog {
-        topics: BTreeMap<TopicId, Topic>,
-        names: BTreeMap<Arc<str>, TopicId>,
-        wire_ids: BTreeMap<u16, TopicId>,
+        topics: SharedMap<TopicId, Topic>,
+        names: SharedMap<Arc<str>, TopicId>,
+        wire_ids: SharedMap<u16, TopicId>,
         last_dlq: (TopicId, u16),
         last_group: GroupId,
-        owners: BTreeMap<GroupKey, String>,
+        owners: SharedMap<GroupKey, String>,
         queues: BTreeMap<ShardId, CommandQueue>,
         timelines: BTreeMap<ShardId, u32>,
         members: Option<Members>,
         configuration: Option<Configuration>,
-        exclusive: BTreeSet<TopicId>,
-    } skip { changed_keys, deleted }
+        exclusive: SharedSet<TopicId>,
+    } skip { changed_keys, deleted, has_changed }
 }
 layout! {
     struct Topic {
@@ -84,11 +86,11 @@ layout! { struct Group { id: GroupId, rules: GroupRules } }
 layout! { struct CommandQueue { last_serial: u64, pending: VecDeque<(u64, Command)>, partitions: usize } }
 
 impl Catalog {
-    pub fn encode(&self) -> Bytes {
+    pub(crate) fn encode(&self) -> Bytes {
         encode_state(self)
     }
 
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
+    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
         decode_state(bytes, old::catalog)
     }
 }

@@ -68,6 +68,33 @@ pub enum PeerMessage {
     Queued { serial: u64 },
     /// Messages between an RPC client and an RPC server, one in each blob.
     Message,
+    /// How far the sender's executors have followed the catalog.
+    Following(Following),
+    /// The answer of the catalog's leader in `term`, at its own uptime `sent_ms`.
+    Lease { term: u64, sent_ms: u64, lease: Lease },
+}
+
+/// What each node tells every other of its catalog. To the catalog's leader, it asks for a lease.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Following {
+    /// The last entry that all its executors have, or `u64::MAX` once it has stopped serving.
+    pub installed: u64,
+    /// Its uptime.
+    pub asked_ms: u64,
+    /// The term and `sent_ms` of the last answer, unless it has moved on to a later term.
+    pub echo: Option<(u64, u64)>,
+}
+
+/// Whether a node may take its catalog for current.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the variants' comments describe their fields")]
+pub enum Lease {
+    /// Once it has the entry at `index`, it may until its own uptime `until_ms`.
+    Granted { index: u64, until_ms: u64 },
+    /// Its executors still lack the entry of its last lease.
+    Behind,
+    /// The sender cannot show that it still leads.
+    Unsure,
 }
 
 /// What a fetch asks for.

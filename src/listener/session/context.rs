@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::budget::Budget;
+use super::catalog::LocalCatalog;
 use super::keys::KeyCache;
 use super::leadership::Leadership;
 use super::outbox::Outbox;
@@ -21,6 +22,7 @@ pub struct Context {
     /// How many reloads of the tokens this executor has seen.
     pub reloads: u64,
     pub leadership: Leadership,
+    pub catalog: Rc<LocalCatalog>,
     pub routes: Routes,
     pub topics: Rc<TopicCache>,
     pub queues: Rc<QueueCache>,
@@ -36,6 +38,7 @@ impl Context {
             now_ms: 0,
             reloads: 0,
             leadership,
+            catalog: Rc::default(),
             routes: Routes::default(),
             topics: Rc::default(),
             queues: Rc::new(QueueCache::new(shared.catalog_changes.clone())),

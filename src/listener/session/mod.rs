@@ -13,6 +13,7 @@ pub mod write_buffer;
 
 // Parts that the sessions of one executor share, through their `Context`.
 pub mod budget;
+pub mod catalog;
 pub mod context;
 pub mod keys;
 pub mod leadership;

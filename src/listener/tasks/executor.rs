@@ -6,7 +6,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Event, ToConnection, ToController};
+use mortarmq_shards::messages::{
+    AdminAnswer, AdminRequest, CatalogSnapshot, Event, ToConnection, ToController,
+};
 use mortarmq_shards::model::{ConnectionId, RequestError};
 use mortarmq_shards::runtime::{Core, sleep};
 use tokio::sync::watch;
@@ -39,6 +41,11 @@ impl Executor {
         let mut context =
             Context::new(shared, Leadership::new(core.health()), core.shard_executors());
         context.leadership.map = core.map();
+        // A node that waits for its peers in order to bootstrap refuses requests. Any other holds
+        // them until it has recovered.
+        let mut empty = CatalogSnapshot::default();
+        empty.usable_until_ms = if core.is_bootstrapping() { u64::MAX } else { 0 };
+        context.catalog.install(core.catalog().map_or(empty, Arc::unwrap_or_clone), 0);
         let (context, mailboxes) = (Rc::new(RefCell::new(context)), Rc::default());
         let has_memory = {
             let context = context.clone();
@@ -160,6 +167,11 @@ impl Executor {
                     context.routes.insert(route.clone());
                 }
                 self.mailboxes.deliver(id, message);
+            }
+            Event::Catalog(snapshot) => {
+                if context.catalog.install(Arc::unwrap_or_clone(snapshot), self.now_ms()) {
+                    self.mailboxes.wake_all();
+                }
             }
             Event::TopicDeleted(topic) => {
                 context.routes.remove(topic);

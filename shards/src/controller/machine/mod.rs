@@ -14,6 +14,7 @@ use mortarmq_storage::Result;
 use mortarmq_storage::disk::Disk;
 
 use super::balancer::Balancer;
+use super::catalog_feed::NodeFacts;
 use super::catalog_log::CatalogLog;
 use super::collector::Collector;
 use super::coordinator::{Coordinator, Turn};
@@ -216,12 +217,11 @@ impl Controller {
 
     fn tick(&mut self) {
         (self.tick_ms, self.ticks) = (self.now.next_tick_ms(), self.ticks + 1);
-        self.log.replica_mut().tick(self.now);
+        self.log.tick(self.now);
         self.notice_clock_step();
         self.shards.tick();
         self.replicas.tick();
         self.leader_table.tick().into_iter().for_each(|peer| self.out.push(Envelope::HangUp(peer)));
-        self.log.replica_mut().set_announcing(self.nodes.known().is_spread());
         self.coordinator.tick(&mut Turn { now_ms: self.now.ms(), out: &mut self.out });
         // A nearly full disk is reported at every tick, and so is a joining member's progress.
         let is_joining = self.nodes.known().phase(self.node_id) == Some(MemberPhase::Joining);
@@ -379,6 +379,14 @@ impl Controller {
         }
     }
 
+    fn feed_executors(&mut self) {
+        let (has_started, is_recovered) = (self.monitor.has_started(), self.monitor.is_current());
+        let node = NodeFacts { adverts: &self.adverts, has_started, is_recovered };
+        if let Some(snapshot) = self.log.poll_snapshot(node) {
+            self.out.push(Envelope::Catalog(Arc::new(snapshot)));
+        }
+    }
+
     fn apply_committed(&mut self, context: &mut Context<'_>) -> Result<()> {
         self.follow_leadership();
         self.log.poll(context, self.now)?;
@@ -408,6 +416,8 @@ impl Driver for Controller {
             ControllerMessage::Probed(correlation_id, found) => {
                 self.requests.on_probed(correlation_id, found, &mut self.out)
             }
+            ControllerMessage::Installed(_) if self.life == Life::Closing => {}
+            ControllerMessage::Installed(index) => self.log.on_installed(index, now),
             ControllerMessage::Claimed => self.monitor.claim(),
             ControllerMessage::HandOver => self.begin_stop(false),
             ControllerMessage::Stop => self.begin_stop(true),
@@ -426,7 +436,7 @@ impl Driver for Controller {
             }
             PeerMessage::Wanted(topic) if self.may_edit() => self.want(topic),
             PeerMessage::Wanted(_) => {}
-            _ => self.log.replica_mut().receive(from, packet, now),
+            _ => self.log.receive(from, packet, now),
         }
     }
 
@@ -463,6 +473,7 @@ impl Driver for Controller {
                 self.shards.send_commands(self.log.catalog(), &self.memberships, &mut self.out);
             }
             self.reconciler.advance(&mut self.log, &self.shards, &mut self.out);
+            self.feed_executors();
             self.expel();
             self.nodes.follow(self.log.catalog(), &mut self.out);
             self.with_snapshots(PinnedSnapshots::advance);

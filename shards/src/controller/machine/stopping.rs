@@ -31,7 +31,7 @@ impl Controller {
         };
         if !hands_over || self.now.ms() - since_ms >= HAND_OVER_MS {
             self.life = Life::Closing;
-            self.log.replica_mut().stop();
+            self.log.stop();
             self.replicas.stop_all(&mut self.out);
         }
     }

@@ -136,7 +136,10 @@ impl RequestContext<'_> {
 
     pub(super) fn applying(&self, route: Route, edited: bool, then: Then) -> Stage {
         let serials = self.log.catalog().outstanding(&route);
-        Stage::Applying { route, serials, edited, tally: [0; 2], then }
+        // Joining a group that exists promises nothing about the catalog.
+        let is_rejoin = !edited && matches!(then, Then::Join(_));
+        let index = if is_rejoin { 0 } else { self.log.changed_at() };
+        Stage::Applying { route, serials, index, edited, tally: [0; 2], then }
     }
 
     pub(super) fn query(

@@ -55,6 +55,8 @@ enum Stage {
     Applying {
         route: Route,
         serials: Vec<(ShardId, u64)>,
+        /// And every node has to have the catalog's entry with this index.
+        index: u64,
         edited: bool,
         tally: Tally,
         then: Then,
@@ -282,8 +284,9 @@ impl Requests {
                 Stage::Editing(index, route, then) if on.log.replica().applied() >= index => {
                     on.applying(route, true, then)
                 }
-                Stage::Applying { route, serials, edited, tally, then }
-                    if on.shards.have_applied(&serials)
+                Stage::Applying { route, serials, index, edited, tally, then }
+                    if (on.shards.have_applied(&serials)
+                        && on.log.is_seen_everywhere(index, on.now_ms))
                         || (cut_off && !edited && on.is_created(&route)) =>
                 {
                     match then {

@@ -133,7 +133,7 @@ impl Planner<'_> {
         match self.owners.owner(&key) {
             current if current == owner => Ok(None),
             _ if is_default_queue(&key) => Err(RequestError::OpenGroup),
-            None if self.owners.catalog.owners.len() >= OWNERS_MAX => {
+            None if self.owners.catalog.owners.size() >= OWNERS_MAX => {
                 Err(RequestError::Quota(Limit::Groups))
             }
             _ => Ok(Some(Edit::Owner(key, owner.map(str::to_owned)))),

@@ -60,25 +60,18 @@ pub fn catalog(bytes: &[u8]) -> Option<Catalog> {
             },
         )
     });
-    let (topics, deleted) = (topics.collect(), Vec::new());
-    // Nobody knows who has used these topics, so none goes with its queue.
-    let exclusive = Default::default();
-    // Each group goes to the principal that uses it next.
-    let owners = BTreeMap::new();
+    // Nobody knows who has used these topics, so none goes with its queue, and each group goes to
+    // the principal that uses it next.
     Some(Catalog {
-        changed_keys: Vec::new(),
-        owners,
-        topics,
-        exclusive,
-        names,
-        wire_ids,
+        topics: topics.collect(),
+        names: names.into_iter().collect(),
+        wire_ids: wire_ids.into_iter().collect(),
         last_dlq,
         last_group,
         queues,
-        timelines: Default::default(),
         members,
         configuration,
-        deleted,
+        ..Catalog::default()
     })
 }
 
