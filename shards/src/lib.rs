@@ -1,11 +1,14 @@
 //! Partitions, delivery, the catalog and their replication, and the executors that run them.
 //!
-//! The modules are listed from the bottom up, and each imports only those before it. Everything
-//! below [`runtime`] is a state machine: messages and the time go in, effects come out.
+//! The modules are listed from the bottom up, and each imports only those before it. The
+//! exception is [`groups`], which has its own files at each level. Everything below [`runtime`] is a
+//! state machine: messages and the time go in, effects come out.
 
 pub mod model;
 
 pub mod content;
+
+pub mod groups;
 
 mod state;
 

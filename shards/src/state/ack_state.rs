@@ -6,6 +6,7 @@ use bytes::Bytes;
 use roaring::RoaringTreemap;
 
 use super::Ranges;
+use crate::groups::GenerationId;
 use crate::model::{CommittedOffset, Tries};
 
 /// Which of a partition's messages a group has settled, and the retry state of the rest.
@@ -32,6 +33,8 @@ pub struct AckState {
     pub is_dlq_subscription: bool,
     /// What it has passed over after its start. These count as settled for this group only.
     pub passed_over: Ranges,
+    /// In a Kafka group, the latest generation that has committed.
+    pub generation: Option<GenerationId>,
 }
 
 impl AckState {

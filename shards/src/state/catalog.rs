@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
 
+use crate::groups::CoordinatorSlots;
 use crate::model::names::{DLQ_SUFFIX, is_reserved};
 use crate::model::{
     Configuration, GroupId, GroupRules, Keys, Limit, MAX_PARTITIONS, Members, Properties,
@@ -45,6 +46,11 @@ pub struct Topic {
 }
 
 impl Topic {
+    /// Its group of this name, if that is Kafka's.
+    pub fn kafka_group(&self, name: &str) -> Option<GroupId> {
+        self.groups.get(name).filter(|group| group.rules.is_kafka()).map(|group| group.id)
+    }
+
     /// A topic with default settings. It may come from an older format or a salvage, and so may
     /// hold keys already.
     pub fn new(route: Route, created_epoch: u64) -> Self {
@@ -118,6 +124,8 @@ pub enum Edit {
     Noop { shards: u16 },
     /// A shard has begun this timeline.
     Timeline(ShardId, u32),
+    /// The coordinators' slots get their shards.
+    Slots(CoordinatorSlots),
     /// The cluster's nodes from now on.
     Members(Members),
     /// The configuration of the catalog's own Raft group from now on. It is alone in its entry.
@@ -168,6 +176,8 @@ pub struct Catalog {
     /// The current timeline of each shard that is past its first, so that any node can tell
     /// clients.
     pub timelines: BTreeMap<ShardId, u32>,
+    /// Which shard coordinates each Kafka group.
+    pub slots: CoordinatorSlots,
     /// The topics that were made for a queue, and that no other request has named. Their shards
     /// know whether anything else has written or read them.
     pub exclusive: SharedSet<TopicId>,
@@ -193,6 +203,19 @@ impl Catalog {
     /// Finds a topic by the id that clients use.
     pub fn numbered(&self, wire_id: u16) -> Result<&Topic, RequestError> {
         self.wire_ids.get(&wire_id).map(|id| &self.topics[id]).ok_or(RequestError::UnknownTopic)
+    }
+
+    /// Every topic's Kafka groups.
+    pub fn kafka_groups(&self) -> impl Iterator<Item = (&String, &Topic, GroupId)> {
+        self.topics.values().flat_map(|topic| {
+            let groups = topic.groups.iter().filter(|(_, group)| group.rules.is_kafka());
+            groups.map(move |(name, group)| (name, topic, group.id))
+        })
+    }
+
+    /// The names of the Kafka groups that have an owner.
+    pub fn owned_kafka_groups(&self) -> impl Iterator<Item = &String> {
+        self.owners.keys().take_while(|key| key.topic.is_none()).map(|key| &key.name)
     }
 
     /// Gives a new topic its ids, and puts each partition on the shard that has the fewest. A
@@ -295,6 +318,7 @@ impl Catalog {
             Edit::Owner(key, None) => _ = self.owners.remove_mut(&key),
             Edit::All(edits) => edits.into_iter().for_each(|edit| self.edit(edit)),
             Edit::Timeline(shard, timeline) => _ = self.timelines.insert(shard, timeline),
+            Edit::Slots(slots) => self.slots = slots,
             Edit::Members(members) => self.members = Some(members),
             Edit::Configuration(configuration) => self.configuration = Some(configuration),
             Edit::Applied(serials) => {

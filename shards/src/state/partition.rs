@@ -291,7 +291,7 @@ impl Partition {
         if let Some(ack_state) = self.groups.get_mut(&group) {
             ack_state.forget_fates(floor + 1..=u64::MAX);
             let passed_over = Ranges(ack_state.passed_over.within(0, floor).collect());
-            let AckState { start, dropped, dead_lettered, is_dlq_subscription, .. } =
+            let AckState { start, dropped, dead_lettered, is_dlq_subscription, generation, .. } =
                 std::mem::take(ack_state);
             let start = start.min(floor);
             *ack_state = AckState {
@@ -300,6 +300,7 @@ impl Partition {
                 dead_lettered,
                 is_dlq_subscription,
                 passed_over,
+                generation,
                 ..fresh
             };
         }

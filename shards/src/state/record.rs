@@ -4,6 +4,8 @@ use bytes::Bytes;
 use mortarmq_storage::record::StreamId;
 
 use super::{Receipt, Slot, Step};
+use crate::groups::GenerationId;
+use crate::groups::state::GroupChange;
 use crate::model::clock::Reading;
 use crate::model::{
     BucketId, CommittedOffset, Configuration, GroupId, GroupRules, PartitionId, Seek, Start,
@@ -84,6 +86,10 @@ pub enum ControlRecord {
     CommittedReading(CursorKey, CommittedOffset, GroupReading),
     /// A Kafka group has begun after this sequence, in a partition where it has no commit.
     Began(CursorKey, u64),
+    /// A Kafka group's commits here are from this generation, so an earlier one's are refused.
+    CommitGeneration(CursorKey, GenerationId),
+    /// A change to the Kafka group of this name, which the shard coordinates.
+    Coordinated(String, GroupChange),
     /// From here on, where a group starts settles nothing. The entries before it are of an earlier
     /// format, and have to keep their effect, or replicas that replay them would differ from the
     /// others.
@@ -145,6 +151,8 @@ impl ControlRecord {
             | Self::ForgetIds(..)
             | Self::Detail(..)
             | Self::Compacted(_)
+            | Self::CommitGeneration(..)
+            | Self::Coordinated(..)
             | Self::KeepUnread
             | Self::Configuration(_)
             | Self::Clock(..) => None,

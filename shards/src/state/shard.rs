@@ -10,6 +10,7 @@ use super::{
     Queues, Schedule, Step, Timelines,
 };
 use crate::content::kafka::{RecordBatch, record_batch};
+use crate::groups::state::GroupStates;
 use crate::model::clock::Readings;
 use crate::model::{
     BucketId, Configuration, GroupId, GroupRules, Origin, PartitionId, StreamKind, TopicId,
@@ -93,6 +94,8 @@ pub struct ShardState {
     /// The Raft configuration, or `None` while it is the one that the cluster was bootstrapped
     /// with.
     pub configuration: Option<Configuration>,
+    /// The Kafka groups that it coordinates.
+    pub coordinated: GroupStates,
 }
 
 impl ShardState {
@@ -247,7 +250,10 @@ impl ShardState {
             ControlRecord::ForgetProducerStates(before_ms) => {
                 self.forget_producer_states(before_ms)
             }
+            ControlRecord::Coordinated(name, change) => self.coordinated.apply(name, change),
             ControlRecord::NewTimeline(number) => {
+                // Members may have been told of later generations, which must not come again.
+                self.coordinated = GroupStates::default();
                 self.timelines.begin(number, &mut self.partitions)
             }
             ControlRecord::Clock(node_id, reading) => self.clock.record(node_id, reading),
@@ -323,6 +329,7 @@ impl ShardState {
             | ControlRecord::Committed(cursor, _)
             | ControlRecord::CommittedReading(cursor, ..)
             | ControlRecord::Began(cursor, _)
+            | ControlRecord::CommitGeneration(cursor, _)
             | ControlRecord::DeadLettered(cursor, _)
             | ControlRecord::Discarded(cursor, _) => {
                 self.apply_in(cursor.partition, record, changes)
@@ -545,6 +552,11 @@ fn apply_to_partition(
         ControlRecord::Outlived(cursor, last) => {
             partition.settle(cursor.group, 0, last, Fate::Dropped);
             changes.push(Change::Withdrawn(cursor, 0, last));
+        }
+        ControlRecord::CommitGeneration(cursor, generation) => {
+            if let Some(ack_state) = partition.groups.get_mut(&cursor.group) {
+                ack_state.generation = Some(generation);
+            }
         }
         ControlRecord::Began(cursor, start) => partition.begin(cursor.group, start),
         ControlRecord::Offered(_, letter, to) => partition.offer(id, letter, to, changes),

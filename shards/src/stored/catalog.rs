@@ -7,6 +7,7 @@ use bytes::Bytes;
 use mortarmq_storage::layout;
 
 use super::{Control, decode_state, encode_state, old};
+use crate::groups::CoordinatorSlots;
 use crate::model::{
     Configuration, GroupId, GroupRules, Hashes, Keys, Members, Properties, Route, ShardId, Side,
     TopicId, TopicLimits,
@@ -28,6 +29,7 @@ layout! { enum Edit {
     10 => Timeline(shard: ShardId, timeline: u32),
     11 => Keys(topic: TopicId, keys: Keys),
     12 => StandAlone(dlq: TopicId, stands_alone: bool),
+    13 => Slots(slots: CoordinatorSlots),
     64 => Configuration(configuration: Configuration),
 } skip { Noop } old {
     3 => old::level_edit,
@@ -50,6 +52,7 @@ layout! {
         members: Option<Members>,
         configuration: Option<Configuration>,
         exclusive: SharedSet<TopicId>,
+        slots: CoordinatorSlots,
     } skip { changed_keys, deleted, has_changed }
 }
 layout! {

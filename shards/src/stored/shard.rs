@@ -10,6 +10,8 @@ use roaring::RoaringTreemap;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Control, decode_state, encode_state, old};
+use crate::groups::GenerationId;
+use crate::groups::state::{GroupChange, GroupStates};
 use crate::model::clock::{Reading, Readings};
 use crate::model::report::Counters;
 use crate::model::{
@@ -65,6 +67,8 @@ layout! { enum ControlRecord {
     31 => KeepUnread,
     32 => Misplaced(partition: PartitionId, count: u32),
     40 => Began(cursor: CursorKey, start: u64),
+    41 => CommitGeneration(cursor: CursorKey, generation: GenerationId),
+    42 => Coordinated(group: String, change: GroupChange),
     64 => Configuration(configuration: Configuration),
 } }
 layout! { enum Command {
@@ -143,6 +147,7 @@ layout! {
         timelines: Timelines,
         queues: Queues,
         configuration: Option<Configuration>,
+        coordinated: GroupStates,
     } skip { producers }
 }
 layout! { struct Topic { numbers: Vec<u16>, total: u16, limits: TopicLimits } }
@@ -192,6 +197,7 @@ layout! {
         committed_offset: Option<CommittedOffset>,
         is_dlq_subscription: bool,
         passed_over: Ranges,
+        generation: Option<GenerationId>,
     }
 }
 layout! { struct ProducerState { epoch: i16, written_ms: u64, batches: Vec<(i32, u32, u64)> } }

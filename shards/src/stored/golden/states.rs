@@ -1,7 +1,9 @@
 //! The bytes that format 3 has changed or added: the states, some records, and what nodes send.
 
 use super::{BOOTSTRAPPED, CURSOR, GROUP, TOPIC, catalog, commands, frames, packets, pins, state};
-use crate::model::{CommittedOffset, Keys, ShardId};
+use crate::groups::state::{GroupChange, GroupMember, GroupStates};
+use crate::groups::{CoordinatorSlots, GenerationId, Profile};
+use crate::model::{CommittedOffset, Keys, MemberId, ShardId};
 use crate::state::catalog::{Edit, GroupKey};
 use crate::state::{Command, ControlRecord, GroupReading};
 use crate::stored::encode;
@@ -16,18 +18,18 @@ fn the_bytes_of_the_states_are_pinned() {
          016701010401ac020106010000000000000280201e02031e0300003501000107af021d030101000000090102
          000304090a0c0c0e0e1011220100000000000000000000003a3000000100000000000200100000000e001000
          11001e0100000000000000000000003a3000000100000000000000100000000c000614ac02c8070015ac02c8
-         07010016ac02c807010117ac02c807010218ac02c807010319ac02c8070104000000001e0100000000000000
+         07010016ac02c807010117ac02c807010218ac02c807010319ac02c807010400000000 00 1e0100000000000000
          000000003a3000000100000000000000100000000c00220100000000000000000000003a3000000100000000
          000200100000000e00100011000001101101021e0100000000000000000000003a3000000100000000000000
          1000000013000800000000000000000000000800000000000000000101804000000000000000000000000008
          00000000000000000800000000000000000000001e0100000000000000000000003a30000001000000000000
-         001000000006000000000800000000000000000001a846000000000000000000000000000000",
+         001000000006000000000800000000000000000001a84600000000000000000000000000000000",
     );
     pins(
         &catalog().encode(),
         "800003020101ad02017401c80105010101020103000000000000000000000000000000000000010000010002
          02ae0205742e646c7101c8010500000000000000000000000000000000000000000001000000010201740105
-         742e646c710202ad0201ae020202ae02030001c801090208070201ac02050908010100000000",
+         742e646c710202ad0201ae020202ae02030001c801090208070201ac0205090801010000000000",
     );
 }
 
@@ -73,6 +75,51 @@ fn the_bytes_of_the_records_are_pinned() {
         Edit::StandAlone(TOPIC.dlq(), true),
     ];
     pins(&encode(&edits), "090101016701016f0a03040b01030001000000000000000c0201");
+}
+
+#[test]
+fn the_bytes_of_coordinators_are_pinned() {
+    let profile = Profile {
+        client_id: "c".into(),
+        address: "a".into(),
+        session_ms: 6,
+        rebalance_ms: 7,
+        protocol_type: "t".into(),
+        protocols: vec![("p".into(), "x".into())],
+        topics: vec!["o".into()],
+        awaits_id: true,
+        can_skip_assignment: false,
+    };
+    let (number, instance) = (MemberId(5), Some("i".into()));
+    let member = GroupMember { number, instance, profile, assignment: "".into() }.into();
+    let changes = [
+        GroupChange::Invited("n".into(), 300),
+        GroupChange::Joined { id: "m".into(), former: "f".into(), member },
+        GroupChange::Removed { id: "r".into(), has_left: true },
+        GroupChange::Rebalancing,
+        GroupChange::Generation { number: 8, protocol: "p".into(), leader: "m".into() },
+        GroupChange::Assigned(vec![("m".into(), "y".into())]),
+    ];
+    pins(
+        &encode(&changes),
+        "00016eac02 01016d0166 05 010169 0163 0161 0607 0174 0101700178 01016f 0100 00
+         02017201 03 04080170016d 0501016d0179",
+    );
+    let mut groups = GroupStates::default();
+    for change in changes {
+        groups.apply("g".into(), change);
+    }
+    pins(
+        &encode(&groups),
+        "010167 03 02 0108 0174 0170 016d
+         01016d 05 010169 0163 0161 0607 0174 0101700178 01016f 0100 0179 01016eac02 01",
+    );
+    let records = [
+        ControlRecord::CommitGeneration(CURSOR, GenerationId { shard: ShardId(3), number: 4 }),
+        ControlRecord::Coordinated("g".into(), GroupChange::Forgotten),
+    ];
+    pins(&encode(&records), "29 802002 0304 2a 0167 06");
+    pins(&encode(&Edit::Slots(CoordinatorSlots::over(3)))[..7], "0d 8002 00010200");
 }
 
 #[test]

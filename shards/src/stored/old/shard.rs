@@ -137,6 +137,7 @@ impl Tail {
             committed_offset: self.committed_offsets.remove(&cursor),
             is_dlq_subscription: self.dlq_subscriptions.contains(&cursor),
             passed_over: Ranges::default(),
+            generation: None,
         }
     }
 }
@@ -166,6 +167,7 @@ pub fn shard_state(bytes: &[u8]) -> Option<ShardState> {
         timelines: Default::default(),
         queues: Default::default(),
         configuration: tail.configuration,
+        coordinated: Default::default(),
     })
 }
 

@@ -1,0 +1,26 @@
+//! Kafka's consumer groups. Each has its coordinator in a shard, whose log holds all that the
+//! members were told, so a new leader goes on in the same generation.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `slots` | Which shard coordinates a name |
+//! | `messages` | What a coordinator is asked, answers and reports |
+//! | `state`, `bytes` | What is replicated of a group, and how it is stored |
+//! | `group` | One group's sessions and rebalances, on the shard's leader |
+//! | `coordinator` | All groups of a shard: their memory, and answers that wait for a commit |
+//! | `fences` | Refuses, at a partition, a commit that a later generation's has overtaken |
+//! | `table` | What the catalog's leader knows of every group |
+//! | `idle` | Since when a group has not used a topic |
+//!
+//! Offsets are not here. They stay with their partitions, in the ack states.
+
+mod bytes;
+pub(crate) mod messages;
+pub(crate) mod slots;
+pub(crate) mod state;
+
+pub use self::messages::{
+    Claim, Generation, GenerationId, GroupAnswer, GroupError, GroupRequest, GroupSummary,
+    GroupView, MemberView, Profile, RebalancePhase,
+};
+pub use self::slots::CoordinatorSlots;
