@@ -14,24 +14,7 @@ use super::{
 use crate::listener::Port;
 
 pub async fn run(port: &Port, json: &[u8]) -> Outcome {
-    let (command, health) = (grammar::parse(json)?, port.health.get());
-    match (&command, health.redirection()) {
-        (Command::LeaderGet {} | Command::BrokerStatus {}, _) => {}
-        // Any node that serves has the format in force.
-        (Command::ClusterUpgrade {}, ..) => {}
-        // Each node has connections of its own.
-        (Command::ConnectionsList {}, ..) => {}
-        // A pinned snapshot stays on the node that pinned it. The upper half of its id, `cut`, is
-        // the epoch in which that node led.
-        (
-            Command::BackupImage { cut, .. }
-            | Command::BackupRead { cut, .. }
-            | Command::BackupEnd { cut },
-            ..,
-        ) if cut >> 32 < health.leader_epoch => {}
-        (_, Some(leader)) => return Err(RequestError::NotLeader(leader).into()),
-        _ => {}
-    }
+    let command = grammar::parse(json)?;
     permission::check(&command, &port.token().principal)?;
     dispatch(port, command).await
 }

@@ -77,7 +77,7 @@ pub fn leader(health: &Health, addresses: &Addresses) -> Outcome {
     "leader_epoch": health.leader_epoch,
     "quorum_state": health.tier.quorum_state(),
     });
-    if health.is_spread() {
+    if health.spreads_leaders {
         answer["spread"] = json!(true);
     }
     let (members, cluster_id) = (addresses.get(), addresses.cluster_id());

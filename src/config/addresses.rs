@@ -1,4 +1,4 @@
-//! Where each node of the cluster is reached, for redirections and `cluster status`.
+//! Where each node of the cluster is reached, for clients and `cluster status`.
 
 use std::net::SocketAddr;
 use std::sync::Arc;

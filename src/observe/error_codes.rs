@@ -53,6 +53,5 @@ pub fn error_code(error: RequestError) -> ErrorCode {
         }
         RequestError::StorageFull | RequestError::TopicFull => ErrorCode::STORAGE_HIGH_WATERMARK,
         RequestError::ReadOnly => ErrorCode::READ_ONLY_DEGRADED,
-        RequestError::NotLeader(_) => ErrorCode::STALE_LEADER_EPOCH,
     }
 }

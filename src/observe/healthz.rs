@@ -14,17 +14,16 @@ struct Body {
     leader_id: Option<u64>,
     role: &'static str,
     reason: Option<&'static str>,
-    /// In a spread cluster, whether producers or consumers get anywhere through this node.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    serving: Option<bool>,
+    /// Whether a load balancer should send clients to this node.
+    serving: bool,
 }
 
 pub fn page(health: Health, query: &[(String, String)]) -> Page {
     let passes =
         match query.iter().find(|(name, _)| name == "for").map(|(_, purpose)| purpose.as_str()) {
             None => !matches!(health.tier, Tier::ReadOnly(_)),
-            Some("writes") => health.accepts_writes(),
-            Some("reads") => health.serves_reads(),
+            Some("writes") => health.wants_producers(),
+            Some("reads") => health.serves_reads,
             Some("live") => true,
             Some(_) => {
                 return error(StatusCode::BAD_REQUEST, "`for` must be writes, reads or live");
@@ -37,7 +36,7 @@ pub fn page(health: Health, query: &[(String, String)]) -> Page {
         leader_id: health.leader_id,
         role: health.role.name(),
         reason: health.tier.reason(),
-        serving: health.is_spread().then(|| health.accepts_writes() || health.serves_reads()),
+        serving: health.wants_clients(),
     };
     json(if passes { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, &body)
 }

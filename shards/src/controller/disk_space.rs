@@ -75,8 +75,7 @@ pub struct DiskSpace {
     least_reserve_bytes: u64,
     /// What each node last reported, this one too.
     peers: BTreeMap<u64, Room>,
-    /// The Raft groups that have reached the watermark. A spread cluster tracks each shard; in any
-    /// other, the catalog's entry stands for all.
+    /// The Raft groups that have reached the watermark.
     gauges: BTreeMap<GroupName, Gauge>,
 }
 

@@ -8,6 +8,8 @@ pub const WELL: ShardStatus = ShardStatus {
     role: Role::Leader,
     leader_id: Some(1),
     serving: Some(1),
+    stands_in: false,
+    applied: 0,
     serial: 0,
     timeline: 0,
     current: true,

@@ -2,15 +2,11 @@
 //! lead.
 
 use super::leader_table::LeaderTable;
-use super::tier::{Signs, tier};
-use crate::messages::internal::ShardStatus;
-use crate::model::{ElectionPolicy, Health, Reach, Reason, Role, Tier};
+use crate::model::{ElectionPolicy, GroupName, Health, Reason, Role, Tier};
 use crate::replica::{Replica, STALLED_MS};
 
 /// A node that cannot commit waits this long for an election, before it takes itself to be cut off.
 const ELECTION_MS: u64 = 1500;
-/// A leader that cannot lead every shard for this long hands the catalog over.
-const UNFIT_MS: u64 = 3000;
 
 /// The state of the catalog's replica.
 #[derive(Clone, Copy, Debug)]
@@ -42,15 +38,14 @@ impl CatalogStatus {
 /// All that the node's health depends on, at one moment.
 pub struct Observation<'a> {
     pub catalog: CatalogStatus,
-    /// Each shard's last status, or `None` if it has fallen silent.
-    pub shards: &'a [Option<ShardStatus>],
     /// Whether every shard has been heard from since the node started.
     pub recovered: bool,
     /// Whether the catalog and the shards are known to agree.
     pub reconciled: bool,
-    pub storage_full: bool,
-    /// In a spread cluster, this is used instead of `shards` and `storage_full`.
-    pub leader_table: Option<&'a LeaderTable>,
+    /// The shards whose replica on this node does not answer, or whose disk does not.
+    pub stalled: &'a [GroupName],
+    pub leader_table: &'a LeaderTable,
+    pub spreads_leaders: bool,
     pub now_ms: u64,
 }
 
@@ -66,8 +61,7 @@ pub struct HealthMonitor {
     started: bool,
     current: bool,
     cannot_commit_since_ms: Option<u64>,
-    /// The last tier that a leader sent, and which leader.
-    leaders_tier: Option<(u64, Tier)>,
+    has_stand_in: bool,
 }
 
 impl HealthMonitor {
@@ -81,7 +75,7 @@ impl HealthMonitor {
             started: false,
             current: false,
             cannot_commit_since_ms: Some(0),
-            leaders_tier: None,
+            has_stand_in: false,
         }
     }
 
@@ -116,7 +110,7 @@ impl HealthMonitor {
         self.current
     }
 
-    /// Whether this node can commit to the catalog and to every shard.
+    /// Whether this node can commit to the catalog.
     pub fn can_commit(&self) -> bool {
         self.cannot_commit_since_ms.is_none()
     }
@@ -125,65 +119,58 @@ impl HealthMonitor {
     pub fn is_electing(&self, now_ms: u64) -> bool {
         self.cannot_commit_since_ms.is_some_and(|since_ms| now_ms - since_ms < ELECTION_MS)
             && self.health.role != Role::Follower
-    }
-
-    pub fn on_leaders_tier(&mut self, from: u64, tier: Tier) {
-        self.leaders_tier = Some((from, tier));
+            && !self.has_stand_in
     }
 
     pub fn update(&mut self, seen: &Observation<'_>) {
-        let &Observation { catalog, shards, recovered, now_ms, .. } = seen;
+        let &Observation { catalog, recovered, leader_table, spreads_leaders, now_ms, .. } = seen;
+        self.has_stand_in = leader_table.map().stand_ins.contains_key(&GroupName::Catalog);
         let role = match catalog.leader_id {
             _ if catalog.leading => Role::Leader,
-            _ if seen.leader_table.is_some_and(LeaderTable::is_cut_off) => Role::Candidate,
+            _ if leader_table.is_cut_off() || self.has_stand_in => Role::Candidate,
             Some(leader) if leader != self.node_id => Role::Follower,
             _ => Role::Candidate,
         };
-        let all = |test: fn(&ShardStatus) -> bool| {
-            shards.iter().all(|shard| shard.as_ref().is_some_and(test))
-        };
-        let commits =
-            role == Role::Leader && all(|shard| shard.serving.is_some() && !shard.stalled);
-        let waits_afresh = !recovered
-            || role == Role::Follower
-            || (role, self.health.role) == (Role::Leader, Role::Candidate);
+        let waits_afresh = !recovered || role == Role::Follower;
         let since_ms = self.cannot_commit_since_ms.filter(|_| !waits_afresh).unwrap_or(now_ms);
-        self.cannot_commit_since_ms = (!commits).then_some(since_ms);
+        self.cannot_commit_since_ms = (role != Role::Leader).then_some(since_ms);
+        self.current |= !catalog.rejoining && catalog.current;
+        let has_role = role == Role::Follower || (!catalog.rejoining && !self.is_electing(now_ms));
+        self.started |=
+            (role == Role::Leader && seen.reconciled) || (recovered && !self.alone && has_role);
 
-        let votes = !catalog.rejoining && all(|shard| !shard.rejoining);
-        // A node that was current stays so, unless a shard finds that it has lost entries.
-        self.current = (votes && catalog.current && all(|shard| shard.current))
-            || (self.current && shards.iter().flatten().all(|shard| !shard.rejoining));
-        let has_role = role == Role::Follower || (votes && !self.is_electing(now_ms));
-        self.started |= (commits && seen.reconciled) || (recovered && !self.alone && has_role);
-
-        let leaders_tier = self.leaders_tier.filter(|(from, _)| Some(*from) == catalog.leader_id);
-        let tier = tier(&Signs {
-            started: self.started,
-            role,
-            leaders_tier: leaders_tier.map(|(_, tier)| tier),
-            shards,
-            catalog_lagging: catalog.lagging,
-            catalog_stalled: catalog.stalled,
-            storage_full: seen.storage_full,
-        });
-        let tier = seen.leader_table.filter(|_| self.started).map_or(tier, LeaderTable::tier);
-        let tier = if self.is_claimed { tier.max(Tier::ReadOnly(Reason::NoQuorum)) } else { tier };
+        let tier = self.tier(seen);
         let leader_id = catalog.leader_id.filter(|_| role != Role::Candidate);
         let leader_epoch = catalog.term;
         if (tier, leader_id) != (self.health.tier, self.health.leader_id) {
             let (state, reason, role) = (tier.name(), tier.reason(), role.name());
             tracing::info!(%state, reason, %role, leader_id, leader_epoch, "health changed");
         }
-        let writes = |table: &LeaderTable| {
-            table.map().shards.iter().flatten().any(|lead| lead.tier.takes_writes())
+        let mut leads = leader_table.map().shards.iter().flatten();
+        let is_writable = self.started && leads.any(|lead| lead.tier.takes_writes());
+        let serves_reads = self.started && (leader_id.is_some() || self.has_stand_in);
+        self.health = Health {
+            tier,
+            role,
+            leader_id,
+            leader_epoch,
+            is_writable,
+            serves_reads,
+            spreads_leaders,
         };
-        let reach = match seen.leader_table.map(writes) {
-            None => Reach::Local,
-            Some(true) if self.started => Reach::Writable,
-            Some(_) => Reach::Unwritable,
+    }
+
+    /// The worst tier of all Raft groups.
+    fn tier(&self, seen: &Observation<'_>) -> Tier {
+        let map = seen.leader_table.map();
+        let tier_of = |group| match map.get(group) {
+            _ if !self.started => Tier::ReadOnly(Reason::Starting),
+            _ if self.is_claimed => Tier::ReadOnly(Reason::NoQuorum),
+            Some(lead) => lead.tier,
+            None if seen.stalled.contains(&group) => Tier::ReadOnly(Reason::ShardStalled),
+            None => Tier::ReadOnly(Reason::NoQuorum),
         };
-        self.health = Health { tier, role, leader_id, leader_epoch, reach };
+        map.groups().map(tier_of).fold(Tier::Healthy, Tier::max)
     }
 
     /// What the catalog's replica should do about leadership, unless something else is `wanted`.
@@ -192,20 +179,12 @@ impl HealthMonitor {
         seen: &Observation<'_>,
         wanted: Option<ElectionPolicy>,
     ) -> ElectionPolicy {
-        let is_unfit = |shard: &Option<ShardStatus>| shard.is_none_or(|s| s.stalled || s.rejoining);
-        let unfit = seen.shards.iter().any(is_unfit) || seen.catalog.stalled;
-        let failing_ms = self.cannot_commit_since_ms.map_or(0, |since_ms| seen.now_ms - since_ms);
-        // A stall has already lasted a while by the time that it shows.
-        let patience_ms = if unfit { UNFIT_MS - STALLED_MS } else { UNFIT_MS };
-        let abstains = match self.health.role {
-            _ if let Some(leader_table) = seen.leader_table => unfit || leader_table.is_cut_off(),
-            Role::Leader => failing_ms >= patience_ms,
-            Role::Follower | Role::Candidate => unfit,
-        };
+        // Unless leaders are spread, the catalog's leader is to lead every shard.
+        let is_unfit = seen.catalog.stalled || (!seen.spreads_leaders && !seen.stalled.is_empty());
         match wanted {
             _ if self.alone => ElectionPolicy::Any,
             Some(wanted) => wanted,
-            None if abstains => ElectionPolicy::Abstain,
+            None if is_unfit || seen.leader_table.is_cut_off() => ElectionPolicy::Abstain,
             None => ElectionPolicy::Any,
         }
     }
@@ -214,7 +193,9 @@ impl HealthMonitor {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::controller::fixtures::WELL;
+    use crate::model::{Heartbeat, Lead, Members, ShardId};
+
+    const SHARD: GroupName = GroupName::Shard(ShardId(0));
 
     const LEADING: CatalogStatus = CatalogStatus {
         term: 1,
@@ -226,21 +207,28 @@ mod tests {
         stalled: false,
     };
 
+    /// Shows node 1 a cluster of one shard, in which these groups have leaders.
     fn observe(
         monitor: &mut HealthMonitor,
         catalog: CatalogStatus,
-        shard: ShardStatus,
+        tiers: &[(GroupName, Tier)],
+        stalled: &[GroupName],
         now_ms: u64,
     ) -> ElectionPolicy {
-        let (shards, recovered, reconciled, storage_full) = (&[Some(shard)], true, true, false);
+        let (leader_table, node_id) = (&mut LeaderTable::new(1), catalog.leader_id.unwrap_or(1));
+        let leads =
+            tiers.iter().map(|&(group, tier)| (group, Lead { node_id, leader_epoch: 1, tier }));
+        leader_table.hear(node_id, Heartbeat { leads: leads.collect(), ..Heartbeat::default() }, 0);
+        leader_table.update(&Members::default(), 1, 0);
+        let (recovered, reconciled, spreads_leaders) = (true, true, false);
         let seen = Observation {
             catalog,
-            shards,
             recovered,
             reconciled,
-            storage_full,
+            stalled,
+            leader_table,
+            spreads_leaders,
             now_ms,
-            leader_table: None,
         };
         monitor.update(&seen);
         monitor.election_policy(&seen, None)
@@ -248,40 +236,39 @@ mod tests {
 
     #[test]
     fn a_leader_with_a_stalled_disk_hands_over_unless_it_is_alone() {
-        let stalled = ShardStatus { stalled: true, ..WELL };
-        for (alone, in_the_end) in [(false, ElectionPolicy::Abstain), (true, ElectionPolicy::Any)] {
+        for (alone, expected) in [(false, ElectionPolicy::Abstain), (true, ElectionPolicy::Any)] {
             let mut monitor = HealthMonitor::new(1, alone);
-            observe(&mut monitor, LEADING, WELL, 0);
-            let policies = [STALLED_MS, UNFIT_MS - 1, UNFIT_MS]
-                .map(|now_ms| observe(&mut monitor, LEADING, stalled, now_ms));
-            assert_eq!(policies, [ElectionPolicy::Any, ElectionPolicy::Any, in_the_end]);
+            let tiers = [(GroupName::Catalog, Tier::Healthy)];
+            assert_eq!(observe(&mut monitor, LEADING, &tiers, &[SHARD], 0), expected);
             assert_eq!(monitor.health().tier, Tier::ReadOnly(Reason::ShardStalled));
         }
     }
 
     #[test]
     fn a_node_that_finds_no_leader_is_starting_for_one_election_and_then_cut_off() {
-        let (mut monitor, lost) = (
-            HealthMonitor::new(1, false),
-            CatalogStatus { leader_id: None, leading: false, ..LEADING },
-        );
+        let mut monitor = HealthMonitor::new(1, false);
+        let lost = CatalogStatus { leader_id: None, leading: false, ..LEADING };
         for (now_ms, reason) in
             [(ELECTION_MS - 1, Reason::Starting), (ELECTION_MS, Reason::NoQuorum)]
         {
-            observe(&mut monitor, lost, WELL, now_ms);
+            observe(&mut monitor, lost, &[], &[], now_ms);
             assert_eq!(monitor.poll_change().unwrap().tier, Tier::ReadOnly(reason));
             assert_eq!(monitor.poll_change(), None);
         }
     }
 
     #[test]
-    fn a_follower_takes_its_tier_from_the_present_leader_alone() {
+    fn a_follower_shows_the_worst_tier_and_sends_balancers_to_a_single_leader() {
         let mut monitor = HealthMonitor::new(1, false);
-        monitor.on_leaders_tier(2, Tier::Soft);
-        for (leader, tier) in [(2, Tier::Soft), (3, Tier::ReadOnly(Reason::NoQuorum))] {
-            let catalog = CatalogStatus { leader_id: Some(leader), leading: false, ..LEADING };
-            observe(&mut monitor, catalog, WELL, 0);
-            assert_eq!(monitor.health().tier, tier);
-        }
+        let following = CatalogStatus { leader_id: Some(2), leading: false, ..LEADING };
+        let tiers = [(GroupName::Catalog, Tier::Healthy), (SHARD, Tier::Soft)];
+        observe(&mut monitor, following, &tiers, &[], 0);
+        let health = monitor.health();
+        assert_eq!(
+            (health.tier, health.is_writable, health.serves_reads),
+            (Tier::Soft, true, true)
+        );
+        assert!(!health.wants_producers() && !health.wants_clients());
+        assert!(Health { spreads_leaders: true, ..health }.wants_producers());
     }
 }

@@ -1,17 +1,25 @@
-//! Who leads what in a spread cluster, and which nodes can be trusted to.
+//! Who leads what, and which nodes can be trusted to.
 //!
 //! Each node tells every other what it leads. So writes find their shards' leaders even while the
 //! catalog has none.
+//!
+//! When none of the nodes that hear each other has a leader of a group, each replica among them
+//! offers to *stand in*: to serve reads from what it knows to be committed. They all pick the same
+//! one, which is the one that has applied most.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::model::{GroupName, Heartbeat, Lead, Map, Reason, ReplicaAssignments, TICK_MS, Tier};
+use crate::model::{GroupName, Heartbeat, Lead, Map, Members, TICK_MS};
 
 /// A node that has said nothing for this long is taken to lead nothing.
 const SILENT_TICKS: u64 = 3000 / TICK_MS;
 /// A node is cut off once it has lacked a leader for this long while another has had them all.
 const CUT_OFF_MS: u64 = 2000;
+/// A group gets a stand-in after this long without a leader. That is longer than an election, and
+/// shorter than the time for which RPC clients hold requests back.
+const STAND_IN_MS: u64 = 1350;
 /// A node gets its shards once it has been steady for this long, doubled for each recent time that
 /// it has lost one.
 const STEADY_MS: u64 = 500;
@@ -30,7 +38,8 @@ pub struct LeaderTable {
     incumbents: BTreeMap<GroupName, u64>,
     map: Arc<Map>,
     is_stale: bool,
-    sees_all: bool,
+    /// The groups of which it hears no leader, each with the time since which no node has.
+    leaderless: BTreeMap<GroupName, Option<u64>>,
     lacking_since_ms: Option<u64>,
     is_cut_off: bool,
 }
@@ -45,8 +54,8 @@ struct Record {
 
 impl LeaderTable {
     pub fn new(node_id: u64) -> Self {
-        let (heartbeats, records, incumbents, map) = Default::default();
-        let (is_stale, sees_all, is_cut_off) = (false, false, false);
+        let (heartbeats, records, incumbents, map, leaderless) = Default::default();
+        let (is_stale, is_cut_off) = (false, false);
         Self {
             node_id,
             heartbeats,
@@ -54,7 +63,7 @@ impl LeaderTable {
             incumbents,
             map,
             is_stale,
-            sees_all,
+            leaderless,
             lacking_since_ms: None,
             is_cut_off,
         }
@@ -68,8 +77,13 @@ impl LeaderTable {
         self.heartbeats.get(&node_id).map(|(heartbeat, _)| heartbeat)
     }
 
-    pub fn sees_all(&self) -> bool {
-        self.sees_all
+    pub fn leaderless(&self) -> BTreeSet<GroupName> {
+        self.leaderless.keys().copied().collect()
+    }
+
+    /// Whether this node's replica of a group should offer to stand in.
+    pub fn needs_stand_in(&self, group: GroupName, now_ms: u64) -> bool {
+        matches!(self.leaderless.get(&group), Some(Some(since_ms)) if now_ms >= since_ms + STAND_IN_MS)
     }
 
     /// Whether consumers are better served by another node.
@@ -111,26 +125,14 @@ impl LeaderTable {
             .is_some_and(|record| now_ms >= record.steady_since_ms + (STEADY_MS << record.losses))
     }
 
-    /// The worst tier of all Raft groups.
-    pub fn tier(&self) -> Tier {
-        let tier =
-            |group| self.map.get(group).map_or(Tier::ReadOnly(Reason::NoQuorum), |lead| lead.tier);
-        self.map.groups().map(tier).fold(Tier::Healthy, Tier::max)
-    }
-
     /// Works the map out again, if need be. Says whether it has changed.
-    pub fn update(&mut self, assignments: Option<&ReplicaAssignments>, now_ms: u64) -> bool {
-        let count = assignments.map_or(0, |assignments| assignments.shards.len());
+    pub fn update(&mut self, members: &Members, shards: u16, now_ms: u64) -> bool {
+        let count = usize::from(shards);
         if !std::mem::take(&mut self.is_stale) && self.map.shards.len() == count {
             return false;
         }
-        let mut map = Map { catalog: None, shards: vec![None; count] };
-        for &(group, lead) in self
-            .heartbeats
-            .values()
-            .flat_map(|(heartbeat, _)| &heartbeat.leads)
-            .filter(|_| count > 0)
-        {
+        let mut map = Map { shards: vec![None; count], ..Map::default() };
+        for &(group, lead) in self.heartbeats.values().flat_map(|(heartbeat, _)| &heartbeat.leads) {
             let known = match group {
                 GroupName::Catalog => Some(&mut map.catalog),
                 GroupName::Shard(shard) => map.shards.get_mut(usize::from(shard.0)),
@@ -142,17 +144,23 @@ impl LeaderTable {
             }
         }
         for group in map.groups() {
-            let preferred = assignments.and_then(|assignments| assignments.get(group)?.leader);
             if let Some(lead) = map.get(group) {
-                self.record_leader(group, lead, preferred, now_ms);
+                self.leaderless.remove(&group);
+                self.record_leader(
+                    group,
+                    lead,
+                    members.assignments.as_ref().and_then(|all| all.get(group)?.leader),
+                    now_ms,
+                );
+            } else if self.others().all(|heartbeat| heartbeat.leaderless.contains(&group)) {
+                self.leaderless.entry(group).or_default().get_or_insert(now_ms);
+                map.stand_ins.extend(self.best_offer(group).map(|node_id| (group, node_id)));
+            } else {
+                self.leaderless.insert(group, None);
             }
         }
-        self.sees_all = map.is_complete();
-        let others_do = self
-            .heartbeats
-            .iter()
-            .any(|(id, (heartbeat, _))| *id != self.node_id && heartbeat.sees_all);
-        let is_lacking = count > 0 && !self.sees_all && others_do;
+        let is_lacking = !self.leaderless.is_empty()
+            && self.others().any(|heartbeat| heartbeat.leaderless.is_empty());
         self.lacking_since_ms = is_lacking.then(|| self.lacking_since_ms.unwrap_or(now_ms));
         self.is_cut_off =
             self.lacking_since_ms.is_some_and(|since_ms| now_ms - since_ms >= CUT_OFF_MS);
@@ -160,6 +168,18 @@ impl LeaderTable {
         let has_changed = *self.map != map;
         self.map = Arc::new(map);
         has_changed
+    }
+
+    fn others(&self) -> impl Iterator<Item = &Heartbeat> {
+        let others = self.heartbeats.iter().filter(|(id, _)| **id != self.node_id);
+        others.map(|(_, (heartbeat, _))| heartbeat)
+    }
+
+    fn best_offer(&self, group: GroupName) -> Option<u64> {
+        let offers = self.heartbeats.iter().filter_map(|(node_id, (heartbeat, _))| {
+            Some((heartbeat.offers.get(&group)?, Reverse(*node_id)))
+        });
+        offers.max().map(|(_, Reverse(node_id))| node_id)
     }
 
     fn record_leader(&mut self, group: GroupName, lead: Lead, preferred: Option<u64>, now_ms: u64) {
@@ -182,7 +202,7 @@ impl LeaderTable {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{ReplicaAssignment, ShardId};
+    use crate::model::{ReplicaAssignment, ReplicaAssignments, ShardId, Tier};
 
     fn leading(node_id: u64, leader_epoch: u64) -> Heartbeat {
         let lead = Lead { node_id, leader_epoch, tier: Tier::Healthy };
@@ -195,16 +215,36 @@ mod tests {
             shards: vec![ReplicaAssignment { leader: Some(2), ..ReplicaAssignment::default() }],
             ..ReplicaAssignments::default()
         };
+        let members = Members { assignments: Some(assignments), ..Members::default() };
         let mut leader_table = LeaderTable::new(1);
         let waits = [1, 2, 3, 4, 5, 6, 40].map(|round| {
             let now_ms = 20_000 * round;
             for (node_id, leader_epoch) in [(2, 2 * round), (3, 2 * round + 1)] {
                 leader_table.hear(node_id, leading(node_id, leader_epoch), now_ms);
-                assert!(leader_table.update(Some(&assignments), now_ms));
+                assert!(leader_table.update(&members, 1, now_ms));
                 assert_eq!(leader_table.map().lead(ShardId(0)).unwrap().node_id, node_id);
             }
             (0..).find(|ms| leader_table.is_steady(2, now_ms + ms)).unwrap()
         });
         assert_eq!(waits, [1000, 2000, 4000, 8000, 16_000, 16_000, 1000]);
+    }
+
+    #[test]
+    fn the_replica_that_has_applied_most_stands_in_until_any_node_hears_a_leader() {
+        let (group, mut table) = (GroupName::Shard(ShardId(0)), LeaderTable::new(1));
+        for (node_id, applied) in [(1, 7), (2, 9), (3, 9)] {
+            let (leaderless, offers) = ([group].into(), [(group, applied)].into());
+            table.hear(node_id, Heartbeat { leaderless, offers, ..Heartbeat::default() }, 0);
+        }
+        table.update(&Members::default(), 1, 0);
+        assert_eq!(table.map().server(group).map(|lead| lead.node_id), Some(2));
+        assert_eq!(table.map().get(group), None);
+        let needs = [STAND_IN_MS - 1, STAND_IN_MS].map(|ms| table.needs_stand_in(group, ms));
+        assert_eq!(needs, [false, true]);
+
+        table.hear(3, Heartbeat::default(), STAND_IN_MS);
+        table.update(&Members::default(), 1, STAND_IN_MS);
+        assert_eq!(table.map().server(group), None);
+        assert!(!table.needs_stand_in(group, STAND_IN_MS));
     }
 }

@@ -44,14 +44,18 @@ pub struct Memberships {
 }
 
 impl Memberships {
-    /// Adds a member, with the catalog's `term` in its id. Each of the topic's shards will answer
-    /// with `correlation_id` once it has the member's partitions.
+    /// Its members' ids are above `first_id`.
+    pub fn new(first_id: u64) -> Self {
+        Self { last_member: first_id, ..Self::default() }
+    }
+
+    /// Adds a member. Each of the topic's shards will answer with `correlation_id` once it has the
+    /// member's partitions.
     pub fn join(
         &mut self,
         connection: ConnectionId,
         Applicant { group, address, window, principal }: Applicant,
         route: Route,
-        term: u64,
         correlation_id: u64,
         out: &mut Outgoing,
     ) -> Result<Joined, RequestError> {
@@ -64,7 +68,7 @@ impl Memberships {
         if membership.members.len() >= MEMBERS_MAX {
             return Err(RequestError::GroupFull);
         }
-        self.last_member = self.last_member.max(term << 32) + 1;
+        self.last_member += 1;
         let member = MemberId(self.last_member);
         let report = MemberReport { id: member, address, window };
         membership.members.push((Subscriber { member, connection }, report));
@@ -100,11 +104,6 @@ impl Memberships {
         let membership = self.groups.get_mut(&group).expect("a member's group is listed");
         membership.members.retain(|(subscriber, _)| subscriber.member != member);
         Some((group, membership))
-    }
-
-    /// Forgets every member, without telling any.
-    pub fn clear(&mut self) {
-        *self = Self { last_member: self.last_member, ..Self::default() };
     }
 
     pub fn set_window(&mut self, member: MemberId, window: Window) {

@@ -12,7 +12,7 @@
 //! | `nodes` | The cluster's members, and how far each has come |
 //! | `cluster`, `status` | What follows from those: which changes are safe, and each member's status |
 //! | `balancer` | Adds shards, and moves replicas and leaders to where they belong |
-//! | `leader_table` | Who leads what in a spread cluster |
+//! | `leader_table` | Who leads what, and who stands in without a majority |
 //! | `replicas` | The replicas that this node runs |
 //! | `snapshots` | Takes the snapshot for a backup, and serves it |
 //! | `shard_views` | What each shard has reported, and the commands that it has been sent |
@@ -22,7 +22,7 @@
 //! | `releases` | Which peers are linked, and which release each runs |
 //! | `reconcile` | Makes the catalog and the shards agree after a salvage |
 //! | `collector` | Gathers the shards' figures into reports |
-//! | `remote_stats` | Adapts the catalog leader's report to this node, in a spread cluster |
+//! | `remote_stats` | Adapts the catalog leader's report to this node |
 
 mod balancer;
 mod catalog_feed;
@@ -51,7 +51,6 @@ mod requests;
 mod shard_views;
 mod snapshots;
 mod status;
-mod tier;
 
 pub use self::disk_space::DiskLimits;
 pub use self::machine::Controller;

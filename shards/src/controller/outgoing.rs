@@ -3,7 +3,7 @@
 
 use crate::messages::internal::{Envelope, ShardMessage};
 use crate::messages::{AdminAnswer, ToConnection};
-use crate::model::{ConnectionId, RequestError, ShardId};
+use crate::model::{ConnectionId, Lead, RequestError, ShardId};
 
 #[derive(Debug, Default)]
 pub struct Outgoing {
@@ -15,11 +15,11 @@ pub struct Outgoing {
 /// Which replica of a shard gets the controller's commands and questions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Audience {
-    /// The one on this node, since the cluster is not spread.
-    #[default]
-    Local,
     /// The one that leads, since this node leads the catalog in this term.
     Leader(u64),
+    /// The same, since this node stands in for the catalog's leader.
+    StandIn,
+    #[default]
     Nobody,
 }
 
@@ -36,7 +36,7 @@ impl Outgoing {
 
     pub fn tell_shard(&mut self, shard: ShardId, message: ShardMessage) {
         match self.audience {
-            Audience::Local => self.push(Envelope::Shard(shard, message)),
+            Audience::StandIn => self.push(Envelope::Order(shard, Lead::STAND_IN_EPOCH, message)),
             Audience::Leader(term) => self.push(Envelope::Order(shard, term, message)),
             Audience::Nobody => {}
         }
@@ -46,12 +46,10 @@ impl Outgoing {
         self.audience
     }
 
-    pub fn set_audience(&mut self, audience: Audience) {
+    /// Its ids go on from `first_id`, since a shard's answer to one catalog leader can reach the next.
+    pub fn set_audience(&mut self, audience: Audience, first_id: u64) {
         self.audience = audience;
-        // Ids include the term, since a shard's answer to one catalog leader can reach the next.
-        if let Audience::Leader(term) = audience {
-            self.last_correlation_id = self.last_correlation_id.max(term << 32);
-        }
+        self.last_correlation_id = self.last_correlation_id.max(first_id);
     }
 
     pub fn send(&mut self, connection: ConnectionId, message: ToConnection) {
@@ -64,5 +62,12 @@ impl Outgoing {
 
     pub fn drain(&mut self) -> impl Iterator<Item = Envelope> {
         self.envelopes.drain(..)
+    }
+}
+
+#[cfg(test)]
+impl Outgoing {
+    pub fn leading() -> Self {
+        Self { audience: Audience::Leader(1), ..Self::default() }
     }
 }

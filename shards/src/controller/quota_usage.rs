@@ -20,20 +20,15 @@ struct Share {
 }
 
 impl QuotaUsage {
-    /// Takes a shard's report. `None` says that the topic no longer has a quota there. With
-    /// `is_answered`, as on a catalog leader, the shard is answered even if nothing has changed.
-    pub fn on_usage(
-        &mut self,
-        shard: ShardId,
-        usage: Vec<(TopicId, Option<u64>)>,
-        is_answered: bool,
-    ) {
+    /// Takes a shard's report. `None` says that the topic no longer has a quota there. The
+    /// shard is answered even if nothing has changed.
+    pub fn on_usage(&mut self, shard: ShardId, usage: Vec<(TopicId, Option<u64>)>) {
         for (topic, bytes) in usage {
             let shares = self.topics.entry(topic).or_default();
             match bytes {
                 Some(bytes) => {
                     let share = shares.entry(shard).or_default();
-                    (share.bytes, share.told) = (bytes, share.told.filter(|_| !is_answered));
+                    (share.bytes, share.told) = (bytes, None);
                 }
                 None => _ = shares.remove(&shard),
             }
@@ -80,11 +75,11 @@ mod tests {
     fn controller(awaited: &[ShardId]) -> impl FnMut(u16, Option<u64>) -> Vec<(u16, u64)> {
         let mut usage = QuotaUsage::default();
         move |shard, bytes| {
-            let mut out = Outgoing::default();
-            usage.on_usage(ShardId(shard), vec![(TopicId(1), bytes)], false);
+            let mut out = Outgoing::leading();
+            usage.on_usage(ShardId(shard), vec![(TopicId(1), bytes)]);
             usage.send_changes(|_| awaited, &mut out);
             let told = out.drain().map(|message| match message {
-                Envelope::Shard(shard, ShardMessage::UsageElsewhere(usage)) => {
+                Envelope::Order(shard, _, ShardMessage::UsageElsewhere(usage)) => {
                     (shard.0, usage[0].1)
                 }
                 other => panic!("{other:?}"),
@@ -105,7 +100,7 @@ mod tests {
         let mut report = controller(&[]);
         assert_eq!(report(0, Some(10)), [(0, 0)]);
         assert_eq!(report(1, Some(5)), [(0, 5), (1, 10)]);
-        assert_eq!(report(1, Some(7)), [(0, 7)]);
+        assert_eq!(report(1, Some(7)), [(0, 7), (1, 10)]);
         assert_eq!(report(0, None), [(1, 0)]);
     }
 }

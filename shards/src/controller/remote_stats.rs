@@ -1,4 +1,4 @@
-//! Adapts the catalog leader's report to this node, in a spread cluster: it adds the node's
+//! Adapts the catalog leader's report to this node: it adds the node's
 //! replicas, and keeps every figure from going back.
 
 use std::collections::BTreeMap;
@@ -9,7 +9,7 @@ use super::replicas::Replicas;
 use crate::messages::AdminAnswer;
 use crate::messages::internal::{Envelope, ShardMessage};
 use crate::model::report::{Filter, Report, ShardReport, TopicReport};
-use crate::model::{ConnectionId, Health, ShardId};
+use crate::model::{ConnectionId, Health, Role, ShardId};
 
 /// A replica that takes longer is shown as it last was.
 const PATIENCE_MS: u64 = 1000;
@@ -158,8 +158,9 @@ impl RemoteStats {
         self.carried.append(&mut seen);
 
         // A new leader of the catalog has no figures of a shard that it cannot reach, or older
-        // ones.
-        let has_stalled = report.leaders.iter().any(|leader| leader.stalled);
+        // ones. A stand-in may be behind the leader that it replaces.
+        let has_stalled =
+            report.leaders.iter().any(|leader| leader.stalled || leader.role != Role::Leader);
         let Some(last) = &self.last else { return report };
         for topic in report.topics.iter_mut().filter(|topic| has_stalled || !topic.ready) {
             let old = last

@@ -53,6 +53,11 @@ impl Local {
     pub fn fresh(&self) -> Option<ShardStatus> {
         self.status.filter(|_| self.silent_ticks < STALLED_MS / TICK_MS)
     }
+
+    /// Whether it has fallen silent, or says that its disk has.
+    pub fn is_stalled(&self) -> bool {
+        self.status.is_some() && self.fresh().is_none_or(|status| status.stalled)
+    }
 }
 
 impl Replicas {

@@ -1,11 +1,9 @@
-//! What the controller knows of each shard, and what it has told it. In a spread cluster that is
-//! the shard's leader, and only the catalog's leader knows anything; otherwise it is the node's own
-//! replica.
+//! What the catalog's leader knows of each shard's leader, and what it has told it.
 
 use super::membership::Memberships;
-use super::outgoing::{Audience, Outgoing};
+use super::outgoing::Outgoing;
 use crate::messages::internal::{ShardMessage, ShardStatus};
-use crate::model::{GroupStatus, Now, ShardId, TICK_MS};
+use crate::model::{GroupStatus, Lead, Now, ShardId, TICK_MS};
 use crate::replica::STALLED_MS;
 use crate::state::Timelines;
 use crate::state::catalog::{Catalog, Edit};
@@ -25,6 +23,8 @@ struct View {
     applied: u64,
     /// The leader epoch that commands were last sent to, and the serial of the last of them.
     sent: (u64, u64),
+    /// The leader epoch that was last told of every member.
+    knows_members: Option<u64>,
 }
 
 impl ShardViews {
@@ -84,8 +84,7 @@ impl ShardViews {
         }
     }
 
-    /// Asks the silent shards for their status again. One may not have known yet that the cluster
-    /// is spread.
+    /// Asks the silent shards for their status again. One may have obeyed another catalog leader.
     pub fn remind(&mut self, out: &mut Outgoing) {
         let silent: Vec<_> =
             self.ids().zip(self.fresh_statuses()).filter(|(_, status)| status.is_none()).collect();
@@ -123,7 +122,7 @@ impl ShardViews {
     }
 
     /// Sends each shard the commands that it has not applied, once for each of its leader epochs.
-    pub fn send_commands(&mut self, catalog: &Catalog, groups: &Memberships, out: &mut Outgoing) {
+    pub fn send_commands(&mut self, catalog: &Catalog, out: &mut Outgoing) {
         for (&shard, queue) in &catalog.queues {
             let Some(view) = self.views.get_mut(usize::from(shard.0)) else { continue };
             let Some(leader_epoch) = view.status.and_then(|status| status.serving) else {
@@ -137,11 +136,18 @@ impl ShardViews {
             if !commands.is_empty() {
                 out.tell_shard(shard, ShardMessage::Commands(leader_epoch, commands));
             }
-            // While the node was cut off, a member could join a group that the shard did not have.
-            if is_new {
-                if out.audience() != Audience::Local {
-                    out.tell_shard(shard, ShardMessage::AllMembers(groups.roll(shard)));
-                }
+        }
+    }
+
+    /// Tells each shard's new leader, or its stand-in, of every member.
+    pub fn send_members(&mut self, groups: &Memberships, out: &mut Outgoing) {
+        for (shard, view) in (0..).map(ShardId).zip(&mut self.views) {
+            let leader_epoch = view.status.and_then(|status| {
+                status.serving.or(status.stands_in.then_some(Lead::STAND_IN_EPOCH))
+            });
+            let before = std::mem::replace(&mut view.knows_members, leader_epoch);
+            if leader_epoch.is_some() && leader_epoch != before {
+                out.tell_shard(shard, ShardMessage::AllMembers(groups.roll(shard)));
                 for assignment in groups.assignments(shard) {
                     out.tell_shard(shard, ShardMessage::Assign(assignment));
                 }
@@ -178,11 +184,11 @@ mod tests {
         catalog.edit(Edit::Create { route, epoch: 1 });
         catalog.edit(Edit::Command(topic, Command::Purge(topic)));
         let mut sent = |serving, serial| {
-            let mut out = Outgoing::default();
+            let mut out = Outgoing::leading();
             views.on_status(SHARD, ShardStatus { serving, serial, ..WELL });
-            views.send_commands(&catalog, &Memberships::default(), &mut out);
+            views.send_commands(&catalog, &mut out);
             let serials = out.drain().flat_map(|envelope| match envelope {
-                Envelope::Shard(_, ShardMessage::Commands(_, commands)) => commands,
+                Envelope::Order(_, _, ShardMessage::Commands(_, commands)) => commands,
                 other => panic!("{other:?}"),
             });
             serials.map(|(serial, _)| serial).collect::<Vec<_>>()

@@ -12,7 +12,7 @@ use super::{CatalogSnapshot, Event, Query, QueryAnswer, ToController, ToShard};
 use crate::model::report::{Counters, PartitionReport, ProgressReport, ShardReport};
 use crate::model::{
     ConnectionId, ElectionPolicy, GroupId, GroupStatus, Health, Keys, Map, MemberId, Members,
-    PartitionId, RequestError, Role, ShardId, TopicId,
+    PartitionId, RequestError, Role, ShardId, Tier, TopicId,
 };
 use crate::state::{Command, Group, Tally, Topic};
 use crate::stored::backup::LogSnapshot;
@@ -112,7 +112,7 @@ pub enum ShardMessage {
     PinnedSnapshot(u64, SnapshotMessage),
     /// Answered with [`FromShard::Described`].
     Describe(u64),
-    /// A message from the controller that leads the catalog of a spread cluster in this term. From
+    /// A message from the controller that leads the catalog in this term. From
     /// the first such message on, the shard reports to that controller instead of its own node's.
     FromCatalogLeader(ConnectionId, u64, Box<ShardMessage>),
     /// Asks the shard to report its status again.
@@ -167,8 +167,12 @@ pub enum ControllerMessage {
 /// What the controller tells each shard of their node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeStatus {
-    /// The tier and the leader. In a spread cluster, the tier is the shard's own.
-    pub health: Health,
+    /// The shard's own tier.
+    pub tier: Tier,
+    /// Whether the shard has no leader, and this replica is to serve reads to any who ask.
+    pub stands_in: bool,
+    /// Whether the node hears a leader of the catalog.
+    pub has_catalog_leader: bool,
     /// What the shard's replica does about leadership.
     pub election_policy: ElectionPolicy,
     /// Publishes wait once the shard's files reach this size.
@@ -266,6 +270,10 @@ pub struct ShardStatus {
     pub leader_id: Option<u64>,
     /// Its leader epoch, while it takes writes.
     pub serving: Option<u64>,
+    /// Whether it serves reads in place of a leader.
+    pub stands_in: bool,
+    /// The index of the last entry that it applied, up to a few ticks ago.
+    pub applied: u64,
     /// The serial of the last command that it applied.
     pub serial: u64,
     /// The timeline that its new messages belong to.

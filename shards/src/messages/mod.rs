@@ -126,8 +126,6 @@ pub enum ToController {
     Resized(MemberId, Window),
     /// A member left its group.
     Leave(MemberId),
-    /// Has the leader create a topic as Kafka would for a client that asks about it.
-    Wanted(String),
     /// A connection that once asked to join has closed: all its members leave, pending ones too.
     Closed(ConnectionId),
     /// The same for all that came over a session.
@@ -224,6 +222,6 @@ pub enum Event {
     CatalogChanged,
     /// What is known of these topics' keys from now on. Each comes with the id that clients use.
     Keys(Arc<[(TopicId, u16, Keys)]>),
-    /// The leaders of a spread cluster, whenever they change.
+    /// The leaders, whenever they change.
     Map(Arc<Map>),
 }

@@ -70,27 +70,20 @@ impl Envelope {
         }
     }
 
-    /// From a connection to a shard. One that began while the cluster was spread gives itself as
-    /// `remote`.
-    pub fn for_shard(remote: Option<ConnectionId>, shard: ShardId, message: ToShard) -> Self {
-        match remote {
-            Some(from) => Self::RpcClient(from.core, RpcClientMessage::Shard(from, shard, message)),
-            None => Self::Shard(shard, ShardMessage::Client(message)),
-        }
+    /// From a connection to a shard's leader.
+    pub fn for_shard(from: ConnectionId, shard: ShardId, message: ToShard) -> Self {
+        Self::RpcClient(from.core, RpcClientMessage::Shard(from, shard, message))
     }
 
     /// Likewise, to the controller. What a publish needs is asked of the node's own, so that writes
     /// go on while the catalog has no leader.
-    pub fn for_controller(remote: Option<ConnectionId>, message: ToController) -> Self {
+    pub fn for_controller(from: ConnectionId, message: ToController) -> Self {
         use AdminRequest::{Directory, Localize, Resolve};
-        let is_local = matches!(
-            message,
-            ToController::Ask(_, Resolve(_) | Directory(_) | Localize(..))
-                | ToController::Wanted(_)
-        );
-        match remote.filter(|_| !is_local) {
-            Some(from) => Self::RpcClient(from.core, RpcClientMessage::Controller(from, message)),
-            None => RpcRequest::Controller(message).into(),
+        let is_local =
+            matches!(message, ToController::Ask(_, Resolve(_) | Directory(_) | Localize(..)));
+        match is_local {
+            false => Self::RpcClient(from.core, RpcClientMessage::Controller(from, message)),
+            true => RpcRequest::Controller(message).into(),
         }
     }
 }

@@ -82,8 +82,6 @@ pub enum RequestError {
         "this node has no majority, which topics, groups and members need; retry, or try another node"
     )]
     MetadataReadOnly,
-    #[error("node {0} leads; send the request there")]
-    NotLeader(u64),
     #[error("the topic has no such partition; `topics list` shows how many it has")]
     UnknownPartition,
     #[error("sequences {0} to {1} are damaged on this node; see `corrupt` in its log")]
@@ -187,7 +185,6 @@ impl RequestError {
                 | Self::StorageFull
                 | Self::TopicFull
                 | Self::ReadOnly
-                | Self::NotLeader(_)
         )
     }
 }

@@ -67,9 +67,9 @@ impl Tier {
 pub enum Role {
     /// It leads the catalog. A single node always leads, once it has started.
     Leader,
-    /// It sends clients to the leader, unless the cluster is spread.
+    /// Another node leads the catalog.
     Follower,
-    /// It knows of no leader, and serves consumers from what it has.
+    /// It knows of no leader.
     Candidate,
 }
 
@@ -84,21 +84,10 @@ impl Role {
     }
 }
 
-/// Which leaders a node's clients reach through it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Reach {
-    /// Only those on the node itself, since one node leads everything.
-    Local,
-    /// The leaders on any node, since the cluster is spread. Some shard takes writes.
-    Writable,
-    /// The leaders on any node, but no reachable shard takes writes.
-    Unwritable,
-}
-
 /// What the node knows of itself and its leader.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Health {
-    /// The worst tier over the shards. A follower has its leader's.
+    /// The worst tier over the catalog and the shards, as their leaders report it.
     pub tier: Tier,
     /// The node's role.
     pub role: Role,
@@ -106,8 +95,12 @@ pub struct Health {
     pub leader_id: Option<u64>,
     /// The catalog's term.
     pub leader_epoch: u64,
-    /// Which leaders the node's clients reach through it.
-    pub reach: Reach,
+    /// Whether some shard within reach takes writes.
+    pub is_writable: bool,
+    /// Whether consumers can join their groups through this node.
+    pub serves_reads: bool,
+    /// Whether leaders are spread over the nodes. If not, clients do best to go to the leader.
+    pub spreads_leaders: bool,
 }
 
 impl Health {
@@ -117,31 +110,19 @@ impl Health {
         role: Role::Candidate,
         leader_id: None,
         leader_epoch: 0,
-        reach: Reach::Local,
+        is_writable: false,
+        serves_reads: false,
+        spreads_leaders: false,
     };
 
-    /// Whether this node acknowledges publishes.
-    pub fn accepts_writes(&self) -> bool {
-        match self.reach {
-            Reach::Local => self.role == Role::Leader && self.tier.takes_writes(),
-            reach => reach == Reach::Writable,
-        }
+    /// Whether a load balancer should send producers here.
+    pub fn wants_producers(&self) -> bool {
+        self.is_writable && (self.spreads_leaders || self.role == Role::Leader)
     }
 
-    /// Whether the cluster is spread.
-    pub fn is_spread(&self) -> bool {
-        self.reach != Reach::Local
-    }
-
-    /// The node that clients are sent to, if this one does not serve them.
-    pub fn redirection(&self) -> Option<u64> {
-        self.leader_id.filter(|_| self.role == Role::Follower && !self.is_spread())
-    }
-
-    /// Whether this node serves consumers.
-    pub fn serves_reads(&self) -> bool {
-        let serves =
-            if self.is_spread() { self.leader_id.is_some() } else { self.role != Role::Follower };
-        serves && self.tier != Tier::ReadOnly(Reason::Starting)
+    /// Whether it should send any clients here. Consumers must reach a full disk to drain it.
+    pub fn wants_clients(&self) -> bool {
+        (self.is_writable || self.serves_reads)
+            && (self.spreads_leaders || self.role != Role::Follower)
     }
 }

@@ -1,18 +1,20 @@
-//! Who leads what in a spread cluster, as one node has heard it from the leaders themselves.
+//! Who leads what, as one node has heard it from the leaders themselves.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{GroupName, ShardId, Tier};
+use super::{GroupName, Reason, ShardId, Tier};
 
-/// The leader of each Raft group. It is empty unless the cluster is spread.
+/// The leader of each Raft group. It is empty until the node has opened its catalog.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Map {
     /// The catalog's leader, if it is within reach.
     pub catalog: Option<Lead>,
     /// Each shard's leader, if it is within reach.
     pub shards: Vec<Option<Lead>>,
+    /// For a group that has lost its majority, the node whose replica serves reads meanwhile.
+    pub stand_ins: BTreeMap<GroupName, u64>,
 }
 
 /// The leader of a Raft group.
@@ -26,7 +28,7 @@ pub struct Lead {
     pub tier: Tier,
 }
 
-/// What each node of a spread cluster tells every other of itself.
+/// What each node tells every other of itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Heartbeat {
     /// The groups that it leads.
@@ -35,8 +37,15 @@ pub struct Heartbeat {
     pub ready: BTreeSet<GroupName>,
     /// The groups in which it cannot read some messages.
     pub repairing: BTreeSet<GroupName>,
-    /// Whether it hears a leader of every group.
-    pub sees_all: bool,
+    /// The groups of which it hears no leader.
+    pub leaderless: BTreeSet<GroupName>,
+    /// The groups in which it offers to stand in, each with the index that it has applied.
+    pub offers: BTreeMap<GroupName, u64>,
+}
+
+impl Lead {
+    /// The leader epoch of a stand-in, which is below that of any leader.
+    pub(crate) const STAND_IN_EPOCH: u64 = 0;
 }
 
 impl Map {
@@ -53,13 +62,16 @@ impl Map {
         }
     }
 
+    /// Where a group's requests go: to its leader, or else to its stand-in.
+    pub(crate) fn server(&self, group: GroupName) -> Option<Lead> {
+        let (leader_epoch, tier) = (Lead::STAND_IN_EPOCH, Tier::ReadOnly(Reason::NoQuorum));
+        let stand_in = || Some(Lead { node_id: *self.stand_ins.get(&group)?, leader_epoch, tier });
+        self.get(group).or_else(stand_in)
+    }
+
     /// The catalog, and then each shard.
     pub(crate) fn groups(&self) -> impl Iterator<Item = GroupName> + use<> {
         let shards = (0..self.shards.len() as u16).map(ShardId).map(GroupName::Shard);
         [GroupName::Catalog].into_iter().chain(shards)
-    }
-
-    pub(crate) fn is_complete(&self) -> bool {
-        self.catalog.is_some() && !self.shards.contains(&None)
     }
 }

@@ -33,7 +33,7 @@ pub(crate) use self::configuration::{Configuration, GroupStatus};
 pub(crate) use self::election::ElectionPolicy;
 pub use self::error::{Limit, RequestError};
 pub use self::forks::Forks;
-pub use self::health::{Health, Reach, Reason, Role, Tier};
+pub use self::health::{Health, Reason, Role, Tier};
 pub(crate) use self::ids::{BucketId, LayerId, StreamKind};
 pub use self::ids::{
     ConnectionId, DedupId, GroupId, GroupName, LEADER_EPOCH_SHIFT, MAX_PARTITIONS, MemberId,

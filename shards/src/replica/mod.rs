@@ -252,15 +252,11 @@ impl Replica {
                 self.transfers.fetcher.answered(from, serial, Answer { lost, blobs });
             }
             PeerMessage::Queued { serial } => self.transfers.fetcher.queued(from, serial),
-            PeerMessage::Heartbeat(_)
+            PeerMessage::Heartbeat(..)
             | PeerMessage::Message
             | PeerMessage::Following(_)
             | PeerMessage::Lease { .. }
-            | PeerMessage::Tier(_)
-            | PeerMessage::Room(_)
-            | PeerMessage::Advertised(_)
-            | PeerMessage::Progress(_)
-            | PeerMessage::Wanted(_) => {}
+            | PeerMessage::Advertised(_) => {}
         }
     }
 

@@ -98,7 +98,6 @@ impl PendingReply {
             | Queued::Controller(
                 ToController::Resized(..)
                 | ToController::Leave(_)
-                | ToController::Wanted(_)
                 | ToController::Closed(_)
                 | ToController::Disconnected(_),
             )
@@ -234,13 +233,6 @@ impl InFlight {
 
     /// Completes the request that a reply answers, and passes the reply on.
     pub fn complete(&mut self, to: ConnectionId, mut reply: Reply, send_buffer: &mut SendBuffer) {
-        // Nobody is redirected in a spread cluster, though a node may not know yet that it is in
-        // one.
-        let hide = |error: &mut RequestError, instead| {
-            if matches!(error, RequestError::NotLeader(_)) {
-                *error = instead
-            }
-        };
         match (self.take(to, |pending| pending.is_completed_by(&reply)), &mut reply) {
             (
                 Some(PendingReply::Answers(ops, _)),
@@ -250,7 +242,6 @@ impl InFlight {
                 for (publish, outcome) in ops.into_iter().zip(outcomes) {
                     match outcome {
                         Outcome::Refused(error) if error.is_fencing() => {
-                            hide(error, RequestError::ReadOnly);
                             if let Some(publish) = publish {
                                 self.fences.raise(to, publish);
                             }
@@ -270,13 +261,7 @@ impl InFlight {
             {
                 self.add(to, PendingReply::Available(group))
             }
-            (
-                Some(PendingReply::Answer(changes_queue)),
-                Reply::Client(ToConnection::Answer(answer)),
-            ) => {
-                if let Err(error) = answer {
-                    hide(error, RequestError::MetadataReadOnly);
-                }
+            (Some(PendingReply::Answer(changes_queue)), Reply::Client(ToConnection::Answer(_))) => {
                 // This node's own catalog may hear of the change only after the client's next
                 // request.
                 if changes_queue {

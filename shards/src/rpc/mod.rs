@@ -1,4 +1,4 @@
-//! Carries messages to the leaders of a spread cluster, on whichever node they are.
+//! Carries messages to the leaders, on whichever node they are.
 //!
 //! Each executor has an [`RpcClient`], with a link of its own to an [`RpcServer`] on each other
 //! node. So these messages never share a link with Raft's heartbeats. An RPC client keeps one
@@ -115,7 +115,7 @@ impl RpcClient {
         }
         for (&group, session) in &mut self.sessions {
             let is_reached = |node_id| node_id == self.node_id || self.linked.contains(&node_id);
-            let lead = self.map.get(group).filter(|lead| is_reached(lead.node_id));
+            let lead = self.map.server(group).filter(|lead| is_reached(lead.node_id));
             if session.link().map(|link| (link.node_id, link.leader_epoch))
                 == lead.map(|lead| (lead.node_id, lead.leader_epoch))
             {

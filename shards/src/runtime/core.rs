@@ -155,7 +155,7 @@ impl Core {
         self.0.health.get()
     }
 
-    /// The leaders of a spread cluster, as this executor last heard them.
+    /// The leaders, as this executor last heard them.
     pub fn map(&self) -> Arc<Map> {
         self.0.map.borrow().clone()
     }
@@ -165,15 +165,14 @@ impl Core {
         self.0.catalog.borrow().clone()
     }
 
-    /// Sends a message to a shard. A connection that began while the cluster was spread gives
-    /// itself as `remote`.
-    pub fn send(&self, remote: Option<ConnectionId>, shard: ShardId, message: ToShard) {
-        self.route(Envelope::for_shard(remote, shard, message));
+    /// Sends a connection's message to a shard's leader.
+    pub fn send(&self, from: ConnectionId, shard: ShardId, message: ToShard) {
+        self.route(Envelope::for_shard(from, shard, message));
     }
 
-    /// Sends a message to the controller. `remote` is as in [`Core::send`].
-    pub fn tell(&self, remote: Option<ConnectionId>, message: ToController) {
-        self.route(Envelope::for_controller(remote, message));
+    /// Sends a connection's message to the catalog's leader.
+    pub fn tell(&self, from: ConnectionId, message: ToController) {
+        self.route(Envelope::for_controller(from, message));
     }
 
     /// Sets what receives this executor's events. It must not wait, nor set another.
@@ -188,23 +187,21 @@ impl Core {
 
     /// Gathers stats. A node that is not bootstrapped or recovered yet has none.
     pub async fn report(&self, filter: Filter) -> Arc<Report> {
-        let (is_spread, mut report) = (self.health().is_spread(), None);
+        let mut report = None;
         if self.0.shared.controller_is_open() {
-            report = self.ask(is_spread, AdminRequest::Report(filter.clone())).await;
-            if is_spread || report.is_none() {
-                report = self.ask(false, AdminRequest::Localize(filter, report)).await;
-            }
+            let heard = self.ask(AdminRequest::Report(filter.clone())).await;
+            report = self.ask(AdminRequest::Localize(filter, heard)).await;
         }
         report.unwrap_or_else(|| Arc::new(Report::empty(self.health())))
     }
 
-    async fn ask(&self, is_remote: bool, request: AdminRequest) -> Option<Arc<Report>> {
+    async fn ask(&self, request: AdminRequest) -> Option<Arc<Report>> {
         self.0.last_report.update(|last| (last + 1) % (1 << 31));
         let (key, inbox) =
             (REPORT_KEYS + self.0.last_report.get() as usize, Rc::new(Inbox::default()));
         self.0.reports.borrow_mut().insert(key, inbox.clone());
         let asker = ConnectionId::new(self.0.index, key);
-        self.tell(is_remote.then_some(asker), ToController::Ask(asker, request));
+        self.tell(asker, ToController::Ask(asker, request));
         inbox.take().await.pop().flatten()
     }
 

@@ -15,7 +15,7 @@ use crate::content::message::{Content, origins};
 use crate::messages::internal::{Envelope, Subscriber};
 use crate::messages::{CreditGrant, Event, Op, Outcome, Publish, Requests, ToConnection};
 use crate::model::{
-    ConnectionId, GroupId, Health, MemberId, Now, Origin, PartitionId, Role, Start, Tier, TopicId,
+    ConnectionId, GroupId, MemberId, Now, Origin, PartitionId, Start, Tier, TopicId,
 };
 use crate::state::{Command, ControlRecord, CursorKey, ShardState};
 use crate::stored::decode;
@@ -24,14 +24,6 @@ pub const TOPIC: TopicId = TopicId(1);
 pub const PARTITION: PartitionId = PartitionId(4096);
 pub const CURSOR: CursorKey = CursorKey { partition: PARTITION, group: GroupId(1) };
 pub const CONNECTION: ConnectionId = ConnectionId::new(0, 1);
-pub const LEADER: Health = Health {
-    tier: Tier::Healthy,
-    role: Role::Leader,
-    leader_id: Some(1),
-    leader_epoch: 1,
-    ..Health::STARTING
-};
-pub const FOLLOWER: Health = Health { role: Role::Follower, leader_id: Some(2), ..LEADER };
 
 /// The time that is `ms` into a test.
 pub fn at(ms: u64) -> Now {
@@ -56,7 +48,7 @@ pub fn state() -> ShardState {
 
 pub fn serving() -> Leadership {
     let mut leadership = Leadership::default();
-    leadership.set_health(LEADER);
+    leadership.set_tier(Tier::Healthy);
     leadership.lead();
     leadership.leader_epoch_committed();
     leadership

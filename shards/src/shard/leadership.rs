@@ -1,6 +1,6 @@
 //! Whether a shard can commit, and if not, which error says why.
 
-use crate::model::{Health, Reason, RequestError, Role, Tier};
+use crate::model::{Reason, RequestError, Tier};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Phase {
@@ -10,23 +10,29 @@ enum Phase {
     Serving,
 }
 
-/// The shard's role in its own Raft group, together with the health of its node.
+/// The shard's role in its own Raft group, together with its tier.
 #[derive(Debug)]
 pub struct Leadership {
     phase: Phase,
-    health: Health,
+    tier: Tier,
+    stands_in: bool,
     at_watermark: bool,
 }
 
 impl Default for Leadership {
     fn default() -> Self {
-        Self { phase: Phase::NotLeading, health: Health::STARTING, at_watermark: false }
+        let tier = Tier::ReadOnly(Reason::Starting);
+        Self { phase: Phase::NotLeading, tier, stands_in: false, at_watermark: false }
     }
 }
 
 impl Leadership {
-    pub fn set_health(&mut self, health: Health) {
-        self.health = health;
+    pub fn set_tier(&mut self, tier: Tier) {
+        self.tier = tier;
+    }
+
+    pub fn set_stands_in(&mut self, stands_in: bool) {
+        self.stands_in = stands_in;
     }
 
     /// Says whether the shard has used up its share of the disk.
@@ -63,11 +69,7 @@ impl Leadership {
 
     /// Whether another node delivers its messages.
     pub fn is_on_follower(&self) -> bool {
-        if self.health.is_spread() { !self.leads() } else { self.health.role == Role::Follower }
-    }
-
-    pub fn is_spread(&self) -> bool {
-        self.health.is_spread()
+        !self.leads() && !self.stands_in
     }
 
     pub fn is_at_watermark(&self) -> bool {
@@ -76,13 +78,12 @@ impl Leadership {
 
     /// Why nothing can be committed now, if so.
     pub fn commit_error(&self) -> Option<RequestError> {
-        let redirection = self.health.redirection().map(RequestError::NotLeader);
-        redirection.or((!self.is_serving()).then_some(RequestError::ReadOnly))
+        (!self.is_serving()).then_some(RequestError::ReadOnly)
     }
 
     /// Why publishes are refused now, if so.
     pub fn write_error(&self) -> Option<RequestError> {
-        self.commit_error().or(match self.health.tier {
+        self.commit_error().or(match self.tier {
             Tier::ReadOnly(Reason::StorageFull) => Some(RequestError::StorageFull),
             Tier::ReadOnly(_) => Some(RequestError::ReadOnly),
             Tier::Healthy | Tier::Soft => None,
@@ -98,12 +99,12 @@ impl Leadership {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::shard::fixtures::{FOLLOWER, LEADER, serving};
+    use crate::shard::fixtures::serving;
 
     #[test]
     fn a_leader_serves_only_from_the_commit_of_its_own_leader_epoch() {
         let mut leadership = Leadership::default();
-        leadership.set_health(LEADER);
+        leadership.set_tier(Tier::Healthy);
         assert!(!leadership.leader_epoch_committed(), "another leader's epoch");
         leadership.lead();
         assert_eq!(leadership.commit_error(), Some(RequestError::ReadOnly));
@@ -114,22 +115,19 @@ mod tests {
 
     #[test]
     fn a_full_disk_refuses_publishes_and_still_commits_acks() {
-        let full = Health { tier: Tier::ReadOnly(Reason::StorageFull), ..LEADER };
-        let elsewhere = Some(RequestError::NotLeader(2));
-        for (health, commit, write, pauses) in [
-            (LEADER, None, None, true),
-            (full, None, Some(RequestError::StorageFull), false),
-            (FOLLOWER, elsewhere, elsewhere, false),
+        for (tier, commit, write, pauses) in [
+            (Tier::Healthy, None, None, true),
+            (Tier::ReadOnly(Reason::StorageFull), None, Some(RequestError::StorageFull), false),
         ] {
             let mut leadership = serving();
-            leadership.set_health(health);
+            leadership.set_tier(tier);
             leadership.set_at_watermark(true);
             let got = (
                 leadership.commit_error(),
                 leadership.write_error(),
                 leadership.pauses_publishes(),
             );
-            assert_eq!(got, (commit, write, pauses), "{health:?}");
+            assert_eq!(got, (commit, write, pauses), "{tier:?}");
         }
     }
 }

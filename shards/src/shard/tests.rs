@@ -6,9 +6,7 @@ use bytes::Bytes;
 use mortarmq_storage::{Entry, Error, Log, Range};
 
 use super::Shard;
-use super::fixtures::{
-    FOLLOWER, LEADER, PARTITION, TOPIC, append, commands, empty_log, outcomes, publishes,
-};
+use super::fixtures::{PARTITION, TOPIC, append, commands, empty_log, outcomes, publishes};
 use crate::messages::internal::ShardMessage;
 use crate::messages::{Outcome, ToShard};
 use crate::model::{Policy, RequestError, ShardId, TopicLimits, WhenFull};
@@ -30,7 +28,7 @@ impl Rig {
     fn serving_on(log: Log) -> Self {
         let shard = Shard::new(ShardId(0), Policy::default(), 1 << 20, 0);
         let mut rig = Self { shard, log, index: 0 };
-        rig.shard.set_health(LEADER);
+        rig.shard.set_tier(crate::model::Tier::Healthy);
         rig.shard.lead(1);
         rig.commit();
         rig.shard.handle(ShardMessage::Commands(1, commands()));
@@ -77,16 +75,11 @@ fn a_publish_waits_at_the_watermark_and_goes_on_when_there_is_room() {
 }
 
 #[test]
-fn a_deposed_leader_names_its_successor_and_forgets_the_sequences_that_it_gave_out() {
+fn a_deposed_leader_refuses_what_it_staged_and_forgets_the_sequences_that_it_gave_out() {
     let mut rig = Rig::serving();
     rig.publish(1);
-    rig.shard.set_health(FOLLOWER);
     rig.shard.step_down();
-    assert_eq!(
-        outcomes(rig.shard.outgoing().drain()),
-        [Outcome::Refused(RequestError::NotLeader(2))]
-    );
-    rig.shard.set_health(LEADER);
+    assert_eq!(outcomes(rig.shard.outgoing().drain()), [Outcome::Refused(RequestError::ReadOnly)]);
     rig.shard.lead(3);
     rig.commit();
     rig.publish(1);

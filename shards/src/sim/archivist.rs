@@ -117,7 +117,7 @@ impl Backup {
         let starts = (0..200).any(|step| {
             node.step(world.ms + step * STEP_MS, &Default::default(), &mut network, &mut world.rng)
                 .expect("a restored node opens");
-            node.health.accepts_writes()
+            node.health.is_writable && node.health.tier.takes_writes()
         });
         assert!(
             starts && node.health.leader_epoch > TERM_MARGIN,

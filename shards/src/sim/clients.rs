@@ -4,7 +4,7 @@ use super::node::Node;
 use super::{PARTITIONS, TOPIC, World};
 use crate::messages::internal::Envelope;
 use crate::messages::{AdminAnswer, AdminRequest, ToConnection, ToController, ToShard};
-use crate::model::{ConnectionId, Health, Role, Route, ShardId};
+use crate::model::{ConnectionId, Route, ShardId};
 
 /// A client gives up a connection on which it has waited this long for an answer.
 const PATIENCE_MS: u64 = 1500;
@@ -34,28 +34,23 @@ pub struct Link<'a> {
     node: usize,
     /// Set to drop the connection.
     pub hang_up: bool,
-    remote: Option<ConnectionId>,
 }
 
 impl Link<'_> {
     pub fn send(&mut self, shard: ShardId, message: ToShard) {
-        self.world.nodes[self.node].post(Envelope::for_shard(self.remote, shard, message));
+        self.world.nodes[self.node].post(Envelope::for_shard(self.id, shard, message));
     }
 
     /// The shard's latest leader epoch, or `u64::MAX` if no node that the client can reach runs it.
     pub fn leader_epoch(&self, shard: ShardId) -> u64 {
         let leader_epoch =
             |node: &Node| node.shard(shard).map(|(_, shard)| shard.state().leader_epoch);
-        let known = match self.remote {
-            Some(_) => self.world.nodes.iter().map(leader_epoch).max().flatten(),
-            None => leader_epoch(&self.world.nodes[self.node]),
-        };
-        known.unwrap_or(u64::MAX)
+        self.world.nodes.iter().map(leader_epoch).max().flatten().unwrap_or(u64::MAX)
     }
 
     pub fn ask(&mut self, request: AdminRequest) {
         let message = ToController::Ask(self.id, request);
-        self.world.nodes[self.node].post(Envelope::for_controller(self.remote, message));
+        self.world.nodes[self.node].post(Envelope::for_controller(self.id, message));
     }
 }
 
@@ -64,20 +59,12 @@ pub struct Line {
     /// The incarnation of the node that it is connected to.
     peer: Option<u64>,
     route: Option<Route>,
-    /// Whether the node was spread when the connection began.
-    is_remote: bool,
     heard_ms: u64,
 }
 
 impl Line {
     pub fn new(number: usize) -> Self {
-        Self {
-            id: ConnectionId::new(0, number << 32),
-            peer: None,
-            route: None,
-            is_remote: false,
-            heard_ms: 0,
-        }
+        Self { id: ConnectionId::new(0, number << 32), peer: None, route: None, heard_ms: 0 }
     }
 
     pub fn step(&mut self, client: &mut dyn Client, world: &mut World) {
@@ -86,10 +73,7 @@ impl Line {
         else {
             return self.dial(client.topic(), world);
         };
-        let (health, remote) = (world.nodes[node].health, self.remote());
-        let mut hang_up = !serves(health)
-            || health.is_spread() != self.is_remote
-            || (world.is_stormy() && world.one_in(400));
+        let mut hang_up = world.is_stormy() && world.one_in(400);
         for message in world.nodes[node].to_clients.remove(&self.id.key).unwrap_or_default() {
             self.heard_ms = world.ms;
             let is_first = self.route.is_none();
@@ -100,7 +84,7 @@ impl Line {
                 self.route = Some(route.clone());
             }
             let Some(route) = &self.route else { return self.close(client, world, node) };
-            let mut link = Link { world, id: self.id, route, node, hang_up, remote };
+            let mut link = Link { world, id: self.id, route, node, hang_up };
             if is_first {
                 client.connected(&mut link)
             } else {
@@ -110,7 +94,7 @@ impl Line {
         }
         if let Some(route) = self.route.as_ref().filter(|_| !hang_up) {
             self.heard_ms = if client.is_waiting() { self.heard_ms } else { world.ms };
-            let mut link = Link { world, id: self.id, route, node, hang_up: false, remote };
+            let mut link = Link { world, id: self.id, route, node, hang_up: false };
             client.act(&mut link);
             hang_up = link.hang_up;
         }
@@ -120,35 +104,25 @@ impl Line {
         }
     }
 
-    fn remote(&self) -> Option<ConnectionId> {
-        self.is_remote.then_some(self.id)
-    }
-
     fn dial(&mut self, name: String, world: &mut World) {
         let at = world.rng.usize(..world.nodes.len());
         let node = &mut world.nodes[at];
         (self.peer, self.route) = (None, None);
-        if node.running().is_some() && serves(node.health) {
+        if node.running().is_some() {
             (self.id.key, self.peer, self.heard_ms) =
                 (self.id.key + 1, Some(node.incarnation), world.ms);
-            self.is_remote = node.health.is_spread();
             let request = AdminRequest::Declare { name, partitions: PARTITIONS };
-            node.post(Envelope::for_controller(self.remote(), ToController::Ask(self.id, request)));
+            node.post(Envelope::for_controller(self.id, ToController::Ask(self.id, request)));
         }
     }
 
     fn close(&mut self, client: &mut dyn Client, world: &mut World, node: usize) {
         for shard in self.route.iter().flat_map(Route::distinct_shards) {
             for message in client.farewell().into_iter().chain([ToShard::Closed(self.id)]) {
-                world.nodes[node].post(Envelope::for_shard(self.remote(), shard, message));
+                world.nodes[node].post(Envelope::for_shard(self.id, shard, message));
             }
         }
-        world.nodes[node]
-            .post(Envelope::for_controller(self.remote(), ToController::Closed(self.id)));
+        world.nodes[node].post(Envelope::for_controller(self.id, ToController::Closed(self.id)));
         self.peer = None;
     }
-}
-
-fn serves(health: Health) -> bool {
-    health.is_spread() || health.role != Role::Follower
 }

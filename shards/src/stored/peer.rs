@@ -16,7 +16,7 @@ use raft::eraftpb::{Message, MessageType};
 use serde::{Deserialize, Serialize};
 
 use super::entry::{from_raft, to_raft};
-use crate::model::{Heartbeat, Tier};
+use crate::model::Heartbeat;
 
 /// The cap on a frame. The largest is a snapshot's offer, which holds a shard's state.
 pub const MAX_FRAME_BYTES: usize = 1 << 30;
@@ -50,20 +50,12 @@ pub enum PeerMessage {
     /// Answers a fetch, with blobs. If there is none, the sender has lost the items up to `lost`,
     /// or else cannot help.
     Fetched { serial: u64, lost: Option<u64> },
-    /// The leader's tier, for its followers to report.
-    Tier(Tier),
-    /// How far a follower's disk is from its high watermark.
-    Room(Room),
     /// A long frame of this term's leader is still arriving, with its heartbeats behind it.
     Receiving { term: u64 },
     /// Where Kafka's clients reach the sender.
     Advertised(String),
-    /// A Kafka client has asked a follower for this topic, which the leader is to create.
-    Wanted(String),
-    /// How far a follower is, for its leader.
-    Progress(Progress),
-    /// What the sender leads and holds, in a spread cluster.
-    Heartbeat(Heartbeat),
+    /// What the sender leads and holds, its disk's room, and how far it has come as a member.
+    Heartbeat(Heartbeat, Room, Progress),
     /// The fetch with this serial waits for its turn, under the rate for moves.
     Queued { serial: u64 },
     /// Messages between an RPC client and an RPC server, one in each blob.

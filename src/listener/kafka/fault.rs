@@ -150,13 +150,7 @@ impl Fault {
 
 /// Whether this node cannot serve as a leader now, so that the client should look for one.
 fn needs_another_node(error: RequestError) -> bool {
-    matches!(
-        error,
-        RequestError::NotLeader(_)
-            | RequestError::ReadOnly
-            | RequestError::MetadataReadOnly
-            | RequestError::Claimed
-    )
+    matches!(error, RequestError::ReadOnly | RequestError::MetadataReadOnly | RequestError::Claimed)
 }
 
 impl From<Code> for Fault {

@@ -40,7 +40,7 @@ pub fn exchange(key: i16, version: i16, body: &[u8]) -> (Vec<u8>, bool) {
                 }];
                 Ok(AdminAnswer::Directory(Directory { topics, ..Directory::default() }))
             }
-            Some(_) => Err(RequestError::NotLeader(2)),
+            Some(_) => Err(RequestError::MetadataReadOnly),
             None => return (session.unsent().to_vec(), session.is_over(0)),
         };
         session.handle_message(ToConnection::Answer(answer), context);

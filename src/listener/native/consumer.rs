@@ -24,7 +24,6 @@ use crate::auth::Grant;
 use crate::commands::Rejected;
 use crate::listener::session::budget::Account;
 use crate::listener::session::context::Context;
-use crate::listener::session::leadership::{Leadership, Tenure};
 use crate::listener::session::login::Login;
 use crate::listener::session::outbox::Outbox;
 
@@ -39,11 +38,11 @@ pub struct Consumer {
     /// The subscription that last granted credit.
     last_granter: u16,
     joining: Option<Joining>,
-    /// When the oldest subscription was asked for. `None` until the first SUB.
-    tenure: Option<Tenure>,
+    /// Whether the controller has ever been sent a SUB of this connection.
+    has_subscribed: bool,
     notices: Notices,
     read_pause: ReadPause,
-    /// In a spread cluster, a leader has forgotten one of its members.
+    /// A leader has forgotten one of its members.
     is_forgotten: bool,
 }
 
@@ -63,7 +62,7 @@ impl Consumer {
             last_id: 0,
             last_granter: 0,
             joining: None,
-            tenure: None,
+            has_subscribed: false,
             notices: Notices::default(),
             read_pause: ReadPause::default(),
             is_forgotten: false,
@@ -88,9 +87,7 @@ impl Consumer {
             let message = "a connection holds at most 4096 subscriptions; open another";
             return Err(Rejected::invalid(ErrorCode::QUOTA_EXCEEDED, message));
         }
-        if self.subscriptions.is_empty() {
-            self.tenure = Some(context.leadership.tenure());
-        }
+        self.has_subscribed = true;
         let default_count = context.shared.credit_initial_count;
         let window = window(subscribe.credit_count, subscribe.credit_bytes, default_count);
         let options =
@@ -117,7 +114,7 @@ impl Consumer {
         let Joining { options, early_messages } = self.joining.take().expect("a SUB is waiting");
         let joined = match answer {
             Ok(joined) => joined,
-            Err(error) => return replies.reject(Op::Subscribe, error.into(), context),
+            Err(error) => return replies.reject(Op::Subscribe, error.into()),
         };
         // Ids are reused as late as possible, so that a stale ACK finds no subscription.
         let mut ids = (self.last_id..=u16::MAX).skip(1).chain(1..);
@@ -179,7 +176,7 @@ impl Consumer {
             _ => unreachable!("{op:?} concerns no subscription"),
         };
         if let Err(rejected) = handled {
-            replies.reject(op, rejected, context);
+            replies.reject(op, rejected);
         }
         None
     }
@@ -322,15 +319,14 @@ impl Consumer {
         self.subscriptions.values().filter_map(Subscription::due_ms).chain(pause)
     }
 
-    /// The error to close with, if the subscriptions ended with a change of leader.
-    pub fn lost_leadership(&self, leadership: &Leadership) -> Option<RequestError> {
-        let tenure = self.tenure.filter(|_| !self.subscriptions.is_empty())?;
-        leadership.demoted_since(tenure).or(self.is_forgotten.then_some(RequestError::ReadOnly))
+    /// Whether its subscriptions have ended with a change of leader, so that the client must make
+    /// them again.
+    pub fn is_forgotten(&self) -> bool {
+        self.is_forgotten && !self.subscriptions.is_empty()
     }
 
-    /// Whether the controller has ever been sent a SUB of this connection.
     pub fn has_subscribed(&self) -> bool {
-        self.tenure.is_some()
+        self.has_subscribed
     }
 
     /// Ends every subscription. With `lost`, their deliveries in flight each spend an attempt.

@@ -14,7 +14,6 @@ use mortarmq_shards::model::{
 use crate::auth::Token;
 use crate::listener::session::budget::Account;
 use crate::listener::session::context::Context;
-use crate::listener::session::leadership::Leadership;
 use crate::listener::session::outbox::Outgoing;
 use crate::listener::session::port::Port;
 use crate::listener::session::shared::Shared;
@@ -46,7 +45,7 @@ pub fn context() -> Context {
         connections: ConnectionTable::new(1, 1),
         catalog_changes: Default::default(),
     };
-    Context::new(Arc::new(shared), Leadership::new(LEADER), 1)
+    Context::new(Arc::new(shared), LEADER, 1)
 }
 
 /// Runs a handler to its end, with `controller` answering its requests.

@@ -87,8 +87,7 @@ impl Publisher {
             partition => Placed { partition, ..Placed::default() },
         };
         if !is_usual && let Err(rejected) = checked.and_then(|()| self.pass(publish)) {
-            let rejected = context.leadership.redirection().map_or(rejected, Rejected::from);
-            replies.reject(Op::Publish, rejected, context);
+            replies.reject(Op::Publish, rejected);
             return Ok(());
         }
         let Placed { partition: number, hash, misplaced, .. } = placed;

@@ -63,9 +63,9 @@ impl Replies {
 
     /// Answers the latest request with ERR.
     #[cold]
-    pub fn reject(&mut self, op: Op, rejected: Rejected, context: &Context) {
+    pub fn reject(&mut self, op: Op, rejected: Rejected) {
         self.push(|output| match rejected {
-            Rejected::Refused(error) => encode_rejection(output, op, error, context),
+            Rejected::Refused(error) => encode_rejection(output, op, error),
             Rejected::Invalid { code, message } => encode_error(output, code, op, &message),
         });
     }
@@ -107,7 +107,7 @@ impl Replies {
 
     /// Writes every reply that no earlier request is holding up.
     pub fn write_ready(&mut self, context: &Context) {
-        let (output, health) = (self.output.end(), context.leadership.health());
+        let (output, health) = (self.output.end(), context.health);
 
         while let Some(slot) = self.order.front_mut() {
             let (shard, op, hash, count) = match slot {
@@ -120,9 +120,8 @@ impl Replies {
             };
             let Some(Some(from)) = self.shards.get_mut(usize::from(shard.0)) else { return };
             let Some(outcomes) = from.outcomes.front_mut() else { return };
-            let flags = PublishedOptions::NONE
-                .key_hash(hash)
-                .follower_lag(context.leadership.tier_of(shard) == Tier::Soft);
+            let tier = context.map.lead(shard).map_or(health.tier, |lead| lead.tier);
+            let flags = PublishedOptions::NONE.key_hash(hash).follower_lag(tier == Tier::Soft);
             let taken = outcomes.len().min(*count as usize);
             output.reserve(PUBLISHED_BYTES * taken);
             for outcome in outcomes.by_ref().take(taken) {
@@ -148,7 +147,7 @@ impl Replies {
                     }
                     Outcome::Recorded => Reply::Empty(op).encode(output),
                     Outcome::Refused(error) => {
-                        encode_rejection(output, op, error, context);
+                        encode_rejection(output, op, error);
                         if error.is_fencing() && !self.refusers.contains(&shard) {
                             self.refusers.push(shard);
                         }
@@ -227,17 +226,9 @@ pub fn encode_error(output: &mut Vec<u8>, code: ErrorCode, request_op: Op, messa
     protocol::Refusal { code, request_op, message }.encode(output);
 }
 
-/// Encodes the ERR for an error from a shard or the controller. A redirection names the leader.
-pub fn encode_rejection(output: &mut Vec<u8>, op: Op, error: RequestError, context: &Context) {
-    let message = match error {
-        RequestError::NotLeader(leader) => {
-            let members = context.shared.addresses.get();
-            let address = members.nodes.get(&leader);
-            format!("leader={} {error}", address.map_or("unknown", |address| &address.client))
-        }
-        _ => error.to_string(),
-    };
-    encode_error(output, error_code(error), op, &message);
+/// Encodes the ERR for an error from a shard or the controller.
+pub fn encode_rejection(output: &mut Vec<u8>, op: Op, error: RequestError) {
+    encode_error(output, error_code(error), op, &error.to_string());
 }
 
 #[cfg(test)]

@@ -120,9 +120,9 @@ impl Session for NativeSession {
             self.timeouts.restart_output(context.now_ms);
         }
         self.follow_reload(context);
-        if let Some(error) = self.consumer.lost_leadership(&context.leadership) {
+        if self.consumer.is_forgotten() {
             let mut last_frame = Vec::new();
-            encode_rejection(&mut last_frame, Op::Err, error, context);
+            encode_rejection(&mut last_frame, Op::Err, RequestError::ReadOnly);
             self.close(last_frame, 0, false, context);
         }
         while self.poll_call(context) || self.reply_and_grant(context) {
@@ -311,16 +311,11 @@ impl NativeSession {
                 self.wait = Some(Wait::EarlierReplies);
                 return Ok(false);
             }
-            // A follower answers some commands itself.
             (Request::Admin(json), _) => {
                 let json = json.to_vec();
                 self.call(context, async move |port| {
                     Finished::Command(commands::run(port, &json).await)
                 });
-            }
-            _ if let Some(error) = context.leadership.redirection() => {
-                self.unresolved = None;
-                self.replies.reject(op, error.into(), context);
             }
             (Request::Declare(Declare { topic, partitions, options }), _) => {
                 let topic = topic.to_vec();
@@ -336,7 +331,7 @@ impl NativeSession {
                 match self.consumer.begin_join(&subscribe, route, login, &self.address, context) {
                     Ok(join) => self
                         .call(context, async |port| Finished::Joined(call::join(port, join).await)),
-                    Err(rejected) => self.replies.reject(op, rejected, context),
+                    Err(rejected) => self.replies.reject(op, rejected),
                 }
             }
             (request, _) => {
@@ -413,9 +408,9 @@ impl NativeSession {
         let error = self.unresolved.take();
         match error {
             Some(RequestError::ReadOnly) if op == Op::Subscribe => {
-                self.replies.reject(op, RequestError::MetadataReadOnly.into(), context);
+                self.replies.reject(op, RequestError::MetadataReadOnly.into());
             }
-            Some(error) => self.replies.reject(op, error.into(), context),
+            Some(error) => self.replies.reject(op, error.into()),
             None => self.call(context, async move |port| {
                 let answer = port.ask(AdminRequest::Resolve(topic_id)).await;
                 Finished::Resolved(answer.err().map(for_writer))
@@ -440,11 +435,9 @@ impl NativeSession {
         self.wait = None;
         match finished {
             Finished::Declared(Ok(declared)) => self.replies.ok(Reply::Declared(declared)),
-            Finished::Declared(Err(rejected)) => {
-                self.replies.reject(Op::Declare, rejected, context)
-            }
+            Finished::Declared(Err(rejected)) => self.replies.reject(Op::Declare, rejected),
             Finished::Command(Ok(json)) => self.replies.ok(Reply::Admin(&json)),
-            Finished::Command(Err(rejected)) => self.replies.reject(Op::Admin, rejected, context),
+            Finished::Command(Err(rejected)) => self.replies.reject(Op::Admin, rejected),
             Finished::Joined(joined) => {
                 self.consumer.finish_join(joined, &mut self.replies, context)
             }
@@ -472,7 +465,7 @@ impl NativeSession {
                 let Some(result) = pull.poll(served, hurried, context.now_ms) else { return false };
                 self.consumer.end_pull(pull);
                 match result {
-                    Err(rejected) if !closing => self.replies.reject(Op::Pull, rejected, context),
+                    Err(rejected) if !closing => self.replies.reject(Op::Pull, rejected),
                     _ => self.replies.ok(Reply::Empty(Op::Pull)),
                 }
             }

@@ -221,12 +221,11 @@ fn acks_reach_the_shard_before_the_member_yields_or_leaves() {
 }
 
 #[test]
-fn a_demotion_closes_a_consumer_at_no_cost_in_attempts() {
+fn a_new_catalog_leader_closes_a_consumer_at_no_cost_in_attempts() {
     let mut rig = Rig::subscribed(true);
-    rig.context.leadership.update(Health { role: Role::Follower, leader_id: Some(2), ..LEADER });
-    rig.context.leadership.update(LEADER);
+    rig.session.handle_message(ToConnection::Forgotten(None), &mut rig.context);
     rig.session.advance(&mut rig.context);
-    assert_eq!(rig.frames(), ["STALE_LEADER_EPOCH"]);
+    assert_eq!(rig.frames(), ["READ_ONLY_DEGRADED"]);
     assert_eq!(rig.outgoing(), ["detach 0", "detach 1", "leave"]);
     assert!(rig.session.is_over(0));
 }

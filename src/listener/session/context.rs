@@ -4,10 +4,11 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
+use mortarmq_shards::model::{Health, Map};
+
 use super::budget::Budget;
 use super::catalog::LocalCatalog;
 use super::keys::KeyCache;
-use super::leadership::Leadership;
 use super::outbox::Outbox;
 use super::queue_cache::QueueCache;
 use super::routes::{RoundRobin, Routes};
@@ -21,7 +22,9 @@ pub struct Context {
     pub shared: Arc<Shared>,
     /// How many reloads of the tokens this executor has seen.
     pub reloads: u64,
-    pub leadership: Leadership,
+    pub health: Health,
+    /// Who leads each shard.
+    pub map: Arc<Map>,
     pub catalog: Rc<LocalCatalog>,
     pub routes: Routes,
     pub topics: Rc<TopicCache>,
@@ -33,11 +36,12 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(shared: Arc<Shared>, leadership: Leadership, executors: u16) -> Self {
+    pub fn new(shared: Arc<Shared>, health: Health, executors: u16) -> Self {
         Self {
             now_ms: 0,
             reloads: 0,
-            leadership,
+            health,
+            map: Arc::default(),
             catalog: Rc::default(),
             routes: Routes::default(),
             topics: Rc::default(),

@@ -16,7 +16,6 @@ pub mod budget;
 pub mod catalog;
 pub mod context;
 pub mod keys;
-pub mod leadership;
 pub mod outbox;
 pub mod queue_cache;
 pub mod routes;

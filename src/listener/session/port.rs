@@ -84,7 +84,7 @@ impl Port {
             keys: context.keys.clone(),
             token: RefCell::default(),
             now_ms: context.now_ms.into(),
-            health: context.leadership.health().into(),
+            health: context.health.into(),
             held_bytes: Cell::default(),
             turn: fastrand::usize(..1 << 30).into(),
             reader: Cell::new(None),
@@ -102,7 +102,7 @@ impl Port {
     /// Takes the time and the node's health.
     pub fn follow(&self, context: &Context) {
         self.now_ms.set(context.now_ms);
-        self.health.set(context.leadership.health());
+        self.health.set(context.health);
     }
 
     pub fn receive(&self, message: ToConnection) {

@@ -7,7 +7,6 @@ use hyper::body::{Body, Incoming};
 use hyper::header::{CONNECTION, CONTENT_TYPE, HOST, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Method, Request, Response, StatusCode};
-use mortarmq_shards::model::RequestError;
 use serde_json::json;
 
 use super::access::{Access, Claim, header};
@@ -101,9 +100,6 @@ impl Client {
         // It is parsed into one copy, and encoded into another.
         self.body_bytes.set(3 * body.len());
         self.access.admit(claim.prove(head, &body)?, &self.port)?;
-        if let Some(leader) = self.port.health.get().redirection() {
-            return Err(RequestError::NotLeader(leader).into());
-        }
         let is_secure = header(head, "x-forwarded-proto")
             .map_or(self.port.shared.tls.is_some(), |scheme| scheme == "https");
         let call = Call {

@@ -25,9 +25,6 @@ const SMALL_READ_BYTES: usize = 4 << 10;
 struct Connection<'a, S> {
     executor: &'a Executor,
     id: ConnectionId,
-    /// Set if its messages go through the RPC client. The connection ends if that changes, since
-    /// its fences and group members cannot move to the other route.
-    remote: Option<ConnectionId>,
     mailbox: Rc<Mailbox>,
     stream: Stream,
     framing: Option<Rc<Framing>>,
@@ -46,11 +43,9 @@ pub async fn serve<S: Session>(
     facts: &ConnectionFacts,
     Transport { stream, framing }: Transport,
 ) {
-    let remote = executor.remote(id);
     let mut connection = Connection {
         executor,
         id,
-        remote,
         mailbox: executor.mailboxes().open(id),
         stream,
         ping_ms: if framing.is_some() { executor.now_ms() + PING_MS } else { u64::MAX },
@@ -61,7 +56,7 @@ pub async fn serve<S: Session>(
         unflushed: false,
     };
     let ended = std::future::poll_fn(|task| {
-        executor.with_context(remote, |context| connection.poll(task, context))
+        executor.with_context(id, |context| connection.poll(task, context))
     })
     .await;
     connection.clear_alarm();
@@ -74,7 +69,7 @@ pub async fn serve<S: Session>(
         });
     }
     executor.mailboxes().close(id);
-    let limit = executor.with_context(remote, |context| session.end(context));
+    let limit = executor.with_context(id, |context| session.end(context));
     if ended.is_ok() {
         linger(stream, limit).await;
     }
@@ -105,7 +100,7 @@ impl<S: Session> Connection<'_, S> {
         for message in self.mailbox.take(task.waker()) {
             self.session.handle_message(message, context);
         }
-        if self.executor.is_stopping() || self.executor.remote(self.id) != self.remote {
+        if self.executor.is_stopping() {
             self.session.handle_stop(context);
         }
         self.session.advance(context);

@@ -16,11 +16,11 @@ const KEY: usize = usize::MAX - 1;
 /// Runs `work` until it ends or the node stops. An executor can have only one errand.
 pub async fn run_errand(executor: Rc<Executor>, work: impl AsyncFnOnce(&Port)) {
     let id = ConnectionId::new(executor.index(), KEY);
-    let port = executor.with_context(None, |context| Port::new(id, String::new(), context));
+    let port = executor.with_context(id, |context| Port::new(id, String::new(), context));
     let (mailbox, mut account, mut alarm_ms) = (executor.mailboxes().open(id), Account::new(id), 0);
     let mut work = pin!(work(&port));
     std::future::poll_fn(|task| {
-        executor.with_context(executor.remote(id), |context| {
+        executor.with_context(id, |context| {
             for message in mailbox.take(task.waker()) {
                 port.receive(message);
             }

@@ -17,7 +17,6 @@ use super::alarms::Alarms;
 use super::listings::Listings;
 use super::mailbox::Mailboxes;
 use crate::listener::session::context::Context;
-use crate::listener::session::leadership::Leadership;
 use crate::listener::session::outbox::Outgoing;
 use crate::listener::session::read_buffer::SCRATCH_BYTES;
 use crate::listener::session::shared::Shared;
@@ -38,9 +37,8 @@ pub struct Executor {
 impl Executor {
     /// Subscribes to the core's events, and starts the tasks for alarms, listings and reloads.
     pub fn start(core: Core, shared: Arc<Shared>) -> Rc<Self> {
-        let mut context =
-            Context::new(shared, Leadership::new(core.health()), core.shard_executors());
-        context.leadership.map = core.map();
+        let mut context = Context::new(shared, core.health(), core.shard_executors());
+        context.map = core.map();
         // A node that waits for its peers in order to bootstrap refuses requests. Any other holds
         // them until it has recovered.
         let mut empty = CatalogSnapshot::default();
@@ -103,22 +101,13 @@ impl Executor {
         self.scratch.borrow_mut()
     }
 
-    /// A connection's id, if the messages that it sends from now on must go through the RPC client.
-    pub fn remote(&self, id: ConnectionId) -> Option<ConnectionId> {
-        self.core.health().is_spread().then_some(id)
-    }
-
     /// Runs one step of a session at the current time, and then sends the messages that it
-    /// produced. `remote` is from [`Executor::remote`].
-    pub fn with_context<T>(
-        &self,
-        remote: Option<ConnectionId>,
-        step: impl FnOnce(&mut Context) -> T,
-    ) -> T {
+    /// produced.
+    pub fn with_context<T>(&self, from: ConnectionId, step: impl FnOnce(&mut Context) -> T) -> T {
         let context = &mut *self.context.borrow_mut();
         context.now_ms = self.now_ms();
         let result = step(context);
-        context.outbox.drain().for_each(|message| self.send(remote, message));
+        context.outbox.drain().for_each(|message| self.send(from, message));
         result
     }
 
@@ -133,9 +122,9 @@ impl Executor {
     }
 
     /// A node that has not bootstrapped has no controller, so requests for it are refused here.
-    fn send(&self, remote: Option<ConnectionId>, message: Outgoing) {
+    fn send(&self, from: ConnectionId, message: Outgoing) {
         let (id, error) = match message {
-            Outgoing::Shard(shard, message) => return self.core.send(remote, shard, message),
+            Outgoing::Shard(shard, message) => return self.core.send(from, shard, message),
             Outgoing::Controller(ToController::Ask(id, request))
                 if self.core.is_bootstrapping() =>
             {
@@ -144,7 +133,7 @@ impl Executor {
                     _ => (id, RequestError::MetadataReadOnly),
                 }
             }
-            Outgoing::Controller(message) => return self.core.tell(remote, message),
+            Outgoing::Controller(message) => return self.core.tell(from, message),
             Outgoing::Listing(_, request) if self.core.is_bootstrapping() => {
                 (request.connection, RequestError::MetadataReadOnly)
             }
@@ -182,13 +171,9 @@ impl Executor {
                     context.keys.insert(topic, wire_id, keys);
                 }
             }
-            Event::Map(map) => context.leadership.map = map,
+            Event::Map(map) => context.map = map,
             Event::CatalogChanged => context.queues.clear(),
-            Event::Health(health) => {
-                if context.leadership.update(health) {
-                    self.mailboxes.wake_all();
-                }
-            }
+            Event::Health(health) => context.health = health,
         }
     }
 }

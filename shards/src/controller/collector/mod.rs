@@ -127,12 +127,14 @@ impl Collection {
         let mut awaited = BTreeMap::new();
         for (shard, status) in node.shards.ids().zip(node.shards.fresh_statuses()) {
             // A replica that has ceased to lead may be behind what its successor has shown.
-            if status.is_some_and(|status| status.serving.is_some() || !node.health.is_spread()) {
+            if status.is_some_and(|status| status.serving.is_some() || status.stands_in) {
                 out.tell_shard(shard, ShardMessage::Collect(correlation_id, scope.clone()));
                 awaited.insert(shard, (Part::default(), node.now_ms + PATIENCE_MS));
             }
         }
-        let (current, complete) = (node.current, BTreeMap::new());
+        let mut stand_ins = node.shards.statuses().flatten().filter(|status| status.stands_in);
+        let current = node.current && stand_ins.all(|status| status.current);
+        let complete = BTreeMap::new();
         Self { filter, askers, current, awaited, complete, draft: None }
     }
 

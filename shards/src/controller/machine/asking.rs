@@ -3,19 +3,14 @@
 use super::Controller;
 use crate::controller::coordinator::Turn;
 use crate::controller::owners::Owners;
-use crate::messages::{AdminAnswer, AdminRequest, Definition, GroupAnswer, ToController};
+use crate::messages::{AdminAnswer, AdminRequest, GroupAnswer, ToController};
 use crate::model::{ConnectionId, RequestError};
-use crate::stored::peer::PeerMessage;
-
-/// The sender of requests that create a topic automatically. Its answers are dropped.
-const NOBODY: ConnectionId = ConnectionId::new(0, usize::MAX);
 
 impl Controller {
     pub(super) fn on_client(&mut self, message: ToController) {
         self.follow_leadership();
         match message {
             ToController::Ask(connection, request) => self.ask(connection, request),
-            ToController::Wanted(topic) => self.want(topic),
             ToController::Resized(member, window) => self.memberships.set_window(member, window),
             ToController::Leave(member) => self.memberships.leave(member, &mut self.out),
             ToController::Closed(connection) => {
@@ -98,20 +93,5 @@ impl Controller {
             }
         };
         self.out.answer(connection, answer);
-    }
-
-    /// Has the leader create a topic automatically. The request may be dropped, since the client
-    /// asks again.
-    pub(super) fn want(&mut self, topic: String) {
-        match self.log.replica().leader() {
-            Some(leader) if leader == self.node_id && self.may_edit() => {
-                let partitions = self.policy.kafka_partitions();
-                self.ask(NOBODY, AdminRequest::CreateDefined(Definition::usual(topic), partitions));
-            }
-            Some(leader) if leader != self.node_id => {
-                self.log.replica_mut().outbox.push((leader, PeerMessage::Wanted(topic).into()));
-            }
-            _ => {}
-        }
     }
 }

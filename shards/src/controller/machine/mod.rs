@@ -38,7 +38,7 @@ use crate::messages::ToConnection;
 use crate::messages::driver::{Driver, Outbox};
 use crate::messages::internal::{Broadcast, ControllerMessage, Envelope, FromShard};
 use crate::model::clock::Clock;
-use crate::model::{GroupName, MemberPhase, Members, Now, Policy, Role, ShardId, TICK_MS};
+use crate::model::{GroupName, MemberPhase, Members, Now, Policy, ShardId, TICK_MS};
 use crate::replica::ReplicaOptions;
 use crate::state::catalog::Edit;
 use crate::stored::hello::Release;
@@ -165,7 +165,7 @@ impl Controller {
             }
             _ => {}
         }
-        self.on_shard(shard, message, self.out.audience() == Audience::Local);
+        self.on_shard(shard, message, false);
     }
 
     /// `speaks` says whether the sender is the replica that speaks for its shard.
@@ -181,7 +181,7 @@ impl Controller {
                 self.shards.on_applied(shard, serial);
                 self.requests.on_applied(shard, serial, tally);
             }
-            FromShard::Usage(usage) => self.quotas.on_usage(shard, usage, self.leads_catalog()),
+            FromShard::Usage(usage) => self.quotas.on_usage(shard, usage),
             FromShard::WrittenNatively(topic) => self.end_default_limit(topic),
             FromShard::TrimmedEarly(topics) => self.log_early_trims(&topics),
             FromShard::Assigned(correlation_id) => self.requests.on_assigned(shard, correlation_id),
@@ -295,17 +295,26 @@ impl Controller {
             self.unused_names = UnusedNames::default();
             self.coordinator.resign(&mut Turn { now_ms: self.now.ms(), out: &mut self.out });
         }
+        let stand_in = self.leader_table.map().stand_ins.get(&GroupName::Catalog);
         let audience = match self.log.replica().leading() {
-            _ if !self.nodes.known().is_spread() => Audience::Local,
-            term => term.map_or(Audience::Nobody, Audience::Leader),
+            Some(term) => Audience::Leader(term),
+            None if stand_in == Some(&self.node_id) => Audience::StandIn,
+            None => Audience::Nobody,
         };
         // What it knew of shards and group members is now out of date. The members' connections
         // learn that from their RPC clients.
         if self.out.audience() != audience {
-            self.out.set_audience(audience);
+            // Ids must not repeat those of an earlier leader. A stand-in has no term of its own, so it
+            // takes the upper half of the last one's, from a place that the time picks.
+            let within_term = match audience {
+                Audience::StandIn => 1 << 31 | (self.now.unix_ms() % (1 << 30)),
+                Audience::Leader(_) | Audience::Nobody => 0,
+            };
+            let first_id = self.log.replica().term() << 32 | within_term;
+            self.out.set_audience(audience, first_id);
             (self.quotas, self.balancer, self.reconciler) =
                 (QuotaUsage::default(), Balancer::default(), self.reconciler.restarted());
-            self.memberships.clear();
+            self.memberships = Memberships::new(first_id);
             self.shards.ids().for_each(|shard| self.shards.reroute(shard, &mut self.out));
         }
     }
@@ -317,9 +326,9 @@ impl Controller {
         self.quotas.send_changes(awaited, &mut self.out);
     }
 
-    /// Whether it leads the catalog of a spread cluster.
+    /// Whether it leads the catalog, or stands in for its leader.
     fn leads_catalog(&self) -> bool {
-        matches!(self.out.audience(), Audience::Leader(_))
+        self.out.audience() != Audience::Nobody
     }
 
     fn on_members(&mut self, members: Arc<Members>) {
@@ -347,18 +356,13 @@ impl Controller {
         self.log.takes_edits() && self.reconciler.is_done()
     }
 
-    /// Ends the subscriptions whose topic or group is gone or has another owner, or all of them on
-    /// a follower.
+    /// Ends the subscriptions whose topic or group is gone or has another owner.
     fn expel(&mut self) {
         for topic in self.log.take_deleted() {
             self.out.push(Envelope::Cores(Broadcast::TopicDeleted(topic)));
         }
         if let Some(changed) = self.log.take_changed_keys() {
             self.out.push(Envelope::Cores(Broadcast::Keys(changed)));
-        }
-        if self.monitor.health().role == Role::Follower {
-            // Their connections see the new role for themselves, and say where the leader is.
-            self.memberships.clear();
         }
         if std::mem::replace(&mut self.reviewed, self.log.replica().applied()) != self.reviewed {
             self.out.push(Envelope::Cores(Broadcast::CatalogChanged));
@@ -427,15 +431,12 @@ impl Driver for Controller {
     fn receive(&mut self, from: u64, packet: Packet, now: Now) {
         match packet.message {
             _ if self.life == Life::Closing => {}
-            PeerMessage::Tier(tier) => self.monitor.on_leaders_tier(from, tier),
-            PeerMessage::Room(room) => self.disk.on_peer_room(from, room),
             PeerMessage::Advertised(address) => _ = self.adverts.addresses.insert(from, address),
-            PeerMessage::Progress(progress) => self.nodes.set_report(from, Some(progress)),
-            PeerMessage::Heartbeat(heartbeat) => {
-                _ = self.leader_table.hear(from, heartbeat, now.ms())
+            PeerMessage::Heartbeat(heartbeat, room, progress) => {
+                self.leader_table.hear(from, heartbeat, now.ms());
+                self.disk.on_peer_room(from, room);
+                self.nodes.set_report(from, Some(progress));
             }
-            PeerMessage::Wanted(topic) if self.may_edit() => self.want(topic),
-            PeerMessage::Wanted(_) => {}
             _ => self.log.receive(from, packet, now),
         }
     }
@@ -468,10 +469,12 @@ impl Driver for Controller {
         if self.life != Life::Closing {
             self.keep_replicas();
             self.update_health();
+            self.follow_leadership();
             self.share_usage();
-            if self.monitor.health().role == Role::Leader {
-                self.shards.send_commands(self.log.catalog(), &self.memberships, &mut self.out);
+            if self.monitor.can_commit() {
+                self.shards.send_commands(self.log.catalog(), &mut self.out);
             }
+            self.shards.send_members(&self.memberships, &mut self.out);
             self.reconciler.advance(&mut self.log, &self.shards, &mut self.out);
             self.feed_executors();
             self.expel();

@@ -24,9 +24,7 @@ impl Controller {
         };
         let hands_over = match self.monitor.health().role {
             Role::Leader if self.log.replica().successor().is_some() => true,
-            Role::Leader if !self.nodes.known().is_spread() || self.log.replica().is_alone() => {
-                false
-            }
+            Role::Leader if self.log.replica().is_alone() => false,
             _ => self.replicas.running().any(leads),
         };
         if !hands_over || self.now.ms() - since_ms >= HAND_OVER_MS {

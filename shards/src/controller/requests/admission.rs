@@ -7,8 +7,8 @@ use crate::model::RequestError;
 pub enum Need {
     /// Nothing: any node answers at any time.
     Nothing,
-    /// The route of a topic that this node knows. A follower gives it too, so that its shards get
-    /// to refuse the publishes and fence their retries.
+    /// The route of a topic that this node knows. Any node gives it, so that writes go on while
+    /// the catalog has no leader.
     KnownRoute,
     /// The route of a topic that it does not know, which may only mean that it is behind.
     UnknownRoute,
@@ -44,9 +44,6 @@ pub enum NodeState {
         /// A Raft group is changing its configuration.
         reconfiguring: bool,
     },
-    Following {
-        leader: u64,
-    },
     /// It cannot commit, but an election may end that soon.
     Electing,
     CutOff,
@@ -60,11 +57,10 @@ pub enum Admission {
 }
 
 pub fn admit(need: Need, node: NodeState, has_started: bool) -> Admission {
-    use NodeState::{CutOff, Electing, Following, Leading};
+    use NodeState::{CutOff, Electing, Leading};
     match (need, node) {
         (Need::Nothing, _) => Admission::Serve,
         (Need::KnownRoute, _) if has_started => Admission::Serve,
-        (_, Following { leader }) => Admission::Refuse(RequestError::NotLeader(leader)),
         (_, Electing | Leading { reconciled: false, .. })
         | (Need::Order, Leading { reconfiguring: true, .. })
         | (Need::Edit | Need::Order, Leading { takes_edits: false, .. }) => Admission::Wait,
@@ -80,7 +76,7 @@ pub fn admit(need: Need, node: NodeState, has_started: bool) -> Admission {
 #[cfg(test)]
 mod tests {
     use Admission::{Refuse, Serve, Wait};
-    use NodeState::{CutOff, Electing, Following, Leading};
+    use NodeState::{CutOff, Electing, Leading};
 
     use super::*;
 
@@ -88,8 +84,7 @@ mod tests {
     fn each_request_goes_as_far_as_the_node_can_confirm_for() {
         let leading =
             |reconciled, takes_edits| Leading { reconciled, takes_edits, reconfiguring: false };
-        let following = Following { leader: 2 };
-        let (elsewhere, frozen) = (RequestError::NotLeader(2), RequestError::MetadataReadOnly);
+        let frozen = RequestError::MetadataReadOnly;
         for (need, node, started, expected) in [
             (Need::Nothing, Electing, false, Serve),
             (Need::Edit, leading(true, true), true, Serve),
@@ -97,10 +92,7 @@ mod tests {
             (Need::Read, leading(true, false), true, Serve),
             (Need::Read, leading(false, true), true, Wait),
             (Need::Read, Electing, true, Wait),
-            (Need::Read, following, true, Refuse(elsewhere)),
-            (Need::KnownRoute, following, true, Serve),
-            (Need::UnknownRoute, following, true, Refuse(elsewhere)),
-            (Need::Status, following, true, Refuse(elsewhere)),
+            (Need::KnownRoute, CutOff, true, Serve),
             (Need::Status, CutOff, false, Serve),
             (Need::UnknownRoute, CutOff, true, Refuse(RequestError::ReadOnly)),
             (Need::Read, CutOff, true, Serve),

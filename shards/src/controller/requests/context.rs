@@ -75,22 +75,14 @@ impl RequestContext<'_> {
         Owners { catalog: self.log.catalog(), coordinator: self.coordinator }
     }
 
-    /// The leader, if this node follows one.
-    fn followed(&self) -> Option<u64> {
-        self.monitor.health().redirection()
-    }
-
-    pub(super) fn is_spread(&self) -> bool {
-        self.nodes.known().is_spread()
-    }
-
     /// The error for a request with this deadline, if it has waited in vain for a shard's leader.
     pub(super) fn leaderless(
         &self,
         deadline_ms: u64,
         is_needed: impl Fn(ShardId) -> bool,
     ) -> Option<RequestError> {
-        let has_waited = self.is_spread() && self.now_ms + PATIENCE_MS >= deadline_ms + ELECTION_MS;
+        let has_waited =
+            self.monitor.has_started() && self.now_ms + PATIENCE_MS >= deadline_ms + ELECTION_MS;
         let mut needed = self.shards.ids().filter(|id| has_waited && is_needed(*id));
         needed
             .find(|id| self.leader_table.map().lead(*id).is_none())
@@ -98,21 +90,16 @@ impl RequestContext<'_> {
     }
 
     pub(super) fn node_state(&self, need: Need, request: &AdminRequest) -> NodeState {
-        // In a spread cluster, a shard that has no leader holds up only what has to know of every
-        // shard.
-        let needs_configuration = match self.is_spread() {
-            true => matches!(request, AdminRequest::Order(_, Order::Remove)),
-            false => matches!(need, Need::Order),
-        };
-        match self.followed() {
-            Some(leader) => NodeState::Following { leader },
-            None if self.monitor.can_commit() => NodeState::Leading {
-                reconciled: self.reconciled || (self.is_spread() && !matches!(need, Need::Edit)),
+        // A shard that has no leader holds up only what has to know of every shard.
+        let needs_configuration = matches!(request, AdminRequest::Order(_, Order::Remove));
+        match self.monitor.can_commit() {
+            true => NodeState::Leading {
+                reconciled: self.reconciled || !matches!(need, Need::Edit),
                 takes_edits: self.log.takes_edits(),
                 reconfiguring: needs_configuration && !self.cluster().is_configured(),
             },
-            None if self.monitor.is_electing(self.now_ms) => NodeState::Electing,
-            None => NodeState::CutOff,
+            false if self.monitor.is_electing(self.now_ms) => NodeState::Electing,
+            false => NodeState::CutOff,
         }
     }
 
@@ -220,11 +207,7 @@ impl RequestContext<'_> {
         applicant: Applicant,
         route: Route,
     ) -> Result<Joined, RequestError> {
-        if let Some(leader) = self.followed() {
-            return Err(RequestError::NotLeader(leader));
-        } else if connection.is_remote() != self.is_spread()
-            || self.out.audience() == Audience::Nobody
-        {
+        if self.out.audience() == Audience::Nobody {
             return Err(RequestError::MetadataReadOnly);
         }
         let topic =
@@ -235,7 +218,6 @@ impl RequestContext<'_> {
         if let Some((principal, key)) = &applicant.principal {
             self.owners().check(principal, key)?;
         }
-        let term = self.log.replica().term();
-        self.memberships.join(connection, applicant, route, term, correlation_id, self.out)
+        self.memberships.join(connection, applicant, route, correlation_id, self.out)
     }
 }

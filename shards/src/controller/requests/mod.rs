@@ -16,7 +16,7 @@ use self::admission::{Admission, Need, admit};
 pub use self::context::RequestContext;
 use self::owners::Planner;
 use self::plan::{Plan, Then, plan};
-use super::outgoing::Outgoing;
+use super::outgoing::{Audience, Outgoing};
 use crate::messages::internal::Envelope;
 use crate::messages::remote::RpcClientMessage;
 use crate::messages::{AdminAnswer, AdminRequest, Joined, QueryAnswer, ToController};
@@ -126,9 +126,7 @@ impl Requests {
             }
         }
         for _ in 0..self.waiting.len() {
-            if on.monitor.can_commit()
-                && !((on.reconciled || on.is_spread()) && on.log.takes_edits())
-            {
+            if on.monitor.can_commit() && !on.log.takes_edits() {
                 break;
             }
             let Some((asker, request, deadline_ms)) = self.waiting.pop_front() else { break };
@@ -208,7 +206,7 @@ impl Requests {
             Ok(if can_commit { queues::keep_topic(bare, plan, catalog) } else { plan })
         };
         let planned = Planner { owners: on.owners(), can_commit, plain }.plan(&request);
-        if on.is_spread() && !on.monitor.can_commit() {
+        if on.out.audience() == Audience::Nobody {
             match (&request, &planned) {
                 (AdminRequest::Resolve(_), Err(_)) if !connection.is_remote() => {
                     let message = RpcClientMessage::Controller(

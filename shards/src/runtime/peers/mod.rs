@@ -1,5 +1,5 @@
 //! The connections between nodes. Each Raft group has its own link to each peer, and the lower node
-//! of a pair calls the higher. In a spread cluster, each executor also calls every peer for RPC.
+//! of a pair calls the higher. Each executor also calls every peer for RPC.
 
 mod answering;
 mod calling;
@@ -46,9 +46,8 @@ impl Subject {
     fn links(self, members: &Members, nodes: [u64; 2]) -> bool {
         match self {
             // The catalog's links are how a node hears that it has been removed.
-            Self::Group(GroupName::Catalog) => true,
+            Self::Group(GroupName::Catalog) | Self::Message(_) => true,
             Self::Group(group) => nodes.iter().all(|id| members.hosts(group, *id)),
-            Self::Message(_) => members.is_spread(),
         }
     }
 }

@@ -257,6 +257,12 @@ impl Dispatcher {
         self.context.last_id = self.context.last_id.max(leader_epoch << LEADER_EPOCH_SHIFT);
     }
 
+    /// Moves on to the last quarter of the epoch's delivery ids, which its leader never reaches.
+    /// That leader may still run, and would take an ACK of a stand-in's delivery for one of its own.
+    pub fn skip_leaders_ids(&mut self) {
+        self.context.last_id |= 0b11 << (LEADER_EPOCH_SHIFT - 2);
+    }
+
     /// The shard can commit from now on, so what cursors did meanwhile is thrown away.
     pub fn start_serving(&mut self, state: &ShardState, out: &mut Outgoing) {
         self.context.durable = true;
@@ -271,15 +277,6 @@ impl Dispatcher {
         }
     }
 
-    /// The shard can commit again, in the same leader epoch, so the dead letters that had to wait
-    /// can move.
-    pub fn resume_dead_letters(&mut self) {
-        let waiting = self.cursors.iter().filter(|cursor| cursor.next_dead_letter().is_some());
-        let mut keys: Vec<_> = waiting.map(|cursor| cursor.key).collect();
-        keys.sort_unstable();
-        keys.into_iter().for_each(|key| _ = self.cursors.touch(key));
-    }
-
     pub fn step_down(&mut self, out: &mut Outgoing) {
         let groups: BTreeSet<_> = self.pools.keys().copied().collect();
         groups.into_iter().for_each(|group| self.close_queue(group, out));
@@ -287,16 +284,12 @@ impl Dispatcher {
         self.context.records.clear();
     }
 
-    /// The node follows another, and so delivers nothing. While the shard still `leads`, its
-    /// cursors stay: they know more than the ack states do, until its own entries have committed.
-    pub fn stop_delivering(&mut self, leads: bool, out: &mut Outgoing) {
+    /// Another node delivers the shard's messages.
+    pub fn stop_delivering(&mut self, out: &mut Outgoing) {
         self.roster.ids().into_iter().for_each(|member| self.detach(member, false));
-        self.cursors.iter_mut().for_each(|cursor| cursor.target.subscriber = None);
-        if !leads {
-            let keys: Vec<_> = self.cursors.iter().map(|cursor| cursor.key).collect();
-            keys.into_iter().for_each(|key| drop(self.close(key, out)));
-            self.cache.clear_tail();
-        }
+        let keys: Vec<_> = self.cursors.iter().map(|cursor| cursor.key).collect();
+        keys.into_iter().for_each(|key| drop(self.close(key, out)));
+        self.cache.clear_tail();
     }
 
     /// The state is a checkpoint's or a snapshot's now.

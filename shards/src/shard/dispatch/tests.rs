@@ -3,8 +3,8 @@ use crate::messages::internal::Assignment;
 use crate::messages::{AckKind, Disposition, NoticeKind, ToConnection};
 use crate::model::{MemberId, RequestError, ShardId};
 use crate::shard::fixtures::{
-    CONNECTION, CURSOR, FOLLOWER, LEADER, PARTITION, at, batch, commit, credit_grant, serving,
-    state, subscriber, to_connections,
+    CONNECTION, CURSOR, PARTITION, at, batch, commit, credit_grant, serving, state, subscriber,
+    to_connections,
 };
 
 const LEASE_MS: u64 = 1000;
@@ -137,22 +137,6 @@ fn a_lease_ends_on_time_and_the_last_one_makes_a_dead_letter() {
     assert_eq!(rig.next(), Some((2, 1)));
     rig.commit();
     assert_eq!(rig.state.partitions[&PARTITION].counters.dlq, 1);
-    assert_eq!(rig.state.partitions[&PARTITION.dlq()].last, 1);
-}
-
-#[test]
-fn a_dead_letter_that_falls_due_while_another_node_leads_moves_afterwards() {
-    let mut rig = Rig::new();
-    rig.next();
-    rig.advance_to(LEASE_MS, false);
-    rig.next();
-    rig.leadership.set_health(FOLLOWER);
-    rig.advance_to(2 * LEASE_MS, false);
-    assert!(rig.dispatcher.cursor(CURSOR).unwrap().next_dead_letter().is_some());
-    rig.leadership.set_health(LEADER);
-    rig.dispatcher.resume_dead_letters();
-    rig.review();
-    rig.commit();
     assert_eq!(rig.state.partitions[&PARTITION.dlq()].last, 1);
 }
 

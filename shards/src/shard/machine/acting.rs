@@ -87,6 +87,9 @@ impl Shard {
                 }
             }
             ToShard::GrantCredit(credit_grant) => {
+                if !self.leadership.is_serving() {
+                    self.dispatcher.skip_leaders_ids();
+                }
                 self.dispatcher.grant_credit(credit_grant, &self.state, &mut self.out)
             }
             ToShard::Pass(member) => self.dispatcher.pass(member, &self.state, &mut self.out),

@@ -24,7 +24,7 @@ use super::salvage;
 use super::scheduler::Scheduler;
 use super::waitlist::Waitlist;
 use crate::messages::internal::{FromShard, ShardMessage};
-use crate::model::{Health, Now, PartitionId, Policy, RequestError, ShardId, TopicId};
+use crate::model::{Now, PartitionId, Policy, RequestError, ShardId, Tier, TopicId};
 use crate::state::{ControlRecord, ShardState, Step};
 
 /// Publishes that were paused go on until the next entry is this large.
@@ -115,17 +115,13 @@ impl Shard {
         self.dispatcher.e2e_samples()
     }
 
-    pub fn set_health(&mut self, health: Health) {
-        // Every connection ends when a cluster starts or ceases to be spread.
-        if health.is_spread() != self.leadership.is_spread() {
-            self.dispatcher.stop_delivering(self.leadership.leads(), &mut self.out);
-            self.quotas.start_over(health.is_spread());
-        }
-        let was_refusing = self.leadership.commit_error().is_some();
-        self.leadership.set_health(health);
-        if was_refusing && self.leadership.commit_error().is_none() {
-            self.dispatcher.resume_dead_letters();
-        }
+    pub fn set_tier(&mut self, tier: Tier) {
+        self.leadership.set_tier(tier);
+    }
+
+    /// Says whether it delivers what it knows to be committed, while its Raft group has no leader.
+    pub fn set_stands_in(&mut self, stands_in: bool) {
+        self.leadership.set_stands_in(stands_in);
         self.stop_delivering_on_follower();
     }
 
@@ -162,12 +158,10 @@ impl Shard {
         self.waitlist.step_down();
         self.proposal = Proposal::default();
         self.quotas.step_down();
-        let error = self.leadership.commit_error().unwrap_or(RequestError::ReadOnly);
+        let error = RequestError::ReadOnly;
         self.intake.step_down(error, &mut self.out);
-        if self.leadership.is_spread() {
-            self.intake.forget_repeats();
-            self.dispatcher.forget_retries();
-        }
+        self.intake.forget_repeats();
+        self.dispatcher.forget_retries();
         self.queries.step_down();
         self.exclusive.step_down();
         self.fetches.step_down(&mut self.out);
@@ -178,7 +172,7 @@ impl Shard {
 
     fn stop_delivering_on_follower(&mut self) {
         if self.leadership.is_on_follower() {
-            self.dispatcher.stop_delivering(self.leadership.leads(), &mut self.out);
+            self.dispatcher.stop_delivering(&mut self.out);
         }
     }
 

@@ -39,8 +39,6 @@ pub struct Quotas {
     proposed: VecDeque<(u64, TopicId, u64)>,
     /// Whether the quotas, or where the backlogs begin, may differ from the state's.
     stale: bool,
-    /// Whether the controller answers each report.
-    is_spread: bool,
 }
 
 #[derive(Debug, Default)]
@@ -58,7 +56,7 @@ struct Quota {
     uncommitted_bytes: u64,
     elsewhere_bytes: u64,
     reported_bytes: Option<u64>,
-    /// For how many ticks a report has waited for its answer, if it is to have one.
+    /// For how many ticks a report has waited for its answer.
     unanswered_ticks: Option<u8>,
     /// What it may hold while that is overdue. It is its part of the room that it last heard of.
     granted_bytes: Option<u64>,
@@ -249,22 +247,18 @@ impl Quotas {
     }
 
     /// Reports every figure again, to a controller that may know none of them.
-    pub fn start_over(&mut self, is_spread: bool) {
-        self.is_spread = is_spread;
+    pub fn start_over(&mut self) {
         self.changed.extend(self.topics.keys());
         for quota in self.topics.values_mut() {
-            (quota.reported_bytes, quota.unanswered_ticks) =
-                (None, is_spread.then_some(OVERDUE_TICKS));
+            (quota.reported_bytes, quota.unanswered_ticks) = (None, Some(OVERDUE_TICKS));
         }
     }
 
     /// The shard has started to lead, and what it once heard of the others is out of date.
     pub fn lead(&mut self) {
-        if self.is_spread {
-            self.start_over(true);
-            self.topics
-                .values_mut()
-                .for_each(|quota| (quota.elsewhere_bytes, quota.granted_bytes) = (0, None));
+        self.start_over();
+        for quota in self.topics.values_mut() {
+            (quota.elsewhere_bytes, quota.granted_bytes) = (0, None);
         }
     }
 
@@ -283,7 +277,7 @@ impl Quotas {
             match self.topics.get_mut(&topic) {
                 Some(quota) if quota.should_report() => {
                     quota.reported_bytes = Some(quota.own_bytes());
-                    quota.unanswered_ticks = quota.unanswered_ticks.or(self.is_spread.then_some(0));
+                    quota.unanswered_ticks = quota.unanswered_ticks.or(Some(0));
                     usage.push((topic, quota.reported_bytes));
                 }
                 Some(_) => {}

@@ -24,7 +24,7 @@ use super::upkeep::Upkeep;
 use crate::messages::Query;
 use crate::messages::driver::{Driver, Outbox};
 use crate::messages::internal::{FromShard, NodeStatus, ShardMessage};
-use crate::model::{ConnectionId, ElectionPolicy, GroupName, Health, Now, Policy, ShardId};
+use crate::model::{ConnectionId, ElectionPolicy, GroupName, Health, Lead, Now, Policy, ShardId};
 use crate::replica::{Background, Replica, ReplicaOptions, Tasks};
 use crate::stored::peer::Packet;
 
@@ -91,7 +91,9 @@ impl ReplicatedShard {
             policy,
             term: None,
             node: NodeStatus {
-                health: Health::STARTING,
+                tier: Health::STARTING.tier,
+                stands_in: false,
+                has_catalog_leader: false,
                 election_policy: ElectionPolicy::Any,
                 disk_limit_bytes: 0,
                 early_trim_bytes: 0,
@@ -179,10 +181,8 @@ impl ReplicatedShard {
 
     fn on_node_status(&mut self, node: NodeStatus) {
         let before = std::mem::replace(&mut self.node, node);
-        self.shard.set_health(node.health);
-        if node.health.is_spread() != before.health.is_spread() {
-            self.answer_to(None);
-        }
+        self.shard.set_tier(node.tier);
+        self.shard.set_stands_in(node.stands_in);
         if node.shards != before.shards {
             let bytes = self.policy.shard_bytes(node.shards);
             self.shard.set_budget(bytes);
@@ -199,7 +199,7 @@ impl ReplicatedShard {
     /// pinned snapshots, so all is reported again and the snapshots are released.
     fn answer_to(&mut self, catalog_leader: Option<ConnectionId>) {
         self.shard.outgoing().catalog_leader = catalog_leader;
-        self.shard.quotas().start_over(self.node.health.is_spread());
+        self.shard.quotas().start_over();
         self.status_reporter.start_over();
         self.snapshots.release_all();
     }
@@ -214,9 +214,9 @@ impl Driver for ReplicatedShard {
         match message {
             ShardMessage::NodeStatus(node) => self.on_node_status(node),
             ShardMessage::FromCatalogLeader(from, term, message) => {
-                if self.node.health.is_spread()
-                    && self.status_reporter.obeys((from, term), self.shard.outgoing())
-                {
+                // The last leader of the catalog may have stepped down, and kept its session open.
+                let stands_in = term == Lead::STAND_IN_EPOCH && !self.node.has_catalog_leader;
+                if stands_in || self.status_reporter.obeys((from, term), self.shard.outgoing()) {
                     if self.shard.outgoing().catalog_leader != Some(from) {
                         self.answer_to(Some(from));
                     }

@@ -59,7 +59,7 @@ impl StatusReporter {
     ) {
         if !should_report(
             &mut self.node,
-            ShardStatus { disk_free_bytes: 0, ..status },
+            ShardStatus { applied: 0, disk_free_bytes: 0, ..status },
             now_ms,
             NODE_MS,
         ) {
@@ -74,8 +74,14 @@ impl StatusReporter {
             }
         }
         out.tell_node(FromShard::ShardStatus(status));
-        let lasting =
-            ShardStatus { held_bytes: 0, disk_bytes: 0, disk_free_bytes: 0, busy: false, ..status };
+        let lasting = ShardStatus {
+            applied: 0,
+            held_bytes: 0,
+            disk_bytes: 0,
+            disk_free_bytes: 0,
+            busy: false,
+            ..status
+        };
         if out.catalog_leader.is_some()
             && should_report(&mut self.catalog_leader, lasting, now_ms, CATALOG_LEADER_MS)
         {

@@ -83,6 +83,8 @@ impl ReplicatedShard {
             role: self.role(),
             leader_id: self.replica.leader(),
             serving: self.shard.serving(),
+            stands_in: self.node.stands_in,
+            applied: self.replica.applied(),
             serial: self.shard.state().serial,
             timeline: self.shard.state().timelines.current(),
             current: self.replica.is_current(),

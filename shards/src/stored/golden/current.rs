@@ -7,7 +7,8 @@ use crate::content::sparse::{SparseWriter, Survivor};
 use crate::content::sqs::Extension;
 use crate::model::{
     BucketId, CommittedOffset, Configuration, DedupId, GroupId, GroupName, Heartbeat, LayerId,
-    Lead, Member, MemberPhase, Members, Origin, ReplicaAssignment, Scale, ShardId, Start, Tier,
+    Lead, Member, MemberPhase, Members, Origin, Reason, ReplicaAssignment, Scale, ShardId, Start,
+    Tier,
 };
 use crate::state::catalog::{Catalog, Edit};
 use crate::state::{
@@ -16,7 +17,7 @@ use crate::state::{
 use crate::stored::backup::{ClusterSnapshot, LogSnapshot, Manifest, Part, Stretch};
 use crate::stored::encode;
 use crate::stored::hello::Lineage;
-use crate::stored::peer::{PeerMessage, Progress};
+use crate::stored::peer::{PeerMessage, Progress, Room};
 use crate::stored::superblock::{Fate, Superblock};
 use mortarmq_storage::Range;
 use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId, batches};
@@ -131,10 +132,7 @@ fn the_bytes_of_kafka_are_pinned() {
     pins(&encode(&commit), "13 802002 01 d804 01 016d");
     let properties = Edit::Properties(TOPIC, [("a".into(), "b".into())].into());
     pins(&encode(&Edit::All(vec![properties.clone()])), "05 01 06 01 01 0161 0162");
-    pins(
-        &encode(&[PeerMessage::Advertised("a".into()), PeerMessage::Wanted("t".into())]),
-        "090161 0a0174",
-    );
+    pins(&encode(&PeerMessage::Advertised("a".into())), "070161");
     let producer_state = ProducerState { epoch: 1, written_ms: 300, batches: vec![(2, 3, 4)] };
     pins(&encode(&producer_state), "02 ac02 01 040304");
     let mut content = Vec::new();
@@ -182,7 +180,7 @@ fn the_bytes_of_members_and_backups_are_pinned() {
         lacks_join: true,
         bootstrapped: 4,
     };
-    pins(&encode(&PeerMessage::Progress(progress)), "0b 01 00 ac02 01 04");
+    pins(&encode(&progress), "01 00 ac02 01 04");
 
     let lineage = Lineage { members: Some(Members::default()), former_clusters: vec![7] };
     let (is_forced, fate) = (true, Some(Fate::Superseded(5)));
@@ -249,7 +247,7 @@ fn the_bytes_of_spread_clusters_are_pinned() {
         leader: Some(1),
     };
     pins(&encode(&assignment), "02 010102 0103 0101");
-    pins(&encode(&[PeerMessage::Queued { serial: 7 }, PeerMessage::Message]), "0d07 0e");
+    pins(&encode(&[PeerMessage::Queued { serial: 7 }, PeerMessage::Message]), "0907 0a");
     let leads = vec![(
         GroupName::Shard(ShardId(4)),
         Lead { node_id: 1, leader_epoch: 2, tier: Tier::Soft },
@@ -257,8 +255,12 @@ fn the_bytes_of_spread_clusters_are_pinned() {
     let heartbeat = Heartbeat {
         leads,
         ready: [GroupName::Catalog].into(),
-        sees_all: true,
+        offers: [(GroupName::Catalog, 3)].into(),
         ..Heartbeat::default()
     };
-    pins(&encode(&PeerMessage::Heartbeat(heartbeat)), "0c 01 0104 010201 0100 00 01");
+    let room = Room { headroom_bytes: -300, early_trim_bytes: 2, reclaiming: true };
+    let message = PeerMessage::Heartbeat(heartbeat, room, Progress::default());
+    pins(&encode(&message), "08 01 0104 010201 0100 00 00 010003 d7040201 0000000000");
+    let reasons = [Reason::StorageFull, Reason::ShardStalled, Reason::NoQuorum, Reason::Starting];
+    pins(&encode(&reasons.map(Tier::ReadOnly)), "0200 0201 0202 0203");
 }

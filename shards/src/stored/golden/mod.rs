@@ -10,15 +10,15 @@ use mortarmq_storage::Range;
 use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId, batches};
 use raft::eraftpb::{Entry, Message, MessageType};
 
-use super::peer::{Packet, PeerMessage, RaftMessage, Room, Want};
+use super::peer::{Packet, PeerMessage, RaftMessage, Want};
 use super::superblock::Superblock;
 use super::{decode, encode};
 use crate::content::message::Content;
 use crate::model::bootstrap::{Identity, Phase};
 use crate::model::clock::Reading;
 use crate::model::{
-    Failure, GroupId, GroupRules, Origin, PartitionId, Reason, Route, Seek, ShardId, Start, Tier,
-    TopicId, TopicLimits, Tries,
+    Failure, GroupId, GroupRules, Origin, PartitionId, Route, Seek, ShardId, Start, TopicId,
+    TopicLimits, Tries,
 };
 use crate::state::catalog::{Catalog, Edit};
 use crate::state::{Command, ControlRecord, CursorKey, ShardState};
@@ -154,8 +154,6 @@ fn packets() -> Vec<Packet> {
         MsgRequestPreVote,
         MsgRequestPreVoteResponse,
     ];
-    let reasons = [Reason::StorageFull, Reason::ShardStalled, Reason::NoQuorum, Reason::Starting];
-    let tiers = [Tier::Healthy, Tier::Soft].into_iter().chain(reasons.map(Tier::ReadOnly));
     let (stream, first, last) = (StreamId(4096), 4, 5);
     let others = [
         PeerMessage::Rejoin { nonce: 300 },
@@ -168,9 +166,8 @@ fn packets() -> Vec<Packet> {
         },
         PeerMessage::Fetch { serial: 1, want: Want::Batches { offer: Some(2), stream, from: 3 } },
         PeerMessage::Fetched { serial: 1, lost: Some(2) },
-        PeerMessage::Room(Room { headroom_bytes: -300, early_trim_bytes: 2, reclaiming: true }),
     ];
-    let others = others.into_iter().chain(tiers.map(PeerMessage::Tier)).map(Packet::from);
+    let others = others.map(Packet::from);
     kinds.into_iter().filter_map(raft).chain(others).collect()
 }
 

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use mortarmq::protocol::is_kafka_name;
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Definition, Directory, ToController};
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Definition, Directory};
 use mortarmq_shards::model::names::{OFFSETS_TOPIC, is_internal, is_reserved};
-use mortarmq_shards::model::{RequestError, Role, Route};
+use mortarmq_shards::model::{RequestError, Route};
 
 use super::NO_OPERATIONS;
 use super::internal::offsets_topic;
@@ -89,11 +89,8 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
     let (leader, members) =
         (leader(port, &directory).map(|(id, _)| *id as i32), port.shared.addresses.get());
     let is_listed = |id: &u64| directory.nodes.iter().any(|(node_id, _)| node_id == id);
-    let leader_of = |shard| match port.health.get().is_spread() {
-        true => {
-            directory.map.lead(shard).map(|lead| lead.node_id).filter(is_listed).map(|id| id as i32)
-        }
-        false => leader,
+    let leader_of = |shard| {
+        directory.map.lead(shard).map(|lead| lead.node_id).filter(is_listed).map(|id| id as i32)
     };
     w.throttle(3)
         .structs(&directory.nodes, |w, broker| {
@@ -147,10 +144,6 @@ async fn missing(port: &Port, name: &str, budget: &mut usize) -> Outcome<Route> 
         return Err(Code::UnknownTopicOrPartition.into());
     }
     *budget -= 1;
-    if port.health.get().role != Role::Leader && !port.health.get().is_spread() {
-        port.tell_controller(ToController::Wanted(name.to_owned()));
-        return Err(Code::LeaderNotAvailable.into());
-    }
     let partitions = port.shared.policy.kafka_partitions();
     match port
         .ask(AdminRequest::CreateDefined(Definition::usual(name.to_owned()), partitions))
