@@ -22,7 +22,7 @@ pub async fn run(port: &Port, json: &[u8]) -> Outcome {
 async fn dispatch(port: &Port, command: Command) -> Outcome {
     use AdminAnswer as A;
     use AdminRequest as R;
-    let node = port.shared.facts(port.health.get());
+    let node = port.shared.facts(port.health.get(), port.now_ms.get() / 1000);
     let pause = |paused| RulesChange { paused: Some(paused), ..RulesChange::default() };
     match command {
         Command::LeaderGet {} => replies::leader(&node.health, &port.shared.addresses),

@@ -3,7 +3,7 @@
 //! [`session`] and [`tasks`] are what every protocol needs. Each protocol has a folder of its own,
 //! which implements the traits in [`session::traits`]. The node binds a socket for it.
 
-mod session;
+pub mod session;
 
 mod tasks;
 
@@ -11,7 +11,7 @@ mod native;
 
 mod websocket;
 
-mod kafka;
+pub mod kafka;
 
 mod sqs;
 
@@ -20,7 +20,7 @@ pub use self::kafka::Kafka;
 pub use self::kafka::fixtures::exchange as exchange_kafka;
 pub use self::native::Native;
 #[cfg(test)]
-pub use self::native::fixtures::run_handler;
+pub use self::native::fixtures::{run_handler, shared as sample_shared};
 pub use self::session::keys::stored as stored_keys;
 pub use self::session::port::Port;
 pub use self::session::shared::Shared;

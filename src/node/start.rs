@@ -62,7 +62,6 @@ pub fn start(
     let peer = cluster.as_ref().and_then(|cluster| cluster.listener.local_addr().ok());
     let shared = Arc::new(Shared {
         node_id: config.node_id,
-        started: Instant::now(),
         addresses: addresses(
             config,
             listeners.native_address().unwrap_or(config.listen_client),
@@ -85,8 +84,8 @@ pub fn start(
         max_connections: descriptors.per_listener(shards),
         metrics_enabled: config.metrics_enabled,
         facts: {
-            let shared = shared.clone();
-            Arc::new(move |health| shared.facts(health))
+            let (shared, started) = (shared.clone(), Instant::now());
+            Arc::new(move |health| shared.facts(health, started.elapsed().as_secs()))
         },
     });
     let kafka_address = listeners.kafka_address().map(|bound| kafka_address(config, bound));

@@ -5,15 +5,15 @@
 //! reaches the shards and the controller through a `port`.
 
 mod apis;
-mod codec;
+pub mod codec;
 mod epochs;
-mod fault;
+pub mod fault;
 #[cfg(any(test, fuzzing))]
 pub mod fixtures;
 mod port;
 mod produce;
 mod receipts;
-mod request;
+pub mod request;
 mod sasl;
 mod session;
 #[cfg(test)]

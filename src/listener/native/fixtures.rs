@@ -1,7 +1,6 @@
 //! Sample values for this folder's tests: one topic with a partition on each of two shards.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use mortarmq::protocol::{ANY_PARTITION, Frame, Publish, PublishOptions, Reply, Response};
 use mortarmq_shards::messages::{
@@ -29,11 +28,9 @@ pub const LEADER: Health = Health {
     ..Health::STARTING
 };
 
-/// The context of a leader at time 0, with no route cached.
-pub fn context() -> Context {
-    let shared = Shared {
+pub fn shared() -> Shared {
+    Shared {
         node_id: 1,
-        started: Instant::now(),
         addresses: Arc::default(),
         tokens: None,
         tls: None,
@@ -44,8 +41,12 @@ pub fn context() -> Context {
         buffer_bytes: 64 << 20,
         connections: ConnectionTable::new(1, 1),
         catalog_changes: Default::default(),
-    };
-    Context::new(Arc::new(shared), LEADER, 1)
+    }
+}
+
+/// The context of a leader at time 0, with no route cached.
+pub fn context() -> Context {
+    Context::new(Arc::new(shared()), LEADER, 1, [0; 32])
 }
 
 /// Runs a handler to its end, with `controller` answering its requests.

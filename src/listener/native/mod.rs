@@ -8,7 +8,7 @@ mod consumer;
 mod credit;
 mod dlq;
 #[cfg(any(test, fuzzing))]
-pub(super) mod fixtures;
+pub mod fixtures;
 mod notices;
 mod publisher;
 mod pull;

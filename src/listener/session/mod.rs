@@ -18,6 +18,7 @@ pub mod context;
 pub mod keys;
 pub mod outbox;
 pub mod queue_cache;
+pub mod random;
 pub mod routes;
 pub mod topic_cache;
 

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::time::Instant;
 
 use mortarmq_shards::model::{Health, Policy};
 use tokio::sync::watch;
@@ -14,7 +13,6 @@ use crate::observe::NodeFacts;
 
 pub struct Shared {
     pub node_id: u64,
-    pub started: Instant,
     pub addresses: Addresses,
     /// Each executor watches it, and has its sessions look at their tokens again after a reload.
     pub tokens: Option<watch::Sender<Tokens>>,
@@ -49,10 +47,10 @@ impl Shared {
         tokens.send_replace(new);
     }
 
-    pub fn facts(&self, health: Health) -> NodeFacts {
+    pub fn facts(&self, health: Health, uptime_s: u64) -> NodeFacts {
         NodeFacts {
             node_id: self.node_id,
-            uptime_s: self.started.elapsed().as_secs(),
+            uptime_s,
             connections: self.connections.count() as u64,
             certificate_expires_unix_s: self.tls.as_ref().map(|tls| tls.expires_unix_s()),
             health,

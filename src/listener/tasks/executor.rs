@@ -4,11 +4,9 @@
 use std::cell::{Cell, RefCell, RefMut};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use mortarmq_shards::messages::{
-    AdminAnswer, AdminRequest, CatalogSnapshot, Event, ToConnection, ToController,
-};
+use mortarmq_shards::messages::{AdminRequest, CatalogSnapshot, Event, ToConnection, ToController};
 use mortarmq_shards::model::{ConnectionId, RequestError};
 use mortarmq_shards::runtime::{Core, sleep};
 use tokio::sync::watch;
@@ -37,7 +35,9 @@ pub struct Executor {
 impl Executor {
     /// Subscribes to the core's events, and starts the tasks for alarms, listings and reloads.
     pub fn start(core: Core, shared: Arc<Shared>) -> Rc<Self> {
-        let mut context = Context::new(shared, core.health(), core.shard_executors());
+        let mut seed = [0; 32];
+        getrandom::fill(&mut seed).expect("Linux has random bytes");
+        let mut context = Context::new(shared, core.health(), core.shard_executors(), seed);
         context.map = core.map();
         // A node that waits for its peers in order to bootstrap refuses requests. Any other holds
         // them until it has recovered.
@@ -106,6 +106,7 @@ impl Executor {
     pub fn with_context<T>(&self, from: ConnectionId, step: impl FnOnce(&mut Context) -> T) -> T {
         let context = &mut *self.context.borrow_mut();
         context.now_ms = self.now_ms();
+        context.unix_ns = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
         let result = step(context);
         context.outbox.drain().for_each(|message| self.send(from, message));
         result
@@ -148,32 +149,12 @@ impl Executor {
 
     fn handle_event(&self, event: Event) {
         let context = &mut *self.context.borrow_mut();
-        match event {
-            Event::Message(id, message) => {
-                // Cache a route now, not when the session takes the message: by then the topic's
-                // deletion may have been handled, and the stale route would stay for good.
-                if let ToConnection::Answer(Ok(AdminAnswer::Route(route))) = &message {
-                    context.routes.insert(route.clone());
-                }
-                self.mailboxes.deliver(id, message);
-            }
-            Event::Catalog(snapshot) => {
-                if context.catalog.install(Arc::unwrap_or_clone(snapshot), self.now_ms()) {
-                    self.mailboxes.wake_all();
-                }
-            }
-            Event::TopicDeleted(topic) => {
-                context.routes.remove(topic);
-                context.topics.remove(topic);
-            }
-            Event::Keys(changed) => {
-                for &(topic, wire_id, keys) in changed.iter() {
-                    context.keys.insert(topic, wire_id, keys);
-                }
-            }
-            Event::Map(map) => context.map = map,
-            Event::CatalogChanged => context.queues.clear(),
-            Event::Health(health) => context.health = health,
+        if context.handle_event(
+            event,
+            || self.now_ms(),
+            |id, message| self.mailboxes.deliver(id, message),
+        ) {
+            self.mailboxes.wake_all();
         }
     }
 }
