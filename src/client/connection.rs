@@ -22,8 +22,6 @@ pub(super) struct Connection {
     pub address: String,
     /// The leader's epoch, as the node last gave it; `None` if it knew of no leader.
     pub epoch: Option<u64>,
-    /// Whether the cluster was spread when it was made.
-    pub is_spread: bool,
     stream: Box<dyn Duplex>,
     input: BytesMut,
     pub output: Vec<u8>,
@@ -35,7 +33,7 @@ pub(super) struct Connection {
 impl Connection {
     pub fn new(address: String, stream: Box<dyn Duplex>) -> Self {
         let (input, output, bulk) = Default::default();
-        Self { address, epoch: None, is_spread: false, stream, input, output, written: 0, bulk }
+        Self { address, epoch: None, stream, input, output, written: 0, bulk }
     }
 
     fn broken(&self, error: io::Error) -> Error {

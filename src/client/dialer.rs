@@ -157,8 +157,7 @@ impl Dialer {
                 return Err(unreachable(&"it is no longer a member"));
             }
             members.learn(&answer);
-            (connection.epoch, connection.is_spread) =
-                (epoch_of(&answer), answer["spread"] == true);
+            connection.epoch = epoch_of(&answer);
             Ok(connection)
         });
         opened.await.unwrap_or_else(|_| Err(unreachable(&"it does not answer")))

@@ -20,7 +20,6 @@ mod redirect;
 mod retry;
 mod router;
 mod routes;
-mod sender;
 mod socket;
 #[cfg(feature = "tls")]
 mod tls;
@@ -133,7 +132,7 @@ impl Client {
         } else {
             self.lookup(topic).await
         };
-        sender::start(self.dialer.clone(), topic.to_owned(), found?)
+        router::start(self.dialer.clone(), topic.to_owned(), found?)
     }
 
     /// Joins a group of a topic or a dead-letter topic, creating the group if need be.

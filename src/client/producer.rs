@@ -125,6 +125,8 @@ pub(super) struct Chunk {
     pub frames: Vec<u8>,
     /// Each message's partition, if the topic has the default key hash.
     pub partitions: Vec<u16>,
+    /// Where each message's frame ends.
+    pub ends: Vec<usize>,
     /// Whether the topic's key hash decides the partition of any of them.
     pub has_keys: bool,
     pub results: Arc<Results>,
@@ -286,6 +288,7 @@ impl Producer {
         }
         let chunk = queue.chunks.back_mut().expect("one was just added");
         publish.encode(&mut chunk.frames);
+        chunk.ends.push(chunk.frames.len());
         let routed = || {
             crate::protocol::route(publish.routing_key(), self.id, publish.producer_seq, partitions)
                 .unwrap_or(0)

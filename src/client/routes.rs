@@ -13,7 +13,6 @@ use super::dialer::{Dialer, LEADER_GET};
 use super::lock::lock;
 use super::members::REFRESH;
 use super::pipeline::Event;
-use super::{Error, ErrorCode};
 use crate::protocol::KeyHash;
 
 /// It asks no more often than this.
@@ -31,16 +30,9 @@ pub(super) struct Routes {
 }
 
 impl Routes {
-    pub async fn ask(connection: &mut Connection, topic: &str) -> Result<Self, Error> {
+    async fn ask(connection: &mut Connection, topic: &str) -> Option<Self> {
         let command = json!({ "command": "topics routes", "topic": topic }).to_string();
-        match connection.admin(command.as_bytes()).await {
-            Ok(answer) => Self::deserialize(answer).map_err(|_| Error::unexpected()),
-            // The node answers from its own catalog, which can be a moment behind.
-            Err(error) if error.code() == Some(ErrorCode::UNKNOWN_TOPIC) => {
-                Err(error.unless_stale(None))
-            }
-            Err(error) => Err(error),
-        }
+        Self::deserialize(connection.admin(command.as_bytes()).await.ok()?).ok()
     }
 
     pub fn leader(&self, shard: usize) -> Option<&String> {
@@ -49,7 +41,7 @@ impl Routes {
 }
 
 /// Sends the routes whenever they are `wanted`, and now and then besides, to keep up with the
-/// members.
+/// members. A single node is not asked: the address that it gives may not lead to it from here.
 pub(super) async fn follow(
     dialer: Arc<Dialer>,
     topic: String,
@@ -58,24 +50,27 @@ pub(super) async fn follow(
 ) {
     let mut kept = None;
     loop {
-        sleep(SPACING).await;
-        _ = timeout(5 * REFRESH, wanted.notified()).await;
-        let Ok(mut connection) = (match kept.take() {
-            Some(connection) => Ok(connection),
-            None => dialer.dial().await,
-        }) else {
-            continue;
-        };
         let ask = async {
-            if lock(&dialer.members).take_turn(REFRESH) {
-                let answer = connection.admin(LEADER_GET).await?;
+            let known = lock(&dialer.members).servers().len();
+            let is_due = lock(&dialer.members).take_turn(REFRESH);
+            (known > 1 || is_due).then_some(())?;
+            let mut connection = match kept.take() {
+                Some(connection) => connection,
+                None => dialer.dial().await.ok()?,
+            };
+            if is_due {
+                let answer = timeout(REFRESH, connection.admin(LEADER_GET)).await.ok()?.ok()?;
                 lock(&dialer.members).learn(&answer);
             }
-            Routes::ask(&mut connection, &topic).await
+            if known > 1 {
+                let routes =
+                    timeout(REFRESH, Routes::ask(&mut connection, &topic)).await.ok()??;
+                _ = events.send(Event::Routes(routes));
+            }
+            Some(connection).filter(|connection| connection.epoch.is_some())
         };
-        if let Ok(Ok(routes)) = timeout(REFRESH, ask).await {
-            _ = events.send(Event::Routes(routes));
-            kept = Some(connection).filter(|connection| connection.epoch.is_some());
-        }
+        kept = ask.await;
+        sleep(SPACING).await;
+        _ = timeout(5 * REFRESH, wanted.notified()).await;
     }
 }

@@ -7,27 +7,60 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use crate::client::lock::lock;
-use crate::client::producer::{Answer, Results, Shared};
-use crate::client::sender::Sent;
+use crate::client::producer::{Answer, Chunk, Results, Shared};
 use crate::client::{Error, Receipt};
-use crate::protocol::{Frame, KeyHash, Published};
+use crate::protocol::{KeyHash, Published};
 
-/// One message that has no result yet.
-pub struct Slot {
-    /// The shard in whose stream it travels.
-    pub shard: u16,
-    /// Its partition under the default key hash.
-    usual: u16,
+/// Consecutive messages of one chunk that have no result yet.
+pub struct Run {
+    /// The shard in whose stream they travel. `None` if all messages travel in one.
+    pub shard: Option<u16>,
     chunk: u64,
-    at: usize,
-    frame: Range<usize>,
+    messages: Range<usize>,
+}
+
+impl Run {
+    pub fn len(&self) -> usize {
+        self.messages.len()
+    }
+
+    /// Splits off the first message.
+    pub fn pop(&mut self) -> Option<Self> {
+        let at = self.messages.next()?;
+        Some(Self { messages: at..at + 1, ..*self })
+    }
 }
 
 struct Open {
     frames: Bytes,
+    ends: Vec<usize>,
+    /// Each message's partition under the default key hash.
+    partitions: Vec<u16>,
     results: Arc<Results>,
     answers: Vec<Option<Answer>>,
     left: usize,
+}
+
+impl Open {
+    fn new(Chunk { frames, partitions, ends, results, .. }: Chunk) -> Self {
+        let (answers, left) = (vec![None; ends.len()], ends.len());
+        Self { frames: frames.into(), ends, partitions, results, answers, left }
+    }
+
+    fn bytes(&self, messages: &Range<usize>) -> Range<usize> {
+        messages.start.checked_sub(1).map_or(0, |last| self.ends[last])..self.ends[messages.end - 1]
+    }
+
+    fn partition(&self, at: usize, hash: KeyHash, shared: &Shared) -> u16 {
+        shared.partition(&self.frames[self.bytes(&(at..at + 1))], self.partitions[at], hash)
+    }
+
+    /// A message has no answer by now only if the runtime is shutting down.
+    fn resolve(&mut self) {
+        let gone = || Err(Box::new(Error::runtime_gone()));
+        let answers = std::mem::take(&mut self.answers).into_iter();
+        self.results.resolve(answers.map(|answer| answer.unwrap_or_else(gone)).collect());
+    }
 }
 
 pub struct Chunks {
@@ -46,52 +79,52 @@ impl Chunks {
         self.open.is_empty()
     }
 
-    /// Takes a chunk, and gives `each` its unanswered messages, in order. `shards` has the shard of
-    /// each partition. Without a hash, they all travel with the first.
+    /// Takes a chunk, and gives `each` its messages, in order. `split` has the shard of each
+    /// partition and the hash of keys. Without it, the chunk stays in one piece.
     pub fn add(
         &mut self,
-        Sent { frames, partitions, results, answers, .. }: Sent,
-        (shards, hash): (&[u16], Option<KeyHash>),
-        mut each: impl FnMut(Slot),
+        chunk: Chunk,
+        split: Option<(&[u16], KeyHash)>,
+        mut each: impl FnMut(Run),
     ) {
-        let (chunk, answered, mut end) = (self.first + self.open.len() as u64, answers.len(), 0);
-        for (at, &usual) in partitions.iter().enumerate() {
-            let start = end;
-            end += Frame::split(&frames[start..], usize::MAX)
-                .ok()
-                .flatten()
-                .map_or(0, |frame| frame.wire_bytes());
-            if at >= answered {
-                let partition =
-                    hash.map_or(0, |hash| self.shared.partition(&frames[start..end], usual, hash));
+        let (open, chunk) = (Open::new(chunk), self.first + self.open.len() as u64);
+        match split {
+            None => each(Run { shard: None, chunk, messages: 0..open.left }),
+            Some((shards, hash)) => (0..open.left).for_each(|at| {
+                let partition = open.partition(at, hash, &self.shared);
                 // One that does not exist can go anywhere, for the broker to refuse.
                 let shard = shards.get(usize::from(partition)).copied().unwrap_or_default();
-                each(Slot { shard, usual, chunk, at, frame: start..end });
-            }
+                each(Run { shard: Some(shard), chunk, messages: at..at + 1 });
+            }),
         }
-        let mut answers: Vec<_> = answers.into_iter().map(Some).collect();
-        answers.resize(partitions.len(), None);
-        self.open.push_back(Open { frames, results, answers, left: partitions.len() - answered });
+        self.open.push_back(open);
     }
 
-    pub fn frame(&self, slot: &Slot) -> &[u8] {
-        &self.open[(slot.chunk - self.first) as usize].frames[slot.frame.clone()]
+    /// A run's chunk, and the place of its frames there.
+    pub fn frames(&self, run: &Run) -> (&Bytes, Range<usize>) {
+        let open = &self.open[(run.chunk - self.first) as usize];
+        (&open.frames, open.bytes(&run.messages))
     }
 
-    pub fn answer(&mut self, slot: &Slot, answer: Result<Published, Box<Error>>) {
-        let answer = answer.map(|published| {
-            let hash = published.options.key_hash;
-            Receipt::new(self.shared.partition(self.frame(slot), slot.usual, hash), published)
-        });
-        let open = &mut self.open[(slot.chunk - self.first) as usize];
-        open.answers[slot.at] = Some(answer);
-        open.left -= 1;
+    /// Gives every message of a run this answer.
+    pub fn answer(&mut self, run: Run, answer: Result<Published, &Error>) {
+        let open = &mut self.open[(run.chunk - self.first) as usize];
+        open.left -= run.len();
+        for at in run.messages {
+            let receipt = answer.map(|published| {
+                Receipt::new(
+                    open.partition(at, published.options.key_hash, &self.shared),
+                    published,
+                )
+            });
+            open.answers[at] = Some(receipt.map_err(|error| Box::new(error.clone())));
+        }
         if open.left == 0 {
-            open.results.resolve(open.answers.drain(..).flatten().collect());
-        }
-        while let Some(done) = self.open.pop_front_if(|chunk| chunk.left == 0) {
-            self.shared.finish(&done.results, done.frames.len());
-            self.first += 1;
+            open.resolve();
+            while let Some(done) = self.open.pop_front_if(|chunk| chunk.left == 0) {
+                self.shared.finish(&done.results, done.frames.len());
+                self.first += 1;
+            }
         }
     }
 }
@@ -99,12 +132,13 @@ impl Chunks {
 /// If the runtime shuts down first, this fails the pending receipts so that nothing waits for ever.
 impl Drop for Chunks {
     fn drop(&mut self) {
-        lock(&self.shared.queue).ended = true;
-        for Open { frames, results, answers, .. } in self.open.drain(..) {
-            let gone = || Err(Box::new(Error::runtime_gone()));
-            results
-                .resolve(answers.into_iter().map(|answer| answer.unwrap_or_else(gone)).collect());
-            self.shared.finish(&results, frames.len());
+        let mut queue = lock(&self.shared.queue);
+        queue.ended = true;
+        self.open.extend(queue.chunks.drain(..).map(Open::new));
+        drop(queue);
+        for mut open in self.open.drain(..) {
+            open.resolve();
+            self.shared.finish(&open.results, open.frames.len());
         }
     }
 }

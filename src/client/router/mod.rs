@@ -1,8 +1,8 @@
-//! A producer's task in a spread cluster, which sends each message straight to its shard's leader.
+//! A producer's task, which sends each message straight to its shard's leader.
 //!
 //! A shard's messages are on one connection at a time, and so stay in order. While its leader is
-//! unknown or out of reach they go to any node, which passes them on. Until the topic's key hash is
-//! known, so is no key's shard, and all messages travel as one shard's.
+//! unknown or out of reach they go to any node, which passes them on. All messages travel as one
+//! stream to a single node, and to a cluster until the topic's routes and key hash are known.
 
 mod chunks;
 
@@ -14,30 +14,33 @@ use tokio::sync::{Notify, mpsc};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep_until};
 
-use self::chunks::{Chunks, Slot};
+use self::chunks::{Chunks, Run};
 use super::Error;
 use super::connection::Connection;
 use super::dialer::{Dialer, SUSPICION};
 use super::lock::lock;
 use super::members::REFRESH;
 use super::pipeline::{self, Event, Frames};
-use super::producer::Shared;
+use super::producer::{Chunk, Producer};
 use super::retry::Retry;
 use super::routes::{self, Routes};
-use super::sender::Sent;
+use super::topic::{Topic, reach};
 use crate::protocol::KeyHash;
 
 /// How often it looks at the time, while anything is unanswered.
 const TICK: Duration = Duration::from_millis(20);
 
+/// An idle connection is given up before the broker would close it, which could cost a message a try.
+const IDLE: Duration = Duration::from_secs(30);
+
 /// The messages of one shard.
 struct Stream {
-    waiting: VecDeque<Slot>,
+    waiting: VecDeque<Run>,
     /// The pipeline that has some of them in flight, and how many.
     pipeline: u64,
     in_flight: usize,
     /// Those to send again before the others, once none is in flight, and why.
-    again: Vec<Slot>,
+    again: Vec<Run>,
     failure: Option<Error>,
     retry: Retry,
     not_before: Instant,
@@ -49,23 +52,26 @@ struct Pipeline {
     is_connected: bool,
     /// It may have a retry fence, so it takes nothing more.
     is_spent: bool,
-    sent: VecDeque<Slot>,
+    sent: VecDeque<Run>,
     unwritten: (Vec<u8>, usize),
     heard: Instant,
     input: mpsc::UnboundedSender<Frames>,
     task: AbortHandle,
 }
 
-pub(super) struct Router {
+struct Router {
     dialer: Arc<Dialer>,
+    /// The topic's name and id.
+    topic: (String, u16),
     chunks: Chunks,
-    routes: Routes,
-    /// The hash by which the unanswered messages were put in their streams.
+    routes: Option<Routes>,
+    /// The hash by which the unanswered messages were put in their streams, unless they are in one.
     key_hash: Option<KeyHash>,
+    has_had_keys: bool,
     asked: Instant,
     wanted: Arc<Notify>,
     /// By shard.
-    streams: BTreeMap<u16, Stream>,
+    streams: BTreeMap<Option<u16>, Stream>,
     pipelines: BTreeMap<u64, Pipeline>,
     last_pipeline: u64,
     /// The leaders whose connections have failed, each with when to call it again.
@@ -74,50 +80,47 @@ pub(super) struct Router {
     tasks: JoinSet<()>,
 }
 
-impl Router {
-    pub fn new(
-        (shared, dialer): (Arc<Shared>, Arc<Dialer>),
-        topic: String,
-        routes: Routes,
-        first: Connection,
-    ) -> Self {
-        let (wanted, streams, pipelines, shunned, tasks) = Default::default();
-        let (chunks, asked, events) =
-            (Chunks::new(shared), Instant::now(), mpsc::unbounded_channel());
-        let mut this = Self {
-            dialer,
-            chunks,
-            key_hash: Some(routes.key_hash.unwrap_or_default()),
-            routes,
-            asked,
-            wanted,
-            streams,
-            pipelines,
-            last_pipeline: 0,
-            shunned,
-            events,
-            tasks,
-        };
-        this.tasks.spawn(routes::follow(
-            this.dialer.clone(),
-            topic,
-            this.wanted.clone(),
-            this.events.0.clone(),
-        ));
-        this.open(None, async { Ok(first) });
-        this
-    }
+/// Makes a producer, and spawns its task.
+pub(super) fn start(dialer: Arc<Dialer>, name: String, topic: Topic) -> Result<Producer, Error> {
+    let (producer, shared) = Producer::new(topic)?;
+    let mut router = Router {
+        dialer: dialer.clone(),
+        topic: (name.clone(), topic.id),
+        chunks: Chunks::new(shared),
+        routes: None,
+        key_hash: None,
+        has_had_keys: false,
+        asked: Instant::now(),
+        wanted: Arc::default(),
+        streams: BTreeMap::new(),
+        pipelines: BTreeMap::new(),
+        last_pipeline: 0,
+        shunned: BTreeMap::new(),
+        events: mpsc::unbounded_channel(),
+        tasks: JoinSet::new(),
+    };
+    router.tasks.spawn(routes::follow(
+        dialer,
+        name,
+        router.wanted.clone(),
+        router.events.0.clone(),
+    ));
+    tokio::spawn(router.run());
+    Ok(producer)
+}
 
+impl Router {
     /// Returns once the producer is dropped and everything has its result.
-    pub async fn run(mut self, mut new: VecDeque<Sent>) {
+    async fn run(mut self) {
         let shared = self.chunks.shared.clone();
         loop {
-            let ends = {
-                let queue = &mut *lock(&shared.queue);
-                new.extend(queue.chunks.drain(..).map(Sent::new));
-                queue.handles == 0
+            let (ends, queued) = {
+                let queue = lock(&shared.queue);
+                (queue.handles == 0, queue.chunks.len())
             };
-            while let Some(chunk) = new.pop_front_if(|chunk| self.prepare_for(chunk)) {
+            for _ in 0..queued {
+                let next = lock(&shared.queue).chunks.pop_front_if(|chunk| self.prepare_for(chunk));
+                let Some(chunk) = next else { break };
                 self.add(chunk);
             }
             if ends && self.chunks.is_empty() {
@@ -140,23 +143,32 @@ impl Router {
 
     /// Says whether a chunk can be added now. The hash changes only while nothing is unanswered,
     /// or a partition's messages could be in two streams, and overtake each other.
-    fn prepare_for(&mut self, chunk: &Sent) -> bool {
-        let wanted = self.routes.key_hash.or(self.key_hash.filter(|_| !chunk.has_keys));
+    fn prepare_for(&mut self, chunk: &Chunk) -> bool {
+        self.has_had_keys |= chunk.has_keys;
+        let usual = (!self.has_had_keys).then(KeyHash::default);
+        let wanted = self.routes.as_ref().and_then(|routes| routes.key_hash.or(usual));
         if self.chunks.is_empty() {
             self.key_hash = wanted;
         }
         self.key_hash == wanted
     }
 
-    fn add(&mut self, chunk: Sent) {
+    fn add(&mut self, chunk: Chunk) {
         let stream = || {
             let (waiting, again, retry, not_before) =
                 (VecDeque::new(), Vec::new(), self.dialer.retry(), Instant::now());
             Stream { waiting, pipeline: 0, in_flight: 0, again, failure: None, retry, not_before }
         };
-        self.chunks.add(chunk, (&self.routes.shards, self.key_hash), |slot| {
-            self.streams.entry(slot.shard).or_insert_with(stream).waiting.push_back(slot);
+        let split = self.routes.as_ref().map(|routes| &routes.shards[..]).zip(self.key_hash);
+        self.chunks.add(chunk, split, |run| {
+            self.streams.entry(run.shard).or_insert_with(stream).waiting.push_back(run);
         });
+    }
+
+    /// Where a stream's messages are led, if that is known. A single stream follows partition 0.
+    fn leader(&self, shard: Option<u16>) -> Option<&String> {
+        let routes = self.routes.as_ref()?;
+        routes.leader(shard.or(routes.shards.first().copied())?.into())
     }
 
     fn open(
@@ -186,14 +198,14 @@ impl Router {
 
     /// The pipeline for a shard's next messages. If that does not go to the shard's leader yet, the
     /// leader is dialled meanwhile.
-    fn choose(&mut self, shard: u16, now: Instant) -> u64 {
+    fn choose(&mut self, shard: Option<u16>, now: Instant) -> u64 {
         let find = |pipelines: &BTreeMap<u64, Pipeline>, address: Option<&String>| {
             let usable = pipelines
                 .iter()
                 .find(|(_, pipeline)| !pipeline.is_spent && pipeline.address.as_ref() == address);
             usable.map(|(number, pipeline)| (*number, pipeline.is_connected))
         };
-        if let Some(address) = self.routes.leader(shard.into()) {
+        if let Some(address) = self.leader(shard) {
             match find(&self.pipelines, Some(address)) {
                 Some((number, true)) => return number,
                 None if self.shunned.get(address).is_none_or(|until| *until <= now) => {
@@ -206,8 +218,8 @@ impl Router {
         match find(&self.pipelines, None) {
             Some((number, _)) => number,
             None => {
-                let dialer = self.dialer.clone();
-                self.open(None, async move { dialer.dial().await })
+                let (dialer, (name, id)) = (self.dialer.clone(), self.topic.clone());
+                self.open(None, async move { Ok(reach(&dialer, &name, Some(id)).await?.0) })
             }
         }
     }
@@ -230,12 +242,18 @@ impl Router {
                 continue;
             };
             if stream.in_flight == 0 || stream.pipeline == number {
-                (stream.pipeline, stream.in_flight) =
-                    (number, stream.in_flight + stream.waiting.len());
-                stream.waiting.iter().for_each(|slot| {
-                    pipeline.unwritten.0.extend_from_slice(self.chunks.frame(slot))
-                });
-                pipeline.unwritten.1 += stream.waiting.len();
+                stream.pipeline = number;
+                for run in &stream.waiting {
+                    let (frames, place) = self.chunks.frames(run);
+                    stream.in_flight += run.len();
+                    // A single stream's runs are whole chunks, which are not worth copying.
+                    if shard.is_none() {
+                        _ = pipeline.input.send((frames.slice(place), run.len()));
+                    } else {
+                        pipeline.unwritten.0.extend_from_slice(&frames[place]);
+                        pipeline.unwritten.1 += run.len();
+                    }
+                }
                 pipeline.heard = if pipeline.sent.is_empty() { now } else { pipeline.heard };
                 pipeline.sent.append(&mut stream.waiting);
             }
@@ -251,8 +269,7 @@ impl Router {
     fn review(&mut self, now: Instant) {
         let (mut is_unsure, mut replaced) = (false, Vec::new());
         for (&shard, stream) in self.streams.iter().filter(|(_, stream)| stream.in_flight > 0) {
-            let (pipeline, leader) =
-                (&self.pipelines[&stream.pipeline], self.routes.leader(shard.into()));
+            let (pipeline, leader) = (&self.pipelines[&stream.pipeline], self.leader(shard));
             // A node that passes messages on may hold them for as long as an election takes.
             let patience = if pipeline.address.is_some() { SUSPICION } else { 5 * SUSPICION };
             is_unsure |= now - pipeline.heard >= SUSPICION || leader.is_none();
@@ -269,20 +286,19 @@ impl Router {
         }
         for stream in self.streams.values_mut().filter(|stream| stream.in_flight == 0) {
             let Some(error) = stream.failure.take() else { continue };
-            stream.again.drain(..).rev().for_each(|slot| stream.waiting.push_front(slot));
+            stream.again.drain(..).rev().for_each(|run| stream.waiting.push_front(run));
             is_unsure = true;
             match stream.retry.pause_after(error) {
                 Ok(pause) => stream.not_before = now + pause,
                 Err(error) => {
-                    let error = Box::new(error.doubted());
-                    stream
-                        .waiting
-                        .drain(..)
-                        .for_each(|slot| self.chunks.answer(&slot, Err(error.clone())));
+                    let error = error.doubted();
+                    stream.waiting.drain(..).for_each(|run| self.chunks.answer(run, Err(&error)));
                 }
             }
         }
-        self.pipelines.retain(|_, pipeline| !pipeline.is_spent || !pipeline.sent.is_empty());
+        self.pipelines.retain(|_, pipeline| {
+            !pipeline.sent.is_empty() || (!pipeline.is_spent && now - pipeline.heard < IDLE)
+        });
         if is_unsure || (now - self.asked >= REFRESH && !self.chunks.is_empty()) {
             self.asked = now;
             self.wanted.notify_one();
@@ -292,8 +308,9 @@ impl Router {
     fn handle(&mut self, event: Event) {
         match event {
             // A topic that was made again has other partitions, and refuses this producer anyway.
-            Event::Routes(routes) if routes.shards != self.routes.shards => {}
-            Event::Routes(routes) => self.routes = routes,
+            Event::Routes(routes)
+                if self.routes.as_ref().is_some_and(|known| known.shards != routes.shards) => {}
+            Event::Routes(routes) => self.routes = Some(routes),
             Event::Connected(number) => {
                 if let Some(pipeline) = self.pipelines.get_mut(&number) {
                     pipeline.is_connected = true;
@@ -304,10 +321,10 @@ impl Router {
             Event::Answers(number, answers) => {
                 let Some(pipeline) = self.pipelines.get_mut(&number) else { return };
                 pipeline.heard = Instant::now();
-                for (slot, answer) in pipeline.sent.drain(..answers.len()).zip(answers) {
-                    let Some(stream) = self.streams.get_mut(&slot.shard) else {
-                        continue;
-                    };
+                for answer in answers {
+                    let Some(run) = pipeline.sent.front_mut().and_then(Run::pop) else { return };
+                    pipeline.sent.pop_front_if(|rest| rest.len() == 0);
+                    let stream = self.streams.get_mut(&run.shard).expect("a stream never ends");
                     stream.in_flight -= 1;
                     match answer {
                         Err(error) if error.is_transient() => {
@@ -315,12 +332,12 @@ impl Router {
                                 self.dialer.learn(&error);
                                 stream.failure = Some(*error);
                             }
-                            stream.again.push(slot);
+                            stream.again.push(run);
                             pipeline.is_spent = true;
                         }
                         answer => {
                             stream.retry.succeeded();
-                            self.chunks.answer(&slot, answer);
+                            self.chunks.answer(run, answer.as_ref().copied().map_err(Box::as_ref));
                         }
                     }
                 }
@@ -333,13 +350,11 @@ impl Router {
         pipeline.task.abort();
         self.dialer.learn(&error);
         self.shunned.extend(pipeline.address.map(|address| (address, Instant::now() + REFRESH)));
-        for slot in pipeline.sent {
-            let Some(stream) = self.streams.get_mut(&slot.shard) else {
-                continue;
-            };
-            stream.in_flight -= 1;
+        for run in pipeline.sent {
+            let stream = self.streams.get_mut(&run.shard).expect("a stream never ends");
+            stream.in_flight -= run.len();
             stream.failure.get_or_insert_with(|| error.clone());
-            stream.again.push(slot);
+            stream.again.push(run);
         }
     }
 }
