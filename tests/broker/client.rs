@@ -166,8 +166,8 @@ fn a_majority_that_comes_back_costs_no_attempt() {
     let mut idle = |ms| runtime.block_on(consumer.next_within(Duration::from_millis(ms))).unwrap();
     [1, 2].iter().for_each(|step| cluster.nodes[(leader + step) % 3].kill());
     until("it has no leader", || cluster.nodes[leader].json("/healthz")["role"] == "candidate");
-    // Long enough for the consumer to learn that, and to start looking for a leader.
-    assert!(idle(2000).is_none());
+    // The node that stands in delivers it too, and the consumer starts to look for a leader.
+    let _held = until_some("it comes from the last node", || idle(100));
     cluster.nodes[(leader + 1) % 3].launch();
     let again = until_some("it comes again", || idle(100));
     assert_eq!((again.value(), again.attempt()), (&b"held"[..], 1));
@@ -192,7 +192,7 @@ fn an_isolated_or_unformed_node_does_not_say_what_exists() {
 }
 
 #[test]
-fn a_redirect_is_followed_even_with_no_time_for_retries() {
+fn a_follower_serves_a_client_that_has_no_time_for_retries() {
     let cluster = Cluster::start(&[]);
     let follower = &cluster.nodes[(cluster.leader() + 1) % 3];
     let ok = |command: &str| follower.ok(&format!("{command} --retry-for 0s"));

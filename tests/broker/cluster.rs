@@ -13,13 +13,9 @@ fn every_surface_moves_through_the_tiers_together() {
         ([(leader + 1) % 3, (leader + 2) % 3], cluster.nodes[leader].wire());
     let topic = wire.declare("t", 1);
     let mut follower = cluster.nodes[followers[0]].wire();
-    assert_eq!(follower.declare_as("t", 0, DeclareOptions::NONE), Err(0x6005));
-    assert!(
-        follower.error.starts_with(&format!("leader={} ", cluster.nodes[leader].address("client")))
-    );
+    assert_eq!(follower.declare("t", 1), topic);
     assert_eq!(cluster.nodes[followers[0]].http("/healthz?for=writes").0, 503);
-    let mut consumer = cluster.nodes[leader].wire();
-    consumer.stream("g", topic);
+    follower.stream("g", topic);
 
     for (tier, answer) in [(0, Ok(false)), (1, Ok(true)), (2, Err(0x6002))] {
         followers[..tier].iter().for_each(|at| cluster.nodes[*at].kill());
@@ -37,11 +33,12 @@ fn every_surface_moves_through_the_tiers_together() {
         );
     }
     let node = &cluster.nodes[leader];
-    until("the node knows of no leader", || node.json("/healthz")["role"] == "candidate");
-    assert_eq!(
-        (node.http("/healthz?for=reads").0, wire.declare_as("new", 0, DeclareOptions::NONE)),
-        (200, Err(0x2003))
-    );
+    until("it serves reads alone", || {
+        node.json("/healthz")["role"] == "candidate" && node.http("/healthz?for=reads").0 == 200
+    });
+    assert_eq!(wire.declare_as("new", 0, DeclareOptions::NONE), Err(0x2003));
+    let mut consumer = node.wire();
+    consumer.stream("g", topic);
     let (member, held) = (consumer.take(2), node.ok("peek t"));
     assert_eq!(
         (consumer.call(member[0].ack(AckOptions::NONE)), held.lines().count()),

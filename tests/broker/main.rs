@@ -22,6 +22,7 @@ mod jobs;
 mod kafka;
 mod keys;
 mod log_repair;
+mod majority;
 mod members;
 mod model;
 mod names;

@@ -6,6 +6,8 @@ use crate::model::Role;
 
 /// How long a stopping node tries to hand its leadership over.
 const HAND_OVER_MS: u64 = 2000;
+/// How long it stays for an election, which may be that of its successor and need its vote.
+const VOTING_MS: u64 = 300;
 
 impl Controller {
     pub(super) fn begin_stop(&mut self, is_drained: bool) {
@@ -25,6 +27,7 @@ impl Controller {
         let hands_over = match self.monitor.health().role {
             Role::Leader if self.log.replica().successor().is_some() => true,
             Role::Leader if self.log.replica().is_alone() => false,
+            Role::Candidate if self.now.ms() - since_ms < VOTING_MS => true,
             _ => self.replicas.running().any(leads),
         };
         if !hands_over || self.now.ms() - since_ms >= HAND_OVER_MS {

@@ -309,7 +309,13 @@ impl Requests {
                 Stage::Querying(answers) if answers.iter().all(Option::is_some) => {
                     break Ok(AdminAnswer::QueryAnswers(answers.into_iter().flatten().collect()));
                 }
-                Stage::Transferring(to) if on.log.replica().leader() == Some(to) => {
+                // Unless leaders are spread, the shards follow the catalog.
+                Stage::Transferring(to)
+                    if on.log.replica().leader() == Some(to)
+                        && (is_late
+                            || on.monitor.health().spreads_leaders
+                            || on.leader_table.leads_all(to)) =>
+                {
                     break Ok(AdminAnswer::Leader(to));
                 }
                 Stage::Ordering(revision) if on.nodes.known().revision >= revision => {
