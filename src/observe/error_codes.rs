@@ -28,6 +28,7 @@ pub fn error_code(error: RequestError) -> ErrorCode {
         | RequestError::QueueOverLimit(..)
         | RequestError::KeyMissing
         | RequestError::KeysDisagree
+        | RequestError::UnknownRequest
         | RequestError::NoSuccessor => ErrorCode::INVALID_REQUEST,
         RequestError::NotOwner => ErrorCode::NOT_PERMITTED,
         RequestError::DeadLetterTopic | RequestError::ReservedName | RequestError::NameCollides => {

@@ -2,7 +2,7 @@
 //! them.
 
 use crate::messages::internal::{Envelope, ShardMessage};
-use crate::messages::{AdminAnswer, ToConnection};
+use crate::messages::{AdminAnswer, ReplyTo, ToConnection};
 use crate::model::{ConnectionId, Lead, RequestError, ShardId};
 
 #[derive(Debug, Default)]
@@ -57,7 +57,8 @@ impl Outgoing {
     }
 
     pub fn answer(&mut self, connection: ConnectionId, answer: Result<AdminAnswer, RequestError>) {
-        self.send(connection, ToConnection::Answer(answer));
+        let to = ReplyTo::new(connection, ReplyTo::ADMIN_ID);
+        self.push(Envelope::for_asker(to, ToConnection::Answer(answer)));
     }
 
     pub fn drain(&mut self) -> impl Iterator<Item = Envelope> {

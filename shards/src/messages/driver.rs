@@ -10,6 +10,9 @@ use crate::model::Now;
 use crate::stored::hello::Release;
 use crate::stored::peer::Packet;
 
+/// The due time of a driver that has nothing to do.
+pub const NEVER_MS: u64 = u64::MAX / 1000;
+
 /// What a driver has to send.
 #[derive(Debug, Default)]
 pub struct Outbox {

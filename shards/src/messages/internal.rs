@@ -8,7 +8,7 @@ use mortarmq_storage::Range;
 use serde::{Deserialize, Serialize};
 
 use super::remote::{Disconnect, Reply, RpcClientMessage};
-use super::{CatalogSnapshot, Event, Query, QueryAnswer, ToController, ToShard};
+use super::{CatalogSnapshot, Event, Query, QueryAnswer, ReplyTo, ToController, ToShard};
 use crate::model::report::{Counters, PartitionReport, ProgressReport, ShardReport};
 use crate::model::{
     ConnectionId, ElectionPolicy, GroupId, GroupStatus, Health, Keys, Map, MemberId, Members,
@@ -41,7 +41,7 @@ pub enum Envelope {
     /// For a shard's leader, from the controller that leads the catalog in this term.
     Order(ShardId, u64, ShardMessage),
     /// For the RPC client that a connection's messages came through, on this node or another.
-    Reply(ConnectionId, Reply),
+    Reply(ReplyTo, Reply),
     /// For whatever runs the node's replicas.
     LifecycleCommand(ShardId, LifecycleCommand),
     /// For every RPC server: end the links from this node, which has fallen silent while its
@@ -88,8 +88,8 @@ impl From<Broadcast> for Event {
 /// Anything that a shard gets, but for the packets of its Raft group.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ShardMessage {
-    /// From a connection.
-    Client(ToShard),
+    /// From a connection, with the correlation id that its answer is to have.
+    Client(u64, ToShard),
     /// The node's state, whenever it changes.
     NodeStatus(NodeStatus),
     /// The unsettled bytes that the other shards hold, of topics that have a quota.
@@ -121,6 +121,40 @@ pub enum ShardMessage {
     AllMembers(BTreeSet<MemberId>),
     /// Nothing more comes over a session.
     Disconnected(Disconnect),
+}
+
+impl ShardMessage {
+    /// What the controller is told if the shard's leader is lost before it answers. The controller
+    /// sends the rest again by itself, when it is [`ControllerMessage::Rerouted`].
+    pub(crate) fn refusal(&self) -> Option<FromShard> {
+        match *self {
+            Self::Query(id, ..) => Some(FromShard::QueryResult(id, Err(RequestError::ReadOnly))),
+            // The next leader is told of every member.
+            Self::Assign(Assignment { correlation_id: id, .. }) => {
+                (id != ReplyTo::NO_ID).then_some(FromShard::Assigned(id))
+            }
+            Self::PinnedSnapshot(_, SnapshotMessage::Read(id, ..)) => {
+                Some(FromShard::Batches(id, Err(RequestError::SnapshotEnded)))
+            }
+            Self::Client(..)
+            | Self::NodeStatus(_)
+            | Self::UsageElsewhere(_)
+            | Self::Commands(..)
+            | Self::Collect(..)
+            | Self::Inventory(_)
+            | Self::Stop
+            | Self::Members(_)
+            | Self::PinnedSnapshot(
+                _,
+                SnapshotMessage::Freeze | SnapshotMessage::Thaw | SnapshotMessage::Release,
+            )
+            | Self::Describe(_)
+            | Self::FromCatalogLeader(..)
+            | Self::ResendStatus
+            | Self::AllMembers(_)
+            | Self::Disconnected(_) => None,
+        }
+    }
 }
 
 /// What a shard is to do for a backup.
@@ -246,6 +280,16 @@ pub enum FromShard {
     Described(u64, Box<ShardReport>),
     /// It has ended.
     Stopped,
+}
+
+impl FromShard {
+    /// That of the request that it answers, if the router waits for that.
+    pub(crate) fn correlation_id(&self) -> u64 {
+        match *self {
+            Self::QueryResult(id, _) | Self::Assigned(id) | Self::Batches(id, _) => id,
+            _ => ReplyTo::NO_ID,
+        }
+    }
 }
 
 /// What the catalog's commands have made of a shard.

@@ -7,6 +7,7 @@
 //! Their bytes between nodes are derived, and go by position: add a variant last.
 
 mod admin;
+mod ask;
 mod cluster;
 mod delivery;
 pub(crate) mod driver;
@@ -24,6 +25,7 @@ mod snapshot;
 mod wire;
 
 pub use admin::{AdminAnswer, AdminRequest, Definition, Directory, Joined, Listed, Outline};
+pub use ask::{ReplyTo, ShardAnswer, ShardRequest};
 pub use cluster::{BackupRequest, ClusterStatus, MemberStatus, Wait};
 pub use delivery::{CreditGrant, Next, Notice, NoticeKind, Run};
 pub use fence::Fence;
@@ -98,6 +100,8 @@ pub enum ToShard {
     /// From an RPC client: the publishes that a connection has to send again before any later ones,
     /// since they were refused elsewhere. `None` says that they are too many to remember.
     Fenced(ConnectionId, Option<Vec<(PartitionId, Origin)>>),
+    /// Any other request. Each gets one [`ToConnection::ShardAnswer`], in any order.
+    Ask(ReplyTo, ShardRequest),
 }
 
 impl ToShard {
@@ -108,6 +112,7 @@ impl ToShard {
             | Self::GrantCredit(CreditGrant { connection, .. })
             | Self::Fetch(Fetch { connection, .. })
             | Self::Take(Take { connection, .. })
+            | Self::Ask(ReplyTo { connection, .. }, _)
             | Self::Watch(connection, _)
             | Self::StopWaiting(connection)
             | Self::Closed(connection)
@@ -205,6 +210,8 @@ pub enum ToConnection {
     Reached(ShardId),
     /// Likewise: this shard, or else the controller, has forgotten the connection's members.
     Forgotten(Option<ShardId>),
+    /// The answer to the [`ToShard::Ask`] with this correlation id.
+    ShardAnswer(u64, Result<ShardAnswer, RequestError>),
 }
 
 /// What an executor's connections are told.

@@ -169,6 +169,8 @@ pub enum RequestError {
          group of another name"
     )]
     OpenGroup,
+    #[error("the leader's node runs a release that does not know this request; upgrade every node")]
+    UnknownRequest,
 }
 
 impl RequestError {

@@ -1,202 +1,73 @@
-//! The requests that a leader has yet to answer over one session, and the replies to give instead
-//! if the session ends.
+//! The requests that a leader has yet to answer over one session, by correlation id.
+//!
+//! There is one rule for a lost leader: each of them is answered with an error, and each connection
+//! that waits for news is woken, so that it asks again.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fnv::FnvHashMap;
 
-use super::queued::{Queued, SendBuffer};
+use super::send_buffer::SendBuffer;
 use crate::messages::fence_table::FenceTable;
-use crate::messages::internal::{
-    Broadcast, ControllerMessage, Envelope, FromShard, ShardMessage, SnapshotMessage,
-};
-use crate::messages::remote::Reply;
+use crate::messages::internal::{Broadcast, ControllerMessage, Envelope, FromShard, ShardMessage};
+use crate::messages::remote::{Reply, RpcRequest};
 use crate::messages::{
-    AdminRequest, Next, Outcome, QueueRequest, ToConnection, ToController, ToShard,
+    AdminRequest, Next, Op, Outcome, QueueRequest, ReplyTo, Requests, ToConnection, ToController,
+    ToShard,
 };
 use crate::model::{
     ConnectionId, GroupId, GroupName, MemberId, Origin, PartitionId, RequestError, ShardId,
 };
 
-/// A reply that is awaited. Each variant is named after the message that completes it.
-#[derive(PartialEq)]
-enum PendingReply {
-    /// For ops, of which some are publishes, and their size.
-    Answers(Vec<Option<(PartitionId, Origin)>>, usize),
-    Delivered(MemberId),
-    Fetched(Vec<PartitionId>),
-    Appended,
-    Taken(GroupId),
-    Available(GroupId),
-    /// With whether the request changes a queue.
-    Answer(bool),
-    /// The answer to a hand-over of the catalog, which ends its own session.
-    Leader(Option<u64>),
-    QueryResult(u64),
-    Assigned(u64),
-    Batches(u64),
+/// The correlation ids that the router gives begin here, above those that a connection chooses.
+const FIRST_ID: u64 = 1 << 48;
+/// So many lists, of so many ops at most, are kept for reuse. Otherwise a client that publishes one
+/// message at a time would pay for an allocation with each.
+const SPARE_LISTS: usize = 64;
+const SPARE_OPS: usize = 64;
+
+/// For each op of a batch, what a fence knows it by. An ack or nack has no producer.
+type FenceNames = Vec<(PartitionId, Origin)>;
+
+/// What it takes to refuse a request.
+enum Pending {
+    Ask,
+    /// With the size of the batch.
+    Requests(FenceNames, usize),
+    GrantCredit(MemberId),
+    Fetch(Vec<PartitionId>),
+    Take(GroupId),
+    Admin {
+        changes_queue: bool,
+    },
+    /// A hand-over of the catalog, which ends its own session.
+    Transfer(Option<u64>),
+    /// The controller's, with its refusal.
+    Order(Box<FromShard>),
 }
 
 pub struct InFlight {
     /// It means nothing on the catalog's session.
     shard: ShardId,
-    /// The oldest first.
-    pending: FnvHashMap<ConnectionId, VecDeque<PendingReply>>,
+    pending: FnvHashMap<ReplyTo, Pending>,
+    last_id: u64,
     bytes: usize,
+    /// The connections that have watched partitions, and those that wait to take from groups.
+    watchers: BTreeSet<ConnectionId>,
+    pollers: BTreeMap<ConnectionId, BTreeSet<GroupId>>,
     /// The leader's fences, as far as its answers have shown them. They outlive the session.
     fences: FenceTable,
-}
-
-impl PendingReply {
-    fn of(queued: &Queued) -> Option<Self> {
-        Some(match queued {
-            Queued::Shard(ToShard::Requests(requests)) => {
-                let publishes =
-                    requests.ops.iter().map(|op| op.publish().map(|publish| publish.name()));
-                Self::Answers(
-                    publishes.collect(),
-                    requests.contents.len() + size_of_val(&requests.ops[..]),
-                )
-            }
-            Queued::Shard(ToShard::GrantCredit(credit_grant)) => {
-                Self::Delivered(credit_grant.member)
-            }
-            Queued::Shard(ToShard::Fetch(fetch)) => {
-                Self::Fetched(fetch.partitions.iter().map(|partition| partition.0).collect())
-            }
-            Queued::Shard(ToShard::Watch(..)) => Self::Appended,
-            Queued::Shard(ToShard::Take(take)) => Self::Taken(take.group),
-            Queued::Controller(ToController::Ask(_, AdminRequest::Queue(request))) => {
-                Self::Answer(!matches!(request, QueueRequest::Find(_) | QueueRequest::List(_)))
-            }
-            Queued::Controller(ToController::Ask(_, AdminRequest::Transfer(to))) => {
-                Self::Leader(*to)
-            }
-            Queued::Controller(ToController::Ask(..)) => Self::Answer(false),
-            Queued::Order(_, ShardMessage::Query(correlation_id, ..)) => {
-                Self::QueryResult(*correlation_id)
-            }
-            Queued::Order(_, ShardMessage::Assign(assignment))
-                if assignment.correlation_id != 0 =>
-            {
-                Self::Assigned(assignment.correlation_id)
-            }
-            Queued::Order(
-                _,
-                ShardMessage::PinnedSnapshot(_, SnapshotMessage::Read(correlation_id, ..)),
-            ) => Self::Batches(*correlation_id),
-            // With no wildcard, a new request cannot be forgotten here and then hang at a failover.
-            Queued::Shard(
-                ToShard::Pass(_)
-                | ToShard::Yield { .. }
-                | ToShard::Unread { .. }
-                | ToShard::Detach { .. }
-                | ToShard::StopWaiting(_)
-                | ToShard::Closed(_)
-                | ToShard::Fenced(..),
-            )
-            | Queued::Controller(
-                ToController::Resized(..)
-                | ToController::Leave(_)
-                | ToController::Closed(_)
-                | ToController::Disconnected(_),
-            )
-            | Queued::Order(
-                _,
-                ShardMessage::Client(_)
-                | ShardMessage::NodeStatus(_)
-                | ShardMessage::UsageElsewhere(_)
-                | ShardMessage::Commands(..)
-                | ShardMessage::Assign(_)
-                | ShardMessage::Collect(..)
-                | ShardMessage::Inventory(_)
-                | ShardMessage::Stop
-                | ShardMessage::Members(_)
-                | ShardMessage::PinnedSnapshot(
-                    _,
-                    SnapshotMessage::Freeze | SnapshotMessage::Thaw | SnapshotMessage::Release,
-                )
-                | ShardMessage::Describe(_)
-                | ShardMessage::FromCatalogLeader(..)
-                | ShardMessage::ResendStatus
-                | ShardMessage::AllMembers(_)
-                | ShardMessage::Disconnected(_),
-            ) => return None,
-        })
-    }
-
-    fn is_completed_by(&self, reply: &Reply) -> bool {
-        use FromShard as F;
-        use ToConnection as C;
-        match (self, reply) {
-            (Self::Delivered(expected), Reply::Client(C::Delivered { member, .. })) => {
-                expected == member
-            }
-            (Self::Available(expected), Reply::Client(C::Available(_, group))) => expected == group,
-            (
-                Self::QueryResult(expected),
-                Reply::CatalogLeader(F::QueryResult(correlation_id, _)),
-            )
-            | (Self::Assigned(expected), Reply::CatalogLeader(F::Assigned(correlation_id)))
-            | (Self::Batches(expected), Reply::CatalogLeader(F::Batches(correlation_id, _))) => {
-                expected == correlation_id
-            }
-            (Self::Answers(..), Reply::Client(C::Answers { .. }))
-            | (Self::Fetched(_), Reply::Client(C::Fetched(_)))
-            | (Self::Appended, Reply::Client(C::Appended))
-            | (Self::Taken(_), Reply::Client(C::Taken(_)))
-            | (Self::Answer(_) | Self::Leader(_), Reply::Client(C::Answer(_))) => true,
-            _ => false,
-        }
-    }
-
-    /// The reply to give if the session ends, which is what a failover would have led to.
-    fn failure_reply(&self, shard: ShardId) -> Reply {
-        let error = RequestError::ReadOnly;
-        Reply::Client(match *self {
-            Self::Answers(ref ops, _) => {
-                ToConnection::Answers { shard, outcomes: vec![Outcome::Refused(error); ops.len()] }
-            }
-            Self::Delivered(member) => ToConnection::Delivered {
-                member,
-                shard,
-                runs: Vec::new(),
-                alone: false,
-                next: Next::Idle,
-            },
-            Self::Fetched(ref all) => {
-                ToConnection::Fetched(all.iter().map(|id| (*id, Err(error))).collect())
-            }
-            Self::Appended => ToConnection::Appended,
-            Self::Taken(_) => ToConnection::Taken(Err(error)),
-            Self::Available(group) => ToConnection::Available(shard, group),
-            Self::Answer(_) | Self::Leader(_) => {
-                ToConnection::Answer(Err(RequestError::MetadataReadOnly))
-            }
-            Self::QueryResult(correlation_id) => {
-                return Reply::CatalogLeader(FromShard::QueryResult(correlation_id, Err(error)));
-            }
-            // The next leader is told of every member.
-            Self::Assigned(correlation_id) => {
-                return Reply::CatalogLeader(FromShard::Assigned(correlation_id));
-            }
-            Self::Batches(correlation_id) => {
-                return Reply::CatalogLeader(FromShard::Batches(
-                    correlation_id,
-                    Err(RequestError::SnapshotEnded),
-                ));
-            }
-        })
-    }
+    spare_lists: Vec<FenceNames>,
 }
 
 impl InFlight {
     pub fn new(group: GroupName) -> Self {
         let shard = if let GroupName::Shard(shard) = group { shard } else { ShardId::default() };
-        Self { shard, pending: FnvHashMap::default(), bytes: 0, fences: FenceTable::default() }
+        let (pending, watchers, pollers, fences, spare_lists) = Default::default();
+        Self { shard, pending, last_id: FIRST_ID, bytes: 0, watchers, pollers, fences, spare_lists }
     }
 
-    /// The size of the unanswered requests.
+    /// The size of the unanswered batches.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -205,121 +76,215 @@ impl InFlight {
         &self.fences
     }
 
-    /// Records a message that is being sent, and the reply that it awaits.
-    pub fn track(&mut self, from: ConnectionId, queued: &Queued) {
-        match queued {
-            Queued::Shard(ToShard::Closed(_)) | Queued::Controller(ToController::Closed(_)) => {
-                self.fences.close(from);
-                while self.take(from, |_| true).is_some() {}
+    /// Records a message that is being sent, and returns its correlation id.
+    pub fn track(&mut self, from: ConnectionId, request: &RpcRequest) -> u64 {
+        let awaited = match request {
+            RpcRequest::Shard(_, message) => self.track_for_shard(from, message),
+            RpcRequest::Controller(message) => {
+                self.track_for_controller(from, message).map(|pending| (ReplyTo::ADMIN_ID, pending))
             }
-            Queued::Shard(ToShard::StopWaiting(_)) => {
-                while self
-                    .take(from, |pending| matches!(pending, PendingReply::Available(_)))
-                    .is_some()
-                {}
+            RpcRequest::Order(_, _, message) => ShardMessage::refusal(message)
+                .map(|refusal| (refusal.correlation_id(), Pending::Order(refusal.into()))),
+            RpcRequest::Disconnected(..) => None,
+        };
+        let Some((correlation_id, pending)) = awaited else { return ReplyTo::NO_ID };
+        self.pending.insert(ReplyTo::new(from, correlation_id), pending);
+        correlation_id
+    }
+
+    /// With no wildcard, a new request cannot be forgotten here and then hang at a failover.
+    fn track_for_shard(&mut self, from: ConnectionId, message: &ToShard) -> Option<(u64, Pending)> {
+        let pending = match message {
+            ToShard::Ask(reply_to, _) => return Some((reply_to.correlation_id, Pending::Ask)),
+            ToShard::Requests(requests) => Some(self.track_batch(requests)),
+            ToShard::GrantCredit(credit_grant) => Some(Pending::GrantCredit(credit_grant.member)),
+            ToShard::Fetch(fetch) => {
+                Some(Pending::Fetch(fetch.partitions.iter().map(|(id, ..)| *id).collect()))
             }
-            Queued::Shard(ToShard::Watch(..)) => {
-                _ = self.take(from, |pending| *pending == PendingReply::Appended)
+            ToShard::Take(take) => Some(Pending::Take(take.group)),
+            ToShard::Watch(..) => {
+                self.watchers.insert(from);
+                None
             }
-            Queued::Shard(ToShard::Take(take)) => {
-                _ = self.take(from, |pending| *pending == PendingReply::Available(take.group))
+            ToShard::StopWaiting(_) => {
+                self.pollers.remove(&from);
+                None
             }
-            _ => {}
-        }
-        if let Some(pending) = PendingReply::of(queued) {
-            self.add(from, pending);
+            ToShard::Closed(_) => {
+                self.forget(from);
+                None
+            }
+            ToShard::Pass(_)
+            | ToShard::Yield { .. }
+            | ToShard::Unread { .. }
+            | ToShard::Detach { .. }
+            | ToShard::Fenced(..) => None,
+        }?;
+        self.last_id += 1;
+        Some((self.last_id, pending))
+    }
+
+    fn track_for_controller(
+        &mut self,
+        from: ConnectionId,
+        message: &ToController,
+    ) -> Option<Pending> {
+        match message {
+            ToController::Ask(_, AdminRequest::Transfer(to)) => Some(Pending::Transfer(*to)),
+            ToController::Ask(_, AdminRequest::Queue(request)) => Some(Pending::Admin {
+                changes_queue: !matches!(request, QueueRequest::Find(_) | QueueRequest::List(_)),
+            }),
+            ToController::Ask(..) => Some(Pending::Admin { changes_queue: false }),
+            ToController::Closed(_) => {
+                self.forget(from);
+                None
+            }
+            ToController::Resized(..) | ToController::Leave(_) | ToController::Disconnected(_) => {
+                None
+            }
         }
     }
 
-    /// Completes the request that a reply answers, and passes the reply on.
-    pub fn complete(&mut self, to: ConnectionId, mut reply: Reply, send_buffer: &mut SendBuffer) {
-        match (self.take(to, |pending| pending.is_completed_by(&reply)), &mut reply) {
+    fn track_batch(&mut self, Requests { ops, contents, .. }: &Requests) -> Pending {
+        let mut names = self.spare_lists.pop().unwrap_or_default();
+        let name = |op: &Op| op.publish().map(|publish| publish.name()).unwrap_or_default();
+        names.extend(ops.iter().map(name));
+        let bytes = contents.len() + size_of_val(&ops[..]);
+        self.bytes += bytes;
+        Pending::Requests(names, bytes)
+    }
+
+    /// A leader answers nothing more to a connection that has closed.
+    fn forget(&mut self, connection: ConnectionId) {
+        for (_, pending) in self.pending.extract_if(|request, _| request.connection == connection) {
+            if let Pending::Requests(_, bytes) = pending {
+                self.bytes -= bytes;
+            }
+        }
+        self.watchers.remove(&connection);
+        self.pollers.remove(&connection);
+        self.fences.close(connection);
+    }
+
+    /// Passes a leader's message on, and completes the request that it answers, if any.
+    pub fn complete(&mut self, to: ReplyTo, reply: Reply, send_buffer: &mut SendBuffer) {
+        let connection = to.connection;
+        match (self.pending.remove(&to), &reply) {
             (
-                Some(PendingReply::Answers(ops, _)),
+                Some(Pending::Requests(mut names, bytes)),
                 Reply::Client(ToConnection::Answers { outcomes, .. }),
             ) => {
-                let mut is_fenced = self.fences.has(to);
-                for (publish, outcome) in ops.into_iter().zip(outcomes) {
-                    match outcome {
-                        Outcome::Refused(error) if error.is_fencing() => {
-                            if let Some(publish) = publish {
-                                self.fences.raise(to, publish);
-                            }
-                            is_fenced = true;
-                        }
-                        _ if is_fenced => {
-                            if let Some(publish) = publish {
-                                _ = self.fences.pass(to, publish);
-                            }
-                        }
-                        _ => {}
-                    }
+                self.bytes -= bytes;
+                self.follow_fences(connection, &names, outcomes);
+                if self.spare_lists.len() < SPARE_LISTS && names.capacity() <= SPARE_OPS {
+                    names.clear();
+                    self.spare_lists.push(names);
                 }
             }
-            (Some(PendingReply::Taken(group)), Reply::Client(ToConnection::Taken(Ok(taken))))
+            (Some(Pending::Take(group)), Reply::Client(ToConnection::Taken(Ok(taken))))
                 if taken.next == Next::Loading || taken.runs.is_empty() =>
             {
-                self.add(to, PendingReply::Available(group))
+                self.pollers.entry(connection).or_default().insert(group);
             }
-            (Some(PendingReply::Answer(changes_queue)), Reply::Client(ToConnection::Answer(_))) => {
-                // This node's own catalog may hear of the change only after the client's next
-                // request.
-                if changes_queue {
-                    send_buffer.push(Envelope::Cores(Broadcast::CatalogChanged));
-                }
+            // This node's own catalog may hear of the change only after the client's next request.
+            (Some(Pending::Admin { changes_queue: true }), _) => {
+                send_buffer.push(Envelope::Cores(Broadcast::CatalogChanged))
             }
             _ => {}
         }
         match reply {
-            Reply::Client(message) => send_buffer.deliver(to, message),
+            Reply::Client(message) => send_buffer.deliver(connection, message),
             Reply::CatalogLeader(message) => send_buffer.push(Envelope::Controller(
                 ControllerMessage::FromCatalogLeader(self.shard, message),
             )),
+            Reply::Unknown => {}
         }
     }
 
-    /// Takes out the hand-overs, as requests that the next leader can answer.
-    pub fn take_transfers(&mut self) -> Vec<(ConnectionId, Queued)> {
-        let askers: Vec<_> = self.pending.keys().copied().collect();
-        let again = |from| {
-            let PendingReply::Leader(to) =
-                self.take(from, |pending| matches!(pending, PendingReply::Leader(_)))?
-            else {
-                return None;
-            };
-            let request = AdminRequest::Transfer(to.or(Some(AdminRequest::WHOEVER_LEADS)));
-            Some((from, Queued::Controller(ToController::Ask(from, request))))
-        };
-        askers.into_iter().filter_map(again).collect()
-    }
-
-    pub fn refuse_all(&mut self, send_buffer: &mut SendBuffer) {
-        for to in self.pending.keys().copied().collect::<Vec<_>>() {
-            while let Some(reply) =
-                self.pending.get(&to).and_then(|all| Some(all.front()?.failure_reply(self.shard)))
-            {
-                self.complete(to, reply, send_buffer);
+    /// Raises and lifts the fences as the leader did, so that the next leader can be given them.
+    fn follow_fences(
+        &mut self,
+        connection: ConnectionId,
+        names: &FenceNames,
+        outcomes: &[Outcome],
+    ) {
+        let mut is_fenced = self.fences.has(connection);
+        for (name, outcome) in names.iter().zip(outcomes) {
+            if matches!(outcome, Outcome::Refused(error) if error.is_fencing()) {
+                self.fences.raise(connection, *name);
+                is_fenced = true;
+            } else if is_fenced {
+                _ = self.fences.pass(connection, *name);
             }
         }
     }
 
-    fn add(&mut self, to: ConnectionId, pending: PendingReply) {
-        self.bytes += if let PendingReply::Answers(_, bytes) = pending { bytes } else { 0 };
-        self.pending.entry(to).or_default().push_back(pending);
+    /// Whether it is a batch. A connection takes the answers to those in the order sent.
+    pub fn is_batch(&self, request: ReplyTo) -> bool {
+        matches!(self.pending.get(&request), Some(Pending::Requests(..)))
     }
 
-    /// Removes the oldest of a kind.
-    fn take(
-        &mut self,
-        to: ConnectionId,
-        is_kind: impl Fn(&PendingReply) -> bool,
-    ) -> Option<PendingReply> {
-        let all = self.pending.get_mut(&to)?;
-        let pending = all.remove(all.iter().position(is_kind)?)?;
-        if all.is_empty() {
-            self.pending.remove(&to);
+    /// Answers a request in its leader's place.
+    pub fn refuse(&mut self, to: ReplyTo, error: RequestError, send_buffer: &mut SendBuffer) {
+        let shard = self.shard;
+        let refusal = match self.pending.get(&to) {
+            None => return,
+            Some(Pending::Ask) => ToConnection::ShardAnswer(to.correlation_id, Err(error)),
+            Some(Pending::Requests(names, _)) => ToConnection::Answers {
+                shard,
+                outcomes: vec![Outcome::Refused(error); names.len()],
+            },
+            Some(&Pending::GrantCredit(member)) => {
+                let (runs, next) = (Vec::new(), Next::Idle);
+                ToConnection::Delivered { member, shard, runs, alone: false, next }
+            }
+            Some(Pending::Fetch(partitions)) => {
+                ToConnection::Fetched(partitions.iter().map(|id| (*id, Err(error))).collect())
+            }
+            Some(Pending::Take(_)) => ToConnection::Taken(Err(error)),
+            Some(Pending::Admin { .. } | Pending::Transfer(_)) => {
+                ToConnection::Answer(Err(match error {
+                    RequestError::ReadOnly => RequestError::MetadataReadOnly,
+                    other => other,
+                }))
+            }
+            Some(Pending::Order(_)) => {
+                if let Some(Pending::Order(refusal)) = self.pending.remove(&to) {
+                    self.complete(to, Reply::CatalogLeader(*refusal), send_buffer);
+                }
+                return;
+            }
+        };
+        self.complete(to, Reply::Client(refusal), send_buffer);
+    }
+
+    /// The leader is lost.
+    pub fn refuse_all(&mut self, send_buffer: &mut SendBuffer) {
+        // In the order sent, as the leader would have answered each connection's batches.
+        for to in self.pending.keys().copied().collect::<BTreeSet<_>>() {
+            self.refuse(to, RequestError::ReadOnly, send_buffer);
         }
-        self.bytes -= if let PendingReply::Answers(_, bytes) = pending { bytes } else { 0 };
-        Some(pending)
+        for connection in std::mem::take(&mut self.watchers) {
+            send_buffer.deliver(connection, ToConnection::Appended);
+        }
+        for (connection, groups) in std::mem::take(&mut self.pollers) {
+            for group in groups {
+                send_buffer.deliver(connection, ToConnection::Available(self.shard, group));
+            }
+        }
+    }
+
+    /// Takes out the hand-overs, as requests that the next leader can answer. To lose the leader is
+    /// what they asked for.
+    pub fn take_transfers(&mut self) -> Vec<(ConnectionId, RpcRequest)> {
+        let mut transfers = Vec::new();
+        self.pending.retain(|&ReplyTo { connection, .. }, pending| {
+            let Pending::Transfer(to) = pending else { return true };
+            let request = AdminRequest::Transfer(to.or(Some(AdminRequest::WHOEVER_LEADS)));
+            transfers
+                .push((connection, RpcRequest::Controller(ToController::Ask(connection, request))));
+            false
+        });
+        transfers
     }
 }

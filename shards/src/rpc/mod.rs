@@ -9,8 +9,8 @@
 //! Neither end ever waits for the other before it reads, so two nodes cannot deadlock.
 
 mod in_flight;
-mod queued;
 mod rpc_server;
+mod send_buffer;
 mod session;
 #[cfg(test)]
 mod tests;
@@ -22,22 +22,19 @@ use std::task::Context;
 use fnv::FnvHashMap;
 use mortarmq_storage::Result;
 
-use self::queued::{Queued, SendBuffer};
 pub use self::rpc_server::RpcServer;
+use self::send_buffer::{SendBuffer, unpack};
 use self::session::{Link, Session};
-use crate::messages::driver::{Driver, Outbox};
+use crate::messages::driver::{Driver, NEVER_MS, Outbox};
 use crate::messages::internal::{ControllerMessage, Envelope};
 use crate::messages::remote::{Reply, RpcClientMessage, RpcRequest};
-use crate::messages::{AdminRequest, ToConnection, ToController};
+use crate::messages::{AdminRequest, ReplyTo, ToConnection, ToController};
 use crate::model::{ConnectionId, GroupName, Map, Now};
-use crate::stored::decode;
 use crate::stored::hello::Release;
 use crate::stored::peer::Packet;
 
 /// The key under which the controller's own messages travel. No connection has it.
 const CATALOG_LEADER: usize = usize::MAX - 2;
-/// The due time of a driver that has nothing to do.
-const NEVER_MS: u64 = u64::MAX / 1000;
 
 pub struct RpcClient {
     node_id: u64,
@@ -45,6 +42,8 @@ pub struct RpcClient {
     map: Arc<Map>,
     /// The nodes that it has a link to.
     linked: BTreeSet<u64>,
+    /// Those that an unknown message has been logged for.
+    warned_of: BTreeSet<u64>,
     sessions: BTreeMap<GroupName, Session>,
     /// The sessions that are open, by their numbers.
     numbers: FnvHashMap<u32, GroupName>,
@@ -62,13 +61,14 @@ pub struct RpcClient {
 impl RpcClient {
     /// Sessions are numbered from `seed`, so that an answer from before a restart matches none.
     pub fn new(node_id: u64, (core, is_admin): (u16, bool), seed: u64) -> Self {
-        let (map, linked, sessions, numbers, holding, subscribers) = Default::default();
+        let (map, linked, warned_of, sessions, numbers, holding, subscribers) = Default::default();
         let (last_number, send_buffer) = (seed as u32, SendBuffer::new(node_id));
         Self {
             node_id,
             core,
             map,
             linked,
+            warned_of,
             sessions,
             numbers,
             last_number,
@@ -80,16 +80,64 @@ impl RpcClient {
         }
     }
 
-    fn send(&mut self, group: GroupName, from: ConnectionId, queued: Queued) {
+    /// Takes a message from its own node. It needs no clock, so that the runtime can call it from
+    /// the sender's task and pass the message on at once, with [`RpcClient::poll_local`].
+    pub fn accept(&mut self, message: RpcClientMessage) {
+        match message {
+            RpcClientMessage::Shard(from, shard, message) => {
+                self.send(from, RpcRequest::Shard(shard, message))
+            }
+            RpcClientMessage::Controller(from, message) => {
+                match message {
+                    ToController::Ask(_, ref request)
+                        if matches!(request.bare(), AdminRequest::Join { .. }) =>
+                    {
+                        _ = self.subscribers.insert(from)
+                    }
+                    ToController::Closed(_) => _ = self.subscribers.remove(&from),
+                    _ => {}
+                }
+                self.send(from, RpcRequest::Controller(message));
+            }
+            RpcClientMessage::Order(shard, term, message) => {
+                let from = ConnectionId::new(self.core, CATALOG_LEADER);
+                self.send(from, RpcRequest::Order(shard, term, message));
+            }
+            RpcClientMessage::Reply(to, reply) => self.on_reply(to, reply),
+            RpcClientMessage::Map(map) => {
+                if std::mem::replace(&mut self.map, map).shards.is_empty() {
+                    self.sessions
+                        .values_mut()
+                        .for_each(|session| session.expect_leader(self.now_ms));
+                }
+                self.reroute();
+            }
+        }
+    }
+
+    /// Takes the next message for this node, if it `is_wanted`.
+    pub fn poll_local(&mut self, is_wanted: impl Fn(&Envelope) -> bool) -> Option<Envelope> {
+        self.send_buffer.pop_if(is_wanted)
+    }
+
+    /// Whether it has to be polled, for what [`RpcClient::poll_local`] has left.
+    pub fn has_work(&self) -> bool {
+        !(self.send_buffer.is_empty() && self.holding.is_empty())
+    }
+
+    fn send(&mut self, from: ConnectionId, request: RpcRequest) {
+        let group = request.group();
         let session =
             self.sessions.entry(group).or_insert_with(|| Session::new(group, self.now_ms));
-        if session.send(from, queued, self.now_ms, &mut self.send_buffer) {
+        if session.send(from, request, &mut self.send_buffer) {
             self.holding.insert(group);
         }
     }
 
-    fn on_reply(&mut self, to: ConnectionId, reply: Reply) {
-        match (self.numbers.get(&to.session), reply) {
+    fn on_reply(&mut self, to: ReplyTo, reply: Reply) {
+        let (group, connection) =
+            (self.numbers.get(&to.connection.session), to.connection.at_home());
+        match (group, reply) {
             // These answer nothing, and are addressed as the controller knows the member.
             (
                 _,
@@ -99,13 +147,26 @@ impl RpcClient {
                     | ToConnection::Notice(_)
                     | ToConnection::Expelled(_)),
                 ),
-            ) => self.send_buffer.deliver(to.at_home(), message),
+            ) => self.send_buffer.deliver(connection, message),
             (Some(group), reply) => {
                 let session = self.sessions.get_mut(group).expect("an open session is listed");
-                session.on_reply(to.at_home(), reply, &mut self.send_buffer);
+                session.on_reply(ReplyTo { connection, ..to }, reply, &mut self.send_buffer);
             }
+            // Its session has ended, and refused what was in flight.
             (None, _) => {}
         }
+    }
+
+    /// One end did not know a message. A request gets an error, and anything else is dropped.
+    fn on_unknown(&mut self, peer: u64, to: ReplyTo) {
+        if self.warned_of.insert(peer) {
+            tracing::warn!(
+                peer,
+                "this node and that peer run releases that do not know all of each other's messages; upgrade the older one"
+            );
+        }
+        self.on_reply(to, Reply::Unknown);
+        self.reroute();
     }
 
     /// Ends the sessions whose leader or link is gone, and opens those that can be.
@@ -116,9 +177,7 @@ impl RpcClient {
         for (&group, session) in &mut self.sessions {
             let is_reached = |node_id| node_id == self.node_id || self.linked.contains(&node_id);
             let lead = self.map.server(group).filter(|lead| is_reached(lead.node_id));
-            if session.link().map(|link| (link.node_id, link.leader_epoch))
-                == lead.map(|lead| (lead.node_id, lead.leader_epoch))
-            {
+            if session.suits(lead.map(|lead| (lead.node_id, lead.leader_epoch))) {
                 continue;
             }
             let shard = if let GroupName::Shard(shard) = group { Some(shard) } else { None };
@@ -170,41 +229,16 @@ impl Driver for RpcClient {
 
     fn handle(&mut self, message: RpcClientMessage, now: Now) {
         self.now_ms = now.ms();
-        match message {
-            RpcClientMessage::Shard(from, shard, message) => {
-                self.send(GroupName::Shard(shard), from, Queued::Shard(message))
-            }
-            RpcClientMessage::Controller(from, message) => {
-                match message {
-                    ToController::Ask(_, ref request)
-                        if matches!(request.bare(), AdminRequest::Join { .. }) =>
-                    {
-                        _ = self.subscribers.insert(from)
-                    }
-                    ToController::Closed(_) => _ = self.subscribers.remove(&from),
-                    _ => {}
-                }
-                self.send(GroupName::Catalog, from, Queued::Controller(message));
-            }
-            RpcClientMessage::Order(shard, term, message) => {
-                let from = ConnectionId::new(self.core, CATALOG_LEADER);
-                self.send(GroupName::Shard(shard), from, Queued::Order(term, message));
-            }
-            RpcClientMessage::Reply(to, reply) => self.on_reply(to, reply),
-            RpcClientMessage::Map(map) => {
-                if std::mem::replace(&mut self.map, map).shards.is_empty() {
-                    self.sessions
-                        .values_mut()
-                        .for_each(|session| session.expect_leader(self.now_ms));
-                }
-                self.reroute();
-            }
-        }
+        self.accept(message);
     }
 
-    fn receive(&mut self, from: u64, packet: Packet, _: Now) {
-        for (to, reply) in self.send_buffer.unpack(from, packet) {
-            self.on_reply(to, reply);
+    fn receive(&mut self, peer: u64, packet: Packet, now: Now) {
+        self.now_ms = now.ms();
+        for (to, reply) in packet.blobs.iter().filter_map(|blob| unpack(blob)) {
+            match reply.unwrap_or(Reply::Unknown) {
+                Reply::Unknown => self.on_unknown(peer, to),
+                reply => self.on_reply(to, reply),
+            }
         }
     }
 
@@ -212,18 +246,21 @@ impl Driver for RpcClient {
         self.now_ms = now.ms();
         self.send_buffer.discard(peer);
         self.linked.remove(&peer);
+        self.warned_of.remove(&peer);
         self.reroute();
         self.linked.extend(release.map(|_| peer));
         self.reroute();
     }
 
     fn poll(&mut self, _: &mut Context<'_>, now: Now, outbox: &mut Outbox) -> Result<()> {
+        self.now_ms = now.ms();
         self.holding.retain(|group| {
             self.sessions
                 .get_mut(group)
                 .is_some_and(|session| session.release(now.ms(), &mut self.send_buffer))
         });
-        self.send_buffer.empty_into(outbox)
+        self.send_buffer.empty_into(outbox);
+        Ok(())
     }
 
     fn due_ms(&self) -> u64 {
@@ -236,5 +273,5 @@ impl Driver for RpcClient {
 
 /// Reads a blob as either end would. For fuzzing.
 pub fn parse_untrusted(blob: &[u8]) {
-    _ = (decode::<RpcRequest>(blob), decode::<(ConnectionId, Reply)>(blob));
+    _ = (unpack::<RpcRequest>(blob), unpack::<Reply>(blob));
 }

@@ -5,21 +5,20 @@ use std::task::Context;
 
 use mortarmq_storage::Result;
 
-use super::NEVER_MS;
-use super::queued::SendBuffer;
-use crate::messages::driver::{Driver, Outbox};
-use crate::messages::internal::ShardMessage;
+use super::send_buffer::{SendBuffer, unpack};
+use crate::messages::driver::{Driver, NEVER_MS, Outbox};
+use crate::messages::internal::Envelope;
 use crate::messages::remote::{Reply, RpcRequest};
-use crate::messages::{Disconnect, ToController};
-use crate::model::{ConnectionId, Now, ShardId};
+use crate::messages::{Disconnect, ReplyTo};
+use crate::model::{GroupName, Now};
 use crate::stored::hello::Release;
 use crate::stored::peer::Packet;
 
 pub struct RpcServer {
     /// The number that those executors have on their nodes.
     core: u16,
-    /// The nodes that are linked, each with the shards that it has sent messages to.
-    callers: BTreeMap<u64, BTreeSet<ShardId>>,
+    /// The nodes that are linked, each with the groups that it has sent messages to.
+    callers: BTreeMap<u64, BTreeSet<GroupName>>,
     send_buffer: SendBuffer,
 }
 
@@ -30,40 +29,40 @@ impl RpcServer {
 }
 
 impl Driver for RpcServer {
-    type Message = (ConnectionId, Reply);
+    type Message = (ReplyTo, Reply);
 
-    fn handle(&mut self, message: Self::Message, _: Now) {
-        if self.callers.contains_key(&message.0.node_id) {
-            self.send_buffer.pack(message.0.node_id, &message);
+    fn handle(&mut self, (to, reply): Self::Message, _: Now) {
+        if self.callers.contains_key(&to.connection.node_id) {
+            self.send_buffer.pack(to.connection.node_id, to, &reply);
         }
     }
 
-    fn receive(&mut self, from: u64, packet: Packet, _: Now) {
-        let Some(shards) = self.callers.get_mut(&from) else { return };
-        for request in self.send_buffer.unpack::<RpcRequest>(from, packet) {
-            if let RpcRequest::Shard(shard, _) = request {
-                shards.insert(shard);
+    fn receive(&mut self, peer: u64, packet: Packet, _: Now) {
+        let Some(groups) = self.callers.get_mut(&peer) else { return };
+        for (from, request) in packet.blobs.iter().filter_map(|blob| unpack::<RpcRequest>(blob)) {
+            match request {
+                Some(request) => {
+                    groups.insert(request.group());
+                    self.send_buffer.push(Envelope::for_leader(from, request));
+                }
+                None => self.send_buffer.pack(peer, from, &Reply::Unknown),
             }
-            self.send_buffer.push(request.into());
         }
     }
 
     /// A new link ends the one before.
     fn linked(&mut self, peer: u64, release: Option<Release>, _: Now) {
-        if let Some(shards) = self.callers.remove(&peer) {
-            let disconnect = Disconnect { node_id: peer, core: self.core, session: None };
-            let requests = shards
-                .into_iter()
-                .map(|shard| RpcRequest::Shard(shard, ShardMessage::Disconnected(disconnect)));
-            let last = RpcRequest::Controller(ToController::Disconnected(disconnect));
-            requests.chain([last]).for_each(|request| self.send_buffer.push(request.into()));
-            self.send_buffer.discard(peer);
+        let disconnect = Disconnect { node_id: peer, core: self.core, session: None };
+        for group in self.callers.remove(&peer).unwrap_or_default() {
+            self.send_buffer.push(Envelope::for_disconnect(group, disconnect));
         }
+        self.send_buffer.discard(peer);
         self.callers.extend(release.map(|_| (peer, BTreeSet::new())));
     }
 
     fn poll(&mut self, _: &mut Context<'_>, _: Now, outbox: &mut Outbox) -> Result<()> {
-        self.send_buffer.empty_into(outbox)
+        self.send_buffer.empty_into(outbox);
+        Ok(())
     }
 
     fn due_ms(&self) -> u64 {

@@ -5,16 +5,17 @@ use std::collections::VecDeque;
 use fnv::FnvHashMap;
 
 use super::in_flight::InFlight;
-use super::queued::{Queued, SendBuffer};
-use crate::messages::internal::ShardMessage;
+use super::send_buffer::SendBuffer;
+use crate::messages::internal::{ControllerMessage, Envelope};
 use crate::messages::remote::{Reply, RpcRequest};
-use crate::messages::{AdminRequest, Disconnect, ToController, ToShard};
-use crate::model::{ConnectionId, GroupName};
+use crate::messages::{AdminRequest, Disconnect, ReplyTo, ToController, ToShard};
+use crate::model::{ConnectionId, GroupName, RequestError};
 
 /// A message waits this long for a new leader, which is enough for an election. After that it is
 /// refused.
 const HOLD_MS: u64 = 1500;
-/// Publishes wait while this much of them is unanswered, which bounds what the leader's node holds.
+/// Publishes for another node wait while this much of them is unanswered, which bounds what that
+/// node holds.
 pub(super) const WINDOW_BYTES: usize = 4 << 20;
 
 /// A session while it is open.
@@ -29,18 +30,28 @@ pub struct Link {
 pub struct Session {
     group: GroupName,
     link: Option<Link>,
+    /// Whether the link has to end, though its leader is still there.
+    is_broken: bool,
     /// The node that the last link went to.
     last_node: Option<u64>,
     closed_ms: u64,
     /// The messages that wait. They are bounded by what each connection may have unanswered.
-    held: VecDeque<(ConnectionId, Queued)>,
+    held: VecDeque<(ConnectionId, RpcRequest)>,
     /// How many of those are from each connection, whose later messages must not overtake them.
     holders: FnvHashMap<ConnectionId, usize>,
     in_flight: InFlight,
 }
 
-fn publishes(queued: &Queued) -> bool {
-    matches!(queued, Queued::Shard(ToShard::Requests(requests)) if requests.ops.iter().any(|op| op.publish().is_some()))
+fn publishes(request: &RpcRequest) -> bool {
+    matches!(request, RpcRequest::Shard(_, ToShard::Requests(requests)) if requests.ops.iter().any(|op| op.publish().is_some()))
+}
+
+impl Link {
+    fn send(self, from: ReplyTo, request: RpcRequest, send_buffer: &mut SendBuffer) {
+        let connection =
+            ConnectionId { node_id: send_buffer.node_id, session: self.number, ..from.connection };
+        send_buffer.send(self.node_id, ReplyTo { connection, ..from }, request);
+    }
 }
 
 impl Session {
@@ -49,6 +60,7 @@ impl Session {
         Self {
             group,
             link: None,
+            is_broken: false,
             last_node: None,
             closed_ms: now_ms,
             held,
@@ -57,8 +69,9 @@ impl Session {
         }
     }
 
-    pub fn link(&self) -> Option<Link> {
-        self.link
+    /// Whether it can go on as it is, with this node and leader epoch in the lead.
+    pub fn suits(&self, leader: Option<(u64, u64)>) -> bool {
+        !self.is_broken && self.link.map(|link| (link.node_id, link.leader_epoch)) == leader
     }
 
     /// Makes messages wait for a leader, as they do during an election.
@@ -69,11 +82,14 @@ impl Session {
     /// Returns the node that it last went to.
     pub fn open(&mut self, link: Link, send_buffer: &mut SendBuffer) -> Option<u64> {
         self.link = Some(link);
-        for (from, fence) in self.in_flight.fences().hand_over() {
-            send_buffer.send(
-                link.node_id,
-                self.request(link, from, Queued::Shard(fence), send_buffer.node_id),
-            );
+        if let GroupName::Shard(shard) = self.group {
+            for (from, fence) in self.in_flight.fences().hand_over() {
+                link.send(
+                    ReplyTo::new(from, ReplyTo::NO_ID),
+                    RpcRequest::Shard(shard, fence),
+                    send_buffer,
+                );
+            }
         }
         self.last_node.replace(link.node_id)
     }
@@ -88,61 +104,56 @@ impl Session {
         send_buffer: &mut SendBuffer,
     ) -> Option<Link> {
         let link = self.link.take()?;
-        let disconnect =
-            Disconnect { node_id: send_buffer.node_id, core, session: Some(link.number) };
         if is_reached(link.node_id) {
-            send_buffer.send(
-                link.node_id,
-                match self.group {
-                    GroupName::Catalog => {
-                        RpcRequest::Controller(ToController::Disconnected(disconnect))
-                    }
-                    GroupName::Shard(shard) => {
-                        RpcRequest::Shard(shard, ShardMessage::Disconnected(disconnect))
-                    }
-                },
-            );
+            let disconnect =
+                Disconnect { node_id: send_buffer.node_id, core, session: Some(link.number) };
+            let from = ReplyTo::new(ConnectionId::new(core, 0), ReplyTo::NO_ID);
+            link.send(from, RpcRequest::Disconnected(self.group, disconnect), send_buffer);
         }
-        self.closed_ms = now_ms;
-        for (from, queued) in self.in_flight.take_transfers() {
-            self.send(from, queued, now_ms, send_buffer);
+        (self.closed_ms, self.is_broken) = (now_ms, false);
+        for (from, transfer) in self.in_flight.take_transfers() {
+            self.send(from, transfer, send_buffer);
         }
         self.in_flight.refuse_all(send_buffer);
         Some(link)
     }
 
-    /// Says whether the message has to wait.
+    /// Says whether the message has to wait for [`Session::release`].
     pub fn send(
         &mut self,
         from: ConnectionId,
-        queued: Queued,
-        now_ms: u64,
+        request: RpcRequest,
         send_buffer: &mut SendBuffer,
     ) -> bool {
-        let waits = match (&queued, self.link) {
+        let waits = match (&request, self.link) {
             // A member has one credit grant out at a time, which its other shards are waiting for.
-            (Queued::Shard(ToShard::GrantCredit(_)), None) => false,
-            _ if self.holders.contains_key(&from) => true,
-            _ => self.must_wait(&queued, now_ms) || (!self.held.is_empty() && publishes(&queued)),
+            (RpcRequest::Shard(_, ToShard::GrantCredit(_)), None) => false,
+            (_, None) => true,
+            (_, Some(link)) => {
+                let is_queued = !self.held.is_empty() || self.is_full(link, send_buffer);
+                is_queued && (self.holders.contains_key(&from) || publishes(&request))
+            }
         };
         if waits {
             *self.holders.entry(from).or_default() += 1;
-            self.held.push_back((from, queued));
+            self.held.push_back((from, request));
         } else {
-            self.pass_on(from, queued, send_buffer);
+            self.pass_on(from, request, send_buffer);
         }
         waits
     }
 
     /// Passes on what need wait no longer, and says whether anything is left.
     pub fn release(&mut self, now_ms: u64, send_buffer: &mut SendBuffer) -> bool {
-        while self.held.front().is_some_and(|(_, queued)| !self.must_wait(queued, now_ms))
-            && let Some((from, queued)) = self.held.pop_front()
+        while self.held.front().is_some_and(|(_, request)| match self.link {
+            Some(link) => !(self.is_full(link, send_buffer) && publishes(request)),
+            None => now_ms >= self.closed_ms + HOLD_MS,
+        }) && let Some((from, request)) = self.held.pop_front()
         {
             if *self.holders.entry(from).and_modify(|count| *count -= 1).or_default() == 0 {
                 self.holders.remove(&from);
             }
-            self.pass_on(from, queued, send_buffer);
+            self.pass_on(from, request, send_buffer);
         }
         !self.held.is_empty()
     }
@@ -151,61 +162,40 @@ impl Session {
         self.link.is_none().then_some(self.closed_ms + HOLD_MS)
     }
 
-    pub fn on_reply(&mut self, to: ConnectionId, reply: Reply, send_buffer: &mut SendBuffer) {
-        self.in_flight.complete(to, reply, send_buffer);
-    }
-
-    fn must_wait(&self, queued: &Queued, now_ms: u64) -> bool {
-        match self.due_ms() {
-            Some(due_ms) => now_ms < due_ms,
-            None => self.in_flight.bytes() >= WINDOW_BYTES && publishes(queued),
+    pub fn on_reply(&mut self, to: ReplyTo, reply: Reply, send_buffer: &mut SendBuffer) {
+        match reply {
+            // Its refusal would be taken for the answer to an earlier batch, so all are refused.
+            Reply::Unknown if self.in_flight.is_batch(to) => self.is_broken = true,
+            Reply::Unknown => self.in_flight.refuse(to, RequestError::UnknownRequest, send_buffer),
+            reply => self.in_flight.complete(to, reply, send_buffer),
         }
     }
 
-    fn pass_on(&mut self, from: ConnectionId, queued: Queued, send_buffer: &mut SendBuffer) {
+    /// What a connection sends to its own node is already within that node's memory budget.
+    fn is_full(&self, link: Link, send_buffer: &SendBuffer) -> bool {
+        link.node_id != send_buffer.node_id && self.in_flight.bytes() >= WINDOW_BYTES
+    }
+
+    fn pass_on(&mut self, from: ConnectionId, request: RpcRequest, send_buffer: &mut SendBuffer) {
         use AdminRequest::{ClusterStatus, Lookup};
-        match (self.link, queued) {
-            (Some(link), queued) => {
-                self.in_flight.track(from, &queued);
-                send_buffer
-                    .send(link.node_id, self.request(link, from, queued, send_buffer.node_id));
+        match (self.link, request) {
+            (Some(link), request) => {
+                let correlation_id = self.in_flight.track(from, &request);
+                link.send(ReplyTo::new(from, correlation_id), request, send_buffer);
             }
             // The node's own controller can say what it last knew.
             (
                 None,
-                Queued::Controller(message @ ToController::Ask(_, Lookup { .. } | ClusterStatus)),
+                RpcRequest::Controller(
+                    message @ ToController::Ask(_, Lookup { .. } | ClusterStatus),
+                ),
             ) => {
-                send_buffer.push(RpcRequest::Controller(message).into());
+                send_buffer.push(Envelope::Controller(ControllerMessage::Client(message)));
             }
-            (None, queued) => {
-                self.in_flight.track(from, &queued);
+            (None, request) => {
+                self.in_flight.track(from, &request);
                 self.in_flight.refuse_all(send_buffer);
             }
-        }
-    }
-
-    fn request(&self, link: Link, from: ConnectionId, queued: Queued, node_id: u64) -> RpcRequest {
-        let from = ConnectionId { node_id, session: link.number, ..from };
-        match (self.group, queued) {
-            (GroupName::Shard(shard), Queued::Shard(mut message)) => {
-                if let Some(connection) = message.connection_mut() {
-                    *connection = from;
-                }
-                RpcRequest::Shard(shard, ShardMessage::Client(message))
-            }
-            (GroupName::Shard(shard), Queued::Order(term, message)) => RpcRequest::Shard(
-                shard,
-                ShardMessage::FromCatalogLeader(from, term, Box::new(message)),
-            ),
-            (_, Queued::Controller(mut message)) => {
-                if let ToController::Ask(connection, _) | ToController::Closed(connection) =
-                    &mut message
-                {
-                    *connection = from;
-                }
-                RpcRequest::Controller(message)
-            }
-            (GroupName::Catalog, queued) => unreachable!("{queued:?} is for a shard"),
         }
     }
 }

@@ -22,7 +22,7 @@ fn poll(driver: &mut impl Driver, ms: u64) -> Outbox {
 
 fn lead(rpc_client: &mut RpcClient, node_id: Option<u64>, leader_epoch: u64) {
     let shards = vec![node_id.map(|node_id| Lead { node_id, leader_epoch, tier: Tier::Healthy })];
-    rpc_client.handle(RpcClientMessage::Map(Map { catalog: None, shards }.into()), at(0));
+    rpc_client.handle(RpcClientMessage::Map(Map { shards, ..Map::default() }.into()), at(0));
 }
 
 /// Node 1's RPC client and node 2's RPC server. Node 2 leads the shard.
@@ -54,16 +54,16 @@ fn carry(rpc_client: &mut RpcClient, rpc_server: &mut RpcServer) -> Vec<Envelope
     poll(rpc_server, 0).envelopes
 }
 
-fn sender(envelope: &Envelope) -> ConnectionId {
+fn sender(envelope: &Envelope) -> ReplyTo {
     match envelope {
-        Envelope::Shard(SHARD, ShardMessage::Client(ToShard::Requests(requests))) => {
-            requests.connection
+        Envelope::Shard(SHARD, ShardMessage::Client(id, ToShard::Requests(requests))) => {
+            ReplyTo::new(requests.connection, *id)
         }
         other => panic!("{other:?}"),
     }
 }
 
-fn answer(rpc_client: &mut RpcClient, rpc_server: &mut RpcServer, to: ConnectionId) {
+fn answer(rpc_client: &mut RpcClient, rpc_server: &mut RpcServer, to: ReplyTo) {
     let outcomes = vec![Outcome::Stored { sequence: 1, commit_sequence: 1, deduplicated: false }];
     rpc_server.handle((to, Reply::Client(ToConnection::Answers { shard: SHARD, outcomes })), at(0));
     poll(rpc_server, 0)
@@ -94,13 +94,13 @@ fn a_lost_link_refuses_once_what_it_carried_and_the_next_leader_gets_the_fence()
     publish(&mut rpc_client, 2, 10);
     lead(&mut rpc_client, Some(1), 2);
     let envelopes = poll(&mut rpc_client, 0).envelopes;
-    let [Envelope::Shard(_, ShardMessage::Client(ToShard::Fenced(_, Some(refused)))), next] =
+    let [Envelope::Shard(_, ShardMessage::Client(_, ToShard::Fenced(_, Some(refused)))), next] =
         &envelopes[..]
     else {
         panic!("{envelopes:?}")
     };
     assert_eq!(refused[..], [(PARTITION, Origin { producer: 9, seq: 1 })]);
-    assert_eq!(sender(next).at_home(), CLIENT);
+    assert_eq!(sender(next).connection.at_home(), CLIENT);
 }
 
 #[test]
@@ -130,6 +130,6 @@ fn an_rpc_server_has_the_leaders_forget_a_node_whose_link_has_ended() {
     rpc_server.linked(1, None, at(0));
     let envelopes = poll(&mut rpc_server, 0).envelopes;
     assert!(
-        matches!(envelopes[0], Envelope::Shard(SHARD, ShardMessage::Disconnected(disconnect)) if disconnect.covers(from))
+        matches!(envelopes[0], Envelope::Shard(SHARD, ShardMessage::Disconnected(disconnect)) if disconnect.covers(from.connection))
     );
 }

@@ -14,14 +14,16 @@ use super::driver_task::{DriverTask, Inbox};
 use super::peers::{self, Preamble, Subject};
 use super::replica_slot::ReplicaSlot;
 use super::{GroupName, Shared};
-use crate::messages::CatalogSnapshot;
+use crate::messages::driver::Driver;
 use crate::messages::internal::{ControllerMessage, Envelope, LifecycleCommand, ShardMessage};
 use crate::messages::remote::{Reply, RpcClientMessage};
 use crate::messages::{AdminAnswer, AdminRequest, Event, ToConnection, ToController, ToShard};
+use crate::messages::{CatalogSnapshot, ReplyTo};
 use crate::model::bootstrap::Phase;
 use crate::model::report::{Filter, Report};
 use crate::model::{ConnectionId, Health, Map, Now, ShardId};
 use crate::replica::Background;
+use crate::rpc::RpcClient;
 
 /// Connection keys from this one up identify the reports that an executor itself waits for. No real
 /// connection's key comes near.
@@ -35,8 +37,8 @@ pub(super) enum Parcel {
     Shard(ShardId, ShardMessage),
     Controller(ControllerMessage),
     RpcClient(RpcClientMessage),
-    /// A reply for the RPC server that serves the peers' executors with this number.
-    RpcServer(u16, ConnectionId, Reply),
+    /// For the RPC server that serves the connection's executor.
+    RpcServer(ReplyTo, Reply),
     LifecycleCommand(ShardId, LifecycleCommand),
     HangUp(u64),
     /// A peer has called.
@@ -49,7 +51,7 @@ pub(super) enum Parcel {
 }
 
 type ReportInbox = Inbox<Option<Arc<Report>>>;
-pub(super) type RpcServerTask = DriverTask<(ConnectionId, Reply)>;
+pub(super) type RpcServerTask = DriverTask<(ReplyTo, Reply)>;
 
 /// The channels between one executor and each other one.
 pub(super) type Channels = Vec<Option<(SharedSender<Vec<Parcel>>, SharedReceiver<Vec<Parcel>>)>>;
@@ -63,6 +65,8 @@ pub(super) struct Inner {
     pub shared: Arc<Shared>,
     outlets: Vec<Rc<Inbox<Parcel>>>,
     pub replica_slots: RefCell<BTreeMap<ShardId, Rc<ReplicaSlot>>>,
+    pub router: RefCell<RpcClient>,
+    /// Runs the router for its links and its timer.
     pub rpc_client: DriverTask<RpcClientMessage>,
     pub rpc_servers: RefCell<BTreeMap<u16, Rc<RpcServerTask>>>,
     pub controller: DriverTask<ControllerMessage>,
@@ -87,11 +91,17 @@ impl Core {
             Latency::NotImportant,
             "background",
         );
+        let router = RpcClient::new(
+            shared.settings.node_id,
+            (index, index == shared.admin),
+            super::random(),
+        );
         let core = Self(Rc::new(Inner {
             index,
             shared,
             outlets: channels.iter().map(|_| Rc::default()).collect(),
             replica_slots: RefCell::default(),
+            router: router.into(),
             rpc_client: DriverTask::default(),
             rpc_servers: RefCell::default(),
             controller: DriverTask::default(),
@@ -273,12 +283,14 @@ impl Core {
                 self.0.shared.admin,
                 Parcel::RpcClient(RpcClientMessage::Order(shard, term, message)),
             ),
-            Envelope::Reply(to, reply) if to.node_id == self.0.shared.settings.node_id => {
-                self.post(to.core, Parcel::RpcClient(RpcClientMessage::Reply(to, reply)))
+            Envelope::Reply(to, reply)
+                if to.connection.node_id == self.0.shared.settings.node_id =>
+            {
+                self.post(to.connection.core, Parcel::RpcClient(RpcClientMessage::Reply(to, reply)))
             }
             Envelope::Reply(to, reply) => self.post(
-                self.executor_of(Subject::Message(to.core)),
-                Parcel::RpcServer(to.core, to, reply),
+                self.executor_of(Subject::Message(to.connection.core)),
+                Parcel::RpcServer(to, reply),
             ),
             Envelope::HangUp(peer) => self.broadcast(|| Parcel::HangUp(peer)),
             Envelope::LifecycleCommand(shard, command) => {
@@ -325,6 +337,22 @@ impl Core {
         }
     }
 
+    /// Runs the router in the caller's task, so that a message between a connection and a leader on
+    /// this node goes straight from the one to the other.
+    fn pass_through_router(&self, message: RpcClientMessage) {
+        // A request comes from within the listener, which must not be called until it returns.
+        let is_reply = matches!(message, RpcClientMessage::Reply(..));
+        let can_pass = |envelope: &Envelope| {
+            is_reply || matches!(envelope, Envelope::Shard(..) | Envelope::Controller(_))
+        };
+        self.0.router.borrow_mut().accept(message);
+        std::iter::from_fn(|| self.0.router.borrow_mut().poll_local(can_pass))
+            .for_each(|envelope| self.route(envelope));
+        if self.0.router.borrow().has_work() {
+            self.0.rpc_client.inbox.wake();
+        }
+    }
+
     fn open(&self, parcel: Parcel) {
         match parcel {
             Parcel::Event(Event::Message(asker, ToConnection::Answer(answer)))
@@ -342,7 +370,12 @@ impl Core {
                     Event::Health(health) => self.0.health.set(*health),
                     Event::Map(map) => {
                         self.0.map.replace(map.clone());
-                        self.0.rpc_client.inbox.push(RpcClientMessage::Map(map.clone()));
+                        // At once, so that what a connection sends next goes by the same map.
+                        self.0
+                            .router
+                            .borrow_mut()
+                            .handle(RpcClientMessage::Map(map.clone()), self.now());
+                        self.0.rpc_client.inbox.wake();
                     }
                     _ => {}
                 }
@@ -362,8 +395,10 @@ impl Core {
                     }
                 }
             }
-            Parcel::RpcClient(message) => self.0.rpc_client.inbox.push(message),
-            Parcel::RpcServer(core, to, reply) => self.rpc_server(core).inbox.push((to, reply)),
+            Parcel::RpcClient(message) => self.pass_through_router(message),
+            Parcel::RpcServer(to, reply) => {
+                self.rpc_server(to.connection.core).inbox.push((to, reply))
+            }
             Parcel::Controller(message) => self.0.controller.inbox.push(message),
             control => self.0.control.push(control),
         }

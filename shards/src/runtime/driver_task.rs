@@ -32,6 +32,10 @@ impl<T> Default for Inbox<T> {
 impl<T> Inbox<T> {
     pub fn push(&self, item: T) {
         self.items.borrow_mut().push(item);
+        self.wake();
+    }
+
+    pub fn wake(&self) {
         if let Some(waker) = self.waker.take() {
             waker.wake();
         }
@@ -91,18 +95,19 @@ impl<M> Default for DriverTask<M> {
 }
 
 impl<M> DriverTask<M> {
-    /// Runs until the driver has stopped or its disk has failed.
+    /// Runs until the driver has stopped or its disk has failed. Others may use the driver between
+    /// turns, and then wake the inbox.
     pub async fn run(
         &self,
         core: &Core,
-        mut driver: impl Driver<Message = M>,
+        shared_driver: &RefCell<impl Driver<Message = M>>,
     ) -> mortarmq_storage::Result<()> {
         let (mut messages, mut arrivals, mut outbox) = (Vec::new(), Vec::new(), Outbox::default());
         let mut timer: Option<(u64, Sleep)> = None;
         let watchdog = &core.0.shared.watchdogs[usize::from(core.index())];
         std::future::poll_fn(|context| {
             watchdog.feed();
-            let now = core.now();
+            let (now, mut driver) = (core.now(), shared_driver.borrow_mut());
             self.links.arrivals.swap(&mut arrivals, context.waker());
             for arrival in arrivals.drain(..) {
                 match arrival {
@@ -121,12 +126,14 @@ impl<M> DriverTask<M> {
                     driver.link_lost(peer);
                 }
             }
+            let (is_stopped, due_ms) = (driver.is_stopped(), driver.due_ms());
+            drop(driver);
             outbox.envelopes.drain(..).for_each(|envelope| core.route(envelope));
-            if driver.is_stopped() {
+            if is_stopped {
                 return Poll::Ready(Ok(()));
             }
             // A turn that comes early does no harm, and costs less than moving the timer.
-            let due_ms = driver.due_ms().min(now.ms() + LONGEST_WAIT_MS);
+            let due_ms = due_ms.min(now.ms() + LONGEST_WAIT_MS);
             timer.take_if(|(armed_ms, _)| *armed_ms > due_ms);
             let wait =
                 Duration::from_micros((due_ms * 1000).saturating_sub(now.uptime_us).max(100));

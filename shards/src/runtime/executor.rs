@@ -14,7 +14,7 @@ use super::{Core, GroupName, NodeError, bootstrap, peers, random, sleep};
 use crate::controller::{Controller, DiskLimits, NodeOptions};
 use crate::messages::internal::{ControllerMessage, Envelope};
 use crate::replica::ReplicaOptions;
-use crate::rpc::{RpcClient, RpcServer};
+use crate::rpc::RpcServer;
 use crate::stored::superblock::Fate;
 
 /// How long a stopping leader goes on for the requests in flight, before it hands over.
@@ -35,14 +35,7 @@ impl Core {
         };
         glommio::spawn_local(serve).detach();
         let core = self.clone();
-        self.spawn(async move {
-            let rpc_client = RpcClient::new(
-                core.0.shared.settings.node_id,
-                (core.index(), core.is_admin()),
-                random(),
-            );
-            Ok(core.0.rpc_client.run(&core, rpc_client).await?)
-        });
+        self.spawn(async move { Ok(core.0.rpc_client.run(&core, &core.0.router).await?) });
         if self.is_admin() {
             self.spawn(self.clone().run_controller());
             let core = self.clone();
@@ -117,7 +110,7 @@ impl Core {
         controller.advertise(identity.cluster_id, shared.settings.kafka_address.clone());
         shared.controller_open.store(true, Ordering::Release);
         peers::dial_all(&self, Subject::Group(GroupName::Catalog));
-        self.0.controller.run(&self, controller).await?;
+        self.0.controller.run(&self, &controller.into()).await?;
         shared.end(Ok(()));
         Ok(())
     }
@@ -131,7 +124,7 @@ impl Core {
             (self.clone(), self.0.rpc_servers.borrow_mut().entry(number).or_default().clone());
         let (running, rpc_server) =
             (task.clone(), RpcServer::new(self.0.shared.settings.node_id, number));
-        self.spawn(async move { Ok(running.run(&core, rpc_server).await?) });
+        self.spawn(async move { Ok(running.run(&core, &rpc_server.into()).await?) });
         task
     }
 

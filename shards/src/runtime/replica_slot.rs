@@ -95,7 +95,7 @@ impl Core {
             ReplicatedShard::open(disk.clone(), options, (shard, shards), settings.policy, cpu)
                 .await?;
         peers::dial_all(self, Subject::Group(group));
-        replica_slot.task.run(self, driver).await?;
+        replica_slot.task.run(self, &driver.into()).await?;
         // Wait for its background work, which must not touch the next log in the same directory.
         while Rc::strong_count(&disk) > 1 {
             sleep(Duration::from_millis(10)).await;

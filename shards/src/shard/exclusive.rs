@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::proposal::Proposal;
 use crate::messages::internal::ShardMessage;
-use crate::messages::{Op, Query, ToShard};
+use crate::messages::{Op, Query, ShardRequest, ToShard};
 use crate::model::{PartitionId, TopicId};
 use crate::state::{ControlRecord, Partition, ShardState};
 
@@ -65,20 +65,23 @@ impl Exclusive {
         match &message {
             // A fetch of no bytes only asks where the partition ends, as lag monitors do of every
             // topic.
-            ShardMessage::Client(ToShard::Fetch(fetch)) => {
+            ShardMessage::Client(_, ToShard::Fetch(fetch)) => {
                 for (id, ..) in fetch.partitions.iter().filter(|(.., bytes)| *bytes > 0) {
                     uses(id.topic());
                 }
             }
-            ShardMessage::Query(
-                _,
-                id,
-                Query::Read(_)
-                | Query::Explain(_)
-                | Query::Scheduled { .. }
-                | Query::Cancel(_)
-                | Query::Truncate(_),
-            ) => uses(id.topic()),
+            ShardMessage::Client(_, ToShard::Ask(_, ShardRequest::Query(id, query)))
+                if matches!(
+                    query,
+                    Query::Read(_)
+                        | Query::Explain(_)
+                        | Query::Scheduled { .. }
+                        | Query::Cancel(_)
+                        | Query::Truncate(_)
+                ) =>
+            {
+                uses(id.topic())
+            }
             _ => {}
         }
         if !waits {
@@ -137,7 +140,8 @@ fn is_spent(topic: TopicId, state: &ShardState) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::shard::fixtures::{CURSOR, PARTITION, TOPIC, commit, publishes, state};
+    use crate::messages::ReplyTo;
+    use crate::shard::fixtures::{CONNECTION, CURSOR, PARTITION, TOPIC, commit, publishes, state};
     use crate::state::Command;
 
     /// A topic whose queue has been deleted.
@@ -152,7 +156,11 @@ mod tests {
     #[test]
     fn a_first_read_keeps_the_topic_at_once_and_is_served_when_that_is_committed() {
         let (mut exclusive, mut proposal) = (Exclusive::default(), Proposal::default());
-        let (mut state, peek) = (abandoned(), ShardMessage::Query(1, PARTITION, Query::Read(0)));
+        let peek = ToShard::Ask(
+            ReplyTo::new(CONNECTION, 1),
+            ShardRequest::Query(PARTITION, Query::Read(0)),
+        );
+        let (mut state, peek) = (abandoned(), ShardMessage::Client(1, peek));
         assert!(exclusive.is_abandoned(TOPIC, &state));
         assert!(exclusive.admit_read(peek, &state, &mut proposal, 0).is_none());
         assert!(!exclusive.is_abandoned(TOPIC, &state));

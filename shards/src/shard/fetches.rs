@@ -8,7 +8,7 @@ use super::cache::{BatchCache, Purpose, Read, ReadResult};
 use super::outgoing::Outgoing;
 use super::readers::Readers;
 use crate::content::kafka::Converter;
-use crate::messages::{Fetch, Slice, Slices, ToConnection};
+use crate::messages::{Fetch, ReplyTo, Slice, Slices, ToConnection};
 use crate::model::{ConnectionId, PartitionId, RequestError};
 use crate::state::ShardState;
 
@@ -21,7 +21,7 @@ const FOLLOWED_TICKS: u8 = 10;
 pub struct Fetches {
     /// Those that wait for the disk, each with the number of its reads. A connection has one at
     /// most.
-    reading: BTreeMap<ConnectionId, (Slices, usize)>,
+    reading: BTreeMap<ConnectionId, (ReplyTo, Slices, usize)>,
     reads: VecDeque<Read>,
     watchers: BTreeSet<(PartitionId, ConnectionId)>,
     watches: BTreeMap<ConnectionId, Vec<(PartitionId, u64)>>,
@@ -42,7 +42,13 @@ pub struct FetchContext<'a> {
 }
 
 impl Fetches {
-    pub fn begin(&mut self, fetch: Fetch, on: FetchContext<'_>, out: &mut Outgoing) {
+    pub fn begin(
+        &mut self,
+        correlation_id: u64,
+        fetch: Fetch,
+        on: FetchContext<'_>,
+        out: &mut Outgoing,
+    ) {
         self.readers.asked(&fetch, on.state);
         let Fetch { connection, partitions, max_bytes: mut room, .. } = fetch;
         let next = |id, from: u64| {
@@ -100,9 +106,10 @@ impl Fetches {
             }
             slices.push((id, slice));
         }
+        let reply_to = ReplyTo::new(connection, correlation_id);
         match self.reads.len() - reads {
-            0 => self.answer(connection, slices, on.state, out),
-            reads => _ = self.reading.insert(connection, (slices, reads)),
+            0 => self.answer(reply_to, slices, on.state, out),
+            reads => _ = self.reading.insert(connection, (reply_to, slices, reads)),
         }
     }
 
@@ -117,7 +124,7 @@ impl Fetches {
         state: &ShardState,
         out: &mut Outgoing,
     ) {
-        let Some((slices, reads)) = self.reading.get_mut(&connection) else { return };
+        let Some((_, slices, reads)) = self.reading.get_mut(&connection) else { return };
         let (id, slice) = &mut slices[at];
         match (result, slice.as_mut(), state.partitions.get(id)) {
             // The partition may have moved on at both ends.
@@ -129,21 +136,21 @@ impl Fetches {
         }
         *reads -= 1;
         if *reads == 0
-            && let Some((slices, _)) = self.reading.remove(&connection)
+            && let Some((reply_to, slices, _)) = self.reading.remove(&connection)
         {
-            self.answer(connection, slices, state, out);
+            self.answer(reply_to, slices, state, out);
         }
     }
 
     fn answer(
         &mut self,
-        connection: ConnectionId,
+        reply_to: ReplyTo,
         slices: Slices,
         state: &ShardState,
         out: &mut Outgoing,
     ) {
-        self.readers.answered(connection, &slices);
-        out.send(connection, fetched(slices, state));
+        self.readers.answered(reply_to.connection, &slices);
+        out.reply(reply_to, fetched(slices, state));
     }
 
     pub fn watch(

@@ -37,7 +37,7 @@ impl Rig {
     }
 
     fn publish(&mut self, seq: u64) -> Vec<Outcome> {
-        self.shard.handle(ShardMessage::Client(ToShard::Requests(publishes(7, &[seq]))));
+        self.shard.handle(ShardMessage::Client(0, ToShard::Requests(publishes(7, &[seq]))));
         outcomes(self.shard.outgoing().drain())
     }
 

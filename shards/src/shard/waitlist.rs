@@ -25,8 +25,8 @@ pub struct Waitlist {
     behind_command: VecDeque<ShardMessage>,
     /// The connections with messages in `behind_command`, which their later ones must not overtake.
     queued: FnvHashSet<ConnectionId>,
-    /// Publishes that wait for disk space, and whatever their connections sent after them.
-    paused: VecDeque<Requests>,
+    /// Publishes that wait for disk space, and whatever their connections sent after them, with their correlation ids.
+    paused: VecDeque<(u64, Requests)>,
     /// Leaves and hand-overs that must not overtake the ACKs among those.
     behind_paused: Vec<ShardMessage>,
 }
@@ -76,19 +76,20 @@ impl Waitlist {
         }
         let is_settled = |topic| !self.is_unsettled(topic, applied);
         let elsewhere = match &message {
-            ShardMessage::Client(ToShard::Requests(Requests { connection, ops, .. })) => {
+            ShardMessage::Client(_, ToShard::Requests(Requests { connection, ops, .. })) => {
                 Some((*connection, ops.iter().all(|op| is_settled(op.partition().topic()))))
             }
-            ShardMessage::Client(ToShard::GrantCredit(credit_grant)) => Some((
+            ShardMessage::Client(_, ToShard::GrantCredit(credit_grant)) => Some((
                 credit_grant.connection,
                 topic_of(credit_grant.member).is_some_and(is_settled),
             )),
-            ShardMessage::Client(ToShard::Take(take)) => {
+            ShardMessage::Client(_, ToShard::Take(take)) => {
                 Some((take.connection, is_settled(take.topic)))
             }
-            ShardMessage::Client(ToShard::StopWaiting(connection)) => Some((*connection, true)),
+            ShardMessage::Client(_, ToShard::StopWaiting(connection)) => Some((*connection, true)),
             // These change nothing that a command could rest on.
             ShardMessage::Client(
+                _,
                 ToShard::Pass(_) | ToShard::Fetch(_) | ToShard::Watch(..) | ToShard::Fenced(..),
             )
             | ShardMessage::Disconnected(_) => {
@@ -115,20 +116,25 @@ impl Waitlist {
     }
 
     /// Gives the requests back if they can be carried out now.
-    pub fn admit_requests(&mut self, requests: Requests, pausing: bool) -> Option<Requests> {
+    pub fn admit_requests(
+        &mut self,
+        correlation_id: u64,
+        requests: Requests,
+        pausing: bool,
+    ) -> Option<Requests> {
         let publishes = || requests.ops.iter().any(|op| op.publish().is_some());
         if self.is_paused(requests.connection) || (pausing && publishes()) {
-            self.paused.push_back(requests);
+            self.paused.push_back((correlation_id, requests));
             return None;
         }
         Some(requests)
     }
 
     pub fn is_paused(&self, connection: ConnectionId) -> bool {
-        self.paused.iter().any(|requests| requests.connection == connection)
+        self.paused.iter().any(|(_, requests)| requests.connection == connection)
     }
 
-    pub fn poll_paused(&mut self) -> Option<Requests> {
+    pub fn poll_paused(&mut self) -> Option<(u64, Requests)> {
         self.paused.pop_front()
     }
 
@@ -143,9 +149,9 @@ impl Waitlist {
     /// Drops what came over a session that has ended. Its fences are being removed, so such a
     /// publish could overtake one that was refused.
     pub fn handle_disconnect(&mut self, disconnect: Disconnect) {
-        self.paused.retain(|requests| !disconnect.covers(requests.connection));
+        self.paused.retain(|(_, requests)| !disconnect.covers(requests.connection));
         self.behind_command.retain_mut(|message| match message {
-            ShardMessage::Client(message) => {
+            ShardMessage::Client(_, message) => {
                 message.connection_mut().is_none_or(|connection| !disconnect.covers(*connection))
             }
             _ => true,
@@ -155,7 +161,7 @@ impl Waitlist {
     /// Drops a closed connection's requests. To refuse them later would raise fences that nothing
     /// ever lifts.
     pub fn close(&mut self, connection: ConnectionId) {
-        self.paused.retain(|requests| requests.connection != connection);
+        self.paused.retain(|(_, requests)| requests.connection != connection);
     }
 }
 
@@ -187,7 +193,9 @@ mod tests {
         let passes = |waitlist: &mut Waitlist, seqs, key| {
             let requests =
                 Requests { connection: ConnectionId { key, ..CONNECTION }, ..publishes(7, seqs) };
-            waitlist.admit(ShardMessage::Client(ToShard::Requests(requests)), 3, |_| None).is_some()
+            waitlist
+                .admit(ShardMessage::Client(0, ToShard::Requests(requests)), 3, |_| None)
+                .is_some()
         };
         waitlist.propose(4, 3, Some(TopicId(TOPIC.0 + 2)));
         assert!(passes(&mut waitlist, &[1], 1));
@@ -200,10 +208,10 @@ mod tests {
     fn a_paused_publish_holds_back_its_own_connection_and_no_other() {
         let mut waitlist = Waitlist::default();
         let other = ConnectionId { key: 9, ..CONNECTION };
-        assert!(waitlist.admit_requests(publishes(7, &[1]), true).is_none());
-        assert!(waitlist.admit_requests(publishes(7, &[]), true).is_none());
+        assert!(waitlist.admit_requests(0, publishes(7, &[1]), true).is_none());
+        assert!(waitlist.admit_requests(0, publishes(7, &[]), true).is_none());
         let no_publish = Requests { connection: other, ..publishes(7, &[]) };
-        assert!(waitlist.admit_requests(no_publish, true).is_some());
+        assert!(waitlist.admit_requests(0, no_publish, true).is_some());
         waitlist.close(CONNECTION);
         assert!(waitlist.poll_paused().is_none());
     }

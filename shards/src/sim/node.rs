@@ -293,7 +293,7 @@ impl Node {
             Envelope::Order(shard, term, message) => {
                 rpc_client.push_back(RpcClientMessage::Order(shard, term, message))
             }
-            Envelope::Reply(to, reply) if to.node_id == self.id => {
+            Envelope::Reply(to, reply) if to.connection.node_id == self.id => {
                 rpc_client.push_back(RpcClientMessage::Reply(to, reply))
             }
             Envelope::Reply(to, reply) => running.rpc_server.inbox.push_back((to, reply)),

@@ -96,10 +96,9 @@ impl Session for NativeSession {
             ToConnection::Answers { shard, outcomes } => {
                 self.replies.handle_outcomes(shard, outcomes)
             }
-            ToConnection::Answer(_) => {
-                let Some(Wait::Call(call)) = &self.wait else {
-                    return debug_assert!(false, "each request is answered once");
-                };
+            ToConnection::Answer(_) | ToConnection::ShardAnswer(..) => {
+                // A call that has asked several shards may end at the first error.
+                let Some(Wait::Call(call)) = &self.wait else { return };
                 call.receive(message);
                 // A new member's next message may be right behind the answer to its join.
                 if self.poll_call(context) {

@@ -4,7 +4,7 @@
 //! carries the messages in and out.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -14,7 +14,8 @@ use std::task::{self, Poll, Wake, Waker};
 
 use futures_util::FutureExt;
 use mortarmq_shards::messages::{
-    AdminAnswer, AdminRequest, Directory, QueryAnswer, ToConnection, ToController, ToShard,
+    AdminAnswer, AdminRequest, Directory, QueryAnswer, ReplyTo, ShardAnswer, ShardRequest,
+    ToConnection, ToController, ToShard,
 };
 use mortarmq_shards::model::report::{Filter, Report};
 use mortarmq_shards::model::{ConnectionId, Health, RequestError, ShardId};
@@ -56,7 +57,13 @@ pub struct Port {
     /// The shards that have to hear of the connection's end.
     told: RefCell<BTreeSet<ShardId>>,
     answer: Cell<Option<Result<AdminAnswer, RequestError>>>,
+    /// Where the answer to each request to a shard is to be left, by correlation id.
+    asked: RefCell<BTreeMap<u64, AnswerSlot>>,
+    /// It starts at random, so that an answer to an earlier port of the connection matches nothing.
+    last_correlation_id: Cell<u64>,
 }
+
+type AnswerSlot = Rc<Cell<Option<Result<ShardAnswer, RequestError>>>>;
 
 /// Set by a handler that has yielded.
 #[derive(Default)]
@@ -96,6 +103,8 @@ impl Port {
             outgoing: RefCell::default(),
             told: RefCell::default(),
             answer: Cell::default(),
+            asked: RefCell::default(),
+            last_correlation_id: fastrand::u64(..1 << 47).into(),
         }
     }
 
@@ -108,6 +117,11 @@ impl Port {
     pub fn receive(&self, message: ToConnection) {
         match message {
             ToConnection::Answer(answer) => self.answer.set(Some(answer)),
+            ToConnection::ShardAnswer(correlation_id, answer) => {
+                if let Some(slot) = self.asked.borrow_mut().remove(&correlation_id) {
+                    slot.set(Some(answer));
+                }
+            }
             other => self.inbox.borrow_mut().push(other),
         }
     }
@@ -182,6 +196,22 @@ impl Port {
         until(|| (holds() || self.now_ms.get() >= deadline_ms).then_some(())).await;
         self.due_ms.set(u64::MAX);
         holds()
+    }
+
+    /// Asks a shard's leader. The request goes at once, so ask several before awaiting the first.
+    pub fn ask_shard(
+        &self,
+        shard: ShardId,
+        request: ShardRequest,
+    ) -> impl Future<Output = Result<ShardAnswer, RequestError>> + use<> {
+        self.last_correlation_id.update(|last| last + 1);
+        let (correlation_id, slot) = (self.last_correlation_id.get(), AnswerSlot::default());
+        self.asked.borrow_mut().insert(correlation_id, slot.clone());
+        self.tell_shard(
+            shard,
+            ToShard::Ask(ReplyTo { connection: self.id, correlation_id }, request),
+        );
+        until(move || slot.take())
     }
 
     pub async fn ask(&self, request: AdminRequest) -> Result<AdminAnswer, RequestError> {

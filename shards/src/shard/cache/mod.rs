@@ -12,6 +12,7 @@ use mortarmq_storage::record::{Batch, StreamId};
 use self::tail::Tail;
 use super::cursor::Cursor;
 use crate::content::kafka::record_batch;
+use crate::messages::ReplyTo;
 use crate::model::{BucketId, ConnectionId, PartitionId, TopicId};
 use crate::state::CursorKey;
 
@@ -34,13 +35,13 @@ pub struct Read {
 #[derive(Clone, Copy, Debug)]
 pub enum Purpose {
     Cursor(CursorKey),
-    /// The query with this correlation id.
-    Query(u64, PartitionId),
+    /// This query.
+    Query(ReplyTo, PartitionId),
     /// The scheduler drains a bucket of this topic. The number is its count of step-downs when the
     /// read began.
     Drain(TopicId, BucketId, u64),
-    /// The scheduler's search for the query with this correlation id.
-    Search(u64, BucketId),
+    /// The scheduler's search for this query.
+    Search(ReplyTo, BucketId),
     /// This partition of a connection's fetch. Only this kind of read gets batches unconverted.
     Fetch(ConnectionId, usize),
 }

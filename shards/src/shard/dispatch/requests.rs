@@ -118,13 +118,13 @@ impl Dispatcher {
         }
     }
 
-    /// Spends a credit grant, and sends the deliveries.
+    /// Spends a credit grant, and returns the deliveries.
     pub fn grant_credit(
         &mut self,
         credit_grant: CreditGrant,
         state: &ShardState,
         out: &mut Outgoing,
-    ) {
+    ) -> ToConnection {
         let (member, mut round) =
             (credit_grant.member, Round { credit_grant, runs: Vec::new(), alone: false });
         let group = self.roster.get_mut(member).map(|listed| {
@@ -153,10 +153,7 @@ impl Dispatcher {
             owner.told(next);
         }
         let (shard, Round { runs, alone, .. }) = (out.shard(), round);
-        out.send(
-            credit_grant.connection,
-            ToConnection::Delivered { member, shard, runs, alone, next },
-        );
+        ToConnection::Delivered { member, shard, runs, alone, next }
     }
 
     pub(super) fn spend_shared(

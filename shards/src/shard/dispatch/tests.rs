@@ -68,7 +68,9 @@ impl Rig {
 
     /// Returns an ACK for each delivery, with the attempt that it is.
     fn grant_credit(&mut self, member: u64, count: u32) -> Vec<(Disposition, u16)> {
-        self.dispatcher.grant_credit(credit_grant(member, count), &self.state, &mut self.out);
+        let credit_grant = credit_grant(member, count);
+        let delivered = self.dispatcher.grant_credit(credit_grant, &self.state, &mut self.out);
+        self.out.send(credit_grant.connection, delivered);
         let ToConnection::Delivered { member, runs, .. } = self.review().remove(0) else {
             panic!("a credit grant is answered first");
         };

@@ -22,8 +22,7 @@ use super::scheduler::Scheduler;
 use crate::content::kafka::key_and_value;
 use crate::content::message::Content;
 use crate::messages::fence_table::FenceTable;
-use crate::messages::internal::FromShard;
-use crate::messages::{Disposition, Op, Outcome, Publish, Requests, ToConnection};
+use crate::messages::{Disposition, Op, Outcome, Publish, ReplyTo, Requests, ToConnection};
 use crate::model::{ConnectionId, DedupId, Now, Origin, PartitionId, RequestError, TopicId};
 use crate::state::{Lookup, Partition, ProducerState, Producers, ShardState};
 
@@ -61,6 +60,7 @@ impl Intake {
     /// act on the ACKs and NACKs. The result goes to [`Intake::await_commit`].
     pub fn execute(
         &mut self,
+        correlation_id: u64,
         requests: Requests,
         error: Option<RequestError>,
         to: &mut Destination<'_>,
@@ -136,7 +136,7 @@ impl Intake {
             outcomes.push(outcome.unwrap_or_else(Outcome::Refused));
         }
         assert!(contents.is_empty(), "every byte belongs to a publish");
-        Waiter::Connection(Unanswered { connection, ops, outcomes, repeats })
+        Waiter::Connection(Unanswered { connection, correlation_id, ops, outcomes, repeats })
     }
 
     /// The outcome is not complete yet. A new message's `commit_sequence` rises to the end of its
@@ -232,10 +232,10 @@ impl Intake {
         self.pending_ids.clear();
         self.pending_producer_states.clear();
         for waiter in std::mem::take(&mut self.waiters).into_all() {
-            let Unanswered { connection, ops, mut outcomes, .. } = match waiter {
+            let Unanswered { connection, correlation_id, ops, mut outcomes, .. } = match waiter {
                 Waiter::Connection(unanswered) => unanswered,
-                Waiter::Query(correlation_id, _) => {
-                    out.tell_controller(FromShard::QueryResult(correlation_id, Err(error)));
+                Waiter::Ask(reply_to, _) => {
+                    out.answer(reply_to, Err(error));
                     continue;
                 }
             };
@@ -247,7 +247,10 @@ impl Intake {
                     }
                 }
             }
-            self.send(Unanswered { connection, ops, outcomes, repeats: false }, out);
+            self.send(
+                Unanswered { connection, correlation_id, ops, outcomes, repeats: false },
+                out,
+            );
         }
     }
 
@@ -259,8 +262,8 @@ impl Intake {
     /// Takes a finished search, and sends the answers that waited for it.
     pub fn recalled(&mut self, recall: Recall, out: &mut Outgoing) {
         let refuse = |connection, publish: &Publish| self.fences.raise(connection, publish.name());
-        for Unanswered { connection, outcomes, .. } in self.recalls.finish(recall, refuse) {
-            self.send_now(connection, outcomes, out);
+        for answer in self.recalls.finish(recall, refuse) {
+            self.send_now(answer, out);
         }
     }
 
@@ -309,13 +312,12 @@ impl Intake {
     }
 
     fn answer(&mut self, waiter: Waiter, state: &ShardState, out: &mut Outgoing) {
-        let Unanswered { connection, ops, mut outcomes, repeats } = match waiter {
+        let mut answer = match waiter {
             Waiter::Connection(unanswered) => unanswered,
-            Waiter::Query(correlation_id, answer) => {
-                return out.tell_controller(FromShard::QueryResult(correlation_id, Ok(answer)));
-            }
+            Waiter::Ask(reply_to, answer) => return out.answer(reply_to, Ok(answer)),
         };
-        for (op, outcome) in ops.iter().zip(&mut outcomes).filter(|_| repeats) {
+        for (op, outcome) in answer.ops.iter().zip(&mut answer.outcomes).filter(|_| answer.repeats)
+        {
             if let (
                 Some(publish),
                 Outcome::Stored { deduplicated: true, .. }
@@ -325,7 +327,7 @@ impl Intake {
                 *outcome = self.repeat(publish, *outcome, state).unwrap_or_else(Outcome::Refused);
             }
         }
-        self.send(Unanswered { connection, ops, outcomes, repeats }, out);
+        self.send(answer, out);
     }
 
     /// The answer to a repeated publish, now that whatever it repeats is committed.
@@ -346,12 +348,13 @@ impl Intake {
     }
 
     fn send(&mut self, answer: Unanswered, out: &mut Outgoing) {
-        if let Some(Unanswered { connection, outcomes, .. }) = self.recalls.admit(answer) {
-            self.send_now(connection, outcomes, out);
+        if let Some(answer) = self.recalls.admit(answer) {
+            self.send_now(answer, out);
         }
     }
 
-    fn send_now(&mut self, connection: ConnectionId, outcomes: Vec<Outcome>, out: &mut Outgoing) {
+    fn send_now(&mut self, answer: Unanswered, out: &mut Outgoing) {
+        let Unanswered { connection, correlation_id, outcomes, .. } = answer;
         for outcome in &outcomes {
             if let Outcome::Refused(error) = outcome {
                 let kind = std::mem::discriminant;
@@ -361,7 +364,8 @@ impl Intake {
                 }
             }
         }
-        out.send(connection, ToConnection::Answers { shard: out.shard(), outcomes });
+        let reply_to = ReplyTo::new(connection, correlation_id);
+        out.reply(reply_to, ToConnection::Answers { shard: out.shard(), outcomes });
     }
 }
 

@@ -20,7 +20,7 @@ impl Rig {
         let Self { intake, proposal, state, out, .. } = self;
         let (quotas, scheduler) = (&mut Quotas::default(), &mut Scheduler::new(0, 0));
         let to = &mut Destination { state, proposal, quotas, scheduler, now: Now::default() };
-        let waiter = intake.execute(publishes(producer, seqs), None, to, |_, _| Ok(()));
+        let waiter = intake.execute(0, publishes(producer, seqs), None, to, |_, _| Ok(()));
         intake.await_commit(waiter, !proposal.is_empty(), state, out);
     }
 

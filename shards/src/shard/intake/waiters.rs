@@ -2,13 +2,14 @@
 
 use std::collections::VecDeque;
 
-use crate::messages::{Op, Outcome, QueryAnswer};
+use crate::messages::{Op, Outcome, ReplyTo, ShardAnswer};
 use crate::model::ConnectionId;
 
 /// Requests that have been carried out.
 #[derive(Debug)]
 pub struct Unanswered {
     pub connection: ConnectionId,
+    pub correlation_id: u64,
     pub ops: Vec<Op>,
     pub outcomes: Vec<Outcome>,
     /// Whether some publish repeats an earlier one.
@@ -18,8 +19,8 @@ pub struct Unanswered {
 #[derive(Debug)]
 pub enum Waiter {
     Connection(Unanswered),
-    /// The controller's query with this correlation id.
-    Query(u64, QueryAnswer),
+    /// A general request, with the answer that is true once the entry is committed.
+    Ask(ReplyTo, ShardAnswer),
 }
 
 #[derive(Debug, Default)]
@@ -50,7 +51,7 @@ impl Waiters {
     pub fn staged(&mut self) -> impl Iterator<Item = &mut Unanswered> {
         self.staged.iter_mut().filter_map(|waiter| match waiter {
             Waiter::Connection(unanswered) => Some(unanswered),
-            Waiter::Query(..) => None,
+            Waiter::Ask(..) => None,
         })
     }
 
@@ -77,7 +78,7 @@ impl Waiters {
         let all = self.proposed.iter().map(|(_, waiter)| waiter).chain(&self.staged);
         all.filter_map(|waiter| match waiter {
             Waiter::Connection(unanswered) => Some(unanswered.connection),
-            Waiter::Query(..) => None,
+            Waiter::Ask(..) => None,
         })
     }
 

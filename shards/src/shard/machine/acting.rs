@@ -2,7 +2,7 @@
 
 use super::Shard;
 use crate::messages::internal::{FromShard, ShardMessage};
-use crate::messages::{Disconnect, Query, Requests, Take, Taken, ToConnection, ToShard};
+use crate::messages::{Disconnect, ReplyTo, Requests, Take, Taken, ToConnection, ToShard};
 use crate::model::RequestError;
 use crate::shard::fetches::FetchContext;
 use crate::shard::intake::Destination;
@@ -14,7 +14,9 @@ impl Shard {
     pub(super) fn act_on(&mut self, message: ShardMessage) {
         let Some(message) = self.admit_read(message) else { return };
         match message {
-            ShardMessage::Client(message) => self.act_for_client(message),
+            ShardMessage::Client(correlation_id, message) => {
+                self.act_for_client(correlation_id, message)
+            }
             ShardMessage::Commands(leader_epoch, commands) => {
                 self.propose_commands(leader_epoch, commands)
             }
@@ -27,45 +29,13 @@ impl Shard {
                 self.review();
                 self.out.tell_controller(FromShard::Assigned(correlation_id));
             }
-            ShardMessage::Query(
-                correlation_id,
-                partition,
-                query @ (Query::Scheduled { .. } | Query::Cancel(_)),
-            ) => match self.leadership.commit_error() {
-                Some(error) => {
-                    self.out.tell_controller(FromShard::QueryResult(correlation_id, Err(error)))
-                }
-                None => self.scheduler.search(
-                    correlation_id,
-                    partition.topic(),
-                    query,
-                    self.out.shard(),
-                    self.ahead_us,
-                ),
-            },
-            ShardMessage::Query(
-                correlation_id,
-                partition,
-                query @ (Query::Confirm
-                | Query::Commit(..)
-                | Query::Begin(..)
-                | Query::Committed(_)
-                | Query::Truncate(_)),
-            ) => self.query_offsets(correlation_id, partition, query),
-            ShardMessage::Query(correlation_id, partition, Query::Abandoned { closes }) => {
-                self.query_abandoned(correlation_id, partition.topic(), closes)
-            }
-            ShardMessage::Query(correlation_id, partition, query) => {
-                self.query(correlation_id, partition, |queries, shard| {
-                    queries.begin(correlation_id, partition, query, shard)
-                });
-            }
             ShardMessage::AllMembers(members) => {
                 self.dispatcher.retain_members(&members, &self.state, &mut self.out)
             }
             ShardMessage::Disconnected(disconnect) => self.handle_disconnect(disconnect),
             ShardMessage::Describe(_)
             | ShardMessage::FromCatalogLeader(..)
+            | ShardMessage::Query(..)
             | ShardMessage::ResendStatus
             | ShardMessage::NodeStatus(_)
             | ShardMessage::UsageElsewhere(_)
@@ -78,26 +48,32 @@ impl Shard {
         self.review();
     }
 
-    fn act_for_client(&mut self, message: ToShard) {
+    fn act_for_client(&mut self, correlation_id: u64, message: ToShard) {
+        let reply_to = |connection| ReplyTo::new(connection, correlation_id);
         match message {
+            ToShard::Ask(reply_to, request) => self.ask(reply_to, request),
             ToShard::Requests(requests) => {
                 let pausing = self.leadership.pauses_publishes();
-                if let Some(requests) = self.waitlist.admit_requests(requests, pausing) {
-                    self.execute(requests);
+                if let Some(requests) =
+                    self.waitlist.admit_requests(correlation_id, requests, pausing)
+                {
+                    self.execute(correlation_id, requests);
                 }
             }
             ToShard::GrantCredit(credit_grant) => {
                 if !self.leadership.is_serving() {
                     self.dispatcher.skip_leaders_ids();
                 }
-                self.dispatcher.grant_credit(credit_grant, &self.state, &mut self.out)
+                let delivered =
+                    self.dispatcher.grant_credit(credit_grant, &self.state, &mut self.out);
+                self.out.reply(reply_to(credit_grant.connection), delivered);
             }
             ToShard::Pass(member) => self.dispatcher.pass(member, &self.state, &mut self.out),
             ToShard::Yield { member, .. } | ToShard::Detach { member, .. }
                 if (self.dispatcher.connection_of(member))
                     .is_some_and(|connection| self.waitlist.is_paused(connection)) =>
             {
-                self.waitlist.put_behind_paused(ShardMessage::Client(message));
+                self.waitlist.put_behind_paused(ShardMessage::Client(correlation_id, message));
             }
             ToShard::Yield { member, partition, ownership_epoch } => {
                 self.dispatcher.give_back(member, partition, ownership_epoch);
@@ -108,14 +84,14 @@ impl Shard {
                 let (cache, error) = (self.dispatcher.cache(), self.leadership.commit_error());
                 let context =
                     FetchContext { state: &self.state, cache, error, ahead_us: self.ahead_us };
-                self.fetches.begin(fetch, context, &mut self.out);
+                self.fetches.begin(correlation_id, fetch, context, &mut self.out);
             }
             ToShard::Watch(connection, seen) => {
                 self.fetches.watch(connection, seen, &self.state, &mut self.out)
             }
             ToShard::Take(take) => {
                 let taken = self.take(&take);
-                self.out.send(take.connection, ToConnection::Taken(taken));
+                self.out.reply(reply_to(take.connection), ToConnection::Taken(taken));
             }
             ToShard::StopWaiting(connection) => {
                 self.dispatcher.stop_waiting(connection, &self.state, &mut self.out)
@@ -151,16 +127,17 @@ impl Shard {
         Ok(self.dispatcher.take(take, &self.state, &mut self.out))
     }
 
-    pub(super) fn execute(&mut self, requests: Requests) {
+    pub(super) fn execute(&mut self, correlation_id: u64, requests: Requests) {
         let write =
             self.leadership.write_error().or_else(|| self.admit_publishes(&requests.ops).err());
         let commit = self.leadership.commit_error();
         let Self { state, proposal, quotas, scheduler, dispatcher, now, .. } = self;
         let state = &*state;
         let to = &mut Destination { state, proposal, quotas, scheduler, now: *now };
-        let waiter = self.intake.execute(requests, write, to, |disposition, detail| {
-            dispatcher.settle(disposition, detail, commit, state)
-        });
+        let waiter =
+            self.intake.execute(correlation_id, requests, write, to, |disposition, detail| {
+                dispatcher.settle(disposition, detail, commit, state)
+            });
         // The review stages what the ACKs and NACKs lead to, which their answers must wait for.
         self.review();
         self.await_commit(waiter);

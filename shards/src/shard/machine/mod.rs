@@ -3,6 +3,7 @@
 
 mod acting;
 mod apply;
+mod ask;
 mod offsets;
 mod retiring;
 
@@ -23,7 +24,8 @@ use super::quota::Quotas;
 use super::salvage;
 use super::scheduler::Scheduler;
 use super::waitlist::Waitlist;
-use crate::messages::internal::{FromShard, ShardMessage};
+use crate::messages::internal::ShardMessage;
+use crate::messages::{ReplyTo, ShardAnswer};
 use crate::model::{Now, PartitionId, Policy, RequestError, ShardId, Tier, TopicId};
 use crate::state::{ControlRecord, ShardState, Step};
 
@@ -202,9 +204,9 @@ impl Shard {
         }
         while !self.leadership.pauses_publishes()
             && self.proposal.bytes() < RESUMED_BYTES
-            && let Some(requests) = self.waitlist.poll_paused()
+            && let Some((id, requests)) = self.waitlist.poll_paused()
         {
-            self.execute(requests);
+            self.execute(id, requests);
         }
         self.waitlist.take_behind_paused().into_iter().for_each(|message| self.act_on(message));
         self.dispatcher.expire(|connection| self.waitlist.is_paused(connection));
@@ -234,7 +236,7 @@ impl Shard {
 
     fn query(
         &mut self,
-        correlation_id: u64,
+        reply_to: ReplyTo,
         partition: PartitionId,
         step: impl FnOnce(&mut Queries, QueryContext<'_>) -> Result<Reply, RequestError>,
     ) {
@@ -249,12 +251,12 @@ impl Shard {
         let result = match step(&mut self.queries, context) {
             Ok(Reply::Reading) => return,
             Ok(Reply::OnCommit(answer)) => {
-                return self.await_commit(Waiter::Query(correlation_id, answer));
+                return self.await_commit(Waiter::Ask(reply_to, ShardAnswer::Query(answer)));
             }
             Ok(Reply::Now(answer)) => Ok(answer),
             Err(error) => Err(error),
         };
-        self.out.tell_controller(FromShard::QueryResult(correlation_id, result));
+        self.out.answer(reply_to, result.map(ShardAnswer::Query));
     }
 
     /// The next read from the log that it needs. Its result goes to [`Shard::loaded`].
@@ -262,12 +264,10 @@ impl Shard {
         // What it reads goes into the next entry, so it waits while that is large.
         let has_room = self.proposal.bytes() < SCHEDULED_BYTES;
         let scheduled = has_room.then(|| self.scheduler.poll_read(&self.state, self.now)).flatten();
-        while let Some((correlation_id, result)) = self.scheduler.poll_ended() {
+        while let Some((reply_to, result)) = self.scheduler.poll_ended() {
             match result {
-                Ok(answer) => self.await_commit(Waiter::Query(correlation_id, answer)),
-                refused => {
-                    self.out.tell_controller(FromShard::QueryResult(correlation_id, refused))
-                }
+                Ok(answer) => self.await_commit(Waiter::Ask(reply_to, ShardAnswer::Query(answer))),
+                refused => self.out.answer(reply_to, refused.map(ShardAnswer::Query)),
             }
         }
         let urgent = scheduled.or_else(|| self.queries.poll_read());
@@ -303,20 +303,20 @@ impl Shard {
                 let drain = (topic, bucket, step_downs);
                 self.scheduler.drain(drain, result, &self.state, proposal, self.now);
             }
-            Purpose::Search(correlation_id, bucket) => {
+            Purpose::Search(reply_to, bucket) => {
                 let may_move = self
                     .scheduler
-                    .topic_searched(correlation_id)
+                    .topic_searched(reply_to)
                     .is_some_and(|topic| self.may_move(topic));
                 self.scheduler.searched(
-                    (correlation_id, bucket),
+                    (reply_to, bucket),
                     result,
                     may_move.then_some(&mut self.proposal),
                 );
             }
-            Purpose::Query(correlation_id, partition) => {
-                self.query(correlation_id, partition, |queries, shard| {
-                    queries.loaded(correlation_id, (partition, read.from), result, shard)
+            Purpose::Query(reply_to, partition) => {
+                self.query(reply_to, partition, |queries, shard| {
+                    queries.loaded(reply_to, (partition, read.from), result, shard)
                 });
             }
         }

@@ -1,14 +1,13 @@
 //! The queries behind Kafka's offsets, most of which are answered once an entry is committed.
 
 use super::Shard;
-use crate::messages::internal::FromShard;
-use crate::messages::{Query, QueryAnswer};
+use crate::messages::{Query, QueryAnswer, ReplyTo, ShardAnswer};
 use crate::model::{PartitionId, RequestError};
 use crate::shard::intake::Waiter;
 use crate::state::{ControlRecord, CursorKey};
 
 impl Shard {
-    pub(super) fn query_offsets(&mut self, correlation_id: u64, id: PartitionId, query: Query) {
+    pub(super) fn query_offsets(&mut self, reply_to: ReplyTo, id: PartitionId, query: Query) {
         let known = self.state.partitions.get(&id).ok_or(RequestError::UnknownTopic);
         // The catalog has a new group before its shards do.
         let is_early =
@@ -17,9 +16,7 @@ impl Shard {
         let partition = match self.leadership.commit_error().map_or(known, Err) {
             Ok(partition) => partition,
             Err(error) => {
-                return self
-                    .out
-                    .tell_controller(FromShard::QueryResult(correlation_id, Err(error)));
+                return self.out.answer(reply_to, Err(error));
             }
         };
         let mut answer = QueryAnswer::Done;
@@ -30,9 +27,7 @@ impl Shard {
                     .get(&group)
                     .and_then(|ack_state| ack_state.committed_offset.clone());
                 let answer = QueryAnswer::CommittedOffset(id, committed_offset);
-                return self
-                    .out
-                    .tell_controller(FromShard::QueryResult(correlation_id, Ok(answer)));
+                return self.out.answer(reply_to, Ok(ShardAnswer::Query(answer)));
             }
             Query::Commit(group, None, _) => {
                 Some(ControlRecord::Committed(CursorKey { partition: id, group }, None))
@@ -64,6 +59,6 @@ impl Shard {
                 (!self.has_staged()).then_some(ControlRecord::LeaderEpoch(self.state.leader_epoch))
             }
         });
-        self.await_commit(Waiter::Query(correlation_id, answer));
+        self.await_commit(Waiter::Ask(reply_to, ShardAnswer::Query(answer)));
     }
 }

@@ -1,8 +1,8 @@
 //! What a shard does so that a topic is deleted with its queue only if nothing else has used it.
 
 use super::Shard;
-use crate::messages::internal::{FromShard, ShardMessage};
-use crate::messages::{Op, QueryAnswer};
+use crate::messages::internal::ShardMessage;
+use crate::messages::{Op, QueryAnswer, ReplyTo, ShardAnswer};
 use crate::model::{RequestError, TopicId};
 use crate::shard::intake::Waiter;
 use crate::state::ControlRecord;
@@ -33,9 +33,9 @@ impl Shard {
         }
     }
 
-    pub(super) fn query_abandoned(&mut self, correlation_id: u64, topic: TopicId, closes: bool) {
+    pub(super) fn query_abandoned(&mut self, reply_to: ReplyTo, topic: TopicId, closes: bool) {
         if let Some(error) = self.leadership.commit_error() {
-            return self.out.tell_controller(FromShard::QueryResult(correlation_id, Err(error)));
+            return self.out.answer(reply_to, Err(error));
         }
         let is_abandoned = self.exclusive.is_abandoned(topic, &self.state);
         if is_abandoned && closes {
@@ -44,6 +44,9 @@ impl Shard {
             // nothing.
             self.proposal.record([ControlRecord::LeaderEpoch(self.state.leader_epoch)]);
         }
-        self.await_commit(Waiter::Query(correlation_id, QueryAnswer::Abandoned(is_abandoned)));
+        self.await_commit(Waiter::Ask(
+            reply_to,
+            ShardAnswer::Query(QueryAnswer::Abandoned(is_abandoned)),
+        ));
     }
 }

@@ -13,7 +13,7 @@ use super::cache::{Purpose, Read, ReadResult};
 use super::cursor::Cursor;
 use super::dispatch::Dispatcher;
 use super::proposal::Proposal;
-use crate::messages::{Census, Page, Query, QueryAnswer, Stage, Standing};
+use crate::messages::{Census, Page, Query, QueryAnswer, ReplyTo, Stage, Standing};
 use crate::model::{GroupId, Now, PartitionId, RequestError, TopicId};
 use crate::state::{CursorKey, Partition, ShardState};
 
@@ -22,10 +22,10 @@ const PAGE_BYTES: usize = 256 << 10;
 #[derive(Debug, Default)]
 pub struct Queries {
     reads: VecDeque<Read>,
-    /// Those that wait for a read, by correlation id.
-    redrives: BTreeMap<u64, Redrive>,
-    /// The correlation ids of those that a step-down has ended.
-    interrupted: BTreeSet<u64>,
+    /// Those that wait for a read.
+    redrives: BTreeMap<ReplyTo, Redrive>,
+    /// Those that a step-down has ended.
+    interrupted: BTreeSet<ReplyTo>,
     redriver: Redriver,
 }
 
@@ -50,7 +50,7 @@ pub enum Reply {
 impl Queries {
     pub fn begin(
         &mut self,
-        correlation_id: u64,
+        reply_to: ReplyTo,
         id: PartitionId,
         query: Query,
         context: QueryContext<'_>,
@@ -58,7 +58,7 @@ impl Queries {
         let partition = context.state.partitions.get(&id).ok_or(RequestError::UnknownTopic)?;
         Ok(Reply::Now(match query {
             Query::Read(from) => match partition.readable_from(from) {
-                Some(from) => return Ok(self.read(correlation_id, id, from)),
+                Some(from) => return Ok(self.read(reply_to, id, from)),
                 None => page(Some(partition), from, Vec::new()),
             },
             Query::Explain(sequence) => {
@@ -77,20 +77,17 @@ impl Queries {
             }
             Query::Census(group) => QueryAnswer::Census(census(id.topic(), group, &context)),
             Query::Redrive(letters) => {
-                return self.redrive(correlation_id, Redrive::new(id, letters), &[], context);
+                return self.redrive(reply_to, Redrive::new(id, letters), &[], context);
             }
-            Query::Scheduled { .. } | Query::Cancel(_) => {
-                unreachable!("the scheduler answers these")
-            }
-            Query::Confirm
+            Query::Scheduled { .. }
+            | Query::Cancel(_)
+            | Query::Confirm
             | Query::Commit(..)
             | Query::Begin(..)
             | Query::Committed(_)
             | Query::Truncate(_)
-            | Query::Abandoned { .. } => {
-                unreachable!("the shard itself answers these")
-            }
-            Query::Locate(_) => unreachable!("the driver answers this from the log's index"),
+            | Query::Abandoned { .. }
+            | Query::Locate(_) => unreachable!("other parts answer these"),
         }))
     }
 
@@ -100,21 +97,21 @@ impl Queries {
 
     pub fn loaded(
         &mut self,
-        correlation_id: u64,
+        reply_to: ReplyTo,
         (partition, from): (PartitionId, u64),
         result: ReadResult,
         context: QueryContext<'_>,
     ) -> Result<Reply, RequestError> {
-        if self.interrupted.remove(&correlation_id) {
+        if self.interrupted.remove(&reply_to) {
             return Err(context.proposal.err().unwrap_or(RequestError::Busy));
         }
-        match (result, self.redrives.remove(&correlation_id)) {
+        match (result, self.redrives.remove(&reply_to)) {
             (Ok(batches), None) => {
                 let partition = context.state.partitions.get(&partition);
                 Ok(Reply::Now(page(partition, from, batches)))
             }
             (Ok(batches), Some(redrive)) if !batches.is_empty() => {
-                self.redrive(correlation_id, redrive, &batches, context)
+                self.redrive(reply_to, redrive, &batches, context)
             }
             (Err(Some((first, last))), _) => Err(RequestError::Damaged(first, last)),
             _ => Err(RequestError::Busy),
@@ -131,8 +128,8 @@ impl Queries {
         self.redriver = Redriver::default();
     }
 
-    fn read(&mut self, correlation_id: u64, partition: PartitionId, from: u64) -> Reply {
-        let purpose = Purpose::Query(correlation_id, partition);
+    fn read(&mut self, reply_to: ReplyTo, partition: PartitionId, from: u64) -> Reply {
+        let purpose = Purpose::Query(reply_to, partition);
         self.reads.push_back(Read {
             stream: partition.stream(),
             from,
@@ -144,7 +141,7 @@ impl Queries {
 
     fn redrive(
         &mut self,
-        correlation_id: u64,
+        reply_to: ReplyTo,
         mut redrive: Redrive,
         batches: &[Batch],
         context: QueryContext<'_>,
@@ -152,8 +149,8 @@ impl Queries {
         match self.redriver.copy(&mut redrive, batches, context.state, context.proposal?) {
             None => Ok(Reply::OnCommit(redrive.answer())),
             Some((dlq, letter)) => {
-                self.redrives.insert(correlation_id, redrive);
-                Ok(self.read(correlation_id, dlq, letter))
+                self.redrives.insert(reply_to, redrive);
+                Ok(self.read(reply_to, dlq, letter))
             }
         }
     }

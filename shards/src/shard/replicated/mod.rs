@@ -20,10 +20,11 @@ use self::snapshots::PinnedSnapshots;
 use self::status::StatusReporter;
 use self::timekeeper::{Timekeeper, to_wall_time};
 use super::machine::Shard;
+use super::outgoing::CONTROLLER;
 use super::upkeep::Upkeep;
-use crate::messages::Query;
 use crate::messages::driver::{Driver, Outbox};
 use crate::messages::internal::{FromShard, NodeStatus, ShardMessage};
+use crate::messages::{Query, ReplyTo, ShardRequest, ToShard};
 use crate::model::{ConnectionId, ElectionPolicy, GroupName, Health, Lead, Now, Policy, ShardId};
 use crate::replica::{Background, Replica, ReplicaOptions, Tasks};
 use crate::stored::peer::Packet;
@@ -246,9 +247,17 @@ impl Driver for ReplicatedShard {
             ShardMessage::Collect(correlation_id, scope) => {
                 self.collect(correlation_id, scope, now)
             }
-            ShardMessage::Query(correlation_id, partition, Query::Locate(wall_us)) => {
-                self.locate(correlation_id, partition, wall_us, now);
+            ShardMessage::Query(id, partition, query) => {
+                let ask = ToShard::Ask(
+                    ReplyTo::new(CONTROLLER, id),
+                    ShardRequest::Query(partition, query),
+                );
+                self.handle(ShardMessage::Client(id, ask), node_now);
             }
+            ShardMessage::Client(
+                _,
+                ToShard::Ask(reply_to, ShardRequest::Query(partition, Query::Locate(wall_us))),
+            ) => self.locate(reply_to, partition, wall_us, now),
             ShardMessage::Inventory(correlation_id) => {
                 self.tell(FromShard::Inventory(correlation_id, Box::new(self.inventory())));
             }

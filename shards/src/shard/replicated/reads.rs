@@ -2,8 +2,8 @@
 
 use super::ReplicatedShard;
 use crate::content::kafka::as_native;
-use crate::messages::QueryAnswer;
 use crate::messages::internal::{Figures, FromShard};
+use crate::messages::{QueryAnswer, ReplyTo, ShardAnswer};
 use crate::model::{Now, PartitionId, RequestError, StreamKind};
 use crate::replica::Machine;
 use crate::shard::cache::{Purpose, Read};
@@ -18,7 +18,7 @@ const READS_MAX: usize = 4;
 pub(super) enum Done {
     Read(Read, Result<Vec<Batch>>),
     Recalled(Recall, Result<()>),
-    Located(u64, Result<Boundary>),
+    Located(ReplyTo, Result<Boundary>),
     Collected(u64, Box<Figures>),
 }
 
@@ -64,7 +64,7 @@ impl ReplicatedShard {
     /// Starts to find the first message that was appended at or after a wall time.
     pub(super) fn locate(
         &mut self,
-        correlation_id: u64,
+        reply_to: ReplyTo,
         partition: PartitionId,
         wall_us: u64,
         now: Now,
@@ -73,7 +73,7 @@ impl ReplicatedShard {
         let pieces = Pieces::of(partition, self.shard.state(), self.replica.log());
         // The clock may have stepped back a little since the last message.
         let before = pieces.locate(time_us, now.unix_us + 60_000_000);
-        self.start(async move { Done::Located(correlation_id, before.await) });
+        self.start(async move { Done::Located(reply_to, before.await) });
     }
 
     pub(super) fn finish(&mut self, (resets, done): (u64, Done)) -> Result<()> {
@@ -86,8 +86,8 @@ impl ReplicatedShard {
                 self.shard.loaded(read, Err(None));
             }
             Done::Recalled(recall, _) if is_stale => self.shard.recalled(recall.discarded()),
-            Done::Located(correlation_id, _) if is_stale => {
-                self.tell(FromShard::QueryResult(correlation_id, Err(RequestError::Busy)))
+            Done::Located(reply_to, _) if is_stale => {
+                self.shard.outgoing().answer(reply_to, Err(RequestError::Busy))
             }
             Done::Read(read, batches) => {
                 self.reads_in_flight -= 1;
@@ -103,7 +103,7 @@ impl ReplicatedShard {
                 recall.failed = self.replica.tolerate(searched)?.is_none();
                 self.shard.recalled(recall);
             }
-            Done::Located(correlation_id, boundary) => {
+            Done::Located(reply_to, boundary) => {
                 let next = match self.replica.tolerate(boundary)? {
                     Some(Boundary { unknown: Some(gap), .. }) if self.shard.misses(&gap) => {
                         self.replica.damaged(self.replica.log().gap(gap));
@@ -112,7 +112,7 @@ impl ReplicatedShard {
                     Some(Boundary { last, .. }) => Ok(QueryAnswer::Next(last + 1)),
                     None => Err(RequestError::Busy),
                 };
-                self.tell(FromShard::QueryResult(correlation_id, next));
+                self.shard.outgoing().answer(reply_to, next.map(ShardAnswer::Query));
             }
             Done::Collected(correlation_id, figures) => {
                 self.tell(FromShard::Figures(correlation_id, figures))

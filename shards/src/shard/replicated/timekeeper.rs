@@ -4,7 +4,7 @@ use mortarmq_storage::record::Batch;
 
 use crate::messages::internal::{ControllerMessage, Envelope, FromShard};
 use crate::messages::remote::Reply;
-use crate::messages::{Event, QueryAnswer, Stage, Taken, ToConnection};
+use crate::messages::{Event, QueryAnswer, ShardAnswer, Stage, Taken, ToConnection};
 use crate::model::Now;
 use crate::model::clock::Reading;
 use crate::replica::Replica;
@@ -69,6 +69,10 @@ pub fn to_wall_time(envelope: &mut Envelope, ahead_us: i64) {
         batch.header.appended_us = batch.header.appended_us.saturating_add_signed(-ahead_us);
     };
     let answer = match envelope {
+        Envelope::Reply(
+            _,
+            Reply::Client(ToConnection::ShardAnswer(_, Ok(ShardAnswer::Query(answer)))),
+        ) => answer,
         Envelope::Core(_, Event::Message(_, message))
         | Envelope::Reply(_, Reply::Client(message)) => {
             return match message {

@@ -19,7 +19,7 @@ use super::cache::{Purpose, Read, ReadResult};
 use super::proposal::Proposal;
 use crate::content::envelope::Envelope;
 use crate::content::message::Messages;
-use crate::messages::QueryAnswer;
+use crate::messages::{QueryAnswer, ReplyTo};
 use crate::model::{BucketId, Now, Origin, RequestError, TopicId};
 use crate::state::{Bucket, ControlRecord, CursorKey, ShardState, Slot};
 
@@ -38,9 +38,9 @@ pub struct Scheduler {
     last_bucket: u64,
     drains: usize,
     step_downs: u64,
-    searches: BTreeMap<u64, Search>,
+    searches: BTreeMap<ReplyTo, Search>,
     /// The results of the searches that have ended, by correlation id.
-    ended: Vec<(u64, Result<QueryAnswer, RequestError>)>,
+    ended: Vec<(ReplyTo, Result<QueryAnswer, RequestError>)>,
     fingerprints: Fingerprints,
     /// Empty between calls. It is kept for its memory.
     scratch: Vec<u8>,
@@ -83,7 +83,7 @@ impl Scheduler {
         self.step_downs += 1;
         self.fingerprints.clear();
         let searches = std::mem::take(&mut self.searches);
-        self.ended.extend(searches.into_keys().map(|correlation_id| (correlation_id, Err(error))));
+        self.ended.extend(searches.into_keys().map(|reply_to| (reply_to, Err(error))));
     }
 
     /// Adds a message that a client has scheduled to the next entry.

@@ -4,7 +4,7 @@ use super::search::Search;
 use super::{READ_BYTES, Scheduler};
 use crate::content::envelope::Envelope;
 use crate::content::message::Messages;
-use crate::messages::{Query, QueryAnswer};
+use crate::messages::{Query, QueryAnswer, ReplyTo};
 use crate::model::{BucketId, RequestError, ShardId, TopicId};
 use crate::shard::cache::{Purpose, Read, ReadResult};
 use crate::shard::proposal::Proposal;
@@ -18,43 +18,43 @@ impl Scheduler {
     /// Begins to answer a query. The shard's clock is `ahead_us` past the wall clock.
     pub fn search(
         &mut self,
-        correlation_id: u64,
+        reply_to: ReplyTo,
         topic: TopicId,
         query: Query,
         shard: ShardId,
         ahead_us: i64,
     ) {
         if self.searches.len() >= SEARCHES_MAX {
-            return self.ended.push((correlation_id, Err(RequestError::Busy)));
+            return self.ended.push((reply_to, Err(RequestError::Busy)));
         }
         self.searches.insert(
-            correlation_id,
+            reply_to,
             Search::new(topic, query, self.wheels.get(&topic), shard, ahead_us / 1000),
         );
     }
 
     /// The result of a search that has ended. It holds once all that is staged is committed.
-    pub fn poll_ended(&mut self) -> Option<(u64, Result<QueryAnswer, RequestError>)> {
+    pub fn poll_ended(&mut self) -> Option<(ReplyTo, Result<QueryAnswer, RequestError>)> {
         self.ended.pop()
     }
 
     pub(super) fn poll_search(&mut self, state: &ShardState) -> Option<Read> {
-        let correlation_ids: Vec<_> = self.searches.keys().copied().take(READERS_MAX).collect();
+        let askers: Vec<_> = self.searches.keys().copied().take(READERS_MAX).collect();
         let mut has_ended = false;
-        for correlation_id in correlation_ids {
-            if let Some(read) = self.next_read(correlation_id, state) {
+        for reply_to in askers {
+            if let Some(read) = self.next_read(reply_to, state) {
                 return Some(read);
-            } else if self.searches[&correlation_id].rests.is_empty() {
-                let search = self.searches.remove(&correlation_id).expect("it was just there");
-                self.ended.push((correlation_id, Ok(search.answer())));
+            } else if self.searches[&reply_to].rests.is_empty() {
+                let search = self.searches.remove(&reply_to).expect("it was just there");
+                self.ended.push((reply_to, Ok(search.answer())));
                 has_ended = true;
             }
         }
         if has_ended { self.poll_search(state) } else { None }
     }
 
-    fn next_read(&mut self, correlation_id: u64, state: &ShardState) -> Option<Read> {
-        let search = self.searches.get_mut(&correlation_id).filter(|search| !search.is_reading)?;
+    fn next_read(&mut self, reply_to: ReplyTo, state: &ShardState) -> Option<Read> {
+        let search = self.searches.get_mut(&reply_to).filter(|search| !search.is_reading)?;
         while let Some((&(start_ms, id), &rest)) = search.rests.first_key_value() {
             let entry =
                 self.wheels.get(&search.topic).and_then(|wheel| wheel.buckets.get(&rest.slot));
@@ -79,7 +79,7 @@ impl Scheduler {
             // Only what is committed can be read, and the commit brings it here again.
             search.is_reading = state.last_in(id.stream()) >= Some(from);
             let max_bytes = if is_known { 1 } else { 2 * READ_BYTES };
-            let purpose = Purpose::Search(correlation_id, id);
+            let purpose = Purpose::Search(reply_to, id);
             return search.is_reading.then_some(Read {
                 stream: id.stream(),
                 from,
@@ -91,26 +91,26 @@ impl Scheduler {
     }
 
     /// The topic of a search that is under way.
-    pub fn topic_searched(&self, correlation_id: u64) -> Option<TopicId> {
-        self.searches.get(&correlation_id).map(|search| search.topic)
+    pub fn topic_searched(&self, reply_to: ReplyTo) -> Option<TopicId> {
+        self.searches.get(&reply_to).map(|search| search.topic)
     }
 
     /// Takes what was read for a search. Without a proposal, one that cancels reads it again.
     pub fn searched(
         &mut self,
-        (correlation_id, id): (u64, BucketId),
+        (reply_to, id): (ReplyTo, BucketId),
         result: ReadResult,
         proposal: Option<&mut Proposal>,
     ) {
-        let Some(search) = self.searches.get_mut(&correlation_id) else { return };
+        let Some(search) = self.searches.get_mut(&reply_to) else { return };
         search.is_reading = false;
         let batches = match result {
             Ok(batches) => batches,
             Err(lost) => {
-                self.searches.remove(&correlation_id);
+                self.searches.remove(&reply_to);
                 let error = lost
                     .map_or(RequestError::Busy, |(first, last)| RequestError::Damaged(first, last));
-                return self.ended.push((correlation_id, Err(error)));
+                return self.ended.push((reply_to, Err(error)));
             }
         };
         let Some((&rest_key, &rest)) = search.rests.first_key_value() else { return };

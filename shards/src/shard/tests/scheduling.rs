@@ -24,7 +24,7 @@ impl Rig {
             requests.ops.push(Op::Job(publish, Extras { delay_ms, id: None, ..Extras::default() }));
             requests.contents.extend(content);
         }
-        self.shard.handle(ShardMessage::Client(ToShard::Requests(requests)));
+        self.shard.handle(ShardMessage::Client(0, ToShard::Requests(requests)));
         self.commit()
     }
 
