@@ -53,7 +53,7 @@ export class Refused extends Error {
     this.code = code;
   }
 
-  /** Whether asking again later may work: the broker is busy, full, or not the leader. */
+  /** Whether asking again later may work: the broker is busy, full, or lacks a leader. */
   get passing() {
     return this.code >= 0x4000 || this.code === 0x2003;
   }

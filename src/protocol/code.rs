@@ -89,7 +89,7 @@ codes! {
     READ_ONLY_DEGRADED = 0x6002,
     /// A follower is behind. A warning, carried by a flag of the PUB result.
     FOLLOWER_LAG = 0x6004,
-    /// This node does not lead. The text starts with `leader=HOST:PORT`.
+    /// From a broker before 0.3: this node does not lead. The text starts with `leader=HOST:PORT`.
     STALE_LEADER_EPOCH = 0x6005,
 }
 

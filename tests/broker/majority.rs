@@ -15,7 +15,7 @@ fn configured(mut cluster: Cluster, flags: &str) -> Cluster {
 
 /// The shards that a node holds, each with the index that it has applied.
 fn applied(node: &Node) -> Vec<(u64, u64)> {
-    let stats = node.json("/stats?topic=t");
+    let stats = node.json("/stats?shard=all");
     let row = |shard: &Value| Some((shard["shard"].as_u64()?, shard["commit_index"].as_u64()?));
     stats["shards"].as_array().unwrap().iter().filter_map(row).collect()
 }
