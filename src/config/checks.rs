@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use super::cpus::allowed_cpus;
-use super::settings::Config;
+use super::settings::{Config, SHARD_DISK_MIN_BYTES};
 use super::{text, value};
 
 /// The key at fault, and what is wrong with it.
@@ -43,7 +43,7 @@ pub fn check(config: &mut Config) -> Result<(), Problem> {
         "needs tls_cert_file and tls_key_file too",
     )?;
     let shards = config.shards.map_or(config.cpus().0.len() as u64, u64::from);
-    let roomy = config.policy.disk_max_bytes.is_none_or(|cap| cap >= shards * (4 << 20));
+    let roomy = config.policy.disk_max_bytes.is_none_or(|cap| cap >= shards * SHARD_DISK_MIN_BYTES);
     require(
         roomy,
         "disk_max_bytes",

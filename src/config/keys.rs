@@ -59,6 +59,7 @@ keys! { v;
     cores as "cores" = Some(list(v, |cpu| number(cpu, 0..=1023))?),
     admin_core as "admin_core" = Some(number(v, 0..=1023)?),
     shards as "shards" = Some(number(v, 1..=MAX_SHARDS.into())?),
+    spreads_leaders as "leaders" = word(v, &[("spread", true), ("single", false)])?,
     segment_max_bytes as "segment_max_bytes" = size(v, 1 << 20..=2 << 30)?,
     policy.retention_ms as "retention_ms" = millis(v, 0..=DURATION_MAX_MS)?,
     policy.dedup_retention_ms as "dedup_retention_ms" = millis(v, 1..=DURATION_MAX_MS)?,

@@ -11,6 +11,11 @@ use super::value::PeerEntry;
 
 /// With this many CPUs, one is set aside for the admin core.
 const DEDICATED_FROM: usize = 4;
+/// A new cluster has a shard for each node to lead even once it is this many times as large.
+const GROWTH: usize = 3;
+/// Each shard takes descriptors and a share of the caches.
+const DEFAULT_SHARDS_MAX: usize = 64;
+pub(super) const SHARD_DISK_MIN_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LogFormat {
@@ -45,6 +50,7 @@ pub struct Config {
     pub cores: Option<Vec<usize>>,
     pub admin_core: Option<usize>,
     pub shards: Option<u16>,
+    pub spreads_leaders: bool,
     pub segment_max_bytes: u64,
     pub policy: Policy,
     pub credit_initial_count: u16,
@@ -82,6 +88,7 @@ impl Default for Config {
             cores: None,
             admin_core: None,
             shards: None,
+            spreads_leaders: true,
             segment_max_bytes: 64 << 20,
             policy: Policy::default(),
             credit_initial_count: 256,
@@ -98,6 +105,19 @@ impl Config {
     /// Where it listens for other nodes, if it does.
     pub fn peer_listener(&self) -> Option<SocketAddr> {
         self.listen_peer.filter(|_| self.peer_secret.is_some())
+    }
+
+    /// How many shards a cluster gets that this node forms.
+    pub fn first_shards(&self, cores: usize) -> u16 {
+        // A shard is what moves, so spare ones let more nodes share the topics that exist. A node
+        // that leads everything would only pay for them, in smaller commits.
+        let founders = self.peers.len();
+        let shared = match self.spreads_leaders && founders > 1 {
+            true => (founders * cores.max(GROWTH)).min(DEFAULT_SHARDS_MAX),
+            false => 0,
+        };
+        let fitting = self.policy.disk_max_bytes.map_or(u64::MAX, |cap| cap / SHARD_DISK_MIN_BYTES);
+        self.shards.unwrap_or(fitting.min(shared as u64).max(cores as u64) as u16)
     }
 
     /// The CPUs of the shard executors, and of the admin core, on this host.

@@ -115,3 +115,23 @@ fn a_path_is_never_taken_for_a_folder_named_after_shell_syntax() {
         assert!(set(path).unwrap_err().contains("in full"), "{path}");
     }
 }
+
+#[test]
+fn only_a_spread_cluster_gets_more_shards_than_cores() {
+    let peer = |id| format!("{{node_id={id},peer='127.0.0.1:7{id}89',client='127.0.0.1:7{id}88'}}");
+    for (nodes, cores, text, shards) in [
+        (0, 2, "", 2),
+        (3, 2, "", 9),
+        (5, 8, "", 40),
+        (7, 32, "", 64),
+        (3, 100, "", 100),
+        (3, 2, "leaders = 'single'", 2),
+        (3, 2, "shards = 4", 4),
+        (3, 2, "disk_max_bytes = '20 MiB'", 5),
+    ] {
+        let peers = (1..=nodes).map(peer).collect::<Vec<_>>().join(",");
+        let config =
+            load(format!("peer_secret = 'between-nodes'\npeers = [{peers}]\n{text}")).unwrap();
+        assert_eq!(config.first_shards(cores), shards, "{nodes} nodes of {cores} cores: {text}");
+    }
+}

@@ -16,8 +16,7 @@ pub fn descriptors(config: &Config) -> Result<(Descriptors, u16), NodeError> {
     let least = if config.peer_listener().is_some() { 3 } else { 1 };
     let members =
         superblock.map_or(config.peers.len(), |superblock| superblock.member_count()).max(least);
-    let shards =
-        identity.map(|identity| identity.shards).or(config.shards).unwrap_or(cores.len() as u16);
+    let shards = identity.map_or(config.first_shards(cores.len()), |identity| identity.shards);
     let descriptors = Descriptors {
         limit: host::raise_limit(Resource::RLIMIT_NOFILE),
         executors: cores.len() as u64 + u64::from(!cores.contains(&admin_core)),

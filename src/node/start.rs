@@ -33,6 +33,7 @@ pub fn start(
     let tls = credentials.certificate.map(|certificate| Arc::new(ReplaceableTls::new(certificate)));
     let peer_secrets = Arc::new(Secrets::new(credentials.peer_secrets));
     let (cores, admin_core) = config.cpus();
+    let first_shards = config.first_shards(cores.len());
     let data_dir = host::prepare(&config.data_dir)?;
     let (descriptors, shards) = descriptors(config)?;
     descriptors.check(shards).map_err(NodeError::Host)?;
@@ -98,6 +99,8 @@ pub fn start(
         cores,
         admin_core,
         shards: config.shards,
+        first_shards,
+        spreads_leaders: config.spreads_leaders,
         segment_max_bytes: config.segment_max_bytes,
         policy: config.policy,
         members: shared.addresses.clone(),

@@ -90,9 +90,9 @@ class Case(unittest.TestCase):
         return nodes
 
     def spread(self, *listeners, **settings):
-        """Three nodes that each lead two shards."""
+        """Three nodes that each lead two shards, and that hand some over to a fourth."""
         nodes = self.cluster(*listeners, shards=6, **settings)
-        # A redirect may lead nowhere.
+        # The last release redirects, which may lead nowhere, and does not spread by default.
         ports = ",127.0.0.1:".join(str(node["client"]) for node in nodes)
         self.cli(ports, "cluster", "configure", "--replicas=3", "--leaders=spread")
         self.cli(ports, "cluster", "wait", "--timeout", "60s")

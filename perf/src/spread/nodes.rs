@@ -50,6 +50,7 @@ impl Nodes {
             format!("listen_client={}:7188", namespace.address),
             format!("listen_peer={}:7189", namespace.address),
             format!("shards={}", self.shards),
+            "leaders=single".to_owned(),
             "segment_max_bytes=16MiB".to_owned(),
             "peer_secret=benchmark".to_owned(),
             "allow_anonymous=true".to_owned(),

@@ -234,7 +234,7 @@ impl Suite {
         Broker::cluster(
             &self.rig,
             &[self.rig.broker_cpus.clone(), vec![self.load_cpu], vec![self.load_cpu]],
-            &[],
+            &["leaders=single"],
         )
     }
 

@@ -36,13 +36,13 @@ struct Plan {
 }
 
 /// The nodes that may hold replicas.
-fn sites(cluster: &Cluster<'_>, members: &Members, assignments: &ReplicaAssignments) -> Vec<Site> {
+fn sites(cluster: &Cluster<'_>, members: &Members) -> Vec<Site> {
     // A move can usually wait for a node that is down, but not while the operator waits for a
     // member to leave.
     let is_urgent = members.nodes.values().any(|member| member.phase == MemberPhase::Leaving);
     let eligible = members.nodes.iter().filter(|(id, member)| match member.phase {
         MemberPhase::Joining => {
-            assignments.all().any(|assignment| assignment.phases.contains_key(id))
+            members.assignments.all().any(|assignment| assignment.phases.contains_key(id))
         }
         phase => phase == MemberPhase::Active,
     });
@@ -78,26 +78,18 @@ impl Plan {
 impl Balancer {
     /// The next member list, if anything is ready to change.
     pub fn next(&mut self, cluster: &Cluster<'_>) -> Option<Members> {
-        let members = cluster.members();
+        let members = &*cluster.members();
         if members.revision
             > cluster.log.catalog().members.as_ref().map_or(0, |stored| stored.revision)
         {
             // A salvage has lost the catalog's newest member list, so write it again.
             return Some(members.clone());
         }
-        add_shards(cluster, members).or_else(|| match &members.assignments {
-            Some(assignments) => self.next_assignments(cluster, members, assignments),
-            None => cluster.next_step(),
-        })
+        add_shards(cluster, members).or_else(|| self.next_assignments(cluster, members))
     }
 
-    fn next_assignments(
-        &mut self,
-        cluster: &Cluster<'_>,
-        members: &Members,
-        before: &ReplicaAssignments,
-    ) -> Option<Members> {
-        let sites = sites(cluster, members, before);
+    fn next_assignments(&mut self, cluster: &Cluster<'_>, members: &Members) -> Option<Members> {
+        let (sites, before) = (sites(cluster, members), &members.assignments);
         let replicas = members.scale.replicas_among(sites.len());
         self.plan.take_if(|plan| {
             (&plan.sites, plan.replicas, plan.shards.len())
@@ -173,11 +165,10 @@ impl Balancer {
         }
         // A former voter of the catalog stays on as a learner, so it is never retired.
         assignments.catalog.retired.clear();
-        assignments
-            .shards
-            .iter_mut()
-            .zip(&plan.leaders)
-            .for_each(|(assignment, leader)| assignment.prefer(*leader));
+        for (assignment, leader) in assignments.shards.iter_mut().zip(&plan.leaders) {
+            assignment.prefer(*leader);
+            assignment.leader.take_if(|_| !members.spreads_leaders());
+        }
 
         let mut next = members.clone();
         let in_sync = cluster
@@ -204,9 +195,7 @@ impl Balancer {
                 _ => {}
             }
         }
-        let is_whole =
-            moves == 0 && members.nodes.values().all(|member| member.phase == MemberPhase::Active);
-        next.assignments = Some(assignments).filter(|_| members.wants_spread() || !is_whole);
+        next.assignments = assignments;
         let has_changed = next != *members;
         self.outlook = Outlook {
             revision: members.revision,
@@ -229,16 +218,10 @@ fn add_shards(cluster: &Cluster<'_>, members: &Members) -> Option<Members> {
         if wanted <= count || !members.nodes.iter().all(is_fit) {
             return None;
         }
-        let planned = match &members.assignments {
-            Some(assignments) => {
-                let (sites, mut all) =
-                    (sites(cluster, members, assignments), assignments.shards.clone());
-                all.resize(wanted.into(), ReplicaAssignment::default());
-                targets(&sites, &all, members.scale.replicas_among(sites.len()))
-                    .split_off(count.into())
-            }
-            None => vec![members.nodes.keys().copied().collect(); (wanted - count).into()],
-        };
+        let (sites, mut all) = (sites(cluster, members), members.assignments.shards.clone());
+        all.resize(wanted.into(), ReplicaAssignment::default());
+        let planned = targets(&sites, &all, members.scale.replicas_among(sites.len()))
+            .split_off(count.into());
         return Some(members.revised(|next| next.planned = planned));
     }
     let total = count + members.planned.len() as u16;
@@ -257,9 +240,7 @@ fn add_shards(cluster: &Cluster<'_>, members: &Members) -> Option<Members> {
                     }
                 };
                 let new = std::mem::take(&mut next.planned).into_iter().map(assignment);
-                if let Some(assignments) = &mut next.assignments {
-                    assignments.shards.extend(new);
-                }
+                next.assignments.shards.extend(new);
                 next.shards = total;
             })
         },

@@ -1,5 +1,6 @@
 //! The members of the cluster as this node sees them, and what its leader may do about them.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use super::balancer::Outlook;
@@ -50,7 +51,7 @@ impl Cluster<'_> {
         in_sync.all(|id| id == self.node_id || self.log.replica().has_heard_since(id, since_ms))
     }
 
-    pub fn members(&self) -> &Members {
+    pub fn members(&self) -> Cow<'_, Members> {
         self.nodes.newest(self.log.catalog())
     }
 
@@ -113,42 +114,7 @@ impl Cluster<'_> {
 
     /// The member list with the changed settings, or `None` if nothing changes.
     pub fn configured(&self, change: ScaleChange) -> Result<Option<Members>, RequestError> {
-        self.members().configured(change, self.shards.count())
-    }
-
-    /// The member list that takes a joining or a leaving member one step further, in a cluster that
-    /// is not spread.
-    pub fn next_step(&self) -> Option<Members> {
-        let members = self.members();
-        members.nodes.values().find(|member| member.phase != MemberPhase::Active)?;
-        let group_statuses = self.group_statuses().filter(|all| {
-            all.iter().all(|status| status.configuration.revision >= members.revision)
-        })?;
-        let is_repairing = |id| self.report(id).is_some_and(|report| report.is_repairing);
-        members.nodes.iter().find_map(|(&id, member)| match member.phase {
-            MemberPhase::Joining => {
-                let is_ready = self.report(id)?.is_whole
-                    && group_statuses.iter().all(|status| status.in_sync.contains(&id));
-                is_ready.then(|| members.with_phase(id, MemberPhase::Active))
-            }
-            MemberPhase::Leaving
-                if members.is_planned_on(id)
-                    || group_statuses
-                        .iter()
-                        .any(|status| status.configuration.voters.contains(&id)) =>
-            {
-                None
-            }
-            // The leaving node may have the last good copy of what another is repairing.
-            MemberPhase::Leaving
-                if self.is_up(id)
-                    && members.nodes.keys().any(|other| *other != id && is_repairing(*other)) =>
-            {
-                None
-            }
-            MemberPhase::Leaving => Some(members.revised(|next| next.retire(id))),
-            MemberPhase::Active => None,
-        })
+        self.members().configured(change)
     }
 
     /// Whom to hand over to, if this node leads and is leaving.
@@ -157,17 +123,8 @@ impl Cluster<'_> {
         let phase = |id| members.phase_in(GroupName::Catalog, id);
         phase(self.node_id).filter(|phase| *phase == MemberPhase::Leaving)?;
         let is_fit = |id: &u64| {
-            let can_lead = |status: &GroupStatus| {
-                status.in_sync.contains(id) && status.configuration.voters.contains(id)
-            };
             phase(*id) == Some(MemberPhase::Active)
-                && match members.is_spread() {
-                    true => self.leader_table.is_ready(*id, GroupName::Catalog),
-                    false => {
-                        self.report(*id).is_some_and(|report| report.is_whole)
-                            && self.shards.group_statuses().flatten().all(can_lead)
-                    }
-                }
+                && self.leader_table.is_ready(*id, GroupName::Catalog)
         };
         self.log.replica().successors().filter(is_fit).min()
     }

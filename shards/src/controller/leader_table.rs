@@ -153,7 +153,7 @@ impl LeaderTable {
                 self.record_leader(
                     group,
                     lead,
-                    members.assignments.as_ref().and_then(|all| all.get(group)?.leader),
+                    members.assignments.get(group).and_then(|assignment| assignment.leader),
                     now_ms,
                 );
             } else if self.others().all(|heartbeat| heartbeat.leaderless.contains(&group)) {
@@ -219,7 +219,7 @@ mod tests {
             shards: vec![ReplicaAssignment { leader: Some(2), ..ReplicaAssignment::default() }],
             ..ReplicaAssignments::default()
         };
-        let members = Members { assignments: Some(assignments), ..Members::default() };
+        let members = Members { assignments, ..Members::default() };
         let mut leader_table = LeaderTable::new(1);
         let waits = [1, 2, 3, 4, 5, 6, 40].map(|round| {
             let now_ms = 20_000 * round;

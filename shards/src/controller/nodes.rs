@@ -1,5 +1,6 @@
 //! The cluster's members, as this node's superblock has them, and what each has said of itself.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -41,12 +42,13 @@ impl Nodes {
     }
 
     /// The member list that the next change starts from.
-    pub fn newest<'a>(&'a self, catalog: &'a Catalog) -> &'a Members {
+    pub fn newest<'a>(&'a self, catalog: &'a Catalog) -> Cow<'a, Members> {
         catalog
             .members
             .as_ref()
             .filter(|members| members.revision >= self.known.revision)
             .unwrap_or(&self.known)
+            .completed(self.known.shards)
     }
 
     /// Has the catalog's member list written to the superblock. No Raft group acts on a list before

@@ -106,12 +106,11 @@ impl Replicas {
         self.all.resize_with(self.all.len().max(members.shards.into()), Local::default);
         for (shard, local) in (0..).map(ShardId).zip(&mut self.all) {
             let group = GroupName::Shard(shard);
-            let assignment =
-                members.assignments.as_ref().and_then(|assignments| assignments.get(group));
-            let is_configured =
-                assignment.is_none_or(|assignment| assignment.phases.contains_key(&self.node_id));
-            let is_retired =
-                assignment.is_some_and(|assignment| assignment.retired.contains(&self.node_id));
+            let is_configured = members.hosts(group, self.node_id);
+            let is_retired = members
+                .assignments
+                .get(group)
+                .is_some_and(|assignment| assignment.retired.contains(&self.node_id));
             let order = |lifecycle_command| Envelope::LifecycleCommand(shard, lifecycle_command);
             let (life, message) = match local.life {
                 Life::Stopping => continue,

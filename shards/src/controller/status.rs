@@ -10,12 +10,11 @@ type GroupStatuses = [(GroupName, Option<GroupStatus>)];
 
 impl Cluster<'_> {
     pub fn status(&self) -> ClusterStatus {
-        let list = self.members();
+        let list = &*self.members();
         let groups = self.shards.ids().map(GroupName::Shard).chain([GroupName::Catalog]);
         let statuses: Vec<_> = groups.map(|group| (group, self.group_status(group))).collect();
         let group_statuses = self.group_statuses();
-        let is_led =
-            if list.is_spread() { self.role == Role::Leader } else { group_statuses.is_some() };
+        let is_led = self.role == Role::Leader;
         let mut waits = Vec::from_iter((!is_led).then_some(Wait::Leader));
         let member = |id: &u64| self.member(*id, list, &statuses, is_led, &mut waits);
         let members: Vec<_> = list.nodes.keys().map(member).collect();
@@ -30,10 +29,10 @@ impl Cluster<'_> {
         ClusterStatus {
             scale: Scale { shards: list.scale.shards.max(self.shards.count()), ..list.scale },
             may_fail,
-            // In a spread cluster, no node's size is the measure of another's.
+            // One node's size is the measure of another's only if both hold everything.
             held_bytes: self
                 .report(self.node_id)
-                .filter(|_| !list.is_spread())
+                .filter(|_| list.is_fully_replicated())
                 .map_or(0, |report| report.held_bytes),
             members,
             waits,
@@ -54,17 +53,22 @@ impl Cluster<'_> {
         };
         let (up, report) = (self.is_up(node_id), self.report(node_id));
         let votes = |status: &GroupStatus| status.configuration.voters.contains(&node_id);
+        let lacks_vote = |(group, status): &(GroupName, Option<GroupStatus>)| {
+            list.phase_in(*group, node_id) != Some(MemberPhase::Active)
+                || status.as_ref().is_some_and(|status| !votes(status))
+        };
         let phase = match list.nodes[&node_id].phase {
-            MemberPhase::Active if is_led && !list.is_spread() && !everywhere(&votes) => {
+            // A member that is to hold everything has not joined until it votes everywhere.
+            MemberPhase::Active
+                if list.is_fully_replicated() && statuses.iter().any(lacks_vote) =>
+            {
                 MemberPhase::Joining
             }
             phase => phase,
         };
-        // If a spread cluster's shard has no leader, no replica of it is known to be behind.
+        // If a shard has no leader, no replica of it is known to be behind.
         let keeps_up = |status: &Option<GroupStatus>| {
-            status
-                .as_ref()
-                .map_or(is_led && list.is_spread(), |status| status.in_sync.contains(&node_id))
+            status.as_ref().map_or(is_led, |status| status.in_sync.contains(&node_id))
         };
         let in_sync = up
             && hosted().all(|(_, status)| keeps_up(status))
@@ -82,22 +86,14 @@ impl Cluster<'_> {
             !votes(status)
                 || status.margin_without(|_| false) >= i64::from(status.in_sync.contains(&node_id))
         };
-        let leads = match list.is_spread() {
-            true => self
-                .leader_table
-                .map()
-                .shards
-                .iter()
-                .flatten()
-                .filter(|lead| lead.node_id == node_id)
-                .count(),
-            false => self
-                .shards
-                .statuses()
-                .flatten()
-                .filter(|status| up && status.leader_id == Some(node_id))
-                .count(),
-        };
+        let leads = self
+            .leader_table
+            .map()
+            .shards
+            .iter()
+            .flatten()
+            .filter(|lead| lead.node_id == node_id)
+            .count();
         let release = match node_id == self.node_id {
             true => Some(Release::own()),
             false => self.releases.last_of(node_id),
@@ -120,7 +116,6 @@ impl Cluster<'_> {
     fn layout_waits(&self, list: &Members) -> Vec<Wait> {
         let mut waits =
             Vec::from_iter((list.scale.shards > self.shards.count()).then_some(Wait::NewShards));
-        let Some(assignments) = &list.assignments else { return waits };
         let leaders = self
             .shards
             .ids()
@@ -135,8 +130,7 @@ impl Cluster<'_> {
         let moves = self.outlook.moves.max((self.outlook.revision != list.revision).into());
         let strays = leaders
             .iter()
-            .zip(&assignments.shards)
-            .filter(|((_, leader), assignment)| *leader != assignment.leader)
+            .filter(|(shard, leader)| *leader != list.preferred_leader(*shard, Some(self.node_id)))
             .count();
         if leaders.iter().any(|(_, leader)| leader.is_none()) {
             return waits;

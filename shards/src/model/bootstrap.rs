@@ -11,8 +11,10 @@ use serde::{Deserialize, Serialize};
 pub struct Identity {
     /// Random, chosen when it is bootstrapped.
     pub cluster_id: u64,
-    /// How many shards each node has.
+    /// How many shards there are.
     pub shards: u16,
+    /// The policy for leaders, until a list of members says otherwise.
+    pub spreads_leaders: bool,
 }
 
 /// How far a node is through bootstrap.
@@ -66,7 +68,8 @@ mod tests {
                 let others = (0..3).filter(|other| *other != node);
                 let peers: Vec<_> =
                     others.map(|other| (!faulty || rng.bool()).then_some(nodes[other])).collect();
-                let proposal = (node == 0).then_some(Identity { cluster_id: step, shards: 1 });
+                let identity = Identity { cluster_id: step, shards: 1, spreads_leaders: true };
+                let proposal = (node == 0).then_some(identity);
                 let after = next(nodes[node], &peers, proposal);
                 if !nodes.iter().any(|phase| matches!(phase, Phase::Bootstrapped(_))) {
                     let unanimous = |identity| nodes == [Phase::Proposed(identity); 3];

@@ -21,12 +21,12 @@ pub struct Members {
     pub removed: BTreeSet<u64>,
     /// The operator's settings.
     pub scale: Scale,
-    /// How many shards there are, or 0 until the settings are first changed.
+    /// How many shards there are.
     pub shards: u16,
     /// The first voters of each further shard, while they make its log.
     pub planned: Vec<BTreeSet<u64>>,
-    /// Where each Raft group is, unless every member holds everything and one leads it all.
-    pub assignments: Option<ReplicaAssignments>,
+    /// Where each Raft group is. A list that format 2 stored may need [`Members::completed`].
+    pub assignments: ReplicaAssignments,
 }
 
 /// One node.
@@ -119,15 +119,9 @@ impl Members {
     pub(crate) fn revised(&self, change: impl FnOnce(&mut Self)) -> Self {
         let mut next = Self { revision: self.revision + 1, ..self.clone() };
         change(&mut next);
-        if next.assignments.is_none() && next.wants_spread() {
-            // A member that comes with this very change holds nothing yet.
-            next.assignments = Some(self.everywhere(next.shards));
-        }
-        if let Some(assignments) = &mut next.assignments {
-            assignments.revise(self.assignments.as_ref(), next.revision);
-            if !next.nodes.keys().eq(self.nodes.keys()) {
-                assignments.catalog.revision = next.revision;
-            }
+        next.assignments.revise(&self.assignments, next.revision);
+        if !next.nodes.keys().eq(self.nodes.keys()) {
+            next.assignments.catalog.revision = next.revision;
         }
         next
     }
@@ -135,10 +129,6 @@ impl Members {
     pub(crate) fn retire(&mut self, id: u64) {
         self.nodes.remove(&id);
         self.removed.insert(id);
-    }
-
-    pub(crate) fn with_phase(&self, id: u64, phase: MemberPhase) -> Self {
-        self.revised(|next| _ = next.nodes.entry(id).and_modify(|member| member.phase = phase))
     }
 
     /// The list after an order for node `id`, or `None` if that has been carried out already.

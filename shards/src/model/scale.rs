@@ -1,16 +1,18 @@
 //! How a cluster is laid out: what its operator has asked for, and where each Raft group is.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::bootstrap::Identity;
 use super::{GroupName, MAX_SHARDS, Member, MemberPhase, Members, RequestError, ShardId};
 
 /// The most members of a cluster in which each holds everything.
 const FULL_MEMBERS_MAX: usize = 7;
 const MEMBERS_MAX: usize = 64;
 
-/// The settings of `cluster configure`. By default every node holds everything, and one leads.
+/// The settings of `cluster configure`. They are policies of placement, and nothing else.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Scale {
     /// How many nodes hold each shard, unless all do.
@@ -33,7 +35,7 @@ pub struct ScaleChange {
     pub move_rate: Option<Option<u64>>,
 }
 
-/// Where the Raft groups of a spread cluster are.
+/// Where the Raft groups are.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ReplicaAssignments {
     /// The catalog's voters. Every other member follows it as a learner.
@@ -61,7 +63,7 @@ impl Scale {
         if self.replicas.is_some() { MEMBERS_MAX } else { FULL_MEMBERS_MAX }
     }
 
-    /// Whether a cluster of so many members is to be spread.
+    /// Whether each of so many members is to lead a share of the shards.
     pub fn spreads(&self, nodes: usize) -> bool {
         self.spreads_leaders || self.replicas_among(nodes) < nodes
     }
@@ -85,8 +87,8 @@ impl ReplicaAssignments {
     }
 
     /// Sets `revision` on each assignment whose phases differ from those in `before`.
-    pub(super) fn revise(&mut self, before: Option<&Self>, revision: u64) {
-        let mut earlier = before.into_iter().flat_map(Self::all);
+    pub(super) fn revise(&mut self, before: &Self, revision: u64) {
+        let mut earlier = before.all();
         for assignment in [&mut self.catalog].into_iter().chain(&mut self.shards) {
             if earlier.next().is_none_or(|previous| previous.phases != assignment.phases) {
                 assignment.revision = revision;
@@ -107,32 +109,66 @@ impl ReplicaAssignment {
 }
 
 impl Members {
-    /// Whether shards and their leaders are spread over the nodes.
-    pub fn is_spread(&self) -> bool {
-        self.assignments.is_some()
+    /// These nodes as the founders of a cluster.
+    pub(crate) fn founding(mut self, identity: Identity) -> Self {
+        self.scale.spreads_leaders = identity.spreads_leaders;
+        self.completed(identity.shards).into_owned()
     }
 
-    /// Whether the settings call for a spread cluster.
-    pub(crate) fn wants_spread(&self) -> bool {
-        self.scale.spreads(self.nodes.len())
+    /// A list that has no replica assignments means that every member holds all `shards`. This one
+    /// says so.
+    pub(crate) fn completed(&self, shards: u16) -> Cow<'_, Self> {
+        if !self.assignments.shards.is_empty() {
+            return Cow::Borrowed(self);
+        }
+        let phases = self.nodes.iter().map(|(id, member)| (*id, member.phase)).collect();
+        let catalog = ReplicaAssignment { revision: self.revision, phases, ..Default::default() };
+        let (voters, shards) = (self.voters(), shards.max(self.shards));
+        // Each round starts one node later. Shards go round the cores too, so otherwise a node
+        // could get all of its own on one core.
+        let turn = |at: usize| voters[(at + at / voters.len()) % voters.len()];
+        let shard = |at| ReplicaAssignment {
+            leader: self.spreads_leaders().then(|| turn(at)),
+            ..catalog.clone()
+        };
+        let assignments =
+            ReplicaAssignments { shards: (0..shards.into()).map(shard).collect(), catalog };
+        Cow::Owned(Self { shards, assignments, ..self.clone() })
+    }
+
+    /// Whether each member is to lead a share of the shards.
+    pub(crate) fn spreads_leaders(&self) -> bool {
+        self.nodes.len() > 1 && self.scale.spreads(self.nodes.len())
+    }
+
+    /// Whether the settings put every shard on every member.
+    pub(crate) fn is_fully_replicated(&self) -> bool {
+        self.scale.replicas_among(self.nodes.len()) == self.nodes.len()
+    }
+
+    /// The node that is to lead a shard whenever it can. A single leader is whichever node leads
+    /// the catalog, so that a failover need not wait for a new list.
+    pub(crate) fn preferred_leader(
+        &self,
+        shard: ShardId,
+        catalog_leader: Option<u64>,
+    ) -> Option<u64> {
+        let assignment = self.assignments.get(GroupName::Shard(shard))?;
+        let leader = if self.spreads_leaders() { assignment.leader } else { catalog_leader };
+        leader.filter(|id| assignment.phases.get(id) == Some(&MemberPhase::Active))
     }
 
     /// Whether a node runs a replica of a Raft group.
     pub fn hosts(&self, group: GroupName, id: u64) -> bool {
-        match (&self.assignments, group) {
-            (Some(assignments), GroupName::Shard(_)) => {
-                assignments.get(group).is_some_and(|assignment| assignment.phases.contains_key(&id))
-            }
-            _ => self.nodes.contains_key(&id),
+        match group {
+            GroupName::Catalog => self.nodes.contains_key(&id),
+            GroupName::Shard(_) => self.phase_in(group, id).is_some(),
         }
     }
 
     /// The phase of a node's replica in a Raft group. A mere learner of the catalog has none.
     pub(crate) fn phase_in(&self, group: GroupName, id: u64) -> Option<MemberPhase> {
-        match &self.assignments {
-            Some(assignments) => assignments.get(group)?.phases.get(&id).copied(),
-            None => self.phase(id),
-        }
+        self.assignments.get(group)?.phases.get(&id).copied()
     }
 
     /// The nodes that run a replica of a shard.
@@ -145,11 +181,7 @@ impl Members {
     pub(crate) fn of_group(&self, group: GroupName) -> Self {
         let rate = self.scale.move_rate.map(|rate| rate / self.arrivals().max(1) as u64);
         let scale = Scale { move_rate: rate, ..self.scale };
-        let Some(assignment) =
-            self.assignments.as_ref().and_then(|assignments| assignments.get(group))
-        else {
-            return Self { scale, ..self.clone() };
-        };
+        let assignment = self.assignments.get(group).expect("only a listed group is run");
         let hosts = self.nodes.keys().filter(|id| self.hosts(group, **id));
         let phase = |id| assignment.phases.get(id).copied().unwrap_or(MemberPhase::Joining);
         let nodes = hosts.map(|id| (*id, Member { phase: phase(id), ..Member::default() }));
@@ -159,21 +191,16 @@ impl Members {
 
     /// How many replicas of shards are being copied.
     fn arrivals(&self) -> usize {
-        let joining =
-            |assignment: &ReplicaAssignment| assignment.in_phase(MemberPhase::Joining).count();
-        match &self.assignments {
-            Some(assignments) => assignments.shards.iter().map(joining).sum(),
-            None => (self.nodes.len() - self.voters().len()) * usize::from(self.shards),
-        }
+        self.assignments
+            .shards
+            .iter()
+            .flat_map(|shard| shard.in_phase(MemberPhase::Joining))
+            .count()
     }
 
-    /// The list with other settings, or `None` if it has those. `shards` is how many there are now.
-    pub(crate) fn configured(
-        &self,
-        change: ScaleChange,
-        shards: u16,
-    ) -> Result<Option<Self>, RequestError> {
-        let (before, least) = (self.scale, self.scale.shards.max(shards));
+    /// The list with other settings, or `None` if it has those.
+    pub(crate) fn configured(&self, change: ScaleChange) -> Result<Option<Self>, RequestError> {
+        let (before, least) = (self.scale, self.scale.shards.max(self.shards));
         let scale = Scale {
             replicas: change.replicas.unwrap_or(before.replicas),
             spreads_leaders: change.spreads_leaders.unwrap_or(before.spreads_leaders),
@@ -186,14 +213,6 @@ impl Members {
             return Err(RequestError::TooManyForAll);
         }
         let is_new = scale != Scale { shards: least, ..before };
-        let shards = shards.max(self.shards);
-        Ok(is_new.then(|| self.revised(|next| (next.scale, next.shards) = (scale, shards))))
-    }
-
-    /// The replica assignments of a cluster in which every member holds everything.
-    pub(super) fn everywhere(&self, shards: u16) -> ReplicaAssignments {
-        let phases = self.nodes.iter().map(|(id, member)| (*id, member.phase)).collect();
-        let assignment = ReplicaAssignment { phases, ..ReplicaAssignment::default() };
-        ReplicaAssignments { shards: vec![assignment.clone(); shards.into()], catalog: assignment }
+        Ok(is_new.then(|| self.revised(|next| next.scale = scale)))
     }
 }

@@ -16,8 +16,9 @@ use crate::model::{Configuration, GroupStatus, Members};
 
 impl ReplicaOptions {
     pub(super) fn configuration(&self, machine: &impl Machine) -> Configuration {
+        // A replica assignment changes its voters only after the log holds a configuration.
         let first = || Configuration {
-            voters: self.voters.iter().copied().collect(),
+            voters: self.members.voters().into_iter().collect(),
             ..Configuration::default()
         };
         machine.configuration().cloned().unwrap_or_else(first)

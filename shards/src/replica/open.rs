@@ -30,8 +30,6 @@ pub const SALVAGE_TERMS: u64 = 1024;
 pub struct ReplicaOptions {
     /// This node.
     pub node_id: u64,
-    /// The initial voters, used until the log holds a configuration.
-    pub voters: Vec<u64>,
     /// The cluster's nodes, as the superblock has them.
     pub members: Arc<Members>,
     /// The size of the log's segments.
@@ -53,11 +51,7 @@ pub struct ReplicaOptions {
 impl ReplicaOptions {
     /// Narrows a node's options to those of one Raft group.
     pub fn of_group(self, group: GroupName) -> Self {
-        let members = Arc::new(self.members.of_group(group));
-        // A replica assignment changes only after its log holds a configuration, so until then it
-        // names the initial voters.
-        let voters = if self.members.is_spread() { members.voters() } else { self.voters };
-        Self { members, voters, ..self }
+        Self { members: Arc::new(self.members.of_group(group)), ..self }
     }
 
     pub fn log(&self, on_damage: OnDamage) -> Options {

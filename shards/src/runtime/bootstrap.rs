@@ -115,7 +115,7 @@ fn rebuild_superblock(data_dir: &DataDir, settings: &Settings) -> Result<Superbl
     let exists = |shard: &u16| data_dir.group(GroupName::Shard(ShardId(*shard))).exists();
     let shards = (0..crate::model::MAX_SHARDS).rfind(exists).map_or(1, |last| last + 1);
     tracing::warn!(shards, "the stamp of data_dir is missing or corrupt; rebuilding it");
-    let phase = Phase::Bootstrapped(Identity { cluster_id: random(), shards });
+    let phase = Phase::Bootstrapped(Identity { shards, ..settings.new_identity() });
     let superblock = Superblock::new(settings.node_id, vec![settings.node_id], phase);
     data_dir.set_superblock(&superblock)?;
     Ok(superblock)
@@ -123,11 +123,8 @@ fn rebuild_superblock(data_dir: &DataDir, settings: &Settings) -> Result<Superbl
 
 pub(super) async fn run(core: &Core) -> Result<Identity, NodeError> {
     let (shared, settings) = (&core.0.shared, &core.0.shared.settings);
-    let new_identity = Identity {
-        cluster_id: random(),
-        shards: settings.shards.unwrap_or(core.shard_executors()),
-    };
-    let proposal = (settings.members.founders()[0] == settings.node_id).then_some(new_identity);
+    let proposal =
+        (settings.members.founders()[0] == settings.node_id).then(|| settings.new_identity());
     for round in 0u64.. {
         let phase = shared.superblock().phase;
         check_shards(phase, shared.superblock().lineage.members.as_ref(), settings.shards)?;

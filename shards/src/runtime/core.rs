@@ -151,7 +151,7 @@ impl Core {
 
     /// How many shards the node has, or is likely to get.
     pub(super) fn shard_count(&self) -> u16 {
-        let proposed = self.0.shared.settings.shards.unwrap_or(self.shard_executors());
+        let proposed = self.0.shared.settings.first_shards;
         self.0.shared.superblock().phase.identity().map_or(proposed, |identity| identity.shards)
     }
 

@@ -167,7 +167,6 @@ impl Core {
         ReplicaOptions {
             node_id: settings.node_id,
             members: settings.members.of(&superblock).into(),
-            voters: superblock.voters,
             segment_bytes,
             cache_bytes,
             open_files: settings.descriptors.open_files(shards),

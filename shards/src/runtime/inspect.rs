@@ -37,9 +37,9 @@ pub fn walk(path: &Path, visit: Visitor<'_>) -> Result<(), NodeError> {
     let membership = superblock
         .as_ref()
         .and_then(|(found, _)| Some((found.node_id, found.lineage.members.clone()?)));
-    let holds = |shard| {
+    let holds = |shard: ShardId| {
         membership.as_ref().is_none_or(|(id, members)| {
-            !members.is_spread() || members.hosts(GroupName::Shard(shard), *id)
+            members.completed(shard.0 + 1).hosts(GroupName::Shard(shard), *id)
         })
     };
     let Some((Phase::Bootstrapped(identity), both_copies)) =

@@ -52,13 +52,16 @@ impl MemberList {
 
     /// The members that a superblock has or implies.
     pub(super) fn of(&self, superblock: &Superblock) -> Members {
+        let Some(identity) = superblock.phase.identity() else { return self.founders.clone() };
         match &superblock.lineage.members {
-            Some(members) if members.revision == 0 => members.overridden(&self.configured),
-            Some(members) => members.clone(),
+            Some(members) if members.revision == 0 => {
+                members.completed(identity.shards).overridden(&self.configured)
+            }
+            Some(members) => members.completed(identity.shards).into_owned(),
             None => {
                 let mut members = self.founders.clone();
                 members.nodes.retain(|id, _| superblock.voters.contains(id));
-                members
+                members.founding(identity)
             }
         }
     }
@@ -87,6 +90,7 @@ impl Core {
         if members.revision <= before.revision {
             return;
         }
+        let members = &*members.completed(before.shards);
         let recorded = shared.change_superblock(|superblock| {
             if members.revision
                 > superblock.lineage.members.as_ref().map_or(0, |known| known.revision)

@@ -9,8 +9,9 @@ use futures_lite::future::BoxedLocal;
 use futures_lite::{AsyncRead, AsyncWrite};
 
 use crate::model::Policy;
+use crate::model::bootstrap::Identity;
 use crate::runtime::descriptors::Descriptors;
-use crate::runtime::{MemberList, Secrets};
+use crate::runtime::{MemberList, Secrets, random};
 
 /// Where a node runs and keeps its data.
 #[derive(Clone)]
@@ -23,8 +24,12 @@ pub struct Settings {
     pub cores: Vec<usize>,
     /// The CPU of the admin core. If it is in `cores`, it shares that executor.
     pub admin_core: usize,
-    /// How many shards a new node gets. `None` is one per shard executor.
+    /// The count of shards that the operator has set, which the data must agree with.
     pub shards: Option<u16>,
+    /// How many shards a cluster gets that this node forms.
+    pub first_shards: u16,
+    /// Whether such a cluster spreads its leaders.
+    pub spreads_leaders: bool,
     /// The size at which a segment is sealed.
     pub segment_max_bytes: u64,
     /// How the state machines behave.
@@ -44,6 +49,11 @@ pub struct Settings {
 }
 
 impl Settings {
+    pub(super) fn new_identity(&self) -> Identity {
+        let (shards, spreads_leaders) = (self.first_shards, self.spreads_leaders);
+        Identity { cluster_id: random(), shards, spreads_leaders }
+    }
+
     pub(crate) fn join(&self) -> &[String] {
         self.cluster.as_ref().map_or(&[], |cluster| &cluster.join)
     }

@@ -93,7 +93,7 @@ pub(super) fn check_shards(
     members: Option<&Members>,
     wanted: Option<u16>,
 ) -> Result<(), NodeError> {
-    match (phase, wanted.filter(|_| members.is_none_or(|members| members.shards == 0))) {
+    match (phase, wanted.filter(|_| members.is_none_or(|members| members.scale.shards == 0))) {
         (Phase::Bootstrapped(identity) | Phase::Proposed(identity), Some(wanted))
             if wanted != identity.shards =>
         {

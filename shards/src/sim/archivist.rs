@@ -71,8 +71,11 @@ impl Backup {
     fn restore(self, world: &mut World) {
         let snapshot = self.snapshot.expect("it is complete");
         let shards = snapshot.shards.len() as u16;
-        let superblock =
-            Superblock::new(1, vec![1], Phase::Bootstrapped(Identity { cluster_id: 1, shards }));
+        let superblock = Superblock::new(
+            1,
+            vec![1],
+            Phase::Bootstrapped(Identity { cluster_id: 1, shards, spreads_leaders: true }),
+        );
         let mut node = Node::blank(superblock);
         let options = node.options(&mut world.rng).log(OnDamage::Refuse);
         let written = block_on(async {

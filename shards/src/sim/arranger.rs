@@ -1,11 +1,11 @@
 //! An operator who spreads a cluster, gathers it again, and changes its replicas and shards.
 
 use super::clients::{Client, Link};
-use super::node::{Node, groups};
+use super::node::Node;
 use super::{SHARDS, World};
 use crate::messages::{AdminRequest, ToConnection};
 use crate::model::placement::{self, Site};
-use crate::model::{GroupName, Members, ScaleChange};
+use crate::model::{GroupName, Members, ScaleChange, ShardId};
 
 pub struct Arranger {
     is_active: bool,
@@ -63,10 +63,11 @@ impl Client for Arranger {
 /// Whether the cluster is laid out as its settings say: no replica is left over, and every shard is
 /// led by its assigned leader.
 pub fn is_arranged(world: &World, members: &Members) -> bool {
-    if members.shards < members.scale.shards || members.is_spread() != members.wants_spread() {
+    if members.shards < members.scale.shards {
         return false;
     }
-    let Some(assignments) = &members.assignments else { return true };
+    let assignments = &members.assignments;
+    let catalog_leader = world.nodes.iter().find_map(|node| node.health.leader_id);
     let site = |(&node_id, member): (&u64, &crate::model::Member)| Site {
         node_id,
         zone: member.zone.clone(),
@@ -74,11 +75,12 @@ pub fn is_arranged(world: &World, members: &Members) -> bool {
     };
     let sites: Vec<_> = members.nodes.iter().map(site).collect();
     let is_as_assigned = |node: &Node| {
-        groups(members.shards).skip(1).zip(&assignments.shards).all(|(group, assignment)| {
+        (0..members.shards).map(ShardId).all(|shard| {
+            let group = GroupName::Shard(shard);
             let leads =
                 node.replica(group).is_some_and(|replica| replica.leader() == Some(node.id));
             node.disks.contains_key(&group) == members.hosts(group, node.id)
-                && leads == (assignment.leader == Some(node.id))
+                && leads == (members.preferred_leader(shard, catalog_leader) == Some(node.id))
         })
     };
     placement::moves(&sites, &assignments.shards, members.scale.replicas_among(sites.len()))

@@ -104,7 +104,7 @@ impl Faults {
                 }
                 "reads held, and all isolated"
             }
-            29 if world.nodes[at].is_spread() => {
+            29 => {
                 world.network.calls.hang_up(End::RpcClient, id, other);
                 "RPC link lost"
             }

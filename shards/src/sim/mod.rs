@@ -110,8 +110,12 @@ struct World {
 impl World {
     fn new(founders: usize, mut rng: fastrand::Rng) -> Self {
         let voters: Vec<_> = (1..=founders as u64).collect();
+        let spreads_leaders = rng.u8(..3) > 0;
         Self {
-            nodes: voters.iter().map(|id| Node::found(*id, voters.clone(), &mut rng)).collect(),
+            nodes: voters
+                .iter()
+                .map(|id| Node::found(*id, voters.clone(), spreads_leaders, &mut rng))
+                .collect(),
             rng,
             ms: 0,
             leaver: None,
@@ -207,7 +211,7 @@ impl World {
             let is_linked = is_heard && !node.has_removed(other.id);
             node.link(other.id, is_linked.then_some(other.incarnation));
             let is_open = is_linked && !self.network.cut.contains(&(node.id, other.id));
-            if is_open && node.is_spread() && node.running().is_some() && self.rng.u8(..8) == 0 {
+            if is_open && node.running().is_some() && self.rng.u8(..8) == 0 {
                 self.network.calls.dial(node.id, other.id);
                 self.callers.extend([node.id, other.id]);
             }
@@ -368,7 +372,7 @@ pub fn run(seed: u64) -> Tally {
     let is_compacted = first.shards().any(|(.., shard)| !shard.state().layers.parts().0.is_empty());
     let ends = [
         ("ended compacted", is_compacted),
-        ("ended spread", first.is_spread()),
+        ("ended spread", first.members().spreads_leaders()),
         ("ended with more shards", first.shard_count() > SHARDS),
         ("ended on nine nodes", count == 9),
     ];

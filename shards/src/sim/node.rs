@@ -81,8 +81,14 @@ pub struct Node {
 
 impl Node {
     /// One of the nodes that form a cluster.
-    pub fn found(id: u64, voters: Vec<u64>, rng: &mut fastrand::Rng) -> Self {
-        let phase = Phase::Bootstrapped(Identity { cluster_id: 1, shards: SHARDS });
+    pub fn found(
+        id: u64,
+        voters: Vec<u64>,
+        spreads_leaders: bool,
+        rng: &mut fastrand::Rng,
+    ) -> Self {
+        let phase =
+            Phase::Bootstrapped(Identity { cluster_id: 1, shards: SHARDS, spreads_leaders });
         let mut node = Self::blank(Superblock::new(id, voters, phase));
         for group in groups(SHARDS) {
             block_on(Replica::create(Rc::new(node.disk(group, rng)), &node.options(rng)))
@@ -119,22 +125,19 @@ impl Node {
 
     /// How many shards its superblock has.
     pub fn shard_count(&self) -> u16 {
-        let Phase::Bootstrapped(identity) = self.superblock.phase else {
-            unreachable!("it starts formed")
-        };
-        identity.shards
+        self.identity().shards
     }
 
-    pub fn is_spread(&self) -> bool {
-        self.superblock.lineage.members.as_ref().is_some_and(Members::is_spread)
+    fn identity(&self) -> Identity {
+        self.superblock.phase.identity().expect("it starts formed")
     }
 
     /// The members, as its superblock has them.
     pub fn members(&self) -> Members {
         let founder = |id: &u64| (*id, Member { peer: Some(id.to_string()), ..Member::default() });
-        let founders = || Members {
-            nodes: self.superblock.voters.iter().map(founder).collect(),
-            ..Members::default()
+        let founders = || {
+            let nodes = self.superblock.voters.iter().map(founder).collect();
+            Members { nodes, ..Members::default() }.founding(self.identity())
         };
         self.superblock.lineage.members.clone().unwrap_or_else(founders)
     }
@@ -161,7 +164,6 @@ impl Node {
     pub fn options(&self, rng: &mut fastrand::Rng) -> ReplicaOptions {
         ReplicaOptions {
             node_id: self.id,
-            voters: self.superblock.voters.clone(),
             members: self.members().into(),
             segment_bytes: SEGMENT_BYTES,
             cache_bytes: 4096,
@@ -231,10 +233,9 @@ impl Node {
 
     /// Whether it runs every replica that is assigned to it.
     fn is_open(&self) -> bool {
-        let members =
-            self.superblock.lineage.members.as_ref().filter(|members| members.is_spread());
-        let mut assigned = groups(self.shard_count())
-            .filter(|group| members.is_none_or(|members| members.hosts(*group, self.id)));
+        let members = self.members();
+        let mut assigned =
+            groups(self.shard_count()).filter(|group| members.hosts(*group, self.id));
         self.running().is_some() && assigned.all(|group| self.replica(group).is_some())
     }
 

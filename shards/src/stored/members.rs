@@ -23,7 +23,7 @@ layout! {
         scale: Scale,
         shards: u16,
         planned: Vec<BTreeSet<u64>>,
-        assignments: Option<ReplicaAssignments>,
+        assignments: ReplicaAssignments as Option<ReplicaAssignments>,
     }
 }
 layout! { struct Scale { replicas: Option<u8>, spreads_leaders: bool, shards: u16, move_rate: Option<u64> } }
@@ -42,6 +42,13 @@ layout! {
 }
 layout! { enum MemberPhase { 0 => Joining, 1 => Active, 2 => Leaving } }
 layout! { struct Configuration { revision: u64, voters: BTreeSet<u64>, learners: BTreeSet<u64> } }
+
+/// Format 2 stored none while every member held everything under a single leader.
+impl From<Option<Self>> for ReplicaAssignments {
+    fn from(stored: Option<Self>) -> Self {
+        stored.unwrap_or_default()
+    }
+}
 
 impl Configuration {
     /// The payload of the entry that switches to this configuration.

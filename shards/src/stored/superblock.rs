@@ -20,7 +20,7 @@ const MAGIC: &str = "MORTNODE";
 pub struct Superblock {
     /// The node.
     pub node_id: u64,
-    /// The voters of a Raft group whose log has no configuration entry.
+    /// The nodes that formed the cluster, or that voted when this node joined.
     pub voters: Vec<u64>,
     /// How far the node is through bootstrap.
     pub phase: Phase,
@@ -62,8 +62,18 @@ struct Json {
 #[serde(deny_unknown_fields)]
 enum JsonPhase {
     Blank,
-    Proposed { cluster_id: u64, shards: u16 },
-    Formed { cluster_id: u64, shards: u16 },
+    Proposed(#[serde(with = "JsonIdentity")] Identity),
+    Formed(#[serde(with = "JsonIdentity")] Identity),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Identity", deny_unknown_fields)]
+struct JsonIdentity {
+    cluster_id: u64,
+    shards: u16,
+    /// Formats 1 and 2 lack it: their clusters began with a single leader.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    spreads_leaders: bool,
 }
 
 impl Superblock {
@@ -78,16 +88,13 @@ impl Superblock {
         self.format < FORMAT
     }
 
-    /// Stores a member list. Once a member has been removed, every log has had a configuration
-    /// entry, so the list is the best guess at a blank log's voters.
+    /// Stores a member list.
     pub(crate) fn take_members(&mut self, members: &Members) {
         if let Phase::Bootstrapped(identity) = &mut self.phase {
             identity.shards = identity.shards.max(members.shards);
+            identity.spreads_leaders = members.scale.spreads_leaders;
         }
-        let before = self.lineage.members.replace(members.clone());
-        if before.map_or(0, |previous| previous.removed.len()) < members.removed.len() {
-            self.voters = members.voters();
-        }
+        self.lineage.members = Some(members.clone());
     }
 
     pub(crate) fn encode(&self) -> String {
@@ -96,12 +103,8 @@ impl Superblock {
         let later = Some(hex::encode(encode(&(lineage, is_forced, fate))));
         let phase = match phase {
             Phase::Blank => JsonPhase::Blank,
-            Phase::Proposed(Identity { cluster_id, shards }) => {
-                JsonPhase::Proposed { cluster_id, shards }
-            }
-            Phase::Bootstrapped(Identity { cluster_id, shards }) => {
-                JsonPhase::Formed { cluster_id, shards }
-            }
+            Phase::Proposed(identity) => JsonPhase::Proposed(identity),
+            Phase::Bootstrapped(identity) => JsonPhase::Formed(identity),
         };
         let json = serde_json::to_string(&Json { node_id, voters: voters.clone(), phase, later });
         let json = json.expect("plain data always encodes");
@@ -124,12 +127,8 @@ impl Superblock {
             .ok_or(format)?;
         let phase = match phase {
             JsonPhase::Blank => Phase::Blank,
-            JsonPhase::Proposed { cluster_id, shards } => {
-                Phase::Proposed(Identity { cluster_id, shards })
-            }
-            JsonPhase::Formed { cluster_id, shards } => {
-                Phase::Bootstrapped(Identity { cluster_id, shards })
-            }
+            JsonPhase::Proposed(identity) => Phase::Proposed(identity),
+            JsonPhase::Formed(identity) => Phase::Bootstrapped(identity),
         };
         Ok(Some(Self { node_id, voters, phase, format, lineage, is_forced, fate }))
     }

@@ -29,7 +29,7 @@ impl Controller {
             reconciled: self.reconciler.is_done(),
             stalled: &stalled.map(|(shard, _)| GroupName::Shard(shard)).collect::<Vec<_>>(),
             leader_table: &self.leader_table,
-            spreads_leaders: self.nodes.known().wants_spread(),
+            spreads_leaders: self.nodes.known().spreads_leaders(),
             now_ms,
         };
         self.monitor.update(&seen);
@@ -118,11 +118,7 @@ impl Controller {
             self.leader_table.is_ready(id, group) && self.leader_table.is_steady(id, self.now.ms())
         };
         let is_leaving = members.phase_in(group, self.node_id) != Some(MemberPhase::Active);
-        let preferred = match &members.assignments {
-            Some(assignments) => assignments.get(group).and_then(|assignment| assignment.leader),
-            None => self.monitor.health().leader_id,
-        };
-        match preferred {
+        match members.preferred_leader(shard, self.monitor.health().leader_id) {
             _ if self.life != Life::Running || status.stalled => ElectionPolicy::Abstain,
             Some(leader) if leader == self.node_id => ElectionPolicy::Lead,
             Some(leader) if is_fit(leader) => ElectionPolicy::Favour(leader),

@@ -263,11 +263,7 @@ impl Controller {
     /// Takes the members and their replicas one step further. Every node writes each step to its
     /// superblock.
     fn steer(&mut self) {
-        let is_due = match self.nodes.known().is_spread() {
-            true => self.log.takes_edits() && self.ticks.is_multiple_of(STEER_TICKS),
-            false => self.may_edit(),
-        };
-        if is_due {
+        if self.log.takes_edits() && self.ticks.is_multiple_of(STEER_TICKS) {
             let mut balancer = std::mem::take(&mut self.balancer);
             let next = balancer.next(&self.cluster());
             self.balancer = balancer;

@@ -109,6 +109,7 @@ async fn write(
     let phase = Phase::Bootstrapped(Identity {
         cluster_id: random(),
         shards: snapshot.shards.len() as u16,
+        spreads_leaders: true,
     });
     Ok(target.set_superblock(&Superblock::new(1, vec![1], phase))?)
 }

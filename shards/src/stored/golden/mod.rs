@@ -26,7 +26,8 @@ use crate::state::{Command, ControlRecord, CursorKey, ShardState};
 const TOPIC: TopicId = TopicId(1);
 const GROUP: GroupId = GroupId(2);
 const CURSOR: CursorKey = CursorKey { partition: PartitionId(4096), group: GROUP };
-const BOOTSTRAPPED: Phase = Phase::Bootstrapped(Identity { cluster_id: 700, shards: 300 });
+const BOOTSTRAPPED: Phase =
+    Phase::Bootstrapped(Identity { cluster_id: 700, shards: 300, spreads_leaders: false });
 const READING: Reading = Reading { time_us: 1 << 50, ahead_us: -300 };
 
 #[track_caller]

@@ -145,5 +145,5 @@ fn the_bytes_between_nodes_are_pinned() {
         process: Process { id: 300, sees_duplicate: true },
         lineage: Lineage::default(),
     };
-    pins(&encode(&hello), "010202010202bc05ac020176ac02010000");
+    pins(&encode(&hello), "010202010202bc05ac02000176ac02010000");
 }
