@@ -1,6 +1,5 @@
 //! Finds out what a topic's stored keys mean for a setting, so that a command can refuse or warn.
 
-use jiff::Timestamp;
 use mortarmq::protocol::{ErrorCode, KeyHash};
 use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Listed, Query};
 use mortarmq_shards::model::{Hashes, KeyEvent, Keys, RequestError, Route};
@@ -69,7 +68,7 @@ impl Inspected {
         let (mut keys, is_harmless) = (self.topic.keys, self.is_harmless);
         if let Some(hash) = hash {
             reply["key_hash"] = json!(hash);
-            let now_ms = Timestamp::now().as_millisecond() as u64;
+            let now_ms = port.unix_ms();
             let event = KeyEvent::Set { hash: Hashes::only(hash as usize), now_ms, is_harmless };
             let request = AdminRequest::Keys(self.topic.route.topic, event);
             keys = ask!(port, request, AdminAnswer::Keys { keys, .. } => keys);

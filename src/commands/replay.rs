@@ -1,6 +1,5 @@
 //! `groups seek` and `dlq redrive`: the commands that deliver messages again.
 
-use jiff::Timestamp;
 use mortarmq::protocol::ErrorCode;
 use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Outline, Query, QueryAnswer};
 use mortarmq_shards::model::{RequestError, Route, RulesChange, Seek};
@@ -49,7 +48,7 @@ pub async fn seek(port: &Port, seek: SeekGroup) -> Outcome {
 /// is probably a mistake, such as a Unix time for a sequence, and would skip the whole backlog.
 async fn locate(port: &Port, route: &Route, numbers: &[u16], point: Point) -> Outcome<Vec<u64>> {
     let each = |query: Query| numbers.iter().map(move |number| (*number, query.clone()));
-    let now = Timestamp::now();
+    let now = port.timestamp();
     let next = match point {
         Point::Earliest => 0,
         Point::Latest => u64::MAX,

@@ -6,6 +6,9 @@ use mortarmq_shards::content::kafka::{put_varint, take_varint};
 /// The most array elements in one request. Each takes more memory than it does on the wire.
 const ELEMENTS_MAX: usize = 262_144;
 
+/// What a response says of authorized operations when they are not known.
+pub const NO_OPERATIONS: i32 = i32::MIN;
+
 /// A request that does not follow its schema. It ends the connection.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Malformed;

@@ -72,7 +72,13 @@ impl Publisher {
                         let (topic, extras) =
                             ((&*context.keys, route), Extras { id, ..Extras::default() });
                         self.retries
-                            .place(topic, (publish.key, placed), origin, extras)
+                            .place(
+                                topic,
+                                (publish.key, placed),
+                                origin,
+                                extras,
+                                context.unix_ns / 1_000_000,
+                            )
                             .map_err(Lacks::Search)?
                     }
                     placed => placed,

@@ -25,6 +25,7 @@ use super::context::Context;
 use super::keys::KeyCache;
 use super::outbox::{ListingRequest, Outbox, Outgoing};
 use super::queue_cache::QueueCache;
+use super::random::Random;
 use super::shared::Shared;
 use super::topic_cache::TopicCache;
 use crate::auth::Token;
@@ -38,6 +39,8 @@ pub struct Port {
     pub keys: Rc<KeyCache>,
     pub token: RefCell<Arc<Token>>,
     pub now_ms: Cell<u64>,
+    pub unix_ns: Cell<u64>,
+    pub random: Rc<Random>,
     pub health: Cell<Health>,
     /// The memory that the handler holds.
     pub held_bytes: Cell<usize>,
@@ -91,9 +94,11 @@ impl Port {
             keys: context.keys.clone(),
             token: RefCell::default(),
             now_ms: context.now_ms.into(),
+            unix_ns: context.unix_ns.into(),
+            random: context.random.clone(),
             health: context.health.into(),
             held_bytes: Cell::default(),
-            turn: fastrand::usize(..1 << 30).into(),
+            turn: context.random.cheap().usize(..1 << 30).into(),
             reader: Cell::new(None),
             inbox: RefCell::default(),
             due_ms: u64::MAX.into(),
@@ -111,6 +116,7 @@ impl Port {
     /// Takes the time and the node's health.
     pub fn follow(&self, context: &Context) {
         self.now_ms.set(context.now_ms);
+        self.unix_ns.set(context.unix_ns);
         self.health.set(context.health);
     }
 
@@ -172,6 +178,14 @@ impl Port {
 
 /// The handler's side.
 impl Port {
+    pub fn unix_ms(&self) -> u64 {
+        self.unix_ns.get() / 1_000_000
+    }
+
+    pub fn timestamp(&self) -> jiff::Timestamp {
+        jiff::Timestamp::from_nanosecond(self.unix_ns.get().into()).expect("every u64 is in range")
+    }
+
     pub fn token(&self) -> Arc<Token> {
         self.token.borrow().clone()
     }

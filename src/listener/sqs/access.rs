@@ -3,7 +3,7 @@
 
 use std::cell::RefCell;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::UNIX_EPOCH;
 
 use aws_credential_types::Credentials;
 use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
@@ -61,13 +61,7 @@ impl<'a> Signature<'a> {
     }
 
     /// The signature that this secret would give the request.
-    fn expected(
-        &self,
-        secret: &str,
-        time: SystemTime,
-        head: &Parts,
-        body: &[u8],
-    ) -> Option<String> {
+    fn expected(&self, secret: &str, time: Timestamp, head: &Parts, body: &[u8]) -> Option<String> {
         let identity = Credentials::new(self.key_id, secret, None, None, "tokens_file").into();
         let mut settings = SigningSettings::default();
         settings.excluded_headers = None;
@@ -75,7 +69,7 @@ impl<'a> Signature<'a> {
             .identity(&identity)
             .region(self.region)
             .name("sqs")
-            .time(time)
+            .time(UNIX_EPOCH + time.as_duration().unsigned_abs())
             .settings(settings)
             .build()
             .ok()?;
@@ -132,7 +126,7 @@ impl<'a> Claim<'a> {
     }
 
     /// Verifies the signature, if there is one, and returns the token.
-    pub fn prove(&self, head: &Parts, body: &[u8]) -> Outcome<Option<&Arc<Token>>> {
+    pub fn prove(&self, head: &Parts, body: &[u8], now: Timestamp) -> Outcome<Option<&Arc<Token>>> {
         let Some((token, signature)) = self.token.as_ref().zip(self.signature.as_ref()) else {
             return Ok(self.token.as_ref());
         };
@@ -147,20 +141,16 @@ impl<'a> Claim<'a> {
                 "the request must have Host, X-Amz-Date and X-Amz-Target, and sign all three",
             )
         };
-        let (time, now) = (time.filter(|_| is_whole).ok_or_else(incomplete)?, Timestamp::now());
+        let time = time.filter(|_| is_whole).ok_or_else(incomplete)?;
         if time.duration_since(now).abs() > SKEW {
             return Err(Code::SignatureDoesNotMatch.because(format!(
                 "Signature expired: it is from {time}, over 15 minutes from this node's {now:.0}; check the clocks"
             )));
         }
-        let expected = token.sqs_secret_access_key.as_ref().and_then(|secret| {
-            signature.expected(
-                secret,
-                SystemTime::UNIX_EPOCH + time.as_duration().unsigned_abs(),
-                head,
-                body,
-            )
-        });
+        let expected = token
+            .sqs_secret_access_key
+            .as_ref()
+            .and_then(|secret| signature.expected(secret, time, head, body));
         match expected.is_some_and(|hex| hex.as_bytes().ct_eq(signature.hex.as_bytes()).into()) {
             true => Ok(Some(token)),
             false => Err(Code::SignatureDoesNotMatch.because("the signature is wrong; check the secret access key, and that no proxy changes the request")),

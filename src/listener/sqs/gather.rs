@@ -7,7 +7,6 @@ use mortarmq_shards::messages::{AckKind, Next, Run, Take, Taken, ToConnection, T
 use mortarmq_shards::model::{DedupId, GroupId, RequestError, Route, ShardId};
 
 use super::handle::Handle;
-use super::message::unix_ms;
 use super::queue::Writes;
 use crate::listener::session::budget::RESERVE_BYTES;
 use crate::listener::session::port::Port;
@@ -65,8 +64,8 @@ impl Gathered {
     }
 
     /// The oldest first.
-    pub fn deliveries(&self) -> Vec<Delivery<'_>> {
-        let (mut all, received_ms) = (Vec::new(), unix_ms());
+    pub fn deliveries(&self, port: &Port) -> Vec<Delivery<'_>> {
+        let (mut all, received_ms) = (Vec::new(), port.unix_ms());
         for &(shard, group, ref taken) in &self.0 {
             let messages = taken
                 .runs
@@ -94,7 +93,7 @@ impl Gathered {
     /// Settles every delivery with the same ack or nack.
     pub async fn settle_all(&self, port: &Port, ack_kind: AckKind) {
         let mut writes = Writes::default();
-        for delivery in self.deliveries() {
+        for delivery in self.deliveries(port) {
             delivery.handle.settle(delivery.shard, ack_kind, &mut writes);
         }
         writes.commit(port).await;
@@ -122,7 +121,7 @@ pub async fn gather(
             route.distinct_shards().into_iter().map(|shard| ((shard, *group), route.topic)),
         );
     }
-    fastrand::shuffle(&mut targets);
+    port.random.cheap().shuffle(&mut targets);
     port.inbox.take();
     let (started_ms, mut gathered, mut error) = (port.now_ms.get(), Gathered::default(), None);
     let (mut awake, mut loading, mut waited) =

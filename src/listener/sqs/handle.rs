@@ -8,8 +8,8 @@ use mortarmq_shards::messages::{AckKind, Disposition, Op};
 use mortarmq_shards::model::{GroupId, MemberId, PartitionId, Properties, ShardId};
 use sha2::Sha256;
 
-use super::fault::{Code, Outcome};
 use super::queue::{Queue, Writes};
+use crate::listener::session::port::Port;
 
 const SECRET: &str = "secret";
 const FIELD_BYTES: usize = 40;
@@ -26,11 +26,8 @@ pub struct Handle {
 }
 
 /// The property that a queue needs before it can give out handles.
-pub fn new_secret() -> Outcome<Properties> {
-    let mut random = [0; 32];
-    getrandom::fill(&mut random)
-        .map_err(|error| Code::ServiceUnavailable.because(format!("no random bytes: {error}")))?;
-    Ok([(SECRET.to_owned(), hex::encode(random))].into())
+pub fn new_secret(port: &Port) -> Properties {
+    [(SECRET.to_owned(), hex::encode(port.random.secret()))].into()
 }
 
 pub struct Seal(Hmac<Sha256>);

@@ -78,6 +78,8 @@ impl Client {
                 response
             }
         };
+        let id = uuid(self.port.random.cheap().u128(..).to_le_bytes());
+        response.headers_mut().insert("x-amzn-requestid", id.try_into().expect("it is ASCII"));
         // Behind a load balancer, the retry's new connection can reach a node that serves.
         let was_served = self.stage.replace(Stage::Idle) == Stage::Serving;
         if !was_served
@@ -99,7 +101,7 @@ impl Client {
         self.has_read.set(true);
         // It is parsed into one copy, and encoded into another.
         self.body_bytes.set(3 * body.len());
-        self.access.admit(claim.prove(head, &body)?, &self.port)?;
+        self.access.admit(claim.prove(head, &body, self.port.timestamp())?, &self.port)?;
         let is_secure = header(head, "x-forwarded-proto")
             .map_or(self.port.shared.tls.is_some(), |scheme| scheme == "https");
         let call = Call {
@@ -141,11 +143,9 @@ impl Client {
 fn reply(status: StatusCode, body: String) -> Response<String> {
     let mut response = Response::new(body);
     *response.status_mut() = status;
-    let id = HeaderValue::try_from(uuid(fastrand::u128(..).to_le_bytes())).expect("it is ASCII");
     response
         .headers_mut()
         .insert(CONTENT_TYPE, HeaderValue::from_static("application/x-amz-json-1.0"));
-    response.headers_mut().insert("x-amzn-requestid", id);
     response
 }
 

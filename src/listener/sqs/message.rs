@@ -1,7 +1,6 @@
 //! A message's attributes: their checks, their MD5, and how they are stored.
 
 use std::collections::BTreeMap;
-use std::time::SystemTime;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -34,14 +33,6 @@ pub struct WireAttribute {
 /// The type and the value of each, by name.
 #[derive(Default)]
 pub struct Attributes(pub BTreeMap<String, (String, Vec<u8>)>);
-
-pub fn unix_ns() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
-}
-
-pub fn unix_ms() -> u64 {
-    unix_ns() / 1_000_000
-}
 
 /// The bytes as text, if they have only the characters that SQS carries.
 pub fn text(bytes: &[u8]) -> Option<&str> {

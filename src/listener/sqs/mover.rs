@@ -152,7 +152,7 @@ async fn move_some(
     let (sent_directly, sources) = queue.sources().split_at(destination.is_none().into());
     let options = GatherOptions::at_once(count, LEASE_MS);
     let gathered = gather(port, sources, options).await?;
-    let deliveries = gathered.deliveries();
+    let deliveries = gathered.deliveries(port);
     if deliveries.is_empty() {
         match census(port, sent_directly).await?.visible {
             0 => task.end = Some("COMPLETED".to_owned()),

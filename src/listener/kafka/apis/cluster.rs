@@ -9,10 +9,9 @@ use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Definition, Directory
 use mortarmq_shards::model::names::{OFFSETS_TOPIC, is_internal, is_reserved};
 use mortarmq_shards::model::{RequestError, Route};
 
-use super::NO_OPERATIONS;
 use super::internal::offsets_topic;
 use crate::auth::Grant;
-use crate::listener::kafka::codec::{Malformed, Parsed, Reader, Writer};
+use crate::listener::kafka::codec::{Malformed, NO_OPERATIONS, Parsed, Reader, Writer};
 use crate::listener::kafka::epochs::leader_epoch;
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
 use crate::listener::kafka::port::Port;
@@ -199,14 +198,13 @@ pub async fn find_coordinator(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -
 
 /// An id is 63 random bits, so any node can give one at any time. A producer that asks again gets a
 /// new one, as it does from Kafka.
-pub fn init_producer_id(r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
+pub fn init_producer_id(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let (transaction, _timeout_ms, _former) =
         (r.nullable_string(), r.i32(), r.since(3, |r| (r.i64(), r.i16())));
     r.finish()?;
-    let id = match (transaction, getrandom::u64()) {
-        (Some(_), _) => Err(Fault::transactional()),
-        (None, Ok(bits)) => Ok((bits >> 1) as i64),
-        (None, Err(_)) => Err(Code::CoordinatorLoadInProgress.into()),
+    let id = match transaction {
+        Some(_) => Err(Fault::transactional()),
+        None => Ok(i64::from_le_bytes(port.random.secret().as_chunks().0[0]) & i64::MAX),
     };
     w.throttle(0).code(&id).i64(*id.as_ref().unwrap_or(&-1)).i16(if id.is_ok() { 0 } else { -1 });
     Ok(())

@@ -5,11 +5,10 @@ use std::collections::BTreeSet;
 use mortarmq_shards::messages::{AdminRequest, GroupAnswer, GroupRequest, GroupView, OwnerRequest};
 use mortarmq_shards::model::{RequestError, Role};
 
-use super::NO_OPERATIONS;
 use super::hidden_topics::hide_topics;
 use super::members::{check_name, coordinate};
 use crate::auth::Grant;
-use crate::listener::kafka::codec::{Parsed, Reader, Writer};
+use crate::listener::kafka::codec::{NO_OPERATIONS, Parsed, Reader, Writer};
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
 use crate::listener::kafka::port::Port;
 

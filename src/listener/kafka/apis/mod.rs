@@ -20,9 +20,6 @@ use super::codec::{Parsed, Reader, Writer};
 use super::port::Port;
 use super::request::Api;
 
-/// What a response says of authorized operations when they are not known.
-const NO_OPERATIONS: i32 = i32::MIN;
-
 /// Hashes a client id. The hash ties a client's commits to its fetches, which use other connections
 /// and other nodes.
 fn client(client_id: &str) -> u64 {
@@ -41,7 +38,7 @@ pub async fn serve(
         Api::Metadata => cluster::metadata(port, r, w).await,
         Api::DescribeCluster => cluster::describe(port, r, w).await,
         Api::FindCoordinator => cluster::find_coordinator(port, r, w).await,
-        Api::InitProducerId => cluster::init_producer_id(r, w),
+        Api::InitProducerId => cluster::init_producer_id(port, r, w),
         Api::Fetch => fetch::fetch(port, r, w).await,
         Api::ListOffsets => offsets::list(port, r, w).await,
         Api::OffsetForLeaderEpoch => offsets::for_leader_epoch(port, r, w).await,

@@ -68,7 +68,13 @@ pub async fn place(
         match port.keys.place(route, key) {
             Ok(placed) if !placed.is_new_hash => return Ok(placed),
             Ok(placed) => {
-                match retries.place((&port.keys, route), (key, placed), Origin::default(), extras) {
+                match retries.place(
+                    (&port.keys, route),
+                    (key, placed),
+                    Origin::default(),
+                    extras,
+                    port.unix_ms(),
+                ) {
                     Ok(placed) => return Ok(placed),
                     Err(search) => {
                         retries.searched(Some(port.ask(*search).await.map_err(for_writer)?))

@@ -11,7 +11,6 @@ pub mod stored;
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use jiff::Timestamp;
 use mortarmq::protocol::KeyHash;
 use mortarmq_shards::model::{Hashes, KeyEvent, Keys, Misplaced, Origin, Route, Side, TopicId};
 
@@ -120,9 +119,9 @@ impl KeyCache {
 
     /// The earlier hashes that a retry's first try may have used. They are dropped once they
     /// expire.
-    fn former_hashes(&self, route: &Route) -> Hashes {
+    fn former_hashes(&self, route: &Route, unix_ms: u64) -> Hashes {
         let mut keys = self.get(route);
-        if keys.former_until_ms <= Timestamp::now().as_millisecond() as u64 {
+        if keys.former_until_ms <= unix_ms {
             keys.former = Hashes::default();
             self.insert(route.topic, route.wire_id, keys);
         }

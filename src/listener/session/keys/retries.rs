@@ -37,8 +37,9 @@ impl Retries {
         (key, placed): (&[u8], Placed),
         origin: Origin,
         extras: Extras,
+        unix_ms: u64,
     ) -> Result<Placed, Box<AdminRequest>> {
-        let (former, version) = (cache.former_hashes(route), cache.get(route).version);
+        let (former, version) = (cache.former_hashes(route, unix_ms), cache.get(route).version);
         let mut candidates = vec![placed];
         for hash in KeyHash::ALL.into_iter().filter(|hash| former.contains(*hash as usize)) {
             let partition = hash.partition(key, route.shards.len() as u16);

@@ -6,7 +6,7 @@ use mortarmq_shards::model::QueueName;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Call;
+use super::call::Call;
 use crate::auth::Grant;
 use crate::listener::sqs::fault::{Outcome, invalid, required, within};
 use crate::listener::sqs::names::DEFAULT_GROUP;

@@ -6,10 +6,9 @@ use mortarmq_shards::messages::QueueChange;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Call;
+use super::call::Call;
 use crate::auth::Grant;
 use crate::listener::sqs::fault::{Code, Outcome, invalid, required, within};
-use crate::listener::sqs::message::unix_ns;
 use crate::listener::sqs::mover::{CANCELLING, MOVING, TASK, Task};
 use crate::listener::sqs::names::{self, is_fifo};
 use crate::listener::sqs::queue::{Queue, census};
@@ -72,7 +71,8 @@ pub async fn start(call: &Call<'_>, request: Moving) -> Outcome<Value> {
             .because("the queue has a task running already; wait for it, or cancel it")
     };
     source.property(MOVING).map_or(Ok(()), |_| Err(busy()))?;
-    let (id, to_move) = (unix_ns().to_string(), census(call.port, source.sources()).await?.visible);
+    let (id, to_move) =
+        (call.port.unix_ns.get().to_string(), census(call.port, source.sources()).await?.visible);
     let task = Task { destination, rate, to_move, ..Task::default() };
     let old = source
         .properties_under(TASK)

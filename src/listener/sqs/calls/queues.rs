@@ -8,7 +8,8 @@ use mortarmq_shards::model::{QueueName, RequestError, Route};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Call, Done, Named, tags};
+use super::call::{Call, Done, Named};
+use super::tags;
 use crate::auth::Grant;
 use crate::listener::sqs::attributes::{
     self, CREATED, DELAY, FIFO, MODIFIED, SCOPE, Settings, THROUGHPUT,
@@ -17,7 +18,6 @@ use crate::listener::sqs::fault::{Code, Outcome, invalid, required};
 use crate::listener::sqs::gather::{GatherOptions, gather};
 use crate::listener::sqs::handle::new_secret;
 use crate::listener::sqs::json::{Few, Pairs, items, pairs};
-use crate::listener::sqs::message::unix_ms;
 use crate::listener::sqs::names::{self, DEFAULT_GROUP, is_fifo, is_plain};
 use crate::listener::sqs::queue::{Queue, ask, census, retire};
 
@@ -119,9 +119,9 @@ async fn make(call: &Call<'_>, name: &QueueName, mut settings: Settings) -> Outc
     }
     check(call, name, partitions.unwrap_or(1), &settings).await?;
     for timestamp in [CREATED, MODIFIED] {
-        settings.set_property(timestamp, Some((unix_ms() / 1000).to_string()));
+        settings.set_property(timestamp, Some((port.unix_ms() / 1000).to_string()));
     }
-    settings.change.first_properties = new_secret()?;
+    settings.change.first_properties = new_secret(port);
 
     if partitions.is_none() {
         let properties = vec![(MADE_FOR_QUEUE.to_owned(), Some(String::new()))];
@@ -173,7 +173,7 @@ pub async fn set_attributes(call: &Call<'_>, request: Attributed) -> Outcome<Don
             .collect::<Vec<_>>(),
     );
     check(call, &queue.name, queue.route().shards.len(), &settings).await?;
-    settings.set_property(MODIFIED, Some((unix_ms() / 1000).to_string()));
+    settings.set_property(MODIFIED, Some((call.port.unix_ms() / 1000).to_string()));
     queue.change(call.port, settings.change).await?;
     Ok(Done {})
 }

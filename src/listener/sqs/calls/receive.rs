@@ -9,7 +9,7 @@ use mortarmq_shards::messages::{AckKind, AdminRequest, OwnerRequest, QueueChange
 use mortarmq_shards::model::{DedupId, QueueName, RulesChange};
 use serde::{Deserialize, Serialize};
 
-use super::Call;
+use super::call::Call;
 use super::send::check_id;
 use crate::auth::Grant;
 use crate::listener::session::port::Port;
@@ -159,7 +159,7 @@ async fn adopt(queue: &Queue, port: &Port) -> Outcome {
     Ok(queue
         .change(
             port,
-            QueueChange { rules, first_properties: new_secret()?, ..QueueChange::default() },
+            QueueChange { rules, first_properties: new_secret(port), ..QueueChange::default() },
         )
         .await?)
 }
@@ -220,7 +220,7 @@ pub async fn receive(call: &Call<'_>, request: Receive) -> Outcome<Received> {
         .into_iter()
         .flat_map(items)
         .collect();
-    let (deliveries, mut sources) = (gathered.deliveries(), BTreeSet::new());
+    let (deliveries, mut sources) = (gathered.deliveries(port), BTreeSet::new());
     let letters = deliveries.iter().filter_map(|delivery| DeadLetter::of(&queue, delivery));
     for source in BTreeSet::from_iter(letters.map(|letter| letter.source)) {
         // The messages are leased already, so a failure here must not fail the call.

@@ -7,17 +7,15 @@ use mortarmq_shards::model::{DedupId, Origin, PartitionId};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::Call;
 use super::batch::{Batch, Results, entries, results};
+use super::call::Call;
 use crate::auth::Grant;
 use crate::listener::session::keys::{self, Placed};
 use crate::listener::session::port::Port;
 use crate::listener::sqs::attributes::{self, BY_CONTENT, DELAY, SALT, SIZE};
 use crate::listener::sqs::fault::{Code, Outcome, invalid, required, within};
 use crate::listener::sqs::json::{Pairs, RawText, pairs};
-use crate::listener::sqs::message::{
-    Attributes, MAX_BYTES, WireAttribute, md5, message_id, text, unix_ns,
-};
+use crate::listener::sqs::message::{Attributes, MAX_BYTES, WireAttribute, md5, message_id, text};
 use crate::listener::sqs::names::is_fifo;
 use crate::listener::sqs::queue::{Queue, Writes};
 
@@ -166,7 +164,7 @@ impl Sending<'_> {
             [] => Placed { partition: (self.turn % shards.len()) as u16, ..Placed::default() },
             key => keys::place(port, queue.route(), key, extras).await?,
         };
-        let sent_ns = (delay_ms > 0).then(|| unix_ns().max(self.last_ns + 1));
+        let sent_ns = (delay_ms > 0).then(|| port.unix_ns.get().max(self.last_ns + 1));
         self.last_ns = sent_ns.unwrap_or(self.last_ns);
         let sent = Sent {
             id: String::new(),
@@ -236,7 +234,7 @@ async fn send(
         let Staged { partition, sent_ns, sent } = staged?;
         let number = match outcomes.next().expect("each has an outcome")? {
             messages::Outcome::Stored { sequence, .. } => sequence,
-            _ => sent_ns.unwrap_or_else(unix_ns),
+            _ => sent_ns.unwrap_or(call.port.unix_ns.get()),
         };
         Ok(Sent {
             id: message_id(queue.cluster_id(), partition, number),

@@ -4,12 +4,11 @@ use mortarmq_shards::messages::AckKind;
 use serde::Deserialize;
 
 use super::batch::{Batch, Results, entries, results};
-use super::{Call, Done};
+use super::call::{Call, Done};
 use crate::auth::Grant;
 use crate::listener::sqs::attributes::VISIBILITY_MAX_S;
 use crate::listener::sqs::fault::{Code, Outcome, invalid, required, within};
-use crate::listener::sqs::handle::{Handle, Seal};
-use crate::listener::sqs::message::unix_ms;
+use crate::listener::sqs::handle::Seal;
 use crate::listener::sqs::queue::{Queue, Writes};
 
 /// A single call, or an entry of a batch.
@@ -22,20 +21,19 @@ pub struct Settle {
     visibility_timeout: Option<i64>,
 }
 
-type AckKindOf = fn(&Settle, &Handle) -> Outcome<AckKind>;
+/// It is given how long ago the message was received, in milliseconds.
+type AckKindOf = fn(&Settle, u64) -> Outcome<AckKind>;
 
-fn deletion(_: &Settle, _: &Handle) -> Outcome<AckKind> {
+fn deletion(_: &Settle, _: u64) -> Outcome<AckKind> {
     Ok(AckKind::Ack { cumulative: false })
 }
 
-fn hiding(settle: &Settle, handle: &Handle) -> Outcome<AckKind> {
+fn hiding(settle: &Settle, age_ms: u64) -> Outcome<AckKind> {
     let seconds = required(
         "VisibilityTimeout",
         within("VisibilityTimeout", settle.visibility_timeout, 0, VISIBILITY_MAX_S)?,
     )?;
-    match seconds == 0
-        || unix_ms().saturating_sub(handle.received_ms) / 1000 + seconds <= VISIBILITY_MAX_S
-    {
+    match seconds == 0 || age_ms / 1000 + seconds <= VISIBILITY_MAX_S {
         true => Ok(AckKind::Hold(seconds as u32 * 1000)),
         false => Err(invalid(
             "VisibilityTimeout would hide the message for over 12 hours since it was received",
@@ -62,7 +60,8 @@ async fn settle(
             )
         };
         let (handle, shard) = found.ok_or_else(unknown)?;
-        ack_kind_of(settle, &handle).map(|ack_kind| handle.settle(shard, ack_kind, &mut writes))
+        let age_ms = call.port.unix_ms().saturating_sub(handle.received_ms);
+        ack_kind_of(settle, age_ms).map(|ack_kind| handle.settle(shard, ack_kind, &mut writes))
     };
     let staged: Vec<Outcome> = all.iter().map(stage).collect();
     let mut outcomes = writes.commit(call.port).await.into_iter();

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Call, Done, Named};
+use super::call::{Call, Done, Named};
 use crate::auth::Grant;
 use crate::listener::sqs::fault::{Outcome, invalid, required};
 use crate::listener::sqs::json::{Few, KEPT, Pairs};
