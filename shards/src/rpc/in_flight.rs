@@ -12,8 +12,8 @@ use crate::messages::fence_table::FenceTable;
 use crate::messages::internal::{Broadcast, ControllerMessage, Envelope, FromShard, ShardMessage};
 use crate::messages::remote::{Reply, RpcRequest};
 use crate::messages::{
-    AdminRequest, Next, Op, Outcome, QueueRequest, ReplyTo, Requests, ToConnection, ToController,
-    ToShard,
+    AdminRequest, Next, Op, Outcome, Publish, QueueRequest, ReplyTo, Requests, ToConnection,
+    ToController, ToShard,
 };
 use crate::model::{
     ConnectionId, GroupId, GroupName, MemberId, Origin, PartitionId, RequestError, ShardId,
@@ -21,21 +21,22 @@ use crate::model::{
 
 /// The correlation ids that the router gives begin here, above those that a connection chooses.
 const FIRST_ID: u64 = 1 << 48;
-/// So many lists, of so many ops at most, are kept for reuse. Otherwise a client that publishes one
+/// So many lists, of so many parts at most, are kept for reuse. Otherwise a client that publishes one
 /// message at a time would pay for an allocation with each.
 const SPARE_LISTS: usize = 64;
-const SPARE_OPS: usize = 64;
+const SPARE_PARTS: usize = 64;
 
-/// For each op of a batch, what a fence knows it by. An ack or nack has no producer.
-type FenceNames = Vec<(PartitionId, Origin)>;
+/// The partition of each op of a batch, or of each part of a fetch. A publish has its origin too,
+/// which is what a fence knows it by.
+type Parts = Vec<(PartitionId, Origin)>;
 
 /// What it takes to refuse a request.
 enum Pending {
     Ask,
     /// With the size of the batch.
-    Requests(FenceNames, usize),
+    Requests(Parts, usize),
     GrantCredit(MemberId),
-    Fetch(Vec<PartitionId>),
+    Fetch(Parts),
     Take(GroupId),
     Admin {
         changes_queue: bool,
@@ -57,7 +58,7 @@ pub struct InFlight {
     pollers: BTreeMap<ConnectionId, BTreeSet<GroupId>>,
     /// The leader's fences, as far as its answers have shown them. They outlive the session.
     fences: FenceTable,
-    spare_lists: Vec<FenceNames>,
+    spare_lists: Vec<Parts>,
 }
 
 impl InFlight {
@@ -99,7 +100,8 @@ impl InFlight {
             ToShard::Requests(requests) => Some(self.track_batch(requests)),
             ToShard::GrantCredit(credit_grant) => Some(Pending::GrantCredit(credit_grant.member)),
             ToShard::Fetch(fetch) => {
-                Some(Pending::Fetch(fetch.partitions.iter().map(|(id, ..)| *id).collect()))
+                let parts = fetch.partitions.iter().map(|(id, ..)| (*id, Origin::default()));
+                Some(Pending::Fetch(self.list(parts)))
             }
             ToShard::Take(take) => Some(Pending::Take(take.group)),
             ToShard::Watch(..) => {
@@ -146,12 +148,24 @@ impl InFlight {
     }
 
     fn track_batch(&mut self, Requests { ops, contents, .. }: &Requests) -> Pending {
-        let mut names = self.spare_lists.pop().unwrap_or_default();
-        let name = |op: &Op| op.publish().map(|publish| publish.name()).unwrap_or_default();
-        names.extend(ops.iter().map(name));
+        let part =
+            |op: &Op| op.publish().map_or((op.partition(), Origin::default()), Publish::name);
         let bytes = contents.len() + size_of_val(&ops[..]);
         self.bytes += bytes;
-        Pending::Requests(names, bytes)
+        Pending::Requests(self.list(ops.iter().map(part)), bytes)
+    }
+
+    fn list(&mut self, parts: impl Iterator<Item = (PartitionId, Origin)>) -> Parts {
+        let mut list = self.spare_lists.pop().unwrap_or_default();
+        list.extend(parts);
+        list
+    }
+
+    fn reuse(&mut self, mut list: Parts) {
+        if self.spare_lists.len() < SPARE_LISTS && list.capacity() <= SPARE_PARTS {
+            list.clear();
+            self.spare_lists.push(list);
+        }
     }
 
     /// A leader answers nothing more to a connection that has closed.
@@ -171,16 +185,14 @@ impl InFlight {
         let connection = to.connection;
         match (self.pending.remove(&to), &reply) {
             (
-                Some(Pending::Requests(mut names, bytes)),
+                Some(Pending::Requests(parts, bytes)),
                 Reply::Client(ToConnection::Answers { outcomes, .. }),
             ) => {
                 self.bytes -= bytes;
-                self.follow_fences(connection, &names, outcomes);
-                if self.spare_lists.len() < SPARE_LISTS && names.capacity() <= SPARE_OPS {
-                    names.clear();
-                    self.spare_lists.push(names);
-                }
+                self.follow_fences(connection, &parts, outcomes);
+                self.reuse(parts);
             }
+            (Some(Pending::Fetch(parts)), _) => self.reuse(parts),
             (Some(Pending::Take(group)), Reply::Client(ToConnection::Taken(Ok(taken))))
                 if taken.next == Next::Loading || taken.runs.is_empty() =>
             {
@@ -202,19 +214,14 @@ impl InFlight {
     }
 
     /// Raises and lifts the fences as the leader did, so that the next leader can be given them.
-    fn follow_fences(
-        &mut self,
-        connection: ConnectionId,
-        names: &FenceNames,
-        outcomes: &[Outcome],
-    ) {
+    fn follow_fences(&mut self, connection: ConnectionId, parts: &Parts, outcomes: &[Outcome]) {
         let mut is_fenced = self.fences.has(connection);
-        for (name, outcome) in names.iter().zip(outcomes) {
+        for (part, outcome) in parts.iter().zip(outcomes) {
             if matches!(outcome, Outcome::Refused(error) if error.is_fencing()) {
-                self.fences.raise(connection, *name);
+                self.fences.raise(connection, *part);
                 is_fenced = true;
             } else if is_fenced {
-                _ = self.fences.pass(connection, *name);
+                _ = self.fences.pass(connection, *part);
             }
         }
     }
@@ -230,16 +237,16 @@ impl InFlight {
         let refusal = match self.pending.get(&to) {
             None => return,
             Some(Pending::Ask) => ToConnection::ShardAnswer(to.correlation_id, Err(error)),
-            Some(Pending::Requests(names, _)) => ToConnection::Answers {
+            Some(Pending::Requests(parts, _)) => ToConnection::Answers {
                 shard,
-                outcomes: vec![Outcome::Refused(error); names.len()],
+                outcomes: vec![Outcome::Refused(error); parts.len()],
             },
             Some(&Pending::GrantCredit(member)) => {
                 let (runs, next) = (Vec::new(), Next::Idle);
                 ToConnection::Delivered { member, shard, runs, alone: false, next }
             }
             Some(Pending::Fetch(partitions)) => {
-                ToConnection::Fetched(partitions.iter().map(|id| (*id, Err(error))).collect())
+                ToConnection::Fetched(partitions.iter().map(|(id, _)| (*id, Err(error))).collect())
             }
             Some(Pending::Take(_)) => ToConnection::Taken(Err(error)),
             Some(Pending::Admin { .. } | Pending::Transfer(_)) => {
