@@ -4,5 +4,5 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 [ $# -gt 0 ] || set -- 0 10000
-exec cargo run --locked --profile sim -p mortarmq-shards --features sim --example simulate -- \
-    "$@"
+SIMULATE="$*" exec cargo test --locked --profile sim --bin mortarmq -- \
+    --ignored --nocapture --exact sim::seeds::simulate

@@ -17,6 +17,9 @@ mod node;
 
 mod cli;
 
+#[cfg(test)]
+mod sim;
+
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

@@ -31,7 +31,8 @@ mod new_cluster;
 #[expect(clippy::disallowed_types, reason = "it gives the state machines the time")]
 pub mod runtime;
 
-#[cfg(any(test, feature = "sim"))]
+#[cfg(feature = "sim")]
+#[doc(hidden)]
 pub mod sim;
 
 #[doc(hidden)]

@@ -84,6 +84,16 @@ impl Tokens {
         Ok(Self(tokens))
     }
 
+    /// Tokens by their secrets.
+    #[cfg(test)]
+    pub fn of(all: impl IntoIterator<Item = (&'static str, Token)>) -> Self {
+        Self(
+            all.into_iter()
+                .map(|(secret, token)| (digest(secret.as_bytes()), token.into()))
+                .collect(),
+        )
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Token>> {
         self.0.iter().map(|(_, token)| token)
     }

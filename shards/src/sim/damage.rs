@@ -4,7 +4,7 @@ use bytes::Bytes;
 use mortarmq_storage::disk::SimDisk;
 use mortarmq_storage::record::batches;
 
-use super::World;
+use super::world::World;
 
 const BLOCK: usize = 4096;
 const COMMIT_HEAD: usize = 57;

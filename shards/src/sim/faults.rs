@@ -1,8 +1,8 @@
 //! What goes wrong, and when.
 
-use super::World;
 use super::calls::End;
 use super::damage::Damage;
+use super::world::World;
 use crate::model::Role;
 
 pub const HOUR_MS: i64 = 3_600_000;

@@ -2,9 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::World;
 use super::node::Node;
-use super::recruiter::newest;
+use super::world::World;
 use crate::model::{GroupName, Role};
 
 /// How long the others get to notice, and to commit a few messages.
@@ -44,7 +43,7 @@ impl Limp {
         if world.rng.u8(..4) > 0 {
             broken.sort_by_key(|at| Some(*at) != leader);
         }
-        broken.truncate((newest(world).scale.replicas_among(count) - 1) / 2);
+        broken.truncate((world.members().scale.replicas_among(count) - 1) / 2);
         let ailment =
             [Dead, Isolated, Stalled, Stalled, FilesVanish, SlowLinks][world.rng.usize(..6)];
         for &at in &broken {
@@ -78,7 +77,7 @@ impl Limp {
         assert!(
             world.ms - self.since_ms < PATIENCE_MS,
             "no progress: {self:?}\n{}",
-            super::oracle::describe(&world.nodes)
+            world.describe()
         );
         if receipts < self.receipts + RECEIPTS {
             return false;

@@ -7,17 +7,17 @@ use futures_lite::future::block_on;
 use mortarmq_storage::Result;
 use mortarmq_storage::disk::SimDisk;
 
-use super::SHARDS;
 use super::calls::End;
 use super::network::Network;
 use super::process::{Process, Turn};
+use super::settings::{SHARDS, groups, peer_address, policy};
 use super::slot::nudge;
 use crate::controller::{Controller, DiskLimits, NodeOptions};
 use crate::messages::internal::{Broadcast, ControllerMessage, Envelope, LifecycleCommand};
 use crate::messages::remote::{Reply, RpcClientMessage};
-use crate::messages::{Event, ToConnection};
+use crate::messages::{Event, ToConnection, ToController, ToShard};
 use crate::model::bootstrap::{Identity, Phase};
-use crate::model::{GroupName, Health, Member, Members, Now, PartitionId, Policy, ShardId};
+use crate::model::{ConnectionId, GroupName, Health, Member, Members, Now, ShardId};
 use crate::new_cluster;
 use crate::replica::{Background, Replica, ReplicaOptions, Task};
 use crate::shard::Shard;
@@ -27,22 +27,6 @@ use crate::stored::superblock::Superblock;
 
 /// Small enough that a short run rotates, reclaims and repacks, and reads from the disk.
 const SEGMENT_BYTES: u64 = 48 << 10;
-
-pub fn policy() -> Policy {
-    Policy {
-        retention_ms: 300,
-        memory_max_bytes: 16 * 24_000,
-        delivery_lease_ms: 600,
-        delivery_max_attempts: 3,
-        delivery_backoff_ms: 20,
-        ..Policy::default()
-    }
-}
-
-/// The Raft groups of a cluster with this many shards, the catalog first.
-pub fn groups(shards: u16) -> impl Iterator<Item = GroupName> + Clone {
-    [GroupName::Catalog].into_iter().chain((0..shards).map(ShardId).map(GroupName::Shard))
-}
 
 enum Life {
     Down,
@@ -61,7 +45,7 @@ pub struct Node {
     pub incarnation: u64,
     pub health: Health,
     started_ms: u64,
-    now: Now,
+    pub now: Now,
     /// How far its wall clock is ahead.
     pub skew_ms: i64,
     pub superblock: Superblock,
@@ -71,10 +55,12 @@ pub struct Node {
     pub salvage: bool,
     /// The incarnation of each peer that it is linked to.
     links: BTreeMap<u64, u64>,
-    /// The messages that clients have yet to read, by connection.
-    pub to_clients: BTreeMap<usize, Vec<ToConnection>>,
+    /// What its listeners have yet to take.
+    pub events: Vec<Event>,
+    /// The rare things that have happened, until the world counts them.
+    pub noted: Vec<&'static str>,
     /// The deliveries that it has made while it could not commit, until the oracle takes them.
-    pub doubtful: Vec<(PartitionId, u64)>,
+    pub doubtful: Vec<(u16, u64)>,
     /// The replicas that it has deleted, until the world takes them to check.
     pub deleted: Vec<GroupName>,
 }
@@ -113,7 +99,8 @@ impl Node {
             force: false,
             salvage: false,
             links: BTreeMap::new(),
-            to_clients: BTreeMap::new(),
+            events: Vec::new(),
+            noted: Vec::new(),
             doubtful: Vec::new(),
             deleted: Vec::new(),
         }
@@ -134,7 +121,8 @@ impl Node {
 
     /// The members, as its superblock has them.
     pub fn members(&self) -> Members {
-        let founder = |id: &u64| (*id, Member { peer: Some(id.to_string()), ..Member::default() });
+        let founder =
+            |id: &u64| (*id, Member { peer: Some(peer_address(*id)), ..Member::default() });
         let founders = || {
             let nodes = self.superblock.voters.iter().map(founder).collect();
             Members { nodes, ..Members::default() }.founding(self.identity())
@@ -183,7 +171,7 @@ impl Node {
         let forced: Vec<_> =
             forced.into_iter().map(|group| Rc::new(self.disk(group, rng)) as _).collect();
         let node_options =
-            NodeOptions { own_peer: Some(self.id.to_string()), ..NodeOptions::default() };
+            NodeOptions { own_peer: Some(peer_address(self.id)), ..NodeOptions::default() };
         let limits = DiskLimits {
             max_bytes: None,
             reserve_bytes: 0,
@@ -200,6 +188,11 @@ impl Node {
 
     pub fn running(&self) -> Option<&Process> {
         if let Life::Up(running) = &self.life { Some(running) } else { None }
+    }
+
+    /// Whether it runs, and is not frozen.
+    pub fn is_awake(&self, ms: u64) -> bool {
+        self.running().is_some() && ms >= self.paused_until_ms
     }
 
     pub fn catalog(&self) -> Option<(&Replica, &Catalog)> {
@@ -263,7 +256,7 @@ impl Node {
     pub fn power_cut(&mut self, until_ms: u64) {
         (self.life, self.health, self.paused_until_ms) = (Life::Down, Health::STARTING, until_ms);
         self.incarnation += 1;
-        self.to_clients.clear();
+        self.events.clear();
         self.links.clear();
         self.disks.values().for_each(SimDisk::power_cut);
     }
@@ -278,7 +271,17 @@ impl Node {
         }
     }
 
-    pub fn post(&mut self, envelope: Envelope) {
+    /// Sends a connection's message to a shard's leader.
+    pub fn send(&mut self, from: ConnectionId, shard: ShardId, message: ToShard) {
+        self.post(Envelope::for_shard(from, shard, message));
+    }
+
+    /// Sends a connection's message to the catalog's leader.
+    pub fn tell(&mut self, from: ConnectionId, message: ToController) {
+        self.post(Envelope::for_controller(from, message));
+    }
+
+    fn post(&mut self, envelope: Envelope) {
         let Life::Up(running) = &mut self.life else { return };
         let (rpc_client, controller) =
             (&mut running.rpc_client.inbox, &mut running.controller.inbox);
@@ -299,21 +302,24 @@ impl Node {
             }
             Envelope::Reply(to, reply) => running.rpc_server.inbox.push_back((to, reply)),
             Envelope::HangUp(peer) => running.set_call(End::RpcServer, peer, None, self.now),
-            Envelope::Core(_, Event::Message(to, message)) => {
-                self.to_clients.entry(to.key).or_default().push(message)
+            Envelope::Core(_, event) => self.events.push(event),
+            Envelope::Cores(broadcast) => {
+                if let Broadcast::Health(health) = broadcast {
+                    self.health = health;
+                } else if let Broadcast::Map(map) = &broadcast {
+                    rpc_client.push_back(RpcClientMessage::Map(map.clone()));
+                }
+                self.events.push(broadcast.into());
             }
-            Envelope::Cores(Broadcast::Health(health)) => self.health = health,
-            Envelope::Cores(Broadcast::Map(map)) => {
-                rpc_client.push_back(RpcClientMessage::Map(map))
-            }
+            // The listeners take it in this step, before they read another request.
             Envelope::Catalog(snapshot) => {
-                controller.push_back(ControllerMessage::Installed(snapshot.index))
+                controller.push_back(ControllerMessage::Installed(snapshot.index));
+                self.events.push(Event::Catalog(snapshot));
             }
             Envelope::Members(members) => self.learn(members),
             Envelope::Probe(correlation_id, ..) => {
                 controller.push_back(ControllerMessage::Probed(correlation_id, Ok(())))
             }
-            Envelope::Core(..) | Envelope::Cores(_) => {}
         }
     }
 
@@ -402,10 +408,16 @@ impl Node {
                 | Envelope::Reply(_, Reply::Client(ToConnection::Delivered { runs, .. }))
                     if !committing =>
                 {
-                    let ids = runs
-                        .iter()
-                        .flat_map(|run| run.deliveries().map(|(id, _)| (run.partition, id)));
+                    let ids = runs.iter().flat_map(|run| {
+                        run.deliveries().map(|(id, _)| (run.partition.number(), id))
+                    });
                     self.doubtful.extend(ids);
+                }
+                Envelope::Core(_, Event::Message(_, ToConnection::Called { .. })) => {
+                    self.noted.push("called in a shared group")
+                }
+                Envelope::Core(_, Event::Message(_, ToConnection::Lost(..))) => {
+                    self.noted.push("lost a shard's leader")
                 }
                 _ => {}
             }

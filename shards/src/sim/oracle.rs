@@ -5,20 +5,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures_lite::future::block_on;
 use mortarmq_storage::Error;
 
-use super::consumer::GROUPS;
-use super::keeper::{COMPACTED, Writes};
 use super::node::Node;
-use super::planner::{Plans, TIMED};
-use super::poller::{Handles, QUEUED};
-use super::producer::{KEYS, value};
-use super::streamer::{STREAMED, Streams};
-use super::tenant::{AGED, CAPPED, QUOTA_BYTES};
-use super::{PARTITIONS, TOPIC};
-use crate::messages::Disposition;
-use crate::model::{Origin, PartitionId, Route, TopicId};
+use super::plans::Plans;
+use super::streams::Streams;
+use super::workload::{
+    AGED, CAPPED, COMPACTED, GROUPS, KEYS, PARTITIONS, QUEUED, QUOTA_BYTES, STREAMED, TIMED, TOPIC,
+    value,
+};
+use super::writes::Writes;
+use crate::model::{Origin, PartitionId, TopicId};
 
 use crate::content::kafka::as_native;
-use crate::content::message::{Message, Messages};
+use crate::content::message::Messages;
 use crate::state::{Bucket, Partition, ShardState, Slot};
 
 /// A partition's number, and a sequence.
@@ -54,21 +52,25 @@ pub struct Oracle {
     /// The messages whose ACK has been sent.
     handled: BTreeSet<(&'static str, u64, u64)>,
     delivery_ids: BTreeSet<(u16, u64)>,
-    /// The deliveries of nodes that could not commit at the time.
-    pub doubtful: BTreeSet<(PartitionId, u64)>,
+    /// The deliveries of nodes that could not commit at the time, by partition and id.
+    pub(super) doubtful: BTreeSet<(u16, u64)>,
     pub plans: Plans,
     pub streams: Streams,
-    pub handles: Handles,
     pub writes: Writes,
 }
 
 impl Oracle {
-    pub fn declared(&mut self, route: &Route) {
-        let first = self.names.entry(route.topic).or_insert_with(|| route.name.to_string());
-        assert_eq!(**first, *route.name, "{:?} was given out twice", route.topic);
+    /// Learns the topics that any node knows of.
+    pub fn note_topics(&mut self, nodes: &[Node]) {
+        let topics =
+            nodes.iter().filter_map(Node::catalog).flat_map(|(_, catalog)| &catalog.topics);
+        for (id, topic) in topics.filter(|(id, _)| !id.is_dlq()) {
+            let first = self.names.entry(*id).or_insert_with(|| topic.route.name.to_string());
+            assert_eq!(**first, *topic.route.name, "{id:?} was given out twice");
+        }
     }
 
-    pub fn stored(&mut self, partition: u16, sequence: u64, origin: Origin) {
+    fn stored(&mut self, partition: u16, sequence: u64, origin: Origin) {
         if self.is_ruined {
             return;
         }
@@ -87,33 +89,34 @@ impl Oracle {
     pub fn delivered(
         &mut self,
         group: &'static str,
-        delivery: &Disposition,
-        message: &Message<'_>,
+        position: Position,
+        delivery_id: u64,
+        origin: Origin,
+        (key, body): (&[u8], &[u8]),
     ) {
-        let (position, origin) = ((delivery.partition.number(), message.sequence), message.origin);
         self.stored(position.0, position.1, origin);
         if origin.producer == 0 {
-            assert!(message.content.key.len() == 2, "another topic's message was delivered");
+            assert!(key.len() == 2, "another topic's message was delivered");
             return assert!(
                 group == GROUPS[2] || self.is_ruined,
                 "a redriven message reached {group}"
             );
         }
-        assert_eq!(message.content.value, value(origin), "{origin:?} was delivered damaged");
+        assert_eq!(body, value(origin), "{origin:?} was delivered damaged");
         // A node that is cut off may repeat what it does not know to be settled.
-        if self.doubtful.contains(&(delivery.partition, delivery.delivery_id))
+        if self.doubtful.contains(&(position.0, delivery_id))
             || group == GROUPS[2]
             || self.is_ruined
         {
             return;
         }
         assert!(
-            self.delivery_ids.insert((position.0, delivery.delivery_id)),
-            "{delivery:?} repeats an id"
+            self.delivery_ids.insert((position.0, delivery_id)),
+            "{position:?} repeats the id {delivery_id}"
         );
         let settled = self.acknowledged.get(&(group, position));
         assert!(
-            settled.is_none_or(|id| *id > delivery.delivery_id),
+            settled.is_none_or(|id| *id > delivery_id),
             "{group} got {position:?} again after its ACK"
         );
         if let Some(before) =
@@ -134,7 +137,8 @@ impl Oracle {
     }
 
     /// A producer has a receipt.
-    pub fn receipt(&mut self, partition: u16, sequence: u64) {
+    pub fn receipt(&mut self, partition: u16, sequence: u64, origin: Origin) {
+        self.stored(partition, sequence, origin);
         let told = &mut self.told[usize::from(partition)];
         *told = sequence.max(*told);
     }
@@ -177,8 +181,8 @@ impl Oracle {
         }
     }
 
-    pub fn acknowledged(&mut self, group: &'static str, ack: &Disposition) {
-        self.acknowledged.insert((group, (ack.partition.number(), ack.sequence)), ack.delivery_id);
+    pub fn acknowledged(&mut self, group: &'static str, position: Position, delivery_id: u64) {
+        self.acknowledged.insert((group, position), delivery_id);
     }
 
     /// Whether the groups that nobody meddles with have handled every message.
@@ -235,7 +239,15 @@ impl Oracle {
                             Some(STREAMED) => {
                                 self.streams.stored(message.sequence, message.content.value)
                             }
-                            Some(name) => assert_eq!(message.content.key, name.as_bytes()),
+                            Some(name) => {
+                                let named =
+                                    message.content.value.split(|byte| *byte == b' ').next();
+                                assert_eq!(
+                                    named,
+                                    Some(name.as_bytes()),
+                                    "a message is in another topic"
+                                );
+                            }
                             None => {}
                         }
                     }

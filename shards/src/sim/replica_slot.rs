@@ -6,7 +6,7 @@ use std::rc::Rc;
 use mortarmq_storage::Result;
 use mortarmq_storage::disk::SimDisk;
 
-use super::node::policy;
+use super::settings::policy;
 use super::slot::{Slot, nudge};
 use crate::messages::driver::{Driver, Outbox};
 use crate::messages::internal::{ControllerMessage, Envelope, LifecycleCommand, ShardMessage};

@@ -9,6 +9,8 @@ mod receive;
 mod send;
 mod settle;
 mod tags;
+#[cfg(test)]
+mod tests;
 
 pub use self::call::Call;
 use super::fault::{Code, Outcome};

@@ -1,18 +1,18 @@
-//! A client that takes backups amid the faults, restores each, and checks what the new node holds.
+//! A backup that a client has read amid the faults. It is restored, to check what the new node holds.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
 
+use bytes::Bytes;
 use futures_lite::future::block_on;
 use mortarmq_storage::record::{Batch, batches};
 use mortarmq_storage::{Log, OnDamage, Range};
 
-use super::clients::{Client, Link};
 use super::network::Network;
-use super::node::{Node, groups};
+use super::node::Node;
 use super::oracle::Promises;
-use super::{STEP_MS, World};
-use crate::messages::{AdminAnswer, AdminRequest, BackupRequest, ToConnection};
+use super::settings::{STEP_MS, groups};
+use super::world::World;
 use crate::model::ShardId;
 use crate::model::bootstrap::{Identity, Phase};
 use crate::new_cluster::{TERM_MARGIN, restore_log};
@@ -22,54 +22,42 @@ use crate::stored::backup::ClusterSnapshot;
 use crate::stored::decode;
 use crate::stored::superblock::Superblock;
 
-#[derive(Default)]
-pub struct Archivist {
-    backup: Option<Backup>,
-}
-
-#[derive(Default)]
-struct Backup {
+pub struct Backup {
     /// What clients had been told when the backup began.
     before: Promises,
-    snapshot_id: u64,
-    snapshot: Option<ClusterSnapshot>,
+    snapshot: ClusterSnapshot,
     left: VecDeque<(ShardId, Range)>,
     batches: Vec<(ShardId, Batch)>,
 }
 
 impl Backup {
-    /// Takes an answer, and returns the next request.
-    fn advance(&mut self, answer: AdminAnswer) -> Option<BackupRequest> {
-        match (answer, self.left.front_mut()) {
-            (AdminAnswer::PinnedSnapshot(snapshot_id, _), _) => {
-                self.snapshot_id = snapshot_id;
-                return Some(BackupRequest::ClusterSnapshot(snapshot_id, 0));
-            }
-            (AdminAnswer::Bytes(records), Some((shard, range))) => {
-                assert!(!records.is_empty(), "a snapshot lacks {range:?}");
-                for (_, batch) in records.iter().flat_map(batches) {
-                    range.first = batch.header.last() + 1;
-                    self.batches.push((*shard, batch));
-                }
-            }
-            (AdminAnswer::Bytes(page), None) => {
-                let snapshot: &ClusterSnapshot =
-                    self.snapshot.insert(decode(&page[0]).expect("it fits one page"));
-                let shards = (0..).map(ShardId).zip(&snapshot.shards);
-                self.left = shards
-                    .flat_map(|(id, shard)| shard.ranges.iter().map(move |range| (id, *range)))
-                    .collect();
-            }
-            (other, _) => panic!("a backup got {other:?}"),
-        }
-        self.left.retain(|(_, range)| range.count() > 0);
-        self.left.front().map(|(shard, range)| {
-            BackupRequest::Read(self.snapshot_id, *shard, vec![*range], 1 << 20)
-        })
+    pub fn new(before: Promises, image: &[u8]) -> Self {
+        let snapshot: ClusterSnapshot =
+            decode(&Bytes::copy_from_slice(image)).expect("it fits one page");
+        let shards = (0..).map(ShardId).zip(&snapshot.shards);
+        let left =
+            shards.flat_map(|(id, shard)| shard.ranges.iter().map(move |range| (id, *range)));
+        Self { before, left: left.collect(), snapshot, batches: Vec::new() }
     }
 
-    fn restore(self, world: &mut World) {
-        let snapshot = self.snapshot.expect("it is complete");
+    /// What to read next.
+    pub fn wanted(&mut self) -> Option<(ShardId, Range)> {
+        self.left.retain(|(_, range)| range.count() > 0);
+        self.left.front().copied()
+    }
+
+    /// Takes the first batches of what was wanted.
+    pub fn add(&mut self, records: Bytes) {
+        let (shard, range) = self.left.front_mut().expect("something was wanted");
+        assert!(!records.is_empty(), "a snapshot lacks {range:?}");
+        for (_, batch) in batches(&records) {
+            range.first = batch.header.last() + 1;
+            self.batches.push((*shard, batch));
+        }
+    }
+
+    pub fn restore(self, world: &mut World) {
+        let snapshot = self.snapshot;
         let shards = snapshot.shards.len() as u16;
         let superblock = Superblock::new(
             1,
@@ -132,45 +120,5 @@ impl Backup {
             "a restored node lacks messages"
         );
         world.count("backup restored");
-    }
-}
-
-impl Client for Archivist {
-    fn connected(&mut self, _: &mut Link<'_>) {
-        self.backup = None;
-    }
-
-    fn on_message(&mut self, message: ToConnection, link: &mut Link<'_>) {
-        let (ToConnection::Answer(Ok(answer)), Some(mut backup)) = (message, self.backup.take())
-        else {
-            return;
-        };
-        match backup.advance(answer) {
-            Some(request) => {
-                link.ask(AdminRequest::Backup(request));
-                self.backup = Some(backup);
-            }
-            None => {
-                link.ask(AdminRequest::Backup(BackupRequest::End(backup.snapshot_id)));
-                link.hang_up = true;
-                backup.restore(link.world);
-            }
-        }
-    }
-
-    fn act(&mut self, link: &mut Link<'_>) {
-        if self.backup.is_none() && link.world.is_stormy() && link.world.one_in(60) {
-            self.backup =
-                Some(Backup { before: link.world.oracle.promises(), ..Backup::default() });
-            link.ask(AdminRequest::Backup(BackupRequest::Begin));
-        }
-    }
-
-    fn is_waiting(&self) -> bool {
-        self.backup.is_some()
-    }
-
-    fn is_done(&self) -> bool {
-        true
     }
 }

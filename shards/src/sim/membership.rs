@@ -1,0 +1,54 @@
+//! Whether the nodes are what their member list says that they should be.
+
+use super::node::Node;
+use crate::model::placement::{self, Site};
+use crate::model::{GroupName, Member, MemberPhase, Members, ShardId};
+use crate::replica::Replica;
+
+/// The newest member list that any node has.
+pub fn newest(nodes: &[Node]) -> Members {
+    nodes.iter().max_by_key(|node| node.revision()).expect("a cluster has a node").members()
+}
+
+/// Whether the running nodes are exactly the members, and each has all its votes.
+pub fn is_at_rest(nodes: &[Node]) -> bool {
+    let members = newest(nodes);
+    let votes = |(group, replica): (GroupName, &Replica)| {
+        let mut ids = members.nodes.keys().chain(&members.removed);
+        ids.all(|id| replica.is_voter(*id) == members.phase_in(group, *id).is_some())
+    };
+    members.nodes.values().all(|member| member.phase == MemberPhase::Active)
+        && members.nodes.len() == nodes.len()
+        && is_arranged(nodes, &members)
+        && nodes
+            .iter()
+            .all(|node| node.revision() == members.revision && node.replicas().all(votes))
+}
+
+/// Whether the cluster is laid out as its settings say: no replica is left over, and every shard is
+/// led by its assigned leader.
+fn is_arranged(nodes: &[Node], members: &Members) -> bool {
+    if members.shards < members.scale.shards {
+        return false;
+    }
+    let assignments = &members.assignments;
+    let catalog_leader = nodes.iter().find_map(|node| node.health.leader_id);
+    let site = |(&node_id, member): (&u64, &Member)| Site {
+        node_id,
+        zone: member.zone.clone(),
+        is_up: true,
+    };
+    let sites: Vec<_> = members.nodes.iter().map(site).collect();
+    let is_as_assigned = |node: &Node| {
+        (0..members.shards).map(ShardId).all(|shard| {
+            let group = GroupName::Shard(shard);
+            let leads =
+                node.replica(group).is_some_and(|replica| replica.leader() == Some(node.id));
+            node.disks.contains_key(&group) == members.hosts(group, node.id)
+                && leads == (members.preferred_leader(shard, catalog_leader) == Some(node.id))
+        })
+    };
+    placement::moves(&sites, &assignments.shards, members.scale.replicas_among(sites.len()))
+        .is_empty()
+        && nodes.iter().all(is_as_assigned)
+}

@@ -1,0 +1,204 @@
+//! What an executor does for its listeners, without sockets or timers: moves bytes, messages and
+//! the time between one simulated node and its sessions.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use futures_lite::future::block_on;
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest, ToConnection, ToController};
+use mortarmq_shards::model::{ConnectionId, Health};
+use mortarmq_shards::runtime::MemberList;
+use mortarmq_shards::sim::{Node, policy};
+use tokio::sync::watch;
+
+use crate::auth::{Tokens, digest};
+use crate::listener::session::context::Context;
+use crate::listener::session::outbox::{ListingRequest, Outgoing};
+use crate::listener::session::read_buffer::SCRATCH_BYTES;
+use crate::listener::session::traits::Session;
+use crate::listener::{Shared, sample_shared};
+
+/// The bytes that are on their way over a connection. An end closes by dropping it.
+#[derive(Default)]
+pub struct Wire {
+    pub to_node: Vec<u8>,
+    pub to_client: Vec<u8>,
+}
+
+thread_local! {
+    static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; SCRATCH_BYTES]);
+}
+
+pub struct Host {
+    context: Context,
+    connections: BTreeMap<usize, Accepted>,
+    last_key: usize,
+}
+
+struct Accepted {
+    session: Box<dyn Served>,
+    id: ConnectionId,
+    wire: Rc<RefCell<Wire>>,
+    mailbox: Vec<ToConnection>,
+    /// The session is left alone until then, so one that forgets a deadline hangs here too.
+    due_ms: u64,
+    listing: Option<ListingRequest>,
+}
+
+/// A session of any protocol.
+trait Served {
+    /// Returns when it is next due, or `None` once it is over.
+    fn poll(&mut self, input: Input<'_>, context: &mut Context) -> Option<u64>;
+
+    fn close(self: Box<Self>, context: &mut Context);
+}
+
+struct Input<'a> {
+    messages: Vec<ToConnection>,
+    wire: &'a mut Wire,
+    has_left: bool,
+    /// The most bytes that one read brings.
+    read_bytes: usize,
+}
+
+impl<S: Session> Served for S {
+    fn poll(&mut self, input: Input<'_>, context: &mut Context) -> Option<u64> {
+        let Input { messages, wire, mut has_left, read_bytes } = input;
+        for message in messages {
+            self.handle_message(message, context);
+        }
+        loop {
+            self.advance(context);
+            let limit = self.read_limit(context).min(read_bytes);
+            if limit > 0 && (!wire.to_node.is_empty() || std::mem::take(&mut has_left)) {
+                SCRATCH.with_borrow_mut(|scratch| {
+                    let (kept, read) = (self.prefill(scratch), limit.min(wire.to_node.len()));
+                    scratch[kept..kept + read]
+                        .copy_from_slice(wire.to_node.drain(..read).as_slice());
+                    self.handle_bytes(&scratch[..kept + read], kept, context);
+                });
+            } else if self.unsent().is_empty() {
+                return (!self.is_over(context.now_ms)).then(|| self.due_ms(context.now_ms));
+            } else {
+                wire.to_client.extend(self.unsent());
+                self.handle_sent(self.unsent().len(), context.now_ms);
+            }
+        }
+    }
+
+    fn close(self: Box<Self>, context: &mut Context) {
+        self.end(context);
+    }
+}
+
+impl Host {
+    pub fn new(node: &Node, tokens: Tokens) -> Self {
+        let shared = Shared {
+            node_id: node.id,
+            addresses: MemberList::new(node.members(), Default::default()).into(),
+            tokens: Some(watch::Sender::new(tokens)),
+            policy: policy(),
+            ..sample_shared()
+        };
+        let seed = digest(&node.incarnation.to_le_bytes());
+        let context = Context::new(Arc::new(shared), Health::STARTING, 1, seed);
+        Self { context, connections: BTreeMap::new(), last_key: 0 }
+    }
+
+    pub fn accept<S: Session + 'static>(&mut self) -> Rc<RefCell<Wire>> {
+        self.last_key += 1;
+        let (id, wire) = (ConnectionId::new(0, self.last_key), Rc::<RefCell<Wire>>::default());
+        let connection = Accepted {
+            session: Box::new(S::new(id, String::new(), self.context.now_ms)),
+            id,
+            wire: wire.clone(),
+            mailbox: Vec::new(),
+            due_ms: 0,
+            listing: None,
+        };
+        self.connections.insert(id.key, connection);
+        wire
+    }
+
+    /// Runs each session that has something to do. If `resets`, some connections break.
+    pub fn serve(&mut self, node: &mut Node, resets: bool, rng: &mut fastrand::Rng) {
+        let Self { context, connections, .. } = self;
+        (context.now_ms, context.unix_ns) = (node.now.ms(), node.now.unix_us * 1000);
+        let mut wakes_all = false;
+        for event in node.events.drain(..) {
+            wakes_all |= context.handle_event(
+                event,
+                || node.now.ms(),
+                |id, message| {
+                    if let Some(connection) = connections.get_mut(&id.key) {
+                        connection.deliver(message);
+                    }
+                },
+            );
+        }
+        let ended = connections.extract_if(.., |_, connection| {
+            let is_reset = resets && rng.u32(..400) == 0;
+            is_reset || !connection.poll(wakes_all, context, node, rng)
+        });
+        for (_, Accepted { session, id, .. }) in ended.collect::<Vec<_>>() {
+            session.close(context);
+            send(id, context, node);
+        }
+    }
+}
+
+impl Accepted {
+    fn deliver(&mut self, mut message: ToConnection) {
+        if let ToConnection::Answer(answer) = &mut message
+            && let Some(ListingRequest { write, .. }) = self.listing.take()
+            && let Ok(AdminAnswer::Report(report)) = answer
+        {
+            block_on(write(report.clone()));
+            *answer = Ok(AdminAnswer::Done);
+        }
+        self.mailbox.push(message);
+    }
+
+    /// Returns whether the connection stays open.
+    fn poll(
+        &mut self,
+        is_woken: bool,
+        context: &mut Context,
+        node: &mut Node,
+        rng: &mut fastrand::Rng,
+    ) -> bool {
+        let (has_left, wire) = (Rc::strong_count(&self.wire) == 1, &mut *self.wire.borrow_mut());
+        let has_input = has_left || !wire.to_node.is_empty() || !self.mailbox.is_empty();
+        if !is_woken && !has_input && context.now_ms < self.due_ms {
+            return true;
+        }
+        let input = Input {
+            messages: std::mem::take(&mut self.mailbox),
+            wire,
+            has_left,
+            read_bytes: if rng.u8(..8) == 0 { rng.usize(100..1000) } else { usize::MAX },
+        };
+        let due_ms = self.session.poll(input, context);
+        self.listing = send(self.id, context, node).or(self.listing.take());
+        due_ms.map(|due_ms| self.due_ms = due_ms).is_some()
+    }
+}
+
+/// Sends what a session has put in the outbox. Returns its listing, if that now waits for a report.
+fn send(from: ConnectionId, context: &mut Context, node: &mut Node) -> Option<ListingRequest> {
+    let mut listing = None;
+    for message in context.outbox.drain() {
+        match message {
+            Outgoing::Shard(shard, message) => node.send(from, shard, message),
+            Outgoing::Controller(message) => node.tell(from, message),
+            Outgoing::Listing(filter, request) => {
+                let report = AdminRequest::Report(filter);
+                node.tell(from, ToController::Ask(request.connection, report));
+                listing = Some(request);
+            }
+        }
+    }
+    listing
+}
