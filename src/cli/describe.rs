@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use mortarmq::client::{Client, Error};
+use mortarmq_shards::model::settings;
 use serde_json::{Value, json};
 
 use super::failure::Outcome;
@@ -42,8 +43,11 @@ pub async fn run(client: &Client, topic: &str, style: Style) -> Outcome {
     };
     // A pipe keeps the columns that scripts know.
     let owner: &[&str] = if style == Style::Aligned { &["owner"] } else { &[] };
+    let names = settings::ALL.iter().map(|setting| setting.name);
+    let others = names.filter(|name| !LIMITS.contains(name) && !LAGS.contains(name));
+    let others = Vec::from_iter(others.filter(|_| style == Style::Aligned));
     for (columns, rows) in [
-        (&[LIMITS, lags].concat()[..], std::slice::from_ref(&topic["limits"])),
+        (&[LIMITS, lags, &others].concat()[..], std::slice::from_ref(&topic["limits"])),
         (PARTITIONS, items(&topic["partitions"])),
         (&[GROUPS, owner].concat(), items(&answer["groups"])),
         (KEYS, std::slice::from_ref(topic)),

@@ -20,18 +20,18 @@ pub struct Call {
     list: Option<&'static str>,
     columns: &'static [&'static str],
     /// Columns that only a terminal shows, after the others.
-    extra: &'static [&'static str],
+    extra: Vec<&'static str>,
     /// Whether doing it twice does no harm.
     repeatable: bool,
 }
 
 impl Call {
     fn new(command: Value, columns: &'static [&'static str]) -> Self {
-        Self { command, list: None, columns, extra: &[], repeatable: true }
+        Self { command, list: None, columns, extra: Vec::new(), repeatable: true }
     }
 
     fn rules(command: Value) -> Self {
-        Self { extra: &["shared", "max_backoff_ms"], ..Self::new(command, RULES) }
+        Self { extra: vec!["shared", "max_backoff_ms"], ..Self::new(command, RULES) }
     }
 
     fn once(self) -> Self {
@@ -75,7 +75,7 @@ impl Call {
             tell(&format!("warning: {warning}"));
         }
         let rows = self.list.map_or(std::slice::from_ref(&answer), |list| items(&answer[list]));
-        let extra = if style == Style::Aligned { self.extra } else { &[] };
+        let extra = if style == Style::Aligned { &self.extra[..] } else { &[] };
         Ok(style.print(&answer, rows, &[self.columns, extra].concat())?)
     }
 }
@@ -114,39 +114,21 @@ pub async fn topics(client: &Client, command: Topics, style: Style) -> Outcome {
             Call::new(named("purge", name), &["purged"]).once()
         }
         Topics::Salvage { name } => Call::new(named("salvage", name), &["given_up"]),
-        Topics::Configure {
-            name,
-            retention,
-            max_age,
-            max_bytes,
-            when_full,
-            dedup_window,
-            compact,
-            key_hash,
-            min_compaction_lag,
-            max_compaction_lag,
-            tombstone_retention,
-        } => {
+        Topics::Configure { name, settings, compact, key_hash } => {
             let mut command = named("configure", name);
-            if let Some(word) = when_full {
-                command["when_full"] = json!(word.to_lowercase());
-            }
             if let Some(word) = key_hash {
                 command["key_hash"] = json!(word.to_lowercase());
             }
             if let Some(is_on) = compact {
                 command["compact"] = json!(is_on);
             }
-            let call = Call::new(command, &["retention_ms", "max_age_ms", "max_bytes"]);
-            Call { extra: &["when_full", "dedup_window_ms", "cleanup"], ..call }.setting([
-                ("retention_ms", retention),
-                ("max_age_ms", max_age),
-                ("max_bytes", max_bytes),
-                ("dedup_window_ms", dedup_window),
-                ("min_compaction_lag_ms", min_compaction_lag),
-                ("max_compaction_lag_ms", max_compaction_lag),
-                ("tombstone_retention_ms", tombstone_retention),
-            ])
+            let columns = &["retention_ms", "max_age_ms", "max_bytes"];
+            let mut extra = vec!["when_full", "dedup_window_ms", "cleanup"];
+            for (name, value) in settings.0 {
+                command[name] = value;
+                extra.extend((!columns.contains(&name) && !extra.contains(&name)).then_some(name));
+            }
+            Call { extra, ..Call::new(command, columns) }
         }
         Topics::List => Call::new(
             json!({ "command": "topics list" }),
@@ -183,14 +165,14 @@ pub async fn groups(client: &Client, command: Groups, style: Style) -> Outcome {
         }
         Groups::List { topic } => {
             let command = json!({ "command": "groups list", "topic": topic });
-            Call { extra: &["owner"], ..Call::new(command, &["group", "topic", "lag", "state"]) }
+            Call { extra: vec!["owner"], ..Call::new(command, &["group", "topic", "lag", "state"]) }
                 .listing("groups")
         }
         Groups::Describe { group, topic } => {
             let columns =
                 &["member", "assignment_epoch", "ownership_epoch", "lag", "topic", "partition"];
             Call {
-                extra: &["in_flight", "owner"],
+                extra: vec!["in_flight", "owner"],
                 ..Call::new(
                     json!({ "command": "groups describe", "group": group, "topic": topic }),
                     columns,

@@ -3,6 +3,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use mortarmq::protocol::{ErrorCode, KeyHash, validate_existing, validate_group};
 use mortarmq_shards::messages::Rank;
+use mortarmq_shards::model::settings::{self, Unit};
 use mortarmq_shards::model::{LimitsChange, RulesChange, ScaleChange, WhenFull};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
@@ -127,47 +128,55 @@ pub fn bounded(
 }
 
 #[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct ConfigureTopic {
     pub topic: String,
-    #[serde(default, deserialize_with = "setting")]
-    retention_ms: Setting<u64>,
-    #[serde(default, deserialize_with = "setting")]
-    max_age_ms: Setting<u64>,
-    #[serde(default, deserialize_with = "setting")]
-    max_bytes: Setting<u64>,
-    when_full: Option<Full>,
-    #[serde(default, deserialize_with = "setting")]
-    dedup_window_ms: Setting<u64>,
     compact: Option<bool>,
     pub key_hash: Option<KeyHash>,
-    #[serde(default, deserialize_with = "setting")]
-    min_compaction_lag_ms: Setting<u64>,
-    #[serde(default, deserialize_with = "setting")]
-    max_compaction_lag_ms: Setting<u64>,
-    #[serde(default, deserialize_with = "setting")]
-    tombstone_retention_ms: Setting<u64>,
+    /// The rows of [`settings::ALL`], by name.
+    #[serde(flatten)]
+    settings: serde_json::Map<String, Value>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Full {
-    Drop,
-    Refuse,
+/// The number that a JSON value stands for in one of a topic's settings.
+fn topic_setting(setting: &settings::Setting, given: &Value) -> Result<Setting<u64>, Rejected> {
+    let (number, most, expected) = match setting.unit {
+        Unit::Words(words) => {
+            let position = words.iter().position(|word| given == word);
+            (position.map(|at| at as u64), u64::MAX, words.join(" or "))
+        }
+        Unit::Milliseconds => (given.as_u64(), DURATION_MAX_MS, "milliseconds".to_owned()),
+        Unit::Bytes | Unit::Count => (given.as_u64(), 1 << 62, "a whole number".to_owned()),
+    };
+    match (number, setting.unit) {
+        (None, _) if !given.is_null() => {
+            let message = format!("{} is not valid; give {expected}", setting.name);
+            Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message))
+        }
+        // A word has no `none`, so `null` leaves it as it is.
+        (None, Unit::Words(_)) => Ok(None),
+        _ => bounded(setting.name, Some(number), setting.least, most),
+    }
 }
 
 impl ConfigureTopic {
     pub fn change(&self) -> Result<LimitsChange, Rejected> {
-        let when_full = match self.when_full {
-            Some(Full::Refuse) if self.topic.ends_with(".dlq") => {
-                let message = "a dead-letter topic cannot refuse, or its topic's groups would stall; \
-                               give it max_bytes alone";
+        let mut change = LimitsChange { compacts: self.compact, ..LimitsChange::default() };
+        for (name, given) in &self.settings {
+            let Some(setting) = settings::ALL.iter().find(|setting| setting.name == name) else {
+                let known = Vec::from_iter(settings::ALL.iter().map(|setting| setting.name));
+                let message = format!("unknown field `{name:.64}`; give {}", known.join(", "));
                 return Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message));
+            };
+            if let Some(value) = topic_setting(setting, given)? {
+                change.set(*setting, value);
             }
-            Some(Full::Refuse) => Some(WhenFull::Refuse),
-            Some(Full::Drop) => Some(WhenFull::Drop),
-            None => None,
-        };
+        }
+        let refuses = change.get(settings::WHEN_FULL) == Some(Some(WhenFull::Refuse as u64));
+        if refuses && self.topic.ends_with(".dlq") {
+            let message = "a dead-letter topic cannot refuse, or its topic's groups would stall; \
+                           give it max_bytes alone";
+            return Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message));
+        }
         if self.compact == Some(true) && self.topic.ends_with(".dlq") {
             let message =
                 "a dead-letter topic cannot be compacted; give it max_age_ms or max_bytes";
@@ -178,22 +187,6 @@ impl ConfigureTopic {
                 "a dead letter keeps its message's partition; set the key hash of its topic";
             return Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message));
         }
-        let duration = |name, given| bounded(name, given, 0, DURATION_MAX_MS);
-        let change = LimitsChange {
-            default_age: None,
-            keeps_max_bytes: false,
-            deletes: None,
-            compacts: self.compact,
-            min_lag_ms: duration("min_compaction_lag_ms", self.min_compaction_lag_ms)?
-                .map(Option::unwrap_or_default),
-            max_lag_ms: duration("max_compaction_lag_ms", self.max_compaction_lag_ms)?,
-            tombstone_ms: duration("tombstone_retention_ms", self.tombstone_retention_ms)?,
-            when_full,
-            dedup_window_ms: bounded("dedup_window_ms", self.dedup_window_ms, 1, DURATION_MAX_MS)?,
-            retention_ms: bounded("retention_ms", self.retention_ms, 0, DURATION_MAX_MS)?,
-            max_age_ms: bounded("max_age_ms", self.max_age_ms, 1, DURATION_MAX_MS)?,
-            max_bytes: bounded("max_bytes", self.max_bytes, 1, 1 << 62)?,
-        };
         if change.has_crossed_lags() {
             let message = "min_compaction_lag_ms is above max_compaction_lag_ms; lower it";
             return Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message));

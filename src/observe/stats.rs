@@ -7,6 +7,7 @@ use mortarmq_shards::model::report::{
     GroupReport, Holding, MemberReport, PartitionReport, ProgressReport, Report, ShardReport,
     TopicReport,
 };
+use mortarmq_shards::model::settings::{self, Unit};
 use mortarmq_shards::model::{GroupRules, TopicLimits};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -97,18 +98,19 @@ pub(super) fn depth(topic: &TopicReport) -> u64 {
 
 pub fn limits(limits: &TopicLimits) -> Value {
     let limits = limits.acting();
-    json!({
-        "retention_ms": limits.firm_retention_ms(),
-        "max_age_ms": limits.age_limit_ms(),
+    let mut shown = json!({
         "max_age_is_default": limits.has_default_limit(),
-        "max_bytes": limits.max_bytes,
-        "when_full": limits.when_full.name(),
-        "dedup_window_ms": limits.dedup_ms(),
         "cleanup": limits.cleanup.name(),
-        "min_compaction_lag_ms": limits.lags.min_ms,
-        "max_compaction_lag_ms": limits.lags.max_ms,
-        "tombstone_retention_ms": limits.lags.tombstone_ms(),
-    })
+    });
+    let (retention_ms, max_age_ms) = (limits.firm_retention_ms(), limits.age_limit_ms());
+    let in_effect = TopicLimits { retention_ms, max_age_ms, ..limits };
+    for setting in settings::ALL {
+        shown[setting.name] = match ((setting.get)(&in_effect).or(setting.default), setting.unit) {
+            (Some(position), Unit::Words(words)) => json!(words.get(position as usize)),
+            (number, _) => json!(number),
+        };
+    }
+    shown
 }
 
 pub fn rules(rules: &GroupRules) -> Value {

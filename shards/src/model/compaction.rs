@@ -57,9 +57,11 @@ impl Cleanup {
 }
 
 impl Lags {
+    pub(super) const TOMBSTONE_MS: u64 = 86_400_000;
+
     /// How long a tombstone stays, which is a day unless it is set.
     pub fn tombstone_ms(&self) -> u64 {
-        self.tombstone_ms.unwrap_or(86_400_000)
+        self.tombstone_ms.unwrap_or(Self::TOMBSTONE_MS)
     }
 
     /// The age from which a message may be removed.

@@ -24,6 +24,7 @@ pub mod report;
 mod route;
 mod rules;
 mod scale;
+pub mod settings;
 mod time;
 
 pub use self::access::{Denied, Grant, Ownership, Principal};
@@ -47,9 +48,10 @@ pub use self::policy::{MAX_SHARDS, Policy};
 pub use self::queue::QueueName;
 pub use self::route::Route;
 pub use self::rules::{
-    CommittedOffset, Failure, GroupKind, GroupRules, LimitsChange, Properties, RulesChange, Seek,
-    Start, TopicLimits, Tries, WhenFull, Window,
+    CommittedOffset, Failure, GroupKind, GroupRules, Properties, RulesChange, Seek, Start, Tries,
+    Window,
 };
+pub use self::settings::{LimitsChange, TopicLimits, WhenFull};
 pub use self::time::{Now, TICK_MS};
 
 pub use self::map::{Heartbeat, Lead, Map};

@@ -12,6 +12,7 @@ pub(crate) mod entry;
 #[cfg(test)]
 mod golden;
 pub(crate) mod hello;
+mod limits;
 mod members;
 mod old;
 pub mod peer;

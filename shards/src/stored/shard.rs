@@ -101,19 +101,6 @@ layout! { struct Tries { attempts: u16, losses: u8, at_ms: u64, dead_letter: Opt
 layout! { enum Failure { 0 => Nack, 1 => Terminal, 2 => Poison, 3 => Lease, 4 => Disconnect } }
 layout! { enum Start { 0 => Earliest, 1 => Latest, 2 => Floor, 3 => Offered } }
 layout! { struct Seek(Vec<(u16, u64)>) }
-layout! {
-    struct TopicLimits {
-        retention_ms: Option<u64>,
-        max_age_ms: Option<u64>,
-        max_bytes: Option<u64>,
-        when_full: WhenFull,
-        dedup_window_ms: Option<u64>,
-        default_age: DefaultAge,
-        keeps_max_bytes: bool,
-        cleanup: Cleanup,
-        lags: Lags,
-    }
-}
 layout! { enum DefaultAge { 0 => None, 1 => Limit, 2 => Retention } }
 layout! { enum WhenFull { 0 => Drop, 1 => Refuse } }
 layout! { enum Cleanup { 0 => Delete, 1 => Compact, 2 => Both } }

@@ -3,6 +3,7 @@
 use clap::{Args, Subcommand};
 
 use super::messages::From;
+use super::settings::TopicSettings;
 use crate::cli::times::{self, Point};
 use crate::cli::units::{self, Setting};
 
@@ -44,36 +45,14 @@ pub enum Topics {
     Configure {
         /// The topic
         name: String,
-        /// How long a settled message stays replayable
-        #[arg(long, value_name = "DURATION", value_parser = units::duration_setting)]
-        retention: Option<Setting>,
-        /// Drop older messages, settled or not
-        #[arg(long, value_name = "DURATION", value_parser = units::duration_setting)]
-        max_age: Option<Setting>,
-        /// The size at which the topic is full
-        #[arg(long, value_name = "SIZE", value_parser = units::size_setting)]
-        max_bytes: Option<Setting>,
-        /// Whether a full topic drops its oldest messages, settled or not, or refuses publishes
-        #[arg(long, value_parser = ["drop", "refuse"], ignore_case = true)]
-        when_full: Option<String>,
-        /// How long a dedup id is remembered
-        #[arg(long, value_name = "DURATION", value_parser = units::duration_setting)]
-        dedup_window: Option<Setting>,
+        #[command(flatten)]
+        settings: TopicSettings,
         /// Keep only the last message of each key; `--compact=false` ends that
         #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
         compact: Option<bool>,
         /// What gives a key its partition; by default, the first keys decide. Stored messages stay where they are
         #[arg(long, value_parser = ["fnv1a32", "murmur2", "crc32", "sarama"], ignore_case = true)]
         key_hash: Option<String>,
-        /// Compaction removes no younger message
-        #[arg(long, value_name = "DURATION", value_parser = units::duration_setting)]
-        min_compaction_lag: Option<Setting>,
-        /// Compact a message this old, however little that gains
-        #[arg(long, value_name = "DURATION", value_parser = units::duration_setting)]
-        max_compaction_lag: Option<Setting>,
-        /// How long a compacted topic keeps the empty value that deletes a key
-        #[arg(long, value_name = "DURATION", value_parser = units::duration_setting)]
-        tombstone_retention: Option<Setting>,
     },
     /// Give up the messages that are known to be damaged, so that consumers go on
     Salvage {

@@ -4,6 +4,7 @@ mod cluster;
 mod local;
 mod manage;
 mod messages;
+mod settings;
 
 use std::path::PathBuf;
 use std::time::Duration;

@@ -61,6 +61,7 @@ impl Tails {
     }
 }
 
+#[allow(clippy::needless_update, reason = "later settings keep their defaults")]
 fn limits(head: Limits, tail: LimitsTail) -> TopicLimits {
     let Limits { retention_ms, max_age_ms, max_bytes } = head;
     let LimitsTail { when_full, dedup_window_ms, firm_retention, cleanup, lags } = tail;
@@ -82,6 +83,7 @@ fn limits(head: Limits, tail: LimitsTail) -> TopicLimits {
         keeps_max_bytes: firm_retention,
         cleanup,
         lags,
+        ..TopicLimits::default()
     }
 }
 

@@ -2,15 +2,13 @@
 
 use mortarmq_shards::content::kafka::BATCH_MAX_BYTES;
 use mortarmq_shards::messages::{Definition, Listed};
+use mortarmq_shards::model::settings::{self as native, Setting, Unit};
 use mortarmq_shards::model::{Cleanup, DefaultAge, Policy, TopicLimits, WhenFull};
 
 use crate::config::DURATION_MAX_MS;
 use crate::listener::kafka::fault::{Code, Outcome};
 
 pub const CLEANUP: &str = "cleanup.policy";
-const TOMBSTONE_MS: &str = "delete.retention.ms";
-const MIN_LAG_MS: &str = "min.compaction.lag.ms";
-const MAX_LAG_MS: &str = "max.compaction.lag.ms";
 const RETENTION_MS: &str = "retention.ms";
 const RETENTION_BYTES: &str = "retention.bytes";
 const MESSAGE_BYTES: &str = "max.message.bytes";
@@ -30,8 +28,8 @@ pub enum Takes {
 
 use Takes::{Number, Only, Text, Words};
 
-/// Each setting with its default. Those that have no constant above have no effect, and are only
-/// stored.
+/// The settings that are not simply one of the broker's own, each with its default. Those that have
+/// no constant above have no effect, and are only stored.
 const SETTINGS: &[(&str, &str, Takes)] = &[
     (CLEANUP, "delete", Text),
     (
@@ -39,14 +37,12 @@ const SETTINGS: &[(&str, &str, Takes)] = &[
         "producer",
         Words(&["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"]),
     ),
-    (TOMBSTONE_MS, "86400000", Number),
     ("file.delete.delay.ms", "60000", Number),
     ("flush.messages", "1", Number),
     ("flush.ms", "0", Number),
     ("follower.replication.throttled.replicas", "", Text),
     ("index.interval.bytes", "4096", Number),
     ("leader.replication.throttled.replicas", "", Text),
-    (MAX_LAG_MS, UNLIMITED, Number),
     (MESSAGE_BYTES, "1048588", Number),
     ("message.downconversion.enable", "false", Words(&["true", "false"])),
     ("message.format.version", "3.0-IV1", Text),
@@ -54,7 +50,6 @@ const SETTINGS: &[(&str, &str, Takes)] = &[
     ("message.timestamp.before.max.ms", UNLIMITED, Only("timestamps are not checked")),
     ("message.timestamp.type", "CreateTime", Only("records keep their producers' timestamps")),
     ("min.cleanable.dirty.ratio", "0.5", Text),
-    (MIN_LAG_MS, "0", Number),
     (IN_SYNC, "", Number),
     ("preallocate", "false", Words(&["true", "false"])),
     ("remote.storage.enable", "false", Only("there is no remote storage")),
@@ -71,6 +66,11 @@ const SETTINGS: &[(&str, &str, Takes)] = &[
     ),
 ];
 
+/// The broker's own settings that Kafka has a name for.
+fn native_settings() -> impl Iterator<Item = (&'static str, Setting)> {
+    native::ALL.iter().filter_map(|setting| Some((setting.kafka_name?, *setting)))
+}
+
 pub struct Shown {
     pub name: &'static str,
     pub value: String,
@@ -81,7 +81,7 @@ pub struct Shown {
 /// The settings that AlterConfigs resets unless it names them. Those that say when records are
 /// removed are not among them, or a tool that changes one setting could remove a topic's records.
 pub fn reset_unless_given() -> impl Iterator<Item = &'static str> {
-    let kept = [CLEANUP, TOMBSTONE_MS, MIN_LAG_MS, MAX_LAG_MS, RETENTION_MS, RETENTION_BYTES];
+    let kept = [CLEANUP, RETENTION_MS, RETENTION_BYTES];
     SETTINGS.iter().map(|(name, ..)| *name).filter(move |name| !kept.contains(name))
 }
 
@@ -121,7 +121,8 @@ pub fn is_written_back(
     policy: &Policy,
 ) -> bool {
     // AlterConfigs has to repeat those of the topic's own settings that are to stay.
-    let repeats = count > SETTINGS.len() / 2 || (!is_incremental && topic_age_ms(limits).is_some());
+    let repeats = count > (SETTINGS.len() + native_settings().count()) / 2
+        || (!is_incremental && topic_age_ms(limits).is_some());
     repeats && name == RETENTION_MS && value.trim() == shown_age(limits, policy)
 }
 
@@ -137,9 +138,6 @@ pub fn show(
     let show = |&(name, default, takes): &(&'static str, &str, Takes)| {
         let value = match name {
             CLEANUP => limits.cleanup.name().to_owned(),
-            TOMBSTONE_MS => limits.lags.tombstone_ms().to_string(),
-            MIN_LAG_MS => limits.lags.min_ms.to_string(),
-            MAX_LAG_MS if let Some(ms) = limits.lags.max_ms => ms.to_string(),
             RETENTION_MS => shown_age(limits, policy),
             RETENTION_BYTES => share.map_or(default.to_owned(), |bytes| bytes.to_string()),
             _ if let Some(stored) = properties.get(name) => stored.clone(),
@@ -152,7 +150,20 @@ pub fn show(
         };
         Shown { name, is_default, value, takes }
     };
-    SETTINGS.iter().map(show).collect()
+    let show_native = |(name, setting): (_, Setting)| {
+        let number = (setting.get)(limits).or(setting.default);
+        let (value, takes) = match setting.unit {
+            Unit::Words(words) => {
+                (words.get(number.unwrap_or(0) as usize).unwrap_or(&"").to_string(), Words(words))
+            }
+            _ => (number.map_or(UNLIMITED.to_owned(), |number| number.to_string()), Number),
+        };
+        Shown { name, value, is_default: number == setting.default, takes }
+    };
+    let mut all: Vec<_> =
+        SETTINGS.iter().map(show).chain(native_settings().map(show_native)).collect();
+    all.sort_unstable_by_key(|shown| shown.name);
+    all
 }
 
 /// Changes the definition of a topic, given what it has so far.
@@ -172,14 +183,24 @@ impl Editor {
     /// With no value, the setting goes back to its default.
     pub fn set(&mut self, name: &str, value: Option<&str>) -> Outcome {
         let refuse = |why: &str| Err(Code::InvalidConfig.because(format!("{name}: {why}")));
-        let Some(&(name, default, takes)) = SETTINGS.iter().find(|(known, ..)| *known == name)
-        else {
-            return refuse("MortarMQ has no such topic setting");
-        };
         let value = value.map(str::trim);
         let number = value.and_then(|text| text.parse::<i64>().ok());
         let limits = &mut self.definition.limits;
         limits.deletes = Some(self.cleanup == Cleanup::Both);
+        if let Some((_, setting)) = native_settings().find(|(known, _)| *known == name) {
+            match value.map_or(Ok(None), |text| parse_native(setting, text)) {
+                Ok(number) => limits.set(setting, number),
+                Err(why) => return refuse(&why),
+            }
+            return match limits.has_crossed_lags() {
+                true => refuse("min.compaction.lag.ms cannot be above max.compaction.lag.ms"),
+                false => Ok(()),
+            };
+        }
+        let Some(&(name, default, takes)) = SETTINGS.iter().find(|(known, ..)| *known == name)
+        else {
+            return refuse("MortarMQ has no such topic setting");
+        };
         match (name, takes, value, number) {
             (_, Number, Some(_), None | Some(..-1)) => return refuse("expected a whole number"),
             (_, Words(words), Some(given), _) if !words.contains(&given) => {
@@ -207,43 +228,48 @@ impl Editor {
                 (limits.compacts, limits.deletes) =
                     (Some(self.cleanup.compacts()), Some(self.cleanup.deletes()));
             }
-            (TOMBSTONE_MS | MIN_LAG_MS | MAX_LAG_MS, _, _, Some(-1)) => {
-                return refuse("it cannot be negative");
-            }
-            (TOMBSTONE_MS, ..) => limits.tombstone_ms = Some(number.map(|ms| ms as u64)),
-            (MIN_LAG_MS, ..) => limits.min_lag_ms = Some(number.unwrap_or(0) as u64),
-            (MAX_LAG_MS, ..) => {
-                limits.max_lag_ms = Some(number.filter(|ms| *ms < i64::MAX).map(|ms| ms as u64))
-            }
             (IN_SYNC, _, _, Some(count)) if count > self.nodes as i64 / 2 + 1 => {
                 return refuse("a write waits for a majority of the nodes, and for no more");
             }
             (RETENTION_MS, _, _, Some(ms)) => {
                 let age_ms = u64::try_from(ms).ok().filter(|age_ms| *age_ms < DURATION_MAX_MS);
-                limits.max_age_ms = Some(age_ms);
-                limits.retention_ms = Some(age_ms.or(Some(DURATION_MAX_MS)));
+                limits.set(native::MAX_AGE, age_ms);
+                limits.set(native::RETENTION, age_ms.or(Some(DURATION_MAX_MS)));
             }
             (RETENTION_MS, ..) => {
-                limits.max_age_ms = Some(None);
+                limits.set(native::MAX_AGE, None);
                 // Keep a `--retention` that cannot have come from `retention.ms`.
                 if self.before.retention_ms == self.before.max_age_ms.or(Some(DURATION_MAX_MS)) {
-                    limits.retention_ms = Some(None);
+                    limits.set(native::RETENTION, None);
                     if self.before.default_age == DefaultAge::None {
                         limits.default_age = Some(DefaultAge::Retention);
                     }
                 }
             }
             (RETENTION_BYTES, _, _, Some(bytes @ 0..)) => {
-                limits.max_bytes =
-                    Some(Some((bytes as u64).saturating_mul(self.partitions).min(1 << 62)));
-                (limits.when_full, limits.keeps_max_bytes) = (Some(WhenFull::Drop), true);
+                let all_bytes = (bytes as u64).saturating_mul(self.partitions).min(1 << 62);
+                limits.set(native::MAX_BYTES, Some(all_bytes));
+                limits.set(native::WHEN_FULL, Some(WhenFull::Drop as u64));
+                limits.keeps_max_bytes = true;
             }
-            (RETENTION_BYTES, ..) => limits.max_bytes = (!self.has_quota).then_some(None),
+            (RETENTION_BYTES, ..) if self.has_quota => {}
+            (RETENTION_BYTES, ..) => limits.set(native::MAX_BYTES, None),
             _ => self.definition.properties.push((name.to_owned(), value.map(str::to_owned))),
         }
-        match self.definition.limits.has_crossed_lags() {
-            true => refuse(&format!("{MIN_LAG_MS} cannot be above {MAX_LAG_MS}")),
-            false => Ok(()),
-        }
+        Ok(())
+    }
+}
+
+fn parse_native(setting: Setting, text: &str) -> Result<Option<u64>, String> {
+    if let Unit::Words(words) = setting.unit {
+        let position = words.iter().position(|word| *word == text);
+        return position
+            .map(|at| Some(at as u64))
+            .ok_or(format!("expected one of {}", words.join(", ")));
+    }
+    match text.parse::<i64>() {
+        Ok(i64::MAX) if setting.default.is_none() => Ok(None),
+        Ok(number @ 0..) if number as u64 >= setting.least => Ok(Some(number as u64)),
+        _ => Err(format!("expected a whole number, of at least {}", setting.least)),
     }
 }
