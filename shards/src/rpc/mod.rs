@@ -1,9 +1,9 @@
-//! Carries messages to the leaders, on whichever node they are.
+//! The router, which carries every request to its leader: on this core, another, or another node.
 //!
 //! Each executor has an [`RpcClient`], with a link of its own to an [`RpcServer`] on each other
-//! node. So these messages never share a link with Raft's heartbeats. An RPC client keeps one
+//! node. So these messages never share a link with Raft's heartbeats. The client keeps one
 //! *session* to each Raft group's leader, which ends when that leader or its link does. It then
-//! answers every in-flight request itself, so that nobody waits for ever, and tells the old leader
+//! refuses every in-flight request itself, so that nobody waits for ever, and tells the old leader
 //! to forget its connections.
 //!
 //! Neither end ever waits for the other before it reads, so two nodes cannot deadlock.
@@ -31,7 +31,7 @@ use crate::messages::remote::{Reply, RpcClientMessage, RpcRequest};
 use crate::messages::{AdminRequest, ReplyTo, ToConnection, ToController};
 use crate::model::{ConnectionId, GroupName, Map, Now};
 use crate::stored::hello::Release;
-use crate::stored::peer::Packet;
+use crate::stored::peer::{BadFrame, Packet};
 
 /// The key under which the controller's own messages travel. No connection has it.
 const CATALOG_LEADER: usize = usize::MAX - 2;
@@ -160,10 +160,7 @@ impl RpcClient {
     /// One end did not know a message. A request gets an error, and anything else is dropped.
     fn on_unknown(&mut self, peer: u64, to: ReplyTo) {
         if self.warned_of.insert(peer) {
-            tracing::warn!(
-                peer,
-                "this node and that peer run releases that do not know all of each other's messages; upgrade the older one"
-            );
+            tracing::warn!(peer, "{}", BadFrame::Unknown);
         }
         self.on_reply(to, Reply::Unknown);
         self.reroute();

@@ -282,13 +282,13 @@ impl Packet {
     }
 }
 
-/// A frame that ends its link.
+/// A frame that cannot be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs, reason = "each variant's message describes it")]
 pub enum BadFrame {
     #[error("a frame is damaged")]
     Damaged,
-    #[error("it sent a message that this release does not know; upgrade this node")]
+    #[error("a peer's release and this one do not know the same messages; upgrade the older")]
     Unknown,
 }
 

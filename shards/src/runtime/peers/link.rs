@@ -91,7 +91,7 @@ async fn read(
     stream: impl AsyncRead + Unpin,
     is_allowed: impl Fn() -> bool,
 ) -> io::Result<()> {
-    let mut stream = BufReader::with_capacity(16 << 10, stream);
+    let (mut stream, mut has_warned) = (BufReader::with_capacity(16 << 10, stream), false);
     loop {
         let mut length = [0; 4];
         stream.read_exact(&mut length).await?;
@@ -114,7 +114,13 @@ async fn read(
         if link.replaced.len() > 0 || !is_allowed() {
             return Ok(());
         }
-        links.arrivals.push(Arrival::Packet(peer, Packet::decode(frame.into()).map_err(invalid)?));
+        match Packet::decode(frame.into()) {
+            Ok(packet) => links.arrivals.push(Arrival::Packet(peer, packet)),
+            Err(BadFrame::Damaged) => return Err(invalid(BadFrame::Damaged)),
+            // Replicas allow for lost messages. To end the link would lose the known ones too.
+            Err(BadFrame::Unknown) if std::mem::replace(&mut has_warned, true) => {}
+            Err(unknown @ BadFrame::Unknown) => tracing::warn!(peer, "{unknown}"),
+        }
         glommio::yield_if_needed().await;
     }
 }
@@ -145,4 +151,25 @@ pub(super) async fn run(
         links.arrivals.push(Arrival::Linked(peer, None));
     }
     ended
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::stored::peer::PeerMessage;
+
+    #[test]
+    fn a_link_goes_on_after_a_message_that_it_does_not_know() {
+        let unknown = [99, 0];
+        let crc = crc32fast::hash(&unknown).to_le_bytes();
+        let known = Packet::from(PeerMessage::Rejoin { nonce: 1 }).head();
+        let frames = [&6_u32.to_le_bytes()[..], &crc, &unknown, &known].concat();
+        let (links, link) = (Links::default(), Link::default());
+        let ended =
+            glommio::LocalExecutor::default().run(read(&links, &link, 2, &frames[..], || true));
+        assert_eq!(
+            (ended.unwrap_err().kind(), links.arrivals.len()),
+            (io::ErrorKind::UnexpectedEof, 1)
+        );
+    }
 }
