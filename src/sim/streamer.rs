@@ -38,6 +38,18 @@ pub async fn stream(cluster: &Cluster, id: i64) {
                 read_and_commit(cluster, &mut client, &member).await?;
             }
         }
+        // Whatever the storm did to the group, each member gets its turn again.
+        while !cluster.is_ruined() {
+            if is_reader(&mut client, &mut member).await?
+                && read_and_commit(cluster, &mut client, &member).await?
+            {
+                break;
+            }
+            if cluster.one_in(4) {
+                return Err(Lost);
+            }
+            cluster.pause(10).await;
+        }
         Ok(())
     })
     .await
@@ -61,13 +73,14 @@ async fn is_reader(client: &mut KafkaClient<'_>, member: &mut Membership) -> Res
     Ok(client.sync(member).await? == Ok(true))
 }
 
+/// Returns whether the commit was stored.
 async fn read_and_commit(
     cluster: &Cluster,
     client: &mut KafkaClient<'_>,
     member: &Membership,
-) -> Result<(), Lost> {
+) -> Result<bool, Lost> {
     let promised = cluster.world().oracle.streams.committed;
-    let Ok(committed) = client.committed(STREAMED, STREAMED).await? else { return Ok(()) };
+    let Ok(committed) = client.committed(STREAMED, STREAMED).await? else { return Ok(false) };
     let mut next = committed.max(0);
     assert!(next >= promised || cluster.is_ruined(), "a committed offset was lost");
     let (code, end, records) = client.fetch(STREAMED, next, 50).await?;
@@ -78,10 +91,11 @@ async fn read_and_commit(
         stored(cluster, offset, &value);
         next = offset + 1;
     }
-    if code == 0 && client.commit(member, STREAMED, next).await?.is_ok() {
-        let world = &mut *cluster.world();
-        world.oracle.streams.committed = world.oracle.streams.committed.max(next);
-        world.count("offset commits");
+    if code != 0 || client.commit(member, STREAMED, next).await?.is_err() {
+        return Ok(false);
     }
-    Ok(())
+    let world = &mut *cluster.world();
+    world.oracle.streams.committed = world.oracle.streams.committed.max(next);
+    world.count("offset commits");
+    Ok(true)
 }
