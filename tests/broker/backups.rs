@@ -6,7 +6,9 @@ use mortarmq::client::Client;
 use mortarmq::protocol::*;
 use serde_json::{Value, json};
 
-use crate::rig::{Cluster, Node, Ran, Traffic, block_on, message, new_token, run, scratch, until};
+use crate::rig::{
+    Cluster, Node, Ran, SINGLE, Traffic, block_on, message, new_token, run, scratch, until,
+};
 
 fn backup(verb: &str, dir: &Path, more: &[&str]) -> Ran {
     run(&[&["backup", verb, dir.to_str().unwrap()], more].concat(), b"")
@@ -85,7 +87,7 @@ fn a_backup_of_a_busy_cluster_restores_to_a_node_that_can_be_joined() {
 
 #[test]
 fn a_backup_through_a_follower_reads_from_the_leader_at_once() {
-    let (cluster, dir) = (Cluster::start(&["shards=1"]), scratch());
+    let (cluster, dir) = (Cluster::start(&[SINGLE, "shards=1"]), scratch());
     cluster.ok("topics create t");
     cluster.ok("pub t one");
     let leader = cluster.leader();

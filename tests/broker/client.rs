@@ -5,7 +5,7 @@ use std::time::Duration;
 use mortarmq::client::{Client, ClientOptions, ConsumerOptions, Delivery, Message};
 use mortarmq::protocol::{ErrorCode, HeadersBuf};
 
-use crate::rig::{Cluster, Node, block_on, message, until, until_some};
+use crate::rig::{Cluster, Node, SINGLE, block_on, message, until, until_some};
 
 #[test]
 fn a_handler_that_is_slower_than_a_lease_over_its_buffer_sees_each_message_once() {
@@ -152,7 +152,7 @@ fn an_outage_does_not_pass_for_an_empty_queue() {
 
 #[test]
 fn a_majority_that_comes_back_costs_no_attempt() {
-    let mut cluster = Cluster::start(&["delivery_max_attempts=1"]);
+    let mut cluster = Cluster::start(&[SINGLE, "delivery_max_attempts=1"]);
     let leader = cluster.leader();
     cluster.ok("topics create t --partitions 1");
     cluster.ok("pub t held");

@@ -4,7 +4,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::Value;
 
-use crate::rig::{Cluster, Node, set_clock, until, with_clock};
+use crate::rig::{Cluster, Node, SINGLE, set_clock, until, with_clock};
 
 const HOUR: i64 = 3600;
 
@@ -93,7 +93,7 @@ fn a_clock_that_is_corrected_delays_no_retry_and_misleads_no_seek() {
 
 #[test]
 fn a_leader_whose_clock_is_wrong_goes_on_from_the_one_before() {
-    let mut cluster = Cluster::start(&["shards=1"]);
+    let mut cluster = Cluster::start(&[SINGLE, "shards=1"]);
     cluster.ok("leader transfer 1");
     create_topics(&cluster.nodes[cluster.leader()]);
     cluster.ok("pub t kept");

@@ -3,11 +3,11 @@
 use mortarmq::protocol::*;
 use nix::sys::signal::Signal;
 
-use crate::rig::{Cluster, Node, Wire, lines, message, until};
+use crate::rig::{Cluster, Node, SINGLE, Wire, lines, message, until};
 
 #[test]
 fn every_surface_moves_through_the_tiers_together() {
-    let mut cluster = Cluster::start(&[]);
+    let mut cluster = Cluster::start(&[SINGLE]);
     let leader = cluster.leader();
     let (followers, mut wire) =
         ([(leader + 1) % 3, (leader + 2) % 3], cluster.nodes[leader].wire());
@@ -53,7 +53,7 @@ fn every_surface_moves_through_the_tiers_together() {
 
 #[test]
 fn a_wiped_node_cannot_help_a_stale_one_to_lead() {
-    let mut cluster = Cluster::start(&["segment_max_bytes=1 MiB"]);
+    let mut cluster = Cluster::start(&[SINGLE, "segment_max_bytes=1 MiB"]);
     let a = cluster.leader();
     let (b, c, text) = ((a + 1) % 3, (a + 2) % 3, lines(20_000, |n| format!("{n:0200}")));
     cluster.ok("topics create t --partitions 1");
@@ -79,7 +79,8 @@ fn a_wiped_node_cannot_help_a_stale_one_to_lead() {
 
 #[test]
 fn a_blank_node_gets_a_snapshot_when_the_entries_are_gone() {
-    let mut cluster = Cluster::start(&["segment_max_bytes=1 MiB", "retention_ms=0", "shards=1"]);
+    let mut cluster =
+        Cluster::start(&[SINGLE, "segment_max_bytes=1 MiB", "retention_ms=0", "shards=1"]);
     let (kept, blank) = (lines(100, |n| n.to_string()), (cluster.leader() + 1) % 3);
     ["kept", "flow"]
         .iter()
@@ -131,7 +132,8 @@ fn strangers_are_refused_with_the_reason() {
 
 #[test]
 fn a_frozen_follower_costs_bounded_memory_and_catches_up_on_fewer_cores() {
-    let mut cluster = Cluster::new(3, &["memory_max_bytes=64 MiB", "segment_max_bytes=16 MiB"]);
+    let mut cluster =
+        Cluster::new(3, &[SINGLE, "memory_max_bytes=64 MiB", "segment_max_bytes=16 MiB"]);
     cluster.nodes[2].prelude =
         "taskset -pc $(taskset -pc $$ | sed 's/.*: //; s/[-,].*//') $$ >/dev/null";
     cluster.heal();

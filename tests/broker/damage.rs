@@ -1,7 +1,7 @@
 //! Files that rot, shrink and vanish.
 
 use crate::rig::disk::{flip, write};
-use crate::rig::{Cluster, Node, lines, run, until};
+use crate::rig::{Cluster, Node, SINGLE, lines, run, until};
 
 const SETTINGS: [&str; 2] = ["shards=1", "segment_max_bytes=1 MiB"];
 const LOG: &str = "shard-000";
@@ -90,7 +90,7 @@ fn a_single_node_rebuilds_what_it_can_and_names_the_rest() {
 #[test]
 fn a_cluster_repairs_each_kind_before_a_consumer_meets_it() {
     for (round, (kind, damage, _)) in KINDS.into_iter().enumerate() {
-        let mut cluster = Cluster::start(&SETTINGS);
+        let mut cluster = Cluster::start(&[&SETTINGS[..], &[SINGLE]].concat());
         cluster.ok("topics create t --partitions 1");
         cluster.cli("pub t", text().as_bytes()).ok();
         let at = (cluster.leader() + round) % 3;

@@ -63,8 +63,8 @@ fn new_data_has_the_newest_format() {
     };
     let healthy = status(&cluster);
     assert_eq!(
-        [&healthy["level"], &healthy["may_fail"], &healthy["members"][cluster.leader()]["leads"]],
-        [3, 1, 2]
+        [&healthy["level"], &healthy["may_fail"], &healthy["members"][0]["leads"]],
+        [3, 1, 1]
     );
     cluster.nodes[follower].kill();
     until("it is missed", || status(&cluster)["may_fail"] == 0);

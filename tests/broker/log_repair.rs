@@ -1,7 +1,7 @@
 //! Clusters whose logs are damaged on several nodes, or in their last commits.
 
 use crate::rig::disk::Checkpoints;
-use crate::rig::{Cluster, Node, lines, until};
+use crate::rig::{Cluster, Node, SINGLE, lines, until};
 
 const SETTINGS: [&str; 2] = ["shards=1", "segment_max_bytes=1 MiB"];
 const LOG: &str = "shard-000";
@@ -10,7 +10,7 @@ const HEADS: [i64; 3] = [-18, -50, -90];
 
 /// A cluster with a topic `t`, and each node's checkpoints from before any message.
 fn cluster() -> (Cluster, Vec<Checkpoints>) {
-    let mut cluster = Cluster::start(&SETTINGS);
+    let mut cluster = Cluster::start(&[&SETTINGS[..], &[SINGLE]].concat());
     cluster.ok("topics create t --partitions 1");
     cluster.nodes.iter_mut().for_each(Node::stop);
     let checkpoints = cluster.nodes.iter().map(|node| node.checkpoints(LOG)).collect();
@@ -74,7 +74,10 @@ fn a_batch_that_is_damaged_on_every_node_costs_only_itself() {
 
 #[test]
 fn a_leader_that_lacks_a_segment_expires_nothing_by_the_gap() {
-    let (mut cluster, text) = (Cluster::start(&SETTINGS), lines(8000, |n| format!("{n:01000}")));
+    let (mut cluster, text) = (
+        Cluster::start(&[&SETTINGS[..], &[SINGLE]].concat()),
+        lines(8000, |n| format!("{n:01000}")),
+    );
     cluster.ok("topics create t --partitions 64");
     cluster.ok("topics configure t --max-age 7d --max-bytes 1GiB");
     cluster.cli("pub t", text.as_bytes()).ok();

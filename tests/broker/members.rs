@@ -102,6 +102,9 @@ fn a_node_moves_to_a_new_address_with_no_restart_elsewhere() {
 #[test]
 fn a_cluster_of_the_first_release_is_upgraded_and_then_changed() {
     let mut cluster = cluster_of_format_1();
+    assert!(cluster.ok("cluster configure").starts_with("all\tsingle\t"));
+    let writers = cluster.nodes.iter().filter(|node| node.http("/healthz?for=writes").0 == 200);
+    assert_eq!(writers.count(), 1, "its load balancer still finds the one leader");
     let (traffic, add) = (loaded(&cluster), cluster.recruit(&[]));
     cluster.nodes[3].launch();
     cluster.ok(&add);

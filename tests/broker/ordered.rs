@@ -7,7 +7,7 @@ use mortarmq::protocol::*;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use crate::rig::{Cluster, Node, Wire, message, until};
+use crate::rig::{Cluster, Node, SINGLE, Wire, message, until};
 
 /// Each shard has 2 MiB for read-ahead, and so 1 MiB for held messages.
 const SMALL: [&str; 2] = ["memory_max_bytes=64 MiB", "shards=4"];
@@ -152,7 +152,7 @@ fn a_message_too_large_to_hold_goes_out_when_its_key_is_free() {
 
 #[test]
 fn a_key_does_not_pass_on_an_ack_that_is_not_committed() {
-    let mut cluster = Cluster::start(&["shards=1"]);
+    let mut cluster = Cluster::start(&[SINGLE, "shards=1"]);
     let leader = cluster.leader();
     let followers = [(leader + 1) % 3, (leader + 2) % 3];
     let node = &cluster.nodes[leader];

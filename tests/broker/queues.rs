@@ -5,7 +5,7 @@ use std::net::Shutdown;
 use serde_json::json;
 
 use crate::rig::sqs::{self, arn, bodies, finish, messages, policy, share};
-use crate::rig::{Cluster, Node, Sqs, pass_time, until, until_some, with_clock};
+use crate::rig::{Cluster, Node, SINGLE, Sqs, pass_time, until, until_some, with_clock};
 
 const SQS: &[&str] = &[sqs::LISTEN, "shards=2"];
 
@@ -163,7 +163,7 @@ fn a_long_poll_whose_client_has_gone_takes_nothing_and_each_message_ends_one() {
 
 #[test]
 fn handles_and_move_tasks_outlive_a_leader_but_handles_no_restore() {
-    let mut cluster = Cluster::start(SQS);
+    let mut cluster = Cluster::start(&[SQS, &[SINGLE]].concat());
     let first = cluster.leader();
     let node = &cluster.nodes[first];
     let sqs = Sqs::new(node);

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use mortarmq::protocol::Request;
 
-use crate::rig::{Cluster, Node, Wire, message, new_token, scratch, until};
+use crate::rig::{Cluster, Node, SINGLE, Wire, message, new_token, scratch, until};
 
 const KIB: &[u8] = &[7; 1024];
 
@@ -38,7 +38,7 @@ fn a_full_topic_refuses_its_own_publishes_until_it_is_read() {
 
 #[test]
 fn a_quota_holds_on_the_next_leader_and_a_retry_is_still_known() {
-    let mut cluster = Cluster::start(&["shards=2"]);
+    let mut cluster = Cluster::start(&[SINGLE, "shards=2"]);
     cluster.ok("topics create t");
     cluster.ok("topics configure t --max-bytes 50KiB --when-full refuse");
     let first = cluster.leader();

@@ -9,7 +9,7 @@ use std::thread::scope;
 use mortarmq::protocol::Request;
 use serde_json::{Value, json};
 
-use crate::rig::{Cluster, Node, PATIENCE, message};
+use crate::rig::{Cluster, Node, PATIENCE, SINGLE, message};
 
 /// Declares topics of 4,096 partitions. Their names are padded to `width`, which lengthens a
 /// scrape.
@@ -53,7 +53,7 @@ fn begin_scrape(node: &Node) -> (usize, BufReader<TcpStream>) {
 
 #[test]
 fn a_crowd_of_scrapes_and_listings_causes_no_election_and_shares_its_memory() {
-    let mut cluster = Cluster::start(&["shards=2"]);
+    let mut cluster = Cluster::start(&[SINGLE, "shards=2"]);
     let leader = cluster.leader();
     widen(&cluster.nodes[leader], 31, 4);
     let leader = cluster.heal();

@@ -7,7 +7,7 @@ use std::time::Duration;
 use mortarmq::protocol::Start;
 use nix::sys::signal::Signal;
 
-use crate::rig::{Cluster, Node, lines, message, until};
+use crate::rig::{Cluster, Node, SINGLE, lines, message, until};
 
 const LOG: &str = "shard-000";
 
@@ -89,7 +89,7 @@ fn segments_from_before_a_smaller_cap_give_their_room_back() {
 
 #[test]
 fn the_leader_names_a_full_follower_and_recovers_with_it() {
-    let mut cluster = Cluster::new(3, &["shards=1"]);
+    let mut cluster = Cluster::new(3, &[SINGLE, "shards=1"]);
     cluster.nodes[2].settings.push("disk_max_bytes=8 MiB".to_owned());
     cluster.heal();
     cluster.ok("leader transfer 1");
@@ -129,7 +129,7 @@ fn slow_link(target: String) -> String {
 
 #[test]
 fn the_largest_messages_cross_a_slow_link_with_no_election() {
-    let mut cluster = Cluster::new(3, &["shards=1"]);
+    let mut cluster = Cluster::new(3, &[SINGLE, "shards=1"]);
     for (at, peer) in cluster.peers.clone().into_iter().enumerate() {
         let slow = slow_link(peer.clone());
         let settings = cluster.nodes.iter_mut().flat_map(|node| &mut node.settings);

@@ -7,13 +7,13 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use crate::backups::{create, restored};
-use crate::rig::{Cluster, Node, Traffic, lines, message, scratch, until};
+use crate::rig::{Cluster, Node, SINGLE, Traffic, lines, message, scratch, until};
 
 const SMALL: &[&str] = &["segment_max_bytes=1MiB"];
 
 fn spread(shards: u16, settings: &[&str]) -> Cluster {
     let cluster = Cluster::start(&[&[&*format!("shards={shards}")], SMALL, settings].concat());
-    cluster.ok("cluster configure --leaders spread --replicas 3");
+    cluster.ok("cluster configure --replicas 3");
     cluster.settle();
     cluster.ok(&format!("topics create t --partitions {shards}"));
     cluster
@@ -36,8 +36,8 @@ fn shard_dirs(node: &Node) -> u64 {
 }
 
 #[test]
-fn a_cluster_spreads_grows_shrinks_and_gathers_while_its_clients_go_on() {
-    let mut cluster = Cluster::start(&[&["shards=4"], SMALL].concat());
+fn a_cluster_changes_its_policies_grows_and_shrinks_while_its_clients_go_on() {
+    let mut cluster = Cluster::start(&[&["shards=4", SINGLE], SMALL].concat());
     assert_eq!(
         cluster.ok("cluster configure").split('\t').take(3).collect::<Vec<_>>(),
         ["all", "single", "4"]
@@ -69,6 +69,33 @@ fn a_cluster_spreads_grows_shrinks_and_gathers_while_its_clients_go_on() {
     until("every node has counted all", || {
         cluster.nodes[1..].iter().all(|node| node.metrics().tally("t")[0] == stored)
     });
+}
+
+#[test]
+fn a_new_cluster_is_spread_and_three_times_its_nodes_share_a_topic_that_it_has() {
+    let mut cluster = Cluster::start(&[]);
+    let share = shares(&cluster, "leads")[0];
+    assert!(cluster.ok("cluster configure").starts_with("all\tspread\t") && share >= 3);
+    cluster.ok(&format!("topics create t --partitions {}", 3 * share));
+    cluster.cli("pub t", lines(900, |number| number.to_string()).as_bytes()).ok();
+    cluster.ok("cluster configure --replicas 3");
+    for _ in 3..9 {
+        let add = cluster.recruit(&[]);
+        cluster.nodes.last_mut().unwrap().launch();
+        cluster.ok(&add);
+    }
+    cluster.settle();
+    let leads = shares(&cluster, "leads");
+    assert!(leads.len() == 9 && leads.iter().all(|count| *count >= share / 3), "{leads:?}");
+    assert_eq!(cluster.nodes[8].ok("sub t --group g --count 900").lines().count(), 900);
+}
+
+#[test]
+fn a_shard_that_holds_little_takes_little_of_the_disk() {
+    let node = Node::start(&["shards=36", "segment_max_bytes=64MiB"]);
+    node.ok("topics create t --partitions 36");
+    node.cli("pub t", lines(2000, |_| "x".repeat(1000)).as_bytes()).ok();
+    assert!(node.disk_bytes() < 36 * (3 << 20), "{} bytes", node.disk_bytes());
 }
 
 #[test]

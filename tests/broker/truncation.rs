@@ -2,7 +2,7 @@
 
 use crate::backups::{create, restore_into, restored};
 use crate::rig::kafka::{EARLIEST, LATEST, LISTEN, OFFSET_OUT_OF_RANGE, Outcome, Reader};
-use crate::rig::{Cluster, Kafka, Node, scratch, until};
+use crate::rig::{Cluster, Kafka, Node, SINGLE, scratch, until};
 
 const FENCED_LEADER_EPOCH: i16 = 74;
 
@@ -142,7 +142,7 @@ fn a_salvage_of_one_shard_shows_where_it_ends_and_moves_commits_back() {
 
 #[test]
 fn a_forced_cluster_shows_where_it_ends() {
-    let mut cluster = Cluster::start(&[LISTEN, "shards=1"]);
+    let mut cluster = Cluster::start(&[SINGLE, LISTEN, "shards=1"]);
     cluster.ok("topics create t --partitions 1");
     let leader = cluster.leader();
     let (mut kafka, behind) = (Kafka::connect(&cluster.nodes[leader]), (leader + 1) % 3);

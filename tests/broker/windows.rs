@@ -2,7 +2,7 @@
 
 use mortarmq::protocol::{Publish, Reply, Request};
 
-use crate::rig::{Answer, Cluster, Wire, message, until};
+use crate::rig::{Answer, Cluster, SINGLE, Wire, message, until};
 
 const PRODUCERS: u64 = 48;
 const SEQS: u64 = 12_000;
@@ -31,7 +31,8 @@ fn sequences(answers: Vec<Answer>) -> Vec<Result<u64, u16>> {
 #[test]
 fn an_old_retry_is_answered_from_disk_by_the_next_leader() {
     // Each shard then has 512 KiB for its windows, and the topic's partitions lie on two of them.
-    let mut cluster = Cluster::start(&["memory_max_bytes=64 MiB", "shards=16", "retention_ms=0"]);
+    let mut cluster =
+        Cluster::start(&[SINGLE, "memory_max_bytes=64 MiB", "shards=16", "retention_ms=0"]);
     let first = cluster.leader();
     let mut wire = cluster.nodes[first].wire();
     let topic = wire.declare("t", 2);

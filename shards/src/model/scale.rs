@@ -216,3 +216,34 @@ impl Members {
         Ok(is_new.then(|| self.revised(|next| next.scale = scale)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use MemberPhase::{Active, Joining};
+
+    fn members(phases: &[MemberPhase]) -> Members {
+        let member = |(id, &phase)| (id, Member { phase, ..Member::default() });
+        Members { nodes: (1..).zip(phases).map(member).collect(), ..Members::default() }
+    }
+
+    #[test]
+    fn a_list_without_assignments_has_every_member_in_every_group_under_one_leader() {
+        let stored = Members { revision: 7, ..members(&[Active, Active, Joining]) };
+        let list = stored.completed(2);
+        for group in [GroupName::Catalog, GroupName::Shard(ShardId(1))] {
+            let known = list.of_group(group);
+            assert_eq!((known.revision, known.voters(), known.nodes.len()), (7, vec![1, 2], 3));
+        }
+        let leaders = [2, 3].map(|id| list.preferred_leader(ShardId(1), Some(id)));
+        assert_eq!((list.shards, leaders), (2, [Some(2), None]));
+    }
+
+    #[test]
+    fn founders_lead_even_shares_that_do_not_all_fall_on_one_of_three_cores() {
+        let identity = Identity { cluster_id: 1, shards: 9, spreads_leaders: true };
+        let list = members(&[Active; 3]).founding(identity);
+        let led = |shard| (list.preferred_leader(ShardId(shard), None).unwrap(), shard % 3);
+        assert_eq!((0..9).map(led).collect::<BTreeSet<_>>().len(), 9);
+    }
+}

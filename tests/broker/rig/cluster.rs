@@ -15,6 +15,9 @@ pub fn free_port() -> u16 {
         .unwrap()
 }
 
+/// The setting for a test in which the node that leads the catalog has to lead every shard.
+pub const SINGLE: &str = "leaders=single";
+
 pub struct Cluster {
     pub nodes: Vec<Node>,
     pub servers: String,
@@ -99,20 +102,41 @@ impl Cluster {
         cluster
     }
 
-    /// Starts whatever is stopped, waits until all are healthy, and returns the leader.
+    /// Starts whatever is stopped, waits until all are healthy and lead their shares, and returns
+    /// the leader.
     pub fn heal(&mut self) -> usize {
         self.nodes.iter_mut().filter(|node| !node.is_running()).for_each(Node::launch);
-        until("every node is healthy", || {
-            self.nodes.iter().all(|node| node.json("/healthz")["quorum_state"] == 0)
+        until("every node is healthy, and leads its share", || {
+            self.is_balanced()
+                && self.nodes.iter().all(|node| node.json("/healthz")["quorum_state"] == 0)
         });
         self.leader()
     }
 
+    /// Whether the nodes that ask for producers lead every shard, in even shares.
+    fn is_balanced(&self) -> bool {
+        let share = |node: &Node| {
+            let stats = node.json("/stats?shard=all");
+            let shards = stats["shards"].as_array().into_iter().flatten();
+            (
+                node.http("/healthz?for=writes").0 == 200,
+                shards.filter(|shard| shard["role"] == "leader").count(),
+            )
+        };
+        let (writers, others): (Vec<_>, Vec<_>) =
+            self.nodes.iter().map(share).partition(|(writes, _)| *writes);
+        others.iter().all(|(_, leads)| *leads == 0)
+            && writers.iter().all(|(_, most)| writers.iter().all(|(_, least)| *most <= least + 1))
+    }
+
+    /// The node that leads the catalog, once it takes writes.
     pub fn leader(&self) -> usize {
-        until_some("a node takes writes", || {
-            self.nodes
-                .iter()
-                .position(|node| node.is_running() && node.http("/healthz?for=writes").0 == 200)
+        until_some("a node leads, and takes writes", || {
+            self.nodes.iter().position(|node| {
+                node.is_running()
+                    && node.http("/healthz?for=writes").0 == 200
+                    && node.json("/healthz")["role"] == "leader"
+            })
         })
     }
 

@@ -15,7 +15,7 @@ mod wire;
 use std::time::{Duration, Instant};
 
 pub use clock::{DAY_S, pass_time, set_clock, with_clock};
-pub use cluster::{Cluster, free_port};
+pub use cluster::{Cluster, SINGLE, free_port};
 pub use kafka::Kafka;
 pub use node::{Node, Ran, binary, extract, run, scratch};
 pub use secrets::{new_certificate, new_token};

@@ -89,12 +89,8 @@ impl Node {
     /// A node that is not started yet.
     pub fn new(settings: &[&str]) -> Self {
         let dir = scratch();
-        let base = [
-            "listen_client=127.0.0.1:0",
-            "listen_admin=127.0.0.1:0",
-            "segment_max_bytes=4 MiB",
-            "leaders=single",
-        ];
+        let base =
+            ["listen_client=127.0.0.1:0", "listen_admin=127.0.0.1:0", "segment_max_bytes=4 MiB"];
         let data_dir = format!("data_dir={}", dir.path().join("data").display());
         let settings = base
             .iter()

@@ -115,7 +115,9 @@ impl Controller {
     fn election_policy(&self, shard: ShardId, status: ShardStatus) -> ElectionPolicy {
         let (members, group) = (self.nodes.known(), GroupName::Shard(shard));
         let is_fit = |id| {
-            self.leader_table.is_ready(id, group) && self.leader_table.is_steady(id, self.now.ms())
+            // A single leader already has the clients, so its shards follow at once.
+            self.leader_table.is_ready(id, group)
+                && (!members.spreads_leaders() || self.leader_table.is_steady(id, self.now.ms()))
         };
         let is_leaving = members.phase_in(group, self.node_id) != Some(MemberPhase::Active);
         match members.preferred_leader(shard, self.monitor.health().leader_id) {
