@@ -115,7 +115,7 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations: {summary: "Node {{ $labels.follower }} is over 10 s behind the leader"}
-      # If only one node leads anything, the cluster is not spread.
+      # If only one node leads anything, the policy is `--leaders single`.
       - alert: MortarMQLeadersUneven
         expr: |
           max by (job) (sum by (job, instance) (mortarmq_stats_leader))

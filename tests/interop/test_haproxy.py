@@ -3,7 +3,7 @@ from rig import BINARY, DEPLOY, Case, until
 
 class Haproxy(Case):
     def test_a_client_that_knows_only_the_proxy_survives_a_leader_kill(self):
-        # Nothing listens at the advertised addresses, so a redirect cannot help.
+        # Nothing listens at the advertised addresses, so the proxy is the only way in.
         self.check_a_kill(self.cluster(advertised="127.0.0.2", leaders="single"))
 
     def test_it_survives_a_kill_in_a_spread_cluster_too(self):
