@@ -9,6 +9,7 @@ mod cluster;
 mod codec;
 mod compaction;
 mod consuming;
+mod coordinators;
 mod crashes;
 mod damage;
 mod failover;

@@ -205,6 +205,7 @@ fn a_kafka_group_is_closed_to_others_from_its_first_join() {
     assert_eq!(["billing", "friend"].map(&mut topics_shown_to), [[true; 2], [false; 2]]);
 
     node.restart();
+    teams.kafka(&node, "billing").leave_group(&member).unwrap();
     assert_eq!(teams.kafka(&node, "other").join_group("worker", &["orders"]).err(), REFUSED);
     teams.root(&node, "groups configure worker --topic payroll --owner other");
     assert_eq!(teams.kafka(&node, "billing").commit("worker", "payroll", 0, 1).err(), REFUSED);

@@ -7,7 +7,6 @@
 //! | `leases` | Which nodes may still serve from an older snapshot |
 //! | `requests` | Sees each admin request through to its answer |
 //! | `membership` | The members of each group, and which partitions they own |
-//! | `coordinator` | The members of Kafka's groups, and their rebalances |
 //! | `directory` | Where Kafka's clients reach each node |
 //! | `nodes` | The cluster's members, and how far each has come |
 //! | `cluster`, `status` | What follows from those: which changes are safe, and each member's status |
@@ -29,7 +28,6 @@ mod catalog_feed;
 mod catalog_log;
 mod cluster;
 mod collector;
-mod coordinator;
 mod directory;
 mod disk_space;
 #[cfg(test)]

@@ -3,27 +3,33 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::coordinator::{Coordinator, UNUSED_MS, enrolled};
-use crate::messages::{AdminRequest, GroupRequest, OwnerRequest};
-use crate::model::{Ownership, Principal, QueueName, RequestError, TopicId};
-use crate::state::catalog::{Catalog, Edit, GroupKey, Topic};
+use crate::groups::table::GroupTable;
+use crate::messages::{AdminRequest, OwnerRequest};
+use crate::model::{Ownership, Principal, QueueName, RequestError};
+use crate::state::catalog::{Catalog, GroupKey, Topic};
 
 #[derive(Clone, Copy)]
 pub struct Owners<'a> {
     pub catalog: &'a Catalog,
-    pub coordinator: &'a Coordinator,
+    pub groups: &'a GroupTable,
 }
 
 impl<'a> Owners<'a> {
     /// The group that a name means in a topic. A Kafka group is there from when it subscribes, or a
     /// native one could take its name before its first commit.
     pub fn find(self, topic: &Topic, name: &str) -> Option<GroupKey> {
-        let subscribes = || self.coordinator.subscriptions(name).contains(&*topic.route.name);
+        let subscribes =
+            || self.subscriptions(name).any(|subscribed| *subscribed == *topic.route.name);
         match topic.groups.get(name) {
             Some(group) if group.rules.is_kafka() => Some(GroupKey::kafka(name)),
             Some(_) => Some(GroupKey::native(topic.route.topic, name)),
             None => subscribes().then(|| GroupKey::kafka(name)),
         }
+    }
+
+    fn subscriptions(self, name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+        let group = self.groups.get(name, self.catalog);
+        group.into_iter().flat_map(|group| &group.subscriptions).map(String::as_str)
     }
 
     pub fn owner(self, key: &GroupKey) -> Option<&'a str> {
@@ -45,15 +51,11 @@ impl<'a> Owners<'a> {
         self,
         names: impl IntoIterator<Item = &'n str>,
     ) -> BTreeMap<String, Vec<Arc<str>>> {
-        let subscribed = |name: &str| {
-            (
-                name.to_owned(),
-                self.coordinator.subscriptions(name).into_iter().map(Arc::from).collect(),
-            )
-        };
+        let subscribed =
+            |name: &str| (name.to_owned(), self.subscriptions(name).map(Arc::from).collect());
         let mut all: BTreeMap<_, BTreeSet<_>> = names.into_iter().map(subscribed).collect();
         if !all.is_empty() {
-            for (name, topic, _) in enrolled(self.catalog) {
+            for (name, topic, _) in self.catalog.kafka_groups() {
                 if let Some(topics) = all.get_mut(name) {
                     topics.insert(topic.route.name.clone());
                 }
@@ -95,24 +97,20 @@ impl<'a> Owners<'a> {
     }
 
     fn concerned(self, request: &AdminRequest) -> Vec<GroupKey> {
-        use {AdminRequest as R, GroupRequest as G, OwnerRequest as O};
+        use {AdminRequest as R, OwnerRequest as O};
         let in_topic = |topic: Result<&Topic, RequestError>, name: &str| {
             Vec::from_iter(topic.ok().and_then(|topic| self.find(topic, name)))
         };
-        // A Kafka group also meets any native group of its name in the topics that it reads.
-        let kafka = |name: &str, topics: BTreeSet<TopicId>| {
-            let topics = topics.iter().filter_map(|id| self.catalog.topics.get(id));
-            let natives = topics.filter(|topic| {
-                topic.groups.get(name).is_some_and(|group| !group.rules.is_kafka())
-            });
-            let natives = natives.map(|topic| GroupKey::native(topic.route.topic, name));
-            natives.chain([GroupKey::kafka(name)]).collect()
+        // A Kafka group also meets any native group of its name in a topic that it reads.
+        let kafka = |name: &str, topic: Option<&Topic>| {
+            let known = topic.and_then(|topic| self.find(topic, name));
+            let native = known.filter(|key| key.topic.is_some());
+            native.into_iter().chain([GroupKey::kafka(name)]).collect()
         };
-        let id_of = |name: &String| self.catalog.names.get(name.as_str()).copied();
         match request {
             R::Join { topic, group, .. } => in_topic(self.catalog.numbered(*topic), group),
             R::Owner(O::Create { topic, group, start: None, .. }) => {
-                kafka(group, id_of(topic).into_iter().collect())
+                kafka(group, self.catalog.named(topic).ok())
             }
             R::CreateGroup(topic, group, ..)
             | R::DeleteGroup { topic, group }
@@ -122,25 +120,8 @@ impl<'a> Owners<'a> {
                 in_topic(self.catalog.named(topic), group)
             }
             R::Owner(O::Set(topic, group, _)) => Vec::from_iter(self.ownable(topic, group).ok()),
-            R::Enrol(topic, group) => kafka(group, [*topic].into()),
-            R::Committed(group, partitions) => {
-                kafka(group, partitions.iter().map(|id| id.topic()).collect())
-            }
-            R::Commit(claim, offsets) => {
-                kafka(&claim.group, offsets.iter().map(|(id, _)| id.topic()).collect())
-            }
-            R::Coordinator(G::Join(claim, profile)) => {
-                kafka(&claim.group, profile.topics.iter().filter_map(id_of).collect())
-            }
-            R::Coordinator(G::Sync(claim, _) | G::Heartbeat(claim) | G::Leave(claim)) => {
-                vec![GroupKey::kafka(&claim.group)]
-            }
-            R::Coordinator(G::Forget(group)) | R::Owner(O::Release(group)) => {
-                vec![GroupKey::kafka(group)]
-            }
-            R::Coordinator(G::Describe(Some(groups))) => {
-                groups.iter().map(|group| GroupKey::kafka(group)).collect()
-            }
+            R::Enrol(topic, group) => kafka(group, self.catalog.topics.get(topic)),
+            R::Owner(O::ClaimKafka(group) | O::Release(group)) => kafka(group, None),
             _ => Vec::new(),
         }
     }
@@ -151,45 +132,5 @@ impl<'a> Owners<'a> {
         self.find(self.catalog.named(topic)?, name)
             .or_else(uncommitted)
             .ok_or(RequestError::UnknownGroup)
-    }
-
-    /// The Kafka group that a join or a commit gives to its principal, if it has no owner yet.
-    pub fn claimed_by(self, request: &AdminRequest) -> Option<GroupKey> {
-        let claim = match request {
-            AdminRequest::Coordinator(GroupRequest::Join(claim, _)) => claim,
-            AdminRequest::Commit(claim, offsets)
-                if offsets.iter().any(|(_, committed_offset)| committed_offset.is_some()) =>
-            {
-                claim
-            }
-            _ => return None,
-        };
-        Some(GroupKey::kafka(&claim.group)).filter(|key| self.owner(key).is_none())
-    }
-}
-
-/// Frees the names of Kafka groups that have had no members and no offsets for a while. A new
-/// leader counts from when it first looks, so that members have time to come back.
-#[derive(Debug, Default)]
-pub struct UnusedNames {
-    since_ms: BTreeMap<String, u64>,
-}
-
-impl UnusedNames {
-    pub fn expire(&mut self, owners: Owners<'_>, retention_ms: u64, now_ms: u64) -> Vec<Edit> {
-        let keys = owners.catalog.owners.keys().take_while(|key| key.topic.is_none());
-        let mut unused: BTreeSet<_> = keys.map(|key| &key.name).collect();
-        unused.retain(|name| !owners.coordinator.has_members(name));
-        if !unused.is_empty() {
-            for (name, ..) in enrolled(owners.catalog) {
-                unused.remove(name);
-            }
-        }
-        let since = |name: &String| (name.clone(), *self.since_ms.get(name).unwrap_or(&now_ms));
-        self.since_ms = unused.into_iter().map(since).collect();
-        let is_due =
-            |_: &String, since_ms: &mut u64| now_ms - *since_ms >= UNUSED_MS.min(retention_ms);
-        let due = self.since_ms.extract_if(.., is_due);
-        due.map(|(name, _)| Edit::Owner(GroupKey::kafka(&name), None)).collect()
     }
 }

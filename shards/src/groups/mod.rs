@@ -5,7 +5,7 @@
 //! |---|---|
 //! | `slots` | Which shard coordinates a name |
 //! | `messages` | What a coordinator is asked, answers and reports |
-//! | `state`, `bytes` | What is replicated of a group, and how it is stored |
+//! | `state`, `stored` | What is replicated of a group, and how it is stored |
 //! | `group` | One group's sessions and rebalances, on the shard's leader |
 //! | `coordinator` | All groups of a shard: their memory, and answers that wait for a commit |
 //! | `fences` | Refuses, at a partition, a commit that a later generation's has overtaken |
@@ -14,10 +14,17 @@
 //!
 //! Offsets are not here. They stay with their partitions, in the ack states.
 
-mod bytes;
+pub(crate) mod coordinator;
+pub(crate) mod fences;
+mod group;
+pub(crate) mod idle;
 pub(crate) mod messages;
 pub(crate) mod slots;
 pub(crate) mod state;
+mod stored;
+pub(crate) mod table;
+#[cfg(test)]
+mod tests;
 
 pub use self::messages::{
     Claim, Generation, GenerationId, GroupAnswer, GroupError, GroupRequest, GroupSummary,

@@ -6,15 +6,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{
-    BackupRequest, Claim, ClusterStatus, GroupAnswer, GroupRequest, OwnerRequest, Query,
-    QueryAnswer, Queue, QueueRequest,
-};
+use super::{BackupRequest, ClusterStatus, OwnerRequest, Query, QueryAnswer, Queue, QueueRequest};
 use crate::model::report::{Filter, Report};
 use crate::model::{
-    CommittedOffset, DefaultAge, GroupId, GroupRules, KeyEvent, Keys, LimitsChange, Map, MemberId,
-    Order, PartitionId, Principal, Properties, QueueName, Route, RulesChange, ScaleChange, Seek,
-    ShardId, Start, TopicId, TopicLimits, Window,
+    DefaultAge, GroupId, GroupRules, KeyEvent, Keys, LimitsChange, Map, MemberId, Order,
+    PartitionId, Principal, Properties, QueueName, Route, RulesChange, ScaleChange, Seek, ShardId,
+    Start, TopicId, TopicLimits, Window,
 };
 
 /// A request about topics, groups or the node.
@@ -115,17 +112,11 @@ pub enum AdminRequest {
     Redefine(Definition),
     /// Answer or refuse as [`AdminRequest::Redefine`] would, and change nothing.
     TryRedefine(Definition),
-    /// Ask the coordinator of Kafka's groups. Answered with [`AdminAnswer::Coordinator`].
-    Coordinator(GroupRequest),
+    /// Give the coordinators' slots their shards, unless they have them. Answered with
+    /// [`AdminAnswer::Done`].
+    PlaceSlots,
     /// Make a topic's Kafka group, unless it exists. Answered with [`AdminAnswer::Done`].
     Enrol(TopicId, String),
-    /// Read a Kafka group's offsets. Answered with [`AdminAnswer::QueryAnswers`], one for each
-    /// partition whose topic has the group.
-    Committed(String, Vec<PartitionId>),
-    /// Commit offsets of a Kafka group that every topic concerned has, or delete them if there is
-    /// no committed offset. Answered with [`AdminAnswer::QueryAnswers`], or with the coordinator's
-    /// error.
-    Commit(Claim, Vec<(PartitionId, Option<CommittedOffset>)>),
     /// Change who owns a group.
     Owner(OwnerRequest),
     /// Carry out a request if this principal may use its group. See [`AdminRequest::by`].
@@ -187,8 +178,6 @@ pub enum AdminAnswer {
     Queue(Box<Queue>),
     /// Queues by topic and group, each with the one that gets its dead letters.
     Queues(Vec<(QueueName, Option<QueueName>)>),
-    /// What the coordinator says.
-    Coordinator(GroupAnswer),
     /// The id of a pinned snapshot, and its encoded length.
     PinnedSnapshot(u64, usize),
     /// Some of a backup, in pieces.

@@ -7,6 +7,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::query::{Query, QueryAnswer};
+use crate::groups::{GroupAnswer, GroupRequest};
 use crate::model::{ConnectionId, PartitionId};
 
 /// Names a request: who sent it, and which of theirs it is.
@@ -35,6 +36,8 @@ impl ReplyTo {
 pub enum ShardRequest {
     /// Answered with [`ShardAnswer::Query`].
     Query(PartitionId, Query),
+    /// For the coordinator of a Kafka group. Answered with [`ShardAnswer::Group`].
+    Group(GroupRequest),
 }
 
 /// The result of a [`ShardRequest`].
@@ -42,4 +45,6 @@ pub enum ShardRequest {
 pub enum ShardAnswer {
     /// What a query found.
     Query(QueryAnswer),
+    /// What the coordinator says.
+    Group(GroupAnswer),
 }

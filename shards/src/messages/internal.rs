@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::remote::{Disconnect, Reply, RpcClientMessage};
 use super::{CatalogSnapshot, Event, Query, QueryAnswer, ReplyTo, ToController, ToShard};
+use crate::groups::messages::GroupNews;
 use crate::model::report::{Counters, PartitionReport, ProgressReport, ShardReport};
 use crate::model::{
     ConnectionId, ElectionPolicy, GroupId, GroupStatus, Health, Keys, Map, MemberId, Members,
@@ -115,6 +116,8 @@ pub enum ShardMessage {
     /// A message from the controller that leads the catalog in this term. From
     /// the first such message on, the shard reports to that controller instead of its own node's.
     FromCatalogLeader(ConnectionId, u64, Box<ShardMessage>),
+    /// This Kafka group has had no members and no offsets for a while.
+    ForgetGroup(String),
     /// Asks the shard to report its status again.
     ResendStatus,
     /// All the members that there are. Any other has left.
@@ -152,6 +155,7 @@ impl ShardMessage {
             | Self::FromCatalogLeader(..)
             | Self::ResendStatus
             | Self::AllMembers(_)
+            | Self::ForgetGroup(_)
             | Self::Disconnected(_) => None,
         }
     }
@@ -260,6 +264,8 @@ pub enum FromShard {
     /// Settled messages of these topics go before the node's `retention_ms`, for its own node's
     /// log.
     TrimmedEarly(Vec<TopicId>),
+    /// About the Kafka groups that it coordinates.
+    Groups(GroupNews),
     /// The assignment with this correlation id is in effect.
     Assigned(u64),
     /// The answer to a report.

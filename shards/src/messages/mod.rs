@@ -14,7 +14,6 @@ pub(crate) mod driver;
 mod fence;
 pub(crate) mod fence_table;
 mod fetch;
-mod groups;
 pub(crate) mod internal;
 mod owners;
 mod query;
@@ -30,9 +29,6 @@ pub use cluster::{BackupRequest, ClusterStatus, MemberStatus, Wait};
 pub use delivery::{CreditGrant, Next, Notice, NoticeKind, Run};
 pub use fence::Fence;
 pub use fetch::{Fetch, Slice, Slices};
-pub use groups::{
-    Claim, Generation, GroupAnswer, GroupError, GroupRequest, GroupView, MemberView, Profile,
-};
 pub use owners::OwnerRequest;
 pub use query::{Committer, Page, Query, QueryAnswer, Rank, Scheduled, Stage, Standing};
 pub use queues::{Census, MADE_FOR_QUEUE, Queue, QueueChange, QueueRequest, Take, Taken};

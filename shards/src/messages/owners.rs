@@ -13,6 +13,8 @@ pub enum OwnerRequest {
     /// Gives a topic's group to the principal that asks, unless it has an owner. Answered with
     /// [`super::AdminAnswer::Done`].
     Claim(String, String),
+    /// The same for a Kafka group, which need have no topic yet.
+    ClaimKafka(String),
     /// Gives a topic's group to a principal, or to whoever uses it next. Answered likewise.
     Set(String, String, Option<String>),
     /// Creates a topic's group unless it exists, and names any owner in the same edit, so that
@@ -44,10 +46,7 @@ impl AdminRequest {
                 | Self::ConfigureGroup(..)
                 | Self::Seek(..)
                 | Self::Outline(_)
-                | Self::Coordinator(_)
                 | Self::Enrol(..)
-                | Self::Committed(..)
-                | Self::Commit(..)
                 | Self::Owner(_)
         );
         match concerns_group && !principal.is_anonymous() {

@@ -5,6 +5,7 @@ use mortarmq_storage::record::Batch;
 use serde::{Deserialize, Serialize};
 
 use super::{Census, Extras};
+use crate::groups::GenerationId;
 use crate::model::{CommittedOffset, GroupId, MemberId, Origin, PartitionId};
 
 /// A question, or a redrive.
@@ -35,9 +36,10 @@ pub enum Query {
     Cancel(Vec<u8>),
     /// Proves by a commit that the shard still leads, so that what is asked next is up to date.
     Confirm,
-    /// Commits a Kafka group's offset, or deletes it. May be answered with
-    /// [`QueryAnswer::BeganLate`].
-    Commit(GroupId, Option<CommittedOffset>, Committer),
+    /// Commits a Kafka group's offset. May be answered with [`QueryAnswer::BeganLate`].
+    Commit(GroupId, CommittedOffset, Committer),
+    /// Deletes a Kafka group's offset.
+    DeleteOffset(GroupId),
     /// Has a Kafka group with no commit here begin where this client did, if that was at the end.
     Begin(GroupId, u64),
     /// What a Kafka group has committed. Answered with [`QueryAnswer::CommittedOffset`].
@@ -59,10 +61,12 @@ pub enum Query {
 /// Who commits an offset.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Committer {
-    /// As in [`super::Claim::client`].
+    /// A hash of the name that its client gives itself, which its fetches have too.
     pub client: u64,
     /// Whether it is a member of the group.
     pub is_member: bool,
+    /// The generation in which the coordinator admitted the commit.
+    pub generation: Option<GenerationId>,
 }
 
 /// An answer.

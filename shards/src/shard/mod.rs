@@ -17,6 +17,7 @@
 //! | `cache` | Batches in memory, and the reads that fetch the others |
 //! | `queries` | An operator's questions about a partition, and redrives |
 //! | `exclusive` | Whether anything but its queue has used a topic |
+//! | `crate::groups` | Coordinates the Kafka groups of the shard's slots |
 //! | `upkeep` | Retention, repacking and scrubbing |
 
 mod cache;

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use fnv::{FnvHashMap, FnvHashSet};
 
 use crate::messages::internal::ShardMessage;
-use crate::messages::{Disconnect, Requests, ToShard};
+use crate::messages::{Disconnect, Requests, ShardRequest, ToShard};
 use crate::model::{ConnectionId, MemberId, TopicId};
 
 /// Its methods take `applied`, the serial of the last command that the shard has applied.
@@ -90,7 +90,11 @@ impl Waitlist {
             // These change nothing that a command could rest on.
             ShardMessage::Client(
                 _,
-                ToShard::Pass(_) | ToShard::Fetch(_) | ToShard::Watch(..) | ToShard::Fenced(..),
+                ToShard::Ask(_, ShardRequest::Group(_))
+                | ToShard::Pass(_)
+                | ToShard::Fetch(_)
+                | ToShard::Watch(..)
+                | ToShard::Fenced(..),
             )
             | ShardMessage::Disconnected(_) => {
                 return Some(message);

@@ -1,7 +1,7 @@
 //! Kafka's error codes, and how the broker's errors map to them.
 
 use mortarmq_shards::content::kafka::BadBatch;
-use mortarmq_shards::messages::GroupError;
+use mortarmq_shards::groups::GroupError;
 use mortarmq_shards::model::{Limit, RequestError};
 
 use super::codec::Writer;
@@ -121,6 +121,7 @@ impl Fault {
             }
             _ if needs_another_node(error) => Code::NotCoordinator,
             RequestError::NotOwner => Code::GroupAuthorizationFailed,
+            RequestError::StaleEpoch => Code::IllegalGeneration,
             RequestError::OtherProtocol => Code::InconsistentGroupProtocol,
             RequestError::Quota(_) => Code::PolicyViolation,
             _ => Code::CoordinatorLoadInProgress,

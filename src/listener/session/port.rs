@@ -14,13 +14,14 @@ use std::task::{self, Poll, Wake, Waker};
 
 use futures_util::FutureExt;
 use mortarmq_shards::messages::{
-    AdminAnswer, AdminRequest, Directory, QueryAnswer, ReplyTo, ShardAnswer, ShardRequest,
-    ToConnection, ToController, ToShard,
+    AdminAnswer, AdminRequest, CatalogSnapshot, Directory, QueryAnswer, ReplyTo, ShardAnswer,
+    ShardRequest, ToConnection, ToController, ToShard,
 };
 use mortarmq_shards::model::report::{Filter, Report};
 use mortarmq_shards::model::{ConnectionId, Health, RequestError, ShardId};
 
 use super::budget::{Account, Budget};
+use super::catalog::LocalCatalog;
 use super::context::Context;
 use super::keys::KeyCache;
 use super::outbox::{ListingRequest, Outbox, Outgoing};
@@ -50,6 +51,7 @@ pub struct Port {
     pub reader: Cell<Option<u64>>,
     /// The shards' messages that the handler has not taken yet.
     pub inbox: RefCell<Vec<ToConnection>>,
+    catalog: Rc<LocalCatalog>,
     /// When the handler has to be polled, if no message comes first.
     due_ms: Cell<u64>,
     /// The memory that the handler waits for, and whether the budget has already denied it.
@@ -101,6 +103,7 @@ impl Port {
             turn: context.random.cheap().usize(..1 << 30).into(),
             reader: Cell::new(None),
             inbox: RefCell::default(),
+            catalog: context.catalog.clone(),
             due_ms: u64::MAX.into(),
             wanted_bytes: Cell::default(),
             is_denied: Cell::default(),
@@ -184,6 +187,11 @@ impl Port {
 
     pub fn timestamp(&self) -> jiff::Timestamp {
         jiff::Timestamp::from_nanosecond(self.unix_ns.get().into()).expect("every u64 is in range")
+    }
+
+    /// The catalog, with every change that was answered before now.
+    pub async fn catalog(&self) -> Rc<CatalogSnapshot> {
+        until(|| self.catalog.is_usable(self.now_ms.get()).then(|| self.catalog.get())).await
     }
 
     pub fn token(&self) -> Arc<Token> {

@@ -108,7 +108,9 @@ impl Draft {
         let rest = remaining(filter.group.as_deref(), last.map(|last| last.name.as_str()))?;
         let (name, group) = topic.groups.range::<str, _>(rest).next()?;
         let (assignment_epoch, mut members) = match group.rules.is_kafka() {
-            true => node.coordinator.report(name),
+            true => (node.groups.get(name, node.catalog))
+                .map(|kafka| (kafka.generation as u32, kafka.members.clone()))
+                .unwrap_or_default(),
             false => node.memberships.report(group.id),
         };
         let partitions = progress(topic, group, self.figures(topic.route.topic));
@@ -140,7 +142,7 @@ impl Draft {
 }
 
 fn owners<'a>(node: &ReportContext<'a>) -> Owners<'a> {
-    Owners { catalog: node.catalog, coordinator: node.coordinator }
+    Owners { catalog: node.catalog, groups: node.groups }
 }
 
 /// The names that are still to come, if there can be any.

@@ -12,12 +12,12 @@ use mortarmq_storage::Log;
 
 use self::draft::Draft;
 use self::part::Part;
-use super::coordinator::Coordinator;
 use super::disk_space::DiskSpace;
 use super::membership::Memberships;
 use super::outgoing::Outgoing;
 use super::replicas::Replicas;
 use super::shard_views::ShardViews;
+use crate::groups::table::GroupTable;
 use crate::messages::AdminAnswer;
 use crate::messages::internal::{Figures, Scope, ShardMessage};
 use crate::model::report::Filter;
@@ -42,7 +42,7 @@ pub struct Collector {
 pub struct ReportContext<'a> {
     pub catalog: &'a Catalog,
     pub memberships: &'a Memberships,
-    pub coordinator: &'a Coordinator,
+    pub groups: &'a GroupTable,
     pub shards: &'a ShardViews,
     pub replicas: &'a Replicas,
     pub disk: &'a DiskSpace,

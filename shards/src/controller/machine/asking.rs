@@ -1,9 +1,7 @@
 //! Passes what clients ask to the part that answers it.
 
 use super::Controller;
-use crate::controller::coordinator::Turn;
-use crate::controller::owners::Owners;
-use crate::messages::{AdminAnswer, AdminRequest, GroupAnswer, ToController};
+use crate::messages::{AdminAnswer, AdminRequest, ToController};
 use crate::model::{ConnectionId, RequestError};
 
 impl Controller {
@@ -32,63 +30,26 @@ impl Controller {
     }
 
     pub(super) fn ask(&mut self, connection: ConnectionId, request: AdminRequest) {
-        let (catalog, now_ms) = (self.log.catalog(), self.now.ms());
-        let term = self.log.replica().leading().filter(|_| self.monitor.can_commit());
-        let answer = match (request, term) {
-            (AdminRequest::By(principal, bare), _)
-                if matches!(*bare, AdminRequest::Coordinator(_) | AdminRequest::Commit(..)) =>
-            {
-                let owners = Owners { catalog, coordinator: &self.coordinator };
-                match term.map(|_| owners.check_request(&principal, &bare)) {
-                    None => Err(RequestError::MetadataReadOnly),
-                    Some(Err(error)) => Err(error),
-                    Some(Ok(())) if owners.claimed_by(&bare).is_none() => {
-                        return self.ask(connection, *bare);
-                    }
-                    Some(Ok(())) => {
-                        let claim = AdminRequest::By(principal, bare);
-                        return self
-                            .with_requests(|requests, on| requests.ask(connection, claim, on));
-                    }
-                }
-            }
-            (AdminRequest::Backup(_), _) if self.monitor.is_claimed() => Err(RequestError::Claimed),
-            (AdminRequest::Backup(request), _) => {
+        let catalog = self.log.catalog();
+        let answer = match request {
+            AdminRequest::Backup(_) if self.monitor.is_claimed() => Err(RequestError::Claimed),
+            AdminRequest::Backup(request) => {
                 return self.with_snapshots(|snapshots, on| snapshots.ask(connection, request, on));
             }
-            (AdminRequest::Localize(filter, heard), _) => {
+            AdminRequest::Localize(filter, heard) => {
                 return self.with_remote_stats(|stats, here, out| {
                     stats.ask(connection, (filter, heard), here, out)
                 });
             }
-            (AdminRequest::Directory(names), _) if self.monitor.is_current() => {
+            AdminRequest::Directory(names) if self.monitor.is_current() => {
                 Ok(AdminAnswer::Directory(self.adverts.directory(
                     names,
                     catalog,
                     self.leader_table.map(),
                 )))
             }
-            (AdminRequest::Coordinator(request), Some(term)) => {
-                let turn = &mut Turn { now_ms, out: &mut self.out };
-                return self.coordinator.ask((connection, request), (catalog, term), turn);
-            }
-            (AdminRequest::Directory(_), _)
-            | (AdminRequest::Coordinator(_) | AdminRequest::Commit(..), None) => {
-                Err(RequestError::MetadataReadOnly)
-            }
-            // Deleting offsets needs no membership.
-            (AdminRequest::Commit(claim, offsets), _)
-                if offsets.iter().any(|(_, committed_offset)| committed_offset.is_some())
-                    && let Err(error) = self.coordinator.admit_commit(&claim, now_ms) =>
-            {
-                Ok(AdminAnswer::Coordinator(GroupAnswer::Failed(error)))
-            }
-            (request, _) => {
-                if let AdminRequest::Commit(claim, offsets) = &request {
-                    let commits =
-                        offsets.iter().filter(|(_, committed_offset)| committed_offset.is_some());
-                    self.coordinator.used(&claim.group, commits.map(|(id, _)| id.topic()), catalog);
-                }
+            AdminRequest::Directory(_) => Err(RequestError::MetadataReadOnly),
+            request => {
                 return self.with_requests(|requests, on| requests.ask(connection, request, on));
             }
         };

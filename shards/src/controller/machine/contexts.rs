@@ -21,7 +21,7 @@ impl Controller {
             nodes: &self.nodes,
             replicas: &self.replicas,
             leader_table: &self.leader_table,
-            coordinator: &self.coordinator,
+            groups: &self.groups,
             disk: &self.disk,
             outlook: self.balancer.outlook,
             reconciled: self.reconciler.is_done(),
@@ -88,7 +88,7 @@ impl Controller {
         let context = ReportContext {
             catalog: self.log.catalog(),
             memberships: &self.memberships,
-            coordinator: &self.coordinator,
+            groups: &self.groups,
             shards: &self.shards,
             replicas: &self.replicas,
             policy: &self.policy,

@@ -17,7 +17,6 @@ use super::balancer::Balancer;
 use super::catalog_feed::NodeFacts;
 use super::catalog_log::CatalogLog;
 use super::collector::Collector;
-use super::coordinator::{Coordinator, Turn};
 use super::directory::Adverts;
 use super::disk_space::{DiskLimits, DiskSpace};
 use super::health::HealthMonitor;
@@ -25,7 +24,7 @@ use super::leader_table::LeaderTable;
 use super::membership::Memberships;
 use super::nodes::{NodeOptions, Nodes};
 use super::outgoing::{Audience, Outgoing};
-use super::owners::{Owners, UnusedNames};
+use super::owners::Owners;
 use super::quota_usage::QuotaUsage;
 use super::reconcile::Reconciler;
 use super::releases::Releases;
@@ -34,6 +33,7 @@ use super::replicas::Replicas;
 use super::requests::Requests;
 use super::shard_views::ShardViews;
 use super::snapshots::PinnedSnapshots;
+use crate::groups::table::GroupTable;
 use crate::messages::ToConnection;
 use crate::messages::driver::{Driver, Outbox};
 use crate::messages::internal::{Broadcast, ControllerMessage, Envelope, FromShard};
@@ -66,8 +66,7 @@ pub struct Controller {
     log: CatalogLog,
     requests: Requests,
     memberships: Memberships,
-    coordinator: Coordinator,
-    unused_names: UnusedNames,
+    groups: GroupTable,
     adverts: Adverts,
     nodes: Nodes,
     snapshots: PinnedSnapshots,
@@ -110,8 +109,7 @@ impl Controller {
             log: CatalogLog::open(disk, options.of_group(GroupName::Catalog)).await?,
             requests: Requests::default(),
             memberships: Memberships::default(),
-            coordinator: Coordinator::new(policy.memory_max_bytes as usize / 8),
-            unused_names: UnusedNames::default(),
+            groups: GroupTable::default(),
             adverts: Adverts::default(),
             shards: ShardViews::new(shards.max(members.shards)),
             replicas: Replicas::new(node_id, shards),
@@ -147,15 +145,6 @@ impl Controller {
         (self.log.replica(), self.log.catalog())
     }
 
-    fn expire_owners(&mut self) {
-        let owners = Owners { catalog: self.log.catalog(), coordinator: &self.coordinator };
-        let retention_ms = self.policy.kafka_group_retention_ms;
-        let edits = self.unused_names.expire(owners, retention_ms, self.now.ms());
-        if !edits.is_empty() {
-            self.log.propose(&edits);
-        }
-    }
-
     /// Handles a message from the node's own replica.
     fn on_replica(&mut self, shard: ShardId, message: FromShard) {
         match &message {
@@ -174,6 +163,7 @@ impl Controller {
             FromShard::ShardStatus(_)
             | FromShard::GroupStatus(_)
             | FromShard::Usage(_)
+            | FromShard::Groups(_)
             | FromShard::CommandApplied(..)
                 if !speaks => {}
             FromShard::ShardStatus(status) => self.shards.on_status(shard, status),
@@ -182,6 +172,7 @@ impl Controller {
                 self.requests.on_applied(shard, serial, tally);
             }
             FromShard::Usage(usage) => self.quotas.on_usage(shard, usage),
+            FromShard::Groups(news) => self.groups.on_news(shard, news, self.log.catalog()),
             FromShard::WrittenNatively(topic) => self.end_default_limit(topic),
             FromShard::TrimmedEarly(topics) => self.log_early_trims(&topics),
             FromShard::Assigned(correlation_id) => self.requests.on_assigned(shard, correlation_id),
@@ -222,7 +213,6 @@ impl Controller {
         self.shards.tick();
         self.replicas.tick();
         self.leader_table.tick().into_iter().for_each(|peer| self.out.push(Envelope::HangUp(peer)));
-        self.coordinator.tick(&mut Turn { now_ms: self.now.ms(), out: &mut self.out });
         // A nearly full disk is reported at every tick, and so is a joining member's progress.
         let is_joining = self.nodes.known().phase(self.node_id) == Some(MemberPhase::Joining);
         if self.ticks.is_multiple_of(10) || is_joining || self.own_room().headroom_bytes < 1 << 30 {
@@ -245,7 +235,7 @@ impl Controller {
             }
             self.end_default_limits_over_groups();
             if self.may_edit() {
-                self.expire_owners();
+                self.expire_group_names();
             }
             self.log.replica_mut().retire_dead(false);
         }
@@ -288,8 +278,6 @@ impl Controller {
     fn follow_leadership(&mut self) {
         if self.log.leadership_changed() {
             self.requests.abandon_edits(&mut self.out);
-            self.unused_names = UnusedNames::default();
-            self.coordinator.resign(&mut Turn { now_ms: self.now.ms(), out: &mut self.out });
         }
         let stand_in = self.leader_table.map().stand_ins.get(&GroupName::Catalog);
         let audience = match self.log.replica().leading() {
@@ -310,7 +298,7 @@ impl Controller {
             self.out.set_audience(audience, first_id);
             (self.quotas, self.balancer, self.reconciler) =
                 (QuotaUsage::default(), Balancer::default(), self.reconciler.restarted());
-            self.memberships = Memberships::new(first_id);
+            (self.memberships, self.groups) = (Memberships::new(first_id), GroupTable::default());
             self.shards.ids().for_each(|shard| self.shards.reroute(shard, &mut self.out));
         }
     }
@@ -370,7 +358,7 @@ impl Controller {
                         || topic.groups.values().all(|group| group.id != id)
                 })
             });
-            let owners = Owners { catalog: self.log.catalog(), coordinator: &self.coordinator };
+            let owners = Owners { catalog: self.log.catalog(), groups: &self.groups };
             let barred =
                 self.memberships.bar(|principal, key| owners.check(principal, key).is_ok());
             for subscriber in expelled.into_iter().chain(barred) {
@@ -477,11 +465,8 @@ impl Driver for Controller {
             self.nodes.follow(self.log.catalog(), &mut self.out);
             self.with_snapshots(PinnedSnapshots::advance);
             self.with_requests(Requests::advance);
-            for (connection, request) in self.requests.take_again() {
-                self.ask(connection, request);
-            }
             // A stop can come before the next tick.
-            if self.coordinator.has_news() && self.may_edit() {
+            if self.groups.has_news() && self.may_edit() {
                 self.expire_groups();
             }
             self.with_remote_stats(RemoteStats::advance);

@@ -1,10 +1,11 @@
 //! The retention work that the controller does without being asked by a client.
 
 use super::Controller;
-use crate::controller::coordinator::CatalogTime;
 use crate::controller::requests::ages;
+use crate::groups::idle::CatalogTime;
+use crate::messages::internal::ShardMessage;
 use crate::model::TopicId;
-use crate::state::catalog::Edit;
+use crate::state::catalog::{Edit, GroupKey};
 
 impl Controller {
     /// Stops a topic's default age from acting as a limit. If the catalog takes no edit now, the
@@ -36,13 +37,29 @@ impl Controller {
             ahead_ms: clock.ahead_us() / 1000,
         };
         let (catalog, retention_ms) = (self.log.catalog(), self.policy.kafka_group_retention_ms);
-        let edits = self.coordinator.expire(catalog, retention_ms, self.now, time);
+        let edits = self.groups.expire_offsets(catalog, retention_ms, time);
         let count = edits.iter().filter(|edit| matches!(edit, Edit::Command(..))).count();
         if count > 0 {
             tracing::info!(
                 count,
                 "taking Kafka groups off topics that they have not used for kafka_group_retention_ms"
             );
+        }
+        if !edits.is_empty() {
+            self.log.propose(&edits);
+        }
+    }
+
+    /// Frees the names of the Kafka groups that have had no members and no offsets for a while.
+    pub(super) fn expire_group_names(&mut self) {
+        let (catalog, retention_ms) = (self.log.catalog(), self.policy.kafka_group_retention_ms);
+        let mut edits = Vec::new();
+        for name in self.groups.expire_names(catalog, retention_ms, self.now.ms()) {
+            for shard in self.groups.holders(&name) {
+                self.out.tell_shard(shard, ShardMessage::ForgetGroup(name.clone()));
+            }
+            let key = GroupKey::kafka(&name);
+            edits.extend(catalog.owners.contains_key(&key).then_some(Edit::Owner(key, None)));
         }
         if !edits.is_empty() {
             self.log.propose(&edits);

@@ -7,7 +7,6 @@ use crate::controller::balancer::Outlook;
 use crate::controller::catalog_log::CatalogLog;
 use crate::controller::cluster::Cluster;
 use crate::controller::collector::Collector;
-use crate::controller::coordinator::Coordinator;
 use crate::controller::disk_space::DiskSpace;
 use crate::controller::health::HealthMonitor;
 use crate::controller::leader_table::LeaderTable;
@@ -18,6 +17,7 @@ use crate::controller::owners::Owners;
 use crate::controller::releases::Releases;
 use crate::controller::replicas::Replicas;
 use crate::controller::shard_views::ShardViews;
+use crate::groups::table::GroupTable;
 use crate::messages::internal::{Envelope, ShardMessage};
 use crate::messages::{AdminAnswer, AdminRequest, Joined, Query};
 use crate::model::{
@@ -41,7 +41,7 @@ pub struct RequestContext<'a> {
     pub nodes: &'a Nodes,
     pub replicas: &'a Replicas,
     pub leader_table: &'a LeaderTable,
-    pub coordinator: &'a Coordinator,
+    pub groups: &'a GroupTable,
     pub disk: &'a DiskSpace,
     pub outlook: Outlook,
     /// Whether the catalog and the shards are known to agree.
@@ -72,7 +72,7 @@ impl RequestContext<'_> {
     }
 
     pub(super) fn owners(&self) -> Owners<'_> {
-        Owners { catalog: self.log.catalog(), coordinator: self.coordinator }
+        Owners { catalog: self.log.catalog(), groups: self.groups }
     }
 
     /// The error for a request with this deadline, if it has waited in vain for a shard's leader.

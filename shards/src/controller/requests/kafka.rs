@@ -1,11 +1,13 @@
 //! Plans the requests that only Kafka's clients make.
 
+use super::owners::{catalog_only, with_edit};
 use super::plan::{Plan, Then, first_limits};
-use crate::messages::{AdminAnswer, Claim, Committer, Definition, Query};
+use crate::groups::CoordinatorSlots;
+use crate::messages::{AdminAnswer, Definition};
 use crate::model::names::collides;
 use crate::model::{
-    CommittedOffset, GroupId, GroupKind, GroupRules, Keys, PartitionId, Policy, Properties,
-    RequestError, Route, Start, TopicId, TopicLimits,
+    GroupKind, GroupRules, Keys, Policy, Properties, RequestError, Route, Start, TopicId,
+    TopicLimits,
 };
 use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit, Topic};
@@ -73,58 +75,21 @@ pub fn redefine(definition: &Definition, catalog: &Catalog) -> Result<Plan, Requ
     Ok(edit(route, edits.into(), AdminAnswer::Done))
 }
 
-fn group(catalog: &Catalog, topic: TopicId, name: &str) -> Result<GroupId, RequestError> {
-    match catalog.topics.get(&topic).ok_or(RequestError::UnknownTopic)?.groups.get(name) {
-        Some(group) if group.rules.is_kafka() => Ok(group.id),
-        Some(_) => Err(RequestError::OtherProtocol),
-        None => Err(RequestError::UnknownGroup),
-    }
-}
-
 pub fn enrol(id: TopicId, name: &str, catalog: &Catalog) -> Result<Plan, RequestError> {
     let topic = catalog.topics.get(&id).ok_or(RequestError::UnknownTopic)?;
-    match group(catalog, id, name) {
-        Err(RequestError::UnknownGroup) => {
+    match topic.groups.get(name) {
+        None => {
             let (group, create) = catalog.new_group(topic, name, Start::Earliest)?;
             let rules = Command::ConfigureGroup(group, GroupRules::of(GroupKind::Kafka));
             let edits = [create, rules].map(|command| Edit::Command(id, command));
             Ok(edit(&topic.route, edits.into(), AdminAnswer::Done))
         }
-        known => {
-            known.map(|_| Plan::Shards(topic.route.clone(), None, Then::Answer(AdminAnswer::Done)))
-        }
+        Some(group) if !group.rules.is_kafka() => Err(RequestError::OtherProtocol),
+        Some(_) => Ok(Plan::Shards(topic.route.clone(), None, Then::Answer(AdminAnswer::Done))),
     }
 }
 
-pub fn commit(
-    claim: &Claim,
-    offsets: &[(PartitionId, Option<CommittedOffset>)],
-    catalog: &Catalog,
-) -> Result<Plan, RequestError> {
-    let mut queries = Vec::new();
-    let committer = Committer { client: claim.client, is_member: claim.generation >= 0 };
-    for (id, committed_offset) in offsets {
-        match group(catalog, id.topic(), &claim.group) {
-            Err(RequestError::UnknownGroup) if committed_offset.is_none() => {}
-            known => {
-                queries.push((*id, Query::Commit(known?, committed_offset.clone(), committer)))
-            }
-        }
-    }
-    Ok(Plan::Query(queries))
-}
-
-pub fn committed(
-    name: &str,
-    partitions: &[PartitionId],
-    catalog: &Catalog,
-) -> Result<Plan, RequestError> {
-    let mut queries = Vec::new();
-    for id in partitions {
-        match group(catalog, id.topic(), name) {
-            Err(RequestError::UnknownGroup | RequestError::UnknownTopic) => {}
-            known => queries.push((*id, Query::Committed(known?))),
-        }
-    }
-    Ok(Plan::Query(queries))
+pub fn place_slots(catalog: &Catalog, shards: u16) -> Plan {
+    let edit = catalog.slots.is_empty().then(|| Edit::Slots(CoordinatorSlots::over(shards)));
+    with_edit(catalog_only(Then::Answer(AdminAnswer::Done)), edit)
 }

@@ -36,8 +36,6 @@ pub struct Requests {
     waiting: VecDeque<(ConnectionId, AdminRequest, u64)>,
     /// Under way, by correlation id.
     jobs: BTreeMap<u64, Job>,
-    /// Those that have claimed a group, and are to be asked again.
-    again: Vec<(ConnectionId, AdminRequest)>,
 }
 
 #[derive(Debug)]
@@ -82,10 +80,6 @@ impl Requests {
     pub fn close(&mut self, has_ended: impl Fn(ConnectionId) -> bool) {
         self.waiting.retain(|(asker, ..)| !has_ended(*asker));
         self.jobs.retain(|_, job| !has_ended(job.connection));
-    }
-
-    pub fn take_again(&mut self) -> Vec<(ConnectionId, AdminRequest)> {
-        std::mem::take(&mut self.again)
     }
 
     /// The node that leadership is being handed to.
@@ -203,7 +197,8 @@ impl Requests {
         let plain = &|bare: &AdminRequest| {
             let plan = plan(bare, catalog, on.policy, on.shards.count(), term)?;
             // With no majority, a request that only reads the catalog must still be served.
-            Ok(if can_commit { queues::keep_topic(bare, plan, catalog) } else { plan })
+            let may_keep = can_commit && !matches!(bare, AdminRequest::PlaceSlots);
+            Ok(if may_keep { queues::keep_topic(bare, plan, catalog) } else { plan })
         };
         let planned = Planner { owners: on.owners(), can_commit, plain }.plan(&request);
         if on.out.audience() == Audience::Nobody {
@@ -289,7 +284,6 @@ impl Requests {
                 {
                     match then {
                         Then::Answer(answer) => break Ok(answer),
-                        Then::Again(request) => return self.again.push((job.connection, request)),
                         Then::Count => break Ok(AdminAnswer::Count(tally[0])),
                         Then::Moved => break Ok(AdminAnswer::Moved(tally[0], tally[1])),
                         Then::Purged => break Ok(AdminAnswer::Purged(tally[0], tally[1])),

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use super::plan::{Plan, Then};
-use crate::controller::coordinator::enrolled;
 use crate::controller::owners::Owners;
 use crate::messages::{AdminAnswer, AdminRequest, OwnerRequest};
 use crate::model::{Grant, Limit, Principal, QueueName, RequestError, Route, TopicId};
@@ -40,12 +39,9 @@ impl Planner<'_> {
         let (owners, catalog) = (self.owners, self.owners.catalog);
         let mut edit = None;
         let mut plan = match request {
-            // The claim is durable before the coordinator hears of the member.
-            AdminRequest::Coordinator(_) | AdminRequest::Commit(..) => {
-                if let Some(key) = owners.claimed_by(request) {
-                    edit = self.claim(key, principal)?;
-                }
-                catalog_only(Then::Again(request.clone().by(principal)))
+            AdminRequest::Owner(OwnerRequest::ClaimKafka(group)) => {
+                edit = self.claim(GroupKey::kafka(group), principal)?;
+                catalog_only(Then::Answer(AdminAnswer::Done))
             }
             AdminRequest::Owner(OwnerRequest::Claim(topic, group)) => {
                 let key =
@@ -95,7 +91,7 @@ impl Planner<'_> {
         let done = || catalog_only(Then::Answer(AdminAnswer::Done));
         Ok(match request {
             // Only a principal can own a group.
-            OwnerRequest::Claim(..) => done(),
+            OwnerRequest::Claim(..) | OwnerRequest::ClaimKafka(_) => done(),
             OwnerRequest::Set(topic, group, owner) => {
                 with_edit(done(), self.set(self.owners.ownable(topic, group)?, owner.as_deref())?)
             }
@@ -142,9 +138,11 @@ impl Planner<'_> {
 
     /// Frees a Kafka group's name, if it has no members, and no topics but those `leaving` it now.
     fn release(&self, group: &str, leaving: usize) -> Option<Edit> {
-        let topics = enrolled(self.owners.catalog).filter(|(name, ..)| *name == group).count();
+        let Owners { catalog, groups } = self.owners;
+        let topics = catalog.kafka_groups().filter(|(name, ..)| *name == group).count();
         let key = GroupKey::kafka(group);
-        let is_unused = topics <= leaving && !self.owners.coordinator.has_members(group);
+        let is_unused =
+            topics <= leaving && groups.get(group, catalog).is_none_or(|known| known.is_empty);
         (is_unused && self.owners.owner(&key).is_some()).then_some(Edit::Owner(key, None))
     }
 }
@@ -154,12 +152,12 @@ fn is_default_queue(key: &GroupKey) -> bool {
 }
 
 /// A plan that waits for no shard.
-fn catalog_only(then: Then) -> Plan {
+pub fn catalog_only(then: Then) -> Plan {
     let route = Route { topic: TopicId::default(), wire_id: 0, name: "".into(), shards: [].into() };
     Plan::Shards(route, None, then)
 }
 
-fn with_edit(plan: Plan, edit: Option<Edit>) -> Plan {
+pub fn with_edit(plan: Plan, edit: Option<Edit>) -> Plan {
     match (plan, edit) {
         (Plan::Shards(route, first, then), Some(edit)) => {
             Plan::Shards(route, Some(Edit::All(first.into_iter().chain([edit]).collect())), then)

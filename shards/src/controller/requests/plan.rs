@@ -36,8 +36,6 @@ pub enum Then {
     Moved,
     Purged,
     Join(Applicant),
-    /// Put this request to the controller anew.
-    Again(AdminRequest),
 }
 
 fn group(topic: &Topic, name: &str) -> Result<Group, RequestError> {
@@ -232,11 +230,9 @@ fn plan_as_asked(
             Plan::Answer(AdminAnswer::Done)
         }
         AdminRequest::Enrol(topic, name) => kafka::enrol(*topic, name, catalog)?,
-        AdminRequest::Commit(claim, offsets) => kafka::commit(claim, offsets, catalog)?,
-        AdminRequest::Committed(name, partitions) => kafka::committed(name, partitions, catalog)?,
+        AdminRequest::PlaceSlots => kafka::place_slots(catalog, shards),
         AdminRequest::Directory(_)
         | AdminRequest::Localize(..)
-        | AdminRequest::Coordinator(_)
         | AdminRequest::Owner(_)
         | AdminRequest::By(..)
         | AdminRequest::Backup(_) => {

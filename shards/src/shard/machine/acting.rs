@@ -29,6 +29,8 @@ impl Shard {
                 self.review();
                 self.out.tell_controller(FromShard::Assigned(correlation_id));
             }
+            // A member may have joined since. The controller then hears of that.
+            ShardMessage::ForgetGroup(name) => _ = self.coordinator.forget(name),
             ShardMessage::AllMembers(members) => {
                 self.dispatcher.retain_members(&members, &self.state, &mut self.out)
             }

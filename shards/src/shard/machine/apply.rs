@@ -36,6 +36,7 @@ impl Shard {
                     dispatcher.start_serving(state, out);
                     self.scheduler.start_serving(state);
                     self.fetches.readers.start_serving(state);
+                    self.coordinator.start_serving(leader_epoch, &state.coordinated, self.now.ms());
                 }
             }
             ControlRecord::Command(serial, ref command) => {
@@ -53,6 +54,14 @@ impl Shard {
                 if self.leadership.is_serving() {
                     out.tell_controller(FromShard::CommandApplied(serial, tally));
                 }
+            }
+            ControlRecord::Coordinated(ref name, _) if self.leadership.is_serving() => {
+                self.coordinator.change_committed(name);
+                state.apply(record, &mut changes);
+            }
+            ControlRecord::CommitGeneration(cursor, generation) => {
+                self.commit_fences.committed(cursor, generation);
+                state.apply(record, &mut changes);
             }
             ControlRecord::Abandon(_, first, last) => {
                 *abandoned += last - first + 1;

@@ -8,6 +8,7 @@ impl Shard {
     /// Each request gets one `self.out.answer`, now or later.
     pub(super) fn ask(&mut self, reply_to: ReplyTo, request: ShardRequest) {
         match request {
+            ShardRequest::Group(request) => self.ask_coordinator(reply_to, request),
             ShardRequest::Query(partition, query) => self.begin_query(reply_to, partition, query),
         }
     }
@@ -23,6 +24,7 @@ impl Shard {
             },
             Query::Confirm
             | Query::Commit(..)
+            | Query::DeleteOffset(_)
             | Query::Begin(..)
             | Query::Committed(_)
             | Query::Truncate(_) => self.query_offsets(reply_to, partition, query),

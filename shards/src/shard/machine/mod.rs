@@ -4,6 +4,7 @@
 mod acting;
 mod apply;
 mod ask;
+mod coordinating;
 mod offsets;
 mod retiring;
 
@@ -24,6 +25,8 @@ use super::quota::Quotas;
 use super::salvage;
 use super::scheduler::Scheduler;
 use super::waitlist::Waitlist;
+use crate::groups::coordinator::Coordinator;
+use crate::groups::fences::CommitFences;
 use crate::messages::internal::ShardMessage;
 use crate::messages::{ReplyTo, ShardAnswer};
 use crate::model::{Now, PartitionId, Policy, RequestError, ShardId, Tier, TopicId};
@@ -46,6 +49,8 @@ pub struct Shard {
     queries: Queries,
     fetches: Fetches,
     exclusive: Exclusive,
+    coordinator: Coordinator,
+    commit_fences: CommitFences,
     /// Whose turn it is to read from the disk.
     fetches_first: bool,
     out: Outgoing,
@@ -58,7 +63,7 @@ pub struct Shard {
 }
 
 impl Shard {
-    /// `budget_bytes` is for each of the tail cache, read-ahead and the dedup windows.
+    /// `budget_bytes` is for each of the tail cache, read-ahead, the dedup windows and groups.
     pub fn new(id: ShardId, policy: Policy, budget_bytes: u64, seed: u64) -> Self {
         Self {
             state: ShardState::default(),
@@ -72,6 +77,8 @@ impl Shard {
             queries: Queries::default(),
             fetches: Fetches::default(),
             exclusive: Exclusive::default(),
+            coordinator: Coordinator::new(id, &policy, budget_bytes),
+            commit_fences: CommitFences::default(),
             fetches_first: false,
             out: Outgoing::new(id),
             now: Now::default(),
@@ -110,6 +117,7 @@ impl Shard {
 
     pub fn set_budget(&mut self, bytes: u64) {
         self.intake.set_budget(bytes);
+        self.coordinator.set_budget(bytes);
         self.dispatcher.set_budget(bytes);
     }
 
@@ -166,6 +174,10 @@ impl Shard {
         self.dispatcher.forget_retries();
         self.queries.step_down();
         self.exclusive.step_down();
+        for reply_to in self.coordinator.step_down() {
+            self.out.answer(reply_to, Err(error));
+        }
+        self.commit_fences = CommitFences::default();
         self.fetches.step_down(&mut self.out);
         self.scheduler.step_down(error);
         self.dispatcher.step_down(&mut self.out);
@@ -192,6 +204,7 @@ impl Shard {
         self.quotas.follow(&self.state, log);
         self.resume_reads();
         self.resume_messages();
+        self.resume_coordinator();
         self.quotas.report(&mut self.out);
     }
 
@@ -216,7 +229,11 @@ impl Shard {
     /// When [`Shard::resume`] next has something to do by the clock.
     pub fn due_ms(&self) -> Option<u64> {
         let cursors_ms = self.dispatcher.due_ms().filter(|_| !self.awaits_command());
-        cursors_ms.into_iter().chain(self.scheduler.due_ms(self.now)).min()
+        cursors_ms
+            .into_iter()
+            .chain(self.scheduler.due_ms(self.now))
+            .chain(self.coordinator.due_ms())
+            .min()
     }
 
     fn awaits_command(&self) -> bool {

@@ -19,7 +19,7 @@ impl Shard {
                 return self.out.answer(reply_to, Err(error));
             }
         };
-        let mut answer = QueryAnswer::Done;
+        let (mut answer, mut generation) = (QueryAnswer::Done, None);
         self.proposal.record(match query {
             Query::Committed(group) => {
                 let committed_offset = partition
@@ -29,11 +29,15 @@ impl Shard {
                 let answer = QueryAnswer::CommittedOffset(id, committed_offset);
                 return self.out.answer(reply_to, Ok(ShardAnswer::Query(answer)));
             }
-            Query::Commit(group, None, _) => {
+            Query::DeleteOffset(group) => {
                 Some(ControlRecord::Committed(CursorKey { partition: id, group }, None))
             }
-            Query::Commit(group, Some(committed_offset), committer) => {
+            Query::Commit(group, committed_offset, committer) => {
                 let cursor = CursorKey { partition: id, group };
+                match self.commit_fences.pass(cursor, committer.generation, &self.state) {
+                    Ok(record) => generation = record,
+                    Err(error) => return self.out.answer(reply_to, Err(error)),
+                }
                 let committed_offset =
                     self.state.timelines.forks(id).correct(committed_offset, partition.last);
                 let reading = self.fetches.readers.reading(
@@ -59,6 +63,7 @@ impl Shard {
                 (!self.has_staged()).then_some(ControlRecord::LeaderEpoch(self.state.leader_epoch))
             }
         });
+        self.proposal.record(generation);
         self.await_commit(Waiter::Ask(reply_to, ShardAnswer::Query(answer)));
     }
 }

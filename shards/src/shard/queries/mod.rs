@@ -83,6 +83,7 @@ impl Queries {
             | Query::Cancel(_)
             | Query::Confirm
             | Query::Commit(..)
+            | Query::DeleteOffset(_)
             | Query::Begin(..)
             | Query::Committed(_)
             | Query::Truncate(_)

@@ -201,6 +201,7 @@ impl ReplicatedShard {
     fn answer_to(&mut self, catalog_leader: Option<ConnectionId>) {
         self.shard.outgoing().catalog_leader = catalog_leader;
         self.shard.quotas().start_over();
+        self.shard.repeat_group_news();
         self.status_reporter.start_over();
         self.snapshots.release_all();
     }

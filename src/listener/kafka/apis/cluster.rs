@@ -9,6 +9,7 @@ use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Definition, Directory
 use mortarmq_shards::model::names::{OFFSETS_TOPIC, is_internal, is_reserved};
 use mortarmq_shards::model::{RequestError, Route};
 
+use super::coordinator::catalog_with_slots;
 use super::internal::offsets_topic;
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{Malformed, NO_OPERATIONS, Parsed, Reader, Writer};
@@ -176,22 +177,31 @@ pub async fn describe(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
 }
 
 pub async fn find_coordinator(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
-    let _key = (r.version < 4).then(|| r.string());
+    let key = if r.version < 4 { r.string() } else { "" };
     let (kind, keys) =
         (r.since(1, Reader::i8).unwrap_or(0), r.since(4, |r| r.array(Reader::string)));
     r.finish()?;
-    let directory = port.directory(Some(BTreeSet::new())).await.unwrap_or_default();
-    let found = match kind {
-        0 => leader(port, &directory).ok_or(Code::CoordinatorNotAvailable.into()),
+    let catalog = match kind {
+        0 => catalog_with_slots(port).await.map_err(|_| Code::CoordinatorNotAvailable.into()),
         1 => Err(Fault::transactional()),
         _ => Err(Code::InvalidRequest.because("only classic consumer groups have a coordinator")),
     };
-    let coordinator = found.as_ref().ok().copied();
+    let directory = port.directory(Some(BTreeSet::new())).await.unwrap_or_default();
+    let find = |group| -> Outcome<_> {
+        let lead =
+            catalog.clone()?.slots.shard_of(group).and_then(|shard| directory.map.lead(shard));
+        let is_leader = |(id, _): &&(u64, String)| lead.is_some_and(|lead| lead.node_id == *id);
+        directory.nodes.iter().find(is_leader).ok_or(Code::CoordinatorNotAvailable.into())
+    };
     match keys {
-        None => node(w.throttle(1).code(&found).since(1, |w| w.reason(&found)), coordinator),
-        Some(keys) => w
-            .throttle(1)
-            .structs(keys, |w, key| node(w.string(key), coordinator).code(&found).reason(&found)),
+        None => {
+            let found = find(key);
+            node(w.throttle(1).code(&found).since(1, |w| w.reason(&found)), found.ok())
+        }
+        Some(keys) => w.throttle(1).structs(keys, |w, key| {
+            let found = find(key);
+            node(w.string(key), found.clone().ok()).code(&found).reason(&found)
+        }),
     };
     Ok(())
 }

@@ -2,23 +2,24 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use mortarmq_shards::groups::{Claim, GroupAnswer, GroupRequest, GroupView};
 use mortarmq_shards::messages::{
-    AdminAnswer, AdminRequest, Claim, GroupAnswer, GroupView, Query, QueryAnswer,
+    AdminRequest, CatalogSnapshot, Committer, Query, QueryAnswer, ShardAnswer, ShardRequest,
 };
-use mortarmq_shards::model::{CommittedOffset, PartitionId, RequestError};
+use mortarmq_shards::model::{CommittedOffset, GroupId, RequestError, TopicId};
 
+use super::coordinator::{check_group, claim_group, committed_topics, coordinate};
 use super::group_admin::view;
-use super::members::{check_name, claim, subscription};
+use super::members::{claim, subscription};
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{ByName, ByTopic, Parsed, Reader, Writer};
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
-use crate::listener::kafka::port::{Port, located};
+use crate::listener::kafka::port::{Location, Port, located};
 
 const METADATA_MAX_BYTES: usize = 4096;
 
 pub async fn commit(port: &Port, client: u64, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
-    let (claim, _retention_ms) =
-        (Claim { client, ..claim(r, 7) }, (r.version <= 4).then(|| r.i64()));
+    let (claim, _retention_ms) = (claim(r, 7), (r.version <= 4).then(|| r.i64()));
     let topics = r.topics(|r| CommittedOffset {
         offset: r.i64(),
         epoch: r.since(6, Reader::i32).unwrap_or(-1),
@@ -34,10 +35,7 @@ pub async fn commit(port: &Port, client: u64, r: &mut Reader<'_>, w: &mut Writer
             *partition = Err(Code::OffsetMetadataTooLarge.into());
         }
     }
-    let offsets = located(&topics)
-        .map(|((_, id), committed_offset)| (*id, Some(committed_offset.clone())))
-        .collect();
-    let outcome = store(port, claim, offsets).await;
+    let outcome = store(port, &claim, client, &topics).await;
     if let Ok(answers) = &outcome {
         begin_elsewhere(port, client, &topics, answers).await;
     }
@@ -79,27 +77,92 @@ async fn begin_elsewhere<T>(
     }
 }
 
-/// Stores offsets, or deletes those that are `None`. A group's first commit to a topic adds the
-/// group to that topic.
+type Located<'a, T> = ByTopic<'a, Outcome<(Location, T)>>;
+
+/// Checks that the token may use a group in the topics that were found.
+async fn check_in<T>(port: &Port, group: &str, topics: &Located<'_, T>) -> Outcome {
+    let found = topics.iter().filter(|(_, all)| all.iter().any(|(_, found)| found.is_ok()));
+    check_group(port, group, found.map(|(name, _)| *name)).await
+}
+
+/// The id that a group has in each of these topics that it has committed in.
+fn group_ids<T>(
+    catalog: &CatalogSnapshot,
+    group: &str,
+    topics: &Located<'_, T>,
+) -> Outcome<BTreeMap<TopicId, GroupId>> {
+    let mut ids = BTreeMap::new();
+    for id in topic_ids(topics) {
+        match catalog.topics.get(&id).and_then(|topic| topic.groups.get(group)) {
+            Some(known) if known.rules.is_kafka() => _ = ids.insert(id, known.id),
+            Some(_) => return Err(Fault::of_group(RequestError::OtherProtocol)),
+            None => {}
+        }
+    }
+    Ok(ids)
+}
+
+fn topic_ids<T>(topics: &Located<'_, T>) -> BTreeSet<TopicId> {
+    located(topics).map(|((_, id), _)| id.topic()).collect()
+}
+
+/// Puts a query to each partition whose topic has the group.
+async fn query_each<T>(
+    port: &Port,
+    ids: &BTreeMap<TopicId, GroupId>,
+    topics: &Located<'_, T>,
+    query: impl Fn(GroupId, &T) -> Query,
+) -> Result<Vec<QueryAnswer>, RequestError> {
+    let queries = located(topics).filter_map(|((shard, id), fields)| {
+        let query = query(*ids.get(&id.topic())?, fields);
+        Some(port.ask_shard(*shard, ShardRequest::Query(*id, query)))
+    });
+    let mut answers = Vec::new();
+    for asked in Vec::from_iter(queries) {
+        match asked.await? {
+            ShardAnswer::Query(answer) => answers.push(answer),
+            other => unreachable!("{other:?} does not answer a query"),
+        }
+    }
+    Ok(answers)
+}
+
+/// Has the coordinator admit a commit, and the partitions' shards store it. A group's first commit
+/// to a topic adds the group to that topic.
 async fn store(
     port: &Port,
-    claim: Claim,
-    offsets: Vec<(PartitionId, Option<CommittedOffset>)>,
+    claim: &Claim,
+    client: u64,
+    topics: &Located<'_, CommittedOffset>,
 ) -> Outcome<Vec<QueryAnswer>> {
-    check_name(&claim.group)?;
-    let mut answer = port.ask(AdminRequest::Commit(claim.clone(), offsets.clone())).await;
-    if matches!(answer, Err(RequestError::UnknownGroup)) {
-        for topic in offsets.iter().map(|(id, _)| id.topic()).collect::<BTreeSet<_>>() {
-            port.ask(AdminRequest::Enrol(topic, claim.group.clone()))
-                .await
-                .map_err(Fault::of_group)?;
-        }
-        answer = port.ask(AdminRequest::Commit(claim, offsets)).await;
+    check_in(port, &claim.group, topics).await?;
+    let wanted = topic_ids(topics);
+    if wanted.is_empty() {
+        return Ok(Vec::new());
     }
-    match answer.map_err(Fault::of_group)? {
-        AdminAnswer::Coordinator(GroupAnswer::Failed(error)) => Err(error.into()),
-        AdminAnswer::QueryAnswers(answers) => Ok(answers),
-        _ => Ok(Vec::new()),
+    claim_group(port, &claim.group).await?;
+    let mut is_enrolled = false;
+    loop {
+        let ids = group_ids(&*port.catalog().await, &claim.group, topics)?;
+        let request = GroupRequest::Commit(claim.clone(), ids.values().copied().collect());
+        let generation = match coordinate(port, &claim.group, request).await? {
+            GroupAnswer::Admitted(generation) => generation,
+            other => unreachable!("{other:?} admits no commit"),
+        };
+        let committer = Committer { client, is_member: claim.generation >= 0, generation };
+        let commit = |id, offset: &CommittedOffset| Query::Commit(id, offset.clone(), committer);
+        let stored = match ids.len() == wanted.len() {
+            true => query_each(port, &ids, topics, commit).await,
+            false => Err(RequestError::UnknownGroup),
+        };
+        if is_enrolled || !matches!(stored, Err(RequestError::UnknownGroup)) {
+            return stored.map_err(Fault::of_group);
+        }
+        for topic in &wanted {
+            let enrol = AdminRequest::Enrol(*topic, claim.group.clone());
+            port.ask(enrol).await.map_err(Fault::of_group)?;
+        }
+        is_enrolled = true;
     }
 }
 
@@ -153,20 +216,19 @@ fn write_committed(w: &mut Writer, (topics, outcome): (Committed, Outcome)) -> &
 }
 
 async fn committed(port: &Port, group: &str, asked: Asked<'_>) -> Outcome<Committed> {
-    let (known, is_all) = (view(port, group).await?.unwrap_or_default(), asked.is_none());
-    let all = known.topics.iter().map(|route| {
+    let (catalog, is_all) = (port.catalog().await, asked.is_none());
+    let all = committed_topics(&catalog, group).map(|route| {
         (&*route.name, (0..route.shards.len() as i32).map(|number| (number, ())).collect())
     });
     let topics = port.locate(asked.unwrap_or_else(|| all.collect()), Grant::See).await;
+    check_in(port, group, &topics).await?;
+    let ids = group_ids(&catalog, group, &topics)?;
     port.confirm(located(&topics).map(|(location, ())| *location))
         .await
         .map_err(Fault::of_group)?;
-    let request = AdminRequest::Committed(
-        group.to_owned(),
-        located(&topics).map(|((_, id), ())| *id).collect(),
-    );
+    let answers = query_each(port, &ids, &topics, |id, ()| Query::Committed(id)).await;
     let mut committed_offsets = BTreeMap::new();
-    for answer in port.query(request).await.map_err(Fault::of_group)? {
+    for answer in answers.map_err(Fault::of_group)? {
         if let QueryAnswer::CommittedOffset(id, Some(committed_offset)) = answer {
             committed_offsets.insert(id, committed_offset);
         }
@@ -196,8 +258,10 @@ pub async fn delete(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
         in_use
             .flat_map(|(_, all)| all)
             .for_each(|(_, partition)| *partition = Err(Code::GroupSubscribedToTopic.into()));
-        let claim = Claim { group: group.to_owned(), ..Claim::default() };
-        store(port, claim, located(&topics).map(|((_, id), ())| (*id, None)).collect()).await?;
+        check_in(port, group, &topics).await?;
+        let ids = group_ids(&*port.catalog().await, group, &topics)?;
+        let deleted = query_each(port, &ids, &topics, |id, ()| Query::DeleteOffset(id)).await;
+        deleted.map_err(Fault::of_group)?;
         Ok(topics)
     };
     let deleted: Outcome<_> = deleted.await;
@@ -211,7 +275,7 @@ pub async fn delete(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
 fn subscribed(group: &GroupView) -> Option<BTreeSet<&str>> {
     let mut topics = BTreeSet::new();
     for member in &group.members {
-        topics.extend(subscription(&group.protocol_type, &member.metadata)?);
+        topics.extend(subscription(&group.summary.protocol_type, &member.metadata)?);
     }
     Some(topics)
 }

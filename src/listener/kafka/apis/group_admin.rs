@@ -1,27 +1,71 @@
 //! Listing, describing and deleting Kafka's groups.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use mortarmq_shards::messages::{AdminRequest, GroupAnswer, GroupRequest, GroupView, OwnerRequest};
-use mortarmq_shards::model::{RequestError, Role};
+use mortarmq_shards::groups::{GroupAnswer, GroupRequest, GroupSummary, GroupView, RebalancePhase};
+use mortarmq_shards::messages::{AdminRequest, GroupKey, OwnerRequest};
+use mortarmq_shards::model::RequestError;
+
+use super::coordinator::{
+    catalog_with_slots, check_group, committed_topics, coordinate, ownership, summaries,
+};
 
 use super::hidden_topics::hide_topics;
-use super::members::{check_name, coordinate};
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{NO_OPERATIONS, Parsed, Reader, Writer};
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
 use crate::listener::kafka::port::Port;
 
-async fn views(port: &Port, names: Option<Vec<String>>) -> Outcome<Vec<GroupView>> {
-    match coordinate(port, GroupRequest::Describe(names)).await? {
-        GroupAnswer::Groups(groups) => Ok(groups),
-        other => unreachable!("{other:?} describes no group"),
+fn state(phase: RebalancePhase) -> &'static str {
+    match phase {
+        RebalancePhase::Empty => "Empty",
+        RebalancePhase::Joining => "PreparingRebalance",
+        RebalancePhase::Syncing => "CompletingRebalance",
+        RebalancePhase::Stable => "Stable",
     }
 }
 
+/// A group, if it exists. One that has only offsets or an owner is empty.
 pub async fn view(port: &Port, name: &str) -> Outcome<Option<GroupView>> {
-    check_name(name)?;
-    Ok(views(port, Some(vec![name.to_owned()])).await?.pop())
+    check_group(port, name, []).await?;
+    let view = match coordinate(port, name, GroupRequest::Describe(name.to_owned())).await? {
+        GroupAnswer::Described(view) => view,
+        other => unreachable!("{other:?} describes no group"),
+    };
+    let catalog = port.catalog().await;
+    let is_in_catalog = || {
+        catalog.owners.contains_key(&GroupKey::kafka(name))
+            || committed_topics(&catalog, name).next().is_some()
+    };
+    Ok(view.or_else(|| is_in_catalog().then(GroupView::default)))
+}
+
+/// The groups that this node coordinates and the token may use. Clients ask every node, and put the
+/// answers together.
+async fn groups_here(port: &Port) -> Outcome<BTreeMap<String, GroupSummary>> {
+    let (catalog, token) = (catalog_with_slots(port).await?, port.token());
+    let map = port.directory(Some(BTreeSet::new())).await.map_err(Fault::of_group)?.map;
+    let (mut groups, mut shards) = (BTreeMap::new(), BTreeSet::new());
+    for shard in catalog.slots.shards() {
+        let lead = map.lead(shard).ok_or(Code::CoordinatorNotAvailable)?;
+        if lead.node_id == port.shared.node_id {
+            groups.append(&mut summaries(port, shard, None).await?);
+            shards.insert(shard);
+        }
+    }
+    let mut committed: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for (name, topic, _) in catalog.kafka_groups() {
+        committed.entry(name).or_default().push(&topic.route);
+    }
+    for name in committed.keys().copied().chain(catalog.owned_kafka_groups()) {
+        groups.entry(name.clone()).or_default();
+    }
+    groups.retain(|name, summary| {
+        let committed = committed.remove(name).unwrap_or_default();
+        catalog.slots.shard_of(name).is_some_and(|shard| shards.contains(&shard))
+            && token.principal.allows_group(&ownership(&catalog, name, committed, summary))
+    });
+    Ok(groups)
 }
 
 pub async fn list(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
@@ -31,25 +75,15 @@ pub async fn list(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let passes = |filter: &[&str], value: &str| {
         filter.is_empty() || filter.iter().any(|each| each.eq_ignore_ascii_case(value))
     };
-    // Clients ask every node, and put the answers together.
-    let groups = match port.health.get().role {
-        Role::Follower => Ok(Vec::new()),
-        _ => views(port, None).await.map_err(|_| Code::CoordinatorLoadInProgress.into()),
-    };
-    let is_listed = |group: &&GroupView| {
-        port.token().principal.allows_group(&group.ownership)
-            && passes(&states, &group.state)
-            && passes(&kinds, "classic")
-    };
-    w.throttle(1).code(&groups).structs(
-        groups.iter().flatten().filter(is_listed).collect::<Vec<_>>(),
-        |w, group| {
-            w.string(&group.name)
-                .string(&group.protocol_type)
-                .since(4, |w| w.string(&group.state))
-                .since(5, |w| w.string("classic"))
-        },
-    );
+    let groups = groups_here(port).await.map_err(|_| Code::CoordinatorLoadInProgress.into());
+    let listed = (groups.iter().flatten())
+        .filter(|(_, group)| passes(&states, state(group.phase)) && passes(&kinds, "classic"));
+    w.throttle(1).code(&groups).structs(listed.collect::<Vec<_>>(), |w, (name, group)| {
+        w.string(name)
+            .string(&group.protocol_type)
+            .since(4, |w| w.string(state(group.phase)))
+            .since(5, |w| w.string("classic"))
+    });
     Ok(())
 }
 
@@ -64,19 +98,19 @@ pub async fn describe(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
     r.finish()?;
     let mut groups = Vec::new();
     for name in names {
-        groups.push((
-            name,
-            view(port, name).await.map(|group| match group {
-                Some(group) => hide_topics(group, &port.token()),
-                None => GroupView { state: "Dead".to_owned(), ..GroupView::default() },
-            }),
-        ));
+        groups.push((name, view(port, name).await));
     }
+    let (catalog, token) = (port.catalog().await, port.token());
     w.throttle(1).structs(groups, |w, (name, group)| {
-        w.code(&group).string(name);
-        let group = group.unwrap_or_default();
-        w.string(&group.state)
-            .string(&group.protocol_type)
+        let state = match &group {
+            Ok(Some(group)) => state(group.summary.phase),
+            Ok(None) => "Dead",
+            Err(_) => "",
+        };
+        w.code(&group).string(name).string(state);
+        let owner = catalog.owners.get(&GroupKey::kafka(name));
+        let group = hide_topics(group.ok().flatten().unwrap_or_default(), owner, &token);
+        w.string(&group.summary.protocol_type)
             .string(&group.protocol)
             .structs(group.members, |w, member| {
                 let host = member.address.rsplit_once(':').unwrap_or_default().0;
@@ -104,12 +138,13 @@ pub async fn delete(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
 }
 
 async fn delete_one(port: &Port, name: &str) -> Outcome {
-    let (group, token) = (view(port, name).await?.ok_or(Code::GroupIdNotFound)?, port.token());
-    if !group.topics.iter().all(|route| token.allows(Grant::Admin, &route.name)) {
+    view(port, name).await?.ok_or(Code::GroupIdNotFound)?;
+    let (catalog, token) = (port.catalog().await, port.token());
+    if !committed_topics(&catalog, name).all(|route| token.allows(Grant::Admin, &route.name)) {
         return Err(Code::GroupAuthorizationFailed.into());
     }
-    coordinate(port, GroupRequest::Forget(name.to_owned())).await?;
-    for route in group.topics {
+    coordinate(port, name, GroupRequest::Forget(name.to_owned())).await?;
+    for route in committed_topics(&catalog, name) {
         match port
             .ask(AdminRequest::DeleteGroup {
                 topic: route.name.to_string(),
@@ -121,8 +156,6 @@ async fn delete_one(port: &Port, name: &str) -> Outcome {
             Err(error) => return Err(Fault::of_group(error)),
         }
     }
-    // The sweep for unused groups may have listed it again meanwhile.
-    _ = coordinate(port, GroupRequest::Forget(name.to_owned())).await;
     match port.ask(AdminRequest::Owner(OwnerRequest::Release(name.to_owned()))).await {
         // Another principal has taken the name already.
         Ok(_) | Err(RequestError::NotOwner) => Ok(()),

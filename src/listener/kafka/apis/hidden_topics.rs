@@ -2,14 +2,14 @@
 //! group does not extend to the topics in its members' subscriptions and assignments.
 
 use bytes::{BufMut, Bytes};
-use mortarmq_shards::messages::GroupView;
+use mortarmq_shards::groups::GroupView;
 
 use crate::auth::{Grant, Token};
 use crate::listener::kafka::codec::Reader;
 
-pub fn hide_topics(mut group: GroupView, token: &Token) -> GroupView {
-    if group.protocol_type == "consumer" && token.principal.check_all(Grant::See).is_err() {
-        let is_owner = group.ownership.owner == token.principal.name;
+pub fn hide_topics(mut group: GroupView, owner: Option<&String>, token: &Token) -> GroupView {
+    if group.summary.protocol_type == "consumer" && token.principal.check_all(Grant::See).is_err() {
+        let is_owner = owner == token.principal.name.as_ref();
         for member in &mut group.members {
             member.metadata = visible_part(&member.metadata, false, token, is_owner);
             member.assignment = visible_part(&member.assignment, true, token, is_owner);

@@ -1,56 +1,45 @@
-//! Joining a group, staying in it and leaving it. The controller's coordinator decides.
+//! Joining a group, staying in it and leaving it. The group's coordinator decides.
 
 use std::collections::BTreeSet;
 
 use bytes::Bytes;
-use mortarmq::protocol::MAX_NAME_BYTES;
-use mortarmq_shards::messages::{
-    AdminAnswer, AdminRequest, Claim, Generation, GroupAnswer, GroupRequest, Profile,
-};
-use mortarmq_shards::model::QueueName;
+use mortarmq_shards::groups::{Claim, Generation, GroupAnswer, GroupRequest, Profile};
 
+use super::coordinator::{check_group, claim_group, coordinate};
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{Parsed, Reader, Writer};
-use crate::listener::kafka::fault::{Code, Fault, Outcome};
+use crate::listener::kafka::fault::{Code, Outcome};
 use crate::listener::kafka::port::Port;
 
 const SESSION_MS: std::ops::RangeInclusive<i32> = 1000..=1_800_000;
 const PROTOCOLS_MAX: usize = 32;
 
-pub fn check_name(group: &str) -> Outcome {
-    let is_valid = (1..=MAX_NAME_BYTES).contains(&group.len())
-        && !group.contains(char::is_control)
-        && QueueName::of_dlq_subscription(group).is_none();
-    if is_valid { Ok(()) } else { Err(Code::InvalidGroupId.into()) }
-}
-
-pub async fn coordinate(port: &Port, request: GroupRequest) -> Outcome<GroupAnswer> {
-    match port.ask(AdminRequest::Coordinator(request)).await.map_err(Fault::of_group)? {
-        AdminAnswer::Coordinator(GroupAnswer::Failed(error)) => Err(error.into()),
-        AdminAnswer::Coordinator(answer) => Ok(answer),
-        other => unreachable!("{other:?} is not the coordinator's"),
-    }
-}
-
-/// Sends a member's request to the coordinator. The controller checks who owns the group. A token
-/// that can consume nothing may not join, or it could become a group's owner.
+/// Sends a member's request to the coordinator, if its token may use the group.
 async fn as_member(
     port: &Port,
     claim: Claim,
     request: impl FnOnce(Claim) -> GroupRequest,
 ) -> Outcome<GroupAnswer> {
-    check_name(&claim.group)?;
-    let request = request(claim);
-    if matches!(request, GroupRequest::Join(..)) && !port.token().principal.is_consumer() {
+    let group = claim.group.clone();
+    check_group(port, &group, []).await?;
+    coordinate(port, &group, request(claim)).await
+}
+
+async fn as_joiner(port: &Port, claim: Claim, profile: Profile) -> Outcome<GroupAnswer> {
+    let group = claim.group.clone();
+    check_group(port, &group, profile.topics.iter().map(String::as_str)).await?;
+    // A token that can consume nothing could otherwise become a group's owner.
+    if !port.token().principal.is_consumer() {
         return Err(Code::GroupAuthorizationFailed.into());
     }
-    coordinate(port, request).await
+    claim_group(port, &group).await?;
+    coordinate(port, &group, GroupRequest::Join(claim, profile.into())).await
 }
 
 /// Reads the fields that identify a member. `instances` is the version that added static members.
 pub fn claim(r: &mut Reader<'_>, instances: i16) -> Claim {
     let (group, generation, member) = (r.string().to_owned(), r.i32(), r.string().to_owned());
-    Claim { group, generation, member, instance: instance(r, instances), client: 0 }
+    Claim { group, generation, member, instance: instance(r, instances) }
 }
 
 fn instance(r: &mut Reader<'_>, since: i16) -> Option<String> {
@@ -87,7 +76,6 @@ pub async fn join(port: &Port, client_id: &str, r: &mut Reader<'_>, w: &mut Writ
         generation: -1,
         member: member.to_owned(),
         instance: instance(r, 5),
-        client: 0,
     };
     let (protocol_type, protocols) = (r.string(), named_bytes(r));
     let profile = Profile {
@@ -108,7 +96,7 @@ pub async fn join(port: &Port, client_id: &str, r: &mut Reader<'_>, w: &mut Writ
         () if profile.protocols.len() > PROTOCOLS_MAX => {
             Err(Code::InconsistentGroupProtocol.into())
         }
-        () => as_member(port, claim, |claim| GroupRequest::Join(claim, profile.into())).await,
+        () => as_joiner(port, claim, profile).await,
     };
     let outside = |member| Generation { generation: -1, member, ..Generation::default() };
     let (outcome, joined) = match answer {
@@ -170,7 +158,6 @@ pub async fn leave(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let (mut outcome, mut left) = (Ok(()), Vec::new());
     for (member, instance) in members {
         let claim = Claim {
-            client: 0,
             group: group.to_owned(),
             generation: -1,
             member: member.clone(),

@@ -4,6 +4,7 @@
 mod cluster;
 mod commits;
 mod configs;
+mod coordinator;
 mod fetch;
 mod group_admin;
 mod hidden_topics;

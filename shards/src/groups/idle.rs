@@ -84,6 +84,11 @@ impl IdleClocks {
         }
     }
 
+    /// The next review goes by what the catalog has recorded, as a new leader's does.
+    pub fn forget(&mut self, group: GroupId) {
+        self.uses.remove(&group);
+    }
+
     /// Whether a group has left or come back since the last round of reviews.
     pub fn has_news(&self) -> bool {
         self.has_news

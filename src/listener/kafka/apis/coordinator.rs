@@ -1,0 +1,116 @@
+//! How a request reaches a group's coordinator, and whether its token may use the group.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use mortarmq::protocol::MAX_NAME_BYTES;
+use mortarmq_shards::groups::{GroupAnswer, GroupRequest, GroupSummary};
+use mortarmq_shards::messages::{
+    AdminRequest, CatalogSnapshot, GroupKey, OwnerRequest, ShardAnswer, ShardRequest, Topic,
+};
+use mortarmq_shards::model::{Ownership, QueueName, Route, ShardId};
+
+use crate::listener::kafka::fault::{Code, Fault, Outcome};
+use crate::listener::kafka::port::Port;
+
+/// The catalog, once it says which shard has each slot.
+pub async fn catalog_with_slots(port: &Port) -> Outcome<Rc<CatalogSnapshot>> {
+    if port.catalog().await.slots.is_empty() {
+        port.ask(AdminRequest::PlaceSlots).await.map_err(Fault::of_group)?;
+    }
+    Ok(port.catalog().await)
+}
+
+/// Sends a request to the shard that coordinates a group.
+pub async fn coordinate(port: &Port, group: &str, request: GroupRequest) -> Outcome<GroupAnswer> {
+    let shard = catalog_with_slots(port).await?.slots.shard_of(group);
+    ask(port, shard.ok_or(Code::CoordinatorNotAvailable)?, request).await
+}
+
+async fn ask(port: &Port, shard: ShardId, request: GroupRequest) -> Outcome<GroupAnswer> {
+    match port.ask_shard(shard, ShardRequest::Group(request)).await.map_err(Fault::of_group)? {
+        ShardAnswer::Group(GroupAnswer::Failed(error)) => Err(error.into()),
+        ShardAnswer::Group(answer) => Ok(answer),
+        other => unreachable!("{other:?} is not a coordinator's"),
+    }
+}
+
+/// The named group, or all, as far as a shard knows them.
+pub async fn summaries(
+    port: &Port,
+    shard: ShardId,
+    name: Option<&str>,
+) -> Outcome<BTreeMap<String, GroupSummary>> {
+    match ask(port, shard, GroupRequest::Summarize(name.map(str::to_owned))).await? {
+        GroupAnswer::Summaries(summaries) => Ok(summaries),
+        other => unreachable!("{other:?} summarizes no group"),
+    }
+}
+
+/// The topics in which a group has committed.
+pub fn committed_topics<'a>(
+    catalog: &'a CatalogSnapshot,
+    group: &'a str,
+) -> impl Iterator<Item = &'a Route> {
+    let topics = catalog.topics.values().filter(|topic| topic.kafka_group(group).is_some());
+    topics.map(|topic| &topic.route)
+}
+
+pub fn ownership<'a>(
+    catalog: &CatalogSnapshot,
+    group: &str,
+    committed: impl IntoIterator<Item = &'a Route>,
+    summary: &GroupSummary,
+) -> Ownership {
+    let subscribed = summary.subscriptions.iter().map(|topic| topic.as_str().into());
+    Ownership {
+        group: group.to_owned(),
+        owner: catalog.owners.get(&GroupKey::kafka(group)).cloned(),
+        topics: committed.into_iter().map(|route| route.name.clone()).chain(subscribed).collect(),
+    }
+}
+
+/// Checks a group's name, and that the token may use the group. It also meets any native group of
+/// its name in the `topics` that the request is about.
+pub async fn check_group<'a>(
+    port: &Port,
+    group: &str,
+    topics: impl IntoIterator<Item = &'a str>,
+) -> Outcome {
+    if !(1..=MAX_NAME_BYTES).contains(&group.len())
+        || group.contains(char::is_control)
+        || QueueName::of_dlq_subscription(group).is_some()
+    {
+        return Err(Code::InvalidGroupId.into());
+    }
+    let (catalog, token) = (catalog_with_slots(port).await?, port.token());
+    let is_native =
+        |topic: &&Topic| topic.groups.get(group).is_some_and(|known| !known.rules.is_kafka());
+    for Topic { route, .. } in
+        topics.into_iter().flat_map(|name| catalog.named(name)).filter(is_native)
+    {
+        let owner = catalog.owners.get(&GroupKey::native(route.topic, group)).cloned();
+        let native = Ownership { group: group.to_owned(), owner, topics: vec![route.name.clone()] };
+        token.principal.check_group(&native).map_err(Fault::of_group)?;
+    }
+    let owner = catalog.owners.get(&GroupKey::kafka(group));
+    if token.principal.has_group(group, owner.map(String::as_str)) {
+        return Ok(());
+    }
+    let shard = catalog.slots.shard_of(group).ok_or(Code::CoordinatorNotAvailable)?;
+    let summary = summaries(port, shard, Some(group)).await?.remove(group).unwrap_or_default();
+    let ownership = ownership(&catalog, group, committed_topics(&catalog, group), &summary);
+    token.principal.check_group(&ownership).map_err(Fault::of_group)
+}
+
+/// Gives a group to the token, unless it has an owner. That is durable before the coordinator hears
+/// of the member, and of two tokens that try at once the second is refused.
+pub async fn claim_group(port: &Port, group: &str) -> Outcome {
+    if port.token().principal.name.is_some()
+        && !port.catalog().await.owners.contains_key(&GroupKey::kafka(group))
+    {
+        let claim = AdminRequest::Owner(OwnerRequest::ClaimKafka(group.to_owned()));
+        port.ask(claim).await.map_err(Fault::of_group)?;
+    }
+    Ok(())
+}
