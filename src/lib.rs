@@ -23,6 +23,7 @@
 //!
 //! With `default-features = false` this crate holds nothing of the broker, and builds anywhere.
 
+#[expect(clippy::disallowed_methods, clippy::disallowed_types, reason = "it is not simulated")]
 pub mod client;
 pub mod protocol;
 

@@ -5,16 +5,20 @@
 
 mod config;
 
+#[expect(clippy::disallowed_methods, reason = "it checks the dates of certificates")]
 mod auth;
 
+#[expect(clippy::disallowed_types, reason = "it serves sockets")]
 mod observe;
 
 mod commands;
 
 mod listener;
 
+#[expect(clippy::disallowed_types, reason = "it runs the process")]
 mod node;
 
+#[expect(clippy::disallowed_methods, clippy::disallowed_types, reason = "it is not simulated")]
 mod cli;
 
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! `mortarmq-perf`: loads a broker, or runs the whole benchmark beside its peers.
 
+#![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "it runs in real time")]
+
 mod broker;
 mod compaction;
 mod copies;

@@ -5,6 +5,7 @@
 
 pub mod session;
 
+#[expect(clippy::disallowed_types, reason = "it gives the sessions the time")]
 mod tasks;
 
 mod native;

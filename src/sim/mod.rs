@@ -21,5 +21,3 @@ mod census;
 mod seeds;
 
 pub use self::socket::Lost;
-#[path = "../listener/kafka/apis/tests.rs"]
-mod kafka_tests;

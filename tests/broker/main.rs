@@ -1,5 +1,7 @@
 //! Black-box tests of the real binary. `MORTARMQ_BIN` names another one, such as a release build.
 
+#![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "it runs in real time")]
+
 mod access;
 mod backups;
 mod cli;

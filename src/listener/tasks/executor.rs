@@ -36,6 +36,7 @@ impl Executor {
     /// Subscribes to the core's events, and starts the tasks for alarms, listings and reloads.
     pub fn start(core: Core, shared: Arc<Shared>) -> Rc<Self> {
         let mut seed = [0; 32];
+        #[expect(clippy::disallowed_methods, reason = "it gives the sessions their seed")]
         getrandom::fill(&mut seed).expect("Linux has random bytes");
         let mut context = Context::new(shared, core.health(), core.shard_executors(), seed);
         context.map = core.map();
@@ -103,6 +104,7 @@ impl Executor {
 
     /// Runs one step of a session at the current time, and then sends the messages that it
     /// produced.
+    #[expect(clippy::disallowed_methods, reason = "it gives the sessions the time")]
     pub fn with_context<T>(&self, from: ConnectionId, step: impl FnOnce(&mut Context) -> T) -> T {
         let context = &mut *self.context.borrow_mut();
         context.now_ms = self.now_ms();

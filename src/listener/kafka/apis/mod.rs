@@ -12,6 +12,8 @@ pub mod internal;
 mod members;
 mod offsets;
 mod settings;
+#[cfg(test)]
+mod tests;
 mod topics;
 
 use std::hash::BuildHasher;
