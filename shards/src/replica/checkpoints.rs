@@ -1,12 +1,14 @@
-//! Decides when a replica writes a checkpoint or a closing commit, and retires dead files.
+//! Decides when a replica writes a checkpoint.
 
 use std::task::Context;
 
-use mortarmq_storage::{HardState, Reclaim, Result};
+use mortarmq_storage::Result;
 
-use super::{Machine, Replica};
+use super::machine::Machine;
+use super::node::RaftNode;
+use super::repair::Repairs;
+use super::tasks::Tasks;
 use crate::model::{Now, TICK_MS};
-use crate::replica::Tasks;
 
 /// Bounds replay after a crash, unless the state is so large that saving it would cost more.
 const REPLAY_BYTES: u64 = 64 << 20;
@@ -15,12 +17,8 @@ const IDLE_MS: u64 = 2000;
 const RETRY_MS: u64 = 500;
 const WATCH_TICKS: u64 = 2000 / TICK_MS;
 
+#[derive(Default)]
 pub(super) struct Checkpoints {
-    /// The hard state of the last append.
-    written: HardState,
-    /// Whether the last append held entries, which no later write has confirmed as durable yet.
-    unconfirmed: bool,
-    appended_ms: u64,
     requested: bool,
     not_before_ms: u64,
     saved_applied: u64,
@@ -31,23 +29,13 @@ pub(super) struct Checkpoints {
 }
 
 impl Checkpoints {
-    pub fn new(written: HardState, requested: bool) -> Self {
-        Self {
-            written,
-            unconfirmed: false,
-            appended_ms: 0,
-            requested,
-            not_before_ms: 0,
-            saved_applied: 0,
-            state_bytes: 0,
-            saving: Tasks::default(),
-            watching: Tasks::default(),
-            stopping: false,
-        }
+    pub fn request(&mut self) {
+        self.requested = true;
     }
 
-    pub fn appended(&mut self, entries: bool, hard_state: HardState, now: Now) {
-        (self.unconfirmed, self.written, self.appended_ms) = (entries, hard_state, now.ms());
+    /// Asks for the last one, of a clean stop.
+    pub fn stop(&mut self) {
+        (self.stopping, self.requested, self.not_before_ms) = (true, true, 0);
     }
 
     pub fn is_saving(&self) -> bool {
@@ -61,104 +49,59 @@ impl Checkpoints {
     pub fn is_stopping(&self) -> bool {
         self.stopping
     }
-}
 
-impl Replica {
-    /// Asks for a checkpoint soon.
-    pub fn request_checkpoint(&mut self) {
-        self.checkpoints.requested = true;
+    /// Whether one is due or under way.
+    pub fn is_busy(&self, now: Now) -> bool {
+        self.is_saving() || (self.requested && now.ms() >= self.not_before_ms)
     }
 
-    /// Whether a checkpoint is due or under way.
-    pub fn is_checkpointing(&self) -> bool {
-        self.checkpoints.is_saving()
-            || (self.checkpoints.requested && self.now.ms() >= self.checkpoints.not_before_ms)
-    }
-
-    /// The policy for reclaiming space. If it is `urgent`, no entries are kept for followers.
-    pub fn reclaim(&self, urgent: bool) -> Reclaim {
-        let keep_index = if urgent { u64::MAX } else { self.needed_from() };
-        Reclaim { keep_index, urgent, keep_incomplete: self.damage().next().is_some() }
-    }
-
-    /// Retires the files that hold no retained data. The next checkpoint removes them.
-    pub fn retire_dead(&mut self, urgent: bool) {
-        self.log.retire_dead(self.reclaim(urgent));
-        self.checkpoints.requested |= self.log.checkpoint_frees_room();
-    }
-
-    /// Begins a clean stop: a closing commit, then a checkpoint. Pass it no input after this.
-    pub fn stop(&mut self) {
-        (self.checkpoints.stopping, self.checkpoints.requested, self.checkpoints.not_before_ms) =
-            (true, true, 0);
-    }
-
-    /// Whether a clean stop is complete.
-    pub fn is_stopped(&self) -> bool {
-        self.checkpoints.stopping && self.unsynced.is_empty() && !self.is_checkpointing()
-    }
-
-    fn needs_closing(&self) -> bool {
-        let is_due = self.checkpoints.unconfirmed || self.checkpoints.written != self.hard_state();
-        self.unsynced.is_empty() && self.log_repair.is_none() && is_due
-    }
-
-    pub(super) fn tick_checkpoints(&mut self) {
-        let idle_ms = self.now.ms() - self.checkpoints.appended_ms;
-        let moves_on =
-            self.log.is_oversized() && self.unsynced.is_empty() && self.log_repair.is_none();
-        if idle_ms >= TICK_MS && (self.needs_closing() || moves_on) {
-            self.append_hard_state();
+    pub fn tick(&mut self, idle_ms: u64, node: &RaftNode) {
+        if node.ticks().is_multiple_of(WATCH_TICKS) && self.watching.is_empty() {
+            let log = node.log().clone();
+            self.watching.push(async move { log.watch().await });
         }
-        if self.ticks.is_multiple_of(WATCH_TICKS) && self.checkpoints.watching.is_empty() {
-            let log = self.log.clone();
-            self.checkpoints.watching.push(async move { log.watch().await });
-        }
-        self.log.tick(self.now.ms());
-        self.checkpoints.requested |=
-            idle_ms >= IDLE_MS && self.checkpoints.saved_applied != self.applied;
+        node.log().retry_spare();
+        self.requested |= idle_ms >= IDLE_MS && self.saved_applied != node.applied();
     }
 
-    pub(super) fn poll_checkpoints(
+    /// Asks for another if the last one has gone from the disk.
+    pub fn poll_watch(
         &mut self,
         context: &mut Context<'_>,
+        node: &RaftNode,
+        repairs: &mut Repairs,
+    ) -> Result<()> {
+        if let Some(watched) = self.watching.poll(context).pop()
+            && repairs.tolerate(watched, node)? == Some(false)
+            && !self.is_busy(node.now())
+        {
+            tracing::warn!(log = node.path(), "a checkpoint was removed; writing it again");
+            self.request();
+        }
+        Ok(())
+    }
+
+    /// Starts one that is due, unless it `waits`. One that fails is tried again later.
+    pub fn poll(
+        &mut self,
+        context: &mut Context<'_>,
+        waits: bool,
+        node: &RaftNode,
+        repairs: &mut Repairs,
         machine: &impl Machine,
     ) -> Result<()> {
-        if let Some(watched) = self.checkpoints.watching.poll(context).pop()
-            && self.tolerate(watched)? == Some(false)
-            && !self.is_checkpointing()
-        {
-            tracing::warn!(
-                log = self.log.disk().path(""),
-                "a checkpoint was removed; writing it again"
-            );
-            self.request_checkpoint();
-        }
-        let installing = self.transfers.is_installing();
-        let rejoined = self.checkpoints.written.rejoining && self.rejoin.is_none();
-        if (self.checkpoints.stopping || rejoined) && !installing && self.needs_closing() {
-            self.append_hard_state();
-            self.poll_log(context)?;
-        }
         loop {
-            let checkpoints = &mut self.checkpoints;
-            checkpoints.requested |=
-                self.log.bytes_since_checkpoint() >= REPLAY_BYTES.max(4 * checkpoints.state_bytes);
-            let waits = installing || (checkpoints.stopping && !self.unsynced.is_empty());
-            if checkpoints.requested
-                && !checkpoints.is_saving()
-                && !waits
-                && self.now.ms() >= checkpoints.not_before_ms
-            {
+            self.requested |=
+                node.log().bytes_since_checkpoint() >= REPLAY_BYTES.max(4 * self.state_bytes);
+            if self.is_busy(node.now()) && !self.is_saving() && !waits {
                 let state = machine.save();
-                (checkpoints.requested, checkpoints.saved_applied) = (false, self.applied);
-                checkpoints.state_bytes = state.len() as u64;
-                checkpoints.saving.push(self.log.checkpoint(state));
+                (self.requested, self.saved_applied) = (false, node.applied());
+                self.state_bytes = state.len() as u64;
+                self.saving.push(node.log().checkpoint(state));
             }
-            let Some(saved) = checkpoints.saving.poll(context).pop() else { return Ok(()) };
-            if self.tolerate(saved)?.is_none() {
-                (self.checkpoints.requested, self.checkpoints.not_before_ms) =
-                    (true, self.now.ms() + RETRY_MS);
+            let Some(saved) = self.saving.poll(context).pop() else { return Ok(()) };
+            if repairs.tolerate(saved, node)?.is_none() {
+                (self.requested, self.not_before_ms) = (true, node.now().ms() + RETRY_MS);
             }
         }
     }

@@ -7,7 +7,7 @@ use mortarmq_storage::record::Batch;
 use mortarmq_storage::{Error, Log, Pack, Range, Result};
 
 use super::fetcher::{Fetcher, Piece, add_through};
-use super::transfer::FETCH_BYTES;
+use super::pace::FETCH_BYTES;
 
 /// How many workers copy at once. Each has a fetch in flight, so that the peer's disk, the link and
 /// this disk all have work.
@@ -19,7 +19,7 @@ const SILENCES_MAX: u32 = 3;
 
 /// The copying of one snapshot. Local batches are preferred, since the peer's may be damaged and
 /// the local ones are about to be dropped.
-pub(super) struct Copy {
+pub(super) struct SnapshotCopy {
     pub fetcher: Fetcher,
     pub local_log: Option<Log>,
     /// Batches from unapplied entries, sorted by stream and sequence.
@@ -29,7 +29,7 @@ pub(super) struct Copy {
     pub budget_bytes: usize,
 }
 
-impl Copy {
+impl SnapshotCopy {
     /// Copies `ranges`, and returns whether the peer kept answering to the end. The log keeps what
     /// was fetched either way.
     pub async fn all(&self, ranges: Vec<Range>, new_pack: impl Fn() -> Pack) -> Result<bool> {

@@ -2,115 +2,96 @@
 
 use raft::StateRole;
 
-use super::Replica;
-use crate::model::{ElectionPolicy, MemberPhase};
+use super::followers::Followers;
+use super::node::{ELECTION_TICKS, RaftNode};
+use crate::model::ElectionPolicy;
 
-/// How long a leader may be silent, or without a majority, before it loses leadership.
-pub(super) const ELECTION_TICKS: usize = 12;
-pub(super) const HEARTBEAT_TICKS: usize = 3;
+/// Its methods are told whether the replica `has_vote`. It has none while it rejoins or repairs its
+/// log.
+pub(super) struct Election {
+    policy: ElectionPolicy,
+    /// The followers that it has asked to take over.
+    tried_successors: Vec<u64>,
+}
 
-impl Replica {
-    /// Sets whether this replica seeks, avoids or hands over leadership.
-    pub fn set_election_policy(&mut self, election_policy: ElectionPolicy) {
-        if std::mem::replace(&mut self.election_policy, election_policy) != election_policy {
-            self.tried_successors.clear();
-            self.pursue_election_policy();
-        }
+impl Election {
+    pub fn new(policy: ElectionPolicy) -> Self {
+        Self { policy, tried_successors: Vec::new() }
     }
 
-    /// The follower that is best placed to take over, if it leads and one is in sync.
-    pub fn successor(&self) -> Option<u64> {
-        self.successors().next()
+    pub fn policy(&self) -> ElectionPolicy {
+        self.policy
     }
 
-    /// The voters that are in sync, the best first. One that is leaving comes last.
-    pub fn successors(&self) -> impl Iterator<Item = u64> + use<> {
-        let all =
-            self.followers.keys().copied().filter(|id| self.is_voter(*id) && self.is_in_sync(*id));
-        let mut all: Vec<_> = all.collect();
-        all.sort_by_key(|id| {
-            (self.options.members.phase(*id) == Some(MemberPhase::Active), self.matched(*id))
-        });
-        all.into_iter().rev()
-    }
-
-    /// Whom to hand over to next. A follower can be in sync and yet unwilling, so they take turns.
-    fn next_successor(&mut self) -> Option<u64> {
-        if self.node.raft.lead_transferee.is_some() {
-            return None;
-        }
-        let next = self.successors().find(|id| !self.tried_successors.contains(id));
-        match next {
-            Some(next) => self.tried_successors.push(next),
-            None => self.tried_successors.clear(),
-        }
-        next
-    }
-
-    pub(super) fn campaign(&mut self) {
-        self.node.campaign().expect("a voter may always stand");
-    }
-
-    pub(super) fn may_stand(&self) -> bool {
+    pub fn may_stand(&self, node: &RaftNode, has_vote: bool) -> bool {
         // A sole voter would win at once, and raft-rs requires a new leader's entries to be on
         // disk.
-        let log = &self.node.raft.raft_log;
-        self.is_voter(self.options.node_id)
-            && (self.configuration.voters.len() > 1 || log.persisted == log.last_index())
-            && self.rejoin.is_none()
-            && self.log_repair.is_none()
-            && self.election_policy != ElectionPolicy::Abstain
+        let log = &node.raft().raft_log;
+        node.is_voter(node.options().node_id)
+            && (node.configuration().voters.len() > 1 || log.persisted == log.last_index())
+            && has_vote
+            && self.policy != ElectionPolicy::Abstain
     }
 
-    /// This node's position among the voters, which sets its election timeout. Fixed, distinct
-    /// timeouts avoid split votes, and let a simulator seed replay exactly.
-    pub(super) fn rank(&self) -> usize {
-        self.configuration.voters.range(..self.options.node_id).count()
+    pub fn campaign(&self, node: &mut RaftNode, has_vote: bool) {
+        if self.may_stand(node, has_vote) {
+            node.raw_mut().campaign().expect("a voter may always stand");
+        }
     }
 
-    pub(super) fn tick_election(&mut self) {
-        let timeout = if self.configuration.voters.len() == 1 {
-            0
-        } else {
-            ELECTION_TICKS + 1 + 2 * self.rank()
-        };
-        let (may_stand, raft) = (self.may_stand(), &mut self.node.raft);
+    pub fn tick(&mut self, node: &mut RaftNode, followers: &Followers, has_vote: bool) {
+        // Fixed timeouts, distinct by each voter's position, avoid split votes and let a simulator
+        // seed replay exactly.
+        let voters = &node.configuration().voters;
+        let rank = voters.range(..node.options().node_id).count();
+        let timeout = if voters.len() == 1 { 0 } else { ELECTION_TICKS + 1 + 2 * rank };
+        let (may_stand, raft) = (self.may_stand(node, has_vote), &mut node.raw_mut().raft);
         if raft.state == StateRole::Leader {
             raft.tick();
         } else {
             raft.election_elapsed += 1;
             if may_stand && raft.election_elapsed >= timeout {
                 raft.election_elapsed = 0;
-                self.campaign();
+                self.campaign(node, has_vote);
             } else if !may_stand && raft.election_elapsed > ELECTION_TICKS {
                 // The leader's lease must still run out, or this node would never vote for another.
                 raft.leader_id = raft::INVALID_ID;
             }
         }
-        if self.ticks.is_multiple_of(2) {
-            self.pursue_election_policy();
+        if node.ticks().is_multiple_of(2) {
+            self.pursue_policy(node, followers, has_vote);
         }
     }
 
-    fn pursue_election_policy(&mut self) {
-        let raft = &self.node.raft;
-        let successor = match (self.election_policy, raft.state) {
-            _ if self.transfers.is_installing() => None,
+    pub fn pursue_policy(&mut self, node: &mut RaftNode, followers: &Followers, has_vote: bool) {
+        let successor = match (self.policy, node.raft().state) {
             (ElectionPolicy::Favour(successor), StateRole::Leader) => Some(successor),
-            (ElectionPolicy::Abstain, StateRole::Leader) => self.next_successor(),
+            (ElectionPolicy::Abstain, StateRole::Leader) => self.next_successor(node, followers),
             (ElectionPolicy::Lead, StateRole::Follower | StateRole::PreCandidate) => {
                 // A pre-vote deposes nobody, so it is safe to ask again and again.
-                let silent = self.leader().is_none() || raft.election_elapsed >= ELECTION_TICKS / 2;
-                if silent && self.may_stand() {
-                    self.campaign();
+                if node.leader().is_none() || node.raft().election_elapsed >= ELECTION_TICKS / 2 {
+                    self.campaign(node, has_vote);
                 }
                 None
             }
             _ => None,
         };
-        let ready = |successor: &u64| self.is_voter(*successor) && self.is_in_sync(*successor);
-        if let Some(successor) = successor.filter(ready) {
-            self.node.transfer_leader(successor);
+        let is_ready = |id: &u64| node.is_voter(*id) && followers.is_in_sync(*id, node.now());
+        if let Some(successor) = successor.filter(is_ready) {
+            node.raw_mut().transfer_leader(successor);
         }
+    }
+
+    /// Whom to hand over to next. A follower can be in sync and yet unwilling, so they take turns.
+    fn next_successor(&mut self, node: &RaftNode, followers: &Followers) -> Option<u64> {
+        if node.raft().lead_transferee.is_some() {
+            return None;
+        }
+        let next = followers.successors(node).find(|id| !self.tried_successors.contains(id));
+        match next {
+            Some(next) => self.tried_successors.push(next),
+            None => self.tried_successors.clear(),
+        }
+        next
     }
 }

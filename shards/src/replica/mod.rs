@@ -1,171 +1,179 @@
 //! One node's part in a Raft group: raft-rs, joined to a log and a state machine.
 //!
 //! It owns no socket, clock or task. Its driver feeds it packets and ticks, then polls it.
+//! [`Replica`] passes those to its parts in the right order, and each part owns its fields.
 
+mod appends;
 mod checkpoints;
 mod configuration;
 mod copy;
+mod create;
 mod election;
+mod fetch_server;
 mod fetcher;
+#[cfg(test)]
+pub(crate) mod fixtures;
 mod followers;
-mod liveness;
 mod log_repair;
+mod machine;
+mod node;
+mod offer;
 mod open;
+mod options;
 mod pace;
 mod rejoin;
 mod repair;
 mod snapshot;
 mod store;
 mod tasks;
-mod transfer;
+#[cfg(test)]
+mod tests;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::task::Context;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use mortarmq_storage::{Entry, HardState, Log, Range, Result};
+use mortarmq_storage::disk::Disk;
+use mortarmq_storage::record::Batch;
+use mortarmq_storage::{Damage, HardState, Range, Reclaim, Result};
+use raft::StateRole;
 use raft::eraftpb::{Message, MessageType};
-use raft::{RawNode, StateRole};
 
+use self::appends::Appends;
 use self::checkpoints::Checkpoints;
-use self::fetcher::Answer;
-use self::followers::Follower;
-use self::log_repair::LogRepair;
-pub use self::open::{ReplicaOptions, SALVAGE_TERMS, open_or_set_aside, restore};
+use self::configuration::Reconfiguration;
+use self::election::Election;
+use self::fetch_server::{FetchId, FetchServer};
+use self::fetcher::{Answer, Fetcher};
+use self::followers::Followers;
+use self::log_repair::{LogRepair, RepairStep};
+pub use self::machine::{Machine, restore};
+use self::node::{Packets, RaftNode};
+use self::offer::Offer;
+pub use self::open::open_or_set_aside;
+pub use self::options::{ReplicaOptions, SALVAGE_TERMS};
 use self::pace::Pace;
-use self::rejoin::Rejoin;
+use self::rejoin::{Admitted, Rejoin};
 use self::repair::Repairs;
-use self::snapshot::{Offer, Offered};
-use self::store::Store;
+use self::snapshot::SnapshotReceiver;
 pub use self::tasks::Background;
-pub(crate) use self::tasks::Task;
-pub(crate) use self::tasks::Tasks;
-use self::transfer::Transfers;
+pub(crate) use self::tasks::{Task, Tasks};
 use crate::model::clock::Clock;
-use crate::model::{Configuration, ElectionPolicy, Estimator, Now};
-use crate::stored::entry::{from_raft, to_raft};
-use crate::stored::peer::{Packet, PeerMessage, RaftMessage, Want};
+use crate::model::report::FollowerReport;
+use crate::model::{ElectionPolicy, Estimator, GroupStatus, Members, Now, TICK_MS};
+use crate::stored::backup::LogSnapshot;
+use crate::stored::encode;
+use crate::stored::entry::from_raft;
+use crate::stored::peer::{Holdings, Packet, PeerMessage, RaftMessage, Want};
 
 /// A write that takes this long marks its disk as stalled.
 pub const STALLED_MS: u64 = 2000;
 
-/// The state machine that a Raft group replicates.
-pub trait Machine {
-    /// Applies a committed entry. `suspect` says that its batches' checksums have to be verified.
-    fn apply(&mut self, entry: &Entry, log: &Log, suspect: bool) -> Result<()>;
-    /// The state after the entries applied so far.
-    fn save(&self) -> Bytes;
-    /// Replaces the state, unless it is one that this release does not know. An empty slice is the
-    /// state before the first entry.
-    fn restore(&mut self, state: &[u8]) -> Option<()>;
-    /// The Raft configuration from the last applied entry that changed it, if any.
-    fn configuration(&self) -> Option<&Configuration>;
-    /// Whether some of these items are still wanted.
-    fn misses(&self, range: &Range) -> bool;
-}
-
-/// Messages, and Raft's `Ready`, that wait until an append and all before it are durable.
-struct Unsynced {
-    /// The number of Raft's `Ready`, if it is one.
-    ready: Option<u64>,
-    /// When its append was issued, if it has one.
-    issued_us: Option<u64>,
-    messages: Vec<Message>,
-}
-
-/// One node's replica of a Raft group.
+/// One node's replica of a Raft group. Its term, log and so on are read from its [`RaftNode`].
 pub struct Replica {
-    options: ReplicaOptions,
-    node: RawNode<Store>,
-    log: Log,
-    unsynced: VecDeque<Unsynced>,
-    applied: u64,
-    /// The last entry that may have damaged batches.
-    suspect_through: u64,
-    /// Until this entry is applied, stats may be lower than those shown before the restart.
-    current_at: u64,
+    node: RaftNode,
+    appends: Appends,
+    checkpoints: Checkpoints,
+    election: Election,
+    followers: Followers,
+    reconfiguration: Reconfiguration,
     rejoin: Option<Rejoin>,
     log_repair: Option<LogRepair>,
-    /// Whether it gave up entries when it was opened.
-    salvaged: bool,
-    /// Its term when it was opened.
-    opened_term: u64,
-    /// Empty unless it leads.
-    followers: BTreeMap<u64, Follower>,
-    leader_term: u64,
-    configuration: Configuration,
-    /// The entry that completes its last configuration change, or `None` if that is yet to be
-    /// proposed.
-    reconfigured_at: Option<u64>,
-    /// Set at each tick, so that a busy leader does not check for a configuration change at every
-    /// poll.
-    may_reconfigure: bool,
-    pace: Pace,
-    election_policy: ElectionPolicy,
-    /// The followers that it has asked to take over.
-    tried_successors: Vec<u64>,
-    ticks: u64,
-    checkpoints: Checkpoints,
-    transfers: Transfers,
     repairs: Repairs,
-    /// What peers have asked for since the last poll, each with the peer and its serial.
-    fetches: Vec<(u64, u64, Want)>,
-    /// The snapshots that repairing peers are fetching.
-    pinned: BTreeMap<u64, Offered>,
-    /// The peers that have sent anything since a rejoiner last said whom it waits for.
-    heard: BTreeSet<u64>,
-    now: Now,
+    snapshot: SnapshotReceiver,
+    fetcher: Fetcher,
+    server: FetchServer,
+    pace: Pace,
+    /// What peers have asked for since the last poll.
+    fetches: Vec<(FetchId, Want)>,
+    /// Until this entry is applied, stats may be lower than those shown before the restart.
+    current_at: u64,
+    /// Its term when it was opened, and whether it gave up entries then.
+    opened: (u64, bool),
     /// The group's time.
     pub clock: Clock,
-    /// Packets to send, each with its receiver.
-    pub outbox: Vec<(u64, Packet)>,
+    pub outbox: Packets,
     /// How long appends take.
     pub sync_latency: Estimator,
 }
 
+impl std::ops::Deref for Replica {
+    type Target = RaftNode;
+
+    fn deref(&self) -> &RaftNode {
+        &self.node
+    }
+}
+
+/// What its owner asks of it.
 impl Replica {
-    /// The log.
-    pub fn log(&self) -> &Log {
-        &self.log
+    /// Recovers a replica, and restores `machine` to its checkpoint.
+    pub async fn open(
+        disk: Rc<dyn Disk>,
+        options: ReplicaOptions,
+        machine: &mut impl Machine,
+    ) -> Result<Self> {
+        let (log, mut recovered, salvaged) = if options.members.nodes.len() > 1 {
+            let (log, recovered) = open::recover_among_peers(disk, &options, machine).await?;
+            (log, recovered, false)
+        } else {
+            open::recover_alone(disk, &options, machine).await?
+        };
+        let (remains, damage) = (recovered.remains.take(), std::mem::take(&mut recovered.damage));
+        let (hard_state, stale_copy) = (recovered.hard_state, recovered.stale_copy);
+        let node = RaftNode::new(options, log, recovered, machine);
+        let mut replica = Self {
+            appends: Appends::new(hard_state),
+            checkpoints: Checkpoints::default(),
+            election: Election::new(ElectionPolicy::Any),
+            followers: Followers::default(),
+            reconfiguration: Reconfiguration::default(),
+            rejoin: hard_state.rejoining.then(|| Rejoin::new(&node)),
+            log_repair: remains.map(|remains| LogRepair::new(remains, hard_state, &node)),
+            repairs: Repairs::default(),
+            snapshot: SnapshotReceiver::default(),
+            fetcher: Fetcher::new(node.options().seed),
+            server: FetchServer::default(),
+            pace: Pace::default(),
+            fetches: Vec::new(),
+            current_at: node.last_index(),
+            opened: (hard_state.term, salvaged),
+            clock: Clock::default(),
+            outbox: Vec::new(),
+            sync_latency: Estimator::default(),
+            node,
+        };
+        if stale_copy {
+            replica.request_checkpoint();
+        }
+        replica.repairs.start(damage, &replica.node, machine);
+        if replica.configuration().voters.len() == 1 {
+            let has_vote = replica.has_vote();
+            replica.election.campaign(&mut replica.node, has_vote);
+        }
+        Ok(replica)
     }
 
-    /// The current term.
-    pub fn term(&self) -> u64 {
-        self.node.raft.term
-    }
-
-    /// The leader, if one is known.
-    pub fn leader(&self) -> Option<u64> {
-        Some(self.node.raft.leader_id).filter(|leader| *leader != raft::INVALID_ID)
-    }
-
-    /// Its term, if it leads and has applied everything from earlier terms.
-    pub fn leading(&self) -> Option<u64> {
-        let raft = &self.node.raft;
-        (raft.state == StateRole::Leader && raft.raft_log.match_term(self.applied, raft.term))
-            .then_some(raft.term)
-    }
-
-    /// The last applied entry.
-    pub fn applied(&self) -> u64 {
-        self.applied
-    }
-
-    /// That entry's term.
-    pub fn applied_term(&self) -> u64 {
-        self.node.store().term_at(self.applied)
+    /// Appends an entry and returns its index. See [`RaftNode::takes_proposals`].
+    pub fn propose(&mut self, payload: Bytes) -> u64 {
+        self.node.propose(payload)
     }
 
     /// How many salvages it knows of since it was opened. One on any node makes the term jump.
     pub fn salvages(&self) -> u64 {
-        u64::from(self.salvaged) + self.term().saturating_sub(self.opened_term) / SALVAGE_TERMS
+        let (term, salvaged) = self.opened;
+        u64::from(salvaged) + self.term().saturating_sub(term) / SALVAGE_TERMS
     }
 
     /// Whether its state is at least as new as any that this node showed before.
     pub fn is_current(&self) -> bool {
-        self.rejoin.is_none()
-            && self.log_repair.is_none()
-            && self.applied >= self.current_at.min(self.last_index())
+        self.has_vote() && self.applied() >= self.current_at.min(self.last_index())
+    }
+
+    /// Whether it has yet to win back its vote, or would lose it again by a restart.
+    pub fn is_rejoining(&self) -> bool {
+        !self.has_vote() || self.log().hard_state().rejoining
     }
 
     /// Whether clients keep its log busy.
@@ -175,83 +183,210 @@ impl Replica {
 
     /// Sets whether clients keep any log of its node busy.
     pub fn set_node_busy(&mut self, is_busy: bool) {
-        self.pace.node_is_busy = is_busy;
+        self.pace.set_node_busy(is_busy);
     }
 
     /// Changes the budget for applied entries that a follower still needs.
     pub fn set_cache_bytes(&mut self, bytes: usize) {
-        self.options.cache_bytes = bytes;
+        self.node.options_mut().cache_bytes = bytes;
+    }
+
+    /// Sets a newer member list, which must already be in the node's superblock.
+    pub fn set_members(&mut self, members: Arc<Members>) {
+        self.node.options_mut().members = members;
     }
 
     /// Sets whether followers hear of each commit at once, rather than with the next entry or
     /// heartbeat.
     pub fn set_announcing(&mut self, announces: bool) {
-        self.node.skip_bcast_commit(!announces);
+        self.node.raw_mut().skip_bcast_commit(!announces);
+    }
+
+    /// Sets whether this replica seeks, avoids or hands over leadership.
+    pub fn set_election_policy(&mut self, policy: ElectionPolicy) {
+        if self.election.policy() != policy {
+            let has_vote = self.has_vote();
+            self.election = Election::new(policy);
+            if !self.snapshot.is_installing() {
+                self.election.pursue_policy(&mut self.node, &self.followers, has_vote);
+            }
+        }
     }
 
     /// How many appends are not durable yet.
     pub fn writes_in_flight(&self) -> usize {
-        self.log.pending_appends()
+        self.log().pending_appends()
     }
 
     /// How long the oldest unfinished append has taken.
     pub fn stalled_ms(&self) -> u64 {
-        let oldest = self.unsynced.iter().find_map(|unsynced| unsynced.issued_us);
-        oldest.map_or(0, |issued_us| (self.now.uptime_us - issued_us) / 1000)
+        self.appends.stalled_ms(self.now())
     }
 
-    /// How many entries are not applied yet.
-    pub fn unapplied(&self) -> u64 {
-        self.last_index() - self.applied
+    /// The group's status, if this replica leads and no configuration change is under way.
+    pub fn group_status(&self) -> Option<GroupStatus> {
+        self.reconfiguration.status(&self.node, &self.followers)
     }
 
-    fn last_index(&self) -> u64 {
-        self.node.raft.raft_log.last_index()
+    /// The follower that is best placed to take over, if it leads and one is in sync.
+    pub fn successor(&self) -> Option<u64> {
+        self.successors().next()
     }
 
-    /// Whether a proposal would be taken. It is not, while leadership is being handed over.
-    pub fn takes_proposals(&self) -> bool {
-        self.node.raft.state == StateRole::Leader && self.node.raft.lead_transferee.is_none()
+    /// The voters that are in sync, the best first. One that is leaving comes last.
+    pub fn successors(&self) -> impl Iterator<Item = u64> + use<> {
+        self.followers.successors(&self.node)
     }
 
-    /// Appends an entry and returns its index. See [`Replica::takes_proposals`].
-    pub fn propose(&mut self, payload: Bytes) -> u64 {
-        let entries = vec![to_raft(Entry { index: 0, term: 0, payload })].into();
-        let (msg_type, from) = (MessageType::MsgPropose, self.options.node_id);
-        let proposal = Message { msg_type, from, entries, ..Message::new() };
-        self.node.raft.step(proposal).expect("the caller checked that proposals are taken");
-        self.last_index()
+    /// Whether it leads, and some voter is away or behind.
+    pub fn has_laggard(&self) -> bool {
+        self.followers.has_laggard(&self.node)
     }
 
+    /// Whether it leads, and has just heard from this follower.
+    pub fn hears(&self, id: u64) -> bool {
+        self.followers.hears(id, self.now())
+    }
+
+    /// Whether it leads, and has heard from this follower after some time.
+    pub fn has_heard_since(&self, id: u64, since_ms: u64) -> bool {
+        self.followers.heard_ms(id) > Some(since_ms)
+    }
+
+    /// How far behind each follower is.
+    pub fn follower_reports(&self) -> Vec<FollowerReport> {
+        self.followers.reports(&self.node)
+    }
+
+    /// Reports damage, once, and has it repaired if there are peers.
+    pub fn damaged(&mut self, damage: Damage) {
+        self.repairs.report(damage, &self.node);
+    }
+
+    /// The items that are known to be unreadable here.
+    pub fn damage(&self) -> impl Iterator<Item = Range> {
+        self.repairs.damage()
+    }
+
+    /// The damaged items that no peer could give.
+    pub fn damage_beyond_repair(&self) -> Vec<Range> {
+        self.repairs.beyond_repair(&self.node)
+    }
+
+    /// Forgets the damage that no longer matters: no peer can give what is trimmed or deleted.
+    pub fn review_damage(&mut self, machine: &impl Machine) {
+        self.repairs.review(&self.node, machine);
+    }
+
+    /// Handles the result of a read, or of a write that nothing depends on yet. Damage, a full disk
+    /// and transient errors give `None`.
+    pub fn tolerate<T>(&mut self, result: Result<T>) -> Result<Option<T>> {
+        self.repairs.tolerate(result, &self.node)
+    }
+
+    /// Asks for a checkpoint soon.
+    pub fn request_checkpoint(&mut self) {
+        self.checkpoints.request();
+    }
+
+    /// Whether a checkpoint is due or under way.
+    pub fn is_checkpointing(&self) -> bool {
+        self.checkpoints.is_busy(self.now())
+    }
+
+    /// The policy for reclaiming space. If it is `urgent`, no entries are kept for followers.
+    pub fn reclaim(&self, urgent: bool) -> Reclaim {
+        let keep_index = if urgent { u64::MAX } else { self.followers.needed_from(&self.node) };
+        Reclaim { keep_index, urgent, keep_incomplete: self.damage().next().is_some() }
+    }
+
+    /// Retires the files that hold no retained data. The next checkpoint removes them.
+    pub fn retire_dead(&mut self, urgent: bool) {
+        self.log().retire_dead(self.reclaim(urgent));
+        if self.log().checkpoint_frees_room() {
+            self.request_checkpoint();
+        }
+    }
+
+    /// What is applied, for a backup.
+    pub fn snapshot(&self, machine: &impl Machine) -> LogSnapshot {
+        let (index, term, log) = (self.applied(), self.applied_term(), self.log());
+        let (ranges, bytes) = (log.ranges(), log.held_bytes());
+        LogSnapshot { index, term, ranges, bytes, state: machine.save() }
+    }
+
+    /// Begins a clean stop: a closing commit, then a checkpoint. Pass it no input after this.
+    pub fn stop(&mut self) {
+        self.checkpoints.stop();
+    }
+
+    /// Whether a clean stop is complete.
+    pub fn is_stopped(&self) -> bool {
+        self.checkpoints.is_stopping() && self.appends.is_empty() && !self.is_checkpointing()
+    }
+
+    #[cfg(any(test, feature = "sim"))]
+    pub fn describe(&self) -> String {
+        let (damage, checkpointing) = (self.damage().collect::<Vec<_>>(), self.is_checkpointing());
+        let (holdings, configuration) = (self.holdings(), self.configuration());
+        format!(
+            "{holdings:?}, damaged {damage:?}, checkpointing: {checkpointing}, {configuration:?}"
+        )
+    }
+}
+
+/// What peers send it.
+impl Replica {
     /// Takes a packet from a peer.
     pub fn receive(&mut self, from: u64, packet: Packet, now: Now) {
-        self.now = now;
-        if self.rejoin.is_some() {
-            self.heard.insert(from);
+        self.node.set_time(now);
+        if let Some(rejoin) = &mut self.rejoin {
+            rejoin.heard_from(from);
         }
         let Packet { message, blobs } = packet;
         match message {
-            PeerMessage::Receiving { term } => self.on_receiving(from, term),
+            PeerMessage::Receiving { term } => {
+                if term == self.term() {
+                    self.followers.mark_alive(from, &mut self.node);
+                }
+            }
             PeerMessage::Raft(message, time_us) => {
                 if let Some(time_us) = time_us {
                     self.clock.hear(time_us, now);
                 }
-                if let Some(message) = message.unpack(blobs, from, self.options.node_id) {
+                if let Some(message) = message.unpack(blobs, from, self.options().node_id) {
                     self.step(message);
                 }
             }
-            PeerMessage::Rejoin { nonce } => self.on_rejoin(from, nonce),
-            PeerMessage::Admit { nonce, term, index } => self.on_admit(from, nonce, term, index),
+            PeerMessage::Rejoin { nonce } => {
+                self.track_leadership();
+                self.followers.handle_rejoin(from, nonce, &mut self.node, &mut self.outbox);
+            }
+            PeerMessage::Admit { nonce, term, index } => {
+                let repairing = self.log_repair.as_mut().map(LogRepair::admission);
+                if let Some(rejoin) = repairing.or(self.rejoin.as_mut()) {
+                    rejoin.handle_admit(nonce, Admitted { leader: from, term, index });
+                }
+            }
             PeerMessage::Offer { term, index, index_term, ranges } => {
                 let state = blobs.into_iter().next().unwrap_or_default();
                 let offer = Offer { from, term: Some(term), index, index_term, ranges, state };
-                self.on_offer(offer, term);
+                if self.snapshot.is_idle()
+                    && self.log_repair.is_none()
+                    && self.is_admitted_by(from, term)
+                    && !self.gives_way_to(term, [(index, index_term)])
+                    && self.needs(&offer)
+                {
+                    self.fetch_snapshot(offer, Vec::new());
+                }
             }
-            PeerMessage::Fetch { serial, want } => self.fetches.push((from, serial, want)),
+            PeerMessage::Fetch { serial, want } => {
+                self.fetches.push((FetchId { peer: from, serial }, want))
+            }
             PeerMessage::Fetched { serial, lost } => {
-                self.transfers.fetcher.answered(from, serial, Answer { lost, blobs });
+                self.fetcher.answered(from, serial, Answer { lost, blobs })
             }
-            PeerMessage::Queued { serial } => self.transfers.fetcher.queued(from, serial),
+            PeerMessage::Queued { serial } => self.fetcher.queued(from, serial),
             PeerMessage::Heartbeat(..)
             | PeerMessage::Message
             | PeerMessage::Following(_)
@@ -260,42 +395,189 @@ impl Replica {
         }
     }
 
+    /// Part of a long frame has come from a peer. Its heartbeats, or its answers to them, wait
+    /// behind that frame, so its bytes count as a sign of life instead.
+    pub fn receiving(&mut self, peer: u64, now: Now) {
+        self.node.set_time(now);
+        self.fetcher.set_patience(peer, true);
+        self.followers.mark_alive(peer, &mut self.node);
+        if self.raft().state == StateRole::Follower && self.leader() == Some(peer) {
+            self.node.raw_mut().raft.election_elapsed = 0;
+            // This acknowledges nothing, so it need not wait for a write.
+            self.outbox.push((peer, PeerMessage::Receiving { term: self.node.term() }.into()));
+        }
+    }
+
     /// The link to a peer broke, so what was sent to it may be lost.
     pub fn link_lost(&mut self, peer: u64) {
-        self.node.report_unreachable(peer);
-        self.transfers.fetcher.set_patience(peer, false);
+        self.node.raw_mut().report_unreachable(peer);
+        self.fetcher.set_patience(peer, false);
     }
 
     fn step(&mut self, message: Message) {
-        if self.log_repair.is_some() {
-            return self.overhear(&message);
+        if let Some(log_repair) = &mut self.log_repair {
+            let answer = log_repair.overhear(&message, &self.node);
+            return self.send(answer);
         }
-        if self.transfers.is_installing() || !self.screen(&message) {
+        if self.snapshot.is_installing() || !self.screen(&message) {
             return;
         }
-        self.suspect(&message.entries.iter().cloned().map(from_raft).collect::<Vec<_>>());
+        for entry in &message.entries {
+            self.repairs.inspect(&from_raft(entry.clone()), &self.node);
+        }
         let from = message.from;
         // Raft refuses only what it has no use for, such as an answer from a stranger.
-        _ = self.node.step(message);
-        self.heard_from(from);
+        _ = self.node.raw_mut().step(message);
+        self.track_leadership();
+        self.followers.heard_from(from, &mut self.node);
     }
 
-    /// Does the periodic work. Call it every [`crate::model::TICK_MS`], and never to catch up.
-    pub fn tick(&mut self, now: Now) {
-        self.now = now;
-        self.ticks += 1;
-        self.may_reconfigure = true;
-        self.pace.tick(self.ticks, self.options.members.scale.move_rate);
-        self.transfers.fetcher.tick();
-        if !self.transfers.is_installing() {
-            self.tick_election();
-            self.tick_checkpoints();
+    /// Whether a message may reach Raft.
+    fn screen(&mut self, message: &Message) -> bool {
+        match message.msg_type {
+            MessageType::MsgHeartbeat | MessageType::MsgAppend => {
+                let forgot = message.msg_type == MessageType::MsgHeartbeat
+                    && message.term >= self.term()
+                    && message.commit > self.last_index();
+                if forgot && self.rejoin.is_none() {
+                    tracing::error!("this replica lacks entries that it acknowledged; rejoining");
+                    self.rejoin = Some(Rejoin::new(&self.node));
+                }
+                let entries = message.entries.iter().map(|entry| (entry.index, entry.term));
+                let marks = entries.chain([(message.index, message.log_term)]);
+                let overruled = self.gives_way_to(message.term, marks);
+                self.is_admitted_by(message.from, message.term) && !forgot && !overruled
+            }
+            MessageType::MsgTimeoutNow => self.election.may_stand(&self.node, self.has_vote()),
+            _ => self.rejoin.is_none(),
         }
-        self.tick_followers();
-        self.tick_transfers();
-        self.tick_rejoin();
-        self.tick_log_repair();
-        self.tick_repairs();
+    }
+
+    fn is_admitted_by(&mut self, leader: u64, term: u64) -> bool {
+        self.rejoin
+            .as_ref()
+            .is_none_or(|rejoin| rejoin.is_admitted_by(leader, term, &mut self.outbox))
+    }
+
+    /// Starts again from nothing if the leader of `term` has entries, each an index and a term,
+    /// that contradict those that are committed here.
+    fn gives_way_to(&mut self, term: u64, entries: impl IntoIterator<Item = (u64, u64)>) -> bool {
+        let contradicted =
+            term >= self.term() && entries.into_iter().any(|entry| self.is_contradicted_by(entry));
+        if contradicted && self.snapshot.is_idle() {
+            tracing::error!(
+                log = self.path(),
+                "a salvage gave up entries that this replica holds; fetching the log afresh"
+            );
+            self.rejoin = Some(Rejoin::new(&self.node));
+            self.snapshot.start_blank(&self.node);
+        }
+        contradicted
+    }
+
+    /// Whether a snapshot is of use. If the log has reached it already, says so to the leader.
+    fn needs(&mut self, offer: &Offer) -> bool {
+        if offer.term != Some(self.term()) {
+            return offer.term.is_none();
+        }
+        let log = &self.raft().raft_log;
+        let reached = offer.index <= log.committed || log.match_term(offer.index, offer.index_term);
+        if reached && offer.index <= log.persisted && self.appends.is_empty() {
+            self.acknowledge(offer);
+        }
+        !reached
+    }
+
+    fn fetch_snapshot(&mut self, offer: Offer, spares: Vec<Batch>) {
+        self.snapshot.fetch(offer, spares, &self.node, self.fetcher.clone());
+        self.retire_dead(true);
+    }
+
+    fn acknowledge(&mut self, offer: &Offer) {
+        let (msg_type, to, index) = (MessageType::MsgAppendResponse, offer.from, offer.index);
+        self.send(offer.term.map(|term| Message { msg_type, to, term, index, ..Message::new() }));
+    }
+
+    fn serve(&mut self, id: FetchId, want: Want, machine: &impl Machine) {
+        match want {
+            Want::Batches { offer, stream, from } => {
+                self.server.read_batches(id, offer, (stream, from), &self.node)
+            }
+            Want::Holdings { term } => {
+                // It moves on to the term that the peer names, unless that would depose a leader.
+                if term > self.term()
+                    && self.log_repair.as_ref().is_none_or(LogRepair::may_write_hard_state)
+                    && !self.has_live_leader()
+                    && !self.snapshot.is_installing()
+                {
+                    self.node.raw_mut().raft.become_follower(term, raft::INVALID_ID);
+                }
+                self.server.answer(id, vec![encode(&self.holdings())], &self.node);
+            }
+            Want::Entry { index, term } => {
+                let recent = self.raw().store().recent(index).filter(|entry| entry.term == term);
+                match recent.cloned().or_else(|| self.log_repair.as_ref()?.entry(index, term)) {
+                    Some(entry) => self.server.answer(id, vec![entry.payload], &self.node),
+                    None => self.server.read_entry(id, index, term, &self.node),
+                }
+            }
+            Want::Snapshot => self.server.pin_snapshot(id, &self.node, machine),
+        }
+    }
+
+    fn holdings(&self) -> Holdings {
+        match &self.log_repair {
+            Some(log_repair) => log_repair.holdings(&self.node, self.rejoin.is_some()),
+            None => self.node.holdings(self.rejoin.is_some()),
+        }
+    }
+
+    fn send(&mut self, messages: impl IntoIterator<Item = Message>) {
+        use MessageType::{MsgHeartbeat, MsgRequestPreVoteResponse, MsgRequestVoteResponse};
+        for message in messages {
+            // A node that has just started must learn the time before it can lead, so votes carry
+            // it too.
+            let tells_time = matches!(
+                message.msg_type,
+                MsgHeartbeat | MsgRequestPreVoteResponse | MsgRequestVoteResponse
+            );
+            let (to, time_us) =
+                (message.to, self.clock.tell(self.node.now()).filter(|_| tells_time));
+            if !self.followers.awaits_admission(to) {
+                self.outbox.extend(RaftMessage::pack(message, time_us).map(|packet| (to, packet)));
+            }
+        }
+    }
+}
+
+/// Its own work.
+impl Replica {
+    /// Does the periodic work. Call it every [`TICK_MS`], and never to catch up.
+    pub fn tick(&mut self, now: Now) {
+        self.node.tick(now);
+        self.reconfiguration.tick();
+        self.pace.tick(self.node.ticks(), self.node.options().members.scale.move_rate);
+        self.fetcher.tick();
+        if !self.snapshot.is_installing() {
+            let (has_vote, idle_ms) = (self.has_vote(), self.appends.idle_ms(now));
+            self.election.tick(&mut self.node, &self.followers, has_vote);
+            if idle_ms >= TICK_MS {
+                // A write also makes the log move on from a segment that is too large.
+                self.close_log(self.log().is_oversized());
+            }
+            self.checkpoints.tick(idle_ms, &self.node);
+        }
+        self.followers.tick(now);
+        self.server.tick(&self.node, &mut self.followers, &mut self.outbox);
+        if let (Some(rejoin), None) = (&mut self.rejoin, &self.log_repair) {
+            rejoin.tick(&self.node);
+        }
+        if self.snapshot.is_idle() {
+            if let Some(log_repair) = &mut self.log_repair {
+                log_repair.tick(&self.node, self.rejoin.is_some(), &self.fetcher);
+            }
+            self.repairs.tick(&self.node, &self.fetcher);
+        }
     }
 
     /// Does all that can be done without waiting. An error is a failed disk, and ends the replica.
@@ -305,110 +587,158 @@ impl Replica {
         now: Now,
         machine: &mut impl Machine,
     ) -> Result<()> {
-        self.now = now;
+        self.node.set_time(now);
         loop {
-            self.finish_log_repair();
-            self.poll_log(context)?;
-            if !self.transfers.is_installing() {
-                self.lead_followers(machine);
-                self.reconfigure();
-                self.finish_rejoin();
+            self.advance_log_repair();
+            self.poll_appends(context)?;
+            if !self.snapshot.is_installing() {
+                self.track_leadership();
+                self.followers.grant_admissions(&mut self.node, &mut self.outbox);
+                self.followers.offer_snapshots(&self.node, machine, &mut self.outbox);
+                self.reconfiguration.advance(&mut self.node, &self.followers);
+                let is_back = |rejoin: &mut Rejoin| rejoin.finish(&mut self.node);
+                if self.log_repair.is_none() && self.rejoin.take_if(is_back).is_some() {
+                    self.repairs.remove_aside(&self.node);
+                }
             }
-            self.poll_transfers(context, machine)?;
-            if !self.node.has_ready() {
+            for (id, want) in std::mem::take(&mut self.fetches) {
+                self.serve(id, want, machine);
+            }
+            while self.poll_transfers(context, machine)? {}
+            if !self.raw().has_ready() {
                 return self.poll_checkpoints(context, machine);
             }
             self.take_ready(machine)?;
         }
     }
 
-    fn poll_log(&mut self, context: &mut Context<'_>) -> Result<()> {
-        let mut durable = self.log.poll_durable(context)?;
-        while let Some(done) = self.unsynced.pop_front_if(|u| u.issued_us.is_none() || durable > 0)
-        {
-            if let Some(issued_us) = done.issued_us {
-                durable -= 1;
-                self.sync_latency.insert(self.now.uptime_us - issued_us, 1, self.now.ms());
-            }
-            if let Some(number) = done.ready {
-                self.node.on_persist_ready(number);
-            }
-            self.send(done.messages);
-        }
+    fn poll_appends(&mut self, context: &mut Context<'_>) -> Result<()> {
+        let released = self.appends.poll(context, &mut self.node, &mut self.sync_latency)?;
+        self.send(released);
         Ok(())
     }
 
     fn take_ready(&mut self, machine: &mut impl Machine) -> Result<()> {
-        let mut ready = self.node.ready();
+        let mut ready = self.node.raw_mut().ready();
         // A leader sends while it writes. Its own copy counts only once that write is durable.
         self.send(ready.take_messages());
         let entries: Vec<_> = ready.take_entries().into_iter().map(from_raft).collect();
-        entries.iter().for_each(|entry| self.node.mut_store().push(entry.clone()));
+        entries.iter().for_each(|entry| self.node.raw_mut().mut_store().push(entry.clone()));
         if !entries.is_empty() {
             self.pace.appended(entries.iter().map(|entry| entry.payload.len()).sum());
             // With a leader's entries coming, what was fetched for a snapshot is of no more use.
-            if self.transfers.snapshot.is_none() {
-                drop(self.log.take_fetched());
+            if self.snapshot.is_idle() {
+                drop(self.log().take_fetched());
             }
         }
-        let issued_us = ready.must_sync().then(|| self.append(entries));
-        let (number, messages) = (ready.number(), ready.take_persisted_messages());
-        self.unsynced.push_back(Unsynced { ready: Some(number), issued_us, messages });
+        if ready.must_sync() {
+            self.appends.append(entries, self.hard_state(), &self.node);
+        }
+        self.appends.hold(ready.number(), ready.take_persisted_messages());
         let committed = ready.take_committed_entries();
-        self.node.advance_append_async(ready);
+        self.node.raw_mut().advance_append_async(ready);
 
         for entry in committed.into_iter().map(from_raft) {
-            self.log.apply(entry.index);
-            machine.apply(&entry, &self.log, entry.index <= self.suspect_through)?;
-            self.applied = entry.index;
-            if let Some(configuration) = Configuration::of(&entry.payload) {
-                self.take_configuration(configuration);
+            if self.node.apply(&entry, self.repairs.is_suspect(&entry), machine)? {
+                self.reconfiguration.applied(&self.node);
+                self.followers.track_configuration(&self.node);
             }
         }
-        self.node.advance_apply_to(self.applied);
-        let (applied, replicated) = (self.applied, self.replicated());
-        self.node.mut_store().release(applied, replicated, self.options.cache_bytes);
+        let (applied, cache_bytes) = (self.applied(), self.options().cache_bytes);
+        self.node.raw_mut().advance_apply_to(applied);
+        let replicated = self.followers.replicated(&self.node);
+        self.node.raw_mut().mut_store().release(applied, replicated, cache_bytes);
         Ok(())
     }
 
-    fn append(&mut self, entries: Vec<Entry>) -> u64 {
+    /// Moves on the work that waits for peers or for reads. Returns whether more may follow at once.
+    fn poll_transfers(
+        &mut self,
+        context: &mut Context<'_>,
+        machine: &mut impl Machine,
+    ) -> Result<bool> {
+        if self.snapshot.is_installing()
+            && self.is_quiet()
+            && let Some((offer, packs)) = self.snapshot.take_fetched()
+            && self.needs(&offer)
+        {
+            self.snapshot.install((offer, packs), self.hard_state(), &mut self.node, machine)?;
+            self.repairs.start(Vec::new(), &self.node, machine);
+        }
+        let Self { node, followers, server, pace, repairs, outbox, .. } = self;
+        server.start_reads(node, followers, pace);
+        let mut goes_on = server.poll(context, node, followers, (pace, repairs), outbox)?;
+        if let Poll::Ready(installed) = self.snapshot.poll(context, node, repairs)? {
+            goes_on = true;
+            if let Some(offer) = installed {
+                self.acknowledge(&offer);
+            }
+        }
         let hard_state = self.hard_state();
-        self.checkpoints.appended(!entries.is_empty(), hard_state, self.now);
-        self.log.append(entries, hard_state);
-        self.now.uptime_us
+        if let Some(log_repair) = &mut self.log_repair
+            && let Some((offer, spares)) =
+                log_repair.poll(context, &self.node, hard_state, &mut self.outbox)
+        {
+            goes_on = true;
+            self.fetch_snapshot(offer, spares);
+        }
+        if self.repairs.poll(context, &self.node)? {
+            self.request_checkpoint();
+        }
+        self.fetcher.take_requests(&mut self.outbox);
+        Ok(goes_on)
     }
 
-    /// Writes the hard state alone. That also confirms that the previous write was durable.
-    fn append_hard_state(&mut self) {
-        // With a `Ready` pending, the hard state could name a commit index past the stored entries.
-        if !self.node.has_ready() {
-            let issued_us = Some(self.append(Vec::new()));
-            self.unsynced.push_back(Unsynced { ready: None, issued_us, messages: Vec::new() });
+    fn advance_log_repair(&mut self) {
+        let may = self.log_repair.is_some() && self.is_quiet() && !self.checkpoints.is_stopping();
+        let Some(log_repair) = self.log_repair.as_mut().filter(|_| may) else { return };
+        match log_repair.advance(&mut self.node, &mut self.checkpoints) {
+            Some(RepairStep::Append(entries, rejoin)) => {
+                (self.rejoin, self.current_at) = (rejoin, self.applied() + entries.len() as u64);
+                entries.iter().for_each(|entry| self.repairs.inspect(entry, &self.node));
+                self.appends.append(entries, self.hard_state(), &self.node);
+            }
+            Some(RepairStep::Done) => self.log_repair = None,
+            None => {}
         }
+    }
+
+    fn poll_checkpoints(
+        &mut self,
+        context: &mut Context<'_>,
+        machine: &impl Machine,
+    ) -> Result<()> {
+        self.checkpoints.poll_watch(context, &self.node, &mut self.repairs)?;
+        let (installing, stopping) =
+            (self.snapshot.is_installing(), self.checkpoints.is_stopping());
+        let rejoined = self.appends.wrote_rejoining() && self.rejoin.is_none();
+        if (stopping || rejoined) && !installing && self.close_log(false) {
+            self.poll_appends(context)?;
+        }
+        let waits = installing || (stopping && !self.appends.is_empty());
+        self.checkpoints.poll(context, waits, &self.node, &mut self.repairs, machine)
+    }
+
+    fn close_log(&mut self, is_forced: bool) -> bool {
+        self.log_repair.is_none() && self.appends.close(self.hard_state(), is_forced, &self.node)
+    }
+
+    fn track_leadership(&mut self) {
+        if self.followers.track_leadership(&self.node) {
+            self.reconfiguration.leadership_changed();
+        }
+    }
+
+    /// Whether nothing is being written, so that the log can be changed as a whole.
+    fn is_quiet(&self) -> bool {
+        self.appends.is_empty() && !self.raw().has_ready() && !self.checkpoints.is_saving()
+    }
+
+    fn has_vote(&self) -> bool {
+        self.rejoin.is_none() && self.log_repair.is_none()
     }
 
     fn hard_state(&self) -> HardState {
-        let raft = &self.node.raft;
-        let (commit, rejoining) = (raft.raft_log.committed, self.rejoin.is_some());
-        HardState { term: raft.term, vote: raft.vote, commit, rejoining }
-    }
-
-    fn send(&mut self, messages: Vec<Message>) {
-        for message in messages {
-            let (to, time_us) = (message.to, self.time_for(&message));
-            if !self.followers.get(&to).is_some_and(Follower::awaits_admission) {
-                self.outbox.extend(RaftMessage::pack(message, time_us).map(|packet| (to, packet)));
-            }
-        }
-    }
-
-    #[cfg(any(test, feature = "sim"))]
-    pub fn describe(&self) -> String {
-        let (damage, checkpointing) = (self.damage().collect::<Vec<_>>(), self.is_checkpointing());
-        format!(
-            "{:?}, damaged {damage:?}, checkpointing: {checkpointing}, {:?}",
-            self.holdings(),
-            self.configuration
-        )
+        self.node.hard_state(self.rejoin.is_some())
     }
 }

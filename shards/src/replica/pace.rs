@@ -1,8 +1,8 @@
 //! Paces the reads for a follower that is catching up, so that they yield to the node's clients.
 
-use super::transfer::FETCH_BYTES;
 use crate::model::TICK_MS;
 
+pub(super) const FETCH_BYTES: usize = 1 << 20;
 /// A log is busy if it takes this many writes within `WINDOW_TICKS`.
 const BUSY_WRITES: u32 = 5;
 const WINDOW_TICKS: u64 = 500 / TICK_MS;
@@ -14,7 +14,7 @@ const READ_MIN_BYTES: usize = 64 << 10;
 #[derive(Default)]
 pub(super) struct Pace {
     /// Whether any log of the node is busy.
-    pub node_is_busy: bool,
+    node_is_busy: bool,
     is_busy: bool,
     writes: u32,
     appended_bytes: usize,
@@ -32,6 +32,10 @@ pub(super) struct Pace {
 impl Pace {
     pub fn is_busy(&self) -> bool {
         self.is_busy
+    }
+
+    pub fn set_node_busy(&mut self, is_busy: bool) {
+        self.node_is_busy = is_busy;
     }
 
     pub fn appended(&mut self, bytes: usize) {
@@ -52,36 +56,26 @@ impl Pace {
         }
     }
 
-    /// As [`Pace::start`], for a replica that is being moved in. Call [`Pace::moved`] too.
-    pub fn start_move(&mut self, most: usize) -> Option<usize> {
-        match self.move_tick_bytes {
-            0 => self.start(most),
-            _ if self.move_bytes <= 0 || self.reads > 0 => None,
-            _ => self.start(most).map(|bytes| bytes.min(self.move_bytes as usize)),
-        }
-    }
-
-    pub fn moved(&mut self, bytes: usize) {
-        if self.move_tick_bytes > 0 {
-            self.move_bytes -= bytes as i64;
-        }
-    }
-
-    /// The size of a read that may start now, which is `most` on an idle node. Call
-    /// [`Pace::finished`] after it.
-    pub fn start(&mut self, most: usize) -> Option<usize> {
+    /// The size of a read that may start now, which is `most` on an idle node. It `is_move` if it
+    /// is for a replica that is being moved in. Call [`Pace::finished`] after it.
+    pub fn start(&mut self, is_move: bool, most: usize) -> Option<usize> {
+        let is_limited = is_move && self.move_tick_bytes > 0;
         let bytes = match self.node_is_busy {
+            _ if is_limited && (self.move_bytes <= 0 || self.reads > 0) => return None,
             false => most,
             true if self.reads > 0 || self.left_bytes == 0 => return None,
             true => (self.budget_bytes / 16).clamp(READ_MIN_BYTES, FETCH_BYTES),
         };
         self.reads += 1;
-        Some(bytes)
+        Some(if is_limited { bytes.min(self.move_bytes as usize) } else { bytes })
     }
 
-    pub fn finished(&mut self, bytes: usize) {
-        (self.reads, self.left_bytes) =
-            (self.reads - 1, self.left_bytes.saturating_sub(bytes.max(1)));
+    pub fn finished(&mut self, is_move: bool, bytes: usize) {
+        self.reads -= 1;
+        self.left_bytes = self.left_bytes.saturating_sub(bytes.max(1));
+        if is_move && self.move_tick_bytes > 0 {
+            self.move_bytes -= bytes as i64;
+        }
     }
 }
 
@@ -95,13 +89,16 @@ mod tests {
         pace.appended(TICK_BYTES / 2);
         pace.tick(1, None);
         let mut total = 0;
-        while let Some(bytes) = pace.start(FETCH_BYTES) {
-            assert_eq!((bytes, pace.start(FETCH_BYTES)), (2 * READ_MIN_BYTES, None));
-            pace.finished(bytes);
+        while let Some(bytes) = pace.start(false, FETCH_BYTES) {
+            assert_eq!((bytes, pace.start(false, FETCH_BYTES)), (2 * READ_MIN_BYTES, None));
+            pace.finished(false, bytes);
             total += bytes;
         }
         assert_eq!(total, 2 * TICK_BYTES);
         pace.node_is_busy = false;
-        assert_eq!([pace.start(FETCH_BYTES), pace.start(FETCH_BYTES)], [Some(FETCH_BYTES); 2]);
+        assert_eq!(
+            [pace.start(false, FETCH_BYTES), pace.start(false, FETCH_BYTES)],
+            [Some(FETCH_BYTES); 2]
+        );
     }
 }

@@ -1,12 +1,16 @@
 //! Keeps track of applied batches that cannot be read, and fetches them from any peer.
 
 use std::collections::BTreeSet;
+use std::task::Context;
 
-use mortarmq_storage::{Damage, Error, Packs, Range, Result};
+use mortarmq_storage::record::batches;
+use mortarmq_storage::{Damage, Entry, Error, Packs, Range, Result};
 
-use super::transfer::Done;
-use super::{Machine, Replica};
-use crate::model::{PartitionId, TICK_MS};
+use super::fetcher::Fetcher;
+use super::machine::Machine;
+use super::node::RaftNode;
+use super::tasks::Tasks;
+use crate::model::{PartitionId, StreamKind, TICK_MS};
 
 const RETRY_TICKS: u64 = 500 / TICK_MS;
 /// How many damaged ranges are remembered. The scrub finds any others again.
@@ -19,36 +23,61 @@ pub(super) struct Repairs {
     damaged: BTreeSet<Range>,
     /// The damaged ranges that no peer could give.
     refused: BTreeSet<Range>,
-    running: bool,
+    /// The last entry that may have damaged batches.
+    suspect_through: u64,
+    /// At most one, with the ranges that it took on.
+    round: Tasks<(Vec<Range>, Result<Repaired>)>,
     not_before_tick: u64,
     /// The next round starts after this range, so that ranges which no peer has cannot starve the
     /// rest.
     last_tried: Option<Range>,
+    removing: Tasks<Result<()>>,
 }
 
 /// What a round fetched, and what it left of the ranges that it took on.
-pub(super) struct Repaired {
+struct Repaired {
     packs: Packs,
     missing: Vec<Range>,
     /// The log's reset count when the round began.
     resets: u64,
 }
 
-impl Replica {
-    /// Reports damage, once, and has it repaired if there are peers.
-    pub fn damaged(&mut self, damage: Damage) {
-        let (Some(range), damaged) = (damage.items, &mut self.repairs.damaged) else { return };
-        let mut earlier = damaged.range(..=Range { last: u64::MAX, ..range }).rev();
-        let is_known =
-            earlier.next().is_some_and(|k| k.stream == range.stream && range.last <= k.last);
-        if damaged.len() >= DAMAGED_MAX || is_known {
+impl Repairs {
+    /// Takes over a log that was opened or replaced. `damage` was found in its unapplied entries.
+    pub fn start(&mut self, damage: Vec<Damage>, node: &RaftNode, machine: &impl Machine) {
+        self.suspect_through = if damage.is_empty() { 0 } else { node.last_index() };
+        // Messages that no file holds are reported without waiting for a read to meet them.
+        let is_missed = |damage: &Damage| damage.items.is_some_and(|items| machine.misses(&items));
+        for damage in damage.into_iter().chain(node.log().missing().into_iter().filter(is_missed)) {
+            self.report(damage, node);
+        }
+    }
+
+    pub fn is_suspect(&self, entry: &Entry) -> bool {
+        entry.index <= self.suspect_through
+    }
+
+    /// Reports as damaged the batches of an entry that no node had intact.
+    pub fn inspect(&mut self, entry: &Entry, node: &RaftNode) {
+        for (_, batch) in batches(&entry.payload).filter(|(_, batch)| !batch.is_intact()) {
+            let (stream, first, last) =
+                (batch.header.stream, batch.header.first, batch.header.last());
+            self.suspect_through = self.suspect_through.max(entry.index);
+            self.report(node.log().gap(Range { stream, first, last }), node);
+        }
+    }
+
+    pub fn report(&mut self, damage: Damage, node: &RaftNode) {
+        let Some(range) = damage.items else { return };
+        if self.damaged.len() >= DAMAGED_MAX || covers(&self.damaged, range) {
             return;
         }
-        damaged
-            .retain(|k| k.stream != range.stream || k.first < range.first || k.last > range.last);
-        damaged.insert(range);
-        let partition = PartitionId(range.stream.0).number();
-        if !self.is_alone() {
+        self.damaged.retain(|known| {
+            known.stream != range.stream || known.first < range.first || known.last > range.last
+        });
+        self.damaged.insert(range);
+        let partition = partition_number(range);
+        if !node.is_alone() {
             tracing::error!(partition, "corrupt: {damage}; repairing it from a peer");
         } else {
             tracing::error!(
@@ -59,65 +88,59 @@ impl Replica {
         }
     }
 
-    /// The items that are known to be unreadable here.
     pub fn damage(&self) -> impl Iterator<Item = Range> {
-        self.repairs.damaged.iter().copied()
+        self.damaged.iter().copied()
     }
 
-    /// The damaged items that no peer could give.
-    pub fn damage_beyond_repair(&self) -> Vec<Range> {
-        let is_refused = |range: &Range| {
-            let mut earlier = self.repairs.refused.range(..=Range { last: u64::MAX, ..*range });
-            earlier
-                .next_back()
-                .is_some_and(|known| known.stream == range.stream && range.last <= known.last)
-        };
-        self.damage().filter(|range| self.is_alone() || is_refused(range)).collect()
+    pub fn beyond_repair(&self, node: &RaftNode) -> Vec<Range> {
+        self.damage().filter(|range| node.is_alone() || covers(&self.refused, *range)).collect()
     }
 
-    /// Forgets the damage that no longer matters: no peer can give what is trimmed or deleted.
-    pub fn review_damage(&mut self, machine: &impl Machine) {
+    pub fn review(&mut self, node: &RaftNode, machine: &impl Machine) {
         // What replay found may not be applied yet.
-        if self.applied >= self.suspect_through {
-            let retained = self.damage().map(|range| self.log.retained(range));
+        if node.applied() >= self.suspect_through {
+            let retained = self.damage().map(|range| node.log().retained(range));
             let missed = |range: &Range| range.first <= range.last && machine.misses(range);
-            self.repairs.damaged = retained.filter(missed).collect();
+            self.damaged = retained.filter(missed).collect();
         }
     }
 
-    /// Handles the result of a read, or of a write that nothing depends on yet. Damage, a full disk
-    /// and transient errors give `None`.
-    pub fn tolerate<T>(&mut self, result: Result<T>) -> Result<Option<T>> {
+    pub fn tolerate<T>(&mut self, result: Result<T>, node: &RaftNode) -> Result<Option<T>> {
         match result {
             Ok(value) => return Ok(Some(value)),
-            Err(Error::Corrupt(damage)) => self.damaged(damage),
+            Err(Error::Corrupt(damage)) => self.report(damage, node),
             Err(error) if error.is_full() || error.is_transient() => tracing::debug!("{error}"),
             Err(error) => return Err(error),
         }
         Ok(None)
     }
 
-    pub(super) fn tick_repairs(&mut self) {
-        let (peers, repairs) = (self.peers().collect::<Vec<_>>(), &mut self.repairs);
-        let waits = repairs.running || self.ticks < repairs.not_before_tick;
-        if waits || self.transfers.snapshot.is_some() || peers.is_empty() {
+    /// Removes the files of a log that could not be opened, now that a new one replaces it.
+    pub fn remove_aside(&mut self, node: &RaftNode) {
+        let log = node.log().clone();
+        self.removing.push(async move { log.remove_aside().await });
+    }
+
+    /// Starts a round, if one is due.
+    pub fn tick(&mut self, node: &RaftNode, fetcher: &Fetcher) {
+        let peers: Vec<_> = node.peers().collect();
+        if !self.round.is_empty() || node.ticks() < self.not_before_tick || peers.is_empty() {
             return;
         }
         let (tried, untried): (Vec<_>, Vec<_>) =
-            repairs.damaged.iter().partition(|range| Some(**range) <= repairs.last_tried);
+            self.damage().partition(|range| Some(*range) <= self.last_tried);
         // A pack takes each stream's batches in order.
-        let ranges = if untried.is_empty() { tried } else { untried };
-        let ranges: Vec<Range> = ranges.into_iter().take(ROUND_RANGES).copied().collect();
+        let mut ranges = if untried.is_empty() { tried } else { untried };
+        ranges.truncate(ROUND_RANGES);
         let Some(&last) = ranges.last() else { return };
-        (repairs.running, repairs.last_tried) = (true, Some(last));
-        let (mut pack, fetcher) = (self.log.pack(), self.transfers.fetcher.clone());
-        let resets = self.log.resets();
-        self.transfers.tasks.push(async move {
+        self.last_tried = Some(last);
+        let (mut pack, fetcher, resets) = (node.log().pack(), fetcher.clone(), node.log().resets());
+        self.round.push(async move {
             let repaired = async {
                 let (mut missing, mut done) = (Vec::new(), None::<Range>);
                 for &range in &ranges {
                     let passed =
-                        done.filter(|done| done.stream == range.stream).map_or(0, |d| d.last);
+                        done.filter(|done| done.stream == range.stream).map_or(0, |done| done.last);
                     let rest = Range { first: range.first.max(passed + 1), ..range };
                     missing.extend(fetcher.gather(&peers, rest, &mut pack).await?);
                     done = Some(Range { last: range.last.max(passed), ..range });
@@ -125,38 +148,52 @@ impl Replica {
                 Ok(Repaired { packs: pack.finish().await?, missing, resets })
             };
             let repaired = repaired.await;
-            Done::Repair(ranges, repaired)
+            (ranges, repaired)
         });
     }
 
-    pub(super) fn repaired(&mut self, ranges: &[Range], round: Result<Repaired>) -> Result<()> {
-        (self.repairs.running, self.repairs.not_before_tick) = (false, self.ticks + RETRY_TICKS);
-        let round = self.tolerate(round)?.filter(|round| round.resets == self.log.resets());
-        let Some(Repaired { packs, missing, .. }) = round else { return Ok(()) };
-        let Repairs { damaged, refused, .. } = &mut self.repairs;
-        for range in missing.iter().filter(|range| !refused.contains(range)) {
-            let (log, partition) = (self.log.disk().path(""), PartitionId(range.stream.0).number());
+    /// Returns whether it has repaired anything. That lasts only once a checkpoint names it.
+    pub fn poll(&mut self, context: &mut Context<'_>, node: &RaftNode) -> Result<bool> {
+        for removed in self.removing.poll(context) {
+            self.tolerate(removed, node)?;
+        }
+        let Some((ranges, round)) = self.round.poll(context).pop() else { return Ok(false) };
+        self.not_before_tick = node.ticks() + RETRY_TICKS;
+        let round = self.tolerate(round, node)?.filter(|round| round.resets == node.log().resets());
+        let Some(Repaired { packs, missing, .. }) = round else { return Ok(false) };
+        for range in missing.iter().filter(|range| !self.refused.contains(range)) {
             tracing::error!(
-                log,
-                partition,
+                log = node.path(),
+                partition = partition_number(*range),
                 "no peer that answers has sequences {} to {} intact; /stats names the topic. Start \
                  any node that is down, or give them up with `mortarmq topics salvage TOPIC`",
                 range.first,
                 range.last
             );
         }
-        refused.retain(|range| damaged.contains(range) && ranges.binary_search(range).is_err());
-        refused.extend(&missing);
-        if missing != ranges {
-            let count = |ranges: &[Range]| ranges.iter().map(|r| r.last + 1 - r.first).sum::<u64>();
-            let (log, messages) = (self.log.disk().path(""), count(ranges) - count(&missing));
-            tracing::info!(log, messages, "repaired messages from a peer");
-            self.log.adopt(packs);
-            ranges.iter().for_each(|range| _ = self.repairs.damaged.remove(range));
-            self.repairs.damaged.extend(missing);
-            self.repairs.not_before_tick = 0;
-            self.request_checkpoint();
+        self.refused
+            .retain(|range| self.damaged.contains(range) && ranges.binary_search(range).is_err());
+        self.refused.extend(&missing);
+        if missing == ranges {
+            return Ok(false);
         }
-        Ok(())
+        let count = |ranges: &[Range]| ranges.iter().map(Range::count).sum::<u64>();
+        let messages = count(&ranges) - count(&missing);
+        tracing::info!(log = node.path(), messages, "repaired messages from a peer");
+        node.log().adopt(packs);
+        ranges.iter().for_each(|range| _ = self.damaged.remove(range));
+        self.damaged.extend(missing);
+        self.not_before_tick = 0;
+        Ok(true)
     }
+}
+
+/// Whether one of `ranges` holds all of `range`.
+fn covers(ranges: &BTreeSet<Range>, range: Range) -> bool {
+    let earlier = ranges.range(..=Range { last: u64::MAX, ..range }).next_back();
+    earlier.is_some_and(|known| known.stream == range.stream && range.last <= known.last)
+}
+
+fn partition_number(range: Range) -> Option<u16> {
+    StreamKind::of(range.stream).partition().map(PartitionId::number)
 }

@@ -14,9 +14,8 @@ use super::proposal::Proposal;
 use crate::content::message::{Content, origins};
 use crate::messages::internal::{Envelope, Subscriber};
 use crate::messages::{CreditGrant, Event, Op, Outcome, Publish, Requests, ToConnection};
-use crate::model::{
-    ConnectionId, GroupId, MemberId, Now, Origin, PartitionId, Start, Tier, TopicId,
-};
+use crate::model::{ConnectionId, GroupId, MemberId, Origin, PartitionId, Start, Tier, TopicId};
+pub use crate::replica::fixtures::at;
 use crate::state::{Command, ControlRecord, CursorKey, ShardState};
 use crate::stored::decode;
 
@@ -24,11 +23,6 @@ pub const TOPIC: TopicId = TopicId(1);
 pub const PARTITION: PartitionId = PartitionId(4096);
 pub const CURSOR: CursorKey = CursorKey { partition: PARTITION, group: GroupId(1) };
 pub const CONNECTION: ConnectionId = ConnectionId::new(0, 1);
-
-/// The time that is `ms` into a test.
-pub fn at(ms: u64) -> Now {
-    Now { uptime_us: ms * 1000, unix_us: (1_700_000_000_000 + ms) * 1000 }
-}
 
 pub fn commands() -> Vec<(u64, Command)> {
     let (topic, group, name) = (TOPIC, CURSOR.group, "billing".to_owned());

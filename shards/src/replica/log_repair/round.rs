@@ -10,7 +10,7 @@ use mortarmq_storage::{Entry, Remains, Run};
 
 use super::evidence::{Chain, Evidence, Loss, Mark};
 use crate::replica::fetcher::{Fetcher, Piece};
-use crate::replica::snapshot::Offer;
+use crate::replica::offer::Offer;
 use crate::stored::decode;
 use crate::stored::peer::{Holdings, PinnedHead, Want};
 

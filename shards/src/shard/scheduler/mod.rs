@@ -6,6 +6,8 @@
 mod fingerprints;
 mod search;
 mod searching;
+#[cfg(test)]
+mod tests;
 mod wheel;
 
 use std::collections::{BTreeMap, BTreeSet};
