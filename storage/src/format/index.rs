@@ -4,7 +4,8 @@
 
 use std::collections::BTreeMap;
 
-use super::{Enveloped, encode};
+use super::Enveloped;
+use super::layout::{decode, encode};
 use crate::ids::{FileId, Range};
 use crate::layout;
 use crate::record::StreamId;
@@ -46,7 +47,7 @@ pub(crate) struct Row {
 
 impl Row {
     pub fn decode(&self, bytes: &[u8]) -> Option<Vec<Extent>> {
-        let extents = super::decode(bytes);
+        let extents = decode(bytes);
         extents.filter(|_| crc32fast::hash(bytes) == self.crc)
     }
 }

@@ -1,7 +1,7 @@
 //! Checks what reading the batches does not: framing, indexes, and the checkpoint's copies.
 
-use super::scan::Scanner;
-use super::segment::{Segment, if_present};
+use super::files::if_present;
+use super::segment::Segment;
 use crate::disk::BLOCK_BYTES;
 use crate::format::Enveloped;
 use crate::format::checkpoint::{COPIES, Checkpoint};
@@ -44,7 +44,7 @@ impl Log {
 
     /// Looks at what surrounds a file's batches.
     async fn first_bad_commit(&self, segment: &Segment) -> Result<Option<String>> {
-        let Some(mut scanner) = Scanner::open(&self.files, segment.id).await? else {
+        let Some(mut scanner) = self.files.scanner(segment.id).await? else {
             return Ok(None);
         };
         let mut offset = BLOCK_BYTES;

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
-use super::segment::if_present;
+use super::files::if_present;
 use crate::disk::write_all;
 use crate::format::Enveloped;
 use crate::format::checkpoint::{COPIES, Checkpoint};

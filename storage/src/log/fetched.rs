@@ -6,6 +6,7 @@
 
 use std::rc::Rc;
 
+use super::Fetched;
 use super::segment::Segment;
 use crate::disk::padded;
 use crate::format::checkpoint::Listing;
@@ -14,13 +15,6 @@ use crate::ids::FileId;
 use crate::{Log, Packs, Range, Result};
 
 const MARKER: &str = "fetched-";
-
-#[derive(Default)]
-pub(crate) struct Fetched {
-    /// Each pack with its index rows and its snapshot's term.
-    packs: Vec<(Rc<Segment>, Vec<Row>, u64)>,
-    markers: Vec<(FileId, String)>,
-}
 
 impl Fetched {
     pub fn has(&self, id: FileId) -> bool {

@@ -3,6 +3,7 @@
 mod audit;
 mod checkpoint;
 mod fetched;
+mod files;
 mod pack;
 mod read;
 mod reclaim;
@@ -23,20 +24,20 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::task::Context;
 
-use self::fetched::Fetched;
+use self::files::Files;
 pub use self::pack::{Pack, Packs};
 pub use self::read::View;
 pub use self::reclaim::Reclaim;
 pub use self::recovery::Recovered;
 pub use self::remains::Remains;
-use self::segment::{Files, Segment};
-use self::streams::{ENTRIES, Span, Streams};
+use self::segment::{ENTRIES, Seen, Segment};
+use self::streams::{Span, Streams};
 pub use self::times::Boundary;
-use self::watch::Seen;
 use self::writer::Writer;
 use crate::disk::Disk;
 use crate::format::checkpoint::Terms;
 use crate::format::commit::{Commit, Entry, HardState};
+use crate::format::index::Row;
 use crate::ids::FileId;
 use crate::record::StreamId;
 use crate::{Damage, Range, Result};
@@ -100,6 +101,14 @@ pub(crate) struct State {
     pub watched: FileId,
     /// See [`Log::resets`].
     pub resets: u64,
+}
+
+/// The packs of a snapshot that is being fetched.
+#[derive(Default)]
+pub(crate) struct Fetched {
+    /// Each pack with its index rows and its snapshot's term.
+    packs: Vec<(Rc<Segment>, Vec<Row>, u64)>,
+    markers: Vec<(FileId, String)>,
 }
 
 /// What is known of the checkpoints.

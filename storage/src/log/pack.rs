@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use super::segment::Segment;
+use super::streams::Span;
 use crate::disk::{BLOCK_BYTES, File, padded, write_all};
 use crate::format::Enveloped;
 use crate::format::commit::{Commit, HEAD_BYTES, Position, SegmentHead};
@@ -161,7 +162,7 @@ impl Log {
         let state = &mut *self.state.borrow_mut();
         for (segment, rows) in files {
             for row in &rows {
-                state.streams.cover_retained(row.range.stream, &segment.span(row));
+                state.streams.cover_retained(row.range.stream, &Span::of(&segment, row));
             }
             state.segments.insert(segment.id, segment);
         }

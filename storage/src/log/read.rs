@@ -5,8 +5,9 @@ use std::rc::Rc;
 use bytes::Bytes;
 use futures_util::future::try_join_all;
 
-use super::segment::Files;
-use super::streams::{ENTRIES, Span, Streams};
+use super::files::Files;
+use super::segment::ENTRIES;
+use super::streams::{Span, Streams};
 use crate::disk::{BLOCK_BYTES, padded};
 use crate::format::commit::decode_entry;
 use crate::format::index::Extent;

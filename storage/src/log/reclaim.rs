@@ -3,8 +3,7 @@
 use fnv::FnvHashMap;
 
 use super::State;
-use super::segment::Segment;
-use super::streams::ENTRIES;
+use super::segment::{ENTRIES, Segment};
 use crate::ids::FileId;
 use crate::record::StreamId;
 use crate::{Log, Range, Result};

@@ -6,15 +6,15 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
+use super::files::{Files, load};
 use super::remains::Remains;
 use super::replay::Replay;
-use super::segment::{Files, Segment, if_present};
+use super::segment::Segment;
 use super::sizing::Sizing;
-use super::streams::Streams;
+use super::streams::{Span, Streams};
 use super::writer::{Open, SCRATCH};
 use super::{Saved, State};
 use crate::disk::{BLOCK_BYTES, Disk};
-use crate::format::Enveloped;
 use crate::format::checkpoint::{COPIES, Checkpoint, Link};
 use crate::format::commit::{Position, SegmentHead};
 use crate::ids::FileId;
@@ -230,11 +230,6 @@ async fn load_checkpoint(
     Ok((checkpoint, [false; 2]))
 }
 
-pub(crate) async fn load<T: Enveloped>(disk: &dyn Disk, name: &str) -> Result<Option<T>> {
-    let Some(file) = if_present(disk.open(name, false).await)? else { return Ok(None) };
-    Ok(T::load(&file, disk.path(name)).await?.map(|(body, _)| body))
-}
-
 async fn load_indexes(
     files: &Rc<Files>,
     checkpoint: &Checkpoint,
@@ -248,7 +243,7 @@ async fn load_indexes(
             files.reopen_index(&segment).await?;
         }
         for row in files.rows(&segment).await? {
-            streams.cover_retained(row.range.stream, &segment.span(&row));
+            streams.cover_retained(row.range.stream, &Span::of(&segment, &row));
         }
         let rebuilt = listing.id != replay && segment.unwritten.get() > 0;
         if rebuilt && !options.read_only && files.save_index(&segment).await.is_ok() {

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 
-use super::recovery::load;
+use super::files::{Files, load};
 use super::remains::{Remains, Scrap};
 use super::scan::{ScannedCommit, Scanner};
-use super::segment::{Files, Segment};
+use super::segment::Segment;
 use super::sizing::Sizing;
 use super::writer::{Hold, Open, Placed, Writer, place};
 use crate::disk::BLOCK_BYTES;
@@ -100,7 +100,7 @@ impl<'a> Replay<'a> {
     /// Makes what a killed process wrote final, since replay is about to treat it as durable.
     async fn finalize_writes(&self) -> Result<()> {
         for &id in &self.later {
-            if let Some(Scanner { file, bytes: 1.., .. }) = Scanner::open(self.files, id).await? {
+            if let Some(Scanner { file, bytes: 1.., .. }) = self.files.scanner(id).await? {
                 // Allocating waits for direct writes that are still in flight.
                 file.clone().allocate(1).await?;
                 file.sync().await?;
@@ -113,13 +113,13 @@ impl<'a> Replay<'a> {
         if !self.options.read_only {
             self.finalize_writes().await?;
         }
-        let mut scanner = Scanner::open(self.files, self.at.position.file).await?;
+        let mut scanner = self.files.scanner(self.at.position.file).await?;
         loop {
             let position = self.at.position;
             let scanned = self.commit_at(&mut scanner, position.offset).await?;
             let intact = scanned.as_ref().is_some_and(ScannedCommit::is_intact);
             if scanned.is_none() && self.chained {
-                let mut next = Scanner::open(self.files, position.file.next()).await?;
+                let mut next = self.files.scanner(position.file.next()).await?;
                 let start = Position { file: position.file.next(), offset: BLOCK_BYTES };
                 // A commit that does not fit in one segment starts the next.
                 if !self.is_begun(&mut scanner, position).await?
@@ -157,7 +157,7 @@ impl<'a> Replay<'a> {
                     }
                     let Some(next) = self.next_commit(end).await? else { return Ok(()) };
                     (self.at.position, self.chained) = (next, false);
-                    scanner = Scanner::open(self.files, next.file).await?;
+                    scanner = self.files.scanner(next.file).await?;
                 }
             }
         }
@@ -271,7 +271,7 @@ impl<'a> Replay<'a> {
         let cut_off = self.is_cut_off(file, here, needed).await?;
         // The log may have gone on in a next segment that is gone or cut off. It did if that one
         // has a successor, since a segment is in use before its successor is made.
-        let next = Scanner::open(self.files, file.next()).await?;
+        let next = self.files.scanner(file.next()).await?;
         let next_is_lost = self.is_cut_off(file.next(), next.as_ref(), u64::MAX).await?;
         if cut_off || (next_is_lost && self.later.last() > Some(&file.next())) {
             self.confirmed = self.confirmed.max(Position { file, offset: offset + 1 });
@@ -280,7 +280,7 @@ impl<'a> Replay<'a> {
         }
         if !std::mem::replace(&mut self.searched, true) {
             for &id in self.later.range(file..) {
-                let Some(mut scanner) = Scanner::open(self.files, id).await? else { continue };
+                let Some(mut scanner) = self.files.scanner(id).await? else { continue };
                 let mut from = if id == file { offset } else { BLOCK_BYTES };
                 while let Some((at, head)) = scanner.next_head(from).await? {
                     self.confirmed = self.confirmed.max(head.durable);
@@ -305,7 +305,7 @@ impl<'a> Replay<'a> {
         let current = self.at.position.file;
         for &file in self.later.range(current..) {
             let from = if file == current { offset } else { BLOCK_BYTES };
-            if let Some(mut scanner) = Scanner::open(self.files, file).await?
+            if let Some(mut scanner) = self.files.scanner(file).await?
                 && let Some((offset, _)) = scanner.next_head(from).await?
             {
                 return Ok(Some(Position { file, offset }));
@@ -396,7 +396,7 @@ impl<'a> Replay<'a> {
     }
 
     async fn reopen(&self, id: FileId) -> Result<Option<Open>> {
-        Ok(Scanner::open(self.files, id).await?.map(|Scanner { file, bytes, .. }| Open {
+        Ok(self.files.scanner(id).await?.map(|Scanner { file, bytes, .. }| Open {
             segment: Segment::new(id, bytes),
             file,
             bytes: bytes / BLOCK_BYTES * BLOCK_BYTES,

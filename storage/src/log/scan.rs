@@ -5,7 +5,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use super::remains::{Failed, Scrap};
-use super::segment::{Files, extents_of};
+use super::segment::extents_of;
 use crate::disk::{BLOCK_BYTES, Blocks, File, padded, read_range};
 use crate::format::checkpoint::Listing;
 use crate::format::commit::{
@@ -13,7 +13,6 @@ use crate::format::commit::{
     stored_bytes,
 };
 use crate::format::index::Extents;
-use crate::ids::FileId;
 use crate::record::batches;
 use crate::{Range, Result};
 
@@ -47,12 +46,9 @@ pub(crate) struct Scanner {
 }
 
 impl Scanner {
-    /// `None` if the file is missing.
-    pub async fn open(files: &Files, id: FileId) -> Result<Option<Self>> {
-        let Some(file) = files.open(id).await? else { return Ok(None) };
+    pub async fn new(file: Rc<dyn File>, start: Place) -> Result<Self> {
         let bytes = file.clone().size().await?;
-        let window = Box::new(Vec::new());
-        Ok(Some(Self { file, bytes, start: files.place(id, 0), window, window_at: 0 }))
+        Ok(Self { file, bytes, start, window: Box::new(Vec::new()), window_at: 0 })
     }
 
     fn buffered(&self, offset: u64) -> &[u8] {
@@ -172,12 +168,12 @@ fn entries(commit: &Bytes, head: &Head, place: Place) -> Option<Vec<(u64, Entry)
 
 /// Indexes a file from its commits, and says whether that worked for all of it. What cannot be read
 /// is left out, and shows as lost items.
-pub(crate) async fn extents(files: &Files, listing: Listing) -> Result<(Extents, bool)> {
+pub(crate) async fn extents(scanner: Option<Scanner>, listing: Listing) -> Result<(Extents, bool)> {
     let mut indexed: Vec<(u64, u64, Vec<_>)> = Vec::new();
     let (mut offset, mut complete, mut committed) = (BLOCK_BYTES, true, 0);
     // A lost entry of a later term may have superseded those that were not committed before it.
     let mut certain_through: Option<u64> = None;
-    if let Some(mut scanner) = Scanner::open(files, listing.id).await? {
+    if let Some(mut scanner) = scanner {
         while offset < listing.end.min(scanner.bytes) {
             let scanned = scanner.commit_at(offset).await?;
             let (entries, end) = match &scanned {

@@ -2,7 +2,8 @@
 //! here already stay where they are.
 
 use super::State;
-use super::streams::{ENTRIES, Streams};
+use super::segment::ENTRIES;
+use super::streams::Streams;
 use crate::format::checkpoint::Listing;
 use crate::format::index::Extents;
 use crate::{HardState, Log, Packs, Range, Terms};

@@ -7,12 +7,10 @@ use std::rc::Rc;
 
 use fnv::FnvHashMap;
 
-use super::segment::Segment;
+use super::segment::{ENTRIES, Segment};
+use crate::format::index::Row;
 use crate::ids::Range;
 use crate::record::StreamId;
-
-/// The entries themselves are indexed as this stream, by their index.
-pub(crate) const ENTRIES: StreamId = StreamId(0);
 
 /// Consecutive items in one file. It keeps that file from being recycled or removed.
 #[derive(Clone)]
@@ -26,6 +24,11 @@ pub(crate) struct Span {
 }
 
 impl Span {
+    pub fn of(file: &Rc<Segment>, row: &Row) -> Self {
+        let (first, last) = (row.range.first, row.range.last);
+        Self { file: file.clone(), first, last, bytes: row.bytes, newest_us: row.newest_us }
+    }
+
     pub fn cut(&self, first: u64, last: u64) -> Option<Self> {
         let (first, last) = (first.max(self.first), last.min(self.last));
         let share = u128::from(last.checked_sub(first)? + 1) * u128::from(self.bytes);

@@ -5,7 +5,7 @@
 
 use std::rc::Rc;
 
-use super::segment::Files;
+use super::files::Files;
 use super::streams::Stream;
 use crate::format::index::Extent;
 use crate::record::StreamId;

@@ -5,23 +5,15 @@
 use std::ops::Bound;
 use std::rc::Rc;
 
-use super::segment::{Files, Segment};
-use crate::disk::{BLOCK_BYTES, Stat};
+use super::files::Files;
+use super::segment::{Seen, Segment};
+use crate::disk::BLOCK_BYTES;
 use crate::format::checkpoint::COPIES;
 use crate::format::commit::Head;
 use crate::{Error, Log, Result};
 
 /// How many of the older files one look covers. The next goes on from there.
 const FILES_PER_LOOK: usize = 2048;
-
-/// What a file was when the log first looked.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Seen {
-    NotYet,
-    /// It was gone before the log was opened, which is damage like any other.
-    Missing,
-    As(Stat),
-}
 
 impl Files {
     /// Remembers the inode and size of these files.

@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
-use super::segment::{Files, Segment, if_present};
+use super::files::{Files, if_present};
+use super::segment::Segment;
 use super::sizing::Sizing;
 use crate::Result;
 use crate::disk::{BLOCK_BYTES, File, Pending, padded, write_all};
