@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::data_dir::DataDir;
-use super::member_list::{JOIN_NOTICE, removed};
+use super::error::removed;
+use super::member_list::JOIN_NOTICE;
 use super::superblock::{Superblock, check_shards};
 use super::{Core, GroupName, NodeError, peers, raising, random, sleep};
 use crate::model::ShardId;

@@ -10,8 +10,9 @@ use glommio::channels::shared_channel::{SharedReceiver, SharedSender};
 use glommio::net::AcceptedTcpStream;
 use glommio::{Latency, Shares, TaskQueueHandle};
 
-use super::driver_task::{DriverTask, Inbox};
-use super::peers::{self, Preamble, Subject};
+use super::driver_task::{DriverTask, Host};
+use super::inbox::Inbox;
+use super::peers::{Preamble, Subject};
 use super::replica_slot::ReplicaSlot;
 use super::{GroupName, Shared};
 use crate::messages::driver::Driver;
@@ -302,15 +303,7 @@ impl Core {
             }
             Envelope::Members(members) => self.learn_members(&members),
             Envelope::Probe(correlation_id, node_id, address) => {
-                let core = self.clone();
-                glommio::spawn_local(async move {
-                    let found = peers::probe(&core, node_id, address).await;
-                    core.route(Envelope::Controller(ControllerMessage::Probed(
-                        correlation_id,
-                        found,
-                    )));
-                })
-                .detach();
+                self.start_probe(correlation_id, node_id, address)
             }
         }
     }
@@ -402,5 +395,16 @@ impl Core {
             Parcel::Controller(message) => self.0.controller.inbox.push(message),
             control => self.0.control.push(control),
         }
+    }
+}
+
+impl Host for Core {
+    fn start_turn(&self) -> Now {
+        self.0.shared.watchdogs[usize::from(self.index())].feed();
+        self.now()
+    }
+
+    fn deliver(&self, envelope: Envelope) {
+        self.route(envelope);
     }
 }

@@ -1,86 +1,27 @@
 //! Runs one driver as a task: its inbox, its timer, and its links to peers.
 
-use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::cell::RefCell;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Poll, Waker};
+use std::task::Poll;
 use std::time::Duration;
 
-use super::peers::Link;
-use super::{Core, Sleep, sleep};
+use super::inbox::Inbox;
+use super::peers::{Arrival, Links};
+use super::{Sleep, sleep};
 use crate::messages::driver::{Driver, Outbox};
-use crate::stored::hello::Release;
-use crate::stored::peer::Packet;
+use crate::messages::internal::Envelope;
+use crate::model::Now;
 
 /// Once glommio has made 2^32 timers it can no longer cancel one, so none is set for longer than
 /// this.
 const LONGEST_WAIT_MS: u64 = 1000;
 
-/// A queue with one reader on the same executor.
-pub(super) struct Inbox<T> {
-    items: RefCell<Vec<T>>,
-    waker: Cell<Option<Waker>>,
-}
-
-impl<T> Default for Inbox<T> {
-    fn default() -> Self {
-        Self { items: RefCell::default(), waker: Cell::new(None) }
-    }
-}
-
-impl<T> Inbox<T> {
-    pub fn push(&self, item: T) {
-        self.items.borrow_mut().push(item);
-        self.wake();
-    }
-
-    pub fn wake(&self) {
-        if let Some(waker) = self.waker.take() {
-            waker.wake();
-        }
-    }
-
-    pub fn len(&self) -> usize {
-        self.items.borrow().len()
-    }
-
-    pub fn clear(&self) {
-        self.items.take();
-    }
-
-    /// Swaps the items with an empty buffer, and wakes `waker` at the next push.
-    fn swap(&self, empty: &mut Vec<T>, waker: &Waker) {
-        std::mem::swap(&mut *self.items.borrow_mut(), empty);
-        self.waker.set(Some(self.waker.take().unwrap_or_else(|| waker.clone())));
-    }
-
-    /// Waits for at least one item, and takes all.
-    pub async fn take(&self) -> Vec<T> {
-        let mut items = Vec::new();
-        let some = std::future::poll_fn(|context| {
-            self.swap(&mut items, context.waker());
-            if items.is_empty() { Poll::Pending } else { Poll::Ready(()) }
-        });
-        some.await;
-        items
-    }
-}
-
-/// What comes from the links.
-pub(super) enum Arrival {
-    Packet(u64, Packet),
-    /// Part of a long packet.
-    Part(u64),
-    Lost(u64),
-    Linked(u64, Option<Release>),
-}
-
-/// A driver's links to its peers.
-#[derive(Default)]
-pub(super) struct Links {
-    pub arrivals: Inbox<Arrival>,
-    pub open: RefCell<BTreeMap<u64, Rc<Link>>>,
+/// What a task needs of the executor that runs it.
+pub(super) trait Host {
+    /// Shows that the executor is alive, and gives the time.
+    fn start_turn(&self) -> Now;
+    fn deliver(&self, envelope: Envelope);
 }
 
 pub(super) struct DriverTask<M> {
@@ -99,15 +40,13 @@ impl<M> DriverTask<M> {
     /// turns, and then wake the inbox.
     pub async fn run(
         &self,
-        core: &Core,
+        host: &impl Host,
         shared_driver: &RefCell<impl Driver<Message = M>>,
     ) -> mortarmq_storage::Result<()> {
         let (mut messages, mut arrivals, mut outbox) = (Vec::new(), Vec::new(), Outbox::default());
         let mut timer: Option<(u64, Sleep)> = None;
-        let watchdog = &core.0.shared.watchdogs[usize::from(core.index())];
         std::future::poll_fn(|context| {
-            watchdog.feed();
-            let (now, mut driver) = (core.now(), shared_driver.borrow_mut());
+            let (now, mut driver) = (host.start_turn(), shared_driver.borrow_mut());
             self.links.arrivals.swap(&mut arrivals, context.waker());
             for arrival in arrivals.drain(..) {
                 match arrival {
@@ -128,7 +67,7 @@ impl<M> DriverTask<M> {
             }
             let (is_stopped, due_ms) = (driver.is_stopped(), driver.due_ms());
             drop(driver);
-            outbox.envelopes.drain(..).for_each(|envelope| core.route(envelope));
+            outbox.envelopes.drain(..).for_each(|envelope| host.deliver(envelope));
             if is_stopped {
                 return Poll::Ready(Ok(()));
             }

@@ -55,3 +55,10 @@ impl NodeError {
         }
     }
 }
+
+pub(super) fn removed(node_id: u64) -> NodeError {
+    NodeError::Mismatch(format!(
+        "node {node_id} was removed from its cluster; to use this host again, empty data_dir, give it a new \
+         node_id, and `mortarmq cluster add` that"
+    ))
+}

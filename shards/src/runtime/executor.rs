@@ -8,8 +8,7 @@ use std::time::Duration;
 use mortarmq_storage::disk::{BLOCK_BYTES, DirectDisk};
 
 use super::core::{Parcel, RpcServerTask};
-use super::driver_task::Links;
-use super::peers::Subject;
+use super::peers::{Links, Subject};
 use super::{Core, GroupName, NodeError, bootstrap, peers, random, sleep};
 use crate::controller::{Controller, DiskLimits, NodeOptions};
 use crate::messages::internal::{ControllerMessage, Envelope};

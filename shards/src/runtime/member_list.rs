@@ -1,13 +1,11 @@
-//! The members that a running node knows of, and what it does when they change.
+//! The members that a running node knows of.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError, RwLock};
 
-use super::core::Parcel;
-use super::{Core, NodeError, Superblock};
-use crate::messages::internal::{ControllerMessage, Envelope};
-use crate::model::{Health, MemberPhase, Members};
+use super::Superblock;
+use crate::model::Members;
 
 /// The warning for a node that would bootstrap a second cluster if it lost its data.
 pub const JOIN_NOTICE: &str = "has neither `peers` nor `join`, so with an empty data_dir it would form a \
@@ -72,51 +70,5 @@ impl MemberList {
         let members = Arc::new(self.of(superblock).overridden(&self.configured));
         *self.current.write().unwrap_or_else(PoisonError::into_inner) = members.clone();
         members
-    }
-}
-
-pub(super) fn removed(node_id: u64) -> NodeError {
-    NodeError::Mismatch(format!(
-        "node {node_id} was removed from its cluster; to use this host again, empty data_dir, give it a new \
-         node_id, and `mortarmq cluster add` that"
-    ))
-}
-
-impl Core {
-    /// Adopts a member list from the catalog or from a peer, if it is newer than the superblock's.
-    pub(super) fn learn_members(&self, members: &Members) {
-        let (shared, node_id) = (&self.0.shared, self.0.shared.settings.node_id);
-        let before = shared.settings.members.get();
-        if members.revision <= before.revision {
-            return;
-        }
-        let members = &*members.completed(before.shards);
-        let recorded = shared.change_superblock(|superblock| {
-            if members.revision
-                > superblock.lineage.members.as_ref().map_or(0, |known| known.revision)
-            {
-                superblock.take_members(members);
-            }
-        });
-        if let Err(error) = recorded {
-            return shared.end(Err(error));
-        }
-        let phases: Vec<_> = members.nodes.iter().map(|(id, node)| (id, node.phase)).collect();
-        if phases.iter().copied().ne(before.nodes.iter().map(|(id, node)| (id, node.phase))) {
-            tracing::info!(revision = members.revision, ?phases, "the members have changed");
-        }
-        if shared.settings.lacks_join() && members.nodes.len() > before.nodes.len() {
-            tracing::warn!("this node {JOIN_NOTICE}");
-        }
-        self.broadcast(|| Parcel::Members);
-        self.route(Envelope::Controller(ControllerMessage::Members(Arc::new(members.clone()))));
-        match (members.removed.contains(&node_id), before.phase(node_id)) {
-            (false, _) => {}
-            (true, Some(MemberPhase::Leaving)) if self.health() != Health::STARTING => {
-                tracing::warn!("{}", removed(node_id));
-                shared.request_stop();
-            }
-            (true, _) => shared.end(Err(removed(node_id))),
-        }
     }
 }

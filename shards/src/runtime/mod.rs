@@ -9,23 +9,25 @@ mod driver_task;
 mod error;
 mod executor;
 pub mod host;
+mod inbox;
 pub mod inspect;
+mod lifecycle;
 mod member_list;
 mod peers;
 mod raising;
+mod random;
 mod replica_slot;
 mod settings;
+mod shared;
 pub mod sockets;
 mod superblock;
 mod timer;
 mod watchdog;
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
-use std::task::Poll;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
-use futures_util::task::AtomicWaker;
 use glommio::channels::shared_channel;
 use glommio::{LocalExecutorBuilder, Placement};
 use nix::sched::{CpuSet, sched_setaffinity};
@@ -37,12 +39,12 @@ pub use self::error::NodeError;
 pub use self::member_list::{JOIN_NOTICE, MemberList};
 use self::peers::{Contact, Contacts};
 pub use self::peers::{Secret, Secrets};
+use self::random::random;
 pub use self::settings::{Cluster, Duplex, Settings, Stream, Tls};
+use self::shared::Shared;
 pub use self::superblock::Superblock;
 pub use self::timer::{Sleep, sleep};
-use self::watchdog::Watchdog;
 use crate::model::GroupName;
-use crate::model::bootstrap::Phase;
 
 /// How many batches of messages a channel between two executors holds.
 const CHANNEL_BATCHES: usize = 64;
@@ -51,88 +53,6 @@ const PREEMPT: Duration = Duration::from_micros(500);
 
 /// How often to check that the data directory is still in place.
 const WATCH: Duration = Duration::from_secs(2);
-
-/// What the executors share. The message path writes only to its own executor's watchdog.
-struct Shared {
-    settings: Settings,
-    data_dir: DataDir,
-    file_system_bytes: u64,
-    /// Tells this process from another that has the same node id.
-    process: u64,
-    contacts: Contacts,
-    /// The executor that is the admin core.
-    admin: u16,
-    started: Instant,
-    watchdogs: Vec<Arc<Watchdog>>,
-    superblock: Mutex<Superblock>,
-    controller_open: AtomicBool,
-    stop: (AtomicBool, AtomicWaker),
-    ended: mpsc::Sender<Result<(), NodeError>>,
-}
-
-impl Shared {
-    fn superblock(&self) -> Superblock {
-        self.superblock.lock().unwrap_or_else(PoisonError::into_inner).clone()
-    }
-
-    /// Changes the superblock, on disk first. One of an earlier format changes only in memory,
-    /// until it is raised.
-    fn change_superblock(&self, change: impl FnOnce(&mut Superblock)) -> Result<(), NodeError> {
-        let mut current = self.superblock.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut changed = current.clone();
-        change(&mut changed);
-        // With the list in its superblock, a node can do without `peers`.
-        if matches!(changed.phase, Phase::Bootstrapped(_)) && changed.voters.len() > 1 {
-            changed.lineage.members = Some(self.settings.members.of(&changed));
-        }
-        if changed != *current && !changed.is_old() {
-            self.data_dir.set_superblock(&changed)?;
-        }
-        self.contacts.follow(&self.settings.members.follow(&changed), changed.node_id);
-        *current = changed;
-        Ok(())
-    }
-
-    /// Checks that the data directory is still the one that was locked, and repairs a lost
-    /// superblock.
-    fn watch_data_dir(&self) -> Result<(), NodeError> {
-        self.data_dir.check_in_place()?;
-        let current = self.superblock.lock().unwrap_or_else(PoisonError::into_inner);
-        match self.data_dir.superblock() {
-            _ if current.is_old() => Ok(()),
-            // Descriptors may be short for a moment, and the logs notice a disk that fails.
-            Err(NodeError::Host(_)) => Ok(()),
-            Ok(Some((found, true))) if found == *current => Ok(()),
-            Ok(None) if current.phase == Phase::Blank => Ok(()),
-            Ok(found) if found.as_ref().is_none_or(|(found, _)| *found == *current) => {
-                tracing::warn!("the stamp of data_dir was removed or damaged; writing it again");
-                self.data_dir.set_superblock(&current)
-            }
-            _ => Err(self.data_dir.changed("given another stamp")),
-        }
-    }
-
-    fn controller_is_open(&self) -> bool {
-        self.controller_open.load(Ordering::Acquire)
-    }
-
-    fn request_stop(&self) {
-        self.stop.0.store(true, Ordering::Release);
-        self.stop.1.wake();
-    }
-
-    fn stop_requested(&self) -> impl Future<Output = ()> {
-        std::future::poll_fn(|context| {
-            self.stop.1.register(context.waker());
-            if self.stop.0.load(Ordering::Acquire) { Poll::Ready(()) } else { Poll::Pending }
-        })
-    }
-
-    fn end(&self, outcome: Result<(), NodeError>) {
-        // Only the first outcome is waited for.
-        _ = self.ended.send(outcome);
-    }
-}
 
 /// A running node. Its threads end with the process.
 pub struct Node {
@@ -248,9 +168,4 @@ fn mesh(executors: usize) -> Vec<core::Channels> {
         (all[a][b], all[b][a]) = (Some((to_b, from_b)), Some((to_a, from_a)));
     }
     all
-}
-
-#[expect(clippy::disallowed_methods, reason = "it gives the state machines their seeds")]
-fn random() -> u64 {
-    getrandom::u64().expect("Linux has a random source")
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use mortarmq_storage::{Error, FORMAT};
 
 use super::NodeError;
-use super::member_list::removed;
+use super::error::removed;
 use crate::model::Members;
 use crate::model::bootstrap::Phase;
 use crate::stored::superblock::Fate;

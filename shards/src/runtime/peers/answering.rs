@@ -8,8 +8,9 @@ use futures_lite::AsyncReadExt;
 use glommio::net::{AcceptedTcpStream, TcpStream};
 
 use super::calling::call;
+use super::connection::{Greeted, HANDSHAKE, carry, cluster, complain, handshake, within};
 use super::handshake::{Preamble, parse_preamble};
-use super::{Contact, Greeted, HANDSHAKE, Subject, carry, cluster, complain, handshake, within};
+use super::{Contact, Subject};
 use crate::runtime::core::Parcel;
 use crate::runtime::{Core, Stream, sockets};
 use crate::stored::hello::Hello;

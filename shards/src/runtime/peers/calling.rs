@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use futures_lite::AsyncWriteExt;
 
+use super::connection::{Greeted, HANDSHAKE, carry, cluster, complain, handshake, within};
 use super::handshake::{Refused, preamble};
-use super::{
-    Contact, Greeted, HANDSHAKE, Secret, Subject, carry, cluster, complain, handshake, within,
-};
+use super::{Contact, Secret, Subject};
+use crate::messages::internal::{ControllerMessage, Envelope};
 use crate::model::bootstrap::Phase;
 use crate::model::{RequestError, Role};
 use crate::runtime::{Core, GroupName, NodeError, Settings, Stream, sleep, sockets};
@@ -132,8 +132,24 @@ pub async fn keep_in_touch(core: Core) {
     }
 }
 
+impl Core {
+    pub(in crate::runtime) fn start_probe(
+        &self,
+        correlation_id: u64,
+        node_id: u64,
+        address: String,
+    ) {
+        let core = self.clone();
+        let report = async move {
+            let found = probe(&core, node_id, address).await;
+            core.route(Envelope::Controller(ControllerMessage::Probed(correlation_id, found)));
+        };
+        glommio::spawn_local(report).detach();
+    }
+}
+
 /// Checks that whatever answers at an address could become this node. It need not run yet.
-pub async fn probe(core: &Core, node_id: u64, address: String) -> Result<(), RequestError> {
+async fn probe(core: &Core, node_id: u64, address: String) -> Result<(), RequestError> {
     match within(PROBE, call(core, &Contact::new(0, address), None)).await {
         Ok(Greeted { theirs, .. }) if theirs.from != node_id => {
             Err(RequestError::OtherNode(theirs.from))

@@ -1,6 +1,7 @@
 //! Carries one driver's packets to and from one peer.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::io;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -9,7 +10,7 @@ use futures_lite::io::{BufReader, split};
 use futures_lite::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, FutureExt};
 
 use crate::runtime::Stream;
-use crate::runtime::driver_task::{Arrival, Inbox, Links};
+use crate::runtime::inbox::Inbox;
 use crate::stored::hello::Release;
 use crate::stored::peer::{BadFrame, MAX_FRAME_BYTES, Packet};
 
@@ -23,6 +24,22 @@ const RPC_MAX_BYTES: usize = 256 << 20;
 const COPY_BYTES: usize = 32 << 10;
 /// How often to say that a long frame is still arriving.
 const PROGRESS: Duration = Duration::from_millis(100);
+
+/// What comes from the links.
+pub enum Arrival {
+    Packet(u64, Packet),
+    /// Part of a long packet.
+    Part(u64),
+    Lost(u64),
+    Linked(u64, Option<Release>),
+}
+
+/// A driver's links to its peers.
+#[derive(Default)]
+pub struct Links {
+    pub arrivals: Inbox<Arrival>,
+    pub open: RefCell<BTreeMap<u64, Rc<Link>>>,
+}
 
 #[derive(Default)]
 pub struct Link {

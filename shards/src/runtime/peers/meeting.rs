@@ -1,10 +1,15 @@
 //! Acts on an authenticated peer's hello: a newer member list, or another cluster that claims or
 //! replaces this node.
 
+use std::sync::Arc;
+
 use crate::messages::internal::{ControllerMessage, Envelope};
 use crate::model::bootstrap::Phase;
+use crate::model::{Health, MemberPhase, Members};
+use crate::runtime::core::Parcel;
+use crate::runtime::error::removed;
 use crate::runtime::superblock::superseded;
-use crate::runtime::{Core, NodeError};
+use crate::runtime::{Core, JOIN_NOTICE, NodeError};
 use crate::stored::hello::Hello;
 use crate::stored::superblock::Fate;
 
@@ -48,4 +53,43 @@ pub fn stop_writes(core: &Core, by: u64) {
          holds, stop it, empty data_dir, and start it with `join`; or keep it apart with --force-new-cluster"
     );
     core.route(Envelope::Controller(ControllerMessage::Claimed));
+}
+
+impl Core {
+    /// Adopts a member list from the catalog or from a peer, if it is newer than the superblock's.
+    pub(in crate::runtime) fn learn_members(&self, members: &Members) {
+        let (shared, node_id) = (&self.0.shared, self.0.shared.settings.node_id);
+        let before = shared.settings.members.get();
+        if members.revision <= before.revision {
+            return;
+        }
+        let members = &*members.completed(before.shards);
+        let recorded = shared.change_superblock(|superblock| {
+            if members.revision
+                > superblock.lineage.members.as_ref().map_or(0, |known| known.revision)
+            {
+                superblock.take_members(members);
+            }
+        });
+        if let Err(error) = recorded {
+            return shared.end(Err(error));
+        }
+        let phases: Vec<_> = members.nodes.iter().map(|(id, node)| (id, node.phase)).collect();
+        if phases.iter().copied().ne(before.nodes.iter().map(|(id, node)| (id, node.phase))) {
+            tracing::info!(revision = members.revision, ?phases, "the members have changed");
+        }
+        if shared.settings.lacks_join() && members.nodes.len() > before.nodes.len() {
+            tracing::warn!("this node {JOIN_NOTICE}");
+        }
+        self.broadcast(|| Parcel::Members);
+        self.route(Envelope::Controller(ControllerMessage::Members(Arc::new(members.clone()))));
+        match (members.removed.contains(&node_id), before.phase(node_id)) {
+            (false, _) => {}
+            (true, Some(MemberPhase::Leaving)) if self.health() != Health::STARTING => {
+                tracing::warn!("{}", removed(node_id));
+                shared.request_stop();
+            }
+            (true, _) => shared.end(Err(removed(node_id))),
+        }
+    }
 }
