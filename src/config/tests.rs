@@ -123,7 +123,7 @@ fn only_a_spread_cluster_gets_more_shards_than_cores() {
         (0, 2, "", 2),
         (3, 2, "", 9),
         (5, 8, "", 40),
-        (7, 32, "", 64),
+        (5, 32, "", 64),
         (3, 100, "", 100),
         (3, 2, "leaders = 'single'", 2),
         (3, 2, "shards = 4", 4),
