@@ -1,5 +1,6 @@
 //! Grows a cluster without faults, and counts what it costs while it is idle.
 
+use mortarmq_shards::sim::workload::TOPIC;
 use mortarmq_shards::sim::{Tally, World};
 use serde_json::json;
 
@@ -8,7 +9,7 @@ use super::native::NativeClient;
 use super::operator::add_node;
 use super::socket::reconnecting;
 
-/// Counts the links, messages and catalog bytes of an idle cluster with three replicas.
+/// Counts the links, messages and catalog bytes of an idle cluster with three replicas and one topic.
 pub fn census(nodes: u64, shards: u16) -> Tally {
     let cluster = &Cluster::calm(3);
     cluster.run(reconnecting(async || {
@@ -26,7 +27,7 @@ pub fn census(nodes: u64, shards: u16) -> Tally {
                 }
                 () => return Ok(()),
             };
-            NativeClient::connect(cluster, "operator").await?.admin(command).await??;
+            NativeClient::open(cluster, "operator", TOPIC).await?.0.admin(command).await??;
         }
     }));
     cluster.run(cluster.until(|world| world.ms.is_multiple_of(1000) && world.is_healthy()));
