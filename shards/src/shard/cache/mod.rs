@@ -11,16 +11,13 @@ use mortarmq_storage::record::{Batch, StreamId};
 
 use self::tail::Tail;
 use super::cursor::Cursor;
+pub use super::cursor::ReadResult;
 use crate::content::kafka::record_batch;
 use crate::messages::ReplyTo;
 use crate::model::{BucketId, ConnectionId, PartitionId, TopicId};
 use crate::state::CursorKey;
 
 const READ_BYTES: std::ops::RangeInclusive<u64> = 16 << 10..=512 << 10;
-/// When the budget is spent, what a cursor has not used for this long is evicted.
-const UNUSED_MS: u64 = 100;
-/// A read that failed is tried again after this long.
-const RETRY_MS: u64 = 250;
 
 /// A read from the log, for the shard's driver to carry out.
 #[derive(Clone, Copy, Debug)]
@@ -45,9 +42,6 @@ pub enum Purpose {
     /// This partition of a connection's fetch. Only this kind of read gets batches unconverted.
     Fetch(ConnectionId, usize),
 }
-
-/// The batches of a read; or else the first and last damaged message, if that is why it failed.
-pub type ReadResult = Result<Vec<Batch>, Option<(u64, u64)>>;
 
 #[derive(Debug)]
 pub struct BatchCache {
@@ -104,10 +98,8 @@ impl BatchCache {
 
     /// Asks for a read, unless the cursor already waits for one.
     pub fn request(&mut self, cursor: &mut Cursor, from: u64) {
-        if cursor.status.blocked_until_ms.is_none()
-            && !std::mem::replace(&mut cursor.status.loading, true)
-        {
-            self.wanted.push_back((cursor.key, from));
+        if cursor.read_ahead_mut().start_read() {
+            self.wanted.push_back((cursor.key(), from));
         }
     }
 
@@ -116,20 +108,17 @@ impl BatchCache {
         self.in_flight > 0 || !self.wanted.is_empty()
     }
 
-    /// Drops the read-ahead that a cursor is done with, and counts the rest.
-    pub fn account(&mut self, cursor: &mut Cursor) {
-        let done = if cursor.is_attended() { cursor.ack_state.floor } else { cursor.passed() };
-        cursor.read_ahead.release(done);
-        self.forget(cursor);
-        cursor.status.counted_bytes = cursor.read_ahead.bytes();
-        self.read_ahead_bytes += cursor.status.counted_bytes;
+    /// Drops the read-ahead that a cursor is done with.
+    pub fn tidy(&mut self, cursor: &mut Cursor) {
+        let is_attended = cursor.ownership().is_attended();
+        self.release(if is_attended { cursor.ack_state().floor } else { cursor.passed() }, cursor);
     }
 
-    /// Stops counting a cursor.
-    pub fn forget(&mut self, cursor: &mut Cursor) {
-        let counted = std::mem::take(&mut cursor.status.counted_bytes);
-        assert!(counted <= self.read_ahead_bytes, "a cursor's read-ahead is counted once");
-        self.read_ahead_bytes -= counted;
+    /// Drops the read-ahead that a cursor has up to a sequence.
+    pub fn release(&mut self, through: u64, cursor: &mut Cursor) {
+        self.read_ahead_bytes -= cursor.read_ahead().bytes();
+        cursor.read_ahead_mut().release(through);
+        self.read_ahead_bytes += cursor.read_ahead().bytes();
     }
 
     /// The next read to start, if there is room for it beside the `taken_bytes` of other uses.
@@ -161,10 +150,10 @@ impl BatchCache {
         if std::mem::replace(&mut self.evicted_ms, now_ms) == now_ms {
             return;
         }
-        for cursor in cursors.filter(|cursor| cursor.read_ahead.bytes() > 0) {
-            let unused = now_ms - cursor.status.used_ms >= UNUSED_MS || cursor.status.loading;
-            cursor.read_ahead.release(if unused { u64::MAX } else { cursor.passed() });
-            self.account(cursor);
+        for cursor in cursors.filter(|cursor| cursor.read_ahead().bytes() > 0) {
+            let is_unused = cursor.read_ahead().is_unused(now_ms);
+            self.release(if is_unused { u64::MAX } else { cursor.passed() }, cursor);
+            self.tidy(cursor);
         }
     }
 
@@ -179,17 +168,10 @@ impl BatchCache {
         assert!(self.in_flight > 0, "every result has a read");
         self.in_flight -= 1;
         let Some(cursor) = cursor else { return };
-        (cursor.status.loading, cursor.status.loaded, cursor.status.used_ms) =
-            (false, true, now_ms);
-        cursor.damaged = matches!(result, Err(Some(_)));
-        match result {
-            Ok(batches) if batches.first().is_some_and(|batch| batch.header.first <= from) => {
-                cursor.read_ahead.insert(batches);
-            }
-            // What it already holds may still be delivered.
-            _ if cursor.read_ahead.find(cursor.passed() + 1).is_some() => {}
-            _ => cursor.status.blocked_until_ms = Some(now_ms + RETRY_MS),
-        }
+        let (needs, read_ahead) = (cursor.passed() + 1, cursor.read_ahead_mut());
+        self.read_ahead_bytes -= read_ahead.bytes();
+        read_ahead.finish_read(from, result, needs, now_ms);
+        self.read_ahead_bytes += read_ahead.bytes();
     }
 }
 
@@ -225,9 +207,8 @@ mod tests {
         cache.request(&mut cursors[1], 1);
         assert!(cache.poll_read(cursors.iter_mut(), 0, 10).is_some());
         cache.loaded(Some(&mut cursors[0]), 1, Ok(vec![batch(1, &[&[0; 1000]])]), 10);
-        cache.account(&mut cursors[0]);
-        assert!(cache.poll_read(cursors.iter_mut(), 0, 9 + UNUSED_MS).is_none());
-        assert!(cache.poll_read(cursors.iter_mut(), 0, 10 + UNUSED_MS).is_some());
+        assert!(cache.poll_read(cursors.iter_mut(), 0, 109).is_none());
+        assert!(cache.poll_read(cursors.iter_mut(), 0, 110).is_some());
         assert_eq!(cache.read_ahead_bytes, 0);
     }
 
@@ -238,7 +219,7 @@ mod tests {
         cache.poll_read(cursors.iter_mut(), 0, 10).unwrap();
         cache.loaded(Some(&mut cursors[0]), 1, Err(Some((1, 1))), 10);
         cache.request(&mut cursors[0], 1);
-        assert!(cursors[0].damaged && !cache.is_reading());
-        assert_eq!(cursors[0].due_ms(), Some(10 + RETRY_MS));
+        assert!(cursors[0].read_ahead().is_damaged() && !cache.is_reading());
+        assert_eq!(cursors[0].due_ms(), Some(260));
     }
 }

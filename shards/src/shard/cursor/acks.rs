@@ -6,7 +6,7 @@ use bytes::Bytes;
 use super::leases::Lease;
 use super::{Cursor, CursorContext};
 use crate::messages::{AckKind, Disposition};
-use crate::model::{BACKOFF_MAX_MS, Failure, MemberId, Now, RequestError, Tries};
+use crate::model::{BACKOFF_MAX_MS, Failure, MemberId, RequestError, Tries};
 use crate::state::ControlRecord;
 
 const DETAILS_MAX: usize = 1024;
@@ -40,9 +40,7 @@ impl Cursor {
         context: &mut CursorContext,
     ) -> Result<(), RequestError> {
         let &Disposition { sequence, delivery_id, ack_kind, .. } = disposition;
-        let owns = self.is_attended()
-            && self.epoch() == disposition.ownership_epoch
-            && self.owner.is_none_or(|owner| owner.subscriber.member == disposition.member);
+        let owns = self.ownership.accepts(disposition.member, disposition.ownership_epoch);
         self.leases.select(disposition.member);
         let lease = self.leases.selected().find(delivery_id, sequence);
         let settled = lease.is_none() && self.is_decided(sequence);
@@ -79,7 +77,7 @@ impl Cursor {
                         self.fail(sequence, Failure::Poison, None, context)
                     }
                     AckKind::Reject { .. } => self.fail(sequence, Failure::Terminal, None, context),
-                    _ => self.take_back(sequence),
+                    _ => self.redeliveries.give_back(sequence),
                 }
             }
         }
@@ -98,7 +96,7 @@ impl Cursor {
             Some(keys) => keys.is_admitted(sequence) && keys.blocker(sequence).is_none(),
             None => (1..self.next).contains(&sequence),
         };
-        passed && !self.untried.contains(&sequence)
+        passed && !self.redeliveries.is_untried(sequence)
     }
 
     #[inline]
@@ -166,21 +164,16 @@ impl Cursor {
 
     fn unqueue(&mut self, first: u64, last: u64) {
         let reached = self.keys.as_ref().map_or(self.next - 1, |keys| keys.reached());
-        let queued = [&mut self.ready, &mut self.untried, &mut self.dead_letters]
-            .map(|set| set.extract_if(first..=last, |_| true).count());
-        self.given_back.extract_if(first..=last, |_| true).for_each(drop);
-        if first == last && queued == [0; 3] && self.leases.end_carrying(first) {
+        let was_ready = self.redeliveries.remove_ready(first, last);
+        let was_dead = self.dead_letters.extract_if(first..=last, |_| true).count() > 0;
+        let was_queued = was_ready || was_dead;
+        if first == last && !was_queued && self.leases.end_carrying(first) {
             return;
         }
-        if first <= reached && (first < last || queued == [0; 3]) {
+        if first <= reached && (first < last || !was_queued) {
             self.leases.end_if(|lease| (first..=last).contains(&lease.sequence));
-            self.waiting.retain(|(_, sequence)| !(first..=last).contains(sequence));
+            self.redeliveries.remove_waiting(first, last);
         }
-    }
-
-    pub(super) fn take_back(&mut self, sequence: u64) {
-        self.ready.insert(sequence);
-        self.given_back.insert(sequence);
     }
 
     /// Stores the reason why a message has just failed. The number of reasons kept for messages
@@ -195,22 +188,6 @@ impl Cursor {
             self.ack_state.explain(sequence, detail.clone());
             context.records.push(ControlRecord::Detail(self.key, sequence, detail));
         }
-    }
-
-    /// Makes a message ready, or has it wait for the retry time in the ack state.
-    pub(super) fn schedule(&mut self, sequence: u64, now: Now) {
-        self.wait(
-            sequence,
-            self.ack_state.tries(sequence).at_ms.saturating_sub(now.unix_ms()),
-            now,
-        );
-    }
-
-    fn wait(&mut self, sequence: u64, delay_ms: u64, now: Now) {
-        match delay_ms {
-            0 => self.ready.insert(sequence),
-            _ => self.waiting.insert((now.uptime_us.div_ceil(1000) + delay_ms, sequence)),
-        };
     }
 
     /// Spends an attempt on a message whose delivery has ended.
@@ -246,7 +223,7 @@ impl Cursor {
         self.record(sequence, Tries { attempts, losses, at_ms, dead_letter }, context);
         match dead_letter {
             Some(_) => _ = self.dead_letters.insert(sequence),
-            None => self.wait(sequence, delay_ms, now),
+            None => self.redeliveries.retry(sequence, delay_ms, now),
         }
     }
 
@@ -271,18 +248,13 @@ impl Cursor {
         if self.leases.earliest_ms().is_some_and(|earliest_ms| earliest_ms <= now_ms) {
             for (holder, lease) in self.leases.end_if(|lease| lease.deadline_ms <= now_ms) {
                 match is_excused(holder) {
-                    true => _ = self.ready.insert(lease.sequence),
+                    true => self.redeliveries.retry(lease.sequence, 0, context.now),
                     false => self.fail(lease.sequence, Failure::Lease, None, context),
                 }
             }
         }
-        while let Some(&(_, sequence)) =
-            self.waiting.first().filter(|(due_ms, _)| *due_ms <= now_ms)
-        {
-            self.waiting.pop_first();
-            self.ready.insert(sequence);
-        }
-        self.status.blocked_until_ms.take_if(|until_ms| *until_ms <= now_ms);
+        self.redeliveries.advance(now_ms);
+        self.read_ahead.unblock(now_ms);
     }
 
     /// Takes back all that a holder has in flight. If its connection was `lost`, the oldest spends
@@ -290,20 +262,19 @@ impl Cursor {
     pub fn recall(&mut self, holder: MemberId, lost: bool, context: &mut CursorContext) {
         self.leases.select(holder);
         for (index, lease) in self.leases.selected().end_if(|_| true).into_iter().enumerate() {
-            if lost && index == 0 {
-                self.fail(lease.sequence, Failure::Disconnect, None, context);
-                continue;
-            }
-            if lost {
-                let tries = self.ack_state.tries(lease.sequence);
+            let (sequence, tries) = (lease.sequence, self.ack_state.tries(lease.sequence));
+            if !lost {
+                self.redeliveries.give_back(sequence);
+            } else if index == 0 {
+                self.fail(sequence, Failure::Disconnect, None, context);
+            } else {
                 self.record(
-                    lease.sequence,
+                    sequence,
                     Tries { losses: tries.losses.saturating_add(1), ..tries },
                     context,
                 );
+                self.redeliveries.retry(sequence, 0, context.now);
             }
-            self.ready.insert(lease.sequence);
-            self.given_back.extend((!lost).then_some(lease.sequence));
         }
     }
 

@@ -75,31 +75,34 @@ impl Cursor {
     ) -> Stop {
         self.leases.select(round.credit_grant.member);
         let until = round.credit_grant.count.saturating_sub(share);
-        loop {
+        let stop = loop {
             self.skip_settled();
             if !self.has_work(last) {
-                return Stop::Idle;
+                break Stop::Idle;
             }
             if round.is_spent() || round.credit_grant.count <= until {
-                return Stop::More;
+                break Stop::More;
             }
-            let sequence = self.ready.first().copied().unwrap_or(self.next);
+            let sequence = self.redeliveries.next().unwrap_or(self.next);
             let batch = self.held_copy(sequence).or_else(|| cached(sequence));
             let Some(batch) = batch.or_else(|| self.read_ahead.find(sequence).cloned()) else {
-                return Stop::Load(sequence);
+                break Stop::Load(sequence);
             };
             if batch.body().is_empty() {
                 self.pass_gap(sequence, batch.header.last());
                 continue;
             }
-            let step = match self.ready.is_empty() {
-                true => self.deliver_new(round, until, &batch, context),
-                false => self.deliver_ready(round, until, &batch, context),
+            let step = match self.redeliveries.next() {
+                None => self.deliver_new(round, until, &batch, context),
+                Some(first) => self.deliver_ready(first, round, until, &batch, context),
             };
             if let Err(stop) = step {
-                return stop;
+                break stop;
             }
-        }
+        };
+        self.read_ahead.mark_used(context.now.ms());
+        self.has_turn = !matches!(stop, Stop::Idle | Stop::Load(_));
+        stop
     }
 
     /// Where reading from disk should go on, if the cursor is working through what it read.
@@ -178,12 +181,12 @@ impl Cursor {
     /// Delivers consecutive ready messages that are on the same attempt.
     fn deliver_ready(
         &mut self,
+        first: u64,
         round: &mut Round,
         until: u32,
         batch: &Batch,
         context: &mut CursorContext,
     ) -> Result<(), Stop> {
-        let Some(&first) = self.ready.first() else { return Ok(()) };
         let messages = seek(batch, Position::default(), first);
         let attempts = self.ack_state.tries(first).attempts;
         let mut run = self.start_run(batch, messages.cursor(), attempts.saturating_add(1), context);
@@ -191,7 +194,7 @@ impl Cursor {
         for message in messages {
             let tries = self.ack_state.tries(message.sequence);
             let follows =
-                self.ready.first() == Some(&message.sequence) && tries.attempts == attempts;
+                self.redeliveries.next() == Some(message.sequence) && tries.attempts == attempts;
             if !follows
                 || round.credit_grant.count <= until
                 || (run.count > 0 && round.credit_grant.stored_bytes == 0)
@@ -203,10 +206,7 @@ impl Cursor {
             if outcome.is_err() {
                 break;
             }
-            self.ready.pop_first();
-            let is_new =
-                self.untried.remove(&message.sequence) | self.given_back.remove(&message.sequence);
-            self.retries += u64::from(!is_new);
+            self.retries += u64::from(self.redeliveries.deliver(message.sequence));
             self.lease(&message, &mut run, context);
         }
         round.runs.extend((run.count > 0).then_some(run));
@@ -222,7 +222,7 @@ impl Cursor {
     ) -> Run {
         Run {
             partition: self.key.partition,
-            ownership_epoch: self.epoch(),
+            ownership_epoch: self.ownership.epoch(),
             first_delivery_id: context.last_id + 1,
             attempt,
             count: 0,

@@ -12,7 +12,9 @@ mod holders;
 mod keys;
 mod leases;
 mod order;
+mod ownership;
 mod read_ahead;
+mod redeliveries;
 mod visibility;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -22,9 +24,12 @@ pub use self::deliver::{Round, Stop};
 pub use self::holders::Ended;
 use self::holders::Holders;
 use self::keys::Keys;
+use self::ownership::Ownership;
+pub use self::ownership::Target;
 use self::read_ahead::ReadAhead;
+pub use self::read_ahead::ReadResult;
+use self::redeliveries::Redeliveries;
 use crate::content::message::Position;
-use crate::messages::internal::Subscriber;
 use crate::messages::{Stage, Standing};
 use crate::model::report::ProgressReport;
 use crate::model::{GroupRules, Now};
@@ -36,42 +41,19 @@ pub const UNSETTLED_MAX: usize = 100_000;
 /// They also pause while this many that were taken from a queue are unsettled.
 const TAKEN_MAX: usize = 120_000;
 
-/// The member that a cursor delivers to.
-#[derive(Clone, Copy, Debug)]
-pub struct Owner {
-    pub subscriber: Subscriber,
-    pub epoch: u64,
-    /// It has been told to give the partition up, and gets nothing more from it.
-    pub revoked: bool,
-}
-
-/// The owner that the controller wants a cursor to have.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Target {
-    pub subscriber: Option<Subscriber>,
-    /// The group's membership epoch and assignment epoch when it said so.
-    pub epochs: (u32, u32),
-}
-
 #[derive(Debug)]
 pub struct Cursor {
-    pub key: CursorKey,
-    pub ack_state: AckState,
+    key: CursorKey,
+    ack_state: AckState,
     /// The group's rules, with the defaults filled in.
-    pub rules: GroupRules,
-    /// Every unsettled message before this one is leased, held behind its key, or in a set below.
+    rules: GroupRules,
+    /// Every unsettled message before this one is leased, held behind its key, a redelivery or
+    /// a dead letter.
     next: u64,
     /// Where `next` lies in its batch, with that batch's first sequence.
     next_position: (u64, Position),
-    pub leases: Holders,
-    /// To be delivered as soon as there is credit.
-    ready: BTreeSet<u64>,
-    /// Those of `ready` that have not been delivered yet, because their key was busy.
-    untried: BTreeSet<u64>,
-    /// Those of `ready` that were given back untried, and so are no retries.
-    given_back: BTreeSet<u64>,
-    /// By the time at which they become ready.
-    waiting: BTreeSet<(u64, u64)>,
+    leases: Holders,
+    redeliveries: Redeliveries,
     /// Out of attempts, and not copied to the dead-letter topic yet.
     dead_letters: BTreeSet<u64>,
     /// When each unsettled message was first taken from a queue, by the wall clock.
@@ -80,49 +62,12 @@ pub struct Cursor {
     keys: Option<Box<Keys>>,
     /// Acknowledged since the last control record: each range's first, and how many more follow.
     acked: Vec<(u64, u64)>,
-    pub read_ahead: ReadAhead,
-    pub owner: Option<Owner>,
-    /// In a shared group that has members, the epoch that they all deliver under.
-    pub shared_epoch: Option<u64>,
-    pub target: Target,
+    read_ahead: ReadAhead,
+    ownership: Ownership,
+    /// Whether it is in line for a credit grant.
+    has_turn: bool,
     /// Redeliveries since the node started.
-    pub retries: u64,
-    /// Whether its last read met damage.
-    pub damaged: bool,
-    pub status: Status,
-}
-
-/// A cursor's state in its shard's work lists, timers and memory budgets.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Status {
-    /// It is on the list of cursors to review.
-    pub touched: bool,
-    /// It has a turn with its member.
-    pub queued: bool,
-    /// It is on the list of cursors with ACKs.
-    pub has_acks: bool,
-    /// It waits for a read.
-    pub loading: bool,
-    /// A read has ended since its last turn was queued.
-    pub loaded: bool,
-    /// A read failed, and is not tried again before this.
-    pub blocked_until_ms: Option<u64>,
-    /// When its timer is set for.
-    pub armed_ms: Option<u64>,
-    /// When it last used its read-ahead.
-    pub used_ms: u64,
-    /// The size of its read-ahead, as the cache last counted it.
-    pub counted_bytes: u64,
-    pub claim: Claim,
-}
-
-/// An ordered cursor's part in its shard's memory for held messages, as it was last counted.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Claim {
-    pub bytes: u64,
-    /// Whether it had a member.
-    pub owned: bool,
-    pub wanted_bytes: Option<u64>,
+    retries: u64,
 }
 
 impl Cursor {
@@ -134,48 +79,99 @@ impl Cursor {
             next: ack_state.floor + 1,
             next_position: Default::default(),
             leases: Holders::default(),
-            ready: BTreeSet::new(),
-            untried: BTreeSet::new(),
-            given_back: BTreeSet::new(),
-            waiting: BTreeSet::new(),
+            redeliveries: Redeliveries::default(),
             dead_letters: dead_letter.map(|(sequence, _)| *sequence).collect(),
             first_taken_ms: BTreeMap::new(),
             keys: rules.ordered.then(Box::default),
             acked: Vec::new(),
             read_ahead: ReadAhead::default(),
-            owner: None,
-            shared_epoch: None,
-            target: Target::default(),
+            ownership: Ownership::default(),
+            has_turn: false,
             retries: 0,
-            damaged: false,
-            status: Status::default(),
             ack_state,
         }
     }
 
-    /// Whether some member consumes it.
-    #[inline]
-    pub fn is_attended(&self) -> bool {
-        self.owner.is_some() || self.shared_epoch.is_some()
+    pub fn key(&self) -> CursorKey {
+        self.key
     }
 
-    /// The ownership epoch of its deliveries.
-    pub fn epoch(&self) -> u64 {
-        self.owner.map(|owner| owner.epoch).or(self.shared_epoch).unwrap_or(0)
+    pub fn ack_state(&self) -> &AckState {
+        &self.ack_state
+    }
+
+    pub fn rules(&self) -> GroupRules {
+        self.rules
+    }
+
+    /// Takes new rules, unless they differ so much that it has to be rebuilt.
+    pub fn set_rules(&mut self, rules: GroupRules) -> bool {
+        let fits =
+            (rules.ordered, rules.is_shared()) == (self.rules.ordered, self.rules.is_shared());
+        self.rules = if fits { rules } else { self.rules };
+        fits
+    }
+
+    pub fn ownership(&self) -> &Ownership {
+        &self.ownership
+    }
+
+    pub fn ownership_mut(&mut self) -> &mut Ownership {
+        &mut self.ownership
+    }
+
+    pub fn read_ahead(&self) -> &ReadAhead {
+        &self.read_ahead
+    }
+
+    pub fn read_ahead_mut(&mut self) -> &mut ReadAhead {
+        &mut self.read_ahead
+    }
+
+    pub fn has_leases(&self) -> bool {
+        !self.leases.is_empty()
+    }
+
+    /// The deliveries that have ended since the last call. If it `closes`, all of them end.
+    pub fn drain_ended(&mut self, closes: bool) -> impl Iterator<Item = Ended> {
+        if closes {
+            self.leases.end_if(|_| true);
+        }
+        self.leases.drain_ended()
+    }
+
+    /// Its count of retries, which starts again from `retries`.
+    pub fn replace_retries(&mut self, retries: u64) -> u64 {
+        std::mem::replace(&mut self.retries, retries)
+    }
+
+    pub fn has_turn(&self) -> bool {
+        self.has_turn
+    }
+
+    /// Gets in line if it has new work, and returns whether it did.
+    pub fn start_turn(&mut self, last: u64) -> bool {
+        let starts = !self.has_turn && !self.read_ahead.is_waiting() && self.has_work(last);
+        self.has_turn |= starts;
+        starts
+    }
+
+    /// Returns whether it was in line.
+    pub fn end_turn(&mut self) -> bool {
+        std::mem::take(&mut self.has_turn)
     }
 
     /// The most messages that it could deliver now.
     pub fn offered(&self, last: u64) -> u64 {
-        self.ready.len() as u64
+        self.redeliveries.counts().0 as u64
             + if self.holds_back() { 0 } else { (last + 1).saturating_sub(self.next) }
     }
 
     /// Whether a credit grant might yield a delivery, given the partition's last sequence.
-    pub fn has_work(&self, last: u64) -> bool {
-        let open = self.is_attended()
-            && !self.owner.is_some_and(|owner| owner.revoked)
-            && !self.rules.paused;
-        open && (!self.ready.is_empty() || (self.next <= last && !self.holds_back()))
+    fn has_work(&self, last: u64) -> bool {
+        let open =
+            self.ownership.is_attended() && !self.ownership.is_revoked() && !self.rules.paused;
+        open && (self.redeliveries.next().is_some() || (self.next <= last && !self.holds_back()))
     }
 
     /// Whether first deliveries wait, for room or for a commit.
@@ -185,17 +181,14 @@ impl Cursor {
 
     /// Whether first deliveries are paused.
     pub fn is_capped(&self) -> bool {
-        self.waiting_retries() + self.dead_letters.len() + self.held() >= UNSETTLED_MAX
+        let (ready, waiting) = self.redeliveries.counts();
+        ready + waiting + self.dead_letters.len() + self.held() >= UNSETTLED_MAX
             || self.first_taken_ms.len() >= TAKEN_MAX
             || self.wanted_bytes().is_some()
     }
 
     pub fn next_dead_letter(&self) -> Option<u64> {
         self.dead_letters.first().copied()
-    }
-
-    fn waiting_retries(&self) -> usize {
-        self.ready.len() + self.waiting.len()
     }
 
     /// How many messages wait for an earlier one of their key.
@@ -205,18 +198,16 @@ impl Cursor {
 
     /// When a lease may end or a retry fall due.
     pub fn due_ms(&self) -> Option<u64> {
-        let lease = self.leases.earliest_ms();
-        let retry = self.waiting.first().map(|(due_ms, _)| *due_ms);
-        [lease, retry, self.status.blocked_until_ms].into_iter().flatten().min()
+        let (lease, retry) = (self.leases.earliest_ms(), self.redeliveries.due_ms());
+        [lease, retry, self.read_ahead.blocked_until_ms()].into_iter().flatten().min()
     }
 
     /// The last message before the batch that it needs next.
     pub fn passed(&self) -> u64 {
-        let needs_batch =
-            |at: &&u64| self.keys.as_ref().is_none_or(|keys| keys.copy(**at).is_none());
+        let needs_batch = |at: &u64| self.keys.as_ref().is_none_or(|keys| keys.copy(*at).is_none());
         let behind =
-            self.ready.first().filter(needs_batch).into_iter().chain(self.dead_letters.first());
-        behind.fold(self.next, |lowest, sequence| lowest.min(*sequence)) - 1
+            self.redeliveries.next().filter(needs_batch).into_iter().chain(self.next_dead_letter());
+        behind.fold(self.next, u64::min) - 1
     }
 
     /// The control record for the ACKs since the last one.
@@ -262,18 +253,18 @@ impl Cursor {
             .leases
             .iter()
             .map(|(holder, leases)| (holder, leases.len() as u64, leases.value_bytes()));
-        let holders: Vec<_> = held.collect();
+        let (holders, (ready, waiting)) = (Vec::from_iter(held), self.redeliveries.counts());
         ProgressReport {
-            owner: self.owner.map(|owner| owner.subscriber.member),
-            ownership_epoch: self.epoch(),
-            moving: self.owner.is_some_and(|owner| owner.revoked),
+            owner: self.ownership.owner().map(|owner| owner.subscriber.member),
+            ownership_epoch: self.ownership.epoch(),
+            moving: self.ownership.is_revoked(),
             in_flight: holders.iter().map(|(_, count, _)| count).sum(),
             holders,
-            waiting_retries: self.waiting_retries() as u64,
+            waiting_retries: (ready + waiting) as u64,
             retries: self.retries,
             held: self.held() as u64,
             capped: self.is_capped(),
-            damaged: self.damaged,
+            damaged: self.read_ahead.is_damaged(),
             ..report
         }
     }

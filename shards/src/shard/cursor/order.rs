@@ -20,7 +20,8 @@ impl Cursor {
             Some(keys) => keys.admit(message),
             None => {}
         }
-        self.schedule(message.sequence, now);
+        let delay_ms = self.ack_state.tries(message.sequence).at_ms.saturating_sub(now.unix_ms());
+        self.redeliveries.retry(message.sequence, delay_ms, now);
         true
     }
 
@@ -51,8 +52,7 @@ impl Cursor {
             }
             // It may have a retry time from before a failover. That is ignored: it has already
             // waited for its key.
-            self.ready.insert(freed);
-            self.untried.extend((self.ack_state.tries(freed).attempts == 0).then_some(freed));
+            self.redeliveries.free(freed, self.ack_state.tries(freed).attempts == 0);
         });
     }
 
@@ -92,7 +92,7 @@ mod tests {
     use crate::model::{
         ConnectionId, GroupId, GroupKind, GroupRules, MemberId, Origin, PartitionId,
     };
-    use crate::shard::cursor::{CursorContext, Owner, Round};
+    use crate::shard::cursor::{CursorContext, Round};
     use crate::state::{ControlRecord, CursorKey};
 
     const LAST: u64 = 200;
@@ -127,8 +127,8 @@ mod tests {
         let (batch, mut committed, mut leases) = (batch(&keys), AckState::default(), Vec::new());
         let rules = GroupRules { ordered: true, ..GroupRules::default() };
         let mut cursor = Cursor::new(KEY, AckState::default(), rules);
-        cursor.owner = Some(Owner { subscriber: SUBSCRIBER, epoch: 1, revoked: false });
         let mut context = CursorContext { durable: true, ..CursorContext::new(rng.u64(..), false) };
+        cursor.ownership.set_shared(true, &mut context);
         for _ in 0..5000 {
             match rng.u8(..100) {
                 0..30 => {
@@ -212,8 +212,8 @@ mod tests {
             let rules =
                 GroupRules { ordered: true, kind: GroupKind::Shared, ..GroupRules::default() };
             let mut cursor = Cursor::new(KEY, AckState::default(), rules);
-            cursor.shared_epoch = Some(1);
-            let context = CursorContext { durable: true, ..CursorContext::new(0, false) };
+            let mut context = CursorContext { durable: true, ..CursorContext::new(0, false) };
+            cursor.ownership.set_shared(true, &mut context);
             Self { cursor, context, committed: AckState::default() }
         }
 

@@ -31,7 +31,7 @@ impl Cursor {
     pub fn release_hidden(&mut self, id: u64, sequence: u64) -> bool {
         let was_leased = self.end_hidden(id, sequence);
         if was_leased {
-            self.take_back(sequence);
+            self.redeliveries.give_back(sequence);
         }
         was_leased
     }
@@ -79,6 +79,6 @@ impl Cursor {
     /// How many unsettled messages nobody can be given now.
     pub fn hidden(&self) -> u64 {
         let leased: usize = self.leases.iter().map(|(_, leases)| leases.len()).sum();
-        (leased + self.waiting.len() + self.dead_letters.len()) as u64
+        (leased + self.redeliveries.counts().1 + self.dead_letters.len()) as u64
     }
 }

@@ -9,7 +9,7 @@ use crate::state::{ControlRecord, CursorKey};
 
 #[derive(Debug, Default)]
 pub struct Cursors {
-    cursors: FnvHashMap<CursorKey, Cursor>,
+    cursors: FnvHashMap<CursorKey, (Cursor, Listing)>,
     /// Those that have changed since they were last reviewed.
     touched: Vec<CursorKey>,
     /// Those with ACKs that are in no control record yet.
@@ -18,14 +18,22 @@ pub struct Cursors {
     timers: BTreeSet<(u64, CursorKey)>,
 }
 
+/// Which of those lists a cursor is on.
+#[derive(Debug, Default)]
+struct Listing {
+    is_touched: bool,
+    has_acks: bool,
+    armed_ms: Option<u64>,
+}
+
 impl Cursors {
     pub fn get(&self, key: CursorKey) -> Option<&Cursor> {
-        self.cursors.get(&key)
+        Some(&self.cursors.get(&key)?.0)
     }
 
     /// For a change that needs no review, or that is part of one.
     pub fn get_mut(&mut self, key: CursorKey) -> Option<&mut Cursor> {
-        self.cursors.get_mut(&key)
+        Some(&mut self.cursors.get_mut(&key)?.0)
     }
 
     /// For a change that has to be reviewed.
@@ -41,8 +49,8 @@ impl Cursors {
         key: CursorKey,
         changes: impl FnOnce(&Cursor) -> bool,
     ) -> Option<&mut Cursor> {
-        let cursor = self.cursors.get_mut(&key)?;
-        if changes(cursor) && !std::mem::replace(&mut cursor.status.touched, true) {
+        let (cursor, listing) = self.cursors.get_mut(&key)?;
+        if changes(cursor) && !std::mem::replace(&mut listing.is_touched, true) {
             self.touched.push(key);
         }
         Some(cursor)
@@ -50,15 +58,15 @@ impl Cursors {
 
     /// Whether any of these waits for a read.
     pub fn any_loads(&self, mut keys: impl Iterator<Item = CursorKey>) -> bool {
-        keys.any(|key| self.get(key).is_some_and(|cursor| cursor.status.loading))
+        keys.any(|key| self.get(key).is_some_and(|cursor| cursor.read_ahead().is_loading()))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Cursor> {
-        self.cursors.values()
+        self.cursors.values().map(|(cursor, _)| cursor)
     }
 
     pub fn iter_mut(&mut self) -> impl ExactSizeIterator<Item = &mut Cursor> {
-        self.cursors.values_mut()
+        self.cursors.values_mut().map(|(cursor, _)| cursor)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -66,12 +74,15 @@ impl Cursors {
     }
 
     pub fn insert(&mut self, cursor: Cursor) {
-        assert!(self.cursors.insert(cursor.key, cursor).is_none(), "a cursor is opened once");
+        assert!(
+            self.cursors.insert(cursor.key(), (cursor, Listing::default())).is_none(),
+            "a cursor is opened once"
+        );
     }
 
     pub fn remove(&mut self, key: CursorKey) -> Option<Cursor> {
-        let cursor = self.cursors.remove(&key)?;
-        cursor.status.armed_ms.map(|armed_ms| self.timers.remove(&(armed_ms, key)));
+        let (cursor, listing) = self.cursors.remove(&key)?;
+        listing.armed_ms.map(|armed_ms| self.timers.remove(&(armed_ms, key)));
         Some(cursor)
     }
 
@@ -88,14 +99,14 @@ impl Cursors {
 
     /// Ends a cursor's review: lists its ACKs, and sets its timer.
     pub fn reviewed(&mut self, key: CursorKey) -> Option<&mut Cursor> {
-        let cursor = self.cursors.get_mut(&key)?;
-        cursor.status.touched = false;
-        if cursor.has_acks() && !std::mem::replace(&mut cursor.status.has_acks, true) {
+        let (cursor, listing) = self.cursors.get_mut(&key)?;
+        listing.is_touched = false;
+        if cursor.has_acks() && !std::mem::replace(&mut listing.has_acks, true) {
             self.with_acks.push(key);
         }
-        let is_sooner = |due_ms: &u64| cursor.status.armed_ms.is_none_or(|armed| *due_ms < armed);
+        let is_sooner = |due_ms: &u64| listing.armed_ms.is_none_or(|armed| *due_ms < armed);
         if let Some(due_ms) = cursor.due_ms().filter(is_sooner) {
-            cursor.status.armed_ms.replace(due_ms).map(|armed| self.timers.remove(&(armed, key)));
+            listing.armed_ms.replace(due_ms).map(|armed| self.timers.remove(&(armed, key)));
             self.timers.insert((due_ms, key));
         }
         Some(cursor)
@@ -107,8 +118,8 @@ impl Cursors {
 
     pub fn drain_acks(&mut self) -> impl Iterator<Item = ControlRecord> {
         self.with_acks.drain(..).filter_map(|key| {
-            let cursor = self.cursors.get_mut(&key)?;
-            cursor.status.has_acks = false;
+            let (cursor, listing) = self.cursors.get_mut(&key)?;
+            listing.has_acks = false;
             cursor.take_acks()
         })
     }
@@ -121,8 +132,8 @@ impl Cursors {
     pub fn poll_due(&mut self, now_ms: u64) -> Option<&mut Cursor> {
         let &(due_ms, key) = self.timers.first().filter(|(due_ms, _)| *due_ms <= now_ms)?;
         self.timers.pop_first();
-        let cursor = self.touch(key).expect("a cursor's timer goes with it");
-        assert_eq!(cursor.status.armed_ms.take(), Some(due_ms), "a cursor has one timer");
-        Some(cursor)
+        let (_, listing) = self.cursors.get_mut(&key).expect("a cursor's timer goes with it");
+        assert_eq!(listing.armed_ms.take(), Some(due_ms), "a cursor has one timer");
+        self.touch(key)
     }
 }

@@ -19,22 +19,22 @@ pub fn move_dead_letters(
     state: &ShardState,
     proposal: &mut Proposal,
 ) {
-    let key = cursor.key;
+    let key = cursor.key();
     let has_dlq_subscriptions =
         state.partitions.get(&key.partition.dlq()).is_some_and(Partition::has_dlq_subscriptions);
     while let Some(first) = cursor.next_dead_letter() {
         if proposal.bytes() >= PROPOSAL_MAX_BYTES {
-            cursor.status.blocked_until_ms.get_or_insert(context.now.ms() + 1);
-            return;
+            return cursor.read_ahead_mut().block(context.now.ms() + 1);
         }
-        let cached = cache.in_tail(key.partition, first).or_else(|| cursor.read_ahead.find(first));
+        let cached =
+            cache.in_tail(key.partition, first).or_else(|| cursor.read_ahead().find(first));
         let Some(batch) = cached.cloned() else { return cache.request(cursor, first) };
         let group = state.groups.get(&key.group).map_or("", |group| &group.name);
         for message in Messages::of(&batch) {
             if cursor.next_dead_letter() == Some(message.sequence) {
-                let tries = cursor.ack_state.tries(message.sequence);
+                let tries = cursor.ack_state().tries(message.sequence);
                 let detail = cursor
-                    .ack_state
+                    .ack_state()
                     .details
                     .get(&message.sequence)
                     .map_or(&[][..], |detail| detail);
@@ -45,12 +45,12 @@ pub fn move_dead_letters(
                     let offer = ControlRecord::Offered(
                         key.partition.dlq(),
                         letter,
-                        cursor.rules.letters_to,
+                        cursor.rules().letters_to,
                     );
                     proposal.record(has_dlq_subscriptions.then_some(offer));
                     // Any shared group can be a queue, whose worker may yet delete the message.
                     let lettered = ControlRecord::Lettered(key, message.sequence, letter);
-                    proposal.record(cursor.rules.is_shared().then_some(lettered));
+                    proposal.record(cursor.rules().is_shared().then_some(lettered));
                 }
             }
         }

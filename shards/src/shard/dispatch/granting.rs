@@ -36,8 +36,6 @@ pub fn spend(
         held.account(cursor);
         let stop = cursor.deliver(round, share, partition.last, cached, context);
         held.account(cursor);
-        cursor.status.used_ms = context.now.ms();
-        cursor.status.queued = !matches!(stop, Stop::Idle | Stop::Load(_));
         match stop {
             Stop::Idle | Stop::More => {}
             Stop::Load(sequence) => {
@@ -47,7 +45,7 @@ pub fn spend(
             Stop::Wants(bytes) => blocked = Some(Next::Wants(bytes)),
             Stop::Alone => blocked = Some(Next::Alone),
         }
-        if cursor.status.queued {
+        if cursor.has_turn() {
             // A blocked cursor keeps its turn, or a large message would never get one.
             turns.give(key, blocked.is_some());
         }

@@ -6,13 +6,15 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use super::cursors::Cursors;
-use crate::shard::cursor::{Claim, Cursor};
+use fnv::FnvHashMap;
+
+use crate::shard::cursor::Cursor;
 use crate::state::CursorKey;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct HeldBudget {
     max_bytes: u64,
+    claims: FnvHashMap<CursorKey, Claim>,
     bytes: u64,
     /// The ordered cursors that have a member.
     cursors: u64,
@@ -22,11 +24,19 @@ pub struct HeldBudget {
     overdrawn: bool,
 }
 
+/// An ordered cursor's part, as it was last counted.
+#[derive(Clone, Copy, Debug, Default)]
+struct Claim {
+    bytes: u64,
+    /// Whether it had a member.
+    owned: bool,
+    wanted_bytes: Option<u64>,
+}
+
 impl HeldBudget {
     /// It takes up to half of the budget for read-ahead.
     pub fn new(budget_bytes: u64) -> Self {
-        let max_bytes = budget_bytes / 2;
-        Self { max_bytes, bytes: 0, cursors: 0, paused: BTreeSet::new(), overdrawn: false }
+        Self { max_bytes: budget_bytes / 2, ..Self::default() }
     }
 
     pub fn set_budget(&mut self, bytes: u64) {
@@ -54,36 +64,35 @@ impl HeldBudget {
     /// Counts what a cursor holds, and tells it how much more it may.
     #[inline]
     pub fn account(&mut self, cursor: &mut Cursor) {
-        let owned = cursor.is_attended();
+        let owned = cursor.ownership().is_attended();
         if !owned {
             cursor.shrink_held(0);
         }
         let Some(bytes) = cursor.held_bytes() else { return };
-        let grew = bytes > cursor.status.claim.bytes;
-        self.forget(cursor);
+        let grew = bytes > self.forget(cursor.key());
         (self.bytes, self.cursors) = (self.bytes + bytes, self.cursors + u64::from(owned));
         self.overdrawn |= grew && self.bytes > self.max_bytes;
         cursor.allow(self.common_room_bytes().max(self.assured_bytes().saturating_sub(bytes)));
         let wanted_bytes = cursor.wanted_bytes();
-        self.paused.extend(wanted_bytes.map(|wanted| (wanted, cursor.key)));
-        cursor.status.claim = Claim { bytes, owned, wanted_bytes };
+        self.paused.extend(wanted_bytes.map(|wanted| (wanted, cursor.key())));
+        self.claims.insert(cursor.key(), Claim { bytes, owned, wanted_bytes });
     }
 
-    /// Stops counting a cursor.
-    pub fn forget(&mut self, cursor: &mut Cursor) {
-        let Claim { bytes, owned, wanted_bytes } = std::mem::take(&mut cursor.status.claim);
-        assert!(bytes <= self.bytes, "a cursor's held messages are counted once");
+    /// Stops counting a cursor, and returns what it held.
+    pub fn forget(&mut self, key: CursorKey) -> u64 {
+        let Claim { bytes, owned, wanted_bytes } = self.claims.remove(&key).unwrap_or_default();
         (self.bytes, self.cursors) = (self.bytes - bytes, self.cursors - u64::from(owned));
-        wanted_bytes.map(|wanted| self.paused.remove(&(wanted, cursor.key)));
+        wanted_bytes.map(|wanted| self.paused.remove(&(wanted, key)));
+        bytes
     }
 
     /// If the budget is overdrawn, the cursors that hold more than they are assured of, largest
     /// first. A cursor that came early was assured of more than it is now that there are others.
-    pub fn take_oversized(&mut self, cursors: &Cursors) -> Vec<CursorKey> {
+    pub fn take_oversized(&mut self) -> Vec<CursorKey> {
         if !std::mem::take(&mut self.overdrawn) {
             return Vec::new();
         }
-        let claims = cursors.iter().map(|cursor| (Reverse(cursor.status.claim.bytes), cursor.key));
+        let claims = self.claims.iter().map(|(key, claim)| (Reverse(claim.bytes), *key));
         let mut large: Vec<_> =
             claims.filter(|(bytes, _)| bytes.0 > self.assured_bytes()).collect();
         large.sort_unstable();
@@ -94,7 +103,7 @@ impl HeldBudget {
     pub fn shrink(&self, cursor: &mut Cursor) -> bool {
         let excess = self.bytes.saturating_sub(self.common_bytes());
         if excess > 0 {
-            let left = cursor.status.claim.bytes.saturating_sub(excess);
+            let left = self.claims[&cursor.key()].bytes.saturating_sub(excess);
             cursor.shrink_held(left.max(self.assured_bytes()));
         }
         excess > 0

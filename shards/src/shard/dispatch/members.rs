@@ -6,9 +6,9 @@ use std::collections::{BTreeSet, VecDeque};
 use fnv::FnvHashMap;
 
 use crate::messages::internal::Subscriber;
-use crate::messages::{Next, Notice, NoticeKind, ToConnection};
+use crate::messages::{Next, ToConnection};
 use crate::model::{GroupId, MemberId, PartitionId};
-use crate::shard::cursor::{Cursor, CursorContext, Owner};
+use crate::shard::cursor::{Cursor, CursorContext, Target};
 use crate::shard::outgoing::Outgoing;
 use crate::state::CursorKey;
 
@@ -70,19 +70,17 @@ impl Turns {
 
     /// Gives a cursor a turn if it has new work, and says whether it has.
     pub fn offer(&mut self, cursor: &mut Cursor, last_sequence: u64) -> bool {
-        let waits = cursor.status.loading || cursor.status.blocked_until_ms.is_some();
-        let arrived = !cursor.status.queued && !waits && cursor.has_work(last_sequence);
+        let arrived = cursor.start_turn(last_sequence);
         if arrived {
-            cursor.status.queued = true;
             // What was just read is used first, before it can be evicted.
-            self.give(cursor.key, std::mem::take(&mut cursor.status.loaded));
+            self.give(cursor.key(), cursor.read_ahead_mut().take_fresh());
         }
         arrived
     }
 
     pub fn withdraw(&mut self, cursor: &mut Cursor) {
-        if std::mem::take(&mut cursor.status.queued) {
-            self.queue.retain(|partition| *partition != cursor.key.partition);
+        if cursor.end_turn() {
+            self.queue.retain(|partition| *partition != cursor.key().partition);
         }
     }
 }
@@ -100,36 +98,36 @@ impl Members {
         context: &mut CursorContext,
         out: &mut Outgoing,
     ) {
-        if cursor.owner.is_some_and(|owner| Some(owner.subscriber) != cursor.target.subscriber) {
-            revoke(cursor, out);
-        }
-        if cursor.owner.is_some_and(|owner| owner.revoked) && cursor.leases.is_empty() {
-            self.remove_owner(cursor, out);
-        }
-        if let (None, Some(subscriber), false) =
-            (cursor.owner, cursor.target.subscriber, cursor.rules.is_shared())
+        self.remove_unwanted_owner(cursor, out);
+        let CursorKey { partition, group } = cursor.key();
+        if !cursor.rules().is_shared()
+            && let Some(subscriber) = cursor.ownership_mut().assign(partition, context, out)
         {
-            let owner = Owner { subscriber, epoch: context.next_id(), revoked: false };
-            cursor.owner = Some(owner);
-            let new = || Member::new(subscriber, cursor.key.group);
+            let new = || Member::new(subscriber, group);
             let member = self.members.entry(subscriber.member).or_insert_with(new);
-            assert_eq!(member.turns.group, cursor.key.group, "a member belongs to one group");
-            member.partitions.insert(cursor.key.partition);
-            notify(cursor, owner, NoticeKind::Assign, out);
+            assert_eq!(member.turns.group, group, "a member belongs to one group");
+            member.partitions.insert(partition);
         }
     }
 
-    /// Takes a cursor that is being closed from its owner, at once.
-    pub fn close(&mut self, cursor: &mut Cursor, out: &mut Outgoing) {
-        revoke(cursor, out);
-        self.remove_owner(cursor, out);
+    /// Takes a cursor that is being closed from its owner, and returns its target. Its leases have
+    /// ended, so that happens at once.
+    pub fn close(&mut self, cursor: &mut Cursor, out: &mut Outgoing) -> Target {
+        let target = cursor.ownership().target();
+        cursor.ownership_mut().clear_target();
+        self.remove_unwanted_owner(cursor, out);
+        target
     }
 
-    fn remove_owner(&mut self, cursor: &mut Cursor, out: &mut Outgoing) {
-        let Some(Owner { subscriber, .. }) = cursor.owner.take() else { return };
-        assert!(cursor.leases.is_empty(), "a cursor with no owner has nothing in flight");
+    fn remove_unwanted_owner(&mut self, cursor: &mut Cursor, out: &mut Outgoing) {
+        let (partition, has_leases) = (cursor.key().partition, cursor.has_leases());
+        cursor.ownership_mut().revoke(partition, out);
+        if has_leases {
+            return;
+        }
+        let Some(subscriber) = cursor.ownership_mut().take_revoked() else { return };
         let member = self.members.get_mut(&subscriber.member).expect("an owner is listed");
-        member.partitions.remove(&cursor.key.partition);
+        member.partitions.remove(&cursor.key().partition);
         member.turns.withdraw(cursor);
         // Its connection waits for a `Ready` after a read. If that read is for this cursor, none
         // would come now, so send one.
@@ -143,10 +141,11 @@ impl Members {
 
     /// Gives a cursor a turn if it has new work, and tells its owner's connection to grant credit.
     pub fn offer(&mut self, cursor: &mut Cursor, last_sequence: u64, out: &mut Outgoing) {
-        let Some(owner) = cursor.owner else { return };
+        let Some(owner) = cursor.ownership().owner() else { return };
         let member = self.members.get_mut(&owner.subscriber.member).expect("an owner is listed");
         let arrived = member.turns.offer(cursor, last_sequence);
-        let read_in_vain = member.awaits_ready && !cursor.status.loading && !cursor.status.queued;
+        let read_in_vain =
+            member.awaits_ready && !cursor.read_ahead().is_loading() && !cursor.has_turn();
         if !member.announced && (arrived || read_in_vain) {
             member.announce(out);
         }
@@ -174,25 +173,4 @@ impl Member {
         let Subscriber { member, connection } = self.subscriber;
         out.send(connection, ToConnection::Ready { member, shard: out.shard() });
     }
-}
-
-/// Tells the owner to give the cursor up, unless it has been told.
-fn revoke(cursor: &mut Cursor, out: &mut Outgoing) {
-    if let Some(owner) = cursor.owner.filter(|owner| !owner.revoked) {
-        cursor.owner = Some(Owner { revoked: true, ..owner });
-        notify(cursor, owner, NoticeKind::Revoke, out);
-    }
-}
-
-fn notify(cursor: &Cursor, owner: Owner, kind: NoticeKind, out: &mut Outgoing) {
-    let (membership_epoch, assignment_epoch) = cursor.target.epochs;
-    let notice = Notice {
-        member: owner.subscriber.member,
-        kind,
-        partition: cursor.key.partition,
-        ownership_epoch: owner.epoch,
-        membership_epoch,
-        assignment_epoch,
-    };
-    out.send(owner.subscriber.connection, ToConnection::Notice(notice));
 }

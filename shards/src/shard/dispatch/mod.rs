@@ -29,13 +29,11 @@ use self::members::Members;
 use self::pool::Pool;
 use self::roster::Roster;
 use super::cache::{BatchCache, Read, ReadResult};
-use super::cursor::{Cursor, CursorContext, Ended};
+use super::cursor::{Cursor, CursorContext, Ended, Target};
 use super::leadership::Leadership;
 use super::outgoing::Outgoing;
 use super::proposal::Proposal;
-use crate::model::{
-    ConnectionId, GroupId, GroupRules, LEADER_EPOCH_SHIFT, Now, PartitionId, Policy, TopicId,
-};
+use crate::model::{ConnectionId, GroupId, LEADER_EPOCH_SHIFT, Now, PartitionId, Policy, TopicId};
 use crate::state::{CursorKey, ShardState};
 
 pub struct Dispatcher {
@@ -116,7 +114,7 @@ impl Dispatcher {
                 continue;
             }
             let Some(cursor) = self.cursors.get_mut(key) else { continue };
-            for credit in cursor.leases.drain_ended() {
+            for credit in cursor.drain_ended(false) {
                 match &mut ended {
                     Some(sum) if sum.holder == credit.holder => {
                         sum.count += credit.count;
@@ -146,15 +144,17 @@ impl Dispatcher {
 
     fn requeue(&mut self, key: CursorKey, state: &ShardState, out: &mut Outgoing) {
         let Some(cursor) = self.cursors.reviewed(key) else { return };
-        let pool = self.pools.get_mut(&key.group).filter(|_| cursor.rules.is_shared());
+        let pool = self.pools.get_mut(&key.group).filter(|_| cursor.rules().is_shared());
         if pool.is_some() {
-            cursor.shared_epoch.get_or_insert_with(|| self.context.next_id());
+            cursor.ownership_mut().set_shared(true, &mut self.context);
         }
         self.held.account(cursor);
-        self.cache.account(cursor);
+        self.cache.tidy(cursor);
         let last = state.partitions.get(&key.partition).map_or(0, |partition| partition.last);
         let Some(pool) = pool else { return self.members.offer(cursor, last, out) };
-        if !cursor.status.loading && (!cursor.status.queued || cursor.status.loaded) {
+        if !cursor.read_ahead().is_loading()
+            && (!cursor.has_turn() || cursor.read_ahead().is_fresh())
+        {
             pool.wake_loaders(&self.roster, out);
         }
         pool.turns.offer(cursor, last);
@@ -164,7 +164,7 @@ impl Dispatcher {
     /// Takes memory from the ordered cursors that have too much, and wakes those that now have
     /// room.
     fn balance_held(&mut self, state: &ShardState, out: &mut Outgoing) {
-        for key in self.held.take_oversized(&self.cursors) {
+        for key in self.held.take_oversized() {
             if !self.cursors.get_mut(key).is_some_and(|cursor| self.held.shrink(cursor)) {
                 break;
             }
@@ -177,7 +177,7 @@ impl Dispatcher {
     }
 
     pub fn forget_retries(&mut self) {
-        self.cursors.iter_mut().for_each(|cursor| cursor.retries = 0);
+        self.cursors.iter_mut().for_each(|cursor| _ = cursor.replace_retries(0));
     }
 
     /// No reader may be given what a partition had up to here.
@@ -221,10 +221,11 @@ impl Dispatcher {
         for &group in partition.groups.keys() {
             // In a shared group, more messages may be work for more members.
             let sleeps = |cursor: &Cursor| {
-                cursor.is_attended() && (!cursor.status.queued || cursor.rules.is_shared())
+                cursor.ownership().is_attended()
+                    && (!cursor.has_turn() || cursor.rules().is_shared())
             };
             let cursor = self.cursors.touch_if(CursorKey { partition: id, group }, sleeps);
-            consumed |= cursor.is_some_and(|cursor| cursor.is_attended());
+            consumed |= cursor.is_some_and(|cursor| cursor.ownership().is_attended());
         }
         if consumed && readable {
             self.cache.insert(id, batch);
@@ -287,8 +288,8 @@ impl Dispatcher {
     /// Another node delivers the shard's messages.
     pub fn stop_delivering(&mut self, out: &mut Outgoing) {
         self.roster.ids().into_iter().for_each(|member| self.detach(member, false));
-        let keys: Vec<_> = self.cursors.iter().map(|cursor| cursor.key).collect();
-        keys.into_iter().for_each(|key| drop(self.close(key, out)));
+        let keys: Vec<_> = self.cursors.iter().map(|cursor| cursor.key()).collect();
+        keys.into_iter().for_each(|key| _ = self.close(key, out));
         self.cache.clear_tail();
     }
 
@@ -301,17 +302,12 @@ impl Dispatcher {
     pub fn rules_changed(&mut self, group: GroupId, state: &ShardState, out: &mut Outgoing) {
         let Some(known) = state.groups.get(&group) else { return };
         let rules = self.policy.rules(known.rules);
-        let (mode, mut changes_mode) =
-            (|rules: GroupRules| (rules.ordered, rules.is_shared()), false);
+        let mut changes_mode = false;
         for partition in state.partitions_of(known.topic) {
             let key = CursorKey { partition, group };
-            match self.cursors.touch(key) {
-                Some(cursor) if mode(cursor.rules) == mode(rules) => cursor.rules = rules,
-                Some(_) => {
-                    self.rebuild(key, state, out);
-                    changes_mode = true;
-                }
-                None => {}
+            if self.cursors.touch(key).is_some_and(|cursor| !cursor.set_rules(rules)) {
+                self.rebuild(key, state, out);
+                changes_mode = true;
             }
         }
         if changes_mode && let Some(pool) = self.pools.get_mut(&group) {
@@ -331,10 +327,11 @@ impl Dispatcher {
                 .pools
                 .get(&key.group)
                 .is_some_and(|pool| pool.cursors().all(|cursor| cursor != key));
-        if let Some(old) = old
+        if let Some((target, retries)) = old
             && let Some(cursor) = self.open(key, state)
         {
-            (cursor.target, cursor.retries) = (old.target, old.retries);
+            cursor.ownership_mut().set_target(target);
+            cursor.replace_retries(retries);
         }
         if is_new || state.groups.get(&key.group).is_none_or(|group| !group.rules.is_shared()) {
             self.close_queue(key.group, out);
@@ -347,7 +344,8 @@ impl Dispatcher {
         state: &ShardState,
         out: &mut Outgoing,
     ) {
-        let mut keys: Vec<_> = self.cursors.iter().map(|cursor| cursor.key).filter(which).collect();
+        let mut keys: Vec<_> =
+            self.cursors.iter().map(|cursor| cursor.key()).filter(which).collect();
         keys.sort_unstable();
         keys.into_iter().for_each(|key| self.rebuild(key, state, out));
     }
@@ -363,18 +361,18 @@ impl Dispatcher {
         self.cursors.touch(key)
     }
 
-    fn close(&mut self, key: CursorKey, out: &mut Outgoing) -> Option<Cursor> {
+    /// Returns what a cursor that replaces it takes over: its target, and its count of retries.
+    fn close(&mut self, key: CursorKey, out: &mut Outgoing) -> Option<(Target, u64)> {
         let mut cursor = self.cursors.remove(key)?;
-        cursor.leases.end_if(|_| true);
-        self.roster.return_credit(cursor.leases.drain_ended(), out);
-        self.members.close(&mut cursor, out);
-        if let Some(pool) = self.pools.get_mut(&key.group).filter(|_| cursor.rules.is_shared()) {
+        self.roster.return_credit(cursor.drain_ended(true), out);
+        let target = self.members.close(&mut cursor, out);
+        if let Some(pool) = self.pools.get_mut(&key.group).filter(|_| cursor.rules().is_shared()) {
             pool.turns.withdraw(&mut cursor);
             pool.wake_loaders(&self.roster, out);
         }
-        self.cache.forget(&mut cursor);
-        self.held.forget(&mut cursor);
-        Some(cursor)
+        self.cache.release(u64::MAX, &mut cursor);
+        self.held.forget(key);
+        Some((target, cursor.replace_retries(0)))
     }
 
     /// The next read for a cursor that is behind, if there is room for it.

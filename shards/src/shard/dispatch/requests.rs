@@ -7,7 +7,7 @@ use super::{Dispatcher, granting};
 use crate::messages::internal::{Assignment, Subscriber};
 use crate::messages::{CreditGrant, Disconnect, Disposition, Next, ToConnection};
 use crate::model::{ConnectionId, GroupId, MemberId, PartitionId, RequestError};
-use crate::shard::cursor::{Cursor, Owner, Round, Target};
+use crate::shard::cursor::{Cursor, Round, Target};
 use crate::shard::outgoing::Outgoing;
 use crate::state::{CursorKey, ShardState};
 
@@ -19,7 +19,7 @@ impl Dispatcher {
         joined.into_iter().chain(owners).for_each(|subscriber| self.join(subscriber, group, state));
         for (partition, subscriber) in subscribers {
             if let Some(cursor) = self.open(CursorKey { partition, group }, state) {
-                cursor.target = Target { subscriber, epochs };
+                cursor.ownership_mut().set_target(Target { subscriber, epochs });
             }
         }
         left.into_iter().for_each(|member| self.dismiss(member));
@@ -108,11 +108,14 @@ impl Dispatcher {
             && let Some(pool) = self.pools.remove(&group)
         {
             for key in pool.cursors() {
-                let is_shared = |cursor: &Cursor| cursor.shared_epoch.is_some();
+                let is_shared = |cursor: &Cursor| {
+                    cursor.ownership().is_attended() && cursor.rules().is_shared()
+                };
                 if let Some(cursor) =
                     self.cursors.touch_if(key, is_shared).filter(|cursor| is_shared(cursor))
                 {
-                    (cursor.shared_epoch, cursor.status.queued) = (None, false);
+                    cursor.ownership_mut().set_shared(false, &mut self.context);
+                    cursor.end_turn();
                 }
             }
         }
@@ -211,8 +214,9 @@ impl Dispatcher {
     pub fn give_back(&mut self, member: MemberId, partition: PartitionId, epoch: u64) {
         let Some(group) = self.group_of(member) else { return };
         let key = CursorKey { partition, group };
-        let is_revoked =
-            |cursor: &Cursor| cursor.owner.is_some_and(|o| o.revoked && o.epoch == epoch);
+        let is_revoked = |cursor: &Cursor| {
+            cursor.ownership().is_revoked() && cursor.ownership().epoch() == epoch
+        };
         if let Some(cursor) =
             self.cursors.touch_if(key, is_revoked).filter(|cursor| is_revoked(cursor))
         {
@@ -226,18 +230,12 @@ impl Dispatcher {
         let pool = self.pools.get_mut(&group).expect("a member's group has a pool");
         pool.leave(member);
         for key in pool.cursors() {
-            let is_member = |owner: &Owner| owner.subscriber.member == member;
-            let concerns = |cursor: &Cursor| {
-                cursor.rules.is_shared() || cursor.owner.as_ref().is_some_and(is_member)
-            };
+            let owner = |cursor: &Cursor| Some(cursor.ownership().owner()?.subscriber.member);
+            let concerns =
+                |cursor: &Cursor| cursor.rules().is_shared() || owner(cursor) == Some(member);
             let Some(cursor) = self.cursors.touch_if(key, concerns) else { continue };
             cursor.recall(member, lost, &mut self.context);
-            cursor.target.subscriber.take_if(|subscriber| subscriber.member == member);
-            if let Some(owner) = &mut cursor.owner
-                && is_member(owner)
-            {
-                owner.revoked = true;
-            }
+            cursor.ownership_mut().forget(member);
         }
         self.leave_if_unattended(group);
     }

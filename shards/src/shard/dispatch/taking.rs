@@ -116,7 +116,7 @@ impl Dispatcher {
         let cursor =
             self.cursors.touch(key).filter(|_| exists).ok_or(RequestError::UnknownDelivery)?;
         match disposition.ack_kind {
-            AckKind::Ack { .. } if cursor.ack_state.is_settled(sequence) => {
+            AckKind::Ack { .. } if cursor.ack_state().is_settled(sequence) => {
                 self.delete_late(key, sequence, state)
             }
             _ => cursor.settle_by_handle(disposition, &mut self.context),

@@ -184,7 +184,7 @@ fn census(
     for id in state.partitions_of(topic) {
         let (partition, cursor) =
             (&state.partitions[&id], dispatcher.cursor(CursorKey { partition: id, group }));
-        let ack_state = cursor.map(|cursor| &cursor.ack_state).or(partition.groups.get(&group));
+        let ack_state = cursor.map(|cursor| cursor.ack_state()).or(partition.groups.get(&group));
         let hidden = cursor.map_or(0, Cursor::hidden);
         census.visible += ack_state
             .map_or(0, |ack_state| ack_state.count_unsettled(0, partition.last))
