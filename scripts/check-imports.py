@@ -42,7 +42,7 @@ class Module:
         for name in re.findall(r"\bmod (\w+);", code):
             flat = folder / f"{name}.rs"
             self.children[name] = Module(flat if flat.exists() else folder / name / "mod.rs", self)
-        self.words = set(re.findall(r"\w+", body))
+        self.words = set(re.findall(r"(?<![\w.])(?<!fn )\w+", body))
         self.uses = [(name, path, pub) for pub, tree in USE.findall(code) for name, path in expand(tree)]
         self.paths = [path.split("::") for path in re.findall(r"(?<![\w:])\w+(?:::\w+)+", body)]
 

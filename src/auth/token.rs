@@ -2,10 +2,9 @@
 
 use std::num::NonZeroU32;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use mortarmq_shards::model::{Denied, Grant, Principal};
-
-use super::usage::Usage;
 
 /// The default one may do nothing.
 #[derive(Clone, Debug, Default)]
@@ -20,6 +19,14 @@ pub struct Token {
     pub sqs_access_key_id: Option<String>,
     pub sqs_secret_access_key: Option<String>,
     pub usage: Arc<Usage>,
+}
+
+/// What all the connections of one token have used. It outlives a reload.
+#[derive(Debug, Default)]
+pub struct Usage {
+    pub(super) connections: AtomicU64,
+    /// The time by which the token's rate will have paid for all that it has published.
+    pub(super) paid_until_ns: AtomicU64,
 }
 
 impl Token {

@@ -1,22 +1,13 @@
 //! Holds a token to its quotas on this node: its connections, and the rate of its publishes.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::token::Token;
+use super::token::{Token, Usage};
 
 /// A token that has been quiet may send this much of its rate at once.
 const BURST_NS: u64 = 1_000_000_000;
 const NS_PER_MS: u64 = 1_000_000;
-
-/// What all the connections of one token have used. It outlives a reload.
-#[derive(Debug, Default)]
-pub struct Usage {
-    connections: AtomicU64,
-    /// The time by which the token's rate will have paid for all that it has published.
-    paid_until_ns: AtomicU64,
-}
 
 /// A connection's hold on its token. It counts against `max_connections` until it is dropped.
 pub struct Holder(Arc<Token>);

@@ -8,17 +8,9 @@ use tokio::sync::mpsc;
 use super::Error;
 use super::connection::{Connection, responses};
 use super::dialer::Dialer;
-use super::routes::Routes;
+use super::routes::Event;
 use super::watchdog::Watchdog;
 use crate::protocol::{Op, Published, Reply, Response};
-
-/// What a router hears from its tasks. A pipeline's events carry its number.
-pub(super) enum Event {
-    Routes(Routes),
-    Connected(u64),
-    Answers(u64, Vec<Result<Published, Box<Error>>>),
-    Failed(u64, Error),
-}
 
 /// PUB frames, and how many.
 pub(super) type Frames = (Bytes, usize);

@@ -8,15 +8,23 @@ use serde_json::json;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{sleep, timeout};
 
+use super::Error;
 use super::connection::Connection;
 use super::dialer::{Dialer, LEADER_GET};
 use super::lock::lock;
 use super::members::REFRESH;
-use super::pipeline::Event;
-use crate::protocol::KeyHash;
+use crate::protocol::{KeyHash, Published};
 
 /// It asks no more often than this.
 const SPACING: Duration = Duration::from_millis(50);
+
+/// What a router hears from its tasks. A pipeline's events carry its number.
+pub(super) enum Event {
+    Routes(Routes),
+    Connected(u64),
+    Answers(u64, Vec<Result<Published, Box<Error>>>),
+    Failed(u64, Error),
+}
 
 /// The answer to `topics routes`.
 #[derive(Deserialize)]

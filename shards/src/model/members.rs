@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{ReplicaAssignments, RequestError, Scale};
+use super::{MemberPhase, ReplicaAssignments, RequestError, Scale};
 
 /// The most ids that a cluster can retire.
 const REMOVED_MAX: usize = 4096;
@@ -42,18 +42,6 @@ pub struct Member {
     pub phase: MemberPhase,
     /// The addresses that an order has replaced. A config file that still has one is out of date.
     pub former: Vec<String>,
-}
-
-/// A member's phase. It only ever advances, in this order.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum MemberPhase {
-    /// It is catching up, and has no vote.
-    Joining,
-    /// It has a vote in each Raft group, or is about to.
-    #[default]
-    Active,
-    /// It is giving up its votes.
-    Leaving,
 }
 
 /// What an operator wants done to a member.

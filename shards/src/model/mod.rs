@@ -3,6 +3,7 @@
 
 mod access;
 mod ages;
+mod assignments;
 pub mod bootstrap;
 pub(crate) mod clock;
 mod compaction;
@@ -42,7 +43,7 @@ pub use self::ids::{
 };
 pub use self::keys::{Hashes, KeyEvent, Keys, Misplaced, Side};
 pub(crate) use self::latency::Estimator;
-pub use self::members::{Member, MemberPhase, Members, Order};
+pub use self::members::{Member, Members, Order};
 pub(crate) use self::policy::BACKOFF_MAX_MS;
 pub use self::policy::{MAX_SHARDS, Policy};
 pub use self::queue::QueueName;
@@ -55,4 +56,4 @@ pub use self::settings::{LimitsChange, TopicLimits, WhenFull};
 pub use self::time::{Now, TICK_MS};
 
 pub use self::map::{Heartbeat, Lead, Map};
-pub use self::scale::{ReplicaAssignment, ReplicaAssignments, Scale, ScaleChange};
+pub use self::scale::{MemberPhase, ReplicaAssignment, ReplicaAssignments, Scale, ScaleChange};

@@ -3,45 +3,23 @@
 mod screen;
 mod sections;
 mod terminal;
+mod watch;
 
 use std::io::{self, Write};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use mortarmq::client::{Client, Error};
-use serde_json::{Value, json};
+use mortarmq::client::Client;
+use serde_json::Value;
 
-use self::sections::{SECTIONS, SUMMARY, add_followers, add_members, add_rates};
+use self::sections::{SECTIONS, SUMMARY};
+use self::watch::Watch;
 use super::failure::Outcome;
 use super::json::items;
 use super::output::{Style, Table};
 
-/// Asks the broker again and again, and works out the rates between two answers.
-struct Watch<'a> {
-    client: &'a Client,
-    interval: Duration,
-    before: (Value, Instant),
-}
-
-impl Watch<'_> {
-    async fn next(&mut self) -> Result<Value, Error> {
-        tokio::time::sleep(self.interval).await;
-        let (mut now, at) = ask(self.client).await?;
-        add_rates(&mut now, &self.before.0, at - self.before.1);
-        add_followers(&mut now);
-        sections::add_leaders(&mut now);
-        add_members(&mut now);
-        self.before = (now.clone(), at);
-        Ok(now)
-    }
-}
-
-async fn ask(client: &Client) -> Result<(Value, Instant), Error> {
-    Ok((client.admin_retrying(&json!({ "command": "top" })).await?, Instant::now()))
-}
-
 pub async fn run(client: &Client, interval: Duration, count: Option<u64>, style: Style) -> Outcome {
     let interval = interval.max(Duration::from_millis(50));
-    let mut watch = Watch { client, interval, before: ask(client).await? };
+    let mut watch = Watch::new(client, interval).await?;
     if style == Style::Aligned && count.is_none() {
         return terminal::run(watch).await;
     }

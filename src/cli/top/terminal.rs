@@ -9,8 +9,8 @@ use crossterm::{cursor, execute, queue};
 use futures_lite::{StreamExt, stream};
 use tokio::sync::mpsc;
 
-use super::Watch;
 use super::screen::Screen;
+use super::watch::Watch;
 use crate::cli::failure::Outcome;
 use crate::cli::stop_signals::StopSignals;
 

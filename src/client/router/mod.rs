@@ -20,10 +20,10 @@ use super::connection::Connection;
 use super::dialer::{Dialer, SUSPICION};
 use super::lock::lock;
 use super::members::REFRESH;
-use super::pipeline::{self, Event, Frames};
+use super::pipeline::{self, Frames};
 use super::producer::{Chunk, Producer};
 use super::retry::Retry;
-use super::routes::{self, Routes};
+use super::routes::{self, Event, Routes};
 use super::topic::{Topic, reach};
 use crate::protocol::KeyHash;
 

@@ -4,6 +4,8 @@
 
 use std::collections::BTreeSet;
 
+/// A choice that costs less than this is part of the starting solution.
+pub const COPIED: i64 = 1 << 10;
 /// The cost for each other replica on the same node. It outweighs all the costs that a caller
 /// gives.
 const LOAD: i64 = 1 << 24;
@@ -14,8 +16,7 @@ const CROWDING: i64 = 1 << 44;
 pub struct Problem {
     /// Each node's zone.
     pub zones: Vec<usize>,
-    /// By group and node, what that choice costs, if it is allowed. Choices that cost less than
-    /// [`super::COPIED`] form the starting solution.
+    /// By group and node, what that choice costs, if it is allowed.
     pub costs: Vec<Vec<Option<i64>>>,
 }
 
@@ -55,9 +56,7 @@ impl Problem {
     /// A greedy choice, which leaves few cycles to be found.
     fn start(&self, count: usize) -> Vec<BTreeSet<usize>> {
         let held = |costs: &Vec<Option<i64>>| {
-            (0..costs.len())
-                .filter(|at| costs[*at].is_some_and(|cost| cost < super::COPIED))
-                .collect()
+            (0..costs.len()).filter(|at| costs[*at].is_some_and(|cost| cost < COPIED)).collect()
         };
         let mut chosen: Vec<BTreeSet<usize>> = self.costs.iter().map(held).collect();
         let mut loads = self.loads(&chosen);

@@ -10,14 +10,14 @@ mod tests;
 
 use std::collections::BTreeSet;
 
-use self::flow::Problem;
+use self::flow::{COPIED, Problem};
 pub use self::steps::Conditions;
 use super::{MemberPhase, ReplicaAssignment};
 
-/// What it costs to have a replica where one is being copied to, where one is, and anywhere else.
+/// What it costs to have a replica where one is being copied to, and where one is. Anywhere else
+/// it is [`COPIED`].
 const ARRIVING: i64 = 0;
 const HELD: i64 = 1;
-const COPIED: i64 = 1 << 10;
 
 /// A node that may hold replicas.
 #[derive(Clone, Debug, PartialEq, Eq)]
