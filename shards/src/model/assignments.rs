@@ -119,6 +119,8 @@ impl Members {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::*;
     use MemberPhase::{Active, Joining};
 

@@ -13,7 +13,7 @@ use crate::model::{
 };
 
 /// One group in one partition.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CursorKey {
     pub partition: PartitionId,
     pub group: GroupId,

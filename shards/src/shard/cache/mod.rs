@@ -43,7 +43,7 @@ pub enum Purpose {
     Fetch(ConnectionId, usize),
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct BatchCache {
     budget_bytes: u64,
     tail: Tail,
@@ -56,8 +56,7 @@ pub struct BatchCache {
 
 impl BatchCache {
     pub fn new(budget_bytes: u64) -> Self {
-        let (tail, wanted) = Default::default();
-        Self { budget_bytes, tail, wanted, in_flight: 0, read_ahead_bytes: 0, evicted_ms: 0 }
+        Self { budget_bytes, ..Self::default() }
     }
 
     pub fn set_budget(&mut self, bytes: u64) {

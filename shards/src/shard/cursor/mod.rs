@@ -41,7 +41,7 @@ pub const UNSETTLED_MAX: usize = 100_000;
 /// They also pause while this many that were taken from a queue are unsettled.
 const TAKEN_MAX: usize = 120_000;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Cursor {
     key: CursorKey,
     ack_state: AckState,
@@ -77,18 +77,10 @@ impl Cursor {
             key,
             rules,
             next: ack_state.floor + 1,
-            next_position: Default::default(),
-            leases: Holders::default(),
-            redeliveries: Redeliveries::default(),
             dead_letters: dead_letter.map(|(sequence, _)| *sequence).collect(),
-            first_taken_ms: BTreeMap::new(),
             keys: rules.ordered.then(Box::default),
-            acked: Vec::new(),
-            read_ahead: ReadAhead::default(),
-            ownership: Ownership::default(),
-            has_turn: false,
-            retries: 0,
             ack_state,
+            ..Self::default()
         }
     }
 

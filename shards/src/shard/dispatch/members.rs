@@ -30,7 +30,7 @@ pub struct Member {
 }
 
 /// The cursors of one group that have work, in the order of their turns.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Turns {
     group: GroupId,
     queue: VecDeque<PartitionId>,

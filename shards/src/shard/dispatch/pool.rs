@@ -19,7 +19,7 @@ use crate::state::{CursorKey, ShardState};
 /// Only so many cursors are asked what they have, which is enough to share it out.
 const CURSORS_ASKED: usize = 16;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Pool {
     pub turns: Turns,
     /// The group's partitions on this shard.
@@ -39,17 +39,7 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(group: GroupId, partitions: Vec<PartitionId>) -> Self {
-        let (members, queue, idle, called, loaders) = Default::default();
-        Self {
-            turns: Turns::new(group),
-            partitions,
-            members,
-            queue,
-            idle,
-            called,
-            loaders,
-            pollers: None,
-        }
+        Self { turns: Turns::new(group), partitions, ..Self::default() }
     }
 
     pub fn is_empty(&self) -> bool {

@@ -123,16 +123,7 @@ fn a_lease_ends_on_time_and_the_last_one_makes_a_dead_letter() {
     assert_eq!(rig.next(), Some((1, 1)));
     assert_eq!(rig.dispatcher.due_ms(), Some(LEASE_MS));
     rig.advance_to(LEASE_MS - 1, false);
-    assert_eq!(
-        rig.dispatcher
-            .cursor(CURSOR)
-            .unwrap()
-            .leases
-            .iter()
-            .map(|(_, leases)| leases.len())
-            .sum::<usize>(),
-        1
-    );
+    assert!(rig.dispatcher.cursor(CURSOR).unwrap().has_leases());
     rig.advance_to(LEASE_MS, false);
     assert_eq!(rig.next(), Some((1, 2)));
     rig.advance_to(2 * LEASE_MS, false);

@@ -10,7 +10,7 @@ use foldhash::fast::FixedState;
 use crate::model::BucketId;
 use crate::state::Bucket;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Fingerprints {
     hasher: FixedState,
     /// Those of consecutive messages of each bucket, with the sequence of the first.

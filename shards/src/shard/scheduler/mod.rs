@@ -31,7 +31,7 @@ const DRAINS_MAX: usize = 3;
 /// After a read that failed, the next waits this long.
 const RETRY_MS: u64 = 250;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Scheduler {
     wheels: FnvHashMap<TopicId, Wheel>,
     /// When each wheel has something to move, by the shard's clock.
@@ -50,20 +50,7 @@ pub struct Scheduler {
 
 impl Scheduler {
     pub fn new(budget_bytes: u64, seed: u64) -> Self {
-        let (wheels, agenda, last_bucket, drains, searches, ended, scratch) = Default::default();
-        let fingerprints = Fingerprints::new(budget_bytes / 2, seed);
-        let step_downs = 0;
-        Self {
-            wheels,
-            agenda,
-            last_bucket,
-            drains,
-            step_downs,
-            searches,
-            ended,
-            fingerprints,
-            scratch,
-        }
+        Self { fingerprints: Fingerprints::new(budget_bytes / 2, seed), ..Self::default() }
     }
 
     /// The shard can commit from now on.
