@@ -18,6 +18,10 @@ impl<'a> Watch<'a> {
         Ok(Self { client, interval, before: ask(client).await? })
     }
 
+    pub fn last(&self) -> &Value {
+        &self.before.0
+    }
+
     pub async fn next(&mut self) -> Result<Value, Error> {
         tokio::time::sleep(self.interval).await;
         let (mut now, at) = ask(self.client).await?;
